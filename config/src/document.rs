@@ -1,0 +1,94 @@
+//! Reads a TOML file's text, and says where and why it is wrong.
+
+use std::fmt;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// A file's text, with the name that messages call it by.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Document {
+    pub file: String,
+    pub text: String,
+}
+
+/// What is wrong with a document, and where.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub struct Fault {
+    pub file: String,
+    pub line: usize,
+    pub message: String,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}:{}: {}", self.file, self.line, self.message)
+    }
+}
+
+impl Document {
+    /// Takes a file's bytes as an editor saved them.
+    pub fn decode(file: String, bytes: Vec<u8>) -> Result<Self, Fault> {
+        match String::from_utf8(bytes) {
+            Ok(text) => Ok(Self { file, text }),
+            Err(error) => {
+                let readable = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+                let line = 1 + readable.iter().filter(|byte| **byte == b'\n').count();
+                Err(Fault { file, line, message: "this is not UTF-8: save the file in that encoding".into() })
+            }
+        }
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Fault> {
+        toml::from_str(&self.text).map_err(|error| {
+            let line = self.lines().at(error.span().map_or(0, |span| span.start));
+            self.fault(line, &reword(error.message()))
+        })
+    }
+
+    pub fn fault(&self, line: usize, message: &str) -> Fault {
+        Fault { file: self.file.clone(), line, message: message.into() }
+    }
+
+    pub(crate) fn lines(&self) -> Lines {
+        Lines(self.text.match_indices('\n').map(|(offset, _)| offset).collect())
+    }
+}
+
+/// The offsets at which a document's lines end.
+pub(crate) struct Lines(Vec<usize>);
+
+impl Lines {
+    pub(crate) fn at(&self, offset: usize) -> usize {
+        1 + self.0.partition_point(|end| *end < offset)
+    }
+}
+
+/// Puts a message of serde's into the words of someone who edits a file, and names the known key or
+/// value that is nearest to an unknown one.
+pub fn reword(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let kind = if message.starts_with("unknown field") {
+        "key"
+    } else if message.starts_with("unknown variant") {
+        "value"
+    } else {
+        return message
+            .replace("missing field", "missing key")
+            .replace("expected a sequence", "expected a list in [brackets]")
+            .replace("invalid type: sequence", "invalid type: list")
+            .replace("invalid type: map", "invalid type: table");
+    };
+    let unknown = quoted.next().unwrap_or_default();
+    let known: Vec<&str> = quoted.collect();
+    let likeness = |candidate: &str| strsim::jaro_winkler(&unknown.to_lowercase(), candidate);
+    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) => {
+            format!(
+                "unknown {kind} `{unknown}`; the nearest known one is `{nearest}` (known: {})",
+                known.join(", ")
+            )
+        }
+        None => format!("unknown {kind} `{unknown}`; none is expected here"),
+    }
+}

@@ -1,0 +1,147 @@
+//! Host names in their one canonical form, and the patterns that match them.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use crate::Invalid;
+
+checked_string! {
+    /// A DNS name in lower-case ASCII, with no final dot. Never an address.
+    HostName, "a host name such as \"api.example.com\""
+}
+
+impl HostName {
+    /// The names above this one, nearest first: `example.com` and `com` for `api.example.com`.
+    pub fn parents(&self) -> impl Iterator<Item = &str> {
+        self.0.match_indices('.').map(|(dot, _)| &self.0[dot + 1..])
+    }
+
+    /// Whether browsers resolve this name to loopback and trust it without TLS.
+    pub fn is_localhost(&self) -> bool {
+        self.0.rsplit('.').next() == Some("localhost")
+    }
+}
+
+impl FromStr for HostName {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let ascii = idna::domain_to_ascii(text).unwrap_or_default();
+        let name = ascii.strip_suffix('.').unwrap_or(&ascii);
+        let is_label = |label: &str| {
+            (1..=63).contains(&label.len())
+                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_')
+        };
+        if name.len() > 253 || !name.split('.').all(is_label) || ends_in_number(name) {
+            return Err(explain(text));
+        }
+        Ok(Self(name.into()))
+    }
+}
+
+/// Resolvers read such names as addresses: `127.1`, `0x7f000001`.
+fn ends_in_number(name: &str) -> bool {
+    let last = name.rsplit('.').next().unwrap_or(name);
+    match last.strip_prefix("0x") {
+        Some(digits) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
+        None => last.bytes().all(|byte| byte.is_ascii_digit()),
+    }
+}
+
+/// Names the likely slip behind something that is no host name.
+fn explain(text: &str) -> Invalid {
+    let without_scheme = text.split_once("://").map_or(text, |(_, rest)| rest);
+    let authority = without_scheme.split('/').next().unwrap_or_default();
+    let (host, port) = authority.split_once(':').unwrap_or((authority, ""));
+    let is_address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+
+    Invalid(if is_address(authority) || is_address(host) {
+        format!("{text:?} is an address, not a host name")
+    } else if host == text || host.strip_prefix("*.").unwrap_or(host).parse::<HostName>().is_err() {
+        format!("{text:?} is not a host name: write letters, digits and hyphens, with dots between labels")
+    } else if port.is_empty() {
+        format!("{text:?} is not a host name: write {host:?}, with no scheme or path")
+    } else {
+        format!("{text:?} is not a host name: write {host:?}, and give the port apart from it")
+    })
+}
+
+/// Which names a rule is about.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum HostPattern {
+    /// `*`
+    Any,
+    /// `*.example.com`: every name below it, at any depth, and not the name itself.
+    Below(HostName),
+    Exactly(HostName),
+}
+
+written_as_text!(HostPattern, "a host name, \"*.example.com\" or \"*\"");
+
+impl FromStr for HostPattern {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if text == "*" {
+            return Ok(Self::Any);
+        }
+        let parent = text.strip_prefix("*.");
+        let name = parent.unwrap_or(text);
+        if name.contains('*') && !name.contains('/') {
+            refuse!("{text:?} has a misplaced wildcard: it stands alone or first, as in \"*.example.com\"");
+        }
+        let name = name.parse().map_err(|_| explain(text))?;
+        Ok(if parent.is_some() { Self::Below(name) } else { Self::Exactly(name) })
+    }
+}
+
+impl fmt::Display for HostPattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Any => formatter.write_str("*"),
+            Self::Below(name) => write!(formatter, "*.{name}"),
+            Self::Exactly(name) => name.fmt(formatter),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_of_a_name_become_one() {
+        for (written, canonical) in [
+            ("API.Example.COM.", "api.example.com"),
+            ("bücher.example", "xn--bcher-kva.example"),
+            ("_a.b", "_a.b"),
+        ] {
+            assert_eq!(written.parse::<HostName>().unwrap().as_str(), canonical);
+        }
+    }
+
+    #[test]
+    fn an_address_is_never_a_name() {
+        for address in ["192.0.2.1", "127.1", "2130706433", "0x7f000001", "[::1]", "::1", "１２７.０.０.１"]
+        {
+            assert!(address.parse::<HostName>().is_err(), "{address}");
+        }
+    }
+
+    #[test]
+    fn a_slip_is_answered_with_what_to_write() {
+        for (written, advice) in [
+            ("https://github.com", "write \"github.com\", with no scheme or path"),
+            ("github.com/acme/*", "write \"github.com\", with no scheme or path"),
+            ("*.github.com:22", "write \"*.github.com\", and give the port apart"),
+            ("api.*.com", "misplaced wildcard"),
+            ("192.0.2.0/24", "is an address"),
+            ("a..b", "dots between labels"),
+            ("", "dots between labels"),
+        ] {
+            let message = written.parse::<HostPattern>().unwrap_err().0;
+            assert!(message.contains(advice), "{written}: {message}");
+        }
+    }
+}

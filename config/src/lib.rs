@@ -1,0 +1,25 @@
+//! What can be declared to Porthole: settings, sandboxes and policies, with the one evaluator of
+//! policies. Nothing here does I/O.
+
+#[macro_use]
+mod text;
+
+pub mod address;
+pub mod document;
+pub mod link;
+pub mod policy;
+pub mod sandbox;
+pub mod settings;
+
+mod host;
+mod name;
+mod period;
+mod port;
+mod secret;
+
+pub use host::{HostName, HostPattern};
+pub use name::{EnvName, Name, SandboxId, ScopedName};
+pub use period::Period;
+pub use port::Port;
+pub use secret::Secret;
+pub use text::Invalid;

@@ -1,0 +1,75 @@
+//! TCP ports.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::de::{self, Deserialize, Deserializer, Visitor};
+
+use crate::Invalid;
+
+/// A port from 1 to 65535, written as a number or as a number in quotes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, utoipa::ToSchema)]
+pub struct Port(u16);
+
+impl Port {
+    pub const HTTP: Self = Self(80);
+    pub const HTTPS: Self = Self(443);
+
+    pub const fn new(number: u16) -> Option<Self> {
+        if number == 0 { None } else { Some(Self(number)) }
+    }
+
+    pub const fn get(self) -> u16 {
+        self.0
+    }
+
+    /// Whether traffic to this port says for itself which host it is for.
+    pub fn is_web(self) -> bool {
+        self == Self::HTTP || self == Self::HTTPS
+    }
+}
+
+impl FromStr for Port {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.parse().ok().and_then(Self::new) {
+            Some(port) => Ok(port),
+            None => refuse!("{text:?} is not a port: write a number from 1 to 65535"),
+        }
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+impl<'de> Deserialize<'de> for Port {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NumberOrText)
+    }
+}
+
+struct NumberOrText;
+
+impl Visitor<'_> for NumberOrText {
+    type Value = Port;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a port from 1 to 65535")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Port, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Port, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Port, E> {
+        self.visit_str(&number.to_string())
+    }
+}

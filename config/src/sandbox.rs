@@ -1,0 +1,184 @@
+//! What a sandbox is made from, and the states that it passes through.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{EnvName, Invalid};
+
+/// The most that a command and its variables may take together.
+const MAX_LAUNCH_BYTES: usize = 96 * 1024;
+
+/// What a driver needs to run a sandbox.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Spec {
+    #[serde(default)]
+    pub driver: Driver,
+    /// The folder of a VM's kernel and root disk, on the host.
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub image: Option<PathBuf>,
+    /// Runs each time the sandbox starts. The sandbox outlives it.
+    #[serde(default)]
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub env: BTreeMap<EnvName, String>,
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+}
+
+impl Spec {
+    /// Checks what no single field can.
+    pub fn check(&self) -> Result<(), Invalid> {
+        match (self.driver, &self.image) {
+            (Driver::Process, Some(_)) => {
+                refuse!("the process driver takes no image: choose the qemu driver")
+            }
+            (Driver::Qemu, None) => refuse!("the qemu driver needs an image; `./dev image` builds one"),
+            (Driver::Qemu, Some(image)) if !image.is_absolute() => {
+                refuse!("the image {image:?} is not an absolute path")
+            }
+            (Driver::Qemu, _) if !self.mounts.is_empty() => refuse!("only the process driver has mounts"),
+            _ => {}
+        }
+        check_arguments(self.command.iter().chain(self.env.values()))
+    }
+}
+
+/// Checks that the kernel can hand these strings to a program.
+pub fn check_arguments<'a>(arguments: impl IntoIterator<Item = &'a String>) -> Result<(), Invalid> {
+    let mut size = 0;
+    for argument in arguments {
+        if argument.contains('\0') {
+            refuse!("a command or variable cannot hold a NUL character");
+        }
+        size += argument.len() + 1;
+    }
+    if size > MAX_LAUNCH_BYTES {
+        refuse!("the command and variables take {size} bytes, and the limit is {MAX_LAUNCH_BYTES}");
+    }
+    Ok(())
+}
+
+/// What runs a sandbox.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Driver {
+    /// Processes on the host's own kernel.
+    #[default]
+    Process,
+    /// A QEMU microvm.
+    Qemu,
+}
+
+/// A host folder or file that a sandbox sees, written `HOST:GUEST[:ro]`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Mount {
+    pub host: PathBuf,
+    pub guest: PathBuf,
+    pub read_only: bool,
+}
+
+written_as_text!(Mount, "a mount written HOST:GUEST or HOST:GUEST:ro, with absolute paths");
+
+impl FromStr for Mount {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (host, guest, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
+            [host, guest] | [host, guest, "rw"] => (Path::new(host), Path::new(guest), false),
+            [host, guest, "ro"] => (Path::new(host), Path::new(guest), true),
+            _ => refuse!("{text:?} is not a mount: write HOST:GUEST or HOST:GUEST:ro"),
+        };
+        if text.contains('\0') || !host.is_absolute() || !guest.is_absolute() {
+            refuse!("{text:?} is not a mount: both paths must be absolute");
+        }
+        if guest.parent().is_none() || guest.components().any(|part| part == Component::ParentDir) {
+            refuse!("{text:?} is not a mount: the guest's path must lie below /, with no ..");
+        }
+        Ok(Self { host: host.into(), guest: guest.into(), read_only })
+    }
+}
+
+impl fmt::Display for Mount {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mode = if self.read_only { ":ro" } else { "" };
+        write!(formatter, "{}:{}{mode}", self.host.display(), self.guest.display())
+    }
+}
+
+/// Where a sandbox is in its life.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Starting,
+    Running,
+    Pausing,
+    Paused,
+    Resuming,
+    Stopping,
+    #[default]
+    Stopped,
+    Deleting,
+    Failed,
+}
+
+/// A state that can be asked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Goal {
+    Running,
+    Paused,
+    Stopped,
+}
+
+/// How a sandbox is doing, as its host sees it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Status {
+    pub state: State,
+    /// How often traffic has woken the sandbox.
+    pub wakes: u64,
+    /// Why the state is `failed`.
+    pub failure: Option<String>,
+}
+
+macro_rules! displayed_as_serialized {
+    ($($type:ty),*) => {$(
+        impl fmt::Display for $type {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(formatter)
+            }
+        }
+    )*};
+}
+
+displayed_as_serialized!(Driver, State, Goal);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mounts_read_back_as_written() {
+        for text in ["/srv/app:/app", "/srv/app:/app:ro"] {
+            assert_eq!(text.parse::<Mount>().unwrap().to_string(), text);
+        }
+        for bad in ["/a", "a:/b", "/a:b", "/a:/", "/a:/b/../..", "/a:/b:rx"] {
+            assert!(bad.parse::<Mount>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_driver_is_given_only_what_it_can_use() {
+        let vm = Spec { driver: Driver::Qemu, image: Some("/image".into()), ..Spec::default() };
+        assert_eq!(vm.check(), Ok(()));
+        assert!(Spec { image: None, ..vm.clone() }.check().is_err());
+        assert!(Spec { driver: Driver::Process, ..vm.clone() }.check().is_err());
+        assert!(Spec { mounts: vec!["/a:/b".parse().unwrap()], ..vm.clone() }.check().is_err());
+        assert!(Spec { command: vec!["a\0".into()], ..vm }.check().is_err());
+    }
+}
