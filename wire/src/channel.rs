@@ -1,0 +1,305 @@
+//! Typed messages, with descriptors beside them, over a Unix socket between two roles.
+//!
+//! A frame is the length of its JSON (4 bytes, big-endian), the number of its descriptors (1 byte),
+//! and the JSON.
+
+use std::collections::VecDeque;
+use std::fs::{self, Permissions};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use porthole_config::settings::UidBlock;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, Shutdown,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::Interest;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
+
+use crate::{Role, StateDir};
+
+const HEADER: usize = 5;
+const MAX_DESCRIPTORS: usize = 4;
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
+const QUEUED_FRAMES: usize = 1024;
+const READ_SIZE: usize = 16 * 1024;
+/// Callers send only small messages. Answers can hold a whole snapshot.
+const MAX_FROM_CALLER: usize = 1 << 20;
+const MAX_FROM_LISTENER: usize = 1 << 30;
+const RETRY_PAUSE: Duration = Duration::from_millis(25);
+
+/// The other end has hung up.
+#[derive(Debug, thiserror::Error)]
+#[error("the other role has hung up")]
+pub struct Closed;
+
+/// A role's socket, bound before the role gives up its privileges.
+pub struct Listener {
+    socket: std::os::unix::net::UnixListener,
+    uids: UidBlock,
+}
+
+/// A role that has connected.
+pub struct Caller {
+    pub role: Role,
+    pub pid: u32,
+    stream: UnixStream,
+}
+
+impl Listener {
+    /// The caller holds `role`'s lock, so any socket that is already there is stale.
+    pub fn bind(role: Role, uids: UidBlock) -> io::Result<Self> {
+        let path = StateDir::socket(role);
+        let _ = fs::remove_file(&path);
+        let socket = std::os::unix::net::UnixListener::bind(&path)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, uids })
+    }
+
+    /// Hands each caller to `serve`. The kernel, not the caller, says which role it is.
+    pub async fn serve(self, mut serve: impl FnMut(Caller)) -> io::Result<()> {
+        let socket = UnixListener::from_std(self.socket)?;
+        loop {
+            match socket.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream))) {
+                Ok((peer, stream)) => match Role::ALL
+                    .into_iter()
+                    .find(|role| role.uid(self.uids) == peer.uid())
+                {
+                    Some(role) => serve(Caller { role, pid: peer.pid().unwrap_or(0).unsigned_abs(), stream }),
+                    None => tracing::warn!(uid = peer.uid(), "refused a caller that is no role"),
+                },
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a role");
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+impl Caller {
+    pub fn split<Out, In>(self) -> (Sender<Out>, Receiver<In>) {
+        split(self.stream, MAX_FROM_CALLER)
+    }
+}
+
+/// Connects to `role`, waiting for as long as it is away.
+pub(crate) async fn connect<Out, In>(role: Role) -> (Sender<Out>, Receiver<In>) {
+    loop {
+        match UnixStream::connect(StateDir::socket(role)).await {
+            Ok(stream) => return split(stream, MAX_FROM_LISTENER),
+            Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
+        }
+    }
+}
+
+/// Keeps a role that is refused again and again from spinning.
+pub(crate) async fn pause_before_reconnecting() {
+    tokio::time::sleep(RETRY_PAUSE).await;
+}
+
+fn split<Out, In>(stream: UnixStream, limit: usize) -> (Sender<Out>, Receiver<In>) {
+    let stream = Arc::new(stream);
+    let (queue, frames) = mpsc::channel(QUEUED_FRAMES);
+    tokio::spawn(write_frames(Arc::clone(&stream), frames));
+    let receiver =
+        Receiver { stream, limit, bytes: Vec::new(), descriptors: VecDeque::new(), message: PhantomData };
+    (Sender { queue, message: PhantomData }, receiver)
+}
+
+/// Queues whole frames, so that a cancelled send cannot leave half of one on the socket.
+pub struct Sender<T> {
+    queue: mpsc::Sender<Frame>,
+    message: PhantomData<fn(T)>,
+}
+
+impl<T> Clone for Sender<T> {
+    fn clone(&self) -> Self {
+        Self { queue: self.queue.clone(), message: PhantomData }
+    }
+}
+
+impl<T: Serialize> Sender<T> {
+    pub async fn send(&self, message: T) -> Result<(), Closed> {
+        self.send_with(message, Vec::new()).await
+    }
+
+    pub async fn send_with(&self, message: T, descriptors: Vec<OwnedFd>) -> Result<(), Closed> {
+        self.queue.send(Frame::new(&message, descriptors)?).await.map_err(|_| Closed)
+    }
+
+    /// Fails, rather than waits, when the other end has fallen behind.
+    pub fn try_send(&self, message: &T) -> Result<(), Closed> {
+        self.queue.try_send(Frame::new(message, Vec::new())?).map_err(|_| Closed)
+    }
+}
+
+struct Frame {
+    bytes: Vec<u8>,
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Frame {
+    fn new(message: &impl Serialize, descriptors: Vec<OwnedFd>) -> Result<Self, Closed> {
+        let mut bytes = vec![0; HEADER];
+        serde_json::to_writer(&mut bytes, message).map_err(|_| Closed)?;
+        let length = u32::try_from(bytes.len() - HEADER).map_err(|_| Closed)?;
+        bytes[..4].copy_from_slice(&length.to_be_bytes());
+        bytes[4] = u8::try_from(descriptors.len()).map_err(|_| Closed)?;
+        Ok(Self { bytes, descriptors })
+    }
+
+    async fn write_to(&self, stream: &UnixStream) -> io::Result<()> {
+        let mut rest = &self.bytes[..];
+        let mut descriptors: Vec<BorrowedFd<'_>> = self.descriptors.iter().map(AsFd::as_fd).collect();
+        while !rest.is_empty() {
+            let write = || {
+                let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+                let mut control = SendAncillaryBuffer::new(&mut space);
+                if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(&descriptors)) {
+                    return Err(io::Error::other("too many descriptors for one message"));
+                }
+                Ok(rustix::net::sendmsg(stream, &[IoSlice::new(rest)], &mut control, SendFlags::NOSIGNAL)?)
+            };
+            rest = &rest[stream.async_io(Interest::WRITABLE, write).await?..];
+            descriptors.clear();
+        }
+        Ok(())
+    }
+}
+
+async fn write_frames(stream: Arc<UnixStream>, mut frames: mpsc::Receiver<Frame>) {
+    while let Some(frame) = frames.recv().await {
+        if frame.write_to(&stream).await.is_err() {
+            break;
+        }
+    }
+    let _ = rustix::net::shutdown(&stream, Shutdown::Both);
+}
+
+/// Dropping it hangs up, and so does dropping the last [`Sender`].
+pub struct Receiver<T> {
+    stream: Arc<UnixStream>,
+    limit: usize,
+    bytes: Vec<u8>,
+    descriptors: VecDeque<OwnedFd>,
+    message: PhantomData<fn() -> T>,
+}
+
+impl<T: DeserializeOwned> Receiver<T> {
+    /// The next message, or `None` once the other end has gone or made no sense. Safe to cancel.
+    pub async fn receive(&mut self) -> Option<(T, Vec<OwnedFd>)> {
+        loop {
+            let progress = match self.take_frame() {
+                Ok(Some(message)) => return Some(message),
+                Ok(None) => self.read_more().await,
+                Err(error) => Err(error),
+            };
+            match progress {
+                Ok(0) => return None,
+                Ok(_) => {}
+                Err(error) => {
+                    if error.kind() != io::ErrorKind::ConnectionReset {
+                        tracing::warn!(%error, "hanging up on another role");
+                    }
+                    return None;
+                }
+            }
+        }
+    }
+
+    fn take_frame(&mut self) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
+        let Some(&[length @ .., count]) = self.bytes.first_chunk::<HEADER>() else { return Ok(None) };
+        let (length, count) = (u32::from_be_bytes(length) as usize, usize::from(count));
+        if length > self.limit {
+            return Err(io::Error::other("a message is too long"));
+        }
+        let Some(json) = self.bytes.get(HEADER..HEADER + length) else { return Ok(None) };
+        // serde's message could quote a secret.
+        let message = serde_json::from_slice(json).map_err(|_| io::Error::other("a message is malformed"))?;
+        if count > self.descriptors.len() {
+            return Err(io::Error::other("a message lacks its descriptors"));
+        }
+        self.bytes.drain(..HEADER + length);
+        self.bytes.shrink_to(4 * READ_SIZE);
+        Ok(Some((message, self.descriptors.drain(..count).collect())))
+    }
+
+    async fn read_more(&mut self) -> io::Result<usize> {
+        let Self { stream, bytes, descriptors, .. } = self;
+        let read = || {
+            let mut chunk = [0; READ_SIZE];
+            let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let buffers = &mut [IoSliceMut::new(&mut chunk)];
+            let received = rustix::net::recvmsg(&*stream, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(passed) = message {
+                    descriptors.extend(passed);
+                }
+            }
+            if received.flags.contains(ReturnFlags::CTRUNC) || descriptors.len() > 2 * MAX_DESCRIPTORS {
+                return Err(io::Error::other("descriptors were lost or are left over"));
+            }
+            bytes.extend_from_slice(&chunk[..received.bytes]);
+            Ok(received.bytes)
+        };
+        stream.async_io(Interest::READABLE, read).await
+    }
+}
+
+impl<T> Drop for Receiver<T> {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.stream, Shutdown::Both);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use super::*;
+
+    type End = (Sender<String>, Receiver<String>);
+
+    fn pair(limit: usize) -> (End, End) {
+        let (left, right) = UnixStream::pair().unwrap();
+        (split(left, limit), split(right, limit))
+    }
+
+    #[tokio::test]
+    async fn a_descriptor_stays_with_its_message() {
+        let ((sender, _open), (_kept, mut receiver)) = pair(1 << 22);
+        let (reader, mut writer) = io::pipe().unwrap();
+        let long = "x".repeat(1 << 20);
+        sender.send("before".into()).await.unwrap();
+        sender.send_with(long.clone(), vec![reader.into()]).await.unwrap();
+        sender.send("after".into()).await.unwrap();
+
+        assert!(receiver.receive().await.unwrap().1.is_empty());
+        let (message, mut descriptors) = receiver.receive().await.unwrap();
+        assert_eq!(message, long);
+        assert!(receiver.receive().await.unwrap().1.is_empty());
+
+        writer.write_all(b"!").unwrap();
+        let mut byte = [0];
+        fs::File::from(descriptors.remove(0)).read_exact(&mut byte).unwrap();
+        assert_eq!(&byte, b"!");
+    }
+
+    #[tokio::test]
+    async fn a_message_over_the_limit_ends_the_channel() {
+        let ((sender, _open), (_kept, mut receiver)) = pair(8);
+        sender.send("far too long".into()).await.unwrap();
+        assert!(receiver.receive().await.is_none());
+    }
+}

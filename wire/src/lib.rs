@@ -1,0 +1,12 @@
+//! What the roles say to one another, and where they meet. Each message is defined here, once.
+
+pub mod channel;
+pub mod host;
+pub mod token;
+pub mod watch;
+
+mod host_link;
+mod state;
+
+pub use host_link::{HostLink, Notice};
+pub use state::{Role, StateDir, write_atomically};

@@ -1,0 +1,102 @@
+//! The roles, and the state folder that they share.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use porthole_config::settings::UidBlock;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Control,
+    Edge,
+    Gateway,
+    Host,
+}
+
+impl Role {
+    pub const ALL: [Self; 4] = [Self::Control, Self::Edge, Self::Gateway, Self::Host];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Control => "control",
+            Self::Edge => "edge",
+            Self::Gateway => "gateway",
+            Self::Host => "host",
+        }
+    }
+
+    /// The user and group id that the role runs under.
+    pub fn uid(self, block: UidBlock) -> u32 {
+        match self {
+            Self::Host => 0,
+            Self::Control => block.for_roles().start + 1,
+            Self::Edge => block.for_roles().start + 2,
+            Self::Gateway => block.for_roles().start + 3,
+        }
+    }
+
+    /// The group of all roles, which alone may enter the folder of sockets.
+    pub fn shared_gid(block: UidBlock) -> u32 {
+        block.for_roles().start
+    }
+}
+
+impl std::fmt::Display for Role {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+/// The state folder, by its absolute path. It is also every role's working directory.
+#[derive(Debug, Clone)]
+pub struct StateDir(PathBuf);
+
+impl StateDir {
+    pub const SOCKETS: &str = "run";
+
+    pub fn new(root: PathBuf) -> Self {
+        Self(root)
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    /// The folder that only `role` can read.
+    pub fn of(&self, role: Role) -> PathBuf {
+        self.0.join(role.name())
+    }
+
+    pub fn api_key(&self) -> PathBuf {
+        self.of(Role::Control).join("api-key")
+    }
+
+    pub fn api_url(&self) -> PathBuf {
+        self.of(Role::Control).join("api-url")
+    }
+
+    /// Relative, because a socket's path may have only 107 bytes.
+    pub(crate) fn socket(role: Role) -> PathBuf {
+        Path::new(Self::SOCKETS).join(format!("{role}.sock"))
+    }
+}
+
+/// Replaces a file, whole or not at all, with one that only its owner can read.
+pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("draft");
+    let write = || {
+        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+    };
+    write().map_err(|error| {
+        let _ = fs::remove_file(&draft);
+        io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
+    })
+}

@@ -1,0 +1,166 @@
+//! Preview tokens: JWTs that control signs with Ed25519 and the edge verifies.
+
+use std::collections::HashMap;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
+use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use porthole_config::{Port, SandboxId, Secret};
+use serde::{Deserialize, Serialize};
+
+const AUDIENCE: &str = "porthole-preview";
+
+/// The query parameter that carries a token in a link.
+pub const PARAMETER: &str = "porthole_token";
+
+/// What a token grants.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claims {
+    #[serde(rename = "sub")]
+    pub sandbox: SandboxId,
+    pub ports: Vec<Port>,
+    /// Seconds since the Unix epoch.
+    #[serde(rename = "exp")]
+    pub expires: u64,
+    #[serde(rename = "jti")]
+    pub id: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Rejection {
+    #[error("the token is not valid")]
+    Invalid,
+    #[error("the token has expired")]
+    Expired,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the token signing key is unusable")]
+pub struct BadKey;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PublicKey {
+    pub id: String,
+    /// The point, in unpadded base64url.
+    pub x: String,
+}
+
+pub struct Signer {
+    key: EncodingKey,
+    public: PublicKey,
+}
+
+impl Signer {
+    /// A new private key, in the form that [`Signer::new`] takes.
+    pub fn generate() -> Result<Secret, BadKey> {
+        let der = Ed25519KeyPair::generate().and_then(|pair| pair.to_pkcs8v1()).map_err(|_| BadKey)?;
+        Ok(Secret::new(BASE64.encode(der)))
+    }
+
+    pub fn new(private_key: &Secret) -> Result<Self, BadKey> {
+        let der = BASE64.decode(private_key.expose()).map_err(|_| BadKey)?;
+        let pair = Ed25519KeyPair::from_pkcs8(&der).map_err(|_| BadKey)?;
+        let point = pair.public_key().as_ref();
+        let id = BASE64.encode(&digest(&SHA256, point).as_ref()[..6]);
+        Ok(Self { key: EncodingKey::from_ed_der(&der), public: PublicKey { id, x: BASE64.encode(point) } })
+    }
+
+    pub fn public_key(&self) -> &PublicKey {
+        &self.public
+    }
+
+    pub fn sign(&self, claims: &Claims) -> Result<String, BadKey> {
+        #[derive(Serialize)]
+        struct Addressed<'a> {
+            aud: &'static str,
+            #[serde(flatten)]
+            claims: &'a Claims,
+        }
+
+        let header = Header { kid: Some(self.public.id.clone()), typ: None, ..Header::new(Algorithm::EdDSA) };
+        jsonwebtoken::encode(&header, &Addressed { aud: AUDIENCE, claims }, &self.key).map_err(|_| BadKey)
+    }
+}
+
+pub struct Verifier {
+    keys: HashMap<String, DecodingKey>,
+    validation: Validation,
+}
+
+impl Verifier {
+    pub fn new(keys: &[PublicKey]) -> Result<Self, BadKey> {
+        let mut validation = Validation::new(Algorithm::EdDSA);
+        validation.leeway = 0;
+        validation.validate_nbf = true;
+        validation.set_audience(&[AUDIENCE]);
+        validation.set_required_spec_claims(&["aud", "exp"]);
+        let keys =
+            keys.iter().map(|key| Some((key.id.clone(), DecodingKey::from_ed_components(&key.x).ok()?)));
+        Ok(Self { keys: keys.collect::<Option<_>>().ok_or(BadKey)?, validation })
+    }
+
+    pub fn verify(&self, token: &str) -> Result<Claims, Rejection> {
+        let header = jsonwebtoken::decode_header(token).map_err(|_| Rejection::Invalid)?;
+        let key = header.kid.and_then(|id| self.keys.get(&id)).ok_or(Rejection::Invalid)?;
+        match jsonwebtoken::decode(token, key, &self.validation) {
+            Ok(verified) => Ok(verified.claims),
+            Err(error) if *error.kind() == ErrorKind::ExpiredSignature => Err(Rejection::Expired),
+            Err(_) => Err(Rejection::Invalid),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn signer() -> Signer {
+        Signer::new(&Signer::generate().unwrap()).unwrap()
+    }
+
+    fn verifier(signer: &Signer) -> Verifier {
+        Verifier::new(std::slice::from_ref(signer.public_key())).unwrap()
+    }
+
+    fn claims(lifetime: i64) -> Claims {
+        Claims {
+            sandbox: "a".repeat(SandboxId::LENGTH).parse().unwrap(),
+            ports: vec![Port::HTTP],
+            expires: jsonwebtoken::get_current_timestamp().saturating_add_signed(lifetime),
+            id: "one".into(),
+        }
+    }
+
+    #[test]
+    fn a_token_holds_until_it_expires_with_no_leeway() {
+        let (signer, live) = (signer(), claims(600));
+        assert_eq!(verifier(&signer).verify(&signer.sign(&live).unwrap()), Ok(live));
+        assert_eq!(verifier(&signer).verify(&signer.sign(&claims(-1)).unwrap()), Err(Rejection::Expired));
+    }
+
+    #[test]
+    fn any_changed_byte_is_refused() {
+        let signer = signer();
+        let token = signer.sign(&claims(600)).unwrap();
+        for position in 0..token.len() {
+            let mut changed = token.clone().into_bytes();
+            changed[position] = if changed[position] == b'A' { b'B' } else { b'A' };
+            let changed = String::from_utf8(changed).unwrap();
+            assert_eq!(verifier(&signer).verify(&changed), Err(Rejection::Invalid), "{position}");
+        }
+    }
+
+    #[test]
+    fn another_key_or_no_signature_is_refused() {
+        let (ours, theirs) = (signer(), signer());
+        let token = theirs.sign(&claims(600)).unwrap();
+        assert_eq!(verifier(&ours).verify(&token), Err(Rejection::Invalid));
+
+        let header = BASE64.encode(format!(r#"{{"alg":"none","kid":"{}"}}"#, ours.public.id));
+        let unsigned = format!("{header}.{}.", token.split('.').nth(1).unwrap());
+        assert_eq!(verifier(&ours).verify(&unsigned), Err(Rejection::Invalid));
+    }
+}

@@ -1,0 +1,142 @@
+//! The watch stream: control tells each role what it must know, and the role says when that is active.
+//!
+//! Each role has its own kind of change, so a secret cannot be sent to a role that has no use for it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use porthole_config::document::Document;
+use porthole_config::sandbox::{Spec, Status};
+use porthole_config::{EnvName, Name, Port, SandboxId, ScopedName, Secret};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Role;
+use crate::channel::{self, Sender};
+use crate::token::PublicKey;
+
+/// From control to a role.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Update<C> {
+    /// Grows with each update for as long as control runs.
+    pub revision: u64,
+    /// The first update of a stream holds all that there is: whatever it leaves out is gone.
+    pub is_snapshot: bool,
+    pub changes: Vec<C>,
+}
+
+/// From a role to control.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// This update and all before it are in force.
+    Active { revision: u64 },
+    /// From the host: a sandbox's status has changed.
+    Status { id: SandboxId, status: Status },
+    /// From the host: nothing is left of a deleted sandbox.
+    Removed { id: SandboxId },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum EdgeChange {
+    Authority(Authority),
+    TokenKeys(Vec<PublicKey>),
+    Route(Route),
+    SandboxDeleted(SandboxId),
+}
+
+/// How previews find a sandbox.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Route {
+    pub id: SandboxId,
+    /// `<name>-<random>`: a preview's first label, less its port.
+    pub label: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum GatewayChange {
+    Authority(Authority),
+    Policy {
+        name: ScopedName,
+        document: Document,
+    },
+    PolicyDeleted(ScopedName),
+    Secret {
+        name: ScopedName,
+        #[serde(serialize_with = "Secret::serialize_exposed")]
+        value: Secret,
+    },
+    SecretDeleted(ScopedName),
+    Egress(Egress),
+    SandboxDeleted(SandboxId),
+}
+
+/// What the gateway knows of a sandbox.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Egress {
+    pub id: SandboxId,
+    pub name: ScopedName,
+    pub policy: Option<Name>,
+    pub placeholders: BTreeMap<EnvName, String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum HostChange {
+    /// The certificate, in PEM, that guests must trust for interception to work.
+    InterceptionRoot(String),
+    Sandbox(Definition),
+    SandboxDeleted(SandboxId),
+}
+
+/// What the host knows of a sandbox.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Definition {
+    pub id: SandboxId,
+    pub name: Name,
+    /// Its variables include the placeholders.
+    pub spec: Spec,
+    /// The ports beside 80 and 443 that the slot lets through to the gateway.
+    pub other_ports: BTreeSet<Port>,
+}
+
+/// A certificate authority, in PEM.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Authority {
+    pub certificate: String,
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    pub key: Secret,
+}
+
+/// A role's end of the stream.
+pub trait Follower {
+    type Change: DeserializeOwned;
+
+    /// Returns once the update is in force. An error makes control send everything again.
+    fn apply(
+        &mut self,
+        update: Update<Self::Change>,
+        reports: &Sender<Report>,
+    ) -> impl Future<Output = Result<(), Box<dyn std::error::Error + Send + Sync>>>;
+}
+
+/// Follows control for ever, across its restarts. Calls `ready` when the first snapshot is in force.
+pub async fn follow(mut follower: impl Follower, ready: impl FnOnce()) -> ! {
+    let mut ready = Some(ready);
+    loop {
+        let (reports, mut updates) = channel::connect::<Report, Update<_>>(Role::Control).await;
+        while let Some((update, _)) = updates.receive().await {
+            let revision = update.revision;
+            if let Err(error) = follower.apply(update, &reports).await {
+                tracing::error!(error, "cannot apply a change from control");
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                break;
+            }
+            if reports.send(Report::Active { revision }).await.is_err() {
+                break;
+            }
+            if let Some(ready) = ready.take() {
+                ready();
+            }
+        }
+        tracing::debug!("control is away; serving from what was last known");
+        channel::pause_before_reconnecting().await;
+    }
+}
