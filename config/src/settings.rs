@@ -9,7 +9,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Fault};
-use crate::{HostName, Invalid};
+use crate::preview::{Origin, TokenHeader};
+use crate::{HostName, Invalid, Port};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -24,7 +25,7 @@ impl Settings {
     /// Reads a settings file that lies in `folder`, where its relative paths start.
     pub fn parse(document: &Document, folder: &Path) -> Result<Self, Fault> {
         let mut settings: Self = document.parse()?;
-        for path in &mut settings.gateway.extra_roots {
+        for path in settings.gateway.extra_roots.iter_mut().chain(&mut settings.edge.error_page) {
             *path = folder.join(&path);
         }
         Ok(settings)
@@ -42,6 +43,21 @@ pub struct Edge {
     pub ssh: Option<Listen>,
     /// One per core unless set.
     pub threads: Option<NonZeroU16>,
+    /// The port in previews' URLs, where a load balancer listens on another than `https`.
+    pub public_port: Option<Port>,
+    /// Sites that may show previews in a frame.
+    pub embed_origins: Vec<Origin>,
+    /// Further names for `X-Porthole-Token`.
+    pub token_headers: Vec<TokenHeader>,
+    /// An HTML template to show in place of the built-in pages.
+    pub error_page: Option<PathBuf>,
+}
+
+impl Edge {
+    /// The port that visitors connect to for HTTPS.
+    pub fn https_port(&self) -> u16 {
+        self.public_port.map_or(self.https.0.port(), Port::get)
+    }
 }
 
 impl Default for Edge {
@@ -52,6 +68,10 @@ impl Default for Edge {
             http: Listen::loopback(8080),
             ssh: None,
             threads: None,
+            public_port: None,
+            embed_origins: Vec::new(),
+            token_headers: Vec::new(),
+            error_page: None,
         }
     }
 }

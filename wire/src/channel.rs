@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use porthole_config::settings::UidBlock;
@@ -113,18 +113,19 @@ fn split<Out, In>(stream: UnixStream, limit: usize) -> (Sender<Out>, Receiver<In
     tokio::spawn(write_frames(Arc::clone(&stream), frames));
     let receiver =
         Receiver { stream, limit, bytes: Vec::new(), descriptors: VecDeque::new(), message: PhantomData };
-    (Sender { queue, message: PhantomData }, receiver)
+    (Sender { queue, stream: Arc::downgrade(&receiver.stream), message: PhantomData }, receiver)
 }
 
 /// Queues whole frames, so that a cancelled send cannot leave half of one on the socket.
 pub struct Sender<T> {
     queue: mpsc::Sender<Frame>,
+    stream: Weak<UnixStream>,
     message: PhantomData<fn(T)>,
 }
 
 impl<T> Clone for Sender<T> {
     fn clone(&self) -> Self {
-        Self { queue: self.queue.clone(), message: PhantomData }
+        Self { queue: self.queue.clone(), stream: self.stream.clone(), message: PhantomData }
     }
 }
 
@@ -135,6 +136,13 @@ impl<T: Serialize> Sender<T> {
 
     pub async fn send_with(&self, message: T, descriptors: Vec<OwnedFd>) -> Result<(), Closed> {
         self.queue.send(Frame::new(&message, descriptors)?).await.map_err(|_| Closed)
+    }
+
+    /// Ends the channel for both ends. This is how a role learns that it has missed something.
+    pub fn hang_up(&self) {
+        if let Some(stream) = self.stream.upgrade() {
+            let _ = rustix::net::shutdown(&stream, Shutdown::Both);
+        }
     }
 
     /// Fails, rather than waits, when the other end has fallen behind.

@@ -57,7 +57,7 @@ pub enum Refusal {
     #[error("the sandbox has been deleted")]
     NoSandbox,
     #[error("nothing listens on that port")]
-    PortClosed,
+    PortClosed { open: Vec<Port> },
     #[error("{0}")]
     Conflict(String),
     #[error("{0}")]

@@ -1,5 +1,6 @@
 //! What the roles say to one another, and where they meet. Each message is defined here, once.
 
+pub mod authority;
 pub mod channel;
 pub mod host;
 pub mod token;

@@ -1,6 +1,6 @@
 //! Preview tokens: JWTs that control signs with Ed25519 and the edge verifies.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
@@ -27,6 +27,24 @@ pub struct Claims {
     pub expires: u64,
     #[serde(rename = "jti")]
     pub id: String,
+    /// How often the sandbox's tokens had been revoked when this one was made.
+    #[serde(rename = "gen")]
+    pub generation: u64,
+}
+
+/// Which of a sandbox's tokens have been ended early.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revocations {
+    /// How often all of them were.
+    pub generation: u64,
+    /// Single tokens, since then.
+    pub ids: BTreeSet<String>,
+}
+
+impl Revocations {
+    pub fn end(&self, claims: &Claims) -> bool {
+        claims.generation < self.generation || self.ids.contains(&claims.id)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -131,6 +149,7 @@ mod tests {
             ports: vec![Port::HTTP],
             expires: jsonwebtoken::get_current_timestamp().saturating_add_signed(lifetime),
             id: "one".into(),
+            generation: 0,
         }
     }
 

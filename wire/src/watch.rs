@@ -5,14 +5,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use porthole_config::document::Document;
+use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::{Spec, Status};
 use porthole_config::{EnvName, Name, Port, SandboxId, ScopedName, Secret};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Role;
+use crate::authority::Authority;
 use crate::channel::{self, Sender};
-use crate::token::PublicKey;
+use crate::token::{PublicKey, Revocations};
 
 /// From control to a role.
 #[derive(Debug, Serialize, Deserialize)]
@@ -49,6 +51,9 @@ pub struct Route {
     pub id: SandboxId,
     /// `<name>-<random>`: a preview's first label, less its port.
     pub label: String,
+    /// The ports that differ from the default.
+    pub ports: BTreeMap<Port, PortSettings>,
+    pub revocations: Revocations,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -95,14 +100,6 @@ pub struct Definition {
     pub spec: Spec,
     /// The ports beside 80 and 443 that the slot lets through to the gateway.
     pub other_ports: BTreeSet<Port>,
-}
-
-/// A certificate authority, in PEM.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Authority {
-    pub certificate: String,
-    #[serde(serialize_with = "Secret::serialize_exposed")]
-    pub key: Secret,
 }
 
 /// A role's end of the stream.

@@ -1,0 +1,62 @@
+//! Certificate authorities: control makes them, and the edge and the gateway issue from them.
+
+use porthole_config::Secret;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose,
+};
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+
+pub use rcgen::Error;
+
+const ROOT_LIFETIME: Duration = Duration::days(20 * 365);
+const LEAF_LIFETIME: Duration = Duration::days(30);
+/// A guest that has slept has a clock that lags.
+const BACKDATING: Duration = Duration::days(365);
+
+/// Both parts are PEM.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Authority {
+    pub certificate: String,
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    pub key: Secret,
+}
+
+/// A server's certificate and key, in DER.
+pub struct Leaf {
+    pub certificate: Vec<u8>,
+    pub key: Vec<u8>,
+}
+
+impl Authority {
+    pub fn generate(common_name: &str) -> Result<Self, Error> {
+        let key = KeyPair::generate()?;
+        let mut params = params(Vec::new(), common_name, ROOT_LIFETIME)?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        Ok(Self { certificate: params.self_signed(&key)?.pem(), key: Secret::new(key.serialize_pem()) })
+    }
+
+    /// Each leaf has a key of its own, and so a serial number of its own, as Firefox demands.
+    pub fn issue(&self, names: Vec<String>) -> Result<Leaf, Error> {
+        let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(self.key.expose())?)?;
+        let key = KeyPair::generate()?;
+        let mut params = params(names, "Porthole server", LEAF_LIFETIME)?;
+        // Strict verifiers, such as Python's since 3.13, want each of these.
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        Ok(Leaf { certificate: params.signed_by(&key, &issuer)?.der().to_vec(), key: key.serialize_der() })
+    }
+}
+
+fn params(names: Vec<String>, common_name: &str, lifetime: Duration) -> Result<CertificateParams, Error> {
+    let mut params = CertificateParams::new(names)?;
+    let now = OffsetDateTime::now_utc();
+    (params.not_before, params.not_after) = (now - BACKDATING, now + lifetime);
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    Ok(params)
+}
