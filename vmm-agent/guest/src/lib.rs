@@ -1,1 +1,167 @@
+//! The protocol of the helper inside a guest.
+//!
+//! A connection starts with one [`Frame::Request`] and its [`Frame::Reply`]. A frame is its kind
+//! (1 byte), its length (4 bytes, big-endian) and its payload. The guest is hostile, so whoever reads
+//! from it does so with [`MAX_FROM_GUEST`].
 
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+
+use serde::{Deserialize, Serialize};
+
+/// The helper's port on the guest's own address. It is unassigned, and no preview can name it.
+pub const PORT: u16 = 4;
+
+pub const MAX_FROM_GUEST: usize = 32 * 1024;
+pub const MAX_TO_GUEST: usize = 4 << 20;
+pub const MAX_LISTED_PORTS: usize = 16;
+
+/// Where a guest finds the roots that it should trust.
+pub const BUNDLE_PATH: &str = "/run/porthole/ca-bundle.pem";
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// Sent once after boot. The command may be empty.
+    Start { hostname: String, bundle: String, unix_millis: u64, program: Program },
+    /// After the reply, the connection carries bytes to and from that port of the guest's loopback.
+    Relay { port: u16 },
+    /// After the reply, frames carry the program's streams and then its exit status.
+    Exec(Program),
+    /// Ends every process and flushes the disk.
+    Shutdown,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    /// With the ports on which something does listen.
+    PortClosed {
+        open: Vec<u16>,
+    },
+    Failed(String),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Frame {
+    Request(Request),
+    Reply(Reply),
+    /// Empty at the end of the input.
+    Stdin(Vec<u8>),
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+    /// As a shell gives it: 128 plus the number of a fatal signal.
+    Exit(u8),
+}
+
+impl Frame {
+    pub fn encode(&self) -> Vec<u8> {
+        let (kind, payload) = match self {
+            Self::Request(request) => (0, &serde_json::to_vec(request).expect("a request is plain data")),
+            Self::Reply(reply) => (1, &serde_json::to_vec(reply).expect("a reply is plain data")),
+            Self::Stdin(bytes) => (2, bytes),
+            Self::Stdout(bytes) => (3, bytes),
+            Self::Stderr(bytes) => (4, bytes),
+            Self::Exit(status) => (5, &vec![*status]),
+        };
+        let length = u32::try_from(payload.len()).unwrap_or(u32::MAX);
+        [&[kind][..], &length.to_be_bytes(), payload].concat()
+    }
+
+    /// Reads not one byte past the frame.
+    pub fn read(source: &mut impl Read, limit: usize) -> io::Result<Self> {
+        let mut header = [0; 5];
+        source.read_exact(&mut header)?;
+        let mut payload = room_for(header, limit)?;
+        source.read_exact(&mut payload)?;
+        Self::decode(header[0], payload)
+    }
+
+    /// Reads a frame that a guest sent, and not one byte past it.
+    #[cfg(feature = "async")]
+    pub async fn from_guest(source: &mut (impl tokio::io::AsyncRead + Unpin)) -> io::Result<Self> {
+        use tokio::io::AsyncReadExt;
+
+        let mut header = [0; 5];
+        source.read_exact(&mut header).await?;
+        let mut payload = room_for(header, MAX_FROM_GUEST)?;
+        source.read_exact(&mut payload).await?;
+        Self::decode(header[0], payload)
+    }
+
+    fn decode(kind: u8, payload: Vec<u8>) -> io::Result<Self> {
+        match (kind, &payload[..]) {
+            (0, json) => serde_json::from_slice(json).map(Self::Request).map_err(|_| malformed()),
+            (1, json) => serde_json::from_slice(json).map(Self::Reply).map_err(|_| malformed()),
+            (2, _) => Ok(Self::Stdin(payload)),
+            (3, _) => Ok(Self::Stdout(payload)),
+            (4, _) => Ok(Self::Stderr(payload)),
+            (5, [status]) => Ok(Self::Exit(*status)),
+            _ => Err(malformed()),
+        }
+    }
+}
+
+#[cfg(feature = "async")]
+impl Request {
+    /// Opens a conversation on a new connection to the helper. The caller sets the deadline.
+    pub async fn ask(self, helper: &mut tokio::net::TcpStream) -> io::Result<Reply> {
+        tokio::io::AsyncWriteExt::write_all(helper, &Frame::Request(self).encode()).await?;
+        match Frame::from_guest(helper).await? {
+            Frame::Reply(Reply::Failed(reason)) => Ok(Reply::Failed(printable(&reason))),
+            Frame::Reply(reply) => Ok(reply),
+            _ => Err(malformed()),
+        }
+    }
+}
+
+/// Makes a guest's words safe for a terminal or a log: one short line, with no control characters.
+pub fn printable(text: &str) -> String {
+    text.trim()
+        .chars()
+        .take(600)
+        .map(|character| if character.is_control() { ' ' } else { character })
+        .collect()
+}
+
+fn room_for([_, length @ ..]: [u8; 5], limit: usize) -> io::Result<Vec<u8>> {
+    let length = u32::from_be_bytes(length) as usize;
+    if length > limit { Err(malformed()) } else { Ok(vec![0; length]) }
+}
+
+fn malformed() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the helper's protocol was broken")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_read_back_and_leave_the_rest() {
+        for frame in
+            [Frame::Request(Request::Relay { port: 80 }), Frame::Stdout(vec![0, 255]), Frame::Exit(5)]
+        {
+            let bytes = [frame.encode(), b"rest".to_vec()].concat();
+            let mut source = &bytes[..];
+            assert_eq!(Frame::read(&mut source, MAX_FROM_GUEST).unwrap(), frame);
+            assert_eq!(source, b"rest");
+        }
+    }
+
+    #[test]
+    fn a_lying_length_is_refused_before_it_is_allocated() {
+        let error = Frame::read(&mut &[3, 255, 255, 255, 255][..], MAX_FROM_GUEST).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::InvalidData);
+    }
+
+    #[test]
+    fn a_guest_cannot_steer_a_terminal() {
+        assert_eq!(printable("a\x1b[2J\nb\n"), "a [2J b");
+    }
+}

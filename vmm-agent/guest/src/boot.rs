@@ -1,0 +1,66 @@
+//! Takes a VM from its initramfs to its root disk.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::mount::{MountFlags, mount};
+
+use crate::network;
+
+const ROOT_DISK: &str = "/dev/vda";
+
+/// Kind, place and options.
+const FILESYSTEMS: [(&str, &str, &std::ffi::CStr); 7] = [
+    ("devtmpfs", "/dev", c""),
+    ("devpts", "/dev/pts", c"ptmxmode=666"),
+    ("tmpfs", "/dev/shm", c"mode=1777"),
+    ("proc", "/proc", c""),
+    ("sysfs", "/sys", c""),
+    ("tmpfs", "/run", c"mode=755"),
+    ("tmpfs", "/tmp", c"mode=1777"),
+];
+
+pub(crate) fn bring_up() -> io::Result<()> {
+    mount_filesystem(FILESYSTEMS[0])?;
+    load_modules()?;
+    switch_root()
+        .map_err(|error| io::Error::other(format!("cannot mount the root disk as ext4: {error}")))?;
+    FILESYSTEMS.into_iter().try_for_each(mount_filesystem)?;
+    for (link, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
+        symlink(format!("/proc/self/{target}"), format!("/dev/{link}"))?;
+    }
+    fs::create_dir_all("/root")?;
+    network::configure().map_err(|error| io::Error::other(format!("cannot configure eth0: {error}")))
+}
+
+fn mount_filesystem((kind, place, options): (&str, &str, &std::ffi::CStr)) -> io::Result<()> {
+    fs::create_dir_all(place)?;
+    Ok(mount(kind, place, kind, MountFlags::NOSUID, options)?)
+}
+
+/// In the order of their names.
+fn load_modules() -> io::Result<()> {
+    let mut modules =
+        fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    modules.sort();
+    modules.iter().try_for_each(|module| {
+        rustix::system::finit_module(File::open(module)?, c"", 0)
+            .map_err(|error| io::Error::other(format!("cannot load {}: {error}", module.display())))
+    })
+}
+
+fn switch_root() -> io::Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(10);
+    while !Path::new(ROOT_DISK).exists() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    fs::create_dir("/disk")?;
+    mount(ROOT_DISK, "/disk", "ext4", MountFlags::NOATIME, None)?;
+    std::env::set_current_dir("/disk")?;
+    rustix::mount::mount_move(".", "/")?;
+    rustix::process::chroot(".")?;
+    std::env::set_current_dir("/")
+}

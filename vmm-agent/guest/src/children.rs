@@ -1,0 +1,103 @@
+//! Starts programs and reaps them, and every orphan too, as process 1 must.
+
+use std::collections::HashMap;
+use std::io::{self, PipeReader, PipeWriter, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use porthole_guest::{BUNDLE_PATH, Program};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const GRACE: Duration = Duration::from_secs(2);
+
+const BUNDLE_VARIABLES: [&str; 10] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "AWS_CA_BUNDLE",
+    "PIP_CERT",
+    "CARGO_HTTP_CAINFO",
+    "DENO_CERT",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+];
+
+pub(crate) struct Children {
+    home: String,
+    /// Where each child's exit status goes. Nothing is reaped while this is locked.
+    awaited: Mutex<HashMap<Pid, PipeWriter>>,
+    spawned: Condvar,
+}
+
+impl Children {
+    pub(crate) fn start_reaping(home: String) -> Arc<Self> {
+        let children = Arc::new(Self { home, awaited: Mutex::default(), spawned: Condvar::new() });
+        let reaper = Arc::clone(&children);
+        thread::spawn(move || reaper.reap());
+        children
+    }
+
+    /// Starts a program in a process group of its own. The pipe yields its exit status, one byte.
+    pub(crate) fn spawn(
+        &self,
+        program: &Program,
+        connect: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> io::Result<(Child, PipeReader)> {
+        let (name, arguments) = program.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let mut command = Command::new(name);
+        command.args(arguments).current_dir(&self.home).process_group(0).env_clear();
+        command.envs([("PATH", PATH), ("HOME", &self.home), ("LANG", "C.UTF-8")]);
+        command.envs(BUNDLE_VARIABLES.map(|variable| (variable, BUNDLE_PATH))).envs(&program.env);
+
+        let (exit, report) = io::pipe()?;
+        let mut awaited = self.lock();
+        let child = connect(&mut command)
+            .spawn()
+            .map_err(|error| io::Error::new(error.kind(), format!("cannot run {name:?}: {error}")))?;
+        awaited.insert(Pid::from_child(&child), report);
+        self.spawned.notify_one();
+        Ok((child, exit))
+    }
+
+    /// Asks every other process to end, and gives them a moment to.
+    pub(crate) fn end_all(&self) {
+        // To the kernel, "group 1" means every process but this one.
+        let _ = rustix::process::kill_process_group(Pid::INIT, Signal::TERM);
+        let deadline = Instant::now() + GRACE;
+        while has_children() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    fn reap(&self) {
+        loop {
+            // Only looks: `Command::spawn` reaps a child that failed to start, under the lock.
+            let _ = rustix::process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+            let mut awaited = self.lock();
+            while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                let status = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                if let Some(mut report) = awaited.remove(&pid) {
+                    let _ = report.write_all(&[status.map_or(u8::MAX, |status| status as u8)]);
+                }
+            }
+            drop(self.spawned.wait_while(awaited, |_| !has_children()));
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<Pid, PipeWriter>> {
+        self.awaited.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn has_children() -> bool {
+    rustix::process::waitid(
+        WaitId::All,
+        WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT,
+    )
+    .is_ok()
+}

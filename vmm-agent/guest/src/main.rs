@@ -1,0 +1,96 @@
+//! The helper: process 1 of every guest. It runs the sandbox's command, serves `exec`, and relays to
+//! servers on the guest's loopback.
+//!
+//! With no argument it is a VM's init. As `porthole-guest UID HOME` it is started by bubblewrap, and
+//! its first act is to become that user.
+
+mod boot;
+mod children;
+mod exec;
+mod network;
+mod relay;
+mod start;
+
+use std::io::{self, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use porthole_guest::{Frame, MAX_TO_GUEST, PORT, Reply, Request};
+use rustix::fs::Mode;
+use rustix::thread::{Gid, Uid};
+
+use crate::children::Children;
+
+fn main() -> ExitCode {
+    let Err(error) = run();
+    let _ = writeln!(io::stderr(), "porthole-guest: {error}");
+    ExitCode::FAILURE
+}
+
+fn run() -> io::Result<std::convert::Infallible> {
+    if !rustix::process::getpid().is_init() {
+        return Err(io::Error::other("this program runs only as process 1 of a sandbox"));
+    }
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let home = match &arguments[..] {
+        [uid, home] => become_user(uid).map(|()| home.clone())?,
+        _ => boot::bring_up().map(|()| "/root".to_owned())?,
+    };
+
+    let children = Children::start_reaping(home);
+    let listener = TcpListener::bind((network::GUEST, PORT))?;
+    loop {
+        match listener.accept() {
+            Ok((stream, peer)) if peer.ip() == network::GATEWAY => {
+                let children = Arc::clone(&children);
+                // With no thread to be had, the host sees the connection close.
+                let _ = thread::Builder::new().spawn(move || serve(stream, &children));
+            }
+            Ok(_) => {}
+            Err(_) => thread::sleep(Duration::from_millis(50)),
+        }
+    }
+}
+
+/// There is one thread so far, so these calls cover the whole process.
+fn become_user(uid: &str) -> io::Result<()> {
+    let id = uid.parse().map_err(io::Error::other)?;
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    rustix::thread::set_thread_groups(&[])?;
+    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+    rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+    // The kernel leaves these two sets as they were, and children would inherit them.
+    rustix::thread::clear_ambient_capability_set()?;
+    let none = rustix::thread::CapabilitySet::empty();
+    let sets = rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none };
+    Ok(rustix::thread::set_capabilities(None, sets)?)
+}
+
+fn serve(mut host: TcpStream, children: &Children) -> io::Result<()> {
+    host.set_nodelay(true)?;
+    let Frame::Request(request) = Frame::read(&mut host, MAX_TO_GUEST)? else { return Ok(()) };
+    match request {
+        Request::Start { hostname, bundle, unix_millis, program } => {
+            let outcome = start::furnish(&hostname, &bundle, unix_millis)
+                .and_then(|()| start::launch(&program, children));
+            reply(&host, outcome.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done))
+        }
+        Request::Relay { port } => relay::serve(&host, port),
+        Request::Exec(program) => exec::serve(&host, &program, children),
+        Request::Shutdown => {
+            children.end_all();
+            if rustix::process::getuid().is_root() {
+                rustix::fs::sync();
+            }
+            reply(&host, Reply::Done)
+        }
+    }
+}
+
+fn reply(mut host: &TcpStream, reply: Reply) -> io::Result<()> {
+    host.write_all(&Frame::Reply(reply).encode())
+}

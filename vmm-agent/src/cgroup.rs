@@ -1,0 +1,114 @@
+//! A sandbox's cgroup: the one handle on all its processes, which any later host process can find.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use porthole_config::SandboxId;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The kernel sends at most one notice in 10 ms, and a freeze takes far less.
+const SETTLE_POLL: Duration = Duration::from_millis(1);
+
+/// Where cgroup v2 is mounted.
+pub(crate) fn hierarchy() -> Result<PathBuf> {
+    // `ip netns exec` gives its children a bare /sys, but init still has the mount.
+    ["self", "1"]
+        .into_iter()
+        .find_map(|process| {
+            let mounts = fs::read_to_string(format!("/proc/{process}/mounts")).ok()?;
+            mounts.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+                [_, place, "cgroup2", options, ..] if options.starts_with("rw") => {
+                    Some(PathBuf::from(format!("/proc/{process}/root{place}")))
+                        .filter(|root| root.join("cgroup.controllers").exists())
+                }
+                _ => None,
+            })
+        })
+        .context("no writable cgroup v2 is mounted; mount it with: sudo mount -t cgroup2 none /sys/fs/cgroup")
+}
+
+pub(crate) struct Cgroup(PathBuf);
+
+impl Cgroup {
+    /// Beside the service's own cgroup and not inside it, so that the sandbox outlives the service.
+    pub(crate) fn of(hierarchy: &Path, sandbox: &SandboxId) -> Self {
+        Self(hierarchy.join(format!("porthole-{sandbox}")))
+    }
+
+    /// A process joins by writing "0" to the result.
+    pub(crate) fn create(&self) -> Result<File> {
+        fs::create_dir(&self.0)
+            .and_then(|()| File::options().write(true).open(self.0.join("cgroup.procs")))
+            .context("cannot make the sandbox's cgroup")
+    }
+
+    pub(crate) fn processes(&self) -> Result<Vec<u32>> {
+        fs::read_to_string(self.0.join("cgroup.procs"))?.lines().map(|pid| Ok(pid.parse()?)).collect()
+    }
+
+    pub(crate) fn is_populated(&self) -> bool {
+        self.reports("populated 1")
+    }
+
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.reports("frozen 1")
+    }
+
+    pub(crate) async fn freeze(&self) -> Result<()> {
+        fs::write(self.0.join("cgroup.freeze"), "1").context("cannot freeze the cgroup")?;
+        let frozen = settle(|| self.is_frozen()).await.context("a process would not freeze");
+        if frozen.is_err() {
+            self.thaw()?;
+        }
+        frozen
+    }
+
+    pub(crate) fn thaw(&self) -> Result<()> {
+        fs::write(self.0.join("cgroup.freeze"), "0").context("cannot thaw the cgroup")
+    }
+
+    /// Kills whatever is in it and removes it, if it exists.
+    pub(crate) async fn destroy(&self) -> Result<()> {
+        if !self.0.exists() {
+            return Ok(());
+        }
+        fs::write(self.0.join("cgroup.kill"), "1")
+            .context("cannot kill the cgroup (this takes Linux 5.14)")?;
+        settle(|| fs::remove_dir(&self.0).is_ok()).await.context("a process would not die")
+    }
+
+    /// Returns when the last process has gone.
+    #[allow(unsafe_code)]
+    pub(crate) async fn emptied(&self) -> io::Result<()> {
+        let events = File::open(self.0.join("cgroup.events"))?;
+        // SAFETY: a `File` keeps its one descriptor open for as long as it is owned.
+        let events = unsafe { AsyncFd::register_with_interest(events, Interest::PRIORITY) }?;
+        let mut text = [0; 64];
+        loop {
+            let length = events.get_ref().read_at(&mut text, 0)?;
+            if String::from_utf8_lossy(&text[..length]).contains("populated 0") {
+                return Ok(());
+            }
+            events.ready(Interest::PRIORITY).await?.clear_ready();
+        }
+    }
+
+    fn reports(&self, line: &str) -> bool {
+        fs::read_to_string(self.0.join("cgroup.events")).is_ok_and(|events| events.contains(line))
+    }
+}
+
+async fn settle(is_settled: impl Fn() -> bool) -> Result<()> {
+    let wait = async {
+        while !is_settled() {
+            tokio::time::sleep(SETTLE_POLL).await;
+        }
+    };
+    Ok(tokio::time::timeout(SETTLE_TIMEOUT, wait).await?)
+}

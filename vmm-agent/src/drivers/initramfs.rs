@@ -1,0 +1,43 @@
+//! The archive that a VM boots from: the helper as `/init`, and the image's kernel modules. It is made
+//! at each start, so that a VM always has the helper of the running release.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use crate::site::HELPER;
+
+const FOLDER: usize = 0o040_755;
+const PROGRAM: usize = 0o100_755;
+
+pub(super) fn build(modules: &Path) -> io::Result<Vec<u8>> {
+    let mut archive = Vec::new();
+    append(&mut archive, "init", PROGRAM, HELPER);
+    append(&mut archive, "modules", FOLDER, &[]);
+    if modules.exists() {
+        for module in fs::read_dir(modules)? {
+            let module = module?;
+            append(
+                &mut archive,
+                &format!("modules/{}", module.file_name().display()),
+                PROGRAM,
+                &fs::read(module.path())?,
+            );
+        }
+    }
+    append(&mut archive, "TRAILER!!!", 0, &[]);
+    Ok(archive)
+}
+
+/// One entry in cpio's "newc" format.
+fn append(archive: &mut Vec<u8>, name: &str, mode: usize, contents: &[u8]) {
+    let (inode, links) = (archive.len(), 1);
+    archive.extend(b"070701");
+    for field in [inode, mode, 0, 0, links, 0, contents.len(), 0, 0, 0, 0, name.len() + 1, 0] {
+        archive.extend(format!("{field:08x}").bytes());
+    }
+    for part in [format!("{name}\0").as_bytes(), contents] {
+        archive.extend(part);
+        archive.resize(archive.len().next_multiple_of(4), 0);
+    }
+}

@@ -1,0 +1,128 @@
+//! The `process` driver: bubblewrap on the host's own kernel.
+//!
+//! bubblewrap runs as root, so that it can bind folders that the sandbox's user could not walk to.
+//! The helper is the first thing that runs inside, and it becomes that user before anything else.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use porthole_config::link::GATEWAY_ADDRESS;
+use porthole_config::sandbox::Mount;
+use porthole_guest::BUNDLE_PATH;
+use tokio::process::Command;
+
+use super::Launch;
+use super::spawn::{Confinement, Console, spawn};
+use crate::requirements::BUBBLEWRAP;
+
+const HOME: &str = "/home/sandbox";
+const HELPER: &str = "/run/porthole-guest";
+const SCRATCH_BYTES: &str = "1073741824";
+
+/// The system's programs and libraries.
+const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
+
+/// How the names begin of what programs need from /etc. The rest may hold the host's own affairs.
+const SYSTEM_ETC: [&str; 14] = [
+    "alternatives",
+    "debian_version",
+    "fonts",
+    "java",
+    "ld.so.",
+    "localtime",
+    "mime.types",
+    "os-release",
+    "perl",
+    "protocols",
+    "python3",
+    "services",
+    "shells",
+    "terminfo",
+];
+
+pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
+    let Launch { guest, definition, slot } = launch;
+    let mut bwrap = Command::new(BUBBLEWRAP.find()?);
+    bwrap.args(["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup", "--as-pid-1"]);
+    bwrap.args(["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]);
+    bwrap.args(["--hostname", definition.name.as_str(), "--proc", "/proc", "--dev", "/dev"]);
+    for folder in ["/etc", "/etc/ssl", "/etc/ssl/certs", "/home", "/run", "/var"] {
+        bwrap.args(["--dir", folder]);
+    }
+    for folder in ["/tmp", "/var/tmp", "/dev/shm", "/run/porthole"] {
+        bwrap.args(["--perms", "1777", "--size", SCRATCH_BYTES, "--tmpfs", folder]);
+    }
+    show_system(&mut bwrap, guest.site.state.root())?;
+    show_own_files(&mut bwrap, launch)?;
+    for mount in &definition.spec.mounts {
+        show_mount(&mut bwrap, mount, guest.site.state.root())?;
+    }
+    bwrap.args(["--chdir", "/", HELPER, &guest.uid.to_string(), HOME]);
+
+    let network = slot.add_veth().await?;
+    spawn(bwrap, guest, Confinement { network: &network, user: None, descriptors: Vec::new() }).await
+}
+
+fn show_system(bwrap: &mut Command, state: &Path) -> Result<()> {
+    for folder in SYSTEM {
+        match fs::read_link(folder) {
+            Ok(target) => bwrap.arg("--symlink").arg(target).arg(folder),
+            Err(_) => bwrap.args(["--ro-bind-try", folder, folder]),
+        };
+    }
+    if SYSTEM.iter().any(|folder| state.starts_with(folder)) {
+        bwrap.arg("--tmpfs").arg(state);
+    }
+    for entry in fs::read_dir("/etc")? {
+        let entry = entry?;
+        if SYSTEM_ETC.iter().any(|start| entry.file_name().to_string_lossy().starts_with(start)) {
+            bwrap.arg("--ro-bind-try").arg(entry.path()).arg(entry.path());
+        }
+    }
+    bwrap.args(["--ro-bind-try", "/etc/ssl/openssl.cnf", "/etc/ssl/openssl.cnf"]);
+    bwrap.args(["--symlink", BUNDLE_PATH, "/etc/ssl/certs/ca-certificates.crt"]);
+    Ok(())
+}
+
+fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<'_>) -> Result<()> {
+    let (uid, name) = (guest.uid, &definition.name);
+    for (file, contents) in [
+        ("passwd", format!("root:x:0:0::/root:/bin/sh\nsandbox:x:{uid}:{uid}::{HOME}:/bin/sh\n")),
+        ("group", format!("root:x:0:\nsandbox:x:{uid}:\n")),
+        ("hosts", format!("127.0.0.1 localhost {name}\n::1 localhost\n")),
+        ("resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n")),
+        ("nsswitch.conf", "hosts: files dns\n".to_owned()),
+    ] {
+        let path = guest.folder.join(file);
+        fs::write(&path, contents)
+            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o644)))
+            .with_context(|| format!("cannot write the sandbox's /etc/{file}"))?;
+        bwrap.arg("--ro-bind").arg(path).arg(Path::new("/etc").join(file));
+    }
+
+    let home = guest.folder.join("home");
+    fs::create_dir_all(&home)
+        .and_then(|()| chown(&home, Some(uid), Some(uid)))
+        .context("cannot make the sandbox's home")?;
+    bwrap.arg("--bind").arg(home).arg(HOME).arg("--ro-bind").arg(guest.site.helper()).arg(HELPER);
+    Ok(())
+}
+
+fn show_mount(bwrap: &mut Command, mount: &Mount, state: &Path) -> Result<()> {
+    let source = mount.host.canonicalize().with_context(|| format!("cannot mount {:?}", mount.host))?;
+    ensure!(
+        !source.starts_with(state) && !state.starts_with(&source),
+        "cannot mount {:?}: it would show the sandbox Porthole's state folder",
+        mount.host
+    );
+    // bubblewrap would make missing parents for root alone.
+    let mut parents: Vec<_> = mount.guest.ancestors().skip(1).collect();
+    parents.pop();
+    for parent in parents.into_iter().rev() {
+        bwrap.arg("--dir").arg(parent);
+    }
+    bwrap.arg(if mount.read_only { "--ro-bind" } else { "--bind" }).arg(source).arg(&mount.guest);
+    Ok(())
+}

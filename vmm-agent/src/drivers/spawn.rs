@@ -1,0 +1,110 @@
+//! Starts a guest's first process: in its cgroup and namespace, in a session of its own, and with no
+//! tie to the host role, which it must outlive.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use porthole_netd::Namespace;
+use rustix::io::FdFlags;
+use rustix::thread::{Gid, LinkNameSpaceType, Uid};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::process::Command;
+use tokio::sync::watch;
+
+use crate::guest::Guest;
+
+const CONSOLE_TAIL: usize = 4096;
+
+pub(super) struct Confinement<'a> {
+    pub(super) network: &'a Namespace,
+    /// Without it the process starts as root, and must give that up itself.
+    pub(super) user: Option<User>,
+    /// Left open in the process, under the same numbers.
+    pub(super) descriptors: Vec<OwnedFd>,
+}
+
+pub(super) struct User {
+    pub(super) id: u32,
+    pub(super) extra_groups: Vec<Gid>,
+}
+
+#[allow(unsafe_code)]
+pub(super) async fn spawn(
+    mut command: Command,
+    guest: &Guest,
+    confinement: Confinement<'_>,
+) -> Result<Console> {
+    let Confinement { network, user, descriptors } = confinement;
+    let (cgroup, network, folder) =
+        (guest.cgroup.create()?, network.as_fd().try_clone_to_owned()?, File::open(&guest.folder)?);
+    let confine = move || {
+        rustix::io::write(&cgroup, b"0")?;
+        rustix::process::setsid()?;
+        rustix::thread::move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
+        rustix::process::fchdir(&folder)?;
+        for descriptor in &descriptors {
+            rustix::io::fcntl_setfd(descriptor, FdFlags::empty())?;
+        }
+        if let Some(User { id, extra_groups }) = &user {
+            let (uid, gid) = (Uid::from_raw(*id), Gid::from_raw(*id));
+            rustix::thread::set_thread_groups(extra_groups)?;
+            rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+            rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+        }
+        Ok(rustix::thread::set_no_new_privs(true)?)
+    };
+    // SAFETY: between fork and exec, `confine` only makes system calls. It takes no lock and allocates nothing.
+    unsafe { command.pre_exec(confine) };
+
+    let (output, stdout) = io::pipe()?;
+    command.env_clear().stdin(Stdio::null()).stderr(stdout.try_clone()?).stdout(stdout);
+    // Joining a cgroup can take tens of milliseconds. Tokio reaps a child whose handle is dropped.
+    tokio::task::spawn_blocking(move || command.spawn().map(drop))
+        .await?
+        .context("cannot start the sandbox's process")?;
+    Ok(Console::listen(pipe::Receiver::from_owned_fd(output.into())?))
+}
+
+/// The end of what a guest printed while it booted. Once this is dropped nobody listens, so a guest
+/// cannot fill the host's disk or memory through its console.
+pub(crate) struct Console(watch::Receiver<Vec<u8>>);
+
+impl Console {
+    fn listen(mut output: pipe::Receiver) -> Self {
+        let (tail, console) = watch::channel(Vec::new());
+        tokio::spawn(async move {
+            let mut chunk = [0; CONSOLE_TAIL];
+            loop {
+                let length = tokio::select! {
+                    Ok(length @ 1..) = output.read(&mut chunk) => length,
+                    () = tail.closed() => return,
+                };
+                tail.send_modify(|tail| {
+                    tail.extend_from_slice(&chunk[..length]);
+                    tail.drain(..tail.len().saturating_sub(CONSOLE_TAIL));
+                });
+            }
+        });
+        Self(console)
+    }
+
+    /// The line that most likely says what went wrong.
+    pub(crate) async fn last_words(mut self) -> String {
+        for _ in 0..CONSOLE_TAIL {
+            if !matches!(tokio::time::timeout(Duration::from_millis(50), self.0.changed()).await, Ok(Ok(())))
+            {
+                break;
+            }
+        }
+        let tail = String::from_utf8_lossy(&self.0.borrow()).into_owned();
+        let telling = ["porthole-guest:", "Kernel panic"]
+            .iter()
+            .find_map(|mark| tail.lines().find(|line| line.contains(mark)));
+        porthole_guest::printable(telling.or(tail.trim().lines().last()).unwrap_or("it printed nothing"))
+    }
+}
