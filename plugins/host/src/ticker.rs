@@ -1,0 +1,55 @@
+//! Advances wasmtime's epoch, by which plugins are interrupted, and sleeps while none is running.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use wasmtime::Engine;
+
+const TICK: Duration = Duration::from_millis(2);
+
+pub(crate) struct Ticker {
+    running: Arc<AtomicUsize>,
+    thread: Thread,
+}
+
+pub(crate) struct Ticking<'a>(&'a AtomicUsize);
+
+impl Ticker {
+    /// A thread and not a task, because plugins that loop may occupy every worker.
+    pub(crate) fn start(engine: Engine) -> io::Result<Self> {
+        let running = Arc::new(AtomicUsize::new(0));
+        let watched = Arc::downgrade(&running);
+        let thread = thread::Builder::new().name("plugin-ticker".into()).spawn(move || {
+            while let Some(running) = watched.upgrade().map(|running| running.load(Ordering::SeqCst)) {
+                if running == 0 {
+                    thread::park();
+                }
+                thread::sleep(TICK);
+                engine.increment_epoch();
+            }
+        })?;
+        Ok(Self { running, thread: thread.thread().clone() })
+    }
+
+    pub(crate) fn keep_ticking(&self) -> Ticking<'_> {
+        if self.running.fetch_add(1, Ordering::SeqCst) == 0 {
+            self.thread.unpark();
+        }
+        Ticking(&self.running)
+    }
+}
+
+impl Drop for Ticker {
+    fn drop(&mut self) {
+        self.thread.unpark();
+    }
+}
+
+impl Drop for Ticking<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
+    }
+}
