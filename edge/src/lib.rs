@@ -1,1 +1,13 @@
+//! The two roles that carry traffic: the edge, which serves previews, and the gateway, which is a
+//! sandbox's only way out. Both forward through one core.
 
+mod failure;
+mod forward;
+mod gateway;
+mod mint;
+mod preview;
+pub mod tls;
+
+pub use gateway::Gateway;
+pub use mint::Mint;
+pub use preview::Edge;

@@ -1,0 +1,30 @@
+//! The forwarding core. A request of any protocol becomes an [`Inbound`], goes out on a pooled
+//! [`Upstream`], and its answer is relayed as it comes.
+
+mod inbound;
+mod pool;
+mod serve;
+mod socket;
+
+use bytes::Bytes;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Empty, Full};
+
+pub(crate) use self::inbound::{Inbound, relay};
+pub(crate) use self::pool::{Pool, Protocol, Unanswered, Upstream};
+pub(crate) use self::serve::{accept, serve, sniff_protocol};
+pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
+
+/// Above 64 KB of cookies, which real apps reach.
+pub(crate) const MAX_HEAD_BYTES: usize = 128 * 1024;
+
+pub(crate) fn empty() -> Body {
+    Empty::new().map_err(BoxError::from).boxed_unsync()
+}
+
+pub(crate) fn full(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(BoxError::from).boxed_unsync()
+}

@@ -1,0 +1,143 @@
+//! Connections that a change of policy or a revocation can cut at once, whatever is using them.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::{Context, Poll, ready};
+
+use slab::Slab;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+pub(crate) struct Socket {
+    stream: Arc<TcpStream>,
+    _entry: Option<Box<dyn Send + Sync>>,
+}
+
+/// Can cut a [`Socket`], but does not keep it open.
+#[derive(Clone)]
+pub(crate) struct Cord(Weak<TcpStream>);
+
+impl Socket {
+    pub(crate) fn new(stream: TcpStream) -> Self {
+        let _ = stream.set_nodelay(true);
+        Self { stream: Arc::new(stream), _entry: None }
+    }
+
+    /// A socket that stays in `ledger` for as long as it is open.
+    pub(crate) fn entered<T: Send + 'static>(stream: TcpStream, ledger: &Ledger<T>, purpose: T) -> Self {
+        let socket = Self::new(stream);
+        Self { _entry: Some(Box::new(ledger.enter(socket.cord(), purpose))), ..socket }
+    }
+
+    pub(crate) fn cord(&self) -> Cord {
+        Cord(Arc::downgrade(&self.stream))
+    }
+
+    /// Returns when the other end has said something or hung up.
+    pub(crate) async fn has_spoken(&self) {
+        let _ = self.stream.peek(&mut [0]).await;
+    }
+
+    fn poll_send(&self, context: &mut Context<'_>, buffers: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        loop {
+            ready!(self.stream.poll_write_ready(context))?;
+            match self.stream.try_write_vectored(buffers) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                written => return Poll::Ready(written),
+            }
+        }
+    }
+}
+
+impl Cord {
+    /// Resets the connection and discards what is queued, so that a cut never looks like a clean end.
+    pub(crate) fn cut(&self) {
+        if let Some(stream) = self.0.upgrade() {
+            let _ = rustix::net::connect_unspec(&stream);
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.stream.poll_read_ready(context))?;
+            match self.stream.try_read_buf(buffer) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                read => return Poll::Ready(read.map(drop)),
+            }
+        }
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_send(context, &[IoSlice::new(buffer)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffers: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_send(context, buffers)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(rustix::net::shutdown(&self.stream, rustix::net::Shutdown::Write)?))
+    }
+}
+
+/// One sandbox's connections, each with what it is being used for.
+///
+/// Enter a connection first and judge it afterwards: then a change either is seen by that judgement
+/// or finds the entry.
+pub(crate) struct Ledger<T>(Arc<Mutex<Slab<(T, Cord)>>>);
+
+/// Dropping it strikes the connection from the ledger.
+pub(crate) struct Entry<T> {
+    ledger: Ledger<T>,
+    key: usize,
+}
+
+impl<T> Default for Ledger<T> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<T> Ledger<T> {
+    pub(crate) fn enter(&self, cord: Cord, purpose: T) -> Entry<T> {
+        Entry { key: self.lock().insert((purpose, cord)), ledger: Self(Arc::clone(&self.0)) }
+    }
+
+    pub(crate) fn cut(&self, is_forbidden: impl Fn(&T) -> bool) {
+        self.lock()
+            .iter()
+            .filter(|(_, (purpose, _))| is_forbidden(purpose))
+            .for_each(|(_, (_, cord))| cord.cut());
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Slab<(T, Cord)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> Drop for Entry<T> {
+    fn drop(&mut self) {
+        self.ledger.lock().remove(self.key);
+    }
+}

@@ -1,0 +1,56 @@
+//! The gateway: a sandbox's DNS server and its only way out.
+//!
+//! A sandbox is known by the slot whose socket its traffic arrives on. Its connections are judged by
+//! name, and the gateway dials that name itself, never the address that the guest chose.
+
+mod connection;
+mod directory;
+mod dns;
+mod hello;
+mod internet;
+mod requests;
+mod sandbox;
+mod slots;
+mod stand_ins;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use porthole_config::settings::Settings;
+use porthole_plugin_host::Plugins;
+use porthole_wire::{HostLink, Role, StateDir, watch};
+
+use self::directory::Directory;
+use self::internet::Internet;
+use self::slots::Slots;
+
+pub struct Gateway {
+    internet: Internet,
+    directory: Directory,
+}
+
+/// What every connection can reach.
+struct Shared {
+    internet: Internet,
+    directory: Directory,
+    plugins: Plugins,
+}
+
+impl Gateway {
+    /// Reads the roots and resolvers, while the process can still read anything.
+    pub fn prepare(settings: &Settings, state: &StateDir) -> Result<Self> {
+        Ok(Self {
+            internet: Internet::new(&settings.gateway)?,
+            directory: Directory::new(state.of(Role::Gateway)),
+        })
+    }
+
+    pub async fn run(self, ready: impl FnOnce()) -> Result<()> {
+        let plugins =
+            Plugins::shipped().map_err(|error| anyhow::anyhow!("cannot start the plugin host: {error:#}"))?;
+        let shared = Arc::new(Shared { internet: self.internet, directory: self.directory, plugins });
+        let mut slots = Slots::new(Arc::clone(&shared));
+        HostLink::spawn(move |notice| slots.heed(notice));
+        watch::follow(directory::Updater::new(shared), ready).await
+    }
+}

@@ -1,0 +1,196 @@
+//! The check that every request must pass before it may wake or reach a sandbox.
+
+use std::sync::Arc;
+
+use http::header::{ORIGIN, REFERER};
+use http::request::Parts;
+use http::{HeaderName, Method, Uri};
+use porthole_config::Port;
+use porthole_wire::token::{Claims, PARAMETER, Rejection};
+use porthole_wire::watch::Route;
+
+use super::Shared;
+use super::door::Door;
+use super::visit::{Fetch, Site, header_value};
+use crate::failure::{Code, Failure};
+
+/// Proof that a request has passed. Only [`check`] makes one, and nothing is dialled without it.
+pub(super) struct Grant {
+    door: Arc<Door>,
+    pass: Arc<Pass>,
+}
+
+/// On what ground a request was let in.
+pub(super) struct Pass {
+    pub(super) port: Port,
+    /// `None` for a visitor to a public port.
+    pub(super) claims: Option<Claims>,
+}
+
+impl Grant {
+    pub(super) fn door(&self) -> &Door {
+        &self.door
+    }
+
+    pub(super) fn pass(&self) -> &Arc<Pass> {
+        &self.pass
+    }
+}
+
+impl Pass {
+    /// Whether that ground still stands.
+    pub(super) fn holds(&self, route: &Route) -> bool {
+        match &self.claims {
+            Some(claims) => !route.revocations.end(claims),
+            None => is_public(route, self.port),
+        }
+    }
+
+    /// The ports that the visitor is known to have a right to.
+    pub(super) fn ports(&self) -> &[Port] {
+        self.claims.as_ref().map_or(std::slice::from_ref(&self.port), |claims| &claims.ports)
+    }
+}
+
+pub(super) struct Credential {
+    pub(super) token: String,
+    pub(super) carrier: Carrier,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Carrier {
+    Header,
+    Link,
+    Cookie,
+}
+
+/// Removes every token from a request, and returns the one that counts: a header's, else the link's,
+/// else the cookie's.
+pub(super) fn take_credential(
+    head: &mut Parts,
+    token_headers: &[HeaderName],
+    session: Option<String>,
+) -> Option<Credential> {
+    let mut in_header = None;
+    for name in token_headers {
+        in_header = in_header.or(head.headers.remove(name));
+    }
+    let in_link =
+        head.uri.path_and_query().and_then(|target| without_token(target.as_str())).map(|(token, rest)| {
+            head.uri = Uri::try_from(rest).unwrap_or_default();
+            token
+        });
+    if let Some((_, rest)) = Fetch(&head.headers).header(REFERER).and_then(without_token) {
+        head.headers.insert(REFERER, header_value(rest));
+    }
+
+    let in_header = in_header.map(|token| String::from_utf8_lossy(token.as_bytes()).into_owned());
+    [(in_header, Carrier::Header), (in_link, Carrier::Link), (session, Carrier::Cookie)].into_iter().find_map(
+        |(token, carrier)| Some(Credential { token: token.filter(|token| !token.is_empty())?, carrier }),
+    )
+}
+
+/// The token in a URL's query, and the URL with every other byte as it was.
+fn without_token(url: &str) -> Option<(String, String)> {
+    let (start, query) = url.split_once('?')?;
+    let token_in = |pair: &str| Some(pair.strip_prefix(PARAMETER)?.strip_prefix('=')?.to_owned());
+    let token = query.split('&').find_map(token_in)?;
+    let rest: Vec<_> = query.split('&').filter(|pair| token_in(pair).is_none()).collect();
+    Some((token, if rest.is_empty() { start.to_owned() } else { format!("{start}?{}", rest.join("&")) }))
+}
+
+pub(super) fn check(
+    shared: &Shared,
+    site: &Site<'_>,
+    credential: Option<&Credential>,
+    head: &Parts,
+) -> Result<Grant, Failure> {
+    let grant = |door, claims| Grant { door, pass: Arc::new(Pass { port: site.port, claims }) };
+    match check_token(shared, site, credential, head) {
+        Ok((door, claims)) => Ok(grant(door, Some(claims))),
+        Err(failure) => match shared.directory.by_label(&site.label) {
+            Some(door) if is_public(&door.route(), site.port) => Ok(grant(door, None)),
+            _ => Err(failure),
+        },
+    }
+}
+
+/// Nothing about a sandbox shows until the token has been verified.
+fn check_token(
+    shared: &Shared,
+    site: &Site<'_>,
+    credential: Option<&Credential>,
+    head: &Parts,
+) -> Result<(Arc<Door>, Claims), Failure> {
+    const INVALID: &str = "Its token is not valid, or has been revoked. Ask for a new link.";
+    let verifier = shared.directory.verifier()?;
+    let credential = credential
+        .ok_or(Code::TokenMissing.because("Open it with its link, or send a token in X-Porthole-Token."))?;
+    let claims = verifier.verify(&credential.token).map_err(|rejection| match rejection {
+        Rejection::Invalid => Code::TokenInvalid.because(INVALID),
+        Rejection::Expired => Code::TokenExpired.because("Ask for a new one."),
+    })?;
+
+    let door = shared
+        .directory
+        .by_id(&claims.sandbox)
+        .ok_or(Code::SandboxNotFound.because("It has been deleted."))?;
+    let route = door.route();
+    if route.revocations.end(&claims) {
+        return Err(Code::TokenInvalid.because(INVALID));
+    }
+    if route.label != site.label || !claims.ports.contains(&site.port) {
+        return Err(Code::Forbidden.because("The token is for another sandbox or port."));
+    }
+    if credential.carrier == Carrier::Cookie && !may_use_cookie(shared, site, head) {
+        return Err(Code::Forbidden.because("Another site cannot use your access to this preview."));
+    }
+    Ok((door, claims))
+}
+
+/// A browser sends the cookie whoever asks, and sibling sandboxes count as the same site, so it is
+/// honoured only where the request shows that the visitor or the sandbox itself is behind it.
+fn may_use_cookie(shared: &Shared, site: &Site<'_>, head: &Parts) -> bool {
+    let fetch = Fetch(&head.headers);
+    if fetch.relation() == Some("same-origin")
+        || fetch.sender().is_some_and(|sender| site.port_of(sender).is_some())
+    {
+        return true;
+    }
+    if fetch.is_speculative() {
+        return false;
+    }
+    let only_looks = matches!(head.method, Method::GET | Method::HEAD) && !head.headers.contains_key(ORIGIN);
+    match (fetch.relation(), fetch.sender()) {
+        // The visitor's own act, or a client that is no browser.
+        (Some("none") | None, None) => true,
+        _ => only_looks && (fetch.is_top_level() || (fetch.is_into_frame() && shared.is_embedder(fetch))),
+    }
+}
+
+fn is_public(route: &Route, port: Port) -> bool {
+    route.ports.get(&port).is_some_and(|settings| settings.public)
+}
+
+impl Shared {
+    pub(super) fn is_embedder(&self, fetch: Fetch<'_>) -> bool {
+        self.settings.embed_origins.iter().any(|origin| Some(origin.as_str()) == fetch.sender())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_token_leaves_a_query() {
+        for (url, rest) in [
+            ("/?porthole_token=T", Some("/")),
+            ("/a?x=%20+&&porthole_token=T&y&porthole_token=U", Some("/a?x=%20+&&y")),
+            ("/a?my_porthole_token=T&porthole_tokens=T", None),
+            ("/porthole_token=T", None),
+        ] {
+            assert_eq!(without_token(url), rest.map(|rest| ("T".to_owned(), rest.to_owned())), "{url}");
+        }
+    }
+}

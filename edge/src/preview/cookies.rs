@@ -1,0 +1,114 @@
+//! The edge's own cookies, and the rules for an app's.
+//!
+//! The `__Host-` prefix binds a cookie to one preview, so that no sibling can plant it. Each is
+//! partitioned, so that it works in another site's frame without being sent from any other site.
+
+use http::header::COOKIE;
+use http::{HeaderMap, HeaderValue};
+
+use super::visit::header_value;
+
+const PREFIX: &str = "__Host-porthole";
+
+/// Holds the token.
+pub(super) const SESSION: &str = "__Host-porthole";
+/// Present only where the preview is framed by another site.
+pub(super) const FRAMED: &str = "__Host-porthole-framed";
+/// Present for a moment after the page that says a sandbox is waking.
+pub(super) const WAKING: &str = "__Host-porthole-waking";
+
+pub(super) fn set(name: &str, value: &str, seconds: u64) -> HeaderValue {
+    header_value(format!(
+        "{name}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=None; Partitioned"
+    ))
+}
+
+/// The edge's cookies of one request.
+#[derive(Default)]
+pub(super) struct Own {
+    pub(super) session: Option<String>,
+    pub(super) is_framed: bool,
+    pub(super) saw_waking: bool,
+}
+
+/// Takes the edge's cookies out of a request, and leaves the app's as they were.
+pub(super) fn take_own(headers: &mut HeaderMap) -> Own {
+    let mut own = Own::default();
+    let Some(header) = headers.get(COOKIE) else { return own };
+    let (ours, theirs): (Vec<_>, Vec<_>) =
+        header.as_bytes().split(|byte| *byte == b';').partition(|pair| is_own(pair));
+    if ours.is_empty() {
+        return own;
+    }
+    // Only a plain space is passed over: a sibling can plant a name that starts with another blank.
+    for (name, value) in
+        ours.iter().filter_map(|pair| str::from_utf8(pair).ok()?.trim_matches(' ').split_once('='))
+    {
+        match name {
+            SESSION => own.session = Some(value.to_owned()),
+            FRAMED => own.is_framed = true,
+            WAKING => own.saw_waking = true,
+            _ => {}
+        }
+    }
+    match theirs.join(&b';').trim_ascii() {
+        [] => headers.remove(COOKIE),
+        rest => headers.insert(COOKIE, header_value(rest)),
+    };
+    own
+}
+
+/// A cookie with no name is sent back as its value alone, so `=__Host-porthole=x` counts too.
+fn is_own(pair: &[u8]) -> bool {
+    let pair = pair.trim_ascii_start();
+    let name = pair.strip_prefix(b"=").unwrap_or(pair).trim_ascii_start();
+    name.get(..PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(PREFIX.as_bytes()))
+}
+
+/// An app's `Set-Cookie`, confined to its own preview; `None` if it poses as the edge's.
+pub(super) fn confine(cookie: &HeaderValue, is_framed: bool) -> Option<HeaderValue> {
+    let mut parts = cookie.as_bytes().split(|byte| *byte == b';');
+    let mut kept = vec![parts.next().filter(|pair| !is_own(pair))?];
+    let dropped: &[&str] =
+        if is_framed { &["domain", "samesite", "secure", "partitioned"] } else { &["domain"] };
+    kept.extend(parts.filter(|attribute| {
+        let name = attribute.split(|byte| *byte == b'=').next().unwrap_or_default().trim_ascii();
+        !dropped.iter().any(|dropped| name.eq_ignore_ascii_case(dropped.as_bytes()))
+    }));
+    if is_framed {
+        kept.push(b" SameSite=None; Secure; Partitioned");
+    }
+    Some(header_value(kept.join(&b';')))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_edges_cookies_are_taken() {
+        for (sent, session, left) in [
+            ("__Host-porthole=T; a=1;b=\"é\"", Some("T"), Some("a=1;b=\"é\"")),
+            ("a=1; __Host-porthole=T; __Host-porthole-framed=1", Some("T"), Some("a=1")),
+            ("__Host-porthole=T", Some("T"), None),
+            ("__host-porthole=planted; a=1", None, Some("a=1")),
+        ] {
+            let mut headers = HeaderMap::from_iter([(COOKIE, header_value(sent))]);
+            assert_eq!(take_own(&mut headers).session.as_deref(), session, "{sent}");
+            assert_eq!(headers.get(COOKIE), left.map(header_value).as_ref(), "{sent}");
+        }
+    }
+
+    #[test]
+    fn an_apps_cookie_stays_on_its_own_preview() {
+        for (set, is_framed, passed) in [
+            ("a=1; Path=/;HttpOnly", false, Some("a=1; Path=/;HttpOnly")),
+            ("domain=1; DOMAIN = .preview.test; Path=/;\tdomain=x", false, Some("domain=1; Path=/")),
+            ("a=1; SameSite=Lax; secure", true, Some("a=1; SameSite=None; Secure; Partitioned")),
+            ("__Host-porthole=x; Secure", false, None),
+            (" = __HOST-porthole=x", false, None),
+        ] {
+            assert_eq!(confine(&header_value(set), is_framed), passed.map(header_value), "{set}");
+        }
+    }
+}

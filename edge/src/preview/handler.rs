@@ -1,0 +1,123 @@
+//! The one function that answers a request for a preview, whatever protocol brought it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::{self, HeaderValue};
+use http::request::Parts;
+use http::{HeaderMap, Method, Request, Response, StatusCode};
+use porthole_config::preview::{self, HostMode};
+
+use super::access::{self, Carrier, Grant};
+use super::visit::{Client, Fetch, Site};
+use super::{Shared, cookies, door, session, to_guest, to_visitor};
+use crate::failure::{Code, Failure};
+use crate::forward::{self, Body, Inbound};
+
+/// How long a browser is left looking at nothing before it is told that the sandbox is waking.
+const NAVIGATION_PATIENCE: Duration = Duration::from_millis(1200);
+const FRAMED_COOKIE_SECONDS: u64 = 7 * 86_400;
+
+pub(super) async fn answer(shared: Arc<Shared>, client: Client, request: Request<Body>) -> Response<Body> {
+    let wants_page = Fetch(request.headers()).is_navigation();
+    match serve(&shared, client, request).await {
+        Ok(response) => response,
+        Err(failure) if wants_page => shared.pages.show(&failure),
+        Err(failure) => failure.as_problem(),
+    }
+}
+
+/// The phases of a request: name, preflight, check, session, forward.
+async fn serve(shared: &Shared, client: Client, request: Request<Body>) -> Result<Response<Body>, Failure> {
+    let mut inbound = Inbound::new(request)?;
+    let Inbound { head, authority, .. } = &mut inbound;
+
+    let site = Site::named(authority, client.is_https, &shared.settings)
+        .ok_or(Code::SandboxNotFound.because("This is not the address of a preview."))?;
+    if !site.is_https && !shared.settings.domain.is_localhost() {
+        let origin = preview::origin(true, authority.host(), shared.settings.https_port());
+        return Ok(session::redirect(StatusCode::PERMANENT_REDIRECT, &format!("{origin}{}", head.uri)));
+    }
+    if let Some(granted) = preflight(&site, head) {
+        return Ok(granted);
+    }
+
+    let mut cookies = cookies::take_own(&mut head.headers);
+    let credential = access::take_credential(head, &shared.token_headers, cookies.session.take());
+    let grant = access::check(shared, &site, credential.as_ref(), head)?;
+
+    let used = credential.as_ref().zip(grant.pass().claims.as_ref());
+    if let Some(opened) =
+        used.and_then(|(credential, claims)| session::open(shared, &site, head, credential, claims))
+    {
+        return Ok(opened);
+    }
+    let mut response = forward(shared, &site, &grant, client, &cookies, inbound).await?;
+    if used.is_some_and(|(credential, _)| credential.carrier == Carrier::Cookie) {
+        // Siblings share the browser's cache, and would be served from it without being checked.
+        response.headers_mut().append(header::VARY, HeaderValue::from_static("Sec-Fetch-Site"));
+    }
+    Ok(response)
+}
+
+/// A preflight has no credentials, so the edge grants the sandbox's own origins itself, without a wake.
+fn preflight(site: &Site<'_>, head: &Parts) -> Option<Response<Body>> {
+    let method =
+        head.headers.get(header::ACCESS_CONTROL_REQUEST_METHOD).filter(|_| head.method == Method::OPTIONS)?;
+    let origin = head.headers.get(header::ORIGIN)?;
+    site.port_of(origin.to_str().ok()?)?;
+
+    let mut response = session::bodiless(StatusCode::NO_CONTENT);
+    let headers = response.headers_mut();
+    headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, method.clone());
+    headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+    headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
+    if let Some(names) = head.headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
+    }
+    Some(response)
+}
+
+async fn forward(
+    shared: &Shared,
+    site: &Site<'_>,
+    grant: &Grant,
+    client: Client,
+    cookies: &cookies::Own,
+    Inbound { mut head, body, upgrade, .. }: Inbound,
+) -> Result<Response<Body>, Failure> {
+    let fetch = Fetch(&head.headers);
+    let caller = fetch.header(header::ORIGIN).and_then(|origin| site.port_of(origin));
+    let enters_frame =
+        fetch.is_into_frame() && fetch.relation() == Some("cross-site") && shared.is_embedder(fetch);
+    // The waking page reloads itself, and that request is held like any other.
+    let may_show_waking = head.method == Method::GET
+        && fetch.header("sec-fetch-mode") == Some("navigate")
+        && !cookies.saw_waking;
+    let mode = grant.door().route().ports.get(&site.port).map(|settings| settings.host).unwrap_or_default();
+
+    to_guest::rewrite(&mut head.headers, site, mode, client.address);
+    let protocol = to_guest::choose_protocol(&mut head);
+    let patience = may_show_waking.then_some(NAVIGATION_PATIENCE);
+    let answer = door::send(&shared.host, grant, protocol, Request::from_parts(head, body), patience).await?;
+
+    // A pause waits for a body, but not for a tunnel, which may never end.
+    let under_way = upgrade.is_none().then_some(answer.under_way);
+    let mut response = forward::relay(answer.response, upgrade, (answer.entry, under_way))?;
+    let headers: &mut HeaderMap = response.headers_mut();
+    to_visitor::confine(headers, cookies.is_framed || enters_frame);
+    to_visitor::leave_localhost(
+        headers,
+        site,
+        grant.pass().ports(),
+        caller.filter(|_| mode == HostMode::Localhost),
+    );
+    if !shared.settings.embed_origins.is_empty() {
+        to_visitor::allow_framing(headers, &shared.settings.embed_origins);
+    }
+    if enters_frame && !cookies.is_framed {
+        headers.append(header::SET_COOKIE, cookies::set(cookies::FRAMED, "1", FRAMED_COOKIE_SECONDS));
+    }
+    Ok(response)
+}

@@ -1,0 +1,87 @@
+//! The pages that a person sees in place of a preview.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use http::header::{REFRESH, SET_COOKIE};
+use http::{HeaderValue, Response};
+use porthole_config::settings;
+
+use super::cookies;
+use crate::failure::{Code, Failure};
+use crate::forward::Body;
+
+const FIELDS: [&str; 4] = ["status", "code", "title", "detail"];
+const WAKING_COOKIE_SECONDS: u64 = 5;
+
+/// A template in which `{{field}}` stands for one of [`FIELDS`].
+pub(super) struct Pages(String);
+
+impl Pages {
+    pub(super) fn load(settings: &settings::Edge) -> Result<Self> {
+        let Some(path) = &settings.error_page else { return Ok(Self(include_str!("page.html").into())) };
+        let template = fs::read_to_string(path)
+            .with_context(|| format!("cannot read [edge] error_page {}", path.display()))?;
+        for (line, text) in (1..).zip(template.lines()) {
+            for (field, _) in text.split("{{").skip(1).filter_map(|rest| rest.split_once("}}")) {
+                ensure!(
+                    FIELDS.contains(&field.trim()),
+                    "{}:{line}: unknown field `{field}` (known: {})",
+                    path.display(),
+                    FIELDS.join(", ")
+                );
+            }
+        }
+        Ok(Self(template))
+    }
+
+    pub(super) fn show(&self, failure: &Failure) -> Response<Body> {
+        let mut response = failure.with_body("text/html; charset=utf-8", self.fill(failure));
+        if failure.code == Code::Waking {
+            // A header, so that it works with any template and without scripts.
+            response.headers_mut().insert(REFRESH, HeaderValue::from_static("0"));
+            response
+                .headers_mut()
+                .insert(SET_COOKIE, cookies::set(cookies::WAKING, "1", WAKING_COOKIE_SECONDS));
+        }
+        response
+    }
+
+    /// In one pass, so that a value is never itself taken for a field.
+    fn fill(&self, failure: &Failure) -> String {
+        let (status, code, title) = failure.code.describe();
+        let values = [status.as_str(), code, title, &failure.detail];
+        let mut parts = self.0.split("{{");
+        let mut page = parts.next().unwrap_or_default().to_owned();
+        for part in parts {
+            let field = part.split_once("}}").and_then(|(name, rest)| {
+                Some((FIELDS.iter().position(|field| *field == name.trim())?, rest))
+            });
+            match field {
+                Some((position, rest)) => page.extend([&escape(values[position]), rest]),
+                None => page.extend(["{{", part]),
+            }
+        }
+        page
+    }
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
+        .replace('\'', "&#39;")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_stays_text() {
+        let page = Pages("<p title='{{ detail }}'>{{status}} {{".into())
+            .fill(&Code::PortClosed.because("'><b>{{code}}&"));
+        assert_eq!(page, "<p title='&#39;&gt;&lt;b&gt;{{code}}&amp;'>502 {{");
+    }
+}

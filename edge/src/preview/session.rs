@@ -1,0 +1,101 @@
+//! Turns a link into cookies. A cookie belongs to one preview, so a link for several ports passes once
+//! through each of them before it arrives.
+
+use std::time::SystemTime;
+
+use http::header::{
+    ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, CACHE_CONTROL, LOCATION, ORIGIN,
+    SET_COOKIE,
+};
+use http::request::Parts;
+use http::{HeaderValue, Method, Response, StatusCode};
+use porthole_config::Port;
+use porthole_wire::token::{Claims, PARAMETER};
+
+use super::access::{Carrier, Credential};
+use super::visit::{Fetch, Site, header_value};
+use super::{Shared, cookies};
+use crate::forward::{self, Body};
+
+/// The edge answers this path itself when it comes with a token in its query. With no `to` it only
+/// sets the cookies, which is how an embedding page renews them.
+const PATH: &str = "/.porthole/session";
+
+/// The answer to a link, if the request is one that a browser follows.
+pub(super) fn open(
+    shared: &Shared,
+    site: &Site<'_>,
+    head: &Parts,
+    credential: &Credential,
+    claims: &Claims,
+) -> Option<Response<Body>> {
+    let fetch = Fetch(&head.headers);
+    let journey = match head.uri.path() {
+        _ if credential.carrier != Carrier::Link || head.method != Method::GET => return None,
+        PATH => Journey::resumed(head.uri.query().unwrap_or_default(), site.port),
+        _ if fetch.is_navigation() => Journey { start: site.port, target: Some(head.uri.to_string()) },
+        _ => return None,
+    };
+    let mut response = match journey.next_stop(site, &credential.token, &claims.ports) {
+        Some(location) => redirect(StatusCode::SEE_OTHER, &location),
+        None => bodiless(StatusCode::NO_CONTENT),
+    };
+
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let lifetime = claims.expires.saturating_sub(now);
+    let headers = response.headers_mut();
+    headers.append(SET_COOKIE, cookies::set(cookies::SESSION, &credential.token, lifetime));
+    if fetch.relation() == Some("cross-site") && !fetch.is_top_level() && shared.is_embedder(fetch) {
+        headers.append(SET_COOKIE, cookies::set(cookies::FRAMED, "1", lifetime));
+    }
+    // Whoever asks holds the token already, and learns only that it is good.
+    if let Some(origin) = head.headers.get(ORIGIN) {
+        headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+        headers.insert(ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+    }
+    Some(response)
+}
+
+struct Journey {
+    start: Port,
+    /// The path and query that the link had.
+    target: Option<String>,
+}
+
+impl Journey {
+    fn resumed(query: &str, here: Port) -> Self {
+        let value = |name| {
+            form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value)
+        };
+        Self {
+            start: value("from").and_then(|port| port.parse().ok()).unwrap_or(here),
+            target: value("to").map(String::from),
+        }
+    }
+
+    /// Always one of the sandbox's own origins, so this is no open redirect.
+    fn next_stop(&self, site: &Site<'_>, token: &str, ports: &[Port]) -> Option<String> {
+        let is_ahead = |port: &Port| *port != self.start && (site.port == self.start || *port > site.port);
+        let Some(next) = ports.iter().copied().filter(is_ahead).min() else {
+            let target = self.target.as_ref()?;
+            return Some(site.origin_of(self.start) + if target.starts_with('/') { target } else { "/" });
+        };
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        query.append_pair(PARAMETER, token).append_pair("from", &self.start.to_string());
+        query.extend_pairs(self.target.iter().map(|target| ("to", target)));
+        Some(format!("{}{PATH}?{}", site.origin_of(next), query.finish()))
+    }
+}
+
+pub(super) fn redirect(status: StatusCode, location: &str) -> Response<Body> {
+    let mut response = bodiless(status);
+    response.headers_mut().insert(LOCATION, header_value(location));
+    response
+}
+
+pub(super) fn bodiless(status: StatusCode) -> Response<Body> {
+    let mut response = Response::new(forward::empty());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}
