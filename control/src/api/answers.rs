@@ -1,0 +1,76 @@
+//! How results and errors become responses.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use http::StatusCode;
+use http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
+use porthole_wire::host::Refusal;
+use serde::Serialize;
+use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
+
+use crate::error::Error;
+use crate::model::{Applied, Problem};
+
+const PROBLEM_JSON: &str = "application/problem+json";
+
+impl<T: Serialize> IntoResponse for Applied<T> {
+    fn into_response(self) -> Response {
+        self.answer(StatusCode::OK)
+    }
+}
+
+impl<T: Serialize> Applied<T> {
+    pub(super) fn answer(self, when_confirmed: StatusCode) -> Response {
+        (if self.unconfirmed.is_empty() { when_confirmed } else { StatusCode::ACCEPTED }, Json(self))
+            .into_response()
+    }
+}
+
+impl<T> Applied<T> {
+    pub(super) fn with<U>(self, result: U) -> Applied<U> {
+        Applied { result, unconfirmed: self.unconfirmed }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let (status, code) = match &self {
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
+            Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid"),
+            Self::NotFound(_) | Self::Host(Refusal::NoSandbox) => (StatusCode::NOT_FOUND, "not_found"),
+            Self::Conflict(_) | Self::Host(Refusal::Conflict(_)) => (StatusCode::CONFLICT, "conflict"),
+            Self::Host(Refusal::Failed(_) | Refusal::PortClosed { .. }) => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "sandbox_failed")
+            }
+            Self::Host(Refusal::HostUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "host_unavailable"),
+            Self::Host(Refusal::Overloaded) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
+            Self::Host(Refusal::Timeout) => (StatusCode::GATEWAY_TIMEOUT, "timeout"),
+            Self::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
+            Self::Internal(error) => {
+                tracing::error!("{error:#}");
+                (StatusCode::INTERNAL_SERVER_ERROR, "internal")
+            }
+        };
+        let challenge = matches!(self, Self::Unauthorized).then_some([(WWW_AUTHENTICATE, "Bearer")]);
+        (challenge, problem(status, code, self.to_string())).into_response()
+    }
+}
+
+pub(super) fn problem(status: StatusCode, code: &str, detail: String) -> Response {
+    let title = status.canonical_reason().unwrap_or_default().into();
+    let problem = Problem { status: status.as_u16(), code: code.into(), title, detail };
+    (status, [(CONTENT_TYPE, PROBLEM_JSON)], Json(problem)).into_response()
+}
+
+impl utoipa::IntoResponses for Error {
+    fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
+        let content = Content::new(Some(Ref::from_schema_name("Problem")));
+        [(
+            "default".into(),
+            ResponseBuilder::new().description("Refused or failed").content(PROBLEM_JSON, content).into(),
+        )]
+        .into()
+    }
+}

@@ -1,0 +1,57 @@
+//! Takes requests apart, and refuses a bad one in the API's own form.
+
+use std::collections::HashMap;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use http::request::Parts;
+use porthole_config::document::reword;
+use porthole_config::{Name, ScopedName};
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+
+/// Whose API key came with the request.
+#[derive(Clone)]
+pub(super) struct Tenant(pub(super) Name);
+
+impl<S: Sync> FromRequestParts<S> for Tenant {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        parts.extensions.get().cloned().ok_or(Error::Unauthorized)
+    }
+}
+
+/// The path's `{name}`, within the caller's tenant.
+pub(super) struct Subject(pub(super) ScopedName);
+
+impl<S: Send + Sync> FromRequestParts<S> for Subject {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let Tenant(tenant) = Tenant::from_request_parts(parts, state).await?;
+        let Path(segments) = Path::<HashMap<String, String>>::from_request_parts(parts, state)
+            .await
+            .map_err(|rejection| Error::Invalid(rejection.body_text()))?;
+        Ok(Self(ScopedName { tenant, name: segments.get("name").map_or("", String::as_str).parse()? }))
+    }
+}
+
+/// A JSON body, whatever its `Content-Type` says.
+pub(super) struct Body<T>(pub(super) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self> {
+        let bytes = Bytes::from_request(request, state)
+            .await
+            .map_err(|rejection| Error::Invalid(rejection.body_text()))?;
+        serde_json::from_slice(&bytes).map(Self).map_err(|error| bad_json(&error))
+    }
+}
+
+pub(super) fn bad_json(error: &serde_json::Error) -> Error {
+    Error::Invalid(format!("the request's body is wrong: {}", reword(&error.to_string())))
+}

@@ -1,0 +1,178 @@
+//! Routes for a sandbox's tokens and ports.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::Json;
+use axum::extract::{Path, State};
+use http::StatusCode;
+use jiff::Timestamp;
+use porthole_config::preview::{self, PortSettings};
+use porthole_config::{Period, Port, ScopedName, settings};
+use porthole_wire::token::{Claims, PARAMETER};
+
+use super::Shared;
+use super::extract::{Body, Subject};
+use crate::error::{Error, Result};
+use crate::model::{Applied, Link, Named, NewToken, PortChange, Preview, Token};
+use crate::service::Service;
+use crate::store::{SandboxRow, Tx};
+use crate::{random, views};
+
+const DEFAULT_TTL: Period = Period::Seconds(86_400);
+/// What "never" comes to: a token always has an expiry.
+const LONGEST_TTL: Duration = Duration::from_secs(36_500 * 86_400);
+/// A link passes through each of its ports, and browsers follow 20 redirects.
+const MAX_PORTS: usize = 16;
+
+/// Make a token, and a link that carries it.
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/tokens", tag = "previews", params(("name" = String, Path)),
+    request_body = NewToken, responses((status = 201, body = Link), Error))]
+pub(super) async fn create_token(
+    State(service): Shared,
+    Subject(name): Subject,
+    Body(new): Body<NewToken>,
+) -> Result<(StatusCode, Json<Link>)> {
+    if !(1..=MAX_PORTS).contains(&new.ports.len()) {
+        return Err(Error::Invalid(format!("a token is for 1 to {MAX_PORTS} ports")));
+    }
+    new.ports.iter().try_for_each(|port| check_port(*port))?;
+    let first = new.ports[0];
+    let lifetime = new.ttl.unwrap_or(DEFAULT_TTL).duration().unwrap_or(LONGEST_TTL);
+    let expires = Timestamp::now().as_second().saturating_add_unsigned(lifetime.as_secs());
+    let expires_at = Timestamp::from_second(expires).context("the expiry is out of range")?;
+    let issued = Token { id: random::text::<12>(), ports: new.ports, expires_at };
+
+    let signed = service.transact(move |tx| {
+        let row = tx.sandbox(&name)?;
+        let (signer, _) =
+            tx.signing_keys()?.into_iter().find(|(_, current)| *current).context("no signing key")?;
+        tx.add_token(&row.id, &signer.public_key().id, &issued)?;
+        let Token { id, ports, .. } = issued;
+        let claims = Claims {
+            sandbox: row.id,
+            ports,
+            expires: expires.unsigned_abs(),
+            id,
+            generation: row.token_generation.into(),
+        };
+        Ok((row.label, signer.sign(&claims).map_err(anyhow::Error::new)?, claims.id))
+    });
+    let (label, token, id) = signed.await?;
+
+    let edge = &service.settings.edge;
+    let url = url(edge, &label, first);
+    let plain = preview::origin(false, &preview::host_name(first, &label, &edge.domain), edge.http.0.port());
+    let http_link = edge.domain.is_localhost().then(|| format!("{plain}/?{PARAMETER}={token}"));
+    Ok((
+        StatusCode::CREATED,
+        Json(Link { id, link: format!("{url}?{PARAMETER}={token}"), url, token, http_link, expires_at }),
+    ))
+}
+
+/// List a sandbox's live tokens.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/tokens", tag = "previews", params(("name" = String, Path)),
+    responses((status = 200, body = Vec<Token>), Error))]
+pub(super) async fn list_tokens(State(service): Shared, Subject(name): Subject) -> Result<Json<Vec<Token>>> {
+    service.transact(move |tx| tx.live_tokens(&tx.sandbox(&name)?.id)).await.map(Json)
+}
+
+/// End every token of a sandbox, and cut their connections.
+#[utoipa::path(delete, path = "/v1/sandboxes/{name}/tokens", tag = "previews", params(("name" = String, Path)),
+    responses((status = "2XX", body = Applied<Named>), Error))]
+pub(super) async fn revoke_tokens(State(service): Shared, Subject(name): Subject) -> Result<Applied<Named>> {
+    let revoked = reroute(&service, name.clone(), |tx, row| {
+        row.token_generation += 1;
+        tx.forget_tokens(&row.id)
+    });
+    Ok(revoked.await?.with(Named { name: name.name }))
+}
+
+/// End one token, and cut its connections.
+#[utoipa::path(delete, path = "/v1/sandboxes/{name}/tokens/{id}", tag = "previews",
+    params(("name" = String, Path), ("id" = String, Path)), responses((status = "2XX", body = Applied<Named>), Error))]
+pub(super) async fn revoke_token(
+    State(service): Shared,
+    Subject(name): Subject,
+    Path((_, id)): Path<(String, String)>,
+) -> Result<Applied<Named>> {
+    let revoked = reroute(&service, name.clone(), move |tx, row| tx.revoke_token(&row.id, &id));
+    Ok(revoked.await?.with(Named { name: name.name }))
+}
+
+/// List the ports whose settings differ from the default.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/ports", tag = "previews", params(("name" = String, Path)),
+    responses((status = 200, body = Vec<Preview>), Error))]
+pub(super) async fn list_ports(State(service): Shared, Subject(name): Subject) -> Result<Json<Vec<Preview>>> {
+    let row = service.transact(move |tx| tx.sandbox(&name)).await?;
+    Ok(Json(row.ports.keys().map(|port| show(&service, &row, *port)).collect()))
+}
+
+/// Show a port's URL and settings.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/ports/{port}", tag = "previews",
+    params(("name" = String, Path), ("port" = Port, Path)), responses((status = 200, body = Preview), Error))]
+pub(super) async fn get_port(
+    State(service): Shared,
+    Subject(name): Subject,
+    Path((_, port)): Path<(String, String)>,
+) -> Result<Json<Preview>> {
+    let row = service.transact(move |tx| tx.sandbox(&name)).await?;
+    Ok(Json(show(&service, &row, port.parse()?)))
+}
+
+/// Change how a port is shown.
+#[utoipa::path(patch, path = "/v1/sandboxes/{name}/ports/{port}", tag = "previews",
+    params(("name" = String, Path), ("port" = Port, Path)), request_body = PortChange,
+    responses((status = "2XX", body = Applied<Preview>), Error))]
+pub(super) async fn change_port(
+    State(service): Shared,
+    Subject(name): Subject,
+    Path((_, port)): Path<(String, String)>,
+    Body(change): Body<PortChange>,
+) -> Result<Applied<Preview>> {
+    let port = port.parse()?;
+    check_port(port)?;
+    let changed = reroute(&service, name, move |_, row| {
+        let settings = row.ports.entry(port).or_default();
+        settings.public = change.public.unwrap_or(settings.public);
+        settings.host = change.host.unwrap_or(settings.host);
+        row.ports.retain(|_, settings| *settings != PortSettings::default());
+        Ok(())
+    });
+    let changed = changed.await?;
+    let preview = show(&service, &changed.result, port);
+    Ok(changed.with(preview))
+}
+
+/// Changes something that the edge must hear of.
+async fn reroute(
+    service: &Arc<Service>,
+    name: ScopedName,
+    change: impl FnOnce(&Tx<'_>, &mut SandboxRow) -> Result<()> + Send + 'static,
+) -> Result<Applied<SandboxRow>> {
+    let changed = service.change(move |tx, news| {
+        let mut row = tx.sandbox(&name)?;
+        change(tx, &mut row)?;
+        tx.update_sandbox(&row)?;
+        news.edge.push(views::route(tx, &row)?);
+        Ok(row)
+    });
+    changed.await
+}
+
+fn check_port(port: Port) -> Result<()> {
+    if port.get() == porthole_guest::PORT {
+        return Err(Error::Invalid(format!("port {port} belongs to the guest's helper, and has no preview")));
+    }
+    Ok(())
+}
+
+fn show(service: &Service, row: &SandboxRow, port: Port) -> Preview {
+    let settings = row.ports.get(&port).cloned().unwrap_or_default();
+    Preview { port, url: url(&service.settings.edge, &row.label, port), settings }
+}
+
+fn url(edge: &settings::Edge, label: &str, port: Port) -> String {
+    preview::origin(true, &preview::host_name(port, label, &edge.domain), edge.https_port()) + "/"
+}

@@ -1,0 +1,183 @@
+//! Routes that make, show, change and delete sandboxes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Query, State};
+use axum::response::Response;
+use http::StatusCode;
+use porthole_config::sandbox::{Goal, Spec};
+use porthole_config::{SandboxId, ScopedName};
+use porthole_wire::Role;
+use porthole_wire::host::{Refusal, Request};
+
+use super::Shared;
+use super::extract::{Body, Subject, Tenant};
+use crate::error::{Error, Result};
+use crate::model::{Applied, Labels, Named, NewSandbox, Sandbox, SandboxChange, StateChange};
+use crate::service::Service;
+use crate::store::SandboxRow;
+use crate::views;
+
+const MAX_LABELS: usize = 64;
+const MAX_LABEL_BYTES: usize = 256;
+
+/// List sandboxes.
+#[utoipa::path(get, path = "/v1/sandboxes", tag = "sandboxes",
+    params(("label" = Option<Vec<String>>, Query, description = "KEY=VALUE; a sandbox must have each")),
+    responses((status = 200, body = Vec<Sandbox>), Error))]
+pub(super) async fn list_sandboxes(
+    State(service): Shared,
+    Tenant(tenant): Tenant,
+    Query(query): Query<Vec<(String, String)>>,
+) -> Result<Json<Vec<Sandbox>>> {
+    let wanted =
+        query.iter().map(|(parameter, label)| label.split_once('=').filter(|_| parameter == "label"));
+    let wanted: Vec<_> = wanted
+        .collect::<Option<_>>()
+        .ok_or(Error::Invalid("the only parameter is label=KEY=VALUE".into()))?;
+    let has_all = |row: &SandboxRow| {
+        wanted.iter().all(|(key, value)| row.labels.get(*key).is_some_and(|own| own == value))
+    };
+
+    service.catch_up_with_host().await;
+    let rows = service.transact(move |tx| tx.sandboxes(&tenant)).await?;
+    Ok(Json(rows.into_iter().filter(has_all).map(Sandbox::from).collect()))
+}
+
+/// Create a sandbox and start it. If it does not start, nothing is left of it.
+#[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", request_body = NewSandbox,
+    responses((status = "2XX", body = Applied<Sandbox>), Error))]
+pub(super) async fn create_sandbox(
+    State(service): Shared,
+    Tenant(tenant): Tenant,
+    Body(new): Body<NewSandbox>,
+) -> Result<Response> {
+    let NewSandbox { name, driver, image, policy, labels, env, mounts, command } = new;
+    let row = SandboxRow::new(
+        ScopedName { tenant, name },
+        Spec { driver, image, command, env, mounts },
+        policy,
+        labels,
+    );
+    check(&row)?;
+    let (id, name) = (row.id.clone(), row.name.clone());
+
+    let announced = service.change(move |tx, news| {
+        tx.insert_sandbox(&row)?;
+        news.edge.push(views::route(tx, &row)?);
+        news.govern(&row, views::policy_of(tx, &row)?.as_ref());
+        Ok(())
+    });
+    let announced = announced.await?;
+    let started = if announced.unconfirmed.contains(&Role::Host) {
+        Err(Refusal::HostUnavailable)
+    } else {
+        service.host_link.call(&id, Request::Reach(Goal::Running)).await
+    };
+    if let Err(refusal) = started {
+        remove(&service, id).await?;
+        return Err(refusal.into());
+    }
+    Ok(announced.with(current(&service, name).await?).answer(StatusCode::CREATED))
+}
+
+/// Show a sandbox.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
+    responses((status = 200, body = Sandbox), Error))]
+pub(super) async fn get_sandbox(State(service): Shared, Subject(name): Subject) -> Result<Json<Sandbox>> {
+    current(&service, name).await.map(Json)
+}
+
+/// Change a sandbox's policy, labels or variables.
+#[utoipa::path(patch, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
+    request_body = SandboxChange, responses((status = "2XX", body = Applied<Sandbox>), Error))]
+pub(super) async fn change_sandbox(
+    State(service): Shared,
+    Subject(name): Subject,
+    Body(change): Body<SandboxChange>,
+) -> Result<Applied<Sandbox>> {
+    service.catch_up_with_host().await;
+    let changed = service.change(move |tx, news| {
+        let mut row = tx.sandbox(&name)?;
+        row.policy = change.policy.unwrap_or(row.policy);
+        merge(&mut row.labels, change.labels);
+        merge(&mut row.spec.env, change.env);
+        check(&row)?;
+        tx.update_sandbox(&row)?;
+        news.govern(&row, views::policy_of(tx, &row)?.as_ref());
+        Ok(row.into())
+    });
+    changed.await
+}
+
+/// Delete a sandbox, with its disk, URLs and tokens.
+#[utoipa::path(delete, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
+    responses((status = "2XX", body = Applied<Named>), Error))]
+pub(super) async fn delete_sandbox(State(service): Shared, Subject(name): Subject) -> Result<Applied<Named>> {
+    let row = service.transact(move |tx| tx.sandbox(&name)).await?;
+    Ok(remove(&service, row.id).await?.with(Named { name: row.name.name }))
+}
+
+/// Pause, resume, stop or start a sandbox. Answers when it is done; repeating it is harmless.
+#[utoipa::path(put, path = "/v1/sandboxes/{name}/state", tag = "sandboxes", params(("name" = String, Path)),
+    request_body = StateChange, responses((status = 200, body = Sandbox), Error))]
+pub(super) async fn set_state(
+    State(service): Shared,
+    Subject(name): Subject,
+    Body(change): Body<StateChange>,
+) -> Result<Json<Sandbox>> {
+    let row = service.transact(move |tx| tx.sandbox(&name)).await?;
+    service.host_link.call(&row.id, Request::Reach(change.state)).await?;
+    current(&service, row.name).await.map(Json)
+}
+
+async fn current(service: &Arc<Service>, name: ScopedName) -> Result<Sandbox> {
+    service.catch_up_with_host().await;
+    service.transact(move |tx| tx.sandbox(&name)).await.map(Sandbox::from)
+}
+
+async fn remove(service: &Arc<Service>, id: SandboxId) -> Result<Applied<()>> {
+    let deleted = service.change(move |tx, news| {
+        tx.delete_sandbox(&id)?;
+        news.delete(&id);
+        Ok(id)
+    });
+    let mut deleted = deleted.await?;
+    if !deleted.unconfirmed.contains(&Role::Host) && !service.is_removed(&deleted.result).await? {
+        deleted.unconfirmed.push(Role::Host);
+    }
+    Ok(deleted.with(()))
+}
+
+fn merge<K: Ord>(map: &mut BTreeMap<K, String>, changes: BTreeMap<K, Option<String>>) {
+    for (key, value) in changes {
+        match value {
+            Some(value) => map.insert(key, value),
+            None => map.remove(&key),
+        };
+    }
+}
+
+fn check(row: &SandboxRow) -> Result<()> {
+    row.spec.check()?;
+    check_labels(&row.labels)
+}
+
+fn check_labels(labels: &Labels) -> Result<()> {
+    let is_fit = |text: &str| text.len() <= MAX_LABEL_BYTES && !text.contains(char::is_control);
+    if labels.len() > MAX_LABELS {
+        return Err(Error::Invalid(format!("a sandbox can have {MAX_LABELS} labels")));
+    }
+    match labels
+        .iter()
+        .find(|(key, value)| key.is_empty() || key.contains('=') || !is_fit(key) || !is_fit(value))
+    {
+        Some((key, _)) => Err(Error::Invalid(format!(
+            "the label {key:?} is unfit: key and value have at most {MAX_LABEL_BYTES} bytes each and no control \
+             characters, and the key is not empty and has no ="
+        ))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,56 @@
+//! Routes about the installation as a whole.
+
+use axum::Json;
+use axum::extract::State;
+use porthole_wire::Role;
+
+use super::Shared;
+use crate::error::{Error, Result};
+use crate::model::{Applied, RoleStatus, RootCertificate, SigningKey, SystemStatus};
+use crate::store::Purpose;
+use crate::views;
+
+/// Which roles are running and up to date.
+#[utoipa::path(get, path = "/v1/status", tag = "system", responses((status = 200, body = SystemStatus), Error))]
+pub(super) async fn get_status(State(service): Shared) -> Json<SystemStatus> {
+    let control = RoleStatus { role: Role::Control, pid: Some(std::process::id()), ready: true };
+    let roles = vec![control, service.edge.status(), service.gateway.status(), service.host.status()];
+    Json(SystemStatus { ready: roles.iter().all(|role| role.ready), roles })
+}
+
+/// The root certificate of previews.
+#[utoipa::path(get, path = "/v1/ca", tag = "system", responses((status = 200, body = RootCertificate), Error))]
+pub(super) async fn get_root_certificate(State(service): Shared) -> Result<Json<RootCertificate>> {
+    let authority = service.transact(|tx| tx.authority(Purpose::Previews)).await?;
+    Ok(Json(RootCertificate { pem: authority.certificate }))
+}
+
+/// The keys by which preview tokens are verified.
+#[utoipa::path(get, path = "/v1/signing-keys", tag = "system", responses((status = 200, body = Vec<SigningKey>), Error))]
+pub(super) async fn list_signing_keys(State(service): Shared) -> Result<Json<Vec<SigningKey>>> {
+    let keys = service.transact(|tx| tx.signing_keys()).await?;
+    Ok(Json(
+        keys.iter()
+            .map(|(signer, current)| SigningKey { id: signer.public_key().id.clone(), current: *current })
+            .collect(),
+    ))
+}
+
+/// Sign with a new key. Live links keep working.
+#[utoipa::path(post, path = "/v1/signing-keys", tag = "system",
+    responses((status = "2XX", body = Applied<SigningKey>), Error))]
+pub(super) async fn rotate_signing_key(State(service): Shared) -> Result<Applied<SigningKey>> {
+    // In two steps, so that the edge knows the key before any token bears it.
+    let added = service.change(|tx, news| {
+        let id = tx.add_signing_key()?;
+        news.edge.push(views::token_keys(tx)?);
+        Ok(id)
+    });
+    let id = added.await?.result;
+    let switched = service.change(|tx, news| {
+        tx.sign_with(&id)?;
+        news.edge.push(views::token_keys(tx)?);
+        Ok(SigningKey { id, current: true })
+    });
+    switched.await
+}

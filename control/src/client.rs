@@ -1,0 +1,163 @@
+//! A client of the HTTP API.
+
+use std::convert::Infallible;
+use std::fs;
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD as BASE64;
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{Method, Request, Uri};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Empty, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use porthole_config::{Name, Secret};
+use porthole_wire::StateDir;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::json_stream::{JsonStream, line};
+use crate::model::{Exec, ExecEvent, ExecInput, Problem};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Body = UnsyncBoxBody<Bytes, Infallible>;
+
+#[derive(Clone)]
+enum Transport {
+    Plain(hyper_util::client::legacy::Client<HttpConnector, Body>),
+    Tls(hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Body>),
+}
+
+#[derive(Clone)]
+pub struct Client {
+    url: String,
+    key: Secret,
+    transport: Transport,
+}
+
+impl Client {
+    pub fn remote(url: &str, key: Secret) -> Result<Self> {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        let builder = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
+        let transport = match url.parse::<Uri>().ok().as_ref().and_then(Uri::scheme_str) {
+            Some("http") => Transport::Plain(builder.build(connector)),
+            Some("https") => {
+                connector.enforce_http(false);
+                let tls = HttpsConnectorBuilder::new()
+                    .with_provider_and_native_roots(rustls::crypto::aws_lc_rs::default_provider())
+                    .context("cannot load the system's roots")?;
+                Transport::Tls(builder.build(tls.https_only().enable_http1().wrap_connector(connector)))
+            }
+            _ => bail!("{url:?} is not a URL such as http://127.0.0.1:7070"),
+        };
+        Ok(Self { url: url.trim_end_matches('/').to_owned(), key, transport })
+    }
+
+    /// Finds the API and its key in a state folder.
+    pub fn local(state: &StateDir) -> Result<Self> {
+        let folder = state.root().display();
+        let read = |path| {
+            fs::read_to_string(path).map(|text| text.trim().to_owned()).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => anyhow!("Porthole has not run in {folder}: start `porthole up`, or set PORTHOLE_DIR"),
+                _ => anyhow!("cannot read the API key in {folder} ({error}): use sudo, or set PORTHOLE_URL and PORTHOLE_API_KEY"),
+            })
+        };
+        Self::remote(&read(state.api_url())?, Secret::new(read(state.api_key())?))
+    }
+
+    /// A request with no body. A refusal becomes an error with the API's own words.
+    pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T> {
+        parse(self.request(method, path, Empty::new().boxed_unsync()).await?).await
+    }
+
+    pub async fn send<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        parse(self.request(method, path, Full::from(serde_json::to_vec(body)?).boxed_unsync()).await?).await
+    }
+
+    /// Starts a program in a sandbox.
+    pub async fn exec(
+        &self,
+        sandbox: &Name,
+        command: Vec<String>,
+        stdin: impl Stream<Item = Vec<u8>> + Send + 'static,
+    ) -> Result<Running> {
+        let input = stdin.map(|bytes| line(&ExecInput { stdin: BASE64.encode(bytes) }));
+        let lines = futures_util::stream::iter([line(&Exec { command })]).chain(input);
+        let body = StreamBody::new(lines.map(|line| Ok(Frame::data(line)))).boxed_unsync();
+        Ok(Running(JsonStream::new(
+            self.request(Method::POST, &format!("/v1/sandboxes/{sandbox}/exec"), body).await?,
+        )))
+    }
+
+    async fn request(&self, method: Method, path: &str, body: Body) -> Result<Incoming> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{}{path}", self.url))
+            .header(AUTHORIZATION, format!("Bearer {}", self.key.expose()))
+            .header(CONTENT_TYPE, "application/json")
+            .body(body)?;
+        let response = match &self.transport {
+            Transport::Plain(client) => client.request(request),
+            Transport::Tls(client) => client.request(request),
+        };
+        let response = response.await.map_err(|error| {
+            let cause = anyhow::Error::new(error).root_cause().to_string();
+            anyhow!("no answer from {} ({cause}); is `porthole up` running?", self.url)
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response.into_body());
+        }
+        match parse::<Problem>(response.into_body()).await {
+            Ok(problem) if problem.code == "unauthorized" => {
+                bail!("{} does not accept this API key", self.url)
+            }
+            Ok(problem) => bail!(problem.detail),
+            Err(_) => bail!("{} answered {status}; is that Porthole's API?", self.url),
+        }
+    }
+}
+
+async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {
+    serde_json::from_slice(&body.collect().await?.to_bytes()).context("the API's answer makes no sense")
+}
+
+/// A program in a sandbox. Dropping this kills it.
+pub struct Running(JsonStream<Incoming>);
+
+pub enum Output {
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+    /// Nothing follows.
+    Exit(u8),
+}
+
+impl Running {
+    pub async fn next_event(&mut self) -> Result<ExecEvent> {
+        self.0.next().await.ok().flatten().context("the connection to the API broke before the program ended")
+    }
+
+    pub async fn next_output(&mut self) -> Result<Output> {
+        match self.next_event().await? {
+            ExecEvent::Stdout(text) => Ok(Output::Stdout(BASE64.decode(text)?)),
+            ExecEvent::Stderr(text) => Ok(Output::Stderr(BASE64.decode(text)?)),
+            ExecEvent::Exit(status) => Ok(Output::Exit(status)),
+            ExecEvent::Error(reason) => bail!(reason),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Why the API refuses a request.
+
+use porthole_config::Name;
+use porthole_config::document::Fault;
+use porthole_wire::host::Refusal;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("send the API key as `Authorization: Bearer <key>`")]
+    Unauthorized,
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error(transparent)]
+    Host(#[from] Refusal),
+    #[error("the disk is full, and nothing was changed")]
+    DiskFull,
+    #[error("{0:#}")]
+    Internal(#[from] anyhow::Error),
+}
+
+impl Error {
+    pub(crate) fn missing(kind: &str, name: &Name) -> Self {
+        Self::NotFound(format!("there is no {kind} named `{name}`"))
+    }
+}
+
+impl From<porthole_config::Invalid> for Error {
+    fn from(invalid: porthole_config::Invalid) -> Self {
+        Self::Invalid(invalid.0)
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::Invalid(fault.to_string())
+    }
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(rusqlite::ErrorCode::DiskFull) => Self::DiskFull,
+            _ => Self::Internal(anyhow::Error::new(error).context("the store failed")),
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! The bodies of the API's requests and answers.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use porthole_config::preview::{HostMode, PortSettings};
+use porthole_config::sandbox::{Driver, Goal, Mount, Spec, Status};
+use porthole_config::{EnvName, Name, Period, Port, SandboxId, Secret};
+use porthole_wire::Role;
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// Why a request was refused (RFC 9457).
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Problem {
+    pub status: u16,
+    pub code: String,
+    pub title: String,
+    pub detail: String,
+}
+
+/// The answer to a change. With status 200 the change is in force everywhere.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Applied<T> {
+    #[serde(flatten)]
+    pub result: T,
+    /// With status 202: the roles that could not be told. The change stands, and reaches them when they return.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<String>)]
+    pub unconfirmed: Vec<Role>,
+}
+
+/// What a change was about.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Named {
+    pub name: Name,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct SystemStatus {
+    pub ready: bool,
+    pub roles: Vec<RoleStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct RoleStatus {
+    #[schema(value_type = String)]
+    pub role: Role,
+    pub pid: Option<u32>,
+    pub ready: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct RootCertificate {
+    pub pem: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewSandbox {
+    pub name: Name,
+    #[serde(default)]
+    pub driver: Driver,
+    /// For a VM: the absolute path, on the host, of its image's folder.
+    #[schema(value_type = Option<String>)]
+    pub image: Option<std::path::PathBuf>,
+    /// Without one, the sandbox reaches nothing.
+    pub policy: Option<Name>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    #[serde(default)]
+    pub env: BTreeMap<EnvName, String>,
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+    /// Runs each time the sandbox starts.
+    #[serde(default)]
+    pub command: Vec<String>,
+}
+
+/// What is left out stays as it is, and `null` removes.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxChange {
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub policy: Option<Option<Name>>,
+    pub labels: BTreeMap<String, Option<String>>,
+    /// For `exec` at once, and for the command at the next start.
+    pub env: BTreeMap<EnvName, Option<String>>,
+}
+
+fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Sandbox {
+    pub id: SandboxId,
+    pub name: Name,
+    #[serde(flatten)]
+    pub status: Status,
+    #[serde(flatten)]
+    pub spec: Spec,
+    pub policy: Option<Name>,
+    pub labels: BTreeMap<String, String>,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Timestamp,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StateChange {
+    pub state: Goal,
+}
+
+/// A request's body is this, and then any number of `ExecInput`. The program's input ends with the body.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Exec {
+    pub command: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExecInput {
+    /// Base64.
+    pub stdin: String,
+}
+
+/// One line of the answer. The last is `exit` or `error`.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ExecEvent {
+    /// Base64.
+    Stdout(String),
+    /// Base64.
+    Stderr(String),
+    Exit(u8),
+    Error(String),
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewToken {
+    pub ports: Vec<Port>,
+    /// One day unless set.
+    pub ttl: Option<Period>,
+}
+
+/// A token, with the addresses of its first port. The token is shown only here.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Link {
+    pub id: String,
+    pub url: String,
+    pub token: String,
+    pub link: String,
+    /// Under `.localhost`: the same link without TLS, which a browser opens with no warning.
+    pub http_link: Option<String>,
+    #[schema(value_type = String, format = DateTime)]
+    pub expires_at: Timestamp,
+}
+
+/// A token that has neither expired nor been revoked.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Token {
+    pub id: String,
+    pub ports: Vec<Port>,
+    #[schema(value_type = String, format = DateTime)]
+    pub expires_at: Timestamp,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct SigningKey {
+    pub id: String,
+    /// Whether new tokens are signed with it. Any other is kept for as long as one of its tokens lives.
+    pub current: bool,
+}
+
+/// What is left out stays as it is.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct PortChange {
+    pub public: Option<bool>,
+    pub host: Option<HostMode>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Preview {
+    pub port: Port,
+    pub url: String,
+    #[serde(flatten)]
+    pub settings: PortSettings,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PolicyFile {
+    /// The policy, in TOML. It holds its own name.
+    pub text: String,
+    /// What messages call it.
+    pub file: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Policy {
+    pub name: Name,
+    pub file: String,
+    pub text: String,
+    /// What will not work as the policy stands.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SecretValue {
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    #[schema(value_type = String, write_only)]
+    pub value: Secret,
+}
+
+/// No route returns a secret's value.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct SecretInfo {
+    pub name: Name,
+    #[schema(value_type = String, format = DateTime)]
+    pub updated_at: Timestamp,
+}

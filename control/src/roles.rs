@@ -1,0 +1,64 @@
+//! Serves the watch stream to a role that connects, and takes in what it reports.
+
+use std::sync::Arc;
+
+use porthole_wire::Role;
+use porthole_wire::channel::Caller;
+use porthole_wire::watch::Report;
+use serde::Serialize;
+
+use crate::error::Result;
+use crate::feed::Feed;
+use crate::service::Service;
+use crate::store::Tx;
+use crate::views;
+
+pub(crate) async fn serve(caller: Caller, service: Arc<Service>) {
+    let role = caller.role;
+    let served = match role {
+        Role::Edge => feed(caller, &service, |service| &service.edge, views::edge_snapshot).await,
+        Role::Gateway => feed(caller, &service, |service| &service.gateway, views::gateway_snapshot).await,
+        Role::Host => feed(caller, &service, |service| &service.host, views::host_snapshot).await,
+        Role::Control => Ok(()),
+    };
+    if let Err(error) = served {
+        tracing::error!(%role, %error, "cannot give a role its snapshot");
+    }
+    service.removals.send_replace(());
+}
+
+async fn feed<C: Serialize + 'static>(
+    caller: Caller,
+    service: &Arc<Service>,
+    feed_of: fn(&Service) -> &Feed<C>,
+    snapshot: fn(&Tx<'_>) -> Result<Vec<C>>,
+) -> Result<()> {
+    let (role, pid) = (caller.role, caller.pid);
+    let (updates, mut reports) = caller.split();
+    let subscription = service
+        .with_store(move |service, store| {
+            Ok(feed_of(service).subscribe(pid, updates, store.transact(snapshot)?))
+        })
+        .await?;
+
+    // One at a time, so that an acknowledgement also vouches for the reports before it.
+    while let Some((report, _)) = reports.receive().await {
+        let recorded = match report {
+            Report::Active { revision } => {
+                feed_of(service).acknowledge(revision);
+                Ok(())
+            }
+            _ if role != Role::Host => break,
+            Report::Status { id, status } => service.transact(move |tx| tx.set_status(&id, &status)).await,
+            Report::Removed { id } => service
+                .transact(move |tx| tx.forget_departed(&id))
+                .await
+                .map(|()| service.removals.send_replace(())),
+        };
+        if let Err(error) = recorded {
+            tracing::warn!(%error, "cannot record what the host reported");
+        }
+    }
+    feed_of(service).unsubscribe(subscription);
+    Ok(())
+}

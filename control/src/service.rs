@@ -1,0 +1,139 @@
+//! Joins the store to the roles: a change is committed, published, and then waited for.
+
+use std::fs;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::anyhow;
+use porthole_config::settings::Settings;
+use porthole_config::{Name, SandboxId};
+use porthole_plugin_host::Plugins;
+use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
+use porthole_wire::{HostLink, Role, StateDir, write_atomically};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::error::Result;
+use crate::feed::Feed;
+use crate::model::Applied;
+use crate::random;
+use crate::store::{Purpose, Store, Tx};
+use crate::views::News;
+
+const REPORTS_TIMEOUT: Duration = Duration::from_secs(1);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub(crate) struct Service {
+    pub(crate) settings: Settings,
+    pub(crate) plugins: Plugins,
+    pub(crate) host_link: HostLink,
+    pub(crate) edge: Feed<EdgeChange>,
+    pub(crate) gateway: Feed<GatewayChange>,
+    pub(crate) host: Feed<HostChange>,
+    /// Ticks when the host has cleared a sandbox away, or has left.
+    pub(crate) removals: watch::Sender<()>,
+    store: Mutex<Store>,
+}
+
+impl Service {
+    pub(crate) fn open(settings: Settings, state: &StateDir) -> anyhow::Result<Self> {
+        let mut store = Store::open(&state.of(Role::Control))?;
+        store.transact(|tx| make_missing_keys(tx, state))?;
+        Ok(Self {
+            settings,
+            plugins: Plugins::shipped()
+                .map_err(|error| anyhow!("cannot start the plugin host: {error:#}"))?,
+            host_link: HostLink::spawn(drop),
+            edge: Feed::new(Role::Edge),
+            gateway: Feed::new(Role::Gateway),
+            host: Feed::new(Role::Host),
+            removals: watch::Sender::default(),
+            store: Mutex::new(store),
+        })
+    }
+
+    /// Runs `work` with the store to itself.
+    pub(crate) async fn with_store<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self, &mut Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let service = Arc::clone(self);
+        let work = move || work(&service, &mut service.store.lock().unwrap_or_else(PoisonError::into_inner));
+        tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::new)?
+    }
+
+    /// A transaction of which no role needs to hear.
+    pub(crate) async fn transact<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Tx<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.with_store(|_, store| store.transact(work)).await
+    }
+
+    /// Commits a change, and returns when the roles that it concerns have put it in force.
+    pub(crate) async fn change<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
+    ) -> Result<Applied<T>> {
+        let publish = |service: &Self, store: &mut Store| {
+            let mut news = News::default();
+            let result = store.transact(|tx| work(tx, &mut news))?;
+            let News { edge, gateway, host } = news;
+            let pending = [
+                (!edge.is_empty()).then(|| service.edge.publish(edge)),
+                (!gateway.is_empty()).then(|| service.gateway.publish(gateway)),
+                (!host.is_empty()).then(|| service.host.publish(host)),
+            ];
+            Ok((result, pending))
+        };
+        let (result, pending) = self.with_store(publish).await?;
+        let silences = pending.into_iter().flatten().map(|pending| async move {
+            let role = pending.role;
+            (!pending.confirmed().await).then_some(role)
+        });
+        let unconfirmed = futures_util::future::join_all(silences).await.into_iter().flatten().collect();
+        Ok(Applied { result, unconfirmed })
+    }
+
+    /// Waits until the store has every status that the host has reported so far.
+    pub(crate) async fn catch_up_with_host(&self) {
+        if self.host.status().ready {
+            let _ = timeout(REPORTS_TIMEOUT, self.host.publish(Vec::new()).confirmed()).await;
+        }
+    }
+
+    /// Whether the host clears a deleted sandbox away in time.
+    pub(crate) async fn is_removed(self: &Arc<Self>, id: &SandboxId) -> Result<bool> {
+        let mut removals = self.removals.subscribe();
+        let wait = async {
+            while self.transact(|tx| tx.departing_sandboxes()).await?.contains(id) {
+                if !self.host.status().ready || removals.changed().await.is_err() {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        };
+        timeout(REMOVAL_TIMEOUT, wait).await.unwrap_or(Ok(false))
+    }
+}
+
+/// The file is the truth about the first API key: deleting it gets a new key, and ends the old one.
+fn make_missing_keys(tx: &Tx<'_>, state: &StateDir) -> Result<()> {
+    let key = fs::read_to_string(state.api_key()).ok().filter(|key| !key.trim().is_empty());
+    let key = match key {
+        Some(key) => key,
+        None => {
+            let key = format!("porthole_{}\n", random::text::<48>());
+            write_atomically(&state.api_key(), key.as_bytes()).map_err(anyhow::Error::new)?;
+            key
+        }
+    };
+    tx.put_api_key("first", &Name::default_tenant(), key.trim())?;
+
+    tx.authority(Purpose::Previews)?;
+    tx.authority(Purpose::Interception)?;
+    if tx.signing_keys()?.is_empty() {
+        tx.sign_with(&tx.add_signing_key()?)?;
+    }
+    Ok(())
+}

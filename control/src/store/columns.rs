@@ -1,0 +1,54 @@
+//! How values are kept in columns.
+
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use porthole_config::{Invalid, ScopedName};
+use rusqlite::Row;
+use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(super) struct Json<T>(pub(super) T);
+
+impl<T: Serialize> ToSql for Json<T> {
+    fn to_sql(&self, parameter: Assign) -> rusqlite::Result<()> {
+        let json = serde_json::to_string(&self.0);
+        json.map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?.into_sql(parameter)
+    }
+}
+
+impl<T: DeserializeOwned> FromSql for Json<T> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        serde_json::from_str(value.as_str()?).map(Self).map_err(FromSqlError::other)
+    }
+}
+
+pub(super) struct Checked<T>(pub(super) T);
+
+impl<T: FromStr<Err = Invalid>> FromSql for Checked<T> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        value.as_str()?.parse().map(Self).map_err(FromSqlError::other)
+    }
+}
+
+pub(super) fn json<T: DeserializeOwned>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
+    row.get(column).map(|Json(value)| value)
+}
+
+pub(super) fn checked<T: FromStr<Err = Invalid>>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
+    row.get(column).map(|Checked(value)| value)
+}
+
+pub(super) fn time(row: &Row<'_>, column: &str) -> rusqlite::Result<Timestamp> {
+    Timestamp::from_second(row.get(column)?).map_err(|error| FromSqlError::other(error).into())
+}
+
+pub(super) fn scoped_name(row: &Row<'_>) -> rusqlite::Result<ScopedName> {
+    Ok(ScopedName { tenant: checked(row, "tenant")?, name: checked(row, "name")? })
+}
+
+/// A name as the parameters `?1` and `?2`.
+pub(super) fn key(name: &ScopedName) -> [&str; 2] {
+    [name.tenant.as_str(), name.name.as_str()]
+}

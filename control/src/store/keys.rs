@@ -1,0 +1,93 @@
+//! API keys, certificate authorities and the keys that sign tokens.
+
+use aws_lc_rs::digest::{SHA256, digest};
+use porthole_config::Name;
+use porthole_wire::authority::Authority;
+use porthole_wire::token::Signer;
+
+use super::Tx;
+use super::columns::checked;
+use crate::error::Result;
+use crate::random;
+
+/// There are two authorities, so that the one that people trust in their browsers never signs for
+/// other people's hosts.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Previews,
+    Interception,
+}
+
+impl Tx<'_> {
+    /// Replaces the key of that name. Only its digest is kept.
+    pub(crate) fn put_api_key(&self, name: &str, tenant: &Name, key: &str) -> Result<()> {
+        let row = (name, tenant.as_str(), digest(&SHA256, key.as_bytes()));
+        self.write(
+            "INSERT OR REPLACE INTO api_keys (name, tenant, digest) VALUES (?, ?, ?)",
+            (row.0, row.1, row.2.as_ref()),
+        )
+        .map(drop)
+    }
+
+    pub(crate) fn tenant_of_api_key(&self, key: &str) -> Result<Option<Name>> {
+        let digest = digest(&SHA256, key.as_bytes());
+        self.row("SELECT tenant FROM api_keys WHERE digest = ?", [digest.as_ref()], |row| {
+            Ok(checked(row, "tenant")?)
+        })
+    }
+
+    /// Makes it when it is first asked for.
+    pub(crate) fn authority(&self, purpose: Purpose) -> Result<Authority> {
+        let purpose = match purpose {
+            Purpose::Previews => "previews",
+            Purpose::Interception => "interception",
+        };
+        let place = format!("authorities/{purpose}");
+        let stored = self.row("SELECT * FROM authorities WHERE purpose = ?", [purpose], |row| {
+            Ok(Authority {
+                certificate: row.get("certificate")?,
+                key: self.key.open(&place, row.get("sealed_key")?)?,
+            })
+        })?;
+        if let Some(authority) = stored {
+            return Ok(authority);
+        }
+        // The random part tells the roots of two installations apart in one trust store.
+        let authority = Authority::generate(&format!("Porthole {purpose} {}", random::text::<6>()))
+            .map_err(anyhow::Error::new)?;
+        let row = (purpose, &authority.certificate, self.key.seal(&place, &authority.key)?);
+        self.write("INSERT INTO authorities (purpose, certificate, sealed_key) VALUES (?, ?, ?)", row)?;
+        Ok(authority)
+    }
+
+    /// Adds a key that verifies but does not sign yet, and returns its id.
+    pub(crate) fn add_signing_key(&self) -> Result<String> {
+        let key = Signer::generate().map_err(anyhow::Error::new)?;
+        let id = Signer::new(&key).map_err(anyhow::Error::new)?.public_key().id.clone();
+        let sealed = self.key.seal(&format!("signing-keys/{id}"), &key)?;
+        self.write("INSERT INTO signing_keys (id, sealed_key, stage) VALUES (?, ?, 'next')", (&id, sealed))?;
+        Ok(id)
+    }
+
+    /// Signs with this key from now on, and drops the former ones that no live token needs.
+    pub(crate) fn sign_with(&self, id: &str) -> Result<()> {
+        self.write("UPDATE signing_keys SET stage = 'former' WHERE stage = 'current'", [])?;
+        self.write("UPDATE signing_keys SET stage = 'current' WHERE id = ?", [id])?;
+        self.forget_expired_tokens()?;
+        self.write(
+            "DELETE FROM signing_keys WHERE stage = 'former' AND id NOT IN (SELECT signing_key FROM tokens)",
+            [],
+        )
+        .map(drop)
+    }
+
+    /// Each with whether it is the one that signs.
+    pub(crate) fn signing_keys(&self) -> Result<Vec<(Signer, bool)>> {
+        self.rows("SELECT *, stage = 'current' AS current FROM signing_keys ORDER BY rowid", [], |row| {
+            let key = self
+                .key
+                .open(&format!("signing-keys/{}", row.get::<_, String>("id")?), row.get("sealed_key")?)?;
+            Ok((Signer::new(&key).map_err(anyhow::Error::new)?, row.get("current")?))
+        })
+    }
+}

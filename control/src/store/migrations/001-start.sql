@@ -1,0 +1,80 @@
+-- Times are seconds since the Unix epoch. What is sealed opens only with the master key.
+
+CREATE TABLE tenants (
+    name TEXT PRIMARY KEY
+) STRICT;
+
+INSERT INTO tenants (name) VALUES ('default');
+
+CREATE TABLE api_keys (
+    name   TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL REFERENCES tenants,
+    digest BLOB NOT NULL UNIQUE
+) STRICT;
+
+CREATE TABLE authorities (
+    purpose     TEXT PRIMARY KEY,
+    certificate TEXT NOT NULL,
+    sealed_key  BLOB NOT NULL
+) STRICT;
+
+CREATE TABLE signing_keys (
+    id         TEXT PRIMARY KEY,
+    sealed_key BLOB NOT NULL,
+    -- 'next' until the edge knows it, then 'current', then 'former'.
+    stage      TEXT NOT NULL
+) STRICT;
+
+CREATE TABLE policies (
+    tenant TEXT NOT NULL REFERENCES tenants,
+    name   TEXT NOT NULL,
+    file   TEXT NOT NULL,
+    text   TEXT NOT NULL,
+    PRIMARY KEY (tenant, name)
+) STRICT;
+
+CREATE TABLE secrets (
+    tenant       TEXT NOT NULL REFERENCES tenants,
+    name         TEXT NOT NULL,
+    sealed_value BLOB NOT NULL,
+    updated_at   INTEGER NOT NULL,
+    PRIMARY KEY (tenant, name)
+) STRICT;
+
+CREATE TABLE sandboxes (
+    id               TEXT PRIMARY KEY,
+    tenant           TEXT NOT NULL REFERENCES tenants,
+    name             TEXT NOT NULL,
+    label            TEXT NOT NULL UNIQUE,
+    policy           TEXT,
+    placeholder_seed TEXT NOT NULL,
+    token_generation INTEGER NOT NULL DEFAULT 0,
+    created_at       INTEGER NOT NULL,
+    -- The rest is JSON.
+    spec             TEXT NOT NULL,
+    labels           TEXT NOT NULL,
+    ports            TEXT NOT NULL,
+    status           TEXT NOT NULL,
+    UNIQUE (tenant, name),
+    FOREIGN KEY (tenant, policy) REFERENCES policies
+) STRICT;
+
+CREATE INDEX sandboxes_by_policy ON sandboxes (tenant, policy);
+
+-- Deleted, and the host has not yet said that nothing is left of them.
+CREATE TABLE departing_sandboxes (
+    id TEXT PRIMARY KEY
+) STRICT;
+
+-- What was issued, never the tokens themselves.
+CREATE TABLE tokens (
+    id          TEXT PRIMARY KEY,
+    sandbox     TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+    signing_key TEXT NOT NULL REFERENCES signing_keys,
+    ports       TEXT NOT NULL,
+    expires_at  INTEGER NOT NULL,
+    revoked     INTEGER NOT NULL DEFAULT 0
+) STRICT;
+
+CREATE INDEX tokens_by_sandbox ON tokens (sandbox, revoked);
+CREATE INDEX tokens_by_expiry ON tokens (expires_at);

@@ -1,0 +1,158 @@
+//! The store: SQLite, reached only through transactions.
+
+mod columns;
+mod keys;
+mod policies;
+mod sandboxes;
+mod secrets;
+mod tokens;
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use rusqlite::{Connection, Params, Row, Transaction};
+
+pub(crate) use self::keys::Purpose;
+pub(crate) use self::sandboxes::SandboxRow;
+use crate::error::Result;
+use crate::seal::MasterKey;
+
+/// The schema's version is the number of these that have run. A released one is never edited.
+const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-start.sql")];
+
+pub(crate) struct Store {
+    connection: Connection,
+    key: MasterKey,
+}
+
+/// One transaction.
+pub(crate) struct Tx<'a> {
+    sql: Transaction<'a>,
+    key: &'a MasterKey,
+}
+
+impl Store {
+    pub(crate) fn open(folder: &Path) -> anyhow::Result<Self> {
+        let (database, key) = (folder.join("porthole.db"), folder.join("master-key"));
+        // A new key would not open an old store, so a missing one is then an error.
+        if !database.exists() && !key.exists() {
+            MasterKey::create(&key)?;
+        }
+        let key = MasterKey::load(&key)?;
+        let connection =
+            connect(&database, &MIGRATIONS).with_context(|| format!("cannot open {}", database.display()))?;
+        Ok(Self { connection, key })
+    }
+
+    /// Keeps all of `work`, durably, or none of it.
+    pub(crate) fn transact<T>(&mut self, work: impl FnOnce(&Tx<'_>) -> Result<T>) -> Result<T> {
+        let tx = Tx { sql: self.connection.transaction()?, key: &self.key };
+        let result = work(&tx)?;
+        tx.sql.commit()?;
+        Ok(result)
+    }
+}
+
+fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Connection> {
+    let mut connection = Connection::open(database)?;
+    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    ensure!(
+        version as usize <= migrations.len(),
+        "a newer Porthole has written it (schema {version}, and this one knows {}); upgrade",
+        migrations.len()
+    );
+    connection.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
+         PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;",
+    )?;
+    connection.set_prepared_statement_cache_capacity(64);
+    for (next, migration) in (1_u32..).zip(migrations).skip(version as usize) {
+        let transaction = connection.transaction()?;
+        transaction.execute_batch(migration)?;
+        transaction.pragma_update(None, "user_version", next)?;
+        transaction.commit()?;
+    }
+    Ok(connection)
+}
+
+impl Tx<'_> {
+    /// Returns whether any row changed.
+    fn write(&self, sql: &str, params: impl Params) -> Result<bool> {
+        Ok(self.sql.prepare_cached(sql)?.execute(params)? > 0)
+    }
+
+    fn rows<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnMut(&Row<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        self.sql.prepare_cached(sql)?.query_and_then(params, read)?.collect()
+    }
+
+    fn row<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnMut(&Row<'_>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        Ok(self.rows(sql, params, read)?.pop())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use porthole_config::{ScopedName, Secret};
+
+    use super::*;
+    use crate::error::Error;
+
+    fn name(tenant: &str) -> ScopedName {
+        ScopedName { tenant: tenant.parse().unwrap(), name: "key".parse().unwrap() }
+    }
+
+    #[test]
+    fn a_migration_runs_once_and_whole_or_not_at_all() {
+        let folder = tempfile::tempdir().unwrap();
+        let database = folder.path().join("db");
+        let [first, second] = ["CREATE TABLE t (a); INSERT INTO t VALUES (1)", "INSERT INTO t VALUES (2)"];
+        connect(&database, &[first]).unwrap();
+        connect(&database, &[first, "INSERT INTO t VALUES (40); nonsense"]).unwrap_err();
+        connect(&database, &[first, second]).unwrap();
+        let sum: u32 = connect(&database, &[first, second])
+            .unwrap()
+            .query_row("SELECT sum(a) FROM t", [], |row| row.get(0))
+            .unwrap();
+        assert_eq!(sum, 3);
+        assert!(connect(&database, &[first]).unwrap_err().to_string().contains("a newer Porthole"));
+    }
+
+    #[test]
+    fn a_lost_master_key_is_not_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        Store::open(folder.path()).unwrap();
+        std::fs::remove_file(folder.path().join("master-key")).unwrap();
+        assert!(Store::open(folder.path()).err().unwrap().to_string().contains("restore it from a backup"));
+    }
+
+    #[test]
+    fn tenants_scope_names_and_a_failed_transaction_leaves_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut store = Store::open(folder.path()).unwrap();
+        let fill = |tx: &Tx<'_>| {
+            tx.write("INSERT INTO tenants VALUES ('other')", [])?;
+            ["default", "other"].iter().try_for_each(|tenant| {
+                tx.put_secret(&name(tenant), &Secret::new(tenant.to_string())).map(drop)
+            })
+        };
+        store.transact(fill).unwrap();
+        store.transact(|tx| tx.delete_secret(&name("default"))).unwrap();
+        store.transact(|tx| tx.delete_secret(&name("other")).and(Err::<(), _>(Error::DiskFull))).unwrap_err();
+
+        let left = store.transact(|tx| tx.all_secrets()).unwrap();
+        assert_eq!(
+            left.iter().map(|(name, value)| (name, value.expose())).collect::<Vec<_>>(),
+            [(&name("other"), "other")]
+        );
+    }
+}
