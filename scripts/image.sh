@@ -1,0 +1,75 @@
+# shellcheck shell=bash
+# The small guest image: Debian's cloud kernel, and a root disk with busybox and curl.
+
+# In the order in which they load. One that is built into the kernel is skipped.
+IMAGE_MODULES=(virtio_ring virtio virtio_mmio failover net_failover virtio_net virtio_blk)
+
+# Prints the image's folder. It is built again when this file changes.
+build_image() (
+    set -e
+    local image=$TARGET/image recipe
+    recipe=$(sha256sum <scripts/image.sh)
+    if [[ $(cat "$image/recipe" 2>/dev/null) != "$recipe" ]]; then
+        echo "Building the guest image" >&2
+        local work=$TARGET/image.work
+        rm -rf "$work"
+        mkdir -p "$work/image"
+        download_image_packages "$work"
+        add_kernel "$work/unpacked" "$work/image"
+        make_root_disk "$work/unpacked" "$work/root" "$work/image/root.img"
+        echo "$recipe" >"$work/image/recipe"
+        rm -rf "$image"
+        mv "$work/image" "$image"
+        rm -rf "$work"
+    fi
+    echo "$image"
+)
+
+# They are unpacked, not installed.
+download_image_packages() (
+    cd "$1" || exit
+    update_package_lists
+    local kernel package
+    kernel=$(apt-cache depends linux-image-cloud-amd64 | awk '$1 == "Depends:" && /linux-image/ { print $2; exit }')
+    [[ $kernel ]] || fail "apt does not know linux-image-cloud-amd64; the image is built from Debian's packages"
+    echo "Downloading, for the image only: $kernel busybox-static" >&2
+    apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$kernel" busybox-static >&2
+    for package in *.deb; do
+        dpkg-deb --extract "$package" unpacked
+    done
+)
+
+add_kernel() {
+    local unpacked=$1 image=$2 position=10 name file
+    cp "$unpacked"/boot/vmlinuz-* "$image/kernel"
+    mkdir "$image/modules"
+    for name in "${IMAGE_MODULES[@]}"; do
+        file=$(find "$unpacked" -name "$name.ko" -o -name "$name.ko.xz")
+        if [[ $file ]]; then
+            xz --decompress --force --stdout "$file" >"$image/modules/$position-$name.ko"
+            position=$((position + 1))
+        fi
+    done
+}
+
+make_root_disk() {
+    local unpacked=$1 root=$2 disk=$3 applet library
+    umask 022
+    mkdir -p "$root"/{bin,etc/ssl/certs,root,usr/bin,var}
+    cp "$(find "$unpacked" -path '*/bin/busybox' -type f)" "$root/bin/busybox"
+    for applet in $("$root/bin/busybox" --list); do
+        [[ $applet == busybox ]] || ln -s busybox "$root/bin/$applet"
+    done
+    ln -s /bin/env "$root/usr/bin/env"
+
+    cp /usr/bin/curl "$root/usr/bin/curl"
+    for library in $(ldd /usr/bin/curl | grep -o '/[^ ]*'); do
+        cp --dereference --parents "$library" "$root"
+    done
+    ln -s /run/porthole/ca-bundle.pem "$root/etc/ssl/certs/ca-certificates.crt"
+    echo 'root:x:0:0::/root:/bin/sh' >"$root/etc/passwd"
+    echo 'root:x:0:' >"$root/etc/group"
+    echo 'hosts: files dns' >"$root/etc/nsswitch.conf"
+
+    mkfs.ext4 -q -E root_owner=0:0 -d "$root" "$disk" 512M >&2
+}

@@ -1,0 +1,42 @@
+# shellcheck shell=bash disable=SC2034
+# Debian's packages: which are needed for what, and how they are installed.
+
+BUILD_PACKAGES=(gcc libc6-dev ca-certificates)
+RUN_PACKAGES=(nftables bubblewrap qemu-system-x86 curl)
+IMAGE_PACKAGES=(curl e2fsprogs xz-utils)
+TEST_PACKAGES=(iproute2 openssl python3 busybox)
+
+AS_ROOT=()
+if ((EUID != 0)); then
+    AS_ROOT=(sudo)
+fi
+
+fail() {
+    echo "dev: $*" >&2
+    exit 1
+}
+
+is_installed() {
+    # Either build of busybox will do, and installing one would remove the other.
+    [[ $1 == busybox ]] && command -v busybox >/dev/null && return
+    [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
+}
+
+update_package_lists() {
+    # One unreachable source, of any kind, fails the whole update; the install will tell if it mattered.
+    "${AS_ROOT[@]}" apt-get update -qq >&2 || true
+}
+
+install_packages() {
+    command -v apt-get >/dev/null || fail "this script needs Debian's apt-get to install: $*"
+    ((EUID == 0)) || command -v sudo >/dev/null || fail "run this as root, or install sudo"
+    local package missing=()
+    while read -r package; do
+        is_installed "$package" || missing+=("$package")
+    done < <(printf '%s\n' "$@" | sort -u)
+    ((${#missing[@]})) || return 0
+
+    echo "Installing these system packages: ${missing[*]}" >&2
+    update_package_lists
+    "${AS_ROOT[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}

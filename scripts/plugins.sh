@@ -1,0 +1,46 @@
+# shellcheck shell=bash
+# The shipped plugins. Their wasm is committed, so that building Porthole needs no wasm target.
+
+SHIPPED_PLUGINS=(api-key)
+WASM=wasm32-unknown-unknown
+CONDA_RUST=1.96.0
+
+# Git keeps no file times, so a digest of sources and results tells whether they belong together.
+plugin_digests() (
+    cd plugins || exit
+    find Cargo.toml Cargo.lock wit sdk "${SHIPPED_PLUGINS[@]}" dist/*.wasm -type f | LC_ALL=C sort | xargs sha256sum
+)
+
+check_plugins_are_current() {
+    plugin_digests | diff plugins/dist/SHA256SUMS - >&2 ||
+        fail "plugins/dist is older than its source: run ./dev plugins, and commit the result"
+}
+
+# Puts a toolchain with the wasm target on the PATH: rustup's, or else conda-forge's.
+find_wasm_toolchain() {
+    [[ -d $(rustc --print target-libdir --target $WASM) ]] && return
+    rustup target add $WASM && return
+    command -v micromamba >/dev/null || fail "no $WASM target: install it with rustup, or install micromamba"
+    local toolchain=$TARGET/wasm-toolchain
+    [[ -x $toolchain/bin/rustc ]] ||
+        micromamba create -y -q -p "$toolchain" -c conda-forge "rust=$CONDA_RUST" "rust-std-$WASM=$CONDA_RUST"
+    PATH=$toolchain/bin:$PATH
+}
+
+build_plugins() {
+    find_wasm_toolchain
+    local name sysroot flags
+    sysroot=$(rustc --print sysroot)
+    # This linker, which comes with Rust, wraps the module as a component. No path of the builder's goes in.
+    flags=(-Clinker=wasm-component-ld -Clinker-flavor=wasm-ld
+        "--remap-path-prefix=$sysroot=rust" "--remap-path-prefix=$PWD=porthole")
+    for name in "${CARGO_HOME:-$HOME/.cargo}"/registry/src/*; do
+        flags+=("--remap-path-prefix=$name=crates")
+    done
+    CARGO_ENCODED_RUSTFLAGS=$(IFS=$'\x1f' && echo "${flags[*]}") \
+        cargo build --release --manifest-path plugins/Cargo.toml --target $WASM --target-dir "$TARGET/plugins-wasm"
+    for name in "${SHIPPED_PLUGINS[@]}"; do
+        install -m 644 "$TARGET/plugins-wasm/$WASM/release/${name//-/_}.wasm" "plugins/dist/$name.wasm"
+    done
+    plugin_digests >plugins/dist/SHA256SUMS
+}

@@ -1,0 +1,205 @@
+//! The command line. Each command that manages something is a thin call of the HTTP API.
+
+mod exec;
+pub(crate) mod output;
+mod policy;
+mod preview;
+mod sandbox;
+mod secret;
+mod system;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context as _, Result, ensure};
+use clap::{Args, Parser, Subcommand};
+use porthole_config::Secret;
+use porthole_config::document::Document;
+use porthole_control::client::Client;
+use porthole_wire::{Role, StateDir};
+
+use self::output::Output;
+use crate::{daemon, demo};
+
+const MAX_FILE_BYTES: u64 = 2 << 20;
+
+/// The network edge for VM sandboxes: private previews, egress policy, and keys that stay outside.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "PORTHOLE_URL and PORTHOLE_API_KEY name a remote API in place of the state folder's."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+    /// The state folder
+    #[arg(
+        long,
+        global = true,
+        env = "PORTHOLE_DIR",
+        default_value = "/var/lib/porthole",
+        display_order = 101
+    )]
+    dir: PathBuf,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run all roles on this machine, in the foreground
+    Up(SettingsFile),
+    /// Stop the sandboxes that outlived `porthole up`; their disks stay
+    Down,
+    /// Show the roles; exits 0 once every one is ready
+    Status(system::Status),
+    /// Say what this machine lacks
+    Doctor,
+    /// Print the previews' root certificate
+    Ca,
+    /// Take a tour of the main job
+    Demo(demo::Demo),
+    /// Create, show, pause and delete sandboxes
+    #[command(subcommand)]
+    Sandbox(sandbox::Command),
+    /// Run a program in a sandbox, and exit with its status
+    Exec(exec::Exec),
+    /// Make a private link to a sandbox's ports
+    Url(preview::Url),
+    /// List a sandbox's live tokens
+    Tokens(preview::Tokens),
+    /// End a sandbox's tokens, and cut their connections
+    Revoke(preview::Revoke),
+    /// Show or change how a port is previewed
+    Port(preview::PortArgs),
+    /// Check and apply egress policies
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Set and delete the secrets that plugins inject
+    #[command(subcommand)]
+    Secret(secret::Command),
+    /// List and rotate the keys that sign tokens
+    #[command(subcommand)]
+    SigningKey(system::SigningKeys),
+    /// Run the control role alone
+    Control(RoleArgs),
+    /// Run the edge role alone
+    Edge(RoleArgs),
+    /// Run the gateway role alone
+    Gateway(RoleArgs),
+    /// Run the host role alone
+    Host(RoleArgs),
+    /// The demo's web server, for a machine that has no other
+    #[command(hide = true)]
+    DemoPage,
+}
+
+#[derive(Args)]
+struct SettingsFile {
+    /// A settings file; every key has a default
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+struct RoleArgs {
+    #[command(flatten)]
+    settings: SettingsFile,
+    #[arg(long, hide = true)]
+    supervised: bool,
+}
+
+/// What every command is given.
+struct Context {
+    state: StateDir,
+    output: Output,
+}
+
+impl Cli {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let context = Context { state: StateDir::new(self.dir), output: Output { json: self.json } };
+        // A role must give up root before there are threads, so it starts its own runtime.
+        let (role, arguments) = match self.command {
+            Command::Control(arguments) => (Role::Control, arguments),
+            Command::Edge(arguments) => (Role::Edge, arguments),
+            Command::Gateway(arguments) => (Role::Gateway, arguments),
+            Command::Host(arguments) => (Role::Host, arguments),
+            command => {
+                return tokio::runtime::Builder::new_current_thread()
+                    .enable_all()
+                    .build()?
+                    .block_on(command.run(&context));
+            }
+        };
+        if arguments.supervised {
+            daemon::run_supervised(role, &context.state)?;
+        } else {
+            daemon::run_alone(
+                role,
+                &daemon::load_settings(arguments.settings.config.as_deref())?,
+                &context.state,
+            )?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Command {
+    async fn run(self, context: &Context) -> Result<ExitCode> {
+        match self {
+            Self::Status(status) => return status.run(context).await,
+            Self::Doctor => return system::doctor(context),
+            Self::Exec(exec) => return exec.run(context).await,
+            Self::Policy(command) => command.run(context).await?,
+            Self::Up(file) => {
+                daemon::up(daemon::load_settings(file.config.as_deref())?, &context.state).await?
+            }
+            Self::Down => system::down(context).await?,
+            Self::Ca => system::ca(context).await?,
+            Self::Demo(demo) => demo.run(context.output).await?,
+            Self::DemoPage => demo::serve_page().await?,
+            Self::Sandbox(command) => command.run(context).await?,
+            Self::Url(url) => url.run(context).await?,
+            Self::Tokens(tokens) => tokens.run(context).await?,
+            Self::Revoke(revoke) => revoke.run(context).await?,
+            Self::Port(port) => port.run(context).await?,
+            Self::Secret(command) => command.run(context).await?,
+            Self::SigningKey(command) => command.run(context).await?,
+            Self::Control(_) | Self::Edge(_) | Self::Gateway(_) | Self::Host(_) => {
+                unreachable!("roles run without this runtime")
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Context {
+    fn client(&self) -> Result<Client> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        match variable("PORTHOLE_URL") {
+            Some(url) => {
+                let key = variable("PORTHOLE_API_KEY")
+                    .context("PORTHOLE_URL is set, so PORTHOLE_API_KEY must be too")?;
+                Client::remote(&url, Secret::new(key.trim().into()))
+            }
+            None => Client::local(&self.state),
+        }
+    }
+}
+
+pub(crate) fn read_document(path: &Path) -> Result<Document> {
+    let (file, mut bytes) = (path.display().to_string(), Vec::new());
+    File::open(path)
+        .and_then(|opened| opened.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .context(format!("cannot read {file}"))?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{file} has more than {MAX_FILE_BYTES} bytes");
+    Ok(Document::decode(file, bytes)?)
+}
+
+/// Reads a flag's value as the API would read it.
+pub(crate) fn as_in_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
+    serde_json::from_value(text.into()).map_err(|error| porthole_config::document::reword(&error.to_string()))
+}

@@ -1,0 +1,79 @@
+//! Prints results, for people or as JSON.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use indicatif::{ProgressBar, ProgressFinish};
+use porthole_control::model::Applied;
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Output {
+    pub(crate) json: bool,
+}
+
+impl Output {
+    pub(crate) fn show<T: Serialize, D: Display>(
+        self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> D,
+    ) -> Result<()> {
+        let text =
+            if self.json { serde_json::to_string_pretty(value)? } else { for_people(value).to_string() };
+        match writeln!(io::stdout(), "{}", text.trim_end()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Shows a change, and fails if it is not yet in force everywhere.
+    pub(super) fn confirm<T: Serialize, D: Display>(
+        self,
+        applied: &Applied<T>,
+        for_people: impl FnOnce(&T) -> D,
+    ) -> Result<()> {
+        self.show(applied, |applied| for_people(&applied.result))?;
+        let silent: Vec<_> = applied.unconfirmed.iter().map(|role| role.name()).collect();
+        ensure!(
+            silent.is_empty(),
+            "the change is stored, but not confirmed by: {}. It takes effect there when that role is back",
+            silent.join(", ")
+        );
+        Ok(())
+    }
+}
+
+/// Spins on a terminal for as long as `work` takes.
+pub(crate) async fn waiting<T>(message: String, work: impl Future<Output = T>) -> T {
+    let spinner = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    work.await
+}
+
+pub(super) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell}{}", " ".repeat(width - cell.chars().count() + 2)))
+            .collect();
+        format!("{}\n", cells.trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+pub(super) fn headed<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    table([headings.map(String::from)].into_iter().chain(rows))
+}
+
+pub(super) fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}

@@ -1,0 +1,115 @@
+//! `porthole url`, `tokens`, `revoke` and `port`
+
+use anyhow::{Context as _, Result};
+use clap::Args;
+use http::Method;
+use porthole_config::preview::HostMode;
+use porthole_config::{Name, Period, Port};
+use porthole_control::model::{Link, Named, NewToken, PortChange, Preview, Token};
+use porthole_wire::token::{Claims, PARAMETER};
+
+use super::output::{headed, table};
+use super::{Context, as_in_json};
+
+#[derive(Args)]
+pub(super) struct Url {
+    /// The sandbox
+    name: Name,
+    /// The link opens the first, and grants them all
+    #[arg(required = true)]
+    ports: Vec<Port>,
+    /// How long it works: 90s, 15m, 7d or never [default: 1d]
+    #[arg(long, value_name = "DURATION")]
+    ttl: Option<Period>,
+}
+
+impl Url {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let (path, new) =
+            (format!("/v1/sandboxes/{}/tokens", self.name), NewToken { ports: self.ports, ttl: self.ttl });
+        context
+            .output
+            .show(&context.client()?.send(Method::POST, &path, &new).await?, |link: &Link| link.link.clone())
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Tokens {
+    /// The sandbox
+    name: Name,
+}
+
+impl Tokens {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let tokens: Vec<Token> =
+            context.client()?.call(Method::GET, &format!("/v1/sandboxes/{}/tokens", self.name)).await?;
+        let ports = |token: &Token| token.ports.iter().map(Port::to_string).collect::<Vec<_>>().join(" ");
+        let rows = tokens.iter().map(|token| [token.id.clone(), ports(token), token.expires_at.to_string()]);
+        context.output.show(&tokens, |_| headed(["ID", "PORTS", "EXPIRES"], rows))
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Revoke {
+    /// The sandbox
+    name: Name,
+    /// End only this one: a link, a token, or a token's id
+    #[arg(long, value_name = "LINK", value_parser = token_id)]
+    token: Option<String>,
+}
+
+impl Revoke {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let Self { name, token } = self;
+        let (path, done) = match token {
+            Some(id) => (format!("/v1/sandboxes/{name}/tokens/{id}"), format!("the token {id} is revoked")),
+            None => (format!("/v1/sandboxes/{name}/tokens"), format!("every token of {name} is revoked")),
+        };
+        context.output.confirm(&context.client()?.call(Method::DELETE, &path).await?, |_: &Named| done)
+    }
+}
+
+fn token_id(text: &str) -> Result<String> {
+    let token = text
+        .split(['?', '&', '#'])
+        .find_map(|part| part.strip_prefix(PARAMETER)?.strip_prefix('='))
+        .unwrap_or(text);
+    let id = jsonwebtoken::dangerous::insecure_decode_claims(token)
+        .map_or(token.to_owned(), |claims: Claims| claims.id);
+    let is_id = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    is_id.then_some(id).context("this is no link, token or id that `porthole url` gave")
+}
+
+#[derive(Args)]
+pub(super) struct PortArgs {
+    /// The sandbox
+    name: Name,
+    port: Port,
+    /// Let anyone visit, and so wake the sandbox
+    #[arg(long)]
+    public: bool,
+    /// Ask for a token again
+    #[arg(long, conflicts_with = "public")]
+    private: bool,
+    /// The name that the app is told it has: localhost or public
+    #[arg(long, value_name = "MODE", value_parser = as_in_json::<HostMode>)]
+    host: Option<HostMode>,
+}
+
+impl PortArgs {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let (client, path) = (context.client()?, format!("/v1/sandboxes/{}/ports/{}", self.name, self.port));
+        let change =
+            PortChange { public: (self.public || self.private).then_some(self.public), host: self.host };
+        if change == PortChange::default() {
+            return context.output.show(&client.call(Method::GET, &path).await?, details);
+        }
+        context.output.confirm(&client.send(Method::PATCH, &path, &change).await?, details)
+    }
+}
+
+fn details(Preview { url, settings, .. }: &Preview) -> String {
+    let access = if settings.public { "public" } else { "private" };
+    let host = if settings.host == HostMode::Public { "public" } else { "localhost" };
+    table([["url", url], ["access", access], ["host", host]].map(|row| row.map(String::from)))
+}

@@ -1,0 +1,231 @@
+//! `porthole sandbox`
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context as _, Result};
+use clap::{Args, Subcommand};
+use http::Method;
+use porthole_config::sandbox::{Driver, Goal, Mount};
+use porthole_config::{EnvName, Name};
+use porthole_control::model::{Named, NewSandbox, Sandbox, SandboxChange, StateChange};
+
+use super::output::{headed, or_dash, table, waiting};
+use super::{Context, as_in_json};
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Create a sandbox and start it
+    Create(Create),
+    /// List sandboxes
+    List {
+        /// Only those that have this label
+        #[arg(long = "label", value_name = "K=V", value_parser = pair::<String>)]
+        labels: Vec<(String, String)>,
+    },
+    /// Show a sandbox
+    Show { name: Name },
+    /// Change a sandbox's policy, labels or variables
+    Set(Set),
+    /// Freeze a sandbox, with its memory; a request wakes it
+    Pause { name: Name },
+    /// Let a paused sandbox run again
+    Resume { name: Name },
+    /// End a sandbox's processes and keep its disk; a request starts it
+    Stop { name: Name },
+    /// Start a stopped sandbox
+    Start { name: Name },
+    /// Delete a sandbox, with its disk, URLs and tokens
+    Delete { name: Name },
+}
+
+#[derive(Args)]
+pub(super) struct Changeable {
+    /// Its egress policy; without one it reaches nothing
+    #[arg(long, value_name = "NAME")]
+    policy: Option<Name>,
+    /// A label to find it by
+    #[arg(long = "label", value_name = "K=V", value_parser = pair::<String>)]
+    labels: Vec<(String, String)>,
+    /// A variable for its programs
+    #[arg(long, value_name = "K=V", value_parser = pair::<EnvName>)]
+    env: Vec<(EnvName, String)>,
+}
+
+#[derive(Args)]
+pub(super) struct Create {
+    /// Lower-case letters, digits and hyphens
+    name: Name,
+    /// process or qemu
+    #[arg(long, default_value = "process", value_parser = as_in_json::<Driver>)]
+    driver: Driver,
+    /// The folder of a VM's image
+    #[arg(long, value_name = "DIR")]
+    image: Option<PathBuf>,
+    #[command(flatten)]
+    changeable: Changeable,
+    /// A host folder to show in a process sandbox
+    #[arg(long = "mount", value_name = "HOST:GUEST[:ro]", value_parser = mount)]
+    mounts: Vec<Mount>,
+    /// What it runs each time it starts
+    #[arg(last = true)]
+    command: Vec<String>,
+}
+
+#[derive(Args)]
+pub(super) struct Set {
+    name: Name,
+    #[command(flatten)]
+    changeable: Changeable,
+    /// Take its policy away, so that it reaches nothing
+    #[arg(long, conflicts_with = "policy")]
+    no_policy: bool,
+    /// Remove a label
+    #[arg(long, value_name = "K")]
+    remove_label: Vec<String>,
+    /// Remove a variable
+    #[arg(long, value_name = "K")]
+    remove_env: Vec<EnvName>,
+}
+
+impl Command {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let (client, output) = (context.client()?, context.output);
+        let path = |name: &Name| format!("/v1/sandboxes/{name}");
+        let (name, state) = match self {
+            Self::Create(create) => {
+                let new = create.into_request()?;
+                let created = waiting(
+                    format!("starting {}", new.name),
+                    client.send(Method::POST, "/v1/sandboxes", &new),
+                );
+                return output.confirm(&created.await?, summary);
+            }
+            Self::List { labels } => {
+                let filters = labels.iter().map(|(key, value)| ("label", format!("{key}={value}")));
+                let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(filters).finish();
+                return output.show(
+                    &client.call(Method::GET, &format!("/v1/sandboxes?{query}")).await?,
+                    |all: &Vec<_>| list(all),
+                );
+            }
+            Self::Show { name } => {
+                return output.show(&client.call(Method::GET, &path(&name)).await?, details);
+            }
+            Self::Set(set) => {
+                return output.confirm(
+                    &client.send(Method::PATCH, &path(&set.name), &set.into_request()).await?,
+                    details,
+                );
+            }
+            Self::Delete { name } => {
+                return output.confirm(&client.call(Method::DELETE, &path(&name)).await?, |_: &Named| {
+                    format!("{name} is deleted")
+                });
+            }
+            Self::Pause { name } => (name, Goal::Paused),
+            Self::Resume { name } | Self::Start { name } => (name, Goal::Running),
+            Self::Stop { name } => (name, Goal::Stopped),
+        };
+        let (path, change) = (path(&name) + "/state", StateChange { state });
+        output.show(
+            &waiting(format!("waiting for {name}"), client.send(Method::PUT, &path, &change)).await?,
+            summary,
+        )
+    }
+}
+
+impl Create {
+    fn into_request(self) -> Result<NewSandbox> {
+        let Self { name, driver, image, changeable: Changeable { policy, labels, env }, mounts, command } =
+            self;
+        let image = image.map(std::path::absolute).transpose().context("--image is no path")?;
+        Ok(NewSandbox {
+            name,
+            driver,
+            image,
+            policy,
+            labels: labels.into_iter().collect(),
+            env: env.into_iter().collect(),
+            mounts,
+            command,
+        })
+    }
+}
+
+impl Set {
+    fn into_request(self) -> SandboxChange {
+        let Changeable { policy, labels, env } = self.changeable;
+        SandboxChange {
+            policy: if self.no_policy { Some(None) } else { policy.map(Some) },
+            labels: changes(self.remove_label, labels),
+            env: changes(self.remove_env, env),
+        }
+    }
+}
+
+fn changes<K: Ord>(removed: Vec<K>, set: Vec<(K, String)>) -> BTreeMap<K, Option<String>> {
+    removed
+        .into_iter()
+        .map(|key| (key, None))
+        .chain(set.into_iter().map(|(key, value)| (key, Some(value))))
+        .collect()
+}
+
+fn pair<K: FromStr<Err: Display>>(text: &str) -> Result<(K, String), String> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.parse().map_err(|error: K::Err| error.to_string())?, value.into()))
+}
+
+/// The host's path may be relative here, though not in the API.
+fn mount(text: &str) -> Result<Mount> {
+    let (host, rest) = text.split_once(':').context("write it as HOST:GUEST or HOST:GUEST:ro")?;
+    Ok(format!("{}:{rest}", std::path::absolute(host)?.display()).parse()?)
+}
+
+fn summary(sandbox: &Sandbox) -> String {
+    format!("{} is {}", sandbox.name, sandbox.status.state)
+}
+
+fn list(sandboxes: &[Sandbox]) -> String {
+    let row = |Sandbox { name, status, spec, policy, labels, .. }: &Sandbox| {
+        [
+            name.to_string(),
+            status.state.to_string(),
+            spec.driver.to_string(),
+            or_dash(policy.as_ref()),
+            pairs(labels),
+        ]
+    };
+    headed(["NAME", "STATE", "DRIVER", "POLICY", "LABELS"], sandboxes.iter().map(row))
+}
+
+fn details(Sandbox { id, name, status, spec, policy, labels, created_at }: &Sandbox) -> String {
+    let words = spec.command.iter().map(|word| {
+        if word.contains(char::is_whitespace) { format!("{word:?}") } else { word.escape_debug().to_string() }
+    });
+    let fields = [
+        ("name", name.to_string()),
+        ("id", id.to_string()),
+        ("state", status.state.to_string()),
+        ("failure", status.failure.clone().unwrap_or_default()),
+        ("wakes", status.wakes.to_string()),
+        ("driver", spec.driver.to_string()),
+        ("image", spec.image.iter().map(|image| image.display().to_string()).collect()),
+        ("policy", policy.as_ref().map_or("none: it reaches nothing".into(), Name::to_string)),
+        ("command", words.collect::<Vec<_>>().join(" ")),
+        ("env", pairs(&spec.env)),
+        ("mounts", spec.mounts.iter().map(Mount::to_string).collect::<Vec<_>>().join(" ")),
+        ("labels", pairs(labels)),
+        ("created", created_at.to_string()),
+    ];
+    table(
+        fields.into_iter().filter(|(_, value)| !value.is_empty()).map(|(field, value)| [field.into(), value]),
+    )
+}
+
+fn pairs(map: &BTreeMap<impl Display, String>) -> String {
+    map.iter().map(|(key, value)| format!("{key}={}", value.escape_debug())).collect::<Vec<_>>().join(" ")
+}

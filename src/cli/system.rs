@@ -1,0 +1,95 @@
+//! Commands about the installation as a whole.
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use http::Method;
+use porthole_config::Period;
+use porthole_control::model::{RootCertificate, SigningKey, SystemStatus};
+use serde_json::json;
+
+use super::Context;
+use super::output::{headed, or_dash};
+
+#[derive(Args)]
+pub(super) struct Status {
+    /// Wait this long for every role to be ready
+    #[arg(long, value_name = "DURATION")]
+    wait: Option<Period>,
+}
+
+impl Status {
+    pub(super) async fn run(self, context: &Context) -> Result<ExitCode> {
+        let (started, patience) = (Instant::now(), self.wait.map_or(Some(Duration::ZERO), Period::duration));
+        let status = loop {
+            let status: Result<SystemStatus> =
+                async { context.client()?.call(Method::GET, "/v1/status").await }.await;
+            if status.as_ref().is_ok_and(|status| status.ready)
+                || patience.is_some_and(|patience| started.elapsed() >= patience)
+            {
+                break status?;
+            }
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        };
+        context.output.show(&status, |status| {
+            let state = |ready| if ready { "ready" } else { "not ready" }.to_owned();
+            headed(
+                ["ROLE", "PID", "STATE"],
+                status.roles.iter().map(|role| [role.role.to_string(), or_dash(role.pid), state(role.ready)]),
+            )
+        })?;
+        Ok(ExitCode::from(u8::from(!status.ready)))
+    }
+}
+
+pub(super) fn doctor(context: &Context) -> Result<ExitCode> {
+    let requirements = porthole_vmm_agent::requirements();
+    context.output.show(&requirements, |requirements| {
+        let rows = requirements
+            .iter()
+            .map(|need| [need.name.into(), need.needed_by.into(), need.lack.clone().unwrap_or("ok".into())]);
+        headed(["NEED", "FOR", "STATE"], rows)
+    })?;
+    Ok(ExitCode::from(u8::from(requirements.iter().any(|need| need.lack.is_some()))))
+}
+
+pub(super) async fn down(context: &Context) -> Result<()> {
+    let stopped = crate::daemon::down(&context.state).await?;
+    context.output.show(&json!({ "stopped": stopped }), |_| format!("sandboxes stopped: {stopped}"))
+}
+
+pub(super) async fn ca(context: &Context) -> Result<()> {
+    let root: RootCertificate = context.client()?.call(Method::GET, "/v1/ca").await?;
+    context.output.show(&root, |root| root.pem.clone())
+}
+
+#[derive(Subcommand)]
+pub(super) enum SigningKeys {
+    /// List the keys by which tokens are verified
+    List,
+    /// Sign with a new key; live links keep working
+    Rotate,
+}
+
+impl SigningKeys {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let (client, path) = (context.client()?, "/v1/signing-keys");
+        match self {
+            Self::List => {
+                context.output.show(&client.call(Method::GET, path).await?, |keys: &Vec<SigningKey>| {
+                    let row = |key: &SigningKey| {
+                        [key.id.clone(), if key.current { "signs" } else { "verifies" }.into()]
+                    };
+                    headed(["ID", "USE"], keys.iter().map(row))
+                })
+            }
+            Self::Rotate => {
+                context.output.confirm(&client.call(Method::POST, path).await?, |key: &SigningKey| {
+                    format!("signing with {}", key.id)
+                })
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Searches a sandbox from outside, so that what is searched for never has to enter it.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::Result;
+use memchr::memmem;
+use porthole_config::SandboxId;
+use rustix::fs::SeekFrom;
+
+const CHUNK: usize = 4 << 20;
+
+pub(crate) struct Search<const N: usize> {
+    needles: [String; N],
+    pub(crate) found: [bool; N],
+    pub(crate) bytes_read: u64,
+}
+
+impl<const N: usize> Search<N> {
+    /// Reads the writable memory of the sandbox's processes, which for a VM holds all its RAM, and
+    /// every file that the host keeps for it.
+    pub(crate) fn run(state: &Path, sandbox: &SandboxId, needles: [String; N]) -> Result<Self> {
+        let mut search = Self { needles, found: [false; N], bytes_read: 0 };
+        for pid in porthole_vmm_agent::processes_of(sandbox)? {
+            // It may have ended since it was listed.
+            let (Ok(maps), Ok(memory)) =
+                (fs::read_to_string(format!("/proc/{pid}/maps")), File::open(format!("/proc/{pid}/mem")))
+            else {
+                continue;
+            };
+            maps.lines().filter_map(writable_range).for_each(|range| search.scan(&memory, range));
+        }
+        search.scan_folder(&state.join("host/sandboxes").join(sandbox.as_str()))?;
+        Ok(search)
+    }
+
+    fn scan_folder(&mut self, folder: &Path) -> Result<()> {
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                self.scan_folder(&entry.path())?;
+            } else if entry.file_type()?.is_file() {
+                // A disk is mostly holes.
+                let (file, mut end) = (File::open(entry.path())?, 0);
+                while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(end)) {
+                    end = rustix::fs::seek(&file, SeekFrom::Hole(start))?;
+                    self.scan(&file, start..end);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn scan(&mut self, file: &File, range: Range<u64>) {
+        let overlap = self.needles.iter().map(String::len).max().unwrap_or(0);
+        for start in range.clone().step_by(CHUNK) {
+            let mut chunk = vec![0; (CHUNK + overlap).min((range.end - start) as usize)];
+            let length = file.read_at(&mut chunk, start).unwrap_or(0);
+            self.bytes_read += length.min(CHUNK) as u64;
+            for (needle, found) in self.needles.iter().zip(&mut self.found) {
+                *found = *found || memmem::find(&chunk[..length], needle.as_bytes()).is_some();
+            }
+        }
+    }
+}
+
+fn writable_range(mapping: &str) -> Option<Range<u64>> {
+    let (range, _) = mapping.split_once(' ').filter(|(_, rest)| rest.starts_with("rw-"))?;
+    let (start, end) = range.split_once('-')?;
+    Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+}

@@ -1,0 +1,50 @@
+//! A DNS server for a small internet, which remembers what it was asked.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use hickory_proto::op::{Message, ResponseCode};
+use hickory_proto::rr::{RData, Record, RecordType};
+
+pub(crate) struct Resolver {
+    pub(crate) address: SocketAddr,
+    asked: Arc<Mutex<Vec<String>>>,
+}
+
+impl Resolver {
+    /// Serves until the process ends. `zone` is given names without their final dot.
+    pub(crate) fn start(socket: UdpSocket, zone: fn(&str) -> Option<Ipv4Addr>) -> io::Result<Self> {
+        let resolver = Self { address: socket.local_addr()?, asked: Arc::default() };
+        let asked = Arc::clone(&resolver.asked);
+        std::thread::spawn(move || {
+            let mut packet = [0; 1500];
+            while let Ok((length, client)) = socket.recv_from(&mut packet) {
+                let Ok(mut message) = Message::from_vec(&packet[..length]).map(Message::into_response) else {
+                    continue;
+                };
+                for query in &message.queries {
+                    let name = query.name.to_ascii().trim_end_matches('.').to_lowercase();
+                    match zone(&name) {
+                        Some(address) if query.query_type == RecordType::A => {
+                            message.answers.push(Record::from_rdata(
+                                query.name.clone(),
+                                1,
+                                RData::A(address.into()),
+                            ));
+                        }
+                        Some(_) => {}
+                        None => message.metadata.response_code = ResponseCode::NXDomain,
+                    }
+                    asked.lock().unwrap_or_else(PoisonError::into_inner).push(name);
+                }
+                let _ = socket.send_to(&message.to_vec().unwrap_or_default(), client);
+            }
+        });
+        Ok(resolver)
+    }
+
+    pub(crate) fn was_asked_for(&self, name: &str) -> bool {
+        self.asked.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|asked| asked == name)
+    }
+}
