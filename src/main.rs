@@ -11,7 +11,8 @@ use clap::Parser;
 
 fn main() -> ExitCode {
     cli::Cli::parse().run().unwrap_or_else(|error| {
-        let _ = writeln!(std::io::stderr(), "porthole: {error:#}");
+        // In one write, since the roles share this stream.
+        let _ = std::io::stderr().write_all(format!("porthole: {error:#}\n").as_bytes());
         ExitCode::FAILURE
     })
 }

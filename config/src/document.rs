@@ -5,6 +5,9 @@ use std::fmt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+/// Below this, two words are so unlike that a suggestion would mislead.
+const MIN_LIKENESS: f64 = 0.6;
+
 /// A file's text, with the name that messages call it by.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Document {
@@ -50,6 +53,15 @@ impl Document {
         Fault { file: self.file.clone(), line, message: message.into() }
     }
 
+    /// The first line from `start` on that mentions `word`, for a fault that shows only after parsing.
+    pub fn line_mentioning(&self, word: &str, start: usize) -> usize {
+        let mentions = |text: &str| !text.trim_start().starts_with('#') && text.contains(word);
+        (1..)
+            .zip(self.text.lines())
+            .find(|(line, text)| *line >= start && mentions(text))
+            .map_or(start, |(line, _)| line)
+    }
+
     pub(crate) fn lines(&self) -> Lines {
         Lines(self.text.match_indices('\n').map(|(offset, _)| offset).collect())
     }
@@ -77,18 +89,21 @@ pub fn reword(message: &str) -> String {
             .replace("missing field", "missing key")
             .replace("expected a sequence", "expected a list in [brackets]")
             .replace("invalid type: sequence", "invalid type: list")
+            .replace("a nonzero u16", "a number from 1 to 65535")
             .replace("invalid type: map", "invalid type: table");
     };
     let unknown = quoted.next().unwrap_or_default();
     let known: Vec<&str> = quoted.collect();
     let likeness = |candidate: &str| strsim::jaro_winkler(&unknown.to_lowercase(), candidate);
-    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+    let all = known.join(", ");
+    match known
+        .iter()
+        .filter(|candidate| likeness(candidate) > MIN_LIKENESS)
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    {
         Some(nearest) => {
-            format!(
-                "unknown {kind} `{unknown}`; the nearest known one is `{nearest}` (known: {})",
-                known.join(", ")
-            )
+            format!("unknown {kind} `{unknown}`; the nearest known one is `{nearest}` (known: {all})")
         }
-        None => format!("unknown {kind} `{unknown}`; none is expected here"),
+        None => format!("unknown {kind} `{unknown}` (known: {all})"),
     }
 }

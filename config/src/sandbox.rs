@@ -10,6 +10,12 @@ use utoipa::ToSchema;
 
 use crate::{EnvName, Invalid};
 
+/// The home of a `process` sandbox.
+pub const HOME: &str = "/home/sandbox";
+
+/// Where a `process` sandbox can have no mount.
+const TAKEN: [&str; 9] = ["/bin", "/dev", "/lib", "/lib32", "/lib64", "/proc", "/run", "/sbin", "/usr"];
+
 /// The most that a command and its variables may take together.
 const MAX_LAUNCH_BYTES: usize = 96 * 1024;
 
@@ -45,6 +51,7 @@ impl Spec {
             (Driver::Qemu, _) if !self.mounts.is_empty() => refuse!("only the process driver has mounts"),
             _ => {}
         }
+        self.mounts.iter().try_for_each(|mount| mount.check_place(&self.mounts))?;
         check_arguments(self.command.iter().chain(self.env.values()))
     }
 }
@@ -84,6 +91,25 @@ pub struct Mount {
 }
 
 written_as_text!(Mount, "a mount written HOST:GUEST or HOST:GUEST:ro, with absolute paths");
+
+impl Mount {
+    /// Root makes the way to a mount at each start, so no guest may be able to put a link on that way.
+    fn check_place(&self, all: &[Self]) -> Result<(), Invalid> {
+        let place = &self.guest;
+        if let Some(taken) = TAKEN.iter().find(|taken| place.starts_with(taken)) {
+            refuse!(
+                "cannot mount at {place:?}: {taken} is the system's; choose a place such as /app or /opt/app"
+            );
+        }
+        if place.starts_with(HOME) && place.ancestors().nth(2).is_some_and(|above| above.starts_with(HOME)) {
+            refuse!("cannot mount at {place:?}: in {HOME}, a mount can only be one level down");
+        }
+        match all.iter().find(|other| !std::ptr::eq(*other, self) && place.starts_with(&other.guest)) {
+            Some(other) => refuse!("cannot mount at {place:?}: it lies in the mount at {:?}", other.guest),
+            None => Ok(()),
+        }
+    }
+}
 
 impl FromStr for Mount {
     type Err = Invalid;
@@ -169,6 +195,22 @@ mod tests {
         }
         for bad in ["/a", "a:/b", "/a:b", "/a:/", "/a:/b/../..", "/a:/b:rx"] {
             assert!(bad.parse::<Mount>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn no_guest_can_shape_the_way_to_a_mount() {
+        let check = |places: &[&str]| {
+            Spec {
+                mounts: places.iter().map(|place| format!("/host:{place}").parse().unwrap()).collect(),
+                ..Spec::default()
+            }
+            .check()
+        };
+        assert_eq!(check(&["/home/sandbox/app", "/opt/deep/down", "/user"]), Ok(()));
+        for bad in [&["/home/sandbox/a/b"][..], &["/a/b", "/a"], &["/a", "/a"], &["/run"], &["/usr/src/app"]]
+        {
+            assert!(check(bad).is_err(), "{bad:?}");
         }
     }
 

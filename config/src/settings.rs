@@ -22,11 +22,16 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Reads a settings file that lies in `folder`, where its relative paths start.
-    pub fn parse(document: &Document, folder: &Path) -> Result<Self, Fault> {
+    /// `locate` is given each file that the settings name, and returns its absolute path or what is wrong with it.
+    pub fn parse(
+        document: &Document,
+        locate: impl Fn(&Path) -> Result<PathBuf, String>,
+    ) -> Result<Self, Fault> {
         let mut settings: Self = document.parse()?;
         for path in settings.gateway.extra_roots.iter_mut().chain(&mut settings.edge.error_page) {
-            *path = folder.join(&path);
+            *path = locate(path).map_err(|reason| {
+                document.fault(document.line_mentioning(&path.to_string_lossy(), 1), &reason)
+            })?;
         }
         Ok(settings)
     }
@@ -202,7 +207,8 @@ mod tests {
 
     fn parse(text: &str) -> Result<Settings, String> {
         let document = Document { file: "p.toml".into(), text: text.into() };
-        Settings::parse(&document, Path::new("/etc/porthole")).map_err(|fault| fault.to_string())
+        Settings::parse(&document, |path| Ok(Path::new("/etc/porthole").join(path)))
+            .map_err(|fault| fault.to_string())
     }
 
     #[test]

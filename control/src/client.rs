@@ -5,7 +5,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
 use bytes::Bytes;
@@ -26,6 +26,7 @@ use serde::de::DeserializeOwned;
 use crate::json_stream::{JsonStream, line};
 use crate::model::{Exec, ExecEvent, ExecInput, Problem};
 
+const MAX_COLLECTED_BYTES: usize = 16 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
@@ -150,6 +151,21 @@ pub enum Output {
 impl Running {
     pub async fn next_event(&mut self) -> Result<ExecEvent> {
         self.0.next().await.ok().flatten().context("the connection to the API broke before the program ended")
+    }
+
+    /// Waits for the exit status, and returns it with both streams as one text.
+    pub async fn finish(mut self) -> Result<(u8, String)> {
+        let mut text = Vec::new();
+        loop {
+            match self.next_output().await? {
+                Output::Stdout(bytes) | Output::Stderr(bytes) => text.extend(bytes),
+                Output::Exit(status) => return Ok((status, String::from_utf8_lossy(&text).into_owned())),
+            }
+            ensure!(
+                text.len() <= MAX_COLLECTED_BYTES,
+                "the program wrote more than {MAX_COLLECTED_BYTES} bytes"
+            );
+        }
     }
 
     pub async fn next_output(&mut self) -> Result<Output> {

@@ -18,6 +18,8 @@ pub(crate) enum Error {
     Conflict(String),
     #[error(transparent)]
     Host(#[from] Refusal),
+    #[error("a request's body can have at most {0} bytes")]
+    TooLarge(usize),
     #[error("the disk is full, and nothing was changed")]
     DiskFull,
     #[error("{0:#}")]

@@ -9,8 +9,9 @@ use porthole_config::settings::Settings;
 use porthole_config::{Name, SandboxId};
 use porthole_plugin_host::Plugins;
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
-use porthole_wire::{HostLink, Role, StateDir, write_atomically};
-use tokio::sync::watch;
+use porthole_wire::{HostLink, Notice, Role, StateDir, write_atomically};
+use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::{broadcast, watch};
 use tokio::time::timeout;
 
 use crate::error::Result;
@@ -20,6 +21,7 @@ use crate::random;
 use crate::store::{Purpose, Store, Tx};
 use crate::views::News;
 
+const QUEUED_ENDINGS: usize = 4096;
 const REPORTS_TIMEOUT: Duration = Duration::from_secs(1);
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -32,6 +34,7 @@ pub(crate) struct Service {
     pub(crate) host: Feed<HostChange>,
     /// Ticks when the host has cleared a sandbox away, or has left.
     pub(crate) removals: watch::Sender<()>,
+    endings: broadcast::Sender<SandboxId>,
     store: Mutex<Store>,
 }
 
@@ -39,11 +42,20 @@ impl Service {
     pub(crate) fn open(settings: Settings, state: &StateDir) -> anyhow::Result<Self> {
         let mut store = Store::open(&state.of(Role::Control))?;
         store.transact(|tx| make_missing_keys(tx, state))?;
+        let endings = broadcast::Sender::new(QUEUED_ENDINGS);
         Ok(Self {
             settings,
             plugins: Plugins::shipped()
                 .map_err(|error| anyhow!("cannot start the plugin host: {error:#}"))?,
-            host_link: HostLink::spawn(drop),
+            host_link: HostLink::spawn({
+                let endings = endings.clone();
+                move |notice| {
+                    if let Notice::Unwired { sandbox } = notice {
+                        let _ = endings.send(sandbox);
+                    }
+                }
+            }),
+            endings,
             edge: Feed::new(Role::Edge),
             gateway: Feed::new(Role::Gateway),
             host: Feed::new(Role::Host),
@@ -99,6 +111,20 @@ impl Service {
     pub(crate) async fn catch_up_with_host(&self) {
         if self.host.status().ready {
             let _ = timeout(REPORTS_TIMEOUT, self.host.publish(Vec::new()).confirmed()).await;
+        }
+    }
+
+    /// Ready when the sandbox's guest next ends. A VM that is killed resets none of its connections.
+    pub(crate) fn ending_of(&self, id: SandboxId) -> impl Future<Output = ()> + use<> {
+        let mut endings = self.endings.subscribe();
+        async move {
+            loop {
+                match endings.recv().await {
+                    Ok(ended) if ended != id => {}
+                    Err(RecvError::Lagged(_)) => {}
+                    _ => return,
+                }
+            }
         }
     }
 

@@ -39,7 +39,7 @@ impl Code {
             Self::TokenExpired => (401, "token_expired", "This link has expired"),
             Self::Forbidden => (403, "forbidden", "Not allowed here"),
             Self::EgressDenied => (403, "egress_denied", "The sandbox's policy denies this"),
-            Self::SandboxNotFound => (404, "sandbox_not_found", "This sandbox is gone"),
+            Self::SandboxNotFound => (404, "sandbox_not_found", "There is no such sandbox"),
             Self::PortClosed => (502, "port_closed", "Nothing listens on this port"),
             Self::UpstreamFailed => (502, "upstream_failed", "The server did not answer"),
             Self::PluginFailed => (502, "plugin_failed", "A plugin failed"),

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::process::Stdio;
+use std::time::Duration;
 
 use porthole_config::Port;
 use porthole_config::link::{GATEWAY_ADDRESS, GUEST_ADDRESS, STAND_IN_NETWORK, STAND_IN_PREFIX_LENGTH};
@@ -13,6 +14,9 @@ use crate::{Namespace, Result, Step};
 
 pub(crate) const DNS_PORT: u16 = 53;
 pub(crate) const PROXY_PORT: u16 = 15001;
+/// All slots share one conntrack table.
+const NEW_FLOWS_PER_SECOND: u32 = 1000;
+const NFT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) async fn install(namespace: &Namespace, other_ports: &BTreeSet<Port>) -> Result<()> {
     let table = format!(
@@ -33,6 +37,7 @@ pub(crate) async fn install(namespace: &Namespace, other_ports: &BTreeSet<Port>)
             chain judge {{
                 type filter hook prerouting priority filter; policy drop;
                 ct state established,related accept
+                limit rate over {NEW_FLOWS_PER_SECOND}/second burst {NEW_FLOWS_PER_SECOND} packets drop
                 ct status dnat accept
                 ip daddr {GATEWAY_ADDRESS} meta l4proto {{ tcp, udp }} th dport {DNS_PORT} accept
                 ip protocol tcp reject with tcp reset
@@ -64,10 +69,13 @@ async fn run(namespace: &Namespace, script: &str) -> Result<()> {
         .stderr(Stdio::piped())
         .kill_on_drop(true);
     let mut child = namespace.enter(|| command.spawn()).step(STEP)?;
-    if let Some(mut input) = child.stdin.take() {
-        input.write_all(script.as_bytes()).await.step(STEP)?;
-    }
-    let output = child.wait_with_output().await.step(STEP)?;
+    let finish = async {
+        if let Some(mut input) = child.stdin.take() {
+            input.write_all(script.as_bytes()).await?;
+        }
+        child.wait_with_output().await
+    };
+    let output = tokio::time::timeout(NFT_TIMEOUT, finish).await.step(STEP)?.step(STEP)?;
     if output.status.success() {
         Ok(())
     } else {

@@ -1,7 +1,7 @@
 //! Prints results, for people or as JSON.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -20,8 +20,11 @@ impl Output {
         value: &T,
         for_people: impl FnOnce(&T) -> D,
     ) -> Result<()> {
-        let text =
-            if self.json { serde_json::to_string_pretty(value)? } else { for_people(value).to_string() };
+        let text = match self.json {
+            true if io::stdout().is_terminal() => serde_json::to_string_pretty(value)?,
+            true => serde_json::to_string(value)?,
+            false => for_people(value).to_string(),
+        };
         match writeln!(io::stdout(), "{}", text.trim_end()) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
             _ => Ok(()),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -27,6 +28,8 @@ pub(super) enum Command {
     },
     /// Show a sandbox
     Show { name: Name },
+    /// Print what a sandbox's command has written, and its exit status if it has ended
+    Output { name: Name },
     /// Change a sandbox's policy, labels or variables
     Set(Set),
     /// Freeze a sandbox, with its memory; a request wakes it
@@ -97,6 +100,7 @@ impl Command {
         let (name, state) = match self {
             Self::Create(create) => {
                 let new = create.into_request()?;
+                new.mounts.iter().for_each(warn_of_closed);
                 let created = waiting(
                     format!("starting {}", new.name),
                     client.send(Method::POST, "/v1/sandboxes", &new),
@@ -113,6 +117,13 @@ impl Command {
             }
             Self::Show { name } => {
                 return output.show(&client.call(Method::GET, &path(&name)).await?, details);
+            }
+            Self::Output { name } => {
+                let command = ["cat", porthole_guest::COMMAND_LOG].map(String::from).into();
+                let (status, text) =
+                    client.exec(&name, command, futures_util::stream::empty()).await?.finish().await?;
+                anyhow::ensure!(status == 0, "{name} has no command");
+                return output.show(&serde_json::json!({ "output": text }), |_| &text);
             }
             Self::Set(set) => {
                 return output.confirm(
@@ -179,10 +190,23 @@ fn pair<K: FromStr<Err: Display>>(text: &str) -> Result<(K, String), String> {
     Ok((key.parse().map_err(|error: K::Err| error.to_string())?, value.into()))
 }
 
-/// The host's path may be relative here, though not in the API.
+/// Here the host's path may be relative or lead through links, though not in the API.
 fn mount(text: &str) -> Result<Mount> {
     let (host, rest) = text.split_once(':').context("write it as HOST:GUEST or HOST:GUEST:ro")?;
-    Ok(format!("{}:{rest}", std::path::absolute(host)?.display()).parse()?)
+    let host = std::fs::canonicalize(host).or_else(|_| std::path::absolute(host))?;
+    Ok(format!("{}:{rest}", host.display()).parse()?)
+}
+
+/// A sandbox runs as a user of its own, and so has the rights that a folder gives to others.
+fn warn_of_closed(mount: &Mount) {
+    let (needed, letters) = if mount.read_only { (0o4, "rX") } else { (0o6, "rwX") };
+    if std::fs::metadata(&mount.host).is_ok_and(|file| file.mode() & needed != needed) {
+        let verb = if mount.read_only { "read" } else { "write to" };
+        eprintln!(
+            "warning: the sandbox's own user cannot {verb} {0:?}; allow it with: chmod -R o+{letters} {0:?}",
+            mount.host
+        );
+    }
 }
 
 fn summary(sandbox: &Sandbox) -> String {

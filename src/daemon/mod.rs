@@ -22,7 +22,11 @@ use crate::cli::read_document;
 pub(crate) fn load_settings(file: Option<&Path>) -> Result<Settings> {
     let Some(file) = file else { return Ok(Settings::default()) };
     let absolute = std::path::absolute(file)?;
-    Ok(Settings::parse(&read_document(file)?, absolute.parent().unwrap_or(&absolute))?)
+    let locate = |named: &Path| {
+        let path = absolute.with_file_name("").join(named);
+        if path.is_file() { Ok(path) } else { Err(format!("expected a file at {}", path.display())) }
+    };
+    Ok(Settings::parse(&read_document(file)?, locate)?)
 }
 
 /// Runs every role until a signal comes.

@@ -23,8 +23,17 @@ pub(crate) fn enter(root: &Path, settings: &Settings) -> Result<StateDir> {
         let state = StateDir::new(root.canonicalize()?);
         std::env::set_current_dir(state.root())?;
 
-        let mode = fs::metadata(".")?.mode();
+        let folder = fs::metadata(".")?;
+        let mode = folder.mode();
         ensure!(mode & STICKY == 0, "it is a shared folder; name a folder of Porthole's own inside it");
+        if folder.uid() != 0 {
+            ensure!(
+                fs::read_dir(".")?.next().is_none(),
+                "it belongs to user {}, who could swap the programs in it; name an empty folder, or one of root's",
+                folder.uid()
+            );
+            lchown(".", Some(0), Some(0))?;
+        }
         // Roles must be able to pass through it, and nobody else to swap what is in it.
         fs::set_permissions(".", Permissions::from_mode(mode & !0o022 | 0o011))?;
 

@@ -9,7 +9,7 @@ mod visitor;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::{Listen, Resolver, Settings};
@@ -55,7 +55,7 @@ impl Demo {
         let mut supervisor = Supervisor::start(&state, &settings)?;
         let outcome = tokio::select! {
             outcome = self.show(&mut supervisor, &state, &settings, &outside, output) => outcome,
-            () = interrupt.comes() => Ok(()),
+            () = interrupt.comes() => if self.once { Err(anyhow!("the demo was interrupted")) } else { Ok(()) },
         };
         supervisor.stop().await;
         let cleared = daemon::down(&state).await;

@@ -9,7 +9,7 @@ use porthole_config::link::GATEWAY_ADDRESS;
 use porthole_config::sandbox::{Driver, Goal, State};
 use porthole_config::settings::Settings;
 use porthole_config::{Port, Secret};
-use porthole_control::client::{self, Client};
+use porthole_control::client::Client;
 use porthole_control::model::{
     Link, NewToken, PolicyFile, RootCertificate, Sandbox, SecretValue, StateChange,
 };
@@ -242,16 +242,7 @@ impl Tour<'_> {
 
     async fn shell(&self, script: &str) -> Result<(u8, String)> {
         let command = ["sh", "-c", script].map(String::from).into();
-        let (mut running, mut output) =
-            (self.client.exec(&"web".parse()?, command, futures_util::stream::empty()).await?, Vec::new());
-        loop {
-            match running.next_output().await? {
-                client::Output::Stdout(bytes) | client::Output::Stderr(bytes) => output.extend(bytes),
-                client::Output::Exit(status) => {
-                    return Ok((status, String::from_utf8_lossy(&output).into_owned()));
-                }
-            }
-        }
+        self.client.exec(&"web".parse()?, command, futures_util::stream::empty()).await?.finish().await
     }
 
     fn heading(&self, text: &str) -> Result<()> {

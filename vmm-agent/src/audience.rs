@@ -23,6 +23,8 @@ pub(crate) struct Audience {
     control: Mutex<Option<Sender<Report>>>,
     gateway: Mutex<Option<Sender<FromHost>>>,
     edge: Mutex<Option<Sender<FromHost>>>,
+    /// Control as a caller, which holds the connections of `exec`.
+    control_link: Mutex<Option<Sender<FromHost>>>,
     next_tag: AtomicU64,
     quiescing: Mutex<HashMap<u64, oneshot::Sender<()>>>,
 }
@@ -77,6 +79,21 @@ impl Audience {
 
     pub(crate) async fn edge_is_back(&self, edge: &Sender<FromHost>) {
         replace(&self.edge, edge).await;
+    }
+
+    pub(crate) async fn control_link_is_back(&self, control: &Sender<FromHost>) {
+        replace(&self.control_link, control).await;
+    }
+
+    /// Tells those who may have dialled a guest that it has ended.
+    pub(crate) async fn guest_has_ended(&self, sandbox: &SandboxId) {
+        for role in [&self.edge, &self.control_link] {
+            if let Some(role) = &*role.lock().await
+                && role.try_send(&FromHost::Unwired { sandbox: sandbox.clone() }).is_err()
+            {
+                role.hang_up();
+            }
+        }
     }
 
     /// Returns when the edge will send the sandbox nothing more without dialling, and so waking it.

@@ -24,7 +24,7 @@ pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
                 audience.update_gateway(&sandbox.guest).await;
             }
         }
-        Role::Control => {}
+        Role::Control => audience.control_link_is_back(&sender).await,
         Role::Host => return,
     }
 

@@ -9,6 +9,7 @@ use porthole_guest::{MAX_LISTED_PORTS, Reply, Request};
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::lifecycle::Ask;
@@ -20,6 +21,22 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const PORT_POLL: Duration = Duration::from_millis(20);
 
+const MAX_HELD: usize = 1024;
+/// Each costs the host a descriptor for as long as the guest cares to stall.
+const MAX_CONNECTING: usize = 32;
+
+/// Bounds one sandbox's dials.
+pub(crate) struct Dials {
+    held: Semaphore,
+    connecting: Semaphore,
+}
+
+impl Default for Dials {
+    fn default() -> Self {
+        Self { held: Semaphore::new(MAX_HELD), connecting: Semaphore::new(MAX_CONNECTING) }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Target {
     Port(Port),
@@ -30,6 +47,7 @@ pub(crate) async fn dial(sandbox: &Sandbox, target: Target) -> Result<TcpStream,
     if matches!(target, Target::Port(port) if port.get() == porthole_guest::PORT) {
         return Err(Refusal::PortClosed { open: Vec::new() });
     }
+    let _held = sandbox.dials.held.try_acquire().map_err(|_| Refusal::Overloaded)?;
     let attempts = async {
         let mut outlook = sandbox.outlook.clone();
         loop {
@@ -40,7 +58,7 @@ pub(crate) async fn dial(sandbox: &Sandbox, target: Target) -> Result<TcpStream,
                 biased;
                 // An ask that was queued behind this one has put the sandbox to sleep again.
                 _ = outlook.wait_for(|outlook| outlook.status.state != State::Running) => {}
-                connected = wait_for_port(&wiring.slot, target, patient_until) => return connected,
+                connected = wait_for_port(&wiring.slot, &sandbox.dials, target, patient_until) => return connected,
             }
         }
     };
@@ -49,11 +67,16 @@ pub(crate) async fn dial(sandbox: &Sandbox, target: Target) -> Result<TcpStream,
 
 async fn wait_for_port(
     slot: &Slot,
+    dials: &Dials,
     target: Target,
     patient_until: Option<Instant>,
 ) -> Result<TcpStream, Refusal> {
     loop {
-        let outcome = timeout(CONNECT_TIMEOUT, connect(slot, target)).await.map_err(|_| Refusal::Timeout)?;
+        let knock = async {
+            let _turn = dials.connecting.acquire().await;
+            connect(slot, target).await
+        };
+        let outcome = timeout(CONNECT_TIMEOUT, knock).await.map_err(|_| Refusal::Timeout)?;
         match outcome.map_err(|error| Refusal::Failed(format!("cannot connect to the guest: {error}")))? {
             Knock::Answered(stream) => return Ok(stream),
             Knock::Closed { .. } if patient_until.is_some_and(|deadline| Instant::now() < deadline) => {

@@ -203,6 +203,7 @@ impl Guest {
         self.cgroup.destroy().await?;
         if self.wiring.send_replace(None).is_some() {
             self.site.audience.update_gateway(self).await;
+            self.site.audience.guest_has_ended(&self.id).await;
         }
         Ok(Slot::remove(&self.slot_path())?)
     }

@@ -9,6 +9,7 @@ use porthole_wire::host::Refusal;
 use porthole_wire::watch::Report;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::dial::Dials;
 use crate::guest::Guest;
 use crate::lifecycle::{Ask, Effect, Event, Lifecycle};
 
@@ -21,6 +22,7 @@ type Asker = oneshot::Sender<Result<(), Refusal>>;
 pub(crate) struct Sandbox {
     pub(crate) guest: Arc<Guest>,
     pub(crate) outlook: watch::Receiver<Outlook>,
+    pub(crate) dials: Arc<Dials>,
     asks: mpsc::Sender<(Ask, Asker)>,
 }
 
@@ -37,7 +39,7 @@ impl Sandbox {
         let (asks, asked) = mpsc::channel(QUEUED_ASKS);
         let (published, outlook) = watch::channel(Outlook { status: status.clone(), patient_until: None });
         tokio::spawn(own(Arc::clone(&guest), Lifecycle::new(status), asked, published));
-        Self { guest, outlook, asks }
+        Self { guest, outlook, dials: Arc::default(), asks }
     }
 
     pub(crate) async fn ask(&self, ask: Ask) -> Result<(), Refusal> {

@@ -46,6 +46,7 @@ pub enum FromHost {
     Wired {
         sandbox: SandboxId,
     },
+    /// To every role: the guest has ended, and whatever is connected to it should be closed.
     Unwired {
         sandbox: SandboxId,
     },

@@ -47,6 +47,7 @@ impl IntoResponse for Error {
             Self::Host(Refusal::HostUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "host_unavailable"),
             Self::Host(Refusal::Overloaded) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::Host(Refusal::Timeout) => (StatusCode::GATEWAY_TIMEOUT, "timeout"),
+            Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             Self::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
             Self::Internal(error) => {
                 tracing::error!("{error:#}");

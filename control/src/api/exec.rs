@@ -12,10 +12,11 @@ use http::header::CONTENT_TYPE;
 use porthole_config::sandbox::check_arguments;
 use porthole_guest::{Frame, Program, Reply, Request};
 use porthole_wire::host::{self, Refusal};
+use serde::de::IgnoredAny;
 use tokio::io::AsyncWriteExt;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::sync::CancellationToken;
 
 use super::Shared;
 use super::extract::{Subject, bad_json};
@@ -55,18 +56,34 @@ pub(super) async fn exec(
     }
 
     let (output, stdin) = helper.into_split();
-    let feeding = AbortOnDropHandle::new(tokio::spawn(feed(input, stdin)));
-    let events = futures_util::stream::unfold(Some((output, feeding)), async |running| {
-        let (mut output, feeding) = running?;
-        let event = next_event(&mut output).await;
+    let over = CancellationToken::new();
+    tokio::spawn(feed(input, stdin, service.ending_of(id), over.clone()));
+    let events = futures_util::stream::unfold(Some((output, over.drop_guard())), async |running| {
+        let (mut output, over) = running?;
+        let event = next_event(&mut output, over.token()).await;
         let goes_on = matches!(event, ExecEvent::Stdout(_) | ExecEvent::Stderr(_));
-        Some((Ok::<_, Infallible>(line(&event)), goes_on.then_some((output, feeding))))
+        Some((Ok::<_, Infallible>(line(&event)), goes_on.then_some((output, over))))
     });
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(events)))
 }
 
-/// Returning hangs up on the helper, which kills the program: input that broke off must not pass for whole.
-async fn feed(mut input: JsonStream<Body>, mut stdin: OwnedWriteHalf) -> Option<Infallible> {
+async fn feed(
+    mut input: JsonStream<Body>,
+    stdin: OwnedWriteHalf,
+    ending: impl Future<Output = ()>,
+    over: CancellationToken,
+) {
+    tokio::select! {
+        _ = pass_input(&mut input, stdin) => {}
+        () = ending => over.cancel(),
+        () = over.cancelled() => {}
+    }
+    // A client that is still sending would be reset before it had read the exit status.
+    while let Ok(Some(_)) = input.next::<IgnoredAny>().await {}
+}
+
+/// Ending hangs up on the helper, which kills the program: input that broke off must not pass for whole.
+async fn pass_input(input: &mut JsonStream<Body>, mut stdin: OwnedWriteHalf) -> Option<Infallible> {
     while let Some(chunk) = input.next::<ExecInput>().await.ok()? {
         let bytes = BASE64.decode(chunk.stdin).ok()?;
         if !bytes.is_empty() {
@@ -77,11 +94,11 @@ async fn feed(mut input: JsonStream<Body>, mut stdin: OwnedWriteHalf) -> Option<
     std::future::pending().await
 }
 
-async fn next_event(output: &mut OwnedReadHalf) -> ExecEvent {
-    match Frame::from_guest(output).await {
-        Ok(Frame::Stdout(bytes)) => ExecEvent::Stdout(BASE64.encode(bytes)),
-        Ok(Frame::Stderr(bytes)) => ExecEvent::Stderr(BASE64.encode(bytes)),
-        Ok(Frame::Exit(status)) => ExecEvent::Exit(status),
+async fn next_event(output: &mut OwnedReadHalf, over: &CancellationToken) -> ExecEvent {
+    match over.run_until_cancelled(Frame::from_guest(output)).await {
+        Some(Ok(Frame::Stdout(bytes))) => ExecEvent::Stdout(BASE64.encode(bytes)),
+        Some(Ok(Frame::Stderr(bytes))) => ExecEvent::Stderr(BASE64.encode(bytes)),
+        Some(Ok(Frame::Exit(status))) => ExecEvent::Exit(status),
         _ => {
             ExecEvent::Error("the program was cut off: its sandbox ended, or its input was malformed".into())
         }

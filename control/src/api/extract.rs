@@ -45,9 +45,11 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Self> {
-        let bytes = Bytes::from_request(request, state)
-            .await
-            .map_err(|rejection| Error::Invalid(rejection.body_text()))?;
+        let bytes =
+            Bytes::from_request(request, state).await.map_err(|rejection| match rejection.status() {
+                http::StatusCode::PAYLOAD_TOO_LARGE => Error::TooLarge(super::MAX_BODY_BYTES),
+                _ => Error::Invalid(rejection.body_text()),
+            })?;
         serde_json::from_slice(&bytes).map(Self).map_err(|error| bad_json(&error))
     }
 }

@@ -54,8 +54,11 @@ impl Upstream {
         let stream = TokioIo::new(stream);
         let sender = match protocol {
             Protocol::Http1 => {
-                let (sender, connection) =
-                    http1::Builder::new().preserve_header_case(true).handshake(stream).await?;
+                let (sender, connection) = http1::Builder::new()
+                    .preserve_header_case(true)
+                    .max_buf_size(MAX_HEAD_BYTES)
+                    .handshake(stream)
+                    .await?;
                 tokio::spawn(connection.with_upgrades());
                 Sender::Http1(sender)
             }

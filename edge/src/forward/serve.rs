@@ -2,6 +2,8 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http::{Request, Response};
@@ -50,7 +52,9 @@ pub(crate) async fn serve<F>(
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     let stream = TokioIo::new(stream);
-    let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+    let has_asked = AtomicBool::new(false);
+    let service = hyper::service::service_fn(|request: Request<Incoming>| {
+        has_asked.store(true, Ordering::Relaxed);
         let response = answer(request.map(|body| body.map_err(BoxError::from).boxed_unsync()));
         async move { Ok::<_, Infallible>(response.await) }
     });
@@ -58,12 +62,18 @@ pub(crate) async fn serve<F>(
         Protocol::Http1 => {
             let mut server = http1::Builder::new();
             server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).preserve_header_case(true);
-            server.serve_connection(stream, service).with_upgrades().await
+            server.max_buf_size(MAX_HEAD_BYTES).serve_connection(stream, service).with_upgrades().await
         }
         Protocol::Http2 => {
             let mut server = http2::Builder::new(TokioExecutor::new());
             server.timer(TokioTimer::new()).enable_connect_protocol().max_concurrent_streams(MAX_STREAMS);
-            server.max_header_list_size(MAX_HEAD_BYTES as u32).serve_connection(stream, service).await
+            let mut connection =
+                pin!(server.max_header_list_size(MAX_HEAD_BYTES as u32).serve_connection(stream, service));
+            match tokio::time::timeout(HEAD_TIMEOUT, &mut connection).await {
+                Ok(served) => served,
+                Err(_) if has_asked.load(Ordering::Relaxed) => connection.await,
+                Err(_) => Ok(()),
+            }
         }
     };
     if let Err(error) = served {

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::requests::{self, Channel};
-use super::sandbox::{Destination, Sandbox};
+use super::sandbox::{Destination, Purpose, Sandbox};
 use super::{Shared, hello};
 use crate::failure::Failure;
 use crate::forward::{self, Protocol, Socket};
@@ -61,7 +61,7 @@ impl Connection {
         if !injections.is_empty() {
             let server_speaks = async {
                 sleep(HEAD_START).await;
-                let upstream = self.connect(sandbox, &destination).await?;
+                let upstream = self.connect(sandbox, &destination, Purpose::SpliceSeen).await?;
                 upstream.has_spoken().await;
                 Ok::<_, Failure>(upstream)
             };
@@ -76,7 +76,8 @@ impl Connection {
                 return self.take_http().await;
             }
         }
-        match self.connect(sandbox, &destination).await {
+        let purpose = if injections.is_empty() { Purpose::SpliceUnseen } else { Purpose::SpliceSeen };
+        match self.connect(sandbox, &destination, purpose).await {
             Ok(upstream) => self.splice(upstream, &[]).await,
             Err(_) => self.reset(),
         }
@@ -97,7 +98,7 @@ impl Connection {
             if rules.judge(&destination).is_ok() && !rules.injections(&destination).is_empty() {
                 return self.intercept(destination.host, hello.bytes).await;
             }
-            if let Ok(upstream) = self.connect(&sandbox, &destination).await {
+            if let Ok(upstream) = self.connect(&sandbox, &destination, Purpose::SpliceUnseen).await {
                 return self.splice(upstream, &hello.bytes).await;
             }
         }
@@ -126,8 +127,13 @@ impl Connection {
         }
     }
 
-    async fn connect(&self, sandbox: &Sandbox, destination: &Destination) -> Result<Socket, Failure> {
-        self.shared.internet.connect(sandbox, &sandbox.rules().judge(destination)?).await
+    async fn connect(
+        &self,
+        sandbox: &Sandbox,
+        destination: &Destination,
+        purpose: Purpose,
+    ) -> Result<Socket, Failure> {
+        self.shared.internet.connect(sandbox, &sandbox.rules().judge(destination)?, purpose).await
     }
 
     async fn peek(&self) -> io::Result<Option<u8>> {

@@ -13,6 +13,7 @@ use porthole_wire::watch::{Egress, Follower, GatewayChange, Report, Update};
 
 use super::Shared;
 use super::sandbox::{Rules, Sandbox};
+use super::slots::Slots;
 use super::stand_ins::StandIns;
 use crate::Mint;
 use crate::failure::{Code, Failure};
@@ -48,24 +49,18 @@ impl Directory {
     fn stand_ins_of(&self, id: &SandboxId) -> PathBuf {
         self.folder.join(format!("{id}.stand-ins"))
     }
-
-    fn forget(&self, id: &SandboxId) {
-        if let Some(sandbox) = self.sandboxes.pin().remove(id) {
-            sandbox.obey(Rules { egress: sandbox.rules().egress.clone(), policy: None });
-        }
-        let _ = std::fs::remove_file(self.stand_ins_of(id));
-    }
 }
 
 /// The one writer of the directory.
 pub(super) struct Updater {
     shared: Arc<Shared>,
+    slots: Slots,
     policies: HashMap<ScopedName, Arc<Policy>>,
 }
 
 impl Updater {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, policies: HashMap::new() }
+    pub(super) fn new(shared: Arc<Shared>, slots: Slots) -> Self {
+        Self { shared, slots, policies: HashMap::new() }
     }
 
     fn drop_all_but(&mut self, snapshot: &[GatewayChange]) {
@@ -79,14 +74,22 @@ impl Updater {
         }
         let directory = &self.shared.directory;
         directory.secrets.pin().retain(|name, _| secrets.contains(name));
-        directory
-            .sandboxes
-            .pin()
-            .keys()
-            .filter(|id| !sandboxes.contains(id))
-            .for_each(|id| directory.forget(id));
+        directory.sandboxes.pin().keys().filter(|id| !sandboxes.contains(id)).for_each(|id| self.forget(id));
+        let kept_files = std::fs::read_dir(&directory.folder).into_iter().flatten().flatten();
+        let kept_ids =
+            kept_files.filter_map(|file| file.path().file_stem()?.to_str()?.parse::<SandboxId>().ok());
+        kept_ids.filter(|id| !sandboxes.contains(id)).for_each(|id| self.forget(&id));
         // Sandboxes keep theirs until the snapshot reaches them.
         self.policies.clear();
+    }
+
+    fn forget(&self, id: &SandboxId) {
+        let directory = &self.shared.directory;
+        if let Some(sandbox) = directory.sandboxes.pin().remove(id) {
+            sandbox.obey(Rules { egress: sandbox.rules().egress.clone(), policy: None });
+        }
+        self.slots.unwire(id);
+        let _ = std::fs::remove_file(directory.stand_ins_of(id));
     }
 
     fn govern(&self, egress: Egress) {
@@ -142,7 +145,7 @@ impl Follower for Updater {
                 GatewayChange::Secret { name, value } => drop(directory.secrets.pin().insert(name, value)),
                 GatewayChange::SecretDeleted(name) => drop(directory.secrets.pin().remove(&name)),
                 GatewayChange::Egress(egress) => self.govern(egress),
-                GatewayChange::SandboxDeleted(id) => directory.forget(&id),
+                GatewayChange::SandboxDeleted(id) => self.forget(&id),
             }
         }
         Ok(())

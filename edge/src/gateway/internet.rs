@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::sandbox::{Permit, Sandbox};
+use super::sandbox::{Flow, Permit, Purpose, Sandbox};
 use crate::failure::{Code, Failure};
 use crate::forward::Socket;
 use crate::tls;
@@ -44,8 +44,13 @@ impl Internet {
         Ok(self.resolver.lookup_ip(format!("{host}.")).await?.iter().collect())
     }
 
-    pub(super) async fn connect(&self, sandbox: &Sandbox, permit: &Permit) -> Result<Socket, Failure> {
-        let destination = permit.destination();
+    pub(super) async fn connect(
+        &self,
+        sandbox: &Sandbox,
+        permit: &Permit,
+        purpose: Purpose,
+    ) -> Result<Socket, Failure> {
+        let (destination, place) = (permit.destination(), sandbox.reserve()?);
         let failed = |reason| Code::UpstreamFailed.because(format!("Cannot reach {destination}: {reason}."));
         let resolved =
             self.resolve(&destination.host).await.map_err(|_| failed("its name does not resolve".into()))?;
@@ -60,7 +65,11 @@ impl Internet {
             .take(MAX_ADDRESSES_TRIED)
         {
             match timeout(CONNECT_TIMEOUT, TcpStream::connect((address, destination.port.get()))).await {
-                Ok(Ok(stream)) => return sandbox.admit(stream, destination, is_public(address)),
+                Ok(Ok(stream)) => {
+                    let flow =
+                        Flow { destination: destination.clone(), purpose, is_public: is_public(address) };
+                    return sandbox.admit(stream, flow, place);
+                }
                 Ok(Err(error)) => last_error = Some(error.kind().to_string()),
                 Err(_) => last_error = Some("timed out".into()),
             }

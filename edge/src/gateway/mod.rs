@@ -49,8 +49,16 @@ impl Gateway {
         let plugins =
             Plugins::shipped().map_err(|error| anyhow::anyhow!("cannot start the plugin host: {error:#}"))?;
         let shared = Arc::new(Shared { internet: self.internet, directory: self.directory, plugins });
-        let mut slots = Slots::new(Arc::clone(&shared));
-        HostLink::spawn(move |notice| slots.heed(notice));
-        watch::follow(directory::Updater::new(shared), ready).await
+        let (informed, is_informed) = tokio::sync::watch::channel(false);
+        let slots = Slots::new(Arc::clone(&shared), is_informed);
+        HostLink::spawn({
+            let slots = slots.clone();
+            move |notice| slots.heed(notice)
+        });
+        let ready = || {
+            informed.send_replace(true);
+            ready();
+        };
+        watch::follow(directory::Updater::new(shared, slots), ready).await
     }
 }

@@ -10,7 +10,7 @@ use porthole_plugin_host::Grant;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::Shared;
-use super::sandbox::{Destination, Permit, Rules, Sandbox};
+use super::sandbox::{Destination, Permit, Purpose, Rules, Sandbox};
 use crate::failure::{Code, Failure};
 use crate::forward::{self, Body, Inbound, Protocol, Unanswered, Upstream};
 
@@ -126,7 +126,7 @@ impl Channel {
 
     async fn connect(&self, sandbox: &Sandbox, permit: &Permit) -> Result<Upstream, Failure> {
         let internet = &self.shared.internet;
-        let socket = internet.connect(sandbox, permit).await?;
+        let socket = internet.connect(sandbox, permit, Purpose::Requests).await?;
         let cord = socket.cord();
         let upstream = match &self.server_name {
             Some(host) => {

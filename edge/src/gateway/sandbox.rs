@@ -8,10 +8,13 @@ use porthole_config::policy::{Injection, Policy, Verdict};
 use porthole_config::{HostName, Port};
 use porthole_wire::watch::Egress;
 use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::stand_ins::StandIns;
 use crate::failure::{Code, Failure};
 use crate::forward::{Ledger, Pool, Socket};
+
+const MAX_UPSTREAMS: usize = 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct Destination {
@@ -75,19 +78,34 @@ impl Rules {
     }
 
     fn allow(&self, flow: &Flow) -> bool {
-        self.judge(&flow.destination).is_ok_and(|permit| permit.private || flow.is_public)
+        let misses_injection =
+            flow.purpose == Purpose::SpliceUnseen && !self.injections(&flow.destination).is_empty();
+        !misses_injection
+            && self.judge(&flow.destination).is_ok_and(|permit| permit.private || flow.is_public)
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// Requests that are read and judged one by one.
+    Requests,
+    /// Bytes that no injection was asking for. One that is added later cuts them.
+    SpliceUnseen,
+    /// Bytes that are not what this host's injections are about.
+    SpliceSeen,
+}
+
 #[derive(Clone)]
-struct Flow {
-    destination: Destination,
-    is_public: bool,
+pub(super) struct Flow {
+    pub(super) destination: Destination,
+    pub(super) purpose: Purpose,
+    pub(super) is_public: bool,
 }
 
 pub(super) struct Sandbox {
     rules: ArcSwap<Rules>,
-    flows: Ledger<Flow>,
+    flows: Ledger<(Flow, OwnedSemaphorePermit)>,
+    room: Arc<Semaphore>,
     pub(super) stand_ins: StandIns,
     /// Keyed also by whether the connection has TLS.
     pub(super) pool: Pool<(Destination, bool)>,
@@ -98,6 +116,7 @@ impl Sandbox {
         Self {
             rules: ArcSwap::from_pointee(rules),
             flows: Ledger::default(),
+            room: Arc::new(Semaphore::new(MAX_UPSTREAMS)),
             stand_ins,
             pool: Pool::default(),
         }
@@ -111,23 +130,31 @@ impl Sandbox {
     pub(super) fn obey(&self, rules: Rules) {
         let rules = Arc::new(rules);
         self.rules.store(Arc::clone(&rules));
-        self.flows.cut(|flow| !rules.allow(flow));
+        self.flows.cut(|(flow, _)| !rules.allow(flow));
     }
 
     pub(super) fn cut_all(&self) {
         self.flows.cut(|_| true);
     }
 
+    /// Room for one more connection, so that one guest cannot use up the gateway's descriptors.
+    pub(super) fn reserve(&self) -> Result<OwnedSemaphorePermit, Failure> {
+        let full = |_| {
+            Code::Overloaded
+                .because(format!("The sandbox has {MAX_UPSTREAMS} connections open, which is the limit."))
+        };
+        Arc::clone(&self.room).try_acquire_owned().map_err(full)
+    }
+
     /// Takes a new connection under the rules, which may have changed while it was being made.
     pub(super) fn admit(
         &self,
         stream: TcpStream,
-        destination: &Destination,
-        is_public: bool,
+        flow: Flow,
+        place: OwnedSemaphorePermit,
     ) -> Result<Socket, Failure> {
-        let flow = Flow { destination: destination.clone(), is_public };
-        let socket = Socket::entered(stream, &self.flows, flow.clone());
+        let socket = Socket::entered(stream, &self.flows, (flow.clone(), place));
         let rules = self.rules();
-        if rules.allow(&flow) { Ok(socket) } else { Err(rules.deny(destination, "it has just changed")) }
+        if rules.allow(&flow) { Ok(socket) } else { Err(rules.deny(flow.destination, "it has just changed")) }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use porthole_config::SandboxId;
@@ -10,7 +10,7 @@ use porthole_wire::Notice;
 use porthole_wire::host::SlotSockets;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -23,51 +23,69 @@ const MAX_CONNECTIONS: usize = 1024;
 const MAX_LOOK_UPS: usize = 128;
 const MAX_DNS_CONNECTIONS: usize = 16;
 const MAX_QUERY_BYTES: usize = 1500;
+/// How long traffic waits for a gateway that has just started to learn the policies.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 const DNS_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
+#[derive(Clone)]
 pub(super) struct Slots {
     shared: Arc<Shared>,
-    wired: HashMap<SandboxId, (Slot, JoinSet<()>)>,
+    is_informed: watch::Receiver<bool>,
+    wired: Arc<Mutex<HashMap<SandboxId, Listening>>>,
 }
+
+type Listening = (Slot, JoinSet<()>);
 
 /// Outlives its listeners, which a restarted host replaces.
 #[derive(Clone)]
 struct Slot {
     shared: Arc<Shared>,
     sandbox: SandboxId,
+    is_informed: watch::Receiver<bool>,
     /// An open socket would keep the slot's namespace alive.
     unwired: CancellationToken,
 }
 
 impl Slots {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, wired: HashMap::new() }
+    /// `is_informed` turns true with control's first snapshot.
+    pub(super) fn new(shared: Arc<Shared>, is_informed: watch::Receiver<bool>) -> Self {
+        Self { shared, is_informed, wired: Arc::default() }
     }
 
-    pub(super) fn heed(&mut self, notice: Notice) {
+    pub(super) fn heed(&self, notice: Notice) {
         match notice {
-            Notice::Wired { sandbox, sockets } => {
-                let slot = self.wired.remove(&sandbox).map(|(slot, _)| slot).unwrap_or_else(|| Slot {
-                    shared: Arc::clone(&self.shared),
-                    sandbox: sandbox.clone(),
-                    unwired: CancellationToken::new(),
-                });
-                let listeners = slot.listen(sockets).unwrap_or_else(|error| {
-                    tracing::error!(%sandbox, %error, "cannot listen in a slot");
-                    JoinSet::new()
-                });
-                self.wired.insert(sandbox, (slot, listeners));
-            }
-            Notice::Unwired { sandbox } => {
-                if let Some((slot, _)) = self.wired.remove(&sandbox) {
-                    slot.unwired.cancel();
-                }
-                if let Ok(sandbox) = self.shared.directory.sandbox(&sandbox) {
-                    sandbox.cut_all();
-                }
-            }
+            Notice::Wired { sandbox, sockets } => self.wire(sandbox, sockets),
+            Notice::Unwired { sandbox } => self.unwire(&sandbox),
             Notice::Quiesce { .. } | Notice::Lost => {}
         }
+    }
+
+    pub(super) fn unwire(&self, sandbox: &SandboxId) {
+        if let Some((slot, _)) = self.lock().remove(sandbox) {
+            slot.unwired.cancel();
+        }
+        if let Ok(sandbox) = self.shared.directory.sandbox(sandbox) {
+            sandbox.cut_all();
+        }
+    }
+
+    fn wire(&self, sandbox: SandboxId, sockets: SlotSockets) {
+        let mut wired = self.lock();
+        let slot = wired.remove(&sandbox).map(|(slot, _)| slot).unwrap_or_else(|| Slot {
+            shared: Arc::clone(&self.shared),
+            sandbox: sandbox.clone(),
+            is_informed: self.is_informed.clone(),
+            unwired: CancellationToken::new(),
+        });
+        let listeners = slot.listen(sockets).unwrap_or_else(|error| {
+            tracing::error!(%sandbox, %error, "cannot listen in a slot");
+            JoinSet::new()
+        });
+        wired.insert(sandbox, (slot, listeners));
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<SandboxId, Listening>> {
+        self.wired.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -92,6 +110,7 @@ impl Slot {
     where
         F: Future<Output = io::Result<()>> + Send + 'static,
     {
+        self.wait_until_informed().await;
         let room = Arc::new(Semaphore::new(limit));
         while let Ok(place) = Arc::clone(&room).acquire_owned().await {
             let served = serve(self.clone(), forward::accept(&listener).await.0);
@@ -101,7 +120,12 @@ impl Slot {
         }
     }
 
+    async fn wait_until_informed(&self) {
+        let _ = timeout(START_TIMEOUT, self.is_informed.clone().wait_for(|is_informed| *is_informed)).await;
+    }
+
     async fn answer_datagrams(self, socket: UdpSocket) {
+        self.wait_until_informed().await;
         let (socket, room) = (Arc::new(socket), Arc::new(Semaphore::new(MAX_LOOK_UPS)));
         while let Ok(place) = Arc::clone(&room).acquire_owned().await {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);

@@ -51,7 +51,8 @@ impl Directory {
                 }
             }
             Notice::Lost => self.by_id.pin().values().for_each(|door| drop(door.shut())),
-            Notice::Wired { .. } | Notice::Unwired { .. } => {}
+            Notice::Unwired { sandbox } => self.by_id(&sandbox).iter().for_each(|door| door.cut_all()),
+            Notice::Wired { .. } => {}
         }
     }
 
@@ -69,7 +70,7 @@ impl Directory {
     fn forget(&self, id: &SandboxId) {
         if let Some(door) = self.by_id.pin().remove(id) {
             self.by_label.pin().remove(&door.route().label);
-            door.wall_up();
+            door.cut_all();
         }
     }
 }

@@ -76,8 +76,8 @@ impl Door {
         async move { drop(timeout(DRAIN_TIMEOUT, requests.wait()).await) }
     }
 
-    /// For a sandbox that has been deleted.
-    pub(super) fn wall_up(&self) {
+    /// For a guest that has ended: a VM that is killed resets none of its connections.
+    pub(super) fn cut_all(&self) {
         drop(self.shut());
         self.in_use.cut(|_| true);
     }
@@ -98,8 +98,13 @@ pub(super) async fn send(
         Protocol::Http2 => PoolKey::Http2(pass.port, pass.claims.as_ref().map(|claims| claims.id.clone())),
     };
     let deadline = patience.map(|patience| Instant::now() + patience);
+    let still_holds = || match pass.holds(&door.route()) {
+        true => Ok(()),
+        false => Err(Code::TokenInvalid.because("Access has just been revoked.")),
+    };
     let mut may_reuse = true;
     loop {
+        still_holds()?;
         let opening = door.opening.load_full();
         let kept = if may_reuse { opening.pool.take(&key) } else { None };
         let upstream = match (kept, deadline) {
@@ -115,14 +120,16 @@ pub(super) async fn send(
         // Counted and entered before the checks, so that a pause or a revocation cannot slip between.
         let (under_way, entry) =
             (opening.requests.token(), door.in_use.enter(upstream.cord(), Arc::clone(pass)));
-        if !pass.holds(&door.route()) {
-            return Err(Code::TokenInvalid.because("Access has just been revoked."));
-        }
+        still_holds()?;
         if opening.requests.is_closed() {
             continue;
         }
         match opening.pool.send(key.clone(), upstream, request).await {
             Ok(response) => return Ok(Answer { response, entry, under_way }),
+            // To send it again would start a sandbox that was stopped on purpose.
+            Err(Unanswered::Retry(_)) if opening.requests.is_closed() => {
+                return Err(Code::UpstreamFailed.because("The sandbox ended before it had answered."));
+            }
             Err(Unanswered::Retry(unsent)) => (request, may_reuse) = (*unsent, false),
             Err(Unanswered::Failed(error)) => return Err(unanswered(pass.port, &error)),
         }

@@ -52,10 +52,14 @@ async fn serve(shared: &Shared, client: Client, request: Request<Body>) -> Resul
     {
         return Ok(opened);
     }
+    let is_from_elsewhere = matches!(Fetch(&head.headers).relation(), Some("same-site" | "cross-site"));
     let mut response = forward(shared, &site, &grant, client, &cookies, inbound).await?;
     if used.is_some_and(|(credential, _)| credential.carrier == Carrier::Cookie) {
         // Siblings share the browser's cache, and would be served from it without being checked.
         response.headers_mut().append(header::VARY, HeaderValue::from_static("Sec-Fetch-Site"));
+        if is_from_elsewhere {
+            response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        }
     }
     Ok(response)
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use porthole_config::settings::{self, Listen};
+use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
@@ -18,6 +19,7 @@ use crate::forward::{self, Protocol};
 use crate::tls;
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(15);
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(120);
 const BACKLOG: i32 = 4096;
 
 pub(super) struct Listeners {
@@ -44,6 +46,9 @@ fn bind(Listen(address): Listen, key: &str) -> Result<net::TcpListener> {
     })?;
     listener.set_nonblocking(true)?;
     rustix::net::listen(&listener, BACKLOG)?;
+    // Inherited by each connection: visitors who vanish must not hold theirs for ever.
+    sockopt::set_socket_keepalive(&listener, true)?;
+    sockopt::set_tcp_keepidle(&listener, KEEPALIVE_AFTER)?;
     Ok(listener)
 }
 

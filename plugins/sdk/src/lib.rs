@@ -75,6 +75,9 @@ pub struct Exported<P>(std::marker::PhantomData<P>);
 impl<P: Plugin> bindings::Guest for Exported<P> {
     fn check() -> Result<()> {
         let granted = injection::secret_names();
+        if let Some(unknown) = granted.iter().find(|name| !P::SECRETS.contains(&name.as_str())) {
+            return Err(format!("unknown field `{unknown}`, expected `{}`", P::SECRETS.join("`, `")));
+        }
         if let Some(missing) = P::SECRETS.iter().find(|name| !granted.iter().any(|granted| granted == *name))
         {
             return Err(format!("it needs a secret: write secrets = {{ {missing} = \"<stored secret>\" }}"));

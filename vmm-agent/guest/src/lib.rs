@@ -16,6 +16,9 @@ pub const MAX_FROM_GUEST: usize = 32 * 1024;
 pub const MAX_TO_GUEST: usize = 4 << 20;
 pub const MAX_LISTED_PORTS: usize = 16;
 
+/// The latest output of the sandbox's command, inside the guest.
+pub const COMMAND_LOG: &str = "/run/porthole/command.log";
+
 /// Where a guest finds the roots that it should trust.
 pub const BUNDLE_PATH: &str = "/run/porthole/ca-bundle.pem";
 

@@ -20,9 +20,13 @@ use std::time::Duration;
 
 use porthole_guest::{Frame, MAX_TO_GUEST, PORT, Reply, Request};
 use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit};
 use rustix::thread::{Gid, Uid};
 
 use crate::children::Children;
+
+/// For a guest on the host's kernel, where a fork bomb would take the host with it.
+const MAX_THREADS: u64 = 4096;
 
 fn main() -> ExitCode {
     let Err(error) = run();
@@ -60,6 +64,9 @@ fn run() -> io::Result<std::convert::Infallible> {
 fn become_user(uid: &str) -> io::Result<()> {
     let id = uid.parse().map_err(io::Error::other)?;
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    let most =
+        rustix::process::getrlimit(Resource::Nproc).maximum.map_or(MAX_THREADS, |most| most.min(MAX_THREADS));
+    rustix::process::setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) })?;
     rustix::thread::set_thread_groups(&[])?;
     rustix::thread::set_thread_res_gid(gid, gid, gid)?;
     rustix::thread::set_thread_res_uid(uid, uid, uid)?;

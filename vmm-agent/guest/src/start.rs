@@ -6,13 +6,12 @@ use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
-use porthole_guest::{BUNDLE_PATH, Program};
+use porthole_guest::{BUNDLE_PATH, COMMAND_LOG as LOG, Program};
 use rustix::time::{ClockId, Timespec};
 
 use crate::children::Children;
 use crate::network::GATEWAY;
 
-const LOG: &str = "/run/porthole/command.log";
 const OLDER_LOG: &str = "/run/porthole/command.log.1";
 const LOG_SIZE: u64 = 1 << 20;
 

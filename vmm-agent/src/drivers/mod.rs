@@ -33,7 +33,14 @@ pub(crate) async fn launch(launch: Launch<'_>) -> Result<Console> {
 pub(crate) async fn pause(driver: Driver, guest: &Guest) -> Result<()> {
     match driver {
         Driver::Process => guest.cgroup.freeze().await,
-        Driver::Qemu => qemu::command(guest, "stop").await.map(drop),
+        Driver::Qemu => {
+            let stopped = qemu::command(guest, "stop").await;
+            if stopped.is_err() {
+                // One that timed out may yet take effect, and this is then queued behind it.
+                let _ = resume(driver, guest).await;
+            }
+            stopped.map(drop)
+        }
     }
 }
 

@@ -4,20 +4,22 @@
 //! The helper is the first thing that runs inside, and it becomes that user before anything else.
 
 use std::fs::{self, Permissions};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use porthole_config::link::GATEWAY_ADDRESS;
-use porthole_config::sandbox::Mount;
+use porthole_config::sandbox::{HOME, Mount};
 use porthole_guest::BUNDLE_PATH;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 use tokio::process::Command;
 
 use super::Launch;
 use super::spawn::{Confinement, Console, spawn};
 use crate::requirements::BUBBLEWRAP;
 
-const HOME: &str = "/home/sandbox";
 const HELPER: &str = "/run/porthole-guest";
 const SCRATCH_BYTES: &str = "1073741824";
 
@@ -56,13 +58,13 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
     }
     show_system(&mut bwrap, guest.site.state.root())?;
     show_own_files(&mut bwrap, launch)?;
-    for mount in &definition.spec.mounts {
-        show_mount(&mut bwrap, mount, guest.site.state.root())?;
-    }
+    let mounts =
+        definition.spec.mounts.iter().map(|mount| show_mount(&mut bwrap, mount, guest.site.state.root()));
+    let descriptors = mounts.collect::<Result<_>>()?;
     bwrap.args(["--chdir", "/", HELPER, &guest.uid.to_string(), HOME]);
 
     let network = slot.add_veth().await?;
-    spawn(bwrap, guest, Confinement { network: &network, user: None, descriptors: Vec::new() }).await
+    spawn(bwrap, guest, Confinement { network: &network, user: None, descriptors }).await
 }
 
 fn show_system(bwrap: &mut Command, state: &Path) -> Result<()> {
@@ -110,8 +112,17 @@ fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<
     Ok(())
 }
 
-fn show_mount(bwrap: &mut Command, mount: &Mount, state: &Path) -> Result<()> {
-    let source = mount.host.canonicalize().with_context(|| format!("cannot mount {:?}", mount.host))?;
+/// Binds by descriptor and follows no link: a guest that can write to a folder on the way could plant one.
+fn show_mount(bwrap: &mut Command, mount: &Mount, state: &Path) -> Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let opened = rustix::fs::openat2(CWD, &mount.host, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+        .map_err(|error| match error {
+            Errno::LOOP => {
+                anyhow!("cannot mount {:?}: there is a link in that path; name the real folder", mount.host)
+            }
+            error => anyhow!("cannot mount {:?}: {error}", mount.host),
+        })?;
+    let source = fs::read_link(format!("/proc/self/fd/{}", opened.as_raw_fd()))?;
     ensure!(
         !source.starts_with(state) && !state.starts_with(&source),
         "cannot mount {:?}: it would show the sandbox Porthole's state folder",
@@ -123,6 +134,9 @@ fn show_mount(bwrap: &mut Command, mount: &Mount, state: &Path) -> Result<()> {
     for parent in parents.into_iter().rev() {
         bwrap.arg("--dir").arg(parent);
     }
-    bwrap.arg(if mount.read_only { "--ro-bind" } else { "--bind" }).arg(source).arg(&mount.guest);
-    Ok(())
+    bwrap
+        .arg(if mount.read_only { "--ro-bind-fd" } else { "--bind-fd" })
+        .arg(opened.as_raw_fd().to_string())
+        .arg(&mount.guest);
+    Ok(opened)
 }

@@ -8,8 +8,6 @@ use std::time::{Duration, Instant};
 use porthole_config::sandbox::{Goal, State, Status};
 use porthole_wire::host::Refusal;
 
-/// How many asks may wait for one sandbox.
-const MAX_WAITING: usize = 1024;
 /// How long after a start a closed port is taken for a server that is still coming up.
 const PATIENCE_AFTER_START: Duration = Duration::from_secs(5);
 /// The same where a visitor caused the start, and would rather wait than reload.
@@ -80,9 +78,6 @@ impl<T> Lifecycle<T> {
     pub(crate) fn handle(&mut self, event: Event<T>, now: Instant) -> Vec<Effect<T>> {
         let mut effects = Vec::new();
         match event {
-            Event::Asked(Ask::Wake, asker) if self.waiting.len() >= MAX_WAITING => {
-                effects.push(Effect::Answer(asker, Err(Refusal::Overloaded)));
-            }
             Event::Asked(ask, asker) => self.waiting.push_back((ask, asker)),
             Event::Finished(_) if self.vanished => {
                 self.vanished = false;

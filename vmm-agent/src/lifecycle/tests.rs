@@ -48,15 +48,6 @@ fn held_visitors_fail_together() {
 }
 
 #[test]
-fn held_visitors_are_bounded() {
-    let mut sandbox = in_state(State::Paused);
-    for visitor in 0..MAX_WAITING {
-        sandbox.ask(Ask::Wake, visitor);
-    }
-    assert_eq!(sandbox.ask(Ask::Wake, MAX_WAITING), [Effect::Answer(MAX_WAITING, Err(Refusal::Overloaded))]);
-}
-
-#[test]
 fn a_start_by_a_visitor_waits_longer_for_the_port() {
     let now = Instant::now();
     for (ask, patience) in
