@@ -1,1 +1,17 @@
+//! Whole-system tests. Each runs the real binary on a machine and an internet made of network
+//! namespaces, and so needs root. `./dev test` provides that, and the guest image.
+#![allow(clippy::unwrap_used)]
 
+mod harness;
+
+mod api;
+mod bad_input;
+mod demo;
+mod egress;
+mod exec;
+mod injection;
+mod isolation;
+mod lifecycle;
+mod main_job;
+mod previews;
+mod roles;

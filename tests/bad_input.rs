@@ -1,0 +1,97 @@
+//! Wrong files, wrong usage and missing programs.
+
+use std::net::TcpListener;
+
+use crate::harness::*;
+
+#[test]
+fn wrong_settings_are_refused_before_anything_starts() {
+    let world = World::new();
+    world.write("bad.toml", "[edge]\n\nhtps = '127.0.0.1:1'");
+    world
+        .cli("up --config bad.toml")
+        .refused("bad.toml:3: unknown key `htps`; the nearest known one is `https`");
+    world.cli("up --config absent.toml").refused("cannot read absent.toml");
+    world.write("bad.toml", "[gateway]\nextra_roots = ['absent.pem']");
+    world.cli("up --config bad.toml").refused("bad.toml:2: expected a file at");
+    assert!(!world.path("state").exists());
+
+    world.write("bad.toml", "[gateway]\nresolvers = ['127.0.0.1']\nextra_roots = ['bad.toml']");
+    world.cli("up --config bad.toml").refused("it holds no certificate");
+    let _taken = TcpListener::bind("127.0.0.1:8443").unwrap();
+    world
+        .cli("up --config porthole.toml")
+        .refused("cannot listen on 127.0.0.1:8443; free that port, or set [edge] https");
+}
+
+#[test]
+fn a_wrong_policy_is_refused_and_the_one_in_force_stays() {
+    let world = World::start();
+    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']");
+    let inject = "[[inject]]\nhosts = ['a.test']\nsecrets = { key = 'k' }";
+    for (rules, fault) in [
+        (
+            "[[allow]]\nhosts = ['https://github.com']",
+            "bad.toml:3: \"https://github.com\" is not a host name: write \"github.com\"",
+        ),
+        ("[[alow]]", "bad.toml:2: unknown key `alow`; the nearest known one is `allow`"),
+        (
+            &format!("{inject}\nplugin = 'apikey'"),
+            "bad.toml:5: plugin `apikey`: there is no such plugin (known: api-key)",
+        ),
+        (
+            &format!("{inject}\nplugin = 'api-key'\nconfig = {{ heder = 'a' }}"),
+            "bad.toml:6: plugin `api-key`: unknown key `heder`; the nearest known one is `header`",
+        ),
+    ] {
+        world.write("bad.toml", &format!("name = 'test'\n{rules}"));
+        world.cli("policy apply bad.toml").refused(fault);
+        world.cli("policy check bad.toml --dir /nowhere").refused(fault);
+    }
+    assert_eq!(agent.curl("http://www.example.test/respond").ok(), "as asked 200");
+    world
+        .cli(concat!(
+            "policy check --dir /nowhere ",
+            env!("CARGO_MANIFEST_DIR"),
+            "/config/examples/agent.toml"
+        ))
+        .ok();
+}
+
+#[test]
+fn wrong_usage_exits_2_and_an_absent_server_1() {
+    let world = World::new();
+    for arguments in [
+        "sandbox create Web",
+        "sandbox create a --driver xen",
+        "url a 0",
+        "url a 80 --ttl 5",
+        "exec a",
+        "nonsense",
+    ] {
+        assert_eq!(world.cli(arguments).status, 2, "{arguments}");
+    }
+    world.cli("sandbox list").refused("start `porthole up`");
+}
+
+#[test]
+fn a_missing_program_is_named_with_the_command_that_installs_it() {
+    let world = World::new();
+    let bin = world.path("bin");
+    std::fs::create_dir(&bin).unwrap();
+    world
+        .porthole("up --config porthole.toml")
+        .env("PATH", &bin)
+        .run()
+        .refused("sudo apt-get install nftables");
+
+    std::os::unix::fs::symlink(shell("command -v nft").ok().trim(), bin.join("nft")).unwrap();
+    let _up = world.porthole("up --config porthole.toml").env("PATH", &bin).in_background();
+    world.cli("status --wait 120s").ok();
+    world.cli("sandbox create a").refused("sudo apt-get install bubblewrap");
+    world.cli("sandbox create a --driver qemu --image /usr").refused("sudo apt-get install qemu-system-x86");
+
+    let doctor = world.porthole("doctor").env("PATH", &bin).run();
+    assert_eq!(doctor.status, 1);
+    assert_contains(&doctor.stdout, "sudo apt-get install bubblewrap");
+}

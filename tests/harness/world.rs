@@ -1,0 +1,151 @@
+//! A running Porthole, with its machine and internet.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use super::{Background, Internet, Outcome, Run, enter_new_machine, eventually, signal};
+
+pub(crate) const PORTHOLE: &str = env!("CARGO_BIN_EXE_porthole");
+
+pub(crate) struct World {
+    pub(crate) internet: Internet,
+    up: Option<Background>,
+    /// Closed to other users, as a folder under /root would be.
+    folder: TempDir,
+}
+
+impl World {
+    pub(crate) fn start() -> Self {
+        Self::with_edge("")
+    }
+
+    /// `settings` continues the table `[edge]`.
+    pub(crate) fn with_edge(settings: &str) -> Self {
+        let mut world = Self::new();
+        world.configure(settings);
+        world.up();
+        world
+    }
+
+    /// With Porthole not started yet.
+    pub(crate) fn new() -> Self {
+        enter_new_machine();
+        let folder = tempfile::Builder::new()
+            .prefix("porthole-test-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir()
+            .unwrap();
+        let world = Self { internet: Internet::start(folder.path()), up: None, folder };
+        world.configure("");
+        world
+    }
+
+    pub(crate) fn configure(&self, edge: &str) {
+        let domain = if edge.contains("domain =") { "" } else { "domain = 'preview.test'" };
+        let resolver = self.internet.resolver.address;
+        let gateway = format!("[gateway]\nresolvers = ['{resolver}']\nextra_roots = ['internet-root.pem']");
+        self.write("porthole.toml", &format!("{gateway}\n[edge]\n{domain}\n{edge}"));
+    }
+
+    pub(crate) fn up(&mut self) {
+        let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
+        let mut up = self.porthole("up --config porthole.toml").stderr(log).in_background();
+        eventually("every role is ready", || {
+            assert!(!up.has_ended(), "porthole up has ended");
+            self.cli("status").status == 0
+        });
+        self.up = Some(up);
+        self.write("root.pem", &self.cli("ca").ok());
+    }
+
+    /// Ends `porthole up` with a signal, and returns its exit status.
+    pub(crate) fn end(&mut self, how: Signal) -> Option<i32> {
+        let mut up = self.up.take().unwrap();
+        signal(up.pid(), how);
+        up.wait()
+    }
+
+    /// `arguments` is split at spaces. Relative paths start at the world's folder.
+    pub(crate) fn porthole(&self, arguments: &str) -> Command {
+        let mut command = Command::new(PORTHOLE);
+        command.args(arguments.split_whitespace()).current_dir(self.folder.path());
+        command
+            .env("PORTHOLE_DIR", self.path("state"))
+            .env_remove("PORTHOLE_URL")
+            .env_remove("RUST_BACKTRACE");
+        command
+    }
+
+    pub(crate) fn cli(&self, arguments: &str) -> Outcome {
+        self.porthole(arguments).run()
+    }
+
+    /// Applies the policy `rules`, under the name `test`.
+    #[track_caller]
+    pub(crate) fn apply(&self, rules: &str) {
+        self.write("policy.toml", &format!("name = 'test'\n{rules}"));
+        self.cli("policy apply policy.toml").ok();
+    }
+
+    #[track_caller]
+    pub(crate) fn set_secret(&self, name: &str, value: &str) {
+        self.porthole(&format!("secret set {name}")).feed(format!("{value}\n").as_bytes()).ok();
+    }
+
+    pub(crate) fn pid_of(&self, role: &str) -> u32 {
+        let status = self.cli("status --json").json();
+        let role = status["roles"].as_array().unwrap().iter().find(|entry| entry["role"] == role).unwrap();
+        role["pid"].as_u64().unwrap().try_into().unwrap()
+    }
+
+    /// Kills a role, and waits for its successor.
+    pub(crate) fn kill(&self, role: &str) {
+        let pid = self.pid_of(role);
+        signal(pid, Signal::KILL);
+        eventually("the role is back", || {
+            let status = self.cli("status --json");
+            status.status == 0 && !status.stdout.contains(&format!("\"pid\":{pid},"))
+        });
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.up = None;
+        if std::thread::panicking() {
+            eprintln!(
+                "--- the log of porthole up\n{}",
+                fs::read_to_string(self.path("log")).unwrap_or_default()
+            );
+        }
+        self.cli("down");
+    }
+}
+
+/// What is left in the kernel of a sandbox: its cgroup, and so its processes, and its slot's mount.
+pub(crate) fn traces_of(id: &str) -> Vec<String> {
+    let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
+    let places = mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>());
+    let traces = places.filter_map(|mount| match mount[2] {
+        "cgroup2" => Some(format!("{}/porthole-{id}", mount[1])).filter(|cgroup| fs::exists(cgroup).unwrap()),
+        _ => mount[1].contains(id).then(|| mount[1].to_owned()),
+    });
+    traces.collect()
+}

@@ -1,0 +1,3 @@
+//! Previews, through outside clients.
+
+mod protocols;
