@@ -1,5 +1,6 @@
 //! What can be declared of previews, and how their host names are formed.
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,8 @@ pub struct PortSettings {
     /// Anyone may visit, and so wake the sandbox, without a token.
     pub public: bool,
     pub host: HostMode,
+    /// Customers' own names that also lead to this port.
+    pub domains: BTreeSet<HostName>,
 }
 
 /// Which name an app is told that it has.

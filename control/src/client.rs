@@ -19,7 +19,7 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use porthole_config::{Name, Secret};
-use porthole_wire::StateDir;
+use porthole_wire::{StateDir, tls};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -54,9 +54,8 @@ impl Client {
             Some("http") => Transport::Plain(builder.build(connector)),
             Some("https") => {
                 connector.enforce_http(false);
-                let tls = HttpsConnectorBuilder::new()
-                    .with_provider_and_native_roots(rustls::crypto::aws_lc_rs::default_provider())
-                    .context("cannot load the system's roots")?;
+                let tls =
+                    HttpsConnectorBuilder::new().with_tls_config(tls::client_config(tls::roots_with(&[])?));
                 Transport::Tls(builder.build(tls.https_only().enable_http1().wrap_connector(connector)))
             }
             _ => bail!("{url:?} is not a URL such as http://127.0.0.1:7070"),

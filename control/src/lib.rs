@@ -4,6 +4,7 @@
 pub mod client;
 pub mod model;
 
+mod acme;
 mod api;
 mod error;
 mod feed;
@@ -33,6 +34,7 @@ pub struct Control {
     state: StateDir,
     api: TcpListener,
     roles: Listener,
+    acme: Option<acme::Client>,
 }
 
 impl Control {
@@ -44,7 +46,8 @@ impl Control {
         })?;
         api.set_nonblocking(true)?;
         let roles = Listener::bind(Role::Control, settings.host.first_uid)?;
-        Ok(Self { settings: settings.clone(), state: state.clone(), api, roles })
+        let acme = settings.acme.as_ref().map(acme::Client::new).transpose()?;
+        Ok(Self { acme, settings: settings.clone(), state: state.clone(), api, roles })
     }
 
     pub async fn run(self, ready: impl FnOnce()) -> Result<()> {
@@ -56,6 +59,9 @@ impl Control {
         let api = axum::serve::ListenerExt::tap_io(tokio::net::TcpListener::from_std(self.api)?, |stream| {
             let _ = stream.set_nodelay(true);
         });
+        if let Some(client) = self.acme {
+            tokio::spawn(acme::keep_renewed(Arc::clone(&service), client));
+        }
         ready();
         tokio::select! {
             ended = axum::serve(api, api::router(Arc::clone(&service))).into_future() => Ok(ended?),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use porthole_config::preview::{HostMode, PortSettings};
 use porthole_config::sandbox::{Driver, Goal, Mount, Spec, Status};
-use porthole_config::{EnvName, Name, Period, Port, SandboxId, Secret};
+use porthole_config::{EnvName, HostName, Name, Period, Port, SandboxId, Secret};
 use porthole_wire::Role;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
@@ -183,6 +183,20 @@ pub struct SigningKey {
 pub struct PortChange {
     pub public: Option<bool>,
     pub host: Option<HostMode>,
+    /// Customers' own names to lead to this port.
+    pub add_domains: Vec<HostName>,
+    pub remove_domains: Vec<HostName>,
+}
+
+/// A name for which a certificate is got by ACME.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct CertificateStatus {
+    pub name: String,
+    /// Absent until the first one has been issued.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub expires_at: Option<Timestamp>,
+    /// Why the last attempt failed. It is tried again, ever less often.
+    pub failure: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

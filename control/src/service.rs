@@ -14,6 +14,7 @@ use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, watch};
 use tokio::time::timeout;
 
+use crate::acme::Renewals;
 use crate::error::Result;
 use crate::feed::Feed;
 use crate::model::Applied;
@@ -28,6 +29,7 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 pub(crate) struct Service {
     pub(crate) settings: Settings,
     pub(crate) plugins: Plugins,
+    pub(crate) renewals: Renewals,
     pub(crate) host_link: HostLink,
     pub(crate) edge: Feed<EdgeChange>,
     pub(crate) gateway: Feed<GatewayChange>,
@@ -56,6 +58,7 @@ impl Service {
                 }
             }),
             endings,
+            renewals: Renewals::default(),
             edge: Feed::new(Role::Edge),
             gateway: Feed::new(Role::Gateway),
             host: Feed::new(Role::Host),

@@ -35,9 +35,12 @@ impl News {
 }
 
 pub(crate) fn edge_snapshot(tx: &Tx<'_>) -> Result<Vec<EdgeChange>> {
+    let certificates =
+        tx.certificates()?.into_iter().map(|(certificate, _)| Ok(EdgeChange::Certificate(certificate)));
     let routes = tx.all_sandboxes()?.into_iter().map(|row| route(tx, &row));
     [Ok(EdgeChange::Authority(tx.authority(Purpose::Previews)?)), token_keys(tx)]
         .into_iter()
+        .chain(certificates)
         .chain(routes)
         .collect()
 }
@@ -73,8 +76,11 @@ pub(crate) fn token_keys(tx: &Tx<'_>) -> Result<EdgeChange> {
 }
 
 pub(crate) fn route(tx: &Tx<'_>, row: &SandboxRow) -> Result<EdgeChange> {
-    let revocations =
-        Revocations { generation: row.token_generation.into(), ids: tx.revoked_tokens(&row.id)? };
+    let revocations = Revocations {
+        generation: row.token_generation.into(),
+        last: row.revoked_at.map(i64::unsigned_abs),
+        ids: tx.revoked_tokens(&row.id)?,
+    };
     Ok(EdgeChange::Route(Route {
         id: row.id.clone(),
         label: row.label.clone(),

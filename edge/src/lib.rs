@@ -6,7 +6,6 @@ mod forward;
 mod gateway;
 mod mint;
 mod preview;
-pub mod tls;
 
 pub use gateway::Gateway;
 pub use mint::Mint;

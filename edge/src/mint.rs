@@ -10,7 +10,7 @@ use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use crate::tls;
+use porthole_wire::tls;
 
 const KEPT: usize = 4096;
 const RENEW_AFTER: Duration = Duration::from_secs(24 * 3600);

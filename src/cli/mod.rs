@@ -60,6 +60,8 @@ enum Command {
     Doctor,
     /// Print the previews' root certificate
     Ca,
+    /// List the certificates that are got by ACME
+    Certificates,
     /// Take a tour of the main job
     Demo(demo::Demo),
     /// Create, show, pause and delete sandboxes
@@ -158,6 +160,7 @@ impl Command {
                 daemon::up(daemon::load_settings(file.config.as_deref())?, &context.state).await?
             }
             Self::Down => system::down(context).await?,
+            Self::Certificates => system::certificates(context).await?,
             Self::Ca => system::ca(context).await?,
             Self::Demo(demo) => demo.run(context.output).await?,
             Self::DemoPage => demo::serve_page().await?,

@@ -4,7 +4,7 @@ use anyhow::{Context as _, Result};
 use clap::Args;
 use http::Method;
 use porthole_config::preview::HostMode;
-use porthole_config::{Name, Period, Port};
+use porthole_config::{HostName, Name, Period, Port};
 use porthole_control::model::{Link, Named, NewToken, PortChange, Preview, Token};
 use porthole_wire::token::{Claims, PARAMETER};
 
@@ -94,13 +94,23 @@ pub(super) struct PortArgs {
     /// The name that the app is told it has: localhost or public
     #[arg(long, value_name = "MODE", value_parser = as_in_json::<HostMode>)]
     host: Option<HostMode>,
+    /// Lead a customer's own name to this port
+    #[arg(long = "domain", value_name = "NAME")]
+    add_domains: Vec<HostName>,
+    /// Take such a name away
+    #[arg(long = "remove-domain", value_name = "NAME")]
+    remove_domains: Vec<HostName>,
 }
 
 impl PortArgs {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let (client, path) = (context.client()?, format!("/v1/sandboxes/{}/ports/{}", self.name, self.port));
-        let change =
-            PortChange { public: (self.public || self.private).then_some(self.public), host: self.host };
+        let change = PortChange {
+            public: (self.public || self.private).then_some(self.public),
+            host: self.host,
+            add_domains: self.add_domains,
+            remove_domains: self.remove_domains,
+        };
         if change == PortChange::default() {
             return context.output.show(&client.call(Method::GET, &path).await?, details);
         }
@@ -111,5 +121,11 @@ impl PortArgs {
 fn details(Preview { url, settings, .. }: &Preview) -> String {
     let access = if settings.public { "public" } else { "private" };
     let host = if settings.host == HostMode::Public { "public" } else { "localhost" };
-    table([["url", url], ["access", access], ["host", host]].map(|row| row.map(String::from)))
+    let domains = settings.domains.iter().map(|domain| ["domain", domain.as_str()]);
+    table(
+        [["url", url], ["access", access], ["host", host]]
+            .into_iter()
+            .chain(domains)
+            .map(|row| row.map(String::from)),
+    )
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use http::Method;
 use porthole_config::Period;
-use porthole_control::model::{RootCertificate, SigningKey, SystemStatus};
+use porthole_control::model::{CertificateStatus, RootCertificate, SigningKey, SystemStatus};
 use serde_json::json;
 
 use super::Context;
@@ -63,6 +63,15 @@ pub(super) async fn down(context: &Context) -> Result<()> {
 pub(super) async fn ca(context: &Context) -> Result<()> {
     let root: RootCertificate = context.client()?.call(Method::GET, "/v1/ca").await?;
     context.output.show(&root, |root| root.pem.clone())
+}
+
+pub(super) async fn certificates(context: &Context) -> Result<()> {
+    let certificates: Vec<CertificateStatus> =
+        context.client()?.call(Method::GET, "/v1/certificates").await?;
+    let rows = certificates
+        .iter()
+        .map(|status| [status.name.clone(), or_dash(status.expires_at), or_dash(status.failure.as_ref())]);
+    context.output.show(&certificates, |_| headed(["NAME", "EXPIRES", "FAILURE"], rows))
 }
 
 #[derive(Subcommand)]

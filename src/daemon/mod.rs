@@ -1,5 +1,6 @@
 //! Running Porthole: one role in this process, or all four under a supervisor.
 
+mod copies;
 mod privilege;
 mod role;
 mod state;

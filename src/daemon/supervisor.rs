@@ -12,6 +12,7 @@ use tokio::process::Command;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
+use super::copies::Copies;
 use super::state;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -31,7 +32,9 @@ impl Supervisor {
     /// The state folder has been entered.
     pub(crate) fn start(state: &StateDir, settings: &Settings) -> Result<Self> {
         let lock = state::lock("up")?;
-        let settings = serde_json::to_string(settings)? + "\n";
+        let mut settings = settings.clone();
+        let copies = Copies::make(state, &mut settings)?;
+        let settings = serde_json::to_string(&settings)? + "\n";
         let (first_start, first_starts) = mpsc::channel(Role::ALL.len());
         let (stopping, mut keepers) = (watch::Sender::new(false), JoinSet::new());
         for role in Role::ALL {
@@ -39,6 +42,7 @@ impl Supervisor {
             keepers
                 .spawn(Keeper { role, state, settings, first_start, stopping: stopping.subscribe() }.keep());
         }
+        tokio::spawn(copies.keep_current());
         Ok(Self { keepers, first_starts, stopping, _lock: lock })
     }
 

@@ -32,7 +32,7 @@ impl Visitor {
     pub(super) fn new(edge: SocketAddr, root: &str, url: &str) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(root.as_bytes())?)?;
-        Ok(Self { edge, tls: Arc::new(porthole_edge::tls::client_config(roots)).into(), url: url.parse()? })
+        Ok(Self { edge, tls: Arc::new(porthole_wire::tls::client_config(roots)).into(), url: url.parse()? })
     }
 
     pub(super) async fn get(&self, token: Option<&str>) -> Result<Seen> {

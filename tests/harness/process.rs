@@ -134,3 +134,8 @@ pub(crate) fn process_status(pid: u32, field: &str) -> Option<String> {
 pub(crate) fn shell(script: &str) -> Outcome {
     Command::new("sh").args(["-ec", script]).run()
 }
+
+/// The folder of the clients and apps that `./dev test` installs.
+pub(crate) fn tools() -> String {
+    std::env::var("PORTHOLE_TEST_TOOLS").expect("this test needs the tools that ./dev test installs")
+}

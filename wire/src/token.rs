@@ -27,9 +27,19 @@ pub struct Claims {
     pub expires: u64,
     #[serde(rename = "jti")]
     pub id: String,
-    /// How often the sandbox's tokens had been revoked when this one was made.
+    #[serde(flatten)]
+    pub age: Age,
+}
+
+/// What tells whether a token was made before its sandbox's tokens were revoked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Age {
+    /// How often they had been revoked by then. Porthole's own tokens say this.
     #[serde(rename = "gen")]
-    pub generation: u64,
+    Generation(u64),
+    /// A platform's tokens have only its clock.
+    #[serde(rename = "iat")]
+    IssuedAt(u64),
 }
 
 /// Which of a sandbox's tokens have been ended early.
@@ -37,13 +47,18 @@ pub struct Claims {
 pub struct Revocations {
     /// How often all of them were.
     pub generation: u64,
+    /// When they last were, in seconds since the Unix epoch.
+    pub last: Option<u64>,
     /// Single tokens, since then.
     pub ids: BTreeSet<String>,
 }
 
 impl Revocations {
     pub fn end(&self, claims: &Claims) -> bool {
-        claims.generation < self.generation || self.ids.contains(&claims.id)
+        match claims.age {
+            Age::Generation(generation) => generation < self.generation || self.ids.contains(&claims.id),
+            Age::IssuedAt(time) => self.last.is_some_and(|last| time <= last),
+        }
     }
 }
 
@@ -110,11 +125,7 @@ pub struct Verifier {
 
 impl Verifier {
     pub fn new(keys: &[PublicKey]) -> Result<Self, BadKey> {
-        let mut validation = Validation::new(Algorithm::EdDSA);
-        validation.leeway = 0;
-        validation.validate_nbf = true;
-        validation.set_audience(&[AUDIENCE]);
-        validation.set_required_spec_claims(&["aud", "exp"]);
+        let validation = strict(Validation::new(Algorithm::EdDSA), AUDIENCE);
         let keys =
             keys.iter().map(|key| Some((key.id.clone(), DecodingKey::from_ed_components(&key.x).ok()?)));
         Ok(Self { keys: keys.collect::<Option<_>>().ok_or(BadKey)?, validation })
@@ -123,11 +134,22 @@ impl Verifier {
     pub fn verify(&self, token: &str) -> Result<Claims, Rejection> {
         let header = jsonwebtoken::decode_header(token).map_err(|_| Rejection::Invalid)?;
         let key = header.kid.and_then(|id| self.keys.get(&id)).ok_or(Rejection::Invalid)?;
-        match jsonwebtoken::decode(token, key, &self.validation) {
-            Ok(verified) => Ok(verified.claims),
-            Err(error) if *error.kind() == ErrorKind::ExpiredSignature => Err(Rejection::Expired),
-            Err(_) => Err(Rejection::Invalid),
-        }
+        Ok(jsonwebtoken::decode(token, key, &self.validation)?.claims)
+    }
+}
+
+/// The library's defaults allow a minute of leeway, ignore `nbf`, and pass a token that has no audience.
+pub fn strict(mut validation: Validation, audience: &str) -> Validation {
+    validation.leeway = 0;
+    validation.validate_nbf = true;
+    validation.set_audience(&[audience]);
+    validation.set_required_spec_claims(&["aud", "exp"]);
+    validation
+}
+
+impl From<jsonwebtoken::errors::Error> for Rejection {
+    fn from(error: jsonwebtoken::errors::Error) -> Self {
+        if *error.kind() == ErrorKind::ExpiredSignature { Self::Expired } else { Self::Invalid }
     }
 }
 
@@ -149,7 +171,7 @@ mod tests {
             ports: vec![Port::HTTP],
             expires: jsonwebtoken::get_current_timestamp().saturating_add_signed(lifetime),
             id: "one".into(),
-            generation: 0,
+            age: Age::Generation(0),
         }
     }
 

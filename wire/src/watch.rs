@@ -43,6 +43,25 @@ pub enum EdgeChange {
     TokenKeys(Vec<PublicKey>),
     Route(Route),
     SandboxDeleted(SandboxId),
+    Certificate(Certificate),
+    CertificateDropped {
+        name: String,
+    },
+    /// What to answer to ACME's HTTP-01 challenge with this token; `None` when it is over.
+    Challenge {
+        token: String,
+        answer: Option<String>,
+    },
+}
+
+/// A certificate that control got by ACME. Chain and key are PEM.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Certificate {
+    /// A host name, or a wildcard.
+    pub name: String,
+    pub chain: String,
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    pub key: Secret,
 }
 
 /// How previews find a sandbox.

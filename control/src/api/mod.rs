@@ -60,6 +60,7 @@ fn routes() -> (Router<Arc<Service>>, utoipa::openapi::OpenApi) {
     let (routes, mut description) = OpenApiRouter::with_openapi(Description::openapi())
         .routes(routes!(system::get_status))
         .routes(routes!(system::get_root_certificate))
+        .routes(routes!(system::list_certificates))
         .routes(routes!(system::list_signing_keys, system::rotate_signing_key))
         .routes(routes!(sandboxes::list_sandboxes, sandboxes::create_sandbox))
         .routes(routes!(sandboxes::get_sandbox, sandboxes::change_sandbox, sandboxes::delete_sandbox))

@@ -9,8 +9,8 @@ use axum::extract::{Path, State};
 use http::StatusCode;
 use jiff::Timestamp;
 use porthole_config::preview::{self, PortSettings};
-use porthole_config::{Period, Port, ScopedName, settings};
-use porthole_wire::token::{Claims, PARAMETER};
+use porthole_config::{HostName, Period, Port, ScopedName, settings};
+use porthole_wire::token::{Age, Claims, PARAMETER};
 
 use super::Shared;
 use super::extract::{Body, Subject};
@@ -55,7 +55,7 @@ pub(super) async fn create_token(
             ports,
             expires: expires.unsigned_abs(),
             id,
-            generation: row.token_generation.into(),
+            age: Age::Generation(row.token_generation.into()),
         };
         Ok((row.label, signer.sign(&claims).map_err(anyhow::Error::new)?, claims.id))
     });
@@ -84,9 +84,19 @@ pub(super) async fn list_tokens(State(service): Shared, Subject(name): Subject) 
 pub(super) async fn revoke_tokens(State(service): Shared, Subject(name): Subject) -> Result<Applied<Named>> {
     let revoked = reroute(&service, name.clone(), |tx, row| {
         row.token_generation += 1;
+        row.revoked_at = Some(Timestamp::now().as_second());
         tx.forget_tokens(&row.id)
     });
-    Ok(revoked.await?.with(Named { name: name.name }))
+    let revoked = revoked.await?;
+    if !service.settings.edge.issuers.is_empty() {
+        // A platform's tokens tell only the second of their making: the next must fall in a later one.
+        tokio::time::sleep(
+            Duration::from_secs(1)
+                - Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into()),
+        )
+        .await;
+    }
+    Ok(revoked.with(Named { name: name.name }))
 }
 
 /// End one token, and cut its connections.
@@ -133,14 +143,20 @@ pub(super) async fn change_port(
 ) -> Result<Applied<Preview>> {
     let port = port.parse()?;
     check_port(port)?;
+    change.add_domains.iter().try_for_each(|domain| check_domain(domain, &service.settings.edge))?;
     let changed = reroute(&service, name, move |_, row| {
         let settings = row.ports.entry(port).or_default();
         settings.public = change.public.unwrap_or(settings.public);
         settings.host = change.host.unwrap_or(settings.host);
+        if let Some(unknown) = change.remove_domains.iter().find(|domain| !settings.domains.remove(*domain)) {
+            return Err(Error::NotFound(format!("{unknown} does not lead to this port")));
+        }
+        settings.domains.extend(change.add_domains);
         row.ports.retain(|_, settings| *settings != PortSettings::default());
         Ok(())
     });
     let changed = changed.await?;
+    service.renewals.look_again();
     let preview = show(&service, &changed.result, port);
     Ok(changed.with(preview))
 }
@@ -164,6 +180,16 @@ async fn reroute(
 fn check_port(port: Port) -> Result<()> {
     if port.get() == porthole_guest::PORT {
         return Err(Error::Invalid(format!("port {port} belongs to the guest's helper, and has no preview")));
+    }
+    Ok(())
+}
+
+fn check_domain(domain: &HostName, edge: &settings::Edge) -> Result<()> {
+    if domain.parents().chain([domain.as_str()]).any(|name| name == edge.domain.as_str()) {
+        return Err(Error::Invalid(format!(
+            "{domain} lies under {}, whose names belong to previews",
+            edge.domain
+        )));
     }
     Ok(())
 }

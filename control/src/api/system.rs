@@ -6,9 +6,9 @@ use porthole_wire::Role;
 
 use super::Shared;
 use crate::error::{Error, Result};
-use crate::model::{Applied, RoleStatus, RootCertificate, SigningKey, SystemStatus};
+use crate::model::{Applied, CertificateStatus, RoleStatus, RootCertificate, SigningKey, SystemStatus};
 use crate::store::Purpose;
-use crate::views;
+use crate::{acme, views};
 
 /// Which roles are running and up to date.
 #[utoipa::path(get, path = "/v1/status", tag = "system", responses((status = 200, body = SystemStatus), Error))]
@@ -23,6 +23,13 @@ pub(super) async fn get_status(State(service): Shared) -> Json<SystemStatus> {
 pub(super) async fn get_root_certificate(State(service): Shared) -> Result<Json<RootCertificate>> {
     let authority = service.transact(|tx| tx.authority(Purpose::Previews)).await?;
     Ok(Json(RootCertificate { pem: authority.certificate }))
+}
+
+/// The certificates that are got by ACME.
+#[utoipa::path(get, path = "/v1/certificates", tag = "system",
+    responses((status = 200, body = Vec<CertificateStatus>), Error))]
+pub(super) async fn list_certificates(State(service): Shared) -> Result<Json<Vec<CertificateStatus>>> {
+    acme::statuses(&service).await.map(Json)
 }
 
 /// The keys by which preview tokens are verified.

@@ -1,5 +1,6 @@
 //! The store: SQLite, reached only through transactions.
 
+mod certificates;
 mod columns;
 mod keys;
 mod policies;

@@ -23,6 +23,7 @@ pub(crate) struct SandboxRow {
     pub(crate) policy: Option<Name>,
     pub(crate) placeholder_seed: String,
     pub(crate) token_generation: u32,
+    pub(crate) revoked_at: Option<i64>,
     pub(crate) created_at: Timestamp,
     pub(crate) spec: Spec,
     pub(crate) labels: Labels,
@@ -37,6 +38,7 @@ impl SandboxRow {
             label: format!("{}-{}", name.name, random::text::<10>()),
             placeholder_seed: random::text::<26>(),
             token_generation: 0,
+            revoked_at: None,
             created_at: Timestamp::now(),
             ports: BTreeMap::new(),
             status: Status::default(),
@@ -74,7 +76,17 @@ impl Tx<'_> {
         if let Some(policy) = &row.policy {
             self.policy(&row.name.sibling(policy))?;
         }
-        let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ? WHERE id = ?";
+        self.write("DELETE FROM domains WHERE sandbox = ?", [row.id.as_str()])?;
+        for domain in row.ports.values().flat_map(|settings| &settings.domains) {
+            if !self.write(
+                "INSERT OR IGNORE INTO domains (name, sandbox) VALUES (?, ?)",
+                [domain.as_str(), row.id.as_str()],
+            )? {
+                return Err(Error::Conflict(format!("{domain} already leads to another port or sandbox")));
+            }
+        }
+        let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ?, revoked_at = ?
+                   WHERE id = ?";
         let policy = row.policy.as_ref().map(Name::as_str);
         self.write(
             sql,
@@ -84,6 +96,7 @@ impl Tx<'_> {
                 Json(&row.labels),
                 Json(&row.ports),
                 row.token_generation,
+                row.revoked_at,
                 row.id.as_str(),
             ),
         )
@@ -138,6 +151,7 @@ fn read(row: &Row<'_>) -> Result<SandboxRow> {
         policy: row.get::<_, Option<_>>("policy")?.map(|Checked(name)| name),
         placeholder_seed: row.get("placeholder_seed")?,
         token_generation: row.get("token_generation")?,
+        revoked_at: row.get("revoked_at")?,
         created_at: time(row, "created_at")?,
         spec: json(row, "spec")?,
         labels: json(row, "labels")?,

@@ -12,7 +12,7 @@ use http_body_util::{BodyExt, Empty, Full};
 
 pub(crate) use self::inbound::{Inbound, relay};
 pub(crate) use self::pool::{Pool, Protocol, Unanswered, Upstream};
-pub(crate) use self::serve::{accept, serve, sniff_protocol};
+pub(crate) use self::serve::{HEAD_TIMEOUT, MAX_STREAMS, accept, serve, sniff_protocol};
 pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;

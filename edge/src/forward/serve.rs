@@ -17,8 +17,8 @@ use tokio::net::{TcpListener, TcpStream};
 use super::{Body, BoxError, MAX_HEAD_BYTES, Protocol};
 
 /// For a request's head to arrive, and so also for how long an HTTP/1 connection may idle.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
-const MAX_STREAMS: u32 = 256;
+pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
+pub(crate) const MAX_STREAMS: u32 = 256;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Waits out errors, such as a lack of descriptors, since each of them passes.

@@ -4,15 +4,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig};
 use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::{Resolver, TokioResolver};
 use porthole_config::{HostName, address, settings};
-use rustls::RootCertStore;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -21,7 +19,7 @@ use tokio_rustls::client::TlsStream;
 use super::sandbox::{Flow, Permit, Purpose, Sandbox};
 use crate::failure::{Code, Failure};
 use crate::forward::Socket;
-use crate::tls;
+use porthole_wire::tls;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES_TRIED: usize = 4;
@@ -33,7 +31,7 @@ pub(super) struct Internet {
 
 impl Internet {
     pub(super) fn new(settings: &settings::Gateway) -> Result<Self> {
-        let mut tls = tls::client_config(roots(settings)?);
+        let mut tls = tls::client_config(tls::roots_with(&settings.extra_roots)?);
         tls.alpn_protocols = vec![b"http/1.1".to_vec()];
         Ok(Self { resolver: resolver(settings)?, tls: Arc::new(tls).into() })
     }
@@ -96,20 +94,6 @@ impl Internet {
 /// Services on this machine are private even where its address is not.
 fn own_addresses() -> std::io::Result<Vec<IpAddr>> {
     Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
-}
-
-fn roots(settings: &settings::Gateway) -> Result<RootCertStore> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    for path in &settings.extra_roots {
-        let mut add = || {
-            let certificates = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;
-            ensure!(!certificates.is_empty(), "it holds no certificate in PEM");
-            Ok(certificates.into_iter().try_for_each(|certificate| roots.add(certificate))?)
-        };
-        add().with_context(|| format!("cannot use {} of [gateway] extra_roots", path.display()))?;
-    }
-    Ok(roots)
 }
 
 fn resolver(settings: &settings::Gateway) -> Result<TokioResolver> {

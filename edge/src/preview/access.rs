@@ -99,14 +99,14 @@ fn without_token(url: &str) -> Option<(String, String)> {
     Some((token, if rest.is_empty() { start.to_owned() } else { format!("{start}?{}", rest.join("&")) }))
 }
 
-pub(super) fn check(
+pub(super) async fn check(
     shared: &Shared,
     site: &Site<'_>,
     credential: Option<&Credential>,
     head: &Parts,
 ) -> Result<Grant, Failure> {
     let grant = |door, claims| Grant { door, pass: Arc::new(Pass { port: site.port, claims }) };
-    match check_token(shared, site, credential, head) {
+    match check_token(shared, site, credential, head).await {
         Ok((door, claims)) => Ok(grant(door, Some(claims))),
         Err(failure) => match shared.directory.by_label(&site.label) {
             Some(door) if is_public(&door.route(), site.port) => Ok(grant(door, None)),
@@ -116,7 +116,7 @@ pub(super) fn check(
 }
 
 /// Nothing about a sandbox shows until the token has been verified.
-fn check_token(
+async fn check_token(
     shared: &Shared,
     site: &Site<'_>,
     credential: Option<&Credential>,
@@ -126,7 +126,11 @@ fn check_token(
     let verifier = shared.directory.verifier()?;
     let credential = credential
         .ok_or(Code::TokenMissing.because("Open it with its link, or send a token in X-Porthole-Token."))?;
-    let claims = verifier.verify(&credential.token).map_err(|rejection| match rejection {
+    let verified = match verifier.verify(&credential.token) {
+        Err(Rejection::Invalid) => shared.issuers.verify(&credential.token).await?,
+        verified => verified,
+    };
+    let claims = verified.map_err(|rejection| match rejection {
         Rejection::Invalid => Code::TokenInvalid.because(INVALID),
         Rejection::Expired => Code::TokenExpired.because("Ask for a new one."),
     })?;

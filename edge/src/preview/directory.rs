@@ -5,13 +5,13 @@ use std::error::Error;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
-use porthole_config::SandboxId;
+use porthole_config::{HostName, Port, SandboxId};
 use porthole_wire::Notice;
 use porthole_wire::channel::Sender;
 use porthole_wire::token::Verifier;
 use porthole_wire::watch::{EdgeChange, Follower, Report, Route, Update};
 
-use super::certificates::Certificates;
+use super::certificates::{Certificates, Kept};
 use super::door::Door;
 use crate::failure::{Code, Failure};
 
@@ -22,6 +22,7 @@ pub(super) struct Directory {
     verifier: ArcSwapOption<Verifier>,
     by_id: papaya::HashMap<SandboxId, Arc<Door>>,
     by_label: papaya::HashMap<String, Arc<Door>>,
+    by_domain: papaya::HashMap<HostName, (Port, String)>,
 }
 
 impl Directory {
@@ -38,6 +39,11 @@ impl Directory {
 
     pub(super) fn by_label(&self, label: &str) -> Option<Arc<Door>> {
         self.by_label.pin().get(label).cloned()
+    }
+
+    /// The port and label that a customer's name leads to.
+    pub(super) fn by_domain(&self, name: &str) -> Option<(Port, String)> {
+        self.by_domain.pin().get(name).cloned()
     }
 
     pub(super) fn heed(&self, notice: Notice) {
@@ -57,8 +63,14 @@ impl Directory {
     }
 
     fn learn(&self, route: Route) {
+        for (port, domain) in domains(&route) {
+            self.by_domain.pin().insert(domain.clone(), (port, route.label.clone()));
+        }
         match self.by_id(&route.id) {
-            Some(door) => door.reroute(route),
+            Some(door) => {
+                self.release_domains(&door.route(), |old| !domains(&route).any(|(_, kept)| kept == old));
+                door.reroute(route);
+            }
             None => {
                 let (id, label, door) = (route.id.clone(), route.label.clone(), Arc::new(Door::new(route)));
                 self.by_id.pin().insert(id, Arc::clone(&door));
@@ -70,15 +82,28 @@ impl Directory {
     fn forget(&self, id: &SandboxId) {
         if let Some(door) = self.by_id.pin().remove(id) {
             self.by_label.pin().remove(&door.route().label);
+            self.release_domains(&door.route(), |_| true);
             door.cut_all();
         }
     }
+
+    /// Within a snapshot, another sandbox may already have taken one of them over.
+    fn release_domains(&self, route: &Route, is_released: impl Fn(&HostName) -> bool) {
+        for (_, domain) in domains(route).filter(|(_, domain)| is_released(domain)) {
+            let _ = self.by_domain.pin().remove_if(domain, |_, (_, label)| *label == route.label);
+        }
+    }
+}
+
+fn domains(route: &Route) -> impl Iterator<Item = (Port, &HostName)> {
+    route.ports.iter().flat_map(|(port, settings)| settings.domains.iter().map(|domain| (*port, domain)))
 }
 
 /// The one writer of the directory.
 pub(super) struct Updater {
     pub(super) directory: Arc<Directory>,
     pub(super) certificates: Arc<Certificates>,
+    pub(super) kept: Kept,
 }
 
 impl Follower for Updater {
@@ -91,9 +116,20 @@ impl Follower for Updater {
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         let directory = &self.directory;
         let (mut routed, mut verifier) = (HashSet::new(), None);
+        let is_certificate =
+            |change: &_| matches!(change, EdgeChange::Certificate(_) | EdgeChange::CertificateDropped { .. });
+        let changes_certificates = update.is_snapshot || update.changes.iter().any(is_certificate);
+        if update.is_snapshot {
+            self.kept = Kept::default();
+        }
         for change in update.changes {
             match change {
-                EdgeChange::Authority(authority) => self.certificates.set_authority(authority),
+                EdgeChange::Authority(authority) => self.kept.authority = Some(authority),
+                EdgeChange::Certificate(certificate) => {
+                    _ = self.kept.issued.insert(certificate.name.clone(), certificate)
+                }
+                EdgeChange::CertificateDropped { name } => _ = self.kept.issued.remove(&name),
+                EdgeChange::Challenge { token, answer } => self.certificates.set_challenge(token, answer),
                 EdgeChange::TokenKeys(keys) => verifier = Some(Arc::new(Verifier::new(&keys)?)),
                 EdgeChange::Route(route) => {
                     routed.insert(route.id.clone());
@@ -109,6 +145,9 @@ impl Follower for Updater {
                 .keys()
                 .filter(|id| !routed.contains(*id))
                 .for_each(|id| directory.forget(id));
+        }
+        if changes_certificates {
+            self.certificates.adopt(&self.kept);
         }
         if verifier.is_some() {
             directory.verifier.store(verifier);

@@ -20,11 +20,15 @@ const FRAMED_COOKIE_SECONDS: u64 = 7 * 86_400;
 
 pub(super) async fn answer(shared: Arc<Shared>, client: Client, request: Request<Body>) -> Response<Body> {
     let wants_page = Fetch(request.headers()).is_navigation();
-    match serve(&shared, client, request).await {
+    let announcement = shared.alt_svc.clone().filter(|_| client.is_https);
+    let client = client.behind(&shared.settings.trusted_proxies, request.headers());
+    let mut response = match serve(&shared, client, request).await {
         Ok(response) => response,
         Err(failure) if wants_page => shared.pages.show(&failure),
         Err(failure) => failure.as_problem(),
-    }
+    };
+    response.headers_mut().extend(announcement.map(|announcement| (header::ALT_SVC, announcement)));
+    response
 }
 
 /// The phases of a request: name, preflight, check, session, forward.
@@ -32,9 +36,15 @@ async fn serve(shared: &Shared, client: Client, request: Request<Body>) -> Resul
     let mut inbound = Inbound::new(request)?;
     let Inbound { head, authority, .. } = &mut inbound;
 
-    let site = Site::named(authority, client.is_https, &shared.settings)
-        .ok_or(Code::SandboxNotFound.because("This is not the address of a preview."))?;
-    if !site.is_https && !shared.settings.domain.is_localhost() {
+    if let Some(answer) = shared.certificates.challenge_at(head.uri.path()) {
+        return Ok(Response::new(forward::full(answer)));
+    }
+    let Some(site) = Site::named(authority, client.is_https, shared) else {
+        // Until control has been heard from, it may be a customer's name.
+        shared.directory.verifier()?;
+        return Err(Code::SandboxNotFound.because("This is not the address of a preview."));
+    };
+    if !site.is_https && (site.is_custom || !shared.settings.domain.is_localhost()) {
         let origin = preview::origin(true, authority.host(), shared.settings.https_port());
         return Ok(session::redirect(StatusCode::PERMANENT_REDIRECT, &format!("{origin}{}", head.uri)));
     }
@@ -44,7 +54,12 @@ async fn serve(shared: &Shared, client: Client, request: Request<Body>) -> Resul
 
     let mut cookies = cookies::take_own(&mut head.headers);
     let credential = access::take_credential(head, &shared.token_headers, cookies.session.take());
-    let grant = access::check(shared, &site, credential.as_ref(), head)?;
+    let grant = match access::check(shared, &site, credential.as_ref(), head).await {
+        Ok(grant) => grant,
+        Err(failure) => {
+            return session::log_in(shared, &site, head, credential.as_ref(), &failure).ok_or(failure);
+        }
+    };
 
     let used = credential.as_ref().zip(grant.pass().claims.as_ref());
     if let Some(opened) =

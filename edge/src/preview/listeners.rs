@@ -12,11 +12,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::certificates::Certificates;
 use super::visit::Client;
-use super::{Shared, handler};
+use super::{Shared, handler, http3, proxy_protocol};
 use crate::forward::{self, Protocol};
-use crate::tls;
+use porthole_wire::tls;
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(15);
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(120);
@@ -25,15 +24,29 @@ const BACKLOG: i32 = 4096;
 pub(super) struct Listeners {
     https: net::TcpListener,
     http: net::TcpListener,
+    quic: Option<net::UdpSocket>,
 }
 
 impl Listeners {
     pub(super) fn bind(settings: &settings::Edge) -> Result<Self> {
-        Ok(Self { https: bind(settings.https, "https")?, http: bind(settings.http, "http")? })
+        let (https, http) = (bind(settings.https, "https")?, bind(settings.http, "http")?);
+        let quic = settings.http3.then(|| net::UdpSocket::bind(settings.https.0)).transpose().with_context(
+            || {
+                format!(
+                    "cannot listen on {} over UDP; free that port, or set [edge] http3 = false",
+                    settings.https
+                )
+            },
+        )?;
+        Ok(Self { https, http, quic })
     }
 
-    pub(super) fn serve(self, shared: &Arc<Shared>, certificates: Arc<Certificates>) -> Result<()> {
-        let tls = TlsAcceptor::from(Arc::new(tls::server_config(certificates)));
+    pub(super) fn serve(self, shared: &Arc<Shared>) -> Result<()> {
+        let config = tls::server_config(Arc::clone(&shared.certificates) as _);
+        if let Some(socket) = self.quic {
+            tokio::spawn(http3::serve(http3::endpoint(socket, config.clone())?, Arc::clone(shared)));
+        }
+        let tls = TlsAcceptor::from(Arc::new(config));
         tokio::spawn(accept(TcpListener::from_std(self.https)?, Arc::clone(shared), Some(tls)));
         tokio::spawn(accept(TcpListener::from_std(self.http)?, Arc::clone(shared), None));
         Ok(())
@@ -60,12 +73,20 @@ async fn accept(listener: TcpListener, shared: Arc<Shared>, tls: Option<TlsAccep
 }
 
 async fn open(
-    stream: TcpStream,
+    mut stream: TcpStream,
     peer: SocketAddr,
     shared: Arc<Shared>,
     tls: Option<TlsAcceptor>,
 ) -> Option<()> {
-    let client = Client { address: peer.ip().to_canonical(), is_https: tls.is_some() };
+    let mut address = peer.ip().to_canonical();
+    if shared.settings.proxy_protocol_from.iter().any(|balancer| balancer.contains(address)) {
+        address = timeout(OPENING_TIMEOUT, proxy_protocol::read_source(&mut stream))
+            .await
+            .ok()?
+            .ok()?
+            .unwrap_or(address);
+    }
+    let client = Client { address, is_https: tls.is_some() };
     match tls {
         Some(tls) => {
             let stream = timeout(OPENING_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;

@@ -6,8 +6,11 @@ mod cookies;
 mod directory;
 mod door;
 mod handler;
+mod http3;
+mod issuers;
 mod listeners;
 mod pages;
+mod proxy_protocol;
 mod session;
 mod to_guest;
 mod to_visitor;
@@ -16,19 +19,22 @@ mod visit;
 use std::sync::Arc;
 
 use anyhow::Result;
-use http::HeaderName;
+use http::{HeaderName, HeaderValue};
 use porthole_config::settings::{self, Settings};
 use porthole_wire::{HostLink, Role, StateDir, watch};
 
-use self::certificates::Certificates;
-use self::directory::Directory;
+use self::certificates::{Certificates, Kept};
+use self::directory::{Directory, Updater};
+use self::issuers::Issuers;
 use self::listeners::Listeners;
 use self::pages::Pages;
 
 pub struct Edge {
     settings: settings::Edge,
     listeners: Listeners,
+    directory: Arc<Directory>,
     certificates: Arc<Certificates>,
+    issuers: Issuers,
     pages: Pages,
 }
 
@@ -36,38 +42,59 @@ pub struct Edge {
 struct Shared {
     settings: settings::Edge,
     token_headers: Vec<HeaderName>,
+    alt_svc: Option<HeaderValue>,
     directory: Arc<Directory>,
-    host: HostLink,
+    certificates: Arc<Certificates>,
+    issuers: Issuers,
     pages: Pages,
+    host: HostLink,
 }
 
 impl Edge {
     /// Binds the ports and reads the operator's files, while the process is still allowed to.
     pub fn prepare(settings: &Settings, state: &StateDir) -> Result<Self> {
-        let settings = settings.edge.clone();
+        let (edge, directory) = (&settings.edge, Arc::new(Directory::default()));
         Ok(Self {
-            listeners: Listeners::bind(&settings)?,
-            certificates: Arc::new(Certificates::open(&settings, state.of(Role::Edge))),
-            pages: Pages::load(&settings)?,
-            settings,
+            settings: edge.clone(),
+            listeners: Listeners::bind(edge)?,
+            certificates: Arc::new(Certificates::open(edge, Arc::clone(&directory), state.of(Role::Edge))?),
+            issuers: Issuers::new(settings)?,
+            pages: Pages::load(edge)?,
+            directory,
         })
     }
 
     pub async fn run(self, ready: impl FnOnce()) -> Result<()> {
-        let Self { settings, listeners, certificates, pages } = self;
-        let directory = Arc::new(Directory::default());
+        let Self { settings, listeners, directory, certificates, issuers, pages } = self;
         let host = HostLink::spawn({
             let directory = Arc::clone(&directory);
             move |notice| directory.heed(notice)
         });
+        certificates.recall();
+        tokio::spawn(Arc::clone(&certificates).watch_files());
+        issuers.keep_fresh();
+
         let further = settings.token_headers.iter().map(|name| name.as_str());
         let token_headers =
             ["x-porthole-token"].into_iter().chain(further).map(str::parse).collect::<Result<_, _>>()?;
-
-        let updater =
-            directory::Updater { directory: Arc::clone(&directory), certificates: Arc::clone(&certificates) };
-        listeners
-            .serve(&Arc::new(Shared { settings, token_headers, directory, host, pages }), certificates)?;
+        let alt_svc = settings
+            .http3
+            .then(|| visit::header_value(format!("h3=\":{}\"; ma=86400", settings.https_port())));
+        let updater = Updater {
+            directory: Arc::clone(&directory),
+            certificates: Arc::clone(&certificates),
+            kept: Kept::default(),
+        };
+        listeners.serve(&Arc::new(Shared {
+            settings,
+            token_headers,
+            alt_svc,
+            directory,
+            certificates,
+            issuers,
+            pages,
+            host,
+        }))?;
         watch::follow(updater, ready).await
     }
 }

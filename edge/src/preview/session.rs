@@ -15,6 +15,7 @@ use porthole_wire::token::{Claims, PARAMETER};
 use super::access::{Carrier, Credential};
 use super::visit::{Fetch, Site, header_value};
 use super::{Shared, cookies};
+use crate::failure::{Code, Failure};
 use crate::forward::{self, Body};
 
 /// The edge answers this path itself when it comes with a token in its query. With no `to` it only
@@ -36,7 +37,9 @@ pub(super) fn open(
         _ if fetch.is_navigation() => Journey { start: site.port, target: Some(head.uri.to_string()) },
         _ => return None,
     };
-    let mut response = match journey.next_stop(site, &credential.token, &claims.ports) {
+    // A customer's name is another site, to which the other ports' cookies would not be sent.
+    let ports = if site.is_custom { &[][..] } else { &claims.ports };
+    let mut response = match journey.next_stop(site, &credential.token, ports) {
         Some(location) => redirect(StatusCode::SEE_OTHER, &location),
         None => bodiless(StatusCode::NO_CONTENT),
     };
@@ -85,6 +88,31 @@ impl Journey {
         query.extend_pairs(self.target.iter().map(|target| ("to", target)));
         Some(format!("{}{PATH}?{}", site.origin_of(next), query.finish()))
     }
+}
+
+/// Sends a person who has no working token to the platform's login page, which sends them back with one.
+pub(super) fn log_in(
+    shared: &Shared,
+    site: &Site<'_>,
+    head: &Parts,
+    credential: Option<&Credential>,
+    failure: &Failure,
+) -> Option<Response<Body>> {
+    let login = shared.settings.login_url.as_ref()?;
+    let is_lacking = match failure.code {
+        Code::TokenMissing | Code::TokenExpired => true,
+        // A link that is refused may be the login page's own, and would go round for ever.
+        Code::TokenInvalid => credential.is_some_and(|credential| credential.carrier == Carrier::Cookie),
+        _ => false,
+    };
+    (is_lacking && head.method == Method::GET && Fetch(&head.headers).is_top_level()).then(|| {
+        let here: String =
+            form_urlencoded::byte_serialize(format!("{}{}", site.origin, head.uri).as_bytes()).collect();
+        redirect(
+            StatusCode::SEE_OTHER,
+            &format!("{login}{}return_to={here}", if login.0.query().is_some() { '&' } else { '?' }),
+        )
+    })
 }
 
 pub(super) fn redirect(status: StatusCode, location: &str) -> Response<Body> {

@@ -5,13 +5,44 @@ use std::net::IpAddr;
 use http::header::{ACCEPT, ORIGIN, REFERER};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue};
-use porthole_config::{HostName, Port, preview, settings};
+use porthole_config::settings::Network;
+use porthole_config::{HostName, Port, preview};
+
+use super::Shared;
 
 /// The other end of a connection.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Client {
     pub(super) address: IpAddr,
     pub(super) is_https: bool,
+}
+
+impl Client {
+    /// Who is behind a request that a trusted front proxy has passed on. The addresses are read from
+    /// the right, since anything further left is the visitor's own word.
+    pub(super) fn behind(mut self, proxies: &[Network], headers: &HeaderMap) -> Self {
+        let is_proxy = |address| proxies.iter().any(|network| network.contains(address));
+        if !is_proxy(self.address) {
+            return self;
+        }
+        let last_first = |name| {
+            headers
+                .get_all(name)
+                .iter()
+                .rev()
+                .flat_map(|list| list.to_str().unwrap_or_default().rsplit(','))
+                .map(str::trim)
+        };
+        self.is_https =
+            last_first("x-forwarded-proto").next().map_or(self.is_https, |scheme| scheme == "https");
+        for address in last_first("x-forwarded-for").map_while(|address| address.parse::<IpAddr>().ok()) {
+            self.address = address.to_canonical();
+            if !is_proxy(self.address) {
+                break;
+            }
+        }
+        self
+    }
 }
 
 /// The preview that a request is for. Its sandbox may not exist.
@@ -21,18 +52,23 @@ pub(super) struct Site<'a> {
     /// As the visitor's browser writes it.
     pub(super) origin: String,
     pub(super) is_https: bool,
+    /// Whether it was reached by a customer's own name.
+    pub(super) is_custom: bool,
     domain: &'a HostName,
     public_port: u16,
 }
 
 impl<'a> Site<'a> {
-    pub(super) fn named(authority: &Authority, is_https: bool, settings: &'a settings::Edge) -> Option<Self> {
-        let host = authority.host().to_ascii_lowercase();
-        let (port, label) =
-            preview::split_host_name(host.strip_suffix('.').unwrap_or(&host), &settings.domain)?;
+    pub(super) fn named(authority: &Authority, is_https: bool, shared: &'a Shared) -> Option<Self> {
+        let (host, settings) = (authority.host().to_ascii_lowercase(), &shared.settings);
+        let name = host.strip_suffix('.').unwrap_or(&host);
+        let own =
+            preview::split_host_name(name, &settings.domain).map(|(port, label)| (port, label.to_owned()));
+        let is_custom = own.is_none();
+        let (port, label) = own.or_else(|| shared.directory.by_domain(name))?;
         let public_port = authority.port_u16().unwrap_or(if is_https { 443 } else { 80 });
         let origin = preview::origin(is_https, &host, public_port);
-        Some(Self { port, label: label.to_owned(), origin, is_https, domain: &settings.domain, public_port })
+        Some(Self { port, label, is_custom, origin, is_https, domain: &settings.domain, public_port })
     }
 
     /// The origin of a port of the same sandbox.

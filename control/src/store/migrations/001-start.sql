@@ -49,6 +49,7 @@ CREATE TABLE sandboxes (
     policy           TEXT,
     placeholder_seed TEXT NOT NULL,
     token_generation INTEGER NOT NULL DEFAULT 0,
+    revoked_at       INTEGER,
     created_at       INTEGER NOT NULL,
     -- The rest is JSON.
     spec             TEXT NOT NULL,
@@ -78,3 +79,23 @@ CREATE TABLE tokens (
 
 CREATE INDEX tokens_by_sandbox ON tokens (sandbox, revoked);
 CREATE INDEX tokens_by_expiry ON tokens (expires_at);
+
+-- Keeps a customer's name to one port of one sandbox. The sandbox's `ports` says the same.
+CREATE TABLE domains (
+    name    TEXT PRIMARY KEY,
+    sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE
+) STRICT;
+
+CREATE INDEX domains_by_sandbox ON domains (sandbox);
+
+CREATE TABLE acme_accounts (
+    directory          TEXT PRIMARY KEY,
+    sealed_credentials BLOB NOT NULL
+) STRICT;
+
+CREATE TABLE certificates (
+    name       TEXT PRIMARY KEY,
+    directory  TEXT NOT NULL,
+    chain      TEXT NOT NULL,
+    sealed_key BLOB NOT NULL
+) STRICT;

@@ -1,0 +1,138 @@
+//! The table `[edge]`.
+
+use std::fmt;
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Listen, Network, WebUrl};
+use crate::preview::{Origin, TokenHeader};
+use crate::{HostName, Invalid, Port};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [edge]")]
+pub struct Edge {
+    /// Previews are `<port>-<name>-<random>.<domain>`.
+    pub domain: HostName,
+    pub https: Listen,
+    pub http: Listen,
+    /// Reserved for the SSH gateway. Nothing listens there.
+    pub ssh: Option<Listen>,
+    /// One per core unless set.
+    pub threads: Option<NonZeroU16>,
+    /// The port in previews' URLs, where a load balancer listens on another than `https`.
+    pub public_port: Option<Port>,
+    /// Sites that may show previews in a frame.
+    pub embed_origins: Vec<Origin>,
+    /// Further names for `X-Porthole-Token`.
+    pub token_headers: Vec<TokenHeader>,
+    /// An HTML template to show in place of the built-in pages.
+    pub error_page: Option<PathBuf>,
+    /// Whether to serve HTTP/3 on the UDP port of `https`.
+    pub http3: bool,
+    /// Where a browser that has no token is sent, with `return_to` in the query.
+    pub login_url: Option<WebUrl>,
+    /// Front proxies whose `X-Forwarded-For` and `X-Forwarded-Proto` are believed.
+    pub trusted_proxies: Vec<Network>,
+    /// Load balancers that begin each connection with the PROXY protocol.
+    pub proxy_protocol_from: Vec<Network>,
+    pub certificates: Vec<CertificateFiles>,
+    pub issuers: Vec<Issuer>,
+}
+
+pub(super) fn watched_files<'a>(
+    certificates: &'a mut [CertificateFiles],
+    issuers: &'a mut [Issuer],
+) -> impl Iterator<Item = &'a mut PathBuf> {
+    let key_sets = issuers.iter_mut().filter_map(|issuer| match &mut issuer.jwks {
+        KeySource::File(path) => Some(path),
+        KeySource::Url(_) => None,
+    });
+    certificates.iter_mut().flat_map(|files| [&mut files.chain, &mut files.key]).chain(key_sets)
+}
+
+impl Edge {
+    /// The files that the edge reads again when they change.
+    pub fn watched_files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        watched_files(&mut self.certificates, &mut self.issuers)
+    }
+
+    /// The port that visitors connect to for HTTPS.
+    pub fn https_port(&self) -> u16 {
+        self.public_port.map_or(self.https.0.port(), Port::get)
+    }
+}
+
+impl Default for Edge {
+    fn default() -> Self {
+        Self {
+            domain: "preview.localhost".parse().expect("the default domain is a host name"),
+            https: Listen::loopback(8443),
+            http: Listen::loopback(8080),
+            ssh: None,
+            threads: None,
+            public_port: None,
+            embed_origins: Vec::new(),
+            token_headers: Vec::new(),
+            error_page: None,
+            http3: true,
+            login_url: None,
+            trusted_proxies: Vec::new(),
+            proxy_protocol_from: Vec::new(),
+            certificates: Vec::new(),
+            issuers: Vec::new(),
+        }
+    }
+}
+
+/// A certificate of the operator's, in PEM. It is shown for the names that it covers.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[edge.certificates]] table")]
+pub struct CertificateFiles {
+    pub chain: PathBuf,
+    pub key: PathBuf,
+}
+
+/// A platform that signs preview tokens itself.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[edge.issuers]] table")]
+pub struct Issuer {
+    pub issuer: String,
+    pub audience: String,
+    pub jwks: KeySource,
+}
+
+/// Where an issuer's public keys are.
+#[derive(Debug, Clone, PartialEq)]
+pub enum KeySource {
+    Url(WebUrl),
+    File(PathBuf),
+}
+
+written_as_text!(KeySource, "the https URL or the path of a JWKS");
+
+impl FromStr for KeySource {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if !text.contains("://") {
+            return Ok(Self::File(text.into()));
+        }
+        let url: WebUrl = text.parse()?;
+        if !url.is_safe_from_the_network() {
+            refuse!("keys fetched from {text:?} could be swapped on the way: use https, or a file");
+        }
+        Ok(Self::Url(url))
+    }
+}
+
+impl fmt::Display for KeySource {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Url(url) => url.fmt(formatter),
+            Self::File(path) => path.display().fmt(formatter),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The settings file. Every key has a default.
+
+mod acme;
+mod edge;
+mod values;
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::acme::Acme;
+pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
+pub use self::values::{Listen, Network, Resolver, UidBlock, WebUrl};
+use crate::document::{Document, Fault};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Settings {
+    pub edge: Edge,
+    pub api: Api,
+    pub gateway: Gateway,
+    pub host: Host,
+    /// Without it, certificates come from files or from the local authority.
+    pub acme: Option<Acme>,
+}
+
+impl Settings {
+    /// `locate` is given each file that the settings name, and returns its absolute path or what is wrong with it.
+    pub fn parse(
+        document: &Document,
+        locate: impl Fn(&Path) -> Result<PathBuf, String>,
+    ) -> Result<Self, Fault> {
+        let mut settings: Self = document.parse()?;
+        let Self { edge, gateway, acme, .. } = &mut settings;
+        let mut paths: Vec<_> =
+            gateway.extra_roots.iter_mut().chain(acme.iter_mut().flat_map(Acme::files)).collect();
+        paths.extend(&mut edge.error_page);
+        paths.extend(edge::watched_files(&mut edge.certificates, &mut edge.issuers));
+        for path in paths {
+            *path = locate(path).map_err(|reason| {
+                document.fault(document.line_mentioning(&path.to_string_lossy(), 1), &reason)
+            })?;
+        }
+        Ok(settings)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [api]")]
+pub struct Api {
+    pub listen: Listen,
+}
+
+impl Default for Api {
+    fn default() -> Self {
+        Self { listen: Listen::loopback(7070) }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [gateway]")]
+pub struct Gateway {
+    /// The system's, where this is empty.
+    pub resolvers: Vec<Resolver>,
+    /// PEM files of roots that are trusted for upstreams, beside the system's.
+    pub extra_roots: Vec<PathBuf>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [host]")]
+pub struct Host {
+    pub first_uid: UidBlock,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Settings, String> {
+        let document = Document { file: "p.toml".into(), text: text.into() };
+        Settings::parse(&document, |path| Ok(Path::new("/etc/porthole").join(path)))
+            .map_err(|fault| fault.to_string())
+    }
+
+    #[test]
+    fn the_example_shows_the_defaults() {
+        assert_eq!(parse(include_str!("../../examples/porthole.toml")), Ok(Settings::default()));
+        assert_eq!(parse(""), Ok(Settings::default()));
+    }
+
+    #[test]
+    fn paths_start_at_the_file() {
+        let settings = parse("[gateway]\nextra_roots = ['ca.pem', '/ca.pem']").unwrap();
+        assert_eq!(settings.gateway.extra_roots, [Path::new("/etc/porthole/ca.pem"), Path::new("/ca.pem")]);
+    }
+
+    #[test]
+    fn a_byte_order_mark_and_crlf_change_nothing() {
+        assert_eq!(parse("\u{feff}[edge]\r\nthreads = 2\r\n"), Ok(parse("[edge]\nthreads = 2").unwrap()));
+    }
+
+    #[test]
+    fn a_fault_has_file_line_and_what_was_expected() {
+        for (text, expected) in [
+            (
+                "[edge]\n\ndomian = 'a.test'",
+                "p.toml:3: unknown key `domian`; the nearest known one is `domain`",
+            ),
+            ("[gatway]", "p.toml:1: unknown key `gatway`; the nearest known one is `gateway`"),
+            ("[api]\nlisten = 7070", "p.toml:2: invalid type: integer `7070`, expected an address and port"),
+            ("[api]\nlisten = 'localhost:1'", "p.toml:2: expected an address and port"),
+            ("[gateway]\nresolvers = [\n'::1',\n'dns',\n]", "p.toml:4: expected a resolver's address"),
+            ("[gateway]\nresolvers = '::1'", "p.toml:2: invalid type: string \"::1\", expected a list"),
+            ("[[edge.issuers]]\njwks = 'http://id.test/keys'", "p.toml:2: keys fetched from"),
+            ("[edge]\ntoken_headers = ['Authorization']", "p.toml:2: \"Authorization\" belongs to the app"),
+            ("[host]\nfirst_uid = 0", "p.toml:2: expected a user id from 65536"),
+            ("[edge]\ndomain = 'a", "p.toml:2: "),
+        ] {
+            let message = parse(text).unwrap_err();
+            assert!(message.starts_with(expected), "{message}");
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! The kinds of value that settings take.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+
+use http::Uri;
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::Invalid;
+
+/// An address to listen on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Listen(pub SocketAddr);
+
+written_as_text!(Listen, "an address and port such as \"127.0.0.1:8443\"");
+
+impl Listen {
+    pub fn loopback(port: u16) -> Self {
+        Self((Ipv4Addr::LOCALHOST, port).into())
+    }
+}
+
+impl FromStr for Listen {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.parse::<SocketAddr>() {
+            Ok(address) if address.port() != 0 => Ok(Self(address)),
+            _ => refuse!(
+                "expected an address and port such as \"127.0.0.1:8443\" or \"[::]:443\", not {text:?}"
+            ),
+        }
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// A DNS server. The port is 53 unless it is written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Resolver(pub SocketAddr);
+
+written_as_text!(Resolver, "a resolver's address such as \"127.0.0.1:53\"");
+
+impl FromStr for Resolver {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match (text.parse::<SocketAddr>(), text.parse::<IpAddr>()) {
+            (Ok(address), _) => Ok(Self(address)),
+            (_, Ok(address)) => Ok(Self((address, 53).into())),
+            _ => refuse!("expected a resolver's address such as \"127.0.0.1:53\", not {text:?}"),
+        }
+    }
+}
+
+impl fmt::Display for Resolver {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// The user and group ids that roles and sandboxes run under. They need no accounts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "i64")]
+pub struct UidBlock(u32);
+
+impl UidBlock {
+    const SIZE: u32 = 1 << 21;
+    const KEPT_FOR_ROLES: u32 = 16;
+    /// Many programs take ids for signed numbers.
+    const HIGHEST_FIRST: u32 = i32::MAX as u32 - Self::SIZE;
+
+    pub fn for_roles(self) -> std::ops::Range<u32> {
+        self.0..self.0 + Self::KEPT_FOR_ROLES
+    }
+
+    pub fn for_sandboxes(self) -> std::ops::Range<u32> {
+        self.0 + Self::KEPT_FOR_ROLES..self.0 + Self::SIZE
+    }
+}
+
+impl Default for UidBlock {
+    /// Just above what systemd hands to containers.
+    fn default() -> Self {
+        Self(0x7000_0000)
+    }
+}
+
+impl TryFrom<i64> for UidBlock {
+    type Error = Invalid;
+
+    fn try_from(first: i64) -> Result<Self, Invalid> {
+        match u32::try_from(first) {
+            Ok(first @ 65_536..=Self::HIGHEST_FIRST) => Ok(Self(first)),
+            _ => refuse!("expected a user id from 65536 to {}, not {first}", Self::HIGHEST_FIRST),
+        }
+    }
+}
+
+/// An address, or a range of them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Network(IpNet);
+
+written_as_text!(Network, "an address or a range such as \"10.0.0.0/8\"");
+
+impl Network {
+    pub fn contains(self, address: IpAddr) -> bool {
+        self.0.contains(&address)
+    }
+}
+
+impl FromStr for Network {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
+            Ok(network) => Ok(Self(network)),
+            Err(_) => refuse!("expected an address or a range such as \"10.0.0.0/8\", not {text:?}"),
+        }
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// An absolute `http` or `https` URL.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct WebUrl(pub Uri);
+
+written_as_text!(WebUrl, "a URL such as \"https://example.com/path\"");
+
+impl WebUrl {
+    /// Whether it has TLS, or stays on this machine.
+    pub fn is_safe_from_the_network(&self) -> bool {
+        let host = self.0.host().unwrap_or_default().trim_matches(['[', ']']);
+        self.0.scheme_str() == Some("https")
+            || host == "localhost"
+            || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    }
+}
+
+impl FromStr for WebUrl {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.parse::<Uri>() {
+            Ok(url) if matches!(url.scheme_str(), Some("http" | "https")) && !text.contains('#') => {
+                Ok(Self(url))
+            }
+            _ => {
+                refuse!("expected a URL such as \"https://example.com/path\", with no fragment, not {text:?}")
+            }
+        }
+    }
+}
+
+impl fmt::Display for WebUrl {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}

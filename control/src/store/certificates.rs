@@ -1,0 +1,55 @@
+//! ACME accounts, and the certificates that they got.
+
+use porthole_config::Secret;
+use porthole_wire::watch::Certificate;
+
+use super::Tx;
+use crate::error::Result;
+
+impl Tx<'_> {
+    pub(crate) fn acme_account(&self, directory: &str) -> Result<Option<Secret>> {
+        self.row("SELECT sealed_credentials FROM acme_accounts WHERE directory = ?", [directory], |row| {
+            Ok(self.key.open(&format!("acme-accounts/{directory}"), row.get(0)?)?)
+        })
+    }
+
+    pub(crate) fn put_acme_account(&self, directory: &str, credentials: &Secret) -> Result<()> {
+        let sealed = self.key.seal(&format!("acme-accounts/{directory}"), credentials)?;
+        self.write(
+            "INSERT OR REPLACE INTO acme_accounts (directory, sealed_credentials) VALUES (?, ?)",
+            (directory, sealed),
+        )
+        .map(drop)
+    }
+
+    /// Each with the directory that issued it.
+    pub(crate) fn certificates(&self) -> Result<Vec<(Certificate, String)>> {
+        self.rows("SELECT * FROM certificates", [], |row| {
+            let name: String = row.get("name")?;
+            let key = self.key.open(&format!("certificates/{name}"), row.get("sealed_key")?)?;
+            Ok((Certificate { name, chain: row.get("chain")?, key }, row.get("directory")?))
+        })
+    }
+
+    pub(crate) fn put_certificate(
+        &self,
+        Certificate { name, chain, key }: &Certificate,
+        directory: &str,
+    ) -> Result<()> {
+        let row = (name, directory, chain, self.key.seal(&format!("certificates/{name}"), key)?);
+        self.write(
+            "INSERT OR REPLACE INTO certificates (name, directory, chain, sealed_key) VALUES (?, ?, ?, ?)",
+            row,
+        )
+        .map(drop)
+    }
+
+    pub(crate) fn delete_certificate(&self, name: &str) -> Result<()> {
+        self.write("DELETE FROM certificates WHERE name = ?", [name]).map(drop)
+    }
+
+    /// Every customer's name that leads to a sandbox.
+    pub(crate) fn domains(&self) -> Result<Vec<String>> {
+        self.rows("SELECT name FROM domains ORDER BY name", [], |row| Ok(row.get(0)?))
+    }
+}

@@ -1,0 +1,134 @@
+//! HTTP/3. Its requests become the same values as any other, and go to the same handler.
+
+mod bounded;
+
+use std::net::UdpSocket;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::{Buf, Bytes};
+use futures_util::{StreamExt, stream};
+use h3::error::{Code, StreamError};
+use h3::server::{RequestResolver, RequestStream};
+use http::header::CONTENT_LENGTH;
+use http::{Method, Request, Response};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use quinn::crypto::rustls::QuicServerConfig;
+use quinn::{Endpoint, EndpointConfig, Incoming, TokioRuntime, TransportConfig};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use self::bounded::Bounded;
+use super::visit::Client;
+use super::{Shared, handler};
+use crate::forward::{self, Body, BoxError, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS};
+
+/// Shorter than the 30 s after which clients give up on a silent connection, as during a wake.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
+const CONNECTION_WINDOW: u32 = 4 << 20;
+
+type Upload = RequestStream<Bounded<h3_quinn::RecvStream>, Bytes>;
+type Download = RequestStream<h3_quinn::SendStream<Bytes>, Bytes>;
+
+pub(super) fn endpoint(socket: UdpSocket, mut tls: rustls::ServerConfig) -> Result<Endpoint> {
+    tls.alpn_protocols = vec![b"h3".to_vec()];
+    let mut transport = TransportConfig::default();
+    transport.max_concurrent_bidi_streams(MAX_STREAMS.into()).receive_window(CONNECTION_WINDOW.into());
+    transport.keep_alive_interval(Some(KEEP_ALIVE)).datagram_receive_buffer_size(None);
+    let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+    config.transport_config(Arc::new(transport));
+    Ok(Endpoint::new(EndpointConfig::default(), Some(config), socket, Arc::new(TokioRuntime))?)
+}
+
+pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
+    while let Some(incoming) = endpoint.accept().await {
+        let shared = Arc::clone(&shared);
+        tokio::spawn(async move {
+            if let Err(error) = converse(incoming, shared).await {
+                tracing::debug!(%error, "an HTTP/3 connection ended");
+            }
+        });
+    }
+}
+
+async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
+    let quic = incoming.await?;
+    let client = Client { address: quic.remote_address().ip().to_canonical(), is_https: true };
+    let mut server = h3::server::builder();
+    let transport = Bounded::connection(h3_quinn::Connection::new(quic));
+    let mut connection = server.max_field_section_size(MAX_HEAD_BYTES as u64).build(transport).await?;
+
+    // Requests end with their connection.
+    let mut requests = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = connection.accept() => match accepted? {
+                Some(request) => _ = requests.spawn(answer(request, Arc::clone(&shared), client)),
+                None => return Ok(()),
+            },
+            Some(_) = requests.join_next() => {}
+            () = tokio::time::sleep(HEAD_TIMEOUT), if requests.is_empty() => return Ok(()),
+        }
+    }
+}
+
+async fn answer(
+    request: RequestResolver<Bounded<h3_quinn::Connection>, Bytes>,
+    shared: Arc<Shared>,
+    client: Client,
+) {
+    let Ok(Ok((request, stream))) = timeout(HEAD_TIMEOUT, request.resolve_request()).await else { return };
+    let (mut download, upload) = stream.split();
+    let exchange = async {
+        let body = receive(&request, upload).await?;
+        send(handler::answer(shared, client, request.map(|()| body)).await, &mut download).await
+    };
+    if exchange.await.is_err() {
+        // A stream that is only dropped ends cleanly, and half an answer would pass for a whole one.
+        download.stop_stream(Code::H3_INTERNAL_ERROR);
+    }
+}
+
+async fn receive(request: &Request<()>, mut upload: Upload) -> Result<Body, BoxError> {
+    // The head does not say whether a body follows, and many servers refuse a GET that seems to have one.
+    let mut first = None;
+    if !request.headers().contains_key(CONTENT_LENGTH)
+        && ![Method::POST, Method::CONNECT].contains(request.method())
+    {
+        first = timeout(HEAD_TIMEOUT, next_frame(&mut upload)).await??;
+        if first.is_none() {
+            return Ok(forward::empty());
+        }
+    }
+    let is_over = first.as_ref().is_some_and(Frame::is_trailers);
+    let rest = stream::try_unfold((upload, is_over), async |(mut upload, is_over)| {
+        let frame = if is_over { None } else { next_frame(&mut upload).await? };
+        Ok::<_, BoxError>(frame.map(|frame| {
+            let is_over = frame.is_trailers();
+            (frame, (upload, is_over))
+        }))
+    });
+    Ok(BodyExt::boxed_unsync(StreamBody::new(stream::iter(first.map(Ok)).chain(rest))))
+}
+
+async fn next_frame(upload: &mut Upload) -> Result<Option<Frame<Bytes>>, StreamError> {
+    if let Some(mut data) = upload.recv_data().await? {
+        return Ok(Some(Frame::data(data.copy_to_bytes(data.remaining()))));
+    }
+    Ok(upload.recv_trailers().await?.map(Frame::trailers))
+}
+
+async fn send(response: Response<Body>, download: &mut Download) -> Result<(), BoxError> {
+    let (head, mut body) = response.into_parts();
+    download.send_response(Response::from_parts(head, ())).await?;
+    while let Some(frame) = body.frame().await {
+        match frame?.into_data().map_err(Frame::into_trailers) {
+            Ok(data) => download.send_data(data).await?,
+            Err(Ok(trailers)) => download.send_trailers(trailers).await?,
+            Err(Err(_)) => {}
+        }
+    }
+    Ok(download.finish().await?)
+}

@@ -1,0 +1,216 @@
+//! Tokens that a platform has signed itself, verified against the keys that it publishes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use arc_swap::ArcSwapOption;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
+use porthole_config::settings::{self, KeySource, Settings};
+use porthole_config::{Port, SandboxId};
+use porthole_wire::tls;
+use porthole_wire::token::{self, Age, Claims, Rejection};
+use serde::Deserialize;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::failure::{Code, Failure};
+
+/// How long a key that has been withdrawn from a URL may still be trusted.
+const URL_REFRESH: Duration = Duration::from_secs(60);
+const FILE_REFRESH: Duration = Duration::from_secs(1);
+/// Anyone can send a token with an unknown key, so such tokens cause at most one fetch in this time.
+const MIN_PAUSE: Duration = Duration::from_secs(2);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_KEY_SET_BYTES: usize = 1 << 20;
+
+type Http = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Empty<Bytes>>;
+
+pub(super) struct Issuers(Vec<Arc<Issuer>>);
+
+struct Issuer {
+    settings: settings::Issuer,
+    http: Http,
+    /// The last set that could be read.
+    keys: ArcSwapOption<Vec<Key>>,
+    last_fetch: Mutex<Option<Fetch>>,
+}
+
+#[derive(Clone, Copy)]
+struct Fetch {
+    started: Instant,
+    succeeded: bool,
+}
+
+struct Key {
+    id: Option<String>,
+    key: DecodingKey,
+    validation: Validation,
+}
+
+#[derive(Deserialize)]
+struct PlatformClaims {
+    /// Where it is absent, `sub` names the sandbox.
+    sandbox: Option<SandboxId>,
+    sub: Option<String>,
+    ports: Vec<Port>,
+    exp: f64,
+    #[serde(default)]
+    iat: f64,
+}
+
+impl Issuers {
+    pub(super) fn new(settings: &Settings) -> Result<Self> {
+        let issuer = |issuer: &settings::Issuer| {
+            let tls = tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?);
+            let connector =
+                HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
+            let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector);
+            let issuer = Issuer {
+                settings: issuer.clone(),
+                http,
+                keys: ArcSwapOption::empty(),
+                last_fetch: Mutex::default(),
+            };
+            if let KeySource::File(path) = &issuer.settings.jwks {
+                issuer
+                    .learn(&std::fs::read(path)?)
+                    .map_err(|error| anyhow!("cannot use the JWKS {}: {error}", path.display()))?;
+            }
+            Ok(Arc::new(issuer))
+        };
+        settings.edge.issuers.iter().map(issuer).collect::<Result<_>>().map(Self)
+    }
+
+    pub(super) fn keep_fresh(&self) {
+        for issuer in self.0.iter().cloned() {
+            let pause =
+                if matches!(issuer.settings.jwks, KeySource::Url(_)) { URL_REFRESH } else { FILE_REFRESH };
+            tokio::spawn(async move {
+                loop {
+                    issuer.fetch_since(Instant::now(), Duration::ZERO).await;
+                    sleep(pause).await;
+                }
+            });
+        }
+    }
+
+    /// The outer error is for keys that cannot be had: an outage must not look like a bad token.
+    pub(super) async fn verify(&self, token: &str) -> Result<Result<Claims, Rejection>, Failure> {
+        #[derive(Deserialize)]
+        struct Unverified {
+            iss: String,
+        }
+
+        let named = jsonwebtoken::dangerous::insecure_decode_claims(token).ok();
+        let issuer =
+            named.and_then(|Unverified { iss }| self.0.iter().find(|issuer| issuer.settings.issuer == iss));
+        let (Some(issuer), Ok(header)) = (issuer, jsonwebtoken::decode_header(token)) else {
+            return Ok(Err(Rejection::Invalid));
+        };
+        if let Some(verdict) = issuer.judge(token, header.kid.as_deref()) {
+            return Ok(verdict);
+        }
+        if !issuer.fetch_since(Instant::now(), MIN_PAUSE).await {
+            return Err(Code::ControlUnavailable
+                .because("The keys of the token's issuer cannot be fetched. Try again in a moment."));
+        }
+        Ok(issuer.judge(token, header.kid.as_deref()).unwrap_or(Err(Rejection::Invalid)))
+    }
+}
+
+impl Issuer {
+    /// `None` if no known key has that id.
+    fn judge(&self, token: &str, key_id: Option<&str>) -> Option<Result<Claims, Rejection>> {
+        let keys = self.keys.load_full()?;
+        let candidates =
+            keys.iter().filter(|key| key_id.is_none() || key.id.is_none() || key.id.as_deref() == key_id);
+        candidates.map(|key| key.verify(token)).min_by_key(|verdict| *verdict == Err(Rejection::Invalid))
+    }
+
+    /// Whether a fetch that began after `since` has succeeded. Callers who wait together share one.
+    async fn fetch_since(&self, since: Instant, pause: Duration) -> bool {
+        let mut last = self.last_fetch.lock().await;
+        match *last {
+            Some(fetch) if fetch.started >= since => return fetch.succeeded,
+            Some(fetch) => tokio::time::sleep_until(fetch.started + pause).await,
+            None => {}
+        }
+        // Written first, so that a visitor who hangs up in mid-fetch has still used up the turn.
+        let (started, was_fine) = (Instant::now(), last.is_none_or(|fetch| fetch.succeeded));
+        *last = Some(Fetch { started, succeeded: false });
+        let outcome =
+            timeout(FETCH_TIMEOUT, self.fetch()).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        if let (Err(error), true) = (&outcome, was_fine) {
+            tracing::warn!(
+                issuer = self.settings.issuer,
+                "cannot read the JWKS {}: {error:#}",
+                self.settings.jwks
+            );
+        }
+        last.insert(Fetch { started, succeeded: outcome.is_ok() }).succeeded
+    }
+
+    async fn fetch(&self) -> Result<()> {
+        match &self.settings.jwks {
+            KeySource::File(path) => self.learn(&tokio::fs::read(path).await?),
+            KeySource::Url(url) => {
+                let response = self.http.get(url.0.clone()).await?;
+                ensure!(response.status().is_success(), "the answer is {}", response.status());
+                let body = Limited::new(response.into_body(), MAX_KEY_SET_BYTES).collect().await;
+                self.learn(&body.map_err(anyhow::Error::from_boxed)?.to_bytes())
+            }
+        }
+    }
+
+    /// Passes over keys of other kinds and uses, which real sets hold too.
+    fn learn(&self, json: &[u8]) -> Result<()> {
+        #[derive(Deserialize)]
+        struct KeySet {
+            keys: Vec<serde_json::Value>,
+        }
+
+        let keys = serde_json::from_slice::<KeySet>(json)?.keys.into_iter();
+        self.keys.store(Some(Arc::new(
+            keys.filter_map(|jwk| Key::new(serde_json::from_value(jwk).ok()?, &self.settings)).collect(),
+        )));
+        Ok(())
+    }
+}
+
+impl Key {
+    /// The key, never the token, says which algorithms are possible. A shared secret has no place in
+    /// a public set.
+    fn new(jwk: Jwk, issuer: &settings::Issuer) -> Option<Self> {
+        let is_for_signing =
+            jwk.common.public_key_use.as_ref().is_none_or(|purpose| *purpose == PublicKeyUse::Signature);
+        let key = DecodingKey::from_jwk(&jwk)
+            .ok()
+            .filter(|key| is_for_signing && key.family() != AlgorithmFamily::Hmac)?;
+        let any_of_its_kind = match jwk.common.key_algorithm {
+            Some(algorithm) => Validation::new(algorithm.to_string().parse().ok()?),
+            None => Validation::new_for_family(key.family()),
+        };
+        let mut validation = token::strict(any_of_its_kind, &issuer.audience);
+        validation.set_issuer(&[&issuer.issuer]);
+        Some(Self { id: jwk.common.key_id, key, validation })
+    }
+
+    fn verify(&self, token: &str) -> Result<Claims, Rejection> {
+        let PlatformClaims { sandbox, sub, ports, exp, iat } =
+            jsonwebtoken::decode(token, &self.key, &self.validation)?.claims;
+        Ok(Claims {
+            sandbox: sandbox.or_else(|| sub?.parse().ok()).ok_or(Rejection::Invalid)?,
+            ports,
+            expires: exp as u64,
+            id: token.rsplit('.').next().unwrap_or_default().to_owned(),
+            age: Age::IssuedAt(iat as u64),
+        })
+    }
+}

@@ -1,0 +1,58 @@
+//! The edge reads certificates and key sets again when they change, but has no right to the operator's
+//! files. The supervisor keeps copies of them that only the edge can read.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use porthole_config::settings::Settings;
+use porthole_wire::{Role, StateDir};
+
+const POLL: Duration = Duration::from_millis(500);
+
+pub(super) struct Copies {
+    /// Each original, with its copy.
+    files: Vec<(PathBuf, PathBuf)>,
+    edge: u32,
+}
+
+impl Copies {
+    /// Points `settings` at the copies.
+    pub(super) fn make(state: &StateDir, settings: &mut Settings) -> Result<Self> {
+        let mut copies = Self { files: Vec::new(), edge: Role::Edge.uid(settings.host.first_uid) };
+        for (position, path) in settings.edge.watched_files().enumerate() {
+            let name = format!("copy-{position}-of-{}", path.file_name().unwrap_or_default().display());
+            let copy = state.root().join(StateDir::SOCKETS).join(name);
+            let _ = fs::remove_file(&copy);
+            copies.files.push((std::mem::replace(path, copy.clone()), copy));
+        }
+        copies.files.iter().try_for_each(|file| copies.refresh(file))?;
+        Ok(copies)
+    }
+
+    pub(super) async fn keep_current(self) {
+        let mut was_failing = false;
+        while !self.files.is_empty() {
+            tokio::time::sleep(POLL).await;
+            let failures: Vec<_> = self.files.iter().filter_map(|file| self.refresh(file).err()).collect();
+            for error in failures.iter().filter(|_| !was_failing) {
+                tracing::warn!("{error:#}; the edge keeps what it has");
+            }
+            was_failing = !failures.is_empty();
+        }
+    }
+
+    fn refresh(&self, (original, copy): &(PathBuf, PathBuf)) -> Result<()> {
+        let contents = fs::read(original).with_context(|| format!("cannot read {}", original.display()))?;
+        if fs::read(copy).ok().as_ref() != Some(&contents) {
+            let draft = copy.with_added_extension("draft");
+            fs::write(&draft, contents)?;
+            chown(&draft, None, Some(self.edge))?;
+            fs::set_permissions(&draft, Permissions::from_mode(0o640))?;
+            fs::rename(draft, copy)?;
+        }
+        Ok(())
+    }
+}

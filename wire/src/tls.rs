@@ -1,0 +1,50 @@
+//! How Porthole speaks TLS, as a server and as a client.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::server::ResolvesServerCert;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
+
+const SUPPORTED: &str = "the provider supports the default versions";
+
+pub fn client_config(roots: RootCertStore) -> ClientConfig {
+    let builder =
+        ClientConfig::builder_with_provider(Arc::clone(&PROVIDER)).with_safe_default_protocol_versions();
+    builder.expect(SUPPORTED).with_root_certificates(roots).with_no_client_auth()
+}
+
+/// For a server of HTTP/2 and HTTP/1.
+pub fn server_config(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig {
+    let builder =
+        ServerConfig::builder_with_provider(Arc::clone(&PROVIDER)).with_safe_default_protocol_versions();
+    let mut config = builder.expect(SUPPORTED).with_no_client_auth().with_cert_resolver(certificates);
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+    config
+}
+
+/// The system's roots, and those in some PEM files.
+pub fn roots_with(files: &[PathBuf]) -> io::Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    for path in files {
+        let mut add = || -> Result<(), Box<dyn std::error::Error>> {
+            let certificates = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;
+            if certificates.is_empty() {
+                return Err("it holds no certificate in PEM".into());
+            }
+            Ok(certificates.into_iter().try_for_each(|certificate| roots.add(certificate))?)
+        };
+        add().map_err(|error| {
+            io::Error::other(format!("cannot use the roots in {}: {error}", path.display()))
+        })?;
+    }
+    Ok(roots)
+}
