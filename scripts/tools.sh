@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+# Other people's programs that the tests run: real apps, real clients, and the linters of the tests' scripts.
+
+# shellcheck disable=SC2034
+TOOL_PACKAGES=(chromium fonts-dejavu-core libnss3-tools pebble python3-venv)
+CONDA_NODE=22
+
+# Prints the tools' folder. Each part is installed again when its manifest or this file changes.
+install_tools() (
+    set -e
+    # Sandboxes read them, each as a user of its own.
+    umask 022
+    local tools=$TARGET/tools
+    mkdir -p "$tools"
+    refresh_tools "$tools" python tests/requirements.txt >&2
+    refresh_tools "$tools" node tests/browser/package{,-lock}.json >&2
+    echo "$tools"
+)
+
+lint_scripts() (
+    set -e
+    local tools
+    tools=$(install_tools)
+    "$tools/venv/bin/ruff" check --no-cache tests
+    "$tools/venv/bin/ruff" format --no-cache --check tests
+    cd tests/browser
+    PORTHOLE_TEST_TOOLS=$tools "$tools/node/bin/node" "$tools/node_modules/.bin/eslint" --max-warnings 0 .
+)
+
+refresh_tools() {
+    local tools=$1 kind=$2 recipe
+    shift 2
+    recipe=$(cat scripts/tools.sh "$@" | sha256sum)
+    [[ $(cat "$tools/$kind.recipe" 2>/dev/null) != "$recipe" ]] || return 0
+    echo "Installing the tests' $kind tools"
+    rm -f "$tools/$kind.recipe"
+    "install_${kind}_tools" "$tools"
+    echo "$recipe" >"$tools/$kind.recipe"
+}
+
+install_python_tools() {
+    local venv=$1/venv
+    # A sandbox sees /usr, and no other Python.
+    /usr/bin/python3 -m venv "$venv"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt
+}
+
+install_node_tools() (
+    local tools=$1
+    rm -rf "$tools"/{node,templates}
+    add_node "$tools/node"
+    PATH=$tools/node/bin:$PATH
+    cp tests/browser/package{,-lock}.json "$tools"
+    cd "$tools" || exit
+    npm ci --include dev --ignore-scripts --no-audit --no-fund --loglevel error
+
+    mkdir templates
+    cd templates || exit
+    ../node_modules/.bin/create-vite vite --template react --no-interactive >/dev/null
+    # With settings of its own, or it would take the answers that this user last gave it.
+    CI=1 XDG_CONFIG_HOME=$PWD/.settings ../node_modules/.bin/create-next-app next \
+        --yes --skip-install --disable-git >/dev/null
+)
+
+# Puts Node.js where a sandbox can be shown it: a copy of the one on the PATH, or else conda-forge's.
+add_node() {
+    local prefix=$1
+    local is_recent='const [major, minor] = process.versions.node.split(".").map(Number);
+        process.exit(major > 20 || (major === 20 && minor >= 19) ? 0 : 1)'
+    if command -v node >/dev/null && command -v npm >/dev/null; then
+        install -D "$(node --print process.execPath)" "$prefix/bin/node"
+        "$prefix/bin/node" --eval "$is_recent" && return
+        rm -rf "$prefix"
+    fi
+    command -v micromamba >/dev/null || fail "the tests need Node.js 20.19 or later with npm: install it, or micromamba"
+    micromamba create -y -q -p "$prefix" -c conda-forge "nodejs=$CONDA_NODE"
+}

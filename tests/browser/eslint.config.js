@@ -1,0 +1,15 @@
+// The packages are in the tools' folder, where a plain import would not look.
+
+import { createRequire } from "node:module";
+
+const require = createRequire(`${process.env.PORTHOLE_TEST_TOOLS}/`);
+const globals = require("globals");
+
+export default [
+  require("@eslint/js").configs.recommended,
+  {
+    // A scenario runs in Node.js, and hands functions to its pages.
+    languageOptions: { globals: { ...globals.node, ...globals.browser } },
+    rules: { eqeqeq: "error", "no-shadow": "error", "no-var": "error", "prefer-const": "error" },
+  },
+];

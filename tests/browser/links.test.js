@@ -1,0 +1,47 @@
+// A link, opened in a browser.
+
+import assert from "node:assert/strict";
+import { test } from "node:test";
+
+import { EDGE_COOKIE, Sandbox, answering, fetchFrom, openBrowser, pageAt } from "./harness.js";
+
+const sandbox = await Sandbox.app("web");
+
+test("a link becomes a cookie, and leaves the address bar", async (t) => {
+  const page = await openBrowser(t);
+  const { url, token, expires_at } = await sandbox.preview(3000);
+  assert.equal((await page.goto(url)).status(), 401);
+
+  assert.equal((await page.goto(`${url}deep?a=1&porthole_token=${token}&b=%20#part`)).status(), 200);
+  assert.equal(page.url(), `${url}deep?a=1&b=%20#part`);
+  const [cookie, ...others] = await page.context().cookies();
+  assert.deepEqual(others, []);
+  assert.deepEqual([cookie.name, cookie.domain, cookie.httpOnly], [EDGE_COOKIE, new URL(url).hostname, true]);
+  // The edge counts whole seconds, and the browser starts counting when the answer arrives.
+  assert.ok(Math.abs(cookie.expires - Date.parse(expires_at) / 1000) < 30, "it lasts as long as the token");
+
+  const reloaded = await page.reload();
+  assert.equal(reloaded.status(), 200);
+  assert.ok(!(await reloaded.text()).includes(token), "the app was shown the token");
+});
+
+test("a link for two ports lets the page on one call the other", async (t) => {
+  const page = await openBrowser(t);
+  const api = (await sandbox.preview(8080)).url;
+  // What an API that is developed on localhost answers.
+  const cors = ["Access-Control-Allow-Origin: http://localhost:3000", "Access-Control-Allow-Credentials: true"];
+  const call = () =>
+    fetchFrom(page, answering(api, "saved", ...cors), { method: "PUT", headers: { "X-Needs-Preflight": "1" } });
+  const open = async (...ports) => {
+    const { url, token } = await sandbox.preview(...ports);
+    await page.goto(`${pageAt(url)}&porthole_token=${token}`);
+    assert.equal(page.url(), pageAt(url));
+  };
+
+  await open(3000);
+  assert.notEqual((await call())?.status, 200);
+  await open(3000, 8080);
+  assert.deepEqual(await call(), { status: 200, body: "saved" });
+  const calls = (await sandbox.requests()).filter((request) => request.includes("saved"));
+  assert.deepEqual(calls.map((request) => request.split(" ")[0]), ["PUT"]);
+});

@@ -1,0 +1,58 @@
+// What a browser gets while a sandbox wakes.
+
+import assert from "node:assert/strict";
+import { test } from "node:test";
+
+import { IDE, Sandbox, answering, embed, fetchFrom, openBrowser, pageAt, serveOtherSites } from "./harness.js";
+
+/** A stopped sandbox whose server takes longer to start than a navigation is kept waiting. */
+async function slowStarter(name) {
+  const sandbox = await Sandbox.app(name, "sleep 3");
+  const { url, token } = await sandbox.preview(3000);
+  await sandbox.order("stop");
+  return { sandbox, url, link: `${pageAt(url)}&porthole_token=${token}` };
+}
+
+/** The edge's error code, or else the status, of each page that is shown from now on. */
+function recordPages(page) {
+  const shown = [];
+  page.on("response", (response) => {
+    if (response.request().isNavigationRequest() && response.status() !== 303) {
+      shown.push(response.headers()["porthole-error"] ?? response.status());
+    }
+  });
+  return shown;
+}
+
+test("a navigation gets a page that goes on by itself", async (t) => {
+  const { sandbox, url, link } = await slowStarter("tab");
+  const page = await openBrowser(t);
+  const shown = recordPages(page);
+  await page.goto(link, { waitUntil: "commit" });
+  await page.getByRole("heading", { name: "The app" }).waitFor();
+  assert.deepEqual(shown, ["waking", 200]);
+  assert.equal(page.url(), pageAt(url));
+  await sandbox.assertIs("running", 1);
+});
+
+test("so does the IDE's frame", async (t) => {
+  const { link } = await slowStarter("frame");
+  const page = await openBrowser(t, { blockThirdPartyCookies: true });
+  await serveOtherSites(t);
+  await page.goto(IDE);
+  const shown = recordPages(page);
+  await (await embed(page, link)).getByRole("heading", { name: "The app" }).waitFor();
+  assert.deepEqual(shown, ["waking", 200]);
+});
+
+test("a fetch is held, and answered by the app", async (t) => {
+  const sandbox = await Sandbox.app("held", "sleep 3");
+  const { url, token } = await sandbox.preview(3000);
+  const page = await openBrowser(t);
+  await page.goto(`${pageAt(url)}&porthole_token=${token}`);
+  await sandbox.order("stop");
+
+  const answer = await fetchFrom(page, answering(url, "awake"), { headers: { Accept: "text/html" } });
+  assert.deepEqual(answer, { status: 200, body: "awake" });
+  await sandbox.assertIs("running", 1);
+});
