@@ -4,7 +4,7 @@
 BUILD_PACKAGES=(gcc libc6-dev ca-certificates)
 RUN_PACKAGES=(nftables bubblewrap qemu-system-x86 curl)
 IMAGE_PACKAGES=(curl e2fsprogs xz-utils)
-TEST_PACKAGES=(iproute2 openssl python3 busybox)
+TEST_PACKAGES=(busybox chromium fonts-dejavu-core iproute2 libnss3-tools openssl pebble python3-venv)
 
 AS_ROOT=()
 if ((EUID != 0)); then

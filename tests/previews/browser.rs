@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::harness::{PORTHOLE, Run, World};
+use crate::harness::{PORTHOLE, Run, World, tools};
 
 #[test]
 fn a_link_becomes_a_cookie_for_each_of_its_ports() {
@@ -37,7 +37,7 @@ fn a_wake_shows_a_page_to_a_navigation_and_holds_a_fetch() {
 /// `settings` continues the table `[edge]`.
 #[track_caller]
 fn play(scenario: &str, settings: &str) {
-    let tools = std::env::var("PORTHOLE_TEST_TOOLS").expect("./dev test sets PORTHOLE_TEST_TOOLS");
+    let tools = tools();
     let world = World::with_edge(&format!("embed_origins = ['http://ide.localhost:9000']\n{settings}"));
     Command::new(format!("{tools}/node/bin/node"))
         .arg("--test-reporter=spec")

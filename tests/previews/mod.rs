@@ -1,3 +1,35 @@
 //! Previews, through outside clients.
 
+mod access;
+mod browser;
+mod certificates;
+mod clients;
+mod front;
+mod issuers;
+mod pages;
 mod protocols;
+mod rewriting;
+
+use crate::harness::{Curl, Preview};
+
+const IDE: &str = "https://ide.example";
+const EMBEDDING: &str = "embed_origins = ['https://ide.example']";
+
+impl Curl {
+    /// As a browser marks a request: how its sender stands to the preview, its mode and its destination.
+    fn fetched(self, site: &str, mode: &str, destination: &str) -> Self {
+        self.header(&format!("Sec-Fetch-Site: {site}"))
+            .header(&format!("Sec-Fetch-Mode: {mode}"))
+            .header(&format!("Sec-Fetch-Dest: {destination}"))
+    }
+
+    fn navigated(self) -> Self {
+        self.fetched("none", "navigate", "document")
+    }
+}
+
+impl Preview<'_> {
+    fn by_cookie(&self, target: &str) -> Curl {
+        self.anonymous(target).header(&format!("Cookie: __Host-porthole={}", self.token))
+    }
+}

@@ -11,7 +11,7 @@ fn a_path_arrives_byte_for_byte_and_an_apps_errors_leave_untouched() {
     let world = World::start();
     let preview = world.app("app").preview("3000");
     for version in VERSIONS {
-        for target in ["/(a)/%40b/%2F//c?x=%20+&&y", "//a/../b?"] {
+        for target in ["/(a)/%40b/%2F//c?x=%20+&&y", "//a/../b?", "/a|b^[c]?q={`|\\}"] {
             assert_eq!(preview.request(target).flags(version).send().json()["target"], target);
         }
         for status in [404, 500] {

@@ -67,13 +67,15 @@ async fn serve(shared: &Shared, client: Client, request: Request<Body>) -> Resul
     {
         return Ok(opened);
     }
-    let is_from_elsewhere = matches!(Fetch(&head.headers).relation(), Some("same-site" | "cross-site"));
+    let fetch = Fetch(&head.headers);
+    let (is_from_elsewhere, is_top_level) =
+        (matches!(fetch.relation(), Some("same-site" | "cross-site")), fetch.is_top_level());
     let mut response = forward(shared, &site, &grant, client, &cookies, inbound).await?;
     if used.is_some_and(|(credential, _)| credential.carrier == Carrier::Cookie) {
-        // Siblings share the browser's cache, and would be served from it without being checked.
-        response.headers_mut().append(header::VARY, HeaderValue::from_static("Sec-Fetch-Site"));
-        if is_from_elsewhere {
-            response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        to_visitor::keep_from_siblings(response.headers_mut(), is_from_elsewhere);
+        if is_from_elsewhere && !is_top_level && response.status().is_redirection() {
+            // The next hop is let in by its `Referer` too, and Django's redirects would strip that.
+            response.headers_mut().remove(header::REFERRER_POLICY);
         }
     }
     Ok(response)

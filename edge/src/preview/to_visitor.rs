@@ -1,8 +1,8 @@
 //! The changes that a guest's answer undergoes on its way out.
 
 use http::header::{
-    ACCESS_CONTROL_ALLOW_ORIGIN, ALT_SVC, CONTENT_SECURITY_POLICY, Entry, LOCATION, REFRESH, SET_COOKIE,
-    X_FRAME_OPTIONS,
+    ACCESS_CONTROL_ALLOW_ORIGIN, ALT_SVC, CACHE_CONTROL, CONTENT_SECURITY_POLICY, Entry, LOCATION, REFRESH,
+    SET_COOKIE, VARY, X_FRAME_OPTIONS,
 };
 use http::{HeaderMap, HeaderName, HeaderValue};
 use porthole_config::Port;
@@ -27,6 +27,15 @@ pub(super) fn confine(headers: &mut HeaderMap, is_framed: bool) {
         });
         Some(header_value(kinds.collect::<Vec<_>>().join(", "))).filter(|kinds| !kinds.is_empty())
     });
+}
+
+/// Siblings share the browser's cache, and would be served from it without being checked. What was
+/// asked for by another origin looks just like a sibling's request, so it is not kept at all.
+pub(super) fn keep_from_siblings(headers: &mut HeaderMap, is_from_elsewhere: bool) {
+    headers.append(VARY, HeaderValue::from_static("Sec-Fetch-Site"));
+    if is_from_elsewhere {
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    }
 }
 
 /// Where the app names itself as localhost, the visitor is given its preview.

@@ -1,0 +1,192 @@
+//! Certificates from files and by ACME, and customers' own names.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use porthole_wire::authority::Authority;
+use serde_json::json;
+
+use crate::harness::*;
+
+const CUSTOM: &str = "https://shop.customer.test:8443";
+
+/// The serial number of the certificate that the edge shows for a name.
+fn serial(name: &str) -> String {
+    shell(&format!("openssl s_client -connect 127.0.0.1:8443 -servername {name} 2>/dev/null | openssl x509 -noout -serial")).ok()
+}
+
+fn verifies(mut request: Curl) -> bool {
+    request.0.run().status == 0
+}
+
+#[test]
+fn certificate_files_are_read_again_when_they_change_and_a_broken_pair_changes_nothing() {
+    let mut world = World::new();
+    let authority = Authority::generate("the operator's").unwrap();
+    let [[first_chain, first_key], [second_chain, second_key]] =
+        [(); 2].map(|()| identity(&authority, "*.preview.test"));
+    world.write("chain.pem", &first_chain);
+    world.write("key.pem", &second_key);
+    fs::set_permissions(world.path("key.pem"), Permissions::from_mode(0o600)).unwrap();
+    world.configure("[[edge.certificates]]\nchain = 'chain.pem'\nkey = 'key.pem'");
+    world.cli("up --config porthole.toml").refused("cannot use the certificate");
+
+    world.write("key.pem", &first_key);
+    world.up();
+    world.write("root.pem", &authority.certificate);
+    let preview = world.app("app").preview("3000");
+    let (mut socket, first) = (preview.socket(), serial("a.preview.test"));
+
+    world.write("chain.pem", &second_chain);
+    eventually("the mismatch is reported", || world.read("log").contains("the certificate in use stays"));
+    assert_eq!(serial("a.preview.test"), first);
+    world.write("key.pem", &second_key);
+    eventually("the new one is shown", || serial("a.preview.test") != first);
+    preview.get("/").ok();
+    assert!(echoes(&mut socket));
+}
+
+#[test]
+fn a_customers_name_leads_to_one_port_and_is_as_private_as_it() {
+    let world = World::start();
+    let app = world.app("app");
+    world.create("other", Default::default(), "", "");
+    let custom = Preview { origin: CUSTOM.into(), ..app.preview("3000 8080") };
+    assert!(!verifies(custom.request("/")));
+
+    world.cli("port app 3000 --domain Shop.Customer.test --host public").ok();
+    custom.anonymous("/").send().assert_refused(401, "token_missing");
+    assert_eq!(seen_header(&custom.get("/").json(), "host"), [custom.authority()]);
+    let opened = custom.anonymous(&format!("/a?porthole_token={}", custom.token)).navigated().send();
+    assert_eq!(opened.header("location"), [format!("{CUSTOM}/a")]);
+
+    for taken in ["other 3000", "app 8080"] {
+        world.cli(&format!("port {taken} --domain shop.customer.test")).refused("already leads to another");
+    }
+    world.cli("port other 3000 --domain 3000-x.preview.test").refused("belong to previews");
+    world.cli("port app 3000 --remove-domain shop.customer.test").ok();
+    custom.request("/").flags("-k").send().assert_refused(404, "sandbox_not_found");
+
+    world.cli("port other 3000 --domain shop.customer.test").ok();
+    custom.get("/").assert_refused(403, "forbidden");
+    world.sandbox("other").order("delete");
+    world.cli("port app 3000 --domain shop.customer.test").ok();
+}
+
+/// Let's Encrypt's test authority, and the DNS server that comes with it.
+struct Pebble {
+    _servers: [Background; 2],
+    hook_folder: tempfile::TempDir,
+}
+
+impl Pebble {
+    /// Starts Porthole too, and makes the world's clients trust what Pebble issues.
+    fn serve(world: &mut World, lifetime_seconds: u32, hook: &str) -> Self {
+        let authority = Authority::generate("pebble's own").unwrap();
+        world.write("pebble-root.pem", &authority.certificate);
+        world.write("pebble.pem", &identity(&authority, "localhost").concat());
+        let config = json!({"pebble": {
+            "listenAddress": "127.0.0.1:14000", "managementListenAddress": "127.0.0.1:15000", "httpPort": 8080, "tlsPort": 8443,
+            "certificate": "pebble.pem", "privateKey": "pebble.pem", "certificateValidityPeriod": lifetime_seconds,
+        }});
+        world.write("pebble.json", &config.to_string());
+
+        let mut dns = Command::new("pebble-challtestsrv");
+        dns.args([
+            "-dns01=127.0.0.1:8053",
+            "-management=127.0.0.1:8055",
+            "-http01=",
+            "-https01=",
+            "-tlsalpn01=",
+            "-defaultIPv6=",
+        ]);
+        let mut pebble = Command::new("pebble");
+        pebble.args(["-config", "pebble.json", "-dnsserver", "127.0.0.1:8053"]).current_dir(world.path(""));
+        pebble.envs([("PEBBLE_VA_NOSLEEP", "1"), ("PEBBLE_WFE_NONCEREJECT", "0")]);
+        let servers = [dns.in_background(), pebble.in_background()];
+        for port in [8055, 14000, 15000] {
+            eventually("pebble listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+        }
+
+        // Control runs it, under a user that cannot enter the world's folder.
+        let hook_folder =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
+        let path = hook_folder.path().join("hook");
+        fs::write(&path, format!("#!/bin/sh\n{hook}\n")).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
+        world.configure(&format!(
+            "[acme]\ndirectory = 'https://localhost:14000/dir'\nemail = 'ops@example.com'\nextra_roots = ['pebble-root.pem']\ndns_hook = {path:?}"
+        ));
+        world.up();
+        world.write(
+            "root.pem",
+            &world.curl("https://localhost:15000/roots/0").flags("--cacert pebble-root.pem").send().ok(),
+        );
+        Self { _servers: servers, hook_folder }
+    }
+}
+
+const HOOK: &str =
+    r#"curl -fsS --noproxy '*' -d "{\"host\": \"$2.\", \"value\": \"$3\"}" http://127.0.0.1:8055/$1-txt"#;
+
+#[test]
+fn acme_gets_a_wildcard_and_a_customers_name_and_keeps_them_across_restarts() {
+    let mut world = World::new();
+    let pebble = Pebble::serve(&mut world, 86_400, HOOK);
+    let app = world.app("app");
+    let preview = app.preview("3000");
+    eventually("the wildcard is shown", || verifies(preview.request("/")));
+    assert_ne!(
+        shell("busybox nslookup -type=txt _acme-challenge.preview.test 127.0.0.1:8053 | grep text").status,
+        0,
+        "the record is cleared"
+    );
+
+    app.order("pause");
+    world.cli("port app 3000 --domain shop.customer.test").ok();
+    let custom = Preview { origin: CUSTOM.into(), ..preview.clone() };
+    eventually("the customer's is shown", || verifies(custom.anonymous("/")));
+    app.assert_is("paused", 0);
+    custom.get("/").ok();
+
+    let serials = || ["a.preview.test", "shop.customer.test"].map(serial);
+    let before = serials();
+    fs::remove_file(pebble.hook_folder.path().join("hook")).unwrap();
+    world.kill("control");
+    world.kill("edge");
+    assert_eq!(serials(), before);
+    let listed = world.cli("certificates --json").json();
+    assert!(
+        listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|status| status["expires_at"].is_string() && status["failure"].is_null()),
+        "{listed}"
+    );
+    assert_eq!([&listed[0]["name"], &listed[1]["name"]], ["*.preview.test", "shop.customer.test"]);
+}
+
+#[test]
+fn acme_renews() {
+    let mut world = World::new();
+    let _pebble = Pebble::serve(&mut world, 21, HOOK);
+    let is_from_pebble = || verifies(world.curl("https://1-a.preview.test:8443/"));
+    eventually("there is a first certificate", is_from_pebble);
+    let first = serial("a.preview.test");
+    eventually("there is a second", || serial("a.preview.test") != first && is_from_pebble());
+}
+
+#[test]
+fn when_acme_fails_the_operator_is_told_why_and_previews_go_on() {
+    for (hook, reason) in
+        [("echo no such zone >&2; exit 1", "no such zone"), ("true", "could not validate the name")]
+    {
+        let mut world = World::new();
+        let _pebble = Pebble::serve(&mut world, 86_400, hook);
+        eventually("the failure is shown", || world.cli("certificates").ok().contains(reason));
+        world.write("root.pem", &world.cli("ca").ok());
+        world.app("app").preview("3000").get("/").ok();
+    }
+}

@@ -1,0 +1,125 @@
+//! HTTP/3, gRPC, and WebSocket over HTTP/2, each with a client of its own.
+
+use std::process::Command;
+
+use bytes::Bytes;
+use http_body_util::Empty;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::harness::*;
+
+fn python(world: &World, fixture: &str) -> Command {
+    let mut python = Command::new(format!("{}/venv/bin/python", tools()));
+    python.arg(format!("{FIXTURES}/{fixture}")).arg(world.path("root.pem"));
+    python
+}
+
+fn over_http3(preview: &Preview<'_>, method: &str, target: &str, length: usize, fields: &[&str]) -> Value {
+    let mut client = python(preview.world, "http3_client.py");
+    client
+        .args([method, &format!("{}{target}", preview.origin), &length.to_string()])
+        .args(fields)
+        .run()
+        .json()
+}
+
+#[test]
+fn http3_is_checked_wakes_and_streams_like_the_others() {
+    let world = World::start();
+    let app = world.app("app");
+    let preview = app.preview("3000");
+    let token = &*format!("x-porthole-token={}", preview.token);
+    let seen = |reply: Value| serde_json::from_str::<Value>(reply["body"].as_str().unwrap()).unwrap();
+    app.order("pause");
+
+    assert_eq!(over_http3(&preview, "GET", "/", 0, &[])["headers"]["porthole-error"], "token_missing");
+    app.assert_is("paused", 0);
+
+    let cookie = format!("cookie=__Host-porthole={}", preview.token);
+    let got =
+        seen(over_http3(&preview, "GET", "/(a)/%2F//c?x=%20+&&y", 0, &["cookie=a=1", &cookie, "cookie=b=2"]));
+    assert_eq!(
+        (&got["target"], seen_header(&got, "cookie")),
+        (&json!("/(a)/%2F//c?x=%20+&&y"), vec!["a=1; b=2"])
+    );
+    assert_eq!(seen_header(&got, "transfer-encoding"), [""; 0]);
+    app.assert_is("running", 1);
+
+    for (method, fields) in
+        [("POST", &[token][..]), ("PUT", &[token]), ("PUT", &[token, "content-length=3000000"])]
+    {
+        assert_eq!(seen(over_http3(&preview, method, "/", 3_000_000, fields))["length"], 3_000_000);
+    }
+    let download = over_http3(&preview, "GET", "/blocks?count=64", 0, &[token]);
+    assert_eq!((&download["ending"], &download["length"]), (&json!("whole"), &json!(64 * 65_536)));
+    assert_eq!(over_http3(&preview, "GET", "/half", 0, &[token])["ending"], "reset");
+}
+
+#[test]
+fn http3_can_be_switched_off() {
+    let world = World::with_edge("http3 = false");
+    assert_eq!(world.curl("https://1-a.preview.test:8443/").send().header("alt-svc"), [""; 0]);
+    std::net::UdpSocket::bind("127.0.0.1:8443").unwrap();
+}
+
+#[test]
+fn grpc_streams_both_ways_and_its_trailers_arrive() {
+    let world = World::start();
+    let server = std::fs::read_to_string(format!("{FIXTURES}/grpc_echo.py")).unwrap();
+    world
+        .porthole(&format!("sandbox create rpc --mount {}:/tools:ro -- /tools/venv/bin/python -c", tools()))
+        .arg(server)
+        .run()
+        .ok();
+    eventually("the server listens", || world.cli("sandbox output rpc").stdout.contains("listening"));
+    let preview = world.sandbox("rpc").preview("50051");
+    world.sandbox("rpc").order("pause");
+
+    let heard = python(&world, "grpc_echo.py").args([preview.authority(), &preview.token]).run().json();
+    assert_eq!(
+        heard,
+        json!({"answers": ["ONE", "TWO"], "heard": "2", "refusal": ["NOT_FOUND", "no such thing"]})
+    );
+}
+
+#[test]
+fn a_websocket_over_http2_reaches_an_http1_guest() {
+    let world = World::start();
+    let preview = world.app("app").preview("3000");
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let conversation = async {
+        let (config, name) = preview.tls_config("h2");
+        let stream = tokio::net::TcpStream::connect("127.0.0.1:8443").await.unwrap();
+        let stream = tokio_rustls::TlsConnector::from(config).connect(name, stream).await.unwrap();
+        let (mut client, connection) =
+            hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await.unwrap();
+        tokio::spawn(connection);
+        let mut open = async |target: &str, token: &str| {
+            let request = http::Request::connect(format!("{}{target}", preview.origin))
+                .header("x-porthole-token", token);
+            let request = request
+                .header("sec-websocket-version", "13")
+                .extension(hyper::ext::Protocol::from_static("websocket"));
+            client.send_request(request.body(Empty::<Bytes>::new()).unwrap()).await.unwrap()
+        };
+
+        assert_eq!(open("/socket", "wrong").await.status(), 401);
+        assert_eq!(
+            open("/respond", &preview.token).await.status(),
+            502,
+            "a guest that declines has opened no tunnel"
+        );
+        let mut socket =
+            TokioIo::new(hyper::upgrade::on(open("/socket", &preview.token).await).await.unwrap());
+        assert_eq!(socket.read_u16().await.unwrap(), 0x817e);
+        let mut greeting = vec![0; socket.read_u16().await.unwrap().into()];
+        socket.read_exact(&mut greeting).await.unwrap();
+        assert_eq!(seen_header(&serde_json::from_slice(&greeting).unwrap(), "host"), ["localhost:3000"]);
+
+        socket.write_all(b"\x81\x82\0\0\0\0hi").await.unwrap();
+        assert_eq!(&socket.read_u32().await.unwrap().to_be_bytes(), b"\x81\x02hi");
+    };
+    runtime.block_on(async { tokio::time::timeout(PATIENCE, conversation).await }).unwrap();
+}
