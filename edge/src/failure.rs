@@ -47,7 +47,7 @@ impl Code {
             Self::WakeFailed => (503, "wake_failed", "The sandbox would not wake"),
             Self::Overloaded => (503, "overloaded", "Too much at once"),
             Self::HostUnavailable => (503, "host_unavailable", "The sandbox's host is away"),
-            Self::ControlUnavailable => (503, "control_unavailable", "Porthole is starting"),
+            Self::ControlUnavailable => (503, "control_unavailable", "This cannot be checked just now"),
             Self::WakeTimeout => (504, "wake_timeout", "The sandbox took too long"),
         };
         (StatusCode::from_u16(status).expect("each of these is a status"), name, title)

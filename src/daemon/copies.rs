@@ -22,10 +22,17 @@ impl Copies {
     /// Points `settings` at the copies.
     pub(super) fn make(state: &StateDir, settings: &mut Settings) -> Result<Self> {
         let mut copies = Self { files: Vec::new(), edge: Role::Edge.uid(settings.host.first_uid) };
+        // They may be private keys that the settings no longer name.
+        for file in fs::read_dir(StateDir::SOCKETS)?
+            .flatten()
+            .filter(|file| file.file_name().to_string_lossy().starts_with("copy-"))
+        {
+            fs::remove_file(file.path())?;
+        }
         for (position, path) in settings.edge.watched_files().enumerate() {
             let name = format!("copy-{position}-of-{}", path.file_name().unwrap_or_default().display());
             let copy = state.root().join(StateDir::SOCKETS).join(name);
-            let _ = fs::remove_file(&copy);
+
             copies.files.push((std::mem::replace(path, copy.clone()), copy));
         }
         copies.files.iter().try_for_each(|file| copies.refresh(file))?;

@@ -65,7 +65,9 @@ fn a_customers_name_leads_to_one_port_and_is_as_private_as_it() {
         world.cli(&format!("port {taken} --domain shop.customer.test")).refused("already leads to another");
     }
     world.cli("port other 3000 --domain 3000-x.preview.test").refused("belong to previews");
+    let mut socket = custom.socket();
     world.cli("port app 3000 --remove-domain shop.customer.test").ok();
+    assert!(!echoes(&mut socket));
     custom.request("/").flags("-k").send().assert_refused(404, "sandbox_not_found");
 
     world.cli("port other 3000 --domain shop.customer.test").ok();

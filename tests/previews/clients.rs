@@ -58,6 +58,32 @@ fn http3_is_checked_wakes_and_streams_like_the_others() {
 }
 
 #[test]
+fn the_app_learns_that_a_visitor_has_given_up() {
+    let world = World::start();
+    let app = world.app("app");
+    let preview = app.preview("3000");
+    let mut client = python(&world, "http3_client.py");
+    let mut client = client
+        .args([
+            "GET",
+            &format!("{}/never", preview.origin),
+            "0",
+            &format!("x-porthole-token={}", preview.token),
+        ])
+        .in_background();
+    eventually("the request has arrived", || app.requests().len() == 1);
+    client.type_line("cancel");
+    eventually("the app has seen it end", || app.requests() == ["GET /never", "hung up"]);
+
+    for (version, before) in [("--http1.1", 2), ("--http2", 4)] {
+        let client = preview.request("/never").flags(version).0.in_background();
+        eventually("the request has arrived", || app.requests().len() == before + 1);
+        drop(client);
+        eventually("the app has seen it end", || app.requests().len() == before + 2);
+    }
+}
+
+#[test]
 fn http3_can_be_switched_off() {
     let world = World::with_edge("http3 = false");
     assert_eq!(world.curl("https://1-a.preview.test:8443/").send().header("alt-svc"), [""; 0]);

@@ -85,6 +85,38 @@ fn large_bodies_stream_in_bounded_memory() {
 }
 
 #[test]
+fn an_answer_that_comes_before_its_upload_has_ended_arrives() {
+    let world = World::start();
+    let preview = world.app("app").preview("3000");
+    world.write("upload", &"x".repeat(8 << 20));
+    for version in VERSIONS.repeat(10) {
+        let upload = |curl: Curl| curl.flags(version).flags("-T upload").header("Expect:").send();
+        let reply = upload(preview.request("/raw?answer=HTTP/1.1+413+No|Content-Length:+3||big"));
+        assert_eq!((reply.status, &*reply.body), (413, "big"));
+        upload(preview.anonymous("/x")).assert_refused(401, "token_missing");
+    }
+}
+
+#[test]
+fn what_browsers_forgive_in_an_answer_is_mended() {
+    let world = World::start();
+    let preview = world.app("app").preview("3000");
+    for version in VERSIONS {
+        for (answer, body) in [
+            ("204+No|Content-Length:+2||", ""),
+            ("200+OK|Content-Length:+2|Content-Length:+2||hi", "hi"),
+            ("200+OK|Content-Length+:+2|Folded:+a|+b||hi", "hi"),
+        ] {
+            assert_eq!(
+                preview.request(&format!("/raw?answer=HTTP/1.1+{answer}")).flags(version).send().ok(),
+                body
+            );
+        }
+        preview.anonymous("/").flags(version).flags("--head").send().assert_refused(401, "token_missing");
+    }
+}
+
+#[test]
 fn ranges_and_100_continue_work() {
     let world = World::start();
     let preview = world.app("app").preview("3000");

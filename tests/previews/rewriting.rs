@@ -83,7 +83,9 @@ fn a_guest_cannot_reach_its_siblings_through_the_browser() {
         "Clear-Site-Data: \"cookies\", \"*\"",
         "Alt-Svc: h2=\"evil.test:443\"",
         "X-Frame-Options: DENY",
+        "NEL: {}",
     ]));
+    assert_eq!(reply.header("nel"), [""; 0]);
     assert_eq!(reply.header("set-cookie"), ["a=1; Path=/"]);
     assert_eq!(reply.header("clear-site-data"), ["\"cache\", \"storage\""]);
     assert_eq!(reply.header("alt-svc"), ["h3=\":8443\"; ma=86400"]);
@@ -110,4 +112,31 @@ fn an_embedder_may_frame_any_app_and_its_cookies_are_partitioned_there_only() {
         preview.request(&target).header(&format!("Cookie: {}", marker.split(';').next().unwrap())).send();
     assert_eq!(within.header("set-cookie"), [cookie]);
     assert_eq!(preview.by_cookie(&target).navigated().send().header("set-cookie"), ["a=1; SameSite=Lax"]);
+}
+
+#[test]
+fn a_frame_is_marked_at_every_port_of_a_renewal_and_by_the_edges_own_pages() {
+    let world = World::with_edge(EMBEDDING);
+    let preview = world.app("app").preview("3000 8080");
+    let is_marked = |reply: &Reply| {
+        reply.header("set-cookie").iter().any(|cookie| cookie.starts_with("__Host-porthole-framed="))
+    };
+
+    let renewal = preview.anonymous(&format!("/.porthole/session?porthole_token={}", preview.token));
+    let first = renewal.fetched("cross-site", "cors", "empty").header(&format!("Origin: {IDE}")).send();
+    let second = world
+        .curl(first.header("location")[0])
+        .fetched("cross-site", "cors", "empty")
+        .header("Origin: null")
+        .send();
+    assert_eq!((is_marked(&first), is_marked(&second), second.status), (true, true, 204));
+
+    assert!(is_marked(
+        &preview
+            .anonymous("/")
+            .fetched("cross-site", "navigate", "iframe")
+            .header(&format!("Referer: {IDE}/"))
+            .send()
+    ));
+    assert!(!is_marked(&world.curl(first.header("location")[0]).navigated().send()));
 }

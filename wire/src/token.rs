@@ -16,6 +16,9 @@ const AUDIENCE: &str = "porthole-preview";
 /// The query parameter that carries a token in a link.
 pub const PARAMETER: &str = "porthole_token";
 
+/// A link passes through each of its ports, and browsers follow 20 redirects.
+pub const MAX_PORTS: usize = 16;
+
 /// What a token grants.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claims {

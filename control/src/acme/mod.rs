@@ -55,7 +55,7 @@ impl Renewals {
             Err(error) => {
                 let reason = porthole_guest::printable(&format!("{error:#}"));
                 tracing::warn!(name, reason, "cannot get a certificate");
-                let pause = earlier.map_or(FIRST_RETRY, |earlier| LONGEST_RETRY.min(earlier.pause * 2));
+                let pause = earlier.map_or(FIRST_RETRY, |earlier| LONGEST_RETRY.min(earlier.pause * 4));
                 setbacks.insert(name, Setback { reason, pause, retry_at: Timestamp::now() + pause });
             }
         }

@@ -10,7 +10,7 @@ use http::StatusCode;
 use jiff::Timestamp;
 use porthole_config::preview::{self, PortSettings};
 use porthole_config::{HostName, Period, Port, ScopedName, settings};
-use porthole_wire::token::{Age, Claims, PARAMETER};
+use porthole_wire::token::{Age, Claims, MAX_PORTS, PARAMETER};
 
 use super::Shared;
 use super::extract::{Body, Subject};
@@ -23,8 +23,6 @@ use crate::{random, views};
 const DEFAULT_TTL: Period = Period::Seconds(86_400);
 /// What "never" comes to: a token always has an expiry.
 const LONGEST_TTL: Duration = Duration::from_secs(36_500 * 86_400);
-/// A link passes through each of its ports, and browsers follow 20 redirects.
-const MAX_PORTS: usize = 16;
 
 /// Make a token, and a link that carries it.
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/tokens", tag = "previews", params(("name" = String, Path)),

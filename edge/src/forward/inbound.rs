@@ -11,6 +11,7 @@ use hyper::body::{Body as _, Incoming};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
+use super::early::Lingering;
 use super::{Body, BoxError};
 use crate::failure::{Code, Failure, PORTHOLE_ERROR};
 
@@ -67,6 +68,10 @@ impl Inbound {
         });
         head.uri = head.uri.path_and_query().cloned().map_or_else(|| Uri::from_static("/"), Uri::from);
         head.version = Version::HTTP_11;
+        let body = match body.is_end_stream() {
+            true => body,
+            false => Lingering { body, is_coming: !head.headers.contains_key(header::EXPECT) }.boxed_unsync(),
+        };
         Ok(Self { head, authority, body, upgrade })
     }
 }
@@ -150,6 +155,7 @@ pub(crate) fn relay(
     let protocol = response.headers().get(header::UPGRADE).cloned();
     strip_hop(response.headers_mut());
     response.headers_mut().remove(PORTHOLE_ERROR);
+    settle_length(&mut response);
     *response.version_mut() = Version::HTTP_11;
 
     match (response.status(), upgrade) {
@@ -179,6 +185,19 @@ pub(crate) fn relay(
             };
             body.map_err(hold).boxed_unsync()
         })),
+    }
+}
+
+/// HTTP/1.1 forgives a length that is said twice, or said of a 204. Later versions do not.
+fn settle_length(response: &mut Response<Incoming>) {
+    let first_of_several = {
+        let mut lengths = list(response.headers(), &header::CONTENT_LENGTH);
+        lengths.next().filter(|_| lengths.next().is_some()).and_then(|first| first.parse::<u64>().ok())
+    };
+    if response.status() == StatusCode::NO_CONTENT {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    } else if let Some(length) = first_of_several {
+        response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
     }
 }
 

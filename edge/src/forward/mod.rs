@@ -1,6 +1,7 @@
 //! The forwarding core. A request of any protocol becomes an [`Inbound`], goes out on a pooled
 //! [`Upstream`], and its answer is relayed as it comes.
 
+mod early;
 mod inbound;
 mod pool;
 mod serve;
@@ -12,7 +13,7 @@ use http_body_util::{BodyExt, Empty, Full};
 
 pub(crate) use self::inbound::{Inbound, relay};
 pub(crate) use self::pool::{Pool, Protocol, Unanswered, Upstream};
-pub(crate) use self::serve::{HEAD_TIMEOUT, MAX_STREAMS, accept, serve, sniff_protocol};
+pub(crate) use self::serve::{CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, accept, serve, sniff_protocol};
 pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -11,10 +11,13 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::early::ReadFirst;
 use super::{Body, Cord, MAX_HEAD_BYTES};
 
 const MAX_IDLE_PER_KEY: usize = 128;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Servers close idle connections after as little as two seconds, and a request that crosses the close is lost.
+const IDLE_TIMEOUT_IF_UNREPEATABLE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Protocol {
@@ -51,21 +54,25 @@ impl Upstream {
         cord: Cord,
         protocol: Protocol,
     ) -> hyper::Result<Self> {
-        let stream = TokioIo::new(stream);
         let sender = match protocol {
             Protocol::Http1 => {
                 let (sender, connection) = http1::Builder::new()
                     .preserve_header_case(true)
+                    // Browsers take these, and they go on in the strict form.
+                    .allow_spaces_after_header_name_in_responses(true)
+                    .allow_obsolete_multiline_headers_in_responses(true)
                     .max_buf_size(MAX_HEAD_BYTES)
-                    .handshake(stream)
+                    .handshake(TokioIo::new(ReadFirst::new(stream)))
                     .await?;
                 tokio::spawn(connection.with_upgrades());
                 Sender::Http1(sender)
             }
             Protocol::Http2 => {
                 let mut client = http2::Builder::new(TokioExecutor::new());
-                let (sender, connection) =
-                    client.max_header_list_size(MAX_HEAD_BYTES as u32).handshake(stream).await?;
+                let (sender, connection) = client
+                    .max_header_list_size(MAX_HEAD_BYTES as u32)
+                    .handshake(TokioIo::new(stream))
+                    .await?;
                 tokio::spawn(connection);
                 Sender::Http2(sender)
             }
@@ -77,13 +84,18 @@ impl Upstream {
         self.cord.clone()
     }
 
-    fn is_usable(&self) -> bool {
-        let is_open = match &self.sender {
-            Sender::Http1(sender) => sender.is_ready(),
-            Sender::Http2(sender) => !sender.is_closed(),
+    fn is_usable(&self, is_repeatable: bool) -> bool {
+        let (is_open, timeout) = match &self.sender {
+            Sender::Http1(sender) if !is_repeatable => (sender.is_ready(), IDLE_TIMEOUT_IF_UNREPEATABLE),
+            Sender::Http1(sender) => (sender.is_ready(), IDLE_TIMEOUT),
+            Sender::Http2(sender) => (!sender.is_closed(), IDLE_TIMEOUT),
         };
-        is_open && self.idle_since.is_some_and(|since| since.elapsed() < IDLE_TIMEOUT)
+        is_open && self.idle_since.is_some_and(|since| since.elapsed() < timeout)
     }
+}
+
+fn is_repeatable(request: &Request<Body>) -> bool {
+    request.method().is_safe() && request.body().is_end_stream()
 }
 
 pub(crate) struct Pool<K>(Arc<Mutex<Idle<K>>>);
@@ -100,10 +112,10 @@ impl<K> Default for Pool<K> {
 }
 
 impl<K: Eq + Hash + Send + 'static> Pool<K> {
-    pub(crate) fn take(&self, key: &K) -> Option<Upstream> {
+    pub(crate) fn take(&self, key: &K, request: &Request<Body>) -> Option<Upstream> {
         let mut idle = self.lock();
         let connections = idle.connections.get_mut(key)?;
-        std::iter::from_fn(|| connections.pop()).find(Upstream::is_usable)
+        std::iter::from_fn(|| connections.pop()).find(|upstream| upstream.is_usable(is_repeatable(request)))
     }
 
     /// Sends a request, and keeps the connection once it is free again.
@@ -114,7 +126,7 @@ impl<K: Eq + Hash + Send + 'static> Pool<K> {
         request: Request<Body>,
     ) -> Result<Response<Incoming>, Unanswered> {
         let was_kept = idle_since.is_some();
-        let is_repeatable = was_kept && request.method().is_safe() && request.body().is_end_stream();
+        let is_repeatable = was_kept && is_repeatable(&request);
         let (head, body) = request.into_parts();
         let spare = is_repeatable.then(|| head.clone());
         let request = Request::from_parts(head, body);
@@ -162,7 +174,7 @@ impl<K: Eq + Hash + Send + 'static> Pool<K> {
             let Some(pool) = pool.upgrade().map(Self) else { return };
             let mut idle = pool.lock();
             idle.connections.retain(|_, connections| {
-                connections.retain(Upstream::is_usable);
+                connections.retain(|upstream| upstream.is_usable(true));
                 !connections.is_empty()
             });
             if idle.connections.is_empty() {

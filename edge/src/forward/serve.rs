@@ -3,10 +3,10 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use http::{Request, Response};
+use http::{Method, Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
@@ -16,9 +16,11 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::{Body, BoxError, MAX_HEAD_BYTES, Protocol};
 
-/// For a request's head to arrive, and so also for how long an HTTP/1 connection may idle.
+/// For a request's head to arrive, and so also for how long a connection may idle.
 pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
 pub(crate) const MAX_STREAMS: u32 = 256;
+/// Many times a stream's own, or one upload that is held for a wake would stall all the others.
+pub(crate) const CONNECTION_WINDOW: u32 = 32 << 20;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Waits out errors, such as a lack of descriptors, since each of them passes.
@@ -52,11 +54,15 @@ pub(crate) async fn serve<F>(
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     let stream = TokioIo::new(stream);
-    let has_asked = AtomicBool::new(false);
+    let requests = AtomicU64::new(0);
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
-        has_asked.store(true, Ordering::Relaxed);
+        requests.fetch_add(1, Ordering::Relaxed);
+        // hyper sees to this only for HTTP/1.1.
+        let drops_body = protocol == Protocol::Http2 && request.method() == Method::HEAD;
         let response = answer(request.map(|body| body.map_err(BoxError::from).boxed_unsync()));
-        async move { Ok::<_, Infallible>(response.await) }
+        async move {
+            Ok::<_, Infallible>(response.await.map(|body| if drops_body { super::empty() } else { body }))
+        }
     });
     let served = match protocol {
         Protocol::Http1 => {
@@ -67,12 +73,21 @@ pub(crate) async fn serve<F>(
         Protocol::Http2 => {
             let mut server = http2::Builder::new(TokioExecutor::new());
             server.timer(TokioTimer::new()).enable_connect_protocol().max_concurrent_streams(MAX_STREAMS);
-            let mut connection =
-                pin!(server.max_header_list_size(MAX_HEAD_BYTES as u32).serve_connection(stream, service));
-            match tokio::time::timeout(HEAD_TIMEOUT, &mut connection).await {
-                Ok(served) => served,
-                Err(_) if has_asked.load(Ordering::Relaxed) => connection.await,
-                Err(_) => Ok(()),
+            server
+                .max_header_list_size(MAX_HEAD_BYTES as u32)
+                .initial_connection_window_size(CONNECTION_WINDOW);
+            let mut connection = pin!(server.serve_connection(stream, service));
+            let mut requests_before = 0;
+            loop {
+                if let Ok(served) = tokio::time::timeout(HEAD_TIMEOUT, &mut connection).await {
+                    break served;
+                }
+                match requests.load(Ordering::Relaxed) {
+                    0 => break Ok(()),
+                    // Streams that are open go on.
+                    count if count == requests_before => connection.as_mut().graceful_shutdown(),
+                    count => requests_before = count,
+                }
             }
         }
     };

@@ -110,7 +110,7 @@ impl Channel {
         mut request: Request<Body>,
     ) -> Result<Response<hyper::body::Incoming>, Failure> {
         let key = (permit.destination().clone(), self.has_tls());
-        let mut kept = sandbox.pool.take(&key);
+        let mut kept = sandbox.pool.take(&key, &request);
         loop {
             let upstream = match kept.take() {
                 Some(upstream) => upstream,

@@ -25,6 +25,8 @@ pub(super) struct Pass {
     pub(super) port: Port,
     /// `None` for a visitor to a public port.
     pub(super) claims: Option<Claims>,
+    /// The customer's name that it came by.
+    domain: Option<String>,
 }
 
 impl Grant {
@@ -40,10 +42,14 @@ impl Grant {
 impl Pass {
     /// Whether that ground still stands.
     pub(super) fn holds(&self, route: &Route) -> bool {
-        match &self.claims {
-            Some(claims) => !route.revocations.end(claims),
-            None => is_public(route, self.port),
-        }
+        let leads_here = |domain: &String| {
+            route.ports.get(&self.port).is_some_and(|port| port.domains.contains(domain.as_str()))
+        };
+        self.domain.as_ref().is_none_or(leads_here)
+            && match &self.claims {
+                Some(claims) => !route.revocations.end(claims),
+                None => is_public(route, self.port),
+            }
     }
 
     /// The ports that the visitor is known to have a right to.
@@ -105,7 +111,10 @@ pub(super) async fn check(
     credential: Option<&Credential>,
     head: &Parts,
 ) -> Result<Grant, Failure> {
-    let grant = |door, claims| Grant { door, pass: Arc::new(Pass { port: site.port, claims }) };
+    let grant = |door, claims| Grant {
+        door,
+        pass: Arc::new(Pass { port: site.port, claims, domain: site.custom_name.clone() }),
+    };
     match check_token(shared, site, credential, head).await {
         Ok((door, claims)) => Ok(grant(door, Some(claims))),
         Err(failure) => match shared.directory.by_label(&site.label) {
@@ -177,7 +186,12 @@ fn is_public(route: &Route, port: Port) -> bool {
 }
 
 impl Shared {
-    pub(super) fn is_embedder(&self, fetch: Fetch<'_>) -> bool {
+    /// Whether an embedder on another site sent it, so that cookies need partitioning.
+    pub(super) fn is_from_embedding_site(&self, fetch: Fetch<'_>) -> bool {
+        fetch.relation() == Some("cross-site") && self.is_embedder(fetch)
+    }
+
+    fn is_embedder(&self, fetch: Fetch<'_>) -> bool {
         self.settings.embed_origins.iter().any(|origin| Some(origin.as_str()) == fetch.sender())
     }
 }

@@ -13,7 +13,7 @@ const PREFIX: &str = "__Host-porthole";
 /// Holds the token.
 pub(super) const SESSION: &str = "__Host-porthole";
 /// Present only where the preview is framed by another site.
-pub(super) const FRAMED: &str = "__Host-porthole-framed";
+const FRAMED: &str = "__Host-porthole-framed";
 /// Present for a moment after the page that says a sandbox is waking.
 pub(super) const WAKING: &str = "__Host-porthole-waking";
 
@@ -21,6 +21,11 @@ pub(super) fn set(name: &str, value: &str, seconds: u64) -> HeaderValue {
     header_value(format!(
         "{name}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=None; Partitioned"
     ))
+}
+
+/// It grants nothing, so it may last as long as browsers let it.
+pub(super) fn framed() -> HeaderValue {
+    set(FRAMED, "1", 400 * 86_400)
 }
 
 /// The edge's cookies of one request.

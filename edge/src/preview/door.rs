@@ -106,7 +106,7 @@ pub(super) async fn send(
     loop {
         still_holds()?;
         let opening = door.opening.load_full();
-        let kept = if may_reuse { opening.pool.take(&key) } else { None };
+        let kept = if may_reuse { opening.pool.take(&key, &request) } else { None };
         let upstream = match (kept, deadline) {
             (Some(upstream), _) => upstream,
             (None, None) => dial(host, grant, protocol).await?,
@@ -145,7 +145,7 @@ async fn dial(host: &HostLink, grant: &Grant, protocol: Protocol) -> Result<Upst
 }
 
 fn explain(refusal: Refusal, grant: &Grant) -> Failure {
-    let Pass { port, claims } = &**grant.pass();
+    let Pass { port, claims, .. } = &**grant.pass();
     match refusal {
         Refusal::PortClosed { open } => {
             // A passer-by at a public port learns nothing of the others.

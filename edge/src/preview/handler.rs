@@ -16,23 +16,33 @@ use crate::forward::{self, Body, Inbound};
 
 /// How long a browser is left looking at nothing before it is told that the sandbox is waking.
 const NAVIGATION_PATIENCE: Duration = Duration::from_millis(1200);
-const FRAMED_COOKIE_SECONDS: u64 = 7 * 86_400;
 
 pub(super) async fn answer(shared: Arc<Shared>, client: Client, request: Request<Body>) -> Response<Body> {
-    let wants_page = Fetch(request.headers()).is_navigation();
+    let fetch = Fetch(request.headers());
+    let (wants_page, enters_frame) =
+        (fetch.is_navigation(), fetch.is_into_frame() && shared.is_from_embedding_site(fetch));
     let announcement = shared.alt_svc.clone().filter(|_| client.is_https);
     let client = client.behind(&shared.settings.trusted_proxies, request.headers());
-    let mut response = match serve(&shared, client, request).await {
+    let mut response = match serve(&shared, client, enters_frame, request).await {
         Ok(response) => response,
         Err(failure) if wants_page => shared.pages.show(&failure),
         Err(failure) => failure.as_problem(),
     };
+    // On every answer, the waking page too: later requests in the frame do not show where it stands.
+    if enters_frame {
+        response.headers_mut().append(header::SET_COOKIE, cookies::framed());
+    }
     response.headers_mut().extend(announcement.map(|announcement| (header::ALT_SVC, announcement)));
     response
 }
 
 /// The phases of a request: name, preflight, check, session, forward.
-async fn serve(shared: &Shared, client: Client, request: Request<Body>) -> Result<Response<Body>, Failure> {
+async fn serve(
+    shared: &Shared,
+    client: Client,
+    enters_frame: bool,
+    request: Request<Body>,
+) -> Result<Response<Body>, Failure> {
     let mut inbound = Inbound::new(request)?;
     let Inbound { head, authority, .. } = &mut inbound;
 
@@ -44,7 +54,7 @@ async fn serve(shared: &Shared, client: Client, request: Request<Body>) -> Resul
         shared.directory.verifier()?;
         return Err(Code::SandboxNotFound.because("This is not the address of a preview."));
     };
-    if !site.is_https && (site.is_custom || !shared.settings.domain.is_localhost()) {
+    if !site.is_https && (site.custom_name.is_some() || !shared.settings.domain.is_localhost()) {
         let origin = preview::origin(true, authority.host(), shared.settings.https_port());
         return Ok(session::redirect(StatusCode::PERMANENT_REDIRECT, &format!("{origin}{}", head.uri)));
     }
@@ -53,6 +63,7 @@ async fn serve(shared: &Shared, client: Client, request: Request<Body>) -> Resul
     }
 
     let mut cookies = cookies::take_own(&mut head.headers);
+    cookies.is_framed |= enters_frame;
     let credential = access::take_credential(head, &shared.token_headers, cookies.session.take());
     let grant = match access::check(shared, &site, credential.as_ref(), head).await {
         Ok(grant) => grant,
@@ -110,8 +121,7 @@ async fn forward(
 ) -> Result<Response<Body>, Failure> {
     let fetch = Fetch(&head.headers);
     let caller = fetch.header(header::ORIGIN).and_then(|origin| site.port_of(origin));
-    let enters_frame =
-        fetch.is_into_frame() && fetch.relation() == Some("cross-site") && shared.is_embedder(fetch);
+
     // The waking page reloads itself, and that request is held like any other.
     let may_show_waking = head.method == Method::GET
         && fetch.header("sec-fetch-mode") == Some("navigate")
@@ -127,7 +137,7 @@ async fn forward(
     let under_way = upgrade.is_none().then_some(answer.under_way);
     let mut response = forward::relay(answer.response, upgrade, (answer.entry, under_way))?;
     let headers: &mut HeaderMap = response.headers_mut();
-    to_visitor::confine(headers, cookies.is_framed || enters_frame);
+    to_visitor::confine(headers, cookies.is_framed);
     to_visitor::leave_localhost(
         headers,
         site,
@@ -137,8 +147,6 @@ async fn forward(
     if !shared.settings.embed_origins.is_empty() {
         to_visitor::allow_framing(headers, &shared.settings.embed_origins);
     }
-    if enters_frame && !cookies.is_framed {
-        headers.append(header::SET_COOKIE, cookies::set(cookies::FRAMED, "1", FRAMED_COOKIE_SECONDS));
-    }
+
     Ok(response)
 }

@@ -108,20 +108,32 @@ impl Issuers {
             iss: String,
         }
 
-        let named = jsonwebtoken::dangerous::insecure_decode_claims(token).ok();
-        let issuer =
-            named.and_then(|Unverified { iss }| self.0.iter().find(|issuer| issuer.settings.issuer == iss));
-        let (Some(issuer), Ok(header)) = (issuer, jsonwebtoken::decode_header(token)) else {
+        let (Ok(Unverified { iss }), Ok(header)) =
+            (jsonwebtoken::dangerous::insecure_decode_claims(token), jsonwebtoken::decode_header(token))
+        else {
             return Ok(Err(Rejection::Invalid));
         };
-        if let Some(verdict) = issuer.judge(token, header.kid.as_deref()) {
-            return Ok(verdict);
+        // One issuer may be listed for several audiences.
+        for issuer in self.0.iter().filter(|issuer| issuer.settings.issuer == iss) {
+            let mut verdict = issuer.judge(token, header.kid.as_deref());
+            if verdict.is_none() {
+                // In a task of its own, so that a visitor who hangs up does not end a fetch that others wait for.
+                let (fetcher, now) = (Arc::clone(issuer), Instant::now());
+                if !tokio::spawn(async move { fetcher.fetch_since(now, MIN_PAUSE).await })
+                    .await
+                    .unwrap_or(false)
+                {
+                    return Err(Code::ControlUnavailable.because(
+                        "The keys of the token's issuer cannot be fetched. Try again in a moment.",
+                    ));
+                }
+                verdict = issuer.judge(token, header.kid.as_deref());
+            }
+            if let Some(verdict) = verdict.filter(|verdict| *verdict != Err(Rejection::Invalid)) {
+                return Ok(verdict);
+            }
         }
-        if !issuer.fetch_since(Instant::now(), MIN_PAUSE).await {
-            return Err(Code::ControlUnavailable
-                .because("The keys of the token's issuer cannot be fetched. Try again in a moment."));
-        }
-        Ok(issuer.judge(token, header.kid.as_deref()).unwrap_or(Err(Rejection::Invalid)))
+        Ok(Err(Rejection::Invalid))
     }
 }
 
@@ -142,9 +154,9 @@ impl Issuer {
             Some(fetch) => tokio::time::sleep_until(fetch.started + pause).await,
             None => {}
         }
-        // Written first, so that a visitor who hangs up in mid-fetch has still used up the turn.
+
         let (started, was_fine) = (Instant::now(), last.is_none_or(|fetch| fetch.succeeded));
-        *last = Some(Fetch { started, succeeded: false });
+
         let outcome =
             timeout(FETCH_TIMEOUT, self.fetch()).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         if let (Err(error), true) = (&outcome, was_fine) {

@@ -10,7 +10,7 @@ use http::header::{
 use http::request::Parts;
 use http::{HeaderValue, Method, Response, StatusCode};
 use porthole_config::Port;
-use porthole_wire::token::{Claims, PARAMETER};
+use porthole_wire::token::{Claims, MAX_PORTS, PARAMETER};
 
 use super::access::{Carrier, Credential};
 use super::visit::{Fetch, Site, header_value};
@@ -21,6 +21,8 @@ use crate::forward::{self, Body};
 /// The edge answers this path itself when it comes with a token in its query. With no `to` it only
 /// sets the cookies, which is how an embedding page renews them.
 const PATH: &str = "/.porthole/session";
+/// Browsers drop a cookie of more than 4,096 bytes, name included.
+const MAX_COOKIE_BYTES: usize = 4000;
 
 /// The answer to a link, if the request is one that a browser follows.
 pub(super) fn open(
@@ -31,14 +33,24 @@ pub(super) fn open(
     claims: &Claims,
 ) -> Option<Response<Body>> {
     let fetch = Fetch(&head.headers);
-    let journey = match head.uri.path() {
+    let mut journey = match head.uri.path() {
         _ if credential.carrier != Carrier::Link || head.method != Method::GET => return None,
         PATH => Journey::resumed(head.uri.query().unwrap_or_default(), site.port),
-        _ if fetch.is_navigation() => Journey { start: site.port, target: Some(head.uri.to_string()) },
+        _ if fetch.is_navigation() => {
+            Journey { start: site.port, target: Some(head.uri.to_string()), is_framed: false }
+        }
         _ => return None,
     };
+    if credential.token.len() > MAX_COOKIE_BYTES || claims.ports.len() > MAX_PORTS {
+        let reason = format!(
+            "A link's token can have {MAX_COOKIE_BYTES} bytes and {MAX_PORTS} ports, and this has more."
+        );
+        return Some(shared.pages.show(&Code::BadRequest.because(reason)));
+    }
+    // After a redirect a fetch no longer says who made it, so the journey remembers.
+    journey.is_framed = (journey.is_framed || shared.is_from_embedding_site(fetch)) && !fetch.is_top_level();
     // A customer's name is another site, to which the other ports' cookies would not be sent.
-    let ports = if site.is_custom { &[][..] } else { &claims.ports };
+    let ports = if site.custom_name.is_some() { &[][..] } else { &claims.ports };
     let mut response = match journey.next_stop(site, &credential.token, ports) {
         Some(location) => redirect(StatusCode::SEE_OTHER, &location),
         None => bodiless(StatusCode::NO_CONTENT),
@@ -48,8 +60,8 @@ pub(super) fn open(
     let lifetime = claims.expires.saturating_sub(now);
     let headers = response.headers_mut();
     headers.append(SET_COOKIE, cookies::set(cookies::SESSION, &credential.token, lifetime));
-    if fetch.relation() == Some("cross-site") && !fetch.is_top_level() && shared.is_embedder(fetch) {
-        headers.append(SET_COOKIE, cookies::set(cookies::FRAMED, "1", lifetime));
+    if journey.is_framed {
+        headers.append(SET_COOKIE, cookies::framed());
     }
     // Whoever asks holds the token already, and learns only that it is good.
     if let Some(origin) = head.headers.get(ORIGIN) {
@@ -63,6 +75,7 @@ struct Journey {
     start: Port,
     /// The path and query that the link had.
     target: Option<String>,
+    is_framed: bool,
 }
 
 impl Journey {
@@ -73,6 +86,7 @@ impl Journey {
         Self {
             start: value("from").and_then(|port| port.parse().ok()).unwrap_or(here),
             target: value("to").map(String::from),
+            is_framed: value("framed").is_some(),
         }
     }
 
@@ -86,6 +100,7 @@ impl Journey {
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.append_pair(PARAMETER, token).append_pair("from", &self.start.to_string());
         query.extend_pairs(self.target.iter().map(|target| ("to", target)));
+        query.extend_pairs(self.is_framed.then_some(("framed", "1")));
         Some(format!("{}{PATH}?{}", site.origin_of(next), query.finish()))
     }
 }

@@ -17,6 +17,8 @@ const CLEAR_SITE_DATA: HeaderName = HeaderName::from_static("clear-site-data");
 /// Keeps a guest from reaching past its own preview.
 pub(super) fn confine(headers: &mut HeaderMap, is_framed: bool) {
     headers.remove(ALT_SVC);
+    // Network error logging would report later URLs, and the tokens in links, to the guest.
+    headers.remove("nel");
     map_values(headers, SET_COOKIE, |cookie| cookies::confine(cookie, is_framed));
     // Browsers clear cookies for the whole parent domain, and so for every sibling.
     map_values(headers, CLEAR_SITE_DATA, |kinds| {

@@ -52,8 +52,8 @@ pub(super) struct Site<'a> {
     /// As the visitor's browser writes it.
     pub(super) origin: String,
     pub(super) is_https: bool,
-    /// Whether it was reached by a customer's own name.
-    pub(super) is_custom: bool,
+    /// The customer's own name, if it was reached by one.
+    pub(super) custom_name: Option<String>,
     domain: &'a HostName,
     public_port: u16,
 }
@@ -64,11 +64,11 @@ impl<'a> Site<'a> {
         let name = host.strip_suffix('.').unwrap_or(&host);
         let own =
             preview::split_host_name(name, &settings.domain).map(|(port, label)| (port, label.to_owned()));
-        let is_custom = own.is_none();
+        let custom_name = own.is_none().then(|| name.to_owned());
         let (port, label) = own.or_else(|| shared.directory.by_domain(name))?;
         let public_port = authority.port_u16().unwrap_or(if is_https { 443 } else { 80 });
         let origin = preview::origin(is_https, &host, public_port);
-        Some(Self { port, label, is_custom, origin, is_https, domain: &settings.domain, public_port })
+        Some(Self { port, label, custom_name, origin, is_https, domain: &settings.domain, public_port })
     }
 
     /// The origin of a port of the same sandbox.

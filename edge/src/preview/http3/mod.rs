@@ -1,6 +1,7 @@
 //! HTTP/3. Its requests become the same values as any other, and go to the same handler.
 
-mod bounded;
+mod frames;
+mod transport;
 
 use std::net::UdpSocket;
 use std::sync::Arc;
@@ -20,17 +21,16 @@ use quinn::{Endpoint, EndpointConfig, Incoming, TokioRuntime, TransportConfig};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use self::bounded::Bounded;
+use self::transport::Cancellation;
 use super::visit::Client;
 use super::{Shared, handler};
-use crate::forward::{self, Body, BoxError, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS};
+use crate::forward::{self, Body, BoxError, CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS};
 
 /// Shorter than the 30 s after which clients give up on a silent connection, as during a wake.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
-const CONNECTION_WINDOW: u32 = 4 << 20;
 
-type Upload = RequestStream<Bounded<h3_quinn::RecvStream>, Bytes>;
-type Download = RequestStream<h3_quinn::SendStream<Bytes>, Bytes>;
+type Upload = RequestStream<transport::Receiver, Bytes>;
+type Download = RequestStream<transport::Sender, Bytes>;
 
 pub(super) fn endpoint(socket: UdpSocket, mut tls: rustls::ServerConfig) -> Result<Endpoint> {
     tls.alpn_protocols = vec![b"h3".to_vec()];
@@ -57,7 +57,8 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
     let quic = incoming.await?;
     let client = Client { address: quic.remote_address().ip().to_canonical(), is_https: true };
     let mut server = h3::server::builder();
-    let transport = Bounded::connection(h3_quinn::Connection::new(quic));
+    let (accepted, cancellations) = std::sync::mpsc::channel();
+    let transport = transport::Connection::new(quic, accepted);
     let mut connection = server.max_field_section_size(MAX_HEAD_BYTES as u64).build(transport).await?;
 
     // Requests end with their connection.
@@ -65,7 +66,7 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
     loop {
         tokio::select! {
             accepted = connection.accept() => match accepted? {
-                Some(request) => _ = requests.spawn(answer(request, Arc::clone(&shared), client)),
+                Some(request) => _ = requests.spawn(answer(request, cancellations.try_recv()?, Arc::clone(&shared), client)),
                 None => return Ok(()),
             },
             Some(_) = requests.join_next() => {}
@@ -75,7 +76,8 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
 }
 
 async fn answer(
-    request: RequestResolver<Bounded<h3_quinn::Connection>, Bytes>,
+    request: RequestResolver<transport::Connection, Bytes>,
+    cancellation: Cancellation,
     shared: Arc<Shared>,
     client: Client,
 ) {
@@ -83,9 +85,16 @@ async fn answer(
     let (mut download, upload) = stream.split();
     let exchange = async {
         let body = receive(&request, upload).await?;
-        send(handler::answer(shared, client, request.map(|()| body)).await, &mut download).await
+        let is_head = request.method() == Method::HEAD;
+        let response = handler::answer(shared, client, request.map(|()| body)).await;
+        send(response.map(|body| if is_head { forward::empty() } else { body }), &mut download).await
     };
-    if exchange.await.is_err() {
+    let is_whole = tokio::select! {
+        biased;
+        outcome = exchange => outcome.is_ok(),
+        () = cancellation => false,
+    };
+    if !is_whole {
         // A stream that is only dropped ends cleanly, and half an answer would pass for a whole one.
         download.stop_stream(Code::H3_INTERNAL_ERROR);
     }

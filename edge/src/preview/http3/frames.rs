@@ -1,0 +1,122 @@
+//! Cuts a stream into the pieces that the h3 crate can be trusted with.
+//!
+//! That crate buffers a frame whole whatever length it claims, reads ahead without bound when one piece
+//! holds many frames, and takes an empty DATA frame for the end of a body.
+
+use bytes::{Buf, Bytes};
+
+use crate::forward::MAX_HEAD_BYTES;
+
+const DATA_FRAME: u64 = 0;
+const CONTROL_STREAM: u64 = 0;
+
+pub(super) struct Frames {
+    part: Part,
+    /// As much as has come of a stream's type, or of a frame's type and length.
+    header: Vec<u8>,
+}
+
+#[derive(Clone, Copy)]
+enum Part {
+    StreamType,
+    Header,
+    Payload { left: u64 },
+    Unframed,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct TooLong;
+
+impl Frames {
+    pub(super) fn of_request() -> Self {
+        Self { part: Part::Header, header: Vec::new() }
+    }
+
+    pub(super) fn of_one_way_stream() -> Self {
+        Self { part: Part::StreamType, header: Vec::new() }
+    }
+
+    /// Takes one header, or part of one payload, off `input`. `None` once that is used up.
+    pub(super) fn next_piece(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, TooLong> {
+        while !input.is_empty() {
+            match self.part {
+                Part::Unframed => return Ok(Some(std::mem::take(input))),
+                Part::Payload { left } => {
+                    let piece = input.split_to(left.min(input.len() as u64) as usize);
+                    self.expect_payload(left - piece.len() as u64);
+                    return Ok(Some(piece));
+                }
+                Part::StreamType | Part::Header => self.header.push(input.get_u8()),
+            }
+            let mut header = &self.header[..];
+            match (self.part, number(&mut header), number(&mut header)) {
+                (Part::StreamType, Some(CONTROL_STREAM), _) => self.part = Part::Header,
+                (Part::StreamType, Some(_), _) => self.part = Part::Unframed,
+                (_, Some(DATA_FRAME), Some(0)) => {
+                    self.header.clear();
+                    continue;
+                }
+                (_, Some(kind), Some(length)) if kind != DATA_FRAME && length > MAX_HEAD_BYTES as u64 => {
+                    return Err(TooLong);
+                }
+                (_, Some(_), Some(length)) => self.expect_payload(length),
+                _ => continue,
+            }
+            return Ok(Some(std::mem::take(&mut self.header).into()));
+        }
+        Ok(None)
+    }
+
+    fn expect_payload(&mut self, left: u64) {
+        self.part = if left == 0 { Part::Header } else { Part::Payload { left } };
+    }
+}
+
+/// The top two bits of the first byte say whether a number has 1, 2, 4 or 8 bytes.
+fn number(bytes: &mut &[u8]) -> Option<u64> {
+    let first = *bytes.first()?;
+    let rest = &bytes.split_off(..1 << (first >> 6))?[1..];
+    Some(rest.iter().fold(u64::from(first & 0x3f), |number, byte| number << 8 | u64::from(*byte)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MEBIBYTE: [u8; 4] = [0x80, 0x10, 0, 0];
+
+    fn cut(mut frames: Frames, bytes: &[u8], size: usize) -> Result<Vec<Bytes>, TooLong> {
+        let mut pieces = Vec::new();
+        for mut chunk in bytes.chunks(size).map(Bytes::copy_from_slice) {
+            while let Some(piece) = frames.next_piece(&mut chunk)? {
+                pieces.push(piece);
+            }
+        }
+        Ok(pieces)
+    }
+
+    #[test]
+    fn frames_come_apart_and_empty_data_goes() {
+        let pieces = cut(Frames::of_request(), &[1, 2, 7, 7, 0, 0, 0, 1, 8, 0, 1, 9], 100).unwrap();
+        assert_eq!(pieces, [&[1, 2][..], &[7, 7], &[0, 1], &[8], &[0, 1], &[9]]);
+    }
+
+    #[test]
+    fn only_data_may_be_long_however_the_bytes_arrive() {
+        // Its payload looks like the start of a long frame.
+        let short = [1, 5, 1, 0x80, 0x10, 0, 0];
+        for (start, bytes, is_admitted) in [
+            (Frames::of_request as fn() -> Frames, [&short[..], &[0], &MEBIBYTE].concat(), true),
+            (Frames::of_request, [&short[..], &[1], &MEBIBYTE].concat(), false),
+            (Frames::of_one_way_stream, [&[0, 4][..], &MEBIBYTE].concat(), false),
+            (Frames::of_one_way_stream, [&[2, 4][..], &MEBIBYTE].concat(), true),
+        ] {
+            for size in 1..=bytes.len() {
+                assert_eq!(
+                    cut(start(), &bytes, size).ok().map(|pieces| pieces.concat()),
+                    is_admitted.then(|| bytes.clone())
+                );
+            }
+        }
+    }
+}
