@@ -1,6 +1,97 @@
-//! Which addresses are on the public internet.
+//! Ranges of addresses, and which addresses are on the public internet.
 
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::str::FromStr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::Invalid;
+
+/// How near to home an address is. A rule reaches up to one of these.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Nearness {
+    Public,
+    Private,
+    /// This machine, whatever its addresses look like.
+    Own,
+    /// A port of this machine on which the API or the previews are served.
+    Porthole,
+}
+
+/// An address that is about to be dialled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub address: IpAddr,
+    pub nearness: Nearness,
+}
+
+impl Peer {
+    /// `own` are the addresses of this machine's interfaces.
+    pub fn new(address: IpAddr, own: &[IpAddr], is_portholes_port: bool) -> Self {
+        let inner = unwrapped(address);
+        let is_own =
+            inner.is_loopback() || inner.is_unspecified() || own.contains(&inner) || own.contains(&address);
+        let nearness = match is_own {
+            true if is_portholes_port => Nearness::Porthole,
+            true => Nearness::Own,
+            false if is_public(address) => Nearness::Public,
+            false => Nearness::Private,
+        };
+        Self { address, nearness }
+    }
+
+    /// As far as the address itself tells.
+    pub fn at(address: IpAddr) -> Self {
+        Self::new(address, &[], false)
+    }
+}
+
+/// An address, or a range of them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Network(pub(crate) IpNet);
+
+written_as_text!(Network, "an address or a range such as \"10.0.0.0/8\"");
+
+impl Network {
+    pub fn contains(self, address: IpAddr) -> bool {
+        self.0.contains(&address)
+    }
+
+    pub(crate) fn is_one_address(self) -> bool {
+        self.0.prefix_len() == self.0.max_prefix_len()
+    }
+
+    /// Whether it lies within one range that is not public, so that to name it is to ask for that.
+    pub(crate) fn is_private(self) -> bool {
+        NOT_PUBLIC
+            .iter()
+            .any(|(network, length)| IpNet::new_assert((*network).into(), *length as u8).contains(&self.0))
+    }
+}
+
+impl FromStr for Network {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
+            Ok(network) if network == network.trunc() => Ok(Self(network)),
+            Ok(network) => refuse!(
+                "{text:?} starts inside its range: write \"{}\" for the range, or \"{}\" for the one address",
+                network.trunc(),
+                network.addr()
+            ),
+            Err(_) => refuse!("expected an address or a range such as \"10.0.0.0/8\", not {text:?}"),
+        }
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
 
 /// The ranges for documentation are not listed: no real service lives there.
 const NOT_PUBLIC: [([u8; 4], u32); 12] = [
@@ -54,6 +145,26 @@ fn embedded(address: Ipv6Addr) -> Option<Ipv4Addr> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn this_machine_is_known_in_every_form() {
+        let own = ["203.0.113.1".parse().unwrap(), "2001:db8::1".parse().unwrap()];
+        let nearness = |address: &str, port| Peer::new(address.parse().unwrap(), &own, port).nearness;
+        for address in
+            "203.0.113.1 ::ffff:203.0.113.1 64:ff9b::cb00:7101 2001:db8::1 127.1.2.3 0.0.0.0 :: ::1"
+                .split(' ')
+        {
+            assert_eq!(
+                [nearness(address, false), nearness(address, true)],
+                [Nearness::Own, Nearness::Porthole],
+                "{address}"
+            );
+        }
+        assert_eq!(
+            [nearness("203.0.113.2", true), nearness("10.0.0.1", true)],
+            [Nearness::Public, Nearness::Private]
+        );
+    }
 
     #[test]
     fn addresses_are_classified() {

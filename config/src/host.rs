@@ -4,17 +4,29 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use crate::Invalid;
+use crate::{Invalid, Port};
 
 checked_string! {
     /// A DNS name in lower-case ASCII, with no final dot. Never an address.
-    HostName, "a host name such as \"api.example.com\""
+    pub HostName, "a host name such as \"api.example.com\""
 }
 
 impl HostName {
     /// The names above this one, nearest first: `example.com` and `com` for `api.example.com`.
     pub fn parents(&self) -> impl Iterator<Item = &str> {
         self.0.match_indices('.').map(|(dot, _)| &self.0[dot + 1..])
+    }
+
+    /// `example.com` for `_imap._tcp.example.com`.
+    pub(crate) fn host_of_service(&self) -> Option<Self> {
+        let (service, rest) = self.0.strip_prefix('_')?.split_once('.')?;
+        let host = rest.strip_prefix("_tcp.").or(rest.strip_prefix("_udp."))?;
+        // The limit of RFC 6335, which leaves little room to carry data out.
+        (service.len() <= 15).then(|| Self(host.into()))
+    }
+
+    pub fn is_below(&self, parent: &Self) -> bool {
+        self.0.strip_suffix(parent.as_str()).is_some_and(|start| start.ends_with('.'))
     }
 
     /// Whether browsers resolve this name to loopback and trust it without TLS.
@@ -57,7 +69,7 @@ fn explain(text: &str) -> Invalid {
     let is_address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
 
     Invalid(if is_address(authority) || is_address(host) {
-        format!("{text:?} is an address, not a host name")
+        format!("{text:?} is an address, not a host name; a policy takes addresses in `cidrs`")
     } else if host == text || host.strip_prefix("*.").unwrap_or(host).parse::<HostName>().is_err() {
         format!("{text:?} is not a host name: write letters, digits and hyphens, with dots between labels")
     } else if port.is_empty() {
@@ -65,6 +77,48 @@ fn explain(text: &str) -> Invalid {
     } else {
         format!("{text:?} is not a host name: write {host:?}, and give the port apart from it")
     })
+}
+
+/// What the gateway dials.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Host {
+    Name(HostName),
+    Address(IpAddr),
+}
+
+written_as_text!(Host, "a host name or an address");
+
+impl Host {
+    pub fn name(&self) -> Option<&HostName> {
+        match self {
+            Self::Name(name) => Some(name),
+            Self::Address(_) => None,
+        }
+    }
+
+    pub fn with_port(&self, port: Port) -> String {
+        match self {
+            Self::Address(IpAddr::V6(address)) => format!("[{address}]:{port}"),
+            _ => format!("{self}:{port}"),
+        }
+    }
+}
+
+impl FromStr for Host {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        text.trim_matches(['[', ']']).parse().map(Self::Address).or_else(|_| text.parse().map(Self::Name))
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(formatter),
+            Self::Address(address) => address.fmt(formatter),
+        }
+    }
 }
 
 /// Which names a rule is about.
@@ -79,12 +133,28 @@ pub enum HostPattern {
 
 written_as_text!(HostPattern, "a host name, \"*.example.com\" or \"*\"");
 
+impl HostPattern {
+    /// Whether it matches every name that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Any, _) => true,
+            (Self::Below(parent), Self::Below(name) | Self::Exactly(name)) => {
+                self == other || name.is_below(parent)
+            }
+            _ => self == other,
+        }
+    }
+}
+
 impl FromStr for HostPattern {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         if text == "*" {
             return Ok(Self::Any);
+        }
+        if text.strip_prefix('.').is_some_and(|name| name.parse::<HostName>().is_ok()) {
+            refuse!("{text:?} is not a host name: write \"*{text}\" for the names below it");
         }
         let parent = text.strip_prefix("*.");
         let name = parent.unwrap_or(text);
@@ -137,6 +207,7 @@ mod tests {
             ("*.github.com:22", "write \"*.github.com\", and give the port apart"),
             ("api.*.com", "misplaced wildcard"),
             ("192.0.2.0/24", "is an address"),
+            (".github.com", "write \"*.github.com\""),
             ("a..b", "dots between labels"),
             ("", "dots between labels"),
         ] {

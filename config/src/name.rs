@@ -8,7 +8,7 @@ use crate::Invalid;
 
 checked_string! {
     /// The name of a sandbox, policy, secret, plugin or tenant.
-    Name, "a name of at most 40 lower-case letters, digits and hyphens"
+    pub Name, "a name of at most 40 lower-case letters, digits and hyphens"
 }
 
 impl Name {
@@ -54,7 +54,7 @@ impl ScopedName {
 
 checked_string! {
     /// Tells a sandbox from every other that has had or will have its name.
-    SandboxId, "a sandbox's id: 26 lower-case letters and digits"
+    pub SandboxId, "a sandbox's id: 26 lower-case letters and digits"
 }
 
 impl FromStr for SandboxId {
@@ -74,7 +74,7 @@ impl SandboxId {
 
 checked_string! {
     /// The name of an environment variable.
-    EnvName, "the name of an environment variable"
+    pub EnvName, "the name of an environment variable"
 }
 
 impl FromStr for EnvName {

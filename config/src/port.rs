@@ -1,9 +1,9 @@
-//! TCP ports.
+//! Ports.
 
 use std::fmt;
 use std::str::FromStr;
 
-use serde::de::{self, Deserialize, Deserializer, Visitor};
+use serde::{Deserialize, Deserializer};
 
 use crate::Invalid;
 
@@ -12,6 +12,7 @@ use crate::Invalid;
 pub struct Port(u16);
 
 impl Port {
+    pub const DNS: Self = Self(53);
     pub const HTTP: Self = Self(80);
     pub const HTTPS: Self = Self(443);
 
@@ -48,28 +49,6 @@ impl fmt::Display for Port {
 
 impl<'de> Deserialize<'de> for Port {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(NumberOrText)
-    }
-}
-
-struct NumberOrText;
-
-impl Visitor<'_> for NumberOrText {
-    type Value = Port;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a port from 1 to 65535")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Port, E> {
-        text.parse().map_err(E::custom)
-    }
-
-    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Port, E> {
-        self.visit_str(&number.to_string())
-    }
-
-    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Port, E> {
-        self.visit_str(&number.to_string())
+        crate::text::parse_number(deserializer, "a port from 1 to 65535")
     }
 }

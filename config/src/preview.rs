@@ -54,7 +54,7 @@ pub fn origin(is_https: bool, host: &str, port: u16) -> String {
 
 checked_string! {
     /// A web site, as browsers name it in `Origin`.
-    Origin, "an origin such as \"https://ide.example.com\""
+    pub Origin, "an origin such as \"https://ide.example.com\""
 }
 
 impl FromStr for Origin {
@@ -85,7 +85,7 @@ impl FromStr for Origin {
 
 checked_string! {
     /// A header that may carry a token, in lower case. The edge removes it from every request.
-    TokenHeader, "a header's name such as \"X-Daytona-Preview-Token\""
+    pub TokenHeader, "a header's name such as \"X-Daytona-Preview-Token\""
 }
 
 impl FromStr for TokenHeader {

@@ -172,16 +172,6 @@ pub struct Status {
     pub failure: Option<String>,
 }
 
-macro_rules! displayed_as_serialized {
-    ($($type:ty),*) => {$(
-        impl fmt::Display for $type {
-            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.serialize(formatter)
-            }
-        }
-    )*};
-}
-
 displayed_as_serialized!(Driver, State, Goal);
 
 #[cfg(test)]

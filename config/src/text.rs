@@ -44,15 +44,26 @@ macro_rules! written_as_text {
     };
 }
 
+/// Shows a plain enum by the names that it has in JSON.
+macro_rules! displayed_as_serialized {
+    ($($type:ty),*) => {$(
+        impl std::fmt::Display for $type {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                serde::Serialize::serialize(self, formatter)
+            }
+        }
+    )*};
+}
+
 /// Declares a string that only its `FromStr` can make.
 macro_rules! checked_string {
-    ($(#[$doc:meta])* $type:ident, $expected:literal) => {
+    ($(#[$doc:meta])* $visibility:vis $type:ident, $expected:literal) => {
         $(#[$doc])*
         #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        pub struct $type(std::sync::Arc<str>);
+        $visibility struct $type(std::sync::Arc<str>);
 
         impl $type {
-            pub fn as_str(&self) -> &str {
+            $visibility fn as_str(&self) -> &str {
                 &self.0
             }
         }
@@ -94,4 +105,35 @@ where
     }
 
     deserializer.deserialize_str(Text(expected, PhantomData))
+}
+
+/// The same, for a value that may also be written as a bare number.
+pub(crate) fn parse_number<'de, T, D>(deserializer: D, expected: &'static str) -> Result<T, D::Error>
+where
+    T: FromStr<Err = Invalid>,
+    D: Deserializer<'de>,
+{
+    struct Number<T>(&'static str, PhantomData<T>);
+
+    impl<T: FromStr<Err = Invalid>> Visitor<'_> for Number<T> {
+        type Value = T;
+
+        fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+            formatter.write_str(self.0)
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            text.parse().map_err(E::custom)
+        }
+
+        fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+            self.visit_str(&number.to_string())
+        }
+
+        fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+            self.visit_str(&number.to_string())
+        }
+    }
+
+    deserializer.deserialize_any(Number(expected, PhantomData))
 }

@@ -3,57 +3,111 @@
 use std::collections::BTreeMap;
 use std::ops::Deref;
 
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use toml::Spanned;
+use utoipa::ToSchema;
 
-use crate::{EnvName, HostPattern, Invalid, Name, Port};
+use super::limits::Limits;
+use super::path::PathPattern;
+use super::request::Method;
+use super::{Transport, Transport::*};
+use crate::address::Network;
+use crate::{EnvName, HostPattern, Invalid, Name, Port, PortRange, PortSet};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct File {
     pub(super) name: Name,
-    #[serde(default, rename = "mode")]
-    _mode: Mode,
     #[serde(default)]
-    pub(super) allow: Vec<Spanned<Allow>>,
+    pub(super) mode: Mode,
     #[serde(default)]
-    pub(super) deny: Vec<Spanned<Deny>>,
+    pub(super) include: Vec<Spanned<Name>>,
+    #[serde(default)]
+    pub(super) limits: Limits,
+    #[serde(default)]
+    pub(super) allow: Vec<Spanned<Rule>>,
+    #[serde(default)]
+    pub(super) deny: Vec<Spanned<Rule>>,
     #[serde(default)]
     pub(super) inject: Vec<Spanned<Injection>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-enum Mode {
+pub enum Mode {
     #[default]
     Enforce,
+    /// Lets through, and records, what the policy's own rules would deny.
+    Audit,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an [[allow]] table")]
-pub(super) struct Allow {
-    pub(super) hosts: NonEmpty<HostPattern>,
-    #[serde(default = "web_ports")]
-    pub(super) ports: NonEmpty<Port>,
-    #[serde(default)]
+displayed_as_serialized!(Mode);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    Allow,
+    Deny,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "an [[allow]] or [[deny]] table")]
+pub(super) struct Rule {
+    pub(super) hosts: List<HostPattern>,
+    pub(super) cidrs: List<Network>,
+    ports: List<PortRange>,
+    protocol: Option<Transport>,
+    pub(super) methods: List<Method>,
+    pub(super) paths: List<PathPattern>,
     pub(super) private: bool,
+    pub(super) inspect: bool,
 }
 
-fn web_ports() -> NonEmpty<Port> {
-    NonEmpty(vec![Port::HTTP, Port::HTTPS])
-}
+impl Rule {
+    pub(super) fn check(&self, effect: Effect) -> Result<(), Invalid> {
+        let reads_http = self.is_narrowed() || self.inspect;
+        if self.hosts.is_empty() && self.cidrs.is_empty() {
+            refuse!("missing key `hosts` or `cidrs`: a rule has to say where it applies");
+        } else if effect == Effect::Deny && (self.private || self.inspect) {
+            refuse!("`private` and `inspect` belong in an [[allow]] rule");
+        } else if reads_http && !self.cidrs.is_empty() {
+            refuse!("`methods`, `paths` and `inspect` go with `hosts`: put `cidrs` in a rule of their own");
+        } else if reads_http && self.protocol == Some(Udp) {
+            refuse!("`methods`, `paths` and `inspect` are about HTTP over TCP, not about UDP");
+        } else if (effect, self.protocol) == (Effect::Allow, Some(Udp))
+            && !self.hosts.is_empty()
+            && self.ports.is_empty()
+        {
+            refuse!("missing key `ports`: UDP has no default ones");
+        }
+        Ok(())
+    }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [[deny]] table")]
-pub(super) struct Deny {
-    pub(super) hosts: NonEmpty<HostPattern>,
-    /// Every port unless set: whoever denies a host does not mean to leave its other ports open.
-    ports: Option<NonEmpty<Port>>,
-}
+    pub(super) fn is_narrowed(&self) -> bool {
+        !self.methods.is_empty() || !self.paths.is_empty()
+    }
 
-impl Deny {
-    pub(super) fn covers(&self, port: Port) -> bool {
-        self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
+    pub(super) fn transports(&self, effect: Effect) -> &'static [Transport] {
+        match self.protocol {
+            Some(Udp) => &[Udp],
+            None if effect == Effect::Deny && !self.is_narrowed() => &[Tcp, Udp],
+            _ => &[Tcp],
+        }
+    }
+
+    /// Whoever denies a host does not mean to leave its other ports open.
+    pub(super) fn ports_of_hosts(&self, effect: Effect) -> PortSet {
+        self.ports.or(if effect == Effect::Allow { PortSet::web } else { PortSet::all })
+    }
+
+    pub(super) fn ports_of_cidrs(&self) -> PortSet {
+        self.ports.or(PortSet::all)
+    }
+
+    /// How many entries it makes in a table.
+    pub(super) fn combinations(&self) -> usize {
+        [self.hosts.len() + self.cidrs.len(), self.ports.len(), self.methods.len(), self.paths.len()]
+            .into_iter()
+            .fold(1, |product, factor| product.saturating_mul(factor.max(1)))
     }
 }
 
@@ -61,9 +115,10 @@ impl Deny {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[inject]] table")]
 pub struct Injection {
-    pub(super) hosts: NonEmpty<HostPattern>,
+    pub(super) hosts: List<HostPattern>,
     /// Every allowed port unless set.
-    ports: Option<NonEmpty<Port>>,
+    #[serde(default)]
+    ports: List<PortRange>,
     pub plugin: Name,
     /// The plugin's name for a secret, and the stored secret.
     #[serde(default)]
@@ -79,7 +134,11 @@ pub struct Injection {
 
 impl Injection {
     pub(super) fn covers(&self, port: Port) -> bool {
-        self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
+        self.ports.is_empty() || self.ports.iter().any(|range| range.contains(port))
+    }
+
+    pub(super) fn ports(&self) -> PortSet {
+        self.ports.or(PortSet::all)
     }
 
     pub(super) fn check(&self) -> Result<(), Invalid> {
@@ -92,11 +151,23 @@ impl Injection {
     }
 }
 
-/// An empty list could mean all or nothing, so it is refused.
+/// Empty only where it is left out: written empty, it could mean all or nothing.
 #[derive(Debug)]
-pub(super) struct NonEmpty<T>(Vec<T>);
+pub(super) struct List<T>(Vec<T>);
 
-impl<T> Deref for NonEmpty<T> {
+impl List<PortRange> {
+    fn or(&self, default: fn() -> PortSet) -> PortSet {
+        if self.is_empty() { default() } else { self.iter().copied().collect() }
+    }
+}
+
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Deref for List<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -104,7 +175,7 @@ impl<T> Deref for NonEmpty<T> {
     }
 }
 
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for NonEmpty<T> {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let items = Vec::deserialize(deserializer)?;
         if items.is_empty() {

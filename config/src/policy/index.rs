@@ -1,49 +1,84 @@
-//! Finds the rules that are about a host without reading the others.
+//! Finds what is filed under a name or an address without reading the rest.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
 
-use toml::Spanned;
+use ipnet::IpNet;
 
-use crate::document::Lines;
+use crate::address::{Network, unwrapped};
 use crate::{HostName, HostPattern};
 
-#[derive(Debug)]
-pub(super) struct HostIndex<R> {
-    /// Each with its line. The other fields hold positions in this list.
-    rules: Vec<(usize, R)>,
-    exactly: HashMap<HostName, Vec<usize>>,
-    below: HashMap<HostName, Vec<usize>>,
-    any: Vec<usize>,
+#[derive(Debug, Default)]
+pub(super) struct ByHost<T> {
+    exactly: HashMap<HostName, T>,
+    below: HashMap<HostName, T>,
+    any: Option<T>,
 }
 
-impl<R> HostIndex<R> {
-    pub(super) fn new(rules: Vec<Spanned<R>>, lines: &Lines, hosts: impl Fn(&R) -> &[HostPattern]) -> Self {
-        let mut index =
-            Self { rules: Vec::new(), exactly: HashMap::new(), below: HashMap::new(), any: Vec::new() };
-        for (position, rule) in rules.into_iter().enumerate() {
-            for pattern in hosts(rule.get_ref()) {
-                let positions = match pattern {
-                    HostPattern::Any => &mut index.any,
-                    HostPattern::Below(name) => index.below.entry(name.clone()).or_default(),
-                    HostPattern::Exactly(name) => index.exactly.entry(name.clone()).or_default(),
-                };
-                positions.push(position);
-            }
-            index.rules.push((lines.at(rule.span().start), rule.into_inner()));
+impl<T: Default> ByHost<T> {
+    pub(super) fn entry(&mut self, pattern: &HostPattern) -> &mut T {
+        match pattern {
+            HostPattern::Any => self.any.get_or_insert_default(),
+            HostPattern::Below(name) => self.below.entry(name.clone()).or_default(),
+            HostPattern::Exactly(name) => self.exactly.entry(name.clone()).or_default(),
         }
-        index
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = (usize, &R)> {
-        self.rules.iter().map(|(line, rule)| (*line, rule))
+    pub(super) fn exactly(&self, name: &HostName) -> Option<&T> {
+        self.exactly.get(name)
     }
 
-    /// In no order, and a rule once for each of its patterns that matches.
-    pub(super) fn matching<'a>(&'a self, host: &HostName) -> impl Iterator<Item = (usize, &'a R)> {
-        let below = host.parents().filter_map(|parent| self.below.get(parent));
-        self.exactly.get(host).into_iter().chain(below).flatten().chain(&self.any).map(|position| {
-            let (line, rule) = &self.rules[*position];
-            (*line, rule)
-        })
+    /// Under each pattern that matches all that `pattern` does.
+    pub(super) fn covering(&self, pattern: &HostPattern) -> Vec<&T> {
+        let (own, name) = match pattern {
+            HostPattern::Any => (None, None),
+            HostPattern::Below(name) => (self.below.get(name), Some(name)),
+            HostPattern::Exactly(name) => (self.exactly.get(name), Some(name)),
+        };
+        let above = name.into_iter().flat_map(HostName::parents).filter_map(|parent| self.below.get(parent));
+        own.into_iter().chain(above).chain(&self.any).collect()
+    }
+
+    pub(super) fn matching(&self, name: &HostName) -> Vec<&T> {
+        self.covering(&HostPattern::Exactly(name.clone()))
+    }
+
+    pub(super) fn values(&self) -> impl Iterator<Item = &T> {
+        self.exactly.values().chain(self.below.values()).chain(&self.any)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct ByNetwork<T> {
+    networks: HashMap<IpNet, T>,
+    prefix_lengths: BTreeSet<u8>,
+}
+
+impl<T: Default> ByNetwork<T> {
+    pub(super) fn entry(&mut self, Network(network): Network) -> &mut T {
+        self.prefix_lengths.insert(network.prefix_len());
+        self.networks.entry(network).or_default()
+    }
+
+    /// Under each network that holds all of `network`.
+    pub(super) fn covering(&self, Network(network): Network) -> Vec<&T> {
+        let wider = self.prefix_lengths.range(..=network.prefix_len());
+        wider
+            .filter_map(|length| self.networks.get(&IpNet::new(network.addr(), *length).ok()?.trunc()))
+            .collect()
+    }
+
+    /// An IPv6 address that carries an IPv4 one is in the networks of both.
+    pub(super) fn matching(&self, address: IpAddr) -> Vec<&T> {
+        let inner = Some(unwrapped(address)).filter(|inner| *inner != address);
+        [address]
+            .into_iter()
+            .chain(inner)
+            .flat_map(|address| self.covering(Network(address.into())))
+            .collect()
+    }
+
+    pub(super) fn networks(&self) -> impl Iterator<Item = IpNet> {
+        self.networks.keys().copied()
     }
 }

@@ -1,135 +1,162 @@
-//! Egress policies: the file's format, and the one evaluator behind DNS, nftables and the gateway.
+//! Egress policies: the file's format, and the one evaluator behind DNS, nftables, the gateway,
+//! `explain` and `check`.
 
+mod evaluator;
 mod file;
 mod index;
+mod learn;
+mod limits;
+mod lint;
+mod openings;
+mod path;
+mod request;
+mod ruling;
+mod sources;
+mod table;
+mod url;
+mod verdict;
 
-use std::collections::BTreeSet;
-use std::fmt;
+use std::collections::HashSet;
+use std::sync::Arc;
 
-pub use file::Injection;
+pub use self::evaluator::{Addressing, Evaluator};
+pub use self::file::{Injection, Mode};
+pub use self::learn::learn;
+pub use self::limits::Allowance;
+pub use self::openings::{Opening, Openings};
+pub use self::request::RequestLine;
+pub use self::sources::{PRESETS, Sources, preset};
+pub use self::verdict::{Attempt, Cause, Content, Outcome, Place, Transport, Verdict};
 
-use self::file::{Allow, Deny, File};
-use self::index::HostIndex;
+use self::file::{Effect, Rule};
+use self::index::ByHost;
+use self::limits::Limits;
+use self::sources::Gathered;
+use self::table::Table;
 use crate::document::{Document, Fault};
 use crate::{HostName, Name, Port};
 
-/// A policy, ready to judge. A verdict's cost follows the labels in a name, not the number of rules.
+/// Of hosts, ports, methods and paths, over all rules. It bounds the time and memory that loading takes.
+const MAX_COMBINATIONS: usize = 200_000;
+
+/// A policy with all that it includes, ready for an [`Evaluator`].
 #[derive(Debug)]
 pub struct Policy {
     name: Name,
-    allow: HostIndex<Allow>,
-    deny: HostIndex<Deny>,
-    inject: HostIndex<Injection>,
-}
-
-/// What a policy says of a host and port.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
-    /// `private` lets the name resolve to an address that is not public.
-    Allowed {
-        line: usize,
-        private: bool,
-    },
-    Denied(Denial),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Denial {
-    ByRule { line: usize },
-    HostNotAllowed,
-    PortNotAllowed,
-}
-
-/// How DNS answers for an allowed name.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Addressing {
-    /// Only HTTP and TLS can follow, and they carry the name.
-    Real,
-    /// The address itself has to tell the gateway the name.
-    StandIn,
+    mode: Mode,
+    limits: Limits,
+    sources: Sources,
+    includes: HashSet<Name>,
+    rules: Vec<(Place, Effect, Rule)>,
+    allow: Table,
+    deny: Table,
+    injections: Vec<(Place, Injection)>,
+    /// Positions in `injections`.
+    injected: ByHost<Vec<usize>>,
 }
 
 impl Policy {
-    pub fn parse(document: &Document) -> Result<Self, Fault> {
-        let file: File = document.parse()?;
-        let lines = document.lines();
-        let policy = Self {
-            name: file.name,
-            allow: HostIndex::new(file.allow, &lines, |rule| &rule.hosts),
-            deny: HostIndex::new(file.deny, &lines, |rule| &rule.hosts),
-            inject: HostIndex::new(file.inject, &lines, |rule| &rule.hosts),
+    /// `stored` finds the other policies that it may include.
+    pub fn link(document: &Document, stored: impl FnMut(&Name) -> Option<Document>) -> Result<Self, Fault> {
+        let (policy, missing) = Self::link_partly(document, stored)?;
+        missing.into_iter().next().map_or(Ok(policy), Err)
+    }
+
+    pub fn from_sources(sources: &Sources) -> Result<Self, Fault> {
+        Self::link(&sources.document, |name| sources.included.get(name).cloned())
+    }
+
+    /// Leaves out the includes that cannot be found, and returns them beside the rest.
+    pub fn link_partly(
+        document: &Document,
+        mut stored: impl FnMut(&Name) -> Option<Document>,
+    ) -> Result<(Self, Vec<Fault>), Fault> {
+        let Gathered { sources, files, missing, seen } = Gathered::from(document, &mut stored)?;
+        let (_, own) = &files[0];
+        let mut policy = Self {
+            name: own.name.clone(),
+            mode: own.mode,
+            limits: own.limits,
+            sources,
+            includes: seen.into_iter().map(|(name, _)| name).collect(),
+            rules: Vec::new(),
+            allow: Table::default(),
+            deny: Table::default(),
+            injections: Vec::new(),
+            injected: ByHost::default(),
         };
-        for (line, injection) in policy.injections() {
-            injection.check().map_err(|invalid| document.fault(line, &invalid.0))?;
+        let mut combinations = 0_usize;
+        for (document, file) in files {
+            let (name, lines) = (Arc::<str>::from(&*document.file), document.lines());
+            let place = |start| Place { file: Arc::clone(&name), line: lines.at(start) };
+            for (effect, rules) in [(Effect::Allow, file.allow), (Effect::Deny, file.deny)] {
+                for rule in rules {
+                    let (place, rule) = (place(rule.span().start), rule.into_inner());
+                    combinations = combinations.saturating_add(rule.combinations());
+                    if combinations > MAX_COMBINATIONS {
+                        return Err(place.fault(format!(
+                            "the policy passes its limit here: {MAX_COMBINATIONS} combinations of host, port, method and path"
+                        )));
+                    }
+                    policy.add_rule(place, effect, rule)?;
+                }
+            }
+            for injection in file.inject {
+                policy.add_injection(place(injection.span().start), injection.into_inner())?;
+            }
         }
-        Ok(policy)
+        Ok((policy, missing))
     }
 
     pub fn name(&self) -> &Name {
         &self.name
     }
 
-    /// Deny beats allow, and what no rule allows is denied.
-    pub fn judge(&self, host: &HostName, port: Port) -> Verdict {
-        if let Some(line) =
-            self.deny.matching(host).filter(|(_, rule)| rule.covers(port)).map(|(line, _)| line).min()
-        {
-            return Verdict::Denied(Denial::ByRule { line });
-        }
-        let covering = self.allow.matching(host).filter(|(_, rule)| rule.ports.contains(&port));
-        match covering.min_by_key(|(line, rule)| (!rule.private, *line)) {
-            Some((line, rule)) => Verdict::Allowed { line, private: rule.private },
-            None if self.allow.matching(host).next().is_some() => Verdict::Denied(Denial::PortNotAllowed),
-            None => Verdict::Denied(Denial::HostNotAllowed),
-        }
+    pub fn mode(&self) -> Mode {
+        self.mode
     }
 
-    /// `None` for a name that is allowed on no port: it must not even be looked up.
-    pub fn addressing(&self, host: &HostName) -> Option<Addressing> {
-        let mut addressing = None;
-        for port in self.allow.matching(host).flat_map(|(_, rule)| rule.ports.iter()) {
-            match self.judge(host, *port) {
-                Verdict::Allowed { private: false, .. } if port.is_web() => {
-                    addressing = Some(Addressing::Real)
-                }
-                Verdict::Allowed { .. } => return Some(Addressing::StandIn),
-                Verdict::Denied(_) => {}
-            }
-        }
-        addressing
+    pub fn sources(&self) -> &Sources {
+        &self.sources
     }
 
-    /// The ports beside 80 and 443 on which something may be allowed.
-    pub fn other_ports(&self) -> BTreeSet<Port> {
-        self.allow
-            .all()
-            .flat_map(|(_, rule)| rule.ports.iter().copied())
-            .filter(|port| !port.is_web())
-            .collect()
+    /// At any depth, and whether as a preset or as a stored policy.
+    pub fn includes(&self, name: &Name) -> bool {
+        self.includes.contains(name)
     }
 
-    /// Every injection, with its line.
-    pub fn injections(&self) -> impl Iterator<Item = (usize, &Injection)> {
-        self.inject.all()
+    pub fn injections(&self) -> impl Iterator<Item = (&Place, &Injection)> {
+        self.injections.iter().map(|(place, injection)| (place, injection))
     }
 
     /// The injections for a host and port, in the order written.
     pub fn injections_for(&self, host: &HostName, port: Port) -> Vec<&Injection> {
-        let mut found: Vec<_> = self.inject.matching(host).filter(|(_, rule)| rule.covers(port)).collect();
-        // Inline tables can share a line; their place in memory is their place in the file.
-        found.sort_unstable_by_key(|(_, rule)| std::ptr::from_ref(*rule));
-        found.dedup_by_key(|(_, rule)| std::ptr::from_ref(*rule));
-        found.into_iter().map(|(_, rule)| rule).collect()
+        let mut positions: Vec<_> = self.injected.matching(host).into_iter().flatten().collect();
+        positions.sort_unstable();
+        positions.dedup();
+        let injections = positions.into_iter().map(|position| &self.injections[*position].1);
+        injections.filter(|injection| injection.covers(port)).collect()
+    }
+
+    fn add_rule(&mut self, place: Place, effect: Effect, rule: Rule) -> Result<(), Fault> {
+        rule.check(effect).map_err(|invalid| place.fault(invalid.0))?;
+        let table = if effect == Effect::Allow { &mut self.allow } else { &mut self.deny };
+        table.add(self.rules.len(), &rule, effect);
+        self.rules.push((place, effect, rule));
+        Ok(())
+    }
+
+    fn add_injection(&mut self, place: Place, injection: Injection) -> Result<(), Fault> {
+        injection.check().map_err(|invalid| place.fault(invalid.0))?;
+        injection.hosts.iter().for_each(|pattern| self.injected.entry(pattern).push(self.injections.len()));
+        self.injections.push((place, injection));
+        Ok(())
     }
 }
 
-impl fmt::Display for Denial {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::ByRule { line } => write!(formatter, "the rule on line {line} denies it"),
-            Self::HostNotAllowed => formatter.write_str("no rule allows this host"),
-            Self::PortNotAllowed => formatter.write_str("no rule allows this port of the host"),
-        }
+impl Place {
+    pub fn fault(&self, message: String) -> Fault {
+        Fault { file: self.file.to_string(), line: self.line, message }
     }
 }
 

@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::acme::Acme;
 pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
-pub use self::values::{Listen, Network, Resolver, UidBlock, WebUrl};
+pub use self::values::{Listen, ProxyUrl, Resolver, UidBlock, WebUrl};
+pub use crate::address::Network;
 use crate::document::{Document, Fault};
+use crate::{HostPattern, Size};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -20,6 +22,7 @@ pub struct Settings {
     pub api: Api,
     pub gateway: Gateway,
     pub host: Host,
+    pub log: Log,
     /// Without it, certificates come from files or from the local authority.
     pub acme: Option<Acme>,
 }
@@ -34,6 +37,7 @@ impl Settings {
         let Self { edge, gateway, acme, .. } = &mut settings;
         let mut paths: Vec<_> =
             gateway.extra_roots.iter_mut().chain(acme.iter_mut().flat_map(Acme::files)).collect();
+        paths.extend(&mut gateway.proxy_credentials);
         paths.extend(&mut edge.error_page);
         paths.extend(edge::watched_files(&mut edge.certificates, &mut edge.issuers));
         for path in paths {
@@ -64,6 +68,28 @@ pub struct Gateway {
     pub resolvers: Vec<Resolver>,
     /// PEM files of roots that are trusted for upstreams, beside the system's.
     pub extra_roots: Vec<PathBuf>,
+    /// An HTTP proxy through which TCP leaves.
+    pub proxy: Option<ProxyUrl>,
+    /// A file that holds `USER:PASSWORD`.
+    pub proxy_credentials: Option<PathBuf>,
+    /// Leaves looking names up to the proxy, for a network whose own DNS does not know the internet.
+    pub proxy_resolves: bool,
+    /// Names and addresses that are dialled without the proxy.
+    pub direct_hosts: Vec<HostPattern>,
+    pub direct_cidrs: Vec<Network>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [log]")]
+pub struct Log {
+    /// Past this, the oldest entries go.
+    pub max_size: Size,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { max_size: Size(500_000_000) }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -113,6 +139,8 @@ mod tests {
             ("[gateway]\nresolvers = '::1'", "p.toml:2: invalid type: string \"::1\", expected a list"),
             ("[[edge.issuers]]\njwks = 'http://id.test/keys'", "p.toml:2: keys fetched from"),
             ("[edge]\ntoken_headers = ['Authorization']", "p.toml:2: \"Authorization\" belongs to the app"),
+            ("[gateway]\nproxy = 'http://me:pw@proxy.test:1'", "p.toml:2: every role reads the settings"),
+            ("[gateway]\nproxy = 'proxy.test'", "p.toml:2: expected a proxy's URL"),
             ("[host]\nfirst_uid = 0", "p.toml:2: expected a user id from 65536"),
             ("[edge]\ndomain = 'a", "p.toml:2: "),
         ] {

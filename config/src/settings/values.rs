@@ -5,10 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
 use http::Uri;
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::Invalid;
+use crate::{Host, Invalid, Port};
 
 /// An address to listen on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -103,35 +102,6 @@ impl TryFrom<i64> for UidBlock {
     }
 }
 
-/// An address, or a range of them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Network(IpNet);
-
-written_as_text!(Network, "an address or a range such as \"10.0.0.0/8\"");
-
-impl Network {
-    pub fn contains(self, address: IpAddr) -> bool {
-        self.0.contains(&address)
-    }
-}
-
-impl FromStr for Network {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        match text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
-            Ok(network) => Ok(Self(network)),
-            Err(_) => refuse!("expected an address or a range such as \"10.0.0.0/8\", not {text:?}"),
-        }
-    }
-}
-
-impl fmt::Display for Network {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
-
 /// An absolute `http` or `https` URL.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct WebUrl(pub Uri);
@@ -166,5 +136,36 @@ impl FromStr for WebUrl {
 impl fmt::Display for WebUrl {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(formatter)
+    }
+}
+
+/// An HTTP proxy, written `http://HOST:PORT`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ProxyUrl {
+    pub host: Host,
+    pub port: Port,
+}
+
+written_as_text!(ProxyUrl, "a proxy's URL such as \"http://proxy.example:3128\"");
+
+impl FromStr for ProxyUrl {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if text.contains('@') {
+            refuse!(
+                "every role reads the settings, so a proxy's password goes in the file `proxy_credentials`"
+            );
+        }
+        match text.strip_prefix("http://").and_then(|rest| rest.trim_end_matches('/').rsplit_once(':')) {
+            Some((host, port)) => Ok(Self { host: host.parse()?, port: port.parse()? }),
+            None => refuse!("expected a proxy's URL such as \"http://proxy.example:3128\", not {text:?}"),
+        }
+    }
+}
+
+impl fmt::Display for ProxyUrl {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "http://{}", self.host.with_port(self.port))
     }
 }

@@ -44,7 +44,7 @@ fn component(body: &str) -> &'static [u8] {
 
 fn policy(injection: &str) -> Policy {
     let text = format!("name = 'p'\n[[inject]]\nhosts = ['api.test']\n{injection}");
-    Policy::parse(&Document { file: "p.toml".into(), text }).unwrap()
+    Policy::link(&Document { file: "p.toml".into(), text }, |_| None).unwrap()
 }
 
 async fn check(injection: &str) -> Result<(), Error> {

@@ -1,0 +1,128 @@
+//! Judges for one sandbox: its policy, in its mode, under the operator's ceiling.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::limits::Limits;
+use super::ruling::Ruling;
+use super::{Allowance, Attempt, Cause, Injection, Mode, Outcome, Policy, Transport, Verdict};
+use crate::{Host, HostName, Port, PortSet};
+
+/// The default one denies everything.
+#[derive(Debug, Clone, Default)]
+pub struct Evaluator {
+    pub policy: Option<Arc<Policy>>,
+    /// Always enforced, whatever its own mode.
+    pub ceiling: Option<Arc<Policy>>,
+    pub is_quarantined: bool,
+    /// The previews' domain. Its names are other sandboxes, and no wildcard matches them.
+    pub previews: Option<HostName>,
+}
+
+/// How DNS answers for a name that passes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Addressing {
+    /// Only HTTP and TLS are expected, and they carry the name.
+    Real,
+    /// The address itself has to tell the gateway the name.
+    StandIn,
+}
+
+impl Evaluator {
+    pub fn judge(&self, attempt: &Attempt) -> Verdict {
+        let is_preview =
+            attempt.host.name().or(attempt.claimed.as_ref()).is_some_and(|name| self.is_preview(name));
+        self.combine(|policy| policy.rule_on(attempt, is_preview))
+    }
+
+    /// A name that does not pass must not even be looked up, since a query can carry data out.
+    /// Whoever may reach a host may also ask where its services are, at names such as `_mongodb._tcp.HOST`.
+    pub fn judge_look_up(&self, name: &HostName) -> Verdict {
+        let is_preview = self.is_preview(name);
+        self.combine(|policy| {
+            let rule = || match (policy.rule_on_name(name, is_preview), name.host_of_service()) {
+                (Ruling { rule: None, .. }, Some(host)) => policy.rule_on_name(&host, is_preview),
+                (ruling, _) => ruling,
+            };
+            (rule(), is_preview.then(rule).filter(|ruling| ruling.denial.is_some()))
+        })
+    }
+
+    /// Whether traffic that carries `name` and was sent to `address` goes to the one or the other.
+    pub fn aim(&self, name: HostName, address: Option<IpAddr>, transport: Transport, port: Port) -> Attempt {
+        let to = |host| Attempt::new(host, transport, port);
+        let is_allowed = |attempt: &Attempt| self.judge(attempt).outcome == Outcome::Allowed;
+        let by_name = to(Host::Name(name.clone()));
+        let by_address = address.map(|address| Attempt { claimed: Some(name), ..to(Host::Address(address)) });
+        by_address.filter(|by_address| !is_allowed(&by_name) && is_allowed(by_address)).unwrap_or(by_name)
+    }
+
+    pub fn addressing(&self, name: &HostName) -> Addressing {
+        let is_preview = self.is_preview(name);
+        let is_plain = |policy: &Arc<Policy>| {
+            policy.ports_to(name, Transport::Tcp, is_preview).without(&PortSet::web()).is_empty()
+                && policy.ports_to(name, Transport::Udp, is_preview).is_empty()
+                && !policy.allowing(name, is_preview).iter().any(|shelf| shelf.is_private)
+        };
+        if self.policy.as_ref().is_none_or(is_plain) { Addressing::Real } else { Addressing::StandIn }
+    }
+
+    pub fn injections(&self, attempt: &Attempt) -> Vec<&Injection> {
+        match (&self.policy, &attempt.host, attempt.transport) {
+            (Some(policy), Host::Name(name), Transport::Tcp) => policy.injections_for(name, attempt.port),
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn allowance(&self) -> Allowance {
+        let limits =
+            |policy: &Option<Arc<Policy>>| policy.as_ref().map_or(Limits::default(), |policy| policy.limits);
+        limits(&self.policy).under(limits(&self.ceiling))
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.policy.as_ref().map_or(Mode::Enforce, |policy| policy.mode)
+    }
+
+    fn is_preview(&self, name: &HostName) -> bool {
+        self.previews.as_ref().is_some_and(|domain| name.is_below(domain))
+    }
+
+    fn combine(&self, rule: impl Fn(&Policy) -> (Ruling, Option<Ruling>)) -> Verdict {
+        let Some(policy) = self.policy.as_ref().filter(|_| !self.is_quarantined) else {
+            return Verdict {
+                outcome: Outcome::Denied,
+                policy: self.policy.as_ref().map(|policy| policy.name.clone()),
+                rule: None,
+                reads_http: false,
+                denial: Some(if self.is_quarantined { Cause::Quarantine } else { Cause::NoPolicy }),
+                by_ceiling: false,
+            };
+        };
+        let own = verdict(policy, policy.mode, rule(policy));
+        let Some(ceiling) = self.ceiling.as_ref().filter(|_| own.passes()) else { return own };
+        let above = verdict(ceiling, Mode::Enforce, rule(ceiling));
+        match above.passes() {
+            true => Verdict { reads_http: own.reads_http || above.reads_http, ..own },
+            false => Verdict { by_ceiling: true, ..above },
+        }
+    }
+}
+
+fn verdict(policy: &Policy, mode: Mode, (by_rules, firm): (Ruling, Option<Ruling>)) -> Verdict {
+    let (outcome, ruling) = match (by_rules.denial, firm) {
+        (Some(Cause::Host), Some(firm)) if firm.denial == Some(Cause::Porthole) => (Outcome::Denied, firm),
+        (Some(_), _) if mode == Mode::Enforce => (Outcome::Denied, by_rules),
+        (_, Some(firm)) => (Outcome::Denied, firm),
+        (Some(_), None) => (Outcome::Audited, by_rules),
+        (None, None) => (Outcome::Allowed, by_rules),
+    };
+    Verdict {
+        outcome,
+        policy: Some(policy.name.clone()),
+        rule: ruling.rule.map(|rule| policy.rules[rule.position()].0.clone()),
+        reads_http: ruling.reads_http,
+        denial: ruling.denial,
+        by_ceiling: false,
+    }
+}

@@ -1,0 +1,70 @@
+//! How much one sandbox may do at once.
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::{Invalid, Size};
+
+/// The table `[limits]`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [limits]")]
+pub(super) struct Limits {
+    connections: Option<Count>,
+    connections_per_second: Option<Count>,
+    dns_queries_per_second: Option<Count>,
+    bytes_per_second: Option<Size>,
+}
+
+/// The limits that are in force.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Allowance {
+    pub connections: u32,
+    pub connections_per_second: u32,
+    pub dns_queries_per_second: u32,
+    /// In each direction.
+    pub bytes_per_second: Option<u64>,
+}
+
+impl Allowance {
+    /// The most that any count can be set to.
+    pub const HIGHEST: u32 = 8192;
+}
+
+impl Limits {
+    /// A ceiling also lowers the defaults.
+    pub(super) fn under(self, ceiling: Self) -> Allowance {
+        let lower = |own: Option<Count>, ceiling: Option<Count>, default| {
+            own.map_or(default, |own| own.0).min(ceiling.map_or(u32::MAX, |ceiling| ceiling.0))
+        };
+        Allowance {
+            connections: lower(self.connections, ceiling.connections, 1024),
+            connections_per_second: lower(self.connections_per_second, ceiling.connections_per_second, 500),
+            dns_queries_per_second: lower(self.dns_queries_per_second, ceiling.dns_queries_per_second, 500),
+            bytes_per_second: self
+                .bytes_per_second
+                .into_iter()
+                .chain(ceiling.bytes_per_second)
+                .min()
+                .map(|size| size.0),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Count(u32);
+
+impl std::str::FromStr for Count {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.parse() {
+            Ok(count @ 1..=Allowance::HIGHEST) => Ok(Self(count)),
+            _ => refuse!("expected a number from 1 to {}, not {text}", Allowance::HIGHEST),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Count {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        crate::text::parse_number(deserializer, "a whole number")
+    }
+}

@@ -1,0 +1,97 @@
+//! What a slot's firewall hands to the gateway. It refuses the rest itself, so that `connect` fails at once.
+//!
+//! The openings may be wider than the policy, since the gateway judges again, but never narrower.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+
+use super::table::ports_of;
+use super::{Evaluator, Mode, Policy, Transport};
+use crate::PortSet;
+use crate::link::{STAND_IN_NETWORK, STAND_IN_PREFIX_LENGTH};
+
+/// Past these, loading the firewall would be slow, and so the gateway gets everything.
+const MAX_OPENINGS: usize = 64;
+const MAX_RANGES: usize = 4096;
+/// Above a sandbox's own limits, so that it meets those first and is told so.
+const FLOW_HEADROOM: u32 = 2;
+const MIN_FLOWS_PER_SECOND: u32 = 1000;
+
+/// Beside DNS and ports 80 and 443, which always go to the gateway.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Openings {
+    pub openings: Vec<Opening>,
+    pub flows_per_second: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Opening {
+    pub transport: Transport,
+    pub ports: PortSet,
+    /// Each from its first to its last.
+    pub addresses: Vec<(Ipv4Addr, Ipv4Addr)>,
+}
+
+impl Evaluator {
+    pub fn openings(&self) -> Openings {
+        let limits = self.allowance();
+        let flows = FLOW_HEADROOM * (limits.connections_per_second + limits.dns_queries_per_second);
+        let open = |transport| match self.policy.as_deref().filter(|_| !self.is_quarantined) {
+            None => Vec::new(),
+            Some(policy) => self.narrow_openings(policy, transport).unwrap_or_else(|| {
+                let addresses = vec![(Ipv4Addr::UNSPECIFIED, Ipv4Addr::BROADCAST)];
+                vec![Opening { transport, ports: PortSet::all(), addresses }]
+            }),
+        };
+        Openings {
+            openings: [Transport::Tcp, Transport::Udp].into_iter().flat_map(open).collect(),
+            flows_per_second: flows.max(MIN_FLOWS_PER_SECOND),
+        }
+    }
+
+    fn narrow_openings(&self, policy: &Policy, transport: Transport) -> Option<Vec<Opening>> {
+        if policy.mode == Mode::Audit {
+            return None;
+        }
+        let layers: Vec<&Policy> = [policy].into_iter().chain(self.ceiling.as_deref()).collect();
+        let in_all = |ports: &dyn Fn(&Policy) -> PortSet| {
+            layers.iter().fold(PortSet::all(), |all, layer| all.within(&ports(layer)))
+        };
+        let stand_ins = Ipv4Net::new_assert(STAND_IN_NETWORK, STAND_IN_PREFIX_LENGTH);
+        let ports_at = |address: Ipv4Addr| match stand_ins.contains(&address) {
+            true => in_all(&|layer| ports_of(layer.allow.hosts.values(), transport)),
+            false => in_all(&|layer| {
+                let [allowed, denied] = [&layer.allow, &layer.deny]
+                    .map(|table| ports_of(table.networks.matching(address.into()), transport));
+                allowed.without(&denied)
+            }),
+        };
+
+        // Between two borders, every address has the same rules.
+        let networks = layers
+            .iter()
+            .flat_map(|layer| layer.allow.networks.networks().chain(layer.deny.networks.networks()));
+        let borders: BTreeSet<u32> = networks
+            .filter_map(|network| if let IpNet::V4(network) = network { Some(network) } else { None })
+            .chain([stand_ins])
+            .flat_map(|network| [network.network().to_bits(), network.broadcast().to_bits().wrapping_add(1)])
+            .collect();
+        if borders.len() > MAX_RANGES {
+            return None;
+        }
+        let lasts = borders.iter().skip(1).map(|next| next - 1).chain([u32::MAX]);
+        let mut by_ports = BTreeMap::<PortSet, Vec<_>>::new();
+        for (first, last) in
+            borders.iter().zip(lasts).map(|(first, last)| (Ipv4Addr::from(*first), Ipv4Addr::from(last)))
+        {
+            by_ports.entry(ports_at(first)).or_default().push((first, last));
+        }
+        by_ports.remove(&PortSet::default());
+        (by_ports.len() <= MAX_OPENINGS).then(|| {
+            by_ports.into_iter().map(|(ports, addresses)| Opening { transport, ports, addresses }).collect()
+        })
+    }
+}

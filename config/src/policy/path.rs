@@ -1,0 +1,240 @@
+//! Patterns of paths, and the ways in which a server may read a path.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
+
+use crate::Invalid;
+
+/// What no client sends as it is.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ');
+const MAX_SEGMENTS: usize = 64;
+/// All readings of one path together.
+const MAX_READINGS: usize = 64;
+const MAX_READING_BYTES: usize = 256 * 1024;
+
+checked_string! {
+    /// `*` stands for anything within a segment, and `**` for any number of segments.
+    pub(super) PathPattern, "a path such as \"/repos/acme/**\""
+}
+
+impl FromStr for PathPattern {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if text.contains("://") && !text.starts_with('/') {
+            refuse!("{text:?} is a URL: put its host in `hosts`, and here only its path");
+        } else if !text.starts_with('/') {
+            refuse!("{text:?} is not a path: write \"/{text}\"");
+        } else if text.contains(['?', '#']) {
+            refuse!("{text:?} is not a path: rules do not see the query, so end it before the ? or #");
+        } else if text.split('/').any(|segment| segment.contains("**") && segment != "**") {
+            refuse!(
+                "{text:?} has a misplaced **: it stands alone between slashes, as in \"/files/**/*.json\""
+            );
+        } else if text.split('/').count() > MAX_SEGMENTS {
+            refuse!("a path's pattern can have {MAX_SEGMENTS} segments");
+        }
+        Ok(Self(utf8_percent_encode(text, ESCAPED).to_string().into()))
+    }
+}
+
+impl PathPattern {
+    pub(super) fn any() -> Self {
+        Self("/**".into())
+    }
+
+    /// As written and decoded, since it has to match each reading of the paths that it is meant for.
+    pub(super) fn spellings(&self) -> [Vec<u8>; 2] {
+        // An escaped star must not turn into a wildcard.
+        let written = tidy(self.0.as_bytes());
+        let decoded = decode(String::from_utf8_lossy(&written).replace("%2A", "%252A").as_bytes());
+        [written, decoded]
+    }
+}
+
+/// The path as it came, and then all else that servers are known to make of it. `None` for too many.
+pub(super) fn readings(path: &str) -> Option<Vec<Vec<u8>>> {
+    let steps = [decode, turn_backslashes, drop_parameters, join_slashes, resolve_dots, cut_short];
+    let mut readings = vec![tidy(path.as_bytes())];
+    if !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.") {
+        return Some(readings);
+    }
+    let mut done = 0;
+    while done < readings.len() {
+        for step in steps {
+            let reading = step(&readings[done]);
+            if !readings.contains(&reading) {
+                readings.push(reading);
+            }
+        }
+        if readings.len() > MAX_READINGS || readings.len() * path.len() > MAX_READING_BYTES {
+            return None;
+        }
+        done += 1;
+    }
+    Some(readings)
+}
+
+/// `%2f` and `%2F` are the same to everyone.
+fn tidy(path: &[u8]) -> Vec<u8> {
+    let mut path = path.to_vec();
+    for start in 0..path.len().saturating_sub(2) {
+        if path[start] == b'%' && path[start + 1..start + 3].iter().all(u8::is_ascii_hexdigit) {
+            path[start + 1..start + 3].make_ascii_uppercase();
+        }
+    }
+    path
+}
+
+fn decode(path: &[u8]) -> Vec<u8> {
+    percent_decode(path).collect()
+}
+
+fn turn_backslashes(path: &[u8]) -> Vec<u8> {
+    path.iter().map(|byte| if *byte == b'\\' { b'/' } else { *byte }).collect()
+}
+
+fn drop_parameters(path: &[u8]) -> Vec<u8> {
+    segments(path)
+        .filter_map(|segment| segment.split(|byte| *byte == b';').next())
+        .collect::<Vec<_>>()
+        .join(&b'/')
+}
+
+fn join_slashes(path: &[u8]) -> Vec<u8> {
+    let mut path = path.to_vec();
+    path.dedup_by(|next, last| (*last, *next) == (b'/', b'/'));
+    path
+}
+
+fn resolve_dots(path: &[u8]) -> Vec<u8> {
+    let mut kept = Vec::new();
+    for segment in segments(path) {
+        match segment {
+            b"." => {}
+            b".." => kept.truncate(kept.len().saturating_sub(1).max(1)),
+            _ => kept.push(segment),
+        }
+    }
+    if path.ends_with(b"/.") || path.ends_with(b"/..") {
+        kept.push(b"");
+    }
+    kept.join(&b'/')
+}
+
+/// What a second hop, or a C string, makes of a path that has been decoded.
+fn cut_short(path: &[u8]) -> Vec<u8> {
+    path.iter().copied().take_while(|byte| !b"?#\0".contains(byte)).collect()
+}
+
+fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|byte| *byte == b'/')
+}
+
+/// Patterns that share their beginnings, so that a path is compared only with those that it might match.
+#[derive(Debug)]
+pub(super) struct PathTree<T>(Vec<Node<T>>);
+
+/// Children are positions in the tree.
+#[derive(Debug, Default)]
+struct Node<T> {
+    literal: HashMap<Box<[u8]>, usize>,
+    starred: HashMap<Box<[u8]>, usize>,
+    any_depth: Option<usize>,
+    /// It was reached by `**`, and so takes any further segment.
+    repeats: bool,
+    value: T,
+}
+
+impl<T: Default> Default for PathTree<T> {
+    fn default() -> Self {
+        Self(vec![Node::default()])
+    }
+}
+
+impl<T: Default> PathTree<T> {
+    pub(super) fn entry(&mut self, pattern: &[u8]) -> &mut T {
+        // At the end, `**` stands for at least one segment, which may be empty.
+        let last = pattern.ends_with(b"/**").then_some(&b"*"[..]);
+        let mut position = 0;
+        for segment in segments(pattern).chain(last) {
+            let (new, node) = (self.0.len(), &mut self.0[position]);
+            position = match segment {
+                b"**" => *node.any_depth.get_or_insert(new),
+                _ if segment.contains(&b'*') => *node.starred.entry(segment.into()).or_insert(new),
+                _ => *node.literal.entry(segment.into()).or_insert(new),
+            };
+            if position == new {
+                self.0.push(Node { repeats: segment == b"**", ..Node::default() });
+            }
+        }
+        &mut self.0[position].value
+    }
+
+    pub(super) fn matching(&self, path: &[u8]) -> impl Iterator<Item = &T> + use<'_, T> {
+        let mut reached = vec![0];
+        for segment in segments(path) {
+            let mut next = Vec::new();
+            for position in reached {
+                let node = &self.0[position];
+                let starred =
+                    node.starred.iter().filter(|(pattern, _)| fits(pattern, segment)).map(|(_, child)| child);
+                for child in node.literal.get(segment).into_iter().chain(starred) {
+                    next.extend(std::iter::successors(Some(*child), |child| self.0[*child].any_depth));
+                }
+                if node.repeats {
+                    next.extend(std::iter::successors(Some(position), |child| self.0[*child].any_depth));
+                }
+            }
+            next.sort_unstable();
+            next.dedup();
+            reached = next;
+        }
+        reached.into_iter().map(|position| &self.0[position].value)
+    }
+}
+
+/// `pattern` has a star.
+fn fits(pattern: &[u8], segment: &[u8]) -> bool {
+    let mut parts = pattern.split(|byte| *byte == b'*');
+    let (first, last) = (parts.next().unwrap_or_default(), parts.next_back().unwrap_or_default());
+    let middle = segment.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
+    let skip_past = |rest: &[u8], part: &[u8]| {
+        Some(rest.windows(part.len()).position(|window| window == part)? + part.len())
+    };
+    middle
+        .and_then(|middle| parts.try_fold(middle, |rest, part| Some(&rest[skip_past(rest, part)?..])))
+        .is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_stays_within_a_segment_and_two_cross_them() {
+        for (pattern, matched, unmatched) in [
+            ("/a/**", "/a/ /a/b /a/b/c/", "/a /ab /b/a/c"),
+            ("/a/*", "/a/ /a/b", "/a /a/b/c"),
+            ("/a/**/z", "/a/z /a/b/z /a/z/c/z", "/a/b /a/z/b"),
+            ("/**/*.j*n", "/x.json /a/b/.jn", "/x.js /a.json/b"),
+            ("/ab*ba", "/abba /abxba", "/aba"),
+            ("/*-*-*", "/-- /a-b-c-d", "/a-b"),
+            ("/", "/", "/a //"),
+        ] {
+            let mut tree = PathTree::default();
+            *tree.entry(pattern.as_bytes()) = true;
+            for (paths, expected) in [(matched, true), (unmatched, false)] {
+                for path in paths.split(' ') {
+                    assert_eq!(
+                        tree.matching(path.as_bytes()).any(|found| *found),
+                        expected,
+                        "{pattern} {path}"
+                    );
+                }
+            }
+        }
+    }
+}
