@@ -18,11 +18,13 @@ pub(crate) enum Code {
     Forbidden,
     EgressDenied,
     SandboxNotFound,
+    RateLimited,
     PortClosed,
     UpstreamFailed,
     PluginFailed,
     Waking,
     WakeFailed,
+    Quarantined,
     Overloaded,
     HostUnavailable,
     ControlUnavailable,
@@ -40,11 +42,13 @@ impl Code {
             Self::Forbidden => (403, "forbidden", "Not allowed here"),
             Self::EgressDenied => (403, "egress_denied", "The sandbox's policy denies this"),
             Self::SandboxNotFound => (404, "sandbox_not_found", "There is no such sandbox"),
+            Self::RateLimited => (429, "rate_limited", "The sandbox is at one of its limits"),
             Self::PortClosed => (502, "port_closed", "No server answers here"),
             Self::UpstreamFailed => (502, "upstream_failed", "The server did not answer"),
             Self::PluginFailed => (502, "plugin_failed", "A plugin failed"),
             Self::Waking => (503, "waking", "Waking the sandbox"),
             Self::WakeFailed => (503, "wake_failed", "The sandbox would not wake"),
+            Self::Quarantined => (503, "quarantined", "The sandbox is in quarantine"),
             Self::Overloaded => (503, "overloaded", "Too much at once"),
             Self::HostUnavailable => (503, "host_unavailable", "The sandbox's host is away"),
             Self::ControlUnavailable => (503, "control_unavailable", "This cannot be checked just now"),
@@ -83,7 +87,7 @@ impl Failure {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        if status == StatusCode::SERVICE_UNAVAILABLE {
+        if matches!(status.as_u16(), 429 | 503) && self.code != Code::Quarantined {
             headers.insert(RETRY_AFTER, HeaderValue::from_static("2"));
         }
         response

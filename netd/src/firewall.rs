@@ -1,61 +1,81 @@
 //! A slot's nftables table. It hands the gateway what a policy might allow and refuses the rest at
 //! once. Nothing rests on it for containment: the slot has no uplink.
 
-use std::collections::BTreeSet;
 use std::process::Stdio;
 use std::time::Duration;
 
 use porthole_config::Port;
-use porthole_config::link::{GATEWAY_ADDRESS, GUEST_ADDRESS, STAND_IN_NETWORK, STAND_IN_PREFIX_LENGTH};
+use porthole_config::link::{GATEWAY_ADDRESS, GUEST_ADDRESS};
+use porthole_config::policy::{Opening, Openings, Transport};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use crate::{Namespace, Result, Step};
+use crate::sockets::RELAY_PORT;
+use crate::{Ground, Namespace, Result, Step};
 
-pub(crate) const DNS_PORT: u16 = 53;
-pub(crate) const PROXY_PORT: u16 = 15001;
-/// All slots share one conntrack table.
-const NEW_FLOWS_PER_SECOND: u32 = 1000;
 const NFT_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) async fn install(namespace: &Namespace, other_ports: &BTreeSet<Port>) -> Result<()> {
-    let table = format!(
-        "table ip porthole {{
-            set other_ports {{ type inet_service; }}
+/// Replaces every rule in one step. Connections that are open stay so.
+pub(crate) async fn load(namespace: &Namespace, openings: &Openings, log_group: u16) -> Result<()> {
+    let Openings { openings, flows_per_second } = openings;
+    let rules = |transport, action: &str| -> String {
+        let openings = openings.iter().filter(|opening| opening.transport == transport);
+        openings.map(|opening| format!("{} {action}\n", matching(opening))).collect()
+    };
+    let tcp = rules(Transport::Tcp, &format!("redirect to :{RELAY_PORT}"));
+    // Address translation would lose where a datagram was going.
+    let udp = rules(
+        Transport::Udp,
+        &format!("tproxy to {GATEWAY_ADDRESS}:{RELAY_PORT} notrack meta mark set 1 accept"),
+    );
+    let [closed, flood, forged] = Ground::ALL
+        .map(|ground| format!("log group {log_group} prefix \"{}\" queue-threshold 1", ground.prefix()));
+    let dns = Port::DNS;
 
+    // The limit on new flows guards the conntrack table, which all slots share. TCP that opens nothing is
+    // a stray of some connection that has been cut, and not worth an entry in the log.
+    let table = format!(
+        "table ip porthole
+        flush table ip porthole
+        table ip porthole {{
             chain arrive {{
                 type filter hook prerouting priority raw;
-                ip saddr != {GUEST_ADDRESS} drop
+                ip saddr != {GUEST_ADDRESS} {forged} drop
+                ip daddr {{ {GATEWAY_ADDRESS}, 224.0.0.0/3 }} accept
+                udp dport {dns} accept
+                {udp}
             }}
             chain divert {{
                 type nat hook prerouting priority dstnat;
-                udp dport {DNS_PORT} redirect to :{DNS_PORT}
-                tcp dport {DNS_PORT} redirect to :{DNS_PORT}
-                tcp dport {{ 80, 443 }} redirect to :{PROXY_PORT}
-                ip daddr {STAND_IN_NETWORK}/{STAND_IN_PREFIX_LENGTH} tcp dport @other_ports redirect to :{PROXY_PORT}
+                udp dport {dns} redirect to :{dns}
+                tcp dport {{ {dns}, 80, 443 }} redirect to :{RELAY_PORT}
+                ip daddr {GATEWAY_ADDRESS} accept
+                {tcp}
             }}
             chain judge {{
                 type filter hook prerouting priority filter; policy drop;
                 ct state established,related accept
-                limit rate over {NEW_FLOWS_PER_SECOND}/second burst {NEW_FLOWS_PER_SECOND} packets drop
+                meta mark 1 accept
+                tcp flags & (syn | ack) != syn reject with tcp reset
+                limit rate over {flows_per_second}/second burst {flows_per_second} packets {flood} drop
                 ct status dnat accept
-                ip daddr {GATEWAY_ADDRESS} meta l4proto {{ tcp, udp }} th dport {DNS_PORT} accept
+                ip daddr {GATEWAY_ADDRESS} udp dport {dns} accept
+                {closed}
                 ip protocol tcp reject with tcp reset
                 reject
             }}
-        }}
-        {}",
-        fill_set(other_ports)
+        }}"
     );
     run(namespace, &table).await
 }
 
-pub(crate) async fn set_other_ports(namespace: &Namespace, ports: &BTreeSet<Port>) -> Result<()> {
-    run(namespace, &format!("flush set ip porthole other_ports\n{}", fill_set(ports))).await
-}
-
-fn fill_set(ports: &BTreeSet<Port>) -> String {
-    ports.iter().map(|port| format!("add element ip porthole other_ports {{ {port} }}\n")).collect()
+fn matching(Opening { transport, ports, addresses }: &Opening) -> String {
+    let addresses: Vec<_> = addresses
+        .iter()
+        .map(|(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") })
+        .collect();
+    let ports: Vec<_> = ports.ranges().iter().map(ToString::to_string).collect();
+    format!("ip daddr {{ {} }} {transport} dport {{ {} }}", addresses.join(", "), ports.join(", "))
 }
 
 /// `nft` applies a script whole or not at all.

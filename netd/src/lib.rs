@@ -1,14 +1,20 @@
 //! Slots: for each sandbox a network namespace that holds its link, its firewall and the gateway's
 //! sockets, and has no way out.
 
+mod datagrams;
 mod firewall;
 mod links;
 mod namespace;
+mod rejections;
 mod slot;
+mod sockets;
 mod tap;
 
+pub use datagrams::{Datagrams, Pair};
 pub use namespace::Namespace;
+pub use rejections::{Ground, Rejection, Rejections};
 pub use slot::Slot;
+pub use sockets::Sockets;
 
 /// A step that the kernel or `nft` refused.
 #[derive(Debug, thiserror::Error)]

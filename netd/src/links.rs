@@ -6,9 +6,12 @@ use std::os::fd::{AsFd, AsRawFd};
 use futures_util::TryStreamExt;
 use porthole_config::link::{GATEWAY_ADDRESS, GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC, PREFIX_LENGTH};
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
+use rtnetlink::packet_route::route::{RouteScope, RouteType};
 use rtnetlink::{Handle, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
 use crate::{Namespace, Result, Step};
+
+const LOOPBACK: u32 = 1;
 
 /// One end of the link between a slot and its guest.
 #[derive(Clone, Copy)]
@@ -64,13 +67,22 @@ impl Links {
 
     /// Gives a guest's namespace loopback, and sends everything else to the slot.
     pub(crate) async fn route_through_gateway(&self) -> Result<()> {
+        self.add_default_route(RouteMessageBuilder::<Ipv4Addr>::new().gateway(GATEWAY_ADDRESS)).await
+    }
+
+    /// Lets a slot's own sockets have the datagrams that the firewall hands them, whatever their address.
+    pub(crate) async fn take_every_address(&self) -> Result<()> {
+        let route = RouteMessageBuilder::<Ipv4Addr>::new().kind(RouteType::Local).scope(RouteScope::Host);
+        self.add_default_route(route.output_interface(LOOPBACK)).await
+    }
+
+    async fn add_default_route(&self, route: RouteMessageBuilder<Ipv4Addr>) -> Result<()> {
         self.0
             .link()
-            .set(LinkUnspec::new_with_name("lo").up().build())
+            .set(LinkUnspec::new_with_index(LOOPBACK).up().build())
             .execute()
             .await
             .step("bring loopback up")?;
-        let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(GATEWAY_ADDRESS).build();
-        self.0.route().add(route).execute().await.step("add the default route")
+        self.0.route().add(route.build()).execute().await.step("add the default route")
     }
 }

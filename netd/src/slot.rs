@@ -1,31 +1,27 @@
 //! One sandbox's slot.
 
-use std::collections::BTreeSet;
 use std::io;
-use std::net::{SocketAddrV4, TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use porthole_config::Port;
-use porthole_config::link::{GATEWAY_ADDRESS, GUEST_ADDRESS};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use porthole_config::link::GUEST_ADDRESS;
+use porthole_config::policy::Openings;
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::firewall::{self, DNS_PORT, PROXY_PORT};
 use crate::links::{GUEST_END, Links, SLOT_END};
-use crate::{Namespace, Result, Step, tap};
+use crate::sockets::{self, Descriptors};
+use crate::{Namespace, Result, Step, firewall, tap};
 
-const BACKLOG: i32 = 1024;
-
-const SLOT_SETTINGS: [(&str, &str); 5] = [
+const SLOT_SETTINGS: [(&str, &str); 6] = [
     ("ipv6/conf/all/disable_ipv6", "1"),
     ("ipv6/conf/default/disable_ipv6", "1"),
     // A new namespace inherits this from the host.
     ("ipv4/ip_forward", "0"),
     // Otherwise most refusals of UDP are swallowed, and the client waits.
     ("ipv4/icmp_ratemask", "0"),
-    // Each look-up is a flow in the conntrack table that all slots share: let it go soon.
+    // Flows that are over stay in the conntrack table, which all slots share: let them go soon.
     ("netfilter/nf_conntrack_udp_timeout", "10"),
+    ("netfilter/nf_conntrack_tcp_timeout_time_wait", "10"),
 ];
 
 const GUEST_SETTINGS: [(&str, &str); 2] =
@@ -34,22 +30,34 @@ const GUEST_SETTINGS: [(&str, &str); 2] =
 #[derive(Debug)]
 pub struct Slot {
     namespace: Namespace,
+    /// Kept open, so that a guest's connections queue while the gateway restarts.
+    sockets: Descriptors,
+    log_group: u16,
 }
 
 impl Slot {
     /// Makes a slot with no link yet, pinned at `path` until [`Slot::remove`].
-    pub async fn create(path: &Path, other_ports: &BTreeSet<Port>) -> Result<Self> {
-        let namespace = Namespace::new().step("make a network namespace")?;
-        firewall::install(&namespace, other_ports).await?;
-        namespace.tune(&SLOT_SETTINGS).step("tune the slot")?;
+    pub async fn create(path: &Path, openings: &Openings) -> Result<Self> {
+        let slot = Self::furnish(Namespace::new().step("make a network namespace")?, openings).await?;
+        slot.namespace.tune(&SLOT_SETTINGS).step("tune the slot")?;
+        Links::of(&slot.namespace)?.take_every_address().await?;
         Self::remove(path)?;
-        namespace.pin(path).step("pin the slot's namespace")?;
-        Ok(Self { namespace })
+        slot.namespace.pin(path).step("pin the slot's namespace")?;
+        Ok(slot)
     }
 
-    /// Takes over a slot that an earlier process made.
-    pub fn adopt(path: &Path) -> Result<Self> {
-        Ok(Self { namespace: Namespace::open(path).step("open the slot's namespace")? })
+    /// Takes over a slot that an earlier process made. `None` if it is gone.
+    pub async fn adopt(path: &Path, openings: &Openings) -> Result<Option<Self>> {
+        let Ok(namespace) = Namespace::open(path) else { return Ok(None) };
+        Self::furnish(namespace, openings).await.map(Some)
+    }
+
+    async fn furnish(namespace: Namespace, openings: &Openings) -> Result<Self> {
+        let (sockets, log_group) =
+            namespace.enter(sockets::open).step("open the gateway's sockets in the slot")?;
+        let slot = Self { namespace, sockets, log_group };
+        slot.open(openings).await?;
+        Ok(slot)
     }
 
     /// The kernel frees the slot once its last socket and guest have gone too.
@@ -81,20 +89,14 @@ impl Slot {
         Ok(guest)
     }
 
-    pub async fn set_other_ports(&self, ports: &BTreeSet<Port>) -> Result<()> {
-        firewall::set_other_ports(&self.namespace, ports).await
+    /// Opens the firewall just so far.
+    pub async fn open(&self, openings: &Openings) -> Result<()> {
+        firewall::load(&self.namespace, openings, self.log_group).await
     }
 
-    /// Where the guest's look-ups arrive.
-    pub fn listen_for_dns(&self) -> Result<(UdpSocket, TcpListener)> {
-        let udp = self.bind(SocketType::DGRAM, DNS_PORT).step("listen for DNS in the slot")?;
-        let tcp = self.bind(SocketType::STREAM, DNS_PORT).step("listen for DNS in the slot")?;
-        Ok((udp.into(), tcp.into()))
-    }
-
-    /// Where the guest's connections arrive. `SO_ORIGINAL_DST` tells where each was going.
-    pub fn listen_for_connections(&self) -> Result<TcpListener> {
-        Ok(self.bind(SocketType::STREAM, PROXY_PORT).step("listen for connections in the slot")?.into())
+    /// For [`Sockets::from_descriptors`](crate::Sockets::from_descriptors).
+    pub fn sockets(&self) -> io::Result<Vec<OwnedFd>> {
+        self.sockets.iter().map(OwnedFd::try_clone).collect()
     }
 
     /// Connects to a port of the guest's own address.
@@ -102,18 +104,5 @@ impl Slot {
         let socket = self.namespace.enter(TcpSocket::new_v4)?;
         socket.set_nodelay(true)?;
         socket.connect((GUEST_ADDRESS, port).into()).await
-    }
-
-    fn bind(&self, kind: SocketType, port: u16) -> io::Result<OwnedFd> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket =
-            self.namespace.enter(|| Ok(rustix::net::socket_with(AddressFamily::INET, kind, flags, None)?))?;
-        // After a restart of the host, the gateway still holds the sockets that these replace.
-        rustix::net::sockopt::set_socket_reuseport(&socket, true)?;
-        rustix::net::bind(&socket, &SocketAddrV4::new(GATEWAY_ADDRESS, port))?;
-        if kind == SocketType::STREAM {
-            rustix::net::listen(&socket, BACKLOG)?;
-        }
-        Ok(socket)
     }
 }

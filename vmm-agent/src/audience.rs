@@ -63,9 +63,9 @@ impl Audience {
         let Some(gateway) = &*current else { return };
         let sandbox = guest.id.clone();
         let send = async {
-            match guest.wiring() {
-                Some(wiring) => {
-                    let sockets = wiring.sockets.duplicate().map_err(|_| Closed)?;
+            match guest.slot() {
+                Some(slot) => {
+                    let sockets = slot.sockets().map_err(|_| Closed)?;
                     gateway.send_with(FromHost::Wired { sandbox }, sockets).await
                 }
                 None => gateway.send(FromHost::Unwired { sandbox }).await,

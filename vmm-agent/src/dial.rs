@@ -51,14 +51,20 @@ pub(crate) async fn dial(sandbox: &Sandbox, target: Target) -> Result<TcpStream,
     let attempts = async {
         let mut outlook = sandbox.outlook.clone();
         loop {
+            // The operator may still look into one that is running.
+            let needs_no_wake =
+                matches!(target, Target::Helper) && outlook.borrow().status.state == State::Running;
+            if !needs_no_wake && sandbox.guest.is_quarantined().await {
+                return Err(Refusal::Quarantined);
+            }
             sandbox.ask(Ask::Wake).await?;
             let patient_until = outlook.borrow().patient_until;
-            let Some(wiring) = sandbox.guest.wiring() else { continue };
+            let Some(slot) = sandbox.guest.slot() else { continue };
             tokio::select! {
                 biased;
                 // An ask that was queued behind this one has put the sandbox to sleep again.
                 _ = outlook.wait_for(|outlook| outlook.status.state != State::Running) => {}
-                connected = wait_for_port(&wiring.slot, &sandbox.dials, target, patient_until) => return connected,
+                connected = wait_for_port(&slot, &sandbox.dials, target, patient_until) => return connected,
             }
         }
     };

@@ -9,7 +9,6 @@ use porthole_config::SandboxId;
 use porthole_config::sandbox::{State, Status};
 use porthole_guest::{Program, Reply, Request};
 use porthole_netd::Slot;
-use porthole_wire::host::SlotSockets;
 use porthole_wire::watch::Definition;
 use tokio::net::TcpStream;
 use tokio::sync::{Mutex, watch};
@@ -35,13 +34,7 @@ pub(crate) struct Guest {
     pub(crate) folder: PathBuf,
     /// Also held while the slot is made or changed, so that its firewall never misses a change.
     record: Mutex<Record>,
-    wiring: watch::Sender<Option<Arc<Wiring>>>,
-}
-
-pub(crate) struct Wiring {
-    pub(crate) slot: Slot,
-    /// Kept open, so that a guest's connections queue while the gateway restarts.
-    pub(crate) sockets: SlotSockets,
+    slot: watch::Sender<Option<Arc<Slot>>>,
 }
 
 impl Guest {
@@ -53,7 +46,7 @@ impl Guest {
             cgroup: Cgroup::of(&site.cgroups, &id),
             folder: site.folder_of(&id),
             record: Mutex::new(record),
-            wiring: watch::Sender::new(None),
+            slot: watch::Sender::new(None),
             id,
         }
     }
@@ -63,26 +56,27 @@ impl Guest {
         let record = self.record.lock().await.clone();
         let status = |state| Status { state, wakes: record.wakes, failure: record.failure.clone() };
         if record.booted && self.cgroup.is_populated() {
-            match Slot::adopt(&self.slot_path()) {
-                Ok(slot) => {
-                    slot.set_other_ports(&record.definition.other_ports).await?;
-                    self.announce(slot).await?;
+            match Slot::adopt(&self.slot_path(), &record.definition.openings).await? {
+                Some(slot) => {
+                    self.announce(slot).await;
                     // Taken for paused when in doubt: resuming what runs is harmless.
                     let is_paused =
                         drivers::is_paused(record.definition.spec.driver, self).await.unwrap_or(true);
                     return Ok(status(if is_paused { State::Paused } else { State::Running }));
                 }
-                Err(error) => {
-                    tracing::warn!(sandbox = %self.id, %error, "stopping a sandbox that has lost its slot")
-                }
+                None => tracing::warn!(sandbox = %self.id, "stopping a sandbox that has lost its slot"),
             }
         }
         self.clear().await?;
         Ok(status(if record.failure.is_some() { State::Failed } else { State::Stopped }))
     }
 
-    pub(crate) fn wiring(&self) -> Option<Arc<Wiring>> {
-        self.wiring.borrow().clone()
+    pub(crate) fn slot(&self) -> Option<Arc<Slot>> {
+        self.slot.borrow().clone()
+    }
+
+    pub(crate) async fn is_quarantined(&self) -> bool {
+        self.record.lock().await.definition.is_quarantined
     }
 
     /// Puts a changed definition in force. The command and its variables change at the next start.
@@ -91,10 +85,8 @@ impl Guest {
         if record.definition == definition {
             return Ok(());
         }
-        if let Some(wiring) =
-            self.wiring().filter(|_| record.definition.other_ports != definition.other_ports)
-        {
-            wiring.slot.set_other_ports(&definition.other_ports).await?;
+        if let Some(slot) = self.slot().filter(|_| record.definition.openings != definition.openings) {
+            slot.open(&definition.openings).await?;
         }
         record.definition = definition;
         self.save_or_warn(&record).await;
@@ -145,20 +137,20 @@ impl Guest {
     }
 
     async fn start(&self) -> Result<()> {
-        let (definition, wiring) = {
+        let (definition, slot) = {
             let mut record = self.record.lock().await;
             record.booted = false;
             record.save(&self.folder).await?;
-            let slot = Slot::create(&self.slot_path(), &record.definition.other_ports).await?;
-            (record.definition.clone(), self.announce(slot).await?)
+            let slot = Slot::create(&self.slot_path(), &record.definition.openings).await?;
+            (record.definition.clone(), self.announce(slot).await)
         };
-        let launch = Launch { guest: self, definition: &definition, slot: &wiring.slot };
+        let launch = Launch { guest: self, definition: &definition, slot: &slot };
         let console = drivers::launch(launch).await?;
 
         tokio::select! {
             biased;
             _ = self.cgroup.emptied() => bail!("the sandbox ended while it was starting: {}", console.last_words().await),
-            greeted = timeout(BOOT_TIMEOUT, self.greet_helper(&wiring.slot, definition)) => match greeted {
+            greeted = timeout(BOOT_TIMEOUT, self.greet_helper(&slot, definition)) => match greeted {
                 Ok(greeted) => greeted?,
                 Err(_) => bail!("the sandbox did not come up in {BOOT_TIMEOUT:?}: {}", console.last_words().await),
             },
@@ -184,24 +176,22 @@ impl Guest {
     }
 
     async fn ask_to_shut_down(&self) -> Result<Reply> {
-        let mut helper = self.wiring().context("no slot")?.slot.connect(porthole_guest::PORT).await?;
+        let mut helper = self.slot().context("no slot")?.connect(porthole_guest::PORT).await?;
         Ok(Request::Shutdown.ask(&mut helper).await?)
     }
 
-    /// Listens in a slot, and hands the sockets to the gateway.
-    async fn announce(&self, slot: Slot) -> Result<Arc<Wiring>> {
-        let (dns_udp, dns_tcp) = slot.listen_for_dns()?;
-        let sockets = SlotSockets { dns_udp, dns_tcp, proxy: slot.listen_for_connections()? };
-        let wiring = Arc::new(Wiring { slot, sockets });
-        self.wiring.send_replace(Some(Arc::clone(&wiring)));
+    /// Hands a slot's sockets to the gateway.
+    async fn announce(&self, slot: Slot) -> Arc<Slot> {
+        let slot = Arc::new(slot);
+        self.slot.send_replace(Some(Arc::clone(&slot)));
         self.site.audience.update_gateway(self).await;
-        Ok(wiring)
+        slot
     }
 
     /// Leaves only files. It is safe to repeat.
     async fn clear(&self) -> Result<()> {
         self.cgroup.destroy().await?;
-        if self.wiring.send_replace(None).is_some() {
+        if self.slot.send_replace(None).is_some() {
             self.site.audience.update_gateway(self).await;
             self.site.audience.guest_has_ended(&self.id).await;
         }

@@ -33,7 +33,7 @@ pub struct Host {
 impl Host {
     pub fn prepare(settings: &Settings, state: &StateDir) -> anyhow::Result<Self> {
         requirements::require_basics()?;
-        let site = Site::open(state, settings.host.first_uid)?;
+        let site = Site::open(state, settings)?;
         site.install_helper()?;
         Ok(Self { site: Arc::new(site), listener: Listener::bind(Role::Host, settings.host.first_uid)? })
     }
@@ -58,5 +58,5 @@ pub fn processes_of(sandbox: &porthole_config::SandboxId) -> anyhow::Result<Vec<
 /// Stops every sandbox of a state folder and removes its slot and cgroup. Disks stay. The host role
 /// must not be running. Returns how many were running or paused.
 pub async fn stop_all(state: &StateDir) -> anyhow::Result<usize> {
-    Fleet::stop_all(Arc::new(Site::open(state, Default::default())?)).await
+    Fleet::stop_all(Arc::new(Site::open(state, &Settings::default())?)).await
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use porthole_config::SandboxId;
-use porthole_config::settings::UidBlock;
+use porthole_config::settings::{Settings, UidBlock};
 use porthole_wire::{Role, StateDir, write_atomically};
 use tokio::sync::watch;
 
@@ -25,15 +25,18 @@ pub(crate) struct Site {
     pub(crate) uids: UidBlock,
     pub(crate) cgroups: PathBuf,
     pub(crate) audience: Audience,
+    /// The system's and the operator's, in PEM.
+    roots: String,
     bundle: watch::Sender<Option<Arc<str>>>,
 }
 
 impl Site {
-    pub(crate) fn open(state: &StateDir, uids: UidBlock) -> Result<Self> {
+    pub(crate) fn open(state: &StateDir, settings: &Settings) -> Result<Self> {
         let cgroups = cgroup::hierarchy()?;
         let site = Self {
             state: state.clone(),
-            uids,
+            uids: settings.host.first_uid,
+            roots: roots(&settings.gateway.extra_roots)?,
             cgroups,
             audience: Audience::default(),
             bundle: watch::Sender::new(None),
@@ -41,7 +44,7 @@ impl Site {
         fs::create_dir_all(site.sandboxes()).context("cannot make the folder of sandboxes")?;
         // Lets a stopped sandbox be woken before control is back.
         if let Ok(root) = fs::read_to_string(site.interception_root()) {
-            site.extend_system_bundle(&root);
+            site.extend_roots(&root);
         }
         Ok(site)
     }
@@ -63,13 +66,13 @@ impl Site {
         Ok(fs::set_permissions(self.helper(), Permissions::from_mode(0o755))?)
     }
 
-    /// The system's roots and the gateway's own.
+    /// The system's roots, the operator's and the gateway's own.
     pub(crate) fn bundle(&self) -> Result<Arc<str>> {
         self.bundle.borrow().clone().context("the host has not heard from control yet")
     }
 
     pub(crate) fn trust(&self, interception_root: &str) {
-        self.extend_system_bundle(interception_root);
+        self.extend_roots(interception_root);
         if let Err(error) = write_atomically(&self.interception_root(), interception_root.as_bytes()) {
             tracing::warn!(%error, "cannot keep a copy of the interception root");
         }
@@ -79,8 +82,20 @@ impl Site {
         self.state.of(Role::Host).join("interception-root.pem")
     }
 
-    fn extend_system_bundle(&self, root: &str) {
-        let system = SYSTEM_BUNDLES.iter().find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
-        self.bundle.send_replace(Some(format!("{}\n{root}", system.trim_end()).into()));
+    fn extend_roots(&self, root: &str) {
+        self.bundle.send_replace(Some(format!("{}{root}", self.roots).into()));
     }
+}
+
+/// Guests verify the servers to which TLS is spliced, and so need all the roots that the gateway has.
+fn roots(extra: &[PathBuf]) -> Result<String> {
+    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+    const END: &str = "-----END CERTIFICATE-----";
+    let mut pem = SYSTEM_BUNDLES.iter().find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
+    for path in extra {
+        pem += &fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    // Nothing but certificates, since such a file may hold a key as well.
+    let bodies = pem.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0));
+    Ok(bodies.map(|body| format!("{BEGIN}{body}{END}\n")).collect())
 }

@@ -27,12 +27,12 @@ use tokio::sync::mpsc;
 use crate::{Role, StateDir};
 
 const HEADER: usize = 5;
-const MAX_DESCRIPTORS: usize = 4;
+const MAX_DESCRIPTORS: usize = 8;
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 const QUEUED_FRAMES: usize = 1024;
 const READ_SIZE: usize = 16 * 1024;
-/// Callers send only small messages. Answers can hold a whole snapshot.
-const MAX_FROM_CALLER: usize = 1 << 20;
+/// The most that a caller sends is a batch for the log. Answers can hold a whole snapshot.
+const MAX_FROM_CALLER: usize = 32 << 20;
 const MAX_FROM_LISTENER: usize = 1 << 30;
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 

@@ -1,9 +1,5 @@
 //! What the other roles ask of the host, and what it tells them.
 
-use std::io;
-use std::net::{TcpListener, UdpSocket};
-use std::os::fd::OwnedFd;
-
 use porthole_config::sandbox::Goal;
 use porthole_config::{Port, SandboxId};
 use serde::{Deserialize, Serialize};
@@ -42,7 +38,7 @@ pub enum FromHost {
         tag: u64,
         sandbox: SandboxId,
     },
-    /// To the gateway, with the descriptors of a [`SlotSockets`].
+    /// To the gateway, with the descriptors of its sockets in the slot.
     Wired {
         sandbox: SandboxId,
     },
@@ -67,29 +63,8 @@ pub enum Refusal {
     Timeout,
     #[error("too many requests are waiting for the sandbox")]
     Overloaded,
+    #[error("the sandbox is in quarantine, so nothing wakes it")]
+    Quarantined,
     #[error("the host role is not running")]
     HostUnavailable,
-}
-
-/// The gateway's sockets inside one slot.
-#[derive(Debug)]
-pub struct SlotSockets {
-    pub dns_udp: UdpSocket,
-    pub dns_tcp: TcpListener,
-    pub proxy: TcpListener,
-}
-
-impl SlotSockets {
-    pub fn duplicate(&self) -> io::Result<Vec<OwnedFd>> {
-        Ok(vec![
-            self.dns_udp.try_clone()?.into(),
-            self.dns_tcp.try_clone()?.into(),
-            self.proxy.try_clone()?.into(),
-        ])
-    }
-
-    pub(crate) fn from_descriptors(descriptors: Vec<OwnedFd>) -> Option<Self> {
-        let [dns_udp, dns_tcp, proxy] = descriptors.try_into().ok()?;
-        Some(Self { dns_udp: dns_udp.into(), dns_tcp: dns_tcp.into(), proxy: proxy.into() })
-    }
 }

@@ -12,7 +12,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::Role;
 use crate::channel::{self, Sender};
-use crate::host::{FromHost, Refusal, Request, SlotSockets, ToHost};
+use crate::host::{FromHost, Refusal, Request, ToHost};
 
 /// Long enough for a host that died to be started again.
 const ABSENCE_TOLERATED: Duration = Duration::from_secs(3);
@@ -33,7 +33,7 @@ pub enum Notice {
     },
     Wired {
         sandbox: SandboxId,
-        sockets: SlotSockets,
+        sockets: Vec<OwnedFd>,
     },
     Unwired {
         sandbox: SandboxId,
@@ -118,9 +118,7 @@ impl Session {
                 });
                 Some(Notice::Quiesce { sandbox, quiet })
             }
-            FromHost::Wired { sandbox } => {
-                Some(Notice::Wired { sandbox, sockets: SlotSockets::from_descriptors(descriptors)? })
-            }
+            FromHost::Wired { sandbox } => Some(Notice::Wired { sandbox, sockets: descriptors }),
             FromHost::Unwired { sandbox } => Some(Notice::Unwired { sandbox }),
         }
     }

@@ -2,12 +2,15 @@
 //!
 //! Each role has its own kind of change, so a secret cannot be sent to a role that has no use for it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use porthole_config::document::Document;
+use porthole_config::address::Peer;
+use porthole_config::log::{Entry, Traffic};
+use porthole_config::policy::{Openings, Sources};
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::{Spec, Status};
-use porthole_config::{EnvName, Name, Port, SandboxId, ScopedName, Secret};
+use porthole_config::{EnvName, Host, Name, Port, SandboxId, ScopedName, Secret};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +38,26 @@ pub enum Report {
     Status { id: SandboxId, status: Status },
     /// From the host: nothing is left of a deleted sandbox.
     Removed { id: SandboxId },
+    /// From the gateway, for [`GatewayChange::Collect`], unless it has nothing.
+    Batch(Arc<Batch>),
+    /// From the gateway, for [`GatewayChange::Resolve`].
+    Resolved { tag: u64, peers: Vec<Peer> },
+}
+
+/// What sandboxes have done. The gateway sends it again until control says that it is stored.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Batch {
+    pub id: u32,
+    pub pages: Vec<Page>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub id: SandboxId,
+    pub name: ScopedName,
+    /// Since its last page.
+    pub traffic: Traffic,
+    pub entries: Vec<Entry>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -73,6 +96,7 @@ pub struct Route {
     /// The ports that differ from the default.
     pub ports: BTreeMap<Port, PortSettings>,
     pub revocations: Revocations,
+    pub is_quarantined: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,9 +104,10 @@ pub enum GatewayChange {
     Authority(Authority),
     Policy {
         name: ScopedName,
-        document: Document,
+        sources: Sources,
     },
     PolicyDeleted(ScopedName),
+    Ceiling(Option<ScopedName>),
     Secret {
         name: ScopedName,
         #[serde(serialize_with = "Secret::serialize_exposed")]
@@ -91,6 +116,16 @@ pub enum GatewayChange {
     SecretDeleted(ScopedName),
     Egress(Egress),
     SandboxDeleted(SandboxId),
+    /// Asks for the next [`Batch`], and names the last one that was stored.
+    Collect {
+        stored: Option<u32>,
+    },
+    /// Asks where a connection would lead.
+    Resolve {
+        tag: u64,
+        host: Host,
+        port: Port,
+    },
 }
 
 /// What the gateway knows of a sandbox.
@@ -100,6 +135,7 @@ pub struct Egress {
     pub name: ScopedName,
     pub policy: Option<Name>,
     pub placeholders: BTreeMap<EnvName, String>,
+    pub is_quarantined: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -117,8 +153,8 @@ pub struct Definition {
     pub name: Name,
     /// Its variables include the placeholders.
     pub spec: Spec,
-    /// The ports beside 80 and 443 that the slot lets through to the gateway.
-    pub other_ports: BTreeSet<Port>,
+    pub openings: Arc<Openings>,
+    pub is_quarantined: bool,
 }
 
 /// A role's end of the stream.

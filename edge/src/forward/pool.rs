@@ -31,7 +31,9 @@ impl Protocol {
     }
 }
 
-pub(crate) struct Upstream {
+pub(crate) struct Upstream<L = ()> {
+    /// What its owner needs to know of it when it is used again.
+    pub(crate) label: L,
     sender: Sender,
     cord: Cord,
     idle_since: Option<Instant>,
@@ -48,11 +50,12 @@ pub(crate) enum Unanswered {
     Failed(hyper::Error),
 }
 
-impl Upstream {
+impl<L> Upstream<L> {
     pub(crate) async fn handshake(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         cord: Cord,
         protocol: Protocol,
+        label: L,
     ) -> hyper::Result<Self> {
         let sender = match protocol {
             Protocol::Http1 => {
@@ -77,7 +80,7 @@ impl Upstream {
                 Sender::Http2(sender)
             }
         };
-        Ok(Self { sender, cord, idle_since: None })
+        Ok(Self { label, sender, cord, idle_since: None })
     }
 
     pub(crate) fn cord(&self) -> Cord {
@@ -98,21 +101,21 @@ fn is_repeatable(request: &Request<Body>) -> bool {
     request.method().is_safe() && request.body().is_end_stream()
 }
 
-pub(crate) struct Pool<K>(Arc<Mutex<Idle<K>>>);
+pub(crate) struct Pool<K, L = ()>(Arc<Mutex<Idle<K, L>>>);
 
-struct Idle<K> {
-    connections: HashMap<K, Vec<Upstream>>,
+struct Idle<K, L> {
+    connections: HashMap<K, Vec<Upstream<L>>>,
     is_swept: bool,
 }
 
-impl<K> Default for Pool<K> {
+impl<K, L> Default for Pool<K, L> {
     fn default() -> Self {
         Self(Arc::new(Mutex::new(Idle { connections: HashMap::new(), is_swept: false })))
     }
 }
 
-impl<K: Eq + Hash + Send + 'static> Pool<K> {
-    pub(crate) fn take(&self, key: &K, request: &Request<Body>) -> Option<Upstream> {
+impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
+    pub(crate) fn take(&self, key: &K, request: &Request<Body>) -> Option<Upstream<L>> {
         let mut idle = self.lock();
         let connections = idle.connections.get_mut(key)?;
         std::iter::from_fn(|| connections.pop()).find(|upstream| upstream.is_usable(is_repeatable(request)))
@@ -122,7 +125,7 @@ impl<K: Eq + Hash + Send + 'static> Pool<K> {
     pub(crate) async fn send(
         &self,
         key: K,
-        Upstream { sender, cord, idle_since }: Upstream,
+        Upstream { label, sender, cord, idle_since }: Upstream<L>,
         request: Request<Body>,
     ) -> Result<Response<Incoming>, Unanswered> {
         let was_kept = idle_since.is_some();
@@ -137,13 +140,13 @@ impl<K: Eq + Hash + Send + 'static> Pool<K> {
                 let pool = Arc::downgrade(&self.0);
                 tokio::spawn(async move {
                     if let (Ok(()), Some(pool)) = (sender.ready().await, pool.upgrade()) {
-                        Self(pool).keep(key, Sender::Http1(sender), cord);
+                        Self(pool).keep(key, Sender::Http1(sender), cord, label);
                     }
                 });
                 outcome
             }
             Sender::Http2(mut sender) => {
-                self.keep(key, Sender::Http2(sender.clone()), cord);
+                self.keep(key, Sender::Http2(sender.clone()), cord, label);
                 sender.try_send_request(request).await
             }
         };
@@ -156,11 +159,11 @@ impl<K: Eq + Hash + Send + 'static> Pool<K> {
         })
     }
 
-    fn keep(&self, key: K, sender: Sender, cord: Cord) {
+    fn keep(&self, key: K, sender: Sender, cord: Cord, label: L) {
         let mut idle = self.lock();
         let connections = idle.connections.entry(key).or_default();
         if connections.len() < MAX_IDLE_PER_KEY {
-            connections.push(Upstream { sender, cord, idle_since: Some(Instant::now()) });
+            connections.push(Upstream { label, sender, cord, idle_since: Some(Instant::now()) });
         }
         if !std::mem::replace(&mut idle.is_swept, true) {
             tokio::spawn(Self::sweep(Arc::downgrade(&self.0)));
@@ -168,7 +171,7 @@ impl<K: Eq + Hash + Send + 'static> Pool<K> {
     }
 
     /// Runs only while there is something to sweep, so that an idle sandbox costs no timer.
-    async fn sweep(pool: Weak<Mutex<Idle<K>>>) {
+    async fn sweep(pool: Weak<Mutex<Idle<K, L>>>) {
         loop {
             tokio::time::sleep(IDLE_TIMEOUT).await;
             let Some(pool) = pool.upgrade().map(Self) else { return };
@@ -184,7 +187,7 @@ impl<K: Eq + Hash + Send + 'static> Pool<K> {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Idle<K>> {
+    fn lock(&self) -> MutexGuard<'_, Idle<K, L>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -11,7 +11,6 @@ use tokio::net::TcpStream;
 
 pub(crate) struct Socket {
     stream: Arc<TcpStream>,
-    _entry: Option<Box<dyn Send + Sync>>,
 }
 
 /// Can cut a [`Socket`], but does not keep it open.
@@ -21,13 +20,7 @@ pub(crate) struct Cord(Weak<TcpStream>);
 impl Socket {
     pub(crate) fn new(stream: TcpStream) -> Self {
         let _ = stream.set_nodelay(true);
-        Self { stream: Arc::new(stream), _entry: None }
-    }
-
-    /// A socket that stays in `ledger` for as long as it is open.
-    pub(crate) fn entered<T: Send + 'static>(stream: TcpStream, ledger: &Ledger<T>, purpose: T) -> Self {
-        let socket = Self::new(stream);
-        Self { _entry: Some(Box::new(ledger.enter(socket.cord(), purpose))), ..socket }
+        Self { stream: Arc::new(stream) }
     }
 
     pub(crate) fn cord(&self) -> Cord {
@@ -35,8 +28,8 @@ impl Socket {
     }
 
     /// Returns when the other end has said something or hung up.
-    pub(crate) async fn has_spoken(&self) {
-        let _ = self.stream.peek(&mut [0]).await;
+    pub(crate) async fn peek(&self, start: &mut [u8]) -> io::Result<usize> {
+        self.stream.peek(start).await
     }
 
     fn poll_send(&self, context: &mut Context<'_>, buffers: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {

@@ -1,149 +1,209 @@
 //! Decides what becomes of a guest's connection: refused, spliced, or read as HTTP.
 
 use std::io::{self, Cursor};
-use std::sync::Arc;
+use std::net::SocketAddrV4;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use porthole_config::{HostName, Port, SandboxId};
-use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use http::header::{CONNECTION, HeaderValue};
+use porthole_config::log::Protocol;
+use porthole_config::policy::{Attempt, Cause, Content, Transport};
+use porthole_config::{Host, HostName, Port};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::requests::{self, Channel};
-use super::sandbox::{Destination, Purpose, Sandbox};
-use super::{Shared, hello};
+use super::limits::Seat;
+use super::link::Link;
+use super::opening::Opening;
+use super::sandbox::Sandbox;
+use super::trip::Trip;
+use super::{Shared, hello, requests};
 use crate::failure::Failure;
-use crate::forward::{self, Protocol, Socket};
+use crate::forward::{self, Socket};
 
 /// For a guest to say which host it wants.
-const OPENING_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long a guest may be silent before the server is asked whether it speaks first.
-const HEAD_START: Duration = Duration::from_millis(100);
+const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
+/// For a guest to speak, where that would only get it a better entry in the log, or a better refusal.
+const COURTESY: Duration = Duration::from_millis(500);
 
-struct Connection {
-    shared: Arc<Shared>,
-    id: SandboxId,
-    guest: TcpStream,
-    port: Port,
-    /// The name whose stand-in address the guest dialled.
-    dialled: Option<HostName>,
-}
-
-pub(super) async fn serve(shared: Arc<Shared>, id: SandboxId, guest: TcpStream) -> io::Result<()> {
-    let target = rustix::net::sockopt::ip_original_dst(&guest)?;
-    let port = Port::new(target.port()).ok_or(io::ErrorKind::InvalidInput)?;
-    let sandbox = shared.directory.sandbox(&id).ok();
-    let dialled = sandbox.as_ref().and_then(|sandbox| sandbox.stand_ins.name_at(*target.ip()));
-    let connection = Connection { shared, id, guest, port, dialled: dialled.clone() };
-
-    match (sandbox, dialled) {
-        _ if port.is_web() => connection.by_its_opening().await,
-        (Some(sandbox), Some(host)) => connection.by_its_address(&sandbox, Destination { host, port }).await,
-        _ => connection.reset(),
-    }
+/// What is known of a guest's connection.
+pub(super) struct Connection {
+    pub(super) shared: Arc<Shared>,
+    pub(super) sandbox: Arc<Sandbox>,
+    pub(super) target: SocketAddrV4,
+    /// Shared with a tunnel, which outlives the HTTP that opened it.
+    pub(super) seat: Option<Arc<Seat>>,
+    dialled: Attempt,
+    /// Made before it was known what the guest speaks.
+    spare: Mutex<Option<(Host, Link)>>,
 }
 
 impl Connection {
-    /// On ports 80 and 443, the traffic says which host it is for.
-    async fn by_its_opening(self) -> io::Result<()> {
-        if self.peek().await? == Some(hello::FIRST_BYTE) {
-            self.take_tls().await
+    pub(super) fn new(shared: Arc<Shared>, sandbox: Arc<Sandbox>, target: SocketAddrV4, port: Port) -> Self {
+        let dialled = sandbox.dialled(*target.ip(), Transport::Tcp, port);
+        Self { shared, sandbox, target, seat: None, dialled, spare: Mutex::default() }
+    }
+
+    pub(super) async fn serve(mut self, guest: Socket, seat: Seat) -> io::Result<()> {
+        self.seat = Some(Arc::new(seat));
+        let (opening, expects_http) = if self.dialled.port.is_web() {
+            (timeout(OPENING_TIMEOUT, Opening::of(&guest)).await?, true)
         } else {
-            self.take_http().await
-        }
-    }
+            // Any protocol may follow, and the server may be the one to speak first.
+            let mut trip = self.unread(Protocol::Tcp, self.dialled.clone());
+            let evaluator = &trip.rules.evaluator;
+            let injections = evaluator.injections(&self.dialled);
+            let reads_http = evaluator.judge(&self.dialled).reads_http;
+            let expects_http = reads_http || injections.iter().any(|injection| injection.plaintext);
+            let patience = if reads_http || !injections.is_empty() { OPENING_TIMEOUT } else { COURTESY };
 
-    /// On other ports any protocol may follow, and it is looked into only for the sake of an injection.
-    async fn by_its_address(self, sandbox: &Sandbox, destination: Destination) -> io::Result<()> {
-        let rules = sandbox.rules();
-        let injections = rules.injections(&destination);
-        if !injections.is_empty() {
-            let server_speaks = async {
-                sleep(HEAD_START).await;
-                let upstream = self.connect(sandbox, &destination, Purpose::SpliceSeen).await?;
-                upstream.has_spoken().await;
-                Ok::<_, Failure>(upstream)
+            let link = match self.shared.internet.connect(&mut trip, false).await {
+                Err(failure) if trip.event.cause.is_none() => return turn_away(guest, failure).await,
+                link => link.ok(),
             };
-            let first = tokio::select! {
-                first = self.peek() => first?,
-                Ok(upstream) = server_speaks => return self.splice(upstream, &[]).await,
-            };
-            if first == Some(hello::FIRST_BYTE) {
-                return self.take_tls().await;
+            let opening = first_words(&guest, link.as_ref(), patience).await;
+            if opening != Opening::Tls && opening.http(expects_http).is_none() {
+                return splice(guest, link, trip, &[]).await;
             }
-            if injections.iter().any(|injection| injection.plaintext) {
-                return self.take_http().await;
+            trip.supersede();
+            *self.spare.lock().unwrap_or_else(PoisonError::into_inner) =
+                link.map(|link| (self.dialled.host.clone(), link));
+            (opening, expects_http)
+        };
+
+        match (opening, opening.http(expects_http)) {
+            (Opening::Closed, _) => Ok(()),
+            (Opening::Tls, _) => self.take_tls(guest).await,
+            (_, Some(protocol)) => requests::serve(guest, protocol, self, None).await,
+            (_, None) => {
+                let mut trip = self.unread(Protocol::Tcp, self.dialled.clone());
+                splice(guest, self.connect(&mut trip, false).await.ok(), trip, &[]).await
             }
-        }
-        let purpose = if injections.is_empty() { Purpose::SpliceUnseen } else { Purpose::SpliceSeen };
-        match self.connect(sandbox, &destination, purpose).await {
-            Ok(upstream) => self.splice(upstream, &[]).await,
-            Err(_) => self.reset(),
         }
     }
 
-    async fn take_http(self) -> io::Result<()> {
-        let protocol = forward::sniff_protocol(&self.guest).await;
-        let channel = Channel { shared: self.shared, sandbox: self.id, port: self.port, server_name: None };
-        requests::serve(self.guest, protocol, channel).await;
-        Ok(())
+    /// The refusal for a connection that is past one of its sandbox's limits.
+    pub(super) fn over_limit(&self, limit: String) -> Failure {
+        self.unread(Protocol::Tcp, self.dialled.clone()).refuse(Cause::Limit, limit)
     }
 
-    async fn take_tls(mut self) -> io::Result<()> {
-        let hello = timeout(OPENING_TIMEOUT, hello::read(&mut self.guest)).await??;
-        let host = hello.server_name.map_or(self.dialled.clone(), |name| name.parse().ok());
-        if let (Ok(sandbox), Some(host)) = (self.shared.directory.sandbox(&self.id), host) {
-            let (rules, destination) = (sandbox.rules(), Destination { host, port: self.port });
-            if rules.judge(&destination).is_ok() && !rules.injections(&destination).is_empty() {
-                return self.intercept(destination.host, hello.bytes).await;
-            }
-            if let Ok(upstream) = self.connect(&sandbox, &destination, Purpose::SpliceUnseen).await {
-                return self.splice(upstream, &hello.bytes).await;
-            }
+    /// Where traffic goes that carries this name, if any.
+    pub(super) fn aim(&self, name: Option<HostName>) -> Attempt {
+        let Some(name) = name else { return self.dialled.clone() };
+        self.sandbox.rules().evaluator.aim(
+            name,
+            self.sandbox.real(*self.target.ip()),
+            Transport::Tcp,
+            self.dialled.port,
+        )
+    }
+
+    /// See [`Internet::connect`](super::internet::Internet::connect).
+    pub(super) async fn connect(&self, trip: &mut Trip, may_end_at_proxy: bool) -> Result<Link, Failure> {
+        let spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner).take();
+        match spare.filter(|(host, _)| *host == trip.attempt.host) {
+            Some((_, link)) => trip.judge_at(link.route.peer).map(|()| link),
+            None => self.shared.internet.connect(trip, may_end_at_proxy).await,
         }
-        self.guest.write_all(&hello::REFUSAL).await
     }
 
-    async fn intercept(self, host: HostName, hello: Vec<u8>) -> io::Result<()> {
+    async fn take_tls(self, mut guest: Socket) -> io::Result<()> {
+        let hello = timeout(OPENING_TIMEOUT, hello::read(&mut guest)).await??;
+        let attempt = self.aim(hello.server_name);
+        let rules = self.sandbox.rules();
+        let verdict = rules.evaluator.judge(&attempt);
+        let is_read =
+            verdict.passes() && (verdict.reads_http || !rules.evaluator.injections(&attempt).is_empty());
+        if let Some(name) = attempt.host.name().or(attempt.claimed.as_ref()).filter(|_| is_read) {
+            return self.intercept(guest, name.clone(), hello.bytes).await;
+        }
+        let mut trip = self.unread(Protocol::Tls, attempt);
+        // The rules by which it was found that nothing needs reading, so that a change since is noticed.
+        trip.rules = rules;
+        match self.connect(&mut trip, false).await {
+            Ok(link) => splice(guest, Some(link), trip, &hello.bytes).await,
+            Err(_) if trip.event.cause.is_none() => guest.write_all(&hello::FAILURE).await,
+            Err(_) => guest.write_all(&hello::REFUSAL).await,
+        }
+    }
+
+    async fn intercept(self, guest: Socket, name: HostName, hello: Vec<u8>) -> io::Result<()> {
         let mint = self.shared.directory.mint.load_full().ok_or(io::ErrorKind::NotConnected)?;
-        let acceptor = TlsAcceptor::from(mint.server_config(host.as_str()).map_err(io::Error::other)?);
-        let (reader, writer) = self.guest.into_split();
-        let replayed = tokio::io::join(tokio::io::AsyncReadExt::chain(Cursor::new(hello), reader), writer);
-        let guest = timeout(OPENING_TIMEOUT, acceptor.accept(replayed)).await??;
-
-        let protocol = Protocol::negotiated(guest.get_ref().1.alpn_protocol());
-        let channel =
-            Channel { shared: self.shared, sandbox: self.id, port: self.port, server_name: Some(host) };
-        requests::serve(guest, protocol, channel).await;
-        Ok(())
-    }
-
-    async fn splice(mut self, mut upstream: Socket, already_read: &[u8]) -> io::Result<()> {
-        upstream.write_all(already_read).await?;
-        match tokio::io::copy_bidirectional(&mut self.guest, &mut upstream).await {
-            Ok(_) => Ok(()),
-            Err(_) => self.reset(),
+        let acceptor = TlsAcceptor::from(mint.server_config(name.as_str()).map_err(io::Error::other)?);
+        let (reader, writer) = tokio::io::split(guest);
+        match timeout(
+            OPENING_TIMEOUT,
+            acceptor.accept(tokio::io::join(Cursor::new(hello).chain(reader), writer)),
+        )
+        .await?
+        {
+            Ok(guest) => {
+                let protocol = forward::Protocol::negotiated(guest.get_ref().1.alpn_protocol());
+                requests::serve(guest, protocol, self, Some(name)).await
+            }
+            Err(error) => {
+                let reason = format!(
+                    "the client broke off TLS with the gateway, whose root it may not trust: {error}"
+                );
+                self.unread(Protocol::Tls, self.aim(Some(name))).refuse(Cause::NotHttp, reason);
+                Ok(())
+            }
         }
     }
 
-    async fn connect(
-        &self,
-        sandbox: &Sandbox,
-        destination: &Destination,
-        purpose: Purpose,
-    ) -> Result<Socket, Failure> {
-        self.shared.internet.connect(sandbox, &sandbox.rules().judge(destination)?, purpose).await
+    fn unread(&self, protocol: Protocol, attempt: Attempt) -> Trip {
+        Trip::begin(&self.sandbox, protocol, Attempt { content: Content::Opaque, ..attempt })
     }
+}
 
-    async fn peek(&self) -> io::Result<Option<u8>> {
-        let mut first = [0];
-        let length = timeout(OPENING_TIMEOUT, self.guest.peek(&mut first)).await??;
-        Ok((length > 0).then_some(first[0]))
+/// [`Opening::Other`] also where the server speaks first, or nobody does.
+async fn first_words(guest: &Socket, link: Option<&Link>, patience: Duration) -> Opening {
+    let server_speaks = async {
+        match link {
+            Some(link) => link.socket.peek(&mut [0]).await,
+            None => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        opening = Opening::of(guest) => opening,
+        _ = timeout(patience, server_speaks) => Opening::Other,
     }
+}
 
-    /// A plain close would pass for the end of an empty or whole answer.
-    fn reset(self) -> io::Result<()> {
-        Ok(rustix::net::sockopt::set_socket_linger(&self.guest, Some(Duration::ZERO))?)
+/// With no link, or when anything fails, the guest is reset: a plain close would pass for a whole answer.
+async fn splice(
+    mut guest: Socket,
+    link: Option<Link>,
+    mut trip: Trip,
+    already_read: &[u8],
+) -> io::Result<()> {
+    let copy = async {
+        let mut link = link?;
+        let _tracked = trip.track(link.socket.cord(), Some(guest.cord())).ok()?;
+        drop(trip);
+        link.write_all(already_read).await.ok()?;
+        tokio::io::copy_bidirectional(&mut guest, &mut link)
+            .await
+            .inspect_err(|_| link.socket.cord().cut())
+            .ok()
+    };
+    if copy.await.is_none() {
+        guest.cord().cut();
     }
+    Ok(())
+}
+
+/// Tells a guest that speaks HTTP why, and resets any other.
+pub(super) async fn turn_away(guest: Socket, failure: Failure) -> io::Result<()> {
+    if timeout(COURTESY, Opening::of(&guest)).await != Ok(Opening::Http) {
+        guest.cord().cut();
+        return Ok(());
+    }
+    let answer = |_| {
+        let mut response = failure.as_problem();
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        std::future::ready(response)
+    };
+    Ok(timeout(COURTESY, forward::serve(guest, forward::Protocol::Http1, answer)).await?)
 }

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
-use porthole_config::policy::Policy;
-use porthole_config::{SandboxId, ScopedName, Secret};
+use porthole_config::policy::{Evaluator, Policy, Sources};
+use porthole_config::{Host, HostName, Port, SandboxId, ScopedName, Secret};
 use porthole_wire::channel::Sender;
 use porthole_wire::watch::{Egress, Follower, GatewayChange, Report, Update};
 
 use super::Shared;
+use super::book::Collector;
 use super::sandbox::{Rules, Sandbox};
 use super::slots::Slots;
 use super::stand_ins::StandIns;
@@ -21,15 +22,17 @@ use crate::failure::{Code, Failure};
 /// Read without locks.
 pub(super) struct Directory {
     folder: PathBuf,
+    previews: HostName,
     sandboxes: papaya::HashMap<SandboxId, Arc<Sandbox>>,
     secrets: papaya::HashMap<ScopedName, Secret>,
     pub(super) mint: ArcSwapOption<Mint>,
 }
 
 impl Directory {
-    pub(super) fn new(folder: PathBuf) -> Self {
+    pub(super) fn new(folder: PathBuf, previews: HostName) -> Self {
         Self {
             folder,
+            previews,
             sandboxes: Default::default(),
             secrets: Default::default(),
             mint: ArcSwapOption::empty(),
@@ -56,11 +59,13 @@ pub(super) struct Updater {
     shared: Arc<Shared>,
     slots: Slots,
     policies: HashMap<ScopedName, Arc<Policy>>,
+    ceiling: Option<ScopedName>,
+    collector: Collector,
 }
 
 impl Updater {
     pub(super) fn new(shared: Arc<Shared>, slots: Slots) -> Self {
-        Self { shared, slots, policies: HashMap::new() }
+        Self { shared, slots, policies: HashMap::new(), ceiling: None, collector: Collector::new() }
     }
 
     fn drop_all_but(&mut self, snapshot: &[GatewayChange]) {
@@ -85,28 +90,43 @@ impl Updater {
 
     fn forget(&self, id: &SandboxId) {
         let directory = &self.shared.directory;
-        if let Some(sandbox) = directory.sandboxes.pin().remove(id) {
-            sandbox.obey(Rules { egress: sandbox.rules().egress.clone(), policy: None });
-        }
         self.slots.unwire(id);
+        if let Some(sandbox) = directory.sandboxes.pin().remove(id) {
+            sandbox.obey(Rules::new(sandbox.rules().egress.clone(), Evaluator::default()));
+        }
         let _ = std::fs::remove_file(directory.stand_ins_of(id));
     }
 
     fn govern(&self, egress: Egress) {
         let directory = &self.shared.directory;
-        let policy =
-            egress.policy.as_ref().and_then(|name| self.policies.get(&egress.name.sibling(name))).cloned();
-        let (id, rules) = (egress.id.clone(), Rules { egress, policy });
+        let policy = egress.policy.as_ref().and_then(|name| self.policies.get(&egress.name.sibling(name)));
+        let ceiling = self.ceiling.as_ref().and_then(|name| self.policies.get(name));
+        let evaluator = Evaluator {
+            // Under a ceiling that cannot be read, nothing passes.
+            policy: policy.filter(|_| ceiling.is_some() == self.ceiling.is_some()).cloned(),
+            ceiling: ceiling.cloned(),
+            is_quarantined: egress.is_quarantined,
+            previews: Some(directory.previews.clone()),
+        };
+        let (id, name, rules) = (egress.id.clone(), egress.name.clone(), Rules::new(egress, evaluator));
         match directory.sandbox(&id) {
             Ok(sandbox) => sandbox.obey(rules),
             Err(_) => {
-                let sandbox = Sandbox::new(rules, StandIns::load(directory.stand_ins_of(&id)));
+                let stand_ins = StandIns::load(directory.stand_ins_of(&id));
+                let sandbox = Sandbox::new(rules, stand_ins, self.collector.open_book(id.clone(), name));
                 directory.sandboxes.pin().insert(id, Arc::new(sandbox));
             }
         }
     }
 
-    async fn learn(&mut self, name: ScopedName, policy: Policy) {
+    async fn learn(&mut self, name: ScopedName, sources: Sources) {
+        let policy = match tokio::task::block_in_place(|| Policy::from_sources(&sources)) {
+            Ok(policy) => policy,
+            Err(fault) => {
+                tracing::error!(%fault, "a stored policy cannot be read; its sandboxes reach nothing");
+                return drop(self.policies.remove(&name));
+            }
+        };
         for (_, injection) in policy.injections() {
             if let Err(error) = self.shared.plugins.prepare(&injection.plugin).await {
                 tracing::warn!(plugin = %injection.plugin, %error, "cannot load a plugin");
@@ -114,16 +134,27 @@ impl Updater {
         }
         self.policies.insert(name, Arc::new(policy));
     }
+
+    fn resolve(&self, tag: u64, host: Host, port: Port, reports: Sender<Report>) {
+        let shared = Arc::clone(&self.shared);
+        tokio::spawn(async move {
+            let peers = match shared.internet.leaves_to_proxy(&host) {
+                true => Vec::new(),
+                false => shared.internet.peers(&host, port).await.unwrap_or_default(),
+            };
+            let _ = reports.send(Report::Resolved { tag, peers }).await;
+        });
+    }
 }
 
-/// Control follows a changed policy with each sandbox that it governs.
+/// Control follows a changed policy or ceiling with each sandbox that it governs.
 impl Follower for Updater {
     type Change = GatewayChange;
 
     async fn apply(
         &mut self,
         update: Update<GatewayChange>,
-        _: &Sender<Report>,
+        reports: &Sender<Report>,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         if update.is_snapshot {
             self.drop_all_but(&update.changes);
@@ -134,18 +165,19 @@ impl Follower for Updater {
                 GatewayChange::Authority(authority) => {
                     directory.mint.store(Some(Arc::new(Mint::new(authority))))
                 }
-                GatewayChange::Policy { name, document } => match Policy::parse(&document) {
-                    Ok(policy) => self.learn(name, policy).await,
-                    Err(fault) => {
-                        tracing::error!(%fault, "a stored policy cannot be read; its sandboxes reach nothing");
-                        self.policies.remove(&name);
-                    }
-                },
+                GatewayChange::Policy { name, sources } => self.learn(name, sources).await,
+                GatewayChange::Ceiling(name) => self.ceiling = name,
                 GatewayChange::PolicyDeleted(name) => drop(self.policies.remove(&name)),
                 GatewayChange::Secret { name, value } => drop(directory.secrets.pin().insert(name, value)),
                 GatewayChange::SecretDeleted(name) => drop(directory.secrets.pin().remove(&name)),
                 GatewayChange::Egress(egress) => self.govern(egress),
                 GatewayChange::SandboxDeleted(id) => self.forget(&id),
+                GatewayChange::Collect { stored } => {
+                    if let Some(batch) = self.collector.next_batch(stored) {
+                        reports.send(Report::Batch(batch)).await?;
+                    }
+                }
+                GatewayChange::Resolve { tag, host, port } => self.resolve(tag, host, port, reports.clone()),
             }
         }
         Ok(())

@@ -2,62 +2,149 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
-use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
-use porthole_config::policy::Addressing;
-use porthole_config::{HostName, SandboxId, address};
+use hickory_proto::op::{Edns, Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::rdata::PTR;
+use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
+use hickory_resolver::net::NetError;
+use porthole_config::link::{GATEWAY_ADDRESS, INTERNAL_NAME};
+use porthole_config::log::{Event, Protocol};
+use porthole_config::policy::{Addressing, Cause, Transport};
+use porthole_config::{Host, HostName, SandboxId, address};
 
 use super::Shared;
+use super::sandbox::Sandbox;
 
 const TTL: u32 = 30;
 /// Keeps an answer within the 512 bytes that every client takes.
 const MAX_ADDRESSES: usize = 8;
+/// What crosses any network in one piece.
+const MAX_DATAGRAM_BYTES: u16 = 1232;
+/// Not AAAA, since guests have only IPv4; nor HTTPS and SVCB, whose keys would hide the name in TLS.
+const PASSED_ON: [RecordType; 8] = {
+    use RecordType::*;
+    [SRV, TXT, MX, CNAME, NS, SOA, CAA, NAPTR]
+};
+
+type Answer = Result<Vec<RData>, ResponseCode>;
 
 /// `None` for what is not a query.
-pub(super) async fn answer(shared: &Shared, sandbox: &SandboxId, packet: &[u8]) -> Option<Vec<u8>> {
+pub(super) async fn answer(
+    shared: &Shared,
+    sandbox: &SandboxId,
+    packet: &[u8],
+    transport: Transport,
+) -> Option<Vec<u8>> {
     let request = Message::from_vec(packet)
         .ok()
         .filter(|request| request.metadata.message_type == MessageType::Query)?;
     let mut response = Message::response(request.metadata.id, request.metadata.op_code);
     response.metadata.recursion_desired = request.metadata.recursion_desired;
     response.metadata.recursion_available = true;
-
-    match (request.metadata.op_code, &request.queries[..]) {
-        (OpCode::Query, [query]) => {
-            match look_up(shared, sandbox, query).await {
-                Ok(addresses) => {
-                    let record = |address: Ipv4Addr| {
-                        Record::from_rdata(query.name.clone(), TTL, RData::A(address.into()))
-                    };
-                    response.answers = addresses.into_iter().take(MAX_ADDRESSES).map(record).collect();
-                }
-                Err(code) => response.metadata.response_code = code,
-            }
-            response.queries = request.queries;
-        }
-        (OpCode::Query, _) => response.metadata.response_code = ResponseCode::FormErr,
-        _ => response.metadata.response_code = ResponseCode::NotImp,
+    if request.edns.is_some() {
+        response.edns.insert(Edns::new()).set_max_payload(MAX_DATAGRAM_BYTES);
     }
-    response.to_vec().ok()
+
+    let answer = match (request.metadata.op_code, &request.queries[..], shared.directory.sandbox(sandbox)) {
+        (OpCode::Query, [query], Ok(sandbox)) => {
+            let record = |data| Record::from_rdata(query.name.clone(), TTL, data);
+            look_up(shared, &sandbox, query).await.map(|found| found.into_iter().map(record).collect())
+        }
+        (OpCode::Query, [_], Err(_)) => Err(ResponseCode::ServFail),
+        (OpCode::Query, ..) => Err(ResponseCode::FormErr),
+        _ => Err(ResponseCode::NotImp),
+    };
+    response.queries.extend(request.queries.first().cloned());
+    match answer {
+        Ok(records) => response.answers = records,
+        Err(code) => response.metadata.response_code = code,
+    }
+    let room =
+        if transport == Transport::Udp { request.max_payload().min(MAX_DATAGRAM_BYTES) } else { u16::MAX };
+    response
+        .to_vec()
+        .ok()
+        .filter(|whole| whole.len() <= room.into())
+        .or_else(|| response.truncate().to_vec().ok())
 }
 
-async fn look_up(shared: &Shared, sandbox: &SandboxId, query: &Query) -> Result<Vec<Ipv4Addr>, ResponseCode> {
-    let sandbox = shared.directory.sandbox(sandbox).map_err(|_| ResponseCode::ServFail)?;
-    let host: HostName = query.name.to_ascii().parse().map_err(|_| ResponseCode::NXDomain)?;
-    let addressing = sandbox.rules().policy.as_ref().and_then(|policy| policy.addressing(&host));
-    let addressing = addressing.ok_or(ResponseCode::NXDomain)?;
-    if (query.query_type, query.query_class) != (RecordType::A, DNSClass::IN) {
-        return Ok(Vec::new());
+async fn look_up(shared: &Shared, sandbox: &Sandbox, query: &Query) -> Answer {
+    let (written, kind) = (query.name.to_ascii(), query.query_type);
+    let name = written.parse::<HostName>();
+    let mut event = Event::new(Protocol::Dns, Some(name.as_ref().map_or(written, HostName::to_string)), None);
+    let refuse = |mut event: Event, cause, reason, code| {
+        event.refused(cause, reason);
+        sandbox.write(event, 1);
+        Err(code)
+    };
+    if let Err(limit) = sandbox.admit_look_up() {
+        return refuse(event, Cause::Limit, limit, ResponseCode::Refused);
+    }
+    let (Ok(name), DNSClass::IN) = (name, query.query_class) else {
+        return refuse(event, Cause::Unsupported, "that is no host's name".into(), ResponseCode::NXDomain);
+    };
+    if kind == RecordType::PTR {
+        return reverse(sandbox, &query.name).ok_or(ResponseCode::NXDomain);
+    } else if name.as_str() == INTERNAL_NAME {
+        return Ok((kind == RecordType::A).then(|| RData::A(GATEWAY_ADDRESS.into())).into_iter().collect());
     }
 
-    let resolved = shared.internet.resolve(&host).await.map_err(|error| {
-        if error.is_no_records_found() { ResponseCode::NXDomain } else { ResponseCode::ServFail }
-    })?;
-    let public = resolved.into_iter().filter(|found| address::is_public(*found));
-    let real: Vec<_> =
-        public.filter_map(|found| if let IpAddr::V4(found) = found { Some(found) } else { None }).collect();
-    if addressing == Addressing::Real && !real.is_empty() {
-        return Ok(real);
+    let rules = sandbox.rules();
+    let verdict = rules.evaluator.judge_look_up(&name);
+    let leaves = kind == RecordType::A || PASSED_ON.contains(&kind);
+    if leaves || !verdict.passes() {
+        event.judged(&verdict);
+        sandbox.write(event, 1);
     }
-    sandbox.stand_ins.address_for(&host).map(|address| vec![address]).map_err(|_| ResponseCode::ServFail)
+    match kind {
+        _ if !verdict.passes() => Err(ResponseCode::NXDomain),
+        RecordType::A => {
+            let addresses = addresses(shared, sandbox, rules.evaluator.addressing(&name), name).await?;
+            Ok(addresses.into_iter().map(|address| RData::A(address.into())).collect())
+        }
+        _ if leaves => shared.internet.records(&name, kind).await.or_else(nothing),
+        _ => Ok(Vec::new()),
+    }
+}
+
+async fn addresses(
+    shared: &Shared,
+    sandbox: &Sandbox,
+    addressing: Addressing,
+    name: HostName,
+) -> Result<Vec<Ipv4Addr>, ResponseCode> {
+    let host = Host::Name(name.clone());
+    let resolved = match shared.internet.leaves_to_proxy(&host) {
+        true => Vec::new(),
+        false => match shared.internet.resolve(&host).await {
+            Ok(resolved) => resolved,
+            Err(error) => return nothing(error),
+        },
+    };
+    let public = resolved.into_iter().filter(|found| address::is_public(*found));
+    let real = public.filter_map(|found| if let IpAddr::V4(found) = found { Some(found) } else { None });
+    let real: Vec<_> = real.take(MAX_ADDRESSES).collect();
+    if addressing == Addressing::StandIn || real.is_empty() {
+        match sandbox.stand_ins.address_for(&name) {
+            Ok(stand_in) => return Ok(vec![stand_in]),
+            Err(_) if real.is_empty() => return Err(ResponseCode::ServFail),
+            // HTTP and TLS still work with a real one.
+            Err(_) => {}
+        }
+    }
+    sandbox.remember_answer(&name, &real);
+    Ok(real)
+}
+
+/// Only from what this guest has been told.
+fn reverse(sandbox: &Sandbox, query: &Name) -> Option<Vec<RData>> {
+    let IpAddr::V4(address) = query.parse_arpa_name().ok()?.addr() else { return None };
+    Some(vec![RData::PTR(PTR(Name::from_ascii(format!("{}.", sandbox.name_at(address)?)).ok()?))])
+}
+
+fn nothing<T>(error: NetError) -> Result<Vec<T>, ResponseCode> {
+    match error {
+        _ if error.is_nx_domain() => Err(ResponseCode::NXDomain),
+        _ if error.is_no_records_found() => Ok(Vec::new()),
+        _ => Err(ResponseCode::ServFail),
+    }
 }

@@ -2,34 +2,37 @@
 
 use std::io;
 
+use porthole_config::HostName;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-/// The content type of a handshake record, which no line of text starts with.
-pub(super) const FIRST_BYTE: u8 = 0x16;
-
 /// A fatal `access_denied` alert.
 pub(super) const REFUSAL: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
+
+/// A fatal `internal_error` alert, for a host that is allowed and cannot be reached.
+pub(super) const FAILURE: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 80];
 
 const MAX_BYTES: usize = 32 * 1024;
 
 pub(super) struct Hello {
     pub(super) bytes: Vec<u8>,
-    pub(super) server_name: Option<String>,
+    pub(super) server_name: Option<HostName>,
 }
 
+/// What is no ClientHello has no name.
 pub(super) async fn read(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<Hello> {
     let (mut acceptor, mut bytes) = (Acceptor::default(), Vec::with_capacity(2048));
     loop {
         let known = bytes.len();
         if known > MAX_BYTES || guest.read_buf(&mut bytes).await? == 0 {
-            return Err(io::ErrorKind::InvalidData.into());
+            return Ok(Hello { bytes, server_name: None });
         }
         let mut fresh = &bytes[known..];
         while !fresh.is_empty() {
             acceptor.read_tls(&mut fresh)?;
-            if let Some(accepted) = acceptor.accept().map_err(|(error, _)| io::Error::other(error))? {
-                let server_name = accepted.client_hello().server_name().map(String::from);
+            if let Some(accepted) = acceptor.accept().transpose() {
+                let server_name =
+                    accepted.ok().and_then(|accepted| accepted.client_hello().server_name()?.parse().ok());
                 return Ok(Hello { bytes, server_name });
             }
         }
@@ -55,6 +58,6 @@ mod tests {
 
         let (mut client, mut server) = tokio::io::duplex(1);
         let (_, hello) = tokio::try_join!(client.write_all(&sent), read(&mut server)).unwrap();
-        assert_eq!((hello.bytes, hello.server_name.as_deref()), (sent, Some("api.test")));
+        assert_eq!((hello.bytes, hello.server_name), (sent, "api.test".parse().ok()));
     }
 }

@@ -1,25 +1,34 @@
-//! The gateway's outward side: it resolves names, checks their addresses, and connects.
+//! The gateway's outward side: it resolves names, has each address judged, and connects.
 
-use std::net::IpAddr;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use hickory_proto::rr::{RData, RecordType};
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig};
 use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::{Resolver, TokioResolver};
-use porthole_config::{HostName, address, settings};
+use http::Request;
+use http::header::PROXY_AUTHORIZATION;
+use porthole_config::address::{Peer, unwrapped};
+use porthole_config::policy::{Attempt, Cause};
+use porthole_config::settings::{self, Settings};
+use porthole_config::{Host, HostName, Port};
+use porthole_wire::tls;
 use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::sandbox::{Flow, Permit, Purpose, Sandbox};
+use super::link::{Link, Route};
+use super::proxy::Proxy;
+use super::trip::Trip;
 use crate::failure::{Code, Failure};
-use crate::forward::Socket;
-use porthole_wire::tls;
+use crate::forward::{Body, Socket};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES_TRIED: usize = 4;
@@ -27,73 +36,161 @@ const MAX_ADDRESSES_TRIED: usize = 4;
 pub(super) struct Internet {
     resolver: TokioResolver,
     tls: TlsConnector,
+    proxy: Option<Proxy>,
+    /// Where the API and the previews are served.
+    porthole: Vec<SocketAddr>,
 }
 
 impl Internet {
-    pub(super) fn new(settings: &settings::Gateway) -> Result<Self> {
-        let mut tls = tls::client_config(tls::roots_with(&settings.extra_roots)?);
+    pub(super) fn new(Settings { gateway, api, edge, .. }: &Settings) -> Result<Self> {
+        let mut tls = tls::client_config(tls::roots_with(&gateway.extra_roots)?);
         tls.alpn_protocols = vec![b"http/1.1".to_vec()];
-        Ok(Self { resolver: resolver(settings)?, tls: Arc::new(tls).into() })
+        let porthole =
+            [api.listen, edge.https, edge.http].into_iter().chain(edge.ssh).map(|listen| listen.0).collect();
+        Ok(Self {
+            resolver: resolver(gateway)?,
+            tls: Arc::new(tls).into(),
+            proxy: Proxy::new(gateway)?,
+            porthole,
+        })
+    }
+
+    /// Whether only the proxy can look this host up.
+    pub(super) fn leaves_to_proxy(&self, host: &Host) -> bool {
+        self.proxy.as_ref().is_some_and(|proxy| proxy.resolves(host))
     }
 
     /// The caller has checked that the policy allows the name: a query can carry data out.
-    pub(super) async fn resolve(&self, host: &HostName) -> Result<Vec<IpAddr>, NetError> {
-        // The final dot keeps the system's search domains out of it.
-        Ok(self.resolver.lookup_ip(format!("{host}.")).await?.iter().collect())
+    pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, NetError> {
+        match host {
+            // The final dot keeps the system's search domains out of it.
+            Host::Name(name) => Ok(self.resolver.lookup_ip(format!("{name}.")).await?.iter().collect()),
+            Host::Address(address) => Ok(vec![*address]),
+        }
     }
 
-    pub(super) async fn connect(
-        &self,
-        sandbox: &Sandbox,
-        permit: &Permit,
-        purpose: Purpose,
-    ) -> Result<Socket, Failure> {
-        let (destination, place) = (permit.destination(), sandbox.reserve()?);
-        let failed = |reason| Code::UpstreamFailed.because(format!("Cannot reach {destination}: {reason}."));
-        let resolved =
-            self.resolve(&destination.host).await.map_err(|_| failed("its name does not resolve".into()))?;
-        let own = own_addresses().map_err(|error| failed(error.to_string()))?;
-        let is_public =
-            |candidate| address::is_public(candidate) && !own.contains(&address::unwrapped(candidate));
+    /// The same goes for this. Aliases are followed, and left out.
+    pub(super) async fn records(&self, name: &HostName, kind: RecordType) -> Result<Vec<RData>, NetError> {
+        let found = self.resolver.lookup(format!("{name}."), kind).await?;
+        Ok(found
+            .answers()
+            .iter()
+            .filter(|record| record.record_type() == kind)
+            .map(|record| record.data.clone())
+            .collect())
+    }
 
-        let mut last_error = None;
-        for address in resolved
+    /// Where a connection might lead. This machine's addresses are read each time, since they can change.
+    pub(super) async fn peers(&self, host: &Host, port: Port) -> Result<Vec<Peer>> {
+        let addresses = self.resolve(host).await.map_err(|_| anyhow!("its name does not resolve"))?;
+        let own: Vec<_> = if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect();
+        let is_porthole = |address: IpAddr| {
+            let mut listeners =
+                self.porthole.iter().filter(|listener| listener.port() == port.get()).map(SocketAddr::ip);
+            listeners.any(|bound| {
+                bound.is_unspecified() || address.is_unspecified() || unwrapped(bound) == address
+            })
+        };
+        Ok(addresses
             .into_iter()
-            .filter(|found| permit.covers_private() || is_public(*found))
-            .take(MAX_ADDRESSES_TRIED)
-        {
-            match timeout(CONNECT_TIMEOUT, TcpStream::connect((address, destination.port.get()))).await {
-                Ok(Ok(stream)) => {
-                    let flow =
-                        Flow { destination: destination.clone(), purpose, is_public: is_public(address) };
-                    return sandbox.admit(stream, flow, place);
-                }
-                Ok(Err(error)) => last_error = Some(error.kind().to_string()),
-                Err(_) => last_error = Some("timed out".into()),
-            }
-        }
-        Err(last_error.map(failed).unwrap_or_else(|| {
-            let reason =
-                "it resolves to an address that is not public, and its rule does not say `private = true`";
-            sandbox.rules().deny(destination, reason)
-        }))
+            .map(|address| Peer::new(address, &own, is_porthole(unwrapped(address))))
+            .collect())
+    }
+
+    /// Judges the trip before any look-up, and again at each address. With `may_end_at_proxy`, the
+    /// caller will send plain HTTP, made ready by [`Self::address`].
+    pub(super) async fn connect(&self, trip: &mut Trip, may_end_at_proxy: bool) -> Result<Link, Failure> {
+        trip.judge_at(None)?;
+        let seat = trip.sandbox.seat_upstream().map_err(|limit| trip.refuse(Cause::Limit, limit))?;
+        let proxy = self.proxy.as_ref().filter(|proxy| proxy.carries(&trip.attempt.host));
+        let stream = match proxy {
+            Some(proxy) => self.through(proxy, trip, may_end_at_proxy).await?,
+            None => self.directly(trip, TcpStream::connect).await?,
+        };
+        let route = Route { peer: trip.attempt.peer, ends_at_proxy: proxy.is_some() && may_end_at_proxy };
+        Ok(Link::new(Socket::new(stream), route, Arc::clone(&trip.sandbox.meter), seat))
+    }
+
+    pub(super) async fn connect_udp(&self, trip: &mut Trip) -> Result<UdpSocket, Failure> {
+        trip.judge()?;
+        let connect = |peer: SocketAddr| async move {
+            let any: IpAddr =
+                if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+            let socket = UdpSocket::bind((any, 0)).await?;
+            socket.connect(peer).await.map(|()| socket)
+        };
+        self.directly(trip, connect).await
+    }
+
+    /// Gives a request the form that its route wants. It may have been sent on another before.
+    pub(super) fn address(&self, request: &mut Request<Body>, attempt: &Attempt, route: Route) {
+        let Some(proxy) = &self.proxy else { return };
+        let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+        let origin = if route.ends_at_proxy {
+            format!("http://{}", attempt.host.with_port(attempt.port))
+        } else {
+            String::new()
+        };
+        *request.uri_mut() = format!("{origin}{target}").parse().unwrap_or_default();
+        request.headers_mut().remove(PROXY_AUTHORIZATION);
+        let authorization = proxy.authorization.clone().filter(|_| route.ends_at_proxy);
+        request.headers_mut().extend(authorization.map(|value| (PROXY_AUTHORIZATION, value)));
     }
 
     /// Always verifies the server.
-    pub(super) async fn secure(&self, socket: Socket, host: &HostName) -> Result<TlsStream<Socket>, Failure> {
-        let handshake = async {
-            let name = ServerName::try_from(host.to_string())?;
-            anyhow::Ok(timeout(CONNECT_TIMEOUT, self.tls.connect(name, socket)).await??)
-        };
-        handshake
-            .await
-            .map_err(|error| Code::UpstreamFailed.because(format!("TLS to {host} failed: {error}.")))
+    pub(super) async fn secure(&self, link: Link, name: &HostName) -> Result<TlsStream<Link>> {
+        Ok(timeout(CONNECT_TIMEOUT, self.tls.connect(ServerName::try_from(name.to_string())?, link))
+            .await??)
     }
-}
 
-/// Services on this machine are private even where its address is not.
-fn own_addresses() -> std::io::Result<Vec<IpAddr>> {
-    Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
+    async fn directly<T, F>(&self, trip: &mut Trip, connect: impl Fn(SocketAddr) -> F) -> Result<T, Failure>
+    where
+        F: Future<Output = io::Result<T>>,
+    {
+        let (mut allowed, mut failure) =
+            (Vec::new(), Code::UpstreamFailed.because("The host has no address."));
+        for peer in self.peers_of(trip).await? {
+            match trip.judge_at(Some(peer)) {
+                Ok(()) => allowed.push(peer),
+                Err(denial) => failure = denial,
+            }
+        }
+        for peer in allowed.into_iter().take(MAX_ADDRESSES_TRIED) {
+            trip.judge_at(Some(peer))?;
+            let connected =
+                timeout(CONNECT_TIMEOUT, connect((peer.address, trip.attempt.port.get()).into())).await;
+            match connected.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+                Ok(connection) => return Ok(connection),
+                Err(error) => failure = trip.fail(Code::UpstreamFailed, error.kind().to_string()),
+            }
+        }
+        Err(failure)
+    }
+
+    async fn through(&self, proxy: &Proxy, trip: &mut Trip, ends_there: bool) -> Result<TcpStream, Failure> {
+        if !proxy.resolves(&trip.attempt.host) {
+            // The proxy may pick any of them.
+            for peer in self.peers_of(trip).await? {
+                trip.judge_at(Some(peer))?;
+            }
+        }
+        let (tunnel, (host, port)) =
+            ((!ends_there).then(|| trip.attempt.host.with_port(trip.attempt.port)), proxy.url());
+        let connect = async {
+            let addresses = self.resolve(host).await.context("the proxy's name does not resolve")?;
+            let addresses: Vec<_> =
+                addresses.into_iter().map(|address| SocketAddr::new(address, port.get())).collect();
+            timeout(2 * CONNECT_TIMEOUT, proxy.connect(&addresses, tunnel))
+                .await
+                .context("the proxy did not answer")?
+        };
+        connect.await.map_err(|error| trip.fail(Code::UpstreamFailed, error.to_string()))
+    }
+
+    async fn peers_of(&self, trip: &mut Trip) -> Result<Vec<Peer>, Failure> {
+        let peers = self.peers(&trip.attempt.host, trip.attempt.port).await;
+        peers.map_err(|error| trip.fail(Code::UpstreamFailed, error.to_string()))
+    }
 }
 
 fn resolver(settings: &settings::Gateway) -> Result<TokioResolver> {

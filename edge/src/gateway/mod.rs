@@ -1,17 +1,27 @@
 //! The gateway: a sandbox's DNS server and its only way out.
 //!
-//! A sandbox is known by the slot whose socket its traffic arrives on. Its connections are judged by
-//! name, and the gateway dials that name itself, never the address that the guest chose.
+//! A sandbox is known by the slot whose socket its traffic arrives on. What is allowed by name is
+//! dialled by name, never at the address that the guest chose.
 
+mod book;
 mod connection;
+mod datagrams;
 mod directory;
 mod dns;
 mod hello;
+mod inject;
+mod internal;
 mod internet;
+mod limits;
+mod link;
+mod opening;
+mod proxy;
+mod rejections;
 mod requests;
 mod sandbox;
 mod slots;
 mod stand_ins;
+mod trip;
 
 use std::sync::Arc;
 
@@ -40,8 +50,8 @@ impl Gateway {
     /// Reads the roots and resolvers, while the process can still read anything.
     pub fn prepare(settings: &Settings, state: &StateDir) -> Result<Self> {
         Ok(Self {
-            internet: Internet::new(&settings.gateway)?,
-            directory: Directory::new(state.of(Role::Gateway)),
+            internet: Internet::new(settings)?,
+            directory: Directory::new(state.of(Role::Gateway), settings.edge.domain.clone()),
         })
     }
 

@@ -1,147 +1,152 @@
 //! A guest's HTTP requests, in the clear or intercepted. Each one is judged on its own.
 
+use std::io;
 use std::sync::Arc;
 
 use http::request::Parts;
-use http::uri::Authority;
-use http::{Request, Response};
-use porthole_config::{HostName, Port, SandboxId};
-use porthole_plugin_host::Grant;
+use http::{Method, Request, Response};
+use hyper::body::Incoming;
+use porthole_config::HostName;
+use porthole_config::link::{GATEWAY_ADDRESS, INTERNAL_NAME};
+use porthole_config::log::Protocol;
+use porthole_config::policy::{Attempt, Cause, RequestLine};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::Shared;
-use super::sandbox::{Destination, Permit, Purpose, Rules, Sandbox};
+use super::connection::Connection;
+use super::link::Route;
+use super::sandbox::Flow;
+use super::trip::Trip;
+use super::{inject, internal};
 use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Inbound, Protocol, Unanswered, Upstream};
+use crate::forward::{self, Body, Entry, Inbound, Unanswered, Upstream};
 
-/// What is known of the connection that requests arrive on.
-pub(super) struct Channel {
-    pub(super) shared: Arc<Shared>,
-    pub(super) sandbox: SandboxId,
-    pub(super) port: Port,
+/// Many servers take a request for the method that one of these names.
+const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+
+struct Channel {
+    connection: Connection,
     /// The name for which TLS was ended, if it was.
-    pub(super) server_name: Option<HostName>,
+    server_name: Option<HostName>,
 }
 
 pub(super) async fn serve(
     guest: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    protocol: Protocol,
-    channel: Channel,
-) {
-    let channel = Arc::new(channel);
-    let answer = |request| {
-        let channel = Arc::clone(&channel);
-        async move { channel.answer(request).await.unwrap_or_else(|failure| failure.as_problem()) }
-    };
-    forward::serve(guest, protocol, answer).await;
+    protocol: forward::Protocol,
+    connection: Connection,
+    server_name: Option<HostName>,
+) -> io::Result<()> {
+    let channel = Arc::new(Channel { connection, server_name });
+    forward::serve(guest, protocol, |request| Arc::clone(&channel).answer(request)).await;
+    Ok(())
 }
 
 impl Channel {
-    /// The phases of a request: name, judge, inject, send, relay.
-    async fn answer(&self, request: Request<Body>) -> Result<Response<Body>, Failure> {
-        let Inbound { head, authority, body, upgrade } = Inbound::new(request)?;
-        let sandbox = self.shared.directory.sandbox(&self.sandbox)?;
-        let rules = sandbox.rules();
-
-        let destination = self.name(&rules, &authority)?;
-        let permit = rules.judge(&destination)?;
-        let head = self.inject(&rules, &destination, head).await?;
-        let response = self.send(&sandbox, &permit, Request::from_parts(head, body)).await?;
-        forward::relay(response, upgrade, ())
-    }
-
-    fn name(&self, rules: &Rules, authority: &Authority) -> Result<Destination, Failure> {
-        let host = authority
-            .host()
-            .parse()
-            .map_err(|_| rules.deny(authority, "hosts are allowed by name, not by address"))?;
-        match &self.server_name {
-            Some(server_name) if *server_name != host => {
-                Err(rules.deny(authority, format_args!("the TLS connection was made for {server_name}")))
+    async fn answer(self: Arc<Self>, request: Request<Body>) -> Response<Body> {
+        let Connection { sandbox, target, .. } = &self.connection;
+        let inbound = match Inbound::new(request) {
+            Ok(inbound) => inbound,
+            Err(failure) => {
+                let mut trip =
+                    Trip::begin(sandbox, self.protocol(), self.connection.aim(self.server_name.clone()));
+                trip.refuse(Cause::Unsupported, failure.detail.to_string());
+                return failure.as_problem();
             }
-            _ => Ok(Destination { host, port: self.port }),
-        }
-    }
-
-    async fn inject(
-        &self,
-        rules: &Rules,
-        destination: &Destination,
-        mut head: Parts,
-    ) -> Result<Parts, Failure> {
-        let Shared { directory, plugins, .. } = &*self.shared;
-        let egress = &rules.egress;
-        for injection in rules
-            .injections(destination)
-            .into_iter()
-            .filter(|injection| self.has_tls() || injection.plaintext)
+        };
+        let name = inbound.authority.host().parse::<HostName>().ok();
+        if *target.ip() == GATEWAY_ADDRESS && name.as_ref().is_some_and(|name| name.as_str() == INTERNAL_NAME)
         {
-            let plugin = &injection.plugin;
-            if head.method == http::Method::TRACE {
-                return Err(rules.deny(destination, "TRACE would echo the injected key"));
-            }
-            let secrets = injection.secrets.iter().map(|(alias, stored)| {
-                match directory.secret(&egress.name.sibling(stored)) {
-                    Some(secret) => Ok((alias.clone(), secret)),
-                    None => Err(Code::PluginFailed.because(format!(
-                        "The plugin `{plugin}` needs the secret `{stored}`, which is not set."
-                    ))),
-                }
-            });
-            let placeholder = injection.env.as_ref().and_then(|variable| egress.placeholders.get(variable));
-            let grant = Grant {
-                injection,
-                secrets: secrets.collect::<Result<_, _>>()?,
-                placeholder: placeholder.map(String::as_str),
-            };
-            head = plugins.on_request(grant, head).await.map_err(|error| {
-                tracing::warn!(sandbox = %egress.name.name, %plugin, %destination, %error, "a plugin failed");
-                Code::PluginFailed
-                    .because(format!("The plugin `{plugin}` failed. The operator's log says why."))
-            })?;
+            return internal::answer(sandbox, &inbound.head);
         }
-        Ok(head)
+
+        let attempt = self.connection.aim(self.server_name.clone().or(name.clone()));
+        let mut trip = Trip::begin(
+            sandbox,
+            self.protocol(),
+            Attempt { content: line_of(&inbound.head).into(), ..attempt },
+        );
+        let response =
+            self.forward(&mut trip, name, inbound).await.unwrap_or_else(|failure| failure.as_problem());
+        trip.event.status = Some(response.status().as_u16());
+        response
+    }
+
+    /// The phases of a request that has been named: judge, inject, send, relay.
+    async fn forward(
+        &self,
+        trip: &mut Trip,
+        name: Option<HostName>,
+        inbound: Inbound,
+    ) -> Result<Response<Body>, Failure> {
+        let Inbound { head, authority, body, upgrade } = inbound;
+        if self.server_name.is_some() && self.server_name != name {
+            let reason =
+                format!("its Host is {:.255}, and not the name for which TLS was opened", authority.host());
+            return Err(trip.refuse(Cause::Unsupported, reason));
+        }
+        trip.judge()?;
+        let head = inject::run(&self.connection.shared, trip, head).await?;
+        // Proxies do not pass an upgrade on, and would echo their own password to TRACE.
+        let needs_tunnel = self.server_name.is_some() || upgrade.is_some() || head.method == Method::TRACE;
+        let (response, tracked) = self.send(trip, needs_tunnel, Request::from_parts(head, body)).await?;
+        forward::relay(response, upgrade, (tracked, self.connection.seat.clone()))
     }
 
     async fn send(
         &self,
-        sandbox: &Sandbox,
-        permit: &Permit,
+        trip: &mut Trip,
+        needs_tunnel: bool,
         mut request: Request<Body>,
-    ) -> Result<Response<hyper::body::Incoming>, Failure> {
-        let key = (permit.destination().clone(), self.has_tls());
-        let mut kept = sandbox.pool.take(&key, &request);
+    ) -> Result<(Response<Incoming>, Entry<Flow>), Failure> {
+        let (rules, key) = (
+            Arc::clone(&trip.rules),
+            (trip.attempt.host.clone(), trip.attempt.port, self.server_name.clone()),
+        );
+        let mut kept =
+            rules.pool.take(&key, &request).filter(|kept| !(needs_tunnel && kept.label.ends_at_proxy));
         loop {
             let upstream = match kept.take() {
-                Some(upstream) => upstream,
-                None => self.connect(sandbox, permit).await?,
+                Some(upstream) => trip.judge_at(upstream.label.peer).map(|()| upstream)?,
+                None => self.connect(trip, needs_tunnel).await?,
             };
-            match sandbox.pool.send(key.clone(), upstream, request).await {
-                Ok(response) => return Ok(response),
+            let tracked = trip.track(upstream.cord(), None)?;
+            self.connection.shared.internet.address(&mut request, &trip.attempt, upstream.label);
+            match rules.pool.send(key.clone(), upstream, request).await {
+                Ok(response) => return Ok((response, tracked)),
                 Err(Unanswered::Retry(unsent)) => request = *unsent,
-                Err(Unanswered::Failed(error)) => return Err(unanswered(permit, &error)),
+                Err(Unanswered::Failed(error)) => {
+                    return trip.keep_up().and_then(|()| Err(unanswered(trip, &error)));
+                }
             }
         }
     }
 
-    async fn connect(&self, sandbox: &Sandbox, permit: &Permit) -> Result<Upstream, Failure> {
-        let internet = &self.shared.internet;
-        let socket = internet.connect(sandbox, permit, Purpose::Requests).await?;
-        let cord = socket.cord();
+    async fn connect(&self, trip: &mut Trip, needs_tunnel: bool) -> Result<Upstream<Route>, Failure> {
+        let link = self.connection.connect(trip, !needs_tunnel).await?;
+        let (cord, route, protocol) = (link.socket.cord(), link.route, forward::Protocol::Http1);
         let upstream = match &self.server_name {
-            Some(host) => {
-                Upstream::handshake(internet.secure(socket, host).await?, cord, Protocol::Http1).await
+            Some(name) => {
+                let secured = self.connection.shared.internet.secure(link, name).await;
+                let secured = secured.map_err(|error| {
+                    trip.fail(Code::UpstreamFailed, format!("TLS to {name} failed: {error}"))
+                })?;
+                Upstream::handshake(secured, cord, protocol, route).await
             }
-            None => Upstream::handshake(socket, cord, Protocol::Http1).await,
+            None => Upstream::handshake(link, cord, protocol, route).await,
         };
-        upstream.map_err(|error| unanswered(permit, &error))
+        upstream.map_err(|error| unanswered(trip, &error))
     }
 
-    fn has_tls(&self) -> bool {
-        self.server_name.is_some()
+    fn protocol(&self) -> Protocol {
+        if self.server_name.is_some() { Protocol::Https } else { Protocol::Http }
     }
 }
 
-fn unanswered(permit: &Permit, error: &hyper::Error) -> Failure {
-    Code::UpstreamFailed.because(format!("{} gave no answer: {error}.", permit.destination()))
+fn line_of(head: &Parts) -> RequestLine {
+    let overrides = METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
+    let overrides = overrides.map(|method| String::from_utf8_lossy(method.as_bytes()).into_owned()).collect();
+    RequestLine { overrides, ..RequestLine::new(head.method.as_str(), head.uri.path()) }
+}
+
+fn unanswered(trip: &mut Trip, error: &hyper::Error) -> Failure {
+    trip.fail(Code::UpstreamFailed, format!("the server gave no answer: {error}"))
 }

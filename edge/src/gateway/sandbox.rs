@@ -1,124 +1,84 @@
-//! One sandbox as the gateway sees it: its rules, and the connections that they have allowed.
+//! One sandbox as the gateway sees it: its rules, its limits, and the connections that they have allowed.
 
-use std::fmt;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use porthole_config::policy::{Injection, Policy, Verdict};
-use porthole_config::{HostName, Port};
+use porthole_config::log::{Event, Protocol};
+use porthole_config::policy::{Attempt, Evaluator, Mode, Transport};
+use porthole_config::{Host, HostName, Port};
 use porthole_wire::watch::Egress;
-use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::book::Book;
+use super::limits::{Pace, Seat, Seats};
+use super::link::{Meter, Route};
 use super::stand_ins::StandIns;
-use crate::failure::{Code, Failure};
-use crate::forward::{Ledger, Pool, Socket};
+use crate::forward::{Cord, Ledger, Pool};
 
-const MAX_UPSTREAMS: usize = 1024;
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) struct Destination {
-    pub(super) host: HostName,
-    pub(super) port: Port,
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}:{}", self.host, self.port)
-    }
-}
-
-/// Proof that a policy allowed a destination. Only [`Rules::judge`] makes one, and nothing is looked
-/// up or dialled without it.
-pub(super) struct Permit {
-    destination: Destination,
-    private: bool,
-}
-
-impl Permit {
-    pub(super) fn destination(&self) -> &Destination {
-        &self.destination
-    }
-
-    /// Whether the name may resolve to an address that is not public.
-    pub(super) fn covers_private(&self) -> bool {
-        self.private
-    }
-}
+const BURST: Duration = Duration::from_secs(1);
+const MAX_ANSWERS_KEPT: usize = 1024;
+/// Idle connections are kept, and HTTP/2 needs many for one of the guest's, so a low limit does not apply.
+const MIN_UPSTREAMS: u32 = 1024;
 
 pub(super) struct Rules {
     pub(super) egress: Egress,
-    pub(super) policy: Option<Arc<Policy>>,
+    pub(super) evaluator: Evaluator,
+    /// It goes with the rules, so that no idle connection outlasts those that allowed it.
+    pub(super) pool: Pool<PoolKey, Route>,
 }
+
+/// The last part is the name for which the connection has TLS.
+pub(super) type PoolKey = (Host, Port, Option<HostName>);
 
 impl Rules {
-    pub(super) fn judge(&self, destination: &Destination) -> Result<Permit, Failure> {
-        match self.policy.as_ref().map(|policy| policy.judge(&destination.host, destination.port)) {
-            Some(Verdict::Allowed { private, .. }) => {
-                Ok(Permit { destination: destination.clone(), private })
-            }
-            Some(Verdict::Denied(denial)) => Err(self.deny(destination, denial)),
-            None => Err(self.deny(destination, "it reaches nothing")),
-        }
+    pub(super) fn new(egress: Egress, evaluator: Evaluator) -> Self {
+        Self { egress, evaluator, pool: Pool::default() }
     }
 
-    pub(super) fn deny(&self, what: impl fmt::Display, reason: impl fmt::Display) -> Failure {
-        let detail = match &self.policy {
-            Some(policy) => format!("The policy `{}` denies {what}: {reason}.", policy.name()),
-            None => format!("This sandbox has no policy, so {what} is denied."),
-        };
-        tracing::debug!(sandbox = %self.egress.name.name, "{detail}");
-        Code::EgressDenied.because(detail)
-    }
-
-    pub(super) fn injections(&self, destination: &Destination) -> Vec<&Injection> {
-        self.policy
-            .as_ref()
-            .map_or_else(Vec::new, |policy| policy.injections_for(&destination.host, destination.port))
-    }
-
-    fn allow(&self, flow: &Flow) -> bool {
-        let misses_injection =
-            flow.purpose == Purpose::SpliceUnseen && !self.injections(&flow.destination).is_empty();
-        !misses_injection
-            && self.judge(&flow.destination).is_ok_and(|permit| permit.private || flow.is_public)
+    /// TLS that was spliced before an injection was added would go on without its key.
+    pub(super) fn misses_injection(&self, protocol: Protocol, attempt: &Attempt) -> bool {
+        protocol == Protocol::Tls && !self.evaluator.injections(attempt).is_empty()
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
-    /// Requests that are read and judged one by one.
-    Requests,
-    /// Bytes that no injection was asking for. One that is added later cuts them.
-    SpliceUnseen,
-    /// Bytes that are not what this host's injections are about.
-    SpliceSeen,
-}
-
-#[derive(Clone)]
+/// A splice, or a request whose answer has not ended.
 pub(super) struct Flow {
-    pub(super) destination: Destination,
-    pub(super) purpose: Purpose,
-    pub(super) is_public: bool,
+    pub(super) protocol: Protocol,
+    pub(super) attempt: Attempt,
+    pub(super) guest: Option<Cord>,
 }
 
 pub(super) struct Sandbox {
     rules: ArcSwap<Rules>,
-    flows: Ledger<(Flow, OwnedSemaphorePermit)>,
-    room: Arc<Semaphore>,
+    pub(super) flows: Ledger<Flow>,
+    pub(super) book: Arc<Book>,
+    pub(super) meter: Arc<Meter>,
     pub(super) stand_ins: StandIns,
-    /// Keyed also by whether the connection has TLS.
-    pub(super) pool: Pool<(Destination, bool)>,
+    /// The name for which each real address was last given out.
+    answers: Mutex<HashMap<Ipv4Addr, HostName>>,
+    connections: Seats,
+    upstreams: Seats,
+    new_connections: Pace,
+    look_ups: Pace,
 }
 
 impl Sandbox {
-    pub(super) fn new(rules: Rules, stand_ins: StandIns) -> Self {
+    pub(super) fn new(rules: Rules, stand_ins: StandIns, book: Arc<Book>) -> Self {
+        let meter = Meter::new(Arc::clone(&book));
+        meter.limit(rules.evaluator.allowance().bytes_per_second);
         Self {
             rules: ArcSwap::from_pointee(rules),
             flows: Ledger::default(),
-            room: Arc::new(Semaphore::new(MAX_UPSTREAMS)),
+            meter: Arc::new(meter),
+            book,
             stand_ins,
-            pool: Pool::default(),
+            answers: Mutex::default(),
+            connections: Seats::default(),
+            upstreams: Seats::default(),
+            new_connections: Pace::new(BURST),
+            look_ups: Pace::new(BURST),
         }
     }
 
@@ -129,32 +89,86 @@ impl Sandbox {
     /// Puts new rules in force, and cuts the connections that they forbid.
     pub(super) fn obey(&self, rules: Rules) {
         let rules = Arc::new(rules);
+        self.meter.limit(rules.evaluator.allowance().bytes_per_second);
         self.rules.store(Arc::clone(&rules));
-        self.flows.cut(|(flow, _)| !rules.allow(flow));
+        self.flows.cut(|Flow { protocol, attempt, guest }| {
+            let verdict = rules.evaluator.judge(attempt);
+            if !verdict.passes() {
+                let mut event = Event::of(*protocol, attempt);
+                event.judged(&verdict);
+                self.write(
+                    Event { reason: event.reason.map(|reason| format!("cut, since {reason}")), ..event },
+                    1,
+                );
+            }
+            let is_cut = !verdict.passes() || rules.misses_injection(*protocol, attempt);
+            guest.iter().filter(|_| is_cut).for_each(Cord::cut);
+            is_cut
+        });
     }
 
-    pub(super) fn cut_all(&self) {
-        self.flows.cut(|_| true);
+    pub(super) fn write(&self, event: Event, count: u64) {
+        self.book.write(self.rules.load().egress.policy.clone(), event, count);
     }
 
-    /// Room for one more connection, so that one guest cannot use up the gateway's descriptors.
-    pub(super) fn reserve(&self) -> Result<OwnedSemaphorePermit, Failure> {
-        let full = |_| {
-            Code::Overloaded
-                .because(format!("The sandbox has {MAX_UPSTREAMS} connections open, which is the limit."))
-        };
-        Arc::clone(&self.room).try_acquire_owned().map_err(full)
+    /// What a guest means by an address, going by nothing that its traffic says.
+    pub(super) fn dialled(&self, address: Ipv4Addr, transport: Transport, port: Port) -> Attempt {
+        if let Some(name) = self.stand_ins.name_at(address) {
+            return Attempt::new(Host::Name(name), transport, port);
+        }
+        // An audit gives real addresses for names of whose ports it knows nothing.
+        let evaluator = &self.rules.load().evaluator;
+        let says_its_name = transport == Transport::Tcp && port.is_web();
+        match self.name_at(address).filter(|_| evaluator.mode() == Mode::Audit && !says_its_name) {
+            Some(name) => evaluator.aim(name, Some(address.into()), transport, port),
+            None => Attempt::new(Host::Address(address.into()), transport, port),
+        }
     }
 
-    /// Takes a new connection under the rules, which may have changed while it was being made.
-    pub(super) fn admit(
-        &self,
-        stream: TcpStream,
-        flow: Flow,
-        place: OwnedSemaphorePermit,
-    ) -> Result<Socket, Failure> {
-        let socket = Socket::entered(stream, &self.flows, (flow.clone(), place));
-        let rules = self.rules();
-        if rules.allow(&flow) { Ok(socket) } else { Err(rules.deny(flow.destination, "it has just changed")) }
+    /// `None` for a stand-in.
+    pub(super) fn real(&self, address: Ipv4Addr) -> Option<IpAddr> {
+        self.stand_ins.name_at(address).is_none().then_some(address.into())
+    }
+
+    /// For a real address this is a guess, since names may share one.
+    pub(super) fn name_at(&self, address: Ipv4Addr) -> Option<HostName> {
+        self.stand_ins.name_at(address).or_else(|| self.answers().get(&address).cloned())
+    }
+
+    pub(super) fn remember_answer(&self, name: &HostName, addresses: &[Ipv4Addr]) {
+        let mut answers = self.answers();
+        if answers.len() >= MAX_ANSWERS_KEPT {
+            answers.clear();
+        }
+        answers.extend(addresses.iter().map(|address| (*address, name.clone())));
+    }
+
+    /// Room for one more of the guest's connections, or else the limit that it has met.
+    pub(super) fn seat(&self) -> Result<Seat, String> {
+        let allowance = self.rules.load().evaluator.allowance();
+        let (open, rate) = (allowance.connections, allowance.connections_per_second);
+        let seat =
+            self.connections.take(open).ok_or_else(|| format!("the limit is {open} open connections"))?;
+        self.new_connections
+            .admits(rate)
+            .then_some(seat)
+            .ok_or_else(|| format!("the limit is {rate} new connections a second"))
+    }
+
+    pub(super) fn seat_upstream(&self) -> Result<Seat, String> {
+        let limit = self.rules.load().evaluator.allowance().connections.max(MIN_UPSTREAMS);
+        self.upstreams.take(limit).ok_or_else(|| format!("the limit is {limit} connections to upstreams"))
+    }
+
+    pub(super) fn admit_look_up(&self) -> Result<(), String> {
+        let rate = self.rules.load().evaluator.allowance().dns_queries_per_second;
+        self.look_ups
+            .admits(rate)
+            .then_some(())
+            .ok_or_else(|| format!("the limit is {rate} DNS queries a second"))
+    }
+
+    fn answers(&self) -> MutexGuard<'_, HashMap<Ipv4Addr, HostName>> {
+        self.answers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

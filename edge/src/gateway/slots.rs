@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use porthole_config::SandboxId;
+use futures_util::FutureExt;
+use porthole_config::policy::Transport;
+use porthole_config::{Port, SandboxId};
+use porthole_netd::Sockets;
 use porthole_wire::Notice;
-use porthole_wire::host::SlotSockets;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::{Semaphore, watch};
@@ -15,13 +18,15 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Shared, connection, dns};
-use crate::forward;
+use super::connection::{self, Connection};
+use super::limits::Seats;
+use super::{Shared, datagrams, dns, rejections};
+use crate::forward::{self, Socket};
 
-/// For each sandbox. What is over the limit waits in the slot's own queues.
-const MAX_CONNECTIONS: usize = 1024;
+/// At once, for each sandbox. Further ones wait in the slot's own queue.
 const MAX_LOOK_UPS: usize = 128;
-const MAX_DNS_CONNECTIONS: usize = 16;
+/// Connections that count against none of a sandbox's limits: those for DNS, and those being refused.
+const MAX_ERRANDS: u32 = 64;
 const MAX_QUERY_BYTES: usize = 1500;
 /// How long traffic waits for a gateway that has just started to learn the policies.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
@@ -65,11 +70,11 @@ impl Slots {
             slot.unwired.cancel();
         }
         if let Ok(sandbox) = self.shared.directory.sandbox(sandbox) {
-            sandbox.cut_all();
+            sandbox.flows.cut(|_| true);
         }
     }
 
-    fn wire(&self, sandbox: SandboxId, sockets: SlotSockets) {
+    fn wire(&self, sandbox: SandboxId, sockets: Vec<OwnedFd>) {
         let mut wired = self.lock();
         let slot = wired.remove(&sandbox).map(|(slot, _)| slot).unwrap_or_else(|| Slot {
             shared: Arc::clone(&self.shared),
@@ -90,49 +95,67 @@ impl Slots {
 }
 
 impl Slot {
-    fn listen(&self, SlotSockets { dns_udp, dns_tcp, proxy }: SlotSockets) -> io::Result<JoinSet<()>> {
-        let mut listeners = JoinSet::new();
-        listeners.spawn(self.clone().answer_datagrams(UdpSocket::from_std(dns_udp)?));
-        listeners.spawn(self.clone().accept(
-            TcpListener::from_std(dns_tcp)?,
-            MAX_DNS_CONNECTIONS,
-            Self::answer_stream,
-        ));
-        listeners.spawn(self.clone().accept(
-            TcpListener::from_std(proxy)?,
-            MAX_CONNECTIONS,
-            async |slot: Self, guest| connection::serve(slot.shared, slot.sandbox, guest).await,
-        ));
-        Ok(listeners)
+    fn listen(&self, descriptors: Vec<OwnedFd>) -> io::Result<JoinSet<()>> {
+        let Sockets { dns, connections, datagrams, rejections } = Sockets::from_descriptors(descriptors)?;
+        let (shared, id) = (&self.shared, &self.sandbox);
+        let listeners = [
+            self.clone().answer_datagrams(dns).boxed(),
+            self.clone().accept(connections).boxed(),
+            datagrams::relay(Arc::clone(shared), id.clone(), datagrams).boxed(),
+            rejections::record(Arc::clone(shared), id.clone(), rejections).boxed(),
+        ];
+        let once_informed = |listener| {
+            let mut is_informed = self.is_informed.clone();
+            async move {
+                let _ = timeout(START_TIMEOUT, is_informed.wait_for(|is_informed| *is_informed)).await;
+                listener.await
+            }
+        };
+        Ok(listeners.into_iter().map(once_informed).collect())
     }
 
-    async fn accept<F>(self, listener: TcpListener, limit: usize, serve: impl Fn(Self, TcpStream) -> F)
-    where
-        F: Future<Output = io::Result<()>> + Send + 'static,
-    {
-        self.wait_until_informed().await;
-        let room = Arc::new(Semaphore::new(limit));
-        while let Ok(place) = Arc::clone(&room).acquire_owned().await {
-            let served = serve(self.clone(), forward::accept(&listener).await.0);
-            tokio::spawn(
-                self.unwired.clone().run_until_cancelled_owned(async move { (served.await, place) }),
-            );
+    async fn accept(self, listener: TcpListener) {
+        let errands = Arc::new(Seats::default());
+        loop {
+            let served = self.clone().serve(forward::accept(&listener).await.0, Arc::clone(&errands));
+            tokio::spawn(self.unwired.clone().run_until_cancelled_owned(served));
         }
     }
 
-    async fn wait_until_informed(&self) {
-        let _ = timeout(START_TIMEOUT, self.is_informed.clone().wait_for(|is_informed| *is_informed)).await;
+    async fn serve(self, guest: TcpStream, errands: Arc<Seats>) -> io::Result<()> {
+        let target = rustix::net::sockopt::ip_original_dst(&guest)?;
+        let (guest, port) =
+            (Socket::new(guest), Port::new(target.port()).ok_or(io::ErrorKind::InvalidInput)?);
+        let failure = match self.shared.directory.sandbox(&self.sandbox) {
+            _ if port == Port::DNS => None,
+            Ok(sandbox) => {
+                let (seat, connection) =
+                    (sandbox.seat(), Connection::new(Arc::clone(&self.shared), sandbox, target, port));
+                match seat {
+                    Ok(seat) => return connection.serve(guest, seat).await,
+                    Err(limit) => Some(connection.over_limit(limit)),
+                }
+            }
+            Err(failure) => Some(failure),
+        };
+        match (errands.take(MAX_ERRANDS), failure) {
+            (Some(_seat), Some(failure)) => connection::turn_away(guest, failure).await,
+            (Some(_seat), None) => self.answer_stream(guest).await,
+            (None, _) => {
+                guest.cord().cut();
+                Ok(())
+            }
+        }
     }
 
     async fn answer_datagrams(self, socket: UdpSocket) {
-        self.wait_until_informed().await;
         let (socket, room) = (Arc::new(socket), Arc::new(Semaphore::new(MAX_LOOK_UPS)));
         while let Ok(place) = Arc::clone(&room).acquire_owned().await {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
             let Ok((_, guest)) = socket.recv_buf_from(&mut query).await else { continue };
             let (slot, socket) = (self.clone(), Arc::clone(&socket));
             tokio::spawn(async move {
-                if let Some(answer) = dns::answer(&slot.shared, &slot.sandbox, &query).await {
+                if let Some(answer) = dns::answer(&slot.shared, &slot.sandbox, &query, Transport::Udp).await {
                     let _ = socket.send_to(&answer, guest).await;
                 }
                 drop(place);
@@ -140,11 +163,13 @@ impl Slot {
         }
     }
 
-    async fn answer_stream(self, mut guest: TcpStream) -> io::Result<()> {
+    async fn answer_stream(self, mut guest: Socket) -> io::Result<()> {
         loop {
             let mut query = vec![0; timeout(DNS_IDLE_TIMEOUT, guest.read_u16()).await??.into()];
             timeout(DNS_IDLE_TIMEOUT, guest.read_exact(&mut query)).await??;
-            let Some(answer) = dns::answer(&self.shared, &self.sandbox, &query).await else { return Ok(()) };
+            let Some(answer) = dns::answer(&self.shared, &self.sandbox, &query, Transport::Tcp).await else {
+                return Ok(());
+            };
             guest.write_all(&[&(answer.len() as u16).to_be_bytes(), &answer[..]].concat()).await?;
         }
     }

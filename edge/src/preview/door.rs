@@ -66,6 +66,9 @@ impl Door {
     pub(super) fn reroute(&self, route: Route) {
         let route = Arc::new(route);
         self.route.store(Arc::clone(&route));
+        if route.is_quarantined {
+            return self.cut_all();
+        }
         self.in_use.cut(|pass| !pass.holds(&route));
     }
 
@@ -76,7 +79,7 @@ impl Door {
         async move { drop(timeout(DRAIN_TIMEOUT, requests.wait()).await) }
     }
 
-    /// For a guest that has ended: a VM that is killed resets none of its connections.
+    /// Also for a guest that has ended: a VM that is killed resets none of its connections.
     pub(super) fn cut_all(&self) {
         drop(self.shut());
         self.in_use.cut(|_| true);
@@ -98,9 +101,10 @@ pub(super) async fn send(
         Protocol::Http2 => PoolKey::Http2(pass.port, pass.claims.as_ref().map(|claims| claims.id.clone())),
     };
     let deadline = patience.map(|patience| Instant::now() + patience);
-    let still_holds = || match pass.holds(&door.route()) {
-        true => Ok(()),
-        false => Err(Code::TokenInvalid.because("Access has just been revoked.")),
+    let still_holds = || match door.route() {
+        route if route.is_quarantined => Err(explain(Refusal::Quarantined, grant)),
+        route if pass.holds(&route) => Ok(()),
+        _ => Err(Code::TokenInvalid.because("Access has just been revoked.")),
     };
     let mut may_reuse = true;
     loop {
@@ -141,7 +145,7 @@ async fn dial(host: &HostLink, grant: &Grant, protocol: Protocol) -> Result<Upst
     let dialled = host.dial(&route.id, host::Request::Dial(port)).await;
     let socket = Socket::new(dialled.map_err(|refusal| explain(refusal, grant))?);
     let cord = socket.cord();
-    Upstream::handshake(socket, cord, protocol).await.map_err(|error| unanswered(port, &error))
+    Upstream::handshake(socket, cord, protocol, ()).await.map_err(|error| unanswered(port, &error))
 }
 
 fn explain(refusal: Refusal, grant: &Grant) -> Failure {
@@ -164,6 +168,7 @@ fn explain(refusal: Refusal, grant: &Grant) -> Failure {
         Refusal::NoSandbox => {
             Code::HostUnavailable.because("Its host does not know the sandbox. Try again in a moment.")
         }
+        Refusal::Quarantined => Code::Quarantined.because("Its operator has cut it off."),
         Refusal::HostUnavailable => Code::HostUnavailable.because("Try again in a moment."),
         Refusal::Overloaded => {
             Code::Overloaded.because("Too many requests are waiting for this sandbox. Try again in a moment.")

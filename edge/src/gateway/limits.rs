@@ -1,0 +1,82 @@
+//! Keeps a sandbox within its allowance, so that it cannot starve its neighbours.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// Holds something to a rate. It keeps the time by which all that was spent is paid for.
+pub(super) struct Pace {
+    /// How far ahead of its rate it may run.
+    burst: Duration,
+    paid_by: Mutex<Instant>,
+}
+
+impl Pace {
+    pub(super) fn new(burst: Duration) -> Self {
+        Self { burst, paid_by: Mutex::new(Instant::now()) }
+    }
+
+    pub(super) fn admits(&self, per_second: u32) -> bool {
+        let (mut paid_by, now) = (self.lock(), Instant::now());
+        let then = paid_by.max(now) + Duration::from_secs(1) / per_second;
+        let is_within = then <= now + self.burst;
+        if is_within {
+            *paid_by = then;
+        }
+        is_within
+    }
+
+    pub(super) fn spend(&self, amount: usize, per_second: u64) {
+        let mut paid_by = self.lock();
+        *paid_by = paid_by.max(Instant::now()) + Duration::from_secs_f64(amount as f64 / per_second as f64);
+    }
+
+    /// How long to wait before spending more, if at all.
+    pub(super) fn debt(&self) -> Option<Duration> {
+        self.lock().checked_duration_since(Instant::now() + self.burst)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Instant> {
+        self.paid_by.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Counts what is open, against a limit that may change.
+#[derive(Default)]
+pub(super) struct Seats(Arc<AtomicU32>);
+
+pub(super) struct Seat(Arc<AtomicU32>);
+
+impl Seats {
+    pub(super) fn take(&self, limit: u32) -> Option<Seat> {
+        let taken = self
+            .0
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |taken| (taken < limit).then_some(taken + 1));
+        taken.ok().map(|_| Seat(Arc::clone(&self.0)))
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pace_allows_its_burst_and_then_its_rate() {
+        let pace = Pace::new(Duration::from_secs(1));
+        let admitted = || (0..100).filter(|_| pace.admits(10)).count();
+        assert_eq!(admitted(), 10);
+        tokio::time::advance(Duration::from_millis(300)).await;
+        assert_eq!(admitted(), 3);
+        tokio::time::advance(Duration::from_secs(60)).await;
+        pace.spend(3000, 1000);
+        assert_eq!(pace.debt(), Some(Duration::from_secs(2)));
+    }
+}

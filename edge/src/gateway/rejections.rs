@@ -1,0 +1,71 @@
+//! Puts what a slot's firewall has refused into the log, with the policy's reason for it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use porthole_config::log::{Event, Protocol};
+use porthole_config::policy::{Attempt, Cause, Content, Transport};
+use porthole_config::{Host, SandboxId};
+use porthole_netd::{Ground, Rejection, Rejections};
+
+use super::Shared;
+use super::limits::Pace;
+use super::sandbox::Sandbox;
+
+/// Past this, the kernel's queue overflows and rejections are only counted.
+const READ_PER_SECOND: u64 = 5000;
+const BURST: Duration = Duration::from_millis(200);
+
+pub(super) async fn record(shared: Arc<Shared>, id: SandboxId, mut rejections: Rejections) {
+    let pace = Pace::new(BURST);
+    loop {
+        let rejection = rejections.next().await;
+        if let Ok(sandbox) = shared.directory.sandbox(&id) {
+            rejection.into_iter().for_each(|rejection| sandbox.write(explain(&sandbox, rejection), 1));
+            if let lost @ 1.. = rejections.newly_lost() {
+                let mut event = Event::new(Protocol::Other, None, None);
+                event.refused(
+                    Cause::Limit,
+                    "refused by the firewall, faster than they could be listed".into(),
+                );
+                sandbox.write(event, lost.into());
+            }
+        }
+        pace.spend(1, READ_PER_SECOND);
+        if let Some(debt) = pace.debt() {
+            tokio::time::sleep(debt).await;
+        }
+    }
+}
+
+fn explain(sandbox: &Sandbox, Rejection { ground, protocol, address, port }: Rejection) -> Event {
+    let transport = if protocol == Protocol::Udp { Transport::Udp } else { Transport::Tcp };
+    let judge = |host: Host| {
+        let attempt = Attempt { content: Content::Opaque, ..Attempt::new(host, transport, port?) };
+        Some(sandbox.rules().evaluator.judge(&attempt)).filter(|verdict| !verdict.passes())
+    };
+    // A guest that dials an allowed name's real address on another port most likely means that name.
+    let by_name = sandbox
+        .name_at(address)
+        .map(Host::Name)
+        .filter(|name| port.is_none() || judge(name.clone()).is_some());
+    let mut event = Event::new(protocol, None, port);
+    event.address = by_name.as_ref().and(sandbox.real(address));
+    let host = by_name.unwrap_or(Host::Address(address.into()));
+    event.host = Some(host.to_string());
+
+    match (ground, judge(host)) {
+        (Ground::Forged, _) => {
+            event.refused(Cause::Unsupported, "it did not come from the guest's own address".into())
+        }
+        (Ground::Flood, _) => {
+            event.refused(Cause::Limit, "the firewall drops new flows that come this fast".into())
+        }
+        (Ground::Closed, Some(verdict)) => event.judged(&verdict),
+        (Ground::Closed, None) if port.is_none() => {
+            event.refused(Cause::Unsupported, "only TCP and UDP can leave".into())
+        }
+        (Ground::Closed, None) => event.refused(Cause::Unsupported, "the firewall was closed to it".into()),
+    }
+    event
+}

@@ -1,0 +1,147 @@
+//! The kernel's log of what a slot's firewall has refused.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use etherparse::{IpNumber, Ipv4HeaderSlice};
+use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigMode, PacketNla, ULogMessage, config_request};
+use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
+use nix::sys::socket::{setsockopt, sockopt};
+use porthole_config::Port;
+use porthole_config::log::Protocol;
+use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, netlink};
+use tokio::io::Interest;
+use tokio::net::UnixDatagram;
+
+use crate::sockets::socket;
+
+/// The longest IP header, and two ports.
+const COPIED_BYTES: u32 = 64;
+const QUEUED_BYTES: usize = 512 * 1024;
+const GROUPS: u16 = 16;
+
+pub struct Rejections {
+    /// It is netlink, which the runtime can wait on as on any socket of datagrams.
+    socket: UnixDatagram,
+    lost_before: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Rejection {
+    pub ground: Ground,
+    pub protocol: Protocol,
+    pub address: Ipv4Addr,
+    pub port: Option<Port>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ground {
+    Closed,
+    Flood,
+    /// Its sender is not the guest's address.
+    Forged,
+}
+
+impl Ground {
+    pub(crate) const ALL: [Self; 3] = [Self::Closed, Self::Flood, Self::Forged];
+
+    pub(crate) fn prefix(self) -> &'static str {
+        match self {
+            Self::Closed => "closed",
+            Self::Flood => "flood",
+            Self::Forged => "forged",
+        }
+    }
+}
+
+impl Rejections {
+    pub(crate) fn new(socket: OwnedFd) -> io::Result<Self> {
+        Ok(Self { lost_before: drops(&socket)?, socket: UnixDatagram::from_std(socket.into())? })
+    }
+
+    /// `None` for one that could not be read, and when the queue has overflowed.
+    pub async fn next(&mut self) -> Option<Rejection> {
+        let message = self.socket.async_io(Interest::READABLE, || receive(&self.socket)).await.ok()?;
+        let NetlinkPayload::InnerMessage(NetfilterMessage {
+            inner: NetfilterMessageInner::ULog(ULogMessage::Packet(parts)),
+            ..
+        }) = message.payload
+        else {
+            return None;
+        };
+        let (mut ground, mut packet) = (None, &[][..]);
+        for part in &parts {
+            match part {
+                PacketNla::Prefix(prefix) => {
+                    ground =
+                        Ground::ALL.into_iter().find(|ground| ground.prefix().as_bytes() == prefix.as_bytes())
+                }
+                PacketNla::Payload(bytes) => packet = bytes,
+                _ => {}
+            }
+        }
+        let header = Ipv4HeaderSlice::from_slice(packet).ok()?;
+        let port = match packet[header.slice().len()..] {
+            [_, _, high, low, ..] => Port::new(u16::from_be_bytes([high, low])),
+            _ => None,
+        };
+        let (protocol, port) = match header.protocol() {
+            IpNumber::TCP => (Protocol::Tcp, port),
+            IpNumber::UDP => (Protocol::Udp, port),
+            IpNumber::ICMP => (Protocol::Icmp, None),
+            _ => (Protocol::Other, None),
+        };
+        Some(Rejection { ground: ground?, protocol, address: header.destination_addr(), port })
+    }
+
+    /// How many have found the queue full since the last call.
+    pub fn newly_lost(&mut self) -> u32 {
+        let lost = drops(&self.socket).unwrap_or(self.lost_before);
+        lost.wrapping_sub(std::mem::replace(&mut self.lost_before, lost))
+    }
+}
+
+/// Takes the first group that is free: after a restart of the host, the gateway still holds another.
+pub(crate) fn subscribe() -> io::Result<(OwnedFd, u16)> {
+    let socket = socket(AddressFamily::NETLINK, SocketType::RAW, Some(netlink::NETFILTER))?;
+    setsockopt(&socket, sockopt::RcvBufForce, &QUEUED_BYTES)?;
+    let mut failure = io::ErrorKind::AddrInUse.into();
+    for group in 0..GROUPS {
+        let settings = vec![ConfigCmd::Bind.into(), ConfigMode::new_packet(COPIED_BYTES).into()];
+        let request = config_request(NetfilterProtoFamily::IPv4, group, settings);
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        // The kernel has answered by the time that this returns.
+        rustix::net::send(&socket, &bytes, SendFlags::empty())?;
+        match receive(&socket)?.payload {
+            NetlinkPayload::Error(error) if error.code.is_some() => failure = error.to_io(),
+            _ => return Ok((socket, group)),
+        }
+    }
+    Err(failure)
+}
+
+fn receive(socket: impl AsFd) -> io::Result<NetlinkMessage<NetfilterMessage>> {
+    let mut bytes = [0; 1024];
+    let (length, _) = rustix::net::recv(socket, &mut bytes, RecvFlags::empty())?;
+    NetlinkMessage::deserialize(&bytes[..length]).map_err(io::Error::other)
+}
+
+#[allow(unsafe_code)]
+fn drops(socket: &impl AsRawFd) -> io::Result<u32> {
+    let mut counters = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
+    let mut length = size_of_val(&counters) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `counters`.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_MEMINFO,
+            counters.as_mut_ptr().cast(),
+            &raw mut length,
+        )
+    };
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(counters[libc::SK_MEMINFO_DROPS as usize]) }
+}
