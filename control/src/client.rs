@@ -24,7 +24,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::json_stream::{JsonStream, line};
-use crate::model::{Exec, ExecEvent, ExecInput, Problem};
+use crate::model::{Exec, ExecEvent, ExecInput, LogEntry, LogQuery, Problem};
 
 const MAX_COLLECTED_BYTES: usize = 16 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -87,6 +87,15 @@ impl Client {
         body: &impl Serialize,
     ) -> Result<T> {
         parse(self.request(method, path, Full::from(serde_json::to_vec(body)?).boxed_unsync()).await?).await
+    }
+
+    pub async fn read_log(&self, query: &LogQuery) -> Result<impl Stream<Item = Result<LogEntry>> + use<>> {
+        let path = format!("/v1/log?{}", serde_urlencoded::to_string(query)?);
+        let lines = JsonStream::new(self.request(Method::GET, &path, Empty::new().boxed_unsync()).await?);
+        Ok(futures_util::stream::try_unfold(lines, async |mut lines| {
+            let entry = lines.next().await.ok().context("the connection to the API broke")?;
+            Ok(entry.map(|entry| (entry, lines)))
+        }))
     }
 
     /// Starts a program in a sandbox.

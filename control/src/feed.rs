@@ -16,7 +16,7 @@ use crate::model::RoleStatus;
 const ABSENCE_TOLERATED: Duration = Duration::from_secs(2);
 const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Publish and subscribe only while holding the store, so that the order of updates is that of commits.
+/// Subscribe, and publish changes, only while holding the store, so that the order of updates is that of commits.
 pub(crate) struct Feed<C> {
     role: Role,
     outlet: Mutex<Outlet<C>>,

@@ -9,6 +9,7 @@ mod api;
 mod error;
 mod feed;
 mod json_stream;
+mod log;
 mod random;
 mod roles;
 mod seal;
@@ -25,7 +26,7 @@ use porthole_config::settings::Settings;
 use porthole_wire::channel::Listener;
 use porthole_wire::{Role, StateDir, write_atomically};
 
-pub use crate::vetting::vet_policy;
+pub use crate::vetting::vet_injections;
 
 use crate::service::Service;
 
@@ -62,6 +63,7 @@ impl Control {
         if let Some(client) = self.acme {
             tokio::spawn(acme::keep_renewed(Arc::clone(&service), client));
         }
+        tokio::spawn(log::keep_collecting(Arc::clone(&service)));
         ready();
         tokio::select! {
             ended = axum::serve(api, api::router(Arc::clone(&service))).into_future() => Ok(ended?),

@@ -42,22 +42,34 @@ async fn feed<C: Serialize + 'static>(
         .await?;
 
     // One at a time, so that an acknowledgement also vouches for the reports before it.
+    let mut was_failing = false;
     while let Some((report, _)) = reports.receive().await {
-        let recorded = match report {
-            Report::Active { revision } => {
+        let recorded = match (role, report) {
+            (_, Report::Active { revision }) => {
                 feed_of(service).acknowledge(revision);
-                Ok(())
+                continue;
             }
-            _ if role != Role::Host => break,
-            Report::Status { id, status } => service.transact(move |tx| tx.set_status(&id, &status)).await,
-            Report::Removed { id } => service
+            (Role::Host, Report::Status { id, status }) => {
+                service.transact(move |tx| tx.set_status(&id, &status)).await
+            }
+            (Role::Host, Report::Removed { id }) => service
                 .transact(move |tx| tx.forget_departed(&id))
                 .await
                 .map(|()| service.removals.send_replace(())),
+            (Role::Gateway, Report::Batch(batch)) => {
+                let stored = service.log.write(move |log| log.append(&batch).map(|()| batch.id)).await;
+                stored.map(|id| _ = service.log.stored.send_replace(Some(id)))
+            }
+            (Role::Gateway, Report::Resolved { tag, peers }) => {
+                let _ = service.resolutions.send((tag, peers));
+                continue;
+            }
+            _ => break,
         };
-        if let Err(error) = recorded {
-            tracing::warn!(%error, "cannot record what the host reported");
+        if let (Err(error), false) = (&recorded, was_failing) {
+            tracing::warn!(%role, %error, "cannot store what a role reported");
         }
+        was_failing = recorded.is_err();
     }
     feed_of(service).unsubscribe(subscription);
     Ok(())

@@ -1,12 +1,14 @@
 //! Joins the store to the roles: a change is committed, published, and then waited for.
 
 use std::fs;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::anyhow;
+use porthole_config::address::Peer;
 use porthole_config::settings::Settings;
-use porthole_config::{Name, SandboxId};
+use porthole_config::{Host, Name, Port, SandboxId};
 use porthole_plugin_host::Plugins;
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
 use porthole_wire::{HostLink, Notice, Role, StateDir, write_atomically};
@@ -17,6 +19,7 @@ use tokio::time::timeout;
 use crate::acme::Renewals;
 use crate::error::Result;
 use crate::feed::Feed;
+use crate::log::Log;
 use crate::model::Applied;
 use crate::random;
 use crate::store::{Purpose, Store, Tx};
@@ -24,10 +27,13 @@ use crate::views::News;
 
 const QUEUED_ENDINGS: usize = 4096;
 const REPORTS_TIMEOUT: Duration = Duration::from_secs(1);
+const QUEUED_RESOLUTIONS: usize = 256;
+const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) struct Service {
     pub(crate) settings: Settings,
+    pub(crate) log: Arc<Log>,
     pub(crate) plugins: Plugins,
     pub(crate) renewals: Renewals,
     pub(crate) host_link: HostLink,
@@ -36,6 +42,9 @@ pub(crate) struct Service {
     pub(crate) host: Feed<HostChange>,
     /// Ticks when the host has cleared a sandbox away, or has left.
     pub(crate) removals: watch::Sender<()>,
+    /// The gateway's answers, each with the tag of its question.
+    pub(crate) resolutions: broadcast::Sender<(u64, Vec<Peer>)>,
+    next_tag: AtomicU64,
     endings: broadcast::Sender<SandboxId>,
     store: Mutex<Store>,
 }
@@ -46,6 +55,9 @@ impl Service {
         store.transact(|tx| make_missing_keys(tx, state))?;
         let endings = broadcast::Sender::new(QUEUED_ENDINGS);
         Ok(Self {
+            log: Log::open(&state.of(Role::Control), settings.log.max_size)?,
+            resolutions: broadcast::Sender::new(QUEUED_RESOLUTIONS),
+            next_tag: AtomicU64::new(0),
             settings,
             plugins: Plugins::shipped()
                 .map_err(|error| anyhow!("cannot start the plugin host: {error:#}"))?,
@@ -115,6 +127,22 @@ impl Service {
         if self.host.status().ready {
             let _ = timeout(REPORTS_TIMEOUT, self.host.publish(Vec::new()).confirmed()).await;
         }
+    }
+
+    /// Where the gateway would find a host. Empty if it cannot tell.
+    pub(crate) async fn resolve(&self, host: Host, port: Port) -> Vec<Peer> {
+        let (tag, mut answers) =
+            (self.next_tag.fetch_add(1, Ordering::Relaxed), self.resolutions.subscribe());
+        self.gateway.publish(vec![GatewayChange::Resolve { tag, host, port }]);
+        let answer = async {
+            while let Ok((answered, peers)) = answers.recv().await {
+                if answered == tag {
+                    return peers;
+                }
+            }
+            Vec::new()
+        };
+        timeout(RESOLUTION_TIMEOUT, answer).await.unwrap_or_default()
     }
 
     /// Ready when the sandbox's guest next ends. A VM that is killed resets none of its connections.

@@ -1,13 +1,12 @@
-//! Decides whether a policy's text is fit to be applied.
+//! Has each injection's plugin check its own settings.
 
-use porthole_config::document::{Document, Fault, reword};
+use porthole_config::document::{Fault, reword};
 use porthole_config::policy::Policy;
 use porthole_plugin_host::{Error, Plugins};
 
-/// Reads a policy, and has each injection's plugin check its own settings.
-pub async fn vet_policy(document: &Document, plugins: &Plugins) -> Result<Policy, Fault> {
-    let policy = Policy::parse(document)?;
-    for (line, injection) in policy.injections() {
+pub async fn vet_injections(policy: &Policy, plugins: &Plugins) -> Result<(), Fault> {
+    let document = &policy.sources().document;
+    for (place, injection) in policy.injections() {
         if let Err(error) = plugins.check(injection).await {
             let message = reword(&error.to_string());
             let culprit = match error {
@@ -15,9 +14,10 @@ pub async fn vet_policy(document: &Document, plugins: &Plugins) -> Result<Policy
                 Error::Refused(_) => None,
                 _ => Some("plugin"),
             };
-            let line = culprit.map_or(line, |word| document.line_mentioning(word, line));
-            return Err(document.fault(line, &format!("plugin `{}`: {message}", injection.plugin)));
+            let culprit = culprit.filter(|_| *place.file == document.file);
+            let line = culprit.map_or(place.line, |word| document.line_mentioning(word, place.line));
+            return Err(Fault { line, ..place.fault(format!("plugin `{}`: {message}", injection.plugin)) });
         }
     }
-    Ok(policy)
+    Ok(())
 }

@@ -1,14 +1,13 @@
 //! What each role is told of what is in the store.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use porthole_config::policy::Policy;
 use porthole_config::{EnvName, SandboxId, ScopedName};
 use porthole_wire::token::Revocations;
 use porthole_wire::watch::{Definition, EdgeChange, Egress, GatewayChange, HostChange, Route};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::random;
 use crate::store::{Purpose, SandboxRow, Tx};
 
@@ -21,10 +20,11 @@ pub(crate) struct News {
 }
 
 impl News {
-    /// A sandbox's policy or variables have changed.
-    pub(crate) fn govern(&mut self, row: &SandboxRow, policy: Option<&Policy>) {
-        self.gateway.push(egress(row, policy));
-        self.host.push(definition(row, policy));
+    /// A sandbox's variables have changed, or what it may reach.
+    pub(crate) fn govern(&mut self, tx: &Tx<'_>, row: &SandboxRow) -> Result<()> {
+        self.gateway.push(egress(tx, row)?);
+        self.host.push(definition(tx, row)?);
+        Ok(())
     }
 
     pub(crate) fn delete(&mut self, id: &SandboxId) {
@@ -46,27 +46,30 @@ pub(crate) fn edge_snapshot(tx: &Tx<'_>) -> Result<Vec<EdgeChange>> {
 }
 
 pub(crate) fn gateway_snapshot(tx: &Tx<'_>) -> Result<Vec<GatewayChange>> {
-    let mut snapshot = vec![GatewayChange::Authority(tx.authority(Purpose::Interception)?)];
+    let mut snapshot = vec![
+        GatewayChange::Authority(tx.authority(Purpose::Interception)?),
+        GatewayChange::Ceiling(tx.ceiling()?),
+    ];
     snapshot.extend(tx.all_secrets()?.into_iter().map(|(name, value)| GatewayChange::Secret { name, value }));
-    snapshot.extend(
-        tx.all_policies()?.into_iter().map(|(name, document)| GatewayChange::Policy { name, document }),
-    );
-    snapshot.extend(each_sandbox(tx, egress)?);
-    Ok(snapshot)
+    for name in tx.policies(None)? {
+        match policy(tx, name) {
+            Err(Error::Invalid(fault)) => {
+                tracing::error!(fault, "a stored policy cannot be read; its sandboxes reach nothing")
+            }
+            policy => snapshot.push(policy?),
+        }
+    }
+    snapshot.into_iter().map(Ok).chain(tx.all_sandboxes()?.iter().map(|row| egress(tx, row))).collect()
 }
 
 pub(crate) fn host_snapshot(tx: &Tx<'_>) -> Result<Vec<HostChange>> {
     let mut snapshot = vec![HostChange::InterceptionRoot(tx.authority(Purpose::Interception)?.certificate)];
     snapshot.extend(tx.departing_sandboxes()?.into_iter().map(HostChange::SandboxDeleted));
-    snapshot.extend(each_sandbox(tx, definition)?);
-    Ok(snapshot)
+    snapshot.into_iter().map(Ok).chain(tx.all_sandboxes()?.iter().map(|row| definition(tx, row))).collect()
 }
 
-fn each_sandbox<C>(tx: &Tx<'_>, view: fn(&SandboxRow, Option<&Policy>) -> C) -> Result<Vec<C>> {
-    let parse = |(name, document)| Some((name, Policy::parse(&document).ok()?));
-    let policies: HashMap<ScopedName, Policy> = tx.all_policies()?.into_iter().filter_map(parse).collect();
-    let policy_of = |row: &SandboxRow| policies.get(&row.name.sibling(row.policy.as_ref()?));
-    Ok(tx.all_sandboxes()?.iter().map(|row| view(row, policy_of(row))).collect())
+pub(crate) fn policy(tx: &Tx<'_>, name: ScopedName) -> Result<GatewayChange> {
+    Ok(GatewayChange::Policy { sources: tx.linked(&name)?.sources().clone(), name })
 }
 
 pub(crate) fn token_keys(tx: &Tx<'_>) -> Result<EdgeChange> {
@@ -86,43 +89,45 @@ pub(crate) fn route(tx: &Tx<'_>, row: &SandboxRow) -> Result<EdgeChange> {
         label: row.label.clone(),
         ports: row.ports.clone(),
         revocations,
+        is_quarantined: row.is_quarantined,
     }))
 }
 
-pub(crate) fn policy_of(tx: &Tx<'_>, row: &SandboxRow) -> Result<Option<Policy>> {
-    row.policy.as_ref().map(|name| Ok(Policy::parse(&tx.policy(&row.name.sibling(name))?)?)).transpose()
-}
-
 /// The sandbox's own variables, with its placeholders over them.
-pub(crate) fn environment(row: &SandboxRow, policy: Option<&Policy>) -> BTreeMap<EnvName, String> {
-    row.spec.env.clone().into_iter().chain(placeholders(row, policy)).collect()
+pub(crate) fn environment(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
+    Ok(row.spec.env.clone().into_iter().chain(placeholders(tx, row)?).collect())
 }
 
-fn egress(row: &SandboxRow, policy: Option<&Policy>) -> GatewayChange {
-    let placeholders = placeholders(row, policy).collect();
-    GatewayChange::Egress(Egress {
+fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
+    Ok(GatewayChange::Egress(Egress {
         id: row.id.clone(),
         name: row.name.clone(),
         policy: row.policy.clone(),
-        placeholders,
-    })
+        placeholders: placeholders(tx, row)?,
+        is_quarantined: row.is_quarantined,
+    }))
 }
 
-fn definition(row: &SandboxRow, policy: Option<&Policy>) -> HostChange {
-    HostChange::Sandbox(Definition {
+fn definition(tx: &Tx<'_>, row: &SandboxRow) -> Result<HostChange> {
+    Ok(HostChange::Sandbox(Definition {
         id: row.id.clone(),
         name: row.name.name.clone(),
-        spec: porthole_config::sandbox::Spec { env: environment(row, policy), ..row.spec.clone() },
-        other_ports: policy.map(Policy::other_ports).unwrap_or_default(),
-    })
+        spec: porthole_config::sandbox::Spec { env: environment(tx, row)?, ..row.spec.clone() },
+        openings: tx.openings_of(row)?,
+        is_quarantined: row.is_quarantined,
+    }))
 }
 
 /// Derived from the variable's name alone, so a placeholder survives changes of policy and of secret.
-fn placeholders(row: &SandboxRow, policy: Option<&Policy>) -> impl Iterator<Item = (EnvName, String)> {
-    policy.into_iter().flat_map(Policy::injections).filter_map(|(_, injection)| injection.env.clone()).map(
-        |variable| {
-            let digest = digest(&SHA256, format!("{}/{variable}", row.placeholder_seed).as_bytes());
-            (variable, format!("porthole-placeholder-{}", random::spell(&digest.as_ref()[..20])))
-        },
-    )
+fn placeholders(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
+    let policy = tx.evaluator_of(row)?.policy;
+    let variables = policy
+        .iter()
+        .flat_map(|policy| policy.injections())
+        .filter_map(|(_, injection)| injection.env.clone());
+    let with_placeholder = |variable| {
+        let digest = digest(&SHA256, format!("{}/{variable}", row.placeholder_seed).as_bytes());
+        (variable, format!("porthole-placeholder-{}", random::spell(&digest.as_ref()[..20])))
+    };
+    Ok(variables.map(with_placeholder).collect())
 }

@@ -1,6 +1,7 @@
 //! The command line. Each command that manages something is a thin call of the HTTP API.
 
 mod exec;
+mod log;
 pub(crate) mod output;
 mod policy;
 mod preview;
@@ -23,7 +24,7 @@ use porthole_wire::{Role, StateDir};
 use self::output::Output;
 use crate::{daemon, demo};
 
-const MAX_FILE_BYTES: u64 = 2 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// The network edge for VM sandboxes: private previews, egress policy, and keys that stay outside.
 #[derive(Parser)]
@@ -77,9 +78,13 @@ enum Command {
     Revoke(preview::Revoke),
     /// Show or change how a port is previewed
     Port(preview::PortArgs),
-    /// Check and apply egress policies
+    /// Check, apply, explain and learn egress policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Show what sandboxes tried to reach, and what came of it
+    Log(log::Log),
+    /// Show the bytes that each sandbox has exchanged with the outside
+    Usage,
     /// Set and delete the secrets that plugins inject
     #[command(subcommand)]
     Secret(secret::Command),
@@ -155,7 +160,9 @@ impl Command {
             Self::Status(status) => return status.run(context).await,
             Self::Doctor => return system::doctor(context),
             Self::Exec(exec) => return exec.run(context).await,
-            Self::Policy(command) => command.run(context).await?,
+            Self::Policy(command) => return command.run(context).await,
+            Self::Log(log) => log.run(context).await?,
+            Self::Usage => log::usage(context).await?,
             Self::Up(file) => {
                 daemon::up(daemon::load_settings(file.config.as_deref())?, &context.state).await?
             }

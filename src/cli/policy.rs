@@ -1,69 +1,230 @@
 //! `porthole policy`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, anyhow};
 use clap::Subcommand;
 use http::Method;
 use porthole_config::Name;
-use porthole_control::model::{Applied, Named, Policy, PolicyFile};
+use porthole_config::policy::{self, Outcome};
+use porthole_control::model::{
+    Applied, Ceiling, DryRun, Explanation, Learned, Named, NewDryRun, Policy, PolicyFile, Question, Revision,
+    Rollback,
+};
 use porthole_plugin_host::Plugins;
+use serde_json::json;
 
-use super::output::headed;
+use super::output::{headed, table};
 use super::{Context, read_document};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// Create or replace a policy; connections that it forbids are cut
-    Apply { file: PathBuf },
+    Apply {
+        file: PathBuf,
+        /// Change nothing, and say which recorded traffic it would deny
+        #[arg(long)]
+        dry_run: bool,
+        /// Try it on this sandbox's traffic, whatever its policy was
+        #[arg(long, value_name = "NAME", requires = "dry_run")]
+        sandbox: Option<Name>,
+    },
     /// Check a policy's file; needs no running server
     Check { file: PathBuf },
+    /// Say which rule decides a sandbox's request; exits 1 if it is denied
+    Explain {
+        sandbox: Name,
+        /// Such as https://example.com/path, tcp://db.example.com:5432 or udp://203.0.113.9:123
+        url: String,
+        #[arg(long, value_name = "M")]
+        method: Option<String>,
+    },
+    /// Print a policy that allows what a sandbox has tried
+    Learn { sandbox: Name },
+    /// Show or set the policy that every connection of every sandbox must also pass
+    Ceiling {
+        policy: Option<Name>,
+        /// Remove the ceiling
+        #[arg(long, conflicts_with = "policy")]
+        none: bool,
+    },
     /// List policies
     List,
     /// Print a policy as it was written
-    Show { name: Name },
-    /// Delete a policy that no sandbox is under
+    Show {
+        name: Name,
+        #[arg(long, value_name = "N")]
+        revision: Option<u32>,
+    },
+    /// List a policy's revisions
+    History { name: Name },
+    /// Apply the previous revision again, or the one named
+    Rollback { name: Name, revision: Option<u32> },
+    /// Print the shipped presets
+    Presets,
+    /// Delete a policy that nothing uses
     Delete { name: Name },
 }
 
 impl Command {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let output = context.output;
+    pub(super) async fn run(self, context: &Context) -> Result<ExitCode> {
+        let (client, output) = (|| context.client(), context.output);
+        let path = |name: &Name| format!("/v1/policies/{name}");
         match self {
-            Self::Apply { file } => {
+            Self::Apply { file, dry_run: false, .. } => {
                 let document = read_document(&file)?;
                 let file = PolicyFile { text: document.text, file: Some(document.file) };
-                let applied: Applied<Policy> =
-                    context.client()?.send(Method::POST, "/v1/policies", &file).await?;
-                applied.result.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-                output.confirm(&applied, |policy| format!("the policy {} is applied", policy.name))
+                confirm(context, client()?.send(Method::POST, "/v1/policies", &file).await?)?
             }
-            Self::Check { file } => {
-                let plugins = Plugins::shipped()
-                    .map_err(|error| anyhow!("{error:#}"))
-                    .context("cannot start the plugin host")?;
-                let policy = porthole_control::vet_policy(&read_document(&file)?, &plugins).await?;
-                output.show(&Named { name: policy.name().clone() }, |policy| {
-                    format!("the policy {} is sound", policy.name)
-                })
+            Self::Apply { file, sandbox, .. } => {
+                let document = read_document(&file)?;
+                let new = NewDryRun { text: document.text, file: Some(document.file), sandbox };
+                let outcome: DryRun = client()?.send(Method::POST, "/v1/policy-dry-runs", &new).await?;
+                warn(&outcome.warnings);
+                output.show(&outcome, dry_run)?
             }
-            Self::List => output.show(
-                &context.client()?.call(Method::GET, "/v1/policies").await?,
-                |policies: &Vec<Policy>| {
-                    headed(
-                        ["NAME", "FILE"],
-                        policies.iter().map(|policy| [policy.name.to_string(), policy.file.clone()]),
-                    )
-                },
-            ),
-            Self::Show { name } => {
-                let policy = context.client()?.call(Method::GET, &format!("/v1/policies/{name}")).await?;
-                output.show(&policy, |policy: &Policy| policy.text.clone())
+            Self::Check { file } => check(context, &file).await?,
+            Self::Explain { sandbox, url, method } => {
+                let path = format!("/v1/sandboxes/{sandbox}/explain");
+                let answer: Explanation =
+                    client()?.send(Method::POST, &path, &Question { url, method }).await?;
+                output.show(&answer, explanation)?;
+                return Ok(if answer.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+            }
+            Self::Learn { sandbox } => {
+                let learned: Learned =
+                    client()?.call(Method::GET, &format!("/v1/sandboxes/{sandbox}/learned-policy")).await?;
+                output.show(&learned, |_| &learned.text)?
+            }
+            Self::Ceiling { policy: None, none: false } => {
+                output.show(&client()?.call(Method::GET, "/v1/ceiling").await?, ceiling)?
+            }
+            Self::Ceiling { policy, .. } => output
+                .confirm(&client()?.send(Method::PUT, "/v1/ceiling", &Ceiling { policy }).await?, ceiling)?,
+            Self::List => {
+                let policies: Vec<Policy> = client()?.call(Method::GET, "/v1/policies").await?;
+                let row = |Policy { name, mode, revision, .. }: &Policy| {
+                    [name.to_string(), mode.to_string(), revision.revision.to_string(), revision.file.clone()]
+                };
+                output.show(&policies, |_| {
+                    headed(["NAME", "MODE", "REVISION", "FILE"], policies.iter().map(row))
+                })?
+            }
+            Self::Show { name, revision: None } => {
+                let policy: Policy = client()?.call(Method::GET, &path(&name)).await?;
+                output.show(&policy, |_| &policy.text)?
+            }
+            Self::Show { name, revision: Some(number) } => {
+                let file: PolicyFile =
+                    client()?.call(Method::GET, &format!("{}/revisions/{number}", path(&name))).await?;
+                output.show(&file, |_| &file.text)?
+            }
+            Self::History { name } => {
+                let revisions: Vec<Revision> =
+                    client()?.call(Method::GET, &(path(&name) + "/revisions")).await?;
+                let row = |Revision { revision, file, created_at }: &Revision| {
+                    [revision.to_string(), created_at.to_string(), file.clone()]
+                };
+                output.show(&revisions, |_| {
+                    headed(["REVISION", "APPLIED", "FILE"], revisions.iter().map(row))
+                })?
+            }
+            Self::Rollback { name, revision } => confirm(
+                context,
+                client()?.send(Method::POST, &(path(&name) + "/rollback"), &Rollback { revision }).await?,
+            )?,
+            Self::Presets => {
+                let presets = policy::PRESETS.map(|(name, text)| json!({ "name": name, "text": text }));
+                output.show(&presets, |_| {
+                    policy::PRESETS.map(|(name, text)| format!("# preset/{name}.toml\n{text}")).join("\n")
+                })?
             }
             Self::Delete { name } => {
-                let deleted = context.client()?.call(Method::DELETE, &format!("/v1/policies/{name}")).await?;
-                output.confirm(&deleted, |_: &Named| format!("the policy {name} is deleted"))
+                let deleted = client()?.call(Method::DELETE, &path(&name)).await?;
+                output.confirm(&deleted, |_: &Named| format!("the policy {name} is deleted"))?
             }
         }
+        Ok(ExitCode::SUCCESS)
     }
+}
+
+/// With no server to ask, an include that is no preset is looked for beside the file.
+async fn check(context: &Context, file: &Path) -> Result<()> {
+    let beside = |name: &Name| read_document(&file.with_file_name(format!("{name}.toml"))).ok();
+    let (policy, missing) = policy::Policy::link_partly(&read_document(file)?, |name| {
+        beside(name).filter(|_| policy::preset(name).is_none())
+    })?;
+    let plugins =
+        Plugins::shipped().map_err(|error| anyhow!("{error:#}")).context("cannot start the plugin host")?;
+    porthole_control::vet_injections(&policy, &plugins).await?;
+
+    let warnings: Vec<_> = missing.iter().chain(&policy.warnings()).map(ToString::to_string).collect();
+    warn(&warnings);
+    context.output.show(&json!({ "name": policy.name(), "warnings": warnings }), |_| match warnings.len() {
+        0 => format!("the policy {} is sound", policy.name()),
+        _ => format!("the policy {} can be read, but see the warnings", policy.name()),
+    })
+}
+
+fn confirm(context: &Context, applied: Applied<Policy>) -> Result<()> {
+    warn(&applied.result.warnings);
+    context.output.confirm(&applied, |policy| {
+        format!("the policy {} is applied, at revision {}", policy.name, policy.revision.revision)
+    })
+}
+
+fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+}
+
+fn ceiling(ceiling: &Ceiling) -> String {
+    ceiling
+        .policy
+        .as_ref()
+        .map_or("there is no ceiling".into(), |policy| format!("the ceiling is the policy {policy}"))
+}
+
+fn explanation(Explanation { event, policy, file, intercepted, plugins, .. }: &Explanation) -> String {
+    let verdict = match event.verdict {
+        Outcome::Audited => "let through by audit mode".into(),
+        verdict => verdict.to_string(),
+    };
+    let fields = [
+        ("reason", event.reason.clone()),
+        ("policy", policy.as_ref().map(Name::to_string)),
+        ("rule", file.as_ref().map(|_| event.rule.clone())),
+        ("address", event.address.map(|address| address.to_string())),
+        ("tls", intercepted.then(|| "ended by the gateway".into())),
+    ];
+    let fields = fields.into_iter().chain(plugins.iter().map(|plugin| ("plugin", Some(plugin.to_string()))));
+    format!(
+        "{} is {verdict}\n{}",
+        event.describe(),
+        table(fields.filter_map(|(field, value)| Some([format!("  {field}"), value?])))
+    )
+}
+
+fn dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRun) -> String {
+    let (count, which) =
+        (denied.iter().map(|denied| denied.count).sum::<u64>(), if *complete { "" } else { "latest " });
+    let mut text = format!(
+        "nothing is changed; {name} would deny {count} of the {which}{judged} look-ups, connections and requests that passed\n"
+    );
+    if *unknown > 0 {
+        text += &format!("of {unknown} more it cannot be said, since their requests were not seen\n");
+    }
+    let rows = denied.iter().map(|denied| {
+        let sandboxes = match &denied.sandboxes[..] {
+            [one] => one.to_string(),
+            several => format!("{} sandboxes", several.len()),
+        };
+        [
+            denied.count.to_string(),
+            sandboxes,
+            super::log::printable(&denied.event.describe()),
+            denied.event.reason.clone().unwrap_or_default(),
+        ]
+    });
+    if denied.is_empty() { text } else { text + &headed(["COUNT", "SANDBOX", "WHAT", "WHY"], rows) }
 }

@@ -11,7 +11,7 @@ use clap::{Args, Subcommand};
 use http::Method;
 use porthole_config::sandbox::{Driver, Goal, Mount};
 use porthole_config::{EnvName, Name};
-use porthole_control::model::{Named, NewSandbox, Sandbox, SandboxChange, StateChange};
+use porthole_control::model::{Named, NewSandbox, Sandbox, SandboxChange, Selected, Selection, StateChange};
 
 use super::output::{headed, or_dash, table, waiting};
 use super::{Context, as_in_json};
@@ -42,6 +42,19 @@ pub(super) enum Command {
     Start { name: Name },
     /// Delete a sandbox, with its disk, URLs and tokens
     Delete { name: Name },
+    /// Cut all traffic in and out, and keep the memory; nothing wakes it
+    Quarantine(Select),
+    /// End a quarantine
+    Release(Select),
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub(super) struct Select {
+    name: Option<Name>,
+    /// All that have this label
+    #[arg(long = "label", value_name = "K=V", value_parser = pair::<String>)]
+    labels: Vec<(String, String)>,
 }
 
 #[derive(Args)]
@@ -136,6 +149,8 @@ impl Command {
                     format!("{name} is deleted")
                 });
             }
+            Self::Quarantine(select) => return select.send(context, "/v1/quarantine", "in quarantine").await,
+            Self::Release(select) => return select.send(context, "/v1/release", "released").await,
             Self::Pause { name } => (name, Goal::Paused),
             Self::Resume { name } | Self::Start { name } => (name, Goal::Running),
             Self::Stop { name } => (name, Goal::Stopped),
@@ -163,6 +178,18 @@ impl Create {
             mounts,
             command,
         })
+    }
+}
+
+impl Select {
+    async fn send(self, context: &Context, path: &str, outcome: &str) -> Result<()> {
+        let selection = Selection { name: self.name, labels: self.labels.into_iter().collect() };
+        context.output.confirm(
+            &context.client()?.send(Method::POST, path, &selection).await?,
+            |selected: &Selected| {
+                selected.sandboxes.iter().map(|name| format!("{name} is {outcome}\n")).collect::<String>()
+            },
+        )
     }
 }
 
@@ -210,35 +237,36 @@ fn warn_of_closed(mount: &Mount) {
 }
 
 fn summary(sandbox: &Sandbox) -> String {
-    format!("{} is {}", sandbox.name, sandbox.status.state)
+    format!("{} is {}", sandbox.name, state(sandbox))
+}
+
+fn state(sandbox: &Sandbox) -> String {
+    format!("{}{}", sandbox.status.state, if sandbox.quarantined { ", in quarantine" } else { "" })
 }
 
 fn list(sandboxes: &[Sandbox]) -> String {
-    let row = |Sandbox { name, status, spec, policy, labels, .. }: &Sandbox| {
-        [
-            name.to_string(),
-            status.state.to_string(),
-            spec.driver.to_string(),
-            or_dash(policy.as_ref()),
-            pairs(labels),
-        ]
+    let row = |sandbox @ Sandbox { name, spec, policy, labels, .. }: &Sandbox| {
+        [name.to_string(), state(sandbox), spec.driver.to_string(), or_dash(policy.as_ref()), pairs(labels)]
     };
     headed(["NAME", "STATE", "DRIVER", "POLICY", "LABELS"], sandboxes.iter().map(row))
 }
 
-fn details(Sandbox { id, name, status, spec, policy, labels, created_at }: &Sandbox) -> String {
+fn details(
+    sandbox @ Sandbox { id, name, status, spec, policy, traffic, labels, created_at, .. }: &Sandbox,
+) -> String {
     let words = spec.command.iter().map(|word| {
         if word.contains(char::is_whitespace) { format!("{word:?}") } else { word.escape_debug().to_string() }
     });
     let fields = [
         ("name", name.to_string()),
         ("id", id.to_string()),
-        ("state", status.state.to_string()),
+        ("state", state(sandbox)),
         ("failure", status.failure.clone().unwrap_or_default()),
         ("wakes", status.wakes.to_string()),
         ("driver", spec.driver.to_string()),
         ("image", spec.image.iter().map(|image| image.display().to_string()).collect()),
         ("policy", policy.as_ref().map_or("none: it reaches nothing".into(), Name::to_string)),
+        ("egress", format!("{} bytes in, {} out", traffic.bytes_in, traffic.bytes_out)),
         ("command", words.collect::<Vec<_>>().join(" ")),
         ("env", pairs(&spec.env)),
         ("mounts", spec.mounts.iter().map(Mount::to_string).collect::<Vec<_>>().join(" ")),

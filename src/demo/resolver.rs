@@ -1,11 +1,16 @@
 //! A DNS server for a small internet, which remembers what it was asked.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use hickory_proto::op::{Message, ResponseCode};
-use hickory_proto::rr::{RData, Record, RecordType};
+use hickory_proto::rr::{RData, Record};
+
+const TTL: u32 = 1;
+
+/// Is given a name without its final dot. A name with no records does not exist.
+type Zone = fn(&str) -> Vec<RData>;
 
 pub(crate) struct Resolver {
     pub(crate) address: SocketAddr,
@@ -13,8 +18,8 @@ pub(crate) struct Resolver {
 }
 
 impl Resolver {
-    /// Serves until the process ends. `zone` is given names without their final dot.
-    pub(crate) fn start(socket: UdpSocket, zone: fn(&str) -> Option<Ipv4Addr>) -> io::Result<Self> {
+    /// Serves until the process ends.
+    pub(crate) fn start(socket: UdpSocket, zone: Zone) -> io::Result<Self> {
         let resolver = Self { address: socket.local_addr()?, asked: Arc::default() };
         let asked = Arc::clone(&resolver.asked);
         std::thread::spawn(move || {
@@ -25,17 +30,16 @@ impl Resolver {
                 };
                 for query in &message.queries {
                     let name = query.name.to_ascii().trim_end_matches('.').to_lowercase();
-                    match zone(&name) {
-                        Some(address) if query.query_type == RecordType::A => {
-                            message.answers.push(Record::from_rdata(
-                                query.name.clone(),
-                                1,
-                                RData::A(address.into()),
-                            ));
-                        }
-                        Some(_) => {}
-                        None => message.metadata.response_code = ResponseCode::NXDomain,
+                    let mut found = zone(&name);
+                    if found.is_empty() {
+                        message.metadata.response_code = ResponseCode::NXDomain;
                     }
+                    found.retain(|data| {
+                        data.record_type() == query.query_type || matches!(data, RData::CNAME(_))
+                    });
+                    message.answers.extend(
+                        found.into_iter().map(|data| Record::from_rdata(query.name.clone(), TTL, data)),
+                    );
                     asked.lock().unwrap_or_else(PoisonError::into_inner).push(name);
                 }
                 let _ = socket.send_to(&message.to_vec().unwrap_or_default(), client);

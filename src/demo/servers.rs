@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bytes::Bytes;
+use hickory_proto::rr::RData;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::Full;
@@ -40,7 +41,13 @@ pub(super) struct Outside {
 impl Outside {
     pub(super) async fn start() -> Result<Self> {
         let loopback = (Ipv4Addr::LOCALHOST, 0);
-        let zone = |name: &str| [SITE, DENIED_SITE, API].contains(&name).then_some(Ipv4Addr::LOCALHOST);
+        let zone = |name: &str| {
+            [SITE, DENIED_SITE, API]
+                .into_iter()
+                .filter(|known| *known == name)
+                .map(|_| RData::A(Ipv4Addr::LOCALHOST.into()))
+                .collect()
+        };
         let (site, api) = (TcpListener::bind(loopback).await?, TcpListener::bind(loopback).await?);
         let authority = Authority::generate("Porthole demo")?;
         let mut random = [0; 16];

@@ -44,6 +44,7 @@ impl IntoResponse for Error {
             Self::Host(Refusal::Failed(_) | Refusal::PortClosed { .. }) => {
                 (StatusCode::UNPROCESSABLE_ENTITY, "sandbox_failed")
             }
+            Self::Host(Refusal::Quarantined) => (StatusCode::CONFLICT, "quarantined"),
             Self::Host(Refusal::HostUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "host_unavailable"),
             Self::Host(Refusal::Overloaded) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::Host(Refusal::Timeout) => (StatusCode::GATEWAY_TIMEOUT, "timeout"),

@@ -44,7 +44,7 @@ pub(super) async fn exec(
 
     let found = service.transact(move |tx| {
         let row = tx.sandbox(&name)?;
-        Ok((views::environment(&row, views::policy_of(tx, &row)?.as_ref()), row.id))
+        Ok((views::environment(tx, &row)?, row.id))
     });
     let (env, id) = found.await?;
     let program =

@@ -31,11 +31,27 @@ impl<S: Send + Sync> FromRequestParts<S> for Subject {
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let Tenant(tenant) = Tenant::from_request_parts(parts, state).await?;
-        let Path(segments) = Path::<HashMap<String, String>>::from_request_parts(parts, state)
-            .await
-            .map_err(|rejection| Error::Invalid(rejection.body_text()))?;
-        Ok(Self(ScopedName { tenant, name: segments.get("name").map_or("", String::as_str).parse()? }))
+        Ok(Self(ScopedName { tenant, name: segment(parts, "name").await?.parse()? }))
     }
+}
+
+/// The path's `{number}`.
+pub(super) struct Number(pub(super) u32);
+
+impl<S: Sync> FromRequestParts<S> for Number {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let text = segment(parts, "number").await?;
+        text.parse().map(Self).map_err(|_| Error::Invalid(format!("{text:?} is not a number")))
+    }
+}
+
+async fn segment(parts: &mut Parts, name: &str) -> Result<String> {
+    let Path(mut segments) = Path::<HashMap<String, String>>::from_request_parts(parts, &())
+        .await
+        .map_err(|rejection| Error::Invalid(rejection.body_text()))?;
+    Ok(segments.remove(name).unwrap_or_default())
 }
 
 /// A JSON body, whatever its `Content-Type` says.

@@ -3,11 +3,14 @@
 mod answers;
 mod exec;
 mod extract;
+mod log;
 mod policies;
 mod previews;
+mod quarantine;
 mod sandboxes;
 mod secrets;
 mod system;
+mod trials;
 
 use std::sync::Arc;
 
@@ -27,7 +30,7 @@ use crate::error::{Error, Result};
 use crate::model::{ExecInput, Problem};
 use crate::service::Service;
 
-const MAX_BODY_BYTES: usize = 4 << 20;
+const MAX_BODY_BYTES: usize = 8 << 20;
 
 type Shared = State<Arc<Service>>;
 
@@ -72,6 +75,17 @@ fn routes() -> (Router<Arc<Service>>, utoipa::openapi::OpenApi) {
         .routes(routes!(previews::get_port, previews::change_port))
         .routes(routes!(policies::list_policies, policies::apply_policy))
         .routes(routes!(policies::get_policy, policies::delete_policy))
+        .routes(routes!(policies::list_revisions))
+        .routes(routes!(policies::get_revision))
+        .routes(routes!(policies::roll_back))
+        .routes(routes!(policies::get_ceiling, policies::set_ceiling))
+        .routes(routes!(trials::dry_run))
+        .routes(routes!(trials::explain))
+        .routes(routes!(trials::learn))
+        .routes(routes!(quarantine::quarantine))
+        .routes(routes!(quarantine::release))
+        .routes(routes!(log::read_log))
+        .routes(routes!(log::list_usage))
         .routes(routes!(secrets::list_secrets))
         .routes(routes!(secrets::set_secret, secrets::delete_secret))
         .split_for_parts();

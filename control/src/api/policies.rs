@@ -1,18 +1,21 @@
-//! Routes for egress policies.
+//! Routes for egress policies, their revisions and the ceiling.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use porthole_config::ScopedName;
 use porthole_config::document::Document;
-use porthole_config::policy::Policy as Evaluator;
+use porthole_config::policy::Policy as Rules;
+use porthole_config::{Name, ScopedName};
 use porthole_wire::watch::GatewayChange;
 
 use super::Shared;
-use super::extract::{Body, Subject, Tenant};
+use super::extract::{Body, Number, Subject, Tenant};
 use crate::error::{Error, Result};
-use crate::model::{Applied, Named, Policy, PolicyFile};
+use crate::model::{Applied, Ceiling, Named, Policy, PolicyFile, Revision, Rollback};
+use crate::service::Service;
 use crate::store::Tx;
-use crate::vet_policy;
+use crate::{vet_injections, views};
 
 /// Create or replace a policy. Connections that it no longer allows are cut.
 #[utoipa::path(post, path = "/v1/policies", tag = "policies", request_body = PolicyFile,
@@ -22,21 +25,23 @@ pub(super) async fn apply_policy(
     Tenant(tenant): Tenant,
     Body(file): Body<PolicyFile>,
 ) -> Result<Applied<Policy>> {
-    let document = Document {
-        file: porthole_guest::printable(file.file.as_deref().unwrap_or("policy")),
-        text: file.text,
-    };
-    let policy = vet_policy(&document, &service.plugins).await?;
-    let name = ScopedName { tenant, name: policy.name().clone() };
-    let applied = service.change(move |tx, news| {
-        tx.put_policy(&name, &document)?;
-        news.gateway.push(GatewayChange::Policy { name: name.clone(), document: document.clone() });
-        for row in tx.sandboxes_under(&name)? {
-            news.govern(&row, Some(&policy));
-        }
-        show(tx, name, document)
+    apply(&service, tenant, file.into()).await
+}
+
+/// Apply an earlier revision again, as a new one.
+#[utoipa::path(post, path = "/v1/policies/{name}/rollback", tag = "policies", params(("name" = String, Path)),
+    request_body = Rollback, responses((status = "2XX", body = Applied<Policy>), Error))]
+pub(super) async fn roll_back(
+    State(service): Shared,
+    Subject(name): Subject,
+    Body(to): Body<Rollback>,
+) -> Result<Applied<Policy>> {
+    let tenant = name.tenant.clone();
+    let earlier = service.transact(move |tx| match (to.revision, tx.revision(&name, None)?.0.revision) {
+        (None, 1) => Err(Error::Conflict(format!("the policy `{}` has no earlier revision", name.name))),
+        (wanted, current) => tx.revision(&name, wanted.or(Some(current - 1))),
     });
-    applied.await
+    apply(&service, tenant, earlier.await?.1).await
 }
 
 /// List policies.
@@ -45,20 +50,42 @@ pub(super) async fn list_policies(
     State(service): Shared,
     Tenant(tenant): Tenant,
 ) -> Result<Json<Vec<Policy>>> {
-    let listed = service.transact(move |tx| {
-        tx.policies(&tenant)?.into_iter().map(|(name, document)| show(tx, name, document)).collect()
-    });
-    listed.await.map(Json)
+    service
+        .transact(move |tx| tx.policies(Some(&tenant))?.iter().map(|name| show(tx, name)).collect())
+        .await
+        .map(Json)
 }
 
 /// Show a policy as it was written.
 #[utoipa::path(get, path = "/v1/policies/{name}", tag = "policies", params(("name" = String, Path)),
     responses((status = 200, body = Policy), Error))]
 pub(super) async fn get_policy(State(service): Shared, Subject(name): Subject) -> Result<Json<Policy>> {
-    service.transact(move |tx| show(tx, name.clone(), tx.policy(&name)?)).await.map(Json)
+    service.transact(move |tx| show(tx, &name)).await.map(Json)
 }
 
-/// Delete a policy that no sandbox is under.
+/// List the revisions of a policy that are kept.
+#[utoipa::path(get, path = "/v1/policies/{name}/revisions", tag = "policies", params(("name" = String, Path)),
+    responses((status = 200, body = Vec<Revision>), Error))]
+pub(super) async fn list_revisions(
+    State(service): Shared,
+    Subject(name): Subject,
+) -> Result<Json<Vec<Revision>>> {
+    service.transact(move |tx| tx.revisions(&name)).await.map(Json)
+}
+
+/// Show one revision as it was written.
+#[utoipa::path(get, path = "/v1/policies/{name}/revisions/{number}", tag = "policies",
+    params(("name" = String, Path), ("number" = u32, Path)), responses((status = 200, body = PolicyFile), Error))]
+pub(super) async fn get_revision(
+    State(service): Shared,
+    Subject(name): Subject,
+    Number(number): Number,
+) -> Result<Json<PolicyFile>> {
+    let (_, document) = service.transact(move |tx| tx.revision(&name, Some(number))).await?;
+    Ok(Json(PolicyFile { text: document.text, file: Some(document.file) }))
+}
+
+/// Delete a policy that nothing uses, with its revisions.
 #[utoipa::path(delete, path = "/v1/policies/{name}", tag = "policies", params(("name" = String, Path)),
     responses((status = "2XX", body = Applied<Named>), Error))]
 pub(super) async fn delete_policy(State(service): Shared, Subject(name): Subject) -> Result<Applied<Named>> {
@@ -70,18 +97,82 @@ pub(super) async fn delete_policy(State(service): Shared, Subject(name): Subject
     deleted.await
 }
 
-fn show(tx: &Tx<'_>, name: ScopedName, document: Document) -> Result<Policy> {
-    let stored = tx.secrets(&name.tenant)?;
-    let mut warnings = Vec::new();
-    for (line, injection) in Evaluator::parse(&document)?.injections() {
+/// Show the policy that every connection of every sandbox must also pass.
+#[utoipa::path(get, path = "/v1/ceiling", tag = "policies", responses((status = 200, body = Ceiling), Error))]
+pub(super) async fn get_ceiling(State(service): Shared) -> Result<Json<Ceiling>> {
+    Ok(Json(Ceiling { policy: service.transact(|tx| tx.ceiling()).await?.map(|ceiling| ceiling.name) }))
+}
+
+/// Set or remove the ceiling. Connections that it forbids are cut.
+#[utoipa::path(put, path = "/v1/ceiling", tag = "policies", request_body = Ceiling,
+    responses((status = "2XX", body = Applied<Ceiling>), Error))]
+pub(super) async fn set_ceiling(
+    State(service): Shared,
+    Tenant(tenant): Tenant,
+    Body(ceiling): Body<Ceiling>,
+) -> Result<Applied<Ceiling>> {
+    let set = service.change(move |tx, news| {
+        let name = ceiling.policy.clone().map(|name| ScopedName { tenant, name });
+        tx.set_ceiling(name.as_ref())?;
+        news.gateway.push(GatewayChange::Ceiling(name));
+        tx.all_sandboxes()?.iter().try_for_each(|row| news.govern(tx, row))?;
+        Ok(ceiling)
+    });
+    set.await
+}
+
+impl From<PolicyFile> for Document {
+    fn from(PolicyFile { text, file }: PolicyFile) -> Self {
+        Self { file: porthole_guest::printable(file.as_deref().unwrap_or("policy")), text }
+    }
+}
+
+/// Reads a policy and checks its plugins' settings, which cannot be done while holding the store.
+pub(super) async fn vet(
+    service: &Arc<Service>,
+    tenant: Name,
+    document: Document,
+) -> Result<(ScopedName, Rules)> {
+    let scope = tenant.clone();
+    let policy = service.transact(move |tx| tx.link(&scope, &document)).await?;
+    vet_injections(&policy, &service.plugins).await?;
+    Ok((ScopedName { tenant, name: policy.name().clone() }, policy))
+}
+
+pub(super) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> Result<Vec<String>> {
+    let (policy, stored) = (tx.linked(name)?, tx.secrets(&name.tenant)?);
+    let mut warnings = policy.warnings();
+    for (place, injection) in policy.injections() {
         for secret in
             injection.secrets.values().filter(|secret| !stored.iter().any(|stored| stored.name == **secret))
         {
-            let message = format!(
+            warnings.push(place.fault(format!(
                 "the secret `{secret}` is not set, so these requests fail: porthole secret set {secret}"
-            );
-            warnings.push(document.fault(line, &message).to_string());
+            )));
         }
     }
-    Ok(Policy { name: name.name, file: document.file, text: document.text, warnings })
+    Ok(warnings.iter().map(ToString::to_string).collect())
+}
+
+async fn apply(service: &Arc<Service>, tenant: Name, document: Document) -> Result<Applied<Policy>> {
+    let (name, policy) = vet(service, tenant, document).await?;
+    let applied = service.change(move |tx, news| {
+        let affected = tx.put_policy(&name, &policy.sources().document)?;
+        for name in &affected {
+            news.gateway.push(views::policy(tx, name.clone())?);
+        }
+        let governed = match tx.ceiling()? {
+            Some(ceiling) if affected.contains(&ceiling) => tx.all_sandboxes()?,
+            _ => affected.iter().map(|name| tx.sandboxes_under(name)).collect::<Result<Vec<_>>>()?.concat(),
+        };
+        governed.iter().try_for_each(|row| news.govern(tx, row))?;
+        show(tx, &name)
+    });
+    applied.await
+}
+
+fn show(tx: &Tx<'_>, name: &ScopedName) -> Result<Policy> {
+    let (revision, document) = tx.revision(name, None)?;
+    let mode = tx.linked(name)?.mode();
+    Ok(Policy { name: name.name.clone(), mode, revision, text: document.text, warnings: warnings(tx, name)? })
 }

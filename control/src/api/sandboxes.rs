@@ -12,9 +12,10 @@ use porthole_config::{SandboxId, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::host::{Refusal, Request};
 
-use super::Shared;
 use super::extract::{Body, Subject, Tenant};
+use super::{Shared, quarantine};
 use crate::error::{Error, Result};
+use crate::log::{Reader, catch_up};
 use crate::model::{Applied, Labels, Named, NewSandbox, Sandbox, SandboxChange, StateChange};
 use crate::service::Service;
 use crate::store::SandboxRow;
@@ -32,18 +33,19 @@ pub(super) async fn list_sandboxes(
     Tenant(tenant): Tenant,
     Query(query): Query<Vec<(String, String)>>,
 ) -> Result<Json<Vec<Sandbox>>> {
-    let wanted =
-        query.iter().map(|(parameter, label)| label.split_once('=').filter(|_| parameter == "label"));
+    let wanted = query.iter().map(|(parameter, label)| {
+        label.split_once('=').filter(|_| parameter == "label").map(|(key, value)| (key.into(), value.into()))
+    });
     let wanted: Vec<_> = wanted
         .collect::<Option<_>>()
         .ok_or(Error::Invalid("the only parameter is label=KEY=VALUE".into()))?;
-    let has_all = |row: &SandboxRow| {
-        wanted.iter().all(|(key, value)| row.labels.get(*key).is_some_and(|own| own == value))
-    };
 
     service.catch_up_with_host().await;
     let rows = service.transact(move |tx| tx.sandboxes(&tenant)).await?;
-    Ok(Json(rows.into_iter().filter(has_all).map(Sandbox::from).collect()))
+    let show = move |log: &Reader| {
+        rows.into_iter().filter(|row| row.has_labels(&wanted)).map(|row| present(log, row)).collect()
+    };
+    service.log.read(show).await.map(Json)
 }
 
 /// Create a sandbox and start it. If it does not start, nothing is left of it.
@@ -67,8 +69,7 @@ pub(super) async fn create_sandbox(
     let announced = service.change(move |tx, news| {
         tx.insert_sandbox(&row)?;
         news.edge.push(views::route(tx, &row)?);
-        news.govern(&row, views::policy_of(tx, &row)?.as_ref());
-        Ok(())
+        news.govern(tx, &row)
     });
     let announced = announced.await?;
     let started = if announced.unconfirmed.contains(&Role::Host) {
@@ -77,7 +78,7 @@ pub(super) async fn create_sandbox(
         service.host_link.call(&id, Request::Reach(Goal::Running)).await
     };
     if let Err(refusal) = started {
-        remove(&service, id).await?;
+        remove(&service, name, Some(id)).await?;
         return Err(refusal.into());
     }
     Ok(announced.with(current(&service, name).await?).answer(StatusCode::CREATED))
@@ -87,6 +88,7 @@ pub(super) async fn create_sandbox(
 #[utoipa::path(get, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
     responses((status = 200, body = Sandbox), Error))]
 pub(super) async fn get_sandbox(State(service): Shared, Subject(name): Subject) -> Result<Json<Sandbox>> {
+    catch_up(&service).await;
     current(&service, name).await.map(Json)
 }
 
@@ -106,18 +108,19 @@ pub(super) async fn change_sandbox(
         merge(&mut row.spec.env, change.env);
         check(&row)?;
         tx.update_sandbox(&row)?;
-        news.govern(&row, views::policy_of(tx, &row)?.as_ref());
-        Ok(row.into())
+        news.govern(tx, &row)?;
+        Ok(row)
     });
-    changed.await
+    let changed = changed.await?;
+    let row = changed.result.clone();
+    Ok(changed.with(service.log.read(|log| present(log, row)).await?))
 }
 
 /// Delete a sandbox, with its disk, URLs and tokens.
 #[utoipa::path(delete, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
     responses((status = "2XX", body = Applied<Named>), Error))]
 pub(super) async fn delete_sandbox(State(service): Shared, Subject(name): Subject) -> Result<Applied<Named>> {
-    let row = service.transact(move |tx| tx.sandbox(&name)).await?;
-    Ok(remove(&service, row.id).await?.with(Named { name: row.name.name }))
+    Ok(remove(&service, name.clone(), None).await?.with(Named { name: name.name }))
 }
 
 /// Pause, resume, stop or start a sandbox. Answers when it is done; repeating it is harmless.
@@ -129,23 +132,52 @@ pub(super) async fn set_state(
     Body(change): Body<StateChange>,
 ) -> Result<Json<Sandbox>> {
     let row = service.transact(move |tx| tx.sandbox(&name)).await?;
+    if change.state == Goal::Stopped {
+        quarantine::protect(&row)?;
+    }
     service.host_link.call(&row.id, Request::Reach(change.state)).await?;
     current(&service, row.name).await.map(Json)
 }
 
 async fn current(service: &Arc<Service>, name: ScopedName) -> Result<Sandbox> {
     service.catch_up_with_host().await;
-    service.transact(move |tx| tx.sandbox(&name)).await.map(Sandbox::from)
+    let row = service.transact(move |tx| tx.sandbox(&name)).await?;
+    service.log.read(|log| present(log, row)).await
 }
 
-async fn remove(service: &Arc<Service>, id: SandboxId) -> Result<Applied<()>> {
+fn present(log: &Reader, row: SandboxRow) -> Result<Sandbox> {
+    let SandboxRow { id, name, status, spec, policy, labels, created_at, is_quarantined, .. } = row;
+    let traffic = log.traffic_of(&id)?;
+    Ok(Sandbox {
+        id,
+        name: name.name,
+        status,
+        spec,
+        policy,
+        quarantined: is_quarantined,
+        traffic,
+        labels,
+        created_at,
+    })
+}
+
+/// With `only`, a newer sandbox of that name is left alone.
+async fn remove(service: &Arc<Service>, name: ScopedName, only: Option<SandboxId>) -> Result<Applied<()>> {
     let deleted = service.change(move |tx, news| {
+        let id = match only {
+            Some(id) => id,
+            None => tx.sandbox(&name).and_then(|row| quarantine::protect(&row).map(|()| row.id))?,
+        };
         tx.delete_sandbox(&id)?;
         news.delete(&id);
-        Ok(id)
+        Ok((id, name))
     });
     let mut deleted = deleted.await?;
-    if !deleted.unconfirmed.contains(&Role::Host) && !service.is_removed(&deleted.result).await? {
+    let (id, name) = deleted.result.clone();
+    if let Err(error) = service.log.write(move |log| log.note_deletion(&id, &name)).await {
+        tracing::warn!(%error, "cannot note a deletion in the log");
+    }
+    if !deleted.unconfirmed.contains(&Role::Host) && !service.is_removed(&deleted.result.0).await? {
         deleted.unconfirmed.push(Role::Host);
     }
     Ok(deleted.with(()))

@@ -9,7 +9,7 @@ use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, Value
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(super) struct Json<T>(pub(super) T);
+pub(crate) struct Json<T>(pub(crate) T);
 
 impl<T: Serialize> ToSql for Json<T> {
     fn to_sql(&self, parameter: Assign) -> rusqlite::Result<()> {
@@ -24,7 +24,7 @@ impl<T: DeserializeOwned> FromSql for Json<T> {
     }
 }
 
-pub(super) struct Checked<T>(pub(super) T);
+pub(crate) struct Checked<T>(pub(crate) T);
 
 impl<T: FromStr<Err = Invalid>> FromSql for Checked<T> {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
@@ -32,23 +32,23 @@ impl<T: FromStr<Err = Invalid>> FromSql for Checked<T> {
     }
 }
 
-pub(super) fn json<T: DeserializeOwned>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
+pub(crate) fn json<T: DeserializeOwned>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
     row.get(column).map(|Json(value)| value)
 }
 
-pub(super) fn checked<T: FromStr<Err = Invalid>>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
+pub(crate) fn checked<T: FromStr<Err = Invalid>>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
     row.get(column).map(|Checked(value)| value)
 }
 
-pub(super) fn time(row: &Row<'_>, column: &str) -> rusqlite::Result<Timestamp> {
+pub(crate) fn time(row: &Row<'_>, column: &str) -> rusqlite::Result<Timestamp> {
     Timestamp::from_second(row.get(column)?).map_err(|error| FromSqlError::other(error).into())
 }
 
-pub(super) fn scoped_name(row: &Row<'_>) -> rusqlite::Result<ScopedName> {
+pub(crate) fn scoped_name(row: &Row<'_>) -> rusqlite::Result<ScopedName> {
     Ok(ScopedName { tenant: checked(row, "tenant")?, name: checked(row, "name")? })
 }
 
 /// A name as the parameters `?1` and `?2`.
-pub(super) fn key(name: &ScopedName) -> [&str; 2] {
+pub(crate) fn key(name: &ScopedName) -> [&str; 2] {
     [name.tenant.as_str(), name.name.as_str()]
 }

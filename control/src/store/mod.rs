@@ -1,19 +1,22 @@
 //! The store: SQLite, reached only through transactions.
 
 mod certificates;
-mod columns;
+pub(crate) mod columns;
 mod keys;
+mod linked;
 mod policies;
 mod sandboxes;
 mod secrets;
 mod tokens;
 
+use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 use rusqlite::{Connection, Params, Row, Transaction};
 
 pub(crate) use self::keys::Purpose;
+use self::linked::Linked;
 pub(crate) use self::sandboxes::SandboxRow;
 use crate::error::Result;
 use crate::seal::MasterKey;
@@ -24,12 +27,14 @@ const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-start.sql")];
 pub(crate) struct Store {
     connection: Connection,
     key: MasterKey,
+    linked: RefCell<Linked>,
 }
 
 /// One transaction.
 pub(crate) struct Tx<'a> {
     sql: Transaction<'a>,
     key: &'a MasterKey,
+    linked: &'a RefCell<Linked>,
 }
 
 impl Store {
@@ -42,19 +47,32 @@ impl Store {
         let key = MasterKey::load(&key)?;
         let connection =
             connect(&database, &MIGRATIONS).with_context(|| format!("cannot open {}", database.display()))?;
-        Ok(Self { connection, key })
+        Ok(Self { connection, key, linked: RefCell::default() })
     }
 
     /// Keeps all of `work`, durably, or none of it.
     pub(crate) fn transact<T>(&mut self, work: impl FnOnce(&Tx<'_>) -> Result<T>) -> Result<T> {
-        let tx = Tx { sql: self.connection.transaction()?, key: &self.key };
+        let tx = self.begin()?;
         let result = work(&tx)?;
         tx.sql.commit()?;
+        tx.linked.borrow_mut().is_tentative = false;
         Ok(result)
+    }
+
+    /// Keeps none of `work`.
+    pub(crate) fn rehearse<T>(&mut self, work: impl FnOnce(&Tx<'_>) -> Result<T>) -> Result<T> {
+        work(&self.begin()?)
+    }
+
+    fn begin(&mut self) -> Result<Tx<'_>> {
+        if self.linked.get_mut().is_tentative {
+            self.linked.take();
+        }
+        Ok(Tx { sql: self.connection.transaction()?, key: &self.key, linked: &self.linked })
     }
 }
 
-fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Connection> {
+pub(crate) fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Connection> {
     let mut connection = Connection::open(database)?;
     let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     ensure!(

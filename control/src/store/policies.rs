@@ -1,45 +1,115 @@
-//! Policies, kept as they were written so that messages can name their lines.
+//! Policies and their revisions, kept as they were written so that messages can name their lines.
 
+use jiff::Timestamp;
 use porthole_config::document::Document;
 use porthole_config::{Name, ScopedName};
-use rusqlite::Row;
 
 use super::Tx;
-use super::columns::{key, scoped_name};
+use super::columns::{key, scoped_name, time};
 use crate::error::{Error, Result};
+use crate::model::Revision;
+
+const REVISIONS_KEPT: u32 = 100;
 
 impl Tx<'_> {
-    pub(crate) fn put_policy(&self, name: &ScopedName, document: &Document) -> Result<()> {
-        let sql = "INSERT INTO policies (tenant, name, file, text) VALUES (?1, ?2, ?3, ?4)
-                   ON CONFLICT (tenant, name) DO UPDATE SET file = ?3, text = ?4";
-        self.write(sql, (name.tenant.as_str(), name.name.as_str(), &document.file, &document.text)).map(drop)
+    /// Adds a revision, unless nothing has changed. Returns the policies that this has a part in.
+    pub(crate) fn put_policy(&self, name: &ScopedName, document: &Document) -> Result<Vec<ScopedName>> {
+        let mut affected = self.policies_including(name)?;
+        affected.insert(0, name.clone());
+        let latest = self.find_revision(name, None)?;
+        if latest.as_ref().is_none_or(|(_, latest)| latest != document) {
+            let ([tenant, own], revision) = (key(name), latest.map_or(1, |(latest, _)| latest.revision + 1));
+            self.write("INSERT OR IGNORE INTO policies (tenant, name) VALUES (?, ?)", key(name))?;
+            self.write(
+                "INSERT INTO policy_revisions (tenant, name, revision, created_at, file, text) VALUES (?, ?, ?, ?, ?, ?)",
+                (tenant, own, revision, Timestamp::now().as_second(), &document.file, &document.text),
+            )?;
+            self.write(
+                "DELETE FROM policy_revisions WHERE tenant = ? AND name = ? AND revision <= ?",
+                (tenant, own, revision.saturating_sub(REVISIONS_KEPT)),
+            )?;
+            self.unlink(&affected);
+        }
+        Ok(affected)
     }
 
-    pub(crate) fn policy(&self, name: &ScopedName) -> Result<Document> {
-        let found = self.row("SELECT * FROM policies WHERE tenant = ? AND name = ?", key(name), read)?;
-        found.map(|(_, document)| document).ok_or_else(|| Error::missing("policy", &name.name))
+    /// The one in force, unless another is named.
+    pub(crate) fn revision(&self, name: &ScopedName, number: Option<u32>) -> Result<(Revision, Document)> {
+        self.find_revision(name, number)?.ok_or_else(|| match number {
+            Some(number) => {
+                Error::NotFound(format!("no revision {number} of a policy named `{}` is kept", name.name))
+            }
+            None => Error::missing("policy", &name.name),
+        })
     }
 
-    pub(crate) fn policies(&self, tenant: &Name) -> Result<Vec<(ScopedName, Document)>> {
-        self.rows("SELECT * FROM policies WHERE tenant = ? ORDER BY name", [tenant.as_str()], read)
+    pub(super) fn find_revision(
+        &self,
+        name: &ScopedName,
+        number: Option<u32>,
+    ) -> Result<Option<(Revision, Document)>> {
+        let sql =
+            "SELECT * FROM policy_revisions WHERE tenant = ?1 AND name = ?2 AND (?3 IS NULL OR revision = ?3)
+                   ORDER BY revision DESC LIMIT 1";
+        self.row(sql, (name.tenant.as_str(), name.name.as_str(), number), |row| {
+            Ok((read_revision(row)?, Document { file: row.get("file")?, text: row.get("text")? }))
+        })
     }
 
-    pub(crate) fn all_policies(&self) -> Result<Vec<(ScopedName, Document)>> {
-        self.rows("SELECT * FROM policies", [], read)
+    pub(crate) fn revisions(&self, name: &ScopedName) -> Result<Vec<Revision>> {
+        let sql = "SELECT revision, created_at, file FROM policy_revisions WHERE tenant = ? AND name = ? ORDER BY revision";
+        let revisions = self.rows(sql, key(name), read_revision)?;
+        Some(revisions)
+            .filter(|revisions| !revisions.is_empty())
+            .ok_or_else(|| Error::missing("policy", &name.name))
+    }
+
+    /// Of every tenant, unless one is named.
+    pub(crate) fn policies(&self, tenant: Option<&Name>) -> Result<Vec<ScopedName>> {
+        let sql = "SELECT * FROM policies WHERE ?1 IS NULL OR tenant = ?1 ORDER BY name";
+        self.rows(sql, [tenant.map(Name::as_str)], |row| Ok(scoped_name(row)?))
     }
 
     pub(crate) fn delete_policy(&self, name: &ScopedName) -> Result<()> {
+        self.revision(name, None)?;
+        let conflict = |what: String| Err(Error::Conflict(format!("{what} the policy `{}`", name.name)));
         if let Some(user) = self.sandboxes_under(name)?.first() {
-            return Err(Error::Conflict(format!(
-                "the sandbox `{}` is under the policy `{}`",
-                user.name.name, name.name
-            )));
+            return conflict(format!("the sandbox `{}` is under", user.name.name));
+        } else if let Some(user) = self.policies_including(name)?.first() {
+            return conflict(format!("the policy `{}` includes", user.name));
+        } else if self.ceiling()?.as_ref() == Some(name) {
+            return conflict("the ceiling is".into());
         }
-        let existed = self.write("DELETE FROM policies WHERE tenant = ? AND name = ?", key(name))?;
-        existed.then_some(()).ok_or_else(|| Error::missing("policy", &name.name))
+        self.unlink(std::slice::from_ref(name));
+        self.write("DELETE FROM policies WHERE tenant = ? AND name = ?", key(name)).map(drop)
+    }
+
+    pub(crate) fn ceiling(&self) -> Result<Option<ScopedName>> {
+        self.row("SELECT * FROM ceiling", [], |row| Ok(scoped_name(row)?))
+    }
+
+    pub(crate) fn set_ceiling(&self, policy: Option<&ScopedName>) -> Result<()> {
+        self.write("DELETE FROM ceiling", [])?;
+        if let Some(policy) = policy {
+            self.linked(policy)?;
+            self.write("INSERT INTO ceiling (tenant, name) VALUES (?, ?)", key(policy))?;
+        }
+        self.unlink(&[]);
+        Ok(())
+    }
+
+    fn policies_including(&self, name: &ScopedName) -> Result<Vec<ScopedName>> {
+        let includes = |other: &ScopedName| {
+            other != name && self.linked(other).is_ok_and(|policy| policy.includes(&name.name))
+        };
+        Ok(self.policies(Some(&name.tenant))?.into_iter().filter(includes).collect())
     }
 }
 
-fn read(row: &Row<'_>) -> Result<(ScopedName, Document)> {
-    Ok((scoped_name(row)?, Document { file: row.get("file")?, text: row.get("text")? }))
+fn read_revision(row: &rusqlite::Row<'_>) -> Result<Revision> {
+    Ok(Revision {
+        revision: row.get("revision")?,
+        file: row.get("file")?,
+        created_at: time(row, "created_at")?,
+    })
 }

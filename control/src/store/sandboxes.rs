@@ -11,7 +11,7 @@ use rusqlite::Row;
 use super::Tx;
 use super::columns::{Checked, Json, checked, json, key, scoped_name, time};
 use crate::error::{Error, Result};
-use crate::model::{self, Labels};
+use crate::model::Labels;
 use crate::random;
 
 #[derive(Debug, Clone)]
@@ -24,6 +24,7 @@ pub(crate) struct SandboxRow {
     pub(crate) placeholder_seed: String,
     pub(crate) token_generation: u32,
     pub(crate) revoked_at: Option<i64>,
+    pub(crate) is_quarantined: bool,
     pub(crate) created_at: Timestamp,
     pub(crate) spec: Spec,
     pub(crate) labels: Labels,
@@ -39,6 +40,7 @@ impl SandboxRow {
             placeholder_seed: random::text::<26>(),
             token_generation: 0,
             revoked_at: None,
+            is_quarantined: false,
             created_at: Timestamp::now(),
             ports: BTreeMap::new(),
             status: Status::default(),
@@ -48,11 +50,13 @@ impl SandboxRow {
             labels,
         }
     }
-}
 
-impl From<SandboxRow> for model::Sandbox {
-    fn from(SandboxRow { id, name, status, spec, policy, labels, created_at, .. }: SandboxRow) -> Self {
-        Self { id, name: name.name, status, spec, policy, labels, created_at }
+    pub(crate) fn policy_name(&self) -> Option<ScopedName> {
+        self.policy.as_ref().map(|policy| self.name.sibling(policy))
+    }
+
+    pub(crate) fn has_labels(&self, wanted: &[(String, String)]) -> bool {
+        wanted.iter().all(|(key, value)| self.labels.get(key) == Some(value))
     }
 }
 
@@ -73,8 +77,8 @@ impl Tx<'_> {
 
     /// Writes all that can be changed through the API.
     pub(crate) fn update_sandbox(&self, row: &SandboxRow) -> Result<()> {
-        if let Some(policy) = &row.policy {
-            self.policy(&row.name.sibling(policy))?;
+        if let Some(policy) = row.policy_name() {
+            self.revisions(&policy)?;
         }
         self.write("DELETE FROM domains WHERE sandbox = ?", [row.id.as_str()])?;
         for domain in row.ports.values().flat_map(|settings| &settings.domains) {
@@ -85,8 +89,8 @@ impl Tx<'_> {
                 return Err(Error::Conflict(format!("{domain} already leads to another port or sandbox")));
             }
         }
-        let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ?, revoked_at = ?
-                   WHERE id = ?";
+        let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ?, revoked_at = ?,
+                   quarantined = ? WHERE id = ?";
         let policy = row.policy.as_ref().map(Name::as_str);
         self.write(
             sql,
@@ -97,6 +101,7 @@ impl Tx<'_> {
                 Json(&row.ports),
                 row.token_generation,
                 row.revoked_at,
+                row.is_quarantined,
                 row.id.as_str(),
             ),
         )
@@ -152,6 +157,7 @@ fn read(row: &Row<'_>) -> Result<SandboxRow> {
         placeholder_seed: row.get("placeholder_seed")?,
         token_generation: row.get("token_generation")?,
         revoked_at: row.get("revoked_at")?,
+        is_quarantined: row.get("quarantined")?,
         created_at: time(row, "created_at")?,
         spec: json(row, "spec")?,
         labels: json(row, "labels")?,

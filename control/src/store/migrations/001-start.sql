@@ -28,9 +28,26 @@ CREATE TABLE signing_keys (
 CREATE TABLE policies (
     tenant TEXT NOT NULL REFERENCES tenants,
     name   TEXT NOT NULL,
-    file   TEXT NOT NULL,
-    text   TEXT NOT NULL,
     PRIMARY KEY (tenant, name)
+) STRICT;
+
+-- The highest is in force.
+CREATE TABLE policy_revisions (
+    tenant     TEXT NOT NULL,
+    name       TEXT NOT NULL,
+    revision   INTEGER NOT NULL,
+    created_at INTEGER NOT NULL,
+    file       TEXT NOT NULL,
+    text       TEXT NOT NULL,
+    PRIMARY KEY (tenant, name, revision),
+    FOREIGN KEY (tenant, name) REFERENCES policies ON DELETE CASCADE
+) STRICT;
+
+-- At most one row.
+CREATE TABLE ceiling (
+    tenant TEXT NOT NULL,
+    name   TEXT NOT NULL,
+    FOREIGN KEY (tenant, name) REFERENCES policies
 ) STRICT;
 
 CREATE TABLE secrets (
@@ -50,6 +67,7 @@ CREATE TABLE sandboxes (
     placeholder_seed TEXT NOT NULL,
     token_generation INTEGER NOT NULL DEFAULT 0,
     revoked_at       INTEGER,
+    quarantined      INTEGER NOT NULL DEFAULT 0,
     created_at       INTEGER NOT NULL,
     -- The rest is JSON.
     spec             TEXT NOT NULL,

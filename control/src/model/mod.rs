@@ -1,14 +1,19 @@
 //! The bodies of the API's requests and answers.
 
+mod egress;
+
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use porthole_config::log::Traffic;
 use porthole_config::preview::{HostMode, PortSettings};
 use porthole_config::sandbox::{Driver, Goal, Mount, Spec, Status};
 use porthole_config::{EnvName, HostName, Name, Period, Port, SandboxId, Secret};
 use porthole_wire::Role;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
+
+pub use self::egress::*;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -103,6 +108,9 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub spec: Spec,
     pub policy: Option<Name>,
+    pub quarantined: bool,
+    #[serde(flatten)]
+    pub traffic: Traffic,
     pub labels: BTreeMap<String, String>,
     #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,
@@ -205,24 +213,6 @@ pub struct Preview {
     pub url: String,
     #[serde(flatten)]
     pub settings: PortSettings,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PolicyFile {
-    /// The policy, in TOML. It holds its own name.
-    pub text: String,
-    /// What messages call it.
-    pub file: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Policy {
-    pub name: Name,
-    pub file: String,
-    pub text: String,
-    /// What will not work as the policy stands.
-    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

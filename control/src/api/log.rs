@@ -1,0 +1,106 @@
+//! Routes for the log of what sandboxes tried, and for their traffic.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
+use axum::response::IntoResponse;
+use http::header::CONTENT_TYPE;
+use jiff::Timestamp;
+use porthole_config::document::reword;
+use porthole_config::{Host, HostPattern, Period, ScopedName};
+
+use super::Shared;
+use super::extract::Tenant;
+use crate::error::{Error, Result};
+use crate::json_stream::line;
+use crate::log::{Filter, catch_up};
+use crate::model::{LogEntry, LogQuery, Usage};
+use crate::service::Service;
+
+/// Search or follow the log, oldest first, an entry a line.
+#[utoipa::path(get, path = "/v1/log", tag = "log", params(LogQuery),
+    responses((status = 200, body = LogEntry, content_type = "application/x-ndjson"), Error))]
+pub(super) async fn read_log(
+    State(service): Shared,
+    Tenant(tenant): Tenant,
+    query: Result<Query<LogQuery>, QueryRejection>,
+) -> Result<impl IntoResponse> {
+    let Query(LogQuery { sandbox, host, secret, verdict, since, after, last, follow }) =
+        query.map_err(|rejection| {
+            Error::Invalid(reword(rejection.body_text().rsplit(": ").next().unwrap_or_default()))
+        })?;
+    let (host, since) =
+        (host.as_deref().map(canonical).transpose()?, since.as_deref().map(moment).transpose()?);
+    catch_up(&service).await;
+    let scope = match sandbox {
+        Some(name) => of_sandbox(&service, ScopedName { tenant, name }).await?,
+        None => Filter { tenant: Some(tenant), ..Filter::default() },
+    };
+    let filter = Arc::new(Filter { host, secret, verdict, since, ..scope });
+
+    let bounds = service.log.read({
+        let filter = Arc::clone(&filter);
+        move |log| Ok((last.map_or(Ok(0), |last| log.before_last(&filter, last))?, log.latest_id()?))
+    });
+    let (start, end) = bounds.await?;
+    let pages = futures_util::stream::try_unfold(start.max(after.unwrap_or(0)), move |after| {
+        let (service, filter) = (Arc::clone(&service), Arc::clone(&filter));
+        async move {
+            let (mut after, mut batches) = (after, service.log.stored.subscribe());
+            while follow || after < end {
+                let filter = Arc::clone(&filter);
+                let (page, next) = service.log.read(move |log| log.page(&filter, after)).await?;
+                if !page.is_empty() {
+                    return Ok::<_, Error>(Some((page.iter().map(line).collect::<Vec<_>>().concat(), next)));
+                } else if !follow || batches.changed().await.is_err() {
+                    break;
+                }
+                after = next;
+            }
+            Ok(None)
+        }
+    });
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(pages)))
+}
+
+/// List the bytes that each sandbox has exchanged with the outside. Deleted ones stay for 90 days.
+#[utoipa::path(get, path = "/v1/usage", tag = "log", responses((status = 200, body = Vec<Usage>), Error))]
+pub(super) async fn list_usage(State(service): Shared, Tenant(tenant): Tenant) -> Result<Json<Vec<Usage>>> {
+    catch_up(&service).await;
+    service.log.read(move |log| log.usage(&tenant)).await.map(Json)
+}
+
+/// The entries of the sandbox that has this name, or else of all that have had it.
+pub(super) async fn of_sandbox(service: &Arc<Service>, name: ScopedName) -> Result<Filter> {
+    let filter =
+        Filter { tenant: Some(name.tenant.clone()), sandbox: Some(name.name.clone()), ..Filter::default() };
+    match service.transact(move |tx| tx.sandbox(&name)).await {
+        Ok(row) => Ok(Filter { sandbox_id: Some(row.id), ..filter }),
+        Err(missing) => {
+            service
+                .log
+                .read(|log| if log.before_last(&filter, 0)? > 0 { Ok(filter) } else { Err(missing) })
+                .await
+        }
+    }
+}
+
+fn canonical(host: &str) -> Result<String> {
+    Ok(host
+        .parse::<Host>()
+        .map(|host| host.to_string())
+        .or_else(|_| host.parse::<HostPattern>().map(|host| host.to_string()))?)
+}
+
+fn moment(text: &str) -> Result<Timestamp> {
+    let ago = || Timestamp::now().checked_sub(text.parse::<Period>().ok()?.duration()?).ok();
+    let day = || format!("{text}T00:00:00Z").parse().ok();
+    text.parse().ok().or_else(ago).or_else(day).ok_or_else(|| {
+        Error::Invalid(format!(
+            "{text:?} is not a time: write one such as 15m, 2026-01-31 or 2026-01-31T12:00:00Z"
+        ))
+    })
+}

@@ -1,0 +1,41 @@
+-- Times are milliseconds since the Unix epoch.
+
+CREATE TABLE entries (
+    id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    time       INTEGER NOT NULL,
+    tenant     TEXT NOT NULL,
+    sandbox    TEXT NOT NULL,
+    sandbox_id TEXT NOT NULL,
+    policy     TEXT,
+    host       TEXT,
+    count      INTEGER NOT NULL,
+    -- JSON.
+    event      TEXT NOT NULL
+) STRICT;
+
+CREATE INDEX entries_by_sandbox ON entries (sandbox);
+CREATE INDEX entries_by_host ON entries (host);
+
+-- One row for each sandbox that has done anything.
+CREATE TABLE tallies (
+    sandbox_id TEXT PRIMARY KEY,
+    tenant     TEXT NOT NULL,
+    name       TEXT NOT NULL,
+    bytes_in   INTEGER NOT NULL DEFAULT 0,
+    bytes_out  INTEGER NOT NULL DEFAULT 0,
+    entries    INTEGER NOT NULL DEFAULT 0,
+    deleted_at INTEGER
+) STRICT;
+
+CREATE INDEX tallies_by_deletion ON tallies (deleted_at);
+
+CREATE TRIGGER entry_deleted AFTER DELETE ON entries BEGIN
+    UPDATE tallies SET entries = entries - 1 WHERE sandbox_id = old.sandbox_id;
+END;
+
+-- One row: the gateway's last batch, by which a repeated one is known.
+CREATE TABLE progress (
+    batch INTEGER
+) STRICT;
+
+INSERT INTO progress (batch) VALUES (NULL);

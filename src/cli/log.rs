@@ -1,0 +1,98 @@
+//! `porthole log` and `porthole usage`
+
+use std::io::{self, Write};
+use std::pin::pin;
+
+use anyhow::Result;
+use clap::Args;
+use futures_util::TryStreamExt;
+use http::Method;
+use porthole_config::Name;
+use porthole_config::log::Entry;
+use porthole_config::policy::Outcome;
+use porthole_control::model::{LogQuery, Usage};
+
+use super::output::{headed, or_dash};
+use super::{Context, as_in_json};
+
+#[derive(Args)]
+pub(super) struct Log {
+    /// Only this sandbox's entries
+    name: Option<Name>,
+    /// Go on with new entries as they come
+    #[arg(long, short)]
+    follow: bool,
+    /// A name, *.example.com or an address
+    #[arg(long, value_name = "H")]
+    host: Option<String>,
+    /// Only requests for which a plugin was given this secret
+    #[arg(long, value_name = "S")]
+    secret: Option<Name>,
+    /// allowed, audited or denied
+    #[arg(long, value_name = "V", value_parser = as_in_json::<Outcome>)]
+    verdict: Option<Outcome>,
+    /// A duration such as 15m, a date, or a time in RFC 3339
+    #[arg(long, value_name = "T")]
+    since: Option<String>,
+    /// Start with the last N entries
+    #[arg(long, value_name = "N")]
+    last: Option<u32>,
+    /// Start after the entry with this id
+    #[arg(long, value_name = "ID")]
+    after: Option<i64>,
+}
+
+impl Log {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let Self { name, follow, host, secret, verdict, since, last, after } = self;
+        let query = LogQuery { sandbox: name, host, secret, verdict, since, after, last, follow };
+        let mut entries = pin!(context.client()?.read_log(&query).await?);
+        while let Some(entry) = entries.try_next().await? {
+            let line = if context.output.json {
+                serde_json::to_string(&entry)?
+            } else {
+                printable(&for_people(&entry.entry))
+            };
+            match writeln!(io::stdout(), "{line}") {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+                written => written?,
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) async fn usage(context: &Context) -> Result<()> {
+    let usage: Vec<Usage> = context.client()?.call(Method::GET, "/v1/usage").await?;
+    let row = |Usage { id, name, traffic, deleted_at }: &Usage| {
+        [
+            name.to_string(),
+            id.to_string(),
+            traffic.bytes_in.to_string(),
+            traffic.bytes_out.to_string(),
+            or_dash(*deleted_at),
+        ]
+    };
+    context
+        .output
+        .show(&usage, |_| headed(["NAME", "ID", "BYTES IN", "BYTES OUT", "DELETED"], usage.iter().map(row)))
+}
+
+/// A guest chooses its paths, and must not be able to steer a terminal with them.
+pub(super) fn printable(text: &str) -> String {
+    let escape = |char: char| {
+        if char.is_ascii_graphic() || char == ' ' { char.into() } else { char.escape_default().to_string() }
+    };
+    text.chars().map(escape).collect()
+}
+
+fn for_people(Entry { time, sandbox, event, count, .. }: &Entry) -> String {
+    let parts = [
+        Some(format!("{time:.3}  {sandbox}  {:7}  {}", event.verdict.to_string(), event.describe())),
+        event.status.map(|status| status.to_string()),
+        (*count > 1).then(|| format!("{count} times")),
+        Some(event.reason.clone().unwrap_or_else(|| event.rule.clone())),
+    ];
+    let secrets = event.secrets.iter().map(|secret| format!("with the secret {secret}"));
+    parts.into_iter().flatten().chain(secrets).collect::<Vec<_>>().join("  ")
+}
