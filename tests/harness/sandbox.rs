@@ -84,6 +84,14 @@ impl<'a> Sandbox<'a> {
         self.exec(script).run()
     }
 
+    /// Runs a Python script inside, with `socket` imported whole.
+    pub(crate) fn python(&self, script: &str) -> Command {
+        let lines = script.lines().map(|line| line.trim_start_matches(' '));
+        let mut python = self.world.porthole(&format!("exec {} -- python3 -u -c", self.name));
+        python.arg(format!("from socket import *\n{}", lines.collect::<Vec<_>>().join("\n")));
+        python
+    }
+
     /// From inside. The output is the body, a space and the status.
     pub(crate) fn curl(&self, arguments: &str) -> Outcome {
         self.sh(&format!("curl -sS -m 100 -w ' %{{http_code}}' {arguments}"))

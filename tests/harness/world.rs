@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use rustix::process::Signal;
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{Background, Internet, Outcome, Run, enter_new_machine, eventually, signal};
@@ -43,6 +44,17 @@ impl World {
         let world = Self { internet: Internet::start(folder.path()), up: None, folder };
         world.configure("");
         world
+    }
+
+    /// `settings` continues the table `[gateway]`.
+    pub(crate) fn restart_with_gateway(&mut self, settings: &str) {
+        self.up = None;
+        self.configure("");
+        self.write(
+            "porthole.toml",
+            &self.read("porthole.toml").replace("[edge]", &format!("{settings}\n[edge]")),
+        );
+        self.up();
     }
 
     pub(crate) fn configure(&self, edge: &str) {
@@ -97,6 +109,24 @@ impl World {
         self.porthole(&format!("secret set {name}")).feed(format!("{value}\n").as_bytes()).ok();
     }
 
+    /// `arguments` are those of `porthole log`.
+    #[track_caller]
+    pub(crate) fn log(&self, arguments: &str) -> Vec<Value> {
+        self.cli(&format!("log --json {arguments}"))
+            .ok()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    /// Waits for an entry that has each of these fields.
+    #[track_caller]
+    pub(crate) fn logged(&self, fields: Value) {
+        let has_all =
+            |entry: &Value| fields.as_object().unwrap().iter().all(|(name, value)| entry[name] == *value);
+        eventually(&format!("the log has {fields}"), || self.log("").iter().any(has_all));
+    }
+
     pub(crate) fn pid_of(&self, role: &str) -> u32 {
         let status = self.cli("status --json").json();
         let role = status["roles"].as_array().unwrap().iter().find(|entry| entry["role"] == role).unwrap();
@@ -128,12 +158,14 @@ impl World {
 
 impl Drop for World {
     fn drop(&mut self) {
+        let entries = if std::thread::panicking() { self.cli("log --last 30").stdout } else { String::new() };
         self.up = None;
         if std::thread::panicking() {
             eprintln!(
                 "--- the log of porthole up\n{}",
                 fs::read_to_string(self.path("log")).unwrap_or_default()
             );
+            eprintln!("--- the end of porthole log\n{entries}");
         }
         self.cli("down");
     }
