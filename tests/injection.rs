@@ -29,7 +29,7 @@ fn a_key_goes_only_to_its_host_and_only_over_verified_tls() {
         ("-k -H 'Host: api.example.test' https://www.example.test/key", "refused 401"),
         (
             "-H 'Host: www.example.test' https://api.example.test/never",
-            "not the name for which TLS was opened",
+            "not the name that the connection is for",
         ),
         ("https://api.example.test:444/never", "UnknownIssuer"),
         ("-X TRACE https://api.example.test/never", "egress_denied"),

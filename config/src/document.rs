@@ -37,7 +37,11 @@ impl Document {
             Err(error) => {
                 let readable = &error.as_bytes()[..error.utf8_error().valid_up_to()];
                 let line = 1 + readable.iter().filter(|byte| **byte == b'\n').count();
-                Err(Fault { file, line, message: "this is not UTF-8: save the file in that encoding".into() })
+                Err(Fault {
+                    file,
+                    line,
+                    message: "this is not UTF-8 text: save the file again, as UTF-8".into(),
+                })
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::{Name, Port, SandboxId};
 
 /// What an entry names as its rule where none matched.
 const NO_RULE: &str = "default";
-const MAX_TEXT_CHARS: usize = 1024;
+const MAX_TEXT_CHARS: usize = 512;
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Entry {

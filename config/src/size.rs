@@ -32,7 +32,9 @@ impl FromStr for Size {
             UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()) && unit.ends_with('B'));
         match unit.and_then(|(_, size)| number.parse::<u64>().ok()?.checked_mul(*size)) {
             Some(bytes @ 1..) => Ok(Self(bytes)),
-            _ => refuse!("{text:?} is not a size: write a whole number of bytes, as in 500kB, 10MB or 2GiB"),
+            _ => {
+                refuse!("{text:?} is not a size: write a whole number and a unit, as in 500kB, 10MB or 2GiB")
+            }
         }
     }
 }

@@ -60,8 +60,8 @@ async fn feed<C: Serialize + 'static>(
                 let stored = service.log.write(move |log| log.append(&batch).map(|()| batch.id)).await;
                 stored.map(|id| _ = service.log.stored.send_replace(Some(id)))
             }
-            (Role::Gateway, Report::Resolved { tag, peers }) => {
-                let _ = service.resolutions.send((tag, peers));
+            (Role::Gateway, Report::Resolved { tag, leads }) => {
+                let _ = service.resolutions.send((tag, leads));
                 continue;
             }
             _ => break,

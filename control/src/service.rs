@@ -6,11 +6,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use porthole_config::address::Peer;
 use porthole_config::settings::Settings;
 use porthole_config::{Host, Name, Port, SandboxId};
 use porthole_plugin_host::Plugins;
-use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
+use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Leads};
 use porthole_wire::{HostLink, Notice, Role, StateDir, write_atomically};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, watch};
@@ -43,7 +42,7 @@ pub(crate) struct Service {
     /// Ticks when the host has cleared a sandbox away, or has left.
     pub(crate) removals: watch::Sender<()>,
     /// The gateway's answers, each with the tag of its question.
-    pub(crate) resolutions: broadcast::Sender<(u64, Vec<Peer>)>,
+    pub(crate) resolutions: broadcast::Sender<(u64, Leads)>,
     next_tag: AtomicU64,
     endings: broadcast::Sender<SandboxId>,
     store: Mutex<Store>,
@@ -129,18 +128,18 @@ impl Service {
         }
     }
 
-    /// Where the gateway would find a host. Empty if it cannot tell.
-    pub(crate) async fn resolve(&self, host: Host, port: Port) -> Vec<Peer> {
+    /// Where the gateway would find a host.
+    pub(crate) async fn resolve(&self, host: Host, port: Port) -> Leads {
         let (tag, mut answers) =
             (self.next_tag.fetch_add(1, Ordering::Relaxed), self.resolutions.subscribe());
         self.gateway.publish(vec![GatewayChange::Resolve { tag, host, port }]);
         let answer = async {
-            while let Ok((answered, peers)) = answers.recv().await {
+            while let Ok((answered, leads)) = answers.recv().await {
                 if answered == tag {
-                    return peers;
+                    return leads;
                 }
             }
-            Vec::new()
+            Leads::default()
         };
         timeout(RESOLUTION_TIMEOUT, answer).await.unwrap_or_default()
     }

@@ -45,6 +45,10 @@ pub(crate) async fn load(namespace: &Namespace, openings: &Openings, log_group: 
                 udp dport {dns} accept
                 {udp}
             }}
+            chain leave {{
+                type filter hook output priority raw;
+                udp sport != {dns} notrack
+            }}
             chain divert {{
                 type nat hook prerouting priority dstnat;
                 udp dport {dns} redirect to :{dns}

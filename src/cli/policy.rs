@@ -211,6 +211,11 @@ fn dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRun) -> S
     let mut text = format!(
         "nothing is changed; {name} would deny {count} of the {which}{judged} look-ups, connections and requests that passed\n"
     );
+    if *judged == 0 {
+        text += "no traffic has passed under it: name a sandbox to try it on, with --sandbox\n";
+    } else if denied.iter().any(|denied| denied.event.verdict == Outcome::Audited) {
+        text += "it is in audit mode, so what its own rules deny would still pass\n";
+    }
     if *unknown > 0 {
         text += &format!("of {unknown} more it cannot be said, since their requests were not seen\n");
     }

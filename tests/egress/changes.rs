@@ -48,6 +48,20 @@ fn a_change_of_paths_cuts_one_stream_of_a_host_and_not_the_other() {
 }
 
 #[test]
+fn a_change_cuts_an_upload_that_has_outlasted_its_answer() {
+    let world = World::start();
+    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']");
+    let script = r"s = create_connection(('www.example.test', 80))
+                   s.send(b'POST /sink HTTP/1.1\r\nHost: www.example.test\r\nContent-Length: 99\r\n\r\nx')
+                   print(s.recv(999)); input()";
+    let upload = agent.python(script).in_background();
+    upload.line_with("200 OK");
+    assert_eq!(established(80), 1);
+    agent.order("quarantine");
+    assert_eq!(established(80), 0);
+}
+
+#[test]
 fn a_change_ends_a_flow_of_udp() {
     let world = World::start();
     let agent =
@@ -62,6 +76,7 @@ fn a_change_ends_a_flow_of_udp() {
     world.apply("[[allow]]\nhosts = ['other.example.test']\nports = [7777]\nprotocol = 'udp'");
     flow.type_line("");
     assert_eq!(flow.line_with("got"), "got refused");
+    world.logged(json!({ "verdict": "denied", "protocol": "udp", "host": "www.example.test" }));
 }
 
 #[test]

@@ -119,7 +119,7 @@ fn the_log_keeps_to_its_size_at_the_cost_of_whoever_fills_it() {
     world.restart_with_gateway("[log]\nmax_size = '200kB'");
     let (agent, quiet) = (world.governed_by(RULES), world.create("quiet", Driver::Process, "", ""));
     quiet.curl("http://early.example.test/");
-    agent.sh(&format!("curl -s 'http://{PUBLIC}/{}[1-1500]' >/dev/null", "x".repeat(500))).ok();
+    agent.sh(&format!("curl -s 'http://{PUBLIC}/{}[1-1500]' >/dev/null", "x".repeat(450))).ok();
 
     eventually("the log has been trimmed", || world.log("agent").len() < 300);
     assert_contains(&world.log("agent --last 1")[0]["path"].to_string(), "x1500");

@@ -188,8 +188,41 @@ fn inspect_closes_fronting() {
     let front = || agent.curl("-k -H 'Host: hidden.example.test' https://www.example.test/respond").ok();
     assert_eq!(front(), "as asked 200");
     world.apply(&format!("{rule}\ninspect = true"));
-    assert_contains(&front(), "not the name for which TLS was opened");
+    assert_contains(&front(), "not the name that the connection is for");
+    world.apply(&format!("{rule}\ninspect = true\nports = [443, 8080]"));
+    assert_contains(&agent.curl("-H 'Host: 10.0.0.1' http://www.example.test:8080/").ok(), " 403");
     assert_eq!(agent.curl("https://www.example.test/respond").ok(), "as asked 200");
+}
+
+#[test]
+fn any_protocol_passes_on_port_443_where_the_address_tells_the_host() {
+    let world = World::start();
+    let _server = world.internet.serve(fixture("app.py").arg(format!("{SERVICES}:443:banner")), 443);
+    let agent = world.governed_by("[[allow]]\nhosts = ['ssh.example.test']\nports = [22, 443]");
+    assert_eq!(
+        agent.python("print(create_connection(('ssh.example.test', 443)).recv(6))").run().ok(),
+        "b'banner'\n"
+    );
+    agent.python(&format!("create_connection(('{BYSTANDER}', 443)).close()")).run().ok();
+    world.logged(json!({ "verdict": "denied", "host": BYSTANDER, "port": 443 }));
+}
+
+#[test]
+fn plain_clients_are_served_as_they_would_be_without_a_gateway() {
+    let world = World::start();
+    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']\nports = [80, 8080]");
+    for (port, request) in [
+        (80, r"GET /respond HTTP/1.1\r\nHost: www.example.test"),
+        (8080, r"GET /respond HTTP/1.1\r\nHost: localhost"),
+        (8080, r"GET /respond?<a> HTTP/1.1"),
+        (8080, r"GET /respond HTTP/1.0"),
+    ] {
+        let script = format!(
+            r"s = create_connection(('www.example.test', {port})); s.send(b'{request}\r\n\r\n'); s.shutdown(SHUT_WR)
+              print(s.makefile().read())"
+        );
+        assert_contains(&agent.python(&script).run().ok(), "as asked");
+    }
 }
 
 #[test]

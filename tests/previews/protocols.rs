@@ -90,7 +90,10 @@ fn an_answer_that_comes_before_its_upload_has_ended_arrives() {
     let preview = world.app("app").preview("3000");
     world.write("upload", &"x".repeat(8 << 20));
     for version in VERSIONS.repeat(10) {
-        let upload = |curl: Curl| curl.flags(version).flags("-T upload").header("Expect:").send();
+        // Over HTTP/2, curl ends an upload when it is refused, which a declared length would make malformed.
+        let length = if version == "--http2" { "-H Content-Length:" } else { "" };
+        let upload =
+            |curl: Curl| curl.flags(version).flags(length).flags("-T upload").header("Expect:").send();
         let reply = upload(preview.request("/raw?answer=HTTP/1.1+413+No|Content-Length:+3||big"));
         assert_eq!((reply.status, &*reply.body), (413, "big"));
         upload(preview.anonymous("/x")).assert_refused(401, "token_missing");

@@ -41,7 +41,16 @@ pub enum Report {
     /// From the gateway, for [`GatewayChange::Collect`], unless it has nothing.
     Batch(Arc<Batch>),
     /// From the gateway, for [`GatewayChange::Resolve`].
-    Resolved { tag: u64, peers: Vec<Peer> },
+    Resolved { tag: u64, leads: Leads },
+}
+
+/// Where a connection to a host might lead.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Leads {
+    /// Empty if the gateway cannot tell.
+    pub peers: Vec<Peer>,
+    /// Then each of them has to pass, and otherwise any one.
+    pub is_proxied: bool,
 }
 
 /// What sandboxes have done. The gateway sends it again until control says that it is stored.

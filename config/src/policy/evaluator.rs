@@ -8,6 +8,10 @@ use super::ruling::Ruling;
 use super::{Allowance, Attempt, Cause, Injection, Mode, Outcome, Policy, Transport, Verdict};
 use crate::{Host, HostName, Port, PortSet};
 
+/// Why traffic is denied that goes to a name's real address, and is neither HTTP nor TLS with that name.
+pub const NAMELESS: &str =
+    "on ports 80 and 443 traffic must name its host, unless the host's rule has some other port too";
+
 /// The default one denies everything.
 #[derive(Debug, Clone, Default)]
 pub struct Evaluator {

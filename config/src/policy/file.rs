@@ -12,6 +12,7 @@ use super::path::PathPattern;
 use super::request::Method;
 use super::{Transport, Transport::*};
 use crate::address::Network;
+use crate::document::{Document, Fault};
 use crate::{EnvName, HostPattern, Invalid, Name, Port, PortRange, PortSet};
 
 #[derive(Deserialize)]
@@ -30,6 +31,20 @@ pub(super) struct File {
     pub(super) deny: Vec<Spanned<Rule>>,
     #[serde(default)]
     pub(super) inject: Vec<Spanned<Injection>>,
+}
+
+impl File {
+    pub(super) fn read(document: &Document) -> Result<Self, Fault> {
+        document.parse().map_err(|mut fault| {
+            let unknown = fault.message.strip_prefix("unknown key `").and_then(|rest| rest.split('`').next());
+            if let Some(key @ ("name" | "mode" | "include")) = unknown {
+                fault.message = format!("`{key}` belongs at the top, above the first table");
+            } else if fault.message.starts_with("invalid type: table, expected a list") {
+                fault.message += "; a rule starts with two, as in [[allow]]";
+            }
+            fault
+        })
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -1,12 +1,12 @@
 //! Writes a policy from what a sandbox has tried.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Write;
 
 use super::{Cause, Outcome, Transport};
 use crate::address::is_public;
+use crate::link::INTERNAL_NAME;
 use crate::log::{Event, Protocol};
-use crate::{Host, Name, Port};
+use crate::{Host, Name, PortRange, PortSet};
 
 const LINE_WIDTH: usize = 100;
 
@@ -17,20 +17,19 @@ struct Kind {
     is_private: bool,
     transport: Transport,
     /// Empty for the default.
-    ports: BTreeSet<Port>,
+    ports: PortSet,
 }
 
 /// The guest chose all of this, so what was refused on purpose is only listed, and no name becomes a wildcard.
 pub fn learn(name: &Name, events: &[Event]) -> String {
-    let mut tried = BTreeMap::<(Host, Transport), (BTreeSet<Port>, bool)>::new();
+    let mut tried = BTreeMap::<(Host, Transport), (PortSet, bool)>::new();
     let (mut looked_up, mut left_out) = (BTreeSet::new(), BTreeMap::new());
     for event in events {
         let Some(host) = event.host.as_ref().and_then(|host| host.parse::<Host>().ok()) else { continue };
+        let host = host.name().and_then(|name| name.host_of_service()).map_or(host, Host::Name);
         let is_private = match &host {
             Host::Address(address) => !is_public(*address),
-            Host::Name(name) if name.as_str().ends_with(".arpa") || name.as_str().starts_with('_') => {
-                continue;
-            }
+            Host::Name(name) if name.is_localhost() || name.as_str() == INTERNAL_NAME => continue,
             Host::Name(_) => event.address.is_some_and(|address| !is_public(address)),
         };
         let wants_only_a_rule = matches!(
@@ -45,13 +44,11 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
             }
             (Some(attempt), _) => {
                 let (ports, was_private) = tried.entry((host, attempt.transport)).or_default();
-                ports.insert(attempt.port);
+                ports.add(attempt.port.into());
                 *was_private |= is_private;
             }
-            // A refused look-up ends the matter, and so the port is never seen.
-            (None, _) if event.protocol == Protocol::Dns && event.verdict == Outcome::Denied => {
-                _ = looked_up.insert(host)
-            }
+            // Where a look-up was refused, that ended the matter, and the port was never seen.
+            (None, _) if event.protocol == Protocol::Dns => _ = looked_up.insert(host),
             (None, _) => {}
         }
     }
@@ -61,11 +58,13 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
         }
     }
 
+    let (in_part, wholly): (Vec<_>, Vec<_>) =
+        left_out.into_iter().partition(|(host, _)| tried.contains_key(&(host.clone(), Transport::Tcp)));
     let mut rules = BTreeMap::<Kind, Vec<Host>>::new();
     for ((host, transport), (mut ports, is_private)) in tried {
         let is_address = host.name().is_none();
-        if !is_address && transport == Transport::Tcp && ports.iter().all(|port| port.is_web()) {
-            ports.clear();
+        if !is_address && transport == Transport::Tcp && ports.without(&PortSet::web()).is_empty() {
+            ports = PortSet::default();
         }
         rules
             .entry(Kind { is_address, is_private: is_private && !is_address, transport, ports })
@@ -74,10 +73,12 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
     }
     let mut text = format!("name = \"{name}\"\n");
     text.extend(rules.iter().map(|(kind, hosts)| rule(kind, hosts)));
-    if !left_out.is_empty() {
-        text += "\n# Tried too, and left out:\n";
+    for (heading, hosts) in
+        [("Tried too, and left out", wholly), ("Allowed above, though some of it was denied", in_part)]
+    {
+        text.extend(hosts.first().map(|_| format!("\n# {heading}:\n")));
         text.extend(
-            left_out
+            hosts
                 .iter()
                 .map(|(host, reason)| format!("#   {host}: {}\n", reason.replace(char::is_control, " "))),
         );
@@ -94,7 +95,12 @@ fn rule(kind: &Kind, hosts: &[Host]) -> String {
         text += "protocol = \"udp\"\n";
     }
     if !kind.ports.is_empty() {
-        let _ = writeln!(text, "ports = {:?}", kind.ports.iter().map(|port| port.get()).collect::<Vec<_>>());
+        let written =
+            |range: &PortRange| if range.is_one_port() { range.to_string() } else { format!("\"{range}\"") };
+        text += &format!(
+            "ports = [{}]\n",
+            kind.ports.ranges().iter().map(written).collect::<Vec<_>>().join(", ")
+        );
     }
     if kind.is_private {
         text += "private = true\n";

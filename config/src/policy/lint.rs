@@ -1,5 +1,7 @@
 //! Finds what is sound in a policy, and yet will not do what its author meant.
 
+use std::collections::BTreeSet;
+
 use super::file::{Effect, Injection, Rule};
 use super::path::PathPattern;
 use super::request::Method;
@@ -7,6 +9,8 @@ use super::table::{Cells, Match, Shelf, ports_of};
 use super::{Mode, Policy, Transport};
 use crate::document::Fault;
 use crate::{HostPattern, Port, PortSet};
+
+const USUAL_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 
 impl Policy {
     /// Rules that can never match, and injections that can never run. A preset is not to blame for what
@@ -46,7 +50,23 @@ impl Policy {
             };
             Some(format!("for \"{network}\", {flaw}"))
         });
-        hosts.chain(cidrs).collect()
+        let paths = rule.paths.iter().filter_map(|path| match path.as_str() {
+            path if path.split('/').any(|segment| matches!(segment, "." | "..")) => {
+                Some(format!("{path:?} can never match: write it without . and .."))
+            }
+            path if path.contains('{') => {
+                Some(format!("{path:?} matches only those very braces: write * for any one segment"))
+            }
+            _ => None,
+        });
+        let methods = rule.methods.iter().filter_map(|method| {
+            let sorted = |method: &str| method.bytes().collect::<BTreeSet<_>>();
+            let meant = USUAL_METHODS
+                .into_iter()
+                .find(|usual| *usual != method.as_str() && sorted(usual) == sorted(method.as_str()))?;
+            Some(format!("\"{method}\" is no usual method: did you mean {meant}?"))
+        });
+        hosts.chain(cidrs).chain(paths).chain(methods).collect()
     }
 
     fn shadow(&self, denying: &[&Shelf], transport: Transport, ports: &PortSet) -> Option<String> {

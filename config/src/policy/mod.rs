@@ -19,7 +19,7 @@ mod verdict;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-pub use self::evaluator::{Addressing, Evaluator};
+pub use self::evaluator::{Addressing, Evaluator, NAMELESS};
 pub use self::file::{Injection, Mode};
 pub use self::learn::learn;
 pub use self::limits::Allowance;

@@ -10,9 +10,11 @@ use crate::Invalid;
 /// What no client sends as it is.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ');
 const MAX_SEGMENTS: usize = 64;
+/// These bound the work that one request can cause.
+const MAX_PATH_BYTES: usize = 8 * 1024;
 /// All readings of one path together.
 const MAX_READINGS: usize = 64;
-const MAX_READING_BYTES: usize = 256 * 1024;
+const MAX_READING_BYTES: usize = 64 * 1024;
 
 checked_string! {
     /// `*` stands for anything within a segment, and `**` for any number of segments.
@@ -57,6 +59,9 @@ impl PathPattern {
 /// The path as it came, and then all else that servers are known to make of it. `None` for too many.
 pub(super) fn readings(path: &str) -> Option<Vec<Vec<u8>>> {
     let steps = [decode, turn_backslashes, drop_parameters, join_slashes, resolve_dots, cut_short];
+    if path.len() > MAX_PATH_BYTES {
+        return None;
+    }
     let mut readings = vec![tidy(path.as_bytes())];
     if !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.") {
         return Some(readings);

@@ -22,13 +22,14 @@ impl RequestLine {
     }
 
     /// The method as it came, and then all that a server may take it for.
-    pub(super) fn methods(&self) -> Vec<String> {
+    /// `None` if it asks for several.
+    pub(super) fn methods(&self) -> Option<Vec<String>> {
         let mut methods = vec![self.method.clone()];
         methods.extend(
             [&self.method].into_iter().chain(&self.overrides).map(|method| method.to_ascii_uppercase()),
         );
         methods.dedup();
-        methods
+        self.overrides.windows(2).all(|pair| pair[0] == pair[1]).then_some(methods)
     }
 }
 

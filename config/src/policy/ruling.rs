@@ -47,6 +47,12 @@ impl Policy {
 
         let by_rules = match (deny.best(|cell| cell.whole), &attempt.content) {
             (Some(rule), _) => Err((Cause::DenyRule, Some(rule))),
+            (_, Content::Request(line))
+                if best.is_none()
+                    && let Err(denial @ (Cause::DenyRule, _)) = rule_on_request(line, &allow, &deny) =>
+            {
+                Err(denial)
+            }
             _ if best.is_none() => Err((if allowing.is_empty() { Cause::Host } else { Cause::Port }, None)),
             _ if reader.is_none() => Ok(whole),
             (_, Content::Unknown) => Ok(best),
@@ -114,7 +120,7 @@ fn rule_on_request(line: &RequestLine, allow: &Cells<'_>, deny: &Cells<'_>) -> R
         None => allow.for_request(method, path).ok_or((Cause::Request, None)),
     };
     let (methods, paths) =
-        (line.methods(), path::readings(&line.path).ok_or((Cause::AmbiguousRequest, None))?);
+        line.methods().zip(path::readings(&line.path)).ok_or((Cause::AmbiguousRequest, None))?;
     let mut rulings = paths.iter().flat_map(|path| methods.iter().map(|method| judge(method, path)));
     let as_it_came = rulings.next().transpose()?;
     rulings.try_fold(as_it_came, |weakest, ruling| {

@@ -59,7 +59,7 @@ impl Gathered {
         mut stored: Option<Stored<'_>>,
         chain: &mut Vec<Name>,
     ) -> Result<(), Fault> {
-        let mut file: File = document.parse()?;
+        let mut file = File::read(&document)?;
         let (includes, own_name, lines) =
             (std::mem::take(&mut file.include), file.name.clone(), document.lines());
         let file_name = document.file.clone();

@@ -114,7 +114,12 @@ fn a_method_is_judged_as_a_server_may_take_it() {
         evaluator.judge(&Attempt { content, ..attempt("a.test") }).passes()
     };
     assert!(passes("POST", &["PUT"]));
-    assert!(!passes("DELETE", &[]) && !passes("delete", &[]) && !passes("POST", &["Delete"]));
+    assert!(
+        !passes("DELETE", &[])
+            && !passes("delete", &[])
+            && !passes("POST", &["Delete"])
+            && !passes("POST", &["PUT", "GET"])
+    );
 }
 
 #[test]
@@ -308,6 +313,14 @@ fn a_fault_has_its_line() {
             "[[deny]]\nhosts = ['a.test']\nprivate = true",
             "2: `private` and `inspect` belong in an [[allow]] rule",
         ),
+        (
+            "[[allow]]\nhosts = ['a.test']\nmode = 'audit'",
+            "4: `mode` belongs at the top, above the first table",
+        ),
+        (
+            "[allow]\nhosts = ['a.test']",
+            "2: invalid type: table, expected a list in [brackets]; a rule starts with two",
+        ),
         ("include = [\n'gihub']", "3: `gihub` is no preset"),
         ("[limits]\nconnections = 0", "3: expected a number from 1 to 8192"),
         ("[[inject]]\nhosts = ['*']\nplugin = 'p'\nsecrets = { k = 's' }", "2: an injection for \"*\""),
@@ -329,6 +342,9 @@ fn what_can_never_work_is_warned_of() {
             "p.toml:2: for \"a.b.test\", this rule can never match: the rule at p.toml:4",
         ),
         (format!("{a}paths = ['/a/*']\n[[deny]]\nhosts = ['*']\npaths = ['/a/**']"), "can never match"),
+        (format!("{a}paths = ['/a/{{id}}']"), "write * for any one segment"),
+        (format!("{a}paths = ['/a/../b']"), "can never match"),
+        (format!("{a}methods = ['GTE']"), "did you mean GET?"),
         (format!("{a}ports = [53]"), "answers port 53 itself"),
         (
             format!("{a}methods = ['GET']\n[[allow]]\nhosts = ['*.b.test']"),

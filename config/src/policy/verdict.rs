@@ -137,7 +137,10 @@ impl Verdict {
             Cause::AmbiguousRequest => {
                 "a server could decode or normalise this request into one that is not allowed".into()
             }
-            Cause::NotHttp => format!("only HTTP can pass here, since {rule} needs to read each request"),
+            Cause::NotHttp => format!("{rule} must read each request, so only HTTP can pass"),
+            Cause::NotPublic if self.rule.is_none() => {
+                "its address is not public, and no rule says `private = true`".into()
+            }
             Cause::NotPublic => {
                 format!("its address is not public, and {rule} does not say `private = true`")
             }

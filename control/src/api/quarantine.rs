@@ -39,7 +39,7 @@ pub(super) async fn release(
 pub(super) fn protect(row: &SandboxRow) -> Result<()> {
     match row.is_quarantined {
         true => Err(Error::Conflict(format!(
-            "the sandbox `{}` is in quarantine, which keeps its memory: release it first",
+            "the sandbox `{}` is in quarantine, which keeps it as it is: release it first",
             row.name.name
         ))),
         false => Ok(()),

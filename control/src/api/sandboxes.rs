@@ -132,7 +132,7 @@ pub(super) async fn set_state(
     Body(change): Body<StateChange>,
 ) -> Result<Json<Sandbox>> {
     let row = service.transact(move |tx| tx.sandbox(&name)).await?;
-    if change.state == Goal::Stopped {
+    if change.state == Goal::Stopped || row.status.state == porthole_config::sandbox::State::Stopped {
         quarantine::protect(&row)?;
     }
     service.host_link.call(&row.id, Request::Reach(change.state)).await?;

@@ -4,8 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 
 use axum::Json;
 use axum::extract::State;
+use porthole_config::link::INTERNAL_NAME;
 use porthole_config::log::{Event, Protocol};
-use porthole_config::policy::{self, Attempt, Content, Evaluator, Outcome, Transport, Verdict};
+use porthole_config::policy::{
+    self, Addressing, Attempt, Cause, Content, Evaluator, Mode, NAMELESS, Outcome, Transport, Verdict,
+};
 use porthole_config::{Name, ScopedName};
 
 use super::extract::{Body, Subject, Tenant};
@@ -27,9 +30,9 @@ pub(super) async fn explain(
     let evaluator = Evaluator { previews: Some(service.settings.edge.domain.clone()), ..evaluator };
 
     if evaluator.judge(&attempt).passes() {
-        let peers = service.resolve(attempt.host.clone(), attempt.port).await;
+        let leads = service.resolve(attempt.host.clone(), attempt.port).await;
         let fails = |peer: &_| !evaluator.judge(&Attempt { peer: Some(*peer), ..attempt.clone() }).passes();
-        attempt.peer = peers.into_iter().min_by_key(fails);
+        attempt.peer = leads.peers.into_iter().min_by_key(|peer| fails(peer) != leads.is_proxied);
     }
     let is_plain =
         ["http:", "ws:"].iter().any(|scheme| question.url.to_ascii_lowercase().starts_with(scheme));
@@ -42,6 +45,24 @@ pub(super) async fn explain(
     let verdict = evaluator.judge(&attempt);
     let mut event = Event::of(protocol, &attempt);
     event.judged(&verdict);
+    let name = attempt.host.name();
+    let has_real_address =
+        |name| evaluator.addressing(name) == Addressing::Real && evaluator.mode() == Mode::Enforce;
+    if name.is_some_and(|name| name.as_str() == INTERNAL_NAME) && protocol == Protocol::Http {
+        event = Event {
+            verdict: Outcome::Allowed,
+            reason: Some("the gateway answers this itself".into()),
+            ..Event::of(protocol, &attempt)
+        };
+    } else if verdict.passes()
+        && protocol == Protocol::Tcp
+        && attempt.port.is_web()
+        && name.is_some_and(has_real_address)
+    {
+        event.refused(Cause::Unsupported, NAMELESS.into());
+    } else if verdict.passes() && attempt.peer.is_none() {
+        event.reason.get_or_insert("the name was not resolved, so its address is still to be checked".into());
+    }
     event.address = attempt.host.name().and(attempt.peer).map(|peer| peer.address);
 
     let mut injections = evaluator.injections(&attempt);
@@ -49,7 +70,7 @@ pub(super) async fn explain(
         verdict.passes() && (protocol == Protocol::Https || (is_plain && injection.plaintext))
     });
     Ok(Json(Explanation {
-        allowed: verdict.passes(),
+        allowed: event.verdict != Outcome::Denied,
         intercepted: protocol == Protocol::Https && (verdict.reads_http || !injections.is_empty()),
         plugins: injections.iter().map(|injection| injection.plugin.clone()).collect(),
         file: verdict.rule.as_ref().map(|place| place.file.to_string()),

@@ -23,14 +23,19 @@ CREATE TABLE tallies (
     name       TEXT NOT NULL,
     bytes_in   INTEGER NOT NULL DEFAULT 0,
     bytes_out  INTEGER NOT NULL DEFAULT 0,
-    entries    INTEGER NOT NULL DEFAULT 0,
+    -- What its entries take.
+    size       INTEGER NOT NULL DEFAULT 0,
     deleted_at INTEGER
 ) STRICT;
 
 CREATE INDEX tallies_by_deletion ON tallies (deleted_at);
 
+CREATE TRIGGER entry_added AFTER INSERT ON entries BEGIN
+    UPDATE tallies SET size = size + octet_length(new.event) WHERE sandbox_id = new.sandbox_id;
+END;
+
 CREATE TRIGGER entry_deleted AFTER DELETE ON entries BEGIN
-    UPDATE tallies SET entries = entries - 1 WHERE sandbox_id = old.sandbox_id;
+    UPDATE tallies SET size = size - octet_length(old.event) WHERE sandbox_id = old.sandbox_id;
 END;
 
 -- One row: the gateway's last batch, by which a repeated one is known.

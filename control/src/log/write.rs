@@ -13,7 +13,8 @@ use crate::store::columns::Json;
 
 /// Few enough that a batch never waits long for it.
 const MAX_TRIMMED_AT_ONCE: i64 = 2000;
-/// A sandbox that has more than one entry in this many loses its own first.
+const USUAL_ENTRY_BYTES: i64 = 200;
+/// A sandbox that takes more than one part in this many loses its own first.
 const FAIR_SHARE: i64 = 4;
 /// Long enough for a last bill.
 const TALLY_KEPT_AFTER_DELETION: Duration = Duration::from_secs(90 * 86_400);
@@ -39,13 +40,13 @@ impl Writer {
         if tx.execute("UPDATE progress SET batch = ?1 WHERE batch IS NOT ?1", [batch.id])? == 0 {
             return Ok(());
         }
-        for Page { id, name, traffic, entries } in &batch.pages {
+        for Page { id, name, traffic, .. } in &batch.pages {
             let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(u64::cast_signed);
             tx.prepare_cached(
-                "INSERT INTO tallies (sandbox_id, tenant, name, bytes_in, bytes_out, entries) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-                 ON CONFLICT DO UPDATE SET bytes_in = bytes_in + ?4, bytes_out = bytes_out + ?5, entries = entries + ?6",
+                "INSERT INTO tallies (sandbox_id, tenant, name, bytes_in, bytes_out) VALUES (?1, ?2, ?3, ?4, ?5)
+                 ON CONFLICT DO UPDATE SET bytes_in = bytes_in + ?4, bytes_out = bytes_out + ?5",
             )?
-            .execute((id.as_str(), name.tenant.as_str(), name.name.as_str(), bytes_in, bytes_out, entries.len() as i64))?;
+            .execute((id.as_str(), name.tenant.as_str(), name.name.as_str(), bytes_in, bytes_out))?;
         }
         let entries =
             batch.pages.iter().flat_map(|page| page.entries.iter().map(|entry| (&page.name.tenant, entry)));
@@ -88,13 +89,13 @@ impl Writer {
         {
             return Ok(false);
         }
-        let sql = "SELECT name, sandbox_id, entries, sum(entries) OVER () FROM tallies ORDER BY entries DESC LIMIT 1";
+        let sql = "SELECT name, sandbox_id, size, sum(size) OVER () FROM tallies ORDER BY size DESC LIMIT 1";
         let largest = self
             .connection
             .query_row(sql, [], |row| <(String, String, i64, i64)>::try_from(row))
             .optional()?;
         let (name, id, own, all) = largest.unwrap_or_default();
-        let count = (all / 100).clamp(1, MAX_TRIMMED_AT_ONCE);
+        let count = (all / 100 / USUAL_ENTRY_BYTES).clamp(1, MAX_TRIMMED_AT_ONCE);
 
         // One guest's flood must not push out what its neighbours did.
         let deleted = if own * FAIR_SHARE > all {

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use porthole_config::document::Document;
+use porthole_config::policy::preset;
 use porthole_config::{Name, ScopedName};
 
 use super::Tx;
@@ -39,7 +40,7 @@ impl Tx<'_> {
             Some(number) => {
                 Error::NotFound(format!("no revision {number} of a policy named `{}` is kept", name.name))
             }
-            None => Error::missing("policy", &name.name),
+            None => missing(&name.name),
         })
     }
 
@@ -59,9 +60,7 @@ impl Tx<'_> {
     pub(crate) fn revisions(&self, name: &ScopedName) -> Result<Vec<Revision>> {
         let sql = "SELECT revision, created_at, file FROM policy_revisions WHERE tenant = ? AND name = ? ORDER BY revision";
         let revisions = self.rows(sql, key(name), read_revision)?;
-        Some(revisions)
-            .filter(|revisions| !revisions.is_empty())
-            .ok_or_else(|| Error::missing("policy", &name.name))
+        Some(revisions).filter(|revisions| !revisions.is_empty()).ok_or_else(|| missing(&name.name))
     }
 
     /// Of every tenant, unless one is named.
@@ -112,4 +111,13 @@ fn read_revision(row: &rusqlite::Row<'_>) -> Result<Revision> {
         file: row.get("file")?,
         created_at: time(row, "created_at")?,
     })
+}
+
+fn missing(name: &Name) -> Error {
+    match preset(name) {
+        Some(_) => Error::NotFound(format!(
+            "`{name}` is a preset and no policy: apply a policy that says include = [\"{name}\"]"
+        )),
+        None => Error::missing("policy", name),
+    }
 }

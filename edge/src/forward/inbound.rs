@@ -11,8 +11,8 @@ use hyper::body::{Body as _, Incoming};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
+use super::Body;
 use super::early::Lingering;
-use super::{Body, BoxError};
 use crate::failure::{Code, Failure, PORTHOLE_ERROR};
 
 const HOP_BY_HOP: [HeaderName; 7] = [
@@ -108,7 +108,11 @@ fn upgrade_wish(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
     // A tunnel of HTTP/2 would carry further requests that nobody checks.
     let is_http =
         list(&head.headers, &header::UPGRADE).any(|item| item.to_ascii_lowercase().starts_with('h'));
-    let protocol = head.headers.get(header::UPGRADE).filter(|_| is_asked && !is_http).cloned();
+    let protocol = head
+        .headers
+        .get(header::UPGRADE)
+        .filter(|value| is_asked && !is_http && value.to_str().is_ok())
+        .cloned();
     Ok(protocol.zip(client.map(|client| Upgrade { client, by_connect: false })))
 }
 
@@ -178,13 +182,7 @@ pub(crate) fn relay(
         (status, Some(Upgrade { by_connect: true, .. })) if status.is_success() => {
             Err(Code::UpstreamFailed.because("The server did not accept the WebSocket."))
         }
-        _ => Ok(response.map(|body| {
-            let hold = move |error| {
-                let _held = &held;
-                BoxError::from(error)
-            };
-            body.map_err(hold).boxed_unsync()
-        })),
+        _ => Ok(response.map(|body| super::holding(body, held))),
     }
 }
 

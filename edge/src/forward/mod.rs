@@ -29,3 +29,15 @@ pub(crate) fn empty() -> Body {
 pub(crate) fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(BoxError::from).boxed_unsync()
 }
+
+/// `held` is dropped with the body.
+pub(crate) fn holding<B>(body: B, held: impl Send + 'static) -> Body
+where
+    B: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    let hold = move |error: B::Error| {
+        let _held = &held;
+        error.into()
+    };
+    body.map_err(hold).boxed_unsync()
+}

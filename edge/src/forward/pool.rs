@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::early::ReadFirst;
 use super::{Body, Cord, MAX_HEAD_BYTES};
 
-const MAX_IDLE_PER_KEY: usize = 128;
+const MAX_IDLE: usize = 256;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Servers close idle connections after as little as two seconds, and a request that crosses the close is lost.
 const IDLE_TIMEOUT_IF_UNREPEATABLE: Duration = Duration::from_secs(1);
@@ -121,17 +121,20 @@ impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
         std::iter::from_fn(|| connections.pop()).find(|upstream| upstream.is_usable(is_repeatable(request)))
     }
 
-    /// Sends a request, and keeps the connection once it is free again.
+    /// Sends a request, and keeps the connection once it is free again. An upload may outlast its answer,
+    /// and so holds `held` too.
     pub(crate) async fn send(
         &self,
         key: K,
         Upstream { label, sender, cord, idle_since }: Upstream<L>,
         request: Request<Body>,
+        held: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Response<Incoming>, Unanswered> {
         let was_kept = idle_since.is_some();
         let is_repeatable = was_kept && is_repeatable(&request);
         let (head, body) = request.into_parts();
         let spare = is_repeatable.then(|| head.clone());
+        let body = if body.is_end_stream() { body } else { super::holding(body, Arc::clone(held)) };
         let request = Request::from_parts(head, body);
 
         let outcome = match sender {
@@ -161,9 +164,13 @@ impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
 
     fn keep(&self, key: K, sender: Sender, cord: Cord, label: L) {
         let mut idle = self.lock();
-        let connections = idle.connections.entry(key).or_default();
-        if connections.len() < MAX_IDLE_PER_KEY {
-            connections.push(Upstream { label, sender, cord, idle_since: Some(Instant::now()) });
+        if idle.connections.values().map(Vec::len).sum::<usize>() < MAX_IDLE {
+            idle.connections.entry(key).or_default().push(Upstream {
+                label,
+                sender,
+                cord,
+                idle_since: Some(Instant::now()),
+            });
         }
         if !std::mem::replace(&mut idle.is_swept, true) {
             tokio::spawn(Self::sweep(Arc::downgrade(&self.0)));

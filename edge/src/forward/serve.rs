@@ -21,6 +21,8 @@ pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
 pub(crate) const MAX_STREAMS: u32 = 256;
 /// Many times a stream's own, or one upload that is held for a wake would stall all the others.
 pub(crate) const CONNECTION_WINDOW: u32 = 32 << 20;
+/// Enough for a distant visitor, and little enough that a guest's many streams cannot hold much.
+const STREAM_WINDOW: u32 = 512 << 10;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Waits out errors, such as a lack of descriptors, since each of them passes.
@@ -75,6 +77,7 @@ pub(crate) async fn serve<F>(
             server.timer(TokioTimer::new()).enable_connect_protocol().max_concurrent_streams(MAX_STREAMS);
             server
                 .max_header_list_size(MAX_HEAD_BYTES as u32)
+                .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW);
             let mut connection = pin!(server.serve_connection(stream, service));
             let mut requests_before = 0;

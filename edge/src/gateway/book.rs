@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::log::{Entry, Event, Traffic};
+use porthole_config::log::{Entry, Event, Protocol, Traffic};
 use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::watch::{Batch, Page};
@@ -34,18 +34,19 @@ pub(super) struct Book {
     id: SandboxId,
     name: ScopedName,
     bytes: [AtomicU64; 2],
-    pace: Pace,
-    held: Mutex<Held>,
+    /// Refusals, look-ups and the rest. They are kept apart so that a flood of what is cheap cannot hide
+    /// where traffic went.
+    chapters: [Mutex<Chapter>; 3],
+    refusals: Mutex<VecDeque<Entry>>,
     /// Whether the collector has been told that there is something here.
     is_announced: AtomicBool,
     collector: mpsc::Sender<Arc<Book>>,
 }
 
-#[derive(Default)]
-struct Held {
+struct Chapter {
+    pace: Pace,
     entries: Vec<Entry>,
     sums: HashMap<Event, Entry>,
-    refusals: VecDeque<Entry>,
 }
 
 impl Book {
@@ -58,19 +59,19 @@ impl Book {
             event,
             count,
         };
-        let mut held = self.lock();
-        if entry.event.verdict == Outcome::Denied && !add_to_same(held.refusals.front_mut(), &entry) {
-            held.refusals.truncate(RECENT_REFUSALS - 1);
-            held.refusals.push_front(entry.clone());
-        }
-        if !add_to_same(held.entries.last_mut(), &entry) {
-            if held.entries.len() < MAX_HELD && self.pace.admits(ENTRIES_PER_SECOND) {
-                held.entries.push(entry);
-            } else {
-                held.sum_up(entry);
+        let chapter = match (entry.event.verdict, entry.event.protocol) {
+            (Outcome::Denied, _) => {
+                let mut refusals = lock(&self.refusals);
+                if !add_to_same(refusals.front_mut(), &entry) {
+                    refusals.truncate(RECENT_REFUSALS - 1);
+                    refusals.push_front(entry.clone());
+                }
+                0
             }
-        }
-        drop(held);
+            (_, Protocol::Dns) => 1,
+            _ => 2,
+        };
+        lock(&self.chapters[chapter]).add(entry);
         self.announce();
     }
 
@@ -81,7 +82,7 @@ impl Book {
 
     /// The latest comes first.
     pub(super) fn refusals(&self) -> Vec<Entry> {
-        self.lock().refusals.iter().cloned().collect()
+        lock(&self.refusals).iter().cloned().collect()
     }
 
     fn announce(self: &Arc<Self>) {
@@ -93,9 +94,11 @@ impl Book {
     fn tear_out(&self) -> Page {
         self.is_announced.store(false, Ordering::SeqCst);
         let [bytes_in, bytes_out] = self.bytes.each_ref().map(|bytes| bytes.swap(0, Ordering::SeqCst));
-        let mut held = self.lock();
-        let mut entries = std::mem::take(&mut held.entries);
-        entries.extend(std::mem::take(&mut held.sums).into_values());
+        let mut entries = Vec::new();
+        for mut chapter in self.chapters.iter().map(lock) {
+            entries.extend(std::mem::take(&mut chapter.entries));
+            entries.extend(std::mem::take(&mut chapter.sums).into_values());
+        }
         Page {
             id: self.id.clone(),
             name: self.name.clone(),
@@ -103,13 +106,20 @@ impl Book {
             entries,
         }
     }
-
-    fn lock(&self) -> MutexGuard<'_, Held> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
-impl Held {
+impl Chapter {
+    fn add(&mut self, entry: Entry) {
+        if add_to_same(self.entries.last_mut(), &entry) {
+            return;
+        }
+        if self.entries.len() < MAX_HELD && self.pace.admits(ENTRIES_PER_SECOND) {
+            self.entries.push(entry);
+        } else {
+            self.sum_up(entry);
+        }
+    }
+
     fn sum_up(&mut self, entry: Entry) {
         let reason = entry.event.reason.filter(|_| entry.event.cause.is_some());
         let mut event = Event { method: None, path: None, status: None, reason, ..entry.event };
@@ -121,6 +131,10 @@ impl Held {
         let sum = self.sums.entry(event.clone()).or_insert(Entry { event, count: 0, ..entry });
         sum.count += entry.count;
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn add_to_same(last: Option<&mut Entry>, entry: &Entry) -> bool {
@@ -146,8 +160,10 @@ impl Collector {
             id,
             name,
             bytes: Default::default(),
-            pace: Pace::new(BURST),
-            held: Mutex::default(),
+            chapters: [BURST; 3].map(|burst| {
+                Mutex::new(Chapter { pace: Pace::new(burst), entries: Vec::new(), sums: HashMap::new() })
+            }),
+            refusals: Mutex::default(),
             is_announced: AtomicBool::new(false),
             collector: self.announcer.clone(),
         })
@@ -173,8 +189,6 @@ impl Collector {
 
 #[cfg(test)]
 mod tests {
-    use porthole_config::log::Protocol;
-
     use super::*;
 
     #[tokio::test]
@@ -184,11 +198,17 @@ mod tests {
         let book = collector.open_book("a".repeat(SandboxId::LENGTH).parse().unwrap(), name);
         let write = |n: u32| book.write(None, Event::new(Protocol::Dns, Some(format!("n{n}.test")), None), 1);
         (0..10_000).for_each(write);
+        book.write(
+            None,
+            Event { verdict: Outcome::Allowed, ..Event::new(Protocol::Tls, Some("seen.test".into()), None) },
+            0,
+        );
 
         let flood = collector.next_batch(None).unwrap();
         let entries = &flood.pages[0].entries;
         assert_eq!(entries.iter().map(|entry| entry.count).sum::<u64>(), 10_000);
-        assert!(entries.len() <= MAX_HELD + MAX_SUMS + 1);
+        assert!(entries.len() <= MAX_HELD + MAX_SUMS + 2);
+        assert!(entries.iter().any(|entry| entry.event.host.as_deref() == Some("seen.test")));
 
         write(0);
         assert!(Arc::ptr_eq(&collector.next_batch(None).unwrap(), &flood));

@@ -1,13 +1,13 @@
 //! Decides what becomes of a guest's connection: refused, spliced, or read as HTTP.
 
 use std::io::{self, Cursor};
-use std::net::SocketAddrV4;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::net::{IpAddr, SocketAddrV4};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use http::header::{CONNECTION, HeaderValue};
 use porthole_config::log::Protocol;
-use porthole_config::policy::{Attempt, Cause, Content, Transport};
+use porthole_config::policy::{Attempt, Cause, Content, NAMELESS, Outcome, Transport};
 use porthole_config::{Host, HostName, Port};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
@@ -35,52 +35,71 @@ pub(super) struct Connection {
     /// Shared with a tunnel, which outlives the HTTP that opened it.
     pub(super) seat: Option<Arc<Seat>>,
     dialled: Attempt,
-    /// Made before it was known what the guest speaks.
-    spare: Mutex<Option<(Host, Link)>>,
+    early: Mutex<Early>,
+}
+
+/// What was begun before it was known what the guest speaks.
+#[derive(Default)]
+struct Early {
+    trip: Option<Trip>,
+    link: Option<Link>,
 }
 
 impl Connection {
     pub(super) fn new(shared: Arc<Shared>, sandbox: Arc<Sandbox>, target: SocketAddrV4, port: Port) -> Self {
         let dialled = sandbox.dialled(*target.ip(), Transport::Tcp, port);
-        Self { shared, sandbox, target, seat: None, dialled, spare: Mutex::default() }
+        Self { shared, sandbox, target, seat: None, dialled, early: Mutex::default() }
     }
 
     pub(super) async fn serve(mut self, guest: Socket, seat: Seat) -> io::Result<()> {
         self.seat = Some(Arc::new(seat));
-        let (opening, expects_http) = if self.dialled.port.is_web() {
-            (timeout(OPENING_TIMEOUT, Opening::of(&guest)).await?, true)
-        } else {
-            // Any protocol may follow, and the server may be the one to speak first.
-            let mut trip = self.unread(Protocol::Tcp, self.dialled.clone());
-            let evaluator = &trip.rules.evaluator;
-            let injections = evaluator.injections(&self.dialled);
-            let reads_http = evaluator.judge(&self.dialled).reads_http;
-            let expects_http = reads_http || injections.iter().any(|injection| injection.plaintext);
-            let patience = if reads_http || !injections.is_empty() { OPENING_TIMEOUT } else { COURTESY };
+        let (rules, is_web) = (self.sandbox.rules(), self.dialled.port.is_web());
+        let (verdict, injections) =
+            (rules.evaluator.judge(&self.dialled), rules.evaluator.injections(&self.dialled));
+        let expects_http =
+            is_web || verdict.reads_http || injections.iter().any(|injection| injection.plaintext);
+        let is_read = |opening: Opening| opening == Opening::Tls || opening.http(expects_http).is_some();
 
-            let link = match self.shared.internet.connect(&mut trip, false).await {
-                Err(failure) if trip.event.cause.is_none() => return turn_away(guest, failure).await,
-                link => link.ok(),
-            };
-            let opening = first_words(&guest, link.as_ref(), patience).await;
-            if opening != Opening::Tls && opening.http(expects_http).is_none() {
-                return splice(guest, link, trip, &[]).await;
+        // On ports 80 and 443 the guest will almost surely speak first, and say which host it wants.
+        let head_start = if verdict.passes() { COURTESY } else { OPENING_TIMEOUT };
+        let early = if is_web { timeout(head_start, Opening::of(&guest)).await.ok() } else { None };
+        let opening = match early {
+            Some(opening) if is_read(opening) => opening,
+            // Clients open spare connections to the addresses of allowed names, and drop them unused.
+            Some(Opening::Closed) | None
+                if is_web && !verdict.passes() && self.sandbox.name_at(*self.target.ip()).is_some() =>
+            {
+                return Ok(());
             }
-            trip.supersede();
-            *self.spare.lock().unwrap_or_else(PoisonError::into_inner) =
-                link.map(|link| (self.dialled.host.clone(), link));
-            (opening, expects_http)
-        };
-
-        match (opening, opening.http(expects_http)) {
-            (Opening::Closed, _) => Ok(()),
-            (Opening::Tls, _) => self.take_tls(guest).await,
-            (_, Some(protocol)) => requests::serve(guest, protocol, self, None).await,
-            (_, None) => {
+            _ => {
                 let mut trip = self.unread(Protocol::Tcp, self.dialled.clone());
-                splice(guest, self.connect(&mut trip, false).await.ok(), trip, &[]).await
+                let link = match self.shared.internet.connect(&mut trip, false).await {
+                    Err(failure) if trip.event.cause.is_none() => return turn_away(guest, failure).await,
+                    link => link.ok(),
+                };
+                let must_see = verdict.passes() && (expects_http || !injections.is_empty());
+                let opening =
+                    first_words(&guest, link.as_ref(), if must_see { OPENING_TIMEOUT } else { COURTESY })
+                        .await;
+                if !is_read(opening) {
+                    note_nameless(&mut trip);
+                    return splice(guest, link, trip, &[]).await;
+                }
+                *self.early() = Early { trip: Some(trip), link };
+                opening
             }
+        };
+        drop(rules);
+        match opening.http(expects_http) {
+            Some(protocol) => requests::serve(guest, protocol, self, None).await,
+            None => self.take_tls(guest).await,
         }
+    }
+
+    /// Takes the place, in the log, of the connection that it comes by.
+    pub(super) fn begin(&self, protocol: Protocol, attempt: Attempt) -> Trip {
+        self.early().trip.take().into_iter().for_each(Trip::supersede);
+        Trip::begin(&self.sandbox, protocol, attempt)
     }
 
     /// The refusal for a connection that is past one of its sandbox's limits.
@@ -90,20 +109,25 @@ impl Connection {
 
     /// Where traffic goes that carries this name, if any.
     pub(super) fn aim(&self, name: Option<HostName>) -> Attempt {
-        let Some(name) = name else { return self.dialled.clone() };
-        self.sandbox.rules().evaluator.aim(
-            name,
-            self.sandbox.real(*self.target.ip()),
-            Transport::Tcp,
-            self.dialled.port,
-        )
+        let (evaluator, port) = (&self.sandbox.rules().evaluator, self.dialled.port);
+        let real = self.sandbox.real(*self.target.ip());
+        let Some(name) = name else {
+            return real.map_or(self.dialled.clone(), |address| {
+                Attempt::new(Host::Address(address), Transport::Tcp, port)
+            });
+        };
+        let attempt = evaluator.aim(name, real, Transport::Tcp, port);
+        // Clients of other ports often say `localhost`, or some name that is only in a certificate.
+        let is_beside_the_point =
+            !port.is_web() && real.is_none() && evaluator.judge(&attempt).cause() == Some(Cause::Host);
+        if is_beside_the_point { self.dialled.clone() } else { attempt }
     }
 
     /// See [`Internet::connect`](super::internet::Internet::connect).
     pub(super) async fn connect(&self, trip: &mut Trip, may_end_at_proxy: bool) -> Result<Link, Failure> {
-        let spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner).take();
-        match spare.filter(|(host, _)| *host == trip.attempt.host) {
-            Some((_, link)) => trip.judge_at(link.route.peer).map(|()| link),
+        let early = self.early().link.take();
+        match early.filter(|_| self.dialled.host == trip.attempt.host) {
+            Some(link) => trip.judge_at(link.route.peer).map(|()| link),
             None => self.shared.internet.connect(trip, may_end_at_proxy).await,
         }
     }
@@ -124,7 +148,10 @@ impl Connection {
         match self.connect(&mut trip, false).await {
             Ok(link) => splice(guest, Some(link), trip, &hello.bytes).await,
             Err(_) if trip.event.cause.is_none() => guest.write_all(&hello::FAILURE).await,
-            Err(_) => guest.write_all(&hello::REFUSAL).await,
+            Err(_) => {
+                note_nameless(&mut trip);
+                guest.write_all(&hello::REFUSAL).await
+            }
         }
     }
 
@@ -153,7 +180,22 @@ impl Connection {
     }
 
     fn unread(&self, protocol: Protocol, attempt: Attempt) -> Trip {
-        Trip::begin(&self.sandbox, protocol, Attempt { content: Content::Opaque, ..attempt })
+        self.begin(protocol, Attempt { content: Content::Opaque, ..attempt })
+    }
+
+    fn early(&self) -> MutexGuard<'_, Early> {
+        self.early.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Says more than that no rule allows an address, where that address was given out for a name.
+fn note_nameless(trip: &mut Trip) {
+    if let (Host::Address(IpAddr::V4(address)), Some(Cause::Host), Outcome::Denied) =
+        (&trip.attempt.host, trip.event.cause, trip.event.verdict)
+        && trip.attempt.port.is_web()
+        && trip.sandbox.name_at(*address).is_some()
+    {
+        trip.refuse(Cause::Unsupported, NAMELESS.into());
     }
 }
 

@@ -9,7 +9,7 @@ use arc_swap::ArcSwapOption;
 use porthole_config::policy::{Evaluator, Policy, Sources};
 use porthole_config::{Host, HostName, Port, SandboxId, ScopedName, Secret};
 use porthole_wire::channel::Sender;
-use porthole_wire::watch::{Egress, Follower, GatewayChange, Report, Update};
+use porthole_wire::watch::{Egress, Follower, GatewayChange, Leads, Report, Update};
 
 use super::Shared;
 use super::book::Collector;
@@ -142,7 +142,12 @@ impl Updater {
                 true => Vec::new(),
                 false => shared.internet.peers(&host, port).await.unwrap_or_default(),
             };
-            let _ = reports.send(Report::Resolved { tag, peers }).await;
+            let _ = reports
+                .send(Report::Resolved {
+                    tag,
+                    leads: Leads { peers, is_proxied: shared.internet.is_proxied(&host) },
+                })
+                .await;
         });
     }
 }

@@ -60,6 +60,10 @@ impl Internet {
         self.proxy.as_ref().is_some_and(|proxy| proxy.resolves(host))
     }
 
+    pub(super) fn is_proxied(&self, host: &Host) -> bool {
+        self.proxy.as_ref().is_some_and(|proxy| proxy.carries(host))
+    }
+
     /// The caller has checked that the policy allows the name: a query can carry data out.
     pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, NetError> {
         match host {
@@ -123,18 +127,26 @@ impl Internet {
     }
 
     /// Gives a request the form that its route wants. It may have been sent on another before.
-    pub(super) fn address(&self, request: &mut Request<Body>, attempt: &Attempt, route: Route) {
-        let Some(proxy) = &self.proxy else { return };
+    pub(super) fn address(
+        &self,
+        request: &mut Request<Body>,
+        attempt: &Attempt,
+        route: Route,
+    ) -> Result<(), Failure> {
+        let Some(proxy) = &self.proxy else { return Ok(()) };
         let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
         let origin = if route.ends_at_proxy {
             format!("http://{}", attempt.host.with_port(attempt.port))
         } else {
             String::new()
         };
-        *request.uri_mut() = format!("{origin}{target}").parse().unwrap_or_default();
+        *request.uri_mut() = format!("{origin}{target}")
+            .parse()
+            .map_err(|_| Code::BadRequest.because("The URL is too long."))?;
         request.headers_mut().remove(PROXY_AUTHORIZATION);
         let authorization = proxy.authorization.clone().filter(|_| route.ends_at_proxy);
         request.headers_mut().extend(authorization.map(|value| (PROXY_AUTHORIZATION, value)));
+        Ok(())
     }
 
     /// Always verifies the server.

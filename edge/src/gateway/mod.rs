@@ -8,6 +8,7 @@ mod connection;
 mod datagrams;
 mod directory;
 mod dns;
+mod half_close;
 mod hello;
 mod inject;
 mod internal;

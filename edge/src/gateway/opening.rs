@@ -7,9 +7,9 @@ const PEEKED_BYTES: usize = 2048;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Opening {
     Tls,
-    /// A whole request line of HTTP/1, for a path.
+    /// A whole request line of HTTP/1.1, for a well-formed path.
     Http,
-    /// HTTP/2, a request for a proxy, or a beginning that could also be another protocol's.
+    /// Any other HTTP, or a beginning that could also be another protocol's.
     MaybeHttp(Protocol),
     Other,
     Closed,
@@ -30,7 +30,9 @@ impl Opening {
         }
         let mut request = httparse::Request::new(&mut []);
         match (request.parse(bytes), request.version, request.path) {
-            (_, Some(_), Some(path)) if path.starts_with('/') => Self::Http,
+            (_, Some(1), Some(path)) if path.starts_with('/') && path.parse::<http::Uri>().is_ok() => {
+                Self::Http
+            }
             (Ok(_) | Err(httparse::Error::TooManyHeaders), ..) => Self::MaybeHttp(Protocol::Http1),
             (Err(_), ..) => Self::Other,
         }

@@ -48,7 +48,7 @@ fn explain(sandbox: &Sandbox, Rejection { ground, protocol, address, port }: Rej
     let by_name = sandbox
         .name_at(address)
         .map(Host::Name)
-        .filter(|name| port.is_none() || judge(name.clone()).is_some());
+        .filter(|name| sandbox.real(address).is_none() || judge(name.clone()).is_some());
     let mut event = Event::new(protocol, None, port);
     event.address = by_name.as_ref().and(sandbox.real(address));
     let host = by_name.unwrap_or(Host::Address(address.into()));

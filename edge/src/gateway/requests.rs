@@ -13,6 +13,7 @@ use porthole_config::policy::{Attempt, Cause, RequestLine};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::connection::Connection;
+use super::half_close::HalfCloseable;
 use super::link::Route;
 use super::sandbox::Flow;
 use super::trip::Trip;
@@ -35,20 +36,29 @@ pub(super) async fn serve(
     connection: Connection,
     server_name: Option<HostName>,
 ) -> io::Result<()> {
+    let (may_half_close, answers) =
+        (server_name.is_none() && protocol == forward::Protocol::Http1, Arc::new(()));
     let channel = Arc::new(Channel { connection, server_name });
-    forward::serve(guest, protocol, |request| Arc::clone(&channel).answer(request)).await;
+    let answer = |request| Arc::clone(&channel).answer(request, may_half_close.then(|| Arc::clone(&answers)));
+    forward::serve(HalfCloseable::new(guest, &answers), protocol, answer).await;
     Ok(())
 }
 
 impl Channel {
-    async fn answer(self: Arc<Self>, request: Request<Body>) -> Response<Body> {
+    async fn answer(self: Arc<Self>, request: Request<Body>, due: Option<Arc<()>>) -> Response<Body> {
+        match self.connection.sandbox.seat_request() {
+            Ok(seat) => self.serve(request).await.map(|body| forward::holding(body, (seat, due))),
+            // With no body, which a guest could keep waiting.
+            Err(limit) => self.unnamed().refuse(Cause::Limit, limit).as_problem().map(|_| forward::empty()),
+        }
+    }
+
+    async fn serve(&self, request: Request<Body>) -> Response<Body> {
         let Connection { sandbox, target, .. } = &self.connection;
         let inbound = match Inbound::new(request) {
             Ok(inbound) => inbound,
             Err(failure) => {
-                let mut trip =
-                    Trip::begin(sandbox, self.protocol(), self.connection.aim(self.server_name.clone()));
-                trip.refuse(Cause::Unsupported, failure.detail.to_string());
+                self.unnamed().refuse(Cause::Unsupported, failure.detail.to_string());
                 return failure.as_problem();
             }
         };
@@ -59,11 +69,9 @@ impl Channel {
         }
 
         let attempt = self.connection.aim(self.server_name.clone().or(name.clone()));
-        let mut trip = Trip::begin(
-            sandbox,
-            self.protocol(),
-            Attempt { content: line_of(&inbound.head).into(), ..attempt },
-        );
+        let mut trip = self
+            .connection
+            .begin(self.protocol(), Attempt { content: line_of(&inbound.head).into(), ..attempt });
         let response =
             self.forward(&mut trip, name, inbound).await.unwrap_or_else(|failure| failure.as_problem());
         trip.event.status = Some(response.status().as_u16());
@@ -78,9 +86,13 @@ impl Channel {
         inbound: Inbound,
     ) -> Result<Response<Body>, Failure> {
         let Inbound { head, authority, body, upgrade } = inbound;
-        if self.server_name.is_some() && self.server_name != name {
+        let evaluator = &trip.rules.evaluator;
+        let is_read =
+            || evaluator.judge(&trip.attempt).reads_http || !evaluator.injections(&trip.attempt).is_empty();
+        let judged = self.server_name.as_ref().or(trip.attempt.host.name());
+        if judged.is_some() && judged != name.as_ref() && (self.server_name.is_some() || is_read()) {
             let reason =
-                format!("its Host is {:.255}, and not the name for which TLS was opened", authority.host());
+                format!("its Host is {:.255}, and not the name that the connection is for", authority.host());
             return Err(trip.refuse(Cause::Unsupported, reason));
         }
         trip.judge()?;
@@ -96,7 +108,7 @@ impl Channel {
         trip: &mut Trip,
         needs_tunnel: bool,
         mut request: Request<Body>,
-    ) -> Result<(Response<Incoming>, Entry<Flow>), Failure> {
+    ) -> Result<(Response<Incoming>, Arc<Entry<Flow>>), Failure> {
         let (rules, key) = (
             Arc::clone(&trip.rules),
             (trip.attempt.host.clone(), trip.attempt.port, self.server_name.clone()),
@@ -109,12 +121,12 @@ impl Channel {
                 None => self.connect(trip, needs_tunnel).await?,
             };
             let tracked = trip.track(upstream.cord(), None)?;
-            self.connection.shared.internet.address(&mut request, &trip.attempt, upstream.label);
-            match rules.pool.send(key.clone(), upstream, request).await {
+            self.connection.shared.internet.address(&mut request, &trip.attempt, upstream.label)?;
+            match rules.pool.send(key.clone(), upstream, request, &tracked).await {
                 Ok(response) => return Ok((response, tracked)),
                 Err(Unanswered::Retry(unsent)) => request = *unsent,
                 Err(Unanswered::Failed(error)) => {
-                    return trip.keep_up().and_then(|()| Err(unanswered(trip, &error)));
+                    return Err(unanswered(trip, &error));
                 }
             }
         }
@@ -134,6 +146,10 @@ impl Channel {
             None => Upstream::handshake(link, cord, protocol, route).await,
         };
         upstream.map_err(|error| unanswered(trip, &error))
+    }
+
+    fn unnamed(&self) -> Trip {
+        self.connection.begin(self.protocol(), self.connection.aim(self.server_name.clone()))
     }
 
     fn protocol(&self) -> Protocol {

@@ -19,8 +19,8 @@ use crate::forward::{Cord, Ledger, Pool};
 
 const BURST: Duration = Duration::from_secs(1);
 const MAX_ANSWERS_KEPT: usize = 1024;
-/// Idle connections are kept, and HTTP/2 needs many for one of the guest's, so a low limit does not apply.
-const MIN_UPSTREAMS: u32 = 1024;
+/// One connection of HTTP/2 carries many, each with an upstream, so a low limit of connections does not apply.
+const MIN_REQUESTS: u32 = 1024;
 
 pub(super) struct Rules {
     pub(super) egress: Egress,
@@ -59,6 +59,7 @@ pub(super) struct Sandbox {
     /// The name for which each real address was last given out.
     answers: Mutex<HashMap<Ipv4Addr, HostName>>,
     connections: Seats,
+    requests: Seats,
     upstreams: Seats,
     new_connections: Pace,
     look_ups: Pace,
@@ -76,6 +77,7 @@ impl Sandbox {
             stand_ins,
             answers: Mutex::default(),
             connections: Seats::default(),
+            requests: Seats::default(),
             upstreams: Seats::default(),
             new_connections: Pace::new(BURST),
             look_ups: Pace::new(BURST),
@@ -92,18 +94,16 @@ impl Sandbox {
         self.meter.limit(rules.evaluator.allowance().bytes_per_second);
         self.rules.store(Arc::clone(&rules));
         self.flows.cut(|Flow { protocol, attempt, guest }| {
-            let verdict = rules.evaluator.judge(attempt);
-            if !verdict.passes() {
-                let mut event = Event::of(*protocol, attempt);
-                event.judged(&verdict);
-                self.write(
-                    Event { reason: event.reason.map(|reason| format!("cut, since {reason}")), ..event },
-                    1,
-                );
-            }
-            let is_cut = !verdict.passes() || rules.misses_injection(*protocol, attempt);
-            guest.iter().filter(|_| is_cut).for_each(Cord::cut);
-            is_cut
+            let (verdict, mut event) = (rules.evaluator.judge(attempt), Event::of(*protocol, attempt));
+            event.judged(&verdict);
+            let reason = match verdict.reason() {
+                Some(reason) if !verdict.passes() => reason,
+                _ if rules.misses_injection(*protocol, attempt) => "an injection has been added".into(),
+                _ => return false,
+            };
+            self.write(Event { reason: Some(format!("cut, since {reason}")), ..event }, 1);
+            guest.iter().for_each(Cord::cut);
+            true
         });
     }
 
@@ -155,9 +155,12 @@ impl Sandbox {
             .ok_or_else(|| format!("the limit is {rate} new connections a second"))
     }
 
+    pub(super) fn seat_request(&self) -> Result<Seat, String> {
+        self.seat_among(&self.requests, "requests at once")
+    }
+
     pub(super) fn seat_upstream(&self) -> Result<Seat, String> {
-        let limit = self.rules.load().evaluator.allowance().connections.max(MIN_UPSTREAMS);
-        self.upstreams.take(limit).ok_or_else(|| format!("the limit is {limit} connections to upstreams"))
+        self.seat_among(&self.upstreams, "connections to upstreams")
     }
 
     pub(super) fn admit_look_up(&self) -> Result<(), String> {
@@ -166,6 +169,11 @@ impl Sandbox {
             .admits(rate)
             .then_some(())
             .ok_or_else(|| format!("the limit is {rate} DNS queries a second"))
+    }
+
+    fn seat_among(&self, seats: &Seats, what: &str) -> Result<Seat, String> {
+        let limit = self.rules.load().evaluator.allowance().connections.max(MIN_REQUESTS);
+        seats.take(limit).ok_or_else(|| format!("the limit is {limit} {what}"))
     }
 
     fn answers(&self) -> MutexGuard<'_, HashMap<Ipv4Addr, HostName>> {

@@ -35,7 +35,7 @@ impl Trip {
     pub(super) fn judge_at(&mut self, peer: Option<Peer>) -> Result<(), Failure> {
         self.attempt.peer = peer;
         self.event.address = peer.map(|peer| peer.address).filter(|_| self.attempt.host.name().is_some());
-        self.judge()
+        self.keep_up().and_then(|()| self.judge())
     }
 
     /// Judges again if the rules have changed. A denial gets an entry of its own.
@@ -52,10 +52,10 @@ impl Trip {
     }
 
     /// Until the result is dropped, a change that forbids this attempt cuts these connections.
-    pub(super) fn track(&mut self, upstream: Cord, guest: Option<Cord>) -> Result<Entry<Flow>, Failure> {
+    pub(super) fn track(&mut self, upstream: Cord, guest: Option<Cord>) -> Result<Arc<Entry<Flow>>, Failure> {
         let flow = Flow { protocol: self.event.protocol, attempt: self.attempt.clone(), guest };
         let entry = self.sandbox.flows.enter(upstream, flow);
-        self.keep_up().map(|()| entry)
+        self.keep_up().map(|()| Arc::new(entry))
     }
 
     pub(super) fn refuse(&mut self, cause: Cause, reason: String) -> Failure {
@@ -92,6 +92,9 @@ impl Trip {
             }
             (Some(Cause::Limit), _) => {
                 Code::RateLimited.because(format!("This sandbox is doing too much: {reason}."))
+            }
+            (Some(Cause::Ceiling), _) => {
+                Code::EgressDenied.because(format!("The operator denies {what}: {reason}."))
             }
             (_, Some(policy)) => {
                 Code::EgressDenied.because(format!("The policy `{policy}` denies {what}: {reason}."))

@@ -48,7 +48,7 @@ enum PoolKey {
 pub(super) struct Answer {
     pub(super) response: Response<Incoming>,
     /// While it is held, a revocation can cut the connection.
-    pub(super) entry: Entry<Arc<Pass>>,
+    pub(super) entry: Arc<Entry<Arc<Pass>>>,
     /// While it is held, a pause waits.
     pub(super) under_way: TaskTrackerToken,
 }
@@ -123,12 +123,12 @@ pub(super) async fn send(
 
         // Counted and entered before the checks, so that a pause or a revocation cannot slip between.
         let (under_way, entry) =
-            (opening.requests.token(), door.in_use.enter(upstream.cord(), Arc::clone(pass)));
+            (opening.requests.token(), Arc::new(door.in_use.enter(upstream.cord(), Arc::clone(pass))));
         still_holds()?;
         if opening.requests.is_closed() {
             continue;
         }
-        match opening.pool.send(key.clone(), upstream, request).await {
+        match opening.pool.send(key.clone(), upstream, request, &entry).await {
             Ok(response) => return Ok(Answer { response, entry, under_way }),
             // To send it again would start a sandbox that was stopped on purpose.
             Err(Unanswered::Retry(_)) if opening.requests.is_closed() => {
