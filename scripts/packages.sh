@@ -4,8 +4,8 @@
 BUILD_PACKAGES=(gcc libc6-dev ca-certificates)
 RUN_PACKAGES=(nftables bubblewrap qemu-system-x86 curl)
 IMAGE_PACKAGES=(curl e2fsprogs xz-utils)
-TEST_PACKAGES=(bind9-dnsutils busybox chromium dropbear-bin fonts-dejavu-core git iproute2 libnss3-tools
-    openssh-client openssl pebble postgresql python3-venv tinyproxy-bin)
+TEST_PACKAGES=(bind9-dnsutils busybox chromium default-jdk-headless dropbear-bin fonts-dejavu-core git iproute2
+    libnss3-tools openssh-client openssl pebble postgresql python3-venv tinyproxy-bin)
 
 AS_ROOT=()
 if ((EUID != 0)); then

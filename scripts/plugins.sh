@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The shipped plugins. Their wasm is committed, so that building Porthole needs no wasm target.
 
-SHIPPED_PLUGINS=(api-key)
+SHIPPED_PLUGINS=(api-key aws-sigv4 git-guard github-app oauth2 sign-in)
 WASM=wasm32-unknown-unknown
 CONDA_RUST=1.96.0
 
@@ -44,3 +44,20 @@ build_plugins() {
     done
     plugin_digests >plugins/dist/SHA256SUMS
 }
+
+# Builds what `porthole plugin new` makes, as a newcomer would, and leaves it among the tests' tools.
+build_new_plugins() (
+    set -e
+    local tools=$1 projects=$TARGET/new-plugins porthole=$TARGET/debug/porthole lock=$PWD/plugins/Cargo.lock
+    rm -rf "$projects"
+    "$porthole" plugin new "$projects/rust-signer" >/dev/null
+    "$porthole" plugin new "$projects/python-signer" --language python >/dev/null
+
+    cd "$projects/python-signer"
+    "$tools/venv/bin/componentize-py" -d wit -w plugin componentize --stub-wasi app -o "$tools/python-signer.wasm"
+    cd "$projects/rust-signer"
+    find_wasm_toolchain
+    cp "$lock" .
+    cargo build --release --target-dir "$TARGET/plugins-wasm"
+    cp "$TARGET/plugins-wasm/$WASM/release/rust_signer.wasm" "$tools"
+)

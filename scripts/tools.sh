@@ -3,6 +3,7 @@
 
 CONDA_NODE=22
 PYPI_NODE=22.20.0
+CONDA_MINIO=2025.01.20.14.49.07
 
 # Prints the tools' folder. Each part is installed again when its manifest or this file changes.
 install_tools() (
@@ -13,6 +14,9 @@ install_tools() (
     mkdir -p "$tools"
     refresh_tools "$tools" python tests/requirements.txt >&2
     refresh_tools "$tools" node tests/browser/package{,-lock}.json >&2
+    if command -v micromamba >/dev/null; then
+        refresh_tools "$tools" minio >&2
+    fi
     echo "$tools"
 )
 
@@ -20,10 +24,18 @@ lint_scripts() (
     set -e
     local tools
     tools=$(install_tools)
-    "$tools/venv/bin/ruff" check --no-cache tests
-    "$tools/venv/bin/ruff" format --no-cache --check tests
+    "$tools/venv/bin/ruff" check --no-cache tests plugins/templates
+    "$tools/venv/bin/ruff" format --no-cache --check tests plugins/templates
+    check_python_template "$tools"
     cd tests/browser
     PORTHOLE_TEST_TOOLS=$tools "$tools/node/bin/node" "$tools/node_modules/.bin/eslint" --max-warnings 0 .
+)
+
+check_python_template() (
+    local bindings=$1/python-bindings
+    rm -rf "$bindings"
+    "$1/venv/bin/componentize-py" -d plugins/wit -w plugin bindings "$bindings"
+    MYPYPATH=$bindings "$1/venv/bin/mypy" --strict --follow-imports silent --cache-dir /dev/null plugins/templates/python/app.py
 )
 
 refresh_tools() {
@@ -42,6 +54,11 @@ install_python_tools() {
     # A sandbox sees /usr, and no other Python.
     /usr/bin/python3 -m venv "$venv"
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt
+}
+
+install_minio_tools() {
+    rm -rf "$1/minio"
+    micromamba create -y -q -p "$1/minio" -c conda-forge "minio-server=$CONDA_MINIO"
 }
 
 install_node_tools() (

@@ -36,10 +36,6 @@ fn a_wrong_policy_is_refused_and_the_one_in_force_stays() {
         ),
         ("[[alow]]", "bad.toml:2: unknown key `alow`; the nearest known one is `allow`"),
         (
-            &format!("{inject}\nplugin = 'apikey'"),
-            "bad.toml:5: plugin `apikey`: there is no such plugin (known: api-key)",
-        ),
-        (
             &format!("{inject}\nplugin = 'api-key'\nconfig = {{ heder = 'a' }}"),
             "bad.toml:6: plugin `api-key`: unknown key `heder`; the nearest known one is `header`",
         ),
@@ -48,6 +44,11 @@ fn a_wrong_policy_is_refused_and_the_one_in_force_stays() {
         world.cli("policy apply bad.toml").refused(fault);
         world.cli("policy check bad.toml --dir /nowhere").refused(fault);
     }
+    world.write("bad.toml", &format!("name = 'test'\n{inject}\nplugin = 'apikey'"));
+    world
+        .cli("policy apply bad.toml")
+        .refused("bad.toml:5: plugin `apikey`: there is no such plugin (known: api-key, ");
+    assert_contains(&world.cli("policy check bad.toml").stderr, "the plugin `apikey` is not a shipped one");
     assert_eq!(agent.curl("http://www.example.test/respond").ok(), "as asked 200");
     world
         .cli(concat!(

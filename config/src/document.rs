@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 const MIN_LIKENESS: f64 = 0.6;
 
 /// A file's text, with the name that messages call it by.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Document {
     pub file: String,
     pub text: String,
@@ -93,6 +93,7 @@ pub fn reword(message: &str) -> String {
             .replace("missing field", "missing key")
             .replace("expected a sequence", "expected a list in [brackets]")
             .replace("invalid type: sequence", "invalid type: list")
+            .replace("a nonzero u32", "a number above 0")
             .replace("a nonzero u16", "a number from 1 to 65535")
             .replace("invalid type: map", "invalid type: table");
     };

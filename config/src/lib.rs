@@ -8,6 +8,7 @@ pub mod address;
 pub mod document;
 pub mod link;
 pub mod log;
+pub mod plugin;
 pub mod policy;
 pub mod preview;
 pub mod sandbox;

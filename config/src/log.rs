@@ -58,6 +58,9 @@ pub struct Event {
     /// The names of the secrets that plugins were given for it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<Name>,
+    /// The plugin that made this call itself, where it was not the guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<Name>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
@@ -99,6 +102,7 @@ impl Event {
             cause: None,
             reason: None,
             secrets: Vec::new(),
+            plugin: None,
         }
     }
 

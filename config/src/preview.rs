@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::plugin::Setup;
 use crate::{HostName, Invalid, Port};
 
 /// How one port of a sandbox is shown.
@@ -16,6 +17,9 @@ pub struct PortSettings {
     pub host: HostMode,
     /// Customers' own names that also lead to this port.
     pub domains: BTreeSet<HostName>,
+    /// They run in this order on each request that has passed its check.
+    #[serde(default)]
+    pub plugins: Vec<Setup>,
 }
 
 /// Which name an app is told that it has.

@@ -15,6 +15,13 @@ impl Secret {
         Self(Arc::new(Zeroizing::new(value)))
     }
 
+    /// Less one final newline, which files and commands end with.
+    pub fn from_line(mut value: String) -> Self {
+        let newline = ["\r\n", "\n"].into_iter().find(|newline| value.ends_with(newline)).unwrap_or_default();
+        value.truncate(value.len() - newline.len());
+        Self::new(value)
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }

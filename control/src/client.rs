@@ -24,7 +24,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::json_stream::{JsonStream, line};
-use crate::model::{Exec, ExecEvent, ExecInput, LogEntry, LogQuery, Problem};
+use crate::model::{Applied, Exec, ExecEvent, ExecInput, LogEntry, LogQuery, PluginInfo, Problem};
 
 const MAX_COLLECTED_BYTES: usize = 16 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -87,6 +87,14 @@ impl Client {
         body: &impl Serialize,
     ) -> Result<T> {
         parse(self.request(method, path, Full::from(serde_json::to_vec(body)?).boxed_unsync()).await?).await
+    }
+
+    pub async fn add_plugin(&self, name: &Name, wasm: Vec<u8>) -> Result<Applied<PluginInfo>> {
+        parse(
+            self.request(Method::PUT, &format!("/v1/plugins/{name}"), Full::from(wasm).boxed_unsync())
+                .await?,
+        )
+        .await
     }
 
     pub async fn read_log(&self, query: &LogQuery) -> Result<impl Stream<Item = Result<LogEntry>> + use<>> {

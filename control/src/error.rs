@@ -38,6 +38,12 @@ impl From<porthole_config::Invalid> for Error {
     }
 }
 
+impl From<porthole_plugin_host::Error> for Error {
+    fn from(error: porthole_plugin_host::Error) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         Self::Invalid(fault.to_string())

@@ -6,6 +6,7 @@ pub mod model;
 
 mod acme;
 mod api;
+mod compiler;
 mod error;
 mod feed;
 mod json_stream;
@@ -14,6 +15,7 @@ mod random;
 mod roles;
 mod seal;
 mod service;
+mod sources;
 mod store;
 mod vetting;
 mod views;
@@ -26,7 +28,7 @@ use porthole_config::settings::Settings;
 use porthole_wire::channel::Listener;
 use porthole_wire::{Role, StateDir, write_atomically};
 
-pub use crate::vetting::vet_injections;
+pub use crate::vetting::vet_injection;
 
 use crate::service::Service;
 
@@ -64,6 +66,7 @@ impl Control {
             tokio::spawn(acme::keep_renewed(Arc::clone(&service), client));
         }
         tokio::spawn(log::keep_collecting(Arc::clone(&service)));
+        sources::follow_all(&service).await?;
         ready();
         tokio::select! {
             ended = axum::serve(api, api::router(Arc::clone(&service))).into_future() => Ok(ended?),

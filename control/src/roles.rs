@@ -60,6 +60,15 @@ async fn feed<C: Serialize + 'static>(
                 let stored = service.log.write(move |log| log.append(&batch).map(|()| batch.id)).await;
                 stored.map(|id| _ = service.log.stored.send_replace(Some(id)))
             }
+            (Role::Gateway, Report::Rotated(secret)) => {
+                // The gateway's acknowledgement would come through this very loop, so it is not waited for.
+                service
+                    .commit(move |tx, news| {
+                        tx.rotate_secret(&secret).and_then(|()| news.secret(tx, &secret.name))
+                    })
+                    .await
+                    .map(drop)
+            }
             (Role::Gateway, Report::Resolved { tag, leads }) => {
                 let _ = service.resolutions.send((tag, leads));
                 continue;

@@ -1,14 +1,15 @@
 //! Joins the store to the roles: a change is committed, published, and then waited for.
 
+use std::borrow::Cow;
 use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::anyhow;
+use porthole_config::plugin::{Digest, Setup};
 use porthole_config::settings::Settings;
 use porthole_config::{Host, Name, Port, SandboxId};
-use porthole_plugin_host::Plugins;
+use porthole_plugin_host::{Plugin, Runtime};
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Leads};
 use porthole_wire::{HostLink, Notice, Role, StateDir, write_atomically};
 use tokio::sync::broadcast::error::RecvError;
@@ -16,11 +17,13 @@ use tokio::sync::{broadcast, watch};
 use tokio::time::timeout;
 
 use crate::acme::Renewals;
+use crate::compiler::Compiler;
 use crate::error::Result;
-use crate::feed::Feed;
+use crate::feed::{Feed, Pending};
 use crate::log::Log;
 use crate::model::Applied;
 use crate::random;
+use crate::sources::Followed;
 use crate::store::{Purpose, Store, Tx};
 use crate::views::News;
 
@@ -33,7 +36,8 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 pub(crate) struct Service {
     pub(crate) settings: Settings,
     pub(crate) log: Arc<Log>,
-    pub(crate) plugins: Plugins,
+    compiler: Arc<Compiler>,
+    pub(crate) followed: Followed,
     pub(crate) renewals: Renewals,
     pub(crate) host_link: HostLink,
     pub(crate) edge: Feed<EdgeChange>,
@@ -58,8 +62,8 @@ impl Service {
             resolutions: broadcast::Sender::new(QUEUED_RESOLUTIONS),
             next_tag: AtomicU64::new(0),
             settings,
-            plugins: Plugins::shipped()
-                .map_err(|error| anyhow!("cannot start the plugin host: {error:#}"))?,
+            compiler: Arc::clone(&store.compiler),
+            followed: Followed::default(),
             host_link: HostLink::spawn({
                 let endings = endings.clone();
                 move |notice| {
@@ -96,11 +100,11 @@ impl Service {
         self.with_store(|_, store| store.transact(work)).await
     }
 
-    /// Commits a change, and returns when the roles that it concerns have put it in force.
-    pub(crate) async fn change<T: Send + 'static>(
+    /// Commits a change and publishes it, but waits for no role.
+    pub(crate) async fn commit<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
-    ) -> Result<Applied<T>> {
+    ) -> Result<(T, [Option<Pending>; 3])> {
         let publish = |service: &Self, store: &mut Store| {
             let mut news = News::default();
             let result = store.transact(|tx| work(tx, &mut news))?;
@@ -112,13 +116,37 @@ impl Service {
             ];
             Ok((result, pending))
         };
-        let (result, pending) = self.with_store(publish).await?;
+        self.with_store(publish).await
+    }
+
+    /// Commits a change, and returns when the roles that it concerns have put it in force.
+    pub(crate) async fn change<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
+    ) -> Result<Applied<T>> {
+        let (result, pending) = self.commit(work).await?;
         let silences = pending.into_iter().flatten().map(|pending| async move {
             let role = pending.role;
             (!pending.confirmed().await).then_some(role)
         });
         let unconfirmed = futures_util::future::join_all(silences).await.into_iter().flatten().collect();
         Ok(Applied { result, unconfirmed })
+    }
+
+    /// The plugin that a setup means.
+    pub(crate) async fn plugin(self: &Arc<Self>, tenant: Name, setup: Setup) -> Result<Plugin> {
+        let found = self.transact(move |tx| {
+            tx.digest_for(&tenant, &setup).and_then(|digest| Ok((tx.wasm(&digest)?, digest)))
+        });
+        let (wasm, digest) = found.await?;
+        self.load(digest, wasm).await
+    }
+
+    /// Compiles it if need be, and not while holding the store, since that can take long.
+    pub(crate) async fn load(&self, digest: Digest, wasm: Cow<'static, [u8]>) -> Result<Plugin> {
+        let compiler = Arc::clone(&self.compiler);
+        let load = move || Ok(Runtime::get()?.load(&compiler.code(&digest, || Ok(wasm))?)?);
+        tokio::task::spawn_blocking(load).await.map_err(anyhow::Error::new)?
     }
 
     /// Waits until the store has every status that the host has reported so far.

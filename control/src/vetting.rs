@@ -1,23 +1,28 @@
-//! Has each injection's plugin check its own settings.
+//! Has a plugin check its own settings, so that a slip is refused at once and not at the first request.
 
 use porthole_config::document::{Fault, reword};
-use porthole_config::policy::Policy;
-use porthole_plugin_host::{Error, Plugins};
+use porthole_config::policy::{Injection, Place, Policy};
+use porthole_plugin_host::{Error, Exchange, Grant, Plugin};
 
-pub async fn vet_injections(policy: &Policy, plugins: &Plugins) -> Result<(), Fault> {
+pub async fn vet_injection(
+    policy: &Policy,
+    place: &Place,
+    injection: &Injection,
+    plugin: Result<Plugin, String>,
+) -> Result<(), Fault> {
+    let (message, culprit) = match plugin {
+        Err(message) => (message, Some("plugin".into())),
+        Ok(plugin) => match Exchange::new(plugin, Grant::of(injection)).check().await {
+            Ok(()) => return Ok(()),
+            Err(Error::Failed(words)) => (
+                reword(&words),
+                words.split('`').nth(1).filter(|_| words.starts_with("unknown")).map(String::from),
+            ),
+            Err(error) => (error.to_string(), Some("plugin".into())),
+        },
+    };
     let document = &policy.sources().document;
-    for (place, injection) in policy.injections() {
-        if let Err(error) = plugins.check(injection).await {
-            let message = reword(&error.to_string());
-            let culprit = match error {
-                Error::Refused(_) if message.starts_with("unknown") => message.split('`').nth(1),
-                Error::Refused(_) => None,
-                _ => Some("plugin"),
-            };
-            let culprit = culprit.filter(|_| *place.file == document.file);
-            let line = culprit.map_or(place.line, |word| document.line_mentioning(word, place.line));
-            return Err(Fault { line, ..place.fault(format!("plugin `{}`: {message}", injection.plugin)) });
-        }
-    }
-    Ok(())
+    let culprit = culprit.filter(|_| *place.file == document.file);
+    let line = culprit.map_or(place.line, |word| document.line_mentioning(&word, place.line));
+    Err(Fault { line, ..place.fault(format!("plugin `{}`: {message}", injection.setup.plugin)) })
 }

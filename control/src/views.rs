@@ -1,15 +1,17 @@
 //! What each role is told of what is in the store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use porthole_config::{EnvName, SandboxId, ScopedName};
+use porthole_wire::kit::KitChange;
 use porthole_wire::token::Revocations;
 use porthole_wire::watch::{Definition, EdgeChange, Egress, GatewayChange, HostChange, Route};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::model::PluginInfo;
 use crate::random;
-use crate::store::{Purpose, SandboxRow, Tx};
+use crate::store::{Need, Purpose, SandboxRow, Tx};
 
 /// What one transaction has to tell the roles.
 #[derive(Default)]
@@ -27,6 +29,43 @@ impl News {
         Ok(())
     }
 
+    /// A secret has been set, pinned or deleted.
+    pub(crate) fn secret(&mut self, tx: &Tx<'_>, name: &ScopedName) -> Result<()> {
+        self.gateway.push(GatewayChange::Kit(secret(tx, name)?));
+        self.tell_edge_if_needed(tx, Need::Secret(name.clone()))
+    }
+
+    /// A plugin has been added, replaced or deleted.
+    pub(crate) fn plugin(&mut self, tx: &Tx<'_>, name: &ScopedName) -> Result<()> {
+        self.gateway.push(GatewayChange::Kit(plugin(tx, name, !tx.plugin_uses(name)?.is_empty())?));
+        self.tell_edge_if_needed(tx, Need::Plugin(name.clone()))
+    }
+
+    /// Gives the edge what previews have come to need, and takes back what none needs any more.
+    pub(crate) fn preview_needs(
+        &mut self,
+        tx: &Tx<'_>,
+        before: &SandboxRow,
+        after: Option<&SandboxRow>,
+    ) -> Result<()> {
+        let [before, after] = [Some(before), after].map(|row| {
+            HashSet::<Need>::from_iter(
+                row.into_iter().flat_map(SandboxRow::preview_needs).map(|(need, _)| need),
+            )
+        });
+        for need in before.symmetric_difference(&after) {
+            self.edge.push(for_edge(tx, need, tx.previews_need(need)?)?);
+        }
+        Ok(())
+    }
+
+    fn tell_edge_if_needed(&mut self, tx: &Tx<'_>, need: Need) -> Result<()> {
+        if tx.previews_need(&need)? {
+            self.edge.push(for_edge(tx, &need, true)?);
+        }
+        Ok(())
+    }
+
     pub(crate) fn delete(&mut self, id: &SandboxId) {
         self.edge.push(EdgeChange::SandboxDeleted(id.clone()));
         self.gateway.push(GatewayChange::SandboxDeleted(id.clone()));
@@ -41,6 +80,7 @@ pub(crate) fn edge_snapshot(tx: &Tx<'_>) -> Result<Vec<EdgeChange>> {
     [Ok(EdgeChange::Authority(tx.authority(Purpose::Previews)?)), token_keys(tx)]
         .into_iter()
         .chain(certificates)
+        .chain(tx.all_preview_needs()?.iter().map(|need| for_edge(tx, need, true)))
         .chain(routes)
         .collect()
 }
@@ -50,15 +90,11 @@ pub(crate) fn gateway_snapshot(tx: &Tx<'_>) -> Result<Vec<GatewayChange>> {
         GatewayChange::Authority(tx.authority(Purpose::Interception)?),
         GatewayChange::Ceiling(tx.ceiling()?),
     ];
-    snapshot.extend(tx.all_secrets()?.into_iter().map(|(name, value)| GatewayChange::Secret { name, value }));
-    for name in tx.policies(None)? {
-        match policy(tx, name) {
-            Err(Error::Invalid(fault)) => {
-                tracing::error!(fault, "a stored policy cannot be read; its sandboxes reach nothing")
-            }
-            policy => snapshot.push(policy?),
-        }
-    }
+    snapshot.extend(tx.all_secrets()?.into_iter().map(KitChange::Secret).map(GatewayChange::Kit));
+    let is_readable = |name: &ScopedName| {
+        tx.linked(name).inspect_err(|error| tracing::error!(%error, "a stored policy cannot be read; its sandboxes reach nothing")).is_ok()
+    };
+    snapshot.extend(policies(tx, &Vec::from_iter(tx.policies(None)?.into_iter().filter(is_readable)))?);
     snapshot.into_iter().map(Ok).chain(tx.all_sandboxes()?.iter().map(|row| egress(tx, row))).collect()
 }
 
@@ -68,8 +104,40 @@ pub(crate) fn host_snapshot(tx: &Tx<'_>) -> Result<Vec<HostChange>> {
     snapshot.into_iter().map(Ok).chain(tx.all_sandboxes()?.iter().map(|row| definition(tx, row))).collect()
 }
 
-pub(crate) fn policy(tx: &Tx<'_>, name: ScopedName) -> Result<GatewayChange> {
-    Ok(GatewayChange::Policy { sources: tx.linked(&name)?.sources().clone(), name })
+/// With the plugins that they use.
+pub(crate) fn policies(tx: &Tx<'_>, names: &[ScopedName]) -> Result<Vec<GatewayChange>> {
+    let (mut changes, mut plugins) = (Vec::new(), HashSet::new());
+    for name in names {
+        let policy = tx.linked(name)?;
+        plugins.extend(policy.injections().map(|(_, injection)| name.sibling(&injection.setup.plugin)));
+        changes.push(Ok(GatewayChange::Policy { name: name.clone(), sources: policy.sources().clone() }));
+    }
+    plugins.iter().map(|name| plugin(tx, name, true).map(GatewayChange::Kit)).chain(changes).collect()
+}
+
+fn for_edge(tx: &Tx<'_>, need: &Need, is_needed: bool) -> Result<EdgeChange> {
+    Ok(EdgeChange::Kit(match need {
+        Need::Plugin(name) => plugin(tx, name, is_needed)?,
+        Need::Secret(name) if is_needed => secret(tx, name)?,
+        Need::Secret(name) => KitChange::SecretDeleted(name.clone()),
+    }))
+}
+
+fn secret(tx: &Tx<'_>, name: &ScopedName) -> Result<KitChange> {
+    Ok(tx.secret(name)?.map_or_else(|| KitChange::SecretDeleted(name.clone()), KitChange::Secret))
+}
+
+/// One that does not compile any more is left out, so that it fails only its own requests.
+fn plugin(tx: &Tx<'_>, name: &ScopedName, is_needed: bool) -> Result<KitChange> {
+    let versions =
+        tx.plugins(&name.tenant)?.into_iter().filter(|plugin| is_needed && plugin.name == name.name);
+    let versions = versions.map(|PluginInfo { digest, .. }| {
+        Ok((digest.clone(), tx.compiler.code(&digest, || tx.wasm(&digest))?))
+    });
+    let versions = versions
+        .collect::<Result<_>>()
+        .inspect_err(|error| tracing::error!(plugin = %name.name, %error, "cannot compile a plugin"));
+    Ok(KitChange::Plugin { name: name.clone(), versions: versions.unwrap_or_default() })
 }
 
 pub(crate) fn token_keys(tx: &Tx<'_>) -> Result<EdgeChange> {
@@ -86,6 +154,7 @@ pub(crate) fn route(tx: &Tx<'_>, row: &SandboxRow) -> Result<EdgeChange> {
     };
     Ok(EdgeChange::Route(Route {
         id: row.id.clone(),
+        name: row.name.clone(),
         label: row.label.clone(),
         ports: row.ports.clone(),
         revocations,
@@ -104,6 +173,7 @@ fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
         name: row.name.clone(),
         policy: row.policy.clone(),
         placeholders: placeholders(tx, row)?,
+        bindings: row.bindings.clone(),
         is_quarantined: row.is_quarantined,
     }))
 }
@@ -121,10 +191,8 @@ fn definition(tx: &Tx<'_>, row: &SandboxRow) -> Result<HostChange> {
 /// Derived from the variable's name alone, so a placeholder survives changes of policy and of secret.
 fn placeholders(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
     let policy = tx.evaluator_of(row)?.policy;
-    let variables = policy
-        .iter()
-        .flat_map(|policy| policy.injections())
-        .filter_map(|(_, injection)| injection.env.clone());
+    let variables =
+        policy.iter().flat_map(|policy| policy.injections()).flat_map(|(_, injection)| injection.env.clone());
     let with_placeholder = |variable| {
         let digest = digest(&SHA256, format!("{}/{variable}", row.placeholder_seed).as_bytes());
         (variable, format!("porthole-placeholder-{}", random::spell(&digest.as_ref()[..20])))

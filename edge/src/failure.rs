@@ -63,11 +63,13 @@ pub(crate) struct Failure {
     pub(crate) code: Code,
     /// What happened and what to do, fit for whoever sent the request.
     pub(crate) detail: Cow<'static, str>,
+    /// In seconds, for the codes that have a `Retry-After`.
+    pub(crate) retry_after: u64,
 }
 
 impl Code {
     pub(crate) fn because(self, detail: impl Into<Cow<'static, str>>) -> Failure {
-        Failure { code: self, detail: detail.into() }
+        Failure { code: self, detail: detail.into(), retry_after: 2 }
     }
 }
 
@@ -88,7 +90,7 @@ impl Failure {
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
         if matches!(status.as_u16(), 429 | 503) && self.code != Code::Quarantined {
-            headers.insert(RETRY_AFTER, HeaderValue::from_static("2"));
+            headers.insert(RETRY_AFTER, self.retry_after.into());
         }
         response
     }

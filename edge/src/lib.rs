@@ -5,7 +5,9 @@ mod failure;
 mod forward;
 mod gateway;
 mod mint;
+mod plugins;
 mod preview;
+mod scrub;
 
 pub use gateway::Gateway;
 pub use mint::Mint;

@@ -90,6 +90,7 @@ fn for_people(Entry { time, sandbox, event, count, .. }: &Entry) -> String {
     let parts = [
         Some(format!("{time:.3}  {sandbox}  {:7}  {}", event.verdict.to_string(), event.describe())),
         event.status.map(|status| status.to_string()),
+        event.plugin.as_ref().map(|plugin| format!("by the plugin {plugin}")),
         (*count > 1).then(|| format!("{count} times")),
         Some(event.reason.clone().unwrap_or_else(|| event.rule.clone())),
     ];

@@ -3,6 +3,7 @@
 mod exec;
 mod log;
 pub(crate) mod output;
+mod plugin;
 mod policy;
 mod preview;
 mod sandbox;
@@ -88,6 +89,12 @@ enum Command {
     /// Set and delete the secrets that plugins inject
     #[command(subcommand)]
     Secret(secret::Command),
+    /// Add, write and try plugins
+    #[command(subcommand)]
+    Plugin(plugin::Command),
+    /// Replace the key that seals the store's secrets
+    #[command(subcommand)]
+    MasterKey(secret::MasterKey),
     /// List and rotate the keys that sign tokens
     #[command(subcommand)]
     SigningKey(system::SigningKeys),
@@ -177,6 +184,8 @@ impl Command {
             Self::Revoke(revoke) => revoke.run(context).await?,
             Self::Port(port) => port.run(context).await?,
             Self::Secret(command) => command.run(context).await?,
+            Self::Plugin(command) => return command.run(context).await,
+            Self::MasterKey(command) => command.run(context).await?,
             Self::SigningKey(command) => command.run(context).await?,
             Self::Control(_) | Self::Edge(_) | Self::Gateway(_) | Self::Host(_) => {
                 unreachable!("roles run without this runtime")

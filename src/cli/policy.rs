@@ -1,9 +1,10 @@
 //! `porthole policy`
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::Result;
 use clap::Subcommand;
 use http::Method;
 use porthole_config::Name;
@@ -12,7 +13,7 @@ use porthole_control::model::{
     Applied, Ceiling, DryRun, Explanation, Learned, Named, NewDryRun, Policy, PolicyFile, Question, Revision,
     Rollback,
 };
-use porthole_plugin_host::Plugins;
+use porthole_plugin_host::{SHIPPED, shipped};
 use serde_json::json;
 
 use super::output::{headed, table};
@@ -152,12 +153,23 @@ impl Command {
 /// With no server to ask, an include that is no preset is looked for beside the file.
 async fn check(context: &Context, file: &Path) -> Result<()> {
     let beside = |name: &Name| read_document(&file.with_file_name(format!("{name}.toml"))).ok();
-    let (policy, missing) = policy::Policy::link_partly(&read_document(file)?, |name| {
+    let (policy, mut missing) = policy::Policy::link_partly(&read_document(file)?, |name| {
         beside(name).filter(|_| policy::preset(name).is_none())
     })?;
-    let plugins =
-        Plugins::shipped().map_err(|error| anyhow!("{error:#}")).context("cannot start the plugin host")?;
-    porthole_control::vet_injections(&policy, &plugins).await?;
+    let mut loaded = HashMap::new();
+    for (place, injection) in policy.injections() {
+        let name = &injection.setup.plugin;
+        match shipped(name.as_str()).filter(|_| injection.setup.digest.is_none()) {
+            Some(wasm) => {
+                let plugin = loaded.entry(name).or_insert_with(|| super::plugin::load(wasm).map_err(|error| error.to_string()));
+                porthole_control::vet_injection(&policy, place, injection, plugin.clone()).await?
+            }
+            None => missing.push(place.fault(format!(
+                "the plugin `{name}` is not a shipped one (those are {}), so it must be added first, and its settings are not checked here",
+                SHIPPED.map(|(name, _)| name).join(", ")
+            ))),
+        }
+    }
 
     let warnings: Vec<_> = missing.iter().chain(&policy.warnings()).map(ToString::to_string).collect();
     warn(&warnings);

@@ -3,13 +3,15 @@
 use anyhow::{Context as _, Result};
 use clap::Args;
 use http::Method;
+use porthole_config::plugin::Setup;
 use porthole_config::preview::HostMode;
 use porthole_config::{HostName, Name, Period, Port};
 use porthole_control::model::{Link, Named, NewToken, PortChange, Preview, Token};
 use porthole_wire::token::{Claims, PARAMETER};
 
 use super::output::{headed, table};
-use super::{Context, as_in_json};
+use super::sandbox::pair;
+use super::{Context, as_in_json, plugin};
 
 #[derive(Args)]
 pub(super) struct Url {
@@ -21,12 +23,17 @@ pub(super) struct Url {
     /// How long it works: 90s, 15m, 7d or never [default: 1d]
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Period>,
+    /// Whom it is for; the port's plugins are told this
+    #[arg(long, value_name = "NAME")]
+    visitor: Option<String>,
 }
 
 impl Url {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let (path, new) =
-            (format!("/v1/sandboxes/{}/tokens", self.name), NewToken { ports: self.ports, ttl: self.ttl });
+        let (path, new) = (
+            format!("/v1/sandboxes/{}/tokens", self.name),
+            NewToken { ports: self.ports, ttl: self.ttl, visitor: self.visitor },
+        );
         context
             .output
             .show(&context.client()?.send(Method::POST, &path, &new).await?, |link: &Link| link.link.clone())
@@ -100,12 +107,31 @@ pub(super) struct PortArgs {
     /// Take such a name away
     #[arg(long = "remove-domain", value_name = "NAME")]
     remove_domains: Vec<HostName>,
+    /// Run this plugin on each request, in place of any that the port has
+    #[arg(long, value_name = "NAME")]
+    plugin: Option<Name>,
+    /// The plugin's name for a secret, and the stored secret
+    #[arg(long = "secret", value_name = "NAME=STORED", value_parser = pair::<String, Name>, requires = "plugin")]
+    secrets: Vec<(String, Name)>,
+    /// The plugin's settings, as in a policy: '{ header = "x-user" }'
+    #[arg(long, value_name = "TABLE", value_parser = plugin::config, requires = "plugin")]
+    config: Option<serde_json::Map<String, serde_json::Value>>,
+    /// Take its plugins away
+    #[arg(long, conflicts_with = "plugin")]
+    no_plugins: bool,
 }
 
 impl PortArgs {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let (client, path) = (context.client()?, format!("/v1/sandboxes/{}/ports/{}", self.name, self.port));
+        let setup = self.plugin.map(|plugin| Setup {
+            plugin,
+            digest: None,
+            secrets: self.secrets.into_iter().collect(),
+            config: self.config.unwrap_or_default(),
+        });
         let change = PortChange {
+            plugins: (setup.is_some() || self.no_plugins).then(|| Vec::from_iter(setup)),
             public: (self.public || self.private).then_some(self.public),
             host: self.host,
             add_domains: self.add_domains,
@@ -126,6 +152,7 @@ fn details(Preview { url, settings, .. }: &Preview) -> String {
         [["url", url], ["access", access], ["host", host]]
             .into_iter()
             .chain(domains)
+            .chain(settings.plugins.iter().map(|setup| ["plugin", setup.plugin.as_str()]))
             .map(|row| row.map(String::from)),
     )
 }

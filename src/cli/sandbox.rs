@@ -23,14 +23,14 @@ pub(super) enum Command {
     /// List sandboxes
     List {
         /// Only those that have this label
-        #[arg(long = "label", value_name = "K=V", value_parser = pair::<String>)]
+        #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
         labels: Vec<(String, String)>,
     },
     /// Show a sandbox
     Show { name: Name },
     /// Print what a sandbox's command has written, and its exit status if it has ended
     Output { name: Name },
-    /// Change a sandbox's policy, labels or variables
+    /// Change a sandbox's policy, labels, variables or secrets
     Set(Set),
     /// Freeze a sandbox, with its memory; a request wakes it
     Pause { name: Name },
@@ -53,7 +53,7 @@ pub(super) enum Command {
 pub(super) struct Select {
     name: Option<Name>,
     /// All that have this label
-    #[arg(long = "label", value_name = "K=V", value_parser = pair::<String>)]
+    #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
     labels: Vec<(String, String)>,
 }
 
@@ -63,11 +63,14 @@ pub(super) struct Changeable {
     #[arg(long, value_name = "NAME")]
     policy: Option<Name>,
     /// A label to find it by
-    #[arg(long = "label", value_name = "K=V", value_parser = pair::<String>)]
+    #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
     labels: Vec<(String, String)>,
     /// A variable for its programs
-    #[arg(long, value_name = "K=V", value_parser = pair::<EnvName>)]
+    #[arg(long, value_name = "K=V", value_parser = pair::<EnvName, String>)]
     env: Vec<(EnvName, String)>,
+    /// Use the stored secret STORED wherever its policy names the secret NAME
+    #[arg(long = "secret", value_name = "NAME=STORED", value_parser = pair::<Name, Name>)]
+    secrets: Vec<(Name, Name)>,
 }
 
 #[derive(Args)]
@@ -104,6 +107,9 @@ pub(super) struct Set {
     /// Remove a variable
     #[arg(long, value_name = "K")]
     remove_env: Vec<EnvName>,
+    /// Use the secret that its policy names again
+    #[arg(long, value_name = "NAME")]
+    remove_secret: Vec<Name>,
 }
 
 impl Command {
@@ -165,8 +171,14 @@ impl Command {
 
 impl Create {
     fn into_request(self) -> Result<NewSandbox> {
-        let Self { name, driver, image, changeable: Changeable { policy, labels, env }, mounts, command } =
-            self;
+        let Self {
+            name,
+            driver,
+            image,
+            changeable: Changeable { policy, labels, env, secrets },
+            mounts,
+            command,
+        } = self;
         let image = image.map(std::path::absolute).transpose().context("--image is no path")?;
         Ok(NewSandbox {
             name,
@@ -175,6 +187,7 @@ impl Create {
             policy,
             labels: labels.into_iter().collect(),
             env: env.into_iter().collect(),
+            secrets: secrets.into_iter().collect(),
             mounts,
             command,
         })
@@ -195,16 +208,17 @@ impl Select {
 
 impl Set {
     fn into_request(self) -> SandboxChange {
-        let Changeable { policy, labels, env } = self.changeable;
+        let Changeable { policy, labels, env, secrets } = self.changeable;
         SandboxChange {
             policy: if self.no_policy { Some(None) } else { policy.map(Some) },
             labels: changes(self.remove_label, labels),
             env: changes(self.remove_env, env),
+            secrets: changes(self.remove_secret, secrets),
         }
     }
 }
 
-fn changes<K: Ord>(removed: Vec<K>, set: Vec<(K, String)>) -> BTreeMap<K, Option<String>> {
+fn changes<K: Ord, V>(removed: Vec<K>, set: Vec<(K, V)>) -> BTreeMap<K, Option<V>> {
     removed
         .into_iter()
         .map(|key| (key, None))
@@ -212,9 +226,12 @@ fn changes<K: Ord>(removed: Vec<K>, set: Vec<(K, String)>) -> BTreeMap<K, Option
         .collect()
 }
 
-fn pair<K: FromStr<Err: Display>>(text: &str) -> Result<(K, String), String> {
+pub(super) fn pair<K: FromStr<Err: Display>, V: FromStr<Err: Display>>(text: &str) -> Result<(K, V), String> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
-    Ok((key.parse().map_err(|error: K::Err| error.to_string())?, value.into()))
+    Ok((
+        key.parse().map_err(|error: K::Err| error.to_string())?,
+        value.parse().map_err(|error: V::Err| error.to_string())?,
+    ))
 }
 
 /// Here the host's path may be relative or lead through links, though not in the API.
@@ -269,6 +286,7 @@ fn details(
         ("egress", format!("{} bytes in, {} out", traffic.bytes_in, traffic.bytes_out)),
         ("command", words.collect::<Vec<_>>().join(" ")),
         ("env", pairs(&spec.env)),
+        ("secrets", pairs(&sandbox.secrets)),
         ("mounts", spec.mounts.iter().map(Mount::to_string).collect::<Vec<_>>().join(" ")),
         ("labels", pairs(labels)),
         ("created", created_at.to_string()),
@@ -278,6 +296,9 @@ fn details(
     )
 }
 
-fn pairs(map: &BTreeMap<impl Display, String>) -> String {
-    map.iter().map(|(key, value)| format!("{key}={}", value.escape_debug())).collect::<Vec<_>>().join(" ")
+fn pairs(map: &BTreeMap<impl Display, impl Display>) -> String {
+    map.iter()
+        .map(|(key, value)| format!("{key}={}", value.to_string().escape_debug()))
+        .collect::<Vec<_>>()
+        .join(" ")
 }

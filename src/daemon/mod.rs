@@ -66,7 +66,7 @@ pub(crate) async fn down(state: &StateDir) -> Result<usize> {
     porthole_vmm_agent::stop_all(&state).await
 }
 
-fn start_logging() {
+pub(crate) fn start_logging() {
     let filter =
         EnvFilter::try_from_env("PORTHOLE_LOG").unwrap_or_else(|_| EnvFilter::new("error,porthole=info"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);

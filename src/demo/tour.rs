@@ -11,7 +11,7 @@ use porthole_config::settings::Settings;
 use porthole_config::{Port, Secret};
 use porthole_control::client::Client;
 use porthole_control::model::{
-    Link, NewToken, PolicyFile, RootCertificate, Sandbox, SecretValue, StateChange,
+    Link, NewToken, PolicyFile, RootCertificate, Sandbox, SecretChange, StateChange,
 };
 use porthole_wire::StateDir;
 use serde::de::IgnoredAny;
@@ -50,7 +50,7 @@ impl Tour<'_> {
         let (sandbox, took) = waiting(format!("starting the {}", self.noun()), self.set_up(image)).await?;
         self.heading(&format!("Started the {} `web` in {:.1?}.", self.noun(), took))?;
 
-        let new = NewToken { ports: Port::new(PAGE_PORT).into_iter().collect(), ttl: None };
+        let new = NewToken { ports: Port::new(PAGE_PORT).into_iter().collect(), ttl: None, visitor: None };
         let link: Link = self.client.send(Method::POST, &format!("{SANDBOX}/tokens"), &new).await?;
         let root: RootCertificate = self.client.call(Method::GET, "/v1/ca").await?;
         let visitor = Visitor::new(self.settings.edge.https.0, &root.pem, &link.url)?;
@@ -72,7 +72,11 @@ impl Tour<'_> {
         );
         let _: IgnoredAny = self
             .client
-            .send(Method::PUT, "/v1/secrets/demo-key", &SecretValue { value: Secret::new(key.clone()) })
+            .send(
+                Method::PUT,
+                "/v1/secrets/demo-key",
+                &SecretChange { value: Some(Secret::new(key.clone())), ..SecretChange::default() },
+            )
             .await?;
         let _: IgnoredAny = self
             .client

@@ -82,7 +82,7 @@ impl Internet {
             let mut app = fixture("app.py");
             app.args(listeners.map(|listener| format!("{PUBLIC}:{listener}")));
             app.args([format!("{PRIVATE}:80"), format!("{PRIVATE}:7777:udp"), format!("[{PUBLIC_V6}]:80")]);
-            Ok(app.env("API_KEY", API_KEY).in_background())
+            Ok(app.in_background())
         });
         let hosts = hosts.unwrap();
         hosts.line_with("listening");
@@ -116,7 +116,7 @@ impl Internet {
 
 pub(crate) fn fixture(script: &str) -> Command {
     let mut python = Command::new("/usr/bin/python3");
-    python.arg("-B").arg(format!("{FIXTURES}/{script}"));
+    python.env("API_KEY", API_KEY).arg("-B").arg(format!("{FIXTURES}/{script}"));
     python
 }
 
@@ -125,7 +125,9 @@ fn zone(name: &str) -> Vec<RData> {
     let at = |address: Ipv4Addr| vec![RData::A(address.into())];
     let text = |length| RData::TXT(TXT::try_from("x".repeat(length)).unwrap());
     match name.strip_suffix(".example.test") {
-        Some("npm" | "pypi" | "files" | "git" | "db" | "ssh" | "proxy") => at(SERVICES),
+        Some("npm" | "pypi" | "files" | "git" | "db" | "ssh" | "proxy" | "model" | "auth" | "s3" | "rpc") => {
+            at(SERVICES)
+        }
         Some("v6") => vec![RData::AAAA(PUBLIC_V6.into())],
         Some("both") => vec![RData::A(PUBLIC.into()), RData::AAAA(PUBLIC_V6.into())],
         Some("mapped") => vec![RData::AAAA(PRIVATE.to_ipv6_mapped().into())],

@@ -165,7 +165,7 @@ impl Guest {
         let env = definition.spec.env.into_iter().map(|(name, value)| (name.to_string(), value)).collect();
         let start = Request::Start {
             hostname: definition.name.to_string(),
-            bundle: self.site.bundle()?.to_string(),
+            trust: self.site.bundle()?,
             unix_millis: SystemTime::UNIX_EPOCH.elapsed()?.as_millis().try_into()?,
             program: Program { command: definition.spec.command, env },
         };

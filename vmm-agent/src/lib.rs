@@ -13,6 +13,7 @@ mod owner;
 mod record;
 mod requirements;
 mod site;
+mod trust;
 
 use std::sync::Arc;
 

@@ -3,31 +3,27 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use porthole_config::SandboxId;
 use porthole_config::settings::{Settings, UidBlock};
+use porthole_guest::Trust;
 use porthole_wire::{Role, StateDir, write_atomically};
 use tokio::sync::watch;
 
 use crate::audience::Audience;
 use crate::cgroup;
+use crate::trust::Roots;
 
 pub(crate) const HELPER: &[u8] = include_bytes!(env!("PORTHOLE_GUEST_HELPER"));
-
-/// Where distributions keep their roots.
-const SYSTEM_BUNDLES: [&str; 3] =
-    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
 
 pub(crate) struct Site {
     pub(crate) state: StateDir,
     pub(crate) uids: UidBlock,
     pub(crate) cgroups: PathBuf,
     pub(crate) audience: Audience,
-    /// The system's and the operator's, in PEM.
-    roots: String,
-    bundle: watch::Sender<Option<Arc<str>>>,
+    roots: Roots,
+    bundle: watch::Sender<Option<Trust>>,
 }
 
 impl Site {
@@ -36,7 +32,7 @@ impl Site {
         let site = Self {
             state: state.clone(),
             uids: settings.host.first_uid,
-            roots: roots(&settings.gateway.extra_roots)?,
+            roots: Roots::read(&settings.gateway.extra_roots)?,
             cgroups,
             audience: Audience::default(),
             bundle: watch::Sender::new(None),
@@ -67,7 +63,7 @@ impl Site {
     }
 
     /// The system's roots, the operator's and the gateway's own.
-    pub(crate) fn bundle(&self) -> Result<Arc<str>> {
+    pub(crate) fn bundle(&self) -> Result<Trust> {
         self.bundle.borrow().clone().context("the host has not heard from control yet")
     }
 
@@ -83,19 +79,6 @@ impl Site {
     }
 
     fn extend_roots(&self, root: &str) {
-        self.bundle.send_replace(Some(format!("{}{root}", self.roots).into()));
+        self.bundle.send_replace(Some(self.roots.with(root)));
     }
-}
-
-/// Guests verify the servers to which TLS is spliced, and so need all the roots that the gateway has.
-fn roots(extra: &[PathBuf]) -> Result<String> {
-    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
-    const END: &str = "-----END CERTIFICATE-----";
-    let mut pem = SYSTEM_BUNDLES.iter().find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
-    for path in extra {
-        pem += &fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    }
-    // Nothing but certificates, since such a file may hold a key as well.
-    let bodies = pem.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0));
-    Ok(bodies.map(|body| format!("{BEGIN}{body}{END}\n")).collect())
 }

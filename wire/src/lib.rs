@@ -3,6 +3,7 @@
 pub mod authority;
 pub mod channel;
 pub mod host;
+pub mod kit;
 pub mod tls;
 pub mod token;
 pub mod watch;

@@ -30,6 +30,9 @@ pub struct Claims {
     pub expires: u64,
     #[serde(rename = "jti")]
     pub id: String,
+    /// Whom it was made for. Only a preview's plugins look at this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub visitor: Option<String>,
     #[serde(flatten)]
     pub age: Age,
 }
@@ -170,6 +173,7 @@ mod tests {
 
     fn claims(lifetime: i64) -> Claims {
         Claims {
+            visitor: None,
             sandbox: "a".repeat(SandboxId::LENGTH).parse().unwrap(),
             ports: vec![Port::HTTP],
             expires: jsonwebtoken::get_current_timestamp().saturating_add_signed(lifetime),

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::Role;
 use crate::authority::Authority;
 use crate::channel::{self, Sender};
+use crate::kit::{KitChange, StoredSecret};
 use crate::token::{PublicKey, Revocations};
 
 /// From control to a role.
@@ -40,6 +41,9 @@ pub enum Report {
     Removed { id: SandboxId },
     /// From the gateway, for [`GatewayChange::Collect`], unless it has nothing.
     Batch(Arc<Batch>),
+    /// From the gateway, with each [`GatewayChange::Collect`] until it has been told the same: a plugin has
+    /// replaced a secret's value.
+    Rotated(StoredSecret),
     /// From the gateway, for [`GatewayChange::Resolve`].
     Resolved { tag: u64, leads: Leads },
 }
@@ -73,6 +77,8 @@ pub struct Page {
 pub enum EdgeChange {
     Authority(Authority),
     TokenKeys(Vec<PublicKey>),
+    /// Only what previews use.
+    Kit(KitChange),
     Route(Route),
     SandboxDeleted(SandboxId),
     Certificate(Certificate),
@@ -100,6 +106,7 @@ pub struct Certificate {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Route {
     pub id: SandboxId,
+    pub name: ScopedName,
     /// `<name>-<random>`: a preview's first label, less its port.
     pub label: String,
     /// The ports that differ from the default.
@@ -117,12 +124,7 @@ pub enum GatewayChange {
     },
     PolicyDeleted(ScopedName),
     Ceiling(Option<ScopedName>),
-    Secret {
-        name: ScopedName,
-        #[serde(serialize_with = "Secret::serialize_exposed")]
-        value: Secret,
-    },
-    SecretDeleted(ScopedName),
+    Kit(KitChange),
     Egress(Egress),
     SandboxDeleted(SandboxId),
     /// Asks for the next [`Batch`], and names the last one that was stored.
@@ -144,6 +146,8 @@ pub struct Egress {
     pub name: ScopedName,
     pub policy: Option<Name>,
     pub placeholders: BTreeMap<EnvName, String>,
+    /// Stored secrets that take the place of those that the policy names.
+    pub bindings: BTreeMap<Name, Name>,
     pub is_quarantined: bool,
 }
 

@@ -1,19 +1,19 @@
 //! A policy file, as it is written.
 
-use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 use toml::Spanned;
 use utoipa::ToSchema;
 
+use super::injection;
 use super::limits::Limits;
 use super::path::PathPattern;
 use super::request::Method;
 use super::{Transport, Transport::*};
 use crate::address::Network;
 use crate::document::{Document, Fault};
-use crate::{EnvName, HostPattern, Invalid, Name, Port, PortRange, PortSet};
+use crate::{HostPattern, Invalid, Name, PortRange, PortSet};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,7 +30,7 @@ pub(super) struct File {
     #[serde(default)]
     pub(super) deny: Vec<Spanned<Rule>>,
     #[serde(default)]
-    pub(super) inject: Vec<Spanned<Injection>>,
+    pub(super) inject: Vec<Spanned<injection::Written>>,
 }
 
 impl File {
@@ -78,6 +78,10 @@ pub(super) struct Rule {
 }
 
 impl Rule {
+    pub(super) fn for_every_port(hosts: List<HostPattern>, private: bool) -> Self {
+        Self { hosts, ports: List(vec![PortRange::ALL]), private, ..Self::default() }
+    }
+
     pub(super) fn check(&self, effect: Effect) -> Result<(), Invalid> {
         let reads_http = self.is_narrowed() || self.inspect;
         if self.hosts.is_empty() && self.cidrs.is_empty() {
@@ -126,52 +130,12 @@ impl Rule {
     }
 }
 
-/// Runs a plugin on requests to some hosts, and grants it secrets. It allows nothing by itself.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an [[inject]] table")]
-pub struct Injection {
-    pub(super) hosts: List<HostPattern>,
-    /// Every allowed port unless set.
-    #[serde(default)]
-    ports: List<PortRange>,
-    pub plugin: Name,
-    /// The plugin's name for a secret, and the stored secret.
-    #[serde(default)]
-    pub secrets: BTreeMap<String, Name>,
-    /// Where the guest finds its placeholder.
-    pub env: Option<EnvName>,
-    #[serde(default)]
-    pub config: serde_json::Map<String, serde_json::Value>,
-    /// Also inject into plain HTTP, where anyone on the way can read the key.
-    #[serde(default)]
-    pub plaintext: bool,
-}
-
-impl Injection {
-    pub(super) fn covers(&self, port: Port) -> bool {
-        self.ports.is_empty() || self.ports.iter().any(|range| range.contains(port))
-    }
-
-    pub(super) fn ports(&self) -> PortSet {
-        self.ports.or(PortSet::all)
-    }
-
-    pub(super) fn check(&self) -> Result<(), Invalid> {
-        if !self.secrets.is_empty() && self.hosts.contains(&HostPattern::Any) {
-            refuse!(
-                "an injection for \"*\" would hand its secrets to any host that a guest picks: name the hosts"
-            );
-        }
-        Ok(())
-    }
-}
-
 /// Empty only where it is left out: written empty, it could mean all or nothing.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct List<T>(Vec<T>);
 
 impl List<PortRange> {
-    fn or(&self, default: fn() -> PortSet) -> PortSet {
+    pub(super) fn or(&self, default: fn() -> PortSet) -> PortSet {
         if self.is_empty() { default() } else { self.iter().copied().collect() }
     }
 }

@@ -25,6 +25,9 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
     let mut tried = BTreeMap::<(Host, Transport), (PortSet, bool)>::new();
     let (mut looked_up, mut left_out) = (BTreeSet::new(), BTreeMap::new());
     for event in events {
+        if event.plugin.is_some() {
+            continue;
+        }
         let Some(host) = event.host.as_ref().and_then(|host| host.parse::<Host>().ok()) else { continue };
         let host = host.name().and_then(|name| name.host_of_service()).map_or(host, Host::Name);
         let is_private = match &host {

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::file::{Effect, Injection, Rule};
+use super::file::{Effect, Rule};
 use super::path::PathPattern;
 use super::request::Method;
 use super::table::{Cells, Match, Shelf, ports_of};
-use super::{Mode, Policy, Transport};
+use super::{Injection, Mode, Policy, Transport};
 use crate::document::Fault;
 use crate::{HostPattern, Port, PortSet};
 
@@ -129,7 +129,7 @@ impl Policy {
         let allowed = |host: &HostPattern| {
             let [allowed, denied] =
                 [&self.allow, &self.deny].map(|table| ports_of(table.hosts.covering(host), Transport::Tcp));
-            allowed.without(&denied).within(&injection.ports())
+            allowed.without(&denied).within(&injection.ports)
         };
         let written = self.rules.iter().flat_map(|(_, _, rule)| rule.hosts.iter());
         let narrower = written

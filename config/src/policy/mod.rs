@@ -4,6 +4,7 @@
 mod evaluator;
 mod file;
 mod index;
+mod injection;
 mod learn;
 mod limits;
 mod lint;
@@ -20,7 +21,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 pub use self::evaluator::{Addressing, Evaluator, NAMELESS};
-pub use self::file::{Injection, Mode};
+pub use self::file::Mode;
+pub use self::injection::{Budget, Injection};
 pub use self::learn::learn;
 pub use self::limits::Allowance;
 pub use self::openings::{Opening, Openings};
@@ -73,18 +75,9 @@ impl Policy {
     ) -> Result<(Self, Vec<Fault>), Fault> {
         let Gathered { sources, files, missing, seen } = Gathered::from(document, &mut stored)?;
         let (_, own) = &files[0];
-        let mut policy = Self {
-            name: own.name.clone(),
-            mode: own.mode,
-            limits: own.limits,
-            sources,
-            includes: seen.into_iter().map(|(name, _)| name).collect(),
-            rules: Vec::new(),
-            allow: Table::default(),
-            deny: Table::default(),
-            injections: Vec::new(),
-            injected: ByHost::default(),
-        };
+        let includes = seen.into_iter().map(|(name, _)| name).collect();
+        let mut policy =
+            Self { mode: own.mode, limits: own.limits, sources, includes, ..Self::empty(&own.name) };
         let mut combinations = 0_usize;
         for (document, file) in files {
             let (name, lines) = (Arc::<str>::from(&*document.file), document.lines());
@@ -98,7 +91,8 @@ impl Policy {
                             "the policy passes its limit here: {MAX_COMBINATIONS} combinations of host, port, method and path"
                         )));
                     }
-                    policy.add_rule(place, effect, rule)?;
+                    rule.check(effect).map_err(|invalid| place.fault(invalid.0))?;
+                    policy.add_rule(place, effect, rule);
                 }
             }
             for injection in file.inject {
@@ -138,17 +132,38 @@ impl Policy {
         injections.filter(|injection| injection.covers(port)).collect()
     }
 
-    fn add_rule(&mut self, place: Place, effect: Effect, rule: Rule) -> Result<(), Fault> {
-        rule.check(effect).map_err(|invalid| place.fault(invalid.0))?;
+    fn empty(name: &Name) -> Self {
+        Self {
+            name: name.clone(),
+            mode: Mode::Enforce,
+            limits: Limits::default(),
+            sources: Sources::default(),
+            includes: HashSet::new(),
+            rules: Vec::new(),
+            allow: Table::default(),
+            deny: Table::default(),
+            injections: Vec::new(),
+            injected: ByHost::default(),
+        }
+    }
+
+    fn allowing_only(name: &Name, place: &Place, rule: Rule) -> Self {
+        let mut policy = Self::empty(name);
+        policy.add_rule(place.clone(), Effect::Allow, rule);
+        policy
+    }
+
+    fn add_rule(&mut self, place: Place, effect: Effect, rule: Rule) {
         let table = if effect == Effect::Allow { &mut self.allow } else { &mut self.deny };
         table.add(self.rules.len(), &rule, effect);
         self.rules.push((place, effect, rule));
-        Ok(())
     }
 
-    fn add_injection(&mut self, place: Place, injection: Injection) -> Result<(), Fault> {
-        injection.check().map_err(|invalid| place.fault(invalid.0))?;
-        injection.hosts.iter().for_each(|pattern| self.injected.entry(pattern).push(self.injections.len()));
+    fn add_injection(&mut self, place: Place, written: injection::Written) -> Result<(), Fault> {
+        let position = self.injections.len();
+        let injection = Injection::new(written, &self.name, &place, position)
+            .map_err(|invalid| place.fault(invalid.0))?;
+        injection.hosts.iter().for_each(|pattern| self.injected.entry(pattern).push(position));
         self.injections.push((place, injection));
         Ok(())
     }

@@ -18,7 +18,7 @@ pub const PRESETS: [(&str, &str); 5] = presets!["anthropic", "gemini", "github",
 const MAX_DEPTH: usize = 16;
 
 /// All the text from which a policy is made, less the presets.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sources {
     pub document: Document,
     /// The stored policies that it includes, at any depth.

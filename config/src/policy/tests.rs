@@ -261,7 +261,10 @@ fn injections_run_once_each_in_the_order_written_and_allow_nothing() {
          { hosts = ['a.test'], ports = [8443], plugin = 'three' }]",
     );
     let found = evaluator.injections(&attempt("a.test"));
-    assert_eq!(found.iter().map(|injection| injection.plugin.as_str()).collect::<Vec<_>>(), ["one", "two"]);
+    assert_eq!(
+        found.iter().map(|injection| injection.setup.plugin.as_str()).collect::<Vec<_>>(),
+        ["one", "two"]
+    );
     assert_verdicts(&evaluator, &[("a.test", "denied Host")]);
 }
 

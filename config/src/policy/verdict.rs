@@ -96,6 +96,9 @@ pub enum Cause {
     NotPublic,
     Porthole,
     Limit,
+    /// An injection wants a secret that is pinned to other hosts.
+    Pin,
+    Plugin,
     /// No policy could allow it.
     Unsupported,
 }
@@ -145,7 +148,9 @@ impl Verdict {
                 format!("its address is not public, and {rule} does not say `private = true`")
             }
             Cause::Porthole => "no wildcard reaches Porthole itself or another sandbox".into(),
-            Cause::Ceiling | Cause::Limit | Cause::Unsupported => "it is not allowed".into(),
+            Cause::Ceiling | Cause::Limit | Cause::Pin | Cause::Plugin | Cause::Unsupported => {
+                "it is not allowed".into()
+            }
         };
         Some(match (&self.policy, self.by_ceiling) {
             (Some(ceiling), true) => format!("under the ceiling `{ceiling}`, {reason}"),

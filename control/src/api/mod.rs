@@ -4,6 +4,7 @@ mod answers;
 mod exec;
 mod extract;
 mod log;
+mod plugins;
 mod policies;
 mod previews;
 mod quarantine;
@@ -88,6 +89,9 @@ fn routes() -> (Router<Arc<Service>>, utoipa::openapi::OpenApi) {
         .routes(routes!(log::list_usage))
         .routes(routes!(secrets::list_secrets))
         .routes(routes!(secrets::set_secret, secrets::delete_secret))
+        .routes(routes!(secrets::rotate_master_key))
+        .routes(routes!(plugins::list_plugins))
+        .routes(routes!(plugins::add_plugin, plugins::delete_plugin))
         .split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     description.components.get_or_insert_default().add_security_scheme("api_key", bearer);

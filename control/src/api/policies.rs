@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::model::{Applied, Ceiling, Named, Policy, PolicyFile, Revision, Rollback};
 use crate::service::Service;
 use crate::store::Tx;
-use crate::{vet_injections, views};
+use crate::{vet_injection, views};
 
 /// Create or replace a policy. Connections that it no longer allows are cut.
 #[utoipa::path(post, path = "/v1/policies", tag = "policies", request_body = PolicyFile,
@@ -135,20 +135,30 @@ pub(super) async fn vet(
 ) -> Result<(ScopedName, Rules)> {
     let scope = tenant.clone();
     let policy = service.transact(move |tx| tx.link(&scope, &document)).await?;
-    vet_injections(&policy, &service.plugins).await?;
+    for (place, injection) in policy.injections() {
+        let plugin = match service.plugin(tenant.clone(), injection.setup.clone()).await {
+            Err(Error::Invalid(message)) => Err(message),
+            plugin => Ok(plugin?),
+        };
+        vet_injection(&policy, place, injection, plugin).await?;
+    }
     Ok((ScopedName { tenant, name: policy.name().clone() }, policy))
 }
 
 pub(super) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> Result<Vec<String>> {
-    let (policy, stored) = (tx.linked(name)?, tx.secrets(&name.tenant)?);
+    let policy = tx.linked(name)?;
     let mut warnings = policy.warnings();
     for (place, injection) in policy.injections() {
-        for secret in
-            injection.secrets.values().filter(|secret| !stored.iter().any(|stored| stored.name == **secret))
-        {
-            warnings.push(place.fault(format!(
-                "the secret `{secret}` is not set, so these requests fail: porthole secret set {secret}"
-            )));
+        for secret in injection.setup.secrets.values() {
+            let flaw = match tx.secret_info(&name.sibling(secret))? {
+                Some(stored) => {
+                    injection.hosts.iter().find_map(|host| injection.oversteps(host, &stored.hosts))
+                }
+                None => Some(format!(
+                    "is not set, so these requests fail unless the sandbox binds it: porthole secret set {secret}"
+                )),
+            };
+            warnings.extend(flaw.map(|flaw| place.fault(format!("the secret `{secret}` {flaw}"))));
         }
     }
     Ok(warnings.iter().map(ToString::to_string).collect())
@@ -158,9 +168,7 @@ async fn apply(service: &Arc<Service>, tenant: Name, document: Document) -> Resu
     let (name, policy) = vet(service, tenant, document).await?;
     let applied = service.change(move |tx, news| {
         let affected = tx.put_policy(&name, &policy.sources().document)?;
-        for name in &affected {
-            news.gateway.push(views::policy(tx, name.clone())?);
-        }
+        news.gateway.extend(views::policies(tx, &affected)?);
         let governed = match tx.ceiling()? {
             Some(ceiling) if affected.contains(&ceiling) => tx.all_sandboxes()?,
             _ => affected.iter().map(|name| tx.sandboxes_under(name)).collect::<Result<Vec<_>>>()?.concat(),

@@ -8,8 +8,11 @@ use axum::Json;
 use axum::extract::{Path, State};
 use http::StatusCode;
 use jiff::Timestamp;
+use porthole_config::document::reword;
+use porthole_config::plugin::Setup;
 use porthole_config::preview::{self, PortSettings};
 use porthole_config::{HostName, Period, Port, ScopedName, settings};
+use porthole_plugin_host::{Exchange, Grant};
 use porthole_wire::token::{Age, Claims, MAX_PORTS, PARAMETER};
 
 use super::Shared;
@@ -20,6 +23,8 @@ use crate::service::Service;
 use crate::store::{SandboxRow, Tx};
 use crate::{random, views};
 
+const MAX_VISITOR_BYTES: usize = 256;
+const MAX_PLUGINS_PER_PORT: usize = 8;
 const DEFAULT_TTL: Period = Period::Seconds(86_400);
 /// What "never" comes to: a token always has an expiry.
 const LONGEST_TTL: Duration = Duration::from_secs(36_500 * 86_400);
@@ -36,6 +41,13 @@ pub(super) async fn create_token(
         return Err(Error::Invalid(format!("a token is for 1 to {MAX_PORTS} ports")));
     }
     new.ports.iter().try_for_each(|port| check_port(*port))?;
+    if new.visitor.as_ref().is_some_and(|visitor| {
+        !(1..=MAX_VISITOR_BYTES).contains(&visitor.len()) || visitor.contains(char::is_control)
+    }) {
+        return Err(Error::Invalid(format!(
+            "a visitor's name has 1 to {MAX_VISITOR_BYTES} bytes, and no control characters"
+        )));
+    }
     let first = new.ports[0];
     let lifetime = new.ttl.unwrap_or(DEFAULT_TTL).duration().unwrap_or(LONGEST_TTL);
     let expires = Timestamp::now().as_second().saturating_add_unsigned(lifetime.as_secs());
@@ -53,6 +65,7 @@ pub(super) async fn create_token(
             ports,
             expires: expires.unsigned_abs(),
             id,
+            visitor: new.visitor,
             age: Age::Generation(row.token_generation.into()),
         };
         Ok((row.label, signer.sign(&claims).map_err(anyhow::Error::new)?, claims.id))
@@ -142,6 +155,7 @@ pub(super) async fn change_port(
     let port = port.parse()?;
     check_port(port)?;
     change.add_domains.iter().try_for_each(|domain| check_domain(domain, &service.settings.edge))?;
+    vet_plugins(&service, &name, change.plugins.as_deref().unwrap_or_default()).await?;
     let changed = reroute(&service, name, move |_, row| {
         let settings = row.ports.entry(port).or_default();
         settings.public = change.public.unwrap_or(settings.public);
@@ -150,6 +164,7 @@ pub(super) async fn change_port(
             return Err(Error::NotFound(format!("{unknown} does not lead to this port")));
         }
         settings.domains.extend(change.add_domains);
+        settings.plugins = change.plugins.unwrap_or(std::mem::take(&mut settings.plugins));
         row.ports.retain(|_, settings| *settings != PortSettings::default());
         Ok(())
     });
@@ -166,13 +181,44 @@ async fn reroute(
     change: impl FnOnce(&Tx<'_>, &mut SandboxRow) -> Result<()> + Send + 'static,
 ) -> Result<Applied<SandboxRow>> {
     let changed = service.change(move |tx, news| {
-        let mut row = tx.sandbox(&name)?;
+        let before = tx.sandbox(&name)?;
+        let mut row = before.clone();
         change(tx, &mut row)?;
         tx.update_sandbox(&row)?;
+        news.preview_needs(tx, &before, Some(&row))?;
         news.edge.push(views::route(tx, &row)?);
         Ok(row)
     });
     changed.await
+}
+
+async fn vet_plugins(service: &Arc<Service>, sandbox: &ScopedName, setups: &[Setup]) -> Result<()> {
+    if setups.len() > MAX_PLUGINS_PER_PORT {
+        return Err(Error::Invalid(format!("a port can have {MAX_PLUGINS_PER_PORT} plugins")));
+    }
+    for setup in setups {
+        let vet = async {
+            let plugin = service.plugin(sandbox.tenant.clone(), setup.clone()).await?;
+            Exchange::new(plugin, Grant::new(setup)).check().await?;
+            for name in setup.secrets.values() {
+                let secret = sandbox.sibling(name);
+                let stored = service.transact(move |tx| tx.secret_info(&secret)).await?;
+                if stored.is_none_or(|stored| !stored.hosts.is_empty()) {
+                    return Err(Error::Invalid(format!(
+                        "the secret `{name}` is not set, or is pinned to hosts"
+                    )));
+                }
+            }
+            Ok(())
+        };
+        vet.await.map_err(|error| match error {
+            Error::Invalid(message) => {
+                Error::Invalid(format!("plugin `{}`: {}", setup.plugin, reword(&message)))
+            }
+            error => error,
+        })?;
+    }
+    Ok(())
 }
 
 fn check_port(port: Port) -> Result<()> {

@@ -21,6 +21,7 @@ use crate::service::Service;
 use crate::store::SandboxRow;
 use crate::views;
 
+const MAX_BINDINGS: usize = 64;
 const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 256;
 
@@ -56,13 +57,14 @@ pub(super) async fn create_sandbox(
     Tenant(tenant): Tenant,
     Body(new): Body<NewSandbox>,
 ) -> Result<Response> {
-    let NewSandbox { name, driver, image, policy, labels, env, mounts, command } = new;
-    let row = SandboxRow::new(
+    let NewSandbox { name, driver, image, policy, labels, env, secrets, mounts, command } = new;
+    let mut row = SandboxRow::new(
         ScopedName { tenant, name },
         Spec { driver, image, command, env, mounts },
         policy,
         labels,
     );
+    row.bindings = secrets;
     check(&row)?;
     let (id, name) = (row.id.clone(), row.name.clone());
 
@@ -92,7 +94,7 @@ pub(super) async fn get_sandbox(State(service): Shared, Subject(name): Subject) 
     current(&service, name).await.map(Json)
 }
 
-/// Change a sandbox's policy, labels or variables.
+/// Change a sandbox's policy, labels, variables or secrets.
 #[utoipa::path(patch, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
     request_body = SandboxChange, responses((status = "2XX", body = Applied<Sandbox>), Error))]
 pub(super) async fn change_sandbox(
@@ -106,6 +108,7 @@ pub(super) async fn change_sandbox(
         row.policy = change.policy.unwrap_or(row.policy);
         merge(&mut row.labels, change.labels);
         merge(&mut row.spec.env, change.env);
+        merge(&mut row.bindings, change.secrets);
         check(&row)?;
         tx.update_sandbox(&row)?;
         news.govern(tx, &row)?;
@@ -146,7 +149,7 @@ async fn current(service: &Arc<Service>, name: ScopedName) -> Result<Sandbox> {
 }
 
 fn present(log: &Reader, row: SandboxRow) -> Result<Sandbox> {
-    let SandboxRow { id, name, status, spec, policy, labels, created_at, is_quarantined, .. } = row;
+    let SandboxRow { id, name, status, spec, policy, labels, created_at, is_quarantined, bindings, .. } = row;
     let traffic = log.traffic_of(&id)?;
     Ok(Sandbox {
         id,
@@ -154,6 +157,7 @@ fn present(log: &Reader, row: SandboxRow) -> Result<Sandbox> {
         status,
         spec,
         policy,
+        secrets: bindings,
         quarantined: is_quarantined,
         traffic,
         labels,
@@ -164,12 +168,13 @@ fn present(log: &Reader, row: SandboxRow) -> Result<Sandbox> {
 /// With `only`, a newer sandbox of that name is left alone.
 async fn remove(service: &Arc<Service>, name: ScopedName, only: Option<SandboxId>) -> Result<Applied<()>> {
     let deleted = service.change(move |tx, news| {
-        let id = match only {
-            Some(id) => id,
-            None => tx.sandbox(&name).and_then(|row| quarantine::protect(&row).map(|()| row.id))?,
-        };
+        let row = only.is_none().then(|| tx.sandbox(&name)).transpose()?;
+        row.iter().try_for_each(quarantine::protect)?;
+        let id =
+            only.or(row.as_ref().map(|row| row.id.clone())).ok_or(Error::missing("sandbox", &name.name))?;
         tx.delete_sandbox(&id)?;
         news.delete(&id);
+        row.iter().try_for_each(|row| news.preview_needs(tx, row, None))?;
         Ok((id, name))
     });
     let mut deleted = deleted.await?;
@@ -183,7 +188,7 @@ async fn remove(service: &Arc<Service>, name: ScopedName, only: Option<SandboxId
     Ok(deleted.with(()))
 }
 
-fn merge<K: Ord>(map: &mut BTreeMap<K, String>, changes: BTreeMap<K, Option<String>>) {
+fn merge<K: Ord, V>(map: &mut BTreeMap<K, V>, changes: BTreeMap<K, Option<V>>) {
     for (key, value) in changes {
         match value {
             Some(value) => map.insert(key, value),
@@ -193,6 +198,9 @@ fn merge<K: Ord>(map: &mut BTreeMap<K, String>, changes: BTreeMap<K, Option<Stri
 }
 
 fn check(row: &SandboxRow) -> Result<()> {
+    if row.bindings.len() > MAX_BINDINGS {
+        return Err(Error::Invalid(format!("a sandbox can bind {MAX_BINDINGS} secrets")));
+    }
     row.spec.check()?;
     check_labels(&row.labels)
 }

@@ -2,44 +2,63 @@
 
 use axum::Json;
 use axum::extract::State;
-use porthole_wire::watch::GatewayChange;
+use porthole_config::{HostPattern, ScopedName};
 
 use super::Shared;
 use super::extract::{Body, Subject, Tenant};
 use crate::error::{Error, Result};
-use crate::model::{Applied, Named, SecretInfo, SecretValue};
+use crate::model::{Applied, Named, Resealed, SecretChange, SecretInfo};
+use crate::sources::{self, MAX_SECRET_BYTES};
 
-const MAX_SECRET_BYTES: usize = 64 * 1024;
-
-/// List the names of secrets.
+/// List secrets, without their values.
 #[utoipa::path(get, path = "/v1/secrets", tag = "secrets", responses((status = 200, body = Vec<SecretInfo>), Error))]
 pub(super) async fn list_secrets(
     State(service): Shared,
     Tenant(tenant): Tenant,
 ) -> Result<Json<Vec<SecretInfo>>> {
-    service.transact(move |tx| tx.secrets(&tenant)).await.map(Json)
+    let scope = tenant.clone();
+    let mut secrets = service.transact(move |tx| tx.secrets(&scope)).await?;
+    for secret in &mut secrets {
+        secret.failure =
+            service.followed.failure(&ScopedName { tenant: tenant.clone(), name: secret.name.clone() });
+    }
+    Ok(Json(secrets))
 }
 
-/// Create or replace a secret. The next request uses the new value.
+/// Create, replace or pin a secret. The next request obeys. A source must give a value at once.
 #[utoipa::path(put, path = "/v1/secrets/{name}", tag = "secrets", params(("name" = String, Path)),
-    request_body = SecretValue, responses((status = "2XX", body = Applied<Named>), Error))]
+    request_body = SecretChange, responses((status = "2XX", body = Applied<Named>), Error))]
 pub(super) async fn set_secret(
     State(service): Shared,
     Subject(name): Subject,
-    Body(SecretValue { value }): Body<SecretValue>,
+    Body(change): Body<SecretChange>,
 ) -> Result<Applied<Named>> {
-    if !(1..=MAX_SECRET_BYTES).contains(&value.expose().len()) {
+    let SecretChange { value, source, hosts } = change;
+    let value = match (value, &source) {
+        (None, Some(source)) => {
+            Some(source.read().await.map_err(|error| Error::Invalid(format!("{error:#}")))?)
+        }
+        (value, None) if value.is_some() || hosts.is_some() => value,
+        _ => return Err(Error::Invalid("give either a value or a source".into())),
+    };
+    if let Some(length) = value
+        .as_ref()
+        .map(|value| value.expose().len())
+        .filter(|length| !(1..=MAX_SECRET_BYTES).contains(length))
+    {
         return Err(Error::Invalid(format!(
-            "a secret has 1 to {MAX_SECRET_BYTES} bytes, and this has {}",
-            value.expose().len()
+            "a secret has 1 to {MAX_SECRET_BYTES} bytes, and this has {length}"
         )));
+    } else if hosts.iter().flatten().any(|host| *host == HostPattern::Any) {
+        return Err(Error::Invalid("to pin a secret to \"*\" would be no pin: name the hosts".into()));
     }
+    let (secret, is_new) = (name.clone(), value.is_some());
     let set = service.change(move |tx, news| {
-        tx.put_secret(&name, &value)?;
-        news.gateway.push(GatewayChange::Secret { name: name.clone(), value });
-        Ok(Named { name: name.name })
+        value.map(|value| tx.put_secret(&name, &value, source.as_ref())).transpose()?;
+        hosts.map(|hosts| tx.pin_secret(&name, &hosts)).transpose()?;
+        news.secret(tx, &name).map(|()| Named { name: name.name })
     });
-    set.await
+    set.await.inspect(|_| sources::follow(&service, secret, is_new))
 }
 
 /// Delete a secret. Requests that need it fail from now on.
@@ -48,8 +67,13 @@ pub(super) async fn set_secret(
 pub(super) async fn delete_secret(State(service): Shared, Subject(name): Subject) -> Result<Applied<Named>> {
     let deleted = service.change(move |tx, news| {
         tx.delete_secret(&name)?;
-        news.gateway.push(GatewayChange::SecretDeleted(name.clone()));
-        Ok(Named { name: name.name })
+        news.secret(tx, &name).map(|()| Named { name: name.name })
     });
     deleted.await
+}
+
+/// Replace the master key, and seal everything in the store with the new one.
+#[utoipa::path(post, path = "/v1/master-key", tag = "secrets", responses((status = 200, body = Resealed), Error))]
+pub(super) async fn rotate_master_key(State(service): Shared) -> Result<Json<Resealed>> {
+    Ok(Json(Resealed { values: service.with_store(|_, store| store.rotate_master_key()).await? }))
 }

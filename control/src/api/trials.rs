@@ -9,7 +9,7 @@ use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{
     self, Addressing, Attempt, Cause, Content, Evaluator, Mode, NAMELESS, Outcome, Transport, Verdict,
 };
-use porthole_config::{Name, ScopedName};
+use porthole_config::{HostPattern, Name, ScopedName};
 
 use super::extract::{Body, Subject, Tenant};
 use super::{Shared, log, policies};
@@ -26,7 +26,9 @@ pub(super) async fn explain(
     Body(question): Body<Question>,
 ) -> Result<Json<Explanation>> {
     let mut attempt = Attempt::from_url(&question.url, question.method.as_deref().unwrap_or("GET"))?;
-    let evaluator = service.transact(move |tx| tx.evaluator_of(&tx.sandbox(&name)?)).await?;
+    let (evaluator, row) = service
+        .transact(move |tx| tx.sandbox(&name).and_then(|row| Ok((tx.evaluator_of(&row)?, row))))
+        .await?;
     let evaluator = Evaluator { previews: Some(service.settings.edge.domain.clone()), ..evaluator };
 
     if evaluator.judge(&attempt).passes() {
@@ -65,14 +67,30 @@ pub(super) async fn explain(
     }
     event.address = attempt.host.name().and(attempt.peer).map(|peer| peer.address);
 
-    let mut injections = evaluator.injections(&attempt);
-    injections.retain(|injection| {
-        verdict.passes() && (protocol == Protocol::Https || (is_plain && injection.plaintext))
-    });
+    let mut injections = if verdict.passes() { evaluator.injections(&attempt) } else { Vec::new() };
+    let intercepted = protocol == Protocol::Https && (verdict.reads_http || !injections.is_empty());
+    injections.retain(
+        |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, !is_plain)),
+    );
+    for (injection, host) in injections.iter().zip(name.iter().cycle()) {
+        for secret in injection
+            .setup
+            .secrets
+            .values()
+            .map(|secret| row.name.sibling(row.bindings.get(secret).unwrap_or(secret)))
+        {
+            event.secrets.push(secret.name.clone());
+            let Some(stored) = service.transact(move |tx| tx.secret_info(&secret)).await? else { continue };
+            if let Some(overstep) = injection.oversteps(&HostPattern::Exactly((*host).clone()), &stored.hosts)
+            {
+                event.refused(Cause::Pin, format!("the secret `{}` {overstep}", stored.name));
+            }
+        }
+    }
     Ok(Json(Explanation {
         allowed: event.verdict != Outcome::Denied,
-        intercepted: protocol == Protocol::Https && (verdict.reads_http || !injections.is_empty()),
-        plugins: injections.iter().map(|injection| injection.plugin.clone()).collect(),
+        intercepted,
+        plugins: injections.iter().map(|injection| injection.setup.plugin.clone()).collect(),
         file: verdict.rule.as_ref().map(|place| place.file.to_string()),
         line: verdict.rule.map(|place| place.line),
         policy: verdict.policy,
@@ -144,7 +162,10 @@ pub(super) async fn dry_run(
         let mut outcome =
             DryRun { name: name.name, warnings, judged: 0, complete, unknown: 0, denied: Vec::new() };
         let mut denied = HashMap::<Event, (u64, BTreeSet<Name>)>::new();
-        for mut tried in passed.into_iter().filter(|tried| tried.event.verdict != Outcome::Denied) {
+        for mut tried in passed
+            .into_iter()
+            .filter(|tried| tried.event.verdict != Outcome::Denied && tried.event.plugin.is_none())
+        {
             let policy = if of_sandbox.is_some() { Some(&outcome.name) } else { tried.policy.as_ref() };
             let Some(verdict) = policy.and_then(|policy| judge_again(evaluators.get(policy)?, &tried.event))
             else {

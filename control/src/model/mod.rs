@@ -1,19 +1,22 @@
 //! The bodies of the API's requests and answers.
 
 mod egress;
+mod secrets;
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use porthole_config::log::Traffic;
+use porthole_config::plugin::Setup;
 use porthole_config::preview::{HostMode, PortSettings};
 use porthole_config::sandbox::{Driver, Goal, Mount, Spec, Status};
-use porthole_config::{EnvName, HostName, Name, Period, Port, SandboxId, Secret};
+use porthole_config::{EnvName, HostName, Name, Period, Port, SandboxId};
 use porthole_wire::Role;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::egress::*;
+pub use self::secrets::*;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -77,6 +80,9 @@ pub struct NewSandbox {
     pub labels: BTreeMap<String, String>,
     #[serde(default)]
     pub env: BTreeMap<EnvName, String>,
+    /// For a secret that its policy names, the stored secret to use in its place.
+    #[serde(default)]
+    pub secrets: BTreeMap<Name, Name>,
     #[serde(default)]
     pub mounts: Vec<Mount>,
     /// Runs each time the sandbox starts.
@@ -93,6 +99,8 @@ pub struct SandboxChange {
     pub labels: BTreeMap<String, Option<String>>,
     /// For `exec` at once, and for the command at the next start.
     pub env: BTreeMap<EnvName, Option<String>>,
+    #[schema(value_type = BTreeMap<String, Option<String>>)]
+    pub secrets: BTreeMap<Name, Option<Name>>,
 }
 
 fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
@@ -108,6 +116,8 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub spec: Spec,
     pub policy: Option<Name>,
+    /// For a secret that its policy names, the stored secret that is used in its place.
+    pub secrets: BTreeMap<Name, Name>,
     pub quarantined: bool,
     #[serde(flatten)]
     pub traffic: Traffic,
@@ -154,6 +164,8 @@ pub struct NewToken {
     pub ports: Vec<Port>,
     /// One day unless set.
     pub ttl: Option<Period>,
+    /// Whom it is for. The port's plugins are told this.
+    pub visitor: Option<String>,
 }
 
 /// A token, with the addresses of its first port. The token is shown only here.
@@ -194,6 +206,8 @@ pub struct PortChange {
     /// Customers' own names to lead to this port.
     pub add_domains: Vec<HostName>,
     pub remove_domains: Vec<HostName>,
+    /// Takes the place of those that it has.
+    pub plugins: Option<Vec<Setup>>,
 }
 
 /// A name for which a certificate is got by ACME.
@@ -213,20 +227,4 @@ pub struct Preview {
     pub url: String,
     #[serde(flatten)]
     pub settings: PortSettings,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SecretValue {
-    #[serde(serialize_with = "Secret::serialize_exposed")]
-    #[schema(value_type = String, write_only)]
-    pub value: Secret,
-}
-
-/// No route returns a secret's value.
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct SecretInfo {
-    pub name: Name,
-    #[schema(value_type = String, format = DateTime)]
-    pub updated_at: Timestamp,
 }

@@ -4,20 +4,25 @@ mod certificates;
 pub(crate) mod columns;
 mod keys;
 mod linked;
+mod plugins;
 mod policies;
+mod rekey;
 mod sandboxes;
 mod secrets;
 mod tokens;
 
 use std::cell::RefCell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use rusqlite::{Connection, Params, Row, Transaction};
 
 pub(crate) use self::keys::Purpose;
 use self::linked::Linked;
+pub(crate) use self::plugins::Need;
 pub(crate) use self::sandboxes::SandboxRow;
+use crate::compiler::Compiler;
 use crate::error::Result;
 use crate::seal::MasterKey;
 
@@ -27,7 +32,9 @@ const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-start.sql")];
 pub(crate) struct Store {
     connection: Connection,
     key: MasterKey,
+    key_path: PathBuf,
     linked: RefCell<Linked>,
+    pub(crate) compiler: Arc<Compiler>,
 }
 
 /// One transaction.
@@ -35,19 +42,23 @@ pub(crate) struct Tx<'a> {
     sql: Transaction<'a>,
     key: &'a MasterKey,
     linked: &'a RefCell<Linked>,
+    pub(crate) compiler: &'a Compiler,
 }
 
 impl Store {
     pub(crate) fn open(folder: &Path) -> anyhow::Result<Self> {
-        let (database, key) = (folder.join("porthole.db"), folder.join("master-key"));
+        let (database, key_path) = (folder.join("porthole.db"), folder.join("master-key"));
         // A new key would not open an old store, so a missing one is then an error.
-        if !database.exists() && !key.exists() {
-            MasterKey::create(&key)?;
+        if !database.exists() && !key_path.exists() {
+            MasterKey::create(&key_path)?;
         }
-        let key = MasterKey::load(&key)?;
+        let key = MasterKey::load(&key_path)?;
         let connection =
             connect(&database, &MIGRATIONS).with_context(|| format!("cannot open {}", database.display()))?;
-        Ok(Self { connection, key, linked: RefCell::default() })
+        let compiler = Arc::new(Compiler::new(folder.join("compiled")));
+        let mut store = Self { connection, key, key_path, linked: RefCell::default(), compiler };
+        store.finish_rotation()?;
+        Ok(store)
     }
 
     /// Keeps all of `work`, durably, or none of it.
@@ -68,7 +79,12 @@ impl Store {
         if self.linked.get_mut().is_tentative {
             self.linked.take();
         }
-        Ok(Tx { sql: self.connection.transaction()?, key: &self.key, linked: &self.linked })
+        Ok(Tx {
+            sql: self.connection.transaction()?,
+            key: &self.key,
+            linked: &self.linked,
+            compiler: &self.compiler,
+        })
     }
 }
 
@@ -161,7 +177,7 @@ mod tests {
         let fill = |tx: &Tx<'_>| {
             tx.write("INSERT INTO tenants VALUES ('other')", [])?;
             ["default", "other"].iter().try_for_each(|tenant| {
-                tx.put_secret(&name(tenant), &Secret::new(tenant.to_string())).map(drop)
+                tx.put_secret(&name(tenant), &Secret::new(tenant.to_string()), None).map(drop)
             })
         };
         store.transact(fill).unwrap();
@@ -170,7 +186,7 @@ mod tests {
 
         let left = store.transact(|tx| tx.all_secrets()).unwrap();
         assert_eq!(
-            left.iter().map(|(name, value)| (name, value.expose())).collect::<Vec<_>>(),
+            left.iter().map(|secret| (&secret.name, secret.value.expose())).collect::<Vec<_>>(),
             [(&name("other"), "other")]
         );
     }

@@ -29,6 +29,7 @@ pub(crate) struct SandboxRow {
     pub(crate) spec: Spec,
     pub(crate) labels: Labels,
     pub(crate) ports: BTreeMap<Port, PortSettings>,
+    pub(crate) bindings: BTreeMap<Name, Name>,
     pub(crate) status: Status,
 }
 
@@ -43,6 +44,7 @@ impl SandboxRow {
             is_quarantined: false,
             created_at: Timestamp::now(),
             ports: BTreeMap::new(),
+            bindings: BTreeMap::new(),
             status: Status::default(),
             name,
             policy,
@@ -80,6 +82,7 @@ impl Tx<'_> {
         if let Some(policy) = row.policy_name() {
             self.revisions(&policy)?;
         }
+        self.note_preview_needs(row)?;
         self.write("DELETE FROM domains WHERE sandbox = ?", [row.id.as_str()])?;
         for domain in row.ports.values().flat_map(|settings| &settings.domains) {
             if !self.write(
@@ -90,7 +93,7 @@ impl Tx<'_> {
             }
         }
         let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ?, revoked_at = ?,
-                   quarantined = ? WHERE id = ?";
+                   quarantined = ?, bindings = ? WHERE id = ?";
         let policy = row.policy.as_ref().map(Name::as_str);
         self.write(
             sql,
@@ -102,6 +105,7 @@ impl Tx<'_> {
                 row.token_generation,
                 row.revoked_at,
                 row.is_quarantined,
+                Json(&row.bindings),
                 row.id.as_str(),
             ),
         )
@@ -162,6 +166,7 @@ fn read(row: &Row<'_>) -> Result<SandboxRow> {
         spec: json(row, "spec")?,
         labels: json(row, "labels")?,
         ports: json(row, "ports")?,
+        bindings: json(row, "bindings")?,
         status: json(row, "status")?,
     })
 }

@@ -14,6 +14,7 @@ use hyper_util::rt::TokioIo;
 use super::Body;
 use super::early::Lingering;
 use crate::failure::{Code, Failure, PORTHOLE_ERROR};
+use crate::scrub::Scrubber;
 
 const HOP_BY_HOP: [HeaderName; 7] = [
     header::CONNECTION,
@@ -38,6 +39,8 @@ pub(crate) struct Upgrade {
     client: OnUpgrade,
     /// HTTP/2 asks with CONNECT and hears 200, where HTTP/1.1 asks with GET and hears 101.
     by_connect: bool,
+    /// For what the upstream sends through the tunnel.
+    pub(crate) scrubber: Option<Scrubber>,
 }
 
 impl Inbound {
@@ -102,7 +105,10 @@ fn upgrade_wish(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
         let key = HeaderValue::try_from(BASE64_STANDARD.encode(nonce)).expect("base64 is visible ASCII");
         head.headers.insert(header::SEC_WEBSOCKET_KEY, key);
         head.method = Method::GET;
-        return Ok(Some((HeaderValue::from_static("websocket"), Upgrade { client, by_connect: true })));
+        return Ok(Some((
+            HeaderValue::from_static("websocket"),
+            Upgrade { client, by_connect: true, scrubber: None },
+        )));
     }
     let is_asked = list(&head.headers, &header::CONNECTION).any(|item| item.eq_ignore_ascii_case("upgrade"));
     // A tunnel of HTTP/2 would carry further requests that nobody checks.
@@ -113,7 +119,13 @@ fn upgrade_wish(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
         .get(header::UPGRADE)
         .filter(|value| is_asked && !is_http && value.to_str().is_ok())
         .cloned();
-    Ok(protocol.zip(client.map(|client| Upgrade { client, by_connect: false })))
+    Ok(protocol.zip(client.map(|client| Upgrade { client, by_connect: false, scrubber: None })))
+}
+
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+    let subtype =
+        headers.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
+    matches!(subtype, Some([] | [b'+' | b';', ..]))
 }
 
 /// The items of a comma-separated header.
@@ -163,8 +175,8 @@ pub(crate) fn relay(
     *response.version_mut() = Version::HTTP_11;
 
     match (response.status(), upgrade) {
-        (StatusCode::SWITCHING_PROTOCOLS, Some(Upgrade { client, by_connect })) => {
-            tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), held));
+        (StatusCode::SWITCHING_PROTOCOLS, Some(Upgrade { client, by_connect, scrubber })) => {
+            tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), scrubber, held));
             if by_connect {
                 *response.status_mut() = StatusCode::OK;
                 response.headers_mut().remove(header::SEC_WEBSOCKET_ACCEPT);
@@ -199,8 +211,15 @@ fn settle_length(response: &mut Response<Incoming>) {
     }
 }
 
-async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, _held: impl Send) {
-    if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
-        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream)).await;
-    }
+async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, scrubber: Option<Scrubber>, _held: impl Send) {
+    let Ok((client, upstream)) = tokio::try_join!(client, upstream) else { return };
+    let (mut client, mut upstream) = (TokioIo::new(client), TokioIo::new(upstream));
+    let _ = match scrubber {
+        Some(scrubber) => {
+            let (reader, writer) = tokio::io::split(upstream);
+            tokio::io::copy_bidirectional(&mut client, &mut tokio::io::join(scrubber.reader(reader), writer))
+                .await
+        }
+        None => tokio::io::copy_bidirectional(&mut client, &mut upstream).await,
+    };
 }

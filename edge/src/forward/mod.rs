@@ -8,16 +8,13 @@ mod serve;
 mod socket;
 
 use bytes::Bytes;
-use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Empty, Full};
+pub(crate) use porthole_plugin_host::{Body, BoxError};
 
-pub(crate) use self::inbound::{Inbound, relay};
-pub(crate) use self::pool::{Pool, Protocol, Unanswered, Upstream};
+pub(crate) use self::inbound::{Inbound, Upgrade, is_grpc, relay};
+pub(crate) use self::pool::{Lease, Pool, Protocol, Unanswered, Upstream};
 pub(crate) use self::serve::{CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, accept, serve, sniff_protocol};
 pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
-
-pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
-pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
 
 /// Above 64 KB of cookies, which real apps reach.
 pub(crate) const MAX_HEAD_BYTES: usize = 128 * 1024;

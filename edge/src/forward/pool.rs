@@ -5,7 +5,9 @@ use std::hash::Hash;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use http::{Request, Response};
+use http::header::{CONTENT_LENGTH, HOST, HeaderValue, TRANSFER_ENCODING};
+use http::uri::Scheme;
+use http::{Request, Response, Uri, Version};
 use hyper::body::{Body as _, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -13,6 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::early::ReadFirst;
 use super::{Body, Cord, MAX_HEAD_BYTES};
+use crate::failure::{Code, Failure};
 
 const MAX_IDLE: usize = 256;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,6 +32,28 @@ impl Protocol {
     pub(crate) fn negotiated(alpn: Option<&[u8]>) -> Self {
         if alpn == Some(b"h2") { Self::Http2 } else { Self::Http1 }
     }
+
+    /// Gives a request this protocol's form. It has had the form of HTTP/1.1, or has been here before.
+    pub(crate) fn dress(self, request: &mut Request<Body>, scheme: Scheme) -> Result<(), Failure> {
+        let mut target = std::mem::take(request.uri_mut()).into_parts();
+        let (has_body, headers) = (!request.body().is_end_stream(), request.headers_mut());
+        let authority = target.authority.take();
+        target.scheme = None;
+        if self == Self::Http2 {
+            let host = headers.remove(HOST).and_then(|host| host.as_bytes().try_into().ok());
+            (target.scheme, target.authority) = (Some(scheme), host.or(authority));
+            headers.remove(TRANSFER_ENCODING);
+        } else if let (Some(authority), false) = (authority, headers.contains_key(HOST)) {
+            headers.extend(HeaderValue::from_str(authority.as_str()).ok().map(|host| (HOST, host)));
+            if has_body && !headers.contains_key(CONTENT_LENGTH) {
+                headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            }
+        }
+        *request.version_mut() = if self == Self::Http2 { Version::HTTP_2 } else { Version::HTTP_11 };
+        *request.uri_mut() = Uri::from_parts(target)
+            .map_err(|_| Code::BadRequest.because("The request's target is malformed."))?;
+        Ok(())
+    }
 }
 
 pub(crate) struct Upstream<L = ()> {
@@ -37,6 +62,7 @@ pub(crate) struct Upstream<L = ()> {
     sender: Sender,
     cord: Cord,
     idle_since: Option<Instant>,
+    is_leased: bool,
 }
 
 enum Sender {
@@ -80,11 +106,18 @@ impl<L> Upstream<L> {
                 Sender::Http2(sender)
             }
         };
-        Ok(Self { label, sender, cord, idle_since: None })
+        Ok(Self { label, sender, cord, idle_since: None, is_leased: false })
     }
 
     pub(crate) fn cord(&self) -> Cord {
         self.cord.clone()
+    }
+
+    pub(crate) fn protocol(&self) -> Protocol {
+        match self.sender {
+            Sender::Http1(_) => Protocol::Http1,
+            Sender::Http2(_) => Protocol::Http2,
+        }
     }
 
     fn is_usable(&self, is_repeatable: bool) -> bool {
@@ -102,6 +135,15 @@ fn is_repeatable(request: &Request<Body>) -> bool {
 }
 
 pub(crate) struct Pool<K, L = ()>(Arc<Mutex<Idle<K, L>>>);
+
+/// Dropping it gives the connection back.
+pub(crate) struct Lease(Option<Box<dyn FnOnce() + Send + Sync>>);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|give_back| give_back());
+    }
+}
 
 struct Idle<K, L> {
     connections: HashMap<K, Vec<Upstream<L>>>,
@@ -121,12 +163,28 @@ impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
         std::iter::from_fn(|| connections.pop()).find(|upstream| upstream.is_usable(is_repeatable(request)))
     }
 
+    /// Keeps a connection of HTTP/2 to one request, as one of HTTP/1.1 is anyway, so that cutting it
+    /// cuts no other.
+    pub(crate) fn lease(&self, key: K, upstream: &mut Upstream<L>) -> Lease
+    where
+        K: Sync,
+        L: Clone + Sync,
+    {
+        let Sender::Http2(sender) = &upstream.sender else { return Lease(None) };
+        upstream.is_leased = true;
+        let (pool, sender) = (Arc::downgrade(&self.0), Sender::Http2(sender.clone()));
+        let (cord, label) = (upstream.cord(), upstream.label.clone());
+        Lease(Some(Box::new(move || {
+            pool.upgrade().map_or((), |pool| Self(pool).keep(key, sender, cord, label))
+        })))
+    }
+
     /// Sends a request, and keeps the connection once it is free again. An upload may outlast its answer,
     /// and so holds `held` too.
     pub(crate) async fn send(
         &self,
         key: K,
-        Upstream { label, sender, cord, idle_since }: Upstream<L>,
+        Upstream { label, sender, cord, idle_since, is_leased }: Upstream<L>,
         request: Request<Body>,
         held: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Response<Incoming>, Unanswered> {
@@ -149,7 +207,9 @@ impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
                 outcome
             }
             Sender::Http2(mut sender) => {
-                self.keep(key, Sender::Http2(sender.clone()), cord, label);
+                if !is_leased {
+                    self.keep(key, Sender::Http2(sender.clone()), cord, label);
+                }
                 sender.try_send_request(request).await
             }
         };
@@ -170,6 +230,7 @@ impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
                 sender,
                 cord,
                 idle_since: Some(Instant::now()),
+                is_leased: false,
             });
         }
         if !std::mem::replace(&mut idle.is_swept, true) {

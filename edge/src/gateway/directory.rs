@@ -1,4 +1,4 @@
-//! What the gateway knows of sandboxes, policies and secrets, kept in step with control.
+//! What the gateway knows of sandboxes and policies, kept in step with control.
 
 use std::collections::{HashMap, HashSet};
 use std::error::Error;
@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use porthole_config::policy::{Evaluator, Policy, Sources};
-use porthole_config::{Host, HostName, Port, SandboxId, ScopedName, Secret};
+use porthole_config::{Host, HostName, Port, SandboxId, ScopedName};
 use porthole_wire::channel::Sender;
 use porthole_wire::watch::{Egress, Follower, GatewayChange, Leads, Report, Update};
 
 use super::Shared;
 use super::book::Collector;
+use super::budgets::Budgets;
 use super::sandbox::{Rules, Sandbox};
 use super::slots::Slots;
 use super::stand_ins::StandIns;
@@ -24,19 +25,12 @@ pub(super) struct Directory {
     folder: PathBuf,
     previews: HostName,
     sandboxes: papaya::HashMap<SandboxId, Arc<Sandbox>>,
-    secrets: papaya::HashMap<ScopedName, Secret>,
     pub(super) mint: ArcSwapOption<Mint>,
 }
 
 impl Directory {
     pub(super) fn new(folder: PathBuf, previews: HostName) -> Self {
-        Self {
-            folder,
-            previews,
-            sandboxes: Default::default(),
-            secrets: Default::default(),
-            mint: ArcSwapOption::empty(),
-        }
+        Self { folder, previews, sandboxes: Default::default(), mint: ArcSwapOption::empty() }
     }
 
     pub(super) fn sandbox(&self, id: &SandboxId) -> Result<Arc<Sandbox>, Failure> {
@@ -45,12 +39,9 @@ impl Directory {
         self.sandboxes.pin().get(id).cloned().ok_or_else(unknown)
     }
 
-    pub(super) fn secret(&self, name: &ScopedName) -> Option<Secret> {
-        self.secrets.pin().get(name).cloned()
-    }
-
-    fn stand_ins_of(&self, id: &SandboxId) -> PathBuf {
-        self.folder.join(format!("{id}.stand-ins"))
+    /// Its stand-ins, and its budgets.
+    fn files_of(&self, id: &SandboxId) -> [PathBuf; 2] {
+        ["stand-ins", "budgets"].map(|kind| self.folder.join(format!("{id}.{kind}")))
     }
 }
 
@@ -69,16 +60,15 @@ impl Updater {
     }
 
     fn drop_all_but(&mut self, snapshot: &[GatewayChange]) {
-        let (mut sandboxes, mut secrets) = (HashSet::new(), HashSet::new());
-        for change in snapshot {
-            match change {
-                GatewayChange::Egress(egress) => drop(sandboxes.insert(&egress.id)),
-                GatewayChange::Secret { name, .. } => drop(secrets.insert(name)),
-                _ => {}
-            }
-        }
-        let directory = &self.shared.directory;
-        directory.secrets.pin().retain(|name, _| secrets.contains(name));
+        let sandboxes = snapshot.iter().filter_map(|change| {
+            if let GatewayChange::Egress(egress) = change { Some(&egress.id) } else { None }
+        });
+        let (sandboxes, directory): (HashSet<_>, _) = (sandboxes.collect(), &self.shared.directory);
+        self.shared.kit.keep_only(
+            snapshot.iter().filter_map(|change| {
+                if let GatewayChange::Kit(change) = change { Some(change) } else { None }
+            }),
+        );
         directory.sandboxes.pin().keys().filter(|id| !sandboxes.contains(id)).for_each(|id| self.forget(id));
         let kept_files = std::fs::read_dir(&directory.folder).into_iter().flatten().flatten();
         let kept_ids =
@@ -94,7 +84,7 @@ impl Updater {
         if let Some(sandbox) = directory.sandboxes.pin().remove(id) {
             sandbox.obey(Rules::new(sandbox.rules().egress.clone(), Evaluator::default()));
         }
-        let _ = std::fs::remove_file(directory.stand_ins_of(id));
+        directory.files_of(id).iter().for_each(|file| drop(std::fs::remove_file(file)));
     }
 
     fn govern(&self, egress: Egress) {
@@ -112,14 +102,19 @@ impl Updater {
         match directory.sandbox(&id) {
             Ok(sandbox) => sandbox.obey(rules),
             Err(_) => {
-                let stand_ins = StandIns::load(directory.stand_ins_of(&id));
-                let sandbox = Sandbox::new(rules, stand_ins, self.collector.open_book(id.clone(), name));
+                let [stand_ins, budgets] = directory.files_of(&id);
+                let sandbox = Sandbox::new(
+                    rules,
+                    StandIns::load(stand_ins),
+                    Budgets::load(budgets),
+                    self.collector.open_book(id.clone(), name),
+                );
                 directory.sandboxes.pin().insert(id, Arc::new(sandbox));
             }
         }
     }
 
-    async fn learn(&mut self, name: ScopedName, sources: Sources) {
+    fn learn(&mut self, name: ScopedName, sources: Sources) {
         let policy = match tokio::task::block_in_place(|| Policy::from_sources(&sources)) {
             Ok(policy) => policy,
             Err(fault) => {
@@ -127,11 +122,6 @@ impl Updater {
                 return drop(self.policies.remove(&name));
             }
         };
-        for (_, injection) in policy.injections() {
-            if let Err(error) = self.shared.plugins.prepare(&injection.plugin).await {
-                tracing::warn!(plugin = %injection.plugin, %error, "cannot load a plugin");
-            }
-        }
         self.policies.insert(name, Arc::new(policy));
     }
 
@@ -170,14 +160,16 @@ impl Follower for Updater {
                 GatewayChange::Authority(authority) => {
                     directory.mint.store(Some(Arc::new(Mint::new(authority))))
                 }
-                GatewayChange::Policy { name, sources } => self.learn(name, sources).await,
+                GatewayChange::Policy { name, sources } => self.learn(name, sources),
                 GatewayChange::Ceiling(name) => self.ceiling = name,
                 GatewayChange::PolicyDeleted(name) => drop(self.policies.remove(&name)),
-                GatewayChange::Secret { name, value } => drop(directory.secrets.pin().insert(name, value)),
-                GatewayChange::SecretDeleted(name) => drop(directory.secrets.pin().remove(&name)),
+                GatewayChange::Kit(change) => self.shared.rotations.apply(&self.shared.kit, change),
                 GatewayChange::Egress(egress) => self.govern(egress),
                 GatewayChange::SandboxDeleted(id) => self.forget(&id),
                 GatewayChange::Collect { stored } => {
+                    for secret in self.shared.rotations.unstored() {
+                        reports.send(Report::Rotated(secret)).await?;
+                    }
                     if let Some(batch) = self.collector.next_batch(stored) {
                         reports.send(Report::Batch(batch)).await?;
                     }

@@ -1,54 +1,119 @@
-//! Runs a request through the plugins that its policy names.
+//! Finds the plugins for a request, checks that they may run, and grants them what their injections list.
 
 use std::sync::Arc;
 
-use http::Method;
-use http::request::Parts;
+use http::{Method, Response};
 use porthole_config::log::Protocol;
-use porthole_config::policy::Cause;
-use porthole_plugin_host::Grant;
+use porthole_config::policy::{Cause, Content, Injection};
+use porthole_config::{HostPattern, Name};
+use porthole_plugin_host::{Exchange, Grant};
 
 use super::Shared;
+use super::surroundings::Outside;
 use super::trip::Trip;
 use crate::failure::{Code, Failure};
+use crate::forward::Body;
+use crate::plugins::{Chain, Parts, Stop};
+use crate::scrub::Forms;
 
-pub(super) async fn run(
-    Shared { directory, plugins, .. }: &Shared,
-    trip: &mut Trip,
-    mut head: Parts,
-) -> Result<Parts, Failure> {
-    let (rules, has_tls) = (Arc::clone(&trip.rules), trip.event.protocol == Protocol::Https);
-    let egress = &rules.egress;
-    for injection in rules
-        .evaluator
-        .injections(&trip.attempt)
-        .into_iter()
-        .filter(|injection| has_tls || injection.plaintext)
-    {
-        let plugin = &injection.plugin;
-        if head.method == Method::TRACE {
-            return Err(trip.refuse(Cause::Unsupported, "TRACE would echo the injected key".into()));
-        }
-        let secrets = injection.secrets.iter().map(|(alias, stored)| {
-            match directory.secret(&egress.name.sibling(stored)) {
-                Some(secret) => Ok((alias.clone(), secret)),
-                None => Err(trip.fail(
-                    Code::PluginFailed,
-                    format!("the plugin `{plugin}` needs the secret `{stored}`, which is not set"),
-                )),
-            }
-        });
-        let placeholder = injection.env.as_ref().and_then(|variable| egress.placeholders.get(variable));
-        let grant = Grant {
-            injection,
-            secrets: secrets.collect::<Result<_, _>>()?,
-            placeholder: placeholder.map(String::as_str),
+#[derive(Default)]
+pub(super) struct Injected {
+    pub(super) chain: Chain,
+    /// Also those of the host's injections that do not run on this request, whose keys its answer may
+    /// show all the same.
+    scrubbed: Vec<Arc<Exchange>>,
+}
+
+impl Injected {
+    pub(super) fn prepare(shared: &Arc<Shared>, trip: &mut Trip) -> Result<Self, Failure> {
+        let (rules, mut injected) = (Arc::clone(&trip.rules), Self::default());
+        let (mut budgeted, mut used) = (Vec::new(), Vec::new());
+        let (Content::Request(line), Some(host)) =
+            (trip.attempt.content.clone(), trip.attempt.host.name().cloned())
+        else {
+            return Ok(injected);
         };
-        trip.event.secrets.extend(injection.secrets.values().cloned());
-        head = plugins.on_request(grant, head).await.map_err(|error| {
-            tracing::warn!(sandbox = %egress.name.name, %plugin, host = %trip.attempt.host, %error, "a plugin failed");
-            trip.fail(Code::PluginFailed, format!("the plugin `{plugin}` failed, and the gateway's output says why"))
-        })?;
+        let (egress, host) = (&rules.egress, HostPattern::Exactly(host));
+        for injection in rules.evaluator.injections(&trip.attempt) {
+            let bind = |name: &Name| egress.name.sibling(egress.bindings.get(name).unwrap_or(name));
+            let runs = injection.applies(&line, trip.event.protocol == Protocol::Https);
+            let parts = match shared.kit.gather(&egress.name, &injection.fingerprint, &injection.setup, bind)
+            {
+                Ok(parts) => parts,
+                Err(missing) if runs => return Err(trip.fail(Code::PluginFailed, missing)),
+                Err(_) => continue,
+            };
+            if runs {
+                for (_, secret) in &parts.secrets {
+                    if let Some(overstep) = injection.oversteps(&host, &secret.pins) {
+                        return Err(
+                            trip.refuse(Cause::Pin, format!("the secret `{}` {overstep}", secret.name.name))
+                        );
+                    } else if line.method.eq_ignore_ascii_case(Method::TRACE.as_str()) {
+                        return Err(
+                            trip.refuse(Cause::Unsupported, "TRACE would echo the injected key".into())
+                        );
+                    }
+                }
+                budgeted.push(injection);
+            }
+            let is_scrubbed = (injection.scrub
+                || parts.secrets.iter().any(|(_, secret)| !secret.pins.is_empty()))
+                && !parts.secrets.is_empty();
+            let names: Vec<_> = parts.secrets.iter().map(|(_, secret)| secret.name.name.clone()).collect();
+            let exchange = exchange(shared, trip, injection, parts);
+            injected.scrubbed.extend(is_scrubbed.then(|| Arc::clone(&exchange)));
+            if runs {
+                injected.chain.0.push(exchange);
+                used.extend(names);
+            }
+        }
+        if let Err((limit, retry_after)) = trip.sandbox.budgets.spend(&budgeted) {
+            return Err(Failure { retry_after, ..trip.refuse(Cause::Limit, limit) });
+        }
+        trip.event.secrets = used;
+        Ok(injected)
     }
-    Ok(head)
+
+    pub(super) fn scrubs(&self) -> bool {
+        !self.scrubbed.is_empty()
+    }
+
+    /// Ask only once the plugins have run, and derived what they will.
+    pub(super) fn forms(&self) -> Option<Forms> {
+        Forms::of(&self.scrubbed.iter().flat_map(|exchange| exchange.concealed()).collect::<Vec<_>>())
+    }
+}
+
+/// Enters in the log what a plugin has decided. A plugin's own answer comes back as such.
+pub(super) fn settle(stop: Stop, trip: &mut Trip) -> Result<Response<Body>, Failure> {
+    match stop {
+        Stop::Answered(answer) => {
+            trip.event.reason.get_or_insert("a plugin answered it".into());
+            Ok(answer)
+        }
+        Stop::Refused { reason, answer } => answer.ok_or(trip.refuse(Cause::Plugin, reason)),
+        Stop::Failed(plugin) => Err(trip.fail(
+            Code::PluginFailed,
+            format!("the plugin `{plugin}` failed, and the gateway's output says why"),
+        )),
+    }
+}
+
+fn exchange(
+    shared: &Arc<Shared>,
+    trip: &Trip,
+    injection: &Injection,
+    Parts { plugin, memory, secrets }: Parts,
+) -> Arc<Exchange> {
+    let egress = &trip.rules.egress;
+    let grant = Grant {
+        placeholder: injection.env.first().and_then(|variable| egress.placeholders.get(variable)).cloned(),
+        sandbox: egress.name.name.to_string(),
+        memory,
+        share: Arc::clone(&trip.sandbox.share),
+        surroundings: Arc::new(Outside::new(shared, &trip.sandbox, injection, secrets)),
+        ..Grant::of(injection)
+    };
+    Exchange::new(plugin, grant)
 }

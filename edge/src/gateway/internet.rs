@@ -11,8 +11,8 @@ use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolveHosts,
 use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::{Resolver, TokioResolver};
-use http::Request;
 use http::header::PROXY_AUTHORIZATION;
+use http::{Request, Version};
 use porthole_config::address::{Peer, unwrapped};
 use porthole_config::policy::{Attempt, Cause};
 use porthole_config::settings::{self, Settings};
@@ -22,20 +22,20 @@ use rustls::pki_types::ServerName;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
 
 use super::link::{Link, Route};
 use super::proxy::Proxy;
 use super::trip::Trip;
 use crate::failure::{Code, Failure};
-use crate::forward::{Body, Socket};
+use crate::forward::{Body, Protocol, Socket, Upstream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES_TRIED: usize = 4;
 
 pub(super) struct Internet {
     resolver: TokioResolver,
-    tls: TlsConnector,
+    /// For each [`Protocol`].
+    tls: [TlsConnector; 2],
     proxy: Option<Proxy>,
     /// Where the API and the previews are served.
     porthole: Vec<SocketAddr>,
@@ -43,16 +43,15 @@ pub(super) struct Internet {
 
 impl Internet {
     pub(super) fn new(Settings { gateway, api, edge, .. }: &Settings) -> Result<Self> {
-        let mut tls = tls::client_config(tls::roots_with(&gateway.extra_roots)?);
-        tls.alpn_protocols = vec![b"http/1.1".to_vec()];
+        let config = tls::client_config(tls::roots_with(&gateway.extra_roots)?);
+        let tls = [&["http/1.1"][..], &["h2", "http/1.1"]].map(|offered| {
+            let mut config = config.clone();
+            config.alpn_protocols = offered.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
+            Arc::new(config).into()
+        });
         let porthole =
             [api.listen, edge.https, edge.http].into_iter().chain(edge.ssh).map(|listen| listen.0).collect();
-        Ok(Self {
-            resolver: resolver(gateway)?,
-            tls: Arc::new(tls).into(),
-            proxy: Proxy::new(gateway)?,
-            porthole,
-        })
+        Ok(Self { resolver: resolver(gateway)?, tls, proxy: Proxy::new(gateway)?, porthole })
     }
 
     /// Whether only the proxy can look this host up.
@@ -133,7 +132,9 @@ impl Internet {
         attempt: &Attempt,
         route: Route,
     ) -> Result<(), Failure> {
-        let Some(proxy) = &self.proxy else { return Ok(()) };
+        let Some(proxy) = self.proxy.as_ref().filter(|_| request.version() != Version::HTTP_2) else {
+            return Ok(());
+        };
         let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
         let origin = if route.ends_at_proxy {
             format!("http://{}", attempt.host.with_port(attempt.port))
@@ -149,10 +150,26 @@ impl Internet {
         Ok(())
     }
 
-    /// Always verifies the server.
-    pub(super) async fn secure(&self, link: Link, name: &HostName) -> Result<TlsStream<Link>> {
-        Ok(timeout(CONNECT_TIMEOUT, self.tls.connect(ServerName::try_from(name.to_string())?, link))
-            .await??)
+    /// Starts HTTP on a link: over TLS if there is a name, and then always with the server verified. Over
+    /// TLS, a server that lacks HTTP/2 is spoken to in HTTP/1.1.
+    pub(super) async fn speak(
+        &self,
+        trip: &mut Trip,
+        link: Link,
+        name: Option<&HostName>,
+        wish: Protocol,
+    ) -> Result<Upstream<Route>, Failure> {
+        let (cord, route) = (link.socket.cord(), link.route);
+        let start = async {
+            let Some(name) = name else { return Ok(Upstream::handshake(link, cord, wish, route).await?) };
+            let secured = self.tls[wish as usize].connect(ServerName::try_from(name.to_string())?, link);
+            let secured =
+                timeout(CONNECT_TIMEOUT, secured).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+            let secured = secured.with_context(|| format!("TLS to {name} failed"))?;
+            let protocol = Protocol::negotiated(secured.get_ref().1.alpn_protocol());
+            anyhow::Ok(Upstream::handshake(secured, cord, protocol, route).await?)
+        };
+        start.await.map_err(|error| trip.fail(Code::UpstreamFailed, format!("{error:#}")))
     }
 
     async fn directly<T, F>(&self, trip: &mut Trip, connect: impl Fn(SocketAddr) -> F) -> Result<T, Failure>

@@ -4,6 +4,7 @@
 //! dialled by name, never at the address that the guest chose.
 
 mod book;
+mod budgets;
 mod connection;
 mod datagrams;
 mod directory;
@@ -19,21 +20,24 @@ mod opening;
 mod proxy;
 mod rejections;
 mod requests;
+mod rotations;
 mod sandbox;
 mod slots;
 mod stand_ins;
+mod surroundings;
 mod trip;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use porthole_config::settings::Settings;
-use porthole_plugin_host::Plugins;
 use porthole_wire::{HostLink, Role, StateDir, watch};
 
 use self::directory::Directory;
 use self::internet::Internet;
+use self::rotations::Rotations;
 use self::slots::Slots;
+use crate::plugins::Kit;
 
 pub struct Gateway {
     internet: Internet,
@@ -44,7 +48,8 @@ pub struct Gateway {
 struct Shared {
     internet: Internet,
     directory: Directory,
-    plugins: Plugins,
+    kit: Kit,
+    rotations: Rotations,
 }
 
 impl Gateway {
@@ -57,9 +62,9 @@ impl Gateway {
     }
 
     pub async fn run(self, ready: impl FnOnce()) -> Result<()> {
-        let plugins =
-            Plugins::shipped().map_err(|error| anyhow::anyhow!("cannot start the plugin host: {error:#}"))?;
-        let shared = Arc::new(Shared { internet: self.internet, directory: self.directory, plugins });
+        let Self { internet, directory } = self;
+        let shared =
+            Arc::new(Shared { internet, directory, kit: Kit::default(), rotations: Rotations::default() });
         let (informed, is_informed) = tokio::sync::watch::channel(false);
         let slots = Slots::new(Arc::clone(&shared), is_informed);
         HostLink::spawn({

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use http::request::Parts;
+use http::uri::Scheme;
 use http::{Method, Request, Response};
 use hyper::body::Incoming;
 use porthole_config::HostName;
@@ -14,18 +15,21 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::connection::Connection;
 use super::half_close::HalfCloseable;
-use super::link::Route;
+use super::inject::{self, Injected};
+use super::internal;
 use super::sandbox::Flow;
 use super::trip::Trip;
-use super::{inject, internal};
 use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Entry, Inbound, Unanswered, Upstream};
+use crate::forward::{self, Body, Entry, Inbound, Lease, Unanswered, Upgrade};
+use crate::plugins::Chain;
+use crate::scrub::{self, Framing, Scrubber};
 
 /// Many servers take a request for the method that one of these names.
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 
 struct Channel {
     connection: Connection,
+    version: forward::Protocol,
     /// The name for which TLS was ended, if it was.
     server_name: Option<HostName>,
 }
@@ -38,7 +42,7 @@ pub(super) async fn serve(
 ) -> io::Result<()> {
     let (may_half_close, answers) =
         (server_name.is_none() && protocol == forward::Protocol::Http1, Arc::new(()));
-    let channel = Arc::new(Channel { connection, server_name });
+    let channel = Arc::new(Channel { connection, version: protocol, server_name });
     let answer = |request| Arc::clone(&channel).answer(request, may_half_close.then(|| Arc::clone(&answers)));
     forward::serve(HalfCloseable::new(guest, &answers), protocol, answer).await;
     Ok(())
@@ -78,14 +82,14 @@ impl Channel {
         response
     }
 
-    /// The phases of a request that has been named: judge, inject, send, relay.
+    /// The phases of a request that has been named: judge, inject, send, relay, scrub.
     async fn forward(
         &self,
         trip: &mut Trip,
         name: Option<HostName>,
         inbound: Inbound,
     ) -> Result<Response<Body>, Failure> {
-        let Inbound { head, authority, body, upgrade } = inbound;
+        let Inbound { mut head, authority, body, mut upgrade } = inbound;
         let evaluator = &trip.rules.evaluator;
         let is_read =
             || evaluator.judge(&trip.attempt).reads_http || !evaluator.injections(&trip.attempt).is_empty();
@@ -96,56 +100,87 @@ impl Channel {
             return Err(trip.refuse(Cause::Unsupported, reason));
         }
         trip.judge()?;
-        let head = inject::run(&self.connection.shared, trip, head).await?;
+
+        let injected = Injected::prepare(&self.connection.shared, trip)?;
+        if injected.scrubs() {
+            scrub::prepare(&mut head.headers);
+        }
+        let framing = Framing::of_tunnel(&head.headers);
+        let request = injected.chain.on_request(Request::from_parts(head, body)).await;
+        let forms = injected.forms();
+        if let Some(upgrade) = &mut upgrade {
+            upgrade.scrubber = forms.clone().map(|forms| Scrubber::new(forms, framing));
+        }
+        let response = match request {
+            Ok(request) => self.exchange(trip, &injected.chain, request, upgrade).await?,
+            Err(stop) => inject::settle(stop, trip)?,
+        };
+        match forms {
+            Some(forms) => scrub::response(response, forms)
+                .map_err(|reason| trip.fail(Code::UpstreamFailed, reason.into())),
+            None => Ok(response),
+        }
+    }
+
+    async fn exchange(
+        &self,
+        trip: &mut Trip,
+        chain: &Chain,
+        request: Request<Body>,
+        upgrade: Option<Upgrade>,
+    ) -> Result<Response<Body>, Failure> {
+        // The upstream is offered what the guest speaks, though few servers take an upgrade over HTTP/2.
+        let wish = if upgrade.is_some() { forward::Protocol::Http1 } else { self.version };
         // Proxies do not pass an upgrade on, and would echo their own password to TRACE.
-        let needs_tunnel = self.server_name.is_some() || upgrade.is_some() || head.method == Method::TRACE;
-        let (response, tracked) = self.send(trip, needs_tunnel, Request::from_parts(head, body)).await?;
-        forward::relay(response, upgrade, (tracked, self.connection.seat.clone()))
+        let is_plain = self.server_name.is_none() && wish == forward::Protocol::Http1;
+        let may_end_at_proxy = is_plain && upgrade.is_none() && request.method() != Method::TRACE;
+        let (response, held) = match self.send(trip, wish, may_end_at_proxy, request).await {
+            Ok(sent) => sent,
+            Err(failure) => return chain.failure().map_or(Err(failure), |stop| inject::settle(stop, trip)),
+        };
+        let mut response = forward::relay(response, upgrade, (held, self.connection.seat.clone()))?;
+        chain
+            .on_response(&mut response)
+            .await
+            .map_or_else(|stop| inject::settle(stop, trip), |()| Ok(response))
     }
 
     async fn send(
         &self,
         trip: &mut Trip,
-        needs_tunnel: bool,
+        wish: forward::Protocol,
+        may_end_at_proxy: bool,
         mut request: Request<Body>,
-    ) -> Result<(Response<Incoming>, Arc<Entry<Flow>>), Failure> {
-        let (rules, key) = (
-            Arc::clone(&trip.rules),
-            (trip.attempt.host.clone(), trip.attempt.port, self.server_name.clone()),
-        );
+    ) -> Result<(Response<Incoming>, Arc<(Entry<Flow>, Lease)>), Failure> {
+        let (internet, name) = (&self.connection.shared.internet, self.server_name.as_ref());
+        let (rules, key) =
+            (Arc::clone(&trip.rules), (trip.attempt.host.clone(), trip.attempt.port, name.cloned(), wish));
         let mut kept =
-            rules.pool.take(&key, &request).filter(|kept| !(needs_tunnel && kept.label.ends_at_proxy));
+            rules.pool.take(&key, &request).filter(|kept| may_end_at_proxy || !kept.label.ends_at_proxy);
         loop {
-            let upstream = match kept.take() {
+            let mut upstream = match kept.take() {
                 Some(upstream) => trip.judge_at(upstream.label.peer).map(|()| upstream)?,
-                None => self.connect(trip, needs_tunnel).await?,
+                None => {
+                    let link = self.connection.connect(trip, may_end_at_proxy).await?;
+                    internet.speak(trip, link, name, wish).await?
+                }
             };
-            let tracked = trip.track(upstream.cord(), None)?;
-            self.connection.shared.internet.address(&mut request, &trip.attempt, upstream.label)?;
-            match rules.pool.send(key.clone(), upstream, request, &tracked).await {
-                Ok(response) => return Ok((response, tracked)),
+            let held =
+                Arc::new((trip.track(upstream.cord(), None)?, rules.pool.lease(key.clone(), &mut upstream)));
+            upstream
+                .protocol()
+                .dress(&mut request, if name.is_some() { Scheme::HTTPS } else { Scheme::HTTP })?;
+            internet.address(&mut request, &trip.attempt, upstream.label)?;
+            match rules.pool.send(key.clone(), upstream, request, &held).await {
+                Ok(response) => return Ok((response, held)),
                 Err(Unanswered::Retry(unsent)) => request = *unsent,
                 Err(Unanswered::Failed(error)) => {
-                    return Err(unanswered(trip, &error));
+                    return Err(
+                        trip.fail(Code::UpstreamFailed, format!("the server gave no answer: {error}"))
+                    );
                 }
             }
         }
-    }
-
-    async fn connect(&self, trip: &mut Trip, needs_tunnel: bool) -> Result<Upstream<Route>, Failure> {
-        let link = self.connection.connect(trip, !needs_tunnel).await?;
-        let (cord, route, protocol) = (link.socket.cord(), link.route, forward::Protocol::Http1);
-        let upstream = match &self.server_name {
-            Some(name) => {
-                let secured = self.connection.shared.internet.secure(link, name).await;
-                let secured = secured.map_err(|error| {
-                    trip.fail(Code::UpstreamFailed, format!("TLS to {name} failed: {error}"))
-                })?;
-                Upstream::handshake(secured, cord, protocol, route).await
-            }
-            None => Upstream::handshake(link, cord, protocol, route).await,
-        };
-        upstream.map_err(|error| unanswered(trip, &error))
     }
 
     fn unnamed(&self) -> Trip {
@@ -161,8 +196,4 @@ fn line_of(head: &Parts) -> RequestLine {
     let overrides = METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
     let overrides = overrides.map(|method| String::from_utf8_lossy(method.as_bytes()).into_owned()).collect();
     RequestLine { overrides, ..RequestLine::new(head.method.as_str(), head.uri.path()) }
-}
-
-fn unanswered(trip: &mut Trip, error: &hyper::Error) -> Failure {
-    trip.fail(Code::UpstreamFailed, format!("the server gave no answer: {error}"))
 }

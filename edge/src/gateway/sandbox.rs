@@ -9,13 +9,15 @@ use arc_swap::ArcSwap;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Attempt, Evaluator, Mode, Transport};
 use porthole_config::{Host, HostName, Port};
+use porthole_plugin_host::Share;
 use porthole_wire::watch::Egress;
 
 use super::book::Book;
+use super::budgets::Budgets;
 use super::limits::{Pace, Seat, Seats};
 use super::link::{Meter, Route};
 use super::stand_ins::StandIns;
-use crate::forward::{Cord, Ledger, Pool};
+use crate::forward::{self, Cord, Ledger, Pool};
 
 const BURST: Duration = Duration::from_secs(1);
 const MAX_ANSWERS_KEPT: usize = 1024;
@@ -29,8 +31,8 @@ pub(super) struct Rules {
     pub(super) pool: Pool<PoolKey, Route>,
 }
 
-/// The last part is the name for which the connection has TLS.
-pub(super) type PoolKey = (Host, Port, Option<HostName>);
+/// The last parts are the name for which the connection has TLS, and the protocol that was wished for.
+pub(super) type PoolKey = (Host, Port, Option<HostName>, forward::Protocol);
 
 impl Rules {
     pub(super) fn new(egress: Egress, evaluator: Evaluator) -> Self {
@@ -56,6 +58,8 @@ pub(super) struct Sandbox {
     pub(super) book: Arc<Book>,
     pub(super) meter: Arc<Meter>,
     pub(super) stand_ins: StandIns,
+    pub(super) budgets: Budgets,
+    pub(super) share: Arc<Share>,
     /// The name for which each real address was last given out.
     answers: Mutex<HashMap<Ipv4Addr, HostName>>,
     connections: Seats,
@@ -66,7 +70,7 @@ pub(super) struct Sandbox {
 }
 
 impl Sandbox {
-    pub(super) fn new(rules: Rules, stand_ins: StandIns, book: Arc<Book>) -> Self {
+    pub(super) fn new(rules: Rules, stand_ins: StandIns, budgets: Budgets, book: Arc<Book>) -> Self {
         let meter = Meter::new(Arc::clone(&book));
         meter.limit(rules.evaluator.allowance().bytes_per_second);
         Self {
@@ -75,6 +79,8 @@ impl Sandbox {
             meter: Arc::new(meter),
             book,
             stand_ins,
+            budgets,
+            share: Arc::default(),
             answers: Mutex::default(),
             connections: Seats::default(),
             requests: Seats::default(),

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use porthole_config::Name;
 use porthole_config::address::Peer;
 use porthole_config::log::{Event, Protocol};
-use porthole_config::policy::{Attempt, Cause, Outcome};
+use porthole_config::policy::{Attempt, Cause, Evaluator, Outcome, Policy};
 
 use super::sandbox::{Flow, Rules, Sandbox};
 use crate::failure::{Code, Failure};
@@ -25,6 +26,24 @@ impl Trip {
         Self { sandbox: Arc::clone(sandbox), rules: sandbox.rules(), attempt, event, is_written: false }
     }
 
+    /// A plugin's own call. In place of the sandbox's policy stands the list of hosts that it may call.
+    pub(super) fn of_plugin(
+        sandbox: &Arc<Sandbox>,
+        protocol: Protocol,
+        attempt: Attempt,
+        plugin: Name,
+        policy: Option<Arc<Policy>>,
+    ) -> Self {
+        let mut trip = Self::begin(sandbox, protocol, attempt);
+        trip.rules = Arc::new(Rules::new(
+            trip.rules.egress.clone(),
+            Evaluator { policy, ..trip.rules.evaluator.clone() },
+        ));
+        // Its path is not entered, since a plugin may put a secret there.
+        (trip.event.plugin, trip.event.path) = (Some(plugin), None);
+        trip
+    }
+
     pub(super) fn judge(&mut self) -> Result<(), Failure> {
         let verdict = self.rules.evaluator.judge(&self.attempt);
         self.event.judged(&verdict);
@@ -40,6 +59,9 @@ impl Trip {
 
     /// Judges again if the rules have changed. A denial gets an entry of its own.
     pub(super) fn keep_up(&mut self) -> Result<(), Failure> {
+        if self.event.plugin.is_some() {
+            return Ok(());
+        }
         let before = std::mem::replace(&mut self.rules, self.sandbox.rules());
         if Arc::ptr_eq(&before, &self.rules) {
             return Ok(());
@@ -52,10 +74,10 @@ impl Trip {
     }
 
     /// Until the result is dropped, a change that forbids this attempt cuts these connections.
-    pub(super) fn track(&mut self, upstream: Cord, guest: Option<Cord>) -> Result<Arc<Entry<Flow>>, Failure> {
+    pub(super) fn track(&mut self, upstream: Cord, guest: Option<Cord>) -> Result<Entry<Flow>, Failure> {
         let flow = Flow { protocol: self.event.protocol, attempt: self.attempt.clone(), guest };
         let entry = self.sandbox.flows.enter(upstream, flow);
-        self.keep_up().map(|()| Arc::new(entry))
+        self.keep_up().map(|()| entry)
     }
 
     pub(super) fn refuse(&mut self, cause: Cause, reason: String) -> Failure {

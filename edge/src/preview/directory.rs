@@ -14,6 +14,7 @@ use porthole_wire::watch::{EdgeChange, Follower, Report, Route, Update};
 use super::certificates::{Certificates, Kept};
 use super::door::Door;
 use crate::failure::{Code, Failure};
+use crate::plugins::Kit;
 
 /// Read without locks.
 #[derive(Default)]
@@ -23,6 +24,7 @@ pub(super) struct Directory {
     by_id: papaya::HashMap<SandboxId, Arc<Door>>,
     by_label: papaya::HashMap<String, Arc<Door>>,
     by_domain: papaya::HashMap<HostName, (Port, String)>,
+    pub(super) kit: Kit,
 }
 
 impl Directory {
@@ -121,6 +123,11 @@ impl Follower for Updater {
         let changes_certificates = update.is_snapshot || update.changes.iter().any(is_certificate);
         if update.is_snapshot {
             self.kept = Kept::default();
+            directory.kit.keep_only(
+                update.changes.iter().filter_map(|change| {
+                    if let EdgeChange::Kit(change) = change { Some(change) } else { None }
+                }),
+            );
         }
         for change in update.changes {
             match change {
@@ -131,6 +138,7 @@ impl Follower for Updater {
                 EdgeChange::CertificateDropped { name } => _ = self.kept.issued.remove(&name),
                 EdgeChange::Challenge { token, answer } => self.certificates.set_challenge(token, answer),
                 EdgeChange::TokenKeys(keys) => verifier = Some(Arc::new(Verifier::new(&keys)?)),
+                EdgeChange::Kit(change) => directory.kit.apply(change),
                 EdgeChange::Route(route) => {
                     routed.insert(route.id.clone());
                     directory.learn(route);

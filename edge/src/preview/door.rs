@@ -3,13 +3,14 @@
 //! The edge never asks whether a sandbox is awake. The host shuts the door before a sandbox stops
 //! answering, which drops every kept connection; the next request then dials, and a dial wakes.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use porthole_config::Port;
+use porthole_plugin_host::Share;
 use porthole_wire::HostLink;
 use porthole_wire::host::{self, Refusal};
 use porthole_wire::watch::Route;
@@ -28,6 +29,7 @@ pub(super) struct Door {
     route: ArcSwap<Route>,
     opening: ArcSwap<Opening>,
     in_use: Ledger<Arc<Pass>>,
+    share: OnceLock<Arc<Share>>,
 }
 
 /// The time from one shutting of the door to the next.
@@ -55,7 +57,16 @@ pub(super) struct Answer {
 
 impl Door {
     pub(super) fn new(route: Route) -> Self {
-        Self { route: ArcSwap::from_pointee(route), opening: ArcSwap::default(), in_use: Ledger::default() }
+        Self {
+            route: ArcSwap::from_pointee(route),
+            opening: ArcSwap::default(),
+            in_use: Ledger::default(),
+            share: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn share(&self) -> Arc<Share> {
+        Arc::clone(self.share.get_or_init(Arc::default))
     }
 
     pub(super) fn route(&self) -> Arc<Route> {

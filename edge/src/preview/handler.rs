@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use http::header::{self, HeaderValue};
 use http::request::Parts;
+use http::uri::Scheme;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use porthole_config::preview::{self, HostMode};
 
 use super::access::{self, Carrier, Grant};
 use super::visit::{Client, Fetch, Site};
-use super::{Shared, cookies, door, session, to_guest, to_visitor};
+use super::{Shared, cookies, door, plugins, session, to_guest, to_visitor};
 use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Inbound};
+use crate::forward::{self, Body, Inbound, Protocol, Upgrade};
+use crate::plugins::Chain;
 
 /// How long a browser is left looking at nothing before it is told that the sandbox is waking.
 const NAVIGATION_PATIENCE: Duration = Duration::from_millis(1200);
@@ -129,13 +131,12 @@ async fn forward(
     let mode = grant.door().route().ports.get(&site.port).map(|settings| settings.host).unwrap_or_default();
 
     to_guest::rewrite(&mut head.headers, site, mode, client.address);
-    let protocol = to_guest::choose_protocol(&mut head);
-    let patience = may_show_waking.then_some(NAVIGATION_PATIENCE);
-    let answer = door::send(&shared.host, grant, protocol, Request::from_parts(head, body), patience).await?;
-
-    // A pause waits for a body, but not for a tunnel, which may never end.
-    let under_way = upgrade.is_none().then_some(answer.under_way);
-    let mut response = forward::relay(answer.response, upgrade, (answer.entry, under_way))?;
+    let (chain, patience) =
+        (plugins::chain(&shared.directory.kit, grant)?, may_show_waking.then_some(NAVIGATION_PATIENCE));
+    let mut response = match chain.on_request(Request::from_parts(head, body)).await {
+        Ok(request) => exchange(shared, grant, &chain, request, upgrade, patience).await?,
+        Err(stop) => plugins::settle(stop)?,
+    };
     let headers: &mut HeaderMap = response.headers_mut();
     to_visitor::confine(headers, cookies.is_framed);
     to_visitor::leave_localhost(
@@ -149,4 +150,25 @@ async fn forward(
     }
 
     Ok(response)
+}
+
+async fn exchange(
+    shared: &Shared,
+    grant: &Grant,
+    chain: &Chain,
+    mut request: Request<Body>,
+    upgrade: Option<Upgrade>,
+    patience: Option<Duration>,
+) -> Result<Response<Body>, Failure> {
+    // gRPC cannot do without HTTP/2. All else goes as HTTP/1.1, which every server speaks.
+    let protocol = if forward::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
+    protocol.dress(&mut request, Scheme::HTTP)?;
+    let answer = match door::send(&shared.host, grant, protocol, request, patience).await {
+        Ok(answer) => answer,
+        Err(failure) => return chain.failure().map_or(Err(failure), plugins::settle),
+    };
+    // A pause waits for a body, but not for a tunnel, which may never end.
+    let under_way = upgrade.is_none().then_some(answer.under_way);
+    let mut response = forward::relay(answer.response, upgrade, (answer.entry, under_way))?;
+    chain.on_response(&mut response).await.map_or_else(plugins::settle, |()| Ok(response))
 }

@@ -56,7 +56,7 @@ struct Key {
 
 #[derive(Deserialize)]
 struct PlatformClaims {
-    /// Where it is absent, `sub` names the sandbox.
+    /// Where it is absent, `sub` names the sandbox, and otherwise the visitor.
     sandbox: Option<SandboxId>,
     sub: Option<String>,
     ports: Vec<Port>,
@@ -218,6 +218,7 @@ impl Key {
         let PlatformClaims { sandbox, sub, ports, exp, iat } =
             jsonwebtoken::decode(token, &self.key, &self.validation)?.claims;
         Ok(Claims {
+            visitor: sandbox.as_ref().and(sub.clone()),
             sandbox: sandbox.or_else(|| sub?.parse().ok()).ok_or(Rejection::Invalid)?,
             ports,
             expires: exp as u64,

@@ -10,6 +10,7 @@ mod http3;
 mod issuers;
 mod listeners;
 mod pages;
+mod plugins;
 mod proxy_protocol;
 mod session;
 mod to_guest;

@@ -2,14 +2,12 @@
 
 use std::net::IpAddr;
 
-use http::header::{CONTENT_TYPE, FORWARDED, HOST, ORIGIN, REFERER, TRANSFER_ENCODING};
-use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Uri, Version};
+use http::header::{FORWARDED, HOST, ORIGIN, REFERER};
+use http::{HeaderMap, HeaderValue};
 use porthole_config::Port;
 use porthole_config::preview::{self, HostMode};
 
 use super::visit::{Fetch, Site, header_value, split_url};
-use crate::forward::Protocol;
 
 pub(super) fn rewrite(headers: &mut HeaderMap, site: &Site<'_>, mode: HostMode, client: IpAddr) {
     let origin = match mode {
@@ -54,19 +52,4 @@ fn move_to_localhost(headers: &mut HeaderMap, site: &Site<'_>) {
             headers.insert(name, HeaderValue::from_static("null"));
         }
     }
-}
-
-/// gRPC cannot do without HTTP/2. All else goes as HTTP/1.1, which every server speaks.
-pub(super) fn choose_protocol(head: &mut Parts) -> Protocol {
-    let subtype =
-        Fetch(&head.headers).header(CONTENT_TYPE).and_then(|kind| kind.strip_prefix("application/grpc"));
-    let is_grpc = subtype.is_some_and(|rest| rest.is_empty() || rest.starts_with(['+', ';']));
-    let absolute =
-        || Uri::try_from(format!("http://{}{}", Fetch(&head.headers).header(HOST)?, head.uri)).ok();
-    let Some(uri) = is_grpc.then(absolute).flatten() else { return Protocol::Http1 };
-
-    (head.uri, head.version) = (uri, Version::HTTP_2);
-    head.headers.remove(HOST);
-    head.headers.remove(TRANSFER_ENCODING);
-    Protocol::Http2
 }

@@ -1,16 +1,23 @@
-//! Puts an API key into a request: in a fixed header, or wherever the guest put its placeholder.
+//! Puts an API key into a request: in a header, in Basic credentials, in the query, or wherever in a
+//! header the guest put its placeholder.
 
 use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
-use porthole_plugin::{Plugin, Request, Result};
+use porthole_plugin::credentials::{basic, escape};
+use porthole_plugin::{Outcome, Plugin, Request, Result};
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ApiKey {
     header: Option<String>,
     prefix: Option<String>,
+    query: Option<String>,
+    /// For Basic credentials in which the key is the password.
+    username: Option<String>,
+    /// For those in which it is the user.
+    password: Option<String>,
 }
 
 porthole_plugin::export!(ApiKey);
@@ -23,25 +30,42 @@ impl Plugin for ApiKey {
             !name.is_empty()
                 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         };
-        match &self.header {
-            Some(header) if !is_name(header) => Err(format!("{header:?} is not a header's name")),
-            None if self.prefix.is_some() => Err("`prefix` needs a `header` to go in".into()),
-            None if porthole_plugin::placeholder().is_none() => {
-                Err("it needs `env`, to swap a placeholder, or `header` in its config".into())
+        if let Some(name) = self.header.iter().chain(&self.query).find(|name| !is_name(name)) {
+            return Err(format!("{name:?} is not the name of a header or a parameter"));
+        }
+        match [&self.header, &self.query, &self.username, &self.password].into_iter().flatten().count() {
+            _ if self.prefix.is_some() && self.header.is_none() => {
+                Err("`prefix` needs a `header` to go in".into())
             }
-            _ => Ok(()),
+            0 if porthole_plugin::placeholder().is_none() => {
+                Err("it needs `env`, to swap a placeholder, or `header`, `query` or `username` in its config"
+                    .into())
+            }
+            0 | 1 => Ok(()),
+            _ => Err("give only one of `header`, `query`, `username` and `password`".into()),
         }
     }
 
-    fn on_request(&self, request: &Request) -> Result<()> {
+    fn on_request(&self, request: &Request) -> Result<Outcome> {
         let key = porthole_plugin::secret("key")?;
-        match &self.header {
-            Some(header) => {
-                request.set_header(header, &[(self.prefix.clone().unwrap_or_default() + &key).into()])
+        match self {
+            Self { header: Some(header), prefix, .. } => {
+                request.set(header, prefix.clone().unwrap_or_default() + &key)
             }
-            None => swap_in_headers(request, &porthole_plugin::placeholder().ok_or("no placeholder")?, &key),
-        }
+            Self { query: Some(name), .. } => set_parameter(request, name, &key),
+            Self { username: Some(username), .. } => request.set("authorization", basic(username, &key)),
+            Self { password: Some(password), .. } => request.set("authorization", basic(&key, password)),
+            _ => swap_in_headers(request, &porthole_plugin::placeholder().ok_or("no placeholder")?, &key),
+        }?;
+        Ok(Outcome::Forward)
     }
+}
+
+fn set_parameter(request: &Request, name: &str, key: &str) -> Result<()> {
+    let (query, own) = (request.query(), format!("{name}={}", escape(key)));
+    let others =
+        query.iter().flat_map(|query| query.split('&')).filter(|pair| pair.split('=').next() != Some(name));
+    request.set_query(Some(&others.chain([&*own]).collect::<Vec<_>>().join("&")))
 }
 
 fn swap_in_headers(request: &Request, placeholder: &str, key: &str) -> Result<()> {

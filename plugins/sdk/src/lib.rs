@@ -1,7 +1,7 @@
 //! Write a Porthole plugin in Rust: implement [`Plugin`] for its settings, and [`export!`] it.
 //!
 //! ```no_run
-//! use porthole_plugin::{Plugin, Request, Result};
+//! use porthole_plugin::{Outcome, Plugin, Request, Result};
 //!
 //! #[derive(serde::Deserialize)]
 //! #[serde(deny_unknown_fields)]
@@ -12,24 +12,34 @@
 //! impl Plugin for Token {
 //!     const SECRETS: &[&str] = &["token"];
 //!
-//!     fn on_request(&self, request: &Request) -> Result<()> {
-//!         request.set_header(&self.header, &[porthole_plugin::secret("token")?.into()])
+//!     fn on_request(&self, request: &Request) -> Result<Outcome> {
+//!         request.set(&self.header, porthole_plugin::secret("token")?)?;
+//!         Ok(Outcome::Forward)
 //!     }
 //! }
 //!
 //! porthole_plugin::export!(Token);
 //! ```
 
+pub mod credentials;
+pub mod token;
+
 use serde::de::DeserializeOwned;
 
-pub use crate::bindings::Request;
+pub use crate::bindings::porthole::plugin::http::{
+    Message, Outcome, Refusal, Request, Response, Step, fetch, may_fetch,
+};
 use crate::bindings::porthole::plugin::injection;
-pub use crate::bindings::porthole::plugin::injection::{log, placeholder};
+pub use crate::bindings::porthole::plugin::injection::{
+    conceal, is_writable, log, note, now, placeholder, sandbox, set_note, store_secret, visitor,
+};
+pub use crate::bindings::porthole::plugin::{cache, crypto};
 
 #[doc(hidden)]
 pub mod bindings {
     wit_bindgen::generate!({
         path: "../wit",
+        world: "full-plugin",
         pub_export_macro: true,
         export_macro_name: "export_world",
         default_bindings_module: "porthole_plugin::bindings",
@@ -39,22 +49,77 @@ pub mod bindings {
 /// An error is a sentence for the operator.
 pub type Result<T> = std::result::Result<T, String>;
 
-/// A plugin is its settings: it is read from the injection's `config` table.
+/// A plugin is its settings: it is read from the injection's `config` table, anew for each call.
 pub trait Plugin: DeserializeOwned {
     /// The keys that the injection's `secrets` table must have.
-    const SECRETS: &[&str];
+    const SECRETS: &[&str] = &[];
+    /// Those that it may have.
+    const OPTIONAL_SECRETS: &[&str] = &[];
 
     /// Refuses settings that cannot work, when the policy is applied.
     fn check(&self) -> Result<()> {
         Ok(())
     }
 
-    fn on_request(&self, request: &Request) -> Result<()>;
+    fn on_request(&self, request: &Request) -> Result<Outcome>;
+
+    /// Called after [`Request::watch_response`].
+    fn on_response(&self, _response: &Response) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called after [`Request::filter_body`], until the body has been used up.
+    fn on_body(&self, bytes: Vec<u8>, _is_last: bool) -> Result<Step> {
+        Ok(Step { consumed: bytes.len() as u32, output: bytes, wanted: 0 })
+    }
 }
 
 /// The value of a granted secret.
 pub fn secret(name: &str) -> Result<String> {
     injection::secret(name).ok_or_else(|| format!("the secret granted as `{name}` is not set"))
+}
+
+pub fn is_granted(secret: &str) -> bool {
+    injection::secret_names().iter().any(|granted| granted == secret)
+}
+
+/// For [`Plugin::check`].
+pub fn require_secret(name: &str) -> Result<()> {
+    is_granted(name)
+        .then_some(())
+        .ok_or_else(|| format!("it needs a secret: add {name} = \"<stored secret>\" to `secrets`"))
+}
+
+/// For [`Plugin::check`].
+pub fn require_fetch(url: &str) -> Result<()> {
+    let host = url.split('/').nth(2).and_then(|authority| authority.split(':').next());
+    match host {
+        _ if may_fetch(url) => Ok(()),
+        Some(host) if url.starts_with("https://") => {
+            Err(format!("it needs to call {url}: add fetch = [\"{host}\"] to the injection"))
+        }
+        _ => Err(format!("{url:?} is not an https URL")),
+    }
+}
+
+impl Request {
+    /// The first value of a header, whose name is given in lower case.
+    pub fn header(&self, name: &str) -> Option<String> {
+        let (_, value) = self.headers().into_iter().find(|(own, _)| own == name)?;
+        Some(String::from_utf8_lossy(&value).into_owned())
+    }
+
+    /// Gives a header this one value.
+    pub fn set(&self, name: &str, value: impl Into<Vec<u8>>) -> Result<()> {
+        self.set_header(name, &[value.into()])
+    }
+}
+
+impl Outcome {
+    /// Answers 403, with this reason.
+    pub fn refuse(reason: impl Into<String>) -> Self {
+        Self::Refuse(Refusal { reason: reason.into(), answer: None })
+    }
 }
 
 /// Makes a [`Plugin`] the one that this component exports.
@@ -74,19 +139,28 @@ pub struct Exported<P>(std::marker::PhantomData<P>);
 
 impl<P: Plugin> bindings::Guest for Exported<P> {
     fn check() -> Result<()> {
-        let granted = injection::secret_names();
-        if let Some(unknown) = granted.iter().find(|name| !P::SECRETS.contains(&name.as_str())) {
-            return Err(format!("unknown field `{unknown}`, expected `{}`", P::SECRETS.join("`, `")));
+        let known = [P::SECRETS, P::OPTIONAL_SECRETS].concat();
+        match injection::secret_names().iter().find(|name| !known.contains(&name.as_str())) {
+            Some(_) if known.is_empty() => return Err("it takes no secrets".into()),
+            Some(unknown) => {
+                return Err(format!("unknown field `{unknown}`, expected `{}`", known.join("`, `")));
+            }
+            None => {}
         }
-        if let Some(missing) = P::SECRETS.iter().find(|name| !granted.iter().any(|granted| granted == *name))
-        {
-            return Err(format!("it needs a secret: write secrets = {{ {missing} = \"<stored secret>\" }}"));
-        }
+        P::SECRETS.iter().copied().try_for_each(require_secret)?;
         configured::<P>()?.check()
     }
 
-    fn on_request(request: &Request) -> Result<()> {
+    fn on_request(request: &Request) -> Result<Outcome> {
         configured::<P>()?.on_request(request)
+    }
+
+    fn on_response(response: &Response) -> Result<()> {
+        configured::<P>()?.on_response(response)
+    }
+
+    fn on_body(bytes: Vec<u8>, is_last: bool) -> Result<Step> {
+        configured::<P>()?.on_body(bytes, is_last)
     }
 }
 

@@ -8,12 +8,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use porthole_guest::{BUNDLE_PATH, Program};
+use porthole_guest::{BUNDLE_PATH, JAVA_STORE_PATH, Program};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const GRACE: Duration = Duration::from_secs(2);
 
+const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
 const BUNDLE_VARIABLES: [&str; 10] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
@@ -53,6 +54,9 @@ impl Children {
         command.args(arguments).current_dir(&self.home).process_group(0).env_clear();
         command.envs([("PATH", PATH), ("HOME", &self.home), ("LANG", "C.UTF-8")]);
         command.envs(BUNDLE_VARIABLES.map(|variable| (variable, BUNDLE_PATH))).envs(&program.env);
+        // The sandbox's own options come last, and so win.
+        let own = program.env.get(JAVA_OPTIONS).map(|options| format!(" {options}")).unwrap_or_default();
+        command.env(JAVA_OPTIONS, format!("-Djavax.net.ssl.trustStore={JAVA_STORE_PATH}{own}"));
 
         let (exit, report) = io::pipe()?;
         let mut awaited = self.lock();

@@ -21,17 +21,25 @@ pub const COMMAND_LOG: &str = "/run/porthole/command.log";
 
 /// Where a guest finds the roots that it should trust.
 pub const BUNDLE_PATH: &str = "/run/porthole/ca-bundle.pem";
+pub const JAVA_STORE_PATH: &str = "/run/porthole/ca-bundle.jks";
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     /// Sent once after boot. The command may be empty.
-    Start { hostname: String, bundle: String, unix_millis: u64, program: Program },
+    Start { hostname: String, trust: Trust, unix_millis: u64, program: Program },
     /// After the reply, the connection carries bytes to and from that port of the guest's loopback.
     Relay { port: u16 },
     /// After the reply, frames carry the program's streams and then its exit status.
     Exec(Program),
     /// Ends every process and flushes the disk.
     Shutdown,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trust {
+    pub bundle: String,
+    /// Base64.
+    pub java_store: String,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -81,8 +81,8 @@ fn serve(mut host: TcpStream, children: &Children) -> io::Result<()> {
     host.set_nodelay(true)?;
     let Frame::Request(request) = Frame::read(&mut host, MAX_TO_GUEST)? else { return Ok(()) };
     match request {
-        Request::Start { hostname, bundle, unix_millis, program } => {
-            let outcome = start::furnish(&hostname, &bundle, unix_millis)
+        Request::Start { hostname, trust, unix_millis, program } => {
+            let outcome = start::furnish(&hostname, &trust, unix_millis)
                 .and_then(|()| start::launch(&program, children));
             reply(&host, outcome.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done))
         }

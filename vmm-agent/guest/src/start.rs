@@ -6,7 +6,9 @@ use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
-use porthole_guest::{BUNDLE_PATH, COMMAND_LOG as LOG, Program};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use porthole_guest::{BUNDLE_PATH, COMMAND_LOG as LOG, JAVA_STORE_PATH, Program, Trust};
 use rustix::time::{ClockId, Timespec};
 
 use crate::children::Children;
@@ -15,9 +17,10 @@ use crate::network::GATEWAY;
 const OLDER_LOG: &str = "/run/porthole/command.log.1";
 const LOG_SIZE: u64 = 1 << 20;
 
-pub(crate) fn furnish(hostname: &str, bundle: &str, unix_millis: u64) -> io::Result<()> {
+pub(crate) fn furnish(hostname: &str, trust: &Trust, unix_millis: u64) -> io::Result<()> {
     fs::create_dir_all("/run/porthole")?;
-    fs::write(BUNDLE_PATH, bundle)?;
+    fs::write(BUNDLE_PATH, &trust.bundle)?;
+    fs::write(JAVA_STORE_PATH, BASE64_STANDARD.decode(&trust.java_store).map_err(io::Error::other)?)?;
     // Outside a VM, the driver has seen to the rest, and the clock is the host's.
     if rustix::process::getuid().is_root() {
         let now = Timespec::try_from(Duration::from_millis(unix_millis)).map_err(io::Error::other)?;

@@ -55,7 +55,23 @@ CREATE TABLE secrets (
     name         TEXT NOT NULL,
     sealed_value BLOB NOT NULL,
     updated_at   INTEGER NOT NULL,
+    -- Drawn anew when it is set from outside, but not when a plugin replaces its value.
+    generation   INTEGER NOT NULL,
+    -- JSON.
+    pins         TEXT NOT NULL,
+    source       TEXT,
     PRIMARY KEY (tenant, name)
+) STRICT;
+
+-- The latest of a name is the current one. Others stay while something names their digest.
+CREATE TABLE plugins (
+    id       INTEGER PRIMARY KEY AUTOINCREMENT,
+    tenant   TEXT NOT NULL REFERENCES tenants,
+    name     TEXT NOT NULL,
+    digest   TEXT NOT NULL,
+    added_at INTEGER NOT NULL,
+    wasm     BLOB NOT NULL,
+    UNIQUE (tenant, name, digest)
 ) STRICT;
 
 CREATE TABLE sandboxes (
@@ -73,6 +89,7 @@ CREATE TABLE sandboxes (
     spec             TEXT NOT NULL,
     labels           TEXT NOT NULL,
     ports            TEXT NOT NULL,
+    bindings         TEXT NOT NULL DEFAULT '{}',
     status           TEXT NOT NULL,
     UNIQUE (tenant, name),
     FOREIGN KEY (tenant, policy) REFERENCES policies
@@ -105,6 +122,20 @@ CREATE TABLE domains (
 ) STRICT;
 
 CREATE INDEX domains_by_sandbox ON domains (sandbox);
+
+-- What the edge must be given for previews' plugins. The sandbox's `ports` says the same.
+CREATE TABLE preview_needs (
+    sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+    tenant  TEXT NOT NULL,
+    -- 'plugin' or 'secret'.
+    kind    TEXT NOT NULL,
+    name    TEXT NOT NULL,
+    -- The version of a plugin that is asked for, or ''.
+    digest  TEXT NOT NULL,
+    PRIMARY KEY (tenant, kind, name, digest, sandbox)
+) STRICT;
+
+CREATE INDEX preview_needs_by_sandbox ON preview_needs (sandbox);
 
 CREATE TABLE acme_accounts (
     directory          TEXT PRIMARY KEY,

@@ -1,0 +1,48 @@
+//! How a plugin is named and set up, in an injection or on a preview.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Invalid, Name};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Setup {
+    pub plugin: Name,
+    /// Keeps to this version when the plugin is replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<Digest>,
+    /// The plugin's name for a secret, and the stored secret.
+    #[serde(default)]
+    pub secrets: BTreeMap<String, Name>,
+    #[serde(default)]
+    #[schema(value_type = Object)]
+    pub config: serde_json::Map<String, serde_json::Value>,
+}
+
+checked_string! {
+    /// Names one version of a plugin by its wasm.
+    pub Digest, "a digest: \"sha256:\" and 64 hexadecimal digits"
+}
+
+impl Digest {
+    pub fn from_sha256(hash: &[u8]) -> Self {
+        Self(hash.iter().fold("sha256:".to_owned(), |text, byte| format!("{text}{byte:02x}")).into())
+    }
+}
+
+impl FromStr for Digest {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.strip_prefix("sha256:") {
+            Some(hash) if hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
+                Ok(Self(text.to_ascii_lowercase().into()))
+            }
+            _ => refuse!("{text:?} is not a digest: write it as `porthole plugin list` does"),
+        }
+    }
+}

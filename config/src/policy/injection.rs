@@ -1,0 +1,181 @@
+//! The table `[[inject]]`.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
+
+use super::file::{Effect, List, Rule};
+use super::path::{self, PathPattern};
+use super::request::{Method, RequestLine, Requests};
+use super::{Place, Policy};
+use crate::plugin::{Digest, Setup};
+use crate::{EnvName, HostPattern, Invalid, Name, Period, Port, PortRange, PortSet};
+
+/// Runs a plugin on requests to some hosts, and grants it secrets. It allows nothing by itself.
+#[derive(Debug)]
+pub struct Injection {
+    pub hosts: Vec<HostPattern>,
+    pub(super) ports: PortSet,
+    requests: Option<Requests<()>>,
+    pub setup: Setup,
+    /// The plugin's names for the secrets that it may replace.
+    pub writable: Vec<String>,
+    /// Where the guest finds placeholders.
+    pub env: Vec<EnvName>,
+    /// Also inject into plain HTTP, where anyone on the way can read the key.
+    pub plaintext: bool,
+    pub scrub: bool,
+    pub budget: Option<Budget>,
+    /// The hosts that the plugin itself may call, and the same as a policy.
+    pub fetch: Vec<HostPattern>,
+    pub fetching: Option<Arc<Policy>>,
+    /// Changes when anything in it does.
+    pub fingerprint: String,
+    /// Changes only when it comes to be about other requests, so that an edit does not refill a budget.
+    pub subject: String,
+}
+
+/// For each sandbox.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { requests = 100, per = \"1h\" }")]
+pub struct Budget {
+    pub requests: NonZeroU32,
+    pub per: Period,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[inject]] table")]
+pub(super) struct Written {
+    hosts: List<HostPattern>,
+    #[serde(default)]
+    ports: List<PortRange>,
+    #[serde(default)]
+    methods: List<Method>,
+    #[serde(default)]
+    paths: List<PathPattern>,
+    plugin: Name,
+    digest: Option<Digest>,
+    #[serde(default)]
+    secrets: BTreeMap<String, Name>,
+    #[serde(default)]
+    writable: Vec<String>,
+    #[serde(default, deserialize_with = "one_or_more")]
+    env: Vec<EnvName>,
+    #[serde(default)]
+    config: serde_json::Map<String, serde_json::Value>,
+    #[serde(default)]
+    plaintext: bool,
+    scrub: Option<bool>,
+    budget: Option<Budget>,
+    #[serde(default)]
+    fetch: List<HostPattern>,
+    #[serde(default)]
+    fetch_private: bool,
+}
+
+impl Injection {
+    pub(super) fn new(
+        written: Written,
+        policy: &Name,
+        place: &Place,
+        position: usize,
+    ) -> Result<Self, Invalid> {
+        let fingerprint = format!("{policy} {position} {written:?}");
+        let Written {
+            hosts,
+            ports,
+            methods,
+            paths,
+            plugin,
+            digest,
+            secrets,
+            writable,
+            env,
+            config,
+            plaintext,
+            scrub,
+            budget,
+            fetch,
+            fetch_private,
+        } = written;
+        if !secrets.is_empty() && hosts.iter().chain(fetch.iter()).any(|host| *host == HostPattern::Any) {
+            refuse!(
+                "an injection for \"*\" would hand its secrets to any host that a guest picks: name the hosts"
+            );
+        } else if let Some(unknown) = writable.iter().find(|name| !secrets.contains_key(*name)) {
+            refuse!("`writable` names {unknown:?}, which is no key of `secrets`");
+        }
+        let requests = (!methods.is_empty() || !paths.is_empty()).then(|| {
+            let mut requests = Requests::new(Effect::Allow);
+            requests.add(&methods, &paths, ());
+            requests
+        });
+        let rule = (!fetch.is_empty()).then(|| Rule::for_every_port(fetch.clone(), fetch_private));
+        Ok(Self {
+            subject: serde_json::json!([plugin, &*hosts, &*ports, &*methods, &*paths]).to_string(),
+            hosts: hosts.to_vec(),
+            ports: ports.or(PortSet::all),
+            requests,
+            setup: Setup { plugin, digest, secrets, config },
+            writable,
+            env,
+            plaintext,
+            scrub: scrub.unwrap_or(true),
+            budget,
+            fetch: fetch.to_vec(),
+            fetching: rule.map(|rule| Arc::new(Policy::allowing_only(policy, place, rule))),
+            fingerprint,
+        })
+    }
+
+    /// Whether it runs on a request to one of its hosts. As with a rule, every reading of that must match.
+    pub fn applies(&self, line: &RequestLine, has_tls: bool) -> bool {
+        let matches = |requests: &Requests<()>| {
+            let Some((methods, paths)) = line.methods().zip(path::readings(&line.path)) else { return false };
+            methods.iter().all(|method| paths.iter().all(|path| requests.find(method, path).is_some()))
+        };
+        (has_tls || self.plaintext) && self.requests.as_ref().is_none_or(matches)
+    }
+
+    /// Why it may not have a secret that is pinned to these hosts, if it may not.
+    pub fn oversteps(&self, host: &HostPattern, pins: &[HostPattern]) -> Option<String> {
+        let outside =
+            [host].into_iter().chain(&self.fetch).find(|host| !pins.iter().any(|pin| pin.covers(host)));
+        match outside {
+            _ if pins.is_empty() => None,
+            Some(outside) => Some(format!("is pinned to hosts that do not take in {outside}")),
+            None => (self.plaintext || !self.scrub)
+                .then(|| "is pinned, which rules out `plaintext = true` and `scrub = false`".into()),
+        }
+    }
+
+    pub(super) fn covers(&self, port: Port) -> bool {
+        self.ports.contains(port)
+    }
+}
+
+fn one_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<EnvName>, D::Error> {
+    struct Names;
+
+    impl<'de> Visitor<'de> for Names {
+        type Value = Vec<EnvName>;
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            formatter.write_str("the name of an environment variable, or a list of them")
+        }
+
+        fn visit_str<E: de::Error>(self, name: &str) -> Result<Self::Value, E> {
+            Ok(vec![name.parse().map_err(E::custom)?])
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, names: A) -> Result<Self::Value, A::Error> {
+            Vec::deserialize(SeqAccessDeserializer::new(names))
+        }
+    }
+
+    deserializer.deserialize_any(Names)
+}

@@ -1,0 +1,56 @@
+//! The one spelling of a request that both sides sign.
+
+use percent_encoding::percent_decode_str;
+use porthole_plugin::Request;
+use porthole_plugin::credentials::escape;
+
+/// `signed` is in order.
+pub fn request(request: &Request, normalizes: bool, signed: &[String], payload: &str) -> Vec<u8> {
+    let mut query: Vec<_> =
+        parameters(request).iter().map(|(name, value)| (escape(name), escape(value))).collect();
+    query.sort();
+    let query: Vec<_> = query.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let mut text =
+        format!("{}\n{}\n{}\n", request.method(), path(&request.path(), normalizes), query.join("&"))
+            .into_bytes();
+
+    let headers = request.headers();
+    for name in signed {
+        let values: Vec<_> =
+            headers.iter().filter(|(own, _)| own == name).map(|(_, value)| squeeze(value)).collect();
+        text.extend([name.as_bytes(), b":", &values.join(&b','), b"\n"].concat());
+    }
+    text.extend(format!("\n{}\n{payload}", signed.join(";")).bytes());
+    text
+}
+
+/// Decoded.
+pub fn parameters(request: &Request) -> Vec<(Vec<u8>, Vec<u8>)> {
+    let decode = |text: &str| percent_decode_str(&text.replace('+', " ")).collect();
+    let query = request.query().unwrap_or_default();
+    let pairs = query
+        .split('&')
+        .filter(|pair| !pair.is_empty())
+        .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+    pairs.map(|(name, value)| (decode(name), decode(value))).collect()
+}
+
+/// S3 escapes a key once and leaves its dots alone. The others resolve those, and escape what is escaped again.
+fn path(path: &str, normalizes: bool) -> String {
+    if !normalizes {
+        return escape(percent_decode_str(path).collect::<Vec<_>>()).replace("%2F", "/");
+    }
+    let mut kept = Vec::new();
+    for segment in path.split('/') {
+        match segment {
+            "" | "." => {}
+            ".." => drop(kept.pop()),
+            _ => kept.push(escape(segment)),
+        }
+    }
+    format!("/{}{}", kept.join("/"), if path.ends_with('/') && !kept.is_empty() { "/" } else { "" })
+}
+
+fn squeeze(value: &[u8]) -> Vec<u8> {
+    value.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).collect::<Vec<_>>().join(&b' ')
+}

@@ -1,0 +1,215 @@
+//! The request, the response, and a plugin's own calls.
+
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::{StatusCode, Uri};
+use porthole_config::Secret;
+use wasmtime::component::Resource;
+
+use super::Call;
+use super::wit::{Field, Host, HostRequest, HostResponse, Message, Request, Response};
+
+/// All that one call may write into headers.
+const MAX_HEADER_BYTES: usize = 64 * 1024;
+/// What a header costs beside its name and value, so that empty ones are not free.
+const HEADER_OVERHEAD: usize = 32;
+const MAX_BODY_BYTES: usize = 1 << 20;
+const MAX_FETCHES: usize = 8;
+
+/// These decide where a message goes, where it ends, whether it can be scrubbed, and whose it seems to be.
+const PROTECTED: [HeaderName; 8] = [
+    header::HOST,
+    header::CONTENT_LENGTH,
+    header::CONTENT_ENCODING,
+    header::TRANSFER_ENCODING,
+    header::CONNECTION,
+    header::UPGRADE,
+    header::TE,
+    HeaderName::from_static("porthole-error"),
+];
+
+impl Call {
+    fn fields(&self) -> Vec<Field> {
+        fields(&self.subject.headers)
+    }
+
+    fn replace_header(&mut self, name: &str, values: Vec<Vec<u8>>) -> Result<(), String> {
+        let name = header_name(name)?;
+        let values = values.into_iter().map(|value| header_value(&name, value, &mut self.header_bytes));
+        let values: Vec<_> = values.collect::<Result<_, _>>()?;
+        self.subject.headers.remove(&name);
+        for value in values {
+            self.hide_credentials(&name, &value);
+            self.subject.headers.append(&name, value);
+        }
+        Ok(())
+    }
+
+    fn hide_credentials(&self, name: &HeaderName, value: &HeaderValue) {
+        if let (&header::AUTHORIZATION, Ok(value)) = (name, value.to_str()) {
+            self.hide(Secret::new(
+                value.split_once(' ').map_or(value, |(_, credentials)| credentials).into(),
+            ));
+        }
+    }
+}
+
+impl Host for Call {
+    fn may_fetch(&mut self, url: String) -> bool {
+        url.parse().is_ok_and(|url| self.exchange.grant.may_fetch(&url))
+    }
+
+    async fn fetch(
+        &mut self,
+        method: String,
+        url: String,
+        headers: Vec<Field>,
+        body: Vec<u8>,
+    ) -> Result<Message, String> {
+        let url = url.parse::<Uri>().ok().filter(|url| self.exchange.grant.may_fetch(url));
+        let url = url.ok_or("the injection's `fetch` does not list that host, or the URL is not https")?;
+        self.fetches += 1;
+        if self.fetches > MAX_FETCHES || body.len() > MAX_BODY_BYTES {
+            return Err(format!("one call can fetch {MAX_FETCHES} times, with {MAX_BODY_BYTES} bytes each"));
+        }
+        let mut request = http::Request::builder()
+            .method(&*method)
+            .uri(url)
+            .body(body.into())
+            .map_err(|_| "that is no method")?;
+        *request.headers_mut() = header_map(headers)?;
+        request.headers().iter().for_each(|(name, value)| self.hide_credentials(name, value));
+        let (head, body) = self.exchange.grant.surroundings.fetch(request).await?.into_parts();
+        Ok(Message { status: head.status.as_u16(), headers: fields(&head.headers), body: body.into() })
+    }
+}
+
+impl HostRequest for Call {
+    fn method(&mut self, _: Resource<Request>) -> String {
+        self.subject.method.to_string()
+    }
+
+    fn authority(&mut self, _: Resource<Request>) -> String {
+        self.subject
+            .headers
+            .get(header::HOST)
+            .and_then(|host| host.to_str().ok())
+            .unwrap_or_default()
+            .to_owned()
+    }
+
+    fn path(&mut self, _: Resource<Request>) -> String {
+        self.subject.uri.path().to_owned()
+    }
+
+    fn query(&mut self, _: Resource<Request>) -> Option<String> {
+        self.subject.uri.query().map(String::from)
+    }
+
+    fn headers(&mut self, _: Resource<Request>) -> Vec<Field> {
+        self.fields()
+    }
+
+    fn set_header(&mut self, _: Resource<Request>, name: String, values: Vec<Vec<u8>>) -> Result<(), String> {
+        self.replace_header(&name, values)
+    }
+
+    fn set_query(&mut self, _: Resource<Request>, query: Option<String>) -> Result<(), String> {
+        let target =
+            [self.subject.uri.path()].into_iter().chain(query.as_deref()).collect::<Vec<_>>().join("?");
+        let uri = target.parse::<Uri>().ok().filter(|uri| uri.query() == query.as_deref());
+        self.subject.uri = uri.ok_or("that query is too long, or has characters that need escaping")?;
+        Ok(())
+    }
+
+    fn body(&mut self, _: Resource<Request>) -> Vec<u8> {
+        self.subject.body.to_vec()
+    }
+
+    fn is_body_whole(&mut self, _: Resource<Request>) -> bool {
+        self.subject.is_body_whole
+    }
+
+    fn watch_response(&mut self, _: Resource<Request>) {
+        self.exchange.watches_response.store(true, Ordering::Relaxed);
+    }
+
+    fn filter_body(&mut self, _: Resource<Request>) {
+        self.subject.filters_body = true;
+    }
+
+    fn drop(&mut self, _: Resource<Request>) -> wasmtime::Result<()> {
+        Ok(())
+    }
+}
+
+impl HostResponse for Call {
+    fn status(&mut self, _: Resource<Response>) -> u16 {
+        self.subject.status.as_u16()
+    }
+
+    fn headers(&mut self, _: Resource<Response>) -> Vec<Field> {
+        self.fields()
+    }
+
+    fn set_header(
+        &mut self,
+        _: Resource<Response>,
+        name: String,
+        values: Vec<Vec<u8>>,
+    ) -> Result<(), String> {
+        self.replace_header(&name, values)
+    }
+
+    fn drop(&mut self, _: Resource<Response>) -> wasmtime::Result<()> {
+        Ok(())
+    }
+}
+
+impl TryFrom<Message> for http::Response<Bytes> {
+    type Error = String;
+
+    fn try_from(Message { status, headers, body }: Message) -> Result<Self, String> {
+        let status = StatusCode::from_u16(status)
+            .ok()
+            .filter(|status| !status.is_informational() && body.len() <= MAX_BODY_BYTES);
+        let mut response = Self::new(body.into());
+        *response.status_mut() =
+            status.ok_or(format!("an answer has a status from 200, and at most {MAX_BODY_BYTES} bytes"))?;
+        *response.headers_mut() = header_map(headers)?;
+        Ok(response)
+    }
+}
+
+fn fields(headers: &HeaderMap) -> Vec<Field> {
+    headers.iter().map(|(name, value)| (name.to_string(), value.as_bytes().to_vec())).collect()
+}
+
+fn header_map(fields: Vec<Field>) -> Result<HeaderMap, String> {
+    let mut written = 0;
+    let convert = |(name, value): Field| {
+        header_name(&name).and_then(|name| Ok((name.clone(), header_value(&name, value, &mut written)?)))
+    };
+    fields.into_iter().map(convert).collect()
+}
+
+fn header_name(name: &str) -> Result<HeaderName, String> {
+    match HeaderName::try_from(name) {
+        Ok(name) if PROTECTED.contains(&name) => Err(format!("a plugin may not change `{name}`")),
+        name => name.map_err(|_| "that is not a header's name".into()),
+    }
+}
+
+fn header_value(name: &HeaderName, value: Vec<u8>, written: &mut usize) -> Result<HeaderValue, String> {
+    *written += name.as_str().len() + value.len() + HEADER_OVERHEAD;
+    if *written > MAX_HEADER_BYTES {
+        return Err(format!("a plugin may write at most {MAX_HEADER_BYTES} bytes of headers"));
+    }
+    let mut value = HeaderValue::try_from(value)
+        .map_err(|_| format!("the value for `{name}` has a line break or control character"))?;
+    // Keeps it out of HTTP/2's compression tables, where its length could be probed.
+    value.set_sensitive(true);
+    Ok(value)
+}

@@ -1,0 +1,51 @@
+use super::*;
+
+async fn api_key(
+    config: &str,
+    key: &str,
+    target: &str,
+    headers: &[(&str, &str)],
+) -> Result<Request<Body>, String> {
+    let grant = grant(&format!("env = 'KEY'\nconfig = {config}"), &[("key", key)]);
+    forwarded(&Exchange::new(plugin("api-key"), grant), request(&format!("GET {target}"), headers, "")).await
+}
+
+#[tokio::test]
+async fn it_sets_its_header_over_whatever_the_guest_sent() {
+    let sent = [("authorization", "one"), ("authorization", "two"), ("x-other", "placeholder")];
+    for (config, expected) in [
+        ("{ header = 'Authorization', prefix = 'Bearer ' }", "Bearer KEY"),
+        ("{ username = 'git' }", "Basic Z2l0OktFWQ=="),
+        ("{ password = '' }", "Basic S0VZOg=="),
+    ] {
+        let sent = api_key(config, "KEY", "/", &sent).await.unwrap();
+        assert_eq!([values(&sent, "authorization"), values(&sent, "x-other")], [[expected], ["placeholder"]]);
+    }
+}
+
+#[tokio::test]
+async fn it_sets_its_parameter_and_leaves_the_others_as_they_came() {
+    for (target, expected) in [("/a", "/a?key=K%26%2B"), ("/a?key=x&b=%20+&&key", "/a?b=%20+&&key=K%26%2B")] {
+        assert_eq!(api_key("{ query = 'key' }", "K&+", target, &[]).await.unwrap().uri(), expected);
+    }
+}
+
+#[tokio::test]
+async fn it_swaps_the_placeholder_inside_basic_credentials_too() {
+    // git:placeholder, and git:KEY
+    let sent = [("authorization", "Basic Z2l0OnBsYWNlaG9sZGVy"), ("x-key", "a"), ("x-key", "k=placeholder;")];
+    let sent = api_key("{}", "KEY", "/", &sent).await.unwrap();
+    assert_eq!(values(&sent, "authorization"), ["Basic Z2l0OktFWQ=="]);
+    assert_eq!(values(&sent, "x-key"), ["a", "k=KEY;"]);
+}
+
+#[tokio::test]
+async fn no_plugin_can_redirect_or_split_a_request_or_say_its_secret() {
+    assert_eq!(
+        api_key("{ header = 'host' }", "change", "/", &[]).await.unwrap_err(),
+        "a plugin may not *** `host`"
+    );
+    assert!(
+        api_key("{ header = 'x-key' }", "KEY\r\nHost: b", "/", &[]).await.unwrap_err().contains("line break")
+    );
+}

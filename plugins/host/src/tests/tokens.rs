@@ -1,0 +1,72 @@
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use http::Response;
+
+use super::*;
+
+/// Gives out tokens that last 100 s, on a clock that the test sets.
+#[derive(Default)]
+struct Endpoint {
+    seconds: AtomicU64,
+    calls: AtomicU64,
+    is_down: AtomicBool,
+}
+
+impl Surroundings for Endpoint {
+    fn secret(&self, _: &str) -> Option<Secret> {
+        Some(Secret::new("hush-hush".into()))
+    }
+
+    fn fetch(&self, _: Request<Bytes>) -> BoxFuture<'_, Result<Response<Bytes>, String>> {
+        let answer = format!(
+            r#"{{"access_token": "t{}", "expires_in": "100"}}"#,
+            self.calls.fetch_add(1, Relaxed) + 1
+        );
+        std::future::ready(if self.is_down.load(Relaxed) {
+            Err("down".into())
+        } else {
+            Ok(Response::new(answer.into()))
+        })
+        .boxed()
+    }
+
+    fn now(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(self.seconds.load(Relaxed))
+    }
+}
+
+#[tokio::test]
+async fn a_token_is_kept_renewed_early_and_used_to_its_end_if_it_cannot_be() {
+    let (endpoint, memory) = (Arc::new(Endpoint::default()), Arc::new(Memory::default()));
+    let rest = "fetch = ['id.test']\nconfig = { grant = 'client_credentials', client_id = 'a', token_url = 'https://id.test/' }";
+    for (seconds, is_down, status, expected) in [
+        (0, false, 200, "Bearer t1"),
+        (79, false, 200, "Bearer t1"),
+        (80, false, 401, "Bearer t2"),
+        (81, false, 401, "Bearer t3"),
+        (82, false, 200, "Bearer t3"),
+        (170, true, 200, "Bearer t3"),
+        (181, true, 200, "down"),
+        (182, false, 200, "down"),
+        (183, false, 200, "Bearer t6"),
+    ] {
+        endpoint.seconds.store(seconds, Relaxed);
+        endpoint.is_down.store(is_down, Relaxed);
+        let grant = Grant {
+            memory: Arc::clone(&memory),
+            surroundings: endpoint.clone(),
+            ..grant(rest, &[("client_secret", "")])
+        };
+        let exchange = Exchange::new(plugin("oauth2"), grant);
+        let sent = forwarded(&exchange, request("GET /", &[], "")).await;
+        assert_eq!(
+            sent.map_or_else(|error| error, |sent| values(&sent, "authorization").concat()),
+            expected,
+            "at {seconds} s"
+        );
+        exchange.on_response(&mut Response::builder().status(status).body(()).unwrap()).await.unwrap();
+    }
+}

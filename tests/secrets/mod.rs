@@ -1,0 +1,69 @@
+//! Keys that are added on the way out, and the plugins that add them.
+
+mod clients;
+mod git;
+mod injection;
+mod plugins;
+mod s3;
+mod scrubbing;
+mod storage;
+mod tokens;
+
+use std::process::Command;
+
+use porthole_config::sandbox::Driver;
+
+use crate::harness::*;
+
+const ALLOW: &str = "[[allow]]\nhosts = ['*.example.test']\nports = [80, 443, 444, 2222, 8080, 8443, 9000]\n";
+const INJECT: &str = "[[inject]]\nhosts = ['api.example.test', 'model.example.test', 'rpc.example.test']\nplugin = 'api-key'
+    secrets = { key = 'example' }\nenv = 'API_KEY'\nconfig = { header = 'authorization', prefix = 'Bearer ' }\n";
+
+fn agent(world: &World) -> Sandbox<'_> {
+    with_tools(world, INJECT)
+}
+
+/// A sandbox that is allowed every host, and sees the tests' tools.
+fn with_tools<'a>(world: &'a World, injections: &str) -> Sandbox<'a> {
+    world.set_secret("example", API_KEY);
+    world.apply(&format!("{ALLOW}{injections}"));
+    world.create("agent", Driver::Process, &format!("--policy test --mount {}:/opt/tools:ro", tools()), "")
+}
+
+/// Starts `apis.py`, with the repository `repo`, and with `rsa.pem` as the key that it knows.
+fn apis(world: &World) -> Background {
+    let folder = world.path("");
+    let git = "git -c user.name=test -c user.email=test@example.test";
+    shell(&format!(
+        "cd {folder:?}; openssl genrsa -traditional -out rsa.pem 2048; openssl rsa -in rsa.pem -pubout -out rsa.pub
+         git init -qb main first; {git} -C first commit -q --allow-empty -m one; git clone -q --bare first repo"
+    ))
+    .ok();
+    let mut server = fixture("apis.py");
+    server
+        .arg(format!("{SERVICES}:443:{}", world.path("internet.pem").display()))
+        .env("GIT_PROJECT_ROOT", folder);
+    world.internet.serve(&mut server, 443)
+}
+
+/// What `apis.py` has granted, asked from beside it.
+fn grants() -> serde_json::Value {
+    shell(&format!("curl -sSk https://{SERVICES}/grants")).json()
+}
+
+fn read_fixture(name: &str) -> Vec<u8> {
+    std::fs::read(format!("{FIXTURES}/{name}")).unwrap()
+}
+
+/// Looks in what the guest printed, its environment and files, both logs, and all of the state folder.
+#[track_caller]
+fn assert_nowhere(agent: &Sandbox<'_>, secret: &str, output: &str) {
+    let world = agent.world;
+    let inside = agent.sh("env; find /tmp /run/porthole -type f -exec cat {} +").ok();
+    for text in [output, &inside, &world.read("log"), &world.cli("log --json").ok()] {
+        assert!(!text.contains(secret), "{text}");
+    }
+    let grep =
+        Command::new("grep").args(["-rlsaF", "--exclude=netns", "--", secret]).arg(world.path("state")).run();
+    assert_eq!(grep.stdout, "");
+}

@@ -1,0 +1,65 @@
+//! Plugins and secrets, as the roles that run plugins are told of them.
+
+use std::fmt;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use porthole_config::plugin::Digest;
+use porthole_config::{HostPattern, ScopedName, Secret};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum KitChange {
+    /// The current version comes first. With none, the plugin is gone.
+    Plugin {
+        name: ScopedName,
+        versions: Vec<(Digest, Compiled)>,
+    },
+    Secret(StoredSecret),
+    SecretDeleted(ScopedName),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StoredSecret {
+    pub name: ScopedName,
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    pub value: Secret,
+    /// Changes when it is set from outside, but not when a plugin replaces its value.
+    pub generation: i64,
+    /// The hosts that it is pinned to, if any.
+    pub pins: Vec<HostPattern>,
+    /// Whether it comes from a file or a command, which would undo what a plugin stored.
+    pub has_source: bool,
+}
+
+/// A plugin's machine code. Only control compiles, and whoever loads this runs it unchecked.
+pub struct Compiled(Vec<u8>);
+
+impl Compiled {
+    /// For what the plugin host has just made, or control has kept of that.
+    pub fn trusting(code: Vec<u8>) -> Self {
+        Self(code)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Compiled {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Compiled({} bytes)", self.0.len())
+    }
+}
+
+impl Serialize for Compiled {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&BASE64_STANDARD.encode(&self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Compiled {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        BASE64_STANDARD.decode(String::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
+    }
+}
