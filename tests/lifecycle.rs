@@ -47,9 +47,10 @@ fn a_sandbox_outlives_the_daemons_and_reaches_nothing_without_them(driver: Drive
 
     assert_eq!(world.end(Signal::TERM), Some(0));
     let links = shell(&format!("nsenter --net={} sh -c 'ip -brief link; ip route'", slot.display())).ok();
+    assert_contains(&links, "local default dev lo");
     assert_eq!(
         links.lines().map(|line| line.split([' ', '@']).next().unwrap()).collect::<Vec<_>>(),
-        ["lo", "guest0", "192.0.0.0/30"]
+        ["lo", "guest0", "local", "192.0.0.0/30"]
     );
     world.up();
 
