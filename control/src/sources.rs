@@ -150,7 +150,8 @@ async fn run(program: &str, arguments: &[String]) -> anyhow::Result<Vec<u8>> {
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
-    let mut child = command.kill_on_drop(true).spawn()?;
+    let mut child =
+        command.kill_on_drop(true).spawn().context("control's user finds no such program that it may run")?;
     let (output, complaints) = child.stdout.take().zip(child.stderr.take()).context("no pipes")?;
     let (output, complaints, status) = tokio::try_join!(take(output), take(complaints), child.wait())?;
     let complaints = String::from_utf8_lossy(&complaints);

@@ -191,3 +191,34 @@ fn one_policy_serves_each_customers_own_secret() {
     world.cli("sandbox set alice --remove-secret example").ok();
     assert_eq!(call(&alice), "refused 401");
 }
+
+#[test]
+fn no_reading_of_a_request_slips_between_narrowed_injections() {
+    let world = World::start();
+    let agent = agent(&world);
+    world.apply(&format!("{ALLOW}{INJECT}methods = ['POST']"));
+    assert_eq!(agent.curl("-d '' https://api.example.test/key").ok(), "accepted 200");
+    assert_contains(
+        &agent.curl("-d '' -H 'X-HTTP-Method-Override: GET' https://api.example.test/never").ok(),
+        "egress_denied",
+    );
+}
+
+#[test]
+fn a_later_plugin_cannot_take_a_pinned_key_to_its_own_hosts() {
+    let world = World::start();
+    let agent = agent(&world);
+    world.cli("secret pin example api.example.test").ok();
+    let guard = "[[inject]]\nhosts = ['api.example.test']\nplugin = 'git-guard'\nconfig = { branches = [] }";
+    world.apply(&format!("{ALLOW}{INJECT}{guard}"));
+    assert_eq!(agent.curl("https://api.example.test/key").ok(), "accepted 200");
+    world.apply(&format!("{ALLOW}{INJECT}{guard}\nfetch = ['www.example.test']"));
+    assert_contains(&agent.curl("https://api.example.test/key").ok(), "do not take in www.example.test");
+}
+
+#[test]
+fn a_binding_with_a_slip_in_its_name_is_refused() {
+    let world = World::start();
+    agent(&world);
+    world.cli("sandbox create job --policy test --secret exmaple=acme").refused("names no secret `exmaple`");
+}

@@ -71,7 +71,7 @@ fn a_plugin_that_misbehaves_fails_only_its_own_request() {
     add(&world, "junk", b"not wasm").refused("it is not WebAssembly");
     let broken = [
         ("loops", LOOPS, "ran for too long"),
-        ("traps", TRAPS, "unreachable"),
+        ("traps", TRAPS, "it aborted"),
         ("eats", EATS_MEMORY, "out of bounds"),
     ];
     let injections = broken.map(|(name, body, _)| {

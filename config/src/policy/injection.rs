@@ -35,7 +35,7 @@ pub struct Injection {
     pub fetching: Option<Arc<Policy>>,
     /// Changes when anything in it does.
     pub fingerprint: String,
-    /// Changes only when it comes to be about other requests, so that an edit does not refill a budget.
+    /// Changes only when it comes to be about other requests, keys or periods, so that an edit does not refill a budget.
     pub subject: String,
 }
 
@@ -116,7 +116,16 @@ impl Injection {
         });
         let rule = (!fetch.is_empty()).then(|| Rule::for_every_port(fetch.clone(), fetch_private));
         Ok(Self {
-            subject: serde_json::json!([plugin, &*hosts, &*ports, &*methods, &*paths]).to_string(),
+            subject: serde_json::json!([
+                plugin,
+                secrets,
+                &*hosts,
+                &*ports,
+                &*methods,
+                &*paths,
+                budget.map(|budget| budget.per)
+            ])
+            .to_string(),
             hosts: hosts.to_vec(),
             ports: ports.or(PortSet::all),
             requests,
@@ -132,13 +141,15 @@ impl Injection {
         })
     }
 
-    /// Whether it runs on a request to one of its hosts. As with a rule, every reading of that must match.
-    pub fn applies(&self, line: &RequestLine, has_tls: bool) -> bool {
-        let matches = |requests: &Requests<()>| {
-            let Some((methods, paths)) = line.methods().zip(path::readings(&line.path)) else { return false };
-            methods.iter().all(|method| paths.iter().all(|path| requests.find(method, path).is_some()))
-        };
-        (has_tls || self.plaintext) && self.requests.as_ref().is_none_or(matches)
+    /// Whether it runs on a request to one of its hosts. `None` if that depends on how a server reads the
+    /// request: neither is then safe, since the plugin may be a key or a guard.
+    pub fn applies(&self, line: &RequestLine, has_tls: bool) -> Option<bool> {
+        let may_run = has_tls || self.plaintext;
+        let Some(requests) = self.requests.as_ref().filter(|_| may_run) else { return Some(may_run) };
+        let (methods, paths) = line.methods().zip(path::readings(&line.path))?;
+        let mut matches =
+            methods.iter().flat_map(|method| paths.iter().map(|path| requests.find(method, path).is_some()));
+        matches.next().filter(|first| matches.all(|other| other == *first))
     }
 
     /// Why it may not have a secret that is pinned to these hosts, if it may not.

@@ -70,7 +70,7 @@ pub(super) async fn explain(
     let mut injections = if verdict.passes() { evaluator.injections(&attempt) } else { Vec::new() };
     let intercepted = protocol == Protocol::Https && (verdict.reads_http || !injections.is_empty());
     injections.retain(
-        |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, !is_plain)),
+        |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, !is_plain) == Some(true)),
     );
     for (injection, host) in injections.iter().zip(name.iter().cycle()) {
         for secret in injection

@@ -7,6 +7,7 @@ use porthole_config::log::Protocol;
 use porthole_config::policy::{Cause, Content, Injection};
 use porthole_config::{HostPattern, Name};
 use porthole_plugin_host::{Exchange, Grant};
+use porthole_wire::kit::StoredSecret;
 
 use super::Shared;
 use super::surroundings::Outside;
@@ -22,12 +23,14 @@ pub(super) struct Injected {
     /// Also those of the host's injections that do not run on this request, whose keys its answer may
     /// show all the same.
     scrubbed: Vec<Arc<Exchange>>,
+    /// Of the injections that run.
+    fingerprints: Vec<String>,
 }
 
 impl Injected {
     pub(super) fn prepare(shared: &Arc<Shared>, trip: &mut Trip) -> Result<Self, Failure> {
         let (rules, mut injected) = (Arc::clone(&trip.rules), Self::default());
-        let (mut budgeted, mut used) = (Vec::new(), Vec::new());
+        let (mut budgeted, mut used) = (Vec::new(), Vec::<Arc<StoredSecret>>::new());
         let (Content::Request(line), Some(host)) =
             (trip.attempt.content.clone(), trip.attempt.host.name().cloned())
         else {
@@ -36,7 +39,10 @@ impl Injected {
         let (egress, host) = (&rules.egress, HostPattern::Exactly(host));
         for injection in rules.evaluator.injections(&trip.attempt) {
             let bind = |name: &Name| egress.name.sibling(egress.bindings.get(name).unwrap_or(name));
-            let runs = injection.applies(&line, trip.event.protocol == Protocol::Https);
+            let Some(runs) = injection.applies(&line, trip.event.protocol == Protocol::Https) else {
+                let reason = "whether an injection is for it depends on how its method or path is read";
+                return Err(trip.refuse(Cause::AmbiguousRequest, reason.into()));
+            };
             let parts = match shared.kit.gather(&egress.name, &injection.fingerprint, &injection.setup, bind)
             {
                 Ok(parts) => parts,
@@ -44,7 +50,9 @@ impl Injected {
                 Err(_) => continue,
             };
             if runs {
-                for (_, secret) in &parts.secrets {
+                // A plugin sees the keys that earlier ones have put in, and one that may fetch could take them along.
+                let seen = used.iter().filter(|_| !injection.fetch.is_empty());
+                for secret in parts.secrets.iter().map(|(_, secret)| secret).chain(seen) {
                     if let Some(overstep) = injection.oversteps(&host, &secret.pins) {
                         return Err(
                             trip.refuse(Cause::Pin, format!("the secret `{}` {overstep}", secret.name.name))
@@ -60,19 +68,36 @@ impl Injected {
             let is_scrubbed = (injection.scrub
                 || parts.secrets.iter().any(|(_, secret)| !secret.pins.is_empty()))
                 && !parts.secrets.is_empty();
-            let names: Vec<_> = parts.secrets.iter().map(|(_, secret)| secret.name.name.clone()).collect();
-            let exchange = exchange(shared, trip, injection, parts);
+            used.extend(parts.secrets.iter().filter(|_| runs).map(|(_, secret)| Arc::clone(secret)));
+            let exchange = exchange(shared, trip, injection, parts, &injected.chain);
             injected.scrubbed.extend(is_scrubbed.then(|| Arc::clone(&exchange)));
             if runs {
                 injected.chain.0.push(exchange);
-                used.extend(names);
+                injected.fingerprints.push(injection.fingerprint.clone());
             }
         }
         if let Err((limit, retry_after)) = trip.sandbox.budgets.spend(&budgeted) {
             return Err(Failure { retry_after, ..trip.refuse(Cause::Limit, limit) });
         }
-        trip.event.secrets = used;
+        trip.event.secrets = used.iter().map(|secret| secret.name.name.clone()).collect();
         Ok(injected)
+    }
+
+    /// A guest can keep a plugin waiting for a body, for as long as it likes, and past the injection's end.
+    pub(super) fn check_still_in_force(&self, trip: &mut Trip) -> Result<(), Failure> {
+        let rules = trip.sandbox.rules();
+        let is_in_force = |fingerprint: &String| {
+            rules.egress.bindings == trip.rules.egress.bindings
+                && rules
+                    .evaluator
+                    .injections(&trip.attempt)
+                    .iter()
+                    .any(|injection| injection.fingerprint == *fingerprint)
+        };
+        if Arc::ptr_eq(&rules, &trip.rules) || self.fingerprints.iter().all(is_in_force) {
+            return Ok(());
+        }
+        Err(trip.fail(Code::PluginFailed, "its injection changed while it was under way".into()))
     }
 
     pub(super) fn scrubs(&self) -> bool {
@@ -105,11 +130,13 @@ fn exchange(
     trip: &Trip,
     injection: &Injection,
     Parts { plugin, memory, secrets }: Parts,
+    earlier: &Chain,
 ) -> Arc<Exchange> {
     let egress = &trip.rules.egress;
     let grant = Grant {
         placeholder: injection.env.first().and_then(|variable| egress.placeholders.get(variable)).cloned(),
         sandbox: egress.name.name.to_string(),
+        earlier: earlier.0.clone(),
         memory,
         share: Arc::clone(&trip.sandbox.share),
         surroundings: Arc::new(Outside::new(shared, &trip.sandbox, injection, secrets)),

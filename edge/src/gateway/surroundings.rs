@@ -83,12 +83,11 @@ impl Outside {
 }
 
 impl Surroundings for Outside {
-    /// Another call may have rotated it while this one waited for the lock.
+    /// As it is now, which after a wait for a body or a lock may not be as it was granted.
     fn secret(&self, name: &str) -> Option<Secret> {
         let granted = self.granted(name)?;
-        let rotated =
-            self.shared.kit.secret(&granted.name).filter(|current| current.generation == granted.generation);
-        Some(rotated.as_ref().unwrap_or(granted).value.clone())
+        let current = self.shared.kit.secret(&granted.name).filter(|current| current.pins == granted.pins)?;
+        Some(current.value.clone())
     }
 
     fn can_store(&self, name: &str) -> bool {

@@ -60,6 +60,11 @@ pub(crate) fn response(response: Response<Body>, forms: Forms) -> Result<Respons
                     );
                 }
             };
+            let warn = |error: BoxError| {
+                tracing::warn!(%error, "a compressed answer broke off, or could not be decoded for scrubbing");
+                error
+            };
+            body = body.map_err(warn).boxed_unsync();
             head.headers.remove(header::CONTENT_ENCODING);
             head.headers.remove(header::CONTENT_LENGTH);
         }

@@ -25,7 +25,7 @@ pub(crate) struct Buffer {
 }
 
 /// Counts against the sandbox's share for as long as anything holds the bytes.
-struct Counted(BytesMut, #[expect(dead_code, reason = "it is held to be dropped")] Vec<OwnedSemaphorePermit>);
+struct Counted(BytesMut, #[expect(dead_code, reason = "it is held to be dropped")] OwnedSemaphorePermit);
 
 impl AsRef<[u8]> for Counted {
     fn as_ref(&self) -> &[u8] {
@@ -56,8 +56,11 @@ impl Buffer {
         if wanted > MAX_BYTES {
             return Err(Error::Body("it asked for more than 16 MiB of a body"));
         }
-        let (mut bytes, mut places, mut counted) =
-            (BytesMut::from(std::mem::take(&mut self.start)), Vec::new(), 0);
+        let take = |room: &Arc<Semaphore>, bytes: usize| {
+            let place = Arc::clone(room).try_acquire_many_owned(bytes as u32);
+            place.map_err(|_| Error::Body("too much of the sandbox's bodies is being held at once"))
+        };
+        let (mut bytes, mut place) = (BytesMut::from(std::mem::take(&mut self.start)), take(&self.room, 0)?);
         while bytes.len() < wanted && !self.is_whole {
             let frame = timeout(SILENCE_TIMEOUT, self.rest.frame())
                 .await
@@ -68,13 +71,9 @@ impl Buffer {
                 None => self.is_whole = true,
             }
             self.is_whole |= self.rest.is_end_stream();
-            let place = Arc::clone(&self.room).try_acquire_many_owned((bytes.len() - counted) as u32);
-            places.push(
-                place.map_err(|_| Error::Body("too much of the sandbox's bodies is being held at once"))?,
-            );
-            counted = bytes.len();
+            place.merge(take(&self.room, bytes.len() - place.num_permits())?);
         }
-        self.start = Bytes::from_owner(Counted(bytes, places));
+        self.start = Bytes::from_owner(Counted(bytes, place));
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource};
 
 use crate::buffer::Buffer;
 use crate::imports::{Call, Subject, wit};
-use crate::{Body, BoxError, Error, Grant, Plugin, lock};
+use crate::{Body, BoxError, Error, Grant, Plugin, lock, spellings};
 
 const MAX_MESSAGE_CHARS: usize = 500;
 const MAX_LOOKS_AT_BODY: usize = 8;
@@ -80,10 +80,12 @@ impl Exchange {
 
     /// A plugin's words as one short line, with secrets blanked out.
     pub(crate) fn fit_for_log(&self, message: &str) -> String {
-        let mut secrets = self.concealed();
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.expose().len()));
-        let blanked =
-            secrets.iter().fold(message.to_owned(), |text, secret| text.replace(secret.expose(), "***"));
+        let secrets =
+            self.grant.earlier.iter().map(|earlier| &**earlier).chain([self]).flat_map(Self::concealed);
+        let mut forms: Vec<_> =
+            secrets.flat_map(|secret| [spellings(&secret), vec![secret.expose().into()]].concat()).collect();
+        forms.sort_by_key(|form| std::cmp::Reverse(form.len()));
+        let blanked = forms.iter().fold(message.to_owned(), |text, form| text.replace(form, "***"));
         blanked
             .chars()
             .take(MAX_MESSAGE_CHARS)
@@ -154,11 +156,12 @@ impl Exchange {
         (Result<R, String>,): ComponentNamedList + Lift,
     {
         let turn = self.grant.share.turns_of(self.name()).acquire_owned().await;
+        let place = Arc::clone(&self.grant.memory.calls).acquire_owned().await;
         let (plugin, call) = (self.plugin.clone(), Call::new(Arc::clone(self), subject));
         // In a task of its own: were it dropped when a guest hangs up, a token could be spent and never stored.
         let running = tokio::spawn(async move {
             let (call, outcome) = plugin.call(export, call, parameters).await;
-            drop(turn);
+            drop((turn, place));
             outcome.map(|result| (call.subject, result))
         });
         running.await.unwrap_or_else(|panic| Err(Error::Crashed(panic.to_string()))).map_err(|error| {

@@ -14,7 +14,7 @@ use porthole_config::policy::Injection;
 use porthole_config::{HostPattern, Name, Secret};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
-use crate::{Memory, lock};
+use crate::{Exchange, Memory, lock};
 
 const CALLS_PER_PLUGIN: usize = 8;
 const BUFFERED_BYTES: usize = 64 << 20;
@@ -30,6 +30,8 @@ pub struct Grant {
     pub placeholder: Option<String>,
     pub sandbox: String,
     pub visitor: Option<String>,
+    /// The plugins that run before it, whose keys it may see in the request.
+    pub earlier: Vec<Arc<Exchange>>,
     pub memory: Arc<Memory>,
     pub share: Arc<Share>,
     pub surroundings: Arc<dyn Surroundings>,
@@ -80,6 +82,7 @@ impl Grant {
             placeholder: None,
             sandbox: String::new(),
             visitor: None,
+            earlier: Vec::new(),
             memory: Arc::default(),
             share: Arc::default(),
             surroundings: Arc::new(HashMap::new()),

@@ -7,6 +7,7 @@ mod grant;
 mod imports;
 mod memory;
 mod runtime;
+mod spellings;
 mod ticker;
 
 use bytes::Bytes;
@@ -17,6 +18,7 @@ pub use crate::exchange::{Exchange, Outcome};
 pub use crate::grant::{Grant, Share, Surroundings};
 pub use crate::memory::Memory;
 pub use crate::runtime::{Plugin, Runtime};
+pub use crate::spellings::spellings;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;

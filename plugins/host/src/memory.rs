@@ -5,20 +5,30 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use porthole_config::Secret;
+use tokio::sync::Semaphore;
 
 use crate::lock;
 
 const MAX_ENTRIES: usize = 64;
 const MAX_BYTES: usize = 64 * 1024;
 const CONCEALED_KEPT: usize = 4;
+/// Those that wait for one slow host must not take all of the runtime's instances.
+const CALLS_AT_ONCE: usize = 32;
 
-#[derive(Default)]
 pub struct Memory {
+    pub(crate) calls: Arc<Semaphore>,
     /// Each with the time at which it ends.
     cache: Mutex<HashMap<String, (Vec<u8>, SystemTime)>>,
     pub(crate) turn: Arc<tokio::sync::Mutex<()>>,
     /// The latest derived tokens. An API may show one in its answer to a later request.
     concealed: Mutex<VecDeque<Secret>>,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        let calls = Arc::new(Semaphore::new(CALLS_AT_ONCE));
+        Self { calls, cache: Mutex::default(), turn: Arc::default(), concealed: Mutex::default() }
+    }
 }
 
 impl Memory {

@@ -139,6 +139,10 @@ fn invalid(error: wasmtime::Error) -> Error {
 fn crashed(error: wasmtime::Error) -> Error {
     match error.downcast_ref() {
         Some(Trap::Interrupt) => Error::TooSlow,
+        Some(Trap::UnreachableCodeReached) => Error::Crashed(format!(
+            "it aborted: after a panic, whose words it has logged, or for want of more than {} MiB of memory",
+            MEMORY_LIMIT >> 20
+        )),
         _ => Error::Crashed(error.root_cause().to_string()),
     }
 }

@@ -165,6 +165,8 @@ impl<P: Plugin> bindings::Guest for Exported<P> {
 }
 
 fn configured<P: Plugin>() -> Result<P> {
+    // Otherwise the host would see only a trap.
+    std::panic::set_hook(Box::new(|panic| injection::log(&panic.to_string())));
     serde_json::from_str(&injection::config()).map_err(|error| {
         // The place is in JSON that the policy's author never saw.
         let message = error.to_string();
