@@ -5,7 +5,7 @@ BUILD_PACKAGES=(gcc libc6-dev ca-certificates)
 RUN_PACKAGES=(nftables bubblewrap qemu-system-x86 curl)
 IMAGE_PACKAGES=(curl e2fsprogs xz-utils)
 TEST_PACKAGES=(bind9-dnsutils busybox chromium default-jdk-headless dropbear-bin fonts-dejavu-core git iproute2
-    libnss3-tools openssh-client openssl pebble postgresql python3-venv tinyproxy-bin)
+    libnss3-tools openssh-client openssl pebble postgresql python3-venv rsync tinyproxy-bin)
 
 AS_ROOT=()
 if ((EUID != 0)); then

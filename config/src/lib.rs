@@ -6,6 +6,7 @@ mod text;
 
 pub mod address;
 pub mod document;
+pub mod life;
 pub mod link;
 pub mod log;
 pub mod plugin;
@@ -23,7 +24,7 @@ mod secret;
 mod size;
 
 pub use host::{Host, HostName, HostPattern};
-pub use name::{EnvName, Name, SandboxId, ScopedName};
+pub use name::{EnvName, Name, SandboxId, ScopedName, SnapshotId};
 pub use period::Period;
 pub use port::Port;
 pub use port_set::{PortRange, PortSet};

@@ -72,6 +72,9 @@ impl SandboxId {
     pub const LENGTH: usize = 26;
 }
 
+/// Drawn from the same ids as sandboxes', so that one deletion serves both.
+pub type SnapshotId = SandboxId;
+
 checked_string! {
     /// The name of an environment variable.
     pub EnvName, "the name of an environment variable"

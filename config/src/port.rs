@@ -13,6 +13,8 @@ pub struct Port(u16);
 
 impl Port {
     pub const DNS: Self = Self(53);
+    /// In a token, it grants the SSH gateway.
+    pub const SSH: Self = Self(22);
     pub const HTTP: Self = Self(80);
     pub const HTTPS: Self = Self(443);
 

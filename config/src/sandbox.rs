@@ -1,14 +1,15 @@
-//! What a sandbox is made from, and the states that it passes through.
+//! What a sandbox is made from.
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{EnvName, Invalid};
+use crate::{EnvName, Invalid, Size};
 
 /// The home of a `process` sandbox.
 pub const HOME: &str = "/home/sandbox";
@@ -18,6 +19,10 @@ const TAKEN: [&str; 9] = ["/bin", "/dev", "/lib", "/lib32", "/lib64", "/proc", "
 
 /// The most that a command and its variables may take together.
 const MAX_LAUNCH_BYTES: usize = 96 * 1024;
+
+const CPUS: RangeInclusive<u8> = 1..=64;
+const MEMORY: RangeInclusive<Size> = Size(32 << 20)..=Size(1 << 40);
+const MAX_DISK: Size = Size(1 << 43);
 
 /// What a driver needs to run a sandbox.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -35,6 +40,46 @@ pub struct Spec {
     pub env: BTreeMap<EnvName, String>,
     #[serde(default)]
     pub mounts: Vec<Mount>,
+    #[serde(flatten)]
+    pub resources: Resources,
+}
+
+/// A change takes effect at the next start.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Resources {
+    /// Unless set, a VM has one and a process sandbox no limit.
+    pub cpus: Option<u8>,
+    /// Unless set, a VM has 256MiB and a process sandbox no limit.
+    pub memory: Option<Size>,
+    /// Only for a VM. Unless set, it is the size of the image's.
+    pub disk: Option<Size>,
+}
+
+impl Resources {
+    /// What this leaves unset comes from `others`.
+    pub fn or(self, others: Self) -> Self {
+        Self {
+            cpus: self.cpus.or(others.cpus),
+            memory: self.memory.or(others.memory),
+            disk: self.disk.or(others.disk),
+        }
+    }
+
+    fn check(self, driver: Driver) -> Result<(), Invalid> {
+        if self.cpus.is_some_and(|cpus| !CPUS.contains(&cpus)) {
+            refuse!("a sandbox can have {} to {} CPUs", CPUS.start(), CPUS.end());
+        }
+        if self.memory.is_some_and(|memory| !MEMORY.contains(&memory)) {
+            refuse!("a sandbox can have {} to {} of memory", MEMORY.start(), MEMORY.end());
+        }
+        match self.disk {
+            Some(_) if driver == Driver::Process => {
+                refuse!("only a VM's disk has a size: choose the qemu driver")
+            }
+            Some(disk) if disk > MAX_DISK => refuse!("a disk can have up to {MAX_DISK}"),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Spec {
@@ -51,6 +96,7 @@ impl Spec {
             (Driver::Qemu, _) if !self.mounts.is_empty() => refuse!("only the process driver has mounts"),
             _ => {}
         }
+        self.resources.check(self.driver)?;
         self.mounts.iter().try_for_each(|mount| mount.check_place(&self.mounts))?;
         check_arguments(self.command.iter().chain(self.env.values()))
     }
@@ -137,42 +183,7 @@ impl fmt::Display for Mount {
     }
 }
 
-/// Where a sandbox is in its life.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    Starting,
-    Running,
-    Pausing,
-    Paused,
-    Resuming,
-    Stopping,
-    #[default]
-    Stopped,
-    Deleting,
-    Failed,
-}
-
-/// A state that can be asked for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Goal {
-    Running,
-    Paused,
-    Stopped,
-}
-
-/// How a sandbox is doing, as its host sees it.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Status {
-    pub state: State,
-    /// How often traffic has woken the sandbox.
-    pub wakes: u64,
-    /// Why the state is `failed`.
-    pub failure: Option<String>,
-}
-
-displayed_as_serialized!(Driver, State, Goal);
+displayed_as_serialized!(Driver);
 
 #[cfg(test)]
 mod tests {

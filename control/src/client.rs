@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::fs;
 use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -24,7 +25,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::json_stream::{JsonStream, line};
-use crate::model::{Applied, Exec, ExecEvent, ExecInput, LogEntry, LogQuery, PluginInfo, Problem};
+use crate::model::{Applied, Exec, ExecEvent, ExecInput, PluginInfo, Problem};
 
 const MAX_COLLECTED_BYTES: usize = 16 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -75,6 +76,18 @@ impl Client {
         Self::remote(&read(state.api_url())?, Secret::new(read(state.api_key())?))
     }
 
+    /// Whether the API, and so presumably the edge, is on this machine.
+    pub fn is_local(&self) -> bool {
+        let host = self
+            .url
+            .parse::<Uri>()
+            .ok()
+            .and_then(|url| Some(url.host()?.trim_matches(['[', ']']).to_owned()));
+        host.is_some_and(|host| {
+            host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+        })
+    }
+
     /// A request with no body. A refusal becomes an error with the API's own words.
     pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T> {
         parse(self.request(method, path, Empty::new().boxed_unsync()).await?).await
@@ -97,8 +110,13 @@ impl Client {
         .await
     }
 
-    pub async fn read_log(&self, query: &LogQuery) -> Result<impl Stream<Item = Result<LogEntry>> + use<>> {
-        let path = format!("/v1/log?{}", serde_urlencoded::to_string(query)?);
+    /// For an answer that is a value a line.
+    pub async fn read_lines<T: DeserializeOwned, Q: Serialize>(
+        &self,
+        path: &str,
+        query: &Q,
+    ) -> Result<impl Stream<Item = Result<T>> + use<T, Q>> {
+        let path = format!("{path}?{}", serde_urlencoded::to_string(query)?);
         let lines = JsonStream::new(self.request(Method::GET, &path, Empty::new().boxed_unsync()).await?);
         Ok(futures_util::stream::try_unfold(lines, async |mut lines| {
             let entry = lines.next().await.ok().context("the connection to the API broke")?;

@@ -16,6 +16,8 @@ pub(crate) enum Error {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("{0}")]
+    Gone(String),
     #[error(transparent)]
     Host(#[from] Refusal),
     #[error("a request's body can have at most {0} bytes")]
@@ -27,6 +29,10 @@ pub(crate) enum Error {
 }
 
 impl Error {
+    pub(crate) fn taken(kind: &str, name: &Name) -> Self {
+        Self::Conflict(format!("there is already a {kind} named `{name}`"))
+    }
+
     pub(crate) fn missing(kind: &str, name: &Name) -> Self {
         Self::NotFound(format!("there is no {kind} named `{name}`"))
     }

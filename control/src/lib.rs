@@ -7,11 +7,13 @@ pub mod model;
 mod acme;
 mod api;
 mod compiler;
+mod creations;
 mod error;
 mod feed;
 mod json_stream;
 mod log;
 mod random;
+mod removal;
 mod roles;
 mod seal;
 mod service;
@@ -76,7 +78,7 @@ impl Control {
 }
 
 /// Where a client on this machine finds a listener.
-fn reachable(mut address: SocketAddr) -> SocketAddr {
+pub(crate) fn reachable(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() {
             Ipv4Addr::LOCALHOST.into()

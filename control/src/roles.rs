@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::feed::Feed;
 use crate::service::Service;
 use crate::store::Tx;
-use crate::views;
+use crate::{removal, views};
 
 pub(crate) async fn serve(caller: Caller, service: Arc<Service>) {
     let role = caller.role;
@@ -49,8 +49,12 @@ async fn feed<C: Serialize + 'static>(
                 feed_of(service).acknowledge(revision);
                 continue;
             }
-            (Role::Host, Report::Status { id, status }) => {
-                service.transact(move |tx| tx.set_status(&id, &status)).await
+            (Role::Host, Report::Status { id, status, at }) => {
+                service.transact(move |tx| tx.set_status(&id, status, at)).await
+            }
+            (Role::Host, Report::Expired { id, cause, sleep }) => {
+                tokio::spawn(removal::expire(Arc::clone(service), id, cause, sleep));
+                continue;
             }
             (Role::Host, Report::Removed { id }) => service
                 .transact(move |tx| tx.forget_departed(&id))

@@ -18,6 +18,7 @@ use tokio::time::timeout;
 
 use crate::acme::Renewals;
 use crate::compiler::Compiler;
+use crate::creations::Creations;
 use crate::error::Result;
 use crate::feed::{Feed, Pending};
 use crate::log::Log;
@@ -45,6 +46,9 @@ pub(crate) struct Service {
     pub(crate) host: Feed<HostChange>,
     /// Ticks when the host has cleared a sandbox away, or has left.
     pub(crate) removals: watch::Sender<()>,
+    /// Ticks when the store has been written to.
+    pub(crate) writes: watch::Sender<u64>,
+    pub(crate) creations: Creations,
     /// The gateway's answers, each with the tag of its question.
     pub(crate) resolutions: broadcast::Sender<(u64, Leads)>,
     next_tag: AtomicU64,
@@ -55,8 +59,16 @@ pub(crate) struct Service {
 impl Service {
     pub(crate) fn open(settings: Settings, state: &StateDir) -> anyhow::Result<Self> {
         let mut store = Store::open(&state.of(Role::Control))?;
-        store.transact(|tx| make_missing_keys(tx, state))?;
-        let endings = broadcast::Sender::new(QUEUED_ENDINGS);
+        store.transact(|tx| make_missing_keys(tx, state).and_then(|()| tx.delete_nameless_snapshots()))?;
+        let (endings, host_link) = (broadcast::Sender::new(QUEUED_ENDINGS), HostLink::default());
+        host_link.connect({
+            let endings = endings.clone();
+            move |notice| {
+                if let Notice::Unwired { sandbox } = notice {
+                    let _ = endings.send(sandbox);
+                }
+            }
+        });
         Ok(Self {
             log: Log::open(&state.of(Role::Control), settings.log.max_size)?,
             resolutions: broadcast::Sender::new(QUEUED_RESOLUTIONS),
@@ -64,14 +76,9 @@ impl Service {
             settings,
             compiler: Arc::clone(&store.compiler),
             followed: Followed::default(),
-            host_link: HostLink::spawn({
-                let endings = endings.clone();
-                move |notice| {
-                    if let Notice::Unwired { sandbox } = notice {
-                        let _ = endings.send(sandbox);
-                    }
-                }
-            }),
+            host_link,
+            creations: Creations::default(),
+            writes: watch::Sender::default(),
             endings,
             renewals: Renewals::default(),
             edge: Feed::new(Role::Edge),
@@ -88,7 +95,12 @@ impl Service {
         work: impl FnOnce(&Self, &mut Store) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let service = Arc::clone(self);
-        let work = move || work(&service, &mut service.store.lock().unwrap_or_else(PoisonError::into_inner));
+        let work = move || {
+            let mut store = service.store.lock().unwrap_or_else(PoisonError::into_inner);
+            let result = work(&service, &mut store);
+            service.writes.send_if_modified(|writes| std::mem::replace(writes, store.writes()) != *writes);
+            result
+        };
         tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::new)?
     }
 
@@ -216,6 +228,7 @@ fn make_missing_keys(tx: &Tx<'_>, state: &StateDir) -> Result<()> {
 
     tx.authority(Purpose::Previews)?;
     tx.authority(Purpose::Interception)?;
+    tx.authority(Purpose::Ssh)?;
     if tx.signing_keys()?.is_empty() {
         tx.sign_with(&tx.add_signing_key()?)?;
     }

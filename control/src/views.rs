@@ -45,10 +45,10 @@ impl News {
     pub(crate) fn preview_needs(
         &mut self,
         tx: &Tx<'_>,
-        before: &SandboxRow,
+        before: Option<&SandboxRow>,
         after: Option<&SandboxRow>,
     ) -> Result<()> {
-        let [before, after] = [Some(before), after].map(|row| {
+        let [before, after] = [before, after].map(|row| {
             HashSet::<Need>::from_iter(
                 row.into_iter().flat_map(SandboxRow::preview_needs).map(|(need, _)| need),
             )
@@ -66,6 +66,7 @@ impl News {
         Ok(())
     }
 
+    /// Of a sandbox, or of a snapshot.
     pub(crate) fn delete(&mut self, id: &SandboxId) {
         self.edge.push(EdgeChange::SandboxDeleted(id.clone()));
         self.gateway.push(GatewayChange::SandboxDeleted(id.clone()));
@@ -77,7 +78,8 @@ pub(crate) fn edge_snapshot(tx: &Tx<'_>) -> Result<Vec<EdgeChange>> {
     let certificates =
         tx.certificates()?.into_iter().map(|(certificate, _)| Ok(EdgeChange::Certificate(certificate)));
     let routes = tx.all_sandboxes()?.into_iter().map(|row| route(tx, &row));
-    [Ok(EdgeChange::Authority(tx.authority(Purpose::Previews)?)), token_keys(tx)]
+    let ssh_key = EdgeChange::SshHostKey(tx.authority(Purpose::Ssh)?.key);
+    [Ok(EdgeChange::Authority(tx.authority(Purpose::Previews)?)), Ok(ssh_key), token_keys(tx)]
         .into_iter()
         .chain(certificates)
         .chain(tx.all_preview_needs()?.iter().map(|need| for_edge(tx, need, true)))
@@ -91,6 +93,9 @@ pub(crate) fn gateway_snapshot(tx: &Tx<'_>) -> Result<Vec<GatewayChange>> {
         GatewayChange::Ceiling(tx.ceiling()?),
     ];
     snapshot.extend(tx.all_secrets()?.into_iter().map(KitChange::Secret).map(GatewayChange::Kit));
+    let taken =
+        tx.snapshots(None)?.into_iter().map(|row| GatewayChange::Snapshot { id: row.id, of: row.sandbox });
+    snapshot.extend(taken);
     let is_readable = |name: &ScopedName| {
         tx.linked(name).inspect_err(|error| tracing::error!(%error, "a stored policy cannot be read; its sandboxes reach nothing")).is_ok()
     };
@@ -158,12 +163,13 @@ pub(crate) fn route(tx: &Tx<'_>, row: &SandboxRow) -> Result<EdgeChange> {
         label: row.label.clone(),
         ports: row.ports.clone(),
         revocations,
+        ssh_keys: tx.ssh_keys(&row.id)?.into_iter().map(|key| key.fingerprint).collect(),
         is_quarantined: row.is_quarantined,
     }))
 }
 
 /// The sandbox's own variables, with its placeholders over them.
-pub(crate) fn environment(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
+fn environment(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
     Ok(row.spec.env.clone().into_iter().chain(placeholders(tx, row)?).collect())
 }
 
@@ -174,18 +180,22 @@ fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
         policy: row.policy.clone(),
         placeholders: placeholders(tx, row)?,
         bindings: row.bindings.clone(),
+        origin: row.origin.clone(),
         is_quarantined: row.is_quarantined,
     }))
 }
 
 fn definition(tx: &Tx<'_>, row: &SandboxRow) -> Result<HostChange> {
-    Ok(HostChange::Sandbox(Definition {
+    Ok(HostChange::Sandbox(Box::new(Definition {
         id: row.id.clone(),
         name: row.name.name.clone(),
         spec: porthole_config::sandbox::Spec { env: environment(tx, row)?, ..row.spec.clone() },
+        sleep: row.sleep,
+        created_at: row.created_at,
+        origin: row.origin.clone(),
         openings: tx.openings_of(row)?,
         is_quarantined: row.is_quarantined,
-    }))
+    })))
 }
 
 /// Derived from the variable's name alone, so a placeholder survives changes of policy and of secret.

@@ -23,7 +23,9 @@ pub(crate) enum Code {
     UpstreamFailed,
     PluginFailed,
     Waking,
+    Asleep,
     WakeFailed,
+    WakeDisabled,
     Quarantined,
     Overloaded,
     HostUnavailable,
@@ -48,6 +50,8 @@ impl Code {
             Self::PluginFailed => (502, "plugin_failed", "A plugin failed"),
             Self::Waking => (503, "waking", "Waking the sandbox"),
             Self::WakeFailed => (503, "wake_failed", "The sandbox would not wake"),
+            Self::Asleep => (503, "asleep", "The sandbox is asleep"),
+            Self::WakeDisabled => (503, "wake_disabled", "The sandbox is not running"),
             Self::Quarantined => (503, "quarantined", "The sandbox is in quarantine"),
             Self::Overloaded => (503, "overloaded", "Too much at once"),
             Self::HostUnavailable => (503, "host_unavailable", "The sandbox's host is away"),
@@ -89,7 +93,9 @@ impl Failure {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        if matches!(status.as_u16(), 429 | 503) && self.code != Code::Quarantined {
+        if matches!(status.as_u16(), 429 | 503)
+            && !matches!(self.code, Code::Quarantined | Code::WakeDisabled)
+        {
             headers.insert(RETRY_AFTER, self.retry_after.into());
         }
         response

@@ -41,6 +41,7 @@ impl Links {
         self.0.link().add(pair.build()).execute().await.step("make a veth pair")
     }
 
+    /// Safe to repeat.
     pub(crate) async fn bring_up(&self, own: End, other: End) -> Result<()> {
         let mut found = self.0.link().get().match_name(own.device).execute();
         let index = found
@@ -57,12 +58,13 @@ impl Links {
         self.0
             .address()
             .add(index, own.address.into(), PREFIX_LENGTH)
+            .replace()
             .execute()
             .await
             .step("add an address")?;
         // Permanent entries do not count against the neighbour table that all namespaces share.
         let neighbour = self.0.neighbours().add(index, other.address.into()).link_layer_address(&other.mac);
-        neighbour.execute().await.step("add a neighbour")
+        neighbour.replace().execute().await.step("add a neighbour")
     }
 
     /// Gives a guest's namespace loopback, and sends everything else to the slot.

@@ -53,6 +53,11 @@ impl Namespace {
         work()
     }
 
+    /// A tap that is down, for a VMM that needs the device and no network.
+    pub fn add_idle_tap(&self) -> io::Result<OwnedFd> {
+        self.enter(|| crate::tap::create("idle0"))
+    }
+
     /// Writes settings under `/proc/sys/net`, skipping those that this kernel lacks.
     pub(crate) fn tune(&self, settings: &[(&str, &str)]) -> io::Result<()> {
         self.enter(|| {

@@ -12,13 +12,15 @@ use crate::links::{GUEST_END, Links, SLOT_END};
 use crate::sockets::{self, Descriptors};
 use crate::{Namespace, Result, Step, firewall, tap};
 
-const SLOT_SETTINGS: [(&str, &str); 6] = [
+const SLOT_SETTINGS: [(&str, &str); 7] = [
     ("ipv6/conf/all/disable_ipv6", "1"),
     ("ipv6/conf/default/disable_ipv6", "1"),
     // A new namespace inherits this from the host.
     ("ipv4/ip_forward", "0"),
     // Otherwise most refusals of UDP are swallowed, and the client waits.
     ("ipv4/icmp_ratemask", "0"),
+    // A VM that sleeps acknowledges nothing, and its connections should last for hours, not minutes.
+    ("ipv4/tcp_retries2", "255"),
     // Flows that are over stay in the conntrack table, which all slots share: let them go soon.
     ("netfilter/nf_conntrack_udp_timeout", "10"),
     ("netfilter/nf_conntrack_tcp_timeout_time_wait", "10"),
@@ -69,7 +71,7 @@ impl Slot {
         &self.namespace
     }
 
-    /// Links a VM: the result is the open tap, for the VMM.
+    /// Links a VM: the result is the open tap, for the VMM. Once that has gone, another can be linked.
     pub async fn add_tap(&self) -> Result<OwnedFd> {
         let tap =
             self.namespace.enter(|| tap::create(SLOT_END.device)).step("make a tap with /dev/net/tun")?;

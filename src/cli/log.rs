@@ -1,16 +1,12 @@
-//! `porthole log` and `porthole usage`
-
-use std::io::{self, Write};
-use std::pin::pin;
+//! `porthole log`, `events` and `usage`
 
 use anyhow::Result;
 use clap::Args;
-use futures_util::TryStreamExt;
 use http::Method;
 use porthole_config::Name;
 use porthole_config::log::Entry;
 use porthole_config::policy::Outcome;
-use porthole_control::model::{LogQuery, Usage};
+use porthole_control::model::{Change, Event, EventQuery, LogEntry, LogQuery, Usage};
 
 use super::output::{headed, or_dash};
 use super::{Context, as_in_json};
@@ -46,19 +42,36 @@ impl Log {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let Self { name, follow, host, secret, verdict, since, last, after } = self;
         let query = LogQuery { sandbox: name, host, secret, verdict, since, after, last, follow };
-        let mut entries = pin!(context.client()?.read_log(&query).await?);
-        while let Some(entry) = entries.try_next().await? {
-            let line = if context.output.json {
-                serde_json::to_string(&entry)?
-            } else {
-                printable(&for_people(&entry.entry))
-            };
-            match writeln!(io::stdout(), "{line}") {
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
-                written => written?,
-            }
-        }
-        Ok(())
+        let entries = context.client()?.read_lines("/v1/log", &query).await?;
+        context.output.follow(entries, |entry: &LogEntry| printable(&for_people(&entry.entry))).await
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Events {
+    /// Only this sandbox's
+    name: Option<Name>,
+    /// Go on with new events as they come
+    #[arg(long, short)]
+    follow: bool,
+    /// Start after the event with this id
+    #[arg(long, value_name = "ID")]
+    after: Option<i64>,
+}
+
+impl Events {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let query = EventQuery { sandbox: self.name, after: self.after, follow: self.follow };
+        let line = |Event { id, change: Change { time, sandbox, event, cause, failure, .. } }: &Event| {
+            printable(
+                format!(
+                    "{id}  {time:.3}  {sandbox}  {event}  by {cause}  {}",
+                    failure.as_deref().unwrap_or_default()
+                )
+                .trim_end(),
+            )
+        };
+        context.output.follow(context.client()?.read_lines("/v1/events", &query).await?, line).await
     }
 }
 

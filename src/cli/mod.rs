@@ -1,6 +1,7 @@
 //! The command line. Each command that manages something is a thin call of the HTTP API.
 
 mod exec;
+mod forward;
 mod log;
 pub(crate) mod output;
 mod plugin;
@@ -8,6 +9,8 @@ mod policy;
 mod preview;
 mod sandbox;
 mod secret;
+mod snapshot;
+mod ssh;
 mod system;
 
 use std::fs::File;
@@ -66,9 +69,14 @@ enum Command {
     Certificates,
     /// Take a tour of the main job
     Demo(demo::Demo),
-    /// Create, show, pause and delete sandboxes
+    /// Create, show, pause, fork and delete sandboxes
     #[command(subcommand)]
     Sandbox(sandbox::Command),
+    /// Keep a VM's memory and disk, to create sandboxes from
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Show what has happened to sandboxes
+    Events(log::Events),
     /// Run a program in a sandbox, and exit with its status
     Exec(exec::Exec),
     /// Make a private link to a sandbox's ports
@@ -79,6 +87,13 @@ enum Command {
     Revoke(preview::Revoke),
     /// Show or change how a port is previewed
     Port(preview::PortArgs),
+    /// List the ports on which a sandbox listens, without waking it
+    Ports(preview::Ports),
+    /// Carry a local port to a sandbox's port, through the edge
+    Forward(forward::Forward),
+    /// Let keys log in to a sandbox, and show the SSH gateway's own
+    #[command(subcommand)]
+    SshKey(ssh::Command),
     /// Check, apply, explain and learn egress policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -179,6 +194,11 @@ impl Command {
             Self::Demo(demo) => demo.run(context.output).await?,
             Self::DemoPage => demo::serve_page().await?,
             Self::Sandbox(command) => command.run(context).await?,
+            Self::Snapshot(command) => command.run(context).await?,
+            Self::Events(events) => events.run(context).await?,
+            Self::Ports(ports) => ports.run(context).await?,
+            Self::Forward(forward) => forward.run(context).await?,
+            Self::SshKey(command) => command.run(context).await?,
             Self::Url(url) => url.run(context).await?,
             Self::Tokens(tokens) => tokens.run(context).await?,
             Self::Revoke(revoke) => revoke.run(context).await?,

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use futures_util::{Stream, TryStreamExt};
 use indicatif::{ProgressBar, ProgressFinish};
 use porthole_control::model::Applied;
 use serde::Serialize;
@@ -29,6 +30,23 @@ impl Output {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
             _ => Ok(()),
         }
+    }
+
+    /// Shows values as they come, one a line.
+    pub(super) async fn follow<T: Serialize>(
+        self,
+        values: impl Stream<Item = Result<T>>,
+        for_people: impl Fn(&T) -> String,
+    ) -> Result<()> {
+        let mut values = std::pin::pin!(values);
+        while let Some(value) = values.try_next().await? {
+            let line = if self.json { serde_json::to_string(&value)? } else { for_people(&value) };
+            match writeln!(io::stdout(), "{line}") {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+                written => written?,
+            }
+        }
+        Ok(())
     }
 
     /// Shows a change, and fails if it is not yet in force everywhere.

@@ -1,4 +1,4 @@
-//! `porthole url`, `tokens`, `revoke` and `port`
+//! `porthole url`, `tokens`, `revoke`, `port` and `ports`
 
 use anyhow::{Context as _, Result};
 use clap::Args;
@@ -6,7 +6,7 @@ use http::Method;
 use porthole_config::plugin::Setup;
 use porthole_config::preview::HostMode;
 use porthole_config::{HostName, Name, Period, Port};
-use porthole_control::model::{Link, Named, NewToken, PortChange, Preview, Token};
+use porthole_control::model::{Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
 use porthole_wire::token::{Claims, PARAMETER};
 
 use super::output::{headed, table};
@@ -17,7 +17,7 @@ use super::{Context, as_in_json, plugin};
 pub(super) struct Url {
     /// The sandbox
     name: Name,
-    /// The link opens the first, and grants them all
+    /// The link opens the first, and grants them all; 22 grants the SSH gateway
     #[arg(required = true)]
     ports: Vec<Port>,
     /// How long it works: 90s, 15m, 7d or never [default: 1d]
@@ -30,13 +30,14 @@ pub(super) struct Url {
 
 impl Url {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let is_for_ssh = self.ports.first() == Some(&Port::SSH);
         let (path, new) = (
             format!("/v1/sandboxes/{}/tokens", self.name),
             NewToken { ports: self.ports, ttl: self.ttl, visitor: self.visitor },
         );
-        context
-            .output
-            .show(&context.client()?.send(Method::POST, &path, &new).await?, |link: &Link| link.link.clone())
+        context.output.show(&context.client()?.send(Method::POST, &path, &new).await?, |link: &Link| {
+            link.ssh.clone().filter(|_| is_for_ssh).unwrap_or(link.link.clone())
+        })
     }
 }
 
@@ -141,6 +142,24 @@ impl PortArgs {
             return context.output.show(&client.call(Method::GET, &path).await?, details);
         }
         context.output.confirm(&client.send(Method::PATCH, &path, &change).await?, details)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Ports {
+    /// The sandbox
+    name: Name,
+}
+
+impl Ports {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let ports: Vec<ListedPort> =
+            context.client()?.call(Method::GET, &format!("/v1/sandboxes/{}/ports", self.name)).await?;
+        let row = |ListedPort { preview: Preview { port, url, settings }, listening }: &ListedPort| {
+            let access = if settings.public { "public" } else { "private" };
+            [port.to_string().as_str(), if *listening { "yes" } else { "no" }, access, url].map(String::from)
+        };
+        context.output.show(&ports, |_| headed(["PORT", "LISTENING", "ACCESS", "URL"], ports.iter().map(row)))
     }
 }
 

@@ -86,7 +86,9 @@ fn settings(outside: &Outside, folder: &Path) -> Result<Settings> {
     let mut settings = Settings::default();
     // All held until all are chosen, so that no two are the same.
     let mut held = Vec::new();
-    for listen in [&mut settings.edge.https, &mut settings.edge.http, &mut settings.api.listen] {
+    for listen in
+        [&mut settings.edge.https, &mut settings.edge.http, &mut settings.edge.ssh, &mut settings.api.listen]
+    {
         let free = |address: std::net::SocketAddr| {
             TcpListener::bind(address).and_then(|tcp| Ok((UdpSocket::bind(tcp.local_addr()?)?, tcp)))
         };

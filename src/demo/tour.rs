@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use http::{Method, StatusCode};
+use porthole_config::life::{Goal, State};
 use porthole_config::link::GATEWAY_ADDRESS;
-use porthole_config::sandbox::{Driver, Goal, State};
+use porthole_config::sandbox::Driver;
 use porthole_config::settings::Settings;
 use porthole_config::{Port, Secret};
 use porthole_control::client::Client;

@@ -2,30 +2,26 @@
 
 use std::os::fd::OwnedFd;
 
+use jiff::Timestamp;
 use porthole_config::SandboxId;
+use porthole_config::life::State;
 use porthole_wire::Role;
 use porthole_wire::channel::Caller;
-use porthole_wire::host::{FromHost, Refusal, Request, ToHost};
+use porthole_wire::host::{Answer, FromHost, Refusal, Request, ToHost};
 use tokio::task::JoinSet;
 
-use crate::dial::{Target, dial};
+use crate::dial;
 use crate::fleet::Fleet;
-use crate::lifecycle::Ask;
+use crate::lifecycle::{Ask, Event};
 
 pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
-    let role = caller.role;
+    let (role, audience) = (caller.role, &fleet.site.audience);
     let (sender, mut messages) = caller.split();
-    let audience = &fleet.site.audience;
-    match role {
-        Role::Edge => audience.edge_is_back(&sender).await,
-        Role::Gateway => {
-            audience.gateway_is_back(&sender).await;
-            for sandbox in fleet.all() {
-                audience.update_gateway(&sandbox.guest).await;
-            }
+    audience.role_is_back(role, &sender).await;
+    if role == Role::Gateway {
+        for sandbox in fleet.all() {
+            audience.pass_sockets(&sandbox.guest).await;
         }
-        Role::Control => audience.control_link_is_back(&sender).await,
-        Role::Host => return,
     }
 
     let mut calls = JoinSet::new();
@@ -35,37 +31,77 @@ pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
             Some(_) = calls.join_next() => continue,
         };
         match message {
-            Some((ToHost::Call { tag, sandbox, request }, _)) if may_ask(role, request) => {
+            Some((ToHost::Call { tag, sandbox, request }, _)) if may_ask(role, &request) => {
                 let (fleet, sender) = (fleet.clone(), sender.clone());
                 calls.spawn(async move {
-                    let (result, descriptors) = match answer(&fleet, &sandbox, request).await {
-                        Ok(descriptors) => (Ok(()), descriptors),
-                        Err(refusal) => (Err(refusal), Vec::new()),
+                    let (result, descriptor) = match answer(&fleet, role, &sandbox, request).await {
+                        Ok((answer, descriptor)) => (Ok(answer), descriptor),
+                        Err(refusal) => (Err(refusal), None),
                     };
-                    let _ = sender.send_with(FromHost::Reply { tag, result }, descriptors).await;
+                    let _ =
+                        sender.send_with(FromHost::Reply { tag, result }, Vec::from_iter(descriptor)).await;
                 });
             }
-            Some((ToHost::Quiet { tag }, _)) if role == Role::Edge => audience.edge_is_quiet(tag).await,
-            Some((message, _)) => {
-                return tracing::warn!(%role, ?message, "hanging up on a role that overstepped");
+            Some((ToHost::Call { .. }, _)) => {
+                break tracing::warn!(%role, "hanging up on a role that overstepped");
             }
-            None => return,
+            Some((ToHost::Used(news), _)) => {
+                news.into_iter()
+                    .for_each(|(id, uses)| fleet.get(&id).iter().for_each(|sandbox| sandbox.note(uses)));
+            }
+            Some((ToHost::Quiet { tag }, _)) => audience.role_is_quiet(role, tag).await,
+            None => break,
         }
+    }
+    drop(messages);
+    audience.role_has_left(role).await;
+}
+
+fn may_ask(role: Role, request: &Request) -> bool {
+    match role {
+        Role::Control => true,
+        Role::Edge => {
+            matches!(request, Request::Dial(_) | Request::Probe(_) | Request::Run(_) | Request::Rouse)
+        }
+        Role::Gateway => matches!(request, Request::Rouse | Request::Lease { .. }),
+        Role::Host => false,
     }
 }
 
-fn may_ask(role: Role, request: Request) -> bool {
-    matches!((role, request), (Role::Control, _) | (Role::Edge, Request::Dial(_)))
-}
-
-async fn answer(fleet: &Fleet, id: &SandboxId, request: Request) -> Result<Vec<OwnedFd>, Refusal> {
+async fn answer(
+    fleet: &Fleet,
+    role: Role,
+    id: &SandboxId,
+    request: Request,
+) -> Result<(Answer, Option<OwnedFd>), Refusal> {
     let sandbox = fleet.get(id).ok_or(Refusal::NoSandbox)?;
-    let target = match request {
-        Request::Reach(goal) => return sandbox.ask(Ask::Reach(goal)).await.map(|()| Vec::new()),
-        Request::Dial(port) => Target::Port(port),
-        Request::DialHelper => Target::Helper,
+    let done = |()| (Answer::Done, None);
+    let stream = match request {
+        Request::Dial(port) => dial::dial(&sandbox, port).await?,
+        Request::Probe(port) => dial::probe(&sandbox, port).await?,
+        // The operator may still look into a sandbox that runs in quarantine.
+        Request::Run(job) => dial::run(&sandbox, job, role == Role::Control).await?,
+        Request::Rouse => return dial::hold(&sandbox, sandbox.ask(Ask::Rouse)).await.map(done),
+        Request::Reach(goal) => return sandbox.ask(Ask::Reach(goal)).await.map(done),
+        Request::Snapshot(id) => return sandbox.ask(Ask::Snapshot(id)).await.map(done),
+        Request::Lease { name, expires_at } => {
+            let by_guest = role == Role::Gateway;
+            if expires_at.is_some() && !by_guest {
+                dial::hold(&sandbox, sandbox.ask(Ask::Wake)).await?;
+            }
+            return sandbox.put(|asker| Event::Leased { name, by_guest, expires_at, asker }).await.map(done);
+        }
+        Request::Inspect => {
+            let outlook = sandbox.outlook.borrow();
+            return Ok((
+                Answer::Wakefulness(outlook.idleness.wakefulness(outlook.status.state, Timestamp::now())),
+                None,
+            ));
+        }
+        Request::ListPorts => {
+            let ports = sandbox.guest.listening_ports(sandbox.state() == State::Running).await;
+            return Ok((Answer::Listening(ports), None));
+        }
     };
-    let stream =
-        dial(&sandbox, target).await?.into_std().map_err(|error| Refusal::Failed(error.to_string()))?;
-    Ok(vec![stream.into()])
+    Ok((Answer::Done, Some(stream.into_std().map_err(|error| Refusal::Failed(error.to_string()))?.into())))
 }

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use porthole_config::SandboxId;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -37,8 +36,18 @@ pub(crate) struct Cgroup(PathBuf);
 
 impl Cgroup {
     /// Beside the service's own cgroup and not inside it, so that the sandbox outlives the service.
-    pub(crate) fn of(hierarchy: &Path, sandbox: &SandboxId) -> Self {
-        Self(hierarchy.join(format!("porthole-{sandbox}")))
+    pub(crate) fn of(hierarchy: &Path, name: &str) -> Self {
+        Self(hierarchy.join(format!("porthole-{name}")))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn cpu_time(&self) -> Duration {
+        let statistics = fs::read_to_string(self.0.join("cpu.stat")).unwrap_or_default();
+        let micros = statistics.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok());
+        Duration::from_micros(micros.unwrap_or(0))
     }
 
     /// A process joins by writing "0" to the result.
@@ -80,7 +89,10 @@ impl Cgroup {
         }
         fs::write(self.0.join("cgroup.kill"), "1")
             .context("cannot kill the cgroup (this takes Linux 5.14)")?;
-        settle(|| fs::remove_dir(&self.0).is_ok()).await.context("a process would not die")
+        settle(|| !self.is_populated()).await.context("a process would not die")?;
+        settle(|| crate::limits::remove(self) && fs::remove_dir(&self.0).is_ok())
+            .await
+            .context("cannot remove the cgroup")
     }
 
     /// Returns when the last process has gone.

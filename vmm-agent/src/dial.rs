@@ -1,19 +1,21 @@
 //! The one way into a sandbox: wake it, wait for the port, and return a connection.
 
 use std::io::{self, ErrorKind};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use jiff::Timestamp;
 use porthole_config::Port;
-use porthole_config::sandbox::State;
-use porthole_guest::{MAX_LISTED_PORTS, Reply, Request};
+use porthole_config::life::State;
+use porthole_guest::{Job, Reply, Request};
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
+use crate::helper;
 use crate::lifecycle::Ask;
-use crate::owner::Sandbox;
+use crate::owner::{Outlook, Sandbox};
 
 /// From the request to the connection, a boot included.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
@@ -21,6 +23,8 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const PORT_POLL: Duration = Duration::from_millis(20);
 
+/// Of the open ports that a visitor to a closed one is told.
+const MAX_SUGGESTED_PORTS: usize = 16;
 const MAX_HELD: usize = 1024;
 /// Each costs the host a descriptor for as long as the guest cares to stall.
 const MAX_CONNECTING: usize = 32;
@@ -37,60 +41,100 @@ impl Default for Dials {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Target {
-    Port(Port),
-    Helper,
+pub(crate) async fn dial(sandbox: &Sandbox, port: Port) -> Result<TcpStream, Refusal> {
+    check_visit(sandbox, port)?;
+    hold(sandbox, keep_waking(sandbox, Some(port))).await
 }
 
-pub(crate) async fn dial(sandbox: &Sandbox, target: Target) -> Result<TcpStream, Refusal> {
-    if matches!(target, Target::Port(port) if port.get() == porthole_guest::PORT) {
-        return Err(Refusal::PortClosed { open: Vec::new() });
+/// Neither wakes the sandbox nor waits for the port.
+pub(crate) async fn probe(sandbox: &Sandbox, port: Port) -> Result<TcpStream, Refusal> {
+    check_visit(sandbox, port)?;
+    let connected = async { while_running(sandbox, Some(port), None).await.unwrap_or(Err(Refusal::Asleep)) };
+    hold(sandbox, connected).await
+}
+
+/// Returns a connection to the helper, on which the job has begun.
+pub(crate) async fn run(sandbox: &Sandbox, job: Job, despite_quarantine: bool) -> Result<TcpStream, Refusal> {
+    if !despite_quarantine {
+        check_quarantine(sandbox)?;
     }
-    let _held = sandbox.dials.held.try_acquire().map_err(|_| Refusal::Overloaded)?;
-    let attempts = async {
-        let mut outlook = sandbox.outlook.clone();
-        loop {
-            // The operator may still look into one that is running.
-            let needs_no_wake =
-                matches!(target, Target::Helper) && outlook.borrow().status.state == State::Running;
-            if !needs_no_wake && sandbox.guest.is_quarantined().await {
-                return Err(Refusal::Quarantined);
-            }
-            sandbox.ask(Ask::Wake).await?;
-            let patient_until = outlook.borrow().patient_until;
-            let Some(slot) = sandbox.guest.slot() else { continue };
-            tokio::select! {
-                biased;
-                // An ask that was queued behind this one has put the sandbox to sleep again.
-                _ = outlook.wait_for(|outlook| outlook.status.state != State::Running) => {}
-                connected = wait_for_port(&slot, &sandbox.dials, target, patient_until) => return connected,
-            }
+    let started = async {
+        let mut helper = keep_waking(sandbox, None).await?;
+        let env = helper::environment(&sandbox.guest.definition().await);
+        match (Request::Exec { job, env }).ask(&mut helper).await {
+            Ok(Reply::Done) => Ok(helper),
+            _ => Err(Refusal::Failed("the guest's helper did not answer".into())),
         }
     };
-    timeout(DIAL_TIMEOUT, attempts).await.map_err(|_| Refusal::Timeout)?
+    hold(sandbox, started).await
+}
+
+/// Bounds what waits for a sandbox, in number and in time.
+pub(crate) async fn hold<T>(
+    sandbox: &Sandbox,
+    work: impl Future<Output = Result<T, Refusal>>,
+) -> Result<T, Refusal> {
+    let _held = sandbox.dials.held.try_acquire().map_err(|_| Refusal::Overloaded)?;
+    timeout(DIAL_TIMEOUT, work).await.map_err(|_| Refusal::Timeout)?
+}
+
+fn check_visit(sandbox: &Sandbox, port: Port) -> Result<(), Refusal> {
+    if port.get() == porthole_guest::PORT {
+        return Err(Refusal::PortClosed { open: Vec::new() });
+    }
+    check_quarantine(sandbox)
+}
+
+fn check_quarantine(sandbox: &Sandbox) -> Result<(), Refusal> {
+    if sandbox.outlook.borrow().idleness.rules().is_quarantined { Err(Refusal::Quarantined) } else { Ok(()) }
+}
+
+/// Without a port, it is the helper that is wanted.
+async fn keep_waking(sandbox: &Sandbox, port: Option<Port>) -> Result<TcpStream, Refusal> {
+    loop {
+        sandbox.ask(Ask::Wake).await?;
+        let patient_until = sandbox.outlook.borrow().patient_until;
+        // Otherwise an ask that was queued behind this one has put the sandbox to sleep again.
+        if let Some(connected) = while_running(sandbox, port, patient_until).await {
+            return connected;
+        }
+    }
+}
+
+/// `None` if the sandbox is not running, or ceases to.
+async fn while_running(
+    sandbox: &Sandbox,
+    port: Option<Port>,
+    patient_until: Option<Timestamp>,
+) -> Option<Result<TcpStream, Refusal>> {
+    let (slot, mut outlook) = (sandbox.guest.slot()?, sandbox.outlook.clone());
+    tokio::select! {
+        biased;
+        _ = outlook.wait_for(|Outlook { status, .. }| status.state != State::Running) => None,
+        connected = wait_for_port(&slot, &sandbox.dials, port, patient_until) => Some(connected),
+    }
 }
 
 async fn wait_for_port(
     slot: &Slot,
     dials: &Dials,
-    target: Target,
-    patient_until: Option<Instant>,
+    port: Option<Port>,
+    patient_until: Option<Timestamp>,
 ) -> Result<TcpStream, Refusal> {
     loop {
         let knock = async {
             let _turn = dials.connecting.acquire().await;
-            connect(slot, target).await
+            connect(slot, port).await
         };
         let outcome = timeout(CONNECT_TIMEOUT, knock).await.map_err(|_| Refusal::Timeout)?;
         match outcome.map_err(|error| Refusal::Failed(format!("cannot connect to the guest: {error}")))? {
             Knock::Answered(stream) => return Ok(stream),
-            Knock::Closed { .. } if patient_until.is_some_and(|deadline| Instant::now() < deadline) => {
+            Knock::Closed { .. } if patient_until.is_some_and(|deadline| Timestamp::now() < deadline) => {
                 sleep(PORT_POLL).await
             }
             Knock::Closed { open } => {
                 return Err(Refusal::PortClosed {
-                    open: open.into_iter().filter_map(Port::new).take(MAX_LISTED_PORTS).collect(),
+                    open: open.into_iter().filter_map(Port::new).take(MAX_SUGGESTED_PORTS).collect(),
                 });
             }
         }
@@ -102,8 +146,8 @@ enum Knock {
     Closed { open: Vec<u16> },
 }
 
-async fn connect(slot: &Slot, target: Target) -> io::Result<Knock> {
-    let Target::Port(port) = target else {
+async fn connect(slot: &Slot, port: Option<Port>) -> io::Result<Knock> {
+    let Some(port) = port else {
         return slot.connect(porthole_guest::PORT).await.map(Knock::Answered);
     };
     match slot.connect(port.get()).await {
@@ -114,7 +158,7 @@ async fn connect(slot: &Slot, target: Target) -> io::Result<Knock> {
     let mut helper = slot.connect(porthole_guest::PORT).await?;
     match (Request::Relay { port: port.get() }).ask(&mut helper).await? {
         Reply::Done => Ok(Knock::Answered(helper)),
-        Reply::PortClosed { open } => Ok(Knock::Closed { open }),
+        Reply::Listening(open) => Ok(Knock::Closed { open }),
         Reply::Failed(reason) => Err(io::Error::other(reason)),
     }
 }

@@ -8,16 +8,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use porthole_config::SandboxId;
-use porthole_config::sandbox::{Goal, State, Status};
+use porthole_config::life::{Goal, State, Status};
 use porthole_wire::channel::Sender;
 use porthole_wire::watch::{Definition, Follower, HostChange, Report, Update};
 use tokio::task::JoinSet;
 
-use crate::guest::Guest;
-use crate::lifecycle::Ask;
+use crate::guest::{Guest, rules_of};
+use crate::lifecycle::{Ask, Event};
 use crate::owner::Sandbox;
 use crate::record::Record;
-use crate::site::Site;
+use crate::site::{Site, remove_folder};
 
 #[derive(Clone)]
 pub(crate) struct Fleet {
@@ -42,7 +42,7 @@ impl Fleet {
                 failure: Some(format!("cannot adopt the sandbox: {error:#}")),
                 ..Status::default()
             });
-            sandboxes.insert(guest.id.clone(), Sandbox::spawn_owner(guest, status));
+            sandboxes.insert(guest.id.clone(), Sandbox::spawn_owner(guest, status).await);
         }
         Ok(Self { site, sandboxes: Arc::new(Mutex::new(sandboxes)) })
     }
@@ -50,8 +50,10 @@ impl Fleet {
     pub(crate) async fn stop_all(site: Arc<Site>) -> Result<usize> {
         let mut stops = JoinSet::new();
         for sandbox in Self::adopt(site).await?.all() {
-            if sandbox.outlook.borrow().status.state != State::Stopped {
-                stops.spawn(async move { sandbox.ask(Ask::Reach(Goal::Stopped)).await });
+            match sandbox.state() {
+                State::Stopped => {}
+                State::Hibernated if !sandbox.guest.cgroup.is_populated() => sandbox.guest.clear().await?,
+                _ => drop(stops.spawn(async move { sandbox.ask(Ask::Reach(Goal::Stopped)).await })),
             }
         }
         Ok(stops.join_all().await.into_iter().collect::<Result<Vec<()>, _>>()?.len())
@@ -67,12 +69,13 @@ impl Fleet {
 
     async fn define(&self, definition: Definition) -> Result<()> {
         if let Some(sandbox) = self.get(&definition.id) {
+            sandbox.tell(Event::Ruled(rules_of(&definition))).await;
             return sandbox.guest.redefine(definition).await;
         }
         // Nothing is written until it starts.
-        let record = Record { definition, uid: self.free_uid()?, booted: false, wakes: 0, failure: None };
-        let guest = Guest::new(&self.site, record);
-        self.lock().insert(guest.id.clone(), Sandbox::spawn_owner(guest, Status::default()));
+        let guest = Guest::new(&self.site, Record::new(definition, self.free_uid()?));
+        let sandbox = Sandbox::spawn_owner(guest, Status::default()).await;
+        self.lock().insert(sandbox.guest.id.clone(), sandbox);
         Ok(())
     }
 
@@ -96,6 +99,9 @@ impl Fleet {
                 && let Err(error) = sandbox.ask(Ask::Delete).await
             {
                 return tracing::warn!(sandbox = %id, %error, "cannot delete the sandbox");
+            }
+            if let Err(error) = remove_folder(&fleet.site.folder_of_snapshot(&id)).await {
+                return tracing::warn!(snapshot = %id, %error, "cannot delete the snapshot");
             }
             fleet.lock().remove(&id);
             fleet.site.audience.report(Report::Removed { id }).await;
@@ -123,7 +129,7 @@ impl Follower for Fleet {
         for change in update.changes {
             match change {
                 HostChange::InterceptionRoot(root) => self.site.trust(&root),
-                HostChange::Sandbox(definition) => self.define(definition).await?,
+                HostChange::Sandbox(definition) => self.define(*definition).await?,
                 HostChange::SandboxDeleted(id) => self.delete(id),
             }
         }

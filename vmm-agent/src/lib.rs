@@ -4,11 +4,15 @@
 mod audience;
 mod callers;
 mod cgroup;
+mod cpu;
 mod dial;
 mod drivers;
 mod fleet;
 mod guest;
+mod helper;
 mod lifecycle;
+mod limits;
+mod memory;
 mod owner;
 mod record;
 mod requirements;
@@ -53,11 +57,11 @@ impl Host {
 
 /// The ids of a sandbox's processes on this machine. For a VM, that is its VMM.
 pub fn processes_of(sandbox: &porthole_config::SandboxId) -> anyhow::Result<Vec<u32>> {
-    cgroup::Cgroup::of(&cgroup::hierarchy()?, sandbox).processes()
+    cgroup::Cgroup::of(&cgroup::hierarchy()?, sandbox.as_str()).processes()
 }
 
-/// Stops every sandbox of a state folder and removes its slot and cgroup. Disks stay. The host role
-/// must not be running. Returns how many were running or paused.
+/// Stops every sandbox of a state folder and removes its slot and cgroup. Disks stay, and so does
+/// what has hibernated. The host role must not be running. Returns how many were running or paused.
 pub async fn stop_all(state: &StateDir) -> anyhow::Result<usize> {
     Fleet::stop_all(Arc::new(Site::open(state, &Settings::default())?)).await
 }

@@ -4,6 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use porthole_config::Port;
+use porthole_config::life::{Lease, Status};
 use porthole_wire::watch::Definition;
 use serde::{Deserialize, Serialize};
 
@@ -15,11 +17,25 @@ pub(crate) struct Record {
     pub(crate) uid: u32,
     /// Whether the last start ran to its end. Processes found without it are half made.
     pub(crate) booted: bool,
-    pub(crate) wakes: u64,
-    pub(crate) failure: Option<String>,
+    /// The last that was no transition.
+    pub(crate) status: Status,
+    pub(crate) leases: Vec<Lease>,
+    /// The guest's ports when it last fell asleep.
+    pub(crate) listening: Vec<Port>,
 }
 
 impl Record {
+    pub(crate) fn new(definition: Definition, uid: u32) -> Self {
+        Self {
+            definition,
+            uid,
+            booted: false,
+            status: Status::default(),
+            leases: Vec::new(),
+            listening: Vec::new(),
+        }
+    }
+
     pub(crate) fn load(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
         let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);

@@ -2,17 +2,19 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use porthole_config::SandboxId;
 use porthole_config::settings::{Settings, UidBlock};
+use porthole_config::{SandboxId, SnapshotId};
 use porthole_guest::Trust;
 use porthole_wire::{Role, StateDir, write_atomically};
 use tokio::sync::watch;
 
 use crate::audience::Audience;
 use crate::cgroup;
+use crate::drivers::SharedMemories;
+use crate::memory::Memory;
 use crate::trust::Roots;
 
 pub(crate) const HELPER: &[u8] = include_bytes!(env!("PORTHOLE_GUEST_HELPER"));
@@ -22,6 +24,8 @@ pub(crate) struct Site {
     pub(crate) uids: UidBlock,
     pub(crate) cgroups: PathBuf,
     pub(crate) audience: Audience,
+    pub(crate) memory: Memory,
+    pub(crate) shared_memories: SharedMemories,
     roots: Roots,
     bundle: watch::Sender<Option<Trust>>,
 }
@@ -35,6 +39,8 @@ impl Site {
             roots: Roots::read(&settings.gateway.extra_roots)?,
             cgroups,
             audience: Audience::default(),
+            memory: Memory::new(settings.host.memory),
+            shared_memories: SharedMemories::default(),
             bundle: watch::Sender::new(None),
         };
         fs::create_dir_all(site.sandboxes()).context("cannot make the folder of sandboxes")?;
@@ -51,6 +57,10 @@ impl Site {
 
     pub(crate) fn folder_of(&self, sandbox: &SandboxId) -> PathBuf {
         self.sandboxes().join(sandbox.as_str())
+    }
+
+    pub(crate) fn folder_of_snapshot(&self, snapshot: &SnapshotId) -> PathBuf {
+        self.state.of(Role::Host).join("snapshots").join(snapshot.as_str())
     }
 
     pub(crate) fn helper(&self) -> PathBuf {
@@ -80,5 +90,13 @@ impl Site {
 
     fn extend_roots(&self, root: &str) {
         self.bundle.send_replace(Some(self.roots.with(root)));
+    }
+}
+
+/// With all that is in it, if it exists.
+pub(crate) async fn remove_folder(folder: &Path) -> std::io::Result<()> {
+    match tokio::fs::remove_dir_all(folder).await {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
     }
 }

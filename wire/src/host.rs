@@ -1,7 +1,9 @@
 //! What the other roles ask of the host, and what it tells them.
 
-use porthole_config::sandbox::Goal;
-use porthole_config::{Port, SandboxId};
+use jiff::Timestamp;
+use porthole_config::life::{Goal, Use, Wakefulness};
+use porthole_config::{Name, Port, SandboxId, SnapshotId};
+use porthole_guest::Job;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -11,38 +13,80 @@ pub enum ToHost {
         sandbox: SandboxId,
         request: Request,
     },
-    /// Answers [`FromHost::Quiesce`].
+    /// How these sandboxes have been used since they were last named here.
+    Used(Vec<(SandboxId, Uses)>),
+    /// Answers [`FromHost::Quiesce`], after any use that came before it.
     Quiet {
         tag: u64,
     },
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+/// A set of [`Use`].
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Uses(pub u8);
+
+impl Uses {
+    pub fn iter(self) -> impl Iterator<Item = Use> {
+        Use::ALL.into_iter().filter(move |kind| self.0 & Self::from(*kind).0 != 0)
+    }
+}
+
+impl From<Use> for Uses {
+    fn from(kind: Use) -> Self {
+        Self(1 << kind as u8)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Request {
     /// Wakes the sandbox, waits for the port, and passes back a connection to it.
     Dial(Port),
-    /// The same for the guest's helper. Only control may ask.
-    DialHelper,
-    /// Only control may ask.
+    /// The same if the sandbox is awake, and without counting as use.
+    Probe(Port),
+    /// Wakes the sandbox, and passes back a connection on which the helper's frames carry the job's streams.
+    Run(Job),
+    /// There is data for the guest on a connection that it has. This never starts a sandbox.
+    Rouse,
     Reach(Goal),
+    Snapshot(SnapshotId),
+    /// Takes or renews a lease; `None` gives it up. One that the gateway asks for is the guest's.
+    Lease {
+        name: Name,
+        expires_at: Option<Timestamp>,
+    },
+    /// For [`Answer::Wakefulness`].
+    Inspect,
+    /// For [`Answer::Listening`].
+    ListPorts,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Done,
+    Wakefulness(Wakefulness),
+    Listening(Vec<Port>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromHost {
     Reply {
         tag: u64,
-        result: Result<(), Refusal>,
+        result: Result<Answer, Refusal>,
     },
-    /// To the edge: this sandbox is about to stop answering. Send it nothing more without dialling.
+    /// This sandbox is about to stop answering. Send it nothing more without waking it.
     Quiesce {
         tag: u64,
+        sandbox: SandboxId,
+    },
+    /// The sandbox answers, until the next [`FromHost::Quiesce`].
+    Awake {
         sandbox: SandboxId,
     },
     /// To the gateway, with the descriptors of its sockets in the slot.
     Wired {
         sandbox: SandboxId,
     },
-    /// To every role: the guest has ended, and whatever is connected to it should be closed.
+    /// The guest has ended, and whatever is connected to it should be closed.
     Unwired {
         sandbox: SandboxId,
     },
@@ -59,10 +103,19 @@ pub enum Refusal {
     Conflict(String),
     #[error("{0}")]
     Failed(String),
+    /// The host lacks the memory.
+    #[error("{0}")]
+    NoRoom(String),
+    #[error("{0}")]
+    DiskFull(String),
     #[error("the sandbox did not answer in time")]
     Timeout,
     #[error("too many requests are waiting for the sandbox")]
     Overloaded,
+    #[error("the sandbox is asleep")]
+    Asleep,
+    #[error("the sandbox is not running, and waking is switched off for it")]
+    WakeDisabled,
     #[error("the sandbox is in quarantine, so nothing wakes it")]
     Quarantined,
     #[error("the host role is not running")]

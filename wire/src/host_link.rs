@@ -11,17 +11,22 @@ use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
 
 use crate::Role;
-use crate::channel::{self, Sender};
-use crate::host::{FromHost, Refusal, Request, ToHost};
+use crate::channel::{self, Closed, Sender};
+use crate::host::{Answer, FromHost, Refusal, Request, ToHost};
+use crate::pulse::{Pulse, Pulses};
 
 /// Long enough for a host that died to be started again.
 const ABSENCE_TOLERATED: Duration = Duration::from_secs(3);
 /// Above the host's own deadlines, so that this one passes only when the host hangs.
-const CALL_TIMEOUT: Duration = Duration::from_secs(180);
+const CALL_TIMEOUT: Duration = Duration::from_secs(900);
+/// How late the host may hear of a use, and so how late a timer may run out.
+const REPORT_PAUSE: Duration = Duration::from_millis(250);
 
-#[derive(Clone)]
+/// It reaches the host once [`HostLink::connect`] has been called.
+#[derive(Clone, Default)]
 pub struct HostLink {
-    session: watch::Receiver<Option<Arc<Session>>>,
+    session: watch::Sender<Option<Arc<Session>>>,
+    pub(crate) pulses: Arc<Pulses>,
 }
 
 /// What the host says unasked. Notices are handled in order with the replies to calls.
@@ -42,40 +47,65 @@ pub enum Notice {
     Lost,
 }
 
-type Outcome = Result<Vec<OwnedFd>, Refusal>;
+type Outcome = Result<(Answer, Vec<OwnedFd>), Refusal>;
 
 struct Session {
     sender: Sender<ToHost>,
     next_tag: AtomicU64,
     /// `None` once the session is over.
     waiting: Mutex<Option<HashMap<u64, oneshot::Sender<Outcome>>>>,
+    /// Held from taking news to sending it, so that nothing overtakes it.
+    reporting: tokio::sync::Mutex<()>,
 }
 
 impl HostLink {
     /// Connects in the background, and again whenever the host has been away.
-    pub fn spawn(mut notify: impl FnMut(Notice) + Send + 'static) -> Self {
-        let (current, session) = watch::channel(None);
+    pub fn connect(&self, mut notify: impl FnMut(Notice) + Send + 'static) {
+        let Self { session: current, pulses } = self.clone();
         tokio::spawn(async move {
             loop {
                 let (sender, mut receiver) = channel::connect(Role::Host).await;
-                let waiting = Mutex::new(Some(HashMap::new()));
-                let session = Arc::new(Session { sender, next_tag: AtomicU64::new(0), waiting });
+                let session = Arc::new(Session {
+                    sender,
+                    next_tag: AtomicU64::new(0),
+                    waiting: Mutex::new(Some(HashMap::new())),
+                    reporting: Default::default(),
+                });
                 current.send_replace(Some(Arc::clone(&session)));
-                while let Some((message, descriptors)) = receiver.receive().await {
-                    if let Some(notice) = session.dispatch(message, descriptors) {
-                        notify(notice);
+                let listen = async {
+                    while let Some((message, descriptors)) = receiver.receive().await {
+                        session.dispatch(message, descriptors, &pulses).into_iter().for_each(&mut notify);
                     }
+                };
+                tokio::select! {
+                    () = listen => {}
+                    () = session.keep_reporting(&pulses) => {}
                 }
                 current.send_replace(None);
                 session.waiting().take();
+                pulses.doubt_all();
                 notify(Notice::Lost);
                 channel::pause_before_reconnecting().await;
             }
         });
-        Self { session }
     }
 
-    pub async fn call(&self, sandbox: &SandboxId, request: Request) -> Result<Vec<OwnedFd>, Refusal> {
+    /// It takes a lock that all sandboxes share, so keep the result.
+    pub fn pulse(&self, sandbox: &SandboxId) -> Arc<Pulse> {
+        self.pulses.of(sandbox, self)
+    }
+
+    pub async fn call(&self, sandbox: &SandboxId, request: Request) -> Result<Answer, Refusal> {
+        self.exchange(sandbox, request).await.map(|(answer, _)| answer)
+    }
+
+    /// Makes a call that passes back a connection.
+    pub async fn dial(&self, sandbox: &SandboxId, request: Request) -> Result<TcpStream, Refusal> {
+        let descriptor = self.exchange(sandbox, request).await?.1.pop().ok_or(Refusal::HostUnavailable)?;
+        TcpStream::from_std(descriptor.into()).map_err(|error| Refusal::Failed(error.to_string()))
+    }
+
+    async fn exchange(&self, sandbox: &SandboxId, request: Request) -> Outcome {
         let session = self.session().await.ok_or(Refusal::HostUnavailable)?;
         let tag = session.next_tag.fetch_add(1, Ordering::Relaxed);
         let (reply, outcome) = oneshot::channel();
@@ -88,39 +118,60 @@ impl HostLink {
         tokio::time::timeout(CALL_TIMEOUT, exchange).await.map_err(|_| Refusal::Timeout)?
     }
 
-    /// Makes a call that passes back a connection.
-    pub async fn dial(&self, sandbox: &SandboxId, request: Request) -> Result<TcpStream, Refusal> {
-        let descriptor = self.call(sandbox, request).await?.pop().ok_or(Refusal::HostUnavailable)?;
-        TcpStream::from_std(descriptor.into()).map_err(|error| Refusal::Failed(error.to_string()))
-    }
-
     async fn session(&self) -> Option<Arc<Session>> {
-        let mut session = self.session.clone();
+        let mut session = self.session.subscribe();
         let connected = tokio::time::timeout(ABSENCE_TOLERATED, session.wait_for(Option::is_some));
         connected.await.ok()?.ok()?.clone()
     }
 }
 
 impl Session {
-    fn dispatch(&self, message: FromHost, descriptors: Vec<OwnedFd>) -> Option<Notice> {
+    fn dispatch(
+        self: &Arc<Self>,
+        message: FromHost,
+        descriptors: Vec<OwnedFd>,
+        pulses: &Arc<Pulses>,
+    ) -> Option<Notice> {
         match message {
             FromHost::Reply { tag, result } => {
                 let caller = self.waiting().as_mut()?.remove(&tag)?;
-                let _ = caller.send(result.map(|()| descriptors));
+                let _ = caller.send(result.map(|answer| (answer, descriptors)));
                 None
             }
             FromHost::Quiesce { tag, sandbox } => {
-                let (quiet, dropped) = oneshot::channel();
-                let sender = self.sender.clone();
+                pulses.set_asleep(&sandbox, true);
+                let ((quiet, dropped), session, pulses) =
+                    (oneshot::channel(), Arc::clone(self), Arc::clone(pulses));
                 tokio::spawn(async move {
                     let _ = dropped.await;
-                    let _ = sender.send(ToHost::Quiet { tag }).await;
+                    session.report(&pulses).await?;
+                    session.sender.send(ToHost::Quiet { tag }).await
                 });
                 Some(Notice::Quiesce { sandbox, quiet })
             }
+            FromHost::Awake { sandbox } => {
+                pulses.set_asleep(&sandbox, false);
+                None
+            }
             FromHost::Wired { sandbox } => Some(Notice::Wired { sandbox, sockets: descriptors }),
-            FromHost::Unwired { sandbox } => Some(Notice::Unwired { sandbox }),
+            FromHost::Unwired { sandbox } => {
+                pulses.set_asleep(&sandbox, true);
+                Some(Notice::Unwired { sandbox })
+            }
         }
+    }
+
+    async fn keep_reporting(&self, pulses: &Pulses) {
+        while self.report(pulses).await.is_ok() {
+            tokio::time::sleep(REPORT_PAUSE).await;
+            pulses.has_news.notified().await;
+        }
+    }
+
+    async fn report(&self, pulses: &Pulses) -> Result<(), Closed> {
+        let _reporting = self.reporting.lock().await;
+        let news = pulses.take_news();
+        if news.is_empty() { Ok(()) } else { self.sender.send(ToHost::Used(news)).await }
     }
 
     fn waiting(&self) -> std::sync::MutexGuard<'_, Option<HashMap<u64, oneshot::Sender<Outcome>>>> {

@@ -9,7 +9,9 @@ pub mod token;
 pub mod watch;
 
 mod host_link;
+mod pulse;
 mod state;
 
 pub use host_link::{HostLink, Notice};
+pub use pulse::{Hold, Pulse};
 pub use state::{Role, StateDir, write_atomically};

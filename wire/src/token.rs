@@ -16,6 +16,9 @@ const AUDIENCE: &str = "porthole-preview";
 /// The query parameter that carries a token in a link.
 pub const PARAMETER: &str = "porthole_token";
 
+/// The `Upgrade` with which a token's holder asks for plain TCP to a preview's port.
+pub const TCP_UPGRADE: &str = "porthole-tcp";
+
 /// A link passes through each of its ports, and browsers follow 20 redirects.
 pub const MAX_PORTS: usize = 16;
 

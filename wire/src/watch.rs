@@ -2,15 +2,17 @@
 //!
 //! Each role has its own kind of change, so a secret cannot be sent to a role that has no use for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use porthole_config::address::Peer;
+use porthole_config::life::{Cause, Sleep, Status};
 use porthole_config::log::{Entry, Traffic};
 use porthole_config::policy::{Openings, Sources};
 use porthole_config::preview::PortSettings;
-use porthole_config::sandbox::{Spec, Status};
-use porthole_config::{EnvName, Host, Name, Port, SandboxId, ScopedName, Secret};
+use porthole_config::sandbox::Spec;
+use porthole_config::{EnvName, Host, Name, Port, SandboxId, ScopedName, Secret, SnapshotId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -31,13 +33,15 @@ pub struct Update<C> {
 }
 
 /// From a role to control.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Report {
     /// This update and all before it are in force.
     Active { revision: u64 },
     /// From the host: a sandbox's status has changed.
-    Status { id: SandboxId, status: Status },
-    /// From the host: nothing is left of a deleted sandbox.
+    Status { id: SandboxId, status: Status, at: Timestamp },
+    /// From the host, again and again: by these rules, a sandbox is due to be deleted.
+    Expired { id: SandboxId, cause: Cause, sleep: Sleep },
+    /// From the host: nothing is left of a deleted sandbox or snapshot.
     Removed { id: SandboxId },
     /// From the gateway, for [`GatewayChange::Collect`], unless it has nothing.
     Batch(Arc<Batch>),
@@ -77,6 +81,8 @@ pub struct Page {
 pub enum EdgeChange {
     Authority(Authority),
     TokenKeys(Vec<PublicKey>),
+    /// The SSH gateway's private key, in OpenSSH's format.
+    SshHostKey(#[serde(serialize_with = "Secret::serialize_exposed")] Secret),
     /// Only what previews use.
     Kit(KitChange),
     Route(Route),
@@ -112,6 +118,8 @@ pub struct Route {
     /// The ports that differ from the default.
     pub ports: BTreeMap<Port, PortSettings>,
     pub revocations: Revocations,
+    /// The SHA-256 fingerprints of the keys that may log in.
+    pub ssh_keys: BTreeSet<String>,
     pub is_quarantined: bool,
 }
 
@@ -126,6 +134,12 @@ pub enum GatewayChange {
     Ceiling(Option<ScopedName>),
     Kit(KitChange),
     Egress(Egress),
+    /// A snapshot keeps the stand-in addresses that its guest has been given.
+    Snapshot {
+        id: SnapshotId,
+        of: SandboxId,
+    },
+    /// Or a snapshot.
     SandboxDeleted(SandboxId),
     /// Asks for the next [`Batch`], and names the last one that was stored.
     Collect {
@@ -148,6 +162,8 @@ pub struct Egress {
     pub placeholders: BTreeMap<EnvName, String>,
     /// Stored secrets that take the place of those that the policy names.
     pub bindings: BTreeMap<Name, Name>,
+    /// The snapshot that it was made from.
+    pub origin: Option<SnapshotId>,
     pub is_quarantined: bool,
 }
 
@@ -155,7 +171,8 @@ pub struct Egress {
 pub enum HostChange {
     /// The certificate, in PEM, that guests must trust for interception to work.
     InterceptionRoot(String),
-    Sandbox(Definition),
+    Sandbox(Box<Definition>),
+    /// Or a snapshot.
     SandboxDeleted(SandboxId),
 }
 
@@ -166,6 +183,10 @@ pub struct Definition {
     pub name: Name,
     /// Its variables include the placeholders.
     pub spec: Spec,
+    pub sleep: Sleep,
+    pub created_at: Timestamp,
+    /// The snapshot from which its first start goes on.
+    pub origin: Option<SnapshotId>,
     pub openings: Arc<Openings>,
     pub is_quarantined: bool,
 }

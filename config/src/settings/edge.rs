@@ -18,8 +18,7 @@ pub struct Edge {
     pub domain: HostName,
     pub https: Listen,
     pub http: Listen,
-    /// Reserved for the SSH gateway. Nothing listens there.
-    pub ssh: Option<Listen>,
+    pub ssh: Listen,
     /// One per core unless set.
     pub threads: Option<NonZeroU16>,
     /// The port in previews' URLs, where a load balancer listens on another than `https`.
@@ -71,7 +70,7 @@ impl Default for Edge {
             domain: "preview.localhost".parse().expect("the default domain is a host name"),
             https: Listen::loopback(8443),
             http: Listen::loopback(8080),
-            ssh: None,
+            ssh: Listen::loopback(2222),
             threads: None,
             public_port: None,
             embed_origins: Vec::new(),

@@ -96,6 +96,8 @@ impl Default for Log {
 #[serde(default, deny_unknown_fields, expecting = "the table [host]")]
 pub struct Host {
     pub first_uid: UidBlock,
+    /// What the sandboxes that are in memory may have together. Nine tenths of the machine's unless set.
+    pub memory: Option<Size>,
 }
 
 #[cfg(test)]

@@ -29,6 +29,10 @@ impl<T: Serialize> Applied<T> {
 }
 
 impl<T> Applied<T> {
+    pub(super) fn everywhere(result: T) -> Self {
+        Self { result, unconfirmed: Vec::new() }
+    }
+
     pub(super) fn with<U>(self, result: U) -> Applied<U> {
         Applied { result, unconfirmed: self.unconfirmed }
     }
@@ -45,11 +49,17 @@ impl IntoResponse for Error {
                 (StatusCode::UNPROCESSABLE_ENTITY, "sandbox_failed")
             }
             Self::Host(Refusal::Quarantined) => (StatusCode::CONFLICT, "quarantined"),
+            Self::Host(Refusal::WakeDisabled | Refusal::Asleep) => (StatusCode::CONFLICT, "wake_disabled"),
+            Self::Gone(_) => (StatusCode::GONE, "gone"),
             Self::Host(Refusal::HostUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "host_unavailable"),
-            Self::Host(Refusal::Overloaded) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
+            Self::Host(Refusal::Overloaded | Refusal::NoRoom(_)) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "overloaded")
+            }
             Self::Host(Refusal::Timeout) => (StatusCode::GATEWAY_TIMEOUT, "timeout"),
             Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
-            Self::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
+            Self::DiskFull | Self::Host(Refusal::DiskFull(_)) => {
+                (StatusCode::INSUFFICIENT_STORAGE, "disk_full")
+            }
             Self::Internal(error) => {
                 tracing::error!("{error:#}");
                 (StatusCode::INTERNAL_SERVER_ERROR, "internal")

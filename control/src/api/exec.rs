@@ -1,7 +1,7 @@
 //! Runs a program in a sandbox: translates between the API's JSON lines and the helper's frames.
 
 use std::convert::Infallible;
-use std::time::Duration;
+use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::State;
@@ -9,23 +9,22 @@ use axum::response::IntoResponse;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
 use http::header::CONTENT_TYPE;
+use porthole_config::life::Use;
 use porthole_config::sandbox::check_arguments;
-use porthole_guest::{Frame, Program, Reply, Request};
-use porthole_wire::host::{self, Refusal};
+use porthole_guest::{Frame, Job, Task};
+use porthole_wire::Pulse;
+use porthole_wire::host::Request;
 use serde::de::IgnoredAny;
 use tokio::io::AsyncWriteExt;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::Shared;
 use super::extract::{Subject, bad_json};
+use super::sandboxes::made;
 use crate::error::{Error, Result};
 use crate::json_stream::{JsonStream, line};
 use crate::model::{Exec, ExecEvent, ExecInput};
-use crate::views;
-
-const HELPER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Run a program, waking the sandbox for it. Hanging up kills the program.
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/exec", tag = "sandboxes", params(("name" = String, Path)),
@@ -42,27 +41,19 @@ pub(super) async fn exec(
         .ok_or(Error::Invalid("there is no command to run".into()))?;
     check_arguments(&command)?;
 
-    let found = service.transact(move |tx| {
-        let row = tx.sandbox(&name)?;
-        Ok((views::environment(tx, &row)?, row.id))
-    });
-    let (env, id) = found.await?;
-    let program =
-        Program { command, env: env.into_iter().map(|(name, value)| (name.to_string(), value)).collect() };
-    let mut helper = service.host_link.dial(&id, host::Request::DialHelper).await?;
-    if !matches!(timeout(HELPER_TIMEOUT, Request::Exec(program).ask(&mut helper)).await, Ok(Ok(Reply::Done)))
-    {
-        return Err(Refusal::Failed("the guest's helper did not answer".into()).into());
-    }
+    let id = made(&service, name).await?.id;
+    let pulse = service.host_link.pulse(&id);
+    let (running, job) = (pulse.hold(Use::Exec), Job { task: Task::Program(command), terminal: None });
+    let helper = service.host_link.dial(&id, Request::Run(job)).await?;
 
     let (output, stdin) = helper.into_split();
     let over = CancellationToken::new();
-    tokio::spawn(feed(input, stdin, service.ending_of(id), over.clone()));
-    let events = futures_util::stream::unfold(Some((output, over.drop_guard())), async |running| {
-        let (mut output, over) = running?;
+    tokio::spawn(feed(input, stdin, pulse, service.ending_of(id), over.clone()));
+    let events = futures_util::stream::unfold(Some((output, over.drop_guard(), running)), async |state| {
+        let (mut output, over, running) = state?;
         let event = next_event(&mut output, over.token()).await;
         let goes_on = matches!(event, ExecEvent::Stdout(_) | ExecEvent::Stderr(_));
-        Some((Ok::<_, Infallible>(line(&event)), goes_on.then_some((output, over))))
+        Some((Ok::<_, Infallible>(line(&event)), goes_on.then_some((output, over, running))))
     });
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(events)))
 }
@@ -70,11 +61,12 @@ pub(super) async fn exec(
 async fn feed(
     mut input: JsonStream<Body>,
     stdin: OwnedWriteHalf,
+    pulse: Arc<Pulse>,
     ending: impl Future<Output = ()>,
     over: CancellationToken,
 ) {
     tokio::select! {
-        _ = pass_input(&mut input, stdin) => {}
+        _ = pass_input(&mut input, stdin, &pulse) => {}
         () = ending => over.cancel(),
         () = over.cancelled() => {}
     }
@@ -83,13 +75,19 @@ async fn feed(
 }
 
 /// Ending hangs up on the helper, which kills the program: input that broke off must not pass for whole.
-async fn pass_input(input: &mut JsonStream<Body>, mut stdin: OwnedWriteHalf) -> Option<Infallible> {
+async fn pass_input(
+    input: &mut JsonStream<Body>,
+    mut stdin: OwnedWriteHalf,
+    pulse: &Arc<Pulse>,
+) -> Option<Infallible> {
     while let Some(chunk) = input.next::<ExecInput>().await.ok()? {
         let bytes = BASE64.decode(chunk.stdin).ok()?;
         if !bytes.is_empty() {
+            pulse.rouse(Use::Exec);
             stdin.write_all(&Frame::Stdin(bytes).encode()).await.ok()?;
         }
     }
+    pulse.rouse(Use::Exec);
     stdin.write_all(&Frame::Stdin(Vec::new()).encode()).await.ok()?;
     std::future::pending().await
 }

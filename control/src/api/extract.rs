@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use axum::body::Bytes;
-use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use http::request::Parts;
 use porthole_config::document::reword;
 use porthole_config::{Name, ScopedName};
@@ -52,6 +52,20 @@ async fn segment(parts: &mut Parts, name: &str) -> Result<String> {
         .await
         .map_err(|rejection| Error::Invalid(rejection.body_text()))?;
     Ok(segments.remove(name).unwrap_or_default())
+}
+
+/// The query.
+pub(super) struct Parameters<T>(pub(super) T);
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Parameters<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let Query(parameters) = Query::try_from_uri(&parts.uri).map_err(|rejection| {
+            Error::Invalid(reword(rejection.body_text().rsplit(": ").next().unwrap_or_default()))
+        })?;
+        Ok(Self(parameters))
+    }
 }
 
 /// A JSON body, whatever its `Content-Type` says.

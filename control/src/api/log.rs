@@ -4,16 +4,14 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::rejection::QueryRejection;
-use axum::extract::{Query, State};
+use axum::extract::State;
 use axum::response::IntoResponse;
 use http::header::CONTENT_TYPE;
 use jiff::Timestamp;
-use porthole_config::document::reword;
 use porthole_config::{Host, HostPattern, Period, ScopedName};
 
 use super::Shared;
-use super::extract::Tenant;
+use super::extract::{Parameters, Tenant};
 use crate::error::{Error, Result};
 use crate::json_stream::line;
 use crate::log::{Filter, catch_up};
@@ -26,12 +24,9 @@ use crate::service::Service;
 pub(super) async fn read_log(
     State(service): Shared,
     Tenant(tenant): Tenant,
-    query: Result<Query<LogQuery>, QueryRejection>,
+    Parameters(query): Parameters<LogQuery>,
 ) -> Result<impl IntoResponse> {
-    let Query(LogQuery { sandbox, host, secret, verdict, since, after, last, follow }) =
-        query.map_err(|rejection| {
-            Error::Invalid(reword(rejection.body_text().rsplit(": ").next().unwrap_or_default()))
-        })?;
+    let LogQuery { sandbox, host, secret, verdict, since, after, last, follow } = query;
     let (host, since) =
         (host.as_deref().map(canonical).transpose()?, since.as_deref().map(moment).transpose()?);
     catch_up(&service).await;

@@ -1,8 +1,11 @@
 //! The HTTP API. Its description, `openapi.json`, is made from these routes.
 
 mod answers;
+mod creation;
+mod events;
 mod exec;
 mod extract;
+mod leases;
 mod log;
 mod plugins;
 mod policies;
@@ -10,6 +13,8 @@ mod previews;
 mod quarantine;
 mod sandboxes;
 mod secrets;
+mod snapshots;
+mod ssh;
 mod system;
 mod trials;
 
@@ -66,9 +71,17 @@ fn routes() -> (Router<Arc<Service>>, utoipa::openapi::OpenApi) {
         .routes(routes!(system::get_root_certificate))
         .routes(routes!(system::list_certificates))
         .routes(routes!(system::list_signing_keys, system::rotate_signing_key))
-        .routes(routes!(sandboxes::list_sandboxes, sandboxes::create_sandbox))
+        .routes(routes!(sandboxes::list_sandboxes, creation::create_sandbox))
         .routes(routes!(sandboxes::get_sandbox, sandboxes::change_sandbox, sandboxes::delete_sandbox))
         .routes(routes!(sandboxes::set_state))
+        .routes(routes!(creation::fork))
+        .routes(routes!(leases::take_lease, leases::end_lease))
+        .routes(routes!(snapshots::list_snapshots, snapshots::create_snapshot))
+        .routes(routes!(snapshots::delete_snapshot))
+        .routes(routes!(events::read_events))
+        .routes(routes!(ssh::get_host_key))
+        .routes(routes!(ssh::list_keys, ssh::add_key))
+        .routes(routes!(ssh::remove_key))
         .routes(routes!(exec::exec))
         .routes(routes!(previews::list_tokens, previews::create_token, previews::revoke_tokens))
         .routes(routes!(previews::revoke_token))

@@ -1,5 +1,6 @@
 //! Routes for a sandbox's tokens and ports.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,12 +14,13 @@ use porthole_config::plugin::Setup;
 use porthole_config::preview::{self, PortSettings};
 use porthole_config::{HostName, Period, Port, ScopedName, settings};
 use porthole_plugin_host::{Exchange, Grant};
+use porthole_wire::host::{Answer, Request};
 use porthole_wire::token::{Age, Claims, MAX_PORTS, PARAMETER};
 
 use super::Shared;
 use super::extract::{Body, Subject};
 use crate::error::{Error, Result};
-use crate::model::{Applied, Link, Named, NewToken, PortChange, Preview, Token};
+use crate::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
 use crate::service::Service;
 use crate::store::{SandboxRow, Tx};
 use crate::{random, views};
@@ -48,7 +50,7 @@ pub(super) async fn create_token(
             "a visitor's name has 1 to {MAX_VISITOR_BYTES} bytes, and no control characters"
         )));
     }
-    let first = new.ports[0];
+    let (first, has_ssh) = (new.ports[0], new.ports.contains(&Port::SSH));
     let lifetime = new.ttl.unwrap_or(DEFAULT_TTL).duration().unwrap_or(LONGEST_TTL);
     let expires = Timestamp::now().as_second().saturating_add_unsigned(lifetime.as_secs());
     let expires_at = Timestamp::from_second(expires).context("the expiry is out of range")?;
@@ -75,10 +77,19 @@ pub(super) async fn create_token(
     let edge = &service.settings.edge;
     let url = url(edge, &label, first);
     let plain = preview::origin(false, &preview::host_name(first, &label, &edge.domain), edge.http.0.port());
+    let ssh = has_ssh.then(|| {
+        let address = edge.ssh.0;
+        let host = if address.ip().is_loopback() {
+            address.ip().to_string()
+        } else {
+            format!("ssh.{}", edge.domain)
+        };
+        format!("ssh -p {} {token}@{host}", address.port())
+    });
     let http_link = edge.domain.is_localhost().then(|| format!("{plain}/?{PARAMETER}={token}"));
     Ok((
         StatusCode::CREATED,
-        Json(Link { id, link: format!("{url}?{PARAMETER}={token}"), url, token, http_link, expires_at }),
+        Json(Link { id, link: format!("{url}?{PARAMETER}={token}"), url, token, http_link, ssh, expires_at }),
     ))
 }
 
@@ -122,12 +133,24 @@ pub(super) async fn revoke_token(
     Ok(revoked.await?.with(Named { name: name.name }))
 }
 
-/// List the ports whose settings differ from the default.
+/// List the ports on which the guest listens, and those whose settings differ from the default. It wakes
+/// nothing: a guest that sleeps is shown as it fell asleep.
 #[utoipa::path(get, path = "/v1/sandboxes/{name}/ports", tag = "previews", params(("name" = String, Path)),
-    responses((status = 200, body = Vec<Preview>), Error))]
-pub(super) async fn list_ports(State(service): Shared, Subject(name): Subject) -> Result<Json<Vec<Preview>>> {
+    responses((status = 200, body = Vec<ListedPort>), Error))]
+pub(super) async fn list_ports(
+    State(service): Shared,
+    Subject(name): Subject,
+) -> Result<Json<Vec<ListedPort>>> {
     let row = service.transact(move |tx| tx.sandbox(&name)).await?;
-    Ok(Json(row.ports.keys().map(|port| show(&service, &row, *port)).collect()))
+    let listening = match service.host_link.call(&row.id, Request::ListPorts).await? {
+        Answer::Listening(ports) => BTreeSet::from_iter(ports),
+        _ => BTreeSet::new(),
+    };
+    let listed = |port: &Port| ListedPort {
+        preview: show(&service, &row, *port),
+        listening: listening.contains(port),
+    };
+    Ok(Json(listening.union(&row.ports.keys().copied().collect()).map(listed).collect()))
 }
 
 /// Show a port's URL and settings.
@@ -175,7 +198,7 @@ pub(super) async fn change_port(
 }
 
 /// Changes something that the edge must hear of.
-async fn reroute(
+pub(super) async fn reroute(
     service: &Arc<Service>,
     name: ScopedName,
     change: impl FnOnce(&Tx<'_>, &mut SandboxRow) -> Result<()> + Send + 'static,
@@ -185,7 +208,7 @@ async fn reroute(
         let mut row = before.clone();
         change(tx, &mut row)?;
         tx.update_sandbox(&row)?;
-        news.preview_needs(tx, &before, Some(&row))?;
+        news.preview_needs(tx, Some(&before), Some(&row))?;
         news.edge.push(views::route(tx, &row)?);
         Ok(row)
     });

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use porthole_config::life::Cause;
 use porthole_config::{Name, ScopedName};
 
 use super::Shared;
 use super::extract::{Body, Tenant};
 use crate::error::{Error, Result};
-use crate::model::{Applied, Selected, Selection};
+use crate::model::{Applied, EventKind, Selected, Selection};
 use crate::service::Service;
-use crate::store::SandboxRow;
+use crate::store::{SandboxRow, Search};
 use crate::views;
 
 /// Cut all traffic in and out. Nothing wakes these sandboxes, and they cannot be stopped or deleted.
@@ -56,16 +57,20 @@ async fn set(
     let changed = service.change(move |tx, news| {
         let mut rows = match (selection.name, labels.is_empty()) {
             (Some(name), true) => vec![tx.sandbox(&ScopedName { tenant, name })?],
-            (None, false) => {
-                tx.sandboxes(&tenant)?.into_iter().filter(|row| row.has_labels(&labels)).collect()
-            }
+            (None, false) => tx.sandboxes(&tenant, &Search { labels, ..Search::default() })?,
             _ => return Err(Error::Invalid("give either a name or labels".into())),
         };
         if rows.is_empty() {
             return Err(Error::NotFound("no sandbox has these labels".into()));
         }
         for row in &mut rows {
-            row.is_quarantined = is_quarantined;
+            if std::mem::replace(&mut row.is_quarantined, is_quarantined) != is_quarantined {
+                tx.note_event(
+                    row,
+                    if is_quarantined { EventKind::Quarantined } else { EventKind::Released },
+                    Cause::Order,
+                )?;
+            }
             tx.update_sandbox(row)?;
             news.edge.push(views::route(tx, row)?);
             news.govern(tx, row)?;

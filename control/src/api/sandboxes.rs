@@ -1,89 +1,63 @@
-//! Routes that make, show, change and delete sandboxes.
+//! Routes that show, change and delete sandboxes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Query, State};
-use axum::response::Response;
-use http::StatusCode;
-use porthole_config::sandbox::{Goal, Spec};
-use porthole_config::{SandboxId, ScopedName};
-use porthole_wire::Role;
-use porthole_wire::host::{Refusal, Request};
+use axum::response::IntoResponse;
+use futures_util::future::join_all;
+use http::header::LINK;
+use porthole_config::life::{self, Cause, Goal, Wakefulness};
+use porthole_config::sandbox::Resources;
+use porthole_config::{Name, SandboxId, ScopedName};
+use porthole_wire::host::{Answer, Request};
 
 use super::extract::{Body, Subject, Tenant};
 use super::{Shared, quarantine};
 use crate::error::{Error, Result};
 use crate::log::{Reader, catch_up};
-use crate::model::{Applied, Labels, Named, NewSandbox, Sandbox, SandboxChange, StateChange};
+use crate::model::{Applied, Labels, Named, PAGE_OF_SANDBOXES, Sandbox, SandboxChange, StateChange};
+use crate::removal;
 use crate::service::Service;
-use crate::store::SandboxRow;
-use crate::views;
+use crate::store::{SandboxRow, Search, Tx};
 
+const INSPECTION_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_BINDINGS: usize = 64;
 const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 256;
 
-/// List sandboxes.
+/// List sandboxes, in the order of their names. Where there may be more, `Link` names the next page.
 #[utoipa::path(get, path = "/v1/sandboxes", tag = "sandboxes",
-    params(("label" = Option<Vec<String>>, Query, description = "KEY=VALUE; a sandbox must have each")),
+    params(
+        ("label" = Option<Vec<String>>, Query, description = "KEY=VALUE; a sandbox must have each"),
+        ("state" = Option<life::State>, Query),
+        ("after" = Option<String>, Query, description = "The last name of the page before"),
+        ("limit" = Option<u32>, Query, description = "From 1 to 1000, which is the default"),
+    ),
     responses((status = 200, body = Vec<Sandbox>), Error))]
 pub(super) async fn list_sandboxes(
     State(service): Shared,
     Tenant(tenant): Tenant,
     Query(query): Query<Vec<(String, String)>>,
-) -> Result<Json<Vec<Sandbox>>> {
-    let wanted = query.iter().map(|(parameter, label)| {
-        label.split_once('=').filter(|_| parameter == "label").map(|(key, value)| (key.into(), value.into()))
-    });
-    let wanted: Vec<_> = wanted
-        .collect::<Option<_>>()
-        .ok_or(Error::Invalid("the only parameter is label=KEY=VALUE".into()))?;
-
+) -> Result<impl IntoResponse> {
+    let search = search(&query)?;
+    let limit = search.limit;
     service.catch_up_with_host().await;
-    let rows = service.transact(move |tx| tx.sandboxes(&tenant)).await?;
-    let show = move |log: &Reader| {
-        rows.into_iter().filter(|row| row.has_labels(&wanted)).map(|row| present(log, row)).collect()
-    };
-    service.log.read(show).await.map(Json)
-}
-
-/// Create a sandbox and start it. If it does not start, nothing is left of it.
-#[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", request_body = NewSandbox,
-    responses((status = "2XX", body = Applied<Sandbox>), Error))]
-pub(super) async fn create_sandbox(
-    State(service): Shared,
-    Tenant(tenant): Tenant,
-    Body(new): Body<NewSandbox>,
-) -> Result<Response> {
-    let NewSandbox { name, driver, image, policy, labels, env, secrets, mounts, command } = new;
-    let mut row = SandboxRow::new(
-        ScopedName { tenant, name },
-        Spec { driver, image, command, env, mounts },
-        policy,
-        labels,
-    );
-    row.bindings = secrets;
-    check(&row)?;
-    let (id, name) = (row.id.clone(), row.name.clone());
-
-    let announced = service.change(move |tx, news| {
-        tx.insert_sandbox(&row)?;
-        news.edge.push(views::route(tx, &row)?);
-        news.govern(tx, &row)
+    let rows = service.transact(move |tx| tx.sandboxes(&tenant, &search)).await?;
+    let next = rows.last().filter(|_| Some(rows.len() as u32) == limit).map(|last| {
+        let others = query.into_iter().filter(|(parameter, _)| parameter != "after");
+        let query = Vec::from_iter(others.chain([("after".into(), last.name.name.to_string())]));
+        [(
+            LINK,
+            format!(
+                "</v1/sandboxes?{}>; rel=\"next\"",
+                serde_urlencoded::to_string(query).unwrap_or_default()
+            ),
+        )]
     });
-    let announced = announced.await?;
-    let started = if announced.unconfirmed.contains(&Role::Host) {
-        Err(Refusal::HostUnavailable)
-    } else {
-        service.host_link.call(&id, Request::Reach(Goal::Running)).await
-    };
-    if let Err(refusal) = started {
-        remove(&service, name, Some(id)).await?;
-        return Err(refusal.into());
-    }
-    Ok(announced.with(current(&service, name).await?).answer(StatusCode::CREATED))
+    Ok((next, Json(present(&service, rows).await?)))
 }
 
 /// Show a sandbox.
@@ -94,7 +68,7 @@ pub(super) async fn get_sandbox(State(service): Shared, Subject(name): Subject) 
     current(&service, name).await.map(Json)
 }
 
-/// Change a sandbox's policy, labels, variables or secrets.
+/// Change a sandbox's policy, labels, variables, secrets, resources or timers.
 #[utoipa::path(patch, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
     request_body = SandboxChange, responses((status = "2XX", body = Applied<Sandbox>), Error))]
 pub(super) async fn change_sandbox(
@@ -102,31 +76,30 @@ pub(super) async fn change_sandbox(
     Subject(name): Subject,
     Body(change): Body<SandboxChange>,
 ) -> Result<Applied<Sandbox>> {
-    service.catch_up_with_host().await;
     let changed = service.change(move |tx, news| {
         let mut row = tx.sandbox(&name)?;
-        row.policy = change.policy.unwrap_or(row.policy);
-        merge(&mut row.labels, change.labels);
-        merge(&mut row.spec.env, change.env);
-        merge(&mut row.bindings, change.secrets);
-        check(&row)?;
+        apply(tx, change, &mut row)?;
         tx.update_sandbox(&row)?;
-        news.govern(tx, &row)?;
-        Ok(row)
+        news.govern(tx, &row).map(|()| name)
     });
     let changed = changed.await?;
-    let row = changed.result.clone();
-    Ok(changed.with(service.log.read(|log| present(log, row)).await?))
+    let sandbox = current(&service, changed.result.clone()).await?;
+    Ok(changed.with(sandbox))
 }
 
 /// Delete a sandbox, with its disk, URLs and tokens.
 #[utoipa::path(delete, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
     responses((status = "2XX", body = Applied<Named>), Error))]
 pub(super) async fn delete_sandbox(State(service): Shared, Subject(name): Subject) -> Result<Applied<Named>> {
-    Ok(remove(&service, name.clone(), None).await?.with(Named { name: name.name }))
+    let row = made(&service, name).await?;
+    let find = move |tx: &Tx<'_>| {
+        let row = tx.sandbox_with_id(&row.id)?;
+        row.iter().try_for_each(quarantine::protect).map(|()| row)
+    };
+    Ok(removal::remove(&service, Cause::Order, find).await?.with(Named { name: row.name.name }))
 }
 
-/// Pause, resume, stop or start a sandbox. Answers when it is done; repeating it is harmless.
+/// Pause, hibernate, resume, stop or start a sandbox. Answers when it is done; repeating it is harmless.
 #[utoipa::path(put, path = "/v1/sandboxes/{name}/state", tag = "sandboxes", params(("name" = String, Path)),
     request_body = StateChange, responses((status = 200, body = Sandbox), Error))]
 pub(super) async fn set_state(
@@ -134,58 +107,148 @@ pub(super) async fn set_state(
     Subject(name): Subject,
     Body(change): Body<StateChange>,
 ) -> Result<Json<Sandbox>> {
-    let row = service.transact(move |tx| tx.sandbox(&name)).await?;
-    if change.state == Goal::Stopped || row.status.state == porthole_config::sandbox::State::Stopped {
+    let row = made(&service, name).await?;
+    if change.state == Goal::Stopped || row.status.state == life::State::Stopped {
         quarantine::protect(&row)?;
     }
     service.host_link.call(&row.id, Request::Reach(change.state)).await?;
     current(&service, row.name).await.map(Json)
 }
 
+/// The sandbox, once its creation is over.
+pub(super) async fn made(service: &Arc<Service>, name: ScopedName) -> Result<SandboxRow> {
+    service.creations.wait_for(&name).await;
+    service.transact(move |tx| tx.sandbox(&name)).await
+}
+
 async fn current(service: &Arc<Service>, name: ScopedName) -> Result<Sandbox> {
+    Ok(current_of(service, vec![name]).await?.remove(0))
+}
+
+pub(super) async fn current_of(service: &Arc<Service>, names: Vec<ScopedName>) -> Result<Vec<Sandbox>> {
     service.catch_up_with_host().await;
-    let row = service.transact(move |tx| tx.sandbox(&name)).await?;
-    service.log.read(|log| present(log, row)).await
+    present(service, service.transact(move |tx| names.iter().map(|name| tx.sandbox(name)).collect()).await?)
+        .await
 }
 
-fn present(log: &Reader, row: SandboxRow) -> Result<Sandbox> {
-    let SandboxRow { id, name, status, spec, policy, labels, created_at, is_quarantined, bindings, .. } = row;
-    let traffic = log.traffic_of(&id)?;
-    Ok(Sandbox {
-        id,
-        name: name.name,
-        status,
-        spec,
-        policy,
-        secrets: bindings,
-        quarantined: is_quarantined,
-        traffic,
-        labels,
-        created_at,
-    })
+async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>) -> Result<Vec<Sandbox>> {
+    let inspected = join_all(rows.iter().map(|row| inspect(service, &row.id))).await;
+    let present = |log: &Reader, (row, wakefulness)| {
+        let SandboxRow {
+            id,
+            name,
+            status,
+            spec,
+            sleep,
+            policy,
+            labels,
+            created_at,
+            is_quarantined,
+            bindings,
+            ..
+        } = row;
+        let (name, traffic, secrets, quarantined) =
+            (name.name, log.traffic_of(&id)?, bindings, is_quarantined);
+        Ok(Sandbox {
+            id,
+            name,
+            status,
+            wakefulness,
+            spec,
+            sleep,
+            policy,
+            secrets,
+            quarantined,
+            traffic,
+            labels,
+            created_at,
+        })
+    };
+    service
+        .log
+        .read(move |log| rows.into_iter().zip(inspected).map(|each| present(log, each)).collect())
+        .await
 }
 
-/// With `only`, a newer sandbox of that name is left alone.
-async fn remove(service: &Arc<Service>, name: ScopedName, only: Option<SandboxId>) -> Result<Applied<()>> {
-    let deleted = service.change(move |tx, news| {
-        let row = only.is_none().then(|| tx.sandbox(&name)).transpose()?;
-        row.iter().try_for_each(quarantine::protect)?;
-        let id =
-            only.or(row.as_ref().map(|row| row.id.clone())).ok_or(Error::missing("sandbox", &name.name))?;
-        tx.delete_sandbox(&id)?;
-        news.delete(&id);
-        row.iter().try_for_each(|row| news.preview_needs(tx, row, None))?;
-        Ok((id, name))
-    });
-    let mut deleted = deleted.await?;
-    let (id, name) = deleted.result.clone();
-    if let Err(error) = service.log.write(move |log| log.note_deletion(&id, &name)).await {
-        tracing::warn!(%error, "cannot note a deletion in the log");
+/// Empty while the host is away.
+async fn inspect(service: &Service, id: &SandboxId) -> Wakefulness {
+    if service.host.status().ready
+        && let Ok(Ok(Answer::Wakefulness(wakefulness))) =
+            tokio::time::timeout(INSPECTION_TIMEOUT, service.host_link.call(id, Request::Inspect)).await
+    {
+        return wakefulness;
     }
-    if !deleted.unconfirmed.contains(&Role::Host) && !service.is_removed(&deleted.result.0).await? {
-        deleted.unconfirmed.push(Role::Host);
+    Wakefulness::default()
+}
+
+fn search(query: &[(String, String)]) -> Result<Search> {
+    let mut search = Search { limit: Some(PAGE_OF_SANDBOXES), ..Search::default() };
+    for (parameter, value) in query {
+        let wrong = |expected: &str| Error::Invalid(format!("`{parameter}` takes {expected}, not {value:?}"));
+        match parameter.as_str() {
+            "label" => search.labels.push(
+                value
+                    .split_once('=')
+                    .map(|(key, value)| (key.into(), value.into()))
+                    .ok_or(wrong("KEY=VALUE"))?,
+            ),
+            "state" => {
+                search.state = Some(
+                    serde_json::from_value(value.as_str().into())
+                        .map_err(|_| wrong("a state such as paused"))?,
+                )
+            }
+            "after" => search.after = Some(value.parse()?),
+            "limit" => {
+                let limit = value.parse().ok().filter(|limit| (1..=PAGE_OF_SANDBOXES).contains(limit));
+                search.limit = Some(limit.ok_or(wrong(&format!("1 to {PAGE_OF_SANDBOXES}")))?);
+            }
+            _ => {
+                return Err(Error::Invalid(
+                    "the parameters are label=KEY=VALUE, state, after and limit".into(),
+                ));
+            }
+        }
     }
-    Ok(deleted.with(()))
+    Ok(search)
+}
+
+/// Changes the row, and checks what comes of it.
+pub(super) fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()> {
+    let SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep } = change;
+    if let Some(size) = row.spec.resources.disk.filter(|size| disk.is_some_and(|disk| disk < *size)) {
+        return Err(Error::Invalid(format!("a disk can only grow, and this one has {size}")));
+    }
+    row.policy = policy.unwrap_or(row.policy.take());
+    row.spec.resources = Resources { cpus, memory, disk }.or(row.spec.resources);
+    row.sleep = sleep.over(row.sleep);
+    secrets
+        .iter()
+        .filter(|(_, stored)| stored.is_some())
+        .try_for_each(|(name, _)| check_binding(tx, row, name))?;
+    merge(&mut row.labels, labels);
+    merge(&mut row.spec.env, env);
+    merge(&mut row.bindings, secrets);
+    if row.bindings.len() > MAX_BINDINGS {
+        return Err(Error::Invalid(format!("a sandbox can bind {MAX_BINDINGS} secrets")));
+    }
+    row.spec.check()?;
+    check_labels(&row.labels)
+}
+
+/// With a slip in the name, the sandbox would go on using somebody else's key.
+fn check_binding(tx: &Tx<'_>, row: &SandboxRow, name: &Name) -> Result<()> {
+    let policy = row.policy_name().map(|policy| tx.linked(&policy)).transpose()?;
+    let mut named = policy
+        .iter()
+        .flat_map(|policy| policy.injections())
+        .flat_map(|(_, injection)| injection.setup.secrets.values());
+    match named.any(|named| named == name) {
+        true => Ok(()),
+        false => Err(Error::Invalid(format!(
+            "the sandbox's policy names no secret `{name}`, so that cannot be bound"
+        ))),
+    }
 }
 
 fn merge<K: Ord, V>(map: &mut BTreeMap<K, V>, changes: BTreeMap<K, Option<V>>) {
@@ -195,14 +258,6 @@ fn merge<K: Ord, V>(map: &mut BTreeMap<K, V>, changes: BTreeMap<K, Option<V>>) {
             None => map.remove(&key),
         };
     }
-}
-
-fn check(row: &SandboxRow) -> Result<()> {
-    if row.bindings.len() > MAX_BINDINGS {
-        return Err(Error::Invalid(format!("a sandbox can bind {MAX_BINDINGS} secrets")));
-    }
-    row.spec.check()?;
-    check_labels(&row.labels)
 }
 
 fn check_labels(labels: &Labels) -> Result<()> {

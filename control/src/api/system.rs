@@ -15,7 +15,11 @@ use crate::{acme, views};
 pub(super) async fn get_status(State(service): Shared) -> Json<SystemStatus> {
     let control = RoleStatus { role: Role::Control, pid: Some(std::process::id()), ready: true };
     let roles = vec![control, service.edge.status(), service.gateway.status(), service.host.status()];
-    Json(SystemStatus { ready: roles.iter().all(|role| role.ready), roles })
+    Json(SystemStatus {
+        ready: roles.iter().all(|role| role.ready),
+        roles,
+        edge_address: crate::reachable(service.settings.edge.https.0),
+    })
 }
 
 /// The root certificate of previews.

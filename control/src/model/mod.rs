@@ -1,24 +1,20 @@
 //! The bodies of the API's requests and answers.
 
 mod egress;
+mod sandboxes;
 mod secrets;
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
-use porthole_config::log::Traffic;
 use porthole_config::plugin::Setup;
 use porthole_config::preview::{HostMode, PortSettings};
-use porthole_config::sandbox::{Driver, Goal, Mount, Spec, Status};
-use porthole_config::{EnvName, HostName, Name, Period, Port, SandboxId};
+use porthole_config::{HostName, Name, Period, Port};
 use porthole_wire::Role;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::egress::*;
+pub use self::sandboxes::*;
 pub use self::secrets::*;
-
-pub type Labels = BTreeMap<String, String>;
 
 /// Why a request was refused (RFC 9457).
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -50,6 +46,9 @@ pub struct Named {
 pub struct SystemStatus {
     pub ready: bool,
     pub roles: Vec<RoleStatus>,
+    /// Where a client on the same machine reaches the edge's HTTPS.
+    #[schema(value_type = String)]
+    pub edge_address: std::net::SocketAddr,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -63,73 +62,6 @@ pub struct RoleStatus {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct RootCertificate {
     pub pem: String,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct NewSandbox {
-    pub name: Name,
-    #[serde(default)]
-    pub driver: Driver,
-    /// For a VM: the absolute path, on the host, of its image's folder.
-    #[schema(value_type = Option<String>)]
-    pub image: Option<std::path::PathBuf>,
-    /// Without one, the sandbox reaches nothing.
-    pub policy: Option<Name>,
-    #[serde(default)]
-    pub labels: BTreeMap<String, String>,
-    #[serde(default)]
-    pub env: BTreeMap<EnvName, String>,
-    /// For a secret that its policy names, the stored secret to use in its place.
-    #[serde(default)]
-    pub secrets: BTreeMap<Name, Name>,
-    #[serde(default)]
-    pub mounts: Vec<Mount>,
-    /// Runs each time the sandbox starts.
-    #[serde(default)]
-    pub command: Vec<String>,
-}
-
-/// What is left out stays as it is, and `null` removes.
-#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct SandboxChange {
-    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
-    pub policy: Option<Option<Name>>,
-    pub labels: BTreeMap<String, Option<String>>,
-    /// For `exec` at once, and for the command at the next start.
-    pub env: BTreeMap<EnvName, Option<String>>,
-    #[schema(value_type = BTreeMap<String, Option<String>>)]
-    pub secrets: BTreeMap<Name, Option<Name>>,
-}
-
-fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
-    T::deserialize(deserializer).map(Some)
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Sandbox {
-    pub id: SandboxId,
-    pub name: Name,
-    #[serde(flatten)]
-    pub status: Status,
-    #[serde(flatten)]
-    pub spec: Spec,
-    pub policy: Option<Name>,
-    /// For a secret that its policy names, the stored secret that is used in its place.
-    pub secrets: BTreeMap<Name, Name>,
-    pub quarantined: bool,
-    #[serde(flatten)]
-    pub traffic: Traffic,
-    pub labels: BTreeMap<String, String>,
-    #[schema(value_type = String, format = DateTime)]
-    pub created_at: Timestamp,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct StateChange {
-    pub state: Goal,
 }
 
 /// A request's body is this, and then any number of `ExecInput`. The program's input ends with the body.
@@ -177,6 +109,8 @@ pub struct Link {
     pub link: String,
     /// Under `.localhost`: the same link without TLS, which a browser opens with no warning.
     pub http_link: Option<String>,
+    /// With port 22: the command that logs in.
+    pub ssh: Option<String>,
     #[schema(value_type = String, format = DateTime)]
     pub expires_at: Timestamp,
 }
@@ -227,4 +161,25 @@ pub struct Preview {
     pub url: String,
     #[serde(flatten)]
     pub settings: PortSettings,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ListedPort {
+    #[serde(flatten)]
+    pub preview: Preview,
+    pub listening: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewSshKey {
+    /// The line of a `.pub` file.
+    pub key: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct SshKey {
+    /// As `ssh-keygen -l` prints it.
+    pub fingerprint: String,
+    pub key: String,
 }

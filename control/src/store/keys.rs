@@ -16,6 +16,8 @@ use crate::random;
 pub(crate) enum Purpose {
     Previews,
     Interception,
+    /// No authority, but kept like one: the SSH gateway's key.
+    Ssh,
 }
 
 impl Tx<'_> {
@@ -38,9 +40,11 @@ impl Tx<'_> {
 
     /// Makes it when it is first asked for.
     pub(crate) fn authority(&self, purpose: Purpose) -> Result<Authority> {
+        let is_ssh = matches!(purpose, Purpose::Ssh);
         let purpose = match purpose {
             Purpose::Previews => "previews",
             Purpose::Interception => "interception",
+            Purpose::Ssh => "ssh",
         };
         let place = format!("authorities/{purpose}");
         let stored = self.row("SELECT * FROM authorities WHERE purpose = ?", [purpose], |row| {
@@ -52,9 +56,12 @@ impl Tx<'_> {
         if let Some(authority) = stored {
             return Ok(authority);
         }
-        // The random part tells the roots of two installations apart in one trust store.
-        let authority = Authority::generate(&format!("Porthole {purpose} {}", random::text::<6>()))
-            .map_err(anyhow::Error::new)?;
+        let authority = match is_ssh {
+            true => super::ssh::generate_host_key().map_err(anyhow::Error::new)?,
+            // The random part tells the roots of two installations apart in one trust store.
+            false => Authority::generate(&format!("Porthole {purpose} {}", random::text::<6>()))
+                .map_err(anyhow::Error::new)?,
+        };
         let row = (purpose, &authority.certificate, self.key.seal(&place, &authority.key)?);
         self.write("INSERT INTO authorities (purpose, certificate, sealed_key) VALUES (?, ?, ?)", row)?;
         Ok(authority)

@@ -2,6 +2,7 @@
 
 mod certificates;
 pub(crate) mod columns;
+mod events;
 mod keys;
 mod linked;
 mod plugins;
@@ -9,6 +10,8 @@ mod policies;
 mod rekey;
 mod sandboxes;
 mod secrets;
+mod snapshots;
+mod ssh;
 mod tokens;
 
 use std::cell::RefCell;
@@ -21,7 +24,8 @@ use rusqlite::{Connection, Params, Row, Transaction};
 pub(crate) use self::keys::Purpose;
 use self::linked::Linked;
 pub(crate) use self::plugins::Need;
-pub(crate) use self::sandboxes::SandboxRow;
+pub(crate) use self::sandboxes::{SandboxRow, Search};
+pub(crate) use self::snapshots::SnapshotRow;
 use crate::compiler::Compiler;
 use crate::error::Result;
 use crate::seal::MasterKey;
@@ -73,6 +77,11 @@ impl Store {
     /// Keeps none of `work`.
     pub(crate) fn rehearse<T>(&mut self, work: impl FnOnce(&Tx<'_>) -> Result<T>) -> Result<T> {
         work(&self.begin()?)
+    }
+
+    /// Grows with each row that is written.
+    pub(crate) fn writes(&self) -> u64 {
+        self.connection.total_changes()
     }
 
     fn begin(&mut self) -> Result<Tx<'_>> {

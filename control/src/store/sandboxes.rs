@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
+use jiff::{Timestamp, Unit};
+use porthole_config::life::{Sleep, State, Status};
 use porthole_config::preview::PortSettings;
-use porthole_config::sandbox::{Spec, Status};
-use porthole_config::{Name, Port, SandboxId, ScopedName};
+use porthole_config::sandbox::Spec;
+use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
 use rusqlite::Row;
 
 use super::Tx;
-use super::columns::{Checked, Json, checked, json, key, scoped_name, time};
+use super::columns::{Checked, Json, checked, json, key, scoped_name};
 use crate::error::{Error, Result};
-use crate::model::Labels;
+use crate::model::{EventKind, Labels};
 use crate::random;
 
 #[derive(Debug, Clone)]
@@ -26,54 +27,78 @@ pub(crate) struct SandboxRow {
     pub(crate) revoked_at: Option<i64>,
     pub(crate) is_quarantined: bool,
     pub(crate) created_at: Timestamp,
+    pub(crate) origin: Option<SnapshotId>,
+    pub(crate) made_by: String,
     pub(crate) spec: Spec,
+    pub(crate) sleep: Sleep,
     pub(crate) labels: Labels,
     pub(crate) ports: BTreeMap<Port, PortSettings>,
     pub(crate) bindings: BTreeMap<Name, Name>,
     pub(crate) status: Status,
 }
 
+#[derive(Default)]
+pub(crate) struct Search {
+    /// A sandbox must have each.
+    pub(crate) labels: Vec<(String, String)>,
+    pub(crate) state: Option<State>,
+    pub(crate) after: Option<Name>,
+    pub(crate) limit: Option<u32>,
+}
+
 impl SandboxRow {
-    pub(crate) fn new(name: ScopedName, spec: Spec, policy: Option<Name>, labels: Labels) -> Self {
+    pub(crate) fn new(name: ScopedName, made_by: String) -> Self {
         Self {
-            id: random::text::<{ SandboxId::LENGTH }>().parse().expect("this is what an id is"),
+            id: random::id(),
             label: format!("{}-{}", name.name, random::text::<10>()),
             placeholder_seed: random::text::<26>(),
             token_generation: 0,
             revoked_at: None,
             is_quarantined: false,
-            created_at: Timestamp::now(),
+            // As it will read back: the host would take any difference for a change of rules.
+            created_at: Timestamp::now().round(Unit::Millisecond).expect("the present can be rounded"),
             ports: BTreeMap::new(),
             bindings: BTreeMap::new(),
             status: Status::default(),
+            origin: None,
+            policy: None,
+            spec: Spec::default(),
+            sleep: Sleep::default(),
+            labels: Labels::new(),
             name,
-            policy,
-            spec,
-            labels,
+            made_by,
         }
     }
 
     pub(crate) fn policy_name(&self) -> Option<ScopedName> {
         self.policy.as_ref().map(|policy| self.name.sibling(policy))
     }
-
-    pub(crate) fn has_labels(&self, wanted: &[(String, String)]) -> bool {
-        wanted.iter().all(|(key, value)| self.labels.get(key) == Some(value))
-    }
 }
 
 impl Tx<'_> {
     pub(crate) fn insert_sandbox(&self, row: &SandboxRow) -> Result<()> {
-        let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, spec, labels, ports)
-                   VALUES (?, ?, ?, ?, ?, ?, ?, '', '', '') ON CONFLICT (tenant, name) DO NOTHING";
+        let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, origin, made_by, spec,
+                   labels, ports) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, '', '', '') ON CONFLICT (tenant, name) DO NOTHING";
         let [tenant, name] = key(&row.name);
-        let created_at = row.created_at.as_second();
+        let (created_at, origin) =
+            (row.created_at.as_millisecond(), row.origin.as_ref().map(SnapshotId::as_str));
         if !self.write(
             sql,
-            (row.id.as_str(), tenant, name, &row.label, &row.placeholder_seed, created_at, Json(&row.status)),
+            (
+                row.id.as_str(),
+                tenant,
+                name,
+                &row.label,
+                &row.placeholder_seed,
+                created_at,
+                Json(&row.status),
+                origin,
+                &row.made_by,
+            ),
         )? {
-            return Err(Error::Conflict(format!("there is already a sandbox named `{name}`")));
+            return Err(Error::taken("sandbox", &row.name.name));
         }
+        self.note_event(row, EventKind::Created, Default::default())?;
         self.update_sandbox(row)
     }
 
@@ -93,7 +118,7 @@ impl Tx<'_> {
             }
         }
         let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ?, revoked_at = ?,
-                   quarantined = ?, bindings = ? WHERE id = ?";
+                   quarantined = ?, bindings = ?, sleep = ? WHERE id = ?";
         let policy = row.policy.as_ref().map(Name::as_str);
         self.write(
             sql,
@@ -106,27 +131,47 @@ impl Tx<'_> {
                 row.revoked_at,
                 row.is_quarantined,
                 Json(&row.bindings),
+                Json(&row.sleep),
                 row.id.as_str(),
             ),
         )
         .map(drop)
     }
 
-    pub(crate) fn set_status(&self, id: &SandboxId, status: &Status) -> Result<()> {
-        self.write(
-            "UPDATE sandboxes SET status = ?1 WHERE id = ?2 AND status != ?1",
-            (Json(status), id.as_str()),
-        )
-        .map(drop)
+    pub(crate) fn set_status(&self, id: &SandboxId, status: Status, at: Timestamp) -> Result<()> {
+        let sql = "UPDATE sandboxes SET status = ?1 WHERE id = ?2 AND status != ?1";
+        self.write(sql, (Json(&status), id.as_str()))?;
+        let sql = "UPDATE sandboxes SET settled_state = ?1 WHERE id = ?2 AND settled_state != ?1";
+        if let Some(kind) = EventKind::of_reaching(status.state)
+            && self.write(sql, (status.state.to_string(), id.as_str()))?
+            && let Some(row) = self.sandbox_with_id(id)?
+        {
+            self.note_event_at(&row, kind, status.cause, at)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn sandbox(&self, name: &ScopedName) -> Result<SandboxRow> {
-        let found = self.row("SELECT * FROM sandboxes WHERE tenant = ? AND name = ?", key(name), read)?;
-        found.ok_or_else(|| Error::missing("sandbox", &name.name))
+        self.find_sandbox(name)?.ok_or_else(|| Error::missing("sandbox", &name.name))
     }
 
-    pub(crate) fn sandboxes(&self, tenant: &Name) -> Result<Vec<SandboxRow>> {
-        self.rows("SELECT * FROM sandboxes WHERE tenant = ? ORDER BY name", [tenant.as_str()], read)
+    pub(crate) fn find_sandbox(&self, name: &ScopedName) -> Result<Option<SandboxRow>> {
+        self.row("SELECT * FROM sandboxes WHERE tenant = ? AND name = ?", key(name), read)
+    }
+
+    pub(crate) fn sandbox_with_id(&self, id: &SandboxId) -> Result<Option<SandboxRow>> {
+        self.row("SELECT * FROM sandboxes WHERE id = ?", [id.as_str()], read)
+    }
+
+    /// In the order of their names.
+    pub(crate) fn sandboxes(&self, tenant: &Name, search: &Search) -> Result<Vec<SandboxRow>> {
+        let sql = "SELECT * FROM sandboxes WHERE tenant = ?1 AND name > ?2 AND (?3 IS NULL OR status ->> 'state' = ?3)
+                   AND NOT EXISTS (
+                       SELECT value ->> 0, value ->> 1 FROM json_each(?4) EXCEPT SELECT key, value FROM json_each(labels)
+                   ) ORDER BY name LIMIT ?5";
+        let Search { labels, state, after, limit } = search;
+        let (after, state) = (after.as_ref().map_or("", Name::as_str), state.map(|state| state.to_string()));
+        self.rows(sql, (tenant.as_str(), after, state, Json(labels), limit.map_or(-1, i64::from)), read)
     }
 
     pub(crate) fn sandboxes_under(&self, policy: &ScopedName) -> Result<Vec<SandboxRow>> {
@@ -140,6 +185,10 @@ impl Tx<'_> {
     /// Frees the name at once. The id is remembered until the host has cleared the sandbox away.
     pub(crate) fn delete_sandbox(&self, id: &SandboxId) -> Result<()> {
         self.write("DELETE FROM sandboxes WHERE id = ?", [id.as_str()])?;
+        self.see_off(id)
+    }
+
+    pub(super) fn see_off(&self, id: &SandboxId) -> Result<()> {
         self.write("INSERT OR IGNORE INTO departing_sandboxes (id) VALUES (?)", [id.as_str()]).map(drop)
     }
 
@@ -162,7 +211,10 @@ fn read(row: &Row<'_>) -> Result<SandboxRow> {
         token_generation: row.get("token_generation")?,
         revoked_at: row.get("revoked_at")?,
         is_quarantined: row.get("quarantined")?,
-        created_at: time(row, "created_at")?,
+        created_at: Timestamp::from_millisecond(row.get("created_at")?).map_err(anyhow::Error::new)?,
+        origin: row.get::<_, Option<_>>("origin")?.map(|Checked(id)| id),
+        made_by: row.get("made_by")?,
+        sleep: json(row, "sleep")?,
         spec: json(row, "spec")?,
         labels: json(row, "labels")?,
         ports: json(row, "ports")?,

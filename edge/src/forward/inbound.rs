@@ -8,13 +8,12 @@ use http::uri::Authority;
 use http::{Method, Request, Response, StatusCode, Uri, Version};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
-use hyper::upgrade::OnUpgrade;
+use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 
 use super::Body;
 use super::early::Lingering;
 use crate::failure::{Code, Failure, PORTHOLE_ERROR};
-use crate::scrub::Scrubber;
 
 const HOP_BY_HOP: [HeaderName; 7] = [
     header::CONNECTION,
@@ -36,11 +35,17 @@ pub(crate) struct Inbound {
 
 /// A client's wish to leave HTTP.
 pub(crate) struct Upgrade {
-    client: OnUpgrade,
+    pub(crate) client: OnUpgrade,
     /// HTTP/2 asks with CONNECT and hears 200, where HTTP/1.1 asks with GET and hears 101.
     by_connect: bool,
-    /// For what the upstream sends through the tunnel.
-    pub(crate) scrubber: Option<Scrubber>,
+}
+
+/// The two ends of an upgrade that the server has accepted.
+pub(crate) struct Tunnel {
+    pub(crate) client: TokioIo<Upgraded>,
+    pub(crate) server: TokioIo<Upgraded>,
+    /// As the server's answer says.
+    pub(crate) is_websocket: bool,
 }
 
 impl Inbound {
@@ -105,10 +110,7 @@ fn upgrade_wish(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
         let key = HeaderValue::try_from(BASE64_STANDARD.encode(nonce)).expect("base64 is visible ASCII");
         head.headers.insert(header::SEC_WEBSOCKET_KEY, key);
         head.method = Method::GET;
-        return Ok(Some((
-            HeaderValue::from_static("websocket"),
-            Upgrade { client, by_connect: true, scrubber: None },
-        )));
+        return Ok(Some((HeaderValue::from_static("websocket"), Upgrade { client, by_connect: true })));
     }
     let is_asked = list(&head.headers, &header::CONNECTION).any(|item| item.eq_ignore_ascii_case("upgrade"));
     // A tunnel of HTTP/2 would carry further requests that nobody checks.
@@ -119,7 +121,7 @@ fn upgrade_wish(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
         .get(header::UPGRADE)
         .filter(|value| is_asked && !is_http && value.to_str().is_ok())
         .cloned();
-    Ok(protocol.zip(client.map(|client| Upgrade { client, by_connect: false, scrubber: None })))
+    Ok(protocol.zip(client.map(|client| Upgrade { client, by_connect: false })))
 }
 
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
@@ -163,10 +165,11 @@ fn join_cookies(headers: &mut HeaderMap) {
 }
 
 /// Turns an upstream's answer into the client's. `held` is dropped when the body or the tunnel ends.
-pub(crate) fn relay(
+pub(crate) fn relay<F: Future + Send>(
     mut response: Response<Incoming>,
     upgrade: Option<Upgrade>,
     held: impl Send + 'static,
+    carry: impl FnOnce(Tunnel) -> F + Send + 'static,
 ) -> Result<Response<Body>, Failure> {
     let protocol = response.headers().get(header::UPGRADE).cloned();
     strip_hop(response.headers_mut());
@@ -175,8 +178,22 @@ pub(crate) fn relay(
     *response.version_mut() = Version::HTTP_11;
 
     match (response.status(), upgrade) {
-        (StatusCode::SWITCHING_PROTOCOLS, Some(Upgrade { client, by_connect, scrubber })) => {
-            tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), scrubber, held));
+        (StatusCode::SWITCHING_PROTOCOLS, Some(Upgrade { client, by_connect })) => {
+            let is_websocket = protocol
+                .as_ref()
+                .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
+            let server = hyper::upgrade::on(&mut response);
+            tokio::spawn(async move {
+                if let Ok((client, server)) = tokio::try_join!(client, server) {
+                    carry(Tunnel {
+                        client: TokioIo::new(client),
+                        server: TokioIo::new(server),
+                        is_websocket,
+                    })
+                    .await;
+                }
+                drop(held);
+            });
             if by_connect {
                 *response.status_mut() = StatusCode::OK;
                 response.headers_mut().remove(header::SEC_WEBSOCKET_ACCEPT);
@@ -209,17 +226,4 @@ fn settle_length(response: &mut Response<Incoming>) {
     } else if let Some(length) = first_of_several {
         response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
     }
-}
-
-async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, scrubber: Option<Scrubber>, _held: impl Send) {
-    let Ok((client, upstream)) = tokio::try_join!(client, upstream) else { return };
-    let (mut client, mut upstream) = (TokioIo::new(client), TokioIo::new(upstream));
-    let _ = match scrubber {
-        Some(scrubber) => {
-            let (reader, writer) = tokio::io::split(upstream);
-            tokio::io::copy_bidirectional(&mut client, &mut tokio::io::join(scrubber.reader(reader), writer))
-                .await
-        }
-        None => tokio::io::copy_bidirectional(&mut client, &mut upstream).await,
-    };
 }

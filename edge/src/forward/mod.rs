@@ -6,15 +6,21 @@ mod inbound;
 mod pool;
 mod serve;
 mod socket;
+mod stream;
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Full};
+use hyper::body::{Frame, SizeHint};
 pub(crate) use porthole_plugin_host::{Body, BoxError};
 
-pub(crate) use self::inbound::{Inbound, Upgrade, is_grpc, relay};
+pub(crate) use self::inbound::{Inbound, Tunnel, Upgrade, is_grpc, relay};
 pub(crate) use self::pool::{Lease, Pool, Protocol, Unanswered, Upstream};
 pub(crate) use self::serve::{CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, accept, serve, sniff_protocol};
 pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
+pub(crate) use self::stream::{BUFFER_BYTES, Far, carry};
 
 /// Above 64 KB of cookies, which real apps reach.
 pub(crate) const MAX_HEAD_BYTES: usize = 128 * 1024;
@@ -37,4 +43,33 @@ where
         error.into()
     };
     body.map_err(hold).boxed_unsync()
+}
+
+/// Calls `progress` for each part of a body, and for its end.
+pub(crate) fn watching(body: Body, progress: impl Fn() + Send + Unpin + 'static) -> Body {
+    if hyper::body::Body::is_end_stream(&body) { body } else { Watched(body, progress).boxed_unsync() }
+}
+
+struct Watched<F>(Body, F);
+
+impl<F: Fn() + Unpin> hyper::body::Body for Watched<F> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let frame = ready!(Pin::new(&mut self.0).poll_frame(context));
+        self.1();
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.size_hint()
+    }
 }

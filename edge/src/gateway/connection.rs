@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use http::header::{CONNECTION, HeaderValue};
+use porthole_config::life::Use;
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, Content, NAMELESS, Outcome, Transport};
 use porthole_config::{Host, HostName, Port};
@@ -20,7 +21,7 @@ use super::sandbox::Sandbox;
 use super::trip::Trip;
 use super::{Shared, hello, requests};
 use crate::failure::Failure;
-use crate::forward::{self, Socket};
+use crate::forward::{self, Far, Socket};
 
 /// For a guest to say which host it wants.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -223,12 +224,12 @@ async fn splice(
     let copy = async {
         let mut link = link?;
         let _tracked = trip.track(link.socket.cord(), Some(guest.cord())).ok()?;
+        let far = if trip.event.protocol == Protocol::Tls { Far::TlsUpstream } else { Far::Upstream };
+        let (pulse, upstream) = (Arc::clone(&trip.sandbox.pulse), link.socket.cord());
         drop(trip);
+        pulse.stir(Use::Outbound);
         link.write_all(already_read).await.ok()?;
-        tokio::io::copy_bidirectional(&mut guest, &mut link)
-            .await
-            .inspect_err(|_| link.socket.cord().cut())
-            .ok()
+        forward::carry(&mut guest, &mut link, far, pulse).await.inspect_err(|_| upstream.cut()).ok()
     };
     if copy.await.is_none() {
         guest.cord().cut();

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use porthole_config::life::Use;
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, Content, Transport};
 use porthole_config::{Port, SandboxId};
@@ -95,6 +96,11 @@ async fn flow(
         // There is no connection to cut, so each datagram meets the rules of its moment.
         trip.keep_up().ok()?;
         meter.count(direction, payload.len());
+        if let Direction::Out = direction {
+            trip.sandbox.pulse.stir(Use::Outbound)
+        } else {
+            trip.sandbox.pulse.rouse(Use::Outbound)
+        }
         match direction {
             Direction::Out => drop(upstream.send(&payload).await.ok()?),
             Direction::In => drop(guest.answer(pair, &payload)),

@@ -39,6 +39,16 @@ impl Directory {
         self.sandboxes.pin().get(id).cloned().ok_or_else(unknown)
     }
 
+    /// Stand-ins stay in a guest's memory, so they go wherever that is copied.
+    fn inherit_stand_ins(&self, heir: &SandboxId, from: &SandboxId) {
+        let [[theirs, _], [ours, _]] = [from, heir].map(|id| self.files_of(id));
+        if let (false, Ok(names)) = (ours.exists(), std::fs::read(theirs))
+            && let Err(error) = porthole_wire::write_atomically(&ours, &names)
+        {
+            tracing::warn!(%error, "cannot pass stand-in addresses on");
+        }
+    }
+
     /// Its stand-ins, and its budgets.
     fn files_of(&self, id: &SandboxId) -> [PathBuf; 2] {
         ["stand-ins", "budgets"].map(|kind| self.folder.join(format!("{id}.{kind}")))
@@ -60,8 +70,9 @@ impl Updater {
     }
 
     fn drop_all_but(&mut self, snapshot: &[GatewayChange]) {
-        let sandboxes = snapshot.iter().filter_map(|change| {
-            if let GatewayChange::Egress(egress) = change { Some(&egress.id) } else { None }
+        let sandboxes = snapshot.iter().filter_map(|change| match change {
+            GatewayChange::Egress(Egress { id, .. }) | GatewayChange::Snapshot { id, .. } => Some(id),
+            _ => None,
         });
         let (sandboxes, directory): (HashSet<_>, _) = (sandboxes.collect(), &self.shared.directory);
         self.shared.kit.keep_only(
@@ -102,12 +113,14 @@ impl Updater {
         match directory.sandbox(&id) {
             Ok(sandbox) => sandbox.obey(rules),
             Err(_) => {
+                rules.egress.origin.iter().for_each(|origin| directory.inherit_stand_ins(&id, origin));
                 let [stand_ins, budgets] = directory.files_of(&id);
                 let sandbox = Sandbox::new(
                     rules,
                     StandIns::load(stand_ins),
                     Budgets::load(budgets),
                     self.collector.open_book(id.clone(), name),
+                    self.shared.host.pulse(&id),
                 );
                 directory.sandboxes.pin().insert(id, Arc::new(sandbox));
             }
@@ -165,6 +178,7 @@ impl Follower for Updater {
                 GatewayChange::PolicyDeleted(name) => drop(self.policies.remove(&name)),
                 GatewayChange::Kit(change) => self.shared.rotations.apply(&self.shared.kit, change),
                 GatewayChange::Egress(egress) => self.govern(egress),
+                GatewayChange::Snapshot { id, of } => directory.inherit_stand_ins(&id, &of),
                 GatewayChange::SandboxDeleted(id) => self.forget(&id),
                 GatewayChange::Collect { stored } => {
                     for secret in self.shared.rotations.unstored() {

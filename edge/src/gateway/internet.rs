@@ -50,7 +50,7 @@ impl Internet {
             Arc::new(config).into()
         });
         let porthole =
-            [api.listen, edge.https, edge.http].into_iter().chain(edge.ssh).map(|listen| listen.0).collect();
+            [api.listen, edge.https, edge.http, edge.ssh].into_iter().map(|listen| listen.0).collect();
         Ok(Self { resolver: resolver(gateway)?, tls, proxy: Proxy::new(gateway)?, porthole })
     }
 

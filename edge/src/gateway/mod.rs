@@ -48,6 +48,7 @@ pub struct Gateway {
 struct Shared {
     internet: Internet,
     directory: Directory,
+    host: HostLink,
     kit: Kit,
     rotations: Rotations,
 }
@@ -63,11 +64,16 @@ impl Gateway {
 
     pub async fn run(self, ready: impl FnOnce()) -> Result<()> {
         let Self { internet, directory } = self;
-        let shared =
-            Arc::new(Shared { internet, directory, kit: Kit::default(), rotations: Rotations::default() });
+        let shared = Arc::new(Shared {
+            internet,
+            directory,
+            host: HostLink::default(),
+            kit: Kit::default(),
+            rotations: Rotations::default(),
+        });
         let (informed, is_informed) = tokio::sync::watch::channel(false);
         let slots = Slots::new(Arc::clone(&shared), is_informed);
-        HostLink::spawn({
+        shared.host.connect({
             let slots = slots.clone();
             move |notice| slots.heed(notice)
         });

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use http::request::Parts;
 use http::uri::Scheme;
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use porthole_config::HostName;
+use porthole_config::life::Use;
 use porthole_config::link::{GATEWAY_ADDRESS, INTERNAL_NAME};
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, RequestLine};
@@ -20,8 +21,7 @@ use super::internal;
 use super::sandbox::Flow;
 use super::trip::Trip;
 use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Entry, Inbound, Lease, Unanswered, Upgrade};
-use crate::plugins::Chain;
+use crate::forward::{self, Body, Entry, Far, Inbound, Lease, Tunnel, Unanswered, Upgrade};
 use crate::scrub::{self, Framing, Scrubber};
 
 /// Many servers take a request for the method that one of these names.
@@ -69,7 +69,7 @@ impl Channel {
         let name = inbound.authority.host().parse::<HostName>().ok();
         if *target.ip() == GATEWAY_ADDRESS && name.as_ref().is_some_and(|name| name.as_str() == INTERNAL_NAME)
         {
-            return internal::answer(sandbox, &inbound.head);
+            return internal::answer(&self.connection.shared.host, sandbox, &inbound.head).await;
         }
 
         let attempt = self.connection.aim(self.server_name.clone().or(name.clone()));
@@ -89,7 +89,7 @@ impl Channel {
         name: Option<HostName>,
         inbound: Inbound,
     ) -> Result<Response<Body>, Failure> {
-        let Inbound { mut head, authority, body, mut upgrade } = inbound;
+        let Inbound { mut head, authority, body, upgrade } = inbound;
         let evaluator = &trip.rules.evaluator;
         let is_read =
             || evaluator.judge(&trip.attempt).reads_http || !evaluator.injections(&trip.attempt).is_empty();
@@ -101,34 +101,43 @@ impl Channel {
         }
         trip.judge()?;
 
+        let pulse = Arc::clone(&trip.sandbox.pulse);
+        let waiting = pulse.hold(Use::Waiting);
+        pulse.stir(Use::Outbound);
         let injected = Injected::prepare(&self.connection.shared, trip)?;
         if injected.scrubs() {
             scrub::prepare(&mut head.headers);
         }
-        let framing = Framing::of_tunnel(&head.headers);
-        let request = injected.chain.on_request(Request::from_parts(head, body)).await;
-        let forms = injected.forms();
-        if let Some(upgrade) = &mut upgrade {
-            upgrade.scrubber = forms.clone().map(|forms| Scrubber::new(forms, framing));
-        }
-        let response = match request {
-            Ok(request) => self.exchange(trip, &injected.chain, request, upgrade).await?,
-            Err(stop) => inject::settle(stop, trip)?,
+        let body = forward::watching(body, {
+            let pulse = Arc::clone(&pulse);
+            move || pulse.stir(Use::Outbound)
+        });
+        let response = match injected.chain.on_request(Request::from_parts(head, body)).await {
+            Ok(request) => self.exchange(trip, &injected, request, upgrade).await,
+            Err(stop) => inject::settle(stop, trip),
         };
-        match forms {
-            Some(forms) => scrub::response(response, forms)
-                .map_err(|reason| trip.fail(Code::UpstreamFailed, reason.into())),
-            None => Ok(response),
-        }
+        pulse.rouse(Use::Outbound);
+        let response = match injected.forms() {
+            Some(forms) => scrub::response(response?, forms)
+                .map_err(|reason| trip.fail(Code::UpstreamFailed, reason.into()))?,
+            None => response?,
+        };
+        // A tunnel may never end, so only its data counts.
+        let waiting = (response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some(waiting);
+        Ok(response.map(|body| {
+            forward::holding(forward::watching(body, move || pulse.rouse(Use::Outbound)), waiting)
+        }))
     }
 
     async fn exchange(
         &self,
         trip: &mut Trip,
-        chain: &Chain,
+        injected: &Injected,
         request: Request<Body>,
         upgrade: Option<Upgrade>,
     ) -> Result<Response<Body>, Failure> {
+        injected.check_still_in_force(trip)?;
+        let chain = &injected.chain;
         // The upstream is offered what the guest speaks, though few servers take an upgrade over HTTP/2.
         let wish = if upgrade.is_some() { forward::Protocol::Http1 } else { self.version };
         // Proxies do not pass an upgrade on, and would echo their own password to TRACE.
@@ -138,7 +147,18 @@ impl Channel {
             Ok(sent) => sent,
             Err(failure) => return chain.failure().map_or(Err(failure), |stop| inject::settle(stop, trip)),
         };
-        let mut response = forward::relay(response, upgrade, (held, self.connection.seat.clone()))?;
+        let (pulse, forms) =
+            (Arc::clone(&trip.sandbox.pulse), upgrade.as_ref().and_then(|_| injected.forms()));
+        let carry = async |Tunnel { client, server, is_websocket }| match forms {
+            Some(forms) => {
+                let (scrubber, (reader, writer)) =
+                    (Scrubber::new(forms, Framing::of_tunnel(is_websocket)), tokio::io::split(server));
+                forward::carry(client, tokio::io::join(scrubber.reader(reader), writer), Far::Upstream, pulse)
+                    .await
+            }
+            None => forward::carry(client, server, Far::Upstream, pulse).await,
+        };
+        let mut response = forward::relay(response, upgrade, (held, self.connection.seat.clone()), carry)?;
         chain
             .on_response(&mut response)
             .await

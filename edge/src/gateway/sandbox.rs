@@ -10,6 +10,7 @@ use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Attempt, Evaluator, Mode, Transport};
 use porthole_config::{Host, HostName, Port};
 use porthole_plugin_host::Share;
+use porthole_wire::Pulse;
 use porthole_wire::watch::Egress;
 
 use super::book::Book;
@@ -20,6 +21,7 @@ use super::stand_ins::StandIns;
 use crate::forward::{self, Cord, Ledger, Pool};
 
 const BURST: Duration = Duration::from_secs(1);
+const LEASES_PER_SECOND: u32 = 20;
 const MAX_ANSWERS_KEPT: usize = 1024;
 /// One connection of HTTP/2 carries many, each with an upstream, so a low limit of connections does not apply.
 const MIN_REQUESTS: u32 = 1024;
@@ -60,6 +62,7 @@ pub(super) struct Sandbox {
     pub(super) stand_ins: StandIns,
     pub(super) budgets: Budgets,
     pub(super) share: Arc<Share>,
+    pub(super) pulse: Arc<Pulse>,
     /// The name for which each real address was last given out.
     answers: Mutex<HashMap<Ipv4Addr, HostName>>,
     connections: Seats,
@@ -67,10 +70,17 @@ pub(super) struct Sandbox {
     upstreams: Seats,
     new_connections: Pace,
     look_ups: Pace,
+    leases: Pace,
 }
 
 impl Sandbox {
-    pub(super) fn new(rules: Rules, stand_ins: StandIns, budgets: Budgets, book: Arc<Book>) -> Self {
+    pub(super) fn new(
+        rules: Rules,
+        stand_ins: StandIns,
+        budgets: Budgets,
+        book: Arc<Book>,
+        pulse: Arc<Pulse>,
+    ) -> Self {
         let meter = Meter::new(Arc::clone(&book));
         meter.limit(rules.evaluator.allowance().bytes_per_second);
         Self {
@@ -81,12 +91,14 @@ impl Sandbox {
             stand_ins,
             budgets,
             share: Arc::default(),
+            pulse,
             answers: Mutex::default(),
             connections: Seats::default(),
             requests: Seats::default(),
             upstreams: Seats::default(),
             new_connections: Pace::new(BURST),
             look_ups: Pace::new(BURST),
+            leases: Pace::new(BURST),
         }
     }
 
@@ -175,6 +187,13 @@ impl Sandbox {
             .admits(rate)
             .then_some(())
             .ok_or_else(|| format!("the limit is {rate} DNS queries a second"))
+    }
+
+    pub(super) fn admit_lease(&self) -> Result<(), String> {
+        self.leases
+            .admits(LEASES_PER_SECOND)
+            .then_some(())
+            .ok_or_else(|| format!("the limit is {LEASES_PER_SECOND} leases a second"))
     }
 
     fn seat_among(&self, seats: &Seats, what: &str) -> Result<Seat, String> {

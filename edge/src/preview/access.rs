@@ -14,7 +14,7 @@ use super::door::Door;
 use super::visit::{Fetch, Site, header_value};
 use crate::failure::{Code, Failure};
 
-/// Proof that a request has passed. Only [`check`] makes one, and nothing is dialled without it.
+/// Proof that a request has passed. Only the checks here make one, and nothing is dialled without it.
 pub(super) struct Grant {
     door: Arc<Door>,
     pass: Arc<Pass>,
@@ -23,8 +23,10 @@ pub(super) struct Grant {
 /// On what ground a request was let in.
 pub(super) struct Pass {
     pub(super) port: Port,
-    /// `None` for a visitor to a public port.
+    /// With neither these nor a key, it is a visitor to a public port.
     pub(super) claims: Option<Claims>,
+    /// The fingerprint of a registered key.
+    ssh_key: Option<String>,
     /// The customer's name that it came by.
     domain: Option<String>,
 }
@@ -46,9 +48,10 @@ impl Pass {
             route.ports.get(&self.port).is_some_and(|port| port.domains.contains(domain.as_str()))
         };
         self.domain.as_ref().is_none_or(leads_here)
-            && match &self.claims {
-                Some(claims) => !route.revocations.end(claims),
-                None => is_public(route, self.port),
+            && match (&self.claims, &self.ssh_key) {
+                (Some(claims), _) => !route.revocations.end(claims),
+                (None, Some(key)) => route.ssh_keys.contains(key),
+                (None, None) => is_public(route, self.port),
             }
     }
 
@@ -113,7 +116,7 @@ pub(super) async fn check(
 ) -> Result<Grant, Failure> {
     let grant = |door, claims| Grant {
         door,
-        pass: Arc::new(Pass { port: site.port, claims, domain: site.custom_name.clone() }),
+        pass: Arc::new(Pass { port: site.port, claims, ssh_key: None, domain: site.custom_name.clone() }),
     };
     match check_token(shared, site, credential, head).await {
         Ok((door, claims)) => Ok(grant(door, Some(claims))),
@@ -124,35 +127,59 @@ pub(super) async fn check(
     }
 }
 
+/// For a token that names port 22.
+pub(super) async fn check_ssh_token(shared: &Shared, token: &str) -> Option<Grant> {
+    let (door, claims) =
+        verify(shared, token).await.ok().filter(|(_, claims)| claims.ports.contains(&Port::SSH))?;
+    Some(Grant {
+        door,
+        pass: Arc::new(Pass { port: Port::SSH, claims: Some(claims), ssh_key: None, domain: None }),
+    })
+}
+
+/// `user` is the sandbox's name or id.
+pub(super) fn check_ssh_key(shared: &Shared, user: &str, fingerprint: String) -> Option<Grant> {
+    let (door, pass) = (
+        shared.directory.by_login(user)?,
+        Pass { port: Port::SSH, claims: None, ssh_key: Some(fingerprint), domain: None },
+    );
+    pass.holds(&door.route()).then(|| Grant { door, pass: Arc::new(pass) })
+}
+
 /// Nothing about a sandbox shows until the token has been verified.
-async fn check_token(
-    shared: &Shared,
-    site: &Site<'_>,
-    credential: Option<&Credential>,
-    head: &Parts,
-) -> Result<(Arc<Door>, Claims), Failure> {
+async fn verify(shared: &Shared, token: &str) -> Result<(Arc<Door>, Claims), Failure> {
     const INVALID: &str = "Its token is not valid, or has been revoked. Ask for a new link.";
-    let verifier = shared.directory.verifier()?;
-    let credential = credential
-        .ok_or(Code::TokenMissing.because("Open it with its link, or send a token in X-Porthole-Token."))?;
-    let verified = match verifier.verify(&credential.token) {
-        Err(Rejection::Invalid) => shared.issuers.verify(&credential.token).await?,
+    let verified = match shared.directory.verifier()?.verify(token) {
+        Err(Rejection::Invalid) => shared.issuers.verify(token).await?,
         verified => verified,
     };
     let claims = verified.map_err(|rejection| match rejection {
         Rejection::Invalid => Code::TokenInvalid.because(INVALID),
         Rejection::Expired => Code::TokenExpired.because("Ask for a new one."),
     })?;
-
     let door = shared
         .directory
         .by_id(&claims.sandbox)
         .ok_or(Code::SandboxNotFound.because("It has been deleted."))?;
-    let route = door.route();
-    if route.revocations.end(&claims) {
+    if door.route().revocations.end(&claims) {
         return Err(Code::TokenInvalid.because(INVALID));
     }
-    if route.label != site.label || !claims.ports.contains(&site.port) {
+    Ok((door, claims))
+}
+
+async fn check_token(
+    shared: &Shared,
+    site: &Site<'_>,
+    credential: Option<&Credential>,
+    head: &Parts,
+) -> Result<(Arc<Door>, Claims), Failure> {
+    let Some(credential) = credential else {
+        // Until control has been heard from, the port may be public.
+        shared.directory.verifier()?;
+        return Err(Code::TokenMissing.because("Open it with its link, or send a token in X-Porthole-Token."));
+    };
+    let (door, claims) = verify(shared, &credential.token).await?;
+    if door.route().label != site.label || !claims.ports.contains(&site.port) {
         return Err(Code::Forbidden.because("The token is for another sandbox or port."));
     }
     if credential.carrier == Carrier::Cookie && !may_use_cookie(shared, site, head) {

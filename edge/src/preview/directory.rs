@@ -5,7 +5,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
-use porthole_config::{HostName, Port, SandboxId};
+use porthole_config::{HostName, Name, Port, SandboxId};
 use porthole_wire::Notice;
 use porthole_wire::channel::Sender;
 use porthole_wire::token::Verifier;
@@ -24,6 +24,9 @@ pub(super) struct Directory {
     by_id: papaya::HashMap<SandboxId, Arc<Door>>,
     by_label: papaya::HashMap<String, Arc<Door>>,
     by_domain: papaya::HashMap<HostName, (Port, String)>,
+    /// The default tenant's sandboxes that have SSH keys.
+    by_name: papaya::HashMap<Name, SandboxId>,
+    pub(super) ssh: ArcSwapOption<russh::server::Config>,
     pub(super) kit: Kit,
 }
 
@@ -41,6 +44,10 @@ impl Directory {
 
     pub(super) fn by_label(&self, label: &str) -> Option<Arc<Door>> {
         self.by_label.pin().get(label).cloned()
+    }
+
+    pub(super) fn by_login(&self, user: &str) -> Option<Arc<Door>> {
+        self.by_id(&self.by_name.pin().get(user).cloned().or_else(|| user.parse().ok())?)
     }
 
     /// The port and label that a customer's name leads to.
@@ -68,6 +75,9 @@ impl Directory {
         for (port, domain) in domains(&route) {
             self.by_domain.pin().insert(domain.clone(), (port, route.label.clone()));
         }
+        if !route.ssh_keys.is_empty() && route.name.tenant == Name::default_tenant() {
+            self.by_name.pin().insert(route.name.name.clone(), route.id.clone());
+        }
         match self.by_id(&route.id) {
             Some(door) => {
                 self.release_domains(&door.route(), |old| !domains(&route).any(|(_, kept)| kept == old));
@@ -84,6 +94,7 @@ impl Directory {
     fn forget(&self, id: &SandboxId) {
         if let Some(door) = self.by_id.pin().remove(id) {
             self.by_label.pin().remove(&door.route().label);
+            let _ = self.by_name.pin().remove_if(&door.route().name.name, |_, named| named == id);
             self.release_domains(&door.route(), |_| true);
             door.cut_all();
         }
@@ -138,6 +149,9 @@ impl Follower for Updater {
                 EdgeChange::CertificateDropped { name } => _ = self.kept.issued.remove(&name),
                 EdgeChange::Challenge { token, answer } => self.certificates.set_challenge(token, answer),
                 EdgeChange::TokenKeys(keys) => verifier = Some(Arc::new(Verifier::new(&keys)?)),
+                EdgeChange::SshHostKey(key) => {
+                    directory.ssh.store(Some(Arc::new(super::ssh::config(key.expose())?)))
+                }
                 EdgeChange::Kit(change) => directory.kit.apply(change),
                 EdgeChange::Route(route) => {
                     routed.insert(route.id.clone());

@@ -10,17 +10,19 @@ use arc_swap::ArcSwap;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use porthole_config::Port;
+use porthole_guest::Job;
 use porthole_plugin_host::Share;
-use porthole_wire::HostLink;
 use porthole_wire::host::{self, Refusal};
 use porthole_wire::watch::Route;
+use porthole_wire::{HostLink, Pulse};
+use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::access::{Grant, Pass};
 use crate::failure::{Code, Failure};
-use crate::forward::{Body, Entry, Ledger, Pool, Protocol, Socket, Unanswered, Upstream};
+use crate::forward::{Body, Cord, Entry, Ledger, Pool, Protocol, Socket, Unanswered, Upstream};
 
 /// How long requests under way may put off a pause. What is left then goes on at the next wake.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -30,6 +32,17 @@ pub(super) struct Door {
     opening: ArcSwap<Opening>,
     in_use: Ledger<Arc<Pass>>,
     share: OnceLock<Arc<Share>>,
+    pulse: OnceLock<Arc<Pulse>>,
+}
+
+/// What a request does about a sandbox that sleeps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum IfAsleep {
+    Wait,
+    /// A longer wait ends in [`Code::Waking`], and the wake goes on.
+    WaitUpTo(Duration),
+    /// For a health check.
+    LetItSleep,
 }
 
 /// The time from one shutting of the door to the next.
@@ -62,11 +75,16 @@ impl Door {
             opening: ArcSwap::default(),
             in_use: Ledger::default(),
             share: OnceLock::new(),
+            pulse: OnceLock::new(),
         }
     }
 
     pub(super) fn share(&self) -> Arc<Share> {
         Arc::clone(self.share.get_or_init(Arc::default))
+    }
+
+    pub(super) fn pulse(&self, host: &HostLink) -> &Arc<Pulse> {
+        self.pulse.get_or_init(|| host.pulse(&self.route().id))
     }
 
     pub(super) fn route(&self) -> Arc<Route> {
@@ -97,45 +115,40 @@ impl Door {
     }
 }
 
-/// Sends a request to the port that `grant` is for. With `patience`, a longer wait for the sandbox
-/// ends in [`Code::Waking`], and the wake goes on.
+/// Sends a request to the port that `grant` is for.
 pub(super) async fn send(
     host: &HostLink,
     grant: &Grant,
     protocol: Protocol,
     mut request: Request<Body>,
-    patience: Option<Duration>,
+    if_asleep: IfAsleep,
 ) -> Result<Answer, Failure> {
     let (door, pass) = (grant.door(), grant.pass());
     let key = match protocol {
         Protocol::Http1 => PoolKey::Http1(pass.port),
         Protocol::Http2 => PoolKey::Http2(pass.port, pass.claims.as_ref().map(|claims| claims.id.clone())),
     };
-    let deadline = patience.map(|patience| Instant::now() + patience);
-    let still_holds = || match door.route() {
-        route if route.is_quarantined => Err(explain(Refusal::Quarantined, grant)),
-        route if pass.holds(&route) => Ok(()),
-        _ => Err(Code::TokenInvalid.because("Access has just been revoked.")),
-    };
+    let deadline =
+        if let IfAsleep::WaitUpTo(patience) = if_asleep { Some(Instant::now() + patience) } else { None };
+    let how = if if_asleep == IfAsleep::LetItSleep { host::Request::Probe } else { host::Request::Dial };
     let mut may_reuse = true;
     loop {
-        still_holds()?;
+        still_holds(grant)?;
         let opening = door.opening.load_full();
         let kept = if may_reuse { opening.pool.take(&key, &request) } else { None };
         let upstream = match (kept, deadline) {
             (Some(upstream), _) => upstream,
-            (None, None) => dial(host, grant, protocol).await?,
+            (None, None) => dial(host, grant, how, protocol).await?,
             (None, Some(deadline)) => {
-                timeout_at(deadline, dial(host, grant, protocol)).await.map_err(|_| {
+                timeout_at(deadline, dial(host, grant, how, protocol)).await.map_err(|_| {
                     Code::Waking.because("It was asleep. This page goes on by itself in a moment.")
                 })??
             }
         };
 
-        // Counted and entered before the checks, so that a pause or a revocation cannot slip between.
-        let (under_way, entry) =
-            (opening.requests.token(), Arc::new(door.in_use.enter(upstream.cord(), Arc::clone(pass))));
-        still_holds()?;
+        // Counted before the check, so that a pause cannot slip between.
+        let (under_way, entry) = (opening.requests.token(), Arc::new(enter(grant, upstream.cord())?));
+        still_holds(grant)?;
         if opening.requests.is_closed() {
             continue;
         }
@@ -151,33 +164,89 @@ pub(super) async fn send(
     }
 }
 
-async fn dial(host: &HostLink, grant: &Grant, protocol: Protocol) -> Result<Upstream, Failure> {
-    let (route, port) = (grant.door().route(), grant.pass().port);
-    let dialled = host.dial(&route.id, host::Request::Dial(port)).await;
-    let socket = Socket::new(dialled.map_err(|refusal| explain(refusal, grant))?);
+/// A connection of its own to a port, and its entry.
+pub(super) async fn connect(
+    host: &HostLink,
+    grant: &Grant,
+    port: Port,
+) -> Result<(Socket, Entry<Arc<Pass>>), Failure> {
+    let socket = Socket::new(call(host, grant, host::Request::Dial(port), port).await?);
+    let entry = enter(grant, socket.cord())?;
+    still_holds(grant).map(|()| (socket, entry))
+}
+
+/// Starts a job in the guest.
+pub(super) async fn run(host: &HostLink, grant: &Grant, job: Job) -> Result<TcpStream, Failure> {
+    call(host, grant, host::Request::Run(job), Port::SSH).await
+}
+
+/// Until the result is dropped, whatever ends the grant cuts this connection.
+pub(super) fn enter(grant: &Grant, cord: Cord) -> Result<Entry<Arc<Pass>>, Failure> {
+    // Entered first, so that a revocation either finds it or is seen here.
+    let entry = grant.door().in_use.enter(cord, Arc::clone(grant.pass()));
+    grant.pass().holds(&grant.door().route()).then_some(entry).ok_or_else(revoked)
+}
+
+fn still_holds(grant: &Grant) -> Result<(), Failure> {
+    match grant.door().route() {
+        route if route.is_quarantined => Err(explain(Refusal::Quarantined, grant, grant.pass().port)),
+        route if grant.pass().holds(&route) => Ok(()),
+        _ => Err(revoked()),
+    }
+}
+
+fn revoked() -> Failure {
+    Code::TokenInvalid.because("Access has just been revoked.")
+}
+
+async fn call(
+    host: &HostLink,
+    grant: &Grant,
+    request: host::Request,
+    port: Port,
+) -> Result<TcpStream, Failure> {
+    still_holds(grant)?;
+    host.dial(&grant.door().route().id, request).await.map_err(|refusal| explain(refusal, grant, port))
+}
+
+async fn dial(
+    host: &HostLink,
+    grant: &Grant,
+    how: fn(Port) -> host::Request,
+    protocol: Protocol,
+) -> Result<Upstream, Failure> {
+    let port = grant.pass().port;
+    let socket = Socket::new(call(host, grant, how(port), port).await?);
     let cord = socket.cord();
     Upstream::handshake(socket, cord, protocol, ()).await.map_err(|error| unanswered(port, &error))
 }
 
-fn explain(refusal: Refusal, grant: &Grant) -> Failure {
-    let Pass { port, claims, .. } = &**grant.pass();
+fn explain(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
     match refusal {
         Refusal::PortClosed { open } => {
             // A passer-by at a public port learns nothing of the others.
-            let open: Vec<_> = open.iter().filter(|_| claims.is_some()).map(Port::to_string).collect();
+            let open: Vec<_> =
+                open.iter().filter(|_| grant.pass().claims.is_some()).map(Port::to_string).collect();
             Code::PortClosed.because(match &open[..] {
                 [] => format!("Nothing listens on {port}. Start the server, then reload."),
                 [one] => format!("Nothing listens on {port}; {one} is open."),
                 several => format!("Nothing listens on {port}; {} are open.", several.join(", ")),
             })
         }
-        Refusal::Failed(reason) | Refusal::Conflict(reason) => {
+        Refusal::Failed(reason) | Refusal::Conflict(reason) | Refusal::DiskFull(reason) => {
             tracing::warn!(sandbox = grant.door().route().label, reason, "a wake failed");
             Code::WakeFailed
                 .because("It could not be started. Its owner can see why with `porthole sandbox show`.")
         }
         Refusal::NoSandbox => {
             Code::HostUnavailable.because("Its host does not know the sandbox. Try again in a moment.")
+        }
+        Refusal::NoRoom(_) => {
+            Code::Overloaded.because("Its host has no memory free to wake it. Try again in a moment.")
+        }
+        Refusal::Asleep => Code::Asleep.because("A health check does not wake it."),
+        Refusal::WakeDisabled => {
+            Code::WakeDisabled.because("Its owner has switched waking off, and can resume it.")
         }
         Refusal::Quarantined => Code::Quarantined.because("Its operator has cut it off."),
         Refusal::HostUnavailable => Code::HostUnavailable.because("Try again in a moment."),

@@ -7,17 +7,21 @@ use http::header::{self, HeaderValue};
 use http::request::Parts;
 use http::uri::Scheme;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
+use porthole_config::life::Use;
 use porthole_config::preview::{self, HostMode};
 
 use super::access::{self, Carrier, Grant};
+use super::door::IfAsleep;
 use super::visit::{Client, Fetch, Site};
-use super::{Shared, cookies, door, plugins, session, to_guest, to_visitor};
+use super::{Shared, cookies, door, plugins, session, tcp, to_guest, to_visitor, websocket};
 use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Inbound, Protocol, Upgrade};
+use crate::forward::{self, Body, Far, Inbound, Protocol, Tunnel, Upgrade};
 use crate::plugins::Chain;
 
 /// How long a browser is left looking at nothing before it is told that the sandbox is waking.
 const NAVIGATION_PATIENCE: Duration = Duration::from_millis(1200);
+/// Marks a request that neither wakes the sandbox nor keeps it awake.
+const HEALTH_CHECK: &str = "x-porthole-health-check";
 
 pub(super) async fn answer(shared: Arc<Shared>, client: Client, request: Request<Body>) -> Response<Body> {
     let fetch = Fetch(request.headers());
@@ -119,8 +123,11 @@ async fn forward(
     grant: &Grant,
     client: Client,
     cookies: &cookies::Own,
-    Inbound { mut head, body, upgrade, .. }: Inbound,
+    Inbound { mut head, body, mut upgrade, .. }: Inbound,
 ) -> Result<Response<Body>, Failure> {
+    if let Some(upgrade) = upgrade.take_if(|_| tcp::is_asked(&head)) {
+        return tcp::open(shared, grant, upgrade).await;
+    }
     let fetch = Fetch(&head.headers);
     let caller = fetch.header(header::ORIGIN).and_then(|origin| site.port_of(origin));
 
@@ -131,10 +138,14 @@ async fn forward(
     let mode = grant.door().route().ports.get(&site.port).map(|settings| settings.host).unwrap_or_default();
 
     to_guest::rewrite(&mut head.headers, site, mode, client.address);
-    let (chain, patience) =
-        (plugins::chain(&shared.directory.kit, grant)?, may_show_waking.then_some(NAVIGATION_PATIENCE));
+    let if_asleep = match head.headers.remove(HEALTH_CHECK) {
+        Some(_) => IfAsleep::LetItSleep,
+        None if may_show_waking => IfAsleep::WaitUpTo(NAVIGATION_PATIENCE),
+        None => IfAsleep::Wait,
+    };
+    let chain = plugins::chain(&shared.directory.kit, grant)?;
     let mut response = match chain.on_request(Request::from_parts(head, body)).await {
-        Ok(request) => exchange(shared, grant, &chain, request, upgrade, patience).await?,
+        Ok(request) => exchange(shared, grant, &chain, request, upgrade, if_asleep).await?,
         Err(stop) => plugins::settle(stop)?,
     };
     let headers: &mut HeaderMap = response.headers_mut();
@@ -158,17 +169,28 @@ async fn exchange(
     chain: &Chain,
     mut request: Request<Body>,
     upgrade: Option<Upgrade>,
-    patience: Option<Duration>,
+    if_asleep: IfAsleep,
 ) -> Result<Response<Body>, Failure> {
     // gRPC cannot do without HTTP/2. All else goes as HTTP/1.1, which every server speaks.
     let protocol = if forward::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
     protocol.dress(&mut request, Scheme::HTTP)?;
-    let answer = match door::send(&shared.host, grant, protocol, request, patience).await {
+    let pulse = Arc::clone(grant.door().pulse(&shared.host));
+    let in_use = (if_asleep != IfAsleep::LetItSleep).then(|| pulse.hold(Use::Request));
+    if in_use.is_some() {
+        let pulse = Arc::clone(&pulse);
+        request = request.map(|body| forward::watching(body, move || pulse.rouse(Use::Request)));
+    }
+    let answer = match door::send(&shared.host, grant, protocol, request, if_asleep).await {
         Ok(answer) => answer,
         Err(failure) => return chain.failure().map_or(Err(failure), plugins::settle),
     };
-    // A pause waits for a body, but not for a tunnel, which may never end.
-    let under_way = upgrade.is_none().then_some(answer.under_way);
-    let mut response = forward::relay(answer.response, upgrade, (answer.entry, under_way))?;
+    // A tunnel may never end, so only its data counts.
+    let under_way =
+        (answer.response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some((answer.under_way, in_use));
+    let carry = async |Tunnel { client, server, is_websocket }| match is_websocket {
+        true => websocket::carry(server, client, pulse).await,
+        false => forward::carry(server, client, Far::Visitor, pulse).await,
+    };
+    let mut response = forward::relay(answer.response, upgrade, (answer.entry, under_way), carry)?;
     chain.on_response(&mut response).await.map_or_else(plugins::settle, |()| Ok(response))
 }

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::visit::Client;
-use super::{Shared, handler, http3, proxy_protocol};
+use super::{Shared, handler, http3, proxy_protocol, ssh};
 use crate::forward::{self, Protocol};
 use porthole_wire::tls;
 
@@ -24,7 +24,15 @@ const BACKLOG: i32 = 4096;
 pub(super) struct Listeners {
     https: net::TcpListener,
     http: net::TcpListener,
+    ssh: net::TcpListener,
     quic: Option<net::UdpSocket>,
+}
+
+#[derive(Clone)]
+enum Service {
+    Https(TlsAcceptor),
+    Http,
+    Ssh,
 }
 
 impl Listeners {
@@ -38,7 +46,7 @@ impl Listeners {
                 )
             },
         )?;
-        Ok(Self { https, http, quic })
+        Ok(Self { https, http, ssh: bind(settings.ssh, "ssh")?, quic })
     }
 
     pub(super) fn serve(self, shared: &Arc<Shared>) -> Result<()> {
@@ -47,8 +55,9 @@ impl Listeners {
             tokio::spawn(http3::serve(http3::endpoint(socket, config.clone())?, Arc::clone(shared)));
         }
         let tls = TlsAcceptor::from(Arc::new(config));
-        tokio::spawn(accept(TcpListener::from_std(self.https)?, Arc::clone(shared), Some(tls)));
-        tokio::spawn(accept(TcpListener::from_std(self.http)?, Arc::clone(shared), None));
+        tokio::spawn(accept(TcpListener::from_std(self.https)?, Arc::clone(shared), Service::Https(tls)));
+        tokio::spawn(accept(TcpListener::from_std(self.http)?, Arc::clone(shared), Service::Http));
+        tokio::spawn(accept(TcpListener::from_std(self.ssh)?, Arc::clone(shared), Service::Ssh));
         Ok(())
     }
 }
@@ -65,19 +74,14 @@ fn bind(Listen(address): Listen, key: &str) -> Result<net::TcpListener> {
     Ok(listener)
 }
 
-async fn accept(listener: TcpListener, shared: Arc<Shared>, tls: Option<TlsAcceptor>) {
+async fn accept(listener: TcpListener, shared: Arc<Shared>, service: Service) {
     loop {
         let (stream, peer) = forward::accept(&listener).await;
-        tokio::spawn(open(stream, peer, Arc::clone(&shared), tls.clone()));
+        tokio::spawn(open(stream, peer, Arc::clone(&shared), service.clone()));
     }
 }
 
-async fn open(
-    mut stream: TcpStream,
-    peer: SocketAddr,
-    shared: Arc<Shared>,
-    tls: Option<TlsAcceptor>,
-) -> Option<()> {
+async fn open(mut stream: TcpStream, peer: SocketAddr, shared: Arc<Shared>, service: Service) -> Option<()> {
     let mut address = peer.ip().to_canonical();
     if shared.settings.proxy_protocol_from.iter().any(|balancer| balancer.contains(address)) {
         address = timeout(OPENING_TIMEOUT, proxy_protocol::read_source(&mut stream))
@@ -86,14 +90,15 @@ async fn open(
             .ok()?
             .unwrap_or(address);
     }
-    let client = Client { address, is_https: tls.is_some() };
-    match tls {
-        Some(tls) => {
+    let client = Client { address, is_https: matches!(service, Service::Https(_)) };
+    match service {
+        Service::Ssh => Box::pin(ssh::serve(stream, shared)).await,
+        Service::Https(tls) => {
             let stream = timeout(OPENING_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
             let protocol = Protocol::negotiated(stream.get_ref().1.alpn_protocol());
             serve(stream, protocol, shared, client).await;
         }
-        None => {
+        Service::Http => {
             let protocol = timeout(OPENING_TIMEOUT, forward::sniff_protocol(&stream)).await.ok()?;
             serve(stream, protocol, shared, client).await;
         }

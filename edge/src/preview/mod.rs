@@ -13,9 +13,12 @@ mod pages;
 mod plugins;
 mod proxy_protocol;
 mod session;
+mod ssh;
+mod tcp;
 mod to_guest;
 mod to_visitor;
 mod visit;
+mod websocket;
 
 use std::sync::Arc;
 
@@ -67,7 +70,8 @@ impl Edge {
 
     pub async fn run(self, ready: impl FnOnce()) -> Result<()> {
         let Self { settings, listeners, directory, certificates, issuers, pages } = self;
-        let host = HostLink::spawn({
+        let host = HostLink::default();
+        host.connect({
             let directory = Arc::clone(&directory);
             move |notice| directory.heed(notice)
         });

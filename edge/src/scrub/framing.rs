@@ -3,7 +3,7 @@
 use std::io;
 
 use http::HeaderMap;
-use http::header::{CONTENT_TYPE, UPGRADE};
+use http::header::CONTENT_TYPE;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Framing {
@@ -16,10 +16,7 @@ pub(crate) enum Framing {
 }
 
 impl Framing {
-    pub(crate) fn of_tunnel(request: &HeaderMap) -> Self {
-        let is_websocket = request
-            .get(UPGRADE)
-            .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    pub(crate) fn of_tunnel(is_websocket: bool) -> Self {
         if is_websocket { Self::WebSocket } else { Self::Unknown }
     }
 

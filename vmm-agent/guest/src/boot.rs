@@ -1,11 +1,12 @@
 //! Takes a VM from its initramfs to its root disk.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 use rustix::mount::{MountFlags, mount};
 
 use crate::network;
@@ -32,8 +33,22 @@ pub(crate) fn bring_up() -> io::Result<()> {
     for (link, target) in [("fd", "fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")] {
         symlink(format!("/proc/self/{target}"), format!("/dev/{link}"))?;
     }
+    grow_root();
     fs::create_dir_all("/root")?;
     network::configure().map_err(|error| io::Error::other(format!("cannot configure eth0: {error}")))
+}
+
+/// Has the file system fill a disk that has been made larger. One that cannot grow is usable all the same.
+#[allow(unsafe_code)]
+fn grow_root() {
+    const RESIZE: Opcode = opcode::write::<u64>(b'f', 16);
+    let grow = || {
+        let (root, bytes) = (File::open("/")?, File::open(ROOT_DISK)?.seek(SeekFrom::End(0))?);
+        let blocks = bytes / rustix::fs::fstatvfs(&root)?.f_bsize.max(1);
+        // SAFETY: EXT4_IOC_RESIZE_FS reads one `u64`.
+        io::Result::Ok(unsafe { ioctl(&root, Setter::<RESIZE, u64>::new(blocks)) }?)
+    };
+    let _ = grow();
 }
 
 fn mount_filesystem((kind, place, options): (&str, &str, &std::ffi::CStr)) -> io::Result<()> {

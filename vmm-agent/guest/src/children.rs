@@ -43,7 +43,8 @@ impl Children {
         children
     }
 
-    /// Starts a program in a process group of its own. The pipe yields its exit status, one byte.
+    /// Starts a program in a session of its own. The pipe yields its exit status, one byte.
+    #[allow(unsafe_code)]
     pub(crate) fn spawn(
         &self,
         program: &Program,
@@ -51,7 +52,15 @@ impl Children {
     ) -> io::Result<(Child, PipeReader)> {
         let (name, arguments) = program.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(name);
-        command.args(arguments).current_dir(&self.home).process_group(0).env_clear();
+        command.args(arguments).current_dir(&self.home).env_clear();
+        let lead = || {
+            rustix::process::setsid()?;
+            // It fails unless the input is a terminal.
+            let _ = rustix::process::ioctl_tiocsctty(rustix::stdio::stdin());
+            Ok(())
+        };
+        // SAFETY: between fork and exec, `lead` only makes system calls.
+        unsafe { command.pre_exec(lead) };
         command.envs([("PATH", PATH), ("HOME", &self.home), ("LANG", "C.UTF-8")]);
         command.envs(BUNDLE_VARIABLES.map(|variable| (variable, BUNDLE_PATH))).envs(&program.env);
         // The sandbox's own options come last, and so win.

@@ -1,27 +1,44 @@
 //! Runs one program for the host, and streams its input, output and exit status.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::OwnedFd;
-use std::process::{ChildStdin, Stdio};
 use std::thread;
 
-use porthole_guest::{Frame, MAX_FROM_GUEST, MAX_TO_GUEST, Program, Reply};
+use porthole_guest::{Frame, Job, MAX_FROM_GUEST, MAX_TO_GUEST, Program, Reply, Task, Terminal};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal};
 
 use crate::children::Children;
+use crate::{sftp, terminal};
+
+/// What a terminal can hold of a program's last output.
+const TERMINAL_BUFFER: usize = 128 * 1024;
 
 /// A pipe that is still open, and the frame that carries what comes out of it.
 type Output = (File, fn(Vec<u8>) -> Frame);
 
-pub(crate) fn serve(host: &TcpStream, program: &Program, children: &Children) -> io::Result<()> {
+/// The helper's ends of a program's streams.
+struct Ends {
+    input: File,
+    outputs: Vec<Output>,
+}
+
+pub(crate) fn serve(
+    host: &TcpStream,
+    job: Job,
+    env: BTreeMap<String, String>,
+    children: &Children,
+) -> io::Result<()> {
     crate::reply(host, Reply::Done)?;
-    let spawned = children.spawn(program, |command| {
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped())
+    let has_terminal = job.terminal.is_some();
+    let spawned = streams(job.terminal.as_ref()).and_then(|(ends, [stdin, stdout, stderr])| {
+        let program = program_of(job, env);
+        Ok((ends, children.spawn(&program, |command| command.stdin(stdin).stdout(stdout).stderr(stderr))?))
     });
-    let (mut child, exit) = match spawned {
+    let (Ends { input, mut outputs }, (child, exit)) = match spawned {
         Ok(running) => running,
         Err(error) => {
             send(host, &Frame::Stderr(format!("porthole: {error}\n").into()))?;
@@ -30,33 +47,77 @@ pub(crate) fn serve(host: &TcpStream, program: &Program, children: &Children) ->
             return io::copy(&mut &*host, &mut io::sink()).map(drop);
         }
     };
-    let mut outputs: Vec<Output> = Vec::new();
-    outputs.extend(child.stdout.take().map(|pipe| (OwnedFd::from(pipe).into(), Frame::Stdout as fn(_) -> _)));
-    outputs.extend(child.stderr.take().map(|pipe| (OwnedFd::from(pipe).into(), Frame::Stderr as fn(_) -> _)));
 
-    let (from_host, stdin) = (host.try_clone()?, child.stdin.take());
+    let from_host = host.try_clone()?;
     let outcome = thread::Builder::new()
-        .spawn(move || feed(from_host, stdin))
-        .and_then(|_| stream(host, &mut outputs, exit));
+        .spawn(move || feed(from_host, input, has_terminal))
+        .and_then(|_| stream(host, &mut outputs, exit, has_terminal));
     if outcome.is_err() {
-        let _ = rustix::process::kill_process_group(Pid::from_child(&child), Signal::KILL);
+        let signal = if has_terminal { Signal::HUP } else { Signal::KILL };
+        let _ = rustix::process::kill_process_group(Pid::from_child(&child), signal);
     }
     let _ = host.shutdown(Shutdown::Write);
     // What the program left running in the background must not die of a closed pipe.
-    for (mut pipe, _) in outputs {
+    for (mut pipe, _) in outputs.into_iter().filter(|_| !has_terminal) {
         thread::Builder::new().spawn(move || io::copy(&mut pipe, &mut io::sink()))?;
     }
     outcome
 }
 
-fn feed(mut host: TcpStream, mut stdin: Option<ChildStdin>) {
-    while let Ok(Frame::Stdin(bytes)) = Frame::read(&mut host, MAX_TO_GUEST) {
-        stdin.take_if(|stdin| bytes.is_empty() || stdin.write_all(&bytes).is_err());
+fn program_of(Job { task, terminal }: Job, mut env: BTreeMap<String, String>) -> Program {
+    env.extend(terminal.map(|terminal| ("TERM".into(), terminal.kind)));
+    let command = match task {
+        Task::Program(command) => command,
+        Task::Sftp => vec!["/proc/self/exe".into(), sftp::ARGUMENT.into()],
+        Task::Shell(line) => {
+            let (user, shell) = terminal::account();
+            for (name, value) in [("USER", &user), ("LOGNAME", &user), ("SHELL", &shell)] {
+                env.entry(name.into()).or_insert_with(|| value.clone());
+            }
+            match line {
+                Some(line) => vec![shell, "-c".into(), line],
+                None => vec![shell, "-l".into()],
+            }
+        }
+    };
+    Program { command, env }
+}
+
+/// The helper's ends, and the program's three.
+fn streams(terminal: Option<&Terminal>) -> io::Result<(Ends, [OwnedFd; 3])> {
+    if let Some(terminal) = terminal {
+        let (ours, theirs) = terminal::open(terminal.size)?;
+        let ends = Ends { input: ours.try_clone()?, outputs: vec![(ours, Frame::Stdout)] };
+        return Ok((ends, [theirs.try_clone()?.into(), theirs.try_clone()?.into(), theirs.into()]));
+    }
+    let pipe = || io::pipe().map(|(reader, writer)| (OwnedFd::from(reader), OwnedFd::from(writer)));
+    let ((stdin, input), (output, stdout), (errors, stderr)) = (pipe()?, pipe()?, pipe()?);
+    let outputs: Vec<Output> = vec![(output.into(), Frame::Stdout), (errors.into(), Frame::Stderr)];
+    Ok((Ends { input: input.into(), outputs }, [stdin, stdout, stderr]))
+}
+
+/// A terminal's input has no end.
+fn feed(mut host: TcpStream, input: File, has_terminal: bool) {
+    let mut input = Some(input);
+    loop {
+        match Frame::read(&mut host, MAX_TO_GUEST) {
+            Ok(Frame::Stdin(bytes)) => {
+                input
+                    .take_if(|input| (bytes.is_empty() && !has_terminal) || input.write_all(&bytes).is_err());
+            }
+            Ok(Frame::Resize(size)) => input.iter().for_each(|input| terminal::resize(input, size)),
+            _ => return,
+        }
     }
 }
 
 /// Ends with the program, not with its pipes, which a process in the background may hold for ever.
-fn stream(host: &TcpStream, outputs: &mut Vec<Output>, mut exit: PipeReader) -> io::Result<()> {
+fn stream(
+    host: &TcpStream,
+    outputs: &mut Vec<Output>,
+    mut exit: PipeReader,
+    has_terminal: bool,
+) -> io::Result<()> {
     loop {
         let mut watched = vec![PollFd::new(host, PollFlags::RDHUP), PollFd::new(&exit, PollFlags::IN)];
         watched.extend(outputs.iter().map(|(pipe, _)| PollFd::new(pipe, PollFlags::IN)));
@@ -76,9 +137,14 @@ fn stream(host: &TcpStream, outputs: &mut Vec<Output>, mut exit: PipeReader) -> 
         }
     }
     for output in outputs {
-        let mut waiting = rustix::io::ioctl_fionread(&output.0)?;
-        while waiting > 0 {
-            waiting = waiting.saturating_sub(pass(host, output)?.max(1) as u64);
+        // A terminal does not count what is still on its way through the kernel.
+        let mut waiting =
+            if has_terminal { TERMINAL_BUFFER } else { rustix::io::ioctl_fionread(&output.0)? as usize };
+        while waiting > 0 && is_readable(&output.0) {
+            waiting = match pass(host, output)? {
+                0 => 0,
+                length => waiting.saturating_sub(length),
+            };
         }
     }
     let mut status = [0];
@@ -86,9 +152,14 @@ fn stream(host: &TcpStream, outputs: &mut Vec<Output>, mut exit: PipeReader) -> 
     send(host, &Frame::Exit(status[0]))
 }
 
+fn is_readable(pipe: &File) -> bool {
+    rustix::event::poll(&mut [PollFd::new(pipe, PollFlags::IN)], Some(&Default::default())) == Ok(1)
+}
+
 fn pass(host: &TcpStream, (pipe, frame): &mut Output) -> io::Result<usize> {
     let mut bytes = vec![0; MAX_FROM_GUEST];
-    let length = pipe.read(&mut bytes)?;
+    // A terminal that nobody has open any more gives an error, where a pipe gives its end.
+    let length = pipe.read(&mut bytes).unwrap_or(0);
     bytes.truncate(length);
     if length > 0 {
         send(host, &frame(bytes))?;

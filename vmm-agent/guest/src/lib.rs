@@ -14,7 +14,7 @@ pub const PORT: u16 = 4;
 
 pub const MAX_FROM_GUEST: usize = 32 * 1024;
 pub const MAX_TO_GUEST: usize = 4 << 20;
-pub const MAX_LISTED_PORTS: usize = 16;
+pub const MAX_LISTED_PORTS: usize = 1024;
 
 /// The latest output of the sandbox's command, inside the guest.
 pub const COMMAND_LOG: &str = "/run/porthole/command.log";
@@ -29,8 +29,14 @@ pub enum Request {
     Start { hostname: String, trust: Trust, unix_millis: u64, program: Program },
     /// After the reply, the connection carries bytes to and from that port of the guest's loopback.
     Relay { port: u16 },
-    /// After the reply, frames carry the program's streams and then its exit status.
-    Exec(Program),
+    /// After the reply, frames carry the job's streams and then its exit status.
+    Exec { job: Job, env: BTreeMap<String, String> },
+    /// For a VM that has slept.
+    SetClock { unix_millis: u64 },
+    /// For a VM that goes on from saved memory in a new slot. It resets the connections that it had.
+    Renew { hostname: String, unix_millis: u64, entropy: [u8; 32] },
+    /// For [`Reply::Listening`].
+    ListPorts,
     /// Ends every process and flushes the disk.
     Shutdown,
 }
@@ -48,13 +54,40 @@ pub struct Program {
     pub env: BTreeMap<String, String>,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub task: Task,
+    /// With a terminal, all output comes as [`Frame::Stdout`].
+    pub terminal: Option<Terminal>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Task {
+    Program(Vec<String>),
+    /// A line for the user's shell, or else a login.
+    Shell(Option<String>),
+    /// The helper's own SFTP server.
+    Sftp,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terminal {
+    /// For `TERM`.
+    pub kind: String,
+    pub size: WindowSize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub columns: u16,
+    pub rows: u16,
+}
+
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    /// With the ports on which something does listen.
-    PortClosed {
-        open: Vec<u16>,
-    },
+    /// The guest's TCP ports. To [`Request::Relay`], it means that the port is not among them.
+    Listening(Vec<u16>),
     Failed(String),
 }
 
@@ -68,6 +101,7 @@ pub enum Frame {
     Stderr(Vec<u8>),
     /// As a shell gives it: 128 plus the number of a fatal signal.
     Exit(u8),
+    Resize(WindowSize),
 }
 
 impl Frame {
@@ -79,6 +113,7 @@ impl Frame {
             Self::Stdout(bytes) => (3, bytes),
             Self::Stderr(bytes) => (4, bytes),
             Self::Exit(status) => (5, &vec![*status]),
+            Self::Resize(size) => (6, &[size.columns.to_be_bytes(), size.rows.to_be_bytes()].concat()),
         };
         let length = u32::try_from(payload.len()).unwrap_or(u32::MAX);
         [&[kind][..], &length.to_be_bytes(), payload].concat()
@@ -113,6 +148,10 @@ impl Frame {
             (3, _) => Ok(Self::Stdout(payload)),
             (4, _) => Ok(Self::Stderr(payload)),
             (5, [status]) => Ok(Self::Exit(*status)),
+            (6, &[a, b, c, d]) => Ok(Self::Resize(WindowSize {
+                columns: u16::from_be_bytes([a, b]),
+                rows: u16::from_be_bytes([c, d]),
+            })),
             _ => Err(malformed()),
         }
     }
@@ -155,9 +194,12 @@ mod tests {
 
     #[test]
     fn frames_read_back_and_leave_the_rest() {
-        for frame in
-            [Frame::Request(Request::Relay { port: 80 }), Frame::Stdout(vec![0, 255]), Frame::Exit(5)]
-        {
+        for frame in [
+            Frame::Request(Request::Relay { port: 80 }),
+            Frame::Stdout(vec![0, 255]),
+            Frame::Exit(5),
+            Frame::Resize(WindowSize { columns: 300, rows: 2 }),
+        ] {
             let bytes = [frame.encode(), b"rest".to_vec()].concat();
             let mut source = &bytes[..];
             assert_eq!(Frame::read(&mut source, MAX_FROM_GUEST).unwrap(), frame);

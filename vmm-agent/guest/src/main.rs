@@ -2,14 +2,17 @@
 //! servers on the guest's loopback.
 //!
 //! With no argument it is a VM's init. As `porthole-guest UID HOME` it is started by bubblewrap, and
-//! its first act is to become that user.
+//! its first act is to become that user. As `porthole-guest sftp` it serves SFTP on its standard streams.
 
 mod boot;
 mod children;
 mod exec;
 mod network;
 mod relay;
+mod renew;
+mod sftp;
 mod start;
+mod terminal;
 
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
@@ -29,12 +32,13 @@ use crate::children::Children;
 const MAX_THREADS: u64 = 4096;
 
 fn main() -> ExitCode {
-    let Err(error) = run();
+    let outcome = if std::env::args().skip(1).eq([sftp::ARGUMENT]) { sftp::serve() } else { run() };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(io::stderr(), "porthole-guest: {error}");
     ExitCode::FAILURE
 }
 
-fn run() -> io::Result<std::convert::Infallible> {
+fn run() -> io::Result<()> {
     if !rustix::process::getpid().is_init() {
         return Err(io::Error::other("this program runs only as process 1 of a sandbox"));
     }
@@ -80,22 +84,27 @@ fn become_user(uid: &str) -> io::Result<()> {
 fn serve(mut host: TcpStream, children: &Children) -> io::Result<()> {
     host.set_nodelay(true)?;
     let Frame::Request(request) = Frame::read(&mut host, MAX_TO_GUEST)? else { return Ok(()) };
-    match request {
+    let done = match request {
+        Request::Relay { port } => return relay::serve(&host, port),
+        Request::Exec { job, env } => return exec::serve(&host, job, env, children),
+        Request::ListPorts => return reply(&host, relay::listening()),
         Request::Start { hostname, trust, unix_millis, program } => {
-            let outcome = start::furnish(&hostname, &trust, unix_millis)
-                .and_then(|()| start::launch(&program, children));
-            reply(&host, outcome.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done))
+            start::furnish(&hostname, &trust, unix_millis).and_then(|()| start::launch(&program, children))
         }
-        Request::Relay { port } => relay::serve(&host, port),
-        Request::Exec(program) => exec::serve(&host, &program, children),
+        Request::SetClock { unix_millis } => start::set_clock(unix_millis),
+        Request::Renew { hostname, unix_millis, entropy } => renew::reseed(entropy)
+            .and_then(|()| start::set_clock(unix_millis))
+            .and_then(|()| start::rename(&hostname))
+            .and_then(|()| renew::reset_connections(&host)),
         Request::Shutdown => {
             children.end_all();
             if rustix::process::getuid().is_root() {
                 rustix::fs::sync();
             }
-            reply(&host, Reply::Done)
+            Ok(())
         }
-    }
+    };
+    reply(&host, done.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done))
 }
 
 fn reply(mut host: &TcpStream, reply: Reply) -> io::Result<()> {

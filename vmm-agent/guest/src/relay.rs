@@ -14,7 +14,7 @@ pub(crate) fn serve(host: &TcpStream, port: u16) -> io::Result<()> {
     let is_other = |server: &TcpStream| server.local_addr().ok() != server.peer_addr().ok();
     let Some(server) = loopback.iter().filter_map(|address| TcpStream::connect(address).ok()).find(is_other)
     else {
-        return crate::reply(host, Reply::PortClosed { open: listening_ports() });
+        return crate::reply(host, listening());
     };
     server.set_nodelay(true)?;
     crate::reply(host, Reply::Done)?;
@@ -25,7 +25,7 @@ pub(crate) fn serve(host: &TcpStream, port: u16) -> io::Result<()> {
     })
 }
 
-fn listening_ports() -> Vec<u16> {
+pub(crate) fn listening() -> Reply {
     const LISTEN: &str = "0A";
     let tables =
         ["/proc/net/tcp", "/proc/net/tcp6"].map(|table| fs::read_to_string(table).unwrap_or_default());
@@ -33,7 +33,8 @@ fn listening_ports() -> Vec<u16> {
         let [_, local, _, LISTEN, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
         u16::from_str_radix(local.rsplit_once(':')?.1, 16).ok()
     });
-    ports.filter(|port| *port != PORT).collect::<BTreeSet<_>>().into_iter().take(MAX_LISTED_PORTS).collect()
+    let ports: BTreeSet<_> = ports.filter(|port| *port != PORT).collect();
+    Reply::Listening(ports.into_iter().take(MAX_LISTED_PORTS).collect())
 }
 
 fn pass(mut from: &TcpStream, mut to: &TcpStream) {

@@ -23,13 +23,28 @@ pub(crate) fn furnish(hostname: &str, trust: &Trust, unix_millis: u64) -> io::Re
     fs::write(JAVA_STORE_PATH, BASE64_STANDARD.decode(&trust.java_store).map_err(io::Error::other)?)?;
     // Outside a VM, the driver has seen to the rest, and the clock is the host's.
     if rustix::process::getuid().is_root() {
-        let now = Timespec::try_from(Duration::from_millis(unix_millis)).map_err(io::Error::other)?;
-        rustix::time::clock_settime(ClockId::Realtime, now)?;
-        rustix::system::sethostname(hostname.as_bytes())?;
+        set_clock(unix_millis)?;
         fs::create_dir_all("/etc")?;
         replace("/etc/resolv.conf", &format!("nameserver {GATEWAY}\n"))?;
-        replace("/etc/hosts", &format!("127.0.0.1 localhost {hostname}\n::1 localhost\n"))?;
+        replace("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
+        rename(hostname)?;
     }
+    Ok(())
+}
+
+pub(crate) fn set_clock(unix_millis: u64) -> io::Result<()> {
+    let now = Timespec::try_from(Duration::from_millis(unix_millis)).map_err(io::Error::other)?;
+    Ok(rustix::time::clock_settime(ClockId::Realtime, now)?)
+}
+
+/// A former name still leads to loopback, since programs that are running may have kept it.
+pub(crate) fn rename(hostname: &str) -> io::Result<()> {
+    rustix::system::sethostname(hostname.as_bytes())?;
+    // A guest whose disk is full or read-only can do without.
+    let _ = File::options()
+        .append(true)
+        .open("/etc/hosts")
+        .and_then(|mut hosts| writeln!(hosts, "127.0.0.1 {hostname}"));
     Ok(())
 }
 

@@ -64,7 +64,8 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
     bwrap.args(["--chdir", "/", HELPER, &guest.uid.to_string(), HOME]);
 
     let network = slot.add_veth().await?;
-    spawn(bwrap, guest, Confinement { network: &network, user: None, descriptors }).await
+    let (cgroup, limits) = (&guest.cgroup, definition.spec.resources);
+    spawn(bwrap, guest, Confinement { cgroup, limits, network: &network, user: None, descriptors }).await
 }
 
 fn show_system(bwrap: &mut Command, state: &Path) -> Result<()> {
@@ -90,8 +91,9 @@ fn show_system(bwrap: &mut Command, state: &Path) -> Result<()> {
 
 fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<'_>) -> Result<()> {
     let (uid, name) = (guest.uid, &definition.name);
+    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     for (file, contents) in [
-        ("passwd", format!("root:x:0:0::/root:/bin/sh\nsandbox:x:{uid}:{uid}::{HOME}:/bin/sh\n")),
+        ("passwd", format!("root:x:0:0::/root:/bin/sh\nsandbox:x:{uid}:{uid}::{HOME}:{shell}\n")),
         ("group", format!("root:x:0:\nsandbox:x:{uid}:\n")),
         ("hosts", format!("127.0.0.1 localhost {name}\n::1 localhost\n")),
         ("resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n")),

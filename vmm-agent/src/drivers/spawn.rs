@@ -8,6 +8,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use porthole_config::sandbox::Resources;
 use porthole_netd::Namespace;
 use rustix::io::FdFlags;
 use rustix::thread::{Gid, LinkNameSpaceType, Uid};
@@ -16,11 +17,16 @@ use tokio::net::unix::pipe;
 use tokio::process::Command;
 use tokio::sync::watch;
 
+use crate::cgroup::Cgroup;
 use crate::guest::Guest;
+use crate::limits;
 
 const CONSOLE_TAIL: usize = 4096;
 
 pub(super) struct Confinement<'a> {
+    /// It is made here.
+    pub(super) cgroup: &'a Cgroup,
+    pub(super) limits: Resources,
     pub(super) network: &'a Namespace,
     /// Without it the process starts as root, and must give that up itself.
     pub(super) user: Option<User>,
@@ -39,11 +45,14 @@ pub(super) async fn spawn(
     guest: &Guest,
     confinement: Confinement<'_>,
 ) -> Result<Console> {
-    let Confinement { network, user, descriptors } = confinement;
-    let (cgroup, network, folder) =
-        (guest.cgroup.create()?, network.as_fd().try_clone_to_owned()?, File::open(&guest.folder)?);
+    let Confinement { cgroup, limits, network, user, descriptors } = confinement;
+    let mut cgroups = vec![cgroup.create()?];
+    cgroups.extend(limits::apply(cgroup, limits)?);
+    let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(&guest.folder)?);
     let confine = move || {
-        rustix::io::write(&cgroup, b"0")?;
+        for cgroup in &cgroups {
+            rustix::io::write(cgroup, b"0")?;
+        }
         rustix::process::setsid()?;
         rustix::thread::move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
         rustix::process::fchdir(&folder)?;

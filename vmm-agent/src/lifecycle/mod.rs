@@ -1,32 +1,53 @@
 //! A sandbox's lifecycle as a pure state machine. It is handed events and the time, and says what to do.
 //!
 //! Asks are served in the order that they came, and one that arrives during a transition waits for it.
+//! Timers act only when nobody asks for anything.
+
+mod idleness;
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use porthole_config::sandbox::{Goal, State, Status};
-use porthole_wire::host::Refusal;
+use jiff::Timestamp;
+use porthole_config::life::{Cause, Goal, State, Status, Use};
+use porthole_config::{Name, SnapshotId};
+use porthole_wire::host::{Refusal, Uses};
 
-/// How long after a start a closed port is taken for a server that is still coming up.
+use self::idleness::Timer;
+pub(crate) use self::idleness::{Idleness, Rules};
+
+/// How long a closed port is taken for a server that is still coming up.
 const PATIENCE_AFTER_START: Duration = Duration::from_secs(5);
 /// The same where a visitor caused the start, and would rather wait than reload.
-const PATIENCE_AFTER_WAKE: Duration = Duration::from_secs(30);
+const PATIENCE_AFTER_COLD_WAKE: Duration = Duration::from_secs(30);
+const PATIENCE_AFTER_WAKE: Duration = Duration::from_secs(10);
+/// For the roles and the CPU's meter to say what went on while no host was there.
+const GRACE_AFTER_ADOPTION: Duration = Duration::from_millis(1250);
+const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(30);
+const REPEAT_EXPIRY: Duration = Duration::from_secs(1);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Ask {
     Reach(Goal),
     /// Traffic that has passed its check needs the sandbox running.
     Wake,
+    /// The same for data on a connection, which a guest that has ended no longer has.
+    Rouse,
+    Snapshot(SnapshotId),
     Delete,
 }
 
 /// Work for a driver. One is under way at a time.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Action {
     Start,
+    /// Has the roles report every use so far, and wake the sandbox for any that follows.
+    Quiesce,
     Pause,
     Resume,
+    Hibernate,
+    Restore,
+    Snapshot(SnapshotId),
     Stop,
     Delete,
 }
@@ -35,158 +56,296 @@ pub(crate) enum Action {
 #[derive(Debug)]
 pub(crate) enum Event<T> {
     Asked(Ask, T),
+    /// Without an expiry, the lease is given up.
+    Leased {
+        name: Name,
+        by_guest: bool,
+        expires_at: Option<Timestamp>,
+        asker: T,
+    },
+    Ruled(Rules),
     /// The action under way has ended. One that failed has undone itself.
-    Finished(Result<(), String>),
+    Finished(Result<(), Refusal>),
     /// The guest's last process has gone, though nobody asked.
     Vanished,
+    /// Only time has passed.
+    Tick,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Effect<T> {
     Perform(Action),
     Answer(T, Result<(), Refusal>),
+    /// Has control delete the sandbox.
+    Expire(Cause),
 }
 
 #[derive(Debug)]
 pub(crate) struct Lifecycle<T> {
     status: Status,
-    /// While an action is under way, the first of these is its cause, unless the guest vanished.
+    idleness: Idleness,
     waiting: VecDeque<(Ask, T)>,
-    vanished: bool,
-    deleted: bool,
-    patient_until: Option<Instant>,
+    work: Option<Work>,
+    is_deleted: bool,
+    patient_until: Option<Timestamp>,
+}
+
+#[derive(Debug)]
+struct Work {
+    action: Action,
+    motive: Motive,
+    before: Status,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Motive {
+    /// The first of those that wait.
+    Ask,
+    Timer(Timer),
+    Crash,
 }
 
 impl<T> Lifecycle<T> {
-    pub(crate) fn new(status: Status) -> Self {
-        Self { status, waiting: VecDeque::new(), vanished: false, deleted: false, patient_until: None }
+    pub(crate) fn new(status: Status, mut idleness: Idleness, now: Timestamp) -> Self {
+        if status.state == State::Running {
+            Timer::ALL.into_iter().for_each(|timer| idleness.postpone(timer, now + GRACE_AFTER_ADOPTION));
+        }
+        Self {
+            status,
+            idleness,
+            waiting: VecDeque::new(),
+            work: None,
+            is_deleted: false,
+            patient_until: None,
+        }
     }
 
     pub(crate) fn status(&self) -> &Status {
         &self.status
     }
 
+    pub(crate) fn idleness(&self) -> &Idleness {
+        &self.idleness
+    }
+
     pub(crate) fn is_deleted(&self) -> bool {
-        self.deleted
+        self.is_deleted
     }
 
     /// Until when a dial should wait for a closed port to open.
-    pub(crate) fn patient_until(&self) -> Option<Instant> {
+    pub(crate) fn patient_until(&self) -> Option<Timestamp> {
         self.patient_until
     }
 
-    pub(crate) fn handle(&mut self, event: Event<T>, now: Instant) -> Vec<Effect<T>> {
-        let mut effects = Vec::new();
+    /// When an [`Event::Tick`] is next needed.
+    pub(crate) fn alarm(&self) -> Option<Timestamp> {
+        let deadlines = self.idleness.deadlines(self.status.state).map(|(time, _)| time);
+        deadlines.min().filter(|_| self.work.is_none() && !self.is_deleted)
+    }
+
+    /// A use never has an effect by itself: it only puts timers off.
+    pub(crate) fn note(&mut self, uses: Uses, now: Timestamp) {
+        let is_turned_away =
+            !matches!(self.status.state, State::Running | State::Pausing) && self.may_wake().is_err();
+        uses.iter().filter(|_| !is_turned_away).for_each(|kind| self.idleness.note(kind, now));
+    }
+
+    pub(crate) fn handle(&mut self, event: Event<T>, now: Timestamp) -> Vec<Effect<T>> {
+        let (mut effects, mut is_quiet) = (Vec::new(), false);
         match event {
             Event::Asked(ask, asker) => self.waiting.push_back((ask, asker)),
-            Event::Finished(_) if self.vanished => {
-                self.vanished = false;
-                self.fail("the sandbox ended by itself: it crashed, was killed or powered off".into());
+            Event::Leased { name, by_guest, expires_at, asker } => {
+                effects.push(Effect::Answer(asker, self.idleness.lease(name, by_guest, expires_at, now)));
             }
-            Event::Finished(Ok(())) => self.arrive(now),
-            Event::Finished(Err(reason)) => self.fall_back(reason, &mut effects),
-            Event::Vanished if matches!(self.status.state, State::Running | State::Paused) => {
-                self.vanished = true;
-                effects.push(self.begin(Action::Stop));
-            }
-            Event::Vanished => {}
+            Event::Ruled(rules) => self.idleness.obey(rules, now),
+            Event::Finished(outcome) => match (self.work.take(), outcome) {
+                (Some(Work { motive: Motive::Crash, .. }), _) => {
+                    self.status.state = State::Failed;
+                    self.status.failure =
+                        Some("the sandbox ended by itself: it crashed, was killed or powered off".into());
+                }
+                (Some(work), Ok(())) => {
+                    is_quiet = work.action == Action::Quiesce;
+                    self.arrive(work, now, &mut effects);
+                }
+                (Some(work), Err(refusal)) => self.fall_back(work, &refusal, now, &mut effects),
+                (None, _) => {}
+            },
+            Event::Vanished if self.work.is_none() => effects.push(self.begin(Action::Stop, Motive::Crash)),
+            Event::Vanished | Event::Tick => {}
         }
-        self.serve_waiting(&mut effects);
+        self.serve_waiting(now, &mut effects);
+        self.obey_timers(is_quiet, now, &mut effects);
         effects
     }
 
-    fn serve_waiting(&mut self, effects: &mut Vec<Effect<T>>) {
-        while let Some((ask, _)) = self.waiting.front() {
-            let answer = match self.step_towards(*ask) {
-                Step::Wait => return,
-                Step::Take(action) => return effects.push(self.begin(action)),
-                Step::Answer(answer) => answer,
+    fn serve_waiting(&mut self, now: Timestamp, effects: &mut Vec<Effect<T>>) {
+        while let (None, Some((ask, _))) = (&self.work, self.waiting.front()) {
+            let answer = match self.step_towards(ask) {
+                Ok(Some(action)) => return effects.push(self.begin(action, Motive::Ask)),
+                outcome => outcome.map(drop),
             };
-            effects.extend(self.waiting.pop_front().map(|(_, asker)| Effect::Answer(asker, answer)));
+            if answer.is_ok() && matches!(ask, Ask::Wake | Ask::Rouse | Ask::Reach(Goal::Running)) {
+                self.idleness.touch(now);
+            }
+            self.answer_first(answer, effects);
         }
     }
 
-    fn step_towards(&self, ask: Ask) -> Step {
+    /// `None` where there is nothing left to do.
+    fn step_towards(&self, ask: &Ask) -> Result<Option<Action>, Refusal> {
         use State::*;
 
+        let state = self.status.state;
         let goal = match ask {
-            Ask::Delete if self.deleted => return Step::Answer(Ok(())),
-            _ if self.deleted => return Step::Answer(Err(Refusal::NoSandbox)),
-            Ask::Delete => None,
-            Ask::Wake => Some(Goal::Running),
-            Ask::Reach(goal) => Some(goal),
+            Ask::Delete => return Ok((!self.is_deleted).then_some(Action::Delete)),
+            _ if self.is_deleted => return Err(Refusal::NoSandbox),
+            Ask::Wake | Ask::Rouse if state == Running => Goal::Running,
+            Ask::Rouse if matches!(state, Stopped | Failed) => return Err(Refusal::Asleep),
+            Ask::Wake | Ask::Rouse => self.may_wake().map(|()| Goal::Running)?,
+            Ask::Reach(goal) => *goal,
+            Ask::Snapshot(id) => match state {
+                Running | Paused => return Ok(Some(Action::Snapshot(id.clone()))),
+                Hibernated => Goal::Running,
+                _ => {
+                    return Err(Refusal::Conflict(format!(
+                        "a {state} sandbox has no memory to copy: start it first"
+                    )));
+                }
+            },
         };
-        match (self.status.state, goal) {
-            (Starting | Pausing | Resuming | Stopping | Deleting, _) => Step::Wait,
-            (_, None) => Step::Take(Action::Delete),
-            (Running, Some(Goal::Running))
-            | (Paused, Some(Goal::Paused))
-            | (Stopped, Some(Goal::Stopped)) => Step::Answer(Ok(())),
-            (Paused, Some(Goal::Running)) => Step::Take(Action::Resume),
-            (Stopped | Failed, Some(Goal::Running)) => Step::Take(Action::Start),
-            (Running, Some(Goal::Paused)) => Step::Take(Action::Pause),
-            (Running | Paused | Failed, Some(Goal::Stopped)) => Step::Take(Action::Stop),
-            (state @ (Stopped | Failed), Some(Goal::Paused)) => {
-                Step::Answer(Err(Refusal::Conflict(format!("a {state} sandbox cannot be paused"))))
-            }
+        Ok(Some(match (state, goal) {
+            (Running, Goal::Running) | (Paused, Goal::Paused) => return Ok(None),
+            (Hibernated, Goal::Hibernated) | (Stopped, Goal::Stopped) => return Ok(None),
+            (_, Goal::Stopped) => Action::Stop,
+            (Paused, Goal::Running) => Action::Resume,
+            (Hibernated, Goal::Running) => Action::Restore,
+            (_, Goal::Running) => Action::Start,
+            (Running, Goal::Paused) => Action::Pause,
+            (Running | Paused, Goal::Hibernated) => Action::Hibernate,
+            _ => return Err(Refusal::Conflict(format!("a {state} sandbox cannot be {goal}"))),
+        }))
+    }
+
+    fn may_wake(&self) -> Result<(), Refusal> {
+        match self.idleness.rules() {
+            Rules { is_quarantined: true, .. } => Err(Refusal::Quarantined),
+            Rules { sleep, .. } if !sleep.wake => Err(Refusal::WakeDisabled),
+            _ => Ok(()),
         }
     }
 
-    fn begin(&mut self, action: Action) -> Effect<T> {
-        self.status.failure = None;
-        self.status.state = match action {
+    /// Idleness always goes by way of a pause, and pauses only what is still idle once the roles are quiet.
+    fn obey_timers(&mut self, is_quiet: bool, now: Timestamp, effects: &mut Vec<Effect<T>>) {
+        while self.work.is_none()
+            && !self.is_deleted
+            && let Some(timer) = self.idleness.due(self.status.state, now)
+        {
+            let action = match timer {
+                _ if timer != Timer::Lifetime && self.status.state == State::Running => {
+                    if is_quiet {
+                        Action::Pause
+                    } else {
+                        Action::Quiesce
+                    }
+                }
+                Timer::Pause | Timer::Hibernate => Action::Hibernate,
+                Timer::Stop => Action::Stop,
+                Timer::Delete | Timer::Lifetime => {
+                    effects.push(Effect::Expire(if timer == Timer::Delete {
+                        Cause::Idleness
+                    } else {
+                        Cause::Lifetime
+                    }));
+                    self.idleness.postpone(timer, now + REPEAT_EXPIRY);
+                    continue;
+                }
+            };
+            effects.push(self.begin(action, Motive::Timer(timer)));
+        }
+    }
+
+    fn begin(&mut self, action: Action, motive: Motive) -> Effect<T> {
+        let state = match action {
             Action::Start => State::Starting,
-            Action::Pause => State::Pausing,
+            Action::Quiesce | Action::Pause => State::Pausing,
             Action::Resume => State::Resuming,
+            Action::Hibernate => State::Hibernating,
+            Action::Restore => State::Restoring,
+            Action::Snapshot(_) => State::Snapshotting,
             Action::Stop => State::Stopping,
             Action::Delete => State::Deleting,
         };
+        let cause = match (motive, self.waiting.front()) {
+            (Motive::Ask, Some((Ask::Wake | Ask::Rouse, _))) => Cause::Traffic,
+            (Motive::Ask, _) => Cause::Order,
+            (Motive::Timer(_), _) => Cause::Idleness,
+            (Motive::Crash, _) => Cause::Crash,
+        };
+        let during = Status { state, cause, failure: None, ..self.status };
+        self.work = Some(Work {
+            action: action.clone(),
+            motive,
+            before: std::mem::replace(&mut self.status, during),
+        });
         Effect::Perform(action)
     }
 
-    fn arrive(&mut self, now: Instant) {
-        let by_traffic = matches!(self.waiting.front(), Some((Ask::Wake, _)));
-        self.status.wakes += u64::from(by_traffic);
-        if self.status.state == State::Starting {
-            self.patient_until =
-                Some(now + if by_traffic { PATIENCE_AFTER_WAKE } else { PATIENCE_AFTER_START });
+    fn arrive(&mut self, Work { action, before, .. }: Work, now: Timestamp, effects: &mut Vec<Effect<T>>) {
+        self.is_deleted = action == Action::Delete;
+        match action {
+            Action::Start | Action::Resume | Action::Restore => {
+                let by_traffic = self.status.cause == Cause::Traffic;
+                let patience = match (action, by_traffic) {
+                    (Action::Start, true) => Some(PATIENCE_AFTER_COLD_WAKE),
+                    (Action::Start, false) => Some(PATIENCE_AFTER_START),
+                    _ => by_traffic.then_some(PATIENCE_AFTER_WAKE),
+                };
+                self.patient_until = self.patient_until.max(patience.map(|patience| now + patience));
+                self.status.wakes += u64::from(by_traffic);
+                self.status.state = State::Running;
+                self.idleness.note(Use::Start, now);
+            }
+            Action::Quiesce => self.status = before,
+            Action::Snapshot(_) => {
+                self.status = before;
+                self.answer_first(Ok(()), effects);
+            }
+            Action::Pause => self.status.state = State::Paused,
+            Action::Hibernate => self.status.state = State::Hibernated,
+            Action::Stop | Action::Delete => (self.status.state, self.patient_until) = (State::Stopped, None),
         }
-        self.deleted = self.status.state == State::Deleting;
-        self.status.state = match self.status.state {
-            State::Starting | State::Resuming => State::Running,
-            State::Pausing => State::Paused,
-            _ => State::Stopped,
-        };
     }
 
-    fn fall_back(&mut self, reason: String, effects: &mut Vec<Effect<T>>) {
-        let was_waking = matches!(self.status.state, State::Starting | State::Resuming);
-        match self.status.state {
-            State::Pausing => self.status.state = State::Running,
-            State::Resuming => self.status.state = State::Paused,
-            _ => self.fail(reason.clone()),
+    fn fall_back(&mut self, work: Work, refusal: &Refusal, now: Timestamp, effects: &mut Vec<Effect<T>>) {
+        let has_ended = matches!(work.action, Action::Start | Action::Stop | Action::Delete);
+        if has_ended && !matches!(refusal, Refusal::NoRoom(_)) {
+            self.status.state = State::Failed;
+        } else {
+            self.status = work.before;
         }
+        self.status.failure = Some(refusal.to_string());
+        if let Motive::Timer(timer) = work.motive {
+            return self.idleness.postpone(timer, now + RETRY_AFTER_FAILURE);
+        }
+        self.answer_first(Err(refusal.clone()), effects);
         // Visitors who were held together fail together, rather than each trying again in turn.
-        for (position, (ask, asker)) in std::mem::take(&mut self.waiting).into_iter().enumerate() {
-            if position == 0 || (was_waking && ask == Ask::Wake) {
-                effects.push(Effect::Answer(asker, Err(Refusal::Failed(reason.clone()))));
-            } else {
-                self.waiting.push_back((ask, asker));
+        if matches!(work.action, Action::Start | Action::Resume | Action::Restore) {
+            for (ask, asker) in std::mem::take(&mut self.waiting) {
+                match ask {
+                    Ask::Wake | Ask::Rouse => effects.push(Effect::Answer(asker, Err(refusal.clone()))),
+                    ask => self.waiting.push_back((ask, asker)),
+                }
             }
         }
     }
 
-    fn fail(&mut self, reason: String) {
-        self.status.state = State::Failed;
-        self.status.failure = Some(reason);
+    fn answer_first(&mut self, answer: Result<(), Refusal>, effects: &mut Vec<Effect<T>>) {
+        effects.extend(self.waiting.pop_front().map(|(_, asker)| Effect::Answer(asker, answer)));
     }
 }
 
-enum Step {
-    Wait,
-    Take(Action),
-    Answer(Result<(), Refusal>),
-}
-
+#[cfg(test)]
+mod model;
 #[cfg(test)]
 mod tests;

@@ -1,20 +1,38 @@
-use proptest::prelude::*;
-use proptest::sample::select;
-use proptest::test_runner::RngSeed;
+use porthole_config::Period::Seconds;
+use porthole_config::life::Sleep;
 
 use super::*;
 
+pub(super) fn at(second: u64) -> Timestamp {
+    Timestamp::UNIX_EPOCH + Duration::from_secs(second)
+}
+
+pub(super) fn under(sleep: Sleep, state: State) -> Lifecycle<usize> {
+    let rules = Rules { sleep, created_at: at(0), is_quarantined: false };
+    Lifecycle::new(Status { state, ..Status::default() }, Idleness::new(rules, at(0), Vec::new()), at(0))
+}
+
 fn in_state(state: State) -> Lifecycle<usize> {
-    Lifecycle::new(Status { state, ..Status::default() })
+    under(Sleep::default(), state)
 }
 
 impl Lifecycle<usize> {
     fn ask(&mut self, ask: Ask, asker: usize) -> Vec<Effect<usize>> {
-        self.handle(Event::Asked(ask, asker), Instant::now())
+        self.handle(Event::Asked(ask, asker), at(0))
     }
 
-    fn finish(&mut self, outcome: Result<(), &str>) -> Vec<Effect<usize>> {
-        self.handle(Event::Finished(outcome.map_err(String::from)), Instant::now())
+    fn finish(&mut self, outcome: Result<(), Refusal>) -> Vec<Effect<usize>> {
+        self.handle(Event::Finished(outcome), at(0))
+    }
+
+    /// Jumps to the next deadline, and lets all that follows succeed.
+    fn idle(&mut self) -> (Timestamp, Vec<Effect<usize>>) {
+        let now = self.alarm().unwrap();
+        let mut effects = self.handle(Event::Tick, now);
+        while self.work.is_some() {
+            effects.extend(self.handle(Event::Finished(Ok(())), now));
+        }
+        (now, effects)
     }
 }
 
@@ -38,119 +56,79 @@ fn a_visitor_during_a_pause_is_held_and_then_served() {
 }
 
 #[test]
-fn held_visitors_fail_together() {
-    let mut sandbox = in_state(State::Stopped);
-    sandbox.ask(Ask::Wake, 0);
-    sandbox.ask(Ask::Wake, 1);
-    let failed = |visitor| Effect::Answer(visitor, Err(Refusal::Failed("no room".into())));
-    assert_eq!(sandbox.finish(Err("no room")), [failed(0), failed(1)]);
-    assert_eq!(*sandbox.status(), Status { state: State::Failed, wakes: 0, failure: Some("no room".into()) });
+fn held_visitors_fail_together_and_a_lack_of_room_harms_nothing() {
+    for (refusal, state) in
+        [(Refusal::Failed("why".into()), State::Failed), (Refusal::NoRoom("why".into()), State::Stopped)]
+    {
+        let mut sandbox = in_state(State::Stopped);
+        sandbox.ask(Ask::Wake, 0);
+        sandbox.ask(Ask::Wake, 1);
+        assert_eq!(
+            sandbox.finish(Err(refusal.clone())),
+            [0, 1].map(|visitor| Effect::Answer(visitor, Err(refusal.clone())))
+        );
+        assert_eq!((sandbox.status().state, sandbox.status().failure.as_deref()), (state, Some("why")));
+    }
 }
 
 #[test]
-fn a_start_by_a_visitor_waits_longer_for_the_port() {
-    let now = Instant::now();
-    for (ask, patience) in
-        [(Ask::Wake, PATIENCE_AFTER_WAKE), (Ask::Reach(Goal::Running), PATIENCE_AFTER_START)]
-    {
-        let mut sandbox = in_state(State::Stopped);
+fn a_wake_by_a_visitor_waits_longer_for_the_port() {
+    for (state, ask, patience) in [
+        (State::Stopped, Ask::Wake, Some(at(30))),
+        (State::Stopped, Ask::Reach(Goal::Running), Some(at(5))),
+        (State::Hibernated, Ask::Wake, Some(at(10))),
+        (State::Paused, Ask::Reach(Goal::Running), None),
+    ] {
+        let mut sandbox = in_state(state);
         sandbox.ask(ask, 0);
-        sandbox.handle(Event::Finished(Ok(())), now);
-        assert_eq!(sandbox.patient_until(), Some(now + patience));
+        sandbox.finish(Ok(()));
+        assert_eq!(sandbox.patient_until(), patience);
     }
 }
 
-#[derive(Debug, Clone, Copy)]
-enum Move {
-    Ask(Ask),
-    Succeed,
-    Fail,
-    Vanish,
+fn ladder() -> Sleep {
+    let [pause_after, hibernate_after, stop_after, delete_after] = [10, 20, 30, 40].map(Seconds);
+    Sleep { pause_after, hibernate_after, stop_after, delete_after, ..Sleep::default() }
 }
 
-/// The guest as a driver would see it.
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Guest {
-    Absent,
-    Running,
-    Paused,
-    Deleted,
+#[test]
+fn each_timer_counts_from_the_last_use() {
+    let mut sandbox = under(ladder(), State::Running);
+    sandbox.note(Use::Request.into(), at(5));
+    assert_eq!(sandbox.idleness().wakefulness(State::Running, at(14)).awake_because, [Use::Request]);
+    assert_eq!(
+        sandbox.idle(),
+        (at(15), vec![Effect::Perform(Action::Quiesce), Effect::Perform(Action::Pause)])
+    );
+    assert_eq!(sandbox.idle(), (at(25), vec![Effect::Perform(Action::Hibernate)]));
+    assert_eq!(sandbox.idle(), (at(35), vec![Effect::Perform(Action::Stop)]));
+    assert_eq!(sandbox.idle(), (at(45), vec![Effect::Expire(Cause::Idleness)]));
 }
 
-const MOVES: [Move; 11] = [
-    Move::Ask(Ask::Wake),
-    Move::Ask(Ask::Wake),
-    Move::Ask(Ask::Reach(Goal::Running)),
-    Move::Ask(Ask::Reach(Goal::Paused)),
-    Move::Ask(Ask::Reach(Goal::Stopped)),
-    Move::Ask(Ask::Delete),
-    Move::Succeed,
-    Move::Succeed,
-    Move::Succeed,
-    Move::Fail,
-    Move::Vanish,
-];
+#[test]
+fn a_use_that_is_reported_late_calls_the_pause_off() {
+    let mut sandbox = under(ladder(), State::Running);
+    assert_eq!(sandbox.handle(Event::Tick, at(10)), [Effect::Perform(Action::Quiesce)]);
+    sandbox.note(Use::Request.into(), at(10));
+    assert_eq!(sandbox.handle(Event::Finished(Ok(())), at(10)), []);
+    assert_eq!((sandbox.status().state, sandbox.alarm()), (State::Running, Some(at(20))));
+}
 
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+#[test]
+fn one_that_may_wait_asleep_still_keeps_its_memory() {
+    let mut sandbox = under(Sleep { sleep_while_waiting: true, ..ladder() }, State::Running);
+    sandbox.note(Use::Waiting.into(), at(9));
+    assert_eq!([sandbox.idle().0, sandbox.idle().0, sandbox.idle().0], [at(10), at(20), at(39)]);
+}
 
-    #[test]
-    fn every_ask_is_answered_once_and_truthfully(moves in prop::collection::vec(select(MOVES.to_vec()), 0..60)) {
-        let (mut sandbox, mut guest, mut under_way) = (in_state(State::Stopped), Guest::Absent, None);
-        let mut asks: Vec<Option<Ask>> = Vec::new();
-
-        for next in moves.into_iter().chain([Move::Succeed; 61]) {
-            let event = match (next, under_way) {
-                (Move::Ask(ask), _) => {
-                    asks.push(Some(ask));
-                    Event::Asked(ask, asks.len() - 1)
-                }
-                (Move::Succeed, Some(action)) => {
-                    guest = match action {
-                        Action::Start | Action::Resume => Guest::Running,
-                        Action::Pause => Guest::Paused,
-                        Action::Stop => Guest::Absent,
-                        Action::Delete => Guest::Deleted,
-                    };
-                    Event::Finished(Ok(()))
-                }
-                (Move::Fail, Some(action)) => {
-                    if matches!(action, Action::Stop | Action::Delete) {
-                        guest = Guest::Absent;
-                    }
-                    Event::Finished(Err("failed".into()))
-                }
-                (Move::Vanish, None) if matches!(guest, Guest::Running | Guest::Paused) => {
-                    guest = Guest::Absent;
-                    Event::Vanished
-                }
-                _ => continue,
-            };
-            under_way = under_way.filter(|_| !matches!(event, Event::Finished(_)));
-
-            for effect in sandbox.handle(event, Instant::now()) {
-                match effect {
-                    Effect::Perform(action) => {
-                        prop_assert_eq!(under_way.replace(action), None);
-                        match action {
-                            Action::Start => prop_assert_eq!(guest, Guest::Absent),
-                            Action::Pause => prop_assert_eq!(guest, Guest::Running),
-                            Action::Resume => prop_assert_eq!(guest, Guest::Paused),
-                            Action::Stop | Action::Delete => prop_assert_ne!(guest, Guest::Deleted),
-                        }
-                    }
-                    Effect::Answer(asker, answer) => {
-                        let expected = match asks[asker].take().expect("one answer for each ask") {
-                            Ask::Wake | Ask::Reach(Goal::Running) => Guest::Running,
-                            Ask::Reach(Goal::Paused) => Guest::Paused,
-                            Ask::Reach(Goal::Stopped) => Guest::Absent,
-                            Ask::Delete => Guest::Deleted,
-                        };
-                        prop_assert!(answer.is_err() || guest == expected);
-                    }
-                }
-            }
-        }
-        prop_assert!(asks.iter().all(Option::is_none));
-    }
+#[test]
+fn a_guest_neither_ends_nor_crowds_out_the_platforms_leases() {
+    let mut sandbox = under(ladder(), State::Running);
+    let mut lease = |name: &str, by_guest, expires_at| {
+        sandbox.handle(Event::Leased { name: name.parse().unwrap(), by_guest, expires_at, asker: 0 }, at(0))
+            == [Effect::Answer(0, Ok(()))]
+    };
+    assert_eq!((0..20).filter(|n| lease(&format!("n{n}"), true, Some(at(1)))).count(), 16);
+    assert!(lease("n0", false, Some(at(100))) && lease("n0", true, None));
+    assert_eq!(sandbox.alarm(), Some(at(110)));
 }

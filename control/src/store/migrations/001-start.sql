@@ -12,6 +12,7 @@ CREATE TABLE api_keys (
     digest BLOB NOT NULL UNIQUE
 ) STRICT;
 
+-- For the purpose 'ssh', the certificate is the gateway's public key.
 CREATE TABLE authorities (
     purpose     TEXT PRIMARY KEY,
     certificate TEXT NOT NULL,
@@ -84,9 +85,17 @@ CREATE TABLE sandboxes (
     token_generation INTEGER NOT NULL DEFAULT 0,
     revoked_at       INTEGER,
     quarantined      INTEGER NOT NULL DEFAULT 0,
+    -- In milliseconds, since a lifetime counts from it.
     created_at       INTEGER NOT NULL,
+    -- The snapshot that it was made from, which may be gone.
+    origin           TEXT,
+    -- The digest of the request that made it, by which a repetition is known.
+    made_by          TEXT NOT NULL,
+    -- The last state that was no transition.
+    settled_state    TEXT NOT NULL DEFAULT 'stopped',
     -- The rest is JSON.
     spec             TEXT NOT NULL,
+    sleep            TEXT NOT NULL DEFAULT '',
     labels           TEXT NOT NULL,
     ports            TEXT NOT NULL,
     bindings         TEXT NOT NULL DEFAULT '{}',
@@ -97,7 +106,35 @@ CREATE TABLE sandboxes (
 
 CREATE INDEX sandboxes_by_policy ON sandboxes (tenant, policy);
 
--- Deleted, and the host has not yet said that nothing is left of them.
+CREATE TABLE snapshots (
+    id         TEXT PRIMARY KEY,
+    tenant     TEXT NOT NULL REFERENCES tenants,
+    -- None while it is being taken, nor ever for one that only serves a fork.
+    name       TEXT,
+    sandbox    TEXT NOT NULL,
+    created_at INTEGER NOT NULL,
+    -- JSON: what a sandbox that is made from it inherits.
+    legacy     TEXT NOT NULL,
+    UNIQUE (tenant, name)
+) STRICT;
+
+CREATE TABLE ssh_keys (
+    sandbox     TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+    fingerprint TEXT NOT NULL,
+    key         TEXT NOT NULL,
+    PRIMARY KEY (sandbox, fingerprint)
+) STRICT;
+
+-- Only the latest are kept.
+CREATE TABLE events (
+    id      INTEGER PRIMARY KEY AUTOINCREMENT,
+    tenant  TEXT NOT NULL REFERENCES tenants,
+    sandbox TEXT NOT NULL,
+    -- JSON.
+    change  TEXT NOT NULL
+) STRICT;
+
+-- Sandboxes and snapshots that are deleted, and of which the host has not yet said that nothing is left.
 CREATE TABLE departing_sandboxes (
     id TEXT PRIMARY KEY
 ) STRICT;

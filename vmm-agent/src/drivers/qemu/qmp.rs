@@ -1,35 +1,108 @@
 //! QEMU's machine protocol. A guest may have taken QEMU over, so replies are bounded in size and time.
 
-use std::path::Path;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_REPLY_BYTES: u64 = 64 * 1024;
+const TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REPLY_BYTES: u64 = 256 * 1024;
+/// For a migration or a job, which takes as long as the memory or the disk is large.
+const LONG_TIMEOUT: Duration = Duration::from_secs(600);
+const POLL: Duration = Duration::from_millis(2);
 
-pub(super) async fn execute(socket: &Path, command: &str) -> Result<Value> {
-    tokio::time::timeout(TIMEOUT, converse(socket, command)).await?
+/// QEMU serves one at a time.
+pub(super) struct Monitor {
+    stream: BufReader<UnixStream>,
+    /// Tells a reply from a late one to an earlier command.
+    last_id: u64,
 }
 
-async fn converse(socket: &Path, command: &str) -> Result<Value> {
-    let mut stream = UnixStream::connect(socket).await?;
-    let commands =
-        format!("{}\n{}\n", json!({"execute": "qmp_capabilities"}), json!({"execute": command, "id": 1}));
-    stream.write_all(commands.as_bytes()).await?;
+impl Monitor {
+    pub(super) async fn open(stream: UnixStream) -> Result<Self> {
+        let mut monitor = Self { stream: BufReader::new(stream), last_id: 0 };
+        monitor.order("qmp_capabilities").await?;
+        Ok(monitor)
+    }
 
-    let mut lines = BufReader::new(stream.take(MAX_REPLY_BYTES)).lines();
-    while let Some(line) = lines.next_line().await? {
-        let message: Value = serde_json::from_str(&line)?;
-        if let Some(reason) = message["error"]["desc"].as_str() {
-            bail!("{}", porthole_guest::printable(reason));
-        }
-        if message["id"] == 1 {
-            return Ok(message["return"].clone());
+    pub(super) async fn order(&mut self, command: &str) -> Result<Value> {
+        self.execute(command, json!({})).await
+    }
+
+    pub(super) async fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        self.converse(command, arguments, None).await
+    }
+
+    /// QEMU knows the descriptor by `name` from then on.
+    pub(super) async fn pass(&mut self, name: &str, descriptor: BorrowedFd<'_>) -> Result<()> {
+        self.converse("getfd", json!({ "fdname": name }), Some(descriptor)).await.map(drop)
+    }
+
+    /// Repeats a query until `conclude` makes something of the reply.
+    pub(super) async fn until(
+        &mut self,
+        query: &str,
+        conclude: impl Fn(&Value) -> Option<Result<()>>,
+    ) -> Result<()> {
+        let poll = async {
+            loop {
+                match conclude(&self.order(query).await?) {
+                    Some(outcome) => return outcome,
+                    None => sleep(POLL).await,
+                }
+            }
+        };
+        timeout(LONG_TIMEOUT, poll).await.context("QEMU took too long")?
+    }
+
+    async fn converse(
+        &mut self,
+        command: &str,
+        arguments: Value,
+        descriptor: Option<BorrowedFd<'_>>,
+    ) -> Result<Value> {
+        self.last_id += 1;
+        let message = json!({ "execute": command, "arguments": arguments, "id": self.last_id }).to_string();
+        let exchange = async {
+            self.send(message.as_bytes(), descriptor.as_slice()).await?;
+            self.receive().await
+        };
+        let reply = timeout(TIMEOUT, exchange).await.unwrap_or_else(|late| Err(late.into()));
+        reply.with_context(|| format!("QEMU did not carry out `{command}`"))
+    }
+
+    async fn send(&mut self, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+        let stream = self.stream.get_mut();
+        let write = || {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            if !descriptors.is_empty() {
+                control.push(SendAncillaryMessage::ScmRights(descriptors));
+            }
+            Ok(rustix::net::sendmsg(&*stream, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL)?)
+        };
+        let sent = stream.async_io(Interest::WRITABLE, write).await?;
+        Ok(stream.write_all(&message[sent..]).await?)
+    }
+
+    async fn receive(&mut self) -> Result<Value> {
+        let mut bounded = (&mut self.stream).take(MAX_REPLY_BYTES);
+        loop {
+            let mut line = String::new();
+            ensure!(bounded.read_line(&mut line).await? > 0, "it hung up");
+            let mut message: Value = serde_json::from_str(&line)?;
+            match message["error"]["desc"].as_str() {
+                _ if message["id"] != self.last_id => {}
+                Some(reason) => bail!("{}", porthole_guest::printable(reason)),
+                None => return Ok(message["return"].take()),
+            }
         }
     }
-    bail!("QEMU hung up")
 }

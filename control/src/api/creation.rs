@@ -1,0 +1,186 @@
+//! Routes that make sandboxes: from nothing, from a snapshot, or as forks of one that runs.
+//!
+//! Either all that a request asks for is made and started, or nothing is left of it. A request that is
+//! repeated is answered with what it made the first time.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use axum::extract::State;
+use axum::response::Response;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::StatusCode;
+use porthole_config::ScopedName;
+use porthole_config::life::{Cause, Goal};
+use porthole_config::sandbox::{Driver, Spec};
+use porthole_wire::Role;
+use porthole_wire::host::{Refusal, Request};
+use serde::Serialize;
+
+use super::extract::{Body, Subject, Tenant};
+use super::sandboxes::{apply, current_of, made};
+use super::{Shared, snapshots};
+use crate::error::{Error, Result};
+use crate::model::{Applied, Forks, NewForks, NewSandbox, Sandbox, SandboxChange};
+use crate::service::Service;
+use crate::store::{SandboxRow, SnapshotRow, Tx};
+use crate::{random, removal, views};
+
+const MAX_FORKS: usize = 100;
+const STARTS_AT_ONCE: usize = 8;
+
+/// Create a sandbox and start it. The same request again is answered with 200 and the same sandbox.
+#[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", request_body = NewSandbox,
+    responses((status = "2XX", body = Applied<Sandbox>), Error))]
+pub(super) async fn create_sandbox(
+    State(service): Shared,
+    Tenant(tenant): Tenant,
+    Body(new): Body<NewSandbox>,
+) -> Result<Response> {
+    let (name, made_by) = (ScopedName { tenant, name: new.name.clone() }, fingerprint(&new));
+    let names = vec![name.clone()];
+    let _claim = service.creations.claim(names.clone()).await;
+    let (applied, status) = match is_repeated(&service, names.clone(), made_by.clone()).await? {
+        true => (Applied::everywhere(()), StatusCode::OK),
+        false => (
+            make(&service, |tx| Ok(vec![draft(tx, new, SandboxRow::new(name, made_by))?])).await?,
+            StatusCode::CREATED,
+        ),
+    };
+    Ok(applied.with(current_of(&service, names).await?.remove(0)).answer(status))
+}
+
+/// Make children of a VM, with its memory and disk as they are now. The same request again is answered
+/// with 200 and the same children.
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/forks", tag = "sandboxes", params(("name" = String, Path)),
+    request_body = NewForks, responses((status = "2XX", body = Applied<Forks>), Error))]
+pub(super) async fn fork(
+    State(service): Shared,
+    Subject(name): Subject,
+    Body(new): Body<NewForks>,
+) -> Result<Response> {
+    if !(1..=MAX_FORKS).contains(&new.names.len())
+        || HashSet::<&_>::from_iter(&new.names).len() < new.names.len()
+    {
+        return Err(Error::Invalid(format!("name 1 to {MAX_FORKS} children, each once")));
+    }
+    let parent = made(&service, name).await?;
+    let (names, made_by) = (
+        Vec::from_iter(new.names.iter().map(|name| parent.name.sibling(name))),
+        fingerprint(&(&parent.id, &new)),
+    );
+    let _claim = service.creations.claim(names.clone()).await;
+    let (applied, status) = if is_repeated(&service, names.clone(), made_by.clone()).await? {
+        (Applied::everywhere(()), StatusCode::OK)
+    } else {
+        let (snapshot, names) = (snapshots::take(&service, parent).await?, names.clone());
+        let id = snapshot.id.clone();
+        let children = make(&service, move |tx| {
+            names
+                .into_iter()
+                .map(|name| draft_child(tx, &new, &snapshot, SandboxRow::new(name, made_by.clone())))
+                .collect()
+        });
+        let applied = children.await;
+        removal::remove_snapshot(&service, id).await?;
+        (applied?, StatusCode::CREATED)
+    };
+    Ok(applied.with(Forks { sandboxes: current_of(&service, names).await? }).answer(status))
+}
+
+fn draft(tx: &Tx<'_>, new: NewSandbox, blank: SandboxRow) -> Result<SandboxRow> {
+    let NewSandbox {
+        snapshot,
+        driver,
+        image,
+        policy,
+        labels,
+        env,
+        secrets,
+        mounts,
+        command,
+        cpus,
+        memory,
+        disk,
+        sleep,
+        ..
+    } = new;
+    let spec = Spec { driver: driver.unwrap_or_default(), image, command, mounts, ..Spec::default() };
+    let mut row = match snapshot {
+        Some(snapshot) => {
+            let is_bare = spec == Spec { driver: spec.driver, ..Spec::default() }
+                && (cpus, memory, disk) == (None, None, None);
+            if !is_bare || driver == Some(Driver::Process) {
+                return Err(Error::Invalid(
+                    "a snapshot settles the driver, image, command, CPUs, memory and disk: leave them out"
+                        .into(),
+                ));
+            }
+            tx.snapshot(&blank.name.sibling(&snapshot))?.bequeath(blank)
+        }
+        None => SandboxRow { spec, ..blank },
+    };
+    let (policy, labels, env, secrets) = (policy.map(Some), setting(labels), setting(env), setting(secrets));
+    apply(tx, SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep }, &mut row)
+        .map(|()| row)
+}
+
+fn draft_child(tx: &Tx<'_>, new: &NewForks, snapshot: &SnapshotRow, blank: SandboxRow) -> Result<SandboxRow> {
+    let change =
+        SandboxChange { labels: setting(new.labels.clone()), sleep: new.sleep, ..SandboxChange::default() };
+    let mut row = snapshot.bequeath(blank);
+    apply(tx, change, &mut row).map(|()| row)
+}
+
+/// Fails if a name is taken by anything else.
+async fn is_repeated(service: &Arc<Service>, names: Vec<ScopedName>, made_by: String) -> Result<bool> {
+    let check = move |tx: &Tx<'_>| {
+        let found: Vec<_> =
+            names.iter().filter_map(|name| tx.find_sandbox(name).transpose()).collect::<Result<_>>()?;
+        match found.iter().find(|row| row.made_by != made_by || found.len() < names.len()) {
+            Some(other) => Err(Error::taken("sandbox", &other.name.name)),
+            None => Ok(!found.is_empty()),
+        }
+    };
+    service.transact(check).await
+}
+
+async fn make(
+    service: &Arc<Service>,
+    draft: impl FnOnce(&Tx<'_>) -> Result<Vec<SandboxRow>> + Send + 'static,
+) -> Result<Applied<()>> {
+    let announced = service.change(|tx, news| {
+        let announce = |row: SandboxRow| {
+            tx.insert_sandbox(&row)?;
+            news.preview_needs(tx, None, Some(&row))?;
+            news.edge.push(views::route(tx, &row)?);
+            news.govern(tx, &row).map(|()| row.id)
+        };
+        draft(tx)?.into_iter().map(announce).collect::<Result<Vec<_>>>()
+    });
+    let Applied { result: ids, unconfirmed } = announced.await?;
+    let start =
+        |id| async move { service.host_link.call(&id, Request::Reach(Goal::Running)).await.map(drop) };
+    let started = match unconfirmed.contains(&Role::Host) {
+        true => Err(Refusal::HostUnavailable),
+        false => stream::iter(ids.clone()).map(Ok).try_for_each_concurrent(STARTS_AT_ONCE, start).await,
+    };
+    if let Err(refusal) = started {
+        let remove = |id| removal::remove(service, Cause::Order, move |tx| tx.sandbox_with_id(&id));
+        futures_util::future::join_all(ids.into_iter().map(remove))
+            .await
+            .into_iter()
+            .try_for_each(|removed| removed.map(drop))?;
+        return Err(refusal.into());
+    }
+    Ok(Applied { result: (), unconfirmed })
+}
+
+fn fingerprint(request: &impl Serialize) -> String {
+    random::spell(digest(&SHA256, &serde_json::to_vec(request).unwrap_or_default()).as_ref())
+}
+
+fn setting<K: Ord, V>(map: BTreeMap<K, V>) -> BTreeMap<K, Option<V>> {
+    map.into_iter().map(|(key, value)| (key, Some(value))).collect()
+}

@@ -1,0 +1,130 @@
+//! Carries bytes whose protocol is not read, and tells from who spoke last whether an answer is due.
+
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use porthole_config::life::Use;
+use porthole_wire::{Hold, Pulse};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+pub(crate) const BUFFER_BYTES: usize = 8 * 1024;
+
+/// Not everything that is said gets an answer. A guest that is paused cannot give one, though, whereas an
+/// upstream's would wake it.
+const PATIENCE_FOR_GUEST: Duration = Duration::from_secs(15 * 60);
+const PATIENCE_FOR_UPSTREAM: Duration = Duration::from_secs(60);
+const PATIENCE_CHECK: Duration = Duration::from_secs(15);
+/// A TLS server sends tickets and settings after the client's first request, and they are no answer to it.
+const TLS_PREAMBLE: Duration = Duration::from_secs(1);
+
+/// Who is at the other end from the guest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Far {
+    Visitor,
+    Upstream,
+    TlsUpstream,
+}
+
+pub(crate) async fn carry(
+    guest: impl AsyncRead + AsyncWrite,
+    far: impl AsyncRead + AsyncWrite,
+    who: Far,
+    pulse: Arc<Pulse>,
+) -> io::Result<()> {
+    let ((from_guest, to_guest), (from_far, to_far)) = (tokio::io::split(guest), tokio::io::split(far));
+    let talk = Talk { who, pulse, began: Instant::now(), question: Mutex::default() };
+    let both_ways = async {
+        tokio::try_join!(
+            pass(from_guest, to_far, |bytes| talk.guest_says(bytes)),
+            pass(from_far, to_guest, |bytes| talk.far_says(bytes)),
+        )
+    };
+    tokio::select! {
+        ended = both_ways => ended.map(drop),
+        never = talk.lose_patience() => never,
+    }
+}
+
+/// `hear` is given no bytes at the end, whether that is clean or not.
+async fn pass(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    hear: impl Fn(&[u8]),
+) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_BYTES];
+    loop {
+        let length = from.read(&mut buffer).await.inspect_err(|_| hear(&[]))?;
+        hear(&buffer[..length]);
+        if length == 0 {
+            return to.shutdown().await;
+        }
+        to.write_all(&buffer[..length]).await?;
+        to.flush().await?;
+    }
+}
+
+struct Talk {
+    who: Far,
+    pulse: Arc<Pulse>,
+    began: Instant,
+    /// Since when the client's last words have had no answer, and what keeps the sandbox awake for it.
+    question: Mutex<Option<(Instant, Option<Hold>)>>,
+}
+
+impl Talk {
+    fn guest_says(&self, bytes: &[u8]) {
+        match self.who {
+            _ if bytes.is_empty() => {}
+            Far::Visitor => {
+                self.pulse.stir(Use::Stream);
+                self.question().take();
+            }
+            Far::Upstream | Far::TlsUpstream => {
+                self.pulse.stir(Use::Outbound);
+                self.ask(Use::Waiting);
+            }
+        }
+    }
+
+    fn far_says(&self, bytes: &[u8]) {
+        let is_goodbye = bytes.is_empty() || (self.who == Far::TlsUpstream && may_be_tls_alert(bytes));
+        match self.who {
+            Far::Visitor if is_goodbye => {}
+            Far::Visitor => {
+                self.pulse.rouse(Use::Stream);
+                self.ask(Use::Request);
+            }
+            Far::TlsUpstream if !is_goodbye && self.began.elapsed() < TLS_PREAMBLE => {
+                self.pulse.rouse(Use::Outbound)
+            }
+            // That an idle connection has closed can wait until the guest wakes for something else.
+            Far::Upstream | Far::TlsUpstream => {
+                if self.question().take().is_some() || !is_goodbye {
+                    self.pulse.rouse(Use::Outbound);
+                }
+            }
+        }
+    }
+
+    fn ask(&self, kind: Use) {
+        *self.question() = Some((Instant::now(), Some(self.pulse.hold(kind))));
+    }
+
+    async fn lose_patience(&self) -> ! {
+        let patience = if self.who == Far::Visitor { PATIENCE_FOR_GUEST } else { PATIENCE_FOR_UPSTREAM };
+        loop {
+            tokio::time::sleep(PATIENCE_CHECK).await;
+            self.question().as_mut().and_then(|(asked, hold)| hold.take_if(|_| asked.elapsed() >= patience));
+        }
+    }
+
+    fn question(&self) -> MutexGuard<'_, Option<(Instant, Option<Hold>)>> {
+        self.question.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// TLS 1.3 dresses an alert as data, and only its length shows.
+fn may_be_tls_alert(bytes: &[u8]) -> bool {
+    matches!((bytes, bytes.len()), ([21, 3, 3, ..], ..=85) | ([23, 3, 3, 0, 19, ..], 24))
+}

@@ -1,0 +1,247 @@
+//! The SSH gateway. The edge is the server, and the guest's helper runs what a session asks for.
+
+mod backlog;
+mod session;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use porthole_config::Port;
+use russh::keys::{HashAlg, PrivateKey, PublicKey};
+use russh::server::{
+    Auth, ChannelOpenHandle, Config, Handler, Msg, PublicKeyOffer, Session, VerifiedPublicKey,
+};
+use russh::{Channel, ChannelId, ChannelOpenFailure, Error, MethodKind, MethodSet, SshId};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use self::backlog::Backlog;
+use super::access::{self, Grant, Pass};
+use super::{Shared, door};
+use crate::forward::{self, Cord, Entry, Far, Socket};
+
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_CHANNELS: usize = 256;
+/// A client tries each key of its agent in turn.
+const MAX_ATTEMPTS: usize = 32;
+
+pub(super) fn config(host_key: &str) -> Result<Config, russh::keys::ssh_key::Error> {
+    Ok(Config {
+        server_id: SshId::Standard("SSH-2.0-Porthole".into()),
+        keys: vec![PrivateKey::from_openssh(host_key)?],
+        methods: MethodSet::from(&[MethodKind::PublicKey][..]),
+        // Neither a token nor a key can be guessed, so there is nothing to slow down.
+        auth_rejection_time: Duration::ZERO,
+        max_auth_attempts: MAX_ATTEMPTS,
+        inactivity_timeout: None,
+        channel_buffer_size: 4,
+        ..Config::default()
+    })
+}
+
+pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) {
+    let Some(config) = shared.directory.ssh.load_full() else { return };
+    let (socket, logged_in) = (Socket::new(stream), CancellationToken::new());
+    let connection = Connection {
+        shared,
+        cord: socket.cord(),
+        logged_in: logged_in.clone(),
+        login: None,
+        channels: JoinSet::new(),
+    };
+    let too_slow = async {
+        if tokio::time::timeout(LOGIN_TIMEOUT, logged_in.cancelled()).await.is_ok() {
+            std::future::pending().await
+        }
+    };
+    tokio::select! {
+        _ = async { russh::server::start_stream(config, socket, connection).await?.1.await } => {}
+        () = too_slow => {}
+    }
+}
+
+struct Connection {
+    shared: Arc<Shared>,
+    cord: Cord,
+    logged_in: CancellationToken,
+    login: Option<Arc<Login>>,
+    channels: JoinSet<()>,
+}
+
+/// What a connection's channels share.
+struct Login {
+    shared: Arc<Shared>,
+    grant: Grant,
+    backlog: Backlog,
+    /// While it is held, a revocation can cut the connection.
+    _entry: Entry<Arc<Pass>>,
+}
+
+impl Connection {
+    fn log_in(&mut self, grant: Option<Grant>) -> Auth {
+        self.login = grant.and_then(|grant| {
+            let _entry = door::enter(&grant, self.cord.clone()).ok()?;
+            Some(Arc::new(Login {
+                shared: Arc::clone(&self.shared),
+                grant,
+                backlog: Backlog::default(),
+                _entry,
+            }))
+        });
+        self.login.as_ref().map_or_else(Auth::reject, |_| {
+            self.logged_in.cancel();
+            Auth::Accept
+        })
+    }
+
+    fn check_key(&self, user: &str, key: &PublicKey) -> Option<Grant> {
+        access::check_ssh_key(&self.shared, user, key.fingerprint(HashAlg::Sha256).to_string())
+    }
+
+    /// `None` where there is no room for another channel.
+    fn login(&mut self) -> Option<Arc<Login>> {
+        while self.channels.try_join_next().is_some() {}
+        self.login.clone().filter(|_| self.channels.len() < MAX_CHANNELS)
+    }
+}
+
+/// Requests are only granted here. What they ask reaches their channel's task, in order with its data.
+impl Handler for Connection {
+    type Error = Error;
+
+    async fn auth_none(&mut self, user: &str) -> Result<Auth, Error> {
+        let grant = access::check_ssh_token(&self.shared, user).await;
+        Ok(self.log_in(grant))
+    }
+
+    async fn auth_publickey_offered(&mut self, user: &str, offer: PublicKeyOffer<'_>) -> Result<Auth, Error> {
+        Ok(self.check_key(user, offer.public_key).map_or_else(Auth::reject, |_| Auth::Accept))
+    }
+
+    async fn auth_publickey(&mut self, user: &str, key: VerifiedPublicKey<'_>) -> Result<Auth, Error> {
+        Ok(self.log_in(self.check_key(user, key.public_key)))
+    }
+
+    async fn channel_open_session(
+        &mut self,
+        channel: Channel<Msg>,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> Result<(), Error> {
+        match self.login() {
+            Some(login) => {
+                reply.accept().await;
+                self.channels.spawn(session::serve(channel, login));
+            }
+            None => reply.reject(ChannelOpenFailure::ResourceShortage).await,
+        }
+        Ok(())
+    }
+
+    async fn channel_open_direct_tcpip(
+        &mut self,
+        channel: Channel<Msg>,
+        host: &str,
+        port: u32,
+        _: &str,
+        _: u32,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> Result<(), Error> {
+        let port = u16::try_from(port)
+            .ok()
+            .and_then(Port::new)
+            .filter(|_| ["localhost", "127.0.0.1", "::1"].contains(&host));
+        match (self.login(), port) {
+            (Some(login), Some(port)) => drop(self.channels.spawn(forward_port(channel, reply, login, port))),
+            (Some(_), None) => {
+                reply.reject(failure(1, "only the sandbox's own ports are forwarded: name localhost")).await
+            }
+            (None, _) => reply.reject(ChannelOpenFailure::ResourceShortage).await,
+        }
+        Ok(())
+    }
+
+    async fn pty_request(
+        &mut self,
+        channel: ChannelId,
+        _: &str,
+        _: u32,
+        _: u32,
+        _: u32,
+        _: u32,
+        _: &[(russh::Pty, u32)],
+        session: &mut Session,
+    ) -> Result<(), Error> {
+        session.channel_success(channel)
+    }
+
+    async fn shell_request(&mut self, channel: ChannelId, session: &mut Session) -> Result<(), Error> {
+        session.channel_success(channel)
+    }
+
+    async fn exec_request(
+        &mut self,
+        channel: ChannelId,
+        _: &[u8],
+        session: &mut Session,
+    ) -> Result<(), Error> {
+        session.channel_success(channel)
+    }
+
+    async fn subsystem_request(
+        &mut self,
+        channel: ChannelId,
+        name: &str,
+        session: &mut Session,
+    ) -> Result<(), Error> {
+        if name == session::SFTP {
+            session.channel_success(channel)
+        } else {
+            session.channel_failure(channel)
+        }
+    }
+
+    async fn env_request(
+        &mut self,
+        channel: ChannelId,
+        _: &str,
+        _: &str,
+        session: &mut Session,
+    ) -> Result<(), Error> {
+        session.channel_failure(channel)
+    }
+
+    async fn x11_request(
+        &mut self,
+        channel: ChannelId,
+        _: bool,
+        _: &str,
+        _: &str,
+        _: u32,
+        session: &mut Session,
+    ) -> Result<(), Error> {
+        session.channel_failure(channel)
+    }
+}
+
+/// Whoever has a shell can reach any port, so the token need not name it.
+async fn forward_port(channel: Channel<Msg>, reply: ChannelOpenHandle, login: Arc<Login>, port: Port) {
+    let host = &login.shared.host;
+    let (guest, _entry) = match door::connect(host, &login.grant, port).await {
+        Ok(connected) => connected,
+        Err(refused) => return reply.reject(failure(2, &refused.detail)).await,
+    };
+    reply.accept().await;
+    let (ours, theirs) = tokio::io::duplex(forward::BUFFER_BYTES);
+    let pulse = Arc::clone(login.grant.door().pulse(host));
+    tokio::join!(login.backlog.join(channel, theirs), async {
+        drop(forward::carry(guest, ours, Far::Visitor, pulse).await)
+    });
+}
+
+/// The codes are those of RFC 4254.
+fn failure(code: u32, reason: &str) -> ChannelOpenFailure {
+    ChannelOpenFailure::Other { code, reason: reason.into() }
+}

@@ -1,0 +1,130 @@
+//! One session channel: a shell, a command or SFTP.
+
+use std::sync::Arc;
+
+use porthole_config::life::Use;
+use porthole_config::sandbox::check_arguments;
+use porthole_guest::{Frame, Job, Task, Terminal, WindowSize};
+use porthole_wire::Pulse;
+use russh::server::Msg;
+use russh::{Channel, ChannelMsg, ChannelWriteHalf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+
+use super::Login;
+use super::backlog::Inbox;
+use crate::preview::door;
+
+pub(super) const SFTP: &str = "sftp";
+const STDERR: u32 = 1;
+/// What `ssh` exits with when the fault is not the command's.
+const NOT_RUN: u8 = 255;
+
+pub(super) async fn serve(channel: Channel<Msg>, login: Arc<Login>) {
+    let (input, output) = channel.split();
+    let (inbox, fill) = login.backlog.inbox(input);
+    let ended = tokio::select! {
+        ended = run(inbox, &output, &login) => ended,
+        never = fill => match never {},
+    };
+    let Some(outcome) = ended else { return };
+    let farewell = async {
+        if let Err(reason) = &outcome {
+            output.extended_data_bytes(STDERR, format!("porthole: {reason}\r\n")).await?;
+        }
+        output.exit_status(outcome.unwrap_or(NOT_RUN).into()).await?;
+        output.eof().await?;
+        output.close().await
+    };
+    let _ = login.backlog.send(farewell).await;
+}
+
+/// The exit status, or why there is none. `None` if the client has closed the channel.
+async fn run(
+    mut inbox: Inbox<'_>,
+    output: &ChannelWriteHalf<Msg>,
+    login: &Login,
+) -> Option<Result<u8, String>> {
+    let job = match read_job(&mut inbox).await? {
+        Ok(job) => job,
+        Err(reason) => return Some(Err(reason)),
+    };
+    let pulse = login.grant.door().pulse(&login.shared.host);
+    // Something that waits for its user lets the sandbox sleep, and the next key wakes it.
+    let waits_for_user = matches!((&job.task, &job.terminal), (Task::Sftp, _) | (Task::Shell(None), Some(_)));
+    let _running = (!waits_for_user).then(|| pulse.hold(Use::Exec));
+    let (from_helper, to_helper) = match door::run(&login.shared.host, &login.grant, job).await {
+        Ok(helper) => helper.into_split(),
+        Err(failure) => return Some(Err(format!("{}. {}", failure.code.describe().2, failure.detail))),
+    };
+    tokio::select! {
+        () = pass_input(inbox, to_helper, pulse) => None,
+        ended = pass_output(BufReader::new(from_helper), output, login, pulse) => ended,
+    }
+}
+
+async fn read_job(inbox: &mut Inbox<'_>) -> Option<Result<Job, String>> {
+    let mut terminal = None;
+    let task = loop {
+        match inbox.recv().await?.0 {
+            ChannelMsg::RequestPty { term, col_width, row_height, .. } => {
+                terminal = Some(Terminal { kind: term, size: window(col_width, row_height) });
+            }
+            ChannelMsg::RequestShell { .. } => break Task::Shell(None),
+            ChannelMsg::RequestSubsystem { name, .. } if name == SFTP => break Task::Sftp,
+            ChannelMsg::Exec { command, .. } => {
+                let Ok(line) = String::from_utf8(command) else {
+                    return Some(Err("a command must be UTF-8".into()));
+                };
+                if let Err(invalid) = check_arguments([&line]) {
+                    return Some(Err(invalid.0));
+                }
+                break Task::Shell(Some(line));
+            }
+            ChannelMsg::Close => return None,
+            _ => {}
+        }
+    };
+    Some(Ok(Job { task, terminal }))
+}
+
+/// Returns when the channel is closed. A helper that takes no more input may still have output.
+async fn pass_input(mut inbox: Inbox<'_>, mut helper: impl AsyncWrite + Unpin, pulse: &Arc<Pulse>) {
+    while let Some((message, _share)) = inbox.recv().await {
+        let frame = match message {
+            ChannelMsg::Data { data } if !data.is_empty() => Frame::Stdin(data.into()),
+            ChannelMsg::Eof => Frame::Stdin(Vec::new()),
+            ChannelMsg::WindowChange { col_width, row_height, .. } => {
+                Frame::Resize(window(col_width, row_height))
+            }
+            ChannelMsg::Close => return,
+            _ => continue,
+        };
+        pulse.rouse(Use::Stream);
+        let _ = helper.write_all(&frame.encode()).await;
+    }
+}
+
+async fn pass_output(
+    mut helper: impl AsyncRead + Unpin,
+    output: &ChannelWriteHalf<Msg>,
+    login: &Login,
+    pulse: &Arc<Pulse>,
+) -> Option<Result<u8, String>> {
+    loop {
+        let frame = Frame::from_guest(&mut helper).await;
+        pulse.stir(Use::Stream);
+        match frame {
+            Ok(Frame::Stdout(bytes)) => login.backlog.send(output.data_bytes(bytes)).await.ok()?,
+            Ok(Frame::Stderr(bytes)) => {
+                login.backlog.send(output.extended_data_bytes(STDERR, bytes)).await.ok()?
+            }
+            Ok(Frame::Exit(status)) => return Some(Ok(status)),
+            _ => return Some(Err("the program was cut off".into())),
+        }
+    }
+}
+
+fn window(columns: u32, rows: u32) -> WindowSize {
+    let [columns, rows] = [columns, rows].map(|count| count.try_into().unwrap_or(u16::MAX));
+    WindowSize { columns, rows }
+}

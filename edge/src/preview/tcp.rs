@@ -1,0 +1,44 @@
+//! Carries any TCP to a sandbox's port, for `porthole forward`: the request asks to be upgraded to it.
+
+use std::sync::Arc;
+
+use http::header::{CONNECTION, UPGRADE};
+use http::request::Parts;
+use http::{HeaderValue, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use porthole_wire::token::TCP_UPGRADE;
+
+use super::access::Grant;
+use super::{Shared, door, session};
+use crate::failure::{Code, Failure};
+use crate::forward::{self, Body, Far, Upgrade};
+
+pub(super) fn is_asked(head: &Parts) -> bool {
+    head.headers.get(UPGRADE).is_some_and(|protocol| protocol == TCP_UPGRADE)
+}
+
+pub(super) async fn open(
+    shared: &Shared,
+    grant: &Grant,
+    upgrade: Upgrade,
+) -> Result<Response<Body>, Failure> {
+    let pass = grant.pass();
+    if pass.claims.is_none() {
+        return Err(Code::TokenMissing.because("Only HTTP is public: forwarding a port takes a token."));
+    }
+    if grant.door().route().ports.get(&pass.port).is_some_and(|port| !port.plugins.is_empty()) {
+        return Err(Code::Forbidden.because("This port has plugins, which forwarding would go around."));
+    }
+    let (guest, entry) = door::connect(&shared.host, grant, pass.port).await?;
+    let pulse = Arc::clone(grant.door().pulse(&shared.host));
+    tokio::spawn(async move {
+        if let Ok(visitor) = upgrade.client.await {
+            let _ = forward::carry(guest, TokioIo::new(visitor), Far::Visitor, pulse).await;
+        }
+        drop(entry);
+    });
+    let mut response = session::bodiless(StatusCode::SWITCHING_PROTOCOLS);
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    response.headers_mut().insert(UPGRADE, HeaderValue::from_static(TCP_UPGRADE));
+    Ok(response)
+}

@@ -1,0 +1,171 @@
+//! Follows WebSocket's frames as their bytes go by, and picks out those that only keep a connection alive.
+
+const TEXT: u8 = 1;
+pub(super) const CLOSE: u8 = 8;
+const PING: u8 = 9;
+pub(super) const PONG: u8 = 10;
+const FINAL: u8 = 0x80;
+
+const MAX_HEAD: usize = 14;
+const MAX_CONTROL_PAYLOAD: u64 = 125;
+const MAX_HEARTBEAT_PAYLOAD: u64 = 4096;
+const WORDS: [&str; 4] = ["ping", "pong", "heartbeat", "keepalive"];
+const KEYS: [&str; 4] = ["type", "event", "op", "action"];
+
+/// Payloads are unmasked.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Piece {
+    /// Also any frame that does not come in one read: nothing is held back to find out what it is.
+    Data,
+    Ping(Vec<u8>),
+    Pong,
+    Close(Vec<u8>),
+    /// An app's own: one of [`WORDS`], bare or under one of [`KEYS`] in a JSON object.
+    Heartbeat(Vec<u8>),
+}
+
+#[derive(Default)]
+pub(super) struct Scanner {
+    /// What has come of a head.
+    head: Vec<u8>,
+    payload_left: u64,
+    is_in_message: bool,
+}
+
+struct Head {
+    first: u8,
+    length: usize,
+    payload_length: u64,
+    mask: [u8; 4],
+}
+
+impl Scanner {
+    /// What `bytes` begin with, and how long that is. They are not empty.
+    pub(super) fn next(&mut self, bytes: &[u8]) -> (Piece, usize) {
+        if self.payload_left > 0 {
+            let length = self.payload_left.min(bytes.len() as u64);
+            self.payload_left -= length;
+            return (Piece::Data, length as usize);
+        }
+        let known = self.head.len();
+        self.head.extend(&bytes[..bytes.len().min(MAX_HEAD - known)]);
+        let Some(head) = Head::parse(&self.head) else { return (Piece::Data, bytes.len()) };
+        self.head.clear();
+        if head.first & CLOSE == 0 {
+            self.is_in_message = head.first & FINAL == 0;
+        }
+        match head.piece(bytes).filter(|_| known == 0) {
+            Some(piece) => (piece, head.length + head.payload_length as usize),
+            None => {
+                self.payload_left = head.payload_length;
+                (Piece::Data, head.length - known)
+            }
+        }
+    }
+
+    /// Whether a frame of the edge's own could go next.
+    pub(super) fn is_between_messages(&self) -> bool {
+        self.head.is_empty() && self.payload_left == 0 && !self.is_in_message
+    }
+}
+
+impl Head {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let (&[first, second], rest) = bytes.split_first_chunk()?;
+        let (payload_length, rest) = match second & 0x7f {
+            126 => {
+                rest.split_first_chunk().map(|(length, rest)| (u16::from_be_bytes(*length).into(), rest))?
+            }
+            127 => rest.split_first_chunk().map(|(length, rest)| (u64::from_be_bytes(*length), rest))?,
+            length => (length.into(), rest),
+        };
+        let (mask, rest) = if second & 0x80 == 0 { (&[0; 4], rest) } else { rest.split_first_chunk()? };
+        Some(Self { first, length: bytes.len() - rest.len(), payload_length, mask: *mask })
+    }
+
+    /// `None` for data. Fragments and compressed messages have other bits in their first byte.
+    fn piece(&self, frame: &[u8]) -> Option<Piece> {
+        let payload = |most: u64| -> Option<Vec<u8>> {
+            let length = Some(self.payload_length).filter(|length| *length <= most)? as usize;
+            let masked = frame.get(self.length..self.length + length)?;
+            Some(masked.iter().zip(self.mask.iter().cycle()).map(|(byte, mask)| byte ^ mask).collect())
+        };
+        match self.first ^ FINAL {
+            TEXT => payload(MAX_HEARTBEAT_PAYLOAD).filter(|text| is_heartbeat(text)).map(Piece::Heartbeat),
+            CLOSE => payload(MAX_CONTROL_PAYLOAD).map(Piece::Close),
+            PING => payload(MAX_CONTROL_PAYLOAD).map(Piece::Ping),
+            PONG => payload(MAX_CONTROL_PAYLOAD).map(|_| Piece::Pong),
+            _ => None,
+        }
+    }
+}
+
+fn is_heartbeat(text: &[u8]) -> bool {
+    let is_word = |text: &[u8]| WORDS.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()));
+    // Spares most messages the parser.
+    if !text.split(|byte| *byte == b'"').any(is_word) {
+        return false;
+    }
+    is_word(text)
+        || serde_json::from_slice::<serde_json::Value>(text).is_ok_and(|message| {
+            KEYS.iter().any(|key| message[key].as_str().is_some_and(|kind| is_word(kind.as_bytes())))
+        })
+}
+
+/// As a server sends it.
+pub(super) fn control(opcode: u8, payload: &[u8]) -> Vec<u8> {
+    [&[FINAL | opcode, payload.len() as u8], payload].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scan(scanner: &mut Scanner, mut bytes: &[u8]) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        while !bytes.is_empty() {
+            let (piece, length) = scanner.next(bytes);
+            pieces.push(piece);
+            bytes = &bytes[length..];
+        }
+        pieces
+    }
+
+    #[test]
+    fn only_a_message_that_says_nothing_else_is_a_heartbeat() {
+        for text in ["ping", "PONG", r#"{"type":"ping"}"#, r#"{"event":"ping","page":"/"}"#] {
+            assert_eq!(
+                scan(&mut Scanner::default(), &control(TEXT, text.as_bytes())),
+                [Piece::Heartbeat(text.into())]
+            );
+        }
+        for text in ["ping 1.2.3.4", r#"{"type":"chat","text":"ping"}"#, r#"["ping"]"#, ""] {
+            assert!(!is_heartbeat(text.as_bytes()), "{text}");
+        }
+    }
+
+    #[test]
+    fn however_the_bytes_are_divided_the_scanner_keeps_its_place() {
+        let ping = [0x89, 0x82, 1, 2, 3, 4, b'h' ^ 1, b'i' ^ 2];
+        let frames = [
+            &[0x01, 126, 1, 0][..],
+            &[0x89; 256],
+            &ping,
+            &[0x80, 0xff, 0, 0, 0, 0, 0, 0, 0, 1, 9, 9, 9, 9, 0x89],
+        ]
+        .concat();
+        for size in 1..frames.len() {
+            let mut scanner = Scanner::default();
+            for chunk in frames.chunks(size) {
+                assert!(scanner.is_between_messages() == std::ptr::eq(&chunk[0], &frames[0]));
+                assert!(
+                    scan(&mut scanner, chunk)
+                        .iter()
+                        .all(|piece| [Piece::Data, Piece::Ping(b"hi".into())].contains(piece))
+                );
+            }
+            assert_eq!(scan(&mut scanner, &ping), [Piece::Ping(b"hi".into())]);
+            assert!(scanner.is_between_messages());
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Carries a preview's WebSocket. Heartbeats are no use of the sandbox, and while it sleeps the edge
+//! answers them in its place. Anything else wakes it.
+
+mod frames;
+
+use std::io;
+use std::sync::Arc;
+
+use porthole_config::life::Use;
+use porthole_wire::Pulse;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::Mutex;
+
+use self::frames::{CLOSE, PONG, Piece, Scanner};
+use crate::forward::BUFFER_BYTES;
+
+pub(super) async fn carry(
+    guest: impl AsyncRead + AsyncWrite,
+    visitor: impl AsyncRead + AsyncWrite,
+    pulse: Arc<Pulse>,
+) -> io::Result<()> {
+    let ((from_guest, to_guest), (from_visitor, writer)) =
+        (tokio::io::split(guest), tokio::io::split(visitor));
+    let socket =
+        WebSocket { pulse, outward: Mutex::new((writer, Scanner::default())), last_beat: Mutex::default() };
+    tokio::try_join!(socket.pass_in(from_visitor, to_guest), socket.pass_out(from_guest)).map(drop)
+}
+
+struct WebSocket<W> {
+    pulse: Arc<Pulse>,
+    outward: Mutex<(W, Scanner)>,
+    /// The visitor's last heartbeat that reached the guest, and the frame that answered it.
+    last_beat: Mutex<Option<Beat>>,
+}
+
+struct Beat {
+    text: Vec<u8>,
+    answer: Option<Vec<u8>>,
+}
+
+impl<W: AsyncWrite + Unpin> WebSocket<W> {
+    async fn pass_in(
+        &self,
+        mut visitor: impl AsyncRead + Unpin,
+        mut guest: impl AsyncWrite + Unpin,
+    ) -> io::Result<()> {
+        let (mut scanner, mut buffer) = (Scanner::default(), vec![0; BUFFER_BYTES]);
+        while let length @ 1.. = visitor.read(&mut buffer).await? {
+            let (mut passed, mut scanned) = (0, 0);
+            while scanned < length {
+                let (piece, size) = scanner.next(&buffer[scanned..length]);
+                if self.pulse.is_asleep() && self.stand_in(&piece).await? {
+                    // The guest learns of a close when it next wakes.
+                    let is_close = matches!(piece, Piece::Close(_));
+                    guest.write_all(&buffer[passed..if is_close { scanned + size } else { scanned }]).await?;
+                    if is_close {
+                        return self
+                            .outward
+                            .lock()
+                            .await
+                            .0
+                            .shutdown()
+                            .await
+                            .and(Err(io::ErrorKind::ConnectionAborted.into()));
+                    }
+                    passed = scanned + size;
+                } else {
+                    self.note_inward(piece).await;
+                }
+                scanned += size;
+            }
+            guest.write_all(&buffer[passed..length]).await?;
+        }
+        guest.shutdown().await?;
+        // A guest that sleeps will not close its side.
+        if self.pulse.is_asleep() { Err(io::ErrorKind::ConnectionAborted.into()) } else { Ok(()) }
+    }
+
+    async fn note_inward(&self, piece: Piece) {
+        if piece == Piece::Data || self.pulse.is_asleep() {
+            self.pulse.rouse(Use::Stream);
+        }
+        if let Piece::Heartbeat(text) = piece {
+            *self.last_beat.lock().await = Some(Beat { text, answer: None });
+        }
+    }
+
+    /// Answers for the guest, if it is known what that would say.
+    async fn stand_in(&self, piece: &Piece) -> io::Result<bool> {
+        let answer = match piece {
+            Piece::Data => return Ok(false),
+            Piece::Pong => return Ok(true),
+            Piece::Ping(payload) => frames::control(PONG, payload),
+            Piece::Close(payload) => frames::control(CLOSE, payload),
+            Piece::Heartbeat(text) => match &*self.last_beat.lock().await {
+                Some(Beat { text: last, answer: Some(answer) }) if last == text => answer.clone(),
+                Some(Beat { answer, .. }) => return Ok(answer.is_none()),
+                // Vite's and Next.js's, which are JSON, want none. A bare word usually does.
+                None => return Ok(text.starts_with(b"{")),
+            },
+        };
+        let (visitor, scanner) = &mut *self.outward.lock().await;
+        if scanner.is_between_messages() {
+            visitor.write_all(&answer).await?;
+            visitor.flush().await?;
+        }
+        Ok(scanner.is_between_messages())
+    }
+
+    async fn pass_out(&self, mut guest: impl AsyncRead + Unpin) -> io::Result<()> {
+        let mut buffer = vec![0; BUFFER_BYTES];
+        while let length @ 1.. = guest.read(&mut buffer).await? {
+            let (visitor, scanner) = &mut *self.outward.lock().await;
+            let mut rest = &buffer[..length];
+            while !rest.is_empty() {
+                let (piece, size) = scanner.next(rest);
+                match piece {
+                    Piece::Data => self.pulse.stir(Use::Stream),
+                    Piece::Heartbeat(_) => {
+                        if let Some(Beat { answer: answer @ None, .. }) = &mut *self.last_beat.lock().await {
+                            *answer = Some(rest[..size].into());
+                        }
+                    }
+                    _ => {}
+                }
+                rest = &rest[size..];
+            }
+            visitor.write_all(&buffer[..length]).await?;
+            visitor.flush().await?;
+        }
+        self.outward.lock().await.0.shutdown().await
+    }
+}

@@ -1,0 +1,98 @@
+//! Sandboxes, as people read them.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use porthole_config::life::{Lease, Sleep};
+use porthole_config::sandbox::Mount;
+use porthole_config::{Name, Period};
+use porthole_control::model::Sandbox;
+
+use crate::cli::output::{headed, or_dash, table};
+
+pub(super) fn summary(sandbox: &Sandbox) -> String {
+    format!("{} is {}", sandbox.name, state(sandbox))
+}
+
+fn state(sandbox: &Sandbox) -> String {
+    format!("{}{}", sandbox.status.state, if sandbox.quarantined { ", in quarantine" } else { "" })
+}
+
+pub(super) fn list(sandboxes: &[Sandbox]) -> String {
+    let row = |sandbox @ Sandbox { name, spec, policy, labels, .. }: &Sandbox| {
+        [name.to_string(), state(sandbox), spec.driver.to_string(), or_dash(policy.as_ref()), pairs(labels)]
+    };
+    headed(["NAME", "STATE", "DRIVER", "POLICY", "LABELS"], sandboxes.iter().map(row))
+}
+
+pub(super) fn details(
+    sandbox @ Sandbox {
+        id, name, status, wakefulness, spec, sleep, policy, traffic, labels, created_at, ..
+    }: &Sandbox,
+) -> String {
+    let words = spec.command.iter().map(|word| {
+        if word.contains(char::is_whitespace) { format!("{word:?}") } else { word.escape_debug().to_string() }
+    });
+    let fields = [
+        ("name", name.to_string()),
+        ("id", id.to_string()),
+        ("state", state(sandbox)),
+        ("failure", status.failure.clone().unwrap_or_default()),
+        ("wakes", status.wakes.to_string()),
+        ("awake for", joined(&wakefulness.awake_because)),
+        ("sleeps at", joined(wakefulness.sleeps_at.map(|time| format!("{time:.0}")))),
+        (
+            "leases",
+            joined(
+                wakefulness
+                    .leases
+                    .iter()
+                    .map(|Lease { name, expires_at, .. }| format!("{name} until {expires_at:.0}")),
+            ),
+        ),
+        ("timers", timers(sleep)),
+        ("cpus", joined(spec.resources.cpus)),
+        ("memory", joined(spec.resources.memory)),
+        ("disk", joined(spec.resources.disk)),
+        ("driver", spec.driver.to_string()),
+        ("image", spec.image.iter().map(|image| image.display().to_string()).collect()),
+        ("policy", policy.as_ref().map_or("none: it reaches nothing".into(), Name::to_string)),
+        ("egress", format!("{} bytes in, {} out", traffic.bytes_in, traffic.bytes_out)),
+        ("command", words.collect::<Vec<_>>().join(" ")),
+        ("env", pairs(&spec.env)),
+        ("secrets", pairs(&sandbox.secrets)),
+        ("mounts", spec.mounts.iter().map(Mount::to_string).collect::<Vec<_>>().join(" ")),
+        ("labels", pairs(labels)),
+        ("created", format!("{created_at:.0}")),
+    ];
+    table(
+        fields.into_iter().filter(|(_, value)| !value.is_empty()).map(|(field, value)| [field.into(), value]),
+    )
+}
+
+fn pairs(map: &BTreeMap<impl Display, impl Display>) -> String {
+    map.iter()
+        .map(|(key, value)| format!("{key}={}", value.to_string().escape_debug()))
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+fn timers(sleep: &Sleep) -> String {
+    let timers = [
+        ("pause after", sleep.pause_after),
+        ("hibernate after", sleep.hibernate_after),
+        ("stop after", sleep.stop_after),
+        ("delete after", sleep.delete_after),
+        ("lifetime", sleep.lifetime),
+    ];
+    let timers = timers
+        .into_iter()
+        .filter(|(_, period)| *period != Period::Never)
+        .map(|(name, period)| format!("{name} {period}"));
+    let options = [(sleep.sleep_while_waiting, "sleeps while waiting"), (!sleep.wake, "nothing wakes it")];
+    joined(timers.chain(options.into_iter().filter(|(is_on, _)| *is_on).map(|(_, words)| words.into())))
+}
+
+fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,66 @@
+//! `porthole ssh-key`
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Subcommand;
+use http::Method;
+use porthole_config::Name;
+use porthole_control::model::{Named, NewSshKey, SshKey};
+
+use super::log::printable;
+use super::output::headed;
+use super::{Context, read_document};
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Let a key log in as NAME@ the SSH gateway
+    Add {
+        /// The sandbox
+        name: Name,
+        /// A public key, such as ~/.ssh/id_ed25519.pub
+        file: PathBuf,
+    },
+    /// List a sandbox's keys
+    List { name: Name },
+    /// Take a key away, and cut its connections
+    Remove { name: Name, fingerprint: String },
+    /// Print the gateway's own public key, for known_hosts
+    Host,
+}
+
+impl Command {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let (client, output) = (context.client()?, context.output);
+        let path = |name: &Name| format!("/v1/sandboxes/{name}/ssh-keys");
+        match self {
+            Self::Add { name, file } => {
+                let key = read_document(&file)?.text;
+                ensure!(
+                    !key.contains("PRIVATE KEY"),
+                    "{} is a private key: name its .pub file",
+                    file.display()
+                );
+                let added = client.send(Method::POST, &path(&name), &NewSshKey { key }).await?;
+                output.confirm(&added, |key: &SshKey| format!("{} may log in to {name}", key.fingerprint))
+            }
+            Self::List { name } => {
+                let keys: Vec<SshKey> = client.call(Method::GET, &path(&name)).await?;
+                let comment = |key: &SshKey| printable(key.key.splitn(3, ' ').nth(2).unwrap_or_default());
+                output.show(&keys, |_| {
+                    headed(
+                        ["FINGERPRINT", "COMMENT"],
+                        keys.iter().map(|key| [key.fingerprint.clone(), comment(key)]),
+                    )
+                })
+            }
+            Self::Remove { name, fingerprint } => {
+                let escaped: String = form_urlencoded::byte_serialize(fingerprint.as_bytes()).collect();
+                let removed = client.call(Method::DELETE, &format!("{}/{escaped}", path(&name))).await?;
+                output.confirm(&removed, |_: &Named| format!("the key is removed from {name}"))
+            }
+            Self::Host => output
+                .show(&client.call(Method::GET, "/v1/ssh-host-key").await?, |key: &SshKey| key.key.clone()),
+        }
+    }
+}

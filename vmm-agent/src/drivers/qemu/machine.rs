@@ -1,0 +1,136 @@
+//! QEMU's command line. Every VMM that handles one VM's state must have the very same devices.
+
+use std::fs;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use porthole_config::link::GUEST_MAC;
+use porthole_config::sandbox::Resources;
+use porthole_netd::Namespace;
+use porthole_wire::write_atomically;
+use rustix::thread::Gid;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::process::Command;
+
+use super::files::{INITRAMFS, KERNEL};
+use crate::cgroup::Cgroup;
+use crate::drivers::spawn::{Confinement, Console, User, spawn};
+use crate::guest::Guest;
+use crate::requirements::QEMU;
+
+const SHAPE: &str = "shape.json";
+
+/// What a VM was booted with, and so what its saved state needs. Sizes are in bytes.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Shape {
+    pub(super) cpus: u8,
+    pub(crate) memory: u64,
+    pub(super) disk: u64,
+}
+
+impl Shape {
+    pub(crate) fn load(folder: &Path) -> Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(folder.join(SHAPE))?)?)
+    }
+
+    pub(super) fn save(self, folder: &Path) -> Result<()> {
+        Ok(write_atomically(&folder.join(SHAPE), &serde_json::to_vec(&self)?)?)
+    }
+}
+
+pub(super) struct Machine<'a> {
+    pub(super) shape: Shape,
+    pub(super) memory: Memory,
+    /// The root disk, as `-blockdev` takes it.
+    pub(super) disk: Value,
+    pub(super) tap: OwnedFd,
+    pub(super) monitor: MonitorSocket,
+    pub(super) cgroup: &'a Cgroup,
+    pub(super) network: &'a Namespace,
+}
+
+/// With a file, QEMU boots nothing, and waits to be given the rest of a VM's state.
+pub(super) enum Memory {
+    Fresh,
+    /// The VM's writes stay its own.
+    Over(OwnedFd),
+    /// Its writes go to the file.
+    In(OwnedFd),
+}
+
+pub(super) enum MonitorSocket {
+    Listening(OwnedFd),
+    Connected(OwnedFd),
+}
+
+impl Machine<'_> {
+    pub(super) async fn spawn(self, guest: &Guest) -> Result<Console> {
+        ensure!(cfg!(target_arch = "x86_64"), "the qemu driver runs on x86-64 only");
+        let Self { shape, memory, disk, tap, monitor, cgroup, network } = self;
+        let mut qemu = Command::new(QEMU.find()?);
+        let mut kernel_arguments = String::from("console=ttyS0 quiet reboot=t panic=-1");
+        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let kvm = kvm_group(&cpuinfo);
+        if kvm.is_some() {
+            qemu.args(["-accel", "kvm", "-cpu", "host"]);
+        } else {
+            // Emulated, the kernel cannot time its own clock, and would starve of entropy without RDRAND.
+            qemu.args(["-accel", "tcg,tb-size=64", "-cpu", "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt"]);
+            kernel_arguments += &format!(" tsc=reliable tsc_early_khz={} no_timer_check", tsc_khz(&cpuinfo));
+        }
+        qemu.args(["-machine", "microvm,memory-backend=ram", "-nodefaults", "-no-user-config", "-no-reboot"]);
+        qemu.args(["-smp", &shape.cpus.to_string(), "-m", &format!("{}B", shape.memory)]);
+        qemu.args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]);
+        qemu.args(["-display", "none", "-serial", "stdio"]);
+        qemu.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &kernel_arguments]);
+
+        let node = disk["node-name"].as_str().context("the disk has no name")?;
+        qemu.args(["-blockdev", &disk.to_string(), "-device", &format!("virtio-blk-device,drive={node}")]);
+        let mac = GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+        qemu.args(["-netdev", &format!("tap,id=link,fd={}", tap.as_raw_fd())]);
+        qemu.args(["-device", &format!("virtio-net-device,netdev=link,mac={mac}")]);
+
+        let (monitor, role) = match monitor {
+            MonitorSocket::Listening(socket) => (socket, "server=on,wait=off"),
+            MonitorSocket::Connected(socket) => (socket, "server=off"),
+        };
+        qemu.args(["-chardev", &format!("socket,id=qmp,fd={},{role}", monitor.as_raw_fd())]);
+        qemu.args(["-mon", "chardev=qmp,mode=control"]);
+
+        let mut descriptors = vec![tap, monitor];
+        let is_shared = matches!(memory, Memory::In(_));
+        let backend = match memory {
+            Memory::Fresh => "memory-backend-ram".into(),
+            Memory::Over(file) | Memory::In(file) => {
+                qemu.args(["-S", "-incoming", "defer"]);
+                let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+                descriptors.push(file);
+                format!("memory-backend-file,mem-path={path},share={is_shared}")
+            }
+        };
+        qemu.args(["-object", &format!("{backend},id=ram,size={}", shape.memory)]);
+
+        let user = Some(User { id: guest.uid, extra_groups: kvm.into_iter().collect() });
+        spawn(qemu, guest, Confinement { cgroup, limits: Resources::default(), network, user, descriptors })
+            .await
+    }
+}
+
+/// The group through which the sandbox's user can use KVM, where the CPU has it.
+fn kvm_group(cpuinfo: &str) -> Option<Gid> {
+    let device = fs::metadata("/dev/kvm").ok()?;
+    let has_extensions = cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
+    (has_extensions && device.gid() != 0 && device.mode() & 0o060 == 0o060)
+        .then(|| Gid::from_raw(device.gid()))
+}
+
+/// An emulated guest reads the host's time-stamp counter, whose rate is half the BogoMIPS.
+fn tsc_khz(cpuinfo: &str) -> u64 {
+    let bogomips = cpuinfo
+        .lines()
+        .find_map(|line| line.strip_prefix("bogomips")?.split_once(':')?.1.trim().parse().ok());
+    (bogomips.unwrap_or(5000.0_f64) * 500.0) as u64
+}

@@ -1,0 +1,192 @@
+//! A sandbox's things on this machine: its folder, record, slot and cgroup.
+
+mod actions;
+
+use std::fs::{self, File};
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use porthole_config::life::{Cause, State, Status};
+use porthole_config::{Port, SandboxId};
+use porthole_netd::Slot;
+use porthole_wire::watch::Definition;
+use tokio::sync::{Mutex, watch};
+
+use crate::cgroup::Cgroup;
+use crate::lifecycle::{Idleness, Rules};
+use crate::memory::Promise;
+use crate::record::Record;
+use crate::site::Site;
+use crate::{drivers, helper};
+
+/// Its time of change is that of the last use. That is far cheaper to keep up than the record.
+const LAST_USE: &str = "last-use";
+
+pub(crate) struct Guest {
+    pub(crate) id: SandboxId,
+    pub(crate) uid: u32,
+    pub(crate) site: Arc<Site>,
+    pub(crate) cgroup: Cgroup,
+    pub(crate) folder: PathBuf,
+    /// Also held while the slot is made or changed, so that its firewall never misses a change.
+    record: Mutex<Record>,
+    slot: watch::Sender<Option<Arc<Slot>>>,
+    /// While it is in memory.
+    promise: Mutex<Option<Promise>>,
+    /// The memory of the snapshot that it runs on, which others made from that can then share.
+    pub(crate) shared_memory: Mutex<Option<Arc<File>>>,
+}
+
+impl Guest {
+    pub(crate) fn new(site: &Arc<Site>, record: Record) -> Self {
+        let id = record.definition.id.clone();
+        Self {
+            uid: record.uid,
+            site: Arc::clone(site),
+            cgroup: Cgroup::of(&site.cgroups, id.as_str()),
+            folder: site.folder_of(&id),
+            record: Mutex::new(record),
+            slot: watch::Sender::new(None),
+            promise: Mutex::default(),
+            shared_memory: Mutex::default(),
+            id,
+        }
+    }
+
+    /// Takes over what an earlier host process left running, and clears away what it left half made.
+    pub(crate) async fn adopt(&self) -> Result<Status> {
+        let record = self.record.lock().await.clone();
+        let status = |state| match record.status.clone() {
+            last if last.state == state => last,
+            last => Status { state, cause: Cause::Crash, failure: None, ..last },
+        };
+        let (definition, is_hibernated) = (&record.definition, drivers::has_saved_memory(self));
+        drivers::tidy(self).await?;
+        if is_hibernated || (record.booted && self.cgroup.is_populated()) {
+            if let Some(slot) = Slot::adopt(&self.slot_path(), &definition.openings).await? {
+                self.announce(slot).await;
+            }
+            if is_hibernated {
+                self.end_processes().await?;
+                return Ok(status(State::Hibernated));
+            }
+            if self.slot().is_some() {
+                *self.promise.lock().await =
+                    Some(self.site.memory.count(drivers::memory_held(self, definition)));
+                // Taken for paused when in doubt: resuming what runs is harmless.
+                let is_paused = drivers::is_paused(definition.spec.driver, self).await.unwrap_or(true);
+                let asleep =
+                    if record.status.state == State::Hibernated { State::Hibernated } else { State::Paused };
+                return Ok(status(if is_paused { asleep } else { State::Running }));
+            }
+            tracing::warn!(sandbox = %self.id, "stopping a sandbox that has lost its slot");
+        }
+        self.clear().await?;
+        Ok(status(if record.status.state == State::Failed { State::Failed } else { State::Stopped }))
+    }
+
+    pub(crate) fn slot(&self) -> Option<Arc<Slot>> {
+        self.slot.borrow().clone()
+    }
+
+    pub(crate) async fn definition(&self) -> Definition {
+        self.record.lock().await.definition.clone()
+    }
+
+    /// Puts a changed definition in force. The command and its resources change at the next start.
+    pub(crate) async fn redefine(&self, definition: Definition) -> Result<()> {
+        let mut record = self.record.lock().await;
+        if record.definition == definition {
+            return Ok(());
+        }
+        if let Some(slot) = self.slot().filter(|_| record.definition.openings != definition.openings) {
+            slot.open(&definition.openings).await?;
+        }
+        record.definition = definition;
+        self.save_or_warn(&record).await;
+        Ok(())
+    }
+
+    /// Saves the record if `change` changes it.
+    pub(crate) async fn amend(&self, change: impl FnOnce(&mut Record)) {
+        let mut record = self.record.lock().await;
+        let before = record.clone();
+        change(&mut record);
+        if *record != before {
+            self.save_or_warn(&record).await;
+        }
+    }
+
+    pub(crate) fn remember_use(&self, time: Timestamp) -> io::Result<()> {
+        File::create(self.folder.join(LAST_USE))
+            .and_then(|file| file.set_modified(time.try_into().map_err(io::Error::other)?))
+    }
+
+    pub(crate) async fn recall_idleness(&self) -> Idleness {
+        let last_use = fs::metadata(self.folder.join(LAST_USE)).and_then(|file| file.modified());
+        let since = last_use.ok().and_then(|time| time.try_into().ok()).unwrap_or_else(Timestamp::now);
+        let record = self.record.lock().await;
+        Idleness::new(rules_of(&record.definition), since, record.leases.clone())
+    }
+
+    /// Of a guest that is running, now; of one that is not, as they were when it fell asleep.
+    pub(crate) async fn listening_ports(&self, is_running: bool) -> Vec<Port> {
+        if let Some(slot) = self.slot().filter(|_| is_running)
+            && let Some(ports) = helper::list_ports(&slot).await
+        {
+            return ports;
+        }
+        self.record.lock().await.listening.clone()
+    }
+
+    /// Leaves only files. It is safe to repeat.
+    pub(crate) async fn clear(&self) -> Result<()> {
+        self.end_processes().await?;
+        if self.slot.send_replace(None).is_some() {
+            self.site.audience.guest_has_ended(&self.id).await;
+        }
+        Ok(Slot::remove(&self.slot_path())?)
+    }
+
+    async fn end_processes(&self) -> Result<()> {
+        self.cgroup.destroy().await?;
+        *self.promise.lock().await = None;
+        *self.shared_memory.lock().await = None;
+        Ok(())
+    }
+
+    async fn wire(&self) -> Result<Arc<Slot>> {
+        let record = self.record.lock().await;
+        Ok(self.announce(Slot::create(&self.slot_path(), &record.definition.openings).await?).await)
+    }
+
+    /// Hands a slot's sockets to the gateway.
+    async fn announce(&self, slot: Slot) -> Arc<Slot> {
+        let slot = Arc::new(slot);
+        self.slot.send_replace(Some(Arc::clone(&slot)));
+        self.site.audience.pass_sockets(self).await;
+        slot
+    }
+
+    /// For changes that can be done without, or that control repeats: a full disk must not hold them up.
+    async fn save_or_warn(&self, record: &Record) {
+        if let Err(error) = record.save(&self.folder).await {
+            tracing::warn!(sandbox = %self.id, "{error:#}");
+        }
+    }
+
+    fn slot_path(&self) -> PathBuf {
+        self.folder.join("netns")
+    }
+}
+
+pub(crate) fn rules_of(definition: &Definition) -> Rules {
+    Rules {
+        sleep: definition.sleep,
+        created_at: definition.created_at,
+        is_quarantined: definition.is_quarantined,
+    }
+}

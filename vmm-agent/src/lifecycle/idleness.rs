@@ -1,0 +1,174 @@
+//! When a sandbox was last in use, and so when its timers run out.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use porthole_config::life::{Lease, Sleep, State, Use, Wakefulness};
+use porthole_config::{Name, Period};
+use porthole_wire::host::Refusal;
+
+/// For the API, and as many again for the guest.
+const MAX_LEASES: usize = 16;
+/// How long a use is still shown where no timer counts from it.
+const MEMORY_WITHOUT_TIMER: Duration = Duration::from_millis(1500);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Rules {
+    pub(crate) sleep: Sleep,
+    pub(crate) created_at: Timestamp,
+    pub(crate) is_quarantined: bool,
+}
+
+/// From the mildest to the gravest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    Pause,
+    Hibernate,
+    Stop,
+    Delete,
+    Lifetime,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Idleness {
+    rules: Rules,
+    /// Timers count from here at the earliest.
+    floor: Timestamp,
+    last: [Option<Timestamp>; Use::ALL.len()],
+    leases: Vec<Lease>,
+    postponed: [Timestamp; Timer::ALL.len()],
+}
+
+impl Timer {
+    pub(super) const ALL: [Self; 5] =
+        [Self::Pause, Self::Hibernate, Self::Stop, Self::Delete, Self::Lifetime];
+
+    fn has_work_in(self, state: State) -> bool {
+        match state {
+            State::Paused => self > Self::Pause,
+            State::Hibernated => self > Self::Hibernate,
+            State::Stopped | State::Failed => self > Self::Stop,
+            _ => true,
+        }
+    }
+}
+
+impl Idleness {
+    pub(crate) fn new(rules: Rules, since: Timestamp, leases: Vec<Lease>) -> Self {
+        Self { rules, floor: since, last: Default::default(), leases, postponed: [Timestamp::MIN; _] }
+    }
+
+    pub(crate) fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    pub(crate) fn leases(&self) -> &[Lease] {
+        &self.leases
+    }
+
+    /// The last use, leases apart.
+    pub(crate) fn since(&self) -> Timestamp {
+        self.last.into_iter().flatten().fold(self.floor, Timestamp::max)
+    }
+
+    pub(crate) fn has_timers(&self) -> bool {
+        Timer::ALL.into_iter().any(|timer| timer != Timer::Lifetime && self.period(timer) != Period::Never)
+    }
+
+    pub(crate) fn wakefulness(&self, state: State, now: Timestamp) -> Wakefulness {
+        let leases = self.leases.iter().filter(|lease| lease.expires_at > now).cloned().collect();
+        if state != State::Running {
+            return Wakefulness { leases, ..Wakefulness::default() };
+        }
+        let first = self.deadlines(state).filter(|(_, timer)| *timer != Timer::Lifetime).min();
+        let timer = first.map_or(Timer::Pause, |(_, timer)| timer);
+        let window = self.period(timer).duration().unwrap_or(MEMORY_WITHOUT_TIMER);
+        let mut uses: Vec<_> = self.uses_against(timer).filter(|(_, time)| *time + window > now).collect();
+        uses.retain(|(kind, _)| first.is_some() || *kind != Use::Start);
+        uses.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
+        let awake_because = uses.into_iter().map(|(kind, _)| kind).collect();
+        Wakefulness { awake_because, sleeps_at: first.map(|(time, _)| time), leases }
+    }
+
+    /// Idleness starts afresh under changed rules, so that a new timer deletes nothing by surprise.
+    pub(super) fn obey(&mut self, rules: Rules, now: Timestamp) {
+        if std::mem::replace(&mut self.rules, rules) != rules {
+            self.note(Use::Start, now);
+        }
+    }
+
+    pub(super) fn note(&mut self, kind: Use, now: Timestamp) {
+        self.last[kind as usize] = Some(now);
+    }
+
+    /// For a use whose kind will be reported a moment later.
+    pub(super) fn touch(&mut self, now: Timestamp) {
+        self.floor = now;
+    }
+
+    pub(super) fn lease(
+        &mut self,
+        name: Name,
+        by_guest: bool,
+        expires_at: Option<Timestamp>,
+        now: Timestamp,
+    ) -> Result<(), Refusal> {
+        let is_over =
+            |lease: &mut Lease| lease.expires_at <= now || (lease.by_guest == by_guest && lease.name == name);
+        let ended = self.leases.extract_if(.., is_over).map(|lease| lease.expires_at.min(now)).max();
+        self.last[Use::Lease as usize] = self.last[Use::Lease as usize].max(ended);
+        let Some(expires_at) = expires_at else { return Ok(()) };
+        if self.leases.iter().filter(|lease| lease.by_guest == by_guest).count() >= MAX_LEASES {
+            return Err(Refusal::Conflict(format!("there are already {MAX_LEASES} leases")));
+        }
+        self.leases.push(Lease { name, by_guest, expires_at });
+        Ok(())
+    }
+
+    pub(super) fn postpone(&mut self, timer: Timer, until: Timestamp) {
+        self.postponed[timer as usize] = until;
+    }
+
+    /// The gravest timer that has run out.
+    pub(super) fn due(&self, state: State, now: Timestamp) -> Option<Timer> {
+        self.deadlines(state).filter(|(time, _)| *time <= now).map(|(_, timer)| timer).max()
+    }
+
+    pub(super) fn deadlines(&self, state: State) -> impl Iterator<Item = (Timestamp, Timer)> {
+        let timers = Timer::ALL
+            .into_iter()
+            .filter(move |timer| timer.has_work_in(state) && !self.rules.is_quarantined);
+        timers.filter_map(|timer| {
+            let start = match timer {
+                Timer::Lifetime => self.rules.created_at,
+                _ => self.uses_against(timer).map(|(_, time)| time).fold(self.floor, Timestamp::max),
+            };
+            Some(((start + self.period(timer).duration()?).max(self.postponed[timer as usize]), timer))
+        })
+    }
+
+    fn uses_against(&self, timer: Timer) -> impl Iterator<Item = (Use, Timestamp)> {
+        // The answer can wake a sandbox only while that has its memory.
+        let may_wait_asleep = self.rules.sleep.sleep_while_waiting && timer <= Timer::Hibernate;
+        Use::ALL.into_iter().filter_map(move |kind| {
+            let last = self.last[kind as usize];
+            let last = match kind {
+                Use::Waiting if may_wait_asleep => None,
+                Use::Lease => self.leases.iter().map(|lease| lease.expires_at).chain(last).max(),
+                _ => last,
+            };
+            Some((kind, last?))
+        })
+    }
+
+    fn period(&self, timer: Timer) -> Period {
+        let sleep = &self.rules.sleep;
+        match timer {
+            Timer::Pause => sleep.pause_after,
+            Timer::Hibernate => sleep.hibernate_after,
+            Timer::Stop => sleep.stop_after,
+            Timer::Delete => sleep.delete_after,
+            Timer::Lifetime => sleep.lifetime,
+        }
+    }
+}
