@@ -91,7 +91,7 @@ impl Preview<'_> {
 }
 
 pub(crate) fn echoes(socket: &mut WebSocket<TlsStream>) -> bool {
-    socket.send("ping".into()).is_ok() && socket.read().is_ok_and(|message| message == "ping".into())
+    socket.send("hello".into()).is_ok() && socket.read().is_ok_and(|message| message == "hello".into())
 }
 
 pub(crate) struct Curl(pub(crate) Command);

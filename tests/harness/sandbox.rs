@@ -68,6 +68,12 @@ impl World {
         self.create("agent", Driver::Process, "--policy test", "")
     }
 
+    /// One of three seconds, on a sandbox that is made for it.
+    pub(crate) fn let_a_timer_run_out(&self) {
+        self.create("timer", Driver::Process, "--lifetime 3s", "");
+        eventually("the timer has run out", || self.cli("sandbox show timer").status == 1);
+    }
+
     pub(crate) fn sandbox(&self, name: &str) -> Sandbox<'_> {
         Sandbox { world: self, name: name.into() }
     }
@@ -105,6 +111,37 @@ impl<'a> Sandbox<'a> {
 
     pub(crate) fn show(&self) -> Value {
         self.world.cli(&format!("sandbox show {} --json", self.name)).json()
+    }
+
+    /// `flags` are those of `porthole sandbox set`.
+    #[track_caller]
+    pub(crate) fn set(&self, flags: &str) {
+        self.world.cli(&format!("sandbox set {} {flags}", self.name)).ok();
+    }
+
+    #[track_caller]
+    pub(crate) fn becomes(&self, state: &str) {
+        eventually(&format!("{} is {state}", self.name), || self.show()["state"] == state);
+    }
+
+    /// Each as `paused by idleness`.
+    pub(crate) fn events(&self) -> Vec<String> {
+        let describe = |line: &str| {
+            let event: Value = serde_json::from_str(line).unwrap();
+            format!("{} by {}", event["event"].as_str().unwrap(), event["cause"].as_str().unwrap())
+        };
+        self.world.cli(&format!("events {} --json", self.name)).ok().lines().map(describe).collect()
+    }
+
+    /// Gives it a timer of one second, and shows that it stays awake for `reason` while a longer one runs out.
+    #[track_caller]
+    pub(crate) fn assert_kept_awake_by(&self, reason: &str) {
+        let is_the_reason = || self.show()["awake_because"].as_array().unwrap().contains(&reason.into());
+        eventually(&format!("it is awake for {reason}"), is_the_reason);
+        let before = self.events();
+        self.set("--pause-after 1s");
+        self.world.let_a_timer_run_out();
+        assert!(self.events() == before && is_the_reason(), "{:?} {}", self.events(), self.show());
     }
 
     pub(crate) fn id(&self) -> String {

@@ -1,0 +1,199 @@
+//! Forks, snapshots, and what a VM is made of.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use porthole_config::sandbox::Driver;
+
+use crate::harness::*;
+
+const POLICY: &str = "[[allow]]
+hosts = ['*.example.test']
+ports = [443, 2222]
+[[inject]]
+hosts = ['api.example.test']
+plugin = 'api-key'
+secrets = { key = 'example' }
+env = 'API_KEY'";
+
+fn disk_layers(sandbox: &Sandbox<'_>) -> HashSet<u64> {
+    let files = fs::read_dir(sandbox.world.path(&format!("state/host/sandboxes/{}", sandbox.id())))
+        .unwrap()
+        .flatten();
+    files
+        .filter(|file| file.file_name().to_string_lossy().starts_with("disk."))
+        .map(|file| file.metadata().unwrap().ino())
+        .collect()
+}
+
+#[test]
+fn children_have_their_parents_memory_and_disk_and_lives_of_their_own() {
+    let world = World::start();
+    world.set_secret("example", API_KEY);
+    world.apply(POLICY);
+    let parent = world.web_server(Driver::Qemu, "--policy test --label team=blue");
+    world.cli("port web 3000 --public").ok();
+    parent.sh("printf disk >note; sync; printf memory >/tmp/note; printf $API_KEY >/tmp/placeholder").ok();
+    let token = parent.preview("3000").token;
+    world.cli("sandbox fork web one two --label kind=child").ok();
+    let children = ["one", "two"].map(|name| world.sandbox(name));
+    assert_eq!(disk_layers(&parent).intersection(&disk_layers(&children[0])).count(), 1);
+
+    let all = [&parent, &children[0], &children[1]];
+    let drawn = all.map(|sandbox| sandbox.sh("hostname >>note; sync; head -c 16 /dev/urandom | base64").ok());
+    assert_eq!(HashSet::from(drawn).len(), 3);
+    assert_eq!(parent.sh("cat note").ok(), "diskweb\n");
+    let id = parent.id();
+    parent.order("delete");
+    for child in &children {
+        let preview = child.preview("3000");
+        assert_eq!(preview.get("/").ok(), "hello");
+        preview.anonymous("/").send().assert_refused(401, "token_missing");
+        assert_ne!(Preview { token: token.clone(), ..preview }.get("/").status, 200);
+        assert_eq!(child.sh("cat /tmp/note").ok(), "memory");
+        assert_eq!(
+            child
+                .curl("-H \"Authorization: Bearer $(cat /tmp/placeholder)\" https://api.example.test/key")
+                .ok(),
+            "accepted 200"
+        );
+        assert!(world.log(&child.name).iter().any(|entry| entry["path"] == "/key"));
+        assert_eq!(child.show()["labels"], serde_json::json!({ "team": "blue", "kind": "child" }));
+        child.order("hibernate");
+        child.order("stop");
+        assert_eq!(child.sh("cat note").ok(), format!("disk{}\n", child.name));
+    }
+    assert_eq!((traces_of(&id), traces_of(&format!("{id}-scribe"))), (vec![], vec![]));
+    assert_eq!(fs::read_dir(world.path("state/host/snapshots")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_childs_inherited_connections_are_reset_and_its_addresses_still_mean_the_same() {
+    let world = World::start();
+    world.set_secret("example", API_KEY);
+    world.apply(POLICY);
+    let script = "curl -sS https://www.example.test/events -D /tmp/head; echo ended >/tmp/ended";
+    let parent = world.create("parent", Driver::Qemu, "--policy test", script);
+    eventually("the stream is open", || parent.sh("grep event-stream /tmp/head").status == 0);
+    let address = parent
+        .sh("curl -sS -w '%{remote_ip}' -o /dev/null --http0.9 -m 1 http://other.example.test:2222")
+        .stdout;
+    world.cli("sandbox fork parent child").ok();
+
+    let child = world.sandbox("child");
+    eventually("the child's stream has ended", || child.sh("test -e /tmp/ended").status == 0);
+    assert_eq!(parent.sh("test -e /tmp/ended").status, 1);
+    assert!(address.starts_with("198.18."), "{address}");
+    child.sh(&format!("nc {address} 2222 -e sh -c 'head -n 1 >/tmp/banner'")).ok();
+    world.logged(serde_json::json!({ "sandbox": "child", "host": "other.example.test", "port": 2222, "verdict": "allowed" }));
+}
+
+#[test]
+fn a_snapshot_is_a_template_that_outlives_its_sandbox_and_the_daemons() {
+    let world = World::start();
+    let web = world.web_server(Driver::Qemu, "--memory 192MiB");
+    web.sh("printf warm >/tmp/cache").ok();
+    web.order("pause");
+    world.cli("snapshot create web warm").ok();
+    world.cli("snapshot create web warm").refused("there is already a snapshot named `warm`");
+    web.assert_is("paused", 0);
+    web.order("hibernate");
+    web.order("delete");
+    world.kill("control");
+    world.kill("host");
+
+    world.cli("sandbox create job --snapshot warm --memory 1GiB").refused("a snapshot settles");
+    world.cli("sandbox create job --snapshot warm --env JOB=7").ok();
+    world.cli("snapshot delete warm").ok();
+    assert_eq!(world.sandbox("job").sh("cat /tmp/cache; printf $JOB").ok(), "warm7");
+    world.cli("sandbox create late --snapshot warm").refused("there is no snapshot named `warm`");
+    assert_eq!(fs::read_dir(world.path("state/host/snapshots")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_disk_that_is_copied_again_and_again_keeps_few_layers_and_all_its_data() {
+    let world = World::start();
+    let vm = world.create("vm", Driver::Qemu, "--memory 128MiB", "");
+    for round in 0..10 {
+        vm.sh(&format!("printf {round} >note{round}; sync")).ok();
+        world.cli(&format!("snapshot create vm s{round}")).ok();
+        assert!(disk_layers(&vm).len() <= 8);
+    }
+    world.cli("sandbox create early --snapshot s5").ok();
+    for (sandbox, notes) in [(vm, "0123456789"), (world.sandbox("early"), "012345")] {
+        sandbox.order("stop");
+        assert_eq!(sandbox.sh("cat note*").ok(), notes);
+    }
+}
+
+#[test]
+fn a_fork_is_all_or_nothing_and_safe_to_repeat() {
+    let world = World::with_edge("[host]\nmemory = '600MiB'");
+    let vm = world.create("vm", Driver::Qemu, "", "");
+    world.create("plain", Driver::Process, "", "");
+    world.cli("sandbox fork plain one").refused("is a process sandbox");
+    world.cli("sandbox fork vm one plain").refused("there is already a sandbox named `plain`");
+    world.cli("sandbox fork vm one two").refused("no memory");
+    assert_eq!(fs::read_dir(world.path("state/host/sandboxes")).unwrap().count(), 2);
+
+    let fork = || world.cli("sandbox fork vm one --json").json()["sandboxes"][0]["id"].clone();
+    assert_eq!(fork(), fork());
+    vm.order("stop");
+    world.cli("sandbox fork vm two").refused("start it first");
+}
+
+#[test]
+fn a_vm_has_the_cpus_memory_and_disk_that_it_is_given() {
+    let world = World::start();
+    let vm = world.create("vm", Driver::Qemu, "--cpus 2 --memory 512MiB --disk 1GiB", "");
+    let measure = || -> Vec<u32> {
+        let figures =
+            vm.sh("nproc; free -m | awk '/^Mem/ { print $2 }'; df -m / | awk 'NR == 2 { print $2 }'").ok();
+        figures.lines().map(|figure| figure.parse().unwrap()).collect()
+    };
+    assert!(matches!(measure()[..], [2, 440..=512, 940..=1024]), "{:?}", measure());
+    world.cli("snapshot create vm layered").ok();
+    world.cli("sandbox set vm --disk 900MiB").refused("can only grow");
+    vm.set("--cpus 1 --memory 256MiB --disk 2GiB");
+    vm.order("hibernate");
+    assert_eq!(measure()[0], 2);
+    vm.order("stop");
+    assert!(matches!(measure()[..], [1, 200..=256, 1900..=2048]), "{:?}", measure());
+    world
+        .cli(&format!("sandbox create small --driver qemu --image {} --disk 100MiB", *IMAGE))
+        .refused("smaller than the image's");
+}
+
+#[test]
+fn a_process_sandbox_is_held_to_its_memory() {
+    let world = World::start();
+    let agent = world.create("agent", Driver::Process, "--memory 100MiB --cpus 1", "");
+    let resident = |mebibytes| {
+        agent.python(&format!("b'x' * ({mebibytes} << 20); print(open('/proc/self/status').read())")).run()
+    };
+    resident(20).ok();
+    // With swap, it may instead get by on less.
+    let greedy = resident(300);
+    let peak = greedy
+        .stdout
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u32>().ok());
+    assert!(greedy.status == 137 || peak.is_some_and(|peak| peak < 120 << 10), "{greedy:?}");
+    world.cli("sandbox create sized --disk 1GiB").refused("only a VM's disk has a size");
+}
+
+/// As docs/images.md tells it.
+#[test]
+fn a_vm_boots_from_a_users_own_kernel_and_root_disk() {
+    let world = World::start();
+    let (folder, image) = (world.path("").display().to_string(), &*IMAGE);
+    shell(&format!(
+        "cd {folder}; mkdir -p mine tree/bin; ln -s {image}/kernel {image}/modules mine/
+         debugfs -R 'dump -p /bin/busybox tree/bin/busybox' {image}/root.img; ln -s busybox tree/bin/sh
+         echo my own >tree/motd; mkfs.ext4 -q -d tree mine/root.img 32M"
+    ))
+    .ok();
+    world.cli("sandbox create vm --driver qemu --image mine").ok();
+    assert_eq!(world.sandbox("vm").sh("busybox cat /motd").ok(), "my own\n");
+}

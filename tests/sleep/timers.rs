@@ -1,0 +1,118 @@
+//! Timers, and the switch for waking.
+
+use jiff::Timestamp;
+use rustix::process::Signal;
+
+use super::*;
+
+#[test]
+fn an_idle_vm_goes_down_the_ladder_and_no_step_comes_early() {
+    let world = World::start();
+    let web = world.web_server(Driver::Qemu, "");
+    let (id, began) = (web.id(), Timestamp::now());
+    web.set("--pause-after 1s --hibernate-after 2s --stop-after 10s --delete-after 20s");
+    eventually("it is deleted", || world.cli("sandbox show web").status == 1);
+    assert_eq!(
+        web.events()[2..],
+        ["paused", "hibernated", "stopped", "deleted"].map(|event| format!("{event} by idleness"))
+    );
+    for (event, seconds) in world.cli("events --json").ok().lines().skip(2).zip([1, 2, 10, 20]) {
+        let time: Timestamp =
+            serde_json::from_value(serde_json::from_str::<serde_json::Value>(event).unwrap()["time"].take())
+                .unwrap();
+        assert!(time.duration_since(began).as_secs() >= seconds, "{event}");
+    }
+    eventually("nothing is left", || traces_of(&id).is_empty());
+}
+
+#[test]
+fn timers_and_leases_are_kept_across_a_restart() {
+    let mut world = World::start();
+    for name in ["idle", "leased"] {
+        world.create(name, Driver::Process, "--pause-after 1h", "");
+    }
+    world.cli("sandbox lease leased job --ttl 2h").ok();
+    let sleeps_at = |world: &World| {
+        ["idle", "leased"].map(|name| {
+            serde_json::from_value::<Timestamp>(world.sandbox(name).show()["sleeps_at"].take()).unwrap()
+        })
+    };
+    let before = sleeps_at(&world);
+    world.let_a_timer_run_out();
+    world.end(Signal::KILL);
+    world.up();
+    for (after, before) in sleeps_at(&world).into_iter().zip(before) {
+        assert!(after.duration_since(before).abs().as_secs() < 1, "{before} has become {after}");
+    }
+}
+
+#[test]
+fn a_lifetime_ends_a_sandbox_in_any_state_but_quarantine() {
+    let world = World::start();
+    let [busy, stopped, held] =
+        ["busy", "stopped", "held"].map(|name| world.create(name, Driver::Process, "", ""));
+    world.cli("sandbox lease busy --ttl 1h").ok();
+    stopped.order("stop");
+    held.order("quarantine");
+    [&busy, &stopped, &held].iter().for_each(|sandbox| sandbox.set("--lifetime 1s --pause-after 1s"));
+    world.let_a_timer_run_out();
+    held.assert_is("running", 0);
+    held.order("release");
+    eventually("all are deleted", || world.cli("sandbox list --json").json() == serde_json::json!([]));
+    assert_eq!(busy.events().last().unwrap(), "deleted by lifetime");
+}
+
+#[test]
+fn a_sandbox_sleeps_and_wakes_while_control_is_away_and_the_events_are_told_later() {
+    let world = World::start();
+    let web = world.web_server(Driver::Process, "");
+    let (preview, control) = (web.preview("3000"), world.pid_of("control"));
+    let freeze = format!(
+        "{}/cgroup.freeze",
+        traces_of(&web.id()).iter().find(|trace| !trace.ends_with("netns")).unwrap()
+    );
+    web.set("--pause-after 2s");
+    signal(control, Signal::STOP);
+    eventually("it is frozen", || std::fs::read_to_string(&freeze).unwrap() == "1\n");
+    assert_eq!(preview.get("/").ok(), "hello");
+    signal(control, Signal::CONT);
+    eventually("control has heard", || {
+        web.events().get(2..4).is_some_and(|events| events == ["paused by idleness", "running by traffic"])
+    });
+}
+
+#[test]
+fn with_waking_switched_off_only_an_order_wakes() {
+    let world = World::start();
+    let web = world.web_server(Driver::Process, "--no-wake");
+    let preview = web.preview("3000");
+    for (order, state) in [("pause", "paused"), ("stop", "stopped")] {
+        assert_eq!(preview.get("/").ok(), "hello");
+        web.order(order);
+        preview.get("/").assert_refused(503, "wake_disabled");
+        web.sh("true").refused("waking is switched off");
+        web.assert_is(state, 0);
+        web.order("resume");
+    }
+    web.order("stop");
+    web.set("--wake");
+    assert_eq!(preview.get("/").ok(), "hello");
+}
+
+#[test]
+fn a_wake_waits_for_the_port() {
+    let world = World::start();
+    let web = world.create(
+        "web",
+        Driver::Process,
+        "",
+        "mkfifo go; echo hello >index.html; cat go; exec busybox httpd -f -p 3000",
+    );
+    world.let_a_timer_run_out();
+    world.let_a_timer_run_out();
+    web.order("pause");
+    let visitor = web.preview("3000").request("/").0.in_background();
+    web.becomes("running");
+    web.sh("echo >go").ok();
+    visitor.line_with("hello");
+}
