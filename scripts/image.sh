@@ -2,7 +2,8 @@
 # The small guest image: Debian's cloud kernel, and a root disk with busybox and curl.
 
 # In the order in which they load. One that is built into the kernel is skipped.
-IMAGE_MODULES=(virtio_ring virtio virtio_mmio failover net_failover virtio_net virtio_blk)
+IMAGE_MODULES=(virtio_ring virtio virtio_mmio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover
+    net_failover virtio_net virtio_blk)
 
 # Prints the image's folder. It is built again when this file changes.
 build_image() (

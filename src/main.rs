@@ -3,6 +3,7 @@
 mod cli;
 mod daemon;
 mod demo;
+mod doctor;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -129,10 +129,10 @@ fn a_disk_that_is_copied_again_and_again_keeps_few_layers_and_all_its_data() {
 
 #[test]
 fn a_fork_is_all_or_nothing_and_safe_to_repeat() {
-    let world = World::with_edge("[host]\nmemory = '600MiB'");
+    let world = World::with_edge("[host]\nmemory = '760MiB'");
     let vm = world.create("vm", Driver::Qemu, "", "");
     world.create("plain", Driver::Process, "", "");
-    world.cli("sandbox fork plain one").refused("is a process sandbox");
+    world.cli("sandbox fork plain one").refused("has the process driver");
     world.cli("sandbox fork vm one plain").refused("there is already a sandbox named `plain`");
     world.cli("sandbox fork vm one two").refused("no memory");
     assert_eq!(fs::read_dir(world.path("state/host/sandboxes")).unwrap().count(), 2);

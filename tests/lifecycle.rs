@@ -50,7 +50,7 @@ fn a_sandbox_outlives_the_daemons_and_reaches_nothing_without_them(driver: Drive
     assert_contains(&links, "local default dev lo");
     assert_eq!(
         links.lines().map(|line| line.split([' ', '@']).next().unwrap()).collect::<Vec<_>>(),
-        ["lo", "guest0", "local", "192.0.0.0/30"]
+        ["lo", "guest0", "local", "192.0.0.2"]
     );
     world.up();
 

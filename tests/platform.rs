@@ -69,3 +69,18 @@ fn events_can_be_followed_and_resumed_across_a_restart() {
     assert_eq!(rest, ["paused", "running", "quarantined", "released", "stopped", "deleted"]);
     assert_eq!(world.api("GET", "/v1/events?after=1000").send().status, 410);
 }
+
+#[test]
+fn a_create_that_a_crash_cuts_short_leaves_nothing() {
+    let world = World::start();
+    std::fs::create_dir(world.path("mute")).unwrap();
+    // A kernel with no module for its disk waits for that, so the start is still under way.
+    shell(&format!("ln -s {0}/kernel {0}/root.img {1}", *IMAGE, world.path("mute").display())).ok();
+    let _create = world.porthole("sandbox create vm --driver qemu --image mute").in_background();
+    eventually("it is starting", || world.cli("sandbox show vm --json").stdout.contains("starting"));
+    world.kill("control");
+    assert_eq!(world.cli("sandbox list --json").json(), serde_json::json!([]));
+    eventually("its files are gone", || {
+        std::fs::read_dir(world.path("state/host/sandboxes")).unwrap().count() == 0
+    });
+}

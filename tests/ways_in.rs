@@ -226,3 +226,14 @@ fn a_guests_ports_are_listed_without_waking_it() {
         app.order("resume");
     }
 }
+
+#[test]
+fn a_session_whose_program_reads_nothing_still_ends_with_its_token() {
+    let world = World::start();
+    let web = with_token(&world, Driver::Process);
+    let session = client(&world, "exec ssh box 'echo begun; exec sleep 1000' </dev/zero").in_background();
+    session.line_with("begun");
+    web.assert_kept_awake_by("exec");
+    world.cli("revoke web").ok();
+    web.becomes("paused");
+}

@@ -43,7 +43,19 @@ pub enum Goal {
     Running,
     Paused,
     Hibernated,
+    #[serde(alias = "gone")]
     Stopped,
+}
+
+impl From<Goal> for State {
+    fn from(goal: Goal) -> Self {
+        match goal {
+            Goal::Running => Self::Running,
+            Goal::Paused => Self::Paused,
+            Goal::Hibernated => Self::Hibernated,
+            Goal::Stopped => Self::Stopped,
+        }
+    }
 }
 
 /// What brought a change about.
@@ -58,6 +70,8 @@ pub enum Cause {
     Lifetime,
     /// The guest ended by itself, or was found gone.
     Crash,
+    /// The platform reported it of an `external` sandbox.
+    Platform,
 }
 
 /// How a sandbox is doing, as its host sees it.
@@ -134,6 +148,12 @@ impl Default for Sleep {
             busy_cpu: 10,
             sleep_while_waiting: false,
         }
+    }
+}
+
+impl Sleep {
+    pub fn has_idle_timers(&self) -> bool {
+        [self.pause_after, self.hibernate_after, self.stop_after, self.delete_after] != [Period::Never; 4]
     }
 }
 

@@ -1,14 +1,20 @@
-//! The link between a guest and its slot. It is the same for every sandbox, so that nothing needs
-//! renumbering and no address says who is speaking.
+//! The link between a guest and its slot. By default it is the same for every sandbox, so that nothing
+//! needs renumbering. No address ever says who is speaking.
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::str::FromStr;
 
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::Invalid;
+
+/// Where the gateway's sockets are in every slot, whatever address the guest has for its router.
 pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
-pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
-pub const PREFIX_LENGTH: u8 = 30;
-
-pub const GATEWAY_MAC: [u8; 6] = [0x02, 0x70, 0x68, 0, 0, 1];
-pub const GUEST_MAC: [u8; 6] = [0x02, 0x70, 0x68, 0, 0, 2];
 
 /// Where a guest asks the gateway about itself.
 pub const INTERNAL_NAME: &str = "porthole.internal";
@@ -16,3 +22,164 @@ pub const INTERNAL_NAME: &str = "porthole.internal";
 /// Addresses that stand in for names, so that a connection of any protocol tells which name it is for.
 pub const STAND_IN_NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
 pub const STAND_IN_PREFIX_LENGTH: u8 = 15;
+
+/// What a platform's images and snapshots expect of their network.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schema(as = GuestLink)]
+pub struct Link {
+    /// For a container, in place of a tap.
+    pub veth: bool,
+    pub tap: DeviceName,
+    /// The user id of a VMM that is not root.
+    pub tap_owner: Option<u32>,
+    #[schema(value_type = String)]
+    pub address: Ipv4Addr,
+    pub prefix: u8,
+    #[schema(value_type = String)]
+    pub gateway: Ipv4Addr,
+    pub mac: Mac,
+    pub gateway_mac: Mac,
+}
+
+impl Default for Link {
+    fn default() -> Self {
+        Self {
+            veth: false,
+            tap: DeviceName("guest0".into()),
+            tap_owner: None,
+            address: Ipv4Addr::new(192, 0, 0, 2),
+            prefix: 30,
+            gateway: GATEWAY_ADDRESS,
+            mac: Mac([0x02, 0x70, 0x68, 0, 0, 2]),
+            gateway_mac: Mac([0x02, 0x70, 0x68, 0, 0, 1]),
+        }
+    }
+}
+
+impl Link {
+    pub fn netmask(&self) -> Ipv4Addr {
+        Ipv4Net::new(self.address, self.prefix).map_or(Ipv4Addr::BROADCAST, |network| network.netmask())
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Invalid> {
+        let Self { address, prefix, gateway, .. } = *self;
+        let stand_ins = Ipv4Net::new_assert(STAND_IN_NETWORK, STAND_IN_PREFIX_LENGTH);
+        let is_reserved = |address: &Ipv4Addr| {
+            matches!(address.octets()[0], 0 | 127 | 224..) || stand_ins.contains(address)
+        };
+        if let Some(reserved) = [address, gateway]
+            .into_iter()
+            .find(is_reserved)
+            .or((address == GATEWAY_ADDRESS).then_some(address))
+        {
+            refuse!("{reserved} cannot be on a guest's link: it is reserved, or Porthole has a use for it");
+        }
+        if address == gateway
+            || !Ipv4Net::new(address, prefix).is_ok_and(|network| prefix > 0 && network.contains(&gateway))
+        {
+            refuse!(
+                "the gateway, {gateway}, must be another address in the guest's network, {address}/{prefix}"
+            );
+        }
+        if self.mac == self.gateway_mac {
+            refuse!("the guest and its gateway need different MACs");
+        }
+        Ok(())
+    }
+}
+
+/// All that a platform needs to start an `external` sandbox's guest.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct SlotInfo {
+    /// The network namespace in which to start it. It exists unless the sandbox is stopped.
+    #[schema(value_type = String)]
+    pub netns: PathBuf,
+    /// For a VM.
+    pub tap: Option<DeviceName>,
+    /// For a container. It has its address and route already.
+    pub veth: Option<String>,
+    pub mac: Mac,
+    #[schema(value_type = String)]
+    pub address: Ipv4Addr,
+    pub prefix: u8,
+    /// Also the guest's DNS server.
+    #[schema(value_type = String)]
+    pub gateway: Ipv4Addr,
+    pub gateway_mac: Mac,
+    /// The roots that the guest must trust, in PEM. A list leaves it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bundle: Option<String>,
+    /// The sandbox's variables, with its placeholders.
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Mac(pub [u8; 6]);
+
+written_as_text!(Mac, "a MAC such as \"06:00:ac:10:00:02\"");
+
+impl FromStr for Mac {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let byte = |part: &str| {
+            u8::from_str_radix(part, 16).ok().filter(|_| part.len() == 2 && !part.starts_with('+'))
+        };
+        let bytes: Option<Vec<u8>> = text.split(':').map(byte).collect();
+        match bytes.and_then(|bytes| <[u8; 6]>::try_from(bytes).ok()) {
+            Some(bytes) if bytes[0] & 1 == 0 && bytes != [0; 6] => Ok(Self(bytes)),
+            _ => refuse!("{text:?} is not the MAC of one device: write one such as 06:00:ac:10:00:02"),
+        }
+    }
+}
+
+impl fmt::Display for Mac {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
+    }
+}
+
+checked_string! {
+    /// The name of a network device.
+    pub DeviceName, "a device's name such as \"tap0\""
+}
+
+impl FromStr for DeviceName {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        if !is_plain || !(1..=15).contains(&text.len()) || ["lo", "all", "default"].contains(&text) {
+            refuse!("{text:?} is not a device's name: write up to 15 letters, digits, - and _, as in tap0");
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_that_could_not_work_is_refused() {
+        let check = |json: &str| serde_json::from_str::<Link>(json).is_ok_and(|link| link.check().is_ok());
+        assert!(
+            check("{}")
+                && check(
+                    r#"{"address": "169.254.0.21", "gateway": "169.254.0.22", "mac": "02:FC:00:00:00:05"}"#
+                )
+        );
+        for bad in [
+            r#"{"address": "10.0.0.2"}"#,
+            r#"{"address": "192.0.0.1", "gateway": "192.0.0.2"}"#,
+            r#"{"address": "198.18.0.2", "gateway": "198.18.0.1"}"#,
+            r#"{"prefix": 33}"#,
+            r#"{"mac": "01:00:5e:00:00:01"}"#,
+            r#"{"mac": "02:70:68:00:00:01"}"#,
+            r#"{"tap": "tap%d"}"#,
+        ] {
+            assert!(!check(bad), "{bad}");
+        }
+    }
+}

@@ -9,6 +9,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::link::Link;
+use crate::settings::WebUrl;
 use crate::{EnvName, Invalid, Size};
 
 /// The home of a `process` sandbox.
@@ -20,12 +22,13 @@ const TAKEN: [&str; 9] = ["/bin", "/dev", "/lib", "/lib32", "/lib64", "/proc", "
 /// The most that a command and its variables may take together.
 const MAX_LAUNCH_BYTES: usize = 96 * 1024;
 
-const CPUS: RangeInclusive<u8> = 1..=64;
+const MAX_CPUS: u8 = 64;
+const MAX_CPUS_OF_FIRECRACKER: u8 = 32;
 const MEMORY: RangeInclusive<Size> = Size(32 << 20)..=Size(1 << 40);
 const MAX_DISK: Size = Size(1 << 43);
 
 /// What a driver needs to run a sandbox.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Spec {
     #[serde(default)]
     pub driver: Driver,
@@ -42,6 +45,14 @@ pub struct Spec {
     pub mounts: Vec<Mount>,
     #[serde(flatten)]
     pub resources: Resources,
+    /// For the `external` driver, as are the next two.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hook: Option<Hook>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub link: Option<Link>,
+    /// Whether the guest runs `porthole-guest serve`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub helper: bool,
 }
 
 /// A change takes effect at the next start.
@@ -66,8 +77,9 @@ impl Resources {
     }
 
     fn check(self, driver: Driver) -> Result<(), Invalid> {
-        if self.cpus.is_some_and(|cpus| !CPUS.contains(&cpus)) {
-            refuse!("a sandbox can have {} to {} CPUs", CPUS.start(), CPUS.end());
+        let most = if driver == Driver::Firecracker { MAX_CPUS_OF_FIRECRACKER } else { MAX_CPUS };
+        if self.cpus.is_some_and(|cpus| !(1..=most).contains(&cpus)) {
+            refuse!("a sandbox can have 1 to {most} CPUs");
         }
         if self.memory.is_some_and(|memory| !MEMORY.contains(&memory)) {
             refuse!("a sandbox can have {} to {} of memory", MEMORY.start(), MEMORY.end());
@@ -85,17 +97,28 @@ impl Resources {
 impl Spec {
     /// Checks what no single field can.
     pub fn check(&self) -> Result<(), Invalid> {
-        match (self.driver, &self.image) {
-            (Driver::Process, Some(_)) => {
-                refuse!("the process driver takes no image: choose the qemu driver")
+        let driver = self.driver;
+        match &self.image {
+            Some(_) if !driver.runs_vm() => {
+                refuse!("the {driver} driver takes no image: choose the qemu driver")
             }
-            (Driver::Qemu, None) => refuse!("the qemu driver needs an image; `./dev image` builds one"),
-            (Driver::Qemu, Some(image)) if !image.is_absolute() => {
-                refuse!("the image {image:?} is not an absolute path")
+            None if driver.runs_vm() => {
+                refuse!("the {driver} driver needs an image; `./dev image` builds one")
             }
-            (Driver::Qemu, _) if !self.mounts.is_empty() => refuse!("only the process driver has mounts"),
+            Some(image) if !image.is_absolute() => refuse!("the image {image:?} is not an absolute path"),
+            _ if driver != Driver::Process && !self.mounts.is_empty() => {
+                refuse!("only the process driver has mounts")
+            }
             _ => {}
         }
+        if driver != Driver::External && (self.hook.is_some() || self.link.is_some() || self.helper) {
+            refuse!("only the external driver takes a hook, a link of its own or word of a helper");
+        }
+        if driver == Driver::External && (!self.command.is_empty() || self.resources != Resources::default())
+        {
+            refuse!("the platform runs an external sandbox, so it has no command, CPUs, memory or disk here");
+        }
+        self.link.iter().try_for_each(Link::check)?;
         self.resources.check(self.driver)?;
         self.mounts.iter().try_for_each(|mount| mount.check_place(&self.mounts))?;
         check_arguments(self.command.iter().chain(self.env.values()))
@@ -119,13 +142,54 @@ pub fn check_arguments<'a>(arguments: impl IntoIterator<Item = &'a String>) -> R
 
 /// What runs a sandbox.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Driver {
     /// Processes on the host's own kernel.
     #[default]
     Process,
     /// A QEMU microvm.
     Qemu,
+    Firecracker,
+    CloudHypervisor,
+    /// The platform runs the VM or container, in a slot that Porthole wires.
+    External,
+}
+
+impl Driver {
+    /// Whether Porthole itself runs a VM for it.
+    pub fn runs_vm(self) -> bool {
+        !matches!(self, Self::Process | Self::External)
+    }
+}
+
+/// How a platform is asked to pause, hibernate, stop or wake its guest.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Hook {
+    Program(PathBuf),
+    Url(WebUrl),
+}
+
+written_as_text!(Hook, "a program's absolute path, or a URL");
+
+impl FromStr for Hook {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.starts_with('/') {
+            true if !text.contains('\0') => Ok(Self::Program(text.into())),
+            false if text.contains("://") => text.parse().map(Self::Url),
+            _ => refuse!("{text:?} is not a hook: write a program's absolute path, or a URL"),
+        }
+    }
+}
+
+impl fmt::Display for Hook {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Program(path) => path.display().fmt(formatter),
+            Self::Url(url) => url.fmt(formatter),
+        }
+    }
 }
 
 /// A host folder or file that a sandbox sees, written `HOST:GUEST[:ro]`.

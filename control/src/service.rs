@@ -59,7 +59,8 @@ pub(crate) struct Service {
 impl Service {
     pub(crate) fn open(settings: Settings, state: &StateDir) -> anyhow::Result<Self> {
         let mut store = Store::open(&state.of(Role::Control))?;
-        store.transact(|tx| make_missing_keys(tx, state).and_then(|()| tx.delete_nameless_snapshots()))?;
+        store.transact(|tx| make_missing_keys(tx, state))?;
+        store.transact(|tx| tx.delete_half_made_sandboxes().and(tx.delete_nameless_snapshots()))?;
         let (endings, host_link) = (broadcast::Sender::new(QUEUED_ENDINGS), HostLink::default());
         host_link.connect({
             let endings = endings.clone();

@@ -105,6 +105,7 @@ pub(crate) fn gateway_snapshot(tx: &Tx<'_>) -> Result<Vec<GatewayChange>> {
 
 pub(crate) fn host_snapshot(tx: &Tx<'_>) -> Result<Vec<HostChange>> {
     let mut snapshot = vec![HostChange::InterceptionRoot(tx.authority(Purpose::Interception)?.certificate)];
+    snapshot.push(HostChange::HookSecret(tx.authority(Purpose::Hooks)?.key));
     snapshot.extend(tx.departing_sandboxes()?.into_iter().map(HostChange::SandboxDeleted));
     snapshot.into_iter().map(Ok).chain(tx.all_sandboxes()?.iter().map(|row| definition(tx, row))).collect()
 }
@@ -180,6 +181,7 @@ fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
         policy: row.policy.clone(),
         placeholders: placeholders(tx, row)?,
         bindings: row.bindings.clone(),
+        link: row.spec.link.clone(),
         origin: row.origin.clone(),
         is_quarantined: row.is_quarantined,
     }))
@@ -190,6 +192,7 @@ fn definition(tx: &Tx<'_>, row: &SandboxRow) -> Result<HostChange> {
         id: row.id.clone(),
         name: row.name.name.clone(),
         spec: porthole_config::sandbox::Spec { env: environment(tx, row)?, ..row.spec.clone() },
+        labels: if row.spec.hook.is_some() { row.labels.clone() } else { BTreeMap::new() },
         sleep: row.sleep,
         created_at: row.created_at,
         origin: row.origin.clone(),

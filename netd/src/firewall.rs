@@ -5,24 +5,29 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use porthole_config::Port;
-use porthole_config::link::{GATEWAY_ADDRESS, GUEST_ADDRESS};
+use porthole_config::link::{GATEWAY_ADDRESS, Link};
 use porthole_config::policy::{Opening, Openings, Transport};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use crate::sockets::RELAY_PORT;
+use crate::sockets::{DHCP_PORT, RELAY_PORT};
 use crate::{Ground, Namespace, Result, Step};
 
 const NFT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Replaces every rule in one step. Connections that are open stay so.
-pub(crate) async fn load(namespace: &Namespace, openings: &Openings, log_group: u16) -> Result<()> {
+pub(crate) async fn load(
+    namespace: &Namespace,
+    link: &Link,
+    openings: &Openings,
+    log_group: u16,
+) -> Result<()> {
     let Openings { openings, flows_per_second } = openings;
     let rules = |transport, action: &str| -> String {
         let openings = openings.iter().filter(|opening| opening.transport == transport);
         openings.map(|opening| format!("{} {action}\n", matching(opening))).collect()
     };
-    let tcp = rules(Transport::Tcp, &format!("redirect to :{RELAY_PORT}"));
+    let tcp = rules(Transport::Tcp, &format!("dnat to {GATEWAY_ADDRESS}:{RELAY_PORT}"));
     // Address translation would lose where a datagram was going.
     let udp = rules(
         Transport::Udp,
@@ -30,7 +35,7 @@ pub(crate) async fn load(namespace: &Namespace, openings: &Openings, log_group: 
     );
     let [closed, flood, forged] = Ground::ALL
         .map(|ground| format!("log group {log_group} prefix \"{}\" queue-threshold 1", ground.prefix()));
-    let dns = Port::DNS;
+    let (dns, Link { address, gateway, .. }) = (Port::DNS, link);
 
     // The limit on new flows guards the conntrack table, which all slots share. TCP that opens nothing is
     // a stray of some connection that has been cut, and not worth an entry in the log.
@@ -40,8 +45,9 @@ pub(crate) async fn load(namespace: &Namespace, openings: &Openings, log_group: 
         table ip porthole {{
             chain arrive {{
                 type filter hook prerouting priority raw;
-                ip saddr != {GUEST_ADDRESS} {forged} drop
-                ip daddr {{ {GATEWAY_ADDRESS}, 224.0.0.0/3 }} accept
+                udp dport {DHCP_PORT} ip daddr {{ {gateway}, 255.255.255.255 }} limit rate 20/second notrack meta mark set 1 accept
+                ip saddr != {address} {forged} drop
+                ip daddr {{ {GATEWAY_ADDRESS}, {gateway}, 224.0.0.0/3 }} accept
                 udp dport {dns} accept
                 {udp}
             }}
@@ -51,9 +57,9 @@ pub(crate) async fn load(namespace: &Namespace, openings: &Openings, log_group: 
             }}
             chain divert {{
                 type nat hook prerouting priority dstnat;
-                udp dport {dns} redirect to :{dns}
-                tcp dport {{ {dns}, 80, 443 }} redirect to :{RELAY_PORT}
-                ip daddr {GATEWAY_ADDRESS} accept
+                udp dport {dns} dnat to {GATEWAY_ADDRESS}:{dns}
+                tcp dport {{ {dns}, 80, 443 }} dnat to {GATEWAY_ADDRESS}:{RELAY_PORT}
+                ip daddr {{ {GATEWAY_ADDRESS}, {gateway} }} accept
                 {tcp}
             }}
             chain judge {{

@@ -11,6 +11,7 @@ mod sockets;
 mod tap;
 
 pub use datagrams::{Datagrams, Pair};
+pub use links::GUEST_DEVICE;
 pub use namespace::Namespace;
 pub use rejections::{Ground, Rejection, Rejections};
 pub use slot::Slot;

@@ -55,7 +55,7 @@ impl Namespace {
 
     /// A tap that is down, for a VMM that needs the device and no network.
     pub fn add_idle_tap(&self) -> io::Result<OwnedFd> {
-        self.enter(|| crate::tap::create("idle0"))
+        self.enter(|| crate::tap::create("idle0", None))
     }
 
     /// Writes settings under `/proc/sys/net`, skipping those that this kernel lacks.

@@ -1,14 +1,15 @@
 //! One sandbox's slot.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use porthole_config::link::GUEST_ADDRESS;
+use porthole_config::link::{GATEWAY_ADDRESS, Link};
 use porthole_config::policy::Openings;
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::links::{GUEST_END, Links, SLOT_END};
+use crate::links::Links;
 use crate::sockets::{self, Descriptors};
 use crate::{Namespace, Result, Step, firewall, tap};
 
@@ -32,32 +33,37 @@ const GUEST_SETTINGS: [(&str, &str); 2] =
 #[derive(Debug)]
 pub struct Slot {
     namespace: Namespace,
+    link: Link,
     /// Kept open, so that a guest's connections queue while the gateway restarts.
     sockets: Descriptors,
     log_group: u16,
 }
 
 impl Slot {
-    /// Makes a slot with no link yet, pinned at `path` until [`Slot::remove`].
-    pub async fn create(path: &Path, openings: &Openings) -> Result<Self> {
-        let slot = Self::furnish(Namespace::new().step("make a network namespace")?, openings).await?;
+    /// Makes a slot with no link yet, pinned at `path` until [`Slot::remove`]. With a `link` of its own, it
+    /// is for a guest that Porthole does not configure, and that may ask by DHCP.
+    pub async fn create(path: &Path, link: Option<&Link>, openings: &Openings) -> Result<Self> {
+        let namespace = Namespace::new().step("make a network namespace")?;
+        // First, since a socket that is bound before its address exists does not send from it.
+        Links::of(&namespace)?.take_every_address().await?;
+        let slot = Self::furnish(namespace, link, openings).await?;
         slot.namespace.tune(&SLOT_SETTINGS).step("tune the slot")?;
-        Links::of(&slot.namespace)?.take_every_address().await?;
         Self::remove(path)?;
         slot.namespace.pin(path).step("pin the slot's namespace")?;
         Ok(slot)
     }
 
     /// Takes over a slot that an earlier process made. `None` if it is gone.
-    pub async fn adopt(path: &Path, openings: &Openings) -> Result<Option<Self>> {
+    pub async fn adopt(path: &Path, link: Option<&Link>, openings: &Openings) -> Result<Option<Self>> {
         let Ok(namespace) = Namespace::open(path) else { return Ok(None) };
-        Self::furnish(namespace, openings).await.map(Some)
+        Self::furnish(namespace, link, openings).await.map(Some)
     }
 
-    async fn furnish(namespace: Namespace, openings: &Openings) -> Result<Self> {
-        let (sockets, log_group) =
-            namespace.enter(sockets::open).step("open the gateway's sockets in the slot")?;
-        let slot = Self { namespace, sockets, log_group };
+    async fn furnish(namespace: Namespace, link: Option<&Link>, openings: &Openings) -> Result<Self> {
+        let (sockets, log_group) = namespace
+            .enter(|| sockets::open(link.is_some()))
+            .step("open the gateway's sockets in the slot")?;
+        let slot = Self { namespace, link: link.cloned().unwrap_or_default(), sockets, log_group };
         slot.open(openings).await?;
         Ok(slot)
     }
@@ -72,10 +78,12 @@ impl Slot {
     }
 
     /// Links a VM: the result is the open tap, for the VMM. Once that has gone, another can be linked.
-    pub async fn add_tap(&self) -> Result<OwnedFd> {
-        let tap =
-            self.namespace.enter(|| tap::create(SLOT_END.device)).step("make a tap with /dev/net/tun")?;
-        Links::of(&self.namespace)?.bring_up(SLOT_END, GUEST_END).await?;
+    pub async fn add_tap(&self, owner: Option<u32>) -> Result<OwnedFd> {
+        let tap = self
+            .namespace
+            .enter(|| tap::create(self.link.tap.as_str(), owner))
+            .step("make a tap with /dev/net/tun")?;
+        Links::of(&self.namespace)?.bring_up_slot_end(&self.link).await?;
         Ok(tap)
     }
 
@@ -84,16 +92,21 @@ impl Slot {
         let guest = Namespace::new().step("make a network namespace")?;
         guest.tune(&GUEST_SETTINGS).step("tune the guest's namespace")?;
         let (outside, inside) = (Links::of(&self.namespace)?, Links::of(&guest)?);
-        outside.add_veth(&guest).await?;
-        outside.bring_up(SLOT_END, GUEST_END).await?;
-        inside.bring_up(GUEST_END, SLOT_END).await?;
-        inside.route_through_gateway().await?;
+        outside.add_veth(&self.link, &guest).await?;
+        outside.bring_up_slot_end(&self.link).await?;
+        inside.bring_up_guest_end(&self.link).await?;
         Ok(guest)
+    }
+
+    /// The same, with that namespace pinned at `path` until [`Slot::remove`].
+    pub async fn add_pinned_veth(&self, path: &Path) -> Result<()> {
+        Self::remove(path)?;
+        self.add_veth().await?.pin(path).step("pin the guest's namespace")
     }
 
     /// Opens the firewall just so far.
     pub async fn open(&self, openings: &Openings) -> Result<()> {
-        firewall::load(&self.namespace, openings, self.log_group).await
+        firewall::load(&self.namespace, &self.link, openings, self.log_group).await
     }
 
     /// For [`Sockets::from_descriptors`](crate::Sockets::from_descriptors).
@@ -103,8 +116,20 @@ impl Slot {
 
     /// Connects to a port of the guest's own address.
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        self.connect_from(self.link.gateway, port).await
+    }
+
+    /// The same from the one address that a helper listens to, whatever the link.
+    pub async fn connect_to_helper(&self, port: u16) -> io::Result<TcpStream> {
+        self.connect_from(GATEWAY_ADDRESS, port).await
+    }
+
+    async fn connect_from(&self, source: Ipv4Addr, port: u16) -> io::Result<TcpStream> {
         let socket = self.namespace.enter(TcpSocket::new_v4)?;
         socket.set_nodelay(true)?;
-        socket.connect((GUEST_ADDRESS, port).into()).await
+        if source != self.link.gateway {
+            socket.bind((source, 0).into())?;
+        }
+        socket.connect((self.link.address, port).into()).await
     }
 }

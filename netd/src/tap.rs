@@ -5,8 +5,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-/// Makes a tap in the current namespace. It stays when the descriptor is closed.
-pub(crate) fn create(name: &str) -> io::Result<OwnedFd> {
+/// Makes a tap in the current namespace. It stays when the descriptor is closed. Without privileges, only
+/// `owner` can be sure to open it again.
+pub(crate) fn create(name: &str, owner: Option<u32>) -> io::Result<OwnedFd> {
     let device = File::options().read(true).write(true).open("/dev/net/tun")?;
     // SAFETY: `ifreq` is plain data, for which all zeroes is a value.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
@@ -19,6 +20,10 @@ pub(crate) fn create(name: &str) -> io::Result<OwnedFd> {
     check(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
     // SAFETY: TUNSETPERSIST takes a number and touches no memory.
     check(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETPERSIST, 1 as libc::c_ulong) })?;
+    if let Some(owner) = owner {
+        // SAFETY: TUNSETOWNER takes a number and touches no memory.
+        check(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETOWNER, libc::c_ulong::from(owner)) })?;
+    }
     Ok(device.into())
 }
 

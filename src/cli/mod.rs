@@ -26,7 +26,7 @@ use porthole_control::client::Client;
 use porthole_wire::{Role, StateDir};
 
 use self::output::Output;
-use crate::{daemon, demo};
+use crate::{daemon, demo, doctor};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -61,8 +61,12 @@ enum Command {
     Down,
     /// Show the roles; exits 0 once every one is ready
     Status(system::Status),
-    /// Say what this machine lacks
-    Doctor,
+    /// Say what this machine lacks, or put a driver through its paces
+    Doctor(doctor::Doctor),
+    /// Write the guests' helper out, to add to an image of your own
+    Helper(system::Helper),
+    /// Print the secret with which calls of hooks' URLs are signed
+    HookSecret,
     /// Print the previews' root certificate
     Ca,
     /// List the certificates that are got by ACME
@@ -71,7 +75,7 @@ enum Command {
     Demo(demo::Demo),
     /// Create, show, pause, fork and delete sandboxes
     #[command(subcommand)]
-    Sandbox(sandbox::Command),
+    Sandbox(Box<sandbox::Command>),
     /// Keep a VM's memory and disk, to create sandboxes from
     #[command(subcommand)]
     Snapshot(snapshot::Command),
@@ -180,7 +184,9 @@ impl Command {
     async fn run(self, context: &Context) -> Result<ExitCode> {
         match self {
             Self::Status(status) => return status.run(context).await,
-            Self::Doctor => return system::doctor(context),
+            Self::Doctor(doctor) => return doctor.run(context.output).await,
+            Self::Helper(helper) => helper.run(context)?,
+            Self::HookSecret => system::hook_secret(context).await?,
             Self::Exec(exec) => return exec.run(context).await,
             Self::Policy(command) => return command.run(context).await,
             Self::Log(log) => log.run(context).await?,

@@ -88,7 +88,7 @@ pub(super) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>)
     rows.iter().map(line).collect()
 }
 
-pub(super) fn headed<const N: usize>(
+pub(crate) fn headed<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {

@@ -1,13 +1,18 @@
 //! Commands about the installation as a whole.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::{Args, Subcommand};
 use http::Method;
 use porthole_config::Period;
-use porthole_control::model::{CertificateStatus, RootCertificate, SigningKey, SystemStatus};
+use porthole_control::model::{CertificateStatus, HookSecret, RootCertificate, SigningKey, SystemStatus};
+use porthole_vmm_agent::HELPER;
 use serde_json::json;
 
 use super::Context;
@@ -44,15 +49,35 @@ impl Status {
     }
 }
 
-pub(super) fn doctor(context: &Context) -> Result<ExitCode> {
-    let requirements = porthole_vmm_agent::requirements();
-    context.output.show(&requirements, |requirements| {
-        let rows = requirements
-            .iter()
-            .map(|need| [need.name.into(), need.needed_by.into(), need.lack.clone().unwrap_or("ok".into())]);
-        headed(["NEED", "FOR", "STATE"], rows)
-    })?;
-    Ok(ExitCode::from(u8::from(requirements.iter().any(|need| need.lack.is_some()))))
+#[derive(Args)]
+pub(super) struct Helper {
+    /// Where to write it
+    file: PathBuf,
+}
+
+impl Helper {
+    pub(super) fn run(self, context: &Context) -> Result<()> {
+        let write = || {
+            File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o755)
+                .open(&self.file)?
+                .write_all(HELPER)
+        };
+        write().with_context(|| format!("cannot write {}", self.file.display()))?;
+        let advice =
+            "have the guest run it at boot with the argument `serve`, and create the sandbox with --helper";
+        context
+            .output
+            .show(&json!({ "file": self.file }), |_| format!("{} is written: {advice}", self.file.display()))
+    }
+}
+
+pub(super) async fn hook_secret(context: &Context) -> Result<()> {
+    let found: HookSecret = context.client()?.call(Method::GET, "/v1/hook-secret").await?;
+    context.output.show(&found, |found| found.secret.clone())
 }
 
 pub(super) async fn down(context: &Context) -> Result<()> {

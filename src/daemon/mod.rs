@@ -7,10 +7,11 @@ mod state;
 mod supervisor;
 
 use std::io::IsTerminal;
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use porthole_config::settings::Settings;
+use porthole_config::settings::{Listen, Settings};
 use porthole_wire::{Role, StateDir};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::EnvFilter;
@@ -28,6 +29,26 @@ pub(crate) fn load_settings(file: Option<&Path>) -> Result<Settings> {
         if path.is_file() { Ok(path) } else { Err(format!("expected a file at {}", path.display())) }
     };
     Ok(Settings::parse(&read_document(file)?, locate)?)
+}
+
+/// For an installation that lasts a moment, beside any other.
+pub(crate) fn settings_with_free_ports() -> Result<Settings> {
+    let mut settings = Settings::default();
+    // All held until all are chosen, so that no two are the same.
+    let mut held = Vec::new();
+    for listen in
+        [&mut settings.edge.https, &mut settings.edge.http, &mut settings.edge.ssh, &mut settings.api.listen]
+    {
+        let free = |address: std::net::SocketAddr| {
+            TcpListener::bind(address).and_then(|tcp| Ok((UdpSocket::bind(tcp.local_addr()?)?, tcp)))
+        };
+        let sockets = free(listen.0)
+            .or_else(|_| free((Ipv4Addr::LOCALHOST, 0).into()))
+            .context("cannot find a free port")?;
+        *listen = Listen(sockets.1.local_addr()?);
+        held.push(sockets);
+    }
+    Ok(settings)
 }
 
 /// Runs every role until a signal comes.

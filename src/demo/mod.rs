@@ -6,13 +6,12 @@ mod servers;
 mod tour;
 mod visitor;
 
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use porthole_config::sandbox::Driver;
-use porthole_config::settings::{Listen, Resolver, Settings};
+use porthole_config::settings::{Resolver, Settings};
 use porthole_control::client::Client;
 use porthole_wire::StateDir;
 
@@ -41,6 +40,10 @@ impl Demo {
         ensure!(
             self.driver == Driver::Qemu || Path::new("/usr/bin/curl").exists(),
             "the demo runs `curl` in its sandbox; install it with: sudo apt-get install curl"
+        );
+        ensure!(
+            matches!(self.driver, Driver::Process | Driver::Qemu),
+            "the demo runs on process or qemu; try `porthole doctor --driver`"
         );
         self.image = self.image.map(std::path::absolute).transpose()?;
         let mut interrupt = Interrupt::listen()?;
@@ -83,21 +86,7 @@ impl Demo {
 }
 
 fn settings(outside: &Outside, folder: &Path) -> Result<Settings> {
-    let mut settings = Settings::default();
-    // All held until all are chosen, so that no two are the same.
-    let mut held = Vec::new();
-    for listen in
-        [&mut settings.edge.https, &mut settings.edge.http, &mut settings.edge.ssh, &mut settings.api.listen]
-    {
-        let free = |address: std::net::SocketAddr| {
-            TcpListener::bind(address).and_then(|tcp| Ok((UdpSocket::bind(tcp.local_addr()?)?, tcp)))
-        };
-        let sockets = free(listen.0)
-            .or_else(|_| free((Ipv4Addr::LOCALHOST, 0).into()))
-            .context("cannot find a free port")?;
-        *listen = Listen(sockets.1.local_addr()?);
-        held.push(sockets);
-    }
+    let mut settings = daemon::settings_with_free_ports()?;
     let root = folder.join("demo-root.pem");
     std::fs::write(&root, &outside.root)?;
     settings.gateway.extra_roots = vec![root];

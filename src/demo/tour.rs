@@ -91,7 +91,7 @@ impl Tour<'_> {
                 );
                 json!({ "name": "web", "policy": "demo", "driver": "qemu", "image": image, "command": ["sh", "-c", serve, "-", PAGE] })
             }
-            Driver::Process => {
+            _ => {
                 let mount = format!("{}:/opt/porthole:ro", std::env::current_exe()?.display());
                 json!({ "name": "web", "policy": "demo", "image": image, "mounts": [mount], "command": ["/opt/porthole", "demo-page"] })
             }
@@ -123,7 +123,7 @@ impl Tour<'_> {
         let (_, took) = timed(self.client.send::<Sandbox>(
             Method::PUT,
             &format!("{SANDBOX}/state"),
-            &StateChange { state: Goal::Paused },
+            &StateChange { state: Goal::Paused, reported: false },
         ))
         .await?;
         let now = status().await?;

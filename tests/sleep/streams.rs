@@ -19,6 +19,7 @@ fn a_forgotten_tab_lets_the_sandbox_sleep_and_real_data_wakes_it() {
         app.show()["awake_because"].as_array().unwrap().contains(&"stream".into())
     });
 
+    tab.send(VITE.into()).unwrap();
     app.set("--pause-after 1s");
     eventually("it sleeps", || {
         tab.send(VITE.into()).and_then(|()| tab.send(Message::Ping("still there?".into()))).unwrap();

@@ -48,14 +48,17 @@ fn timers_and_leases_are_kept_across_a_restart() {
 
 #[test]
 fn a_lifetime_ends_a_sandbox_in_any_state_but_quarantine() {
-    let world = World::start();
+    let (world, began) = (World::start(), std::time::Instant::now());
     let [busy, stopped, held] =
         ["busy", "stopped", "held"].map(|name| world.create(name, Driver::Process, "", ""));
     world.cli("sandbox lease busy --ttl 1h").ok();
     stopped.order("stop");
     held.order("quarantine");
-    [&busy, &stopped, &held].iter().for_each(|sandbox| sandbox.set("--lifetime 1s --pause-after 1s"));
-    world.let_a_timer_run_out();
+    [&busy, &stopped, &held].iter().for_each(|sandbox| {
+        sandbox.set(&format!("--lifetime {}s --pause-after 1s", began.elapsed().as_secs() + 5))
+    });
+    (0..2).for_each(|_| world.let_a_timer_run_out());
+    world.cli("sandbox set held --lifetime 1s").refused("already over");
     held.assert_is("running", 0);
     held.order("release");
     eventually("all are deleted", || world.cli("sandbox list --json").json() == serde_json::json!([]));

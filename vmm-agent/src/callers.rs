@@ -83,6 +83,10 @@ async fn answer(
         Request::Run(job) => dial::run(&sandbox, job, role == Role::Control).await?,
         Request::Rouse => return dial::hold(&sandbox, sandbox.ask(Ask::Rouse)).await.map(done),
         Request::Reach(goal) => return sandbox.ask(Ask::Reach(goal)).await.map(done),
+        Request::Follow(goal) => return sandbox.ask(Ask::Follow(goal)).await.map(done),
+        Request::DescribeSlot { with_bundle } => {
+            return Ok((Answer::Slot(Box::new(sandbox.guest.describe_slot(with_bundle).await)), None));
+        }
         Request::Snapshot(id) => return sandbox.ask(Ask::Snapshot(id)).await.map(done),
         Request::Lease { name, expires_at } => {
             let by_guest = role == Role::Gateway;

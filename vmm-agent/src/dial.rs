@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use anyhow::Context;
 use jiff::Timestamp;
 use porthole_config::Port;
 use porthole_config::life::State;
@@ -13,6 +14,7 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
+use crate::guest::Guest;
 use crate::helper;
 use crate::lifecycle::Ask;
 use crate::owner::{Outlook, Sandbox};
@@ -21,6 +23,7 @@ use crate::owner::{Outlook, Sandbox};
 const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
 /// For a running guest to accept or refuse.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const FIRST_KNOCK_TIMEOUT: Duration = Duration::from_millis(100);
 const PORT_POLL: Duration = Duration::from_millis(20);
 
 /// Of the open ports that a visitor to a closed one is told.
@@ -58,7 +61,20 @@ pub(crate) async fn run(sandbox: &Sandbox, job: Job, despite_quarantine: bool) -
     if !despite_quarantine {
         check_quarantine(sandbox)?;
     }
+    let guest = &sandbox.guest;
+    if !guest.has_helper().await {
+        return Err(Refusal::Conflict(
+            "this takes Porthole's helper in the guest: see `porthole helper`".into(),
+        ));
+    }
     let started = async {
+        if guest.is_external {
+            sandbox.ask(Ask::Wake).await?;
+            let furnish = async {
+                helper::trust(&*guest.slot().context("the guest has ended")?, guest.site.bundle()?).await
+            };
+            furnish.await.map_err(|error| Refusal::Failed(format!("{error:#}")))?;
+        }
         let mut helper = keep_waking(sandbox, None).await?;
         let env = helper::environment(&sandbox.guest.definition().await);
         match (Request::Exec { job, env }).ask(&mut helper).await {
@@ -111,20 +127,20 @@ async fn while_running(
     tokio::select! {
         biased;
         _ = outlook.wait_for(|Outlook { status, .. }| status.state != State::Running) => None,
-        connected = wait_for_port(&slot, &sandbox.dials, port, patient_until) => Some(connected),
+        connected = wait_for_port(&slot, sandbox, port, patient_until) => Some(connected),
     }
 }
 
 async fn wait_for_port(
     slot: &Slot,
-    dials: &Dials,
+    sandbox: &Sandbox,
     port: Option<Port>,
     patient_until: Option<Timestamp>,
 ) -> Result<TcpStream, Refusal> {
     loop {
         let knock = async {
-            let _turn = dials.connecting.acquire().await;
-            connect(slot, port).await
+            let _turn = sandbox.dials.connecting.acquire().await;
+            connect(slot, &sandbox.guest, port).await
         };
         let outcome = timeout(CONNECT_TIMEOUT, knock).await.map_err(|_| Refusal::Timeout)?;
         match outcome.map_err(|error| Refusal::Failed(format!("cannot connect to the guest: {error}")))? {
@@ -146,19 +162,32 @@ enum Knock {
     Closed { open: Vec<u16> },
 }
 
-async fn connect(slot: &Slot, port: Option<Port>) -> io::Result<Knock> {
+async fn connect(slot: &Slot, guest: &Guest, port: Option<Port>) -> io::Result<Knock> {
     let Some(port) = port else {
-        return slot.connect(porthole_guest::PORT).await.map(Knock::Answered);
+        return slot.connect_to_helper(porthole_guest::PORT).await.map(Knock::Answered);
     };
-    match slot.connect(port.get()).await {
+    match knock_until_heard(slot, port).await {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
         direct => return direct.map(Knock::Answered),
     }
     // The server may listen on loopback only.
-    let mut helper = slot.connect(porthole_guest::PORT).await?;
+    let helper =
+        if guest.has_helper().await { slot.connect_to_helper(porthole_guest::PORT).await.ok() } else { None };
+    let Some(mut helper) = helper else { return Ok(Knock::Closed { open: Vec::new() }) };
     match (Request::Relay { port: port.get() }).ask(&mut helper).await? {
         Reply::Done => Ok(Knock::Answered(helper)),
         Reply::Listening(open) => Ok(Knock::Closed { open }),
         Reply::Failed(reason) => Err(io::Error::other(reason)),
+    }
+}
+
+/// A guest that is still coming up swallows the SYN, and the kernel would wait ever longer to send another.
+async fn knock_until_heard(slot: &Slot, port: Port) -> io::Result<TcpStream> {
+    let mut patience = FIRST_KNOCK_TIMEOUT;
+    loop {
+        match timeout(patience, slot.connect(port.get())).await {
+            Ok(heard) => return heard,
+            Err(_) => patience += patience / 10,
+        }
     }
 }

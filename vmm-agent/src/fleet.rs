@@ -10,9 +10,11 @@ use anyhow::{Context, Result};
 use porthole_config::SandboxId;
 use porthole_config::life::{Goal, State, Status};
 use porthole_wire::channel::Sender;
+use porthole_wire::host::Refusal;
 use porthole_wire::watch::{Definition, Follower, HostChange, Report, Update};
 use tokio::task::JoinSet;
 
+use crate::drivers::Driver;
 use crate::guest::{Guest, rules_of};
 use crate::lifecycle::{Ask, Event};
 use crate::owner::Sandbox;
@@ -37,8 +39,10 @@ impl Fleet {
                     continue;
                 }
             };
+            let is_saved =
+                Driver::of(&guest.definition().await).is_some_and(|driver| driver.has_saved_memory(&guest));
             let status = guest.adopt().await.unwrap_or_else(|error| Status {
-                state: State::Failed,
+                state: if is_saved { State::Hibernated } else { State::Failed },
                 failure: Some(format!("cannot adopt the sandbox: {error:#}")),
                 ..Status::default()
             });
@@ -53,7 +57,13 @@ impl Fleet {
             match sandbox.state() {
                 State::Stopped => {}
                 State::Hibernated if !sandbox.guest.cgroup.is_populated() => sandbox.guest.clear().await?,
-                _ => drop(stops.spawn(async move { sandbox.ask(Ask::Reach(Goal::Stopped)).await })),
+                _ => drop(stops.spawn(async move {
+                    match sandbox.ask(Ask::Reach(Goal::Stopped)).await {
+                        // Its slot goes even if its platform does not answer.
+                        Err(Refusal::HookFailed(_)) => sandbox.ask(Ask::Follow(Goal::Stopped)).await,
+                        stopped => stopped,
+                    }
+                })),
             }
         }
         Ok(stops.join_all().await.into_iter().collect::<Result<Vec<()>, _>>()?.len())
@@ -129,6 +139,7 @@ impl Follower for Fleet {
         for change in update.changes {
             match change {
                 HostChange::InterceptionRoot(root) => self.site.trust(&root),
+                HostChange::HookSecret(secret) => self.site.keep_hook_secret(&secret),
                 HostChange::Sandbox(definition) => self.define(*definition).await?,
                 HostChange::SandboxDeleted(id) => self.delete(id),
             }

@@ -41,6 +41,13 @@ pub(crate) async fn renew(slot: &Slot, definition: &Definition) -> Result<()> {
     timeout(RENEWAL_TIMEOUT, renewal).await.context("the guest's helper did not answer")?.map(drop)
 }
 
+pub(crate) async fn trust(slot: &Slot, trust: Trust) -> Result<()> {
+    timeout(RENEWAL_TIMEOUT, ask(slot, || Request::Trust(trust)))
+        .await
+        .context("no helper answers in the guest")?
+        .map(drop)
+}
+
 pub(crate) async fn list_ports(slot: &Slot) -> Option<Vec<Port>> {
     match timeout(LIST_TIMEOUT, ask(slot, || Request::ListPorts)).await {
         Ok(Ok(Reply::Listening(ports))) => {
@@ -70,7 +77,7 @@ async fn ask(slot: &Slot, request: impl FnOnce() -> Request) -> Result<Reply> {
 
 async fn knock(slot: &Slot) -> TcpStream {
     loop {
-        match timeout(KNOCK_TIMEOUT, slot.connect(PORT)).await {
+        match timeout(KNOCK_TIMEOUT, slot.connect_to_helper(PORT)).await {
             Ok(Ok(helper)) => return helper,
             _ => sleep(KNOCK_PAUSE).await,
         }

@@ -1,5 +1,5 @@
 //! The host role: it wires slots, takes sandboxes through their lives, and dials into them. It is the
-//! one role that keeps its privileges, and it holds no secret.
+//! one role that keeps its privileges, and it holds no sandbox's secret.
 
 mod audience;
 mod callers;
@@ -26,6 +26,7 @@ use porthole_wire::channel::Listener;
 use porthole_wire::{Role, StateDir, watch};
 
 pub use crate::requirements::{Requirement, requirements};
+pub use crate::site::HELPER;
 
 use crate::fleet::Fleet;
 use crate::site::Site;

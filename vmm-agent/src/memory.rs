@@ -11,17 +11,21 @@ const HEADROOM: u64 = 128 << 20;
 
 pub(crate) struct Memory {
     total: u64,
-    promised: Arc<AtomicU64>,
+    promised: Promises,
 }
 
-/// Dropping it gives the memory back.
+/// Bytes that are spoken for.
+#[derive(Default)]
+pub(crate) struct Promises(Arc<AtomicU64>);
+
+/// Dropping it gives the bytes back.
 pub(crate) struct Promise(Arc<AtomicU64>, u64);
 
 impl Memory {
     pub(crate) fn new(total: Option<Size>) -> Self {
         let total =
             total.map_or_else(|| of_machine("MemTotal").unwrap_or(u64::MAX) / 10 * 9, |Size(bytes)| bytes);
-        Self { total, promised: Arc::default() }
+        Self { total, promised: Promises::default() }
     }
 
     pub(crate) fn admit(&self, bytes: u64) -> Result<Promise, Refusal> {
@@ -35,18 +39,22 @@ impl Memory {
         if available <= bytes {
             return Err(refuse(available));
         }
-        let add =
-            |promised: u64| Some(promised + bytes).filter(|promised| bytes == 0 || *promised <= self.total);
-        match self.promised.fetch_update(Ordering::SeqCst, Ordering::SeqCst, add) {
-            Ok(_) => Ok(Promise(Arc::clone(&self.promised), bytes)),
-            Err(promised) => Err(refuse(self.total.saturating_sub(promised))),
-        }
+        self.promised.promise(bytes, if bytes == 0 { u64::MAX } else { self.total }).map_err(refuse)
     }
 
     /// For a sandbox that is in memory already.
     pub(crate) fn count(&self, bytes: u64) -> Promise {
-        self.promised.fetch_add(bytes, Ordering::SeqCst);
-        Promise(Arc::clone(&self.promised), bytes)
+        self.promised.0.fetch_add(bytes, Ordering::SeqCst);
+        Promise(Arc::clone(&self.promised.0), bytes)
+    }
+}
+
+impl Promises {
+    /// The error is what is left of `total`.
+    pub(crate) fn promise(&self, bytes: u64, total: u64) -> Result<Promise, u64> {
+        let add = |promised: u64| Some(promised + bytes).filter(|promised| *promised <= total);
+        let added = self.0.fetch_update(Ordering::SeqCst, Ordering::SeqCst, add);
+        added.map(|_| Promise(Arc::clone(&self.0), bytes)).map_err(|promised| total.saturating_sub(promised))
     }
 }
 

@@ -163,6 +163,14 @@ impl Owner {
         if is_lease {
             guest.amend(|record| record.leases = self.lifecycle.idleness().leases().into()).await;
         }
+        // Only a wake has a visitor waiting, and can do without being on disk first.
+        if before != *status
+            && status.state.is_settled()
+            && status.state != State::Running
+            && !self.lifecycle.is_deleted()
+        {
+            guest.amend(|record| record.status = status.clone()).await;
+        }
 
         let mut next = None;
         for effect in effects {
@@ -195,7 +203,7 @@ impl Owner {
     /// `None` where computing does not count.
     fn busy_cpu(&self) -> Option<u16> {
         Some(self.lifecycle.idleness().rules().sleep.busy_cpu)
-            .filter(|percent| *percent > 0 && self.state() == State::Running)
+            .filter(|percent| *percent > 0 && self.state() == State::Running && !self.guest.is_external)
     }
 
     fn alarm(&self) -> Option<Duration> {
@@ -208,7 +216,7 @@ impl Owner {
 
     async fn remember(&mut self, has_changed: bool) {
         let idleness = self.lifecycle.idleness();
-        if idleness.has_timers()
+        if idleness.rules().sleep.has_idle_timers()
             && idleness.since() > self.remembered_use + USE_PRECISION
             && self.guest.remember_use(idleness.since()).is_ok()
         {
@@ -234,6 +242,7 @@ impl Owner {
     fn vanishing(&self) -> Next {
         let guest = Arc::clone(&self.guest);
         let has_processes = match self.state() {
+            _ if guest.is_external => false,
             State::Hibernated => guest.cgroup.is_populated(),
             state => matches!(state, State::Running | State::Paused),
         };

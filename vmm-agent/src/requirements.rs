@@ -4,6 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use porthole_config::sandbox::Driver;
 use serde::Serialize;
 
 use crate::cgroup;
@@ -20,40 +21,61 @@ pub struct Requirement {
 #[derive(Clone, Copy)]
 pub(crate) struct Program {
     name: &'static str,
-    package: &'static str,
+    /// How to get it.
+    advice: &'static str,
 }
 
-pub(crate) const NFT: Program = Program { name: "nft", package: "nftables" };
-pub(crate) const BUBBLEWRAP: Program = Program { name: "bwrap", package: "bubblewrap" };
-pub(crate) const QEMU: Program = Program { name: "qemu-system-x86_64", package: "qemu-system-x86" };
+pub(crate) const NFT: Program =
+    Program { name: "nft", advice: "install it with: sudo apt-get install nftables" };
+pub(crate) const BUBBLEWRAP: Program =
+    Program { name: "bwrap", advice: "install it with: sudo apt-get install bubblewrap" };
+pub(crate) const QEMU: Program =
+    Program { name: "qemu-system-x86_64", advice: "install it with: sudo apt-get install qemu-system-x86" };
+pub(crate) const FIRECRACKER: Program =
+    Program { name: "firecracker", advice: "take it from a release of Firecracker" };
+pub(crate) const JAILER: Program =
+    Program { name: "jailer", advice: "take it from the same release as `firecracker`" };
+pub(crate) const CLOUD_HYPERVISOR: Program =
+    Program { name: "cloud-hypervisor", advice: "take it from a release of Cloud Hypervisor" };
 
 impl Program {
     pub(crate) fn find(self) -> Result<PathBuf> {
-        let Self { name, package } = self;
+        let Self { name, advice } = self;
         let path = env::var_os("PATH").unwrap_or_default();
         env::split_paths(&path)
             .map(|folder| folder.join(name))
             .find(|candidate| candidate.is_absolute() && candidate.is_file())
-            .with_context(|| {
-                format!("`{name}` is not on the PATH; install it with: sudo apt-get install {package}")
-            })
+            .with_context(|| format!("`{name}` is not on the PATH; {advice}"))
     }
 }
 
-pub fn requirements() -> Vec<Requirement> {
+/// Without a driver, those of `process` and `qemu`.
+pub fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
     let requirement = |name, needed_by, outcome: Result<()>| Requirement {
         name,
         needed_by,
         lack: outcome.err().map(|error| format!("{error:#}")),
     };
-    vec![
+    let mut all = vec![
         requirement("namespaces", "every sandbox", namespaces()),
         requirement("cgroup v2", "every sandbox", cgroup::hierarchy().map(drop)),
         requirement(NFT.name, "every sandbox", NFT.find().map(drop)),
-        requirement(BUBBLEWRAP.name, "the process driver", BUBBLEWRAP.find().map(drop)),
-        requirement(QEMU.name, "the qemu driver", QEMU.find().map(drop)),
-        requirement("/dev/net/tun", "the qemu driver", tun()),
-    ]
+    ];
+    let programs = [
+        (Driver::Process, BUBBLEWRAP, "the process driver"),
+        (Driver::Qemu, QEMU, "the qemu driver"),
+        (Driver::Firecracker, FIRECRACKER, "the firecracker driver"),
+        (Driver::Firecracker, JAILER, "the firecracker driver"),
+        (Driver::CloudHypervisor, CLOUD_HYPERVISOR, "the cloud-hypervisor driver"),
+    ];
+    let drivers = driver.map_or(vec![Driver::Process, Driver::Qemu], |driver| vec![driver]);
+    let programs = programs.into_iter().filter(|(driver, ..)| drivers.contains(driver));
+    all.extend(
+        programs
+            .map(|(_, program, needed_by)| requirement(program.name, needed_by, program.find().map(drop))),
+    );
+    all.extend((driver != Some(Driver::Process)).then(|| requirement("/dev/net/tun", "every VM", tun())));
+    all
 }
 
 /// What no sandbox can do without.

@@ -3,10 +3,11 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use porthole_config::settings::{Settings, UidBlock};
-use porthole_config::{SandboxId, SnapshotId};
+use porthole_config::{SandboxId, Secret, SnapshotId};
 use porthole_guest::Trust;
 use porthole_wire::{Role, StateDir, write_atomically};
 use tokio::sync::watch;
@@ -14,10 +15,15 @@ use tokio::sync::watch;
 use crate::audience::Audience;
 use crate::cgroup;
 use crate::drivers::SharedMemories;
-use crate::memory::Memory;
+use crate::memory::{Memory, Promises};
 use crate::trust::Roots;
 
-pub(crate) const HELPER: &[u8] = include_bytes!(env!("PORTHOLE_GUEST_HELPER"));
+const DEFAULT_HOOK_TIMEOUT: Duration = Duration::from_secs(60);
+/// Two in a row must end before whoever asked gives up on the host.
+const MAX_HOOK_TIMEOUT: Duration = Duration::from_secs(400);
+
+/// The guests' helper, a static program.
+pub const HELPER: &[u8] = include_bytes!(env!("PORTHOLE_GUEST_HELPER"));
 
 pub(crate) struct Site {
     pub(crate) state: StateDir,
@@ -25,8 +31,11 @@ pub(crate) struct Site {
     pub(crate) cgroups: PathBuf,
     pub(crate) audience: Audience,
     pub(crate) memory: Memory,
+    /// What saves and copies that are under way may yet write.
+    pub(crate) disk: Promises,
     pub(crate) shared_memories: SharedMemories,
-    roots: Roots,
+    pub(crate) hook_timeout: Duration,
+    pub(crate) roots: Roots,
     bundle: watch::Sender<Option<Trust>>,
 }
 
@@ -39,7 +48,13 @@ impl Site {
             roots: Roots::read(&settings.gateway.extra_roots)?,
             cgroups,
             audience: Audience::default(),
+            hook_timeout: settings
+                .host
+                .hook_timeout
+                .map_or(DEFAULT_HOOK_TIMEOUT, |period| period.duration().unwrap_or(Duration::MAX))
+                .min(MAX_HOOK_TIMEOUT),
             memory: Memory::new(settings.host.memory),
+            disk: Promises::default(),
             shared_memories: SharedMemories::default(),
             bundle: watch::Sender::new(None),
         };
@@ -82,6 +97,26 @@ impl Site {
         if let Err(error) = write_atomically(&self.interception_root(), interception_root.as_bytes()) {
             tracing::warn!(%error, "cannot keep a copy of the interception root");
         }
+    }
+
+    /// Kept in a file, so that hooks can be called before control is back.
+    pub(crate) fn keep_hook_secret(&self, secret: &Secret) {
+        if self.hook_secret().is_ok_and(|kept| kept.expose() == secret.expose()) {
+            return;
+        }
+        if let Err(error) = write_atomically(&self.hook_secret_path(), secret.expose().as_bytes()) {
+            tracing::warn!(%error, "cannot keep the hooks' secret");
+        }
+    }
+
+    pub(crate) fn hook_secret(&self) -> Result<Secret> {
+        fs::read_to_string(self.hook_secret_path())
+            .map(Secret::new)
+            .context("the host does not have the hooks' secret")
+    }
+
+    fn hook_secret_path(&self) -> PathBuf {
+        self.state.of(Role::Host).join("hook-secret")
     }
 
     fn interception_root(&self) -> PathBuf {

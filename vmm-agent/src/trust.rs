@@ -31,6 +31,12 @@ impl Roots {
         Ok(Self(roots))
     }
 
+    pub(crate) fn client_config(&self) -> rustls::ClientConfig {
+        let mut store = rustls::RootCertStore::empty();
+        store.add_parsable_certificates(self.0.iter().cloned());
+        porthole_wire::tls::client_config(store)
+    }
+
     pub(crate) fn with(&self, interception_root: &str) -> Trust {
         let roots = [self.0.clone(), certificates(interception_root.as_bytes())].concat();
         Trust {

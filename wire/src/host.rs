@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use porthole_config::life::{Goal, Use, Wakefulness};
+use porthole_config::link::SlotInfo;
 use porthole_config::{Name, Port, SandboxId, SnapshotId};
 use porthole_guest::Job;
 use serde::{Deserialize, Serialize};
@@ -48,6 +49,8 @@ pub enum Request {
     /// There is data for the guest on a connection that it has. This never starts a sandbox.
     Rouse,
     Reach(Goal),
+    /// The platform has brought an `external` sandbox there by itself.
+    Follow(Goal),
     Snapshot(SnapshotId),
     /// Takes or renews a lease; `None` gives it up. One that the gateway asks for is the guest's.
     Lease {
@@ -58,6 +61,10 @@ pub enum Request {
     Inspect,
     /// For [`Answer::Listening`].
     ListPorts,
+    /// For [`Answer::Slot`].
+    DescribeSlot {
+        with_bundle: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -65,6 +72,7 @@ pub enum Answer {
     Done,
     Wakefulness(Wakefulness),
     Listening(Vec<Port>),
+    Slot(Box<SlotInfo>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -103,6 +111,9 @@ pub enum Refusal {
     Conflict(String),
     #[error("{0}")]
     Failed(String),
+    /// The guest is as it was.
+    #[error("{0}")]
+    HookFailed(String),
     /// The host lacks the memory.
     #[error("{0}")]
     NoRoom(String),

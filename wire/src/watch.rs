@@ -8,6 +8,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use porthole_config::address::Peer;
 use porthole_config::life::{Cause, Sleep, Status};
+use porthole_config::link::Link;
 use porthole_config::log::{Entry, Traffic};
 use porthole_config::policy::{Openings, Sources};
 use porthole_config::preview::PortSettings;
@@ -162,6 +163,8 @@ pub struct Egress {
     pub placeholders: BTreeMap<EnvName, String>,
     /// Stored secrets that take the place of those that the policy names.
     pub bindings: BTreeMap<Name, Name>,
+    /// What DHCP tells an `external` guest.
+    pub link: Option<Link>,
     /// The snapshot that it was made from.
     pub origin: Option<SnapshotId>,
     pub is_quarantined: bool,
@@ -171,18 +174,22 @@ pub struct Egress {
 pub enum HostChange {
     /// The certificate, in PEM, that guests must trust for interception to work.
     InterceptionRoot(String),
+    /// What calls of hooks are signed with.
+    HookSecret(#[serde(serialize_with = "Secret::serialize_exposed")] Secret),
     Sandbox(Box<Definition>),
     /// Or a snapshot.
     SandboxDeleted(SandboxId),
 }
 
 /// What the host knows of a sandbox.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Definition {
     pub id: SandboxId,
     pub name: Name,
     /// Its variables include the placeholders.
     pub spec: Spec,
+    /// Only for a hook to be told.
+    pub labels: BTreeMap<String, String>,
     pub sleep: Sleep,
     pub created_at: Timestamp,
     /// The snapshot from which its first start goes on.

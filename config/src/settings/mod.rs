@@ -13,7 +13,7 @@ pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
 pub use self::values::{Listen, ProxyUrl, Resolver, UidBlock, WebUrl};
 pub use crate::address::Network;
 use crate::document::{Document, Fault};
-use crate::{HostPattern, Size};
+use crate::{HostPattern, Period, Size};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -98,6 +98,8 @@ pub struct Host {
     pub first_uid: UidBlock,
     /// What the sandboxes that are in memory may have together. Nine tenths of the machine's unless set.
     pub memory: Option<Size>,
+    /// How long an `external` sandbox's hook may take. A minute unless set.
+    pub hook_timeout: Option<Period>,
 }
 
 #[cfg(test)]

@@ -104,14 +104,18 @@ fn draft(tx: &Tx<'_>, new: NewSandbox, blank: SandboxRow) -> Result<SandboxRow> 
         memory,
         disk,
         sleep,
+        hook,
+        link,
+        helper,
         ..
     } = new;
-    let spec = Spec { driver: driver.unwrap_or_default(), image, command, mounts, ..Spec::default() };
+    let link = link.or((driver == Some(Driver::External)).then(Default::default));
+    let spec = Spec { driver: driver.unwrap_or_default(), image, command, mounts, link, ..Spec::default() };
     let mut row = match snapshot {
         Some(snapshot) => {
             let is_bare = spec == Spec { driver: spec.driver, ..Spec::default() }
                 && (cpus, memory, disk) == (None, None, None);
-            if !is_bare || driver == Some(Driver::Process) {
+            if !is_bare || driver.is_some_and(|driver| !driver.runs_vm()) {
                 return Err(Error::Invalid(
                     "a snapshot settles the driver, image, command, CPUs, memory and disk: leave them out"
                         .into(),
@@ -122,8 +126,12 @@ fn draft(tx: &Tx<'_>, new: NewSandbox, blank: SandboxRow) -> Result<SandboxRow> 
         None => SandboxRow { spec, ..blank },
     };
     let (policy, labels, env, secrets) = (policy.map(Some), setting(labels), setting(env), setting(secrets));
-    apply(tx, SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep }, &mut row)
-        .map(|()| row)
+    apply(
+        tx,
+        SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper },
+        &mut row,
+    )
+    .map(|()| row)
 }
 
 fn draft_child(tx: &Tx<'_>, new: &NewForks, snapshot: &SnapshotRow, blank: SandboxRow) -> Result<SandboxRow> {
@@ -166,13 +174,17 @@ async fn make(
         true => Err(Refusal::HostUnavailable),
         false => stream::iter(ids.clone()).map(Ok).try_for_each_concurrent(STARTS_AT_ONCE, start).await,
     };
-    if let Err(refusal) = started {
+    let made = match (started, ids.clone()) {
+        (Ok(()), ids) => service.transact(move |tx| ids.iter().try_for_each(|id| tx.mark_made(id))).await,
+        (Err(refusal), _) => Err(refusal.into()),
+    };
+    if let Err(error) = made {
         let remove = |id| removal::remove(service, Cause::Order, move |tx| tx.sandbox_with_id(&id));
         futures_util::future::join_all(ids.into_iter().map(remove))
             .await
             .into_iter()
             .try_for_each(|removed| removed.map(drop))?;
-        return Err(refusal.into());
+        return Err(error);
     }
     Ok(Applied { result: (), unconfirmed })
 }

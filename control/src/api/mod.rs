@@ -74,6 +74,8 @@ fn routes() -> (Router<Arc<Service>>, utoipa::openapi::OpenApi) {
         .routes(routes!(sandboxes::list_sandboxes, creation::create_sandbox))
         .routes(routes!(sandboxes::get_sandbox, sandboxes::change_sandbox, sandboxes::delete_sandbox))
         .routes(routes!(sandboxes::set_state))
+        .routes(routes!(sandboxes::get_slot))
+        .routes(routes!(system::get_hook_secret))
         .routes(routes!(creation::fork))
         .routes(routes!(leases::take_lease, leases::end_lease))
         .routes(routes!(snapshots::list_snapshots, snapshots::create_snapshot))

@@ -9,10 +9,12 @@ use axum::extract::{Query, State};
 use axum::response::IntoResponse;
 use futures_util::future::join_all;
 use http::header::LINK;
+use jiff::Timestamp;
 use porthole_config::life::{self, Cause, Goal, Wakefulness};
-use porthole_config::sandbox::Resources;
-use porthole_config::{Name, SandboxId, ScopedName};
-use porthole_wire::host::{Answer, Request};
+use porthole_config::link::SlotInfo;
+use porthole_config::sandbox::{Driver, Resources};
+use porthole_config::{Name, Period, SandboxId, ScopedName};
+use porthole_wire::host::{Answer, Refusal, Request};
 
 use super::extract::{Body, Subject, Tenant};
 use super::{Shared, quarantine};
@@ -57,7 +59,7 @@ pub(super) async fn list_sandboxes(
             ),
         )]
     });
-    Ok((next, Json(present(&service, rows).await?)))
+    Ok((next, Json(present(&service, rows, false).await?)))
 }
 
 /// Show a sandbox.
@@ -108,11 +110,34 @@ pub(super) async fn set_state(
     Body(change): Body<StateChange>,
 ) -> Result<Json<Sandbox>> {
     let row = made(&service, name).await?;
-    if change.state == Goal::Stopped || row.status.state == life::State::Stopped {
-        quarantine::protect(&row)?;
-    }
-    service.host_link.call(&row.id, Request::Reach(change.state)).await?;
+    let request = if change.reported {
+        require_external(&row).map(|()| Request::Follow(change.state))?
+    } else if change.state == Goal::Stopped || row.status.state == life::State::Stopped {
+        quarantine::protect(&row).map(|()| Request::Reach(change.state))?
+    } else {
+        Request::Reach(change.state)
+    };
+    service.host_link.call(&row.id, request).await?;
     current(&service, row.name).await.map(Json)
+}
+
+/// Show what a platform needs to start an `external` sandbox's guest.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/slot", tag = "sandboxes", params(("name" = String, Path)),
+    responses((status = 200, body = SlotInfo), Error))]
+pub(super) async fn get_slot(State(service): Shared, Subject(name): Subject) -> Result<Json<SlotInfo>> {
+    let row = made(&service, name).await?;
+    require_external(&row)?;
+    slot_of(&service, &row, true).await.map(Json).ok_or(Refusal::HostUnavailable.into())
+}
+
+fn require_external(row: &SandboxRow) -> Result<()> {
+    match row.spec.driver {
+        Driver::External => Ok(()),
+        driver => Err(Error::Conflict(format!(
+            "this is for the external driver, and `{}` has {driver}",
+            row.name.name
+        ))),
+    }
 }
 
 /// The sandbox, once its creation is over.
@@ -127,13 +152,21 @@ async fn current(service: &Arc<Service>, name: ScopedName) -> Result<Sandbox> {
 
 pub(super) async fn current_of(service: &Arc<Service>, names: Vec<ScopedName>) -> Result<Vec<Sandbox>> {
     service.catch_up_with_host().await;
-    present(service, service.transact(move |tx| names.iter().map(|name| tx.sandbox(name)).collect()).await?)
-        .await
+    present(
+        service,
+        service.transact(move |tx| names.iter().map(|name| tx.sandbox(name)).collect()).await?,
+        true,
+    )
+    .await
 }
 
-async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>) -> Result<Vec<Sandbox>> {
-    let inspected = join_all(rows.iter().map(|row| inspect(service, &row.id))).await;
-    let present = |log: &Reader, (row, wakefulness)| {
+async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bool) -> Result<Vec<Sandbox>> {
+    let inspected = join_all(
+        rows.iter()
+            .map(async |row| (inspect(service, &row.id).await, slot_of(service, row, with_bundles).await)),
+    )
+    .await;
+    let present = |log: &Reader, (row, (wakefulness, slot))| {
         let SandboxRow {
             id,
             name,
@@ -156,6 +189,7 @@ async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>) -> Result<Vec<Sa
             wakefulness,
             spec,
             sleep,
+            slot,
             policy,
             secrets,
             quarantined,
@@ -170,15 +204,25 @@ async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>) -> Result<Vec<Sa
         .await
 }
 
-/// Empty while the host is away.
 async fn inspect(service: &Service, id: &SandboxId) -> Wakefulness {
-    if service.host.status().ready
-        && let Ok(Ok(Answer::Wakefulness(wakefulness))) =
-            tokio::time::timeout(INSPECTION_TIMEOUT, service.host_link.call(id, Request::Inspect)).await
-    {
-        return wakefulness;
+    match ask_host(service, id, Request::Inspect).await {
+        Some(Answer::Wakefulness(wakefulness)) => wakefulness,
+        _ => Wakefulness::default(),
     }
-    Wakefulness::default()
+}
+
+async fn slot_of(service: &Service, row: &SandboxRow, with_bundle: bool) -> Option<SlotInfo> {
+    require_external(row).ok()?;
+    let Answer::Slot(slot) = ask_host(service, &row.id, Request::DescribeSlot { with_bundle }).await? else {
+        return None;
+    };
+    Some(*slot)
+}
+
+/// `None` while the host is away: what the store knows is worth showing without it.
+async fn ask_host(service: &Service, id: &SandboxId, request: Request) -> Option<Answer> {
+    let call = service.host.status().ready.then(|| service.host_link.call(id, request))?;
+    tokio::time::timeout(INSPECTION_TIMEOUT, call).await.ok()?.ok()
 }
 
 fn search(query: &[(String, String)]) -> Result<Search> {
@@ -215,13 +259,27 @@ fn search(query: &[(String, String)]) -> Result<Search> {
 
 /// Changes the row, and checks what comes of it.
 pub(super) fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()> {
-    let SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep } = change;
+    let SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper } = change;
     if let Some(size) = row.spec.resources.disk.filter(|size| disk.is_some_and(|disk| disk < *size)) {
         return Err(Error::Invalid(format!("a disk can only grow, and this one has {size}")));
+    }
+    if sleep
+        .lifetime
+        .and_then(Period::duration)
+        .is_some_and(|lifetime| row.created_at + lifetime <= Timestamp::now())
+    {
+        return Err(Error::Invalid(
+            "a lifetime counts from the sandbox's creation, and this one is already over".into(),
+        ));
     }
     row.policy = policy.unwrap_or(row.policy.take());
     row.spec.resources = Resources { cpus, memory, disk }.or(row.spec.resources);
     row.sleep = sleep.over(row.sleep);
+    row.spec.hook = hook.or(row.spec.hook.take());
+    row.spec.helper = helper.unwrap_or(row.spec.helper);
+    if row.spec.driver == Driver::External && row.spec.hook.is_none() && row.sleep.has_idle_timers() {
+        return Err(Error::Invalid("an external sandbox needs a hook for its timers to work".into()));
+    }
     secrets
         .iter()
         .filter(|(_, stored)| stored.is_some())

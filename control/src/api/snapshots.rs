@@ -6,7 +6,6 @@ use axum::Json;
 use axum::extract::State;
 use http::StatusCode;
 use porthole_config::ScopedName;
-use porthole_config::sandbox::Driver;
 use porthole_wire::host::Request;
 use porthole_wire::watch::GatewayChange;
 
@@ -71,10 +70,10 @@ pub(super) async fn delete_snapshot(
 /// It has no name yet. Its record comes first, so that a crash leaves no files of which nobody knows.
 pub(super) async fn take(service: &Arc<Service>, parent: SandboxRow) -> Result<SnapshotRow> {
     quarantine::protect(&parent)?;
-    if parent.spec.driver == Driver::Process {
-        let name = parent.name.name;
+    if !parent.spec.driver.runs_vm() {
+        let (name, driver) = (parent.name.name, parent.spec.driver);
         return Err(Error::Conflict(format!(
-            "only a VM's memory can be copied, and `{name}` is a process sandbox"
+            "only a VM that Porthole runs can be copied, and `{name}` has the {driver} driver"
         )));
     }
     let row = service.transact(|tx| {

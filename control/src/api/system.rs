@@ -6,7 +6,9 @@ use porthole_wire::Role;
 
 use super::Shared;
 use crate::error::{Error, Result};
-use crate::model::{Applied, CertificateStatus, RoleStatus, RootCertificate, SigningKey, SystemStatus};
+use crate::model::{
+    Applied, CertificateStatus, HookSecret, RoleStatus, RootCertificate, SigningKey, SystemStatus,
+};
 use crate::store::Purpose;
 use crate::{acme, views};
 
@@ -27,6 +29,14 @@ pub(super) async fn get_status(State(service): Shared) -> Json<SystemStatus> {
 pub(super) async fn get_root_certificate(State(service): Shared) -> Result<Json<RootCertificate>> {
     let authority = service.transact(|tx| tx.authority(Purpose::Previews)).await?;
     Ok(Json(RootCertificate { pem: authority.certificate }))
+}
+
+/// The secret with which calls of hooks' URLs are signed.
+#[utoipa::path(get, path = "/v1/hook-secret", tag = "system", responses((status = 200, body = HookSecret), Error))]
+pub(super) async fn get_hook_secret(State(service): Shared) -> Result<Json<HookSecret>> {
+    Ok(Json(HookSecret {
+        secret: service.transact(|tx| tx.authority(Purpose::Hooks)).await?.key.expose().into(),
+    }))
 }
 
 /// The certificates that are got by ACME.

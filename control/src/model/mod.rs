@@ -183,3 +183,9 @@ pub struct SshKey {
     pub fingerprint: String,
     pub key: String,
 }
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct HookSecret {
+    /// In the form that the libraries of Standard Webhooks take.
+    pub secret: String,
+}

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use porthole_config::life::{Cause, Goal, Sleep, State, Status, Wakefulness};
+use porthole_config::link::{Link, SlotInfo};
 use porthole_config::log::Traffic;
-use porthole_config::sandbox::{Driver, Mount, Spec};
+use porthole_config::sandbox::{Driver, Hook, Mount, Spec};
 use porthole_config::{EnvName, Name, Period, SandboxId, Size};
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -45,6 +46,11 @@ pub struct NewSandbox {
     pub disk: Option<Size>,
     #[serde(default)]
     pub sleep: SleepChange,
+    /// For the `external` driver, as are the next two.
+    pub hook: Option<Hook>,
+    pub link: Option<Link>,
+    /// Whether the guest runs `porthole-guest serve`.
+    pub helper: Option<bool>,
 }
 
 /// What is left out stays as it is, and `null` removes a policy, label, variable or secret.
@@ -64,6 +70,8 @@ pub struct SandboxChange {
     /// It can only grow.
     pub disk: Option<Size>,
     pub sleep: SleepChange,
+    pub hook: Option<Hook>,
+    pub helper: Option<bool>,
 }
 
 fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
@@ -110,6 +118,9 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub spec: Spec,
     pub sleep: Sleep,
+    /// Of an `external` sandbox, unless the host role is away.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slot: Option<SlotInfo>,
     pub policy: Option<Name>,
     /// For a secret that its policy names, the stored secret that is used in its place.
     pub secrets: BTreeMap<Name, Name>,
@@ -125,6 +136,9 @@ pub struct Sandbox {
 #[serde(deny_unknown_fields)]
 pub struct StateChange {
     pub state: Goal,
+    /// For an `external` sandbox: the platform has done it already, so no hook is called.
+    #[serde(default)]
+    pub reported: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -1,7 +1,9 @@
 //! API keys, certificate authorities and the keys that sign tokens.
 
 use aws_lc_rs::digest::{SHA256, digest};
-use porthole_config::Name;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use porthole_config::{Name, Secret};
 use porthole_wire::authority::Authority;
 use porthole_wire::token::Signer;
 
@@ -16,8 +18,9 @@ use crate::random;
 pub(crate) enum Purpose {
     Previews,
     Interception,
-    /// No authority, but kept like one: the SSH gateway's key.
+    /// No authorities, but kept like them: the SSH gateway's key, and the secret that signs calls of hooks.
     Ssh,
+    Hooks,
 }
 
 impl Tx<'_> {
@@ -40,12 +43,15 @@ impl Tx<'_> {
 
     /// Makes it when it is first asked for.
     pub(crate) fn authority(&self, purpose: Purpose) -> Result<Authority> {
-        let is_ssh = matches!(purpose, Purpose::Ssh);
-        let purpose = match purpose {
-            Purpose::Previews => "previews",
-            Purpose::Interception => "interception",
-            Purpose::Ssh => "ssh",
-        };
+        let (kind, purpose) = (
+            purpose,
+            match purpose {
+                Purpose::Previews => "previews",
+                Purpose::Interception => "interception",
+                Purpose::Ssh => "ssh",
+                Purpose::Hooks => "hooks",
+            },
+        );
         let place = format!("authorities/{purpose}");
         let stored = self.row("SELECT * FROM authorities WHERE purpose = ?", [purpose], |row| {
             Ok(Authority {
@@ -56,10 +62,14 @@ impl Tx<'_> {
         if let Some(authority) = stored {
             return Ok(authority);
         }
-        let authority = match is_ssh {
-            true => super::ssh::generate_host_key().map_err(anyhow::Error::new)?,
+        let authority = match kind {
+            Purpose::Hooks => Authority {
+                certificate: String::new(),
+                key: Secret::new(format!("whsec_{}", BASE64_STANDARD.encode(random::bytes::<32>()))),
+            },
+            Purpose::Ssh => super::ssh::generate_host_key().map_err(anyhow::Error::new)?,
             // The random part tells the roots of two installations apart in one trust store.
-            false => Authority::generate(&format!("Porthole {purpose} {}", random::text::<6>()))
+            _ => Authority::generate(&format!("Porthole {purpose} {}", random::text::<6>()))
                 .map_err(anyhow::Error::new)?,
         };
         let row = (purpose, &authority.certificate, self.key.seal(&place, &authority.key)?);

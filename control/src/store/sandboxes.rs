@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::{Timestamp, Unit};
-use porthole_config::life::{Sleep, State, Status};
+use porthole_config::life::{Cause, Sleep, State, Status};
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
 use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
@@ -186,6 +186,18 @@ impl Tx<'_> {
     pub(crate) fn delete_sandbox(&self, id: &SandboxId) -> Result<()> {
         self.write("DELETE FROM sandboxes WHERE id = ?", [id.as_str()])?;
         self.see_off(id)
+    }
+
+    pub(crate) fn mark_made(&self, id: &SandboxId) -> Result<()> {
+        self.write("UPDATE sandboxes SET is_made = 1 WHERE id = ?", [id.as_str()]).map(drop)
+    }
+
+    /// For when control starts: whoever asked for them has had no answer.
+    pub(crate) fn delete_half_made_sandboxes(&self) -> Result<()> {
+        let rows = self.rows("SELECT * FROM sandboxes WHERE is_made = 0", [], read)?;
+        rows.iter().try_for_each(|row| {
+            self.delete_sandbox(&row.id).and(self.note_event(row, EventKind::Deleted, Cause::Crash))
+        })
     }
 
     pub(super) fn see_off(&self, id: &SandboxId) -> Result<()> {

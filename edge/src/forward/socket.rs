@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, ready};
 
 use slab::Slab;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 pub(crate) struct Socket {
@@ -30,6 +30,12 @@ impl Socket {
     /// Returns when the other end has said something or hung up.
     pub(crate) async fn peek(&self, start: &mut [u8]) -> io::Result<usize> {
         self.stream.peek(start).await
+    }
+
+    /// Ready when the connection has been reset or cut, though nobody is reading it.
+    pub(crate) fn broken(&self) -> impl Future<Output = ()> + use<> {
+        let stream = Arc::clone(&self.stream);
+        async move { drop(stream.ready(Interest::ERROR).await) }
     }
 
     fn poll_send(&self, context: &mut Context<'_>, buffers: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {

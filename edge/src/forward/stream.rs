@@ -68,8 +68,14 @@ struct Talk {
     who: Far,
     pulse: Arc<Pulse>,
     began: Instant,
-    /// Since when the client's last words have had no answer, and what keeps the sandbox awake for it.
-    question: Mutex<Option<(Instant, Option<Hold>)>>,
+    question: Mutex<Option<Question>>,
+}
+
+/// The client's last words, while they have no answer.
+struct Question {
+    asked: Instant,
+    hold: Option<Hold>,
+    may_be_answered: bool,
 }
 
 impl Talk {
@@ -96,11 +102,12 @@ impl Talk {
                 self.ask(Use::Request);
             }
             Far::TlsUpstream if !is_goodbye && self.began.elapsed() < TLS_PREAMBLE => {
-                self.pulse.rouse(Use::Outbound)
+                self.question().iter_mut().for_each(|question| question.may_be_answered = true);
+                self.pulse.rouse(Use::Outbound);
             }
             // That an idle connection has closed can wait until the guest wakes for something else.
             Far::Upstream | Far::TlsUpstream => {
-                if self.question().take().is_some() || !is_goodbye {
+                if self.question().take().is_some_and(|question| !question.may_be_answered) || !is_goodbye {
                     self.pulse.rouse(Use::Outbound);
                 }
             }
@@ -108,18 +115,24 @@ impl Talk {
     }
 
     fn ask(&self, kind: Use) {
-        *self.question() = Some((Instant::now(), Some(self.pulse.hold(kind))));
+        *self.question() = Some(Question {
+            asked: Instant::now(),
+            hold: Some(self.pulse.hold(kind)),
+            may_be_answered: false,
+        });
     }
 
     async fn lose_patience(&self) -> ! {
         let patience = if self.who == Far::Visitor { PATIENCE_FOR_GUEST } else { PATIENCE_FOR_UPSTREAM };
         loop {
             tokio::time::sleep(PATIENCE_CHECK).await;
-            self.question().as_mut().and_then(|(asked, hold)| hold.take_if(|_| asked.elapsed() >= patience));
+            self.question()
+                .as_mut()
+                .and_then(|Question { asked, hold, .. }| hold.take_if(|_| asked.elapsed() >= patience));
         }
     }
 
-    fn question(&self) -> MutexGuard<'_, Option<(Instant, Option<Hold>)>> {
+    fn question(&self) -> MutexGuard<'_, Option<Question>> {
         self.question.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

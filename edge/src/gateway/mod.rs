@@ -7,6 +7,7 @@ mod book;
 mod budgets;
 mod connection;
 mod datagrams;
+mod dhcp;
 mod directory;
 mod dns;
 mod half_close;

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::connection::{self, Connection};
 use super::limits::Seats;
-use super::{Shared, datagrams, dns, rejections};
+use super::{Shared, datagrams, dhcp, dns, rejections};
 use crate::forward::{self, Socket};
 
 /// At once, for each sandbox. Further ones wait in the slot's own queue.
@@ -96,7 +96,8 @@ impl Slots {
 
 impl Slot {
     fn listen(&self, descriptors: Vec<OwnedFd>) -> io::Result<JoinSet<()>> {
-        let Sockets { dns, connections, datagrams, rejections } = Sockets::from_descriptors(descriptors)?;
+        let Sockets { dns, connections, datagrams, rejections, dhcp } =
+            Sockets::from_descriptors(descriptors)?;
         let (shared, id) = (&self.shared, &self.sandbox);
         let listeners = [
             self.clone().answer_datagrams(dns).boxed(),
@@ -104,6 +105,7 @@ impl Slot {
             datagrams::relay(Arc::clone(shared), id.clone(), datagrams).boxed(),
             rejections::record(Arc::clone(shared), id.clone(), rejections).boxed(),
         ];
+        let dhcp = dhcp.map(|socket| dhcp::serve(Arc::clone(shared), id.clone(), socket).boxed());
         let once_informed = |listener| {
             let mut is_informed = self.is_informed.clone();
             async move {
@@ -111,7 +113,7 @@ impl Slot {
                 listener.await
             }
         };
-        Ok(listeners.into_iter().map(once_informed).collect())
+        Ok(listeners.into_iter().chain(dhcp).map(once_informed).collect())
     }
 
     async fn accept(self, listener: TcpListener) {

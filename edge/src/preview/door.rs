@@ -233,7 +233,8 @@ fn explain(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
                 several => format!("Nothing listens on {port}; {} are open.", several.join(", ")),
             })
         }
-        Refusal::Failed(reason) | Refusal::Conflict(reason) | Refusal::DiskFull(reason) => {
+        Refusal::Conflict(reason) => Code::WakeFailed.because(format!("Here {reason}.")),
+        Refusal::Failed(reason) | Refusal::DiskFull(reason) | Refusal::HookFailed(reason) => {
             tracing::warn!(sandbox = grant.door().route().label, reason, "a wake failed");
             Code::WakeFailed
                 .because("It could not be started. Its owner can see why with `porthole sandbox show`.")

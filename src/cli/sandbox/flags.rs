@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context as _, Result};
 use clap::Args;
-use porthole_config::sandbox::{Driver, Mount};
+use porthole_config::link::{DeviceName, Link, Mac};
+use porthole_config::sandbox::{Driver, Hook, Mount};
 use porthole_config::{EnvName, Name, Period, Size};
 use porthole_control::model::{NewForks, NewSandbox, SandboxChange, SleepChange};
 
@@ -37,6 +39,15 @@ struct Changeable {
     /// The size of a VM's disk [default: the image's]
     #[arg(long, value_name = "SIZE")]
     disk: Option<Size>,
+    /// What pauses, hibernates, stops and wakes an external sandbox
+    #[arg(long, value_name = "PROGRAM|URL", value_parser = hook)]
+    hook: Option<Hook>,
+    /// An external sandbox's guest runs Porthole's helper
+    #[arg(long)]
+    helper: bool,
+    /// It does not, as by default
+    #[arg(long, conflicts_with = "helper")]
+    no_helper: bool,
     #[command(flatten)]
     timers: Timers,
 }
@@ -45,7 +56,7 @@ struct Changeable {
 pub(crate) struct Create {
     /// Lower-case letters, digits and hyphens
     name: Name,
-    /// process or qemu [default: process]
+    /// process, qemu, firecracker, cloud-hypervisor or external [default: process]
     #[arg(long, value_parser = as_in_json::<Driver>)]
     driver: Option<Driver>,
     /// Go on from this snapshot
@@ -59,6 +70,8 @@ pub(crate) struct Create {
     /// A host folder to show in a process sandbox
     #[arg(long = "mount", value_name = "HOST:GUEST[:ro]", value_parser = mount)]
     mounts: Vec<Mount>,
+    #[command(flatten)]
+    link: LinkFlags,
     /// What it runs each time it starts
     #[arg(last = true)]
     command: Vec<String>,
@@ -94,6 +107,48 @@ pub(crate) struct Fork {
     labels: Vec<(String, String)>,
     #[command(flatten)]
     timers: Timers,
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "An external sandbox's link")]
+struct LinkFlags {
+    /// Make a veth for a container, in place of a tap
+    #[arg(long, conflicts_with = "tap")]
+    veth: bool,
+    /// The tap's name [default: guest0]
+    #[arg(long, value_name = "NAME")]
+    tap: Option<DeviceName>,
+    /// The user id of a VMM that is not root, such as the jailer's --uid
+    #[arg(long, value_name = "UID", conflicts_with = "veth")]
+    tap_owner: Option<u32>,
+    /// The guest's [default: 192.0.0.2/30; without a prefix, /24]
+    #[arg(long, value_name = "ADDRESS[/PREFIX]", value_parser = address, requires = "gateway")]
+    address: Option<(Ipv4Addr, Option<u8>)>,
+    /// The guest's router [default: 192.0.0.1]
+    #[arg(long, value_name = "ADDRESS")]
+    gateway: Option<Ipv4Addr>,
+    /// The guest's
+    #[arg(long)]
+    mac: Option<Mac>,
+    /// The router's, which a snapshot may remember
+    #[arg(long, value_name = "MAC")]
+    gateway_mac: Option<Mac>,
+}
+
+impl LinkFlags {
+    fn into_request(self) -> Option<Link> {
+        let usual = Link::default();
+        (self != Self::default()).then(|| Link {
+            veth: self.veth,
+            tap: self.tap.unwrap_or(usual.tap),
+            tap_owner: self.tap_owner,
+            address: self.address.map_or(usual.address, |(address, _)| address),
+            prefix: self.address.map_or(usual.prefix, |(_, prefix)| prefix.unwrap_or(24)),
+            gateway: self.gateway.unwrap_or(usual.gateway),
+            mac: self.mac.unwrap_or(usual.mac),
+            gateway_mac: self.gateway_mac.unwrap_or(usual.gateway_mac),
+        })
+    }
 }
 
 #[derive(Args)]
@@ -132,13 +187,14 @@ struct Timers {
 
 impl Create {
     pub(super) fn into_request(self) -> Result<NewSandbox> {
-        let Self { name, snapshot, driver, image, changeable, mounts, command } = self;
-        let Changeable { policy, labels, env, secrets, cpus, memory, disk, timers } = changeable;
+        let Self { name, snapshot, driver, image, changeable, mounts, link, command } = self;
+        let Changeable { policy, labels, env, secrets, cpus, memory, disk, hook, helper, no_helper, timers } =
+            changeable;
         mounts.iter().for_each(warn_of_closed);
         let image = image.map(std::path::absolute).transpose().context("--image is no path")?;
         let (labels, env, secrets) =
             (BTreeMap::from_iter(labels), BTreeMap::from_iter(env), BTreeMap::from_iter(secrets));
-        let sleep = timers.into_request();
+        let (sleep, link, helper) = (timers.into_request(), link.into_request(), switch(helper, no_helper));
         Ok(NewSandbox {
             name,
             snapshot,
@@ -154,19 +210,25 @@ impl Create {
             memory,
             disk,
             sleep,
+            hook,
+            link,
+            helper,
         })
     }
 }
 
 impl Set {
     pub(super) fn into_request(self) -> SandboxChange {
-        let Changeable { policy, labels, env, secrets, cpus, memory, disk, timers } = self.changeable;
+        let Changeable { policy, labels, env, secrets, cpus, memory, disk, hook, helper, no_helper, timers } =
+            self.changeable;
         SandboxChange {
             policy: if self.no_policy { Some(None) } else { policy.map(Some) },
             labels: changes(self.remove_label, labels),
             env: changes(self.remove_env, env),
             secrets: changes(self.remove_secret, secrets),
             sleep: timers.into_request(),
+            helper: switch(helper, no_helper),
+            hook,
             cpus,
             memory,
             disk,
@@ -187,7 +249,6 @@ impl Fork {
 impl Timers {
     fn into_request(self) -> SleepChange {
         let Self { pause_after, hibernate_after, stop_after, delete_after, lifetime, busy_cpu, .. } = self;
-        let switch = |on: bool, off: bool| (on || off).then_some(on);
         let (wake, sleep_while_waiting) =
             (switch(self.wake, self.no_wake), switch(self.sleep_while_waiting, self.no_sleep_while_waiting));
         SleepChange {
@@ -201,6 +262,20 @@ impl Timers {
             sleep_while_waiting,
         }
     }
+}
+
+fn switch(on: bool, off: bool) -> Option<bool> {
+    (on || off).then_some(on)
+}
+
+fn hook(text: &str) -> Result<Hook> {
+    Ok(if text.contains("://") { text.parse()? } else { Hook::Program(std::path::absolute(text)?) })
+}
+
+fn address(text: &str) -> Result<(Ipv4Addr, Option<u8>)> {
+    let (address, prefix) =
+        text.split_once('/').map_or((text, None), |(address, prefix)| (address, Some(prefix)));
+    Ok((address.parse()?, prefix.map(str::parse).transpose()?))
 }
 
 fn changes<K: Ord, V>(removed: Vec<K>, set: Vec<(K, V)>) -> BTreeMap<K, Option<V>> {

@@ -50,6 +50,13 @@ pub(super) enum Command {
     Start { name: Name },
     /// Make children of a VM, with its memory and disk as they are now
     Fork(Fork),
+    /// Say what the platform has done to an external sandbox by itself; no hook is called
+    Report {
+        name: Name,
+        /// running, paused, hibernated or stopped
+        #[arg(value_parser = as_in_json::<Goal>)]
+        state: Goal,
+    },
     /// Keep a sandbox in use for a while
     Lease {
         name: Name,
@@ -85,7 +92,7 @@ impl Command {
         let (client, output) = (context.client()?, context.output);
         let path = |name: &Name| format!("/v1/sandboxes/{name}");
         let reach = async |name: Name, state| {
-            let (path, change) = (path(&name) + "/state", StateChange { state });
+            let (path, change) = (path(&name) + "/state", StateChange { state, reported: false });
             output.show(
                 &waiting(format!("waiting for {name}"), client.send(Method::PUT, &path, &change)).await?,
                 summary,
@@ -98,7 +105,10 @@ impl Command {
                     format!("starting {}", new.name),
                     client.send(Method::POST, "/v1/sandboxes", &new),
                 );
-                output.confirm(&created.await?, summary)
+                output.confirm(
+                    &created.await?,
+                    |new: &Sandbox| if new.slot.is_some() { details(new) } else { summary(new) },
+                )
             }
             Self::Fork(fork) => {
                 let (message, path, new) =
@@ -137,6 +147,10 @@ impl Command {
                 }),
             Self::Quarantine(select) => select.send(context, "/v1/quarantine", "in quarantine").await,
             Self::Release(select) => select.send(context, "/v1/release", "released").await,
+            Self::Report { name, state } => {
+                let change = StateChange { state, reported: true };
+                output.show(&client.send(Method::PUT, &(path(&name) + "/state"), &change).await?, summary)
+            }
             Self::Pause { name } => reach(name, Goal::Paused).await,
             Self::Hibernate { name } => reach(name, Goal::Hibernated).await,
             Self::Resume { name } | Self::Start { name } => reach(name, Goal::Running).await,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use porthole_config::life::{Lease, Sleep};
+use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Mount;
 use porthole_config::{Name, Period};
 use porthole_control::model::Sandbox;
@@ -56,6 +57,9 @@ pub(super) fn details(
         ("disk", joined(spec.resources.disk)),
         ("driver", spec.driver.to_string()),
         ("image", spec.image.iter().map(|image| image.display().to_string()).collect()),
+        ("hook", joined(&spec.hook)),
+        ("netns", joined(sandbox.slot.iter().map(|slot| slot.netns.display()))),
+        ("link", joined(sandbox.slot.iter().map(link))),
         ("policy", policy.as_ref().map_or("none: it reaches nothing".into(), Name::to_string)),
         ("egress", format!("{} bytes in, {} out", traffic.bytes_in, traffic.bytes_out)),
         ("command", words.collect::<Vec<_>>().join(" ")),
@@ -75,6 +79,10 @@ fn pairs(map: &BTreeMap<impl Display, impl Display>) -> String {
         .map(|(key, value)| format!("{key}={}", value.to_string().escape_debug()))
         .collect::<Vec<_>>()
         .join(" ")
+}
+
+fn link(SlotInfo { tap, veth, mac, address, prefix, gateway, .. }: &SlotInfo) -> String {
+    format!("{}{}: {address}/{prefix} at {mac}, via {gateway}", joined(tap), joined(veth))
 }
 
 fn timers(sleep: &Sleep) -> String {

@@ -31,6 +31,8 @@ pub enum Request {
     Relay { port: u16 },
     /// After the reply, frames carry the job's streams and then its exit status.
     Exec { job: Job, env: BTreeMap<String, String> },
+    /// For a guest that the helper has not started.
+    Trust(Trust),
     /// For a VM that has slept.
     SetClock { unix_millis: u64 },
     /// For a VM that goes on from saved memory in a new slot. It resets the connections that it had.

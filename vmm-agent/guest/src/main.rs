@@ -1,8 +1,9 @@
-//! The helper: process 1 of every guest. It runs the sandbox's command, serves `exec`, and relays to
+//! The helper: process 1 of every guest that Porthole starts. It runs the sandbox's command, serves `exec`, and relays to
 //! servers on the guest's loopback.
 //!
 //! With no argument it is a VM's init. As `porthole-guest UID HOME` it is started by bubblewrap, and
-//! its first act is to become that user. As `porthole-guest sftp` it serves SFTP on its standard streams.
+//! its first act is to become that user. As `porthole-guest serve` it is one more service in a
+//! platform's own guest, and as `porthole-guest sftp` it serves SFTP on its standard streams.
 
 mod boot;
 mod children;
@@ -15,7 +16,7 @@ mod start;
 mod terminal;
 
 use std::io::{self, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::thread;
@@ -39,18 +40,19 @@ fn main() -> ExitCode {
 }
 
 fn run() -> io::Result<()> {
-    if !rustix::process::getpid().is_init() {
-        return Err(io::Error::other("this program runs only as process 1 of a sandbox"));
-    }
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let home = match &arguments[..] {
-        [uid, home] => become_user(uid).map(|()| home.clone())?,
-        _ => boot::bring_up().map(|()| "/root".to_owned())?,
+    let (home, address) = match &arguments[..] {
+        [mode] if mode == "serve" => (std::env::var("HOME").unwrap_or("/".into()), Ipv4Addr::UNSPECIFIED),
+        _ if !rustix::process::getpid().is_init() => {
+            return Err(io::Error::other("inside a sandbox, run: porthole-guest serve"));
+        }
+        [uid, home] => (become_user(uid).map(|()| home.clone())?, network::GUEST),
+        _ => (boot::bring_up().map(|()| "/root".to_owned())?, network::GUEST),
     };
 
     let children = Children::start_reaping(home);
-    let listener = TcpListener::bind((network::GUEST, PORT))?;
+    let listener = TcpListener::bind((address, PORT))?;
     loop {
         match listener.accept() {
             Ok((stream, peer)) if peer.ip() == network::GATEWAY => {
@@ -91,6 +93,7 @@ fn serve(mut host: TcpStream, children: &Children) -> io::Result<()> {
         Request::Start { hostname, trust, unix_millis, program } => {
             start::furnish(&hostname, &trust, unix_millis).and_then(|()| start::launch(&program, children))
         }
+        Request::Trust(trust) => start::install(&trust),
         Request::SetClock { unix_millis } => start::set_clock(unix_millis),
         Request::Renew { hostname, unix_millis, entropy } => renew::reseed(entropy)
             .and_then(|()| start::set_clock(unix_millis))

@@ -18,9 +18,7 @@ const OLDER_LOG: &str = "/run/porthole/command.log.1";
 const LOG_SIZE: u64 = 1 << 20;
 
 pub(crate) fn furnish(hostname: &str, trust: &Trust, unix_millis: u64) -> io::Result<()> {
-    fs::create_dir_all("/run/porthole")?;
-    fs::write(BUNDLE_PATH, &trust.bundle)?;
-    fs::write(JAVA_STORE_PATH, BASE64_STANDARD.decode(&trust.java_store).map_err(io::Error::other)?)?;
+    install(trust)?;
     // Outside a VM, the driver has seen to the rest, and the clock is the host's.
     if rustix::process::getuid().is_root() {
         set_clock(unix_millis)?;
@@ -30,6 +28,16 @@ pub(crate) fn furnish(hostname: &str, trust: &Trust, unix_millis: u64) -> io::Re
         rename(hostname)?;
     }
     Ok(())
+}
+
+/// Programs may be reading these files, so one that is as it should be is left alone.
+pub(crate) fn install(trust: &Trust) -> io::Result<()> {
+    fs::create_dir_all("/run/porthole")?;
+    let java_store = BASE64_STANDARD.decode(&trust.java_store).map_err(io::Error::other)?;
+    let files = [(BUNDLE_PATH, trust.bundle.as_bytes()), (JAVA_STORE_PATH, &java_store)];
+    let mut stale =
+        files.into_iter().filter(|(path, contents)| !fs::read(path).is_ok_and(|found| found == *contents));
+    stale.try_for_each(|(path, contents)| fs::write(path, contents))
 }
 
 pub(crate) fn set_clock(unix_millis: u64) -> io::Result<()> {

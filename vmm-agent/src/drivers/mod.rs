@@ -3,21 +3,28 @@
 
 mod process;
 mod qemu;
+mod rest;
 mod spawn;
 mod swap;
+mod vm;
 
 use anyhow::Result;
-use porthole_config::SnapshotId;
-use porthole_config::sandbox::Driver;
+use porthole_config::{SnapshotId, sandbox};
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 
-pub(crate) use self::qemu::{
-    SharedMemories, discard_saved_memory, has_saved_memory, load_saved_memory, tidy,
-};
+pub(crate) use self::qemu::{SharedMemories, SharedMemory};
 use self::spawn::Console;
 use crate::guest::Guest;
+
+/// One that runs the guest on this host.
+#[derive(Clone, Copy)]
+pub(crate) enum Driver {
+    Process,
+    Qemu,
+    Rest(&'static rest::Vmm),
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Launch<'a> {
@@ -33,72 +40,130 @@ pub(crate) enum Launched {
     FromSnapshot,
 }
 
-pub(crate) async fn launch(launch: Launch<'_>) -> Result<Launched> {
-    match launch.definition.spec.driver {
-        Driver::Process => process::launch(launch).await.map(Launched::Booting),
-        Driver::Qemu => qemu::launch(launch).await,
-    }
-}
+/// The VMM has started, and will not take a VM's saved state.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot load the saved VM")]
+pub(crate) struct Unloadable;
 
-/// In bytes. A process sandbox without a limit counts for nothing.
-pub(crate) fn memory_to_start(definition: &Definition) -> u64 {
-    let memory = definition.spec.resources.memory.map(|size| size.0);
-    match definition.spec.driver {
-        Driver::Process => memory.unwrap_or(0),
-        Driver::Qemu => memory.unwrap_or(qemu::DEFAULT_MEMORY),
-    }
-}
-
-/// The same for a guest that has started: its definition may have changed since.
-pub(crate) fn memory_held(guest: &Guest, definition: &Definition) -> u64 {
-    qemu::Shape::load(&guest.folder).map_or_else(|_| memory_to_start(definition), |shape| shape.memory)
-}
-
-pub(crate) fn has_own_clock(driver: Driver) -> bool {
-    driver != Driver::Process
-}
-
-pub(crate) async fn pause(driver: Driver, guest: &Guest) -> Result<()> {
-    match driver {
-        Driver::Process => guest.cgroup.freeze().await,
-        Driver::Qemu => {
-            let stopped = qemu::command(guest, "stop").await;
-            if stopped.is_err() {
-                // One that timed out may yet take effect, and this is then queued behind it.
-                let _ = resume(driver, guest).await;
-            }
-            stopped.map(drop)
+impl Driver {
+    /// `None` where the platform runs the guest.
+    pub(crate) fn of(definition: &Definition) -> Option<Self> {
+        match definition.spec.driver {
+            sandbox::Driver::Process => Some(Self::Process),
+            sandbox::Driver::Qemu => Some(Self::Qemu),
+            sandbox::Driver::Firecracker => Some(Self::Rest(&rest::FIRECRACKER)),
+            sandbox::Driver::CloudHypervisor => Some(Self::Rest(&rest::CLOUD_HYPERVISOR)),
+            sandbox::Driver::External => None,
         }
     }
-}
 
-/// Harmless to a guest that is running.
-pub(crate) async fn resume(driver: Driver, guest: &Guest) -> Result<()> {
-    match driver {
-        Driver::Process => guest.cgroup.thaw(),
-        Driver::Qemu => qemu::command(guest, "cont").await.map(drop),
+    pub(crate) async fn launch(self, launch: Launch<'_>) -> Result<Launched> {
+        match self {
+            Self::Process => process::launch(launch).await.map(Launched::Booting),
+            Self::Qemu => qemu::launch(launch).await,
+            Self::Rest(vmm) => vmm.launch(launch).await,
+        }
     }
-}
 
-pub(crate) async fn is_paused(driver: Driver, guest: &Guest) -> Result<bool> {
-    match driver {
-        Driver::Process => Ok(guest.cgroup.is_frozen()),
-        Driver::Qemu => Ok(qemu::command(guest, "query-status").await?["running"] != true),
+    /// In bytes. A process sandbox without a limit counts for nothing.
+    pub(crate) fn memory_to_start(self, definition: &Definition) -> u64 {
+        definition
+            .spec
+            .resources
+            .memory
+            .map_or(if self.is_vm() { vm::DEFAULT_MEMORY } else { 0 }, |size| size.0)
     }
-}
 
-/// Leaves the guest paused, with its memory on disk.
-pub(crate) async fn hibernate(driver: Driver, guest: &Guest) -> Result<()> {
-    match driver {
-        Driver::Process => swap::push_out(&guest.cgroup).await,
-        Driver::Qemu => qemu::hibernate(guest).await,
+    /// The same for a guest that has started: its definition may have changed since.
+    pub(crate) fn memory_held(self, guest: &Guest, definition: &Definition) -> u64 {
+        vm::Shape::load(&guest.folder).map_or_else(|_| self.memory_to_start(definition), |shape| shape.memory)
     }
-}
 
-/// Leaves the guest running or paused, as it was.
-pub(crate) async fn snapshot(driver: Driver, guest: &Guest, id: &SnapshotId) -> Result<()> {
-    match driver {
-        Driver::Process => Err(Refusal::Conflict("only a VM's memory can be copied".into()).into()),
-        Driver::Qemu => qemu::snapshot(guest, &guest.site.folder_of_snapshot(id)).await,
+    pub(crate) fn is_vm(self) -> bool {
+        !matches!(self, Self::Process)
+    }
+
+    pub(crate) async fn pause(self, guest: &Guest) -> Result<()> {
+        let paused = match self {
+            Self::Process => guest.cgroup.freeze().await,
+            Self::Qemu => qemu::command(guest, "stop").await.map(drop),
+            Self::Rest(vmm) => vmm.set_paused(guest, true).await,
+        };
+        if paused.is_err() {
+            // One that timed out may yet take effect, and this is then queued behind it.
+            let _ = self.resume(guest).await;
+        }
+        paused
+    }
+
+    /// Harmless to a guest that is running.
+    pub(crate) async fn resume(self, guest: &Guest) -> Result<()> {
+        match self {
+            Self::Process => guest.cgroup.thaw(),
+            Self::Qemu => qemu::command(guest, "cont").await.map(drop),
+            Self::Rest(vmm) => vmm.set_paused(guest, false).await,
+        }
+    }
+
+    pub(crate) async fn is_paused(self, guest: &Guest) -> Result<bool> {
+        match self {
+            Self::Process => Ok(guest.cgroup.is_frozen()),
+            Self::Qemu => Ok(qemu::command(guest, "query-status").await?["running"] != true),
+            Self::Rest(vmm) => vmm.is_paused(guest).await,
+        }
+    }
+
+    /// Leaves the guest paused, with its memory on disk.
+    pub(crate) async fn hibernate(self, guest: &Guest) -> Result<()> {
+        match self {
+            Self::Process => swap::push_out(&guest.cgroup).await,
+            Self::Qemu => qemu::hibernate(guest).await,
+            Self::Rest(vmm) => vmm.hibernate(guest).await,
+        }
+    }
+
+    /// Leaves the guest running or paused, as it was.
+    pub(crate) async fn snapshot(self, guest: &Guest, id: &SnapshotId) -> Result<()> {
+        let folder = guest.site.folder_of_snapshot(id);
+        match self {
+            Self::Process => Err(Refusal::Conflict("only a VM's memory can be copied".into()).into()),
+            Self::Qemu => qemu::snapshot(guest, &folder).await,
+            Self::Rest(vmm) => vmm.snapshot(guest, &folder).await,
+        }
+    }
+
+    pub(crate) fn has_saved_memory(self, guest: &Guest) -> bool {
+        match self {
+            Self::Process => false,
+            Self::Qemu => qemu::has_saved_memory(guest),
+            Self::Rest(_) => rest::has_saved_memory(guest),
+        }
+    }
+
+    /// Leaves the VM paused. What was saved is then spent, since the disk is about to move on from it.
+    pub(crate) async fn load_saved_memory(self, launch: Launch<'_>) -> Result<()> {
+        match self {
+            Self::Process => {}
+            Self::Qemu => qemu::load_saved_memory(launch).await?,
+            Self::Rest(vmm) => vmm.load(launch, &launch.guest.folder).await?,
+        }
+        self.discard_saved_memory(launch.guest)
+    }
+
+    pub(crate) fn discard_saved_memory(self, guest: &Guest) -> Result<()> {
+        match self {
+            Self::Process => Ok(()),
+            Self::Qemu => qemu::discard_saved_memory(guest),
+            Self::Rest(_) => rest::discard_saved_memory(guest),
+        }
+    }
+
+    /// Clears away what a host that died while saving has left.
+    pub(crate) async fn tidy(self, guest: &Guest) -> Result<()> {
+        match self {
+            Self::Process => Ok(()),
+            Self::Qemu => qemu::tidy(guest).await,
+            Self::Rest(vmm) => vmm.tidy(guest),
+        }
     }
 }

@@ -65,7 +65,8 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
 
     let network = slot.add_veth().await?;
     let (cgroup, limits) = (&guest.cgroup, definition.spec.resources);
-    spawn(bwrap, guest, Confinement { cgroup, limits, network: &network, user: None, descriptors }).await
+    spawn(bwrap, &guest.folder, Confinement { cgroup, limits, network: &network, user: None, descriptors })
+        .await
 }
 
 fn show_system(bwrap: &mut Command, state: &Path) -> Result<()> {

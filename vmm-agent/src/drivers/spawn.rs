@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -18,7 +19,6 @@ use tokio::process::Command;
 use tokio::sync::watch;
 
 use crate::cgroup::Cgroup;
-use crate::guest::Guest;
 use crate::limits;
 
 const CONSOLE_TAIL: usize = 4096;
@@ -42,13 +42,13 @@ pub(super) struct User {
 #[allow(unsafe_code)]
 pub(super) async fn spawn(
     mut command: Command,
-    guest: &Guest,
+    folder: &Path,
     confinement: Confinement<'_>,
 ) -> Result<Console> {
     let Confinement { cgroup, limits, network, user, descriptors } = confinement;
     let mut cgroups = vec![cgroup.create()?];
     cgroups.extend(limits::apply(cgroup, limits)?);
-    let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(&guest.folder)?);
+    let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(folder)?);
     let confine = move || {
         for cgroup in &cgroups {
             rustix::io::write(cgroup, b"0")?;

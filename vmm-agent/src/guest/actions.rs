@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use porthole_config::sandbox::Driver;
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 use tokio::time::timeout;
 
 use super::Guest;
-use crate::drivers::{self, Launch, Launched};
+use crate::drivers::{Driver, Launch, Launched, Unloadable};
 use crate::helper;
 use crate::lifecycle::Action;
 use crate::site::remove_folder;
@@ -20,36 +19,41 @@ const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
 impl Guest {
     pub(crate) async fn perform(&self, action: Action) -> Result<()> {
         let definition = self.definition().await;
-        let driver = definition.spec.driver;
         if matches!(
             action,
             Action::Quiesce | Action::Pause | Action::Hibernate | Action::Stop | Action::Delete
         ) {
             self.site.audience.quiesce(&self.id).await;
         }
+        let Some(driver) = Driver::of(&definition) else {
+            return self.perform_by_hook(action, &definition).await;
+        };
         match action {
             Action::Start => {
                 self.clear().await?;
-                let started = self.start(&definition).await;
+                let started = self.start(driver, &definition).await;
                 if started.is_err() {
                     self.clear().await?;
                 }
                 started
             }
             Action::Quiesce => Ok(()),
+            Action::Follow(_) => {
+                Err(Refusal::Conflict("only an external sandbox's state can be reported".into()).into())
+            }
             Action::Pause => {
                 self.note_ports().await;
-                drivers::pause(driver, self).await
+                driver.pause(self).await
             }
             Action::Resume => self.resume(driver).await,
             Action::Hibernate => self.hibernate(driver).await,
-            Action::Restore => self.restore(&definition).await,
+            Action::Restore => self.restore(driver, &definition).await,
             Action::Snapshot(id) => {
-                drivers::snapshot(driver, self, &id).await?;
+                driver.snapshot(self, &id).await?;
                 // Its clock has stood still meanwhile.
-                if drivers::is_paused(driver, self).await? { Ok(()) } else { self.resume(driver).await }
+                if driver.is_paused(self).await? { Ok(()) } else { self.resume(driver).await }
             }
-            Action::Stop => self.stop(&definition).await,
+            Action::Stop => self.stop(driver, &definition).await,
             Action::Delete => {
                 self.clear().await?;
                 remove_folder(&self.folder).await.context("cannot remove the sandbox's files")
@@ -57,11 +61,13 @@ impl Guest {
         }
     }
 
-    async fn start(&self, definition: &Definition) -> Result<()> {
-        *self.promise.lock().await = Some(self.site.memory.admit(drivers::memory_to_start(definition))?);
+    async fn start(&self, driver: Driver, definition: &Definition) -> Result<()> {
+        *self.promise.lock().await = Some(self.site.memory.admit(driver.memory_to_start(definition))?);
+        // It would not fit the disk once that has moved on.
+        driver.discard_saved_memory(self)?;
         self.set_booted(false).await?;
         let slot = self.wire().await?;
-        match drivers::launch(Launch { guest: self, definition, slot: &slot }).await? {
+        match driver.launch(Launch { guest: self, definition, slot: &slot }).await? {
             Launched::Booting(console) => tokio::select! {
                 biased;
                 _ = self.cgroup.emptied() => bail!("the sandbox ended while it was starting: {}", console.last_words().await),
@@ -75,22 +81,22 @@ impl Guest {
         self.set_booted(true).await
     }
 
-    async fn resume(&self, driver: Driver) -> Result<()> {
-        drivers::resume(driver, self).await?;
-        if let Some(slot) = self.slot().filter(|_| drivers::has_own_clock(driver)) {
+    pub(super) async fn resume(&self, driver: Driver) -> Result<()> {
+        driver.resume(self).await?;
+        if let Some(slot) = self.slot().filter(|_| driver.is_vm()) {
             helper::set_clock(&slot).await;
         }
         Ok(())
     }
 
     async fn hibernate(&self, driver: Driver) -> Result<()> {
-        if !drivers::is_paused(driver, self).await? {
+        if !driver.is_paused(self).await? {
             self.note_ports().await;
         }
-        drivers::hibernate(driver, self).await?;
+        driver.hibernate(self).await?;
         *self.promise.lock().await = None;
         // What has been saved stands, whether or not its VMM goes quietly.
-        if drivers::has_saved_memory(self)
+        if driver.has_saved_memory(self)
             && let Err(error) = self.end_processes().await
         {
             tracing::warn!(sandbox = %self.id, "{error:#}");
@@ -99,15 +105,15 @@ impl Guest {
     }
 
     /// The slot, and so the guest's connections, have been kept unless the machine has restarted.
-    async fn restore(&self, definition: &Definition) -> Result<()> {
-        let (driver, kept) = (definition.spec.driver, self.slot());
-        let promise = self.site.memory.admit(drivers::memory_held(self, definition))?;
-        if drivers::has_saved_memory(self) {
+    async fn restore(&self, driver: Driver, definition: &Definition) -> Result<()> {
+        let kept = self.slot();
+        let promise = self.site.memory.admit(driver.memory_held(self, definition))?;
+        if driver.has_saved_memory(self) {
             let slot = match &kept {
                 Some(slot) => slot.clone(),
                 None => self.wire().await?,
             };
-            if let Err(error) = self.load(definition, &slot).await {
+            if let Err(error) = self.load(driver, definition, &slot).await {
                 if kept.is_some() {
                     self.end_processes().await?
                 } else {
@@ -128,21 +134,21 @@ impl Guest {
         Ok(())
     }
 
-    async fn load(&self, definition: &Definition, slot: &Slot) -> Result<()> {
+    async fn load(&self, driver: Driver, definition: &Definition, slot: &Slot) -> Result<()> {
         self.end_processes().await?;
-        drivers::load_saved_memory(Launch { guest: self, definition, slot }).await
+        driver.load_saved_memory(Launch { guest: self, definition, slot }).await
     }
 
-    async fn stop(&self, definition: &Definition) -> Result<()> {
+    async fn stop(&self, driver: Driver, definition: &Definition) -> Result<()> {
         // Saved memory may hold writes that have yet to reach the disk.
-        if drivers::has_saved_memory(self) {
-            match self.restore(definition).await {
-                Err(error) if matches!(error.downcast_ref(), Some(Refusal::NoRoom(_))) => return Err(error),
-                _ => drivers::discard_saved_memory(self)?,
+        if driver.has_saved_memory(self) {
+            match self.restore(driver, definition).await {
+                Err(error) if error.is::<Unloadable>() => driver.discard_saved_memory(self)?,
+                restored => restored?,
             }
         }
         if let Some(slot) = self.slot().filter(|_| self.cgroup.is_populated())
-            && drivers::resume(definition.spec.driver, self).await.is_ok()
+            && driver.resume(self).await.is_ok()
         {
             helper::shut_down(&slot).await;
         }
@@ -150,12 +156,12 @@ impl Guest {
         self.clear().await
     }
 
-    async fn note_ports(&self) {
+    pub(super) async fn note_ports(&self) {
         let ports = self.listening_ports(true).await;
         self.amend(|record| record.listening = ports).await;
     }
 
-    async fn set_booted(&self, booted: bool) -> Result<()> {
+    pub(super) async fn set_booted(&self, booted: bool) -> Result<()> {
         let mut record = self.record.lock().await;
         record.booted = booted;
         record.save(&self.folder).await

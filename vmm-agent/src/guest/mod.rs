@@ -1,6 +1,8 @@
 //! A sandbox's things on this machine: its folder, record, slot and cgroup.
 
 mod actions;
+mod external;
+mod hook;
 
 use std::fs::{self, File};
 use std::io;
@@ -16,11 +18,12 @@ use porthole_wire::watch::Definition;
 use tokio::sync::{Mutex, watch};
 
 use crate::cgroup::Cgroup;
+use crate::drivers::{Driver, SharedMemory};
+use crate::helper;
 use crate::lifecycle::{Idleness, Rules};
 use crate::memory::Promise;
 use crate::record::Record;
 use crate::site::Site;
-use crate::{drivers, helper};
 
 /// Its time of change is that of the last use. That is far cheaper to keep up than the record.
 const LAST_USE: &str = "last-use";
@@ -28,6 +31,8 @@ const LAST_USE: &str = "last-use";
 pub(crate) struct Guest {
     pub(crate) id: SandboxId,
     pub(crate) uid: u32,
+    /// Whether the platform runs it.
+    pub(crate) is_external: bool,
     pub(crate) site: Arc<Site>,
     pub(crate) cgroup: Cgroup,
     pub(crate) folder: PathBuf,
@@ -37,7 +42,7 @@ pub(crate) struct Guest {
     /// While it is in memory.
     promise: Mutex<Option<Promise>>,
     /// The memory of the snapshot that it runs on, which others made from that can then share.
-    pub(crate) shared_memory: Mutex<Option<Arc<File>>>,
+    pub(crate) shared_memory: Mutex<Option<Arc<SharedMemory>>>,
 }
 
 impl Guest {
@@ -45,6 +50,7 @@ impl Guest {
         let id = record.definition.id.clone();
         Self {
             uid: record.uid,
+            is_external: Driver::of(&record.definition).is_none(),
             site: Arc::clone(site),
             cgroup: Cgroup::of(&site.cgroups, id.as_str()),
             folder: site.folder_of(&id),
@@ -63,10 +69,14 @@ impl Guest {
             last if last.state == state => last,
             last => Status { state, cause: Cause::Crash, failure: None, ..last },
         };
-        let (definition, is_hibernated) = (&record.definition, drivers::has_saved_memory(self));
-        drivers::tidy(self).await?;
+        let definition = &record.definition;
+        let Some(driver) = Driver::of(definition) else {
+            return self.adopt_external(&record).await.map(status);
+        };
+        let is_hibernated = driver.has_saved_memory(self);
+        driver.tidy(self).await?;
         if is_hibernated || (record.booted && self.cgroup.is_populated()) {
-            if let Some(slot) = Slot::adopt(&self.slot_path(), &definition.openings).await? {
+            if let Some(slot) = Slot::adopt(&self.slot_path(), None, &definition.openings).await? {
                 self.announce(slot).await;
             }
             if is_hibernated {
@@ -75,9 +85,13 @@ impl Guest {
             }
             if self.slot().is_some() {
                 *self.promise.lock().await =
-                    Some(self.site.memory.count(drivers::memory_held(self, definition)));
+                    Some(self.site.memory.count(driver.memory_held(self, definition)));
                 // Taken for paused when in doubt: resuming what runs is harmless.
-                let is_paused = drivers::is_paused(definition.spec.driver, self).await.unwrap_or(true);
+                let mut is_paused = driver.is_paused(self).await.unwrap_or(true);
+                // It was stopped for a copy that nobody is making any more.
+                if is_paused && record.status.state == State::Running {
+                    is_paused = self.resume(driver).await.is_err();
+                }
                 let asleep =
                     if record.status.state == State::Hibernated { State::Hibernated } else { State::Paused };
                 return Ok(status(if is_paused { asleep } else { State::Running }));
@@ -94,6 +108,10 @@ impl Guest {
 
     pub(crate) async fn definition(&self) -> Definition {
         self.record.lock().await.definition.clone()
+    }
+
+    pub(crate) async fn has_helper(&self) -> bool {
+        !self.is_external || self.record.lock().await.definition.spec.helper
     }
 
     /// Puts a changed definition in force. The command and its resources change at the next start.
@@ -135,6 +153,7 @@ impl Guest {
     /// Of a guest that is running, now; of one that is not, as they were when it fell asleep.
     pub(crate) async fn listening_ports(&self, is_running: bool) -> Vec<Port> {
         if let Some(slot) = self.slot().filter(|_| is_running)
+            && self.has_helper().await
             && let Some(ports) = helper::list_ports(&slot).await
         {
             return ports;
@@ -148,6 +167,7 @@ impl Guest {
         if self.slot.send_replace(None).is_some() {
             self.site.audience.guest_has_ended(&self.id).await;
         }
+        Slot::remove(&self.containers_namespace())?;
         Ok(Slot::remove(&self.slot_path())?)
     }
 
@@ -160,7 +180,16 @@ impl Guest {
 
     async fn wire(&self) -> Result<Arc<Slot>> {
         let record = self.record.lock().await;
-        Ok(self.announce(Slot::create(&self.slot_path(), &record.definition.openings).await?).await)
+        Ok(self
+            .announce(
+                Slot::create(
+                    &self.slot_path(),
+                    record.definition.spec.link.as_ref(),
+                    &record.definition.openings,
+                )
+                .await?,
+            )
+            .await)
     }
 
     /// Hands a slot's sockets to the gateway.
@@ -178,7 +207,7 @@ impl Guest {
         }
     }
 
-    fn slot_path(&self) -> PathBuf {
+    pub(crate) fn slot_path(&self) -> PathBuf {
         self.folder.join("netns")
     }
 }

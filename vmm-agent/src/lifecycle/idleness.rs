@@ -71,10 +71,6 @@ impl Idleness {
         self.last.into_iter().flatten().fold(self.floor, Timestamp::max)
     }
 
-    pub(crate) fn has_timers(&self) -> bool {
-        Timer::ALL.into_iter().any(|timer| timer != Timer::Lifetime && self.period(timer) != Period::Never)
-    }
-
     pub(crate) fn wakefulness(&self, state: State, now: Timestamp) -> Wakefulness {
         let leases = self.leases.iter().filter(|lease| lease.expires_at > now).cloned().collect();
         if state != State::Running {

@@ -33,6 +33,8 @@ pub(crate) enum Ask {
     Wake,
     /// The same for data on a connection, which a guest that has ended no longer has.
     Rouse,
+    /// The platform has brought its guest there by itself.
+    Follow(Goal),
     Snapshot(SnapshotId),
     Delete,
 }
@@ -47,6 +49,7 @@ pub(crate) enum Action {
     Resume,
     Hibernate,
     Restore,
+    Follow(Goal),
     Snapshot(SnapshotId),
     Stop,
     Delete,
@@ -157,7 +160,13 @@ impl<T> Lifecycle<T> {
             Event::Leased { name, by_guest, expires_at, asker } => {
                 effects.push(Effect::Answer(asker, self.idleness.lease(name, by_guest, expires_at, now)));
             }
-            Event::Ruled(rules) => self.idleness.obey(rules, now),
+            Event::Ruled(rules) => {
+                // It may have been about a timer that is no more.
+                self.status
+                    .failure
+                    .take_if(|_| self.status.state != State::Failed && rules != *self.idleness.rules());
+                self.idleness.obey(rules, now);
+            }
             Event::Finished(outcome) => match (self.work.take(), outcome) {
                 (Some(Work { motive: Motive::Crash, .. }), _) => {
                     self.status.state = State::Failed;
@@ -204,6 +213,7 @@ impl<T> Lifecycle<T> {
             Ask::Rouse if matches!(state, Stopped | Failed) => return Err(Refusal::Asleep),
             Ask::Wake | Ask::Rouse => self.may_wake().map(|()| Goal::Running)?,
             Ask::Reach(goal) => *goal,
+            Ask::Follow(goal) => return Ok((state != State::from(*goal)).then_some(Action::Follow(*goal))),
             Ask::Snapshot(id) => match state {
                 Running | Paused => return Ok(Some(Action::Snapshot(id.clone()))),
                 Hibernated => Goal::Running,
@@ -268,16 +278,17 @@ impl<T> Lifecycle<T> {
     fn begin(&mut self, action: Action, motive: Motive) -> Effect<T> {
         let state = match action {
             Action::Start => State::Starting,
-            Action::Quiesce | Action::Pause => State::Pausing,
-            Action::Resume => State::Resuming,
-            Action::Hibernate => State::Hibernating,
+            Action::Quiesce | Action::Pause | Action::Follow(Goal::Paused) => State::Pausing,
+            Action::Resume | Action::Follow(Goal::Running) => State::Resuming,
+            Action::Hibernate | Action::Follow(Goal::Hibernated) => State::Hibernating,
             Action::Restore => State::Restoring,
             Action::Snapshot(_) => State::Snapshotting,
-            Action::Stop => State::Stopping,
+            Action::Stop | Action::Follow(Goal::Stopped) => State::Stopping,
             Action::Delete => State::Deleting,
         };
         let cause = match (motive, self.waiting.front()) {
             (Motive::Ask, Some((Ask::Wake | Ask::Rouse, _))) => Cause::Traffic,
+            (Motive::Ask, Some((Ask::Follow(_), _))) => Cause::Platform,
             (Motive::Ask, _) => Cause::Order,
             (Motive::Timer(_), _) => Cause::Idleness,
             (Motive::Crash, _) => Cause::Crash,
@@ -294,11 +305,11 @@ impl<T> Lifecycle<T> {
     fn arrive(&mut self, Work { action, before, .. }: Work, now: Timestamp, effects: &mut Vec<Effect<T>>) {
         self.is_deleted = action == Action::Delete;
         match action {
-            Action::Start | Action::Resume | Action::Restore => {
+            Action::Start | Action::Resume | Action::Restore | Action::Follow(Goal::Running) => {
                 let by_traffic = self.status.cause == Cause::Traffic;
                 let patience = match (action, by_traffic) {
                     (Action::Start, true) => Some(PATIENCE_AFTER_COLD_WAKE),
-                    (Action::Start, false) => Some(PATIENCE_AFTER_START),
+                    (Action::Start | Action::Follow(_), false) => Some(PATIENCE_AFTER_START),
                     _ => by_traffic.then_some(PATIENCE_AFTER_WAKE),
                 };
                 self.patient_until = self.patient_until.max(patience.map(|patience| now + patience));
@@ -311,6 +322,7 @@ impl<T> Lifecycle<T> {
                 self.status = before;
                 self.answer_first(Ok(()), effects);
             }
+            Action::Follow(goal) => self.status.state = goal.into(),
             Action::Pause => self.status.state = State::Paused,
             Action::Hibernate => self.status.state = State::Hibernated,
             Action::Stop | Action::Delete => (self.status.state, self.patient_until) = (State::Stopped, None),
@@ -318,8 +330,10 @@ impl<T> Lifecycle<T> {
     }
 
     fn fall_back(&mut self, work: Work, refusal: &Refusal, now: Timestamp, effects: &mut Vec<Effect<T>>) {
-        let has_ended = matches!(work.action, Action::Start | Action::Stop | Action::Delete);
-        if has_ended && !matches!(refusal, Refusal::NoRoom(_)) {
+        let keeps_its_memory = work.action == Action::Stop && work.before.state == State::Hibernated;
+        let has_ended =
+            matches!(work.action, Action::Start | Action::Stop | Action::Delete) && !keeps_its_memory;
+        if has_ended && !matches!(refusal, Refusal::NoRoom(_) | Refusal::HookFailed(_)) {
             self.status.state = State::Failed;
         } else {
             self.status = work.before;

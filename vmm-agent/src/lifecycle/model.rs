@@ -23,7 +23,8 @@ enum Move {
 
 fn moves() -> impl Strategy<Value = Move> {
     let goals = [Goal::Running, Goal::Paused, Goal::Hibernated, Goal::Stopped].map(Ask::Reach);
-    let asks = [&goals[..], &[Ask::Snapshot("a".repeat(26).parse().unwrap())]].concat();
+    let reports = [Goal::Running, Goal::Paused, Goal::Stopped].map(Ask::Follow);
+    let asks = [&goals[..], &goals, &reports, &[Ask::Snapshot("a".repeat(26).parse().unwrap())]].concat();
     let period = prop_oneof![Just(Period::Never), (2..40_u64).prop_map(Period::Seconds)];
     let rules = (prop::array::uniform5(period), prop::bool::weighted(0.8), prop::bool::weighted(0.15));
     prop_oneof![
@@ -108,6 +109,7 @@ impl Model {
                         Some(Goal::Running)
                     }
                     Action::Quiesce | Action::Snapshot(_) => self.guest,
+                    Action::Follow(goal) => Some(goal),
                     Action::Pause => Some(Goal::Paused),
                     Action::Hibernate => Some(Goal::Hibernated),
                     Action::Stop => Some(Goal::Stopped),
@@ -116,11 +118,12 @@ impl Model {
                 Event::Finished(Ok(()))
             }
             Move::Fail(refusal) => {
-                if matches!(
-                    (self.under_way.take()?, &refusal),
-                    (Action::Stop | Action::Delete, Refusal::Failed(_))
-                ) {
-                    self.guest = Some(Goal::Stopped);
+                match (self.under_way.take()?, &refusal, self.guest) {
+                    (Action::Stop, _, Some(Goal::Hibernated)) => {}
+                    (Action::Stop | Action::Delete, Refusal::Failed(_), _) => {
+                        self.guest = Some(Goal::Stopped)
+                    }
+                    _ => {}
                 }
                 self.stirred = self.stirred.max(self.now + RETRY_AFTER_FAILURE.as_secs());
                 Event::Finished(Err(refusal))
@@ -165,6 +168,7 @@ impl Model {
                     (Action::Stop, guest) => {
                         guest == Goal::Stopped || is_ordered(Goal::Stopped) || is_timed(&[sleep.stop_after])
                     }
+                    (Action::Follow(goal), _) => self.is_asked(|ask| *ask == Ask::Follow(*goal)),
                     (Action::Delete, _) => self.is_asked(|ask| *ask == Ask::Delete),
                     _ => false,
                 };
@@ -179,7 +183,7 @@ impl Model {
                         assert_eq!(guest, Some(Goal::Running));
                         self.used = self.now;
                     }
-                    (Ask::Reach(goal), _) => assert_eq!(guest, Some(goal)),
+                    (Ask::Reach(goal) | Ask::Follow(goal), _) => assert_eq!(guest, Some(goal)),
                     (Ask::Snapshot(_), _) => assert!(matches!(guest, Some(Goal::Running | Goal::Paused))),
                     (Ask::Delete, _) => assert_eq!(guest, None),
                 }

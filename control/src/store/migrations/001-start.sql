@@ -91,6 +91,8 @@ CREATE TABLE sandboxes (
     origin           TEXT,
     -- The digest of the request that made it, by which a repetition is known.
     made_by          TEXT NOT NULL,
+    -- Whether that request has succeeded.
+    is_made          INTEGER NOT NULL DEFAULT 0,
     -- The last state that was no transition.
     settled_state    TEXT NOT NULL DEFAULT 'stopped',
     -- The rest is JSON.
@@ -104,6 +106,7 @@ CREATE TABLE sandboxes (
     FOREIGN KEY (tenant, policy) REFERENCES policies
 ) STRICT;
 
+CREATE INDEX unmade_sandboxes ON sandboxes (id) WHERE is_made = 0;
 CREATE INDEX sandboxes_by_policy ON sandboxes (tenant, policy);
 
 CREATE TABLE snapshots (

@@ -50,6 +50,8 @@ pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) {
         login: None,
         channels: JoinSet::new(),
     };
+    // While a channel takes no input, russh does not look at the connection.
+    let broken = socket.broken();
     let too_slow = async {
         if tokio::time::timeout(LOGIN_TIMEOUT, logged_in.cancelled()).await.is_ok() {
             std::future::pending().await
@@ -58,6 +60,7 @@ pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) {
     tokio::select! {
         _ = async { russh::server::start_stream(config, socket, connection).await?.1.await } => {}
         () = too_slow => {}
+        () = broken => {}
     }
 }
 

@@ -95,8 +95,7 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
             Piece::Heartbeat(text) => match &*self.last_beat.lock().await {
                 Some(Beat { text: last, answer: Some(answer) }) if last == text => answer.clone(),
                 Some(Beat { answer, .. }) => return Ok(answer.is_none()),
-                // Vite's and Next.js's, which are JSON, want none. A bare word usually does.
-                None => return Ok(text.starts_with(b"{")),
+                None => return Ok(false),
             },
         };
         let (visitor, scanner) = &mut *self.outward.lock().await;

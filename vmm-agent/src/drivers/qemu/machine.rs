@@ -2,44 +2,20 @@
 
 use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use porthole_config::link::GUEST_MAC;
+use porthole_config::link::Link;
 use porthole_config::sandbox::Resources;
 use porthole_netd::Namespace;
-use porthole_wire::write_atomically;
-use rustix::thread::Gid;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::process::Command;
 
-use super::files::{INITRAMFS, KERNEL};
 use crate::cgroup::Cgroup;
 use crate::drivers::spawn::{Confinement, Console, User, spawn};
+use crate::drivers::vm::files::{INITRAMFS, KERNEL};
+use crate::drivers::vm::{Shape, kvm_group};
 use crate::guest::Guest;
 use crate::requirements::QEMU;
-
-const SHAPE: &str = "shape.json";
-
-/// What a VM was booted with, and so what its saved state needs. Sizes are in bytes.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Shape {
-    pub(super) cpus: u8,
-    pub(crate) memory: u64,
-    pub(super) disk: u64,
-}
-
-impl Shape {
-    pub(crate) fn load(folder: &Path) -> Result<Self> {
-        Ok(serde_json::from_slice(&fs::read(folder.join(SHAPE))?)?)
-    }
-
-    pub(super) fn save(self, folder: &Path) -> Result<()> {
-        Ok(write_atomically(&folder.join(SHAPE), &serde_json::to_vec(&self)?)?)
-    }
-}
 
 pub(super) struct Machine<'a> {
     pub(super) shape: Shape,
@@ -88,8 +64,14 @@ impl Machine<'_> {
         qemu.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &kernel_arguments]);
 
         let node = disk["node-name"].as_str().context("the disk has no name")?;
-        qemu.args(["-blockdev", &disk.to_string(), "-device", &format!("virtio-blk-device,drive={node}")]);
-        let mac = GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+        // By default a full disk would stop the VM, and nobody would know to wake it.
+        qemu.args([
+            "-blockdev",
+            &disk.to_string(),
+            "-device",
+            &format!("virtio-blk-device,drive={node},werror=report"),
+        ]);
+        let mac = Link::default().mac;
         qemu.args(["-netdev", &format!("tap,id=link,fd={}", tap.as_raw_fd())]);
         qemu.args(["-device", &format!("virtio-net-device,netdev=link,mac={mac}")]);
 
@@ -114,17 +96,13 @@ impl Machine<'_> {
         qemu.args(["-object", &format!("{backend},id=ram,size={}", shape.memory)]);
 
         let user = Some(User { id: guest.uid, extra_groups: kvm.into_iter().collect() });
-        spawn(qemu, guest, Confinement { cgroup, limits: Resources::default(), network, user, descriptors })
-            .await
+        spawn(
+            qemu,
+            &guest.folder,
+            Confinement { cgroup, limits: Resources::default(), network, user, descriptors },
+        )
+        .await
     }
-}
-
-/// The group through which the sandbox's user can use KVM, where the CPU has it.
-fn kvm_group(cpuinfo: &str) -> Option<Gid> {
-    let device = fs::metadata("/dev/kvm").ok()?;
-    let has_extensions = cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
-    (has_extensions && device.gid() != 0 && device.mode() & 0o060 == 0o060)
-        .then(|| Gid::from_raw(device.gid()))
 }
 
 /// An emulated guest reads the host's time-stamp counter, whose rate is half the BogoMIPS.

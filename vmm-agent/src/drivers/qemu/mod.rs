@@ -1,12 +1,7 @@
 //! The `qemu` driver: a microvm on a tap, under the sandbox's own user and QEMU's seccomp filter.
-//!
-//! An image is a folder with `kernel`, `root.img` (ext4) and, if the kernel needs them, `modules/`.
 
-mod disk;
-mod files;
-mod initramfs;
+mod layers;
 mod machine;
-mod qcow2;
 mod qmp;
 mod state;
 
@@ -14,72 +9,36 @@ use std::fs::{self, File};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use porthole_config::Size;
+use anyhow::{Context, Result};
 use serde_json::Value;
 use tokio::net::UnixStream;
+use tokio::time::error::Elapsed;
 
-use self::disk::Disk;
-pub(super) use self::machine::Shape;
 use self::machine::{Machine, Memory, MonitorSocket};
 use self::qmp::Monitor;
 use self::state::Scribe;
-pub(crate) use self::state::SharedMemories;
+pub(crate) use self::state::{SharedMemories, SharedMemory};
 use super::spawn::Console;
-use super::{Launch, Launched};
+use super::vm::disk::Disk;
+use super::vm::{self, Shape, files};
+use super::{Launch, Launched, Unloadable};
 use crate::guest::Guest;
 use crate::requirements;
 use crate::site::remove_folder;
 
-pub(super) const DEFAULT_MEMORY: u64 = 256 << 20;
-const ROOT_DISK: &str = "root.img";
-
-/// The first start takes all that it needs from the image or the snapshot, which can then go.
-pub(super) async fn launch(launch @ Launch { guest, definition, .. }: Launch<'_>) -> Result<Launched> {
+pub(super) async fn launch(launch: Launch<'_>) -> Result<Launched> {
     // Before an image is copied in vain.
     requirements::QEMU.find()?;
-    let resources = definition.spec.resources;
-    let disk = match (Disk::in_folder(&guest.folder)?.exists(), &definition.origin) {
-        (true, _) => Disk::in_folder(&guest.folder)?.size()?,
-        (false, Some(snapshot)) => {
-            return branch(launch, &guest.site.folder_of_snapshot(snapshot))
-                .await
-                .map(|()| Launched::FromSnapshot);
-        }
-        (false, None) => {
-            let image = definition.spec.image.as_deref().context("the sandbox has no image")?;
-            for file in [files::KERNEL, ROOT_DISK] {
-                ensure!(
-                    image.join(file).is_file(),
-                    "{image:?} is no image: it has no `{file}`; `./dev image` builds one"
-                );
-            }
-            files::copy_kernel(image, &guest.folder).await?;
-            Disk::copy_from(&image.join(ROOT_DISK), guest, resources.disk).await?
-        }
-    };
-    let whole = |size: Option<Size>| size.map(|Size(bytes)| bytes.next_multiple_of(1 << 20));
-    let shape = Shape {
-        cpus: resources.cpus.unwrap_or(1),
-        memory: whole(resources.memory).unwrap_or(DEFAULT_MEMORY),
-        disk: whole(resources.disk).unwrap_or(0).max(disk),
-    };
-    if shape.disk > disk {
-        Disk::in_folder(&guest.folder)?.grow(guest.uid, shape.disk)?;
+    match vm::furnish(launch).await? {
+        Some(snapshot) => branch(launch, &snapshot).await.map(|()| Launched::FromSnapshot),
+        None => spawn(launch, Memory::Fresh).await.map(Launched::Booting),
     }
-    shape.save(&guest.folder)?;
-    spawn(launch, Memory::Fresh).await.map(Launched::Booting)
 }
 
 async fn branch(launch @ Launch { guest, .. }: Launch<'_>, snapshot: &Path) -> Result<()> {
-    let shape =
-        Shape::load(snapshot).context("the snapshot that the sandbox is made from has been deleted")?;
-    files::require_space(&guest.folder, 0)?;
-    shape.save(&guest.folder)?;
-    files::link_kernel(snapshot, &guest.folder)?;
-    Disk::in_folder(snapshot)?.branch(guest, shape.disk)?;
-    let memory = guest.site.shared_memories.of(snapshot).await?;
-    let mut monitor = load(launch, memory.try_clone()?, snapshot).await?;
+    Disk::in_folder(snapshot)?.branch(guest, Shape::load(snapshot)?.disk)?;
+    let memory = guest.site.shared_memories.of(snapshot, &guest.site.memory).await?;
+    let mut monitor = load(launch, memory.file.try_clone()?, snapshot).await?;
     *guest.shared_memory.lock().await = Some(memory);
     monitor.order("cont").await.map(drop)
 }
@@ -90,7 +49,7 @@ pub(super) async fn command(guest: &Guest, name: &str) -> Result<Value> {
 
 pub(super) async fn hibernate(guest: &Guest) -> Result<()> {
     let (shape, mut vm) = (Shape::load(&guest.folder)?, monitor(guest).await?);
-    files::require_space(&guest.folder, shape.memory)?;
+    let _space = files::reserve_space(guest, shape.memory)?;
     let was_running = is_running(&mut vm).await?;
     let save = async {
         let mut scribe = Scribe::hire(guest, shape, &guest.folder).await?;
@@ -101,7 +60,7 @@ pub(super) async fn hibernate(guest: &Guest) -> Result<()> {
     let saved = save.await.and(state::dismiss(guest).await);
     if saved.is_err() {
         state::discard(&guest.folder)?;
-        go_on(&mut vm, was_running).await?;
+        return saved.and(go_on(&mut vm, was_running).await);
     }
     saved
 }
@@ -109,12 +68,12 @@ pub(super) async fn hibernate(guest: &Guest) -> Result<()> {
 pub(super) async fn snapshot(guest: &Guest, folder: &Path) -> Result<()> {
     let (shape, mut disk, mut vm) =
         (Shape::load(&guest.folder)?, Disk::in_folder(&guest.folder)?, monitor(guest).await?);
-    files::require_space(&guest.folder, shape.memory + disk.space_to_freeze())?;
+    let _space = files::reserve_space(guest, shape.memory + disk.space_to_freeze())?;
     let was_running = is_running(&mut vm).await?;
     let save = async {
         fs::create_dir_all(folder)?;
         let mut scribe = Scribe::hire(guest, shape, folder).await?;
-        let freeze = disk.prepare_to_freeze(&mut vm, guest.uid, shape.disk).await?;
+        let (freeze, spent) = disk.prepare_to_freeze(&mut vm, guest.uid, shape.disk).await?;
 
         // The guest stands still for this, however many are made from the snapshot.
         let copy = async {
@@ -125,7 +84,7 @@ pub(super) async fn snapshot(guest: &Guest, folder: &Path) -> Result<()> {
         copy.await.and(go_on(&mut vm, was_running).await)?;
 
         scribe.write_up().await?;
-        disk.share_frozen(folder)?;
+        disk.share_frozen(&spent, folder)?;
         files::link_kernel(&guest.folder, folder)?;
         shape.save(folder)
     };
@@ -136,48 +95,47 @@ pub(super) async fn snapshot(guest: &Guest, folder: &Path) -> Result<()> {
     saved
 }
 
-pub(crate) fn has_saved_memory(guest: &Guest) -> bool {
+pub(super) fn has_saved_memory(guest: &Guest) -> bool {
     guest.folder.join(state::DEVICES).exists()
 }
 
-/// Leaves the VM paused. What was saved is then spent, since the disk is about to move on from it.
-pub(crate) async fn load_saved_memory(launch @ Launch { guest, .. }: Launch<'_>) -> Result<()> {
-    load(launch, File::open(guest.folder.join(state::MEMORY))?, &guest.folder).await?;
-    discard_saved_memory(guest)
+pub(super) async fn load_saved_memory(launch @ Launch { guest, .. }: Launch<'_>) -> Result<()> {
+    load(launch, File::open(guest.folder.join(state::MEMORY))?, &guest.folder).await.map(drop)
 }
 
-pub(crate) fn discard_saved_memory(guest: &Guest) -> Result<()> {
+pub(super) fn discard_saved_memory(guest: &Guest) -> Result<()> {
     state::discard(&guest.folder).context("cannot remove the sandbox's saved memory")
 }
 
-/// Clears away what a host that died while saving has left.
-pub(crate) async fn tidy(guest: &Guest) -> Result<()> {
+pub(super) async fn tidy(guest: &Guest) -> Result<()> {
     state::dismiss(guest).await?;
     if has_saved_memory(guest) { Ok(()) } else { discard_saved_memory(guest) }
 }
 
 async fn load(launch: Launch<'_>, memory: File, folder: &Path) -> Result<Monitor> {
     let console = spawn(launch, Memory::Over(memory.into())).await?;
-    let load = async {
-        let mut monitor = monitor(launch.guest).await?;
-        state::load_devices(&mut monitor, folder).await.map(|()| monitor)
+    let mut monitor = match monitor(launch.guest).await {
+        Ok(monitor) => monitor,
+        Err(error) => return Err(error.context(console.last_words().await)),
     };
-    match load.await {
-        Ok(monitor) => Ok(monitor),
-        Err(error) => Err(error.context(format!("cannot load the saved VM: {}", console.last_words().await))),
+    match state::load_devices(&mut monitor, folder).await {
+        Ok(()) => Ok(monitor),
+        // It ends when it finds fault with them. One that is merely slow has not.
+        Err(error) if error.is::<Elapsed>() => Err(error),
+        Err(error) => Err(error.context(console.last_words().await).context(Unloadable)),
     }
 }
 
 async fn spawn(Launch { guest, slot, .. }: Launch<'_>, memory: Memory) -> Result<Console> {
     requirements::tun()?;
-    files::open_to_qemu(guest)?;
+    files::open_to_vmm(guest)?;
     let path = monitor_path(guest);
     let _ = fs::remove_file(&path);
     let machine = Machine {
         shape: Shape::load(&guest.folder)?,
         memory,
         disk: Disk::in_folder(&guest.folder)?.describe(),
-        tap: slot.add_tap().await?,
+        tap: slot.add_tap(None).await?,
         monitor: MonitorSocket::Listening(
             UnixListener::bind(path).context("cannot make QEMU's monitor socket")?.into(),
         ),

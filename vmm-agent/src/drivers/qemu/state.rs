@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
@@ -18,11 +19,13 @@ use serde_json::{Value, json};
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
-use super::machine::{Machine, Memory, MonitorSocket, Shape};
+use super::layers;
+use super::machine::{Machine, Memory, MonitorSocket};
 use super::qmp::Monitor;
-use super::{disk, files};
 use crate::cgroup::Cgroup;
+use crate::drivers::vm::{Shape, files};
 use crate::guest::Guest;
+use crate::memory::{self, Promise};
 
 pub(super) const MEMORY: &str = "memory";
 /// It is put in place last, and removed first.
@@ -48,7 +51,7 @@ impl Scribe {
         let machine = Machine {
             shape,
             memory: Memory::In(memory.try_clone()?.into()),
-            disk: disk::blank(shape.disk),
+            disk: layers::blank(shape.disk),
             tap: network.add_idle_tap()?,
             monitor: MonitorSocket::Connected(theirs.into_std()?.into()),
             cgroup: &cgroup_of_scribe(guest),
@@ -137,17 +140,24 @@ async fn finish_migration(monitor: &mut Monitor) -> Result<()> {
 /// QEMU opens such a file for writing even to map it privately, so one that a guest had taken over could
 /// change its siblings' memory. They get a copy that the kernel has sealed.
 #[derive(Default)]
-pub(crate) struct SharedMemories(Mutex<HashMap<PathBuf, Weak<File>>>);
+pub(crate) struct SharedMemories(Mutex<HashMap<PathBuf, Weak<SharedMemory>>>);
+
+pub(crate) struct SharedMemory {
+    pub(super) file: File,
+    _promise: Promise,
+}
 
 impl SharedMemories {
-    pub(super) async fn of(&self, snapshot: &Path) -> Result<Arc<File>> {
+    pub(super) async fn of(&self, snapshot: &Path, host: &memory::Memory) -> Result<Arc<SharedMemory>> {
         let mut copies = self.0.lock().await;
         copies.retain(|_, copy| copy.strong_count() > 0);
         if let Some(copy) = copies.get(snapshot).and_then(Weak::upgrade) {
             return Ok(copy);
         }
         let original = File::open(snapshot.join(MEMORY))?;
-        let copy = Arc::new(tokio::task::spawn_blocking(move || sealed_copy(&original)).await??);
+        let _promise = host.admit(original.metadata()?.blocks() * 512)?;
+        let file = tokio::task::spawn_blocking(move || sealed_copy(&original)).await??;
+        let copy = Arc::new(SharedMemory { file, _promise });
         copies.insert(snapshot.into(), Arc::downgrade(&copy));
         Ok(copy)
     }

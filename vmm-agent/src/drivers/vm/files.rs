@@ -1,6 +1,6 @@
 //! The files that a VM boots from.
 //!
-//! QEMU may use the files in its folder, but not the folder's entries: root must never follow a link that
+//! A VMM may use the files in its folder, but not the folder's entries: root must never follow a link that
 //! it has planted. A file that several sandboxes have, as hard links, is one that none can write.
 
 use std::fs::{self, Permissions};
@@ -13,15 +13,16 @@ use tokio::process::Command;
 
 use super::initramfs;
 use crate::guest::Guest;
+use crate::memory::Promise;
 
-pub(super) const KERNEL: &str = "kernel";
-pub(super) const INITRAMFS: &str = "initramfs";
+pub(crate) const KERNEL: &str = "kernel";
+pub(crate) const INITRAMFS: &str = "initramfs";
 const MODULES: &str = "modules";
 
 /// What is left free for the store, and for the VMs that are running.
 const RESERVED_BYTES: u64 = 64 << 20;
 
-pub(super) async fn copy_kernel(image: &Path, folder: &Path) -> Result<()> {
+pub(crate) async fn copy_kernel(image: &Path, folder: &Path) -> Result<()> {
     remove_kernel(folder);
     copy(&image.join(KERNEL), &folder.join(KERNEL)).await?;
     if image.join(MODULES).exists() {
@@ -30,7 +31,7 @@ pub(super) async fn copy_kernel(image: &Path, folder: &Path) -> Result<()> {
     make_read_only(&folder.join(KERNEL))
 }
 
-pub(super) fn link_kernel(from: &Path, to: &Path) -> Result<()> {
+pub(crate) fn link_kernel(from: &Path, to: &Path) -> Result<()> {
     remove_kernel(to);
     fs::hard_link(from.join(KERNEL), to.join(KERNEL))?;
     fs::create_dir(to.join(MODULES))?;
@@ -45,8 +46,8 @@ fn remove_kernel(folder: &Path) {
     let _ = (fs::remove_file(folder.join(KERNEL)), fs::remove_dir_all(folder.join(MODULES)));
 }
 
-/// Writes the initramfs, and lets QEMU into the folder.
-pub(super) fn open_to_qemu(guest: &Guest) -> Result<()> {
+/// Writes the initramfs, and lets the VMM into the folder.
+pub(crate) fn open_to_vmm(guest: &Guest) -> Result<()> {
     let initramfs = guest.folder.join(INITRAMFS);
     fs::write(&initramfs, initramfs::build(&guest.folder.join(MODULES))?)
         .context("cannot write the initramfs")?;
@@ -55,31 +56,31 @@ pub(super) fn open_to_qemu(guest: &Guest) -> Result<()> {
     Ok(fs::set_permissions(&guest.folder, Permissions::from_mode(0o710))?)
 }
 
-pub(super) fn make_writable(file: &Path, uid: u32) -> Result<()> {
+pub(crate) fn make_writable(file: &Path, uid: u32) -> Result<()> {
     chown(file, None, Some(uid))?;
     Ok(fs::set_permissions(file, Permissions::from_mode(0o660))?)
 }
 
 /// Who can read it depends on the folder alone.
-pub(super) fn make_read_only(file: &Path) -> Result<()> {
+pub(crate) fn make_read_only(file: &Path) -> Result<()> {
     Ok(fs::set_permissions(file, Permissions::from_mode(0o444))?)
 }
 
-pub(super) fn require_space(folder: &Path, bytes: u64) -> Result<()> {
-    let disk = rustix::fs::statvfs(folder)?;
+/// Until the result is dropped, others that are about to write count these bytes as taken.
+pub(crate) fn reserve_space(guest: &Guest, bytes: u64) -> Result<Promise> {
+    let disk = rustix::fs::statvfs(&guest.folder)?;
     let free = (disk.f_bavail * disk.f_frsize).saturating_sub(RESERVED_BYTES);
-    let (needed, spare) = (bytes.div_ceil(1 << 20), free >> 20);
-    ensure!(
-        free >= bytes,
+    guest.site.disk.promise(bytes.max(1), free).map_err(|spare| {
+        let (needed, spare) = (bytes.div_ceil(1 << 20).max(1), spare >> 20);
         Refusal::DiskFull(format!(
             "the host's disk is too full: this may take {needed} MiB, and {spare} MiB can be spared"
         ))
-    );
-    Ok(())
+        .into()
+    })
 }
 
 /// `cp` shares blocks where the file system can, and keeps holes where it cannot.
-pub(super) async fn copy(from: &Path, to: &Path) -> Result<()> {
+pub(crate) async fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut cp = Command::new("cp");
     let output = cp
         .args(["-rLT", "--reflink=auto", "--"])
@@ -94,4 +95,9 @@ pub(super) async fn copy(from: &Path, to: &Path) -> Result<()> {
         String::from_utf8_lossy(&output.stderr).trim()
     );
     Ok(())
+}
+
+/// For a file or a folder.
+pub(crate) async fn sync(path: &Path) -> Result<()> {
+    Ok(tokio::fs::File::open(path).await?.sync_all().await?)
 }

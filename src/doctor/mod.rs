@@ -1,0 +1,60 @@
+//! `porthole doctor`: what this machine lacks, and whether a driver works on it.
+
+mod suite;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+use porthole_config::sandbox::Driver;
+
+use self::suite::{Suite, Verdict};
+use crate::cli::as_in_json;
+use crate::cli::output::{Output, headed, waiting};
+use crate::daemon::{self, Interrupt};
+
+#[derive(Args)]
+pub(crate) struct Doctor {
+    /// Take a sandbox of this driver through its whole life, in an installation that is made for that
+    #[arg(long, value_name = "NAME", value_parser = as_in_json::<Driver>)]
+    driver: Option<Driver>,
+    /// The folder of a VM's image, which needs `sh`, `cat`, `date` and `sync`
+    #[arg(long, value_name = "DIR", requires = "driver")]
+    image: Option<PathBuf>,
+}
+
+impl Doctor {
+    pub(crate) async fn run(self, output: Output) -> Result<ExitCode> {
+        let requirements = porthole_vmm_agent::requirements(self.driver);
+        let lacks_something = requirements.iter().any(|need| need.lack.is_some());
+        let Some(driver) = self.driver.filter(|_| !lacks_something) else {
+            let rows = requirements.iter().map(|need| {
+                [need.name.into(), need.needed_by.into(), need.lack.clone().unwrap_or("ok".into())]
+            });
+            output.show(&requirements, |_| headed(["NEED", "FOR", "STATE"], rows))?;
+            return Ok(ExitCode::from(u8::from(lacks_something)));
+        };
+        ensure!(
+            self.image.is_some() || !driver.runs_vm(),
+            "name an image with --image; `./dev image` builds one"
+        );
+        let image = self.image.map(std::path::absolute).transpose()?;
+
+        let (mut interrupt, settings) = (Interrupt::listen()?, daemon::settings_with_free_ports()?);
+        let folder =
+            tempfile::Builder::new().prefix("porthole-doctor-").tempdir().context("cannot make a folder")?;
+        let state = daemon::enter(folder.path(), &settings)?;
+        let mut suite = Suite::new(driver, image, &state, &settings);
+        let steps = tokio::select! {
+            steps = waiting(format!("trying {driver}"), suite.run()) => Ok(steps),
+            () = interrupt.comes() => Err(anyhow!("it was interrupted")),
+        };
+        suite.stop_roles().await;
+        let cleared = daemon::down(&state).await;
+        let steps = steps?;
+        let rows = steps.iter().map(|step| [step.step.into(), step.verdict.to_string(), step.detail.clone()]);
+        output.show(&steps, |_| headed(["STEP", "OUTCOME", ""], rows))?;
+        cleared.map(|_| ExitCode::from(u8::from(steps.iter().any(|step| step.verdict == Verdict::Failed))))
+    }
+}

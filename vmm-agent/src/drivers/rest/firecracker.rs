@@ -1,0 +1,82 @@
+//! Firecracker, under its jailer.
+
+use anyhow::Result;
+use http::Method;
+use porthole_config::link::Link;
+use serde_json::{Value, json};
+use tokio::process::Command;
+
+use super::api::Call;
+use super::{DISK, Vmm, jail};
+use crate::drivers::vm::Shape;
+use crate::drivers::vm::files::{INITRAMFS, KERNEL};
+use crate::guest::Guest;
+use crate::requirements;
+
+const STATE: &str = "state";
+const MEMORY: &str = "memory";
+
+pub(crate) const FIRECRACKER: Vmm = Vmm {
+    command,
+    drops_root_itself: true,
+    socket: "run/firecracker.socket",
+    saved_files: &[STATE, MEMORY],
+    boot,
+    describe: || Call::new(Method::GET, "/", Value::Null),
+    pause: || Call::new(Method::PATCH, "/vm", json!({ "state": "Paused" })),
+    resume: || Call::new(Method::PATCH, "/vm", json!({ "state": "Resumed" })),
+    save: || {
+        let files = json!({ "snapshot_type": "Full", "snapshot_path": STATE, "mem_file_path": MEMORY });
+        Call::new(Method::PUT, "/snapshot/create", files)
+    },
+    // It maps the memory privately, from a file that it opens for reading, so children can share one.
+    load: || {
+        let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
+        Call::new(
+            Method::PUT,
+            "/snapshot/load",
+            json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": false }),
+        )
+    },
+};
+
+fn command(guest: &Guest) -> Result<Command> {
+    // The jailer would name the jail after a link's target, such as `firecracker-v1.9.0-x86_64`.
+    let (program, copy) = (requirements::FIRECRACKER.find()?, guest.folder.join(jail::PROGRAM));
+    let program = program.canonicalize()?;
+    let program = if program.ends_with(jail::PROGRAM) {
+        program
+    } else {
+        std::fs::copy(program, &copy).map(|_| copy)?
+    };
+    let (mut jailer, uid) = (Command::new(requirements::JAILER.find()?), guest.uid.to_string());
+    jailer.args(["--id", guest.id.as_str(), "--uid", &uid, "--gid", &uid]).arg("--exec-file").arg(program);
+    jailer.arg("--chroot-base-dir").arg(guest.folder.join(jail::BASE)).arg("--netns").arg(guest.slot_path());
+    // Otherwise it would leave for a cgroup named `firecracker`, if the machine has one.
+    jailer
+        .args(["--cgroup-version", "2", "--parent-cgroup"])
+        .arg(guest.cgroup.path().file_name().unwrap_or_default());
+    Ok(jailer)
+}
+
+fn boot(shape: Shape) -> Vec<Call> {
+    let (put, link) = (|path, body| Call::new(Method::PUT, path, body), Link::default());
+    let arguments = "console=ttyS0 quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
+    vec![
+        put("/machine-config", json!({ "vcpu_count": shape.cpus, "mem_size_mib": shape.memory >> 20 })),
+        put(
+            "/boot-source",
+            json!({ "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": arguments }),
+        ),
+        // The helper mounts it. By default a guest's flushes would be ignored.
+        put(
+            "/drives/root",
+            json!({ "drive_id": "root", "path_on_host": DISK, "is_root_device": false, "is_read_only": false, "cache_type": "Writeback" }),
+        ),
+        put(
+            "/network-interfaces/eth0",
+            json!({ "iface_id": "eth0", "host_dev_name": link.tap, "guest_mac": link.mac }),
+        ),
+        put("/actions", json!({ "action_type": "InstanceStart" })),
+    ]
+}

@@ -1,0 +1,82 @@
+//! The folder that a VMM works in. It is the VMM's own, so root believes nothing that it finds there.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+
+use crate::drivers::vm::files;
+use crate::guest::Guest;
+use crate::site::remove_folder;
+
+/// What Firecracker's jailer is given to build in.
+pub(super) const BASE: &str = "jail";
+/// It names a folder after the program that it runs, and the next after the VM.
+pub(super) const PROGRAM: &str = "firecracker";
+
+pub(super) struct Jail(PathBuf);
+
+/// A socket in the jail. Its path is good for as long as this is held.
+pub(super) struct Socket(OwnedFd);
+
+impl Jail {
+    pub(super) fn of(guest: &Guest) -> Self {
+        Self(
+            [BASE, PROGRAM, guest.id.as_str(), "root"]
+                .iter()
+                .fold(guest.folder.clone(), |path, part| path.join(part)),
+        )
+    }
+
+    /// No VMM is running, so nothing can change it meanwhile.
+    pub(super) async fn build(guest: &Guest, files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
+        let jail = Self::of(guest);
+        remove_folder(&guest.folder.join(BASE)).await?;
+        fs::create_dir_all(&jail.0)?;
+        for file in files {
+            fs::hard_link(&file, jail.0.join(file.file_name().unwrap_or_default()))
+                .with_context(|| format!("cannot give the VMM {file:?}"))?;
+        }
+        chown(&jail.0, Some(guest.uid), Some(guest.uid))?;
+        Ok(jail)
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(super) fn socket(&self, name: &str) -> io::Result<Socket> {
+        let (root, flags) = (File::open(&self.0)?, OFlags::PATH | OFlags::CLOEXEC);
+        Ok(Socket(rustix::fs::openat2(root, name, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?))
+    }
+
+    pub(super) fn remove(&self, names: &[&str]) {
+        names.iter().for_each(|name| drop(fs::remove_file(self.0.join(name))));
+    }
+
+    /// Moves files that the VMM has written to where it cannot reach them, and only there looks at them.
+    pub(super) async fn take_out(&self, names: &[&str], folder: &Path) -> Result<()> {
+        for name in names {
+            let path = folder.join(name);
+            rustix::fs::renameat(CWD, self.0.join(name), CWD, &path)
+                .with_context(|| format!("the VMM has written no `{name}`"))?;
+            let found = fs::symlink_metadata(&path)?;
+            ensure!(found.is_file() && found.nlink() == 1, "the VMM's `{name}` is no plain file");
+            chown(&path, Some(0), Some(0))?;
+            files::make_read_only(&path)?;
+            files::sync(&path).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Socket {
+    /// Short, too: a socket's path may have only 107 bytes.
+    pub(super) fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
+    }
+}

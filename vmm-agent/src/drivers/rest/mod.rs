@@ -1,0 +1,214 @@
+//! The drivers of VMMs that have a REST API. They differ only in what a [`Vmm`] holds.
+//!
+//! Each clone has a tap of the same name in a namespace of its own, and its files at the same relative
+//! paths, which is what both makers ask of those who restore one snapshot many times.
+
+mod api;
+mod cloud_hypervisor;
+mod firecracker;
+mod jail;
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use porthole_config::sandbox::Resources;
+use serde_json::Value;
+use tokio::net::UnixStream;
+use tokio::process::Command;
+use tokio::time::error::Elapsed;
+
+use self::api::Call;
+pub(super) use self::cloud_hypervisor::CLOUD_HYPERVISOR;
+pub(super) use self::firecracker::FIRECRACKER;
+use self::jail::Jail;
+use super::spawn::{Confinement, Console, User, spawn};
+use super::vm::disk::Disk;
+use super::vm::{self, Shape, files};
+use super::{Launch, Launched, Unloadable};
+use crate::guest::Guest;
+use crate::site::remove_folder;
+
+const DISK: &str = "disk.0";
+/// The folder of a VM's saved state, in a sandbox's or a snapshot's. It is put in place whole.
+const SAVED: &str = "saved";
+const DRAFT: &str = "saved.draft";
+
+const SOCKET_TIMEOUT: Duration = Duration::from_secs(30);
+const SOCKET_POLL: Duration = Duration::from_millis(2);
+
+pub(crate) struct Vmm {
+    command: fn(&Guest) -> Result<Command>,
+    drops_root_itself: bool,
+    /// In its jail, as are the files that it saves and loads.
+    socket: &'static str,
+    saved_files: &'static [&'static str],
+    boot: fn(Shape) -> Vec<Call>,
+    /// The reply has a `state`.
+    describe: fn() -> Call,
+    pause: fn() -> Call,
+    resume: fn() -> Call,
+    save: fn() -> Call,
+    /// Leaves the VM paused.
+    load: fn() -> Call,
+}
+
+impl Vmm {
+    pub(super) async fn launch(&self, launch @ Launch { guest, .. }: Launch<'_>) -> Result<Launched> {
+        // Before an image is copied in vain.
+        (self.command)(guest)?;
+        let Some(snapshot) = vm::furnish(launch).await? else {
+            let console = self.start(launch, Vec::new()).await?;
+            for call in (self.boot)(Shape::load(&guest.folder)?) {
+                if let Err(error) = self.call(guest, call).await {
+                    anyhow::bail!("{error:#}; its last words: {}", console.last_words().await);
+                }
+            }
+            return Ok(Launched::Booting(console));
+        };
+        Disk::copy_from(&snapshot.join(DISK), guest, None).await?;
+        self.load(launch, &snapshot).await?;
+        self.set_paused(guest, false).await.map(|()| Launched::FromSnapshot)
+    }
+
+    pub(super) async fn is_paused(&self, guest: &Guest) -> Result<bool> {
+        Ok(self.call(guest, (self.describe)()).await?["state"] != "Running")
+    }
+
+    /// Cloud Hypervisor refuses to do either twice.
+    pub(super) async fn set_paused(&self, guest: &Guest, is_paused: bool) -> Result<()> {
+        if self.is_paused(guest).await? != is_paused {
+            self.call(guest, if is_paused { (self.pause)() } else { (self.resume)() }).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn hibernate(&self, guest: &Guest) -> Result<()> {
+        let _space = files::reserve_space(guest, Shape::load(&guest.folder)?.memory)?;
+        let was_paused = self.is_paused(guest).await?;
+        let save = async {
+            self.set_paused(guest, true).await?;
+            self.call(guest, (self.save)().moving_memory()).await?;
+            // Neither VMM flushes it.
+            files::sync(&guest.folder.join(DISK)).await?;
+            self.keep_saved(guest, &guest.folder).await
+        };
+        let saved = save.await;
+        if saved.is_err() {
+            Jail::of(guest).remove(self.saved_files);
+            discard_saved_memory(guest)?;
+            return saved.and(self.set_paused(guest, was_paused).await);
+        }
+        saved
+    }
+
+    /// The disk is shared only as far as the file system can share blocks.
+    pub(super) async fn snapshot(&self, guest: &Guest, folder: &Path) -> Result<()> {
+        let (shape, disk) = (Shape::load(&guest.folder)?, guest.folder.join(DISK));
+        let _space = files::reserve_space(guest, shape.memory + fs::metadata(&disk)?.blocks() * 512)?;
+        let was_paused = self.is_paused(guest).await?;
+        let save = async {
+            fs::create_dir_all(folder)?;
+            let copy = async {
+                self.set_paused(guest, true).await?;
+                self.call(guest, (self.save)().moving_memory()).await?;
+                files::copy(&disk, &folder.join(DISK)).await
+            };
+            copy.await.and(self.set_paused(guest, was_paused).await)?;
+            files::sync(&folder.join(DISK)).await?;
+            self.keep_saved(guest, folder).await?;
+            files::link_kernel(&guest.folder, folder)?;
+            shape.save(folder)
+        };
+        let saved = save.await;
+        if saved.is_err() {
+            Jail::of(guest).remove(self.saved_files);
+            remove_folder(folder).await?;
+        }
+        saved
+    }
+
+    pub(super) async fn load(&self, launch: Launch<'_>, folder: &Path) -> Result<()> {
+        let saved = self.saved_files.iter().map(|name| folder.join(SAVED).join(name)).collect();
+        self.start(launch, saved).await?;
+        let loaded = self.call(launch.guest, (self.load)().moving_memory()).await;
+        loaded.map_err(|error| if error.is::<Elapsed>() { error } else { error.context(Unloadable) })?;
+        // A later save must make new files, and never write over those that are mapped.
+        Jail::of(launch.guest).remove(self.saved_files);
+        Ok(())
+    }
+
+    /// For a host that died while its VMM was saving.
+    pub(super) fn tidy(&self, guest: &Guest) -> Result<()> {
+        Jail::of(guest).remove(self.saved_files);
+        if has_saved_memory(guest) { Ok(()) } else { discard_saved_memory(guest) }
+    }
+
+    async fn keep_saved(&self, guest: &Guest, folder: &Path) -> Result<()> {
+        let draft = folder.join(DRAFT);
+        fs::create_dir(&draft)?;
+        Jail::of(guest).take_out(self.saved_files, &draft).await?;
+        files::sync(&draft).await?;
+        fs::rename(draft, folder.join(SAVED))?;
+        files::sync(folder).await
+    }
+
+    async fn start(&self, Launch { guest, slot, .. }: Launch<'_>, saved: Vec<PathBuf>) -> Result<Console> {
+        files::open_to_vmm(guest)?;
+        let own = [files::KERNEL, files::INITRAMFS, DISK].map(|name| guest.folder.join(name));
+        let jail = Jail::build(guest, own.into_iter().chain(saved)).await?;
+        // The VMM opens it by name.
+        drop(slot.add_tap(Some(guest.uid)).await?);
+        let kvm = vm::kvm_group(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
+        let user = (!self.drops_root_itself)
+            .then(|| User { id: guest.uid, extra_groups: kvm.into_iter().collect() });
+        let confinement = Confinement {
+            cgroup: &guest.cgroup,
+            limits: Resources::default(),
+            network: slot.namespace(),
+            user,
+            descriptors: Vec::new(),
+        };
+        let console = spawn((self.command)(guest)?, jail.path(), confinement).await?;
+
+        let listening = async {
+            while guest.cgroup.is_populated() {
+                if let Ok(socket) = jail.socket(self.socket)
+                    && UnixStream::connect(socket.path()).await.is_ok()
+                {
+                    return true;
+                }
+                tokio::time::sleep(SOCKET_POLL).await;
+            }
+            false
+        };
+        if tokio::time::timeout(SOCKET_TIMEOUT, listening).await != Ok(true) {
+            anyhow::bail!("the VMM did not start: {}", console.last_words().await);
+        }
+        Ok(console)
+    }
+
+    async fn call(&self, guest: &Guest, call: Call) -> Result<Value> {
+        let socket = Jail::of(guest).socket(self.socket).context("the VMM has no socket")?;
+        call.send(&socket.path()).await
+    }
+}
+
+pub(super) fn has_saved_memory(guest: &Guest) -> bool {
+    guest.folder.join(SAVED).exists()
+}
+
+pub(super) fn discard_saved_memory(guest: &Guest) -> Result<()> {
+    let draft = guest.folder.join(DRAFT);
+    if has_saved_memory(guest) {
+        fs::rename(guest.folder.join(SAVED), &draft)?;
+        fs::File::open(&guest.folder)?.sync_all()?;
+    }
+    if draft.exists() {
+        fs::remove_dir_all(draft).context("cannot remove the sandbox's saved memory")
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! Calls an `external` sandbox's hook: a program, or a POST that is signed as Standard Webhooks describes.
+
+use std::fs::{self, File};
+use std::io::{Seek, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, bail, ensure};
+use aws_lc_rs::hmac;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{Request, Uri};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_rustls::HttpsConnectorBuilder;
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+use jiff::Timestamp;
+use porthole_config::Secret;
+use porthole_config::life::State;
+use porthole_config::sandbox::Hook;
+use porthole_guest::printable;
+use porthole_wire::host::Refusal;
+use porthole_wire::watch::Definition;
+use rustix::process::{Pid, Signal};
+use serde_json::json;
+use tokio::process::Command;
+
+use super::Guest;
+
+/// Of a program's last words, or of an answer's body.
+const MAX_REASON_BYTES: usize = 4096;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Order {
+    Pause,
+    Hibernate,
+    Stop,
+    Wake,
+}
+
+impl Guest {
+    /// `state` is the one that the guest is to leave.
+    pub(super) async fn call_hook(&self, order: Order, state: State, definition: &Definition) -> Result<()> {
+        let action = format!("{order:?}").to_lowercase();
+        let Some(hook) = &definition.spec.hook else {
+            bail!(Refusal::HookFailed(format!(
+                "the sandbox has no hook to {action} it with: set one, or do it and report it"
+            )));
+        };
+        let Definition { id, name, labels, .. } = definition;
+        let slot = self.describe_slot(true).await;
+        let message = json!({ "action": action, "id": id, "name": name, "state": state, "labels": labels, "slot": slot }).to_string();
+        let call = async {
+            match hook {
+                Hook::Program(program) => {
+                    run(program, &action, &message, &self.folder.join("hook.log")).await
+                }
+                Hook::Url(url) => self.post(&url.0, message).await,
+            }
+        };
+        let deadline = self.site.hook_timeout;
+        let reason = match tokio::time::timeout(deadline, call).await {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(error)) => format!("failed: {error:#}"),
+            Err(_) => format!("did not finish in {deadline:?}"),
+        };
+        bail!(Refusal::HookFailed(format!("the {action} hook {reason}")))
+    }
+
+    async fn post(&self, url: &Uri, message: String) -> Result<()> {
+        let now = Timestamp::now();
+        let (id, time) = (format!("{}-{}", self.id, now.as_nanosecond()), now.as_second());
+        let signature = sign(&self.site.hook_secret()?, &format!("{id}.{time}.{message}"))?;
+        let request = Request::post(url).header(CONTENT_TYPE, "application/json").header("webhook-id", id);
+        let request = request.header("webhook-timestamp", time).header("webhook-signature", signature);
+
+        let connector =
+            HttpsConnectorBuilder::new().with_tls_config(self.site.roots.client_config()).https_or_http();
+        let client = Client::builder(TokioExecutor::new()).build(connector.enable_http1().build());
+        let (head, body) = client.request(request.body(Full::new(Bytes::from(message)))?).await?.into_parts();
+        if !head.status.is_success() {
+            let body = Limited::new(body, MAX_REASON_BYTES)
+                .collect()
+                .await
+                .map(|body| body.to_bytes())
+                .unwrap_or_default();
+            bail!("{}: {}", head.status, printable(&String::from_utf8_lossy(&body)));
+        }
+        Ok(())
+    }
+}
+
+fn sign(secret: &Secret, text: &str) -> Result<String> {
+    let key = BASE64_STANDARD
+        .decode(secret.expose().trim_start_matches("whsec_"))
+        .ok()
+        .context("the hooks' secret is damaged")?;
+    Ok(format!(
+        "v1,{}",
+        BASE64_STANDARD.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), text.as_bytes()))
+    ))
+}
+
+/// Its streams are files and not pipes, since a VMM that it leaves running will have them too.
+async fn run(program: &Path, action: &str, message: &str, log: &Path) -> Result<()> {
+    let mut input = File::from(rustix::fs::memfd_create("sandbox", rustix::fs::MemfdFlags::CLOEXEC)?);
+    writeln!(input, "{message}").and_then(|()| input.rewind())?;
+    let _ = fs::remove_file(log);
+    // A full disk must not keep a guest from waking.
+    let output = File::options().read(true).append(true).create(true).open(log).ok();
+    let stream =
+        || output.as_ref().and_then(|file| file.try_clone().ok()).map_or_else(Stdio::null, Stdio::from);
+
+    let mut command = Command::new(program);
+    command.arg(action).current_dir("/").process_group(0).stdin(input).stdout(stream()).stderr(stream());
+    let mut child = command.spawn().with_context(|| format!("cannot run {program:?}"))?;
+    let mut group = Overdue(child.id().and_then(|pid| Pid::from_raw(pid as i32)));
+    let status = child.wait().await?;
+    group.0 = None;
+    ensure!(status.success(), "{status}: {}", output.as_ref().map(last_line).unwrap_or_default());
+    Ok(())
+}
+
+/// Kills a hook that is given up on, with all that it has started.
+struct Overdue(Option<Pid>);
+
+impl Drop for Overdue {
+    fn drop(&mut self) {
+        self.0.map(|group| rustix::process::kill_process_group(group, Signal::KILL));
+    }
+}
+
+fn last_line(log: &File) -> String {
+    let mut tail = [0; MAX_REASON_BYTES];
+    let start = log.metadata().map_or(0, |file| file.len().saturating_sub(tail.len() as u64));
+    let length = log.read_at(&mut tail, start).unwrap_or(0);
+    printable(String::from_utf8_lossy(&tail[..length]).trim().lines().last().unwrap_or("it printed nothing"))
+}
