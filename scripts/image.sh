@@ -18,6 +18,7 @@ build_image() (
         download_image_packages "$work"
         add_kernel "$work/unpacked" "$work/image"
         make_root_disk "$work/unpacked" "$work/root" "$work/image/root.img"
+        add_elf_variant "$work/image"
         echo "$recipe" >"$work/image/recipe"
         rm -rf "$image"
         mv "$work/image" "$image"
@@ -51,6 +52,18 @@ add_kernel() {
             position=$((position + 1))
         fi
     done
+}
+
+# The same with its kernel unpacked, for Firecracker. The boot header says where the packed part lies.
+add_elf_variant() {
+    local image=$1 sectors offset length
+    sectors=$(od -An -tu1 -j 0x1f1 -N 1 "$image/kernel")
+    read -r offset length < <(od -An -tu4 -j 0x248 -N 8 "$image/kernel")
+    mkdir "$image/elf"
+    cp -al "$image"/{modules,root.img} "$image/elf"
+    # Its last four bytes are the unpacked size.
+    dd if="$image/kernel" iflag=skip_bytes,count_bytes skip=$(((sectors + 1) * 512 + offset)) count=$((length - 4)) \
+        status=none | lz4 --decompress >"$image/elf/kernel"
 }
 
 make_root_disk() {

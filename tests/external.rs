@@ -154,6 +154,29 @@ fn a_hook_that_fails_or_hangs_changes_nothing_and_its_cause_reaches_only_the_ope
 }
 
 #[test]
+fn a_hook_does_not_outlive_the_host_that_called_it() {
+    let world = World::start();
+    write_hook(&world, "test $1 = pause || exit 0; sleep 1000 & echo $! >sleeper; wait");
+    create(&world, "--veth --hook hook");
+    let _pause = world.porthole("sandbox pause theirs").in_background();
+    eventually("the hook runs", || world.path("sleeper").metadata().is_ok_and(|file| file.len() > 0));
+    world.kill("host");
+    eventually("the hook has ended", || process_status(world.read("sleeper").trim().parse().unwrap(), "Pid").is_none());
+}
+
+#[test]
+fn after_a_platforms_outage_the_next_visitor_still_wakes_the_guest() {
+    let world = World::start();
+    write_hook(&world, "echo $1 >>calls; yes; exit 1");
+    let (theirs, _) = create(&world, "--veth --hook hook");
+    world.cli("sandbox pause theirs").refused("the pause hook failed");
+    theirs.assert_is("paused", 0);
+    world.cli("sandbox report theirs gone").ok();
+    theirs.preview("3000").get("/").assert_refused(503, "wake_failed");
+    assert_eq!(world.read("calls"), "pause\nwake\nwake\nstop\n");
+}
+
+#[test]
 fn a_hooks_url_gets_a_signed_post() {
     let world = World::start();
     let platform = TcpListener::bind("127.0.0.1:9000").unwrap();
@@ -191,12 +214,14 @@ fn what_an_external_sandbox_cannot_be_is_refused() {
             "--driver external --address 10.0.0.2/24 --gateway 10.1.0.1",
             "must be another address in the guest's network",
         ),
+        ("--driver external --hook /etc/passwd", "cannot be run"),
         ("--hook /bin/true", "only the external driver"),
     ] {
         world.cli(&format!("sandbox create theirs {flags}")).refused(reason);
     }
     create(&world, "");
     world.cli("sandbox pause theirs").refused("has no hook to pause it with");
+    world.cli("sandbox stop theirs").refused("has no hook to stop it with");
     world.cli("sandbox fork theirs child").refused("has the external driver");
     world.cli("helper helper").ok();
     assert_contains(&Command::new(world.path("helper")).run().stderr, "porthole-guest serve");

@@ -75,9 +75,14 @@ impl Link {
         {
             refuse!("{reserved} cannot be on a guest's link: it is reserved, or Porthole has a use for it");
         }
-        if address == gateway
-            || !Ipv4Net::new(address, prefix).is_ok_and(|network| prefix > 0 && network.contains(&gateway))
-        {
+        let Some(network) = Ipv4Net::new(address, prefix).ok().filter(|_| (1..=31).contains(&prefix)) else {
+            refuse!("a link's prefix is from 1 to 31, so that its network holds the gateway too");
+        };
+        let is_no_host = |address: &_| prefix < 31 && [network.network(), network.broadcast()].contains(address);
+        if let Some(address) = [address, gateway].into_iter().find(is_no_host) {
+            refuse!("{address} is the first or last address of its network, which no host can have");
+        }
+        if address == gateway || !network.contains(&gateway) {
             refuse!(
                 "the gateway, {gateway}, must be another address in the guest's network, {address}/{prefix}"
             );
@@ -92,7 +97,7 @@ impl Link {
 /// All that a platform needs to start an `external` sandbox's guest.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct SlotInfo {
-    /// The network namespace in which to start it. It exists unless the sandbox is stopped.
+    /// The network namespace in which to start it. It exists while the sandbox runs, and before any wake.
     #[schema(value_type = String)]
     pub netns: PathBuf,
     /// For a VM.
@@ -151,7 +156,7 @@ impl FromStr for DeviceName {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         if !is_plain || !(1..=15).contains(&text.len()) || ["lo", "all", "default"].contains(&text) {
-            refuse!("{text:?} is not a device's name: write up to 15 letters, digits, - and _, as in tap0");
+            refuse!("{text:?} is not a device's name: write up to 15 letters, digits, - and _, as in tap0, but not lo, all or default");
         }
         Ok(Self(text.into()))
     }
@@ -175,6 +180,7 @@ mod tests {
             r#"{"address": "192.0.0.1", "gateway": "192.0.0.2"}"#,
             r#"{"address": "198.18.0.2", "gateway": "198.18.0.1"}"#,
             r#"{"prefix": 33}"#,
+            r#"{"address": "10.0.0.255", "prefix": 24, "gateway": "10.0.0.1"}"#,
             r#"{"mac": "01:00:5e:00:00:01"}"#,
             r#"{"mac": "02:70:68:00:00:01"}"#,
             r#"{"tap": "tap%d"}"#,

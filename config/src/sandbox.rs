@@ -177,7 +177,12 @@ impl FromStr for Hook {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.starts_with('/') {
             true if !text.contains('\0') => Ok(Self::Program(text.into())),
-            false if text.contains("://") => text.parse().map(Self::Url),
+            false if text.contains("://") => match text.parse::<WebUrl>()? {
+                url if url.0.authority().is_some_and(|authority| authority.as_str().contains('@')) => {
+                    refuse!("a hook's URL can hold no password: check the signature of its calls")
+                }
+                url => Ok(Self::Url(url)),
+            },
             _ => refuse!("{text:?} is not a hook: write a program's absolute path, or a URL"),
         }
     }

@@ -1,8 +1,7 @@
 //! Commands about the installation as a whole.
 
-use std::fs::File;
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -57,16 +56,7 @@ pub(super) struct Helper {
 
 impl Helper {
     pub(super) fn run(self, context: &Context) -> Result<()> {
-        let write = || {
-            File::options()
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .mode(0o755)
-                .open(&self.file)?
-                .write_all(HELPER)
-        };
-        write().with_context(|| format!("cannot write {}", self.file.display()))?;
+        fs::write(&self.file, HELPER).and_then(|()| fs::set_permissions(&self.file, Permissions::from_mode(0o755))).with_context(|| format!("cannot write {}", self.file.display()))?;
         let advice =
             "have the guest run it at boot with the argument `serve`, and create the sandbox with --helper";
         context
@@ -81,6 +71,7 @@ pub(super) async fn hook_secret(context: &Context) -> Result<()> {
 }
 
 pub(super) async fn down(context: &Context) -> Result<()> {
+    crate::daemon::start_logging();
     let stopped = crate::daemon::down(&context.state).await?;
     context.output.show(&json!({ "stopped": stopped }), |_| format!("sandboxes stopped: {stopped}"))
 }

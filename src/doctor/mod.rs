@@ -37,13 +37,14 @@ impl Doctor {
         };
         ensure!(
             self.image.is_some() || !driver.runs_vm(),
-            "name an image with --image; `./dev image` builds one"
+            "name an image with --image; `./dev image` builds one, and in its folder `elf` one for Firecracker"
         );
         let image = self.image.map(std::path::absolute).transpose()?;
 
         let (mut interrupt, settings) = (Interrupt::listen()?, daemon::settings_with_free_ports()?);
-        let folder =
-            tempfile::Builder::new().prefix("porthole-doctor-").tempdir().context("cannot make a folder")?;
+        // Often /tmp is mounted `nodev`, where the jailer cannot work.
+        let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
+        let folder = tempfile::Builder::new().prefix("porthole-doctor-").tempdir_in(parent).context("cannot make a folder")?;
         let state = daemon::enter(folder.path(), &settings)?;
         let mut suite = Suite::new(driver, image, &state, &settings);
         let steps = tokio::select! {

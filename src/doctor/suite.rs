@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use http::Method;
@@ -21,6 +22,8 @@ use crate::daemon::Supervisor;
 /// One file is kept only in the guest's memory, and the other on its disk.
 const WRITE_MARKS: &str = "echo memory >/dev/shm/mark && echo disk >mark";
 const READ_MARKS: &str = "cat /dev/shm/mark mark";
+/// A guest whose clock is not put right is then plainly late.
+const NOTICEABLE_SLEEP: Duration = Duration::from_secs(3);
 const BOTH_MARKS: &str = "memory\ndisk\n";
 
 #[derive(Serialize)]
@@ -110,6 +113,7 @@ impl<'a> Suite<'a> {
 
     async fn sleep_and_wake(&self, state: State) -> Outcome {
         self.reach(state).await?;
+        tokio::time::sleep(NOTICEABLE_SLEEP).await;
         self.expect_to_wake(state).await
     }
 

@@ -60,7 +60,11 @@ impl Fleet {
                 _ => drop(stops.spawn(async move {
                     match sandbox.ask(Ask::Reach(Goal::Stopped)).await {
                         // Its slot goes even if its platform does not answer.
-                        Err(Refusal::HookFailed(_)) => sandbox.ask(Ask::Follow(Goal::Stopped)).await,
+                        Err(Refusal::HookFailed(reason)) => {
+                            let name = sandbox.guest.definition().await.name;
+                            tracing::warn!("{name} is cut off, and may still be running: {reason}");
+                            sandbox.ask(Ask::Follow(Goal::Stopped)).await
+                        }
                         stopped => stopped,
                     }
                 })),

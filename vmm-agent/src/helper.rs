@@ -44,6 +44,7 @@ pub(crate) async fn renew(slot: &Slot, definition: &Definition) -> Result<()> {
 pub(crate) async fn trust(slot: &Slot, trust: Trust) -> Result<()> {
     timeout(RENEWAL_TIMEOUT, ask(slot, || Request::Trust(trust)))
         .await
+        .ok()
         .context("no helper answers in the guest")?
         .map(drop)
 }

@@ -114,6 +114,9 @@ pub enum Refusal {
     /// The guest is as it was.
     #[error("{0}")]
     HookFailed(String),
+    /// A hook has failed, and so has the wake that was to undo it.
+    #[error("{0}")]
+    InDoubt(String),
     /// The host lacks the memory.
     #[error("{0}")]
     NoRoom(String),

@@ -234,7 +234,7 @@ fn explain(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
             })
         }
         Refusal::Conflict(reason) => Code::WakeFailed.because(format!("Here {reason}.")),
-        Refusal::Failed(reason) | Refusal::DiskFull(reason) | Refusal::HookFailed(reason) => {
+        Refusal::Failed(reason) | Refusal::DiskFull(reason) | Refusal::HookFailed(reason) | Refusal::InDoubt(reason) => {
             tracing::warn!(sandbox = grant.door().route().label, reason, "a wake failed");
             Code::WakeFailed
                 .because("It could not be started. Its owner can see why with `porthole sandbox show`.")

@@ -53,7 +53,7 @@ pub(super) enum Command {
     /// Say what the platform has done to an external sandbox by itself; no hook is called
     Report {
         name: Name,
-        /// running, paused, hibernated or stopped
+        /// running, paused, hibernated, or gone, which is stopped
         #[arg(value_parser = as_in_json::<Goal>)]
         state: Goal,
     },

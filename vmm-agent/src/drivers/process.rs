@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use tokio::process::Command;
 
 use super::Launch;
-use super::spawn::{Confinement, Console, spawn};
+use super::spawn::{Confinement, Console, Unheard, spawn};
 use crate::requirements::BUBBLEWRAP;
 
 const HELPER: &str = "/run/porthole-guest";
@@ -65,7 +65,7 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
 
     let network = slot.add_veth().await?;
     let (cgroup, limits) = (&guest.cgroup, definition.spec.resources);
-    spawn(bwrap, &guest.folder, Confinement { cgroup, limits, network: &network, user: None, descriptors })
+    spawn(bwrap, &guest.folder, Confinement { cgroup, limits, network: &network, user: None, descriptors, unheard: Unheard::BreaksPipe })
         .await
 }
 

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use porthole_config::sandbox::Resources;
 use porthole_netd::Namespace;
+use rustix::fs::{Mode, OFlags};
 use rustix::io::FdFlags;
 use rustix::thread::{Gid, LinkNameSpaceType, Uid};
 use tokio::io::AsyncReadExt;
@@ -32,6 +33,15 @@ pub(super) struct Confinement<'a> {
     pub(super) user: Option<User>,
     /// Left open in the process, under the same numbers.
     pub(super) descriptors: Vec<OwnedFd>,
+    pub(super) unheard: Unheard,
+}
+
+/// What becomes of the process's output once nobody listens.
+#[derive(PartialEq, Eq)]
+pub(super) enum Unheard {
+    BreaksPipe,
+    /// For Firecracker, which does not survive a broken pipe.
+    FillsPipe,
 }
 
 pub(super) struct User {
@@ -45,7 +55,7 @@ pub(super) async fn spawn(
     folder: &Path,
     confinement: Confinement<'_>,
 ) -> Result<Console> {
-    let Confinement { cgroup, limits, network, user, descriptors } = confinement;
+    let Confinement { cgroup, limits, network, user, descriptors, unheard } = confinement;
     let mut cgroups = vec![cgroup.create()?];
     cgroups.extend(limits::apply(cgroup, limits)?);
     let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(folder)?);
@@ -71,6 +81,11 @@ pub(super) async fn spawn(
     unsafe { command.pre_exec(confine) };
 
     let (output, stdout) = io::pipe()?;
+    let mut stdout = OwnedFd::from(stdout);
+    if unheard == Unheard::FillsPipe {
+        let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        stdout = rustix::fs::open(format!("/proc/self/fd/{}", stdout.as_raw_fd()), flags, Mode::empty())?;
+    }
     command.env_clear().stdin(Stdio::null()).stderr(stdout.try_clone()?).stdout(stdout);
     // Joining a cgroup can take tens of milliseconds. Tokio reaps a child whose handle is dropped.
     tokio::task::spawn_blocking(move || command.spawn().map(drop))

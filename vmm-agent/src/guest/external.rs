@@ -8,12 +8,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use porthole_config::life::{Goal, State};
 use porthole_config::link::SlotInfo;
+use porthole_config::sandbox::Hook;
 use porthole_netd::{GUEST_DEVICE, Slot};
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
+use rustix::fs::Access;
 
-use super::Guest;
 use super::hook::Order;
+use super::{Guest, hook_program};
 use crate::helper;
 use crate::lifecycle::Action;
 use crate::record::Record;
@@ -46,6 +48,7 @@ impl Guest {
         &self,
         Record { definition, booted, status, .. }: &Record,
     ) -> Result<State> {
+        hook_program::kill_orphan(&self.folder);
         if *booted
             && let Some(slot) =
                 Slot::adopt(&self.slot_path(), definition.spec.link.as_ref(), &definition.openings).await?
@@ -74,12 +77,20 @@ impl Guest {
                 Err(Refusal::Conflict("the platform has an external sandbox's memory".into()).into())
             }
             // The platform starts the first guest unasked, once it has been told the slot.
-            Action::Start if is_new => self.follow(Goal::Running, definition).await,
+            Action::Start if is_new => {
+                if let Some(Hook::Program(program)) = &definition.spec.hook {
+                    let unfit = |error| Refusal::Conflict(format!("the hook {program:?} cannot be run: {error}"));
+                    rustix::fs::access(program, Access::EXEC_OK).map_err(unfit)?;
+                }
+                self.follow(Goal::Running, definition).await
+            }
             Action::Follow(goal) => self.follow(goal, definition).await,
             Action::Start | Action::Resume | Action::Restore => {
                 self.wire_for_platform(definition).await?;
                 if let Err(error) = call(Order::Wake, was).await {
                     if action == Action::Start {
+                        // A guest that came up late would be left in a namespace that leads nowhere.
+                        let _ = call(Order::Stop, State::Running).await;
                         self.clear().await?;
                     }
                     return Err(error);
@@ -103,17 +114,17 @@ impl Guest {
                 let outcome = call(order, was).await;
                 if outcome.is_err() {
                     // It may have got half way.
-                    if was == State::Running {
-                        let _ = call(Order::Wake, State::Paused).await;
+                    if was == State::Running && call(Order::Wake, State::Paused).await.is_err() {
+                        return outcome.map_err(|error| Refusal::InDoubt(format!("{error:#}")).into());
                     }
                     self.amend(|record| record.status.state = was).await;
                 }
                 outcome
             }
             Action::Stop => {
-                if definition.spec.hook.is_some() {
-                    call(Order::Stop, was).await?;
-                }
+                let in_doubt = if was == State::Running { State::Paused } else { was };
+                self.amend(|record| record.status.state = in_doubt).await;
+                call(Order::Stop, was).await?;
                 self.follow(Goal::Stopped, definition).await
             }
             Action::Delete => {

@@ -1,12 +1,6 @@
 //! Calls an `external` sandbox's hook: a program, or a POST that is signed as Standard Webhooks describes.
 
-use std::fs::{self, File};
-use std::io::{Seek, Write};
-use std::os::unix::fs::FileExt;
-use std::path::Path;
-use std::process::Stdio;
-
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -24,13 +18,11 @@ use porthole_config::sandbox::Hook;
 use porthole_guest::printable;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
-use rustix::process::{Pid, Signal};
 use serde_json::json;
-use tokio::process::Command;
 
-use super::Guest;
+use super::{Guest, hook_program};
 
-/// Of a program's last words, or of an answer's body.
+/// Of an answer's body.
 const MAX_REASON_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, Copy)]
@@ -51,13 +43,11 @@ impl Guest {
             )));
         };
         let Definition { id, name, labels, .. } = definition;
-        let slot = self.describe_slot(true).await;
+        let slot = self.describe_slot(false).await;
         let message = json!({ "action": action, "id": id, "name": name, "state": state, "labels": labels, "slot": slot }).to_string();
         let call = async {
             match hook {
-                Hook::Program(program) => {
-                    run(program, &action, &message, &self.folder.join("hook.log")).await
-                }
+                Hook::Program(program) => hook_program::run(program, &action, &message, &self.folder).await,
                 Hook::Url(url) => self.post(&url.0, message).await,
             }
         };
@@ -102,40 +92,4 @@ fn sign(secret: &Secret, text: &str) -> Result<String> {
         "v1,{}",
         BASE64_STANDARD.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), text.as_bytes()))
     ))
-}
-
-/// Its streams are files and not pipes, since a VMM that it leaves running will have them too.
-async fn run(program: &Path, action: &str, message: &str, log: &Path) -> Result<()> {
-    let mut input = File::from(rustix::fs::memfd_create("sandbox", rustix::fs::MemfdFlags::CLOEXEC)?);
-    writeln!(input, "{message}").and_then(|()| input.rewind())?;
-    let _ = fs::remove_file(log);
-    // A full disk must not keep a guest from waking.
-    let output = File::options().read(true).append(true).create(true).open(log).ok();
-    let stream =
-        || output.as_ref().and_then(|file| file.try_clone().ok()).map_or_else(Stdio::null, Stdio::from);
-
-    let mut command = Command::new(program);
-    command.arg(action).current_dir("/").process_group(0).stdin(input).stdout(stream()).stderr(stream());
-    let mut child = command.spawn().with_context(|| format!("cannot run {program:?}"))?;
-    let mut group = Overdue(child.id().and_then(|pid| Pid::from_raw(pid as i32)));
-    let status = child.wait().await?;
-    group.0 = None;
-    ensure!(status.success(), "{status}: {}", output.as_ref().map(last_line).unwrap_or_default());
-    Ok(())
-}
-
-/// Kills a hook that is given up on, with all that it has started.
-struct Overdue(Option<Pid>);
-
-impl Drop for Overdue {
-    fn drop(&mut self) {
-        self.0.map(|group| rustix::process::kill_process_group(group, Signal::KILL));
-    }
-}
-
-fn last_line(log: &File) -> String {
-    let mut tail = [0; MAX_REASON_BYTES];
-    let start = log.metadata().map_or(0, |file| file.len().saturating_sub(tail.len() as u64));
-    let length = log.read_at(&mut tail, start).unwrap_or(0);
-    printable(String::from_utf8_lossy(&tail[..length]).trim().lines().last().unwrap_or("it printed nothing"))
 }

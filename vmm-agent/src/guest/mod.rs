@@ -3,6 +3,7 @@
 mod actions;
 mod external;
 mod hook;
+mod hook_program;
 
 use std::fs::{self, File};
 use std::io;

@@ -335,6 +335,9 @@ impl<T> Lifecycle<T> {
             matches!(work.action, Action::Start | Action::Stop | Action::Delete) && !keeps_its_memory;
         if has_ended && !matches!(refusal, Refusal::NoRoom(_) | Refusal::HookFailed(_)) {
             self.status.state = State::Failed;
+        } else if let Refusal::InDoubt(_) = refusal {
+            // Waking what is awake is harmless.
+            self.status.state = State::Paused;
         } else {
             self.status = work.before;
         }

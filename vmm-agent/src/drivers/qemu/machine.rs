@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::process::Command;
 
 use crate::cgroup::Cgroup;
-use crate::drivers::spawn::{Confinement, Console, User, spawn};
+use crate::drivers::spawn::{Confinement, Console, Unheard, User, spawn};
 use crate::drivers::vm::files::{INITRAMFS, KERNEL};
 use crate::drivers::vm::{Shape, kvm_group};
 use crate::guest::Guest;
@@ -99,7 +99,7 @@ impl Machine<'_> {
         spawn(
             qemu,
             &guest.folder,
-            Confinement { cgroup, limits: Resources::default(), network, user, descriptors },
+            Confinement { cgroup, limits: Resources::default(), network, user, descriptors, unheard: Unheard::BreaksPipe },
         )
         .await
     }

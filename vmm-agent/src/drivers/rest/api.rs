@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE, HOST};
-use http::{Method, Request};
+use http::{Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
@@ -23,6 +23,11 @@ pub(super) struct Call {
     body: Value,
     timeout: Duration,
 }
+
+/// The VMM's own answer, as opposed to its silence or its end.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}: {1}")]
+pub(super) struct Declined(StatusCode, String);
 
 impl Call {
     pub(super) fn new(method: Method, path: &'static str, body: Value) -> Self {
@@ -63,9 +68,7 @@ impl Call {
             .to_bytes();
         ensure!(
             head.status.is_success(),
-            "{}: {}",
-            head.status,
-            porthole_guest::printable(&String::from_utf8_lossy(&body))
+            Declined(head.status, porthole_guest::printable(&String::from_utf8_lossy(&body)))
         );
         Ok(serde_json::from_slice(&body).unwrap_or_default())
     }

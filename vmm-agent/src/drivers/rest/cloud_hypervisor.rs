@@ -40,7 +40,7 @@ fn command(_: &Guest) -> Result<Command> {
 fn boot(shape: Shape) -> Vec<Call> {
     let link = Link::default();
     let config = json!({
-        "cpus": { "boot_vcpus": shape.cpus, "max_vcpus": shape.cpus },
+        "cpus": { "boot_vcpus": shape.cpus, "max_vcpus": shape.cpus, "nested": false },
         "memory": { "size": shape.memory },
         "payload": { "kernel": KERNEL, "initramfs": INITRAMFS, "cmdline": "console=ttyS0 quiet" },
         // Left to guess, it could take a raw disk for whatever the guest has written at its start.

@@ -58,7 +58,7 @@ impl Jail {
         names.iter().for_each(|name| drop(fs::remove_file(self.0.join(name))));
     }
 
-    /// Moves files that the VMM has written to where it cannot reach them, and only there looks at them.
+    /// Moves files that the VMM has written to where it cannot replace them, and only there looks at them.
     pub(super) async fn take_out(&self, names: &[&str], folder: &Path) -> Result<()> {
         for name in names {
             let path = folder.join(name);

@@ -18,13 +18,12 @@ use porthole_config::sandbox::Resources;
 use serde_json::Value;
 use tokio::net::UnixStream;
 use tokio::process::Command;
-use tokio::time::error::Elapsed;
 
-use self::api::Call;
+use self::api::{Call, Declined};
 pub(super) use self::cloud_hypervisor::CLOUD_HYPERVISOR;
 pub(super) use self::firecracker::FIRECRACKER;
 use self::jail::Jail;
-use super::spawn::{Confinement, Console, User, spawn};
+use super::spawn::{Confinement, Console, Unheard, User, spawn};
 use super::vm::disk::Disk;
 use super::vm::{self, Shape, files};
 use super::{Launch, Launched, Unloadable};
@@ -134,7 +133,7 @@ impl Vmm {
         let saved = self.saved_files.iter().map(|name| folder.join(SAVED).join(name)).collect();
         self.start(launch, saved).await?;
         let loaded = self.call(launch.guest, (self.load)().moving_memory()).await;
-        loaded.map_err(|error| if error.is::<Elapsed>() { error } else { error.context(Unloadable) })?;
+        loaded.map_err(|error| if error.is::<Declined>() { error.context(Unloadable) } else { error })?;
         // A later save must make new files, and never write over those that are mapped.
         Jail::of(launch.guest).remove(self.saved_files);
         Ok(())
@@ -170,6 +169,7 @@ impl Vmm {
             network: slot.namespace(),
             user,
             descriptors: Vec::new(),
+            unheard: Unheard::FillsPipe,
         };
         let console = spawn((self.command)(guest)?, jail.path(), confinement).await?;
 
