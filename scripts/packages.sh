@@ -2,10 +2,11 @@
 # Debian's packages: which are needed for what, and how they are installed.
 
 BUILD_PACKAGES=(gcc libc6-dev ca-certificates)
-RUN_PACKAGES=(nftables bubblewrap qemu-system-x86 curl)
-IMAGE_PACKAGES=(curl e2fsprogs xz-utils)
+RUN_PACKAGES=(bubblewrap qemu-system-x86 curl)
+IMAGE_PACKAGES=(curl e2fsprogs lz4 xz-utils)
 TEST_PACKAGES=(bind9-dnsutils busybox chromium default-jdk-headless dropbear-bin fonts-dejavu-core git iproute2
-    libnss3-tools openssh-client openssl pebble postgresql python3-venv rsync tinyproxy-bin)
+    libnss3-tools nftables openssh-client openssl pebble postgresql python3-venv rsync tinyproxy-bin)
+BENCH_PACKAGES=(caddy cmake g++ haproxy iproute2 make nginx openssl python3-venv squid-openssl)
 
 AS_ROOT=()
 if ((EUID != 0)); then

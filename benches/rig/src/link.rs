@@ -1,0 +1,63 @@
+//! A connection, and what has been read from it.
+
+use std::net::SocketAddr;
+
+use anyhow::{Result, ensure};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+pub(crate) struct Link<S> {
+    stream: S,
+    pub(crate) unread: Vec<u8>,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
+    pub(crate) fn new(stream: S) -> Self {
+        Self { stream, unread: Vec::with_capacity(2048) }
+    }
+
+    pub(crate) async fn send(&mut self, bytes: &[u8]) -> Result<()> {
+        self.stream.write_all(bytes).await?;
+        Ok(self.stream.flush().await?)
+    }
+
+    pub(crate) async fn read_more(&mut self) -> Result<()> {
+        ensure!(self.stream.read_buf(&mut self.unread).await? > 0, "the other end has hung up");
+        Ok(())
+    }
+
+    pub(crate) async fn read_until(&mut self, length: usize) -> Result<&mut [u8]> {
+        while self.unread.len() < length {
+            self.read_more().await?;
+        }
+        Ok(&mut self.unread[..length])
+    }
+
+    pub(crate) async fn skip(&mut self, mut length: usize) -> Result<()> {
+        self.unread.reserve(length.min(256 << 10).saturating_sub(self.unread.len()));
+        while self.unread.len() < length {
+            length -= self.unread.drain(..).len();
+            self.read_more().await?;
+        }
+        self.unread.drain(..length);
+        Ok(())
+    }
+}
+
+pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.set_nodelay(true)?;
+    socket.bind(address)?;
+    Ok(socket.listen(4096)?)
+}
+
+pub(crate) async fn connect(address: SocketAddr) -> Result<TcpStream> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+pub(crate) fn field<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option<&'a [u8]> {
+    headers.iter().find(|header| header.name.eq_ignore_ascii_case(name)).map(|header| header.value)
+}

@@ -1,0 +1,28 @@
+//! What stands on either side of a proxy in the benchmarks. It is written to cost less than any proxy does.
+
+mod link;
+mod load;
+mod origin;
+mod relay;
+mod tls;
+mod wire;
+
+use clap::Parser;
+
+#[derive(Parser)]
+enum Rig {
+    Origin(origin::Origin),
+    Relay(relay::Relay),
+    Load(load::Load),
+    Wire(wire::Wire),
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> anyhow::Result<()> {
+    match Rig::parse() {
+        Rig::Origin(origin) => origin.serve().await,
+        Rig::Relay(relay) => relay.serve().await,
+        Rig::Load(load) => load.run().await,
+        Rig::Wire(wire) => wire.run().await,
+    }
+}

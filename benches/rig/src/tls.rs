@@ -1,0 +1,40 @@
+//! One version, cipher and key exchange, so that no proxy gains by its own preferences.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::client::Resumption;
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::version::TLS13;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::TlsAcceptor;
+
+/// `identity` holds a certificate and its key.
+pub(crate) fn acceptor(identity: &Path) -> Result<TlsAcceptor> {
+    let chain = CertificateDer::pem_file_iter(identity)?.collect::<Result<_, _>>()?;
+    let server = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13])?;
+    let server =
+        server.with_no_client_auth().with_single_cert(chain, PrivateKeyDer::from_pem_file(identity)?)?;
+    Ok(Arc::new(server).into())
+}
+
+pub(crate) fn client(roots: &Path, protocol: &str) -> Result<Arc<ClientConfig>> {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(CertificateDer::pem_file_iter(roots)?.flatten());
+    let client = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13])?;
+    let mut client = client.with_root_certificates(store).with_no_client_auth();
+    client.alpn_protocols = vec![protocol.into()];
+    client.resumption = Resumption::disabled();
+    Ok(Arc::new(client))
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(CryptoProvider {
+        cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
+        kx_groups: vec![aws_lc_rs::kx_group::X25519],
+        ..aws_lc_rs::default_provider()
+    })
+}

@@ -1,0 +1,59 @@
+"""What a benchmark finds."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from statistics import median
+
+
+@dataclass
+class Runs:
+    """One proxy's rounds, in seconds."""
+
+    rate: list[float] = field(default_factory=list)
+    cpu: list[float] = field(default_factory=list)
+    p99: list[float] = field(default_factory=list)
+
+    def add(self, rate: float, cpu: float, p99: float) -> None:
+        self.rate.append(rate)
+        self.cpu.append(cpu)
+        self.p99.append(p99)
+
+
+@dataclass
+class Contest:
+    title: str
+    runs: dict[str, Runs]
+
+    def against(self, measure: str, *peers: str) -> float:
+        """Porthole over the best of `peers`. A machine's speed drifts, so each round is compared within itself."""
+        ours, *theirs = (getattr(self.runs[name], measure) for name in ("Porthole", *peers))
+        ratios = [median(own / other for own, other in zip(ours, peer, strict=True)) for peer in theirs]
+        return float(min(ratios) if measure == "rate" else max(ratios))
+
+
+@dataclass
+class Figure:
+    title: str
+    value: float
+    unit: str
+    at_most: float | None = None
+    at_least: float | None = None
+
+    def is_met(self) -> bool:
+        return (self.at_least or -math.inf) <= self.value <= (self.at_most or math.inf)
+
+
+Findings = Iterator[Contest | Figure]
+
+
+def milliseconds(seconds: Iterable[float], percentile: int = 50) -> float:
+    ordered = sorted(seconds)
+    return 1000 * ordered[math.ceil(len(ordered) * percentile / 100) - 1]
+
+
+def timed(work: Callable[..., object], *arguments: object, **named: object) -> float:
+    began = time.perf_counter()
+    work(*arguments, **named)
+    return time.perf_counter() - began

@@ -1,0 +1,180 @@
+"""The machine of one benchmark: its folder, its namespaces, and the programs that run there."""
+
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+PROXY_CORE, LOAD_CORE = 0, 1
+DOMAIN = "preview.localhost"
+API_NAME = "api.bench.test"
+CLONE_NEWNET = 0x40000000
+
+Argument = str | int | Path
+
+
+@dataclass(frozen=True)
+class Tools:
+    porthole: Path
+    rig: Path
+    pingora: Path
+    mitmdump: Path
+    image: Path
+    apps: Path
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A namespace at the other end of a veth, as a sandbox is."""
+
+    netns: Path
+    address: str
+    gateway: str
+
+
+class Stage(ExitStack):
+    def __init__(self, tools: Tools) -> None:
+        super().__init__()
+        let_kernel_settle()
+        self.tools = tools
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="porthole-bench-", dir="/var/tmp")))
+        self.folder.chmod(0o755)
+        (self.folder / "scratch").mkdir()
+        (self.folder / "scratch").chmod(0o777)
+        (self.folder / "bin").mkdir()
+        self.rig = Path(shutil.copy(tools.rig, self.folder / "bin"))
+        self._neighbours = 0
+        self._processes: list[subprocess.Popen[str]] = []
+        self._make_certificates()
+        self.overlay(Path("/etc/resolv.conf"), "nameserver 127.0.0.1\n")
+
+    def overlay(self, file: Path, text: str) -> None:
+        (self.folder / file.name).write_text(text)
+        self.run("mount", "--bind", file.name, file)
+        self.callback(self.run, "umount", file)
+
+    def neighbour(self) -> Neighbour:
+        self._neighbours += 1
+        name, network = f"bench{self._neighbours}", f"10.9.{self._neighbours}"
+        self.run("ip", "netns", "add", name)
+        self.callback(self.run, "ip", "netns", "delete", name)
+        self.run("ip", "link", "add", name, "type", "veth", "peer", "eth0", "netns", name)
+        self.callback(self.run, "ip", "link", "delete", name)
+        for inside, device, host in ([], name, 1), (["-netns", name], "eth0", 2):
+            self.run("ip", *inside, "address", "add", f"{network}.{host}/24", "dev", device)
+            self.run("ip", *inside, "link", "set", device, "up")
+        return Neighbour(Path("/run/netns", name), f"{network}.2", f"{network}.1")
+
+    def run(self, *command: Argument, core: int | None = None, netns: Path | None = None) -> str:
+        ended = subprocess.run(placed(command, core, netns), cwd=self.folder, capture_output=True, text=True)
+        if ended.returncode != 0:
+            raise RuntimeError(f"{' '.join(map(str, command))} failed: {ended.stderr}")
+        return ended.stdout
+
+    def start(
+        self, *command: Argument, core: int | None = None, netns: Path | None = None, talks: bool = False
+    ) -> subprocess.Popen[str]:
+        """It ends with the stage."""
+        with open(self.folder / "output.log", "a") as log:
+            process = subprocess.Popen(
+                placed(command, core, netns),
+                cwd=self.folder,
+                env=os.environ | {"HOME": str(self.folder)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE if talks else log,
+                stderr=log,
+                text=True,
+            )
+        self._processes.append(process)
+        self.callback(end, process)
+        return process
+
+    def until(self, what: str, holds: Callable[[], object], pause: float = 0.005) -> None:
+        deadline = time.monotonic() + 120
+        while not holds():
+            if time.monotonic() > deadline or any((process.poll() or 0) > 0 for process in self._processes):
+                raise TimeoutError(f"waited in vain until {what}:\n{(self.folder / 'output.log').read_text()[-2000:]}")
+            time.sleep(pause)
+
+    def until_listening(self, address: str, netns: Path | None = None) -> None:
+        host, port = address.split(":")
+
+        def is_listening() -> bool:
+            with inside(netns), socket.socket() as probe:
+                return probe.connect_ex((host, int(port))) == 0
+
+        self.until(f"{address} listens", is_listening)
+
+    def _make_certificates(self) -> None:
+        request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2".split()
+        self.run(*request, "-subj", "/CN=Root", "-keyout", "root.key", "-out", "root.pem")
+        names = f"subjectAltName=DNS:*.{DOMAIN},DNS:{API_NAME}"
+        leaf = ["-addext", names, "-addext", "basicConstraints=CA:false", "-CA", "root.pem", "-CAkey", "root.key"]
+        identity = self.run(*request, "-subj", "/CN=Server", *leaf, "-keyout", "-", "-out", "-")
+        (self.folder / "identity.pem").write_text(identity)
+
+
+def let_kernel_settle() -> None:
+    """It frees an earlier benchmark's namespaces in the background, and slows new ones meanwhile."""
+    for _ in range(120):
+        before = figure("/proc/meminfo", "SUnreclaim")
+        time.sleep(1)
+        if before - figure("/proc/meminfo", "SUnreclaim") < 200_000:
+            return
+
+
+def placed(command: tuple[Argument, ...], core: int | None, netns: Path | None) -> list[str]:
+    pin = [] if core is None else ["taskset", "--cpu-list", str(core)]
+    enter = [] if netns is None else ["nsenter", f"--net={netns}"]
+    return [*pin, *enter, *map(str, command)]
+
+
+def end(process: subprocess.Popen[str]) -> None:
+    # The first ends pingora at once, and the second is for a shell that has had it ignored.
+    process.send_signal(signal.SIGINT)
+    process.terminate()
+    try:
+        process.wait(10)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def inside(netns: Path | None) -> Iterator[None]:
+    """Sockets that are made meanwhile stay in that namespace."""
+
+    def move(descriptor: int) -> None:
+        if ctypes.CDLL(None, use_errno=True).setns(descriptor, CLONE_NEWNET) != 0:
+            raise OSError(ctypes.get_errno(), f"cannot enter or leave {netns}")
+
+    with open("/proc/thread-self/ns/net") as home, open(netns or home.name) as there:
+        move(there.fileno())
+        try:
+            yield
+        finally:
+            move(home.fileno())
+
+
+def family(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [pid, *(kin for children in lists for child in children.read_text().split() for kin in family(int(child)))]
+
+
+def figure(file: str, name: str) -> int:
+    """In bytes, from a file of /proc whose lines are like `Pss: 4 kB`."""
+    return next(int(line.split()[1]) * 1024 for line in Path(file).read_text().splitlines() if line.startswith(name))
+
+
+def memory(*pids: int) -> int:
+    """A page that is shared counts in part."""
+    return sum(figure(f"/proc/{pid}/smaps_rollup", "Pss:") for pid in pids)
