@@ -32,7 +32,8 @@ build_plugins() {
     local name sysroot flags
     sysroot=$(rustc --print sysroot)
     # This linker, which comes with Rust, wraps the module as a component. No path of the builder's goes in.
-    flags=(-Clinker=wasm-component-ld -Clinker-flavor=wasm-ld
+    # With a heap to begin with, most calls need not grow their memory, which takes two system calls.
+    flags=(-Clinker=wasm-component-ld -Clinker-flavor=wasm-ld -Clink-arg=--initial-heap=131072
         "--remap-path-prefix=$sysroot=rust" "--remap-path-prefix=$PWD=porthole")
     for name in "${CARGO_HOME:-$HOME/.cargo}"/registry/src/*; do
         flags+=("--remap-path-prefix=$name=crates")

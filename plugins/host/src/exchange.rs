@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{FutureExt, stream};
 use http::header::CONTENT_LENGTH;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -158,18 +158,23 @@ impl Exchange {
         let turn = self.grant.share.turns_of(self.name()).acquire_owned().await;
         let place = Arc::clone(&self.grant.memory.calls).acquire_owned().await;
         let (plugin, call) = (self.plugin.clone(), Call::new(Arc::clone(self), subject));
-        // In a task of its own: were it dropped when a guest hangs up, a token could be spent and never stored.
-        let running = tokio::spawn(async move {
+        let mut running = Box::pin(async move {
             let (call, outcome) = plugin.call(export, call, parameters).await;
             drop((turn, place));
             outcome.map(|result| (call.subject, result))
         });
-        running.await.unwrap_or_else(|panic| Err(Error::Crashed(panic.to_string()))).map_err(|error| {
-            match error {
-                Error::Failed(words) => Error::Failed(self.fit_for_log(&words)),
-                Error::Crashed(words) => Error::Crashed(self.fit_for_log(&words)),
-                error => error,
+        // One that waits gets a task of its own: were it dropped when a guest hangs up, a token could be spent
+        // and never stored.
+        let outcome = match (&mut running).now_or_never() {
+            Some(outcome) => outcome,
+            None => {
+                tokio::spawn(running).await.unwrap_or_else(|panic| Err(Error::Crashed(panic.to_string())))
             }
+        };
+        outcome.map_err(|error| match error {
+            Error::Failed(words) => Error::Failed(self.fit_for_log(&words)),
+            Error::Crashed(words) => Error::Crashed(self.fit_for_log(&words)),
+            error => error,
         })
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use porthole_wire::kit::Compiled;
 use tokio::sync::Semaphore;
 use wasmtime::component::{Component, ComponentNamedList, HasSelf, InstancePre, Lift, Linker, Lower};
-use wasmtime::{Config, Engine, PoolingAllocationConfig, Store, Trap, UpdateDeadline};
+use wasmtime::{Config, Enabled, Engine, PoolingAllocationConfig, Store, Trap, UpdateDeadline};
 
 use crate::Error;
 use crate::imports::{Call, FullPlugin};
@@ -18,6 +18,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(1);
 /// With all its waiting, for a lock or for a host.
 const DEADLINE: Duration = Duration::from_secs(30);
 const MEMORY_LIMIT: usize = 128 << 20;
+const RESIDENT_BYTES: usize = 256 << 10;
 const CONCURRENT_CALLS: u32 = 512;
 /// A component is some core modules: in Python, the interpreter and each of its libraries.
 const MODULES_PER_PLUGIN: u32 = 64;
@@ -39,6 +40,11 @@ pub struct Plugin {
 }
 
 impl Runtime {
+    /// Opens the process's page map, which takes root once the user has changed. Returns whether calls can use it.
+    pub fn prepare() -> bool {
+        PoolingAllocationConfig::is_pagemap_scan_available()
+    }
+
     /// The process's one runtime. It is made when it is first needed.
     pub fn get() -> Result<&'static Self, Error> {
         static RUNTIME: OnceLock<Result<Runtime, Error>> = OnceLock::new();
@@ -92,6 +98,11 @@ impl Runtime {
             .max_core_instances_per_component(MODULES_PER_PLUGIN);
         pool.total_tables(CONCURRENT_CALLS * TABLES_PER_PLUGIN).max_tables_per_component(TABLES_PER_PLUGIN);
         pool.max_component_instance_size(4 << 20);
+        // The pages that a call has written are put back as they were, which is cheaper than mapping them anew.
+        pool.table_keep_resident(RESIDENT_BYTES);
+        if Self::prepare() {
+            pool.pagemap_scan(Enabled::Yes).linear_memory_keep_resident(RESIDENT_BYTES);
+        }
         let engine = Engine::new(Config::new().epoch_interruption(true).allocation_strategy(pool))?;
 
         let mut linker = Linker::new(&engine);
