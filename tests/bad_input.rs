@@ -80,13 +80,6 @@ fn a_missing_program_is_named_with_the_command_that_installs_it() {
     let world = World::new();
     let bin = world.path("bin");
     std::fs::create_dir(&bin).unwrap();
-    world
-        .porthole("up --config porthole.toml")
-        .env("PATH", &bin)
-        .run()
-        .refused("sudo apt-get install nftables");
-
-    std::os::unix::fs::symlink(shell("command -v nft").ok().trim(), bin.join("nft")).unwrap();
     let _up = world.porthole("up --config porthole.toml").env("PATH", &bin).in_background();
     world.cli("status --wait 120s").ok();
     world.cli("sandbox create a").refused("sudo apt-get install bubblewrap");

@@ -161,7 +161,9 @@ fn a_hook_does_not_outlive_the_host_that_called_it() {
     let _pause = world.porthole("sandbox pause theirs").in_background();
     eventually("the hook runs", || world.path("sleeper").metadata().is_ok_and(|file| file.len() > 0));
     world.kill("host");
-    eventually("the hook has ended", || process_status(world.read("sleeper").trim().parse().unwrap(), "Pid").is_none());
+    eventually("the hook has ended", || {
+        process_status(world.read("sleeper").trim().parse().unwrap(), "Pid").is_none()
+    });
 }
 
 #[test]

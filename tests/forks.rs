@@ -197,3 +197,31 @@ fn a_vm_boots_from_a_users_own_kernel_and_root_disk() {
     world.cli("sandbox create vm --driver qemu --image mine").ok();
     assert_eq!(world.sandbox("vm").sh("busybox cat /motd").ok(), "my own\n");
 }
+
+#[test]
+fn a_vm_answers_while_it_is_copied_and_no_write_of_its_is_lost() {
+    let world = World::start();
+    let vm = world.web_server(Driver::Qemu, "");
+    let count = "for (pass = 0; ; pass++) {
+        for (cell = 0; cell < 20000; cell++) if (cells[cell]++ != pass) exit
+        print pass; fflush()
+    }";
+    vm.sh(&format!("setsid awk 'BEGIN {{ {count} }}' >/dev/shm/passes 2>&1 </dev/null &")).ok();
+    let (preview, mut children) = (vm.preview("3000"), 0..);
+    let is_being_copied = || vm.show()["state"] == "snapshotting";
+    eventually("a request has begun and ended within one copy", || {
+        let (name, mut was_answered) = (format!("child{}", children.next().unwrap()), false);
+        let mut fork = world.porthole(&format!("sandbox fork web {name}")).in_background();
+        while !fork.has_ended() {
+            was_answered |= is_being_copied() && preview.get("/").ok() == "hello" && is_being_copied();
+        }
+        assert_eq!(fork.wait(), Some(0));
+        let child = world.sandbox(&name);
+        let passes =
+            || child.sh("pidof awk >/dev/null && wc -l </dev/shm/passes").ok().trim().parse::<u32>().unwrap();
+        let inherited = passes();
+        eventually("the child has checked every cell", || passes() >= inherited + 2);
+        child.order("delete");
+        was_answered
+    });
+}

@@ -42,7 +42,7 @@ fn a_sandbox_outlives_the_daemons_and_reaches_nothing_without_them(driver: Drive
     world.apply("[[allow]]\nhosts = ['www.example.test']");
     let web = world.web_server(driver, "--policy test");
     let (processes, Preview { origin, token, link, .. }) = (web.processes(), web.preview("3000"));
-    let slot = world.path(&format!("state/host/sandboxes/{}/netns", web.id()));
+    let slot = world.path(&format!("state/host/slots/{}", web.id()));
     web.order("pause");
 
     assert_eq!(world.end(Signal::TERM), Some(0));
@@ -94,7 +94,7 @@ fn a_pause_really_stops_the_guest() {
     let web = world.web_server(Driver::Process, "");
     let events = format!(
         "{}/cgroup.events",
-        traces_of(&web.id()).iter().find(|trace| !trace.ends_with("netns")).unwrap()
+        traces_of(&web.id()).iter().find(|trace| !trace.contains("/slots/")).unwrap()
     );
     for (verb, frozen) in [("pause", "frozen 1"), ("pause", "frozen 1"), ("resume", "frozen 0")] {
         web.order(verb);

@@ -19,5 +19,6 @@ mod platform;
 mod previews;
 mod roles;
 mod secrets;
+mod shelf;
 mod sleep;
 mod ways_in;

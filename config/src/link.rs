@@ -78,7 +78,8 @@ impl Link {
         let Some(network) = Ipv4Net::new(address, prefix).ok().filter(|_| (1..=31).contains(&prefix)) else {
             refuse!("a link's prefix is from 1 to 31, so that its network holds the gateway too");
         };
-        let is_no_host = |address: &_| prefix < 31 && [network.network(), network.broadcast()].contains(address);
+        let is_no_host =
+            |address: &_| prefix < 31 && [network.network(), network.broadcast()].contains(address);
         if let Some(address) = [address, gateway].into_iter().find(is_no_host) {
             refuse!("{address} is the first or last address of its network, which no host can have");
         }
@@ -156,7 +157,9 @@ impl FromStr for DeviceName {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         if !is_plain || !(1..=15).contains(&text.len()) || ["lo", "all", "default"].contains(&text) {
-            refuse!("{text:?} is not a device's name: write up to 15 letters, digits, - and _, as in tap0, but not lo, all or default");
+            refuse!(
+                "{text:?} is not a device's name: write up to 15 letters, digits, - and _, as in tap0, but not lo, all or default"
+            );
         }
         Ok(Self(text.into()))
     }

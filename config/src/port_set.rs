@@ -21,6 +21,11 @@ impl PortRange {
         (self.first..=self.last).contains(&port.get())
     }
 
+    /// Its first port and its last.
+    pub fn bounds(self) -> (u16, u16) {
+        (self.first, self.last)
+    }
+
     pub fn is_one_port(self) -> bool {
         self.first == self.last
     }

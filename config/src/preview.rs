@@ -48,12 +48,8 @@ pub fn split_host_name<'a>(host: &'a str, domain: &HostName) -> Option<(Port, &'
 
 /// An origin as a browser writes it, which is without its scheme's own port.
 pub fn origin(is_https: bool, host: &str, port: u16) -> String {
-    match (is_https, port) {
-        (true, 443) => format!("https://{host}"),
-        (true, _) => format!("https://{host}:{port}"),
-        (false, 80) => format!("http://{host}"),
-        (false, _) => format!("http://{host}:{port}"),
-    }
+    let (scheme, own_port) = if is_https { ("https://", 443) } else { ("http://", 80) };
+    if port == own_port { [scheme, host].concat() } else { [scheme, host, ":", &port.to_string()].concat() }
 }
 
 checked_string! {

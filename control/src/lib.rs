@@ -17,6 +17,7 @@ mod removal;
 mod roles;
 mod seal;
 mod service;
+mod shelf;
 mod sources;
 mod store;
 mod vetting;
@@ -68,6 +69,7 @@ impl Control {
             tokio::spawn(acme::keep_renewed(Arc::clone(&service), client));
         }
         tokio::spawn(log::keep_collecting(Arc::clone(&service)));
+        tokio::spawn(shelf::keep_recalling_due(Arc::clone(&service)));
         sources::follow_all(&service).await?;
         ready();
         tokio::select! {

@@ -11,7 +11,8 @@ use crate::error::Result;
 use crate::feed::Feed;
 use crate::service::Service;
 use crate::store::Tx;
-use crate::{removal, views};
+use crate::views::News;
+use crate::{removal, shelf, views};
 
 pub(crate) async fn serve(caller: Caller, service: Arc<Service>) {
     let role = caller.role;
@@ -50,7 +51,17 @@ async fn feed<C: Serialize + 'static>(
                 continue;
             }
             (Role::Host, Report::Status { id, status, at }) => {
-                service.transact(move |tx| tx.set_status(&id, status, at)).await
+                // The host speaks only of what it has in memory, so that is not on the shelf.
+                let note = move |tx: &Tx<'_>, news: &mut News| {
+                    tx.set_status(&id, status, at)?.map_or(Ok(()), |row| news.recall(tx, &row))
+                };
+                service.commit(note).await.map(drop)
+            }
+            (Role::Host, Report::Dormant { id, sleep, due }) => {
+                service.commit(move |tx, news| shelf::shelve(tx, news, &id, sleep, due)).await.map(drop)
+            }
+            (Role::Host | Role::Edge, Report::Wanted { tag, clue }) => {
+                shelf::answer(service, role, tag, clue).await
             }
             (Role::Host, Report::Expired { id, cause, sleep }) => {
                 tokio::spawn(removal::expire(Arc::clone(service), id, cause, sleep));

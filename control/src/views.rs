@@ -22,11 +22,31 @@ pub(crate) struct News {
 }
 
 impl News {
-    /// A sandbox's variables have changed, or what it may reach.
+    /// A sandbox's variables have changed, or what it may reach. This takes it off the shelf.
     pub(crate) fn govern(&mut self, tx: &Tx<'_>, row: &SandboxRow) -> Result<()> {
+        if row.is_shelved {
+            tx.unshelve(&row.id)?;
+            self.edge.push(route(tx, row)?);
+        }
         self.gateway.push(egress(tx, row)?);
         self.host.push(definition(tx, row)?);
         Ok(())
+    }
+
+    /// Who may come in has changed.
+    pub(crate) fn reroute(&mut self, tx: &Tx<'_>, row: &SandboxRow) -> Result<()> {
+        if row.is_shelved { self.govern(tx, row) } else { route(tx, row).map(|route| self.edge.push(route)) }
+    }
+
+    /// Takes a sandbox off the shelf, if it is there.
+    pub(crate) fn recall(&mut self, tx: &Tx<'_>, row: &SandboxRow) -> Result<()> {
+        if row.is_shelved { self.govern(tx, row) } else { Ok(()) }
+    }
+
+    pub(crate) fn shelve(&mut self, id: &SandboxId) {
+        self.edge.push(EdgeChange::Shelved(id.clone()));
+        self.gateway.push(GatewayChange::Shelved(id.clone()));
+        self.host.push(HostChange::Shelved(id.clone()));
     }
 
     /// A secret has been set, pinned or deleted.
@@ -77,7 +97,12 @@ impl News {
 pub(crate) fn edge_snapshot(tx: &Tx<'_>) -> Result<Vec<EdgeChange>> {
     let certificates =
         tx.certificates()?.into_iter().map(|(certificate, _)| Ok(EdgeChange::Certificate(certificate)));
-    let routes = tx.all_sandboxes()?.into_iter().map(|row| route(tx, &row));
+    // A certificate is chosen before there is time to ask for the sandbox that has its name.
+    let routes = tx
+        .sandboxes_in_use()?
+        .into_iter()
+        .chain(tx.shelved_sandboxes_with_domains()?)
+        .map(|row| route(tx, &row));
     let ssh_key = EdgeChange::SshHostKey(tx.authority(Purpose::Ssh)?.key);
     [Ok(EdgeChange::Authority(tx.authority(Purpose::Previews)?)), Ok(ssh_key), token_keys(tx)]
         .into_iter()
@@ -100,14 +125,14 @@ pub(crate) fn gateway_snapshot(tx: &Tx<'_>) -> Result<Vec<GatewayChange>> {
         tx.linked(name).inspect_err(|error| tracing::error!(%error, "a stored policy cannot be read; its sandboxes reach nothing")).is_ok()
     };
     snapshot.extend(policies(tx, &Vec::from_iter(tx.policies(None)?.into_iter().filter(is_readable)))?);
-    snapshot.into_iter().map(Ok).chain(tx.all_sandboxes()?.iter().map(|row| egress(tx, row))).collect()
+    snapshot.into_iter().map(Ok).chain(tx.sandboxes_in_use()?.iter().map(|row| egress(tx, row))).collect()
 }
 
 pub(crate) fn host_snapshot(tx: &Tx<'_>) -> Result<Vec<HostChange>> {
     let mut snapshot = vec![HostChange::InterceptionRoot(tx.authority(Purpose::Interception)?.certificate)];
     snapshot.push(HostChange::HookSecret(tx.authority(Purpose::Hooks)?.key));
     snapshot.extend(tx.departing_sandboxes()?.into_iter().map(HostChange::SandboxDeleted));
-    snapshot.into_iter().map(Ok).chain(tx.all_sandboxes()?.iter().map(|row| definition(tx, row))).collect()
+    snapshot.into_iter().map(Ok).chain(tx.sandboxes_in_use()?.iter().map(|row| definition(tx, row))).collect()
 }
 
 /// With the plugins that they use.
@@ -152,7 +177,7 @@ pub(crate) fn token_keys(tx: &Tx<'_>) -> Result<EdgeChange> {
     ))
 }
 
-pub(crate) fn route(tx: &Tx<'_>, row: &SandboxRow) -> Result<EdgeChange> {
+fn route(tx: &Tx<'_>, row: &SandboxRow) -> Result<EdgeChange> {
     let revocations = Revocations {
         generation: row.token_generation.into(),
         last: row.revoked_at.map(i64::unsigned_abs),

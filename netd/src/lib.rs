@@ -17,7 +17,7 @@ pub use rejections::{Ground, Rejection, Rejections};
 pub use slot::Slot;
 pub use sockets::Sockets;
 
-/// A step that the kernel or `nft` refused.
+/// A step that the kernel refused.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {step}: {cause}")]
 pub struct Error {

@@ -3,12 +3,18 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Mutex;
 
-use rustix::mount::UnmountFlags;
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 const OF_THIS_THREAD: &str = "/proc/thread-self/ns/net";
+
+/// Held while a folder of pins is mounted or unmounted, or may be.
+static PINNING: Mutex<()> = Mutex::new(());
 
 #[derive(Debug)]
 pub struct Namespace(OwnedFd);
@@ -26,13 +32,20 @@ impl Namespace {
     /// Opens a namespace that was pinned at `path`.
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
         let namespace = Self(File::open(path)?.into());
-        // After a reboot the file is still there, with nothing mounted on it.
+        // After a crash there may be a file with nothing mounted on it.
         namespace.enter(|| Ok(()))?;
         Ok(namespace)
     }
 
-    /// Makes the namespace outlive this process.
+    /// Makes the namespace outlive this process. While its folder has any pin it is a mount of its own, so that a
+    /// new mount namespace can be rid of them all in one step.
     pub(crate) fn pin(&self, path: &Path) -> io::Result<()> {
+        let (_pinning, folder) = (PINNING.lock(), path.with_file_name(""));
+        if !is_mount(&folder) {
+            fs::create_dir_all(&folder)?;
+            let flags = MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOSUID;
+            rustix::mount::mount("slots", &folder, "tmpfs", flags, c"mode=700")?;
+        }
         File::create(path)?;
         Ok(rustix::mount::mount_bind(format!("/proc/self/fd/{}", self.0.as_raw_fd()), path)?)
     }
@@ -40,10 +53,14 @@ impl Namespace {
     pub(crate) fn unpin(path: &Path) -> io::Result<()> {
         // It fails where nothing is mounted; where something still is, the removal fails too.
         let _ = rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
-        match fs::remove_file(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            outcome => outcome,
+        if let unpinned @ Err(_) = fs::remove_file(path) {
+            return unless_missing(unpinned);
         }
+        let (_pinning, folder) = (PINNING.lock(), path.with_file_name(""));
+        if is_mount(&folder) && fs::read_dir(&folder)?.next().is_none() {
+            rustix::mount::unmount(&folder, UnmountFlags::DETACH)?;
+        }
+        Ok(())
     }
 
     /// Runs `work` on this thread inside the namespace. Sockets and children that it makes stay there.
@@ -58,16 +75,22 @@ impl Namespace {
         self.enter(|| crate::tap::create("idle0", None))
     }
 
-    /// Writes settings under `/proc/sys/net`, skipping those that this kernel lacks.
-    pub(crate) fn tune(&self, settings: &[(&str, &str)]) -> io::Result<()> {
-        self.enter(|| {
-            settings.iter().try_for_each(|(name, value)| {
-                match fs::write(format!("/proc/sys/net/{name}"), value) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                    outcome => outcome,
-                }
+    /// Writes settings, each a folder of `/proc/sys/net`, a name and a value, skipping those that this kernel lacks.
+    pub(crate) fn tune(&self, settings: &[(&str, &str, &str)]) -> io::Result<()> {
+        // Every namespace's folders there hash alike, so each is looked up once.
+        let write = |group: &[(&str, &str, &str)]| {
+            let folder = File::open(format!("/proc/sys/net/{}", group[0].0))?;
+            group.iter().try_for_each(|(_, name, value)| {
+                let file =
+                    rustix::fs::openat(&folder, *name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
+                unless_missing(
+                    file.and_then(|file| rustix::io::write(file, value.as_bytes()))
+                        .map(drop)
+                        .map_err(Into::into),
+                )
             })
-        })
+        };
+        self.enter(|| settings.chunk_by(|a, b| a.0 == b.0).map(write).try_for_each(unless_missing))
     }
 }
 
@@ -75,6 +98,16 @@ impl AsFd for Namespace {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+fn is_mount(folder: &Path) -> bool {
+    let [own, above] =
+        [folder, &folder.join("..")].map(|folder| fs::metadata(folder).map(|found| found.dev()).ok());
+    own != above
+}
+
+fn unless_missing(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 /// Takes the thread back to the namespace that it came from.

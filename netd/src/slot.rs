@@ -9,26 +9,27 @@ use porthole_config::link::{GATEWAY_ADDRESS, Link};
 use porthole_config::policy::Openings;
 use tokio::net::{TcpSocket, TcpStream};
 
+use crate::firewall::Firewall;
 use crate::links::Links;
 use crate::sockets::{self, Descriptors};
-use crate::{Namespace, Result, Step, firewall, tap};
+use crate::{Namespace, Result, Step, tap};
 
-const SLOT_SETTINGS: [(&str, &str); 7] = [
-    ("ipv6/conf/all/disable_ipv6", "1"),
-    ("ipv6/conf/default/disable_ipv6", "1"),
+const SLOT_SETTINGS: [(&str, &str, &str); 7] = [
+    ("ipv6", "conf/all/disable_ipv6", "1"),
+    ("ipv6", "conf/default/disable_ipv6", "1"),
     // A new namespace inherits this from the host.
-    ("ipv4/ip_forward", "0"),
+    ("ipv4", "ip_forward", "0"),
     // Otherwise most refusals of UDP are swallowed, and the client waits.
-    ("ipv4/icmp_ratemask", "0"),
+    ("ipv4", "icmp_ratemask", "0"),
     // A VM that sleeps acknowledges nothing, and its connections should last for hours, not minutes.
-    ("ipv4/tcp_retries2", "255"),
+    ("ipv4", "tcp_retries2", "255"),
     // Flows that are over stay in the conntrack table, which all slots share: let them go soon.
-    ("netfilter/nf_conntrack_udp_timeout", "10"),
-    ("netfilter/nf_conntrack_tcp_timeout_time_wait", "10"),
+    ("netfilter", "nf_conntrack_udp_timeout", "10"),
+    ("netfilter", "nf_conntrack_tcp_timeout_time_wait", "10"),
 ];
 
-const GUEST_SETTINGS: [(&str, &str); 2] =
-    [("ipv6/conf/default/disable_ipv6", "1"), ("ipv4/ip_unprivileged_port_start", "0")];
+const GUEST_SETTINGS: [(&str, &str, &str); 2] =
+    [("ipv6", "conf/default/disable_ipv6", "1"), ("ipv4", "ip_unprivileged_port_start", "0")];
 
 #[derive(Debug)]
 pub struct Slot {
@@ -36,17 +37,18 @@ pub struct Slot {
     link: Link,
     /// Kept open, so that a guest's connections queue while the gateway restarts.
     sockets: Descriptors,
-    log_group: u16,
+    firewall: Firewall,
 }
 
 impl Slot {
-    /// Makes a slot with no link yet, pinned at `path` until [`Slot::remove`]. With a `link` of its own, it
+    /// Makes a slot with no link yet, pinned at `path`, in a folder that is for nothing else, until [`Slot::remove`].
+    /// With a `link` of its own, it
     /// is for a guest that Porthole does not configure, and that may ask by DHCP.
     pub async fn create(path: &Path, link: Option<&Link>, openings: &Openings) -> Result<Self> {
         let namespace = Namespace::new().step("make a network namespace")?;
         // First, since a socket that is bound before its address exists does not send from it.
         Links::of(&namespace)?.take_every_address().await?;
-        let slot = Self::furnish(namespace, link, openings).await?;
+        let slot = Self::furnish(namespace, link, openings)?;
         slot.namespace.tune(&SLOT_SETTINGS).step("tune the slot")?;
         Self::remove(path)?;
         slot.namespace.pin(path).step("pin the slot's namespace")?;
@@ -54,17 +56,18 @@ impl Slot {
     }
 
     /// Takes over a slot that an earlier process made. `None` if it is gone.
-    pub async fn adopt(path: &Path, link: Option<&Link>, openings: &Openings) -> Result<Option<Self>> {
+    pub fn adopt(path: &Path, link: Option<&Link>, openings: &Openings) -> Result<Option<Self>> {
         let Ok(namespace) = Namespace::open(path) else { return Ok(None) };
-        Self::furnish(namespace, link, openings).await.map(Some)
+        Self::furnish(namespace, link, openings).map(Some)
     }
 
-    async fn furnish(namespace: Namespace, link: Option<&Link>, openings: &Openings) -> Result<Self> {
+    fn furnish(namespace: Namespace, link: Option<&Link>, openings: &Openings) -> Result<Self> {
         let (sockets, log_group) = namespace
             .enter(|| sockets::open(link.is_some()))
             .step("open the gateway's sockets in the slot")?;
-        let slot = Self { namespace, link: link.cloned().unwrap_or_default(), sockets, log_group };
-        slot.open(openings).await?;
+        let firewall = namespace.enter(|| Firewall::new(log_group)).step("reach nftables")?;
+        let slot = Self { namespace, link: link.cloned().unwrap_or_default(), sockets, firewall };
+        slot.firewall.load(&slot.link, openings).step("load the slot's rules into nftables")?;
         Ok(slot)
     }
 
@@ -105,8 +108,8 @@ impl Slot {
     }
 
     /// Opens the firewall just so far.
-    pub async fn open(&self, openings: &Openings) -> Result<()> {
-        firewall::load(&self.namespace, &self.link, openings, self.log_group).await
+    pub fn open(&self, openings: &Openings) -> Result<()> {
+        self.firewall.open(openings).step("change the slot's rules in nftables")
     }
 
     /// For [`Sockets::from_descriptors`](crate::Sockets::from_descriptors).
@@ -127,6 +130,8 @@ impl Slot {
     async fn connect_from(&self, source: Ipv4Addr, port: u16) -> io::Result<TcpStream> {
         let socket = self.namespace.enter(TcpSocket::new_v4)?;
         socket.set_nodelay(true)?;
+        // The link loses nothing and has no delay, so the host's choice, which may pace each packet, only costs.
+        let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
         if source != self.link.gateway {
             socket.bind((source, 0).into())?;
         }

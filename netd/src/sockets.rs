@@ -15,6 +15,8 @@ use crate::{Datagrams, Rejections, rejections};
 /// For TCP and for UDP.
 pub(crate) const RELAY_PORT: u16 = 15001;
 pub(crate) const DHCP_PORT: u16 = 67;
+/// Those that the kernel picks from in a new namespace.
+pub(crate) const DIALLING_PORTS: (u16, u16) = (32768, 60999);
 const BACKLOG: i32 = 1024;
 
 pub(crate) type Descriptors = Vec<OwnedFd>;

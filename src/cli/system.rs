@@ -56,7 +56,9 @@ pub(super) struct Helper {
 
 impl Helper {
     pub(super) fn run(self, context: &Context) -> Result<()> {
-        fs::write(&self.file, HELPER).and_then(|()| fs::set_permissions(&self.file, Permissions::from_mode(0o755))).with_context(|| format!("cannot write {}", self.file.display()))?;
+        fs::write(&self.file, HELPER)
+            .and_then(|()| fs::set_permissions(&self.file, Permissions::from_mode(0o755)))
+            .with_context(|| format!("cannot write {}", self.file.display()))?;
         let advice =
             "have the guest run it at boot with the argument `serve`, and create the sandbox with --helper";
         context

@@ -1,7 +1,6 @@
 //! Runs one role in this process: it takes what needs root, gives root up, and only then starts threads.
 
 use std::io::{self, Write};
-use std::num::NonZeroU16;
 
 use anyhow::{Context, Result};
 use porthole_config::settings::Settings;
@@ -34,7 +33,7 @@ fn run(role: Role, settings: &Settings, state: &StateDir, is_supervised: bool) -
     let files = rustix::process::getrlimit(Resource::Nofile);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
-    let start = |threads: Option<NonZeroU16>| -> Result<Runtime> {
+    let start = || -> Result<Runtime> {
         let uids = settings.host.first_uid;
         if role != Role::Host {
             privilege::become_user(role.uid(uids), Role::shared_gid(uids), state.root())?;
@@ -42,25 +41,20 @@ fn run(role: Role, settings: &Settings, state: &StateDir, is_supervised: bool) -
         if is_supervised {
             std::thread::spawn(end_with_supervisor);
         }
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        if let Some(threads) = threads {
-            runtime.worker_threads(threads.get().into());
-        }
-        Ok(runtime.enable_all().build()?)
+        Ok(Runtime::new()?)
     };
     let ready =
         || if is_supervised { drop(writeln!(io::stdout(), "ready")) } else { tracing::info!(%role, "ready") };
 
     match role {
         Role::Control => {
-            Control::prepare(settings, &state).and_then(|control| start(None)?.block_on(control.run(ready)))
+            Control::prepare(settings, &state).and_then(|control| start()?.block_on(control.run(ready)))
         }
-        Role::Edge => Edge::prepare(settings, &state)
-            .and_then(|edge| start(settings.edge.threads)?.block_on(edge.run(ready))),
+        Role::Edge => Edge::prepare(settings, &state).and_then(|edge| start()?.block_on(edge.run(ready))),
         Role::Gateway => {
-            Gateway::prepare(settings, &state).and_then(|gateway| start(None)?.block_on(gateway.run(ready)))
+            Gateway::prepare(settings, &state).and_then(|gateway| start()?.block_on(gateway.run(ready)))
         }
-        Role::Host => Host::prepare(settings, &state).and_then(|host| start(None)?.block_on(host.run(ready))),
+        Role::Host => Host::prepare(settings, &state).and_then(|host| start()?.block_on(host.run(ready))),
     }
     .context(role)
 }

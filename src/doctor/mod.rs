@@ -44,7 +44,10 @@ impl Doctor {
         let (mut interrupt, settings) = (Interrupt::listen()?, daemon::settings_with_free_ports()?);
         // Often /tmp is mounted `nodev`, where the jailer cannot work.
         let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
-        let folder = tempfile::Builder::new().prefix("porthole-doctor-").tempdir_in(parent).context("cannot make a folder")?;
+        let folder = tempfile::Builder::new()
+            .prefix("porthole-doctor-")
+            .tempdir_in(parent)
+            .context("cannot make a folder")?;
         let state = daemon::enter(folder.path(), &settings)?;
         let mut suite = Suite::new(driver, image, &state, &settings);
         let steps = tokio::select! {

@@ -273,3 +273,24 @@ fn audit_mode_passes_and_records_but_not_past_the_ceiling_or_to_private_addresse
     assert_eq!([udp(&agent, "private.test", 7777), udp(&agent, "b.example.test", 443)], ["refused"; 2]);
     assert_eq!(world.internet.requests(), ["GET /respond"]);
 }
+
+#[test]
+fn the_firewall_holds_many_ranges_and_those_at_the_ends() {
+    let world = World::start();
+    let many = Vec::from_iter((0..1500).map(|number| format!("'11.{}.{}.0/25'", number / 256, number % 256)));
+    let agent = world.governed_by(&format!(
+        "[[allow]]\ncidrs = [{}, '12.0.0.0/8', '13.0.0.0/8', '{PUBLIC}/32', '255.0.0.0/8']
+         ports = [1, 8080, '65000-65535']\nprivate = true",
+        many.join(", ")
+    ));
+    assert_eq!(agent.curl(&format!("http://{PUBLIC}:8080/respond")).ok(), "as asked 200");
+    assert_eq!(agent.curl(&format!("http://{PUBLIC}:8443/")).status, 7);
+
+    let slot = world.path("state/host/slots").join(agent.id());
+    let rules =
+        shell(&format!("nsenter --net={} nft list chain ip porthole tcp_openings", slot.display())).ok();
+    assert_eq!(rules.matches("/25").count(), many.len());
+    for part in ["11.5.219.0/25, 12.0.0.0/7, ", "255.0.0.0/8 }", "{ 1, 8080, 65000-65535 }"] {
+        assert_contains(&rules, part);
+    }
+}

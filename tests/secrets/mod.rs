@@ -63,7 +63,9 @@ fn assert_nowhere(agent: &Sandbox<'_>, secret: &str, output: &str) {
     for text in [output, &inside, &world.read("log"), &world.cli("log --json").ok()] {
         assert!(!text.contains(secret), "{text}");
     }
-    let grep =
-        Command::new("grep").args(["-rlsaF", "--exclude=netns", "--", secret]).arg(world.path("state")).run();
+    let grep = Command::new("grep")
+        .args(["-rlsaF", "--exclude-dir=slots", "--", secret])
+        .arg(world.path("state"))
+        .run();
     assert_eq!(grep.stdout, "");
 }

@@ -72,7 +72,7 @@ fn a_sandbox_sleeps_and_wakes_while_control_is_away_and_the_events_are_told_late
     let (preview, control) = (web.preview("3000"), world.pid_of("control"));
     let freeze = format!(
         "{}/cgroup.freeze",
-        traces_of(&web.id()).iter().find(|trace| !trace.ends_with("netns")).unwrap()
+        traces_of(&web.id()).iter().find(|trace| !trace.contains("/slots/")).unwrap()
     );
     web.set("--pause-after 2s");
     signal(control, Signal::STOP);

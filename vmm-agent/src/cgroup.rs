@@ -2,11 +2,13 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -50,10 +52,10 @@ impl Cgroup {
         Duration::from_micros(micros.unwrap_or(0))
     }
 
-    /// A process joins by writing "0" to the result.
-    pub(crate) fn create(&self) -> Result<File> {
+    pub(crate) fn create(&self) -> Result<Entrance> {
         fs::create_dir(&self.0)
-            .and_then(|()| File::options().write(true).open(self.0.join("cgroup.procs")))
+            .and_then(|()| File::open(&self.0))
+            .map(Entrance)
             .context("cannot make the sandbox's cgroup")
     }
 
@@ -113,6 +115,40 @@ impl Cgroup {
 
     fn reports(&self, line: &str) -> bool {
         fs::read_to_string(self.0.join("cgroup.events")).is_ok_and(|events| events.contains(line))
+    }
+}
+
+pub(crate) struct Entrance(File);
+
+impl Entrance {
+    /// Returns in a process that is in the cgroup. Moving one there takes up to tens of milliseconds, so where
+    /// the kernel lets it the caller ends, and a copy of it that was born there goes on.
+    ///
+    /// # Safety
+    ///
+    /// The caller is between fork and exec.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn enter(&self) -> io::Result<()> {
+        const INTO_CGROUP: u64 = 1 << 33;
+        // SAFETY: `clone_args` is plain data, for which all zeroes is a value.
+        let mut wish: libc::clone_args = unsafe { std::mem::zeroed() };
+        (wish.flags, wish.exit_signal, wish.cgroup) =
+            (INTO_CGROUP, libc::SIGCHLD as u64, self.0.as_raw_fd() as u64);
+        // SAFETY: with these flags it is a fork, of a process that has one thread.
+        match unsafe { libc::syscall(libc::SYS_clone3, &raw const wish, size_of_val(&wish)) } {
+            0 => Ok(()),
+            // SAFETY: it runs no handler, and so none of those that the fork has inherited.
+            1.. => unsafe { libc::_exit(0) },
+            _ => {
+                let members = rustix::fs::openat(
+                    &self.0,
+                    c"cgroup.procs",
+                    OFlags::WRONLY | OFlags::CLOEXEC,
+                    Mode::empty(),
+                )?;
+                Ok(rustix::io::write(members, b"0").map(drop)?)
+            }
+        }
     }
 }
 

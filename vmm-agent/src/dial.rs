@@ -24,7 +24,8 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(120);
 /// For a running guest to accept or refuse.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_KNOCK_TIMEOUT: Duration = Duration::from_millis(100);
-const PORT_POLL: Duration = Duration::from_millis(20);
+const FIRST_PORT_POLL: Duration = Duration::from_millis(2);
+const LONGEST_PORT_POLL: Duration = Duration::from_millis(20);
 
 /// Of the open ports that a visitor to a closed one is told.
 const MAX_SUGGESTED_PORTS: usize = 16;
@@ -108,13 +109,28 @@ fn check_quarantine(sandbox: &Sandbox) -> Result<(), Refusal> {
 /// Without a port, it is the helper that is wanted.
 async fn keep_waking(sandbox: &Sandbox, port: Option<Port>) -> Result<TcpStream, Refusal> {
     loop {
-        sandbox.ask(Ask::Wake).await?;
+        tokio::select! {
+            biased;
+            woken = sandbox.ask(Ask::Wake) => woken?,
+            stream = during_snapshot(sandbox, port) => return Ok(stream),
+        }
         let patient_until = sandbox.outlook.borrow().patient_until;
         // Otherwise an ask that was queued behind this one has put the sandbox to sleep again.
         if let Some(connected) = while_running(sandbox, port, patient_until).await {
             return connected;
         }
     }
+}
+
+/// The owner answers nobody while it takes a snapshot, but the guest may. Whoever fails here waits for the owner.
+async fn during_snapshot(sandbox: &Sandbox, port: Option<Port>) -> TcpStream {
+    let _ = sandbox.guest.serves_while_copied.subscribe().wait_for(|serves| *serves).await;
+    if let Some(slot) = sandbox.guest.slot().filter(|_| port.is_some())
+        && let Ok(stream) = wait_for_port(&slot, sandbox, port, None).await
+    {
+        return stream;
+    }
+    std::future::pending().await
 }
 
 /// `None` if the sandbox is not running, or ceases to.
@@ -137,6 +153,7 @@ async fn wait_for_port(
     port: Option<Port>,
     patient_until: Option<Timestamp>,
 ) -> Result<TcpStream, Refusal> {
+    let mut poll = FIRST_PORT_POLL;
     loop {
         let knock = async {
             let _turn = sandbox.dials.connecting.acquire().await;
@@ -144,39 +161,35 @@ async fn wait_for_port(
         };
         let outcome = timeout(CONNECT_TIMEOUT, knock).await.map_err(|_| Refusal::Timeout)?;
         match outcome.map_err(|error| Refusal::Failed(format!("cannot connect to the guest: {error}")))? {
-            Knock::Answered(stream) => return Ok(stream),
-            Knock::Closed { .. } if patient_until.is_some_and(|deadline| Timestamp::now() < deadline) => {
-                sleep(PORT_POLL).await
-            }
-            Knock::Closed { open } => {
-                return Err(Refusal::PortClosed {
-                    open: open.into_iter().filter_map(Port::new).take(MAX_SUGGESTED_PORTS).collect(),
-                });
-            }
+            Some(stream) => return Ok(stream),
+            None if patient_until.is_some_and(|deadline| Timestamp::now() < deadline) => sleep(poll).await,
+            None => break,
         }
+        poll = LONGEST_PORT_POLL.min(2 * poll);
     }
+    let _turn = sandbox.dials.connecting.acquire().await;
+    let open = if sandbox.guest.has_helper().await { helper::list_ports(slot).await } else { None };
+    Err(Refusal::PortClosed {
+        open: open.into_iter().flat_map(|(ports, _)| ports).take(MAX_SUGGESTED_PORTS).collect(),
+    })
 }
 
-enum Knock {
-    Answered(TcpStream),
-    Closed { open: Vec<u16> },
-}
-
-async fn connect(slot: &Slot, guest: &Guest, port: Option<Port>) -> io::Result<Knock> {
+/// `None` if the port is closed.
+async fn connect(slot: &Slot, guest: &Guest, port: Option<Port>) -> io::Result<Option<TcpStream>> {
     let Some(port) = port else {
-        return slot.connect_to_helper(porthole_guest::PORT).await.map(Knock::Answered);
+        return slot.connect_to_helper(porthole_guest::PORT).await.map(Some);
     };
     match knock_until_heard(slot, port).await {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
-        direct => return direct.map(Knock::Answered),
+        direct => return direct.map(Some),
     }
     // The server may listen on loopback only.
     let helper =
         if guest.has_helper().await { slot.connect_to_helper(porthole_guest::PORT).await.ok() } else { None };
-    let Some(mut helper) = helper else { return Ok(Knock::Closed { open: Vec::new() }) };
+    let Some(mut helper) = helper else { return Ok(None) };
     match (Request::Relay { port: port.get() }).ask(&mut helper).await? {
-        Reply::Done => Ok(Knock::Answered(helper)),
-        Reply::Listening(open) => Ok(Knock::Closed { open }),
+        Reply::Done => Ok(Some(helper)),
+        Reply::Refused | Reply::Listening(_) => Ok(None),
         Reply::Failed(reason) => Err(io::Error::other(reason)),
     }
 }

@@ -1,17 +1,21 @@
 //! All the sandboxes of this host, kept in step with what control says of them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::error::Error;
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 use porthole_config::SandboxId;
 use porthole_config::life::{Goal, State, Status};
+use porthole_wire::Recalls;
 use porthole_wire::channel::Sender;
 use porthole_wire::host::Refusal;
-use porthole_wire::watch::{Definition, Follower, HostChange, Report, Update};
+use porthole_wire::watch::{Clue, Definition, Follower, HostChange, Report, Update};
 use tokio::task::JoinSet;
 
 use crate::drivers::Driver;
@@ -19,12 +23,14 @@ use crate::guest::{Guest, rules_of};
 use crate::lifecycle::{Ask, Event};
 use crate::owner::Sandbox;
 use crate::record::Record;
+use crate::shelf;
 use crate::site::{Site, remove_folder};
 
 #[derive(Clone)]
 pub(crate) struct Fleet {
     pub(crate) site: Arc<Site>,
     sandboxes: Arc<Mutex<HashMap<SandboxId, Sandbox>>>,
+    recalls: Arc<Recalls>,
 }
 
 impl Fleet {
@@ -32,23 +38,11 @@ impl Fleet {
     pub(crate) async fn adopt(site: Arc<Site>) -> Result<Self> {
         let mut sandboxes = HashMap::new();
         for entry in fs::read_dir(site.sandboxes()).context("cannot list the sandboxes")? {
-            let guest = match Record::load(&entry?.path()) {
-                Ok(record) => Guest::new(&site, record),
-                Err(error) => {
-                    tracing::warn!("{error:#}");
-                    continue;
-                }
-            };
-            let is_saved =
-                Driver::of(&guest.definition().await).is_some_and(|driver| driver.has_saved_memory(&guest));
-            let status = guest.adopt().await.unwrap_or_else(|error| Status {
-                state: if is_saved { State::Hibernated } else { State::Failed },
-                failure: Some(format!("cannot adopt the sandbox: {error:#}")),
-                ..Status::default()
-            });
-            sandboxes.insert(guest.id.clone(), Sandbox::spawn_owner(guest, status).await);
+            if let Some(sandbox) = take_over(&site, &entry?.path()).await {
+                sandboxes.insert(sandbox.guest.id.clone(), sandbox);
+            }
         }
-        Ok(Self { site, sandboxes: Arc::new(Mutex::new(sandboxes)) })
+        Ok(Self { site, sandboxes: Arc::new(Mutex::new(sandboxes)), recalls: Arc::default() })
     }
 
     pub(crate) async fn stop_all(site: Arc<Site>) -> Result<usize> {
@@ -81,7 +75,63 @@ impl Fleet {
         self.lock().values().cloned().collect()
     }
 
+    /// Takes it off the shelf if need be.
+    pub(crate) async fn find(&self, id: &SandboxId) -> Option<Sandbox> {
+        if let Some(sandbox) = self.get(id) {
+            return Some(sandbox);
+        }
+        self.recalls.ask(Clue::Id(id.clone())).await.ok().and_then(|()| self.get(id))
+    }
+
+    pub(crate) async fn keep_offering_for_shelf(self) {
+        loop {
+            tokio::time::sleep(self.site.shelf.round()).await;
+            let now = Timestamp::now();
+            let offers = Vec::from_iter(
+                self.lock().values().filter_map(|sandbox| self.site.shelf.offer(sandbox, now)),
+            );
+            for offer in offers {
+                self.site.audience.report(offer).await;
+            }
+        }
+    }
+
+    /// One that has been put to use since it was offered stays, and its report takes it off control's shelf.
+    async fn shelve(&self, id: SandboxId) {
+        let is_idle = |sandbox: &Sandbox| sandbox.is_unattended() && shelf::is_at_rest(sandbox.state());
+        let removed = match self.lock().entry(id.clone()) {
+            Entry::Occupied(entry) if is_idle(entry.get()) => Ok(entry.remove()),
+            Entry::Occupied(entry) => Err(entry.get().report()),
+            Entry::Vacant(_) => return,
+        };
+        match removed {
+            Ok(sandbox) => {
+                let guest = sandbox.dismiss().await;
+                let put = async { self.site.shelf.put(&id, guest.uid, &guest.folder) };
+                if let Err(error) = guest.with_folder_at_rest(put).await {
+                    tracing::warn!(sandbox = %id, %error, "cannot move the sandbox's folder to the shelf");
+                    if let Some(sandbox) = take_over(&self.site, &guest.folder).await {
+                        let report = sandbox.report();
+                        self.lock().insert(id, sandbox);
+                        self.site.audience.report(report).await;
+                    }
+                }
+            }
+            Err(report) => self.site.audience.report(report).await,
+        }
+    }
+
+    async fn unshelve(&self, id: &SandboxId) -> Result<()> {
+        let folder = self.site.folder_of(id);
+        if self.get(id).is_none() && self.site.shelf.take(id, &folder)? {
+            let sandbox = take_over(&self.site, &folder).await;
+            self.lock().extend(sandbox.map(|sandbox| (id.clone(), sandbox)));
+        }
+        Ok(())
+    }
+
     async fn define(&self, definition: Definition) -> Result<()> {
+        self.unshelve(&definition.id).await?;
         if let Some(sandbox) = self.get(&definition.id) {
             sandbox.tell(Event::Ruled(rules_of(&definition))).await;
             return sandbox.guest.redefine(definition).await;
@@ -95,13 +145,13 @@ impl Fleet {
 
     /// Drawn by chance, so that what a deleted sandbox left in a mount is unlikely to pass to the next.
     fn free_uid(&self) -> Result<u32> {
-        let taken: HashSet<u32> = self.lock().values().map(|sandbox| sandbox.guest.uid).collect();
+        let is_in_use = |uid: u32| self.lock().values().any(|sandbox| sandbox.guest.uid == uid);
         let uids = self.site.uids.for_sandboxes();
         let offset = RandomState::new().hash_one(()) as usize % uids.len();
         uids.clone()
             .skip(offset)
             .chain(uids)
-            .find(|uid| !taken.contains(uid))
+            .find(|uid| !is_in_use(*uid) && !self.site.shelf.has_user(*uid))
             .context("every user id is taken")
     }
 
@@ -138,6 +188,7 @@ impl Follower for Fleet {
         reports: &Sender<Report>,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         if update.is_snapshot {
+            self.recalls.turn_to(Some(reports));
             self.site.audience.control_is_back(reports, self.all()).await?;
         }
         for change in update.changes {
@@ -145,9 +196,27 @@ impl Follower for Fleet {
                 HostChange::InterceptionRoot(root) => self.site.trust(&root),
                 HostChange::HookSecret(secret) => self.site.keep_hook_secret(&secret),
                 HostChange::Sandbox(definition) => self.define(*definition).await?,
-                HostChange::SandboxDeleted(id) => self.delete(id),
+                HostChange::SandboxDeleted(id) => self.unshelve(&id).await.map(|()| self.delete(id))?,
+                HostChange::Shelved(id) => self.shelve(id).await,
+                HostChange::Recalled { tag, has_failed } => self.recalls.answer(tag, has_failed),
             }
         }
         Ok(())
     }
+
+    fn control_has_left(&mut self) {
+        self.recalls.turn_to(None);
+    }
+}
+
+async fn take_over(site: &Arc<Site>, folder: &Path) -> Option<Sandbox> {
+    let guest = Guest::new(site, Record::load(folder).inspect_err(|error| tracing::warn!("{error:#}")).ok()?);
+    let is_saved =
+        Driver::of(&guest.definition().await).is_some_and(|driver| driver.has_saved_memory(&guest));
+    let status = guest.adopt().await.unwrap_or_else(|error| Status {
+        state: if is_saved { State::Hibernated } else { State::Failed },
+        failure: Some(format!("cannot adopt the sandbox: {error:#}")),
+        ..Status::default()
+    });
+    Some(Sandbox::spawn_owner(guest, status).await)
 }

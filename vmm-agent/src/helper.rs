@@ -28,9 +28,18 @@ pub(crate) async fn start(slot: &Slot, definition: &Definition, trust: Trust) ->
         .map(drop)
 }
 
-/// A guest that will not have its clock set runs on without.
-pub(crate) async fn set_clock(slot: &Slot) {
-    let _ = timeout(CLOCK_TIMEOUT, ask(slot, || Request::SetClock { unix_millis: now() })).await;
+/// A guest that will not have its clock set runs on without. It is quicker where the helper is `waiting`.
+pub(crate) async fn set_clock(slot: &Slot, waiting: Option<TcpStream>) {
+    let request = || Request::SetClock { unix_millis: now() };
+    let set = async {
+        if let Some(mut helper) = waiting
+            && request().ask(&mut helper).await.is_ok()
+        {
+            return;
+        }
+        let _ = ask(slot, request).await;
+    };
+    let _ = timeout(CLOCK_TIMEOUT, set).await;
 }
 
 pub(crate) async fn renew(slot: &Slot, definition: &Definition) -> Result<()> {
@@ -49,13 +58,14 @@ pub(crate) async fn trust(slot: &Slot, trust: Trust) -> Result<()> {
         .map(drop)
 }
 
-pub(crate) async fn list_ports(slot: &Slot) -> Option<Vec<Port>> {
-    match timeout(LIST_TIMEOUT, ask(slot, || Request::ListPorts)).await {
-        Ok(Ok(Reply::Listening(ports))) => {
-            Some(ports.into_iter().filter_map(Port::new).take(MAX_LISTED_PORTS).collect())
-        }
-        _ => None,
-    }
+/// The helper then waits on the same connection for a further request.
+pub(crate) async fn list_ports(slot: &Slot) -> Option<(Vec<Port>, TcpStream)> {
+    let list = async {
+        let mut helper = knock(slot).await;
+        let Ok(Reply::Listening(ports)) = Request::ListPorts.ask(&mut helper).await else { return None };
+        Some((ports.into_iter().filter_map(Port::new).take(MAX_LISTED_PORTS).collect(), helper))
+    };
+    timeout(LIST_TIMEOUT, list).await.ok()?
 }
 
 /// A guest gets the chance to flush its disk, but no say.

@@ -16,6 +16,7 @@ mod memory;
 mod owner;
 mod record;
 mod requirements;
+mod shelf;
 mod site;
 mod trust;
 
@@ -47,6 +48,7 @@ impl Host {
     /// Adopts the sandboxes that are there, and serves until the process ends.
     pub async fn run(self, ready: impl FnOnce()) -> anyhow::Result<()> {
         let fleet = Fleet::adopt(self.site).await?;
+        tokio::spawn(fleet.clone().keep_offering_for_shelf());
         tokio::select! {
             failure = self.listener.serve(|caller| drop(tokio::spawn(callers::serve(caller, fleet.clone())))) => {
                 Ok(failure?)

@@ -42,6 +42,7 @@ pub(crate) struct Outlook {
     pub(crate) status: Status,
     pub(crate) idleness: Idleness,
     pub(crate) patient_until: Option<Timestamp>,
+    pub(crate) alarm: Option<Timestamp>,
 }
 
 impl Sandbox {
@@ -83,6 +84,19 @@ impl Sandbox {
         let _ = self.events.try_send(Event::Tick);
     }
 
+    /// Whether this is the only way to it, so that nobody can be asking anything.
+    pub(crate) fn is_unattended(&self) -> bool {
+        self.events.strong_count() == 1 && self.events.capacity() == QUEUED_EVENTS
+    }
+
+    /// For the last way to it. Returns when its owner has ended.
+    pub(crate) async fn dismiss(self) -> Arc<Guest> {
+        let Self { guest, mut outlook, events, .. } = self;
+        drop(events);
+        while outlook.changed().await.is_ok() {}
+        guest
+    }
+
     pub(crate) fn state(&self) -> State {
         self.outlook.borrow().status.state
     }
@@ -102,6 +116,7 @@ impl Outlook {
             status: lifecycle.status().clone(),
             idleness: lifecycle.idleness().clone(),
             patient_until: lifecycle.patient_until(),
+            alarm: lifecycle.alarm(),
         }
     }
 }
@@ -150,7 +165,8 @@ impl Owner {
 
         // All this comes before any answer, so that what the asker does next finds it true.
         let before = self.published.send_replace(Outlook::of(&self.lifecycle)).status;
-        if before != *status {
+        // Any but a hook's resume is over at once, and storing that it has begun would only slow it.
+        if before != *status && (status.state != State::Resuming || guest.is_external) {
             guest
                 .site
                 .audience
@@ -223,7 +239,7 @@ impl Owner {
             self.remembered_use = idleness.since();
         }
         if has_changed {
-            self.guest.amend(|record| record.status = self.lifecycle.status().clone()).await;
+            self.guest.amend_soon(|record| record.status = self.lifecycle.status().clone()).await;
         }
     }
 

@@ -25,8 +25,6 @@ pub(crate) struct Program {
     advice: &'static str,
 }
 
-pub(crate) const NFT: Program =
-    Program { name: "nft", advice: "install it with: sudo apt-get install nftables" };
 pub(crate) const BUBBLEWRAP: Program =
     Program { name: "bwrap", advice: "install it with: sudo apt-get install bubblewrap" };
 pub(crate) const QEMU: Program =
@@ -59,7 +57,6 @@ pub fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
     let mut all = vec![
         requirement("namespaces", "every sandbox", namespaces()),
         requirement("cgroup v2", "every sandbox", cgroup::hierarchy().map(drop)),
-        requirement(NFT.name, "every sandbox", NFT.find().map(drop)),
     ];
     let programs = [
         (Driver::Process, BUBBLEWRAP, "the process driver"),
@@ -81,8 +78,7 @@ pub fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
 /// What no sandbox can do without.
 pub(crate) fn require_basics() -> Result<()> {
     namespaces()?;
-    cgroup::hierarchy()?;
-    NFT.find().map(drop)
+    cgroup::hierarchy().map(drop)
 }
 
 fn namespaces() -> Result<()> {

@@ -16,6 +16,7 @@ use crate::audience::Audience;
 use crate::cgroup;
 use crate::drivers::SharedMemories;
 use crate::memory::{Memory, Promises};
+use crate::shelf::Shelf;
 use crate::trust::Roots;
 
 const DEFAULT_HOOK_TIMEOUT: Duration = Duration::from_secs(60);
@@ -36,6 +37,7 @@ pub(crate) struct Site {
     pub(crate) shared_memories: SharedMemories,
     pub(crate) hook_timeout: Duration,
     pub(crate) roots: Roots,
+    pub(crate) shelf: Shelf,
     bundle: watch::Sender<Option<Trust>>,
 }
 
@@ -47,6 +49,7 @@ impl Site {
             uids: settings.host.first_uid,
             roots: Roots::read(&settings.gateway.extra_roots)?,
             cgroups,
+            shelf: Shelf::new(state.of(Role::Host).join("shelf"), settings.host.shelve_after),
             audience: Audience::default(),
             hook_timeout: settings
                 .host
@@ -68,6 +71,10 @@ impl Site {
 
     pub(crate) fn sandboxes(&self) -> PathBuf {
         self.state.of(Role::Host).join("sandboxes")
+    }
+
+    pub(crate) fn slots(&self) -> PathBuf {
+        self.state.of(Role::Host).join("slots")
     }
 
     pub(crate) fn folder_of(&self, sandbox: &SandboxId) -> PathBuf {

@@ -10,8 +10,10 @@ pub mod watch;
 
 mod host_link;
 mod pulse;
+mod recall;
 mod state;
 
 pub use host_link::{HostLink, Notice};
 pub use pulse::{Hold, Pulse};
+pub use recall::{Recalls, Unanswered};
 pub use state::{Role, StateDir, write_atomically};

@@ -1,6 +1,7 @@
 //! Preview tokens: JWTs that control signs with Ed25519 and the edge verifies.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
@@ -9,9 +10,12 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use porthole_config::{Port, SandboxId, Secret};
+use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 
 const AUDIENCE: &str = "porthole-preview";
+const TOKENS_KEPT: usize = 16_384;
+const MAX_KEPT_BYTES: usize = 4096;
 
 /// The query parameter that carries a token in a link.
 pub const PARAMETER: &str = "porthole_token";
@@ -130,6 +134,7 @@ impl Signer {
 pub struct Verifier {
     keys: HashMap<String, DecodingKey>,
     validation: Validation,
+    verified: Verified,
 }
 
 impl Verifier {
@@ -137,13 +142,44 @@ impl Verifier {
         let validation = strict(Validation::new(Algorithm::EdDSA), AUDIENCE);
         let keys =
             keys.iter().map(|key| Some((key.id.clone(), DecodingKey::from_ed_components(&key.x).ok()?)));
-        Ok(Self { keys: keys.collect::<Option<_>>().ok_or(BadKey)?, validation })
+        Ok(Self {
+            keys: keys.collect::<Option<_>>().ok_or(BadKey)?,
+            validation,
+            verified: Verified::default(),
+        })
     }
 
-    pub fn verify(&self, token: &str) -> Result<Claims, Rejection> {
+    pub fn verify(&self, token: &str) -> Result<Arc<Claims>, Rejection> {
+        if let Some(claims) = self.verified.get(token) {
+            return Ok(claims);
+        }
         let header = jsonwebtoken::decode_header(token).map_err(|_| Rejection::Invalid)?;
         let key = header.kid.and_then(|id| self.keys.get(&id)).ok_or(Rejection::Invalid)?;
-        Ok(jsonwebtoken::decode(token, key, &self.validation)?.claims)
+        Ok(self.verified.add(token, jsonwebtoken::decode(token, key, &self.validation)?.claims))
+    }
+}
+
+/// Tokens whose signature has been checked, which costs more than all the rest of a request. It must be
+/// dropped with the keys that checked them, and knows nothing of revocations.
+pub struct Verified(Cache<Box<str>, Arc<Claims>>);
+
+impl Default for Verified {
+    fn default() -> Self {
+        Self(Cache::new(TOKENS_KEPT))
+    }
+}
+
+impl Verified {
+    pub fn get(&self, token: &str) -> Option<Arc<Claims>> {
+        self.0.get(token).filter(|claims| jsonwebtoken::get_current_timestamp() < claims.expires)
+    }
+
+    pub fn add(&self, token: &str, claims: Claims) -> Arc<Claims> {
+        let claims = Arc::new(claims);
+        if token.len() <= MAX_KEPT_BYTES {
+            self.0.insert(token.into(), Arc::clone(&claims));
+        }
+        claims
     }
 }
 
@@ -188,19 +224,29 @@ mod tests {
     #[test]
     fn a_token_holds_until_it_expires_with_no_leeway() {
         let (signer, live) = (signer(), claims(600));
-        assert_eq!(verifier(&signer).verify(&signer.sign(&live).unwrap()), Ok(live));
+        assert_eq!(verifier(&signer).verify(&signer.sign(&live).unwrap()), Ok(live.into()));
         assert_eq!(verifier(&signer).verify(&signer.sign(&claims(-1)).unwrap()), Err(Rejection::Expired));
+    }
+
+    #[test]
+    fn a_token_that_has_been_verified_still_expires() {
+        let verified = Verified::default();
+        verified.add("live", claims(600));
+        verified.add("over", claims(0));
+        assert_eq!(["live", "over", "liv"].map(|token| verified.get(token).is_some()), [true, false, false]);
     }
 
     #[test]
     fn any_changed_byte_is_refused() {
         let signer = signer();
         let token = signer.sign(&claims(600)).unwrap();
+        let verifier = verifier(&signer);
+        verifier.verify(&token).unwrap();
         for position in 0..token.len() {
             let mut changed = token.clone().into_bytes();
             changed[position] = if changed[position] == b'A' { b'B' } else { b'A' };
             let changed = String::from_utf8(changed).unwrap();
-            assert_eq!(verifier(&signer).verify(&changed), Err(Rejection::Invalid), "{position}");
+            assert_eq!(verifier.verify(&changed), Err(Rejection::Invalid), "{position}");
         }
     }
 

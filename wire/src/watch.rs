@@ -28,7 +28,7 @@ use crate::token::{PublicKey, Revocations};
 pub struct Update<C> {
     /// Grows with each update for as long as control runs.
     pub revision: u64,
-    /// The first update of a stream holds all that there is: whatever it leaves out is gone.
+    /// The first update of a stream holds all that is in use: whatever it leaves out is gone or shelved.
     pub is_snapshot: bool,
     pub changes: Vec<C>,
 }
@@ -44,6 +44,10 @@ pub enum Report {
     Expired { id: SandboxId, cause: Cause, sleep: Sleep },
     /// From the host: nothing is left of a deleted sandbox or snapshot.
     Removed { id: SandboxId },
+    /// From the host: a sandbox has long been stopped, and by these rules needs nothing before `due`.
+    Dormant { id: SandboxId, sleep: Sleep, due: Option<Timestamp> },
+    /// From the edge or the host: take this sandbox off the shelf, if it is there, and then say `Recalled`.
+    Wanted { tag: u64, clue: Clue },
     /// From the gateway, for [`GatewayChange::Collect`], unless it has nothing.
     Batch(Arc<Batch>),
     /// From the gateway, with each [`GatewayChange::Collect`] until it has been told the same: a plugin has
@@ -51,6 +55,21 @@ pub enum Report {
     Rotated(StoredSecret),
     /// From the gateway, for [`GatewayChange::Resolve`].
     Resolved { tag: u64, leads: Leads },
+}
+
+/// How a role knows of a sandbox that it has not been told of. Only a ground to let someone in finds one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Clue {
+    Id(SandboxId),
+    PublicPort {
+        label: String,
+        port: Port,
+    },
+    /// `user` is its name or id.
+    SshKey {
+        user: String,
+        fingerprint: String,
+    },
 }
 
 /// Where a connection to a host might lead.
@@ -88,6 +107,11 @@ pub enum EdgeChange {
     Kit(KitChange),
     Route(Route),
     SandboxDeleted(SandboxId),
+    Shelved(SandboxId),
+    Recalled {
+        tag: u64,
+        has_failed: bool,
+    },
     Certificate(Certificate),
     CertificateDropped {
         name: String,
@@ -142,6 +166,7 @@ pub enum GatewayChange {
     },
     /// Or a snapshot.
     SandboxDeleted(SandboxId),
+    Shelved(SandboxId),
     /// Asks for the next [`Batch`], and names the last one that was stored.
     Collect {
         stored: Option<u32>,
@@ -177,6 +202,11 @@ pub enum HostChange {
     /// What calls of hooks are signed with.
     HookSecret(#[serde(serialize_with = "Secret::serialize_exposed")] Secret),
     Sandbox(Box<Definition>),
+    Shelved(SandboxId),
+    Recalled {
+        tag: u64,
+        has_failed: bool,
+    },
     /// Or a snapshot.
     SandboxDeleted(SandboxId),
 }
@@ -208,6 +238,8 @@ pub trait Follower {
         update: Update<Self::Change>,
         reports: &Sender<Report>,
     ) -> impl Future<Output = Result<(), Box<dyn std::error::Error + Send + Sync>>>;
+
+    fn control_has_left(&mut self) {}
 }
 
 /// Follows control for ever, across its restarts. Calls `ready` when the first snapshot is in force.
@@ -229,6 +261,7 @@ pub async fn follow(mut follower: impl Follower, ready: impl FnOnce()) -> ! {
                 ready();
             }
         }
+        follower.control_has_left();
         tracing::debug!("control is away; serving from what was last known");
         channel::pause_before_reconnecting().await;
     }

@@ -100,6 +100,8 @@ pub struct Host {
     pub memory: Option<Size>,
     /// How long an `external` sandbox's hook may take. A minute unless set.
     pub hook_timeout: Option<Period>,
+    /// How long after its last use a stopped sandbox leaves the roles' memory. An hour unless set.
+    pub shelve_after: Option<Period>,
 }
 
 #[cfg(test)]

@@ -45,9 +45,12 @@ impl IntoResponse for Error {
             Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid"),
             Self::NotFound(_) | Self::Host(Refusal::NoSandbox) => (StatusCode::NOT_FOUND, "not_found"),
             Self::Conflict(_) | Self::Host(Refusal::Conflict(_)) => (StatusCode::CONFLICT, "conflict"),
-            Self::Host(Refusal::Failed(_) | Refusal::HookFailed(_) | Refusal::InDoubt(_) | Refusal::PortClosed { .. }) => {
-                (StatusCode::UNPROCESSABLE_ENTITY, "sandbox_failed")
-            }
+            Self::Host(
+                Refusal::Failed(_)
+                | Refusal::HookFailed(_)
+                | Refusal::InDoubt(_)
+                | Refusal::PortClosed { .. },
+            ) => (StatusCode::UNPROCESSABLE_ENTITY, "sandbox_failed"),
             Self::Host(Refusal::Quarantined) => (StatusCode::CONFLICT, "quarantined"),
             Self::Host(Refusal::WakeDisabled | Refusal::Asleep) => (StatusCode::CONFLICT, "wake_disabled"),
             Self::Gone(_) => (StatusCode::GONE, "gone"),

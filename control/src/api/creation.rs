@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+use std::thread::available_parallelism;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use axum::extract::State;
@@ -25,10 +26,10 @@ use crate::error::{Error, Result};
 use crate::model::{Applied, Forks, NewForks, NewSandbox, Sandbox, SandboxChange};
 use crate::service::Service;
 use crate::store::{SandboxRow, SnapshotRow, Tx};
-use crate::{random, removal, views};
+use crate::{random, removal};
 
 const MAX_FORKS: usize = 100;
-const STARTS_AT_ONCE: usize = 8;
+const MAX_STARTS_AT_ONCE: usize = 8;
 
 /// Create a sandbox and start it. The same request again is answered with 200 and the same sandbox.
 #[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", request_body = NewSandbox,
@@ -162,7 +163,7 @@ async fn make(
         let announce = |row: SandboxRow| {
             tx.insert_sandbox(&row)?;
             news.preview_needs(tx, None, Some(&row))?;
-            news.edge.push(views::route(tx, &row)?);
+            news.reroute(tx, &row)?;
             news.govern(tx, &row).map(|()| row.id)
         };
         draft(tx)?.into_iter().map(announce).collect::<Result<Vec<_>>>()
@@ -170,9 +171,11 @@ async fn make(
     let Applied { result: ids, unconfirmed } = announced.await?;
     let start =
         |id| async move { service.host_link.call(&id, Request::Reach(Goal::Running)).await.map(drop) };
+    // Each keeps a core busy, and the parent and its neighbours are running too.
+    let at_once = available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, MAX_STARTS_AT_ONCE);
     let started = match unconfirmed.contains(&Role::Host) {
         true => Err(Refusal::HostUnavailable),
-        false => stream::iter(ids.clone()).map(Ok).try_for_each_concurrent(STARTS_AT_ONCE, start).await,
+        false => stream::iter(ids.clone()).map(Ok).try_for_each_concurrent(at_once, start).await,
     };
     let made = match (started, ids.clone()) {
         (Ok(()), ids) => service.transact(move |tx| ids.iter().try_for_each(|id| tx.mark_made(id))).await,

@@ -115,7 +115,7 @@ pub(super) async fn set_ceiling(
         let name = ceiling.policy.clone().map(|name| ScopedName { tenant, name });
         tx.set_ceiling(name.as_ref())?;
         news.gateway.push(GatewayChange::Ceiling(name));
-        tx.all_sandboxes()?.iter().try_for_each(|row| news.govern(tx, row))?;
+        tx.sandboxes_in_use()?.iter().try_for_each(|row| news.govern(tx, row))?;
         Ok(ceiling)
     });
     set.await
@@ -170,8 +170,12 @@ async fn apply(service: &Arc<Service>, tenant: Name, document: Document) -> Resu
         let affected = tx.put_policy(&name, &policy.sources().document)?;
         news.gateway.extend(views::policies(tx, &affected)?);
         let governed = match tx.ceiling()? {
-            Some(ceiling) if affected.contains(&ceiling) => tx.all_sandboxes()?,
-            _ => affected.iter().map(|name| tx.sandboxes_under(name)).collect::<Result<Vec<_>>>()?.concat(),
+            Some(ceiling) if affected.contains(&ceiling) => tx.sandboxes_in_use()?,
+            _ => affected
+                .iter()
+                .map(|name| tx.sandboxes_in_use_under(name))
+                .collect::<Result<Vec<_>>>()?
+                .concat(),
         };
         governed.iter().try_for_each(|row| news.govern(tx, row))?;
         show(tx, &name)

@@ -21,9 +21,9 @@ use super::Shared;
 use super::extract::{Body, Subject};
 use crate::error::{Error, Result};
 use crate::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
+use crate::random;
 use crate::service::Service;
 use crate::store::{SandboxRow, Tx};
-use crate::{random, views};
 
 const MAX_VISITOR_BYTES: usize = 256;
 const MAX_PLUGINS_PER_PORT: usize = 8;
@@ -209,7 +209,7 @@ pub(super) async fn reroute(
         change(tx, &mut row)?;
         tx.update_sandbox(&row)?;
         news.preview_needs(tx, Some(&before), Some(&row))?;
-        news.edge.push(views::route(tx, &row)?);
+        news.reroute(tx, &row)?;
         Ok(row)
     });
     changed.await

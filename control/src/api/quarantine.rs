@@ -12,7 +12,6 @@ use crate::error::{Error, Result};
 use crate::model::{Applied, EventKind, Selected, Selection};
 use crate::service::Service;
 use crate::store::{SandboxRow, Search};
-use crate::views;
 
 /// Cut all traffic in and out. Nothing wakes these sandboxes, and they cannot be stopped or deleted.
 #[utoipa::path(post, path = "/v1/quarantine", tag = "sandboxes", request_body = Selection,
@@ -72,7 +71,7 @@ async fn set(
                 )?;
             }
             tx.update_sandbox(row)?;
-            news.edge.push(views::route(tx, row)?);
+            news.reroute(tx, row)?;
             news.govern(tx, row)?;
         }
         Ok(Selected { sandboxes: rows.into_iter().map(|row| row.name.name).collect() })

@@ -161,11 +161,12 @@ pub(super) async fn current_of(service: &Arc<Service>, names: Vec<ScopedName>) -
 }
 
 async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bool) -> Result<Vec<Sandbox>> {
-    let inspected = join_all(
-        rows.iter()
-            .map(async |row| (inspect(service, &row.id).await, slot_of(service, row, with_bundles).await)),
-    )
-    .await;
+    // To ask the host about one that is on the shelf takes it off, which a list must not do.
+    let ask = async |row: &SandboxRow| match row.is_shelved && !with_bundles {
+        true => Default::default(),
+        false => tokio::join!(inspect(service, row), slot_of(service, row, with_bundles)),
+    };
+    let inspected = join_all(rows.iter().map(ask)).await;
     let present = |log: &Reader, (row, (wakefulness, slot))| {
         let SandboxRow {
             id,
@@ -204,8 +205,11 @@ async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bo
         .await
 }
 
-async fn inspect(service: &Service, id: &SandboxId) -> Wakefulness {
-    match ask_host(service, id, Request::Inspect).await {
+async fn inspect(service: &Service, row: &SandboxRow) -> Wakefulness {
+    if row.is_shelved {
+        return Wakefulness::default();
+    }
+    match ask_host(service, &row.id, Request::Inspect).await {
         Some(Answer::Wakefulness(wakefulness)) => wakefulness,
         _ => Wakefulness::default(),
     }

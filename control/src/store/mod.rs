@@ -10,6 +10,7 @@ mod policies;
 mod rekey;
 mod sandboxes;
 mod secrets;
+mod shelf;
 mod snapshots;
 mod ssh;
 mod tokens;

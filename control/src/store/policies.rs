@@ -72,7 +72,7 @@ impl Tx<'_> {
     pub(crate) fn delete_policy(&self, name: &ScopedName) -> Result<()> {
         self.revision(name, None)?;
         let conflict = |what: String| Err(Error::Conflict(format!("{what} the policy `{}`", name.name)));
-        if let Some(user) = self.sandboxes_under(name)?.first() {
+        if let Some(user) = self.any_sandbox_under(name)? {
             return conflict(format!("the sandbox `{}` is under", user.name.name));
         } else if let Some(user) = self.policies_including(name)?.first() {
             return conflict(format!("the policy `{}` includes", user.name));

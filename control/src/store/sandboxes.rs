@@ -26,6 +26,7 @@ pub(crate) struct SandboxRow {
     pub(crate) token_generation: u32,
     pub(crate) revoked_at: Option<i64>,
     pub(crate) is_quarantined: bool,
+    pub(crate) is_shelved: bool,
     pub(crate) created_at: Timestamp,
     pub(crate) origin: Option<SnapshotId>,
     pub(crate) made_by: String,
@@ -55,6 +56,7 @@ impl SandboxRow {
             token_generation: 0,
             revoked_at: None,
             is_quarantined: false,
+            is_shelved: false,
             // As it will read back: the host would take any difference for a change of rules.
             created_at: Timestamp::now().round(Unit::Millisecond).expect("the present can be rounded"),
             ports: BTreeMap::new(),
@@ -138,17 +140,23 @@ impl Tx<'_> {
         .map(drop)
     }
 
-    pub(crate) fn set_status(&self, id: &SandboxId, status: Status, at: Timestamp) -> Result<()> {
+    /// Returns the sandbox, unless it has been deleted.
+    pub(crate) fn set_status(
+        &self,
+        id: &SandboxId,
+        status: Status,
+        at: Timestamp,
+    ) -> Result<Option<SandboxRow>> {
         let sql = "UPDATE sandboxes SET status = ?1 WHERE id = ?2 AND status != ?1";
         self.write(sql, (Json(&status), id.as_str()))?;
+        let Some(row) = self.sandbox_with_id(id)? else { return Ok(None) };
         let sql = "UPDATE sandboxes SET settled_state = ?1 WHERE id = ?2 AND settled_state != ?1";
         if let Some(kind) = EventKind::of_reaching(status.state)
             && self.write(sql, (status.state.to_string(), id.as_str()))?
-            && let Some(row) = self.sandbox_with_id(id)?
         {
             self.note_event_at(&row, kind, status.cause, at)?;
         }
-        Ok(())
+        Ok(Some(row))
     }
 
     pub(crate) fn sandbox(&self, name: &ScopedName) -> Result<SandboxRow> {
@@ -174,12 +182,8 @@ impl Tx<'_> {
         self.rows(sql, (tenant.as_str(), after, state, Json(labels), limit.map_or(-1, i64::from)), read)
     }
 
-    pub(crate) fn sandboxes_under(&self, policy: &ScopedName) -> Result<Vec<SandboxRow>> {
-        self.rows("SELECT * FROM sandboxes WHERE tenant = ? AND policy = ?", key(policy), read)
-    }
-
-    pub(crate) fn all_sandboxes(&self) -> Result<Vec<SandboxRow>> {
-        self.rows("SELECT * FROM sandboxes", [], read)
+    pub(crate) fn any_sandbox_under(&self, policy: &ScopedName) -> Result<Option<SandboxRow>> {
+        self.row("SELECT * FROM sandboxes WHERE tenant = ? AND policy = ? LIMIT 1", key(policy), read)
     }
 
     /// Frees the name at once. The id is remembered until the host has cleared the sandbox away.
@@ -213,7 +217,7 @@ impl Tx<'_> {
     }
 }
 
-fn read(row: &Row<'_>) -> Result<SandboxRow> {
+pub(super) fn read(row: &Row<'_>) -> Result<SandboxRow> {
     Ok(SandboxRow {
         id: checked(row, "id")?,
         name: scoped_name(row)?,
@@ -223,6 +227,7 @@ fn read(row: &Row<'_>) -> Result<SandboxRow> {
         token_generation: row.get("token_generation")?,
         revoked_at: row.get("revoked_at")?,
         is_quarantined: row.get("quarantined")?,
+        is_shelved: row.get("is_shelved")?,
         created_at: Timestamp::from_millisecond(row.get("created_at")?).map_err(anyhow::Error::new)?,
         origin: row.get::<_, Option<_>>("origin")?.map(|Checked(id)| id),
         made_by: row.get("made_by")?,

@@ -15,7 +15,7 @@ use super::Body;
 use super::early::Lingering;
 use crate::failure::{Code, Failure, PORTHOLE_ERROR};
 
-const HOP_BY_HOP: [HeaderName; 7] = [
+static HOP_BY_HOP: [HeaderName; 7] = [
     header::CONNECTION,
     header::TE,
     header::TRANSFER_ENCODING,
@@ -112,6 +112,7 @@ fn upgrade_wish(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
         head.method = Method::GET;
         return Ok(Some((HeaderValue::from_static("websocket"), Upgrade { client, by_connect: true })));
     }
+    let Some(client) = client else { return Ok(None) };
     let is_asked = list(&head.headers, &header::CONNECTION).any(|item| item.eq_ignore_ascii_case("upgrade"));
     // A tunnel of HTTP/2 would carry further requests that nobody checks.
     let is_http =
@@ -121,7 +122,7 @@ fn upgrade_wish(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
         .get(header::UPGRADE)
         .filter(|value| is_asked && !is_http && value.to_str().is_ok())
         .cloned();
-    Ok(protocol.zip(client.map(|client| Upgrade { client, by_connect: false })))
+    Ok(protocol.map(|protocol| (protocol, Upgrade { client, by_connect: false })))
 }
 
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
@@ -141,6 +142,9 @@ fn list<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &
 }
 
 fn strip_hop(headers: &mut HeaderMap) {
+    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
+        return;
+    }
     if headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
     }
@@ -171,7 +175,7 @@ pub(crate) fn relay<F: Future + Send>(
     held: impl Send + 'static,
     carry: impl FnOnce(Tunnel) -> F + Send + 'static,
 ) -> Result<Response<Body>, Failure> {
-    let protocol = response.headers().get(header::UPGRADE).cloned();
+    let protocol = upgrade.as_ref().and_then(|_| response.headers().get(header::UPGRADE).cloned());
     strip_hop(response.headers_mut());
     response.headers_mut().remove(PORTHOLE_ERROR);
     settle_length(&mut response);

@@ -7,6 +7,7 @@ mod pool;
 mod serve;
 mod socket;
 mod stream;
+mod workers;
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -20,7 +21,8 @@ pub(crate) use self::inbound::{Inbound, Tunnel, Upgrade, is_grpc, relay};
 pub(crate) use self::pool::{Lease, Pool, Protocol, Unanswered, Upstream};
 pub(crate) use self::serve::{CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, accept, serve, sniff_protocol};
 pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
-pub(crate) use self::stream::{BUFFER_BYTES, Far, carry};
+pub(crate) use self::stream::{Far, carry, next_chunk};
+pub(crate) use self::workers::Workers;
 
 /// Above 64 KB of cookies, which real apps reach.
 pub(crate) const MAX_HEAD_BYTES: usize = 128 * 1024;

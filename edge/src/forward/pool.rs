@@ -1,8 +1,7 @@
 //! Connections to upstreams, kept for the next request. Each sandbox has pools of its own.
 
-use std::collections::HashMap;
-use std::hash::Hash;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use http::header::{CONTENT_LENGTH, HOST, HeaderValue, TRANSFER_ENCODING};
@@ -35,6 +34,10 @@ impl Protocol {
 
     /// Gives a request this protocol's form. It has had the form of HTTP/1.1, or has been here before.
     pub(crate) fn dress(self, request: &mut Request<Body>, scheme: Scheme) -> Result<(), Failure> {
+        if self == Self::Http1 && request.version() == Version::HTTP_11 && request.uri().authority().is_none()
+        {
+            return Ok(());
+        }
         let mut target = std::mem::take(request.uri_mut()).into_parts();
         let (has_body, headers) = (!request.body().is_end_stream(), request.headers_mut());
         let authority = target.authority.take();
@@ -63,6 +66,8 @@ pub(crate) struct Upstream<L = ()> {
     cord: Cord,
     idle_since: Option<Instant>,
     is_leased: bool,
+    /// The thread that carries it.
+    home: ThreadId,
 }
 
 enum Sender {
@@ -106,7 +111,7 @@ impl<L> Upstream<L> {
                 Sender::Http2(sender)
             }
         };
-        Ok(Self { label, sender, cord, idle_since: None, is_leased: false })
+        Ok(Self { label, sender, cord, idle_since: None, is_leased: false, home: thread::current().id() })
     }
 
     pub(crate) fn cord(&self) -> Cord {
@@ -118,6 +123,20 @@ impl<L> Upstream<L> {
             Sender::Http1(_) => Protocol::Http1,
             Sender::Http2(_) => Protocol::Http2,
         }
+    }
+
+    /// A second way to the same connection, which only HTTP/2 allows.
+    fn twin(&self) -> Option<Self>
+    where
+        L: Clone,
+    {
+        let Sender::Http2(sender) = &self.sender else { return None };
+        Some(Self {
+            label: self.label.clone(),
+            sender: Sender::Http2(sender.clone()),
+            cord: self.cord(),
+            ..*self
+        })
     }
 
     fn is_usable(&self, is_repeatable: bool) -> bool {
@@ -146,21 +165,27 @@ impl Drop for Lease {
 }
 
 struct Idle<K, L> {
-    connections: HashMap<K, Vec<Upstream<L>>>,
+    /// The latest comes last. There are few keys, so a search beats a hash.
+    connections: Vec<(K, Upstream<L>)>,
     is_swept: bool,
 }
 
 impl<K, L> Default for Pool<K, L> {
     fn default() -> Self {
-        Self(Arc::new(Mutex::new(Idle { connections: HashMap::new(), is_swept: false })))
+        Self(Arc::new(Mutex::new(Idle { connections: Vec::new(), is_swept: false })))
     }
 }
 
-impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
+impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
     pub(crate) fn take(&self, key: &K, request: &Request<Body>) -> Option<Upstream<L>> {
-        let mut idle = self.lock();
-        let connections = idle.connections.get_mut(key)?;
-        std::iter::from_fn(|| connections.pop()).find(|upstream| upstream.is_usable(is_repeatable(request)))
+        let (mut idle, here) = (self.lock(), thread::current().id());
+        let mut latest = || {
+            let near =
+                idle.connections.iter().rposition(|(own, upstream)| upstream.home == here && own == key);
+            let position = near.or_else(|| idle.connections.iter().rposition(|(own, _)| own == key))?;
+            Some(idle.connections.remove(position).1)
+        };
+        std::iter::from_fn(&mut latest).find(|upstream| upstream.is_usable(is_repeatable(request)))
     }
 
     /// Keeps a connection of HTTP/2 to one request, as one of HTTP/1.1 is anyway, so that cutting it
@@ -170,13 +195,10 @@ impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
         K: Sync,
         L: Clone + Sync,
     {
-        let Sender::Http2(sender) = &upstream.sender else { return Lease(None) };
+        let Some(twin) = upstream.twin() else { return Lease(None) };
         upstream.is_leased = true;
-        let (pool, sender) = (Arc::downgrade(&self.0), Sender::Http2(sender.clone()));
-        let (cord, label) = (upstream.cord(), upstream.label.clone());
-        Lease(Some(Box::new(move || {
-            pool.upgrade().map_or((), |pool| Self(pool).keep(key, sender, cord, label))
-        })))
+        let pool = Arc::downgrade(&self.0);
+        Lease(Some(Box::new(move || pool.upgrade().map_or((), |pool| Self(pool).keep(key, twin)))))
     }
 
     /// Sends a request, and keeps the connection once it is free again. An upload may outlast its answer,
@@ -184,33 +206,29 @@ impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
     pub(crate) async fn send(
         &self,
         key: K,
-        Upstream { label, sender, cord, idle_since, is_leased }: Upstream<L>,
+        mut upstream: Upstream<L>,
         request: Request<Body>,
         held: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Response<Incoming>, Unanswered> {
-        let was_kept = idle_since.is_some();
+        let was_kept = upstream.idle_since.is_some();
         let is_repeatable = was_kept && is_repeatable(&request);
         let (head, body) = request.into_parts();
         let spare = is_repeatable.then(|| head.clone());
         let body = if body.is_end_stream() { body } else { super::holding(body, Arc::clone(held)) };
         let request = Request::from_parts(head, body);
 
-        let outcome = match sender {
-            Sender::Http1(mut sender) => {
+        let outcome = match &mut upstream.sender {
+            Sender::Http1(sender) => {
                 let outcome = sender.try_send_request(request).await;
-                let pool = Arc::downgrade(&self.0);
-                tokio::spawn(async move {
-                    if let (Ok(()), Some(pool)) = (sender.ready().await, pool.upgrade()) {
-                        Self(pool).keep(key, Sender::Http1(sender), cord, label);
-                    }
-                });
+                self.keep_once_free(key, upstream);
                 outcome
             }
-            Sender::Http2(mut sender) => {
-                if !is_leased {
-                    self.keep(key, Sender::Http2(sender.clone()), cord, label);
+            Sender::Http2(sender) => {
+                let sending = sender.try_send_request(request);
+                if !upstream.is_leased {
+                    self.keep(key, upstream);
                 }
-                sender.try_send_request(request).await
+                sending.await
             }
         };
         outcome.map_err(|mut error| {
@@ -222,16 +240,27 @@ impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
         })
     }
 
-    fn keep(&self, key: K, sender: Sender, cord: Cord, label: L) {
+    fn keep_once_free(&self, key: K, mut upstream: Upstream<L>) {
+        // A short answer has come whole with its head.
+        if matches!(&upstream.sender, Sender::Http1(sender) if sender.is_ready()) {
+            return self.keep(key, upstream);
+        }
+        let pool = Arc::downgrade(&self.0);
+        tokio::spawn(async move {
+            if let Sender::Http1(sender) = &mut upstream.sender
+                && sender.ready().await.is_ok()
+                && let Some(pool) = pool.upgrade()
+            {
+                Self(pool).keep(key, upstream);
+            }
+        });
+    }
+
+    fn keep(&self, key: K, upstream: Upstream<L>) {
         let mut idle = self.lock();
-        if idle.connections.values().map(Vec::len).sum::<usize>() < MAX_IDLE {
-            idle.connections.entry(key).or_default().push(Upstream {
-                label,
-                sender,
-                cord,
-                idle_since: Some(Instant::now()),
-                is_leased: false,
-            });
+        if idle.connections.len() < MAX_IDLE {
+            idle.connections
+                .push((key, Upstream { idle_since: Some(Instant::now()), is_leased: false, ..upstream }));
         }
         if !std::mem::replace(&mut idle.is_swept, true) {
             tokio::spawn(Self::sweep(Arc::downgrade(&self.0)));
@@ -244,10 +273,7 @@ impl<K: Eq + Hash + Send + 'static, L: Send + 'static> Pool<K, L> {
             tokio::time::sleep(IDLE_TIMEOUT).await;
             let Some(pool) = pool.upgrade().map(Self) else { return };
             let mut idle = pool.lock();
-            idle.connections.retain(|_, connections| {
-                connections.retain(|upstream| upstream.is_usable(true));
-                !connections.is_empty()
-            });
+            idle.connections.retain(|(_, upstream)| upstream.is_usable(true));
             if idle.connections.is_empty() {
                 idle.is_swept = false;
                 return;

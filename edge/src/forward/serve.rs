@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use http::{Method, Request, Response};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -29,10 +29,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
-            Ok((stream, peer)) => {
-                let _ = stream.set_nodelay(true);
-                return (stream, peer);
-            }
+            Ok(accepted) => return accepted,
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
                 tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -48,6 +45,10 @@ pub(crate) async fn sniff_protocol(stream: &TcpStream) -> Protocol {
     if &start == b"PRI " { Protocol::Http2 } else { Protocol::Http1 }
 }
 
+fn boxed(body: Incoming) -> Body {
+    if body.is_end_stream() { super::empty() } else { body.map_err(BoxError::from).boxed_unsync() }
+}
+
 pub(crate) async fn serve<F>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     protocol: Protocol,
@@ -61,7 +62,8 @@ pub(crate) async fn serve<F>(
         requests.fetch_add(1, Ordering::Relaxed);
         // hyper sees to this only for HTTP/1.1.
         let drops_body = protocol == Protocol::Http2 && request.method() == Method::HEAD;
-        let response = answer(request.map(|body| body.map_err(BoxError::from).boxed_unsync()));
+        // Boxed, since hyper and the runtime would move all of it about.
+        let response = Box::pin(answer(request.map(boxed)));
         async move {
             Ok::<_, Infallible>(response.await.map(|body| if drops_body { super::empty() } else { body }))
         }

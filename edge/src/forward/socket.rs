@@ -1,5 +1,6 @@
 //! Connections that a change of policy or a revocation can cut at once, whatever is using them.
 
+use std::io::ErrorKind::WouldBlock;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -41,8 +42,13 @@ impl Socket {
     fn poll_send(&self, context: &mut Context<'_>, buffers: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         loop {
             ready!(self.stream.poll_write_ready(context))?;
-            match self.stream.try_write_vectored(buffers) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            // The call for one buffer takes a shorter way through the kernel.
+            let written = match buffers {
+                [only] => self.stream.try_write(only),
+                _ => self.stream.try_write_vectored(buffers),
+            };
+            match written {
+                Err(error) if error.kind() == WouldBlock => {}
                 written => return Poll::Ready(written),
             }
         }
@@ -66,9 +72,16 @@ impl AsyncRead for Socket {
     ) -> Poll<io::Result<()>> {
         loop {
             ready!(self.stream.poll_read_ready(context))?;
-            match self.stream.try_read_buf(buffer) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                read => return Poll::Ready(read.map(drop)),
+            // A read that leaves room has emptied the socket. Told so, the runtime spares the next one.
+            let mut length = None;
+            let outcome = self.stream.try_io(Interest::READABLE, || {
+                length = Some(self.stream.try_read_buf(buffer)?);
+                if length > Some(0) && buffer.remaining() > 0 { Err(WouldBlock.into()) } else { Ok(()) }
+            });
+            match outcome {
+                Err(error) if error.kind() != WouldBlock => return Poll::Ready(Err(error)),
+                _ if length.is_some() => return Poll::Ready(Ok(())),
+                _ => {}
             }
         }
     }

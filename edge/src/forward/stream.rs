@@ -1,14 +1,15 @@
 //! Carries bytes whose protocol is not read, and tells from who spoke last whether an answer is due.
 
 use std::io;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use porthole_config::life::Use;
 use porthole_wire::{Hold, Pulse};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-pub(crate) const BUFFER_BYTES: usize = 8 * 1024;
+const CHUNK_BYTES: usize = 64 * 1024;
 
 /// Not everything that is said gets an answer. A guest that is paused cannot give one, though, whereas an
 /// upstream's would wake it.
@@ -46,20 +47,28 @@ pub(crate) async fn carry(
     }
 }
 
+/// Empty at the end. No buffer is held while it waits, so an idle stream costs none.
+pub(crate) async fn next_chunk(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let read = std::future::poll_fn(|context| {
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        tokio_util::io::poll_read_buf(Pin::new(&mut *from), context, &mut chunk).map_ok(|_| chunk)
+    });
+    read.await
+}
+
 /// `hear` is given no bytes at the end, whether that is clean or not.
 async fn pass(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     hear: impl Fn(&[u8]),
 ) -> io::Result<()> {
-    let mut buffer = vec![0; BUFFER_BYTES];
     loop {
-        let length = from.read(&mut buffer).await.inspect_err(|_| hear(&[]))?;
-        hear(&buffer[..length]);
-        if length == 0 {
+        let chunk = next_chunk(&mut from).await.inspect_err(|_| hear(&[]))?;
+        hear(&chunk);
+        if chunk.is_empty() {
             return to.shutdown().await;
         }
-        to.write_all(&buffer[..length]).await?;
+        to.write_all(&chunk).await?;
         to.flush().await?;
     }
 }

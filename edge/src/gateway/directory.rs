@@ -10,6 +10,7 @@ use porthole_config::policy::{Evaluator, Policy, Sources};
 use porthole_config::{Host, HostName, Port, SandboxId, ScopedName};
 use porthole_wire::channel::Sender;
 use porthole_wire::watch::{Egress, Follower, GatewayChange, Leads, Report, Update};
+use tokio::sync::watch;
 
 use super::Shared;
 use super::book::Collector;
@@ -19,6 +20,9 @@ use super::slots::Slots;
 use super::stand_ins::StandIns;
 use crate::Mint;
 use crate::failure::{Code, Failure};
+
+/// The folder for the files of sandboxes that are not in memory.
+const SHELF: &str = "shelf";
 
 /// Read without locks.
 pub(super) struct Directory {
@@ -53,6 +57,14 @@ impl Directory {
     fn files_of(&self, id: &SandboxId) -> [PathBuf; 2] {
         ["stand-ins", "budgets"].map(|kind| self.folder.join(format!("{id}.{kind}")))
     }
+
+    /// Each of its files, and that file's place on the shelf.
+    fn places_of(&self, id: &SandboxId) -> [(PathBuf, PathBuf); 2] {
+        self.files_of(id).map(|file| {
+            let shelved = self.folder.join(SHELF).join(file.file_name().unwrap_or_default());
+            (file, shelved)
+        })
+    }
 }
 
 /// The one writer of the directory.
@@ -62,11 +74,13 @@ pub(super) struct Updater {
     policies: HashMap<ScopedName, Arc<Policy>>,
     ceiling: Option<ScopedName>,
     collector: Collector,
+    /// Turns true with the first snapshot, and ticks when sandboxes may have been added.
+    informed: watch::Sender<bool>,
 }
 
 impl Updater {
-    pub(super) fn new(shared: Arc<Shared>, slots: Slots) -> Self {
-        Self { shared, slots, policies: HashMap::new(), ceiling: None, collector: Collector::new() }
+    pub(super) fn new(shared: Arc<Shared>, slots: Slots, informed: watch::Sender<bool>) -> Self {
+        Self { shared, slots, policies: HashMap::new(), ceiling: None, collector: Collector::new(), informed }
     }
 
     fn drop_all_but(&mut self, snapshot: &[GatewayChange]) {
@@ -80,22 +94,33 @@ impl Updater {
                 if let GatewayChange::Kit(change) = change { Some(change) } else { None }
             }),
         );
-        directory.sandboxes.pin().keys().filter(|id| !sandboxes.contains(id)).for_each(|id| self.forget(id));
+        directory.sandboxes.pin().keys().filter(|id| !sandboxes.contains(id)).for_each(|id| self.shelve(id));
         let kept_files = std::fs::read_dir(&directory.folder).into_iter().flatten().flatten();
         let kept_ids =
             kept_files.filter_map(|file| file.path().file_stem()?.to_str()?.parse::<SandboxId>().ok());
-        kept_ids.filter(|id| !sandboxes.contains(id)).for_each(|id| self.forget(&id));
+        kept_ids.filter(|id| !sandboxes.contains(id)).for_each(|id| self.shelve(&id));
         // Sandboxes keep theirs until the snapshot reaches them.
         self.policies.clear();
     }
 
     fn forget(&self, id: &SandboxId) {
-        let directory = &self.shared.directory;
         self.slots.unwire(id);
+        self.shelve(id);
+        self.shared
+            .directory
+            .places_of(id)
+            .iter()
+            .for_each(|(_, shelved)| drop(std::fs::remove_file(shelved)));
+    }
+
+    /// Its slot is left alone: it may have been started just now, and is then about to be recalled.
+    fn shelve(&self, id: &SandboxId) {
+        let directory = &self.shared.directory;
         if let Some(sandbox) = directory.sandboxes.pin().remove(id) {
             sandbox.obey(Rules::new(sandbox.rules().egress.clone(), Evaluator::default()));
         }
-        directory.files_of(id).iter().for_each(|file| drop(std::fs::remove_file(file)));
+        let _ = std::fs::create_dir(directory.folder.join(SHELF));
+        directory.places_of(id).iter().for_each(|(file, shelved)| drop(std::fs::rename(file, shelved)));
     }
 
     fn govern(&self, egress: Egress) {
@@ -113,6 +138,10 @@ impl Updater {
         match directory.sandbox(&id) {
             Ok(sandbox) => sandbox.obey(rules),
             Err(_) => {
+                directory
+                    .places_of(&id)
+                    .iter()
+                    .for_each(|(file, shelved)| drop(std::fs::rename(shelved, file)));
                 rules.egress.origin.iter().for_each(|origin| directory.inherit_stand_ins(&id, origin));
                 let [stand_ins, budgets] = directory.files_of(&id);
                 let sandbox = Sandbox::new(
@@ -180,6 +209,7 @@ impl Follower for Updater {
                 GatewayChange::Egress(egress) => self.govern(egress),
                 GatewayChange::Snapshot { id, of } => directory.inherit_stand_ins(&id, &of),
                 GatewayChange::SandboxDeleted(id) => self.forget(&id),
+                GatewayChange::Shelved(id) => self.shelve(&id),
                 GatewayChange::Collect { stored } => {
                     for secret in self.shared.rotations.unstored() {
                         reports.send(Report::Rotated(secret)).await?;
@@ -191,6 +221,7 @@ impl Follower for Updater {
                 GatewayChange::Resolve { tag, host, port } => self.resolve(tag, host, port, reports.clone()),
             }
         }
+        self.informed.send_replace(true);
         Ok(())
     }
 }

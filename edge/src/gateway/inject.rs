@@ -15,7 +15,7 @@ use super::trip::Trip;
 use crate::failure::{Code, Failure};
 use crate::forward::Body;
 use crate::plugins::{Chain, Parts, Stop};
-use crate::scrub::Forms;
+use crate::scrub::{Forms, LastForms};
 
 #[derive(Default)]
 pub(super) struct Injected {
@@ -105,8 +105,8 @@ impl Injected {
     }
 
     /// Ask only once the plugins have run, and derived what they will.
-    pub(super) fn forms(&self) -> Option<Forms> {
-        Forms::of(&self.scrubbed.iter().flat_map(|exchange| exchange.concealed()).collect::<Vec<_>>())
+    pub(super) fn forms(&self, last: &LastForms) -> Option<Forms> {
+        last.of(self.scrubbed.iter().flat_map(|exchange| exchange.concealed()).collect())
     }
 }
 

@@ -38,6 +38,7 @@ use self::directory::Directory;
 use self::internet::Internet;
 use self::rotations::Rotations;
 use self::slots::Slots;
+use crate::forward::Workers;
 use crate::plugins::Kit;
 
 pub struct Gateway {
@@ -52,11 +53,13 @@ struct Shared {
     host: HostLink,
     kit: Kit,
     rotations: Rotations,
+    workers: Workers,
 }
 
 impl Gateway {
     /// Reads the roots and resolvers, while the process can still read anything.
     pub fn prepare(settings: &Settings, state: &StateDir) -> Result<Self> {
+        porthole_plugin_host::Runtime::prepare();
         Ok(Self {
             internet: Internet::new(settings)?,
             directory: Directory::new(state.of(Role::Gateway), settings.edge.domain.clone()),
@@ -71,6 +74,7 @@ impl Gateway {
             host: HostLink::default(),
             kit: Kit::default(),
             rotations: Rotations::default(),
+            workers: Workers::start(None)?,
         });
         let (informed, is_informed) = tokio::sync::watch::channel(false);
         let slots = Slots::new(Arc::clone(&shared), is_informed);
@@ -78,10 +82,6 @@ impl Gateway {
             let slots = slots.clone();
             move |notice| slots.heed(notice)
         });
-        let ready = || {
-            informed.send_replace(true);
-            ready();
-        };
-        watch::follow(directory::Updater::new(shared, slots), ready).await
+        watch::follow(directory::Updater::new(shared, slots, informed), ready).await
     }
 }

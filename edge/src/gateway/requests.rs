@@ -22,7 +22,7 @@ use super::sandbox::Flow;
 use super::trip::Trip;
 use crate::failure::{Code, Failure};
 use crate::forward::{self, Body, Entry, Far, Inbound, Lease, Tunnel, Unanswered, Upgrade};
-use crate::scrub::{self, Framing, Scrubber};
+use crate::scrub::{self, Framing, LastForms, Scrubber};
 
 /// Many servers take a request for the method that one of these names.
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
@@ -32,6 +32,7 @@ struct Channel {
     version: forward::Protocol,
     /// The name for which TLS was ended, if it was.
     server_name: Option<HostName>,
+    forms: LastForms,
 }
 
 pub(super) async fn serve(
@@ -42,7 +43,8 @@ pub(super) async fn serve(
 ) -> io::Result<()> {
     let (may_half_close, answers) =
         (server_name.is_none() && protocol == forward::Protocol::Http1, Arc::new(()));
-    let channel = Arc::new(Channel { connection, version: protocol, server_name });
+    let channel =
+        Arc::new(Channel { connection, version: protocol, server_name, forms: LastForms::default() });
     let answer = |request| Arc::clone(&channel).answer(request, may_half_close.then(|| Arc::clone(&answers)));
     forward::serve(HalfCloseable::new(guest, &answers), protocol, answer).await;
     Ok(())
@@ -69,7 +71,7 @@ impl Channel {
         let name = inbound.authority.host().parse::<HostName>().ok();
         if *target.ip() == GATEWAY_ADDRESS && name.as_ref().is_some_and(|name| name.as_str() == INTERNAL_NAME)
         {
-            return internal::answer(&self.connection.shared.host, sandbox, &inbound.head).await;
+            return Box::pin(internal::answer(&self.connection.shared.host, sandbox, &inbound.head)).await;
         }
 
         let attempt = self.connection.aim(self.server_name.clone().or(name.clone()));
@@ -117,7 +119,7 @@ impl Channel {
             Err(stop) => inject::settle(stop, trip),
         };
         pulse.rouse(Use::Outbound);
-        let response = match injected.forms() {
+        let response = match injected.forms(&self.forms) {
             Some(forms) => scrub::response(response?, forms)
                 .map_err(|reason| trip.fail(Code::UpstreamFailed, reason.into()))?,
             None => response?,
@@ -148,7 +150,7 @@ impl Channel {
             Err(failure) => return chain.failure().map_or(Err(failure), |stop| inject::settle(stop, trip)),
         };
         let (pulse, forms) =
-            (Arc::clone(&trip.sandbox.pulse), upgrade.as_ref().and_then(|_| injected.forms()));
+            (Arc::clone(&trip.sandbox.pulse), upgrade.as_ref().and_then(|_| injected.forms(&self.forms)));
         let carry = async |Tunnel { client, server, is_websocket }| match forms {
             Some(forms) => {
                 let (scrubber, (reader, writer)) =
@@ -181,8 +183,8 @@ impl Channel {
             let mut upstream = match kept.take() {
                 Some(upstream) => trip.judge_at(upstream.label.peer).map(|()| upstream)?,
                 None => {
-                    let link = self.connection.connect(trip, may_end_at_proxy).await?;
-                    internet.speak(trip, link, name, wish).await?
+                    let link = Box::pin(self.connection.connect(trip, may_end_at_proxy)).await?;
+                    Box::pin(internet.speak(trip, link, name, wish)).await?
                 }
             };
             let held =

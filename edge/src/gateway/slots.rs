@@ -28,7 +28,7 @@ const MAX_LOOK_UPS: usize = 128;
 /// Connections that count against none of a sandbox's limits: those for DNS, and those being refused.
 const MAX_ERRANDS: u32 = 64;
 const MAX_QUERY_BYTES: usize = 1500;
-/// How long traffic waits for a gateway that has just started to learn the policies.
+/// How long traffic waits for the gateway to learn its sandbox's policy.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 const DNS_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -107,9 +107,11 @@ impl Slot {
         ];
         let dhcp = dhcp.map(|socket| dhcp::serve(Arc::clone(shared), id.clone(), socket).boxed());
         let once_informed = |listener| {
-            let mut is_informed = self.is_informed.clone();
+            let Self { shared, sandbox, mut is_informed, .. } = self.clone();
+            let knows_it =
+                move |is_informed: &bool| *is_informed && shared.directory.sandbox(&sandbox).is_ok();
             async move {
-                let _ = timeout(START_TIMEOUT, is_informed.wait_for(|is_informed| *is_informed)).await;
+                let _ = timeout(START_TIMEOUT, is_informed.wait_for(knows_it)).await;
                 listener.await
             }
         };
@@ -119,8 +121,11 @@ impl Slot {
     async fn accept(self, listener: TcpListener) {
         let errands = Arc::new(Seats::default());
         loop {
-            let served = self.clone().serve(forward::accept(&listener).await.0, Arc::clone(&errands));
-            tokio::spawn(self.unwired.clone().run_until_cancelled_owned(served));
+            self.shared.workers.serve(forward::accept(&listener).await.0, |guest| {
+                self.unwired
+                    .clone()
+                    .run_until_cancelled_owned(self.clone().serve(guest, Arc::clone(&errands)))
+            });
         }
     }
 

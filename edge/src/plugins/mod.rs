@@ -11,7 +11,7 @@ use porthole_plugin_host::{Exchange, Outcome};
 pub(crate) use self::kit::{Kit, Parts};
 use crate::forward::Body;
 
-/// The plugins for one request, in the order written.
+/// The plugins for one request, in the order written. Their work is boxed, for the sake of requests with none.
 #[derive(Default)]
 pub(crate) struct Chain(pub(crate) Vec<Arc<Exchange>>);
 
@@ -25,8 +25,7 @@ pub(crate) enum Stop {
 impl Chain {
     pub(crate) async fn on_request(&self, mut request: Request<Body>) -> Result<Request<Body>, Stop> {
         for exchange in &self.0 {
-            request = match exchange
-                .on_request(request)
+            request = match Box::pin(exchange.on_request(request))
                 .await
                 .map_err(|_| Stop::Failed(exchange.name().clone()))?
             {
@@ -46,7 +45,9 @@ impl Chain {
     /// An answer meets them in the opposite order.
     pub(crate) async fn on_response(&self, response: &mut Response<Body>) -> Result<(), Stop> {
         for exchange in self.0.iter().rev() {
-            exchange.on_response(response).await.map_err(|_| Stop::Failed(exchange.name().clone()))?;
+            Box::pin(exchange.on_response(response))
+                .await
+                .map_err(|_| Stop::Failed(exchange.name().clone()))?;
         }
         Ok(())
     }

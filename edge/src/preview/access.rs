@@ -5,9 +5,9 @@ use std::sync::Arc;
 use http::header::{ORIGIN, REFERER};
 use http::request::Parts;
 use http::{HeaderName, Method, Uri};
-use porthole_config::Port;
+use porthole_config::{Name, Port};
 use porthole_wire::token::{Claims, PARAMETER, Rejection};
-use porthole_wire::watch::Route;
+use porthole_wire::watch::{Clue, Route};
 
 use super::Shared;
 use super::door::Door;
@@ -24,7 +24,7 @@ pub(super) struct Grant {
 pub(super) struct Pass {
     pub(super) port: Port,
     /// With neither these nor a key, it is a visitor to a public port.
-    pub(super) claims: Option<Claims>,
+    pub(super) claims: Option<Arc<Claims>>,
     /// The fingerprint of a registered key.
     ssh_key: Option<String>,
     /// The customer's name that it came by.
@@ -93,7 +93,7 @@ pub(super) fn take_credential(
         head.headers.insert(REFERER, header_value(rest));
     }
 
-    let in_header = in_header.map(|token| String::from_utf8_lossy(token.as_bytes()).into_owned());
+    let in_header = in_header.map(|token| str::from_utf8(token.as_bytes()).unwrap_or("\0").to_owned());
     [(in_header, Carrier::Header), (in_link, Carrier::Link), (session, Carrier::Cookie)].into_iter().find_map(
         |(token, carrier)| Some(Credential { token: token.filter(|token| !token.is_empty())?, carrier }),
     )
@@ -120,10 +120,13 @@ pub(super) async fn check(
     };
     match check_token(shared, site, credential, head).await {
         Ok((door, claims)) => Ok(grant(door, Some(claims))),
-        Err(failure) => match shared.directory.by_label(&site.label) {
-            Some(door) if is_public(&door.route(), site.port) => Ok(grant(door, None)),
-            _ => Err(failure),
-        },
+        Err(failure) => {
+            let clue = || Clue::PublicPort { label: site.label.clone(), port: site.port };
+            match shared.directory.find(|all| all.by_label(&site.label), clue).await? {
+                Some(door) if is_public(&door.route(), site.port) => Ok(grant(door, None)),
+                _ => Err(failure),
+            }
+        }
     }
 }
 
@@ -138,19 +141,21 @@ pub(super) async fn check_ssh_token(shared: &Shared, token: &str) -> Option<Gran
 }
 
 /// `user` is the sandbox's name or id.
-pub(super) fn check_ssh_key(shared: &Shared, user: &str, fingerprint: String) -> Option<Grant> {
-    let (door, pass) = (
-        shared.directory.by_login(user)?,
-        Pass { port: Port::SSH, claims: None, ssh_key: Some(fingerprint), domain: None },
-    );
+pub(super) async fn check_ssh_key(shared: &Shared, user: &str, fingerprint: String) -> Option<Grant> {
+    // An id is a name too.
+    let user = user.parse::<Name>().ok()?;
+    let clue = || Clue::SshKey { user: user.to_string(), fingerprint: fingerprint.clone() };
+    let door = shared.directory.find(|all| all.by_login(user.as_str()), clue).await.ok()??;
+    let pass = Pass { port: Port::SSH, claims: None, ssh_key: Some(fingerprint), domain: None };
     pass.holds(&door.route()).then(|| Grant { door, pass: Arc::new(pass) })
 }
 
 /// Nothing about a sandbox shows until the token has been verified.
-async fn verify(shared: &Shared, token: &str) -> Result<(Arc<Door>, Claims), Failure> {
+async fn verify(shared: &Shared, token: &str) -> Result<(Arc<Door>, Arc<Claims>), Failure> {
     const INVALID: &str = "Its token is not valid, or has been revoked. Ask for a new link.";
-    let verified = match shared.directory.verifier()?.verify(token) {
-        Err(Rejection::Invalid) => shared.issuers.verify(token).await?,
+    let own = shared.directory.verifier()?;
+    let verified = match shared.issuers.recall(token).map_or_else(|| own.verify(token), Ok) {
+        Err(Rejection::Invalid) => Box::pin(shared.issuers.verify(token)).await?,
         verified => verified,
     };
     let claims = verified.map_err(|rejection| match rejection {
@@ -159,7 +164,8 @@ async fn verify(shared: &Shared, token: &str) -> Result<(Arc<Door>, Claims), Fai
     })?;
     let door = shared
         .directory
-        .by_id(&claims.sandbox)
+        .find(|all| all.by_id(&claims.sandbox), || Clue::Id(claims.sandbox.clone()))
+        .await?
         .ok_or(Code::SandboxNotFound.because("It has been deleted."))?;
     if door.route().revocations.end(&claims) {
         return Err(Code::TokenInvalid.because(INVALID));
@@ -172,7 +178,7 @@ async fn check_token(
     site: &Site<'_>,
     credential: Option<&Credential>,
     head: &Parts,
-) -> Result<(Arc<Door>, Claims), Failure> {
+) -> Result<(Arc<Door>, Arc<Claims>), Failure> {
     let Some(credential) = credential else {
         // Until control has been heard from, the port may be public.
         shared.directory.verifier()?;

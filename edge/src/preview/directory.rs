@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use porthole_config::{HostName, Name, Port, SandboxId};
-use porthole_wire::Notice;
 use porthole_wire::channel::Sender;
 use porthole_wire::token::Verifier;
-use porthole_wire::watch::{EdgeChange, Follower, Report, Route, Update};
+use porthole_wire::watch::{Clue, EdgeChange, Follower, Report, Route, Update};
+use porthole_wire::{Notice, Recalls};
 
 use super::certificates::{Certificates, Kept};
 use super::door::Door;
@@ -28,6 +28,7 @@ pub(super) struct Directory {
     by_name: papaya::HashMap<Name, SandboxId>,
     pub(super) ssh: ArcSwapOption<russh::server::Config>,
     pub(super) kit: Kit,
+    recalls: Recalls,
 }
 
 impl Directory {
@@ -36,6 +37,21 @@ impl Directory {
             Code::ControlUnavailable
                 .because("The edge has not heard from control yet. Try again in a moment."),
         )
+    }
+
+    /// Looks for a sandbox, and again after control has looked on the shelf.
+    pub(super) async fn find(
+        &self,
+        look: impl Fn(&Self) -> Option<Arc<Door>>,
+        clue: impl FnOnce() -> Clue,
+    ) -> Result<Option<Arc<Door>>, Failure> {
+        if let Some(door) = look(self) {
+            return Ok(Some(door));
+        }
+        // Boxed, so that this rare wait does not add to the size of every request.
+        Box::pin(self.recalls.ask(clue())).await.map(|()| look(self)).map_err(|_| {
+            Code::ControlUnavailable.because("Control cannot look this sandbox up. Try again in a moment.")
+        })
     }
 
     pub(super) fn by_id(&self, id: &SandboxId) -> Option<Arc<Door>> {
@@ -100,6 +116,13 @@ impl Directory {
         }
     }
 
+    /// A customer's name has to be known as soon as TLS begins.
+    fn shelve(&self, id: &SandboxId) {
+        if self.by_id(id).is_some_and(|door| domains(&door.route()).next().is_none()) {
+            self.forget(id);
+        }
+    }
+
     /// Within a snapshot, another sandbox may already have taken one of them over.
     fn release_domains(&self, route: &Route, is_released: impl Fn(&HostName) -> bool) {
         for (_, domain) in domains(route).filter(|(_, domain)| is_released(domain)) {
@@ -125,7 +148,7 @@ impl Follower for Updater {
     async fn apply(
         &mut self,
         update: Update<EdgeChange>,
-        _: &Sender<Report>,
+        reports: &Sender<Report>,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         let directory = &self.directory;
         let (mut routed, mut verifier) = (HashSet::new(), None);
@@ -134,6 +157,7 @@ impl Follower for Updater {
         let changes_certificates = update.is_snapshot || update.changes.iter().any(is_certificate);
         if update.is_snapshot {
             self.kept = Kept::default();
+            directory.recalls.turn_to(Some(reports));
             directory.kit.keep_only(
                 update.changes.iter().filter_map(|change| {
                     if let EdgeChange::Kit(change) = change { Some(change) } else { None }
@@ -158,6 +182,8 @@ impl Follower for Updater {
                     directory.learn(route);
                 }
                 EdgeChange::SandboxDeleted(id) => directory.forget(&id),
+                EdgeChange::Shelved(id) => directory.shelve(&id),
+                EdgeChange::Recalled { tag, has_failed } => directory.recalls.answer(tag, has_failed),
             }
         }
         if update.is_snapshot {
@@ -175,5 +201,9 @@ impl Follower for Updater {
             directory.verifier.store(verifier);
         }
         Ok(())
+    }
+
+    fn control_has_left(&mut self) {
+        self.directory.recalls.turn_to(None);
     }
 }

@@ -52,7 +52,7 @@ struct Opening {
     requests: TaskTracker,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 enum PoolKey {
     Http1(Port),
     /// Streams share a connection only with those of the same token, since a revocation cuts it.
@@ -138,9 +138,10 @@ pub(super) async fn send(
         let kept = if may_reuse { opening.pool.take(&key, &request) } else { None };
         let upstream = match (kept, deadline) {
             (Some(upstream), _) => upstream,
-            (None, None) => dial(host, grant, how, protocol).await?,
+            // Boxed, so that these waits do not add to the size of every request.
+            (None, None) => Box::pin(dial(host, grant, how, protocol)).await?,
             (None, Some(deadline)) => {
-                timeout_at(deadline, dial(host, grant, how, protocol)).await.map_err(|_| {
+                Box::pin(timeout_at(deadline, dial(host, grant, how, protocol))).await.map_err(|_| {
                     Code::Waking.because("It was asleep. This page goes on by itself in a moment.")
                 })??
             }
@@ -234,7 +235,10 @@ fn explain(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
             })
         }
         Refusal::Conflict(reason) => Code::WakeFailed.because(format!("Here {reason}.")),
-        Refusal::Failed(reason) | Refusal::DiskFull(reason) | Refusal::HookFailed(reason) | Refusal::InDoubt(reason) => {
+        Refusal::Failed(reason)
+        | Refusal::DiskFull(reason)
+        | Refusal::HookFailed(reason)
+        | Refusal::InDoubt(reason) => {
             tracing::warn!(sandbox = grant.door().route().label, reason, "a wake failed");
             Code::WakeFailed
                 .because("It could not be started. Its owner can see why with `porthole sandbox show`.")

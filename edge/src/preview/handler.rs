@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{self, HeaderValue};
+use http::header::{self, HeaderName, HeaderValue};
 use http::request::Parts;
 use http::uri::Scheme;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
@@ -12,7 +12,7 @@ use porthole_config::preview::{self, HostMode};
 
 use super::access::{self, Carrier, Grant};
 use super::door::IfAsleep;
-use super::visit::{Client, Fetch, Site};
+use super::visit::{Client, Fetch, SEC_FETCH_MODE, Site};
 use super::{Shared, cookies, door, plugins, session, tcp, to_guest, to_visitor, websocket};
 use crate::failure::{Code, Failure};
 use crate::forward::{self, Body, Far, Inbound, Protocol, Tunnel, Upgrade};
@@ -21,12 +21,12 @@ use crate::plugins::Chain;
 /// How long a browser is left looking at nothing before it is told that the sandbox is waking.
 const NAVIGATION_PATIENCE: Duration = Duration::from_millis(1200);
 /// Marks a request that neither wakes the sandbox nor keeps it awake.
-const HEALTH_CHECK: &str = "x-porthole-health-check";
+static HEALTH_CHECK: HeaderName = HeaderName::from_static("x-porthole-health-check");
 
 pub(super) async fn answer(shared: Arc<Shared>, client: Client, request: Request<Body>) -> Response<Body> {
     let fetch = Fetch(request.headers());
-    let (wants_page, enters_frame) =
-        (fetch.is_navigation(), fetch.is_into_frame() && shared.is_from_embedding_site(fetch));
+    let wants_page = fetch.is_navigation();
+    let enters_frame = wants_page && fetch.is_into_frame() && shared.is_from_embedding_site(fetch);
     let announcement = shared.alt_svc.clone().filter(|_| client.is_https);
     let client = client.behind(&shared.settings.trusted_proxies, request.headers());
     let mut response = match serve(&shared, client, enters_frame, request).await {
@@ -84,11 +84,12 @@ async fn serve(
     {
         return Ok(opened);
     }
-    let fetch = Fetch(&head.headers);
-    let (is_from_elsewhere, is_top_level) =
-        (matches!(fetch.relation(), Some("same-site" | "cross-site")), fetch.is_top_level());
+    let by_cookie = used.filter(|(credential, _)| credential.carrier == Carrier::Cookie).map(|_| {
+        let fetch = Fetch(&head.headers);
+        (matches!(fetch.relation(), Some("same-site" | "cross-site")), fetch.is_top_level())
+    });
     let mut response = forward(shared, &site, &grant, client, &cookies, inbound).await?;
-    if used.is_some_and(|(credential, _)| credential.carrier == Carrier::Cookie) {
+    if let Some((is_from_elsewhere, is_top_level)) = by_cookie {
         to_visitor::keep_from_siblings(response.headers_mut(), is_from_elsewhere);
         if is_from_elsewhere && !is_top_level && response.status().is_redirection() {
             // The next hop is let in by its `Referer` too, and Django's redirects would strip that.
@@ -126,19 +127,19 @@ async fn forward(
     Inbound { mut head, body, mut upgrade, .. }: Inbound,
 ) -> Result<Response<Body>, Failure> {
     if let Some(upgrade) = upgrade.take_if(|_| tcp::is_asked(&head)) {
-        return tcp::open(shared, grant, upgrade).await;
+        return Box::pin(tcp::open(shared, grant, upgrade)).await;
     }
     let fetch = Fetch(&head.headers);
     let caller = fetch.header(header::ORIGIN).and_then(|origin| site.port_of(origin));
 
     // The waking page reloads itself, and that request is held like any other.
     let may_show_waking = head.method == Method::GET
-        && fetch.header("sec-fetch-mode") == Some("navigate")
+        && fetch.header(&SEC_FETCH_MODE) == Some("navigate")
         && !cookies.saw_waking;
     let mode = grant.door().route().ports.get(&site.port).map(|settings| settings.host).unwrap_or_default();
 
     to_guest::rewrite(&mut head.headers, site, mode, client.address);
-    let if_asleep = match head.headers.remove(HEALTH_CHECK) {
+    let if_asleep = match head.headers.remove(&HEALTH_CHECK) {
         Some(_) => IfAsleep::LetItSleep,
         None if may_show_waking => IfAsleep::WaitUpTo(NAVIGATION_PATIENCE),
         None => IfAsleep::Wait,

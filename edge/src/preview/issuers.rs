@@ -15,7 +15,7 @@ use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
 use porthole_config::settings::{self, KeySource, Settings};
 use porthole_config::{Port, SandboxId};
 use porthole_wire::tls;
-use porthole_wire::token::{self, Age, Claims, Rejection};
+use porthole_wire::token::{self, Age, Claims, Rejection, Verified};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
@@ -38,7 +38,7 @@ struct Issuer {
     settings: settings::Issuer,
     http: Http,
     /// The last set that could be read.
-    keys: ArcSwapOption<Vec<Key>>,
+    keys: ArcSwapOption<Keys>,
     last_fetch: Mutex<Option<Fetch>>,
 }
 
@@ -46,6 +46,11 @@ struct Issuer {
 struct Fetch {
     started: Instant,
     succeeded: bool,
+}
+
+struct Keys {
+    all: Vec<Key>,
+    verified: Verified,
 }
 
 struct Key {
@@ -101,8 +106,13 @@ impl Issuers {
         }
     }
 
+    /// For a token that today's keys have verified before.
+    pub(super) fn recall(&self, token: &str) -> Option<Arc<Claims>> {
+        self.0.iter().find_map(|issuer| issuer.keys.load().as_ref()?.verified.get(token))
+    }
+
     /// The outer error is for keys that cannot be had: an outage must not look like a bad token.
-    pub(super) async fn verify(&self, token: &str) -> Result<Result<Claims, Rejection>, Failure> {
+    pub(super) async fn verify(&self, token: &str) -> Result<Result<Arc<Claims>, Rejection>, Failure> {
         #[derive(Deserialize)]
         struct Unverified {
             iss: String,
@@ -139,11 +149,13 @@ impl Issuers {
 
 impl Issuer {
     /// `None` if no known key has that id.
-    fn judge(&self, token: &str, key_id: Option<&str>) -> Option<Result<Claims, Rejection>> {
+    fn judge(&self, token: &str, key_id: Option<&str>) -> Option<Result<Arc<Claims>, Rejection>> {
         let keys = self.keys.load_full()?;
         let candidates =
-            keys.iter().filter(|key| key_id.is_none() || key.id.is_none() || key.id.as_deref() == key_id);
-        candidates.map(|key| key.verify(token)).min_by_key(|verdict| *verdict == Err(Rejection::Invalid))
+            keys.all.iter().filter(|key| key_id.is_none() || key.id.is_none() || key.id.as_deref() == key_id);
+        candidates
+            .map(|key| key.verify(token).map(|claims| keys.verified.add(token, claims)))
+            .min_by_key(|verdict| *verdict == Err(Rejection::Invalid))
     }
 
     /// Whether a fetch that began after `since` has succeeded. Callers who wait together share one.
@@ -189,9 +201,9 @@ impl Issuer {
         }
 
         let keys = serde_json::from_slice::<KeySet>(json)?.keys.into_iter();
-        self.keys.store(Some(Arc::new(
-            keys.filter_map(|jwk| Key::new(serde_json::from_value(jwk).ok()?, &self.settings)).collect(),
-        )));
+        let all =
+            keys.filter_map(|jwk| Key::new(serde_json::from_value(jwk).ok()?, &self.settings)).collect();
+        self.keys.store(Some(Arc::new(Keys { all, verified: Verified::default() })));
         Ok(())
     }
 }

@@ -14,7 +14,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::visit::Client;
 use super::{Shared, handler, http3, proxy_protocol, ssh};
-use crate::forward::{self, Protocol};
+use crate::forward::{self, Protocol, Socket};
 use porthole_wire::tls;
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(15);
@@ -51,6 +51,7 @@ impl Listeners {
 
     pub(super) fn serve(self, shared: &Arc<Shared>) -> Result<()> {
         let config = tls::server_config(Arc::clone(&shared.certificates) as _);
+        let _on_a_worker = shared.workers.next().enter();
         if let Some(socket) = self.quic {
             tokio::spawn(http3::serve(http3::endpoint(socket, config.clone())?, Arc::clone(shared)));
         }
@@ -68,7 +69,8 @@ fn bind(Listen(address): Listen, key: &str) -> Result<net::TcpListener> {
     })?;
     listener.set_nonblocking(true)?;
     rustix::net::listen(&listener, BACKLOG)?;
-    // Inherited by each connection: visitors who vanish must not hold theirs for ever.
+    // Each connection inherits these. Visitors who vanish must not hold theirs for ever.
+    sockopt::set_tcp_nodelay(&listener, true)?;
     sockopt::set_socket_keepalive(&listener, true)?;
     sockopt::set_tcp_keepidle(&listener, KEEPALIVE_AFTER)?;
     Ok(listener)
@@ -77,7 +79,7 @@ fn bind(Listen(address): Listen, key: &str) -> Result<net::TcpListener> {
 async fn accept(listener: TcpListener, shared: Arc<Shared>, service: Service) {
     loop {
         let (stream, peer) = forward::accept(&listener).await;
-        tokio::spawn(open(stream, peer, Arc::clone(&shared), service.clone()));
+        shared.workers.serve(stream, |stream| open(stream, peer, Arc::clone(&shared), service.clone()));
     }
 }
 
@@ -94,7 +96,7 @@ async fn open(mut stream: TcpStream, peer: SocketAddr, shared: Arc<Shared>, serv
     match service {
         Service::Ssh => Box::pin(ssh::serve(stream, shared)).await,
         Service::Https(tls) => {
-            let stream = timeout(OPENING_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
+            let stream = timeout(OPENING_TIMEOUT, tls.accept(Socket::new(stream))).await.ok()?.ok()?;
             let protocol = Protocol::negotiated(stream.get_ref().1.alpn_protocol());
             serve(stream, protocol, shared, client).await;
         }

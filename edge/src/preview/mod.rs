@@ -32,6 +32,7 @@ use self::directory::{Directory, Updater};
 use self::issuers::Issuers;
 use self::listeners::Listeners;
 use self::pages::Pages;
+use crate::forward::Workers;
 
 pub struct Edge {
     settings: settings::Edge,
@@ -42,7 +43,7 @@ pub struct Edge {
     pages: Pages,
 }
 
-/// What every request can reach. None of it is behind a lock that sandboxes share.
+/// What every request can reach.
 struct Shared {
     settings: settings::Edge,
     token_headers: Vec<HeaderName>,
@@ -52,11 +53,13 @@ struct Shared {
     issuers: Issuers,
     pages: Pages,
     host: HostLink,
+    workers: Workers,
 }
 
 impl Edge {
     /// Binds the ports and reads the operator's files, while the process is still allowed to.
     pub fn prepare(settings: &Settings, state: &StateDir) -> Result<Self> {
+        porthole_plugin_host::Runtime::prepare();
         let (edge, directory) = (&settings.edge, Arc::new(Directory::default()));
         Ok(Self {
             settings: edge.clone(),
@@ -91,6 +94,7 @@ impl Edge {
             kept: Kept::default(),
         };
         listeners.serve(&Arc::new(Shared {
+            workers: Workers::start(settings.threads.map(Into::into))?,
             settings,
             token_headers,
             alt_svc,

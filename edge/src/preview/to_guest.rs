@@ -3,38 +3,45 @@
 use std::net::IpAddr;
 
 use http::header::{FORWARDED, HOST, ORIGIN, REFERER};
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use porthole_config::Port;
 use porthole_config::preview::{self, HostMode};
 
 use super::visit::{Fetch, Site, header_value, split_url};
 
+const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
 pub(super) fn rewrite(headers: &mut HeaderMap, site: &Site<'_>, mode: HostMode, client: IpAddr) {
+    let own;
     let origin = match mode {
-        HostMode::Public => site.origin.clone(),
+        HostMode::Public => &site.origin,
         HostMode::Localhost => {
             move_to_localhost(headers, site);
-            localhost(site.port)
+            own = localhost(site.port);
+            &own
         }
     };
-    let (scheme, host) = origin.split_once("://").expect("an origin has a scheme");
+    let (scheme, host) = match origin.strip_prefix("http://") {
+        Some(host) => ("http", host),
+        None => ("https", &origin["https://".len()..]),
+    };
 
     // CGI and WSGI servers read an underscore as a hyphen.
     let is_hearsay = |name: &str| {
-        ["x-forwarded-", "x-real-ip"].iter().any(|start| name.replace('_', "-").starts_with(start))
+        let read = name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+        ["x-forwarded-", "x-real-ip"].iter().any(|start| read.clone().take(start.len()).eq(start.bytes()))
     };
-    let hearsay: Vec<_> = headers
-        .keys()
-        .filter(|name| name.as_str().starts_with('x') && is_hearsay(name.as_str()))
-        .cloned()
-        .collect();
+    let hearsay: Vec<_> = headers.keys().filter(|name| is_hearsay(name.as_str())).cloned().collect();
     for name in hearsay.iter().chain([&FORWARDED]) {
         headers.remove(name);
     }
-    headers.insert(HOST, header_value(host));
-    headers.insert("x-forwarded-host", header_value(host));
-    headers.insert("x-forwarded-proto", header_value(scheme));
-    headers.insert("x-forwarded-for", header_value(client.to_string()));
+    let host = header_value(host);
+    headers.insert(HOST, host.clone());
+    headers.insert(FORWARDED_HOST, host);
+    headers.insert(FORWARDED_PROTO, HeaderValue::from_static(scheme));
+    headers.insert(FORWARDED_FOR, header_value(client.to_string()));
 }
 
 pub(super) fn localhost(port: Port) -> String {

@@ -104,9 +104,9 @@ fn map_values(
     name: HeaderName,
     change: impl FnMut(&HeaderValue) -> Option<HeaderValue>,
 ) {
-    if let Entry::Occupied(entry) = headers.entry(&name) {
-        let changed: Vec<_> = entry.iter().filter_map(change).collect();
-        entry.remove();
+    if headers.contains_key(&name) {
+        let changed: Vec<_> = headers.get_all(&name).iter().filter_map(change).collect();
+        headers.remove(&name);
         for value in changed {
             headers.append(&name, value);
         }
@@ -115,7 +115,9 @@ fn map_values(
 
 /// Where `change` gives nothing, the value stays.
 fn map_text(headers: &mut HeaderMap, name: HeaderName, mut change: impl FnMut(&str) -> Option<String>) {
-    if let Entry::Occupied(mut entry) = headers.entry(name) {
+    if headers.contains_key(&name)
+        && let Entry::Occupied(mut entry) = headers.entry(name)
+    {
         for value in entry.iter_mut() {
             if let Some(changed) = str::from_utf8(value.as_bytes()).ok().and_then(&mut change) {
                 *value = header_value(changed);

@@ -4,11 +4,14 @@ use std::net::IpAddr;
 
 use http::header::{ACCEPT, ORIGIN, REFERER};
 use http::uri::Authority;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use porthole_config::settings::Network;
 use porthole_config::{HostName, Port, preview};
 
 use super::Shared;
+
+pub(super) static SEC_FETCH_MODE: HeaderName = HeaderName::from_static("sec-fetch-mode");
+static SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
 /// The other end of a connection.
 #[derive(Debug, Clone, Copy)]
@@ -96,7 +99,7 @@ pub(super) struct Fetch<'a>(pub(super) &'a HeaderMap);
 impl<'a> Fetch<'a> {
     /// Whether the answer will be shown as a page.
     pub(super) fn is_navigation(self) -> bool {
-        match self.header("sec-fetch-mode") {
+        match self.header(&SEC_FETCH_MODE) {
             Some(mode) => mode == "navigate",
             None => self.header(ACCEPT).is_some_and(|accept| accept.contains("text/html")),
         }
@@ -118,7 +121,7 @@ impl<'a> Fetch<'a> {
 
     /// How the page that sent it stands to the preview: `same-origin`, `same-site`, `cross-site` or `none`.
     pub(super) fn relation(self) -> Option<&'a str> {
-        self.header("sec-fetch-site")
+        self.header(&SEC_FETCH_SITE)
     }
 
     /// The origin of the page that sent it, if the browser tells.

@@ -1,30 +1,58 @@
 //! Finds injected values, in each of their spellings.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use memchr::memmem::Finder;
 use porthole_config::Secret;
 use porthole_plugin_host::spellings;
 
 #[derive(Clone)]
-pub(crate) struct Forms(Arc<[Finder<'static>]>);
+pub(crate) struct Forms {
+    finders: Arc<[Finder<'static>]>,
+    /// Whether those that fit on a line hold only what a token does.
+    pub(super) are_tokens: bool,
+    /// Of those that fit on a line.
+    pub(super) longest: usize,
+}
+
+/// The forms that were last needed, since one request mostly has the same values as the one before.
+#[derive(Default)]
+pub(crate) struct LastForms(Mutex<(Vec<Secret>, Option<Forms>)>);
+
+impl LastForms {
+    pub(crate) fn of(&self, values: Vec<Secret>) -> Option<Forms> {
+        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if !last.0.iter().map(Secret::expose).eq(values.iter().map(Secret::expose)) {
+            let forms = Forms::of(&values);
+            *last = (values, forms);
+        }
+        last.1.clone()
+    }
+}
 
 impl Forms {
     /// `None` if there is nothing to look for.
-    pub(crate) fn of(values: &[Secret]) -> Option<Self> {
+    pub(super) fn of(values: &[Secret]) -> Option<Self> {
         let mut forms: Vec<_> = values.iter().flat_map(spellings).collect();
         forms.sort_unstable();
         forms.dedup();
-        (!forms.is_empty()).then(|| Self(forms.iter().map(|form| Finder::new(form).into_owned()).collect()))
+        let lines = || forms.iter().map(String::as_bytes).filter(|form| form.iter().all(is_in_line));
+        (!forms.is_empty()).then(|| Self {
+            finders: forms.iter().map(|form| Finder::new(form).into_owned()).collect(),
+            are_tokens: lines().flatten().all(is_in_token),
+            longest: lines().map(<[u8]>::len).max().unwrap_or(0),
+        })
     }
 
-    pub(super) fn each(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().map(Finder::needle)
+    fn each(&self) -> impl Iterator<Item = &[u8]> {
+        self.finders.iter().map(Finder::needle)
     }
 
     pub(super) fn find<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Range<usize>> {
-        self.0.iter().flat_map(|form| form.find_iter(text).map(|start| start..start + form.needle().len()))
+        self.finders
+            .iter()
+            .flat_map(|form| form.find_iter(text).map(|start| start..start + form.needle().len()))
     }
 
     /// `None` if it is clean.
@@ -39,4 +67,12 @@ impl Forms {
         self.each()
             .any(|form| name.as_bytes().windows(form.len()).any(|part| part.eq_ignore_ascii_case(form)))
     }
+}
+
+pub(super) fn is_in_token(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"+/=_.~%\\-".contains(byte)
+}
+
+pub(super) fn is_in_line(byte: &u8) -> bool {
+    !byte.is_ascii_control()
 }

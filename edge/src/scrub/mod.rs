@@ -19,7 +19,7 @@ use hyper::body::{Body as _, Frame, SizeHint};
 use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, StreamReader};
 
-pub(crate) use self::forms::Forms;
+pub(crate) use self::forms::{Forms, LastForms};
 pub(crate) use self::framing::Framing;
 pub(crate) use self::stream::Scrubber;
 use crate::forward::{Body, BoxError};

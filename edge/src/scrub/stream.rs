@@ -7,6 +7,7 @@ use std::io;
 
 use bytes::Bytes;
 
+use super::forms::{is_in_line, is_in_token};
 use super::framing::Messages;
 use super::{Forms, Framing};
 
@@ -26,12 +27,9 @@ pub(crate) struct Scrubber {
 
 impl Scrubber {
     pub(crate) fn new(forms: Forms, framing: Framing) -> Self {
-        let in_token: fn(&u8) -> bool = |byte| byte.is_ascii_alphanumeric() || b"+/=_.~%\\-".contains(byte);
-        let in_line: fn(&u8) -> bool = |byte| !byte.is_ascii_control();
-        let lines = || forms.each().filter(|form| form.iter().all(in_line));
         Self {
-            is_in_word: if lines().flatten().all(in_token) { in_token } else { in_line },
-            longest_hold: lines().map(<[u8]>::len).max().unwrap_or(0).next_multiple_of(HOLD_STEP),
+            is_in_word: if forms.are_tokens { is_in_token } else { is_in_line },
+            longest_hold: forms.longest.next_multiple_of(HOLD_STEP),
             messages: Messages::new(framing),
             held: Bytes::new(),
             held_masked: 0,

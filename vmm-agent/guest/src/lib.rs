@@ -88,8 +88,10 @@ pub struct WindowSize {
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    /// The guest's TCP ports. To [`Request::Relay`], it means that the port is not among them.
+    /// The guest's TCP ports.
     Listening(Vec<u16>),
+    /// To [`Request::Relay`]: nothing listens on that port.
+    Refused,
     Failed(String),
 }
 

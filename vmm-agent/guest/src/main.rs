@@ -58,7 +58,8 @@ fn run() -> io::Result<()> {
             Ok((stream, peer)) if peer.ip() == network::GATEWAY => {
                 let children = Arc::clone(&children);
                 // With no thread to be had, the host sees the connection close.
-                let _ = thread::Builder::new().spawn(move || serve(stream, &children));
+                let _ =
+                    thread::Builder::new().spawn(move || while let Ok(true) = serve(&stream, &children) {});
             }
             Ok(_) => {}
             Err(_) => thread::sleep(Duration::from_millis(50)),
@@ -83,13 +84,14 @@ fn become_user(uid: &str) -> io::Result<()> {
     Ok(rustix::thread::set_capabilities(None, sets)?)
 }
 
-fn serve(mut host: TcpStream, children: &Children) -> io::Result<()> {
+/// Returns whether a further request may follow.
+fn serve(mut host: &TcpStream, children: &Children) -> io::Result<bool> {
     host.set_nodelay(true)?;
-    let Frame::Request(request) = Frame::read(&mut host, MAX_TO_GUEST)? else { return Ok(()) };
+    let Frame::Request(request) = Frame::read(&mut host, MAX_TO_GUEST)? else { return Ok(false) };
     let done = match request {
-        Request::Relay { port } => return relay::serve(&host, port),
-        Request::Exec { job, env } => return exec::serve(&host, job, env, children),
-        Request::ListPorts => return reply(&host, relay::listening()),
+        Request::Relay { port } => return relay::serve(host, port).map(|()| false),
+        Request::Exec { job, env } => return exec::serve(host, job, env, children).map(|()| false),
+        Request::ListPorts => return reply(host, relay::listening()).map(|()| true),
         Request::Start { hostname, trust, unix_millis, program } => {
             start::furnish(&hostname, &trust, unix_millis).and_then(|()| start::launch(&program, children))
         }
@@ -98,7 +100,7 @@ fn serve(mut host: TcpStream, children: &Children) -> io::Result<()> {
         Request::Renew { hostname, unix_millis, entropy } => renew::reseed(entropy)
             .and_then(|()| start::set_clock(unix_millis))
             .and_then(|()| start::rename(&hostname))
-            .and_then(|()| renew::reset_connections(&host)),
+            .and_then(|()| renew::reset_connections(host)),
         Request::Shutdown => {
             children.end_all();
             if rustix::process::getuid().is_root() {
@@ -107,7 +109,7 @@ fn serve(mut host: TcpStream, children: &Children) -> io::Result<()> {
             Ok(())
         }
     };
-    reply(&host, done.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done))
+    reply(host, done.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done)).map(|()| false)
 }
 
 fn reply(mut host: &TcpStream, reply: Reply) -> io::Result<()> {

@@ -14,7 +14,7 @@ pub(crate) fn serve(host: &TcpStream, port: u16) -> io::Result<()> {
     let is_other = |server: &TcpStream| server.local_addr().ok() != server.peer_addr().ok();
     let Some(server) = loopback.iter().filter_map(|address| TcpStream::connect(address).ok()).find(is_other)
     else {
-        return crate::reply(host, listening());
+        return crate::reply(host, Reply::Refused);
     };
     server.set_nodelay(true)?;
     crate::reply(host, Reply::Done)?;

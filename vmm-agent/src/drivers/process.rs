@@ -3,17 +3,21 @@
 //! bubblewrap runs as root, so that it can bind folders that the sandbox's user could not walk to.
 //! The helper is the first thing that runs inside, and it becomes that user before anything else.
 
-use std::fs::{self, Permissions};
+use std::ffi::CString;
+use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, chown};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use porthole_config::link::GATEWAY_ADDRESS;
 use porthole_config::sandbox::{HOME, Mount};
 use porthole_guest::BUNDLE_PATH;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+use rustix::mount::{MountPropagationFlags, UnmountFlags};
+use rustix::thread::UnshareFlags;
 use tokio::process::Command;
 
 use super::Launch;
@@ -57,16 +61,43 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
         bwrap.args(["--perms", "1777", "--size", SCRATCH_BYTES, "--tmpfs", folder]);
     }
     show_system(&mut bwrap, guest.site.state.root())?;
-    show_own_files(&mut bwrap, launch)?;
+    let own_files = show_own_files(&mut bwrap, launch)?;
     let mounts =
         definition.spec.mounts.iter().map(|mount| show_mount(&mut bwrap, mount, guest.site.state.root()));
-    let descriptors = mounts.collect::<Result<_>>()?;
+    let descriptors = mounts.chain(own_files.into_iter().map(Ok)).collect::<Result<_>>()?;
     bwrap.args(["--chdir", "/", HELPER, &guest.uid.to_string(), HOME]);
 
+    hide_slots(&mut bwrap, &guest.site.slots())?;
     let network = slot.add_veth().await?;
     let (cgroup, limits) = (&guest.cgroup, definition.spec.resources);
-    spawn(bwrap, &guest.folder, Confinement { cgroup, limits, network: &network, user: None, descriptors, unheard: Unheard::BreaksPipe })
-        .await
+    spawn(
+        bwrap,
+        &guest.folder,
+        Confinement {
+            cgroup,
+            limits,
+            network: &network,
+            user: None,
+            descriptors,
+            unheard: Unheard::BreaksPipe,
+        },
+    )
+    .await
+}
+
+/// bubblewrap reads the whole table of mounts for each one that it makes, and every slot is a mount.
+#[allow(unsafe_code)]
+fn hide_slots(bwrap: &mut Command, slots: &Path) -> Result<()> {
+    let slots = CString::new(slots.as_os_str().as_bytes())?;
+    let hide = move || {
+        // SAFETY: only unsharing the descriptor table can break Rust's rules, and this does not.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
+        rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        Ok(rustix::mount::unmount(&slots, UnmountFlags::DETACH)?)
+    };
+    // SAFETY: between fork and exec, `hide` only makes system calls. It takes no lock and allocates nothing.
+    unsafe { bwrap.pre_exec(hide) };
+    Ok(())
 }
 
 fn show_system(bwrap: &mut Command, state: &Path) -> Result<()> {
@@ -90,7 +121,9 @@ fn show_system(bwrap: &mut Command, state: &Path) -> Result<()> {
     Ok(())
 }
 
-fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<'_>) -> Result<()> {
+/// The small ones are copied in, which is much quicker than a mount.
+fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<'_>) -> Result<Vec<OwnedFd>> {
+    let mut descriptors = Vec::new();
     let (uid, name) = (guest.uid, &definition.name);
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     for (file, contents) in [
@@ -100,11 +133,12 @@ fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<
         ("resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n")),
         ("nsswitch.conf", "hosts: files dns\n".to_owned()),
     ] {
-        let path = guest.folder.join(file);
-        fs::write(&path, contents)
-            .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o644)))
-            .with_context(|| format!("cannot write the sandbox's /etc/{file}"))?;
-        bwrap.arg("--ro-bind").arg(path).arg(Path::new("/etc").join(file));
+        let source = File::from(rustix::fs::memfd_create(file, MemfdFlags::CLOEXEC)?);
+        source.write_all_at(contents.as_bytes(), 0)?;
+        bwrap
+            .args(["--perms", "644", "--file", &source.as_raw_fd().to_string()])
+            .arg(Path::new("/etc").join(file));
+        descriptors.push(source.into());
     }
 
     let home = guest.folder.join("home");
@@ -112,7 +146,7 @@ fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<
         .and_then(|()| chown(&home, Some(uid), Some(uid)))
         .context("cannot make the sandbox's home")?;
     bwrap.arg("--bind").arg(home).arg(HOME).arg("--ro-bind").arg(guest.site.helper()).arg(HELPER);
-    Ok(())
+    Ok(descriptors)
 }
 
 /// Binds by descriptor and follows no link: a guest that can write to a folder on the way could plant one.

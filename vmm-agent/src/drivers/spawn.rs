@@ -56,11 +56,12 @@ pub(super) async fn spawn(
     confinement: Confinement<'_>,
 ) -> Result<Console> {
     let Confinement { cgroup, limits, network, user, descriptors, unheard } = confinement;
-    let mut cgroups = vec![cgroup.create()?];
-    cgroups.extend(limits::apply(cgroup, limits)?);
+    let (entrance, limits) = (cgroup.create()?, limits::apply(cgroup, limits)?);
     let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(folder)?);
     let confine = move || {
-        for cgroup in &cgroups {
+        // SAFETY: this is the one thread of a child that is about to exec.
+        unsafe { entrance.enter() }?;
+        for cgroup in &limits {
             rustix::io::write(cgroup, b"0")?;
         }
         rustix::process::setsid()?;
@@ -87,7 +88,7 @@ pub(super) async fn spawn(
         stdout = rustix::fs::open(format!("/proc/self/fd/{}", stdout.as_raw_fd()), flags, Mode::empty())?;
     }
     command.env_clear().stdin(Stdio::null()).stderr(stdout.try_clone()?).stdout(stdout);
-    // Joining a cgroup can take tens of milliseconds. Tokio reaps a child whose handle is dropped.
+    // Joining a cgroup of version 1 can take tens of milliseconds. Tokio reaps a child whose handle is dropped.
     tokio::task::spawn_blocking(move || command.spawn().map(drop))
         .await?
         .context("cannot start the sandbox's process")?;

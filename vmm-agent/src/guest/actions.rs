@@ -49,14 +49,18 @@ impl Guest {
             Action::Hibernate => self.hibernate(driver).await,
             Action::Restore => self.restore(driver, &definition).await,
             Action::Snapshot(id) => {
-                driver.snapshot(self, &id).await?;
+                let taken = driver.snapshot(self, &id).await;
+                self.serves_while_copied.send_replace(false);
+                taken?;
                 // Its clock has stood still meanwhile.
                 if driver.is_paused(self).await? { Ok(()) } else { self.resume(driver).await }
             }
             Action::Stop => self.stop(driver, &definition).await,
             Action::Delete => {
                 self.clear().await?;
-                remove_folder(&self.folder).await.context("cannot remove the sandbox's files")
+                self.with_folder_at_rest(remove_folder(&self.folder))
+                    .await
+                    .context("cannot remove the sandbox's files")
             }
         }
     }
@@ -84,7 +88,7 @@ impl Guest {
     pub(super) async fn resume(&self, driver: Driver) -> Result<()> {
         driver.resume(self).await?;
         if let Some(slot) = self.slot().filter(|_| driver.is_vm()) {
-            helper::set_clock(&slot).await;
+            helper::set_clock(&slot, self.waiting_helper.lock().await.take()).await;
         }
         Ok(())
     }
@@ -154,11 +158,6 @@ impl Guest {
         }
         self.amend(|record| record.listening.clear()).await;
         self.clear().await
-    }
-
-    pub(super) async fn note_ports(&self) {
-        let ports = self.listening_ports(true).await;
-        self.amend(|record| record.listening = ports).await;
     }
 
     pub(super) async fn set_booted(&self, booted: bool) -> Result<()> {

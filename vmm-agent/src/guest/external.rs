@@ -41,7 +41,7 @@ impl Guest {
 
     /// Never the slot's own: there a container could see and change the firewall.
     pub(super) fn containers_namespace(&self) -> PathBuf {
-        self.folder.join("container-netns")
+        self.slot_path().with_extension("container")
     }
 
     pub(super) async fn adopt_external(
@@ -51,7 +51,7 @@ impl Guest {
         hook_program::kill_orphan(&self.folder);
         if *booted
             && let Some(slot) =
-                Slot::adopt(&self.slot_path(), definition.spec.link.as_ref(), &definition.openings).await?
+                Slot::adopt(&self.slot_path(), definition.spec.link.as_ref(), &definition.openings)?
         {
             self.announce(slot).await;
             // A wake that was cut short left a slot, in which the guest may be running.
@@ -79,7 +79,8 @@ impl Guest {
             // The platform starts the first guest unasked, once it has been told the slot.
             Action::Start if is_new => {
                 if let Some(Hook::Program(program)) = &definition.spec.hook {
-                    let unfit = |error| Refusal::Conflict(format!("the hook {program:?} cannot be run: {error}"));
+                    let unfit =
+                        |error| Refusal::Conflict(format!("the hook {program:?} cannot be run: {error}"));
                     rustix::fs::access(program, Access::EXEC_OK).map_err(unfit)?;
                 }
                 self.follow(Goal::Running, definition).await
@@ -97,7 +98,8 @@ impl Guest {
                 }
                 if let Some(slot) = self.slot().filter(|_| definition.spec.helper && action != Action::Start)
                 {
-                    helper::set_clock(&slot).await;
+                    // The platform may have gone back to an older snapshot, which knows no later connection.
+                    helper::set_clock(&slot, None).await;
                 }
                 self.follow(Goal::Running, definition).await
             }
@@ -135,7 +137,9 @@ impl Guest {
                     tracing::warn!(sandbox = %definition.name, "it is deleted and cut off, though {error:#}");
                 }
                 self.clear().await?;
-                remove_folder(&self.folder).await.context("cannot remove the sandbox's files")
+                self.with_folder_at_rest(remove_folder(&self.folder))
+                    .await
+                    .context("cannot remove the sandbox's files")
             }
         }
     }

@@ -35,7 +35,11 @@ pub(super) async fn run(program: &Path, action: &str, message: &str, folder: &Pa
     group.and_then(identity).map(|identity| fs::write(&running.note, identity));
     let status = child.wait().await?;
     (running.group, running.has_succeeded) = (None, status.success());
-    ensure!(status.success(), "{status}: {}", printable(running.tail().lines().last().unwrap_or("it printed nothing")));
+    ensure!(
+        status.success(),
+        "{status}: {}",
+        printable(running.tail().lines().last().unwrap_or("it printed nothing"))
+    );
     Ok(())
 }
 

@@ -9,6 +9,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -16,6 +18,7 @@ use porthole_config::life::{Cause, State, Status};
 use porthole_config::{Port, SandboxId};
 use porthole_netd::Slot;
 use porthole_wire::watch::Definition;
+use tokio::net::TcpStream;
 use tokio::sync::{Mutex, watch};
 
 use crate::cgroup::Cgroup;
@@ -28,6 +31,7 @@ use crate::site::Site;
 
 /// Its time of change is that of the last use. That is far cheaper to keep up than the record.
 const LAST_USE: &str = "last-use";
+const PAUSE_BETWEEN_SAVES: Duration = Duration::from_millis(2);
 
 pub(crate) struct Guest {
     pub(crate) id: SandboxId,
@@ -39,11 +43,16 @@ pub(crate) struct Guest {
     pub(crate) folder: PathBuf,
     /// Also held while the slot is made or changed, so that its firewall never misses a change.
     record: Mutex<Record>,
+    is_unsaved: AtomicBool,
     slot: watch::Sender<Option<Arc<Slot>>>,
+    /// A connection that outlasts a sleep, so that the wake need not make one.
+    waiting_helper: Mutex<Option<TcpStream>>,
     /// While it is in memory.
     promise: Mutex<Option<Promise>>,
     /// The memory of the snapshot that it runs on, which others made from that can then share.
     pub(crate) shared_memory: Mutex<Option<Arc<SharedMemory>>>,
+    /// Whether a snapshot is being taken for which it need not stop answering.
+    pub(crate) serves_while_copied: watch::Sender<bool>,
 }
 
 impl Guest {
@@ -56,9 +65,12 @@ impl Guest {
             cgroup: Cgroup::of(&site.cgroups, id.as_str()),
             folder: site.folder_of(&id),
             record: Mutex::new(record),
+            is_unsaved: AtomicBool::new(false),
             slot: watch::Sender::new(None),
+            waiting_helper: Mutex::default(),
             promise: Mutex::default(),
             shared_memory: Mutex::default(),
+            serves_while_copied: watch::Sender::new(false),
             id,
         }
     }
@@ -77,7 +89,7 @@ impl Guest {
         let is_hibernated = driver.has_saved_memory(self);
         driver.tidy(self).await?;
         if is_hibernated || (record.booted && self.cgroup.is_populated()) {
-            if let Some(slot) = Slot::adopt(&self.slot_path(), None, &definition.openings).await? {
+            if let Some(slot) = Slot::adopt(&self.slot_path(), None, &definition.openings)? {
                 self.announce(slot).await;
             }
             if is_hibernated {
@@ -116,17 +128,57 @@ impl Guest {
     }
 
     /// Puts a changed definition in force. The command and its resources change at the next start.
-    pub(crate) async fn redefine(&self, definition: Definition) -> Result<()> {
+    pub(crate) async fn redefine(self: &Arc<Self>, definition: Definition) -> Result<()> {
         let mut record = self.record.lock().await;
         if record.definition == definition {
             return Ok(());
         }
         if let Some(slot) = self.slot().filter(|_| record.definition.openings != definition.openings) {
-            slot.open(&definition.openings).await?;
+            slot.open(&definition.openings)?;
         }
-        record.definition = definition;
-        self.save_or_warn(&record).await;
+        record.definition.openings = Arc::clone(&definition.openings);
+        if record.definition == definition {
+            // Thousands may share these, and stale ones let nothing out: the gateway judges again.
+            self.save_soon();
+        } else {
+            record.definition = definition;
+            self.save_or_warn(&record).await;
+        }
         Ok(())
+    }
+
+    /// For what may be lost in a crash, and that somebody would otherwise wait for.
+    pub(crate) async fn amend_soon(self: &Arc<Self>, change: impl FnOnce(&mut Record)) {
+        let mut record = self.record.lock().await;
+        let before = record.clone();
+        change(&mut record);
+        if *record != before {
+            self.save_soon();
+        }
+    }
+
+    /// Such saves take turns, with a pause before each, so that thousands hold up nothing else.
+    fn save_soon(self: &Arc<Self>) {
+        static TURN: Mutex<()> = Mutex::const_new(());
+        if self.is_unsaved.swap(true, Ordering::SeqCst) {
+            return;
+        }
+        let guest = Arc::clone(self);
+        tokio::spawn(async move {
+            let _turn = TURN.lock().await;
+            tokio::time::sleep(PAUSE_BETWEEN_SAVES).await;
+            let record = guest.record.lock().await;
+            if guest.is_unsaved.swap(false, Ordering::SeqCst) {
+                guest.save_or_warn(&record).await;
+            }
+        });
+    }
+
+    /// For removing or moving the folder, which a record that was being written would make again.
+    pub(crate) async fn with_folder_at_rest<T>(&self, work: impl Future<Output = T>) -> T {
+        let _record = self.record.lock().await;
+        self.is_unsaved.store(false, Ordering::SeqCst);
+        work.await
     }
 
     /// Saves the record if `change` changes it.
@@ -153,18 +205,28 @@ impl Guest {
 
     /// Of a guest that is running, now; of one that is not, as they were when it fell asleep.
     pub(crate) async fn listening_ports(&self, is_running: bool) -> Vec<Port> {
-        if let Some(slot) = self.slot().filter(|_| is_running)
-            && self.has_helper().await
-            && let Some(ports) = helper::list_ports(&slot).await
-        {
-            return ports;
+        match if is_running { self.ask_for_ports().await } else { None } {
+            Some((ports, _)) => ports,
+            None => self.record.lock().await.listening.clone(),
         }
-        self.record.lock().await.listening.clone()
+    }
+
+    /// For a guest that is about to sleep.
+    async fn note_ports(&self) {
+        let Some((ports, helper)) = self.ask_for_ports().await else { return };
+        let is_own_vm = Driver::of(&self.definition().await).is_some_and(Driver::is_vm);
+        *self.waiting_helper.lock().await = is_own_vm.then_some(helper);
+        self.amend(|record| record.listening = ports).await;
+    }
+
+    async fn ask_for_ports(&self) -> Option<(Vec<Port>, TcpStream)> {
+        if self.has_helper().await { helper::list_ports(&*self.slot()?).await } else { None }
     }
 
     /// Leaves only files. It is safe to repeat.
     pub(crate) async fn clear(&self) -> Result<()> {
         self.end_processes().await?;
+        *self.waiting_helper.lock().await = None;
         if self.slot.send_replace(None).is_some() {
             self.site.audience.guest_has_ended(&self.id).await;
         }
@@ -209,7 +271,7 @@ impl Guest {
     }
 
     pub(crate) fn slot_path(&self) -> PathBuf {
-        self.folder.join("netns")
+        self.site.slots().join(self.id.as_str())
     }
 }
 

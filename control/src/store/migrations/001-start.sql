@@ -95,6 +95,10 @@ CREATE TABLE sandboxes (
     is_made          INTEGER NOT NULL DEFAULT 0,
     -- The last state that was no transition.
     settled_state    TEXT NOT NULL DEFAULT 'stopped',
+    -- No role has it in memory.
+    is_shelved       INTEGER NOT NULL DEFAULT 0,
+    -- When a timer needs it off the shelf.
+    due_at           INTEGER,
     -- The rest is JSON.
     spec             TEXT NOT NULL,
     sleep            TEXT NOT NULL DEFAULT '',
@@ -107,7 +111,9 @@ CREATE TABLE sandboxes (
 ) STRICT;
 
 CREATE INDEX unmade_sandboxes ON sandboxes (id) WHERE is_made = 0;
-CREATE INDEX sandboxes_by_policy ON sandboxes (tenant, policy);
+CREATE INDEX sandboxes_by_policy ON sandboxes (tenant, policy, is_shelved);
+CREATE INDEX sandboxes_in_use ON sandboxes (id) WHERE is_shelved = 0;
+CREATE INDEX due_sandboxes ON sandboxes (due_at) WHERE due_at IS NOT NULL;
 
 CREATE TABLE snapshots (
     id         TEXT PRIMARY KEY,

@@ -44,8 +44,8 @@ pub(super) fn endpoint(socket: UdpSocket, mut tls: rustls::ServerConfig) -> Resu
 
 pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
     while let Some(incoming) = endpoint.accept().await {
-        let shared = Arc::clone(&shared);
-        tokio::spawn(async move {
+        let (worker, shared) = (shared.workers.next(), Arc::clone(&shared));
+        worker.spawn(async move {
             if let Err(error) = converse(incoming, shared).await {
                 tracing::debug!(%error, "an HTTP/3 connection ended");
             }

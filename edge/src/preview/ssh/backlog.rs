@@ -12,8 +12,7 @@ use russh::{Channel, ChannelMsg, ChannelReadHalf};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{mpsc, watch};
 
-use crate::forward::BUFFER_BYTES;
-
+pub(super) const BUFFER_BYTES: usize = 8 << 10;
 const USUAL_BYTES: usize = 256 << 10;
 const MAX_BYTES: usize = 32 << 20;
 const BYTES_PER_MESSAGE: usize = 256;

@@ -98,8 +98,8 @@ impl Connection {
         })
     }
 
-    fn check_key(&self, user: &str, key: &PublicKey) -> Option<Grant> {
-        access::check_ssh_key(&self.shared, user, key.fingerprint(HashAlg::Sha256).to_string())
+    async fn check_key(&mut self, user: &str, key: &PublicKey) -> Option<Grant> {
+        access::check_ssh_key(&self.shared, user, key.fingerprint(HashAlg::Sha256).to_string()).await
     }
 
     /// `None` where there is no room for another channel.
@@ -119,11 +119,12 @@ impl Handler for Connection {
     }
 
     async fn auth_publickey_offered(&mut self, user: &str, offer: PublicKeyOffer<'_>) -> Result<Auth, Error> {
-        Ok(self.check_key(user, offer.public_key).map_or_else(Auth::reject, |_| Auth::Accept))
+        Ok(self.check_key(user, offer.public_key).await.map_or_else(Auth::reject, |_| Auth::Accept))
     }
 
     async fn auth_publickey(&mut self, user: &str, key: VerifiedPublicKey<'_>) -> Result<Auth, Error> {
-        Ok(self.log_in(self.check_key(user, key.public_key)))
+        let grant = self.check_key(user, key.public_key).await;
+        Ok(self.log_in(grant))
     }
 
     async fn channel_open_session(
@@ -237,7 +238,7 @@ async fn forward_port(channel: Channel<Msg>, reply: ChannelOpenHandle, login: Ar
         Err(refused) => return reply.reject(failure(2, &refused.detail)).await,
     };
     reply.accept().await;
-    let (ours, theirs) = tokio::io::duplex(forward::BUFFER_BYTES);
+    let (ours, theirs) = tokio::io::duplex(backlog::BUFFER_BYTES);
     let pulse = Arc::clone(login.grant.door().pulse(host));
     tokio::join!(login.backlog.join(channel, theirs), async {
         drop(forward::carry(guest, ours, Far::Visitor, pulse).await)

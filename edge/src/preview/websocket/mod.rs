@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use porthole_config::life::Use;
 use porthole_wire::Pulse;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Mutex;
 
 use self::frames::{CLOSE, PONG, Piece, Scanner};
-use crate::forward::BUFFER_BYTES;
+use crate::forward::next_chunk;
 
 pub(super) async fn carry(
     guest: impl AsyncRead + AsyncWrite,
@@ -44,9 +44,10 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
         mut visitor: impl AsyncRead + Unpin,
         mut guest: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
-        let (mut scanner, mut buffer) = (Scanner::default(), vec![0; BUFFER_BYTES]);
-        while let length @ 1.. = visitor.read(&mut buffer).await? {
-            let (mut passed, mut scanned) = (0, 0);
+        let mut scanner = Scanner::default();
+        loop {
+            let buffer = next_chunk(&mut visitor).await?;
+            let (length @ 1.., mut passed, mut scanned) = (buffer.len(), 0, 0) else { break };
             while scanned < length {
                 let (piece, size) = scanner.next(&buffer[scanned..length]);
                 if self.pulse.is_asleep() && self.stand_in(&piece).await? {
@@ -107,10 +108,13 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
     }
 
     async fn pass_out(&self, mut guest: impl AsyncRead + Unpin) -> io::Result<()> {
-        let mut buffer = vec![0; BUFFER_BYTES];
-        while let length @ 1.. = guest.read(&mut buffer).await? {
+        loop {
+            let buffer = next_chunk(&mut guest).await?;
+            if buffer.is_empty() {
+                return self.outward.lock().await.0.shutdown().await;
+            }
             let (visitor, scanner) = &mut *self.outward.lock().await;
-            let mut rest = &buffer[..length];
+            let mut rest = &buffer[..];
             while !rest.is_empty() {
                 let (piece, size) = scanner.next(rest);
                 match piece {
@@ -124,9 +128,8 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
                 }
                 rest = &rest[size..];
             }
-            visitor.write_all(&buffer[..length]).await?;
+            visitor.write_all(&buffer).await?;
             visitor.flush().await?;
         }
-        self.outward.lock().await.0.shutdown().await
     }
 }

@@ -49,6 +49,13 @@ impl Disk {
         Ok((json!({ "node": node(top), "overlay": node(layer) }), spent))
     }
 
+    pub(super) async fn sync(&self) -> Result<()> {
+        for layer in &self.layers {
+            files::sync(&self.path(*layer)).await?;
+        }
+        Ok(())
+    }
+
     /// Once QEMU has moved on to the highest layer.
     pub(super) fn share_frozen(&mut self, spent: &[u32], folder: &Path) -> Result<()> {
         spent.iter().try_for_each(|layer| fs::remove_file(self.path(*layer)))?;

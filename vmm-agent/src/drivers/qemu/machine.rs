@@ -99,7 +99,14 @@ impl Machine<'_> {
         spawn(
             qemu,
             &guest.folder,
-            Confinement { cgroup, limits: Resources::default(), network, user, descriptors, unheard: Unheard::BreaksPipe },
+            Confinement {
+                cgroup,
+                limits: Resources::default(),
+                network,
+                user,
+                descriptors,
+                unheard: Unheard::BreaksPipe,
+            },
         )
         .await
     }

@@ -70,16 +70,19 @@ pub(super) async fn snapshot(guest: &Guest, folder: &Path) -> Result<()> {
         (Shape::load(&guest.folder)?, Disk::in_folder(&guest.folder)?, monitor(guest).await?);
     let _space = files::reserve_space(guest, shape.memory + disk.space_to_freeze())?;
     let was_running = is_running(&mut vm).await?;
+    guest.serves_while_copied.send_replace(was_running);
     let save = async {
         fs::create_dir_all(folder)?;
         let mut scribe = Scribe::hire(guest, shape, folder).await?;
         let (freeze, spent) = disk.prepare_to_freeze(&mut vm, guest.uid, shape.disk).await?;
 
-        // The guest stands still for this, however many are made from the snapshot.
+        // QEMU does this whenever it stops the guest, and then has little left to do.
+        disk.sync().await?;
+
         let copy = async {
-            vm.order("stop").await?;
+            scribe.follow(&mut vm, was_running).await?;
             vm.execute("blockdev-snapshot", freeze).await?;
-            scribe.take_down(&mut vm).await
+            scribe.catch_up(&mut vm).await
         };
         copy.await.and(go_on(&mut vm, was_running).await)?;
 

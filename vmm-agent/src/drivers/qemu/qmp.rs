@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY_BYTES: u64 = 256 * 1024;
 /// For a migration or a job, which takes as long as the memory or the disk is large.
 const LONG_TIMEOUT: Duration = Duration::from_secs(600);
-const POLL: Duration = Duration::from_millis(2);
+const POLL: Duration = Duration::from_millis(1);
 
 /// QEMU serves one at a time.
 pub(super) struct Monitor {

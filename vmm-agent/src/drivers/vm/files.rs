@@ -46,11 +46,13 @@ fn remove_kernel(folder: &Path) {
     let _ = (fs::remove_file(folder.join(KERNEL)), fs::remove_dir_all(folder.join(MODULES)));
 }
 
-/// Writes the initramfs, and lets the VMM into the folder.
+/// Writes the initramfs if there is none, and lets the VMM into the folder.
 pub(crate) fn open_to_vmm(guest: &Guest) -> Result<()> {
     let initramfs = guest.folder.join(INITRAMFS);
-    fs::write(&initramfs, initramfs::build(&guest.folder.join(MODULES))?)
-        .context("cannot write the initramfs")?;
+    if !initramfs.exists() {
+        let archive = initramfs::build(&guest.folder.join(MODULES))?;
+        fs::write(&initramfs, archive).context("cannot write the initramfs")?;
+    }
     make_read_only(&initramfs)?;
     chown(&guest.folder, None, Some(guest.uid))?;
     Ok(fs::set_permissions(&guest.folder, Permissions::from_mode(0o710))?)

@@ -46,6 +46,8 @@ impl Shape {
 /// Readies a sandbox's folder for a start. If that is to go on from a snapshot, it returns the snapshot's
 /// folder, and the disk is left to the driver. After the first start, neither image nor snapshot is needed.
 pub(super) async fn furnish(Launch { guest, definition, .. }: Launch<'_>) -> Result<Option<PathBuf>> {
+    // Each boot gets the helper of the day.
+    let _ = fs::remove_file(guest.folder.join(files::INITRAMFS));
     let resources = definition.spec.resources;
     let disk = match (Disk::in_folder(&guest.folder)?.exists(), &definition.origin) {
         (true, _) => Disk::in_folder(&guest.folder)?.size()?,

@@ -1,0 +1,63 @@
+//! How a role asks control for a sandbox that may be on the shelf.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use crate::channel::Sender;
+use crate::watch::{Clue, Report};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_WAITING: usize = 4096;
+/// Anyone can make the edge ask for a name, so such questions must leave room for the others.
+const MAX_WAITING_FOR_STRANGER: usize = 256;
+
+#[derive(Default)]
+pub struct Recalls(Mutex<Line>);
+
+#[derive(Default)]
+struct Line {
+    control: Option<Sender<Report>>,
+    last_tag: u64,
+    waiting: HashMap<u64, oneshot::Sender<()>>,
+}
+
+/// Control is away, or has too much to do.
+#[derive(Debug)]
+pub struct Unanswered;
+
+impl Recalls {
+    /// When this succeeds, the role has been told of the sandbox, or there is none.
+    pub async fn ask(&self, clue: Clue) -> Result<(), Unanswered> {
+        let most = if matches!(clue, Clue::Id(_)) { MAX_WAITING } else { MAX_WAITING_FOR_STRANGER };
+        let (waiter, answer) = oneshot::channel();
+        let (control, tag) = {
+            let mut line = self.lock();
+            let control = line.control.clone().filter(|_| line.waiting.len() < most).ok_or(Unanswered)?;
+            let tag = line.last_tag + 1;
+            line.last_tag = tag;
+            line.waiting.insert(tag, waiter);
+            (control, tag)
+        };
+        // In a task of its own: a question that is counted must be asked, though its visitor has left.
+        tokio::spawn(async move { control.send(Report::Wanted { tag, clue }).await });
+        tokio::time::timeout(PATIENCE, answer).await.ok().and_then(Result::ok).ok_or(Unanswered)
+    }
+
+    pub fn answer(&self, tag: u64, has_failed: bool) {
+        self.lock().waiting.remove(&tag).filter(|_| !has_failed).map(|waiter| waiter.send(()));
+    }
+
+    /// Questions to an earlier control go unanswered.
+    pub fn turn_to(&self, control: Option<&Sender<Report>>) {
+        let mut line = self.lock();
+        line.control = control.cloned();
+        line.waiting.clear();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Line> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
