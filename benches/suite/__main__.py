@@ -67,6 +67,8 @@ def prepare_namespaces() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     subprocess.run("ip link set lo up && mount --mkdir -t tmpfs none /run/netns", shell=True, check=True)
+    # Porthole chooses it for the link to a guest, so the peers get it too.
+    Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
 
 
 def publish(findings: list[Contest | Figure]) -> None:

@@ -32,9 +32,8 @@ def slot_of(folder: Path) -> Path:
     return folder.parents[1] / "slots" / folder.name
 
 
-def first_byte(folder: Path, began: float) -> float:
-    with inside(slot_of(folder)):
-        visitor = Visitor(GUEST)
+def first_byte(began: float) -> float:
+    visitor = Visitor(GUEST)
     with visitor.socket:
         return time.perf_counter() - began + visitor.first_byte(b"GET / HTTP/1.1\r\nHost: guest\r\n\r\n")
 
@@ -45,9 +44,10 @@ def resume(folder: Path, pause: float) -> float:
     monitor = Monitor(connection)
     monitor.order("stop")
     time.sleep(pause)
-    began = time.perf_counter()
-    monitor.order("cont")
-    waited = first_byte(folder, began)
+    with inside(slot_of(folder)):
+        began = time.perf_counter()
+        monitor.order("cont")
+        waited = first_byte(began)
     monitor.close()
     return waited
 
@@ -55,7 +55,7 @@ def resume(folder: Path, pause: float) -> float:
 def restore(folder: Path, command: list[str]) -> float:
     """`command` is the one with which Porthole restored this VM. What it has saved is left as it is."""
     ours, theirs = socket.socketpair()
-    with open(folder / "devices") as devices, theirs:
+    with open(folder / "devices") as devices, ours, inside(slot_of(folder)):
         changes = {
             r"^tap,.*": "tap,id=link,ifname=guest0,script=no,downscript=no",
             r"^socket,id=qmp.*": f"socket,id=qmp,fd={theirs.fileno()}",
@@ -66,18 +66,17 @@ def restore(folder: Path, command: list[str]) -> float:
             command = [re.sub(old, new, argument) for argument in command]
         subprocess.run(["cp", "--sparse=always", "disk.0", "scratch-disk"], cwd=folder, check=True)
         began = time.perf_counter()
-        with inside(slot_of(folder)):
+        with theirs:
             kept, null = [theirs.fileno(), devices.fileno()], subprocess.DEVNULL
             qemu = subprocess.Popen(command, cwd=folder, pass_fds=kept, stdin=null, stdout=null)
-    try:
-        monitor = Monitor(ours)
-        monitor.order("migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}])
-        monitor.order("migrate-incoming", uri=f"fd:{kept[1]}")
-        while monitor.order("query-status")["status"] == "inmigrate":
-            pass
-        monitor.order("cont")
-        return first_byte(folder, began)
-    finally:
-        qemu.kill()
-        qemu.wait()
-        ours.close()
+        try:
+            monitor = Monitor(ours)
+            monitor.order("migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}])
+            monitor.order("migrate-incoming", uri=f"fd:{kept[1]}")
+            while monitor.order("query-status")["status"] == "inmigrate":
+                time.sleep(0.001)
+            monitor.order("cont")
+            return first_byte(began)
+        finally:
+            qemu.kill()
+            qemu.wait()

@@ -65,20 +65,22 @@ def million(stage: Stage) -> Findings:
     few, many = Installation(stage, PROXY_CORE, 0), Installation(stage, PROXY_CORE, 1)
     proxies = {"Porthole": serving(stage, many), "with one": serving(stage, few)}
     wire(many, WIRED - 1)
-    many.create("old", policy="shared")
+    old = many.create("old", policy="shared")["id"]
     many.order("old", "stopped")
     many.stop()
     copy_to_shelf(many, "old", ON_RECORD - WIRED - 1)
+    cold = range(1, ON_RECORD - WIRED, ON_RECORD // CHANGES)
+    copy_folder_to_shelf(many, old, cold)
     title = f"{ON_RECORD:,} sandboxes on record, {WIRED:,} wired"
     yield Figure(f"{title}: ready after", many.start(), "s", at_most=2)
 
     yield (found := contest.hold(stage, f"preview among {ON_RECORD:,}", "http1", proxies))
     yield Figure("CPU for a request, to that with one sandbox", found.against("cpu", "with one"), "×", at_most=1.1)
     visitor, waits = many.visitor(), []
-    for preview in [many.preview(f"old{number}") for number in range(1, ON_RECORD - WIRED, ON_RECORD // CHANGES)]:
+    for preview in [many.preview(f"old{number}") for number in cold]:
         time.sleep(0.01)
         # It passes the check and reaches the host like any other, but the time of a boot is left out.
-        waits.append(visitor.first_byte(preview.request("X-Porthole-Health-Check: 1"), 503))
+        waits.append(visitor.first_byte(preview.request("X-Porthole-Health-Check: 1"), "asleep"))
     yield Figure("first request to a cold name: p99", milliseconds(waits, 99), "ms", at_most=5)
     yield Figure("memory of all roles", memory(*many.pids()) / 1e6, "MB", at_most=1000)
 
@@ -92,3 +94,12 @@ def copy_to_shelf(porthole: Installation, name: str, count: int) -> None:
         numbers = "WITH RECURSIVE numbers (n) AS (VALUES (1) UNION ALL SELECT n + 1 FROM numbers WHERE n < ?)"
         copies = f"SELECT {', '.join(columns)} FROM sandboxes, numbers WHERE name = ?"
         store.execute(f"INSERT INTO sandboxes {numbers} {copies}", (count, name))
+
+
+def copy_folder_to_shelf(porthole: Installation, original: str, numbers: range) -> None:
+    """For those of the copies that will be asked for, so that the host has its real work to do."""
+    record = (porthole.state / "host/sandboxes" / original / "record.json").read_text()
+    for number in numbers:
+        folder = porthole.state / "host/shelf" / f"{original[:-7]}{number:07}"
+        folder.mkdir(parents=True)
+        (folder / "record.json").write_text(record.replace(original, folder.name))

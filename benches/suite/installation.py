@@ -32,20 +32,20 @@ class Visitor:
     def __init__(self, address: tuple[str, int]) -> None:
         self.socket = socket.create_connection(address, timeout=120)
 
-    def first_byte(self, request: bytes, status: int = 200) -> float:
+    def first_byte(self, request: bytes, refusal: str | None = None) -> float:
         """The seconds until the answer begins."""
         began = time.perf_counter()
         self.socket.sendall(request)
         self.socket.recv(1, socket.MSG_PEEK)
         waited = time.perf_counter() - began
-        self.read_answer(status)
+        self.read_answer(refusal)
         return waited
 
-    def read_answer(self, status: int = 200) -> None:
+    def read_answer(self, refusal: str | None = None) -> None:
         answer = http.client.HTTPResponse(self.socket)
         answer.begin()
         body = answer.read()
-        if answer.status != status:
+        if answer.getheader("Porthole-Error") != refusal or (refusal is None and answer.status != 200):
             raise RuntimeError(f"the answer is {answer.status}: {body!r}")
 
 

@@ -61,7 +61,8 @@ async fn feed<C: Serialize + 'static>(
                 service.commit(move |tx, news| shelf::shelve(tx, news, &id, sleep, due)).await.map(drop)
             }
             (Role::Host | Role::Edge, Report::Wanted { tag, clue }) => {
-                shelf::answer(service, role, tag, clue).await
+                tokio::spawn(shelf::answer(Arc::clone(service), role, tag, clue));
+continue;
             }
             (Role::Host, Report::Expired { id, cause, sleep }) => {
                 tokio::spawn(removal::expire(Arc::clone(service), id, cause, sleep));

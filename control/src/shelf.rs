@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::life::Sleep;
+use porthole_config::life::{Sleep, State};
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::watch::{Clue, EdgeChange, HostChange};
@@ -18,7 +18,7 @@ use crate::views::News;
 /// The host names a time that is earlier than its timer by more than this.
 const DUE_CHECK: Duration = Duration::from_secs(2);
 
-/// The host's word counts only if it went by the rules as they stand.
+/// The host's word counts only if it went by the rules as they stand, and it has reported no start since.
 pub(crate) fn shelve(
     tx: &Tx<'_>,
     news: &mut News,
@@ -26,22 +26,22 @@ pub(crate) fn shelve(
     sleep: Sleep,
     due: Option<Timestamp>,
 ) -> Result<()> {
-    if tx.sandbox_with_id(id)?.is_some_and(|row| row.sleep == sleep && !row.is_quarantined) {
+    let is_at_rest = |row: &SandboxRow| matches!(row.status.state, State::Stopped | State::Failed);
+    if tx.sandbox_with_id(id)?.is_some_and(|row| is_at_rest(&row) && row.sleep == sleep && !row.is_quarantined) {
         tx.shelve(id, due)?;
         news.shelve(id);
     }
     Ok(())
 }
 
-pub(crate) async fn answer(service: &Arc<Service>, asker: Role, tag: u64, clue: Clue) -> Result<()> {
-    let recalled =
-        service.commit(move |tx, news| find(tx, clue)?.map_or(Ok(()), |row| news.recall(tx, &row)));
-    let recalled = recalled.await.map(drop);
+pub(crate) async fn answer(service: Arc<Service>, asker: Role, tag: u64, clue: Clue) {
+    let recalled = service.commit(move |tx, news| find(tx, clue)?.map_or(Ok(()), |row| news.recall(tx, &row)));
+    let has_failed =
+        recalled.await.inspect_err(|error| tracing::warn!(%error, "cannot look on the shelf")).is_err();
     match asker {
-        Role::Edge => service.edge.publish(vec![EdgeChange::Recalled { tag, has_failed: recalled.is_err() }]),
-        _ => service.host.publish(vec![HostChange::Recalled { tag, has_failed: recalled.is_err() }]),
+        Role::Edge => service.edge.publish(vec![EdgeChange::Recalled { tag, has_failed }]),
+        _ => service.host.publish(vec![HostChange::Recalled { tag, has_failed }]),
     };
-    recalled
 }
 
 pub(crate) async fn keep_recalling_due(service: Arc<Service>) {

@@ -74,7 +74,7 @@ async fn answer(
     id: &SandboxId,
     request: Request,
 ) -> Result<(Answer, Option<OwnedFd>), Refusal> {
-    let sandbox = fleet.find(id).await.ok_or(Refusal::NoSandbox)?;
+    let sandbox = fleet.find(id).await?;
     let done = |()| (Answer::Done, None);
     let stream = match request {
         Request::Dial(port) => dial::dial(&sandbox, port).await?,

@@ -108,6 +108,10 @@ fn check_quarantine(sandbox: &Sandbox) -> Result<(), Refusal> {
 
 /// Without a port, it is the helper that is wanted.
 async fn keep_waking(sandbox: &Sandbox, port: Option<Port>) -> Result<TcpStream, Refusal> {
+    // An ask would wait behind the snapshot, and might then undo an order that came before it.
+    if let Some(stream) = despite_snapshot(sandbox, port).await {
+        return Ok(stream);
+    }
     loop {
         tokio::select! {
             biased;
@@ -125,12 +129,15 @@ async fn keep_waking(sandbox: &Sandbox, port: Option<Port>) -> Result<TcpStream,
 /// The owner answers nobody while it takes a snapshot, but the guest may. Whoever fails here waits for the owner.
 async fn during_snapshot(sandbox: &Sandbox, port: Option<Port>) -> TcpStream {
     let _ = sandbox.guest.serves_while_copied.subscribe().wait_for(|serves| *serves).await;
-    if let Some(slot) = sandbox.guest.slot().filter(|_| port.is_some())
-        && let Ok(stream) = wait_for_port(&slot, sandbox, port, None).await
-    {
-        return stream;
+    match despite_snapshot(sandbox, port).await {
+        Some(stream) => stream,
+        None => std::future::pending().await,
     }
-    std::future::pending().await
+}
+
+async fn despite_snapshot(sandbox: &Sandbox, port: Option<Port>) -> Option<TcpStream> {
+    let slot = sandbox.guest.slot().filter(|_| port.is_some() && *sandbox.guest.serves_while_copied.borrow())?;
+    wait_for_port(&slot, sandbox, port, None).await.ok()
 }
 
 /// `None` if the sandbox is not running, or ceases to.

@@ -76,11 +76,11 @@ impl Fleet {
     }
 
     /// Takes it off the shelf if need be.
-    pub(crate) async fn find(&self, id: &SandboxId) -> Option<Sandbox> {
-        if let Some(sandbox) = self.get(id) {
-            return Some(sandbox);
+    pub(crate) async fn find(&self, id: &SandboxId) -> Result<Sandbox, Refusal> {
+        if self.get(id).is_none() {
+            self.recalls.ask(Clue::Id(id.clone())).await.map_err(|_| Refusal::HostUnavailable)?;
         }
-        self.recalls.ask(Clue::Id(id.clone())).await.ok().and_then(|()| self.get(id))
+        self.get(id).ok_or(Refusal::NoSandbox)
     }
 
     pub(crate) async fn keep_offering_for_shelf(self) {

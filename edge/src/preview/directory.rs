@@ -112,7 +112,7 @@ impl Directory {
             self.by_label.pin().remove(&door.route().label);
             let _ = self.by_name.pin().remove_if(&door.route().name.name, |_, named| named == id);
             self.release_domains(&door.route(), |_| true);
-            door.cut_all();
+            door.forget();
         }
     }
 

@@ -3,6 +3,7 @@
 //! The edge never asks whether a sandbox is awake. The host shuts the door before a sandbox stops
 //! answering, which drops every kept connection; the next request then dials, and a dial wakes.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -31,6 +32,8 @@ pub(super) struct Door {
     route: ArcSwap<Route>,
     opening: ArcSwap<Opening>,
     in_use: Ledger<Arc<Pass>>,
+    /// Changes no longer reach it. If the sandbox comes back, it gets another.
+    is_forgotten: AtomicBool,
     share: OnceLock<Arc<Share>>,
     pulse: OnceLock<Arc<Pulse>>,
 }
@@ -74,6 +77,7 @@ impl Door {
             route: ArcSwap::from_pointee(route),
             opening: ArcSwap::default(),
             in_use: Ledger::default(),
+            is_forgotten: AtomicBool::new(false),
             share: OnceLock::new(),
             pulse: OnceLock::new(),
         }
@@ -106,6 +110,12 @@ impl Door {
         let requests = self.opening.swap(Arc::default()).requests.clone();
         requests.close();
         async move { drop(timeout(DRAIN_TIMEOUT, requests.wait()).await) }
+    }
+
+    /// Requests that have passed their check, and are still waiting for a wake, get no further either.
+    pub(super) fn forget(&self) {
+        self.is_forgotten.store(true, Ordering::SeqCst);
+        self.cut_all();
     }
 
     /// Also for a guest that has ended: a VM that is killed resets none of its connections.
@@ -149,7 +159,6 @@ pub(super) async fn send(
 
         // Counted before the check, so that a pause cannot slip between.
         let (under_way, entry) = (opening.requests.token(), Arc::new(enter(grant, upstream.cord())?));
-        still_holds(grant)?;
         if opening.requests.is_closed() {
             continue;
         }
@@ -173,7 +182,7 @@ pub(super) async fn connect(
 ) -> Result<(Socket, Entry<Arc<Pass>>), Failure> {
     let socket = Socket::new(call(host, grant, host::Request::Dial(port), port).await?);
     let entry = enter(grant, socket.cord())?;
-    still_holds(grant).map(|()| (socket, entry))
+    Ok((socket, entry))
 }
 
 /// Starts a job in the guest.
@@ -185,19 +194,16 @@ pub(super) async fn run(host: &HostLink, grant: &Grant, job: Job) -> Result<TcpS
 pub(super) fn enter(grant: &Grant, cord: Cord) -> Result<Entry<Arc<Pass>>, Failure> {
     // Entered first, so that a revocation either finds it or is seen here.
     let entry = grant.door().in_use.enter(cord, Arc::clone(grant.pass()));
-    grant.pass().holds(&grant.door().route()).then_some(entry).ok_or_else(revoked)
+    still_holds(grant).map(|()| entry)
 }
 
 fn still_holds(grant: &Grant) -> Result<(), Failure> {
     match grant.door().route() {
         route if route.is_quarantined => Err(explain(Refusal::Quarantined, grant, grant.pass().port)),
+        _ if grant.door().is_forgotten.load(Ordering::SeqCst) => Err(explain(Refusal::NoSandbox, grant, grant.pass().port)),
         route if grant.pass().holds(&route) => Ok(()),
-        _ => Err(revoked()),
+        _ => Err(Code::TokenInvalid.because("Access has just been revoked.")),
     }
-}
-
-fn revoked() -> Failure {
-    Code::TokenInvalid.because("Access has just been revoked.")
 }
 
 async fn call(

@@ -112,7 +112,16 @@ pub(super) fn discard_saved_memory(guest: &Guest) -> Result<()> {
 
 pub(super) async fn tidy(guest: &Guest) -> Result<()> {
     state::dismiss(guest).await?;
-    if has_saved_memory(guest) { Ok(()) } else { discard_saved_memory(guest) }
+    if has_saved_memory(guest) {
+        return Ok(());
+    }
+    // A copy that waits at its end would keep the VM from ever going on.
+    if let Ok(mut vm) = monitor(guest).await
+        && let Err(error) = give_up_copy(&mut vm).await
+    {
+        tracing::warn!(sandbox = %guest.id, "{error:#}");
+    }
+    discard_saved_memory(guest)
 }
 
 async fn load(launch: Launch<'_>, memory: File, folder: &Path) -> Result<Monitor> {
@@ -154,10 +163,14 @@ async fn is_running(vm: &mut Monitor) -> Result<bool> {
 
 /// QEMU will not migrate a VM again until it has run, so one that was paused runs for an instant.
 async fn go_on(vm: &mut Monitor, was_running: bool) -> Result<()> {
-    vm.order("migrate_cancel").await?;
-    vm.until("query-status", |status| (status["status"] != "finish-migrate").then_some(Ok(()))).await?;
+    give_up_copy(vm).await?;
     vm.order("cont").await?;
     if was_running { Ok(()) } else { vm.order("stop").await.map(drop) }
+}
+
+async fn give_up_copy(vm: &mut Monitor) -> Result<()> {
+    vm.order("migrate_cancel").await?;
+    vm.until("query-status", |status| (status["status"] != "finish-migrate").then_some(Ok(()))).await
 }
 
 async fn monitor(guest: &Guest) -> Result<Monitor> {
