@@ -1,0 +1,121 @@
+// What the whole host has been doing, as four charts.
+
+/** @import { Bar, Measure } from "./chart.js" */
+/** @import { Counter, Counts, Interval } from "./model.js" */
+
+import { get } from "./api.js";
+import { chart } from "./chart.js";
+import { html } from "./dom.js";
+import { bytes, count, latency } from "./format.js";
+import { SELDOM_MS, repeat } from "./live.js";
+import { muted, select, toolbar } from "./widgets.js";
+
+const BARS = 60;
+/** @type {[seconds: string, text: string][]} */
+const RANGES = [
+  ["300", "Last 5 minutes"],
+  ["900", "Last 15 minutes"],
+  ["3600", "Last hour"],
+];
+/** @type {Counter[]} */
+const COUNTERS = ["requests", "failures", "wakes", "wake_seconds", "preview_bytes", "egress_bytes", "denials"];
+
+/** @param {Counts} counts */
+const meanWake = ({ wakes, wake_seconds: seconds }) => (wakes ? seconds / wakes : 0);
+
+/** @type {Measure[]} */
+const MEASURES = [
+  {
+    title: "Preview requests",
+    format: count,
+    layers: (counts) => [
+      ["accent", Math.max(counts.requests - counts.failures, 0)],
+      ["bad", counts.failures],
+    ],
+    headline: (counts) => count(counts.requests),
+    legend: (counts) => [["bad", `${count(counts.failures)} failed`]],
+  },
+  {
+    title: "Mean wake time",
+    format: latency,
+    layers: (counts) => [["warn", meanWake(counts)]],
+    headline: (counts) => (counts.wakes ? latency(meanWake(counts)) : "–"),
+    legend: (counts) => [["", `${count(counts.wakes)} ${counts.wakes === 1 ? "wake" : "wakes"}`]],
+  },
+  {
+    title: "Bytes",
+    format: bytes,
+    layers: (counts) => [
+      ["accent", counts.preview_bytes],
+      ["cool", counts.egress_bytes],
+    ],
+    headline: (counts) => bytes(counts.preview_bytes + counts.egress_bytes),
+    legend: (counts) => [
+      ["accent", `${bytes(counts.preview_bytes)} previews`],
+      ["cool", `${bytes(counts.egress_bytes)} egress`],
+    ],
+  },
+  {
+    title: "Denied egress",
+    format: count,
+    layers: (counts) => [["bad", counts.denials]],
+    headline: (counts) => count(counts.denials),
+    legend: () => [],
+  },
+];
+
+/** Outlasts the view, so that the choice holds on coming back. */
+let range = RANGES[0][0];
+
+/** @param {AbortSignal} lifetime */
+export function activity(lifetime) {
+  const [errors, charts] = [html("div"), MEASURES.map(chart)];
+  /** @type {Interval[]} */
+  let intervals = [];
+
+  function draw() {
+    const bars = barsOf(intervals, Number(range));
+    const total = sum(bars.map(({ counts }) => counts));
+    charts.forEach(({ show }) => show(bars, total));
+  }
+
+  repeat(lifetime, SELDOM_MS, errors, async (signal) => {
+    intervals = await get("/v1/stats", signal);
+    draw();
+  });
+  const chooser = select("Period", RANGES, range, (chosen) => {
+    range = chosen;
+    draw();
+  });
+  draw();
+  return html(
+    "section",
+    { class: "activity" },
+    toolbar(html("h2", {}, "Activity"), muted("All tenants"), chooser),
+    errors,
+    html("div", { class: "charts" }, ...charts.map(({ element }) => element)),
+  );
+}
+
+/**
+ * Ends at the latest interval and not at the browser's clock, which may differ from the host's.
+ *
+ * @param {Interval[]} intervals
+ * @param {number} seconds
+ * @returns {Bar[]}
+ */
+function barsOf(intervals, seconds) {
+  const width = (seconds * 1000) / BARS;
+  const slots = Map.groupBy(intervals, ({ time }) => Math.floor(Date.parse(time) / width));
+  const last = slots.size ? Math.max(...slots.keys()) : Math.floor(Date.now() / width);
+  return Array.from({ length: BARS }, (_, index) => {
+    const slot = last - BARS + 1 + index;
+    return { time: slot * width, counts: sum(slots.get(slot) ?? []) };
+  });
+}
+
+/** @param {Counts[]} parts */
+function sum(parts) {
+  const totals = COUNTERS.map((name) => [name, parts.reduce((total, part) => total + part[name], 0)]);
+  return /** @type {Counts} */ (Object.fromEntries(totals));
+}

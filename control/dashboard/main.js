@@ -1,0 +1,105 @@
+// Starts the dashboard: signs in, and shows the view that the address names.
+
+/** @import { Key } from "./model.js" */
+
+import { Refusal, connection, credentials, get } from "./api.js";
+import { egressView } from "./egress.js";
+import { frame } from "./frame.js";
+import { pluginsView, secretsView } from "./inventory.js";
+import { policiesView } from "./policies.js";
+import { sandboxView } from "./sandbox.js";
+import { sandboxesView } from "./sandboxes.js";
+import { signInView } from "./sign-in.js";
+
+/**
+ * @typedef {object} Context What a view is given.
+ * @property {Key} key
+ * @property {string} name What follows the section in the address, if anything does.
+ * @property {URLSearchParams} query
+ * @property {AbortSignal} signal Aborted when the view is left.
+ */
+
+/** @type {Map<string, {title: string, view: (context: Context) => Node[]}>} */
+const SECTIONS = new Map([
+  ["sandboxes", { title: "Sandboxes", view: (context) => (context.name ? sandboxView : sandboxesView)(context) }],
+  ["egress", { title: "Egress", view: egressView }],
+  ["policies", { title: "Policies", view: policiesView }],
+  ["plugins", { title: "Plugins", view: pluginsView }],
+  ["secrets", { title: "Secrets", view: secretsView }],
+]);
+
+/** Of the signed-in page, or of the attempt to reach it. */
+let visit = new AbortController();
+
+connection.addEventListener("unauthorized", () => signOut(new Error("This key is unknown, or has been revoked")));
+addEventListener("hashchange", () => takeKeyFromAddress() && start());
+takeKeyFromAddress();
+start();
+
+function takeKeyFromAddress() {
+  const key = new URLSearchParams(location.hash.slice(1)).get("key");
+  if (key === null) return false;
+  history.replaceState(null, "", location.pathname);
+  credentials.keep(key);
+  return true;
+}
+
+async function start() {
+  if (!credentials.key()) return signOut();
+  visit.abort();
+  const { signal } = (visit = new AbortController());
+  try {
+    enter(await get("/v1/key", signal), signal);
+  } catch (error) {
+    // Only a refusal says anything about the key: after an outage it is offered again.
+    if (!signal.aborted) signOut(error, error instanceof Refusal ? null : credentials.key());
+  }
+}
+
+/**
+ * @param {unknown} [error]
+ * @param {string | null} [offeredKey]
+ */
+function signOut(error, offeredKey) {
+  visit.abort();
+  credentials.forget();
+  document.title = "Porthole";
+  document.body.replaceChildren(signInView(error, offeredKey, start));
+  document.querySelector("input")?.focus();
+}
+
+/**
+ * @param {Key} key
+ * @param {AbortSignal} signal
+ */
+function enter(key, signal) {
+  const page = frame(key, SECTIONS, signal, { signOut: () => signOut(), changeTenant });
+  let shown = new AbortController();
+
+  function show() {
+    const { section, name, query } = address();
+    const found = SECTIONS.get(section);
+    if (!found) return location.replace("#/sandboxes");
+    shown.abort();
+    shown = new AbortController();
+    document.title = `${name || found.title} · Porthole`;
+    page.show(section, found.view({ key, name, query, signal: AbortSignal.any([signal, shown.signal]) }));
+  }
+
+  /** @param {string} tenant */
+  function changeTenant(tenant) {
+    credentials.chooseTenant(tenant);
+    history.replaceState(null, "", `#/${address().section}`);
+    show();
+  }
+
+  document.body.replaceChildren(...page.elements);
+  addEventListener("hashchange", show, { signal });
+  show();
+}
+
+/** Reads `#/section/name?query`. Names are DNS labels, and so need no decoding. */
+function address() {
+  const [, section, name = "", query] = location.hash.match(/^#\/([^/?]+)\/?([^?]*)(.*)/) ?? ["", "sandboxes"];
+  return { section, name, query: new URLSearchParams(query) };
+}

@@ -1,0 +1,37 @@
+// Asks for an API key.
+
+import { credentials } from "./api.js";
+import { html } from "./dom.js";
+import { code, errorNote } from "./widgets.js";
+
+/**
+ * @param {unknown} error Why the last attempt failed, if it did.
+ * @param {string | null | undefined} offeredKey
+ * @param {() => void} onKey
+ */
+export function signInView(error, offeredKey, onKey) {
+  const input = html("input", { type: "password", required: true, autocomplete: "off" });
+  input.value = offeredKey ?? "";
+  const form = html(
+    "form",
+    { class: "card" },
+    html("img", { src: "/dashboard/icon.svg", alt: "", width: 48, height: 48 }),
+    html("h1", {}, "Sign in to Porthole"),
+    html("label", {}, "API key", input),
+    Boolean(error) && errorNote(error),
+    html("button", { class: "primary" }, "Sign in"),
+    html(
+      "p",
+      { class: "muted" },
+      "The key stays in this tab until you close it. On the host, ",
+      code("porthole dashboard"),
+      " prints a link that signs you in.",
+    ),
+  );
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    credentials.keep(input.value.trim());
+    onKey();
+  };
+  return html("main", { class: "sign-in" }, form);
+}
