@@ -27,8 +27,10 @@ lint_scripts() (
     "$tools/venv/bin/ruff" check --no-cache tests plugins/templates
     "$tools/venv/bin/ruff" format --no-cache --check tests plugins/templates
     check_python_template "$tools"
-    cd tests/browser
-    PORTHOLE_TEST_TOOLS=$tools "$tools/node/bin/node" "$tools/node_modules/.bin/eslint" --max-warnings 0 .
+    PORTHOLE_TEST_TOOLS=$tools "$tools/node/bin/node" "$tools/node_modules/.bin/eslint" --max-warnings 0 \
+        --config tests/browser/eslint.config.js tests/browser control/dashboard
+    "$tools/node/bin/node" "$tools/node_modules/.bin/tsc" --allowJs --checkJs --strict --noEmit \
+        --target es2024 --module preserve control/dashboard/*.js
 )
 
 check_python_template() (

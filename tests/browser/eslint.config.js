@@ -8,8 +8,12 @@ const globals = require("globals");
 export default [
   require("@eslint/js").configs.recommended,
   {
-    // A scenario runs in Node.js, and hands functions to its pages.
-    languageOptions: { globals: { ...globals.node, ...globals.browser } },
+    languageOptions: { globals: globals.browser },
     rules: { eqeqeq: "error", "no-shadow": "error", "no-var": "error", "prefer-const": "error" },
+  },
+  {
+    // A scenario runs in Node.js, and hands functions to its pages.
+    ignores: ["control/dashboard/*"],
+    languageOptions: { globals: globals.node },
   },
 ];
