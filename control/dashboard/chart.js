@@ -44,7 +44,7 @@ export function chart(measure) {
     const cursor = bar && svg("rect", { class: "cursor", x: picked, width: 1, height: HEIGHT });
     plot.setAttribute("viewBox", `0 0 ${bars.length} ${HEIGHT}`);
     update(plot, svg("g", {}, cursor), ...stacks.flatMap((layers, index) => stack(layers, index, peak)));
-    update(scale, peak ? measure.format(peak) : "None in this period");
+    update(scale, peak ? `Peak ${measure.format(peak)}` : "None in this period");
     const times = bar ? [`At ${clock(bar.time)}`] : [bars[0], bars[bars.length - 1]].map(({ time }) => clock(time));
     update(axis, ...times.map((time) => html("span", {}, time)));
   }

@@ -9,8 +9,19 @@ import { clock, count, dayUnlessToday } from "./format.js";
 import { OFTEN_MS, repeat } from "./live.js";
 import { mayEditPolicies } from "./roles.js";
 import { offerRule } from "./rule.js";
-import { badge, button, card, empty, loading, muted, sandboxLink, searchBox, select } from "./widgets.js";
-import { table, toolbar } from "./widgets.js";
+import {
+  badge,
+  button,
+  card,
+  empty,
+  loading,
+  muted,
+  sandboxLink,
+  searchBox,
+  select,
+  table,
+  toolbar,
+} from "./widgets.js";
 
 const ENTRIES_KEPT = 200;
 /** However fast guests fill the log, the page is drawn no more often. */

@@ -11,7 +11,7 @@ import { age, badge, card, code, empty, loading, muted, table, toolbar } from ".
 
 /** @param {Context} context */
 export function pluginsView({ signal }) {
-  return listing("Plugins", "They add keys to requests on the way out", "/v1/plugins", pluginTable, signal);
+  return listing("Plugins", "For policies and ports to use", "/v1/plugins", pluginTable, signal);
 }
 
 /** @param {Context} context */

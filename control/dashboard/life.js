@@ -19,19 +19,18 @@ export const SETTLED_STATES = {
 
 /** @type {Record<string, string>} */
 const USES = {
-  start: "its start",
-  request: "preview requests",
-  stream: "an open stream",
+  request: "requests",
+  stream: "a stream",
   exec: "exec",
-  outbound: "outbound traffic",
-  waiting: "an upstream's answer",
-  cpu: "CPU use",
+  outbound: "egress",
+  waiting: "an upstream call",
+  cpu: "CPU",
   lease: "a lease",
 };
 
 /** @type {Record<string, string>} */
 const CAUSES = {
-  order: "On request",
+  order: "Asked for through the API",
   traffic: "Woken by traffic",
   idleness: "It was idle",
   lifetime: "Its lifetime is over",
@@ -49,11 +48,9 @@ export function reasonForState({ state, cause, failure, awake_because: uses, sle
   const failed = failure && html("div", { class: "failure" }, failure);
   if (state !== "running") return [failed || muted(CAUSES[cause] ?? cause)];
   const timer = sleepsAt ? `Sleeps ${until(sleepsAt)}` : uses.includes("lease") ? "" : "No timer is running";
-  return [
-    uses.length > 0 && html("div", {}, `Awake for ${uses.map((use) => USES[use] ?? use).join(", ")}`),
-    muted(timer),
-    failed,
-  ];
+  const work = uses.filter((use) => use !== "start").map((use) => USES[use] ?? use);
+  const awake = work.length ? `Awake for ${work.join(", ")}` : "Not used since it started or woke";
+  return [uses.length > 0 && html("div", {}, awake), muted(timer), failed];
 }
 
 /**

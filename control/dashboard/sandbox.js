@@ -74,7 +74,7 @@ function factsOf(sandbox) {
     ["Policy", [policy ? policyLink(policy) : muted("None, so it reaches nothing")]],
     ["Egress", [`${bytes(sandbox.bytes_in)} in, ${bytes(sandbox.bytes_out)} out`]],
     ["Driver", [sandbox.driver]],
-    ["Command", command.length ? [html("pre", { class: "command" }, command.join(" "))] : []],
+    ["Command", command.length ? [html("pre", { class: "command" }, command.map(quoted).join(" "))] : []],
     ["Labels", labels.length ? [html("div", { class: "chips" }, ...labelChips(labels))] : []],
     ["Created", [age(sandbox.created_at)]],
     ["Id", [code(sandbox.id)]],
@@ -82,6 +82,11 @@ function factsOf(sandbox) {
   return facts
     .filter(([, content]) => content.length)
     .map(([term, content]) => html("div", { "data-key": term }, html("dt", {}, term), html("dd", {}, ...content)));
+}
+
+/** @param {string} word */
+function quoted(word) {
+  return /^[\w./:=@%+,-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
 }
 
 /** @param {Sandbox} sandbox */

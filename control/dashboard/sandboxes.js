@@ -9,8 +9,19 @@ import { html, update } from "./dom.js";
 import { bytes, count } from "./format.js";
 import { SETTLED_STATES, labelChips, reasonForState, stateBadges, stateButton } from "./life.js";
 import { OFTEN_MS, repeat } from "./live.js";
-import { button, card, code, empty, loading, muted, policyLink, sandboxLink, searchBox } from "./widgets.js";
-import { table, toolbar } from "./widgets.js";
+import {
+  button,
+  card,
+  code,
+  empty,
+  loading,
+  muted,
+  policyLink,
+  sandboxLink,
+  searchBox,
+  table,
+  toolbar,
+} from "./widgets.js";
 
 const PAGE_SIZE = 50;
 const LABELS_IN_A_ROW = 3;
@@ -104,7 +115,7 @@ function sandboxTable(key, sandboxes, refresh) {
       ["State", "state"],
       ["Why", "why"],
       ["Policy", "policy wide-only"],
-      ["Wakes", "number wide-only"],
+      ["Wakes", "number wakes wide-only"],
       ["Egress in / out", "number traffic wide-only"],
       ["", "action"],
     ],

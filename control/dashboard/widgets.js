@@ -6,7 +6,7 @@ import { path } from "./api.js";
 import { html } from "./dom.js";
 import { ago, moment } from "./format.js";
 
-const TOAST_MS = 8000;
+const TOAST_MS = 6000;
 const TYPING_PAUSE_MS = 250;
 
 export const toasts = html("div", { class: "toasts", role: "status" });
