@@ -4,6 +4,7 @@
 CONDA_NODE=22
 PYPI_NODE=22.20.0
 CONDA_MINIO=2025.01.20.14.49.07
+CARGO_DENY=0.19.0
 
 # Prints the tools' folder. Each part is installed again when its manifest or this file changes.
 install_tools() (
@@ -61,6 +62,16 @@ install_python_tools() {
 install_minio_tools() {
     rm -rf "$1/minio"
     micromamba create -y -q -p "$1/minio" -c conda-forge "minio-server=$CONDA_MINIO"
+}
+
+# conda-forge's build spares minutes of compiling.
+install_deny_tools() {
+    if command -v micromamba >/dev/null; then
+        rm -rf "$1/deny"
+        micromamba create -y -q -p "$1/deny" -c conda-forge "cargo-deny=$CARGO_DENY"
+    else
+        cargo install --locked --root "$1/deny" "cargo-deny@$CARGO_DENY"
+    fi
 }
 
 install_node_tools() (
