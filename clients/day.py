@@ -1,0 +1,77 @@
+"""A platform's day: create, link, pause, wake, fork, delete.
+
+usage: day.py IMAGE, with PORTHOLE_URL and PORTHOLE_API_KEY set. IMAGE is a folder on Porthole's host.
+"""
+
+import os
+import ssl
+import sys
+from contextlib import ExitStack
+from typing import TypeVar
+
+import httpx
+from porthole_client import AuthenticatedClient
+from porthole_client.api.previews import create_token
+from porthole_client.api.sandboxes import create_sandbox, delete_sandbox, fork, get_sandbox, set_state
+from porthole_client.api.system import get_root_certificate
+from porthole_client.models import Driver, Goal, NewForks, NewSandbox, NewToken, Problem, StateChange
+
+# Its page is new at each boot, so only a fork can serve the same.
+APP = "echo boot $(cat /proc/sys/kernel/random/uuid) >index.html; exec httpd -f -p 3000"
+
+T = TypeVar("T")
+
+
+def done(answer: T | Problem | None) -> T:
+    if isinstance(answer, Problem):
+        sys.exit(f"{answer.code}: {answer.detail}")
+    assert answer is not None
+    return answer
+
+
+def visit(api: AuthenticatedClient, link: str) -> str:
+    """Fetches a link as a browser would that trusts Porthole's root. With a public domain, `httpx.get` is enough."""
+    trust = ssl.create_default_context()
+    trust.load_verify_locations(cadata=done(get_root_certificate.sync(client=api)).pem)
+    url = httpx.URL(link)
+    # Browsers know where .localhost is, and many resolvers do not.
+    address = url.copy_with(host="127.0.0.1") if url.host.endswith(".localhost") else url
+    with httpx.Client(verify=trust, timeout=120) as visitor:
+        page = visitor.get(address, headers={"Host": url.netloc.decode()}, extensions={"sni_hostname": url.host})
+    return page.raise_for_status().text.strip()
+
+
+def main(image: str) -> None:
+    api = AuthenticatedClient(os.environ["PORTHOLE_URL"], os.environ["PORTHOLE_API_KEY"])
+
+    def link_to(name: str) -> str:
+        return done(create_token.sync(name, client=api, body=NewToken(ports=[3000], ttl="15m"))).link
+
+    def delete(name: str) -> None:
+        print("deleted", done(delete_sandbox.sync(name, client=api)).name)
+
+    with api, ExitStack() as evening:
+        new = NewSandbox(name="day", driver=Driver.QEMU, image=image, command=["sh", "-c", APP])
+        sandbox = done(create_sandbox.sync(client=api, body=new))
+        evening.callback(delete, sandbox.name)
+        print(f"created {sandbox.name}: {sandbox.state}")
+
+        link = link_to(sandbox.name)
+        print(f"its link serves: {visit(api, link)}")
+
+        paused = done(set_state.sync(sandbox.name, client=api, body=StateChange(state=Goal.PAUSED)))
+        print(f"{paused.state}, wakes: {paused.wakes}")
+
+        visit(api, link)
+        woken = done(get_sandbox.sync(sandbox.name, client=api))
+        print(f"{woken.state} after a visit, wakes: {woken.wakes}")
+
+        [child] = done(fork.sync(sandbox.name, client=api, body=NewForks(names=["day-fork"]))).sandboxes
+        evening.callback(delete, child.name)
+        print(f"its fork serves: {visit(api, link_to(child.name))}")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(sys.argv[1])
