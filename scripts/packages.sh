@@ -4,8 +4,9 @@
 BUILD_PACKAGES=(gcc libc6-dev ca-certificates)
 RUN_PACKAGES=(bubblewrap qemu-system-x86 curl)
 IMAGE_PACKAGES=(curl e2fsprogs lz4 xz-utils)
+PACKAGING_PACKAGES=(binutils dpkg-dev)
 TEST_PACKAGES=(bind9-dnsutils busybox chromium default-jdk-headless dropbear-bin fonts-dejavu-core git iproute2
-    libnss3-tools nftables openssh-client openssl pebble postgresql python3-venv rsync tinyproxy-bin)
+    libnss3-tools nftables openssh-client openssl pebble postgresql python3-venv rsync systemd tinyproxy-bin)
 BENCH_PACKAGES=(caddy cmake g++ haproxy iproute2 make nginx openssl python3-venv squid-openssl)
 
 AS_ROOT=()
