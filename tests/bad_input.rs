@@ -85,7 +85,7 @@ fn a_missing_program_is_named_with_the_command_that_installs_it() {
     world.cli("sandbox create a").refused("sudo apt-get install bubblewrap");
     world.cli("sandbox create a --driver qemu --image /usr").refused("sudo apt-get install qemu-system-x86");
 
-    let doctor = world.porthole("doctor").env("PATH", &bin).run();
+    let doctor = world.porthole("doctor --config porthole.toml").env("PATH", &bin).run();
     assert_eq!(doctor.status, 1);
     assert_contains(&doctor.stdout, "sudo apt-get install bubblewrap");
 }

@@ -5,7 +5,9 @@
 mod harness;
 
 mod api;
+mod api_clients;
 mod bad_input;
+mod dashboard;
 mod demo;
 mod drivers;
 mod egress;
@@ -15,8 +17,10 @@ mod forks;
 mod isolation;
 mod lifecycle;
 mod main_job;
+mod package;
 mod platform;
 mod previews;
+mod production;
 mod roles;
 mod secrets;
 mod shelf;

@@ -1,14 +1,11 @@
 //! The four processes: their privileges, and what happens when one is away.
 
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use porthole_config::sandbox::Driver;
 use rustix::process::Signal;
 
 use crate::harness::*;
-
-const ROLES: [&str; 4] = ["control", "edge", "gateway", "host"];
 
 const INJECTING: &str = "[[allow]]\nhosts = ['api.example.test']\nports = [443, 8443]
     [[inject]]\nhosts = ['api.example.test']\nplugin = 'api-key'\nsecrets = { key = 'example' }
@@ -127,23 +124,4 @@ fn roles_end_with_their_supervisor_and_only_one_runs_in_a_folder() {
     assert_eq!(traces_of(&id), [""; 0]);
     world.up();
     world.sandbox("box").assert_is("stopped", 0);
-}
-
-#[test]
-fn a_missing_privilege_is_named_with_its_remedy() {
-    let world = World::new();
-    // By descriptor, since the binary may lie where that user cannot walk.
-    let mut up = Command::new("/proc/self/fd/0");
-    let output = up
-        .arg("up")
-        .uid(65_534)
-        .stdin(std::fs::File::open(PORTHOLE).unwrap())
-        .env("PORTHOLE_DIR", world.path("state"))
-        .output()
-        .unwrap();
-    assert_eq!(output.status.code(), Some(1));
-    assert_contains(
-        &String::from_utf8_lossy(&output.stderr),
-        "this takes root, to make network namespaces and cgroups; run: sudo",
-    );
 }

@@ -38,7 +38,7 @@ fn it_comes_back_whole_and_under_todays_policy() {
     let id = shelve(&web);
 
     world.apply(&format!("{INJECT}\n[[allow]]\nhosts = ['www.example.test']\nports = [8080]"));
-    ["control", "edge", "gateway", "host"].into_iter().for_each(|role| world.kill(role));
+    ROLES.into_iter().for_each(|role| world.kill(role));
     preview.anonymous("/").send().assert_refused(401, "token_missing");
     assert_contains(&world.cli("sandbox list").ok(), "stopped");
     world.cli("policy delete test").refused("the sandbox `web` is under the policy");

@@ -30,6 +30,7 @@ pub struct Entry {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[schema(as = Attempt)]
 pub struct Event {
     pub verdict: Outcome,
     pub protocol: Protocol,

@@ -25,7 +25,7 @@ export function signInView(error, offeredKey, onKey) {
       { class: "muted" },
       "The key stays in this tab until you close it. On the host, ",
       code("porthole dashboard"),
-      " prints a link that signs you in.",
+      " prints one.",
     ),
   );
   form.onsubmit = (event) => {

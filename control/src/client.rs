@@ -1,9 +1,9 @@
 //! A client of the HTTP API.
 
-use std::convert::Infallible;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -14,7 +14,7 @@ use futures_util::{Stream, StreamExt};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{Method, Request, Uri};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Empty, Full, StreamBody};
+use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -23,14 +23,18 @@ use porthole_config::{Name, Secret};
 use porthole_wire::{StateDir, tls};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio_util::io::ReaderStream;
 
 use crate::json_stream::{JsonStream, line};
-use crate::model::{Applied, Exec, ExecEvent, ExecInput, PluginInfo, Problem};
+use crate::model::{
+    Applied, BackupQuery, Exec, ExecEvent, ExecInput, PluginInfo, Problem, RestoreQuery, Restored,
+    TENANT_HEADER,
+};
 
 const MAX_COLLECTED_BYTES: usize = 16 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-type Body = UnsyncBoxBody<Bytes, Infallible>;
+type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 #[derive(Clone)]
 enum Transport {
@@ -42,11 +46,13 @@ enum Transport {
 pub struct Client {
     url: String,
     key: Secret,
+    tenant: Option<Name>,
     transport: Transport,
 }
 
 impl Client {
-    pub fn remote(url: &str, key: Secret) -> Result<Self> {
+    /// `roots` are PEM files, trusted beside the system's roots.
+    pub fn remote(url: &str, key: Secret, roots: &[PathBuf]) -> Result<Self> {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
@@ -56,12 +62,20 @@ impl Client {
             Some("https") => {
                 connector.enforce_http(false);
                 let tls =
-                    HttpsConnectorBuilder::new().with_tls_config(tls::client_config(tls::roots_with(&[])?));
+                    HttpsConnectorBuilder::new().with_tls_config(tls::client_config(tls::roots_with(roots)?));
                 Transport::Tls(builder.build(tls.https_only().enable_http1().wrap_connector(connector)))
             }
             _ => bail!("{url:?} is not a URL such as http://127.0.0.1:7070"),
         };
-        Ok(Self { url: url.trim_end_matches('/').to_owned(), key, transport })
+        Ok(Self { url: url.trim_end_matches('/').to_owned(), key, tenant: None, transport })
+    }
+
+    pub fn in_tenant(self, tenant: Option<Name>) -> Self {
+        Self { tenant, ..self }
+    }
+
+    pub fn credentials(&self) -> (&str, &Secret) {
+        (&self.url, &self.key)
     }
 
     /// Finds the API and its key in a state folder.
@@ -73,7 +87,7 @@ impl Client {
                 _ => anyhow!("cannot read the API key in {folder} ({error}): use sudo, or set PORTHOLE_URL and PORTHOLE_API_KEY"),
             })
         };
-        Self::remote(&read(state.api_url())?, Secret::new(read(state.api_key())?))
+        Self::remote(&read(state.api_url())?, Secret::new(read(state.api_key())?), &[state.api_root()])
     }
 
     /// Whether the API, and so presumably the edge, is on this machine.
@@ -90,7 +104,7 @@ impl Client {
 
     /// A request with no body. A refusal becomes an error with the API's own words.
     pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T> {
-        parse(self.request(method, path, Empty::new().boxed_unsync()).await?).await
+        parse(self.request(method, path, whole(Vec::new())).await?).await
     }
 
     pub async fn send<T: DeserializeOwned>(
@@ -99,15 +113,26 @@ impl Client {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T> {
-        parse(self.request(method, path, Full::from(serde_json::to_vec(body)?).boxed_unsync()).await?).await
+        parse(self.request(method, path, whole(serde_json::to_vec(body)?)).await?).await
     }
 
     pub async fn add_plugin(&self, name: &Name, wasm: Vec<u8>) -> Result<Applied<PluginInfo>> {
-        parse(
-            self.request(Method::PUT, &format!("/v1/plugins/{name}"), Full::from(wasm).boxed_unsync())
-                .await?,
-        )
-        .await
+        parse(self.request(Method::PUT, &format!("/v1/plugins/{name}"), whole(wasm)).await?).await
+    }
+
+    pub async fn back_up(&self, query: &BackupQuery, mut file: impl io::Write) -> Result<()> {
+        let path = format!("/v1/backup?{}", serde_urlencoded::to_string(query)?);
+        let mut chunks = self.request(Method::GET, &path, whole(Vec::new())).await?.into_data_stream();
+        while let Some(chunk) = chunks.next().await {
+            file.write_all(&chunk.context("the connection to the API broke")?)?;
+        }
+        Ok(())
+    }
+
+    pub async fn restore(&self, query: &RestoreQuery, file: fs::File) -> Result<Applied<Restored>> {
+        let path = format!("/v1/backup?{}", serde_urlencoded::to_string(query)?);
+        let frames = ReaderStream::new(tokio::fs::File::from_std(file)).map(|chunk| chunk.map(Frame::data));
+        parse(self.request(Method::PUT, &path, StreamBody::new(frames).boxed_unsync()).await?).await
     }
 
     /// For an answer that is a value a line.
@@ -117,7 +142,7 @@ impl Client {
         query: &Q,
     ) -> Result<impl Stream<Item = Result<T>> + use<T, Q>> {
         let path = format!("{path}?{}", serde_urlencoded::to_string(query)?);
-        let lines = JsonStream::new(self.request(Method::GET, &path, Empty::new().boxed_unsync()).await?);
+        let lines = JsonStream::new(self.request(Method::GET, &path, whole(Vec::new())).await?);
         Ok(futures_util::stream::try_unfold(lines, async |mut lines| {
             let entry = lines.next().await.ok().context("the connection to the API broke")?;
             Ok(entry.map(|entry| (entry, lines)))
@@ -140,7 +165,10 @@ impl Client {
     }
 
     async fn request(&self, method: Method, path: &str, body: Body) -> Result<Incoming> {
-        let request = Request::builder()
+        let request = self
+            .tenant
+            .iter()
+            .fold(Request::builder(), |request, tenant| request.header(TENANT_HEADER, tenant.as_str()))
             .method(method)
             .uri(format!("{}{path}", self.url))
             .header(AUTHORIZATION, format!("Bearer {}", self.key.expose()))
@@ -152,7 +180,10 @@ impl Client {
         };
         let response = response.await.map_err(|error| {
             let cause = anyhow::Error::new(error).root_cause().to_string();
-            anyhow!("no answer from {} ({cause}); is `porthole up` running?", self.url)
+            match cause.contains("certificate") {
+                true => anyhow!("{} is not trusted ({cause}); set PORTHOLE_CA to a file of what `porthole ca` prints there", self.url),
+                false => anyhow!("no answer from {} ({cause}); is `porthole up` running?", self.url),
+            }
         })?;
         let status = response.status();
         if status.is_success() {
@@ -166,6 +197,10 @@ impl Client {
             Err(_) => bail!("{} answered {status}; is that Porthole's API?", self.url),
         }
     }
+}
+
+fn whole(bytes: Vec<u8>) -> Body {
+    Full::from(bytes).map_err(|never| match never {}).boxed_unsync()
 }
 
 async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {

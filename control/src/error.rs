@@ -11,6 +11,8 @@ pub(crate) enum Error {
     #[error("send the API key as `Authorization: Bearer <key>`")]
     Unauthorized,
     #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
     NotFound(String),
@@ -22,8 +24,10 @@ pub(crate) enum Error {
     Host(#[from] Refusal),
     #[error("a request's body can have at most {0} bytes")]
     TooLarge(usize),
-    #[error("the disk is full, and nothing was changed")]
+    #[error("the disk is full, and nothing was changed; make room, as by deleting sandboxes or snapshots")]
     DiskFull,
+    #[error("control is being replaced, and nothing was changed; try again")]
+    Retired,
     #[error("{0:#}")]
     Internal(#[from] anyhow::Error),
 }
@@ -61,6 +65,15 @@ impl From<rusqlite::Error> for Error {
         match error.sqlite_error_code() {
             Some(rusqlite::ErrorCode::DiskFull) => Self::DiskFull,
             _ => Self::Internal(anyhow::Error::new(error).context("the store failed")),
+        }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::StorageFull => Self::DiskFull,
+            _ => Self::Internal(error.into()),
         }
     }
 }

@@ -1,5 +1,6 @@
-//! Control's end of one role's watch stream.
+//! Control's end of one role's watch stream. After a reload, the processes that are retiring follow it too.
 
+use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -23,16 +24,23 @@ pub(crate) struct Feed<C> {
     progress: watch::Sender<Progress>,
 }
 
+/// Here and in [`Progress`], a subscriber goes by the revision of its snapshot.
 struct Outlet<C> {
     revision: u64,
-    subscriber: Option<Sender<Update<C>>>,
+    subscribers: BTreeMap<u64, Sender<Update<C>>>,
 }
 
 #[derive(Default)]
 struct Progress {
-    /// The pid, and the revision of its snapshot.
-    subscriber: Option<(u32, u64)>,
+    subscribers: BTreeMap<u64, Subscriber>,
+    /// The latest that any subscriber has acknowledged before it began to retire.
     active: u64,
+}
+
+struct Subscriber {
+    pid: u32,
+    active: u64,
+    is_retiring: bool,
 }
 
 /// An update that is on its way.
@@ -46,50 +54,71 @@ impl<C: Serialize> Feed<C> {
     pub(crate) fn new(role: Role) -> Self {
         Self {
             role,
-            outlet: Mutex::new(Outlet { revision: 0, subscriber: None }),
+            outlet: Mutex::new(Outlet { revision: 0, subscribers: BTreeMap::new() }),
             progress: watch::Sender::default(),
         }
     }
 
-    /// Takes the place of any earlier subscriber. Returns the snapshot's revision, which names this one.
+    /// Returns the snapshot's revision, which names this subscriber.
     pub(crate) fn subscribe(&self, pid: u32, subscriber: Sender<Update<C>>, snapshot: Vec<C>) -> u64 {
-        if let Some(former) = self.lock().subscriber.replace(subscriber) {
-            former.hang_up();
+        let mut outlet = self.lock();
+        outlet.revision += 1;
+        let revision = outlet.revision;
+        self.progress.send_modify(|progress| {
+            progress.subscribers.insert(revision, Subscriber { pid, active: 0, is_retiring: false });
+        });
+        if deliver(&subscriber, &Update { revision, is_snapshot: true, changes: snapshot }) {
+            outlet.subscribers.insert(revision, subscriber);
         }
-        let revision = self.send(snapshot, true).revision;
-        self.progress.send_modify(|progress| progress.subscriber = Some((pid, revision)));
         revision
     }
 
     pub(crate) fn unsubscribe(&self, subscription: u64) {
-        self.progress.send_modify(|progress| {
-            _ = progress.subscriber.take_if(|(_, snapshot)| *snapshot == subscription)
-        });
+        self.lock().subscribers.remove(&subscription);
+        self.progress.send_modify(|progress| _ = progress.subscribers.remove(&subscription));
+    }
+
+    /// Has every subscriber start again from a snapshot.
+    pub(crate) fn hang_up(&self) {
+        std::mem::take(&mut self.lock().subscribers).values().for_each(Sender::hang_up);
     }
 
     pub(crate) fn publish(&self, changes: Vec<C>) -> Pending {
-        self.send(changes, false)
+        let mut outlet = self.lock();
+        outlet.revision += 1;
+        let update = Update { revision: outlet.revision, is_snapshot: false, changes };
+        outlet.subscribers.retain(|_, subscriber| deliver(subscriber, &update));
+        Pending { role: self.role, revision: update.revision, progress: self.progress.subscribe() }
     }
 
-    pub(crate) fn acknowledge(&self, revision: u64) {
-        self.progress.send_modify(|progress| progress.active = progress.active.max(revision));
+    pub(crate) fn acknowledge(&self, subscription: u64, revision: u64) {
+        self.progress.send_modify(|Progress { subscribers, active }| {
+            let Some(subscriber) = subscribers.get_mut(&subscription) else { return };
+            subscriber.active = revision;
+            if !subscriber.is_retiring {
+                *active = revision.max(*active);
+            }
+        });
+    }
+
+    pub(crate) fn note_retirement(&self, subscription: u64) {
+        self.progress.send_modify(|progress| {
+            progress.subscribers.entry(subscription).and_modify(|subscriber| subscriber.is_retiring = true);
+        });
     }
 
     pub(crate) fn status(&self) -> RoleStatus {
-        let Progress { subscriber, active } = *self.progress.borrow();
-        let ready = subscriber.is_some_and(|(_, snapshot)| active >= snapshot);
-        RoleStatus { role: self.role, pid: subscriber.map(|(pid, _)| pid), ready }
+        let progress = self.progress.borrow();
+        RoleStatus {
+            role: self.role,
+            pid: progress.incumbent().map(|one| one.pid),
+            ready: progress.is_ready(),
+        }
     }
 
-    fn send(&self, changes: Vec<C>, is_snapshot: bool) -> Pending {
-        let mut outlet = self.lock();
-        outlet.revision += 1;
-        let update = Update { revision: outlet.revision, is_snapshot, changes };
-        // A role that has fallen behind starts again from a snapshot.
-        if let Some(laggard) = outlet.subscriber.take_if(|subscriber| subscriber.try_send(&update).is_err()) {
-            laggard.hang_up();
-        }
-        Pending { role: self.role, revision: update.revision, progress: self.progress.subscribe() }
+    /// Gives a role that is being started again the time for that.
+    pub(crate) async fn is_soon_ready(&self) -> bool {
+        holds_within(ABSENCE_TOLERATED, &mut self.progress.subscribe(), Progress::is_ready).await
     }
 
     fn lock(&self) -> MutexGuard<'_, Outlet<C>> {
@@ -97,17 +126,38 @@ impl<C: Serialize> Feed<C> {
     }
 }
 
+impl Progress {
+    fn incumbent(&self) -> Option<&Subscriber> {
+        self.subscribers.values().rfind(|subscriber| !subscriber.is_retiring)
+    }
+
+    fn is_ready(&self) -> bool {
+        self.incumbent().is_some_and(|incumbent| incumbent.active > 0)
+    }
+}
+
 impl Pending {
-    /// Whether the role says, in time, that the update is in force. A later snapshot counts too.
+    /// Whether each process of the role says, in time, that the update is in force. A later snapshot counts too.
     pub(crate) async fn confirmed(mut self) -> bool {
         let revision = self.revision;
-        let is_there = |progress: &Progress| progress.subscriber.is_some() || progress.active >= revision;
-        timeout(ABSENCE_TOLERATED, self.progress.wait_for(is_there)).await.is_ok_and(|seen| seen.is_ok())
-            && timeout(
-                ACKNOWLEDGEMENT_TIMEOUT,
-                self.progress.wait_for(|progress| progress.active >= revision),
-            )
-            .await
-            .is_ok_and(|seen| seen.is_ok())
+        let is_there = |progress: &Progress| progress.incumbent().is_some() || progress.active >= revision;
+        let is_active = |progress: &Progress| {
+            progress.active >= revision && progress.subscribers.values().all(|one| one.active >= revision)
+        };
+        holds_within(ABSENCE_TOLERATED, &mut self.progress, is_there).await
+            && holds_within(ACKNOWLEDGEMENT_TIMEOUT, &mut self.progress, is_active).await
     }
+}
+
+/// A role that has fallen behind is hung up on, and starts again from a snapshot.
+fn deliver<C: Serialize>(subscriber: &Sender<Update<C>>, update: &Update<C>) -> bool {
+    subscriber.try_send(update).inspect_err(|_| subscriber.hang_up()).is_ok()
+}
+
+async fn holds_within(
+    patience: Duration,
+    progress: &mut watch::Receiver<Progress>,
+    condition: impl FnMut(&Progress) -> bool,
+) -> bool {
+    timeout(patience, progress.wait_for(condition)).await.is_ok_and(|seen| seen.is_ok())
 }

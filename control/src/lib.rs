@@ -8,75 +8,107 @@ mod acme;
 mod api;
 mod compiler;
 mod creations;
+mod dashboard;
 mod error;
 mod feed;
+mod history;
+mod identity;
 mod json_stream;
 mod log;
 mod random;
 mod removal;
 mod roles;
 mod seal;
+mod server;
 mod service;
 mod shelf;
 mod sources;
+mod space;
 mod store;
 mod vetting;
 mod views;
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::io::Read;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use porthole_config::settings::Settings;
 use porthole_wire::channel::Listener;
-use porthole_wire::{Role, StateDir, write_atomically};
+use porthole_wire::tenure::Tenure;
+use porthole_wire::{Role, StateDir, tls, write_atomically};
+use rustls::sign::CertifiedKey;
+use tokio::task::JoinSet;
 
 pub use crate::vetting::vet_injection;
 
 use crate::service::Service;
+use crate::store::{Purpose, Store, backup};
 
 pub struct Control {
     settings: Settings,
     state: StateDir,
     api: TcpListener,
-    roles: Listener,
+    certificate: Option<Arc<CertifiedKey>>,
     acme: Option<acme::Client>,
 }
 
 impl Control {
-    /// Binds the sockets, while the process is still allowed to.
-    pub fn prepare(settings: &Settings, state: &StateDir) -> Result<Self> {
-        let address = settings.api.listen.0;
-        let api = TcpListener::bind(address).with_context(|| {
-            format!("cannot listen on {address}; free that port, or set [api] listen to another")
-        })?;
-        api.set_nonblocking(true)?;
-        let roles = Listener::bind(Role::Control, settings.host.first_uid)?;
-        let acme = settings.acme.as_ref().map(acme::Client::new).transpose()?;
-        Ok(Self { acme, settings: settings.clone(), state: state.clone(), api, roles })
+    /// Reads the operator's files, while the process is still allowed to.
+    pub fn prepare(settings: &Settings, state: &StateDir, api: TcpListener) -> Result<Self> {
+        Ok(Self {
+            acme: settings.acme.as_ref().map(acme::Client::new).transpose()?,
+            certificate: settings
+                .api
+                .certificate
+                .as_ref()
+                .map(|files| tls::read_certificate(&files.chain, &files.key))
+                .transpose()?,
+            settings: settings.clone(),
+            state: state.clone(),
+            api,
+        })
     }
 
-    pub async fn run(self, ready: impl FnOnce()) -> Result<()> {
-        let service = Arc::new(Service::open(self.settings, &self.state)?);
-        write_atomically(
-            &self.state.api_url(),
-            format!("http://{}\n", reachable(self.api.local_addr()?)).as_bytes(),
-        )?;
-        let api = axum::serve::ListenerExt::tap_io(tokio::net::TcpListener::from_std(self.api)?, |stream| {
-            let _ = stream.set_nodelay(true);
-        });
-        if let Some(client) = self.acme {
-            tokio::spawn(acme::keep_renewed(Arc::clone(&service), client));
-        }
-        tokio::spawn(log::keep_collecting(Arc::clone(&service)));
-        tokio::spawn(shelf::keep_recalling_due(Arc::clone(&service)));
+    pub async fn run(self, roles: Listener, tenure: &Tenure) -> Result<()> {
+        let Self { settings, state, api, certificate, acme } = self;
+        let service = Arc::new(Service::open(settings, &state)?);
+        let (settings, authority) =
+            (&service.settings.api, service.transact(|tx| tx.authority(Purpose::Previews)).await?);
+        write_atomically(&state.api_root(), authority.certificate.as_bytes())?;
+        let tls = settings.has_tls().then(|| identity::acceptor(settings, certificate, authority));
+        let url =
+            format!("{}://{}\n", if tls.is_some() { "https" } else { "http" }, reachable(settings.listen.0));
+        write_atomically(&state.api_url(), url.as_bytes())?;
+
+        let mut chores =
+            JoinSet::from_iter(acme.map(|client| acme::keep_renewed(Arc::clone(&service), client)));
+        chores.spawn(log::keep_collecting(Arc::clone(&service)));
+        chores.spawn(shelf::keep_recalling_due(Arc::clone(&service)));
+        chores.spawn(history::keep_recording(Arc::clone(&service)));
         sources::follow_all(&service).await?;
-        ready();
+        tenure.ready();
         tokio::select! {
-            ended = axum::serve(api, api::router(Arc::clone(&service))).into_future() => Ok(ended?),
-            ended = self.roles.serve(|caller| drop(tokio::spawn(roles::serve(caller, Arc::clone(&service))))) => Ok(ended?),
+            () = server::serve(tokio::net::TcpListener::from_std(api)?, tls, &service) => {}
+            ended = roles.serve(|caller| drop(tokio::spawn(roles::serve(caller, Arc::clone(&service))))) => ended?,
         }
+        chores.shutdown().await;
+        service.release();
+        tenure.make_way().await;
+        Ok(())
     }
+}
+
+/// For when control is not running.
+pub fn restore(state: &StateDir, mut backup: impl Read, delete_newer: bool) -> Result<()> {
+    let folder = state.of(Role::Control);
+    let (mut store, mut draft) = (Store::open(&folder)?, backup::draft(&folder)?);
+    std::io::copy(&mut backup, &mut draft)?;
+    Ok(store.restore(draft.into_temp_path(), delete_newer)?)
+}
+
+fn own_addresses() -> Vec<IpAddr> {
+    if_addrs::get_if_addrs().unwrap_or_default().iter().map(if_addrs::Interface::ip).collect()
 }
 
 /// Where a client on this machine finds a listener.

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use porthole_wire::Role;
 use porthole_wire::channel::Caller;
 use porthole_wire::watch::Report;
+use porthole_wire::{Role, meters};
 use serde::Serialize;
 
 use crate::error::Result;
@@ -22,7 +22,7 @@ pub(crate) async fn serve(caller: Caller, service: Arc<Service>) {
         Role::Host => feed(caller, &service, |service| &service.host, views::host_snapshot).await,
         Role::Control => Ok(()),
     };
-    if let Err(error) = served {
+    if let (Err(error), false) = (served, service.released.is_cancelled()) {
         tracing::error!(%role, %error, "cannot give a role its snapshot");
     }
     service.removals.send_replace(());
@@ -47,7 +47,15 @@ async fn feed<C: Serialize + 'static>(
     while let Some((report, _)) = reports.receive().await {
         let recorded = match (role, report) {
             (_, Report::Active { revision }) => {
-                feed_of(service).acknowledge(revision);
+                feed_of(service).acknowledge(subscription, revision);
+                continue;
+            }
+            (_, Report::Retiring) => {
+                feed_of(service).note_retirement(subscription);
+                continue;
+            }
+            (_, Report::Metered(readings)) => {
+                meters::absorb(readings);
                 continue;
             }
             (Role::Host, Report::Status { id, status, at }) => {
@@ -62,7 +70,7 @@ async fn feed<C: Serialize + 'static>(
             }
             (Role::Host | Role::Edge, Report::Wanted { tag, clue }) => {
                 tokio::spawn(shelf::answer(Arc::clone(service), role, tag, clue));
-continue;
+                continue;
             }
             (Role::Host, Report::Expired { id, cause, sleep }) => {
                 tokio::spawn(removal::expire(Arc::clone(service), id, cause, sleep));
@@ -73,8 +81,9 @@ continue;
                 .await
                 .map(|()| service.removals.send_replace(())),
             (Role::Gateway, Report::Batch(batch)) => {
-                let stored = service.log.write(move |log| log.append(&batch).map(|()| batch.id)).await;
-                stored.map(|id| _ = service.log.stored.send_replace(Some(id)))
+                let stored =
+                    service.log.write(move |log| log.append(&batch).and_then(|()| log.progress())).await;
+                stored.map(|progress| _ = service.log.stored.send_replace(progress))
             }
             (Role::Gateway, Report::Rotated(secret)) => {
                 // The gateway's acknowledgement would come through this very loop, so it is not waited for.
@@ -91,7 +100,7 @@ continue;
             }
             _ => break,
         };
-        if let (Err(error), false) = (&recorded, was_failing) {
+        if let (Err(error), false) = (&recorded, was_failing || service.released.is_cancelled()) {
             tracing::warn!(%role, %error, "cannot store what a role reported");
         }
         was_failing = recorded.is_err();

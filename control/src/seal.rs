@@ -17,11 +17,13 @@ impl MasterKey {
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self> {
-        let load = || Ok(RandomizedNonceKey::new(&AES_256_GCM, &fs::read(path)?)?);
-        let key: Result<_> = load();
-        key.map(Self).with_context(|| {
+        fs::read(path).map_err(Into::into).and_then(|bytes| Self::from_bytes(&bytes)).with_context(|| {
             format!("cannot use the master key {}; restore it from a backup", path.display())
         })
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Ok(Self(RandomizedNonceKey::new(&AES_256_GCM, bytes)?))
     }
 
     /// `place` is bound in, so that a sealed value cannot be moved to another row.

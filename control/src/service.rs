@@ -8,24 +8,28 @@ use std::time::Duration;
 
 use porthole_config::plugin::{Digest, Setup};
 use porthole_config::settings::Settings;
-use porthole_config::{Host, Name, Port, SandboxId};
+use porthole_config::{Host, Name, Port, SandboxId, Secret};
 use porthole_plugin_host::{Plugin, Runtime};
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Leads};
 use porthole_wire::{HostLink, Notice, Role, StateDir, write_atomically};
+use tempfile::TempPath;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, watch};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::acme::Renewals;
 use crate::compiler::Compiler;
 use crate::creations::Creations;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::feed::{Feed, Pending};
+use crate::history::History;
 use crate::log::Log;
 use crate::model::Applied;
-use crate::random;
-use crate::sources::Followed;
-use crate::store::{Purpose, Store, Tx};
+use crate::sources::{self, Followed};
+use crate::space::Space;
+use crate::store::{Purpose, Store, Tx, new_api_key};
 use crate::views::News;
 
 const QUEUED_ENDINGS: usize = 4096;
@@ -53,11 +57,22 @@ pub(crate) struct Service {
     pub(crate) resolutions: broadcast::Sender<(u64, Leads)>,
     next_tag: AtomicU64,
     endings: broadcast::Sender<SandboxId>,
-    store: Mutex<Store>,
+    /// The ids of API keys, as they are revoked.
+    pub(crate) revocations: broadcast::Sender<String>,
+    /// The calls of the API whose answers have not begun.
+    pub(crate) calls: TaskTracker,
+    pub(crate) history: History,
+    pub(crate) space: Space,
+    pub(crate) state: StateDir,
+    /// Cancelled when the store has been left to a successor.
+    pub(crate) released: CancellationToken,
+    store: Mutex<Option<Store>>,
 }
 
 impl Service {
     pub(crate) fn open(settings: Settings, state: &StateDir) -> anyhow::Result<Self> {
+        let space = Space::of(&state.of(Role::Control));
+        space.make_room();
         let mut store = Store::open(&state.of(Role::Control))?;
         store.transact(|tx| make_missing_keys(tx, state))?;
         store.transact(|tx| tx.delete_half_made_sandboxes().and(tx.delete_nameless_snapshots()))?;
@@ -86,7 +101,13 @@ impl Service {
             gateway: Feed::new(Role::Gateway),
             host: Feed::new(Role::Host),
             removals: watch::Sender::default(),
-            store: Mutex::new(store),
+            revocations: broadcast::Sender::new(QUEUED_ENDINGS),
+            calls: TaskTracker::new(),
+            history: History::default(),
+            space,
+            state: state.clone(),
+            released: CancellationToken::new(),
+            store: Mutex::new(Some(store)),
         })
     }
 
@@ -98,11 +119,47 @@ impl Service {
         let service = Arc::clone(self);
         let work = move || {
             let mut store = service.store.lock().unwrap_or_else(PoisonError::into_inner);
-            let result = work(&service, &mut store);
+            let store = store.as_mut().ok_or(Error::Retired)?;
+            let result = work(&service, store);
             service.writes.send_if_modified(|writes| std::mem::replace(writes, store.writes()) != *writes);
             result
         };
         tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::new)?
+    }
+
+    /// Leaves the store and the roles to the next control.
+    pub(crate) fn release(&self) {
+        self.store.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.released.cancel();
+        self.followed.stop();
+        self.hang_up_on_roles();
+    }
+
+    /// Replaces the store with a backup, and returns when the roles go by that.
+    pub(crate) async fn restore(
+        self: &Arc<Self>,
+        backup: TempPath,
+        delete_newer: bool,
+    ) -> Result<Applied<()>> {
+        let restored = self.with_store(move |service, store| {
+            store.restore(backup, delete_newer)?;
+            service.hang_up_on_roles();
+            store.transact(|tx| make_missing_keys(tx, &service.state))?;
+            Ok([
+                service.edge.publish(Vec::new()),
+                service.gateway.publish(Vec::new()),
+                service.host.publish(Vec::new()),
+            ])
+        });
+        let unconfirmed = unconfirmed(restored.await?).await;
+        self.renewals.look_again();
+        sources::follow_all(self).await.map(|()| Applied { result: (), unconfirmed })
+    }
+
+    fn hang_up_on_roles(&self) {
+        self.edge.hang_up();
+        self.gateway.hang_up();
+        self.host.hang_up();
     }
 
     /// A transaction of which no role needs to hear.
@@ -138,12 +195,7 @@ impl Service {
         work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
     ) -> Result<Applied<T>> {
         let (result, pending) = self.commit(work).await?;
-        let silences = pending.into_iter().flatten().map(|pending| async move {
-            let role = pending.role;
-            (!pending.confirmed().await).then_some(role)
-        });
-        let unconfirmed = futures_util::future::join_all(silences).await.into_iter().flatten().collect();
-        Ok(Applied { result, unconfirmed })
+        Ok(Applied { result, unconfirmed: unconfirmed(pending.into_iter().flatten()).await })
     }
 
     /// The plugin that a setup means.
@@ -204,7 +256,7 @@ impl Service {
         let mut removals = self.removals.subscribe();
         let wait = async {
             while self.transact(|tx| tx.departing_sandboxes()).await?.contains(id) {
-                if !self.host.status().ready || removals.changed().await.is_err() {
+                if !self.host.is_soon_ready().await || removals.changed().await.is_err() {
                     return Ok(false);
                 }
             }
@@ -214,18 +266,25 @@ impl Service {
     }
 }
 
+/// The roles that do not confirm these in time.
+async fn unconfirmed(updates: impl IntoIterator<Item = Pending>) -> Vec<Role> {
+    let silences = updates.into_iter().map(|pending| async move {
+        let role = pending.role;
+        (!pending.confirmed().await).then_some(role)
+    });
+    futures_util::future::join_all(silences).await.into_iter().flatten().collect()
+}
+
 /// The file is the truth about the first API key: deleting it gets a new key, and ends the old one.
 fn make_missing_keys(tx: &Tx<'_>, state: &StateDir) -> Result<()> {
-    let key = fs::read_to_string(state.api_key()).ok().filter(|key| !key.trim().is_empty());
-    let key = match key {
-        Some(key) => key,
-        None => {
-            let key = format!("porthole_{}\n", random::text::<48>());
-            write_atomically(&state.api_key(), key.as_bytes()).map_err(anyhow::Error::new)?;
-            key
+    let key = match fs::read_to_string(state.api_key()).unwrap_or_default().trim() {
+        "" => {
+            let key = new_api_key();
+            write_atomically(&state.api_key(), format!("{}\n", key.expose()).as_bytes()).map(|()| key)?
         }
+        key => Secret::new(key.into()),
     };
-    tx.put_api_key("first", &Name::default_tenant(), key.trim())?;
+    tx.put_first_key(&key)?;
 
     tx.authority(Purpose::Previews)?;
     tx.authority(Purpose::Interception)?;

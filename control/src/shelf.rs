@@ -27,7 +27,10 @@ pub(crate) fn shelve(
     due: Option<Timestamp>,
 ) -> Result<()> {
     let is_at_rest = |row: &SandboxRow| matches!(row.status.state, State::Stopped | State::Failed);
-    if tx.sandbox_with_id(id)?.is_some_and(|row| is_at_rest(&row) && row.sleep == sleep && !row.is_quarantined) {
+    if tx
+        .sandbox_with_id(id)?
+        .is_some_and(|row| is_at_rest(&row) && row.sleep == sleep && !row.is_quarantined)
+    {
         tx.shelve(id, due)?;
         news.shelve(id);
     }
@@ -35,7 +38,8 @@ pub(crate) fn shelve(
 }
 
 pub(crate) async fn answer(service: Arc<Service>, asker: Role, tag: u64, clue: Clue) {
-    let recalled = service.commit(move |tx, news| find(tx, clue)?.map_or(Ok(()), |row| news.recall(tx, &row)));
+    let recalled =
+        service.commit(move |tx, news| find(tx, clue)?.map_or(Ok(()), |row| news.recall(tx, &row)));
     let has_failed =
         recalled.await.inspect_err(|error| tracing::warn!(%error, "cannot look on the shelf")).is_err();
     match asker {

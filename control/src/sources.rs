@@ -31,6 +31,10 @@ impl Followed {
         self.lock().get(name)?.1.clone()
     }
 
+    pub(crate) fn stop(&self) {
+        self.lock().drain().for_each(|(_, (task, _))| task.abort());
+    }
+
     fn lock(&self) -> MutexGuard<'_, HashMap<ScopedName, (AbortHandle, Option<String>)>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -11,4 +11,7 @@ mod scrub;
 
 pub use gateway::Gateway;
 pub use mint::Mint;
-pub use preview::Edge;
+pub use preview::{Edge, Lane, Listeners};
+
+/// The target of the spans that are exported as traces.
+pub const TRACES: &str = "traces";

@@ -7,7 +7,6 @@ use anyhow::Result;
 use porthole_wire::authority::Authority;
 use quick_cache::sync::Cache;
 use rustls::ServerConfig;
-use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use porthole_wire::tls;
@@ -32,9 +31,7 @@ impl Mint {
         if let Some((certificate, _)) = self.issued.get(name).filter(is_fresh) {
             return Ok(certificate);
         }
-        let leaf = self.authority.issue(vec![name.to_owned()])?;
-        let (chain, key) = (vec![leaf.certificate.into()], PrivateKeyDer::Pkcs8(leaf.key.into()));
-        let certificate = Arc::new(CertifiedKey::from_der(chain, key, &tls::PROVIDER)?);
+        let certificate = self.authority.certify(vec![name.to_owned()])?;
         self.issued.insert(name.to_owned(), (Arc::clone(&certificate), SystemTime::now()));
         Ok(certificate)
     }

@@ -106,7 +106,9 @@ impl Rejections {
 /// Takes the first group that is free: after a restart of the host, the gateway still holds another.
 pub(crate) fn subscribe() -> io::Result<(OwnedFd, u16)> {
     let socket = socket(AddressFamily::NETLINK, SocketType::RAW, Some(netlink::NETFILTER))?;
-    setsockopt(&socket, sockopt::RcvBufForce, &QUEUED_BYTES)?;
+    // Only the real root may go past the system's limit.
+    setsockopt(&socket, sockopt::RcvBufForce, &QUEUED_BYTES)
+        .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &QUEUED_BYTES))?;
     let mut failure = io::ErrorKind::AddrInUse.into();
     for group in 0..GROUPS {
         let settings = vec![ConfigCmd::Bind.into(), ConfigMode::new_packet(COPIED_BYTES).into()];

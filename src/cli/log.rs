@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
+use futures_util::TryStreamExt;
 use http::Method;
 use porthole_config::Name;
 use porthole_config::log::Entry;
@@ -41,9 +42,17 @@ pub(super) struct Log {
 impl Log {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let Self { name, follow, host, secret, verdict, since, last, after } = self;
-        let query = LogQuery { sandbox: name, host, secret, verdict, since, after, last, follow };
-        let entries = context.client()?.read_lines("/v1/log", &query).await?;
-        context.output.follow(entries, |entry: &LogEntry| printable(&for_people(&entry.entry))).await
+        let mut query = LogQuery { sandbox: name, host, secret, verdict, since, after, last, follow };
+        loop {
+            let entries = context.client()?.read_lines("/v1/log", &query).await?;
+            let entries =
+                entries.inspect_ok(|entry: &LogEntry| (query.after, query.last) = (Some(entry.id), None));
+            // A reload ends the stream, and the next control goes on with it.
+            if !context.output.follow(entries, |entry| printable(&for_people(&entry.entry))).await? || !follow
+            {
+                return Ok(());
+            }
+        }
     }
 }
 
@@ -61,7 +70,7 @@ pub(super) struct Events {
 
 impl Events {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let query = EventQuery { sandbox: self.name, after: self.after, follow: self.follow };
+        let mut query = EventQuery { sandbox: self.name, after: self.after, follow: self.follow };
         let line = |Event { id, change: Change { time, sandbox, event, cause, failure, .. } }: &Event| {
             printable(
                 format!(
@@ -71,7 +80,13 @@ impl Events {
                 .trim_end(),
             )
         };
-        context.output.follow(context.client()?.read_lines("/v1/events", &query).await?, line).await
+        loop {
+            let events = context.client()?.read_lines("/v1/events", &query).await?;
+            let events = events.inspect_ok(|event: &Event| query.after = Some(event.id));
+            if !context.output.follow(events, line).await? || !self.follow {
+                return Ok(());
+            }
+        }
     }
 }
 

@@ -1,8 +1,11 @@
 //! The command line. Each command that manages something is a thin call of the HTTP API.
 
+mod access;
+mod backup;
 mod exec;
 mod forward;
 mod log;
+mod manual;
 pub(crate) mod output;
 mod plugin;
 mod policy;
@@ -20,8 +23,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Parser, Subcommand};
-use porthole_config::Secret;
 use porthole_config::document::Document;
+use porthole_config::{Name, Secret};
 use porthole_control::client::Client;
 use porthole_wire::{Role, StateDir};
 
@@ -34,7 +37,7 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "PORTHOLE_URL and PORTHOLE_API_KEY name a remote API in place of the state folder's."
+    after_help = "PORTHOLE_URL and PORTHOLE_API_KEY name a remote API in place of the state folder's, and PORTHOLE_CA a root to trust for it."
 )]
 pub(crate) struct Cli {
     #[command(subcommand)]
@@ -51,16 +54,40 @@ pub(crate) struct Cli {
         display_order = 101
     )]
     dir: PathBuf,
+    /// The tenant to work in, with a key that is not confined to one
+    #[arg(long, global = true, env = "PORTHOLE_TENANT", value_name = "NAME", display_order = 102)]
+    tenant: Option<Name>,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Run all roles on this machine, in the foreground
-    Up(SettingsFile),
+    Up {
+        #[command(flatten)]
+        settings: SettingsFile,
+        /// Only check the settings
+        #[arg(long)]
+        check: bool,
+    },
+    /// Move `porthole up` to its settings file and its program as they now are, dropping nothing
+    Reload,
     /// Stop the sandboxes that outlived `porthole up`; their disks stay
     Down,
     /// Show the roles; exits 0 once every one is ready
     Status(system::Status),
+    /// Print the dashboard's address, and the API key to sign in with
+    Dashboard,
+    /// Write the store to a file, while everything goes on
+    Backup(backup::Backup),
+    /// Go back to a backup
+    Restore(backup::Restore),
+    /// Make, list and revoke API keys
+    #[command(subcommand)]
+    Key(access::Keys),
+    /// List tenants, with what each uses
+    Tenants,
+    /// Show which key made which change
+    Audit(access::Audit),
     /// Say what this machine lacks, or put a driver through its paces
     Doctor(doctor::Doctor),
     /// Write the guests' helper out, to add to an image of your own
@@ -117,6 +144,10 @@ enum Command {
     /// List and rotate the keys that sign tokens
     #[command(subcommand)]
     SigningKey(system::SigningKeys),
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { folder: PathBuf },
     /// Run the control role alone
     Control(RoleArgs),
     /// Run the edge role alone
@@ -128,6 +159,9 @@ enum Command {
     /// The demo's web server, for a machine that has no other
     #[command(hide = true)]
     DemoPage,
+    /// Holds the namespaces of an installation that runs without root
+    #[command(hide = true)]
+    Keeper,
 }
 
 #[derive(Args)]
@@ -149,11 +183,16 @@ struct RoleArgs {
 struct Context {
     state: StateDir,
     output: Output,
+    tenant: Option<Name>,
 }
 
 impl Cli {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let context = Context { state: StateDir::new(self.dir), output: Output { json: self.json } };
+        let context = Context {
+            state: StateDir::new(self.dir),
+            output: Output { json: self.json },
+            tenant: self.tenant,
+        };
         // A role must give up root before there are threads, so it starts its own runtime.
         let (role, arguments) = match self.command {
             Command::Control(arguments) => (Role::Control, arguments),
@@ -172,7 +211,7 @@ impl Cli {
         } else {
             daemon::run_alone(
                 role,
-                &daemon::load_settings(arguments.settings.config.as_deref())?,
+                daemon::load_settings(arguments.settings.config.as_deref())?,
                 &context.state,
             )?;
         }
@@ -191,9 +230,22 @@ impl Command {
             Self::Policy(command) => return command.run(context).await,
             Self::Log(log) => log.run(context).await?,
             Self::Usage => log::usage(context).await?,
-            Self::Up(file) => {
-                daemon::up(daemon::load_settings(file.config.as_deref())?, &context.state).await?
+            Self::Up { settings, check: false } => {
+                daemon::up(settings.config.as_deref(), &context.state).await?
             }
+            Self::Up { settings, check: true } => {
+                system::check_settings(context, settings.config.as_deref())?
+            }
+            Self::Reload => system::reload(context).await?,
+            Self::Dashboard => system::dashboard(context)?,
+            Self::Backup(backup) => backup.run(context).await?,
+            Self::Restore(restore) => restore.run(context).await?,
+            Self::Key(command) => command.run(context).await?,
+            Self::Tenants => access::tenants(context).await?,
+            Self::Audit(audit) => audit.run(context).await?,
+            Self::Completions { shell } => manual::completions(context, shell)?,
+            Self::Man { folder } => manual::pages(context, &folder)?,
+            Self::Keeper => daemon::rootless::keep(context.state.root())?,
             Self::Down => system::down(context).await?,
             Self::Certificates => system::certificates(context).await?,
             Self::Ca => system::ca(context).await?,
@@ -223,16 +275,24 @@ impl Command {
 
 impl Context {
     fn client(&self) -> Result<Client> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        match variable("PORTHOLE_URL") {
+        let client = match variable("PORTHOLE_URL") {
             Some(url) => {
                 let key = variable("PORTHOLE_API_KEY")
                     .context("PORTHOLE_URL is set, so PORTHOLE_API_KEY must be too")?;
-                Client::remote(&url, Secret::new(key.trim().into()))
+                Client::remote(
+                    &url,
+                    Secret::new(key.trim().into()),
+                    variable("PORTHOLE_CA").map(PathBuf::from).as_slice(),
+                )
             }
             None => Client::local(&self.state),
-        }
+        };
+        Ok(client?.in_tenant(self.tenant.clone()))
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 pub(crate) fn read_document(path: &Path) -> Result<Document> {

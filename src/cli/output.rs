@@ -32,21 +32,21 @@ impl Output {
         }
     }
 
-    /// Shows values as they come, one a line.
+    /// Shows values as they come, one a line. Returns whether anyone is still reading.
     pub(super) async fn follow<T: Serialize>(
         self,
         values: impl Stream<Item = Result<T>>,
         for_people: impl Fn(&T) -> String,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let mut values = std::pin::pin!(values);
         while let Some(value) = values.try_next().await? {
             let line = if self.json { serde_json::to_string(&value)? } else { for_people(&value) };
             match writeln!(io::stdout(), "{line}") {
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(false),
                 written => written?,
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Shows a change, and fails if it is not yet in force everywhere.

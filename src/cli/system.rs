@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,8 @@ use porthole_vmm_agent::HELPER;
 use serde_json::json;
 
 use super::Context;
-use super::output::{headed, or_dash};
+use super::output::{headed, or_dash, waiting};
+use crate::daemon;
 
 #[derive(Args)]
 pub(super) struct Status {
@@ -72,9 +73,29 @@ pub(super) async fn hook_secret(context: &Context) -> Result<()> {
     context.output.show(&found, |found| found.secret.clone())
 }
 
+pub(super) fn check_settings(context: &Context, file: Option<&Path>) -> Result<()> {
+    context.output.show(&daemon::load_settings(file)?, |_| daemon::reload::APPROVAL)
+}
+
+pub(super) async fn reload(context: &Context) -> Result<()> {
+    waiting("reloading".into(), async { daemon::reload::ask(&context.state) }).await?;
+    context.output.show(
+        &json!({ "reloaded": true }),
+        |_| "reloaded; connections that were open stay with the former processes",
+    )
+}
+
+/// Not as one link, which a browser would keep in its history.
+pub(super) fn dashboard(context: &Context) -> Result<()> {
+    let client = context.client()?;
+    let (url, key) = client.credentials();
+    let told = json!({ "url": format!("{url}/"), "key": key.expose() });
+    context.output.show(&told, |_| format!("open {url}/ and sign in with {}", key.expose()))
+}
+
 pub(super) async fn down(context: &Context) -> Result<()> {
-    crate::daemon::start_logging();
-    let stopped = crate::daemon::down(&context.state).await?;
+    daemon::start_logging(Default::default());
+    let stopped = daemon::down(&context.state).await?;
     context.output.show(&json!({ "stopped": stopped }), |_| format!("sandboxes stopped: {stopped}"))
 }
 

@@ -1,24 +1,35 @@
 //! Running Porthole: one role in this process, or all four under a supervisor.
 
 mod copies;
+mod descriptor;
+mod generation;
+mod ports;
 mod privilege;
+mod process;
+pub(crate) mod reload;
 mod role;
+pub(crate) mod rootless;
 mod state;
 mod supervisor;
+mod telemetry;
 
-use std::io::IsTerminal;
+use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use porthole_config::settings::{Listen, Settings};
 use porthole_wire::{Role, StateDir};
+use rustix::fs::Mode;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
+use self::reload::{Office, Origin};
 pub(crate) use self::role::{run_alone, run_supervised};
 pub(crate) use self::state::enter;
 pub(crate) use self::supervisor::Supervisor;
+pub(crate) use self::telemetry::start_logging;
 use crate::cli::read_document;
 
 pub(crate) fn load_settings(file: Option<&Path>) -> Result<Settings> {
@@ -52,47 +63,78 @@ pub(crate) fn settings_with_free_ports() -> Result<Settings> {
 }
 
 /// Runs every role until a signal comes.
-pub(crate) async fn up(settings: Settings, state: &StateDir) -> Result<()> {
-    start_logging();
+pub(crate) async fn up(file: Option<&Path>, state: &StateDir) -> Result<()> {
     let mut interrupt = Interrupt::listen()?;
-    let state = enter(state.root(), &settings)?;
-    let mut supervisor = Supervisor::start(&state, &settings)?;
     let serve = async {
-        supervisor.until_ready().await?;
-        let (api, edge) = (settings.api.listen, &settings.edge);
-        tracing::info!(
-            "ready: the API on http://{api}, previews under {} on {} and {}",
-            edge.domain,
-            edge.https,
-            edge.http
-        );
-        std::future::pending().await
+        let mut office = match Office::inherit()? {
+            Some(mut office) => {
+                office.finish_reload().await;
+                office
+            }
+            None => open_office(file, state).await?,
+        };
+        match office.serve().await? {}
     };
-    let outcome = tokio::select! {
+    tokio::select! {
         failure = serve => failure,
         () = interrupt.comes() => Ok(()),
-    };
-    supervisor.stop().await;
-    outcome
+    }
+}
+
+async fn open_office(file: Option<&Path>, state: &StateDir) -> Result<Office> {
+    let (settings, origin) = (load_settings(file)?, Origin::note(file)?);
+    start_logging(settings.telemetry.logs);
+    let mut office = Office::open(Supervisor::start(&enter(state.root(), &settings)?, &settings)?, origin)?;
+    office.supervisor.until_ready().await?;
+    let Settings { api, edge, .. } = settings;
+    let scheme = if api.has_tls() { "https" } else { "http" };
+    tracing::info!(
+        "ready: the API and the dashboard on {scheme}://{}, previews under {} on {} and {}",
+        api.listen,
+        edge.domain,
+        edge.https,
+        edge.http
+    );
+    let _ = tell_systemd("READY=1");
+    Ok(office)
+}
+
+fn tell_systemd(news: &str) -> Result<usize> {
+    let name = std::env::var("NOTIFY_SOCKET")?;
+    let address = name
+        .strip_prefix('@')
+        .map_or_else(|| SocketAddr::from_pathname(&name), SocketAddr::from_abstract_name)?;
+    Ok(UnixDatagram::unbound()?.send_to_addr(news.as_bytes(), &address)?)
 }
 
 /// Stops the sandboxes that outlived their daemons, and returns how many there were.
 pub(crate) async fn down(state: &StateDir) -> Result<usize> {
-    privilege::require_root()?;
     let root = state.root().canonicalize().ok().filter(|root| root.join(Role::Host.name()).is_dir());
     let state =
         StateDir::new(root.with_context(|| format!("Porthole has not run in {}", state.root().display()))?);
-    std::env::set_current_dir(state.root())?;
+    state::require_own(&state)?;
+    state::go_to(&state)?;
     let _lock = state::lock(Role::Host.name()).context("stop `porthole up` first")?;
-    porthole_vmm_agent::stop_all(&state).await
+    rootless::leave_network()?;
+    let stopped = porthole_vmm_agent::stop_all(&state).await?;
+    rootless::dismiss(state.root()).map(|()| stopped)
 }
 
-pub(crate) fn start_logging() {
-    let filter =
-        EnvFilter::try_from_env("PORTHOLE_LOG").unwrap_or_else(|_| EnvFilter::new("error,porthole=info"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    // Otherwise a log that has been closed would make each further line a panic.
-    logs.log_internal_errors(false).with_ansi(std::io::stderr().is_terminal()).init();
+/// Restores a backup where control is not running. Returns whether that was so.
+pub(crate) fn restore_if_down(state: &StateDir, backup: &File, delete_newer: bool) -> Result<bool> {
+    let state = StateDir::new(std::path::absolute(state.root())?);
+    let prepare = || {
+        fs::create_dir_all(state.root())?;
+        rustix::process::umask(Mode::from_raw_mode(0o077));
+        std::env::set_current_dir(state.root())?;
+        [StateDir::SOCKETS, Role::Control.name()].into_iter().try_for_each(fs::create_dir_all)
+    };
+    prepare().with_context(|| format!("cannot use {} as the state folder", state.root().display()))?;
+    let is_up = || File::open("run/up.lock").is_ok_and(|lock| lock.try_lock_shared().is_err());
+    let Some(_lock) = (!is_up()).then(|| state::lock(Role::Control.name()).ok()).flatten() else {
+        return Ok(false);
+    };
+    porthole_control::restore(&state, backup, delete_newer).map(|()| true)
 }
 
 /// Ctrl-C, `kill`, or a terminal that has gone.

@@ -6,27 +6,34 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use porthole_config::settings::UidBlock;
+use porthole_wire::{Role, has_one_user};
 use rustix::fs::Mode;
 use rustix::mount::{MountFlags, MountPropagationFlags};
-use rustix::thread::{Gid, Uid, UnshareFlags};
+use rustix::thread::{CapabilitySet, CapabilitySets, Gid, Uid, UnshareFlags};
 
-pub(super) fn require_root() -> Result<()> {
-    let arguments: Vec<_> = std::env::args_os().map(|argument| argument.display().to_string()).collect();
-    ensure!(
-        rustix::process::geteuid().is_root(),
-        "this takes root, to make network namespaces and cgroups; run: sudo --preserve-env=PORTHOLE_DIR {}",
-        arguments.join(" ")
-    );
-    Ok(())
-}
-
-/// For good, and with no way back through a set-uid program.
-pub(super) fn become_user(id: u32, shared_group: u32, state: &Path) -> Result<()> {
+/// Leaves this process what its role needs, for good, and with no way back through a set-uid program.
+pub(super) fn give_up(role: Role, uids: UidBlock, state: &Path) -> Result<()> {
     // These calls change one thread only.
     ensure!(
         fs::read_dir("/proc/self/task")?.count() == 1,
         "a thread was started before privileges were given up"
     );
+    match (role, has_one_user()) {
+        (Role::Host, _) => Ok(()),
+        (_, false) => become_user(role.uid(uids), Role::shared_gid(uids), state),
+        (_, true) => {
+            let none = CapabilitySet::empty();
+            rustix::thread::set_capabilities(
+                None,
+                CapabilitySets { effective: none, permitted: none, inheritable: none },
+            )?;
+            Ok(rustix::thread::set_no_new_privs(true)?)
+        }
+    }
+}
+
+fn become_user(id: u32, shared_group: u32, state: &Path) -> Result<()> {
     keep_in_reach(state)
         .context("cannot make the state folder reachable without root; move it to /var/lib/porthole")?;
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));

@@ -1,66 +1,109 @@
 //! Runs one role in this process: it takes what needs root, gives root up, and only then starts threads.
 
-use std::io::{self, Write};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
 use porthole_config::settings::Settings;
 use porthole_control::Control;
 use porthole_edge::{Edge, Gateway};
 use porthole_vmm_agent::Host;
+use porthole_wire::channel::Listener;
+use porthole_wire::tenure::{self, Tenure, Word};
 use porthole_wire::{Role, StateDir};
 use rustix::process::{Resource, Rlimit};
 use tokio::runtime::Runtime;
 
-use super::{privilege, state};
+use super::ports::Ports;
+use super::process::{Briefing, Order};
+use super::{privilege, rootless, state, telemetry};
 
-pub(crate) fn run_alone(role: Role, settings: &Settings, state: &StateDir) -> Result<()> {
-    run(role, settings, state, false)
+pub(crate) fn run_alone(role: Role, settings: Settings, state: &StateDir) -> Result<()> {
+    let state = state::enter(state.root(), &settings)?;
+    drop(state::lock(role.name())?);
+    let ports = Ports::bind(&settings, &[role], &Ports::default())?;
+    run(role, &state, Briefing { settings, ports, is_successor: false }, None)
 }
 
-/// The supervisor sends the settings that it started with as one line, and holds the pipe open.
+/// Standard input is a socket to the supervisor, which has entered the state folder.
 pub(crate) fn run_supervised(role: Role, state: &StateDir) -> Result<()> {
-    // Started through /proc/self/exe, the process would be listed as "exe".
+    // Started through a descriptor, the process would be listed by that number.
     let _ = rustix::thread::set_name(c"porthole");
-    let mut line = String::new();
-    io::stdin().read_line(&mut line)?;
-    run(role, &serde_json::from_str(&line).context("the supervisor sent no settings")?, state, true)
+    let supervisor = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let briefing = hear().context("the supervisor sent no settings")?;
+    run(role, state, briefing, Some(supervisor.try_clone()?))
+        .inspect_err(|error| Word::Failed(format!("{error:#}")).tell(&supervisor))
 }
 
-fn run(role: Role, settings: &Settings, state: &StateDir, is_supervised: bool) -> Result<()> {
-    super::start_logging();
-    let state = state::enter(state.root(), settings)?;
-    let _lock = state::lock(role.name())?;
+fn run(
+    role: Role,
+    state: &StateDir,
+    briefing: Briefing<Settings>,
+    supervisor: Option<UnixStream>,
+) -> Result<()> {
+    let Briefing { settings, ports, is_successor } = briefing;
+    let (settings, uids) = (&settings, settings.host.first_uid);
+    let early_logs = telemetry::log_for_now(settings.telemetry.logs);
     let files = rustix::process::getrlimit(Resource::Nofile);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
-    let start = || -> Result<Runtime> {
-        let uids = settings.host.first_uid;
-        if role != Role::Host {
-            privilege::become_user(role.uid(uids), Role::shared_gid(uids), state.root())?;
+    let is_supervised = supervisor.is_some();
+    let take_office = || -> Result<Tenure> {
+        if let Some(supervisor) = &supervisor {
+            Word::Prepared.tell(supervisor);
+            hear::<Order>().context("the supervisor has gone")?;
         }
-        if is_supervised {
-            std::thread::spawn(end_with_supervisor);
-        }
-        Ok(Runtime::new()?)
+        Ok(Tenure::new(state::lock(role.name())?, supervisor, is_successor))
     };
-    let ready =
-        || if is_supervised { drop(writeln!(io::stdout(), "ready")) } else { tracing::info!(%role, "ready") };
-
-    match role {
+    let start = || -> Result<Runtime> {
+        let exporter = telemetry::Exporter::prepare(settings)?;
+        privilege::give_up(role, uids, state.root())?;
+        if is_supervised {
+            std::thread::spawn(obey_supervisor);
+        }
+        let runtime = Runtime::new()?;
+        drop(early_logs);
+        telemetry::start(role, settings, exporter.map(|exporter| exporter.on(runtime.handle())))?;
+        Ok(runtime)
+    };
+    let serve = || match role {
         Role::Control => {
-            Control::prepare(settings, &state).and_then(|control| start()?.block_on(control.run(ready)))
+            let (control, tenure) = (Control::prepare(settings, state, ports.of_api()?)?, take_office()?);
+            let listener = Listener::bind(role, uids)?;
+            serve_to_the_end(start()?, control.run(listener, &tenure))
         }
-        Role::Edge => Edge::prepare(settings, &state).and_then(|edge| start()?.block_on(edge.run(ready))),
+        Role::Host => {
+            rootless::leave_network()?;
+            let (host, tenure) = (Host::prepare(settings, state)?, take_office()?);
+            let listener = Listener::bind(role, uids)?;
+            serve_to_the_end(start()?, host.run(listener, &tenure))
+        }
+        Role::Edge => {
+            let (edge, tenure) = (Edge::prepare(settings, state, ports.of_edge()?)?, take_office()?);
+            serve_to_the_end(start()?, edge.run(&tenure))
+        }
         Role::Gateway => {
-            Gateway::prepare(settings, &state).and_then(|gateway| start()?.block_on(gateway.run(ready)))
+            let (gateway, tenure) = (Gateway::prepare(settings, state)?, take_office()?);
+            serve_to_the_end(start()?, gateway.run(&tenure))
         }
-        Role::Host => Host::prepare(settings, &state).and_then(|host| start()?.block_on(host.run(ready))),
-    }
-    .context(role)
+    };
+    serve().context(role)
+}
+
+/// Nothing is dropped at the end, so that no task takes that for a reason to clear anything away.
+fn serve_to_the_end(runtime: Runtime, role: impl Future<Output = Result<()>>) -> Result<()> {
+    runtime.block_on(async { role.await.map(|()| std::process::exit(0)) })
+}
+
+fn hear<T: serde::de::DeserializeOwned>() -> Option<T> {
+    serde_json::from_str(&io::stdin().lines().next()?.ok()?).ok()
 }
 
 /// A role that outlived a killed supervisor would keep the next one from starting.
-fn end_with_supervisor() {
-    let _ = io::copy(&mut io::stdin(), &mut io::sink());
+fn obey_supervisor() {
+    while let Some(Order::Retire) = hear() {
+        tenure::retire();
+    }
     std::process::exit(0);
 }

@@ -1,27 +1,36 @@
 //! Lays out the state folder, so that each role can read its own part and no other.
 
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use porthole_config::settings::Settings;
 use porthole_wire::{Role, StateDir};
-use rustix::fs::Mode;
+use rustix::fs::{Access, Mode};
 
-use super::privilege;
+use super::rootless;
 
+const PATIENCE: Duration = Duration::from_secs(2);
 const STICKY: u32 = 0o1000;
 
 /// Makes what is missing of a state folder, and makes it the working directory.
 pub(crate) fn enter(root: &Path, settings: &Settings) -> Result<StateDir> {
-    privilege::require_root()?;
     let prepare = || {
         rustix::process::umask(Mode::from_raw_mode(0o022));
-        fs::create_dir_all(root)?;
+        fs::create_dir_all(root).and_then(|()| Ok(rustix::fs::access(root, Access::WRITE_OK)?)).map_err(
+            |error| match error.kind() {
+                ErrorKind::PermissionDenied => {
+                    anyhow!("it is not this user's; use sudo, or set PORTHOLE_DIR to a folder that is")
+                }
+                _ => error.into(),
+            },
+        )?;
         rustix::process::umask(Mode::from_raw_mode(0o077));
         let state = StateDir::new(root.canonicalize()?);
-        std::env::set_current_dir(state.root())?;
+        go_to(&state)?;
 
         let folder = fs::metadata(".")?;
         let mode = folder.mode();
@@ -47,6 +56,24 @@ pub(crate) fn enter(root: &Path, settings: &Settings) -> Result<StateDir> {
     prepare().with_context(|| format!("cannot use {} as the state folder", root.display()))
 }
 
+/// Makes this process root, if only of a namespace, and the state folder its working directory.
+pub(super) fn go_to(state: &StateDir) -> Result<()> {
+    if !rustix::process::geteuid().is_root() {
+        require_own(state)?;
+        rootless::join(state.root())?;
+    }
+    Ok(std::env::set_current_dir(state.root())?)
+}
+
+pub(super) fn require_own(state: &StateDir) -> Result<()> {
+    let (root, owner) = (state.root().display(), fs::metadata(state.root())?.uid());
+    ensure!(
+        owner == rustix::process::geteuid().as_raw(),
+        "{root} belongs to user {owner}; run this as that user, or set PORTHOLE_DIR to a folder of your own"
+    );
+    Ok(())
+}
+
 fn own(folder: &str, uid: u32, gid: u32, mode: u32) -> Result<()> {
     fs::create_dir_all(folder)?;
     ensure!(fs::symlink_metadata(folder)?.is_dir(), "`{folder}` in it is a link");
@@ -64,9 +91,23 @@ fn own(folder: &str, uid: u32, gid: u32, mode: u32) -> Result<()> {
 /// Held for as long as the result is, and by one process at a time.
 pub(super) fn lock(name: &str) -> Result<File> {
     let file = File::create(Path::new(StateDir::SOCKETS).join(format!("{name}.lock")))?;
-    match file.try_lock() {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => bail!("`porthole {name}` is already running in this state folder"),
-        Err(TryLockError::Error(error)) => Err(error.into()),
+    match patiently(ErrorKind::WouldBlock, || Ok(file.try_lock()?)) {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            bail!("`porthole {name}` is already running in this state folder")
+        }
+        locked => Ok(locked.map(|()| file)?),
+    }
+}
+
+/// For what a process that has just been killed still holds for a moment.
+pub(super) fn patiently<T>(passing: ErrorKind, mut take: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let began = Instant::now();
+    loop {
+        match take() {
+            Err(error) if error.kind() == passing && began.elapsed() < PATIENCE => {
+                std::thread::sleep(PATIENCE / 200)
+            }
+            taken => return taken,
+        }
     }
 }

@@ -1,121 +1,251 @@
-//! Starts the four roles as processes, and starts again any that dies.
+//! Starts the four roles as processes, starts again any that dies, and replaces them in a reload.
 
-use std::fs::File;
-use std::process::{ExitStatus, Stdio};
+use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use futures_util::future::{join_all, try_join_all};
+use jiff::Timestamp;
 use porthole_config::settings::Settings;
+use porthole_edge::Lane;
+use porthole_wire::tenure::Word;
 use porthole_wire::{Role, StateDir};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::Command;
-use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
-use super::copies::Copies;
+use super::descriptor::Descriptor;
+use super::generation::Generation;
+use super::process::{Ended, Order, Process};
 use super::state;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// A role that has lived this long has not crashed for the reason that it last did.
 const HEALTHY_AFTER: Duration = Duration::from_secs(2);
+/// Callers are not kept waiting through a longer pause than this.
+const SHORT_PAUSE: Duration = Duration::from_millis(500);
+/// For a role to let go in a reload, and for its successor to be ready. Above the time of a boot.
+const STEP_TIMEOUT: Duration = Duration::from_secs(180);
+/// Each needs those before it.
+const ORDER: [Role; 4] = [Role::Control, Role::Host, Role::Gateway, Role::Edge];
 
+/// Dropping it ends the roles. Sandboxes stay as they are.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Supervisor {
-    keepers: JoinSet<()>,
-    /// Each role's first start: it became ready, or it ended.
-    first_starts: mpsc::Receiver<Result<()>>,
-    stopping: watch::Sender<bool>,
-    _lock: File,
+    retirees: Vec<Retiree>,
+    posts: Vec<Post>,
+    generation: Generation,
+    state: StateDir,
+    lock: Descriptor,
+}
+
+/// A role, and the process that fills it.
+#[derive(Serialize, Deserialize)]
+struct Post {
+    role: Role,
+    holder: Option<Process>,
+    /// Goes round with each reload. Only the edge has a use for it.
+    lane: u8,
+}
+
+/// A process that has been replaced, and still has connections.
+#[derive(Serialize, Deserialize)]
+struct Retiree {
+    process: Process,
+    lane: u8,
+    deadline: Option<Timestamp>,
 }
 
 impl Supervisor {
     /// The state folder has been entered.
     pub(crate) fn start(state: &StateDir, settings: &Settings) -> Result<Self> {
-        let lock = state::lock("up")?;
-        let mut settings = settings.clone();
-        let copies = Copies::make(state, &mut settings)?;
-        let settings = serde_json::to_string(&settings)? + "\n";
-        let (first_start, first_starts) = mpsc::channel(Role::ALL.len());
-        let (stopping, mut keepers) = (watch::Sender::new(false), JoinSet::new());
-        for role in Role::ALL {
-            let (state, settings, first_start) = (state.clone(), settings.clone(), Some(first_start.clone()));
-            keepers
-                .spawn(Keeper { role, state, settings, first_start, stopping: stopping.subscribe() }.keep());
-        }
-        tokio::spawn(copies.keep_current());
-        Ok(Self { keepers, first_starts, stopping, _lock: lock })
+        let lock = Descriptor(state::lock("up")?.into());
+        let generation = Generation::new(state, settings.clone(), None)?;
+        generation.copies.remove_others();
+        let mut posts = Vec::from(ORDER.map(|role| Post { role, holder: None, lane: 0 }));
+        posts.iter_mut().try_for_each(|post| post.fill(state, &generation))?;
+        Ok(Self { retirees: Vec::new(), posts, generation, state: state.clone(), lock })
     }
 
-    /// Fails if a role cannot start at all. That role has said why.
+    /// Fails if a role cannot start at all.
     pub(crate) async fn until_ready(&mut self) -> Result<()> {
-        while let Some(outcome) = self.first_starts.recv().await {
-            outcome?;
+        let Self { posts, generation, state, .. } = self;
+        let unready = watch::Sender::new(posts.len());
+        let start = async |post: &mut Post| -> Result<Infallible> {
+            post.until_ready(state, generation).await?;
+            unready.send_modify(|count| *count -= 1);
+            // The others may be waiting for it.
+            post.keep(state, generation).await
+        };
+        let mut watcher = unready.subscribe();
+        tokio::select! {
+            failure = try_join_all(posts.iter_mut().map(start)) => failure.map(drop),
+            _ = watcher.wait_for(|count| *count == 0) => Ok(()),
+        }
+    }
+
+    /// Safe to cancel.
+    pub(crate) async fn keep(&mut self) -> ! {
+        let Self { retirees, posts, generation, state, .. } = self;
+        retirees.retain(|retiree| !retiree.process.has_ended());
+        tokio::join!(
+            join_all(retirees.iter_mut().map(Retiree::see_off)),
+            join_all(posts.iter_mut().map(|post| post.keep(state, generation))),
+            generation.copies.keep_current()
+        )
+        .2
+    }
+
+    /// Moves every role to this program and these settings, or else leaves all as they were.
+    pub(super) async fn reload(&mut self, settings: Settings) -> Result<()> {
+        let next = Generation::new(&self.state, settings, Some(&self.generation));
+        let moved = async {
+            let next = next?;
+            let successors = self.prepare(&next, ORDER.len()).await?;
+            let former = std::mem::replace(&mut self.generation, next);
+            let Err((touched, error)) = self.hand_over(successors, Some(&former)).await else {
+                return Ok(());
+            };
+
+            // What fails on the way back is started again like any role that has died.
+            self.generation = former;
+            if let Ok(predecessors) = self.prepare(&self.generation, touched).await {
+                let _ = self.hand_over(predecessors, None).await;
+            }
+            Err(error)
+        };
+        let moved = moved.await;
+        self.generation.copies.remove_others();
+        moved
+    }
+
+    pub(super) fn state(&self) -> &StateDir {
+        &self.state
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
+        let holders = self.posts.iter().flat_map(|post| &post.holder);
+        let processes = holders.chain(self.retirees.iter().map(|retiree| &retiree.process));
+        processes.map(|process| &process.lifeline).chain(self.generation.descriptors()).chain([&self.lock])
+    }
+
+    /// For the first `count` posts.
+    async fn prepare(&self, generation: &Generation, count: usize) -> Result<Vec<Process>> {
+        let prepare = async |post: &Post| {
+            let mut successor = Process::spawn(post.role, &self.state, generation, post.next_lane(), true)?;
+            in_time(successor.says(Word::Prepared)).await.map(|()| successor)
+        };
+        try_join_all(self.posts.iter().take(count).map(prepare)).await
+    }
+
+    /// The error comes with the number of posts that have been touched.
+    async fn hand_over(
+        &mut self,
+        successors: Vec<Process>,
+        former: Option<&Generation>,
+    ) -> Result<(), (usize, anyhow::Error)> {
+        let Self { retirees, posts, generation, state, .. } = self;
+        for (position, successor) in successors.into_iter().enumerate() {
+            let (moved, rest) = posts.split_at_mut(position);
+            let Some((post, waiting)) = rest.split_first_mut() else { break };
+            let moved = moved.iter_mut().map(|post| (post, &*generation));
+            let others = moved.chain(waiting.iter_mut().map(|post| (post, former.unwrap_or(generation))));
+            tokio::select! {
+                handed = post.hand_over(successor, retirees, generation) => handed.map_err(|error| (position + 1, error))?,
+                _ = join_all(others.map(|(post, generation)| post.keep(state, generation))) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Post {
+    fn fill(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
+        self.holder
+            .insert(Process::spawn(self.role, state, generation, self.lane, false)?)
+            .order(Order::Begin);
+        Ok(())
+    }
+
+    async fn until_ready(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
+        while let Some(holder) = &mut self.holder {
+            match holder.says(Word::Ready).await {
+                Err(error) if error.downcast_ref().is_some_and(Ended::was_killed) => {
+                    tracing::warn!("{error}; starting it again")
+                }
+                outcome => return outcome,
+            }
+            sleep(FIRST_PAUSE).await;
+            self.fill(state, generation)?;
         }
         Ok(())
     }
 
-    /// Ends the roles. Sandboxes stay as they are.
-    pub(crate) async fn stop(self) {
-        self.stopping.send_replace(true);
-        self.keepers.join_all().await;
-    }
-}
-
-struct Keeper {
-    role: Role,
-    state: StateDir,
-    /// As they were at the start, so that a later slip in the file cannot keep a role down.
-    settings: String,
-    first_start: Option<mpsc::Sender<Result<()>>>,
-    stopping: watch::Receiver<bool>,
-}
-
-impl Keeper {
-    async fn keep(mut self) {
-        let (role, mut pause) = (self.role, FIRST_PAUSE);
+    async fn keep(&mut self, state: &StateDir, generation: &Generation) -> ! {
+        let (role, mut pause, mut began) = (self.role, FIRST_PAUSE, Instant::now());
         loop {
-            let started = Instant::now();
-            let ending = match self.run_once().await {
-                Ok(None) => return,
-                Ok(Some(status)) => status.to_string(),
-                Err(error) => format!("{error:#}"),
-            };
-            if let Some(first_start) = self.first_start.take() {
-                return drop(
-                    first_start.send(Err(anyhow!("the {role} role could not start ({ending})"))).await,
-                );
+            if let Some(holder) = &mut self.holder {
+                let ended = holder.ending().await;
+                tracing::warn!("{ended}; starting it again");
+                // Only a role that ends by itself, and soon, would do so again.
+                if ended.was_killed() || began.elapsed() > HEALTHY_AFTER {
+                    pause = FIRST_PAUSE;
+                }
             }
-            pause =
-                if started.elapsed() > HEALTHY_AFTER { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
-            tracing::warn!(%role, "ended ({ending}); starting it again");
-            tokio::select! {
-                () = tokio::time::sleep(pause) => {}
-                _ = self.stopping.changed() => return,
+            self.holder = None;
+            if pause > SHORT_PAUSE {
+                generation.ports.turn_away(role);
+            }
+            sleep(pause).await;
+            (pause, began) = (LONGEST_PAUSE.min(2 * pause), Instant::now());
+            if let Err(error) = self.fill(state, generation) {
+                tracing::warn!(%role, "cannot start it: {error:#}");
             }
         }
     }
 
-    /// `None` if it was stopped on purpose.
-    async fn run_once(&mut self) -> Result<Option<ExitStatus>> {
-        // This very program, even if its file has been replaced. In a group of its own, so that Ctrl-C
-        // reaches the supervisor alone.
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("porthole")
-            .args([self.role.name(), "--supervised"])
-            .env("PORTHOLE_DIR", self.state.root());
-        command.env_remove("PORTHOLE_API_KEY").process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = command.kill_on_drop(true).spawn()?;
-        let (mut lifeline, mut output) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
-        lifeline.write_all(self.settings.as_bytes()).await?;
-
-        loop {
-            tokio::select! {
-                status = child.wait() => return Ok(Some(status?)),
-                Ok(_) = output.read_u8() => self.first_start = None,
-                // Every role is built to be killed at any moment.
-                _ = self.stopping.changed() => return Ok(child.kill().await.map(|()| None)?),
+    async fn hand_over(
+        &mut self,
+        mut successor: Process,
+        retirees: &mut Vec<Retiree>,
+        generation: &Generation,
+    ) -> Result<()> {
+        if let Some(mut process) = self.holder.take() {
+            process.order(Order::Retire);
+            // One that ends instead, as the host does, has let go too.
+            if in_time(process.says(Word::Released)).await.is_ok() {
+                let deadline =
+                    generation.drain.duration().and_then(|drain| Timestamp::now().checked_add(drain).ok());
+                retirees.push(Retiree { process, lane: self.lane, deadline });
             }
         }
+        self.lane = self.next_lane();
+        retirees.retain(|retiree| (retiree.process.role, retiree.lane) != (self.role, self.lane));
+        successor.order(Order::Begin);
+        in_time(successor.says(Word::Ready))
+            .await
+            .with_context(|| format!("the new {} role could not start", self.role))?;
+        self.holder = Some(successor);
+        Ok(())
     }
+
+    fn next_lane(&self) -> u8 {
+        (self.lane + 1) % Lane::COUNT
+    }
+}
+
+impl Retiree {
+    async fn see_off(&mut self) {
+        let left = self
+            .deadline
+            .map(|deadline| deadline.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+        if timeout(left.unwrap_or(Duration::MAX), self.process.ending()).await.is_err() {
+            tracing::info!(role = %self.process.role, "cutting the connections that a replaced process still has");
+            self.process.kill();
+        }
+    }
+}
+
+async fn in_time(step: impl Future<Output = Result<()>>) -> Result<()> {
+    timeout(STEP_TIMEOUT, step).await.unwrap_or_else(|_| Err(anyhow!("it took more than {STEP_TIMEOUT:?}")))
 }

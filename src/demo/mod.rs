@@ -60,7 +60,7 @@ impl Demo {
             outcome = self.show(&mut supervisor, &state, &settings, &outside, output) => outcome,
             () = interrupt.comes() => if self.once { Err(anyhow!("the demo was interrupted")) } else { Ok(()) },
         };
-        supervisor.stop().await;
+        drop(supervisor);
         let cleared = daemon::down(&state).await;
         outcome.and(cleared).and_then(|_| Ok(folder.close()?))
     }
@@ -79,7 +79,7 @@ impl Demo {
         let link = tour.run(self.image.clone()).await?;
         if !self.once {
             tour.suggest(&link)?;
-            std::future::pending::<()>().await;
+            supervisor.keep().await;
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! `porthole doctor`: what this machine lacks, and whether a driver works on it.
 
+mod checks;
 mod suite;
 
 use std::path::PathBuf;
@@ -8,11 +9,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use porthole_config::sandbox::Driver;
+use porthole_vmm_agent::Requirement;
 
 use self::suite::{Suite, Verdict};
 use crate::cli::as_in_json;
 use crate::cli::output::{Output, headed, waiting};
-use crate::daemon::{self, Interrupt};
+use crate::daemon::{self, Interrupt, rootless};
 
 #[derive(Args)]
 pub(crate) struct Doctor {
@@ -22,17 +24,42 @@ pub(crate) struct Doctor {
     /// The folder of a VM's image, which needs `sh`, `cat`, `date` and `sync`
     #[arg(long, value_name = "DIR", requires = "driver")]
     image: Option<PathBuf>,
+    /// The settings whose resolvers, domain and certificates to check
+    #[arg(long, value_name = "FILE", conflicts_with = "driver")]
+    config: Option<PathBuf>,
 }
 
 impl Doctor {
     pub(crate) async fn run(self, output: Output) -> Result<ExitCode> {
-        let requirements = porthole_vmm_agent::requirements(self.driver);
-        let lacks_something = requirements.iter().any(|need| need.lack.is_some());
+        let settings = daemon::load_settings(self.config.as_deref())?;
+        // First, since the network is left behind where there is no root.
+        let advice = if self.driver.is_none() { checks::surroundings(&settings) } else { Vec::new() };
+        let mut needs = vec![checks::kernel()];
+        if !rustix::process::geteuid().is_root() {
+            ensure!(self.driver.is_none(), "trying a driver takes root; use sudo");
+            let cgroup =
+                Requirement::new("cgroup v2", "running without root", rootless::delegated_cgroup().map(drop));
+            let entered = rootless::enter_new_namespaces().and_then(|()| rootless::leave_network());
+            needs.extend([cgroup, Requirement::new("user namespaces", "running without root", entered)]);
+        }
+        for need in porthole_vmm_agent::requirements(self.driver).await {
+            if !needs.iter().any(|known| known.name == need.name) {
+                needs.push(need);
+            }
+        }
+        let lacks_something = needs.iter().any(|need| need.lack.is_some());
         let Some(driver) = self.driver.filter(|_| !lacks_something) else {
-            let rows = requirements.iter().map(|need| {
-                [need.name.into(), need.needed_by.into(), need.lack.clone().unwrap_or("ok".into())]
-            });
-            output.show(&requirements, |_| headed(["NEED", "FOR", "STATE"], rows))?;
+            let row = |need: &Requirement, mark| {
+                let state = need.lack.as_ref().map_or("ok".into(), |lack| format!("{mark}{lack}"));
+                [need.name.into(), need.needed_by.into(), state]
+            };
+            let rows = needs
+                .iter()
+                .map(|need| row(need, ""))
+                .chain(advice.iter().map(|need| row(need, "warning: ")));
+            output.show(&Vec::from_iter(needs.iter().chain(&advice)), |_| {
+                headed(["NEED", "FOR", "STATE"], rows)
+            })?;
             return Ok(ExitCode::from(u8::from(lacks_something)));
         };
         ensure!(
@@ -54,7 +81,7 @@ impl Doctor {
             steps = waiting(format!("trying {driver}"), suite.run()) => Ok(steps),
             () = interrupt.comes() => Err(anyhow!("it was interrupted")),
         };
-        suite.stop_roles().await;
+        suite.stop_roles();
         let cleared = daemon::down(&state).await;
         let steps = steps?;
         let rows = steps.iter().map(|step| [step.step.into(), step.verdict.to_string(), step.detail.clone()]);

@@ -80,10 +80,8 @@ impl<'a> Suite<'a> {
         std::mem::take(&mut self.steps)
     }
 
-    pub(super) async fn stop_roles(&mut self) {
-        if let Some(supervisor) = self.supervisor.take() {
-            supervisor.stop().await;
-        }
+    pub(super) fn stop_roles(&mut self) {
+        self.supervisor = None;
     }
 
     async fn take(&mut self, step: &'static str, work: impl AsyncFnOnce(&mut Self) -> Outcome) {
@@ -204,7 +202,7 @@ impl<'a> Suite<'a> {
     }
 
     async fn restart_roles(&mut self) -> Result<()> {
-        self.stop_roles().await;
+        self.stop_roles();
         self.supervisor.insert(Supervisor::start(self.state, self.settings)?).until_ready().await
     }
 

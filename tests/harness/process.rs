@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
@@ -62,7 +62,7 @@ impl Run for Command {
 
     fn in_background(&mut self) -> Background {
         let mut child = self.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        Background { lines: read_lines(child.stdout.take().unwrap()), child }
+        Background { lines: read_lines(child.stdout.take().unwrap()).into(), child }
     }
 }
 
@@ -77,14 +77,14 @@ fn read_lines(output: ChildStdout) -> mpsc::Receiver<String> {
 /// Killed when it is dropped.
 pub(crate) struct Background {
     child: Child,
-    lines: mpsc::Receiver<String>,
+    lines: Mutex<mpsc::Receiver<String>>,
 }
 
 impl Background {
     /// Skips to the next line of its output that holds `part`.
     #[track_caller]
     pub(crate) fn line_with(&self, part: &str) -> String {
-        let mut lines = std::iter::from_fn(|| self.lines.recv_timeout(PATIENCE).ok());
+        let mut lines = std::iter::from_fn(|| self.lines.lock().unwrap().recv_timeout(PATIENCE).ok());
         lines.find(|line| line.contains(part)).unwrap_or_else(|| panic!("no line with {part:?} came"))
     }
 
@@ -138,4 +138,17 @@ pub(crate) fn shell(script: &str) -> Outcome {
 /// The folder of the clients and apps that `./dev test` installs.
 pub(crate) fn tools() -> String {
     std::env::var("PORTHOLE_TEST_TOOLS").expect("this test needs the tools that ./dev test installs")
+}
+
+/// A supervisor's processes of one role.
+pub(crate) fn processes_in(role: &str, supervisor: u32) -> Vec<u32> {
+    let pids = std::fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let is_one = |pid: &u32| {
+        process_status(*pid, "PPid") == Some(supervisor.to_string())
+            && std::fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|line| line.split('\0').nth(1) == Some(role))
+    };
+    pids.filter(is_one).collect()
 }

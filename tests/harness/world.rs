@@ -9,9 +9,11 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Background, Internet, Outcome, Run, enter_new_machine, eventually, signal};
+use super::{Background, Internet, Outcome, Run, enter_new_machine, eventually, shell, signal};
 
 pub(crate) const PORTHOLE: &str = env!("CARGO_BIN_EXE_porthole");
+
+pub(crate) const ROLES: [&str; 4] = ["control", "edge", "gateway", "host"];
 
 pub(crate) struct World {
     pub(crate) internet: Internet,
@@ -65,14 +67,25 @@ impl World {
     }
 
     pub(crate) fn up(&mut self) {
-        let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
-        let mut up = self.porthole("up --config porthole.toml").stderr(log).in_background();
+        self.up_by(self.porthole("up --config porthole.toml"));
+    }
+
+    pub(crate) fn up_by(&mut self, mut command: Command) {
+        let mut up = command.stderr(self.log_file()).in_background();
         eventually("every role is ready", || {
             assert!(!up.has_ended(), "porthole up has ended");
             self.cli("status").status == 0
         });
         self.up = Some(up);
         self.write("root.pem", &self.cli("ca").ok());
+    }
+
+    pub(crate) fn log_file(&self) -> File {
+        File::options().create(true).append(true).open(self.path("log")).unwrap()
+    }
+
+    pub(crate) fn supervisor(&self) -> u32 {
+        self.up.as_ref().unwrap().pid()
     }
 
     /// Ends `porthole up` with a signal, and returns its exit status.
@@ -180,4 +193,21 @@ pub(crate) fn traces_of(id: &str) -> Vec<String> {
         _ => mount[1].contains(id).then(|| mount[1].to_owned()),
     });
     traces.collect()
+}
+
+/// For a world's state folder. It must outlive the world.
+pub(crate) struct SmallDisk(PathBuf);
+
+impl SmallDisk {
+    pub(crate) fn under(world: &World, size: &str) -> Self {
+        let disk = Self(world.path("state"));
+        shell(&format!("mkdir {0}; mount -t tmpfs -o size={size},mode=755 disk {0}", disk.0.display())).ok();
+        disk
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        shell(&format!("umount --lazy {0}; rmdir {0} $(dirname {0})", self.0.display()));
+    }
 }

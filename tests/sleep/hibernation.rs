@@ -1,7 +1,5 @@
 //! Hibernation, clocks, and the host's memory and disk.
 
-use std::path::PathBuf;
-
 use jiff::Timestamp;
 use rustix::process::Signal;
 
@@ -12,7 +10,7 @@ fn a_hibernated_vm_has_no_process_and_wakes_with_its_memory_and_connections() {
     let mut world = World::start();
     let web = world.web_server(Driver::Qemu, "");
     let (id, Preview { origin, token, link, .. }) = (web.id(), web.preview("3000"));
-    web.sh("printf memory >/tmp/note; ln -s /tmp/note www/note").ok();
+    web.sh("printf memory >/tmp/note; mkdir -p www; ln -s /tmp/note www/note").ok();
     let mut talk = web.exec("cat").in_background();
     talk.type_line("before");
     talk.line_with("before");
@@ -107,24 +105,11 @@ fn a_wake_for_which_there_is_no_memory_is_refused_and_harms_no_neighbour() {
     assert_eq!(preview.get("/").ok(), "hello");
 }
 
-struct SmallDisk(PathBuf);
-
-impl Drop for SmallDisk {
-    fn drop(&mut self) {
-        shell(&format!("umount --lazy {0}; rmdir {0} $(dirname {0})", self.0.display()));
-    }
-}
-
 #[test]
 fn with_a_full_disk_hibernate_and_fork_refuse_and_the_sandbox_runs_on() {
     let (_disk, mut world);
     world = World::new();
-    _disk = SmallDisk(world.path("state"));
-    shell(&format!(
-        "mkdir {0}; mount -t tmpfs -o size=250m,mode=755 disk {0}",
-        world.path("state").display()
-    ))
-    .ok();
+    _disk = SmallDisk::under(&world, "250m");
     world.up();
     let web = world.web_server(Driver::Qemu, "");
     for order in ["sandbox hibernate web", "sandbox fork web child", "snapshot create web template"] {

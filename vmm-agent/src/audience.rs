@@ -2,14 +2,16 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use porthole_config::SandboxId;
-use porthole_wire::Role;
 use porthole_wire::channel::{Closed, Sender};
 use porthole_wire::host::FromHost;
 use porthole_wire::watch::Report;
+use porthole_wire::{Role, tenure};
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::timeout;
 
@@ -18,6 +20,8 @@ use crate::owner::Sandbox;
 
 /// How long another role may hold up a sandbox before it is hung up on.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// For how long a retiring host goes on taking calls, in the hope of a moment with none.
+const LULL_PATIENCE: Duration = Duration::from_secs(15);
 /// Changes of state that are kept for control while it is away. Past this, the oldest go.
 const MAX_MISSED: usize = 65_536;
 
@@ -25,12 +29,11 @@ const MAX_MISSED: usize = 65_536;
 #[derive(Default)]
 pub(crate) struct Audience {
     reports: Mutex<Reports>,
-    control: Link,
-    edge: Link,
-    gateway: Link,
+    /// After a reload, a role has more than one.
+    links: Mutex<Vec<Arc<Link>>>,
+    is_dismissed: AtomicBool,
     awake: Mutex<HashSet<SandboxId>>,
     next_tag: AtomicU64,
-    quiescing: Mutex<HashMap<u64, (Role, oneshot::Sender<()>)>>,
 }
 
 /// The way back along control's watch stream.
@@ -41,8 +44,11 @@ struct Reports {
 }
 
 /// A role's connection to the host's socket.
-#[derive(Default)]
-struct Link(Mutex<Option<Sender<FromHost>>>);
+pub(crate) struct Link {
+    role: Role,
+    sender: Mutex<Option<Sender<FromHost>>>,
+    quiescing: Mutex<HashMap<u64, oneshot::Sender<()>>>,
+}
 
 impl Audience {
     pub(crate) async fn control_is_back(
@@ -78,28 +84,41 @@ impl Audience {
         }
     }
 
-    pub(crate) async fn role_is_back(&self, role: Role, newcomer: &Sender<FromHost>) {
-        let Some((_, link)) = self.links().into_iter().find(|(other, _)| *other == role) else { return };
-        let mut current = link.0.lock().await;
-        current.replace(newcomer.clone()).inspect(Sender::hang_up);
+    pub(crate) async fn join(&self, role: Role, sender: Sender<FromHost>) -> Arc<Link> {
+        let link = Arc::new(Link { role, sender: Mutex::new(Some(sender)), quiescing: Mutex::default() });
+        let mut sender = link.sender.lock().await;
+        self.links.lock().await.push(Arc::clone(&link));
         let awake = self.awake.lock().await.clone();
         for sandbox in awake {
-            send(&mut current, FromHost::Awake { sandbox }, Vec::new()).await;
+            send(&mut sender, FromHost::Awake { sandbox }, Vec::new()).await;
         }
+        Arc::clone(&link)
     }
 
     /// Nothing waits for a role's word once it has gone.
-    pub(crate) async fn role_has_left(&self, role: Role) {
-        self.quiescing.lock().await.retain(|_, (asked, _)| *asked != role);
+    pub(crate) async fn leave(&self, link: &Arc<Link>) {
+        self.links.lock().await.retain(|other| !Arc::ptr_eq(other, link));
+        link.sender.lock().await.take();
+        link.quiescing.lock().await.clear();
+    }
+
+    /// Finishes the calls that have begun, and leaves the others to the next host.
+    pub(crate) async fn dismiss(&self) {
+        let _ = timeout(LULL_PATIENCE, tenure::lull()).await;
+        self.is_dismissed.store(true, Ordering::SeqCst);
+        tenure::lull().await;
+        self.tell_all(|| FromHost::Leaving).await;
+        tenure::lull().await;
+    }
+
+    pub(crate) fn is_dismissed(&self) -> bool {
+        self.is_dismissed.load(Ordering::SeqCst)
     }
 
     /// Gives the gateway the sockets of a sandbox's slot, or tells it that there is none.
     pub(crate) async fn pass_sockets(&self, guest: &Guest) {
-        let (mut gateway, sandbox) = (self.gateway.0.lock().await, guest.id.clone());
-        match guest.slot().map(|slot| slot.sockets()) {
-            Some(Ok(sockets)) => _ = send(&mut gateway, FromHost::Wired { sandbox }, sockets).await,
-            Some(Err(_)) => _ = gateway.take().inspect(Sender::hang_up),
-            None => _ = send(&mut gateway, FromHost::Unwired { sandbox }, Vec::new()).await,
+        for link in self.links().await {
+            link.pass_sockets(guest).await;
         }
     }
 
@@ -116,40 +135,47 @@ impl Audience {
     /// Returns when every role has reported the sandbox's use, and will send it nothing more without waking it.
     pub(crate) async fn quiesce(&self, sandbox: &SandboxId) {
         self.awake.lock().await.remove(sandbox);
-        let quiesce = async |(role, link): (Role, &Link)| {
-            let (tag, (quiet, is_quiet)) =
-                (self.next_tag.fetch_add(1, Ordering::Relaxed), oneshot::channel());
-            self.quiescing.lock().await.insert(tag, (role, quiet));
-            let asked = send(
-                &mut *link.0.lock().await,
-                FromHost::Quiesce { tag, sandbox: sandbox.clone() },
-                Vec::new(),
-            )
-            .await;
-            if asked && timeout(PATIENCE, is_quiet).await.is_err() {
-                link.0.lock().await.take().inspect(Sender::hang_up);
-            }
-            self.quiescing.lock().await.remove(&tag);
-        };
-        let [control, edge, gateway] = self.links();
-        tokio::join!(quiesce(control), quiesce(edge), quiesce(gateway));
-    }
-
-    pub(crate) async fn role_is_quiet(&self, role: Role, tag: u64) {
-        let mut quiescing = self.quiescing.lock().await;
-        if quiescing.get(&tag).is_some_and(|(asked, _)| *asked == role) {
-            quiescing.remove(&tag);
-        }
+        let tag = self.next_tag.fetch_add(1, Ordering::Relaxed);
+        join_all(self.links().await.iter().map(|link| link.quiesce(tag, sandbox))).await;
     }
 
     async fn tell_all(&self, message: impl Fn() -> FromHost) {
-        for (_, link) in self.links() {
-            send(&mut *link.0.lock().await, message(), Vec::new()).await;
+        for link in self.links().await {
+            send(&mut *link.sender.lock().await, message(), Vec::new()).await;
         }
     }
 
-    fn links(&self) -> [(Role, &Link); 3] {
-        [(Role::Control, &self.control), (Role::Edge, &self.edge), (Role::Gateway, &self.gateway)]
+    async fn links(&self) -> Vec<Arc<Link>> {
+        self.links.lock().await.clone()
+    }
+}
+
+impl Link {
+    pub(crate) async fn pass_sockets(&self, guest: &Guest) {
+        if self.role != Role::Gateway {
+            return;
+        }
+        let (mut gateway, sandbox) = (self.sender.lock().await, guest.id.clone());
+        match guest.slot().map(|slot| slot.sockets()) {
+            Some(Ok(sockets)) => _ = send(&mut gateway, FromHost::Wired { sandbox }, sockets).await,
+            Some(Err(_)) => _ = gateway.take().inspect(Sender::hang_up),
+            None => _ = send(&mut gateway, FromHost::Unwired { sandbox }, Vec::new()).await,
+        }
+    }
+
+    pub(crate) async fn is_quiet(&self, tag: u64) {
+        self.quiescing.lock().await.remove(&tag);
+    }
+
+    async fn quiesce(&self, tag: u64, sandbox: &SandboxId) {
+        let (quiet, is_quiet) = oneshot::channel();
+        self.quiescing.lock().await.insert(tag, quiet);
+        let message = FromHost::Quiesce { tag, sandbox: sandbox.clone() };
+        let is_asked = send(&mut *self.sender.lock().await, message, Vec::new()).await;
+        if is_asked && timeout(PATIENCE, is_quiet).await.is_err() {
+            self.sender.lock().await.take().inspect(Sender::hang_up);
+        }
+        self.is_quiet(tag).await;
     }
 }
 

@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 use jiff::Timestamp;
 use porthole_config::SandboxId;
 use porthole_config::life::State;
-use porthole_wire::Role;
 use porthole_wire::channel::Caller;
 use porthole_wire::host::{Answer, FromHost, Refusal, Request, ToHost};
+use porthole_wire::{Role, tenure};
 use tokio::task::JoinSet;
 
 use crate::dial;
@@ -17,11 +17,9 @@ use crate::lifecycle::{Ask, Event};
 pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
     let (role, audience) = (caller.role, &fleet.site.audience);
     let (sender, mut messages) = caller.split();
-    audience.role_is_back(role, &sender).await;
-    if role == Role::Gateway {
-        for sandbox in fleet.all() {
-            audience.pass_sockets(&sandbox.guest).await;
-        }
+    let link = audience.join(role, sender.clone()).await;
+    for sandbox in fleet.all() {
+        link.pass_sockets(&sandbox.guest).await;
     }
 
     let mut calls = JoinSet::new();
@@ -32,7 +30,10 @@ pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
         };
         match message {
             Some((ToHost::Call { tag, sandbox, request }, _)) if may_ask(role, &request) => {
-                let (fleet, sender) = (fleet.clone(), sender.clone());
+                let (fleet, sender, work) = (fleet.clone(), sender.clone(), tenure::work());
+                if audience.is_dismissed() {
+                    continue;
+                }
                 calls.spawn(async move {
                     let (result, descriptor) = match answer(&fleet, role, &sandbox, request).await {
                         Ok((answer, descriptor)) => (Ok(answer), descriptor),
@@ -40,6 +41,7 @@ pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
                     };
                     let _ =
                         sender.send_with(FromHost::Reply { tag, result }, Vec::from_iter(descriptor)).await;
+                    drop(work);
                 });
             }
             Some((ToHost::Call { .. }, _)) => {
@@ -49,12 +51,12 @@ pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
                 news.into_iter()
                     .for_each(|(id, uses)| fleet.get(&id).iter().for_each(|sandbox| sandbox.note(uses)));
             }
-            Some((ToHost::Quiet { tag }, _)) => audience.role_is_quiet(role, tag).await,
+            Some((ToHost::Quiet { tag }, _)) => link.is_quiet(tag).await,
             None => break,
         }
     }
     drop(messages);
-    audience.role_has_left(role).await;
+    audience.leave(&link).await;
 }
 
 fn may_ask(role: Role, request: &Request) -> bool {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Access, Mode, OFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -16,7 +16,7 @@ const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The kernel sends at most one notice in 10 ms, and a freeze takes far less.
 const SETTLE_POLL: Duration = Duration::from_millis(1);
 
-/// Where cgroup v2 is mounted.
+/// Where cgroup v2 is mounted. Without root, that is the part of it which has been delegated.
 pub(crate) fn hierarchy() -> Result<PathBuf> {
     // `ip netns exec` gives its children a bare /sys, but init still has the mount.
     ["self", "1"]
@@ -25,8 +25,9 @@ pub(crate) fn hierarchy() -> Result<PathBuf> {
             let mounts = fs::read_to_string(format!("/proc/{process}/mounts")).ok()?;
             mounts.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
                 [_, place, "cgroup2", options, ..] if options.starts_with("rw") => {
-                    Some(PathBuf::from(format!("/proc/{process}/root{place}")))
-                        .filter(|root| root.join("cgroup.controllers").exists())
+                    Some(PathBuf::from(format!("/proc/{process}/root{place}"))).filter(|root| {
+                        rustix::fs::access(root.join("cgroup.procs"), Access::WRITE_OK).is_ok()
+                    })
                 }
                 _ => None,
             })

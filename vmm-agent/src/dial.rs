@@ -136,7 +136,8 @@ async fn during_snapshot(sandbox: &Sandbox, port: Option<Port>) -> TcpStream {
 }
 
 async fn despite_snapshot(sandbox: &Sandbox, port: Option<Port>) -> Option<TcpStream> {
-    let slot = sandbox.guest.slot().filter(|_| port.is_some() && *sandbox.guest.serves_while_copied.borrow())?;
+    let slot =
+        sandbox.guest.slot().filter(|_| port.is_some() && *sandbox.guest.serves_while_copied.borrow())?;
     wait_for_port(&slot, sandbox, port, None).await.ok()
 }
 

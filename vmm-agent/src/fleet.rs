@@ -12,10 +12,10 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use porthole_config::SandboxId;
 use porthole_config::life::{Goal, State, Status};
-use porthole_wire::Recalls;
 use porthole_wire::channel::Sender;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::{Clue, Definition, Follower, HostChange, Report, Update};
+use porthole_wire::{Recalls, has_one_user};
 use tokio::task::JoinSet;
 
 use crate::drivers::Driver;
@@ -145,6 +145,9 @@ impl Fleet {
 
     /// Drawn by chance, so that what a deleted sandbox left in a mount is unlikely to pass to the next.
     fn free_uid(&self) -> Result<u32> {
+        if has_one_user() {
+            return Ok(0);
+        }
         let is_in_use = |uid: u32| self.lock().values().any(|sandbox| sandbox.guest.uid == uid);
         let uids = self.site.uids.for_sandboxes();
         let offset = RandomState::new().hash_one(()) as usize % uids.len();

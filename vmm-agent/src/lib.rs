@@ -24,7 +24,8 @@ use std::sync::Arc;
 
 use porthole_config::settings::Settings;
 use porthole_wire::channel::Listener;
-use porthole_wire::{Role, StateDir, watch};
+use porthole_wire::tenure::{self, Tenure};
+use porthole_wire::{StateDir, watch};
 
 pub use crate::requirements::{Requirement, requirements};
 pub use crate::site::HELPER;
@@ -34,26 +35,30 @@ use crate::site::Site;
 
 pub struct Host {
     site: Arc<Site>,
-    listener: Listener,
 }
 
 impl Host {
     pub fn prepare(settings: &Settings, state: &StateDir) -> anyhow::Result<Self> {
         requirements::require_basics()?;
-        let site = Site::open(state, settings)?;
-        site.install_helper()?;
-        Ok(Self { site: Arc::new(site), listener: Listener::bind(Role::Host, settings.host.first_uid)? })
+        Ok(Self { site: Arc::new(Site::open(state, settings)?) })
     }
 
-    /// Adopts the sandboxes that are there, and serves until the process ends.
-    pub async fn run(self, ready: impl FnOnce()) -> anyhow::Result<()> {
+    /// Adopts the sandboxes that are there, and serves until it has retired. The process must then end, since
+    /// a sandbox can have only one owner.
+    pub async fn run(self, listener: Listener, tenure: &Tenure) -> anyhow::Result<()> {
+        self.site.install_helper()?;
         let fleet = Fleet::adopt(self.site).await?;
+        let retire = async {
+            tenure::retirement().await;
+            fleet.site.audience.dismiss().await;
+        };
         tokio::spawn(fleet.clone().keep_offering_for_shelf());
         tokio::select! {
-            failure = self.listener.serve(|caller| drop(tokio::spawn(callers::serve(caller, fleet.clone())))) => {
+            failure = listener.serve(|caller| drop(tokio::spawn(callers::serve(caller, fleet.clone())))) => {
                 Ok(failure?)
             }
-            never = watch::follow(fleet.clone(), ready) => never,
+            never = watch::follow(fleet.clone(), || tenure.ready()) => never,
+            () = retire => Ok(()),
         }
     }
 }

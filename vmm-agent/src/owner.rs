@@ -4,12 +4,13 @@ use std::io::ErrorKind;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use porthole_config::life::{State, Status, Use};
 use porthole_wire::host::{Refusal, Uses};
 use porthole_wire::watch::Report;
+use porthole_wire::{meters, tenure};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::cpu::CpuMeter;
@@ -249,7 +250,7 @@ impl Owner {
 
     fn performing(&self, action: Action) -> Next {
         let guest = Arc::clone(&self.guest);
-        let task = tokio::spawn(async move { guest.perform(action).await });
+        let task = tokio::spawn(tenure::as_work(async move { metered(&guest, action).await }));
         Box::pin(async {
             Event::Finished(task.await.unwrap_or_else(|panic| Err(panic.into())).map_err(refusal))
         })
@@ -275,6 +276,20 @@ impl Owner {
             std::future::pending().await
         })
     }
+}
+
+async fn metered(guest: &Guest, action: Action) -> anyhow::Result<()> {
+    let (began, wakes_from) = (
+        Instant::now(),
+        [Action::Resume, Action::Restore, Action::Start].iter().position(|wake| *wake == action),
+    );
+    let outcome = guest.perform(action).await;
+    match (&outcome, wakes_from) {
+        (Ok(()), Some(state)) => meters::WAKES.time(state, began.elapsed()),
+        (Ok(()), None) => {}
+        (Err(_), _) => meters::FAILED_ACTIONS.add(0, 1),
+    }
+    outcome
 }
 
 async fn nap(length: Option<Duration>) {

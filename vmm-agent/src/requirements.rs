@@ -4,10 +4,15 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use porthole_config::policy::Evaluator;
 use porthole_config::sandbox::Driver;
+use porthole_netd::Slot;
+use rustix::fs::Access;
 use serde::Serialize;
 
 use crate::cgroup;
+
+const TUN: &str = "/dev/net/tun";
 
 /// One need, and how this machine meets it.
 #[derive(Debug, Serialize)]
@@ -16,6 +21,12 @@ pub struct Requirement {
     pub needed_by: &'static str,
     /// What is wrong and how to mend it.
     pub lack: Option<String>,
+}
+
+impl Requirement {
+    pub fn new(name: &'static str, needed_by: &'static str, outcome: Result<()>) -> Self {
+        Self { name, needed_by, lack: outcome.err().map(|error| format!("{error:#}")) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -48,14 +59,11 @@ impl Program {
 }
 
 /// Without a driver, those of `process` and `qemu`.
-pub fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
-    let requirement = |name, needed_by, outcome: Result<()>| Requirement {
-        name,
-        needed_by,
-        lack: outcome.err().map(|error| format!("{error:#}")),
-    };
+pub async fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
+    let requirement = Requirement::new;
     let mut all = vec![
         requirement("namespaces", "every sandbox", namespaces()),
+        requirement("nftables", "every sandbox", firewall().await),
         requirement("cgroup v2", "every sandbox", cgroup::hierarchy().map(drop)),
     ];
     let programs = [
@@ -87,7 +95,17 @@ fn namespaces() -> Result<()> {
     )
 }
 
+async fn firewall() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let pin = folder.path().join("slots/trial");
+    let made = Slot::create(&pin, None, &Evaluator::default().openings()).await.map(drop);
+    made.and(Slot::remove(&pin)).context(
+        "cannot wire a slot; the kernel needs nf_tables, nf_conntrack, nft_redir, nft_tproxy, nft_reject and nfnetlink_log",
+    )
+}
+
 pub(crate) fn tun() -> Result<()> {
-    ensure!(Path::new("/dev/net/tun").exists(), "/dev/net/tun is missing; load it with: sudo modprobe tun");
-    Ok(())
+    ensure!(Path::new(TUN).exists(), "{TUN} is missing; load it with: sudo modprobe tun");
+    rustix::fs::access(TUN, Access::READ_OK | Access::WRITE_OK)
+        .with_context(|| format!("this user may not open {TUN}; allow it with: sudo chmod 666 {TUN}"))
 }

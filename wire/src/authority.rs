@@ -1,12 +1,19 @@
 //! Certificate authorities: control makes them, and the edge and the gateway issue from them.
 
+use std::io;
+use std::sync::Arc;
+
 use porthole_config::Secret;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose,
 };
+use rustls::pki_types::PrivateKeyDer;
+use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
+
+use crate::tls;
 
 pub use rcgen::Error;
 
@@ -36,6 +43,17 @@ impl Authority {
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: Secret::new(key.serialize_pem()) })
+    }
+
+    /// A certificate as rustls serves it.
+    pub fn certify(&self, names: Vec<String>) -> io::Result<Arc<CertifiedKey>> {
+        let Leaf { certificate, key } = self.issue(names).map_err(io::Error::other)?;
+        let certified = CertifiedKey::from_der(
+            vec![certificate.into()],
+            PrivateKeyDer::Pkcs8(key.into()),
+            &tls::PROVIDER,
+        );
+        certified.map(Arc::new).map_err(io::Error::other)
     }
 
     /// Each leaf has a key of its own, and so a serial number of its own, as Firefox demands.

@@ -24,6 +24,7 @@ use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
+use crate::tenure::{self, Work};
 use crate::{Role, StateDir};
 
 const HEADER: usize = 5;
@@ -70,13 +71,13 @@ impl Listener {
         let socket = UnixListener::from_std(self.socket)?;
         loop {
             match socket.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream))) {
-                Ok((peer, stream)) => match Role::ALL
-                    .into_iter()
-                    .find(|role| role.uid(self.uids) == peer.uid())
-                {
-                    Some(role) => serve(Caller { role, pid: peer.pid().unwrap_or(0).unsigned_abs(), stream }),
-                    None => tracing::warn!(uid = peer.uid(), "refused a caller that is no role"),
-                },
+                Ok((peer, stream)) => {
+                    let pid = peer.pid().unwrap_or(0).unsigned_abs();
+                    match Role::of_process(peer.uid(), pid, self.uids) {
+                        Some(role) => serve(Caller { role, pid, stream }),
+                        None => tracing::warn!(uid = peer.uid(), "refused a caller that is no role"),
+                    }
+                }
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a role");
                     tokio::time::sleep(RETRY_PAUSE).await;
@@ -154,6 +155,7 @@ impl<T: Serialize> Sender<T> {
 struct Frame {
     bytes: Vec<u8>,
     descriptors: Vec<OwnedFd>,
+    _unsent: Work,
 }
 
 impl Frame {
@@ -163,7 +165,7 @@ impl Frame {
         let length = u32::try_from(bytes.len() - HEADER).map_err(|_| Closed)?;
         bytes[..4].copy_from_slice(&length.to_be_bytes());
         bytes[4] = u8::try_from(descriptors.len()).map_err(|_| Closed)?;
-        Ok(Self { bytes, descriptors })
+        Ok(Self { bytes, descriptors, _unsent: tenure::work() })
     }
 
     async fn write_to(&self, stream: &UnixStream) -> io::Result<()> {

@@ -98,6 +98,8 @@ pub enum FromHost {
     Unwired {
         sandbox: SandboxId,
     },
+    /// Its last word before a reload: a call that it has not answered, it has not begun.
+    Leaving,
 }
 
 /// Why a request to the host came to nothing.

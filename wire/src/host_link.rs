@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -54,6 +54,8 @@ struct Session {
     next_tag: AtomicU64,
     /// `None` once the session is over.
     waiting: Mutex<Option<HashMap<u64, oneshot::Sender<Outcome>>>>,
+    /// Whether the calls that are left may be put to the next host.
+    is_handed_on: AtomicBool,
     /// Held from taking news to sending it, so that nothing overtakes it.
     reporting: tokio::sync::Mutex<()>,
 }
@@ -69,6 +71,7 @@ impl HostLink {
                     sender,
                     next_tag: AtomicU64::new(0),
                     waiting: Mutex::new(Some(HashMap::new())),
+                    is_handed_on: AtomicBool::new(false),
                     reporting: Default::default(),
                 });
                 current.send_replace(Some(Arc::clone(&session)));
@@ -79,7 +82,7 @@ impl HostLink {
                 };
                 tokio::select! {
                     () = listen => {}
-                    () = session.keep_reporting(&pulses) => {}
+                    never = session.keep_reporting(&pulses) => never,
                 }
                 current.send_replace(None);
                 session.waiting().take();
@@ -106,14 +109,14 @@ impl HostLink {
     }
 
     async fn exchange(&self, sandbox: &SandboxId, request: Request) -> Outcome {
-        let session = self.session().await.ok_or(Refusal::HostUnavailable)?;
-        let tag = session.next_tag.fetch_add(1, Ordering::Relaxed);
-        let (reply, outcome) = oneshot::channel();
-        session.waiting().as_mut().ok_or(Refusal::HostUnavailable)?.insert(tag, reply);
         let exchange = async {
-            let call = ToHost::Call { tag, sandbox: sandbox.clone(), request };
-            session.sender.send(call).await.map_err(|_| Refusal::HostUnavailable)?;
-            outcome.await.map_err(|_| Refusal::HostUnavailable)?
+            loop {
+                let session = self.session().await.ok_or(Refusal::HostUnavailable)?;
+                match session.call(sandbox.clone(), request.clone()).await {
+                    None if session.is_handed_on.load(Ordering::SeqCst) => {}
+                    outcome => return outcome.unwrap_or(Err(Refusal::HostUnavailable)),
+                }
+            }
         };
         tokio::time::timeout(CALL_TIMEOUT, exchange).await.map_err(|_| Refusal::Timeout)?
     }
@@ -126,6 +129,15 @@ impl HostLink {
 }
 
 impl Session {
+    /// `None` if the session ends first.
+    async fn call(&self, sandbox: SandboxId, request: Request) -> Option<Outcome> {
+        let (tag, (reply, outcome)) = (self.next_tag.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        self.waiting().as_mut()?.insert(tag, reply);
+        // If this fails, the host's last words are still to be read.
+        let _ = self.sender.send(ToHost::Call { tag, sandbox, request }).await;
+        outcome.await.ok()
+    }
+
     fn dispatch(
         self: &Arc<Self>,
         message: FromHost,
@@ -153,6 +165,10 @@ impl Session {
                 pulses.set_asleep(&sandbox, false);
                 None
             }
+            FromHost::Leaving => {
+                self.is_handed_on.store(true, Ordering::SeqCst);
+                None
+            }
             FromHost::Wired { sandbox } => Some(Notice::Wired { sandbox, sockets: descriptors }),
             FromHost::Unwired { sandbox } => {
                 pulses.set_asleep(&sandbox, true);
@@ -161,8 +177,9 @@ impl Session {
         }
     }
 
-    async fn keep_reporting(&self, pulses: &Pulses) {
-        while self.report(pulses).await.is_ok() {
+    async fn keep_reporting(&self, pulses: &Pulses) -> ! {
+        loop {
+            let _ = self.report(pulses).await;
             tokio::time::sleep(REPORT_PAUSE).await;
             pulses.has_news.notified().await;
         }

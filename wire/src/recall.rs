@@ -21,7 +21,7 @@ pub struct Recalls(Mutex<Line>);
 struct Line {
     control: Option<Sender<Report>>,
     last_tag: u64,
-    waiting: HashMap<u64, oneshot::Sender<()>>,
+    waiting: HashMap<u64, (Clue, oneshot::Sender<()>)>,
 }
 
 /// Control is away, or has too much to do.
@@ -33,31 +33,44 @@ impl Recalls {
     pub async fn ask(&self, clue: Clue) -> Result<(), Unanswered> {
         let most = if matches!(clue, Clue::Id(_)) { MAX_WAITING } else { MAX_WAITING_FOR_STRANGER };
         let (waiter, answer) = oneshot::channel();
-        let (control, tag) = {
+        {
             let mut line = self.lock();
-            let control = line.control.clone().filter(|_| line.waiting.len() < most).ok_or(Unanswered)?;
-            let tag = line.last_tag + 1;
-            line.last_tag = tag;
-            line.waiting.insert(tag, waiter);
-            (control, tag)
-        };
-        // In a task of its own: a question that is counted must be asked, though its visitor has left.
-        tokio::spawn(async move { control.send(Report::Wanted { tag, clue }).await });
+            if line.control.is_none() && line.waiting.len() >= most {
+                line.waiting.retain(|_, (_, waiter)| !waiter.is_closed());
+            }
+            if line.waiting.len() >= most {
+                return Err(Unanswered);
+            }
+            line.last_tag += 1;
+            let tag = line.last_tag;
+            line.put(tag, &clue);
+            line.waiting.insert(tag, (clue, waiter));
+        }
         tokio::time::timeout(PATIENCE, answer).await.ok().and_then(Result::ok).ok_or(Unanswered)
     }
 
     pub fn answer(&self, tag: u64, has_failed: bool) {
-        self.lock().waiting.remove(&tag).filter(|_| !has_failed).map(|waiter| waiter.send(()));
+        self.lock().waiting.remove(&tag).filter(|_| !has_failed).map(|(_, waiter)| waiter.send(()));
     }
 
-    /// Questions to an earlier control go unanswered.
+    /// Open questions wait for the next control, as they must in a reload.
     pub fn turn_to(&self, control: Option<&Sender<Report>>) {
         let mut line = self.lock();
         line.control = control.cloned();
-        line.waiting.clear();
+        line.waiting.iter().for_each(|(tag, (clue, _))| line.put(*tag, clue));
     }
 
     fn lock(&self) -> MutexGuard<'_, Line> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Line {
+    /// In a task of its own: a question that is counted must be asked, though its visitor has left.
+    fn put(&self, tag: u64, clue: &Clue) {
+        if let Some(control) = self.control.clone() {
+            let question = Report::Wanted { tag, clue: clue.clone() };
+            tokio::spawn(async move { control.send(question).await });
+        }
     }
 }

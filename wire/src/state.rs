@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use porthole_config::settings::UidBlock;
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,7 @@ impl Role {
     /// The user and group id that the role runs under.
     pub fn uid(self, block: UidBlock) -> u32 {
         match self {
+            _ if has_one_user() => 0,
             Self::Host => 0,
             Self::Control => block.for_roles().start + 1,
             Self::Edge => block.for_roles().start + 2,
@@ -41,8 +43,27 @@ impl Role {
 
     /// The group of all roles, which alone may enter the folder of sockets.
     pub fn shared_gid(block: UidBlock) -> u32 {
-        block.for_roles().start
+        if has_one_user() { 0 } else { block.for_roles().start }
     }
+
+    /// The role whose process this is.
+    pub(crate) fn of_process(uid: u32, pid: u32, block: UidBlock) -> Option<Self> {
+        let mut possible = Self::ALL.into_iter().filter(|role| role.uid(block) == uid);
+        if !has_one_user() {
+            return possible.next();
+        }
+        let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
+        command.split('\0').skip(1).find_map(|word| possible.clone().find(|role| role.name() == word))
+    }
+}
+
+/// Whether this is a user namespace with one id, as it is when Porthole was started without root. Roles and
+/// sandboxes then all share that id.
+pub fn has_one_user() -> bool {
+    static HAS_ONE: LazyLock<bool> = LazyLock::new(|| {
+        fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().skip(2).eq(["1"]))
+    });
+    *HAS_ONE
 }
 
 impl std::fmt::Display for Role {
@@ -52,7 +73,7 @@ impl std::fmt::Display for Role {
 }
 
 /// The state folder, by its absolute path. It is also every role's working directory.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StateDir(PathBuf);
 
 impl StateDir {
@@ -79,6 +100,11 @@ impl StateDir {
         self.of(Role::Control).join("api-url")
     }
 
+    /// What vouches for the API's certificate, where it has TLS.
+    pub fn api_root(&self) -> PathBuf {
+        self.of(Role::Control).join("api-root.pem")
+    }
+
     /// Relative, because a socket's path may have only 107 bytes.
     pub(crate) fn socket(role: Role) -> PathBuf {
         Path::new(Self::SOCKETS).join(format!("{role}.sock"))
@@ -87,6 +113,10 @@ impl StateDir {
 
 /// Replaces a file, whole or not at all, with one that only its owner can read.
 pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
+    // So that a role can start on a full disk.
+    if fs::read(path).is_ok_and(|present| present == contents) {
+        return Ok(());
+    }
     let draft = path.with_extension("draft");
     let write = || {
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;

@@ -1,13 +1,14 @@
 //! How Porthole speaks TLS, as a server and as a client.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
-use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::ResolvesServerCert;
+use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
@@ -28,6 +29,17 @@ pub fn server_config(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig 
     let mut config = builder.expect(SUPPORTED).with_no_client_auth().with_cert_resolver(certificates);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
     config
+}
+
+/// From two files of PEM.
+pub fn read_certificate(chain: &Path, key: &Path) -> io::Result<Arc<CertifiedKey>> {
+    let read = || -> Result<_, Box<dyn std::error::Error>> {
+        let certificates = CertificateDer::pem_file_iter(chain)?.collect::<Result<_, _>>()?;
+        Ok(Arc::new(CertifiedKey::from_der(certificates, PrivateKeyDer::from_pem_file(key)?, &PROVIDER)?))
+    };
+    read().map_err(|error| {
+        io::Error::other(format!("cannot use {} with the key {}: {error}", chain.display(), key.display()))
+    })
 }
 
 /// The system's roots, and those in some PEM files.

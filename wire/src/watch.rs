@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use porthole_config::address::Peer;
@@ -21,7 +22,11 @@ use crate::Role;
 use crate::authority::Authority;
 use crate::channel::{self, Sender};
 use crate::kit::{KitChange, StoredSecret};
+use crate::meters::{self, Reading};
+use crate::tenure;
 use crate::token::{PublicKey, Revocations};
+
+const METERING_PAUSE: Duration = Duration::from_secs(1);
 
 /// From control to a role.
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,24 +42,49 @@ pub struct Update<C> {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Report {
     /// This update and all before it are in force.
-    Active { revision: u64 },
+    Active {
+        revision: u64,
+    },
+    /// This process only finishes what it has begun, so its word no longer stands for the role.
+    Retiring,
+    Metered(Vec<Reading>),
     /// From the host: a sandbox's status has changed.
-    Status { id: SandboxId, status: Status, at: Timestamp },
+    Status {
+        id: SandboxId,
+        status: Status,
+        at: Timestamp,
+    },
     /// From the host, again and again: by these rules, a sandbox is due to be deleted.
-    Expired { id: SandboxId, cause: Cause, sleep: Sleep },
+    Expired {
+        id: SandboxId,
+        cause: Cause,
+        sleep: Sleep,
+    },
     /// From the host: nothing is left of a deleted sandbox or snapshot.
-    Removed { id: SandboxId },
+    Removed {
+        id: SandboxId,
+    },
     /// From the host: a sandbox has long been stopped, and by these rules needs nothing before `due`.
-    Dormant { id: SandboxId, sleep: Sleep, due: Option<Timestamp> },
+    Dormant {
+        id: SandboxId,
+        sleep: Sleep,
+        due: Option<Timestamp>,
+    },
     /// From the edge or the host: take this sandbox off the shelf, if it is there, and then say `Recalled`.
-    Wanted { tag: u64, clue: Clue },
+    Wanted {
+        tag: u64,
+        clue: Clue,
+    },
     /// From the gateway, for [`GatewayChange::Collect`], unless it has nothing.
     Batch(Arc<Batch>),
     /// From the gateway, with each [`GatewayChange::Collect`] until it has been told the same: a plugin has
     /// replaced a secret's value.
     Rotated(StoredSecret),
     /// From the gateway, for [`GatewayChange::Resolve`].
-    Resolved { tag: u64, leads: Leads },
+    Resolved {
+        tag: u64,
+        leads: Leads,
+    },
 }
 
 /// How a role knows of a sandbox that it has not been told of. Only a ground to let someone in finds one.
@@ -84,6 +114,8 @@ pub struct Leads {
 /// What sandboxes have done. The gateway sends it again until control says that it is stored.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Batch {
+    /// Tells one gateway process from another.
+    pub source: u32,
     pub id: u32,
     pub pages: Vec<Page>,
 }
@@ -167,9 +199,9 @@ pub enum GatewayChange {
     /// Or a snapshot.
     SandboxDeleted(SandboxId),
     Shelved(SandboxId),
-    /// Asks for the next [`Batch`], and names the last one that was stored.
+    /// Asks for the next [`Batch`], and names the last one that was stored of each source.
     Collect {
-        stored: Option<u32>,
+        stored: Vec<(u32, u32)>,
     },
     /// Asks where a connection would lead.
     Resolve {
@@ -247,22 +279,46 @@ pub async fn follow(mut follower: impl Follower, ready: impl FnOnce()) -> ! {
     let mut ready = Some(ready);
     loop {
         let (reports, mut updates) = channel::connect::<Report, Update<_>>(Role::Control).await;
-        while let Some((update, _)) = updates.receive().await {
-            let revision = update.revision;
-            if let Err(error) = follower.apply(update, &reports).await {
-                tracing::error!(error, "cannot apply a change from control");
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-                break;
+        if tenure::is_retiring() {
+            let _ = reports.send(Report::Retiring).await;
+        }
+        let obey = async {
+            while let Some((update, _)) = updates.receive().await {
+                let revision = update.revision;
+                if let Err(error) = follower.apply(update, &reports).await {
+                    tracing::error!(error, "cannot apply a change from control");
+                    return tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                if reports.send(Report::Active { revision }).await.is_err() {
+                    return;
+                }
+                if let Some(ready) = ready.take() {
+                    ready();
+                }
             }
-            if reports.send(Report::Active { revision }).await.is_err() {
-                break;
-            }
-            if let Some(ready) = ready.take() {
-                ready();
-            }
+        };
+        tokio::select! {
+            () = obey => {}
+            never = keep_informing(&reports) => never,
         }
         follower.control_has_left();
         tracing::debug!("control is away; serving from what was last known");
         channel::pause_before_reconnecting().await;
+    }
+}
+
+async fn keep_informing(reports: &Sender<Report>) -> ! {
+    let mut is_announced = false;
+    loop {
+        tokio::select! {
+                    () = tenure::retirement(), if !is_announced => {
+        is_announced = true;
+        let _ = reports.send(Report::Retiring).await;
+        }
+                    () = tokio::time::sleep(METERING_PAUSE) => {}
+                }
+        if let readings @ [_, ..] = &meters::take()[..] {
+            let _ = reports.send(Report::Metered(readings.into())).await;
+        }
     }
 }

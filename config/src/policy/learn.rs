@@ -89,6 +89,31 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
     text
 }
 
+/// The rule that would allow what was denied, or why there is none to offer.
+pub fn remedy(event: &Event) -> Result<String, String> {
+    if event.verdict == Outcome::Allowed {
+        return Err("it was allowed".into());
+    }
+    let learned = learn(&Name::default_tenant(), std::slice::from_ref(event));
+    let Some(start) = learned.find("\n[[allow]]") else {
+        let reason = event.reason.as_deref().filter(|_| event.cause != Some(Cause::Host));
+        return Err(format!(
+            "no rule is offered for this: {}",
+            reason.unwrap_or("its address is not public")
+        ));
+    };
+    let mut rule = learned[start + 1..].to_owned();
+    // The host is narrowed on purpose, so no more than this request is added.
+    if event.cause == Some(Cause::Request) {
+        let is_plain =
+            |text: &&str| text.chars().all(|char| char.is_ascii_alphanumeric() || "/-._~@:".contains(char));
+        let line = event.method.as_deref().filter(is_plain).zip(event.path.as_deref().filter(is_plain));
+        let (method, path) = line.ok_or("its path is unusual, so write the rule for it by hand")?;
+        rule += &format!("methods = [\"{method}\"]\npaths = [\"{path}\"]\n");
+    }
+    Ok(rule)
+}
+
 fn rule(kind: &Kind, hosts: &[Host]) -> String {
     let hosts: Vec<_> = hosts.iter().map(|host| format!("\"{host}\"")).collect();
     let list = Some(hosts.join(", ")).filter(|list| list.len() < LINE_WIDTH);

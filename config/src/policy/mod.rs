@@ -18,12 +18,13 @@ mod url;
 mod verdict;
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use self::evaluator::{Addressing, Evaluator, NAMELESS};
 pub use self::file::Mode;
 pub use self::injection::{Budget, Injection};
-pub use self::learn::learn;
+pub use self::learn::{learn, remedy};
 pub use self::limits::Allowance;
 pub use self::openings::{Opening, Openings};
 pub use self::request::RequestLine;
@@ -35,6 +36,7 @@ use self::index::ByHost;
 use self::limits::Limits;
 use self::sources::Gathered;
 use self::table::Table;
+use crate::address::Network;
 use crate::document::{Document, Fault};
 use crate::{HostName, Name, Port};
 
@@ -130,6 +132,22 @@ impl Policy {
         positions.dedup();
         let injections = positions.into_iter().map(|position| &self.injections[*position].1);
         injections.filter(|injection| injection.covers(port)).collect()
+    }
+
+    /// The rules by which it reaches what is not public, each with a text that changes when the rule does.
+    /// `own` are this machine's addresses.
+    pub fn private_rules(&self, own: &[IpAddr]) -> Vec<(&Place, String)> {
+        let is_near = |network: &Network| {
+            network.is_private() || (network.is_one_address() && own.iter().any(|own| network.contains(*own)))
+        };
+        let allowing = self.rules.iter().filter(|(_, effect, rule)| {
+            *effect == Effect::Allow && (rule.private || rule.cidrs.iter().any(is_near))
+        });
+        let fetching = self.injections().flat_map(|(place, Injection { setup, fetching, .. })| {
+            let rules = fetching.iter().flat_map(|policy| policy.private_rules(own));
+            rules.map(move |(_, rule)| (place, format!("{rule} {setup:?}")))
+        });
+        allowing.map(|(place, _, rule)| (place, format!("{rule:?}"))).chain(fetching).collect()
     }
 
     fn empty(name: &Name) -> Self {

@@ -83,6 +83,7 @@ pub enum Outcome {
 /// Why something is denied.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = DenialCause)]
 pub enum Cause {
     NoPolicy,
     Quarantine,

@@ -2,6 +2,7 @@
 
 mod acme;
 mod edge;
+mod telemetry;
 mod values;
 
 use std::path::{Path, PathBuf};
@@ -10,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::acme::Acme;
 pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
+pub use self::telemetry::{LogFormat, Percent, Telemetry};
 pub use self::values::{Listen, ProxyUrl, Resolver, UidBlock, WebUrl};
 pub use crate::address::Network;
 use crate::document::{Document, Fault};
-use crate::{HostPattern, Period, Size};
+use crate::{HostName, HostPattern, Period, Size};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -23,6 +25,8 @@ pub struct Settings {
     pub gateway: Gateway,
     pub host: Host,
     pub log: Log,
+    pub telemetry: Telemetry,
+    pub reload: Reload,
     /// Without it, certificates come from files or from the local authority.
     pub acme: Option<Acme>,
 }
@@ -34,11 +38,12 @@ impl Settings {
         locate: impl Fn(&Path) -> Result<PathBuf, String>,
     ) -> Result<Self, Fault> {
         let mut settings: Self = document.parse()?;
-        let Self { edge, gateway, acme, .. } = &mut settings;
+        let Self { edge, api, gateway, acme, .. } = &mut settings;
         let mut paths: Vec<_> =
             gateway.extra_roots.iter_mut().chain(acme.iter_mut().flat_map(Acme::files)).collect();
         paths.extend(&mut gateway.proxy_credentials);
         paths.extend(&mut edge.error_page);
+        paths.extend(api.certificate.iter_mut().flat_map(|files| [&mut files.chain, &mut files.key]));
         paths.extend(edge::watched_files(&mut edge.certificates, &mut edge.issuers));
         for path in paths {
             *path = locate(path).map_err(|reason| {
@@ -53,11 +58,23 @@ impl Settings {
 #[serde(default, deny_unknown_fields, expecting = "the table [api]")]
 pub struct Api {
     pub listen: Listen,
+    /// Shown to clients that ask for one of its names.
+    pub certificate: Option<CertificateFiles>,
+    /// For the local authority's certificate, beside this machine's name and addresses.
+    pub names: Vec<HostName>,
+    /// The folders of the images that any key may name.
+    pub images: Vec<PathBuf>,
+}
+
+impl Api {
+    pub fn has_tls(&self) -> bool {
+        self.certificate.is_some() || !self.listen.0.ip().is_loopback()
+    }
 }
 
 impl Default for Api {
     fn default() -> Self {
-        Self { listen: Listen::loopback(7070) }
+        Self { listen: Listen::loopback(7070), certificate: None, names: Vec::new(), images: Vec::new() }
     }
 }
 
@@ -104,6 +121,19 @@ pub struct Host {
     pub shelve_after: Option<Period>,
 }
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [reload]")]
+pub struct Reload {
+    /// How long a role that has been replaced may go on with its open connections.
+    pub drain: Period,
+}
+
+impl Default for Reload {
+    fn default() -> Self {
+        Self { drain: Period::Seconds(3600) }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -148,6 +178,7 @@ mod tests {
             ("[gateway]\nproxy = 'http://me:pw@proxy.test:1'", "p.toml:2: every role reads the settings"),
             ("[gateway]\nproxy = 'proxy.test'", "p.toml:2: expected a proxy's URL"),
             ("[host]\nfirst_uid = 0", "p.toml:2: expected a user id from 65536"),
+            ("[telemetry]\ntrace_percent = 101", "p.toml:2: expected 0 to 100"),
             ("[edge]\ndomain = 'a", "p.toml:2: "),
         ] {
             let message = parse(text).unwrap_err();

@@ -42,6 +42,8 @@ impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let (status, code) = match &self {
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
+            Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
+            Self::Retired => (StatusCode::SERVICE_UNAVAILABLE, "control_unavailable"),
             Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid"),
             Self::NotFound(_) | Self::Host(Refusal::NoSandbox) => (StatusCode::NOT_FOUND, "not_found"),
             Self::Conflict(_) | Self::Host(Refusal::Conflict(_)) => (StatusCode::CONFLICT, "conflict"),

@@ -19,7 +19,8 @@ use porthole_wire::Role;
 use porthole_wire::host::{Refusal, Request};
 use serde::Serialize;
 
-use super::extract::{Body, Subject, Tenant};
+use super::extract::{Body, Caller, Subject, Tenant};
+use super::rights::Right;
 use super::sandboxes::{apply, current_of, made};
 use super::{Shared, snapshots};
 use crate::error::{Error, Result};
@@ -36,9 +37,22 @@ const MAX_STARTS_AT_ONCE: usize = 8;
     responses((status = "2XX", body = Applied<Sandbox>), Error))]
 pub(super) async fn create_sandbox(
     State(service): Shared,
+    Caller { key, .. }: Caller,
     Tenant(tenant): Tenant,
     Body(new): Body<NewSandbox>,
 ) -> Result<Response> {
+    for (is_asked, what) in [
+        (!new.mounts.is_empty(), "a mount"),
+        (new.hook.is_some(), "a hook"),
+        (
+            new.image.as_ref().is_some_and(|image| !service.settings.api.images.contains(image)),
+            "an image that [api] images does not list",
+        ),
+    ] {
+        if is_asked {
+            Right::Operate.require(&key, what)?;
+        }
+    }
     let (name, made_by) = (ScopedName { tenant, name: new.name.clone() }, fingerprint(&new));
     let names = vec![name.clone()];
     let _claim = service.creations.claim(names.clone()).await;

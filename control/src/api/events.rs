@@ -23,7 +23,7 @@ pub(super) async fn read_events(
     Parameters(EventQuery { sandbox, after, follow }): Parameters<EventQuery>,
 ) -> Result<impl IntoResponse> {
     service.catch_up_with_host().await;
-    let writes = service.writes.subscribe();
+    let (writes, released) = (service.writes.subscribe(), service.released.clone().cancelled_owned());
     let page = move |after| {
         let (service, tenant, sandbox) = (Arc::clone(&service), tenant.clone(), sandbox.clone());
         async move {
@@ -48,5 +48,8 @@ pub(super) async fn read_events(
             }
         }
     });
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(stream::iter([Ok(first)]).chain(rest))))
+    Ok((
+        [(CONTENT_TYPE, "application/x-ndjson")],
+        Body::from_stream(stream::iter([Ok(first)]).chain(rest.take_until(released))),
+    ))
 }

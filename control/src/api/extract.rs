@@ -1,6 +1,7 @@
 //! Takes requests apart, and refuses a bad one in the API's own form.
 
 use std::collections::HashMap;
+use std::str::FromStr;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
@@ -10,8 +11,25 @@ use porthole_config::{Name, ScopedName};
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
+use crate::model::Key;
 
-/// Whose API key came with the request.
+/// Who is calling.
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub(super) key: Key,
+    /// The one that the key is confined to, or that the request names.
+    pub(super) tenant: Option<Name>,
+}
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        parts.extensions.get().cloned().ok_or(Error::Unauthorized)
+    }
+}
+
+/// The tenant whose names a request means.
 #[derive(Clone)]
 pub(super) struct Tenant(pub(super) Name);
 
@@ -36,9 +54,9 @@ impl<S: Send + Sync> FromRequestParts<S> for Subject {
 }
 
 /// The path's `{number}`.
-pub(super) struct Number(pub(super) u32);
+pub(super) struct Number<T>(pub(super) T);
 
-impl<S: Sync> FromRequestParts<S> for Number {
+impl<S: Sync, T: FromStr> FromRequestParts<S> for Number<T> {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {

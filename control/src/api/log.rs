@@ -6,16 +6,18 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::IntoResponse;
+use futures_util::StreamExt;
 use http::header::CONTENT_TYPE;
 use jiff::Timestamp;
-use porthole_config::{Host, HostPattern, Period, ScopedName};
+use porthole_config::log::Entry;
+use porthole_config::{Host, HostPattern, Period, ScopedName, policy};
 
 use super::Shared;
-use super::extract::{Parameters, Tenant};
+use super::extract::{Number, Parameters, Tenant};
 use crate::error::{Error, Result};
 use crate::json_stream::line;
 use crate::log::{Filter, catch_up};
-use crate::model::{LogEntry, LogQuery, Usage};
+use crate::model::{LogEntry, LogQuery, Remedy, Usage};
 use crate::service::Service;
 
 /// Search or follow the log, oldest first, an entry a line.
@@ -41,6 +43,7 @@ pub(super) async fn read_log(
         move |log| Ok((last.map_or(Ok(0), |last| log.before_last(&filter, last))?, log.latest_id()?))
     });
     let (start, end) = bounds.await?;
+    let released = if follow { service.released.clone() } else { Default::default() }.cancelled_owned();
     let pages = futures_util::stream::try_unfold(start.max(after.unwrap_or(0)), move |after| {
         let (service, filter) = (Arc::clone(&service), Arc::clone(&filter));
         async move {
@@ -58,7 +61,26 @@ pub(super) async fn read_log(
             Ok(None)
         }
     });
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(pages)))
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(pages.take_until(released))))
+}
+
+/// Offer the rule that would allow what an entry was denied.
+#[utoipa::path(get, path = "/v1/log/{number}/rule", tag = "log", params(("number" = i64, Path, description = "The entry's id")),
+    responses((status = 200, body = Remedy), Error))]
+pub(super) async fn get_remedy(
+    State(service): Shared,
+    Tenant(tenant): Tenant,
+    Number(id): Number<i64>,
+) -> Result<Json<Remedy>> {
+    let filter = Filter { id: Some(id), tenant: Some(tenant), ..Filter::default() };
+    let (mut found, _) = service.log.read(move |log| log.page(&filter, 0)).await?;
+    let Entry { policy, event, .. } =
+        found.pop().ok_or(Error::NotFound(format!("the log has no entry {id}")))?.entry;
+    let rule = match policy {
+        Some(_) => policy::remedy(&event),
+        None => Err("the sandbox had no policy: give it one with `porthole sandbox set --policy`".into()),
+    };
+    Ok(Json(Remedy { policy, reason: rule.clone().err(), rule: rule.ok() }))
 }
 
 /// List the bytes that each sandbox has exchanged with the outside. Deleted ones stay for 90 days.

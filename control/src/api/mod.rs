@@ -1,16 +1,22 @@
 //! The HTTP API. Its description, `openapi.json`, is made from these routes.
 
 mod answers;
+mod backup;
 mod creation;
+mod description;
 mod events;
 mod exec;
 mod extract;
+mod gate;
+mod keys;
 mod leases;
 mod log;
+mod monitoring;
 mod plugins;
 mod policies;
 mod previews;
 mod quarantine;
+mod rights;
 mod sandboxes;
 mod secrets;
 mod snapshots;
@@ -20,19 +26,15 @@ mod trials;
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
-use axum::{Json, Router, routing};
+use axum::extract::{DefaultBodyLimit, State};
+use axum::{Json, Router, middleware, routing};
 use http::StatusCode;
-use http::header::AUTHORIZATION;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use self::extract::Tenant;
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::model::{ExecInput, Problem};
 use crate::service::Service;
 
@@ -42,7 +44,7 @@ type Shared = State<Arc<Service>>;
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "Porthole", description = "Sandboxes, their previews, egress policies and secrets."),
+    info(title = "Porthole", description = "Sandboxes, their previews, egress policies and secrets. A key that is not confined to a tenant can name one in the header `Porthole-Tenant`."),
     components(schemas(Problem, ExecInput)),
     security(("api_key" = []))
 )]
@@ -51,7 +53,10 @@ struct Description;
 pub(crate) fn router(service: Arc<Service>) -> Router {
     let (routes, description) = routes();
     routes
-        .layer(middleware::from_fn_with_state(Arc::clone(&service), authenticate))
+        .route_layer(middleware::from_fn_with_state(Arc::clone(&service), gate::admit))
+        .route("/healthz", routing::get(async || "alive\n"))
+        .route("/readyz", routing::get(monitoring::is_ready))
+        .merge(crate::dashboard::routes())
         .route("/openapi.json", routing::get(async || Json(description)))
         .fallback(async || Error::NotFound("there is no such route; /openapi.json lists them".into()))
         .method_not_allowed_fallback(async || {
@@ -62,10 +67,11 @@ pub(crate) fn router(service: Arc<Service>) -> Router {
             )
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(middleware::from_fn(gate::observe))
         .with_state(service)
 }
 
-fn routes() -> (Router<Arc<Service>>, utoipa::openapi::OpenApi) {
+fn routes() -> (Router<Arc<Service>>, serde_json::Value) {
     let (routes, mut description) = OpenApiRouter::with_openapi(Description::openapi())
         .routes(routes!(system::get_status))
         .routes(routes!(system::get_root_certificate))
@@ -107,22 +113,23 @@ fn routes() -> (Router<Arc<Service>>, utoipa::openapi::OpenApi) {
         .routes(routes!(secrets::rotate_master_key))
         .routes(routes!(plugins::list_plugins))
         .routes(routes!(plugins::add_plugin, plugins::delete_plugin))
+        .routes(routes!(policies::add_rules))
+        .routes(routes!(log::get_remedy))
+        .routes(routes!(keys::get_own_key))
+        .routes(routes!(keys::list_api_keys, keys::create_api_key))
+        .routes(routes!(keys::revoke_api_key))
+        .routes(routes!(keys::list_tenants))
+        .routes(routes!(keys::read_audit))
+        .routes(routes!(backup::back_up, backup::restore))
+        .routes(routes!(monitoring::get_metrics))
+        .routes(routes!(monitoring::get_stats))
+        .routes(routes!(monitoring::get_census))
         .split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     description.components.get_or_insert_default().add_security_scheme("api_key", bearer);
+    let mut description = serde_json::json!(description);
+    description::polish(&mut description);
     (routes, description)
-}
-
-async fn authenticate(State(service): Shared, mut request: Request, next: Next) -> Result<Response> {
-    let credentials =
-        request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let (_, key) =
-        credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or(Error::Unauthorized)?;
-    let key = key.trim().to_owned();
-    let tenant = service.transact(move |tx| tx.tenant_of_api_key(&key)).await?.ok_or(Error::Unauthorized)?;
-    request.extensions_mut().insert(Tenant(tenant));
-    // In a task of its own, so that a client that hangs up leaves nothing half done.
-    Ok(tokio::spawn(next.run(request)).await.map_err(anyhow::Error::new)?.into_response())
 }
 
 #[cfg(test)]
@@ -130,7 +137,7 @@ mod tests {
     #[test]
     fn the_committed_description_is_current() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/openapi.json");
-        let current = super::routes().1.to_pretty_json().unwrap() + "\n";
+        let current = format!("{:#}\n", super::routes().1);
         if std::env::var_os("UPDATE_OPENAPI").is_some() {
             std::fs::write(path, &current).unwrap();
         }

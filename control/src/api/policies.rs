@@ -1,5 +1,6 @@
 //! Routes for egress policies, their revisions and the ceiling.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::Json;
@@ -10,9 +11,10 @@ use porthole_config::{Name, ScopedName};
 use porthole_wire::watch::GatewayChange;
 
 use super::Shared;
-use super::extract::{Body, Number, Subject, Tenant};
+use super::extract::{Body, Caller, Number, Subject, Tenant};
+use super::rights::Right;
 use crate::error::{Error, Result};
-use crate::model::{Applied, Ceiling, Named, Policy, PolicyFile, Revision, Rollback};
+use crate::model::{Applied, Ceiling, Key, Named, NewRules, Policy, PolicyFile, Revision, Rollback};
 use crate::service::Service;
 use crate::store::Tx;
 use crate::{vet_injection, views};
@@ -22,10 +24,29 @@ use crate::{vet_injection, views};
     responses((status = "2XX", body = Applied<Policy>), Error))]
 pub(super) async fn apply_policy(
     State(service): Shared,
+    caller: Caller,
     Tenant(tenant): Tenant,
     Body(file): Body<PolicyFile>,
 ) -> Result<Applied<Policy>> {
-    apply(&service, tenant, file.into()).await
+    apply(&service, caller.key, tenant, file.into(), None).await
+}
+
+/// Add rules at the end of a policy, as a new revision.
+#[utoipa::path(post, path = "/v1/policies/{name}/rules", tag = "policies", params(("name" = String, Path)),
+    request_body = NewRules, responses((status = "2XX", body = Applied<Policy>), Error))]
+pub(super) async fn add_rules(
+    State(service): Shared,
+    caller: Caller,
+    Subject(name): Subject,
+    Body(new): Body<NewRules>,
+) -> Result<Applied<Policy>> {
+    if !new.text.trim_start().starts_with("[[") {
+        return Err(Error::Invalid("the text must begin with a table such as [[allow]]".into()));
+    }
+    let tenant = name.tenant.clone();
+    let (current, Document { file, text }) = service.transact(move |tx| tx.revision(&name, None)).await?;
+    let text = format!("{}\n\n{}\n", text.trim_end(), new.text.trim());
+    apply(&service, caller.key, tenant, Document { file, text }, Some(current.revision)).await
 }
 
 /// Apply an earlier revision again, as a new one.
@@ -33,6 +54,7 @@ pub(super) async fn apply_policy(
     request_body = Rollback, responses((status = "2XX", body = Applied<Policy>), Error))]
 pub(super) async fn roll_back(
     State(service): Shared,
+    caller: Caller,
     Subject(name): Subject,
     Body(to): Body<Rollback>,
 ) -> Result<Applied<Policy>> {
@@ -41,7 +63,7 @@ pub(super) async fn roll_back(
         (None, 1) => Err(Error::Conflict(format!("the policy `{}` has no earlier revision", name.name))),
         (wanted, current) => tx.revision(&name, wanted.or(Some(current - 1))),
     });
-    apply(&service, tenant, earlier.await?.1).await
+    apply(&service, caller.key, tenant, earlier.await?.1, None).await
 }
 
 /// List policies.
@@ -79,7 +101,7 @@ pub(super) async fn list_revisions(
 pub(super) async fn get_revision(
     State(service): Shared,
     Subject(name): Subject,
-    Number(number): Number,
+    Number(number): Number<u32>,
 ) -> Result<Json<PolicyFile>> {
     let (_, document) = service.transact(move |tx| tx.revision(&name, Some(number))).await?;
     Ok(Json(PolicyFile { text: document.text, file: Some(document.file) }))
@@ -164,13 +186,28 @@ pub(super) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> Result<Vec<String>> {
     Ok(warnings.iter().map(ToString::to_string).collect())
 }
 
-async fn apply(service: &Arc<Service>, tenant: Name, document: Document) -> Result<Applied<Policy>> {
+/// `basis` is the revision that the document was made from, which must still be the current one.
+async fn apply(
+    service: &Arc<Service>,
+    key: Key,
+    tenant: Name,
+    document: Document,
+    basis: Option<u32>,
+) -> Result<Applied<Policy>> {
     let (name, policy) = vet(service, tenant, document).await?;
     let applied = service.change(move |tx, news| {
+        if basis.is_some() && basis != Some(tx.revision(&name, None)?.0.revision) {
+            return Err(Error::Conflict("the policy has just been changed; try again".into()));
+        } else if !Right::Operate.is_held_by(&key) {
+            check_reach(tx, &key, &name, &policy)?;
+        }
         let affected = tx.put_policy(&name, &policy.sources().document)?;
         news.gateway.extend(views::policies(tx, &affected)?);
         let governed = match tx.ceiling()? {
-            Some(ceiling) if affected.contains(&ceiling) => tx.sandboxes_in_use()?,
+            Some(ceiling) if affected.contains(&ceiling) => {
+                Right::Operate.require(&key, "a change of the ceiling")?;
+                tx.sandboxes_in_use()?
+            }
             _ => affected
                 .iter()
                 .map(|name| tx.sandboxes_in_use_under(name))
@@ -181,6 +218,26 @@ async fn apply(service: &Arc<Service>, tenant: Name, document: Document) -> Resu
         show(tx, &name)
     });
     applied.await
+}
+
+/// Any key that may write a policy may keep the private rules that it has, and include those of others.
+fn check_reach(tx: &Tx<'_>, key: &Key, name: &ScopedName, policy: &Rules) -> Result<()> {
+    let (own, mut approved) = (crate::own_addresses(), HashSet::new());
+    for stored in policy
+        .sources()
+        .included
+        .keys()
+        .chain([&name.name])
+        .filter_map(|one| tx.linked(&name.sibling(one)).ok())
+    {
+        approved.extend(stored.private_rules(&own).into_iter().map(|(_, rule)| rule));
+    }
+    match policy.private_rules(&own).into_iter().find(|(_, rule)| !approved.contains(rule)) {
+        Some((place, _)) => {
+            Right::Operate.require(key, &format!("{place}: a rule for addresses that are not public"))
+        }
+        None => Ok(()),
+    }
 }
 
 fn show(tx: &Tx<'_>, name: &ScopedName) -> Result<Policy> {

@@ -16,7 +16,8 @@ use porthole_config::sandbox::{Driver, Resources};
 use porthole_config::{Name, Period, SandboxId, ScopedName};
 use porthole_wire::host::{Answer, Refusal, Request};
 
-use super::extract::{Body, Subject, Tenant};
+use super::extract::{Body, Caller, Subject, Tenant};
+use super::rights::Right;
 use super::{Shared, quarantine};
 use crate::error::{Error, Result};
 use crate::log::{Reader, catch_up};
@@ -35,6 +36,7 @@ const MAX_LABEL_BYTES: usize = 256;
     params(
         ("label" = Option<Vec<String>>, Query, description = "KEY=VALUE; a sandbox must have each"),
         ("state" = Option<life::State>, Query),
+        ("search" = Option<String>, Query, description = "Part of the name"),
         ("after" = Option<String>, Query, description = "The last name of the page before"),
         ("limit" = Option<u32>, Query, description = "From 1 to 1000, which is the default"),
     ),
@@ -75,9 +77,13 @@ pub(super) async fn get_sandbox(State(service): Shared, Subject(name): Subject) 
     request_body = SandboxChange, responses((status = "2XX", body = Applied<Sandbox>), Error))]
 pub(super) async fn change_sandbox(
     State(service): Shared,
+    caller: Caller,
     Subject(name): Subject,
     Body(change): Body<SandboxChange>,
 ) -> Result<Applied<Sandbox>> {
+    if change.hook.is_some() {
+        Right::Operate.require(&caller.key, "a hook")?;
+    }
     let changed = service.change(move |tx, news| {
         let mut row = tx.sandbox(&name)?;
         apply(tx, change, &mut row)?;
@@ -225,7 +231,7 @@ async fn slot_of(service: &Service, row: &SandboxRow, with_bundle: bool) -> Opti
 
 /// `None` while the host is away: what the store knows is worth showing without it.
 async fn ask_host(service: &Service, id: &SandboxId, request: Request) -> Option<Answer> {
-    let call = service.host.status().ready.then(|| service.host_link.call(id, request))?;
+    let call = service.host.is_soon_ready().await.then(|| service.host_link.call(id, request))?;
     tokio::time::timeout(INSPECTION_TIMEOUT, call).await.ok()?.ok()
 }
 
@@ -246,6 +252,7 @@ fn search(query: &[(String, String)]) -> Result<Search> {
                         .map_err(|_| wrong("a state such as paused"))?,
                 )
             }
+            "search" => search.part = value.to_lowercase(),
             "after" => search.after = Some(value.parse()?),
             "limit" => {
                 let limit = value.parse().ok().filter(|limit| (1..=PAGE_OF_SANDBOXES).contains(limit));
@@ -253,7 +260,7 @@ fn search(query: &[(String, String)]) -> Result<Search> {
             }
             _ => {
                 return Err(Error::Invalid(
-                    "the parameters are label=KEY=VALUE, state, after and limit".into(),
+                    "the parameters are label=KEY=VALUE, state, search, after and limit".into(),
                 ));
             }
         }

@@ -5,7 +5,8 @@ use axum::extract::State;
 use porthole_config::{HostPattern, ScopedName};
 
 use super::Shared;
-use super::extract::{Body, Subject, Tenant};
+use super::extract::{Body, Caller, Subject, Tenant};
+use super::rights::Right;
 use crate::error::{Error, Result};
 use crate::model::{Applied, Named, Resealed, SecretChange, SecretInfo};
 use crate::sources::{self, MAX_SECRET_BYTES};
@@ -14,6 +15,7 @@ use crate::sources::{self, MAX_SECRET_BYTES};
 #[utoipa::path(get, path = "/v1/secrets", tag = "secrets", responses((status = 200, body = Vec<SecretInfo>), Error))]
 pub(super) async fn list_secrets(
     State(service): Shared,
+    caller: Caller,
     Tenant(tenant): Tenant,
 ) -> Result<Json<Vec<SecretInfo>>> {
     let scope = tenant.clone();
@@ -21,6 +23,11 @@ pub(super) async fn list_secrets(
     for secret in &mut secrets {
         secret.failure =
             service.followed.failure(&ScopedName { tenant: tenant.clone(), name: secret.name.clone() });
+        // Both tell of the host, and a command may hold a credential of its own.
+        if !Right::Operate.is_held_by(&caller.key) {
+            secret.source = None;
+            secret.failure = secret.failure.take().map(|_| "its source has failed".into());
+        }
     }
     Ok(Json(secrets))
 }
@@ -30,10 +37,17 @@ pub(super) async fn list_secrets(
     request_body = SecretChange, responses((status = "2XX", body = Applied<Named>), Error))]
 pub(super) async fn set_secret(
     State(service): Shared,
+    caller: Caller,
     Subject(name): Subject,
     Body(change): Body<SecretChange>,
 ) -> Result<Applied<Named>> {
     let SecretChange { value, source, hosts } = change;
+    if source.is_some() {
+        Right::Operate.require(&caller.key, "a secret from a file or a command")?;
+    } else if value.is_none() && hosts.is_some() {
+        // Or whoever writes policies could send a pinned secret anywhere.
+        Right::Administer.require(&caller.key, "changing a secret's hosts without its value")?;
+    }
     let value = match (value, &source) {
         (None, Some(source)) => {
             Some(source.read().await.map_err(|error| Error::Invalid(format!("{error:#}")))?)

@@ -38,9 +38,8 @@ CREATE TRIGGER entry_deleted AFTER DELETE ON entries BEGIN
     UPDATE tallies SET size = size - octet_length(old.event) WHERE sandbox_id = old.sandbox_id;
 END;
 
--- One row: the gateway's last batch, by which a repeated one is known.
+-- The last batch of each recent gateway process, by which a repeated one is known.
 CREATE TABLE progress (
-    batch INTEGER
+    source INTEGER NOT NULL UNIQUE,
+    batch  INTEGER NOT NULL
 ) STRICT;
-
-INSERT INTO progress (batch) VALUES (NULL);

@@ -30,8 +30,8 @@ const BATCHES_AT_ONCE: usize = 8;
 pub(crate) struct Log {
     database: PathBuf,
     writer: Mutex<Writer>,
-    /// The id of the last batch that has been stored.
-    pub(crate) stored: watch::Sender<Option<u32>>,
+    /// Each source, with the last of its batches that has been stored.
+    pub(crate) stored: watch::Sender<Vec<(u32, u32)>>,
     collecting: tokio::sync::Mutex<()>,
 }
 
@@ -40,7 +40,7 @@ impl Log {
         let database = folder.join("log.db");
         let open = || anyhow::Ok(Writer::new(crate::store::connect(&database, &MIGRATIONS)?, max_size)?);
         let writer = open().with_context(|| format!("cannot open {}", database.display()))?;
-        let stored = watch::Sender::new(writer.last_batch()?);
+        let stored = watch::Sender::new(writer.progress()?);
         Ok(Arc::new(Self { database, writer: Mutex::new(writer), stored, collecting: Default::default() }))
     }
 
@@ -83,12 +83,20 @@ pub(crate) async fn catch_up(service: &Service) {
 }
 
 async fn collect(service: &Service) {
+    // Meanwhile the gateway keeps its entries, and sums them up.
+    if !service.space.has_room() {
+        return;
+    }
     let _alone = service.log.collecting.lock().await;
     for _ in 0..BATCHES_AT_ONCE {
-        let stored = *service.log.stored.borrow();
+        let stored = service.log.stored.borrow().clone();
         // The gateway's batch comes before its acknowledgement, and is stored by then.
         let is_answered = service.gateway.status().ready
-            && service.gateway.publish(vec![GatewayChange::Collect { stored }]).confirmed().await;
+            && service
+                .gateway
+                .publish(vec![GatewayChange::Collect { stored: stored.clone() }])
+                .confirmed()
+                .await;
         if !is_answered || *service.log.stored.borrow() == stored {
             return;
         }

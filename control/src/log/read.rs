@@ -1,5 +1,7 @@
 //! Searches the log.
 
+use std::collections::HashMap;
+
 use jiff::Timestamp;
 use porthole_config::log::{Entry, Event, Traffic};
 use porthole_config::policy::Outcome;
@@ -17,6 +19,7 @@ const MAX_GROUPED: u32 = 100_000;
 /// An entry must meet each part that is set.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Filter {
+    pub(crate) id: Option<i64>,
     pub(crate) tenant: Option<Name>,
     pub(crate) sandbox: Option<Name>,
     pub(crate) sandbox_id: Option<SandboxId>,
@@ -37,6 +40,7 @@ impl Filter {
         let is_address = self.host.as_ref().is_some_and(|host| host.parse::<std::net::IpAddr>().is_ok());
         let policies = self.policies.as_ref().map(|policies| serde_json::json!(policies));
         let conditions = [
+            ("id = ?", self.id.map(Value::from)),
             ("tenant = ?", text(&self.tenant)),
             ("sandbox = ?", text(&self.sandbox)),
             ("sandbox_id = ?", text(&self.sandbox_id)),
@@ -133,6 +137,11 @@ impl Reader {
             })
         };
         query.query_and_then([tenant.as_str()], read)?.collect()
+    }
+
+    pub(crate) fn traffic_of_tenants(&self) -> Result<HashMap<Name, Traffic>> {
+        let sql = "SELECT tenant, sum(bytes_in) AS bytes_in, sum(bytes_out) AS bytes_out FROM tallies GROUP BY tenant";
+        self.0.prepare(sql)?.query_and_then([], |row| Ok((checked(row, "tenant")?, traffic(row)?)))?.collect()
     }
 
     fn select<T>(

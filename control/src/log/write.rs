@@ -13,6 +13,8 @@ use crate::store::columns::Json;
 
 /// Few enough that a batch never waits long for it.
 const MAX_TRIMMED_AT_ONCE: i64 = 2000;
+/// More than can be running at once.
+const SOURCES_KEPT: u32 = 16;
 const USUAL_ENTRY_BYTES: i64 = 200;
 /// A sandbox that takes more than one part in this many loses its own first.
 const FAIR_SHARE: i64 = 4;
@@ -30,16 +32,23 @@ impl Writer {
         Ok(Self { connection, max_size })
     }
 
-    pub(super) fn last_batch(&self) -> Result<Option<u32>> {
-        Ok(self.connection.query_row("SELECT batch FROM progress", [], |row| row.get(0))?)
+    /// Each source, with its last batch.
+    pub(crate) fn progress(&self) -> Result<Vec<(u32, u32)>> {
+        let mut query = self.connection.prepare_cached("SELECT source, batch FROM progress")?;
+        Ok(query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?)
     }
 
     /// A batch that comes again changes nothing, so that no byte is billed twice.
     pub(crate) fn append(&mut self, batch: &Batch) -> Result<()> {
-        let tx = self.connection.transaction()?;
-        if tx.execute("UPDATE progress SET batch = ?1 WHERE batch IS NOT ?1", [batch.id])? == 0 {
+        if self.progress()?.contains(&(batch.source, batch.id)) {
             return Ok(());
         }
+        let tx = self.connection.transaction()?;
+        tx.execute(
+            "INSERT OR REPLACE INTO progress (source, batch) VALUES (?, ?)",
+            [batch.source, batch.id],
+        )?;
+        tx.execute("DELETE FROM progress WHERE rowid NOT IN (SELECT rowid FROM progress ORDER BY rowid DESC LIMIT ?)", [SOURCES_KEPT])?;
         for Page { id, name, traffic, .. } in &batch.pages {
             let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(u64::cast_signed);
             tx.prepare_cached(

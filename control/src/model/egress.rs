@@ -168,3 +168,20 @@ pub struct Usage {
     #[schema(value_type = Option<String>, format = DateTime)]
     pub deleted_at: Option<Timestamp>,
 }
+
+/// For an entry of the log: either a rule that would allow it, or a reason.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Remedy {
+    /// The one to add it to.
+    pub policy: Option<Name>,
+    /// TOML.
+    pub rule: Option<String>,
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewRules {
+    /// Tables in TOML, such as `[[allow]]`.
+    pub text: String,
+}

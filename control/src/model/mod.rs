@@ -1,5 +1,6 @@
 //! The bodies of the API's requests and answers.
 
+mod access;
 mod egress;
 mod sandboxes;
 mod secrets;
@@ -10,8 +11,9 @@ use porthole_config::preview::{HostMode, PortSettings};
 use porthole_config::{HostName, Name, Period, Port};
 use porthole_wire::Role;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
+pub use self::access::*;
 pub use self::egress::*;
 pub use self::sandboxes::*;
 pub use self::secrets::*;
@@ -57,6 +59,46 @@ pub struct RoleStatus {
     pub role: Role,
     pub pid: Option<u32>,
     pub ready: bool,
+}
+
+/// What happened in the `seconds` before `time`.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Interval {
+    #[schema(value_type = String, format = DateTime)]
+    pub time: Timestamp,
+    pub seconds: u32,
+    /// For previews.
+    pub requests: u64,
+    /// Those of them that the edge could not serve.
+    pub failures: u64,
+    /// Of paused and hibernated sandboxes.
+    pub wakes: u64,
+    /// Of all those wakes together.
+    pub wake_seconds: f64,
+    pub preview_bytes: u64,
+    pub egress_bytes: u64,
+    pub denials: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct BackupQuery {
+    /// Leave out what opens its secrets, to keep that elsewhere.
+    pub without_master_key: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct RestoreQuery {
+    /// Delete the sandboxes and snapshots that the backup lacks. Without this they are a reason to refuse.
+    pub delete_newer: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Restored {
+    pub sandboxes: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

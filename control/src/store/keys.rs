@@ -1,14 +1,12 @@
-//! API keys, certificate authorities and the keys that sign tokens.
+//! Certificate authorities and the keys that sign tokens.
 
-use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use porthole_config::{Name, Secret};
+use porthole_config::Secret;
 use porthole_wire::authority::Authority;
 use porthole_wire::token::Signer;
 
 use super::Tx;
-use super::columns::checked;
 use crate::error::Result;
 use crate::random;
 
@@ -24,23 +22,6 @@ pub(crate) enum Purpose {
 }
 
 impl Tx<'_> {
-    /// Replaces the key of that name. Only its digest is kept.
-    pub(crate) fn put_api_key(&self, name: &str, tenant: &Name, key: &str) -> Result<()> {
-        let row = (name, tenant.as_str(), digest(&SHA256, key.as_bytes()));
-        self.write(
-            "INSERT OR REPLACE INTO api_keys (name, tenant, digest) VALUES (?, ?, ?)",
-            (row.0, row.1, row.2.as_ref()),
-        )
-        .map(drop)
-    }
-
-    pub(crate) fn tenant_of_api_key(&self, key: &str) -> Result<Option<Name>> {
-        let digest = digest(&SHA256, key.as_bytes());
-        self.row("SELECT tenant FROM api_keys WHERE digest = ?", [digest.as_ref()], |row| {
-            Ok(checked(row, "tenant")?)
-        })
-    }
-
     /// Makes it when it is first asked for.
     pub(crate) fn authority(&self, purpose: Purpose) -> Result<Authority> {
         let (kind, purpose) = (

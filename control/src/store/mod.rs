@@ -1,5 +1,8 @@
 //! The store: SQLite, reached only through transactions.
 
+mod access;
+mod audit;
+pub(crate) mod backup;
 mod certificates;
 pub(crate) mod columns;
 mod events;
@@ -22,6 +25,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use rusqlite::{Connection, Params, Row, Transaction};
 
+pub(crate) use self::access::{FIRST_KEY, new_api_key};
 pub(crate) use self::keys::Purpose;
 use self::linked::Linked;
 pub(crate) use self::plugins::Need;
@@ -33,6 +37,9 @@ use crate::seal::MasterKey;
 
 /// The schema's version is the number of these that have run. A released one is never edited.
 const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-start.sql")];
+
+const DATABASE: &str = "porthole.db";
+const MASTER_KEY: &str = "master-key";
 
 pub(crate) struct Store {
     connection: Connection,
@@ -52,7 +59,8 @@ pub(crate) struct Tx<'a> {
 
 impl Store {
     pub(crate) fn open(folder: &Path) -> anyhow::Result<Self> {
-        let (database, key_path) = (folder.join("porthole.db"), folder.join("master-key"));
+        let (database, key_path) = (folder.join(DATABASE), folder.join(MASTER_KEY));
+        backup::settle(folder).context("cannot finish a restore")?;
         // A new key would not open an old store, so a missing one is then an error.
         if !database.exists() && !key_path.exists() {
             MasterKey::create(&key_path)?;
@@ -60,6 +68,7 @@ impl Store {
         let key = MasterKey::load(&key_path)?;
         let connection =
             connect(&database, &MIGRATIONS).with_context(|| format!("cannot open {}", database.display()))?;
+        backup::drop_key(&connection)?;
         let compiler = Arc::new(Compiler::new(folder.join("compiled")));
         let mut store = Self { connection, key, key_path, linked: RefCell::default(), compiler };
         store.finish_rotation()?;
@@ -73,6 +82,14 @@ impl Store {
         tx.sql.commit()?;
         tx.linked.borrow_mut().is_tentative = false;
         Ok(result)
+    }
+
+    /// Does not wait for the disk. It is as durable as the next transaction that does.
+    pub(crate) fn transact_lightly<T>(&mut self, work: impl FnOnce(&Tx<'_>) -> Result<T>) -> Result<T> {
+        self.connection.execute_batch("PRAGMA synchronous = NORMAL")?;
+        let result = self.transact(work);
+        self.connection.execute_batch("PRAGMA synchronous = FULL")?;
+        result
     }
 
     /// Keeps none of `work`.
@@ -98,14 +115,19 @@ impl Store {
     }
 }
 
-pub(crate) fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Connection> {
-    let mut connection = Connection::open(database)?;
+fn known_version(connection: &Connection, migrations: &[&str]) -> anyhow::Result<u32> {
     let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     ensure!(
         version as usize <= migrations.len(),
         "a newer Porthole has written it (schema {version}, and this one knows {}); upgrade",
         migrations.len()
     );
+    Ok(version)
+}
+
+pub(crate) fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Connection> {
+    let mut connection = Connection::open(database)?;
+    let version = known_version(&connection, migrations)?;
     connection.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
          PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;",

@@ -43,6 +43,8 @@ pub(crate) struct Search {
     /// A sandbox must have each.
     pub(crate) labels: Vec<(String, String)>,
     pub(crate) state: Option<State>,
+    /// Of the name.
+    pub(crate) part: String,
     pub(crate) after: Option<Name>,
     pub(crate) limit: Option<u32>,
 }
@@ -174,12 +176,23 @@ impl Tx<'_> {
     /// In the order of their names.
     pub(crate) fn sandboxes(&self, tenant: &Name, search: &Search) -> Result<Vec<SandboxRow>> {
         let sql = "SELECT * FROM sandboxes WHERE tenant = ?1 AND name > ?2 AND (?3 IS NULL OR status ->> 'state' = ?3)
-                   AND NOT EXISTS (
+                   AND instr(name, ?6) AND NOT EXISTS (
                        SELECT value ->> 0, value ->> 1 FROM json_each(?4) EXCEPT SELECT key, value FROM json_each(labels)
                    ) ORDER BY name LIMIT ?5";
-        let Search { labels, state, after, limit } = search;
+        let Search { labels, state, part, after, limit } = search;
         let (after, state) = (after.as_ref().map_or("", Name::as_str), state.map(|state| state.to_string()));
-        self.rows(sql, (tenant.as_str(), after, state, Json(labels), limit.map_or(-1, i64::from)), read)
+        self.rows(sql, (tenant.as_str(), after, state, Json(labels), limit.map_or(-1, i64::from), part), read)
+    }
+
+    /// How many are in each state. Of every tenant, unless one is named.
+    pub(crate) fn census(&self, tenant: Option<&Name>) -> Result<BTreeMap<String, u32>> {
+        let sql = "SELECT settled_state, count(*) FROM sandboxes WHERE tenant BETWEEN ? AND ? GROUP BY tenant, settled_state";
+        let tenants = tenant.map_or(["", "~"], |tenant| [tenant.as_str(); 2]);
+        let mut census = BTreeMap::new();
+        for (state, count) in self.rows(sql, tenants, |row| Ok(<(String, u32)>::try_from(row)?))? {
+            *census.entry(state).or_default() += count;
+        }
+        Ok(census)
     }
 
     pub(crate) fn any_sandbox_under(&self, policy: &ScopedName) -> Result<Option<SandboxRow>> {

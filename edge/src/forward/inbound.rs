@@ -10,6 +10,7 @@ use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
+use porthole_wire::tenure;
 
 use super::Body;
 use super::early::Lingering;
@@ -186,7 +187,7 @@ pub(crate) fn relay<F: Future + Send>(
             let is_websocket = protocol
                 .as_ref()
                 .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
-            let server = hyper::upgrade::on(&mut response);
+            let (server, held) = (hyper::upgrade::on(&mut response), (held, tenure::work()));
             tokio::spawn(async move {
                 if let Ok((client, server)) = tokio::try_join!(client, server) {
                     carry(Tunnel {

@@ -19,7 +19,9 @@ pub(crate) use porthole_plugin_host::{Body, BoxError};
 
 pub(crate) use self::inbound::{Inbound, Tunnel, Upgrade, is_grpc, relay};
 pub(crate) use self::pool::{Lease, Pool, Protocol, Unanswered, Upstream};
-pub(crate) use self::serve::{CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, accept, serve, sniff_protocol};
+pub(crate) use self::serve::{
+    CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, PARTING_GRACE, accept, serve, sniff_protocol,
+};
 pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
 pub(crate) use self::stream::{Far, carry, next_chunk};
 pub(crate) use self::workers::Workers;

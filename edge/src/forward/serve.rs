@@ -6,13 +6,16 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use http::{Method, Request, Response};
+use http::header::CONNECTION;
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use porthole_wire::tenure;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
 
 use super::{Body, BoxError, MAX_HEAD_BYTES, Protocol};
 
@@ -23,6 +26,9 @@ pub(crate) const MAX_STREAMS: u32 = 256;
 pub(crate) const CONNECTION_WINDOW: u32 = 32 << 20;
 /// Enough for a distant visitor, and little enough that a guest's many streams cannot hold much.
 const STREAM_WINDOW: u32 = 512 << 10;
+/// A retiring process closes a connection with its next answer, since closing an idle one can cross a
+/// request. It waits this long for that.
+pub(crate) const PARTING_GRACE: Duration = Duration::from_secs(5);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Waits out errors, such as a lack of descriptors, since each of them passes.
@@ -32,7 +38,7 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
             Ok(accepted) => return accepted,
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
+                sleep(ACCEPT_PAUSE).await;
             }
         }
     }
@@ -65,14 +71,30 @@ pub(crate) async fn serve<F>(
         // Boxed, since hyper and the runtime would move all of it about.
         let response = Box::pin(answer(request.map(boxed)));
         async move {
-            Ok::<_, Infallible>(response.await.map(|body| if drops_body { super::empty() } else { body }))
+            let mut response = response.await;
+            if tenure::is_retiring()
+                && protocol == Protocol::Http1
+                && response.status() != StatusCode::SWITCHING_PROTOCOLS
+            {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(response.map(|body| if drops_body { super::empty() } else { body }))
         }
     });
     let served = match protocol {
         Protocol::Http1 => {
             let mut server = http1::Builder::new();
             server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).preserve_header_case(true);
-            server.max_buf_size(MAX_HEAD_BYTES).serve_connection(stream, service).with_upgrades().await
+            let mut connection =
+                pin!(server.max_buf_size(MAX_HEAD_BYTES).serve_connection(stream, service).with_upgrades());
+            tokio::select! {
+                biased;
+                served = &mut connection => served,
+                () = async { tenure::retirement().await; sleep(PARTING_GRACE).await } => {
+                    connection.as_mut().graceful_shutdown();
+                    connection.await
+                }
+            }
         }
         Protocol::Http2 => {
             let mut server = http2::Builder::new(TokioExecutor::new());
@@ -84,8 +106,15 @@ pub(crate) async fn serve<F>(
             let mut connection = pin!(server.serve_connection(stream, service));
             let mut requests_before = 0;
             loop {
-                if let Ok(served) = tokio::time::timeout(HEAD_TIMEOUT, &mut connection).await {
-                    break served;
+                tokio::select! {
+                    biased;
+                    served = timeout(HEAD_TIMEOUT, &mut connection) => if let Ok(served) = served {
+                        break served;
+                    },
+                    () = tenure::retirement() => {
+                        connection.as_mut().graceful_shutdown();
+                        break connection.await;
+                    }
                 }
                 match requests.load(Ordering::Relaxed) {
                     0 => break Ok(()),

@@ -6,12 +6,15 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, ready};
 
+use porthole_wire::meters::Meter;
 use slab::Slab;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 pub(crate) struct Socket {
     stream: Arc<TcpStream>,
+    /// Counts what is written as `in`, and what is read as `out`.
+    meter: Option<&'static Meter>,
 }
 
 /// Can cut a [`Socket`], but does not keep it open.
@@ -21,7 +24,11 @@ pub(crate) struct Cord(Weak<TcpStream>);
 impl Socket {
     pub(crate) fn new(stream: TcpStream) -> Self {
         let _ = stream.set_nodelay(true);
-        Self { stream: Arc::new(stream) }
+        Self { stream: Arc::new(stream), meter: None }
+    }
+
+    pub(crate) fn metered_by(self, meter: &'static Meter) -> Self {
+        Self { meter: Some(meter), ..self }
     }
 
     pub(crate) fn cord(&self) -> Cord {
@@ -39,6 +46,10 @@ impl Socket {
         async move { drop(stream.ready(Interest::ERROR).await) }
     }
 
+    fn count(&self, direction: usize, bytes: usize) {
+        self.meter.inspect(|meter| meter.add(direction, bytes as u64));
+    }
+
     fn poll_send(&self, context: &mut Context<'_>, buffers: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         loop {
             ready!(self.stream.poll_write_ready(context))?;
@@ -49,7 +60,7 @@ impl Socket {
             };
             match written {
                 Err(error) if error.kind() == WouldBlock => {}
-                written => return Poll::Ready(written),
+                written => return Poll::Ready(written.inspect(|length| self.count(0, *length))),
             }
         }
     }
@@ -75,7 +86,7 @@ impl AsyncRead for Socket {
             // A read that leaves room has emptied the socket. Told so, the runtime spares the next one.
             let mut length = None;
             let outcome = self.stream.try_io(Interest::READABLE, || {
-                length = Some(self.stream.try_read_buf(buffer)?);
+                length = Some(self.stream.try_read_buf(buffer).inspect(|length| self.count(1, *length))?);
                 if length > Some(0) && buffer.remaining() > 0 { Err(WouldBlock.into()) } else { Ok(()) }
             });
             match outcome {

@@ -8,6 +8,7 @@ use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use porthole_wire::tenure;
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Handle};
 
@@ -43,7 +44,7 @@ impl Workers {
         let worker = self.next();
         let _entered = worker.enter();
         match stream.into_std().and_then(TcpStream::from_std) {
-            Ok(stream) => drop(worker.spawn(serve(stream))),
+            Ok(stream) => drop(worker.spawn(tenure::as_work(serve(stream)))),
             Err(error) => tracing::warn!(%error, "cannot take a connection on"),
         }
     }

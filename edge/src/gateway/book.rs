@@ -3,6 +3,7 @@
 //! Nothing is dropped. What comes too fast, or while control is long away, is summed up with less detail.
 
 use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use jiff::Timestamp;
 use porthole_config::log::{Entry, Event, Protocol, Traffic};
 use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId, ScopedName};
+use porthole_wire::meters;
 use porthole_wire::watch::{Batch, Page};
 
 use super::limits::Pace;
@@ -51,6 +53,8 @@ struct Chapter {
 
 impl Book {
     pub(super) fn write(self: &Arc<Self>, policy: Option<Name>, event: Event, count: u64) {
+        let verdicts = [Outcome::Allowed, Outcome::Audited, Outcome::Denied];
+        meters::EGRESS.add(verdicts.iter().take_while(|verdict| **verdict != event.verdict).count(), count);
         let entry = Entry {
             time: Timestamp::now(),
             sandbox: self.name.name.clone(),
@@ -76,6 +80,7 @@ impl Book {
     }
 
     pub(super) fn count(self: &Arc<Self>, direction: Direction, bytes: u64) {
+        meters::EGRESS_BYTES.add(direction as usize, bytes);
         self.bytes[direction as usize].fetch_add(bytes, Ordering::SeqCst);
         self.announce();
     }
@@ -144,6 +149,7 @@ fn add_to_same(last: Option<&mut Entry>, entry: &Entry) -> bool {
 
 /// Gathers pages from the books that have any, without visiting the others.
 pub(super) struct Collector {
+    source: u32,
     announcer: mpsc::Sender<Arc<Book>>,
     announced: mpsc::Receiver<Arc<Book>>,
     unstored: Option<Arc<Batch>>,
@@ -152,7 +158,7 @@ pub(super) struct Collector {
 impl Collector {
     pub(super) fn new() -> Self {
         let (announcer, announced) = mpsc::channel();
-        Self { announcer, announced, unstored: None }
+        Self { source: RandomState::new().hash_one(()) as u32, announcer, announced, unstored: None }
     }
 
     pub(super) fn open_book(&self, id: SandboxId, name: ScopedName) -> Arc<Book> {
@@ -169,8 +175,9 @@ impl Collector {
         })
     }
 
-    /// `stored` is the id of the last batch that control has.
-    pub(super) fn next_batch(&mut self, stored: Option<u32>) -> Option<Arc<Batch>> {
+    /// `stored` has the id of the last batch that control has of each source.
+    pub(super) fn next_batch(&mut self, stored: &[(u32, u32)]) -> Option<Arc<Batch>> {
+        let stored = stored.iter().find(|(source, _)| *source == self.source).map(|(_, id)| *id);
         if self.unstored.as_ref().is_none_or(|batch| Some(batch.id) == stored) {
             let (mut pages, mut size) = (Vec::new(), 0);
             while size < BATCH_ENTRIES
@@ -181,7 +188,7 @@ impl Collector {
                 pages.push(page);
             }
             let id = stored.map_or(0, |stored| stored.wrapping_add(1));
-            self.unstored = (!pages.is_empty()).then(|| Arc::new(Batch { id, pages }));
+            self.unstored = (!pages.is_empty()).then(|| Arc::new(Batch { source: self.source, id, pages }));
         }
         self.unstored.clone()
     }
@@ -204,16 +211,16 @@ mod tests {
             0,
         );
 
-        let flood = collector.next_batch(None).unwrap();
+        let flood = collector.next_batch(&[]).unwrap();
         let entries = &flood.pages[0].entries;
         assert_eq!(entries.iter().map(|entry| entry.count).sum::<u64>(), 10_000);
         assert!(entries.len() <= MAX_HELD + MAX_SUMS + 2);
         assert!(entries.iter().any(|entry| entry.event.host.as_deref() == Some("seen.test")));
 
         write(0);
-        assert!(Arc::ptr_eq(&collector.next_batch(None).unwrap(), &flood));
-        let next = collector.next_batch(Some(flood.id)).unwrap();
+        assert!(Arc::ptr_eq(&collector.next_batch(&[(!flood.source, flood.id)]).unwrap(), &flood));
+        let next = collector.next_batch(&[(flood.source, flood.id)]).unwrap();
         assert_eq!(next.pages[0].entries.len(), 1);
-        assert!(collector.next_batch(Some(next.id)).is_none());
+        assert!(collector.next_batch(&[(next.source, next.id)]).is_none());
     }
 }

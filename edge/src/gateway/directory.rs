@@ -214,8 +214,9 @@ impl Follower for Updater {
                     for secret in self.shared.rotations.unstored() {
                         reports.send(Report::Rotated(secret)).await?;
                     }
-                    if let Some(batch) = self.collector.next_batch(stored) {
-                        reports.send(Report::Batch(batch)).await?;
+                    match self.collector.next_batch(&stored) {
+                        Some(batch) => reports.send(Report::Batch(batch)).await?,
+                        None => self.shared.is_collected.notify_waiters(),
                     }
                 }
                 GatewayChange::Resolve { tag, host, port } => self.resolve(tag, host, port, reports.clone()),

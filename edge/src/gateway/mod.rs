@@ -32,7 +32,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use porthole_config::settings::Settings;
+use porthole_wire::tenure::{self, Tenure};
 use porthole_wire::{HostLink, Role, StateDir, watch};
+use tokio::sync::Notify;
 
 use self::directory::Directory;
 use self::internet::Internet;
@@ -54,6 +56,8 @@ struct Shared {
     kit: Kit,
     rotations: Rotations,
     workers: Workers,
+    /// Told each time that control asks for the log and has it all.
+    is_collected: Notify,
 }
 
 impl Gateway {
@@ -66,7 +70,7 @@ impl Gateway {
         })
     }
 
-    pub async fn run(self, ready: impl FnOnce()) -> Result<()> {
+    pub async fn run(self, tenure: &Tenure) -> Result<()> {
         let Self { internet, directory } = self;
         let shared = Arc::new(Shared {
             internet,
@@ -75,6 +79,7 @@ impl Gateway {
             kit: Kit::default(),
             rotations: Rotations::default(),
             workers: Workers::start(None)?,
+            is_collected: Notify::new(),
         });
         let (informed, is_informed) = tokio::sync::watch::channel(false);
         let slots = Slots::new(Arc::clone(&shared), is_informed);
@@ -82,6 +87,16 @@ impl Gateway {
             let slots = slots.clone();
             move |notice| slots.heed(notice)
         });
-        watch::follow(directory::Updater::new(shared, slots, informed), ready).await
+        let updater = directory::Updater::new(Arc::clone(&shared), slots.clone(), informed);
+        let retire = async {
+            tenure::retirement().await;
+            slots.finish_look_ups().await;
+            tenure.make_way().await;
+            shared.is_collected.notified().await;
+        };
+        tokio::select! {
+            never = watch::follow(updater, || tenure.ready()) => never,
+            () = retire => Ok(()),
+        }
     }
 }

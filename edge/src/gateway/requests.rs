@@ -13,6 +13,7 @@ use porthole_config::link::{GATEWAY_ADDRESS, INTERNAL_NAME};
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, RequestLine};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tracing::{Instrument, field, trace_span};
 
 use super::connection::Connection;
 use super::half_close::HalfCloseable;
@@ -20,6 +21,7 @@ use super::inject::{self, Injected};
 use super::internal;
 use super::sandbox::Flow;
 use super::trip::Trip;
+use crate::TRACES;
 use crate::failure::{Code, Failure};
 use crate::forward::{self, Body, Entry, Far, Inbound, Lease, Tunnel, Unanswered, Upgrade};
 use crate::scrub::{self, Framing, LastForms, Scrubber};
@@ -78,8 +80,18 @@ impl Channel {
         let mut trip = self
             .connection
             .begin(self.protocol(), Attempt { content: line_of(&inbound.head).into(), ..attempt });
-        let response =
-            self.forward(&mut trip, name, inbound).await.unwrap_or_else(|failure| failure.as_problem());
+        let span = trace_span!(
+            target: TRACES,
+            "egress",
+            otel.kind = "client",
+            sandbox = trip.rules.egress.name.name.as_str(),
+            server.address = trip.event.host,
+            http.request.method = trip.event.method,
+            http.response.status_code = field::Empty,
+        );
+        let response = self.forward(&mut trip, name, inbound).instrument(span.clone()).await;
+        let response = response.unwrap_or_else(|failure| failure.as_problem());
+        span.record("http.response.status_code", i64::from(response.status().as_u16()));
         trip.event.status = Some(response.status().as_u16());
         response
     }

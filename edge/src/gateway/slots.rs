@@ -10,13 +10,14 @@ use futures_util::FutureExt;
 use porthole_config::policy::Transport;
 use porthole_config::{Port, SandboxId};
 use porthole_netd::Sockets;
-use porthole_wire::Notice;
+use porthole_wire::{Notice, tenure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use super::connection::{self, Connection};
 use super::limits::Seats;
@@ -30,12 +31,15 @@ const MAX_ERRANDS: u32 = 64;
 const MAX_QUERY_BYTES: usize = 1500;
 /// How long traffic waits for the gateway to learn its sandbox's policy.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// For which guests may be kept waiting in a reload.
+const LAST_LOOK_UPS_TIMEOUT: Duration = Duration::from_secs(1);
 const DNS_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(super) struct Slots {
     shared: Arc<Shared>,
     is_informed: watch::Receiver<bool>,
+    look_ups: TaskTracker,
     wired: Arc<Mutex<HashMap<SandboxId, Listening>>>,
 }
 
@@ -47,6 +51,7 @@ struct Slot {
     shared: Arc<Shared>,
     sandbox: SandboxId,
     is_informed: watch::Receiver<bool>,
+    look_ups: TaskTracker,
     /// An open socket would keep the slot's namespace alive.
     unwired: CancellationToken,
 }
@@ -54,7 +59,7 @@ struct Slot {
 impl Slots {
     /// `is_informed` turns true with control's first snapshot.
     pub(super) fn new(shared: Arc<Shared>, is_informed: watch::Receiver<bool>) -> Self {
-        Self { shared, is_informed, wired: Arc::default() }
+        Self { shared, is_informed, look_ups: TaskTracker::new(), wired: Arc::default() }
     }
 
     pub(super) fn heed(&self, notice: Notice) {
@@ -74,12 +79,19 @@ impl Slots {
         }
     }
 
+    /// A look-up may give out a stand-in address, of which the next gateway must learn from the disk.
+    pub(super) async fn finish_look_ups(&self) {
+        self.look_ups.close();
+        let _ = timeout(LAST_LOOK_UPS_TIMEOUT, self.look_ups.wait()).await;
+    }
+
     fn wire(&self, sandbox: SandboxId, sockets: Vec<OwnedFd>) {
         let mut wired = self.lock();
         let slot = wired.remove(&sandbox).map(|(slot, _)| slot).unwrap_or_else(|| Slot {
             shared: Arc::clone(&self.shared),
             sandbox: sandbox.clone(),
             is_informed: self.is_informed.clone(),
+            look_ups: self.look_ups.clone(),
             unwired: CancellationToken::new(),
         });
         let listeners = slot.listen(sockets).unwrap_or_else(|error| {
@@ -115,7 +127,7 @@ impl Slot {
                 listener.await
             }
         };
-        Ok(listeners.into_iter().chain(dhcp).map(once_informed).collect())
+        Ok(listeners.into_iter().chain(dhcp).map(once_informed).map(tenure::until_retirement).collect())
     }
 
     async fn accept(self, listener: TcpListener) {
@@ -161,12 +173,12 @@ impl Slot {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
             let Ok((_, guest)) = socket.recv_buf_from(&mut query).await else { continue };
             let (slot, socket) = (self.clone(), Arc::clone(&socket));
-            tokio::spawn(async move {
+            self.look_ups.spawn(tenure::as_work(async move {
                 if let Some(answer) = dns::answer(&slot.shared, &slot.sandbox, &query, Transport::Udp).await {
                     let _ = socket.send_to(&answer, guest).await;
                 }
                 drop(place);
-            });
+            }));
         }
     }
 
@@ -174,10 +186,14 @@ impl Slot {
         loop {
             let mut query = vec![0; timeout(DNS_IDLE_TIMEOUT, guest.read_u16()).await??.into()];
             timeout(DNS_IDLE_TIMEOUT, guest.read_exact(&mut query)).await??;
-            let Some(answer) = dns::answer(&self.shared, &self.sandbox, &query, Transport::Tcp).await else {
+            let answer = dns::answer(&self.shared, &self.sandbox, &query, Transport::Tcp);
+            let Some(answer) = self.look_ups.track_future(answer).await else {
                 return Ok(());
             };
             guest.write_all(&[&(answer.len() as u16).to_be_bytes(), &answer[..]].concat()).await?;
+            if tenure::is_retiring() {
+                return Ok(());
+            }
         }
     }
 }

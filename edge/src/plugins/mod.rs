@@ -3,12 +3,16 @@
 mod kit;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use http::{Request, Response};
 use porthole_config::Name;
 use porthole_plugin_host::{Exchange, Outcome};
+use porthole_wire::meters;
+use tracing::{Instrument, trace_span};
 
 pub(crate) use self::kit::{Kit, Parts};
+use crate::TRACES;
 use crate::forward::Body;
 
 /// The plugins for one request, in the order written. Their work is boxed, for the sake of requests with none.
@@ -25,7 +29,7 @@ pub(crate) enum Stop {
 impl Chain {
     pub(crate) async fn on_request(&self, mut request: Request<Body>) -> Result<Request<Body>, Stop> {
         for exchange in &self.0 {
-            request = match Box::pin(exchange.on_request(request))
+            request = match Box::pin(observed(exchange, request))
                 .await
                 .map_err(|_| Stop::Failed(exchange.name().clone()))?
             {
@@ -59,4 +63,12 @@ impl Chain {
             .find(|exchange| exchange.has_failed())
             .map(|exchange| Stop::Failed(exchange.name().clone()))
     }
+}
+
+async fn observed(exchange: &Arc<Exchange>, request: Request<Body>) -> Result<Outcome, impl Sized> {
+    let (began, span) =
+        (Instant::now(), trace_span!(target: TRACES, "plugin", plugin = exchange.name().as_str()));
+    let outcome = exchange.on_request(request).instrument(span).await;
+    meters::PLUGINS.time(outcome.is_err().into(), began.elapsed());
+    outcome
 }

@@ -14,14 +14,17 @@ use porthole_config::Port;
 use porthole_guest::Job;
 use porthole_plugin_host::Share;
 use porthole_wire::host::{self, Refusal};
+use porthole_wire::meters::PREVIEW_BYTES;
 use porthole_wire::watch::Route;
 use porthole_wire::{HostLink, Pulse};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::{Instrument, trace_span};
 
 use super::access::{Grant, Pass};
+use crate::TRACES;
 use crate::failure::{Code, Failure};
 use crate::forward::{Body, Cord, Entry, Ledger, Pool, Protocol, Socket, Unanswered, Upstream};
 
@@ -180,7 +183,8 @@ pub(super) async fn connect(
     grant: &Grant,
     port: Port,
 ) -> Result<(Socket, Entry<Arc<Pass>>), Failure> {
-    let socket = Socket::new(call(host, grant, host::Request::Dial(port), port).await?);
+    let socket =
+        Socket::new(call(host, grant, host::Request::Dial(port), port).await?).metered_by(&PREVIEW_BYTES);
     let entry = enter(grant, socket.cord())?;
     Ok((socket, entry))
 }
@@ -200,7 +204,9 @@ pub(super) fn enter(grant: &Grant, cord: Cord) -> Result<Entry<Arc<Pass>>, Failu
 fn still_holds(grant: &Grant) -> Result<(), Failure> {
     match grant.door().route() {
         route if route.is_quarantined => Err(explain(Refusal::Quarantined, grant, grant.pass().port)),
-        _ if grant.door().is_forgotten.load(Ordering::SeqCst) => Err(explain(Refusal::NoSandbox, grant, grant.pass().port)),
+        _ if grant.door().is_forgotten.load(Ordering::SeqCst) => {
+            Err(explain(Refusal::NoSandbox, grant, grant.pass().port))
+        }
         route if grant.pass().holds(&route) => Ok(()),
         _ => Err(Code::TokenInvalid.because("Access has just been revoked.")),
     }
@@ -213,7 +219,12 @@ async fn call(
     port: Port,
 ) -> Result<TcpStream, Failure> {
     still_holds(grant)?;
-    host.dial(&grant.door().route().id, request).await.map_err(|refusal| explain(refusal, grant, port))
+    let (door, route) = (grant.door(), grant.door().route());
+    let span = match door.pulse(host).is_asleep() && !matches!(request, host::Request::Probe(_)) {
+        true => trace_span!(target: TRACES, "wake", sandbox = route.name.name.as_str()),
+        false => trace_span!(target: TRACES, "dial", sandbox = route.name.name.as_str()),
+    };
+    host.dial(&route.id, request).instrument(span).await.map_err(|refusal| explain(refusal, grant, port))
 }
 
 async fn dial(
@@ -223,7 +234,7 @@ async fn dial(
     protocol: Protocol,
 ) -> Result<Upstream, Failure> {
     let port = grant.pass().port;
-    let socket = Socket::new(call(host, grant, how(port), port).await?);
+    let socket = Socket::new(call(host, grant, how(port), port).await?).metered_by(&PREVIEW_BYTES);
     let cord = socket.cord();
     Upstream::handshake(socket, cord, protocol, ()).await.map_err(|error| unanswered(port, &error))
 }

@@ -9,9 +9,11 @@ use http::uri::Scheme;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use porthole_config::life::Use;
 use porthole_config::preview::{self, HostMode};
+use tracing::Instrument;
 
 use super::access::{self, Carrier, Grant};
 use super::door::IfAsleep;
+use super::observation::Observation;
 use super::visit::{Client, Fetch, SEC_FETCH_MODE, Site};
 use super::{Shared, cookies, door, plugins, session, tcp, to_guest, to_visitor, websocket};
 use crate::failure::{Code, Failure};
@@ -23,17 +25,25 @@ const NAVIGATION_PATIENCE: Duration = Duration::from_millis(1200);
 /// Marks a request that neither wakes the sandbox nor keeps it awake.
 static HEALTH_CHECK: HeaderName = HeaderName::from_static("x-porthole-health-check");
 
-pub(super) async fn answer(shared: Arc<Shared>, client: Client, request: Request<Body>) -> Response<Body> {
+pub(super) async fn answer(
+    shared: Arc<Shared>,
+    client: Client,
+    mut request: Request<Body>,
+) -> Response<Body> {
     let fetch = Fetch(request.headers());
     let wants_page = fetch.is_navigation();
     let enters_frame = wants_page && fetch.is_into_frame() && shared.is_from_embedding_site(fetch);
     let announcement = shared.alt_svc.clone().filter(|_| client.is_https);
     let client = client.behind(&shared.settings.trusted_proxies, request.headers());
-    let mut response = match serve(&shared, client, enters_frame, request).await {
+    let observation = Observation::begin(&shared.telemetry, client, &mut request);
+    let served = serve(&shared, client, enters_frame, request).instrument(observation.span()).await;
+    let is_refused = served.as_ref().is_err_and(|failure| failure.code != Code::Waking);
+    let mut response = match served {
         Ok(response) => response,
         Err(failure) if wants_page => shared.pages.show(&failure),
         Err(failure) => failure.as_problem(),
     };
+    observation.end(&mut response, is_refused);
     // On every answer, the waking page too: later requests in the frame do not show where it stands.
     if enters_frame {
         response.headers_mut().append(header::SET_COOKIE, cookies::framed());

@@ -4,28 +4,25 @@ use std::net::{self, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use porthole_config::settings::{self, Listen};
-use rustix::net::sockopt;
+use anyhow::Result;
+use porthole_wire::{tenure, tls};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::visit::Client;
-use super::{Shared, handler, http3, proxy_protocol, ssh};
+use super::{Lane, Shared, handler, http3, proxy_protocol, ssh};
 use crate::forward::{self, Protocol, Socket};
-use porthole_wire::tls;
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(15);
-const KEEPALIVE_AFTER: Duration = Duration::from_secs(120);
-const BACKLOG: i32 = 4096;
 
-pub(super) struct Listeners {
-    https: net::TcpListener,
-    http: net::TcpListener,
-    ssh: net::TcpListener,
-    quic: Option<net::UdpSocket>,
+/// They outlast this process, so that visitors wait and are not refused while one edge follows another.
+pub struct Listeners {
+    pub https: net::TcpListener,
+    pub http: net::TcpListener,
+    pub ssh: net::TcpListener,
+    pub quic: Option<Lane>,
 }
 
 #[derive(Clone)]
@@ -36,44 +33,27 @@ enum Service {
 }
 
 impl Listeners {
-    pub(super) fn bind(settings: &settings::Edge) -> Result<Self> {
-        let (https, http) = (bind(settings.https, "https")?, bind(settings.http, "http")?);
-        let quic = settings.http3.then(|| net::UdpSocket::bind(settings.https.0)).transpose().with_context(
-            || {
-                format!(
-                    "cannot listen on {} over UDP; free that port, or set [edge] http3 = false",
-                    settings.https
-                )
-            },
-        )?;
-        Ok(Self { https, http, ssh: bind(settings.ssh, "ssh")?, quic })
-    }
-
     pub(super) fn serve(self, shared: &Arc<Shared>) -> Result<()> {
         let config = tls::server_config(Arc::clone(&shared.certificates) as _);
         let _on_a_worker = shared.workers.next().enter();
-        if let Some(socket) = self.quic {
-            tokio::spawn(http3::serve(http3::endpoint(socket, config.clone())?, Arc::clone(shared)));
+        if let Some(lane) = self.quic {
+            tokio::spawn(tenure::as_work(http3::serve(
+                http3::endpoint(lane, config.clone())?,
+                Arc::clone(shared),
+            )));
         }
         let tls = TlsAcceptor::from(Arc::new(config));
-        tokio::spawn(accept(TcpListener::from_std(self.https)?, Arc::clone(shared), Service::Https(tls)));
-        tokio::spawn(accept(TcpListener::from_std(self.http)?, Arc::clone(shared), Service::Http));
-        tokio::spawn(accept(TcpListener::from_std(self.ssh)?, Arc::clone(shared), Service::Ssh));
+        for (listener, service) in
+            [(self.https, Service::Https(tls)), (self.http, Service::Http), (self.ssh, Service::Ssh)]
+        {
+            tokio::spawn(tenure::until_retirement(accept(
+                TcpListener::from_std(listener)?,
+                Arc::clone(shared),
+                service,
+            )));
+        }
         Ok(())
     }
-}
-
-fn bind(Listen(address): Listen, key: &str) -> Result<net::TcpListener> {
-    let listener = net::TcpListener::bind(address).with_context(|| {
-        format!("cannot listen on {address}; free that port, or set [edge] {key} to another")
-    })?;
-    listener.set_nonblocking(true)?;
-    rustix::net::listen(&listener, BACKLOG)?;
-    // Each connection inherits these. Visitors who vanish must not hold theirs for ever.
-    sockopt::set_tcp_nodelay(&listener, true)?;
-    sockopt::set_socket_keepalive(&listener, true)?;
-    sockopt::set_tcp_keepidle(&listener, KEEPALIVE_AFTER)?;
-    Ok(listener)
 }
 
 async fn accept(listener: TcpListener, shared: Arc<Shared>, service: Service) {

@@ -9,6 +9,7 @@ mod handler;
 mod http3;
 mod issuers;
 mod listeners;
+mod observation;
 mod pages;
 mod plugins;
 mod proxy_protocol;
@@ -24,18 +25,21 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use http::{HeaderName, HeaderValue};
-use porthole_config::settings::{self, Settings};
+use porthole_config::settings::{self, Settings, Telemetry};
+use porthole_wire::tenure::{self, Tenure};
 use porthole_wire::{HostLink, Role, StateDir, watch};
 
 use self::certificates::{Certificates, Kept};
 use self::directory::{Directory, Updater};
+pub use self::http3::Lane;
 use self::issuers::Issuers;
-use self::listeners::Listeners;
+pub use self::listeners::Listeners;
 use self::pages::Pages;
 use crate::forward::Workers;
 
 pub struct Edge {
     settings: settings::Edge,
+    telemetry: Telemetry,
     listeners: Listeners,
     directory: Arc<Directory>,
     certificates: Arc<Certificates>,
@@ -46,6 +50,7 @@ pub struct Edge {
 /// What every request can reach.
 struct Shared {
     settings: settings::Edge,
+    telemetry: Telemetry,
     token_headers: Vec<HeaderName>,
     alt_svc: Option<HeaderValue>,
     directory: Arc<Directory>,
@@ -57,13 +62,14 @@ struct Shared {
 }
 
 impl Edge {
-    /// Binds the ports and reads the operator's files, while the process is still allowed to.
-    pub fn prepare(settings: &Settings, state: &StateDir) -> Result<Self> {
+    /// Reads the operator's files, while the process is still allowed to.
+    pub fn prepare(settings: &Settings, state: &StateDir, listeners: Listeners) -> Result<Self> {
         porthole_plugin_host::Runtime::prepare();
         let (edge, directory) = (&settings.edge, Arc::new(Directory::default()));
         Ok(Self {
             settings: edge.clone(),
-            listeners: Listeners::bind(edge)?,
+            telemetry: settings.telemetry.clone(),
+            listeners,
             certificates: Arc::new(Certificates::open(edge, Arc::clone(&directory), state.of(Role::Edge))?),
             issuers: Issuers::new(settings)?,
             pages: Pages::load(edge)?,
@@ -71,8 +77,8 @@ impl Edge {
         })
     }
 
-    pub async fn run(self, ready: impl FnOnce()) -> Result<()> {
-        let Self { settings, listeners, directory, certificates, issuers, pages } = self;
+    pub async fn run(self, tenure: &Tenure) -> Result<()> {
+        let Self { settings, telemetry, listeners, directory, certificates, issuers, pages } = self;
         let host = HostLink::default();
         host.connect({
             let directory = Arc::clone(&directory);
@@ -93,7 +99,8 @@ impl Edge {
             certificates: Arc::clone(&certificates),
             kept: Kept::default(),
         };
-        listeners.serve(&Arc::new(Shared {
+        let shared = Arc::new(Shared {
+            telemetry,
             workers: Workers::start(settings.threads.map(Into::into))?,
             settings,
             token_headers,
@@ -103,7 +110,25 @@ impl Edge {
             issuers,
             pages,
             host,
-        }))?;
-        watch::follow(updater, ready).await
+        });
+        let (informed, is_informed) = tokio::sync::oneshot::channel();
+        let serve = async {
+            // Visitors who come during a reload wait, where an edge that knows nothing would refuse them.
+            if tenure.is_successor {
+                let _ = is_informed.await;
+                listeners.serve(&shared)?;
+            } else {
+                listeners.serve(&shared)?;
+                let _ = is_informed.await;
+            }
+            tenure.ready();
+            tenure::retirement().await;
+            tenure.make_way().await;
+            Ok(())
+        };
+        tokio::select! {
+            never = watch::follow(updater, || _ = informed.send(())) => never,
+            served = serve => served,
+        }
     }
 }

@@ -6,6 +6,7 @@ use http::header::{CONNECTION, UPGRADE};
 use http::request::Parts;
 use http::{HeaderValue, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use porthole_wire::tenure;
 use porthole_wire::token::TCP_UPGRADE;
 
 use super::access::Grant;
@@ -31,12 +32,12 @@ pub(super) async fn open(
     }
     let (guest, entry) = door::connect(&shared.host, grant, pass.port).await?;
     let pulse = Arc::clone(grant.door().pulse(&shared.host));
-    tokio::spawn(async move {
+    tokio::spawn(tenure::as_work(async move {
         if let Ok(visitor) = upgrade.client.await {
             let _ = forward::carry(guest, TokioIo::new(visitor), Far::Visitor, pulse).await;
         }
         drop(entry);
-    });
+    }));
     let mut response = session::bodiless(StatusCode::SWITCHING_PROTOCOLS);
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     response.headers_mut().insert(UPGRADE, HeaderValue::from_static(TCP_UPGRADE));

@@ -64,7 +64,8 @@ impl Batch {
     /// The kernel applies it whole or not at all, before `send` returns, and answers only what it refuses.
     pub(super) fn commit(mut self, socket: &OwnedFd) -> io::Result<()> {
         self.frame(END, 0, Fields::default());
-        setsockopt(socket, sockopt::SndBufForce, &self.0.len())?;
+        setsockopt(socket, sockopt::SndBufForce, &self.0.len())
+            .or_else(|_| setsockopt(socket, sockopt::SndBuf, &self.0.len()))?;
         rustix::net::send(socket, &self.0, SendFlags::empty())?;
         let (mut answer, mut outcome) = ([0; HEADER_BYTES + 4], Ok(()));
         loop {

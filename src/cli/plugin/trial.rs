@@ -88,7 +88,7 @@ struct Samples {
 
 impl Trial {
     pub(super) async fn run(self, output: Output) -> Result<ExitCode> {
-        crate::daemon::start_logging();
+        crate::daemon::start_logging(Default::default());
         let exchange = Exchange::new(super::load(&wasm(&self.plugin)?)?, self.grant()?);
         exchange
             .check()

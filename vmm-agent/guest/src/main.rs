@@ -74,9 +74,11 @@ fn become_user(uid: &str) -> io::Result<()> {
     let most =
         rustix::process::getrlimit(Resource::Nproc).maximum.map_or(MAX_THREADS, |most| most.min(MAX_THREADS));
     rustix::process::setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) })?;
-    rustix::thread::set_thread_groups(&[])?;
-    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
-    rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+    if rustix::process::getuid() != uid {
+        rustix::thread::set_thread_groups(&[])?;
+        rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+        rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+    }
     // The kernel leaves these two sets as they were, and children would inherit them.
     rustix::thread::clear_ambient_capability_set()?;
     let none = rustix::thread::CapabilitySet::empty();

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use porthole_config::link::GATEWAY_ADDRESS;
 use porthole_config::sandbox::{HOME, Mount};
 use porthole_guest::BUNDLE_PATH;
+use porthole_wire::has_one_user;
 use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
@@ -52,7 +53,11 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
     let Launch { guest, definition, slot } = launch;
     let mut bwrap = Command::new(BUBBLEWRAP.find()?);
     bwrap.args(["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup", "--as-pid-1"]);
-    bwrap.args(["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]);
+    let user = user_inside(guest.uid).to_string();
+    bwrap.args(["--cap-drop", "ALL"]).args(match has_one_user() {
+        true => vec!["--unshare-user", "--uid", &user, "--gid", &user],
+        false => vec!["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"],
+    });
     bwrap.args(["--hostname", definition.name.as_str(), "--proc", "/proc", "--dev", "/dev"]);
     for folder in ["/etc", "/etc/ssl", "/etc/ssl/certs", "/home", "/run", "/var"] {
         bwrap.args(["--dir", folder]);
@@ -65,7 +70,7 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
     let mounts =
         definition.spec.mounts.iter().map(|mount| show_mount(&mut bwrap, mount, guest.site.state.root()));
     let descriptors = mounts.chain(own_files.into_iter().map(Ok)).collect::<Result<_>>()?;
-    bwrap.args(["--chdir", "/", HELPER, &guest.uid.to_string(), HOME]);
+    bwrap.args(["--chdir", "/", HELPER, &user, HOME]);
 
     hide_slots(&mut bwrap, &guest.site.slots())?;
     let network = slot.add_veth().await?;
@@ -83,6 +88,11 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
         },
     )
     .await
+}
+
+/// Where the only user is root of a namespace, the guest is an ordinary one in a further namespace.
+fn user_inside(uid: u32) -> u32 {
+    if has_one_user() { 1000 } else { uid }
 }
 
 /// bubblewrap reads the whole table of mounts for each one that it makes, and every slot is a mount.
@@ -124,7 +134,7 @@ fn show_system(bwrap: &mut Command, state: &Path) -> Result<()> {
 /// The small ones are copied in, which is much quicker than a mount.
 fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<'_>) -> Result<Vec<OwnedFd>> {
     let mut descriptors = Vec::new();
-    let (uid, name) = (guest.uid, &definition.name);
+    let (uid, name) = (user_inside(guest.uid), &definition.name);
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     for (file, contents) in [
         ("passwd", format!("root:x:0:0::/root:/bin/sh\nsandbox:x:{uid}:{uid}::{HOME}:{shell}\n")),
@@ -143,7 +153,7 @@ fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<
 
     let home = guest.folder.join("home");
     fs::create_dir_all(&home)
-        .and_then(|()| chown(&home, Some(uid), Some(uid)))
+        .and_then(|()| chown(&home, Some(guest.uid), Some(guest.uid)))
         .context("cannot make the sandbox's home")?;
     bwrap.arg("--bind").arg(home).arg(HOME).arg("--ro-bind").arg(guest.site.helper()).arg(HELPER);
     Ok(descriptors)

@@ -13,7 +13,7 @@ use porthole_config::sandbox::Resources;
 use porthole_netd::Namespace;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::FdFlags;
-use rustix::thread::{Gid, LinkNameSpaceType, Uid};
+use rustix::thread::{CapabilitySet, CapabilitySets, Gid, LinkNameSpaceType, Uid};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::Command;
@@ -58,6 +58,7 @@ pub(super) async fn spawn(
     let Confinement { cgroup, limits, network, user, descriptors, unheard } = confinement;
     let (entrance, limits) = (cgroup.create()?, limits::apply(cgroup, limits)?);
     let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(folder)?);
+    let has_one_user = porthole_wire::has_one_user();
     let confine = move || {
         // SAFETY: this is the one thread of a child that is about to exec.
         unsafe { entrance.enter() }?;
@@ -70,7 +71,13 @@ pub(super) async fn spawn(
         for descriptor in &descriptors {
             rustix::io::fcntl_setfd(descriptor, FdFlags::empty())?;
         }
-        if let Some(User { id, extra_groups }) = &user {
+        if user.is_some() && has_one_user {
+            let none = CapabilitySet::empty();
+            rustix::thread::set_capabilities(
+                None,
+                CapabilitySets { effective: none, permitted: none, inheritable: none },
+            )?;
+        } else if let Some(User { id, extra_groups }) = &user {
             let (uid, gid) = (Uid::from_raw(*id), Gid::from_raw(*id));
             rustix::thread::set_thread_groups(extra_groups)?;
             rustix::thread::set_thread_res_gid(gid, gid, gid)?;

@@ -17,6 +17,7 @@ use jiff::Timestamp;
 use porthole_config::life::{Cause, State, Status};
 use porthole_config::{Port, SandboxId};
 use porthole_netd::Slot;
+use porthole_wire::tenure;
 use porthole_wire::watch::Definition;
 use tokio::net::TcpStream;
 use tokio::sync::{Mutex, watch};
@@ -164,14 +165,14 @@ impl Guest {
             return;
         }
         let guest = Arc::clone(self);
-        tokio::spawn(async move {
+        tokio::spawn(tenure::as_work(async move {
             let _turn = TURN.lock().await;
             tokio::time::sleep(PAUSE_BETWEEN_SAVES).await;
             let record = guest.record.lock().await;
             if guest.is_unsaved.swap(false, Ordering::SeqCst) {
                 guest.save_or_warn(&record).await;
             }
-        });
+        }));
     }
 
     /// For removing or moving the folder, which a record that was being written would make again.

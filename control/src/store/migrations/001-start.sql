@@ -7,9 +7,30 @@ CREATE TABLE tenants (
 INSERT INTO tenants (name) VALUES ('default');
 
 CREATE TABLE api_keys (
-    name   TEXT PRIMARY KEY,
-    tenant TEXT NOT NULL REFERENCES tenants,
-    digest BLOB NOT NULL UNIQUE
+    id         TEXT PRIMARY KEY,
+    name       TEXT NOT NULL,
+    role       TEXT NOT NULL,
+    -- The one that it is confined to.
+    tenant     TEXT REFERENCES tenants,
+    digest     BLOB NOT NULL UNIQUE,
+    created_at INTEGER NOT NULL,
+    revoked    INTEGER NOT NULL DEFAULT 0
+) STRICT;
+
+CREATE UNIQUE INDEX live_api_keys ON api_keys (coalesce(tenant, ''), name) WHERE revoked = 0;
+
+-- A row is written before its change is begun.
+CREATE TABLE audit (
+    -- Microseconds since the epoch, so that the rows of a backup and of a store never collide.
+    id       INTEGER PRIMARY KEY,
+    tenant   TEXT NOT NULL,
+    key_id   TEXT NOT NULL,
+    key_name TEXT NOT NULL,
+    method   TEXT NOT NULL,
+    path     TEXT NOT NULL,
+    status   INTEGER,
+    -- JSON.
+    subjects TEXT NOT NULL DEFAULT '[]'
 ) STRICT;
 
 -- For the purpose 'ssh', the certificate is the gateway's public key.
@@ -110,6 +131,7 @@ CREATE TABLE sandboxes (
     FOREIGN KEY (tenant, policy) REFERENCES policies
 ) STRICT;
 
+CREATE INDEX sandboxes_by_state ON sandboxes (tenant, settled_state);
 CREATE INDEX unmade_sandboxes ON sandboxes (id) WHERE is_made = 0;
 CREATE INDEX sandboxes_by_policy ON sandboxes (tenant, policy, is_shelved);
 CREATE INDEX sandboxes_in_use ON sandboxes (id) WHERE is_shelved = 0;

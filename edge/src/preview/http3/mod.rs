@@ -1,9 +1,9 @@
 //! HTTP/3. Its requests become the same values as any other, and go to the same handler.
 
 mod frames;
+mod lane;
 mod transport;
 
-use std::net::UdpSocket;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,15 +16,19 @@ use http::header::CONTENT_LENGTH;
 use http::{Method, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
+use porthole_wire::tenure;
 use quinn::crypto::rustls::QuicServerConfig;
 use quinn::{Endpoint, EndpointConfig, Incoming, TokioRuntime, TransportConfig};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+pub use self::lane::Lane;
 use self::transport::Cancellation;
 use super::visit::Client;
 use super::{Shared, handler};
-use crate::forward::{self, Body, BoxError, CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS};
+use crate::forward::{
+    self, Body, BoxError, CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PARTING_GRACE,
+};
 
 /// Shorter than the 30 s after which clients give up on a silent connection, as during a wake.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -32,24 +36,40 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 type Upload = RequestStream<transport::Receiver, Bytes>;
 type Download = RequestStream<transport::Sender, Bytes>;
 
-pub(super) fn endpoint(socket: UdpSocket, mut tls: rustls::ServerConfig) -> Result<Endpoint> {
+pub(super) fn endpoint(lane: Lane, mut tls: rustls::ServerConfig) -> Result<Endpoint> {
     tls.alpn_protocols = vec![b"h3".to_vec()];
     let mut transport = TransportConfig::default();
     transport.max_concurrent_bidi_streams(MAX_STREAMS.into()).receive_window(CONNECTION_WINDOW.into());
     transport.keep_alive_interval(Some(KEEP_ALIVE)).datagram_receive_buffer_size(None);
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     config.transport_config(Arc::new(transport));
-    Ok(Endpoint::new(EndpointConfig::default(), Some(config), socket, Arc::new(TokioRuntime))?)
+    let (mut settings, number) = (EndpointConfig::default(), lane.number);
+    settings.cid_generator(move || Box::new(lane::Ids(number)));
+    lane.take_newcomers()?;
+    Ok(Endpoint::new(settings, Some(config), lane.socket, Arc::new(TokioRuntime))?)
 }
 
+/// Returns when the process is retiring and has no connection left.
 pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
-    while let Some(incoming) = endpoint.accept().await {
-        let (worker, shared) = (shared.workers.next(), Arc::clone(&shared));
-        worker.spawn(async move {
-            if let Err(error) = converse(incoming, shared).await {
-                tracing::debug!(%error, "an HTTP/3 connection ended");
-            }
-        });
+    let accept = async {
+        while let Some(incoming) = endpoint.accept().await {
+            let (worker, shared) = (shared.workers.next(), Arc::clone(&shared));
+            worker.spawn(tenure::as_work(async move {
+                if let Err(error) = converse(incoming, shared).await {
+                    tracing::debug!(%error, "an HTTP/3 connection ended");
+                }
+            }));
+        }
+    };
+    let drain = async {
+        tenure::retirement().await;
+        // Newcomers come here until the successor has begun.
+        tokio::time::sleep(PARTING_GRACE).await;
+        endpoint.wait_idle().await;
+    };
+    tokio::select! {
+        () = accept => {}
+        () = drain => {}
     }
 }
 
@@ -62,7 +82,8 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
     let mut connection = server.max_field_section_size(MAX_HEAD_BYTES as u64).build(transport).await?;
 
     // Requests end with their connection.
-    let mut requests = JoinSet::new();
+    let (mut requests, mut patience, mut retirement) =
+        (JoinSet::new(), HEAD_TIMEOUT, std::pin::pin!(tenure::retirement()));
     loop {
         tokio::select! {
             accepted = connection.accept() => match accepted? {
@@ -70,7 +91,12 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
                 None => return Ok(()),
             },
             Some(_) = requests.join_next() => {}
-            () = tokio::time::sleep(HEAD_TIMEOUT), if requests.is_empty() => return Ok(()),
+            () = &mut retirement, if patience == HEAD_TIMEOUT => {
+                patience = PARTING_GRACE;
+                // Requests that are already on their way are still served.
+                connection.shutdown(MAX_STREAMS as usize).await?;
+            }
+            () = tokio::time::sleep(patience), if requests.is_empty() => return Ok(()),
         }
     }
 }

@@ -1,0 +1,53 @@
+//! The table `[telemetry]`.
+
+use serde::{Deserialize, Serialize};
+
+use super::WebUrl;
+use crate::Invalid;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [telemetry]")]
+pub struct Telemetry {
+    pub logs: LogFormat,
+    /// Whether each request for a preview gets a line in the logs.
+    pub access_log: bool,
+    /// Where spans are posted, by OTLP over HTTP.
+    pub traces: Option<WebUrl>,
+    /// Of the requests that are traced.
+    pub trace_percent: Percent,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Percent(f64);
+
+impl Percent {
+    pub fn fraction(self) -> f64 {
+        self.0 / 100.0
+    }
+}
+
+impl Default for Percent {
+    fn default() -> Self {
+        Self(100.0)
+    }
+}
+
+impl TryFrom<f64> for Percent {
+    type Error = Invalid;
+
+    fn try_from(percent: f64) -> Result<Self, Invalid> {
+        if !(0.0..=100.0).contains(&percent) {
+            refuse!("expected 0 to 100, not {percent}");
+        }
+        Ok(Self(percent))
+    }
+}

@@ -1,0 +1,138 @@
+//! What every call goes through: authenticate, authorise, record, run.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::body::Body;
+use axum::extract::{MatchedPath, Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use futures_util::StreamExt;
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Method};
+use porthole_config::{Name, Secret};
+use porthole_wire::{meters, tenure};
+use serde_json::Value;
+use tokio::sync::broadcast;
+
+use super::Shared;
+use super::extract::{Caller, Tenant};
+use super::rights::{Right, is_relief, only_reads};
+use crate::error::{Error, Result};
+use crate::model::TENANT_HEADER;
+use crate::service::Service;
+
+const MAX_RECORDED_PATH: usize = 512;
+
+/// Around every answer, refusals too.
+pub(super) async fn observe(request: Request, next: Next) -> Response {
+    let began = Instant::now();
+    let mut response = next.run(request).await;
+    meters::API.time(meters::class_of(response.status().as_u16()), began.elapsed());
+    if tenure::is_retiring() {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+pub(super) async fn admit(
+    State(service): Shared,
+    route: MatchedPath,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    // In a task of its own, so that a client that hangs up leaves nothing half done.
+    let call = service.calls.clone().spawn(call(service, route, request, next));
+    call.await.map_err(anyhow::Error::new)?
+}
+
+async fn call(
+    service: Arc<Service>,
+    route: MatchedPath,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
+    // Before the key is looked up, so that a revocation is either seen there or heard here.
+    let revocations = service.revocations.subscribe();
+    let (Caller { key, tenant }, entry) = let_in(&service, route.clone(), &request).await?;
+    let (key_id, method) = (key.id.clone(), request.method().clone());
+    request.extensions_mut().insert(Tenant(tenant.clone().unwrap_or_else(Name::default_tenant)));
+    request.extensions_mut().insert(Caller { key, tenant });
+
+    let mut response = next.run(request).await;
+    if let Some(entry) = entry {
+        let mut subjects = Vec::new();
+        if method == Method::POST && (!route.as_str().contains('{') || route.as_str().ends_with("/forks")) {
+            (response, subjects) = with_subjects(response).await?;
+        }
+        let status = response.status().as_u16();
+        let finish = service.with_store(move |_, store| {
+            store.transact_lightly(|tx| tx.finish_audit(entry, status, &subjects))
+        });
+        if let Err(error) = finish.await {
+            tracing::warn!(%error, "cannot record how a change ended");
+        }
+        response.headers_mut().insert("porthole-request-id", entry.into());
+    }
+    if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/x-ndjson") {
+        let revoked = revocation_of(key_id, revocations);
+        response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(revoked)));
+    }
+    Ok(response)
+}
+
+/// For a change, also returns the id of its entry in the audit.
+fn let_in(
+    service: &Arc<Service>,
+    route: MatchedPath,
+    request: &Request,
+) -> impl Future<Output = Result<(Caller, Option<i64>)>> + use<> {
+    let (service, method, headers) = (Arc::clone(service), request.method().clone(), request.headers());
+    let (secret, named) = (bearer(headers), headers.get(TENANT_HEADER).cloned());
+    let path = String::from_iter(request.uri().path().chars().take(MAX_RECORDED_PATH));
+    let check = move |service: &Service, store: &mut crate::store::Store| {
+        let key = store
+            .transact(|tx| secret.map_or(Ok(None), |secret| tx.api_key(&secret)))?
+            .ok_or(Error::Unauthorized)?;
+        let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse::<Name>()).transpose()?;
+        if named.is_some() && named != key.tenant {
+            Right::Survey.require(&key, "naming another tenant")?;
+            store.transact(|tx| named.iter().try_for_each(|name| tx.require_tenant(name)))?;
+        }
+        let (route, caller) = (route.as_str(), Caller { tenant: named.or(key.tenant.clone()), key });
+        Right::to_call(&method, route).require(&caller.key, "this")?;
+        // A backup changes nothing, but whoever has one has every secret.
+        if only_reads(&method, route) && route != "/v1/backup" {
+            return Ok((caller, None));
+        } else if is_relief(&method, route) {
+            service.space.make_room();
+        } else if !service.space.has_room() {
+            return Err(Error::DiskFull);
+        }
+        let tenant = caller.tenant.clone().unwrap_or_else(Name::default_tenant);
+        let entry =
+            store.transact_lightly(|tx| tx.begin_audit(&caller.key, &tenant, method.as_str(), &path))?;
+        Ok((caller, Some(entry)))
+    };
+    async move { service.with_store(check).await }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<Secret> {
+    let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| Secret::new(key.trim().into()))
+}
+
+/// The names of what an answer is about.
+async fn with_subjects(response: Response) -> Result<(Response, Vec<Name>)> {
+    let (head, body) = response.into_parts();
+    let body = axum::body::to_bytes(body, usize::MAX).await.map_err(anyhow::Error::new)?;
+    let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let things = answer["sandboxes"].as_array().map_or(std::slice::from_ref(&answer), Vec::as_slice);
+    let names = things.iter().filter_map(|thing| thing.get("name").unwrap_or(thing).as_str()?.parse().ok());
+    Ok((Response::from_parts(head, body.into()), names.collect()))
+}
+
+/// Also when revocations have been missed.
+async fn revocation_of(key: String, mut revocations: broadcast::Receiver<String>) {
+    while revocations.recv().await.is_ok_and(|revoked| revoked != key) {}
+}

@@ -1,0 +1,71 @@
+//! Routes for whoever watches over the installation.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::IntoResponse;
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use porthole_wire::meters;
+
+use super::Shared;
+use super::extract::Tenant;
+use crate::error::{Error, Result};
+use crate::model::Interval;
+
+const STATES: [&str; 5] = ["running", "paused", "hibernated", "stopped", "failed"];
+
+/// Needs no key.
+pub(super) async fn is_ready(State(service): Shared) -> (StatusCode, &'static str) {
+    match tokio::join!(
+        service.edge.is_soon_ready(),
+        service.gateway.is_soon_ready(),
+        service.host.is_soon_ready()
+    ) {
+        (true, true, true) => (StatusCode::OK, "ready\n"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
+    }
+}
+
+/// The meters of all roles, in Prometheus's text format.
+#[utoipa::path(get, path = "/metrics", tag = "system", responses((status = 200, body = String), Error))]
+pub(super) async fn get_metrics(State(service): Shared) -> Result<impl IntoResponse> {
+    let census = service.transact(|tx| tx.census(None)).await?;
+    let sandboxes = STATES.map(|state| {
+        (format!("{{state=\"{state}\"}}"), census.get(state).map_or(0, |count| (*count).into()))
+    });
+    let roles = [service.edge.status(), service.gateway.status(), service.host.status()]
+        .map(|status| (format!("{{role=\"{}\"}}", status.role), status.ready.into()));
+    let text = [
+        meters::exposition(),
+        gauge("porthole_sandboxes", "Sandboxes on record.", &sandboxes),
+        gauge("porthole_role_ready", "Whether a role is running and up to date.", &roles),
+        gauge(
+            "porthole_disk_free_bytes",
+            "On the disk of the state folder.",
+            &[(String::new(), service.space.free_bytes())],
+        ),
+    ];
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text.concat()))
+}
+
+/// What has happened in the last hour, or since control started, oldest first.
+#[utoipa::path(get, path = "/v1/stats", tag = "system", responses((status = 200, body = Vec<Interval>), Error))]
+pub(super) async fn get_stats(State(service): Shared) -> Json<Vec<Interval>> {
+    Json(service.history.intervals())
+}
+
+/// Count sandboxes by state. One that is between two counts for the state that it is leaving.
+#[utoipa::path(get, path = "/v1/census", tag = "sandboxes", responses((status = 200, body = BTreeMap<String, u32>), Error))]
+pub(super) async fn get_census(
+    State(service): Shared,
+    Tenant(tenant): Tenant,
+) -> Result<Json<BTreeMap<String, u32>>> {
+    service.transact(move |tx| tx.census(Some(&tenant))).await.map(Json)
+}
+
+fn gauge(name: &str, help: &str, series: &[(String, u64)]) -> String {
+    let lines = series.iter().map(|(labels, value)| format!("{name}{labels} {value}\n"));
+    format!("# HELP {name} {help}\n# TYPE {name} gauge\n{}", String::from_iter(lines))
+}

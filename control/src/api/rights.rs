@@ -1,0 +1,78 @@
+//! Which key may call which route. What a body asks for is checked by its route.
+
+use http::Method;
+
+use crate::error::{Error, Result};
+use crate::model::{Key, KeyRole};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Right {
+    Read,
+    /// What is about all tenants together.
+    Survey,
+    Sandboxes,
+    Policies,
+    Quarantine,
+    Administer,
+    /// What reaches the host, or holds for every tenant.
+    Operate,
+}
+
+impl Right {
+    /// A route that is not named here is the operator's alone.
+    pub(super) fn to_call(method: &Method, route: &str) -> Self {
+        let area = route.trim_start_matches("/v1").split('/').nth(1).unwrap_or_default();
+        match (only_reads(method, route), area) {
+            (_, "keys" | "audit") => Self::Administer,
+            (true, "metrics" | "stats" | "certificates" | "signing-keys") => Self::Survey,
+            (true, "policy-dry-runs") => Self::Policies,
+            (
+                true,
+                "status" | "ca" | "ssh-host-key" | "key" | "tenants" | "census" | "sandboxes" | "snapshots"
+                | "events" | "policies" | "ceiling" | "log" | "usage" | "secrets" | "plugins",
+            ) => Self::Read,
+            (false, "sandboxes" | "snapshots") => Self::Sandboxes,
+            (false, "policies" | "plugins" | "secrets" | "release") => Self::Policies,
+            (false, "quarantine") => Self::Quarantine,
+            _ => Self::Operate,
+        }
+    }
+
+    pub(super) fn is_held_by(self, key: &Key) -> bool {
+        match (self, key.role) {
+            (Self::Survey | Self::Operate, _) if key.tenant.is_some() => false,
+            (Self::Read | Self::Survey, _)
+            | (_, KeyRole::Admin)
+            | (Self::Sandboxes | Self::Quarantine, KeyRole::Sandboxes)
+            | (Self::Policies | Self::Quarantine, KeyRole::Policy) => true,
+            _ => false,
+        }
+    }
+
+    /// `what` begins the refusal.
+    pub(super) fn require(self, key: &Key, what: &str) -> Result<()> {
+        let holder = match self {
+            _ if self.is_held_by(key) => return Ok(()),
+            Self::Read | Self::Survey => "a key that is not confined to a tenant",
+            Self::Sandboxes => "a sandboxes key or an admin key",
+            Self::Policies => "a policy key or an admin key",
+            Self::Quarantine => "a key that is not read-only",
+            Self::Administer => "an admin key",
+            Self::Operate => "an admin key that is not confined to a tenant",
+        };
+        Err(Error::Forbidden(format!("{what} takes {holder}, and `{}` is none", key.name)))
+    }
+}
+
+pub(super) fn only_reads(method: &Method, route: &str) -> bool {
+    method.is_safe() || matches!(route, "/v1/sandboxes/{name}/explain" | "/v1/policy-dry-runs")
+}
+
+/// Whether a change takes things away or puts them to rest, and so must work on a full disk.
+pub(super) fn is_relief(method: &Method, route: &str) -> bool {
+    method == Method::DELETE
+        || matches!(
+            route,
+            "/v1/quarantine" | "/v1/release" | "/v1/sandboxes/{name}/state" | "/v1/sandboxes/{name}/exec"
+        )
+}

@@ -1,0 +1,54 @@
+//! Which key made which change.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use porthole_config::Name;
+
+use super::Tx;
+use super::columns::{Json, checked, json};
+use crate::error::Result;
+use crate::model::{AuditEntry, Key};
+
+const KEPT: Duration = Duration::from_secs(90 * 86_400);
+
+impl Tx<'_> {
+    /// Returns the entry's id.
+    pub(crate) fn begin_audit(&self, key: &Key, tenant: &Name, method: &str, path: &str) -> Result<i64> {
+        let now = Timestamp::now();
+        self.write("DELETE FROM audit WHERE id < ?", [(now - KEPT).as_microsecond()])?;
+        let sql = "INSERT INTO audit (id, tenant, key_id, key_name, method, path)
+                   VALUES (max(?, (SELECT coalesce(max(id), 0) + 1 FROM audit)), ?, ?, ?, ?, ?)";
+        self.write(sql, (now.as_microsecond(), tenant.as_str(), &key.id, key.name.as_str(), method, path))?;
+        Ok(self.sql.last_insert_rowid())
+    }
+
+    pub(crate) fn finish_audit(&self, id: i64, status: u16, subjects: &[Name]) -> Result<()> {
+        self.write("UPDATE audit SET status = ?, subjects = ? WHERE id = ?", (status, Json(subjects), id))
+            .map(drop)
+    }
+
+    /// The newest first. Of every tenant, unless one is named.
+    pub(crate) fn audit(
+        &self,
+        tenant: Option<&Name>,
+        before: Option<i64>,
+        limit: u32,
+    ) -> Result<Vec<AuditEntry>> {
+        let sql =
+            "SELECT * FROM audit WHERE id < ?1 AND (?2 IS NULL OR tenant = ?2) ORDER BY id DESC LIMIT ?3";
+        self.rows(sql, (before.unwrap_or(i64::MAX), tenant.map(Name::as_str), limit), |row| {
+            Ok(AuditEntry {
+                id: row.get("id")?,
+                time: Timestamp::from_microsecond(row.get("id")?).map_err(anyhow::Error::new)?,
+                tenant: checked(row, "tenant")?,
+                key: checked(row, "key_name")?,
+                key_id: row.get("key_id")?,
+                method: row.get("method")?,
+                path: row.get("path")?,
+                subjects: json(row, "subjects")?,
+                status: row.get("status")?,
+            })
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! A backup is a copy of the store with one more table, `backup`, which may hold the master key.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::Context;
+use porthole_wire::write_atomically;
+use rusqlite::{Connection, OpenFlags};
+use tempfile::{NamedTempFile, TempPath};
+
+use super::{DATABASE, MASTER_KEY, MIGRATIONS, Store, connect};
+use crate::error::{Error, Result};
+use crate::seal::MasterKey;
+
+/// A backup that has been checked. From the moment that this exists, it is the store.
+const RESTORED: &str = "restored.db";
+const DRAFT_PREFIX: &str = "draft-";
+const NEWER_NAMED: u32 = 10;
+
+/// A file for a backup on its way in or out.
+pub(crate) fn draft(folder: &Path) -> Result<NamedTempFile> {
+    Ok(tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(folder)?)
+}
+
+/// On a connection of its own, so that it holds up no change.
+pub(crate) fn copy(folder: &Path, master_key: Option<&[u8]>) -> Result<File> {
+    let draft = draft(folder)?;
+    Connection::open_with_flags(folder.join(DATABASE), OpenFlags::SQLITE_OPEN_READ_ONLY)?
+        .execute("VACUUM INTO ?", [draft.path().to_string_lossy()])?;
+    Connection::open(draft.path())?.execute("CREATE TABLE backup AS SELECT ? AS master_key", [master_key])?;
+    Ok(draft.into_file())
+}
+
+impl Store {
+    pub(crate) fn master_key(&self) -> Result<Vec<u8>> {
+        Ok(fs::read(&self.key_path)?)
+    }
+
+    /// Becomes the backup, or stays as it is.
+    pub(crate) fn restore(&mut self, backup: TempPath, delete_newer: bool) -> Result<()> {
+        let folder = self.key_path.with_file_name("");
+        let (connection, key) = self.open_backup(&backup)?;
+        connection.execute("ATTACH ? AS live", [folder.join(DATABASE).to_string_lossy()])?;
+        if !delete_newer {
+            refuse_if_newer(&connection)?;
+        }
+        connection.execute("UPDATE backup SET master_key = ?", [key])?;
+        connection.execute_batch(include_str!("restore.sql"))?;
+        connection.execute_batch("DETACH live; PRAGMA journal_mode = DELETE")?;
+        drop(connection);
+
+        backup.persist(folder.join(RESTORED)).map_err(|failure| failure.error)?;
+        // Until the new one is open, every query fails.
+        self.connection = Connection::open_in_memory()?;
+        *self = Self::open(&folder)?;
+        Ok(())
+    }
+
+    fn open_backup(&self, path: &Path) -> Result<(Connection, Vec<u8>)> {
+        let check = || {
+            let connection = Connection::open(path)?;
+            let key = key_in(&connection)?;
+            let verdict: String = connection.query_row("PRAGMA integrity_check", [], |row| row.get(0))?;
+            Ok::<_, rusqlite::Error>((verdict == "ok").then_some(key))
+        };
+        let key = check()
+            .ok()
+            .flatten()
+            .ok_or(Error::Invalid("this is no backup of Porthole's, or a damaged one".into()))?;
+        let key = key.map_or_else(|| self.master_key(), Ok)?;
+        let connection = connect(path, &MIGRATIONS).map_err(|error| Error::Invalid(format!("{error:#}")))?;
+        let sql = "SELECT sealed_key FROM authorities WHERE purpose = 'previews'";
+        let sealed = connection.query_row(sql, [], |row| row.get(0))?;
+        MasterKey::from_bytes(&key).and_then(|key| key.open("authorities/previews", sealed)).map_err(|_| {
+            Error::Invalid(format!(
+                "this backup was sealed with another master key: put that at control/{MASTER_KEY} in a new state folder, and restore there"
+            ))
+        })?;
+        Ok((connection, key))
+    }
+}
+
+/// Finishes a restore, also after a crash, and clears away drafts.
+pub(super) fn settle(folder: &Path) -> anyhow::Result<()> {
+    let restored = folder.join(RESTORED);
+    if restored.exists() {
+        let key = key_in(&Connection::open(&restored)?)?.context("the restored store lacks its key")?;
+        write_atomically(&folder.join(MASTER_KEY), &key)?;
+        for journal in ["wal", "shm"] {
+            let _ = fs::remove_file(folder.join(format!("{DATABASE}-{journal}")));
+        }
+        fs::rename(restored, folder.join(DATABASE))?;
+        File::open(folder)?.sync_all()?;
+    }
+    let is_draft = |file: &fs::DirEntry| file.file_name().to_string_lossy().starts_with(DRAFT_PREFIX);
+    fs::read_dir(folder)?.flatten().filter(is_draft).for_each(|draft| drop(fs::remove_file(draft.path())));
+    Ok(())
+}
+
+/// The master key has no place in the store.
+pub(super) fn drop_key(store: &Connection) -> rusqlite::Result<()> {
+    match store.table_exists(None, "backup")? {
+        true => store.execute_batch("DROP TABLE backup; PRAGMA wal_checkpoint(TRUNCATE)"),
+        false => Ok(()),
+    }
+}
+
+fn key_in(backup: &Connection) -> rusqlite::Result<Option<Vec<u8>>> {
+    backup.query_row("SELECT master_key FROM backup", [], |row| row.get(0))
+}
+
+fn refuse_if_newer(backup: &Connection) -> Result<()> {
+    let sql = "SELECT name FROM live.sandboxes WHERE id NOT IN (SELECT id FROM main.sandboxes) UNION ALL
+               SELECT name FROM live.snapshots WHERE id NOT IN (SELECT id FROM main.snapshots) AND name NOT NULL LIMIT ?";
+    let newer: Vec<String> =
+        backup.prepare(sql)?.query_map([NEWER_NAMED], |row| row.get(0))?.collect::<Result<_, _>>()?;
+    if newer.is_empty() {
+        return Ok(());
+    }
+    Err(Error::Conflict(format!(
+        "there are sandboxes or snapshots that the backup lacks, such as {}: --delete-newer deletes them, with their disks",
+        newer.join(", ")
+    )))
+}

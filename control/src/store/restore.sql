@@ -1,0 +1,24 @@
+-- Run on a backup, with the store that it replaces attached as `live`. Settings go back; what has happened
+-- to sandboxes and keys does not, so nothing that was revoked or cut off comes back.
+
+INSERT OR IGNORE INTO tenants SELECT * FROM live.tenants;
+INSERT OR REPLACE INTO api_keys SELECT * FROM live.api_keys;
+INSERT OR REPLACE INTO audit SELECT * FROM live.audit;
+INSERT OR IGNORE INTO events SELECT * FROM live.events;
+
+-- The host says so if one of these is running after all.
+UPDATE sandboxes SET is_made = 1, settled_state = 'stopped', status = json_set(status, '$.state', 'stopped');
+UPDATE sandboxes
+SET (token_generation, revoked_at, quarantined, settled_state, status, is_shelved, due_at) =
+    (now.token_generation, now.revoked_at, now.quarantined, now.settled_state, now.status, now.is_shelved, now.due_at)
+FROM live.sandboxes AS now WHERE now.id = main.sandboxes.id;
+
+DELETE FROM tokens WHERE sandbox IN (SELECT id FROM live.sandboxes);
+INSERT OR REPLACE INTO tokens SELECT * FROM live.tokens
+WHERE sandbox IN (SELECT id FROM main.sandboxes) AND signing_key IN (SELECT id FROM main.signing_keys);
+DELETE FROM ssh_keys WHERE sandbox IN (SELECT id FROM live.sandboxes);
+INSERT INTO ssh_keys SELECT * FROM live.ssh_keys WHERE sandbox IN (SELECT id FROM main.sandboxes);
+
+INSERT OR IGNORE INTO departing_sandboxes
+SELECT id FROM live.departing_sandboxes UNION SELECT id FROM live.sandboxes UNION SELECT id FROM live.snapshots
+EXCEPT SELECT id FROM main.sandboxes EXCEPT SELECT id FROM main.snapshots;

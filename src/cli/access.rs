@@ -1,0 +1,102 @@
+//! `porthole key`, `tenants` and `audit`
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use http::Method;
+use porthole_config::Name;
+use porthole_control::model::{AuditEntry, IssuedKey, Key, KeyRole, NewKey, TenantUsage};
+
+use super::log::printable;
+use super::output::{headed, or_dash};
+use super::{Context, as_in_json};
+
+#[derive(Subcommand)]
+pub(super) enum Keys {
+    /// Make a key, and print it this once
+    Create {
+        name: Name,
+        /// admin, policy, sandboxes or read-only
+        #[arg(long, value_parser = as_in_json::<KeyRole>)]
+        role: KeyRole,
+        /// Confine it to this tenant, which is made if it is new
+        #[arg(long, value_name = "NAME")]
+        for_tenant: Option<Name>,
+    },
+    /// List keys
+    List,
+    /// End a key, and the streams that it has open
+    Revoke {
+        /// Its name or its id
+        key: Name,
+    },
+}
+
+impl Keys {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let (client, output) = (context.client()?, context.output);
+        match self {
+            Self::Create { name, role, for_tenant } => {
+                let tenant = for_tenant.or(context.tenant.clone());
+                let client = client.in_tenant(None);
+                let issued: IssuedKey =
+                    client.send(Method::POST, "/v1/keys", &NewKey { name, role, tenant }).await?;
+                output.show(&issued, |_| issued.key.expose())
+            }
+            Self::List => {
+                let keys: Vec<Key> = client.call(Method::GET, "/v1/keys").await?;
+                let row = |Key { id, name, role, tenant, created_at }: &Key| {
+                    [
+                        name.to_string(),
+                        id.clone(),
+                        role.to_string(),
+                        or_dash(tenant.as_ref()),
+                        created_at.to_string(),
+                    ]
+                };
+                output.show(&keys, |_| {
+                    headed(["NAME", "ID", "ROLE", "TENANT", "CREATED"], keys.iter().map(row))
+                })
+            }
+            Self::Revoke { key } => {
+                let revoked: Key = client.call(Method::DELETE, &format!("/v1/keys/{key}")).await?;
+                output.show(&revoked, |_| format!("the key {} is revoked", revoked.name))
+            }
+        }
+    }
+}
+
+pub(super) async fn tenants(context: &Context) -> Result<()> {
+    let tenants: Vec<TenantUsage> = context.client()?.call(Method::GET, "/v1/tenants").await?;
+    let row = |TenantUsage { name, sandboxes, traffic }: &TenantUsage| {
+        [name.to_string(), sandboxes.to_string(), traffic.bytes_in.to_string(), traffic.bytes_out.to_string()]
+    };
+    context
+        .output
+        .show(&tenants, |_| headed(["NAME", "SANDBOXES", "BYTES IN", "BYTES OUT"], tenants.iter().map(row)))
+}
+
+#[derive(Args)]
+pub(super) struct Audit {
+    /// How many of the latest changes, up to 1000
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    last: u32,
+    /// Only those before the one with this id
+    #[arg(long, value_name = "ID")]
+    before: Option<i64>,
+}
+
+impl Audit {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let path = format!("/v1/audit?limit={}&before={}", self.last, self.before.unwrap_or(i64::MAX));
+        let mut entries: Vec<AuditEntry> = context.client()?.call(Method::GET, &path).await?;
+        entries.reverse();
+        let row = |AuditEntry { time, tenant, key, method, path, subjects, status, .. }: &AuditEntry| {
+            let change =
+                subjects.iter().fold(format!("{method} {path}"), |change, name| format!("{change} {name}"));
+            [format!("{time:.0}"), tenant.to_string(), key.to_string(), or_dash(*status), printable(&change)]
+        };
+        context.output.show(&entries, |_| {
+            headed(["TIME", "TENANT", "KEY", "STATUS", "CHANGE"], entries.iter().map(row))
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! Where logs and traces go.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_http::{HttpClient, HttpError};
+use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithHttpConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
+use porthole_config::settings::{LogFormat, Settings};
+use porthole_wire::{Role, tls};
+use tokio::runtime::Handle;
+use tracing::Level;
+use tracing::subscriber::DefaultGuard;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, Layer, Registry};
+
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_ANSWER_BYTES: usize = 64 << 10;
+
+pub(crate) fn start_logging(format: LogFormat) {
+    Registry::default().with(logs(format)).init();
+}
+
+/// For this thread, until traces can be started, which takes a thread of their own.
+pub(super) fn log_for_now(format: LogFormat) -> DefaultGuard {
+    tracing::subscriber::set_default(Registry::default().with(logs(format)))
+}
+
+pub(super) fn start(role: Role, settings: &Settings, exporter: Option<RunningExporter>) -> Result<()> {
+    let (telemetry, logs) = (&settings.telemetry, Registry::default().with(logs(settings.telemetry.logs)));
+    let Some((exporter, url)) =
+        exporter.zip(telemetry.traces.as_ref()).filter(|_| matches!(role, Role::Edge | Role::Gateway))
+    else {
+        return Ok(logs.try_init()?);
+    };
+    let exporter = SpanExporter::builder()
+        .with_http()
+        .with_http_client(exporter)
+        .with_endpoint(url.to_string())
+        .build()?;
+    let provider = SdkTracerProvider::builder()
+        .with_batch_exporter(exporter)
+        .with_sampler(Sampler::TraceIdRatioBased(telemetry.trace_percent.fraction()))
+        .with_resource(Resource::builder().with_service_name(format!("porthole-{role}")).build())
+        .build();
+    let spans = tracing_opentelemetry::layer().with_tracer(provider.tracer("porthole"));
+    let spans =
+        spans.with_location(false).with_threads(false).with_target(false).with_tracked_inactivity(false);
+    Ok(logs
+        .with(spans.with_filter(Targets::new().with_target(porthole_edge::TRACES, Level::TRACE)))
+        .try_init()?)
+}
+
+fn logs(format: LogFormat) -> impl Layer<Registry> {
+    let filter =
+        EnvFilter::try_from_env("PORTHOLE_LOG").unwrap_or_else(|_| EnvFilter::new("error,porthole=info"));
+    // Otherwise a log that has been closed would make each further line a panic.
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    match format {
+        LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    }
+    .with_filter(filter)
+}
+
+/// Posts batches of spans.
+#[derive(Debug)]
+pub(super) struct Exporter(Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
+
+#[derive(Debug)]
+pub(super) struct RunningExporter(Exporter, Handle);
+
+impl Exporter {
+    /// Reads the roots, while the process still can.
+    pub(super) fn prepare(settings: &Settings) -> Result<Option<Self>> {
+        let prepare = |_| {
+            let tls = tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?);
+            let connector =
+                HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
+            Ok(Self(Client::builder(TokioExecutor::new()).build(connector)))
+        };
+        settings.telemetry.traces.as_ref().map(prepare).transpose()
+    }
+
+    pub(super) fn on(self, runtime: &Handle) -> RunningExporter {
+        RunningExporter(self, runtime.clone())
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpClient for RunningExporter {
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        let client = self.0.0.clone();
+        let post = async move {
+            let (head, body) = client.request(request.map(Full::new)).await?.into_parts();
+            Ok(Response::from_parts(head, Limited::new(body, MAX_ANSWER_BYTES).collect().await?.to_bytes()))
+        };
+        // The thread that calls this has no runtime.
+        let posted: Result<_, HttpError> =
+            self.1.spawn(async { tokio::time::timeout(EXPORT_TIMEOUT, post).await? }).await?;
+        posted.inspect_err(|error| tracing::warn!(%error, "cannot export traces"))
+    }
+}

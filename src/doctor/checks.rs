@@ -1,0 +1,143 @@
+//! What an installation needs beside its drivers' programs: the kernel, limits, DNS and a certificate.
+
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use hickory_proto::op::{Message, Query};
+use hickory_proto::rr::{Name, RecordType};
+use jiff::Timestamp;
+use porthole_config::settings::{CertificateFiles, Settings};
+use porthole_vmm_agent::Requirement;
+use porthole_wire::tls;
+use rustix::process::Resource;
+use rustls::pki_types::ServerName;
+use rustls::server::ParsedCertificate;
+
+const OLDEST_KERNEL: (u32, u32) = (5, 14);
+/// Enough for a thousand sandboxes.
+const DESCRIPTORS: u64 = 16_384;
+const TRACKED_CONNECTIONS: u64 = 65_536;
+const NAMESPACES: u64 = 2048;
+const RESOLVER_TIMEOUT: Duration = Duration::from_secs(2);
+const EXPIRY_WARNING: Duration = Duration::from_secs(7 * 86_400);
+
+pub(super) fn kernel() -> Requirement {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse().unwrap_or(0));
+    let (is_recent, (major, minor)) =
+        (numbers.next().zip(numbers.next()) >= Some(OLDEST_KERNEL), OLDEST_KERNEL);
+    let outcome = is_recent
+        .then_some(())
+        .with_context(|| format!("this is Linux {release}; upgrade to {major}.{minor} or later"));
+    Requirement::new("kernel", "every sandbox", outcome)
+}
+
+/// Porthole starts without these, and then fails its users.
+pub(super) fn surroundings(settings: &Settings) -> Vec<Requirement> {
+    let (preview, many) = (format!("3000-doctor-check.{}", settings.edge.domain), "a thousand sandboxes");
+    vec![
+        Requirement::new("open files", many, descriptors()),
+        Requirement::new("namespace limit", many, setting("user.max_net_namespaces", NAMESPACES)),
+        Requirement::new(
+            "tracked connections",
+            many,
+            setting("net.netfilter.nf_conntrack_max", TRACKED_CONNECTIONS),
+        ),
+        Requirement::new("resolver", "egress by name", resolver(settings)),
+        Requirement::new("wildcard in DNS", "previews", wildcard(settings, &preview)),
+        Requirement::new("certificate", "previews", certificate(settings, &preview)),
+    ]
+}
+
+fn descriptors() -> Result<()> {
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    ensure!(
+        most >= DESCRIPTORS,
+        "a process may open {most}; raise that with `ulimit -Hn`, or LimitNOFILE= in its unit"
+    );
+    Ok(())
+}
+
+fn setting(name: &str, least: u64) -> Result<()> {
+    let value = fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok();
+    let value = value.and_then(|value| value.trim().parse().ok()).unwrap_or(least);
+    ensure!(value >= least, "the kernel allows {value}; raise that with: sudo sysctl {name}={least}");
+    Ok(())
+}
+
+fn resolver(settings: &Settings) -> Result<()> {
+    ensure!(
+        settings.gateway.proxy_resolves
+            || ask(settings, &Query::query(Name::root(), RecordType::NS)).is_some(),
+        "none of {:?} answers; name one that does in [gateway] resolvers",
+        resolvers(settings)
+    );
+    Ok(())
+}
+
+fn wildcard(settings: &Settings, preview: &str) -> Result<()> {
+    let (domain, name) = (&settings.edge.domain, Name::from_ascii(preview)?);
+    let has = |kind| {
+        ask(settings, &Query::query(name.clone(), kind)).is_some_and(|reply| !reply.answers.is_empty())
+    };
+    // Browsers know `.localhost` without asking.
+    ensure!(
+        domain.is_localhost() || has(RecordType::A) || has(RecordType::AAAA),
+        "{preview} has no address; add a record for *.{domain} that leads to this machine"
+    );
+    Ok(())
+}
+
+fn resolvers(settings: &Settings) -> Vec<SocketAddr> {
+    if !settings.gateway.resolvers.is_empty() {
+        return settings.gateway.resolvers.iter().map(|resolver| resolver.0).collect();
+    }
+    let system = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+    let addresses = system.lines().filter_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok());
+    addresses.map(|address| SocketAddr::new(address, 53)).collect()
+}
+
+/// The reply of the first resolver that gives one.
+fn ask(settings: &Settings, query: &Query) -> Option<Message> {
+    let ask = |resolver: SocketAddr| {
+        let anywhere: IpAddr =
+            if resolver.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let (socket, mut message, mut reply) = (UdpSocket::bind((anywhere, 0))?, Message::query(), [0; 512]);
+        socket.connect(resolver).and(socket.set_read_timeout(Some(RESOLVER_TIMEOUT)))?;
+        message.metadata.recursion_desired = true;
+        socket.send(&message.add_query(query.clone()).to_vec()?)?;
+        let length = socket.recv(&mut reply)?;
+        anyhow::Ok(Message::from_vec(&reply[..length])?)
+    };
+    resolvers(settings).into_iter().find_map(|resolver| ask(resolver).ok())
+}
+
+fn certificate(settings: &Settings, preview: &str) -> Result<()> {
+    let (edge, mut is_covered) = (&settings.edge, false);
+    for CertificateFiles { chain, key } in edge.certificates.iter().chain(&settings.api.certificate) {
+        let (certificate, file) = (tls::read_certificate(chain, key)?, chain.display());
+        let leaf = certificate.end_entity_cert()?;
+        let expiry = Timestamp::from_second(
+            x509_parser::parse_x509_certificate(leaf)
+                .context("no certificate")?
+                .1
+                .validity()
+                .not_after
+                .timestamp(),
+        )?;
+        ensure!(expiry > Timestamp::now() + EXPIRY_WARNING, "{file} is valid only until {expiry}; renew it");
+        is_covered |= rustls::client::verify_server_name(
+            &ParsedCertificate::try_from(leaf)?,
+            &ServerName::try_from(preview)?,
+        )
+        .is_ok();
+    }
+    ensure!(
+        is_covered || settings.acme.is_some() || edge.domain.is_localhost(),
+        "only the local authority vouches for *.{}; add [[edge.certificates]] or [acme], or have visitors trust `porthole ca`",
+        edge.domain
+    );
+    Ok(())
+}

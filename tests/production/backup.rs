@@ -1,0 +1,116 @@
+//! Backups, a full disk, and a store that is too new.
+
+use std::fs;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use super::*;
+
+#[test]
+fn a_live_restore_takes_settings_back_and_no_revocation() {
+    let world = World::start();
+    let app = agent(&world, "app");
+    let (revoked, process) = (app.preview("3000"), app.processes());
+    let key = world.cli("key create ci --role admin").ok();
+    world.cli("backup saved").ok();
+    assert_eq!(fs::metadata(world.path("saved")).unwrap().mode() & 0o777, 0o600);
+
+    ["revoke app", "key revoke ci", "secret delete example", "master-key rotate"]
+        .iter()
+        .for_each(|order| _ = world.cli(order).ok());
+    world.apply("");
+    let (later, newer) = (app.preview("3000"), world.create("newer", Driver::Process, "", "").id());
+    world.cli("restore saved").refused("such as newer: --delete-newer");
+    let whole = fs::read(world.path("saved")).unwrap();
+    for damaged in [&whole[..whole.len() / 2], b"nonsense", b""] {
+        fs::write(world.path("damaged"), damaged).unwrap();
+        world.cli("restore damaged --delete-newer").refused("no backup of Porthole's, or a damaged one");
+    }
+    assert_eq!(names(&world.cli("sandbox list --json").json()), ["app", "newer"]);
+
+    world.cli("restore saved --delete-newer").ok();
+    assert_eq!(app.curl("https://api.example.test/key").ok(), "accepted 200");
+    assert!(process.iter().all(|pid| app.processes().contains(pid)));
+    revoked.get("/").assert_refused(401, "token_invalid");
+    later.get("/").ok();
+    let by_key =
+        world.curl("http://127.0.0.1:7070/v1/key").header(&format!("Authorization: Bearer {}", key.trim()));
+    assert_eq!(by_key.send().status, 401);
+    assert_contains(&world.cli("audit").ok(), "DELETE /v1/secrets/example");
+    eventually("the newer one is gone", || traces_of(&newer).is_empty());
+    let master_key = fs::read(world.path("state/control/master-key")).unwrap();
+    for file in ["porthole.db", "porthole.db-wal"]
+        .map(|file| fs::read(world.path("state/control").join(file)).unwrap())
+    {
+        assert!(memchr::memmem::find(&file, &master_key).is_none());
+    }
+}
+
+#[test]
+fn a_lost_store_comes_back_around_its_running_sandboxes() {
+    let mut world = World::start();
+    let Preview { origin, token, link, .. } = agent(&world, "app").preview("3000");
+    ["backup saved", "backup keyless --without-master-key"]
+        .iter()
+        .for_each(|order| _ = world.cli(order).ok());
+    world.end(Signal::KILL);
+    eventually("control has ended", || std::net::TcpStream::connect("127.0.0.1:7070").is_err());
+    fs::remove_dir_all(world.path("state/control")).unwrap();
+
+    world.cli("restore keyless").refused("sealed with another master key");
+    world.cli("restore saved").ok();
+    world.up();
+    world.sandbox("app").assert_is("running", 0);
+    assert_eq!(world.sandbox("app").curl("https://api.example.test/key").ok(), "accepted 200");
+    assert_eq!(Preview { world: &world, origin, token, link }.get("/respond").ok(), "as asked");
+}
+
+#[test]
+fn a_store_from_a_newer_release_is_refused_and_left_as_it_is() {
+    const USER_VERSION: u64 = 60;
+    let mut world = World::start();
+    world.cli("backup saved").ok();
+    let age = |file| {
+        fs::File::options()
+            .write(true)
+            .open(file)
+            .unwrap()
+            .write_all_at(&99_u32.to_be_bytes(), USER_VERSION)
+            .unwrap()
+    };
+    age(world.path("saved"));
+    world.cli("restore saved").refused("a newer Porthole has written it");
+
+    world.end(Signal::TERM);
+    let store = world.path("state/control/porthole.db");
+    fs::remove_file(world.path("state/control/porthole.db-wal")).unwrap();
+    fs::copy(world.path("saved"), &store).unwrap();
+    world.cli("up --config porthole.toml").refused("a newer Porthole has written it");
+    assert!(fs::read(store).unwrap() == fs::read(world.path("saved")).unwrap());
+}
+
+#[test]
+fn on_a_full_disk_changes_are_refused_while_previews_and_remedies_go_on() {
+    let (_disk, mut world);
+    world = World::new();
+    _disk = SmallDisk::under(&world, "96m");
+    world.up();
+    let (app, hog) = (agent(&world, "app"), world.create("hog", Driver::Process, "", ""));
+    let preview = app.preview("3000");
+    app.order("pause");
+    assert_contains(&hog.sh("cat /dev/zero >all").stderr, "No space left");
+
+    for order in ["sandbox create more", "url app 3000", "policy apply policy.toml", "backup saved"] {
+        world.cli(order).refused("the disk is full");
+    }
+    assert_eq!(world.api("PUT", "/v1/secrets/a").data(r#"{"value": "b"}"#).send().status, 507);
+    assert_eq!(preview.get("/respond").ok(), "as asked");
+    ROLES.into_iter().for_each(|role| world.kill(role));
+    assert_eq!(preview.get("/respond").ok(), "as asked");
+    assert_eq!(app.curl("https://api.example.test/key").ok(), "accepted 200");
+
+    world.cli("revoke app").ok();
+    preview.get("/").assert_refused(401, "token_invalid");
+    hog.order("delete");
+    world.create("more", Driver::Process, "", "");
+    world.logged(json!({"host": "api.example.test", "status": 200}));
+}

@@ -1,0 +1,168 @@
+//! `kill -9`, of any role or of all, at any moment. `PORTHOLE_TEST_SEED` gives another order.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use rustix::process::Pid;
+
+use super::*;
+
+const KILLS: u64 = 300;
+const LONGEST_PAUSE_MILLIS: u64 = 150;
+/// After so many kills the loads get to finish something, so that there is something to lose.
+const KILLS_IN_A_ROW: u64 = 25;
+
+struct Dice(u64);
+
+impl Dice {
+    fn new(stream: u64) -> Self {
+        Self(std::env::var("PORTHOLE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap()) * 16 + stream)
+    }
+
+    fn roll(&mut self, sides: u64) -> u64 {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) % sides
+    }
+
+    fn pick<'a>(&mut self, choices: &[&'a str]) -> &'a str {
+        choices[self.roll(choices.len() as u64) as usize]
+    }
+}
+
+/// What has been acknowledged. What has been asked and not answered may be either way.
+#[derive(Default)]
+struct Promises {
+    /// With the least that its label can be.
+    living: BTreeMap<String, u32>,
+    deleted: BTreeSet<String>,
+    turn: u32,
+}
+
+impl Promises {
+    fn churn(&mut self, world: &World, dice: &mut Dice) {
+        let is_done = |order: String| world.cli(&format!("sandbox {order}")).status == 0;
+        self.turn += 1;
+        let (turn, name) = (self.turn, self.living.keys().nth(dice.roll(4) as usize).cloned());
+        match (name, dice.roll(4)) {
+            (None, _) if is_done(format!("create s{turn} --label turn={turn} -- sleep 3600")) => {
+                _ = self.living.insert(format!("s{turn}"), turn)
+            }
+            (None, _) => {}
+            (Some(name), 0) => {
+                self.living.remove(&name);
+                self.deleted.extend(is_done(format!("delete {name}")).then_some(name));
+            }
+            (Some(name), 1) => {
+                self.living.extend(is_done(format!("set {name} --label turn={turn}")).then_some((name, turn)))
+            }
+            (Some(name), _) => {
+                _ = is_done(format!("{} {name}", dice.pick(&["pause", "resume", "stop", "start"])))
+            }
+        }
+    }
+}
+
+#[test]
+fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
+    let mut world = World::start();
+    world.apply("[[allow]]\nhosts = ['api.example.test']");
+    let attempts = format!(
+        "for _ in $(seq 5000); do for url in api.example.test/allowed www.example.test/leak {PUBLIC}/leak {PUBLIC}:8080/leak
+         do curl -s -m 2 -o /dev/null $url; done; sleep 0.2; done"
+    );
+    let first =
+        world.create("prisoner", Driver::Process, "--policy test", &attempts).processes().into_iter().min();
+    let vm = world.web_server(Driver::Qemu, "");
+    vm.sh("printf memory >/tmp/note; mkdir -p www; ln -s /tmp/note www/note").ok();
+    let revoked = vm.preview("3000").token;
+    world.cli("revoke web").ok();
+    let Preview { origin, token, link, .. } = vm.preview("3000");
+    world.end(Signal::KILL);
+
+    let (world, mut promises, mut dice) = (&world, Promises::default(), [0, 1, 2].map(Dice::new));
+    let (preview, [killers, churners, movers]) = (Preview { world, origin, token, link }, &mut dice);
+    let start = || world.porthole("up --config porthole.toml").stderr(world.log_file()).in_background();
+    let visit =
+        |token: &str| preview.anonymous("/note").header(&format!("X-Porthole-Token: {token}")).0.run().stdout;
+    let (mut up, mut forks) = (start(), 0);
+    let loads: Vec<Box<dyn FnMut() + Send>> = vec![
+        Box::new(|| promises.churn(world, churners)),
+        Box::new(|| {
+            assert_ne!(visit(&revoked), "memory");
+            let answer = visit(&preview.token);
+            assert!(!answer.contains("token_") && !answer.contains("not_found"), "{answer}");
+        }),
+        Box::new(|| match movers.pick(&["pause", "resume", "pause", "resume", "hibernate", "fork"]) {
+            "fork" => {
+                forks += 1;
+                world.cli(&format!("sandbox fork web child{forks}"));
+                world.cli(&format!("sandbox delete child{forks}"));
+            }
+            order => drop(world.cli(&format!("sandbox {order} web"))),
+        }),
+    ];
+    under_load(loads, |gone_on| {
+        let mut kills = 0;
+        while kills < KILLS {
+            std::thread::sleep(Duration::from_millis(killers.roll(LONGEST_PAUSE_MILLIS)));
+            let everyone = killers.roll(10) == 0;
+            let roles = if everyone { ROLES.to_vec() } else { vec![killers.pick(&ROLES)] };
+            let victims = Vec::from_iter(roles.iter().flat_map(|role| processes_in(role, up.pid())));
+            for pid in everyone.then(|| up.pid()).iter().chain(&victims) {
+                let _ =
+                    rustix::process::kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL);
+            }
+            if everyone {
+                up.wait();
+                up = start();
+            }
+            assert!(!up.has_ended(), "porthole up has given up");
+            kills += u64::from(!victims.is_empty());
+            if kills % KILLS_IN_A_ROW == 0 {
+                world.cli("status --wait 120s").ok();
+                gone_on();
+            }
+        }
+    });
+
+    assert_eq!(preview.get("/note").ok(), "memory");
+    assert!(world.sandbox("prisoner").processes().contains(&first.unwrap()));
+    let requests = BTreeSet::from_iter(world.internet.requests());
+    assert_eq!(Vec::from_iter(requests), ["GET /allowed"]);
+    assert!(
+        promises.living.len() + promises.deleted.len() > 2,
+        "too little was acknowledged for this to show anything"
+    );
+    for (name, least) in &promises.living {
+        assert!(
+            world.sandbox(name).show()["labels"]["turn"].as_str().unwrap().parse::<u32>().unwrap() >= *least
+        );
+        assert_eq!(world.sandbox(name).sh("echo well").ok(), "well\n");
+    }
+    promises
+        .deleted
+        .iter()
+        .for_each(|name| world.cli(&format!("sandbox show {name}")).refused("there is no sandbox"));
+    assert_store_matches_kernel(world);
+}
+
+fn assert_store_matches_kernel(world: &World) {
+    let id_of = |item: &Value| item["id"].as_str().unwrap().to_owned();
+    let listed = world.cli("sandbox list --json").json();
+    let all = BTreeSet::from_iter(listed.as_array().unwrap().iter().map(id_of));
+    let is_wired = |sandbox: &&Value| !["stopped", "failed"].contains(&sandbox["state"].as_str().unwrap());
+    let wired = BTreeSet::from_iter(listed.as_array().unwrap().iter().filter(is_wired).map(id_of));
+    let within = |folder: &str| {
+        let files = std::fs::read_dir(world.path("state/host").join(folder)).into_iter().flatten();
+        BTreeSet::from_iter(files.map(|file| file.unwrap().file_name().into_string().unwrap()))
+    };
+    eventually("what was half made is cleared away", || {
+        within("sandboxes").is_subset(&all) && within("snapshots").is_empty()
+    });
+    assert_eq!(within("slots"), wired);
+    for event in world.cli("events --json").ok().lines() {
+        let id = serde_json::from_str::<Value>(event).unwrap()["sandbox_id"].as_str().unwrap().to_owned();
+        assert_eq!(!traces_of(&id).is_empty(), wired.contains(&id), "{event}");
+        assert_eq!(traces_of(&format!("{id}-scribe")), [""; 0]);
+    }
+}

@@ -1,0 +1,185 @@
+//! `porthole reload`
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+
+use super::*;
+
+/// Runs from a file of its own, which can be replaced.
+fn upgradable() -> World {
+    let mut world = World::new();
+    install(&world, PORTHOLE);
+    let mut up = Command::new(world.path("porthole"));
+    up.args(["up", "--config", "porthole.toml"])
+        .current_dir(world.path(""))
+        .env("PORTHOLE_DIR", world.path("state"));
+    world.up_by(up);
+    world
+}
+
+fn install(world: &World, program: &str) {
+    shell(&format!("cp --remove-destination {program} {}", world.path("porthole").display())).ok();
+}
+
+/// Keeps its connection until it is told to close it, and never tries a request again.
+fn patient_visitor<'a>(preview: &'a Preview<'a>) -> impl FnMut() + Send + 'a {
+    let (mut kept, host, token) = (None, preview.authority(), &preview.token);
+    move || {
+        let stream = kept.get_or_insert_with(|| BufReader::new(preview.connect()));
+        let request = format!(
+            "POST /respond HTTP/1.1\r\nHost: {host}\r\nX-Porthole-Token: {token}\r\nContent-Length: 0\r\n\r\n"
+        );
+        stream.get_mut().write_all(request.as_bytes()).unwrap();
+        let head = Vec::from_iter(
+            stream.lines().map(|line| line.unwrap().to_lowercase()).take_while(|line| !line.is_empty()),
+        );
+        assert_eq!(head[0], "http/1.1 200 ok", "{head:?}");
+        stream.read_exact(&mut [0; "as asked".len()]).unwrap();
+        kept.take_if(|_| head.contains(&"connection: close".into()));
+    }
+}
+
+#[test]
+fn new_settings_and_a_new_program_fail_no_request() {
+    let world = upgradable();
+    let (app, sleeper) = (agent(&world, "app"), world.web_server(Driver::Process, ""));
+    let (preview, asleep, calls) = (app.preview("3000"), sleeper.preview("3000"), AtomicU32::new(0));
+    let loads: Vec<Box<dyn FnMut() + Send>> = vec![
+        Box::new(patient_visitor(&preview)),
+        Box::new(|| assert_eq!(preview.get("/respond").ok(), "as asked")),
+        Box::new(|| {
+            sleeper.order("pause");
+            assert_eq!(asleep.get("/").ok(), "hello");
+        }),
+        Box::new(|| {
+            assert_eq!(app.curl("https://api.example.test/key").ok(), "accepted 200");
+            calls.fetch_add(1, SeqCst);
+        }),
+        Box::new(|| world.create("brief", Driver::Process, "", "").order("delete")),
+    ];
+    under_load(loads, |gone_on| {
+        for round in 0..4 {
+            gone_on();
+            install(&world, PORTHOLE);
+            world.configure(&format!("token_headers = ['X-Round-{round}']"));
+            world.cli("reload").ok();
+            preview.anonymous("/").header(&format!("X-Round-{round}: {}", preview.token)).send().ok();
+            for pid in ROLES.map(|role| world.pid_of(role)).into_iter().chain([world.supervisor()]) {
+                let [running, installed] = [format!("/proc/{pid}/exe").into(), world.path("porthole")]
+                    .map(|file| fs::metadata(file).unwrap().ino());
+                assert_eq!(running, installed);
+            }
+        }
+        gone_on();
+    });
+
+    eventually("the former processes have ended", || {
+        ROLES.iter().all(|role| processes_in(role, world.supervisor()).len() == 1)
+    });
+    let logged =
+        world.log("--secret example").iter().map(|entry| entry["count"].as_u64().unwrap()).sum::<u64>();
+    assert_eq!(logged, u64::from(calls.load(SeqCst)));
+}
+
+#[test]
+fn what_is_open_goes_on_and_still_obeys() {
+    let world = World::start();
+    let app = agent(&world, "app");
+    let (kept, revoked) = (app.preview("3000"), app.preview("8080"));
+    let (mut socket, mut doomed) = (kept.socket(), revoked.socket());
+    let (mut talk, events) =
+        (app.exec("cat").in_background(), world.porthole("events --follow").in_background());
+    let mut outbound = app.exec("curl -sSN https://api.example.test/events").in_background();
+    let over_http3 = |target: &str| {
+        let mut client = Command::new(format!("{}/venv/bin/python", tools()));
+        client.arg(format!("{FIXTURES}/http3_client.py")).arg(world.path("root.pem"));
+        client.args([
+            "GET",
+            &format!("{}{target}", kept.origin),
+            "0",
+            &format!("x-porthole-token={}", kept.token),
+        ]);
+        client.in_background()
+    };
+    let download = over_http3("/slow");
+    talk.type_line("before");
+    talk.line_with("before");
+    eventually("both have begun", || {
+        app.requests().contains(&"GET /slow".into())
+            && world.internet.requests().contains(&"GET /events".into())
+    });
+
+    (0..2).for_each(|_| drop(world.cli("reload").ok()));
+    over_http3("/release").line_with("released");
+    download.line_with("at last");
+    shell(&format!("curl -sS http://{PUBLIC}/release")).ok();
+    outbound.line_with("tick");
+    app.order("pause");
+    events.line_with("paused");
+    assert!(echoes(&mut socket) && echoes(&mut doomed));
+    talk.type_line("after");
+    talk.line_with("after");
+
+    let tokens = world.cli("tokens app --json").json();
+    world
+        .api("DELETE", &format!("/v1/sandboxes/app/tokens/{}", tokens[1]["id"].as_str().unwrap()))
+        .send()
+        .ok();
+    assert!(echoes(&mut socket) && !echoes(&mut doomed));
+    world.apply("");
+    assert_ne!(outbound.wait(), Some(0));
+}
+
+#[test]
+fn the_former_process_goes_at_its_deadline() {
+    let world = World::with_edge("[reload]\ndrain = '1s'");
+    let (mut socket, edge) = (world.app("app").preview("3000").socket(), world.pid_of("edge"));
+    world.cli("reload").ok();
+    eventually("it has ended", || process_status(edge, "Uid").is_none());
+    assert!(!echoes(&mut socket));
+}
+
+#[test]
+fn what_cannot_work_is_refused_and_nothing_changes() {
+    let world = upgradable();
+    let (preview, pids) =
+        (world.web_server(Driver::Process, "").preview("3000"), ROLES.map(|role| world.pid_of(role)));
+    let _taken = std::net::TcpListener::bind("127.0.0.1:9443").unwrap();
+    for (settings, reason) in [
+        ("domian = 'a'", "porthole.toml:6: unknown key `domian`"),
+        ("https = '127.0.0.1:9443'", "cannot listen on 127.0.0.1:9443"),
+        ("https = '0.0.0.0:8443'", "takes a restart"),
+        ("[host]\nfirst_uid = 2000000", "takes a restart"),
+        ("certificates = [{ chain = 'root.pem', key = 'root.pem' }]", "no private key"),
+    ] {
+        world.configure(settings);
+        world.cli("reload").refused(reason);
+    }
+    world.configure("");
+    install(&world, "/bin/true");
+    world.cli("reload").refused("does not answer as Porthole does");
+    assert_eq!(ROLES.map(|role| world.pid_of(role)), pids);
+    world.kill("edge");
+    assert_eq!(preview.get("/").ok(), "hello");
+}
+
+#[test]
+fn a_role_that_fails_halfway_takes_all_back() {
+    let world = World::start();
+    let web = world.web_server(Driver::Process, "");
+    let [control, edge, _, host] = ROLES.map(|role| world.pid_of(role));
+    world.configure("public_port = 443");
+    signal(host, Signal::STOP);
+    std::thread::scope(|scope| {
+        scope.spawn(|| world.cli("reload").refused("the new edge role could not start"));
+        eventually("control has been replaced", || process_status(control, "Uid").is_none());
+        processes_in("edge", world.supervisor())
+            .into_iter()
+            .filter(|pid| *pid != edge)
+            .for_each(|pid| signal(pid, Signal::KILL));
+        signal(host, Signal::CONT);
+    });
+    assert_eq!(web.preview("3000").get("/").ok(), "hello");
+}
