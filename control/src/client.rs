@@ -81,13 +81,25 @@ impl Client {
     /// Finds the API and its key in a state folder.
     pub fn local(state: &StateDir) -> Result<Self> {
         let folder = state.root().display();
-        let read = |path| {
+        let read = |path, when_missing: String| {
             fs::read_to_string(path).map(|text| text.trim().to_owned()).map_err(|error| match error.kind() {
-                ErrorKind::NotFound => anyhow!("Porthole has not run in {folder}: start `porthole up`, or set PORTHOLE_DIR"),
+                ErrorKind::NotFound => anyhow!(when_missing),
                 _ => anyhow!("cannot read the API key in {folder} ({error}): use sudo, or set PORTHOLE_URL and PORTHOLE_API_KEY"),
             })
         };
-        Self::remote(&read(state.api_url())?, Secret::new(read(state.api_key())?), &[state.api_root()])
+        let url = read(
+            state.api_url(),
+            format!("Porthole has not run in {folder}: start `porthole up`, or set PORTHOLE_DIR"),
+        )?;
+        let key = read(
+            state.api_key(),
+            format!("{folder} has no API key: `porthole reload` or `porthole up` makes a new one"),
+        )?;
+        Self::remote(&url, Secret::new(key), &[state.api_root()])
+    }
+
+    pub fn with_key(self, key: Option<Secret>) -> Self {
+        Self { key: key.unwrap_or(self.key), ..self }
     }
 
     /// Whether the API, and so presumably the edge, is on this machine.
@@ -180,10 +192,14 @@ impl Client {
         };
         let response = response.await.map_err(|error| {
             let cause = anyhow::Error::new(error).root_cause().to_string();
-            match cause.contains("certificate") {
-                true => anyhow!("{} is not trusted ({cause}); set PORTHOLE_CA to a file of what `porthole ca` prints there", self.url),
-                false => anyhow!("no answer from {} ({cause}); is `porthole up` running?", self.url),
-            }
+            let advice = if cause.contains("certificate") {
+                "set PORTHOLE_CA to a file of what `porthole ca` prints there"
+            } else if cause.contains("HTTP version") || cause.contains("corrupt message") {
+                "the API speaks https unless it is on loopback, and then http"
+            } else {
+                "is `porthole up` running?"
+            };
+            anyhow!("no answer from {} ({cause}); {advice}", self.url)
         })?;
         let status = response.status();
         if status.is_success() {

@@ -15,6 +15,8 @@ use crate::model::RoleStatus;
 
 /// Long enough for a role that died to be started again.
 const ABSENCE_TOLERATED: Duration = Duration::from_secs(2);
+/// For a successor, which may have thousands of sandboxes to adopt first.
+const SUCCESSION_TOLERATED: Duration = Duration::from_secs(60);
 const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Subscribe, and publish changes, only while holding the store, so that the order of updates is that of commits.
@@ -35,6 +37,8 @@ struct Progress {
     subscribers: BTreeMap<u64, Subscriber>,
     /// The latest that any subscriber has acknowledged before it began to retire.
     active: u64,
+    /// From an incumbent's retirement until the next one is ready.
+    is_changing_hands: bool,
 }
 
 struct Subscriber {
@@ -92,11 +96,11 @@ impl<C: Serialize> Feed<C> {
     }
 
     pub(crate) fn acknowledge(&self, subscription: u64, revision: u64) {
-        self.progress.send_modify(|Progress { subscribers, active }| {
+        self.progress.send_modify(|Progress { subscribers, active, is_changing_hands }| {
             let Some(subscriber) = subscribers.get_mut(&subscription) else { return };
             subscriber.active = revision;
             if !subscriber.is_retiring {
-                *active = revision.max(*active);
+                (*active, *is_changing_hands) = (revision.max(*active), false);
             }
         });
     }
@@ -104,6 +108,7 @@ impl<C: Serialize> Feed<C> {
     pub(crate) fn note_retirement(&self, subscription: u64) {
         self.progress.send_modify(|progress| {
             progress.subscribers.entry(subscription).and_modify(|subscriber| subscriber.is_retiring = true);
+            progress.is_changing_hands = !progress.is_ready();
         });
     }
 
@@ -118,7 +123,8 @@ impl<C: Serialize> Feed<C> {
 
     /// Gives a role that is being started again the time for that.
     pub(crate) async fn is_soon_ready(&self) -> bool {
-        holds_within(ABSENCE_TOLERATED, &mut self.progress.subscribe(), Progress::is_ready).await
+        let patience = self.progress.borrow().patience();
+        holds_within(patience, &mut self.progress.subscribe(), Progress::is_ready).await
     }
 
     fn lock(&self) -> MutexGuard<'_, Outlet<C>> {
@@ -131,6 +137,10 @@ impl Progress {
         self.subscribers.values().rfind(|subscriber| !subscriber.is_retiring)
     }
 
+    fn patience(&self) -> Duration {
+        if self.is_changing_hands { SUCCESSION_TOLERATED } else { ABSENCE_TOLERATED }
+    }
+
     fn is_ready(&self) -> bool {
         self.incumbent().is_some_and(|incumbent| incumbent.active > 0)
     }
@@ -139,12 +149,12 @@ impl Progress {
 impl Pending {
     /// Whether each process of the role says, in time, that the update is in force. A later snapshot counts too.
     pub(crate) async fn confirmed(mut self) -> bool {
-        let revision = self.revision;
+        let (revision, patience) = (self.revision, self.progress.borrow().patience());
         let is_there = |progress: &Progress| progress.incumbent().is_some() || progress.active >= revision;
         let is_active = |progress: &Progress| {
             progress.active >= revision && progress.subscribers.values().all(|one| one.active >= revision)
         };
-        holds_within(ABSENCE_TOLERATED, &mut self.progress, is_there).await
+        holds_within(patience, &mut self.progress, is_there).await
             && holds_within(ACKNOWLEDGEMENT_TIMEOUT, &mut self.progress, is_active).await
     }
 }

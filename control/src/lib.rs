@@ -43,7 +43,7 @@ use tokio::task::JoinSet;
 pub use crate::vetting::vet_injection;
 
 use crate::service::Service;
-use crate::store::{Purpose, Store, backup};
+use crate::store::{Purpose, backup};
 
 pub struct Control {
     settings: Settings,
@@ -100,11 +100,8 @@ impl Control {
 }
 
 /// For when control is not running.
-pub fn restore(state: &StateDir, mut backup: impl Read, delete_newer: bool) -> Result<()> {
-    let folder = state.of(Role::Control);
-    let (mut store, mut draft) = (Store::open(&folder)?, backup::draft(&folder)?);
-    std::io::copy(&mut backup, &mut draft)?;
-    Ok(store.restore(draft.into_temp_path(), delete_newer)?)
+pub fn restore(state: &StateDir, backup: impl Read, delete_newer: bool) -> Result<()> {
+    backup::restore_at_rest(&state.of(Role::Control), backup, delete_newer)
 }
 
 fn own_addresses() -> Vec<IpAddr> {

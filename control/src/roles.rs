@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::error::Result;
 use crate::feed::Feed;
 use crate::service::Service;
-use crate::store::Tx;
+use crate::store::{Durability, Tx};
 use crate::views::News;
 use crate::{removal, shelf, views};
 
@@ -59,11 +59,13 @@ async fn feed<C: Serialize + 'static>(
                 continue;
             }
             (Role::Host, Report::Status { id, status, at }) => {
+                let durability =
+                    if status.state.is_settled() { Durability::Now } else { Durability::WithTheNext };
                 // The host speaks only of what it has in memory, so that is not on the shelf.
                 let note = move |tx: &Tx<'_>, news: &mut News| {
                     tx.set_status(&id, status, at)?.map_or(Ok(()), |row| news.recall(tx, &row))
                 };
-                service.commit(note).await.map(drop)
+                service.commit_as(durability, note).await.map(drop)
             }
             (Role::Host, Report::Dormant { id, sleep, due }) => {
                 service.commit(move |tx, news| shelf::shelve(tx, news, &id, sleep, due)).await.map(drop)

@@ -13,7 +13,11 @@ pub(crate) struct MasterKey(RandomizedNonceKey);
 
 impl MasterKey {
     pub(crate) fn create(path: &Path) -> Result<()> {
-        Ok(porthole_wire::write_atomically(path, &random::bytes::<32>())?)
+        Ok(porthole_wire::write_atomically(path, &Self::generate())?)
+    }
+
+    pub(crate) fn generate() -> [u8; 32] {
+        random::bytes()
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self> {

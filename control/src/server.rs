@@ -24,6 +24,10 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// In this time a busy connection is closed with an answer, which cannot cross a request. Newcomers wait it out.
 const PARTING_GRACE: Duration = Duration::from_millis(300);
 
+/// While a call has lasted this long, a retiring control goes on taking others, which would have to wait for it.
+pub(crate) const SLOW_CALL: Duration = Duration::from_secs(1);
+const LULL_PATIENCE: Duration = Duration::from_secs(420);
+
 /// Returns when the process is retiring, and no call is left that could need the store.
 pub(crate) async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, service: &Arc<Service>) {
     let router = crate::api::router(Arc::clone(service));
@@ -42,8 +46,18 @@ pub(crate) async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, servi
             }
         }
     };
-    tenure::until_retirement(accept).await;
-    service.calls.close();
+    let lull = async {
+        tenure::retirement().await;
+        service.calls.close();
+        service.slow_calls.close();
+        if timeout(2 * SLOW_CALL, service.calls.wait()).await.is_err() {
+            let _ = timeout(LULL_PATIENCE, service.slow_calls.wait()).await;
+        }
+    };
+    tokio::select! {
+        () = accept => {}
+        () = lull => {}
+    }
     service.calls.wait().await;
 }
 

@@ -29,7 +29,7 @@ use crate::log::Log;
 use crate::model::Applied;
 use crate::sources::{self, Followed};
 use crate::space::Space;
-use crate::store::{Purpose, Store, Tx, new_api_key};
+use crate::store::{Durability, Purpose, Store, Tx, new_api_key};
 use crate::views::News;
 
 const QUEUED_ENDINGS: usize = 4096;
@@ -61,6 +61,7 @@ pub(crate) struct Service {
     pub(crate) revocations: broadcast::Sender<String>,
     /// The calls of the API whose answers have not begun.
     pub(crate) calls: TaskTracker,
+    pub(crate) slow_calls: TaskTracker,
     pub(crate) history: History,
     pub(crate) space: Space,
     pub(crate) state: StateDir,
@@ -103,6 +104,7 @@ impl Service {
             removals: watch::Sender::default(),
             revocations: broadcast::Sender::new(QUEUED_ENDINGS),
             calls: TaskTracker::new(),
+            slow_calls: TaskTracker::new(),
             history: History::default(),
             space,
             state: state.clone(),
@@ -175,9 +177,17 @@ impl Service {
         self: &Arc<Self>,
         work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
     ) -> Result<(T, [Option<Pending>; 3])> {
-        let publish = |service: &Self, store: &mut Store| {
+        self.commit_as(Durability::Now, work).await
+    }
+
+    pub(crate) async fn commit_as<T: Send + 'static>(
+        self: &Arc<Self>,
+        durability: Durability,
+        work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
+    ) -> Result<(T, [Option<Pending>; 3])> {
+        let publish = move |service: &Self, store: &mut Store| {
             let mut news = News::default();
-            let result = store.transact(|tx| work(tx, &mut news))?;
+            let result = store.transact_as(durability, |tx| work(tx, &mut news))?;
             let News { edge, gateway, host } = news;
             let pending = [
                 (!edge.is_empty()).then(|| service.edge.publish(edge)),

@@ -12,7 +12,7 @@ use porthole_wire::watch::{Clue, EdgeChange, HostChange};
 
 use crate::error::Result;
 use crate::service::Service;
-use crate::store::{SandboxRow, Tx};
+use crate::store::{Durability, SandboxRow, Tx};
 use crate::views::News;
 
 /// The host names a time that is earlier than its timer by more than this.
@@ -38,8 +38,10 @@ pub(crate) fn shelve(
 }
 
 pub(crate) async fn answer(service: Arc<Service>, asker: Role, tag: u64, clue: Clue) {
-    let recalled =
-        service.commit(move |tx, news| find(tx, clue)?.map_or(Ok(()), |row| news.recall(tx, &row)));
+    // If this is lost, the host reports the sandbox, which has the same effect.
+    let recalled = service.commit_as(Durability::WithTheNext, move |tx, news| {
+        find(tx, clue)?.map_or(Ok(()), |row| news.recall(tx, &row))
+    });
     let has_failed =
         recalled.await.inspect_err(|error| tracing::warn!(%error, "cannot look on the shelf")).is_err();
     match asker {

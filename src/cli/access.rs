@@ -78,7 +78,7 @@ pub(super) async fn tenants(context: &Context) -> Result<()> {
 #[derive(Args)]
 pub(super) struct Audit {
     /// How many of the latest changes, up to 1000
-    #[arg(long, value_name = "N", default_value_t = 100)]
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=1000))]
     last: u32,
     /// Only those before the one with this id
     #[arg(long, value_name = "ID")]
@@ -90,13 +90,20 @@ impl Audit {
         let path = format!("/v1/audit?limit={}&before={}", self.last, self.before.unwrap_or(i64::MAX));
         let mut entries: Vec<AuditEntry> = context.client()?.call(Method::GET, &path).await?;
         entries.reverse();
-        let row = |AuditEntry { time, tenant, key, method, path, subjects, status, .. }: &AuditEntry| {
+        let row = |AuditEntry { id, time, tenant, key, method, path, subjects, status, .. }: &AuditEntry| {
             let change =
                 subjects.iter().fold(format!("{method} {path}"), |change, name| format!("{change} {name}"));
-            [format!("{time:.0}"), tenant.to_string(), key.to_string(), or_dash(*status), printable(&change)]
+            [
+                id.to_string(),
+                format!("{time:.0}"),
+                or_dash(tenant.as_ref()),
+                key.to_string(),
+                or_dash(*status),
+                printable(&change),
+            ]
         };
         context.output.show(&entries, |_| {
-            headed(["TIME", "TENANT", "KEY", "STATUS", "CHANGE"], entries.iter().map(row))
+            headed(["ID", "TIME", "TENANT", "KEY", "STATUS", "CHANGE"], entries.iter().map(row))
         })
     }
 }

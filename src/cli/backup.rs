@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use clap::Args;
 use porthole_control::model::{BackupQuery, RestoreQuery};
 use serde_json::json;
@@ -20,11 +20,15 @@ pub(super) struct Backup {
     /// Leave out the key that opens the secrets, and keep control/master-key elsewhere
     #[arg(long)]
     without_master_key: bool,
+    /// Replace the file if it exists
+    #[arg(long)]
+    force: bool,
 }
 
 impl Backup {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let Self { file, without_master_key } = self;
+        let Self { file, without_master_key, force } = self;
+        ensure!(force || !file.exists(), "{} exists; --force replaces it", file.display());
         let (client, unwritable) = (context.client()?, || format!("cannot write {}", file.display()));
         // An earlier backup of that name stays until this one is whole.
         let draft =
@@ -50,12 +54,14 @@ pub(super) struct Restore {
 impl Restore {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let Self { file, delete_newer } = self;
+        ensure!(context.tenant.is_none(), "a backup is of all tenants together, so name none");
+        ensure!(!file.is_dir(), "{} is a folder", file.display());
         let (backup, client) =
             (File::open(&file).with_context(|| format!("cannot read {}", file.display()))?, context.client());
         if variable("PORTHOLE_URL").is_none()
             && daemon::restore_if_down(&context.state, &backup, delete_newer)?
         {
-            return context.output.show(&json!({ "file": file }), |_| "restored; now start `porthole up`");
+            return context.output.show(&json!({ "file": file }), |_| "restored; now start `porthole up`. If the store had been lost, revoke again what was revoked after this backup");
         }
         let restored =
             waiting("restoring".into(), client?.restore(&RestoreQuery { delete_newer }, backup)).await?;

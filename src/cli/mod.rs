@@ -275,17 +275,13 @@ impl Command {
 
 impl Context {
     fn client(&self) -> Result<Client> {
+        let key = variable("PORTHOLE_API_KEY").map(|key| Secret::new(key.trim().into()));
         let client = match variable("PORTHOLE_URL") {
             Some(url) => {
-                let key = variable("PORTHOLE_API_KEY")
-                    .context("PORTHOLE_URL is set, so PORTHOLE_API_KEY must be too")?;
-                Client::remote(
-                    &url,
-                    Secret::new(key.trim().into()),
-                    variable("PORTHOLE_CA").map(PathBuf::from).as_slice(),
-                )
+                let key = key.context("PORTHOLE_URL is set, so PORTHOLE_API_KEY must be too")?;
+                Client::remote(&url, key, variable("PORTHOLE_CA").map(PathBuf::from).as_slice())
             }
-            None => Client::local(&self.state),
+            None => Client::local(&self.state).map(|client| client.with_key(key)),
         };
         Ok(client?.in_tenant(self.tenant.clone()))
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Subcommand};
 use http::Method;
 use porthole_config::Period;
@@ -14,8 +14,8 @@ use porthole_control::model::{CertificateStatus, HookSecret, RootCertificate, Si
 use porthole_vmm_agent::HELPER;
 use serde_json::json;
 
-use super::Context;
 use super::output::{headed, or_dash, waiting};
+use super::{Context, variable};
 use crate::daemon;
 
 #[derive(Args)]
@@ -74,10 +74,18 @@ pub(super) async fn hook_secret(context: &Context) -> Result<()> {
 }
 
 pub(super) fn check_settings(context: &Context, file: Option<&Path>) -> Result<()> {
-    context.output.show(&daemon::load_settings(file)?, |_| daemon::reload::APPROVAL)
+    let settings = daemon::load_settings(file)?;
+    for files in settings.edge.certificates.iter().chain(&settings.api.certificate) {
+        porthole_wire::tls::read_certificate(&files.chain, &files.key)?;
+    }
+    context.output.show(&settings, |_| daemon::reload::APPROVAL)
 }
 
 pub(super) async fn reload(context: &Context) -> Result<()> {
+    ensure!(
+        variable("PORTHOLE_URL").is_none(),
+        "a reload is asked for on the host itself; unset PORTHOLE_URL there"
+    );
     waiting("reloading".into(), async { daemon::reload::ask(&context.state) }).await?;
     context.output.show(
         &json!({ "reloaded": true }),

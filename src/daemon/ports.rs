@@ -68,8 +68,7 @@ impl Ports {
         }
         if edge.http3 && roles.contains(&Role::Edge) {
             ports.extend(former.lanes_at(edge.https.0).with_context(|| {
-                format!(
-                    "cannot listen on {} over UDP; free that port, or set [edge] http3 = false",
+format!("cannot listen on {} over UDP; free that port, wait until an edge that a reload left there has ended, or set [edge] http3 = false",
                     edge.https
                 )
             })?);

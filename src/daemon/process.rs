@@ -40,8 +40,8 @@ pub(super) enum Order {
 pub(super) struct Ended(Role, ExitStatus);
 
 impl Ended {
-    pub(super) fn was_killed(&self) -> bool {
-        self.1.signal() == Some(Signal::KILL.as_raw())
+    pub(super) fn is_a_kill(error: &anyhow::Error) -> bool {
+        error.downcast_ref().is_some_and(|Self(_, status)| status.signal() == Some(Signal::KILL.as_raw()))
     }
 }
 
@@ -104,6 +104,15 @@ impl Process {
             }
         }
         Err(self.ending().await.into())
+    }
+
+    /// Why it has ended, or is about to.
+    pub(super) async fn downfall(&mut self) -> anyhow::Error {
+        loop {
+            if let Err(reason) = self.says(Word::Ready).await {
+                return reason;
+            }
+        }
     }
 
     /// How it has ended. Safe to cancel.

@@ -70,7 +70,8 @@ pub(crate) fn ask(state: &StateDir) -> Result<()> {
     })?;
     let mut answer = Vec::new();
     supervisor.read_to_end(&mut answer)?;
-    let outcome: Result<(), String> = serde_json::from_slice(&answer).context("`porthole up` has ended")?;
+    let outcome: Result<(), String> =
+        serde_json::from_slice(&answer).ok().context("`porthole up` has ended")?;
     outcome.map_err(|reason| anyhow!("{reason}\nPorthole goes on as it was"))
 }
 

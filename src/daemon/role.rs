@@ -32,8 +32,11 @@ pub(crate) fn run_supervised(role: Role, state: &StateDir) -> Result<()> {
     let _ = rustix::thread::set_name(c"porthole");
     let supervisor = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let briefing = hear().context("the supervisor sent no settings")?;
-    run(role, state, briefing, Some(supervisor.try_clone()?))
-        .inspect_err(|error| Word::Failed(format!("{error:#}")).tell(&supervisor))
+    run(role, state, briefing, Some(supervisor.try_clone()?)).inspect_err(|error| {
+        // The supervisor says it, in the form that the logs have.
+        Word::Failed(format!("{error:#}")).tell(&supervisor);
+        std::process::exit(1)
+    })
 }
 
 fn run(

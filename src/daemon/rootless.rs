@@ -42,6 +42,9 @@ pub(crate) fn leave_network() -> Result<()> {
         // SAFETY: only unsharing the descriptor table can break Rust's rules, and this does not.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
             .context("cannot make a network namespace")?;
+        // Guests must not inherit the user's keys either. Where this fails, the kernel has none to give them.
+        // SAFETY: with no name, it reads no memory.
+        unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<u8>()) };
     }
     Ok(())
 }

@@ -24,8 +24,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const HEALTHY_AFTER: Duration = Duration::from_secs(2);
 /// Callers are not kept waiting through a longer pause than this.
 const SHORT_PAUSE: Duration = Duration::from_millis(500);
-/// For a role to let go in a reload, and for its successor to be ready. Above the time of a boot.
-const STEP_TIMEOUT: Duration = Duration::from_secs(180);
+/// For a role to let go in a reload, and for its successor to be ready. Above the time of any call.
+const STEP_TIMEOUT: Duration = Duration::from_secs(900);
 /// Each needs those before it.
 const ORDER: [Role; 4] = [Role::Control, Role::Host, Role::Gateway, Role::Edge];
 
@@ -44,7 +44,7 @@ pub(crate) struct Supervisor {
 struct Post {
     role: Role,
     holder: Option<Process>,
-    /// Goes round with each reload. Only the edge has a use for it.
+    /// Goes round with each reload, and so bounds the retirees. The edge serves HTTP/3 in it.
     lane: u8,
 }
 
@@ -170,7 +170,7 @@ impl Post {
     async fn until_ready(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
         while let Some(holder) = &mut self.holder {
             match holder.says(Word::Ready).await {
-                Err(error) if error.downcast_ref().is_some_and(Ended::was_killed) => {
+                Err(error) if Ended::is_a_kill(&error) => {
                     tracing::warn!("{error}; starting it again")
                 }
                 outcome => return outcome,
@@ -185,10 +185,10 @@ impl Post {
         let (role, mut pause, mut began) = (self.role, FIRST_PAUSE, Instant::now());
         loop {
             if let Some(holder) = &mut self.holder {
-                let ended = holder.ending().await;
+                let ended = holder.downfall().await;
                 tracing::warn!("{ended}; starting it again");
                 // Only a role that ends by itself, and soon, would do so again.
-                if ended.was_killed() || began.elapsed() > HEALTHY_AFTER {
+                if Ended::is_a_kill(&ended) || began.elapsed() > HEALTHY_AFTER {
                     pause = FIRST_PAUSE;
                 }
             }
@@ -220,7 +220,9 @@ impl Post {
             }
         }
         self.lane = self.next_lane();
-        retirees.retain(|retiree| (retiree.process.role, retiree.lane) != (self.role, self.lane));
+        let is_in_the_way =
+            |retiree: &&mut Retiree| (retiree.process.role, retiree.lane) == (self.role, self.lane);
+        retirees.iter_mut().filter(is_in_the_way).for_each(Retiree::cut_short);
         successor.order(Order::Begin);
         in_time(successor.says(Word::Ready))
             .await
@@ -240,9 +242,13 @@ impl Retiree {
             .deadline
             .map(|deadline| deadline.duration_since(Timestamp::now()).try_into().unwrap_or_default());
         if timeout(left.unwrap_or(Duration::MAX), self.process.ending()).await.is_err() {
-            tracing::info!(role = %self.process.role, "cutting the connections that a replaced process still has");
-            self.process.kill();
+            self.cut_short();
         }
+    }
+
+    fn cut_short(&mut self) {
+        tracing::info!(role = %self.process.role, "cutting the connections that a replaced process still has");
+        self.process.kill();
     }
 }
 

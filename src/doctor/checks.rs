@@ -47,7 +47,7 @@ pub(super) fn surroundings(settings: &Settings) -> Vec<Requirement> {
         ),
         Requirement::new("resolver", "egress by name", resolver(settings)),
         Requirement::new("wildcard in DNS", "previews", wildcard(settings, &preview)),
-        Requirement::new("certificate", "previews", certificate(settings, &preview)),
+        Requirement::new("certificate", "previews, the API", certificate(settings, &preview)),
     ]
 }
 

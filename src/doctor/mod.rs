@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use porthole_config::sandbox::Driver;
 use porthole_vmm_agent::Requirement;
+use serde_json::json;
 
 use self::suite::{Suite, Verdict};
 use crate::cli::as_in_json;
@@ -57,9 +58,10 @@ impl Doctor {
                 .iter()
                 .map(|need| row(need, ""))
                 .chain(advice.iter().map(|need| row(need, "warning: ")));
-            output.show(&Vec::from_iter(needs.iter().chain(&advice)), |_| {
-                headed(["NEED", "FOR", "STATE"], rows)
-            })?;
+            let told = |need: &Requirement, is_required| json!({ "name": need.name, "needed_by": need.needed_by, "lack": need.lack, "required": is_required });
+            let told =
+                needs.iter().map(|need| told(need, true)).chain(advice.iter().map(|need| told(need, false)));
+            output.show(&Vec::from_iter(told), |_| headed(["NEED", "FOR", "STATE"], rows))?;
             return Ok(ExitCode::from(u8::from(lacks_something)));
         };
         ensure!(

@@ -1,5 +1,7 @@
 //! API keys, their roles and their tenants.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::process::Command;
 
 use porthole_wire::authority::Authority;
@@ -30,8 +32,12 @@ impl<'a> Holder<'a> {
     }
 
     fn call(&self, method: &str, path: &str) -> Reply {
+        self.send(method, path, "")
+    }
+
+    fn send(&self, method: &str, path: &str, body: &str) -> Reply {
         let curl = self.0.curl(&format!("http://127.0.0.1:7070{path}")).flags(&format!("-X {method}"));
-        curl.header(&format!("Authorization: Bearer {}", self.1)).send()
+        curl.header(&format!("Authorization: Bearer {}", self.1)).data(body).send()
     }
 }
 
@@ -83,27 +89,38 @@ fn only_the_operator_reaches_the_host() {
         key.cli("sandbox create a --driver qemu --image /usr/listed").refused("it has no `kernel`");
         key.cli("sandbox set box --policy test").ok();
     }
+    let siphon =
+        json!({"plugins": [{"plugin": "api-key", "secrets": {"key": "a"}, "config": {"header": "x-key"}}]});
+    assert_eq!(
+        Holder::new(&world, "s2 --role sandboxes")
+            .send("PATCH", "/v1/sandboxes/box/ports/80", &siphon.to_string())
+            .status,
+        403
+    );
 
     let writer = Holder::new(&world, "p --role policy");
     let fetching = format!("{INJECTING}\nfetch = ['private.test']\nfetch_private = true");
     let ranges = ["10.9.0.0/24", "127.0.0.1", &MACHINE.to_string()]
         .map(|range| format!("[[allow]]\ncidrs = ['{range}']"));
-    for rules in ranges.iter().chain([&fetching, &private.into()]) {
+    for rules in ranges.iter().chain([&fetching, &private.replace("private.test", "machine.test")]) {
         writer.apply("own", rules).refused(refusal);
     }
     writer
         .apply("test", &format!("{private}ports = [22]"))
-        .refused("theirs.toml:2: a rule for addresses that are not public");
+        .refused("theirs.toml:2: adding or widening a rule");
     writer.apply("test", &format!("{private}[[allow]]\ncidrs = ['{PUBLIC}']")).ok();
+    writer.apply("own", "mode = 'audit'\ninclude = ['test']").refused(refusal);
+    world.apply(&format!("{private}[[deny]]\nhosts = ['private.test']\nmethods = ['POST']\n{fetching}"));
+    writer.apply("test", private).refused(refusal);
+    writer
+        .cli(&format!("plugin add {}/plugins/dist/api-key.wasm", env!("CARGO_MANIFEST_DIR")))
+        .refused(refusal);
     writer.apply("own", "include = ['test']").ok();
     world.cli("policy ceiling own").ok();
     ["own", "test"].into_iter().for_each(|name| writer.apply(name, "").refused("a change of the ceiling"));
 
     writer.cli("secret set a").ok();
-    let put = |body: &str| {
-        let curl = world.curl("http://127.0.0.1:7070/v1/secrets/a").flags("-X PUT").data(body);
-        curl.header(&format!("Authorization: Bearer {}", writer.1)).send().status
-    };
+    let put = |body| writer.send("PUT", "/v1/secrets/a", body).status;
     assert_eq!(
         [r#"{"source": {"command": ["id"]}}"#, r#"{"source": {"file": "/etc/passwd"}}"#, r#"{"hosts": []}"#]
             .map(put),
@@ -183,6 +200,24 @@ fn a_change_is_recorded_with_its_key_and_a_revoked_key_is_cut_off() {
         ]
     );
     assert_eq!(shell(&format!("grep -rlF {} {}", ci.1, world.path("state/control").display())).status, 1);
+}
+
+#[test]
+fn a_body_that_is_held_back_does_not_outlast_its_key() {
+    let world = World::start();
+    let (leaked, body) = (Holder::new(&world, "leaked --role admin"), r#"{"name": "heir", "role": "admin"}"#);
+    let mut call = TcpStream::connect("127.0.0.1:7070").unwrap();
+    let head = format!("Host: api\r\nAuthorization: Bearer {}\r\nContent-Length: {}", leaked.1, body.len());
+    write!(call, "POST /v1/keys HTTP/1.1\r\n{head}\r\nConnection: close\r\n\r\n").unwrap();
+    eventually("the call has begun", || world.cli("audit").ok().contains("leaked  -"));
+    world.cli("key revoke leaked").ok();
+    let _ = (call.write_all(body.as_bytes()), call.read_to_end(&mut Vec::new()));
+    assert_eq!(names(&world.cli("key list --json").json()), ["first"]);
+    world
+        .porthole("key list")
+        .env("PORTHOLE_API_KEY", &leaked.1)
+        .run()
+        .refused("does not accept this API key");
 }
 
 #[test]

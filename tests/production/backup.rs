@@ -11,15 +11,26 @@ fn a_live_restore_takes_settings_back_and_no_revocation() {
     let app = agent(&world, "app");
     let (revoked, process) = (app.preview("3000"), app.processes());
     let key = world.cli("key create ci --role admin").ok();
-    world.cli("backup saved").ok();
+    let gone = world.web_server(Driver::Process, "");
+    let of_gone = gone.preview("3000");
+    app.set("--delete-after 1h");
+    ["port app 3000 --public", "port web 3000 --public", "backup saved"]
+        .iter()
+        .for_each(|order| _ = world.cli(order).ok());
+    world.cli("backup saved").refused("--force replaces it");
+    world.cli("backup theirs --tenant default").refused("all tenants together");
     assert_eq!(fs::metadata(world.path("saved")).unwrap().mode() & 0o777, 0o600);
 
     ["revoke app", "key revoke ci", "secret delete example", "master-key rotate"]
         .iter()
         .for_each(|order| _ = world.cli(order).ok());
+    world.cli("port app 3000 --private").ok();
+    app.set("--delete-after never");
+    gone.order("delete");
     world.apply("");
+    let master_key = fs::read(world.path("state/control/master-key")).unwrap();
     let (later, newer) = (app.preview("3000"), world.create("newer", Driver::Process, "", "").id());
-    world.cli("restore saved").refused("such as newer: --delete-newer");
+    world.cli("restore saved").refused("such as default/newer: --delete-newer");
     let whole = fs::read(world.path("saved")).unwrap();
     for damaged in [&whole[..whole.len() / 2], b"nonsense", b""] {
         fs::write(world.path("damaged"), damaged).unwrap();
@@ -31,13 +42,18 @@ fn a_live_restore_takes_settings_back_and_no_revocation() {
     assert_eq!(app.curl("https://api.example.test/key").ok(), "accepted 200");
     assert!(process.iter().all(|pid| app.processes().contains(pid)));
     revoked.get("/").assert_refused(401, "token_invalid");
+    of_gone.get("/").assert_refused(401, "token_invalid");
+    [&revoked, &of_gone]
+        .iter()
+        .for_each(|preview| preview.anonymous("/").send().assert_refused(401, "token_missing"));
+    assert_eq!(app.show()["sleep"]["delete_after"], "never");
     later.get("/").ok();
     let by_key =
         world.curl("http://127.0.0.1:7070/v1/key").header(&format!("Authorization: Bearer {}", key.trim()));
     assert_eq!(by_key.send().status, 401);
     assert_contains(&world.cli("audit").ok(), "DELETE /v1/secrets/example");
     eventually("the newer one is gone", || traces_of(&newer).is_empty());
-    let master_key = fs::read(world.path("state/control/master-key")).unwrap();
+    assert!(fs::read(world.path("state/control/master-key")).unwrap() == master_key);
     for file in ["porthole.db", "porthole.db-wal"]
         .map(|file| fs::read(world.path("state/control").join(file)).unwrap())
     {
@@ -54,9 +70,9 @@ fn a_lost_store_comes_back_around_its_running_sandboxes() {
         .for_each(|order| _ = world.cli(order).ok());
     world.end(Signal::KILL);
     eventually("control has ended", || std::net::TcpStream::connect("127.0.0.1:7070").is_err());
-    fs::remove_dir_all(world.path("state/control")).unwrap();
+    fs::remove_file(world.path("state/control/master-key")).unwrap();
 
-    world.cli("restore keyless").refused("sealed with another master key");
+    world.cli("restore keyless").refused("this backup has no master key");
     world.cli("restore saved").ok();
     world.up();
     world.sandbox("app").assert_is("running", 0);

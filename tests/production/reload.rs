@@ -133,6 +133,31 @@ fn what_is_open_goes_on_and_still_obeys() {
 }
 
 #[test]
+fn a_slow_hook_holds_up_nobody_else() {
+    let world = World::start();
+    world.write(
+        "hook",
+        "#!/bin/sh\ncd $(dirname $0); touch $1.begun; while [ ! -e $1.done ]; do sleep 0.05; done",
+    );
+    ["wake.done", "stop.done"].iter().for_each(|file| world.write(file, ""));
+    shell(&format!("chmod +x {}", world.path("hook").display())).ok();
+    world.create("slow", Driver::External, &format!("--hook {}", world.path("hook").display()), "");
+    // An order is a call of the API, and a timer concerns only the host.
+    for (step, order) in
+        [("pause", "sandbox pause slow"), ("hibernate", "sandbox set slow --hibernate-after 1s")]
+    {
+        let _asker = world.porthole(order).in_background();
+        eventually("the hook has begun", || world.path(&format!("{step}.begun")).exists());
+        let mut reload = world.porthole("reload").in_background();
+        world.let_a_timer_run_out();
+        assert!(!reload.has_ended());
+        assert_eq!(world.curl("http://127.0.0.1:7070/readyz").send().status, 200);
+        world.write(&format!("{step}.done"), "");
+        assert_eq!(reload.wait(), Some(0));
+    }
+}
+
+#[test]
 fn the_former_process_goes_at_its_deadline() {
     let world = World::with_edge("[reload]\ndrain = '1s'");
     let (mut socket, edge) = (world.app("app").preview("3000").socket(), world.pid_of("edge"));
@@ -152,7 +177,7 @@ fn what_cannot_work_is_refused_and_nothing_changes() {
         ("https = '127.0.0.1:9443'", "cannot listen on 127.0.0.1:9443"),
         ("https = '0.0.0.0:8443'", "takes a restart"),
         ("[host]\nfirst_uid = 2000000", "takes a restart"),
-        ("certificates = [{ chain = 'root.pem', key = 'root.pem' }]", "no private key"),
+        ("certificates = [{ chain = 'root.pem', key = 'root.pem' }]", "root.pem with the key"),
     ] {
         world.configure(settings);
         world.cli("reload").refused(reason);

@@ -21,7 +21,7 @@ use crate::owner::Sandbox;
 /// How long another role may hold up a sandbox before it is hung up on.
 const PATIENCE: Duration = Duration::from_secs(3);
 /// For how long a retiring host goes on taking calls, in the hope of a moment with none.
-const LULL_PATIENCE: Duration = Duration::from_secs(15);
+const LULL_PATIENCE: Duration = Duration::from_secs(120);
 /// Changes of state that are kept for control while it is away. Past this, the oldest go.
 const MAX_MISSED: usize = 65_536;
 
@@ -107,6 +107,7 @@ impl Audience {
         let _ = timeout(LULL_PATIENCE, tenure::lull()).await;
         self.is_dismissed.store(true, Ordering::SeqCst);
         tenure::lull().await;
+        self.report(Report::Retiring).await;
         self.tell_all(|| FromHost::Leaving).await;
         tenure::lull().await;
     }

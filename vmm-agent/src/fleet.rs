@@ -184,6 +184,7 @@ impl Fleet {
 /// and a lost store must not cost the disks as well.
 impl Follower for Fleet {
     type Change = HostChange;
+    const OVERLAPS: bool = false;
 
     async fn apply(
         &mut self,

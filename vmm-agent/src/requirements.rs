@@ -8,14 +8,13 @@ use porthole_config::policy::Evaluator;
 use porthole_config::sandbox::Driver;
 use porthole_netd::Slot;
 use rustix::fs::Access;
-use serde::Serialize;
 
 use crate::cgroup;
 
 const TUN: &str = "/dev/net/tun";
 
 /// One need, and how this machine meets it.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Requirement {
     pub name: &'static str,
     pub needed_by: &'static str,

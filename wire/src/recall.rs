@@ -1,6 +1,7 @@
 //! How a role asks control for a sandbox that may be on the shelf.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -20,7 +21,6 @@ pub struct Recalls(Mutex<Line>);
 #[derive(Default)]
 struct Line {
     control: Option<Sender<Report>>,
-    last_tag: u64,
     waiting: HashMap<u64, (Clue, oneshot::Sender<()>)>,
 }
 
@@ -41,8 +41,8 @@ impl Recalls {
             if line.waiting.len() >= most {
                 return Err(Unanswered);
             }
-            line.last_tag += 1;
-            let tag = line.last_tag;
+            // By chance, since every process of a role hears the answers.
+            let tag = RandomState::new().hash_one(());
             line.put(tag, &clue);
             line.waiting.insert(tag, (clue, waiter));
         }

@@ -263,6 +263,8 @@ pub struct Definition {
 /// A role's end of the stream.
 pub trait Follower {
     type Change: DeserializeOwned;
+    /// Whether a retiring process goes on beside its successor. One that does not says itself when it leaves.
+    const OVERLAPS: bool = true;
 
     /// Returns once the update is in force. An error makes control send everything again.
     fn apply(
@@ -275,11 +277,11 @@ pub trait Follower {
 }
 
 /// Follows control for ever, across its restarts. Calls `ready` when the first snapshot is in force.
-pub async fn follow(mut follower: impl Follower, ready: impl FnOnce()) -> ! {
+pub async fn follow<F: Follower>(mut follower: F, ready: impl FnOnce()) -> ! {
     let mut ready = Some(ready);
     loop {
         let (reports, mut updates) = channel::connect::<Report, Update<_>>(Role::Control).await;
-        if tenure::is_retiring() {
+        if F::OVERLAPS && tenure::is_retiring() {
             let _ = reports.send(Report::Retiring).await;
         }
         let obey = async {
@@ -299,7 +301,7 @@ pub async fn follow(mut follower: impl Follower, ready: impl FnOnce()) -> ! {
         };
         tokio::select! {
             () = obey => {}
-            never = keep_informing(&reports) => never,
+            never = keep_informing(&reports, !F::OVERLAPS) => never,
         }
         follower.control_has_left();
         tracing::debug!("control is away; serving from what was last known");
@@ -307,8 +309,7 @@ pub async fn follow(mut follower: impl Follower, ready: impl FnOnce()) -> ! {
     }
 }
 
-async fn keep_informing(reports: &Sender<Report>) -> ! {
-    let mut is_announced = false;
+async fn keep_informing(reports: &Sender<Report>, mut is_announced: bool) -> ! {
     loop {
         tokio::select! {
                     () = tenure::retirement(), if !is_announced => {

@@ -150,6 +150,20 @@ impl Policy {
         allowing.map(|(place, _, rule)| (place, format!("{rule:?}"))).chain(fetching).collect()
     }
 
+    /// Whether it keeps all the bounds that `other` puts on its allow rules: its mode, and its deny rules.
+    pub fn is_as_strict_as(&self, other: &Self) -> bool {
+        let denials = |policy: &Self| -> HashSet<_> {
+            policy
+                .rules
+                .iter()
+                .filter(|(_, effect, _)| *effect == Effect::Deny)
+                .map(|(.., rule)| format!("{rule:?}"))
+                .collect()
+        };
+        (self.mode == Mode::Enforce || other.mode == Mode::Audit)
+            && denials(self).is_superset(&denials(other))
+    }
+
     fn empty(name: &Name) -> Self {
         Self {
             name: name.clone(),

@@ -1,28 +1,33 @@
 //! What every call goes through: authenticate, authorise, record, run.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::{MatchedPath, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt, stream};
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method};
 use porthole_config::{Name, Secret};
 use porthole_wire::{meters, tenure};
 use serde_json::Value;
 use tokio::sync::broadcast;
+use tokio::time::{sleep, timeout};
 
 use super::Shared;
 use super::extract::{Caller, Tenant};
 use super::rights::{Right, is_relief, only_reads};
 use crate::error::{Error, Result};
 use crate::model::TENANT_HEADER;
+use crate::server::SLOW_CALL;
 use crate::service::Service;
+use crate::store::{Durability, Store};
 
 const MAX_RECORDED_PATH: usize = 512;
+/// For each part of a body, other than the input of `exec`.
+const BODY_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Around every answer, refusals too.
 pub(super) async fn observe(request: Request, next: Next) -> Response {
@@ -42,7 +47,17 @@ pub(super) async fn admit(
     next: Next,
 ) -> Result<Response> {
     // In a task of its own, so that a client that hangs up leaves nothing half done.
-    let call = service.calls.clone().spawn(call(service, route, request, next));
+    let call = service.calls.clone().spawn(async move {
+        let mark_as_slow = async {
+            sleep(SLOW_CALL).await;
+            let _slow = service.slow_calls.token();
+            std::future::pending().await
+        };
+        tokio::select! {
+            response = call(Arc::clone(&service), route, request, next) => response,
+            never = mark_as_slow => never,
+        }
+    });
     call.await.map_err(anyhow::Error::new)?
 }
 
@@ -55,7 +70,9 @@ async fn call(
     // Before the key is looked up, so that a revocation is either seen there or heard here.
     let revocations = service.revocations.subscribe();
     let (Caller { key, tenant }, entry) = let_in(&service, route.clone(), &request).await?;
-    let (key_id, method) = (key.id.clone(), request.method().clone());
+    let (revoked, method) = (revocation_of(key.id.clone(), revocations).shared(), request.method().clone());
+    let patience = if route.as_str().ends_with("/exec") { Duration::MAX } else { BODY_PATIENCE };
+    request = request.map(|body| guarded(body, patience, revoked.clone()));
     request.extensions_mut().insert(Tenant(tenant.clone().unwrap_or_else(Name::default_tenant)));
     request.extensions_mut().insert(Caller { key, tenant });
 
@@ -67,7 +84,7 @@ async fn call(
         }
         let status = response.status().as_u16();
         let finish = service.with_store(move |_, store| {
-            store.transact_lightly(|tx| tx.finish_audit(entry, status, &subjects))
+            store.transact_as(Durability::WithTheNext, |tx| tx.finish_audit(entry, status, &subjects))
         });
         if let Err(error) = finish.await {
             tracing::warn!(%error, "cannot record how a change ended");
@@ -75,7 +92,6 @@ async fn call(
         response.headers_mut().insert("porthole-request-id", entry.into());
     }
     if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/x-ndjson") {
-        let revoked = revocation_of(key_id, revocations);
         response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(revoked)));
     }
     Ok(response)
@@ -90,7 +106,7 @@ fn let_in(
     let (service, method, headers) = (Arc::clone(service), request.method().clone(), request.headers());
     let (secret, named) = (bearer(headers), headers.get(TENANT_HEADER).cloned());
     let path = String::from_iter(request.uri().path().chars().take(MAX_RECORDED_PATH));
-    let check = move |service: &Service, store: &mut crate::store::Store| {
+    let check = move |service: &Service, store: &mut Store| {
         let key = store
             .transact(|tx| secret.map_or(Ok(None), |secret| tx.api_key(&secret)))?
             .ok_or(Error::Unauthorized)?;
@@ -100,7 +116,11 @@ fn let_in(
             store.transact(|tx| named.iter().try_for_each(|name| tx.require_tenant(name)))?;
         }
         let (route, caller) = (route.as_str(), Caller { tenant: named.or(key.tenant.clone()), key });
-        Right::to_call(&method, route).require(&caller.key, "this")?;
+        let right = Right::to_call(&method, route);
+        right.require(&caller.key, "this")?;
+        if route == "/v1/backup" && caller.tenant.is_some() {
+            return Err(Error::Invalid("a backup is of all tenants together, so name none".into()));
+        }
         // A backup changes nothing, but whoever has one has every secret.
         if only_reads(&method, route) && route != "/v1/backup" {
             return Ok((caller, None));
@@ -109,12 +129,32 @@ fn let_in(
         } else if !service.space.has_room() {
             return Err(Error::DiskFull);
         }
-        let tenant = caller.tenant.clone().unwrap_or_else(Name::default_tenant);
-        let entry =
-            store.transact_lightly(|tx| tx.begin_audit(&caller.key, &tenant, method.as_str(), &path))?;
+        let tenant = match right {
+            Right::Operate => None,
+            Right::Administer => caller.key.tenant.clone(),
+            _ => Some(caller.tenant.clone().unwrap_or_else(Name::default_tenant)),
+        };
+        let entry = store.transact_as(Durability::WithTheNext, |tx| {
+            tx.begin_audit(&caller.key, tenant.as_ref(), method.as_str(), &path)
+        })?;
         Ok((caller, Some(entry)))
     };
     async move { service.with_store(check).await }
+}
+
+/// Or a caller could hold a body back, and act with a key long after that was revoked.
+fn guarded(body: Body, patience: Duration, revoked: impl Future + Send + Unpin + 'static) -> Body {
+    Body::from_stream(stream::try_unfold(
+        (body.into_data_stream(), revoked),
+        move |(mut chunks, mut revoked)| async move {
+            let chunk = tokio::select! {
+                biased;
+                _ = &mut revoked => anyhow::bail!("the key has been revoked"),
+                chunk = timeout(patience, chunks.next()) => chunk?.transpose()?,
+            };
+            Ok(chunk.map(|chunk| (chunk, (chunks, revoked))))
+        },
+    ))
 }
 
 fn bearer(headers: &HeaderMap) -> Option<Secret> {

@@ -9,9 +9,10 @@ use porthole_config::ScopedName;
 use porthole_plugin_host::{Plugin, digest_of};
 
 use super::Shared;
-use super::extract::{Subject, Tenant};
+use super::extract::{Caller, Subject, Tenant};
+use super::rights::Right;
 use crate::error::{Error, Result};
-use crate::model::{Applied, Named, PluginInfo};
+use crate::model::{Applied, Key, Named, PluginInfo};
 use crate::service::Service;
 use crate::vet_injection;
 
@@ -31,6 +32,7 @@ pub(super) async fn list_plugins(
     request_body(content = [u8], content_type = "application/wasm"), responses((status = "2XX", body = Applied<PluginInfo>), Error))]
 pub(super) async fn add_plugin(
     State(service): Shared,
+    caller: Caller,
     Subject(name): Subject,
     body: Body,
 ) -> Result<Applied<PluginInfo>> {
@@ -38,7 +40,13 @@ pub(super) async fn add_plugin(
         axum::body::to_bytes(body, MAX_WASM_BYTES).await.map_err(|_| Error::TooLarge(MAX_WASM_BYTES))?;
     let digest = digest_of(&wasm);
     let added = async {
-        vet_users(&service, name.clone(), service.load(digest.clone(), wasm.to_vec().into()).await?).await?;
+        vet_users(
+            &service,
+            &caller.key,
+            name.clone(),
+            service.load(digest.clone(), wasm.to_vec().into()).await?,
+        )
+        .await?;
         let added = service.change(move |tx, news| {
             tx.put_plugin(&name, &digest, &wasm)?;
             news.plugin(tx, &name)?;
@@ -65,7 +73,7 @@ pub(super) async fn delete_plugin(State(service): Shared, Subject(name): Subject
     tidy(&service).await.and(deleted)
 }
 
-async fn vet_users(service: &Arc<Service>, name: ScopedName, plugin: Plugin) -> Result<()> {
+async fn vet_users(service: &Arc<Service>, key: &Key, name: ScopedName, plugin: Plugin) -> Result<()> {
     let tenant = name.tenant;
     let policies = service.transact(move |tx| {
         Ok(Vec::from_iter(tx.policies(Some(&tenant))?.iter().filter_map(|name| tx.linked(name).ok())))
@@ -73,6 +81,10 @@ async fn vet_users(service: &Arc<Service>, name: ScopedName, plugin: Plugin) -> 
     for policy in policies.await? {
         for (place, injection) in policy.injections() {
             if injection.setup.plugin == name.name && injection.setup.digest.is_none() {
+                if injection.fetching.as_ref().is_some_and(|reach| !reach.private_rules(&[]).is_empty()) {
+                    Right::Operate
+                        .require(key, &format!("{place}: replacing a plugin that has `fetch_private`"))?;
+                }
                 vet_injection(&policy, place, injection, Ok(plugin.clone())).await?;
             }
         }

@@ -198,10 +198,14 @@ async fn apply(
     let applied = service.change(move |tx, news| {
         if basis.is_some() && basis != Some(tx.revision(&name, None)?.0.revision) {
             return Err(Error::Conflict("the policy has just been changed; try again".into()));
-        } else if !Right::Operate.is_held_by(&key) {
-            check_reach(tx, &key, &name, &policy)?;
         }
+        let approved = (!Right::Operate.is_held_by(&key))
+            .then(|| tx.policies(Some(&name.tenant)).map(|all| linked(tx, &all)))
+            .transpose()?;
         let affected = tx.put_policy(&name, &policy.sources().document)?;
+        if let Some(approved) = approved {
+            linked(tx, &affected).iter().try_for_each(|policy| check_reach(&key, policy, &approved))?;
+        }
         news.gateway.extend(views::policies(tx, &affected)?);
         let governed = match tx.ceiling()? {
             Some(ceiling) if affected.contains(&ceiling) => {
@@ -220,24 +224,26 @@ async fn apply(
     applied.await
 }
 
-/// Any key that may write a policy may keep the private rules that it has, and include those of others.
-fn check_reach(tx: &Tx<'_>, key: &Key, name: &ScopedName, policy: &Rules) -> Result<()> {
-    let (own, mut approved) = (crate::own_addresses(), HashSet::new());
-    for stored in policy
-        .sources()
-        .included
-        .keys()
-        .chain([&name.name])
-        .filter_map(|one| tx.linked(&name.sibling(one)).ok())
-    {
-        approved.extend(stored.private_rules(&own).into_iter().map(|(_, rule)| rule));
-    }
-    match policy.private_rules(&own).into_iter().find(|(_, rule)| !approved.contains(rule)) {
-        Some((place, _)) => {
-            Right::Operate.require(key, &format!("{place}: a rule for addresses that are not public"))
+/// Those that can be read. The others let nothing through.
+fn linked(tx: &Tx<'_>, names: &[ScopedName]) -> Vec<Arc<Rules>> {
+    names.iter().filter_map(|name| tx.linked(name).ok()).collect()
+}
+
+/// Any key that may write a policy may use the private rules that its tenant has, within the bounds that they have.
+fn check_reach(key: &Key, policy: &Rules, approved: &[Arc<Rules>]) -> Result<()> {
+    let own = crate::own_addresses();
+    let mut wanted = policy.private_rules(&own);
+    for other in approved {
+        if !wanted.is_empty() && policy.is_as_strict_as(other) {
+            let known =
+                HashSet::<String>::from_iter(other.private_rules(&own).into_iter().map(|(_, rule)| rule));
+            wanted.retain(|(_, rule)| !known.contains(rule));
         }
-        None => Ok(()),
     }
+    wanted.first().map_or(Ok(()), |(place, _)| {
+        Right::Operate
+            .require(key, &format!("{place}: adding or widening a rule for addresses that are not public"))
+    })
 }
 
 fn show(tx: &Tx<'_>, name: &ScopedName) -> Result<Policy> {

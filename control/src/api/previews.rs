@@ -18,7 +18,8 @@ use porthole_wire::host::{Answer, Request};
 use porthole_wire::token::{Age, Claims, MAX_PORTS, PARAMETER};
 
 use super::Shared;
-use super::extract::{Body, Subject};
+use super::extract::{Body, Caller, Subject};
+use super::rights::Right;
 use crate::error::{Error, Result};
 use crate::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
 use crate::random;
@@ -171,12 +172,17 @@ pub(super) async fn get_port(
     responses((status = "2XX", body = Applied<Preview>), Error))]
 pub(super) async fn change_port(
     State(service): Shared,
+    caller: Caller,
     Subject(name): Subject,
     Path((_, port)): Path<(String, String)>,
     Body(change): Body<PortChange>,
 ) -> Result<Applied<Preview>> {
     let port = port.parse()?;
     check_port(port)?;
+    // The plugin would hand it to the guest.
+    if change.plugins.iter().flatten().any(|setup| !setup.secrets.is_empty()) {
+        Right::Administer.require(&caller.key, "giving a port's plugin a secret")?;
+    }
     change.add_domains.iter().try_for_each(|domain| check_domain(domain, &service.settings.edge))?;
     vet_plugins(&service, &name, change.plugins.as_deref().unwrap_or_default()).await?;
     let changed = reroute(&service, name, move |_, row| {

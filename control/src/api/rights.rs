@@ -60,7 +60,11 @@ impl Right {
             Self::Administer => "an admin key",
             Self::Operate => "an admin key that is not confined to a tenant",
         };
-        Err(Error::Forbidden(format!("{what} takes {holder}, and `{}` is none", key.name)))
+        let scope = key.tenant.as_ref().map(|tenant| format!(" in {tenant}")).unwrap_or_default();
+        Err(Error::Forbidden(format!(
+            "{what} takes {holder}; the key `{}` has the role {}{scope}",
+            key.name, key.role
+        )))
     }
 }
 

@@ -286,6 +286,11 @@ pub(super) fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) ->
     row.policy = policy.unwrap_or(row.policy.take());
     row.spec.resources = Resources { cpus, memory, disk }.or(row.spec.resources);
     row.sleep = sleep.over(row.sleep);
+    if hook.is_some() && porthole_wire::has_one_user() {
+        return Err(Error::Invalid(
+            "hooks take a Porthole that runs as root: without, they would have no network".into(),
+        ));
+    }
     row.spec.hook = hook.or(row.spec.hook.take());
     row.spec.helper = helper.unwrap_or(row.spec.helper);
     if row.spec.driver == Driver::External && row.spec.hook.is_none() && row.sleep.has_idle_timers() {

@@ -80,7 +80,8 @@ pub struct AuditEntry {
     pub id: i64,
     #[schema(value_type = String, format = DateTime)]
     pub time: Timestamp,
-    pub tenant: Name,
+    /// Absent for what is about the whole installation.
+    pub tenant: Option<Name>,
     pub key: Name,
     pub key_id: String,
     pub method: String,

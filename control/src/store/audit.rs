@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use porthole_config::Name;
 
 use super::Tx;
-use super::columns::{Json, checked, json};
+use super::columns::{Checked, Json, checked, json};
 use crate::error::Result;
 use crate::model::{AuditEntry, Key};
 
@@ -14,12 +14,21 @@ const KEPT: Duration = Duration::from_secs(90 * 86_400);
 
 impl Tx<'_> {
     /// Returns the entry's id.
-    pub(crate) fn begin_audit(&self, key: &Key, tenant: &Name, method: &str, path: &str) -> Result<i64> {
+    pub(crate) fn begin_audit(
+        &self,
+        key: &Key,
+        tenant: Option<&Name>,
+        method: &str,
+        path: &str,
+    ) -> Result<i64> {
         let now = Timestamp::now();
         self.write("DELETE FROM audit WHERE id < ?", [(now - KEPT).as_microsecond()])?;
         let sql = "INSERT INTO audit (id, tenant, key_id, key_name, method, path)
                    VALUES (max(?, (SELECT coalesce(max(id), 0) + 1 FROM audit)), ?, ?, ?, ?, ?)";
-        self.write(sql, (now.as_microsecond(), tenant.as_str(), &key.id, key.name.as_str(), method, path))?;
+        self.write(
+            sql,
+            (now.as_microsecond(), tenant.map(Name::as_str), &key.id, key.name.as_str(), method, path),
+        )?;
         Ok(self.sql.last_insert_rowid())
     }
 
@@ -41,7 +50,7 @@ impl Tx<'_> {
             Ok(AuditEntry {
                 id: row.get("id")?,
                 time: Timestamp::from_microsecond(row.get("id")?).map_err(anyhow::Error::new)?,
-                tenant: checked(row, "tenant")?,
+                tenant: row.get::<_, Option<_>>("tenant")?.map(|Checked(name)| name),
                 key: checked(row, "key_name")?,
                 key_id: row.get("key_id")?,
                 method: row.get("method")?,

@@ -1,14 +1,16 @@
 //! A backup is a copy of the store with one more table, `backup`, which may hold the master key.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::Context;
+use jiff::Timestamp;
 use porthole_wire::write_atomically;
 use rusqlite::{Connection, OpenFlags};
 use tempfile::{NamedTempFile, TempPath};
 
-use super::{DATABASE, MASTER_KEY, MIGRATIONS, Store, connect};
+use super::{DATABASE, MASTER_KEY, MIGRATIONS, Purpose, Store, TooNew, connect};
 use crate::error::{Error, Result};
 use crate::seal::MasterKey;
 
@@ -44,7 +46,11 @@ impl Store {
         if !delete_newer {
             refuse_if_newer(&connection)?;
         }
-        connection.execute("UPDATE backup SET master_key = ?", [key])?;
+        let (own_key, own_root) =
+            (self.master_key()?, self.transact(|tx| tx.authority(Purpose::Previews))?.certificate);
+        let is_ours =
+            connection.prepare("SELECT 1 FROM main.authorities WHERE certificate = ?")?.exists([own_root])?;
+        connection.execute("UPDATE backup SET master_key = ?", [&key])?;
         connection.execute_batch(include_str!("restore.sql"))?;
         connection.execute_batch("DETACH live; PRAGMA journal_mode = DELETE")?;
         drop(connection);
@@ -52,8 +58,12 @@ impl Store {
         backup.persist(folder.join(RESTORED)).map_err(|failure| failure.error)?;
         // Until the new one is open, every query fails.
         self.connection = Connection::open_in_memory()?;
-        *self = Self::open(&folder)?;
-        Ok(())
+        *self = Self::open(&folder).unwrap_or_else(|error| {
+            tracing::error!("{error:#}; the next start finishes the restore");
+            std::process::exit(1)
+        });
+        // A key that has been rotated away must not come back.
+        if is_ours && key != own_key { self.reseal(&own_key).map(drop) } else { Ok(()) }
     }
 
     fn open_backup(&self, path: &Path) -> Result<(Connection, Vec<u8>)> {
@@ -73,11 +83,44 @@ impl Store {
         let sealed = connection.query_row(sql, [], |row| row.get(0))?;
         MasterKey::from_bytes(&key).and_then(|key| key.open("authorities/previews", sealed)).map_err(|_| {
             Error::Invalid(format!(
-                "this backup was sealed with another master key: put that at control/{MASTER_KEY} in a new state folder, and restore there"
+                "this backup has no master key, and control/{MASTER_KEY} is not its own: put that there, in a state folder with no store"
             ))
         })?;
         Ok((connection, key))
     }
+}
+
+/// For when control is not running. A store that cannot be opened is set aside, once the backup has proved good.
+pub(crate) fn restore_at_rest(
+    folder: &Path,
+    mut backup: impl Read,
+    delete_newer: bool,
+) -> anyhow::Result<()> {
+    let mut restore_into = |mut store: Store, folder: &Path| {
+        let mut draft = draft(folder)?;
+        std::io::copy(&mut backup, &mut draft)?;
+        store.restore(draft.into_temp_path(), delete_newer)
+    };
+    match folder.join(DATABASE).exists().then(|| Store::open(folder)) {
+        Some(Ok(store)) => return Ok(restore_into(store, folder)?),
+        Some(Err(error)) if error.is::<TooNew>() => return Err(error),
+        _ => {}
+    }
+    let fresh = tempfile::tempdir_in(folder)?;
+    if MasterKey::load(&folder.join(MASTER_KEY)).is_ok() {
+        fs::copy(folder.join(MASTER_KEY), fresh.path().join(MASTER_KEY))?;
+    }
+    restore_into(Store::open(fresh.path())?, fresh.path())?;
+    let aside = |name: &str| folder.join(format!("before-restore-{}-{name}", Timestamp::now().as_second()));
+    for name in [DATABASE, &format!("{DATABASE}-wal"), &format!("{DATABASE}-shm"), MASTER_KEY] {
+        if folder.join(name).exists() {
+            fs::rename(folder.join(name), aside(name))?;
+        }
+    }
+    [MASTER_KEY, DATABASE]
+        .iter()
+        .try_for_each(|name| fs::rename(fresh.path().join(name), folder.join(name)))?;
+    Ok(File::open(folder)?.sync_all()?)
 }
 
 /// Finishes a restore, also after a crash, and clears away drafts.
@@ -110,8 +153,8 @@ fn key_in(backup: &Connection) -> rusqlite::Result<Option<Vec<u8>>> {
 }
 
 fn refuse_if_newer(backup: &Connection) -> Result<()> {
-    let sql = "SELECT name FROM live.sandboxes WHERE id NOT IN (SELECT id FROM main.sandboxes) UNION ALL
-               SELECT name FROM live.snapshots WHERE id NOT IN (SELECT id FROM main.snapshots) AND name NOT NULL LIMIT ?";
+    let sql = "SELECT tenant || '/' || name FROM live.sandboxes WHERE id NOT IN (SELECT id FROM main.sandboxes) UNION ALL
+               SELECT tenant || '/' || name FROM live.snapshots WHERE id NOT IN (SELECT id FROM main.snapshots) AND name NOT NULL LIMIT ?";
     let newer: Vec<String> =
         backup.prepare(sql)?.query_map([NEWER_NAMED], |row| row.get(0))?.collect::<Result<_, _>>()?;
     if newer.is_empty() {

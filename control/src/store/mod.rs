@@ -49,6 +49,13 @@ pub(crate) struct Store {
     pub(crate) compiler: Arc<Compiler>,
 }
 
+/// When a commit is safe from a loss of power. From a crash it always is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Durability {
+    Now,
+    WithTheNext,
+}
+
 /// One transaction.
 pub(crate) struct Tx<'a> {
     sql: Transaction<'a>,
@@ -66,8 +73,11 @@ impl Store {
             MasterKey::create(&key_path)?;
         }
         let key = MasterKey::load(&key_path)?;
-        let connection =
-            connect(&database, &MIGRATIONS).with_context(|| format!("cannot open {}", database.display()))?;
+        let connection = connect(&database, &MIGRATIONS).map_err(|error| {
+            let advice =
+                if error.is::<TooNew>() { "" } else { " (`porthole restore` replaces a damaged store)" };
+            error.context(format!("cannot open {}{advice}", database.display()))
+        })?;
         backup::drop_key(&connection)?;
         let compiler = Arc::new(Compiler::new(folder.join("compiled")));
         let mut store = Self { connection, key, key_path, linked: RefCell::default(), compiler };
@@ -84,8 +94,14 @@ impl Store {
         Ok(result)
     }
 
-    /// Does not wait for the disk. It is as durable as the next transaction that does.
-    pub(crate) fn transact_lightly<T>(&mut self, work: impl FnOnce(&Tx<'_>) -> Result<T>) -> Result<T> {
+    pub(crate) fn transact_as<T>(
+        &mut self,
+        durability: Durability,
+        work: impl FnOnce(&Tx<'_>) -> Result<T>,
+    ) -> Result<T> {
+        if durability == Durability::Now {
+            return self.transact(work);
+        }
         self.connection.execute_batch("PRAGMA synchronous = NORMAL")?;
         let result = self.transact(work);
         self.connection.execute_batch("PRAGMA synchronous = FULL")?;
@@ -115,19 +131,14 @@ impl Store {
     }
 }
 
-fn known_version(connection: &Connection, migrations: &[&str]) -> anyhow::Result<u32> {
-    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    ensure!(
-        version as usize <= migrations.len(),
-        "a newer Porthole has written it (schema {version}, and this one knows {}); upgrade",
-        migrations.len()
-    );
-    Ok(version)
-}
+#[derive(Debug, thiserror::Error)]
+#[error("a newer Porthole has written it (schema {0}, and this one knows {1}); upgrade")]
+struct TooNew(u32, usize);
 
 pub(crate) fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Connection> {
     let mut connection = Connection::open(database)?;
-    let version = known_version(&connection, migrations)?;
+    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    ensure!(version as usize <= migrations.len(), TooNew(version, migrations.len()));
     connection.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
          PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;",

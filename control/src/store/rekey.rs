@@ -22,9 +22,13 @@ const SEALED: [(&str, &str, &str); 5] = [
 impl Store {
     /// Returns how many values were sealed anew.
     pub(crate) fn rotate_master_key(&mut self) -> Result<u64> {
+        self.reseal(&MasterKey::generate())
+    }
+
+    pub(super) fn reseal(&mut self, key: &[u8]) -> Result<u64> {
         self.finish_rotation()?;
         let path = next(&self.key_path);
-        MasterKey::create(&path)?;
+        porthole_wire::write_atomically(&path, key)?;
         let key = MasterKey::load(&path)?;
         let resealed = self.transact(|tx| {
             let mut count = 0;

@@ -23,7 +23,8 @@ CREATE UNIQUE INDEX live_api_keys ON api_keys (coalesce(tenant, ''), name) WHERE
 CREATE TABLE audit (
     -- Microseconds since the epoch, so that the rows of a backup and of a store never collide.
     id       INTEGER PRIMARY KEY,
-    tenant   TEXT NOT NULL,
+    -- None for what is about the whole installation.
+    tenant   TEXT,
     key_id   TEXT NOT NULL,
     key_name TEXT NOT NULL,
     method   TEXT NOT NULL,
