@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use porthole_config::life::State;
 use rustix::process::Pid;
 
 use super::*;
@@ -139,6 +140,16 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
         );
         assert_eq!(world.sandbox(name).sh("echo well").ok(), "well\n");
     }
+    // A kill seldom falls just between the making of a folder and of its record, so that is staged.
+    let unborn = world.create("unborn", Driver::Process, "", "");
+    unborn.order("stop");
+    std::fs::remove_file(world.path("state/host/sandboxes").join(unborn.id()).join("record.json")).unwrap();
+    let host = world.pid_of("host");
+    signal(host, Signal::STOP);
+    let _deletion = world.porthole("sandbox delete unborn").in_background();
+    eventually("the store has let it go", || world.cli("events unborn").ok().contains("deleted"));
+    signal(host, Signal::KILL);
+    world.cli("status --wait 120s").ok();
     promises
         .deleted
         .iter()
@@ -148,7 +159,14 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
 
 fn assert_store_matches_kernel(world: &World) {
     let id_of = |item: &Value| item["id"].as_str().unwrap().to_owned();
-    let listed = world.cli("sandbox list --json").json();
+    // Work whose asker was killed may still be under way.
+    let mut listed = Value::Null;
+    eventually("every sandbox has settled", || {
+        listed = world.cli("sandbox list --json").json();
+        let is_settled =
+            |one: &Value| serde_json::from_value::<State>(one["state"].clone()).unwrap().is_settled();
+        listed.as_array().unwrap().iter().all(is_settled)
+    });
     let all = BTreeSet::from_iter(listed.as_array().unwrap().iter().map(id_of));
     let is_wired = |sandbox: &&Value| !["stopped", "failed"].contains(&sandbox["state"].as_str().unwrap());
     let wired = BTreeSet::from_iter(listed.as_array().unwrap().iter().filter(is_wired).map(id_of));

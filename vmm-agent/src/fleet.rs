@@ -161,14 +161,18 @@ impl Fleet {
     /// In the background, so that a slow deletion does not hold up changes to other sandboxes.
     fn delete(&self, id: SandboxId) {
         let fleet = self.clone();
+        fleet.site.note_deletion(&id);
         tokio::spawn(async move {
             if let Some(sandbox) = fleet.get(&id)
                 && let Err(error) = sandbox.ask(Ask::Delete).await
             {
                 return tracing::warn!(sandbox = %id, %error, "cannot delete the sandbox");
             }
-            if let Err(error) = remove_folder(&fleet.site.folder_of_snapshot(&id)).await {
-                return tracing::warn!(snapshot = %id, %error, "cannot delete the snapshot");
+            // A crash can leave a sandbox's folder with no record, and so with no owner.
+            for folder in [fleet.site.folder_of(&id), fleet.site.folder_of_snapshot(&id)] {
+                if let Err(error) = remove_folder(&folder).await {
+                    return tracing::warn!(%id, %error, "cannot remove the files of what is deleted");
+                }
             }
             fleet.lock().remove(&id);
             fleet.site.audience.report(Report::Removed { id }).await;

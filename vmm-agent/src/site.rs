@@ -1,8 +1,10 @@
 //! What all sandboxes on this host share: folders, the helper, the trust bundle, and the other roles' ears.
 
+use std::collections::VecDeque;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -19,6 +21,7 @@ use crate::memory::{Memory, Promises};
 use crate::shelf::Shelf;
 use crate::trust::Roots;
 
+const DELETIONS_REMEMBERED: usize = 4096;
 const DEFAULT_HOOK_TIMEOUT: Duration = Duration::from_secs(60);
 /// Two in a row must end before whoever asked gives up on the host.
 const MAX_HOOK_TIMEOUT: Duration = Duration::from_secs(400);
@@ -39,6 +42,8 @@ pub(crate) struct Site {
     pub(crate) roots: Roots,
     pub(crate) shelf: Shelf,
     bundle: watch::Sender<Option<Trust>>,
+    /// The latest ids.
+    deleted: Mutex<VecDeque<SandboxId>>,
 }
 
 impl Site {
@@ -60,6 +65,7 @@ impl Site {
             disk: Promises::default(),
             shared_memories: SharedMemories::default(),
             bundle: watch::Sender::new(None),
+            deleted: Mutex::default(),
         };
         fs::create_dir_all(site.sandboxes()).context("cannot make the folder of sandboxes")?;
         // Lets a stopped sandbox be woken before control is back.
@@ -83,6 +89,17 @@ impl Site {
 
     pub(crate) fn folder_of_snapshot(&self, snapshot: &SnapshotId) -> PathBuf {
         self.state.of(Role::Host).join("snapshots").join(snapshot.as_str())
+    }
+
+    pub(crate) fn note_deletion(&self, id: &SandboxId) {
+        let mut deleted = self.deleted.lock().unwrap_or_else(PoisonError::into_inner);
+        deleted.truncate(DELETIONS_REMEMBERED);
+        deleted.push_front(id.clone());
+    }
+
+    /// A control that starts deletes the snapshots that its predecessor has asked for, which may still be to come.
+    pub(crate) fn is_deleted(&self, snapshot: &SnapshotId) -> bool {
+        self.deleted.lock().unwrap_or_else(PoisonError::into_inner).contains(snapshot)
     }
 
     pub(crate) fn helper(&self) -> PathBuf {

@@ -51,6 +51,9 @@ impl Guest {
             Action::Snapshot(id) => {
                 let taken = driver.snapshot(self, &id).await;
                 self.serves_while_copied.send_replace(false);
+                if self.site.is_deleted(&id) {
+                    remove_folder(&self.site.folder_of_snapshot(&id)).await?;
+                }
                 taken?;
                 // Its clock has stood still meanwhile.
                 if driver.is_paused(self).await? { Ok(()) } else { self.resume(driver).await }
