@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 const OF_THIS_THREAD: &str = "/proc/thread-self/ns/net";
@@ -77,9 +77,12 @@ impl Namespace {
 
     /// Writes settings, each a folder of `/proc/sys/net`, a name and a value, skipping those that this kernel lacks.
     pub(crate) fn tune(&self, settings: &[(&str, &str, &str)]) -> io::Result<()> {
-        // Every namespace's folders there hash alike, so each is looked up once.
+        // The kernel caches every namespace's names there in one chain, which each look-up then walks. Those of a
+        // mount of its own go with that mount. Without root, none can be made.
+        let proc = own_proc().or_else(|_| File::open("/proc").map(OwnedFd::from))?;
         let write = |group: &[(&str, &str, &str)]| {
-            let folder = File::open(format!("/proc/sys/net/{}", group[0].0))?;
+            let path = format!("sys/net/{}", group[0].0);
+            let folder = rustix::fs::openat(&proc, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
             group.iter().try_for_each(|(_, name, value)| {
                 let file =
                     rustix::fs::openat(&folder, *name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
@@ -98,6 +101,12 @@ impl AsFd for Namespace {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+fn own_proc() -> io::Result<OwnedFd> {
+    let context = rustix::mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_create(&context)?;
+    Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
 fn is_mount(folder: &Path) -> bool {

@@ -50,6 +50,8 @@ impl Sockets {
 /// Makes them in the current namespace. Also returns the group to which the firewall must log.
 pub(crate) fn open(with_dhcp: bool) -> io::Result<(Descriptors, u16)> {
     let connections = bound(SocketType::STREAM, RELAY_PORT)?;
+    // As for dials: this link loses nothing, so pacing only costs.
+    let _ = rustix::net::sockopt::set_tcp_congestion(&connections, "reno");
     rustix::net::listen(&connections, BACKLOG)?;
     let incoming = bound(SocketType::DGRAM, RELAY_PORT)?;
     setsockopt(&incoming, sockopt::IpTransparent, &true)?;

@@ -1,5 +1,6 @@
 //! A guest's HTTP requests, in the clear or intercepted. Each one is judged on its own.
 
+use std::pin::pin;
 use std::io;
 use std::sync::Arc;
 
@@ -89,7 +90,7 @@ impl Channel {
             http.request.method = trip.event.method,
             http.response.status_code = field::Empty,
         );
-        let response = self.forward(&mut trip, name, inbound).instrument(span.clone()).await;
+        let response = pin!(self.forward(&mut trip, name, inbound)).instrument(span.clone()).await;
         let response = response.unwrap_or_else(|failure| failure.as_problem());
         span.record("http.response.status_code", i64::from(response.status().as_u16()));
         trip.event.status = Some(response.status().as_u16());

@@ -1,5 +1,6 @@
 //! The one function that answers a request for a preview, whatever protocol brought it.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,7 +37,7 @@ pub(super) async fn answer(
     let announcement = shared.alt_svc.clone().filter(|_| client.is_https);
     let client = client.behind(&shared.settings.trusted_proxies, request.headers());
     let observation = Observation::begin(&shared.telemetry, client, &mut request);
-    let served = serve(&shared, client, enters_frame, request).instrument(observation.span()).await;
+    let served = pin!(serve(&shared, client, enters_frame, request)).instrument(observation.span()).await;
     let is_refused = served.as_ref().is_err_and(|failure| failure.code != Code::Waking);
     let mut response = match served {
         Ok(response) => response,
