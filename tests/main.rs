@@ -25,4 +25,5 @@ mod roles;
 mod secrets;
 mod shelf;
 mod sleep;
+mod store;
 mod ways_in;

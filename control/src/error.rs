@@ -26,6 +26,8 @@ pub(crate) enum Error {
     TooLarge(usize),
     #[error("the disk is full, and nothing was changed; make room, as by deleting sandboxes or snapshots")]
     DiskFull,
+    #[error("PostgreSQL is unavailable: {0}")]
+    StoreUnavailable(String),
     #[error("control is being replaced, and nothing was changed; try again")]
     Retired,
     #[error("{0:#}")]

@@ -85,6 +85,7 @@ impl<C: Serialize> Feed<C> {
     /// Has every subscriber start again from a snapshot.
     pub(crate) fn hang_up(&self) {
         std::mem::take(&mut self.lock().subscribers).values().for_each(Sender::hang_up);
+        self.progress.send_modify(|progress| progress.subscribers.clear());
     }
 
     pub(crate) fn publish(&self, changes: Vec<C>) -> Pending {

@@ -32,23 +32,24 @@ use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use porthole_config::settings::Settings;
 use porthole_wire::channel::Listener;
 use porthole_wire::tenure::Tenure;
 use porthole_wire::{Role, StateDir, tls, write_atomically};
 use rustls::sign::CertifiedKey;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, block_in_place};
 
 pub use crate::vetting::vet_injection;
 
 use crate::service::Service;
-use crate::store::{Purpose, backup};
+use crate::store::{Address, Purpose, backup, transfer};
 
 pub struct Control {
     settings: Settings,
     state: StateDir,
     api: TcpListener,
+    address: Option<Address>,
     certificate: Option<Arc<CertifiedKey>>,
     acme: Option<acme::Client>,
 }
@@ -64,6 +65,7 @@ impl Control {
                 .as_ref()
                 .map(|files| tls::read_certificate(&files.chain, &files.key))
                 .transpose()?,
+            address: Address::of(&settings.store)?,
             settings: settings.clone(),
             state: state.clone(),
             api,
@@ -71,8 +73,8 @@ impl Control {
     }
 
     pub async fn run(self, roles: Listener, tenure: &Tenure) -> Result<()> {
-        let Self { settings, state, api, certificate, acme } = self;
-        let service = Arc::new(Service::open(settings, &state)?);
+        let Self { settings, state, api, address, certificate, acme } = self;
+        let service = Arc::new(block_in_place(|| Service::open(settings, address, &state))?);
         let (settings, authority) =
             (&service.settings.api, service.transact(|tx| tx.authority(Purpose::Previews)).await?);
         write_atomically(&state.api_root(), authority.certificate.as_bytes())?;
@@ -93,7 +95,7 @@ impl Control {
             ended = roles.serve(|caller| drop(tokio::spawn(roles::serve(caller, Arc::clone(&service))))) => ended?,
         }
         chores.shutdown().await;
-        service.release();
+        block_in_place(|| service.release());
         tenure.make_way().await;
         Ok(())
     }
@@ -102,6 +104,13 @@ impl Control {
 /// For when control is not running.
 pub fn restore(state: &StateDir, backup: impl Read, delete_newer: bool) -> Result<()> {
     backup::restore_at_rest(&state.of(Role::Control), backup, delete_newer)
+}
+
+/// For when control is not running. It blocks, and returns how many rows there were.
+pub fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
+    let address =
+        Address::of(&settings.store)?.context("these settings have no [store] url to move it to")?;
+    transfer::move_to_postgres(&state.of(Role::Control), &address)
 }
 
 fn own_addresses() -> Vec<IpAddr> {

@@ -1,18 +1,21 @@
 //! Serves the watch stream to a role that connects, and takes in what it reports.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use porthole_wire::channel::Caller;
 use porthole_wire::watch::Report;
 use porthole_wire::{Role, meters};
 use serde::Serialize;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::feed::Feed;
 use crate::service::Service;
 use crate::store::{Durability, Tx};
 use crate::views::News;
 use crate::{removal, shelf, views};
+
+const OUTAGE_POLL: Duration = Duration::from_millis(500);
 
 pub(crate) async fn serve(caller: Caller, service: Arc<Service>) {
     let role = caller.role;
@@ -35,6 +38,10 @@ async fn feed<C: Serialize + 'static>(
     snapshot: fn(&Tx<'_>) -> Result<Vec<C>>,
 ) -> Result<()> {
     let (role, pid) = (caller.role, caller.pid);
+    // The role would otherwise ask again at once, for as long as an outage lasts.
+    while let Err(Error::StoreUnavailable(_)) = service.transact(|_| Ok(())).await {
+        tokio::time::sleep(OUTAGE_POLL).await;
+    }
     let (updates, mut reports) = caller.split();
     let subscription = service
         .with_store(move |service, store| {

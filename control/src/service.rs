@@ -29,7 +29,7 @@ use crate::log::Log;
 use crate::model::Applied;
 use crate::sources::{self, Followed};
 use crate::space::Space;
-use crate::store::{Durability, Purpose, Store, Tx, new_api_key};
+use crate::store::{Address, Durability, Purpose, Store, Tx, new_api_key};
 use crate::views::News;
 
 const QUEUED_ENDINGS: usize = 4096;
@@ -65,16 +65,22 @@ pub(crate) struct Service {
     pub(crate) history: History,
     pub(crate) space: Space,
     pub(crate) state: StateDir,
+    pub(crate) address: Option<Address>,
     /// Cancelled when the store has been left to a successor.
     pub(crate) released: CancellationToken,
     store: Mutex<Option<Store>>,
 }
 
 impl Service {
-    pub(crate) fn open(settings: Settings, state: &StateDir) -> anyhow::Result<Self> {
+    /// Blocks.
+    pub(crate) fn open(
+        settings: Settings,
+        address: Option<Address>,
+        state: &StateDir,
+    ) -> anyhow::Result<Self> {
         let space = Space::of(&state.of(Role::Control));
         space.make_room();
-        let mut store = Store::open(&state.of(Role::Control))?;
+        let mut store = Store::open(&state.of(Role::Control), address.as_ref())?;
         store.transact(|tx| make_missing_keys(tx, state))?;
         store.transact(|tx| tx.delete_half_made_sandboxes().and(tx.delete_nameless_snapshots()))?;
         let (endings, host_link) = (broadcast::Sender::new(QUEUED_ENDINGS), HostLink::default());
@@ -108,6 +114,7 @@ impl Service {
             history: History::default(),
             space,
             state: state.clone(),
+            address,
             released: CancellationToken::new(),
             store: Mutex::new(Some(store)),
         })
@@ -123,6 +130,11 @@ impl Service {
             let mut store = service.store.lock().unwrap_or_else(PoisonError::into_inner);
             let store = store.as_mut().ok_or(Error::Retired)?;
             let result = work(&service, store);
+            if store.is_in_doubt() {
+                tracing::info!("PostgreSQL is back");
+                let _ = store.finish_rotation();
+                service.hang_up_on_roles();
+            }
             service.writes.send_if_modified(|writes| std::mem::replace(writes, store.writes()) != *writes);
             result
         };

@@ -81,6 +81,12 @@ enum Command {
     Backup(backup::Backup),
     /// Go back to a backup
     Restore(backup::Restore),
+    /// Move the store from SQLite to PostgreSQL, with `porthole up` stopped; sandboxes run on
+    MoveStore {
+        /// The settings whose [store] url names an empty database
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
     /// Make, list and revoke API keys
     #[command(subcommand)]
     Key(access::Keys),
@@ -240,6 +246,7 @@ impl Command {
             Self::Dashboard => system::dashboard(context)?,
             Self::Backup(backup) => backup.run(context).await?,
             Self::Restore(restore) => restore.run(context).await?,
+            Self::MoveStore { config } => system::move_store(context, &config).await?,
             Self::Key(command) => command.run(context).await?,
             Self::Tenants => access::tenants(context).await?,
             Self::Audit(audit) => audit.run(context).await?,

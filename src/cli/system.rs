@@ -78,7 +78,16 @@ pub(super) fn check_settings(context: &Context, file: Option<&Path>) -> Result<(
     for files in settings.edge.certificates.iter().chain(&settings.api.certificate) {
         porthole_wire::tls::read_certificate(&files.chain, &files.key)?;
     }
-    context.output.show(&settings, |_| daemon::reload::APPROVAL)
+    context.output.show(&json!({ "good": true }), |_| daemon::reload::APPROVAL)
+}
+
+pub(super) async fn move_store(context: &Context, file: &Path) -> Result<()> {
+    let (state, settings) = (context.state.clone(), daemon::load_settings(Some(file))?);
+    let moved = tokio::task::spawn_blocking(move || daemon::move_store(&state, &settings));
+    let rows = waiting("moving the store".into(), moved).await??;
+    context.output.show(&json!({ "rows": rows }), |_| {
+        format!("{rows} rows are moved; now start `porthole up` with these settings")
+    })
 }
 
 pub(super) async fn reload(context: &Context) -> Result<()> {

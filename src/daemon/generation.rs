@@ -32,6 +32,12 @@ impl Generation {
             former.is_none_or(|former| former.uids == uids),
             "a change of [host] first_uid takes a restart, with `porthole down` in between"
         );
+        ensure!(
+            former.is_none_or(
+                |former| former.settings["store"]["url"].is_null() == settings.store.url.is_none()
+            ),
+            "a change between SQLite and PostgreSQL takes a restart, with `porthole move-store` in between"
+        );
         Ok(Self {
             program: Descriptor(File::open("/proc/self/exe").context("cannot open this program")?.into()),
             ports: Ports::bind(

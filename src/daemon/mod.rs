@@ -120,6 +120,18 @@ pub(crate) async fn down(state: &StateDir) -> Result<usize> {
     rootless::dismiss(state.root()).map(|()| stopped)
 }
 
+/// Blocks, and returns how many rows there were.
+pub(crate) fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
+    let state = StateDir::new(std::path::absolute(state.root())?);
+    std::env::set_current_dir(state.root())
+        .with_context(|| format!("Porthole has not run in {}", state.root().display()))?;
+    let _locks = [state::lock("up"), state::lock(Role::Control.name())]
+        .into_iter()
+        .collect::<Result<Vec<_>>>()
+        .context("stop `porthole up` first")?;
+    porthole_control::move_store(&state, settings)
+}
+
 /// Restores a backup where control is not running. Returns whether that was so.
 pub(crate) fn restore_if_down(state: &StateDir, backup: &File, delete_newer: bool) -> Result<bool> {
     let state = StateDir::new(std::path::absolute(state.root())?);

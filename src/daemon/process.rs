@@ -65,7 +65,12 @@ impl Process {
         is_successor: bool,
     ) -> Result<Self> {
         let ports = generation.ports.share_of(role, lane)?;
-        let briefing = Briefing { settings: &generation.settings, ports, is_successor };
+        let mut settings = generation.settings.clone();
+        // It may hold the store's password.
+        if let Some(tables) = settings.as_object_mut().filter(|_| role != Role::Control) {
+            tables.remove("store");
+        }
+        let briefing = Briefing { settings, ports, is_successor };
         let (line, ports) = (serde_json::to_string(&briefing)?, briefing.ports);
         let (mut lifeline, theirs) = UnixStream::pair()?;
 

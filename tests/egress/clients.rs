@@ -88,7 +88,7 @@ fn git_clones() {
 fn psql_reaches_postgresql_with_and_without_tls() {
     let world = World::start();
     let data = tempfile::tempdir().unwrap();
-    let (folder, programs) = (data.path().display(), shell("ls -d /usr/lib/postgresql/*/bin | tail -1").ok());
+    let (folder, programs) = (data.path().display(), postgres_programs());
     shell(&format!(
         "install -m 600 {} {folder}/server.pem; chown -R {NOBODY} {folder}",
         world.path("internet.pem").display()
@@ -97,7 +97,7 @@ fn psql_reaches_postgresql_with_and_without_tls() {
     let script = format!(
         "PATH={}:$PATH; initdb --no-sync -U test data >/dev/null; echo 'host all all all trust' >data/pg_hba.conf
          exec postgres -D data -h {SERVICES} -k '' -l -c ssl_cert_file={folder}/server.pem -c ssl_key_file={folder}/server.pem 2>log",
-        programs.trim()
+        programs
     );
     let _server = world
         .internet
@@ -109,7 +109,7 @@ fn psql_reaches_postgresql_with_and_without_tls() {
         let psql = format!(
             "{}/psql \"postgres://test@db.example.test/postgres?sslmode={mode}&sslrootcert=$SSL_CERT_FILE\" \
              -Atc 'SELECT 6 * 7, ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()'",
-            programs.trim()
+            programs
         );
         allowed_then_denied(
             &agent,

@@ -4,6 +4,7 @@ mod client;
 #[path = "../../src/demo/inspect.rs"]
 mod inspect;
 mod internet;
+mod postgres;
 mod process;
 #[path = "../../src/demo/resolver.rs"]
 mod resolver;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 pub(crate) use self::client::*;
 pub(crate) use self::inspect::Search;
 pub(crate) use self::internet::*;
+pub(crate) use self::postgres::*;
 pub(crate) use self::process::*;
 pub(crate) use self::sandbox::*;
 pub(crate) use self::world::*;

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Background, Internet, Outcome, Run, enter_new_machine, eventually, shell, signal};
+use super::{Background, Internet, Outcome, Postgres, Run, enter_new_machine, eventually, shell, signal};
 
 pub(crate) const PORTHOLE: &str = env!("CARGO_BIN_EXE_porthole");
 
@@ -18,6 +18,8 @@ pub(crate) const ROLES: [&str; 4] = ["control", "edge", "gateway", "host"];
 pub(crate) struct World {
     pub(crate) internet: Internet,
     up: Option<Background>,
+    /// Where the store is, unless that is SQLite.
+    pub(crate) postgres: Option<Postgres>,
     /// Closed to other users, as a folder under /root would be.
     folder: TempDir,
 }
@@ -35,15 +37,30 @@ impl World {
         world
     }
 
-    /// With Porthole not started yet.
+    /// With Porthole not started yet. `PORTHOLE_TEST_POSTGRES=1` runs every such test on PostgreSQL.
     pub(crate) fn new() -> Self {
+        if std::env::var_os("PORTHOLE_TEST_POSTGRES").is_some() {
+            Self::on_postgres()
+        } else {
+            Self::on_sqlite()
+        }
+    }
+
+    pub(crate) fn on_postgres() -> Self {
+        let mut world = Self::on_sqlite();
+        world.postgres = Some(Postgres::start(&world.path("internet.pem")));
+        world.configure("");
+        world
+    }
+
+    pub(crate) fn on_sqlite() -> Self {
         enter_new_machine();
         let folder = tempfile::Builder::new()
             .prefix("porthole-test-")
             .permissions(Permissions::from_mode(0o700))
             .tempdir()
             .unwrap();
-        let world = Self { internet: Internet::start(folder.path()), up: None, folder };
+        let world = Self { internet: Internet::start(folder.path()), up: None, postgres: None, folder };
         world.configure("");
         world
     }
@@ -61,9 +78,10 @@ impl World {
 
     pub(crate) fn configure(&self, edge: &str) {
         let domain = if edge.contains("domain =") { "" } else { "domain = 'preview.test'" };
+        let store = self.postgres.as_ref().map(|_| Postgres::settings("postgres")).unwrap_or_default();
         let resolver = self.internet.resolver.address;
         let gateway = format!("[gateway]\nresolvers = ['{resolver}']\nextra_roots = ['internet-root.pem']");
-        self.write("porthole.toml", &format!("{gateway}\n[edge]\n{domain}\n{edge}"));
+        self.write("porthole.toml", &format!("{gateway}\n[edge]\n{domain}\n{edge}\n{store}"));
     }
 
     pub(crate) fn up(&mut self) {

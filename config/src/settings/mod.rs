@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub use self::acme::Acme;
 pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
 pub use self::telemetry::{LogFormat, Percent, Telemetry};
-pub use self::values::{Listen, ProxyUrl, Resolver, UidBlock, WebUrl};
+pub use self::values::{Listen, ProxyUrl, Resolver, StoreUrl, UidBlock, WebUrl};
 pub use crate::address::Network;
 use crate::document::{Document, Fault};
 use crate::{HostName, HostPattern, Period, Size};
@@ -24,6 +24,7 @@ pub struct Settings {
     pub api: Api,
     pub gateway: Gateway,
     pub host: Host,
+    pub store: Store,
     pub log: Log,
     pub telemetry: Telemetry,
     pub reload: Reload,
@@ -38,10 +39,11 @@ impl Settings {
         locate: impl Fn(&Path) -> Result<PathBuf, String>,
     ) -> Result<Self, Fault> {
         let mut settings: Self = document.parse()?;
-        let Self { edge, api, gateway, acme, .. } = &mut settings;
+        let Self { edge, api, gateway, store, acme, .. } = &mut settings;
         let mut paths: Vec<_> =
             gateway.extra_roots.iter_mut().chain(acme.iter_mut().flat_map(Acme::files)).collect();
         paths.extend(&mut gateway.proxy_credentials);
+        paths.extend(&mut store.roots);
         paths.extend(&mut edge.error_page);
         paths.extend(api.certificate.iter_mut().flat_map(|files| [&mut files.chain, &mut files.key]));
         paths.extend(edge::watched_files(&mut edge.certificates, &mut edge.issuers));
@@ -94,6 +96,15 @@ pub struct Gateway {
     /// Names and addresses that are dialled without the proxy.
     pub direct_hosts: Vec<HostPattern>,
     pub direct_cidrs: Vec<Network>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [store]")]
+pub struct Store {
+    /// SQLite in the state folder unless set.
+    pub url: Option<StoreUrl>,
+    /// PEM files of roots that are trusted for the server, beside the system's.
+    pub roots: Vec<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -178,6 +189,7 @@ mod tests {
             ("[gateway]\nproxy = 'http://me:pw@proxy.test:1'", "p.toml:2: every role reads the settings"),
             ("[gateway]\nproxy = 'proxy.test'", "p.toml:2: expected a proxy's URL"),
             ("[host]\nfirst_uid = 0", "p.toml:2: expected a user id from 65536"),
+            ("[store]\nurl = 'mysql://me:pw@db'", "p.toml:2: expected a URL that begins postgres://"),
             ("[telemetry]\ntrace_percent = 101", "p.toml:2: expected 0 to 100"),
             ("[edge]\ndomain = 'a", "p.toml:2: "),
         ] {

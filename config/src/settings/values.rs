@@ -7,7 +7,7 @@ use std::str::FromStr;
 use http::Uri;
 use serde::{Deserialize, Serialize};
 
-use crate::{Host, Invalid, Port};
+use crate::{Host, Invalid, Port, Secret};
 
 /// An address to listen on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -167,5 +167,27 @@ impl FromStr for ProxyUrl {
 impl fmt::Display for ProxyUrl {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "http://{}", self.host.with_port(self.port))
+    }
+}
+
+/// A PostgreSQL database. It may hold a password, so no message shows it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct StoreUrl(#[serde(serialize_with = "Secret::serialize_exposed")] pub Secret);
+
+impl PartialEq for StoreUrl {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.expose() == other.0.expose()
+    }
+}
+
+impl TryFrom<String> for StoreUrl {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        if !["postgres://", "postgresql://"].iter().any(|scheme| text.starts_with(scheme)) {
+            refuse!("expected a URL that begins postgres://");
+        }
+        Ok(Self(Secret::new(text)))
     }
 }

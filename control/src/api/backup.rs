@@ -24,8 +24,11 @@ pub(super) async fn back_up(
 ) -> Result<impl IntoResponse> {
     let (folder, key) =
         (service.state.of(Role::Control), service.with_store(|_, store| store.master_key()).await?);
-    let copy =
-        move || backup::copy(&folder, (!query.without_master_key).then_some(&key)).map(|file| (file, key));
+    let address = service.address.clone();
+    let copy = move || {
+        backup::copy(&folder, address.as_ref(), (!query.without_master_key).then_some(&key))
+            .map(|file| (file, key))
+    };
     let (file, key) = tokio::task::spawn_blocking(copy).await.map_err(anyhow::Error::new)??;
     if service.with_store(|_, store| store.master_key()).await? != key {
         return Err(Error::Conflict("the master key was replaced meanwhile; try again".into()));

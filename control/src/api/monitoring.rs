@@ -23,7 +23,7 @@ pub(super) async fn is_ready(State(service): Shared) -> (StatusCode, &'static st
         service.gateway.is_soon_ready(),
         service.host.is_soon_ready()
     ) {
-        (true, true, true) => (StatusCode::OK, "ready\n"),
+        (true, true, true) if service.transact(|_| Ok(())).await.is_ok() => (StatusCode::OK, "ready\n"),
         _ => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
     }
 }

@@ -21,14 +21,15 @@ use super::rights::Right;
 use super::{Shared, quarantine};
 use crate::error::{Error, Result};
 use crate::log::{Reader, catch_up};
-use crate::model::{Applied, Labels, Named, PAGE_OF_SANDBOXES, Sandbox, SandboxChange, StateChange};
+use crate::model::{
+    Applied, Labels, MAX_LABELS, Named, PAGE_OF_SANDBOXES, Sandbox, SandboxChange, StateChange,
+};
 use crate::removal;
 use crate::service::Service;
 use crate::store::{SandboxRow, Search, Tx};
 
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_BINDINGS: usize = 64;
-const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 256;
 
 /// List sandboxes, in the order of their names. Where there may be more, `Link` names the next page.

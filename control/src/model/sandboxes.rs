@@ -13,6 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 
 pub type Labels = BTreeMap<String, String>;
 
+pub(crate) const MAX_LABELS: usize = 64;
 /// The most sandboxes in one page of a list, and the default.
 pub const PAGE_OF_SANDBOXES: u32 = 1000;
 

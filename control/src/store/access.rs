@@ -3,10 +3,10 @@
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use porthole_config::{Name, Secret};
-use rusqlite::Row;
 
 use super::Tx;
 use super::columns::{Checked, Json, checked, json, time};
+use super::database::Row;
 use crate::error::{Error, Result};
 use crate::model::{Key, KeyRole};
 use crate::random;
@@ -16,7 +16,7 @@ pub(crate) const FIRST_KEY: &str = "first";
 
 impl Tx<'_> {
     pub(crate) fn tenants(&self) -> Result<Vec<Name>> {
-        self.rows("SELECT name FROM tenants ORDER BY name", [], |row| Ok(checked(row, "name")?))
+        self.rows("SELECT name FROM tenants ORDER BY name", (), |row| Ok(checked(row, "name")?))
     }
 
     pub(crate) fn require_tenant(&self, name: &Name) -> Result<()> {
@@ -28,9 +28,11 @@ impl Tx<'_> {
     pub(crate) fn add_api_key(&self, key: &Key, secret: &Secret) -> Result<()> {
         let tenant = key.tenant.as_ref().map(Name::as_str);
         tenant
-            .map(|tenant| self.write("INSERT OR IGNORE INTO tenants (name) VALUES (?)", [tenant]))
+            .map(|tenant| {
+                self.write("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [tenant])
+            })
             .transpose()?;
-        let sql = "INSERT OR IGNORE INTO api_keys (id, name, role, tenant, digest, created_at) VALUES (?, ?, ?, ?, ?, ?)";
+        let sql = "INSERT INTO api_keys (id, name, role, tenant, digest, created_at) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
         let row = (
             &key.id,
             key.name.as_str(),
@@ -57,8 +59,7 @@ impl Tx<'_> {
 
     /// All, or those that are confined to one tenant.
     pub(crate) fn api_keys(&self, tenant: Option<&Name>) -> Result<Vec<Key>> {
-        let sql =
-            "SELECT * FROM api_keys WHERE revoked = 0 AND (?1 IS NULL OR tenant = ?1) ORDER BY tenant, name";
+        let sql = "SELECT * FROM api_keys WHERE revoked = 0 AND (tenant = ?1 OR ?1 IS NULL) ORDER BY tenant NULLS FIRST, name";
         self.rows(sql, [tenant.map(Name::as_str)], read)
     }
 
@@ -88,7 +89,7 @@ fn read(row: &Row<'_>) -> Result<Key> {
         id: row.get("id")?,
         name: checked(row, "name")?,
         role: json(row, "role")?,
-        tenant: row.get::<_, Option<_>>("tenant")?.map(|Checked(name)| name),
+        tenant: row.get::<Option<_>>("tenant")?.map(|Checked(name)| name),
         created_at: time(row, "created_at")?,
     })
 }

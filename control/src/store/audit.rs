@@ -23,13 +23,9 @@ impl Tx<'_> {
     ) -> Result<i64> {
         let now = Timestamp::now();
         self.write("DELETE FROM audit WHERE id < ?", [(now - KEPT).as_microsecond()])?;
-        let sql = "INSERT INTO audit (id, tenant, key_id, key_name, method, path)
-                   VALUES (max(?, (SELECT coalesce(max(id), 0) + 1 FROM audit)), ?, ?, ?, ?, ?)";
-        self.write(
-            sql,
-            (now.as_microsecond(), tenant.map(Name::as_str), &key.id, key.name.as_str(), method, path),
-        )?;
-        Ok(self.sql.last_insert_rowid())
+        let id = now.as_microsecond().max(self.next_id("audit")?);
+        let sql = "INSERT INTO audit (id, tenant, key_id, key_name, method, path) VALUES (?, ?, ?, ?, ?, ?)";
+        self.write(sql, (id, tenant.map(Name::as_str), &key.id, key.name.as_str(), method, path)).map(|_| id)
     }
 
     pub(crate) fn finish_audit(&self, id: i64, status: u16, subjects: &[Name]) -> Result<()> {
@@ -45,12 +41,12 @@ impl Tx<'_> {
         limit: u32,
     ) -> Result<Vec<AuditEntry>> {
         let sql =
-            "SELECT * FROM audit WHERE id < ?1 AND (?2 IS NULL OR tenant = ?2) ORDER BY id DESC LIMIT ?3";
+            "SELECT * FROM audit WHERE id < ?1 AND (tenant = ?2 OR ?2 IS NULL) ORDER BY id DESC LIMIT ?3";
         self.rows(sql, (before.unwrap_or(i64::MAX), tenant.map(Name::as_str), limit), |row| {
             Ok(AuditEntry {
                 id: row.get("id")?,
                 time: Timestamp::from_microsecond(row.get("id")?).map_err(anyhow::Error::new)?,
-                tenant: row.get::<_, Option<_>>("tenant")?.map(|Checked(name)| name),
+                tenant: row.get::<Option<_>>("tenant")?.map(|Checked(name)| name),
                 key: checked(row, "key_name")?,
                 key_id: row.get("key_id")?,
                 method: row.get("method")?,

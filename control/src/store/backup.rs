@@ -10,7 +10,9 @@ use porthole_wire::write_atomically;
 use rusqlite::{Connection, OpenFlags};
 use tempfile::{NamedTempFile, TempPath};
 
-use super::{DATABASE, MASTER_KEY, MIGRATIONS, Purpose, Store, TooNew, connect};
+use super::{
+    Address, DATABASE, Database, MASTER_KEY, MIGRATIONS, Purpose, Server, Store, TooNew, connect, transfer,
+};
 use crate::error::{Error, Result};
 use crate::seal::MasterKey;
 
@@ -25,10 +27,16 @@ pub(crate) fn draft(folder: &Path) -> Result<NamedTempFile> {
 }
 
 /// On a connection of its own, so that it holds up no change.
-pub(crate) fn copy(folder: &Path, master_key: Option<&[u8]>) -> Result<File> {
+pub(crate) fn copy(folder: &Path, address: Option<&Address>, master_key: Option<&[u8]>) -> Result<File> {
     let draft = draft(folder)?;
-    Connection::open_with_flags(folder.join(DATABASE), OpenFlags::SQLITE_OPEN_READ_ONLY)?
-        .execute("VACUUM INTO ?", [draft.path().to_string_lossy()])?;
+    if let Some(address) = address {
+        let file = Database::Sqlite(connect(draft.path(), &MIGRATIONS)?);
+        transfer::copy(&Database::Postgres(Server::visit(address)?.into()), &file)?;
+        file.run("PRAGMA journal_mode = DELETE")?;
+    } else {
+        Connection::open_with_flags(folder.join(DATABASE), OpenFlags::SQLITE_OPEN_READ_ONLY)?
+            .execute("VACUUM INTO ?", [draft.path().to_string_lossy()])?;
+    }
     Connection::open(draft.path())?.execute("CREATE TABLE backup AS SELECT ? AS master_key", [master_key])?;
     Ok(draft.into_file())
 }
@@ -40,6 +48,11 @@ impl Store {
 
     /// Becomes the backup, or stays as it is.
     pub(crate) fn restore(&mut self, backup: TempPath, delete_newer: bool) -> Result<()> {
+        if matches!(self.database, Database::Postgres(_)) {
+            return Err(Error::Conflict(
+                "a store in PostgreSQL is restored with Porthole stopped: `porthole restore`, then `porthole move-store` to an empty database".into(),
+            ));
+        }
         let folder = self.key_path.with_file_name("");
         let (connection, key) = self.open_backup(&backup)?;
         connection.execute("ATTACH ? AS live", [folder.join(DATABASE).to_string_lossy()])?;
@@ -57,8 +70,8 @@ impl Store {
 
         backup.persist(folder.join(RESTORED)).map_err(|failure| failure.error)?;
         // Until the new one is open, every query fails.
-        self.connection = Connection::open_in_memory()?;
-        *self = Self::open(&folder).unwrap_or_else(|error| {
+        self.database = Database::Sqlite(Connection::open_in_memory()?);
+        *self = Self::open(&folder, None).unwrap_or_else(|error| {
             tracing::error!("{error:#}; the next start finishes the restore");
             std::process::exit(1)
         });
@@ -101,7 +114,7 @@ pub(crate) fn restore_at_rest(
         std::io::copy(&mut backup, &mut draft)?;
         store.restore(draft.into_temp_path(), delete_newer)
     };
-    match folder.join(DATABASE).exists().then(|| Store::open(folder)) {
+    match folder.join(DATABASE).exists().then(|| Store::open(folder, None)) {
         Some(Ok(store)) => return Ok(restore_into(store, folder)?),
         Some(Err(error)) if error.is::<TooNew>() => return Err(error),
         _ => {}
@@ -110,7 +123,7 @@ pub(crate) fn restore_at_rest(
     if MasterKey::load(&folder.join(MASTER_KEY)).is_ok() {
         fs::copy(folder.join(MASTER_KEY), fresh.path().join(MASTER_KEY))?;
     }
-    restore_into(Store::open(fresh.path())?, fresh.path())?;
+    restore_into(Store::open(fresh.path(), None)?, fresh.path())?;
     let aside = |name: &str| folder.join(format!("before-restore-{}-{name}", Timestamp::now().as_second()));
     for name in [DATABASE, &format!("{DATABASE}-wal"), &format!("{DATABASE}-shm"), MASTER_KEY] {
         if folder.join(name).exists() {

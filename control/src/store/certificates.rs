@@ -9,14 +9,15 @@ use crate::error::Result;
 impl Tx<'_> {
     pub(crate) fn acme_account(&self, directory: &str) -> Result<Option<Secret>> {
         self.row("SELECT sealed_credentials FROM acme_accounts WHERE directory = ?", [directory], |row| {
-            Ok(self.key.open(&format!("acme-accounts/{directory}"), row.get(0)?)?)
+            Ok(self.key.open(&format!("acme-accounts/{directory}"), row.get("sealed_credentials")?)?)
         })
     }
 
     pub(crate) fn put_acme_account(&self, directory: &str, credentials: &Secret) -> Result<()> {
         let sealed = self.key.seal(&format!("acme-accounts/{directory}"), credentials)?;
         self.write(
-            "INSERT OR REPLACE INTO acme_accounts (directory, sealed_credentials) VALUES (?, ?)",
+            "INSERT INTO acme_accounts (directory, sealed_credentials) VALUES (?1, ?2)
+             ON CONFLICT (directory) DO UPDATE SET sealed_credentials = ?2",
             (directory, sealed),
         )
         .map(drop)
@@ -24,7 +25,7 @@ impl Tx<'_> {
 
     /// Each with the directory that issued it.
     pub(crate) fn certificates(&self) -> Result<Vec<(Certificate, String)>> {
-        self.rows("SELECT * FROM certificates", [], |row| {
+        self.rows("SELECT * FROM certificates", (), |row| {
             let name: String = row.get("name")?;
             let key = self.key.open(&format!("certificates/{name}"), row.get("sealed_key")?)?;
             Ok((Certificate { name, chain: row.get("chain")?, key }, row.get("directory")?))
@@ -38,7 +39,8 @@ impl Tx<'_> {
     ) -> Result<()> {
         let row = (name, directory, chain, self.key.seal(&format!("certificates/{name}"), key)?);
         self.write(
-            "INSERT OR REPLACE INTO certificates (name, directory, chain, sealed_key) VALUES (?, ?, ?, ?)",
+            "INSERT INTO certificates (name, directory, chain, sealed_key) VALUES (?1, ?2, ?3, ?4)
+             ON CONFLICT (name) DO UPDATE SET directory = ?2, chain = ?3, sealed_key = ?4",
             row,
         )
         .map(drop)
@@ -50,6 +52,6 @@ impl Tx<'_> {
 
     /// Every customer's name that leads to a sandbox.
     pub(crate) fn domains(&self) -> Result<Vec<String>> {
-        self.rows("SELECT name FROM domains ORDER BY name", [], |row| Ok(row.get(0)?))
+        self.rows("SELECT name FROM domains ORDER BY name", (), |row| Ok(row.get("name")?))
     }
 }

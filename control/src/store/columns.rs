@@ -4,10 +4,20 @@ use std::str::FromStr;
 
 use jiff::Timestamp;
 use porthole_config::{Invalid, ScopedName};
-use rusqlite::Row;
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+/// A row of the store or of the log.
+pub(crate) trait Columns {
+    fn column<T: FromSql>(&self, name: &str) -> rusqlite::Result<T>;
+}
+
+impl Columns for rusqlite::Row<'_> {
+    fn column<T: FromSql>(&self, name: &str) -> rusqlite::Result<T> {
+        self.get(name)
+    }
+}
 
 pub(crate) struct Json<T>(pub(crate) T);
 
@@ -32,23 +42,28 @@ impl<T: FromStr<Err = Invalid>> FromSql for Checked<T> {
     }
 }
 
-pub(crate) fn json<T: DeserializeOwned>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
-    row.get(column).map(|Json(value)| value)
+pub(crate) fn json<T: DeserializeOwned>(row: &impl Columns, column: &str) -> rusqlite::Result<T> {
+    row.column(column).map(|Json(value)| value)
 }
 
-pub(crate) fn checked<T: FromStr<Err = Invalid>>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
-    row.get(column).map(|Checked(value)| value)
+pub(crate) fn checked<T: FromStr<Err = Invalid>>(row: &impl Columns, column: &str) -> rusqlite::Result<T> {
+    row.column(column).map(|Checked(value)| value)
 }
 
-pub(crate) fn time(row: &Row<'_>, column: &str) -> rusqlite::Result<Timestamp> {
-    Timestamp::from_second(row.get(column)?).map_err(|error| FromSqlError::other(error).into())
+pub(crate) fn time(row: &impl Columns, column: &str) -> rusqlite::Result<Timestamp> {
+    Timestamp::from_second(row.column(column)?).map_err(|error| FromSqlError::other(error).into())
 }
 
-pub(crate) fn scoped_name(row: &Row<'_>) -> rusqlite::Result<ScopedName> {
+pub(crate) fn scoped_name(row: &impl Columns) -> rusqlite::Result<ScopedName> {
     Ok(ScopedName { tenant: checked(row, "tenant")?, name: checked(row, "name")? })
 }
 
 /// A name as the parameters `?1` and `?2`.
 pub(crate) fn key(name: &ScopedName) -> [&str; 2] {
     [name.tenant.as_str(), name.name.as_str()]
+}
+
+/// Orders rows by their making.
+pub(crate) fn ordinal() -> i64 {
+    Timestamp::now().as_microsecond()
 }

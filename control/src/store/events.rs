@@ -33,9 +33,10 @@ impl Tx<'_> {
             cause,
             failure,
         };
-        let sql = "INSERT INTO events (tenant, sandbox, change) VALUES (?, ?, ?)";
-        self.write(sql, (row.name.tenant.as_str(), row.name.name.as_str(), Json(change)))?;
-        self.write("DELETE FROM events WHERE id <= ?", [self.sql.last_insert_rowid() - KEPT]).map(drop)
+        let sql = "INSERT INTO events (id, tenant, sandbox, change) VALUES (?, ?, ?, ?)";
+        let id = self.next_id("events")?;
+        self.write(sql, (id, row.name.tenant.as_str(), row.name.name.as_str(), Json(change)))?;
+        self.write("DELETE FROM events WHERE id <= ?", [id - KEPT]).map(drop)
     }
 
     /// The next page, and the id after which to go on. Without `after`, it starts with the oldest.
@@ -45,16 +46,15 @@ impl Tx<'_> {
         sandbox: Option<&Name>,
         after: Option<i64>,
     ) -> Result<(Vec<Event>, i64)> {
-        let sql =
-            "SELECT coalesce((SELECT min(id) FROM events), 1) - 1, coalesce((SELECT max(id) FROM events), 0)";
-        let (start, end) = self.row(sql, [], |row| Ok(<(i64, i64)>::try_from(row)?))?.unwrap_or_default();
+        let first = self.row("SELECT id FROM events ORDER BY id LIMIT 1", (), |row| Ok(row.get("id")?))?;
+        let (start, end) = (first.unwrap_or(1) - 1, self.next_id("events")? - 1);
         let after = after.unwrap_or(start);
         if !(start..=end).contains(&after) {
             return Err(Error::Gone(format!(
                 "the events that are kept follow {start} and end with {end}: list the sandboxes, and go on from there"
             )));
         }
-        let sql = "SELECT * FROM events WHERE id > ?1 AND tenant = ?2 AND (?3 IS NULL OR sandbox = ?3) ORDER BY id LIMIT ?4";
+        let sql = "SELECT * FROM events WHERE id > ?1 AND tenant = ?2 AND (sandbox = ?3 OR ?3 IS NULL) ORDER BY id LIMIT ?4";
         let events = self.rows(sql, (after, tenant.as_str(), sandbox.map(Name::as_str), PAGE), |row| {
             Ok(Event { id: row.get("id")?, change: json(row, "change")? })
         })?;

@@ -7,6 +7,7 @@ use porthole_wire::authority::Authority;
 use porthole_wire::token::Signer;
 
 use super::Tx;
+use super::columns::ordinal;
 use crate::error::Result;
 use crate::random;
 
@@ -63,28 +64,31 @@ impl Tx<'_> {
         let key = Signer::generate().map_err(anyhow::Error::new)?;
         let id = Signer::new(&key).map_err(anyhow::Error::new)?.public_key().id.clone();
         let sealed = self.key.seal(&format!("signing-keys/{id}"), &key)?;
-        self.write("INSERT INTO signing_keys (id, sealed_key, stage) VALUES (?, ?, 'next')", (&id, sealed))?;
+        self.write(
+            "INSERT INTO signing_keys (id, sealed_key, stage, ordinal) VALUES (?, ?, 'next', ?)",
+            (&id, sealed, ordinal()),
+        )?;
         Ok(id)
     }
 
     /// Signs with this key from now on, and drops the former ones that no live token needs.
     pub(crate) fn sign_with(&self, id: &str) -> Result<()> {
-        self.write("UPDATE signing_keys SET stage = 'former' WHERE stage = 'current'", [])?;
+        self.write("UPDATE signing_keys SET stage = 'former' WHERE stage = 'current'", ())?;
         self.write("UPDATE signing_keys SET stage = 'current' WHERE id = ?", [id])?;
         self.forget_expired_tokens()?;
         self.write(
             "DELETE FROM signing_keys WHERE stage = 'former' AND id NOT IN (SELECT signing_key FROM tokens)",
-            [],
+            (),
         )
         .map(drop)
     }
 
     /// Each with whether it is the one that signs.
     pub(crate) fn signing_keys(&self) -> Result<Vec<(Signer, bool)>> {
-        self.rows("SELECT *, stage = 'current' AS current FROM signing_keys ORDER BY rowid", [], |row| {
+        self.rows("SELECT *, stage = 'current' AS current FROM signing_keys ORDER BY ordinal", (), |row| {
             let key = self
                 .key
-                .open(&format!("signing-keys/{}", row.get::<_, String>("id")?), row.get("sealed_key")?)?;
+                .open(&format!("signing-keys/{}", row.get::<String>("id")?), row.get("sealed_key")?)?;
             Ok((Signer::new(&key).map_err(anyhow::Error::new)?, row.get("current")?))
         })
     }

@@ -1,15 +1,18 @@
-//! The store: SQLite, reached only through transactions.
+//! The store: SQLite or PostgreSQL, reached only through transactions.
 
 mod access;
 mod audit;
 pub(crate) mod backup;
 mod certificates;
 pub(crate) mod columns;
+mod database;
 mod events;
 mod keys;
 mod linked;
+mod parameters;
 mod plugins;
 mod policies;
+mod postgres;
 mod rekey;
 mod sandboxes;
 mod secrets;
@@ -17,32 +20,41 @@ mod shelf;
 mod snapshots;
 mod ssh;
 mod tokens;
+pub(crate) mod transfer;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use rusqlite::{Connection, Params, Row, Transaction};
+use rusqlite::Connection;
 
 pub(crate) use self::access::{FIRST_KEY, new_api_key};
+use self::database::{Database, Row, TooNew};
 pub(crate) use self::keys::Purpose;
 use self::linked::Linked;
+use self::parameters::Parameters;
 pub(crate) use self::plugins::Need;
+pub(crate) use self::postgres::Address;
+use self::postgres::Server;
 pub(crate) use self::sandboxes::{SandboxRow, Search};
 pub(crate) use self::snapshots::SnapshotRow;
 use crate::compiler::Compiler;
 use crate::error::Result;
 use crate::seal::MasterKey;
 
-/// The schema's version is the number of these that have run. A released one is never edited.
+/// The schema's version is the number of these that have run. A released one is never edited. Each is
+/// written for both databases, with only the types INTEGER, TEXT and BLOB.
 const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-start.sql")];
 
 const DATABASE: &str = "porthole.db";
+/// What that is called once it has been copied into PostgreSQL.
+const MOVED: &str = "moved-to-postgres.db";
 const MASTER_KEY: &str = "master-key";
 
 pub(crate) struct Store {
-    connection: Connection,
+    database: Database,
+    writes: Cell<u64>,
     key: MasterKey,
     key_path: PathBuf,
     linked: RefCell<Linked>,
@@ -58,40 +70,35 @@ pub(crate) enum Durability {
 
 /// One transaction.
 pub(crate) struct Tx<'a> {
-    sql: Transaction<'a>,
+    database: &'a Database,
+    is_open: bool,
+    writes: &'a Cell<u64>,
     key: &'a MasterKey,
     linked: &'a RefCell<Linked>,
     pub(crate) compiler: &'a Compiler,
 }
 
 impl Store {
-    pub(crate) fn open(folder: &Path) -> anyhow::Result<Self> {
-        let (database, key_path) = (folder.join(DATABASE), folder.join(MASTER_KEY));
+    /// In SQLite, unless there is an address.
+    pub(crate) fn open(folder: &Path, address: Option<&Address>) -> anyhow::Result<Self> {
         backup::settle(folder).context("cannot finish a restore")?;
+        let database =
+            address.map_or_else(|| open_sqlite(folder), |address| open_postgres(folder, address))?;
         // A new key would not open an old store, so a missing one is then an error.
-        if !database.exists() && !key_path.exists() {
+        let key_path = folder.join(MASTER_KEY);
+        if !key_path.exists() && is_blank(&database)? {
             MasterKey::create(&key_path)?;
         }
-        let key = MasterKey::load(&key_path)?;
-        let connection = connect(&database, &MIGRATIONS).map_err(|error| {
-            let advice =
-                if error.is::<TooNew>() { "" } else { " (`porthole restore` replaces a damaged store)" };
-            error.context(format!("cannot open {}{advice}", database.display()))
-        })?;
-        backup::drop_key(&connection)?;
-        let compiler = Arc::new(Compiler::new(folder.join("compiled")));
-        let mut store = Self { connection, key, key_path, linked: RefCell::default(), compiler };
+        let (key, compiler) = (MasterKey::load(&key_path)?, Arc::new(Compiler::new(folder.join("compiled"))));
+        let mut store =
+            Self { database, writes: Cell::new(0), key, key_path, linked: RefCell::default(), compiler };
         store.finish_rotation()?;
         Ok(store)
     }
 
     /// Keeps all of `work`, durably, or none of it.
     pub(crate) fn transact<T>(&mut self, work: impl FnOnce(&Tx<'_>) -> Result<T>) -> Result<T> {
-        let tx = self.begin()?;
-        let result = work(&tx)?;
-        tx.sql.commit()?;
-        tx.linked.borrow_mut().is_tentative = false;
-        Ok(result)
+        self.transact_as(Durability::Now, work)
     }
 
     pub(crate) fn transact_as<T>(
@@ -99,41 +106,73 @@ impl Store {
         durability: Durability,
         work: impl FnOnce(&Tx<'_>) -> Result<T>,
     ) -> Result<T> {
-        if durability == Durability::Now {
-            return self.transact(work);
-        }
-        self.connection.execute_batch("PRAGMA synchronous = NORMAL")?;
-        let result = self.transact(work);
-        self.connection.execute_batch("PRAGMA synchronous = FULL")?;
-        result
+        let mut tx = self.begin(durability)?;
+        let result = work(&tx)?;
+        tx.database.run("COMMIT")?;
+        (tx.is_open, tx.linked.borrow_mut().is_tentative) = (false, false);
+        Ok(result)
     }
 
     /// Keeps none of `work`.
     pub(crate) fn rehearse<T>(&mut self, work: impl FnOnce(&Tx<'_>) -> Result<T>) -> Result<T> {
-        work(&self.begin()?)
+        work(&self.begin(Durability::Now)?)
     }
 
     /// Grows with each row that is written.
     pub(crate) fn writes(&self) -> u64 {
-        self.connection.total_changes()
+        self.writes.get()
     }
 
-    fn begin(&mut self) -> Result<Tx<'_>> {
+    /// Whether, since this was last asked, the store may have come to differ from what the roles have been told.
+    pub(crate) fn is_in_doubt(&mut self) -> bool {
+        let is_in_doubt = matches!(&self.database, Database::Postgres(server) if server.has_reconnected());
+        self.linked.get_mut().is_tentative |= is_in_doubt;
+        is_in_doubt
+    }
+
+    fn begin(&mut self, durability: Durability) -> Result<Tx<'_>> {
         if self.linked.get_mut().is_tentative {
             self.linked.take();
         }
-        Ok(Tx {
-            sql: self.connection.transaction()?,
-            key: &self.key,
-            linked: &self.linked,
-            compiler: &self.compiler,
-        })
+        let Self { database, writes, key, linked, compiler, .. } = self;
+        database.begin(durability)?;
+        Ok(Tx { database, is_open: true, writes, key, linked, compiler })
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("a newer Porthole has written it (schema {0}, and this one knows {1}); upgrade")]
-struct TooNew(u32, usize);
+fn open_sqlite(folder: &Path) -> anyhow::Result<Database> {
+    let file = folder.join(DATABASE);
+    ensure!(
+        file.exists() || !folder.join(MOVED).exists(),
+        "this store has been moved to PostgreSQL; set [store] url"
+    );
+    let connection = connect(&file, &MIGRATIONS).map_err(|error| {
+        let advice = if error.is::<TooNew>() { "" } else { " (`porthole restore` replaces a damaged store)" };
+        error.context(format!("cannot open {}{advice}", file.display()))
+    })?;
+    backup::drop_key(&connection)?;
+    Ok(Database::Sqlite(connection))
+}
+
+fn open_postgres(folder: &Path, address: &Address) -> anyhow::Result<Database> {
+    ensure!(
+        !folder.join(DATABASE).exists(),
+        "this state folder has a store in SQLite; `porthole move-store` takes that to [store] url"
+    );
+    let server = Server::take(address)?;
+    server.migrate(&MIGRATIONS).context("cannot open the store at [store] url")?;
+    Ok(Database::Postgres(server.into()))
+}
+
+/// Whether no control has ever started on it.
+fn is_blank(database: &Database) -> Result<bool> {
+    let mut is_blank = true;
+    database.each("SELECT 1 FROM authorities", &[], |_| {
+        is_blank = false;
+        Ok(())
+    })?;
+    Ok(is_blank)
+}
 
 pub(crate) fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Connection> {
     let mut connection = Connection::open(database)?;
@@ -155,26 +194,46 @@ pub(crate) fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Co
 
 impl Tx<'_> {
     /// Returns whether any row changed.
-    fn write(&self, sql: &str, params: impl Params) -> Result<bool> {
-        Ok(self.sql.prepare_cached(sql)?.execute(params)? > 0)
+    fn write(&self, sql: &str, parameters: impl Parameters) -> Result<bool> {
+        let rows = self.database.write(sql, &parameters.values()?)?;
+        self.writes.update(|writes| writes + rows);
+        Ok(rows > 0)
     }
 
     fn rows<T>(
         &self,
         sql: &str,
-        params: impl Params,
-        read: impl FnMut(&Row<'_>) -> Result<T>,
+        parameters: impl Parameters,
+        mut read: impl FnMut(&Row<'_>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        self.sql.prepare_cached(sql)?.query_and_then(params, read)?.collect()
+        let mut rows = Vec::new();
+        self.database
+            .each(sql, &parameters.values()?, |row| read(row).map(|row| rows.push(row)))
+            .map(|()| rows)
     }
 
     fn row<T>(
         &self,
         sql: &str,
-        params: impl Params,
+        parameters: impl Parameters,
         read: impl FnMut(&Row<'_>) -> Result<T>,
     ) -> Result<Option<T>> {
-        Ok(self.rows(sql, params, read)?.pop())
+        Ok(self.rows(sql, parameters, read)?.pop())
+    }
+
+    /// One more than the highest `id` of a table.
+    fn next_id(&self, table: &str) -> Result<i64> {
+        let last = self
+            .row(&format!("SELECT id FROM {table} ORDER BY id DESC LIMIT 1"), (), |row| Ok(row.get("id")?))?;
+        Ok(last.unwrap_or(0) + 1)
+    }
+}
+
+impl Drop for Tx<'_> {
+    fn drop(&mut self) {
+        if self.is_open {
+            let _ = self.database.run("ROLLBACK");
+        }
     }
 }
 
@@ -199,7 +258,7 @@ mod tests {
         connect(&database, &[first, second]).unwrap();
         let sum: u32 = connect(&database, &[first, second])
             .unwrap()
-            .query_row("SELECT sum(a) FROM t", [], |row| row.get(0))
+            .query_row("SELECT sum(a) FROM t", (), |row| row.get(0))
             .unwrap();
         assert_eq!(sum, 3);
         assert!(connect(&database, &[first]).unwrap_err().to_string().contains("a newer Porthole"));
@@ -208,17 +267,19 @@ mod tests {
     #[test]
     fn a_lost_master_key_is_not_replaced() {
         let folder = tempfile::tempdir().unwrap();
-        Store::open(folder.path()).unwrap();
+        Store::open(folder.path(), None).unwrap().transact(|tx| tx.authority(Purpose::Previews)).unwrap();
         std::fs::remove_file(folder.path().join("master-key")).unwrap();
-        assert!(Store::open(folder.path()).err().unwrap().to_string().contains("restore it from a backup"));
+        assert!(
+            Store::open(folder.path(), None).err().unwrap().to_string().contains("restore it from a backup")
+        );
     }
 
     #[test]
     fn tenants_scope_names_and_a_failed_transaction_leaves_nothing() {
         let folder = tempfile::tempdir().unwrap();
-        let mut store = Store::open(folder.path()).unwrap();
+        let mut store = Store::open(folder.path(), None).unwrap();
         let fill = |tx: &Tx<'_>| {
-            tx.write("INSERT INTO tenants VALUES ('other')", [])?;
+            tx.write("INSERT INTO tenants VALUES ('other')", ())?;
             ["default", "other"].iter().try_for_each(|tenant| {
                 tx.put_secret(&name(tenant), &Secret::new(tenant.to_string()), None).map(drop)
             })

@@ -49,16 +49,28 @@ impl Tx<'_> {
     pub(crate) fn put_plugin(&self, name: &ScopedName, digest: &Digest, wasm: &[u8]) -> Result<()> {
         let [tenant, own] = key(name);
         let sql =
-            "INSERT OR REPLACE INTO plugins (tenant, name, digest, added_at, wasm) VALUES (?, ?, ?, ?, ?)";
-        self.write(sql, (tenant, own, digest.as_str(), Timestamp::now().as_second(), wasm))?;
+            "INSERT INTO plugins (id, tenant, name, digest, added_at, wasm) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+                   ON CONFLICT (tenant, name, digest) DO UPDATE SET id = ?1, added_at = ?5";
+        self.write(
+            sql,
+            (self.next_id("plugins")?, tenant, own, digest.as_str(), Timestamp::now().as_second(), wasm),
+        )?;
         let kept: Vec<_> = self
             .plugin_uses(name)?
             .into_iter()
             .filter_map(|(_, digest)| digest)
             .chain([digest.clone()])
             .collect();
-        let sql = "DELETE FROM plugins WHERE tenant = ? AND name = ? AND digest NOT IN (SELECT value FROM json_each(?))";
-        self.write(sql, (tenant, own, super::columns::Json(kept))).map(drop)
+        let sql = "SELECT digest FROM plugins WHERE tenant = ? AND name = ?";
+        for version in self.rows(sql, key(name), |row| Ok(checked::<Digest>(row, "digest")?))? {
+            if !kept.contains(&version) {
+                self.write(
+                    "DELETE FROM plugins WHERE tenant = ? AND name = ? AND digest = ?",
+                    [tenant, own, version.as_str()],
+                )?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn delete_plugin(&self, name: &ScopedName) -> Result<()> {
@@ -125,7 +137,7 @@ impl Tx<'_> {
         }
         let wasm =
             self.row("SELECT wasm FROM plugins WHERE digest = ? LIMIT 1", [digest.as_str()], |row| {
-                Ok(row.get::<_, Vec<u8>>(0)?)
+                Ok(row.get::<Vec<u8>>("wasm")?)
             })?;
         wasm.map(Cow::from).ok_or_else(|| Error::NotFound(format!("there is no plugin {digest}")))
     }
@@ -133,7 +145,7 @@ impl Tx<'_> {
     /// Of every tenant.
     pub(crate) fn plugin_digests(&self) -> Result<Vec<Digest>> {
         Ok([
-            self.rows("SELECT digest FROM plugins", [], |row| Ok(checked(row, "digest")?))?,
+            self.rows("SELECT digest FROM plugins", (), |row| Ok(checked(row, "digest")?))?,
             SHIPPED_DIGESTS.clone(),
         ]
         .concat())
@@ -141,12 +153,13 @@ impl Tx<'_> {
 
     /// Who uses a plugin, in words, and the version that each asks for.
     pub(crate) fn plugin_uses(&self, plugin: &ScopedName) -> Result<Vec<(String, Option<Digest>)>> {
-        let sql = "SELECT sandboxes.name, digest FROM preview_needs AS need JOIN sandboxes ON id = sandbox
+        let sql =
+            "SELECT sandboxes.name AS name, digest FROM preview_needs AS need JOIN sandboxes ON id = sandbox
                    WHERE need.tenant = ? AND kind = 'plugin' AND need.name = ?";
         let mut uses = self.rows(sql, key(plugin), |row| {
             Ok((
-                format!("a preview of `{}`", row.get::<_, String>(0)?),
-                row.get::<_, String>(1)?.parse().ok(),
+                format!("a preview of `{}`", row.get::<String>("name")?),
+                row.get::<String>("digest")?.parse().ok(),
             ))
         })?;
         for policy in self.policies(Some(&plugin.tenant))?.iter().filter_map(|name| self.linked(name).ok()) {
@@ -167,16 +180,24 @@ impl Tx<'_> {
     }
 
     pub(crate) fn all_preview_needs(&self) -> Result<Vec<Need>> {
-        self.rows("SELECT DISTINCT tenant, name, kind = 'plugin' FROM preview_needs", [], |row| {
-            Ok(if row.get(2)? { Need::Plugin(scoped_name(row)?) } else { Need::Secret(scoped_name(row)?) })
-        })
+        self.rows(
+            "SELECT DISTINCT tenant, name, kind = 'plugin' AS is_plugin FROM preview_needs",
+            (),
+            |row| {
+                Ok(if row.get("is_plugin")? {
+                    Need::Plugin(scoped_name(row)?)
+                } else {
+                    Need::Secret(scoped_name(row)?)
+                })
+            },
+        )
     }
 
     pub(super) fn note_preview_needs(&self, row: &SandboxRow) -> Result<()> {
         self.write("DELETE FROM preview_needs WHERE sandbox = ?", [row.id.as_str()])?;
         for (need, digest) in row.preview_needs() {
             let [tenant, kind, name] = need.columns();
-            let sql = "INSERT OR IGNORE INTO preview_needs (sandbox, tenant, kind, name, digest) VALUES (?, ?, ?, ?, ?)";
+            let sql = "INSERT INTO preview_needs (sandbox, tenant, kind, name, digest) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
             self.write(sql, [row.id.as_str(), tenant, kind, name, digest.map_or("", Digest::as_str)])?;
         }
         Ok(())

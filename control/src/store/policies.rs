@@ -7,6 +7,7 @@ use porthole_config::{Name, ScopedName};
 
 use super::Tx;
 use super::columns::{key, scoped_name, time};
+use super::database::Row;
 use crate::error::{Error, Result};
 use crate::model::Revision;
 
@@ -20,7 +21,10 @@ impl Tx<'_> {
         let latest = self.find_revision(name, None)?;
         if latest.as_ref().is_none_or(|(_, latest)| latest != document) {
             let ([tenant, own], revision) = (key(name), latest.map_or(1, |(latest, _)| latest.revision + 1));
-            self.write("INSERT OR IGNORE INTO policies (tenant, name) VALUES (?, ?)", key(name))?;
+            self.write(
+                "INSERT INTO policies (tenant, name) VALUES (?, ?) ON CONFLICT DO NOTHING",
+                key(name),
+            )?;
             self.write(
                 "INSERT INTO policy_revisions (tenant, name, revision, created_at, file, text) VALUES (?, ?, ?, ?, ?, ?)",
                 (tenant, own, revision, Timestamp::now().as_second(), &document.file, &document.text),
@@ -50,7 +54,7 @@ impl Tx<'_> {
         number: Option<u32>,
     ) -> Result<Option<(Revision, Document)>> {
         let sql =
-            "SELECT * FROM policy_revisions WHERE tenant = ?1 AND name = ?2 AND (?3 IS NULL OR revision = ?3)
+            "SELECT * FROM policy_revisions WHERE tenant = ?1 AND name = ?2 AND (revision = ?3 OR ?3 IS NULL)
                    ORDER BY revision DESC LIMIT 1";
         self.row(sql, (name.tenant.as_str(), name.name.as_str(), number), |row| {
             Ok((read_revision(row)?, Document { file: row.get("file")?, text: row.get("text")? }))
@@ -65,7 +69,7 @@ impl Tx<'_> {
 
     /// Of every tenant, unless one is named.
     pub(crate) fn policies(&self, tenant: Option<&Name>) -> Result<Vec<ScopedName>> {
-        let sql = "SELECT * FROM policies WHERE ?1 IS NULL OR tenant = ?1 ORDER BY name";
+        let sql = "SELECT * FROM policies WHERE (tenant = ?1 OR ?1 IS NULL) ORDER BY name";
         self.rows(sql, [tenant.map(Name::as_str)], |row| Ok(scoped_name(row)?))
     }
 
@@ -84,11 +88,11 @@ impl Tx<'_> {
     }
 
     pub(crate) fn ceiling(&self) -> Result<Option<ScopedName>> {
-        self.row("SELECT * FROM ceiling", [], |row| Ok(scoped_name(row)?))
+        self.row("SELECT * FROM ceiling", (), |row| Ok(scoped_name(row)?))
     }
 
     pub(crate) fn set_ceiling(&self, policy: Option<&ScopedName>) -> Result<()> {
-        self.write("DELETE FROM ceiling", [])?;
+        self.write("DELETE FROM ceiling", ())?;
         if let Some(policy) = policy {
             self.linked(policy)?;
             self.write("INSERT INTO ceiling (tenant, name) VALUES (?, ?)", key(policy))?;
@@ -105,7 +109,7 @@ impl Tx<'_> {
     }
 }
 
-fn read_revision(row: &rusqlite::Row<'_>) -> Result<Revision> {
+fn read_revision(row: &Row<'_>) -> Result<Revision> {
     Ok(Revision {
         revision: row.get("revision")?,
         file: row.get("file")?,

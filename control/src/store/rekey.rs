@@ -6,17 +6,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use super::{Purpose, Store};
-use crate::error::Result;
+use super::{Database, Purpose, Store};
+use crate::error::{Error, Result};
 use crate::seal::MasterKey;
 
-/// Each table, its sealed column, and the place that is bound into it.
-const SEALED: [(&str, &str, &str); 5] = [
-    ("acme_accounts", "sealed_credentials", "'acme-accounts/' || directory"),
-    ("authorities", "sealed_key", "'authorities/' || purpose"),
-    ("certificates", "sealed_key", "'certificates/' || name"),
-    ("secrets", "sealed_value", "'secrets/' || tenant || '/' || name"),
-    ("signing_keys", "sealed_key", "'signing-keys/' || id"),
+/// Each table, its sealed column, the one or two columns of its key, and how the place that is bound in begins.
+const SEALED: [(&str, &str, [&str; 2], &str); 5] = [
+    ("acme_accounts", "sealed_credentials", ["directory"; 2], "'acme-accounts/'"),
+    ("authorities", "sealed_key", ["purpose"; 2], "'authorities/'"),
+    ("certificates", "sealed_key", ["name"; 2], "'certificates/'"),
+    ("secrets", "sealed_value", ["tenant", "name"], "'secrets/' || tenant || '/'"),
+    ("signing_keys", "sealed_key", ["id"; 2], "'signing-keys/'"),
 ];
 
 impl Store {
@@ -32,16 +32,19 @@ impl Store {
         let key = MasterKey::load(&path)?;
         let resealed = self.transact(|tx| {
             let mut count = 0;
-            for (table, column, place) in SEALED {
+            for (table, column, [first, last], start) in SEALED {
                 let sealed =
-                    tx.rows(&format!("SELECT rowid, {place}, {column} FROM {table}"), [], |row| {
-                        Ok(<(i64, String, Vec<u8>)>::try_from(row)?)
+                    tx.rows(&format!("SELECT *, {start} || {last} AS place FROM {table}"), (), |row| {
+                        let [place, first, last] =
+                            ["place", first, last].map(|column| row.get::<String>(column));
+                        let place = place?;
+                        Ok((key.seal(&place, &tx.key.open(&place, row.get(column)?)?)?, first?, last?))
                     })?;
-                for (id, place, value) in sealed {
-                    let value = key.seal(&place, &tx.key.open(&place, value)?)?;
-                    count += u64::from(
-                        tx.write(&format!("UPDATE {table} SET {column} = ? WHERE rowid = ?"), (value, id))?,
-                    );
+                for row in sealed {
+                    count += u64::from(tx.write(
+                        &format!("UPDATE {table} SET {column} = ? WHERE {first} = ? AND {last} = ?"),
+                        row,
+                    )?);
                 }
             }
             Ok(count)
@@ -51,14 +54,16 @@ impl Store {
     }
 
     /// Keeps whichever of two keys the store is sealed with.
-    pub(super) fn finish_rotation(&mut self) -> Result<()> {
+    pub(crate) fn finish_rotation(&mut self) -> Result<()> {
         let path = next(&self.key_path);
         if !path.exists() {
             return Ok(());
         }
         let opens = |store: &mut Self| store.rehearse(|tx| tx.authority(Purpose::Previews));
-        if opens(self).is_ok() {
-            return Ok(fs::remove_file(&path).context("cannot remove an unused master key")?);
+        match opens(self) {
+            Ok(_) => return Ok(fs::remove_file(&path).context("cannot remove an unused master key")?),
+            Err(error @ Error::StoreUnavailable(_)) => return Err(error),
+            Err(_) => {}
         }
         let former = std::mem::replace(&mut self.key, MasterKey::load(&path)?);
         if let Err(error) = opens(self) {
@@ -70,7 +75,10 @@ impl Store {
         };
         replace().context("cannot replace the master key")?;
         // What the former key sealed must not stay behind in the journal.
-        Ok(self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
+        match &self.database {
+            Database::Sqlite(_) => self.database.run("PRAGMA wal_checkpoint(TRUNCATE)"),
+            Database::Postgres(_) => Ok(()),
+        }
     }
 }
 
@@ -92,7 +100,7 @@ mod tests {
     fn a_crash_before_or_after_the_commit_leaves_a_store_that_opens() {
         let folder = tempfile::tempdir().unwrap();
         let root = || {
-            Store::open(folder.path())
+            Store::open(folder.path(), None)
                 .unwrap()
                 .transact(|tx| tx.authority(Purpose::Previews))
                 .unwrap()
@@ -103,7 +111,7 @@ mod tests {
         assert_eq!(root(), before);
 
         let former = fs::read(&path).unwrap();
-        assert_eq!(Store::open(folder.path()).unwrap().rotate_master_key().unwrap(), 1);
+        assert_eq!(Store::open(folder.path(), None).unwrap().rotate_master_key().unwrap(), 1);
         fs::rename(&path, next(&path)).unwrap();
         fs::write(&path, &former).unwrap();
         assert_eq!(root(), before);

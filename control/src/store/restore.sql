@@ -7,7 +7,7 @@ INSERT OR REPLACE INTO audit SELECT * FROM live.audit;
 INSERT OR IGNORE INTO events SELECT * FROM live.events;
 
 -- The host says so if one of these is running after all.
-UPDATE sandboxes SET is_made = 1, settled_state = 'stopped', status = json_set(status, '$.state', 'stopped');
+UPDATE sandboxes SET is_made = 1, state = 'stopped', settled_state = 'stopped', status = json_set(status, '$.state', 'stopped');
 
 -- Of one that this installation has deleted, it is not known what was revoked before that. So all is.
 CREATE TEMP TABLE known AS SELECT id FROM live.sandboxes UNION SELECT id FROM main.sandboxes
@@ -20,8 +20,8 @@ DELETE FROM preview_needs WHERE sandbox IN known;
 
 -- Timers stay too: an old one could be due, and delete the sandbox.
 UPDATE sandboxes
-SET (token_generation, revoked_at, quarantined, ports, sleep, settled_state, status, is_shelved, due_at) =
-    (now.token_generation, now.revoked_at, now.quarantined, now.ports, now.sleep, now.settled_state, now.status, now.is_shelved, now.due_at)
+SET (token_generation, revoked_at, quarantined, ports, sleep, state, settled_state, status, is_shelved, due_at) =
+    (now.token_generation, now.revoked_at, now.quarantined, now.ports, now.sleep, now.state, now.settled_state, now.status, now.is_shelved, now.due_at)
 FROM live.sandboxes AS now WHERE now.id = main.sandboxes.id;
 INSERT OR REPLACE INTO tokens SELECT * FROM live.tokens
 WHERE sandbox IN (SELECT id FROM main.sandboxes) AND signing_key IN (SELECT id FROM main.signing_keys);

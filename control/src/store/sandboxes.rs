@@ -7,12 +7,13 @@ use porthole_config::life::{Cause, Sleep, State, Status};
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
 use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
-use rusqlite::Row;
+use rusqlite::types::Value;
 
 use super::Tx;
 use super::columns::{Checked, Json, checked, json, key, scoped_name};
+use super::database::Row;
 use crate::error::{Error, Result};
-use crate::model::{EventKind, Labels};
+use crate::model::{EventKind, Labels, MAX_LABELS};
 use crate::random;
 
 #[derive(Debug, Clone)]
@@ -112,10 +113,18 @@ impl Tx<'_> {
             self.revisions(&policy)?;
         }
         self.note_preview_needs(row)?;
+        let [tenant, name] = key(&row.name);
+        self.write("DELETE FROM labels WHERE tenant = ? AND name = ?", [tenant, name])?;
+        for (key, value) in &row.labels {
+            self.write(
+                "INSERT INTO labels (tenant, name, key, value) VALUES (?, ?, ?, ?)",
+                [tenant, name, key, value],
+            )?;
+        }
         self.write("DELETE FROM domains WHERE sandbox = ?", [row.id.as_str()])?;
         for domain in row.ports.values().flat_map(|settings| &settings.domains) {
             if !self.write(
-                "INSERT OR IGNORE INTO domains (name, sandbox) VALUES (?, ?)",
+                "INSERT INTO domains (name, sandbox) VALUES (?, ?) ON CONFLICT DO NOTHING",
                 [domain.as_str(), row.id.as_str()],
             )? {
                 return Err(Error::Conflict(format!("{domain} already leads to another port or sandbox")));
@@ -149,8 +158,8 @@ impl Tx<'_> {
         status: Status,
         at: Timestamp,
     ) -> Result<Option<SandboxRow>> {
-        let sql = "UPDATE sandboxes SET status = ?1 WHERE id = ?2 AND status != ?1";
-        self.write(sql, (Json(&status), id.as_str()))?;
+        let sql = "UPDATE sandboxes SET status = ?1, state = ?2 WHERE id = ?3 AND status != ?1";
+        self.write(sql, (Json(&status), status.state.to_string(), id.as_str()))?;
         let Some(row) = self.sandbox_with_id(id)? else { return Ok(None) };
         let sql = "UPDATE sandboxes SET settled_state = ?1 WHERE id = ?2 AND settled_state != ?1";
         if let Some(kind) = EventKind::of_reaching(status.state)
@@ -175,21 +184,41 @@ impl Tx<'_> {
 
     /// In the order of their names.
     pub(crate) fn sandboxes(&self, tenant: &Name, search: &Search) -> Result<Vec<SandboxRow>> {
-        let sql = "SELECT * FROM sandboxes WHERE tenant = ?1 AND name > ?2 AND (?3 IS NULL OR status ->> 'state' = ?3)
-                   AND instr(name, ?6) AND NOT EXISTS (
-                       SELECT value ->> 0, value ->> 1 FROM json_each(?4) EXCEPT SELECT key, value FROM json_each(labels)
-                   ) ORDER BY name LIMIT ?5";
         let Search { labels, state, part, after, limit } = search;
-        let (after, state) = (after.as_ref().map_or("", Name::as_str), state.map(|state| state.to_string()));
-        self.rows(sql, (tenant.as_str(), after, state, Json(labels), limit.map_or(-1, i64::from), part), read)
+        if labels.len() > MAX_LABELS {
+            return Err(Error::Invalid(format!("a search can name {MAX_LABELS} labels")));
+        }
+        let (mut sql, mut texts) =
+            ("SELECT * FROM sandboxes WHERE tenant = ?1".to_owned(), vec![tenant.to_string()]);
+        let mut place = |text: String| {
+            texts.push(text);
+            texts.len()
+        };
+        let after = place(after.as_ref().map(Name::to_string).unwrap_or_default());
+        sql += &format!(" AND name > ?{after}");
+        sql.extend(state.map(|state| format!(" AND state = ?{}", place(state.to_string()))));
+        sql.extend(
+            (!part.is_empty()).then(|| format!(" AND replace(name, ?{}, '') != name", place(part.clone()))),
+        );
+        for (key, value) in labels {
+            let (key, value) = (place(key.clone()), place(value.clone()));
+            sql += &format!(
+                " AND name IN (SELECT name FROM labels WHERE tenant = ?1 AND key = ?{key} AND value = ?{value} AND name > ?{after})"
+            );
+        }
+        sql += &format!(" ORDER BY name LIMIT ?{}", texts.len() + 1);
+        let values = texts.into_iter().map(Value::from).chain([limit.map_or(i64::MAX, i64::from).into()]);
+        self.rows(&sql, Vec::from_iter(values), read)
     }
 
     /// How many are in each state. Of every tenant, unless one is named.
     pub(crate) fn census(&self, tenant: Option<&Name>) -> Result<BTreeMap<String, u32>> {
-        let sql = "SELECT settled_state, count(*) FROM sandboxes WHERE tenant BETWEEN ? AND ? GROUP BY tenant, settled_state";
+        let sql = "SELECT settled_state, count(*) AS count FROM sandboxes WHERE tenant BETWEEN ? AND ? GROUP BY tenant, settled_state";
         let tenants = tenant.map_or(["", "~"], |tenant| [tenant.as_str(); 2]);
         let mut census = BTreeMap::new();
-        for (state, count) in self.rows(sql, tenants, |row| Ok(<(String, u32)>::try_from(row)?))? {
+        for (state, count) in
+            self.rows(sql, tenants, |row| Ok((row.get("settled_state")?, row.get::<u32>("count")?)))?
+        {
             *census.entry(state).or_default() += count;
         }
         Ok(census)
@@ -211,18 +240,19 @@ impl Tx<'_> {
 
     /// For when control starts: whoever asked for them has had no answer.
     pub(crate) fn delete_half_made_sandboxes(&self) -> Result<()> {
-        let rows = self.rows("SELECT * FROM sandboxes WHERE is_made = 0", [], read)?;
+        let rows = self.rows("SELECT * FROM sandboxes WHERE is_made = 0", (), read)?;
         rows.iter().try_for_each(|row| {
             self.delete_sandbox(&row.id).and(self.note_event(row, EventKind::Deleted, Cause::Crash))
         })
     }
 
     pub(super) fn see_off(&self, id: &SandboxId) -> Result<()> {
-        self.write("INSERT OR IGNORE INTO departing_sandboxes (id) VALUES (?)", [id.as_str()]).map(drop)
+        self.write("INSERT INTO departing_sandboxes (id) VALUES (?) ON CONFLICT DO NOTHING", [id.as_str()])
+            .map(drop)
     }
 
     pub(crate) fn departing_sandboxes(&self) -> Result<Vec<SandboxId>> {
-        self.rows("SELECT id FROM departing_sandboxes", [], |row| Ok(checked(row, "id")?))
+        self.rows("SELECT id FROM departing_sandboxes", (), |row| Ok(checked(row, "id")?))
     }
 
     pub(crate) fn forget_departed(&self, id: &SandboxId) -> Result<()> {
@@ -235,14 +265,14 @@ pub(super) fn read(row: &Row<'_>) -> Result<SandboxRow> {
         id: checked(row, "id")?,
         name: scoped_name(row)?,
         label: row.get("label")?,
-        policy: row.get::<_, Option<_>>("policy")?.map(|Checked(name)| name),
+        policy: row.get::<Option<_>>("policy")?.map(|Checked(name)| name),
         placeholder_seed: row.get("placeholder_seed")?,
         token_generation: row.get("token_generation")?,
         revoked_at: row.get("revoked_at")?,
         is_quarantined: row.get("quarantined")?,
         is_shelved: row.get("is_shelved")?,
         created_at: Timestamp::from_millisecond(row.get("created_at")?).map_err(anyhow::Error::new)?,
-        origin: row.get::<_, Option<_>>("origin")?.map(|Checked(id)| id),
+        origin: row.get::<Option<_>>("origin")?.map(|Checked(id)| id),
         made_by: row.get("made_by")?,
         sleep: json(row, "sleep")?,
         spec: json(row, "spec")?,

@@ -3,10 +3,10 @@
 use jiff::Timestamp;
 use porthole_config::{HostPattern, Name, ScopedName, Secret};
 use porthole_wire::kit::StoredSecret;
-use rusqlite::Row;
 
 use super::Tx;
 use super::columns::{Json, checked, json, key, scoped_name, time};
+use super::database::Row;
 use crate::error::{Error, Result};
 use crate::model::{SecretInfo, Source};
 use crate::random;
@@ -20,7 +20,7 @@ impl Tx<'_> {
         source: Option<&Source>,
     ) -> Result<()> {
         let sql = "INSERT INTO secrets (tenant, name, sealed_value, updated_at, generation, source, pins) VALUES (?1, ?2, ?3, ?4, ?5, ?6, '[]')
-                   ON CONFLICT DO UPDATE SET sealed_value = ?3, updated_at = ?4, generation = ?5, source = ?6";
+                   ON CONFLICT (tenant, name) DO UPDATE SET sealed_value = ?3, updated_at = ?4, generation = ?5, source = ?6";
         let ([tenant, own], sealed) = (key(name), self.key.seal(&place(name), value)?);
         let generation = i64::from_ne_bytes(random::bytes());
         self.write(sql, (tenant, own, sealed, Timestamp::now().as_second(), generation, source.map(Json)))
@@ -41,7 +41,7 @@ impl Tx<'_> {
     ) -> Result<()> {
         let sql = "UPDATE secrets SET sealed_value = ?, updated_at = ? WHERE tenant = ? AND name = ? AND generation = ?";
         let ([tenant, own], sealed) = (key(name), self.key.seal(&place(name), value)?);
-        self.write(sql, (sealed, Timestamp::now().as_second(), tenant, own, generation)).map(drop)
+        self.write(sql, (sealed, Timestamp::now().as_second(), tenant, own, *generation)).map(drop)
     }
 
     pub(crate) fn delete_secret(&self, name: &ScopedName) -> Result<()> {
@@ -58,7 +58,7 @@ impl Tx<'_> {
     }
 
     pub(crate) fn secrets_with_sources(&self) -> Result<Vec<ScopedName>> {
-        self.rows("SELECT tenant, name FROM secrets WHERE source IS NOT NULL", [], |row| {
+        self.rows("SELECT tenant, name FROM secrets WHERE source IS NOT NULL", (), |row| {
             Ok(scoped_name(row)?)
         })
     }
@@ -69,7 +69,7 @@ impl Tx<'_> {
     }
 
     pub(crate) fn all_secrets(&self) -> Result<Vec<StoredSecret>> {
-        self.rows("SELECT * FROM secrets", [], |row| self.unseal(row))
+        self.rows("SELECT * FROM secrets", (), |row| self.unseal(row))
     }
 
     fn unseal(&self, row: &Row<'_>) -> Result<StoredSecret> {
@@ -86,7 +86,7 @@ impl Tx<'_> {
 }
 
 fn info(row: &Row<'_>) -> Result<SecretInfo> {
-    let source = row.get::<_, Option<_>>("source")?.map(|Json(source)| source);
+    let source = row.get::<Option<_>>("source")?.map(|Json(source)| source);
     Ok(SecretInfo {
         name: checked(row, "name")?,
         updated_at: time(row, "updated_at")?,

@@ -29,7 +29,7 @@ impl Tx<'_> {
     }
 
     pub(crate) fn sandboxes_in_use(&self) -> Result<Vec<SandboxRow>> {
-        self.rows("SELECT * FROM sandboxes INDEXED BY sandboxes_in_use WHERE is_shelved = 0", [], read)
+        self.rows("SELECT * FROM sandboxes WHERE is_shelved = 0 ORDER BY id", (), read)
     }
 
     pub(crate) fn sandboxes_in_use_under(&self, policy: &ScopedName) -> Result<Vec<SandboxRow>> {
@@ -42,8 +42,8 @@ impl Tx<'_> {
 
     pub(crate) fn shelved_sandboxes_with_domains(&self) -> Result<Vec<SandboxRow>> {
         self.rows(
-            "SELECT * FROM sandboxes WHERE id IN (SELECT sandbox FROM domains) AND is_shelved",
-            [],
+            "SELECT * FROM sandboxes WHERE id IN (SELECT sandbox FROM domains) AND is_shelved = 1",
+            (),
             read,
         )
     }

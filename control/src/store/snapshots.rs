@@ -7,10 +7,10 @@ use porthole_config::life::Sleep;
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
 use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
-use rusqlite::Row;
 use serde::{Deserialize, Serialize};
 
 use super::columns::{Checked, Json, checked, json, key, time};
+use super::database::Row;
 use super::{SandboxRow, Tx};
 use crate::error::{Error, Result};
 use crate::model::Labels;
@@ -84,8 +84,9 @@ impl Tx<'_> {
     }
 
     pub(crate) fn name_snapshot(&self, id: &SnapshotId, name: &Name) -> Result<()> {
-        let is_named =
-            self.write("UPDATE OR IGNORE snapshots SET name = ? WHERE id = ?", [name.as_str(), id.as_str()])?;
+        let sql = "UPDATE snapshots SET name = ?1 WHERE id = ?2
+                   AND NOT EXISTS (SELECT 1 FROM snapshots AS other WHERE other.tenant = snapshots.tenant AND other.name = ?1)";
+        let is_named = self.write(sql, [name.as_str(), id.as_str()])?;
         is_named.then_some(()).ok_or_else(|| Error::taken("snapshot", name))
     }
 
@@ -97,7 +98,7 @@ impl Tx<'_> {
     /// Of every tenant, unless one is named.
     pub(crate) fn snapshots(&self, tenant: Option<&Name>) -> Result<Vec<SnapshotRow>> {
         self.rows(
-            "SELECT * FROM snapshots WHERE ?1 IS NULL OR tenant = ?1 ORDER BY name",
+            "SELECT * FROM snapshots WHERE (tenant = ?1 OR ?1 IS NULL) ORDER BY name",
             [tenant.map(Name::as_str)],
             read,
         )
@@ -120,7 +121,7 @@ impl Tx<'_> {
 fn read(row: &Row<'_>) -> Result<SnapshotRow> {
     Ok(SnapshotRow {
         id: checked(row, "id")?,
-        name: row.get::<_, Option<_>>("name")?.map(|Checked(name)| name),
+        name: row.get::<Option<_>>("name")?.map(|Checked(name)| name),
         sandbox: checked(row, "sandbox")?,
         created_at: time(row, "created_at")?,
         legacy: json(row, "legacy")?,

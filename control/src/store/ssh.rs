@@ -6,13 +6,14 @@ use ssh_key::private::Ed25519Keypair;
 use ssh_key::{LineEnding, PrivateKey};
 
 use super::Tx;
+use super::columns::ordinal;
 use crate::error::{Error, Result};
 use crate::model::SshKey;
 use crate::random;
 
 impl Tx<'_> {
     pub(crate) fn ssh_keys(&self, sandbox: &SandboxId) -> Result<Vec<SshKey>> {
-        self.rows("SELECT * FROM ssh_keys WHERE sandbox = ? ORDER BY rowid", [sandbox.as_str()], |row| {
+        self.rows("SELECT * FROM ssh_keys WHERE sandbox = ? ORDER BY ordinal", [sandbox.as_str()], |row| {
             Ok(SshKey { fingerprint: row.get("fingerprint")?, key: row.get("key")? })
         })
     }
@@ -22,8 +23,9 @@ impl Tx<'_> {
         sandbox: &SandboxId,
         SshKey { fingerprint, key }: &SshKey,
     ) -> Result<()> {
-        let sql = "INSERT OR REPLACE INTO ssh_keys (sandbox, fingerprint, key) VALUES (?, ?, ?)";
-        self.write(sql, [sandbox.as_str(), fingerprint, key]).map(drop)
+        let sql = "INSERT INTO ssh_keys (sandbox, fingerprint, key, ordinal) VALUES (?, ?, ?, ?)
+                   ON CONFLICT (sandbox, fingerprint) DO UPDATE SET key = excluded.key";
+        self.write(sql, (sandbox.as_str(), fingerprint, key, ordinal())).map(drop)
     }
 
     pub(crate) fn remove_ssh_key(&self, sandbox: &SandboxId, fingerprint: &str) -> Result<()> {

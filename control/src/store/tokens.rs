@@ -6,24 +6,31 @@ use jiff::Timestamp;
 use porthole_config::SandboxId;
 
 use super::Tx;
-use super::columns::{Json, json, time};
+use super::columns::{Json, json, ordinal, time};
 use crate::error::{Error, Result};
 use crate::model::Token;
 
 impl Tx<'_> {
     pub(crate) fn add_token(&self, sandbox: &SandboxId, signing_key: &str, token: &Token) -> Result<()> {
         self.forget_expired_tokens()?;
-        let row =
-            (&token.id, sandbox.as_str(), signing_key, Json(&token.ports), token.expires_at.as_second());
+        let row = (
+            &token.id,
+            sandbox.as_str(),
+            signing_key,
+            Json(&token.ports),
+            token.expires_at.as_second(),
+            ordinal(),
+        );
         self.write(
-            "INSERT INTO tokens (id, sandbox, signing_key, ports, expires_at) VALUES (?, ?, ?, ?, ?)",
+            "INSERT INTO tokens (id, sandbox, signing_key, ports, expires_at, ordinal) VALUES (?, ?, ?, ?, ?, ?)",
             row,
         )
         .map(drop)
     }
 
     pub(crate) fn live_tokens(&self, sandbox: &SandboxId) -> Result<Vec<Token>> {
-        let sql = "SELECT * FROM tokens WHERE sandbox = ? AND revoked = 0 AND expires_at >= ? ORDER BY rowid";
+        let sql =
+            "SELECT * FROM tokens WHERE sandbox = ? AND revoked = 0 AND expires_at >= ? ORDER BY ordinal";
         self.rows(sql, (sandbox.as_str(), Timestamp::now().as_second()), |row| {
             Ok(Token { id: row.get("id")?, ports: json(row, "ports")?, expires_at: time(row, "expires_at")? })
         })
@@ -41,7 +48,7 @@ impl Tx<'_> {
         let ids = self.rows(
             "SELECT id FROM tokens WHERE sandbox = ? AND revoked = 1",
             [sandbox.as_str()],
-            |row| Ok(row.get(0)?),
+            |row| Ok(row.get("id")?),
         )?;
         Ok(ids.into_iter().collect())
     }

@@ -1,7 +1,7 @@
 //! A guest's HTTP requests, in the clear or intercepted. Each one is judged on its own.
 
-use std::pin::pin;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 
 use http::request::Parts;

@@ -1,4 +1,4 @@
--- Times are seconds since the Unix epoch. What is sealed opens only with the master key.
+-- Times are seconds since the Unix epoch, and an `ordinal` is in microseconds. What is sealed opens only with the master key.
 
 CREATE TABLE tenants (
     name TEXT PRIMARY KEY
@@ -45,7 +45,8 @@ CREATE TABLE signing_keys (
     id         TEXT PRIMARY KEY,
     sealed_key BLOB NOT NULL,
     -- 'next' until the edge knows it, then 'current', then 'former'.
-    stage      TEXT NOT NULL
+    stage      TEXT NOT NULL,
+    ordinal    INTEGER NOT NULL
 ) STRICT;
 
 CREATE TABLE policies (
@@ -88,7 +89,7 @@ CREATE TABLE secrets (
 
 -- The latest of a name is the current one. Others stay while something names their digest.
 CREATE TABLE plugins (
-    id       INTEGER PRIMARY KEY AUTOINCREMENT,
+    id       INTEGER PRIMARY KEY,
     tenant   TEXT NOT NULL REFERENCES tenants,
     name     TEXT NOT NULL,
     digest   TEXT NOT NULL,
@@ -115,6 +116,7 @@ CREATE TABLE sandboxes (
     made_by          TEXT NOT NULL,
     -- Whether that request has succeeded.
     is_made          INTEGER NOT NULL DEFAULT 0,
+    state            TEXT NOT NULL DEFAULT 'stopped',
     -- The last state that was no transition.
     settled_state    TEXT NOT NULL DEFAULT 'stopped',
     -- No role has it in memory.
@@ -138,6 +140,18 @@ CREATE INDEX sandboxes_by_policy ON sandboxes (tenant, policy, is_shelved);
 CREATE INDEX sandboxes_in_use ON sandboxes (id) WHERE is_shelved = 0;
 CREATE INDEX due_sandboxes ON sandboxes (due_at) WHERE due_at IS NOT NULL;
 
+-- For searching. The sandbox's `labels` says the same.
+CREATE TABLE labels (
+    tenant TEXT NOT NULL,
+    name   TEXT NOT NULL,
+    key    TEXT NOT NULL,
+    value  TEXT NOT NULL,
+    PRIMARY KEY (tenant, name, key),
+    FOREIGN KEY (tenant, name) REFERENCES sandboxes (tenant, name) ON DELETE CASCADE
+) STRICT;
+
+CREATE INDEX labels_by_value ON labels (tenant, key, value, name);
+
 CREATE TABLE snapshots (
     id         TEXT PRIMARY KEY,
     tenant     TEXT NOT NULL REFERENCES tenants,
@@ -154,12 +168,13 @@ CREATE TABLE ssh_keys (
     sandbox     TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
     fingerprint TEXT NOT NULL,
     key         TEXT NOT NULL,
+    ordinal     INTEGER NOT NULL,
     PRIMARY KEY (sandbox, fingerprint)
 ) STRICT;
 
 -- Only the latest are kept.
 CREATE TABLE events (
-    id      INTEGER PRIMARY KEY AUTOINCREMENT,
+    id      INTEGER PRIMARY KEY,
     tenant  TEXT NOT NULL REFERENCES tenants,
     sandbox TEXT NOT NULL,
     -- JSON.
@@ -178,6 +193,7 @@ CREATE TABLE tokens (
     signing_key TEXT NOT NULL REFERENCES signing_keys,
     ports       TEXT NOT NULL,
     expires_at  INTEGER NOT NULL,
+    ordinal     INTEGER NOT NULL,
     revoked     INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 

@@ -1,0 +1,43 @@
+//! Copies a whole store from one database to the other.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+
+use super::database::Database;
+use super::postgres::{Address, Server};
+use super::{DATABASE, Durability, MIGRATIONS, MOVED, Store};
+use crate::error::Result;
+
+/// Returns how many rows there were. The state folder's control is not running.
+pub(crate) fn move_to_postgres(folder: &Path, address: &Address) -> anyhow::Result<u64> {
+    ensure!(folder.join(DATABASE).exists(), "there is no {} to move", folder.join(DATABASE).display());
+    let (store, server) = (Store::open(folder, None)?, Server::take(address)?);
+    server.migrate(&MIGRATIONS).context("cannot make the tables")?;
+    let target = Database::Postgres(server.into());
+    ensure!(super::is_blank(&target)?, "that database holds a store already; name an empty one");
+    let rows = copy(&store.database, &target)?;
+    drop(store);
+    fs::rename(folder.join(DATABASE), folder.join(MOVED))?;
+    Ok(fs::File::open(folder)?.sync_all().map(|()| rows)?)
+}
+
+/// All of it or none, in place of what the migrations have put there. Returns how many rows there were.
+pub(super) fn copy(from: &Database, to: &Database) -> Result<u64> {
+    from.begin(Durability::Now)?;
+    to.begin(Durability::Now)?;
+    to.run("DELETE FROM tenants")?;
+    let mut rows = 0;
+    // Each table is made after those that it refers to.
+    let tables = MIGRATIONS.iter().flat_map(|schema| schema.lines());
+    for table in tables.filter_map(|line| line.strip_prefix("CREATE TABLE ")?.strip_suffix(" (")) {
+        from.each(&format!("SELECT * FROM {table}"), &[], |row| {
+            let values = row.values()?;
+            let insert = format!("INSERT INTO {table} VALUES ({})", vec!["?"; values.len()].join(", "));
+            to.write(&insert, &values).map(|written| rows += written)
+        })?;
+    }
+    from.run("ROLLBACK")?;
+    to.run("COMMIT").map(|()| rows)
+}

@@ -1,0 +1,193 @@
+//! One suite for both databases, and what only PostgreSQL has.
+
+use porthole_config::sandbox::Driver;
+use porthole_wire::authority::Authority;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+const INJECTING: &str = "[[allow]]\nhosts = ['api.example.test']
+    [[inject]]\nhosts = ['api.example.test']\nplugin = 'own'\nsecrets = { key = 'example' }
+    config = { header = 'authorization', prefix = 'Bearer ' }";
+
+macro_rules! on_both_stores {
+    ($($test:ident),*) => {
+        mod sqlite {
+            $(#[test] fn $test() { super::$test(super::World::on_sqlite()) })*
+        }
+        mod postgres {
+            $(#[test] fn $test() { super::$test(super::World::on_postgres()) })*
+        }
+    };
+}
+
+on_both_stores!(all_that_is_stored_outlasts_a_restart_and_can_be_removed, searches_agree);
+
+/// Puts something in each table but those of ACME, and returns a link's origin and token.
+fn fill(world: &World) -> [String; 2] {
+    world.set_secret("example", "replaced");
+    world.set_secret("example", API_KEY);
+    for plugin in ["oauth2", "api-key", "api-key"] {
+        world
+            .cli(&format!("plugin add {}/plugins/dist/{plugin}.wasm --name own", env!("CARGO_MANIFEST_DIR")))
+            .ok();
+    }
+    world.apply("");
+    world.apply(INJECTING);
+    let web = world.web_server(Driver::Process, "--policy test --label team=a");
+    world.create("vm", Driver::Qemu, "", "");
+    shell(&format!("ssh-keygen -q -t ed25519 -N '' -f {}", world.path("key").display())).ok();
+    let Preview { origin, token, .. } = web.preview("3000");
+    for order in [
+        "policy ceiling test",
+        "snapshot create vm template",
+        "sandbox stop vm",
+        "ssh-key add web key.pub",
+        "ssh-key add web key.pub",
+        "key create ci --role sandboxes --for-tenant acme",
+        "signing-key rotate",
+        "url web 8080",
+        "master-key rotate",
+    ] {
+        world.cli(order).ok();
+    }
+    world.cli("snapshot create vm template").refused("already a snapshot");
+    let plugin = json!({"plugin": "own", "secrets": {"key": "example"}, "config": {"header": "x-key"}});
+    let port = json!({"add_domains": ["shop.customer.test"], "plugins": [plugin]});
+    world.api("PATCH", "/v1/sandboxes/web/ports/8080").data(&port.to_string()).send().ok();
+    [origin, token]
+}
+
+fn contents(world: &World) -> Vec<String> {
+    let lists = "secrets plugins policies policies/test/revisions ceiling snapshots keys signing-keys events census ca \
+                 ssh-host-key sandboxes/web/tokens sandboxes/web/ssh-keys sandboxes/web/ports/8080 audit";
+    lists.split_whitespace().map(|list| world.api("GET", &format!("/v1/{list}")).send().ok()).collect()
+}
+
+#[track_caller]
+fn assert_works(world: &World, [origin, token]: [String; 2]) {
+    assert_eq!(Preview { world, origin, token, link: String::new() }.get("/").ok(), "hello");
+    assert_eq!(world.sandbox("web").curl("https://api.example.test/key").ok(), "accepted 200");
+}
+
+fn all_that_is_stored_outlasts_a_restart_and_can_be_removed(mut world: World) {
+    world.up();
+    let (link, before) = (fill(&world), contents(&world));
+    world.end(Signal::KILL);
+    world.up();
+    assert_eq!(contents(&world), before);
+    assert_works(&world, link);
+    assert_eq!(world.cli("plugin list --json").ok().matches("\"own\"").count(), 1);
+
+    world.cli("plugin delete own").refused("uses the plugin");
+    world.cli("policy delete test").refused("is under the policy");
+    world.api("PUT", "/v1/ceiling").data(r#"{"policy": null}"#).send().ok();
+    let removals = "policy rollback test, revoke web, sandbox delete web, sandbox delete vm, snapshot delete template, \
+                    policy delete test, plugin delete own, secret delete example, key revoke ci";
+    removals.split(',').for_each(|order| _ = world.cli(order).ok());
+    for list in ["sandboxes", "snapshots", "policies", "secrets"] {
+        assert_eq!(world.api("GET", &format!("/v1/{list}")).send().ok(), "[]");
+    }
+}
+
+fn searches_agree(mut world: World) {
+    world.up();
+    for (name, labels) in
+        [("ab", "team=x"), ("a-c", "team=x --label tier=?1%"), ("a0", "team=é"), ("b", "tier=?1%")]
+    {
+        world.create(name, Driver::Process, &format!("--label {labels}"), "");
+    }
+    world.sandbox("a0").order("pause");
+    world.sandbox("b").set("--label tier=gold");
+    for (query, found) in [
+        ("", "a-c a0 ab b"),
+        ("after=a-c&limit=2", "a0 ab"),
+        ("label=team%3Dx", "a-c ab"),
+        ("label=team%3Dx&after=a0", "ab"),
+        ("label=team%3Dx&label=tier%3D%3F1%25", "a-c"),
+        ("label=team%3Dx&label=team%3D%C3%A9", ""),
+        ("label=team%3D%C3%A9&state=paused", "a0"),
+        ("label=tier%3D%3F1%25", "a-c"),
+        ("search=b&state=running", "ab b"),
+        ("search=%25", ""),
+    ] {
+        let list: Value = world.api("GET", &format!("/v1/sandboxes?{query}")).send().json();
+        let names = Vec::from_iter(list.as_array().unwrap().iter().map(|one| one["name"].as_str().unwrap()));
+        assert_eq!(names.join(" "), found, "{query}");
+    }
+    assert!(world.api("GET", "/v1/sandboxes?search=%00").send().status < 500);
+}
+
+#[test]
+fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
+    let mut world = World::on_sqlite();
+    world.up();
+    let (link, before) = (fill(&world), contents(&world));
+    let on_sqlite = world.read("porthole.toml");
+    let postgres = Postgres::start(&world.path("internet.pem"));
+    let settle_in = |world: &World, database| {
+        world.write("porthole.toml", &(on_sqlite.clone() + &Postgres::settings(database)))
+    };
+    settle_in(&world, "postgres");
+    world.cli("reload").refused("takes a restart");
+    world.cli("move-store --config porthole.toml").refused("stop `porthole up` first");
+    world.end(Signal::TERM);
+    world.cli("up --config porthole.toml").refused("`porthole move-store`");
+
+    world.cli("move-store --config porthole.toml").ok();
+    world.write("old.toml", &on_sqlite);
+    world.cli("up --config old.toml").refused("has been moved to PostgreSQL");
+    world.up();
+    assert_eq!(contents(&world), before);
+    world.cli("reload").ok();
+    world.cli("backup saved").ok();
+    world.cli("restore saved").refused("with Porthole stopped");
+
+    world.end(Signal::TERM);
+    world.cli("restore saved").ok();
+    world.cli("move-store --config porthole.toml").refused("holds a store already");
+    postgres.sql("CREATE DATABASE again");
+    settle_in(&world, "again");
+    world.cli("move-store --config porthole.toml").ok();
+    world.up();
+    assert_works(&world, link);
+}
+
+#[test]
+fn previews_and_wakes_go_on_while_postgres_is_down_and_nothing_is_missed() {
+    let mut world = World::on_postgres();
+    world.up();
+    let Preview { origin, token, link, .. } = world.web_server(Driver::Process, "").preview("3000");
+    world.sandbox("web").order("pause");
+    world.postgres.as_mut().unwrap().crash();
+
+    assert_eq!(Preview { world: &world, origin, token, link }.get("/").ok(), "hello");
+    assert_contains(&world.api("GET", "/v1/sandboxes").send().body, "store_unavailable");
+    assert_eq!(world.curl("http://127.0.0.1:7070/readyz").send().status, 503);
+    world.postgres.as_mut().unwrap().resume();
+    world.cli("status --wait 120s").ok();
+    world.sandbox("web").assert_is("running", 1);
+    world.sandbox("web").order("delete");
+}
+
+#[test]
+fn postgres_is_verified_and_serves_one_control() {
+    let mut world = World::on_sqlite();
+    let authority = Authority::generate("db").unwrap();
+    world.write("db-root.pem", &authority.certificate);
+    world.write("db.pem", &identity(&authority, "localhost").concat());
+    let postgres = Postgres::start(&world.path("db.pem"));
+    let store = format!(
+        "[store]\nurl = 'postgres://test:{POSTGRES_PASSWORD}@localhost/postgres?sslmode=verify-full'"
+    );
+    world.configure(&store);
+    world.cli("up --config porthole.toml").refused("certificate");
+    world.configure(&format!("{store}\nroots = ['db-root.pem']"));
+    world.up();
+    assert_eq!(postgres.sql("SELECT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'porthole'"), "t\n");
+
+    world.write("second.toml", &format!("api.listen = '127.0.0.1:7071'\n{}", Postgres::settings("postgres")));
+    world.cli("control --dir second --config second.toml").refused("another control is serving it");
+    assert!(!world.read("log").contains(POSTGRES_PASSWORD));
+}
