@@ -137,7 +137,7 @@ fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
 
     world.cli("move-store --config porthole.toml").ok();
     world.write("old.toml", &on_sqlite);
-    world.cli("up --config old.toml").refused("has been moved to PostgreSQL");
+    world.cli("up --config old.toml").refused("this store is in PostgreSQL");
     world.up();
     assert_eq!(contents(&world), before);
     world.cli("reload").ok();
@@ -190,4 +190,8 @@ fn postgres_is_verified_and_serves_one_control() {
     world.write("second.toml", &format!("api.listen = '127.0.0.1:7071'\n{}", Postgres::settings("postgres")));
     world.cli("control --dir second --config second.toml").refused("another control is serving it");
     assert!(!world.read("log").contains(POSTGRES_PASSWORD));
+
+    world.end(Signal::TERM);
+    world.configure("");
+    world.cli("up --config porthole.toml").refused("this store is in PostgreSQL");
 }

@@ -75,27 +75,36 @@ impl Control {
     pub async fn run(self, roles: Listener, tenure: &Tenure) -> Result<()> {
         let Self { settings, state, api, address, certificate, acme } = self;
         let service = Arc::new(block_in_place(|| Service::open(settings, address, &state))?);
-        let (settings, authority) =
-            (&service.settings.api, service.transact(|tx| tx.authority(Purpose::Previews)).await?);
-        write_atomically(&state.api_root(), authority.certificate.as_bytes())?;
-        let tls = settings.has_tls().then(|| identity::acceptor(settings, certificate, authority));
-        let url =
-            format!("{}://{}\n", if tls.is_some() { "https" } else { "http" }, reachable(settings.listen.0));
-        write_atomically(&state.api_url(), url.as_bytes())?;
+        let serve = async {
+            let (settings, authority) =
+                (&service.settings.api, service.transact(|tx| tx.authority(Purpose::Previews)).await?);
+            write_atomically(&state.api_root(), authority.certificate.as_bytes())?;
+            let tls = settings.has_tls().then(|| identity::acceptor(settings, certificate, authority));
+            let url = format!(
+                "{}://{}\n",
+                if tls.is_some() { "https" } else { "http" },
+                reachable(settings.listen.0)
+            );
+            write_atomically(&state.api_url(), url.as_bytes())?;
 
-        let mut chores =
-            JoinSet::from_iter(acme.map(|client| acme::keep_renewed(Arc::clone(&service), client)));
-        chores.spawn(log::keep_collecting(Arc::clone(&service)));
-        chores.spawn(shelf::keep_recalling_due(Arc::clone(&service)));
-        chores.spawn(history::keep_recording(Arc::clone(&service)));
-        sources::follow_all(&service).await?;
-        tenure.ready();
-        tokio::select! {
-            () = server::serve(tokio::net::TcpListener::from_std(api)?, tls, &service) => {}
-            ended = roles.serve(|caller| drop(tokio::spawn(roles::serve(caller, Arc::clone(&service))))) => ended?,
-        }
-        chores.shutdown().await;
+            let mut chores =
+                JoinSet::from_iter(acme.map(|client| acme::keep_renewed(Arc::clone(&service), client)));
+            chores.spawn(log::keep_collecting(Arc::clone(&service)));
+            chores.spawn(shelf::keep_recalling_due(Arc::clone(&service)));
+            chores.spawn(history::keep_recording(Arc::clone(&service)));
+            sources::follow_all(&service).await?;
+            tenure.ready();
+            tokio::select! {
+                () = server::serve(tokio::net::TcpListener::from_std(api)?, tls, &service) => {}
+                ended = roles.serve(|caller| drop(tokio::spawn(roles::serve(caller, Arc::clone(&service))))) => ended?,
+            }
+            chores.shutdown().await;
+            anyhow::Ok(())
+        };
+        let served = serve.await;
+        // Also after a failure, since closing the store blocks.
         block_in_place(|| service.release());
+        served?;
         tenure.make_way().await;
         Ok(())
     }

@@ -129,10 +129,10 @@ impl Service {
         let work = move || {
             let mut store = service.store.lock().unwrap_or_else(PoisonError::into_inner);
             let store = store.as_mut().ok_or(Error::Retired)?;
-            let result = work(&service, store);
+            // An outage may have left it open which of two keys the store is sealed with.
+            let result = store.finish_rotation().and_then(|()| work(&service, store));
             if store.is_in_doubt() {
                 tracing::info!("PostgreSQL is back");
-                let _ = store.finish_rotation();
                 service.hang_up_on_roles();
             }
             service.writes.send_if_modified(|writes| std::mem::replace(writes, store.writes()) != *writes);

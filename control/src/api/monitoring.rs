@@ -1,6 +1,7 @@
 //! Routes for whoever watches over the installation.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
@@ -8,12 +9,14 @@ use axum::response::IntoResponse;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use porthole_wire::meters;
+use tokio::time::timeout;
 
 use super::Shared;
 use super::extract::Tenant;
 use crate::error::{Error, Result};
 use crate::model::Interval;
 
+const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 const STATES: [&str; 5] = ["running", "paused", "hibernated", "stopped", "failed"];
 
 /// Needs no key.
@@ -23,7 +26,11 @@ pub(super) async fn is_ready(State(service): Shared) -> (StatusCode, &'static st
         service.gateway.is_soon_ready(),
         service.host.is_soon_ready()
     ) {
-        (true, true, true) if service.transact(|_| Ok(())).await.is_ok() => (StatusCode::OK, "ready\n"),
+        (true, true, true)
+            if matches!(timeout(STORE_TIMEOUT, service.transact(|_| Ok(()))).await, Ok(Ok(()))) =>
+        {
+            (StatusCode::OK, "ready\n")
+        }
         _ => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
     }
 }

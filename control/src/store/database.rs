@@ -35,6 +35,14 @@ impl Database {
         }
     }
 
+    pub(super) fn commit(&self) -> Result<()> {
+        match self {
+            Self::Sqlite(_) => self.run("COMMIT"),
+            // After a statement has failed, COMMIT alone would roll back and report no error.
+            Self::Postgres(_) => self.run("SELECT 1; COMMIT"),
+        }
+    }
+
     /// Statements with no parameters.
     pub(super) fn run(&self, sql: &str) -> Result<()> {
         match self {

@@ -50,6 +50,8 @@ const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-start.sql")];
 const DATABASE: &str = "porthole.db";
 /// What that is called once it has been copied into PostgreSQL.
 const MOVED: &str = "moved-to-postgres.db";
+/// An empty file, so that settings which lack the URL do not start a new store here.
+const IN_POSTGRES: &str = "store-is-in-postgres";
 const MASTER_KEY: &str = "master-key";
 
 pub(crate) struct Store {
@@ -108,7 +110,7 @@ impl Store {
     ) -> Result<T> {
         let mut tx = self.begin(durability)?;
         let result = work(&tx)?;
-        tx.database.run("COMMIT")?;
+        tx.database.commit()?;
         (tx.is_open, tx.linked.borrow_mut().is_tentative) = (false, false);
         Ok(result)
     }
@@ -143,8 +145,8 @@ impl Store {
 fn open_sqlite(folder: &Path) -> anyhow::Result<Database> {
     let file = folder.join(DATABASE);
     ensure!(
-        file.exists() || !folder.join(MOVED).exists(),
-        "this store has been moved to PostgreSQL; set [store] url"
+        file.exists() || ![MOVED, IN_POSTGRES].iter().any(|mark| folder.join(mark).exists()),
+        "this store is in PostgreSQL; set [store] url"
     );
     let connection = connect(&file, &MIGRATIONS).map_err(|error| {
         let advice = if error.is::<TooNew>() { "" } else { " (`porthole restore` replaces a damaged store)" };
@@ -161,6 +163,7 @@ fn open_postgres(folder: &Path, address: &Address) -> anyhow::Result<Database> {
     );
     let server = Server::take(address)?;
     server.migrate(&MIGRATIONS).context("cannot open the store at [store] url")?;
+    porthole_wire::write_atomically(&folder.join(IN_POSTGRES), &[])?;
     Ok(Database::Postgres(server.into()))
 }
 

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
@@ -24,7 +25,8 @@ use crate::error::{Error, Result};
 const NETWORK_TIMEOUT: Duration = Duration::from_secs(5);
 const RECONNECTION_PAUSE: Duration = Duration::from_millis(500);
 /// One control at a time, which is never idle for long. The server frees the lock of one that has vanished.
-const TAKE_OFFICE: &str = "SET idle_session_timeout = '20s'; SET lock_timeout = '5s';
+const TAKE_OFFICE: &str = "SET idle_session_timeout = '20s'; SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 5;
+                           SET tcp_keepalives_count = 3; SET tcp_user_timeout = 20000; SET lock_timeout = '5s';
                            SELECT pg_advisory_lock(8101820098873224293); RESET lock_timeout";
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
@@ -59,18 +61,15 @@ impl Address {
         let mut config: Config = url.parse().context("[store] url is wrong")?;
         let is_local = |host: &Host| match host {
             Host::Tcp(host) => {
-                host == "localhost"
-                    || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback())
+                host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
             }
             Host::Unix(_) => true,
         };
+        let is_local =
+            config.get_hosts().iter().all(is_local) && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
         // Preferring TLS would let anyone on the way turn it off.
         if config.get_ssl_mode() == SslMode::Prefer {
-            config.ssl_mode(if config.get_hosts().iter().all(is_local) {
-                SslMode::Disable
-            } else {
-                SslMode::Require
-            });
+            config.ssl_mode(if is_local { SslMode::Disable } else { SslMode::Require });
         }
         config.application_name("porthole").target_session_attrs(TargetSessionAttrs::ReadWrite);
         config.connect_timeout(NETWORK_TIMEOUT).tcp_user_timeout(NETWORK_TIMEOUT);

@@ -39,5 +39,5 @@ pub(super) fn copy(from: &Database, to: &Database) -> Result<u64> {
         })?;
     }
     from.run("ROLLBACK")?;
-    to.run("COMMIT").map(|()| rows)
+    to.commit().map(|()| rows)
 }
