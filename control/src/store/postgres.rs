@@ -36,6 +36,8 @@ type Cause = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) struct Address {
     config: Config,
     tls: MakeRustlsConnect,
+    /// Whether other controls may be waiting for the office, which then ends with its connection.
+    pub(crate) is_contested: bool,
 }
 
 pub(super) struct Server {
@@ -76,6 +78,7 @@ impl Address {
         config.keepalives_idle(NETWORK_TIMEOUT).keepalives_interval(NETWORK_TIMEOUT);
         Ok(Some(Self {
             config,
+            is_contested: false,
             tls: MakeRustlsConnect::new(tls::client_config(tls::roots_with(&settings.roots)?)),
         }))
     }
@@ -129,7 +132,7 @@ impl Server {
     /// Only between transactions may one connection take another's place.
     pub(super) fn begin(&self, sql: &str) -> Result<()> {
         match self.run(sql) {
-            Err(_) if Instant::now() >= self.retry_at.get() => {}
+            Err(_) if !self.address.is_contested && Instant::now() >= self.retry_at.get() => {}
             begun => return begun,
         }
         let session = self.address.connect(self.greeting);
