@@ -21,16 +21,21 @@ impl Tx<'_> {
         method: &str,
         path: &str,
     ) -> Result<i64> {
-        let now = Timestamp::now();
-        self.write("DELETE FROM audit WHERE id < ?", [(now - KEPT).as_microsecond()])?;
-        let id = now.as_microsecond().max(self.next_id("audit")?);
+        self.sweep()?;
+        let next =
+            self.notes.last_audit_id.get().map_or_else(|| self.next_id("audit"), |last| Ok(last + 1))?;
+        let id = Timestamp::now().as_microsecond().max(next);
+        self.notes.last_audit_id.set(Some(id));
         let sql = "INSERT INTO audit (id, tenant, key_id, key_name, method, path) VALUES (?, ?, ?, ?, ?, ?)";
-        self.write(sql, (id, tenant.map(Name::as_str), &key.id, key.name.as_str(), method, path)).map(|_| id)
+        self.send(sql, (id, tenant.map(Name::as_str), &key.id, key.name.as_str(), method, path)).map(|()| id)
     }
 
     pub(crate) fn finish_audit(&self, id: i64, status: u16, subjects: &[Name]) -> Result<()> {
-        self.write("UPDATE audit SET status = ?, subjects = ? WHERE id = ?", (status, Json(subjects), id))
-            .map(drop)
+        self.send("UPDATE audit SET status = ?, subjects = ? WHERE id = ?", (status, Json(subjects), id))
+    }
+
+    pub(super) fn forget_old_audit(&self) -> Result<()> {
+        self.send("DELETE FROM audit WHERE id < ?", [(Timestamp::now() - KEPT).as_microsecond()])
     }
 
     /// The newest first. Of every tenant, unless one is named.

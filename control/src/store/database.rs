@@ -1,29 +1,66 @@
 //! The two databases, behind what they have in common. Every query is written once, with `?` or `?N` for its
 //! parameters.
 
+use anyhow::ensure;
 use rusqlite::types::{FromSql, Value, ValueRef};
 use rusqlite::{Connection, params_from_iter};
 
 use super::Durability;
 use super::columns::Columns;
-use super::postgres::{self, Server};
-use crate::error::Result;
+use super::parameters::Parameters;
+use super::postgres::{self, Address, Server};
+use crate::error::{Error, Result};
 
-pub(super) enum Database {
+pub(crate) enum Database {
     Sqlite(Connection),
     Postgres(Box<Server>),
 }
 
 pub(crate) enum Row<'a> {
     Sqlite(&'a rusqlite::Row<'a>),
-    Postgres(&'a ::postgres::Row),
+    Postgres(&'a tokio_postgres::Row),
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("a newer Porthole has written it (schema {0}, and this one knows {1}); upgrade")]
 pub(super) struct TooNew(pub(super) u32, pub(super) usize);
 
+/// Rolls a transaction back, unless that has been committed.
+struct Undo<'a>(&'a Database);
+
 impl Database {
+    /// A connection to PostgreSQL for tables that are not the store's. `greeting` runs whenever it is made.
+    pub(crate) fn aside(address: &Address, greeting: &'static str) -> Result<Self> {
+        Ok(Self::Postgres(Server::aside(address, greeting)?.into()))
+    }
+
+    /// For PostgreSQL. The table `ledger` lists those that have run.
+    pub(crate) fn migrate(&self, ledger: &str, migrations: &[&str]) -> anyhow::Result<()> {
+        self.transact(Durability::Now, || {
+            self.run(&format!("CREATE TABLE IF NOT EXISTS {ledger} (number BIGINT PRIMARY KEY)"))?;
+            let version = self.rows(&format!("SELECT number FROM {ledger}"), (), |_| Ok(()))?.len();
+            ensure!(version <= migrations.len(), TooNew(version as u32, migrations.len()));
+            for (number, migration) in (1_i64..).zip(migrations).skip(version) {
+                self.run(&postgres::with_own_types(migration))?;
+                self.send(&format!("INSERT INTO {ledger} VALUES (?)"), [number])?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Keeps all of `work`, or none of it. A connection that has been lost is made again first.
+    pub(crate) fn transact<T, E: From<Error>>(
+        &self,
+        durability: Durability,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.begin(durability)?;
+        let _undo = Undo(self);
+        let result = work()?;
+        self.commit()?;
+        Ok(result)
+    }
+
     pub(super) fn begin(&self, durability: Durability) -> Result<()> {
         match (self, durability) {
             (Self::Sqlite(_), Durability::Now) => self.run("PRAGMA synchronous = FULL; BEGIN"),
@@ -38,13 +75,21 @@ impl Database {
     pub(super) fn commit(&self) -> Result<()> {
         match self {
             Self::Sqlite(_) => self.run("COMMIT"),
-            // After a statement has failed, COMMIT alone would roll back and report no error.
-            Self::Postgres(_) => self.run("SELECT 1; COMMIT"),
+            Self::Postgres(server) => server.commit(),
+        }
+    }
+
+    /// Does nothing outside a transaction.
+    pub(super) fn roll_back(&self) {
+        match self {
+            Self::Sqlite(connection) if connection.is_autocommit() => {}
+            Self::Sqlite(_) => drop(self.run("ROLLBACK")),
+            Self::Postgres(server) => server.roll_back(),
         }
     }
 
     /// Statements with no parameters.
-    pub(super) fn run(&self, sql: &str) -> Result<()> {
+    pub(crate) fn run(&self, sql: &str) -> Result<()> {
         match self {
             Self::Sqlite(connection) => Ok(connection.execute_batch(sql)?),
             Self::Postgres(server) => server.run(sql),
@@ -61,8 +106,26 @@ impl Database {
         }
     }
 
+    /// A write that is not waited for, in a transaction. If it fails, a later statement or the commit does.
+    pub(crate) fn send(&self, sql: &str, parameters: impl Parameters) -> Result<()> {
+        match self {
+            Self::Sqlite(_) => self.write(sql, &parameters.values()?).map(drop),
+            Self::Postgres(server) => server.send(sql, parameters.values()?),
+        }
+    }
+
+    pub(crate) fn rows<T>(
+        &self,
+        sql: &str,
+        parameters: impl Parameters,
+        mut read: impl FnMut(&Row<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut rows = Vec::new();
+        self.each(sql, &parameters.values()?, |row| read(row).map(|row| rows.push(row))).map(|()| rows)
+    }
+
     /// `visit` must not use this database.
-    pub(super) fn each(
+    pub(crate) fn each(
         &self,
         sql: &str,
         values: &[Value],
@@ -78,6 +141,12 @@ impl Database {
     }
 }
 
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        self.0.roll_back();
+    }
+}
+
 impl Row<'_> {
     pub(crate) fn get<T: FromSql>(&self, column: &str) -> rusqlite::Result<T> {
         match self {
@@ -87,7 +156,7 @@ impl Row<'_> {
     }
 
     /// In the order of the columns.
-    pub(super) fn values(&self) -> rusqlite::Result<Vec<Value>> {
+    pub(crate) fn values(&self) -> rusqlite::Result<Vec<Value>> {
         let own = |cell: rusqlite::Result<ValueRef<'_>>| Ok(Value::column_result(cell?)?);
         match self {
             Self::Sqlite(row) => {

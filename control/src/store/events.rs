@@ -33,10 +33,14 @@ impl Tx<'_> {
             cause,
             failure,
         };
-        let sql = "INSERT INTO events (id, tenant, sandbox, change) VALUES (?, ?, ?, ?)";
-        let id = self.next_id("events")?;
-        self.write(sql, (id, row.name.tenant.as_str(), row.name.name.as_str(), Json(change)))?;
-        self.write("DELETE FROM events WHERE id <= ?", [id - KEPT]).map(drop)
+        let sql = "INSERT INTO events (id, tenant, sandbox, change)
+                   VALUES (coalesce((SELECT max(id) FROM events), 0) + 1, ?, ?, ?)";
+        self.send(sql, (row.name.tenant.as_str(), row.name.name.as_str(), Json(change)))?;
+        self.sweep()
+    }
+
+    pub(super) fn forget_old_events(&self) -> Result<()> {
+        self.send("DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", [KEPT])
     }
 
     /// The next page, and the id after which to go on. Without `after`, it starts with the oldest.

@@ -16,6 +16,7 @@ mod postgres;
 mod rekey;
 mod sandboxes;
 mod secrets;
+mod session;
 mod shelf;
 mod snapshots;
 mod ssh;
@@ -25,12 +26,14 @@ pub(crate) mod transfer;
 use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use rusqlite::Connection;
 
 pub(crate) use self::access::{FIRST_KEY, new_api_key};
-use self::database::{Database, Row, TooNew};
+use self::database::TooNew;
+pub(crate) use self::database::{Database, Row};
 pub(crate) use self::keys::Purpose;
 use self::linked::Linked;
 use self::parameters::Parameters;
@@ -47,20 +50,31 @@ use crate::seal::MasterKey;
 /// written for both databases, with only the types INTEGER, TEXT and BLOB.
 const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-start.sql")];
 
+/// The table in which PostgreSQL lists those that have run.
+const LEDGER: &str = "migrations";
 const DATABASE: &str = "porthole.db";
 /// What that is called once it has been copied into PostgreSQL.
 const MOVED: &str = "moved-to-postgres.db";
 /// An empty file, so that settings which lack the URL do not start a new store here.
 const IN_POSTGRES: &str = "store-is-in-postgres";
 const MASTER_KEY: &str = "master-key";
+const SWEEP_PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Store {
     database: Database,
-    writes: Cell<u64>,
+    notes: Notes,
     key: MasterKey,
     key_path: PathBuf,
     linked: RefCell<Linked>,
     pub(crate) compiler: Arc<Compiler>,
+}
+
+/// What the one writer knows without asking the database.
+#[derive(Default)]
+struct Notes {
+    writes: Cell<u64>,
+    last_audit_id: Cell<Option<i64>>,
+    swept_at: Cell<Option<Instant>>,
 }
 
 /// When a commit is safe from a loss of power. From a crash it always is.
@@ -73,8 +87,7 @@ pub(crate) enum Durability {
 /// One transaction.
 pub(crate) struct Tx<'a> {
     database: &'a Database,
-    is_open: bool,
-    writes: &'a Cell<u64>,
+    notes: &'a Notes,
     key: &'a MasterKey,
     linked: &'a RefCell<Linked>,
     pub(crate) compiler: &'a Compiler,
@@ -93,7 +106,7 @@ impl Store {
         }
         let (key, compiler) = (MasterKey::load(&key_path)?, Arc::new(Compiler::new(folder.join("compiled"))));
         let mut store =
-            Self { database, writes: Cell::new(0), key, key_path, linked: RefCell::default(), compiler };
+            Self { database, notes: Notes::default(), key, key_path, linked: RefCell::default(), compiler };
         store.finish_rotation()?;
         Ok(store)
     }
@@ -108,10 +121,10 @@ impl Store {
         durability: Durability,
         work: impl FnOnce(&Tx<'_>) -> Result<T>,
     ) -> Result<T> {
-        let mut tx = self.begin(durability)?;
+        let tx = self.begin(durability)?;
         let result = work(&tx)?;
         tx.database.commit()?;
-        (tx.is_open, tx.linked.borrow_mut().is_tentative) = (false, false);
+        tx.linked.borrow_mut().is_tentative = false;
         Ok(result)
     }
 
@@ -122,7 +135,7 @@ impl Store {
 
     /// Grows with each row that is written.
     pub(crate) fn writes(&self) -> u64 {
-        self.writes.get()
+        self.notes.writes.get()
     }
 
     /// Whether, since this was last asked, the store may have come to differ from what the roles have been told.
@@ -136,9 +149,9 @@ impl Store {
         if self.linked.get_mut().is_tentative {
             self.linked.take();
         }
-        let Self { database, writes, key, linked, compiler, .. } = self;
+        let Self { database, notes, key, linked, compiler, .. } = self;
         database.begin(durability)?;
-        Ok(Tx { database, is_open: true, writes, key, linked, compiler })
+        Ok(Tx { database, notes, key, linked, compiler })
     }
 }
 
@@ -161,10 +174,10 @@ fn open_postgres(folder: &Path, address: &Address) -> anyhow::Result<Database> {
         !folder.join(DATABASE).exists(),
         "this state folder has a store in SQLite; `porthole move-store` takes that to [store] url"
     );
-    let server = Server::take(address)?;
-    server.migrate(&MIGRATIONS).context("cannot open the store at [store] url")?;
+    let database = Database::Postgres(Server::take(address)?.into());
+    database.migrate(LEDGER, &MIGRATIONS).context("cannot open the store at [store] url")?;
     porthole_wire::write_atomically(&folder.join(IN_POSTGRES), &[])?;
-    Ok(Database::Postgres(server.into()))
+    Ok(database)
 }
 
 /// Whether no control has ever started on it.
@@ -199,20 +212,23 @@ impl Tx<'_> {
     /// Returns whether any row changed.
     fn write(&self, sql: &str, parameters: impl Parameters) -> Result<bool> {
         let rows = self.database.write(sql, &parameters.values()?)?;
-        self.writes.update(|writes| writes + rows);
+        self.notes.writes.update(|writes| writes + rows);
         Ok(rows > 0)
+    }
+
+    /// A write that saves a round trip by not being waited for. If it fails, a later statement or the commit does.
+    fn send(&self, sql: &str, parameters: impl Parameters) -> Result<()> {
+        self.notes.writes.update(|writes| writes + 1);
+        self.database.send(sql, parameters)
     }
 
     fn rows<T>(
         &self,
         sql: &str,
         parameters: impl Parameters,
-        mut read: impl FnMut(&Row<'_>) -> Result<T>,
+        read: impl FnMut(&Row<'_>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let mut rows = Vec::new();
-        self.database
-            .each(sql, &parameters.values()?, |row| read(row).map(|row| rows.push(row)))
-            .map(|()| rows)
+        self.database.rows(sql, parameters, read)
     }
 
     fn row<T>(
@@ -222,6 +238,16 @@ impl Tx<'_> {
         read: impl FnMut(&Row<'_>) -> Result<T>,
     ) -> Result<Option<T>> {
         Ok(self.rows(sql, parameters, read)?.pop())
+    }
+
+    /// Deletes what is too old. Seldom, since in PostgreSQL each sweep passes over all that those before it
+    /// deleted, until the next vacuum.
+    fn sweep(&self) -> Result<()> {
+        if self.notes.swept_at.get().is_some_and(|time| time.elapsed() < SWEEP_PAUSE) {
+            return Ok(());
+        }
+        self.notes.swept_at.set(Some(Instant::now()));
+        self.forget_old_audit().and_then(|()| self.forget_old_events())
     }
 
     /// One more than the highest `id` of a table.
@@ -234,9 +260,7 @@ impl Tx<'_> {
 
 impl Drop for Tx<'_> {
     fn drop(&mut self) {
-        if self.is_open {
-            let _ = self.database.run("ROLLBACK");
-        }
+        self.database.roll_back();
     }
 }
 

@@ -6,11 +6,11 @@ use serde::Serialize;
 use super::columns::Json;
 use crate::error::Result;
 
-pub(super) trait Parameter {
+pub(crate) trait Parameter {
     fn value(self) -> Result<Value>;
 }
 
-pub(super) trait Parameters {
+pub(crate) trait Parameters {
     fn values(self) -> Result<Vec<Value>>;
 }
 

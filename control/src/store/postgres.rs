@@ -1,24 +1,22 @@
 //! PostgreSQL, on one connection that is made again when it is lost. All of it blocks.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use bytes::BytesMut;
 use porthole_config::settings;
 use porthole_wire::tls;
-use postgres::config::{Host, SslMode, TargetSessionAttrs};
-use postgres::error::SqlState;
-use postgres::fallible_iterator::FallibleIterator;
-use postgres::row::RowIndex;
-use postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
-use postgres::{Client, Config, Statement};
 use rusqlite::types::{FromSqlError, Value, ValueRef};
+use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::row::RowIndex;
+use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::{Config, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::database::TooNew;
+use super::session::Session;
 use crate::error::{Error, Result};
 
 /// For the server to accept, and to acknowledge what is sent. Every call of the API waits behind these.
@@ -28,6 +26,9 @@ const RECONNECTION_PAUSE: Duration = Duration::from_millis(500);
 const TAKE_OFFICE: &str = "SET idle_session_timeout = '20s'; SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 5;
                            SET tcp_keepalives_count = 3; SET tcp_user_timeout = 20000; SET lock_timeout = '5s';
                            SELECT pg_advisory_lock(8101820098873224293); RESET lock_timeout";
+/// The server keeps a plan until it next analyses the table. One that was made for a few rows would read them
+/// all for each look-up, however many they have become.
+const PLANS_KEPT: Duration = Duration::from_secs(1);
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -40,18 +41,26 @@ pub(crate) struct Address {
     pub(crate) is_contested: bool,
 }
 
-pub(super) struct Server {
+pub(crate) struct Server {
     address: Address,
     /// What each new connection runs first.
     greeting: &'static str,
     session: RefCell<Session>,
     retry_at: Cell<Instant>,
     has_reconnected: Cell<bool>,
+    planned_at: Cell<Instant>,
+    stage: Cell<Stage>,
+    has_asked: Cell<bool>,
 }
 
-struct Session {
-    client: Client,
-    statements: HashMap<String, Statement>,
+/// How far a transaction has come. It begins with its first write: each read before that sees what is
+/// committed, just as it would inside.
+#[derive(Clone, Copy)]
+enum Stage {
+    Outside,
+    Reading { begin: &'static str },
+    Writing,
+    Failed,
 }
 
 impl Address {
@@ -84,15 +93,14 @@ impl Address {
     }
 
     fn connect(&self, greeting: &str) -> Result<Session> {
-        let unavailable = |error| Error::StoreUnavailable(format!("{:#}", anyhow::Error::new(error)));
-        let mut client = self.config.connect(self.tls.clone()).map_err(unavailable)?;
-        client.batch_execute(greeting).map_err(|error| match error.code() {
-            Some(&SqlState::LOCK_NOT_AVAILABLE) => {
-                Error::StoreUnavailable("another control is serving it".into())
-            }
-            _ => unavailable(error),
-        })?;
-        Ok(Session { client, statements: HashMap::new() })
+        Session::connect(&self.config, self.tls.clone(), &format!("SET jit = off; {greeting}")).map_err(
+            |error| {
+                Error::StoreUnavailable(match error.downcast_ref().and_then(tokio_postgres::Error::code) {
+                    Some(&SqlState::LOCK_NOT_AVAILABLE) => "another control is serving it".into(),
+                    _ => format!("{error:#}"),
+                })
+            },
+        )
     }
 }
 
@@ -110,18 +118,9 @@ impl Server {
         )
     }
 
-    pub(super) fn migrate(&self, migrations: &[&str]) -> anyhow::Result<()> {
-        let client = &mut self.session.borrow_mut().client;
-        let mut transaction = client.transaction()?;
-        transaction.batch_execute("CREATE TABLE IF NOT EXISTS migrations (number BIGINT PRIMARY KEY)")?;
-        let version =
-            u32::try_from(transaction.query_one("SELECT count(*) FROM migrations", &[])?.get::<_, i64>(0))?;
-        ensure!(version as usize <= migrations.len(), TooNew(version, migrations.len()));
-        for (number, migration) in (1_i64..).zip(migrations).skip(version as usize) {
-            transaction.batch_execute(&with_own_types(migration))?;
-            transaction.execute("INSERT INTO migrations VALUES ($1)", &[&number])?;
-        }
-        Ok(transaction.commit()?)
+    /// For tables that are not the store's. It holds no office, so it may always connect again.
+    pub(super) fn aside(address: &Address, greeting: &'static str) -> Result<Self> {
+        Self::connect(&Address { is_contested: false, ..address.clone() }, greeting)
     }
 
     /// Whether the connection has been made anew since this was last asked. A commit may then have gone unseen.
@@ -130,41 +129,89 @@ impl Server {
     }
 
     /// Only between transactions may one connection take another's place.
-    pub(super) fn begin(&self, sql: &str) -> Result<()> {
-        match self.run(sql) {
-            Err(_) if !self.address.is_contested && Instant::now() >= self.retry_at.get() => {}
-            begun => return begun,
+    pub(super) fn begin(&self, begin: &'static str) -> Result<()> {
+        if self.session.borrow_mut().is_lost() {
+            if self.address.is_contested || Instant::now() < self.retry_at.get() {
+                return Err(lost());
+            }
+            let session = self.address.connect(self.greeting);
+            self.retry_at.set(Instant::now() + RECONNECTION_PAUSE);
+            self.session.replace(session?);
+            self.has_reconnected.set(true);
         }
-        let session = self.address.connect(self.greeting);
-        self.retry_at.set(Instant::now() + RECONNECTION_PAUSE);
-        self.session.replace(session?);
-        self.has_reconnected.set(true);
-        self.run(sql)
+        if self.planned_at.get().elapsed() > PLANS_KEPT {
+            self.planned_at.set(Instant::now());
+            self.session.borrow_mut().send_text("DISCARD PLANS")?;
+        }
+        self.stage.set(Stage::Reading { begin });
+        self.has_asked.set(false);
+        Ok(())
+    }
+
+    /// Even one that has done nothing succeeds only if the server answers.
+    pub(super) fn commit(&self) -> Result<()> {
+        match self.stage.get() {
+            Stage::Reading { .. } if self.has_asked.get() => {}
+            Stage::Reading { .. } => self.each("SELECT 1", &[], |_| Ok(()))?,
+            _ => self.run("COMMIT")?,
+        }
+        self.stage.set(Stage::Outside);
+        Ok(())
+    }
+
+    pub(super) fn roll_back(&self) {
+        if let Stage::Writing | Stage::Failed = self.stage.replace(Stage::Outside) {
+            self.session.borrow_mut().disregard();
+            let _ = self.run("ROLLBACK");
+        }
     }
 
     pub(super) fn run(&self, sql: &str) -> Result<()> {
-        Ok(self.session.borrow_mut().client.batch_execute(sql)?)
+        self.ask(true, |session| session.send_text(sql).and_then(|()| session.settle()))
+    }
+
+    pub(super) fn send(&self, sql: &str, values: Vec<Value>) -> Result<()> {
+        self.ask(true, |session| session.send(sql, values))
     }
 
     pub(super) fn write(&self, sql: &str, values: &[Value]) -> Result<u64> {
-        let mut session = self.session.borrow_mut();
-        let (statement, values) = (session.prepare(sql)?, Vec::from_iter(values.iter().map(Sent)));
-        Ok(session.client.execute(&statement, &Vec::from_iter(values.iter().map(|value| value as _)))?)
+        self.ask(true, |session| session.write(sql, values))
     }
 
     pub(super) fn each(
         &self,
         sql: &str,
         values: &[Value],
-        mut visit: impl FnMut(&postgres::Row) -> Result<()>,
+        mut visit: impl FnMut(&Row) -> Result<()>,
     ) -> Result<()> {
+        let only_reads = sql.starts_with("SELECT ") && !sql.contains(" FOR ");
+        // A row that the caller cannot read does not spoil the transaction.
+        let mut visited = Ok(());
+        self.ask(!only_reads, |session| {
+            session.each(sql, values, |row| {
+                visited = visit(row);
+                visited.is_ok()
+            })
+        })?;
+        visited
+    }
+
+    fn ask<T>(&self, may_write: bool, request: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
         let mut session = self.session.borrow_mut();
-        let statement = session.prepare(sql)?;
-        let mut rows = session.client.query_raw(&statement, values.iter().map(Sent))?;
-        while let Some(row) = rows.next()? {
-            visit(&row)?;
+        let begun = match self.stage.get() {
+            Stage::Failed => Err(anyhow::anyhow!("the store failed earlier in this transaction").into()),
+            Stage::Reading { begin } if may_write => {
+                self.stage.set(Stage::Writing);
+                session.send_text(begin)
+            }
+            _ => Ok(()),
+        };
+        let outcome = begun.and_then(|()| request(&mut session));
+        if outcome.is_err() && !matches!(self.stage.get(), Stage::Outside) {
+            self.stage.set(Stage::Failed);
         }
-        Ok(())
+        self.has_asked.set(true);
+        outcome
     }
 
     fn connect(address: &Address, greeting: &'static str) -> Result<Self> {
@@ -175,35 +222,26 @@ impl Server {
             session,
             retry_at: Instant::now().into(),
             has_reconnected: false.into(),
+            planned_at: Instant::now().into(),
+            stage: Stage::Outside.into(),
+            has_asked: false.into(),
         })
     }
 }
 
-impl Session {
-    fn prepare(&mut self, sql: &str) -> Result<Statement> {
-        if !self.statements.contains_key(sql) {
-            self.statements.insert(sql.into(), self.client.prepare(&with_own_parameters(sql))?);
-        }
-        Ok(self.statements[sql].clone())
-    }
-}
-
-pub(super) fn cell(
-    row: &postgres::Row,
-    column: impl RowIndex + std::fmt::Display,
-) -> rusqlite::Result<ValueRef<'_>> {
+pub(super) fn cell(row: &Row, column: impl RowIndex + std::fmt::Display) -> rusqlite::Result<ValueRef<'_>> {
     Ok(row.try_get(column).map(|Received(value)| value).map_err(FromSqlError::other)?)
 }
 
 /// Text is ordered by its bytes, as in SQLite.
-fn with_own_types(schema: &str) -> String {
+pub(super) fn with_own_types(schema: &str) -> String {
     let swaps =
         [(") STRICT;", ");"), (" INTEGER", " BIGINT"), (" BLOB", " BYTEA"), (" TEXT", " TEXT COLLATE \"C\"")];
     swaps.iter().fold(schema.into(), |schema: String, (sqlite, own)| schema.replace(sqlite, own))
 }
 
 /// A query numbers all of its parameters, or none.
-fn with_own_parameters(sql: &str) -> String {
+pub(super) fn with_own_parameters(sql: &str) -> String {
     let mut parts = sql.split('?');
     let start = parts.next().unwrap_or_default().to_owned();
     (1..).zip(parts).fold(start, |sql, (number, part)| {
@@ -215,7 +253,7 @@ fn with_own_parameters(sql: &str) -> String {
 }
 
 #[derive(Debug)]
-struct Sent<'a>(&'a Value);
+pub(super) struct Sent<'a>(pub(super) &'a Value);
 
 impl ToSql for Sent<'_> {
     fn to_sql(&self, kind: &Type, bytes: &mut BytesMut) -> Result<IsNull, Cause> {
@@ -257,8 +295,12 @@ impl<'a> FromSql<'a> for Received<'a> {
     }
 }
 
-impl From<postgres::Error> for Error {
-    fn from(error: postgres::Error) -> Self {
+fn lost() -> Error {
+    Error::StoreUnavailable("the connection was lost".into())
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
         let is_lost = error.is_closed()
             || std::error::Error::source(&error).is_some_and(|cause| cause.is::<std::io::Error>());
         match error.code() {
@@ -267,9 +309,7 @@ impl From<postgres::Error> for Error {
                 Self::Invalid("text cannot hold a NUL character".into())
             }
             // Class 57 is that of a server that is shutting down.
-            code if is_lost || code.is_some_and(|code| code.code().starts_with("57")) => {
-                Self::StoreUnavailable("the connection was lost".into())
-            }
+            code if is_lost || code.is_some_and(|code| code.code().starts_with("57")) => lost(),
             _ => Self::Internal(anyhow::Error::new(error).context("the store failed")),
         }
     }

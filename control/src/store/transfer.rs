@@ -7,15 +7,14 @@ use anyhow::{Context, ensure};
 
 use super::database::Database;
 use super::postgres::{Address, Server};
-use super::{DATABASE, Durability, MIGRATIONS, MOVED, Store};
+use super::{DATABASE, Durability, LEDGER, MIGRATIONS, MOVED, Store};
 use crate::error::Result;
 
 /// Returns how many rows there were. The state folder's control is not running.
 pub(crate) fn move_to_postgres(folder: &Path, address: &Address) -> anyhow::Result<u64> {
     ensure!(folder.join(DATABASE).exists(), "there is no {} to move", folder.join(DATABASE).display());
-    let (store, server) = (Store::open(folder, None)?, Server::take(address)?);
-    server.migrate(&MIGRATIONS).context("cannot make the tables")?;
-    let target = Database::Postgres(server.into());
+    let (store, target) = (Store::open(folder, None)?, Database::Postgres(Server::take(address)?.into()));
+    target.migrate(LEDGER, &MIGRATIONS).context("cannot make the tables")?;
     ensure!(super::is_blank(&target)?, "that database holds a store already; name an empty one");
     let rows = copy(&store.database, &target)?;
     drop(store);
@@ -25,7 +24,7 @@ pub(crate) fn move_to_postgres(folder: &Path, address: &Address) -> anyhow::Resu
 
 /// All of it or none, in place of what the migrations have put there. Returns how many rows there were.
 pub(super) fn copy(from: &Database, to: &Database) -> Result<u64> {
-    from.begin(Durability::Now)?;
+    from.run("BEGIN")?;
     to.begin(Durability::Now)?;
     to.run("DELETE FROM tenants")?;
     let mut rows = 0;
@@ -35,7 +34,7 @@ pub(super) fn copy(from: &Database, to: &Database) -> Result<u64> {
         from.each(&format!("SELECT * FROM {table}"), &[], |row| {
             let values = row.values()?;
             let insert = format!("INSERT INTO {table} VALUES ({})", vec!["?"; values.len()].join(", "));
-            to.write(&insert, &values).map(|written| rows += written)
+            to.send(&insert, values).map(|()| rows += 1)
         })?;
     }
     from.run("ROLLBACK")?;
