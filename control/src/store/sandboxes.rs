@@ -188,25 +188,50 @@ impl Tx<'_> {
         if labels.len() > MAX_LABELS {
             return Err(Error::Invalid(format!("a search can name {MAX_LABELS} labels")));
         }
-        let (mut sql, mut texts) =
-            ("SELECT * FROM sandboxes WHERE tenant = ?1".to_owned(), vec![tenant.to_string()]);
+        let after = after.as_ref().map(Name::to_string).unwrap_or_default();
+        let mut labels = Vec::from_iter(labels.iter().map(|label| (None::<String>, label)));
+        if labels.iter().any(|(_, one)| labels.iter().any(|(_, other)| one.0 == other.0 && one.1 != other.1))
+        {
+            return Ok(Vec::new());
+        }
+        // The rarest label leads, which a planner cannot tell: its next few hundred names run out, or reach furthest.
+        if labels.len() > 1 {
+            let sql = "SELECT name FROM labels WHERE tenant = ? AND key = ? AND value = ? AND name > ?
+                       ORDER BY name LIMIT 1 OFFSET 300";
+            for (reach, (key, value)) in &mut labels {
+                *reach = self.row(sql, [tenant.as_str(), key, value, &after], |row| Ok(row.get("name")?))?;
+            }
+            labels.sort_by_key(|(reach, _)| reach.clone().map(std::cmp::Reverse));
+        }
+
+        let (mut conditions, mut texts) =
+            ("tenant = ?1 AND name > ?2".to_owned(), vec![tenant.to_string(), after]);
         let mut place = |text: String| {
             texts.push(text);
             texts.len()
         };
-        let after = place(after.as_ref().map(Name::to_string).unwrap_or_default());
-        sql += &format!(" AND name > ?{after}");
-        sql.extend(state.map(|state| format!(" AND state = ?{}", place(state.to_string()))));
-        sql.extend(
+        conditions.extend(
             (!part.is_empty()).then(|| format!(" AND replace(name, ?{}, '') != name", place(part.clone()))),
         );
-        for (key, value) in labels {
-            let (key, value) = (place(key.clone()), place(value.clone()));
-            sql += &format!(
-                " AND name IN (SELECT name FROM labels WHERE tenant = ?1 AND key = ?{key} AND value = ?{value} AND name > ?{after})"
-            );
+        // A subquery for one value is never made into a join, so each is a look-up whatever the statistics say.
+        let its = |column, table, condition: &str| {
+            format!("(SELECT {column} FROM {table} WHERE tenant = ?1 AND name = found.name{condition})")
+        };
+        for (index, (_, (key, value))) in labels.iter().enumerate() {
+            let has = format!(" AND key = ?{} AND value = ?{}", place(key.clone()), place(value.clone()));
+            conditions +=
+                &if index == 0 { has } else { format!(" AND {} IS NOT NULL", its("1", "labels", &has)) };
         }
-        sql += &format!(" ORDER BY name LIMIT ?{}", texts.len() + 1);
+        let its_state = if labels.is_empty() { "state".into() } else { its("state", "sandboxes", "") };
+        conditions.extend(state.map(|state| format!(" AND {its_state} = ?{}", place(state.to_string()))));
+        let page = format!("WHERE {conditions} ORDER BY name LIMIT ?{}", texts.len() + 1);
+        let sql = match labels.is_empty() {
+            true => format!("SELECT * FROM sandboxes {page}"),
+            false => {
+                let ids = format!("SELECT {} FROM labels AS found {page}", its("id", "sandboxes", ""));
+                format!("SELECT * FROM sandboxes WHERE id IN ({ids}) ORDER BY name")
+            }
+        };
         let values = texts.into_iter().map(Value::from).chain([limit.map_or(i64::MAX, i64::from).into()]);
         self.rows(&sql, Vec::from_iter(values), read)
     }
