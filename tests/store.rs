@@ -22,7 +22,10 @@ macro_rules! on_both_stores {
     };
 }
 
-on_both_stores!(all_that_is_stored_outlasts_a_restart_and_can_be_removed, searches_agree);
+on_both_stores!(
+    all_that_is_stored_outlasts_a_restart_and_can_be_removed,
+    searches_agree_and_the_log_is_trimmed_fairly
+);
 
 /// Puts something in each table but those of ACME, and returns a link's origin and token.
 fn fill(world: &World) -> [String; 2] {
@@ -36,6 +39,7 @@ fn fill(world: &World) -> [String; 2] {
     world.apply("");
     world.apply(INJECTING);
     let web = world.web_server(Driver::Process, "--policy test --label team=a");
+    web.curl("https://api.example.test/key").ok();
     world.create("vm", Driver::Qemu, "", "");
     shell(&format!("ssh-keygen -q -t ed25519 -N '' -f {}", world.path("key").display())).ok();
     let Preview { origin, token, .. } = web.preview("3000");
@@ -61,8 +65,12 @@ fn fill(world: &World) -> [String; 2] {
 
 fn contents(world: &World) -> Vec<String> {
     let lists = "secrets plugins policies policies/test/revisions ceiling snapshots keys signing-keys events census ca \
-                 ssh-host-key sandboxes/web/tokens sandboxes/web/ssh-keys sandboxes/web/ports/8080 audit";
+                 ssh-host-key sandboxes/web/tokens sandboxes/web/ssh-keys sandboxes/web/ports/8080 audit log";
     lists.split_whitespace().map(|list| world.api("GET", &format!("/v1/{list}")).send().ok()).collect()
+}
+
+fn bytes_out(world: &World) -> u64 {
+    world.sandbox("web").show()["bytes_out"].as_u64().unwrap()
 }
 
 #[track_caller]
@@ -77,7 +85,30 @@ fn all_that_is_stored_outlasts_a_restart_and_can_be_removed(mut world: World) {
     world.end(Signal::KILL);
     world.up();
     assert_eq!(contents(&world), before);
+    assert_eq!(world.path("state/control/log.db").exists(), world.postgres.is_none());
+    let (last, since) = (world.log("--last 1").remove(0), "log --follow --json --secret example --after");
+    let follower = world.porthole(&format!("{since} {}", last["id"])).in_background();
     assert_works(&world, link);
+    follower.line_with("/key");
+    let address = world.log("--secret example")[0]["address"].as_str().unwrap().to_owned();
+    for (filter, found) in [
+        ("web --since 1h --verdict allowed --secret example", 2),
+        ("--host api.example.test", 2),
+        ("--host *.example.test", 2),
+        (&format!("--host {address}"), 2),
+        ("--host *.exampl_.test", 0),
+        ("--secret exam", 0),
+        ("--verdict denied", 0),
+    ] {
+        assert_eq!(
+            world.log(filter).iter().filter(|entry| entry["path"] == "/key").count(),
+            found,
+            "{filter}"
+        );
+    }
+    world.write("closed.toml", "name = 'test'");
+    assert_contains(&world.cli("policy apply closed.toml --dry-run").stdout, "api.example.test");
+    world.api("GET", "/v1/tenants").send().ok();
     assert_eq!(world.cli("plugin list --json").ok().matches("\"own\"").count(), 1);
 
     world.cli("plugin delete own").refused("uses the plugin");
@@ -89,10 +120,12 @@ fn all_that_is_stored_outlasts_a_restart_and_can_be_removed(mut world: World) {
     for list in ["sandboxes", "snapshots", "policies", "secrets"] {
         assert_eq!(world.api("GET", &format!("/v1/{list}")).send().ok(), "[]");
     }
+    let usage = world.cli("usage --json").json();
+    assert!(usage[1]["bytes_out"].as_u64() > Some(0) && usage[1]["deleted_at"].is_string(), "{usage}");
 }
 
-fn searches_agree(mut world: World) {
-    world.up();
+fn searches_agree_and_the_log_is_trimmed_fairly(mut world: World) {
+    world.restart_with_gateway("[log]\nmax_size = '150kB'");
     for (name, labels) in
         [("ab", "team=x"), ("a-c", "team=x --label tier=?1%"), ("a0", "team=é"), ("b", "tier=?1%")]
     {
@@ -108,6 +141,7 @@ fn searches_agree(mut world: World) {
         ("label=team%3Dx&label=tier%3D%3F1%25", "a-c"),
         ("label=team%3Dx&label=team%3D%C3%A9", ""),
         ("label=team%3D%C3%A9&state=paused", "a0"),
+        ("label=team%3Dx&label=team%3Dx&search=b&state=running&limit=1", "ab"),
         ("label=tier%3D%3F1%25", "a-c"),
         ("search=b&state=running", "ab b"),
         ("search=%25", ""),
@@ -117,6 +151,12 @@ fn searches_agree(mut world: World) {
         assert_eq!(names.join(" "), found, "{query}");
     }
     assert!(world.api("GET", "/v1/sandboxes?search=%00").send().status < 500);
+
+    world.sandbox("b").curl("http://early.example.test/");
+    world.sandbox("ab").sh(&format!("curl -s 'http://{PUBLIC}/{}[1-400]' >/dev/null", "x".repeat(450))).ok();
+    eventually("the log has been trimmed", || world.log("ab").len() < 250);
+    assert_contains(&world.log("ab --last 1")[0]["path"].to_string(), "x400");
+    assert!(!world.log("--host early.example.test").is_empty());
 }
 
 #[test]
@@ -124,6 +164,15 @@ fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
     let mut world = World::on_sqlite();
     world.up();
     let (link, before) = (fill(&world), contents(&world));
+    let (entries, billed) = (world.log(""), bytes_out(&world));
+    let [log, moved] =
+        ["log", "log-moved-to-postgres"].map(|name| world.path(&format!("state/control/{name}.db")));
+    // The end of a kept connection may add a few bytes at any time.
+    let assert_has_the_log = |world: &World| {
+        assert!(
+            world.log("") == entries && (billed..2 * billed).contains(&bytes_out(world)) && !log.exists()
+        );
+    };
     let on_sqlite = world.read("porthole.toml");
     let postgres = Postgres::start(&world.path("internet.pem"));
     let settle_in = |world: &World, database| {
@@ -136,10 +185,13 @@ fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
     world.cli("up --config porthole.toml").refused("`porthole move-store`");
 
     world.cli("move-store --config porthole.toml").ok();
+    // As if it had been interrupted just before it put the file away.
+    std::fs::rename(&moved, &log).unwrap();
     world.write("old.toml", &on_sqlite);
     world.cli("up --config old.toml").refused("this store is in PostgreSQL");
     world.up();
     assert_eq!(contents(&world), before);
+    assert_has_the_log(&world);
     world.cli("reload").ok();
     world.cli("backup saved").ok();
     world.cli("restore saved").refused("with Porthole stopped");
@@ -150,7 +202,10 @@ fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
     postgres.sql("CREATE DATABASE again");
     settle_in(&world, "again");
     world.cli("move-store --config porthole.toml").ok();
+    // This database has not had it.
+    std::fs::rename(&moved, &log).unwrap();
     world.up();
+    assert_has_the_log(&world);
     assert_works(&world, link);
 }
 
@@ -168,6 +223,8 @@ fn previews_and_wakes_go_on_while_postgres_is_down_and_nothing_is_missed() {
     world.postgres.as_mut().unwrap().resume();
     world.cli("status --wait 120s").ok();
     world.sandbox("web").assert_is("running", 1);
+    world.sandbox("web").curl("http://late.example.test/");
+    world.logged(json!({"host": "late.example.test"}));
     world.sandbox("web").order("delete");
 }
 
@@ -185,7 +242,7 @@ fn postgres_is_verified_and_serves_one_control() {
     world.cli("up --config porthole.toml").refused("certificate");
     world.configure(&format!("{store}\nroots = ['db-root.pem']"));
     world.up();
-    assert_eq!(postgres.sql("SELECT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'porthole'"), "t\n");
+    assert_eq!(postgres.sql("SELECT DISTINCT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name LIKE 'porthole%'"), "t\n");
 
     world.write("second.toml", &format!("api.listen = '127.0.0.1:7071'\n{}", Postgres::settings("postgres")));
     world.cli("control --dir second --config second.toml").refused("another control is serving it");

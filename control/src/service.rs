@@ -93,7 +93,7 @@ impl Service {
             }
         });
         Ok(Self {
-            log: Log::open(&state.of(Role::Control), settings.log.max_size)?,
+            log: Log::open(&state.of(Role::Control), address.as_ref(), settings.log.max_size)?,
             resolutions: broadcast::Sender::new(QUEUED_RESOLUTIONS),
             next_tag: AtomicU64::new(0),
             settings,

@@ -20,7 +20,7 @@ use super::extract::{Body, Caller, Subject, Tenant};
 use super::rights::Right;
 use super::{Shared, quarantine};
 use crate::error::{Error, Result};
-use crate::log::{Reader, catch_up};
+use crate::log::catch_up;
 use crate::model::{
     Applied, Labels, MAX_LABELS, Named, PAGE_OF_SANDBOXES, Sandbox, SandboxChange, StateChange,
 };
@@ -174,7 +174,9 @@ async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bo
         false => tokio::join!(inspect(service, row), slot_of(service, row, with_bundles)),
     };
     let inspected = join_all(rows.iter().map(ask)).await;
-    let present = |log: &Reader, (row, (wakefulness, slot))| {
+    let ids = Vec::from_iter(rows.iter().map(|row| row.id.clone()));
+    let traffic = service.log.read(move |log| log.traffic_of(&ids)).await?;
+    let present = |(row, (wakefulness, slot))| {
         let SandboxRow {
             id,
             name,
@@ -189,7 +191,7 @@ async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bo
             ..
         } = row;
         let (name, traffic, secrets, quarantined) =
-            (name.name, log.traffic_of(&id)?, bindings, is_quarantined);
+            (name.name, traffic.get(&id).copied().unwrap_or_default(), bindings, is_quarantined);
         Ok(Sandbox {
             id,
             name,
@@ -206,10 +208,7 @@ async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bo
             created_at,
         })
     };
-    service
-        .log
-        .read(move |log| rows.into_iter().zip(inspected).map(|each| present(log, each)).collect())
-        .await
+    rows.into_iter().zip(inspected).map(present).collect()
 }
 
 async fn inspect(service: &Service, row: &SandboxRow) -> Wakefulness {

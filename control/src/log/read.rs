@@ -7,11 +7,11 @@ use porthole_config::log::{Entry, Event, Traffic};
 use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId};
 use rusqlite::types::Value;
-use rusqlite::{Connection, OptionalExtension, Row, params_from_iter};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::{LogEntry, Usage};
-use crate::store::columns::{Checked, checked, json};
+use crate::store::columns::{Checked, Json, checked, json};
+use crate::store::{Database, Durability, Row};
 
 const PAGE_ENTRIES: usize = 1000;
 const MAX_GROUPED: u32 = 100_000;
@@ -31,32 +31,62 @@ pub(crate) struct Filter {
     pub(crate) since: Option<Timestamp>,
 }
 
+/// The conditions that the two databases spell differently. Each has one parameter.
+struct Dialect {
+    /// Follows a column. The parameter is a list in JSON.
+    is_listed: &'static str,
+    has_address: &'static str,
+    has_secret: &'static str,
+    has_verdict: &'static str,
+}
+
+const SQLITE: Dialect = Dialect {
+    is_listed: "IN (SELECT value FROM json_each(?))",
+    has_address: "? IN (host, event ->> 'address')",
+    has_secret: "? IN (SELECT value FROM json_each(event, '$.secrets'))",
+    has_verdict: "event ->> 'verdict' = ?",
+};
+
+const POSTGRES: Dialect = Dialect {
+    is_listed: "= ANY (ARRAY(SELECT json_array_elements_text(?::text::json)))",
+    has_address: "?::text IN (host, event::json ->> 'address')",
+    has_secret: "jsonb_exists(event::jsonb -> 'secrets', ?)",
+    has_verdict: "event::json ->> 'verdict' = ?",
+};
+
 impl Filter {
-    fn as_sql(&self) -> (String, Vec<Value>) {
+    fn as_sql(&self, dialect: &Dialect) -> (String, Vec<Value>) {
         fn text(value: &Option<impl ToString>) -> Option<Value> {
             value.as_ref().map(|value| value.to_string().into())
         }
 
-        let is_address = self.host.as_ref().is_some_and(|host| host.parse::<std::net::IpAddr>().is_ok());
+        let host = match &self.host {
+            Some(host) if host.parse::<std::net::IpAddr>().is_ok() => (dialect.has_address, text(&self.host)),
+            Some(host) if host.contains('*') => {
+                ("host LIKE ? ESCAPE '!'", Some(host.replace('_', "!_").replace('*', "%").into()))
+            }
+            _ => ("host = ?", text(&self.host)),
+        };
+        let has_policy = format!("policy {}", dialect.is_listed);
         let policies = self.policies.as_ref().map(|policies| serde_json::json!(policies));
         let conditions = [
             ("id = ?", self.id.map(Value::from)),
             ("tenant = ?", text(&self.tenant)),
             ("sandbox = ?", text(&self.sandbox)),
             ("sandbox_id = ?", text(&self.sandbox_id)),
-            ("policy IN (SELECT value FROM json_each(?))", text(&policies)),
-            (if is_address { "? IN (host, event ->> 'address')" } else { "host GLOB ?" }, text(&self.host)),
-            ("? IN (SELECT value FROM json_each(event, '$.secrets'))", text(&self.secret)),
-            ("event ->> 'verdict' = ?", text(&self.verdict)),
+            (&has_policy, text(&policies)),
+            host,
+            (dialect.has_secret, text(&self.secret)),
+            (dialect.has_verdict, text(&self.verdict)),
             ("time >= ?", self.since.map(|since| since.as_millisecond().into())),
         ];
         let set = conditions.into_iter().filter_map(|(condition, value)| Some((condition, value?)));
-        let (conditions, values): (Vec<_>, _) = [("?", Value::Integer(1))].into_iter().chain(set).unzip();
-        (conditions.join(" AND "), values)
+        let (conditions, values): (Vec<_>, _) = set.unzip();
+        ([vec!["TRUE"], conditions].concat().join(" AND "), values)
     }
 }
 
-pub(crate) struct Reader(Connection);
+pub(crate) struct Reader(Database);
 
 /// How often one sandbox did the very same.
 pub(crate) struct Distinct {
@@ -67,18 +97,19 @@ pub(crate) struct Distinct {
 }
 
 impl Reader {
-    pub(super) fn new(connection: Connection) -> Result<Self> {
-        // Control has no folder for temporary files. One transaction makes all reads see the same log.
-        connection.execute_batch("PRAGMA temp_store = MEMORY; BEGIN")?;
-        Ok(Self(connection))
+    pub(super) fn new(database: Database) -> Self {
+        Self(database)
+    }
+
+    /// The log may grow between two of its queries.
+    pub(super) fn run<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        self.0.transact(Durability::Now, || work(self))
     }
 
     /// The id after which the last `count` matching entries come.
     pub(crate) fn before_last(&self, filter: &Filter, count: u32) -> Result<i64> {
-        let (conditions, values) = filter.as_sql();
-        let sql =
-            format!("SELECT id FROM entries WHERE {conditions} ORDER BY id DESC LIMIT 1 OFFSET {count}");
-        Ok(self.0.query_row(&sql, params_from_iter(values), |row| row.get(0)).optional()?.unwrap_or(0))
+        let rest = "ORDER BY id DESC LIMIT 1 OFFSET ?";
+        Ok(self.select("id", filter, rest, &[count.into()], |row| Ok(row.get("id")?))?.pop().unwrap_or(0))
     }
 
     pub(crate) fn latest_id(&self) -> Result<i64> {
@@ -87,27 +118,29 @@ impl Reader {
 
     /// Some of the matching entries that follow an id, and the id up to which there are no others.
     pub(crate) fn page(&self, filter: &Filter, after: i64) -> Result<(Vec<LogEntry>, i64)> {
-        let page =
-            self.select("*", filter, &format!("AND id > {after} ORDER BY id LIMIT {PAGE_ENTRIES}"), |row| {
-                let entry = Entry {
-                    time: Timestamp::from_millisecond(row.get("time")?).map_err(anyhow::Error::new)?,
-                    sandbox: checked(row, "sandbox")?,
-                    sandbox_id: checked(row, "sandbox_id")?,
-                    policy: policy(row)?,
-                    event: json(row, "event")?,
-                    count: unsigned(row, "count")?,
-                };
-                Ok(LogEntry { id: row.get("id")?, entry })
-            })?;
-        let end = page.get(PAGE_ENTRIES - 1).map_or(self.latest_id()?.max(after), |last| last.id);
+        let (latest, rest) =
+            (self.latest_id()?, format!("AND id > ? AND id <= ? ORDER BY id LIMIT {PAGE_ENTRIES}"));
+        let page = self.select("*", filter, &rest, &[after, latest], |row| {
+            let entry = Entry {
+                time: Timestamp::from_millisecond(row.get("time")?).map_err(anyhow::Error::new)?,
+                sandbox: checked(row, "sandbox")?,
+                sandbox_id: checked(row, "sandbox_id")?,
+                policy: policy(row)?,
+                event: json(row, "event")?,
+                count: unsigned(row, "count")?,
+            };
+            Ok(LogEntry { id: row.get("id")?, entry })
+        })?;
+        let end = page.get(PAGE_ENTRIES - 1).map_or(latest.max(after), |last| last.id);
         Ok((page, end))
     }
 
     /// Of the latest entries, if there are very many. Also returns whether that was all of them.
     pub(crate) fn distinct(&self, filter: &Filter) -> Result<(Vec<Distinct>, bool)> {
         let after = self.before_last(filter, MAX_GROUPED)?;
-        let rest = format!("AND id > {after} GROUP BY sandbox, policy, event");
-        let found = self.select("sandbox, policy, event, sum(count) AS count", filter, &rest, |row| {
+        let rest = "AND id > ? GROUP BY sandbox, policy, event";
+        let columns = "sandbox, policy, event, CAST(sum(count) AS BIGINT) AS count";
+        let found = self.select(columns, filter, rest, &[after], |row| {
             Ok(Distinct {
                 sandbox: checked(row, "sandbox")?,
                 policy: policy(row)?,
@@ -118,48 +151,61 @@ impl Reader {
         Ok((found, after == 0))
     }
 
-    pub(crate) fn traffic_of(&self, id: &SandboxId) -> Result<Traffic> {
-        let mut query = self.0.prepare_cached("SELECT * FROM tallies WHERE sandbox_id = ?")?;
-        Ok(query.query_row([id.as_str()], traffic).optional()?.unwrap_or_default())
+    /// Of those that have had any.
+    pub(crate) fn traffic_of(&self, ids: &[SandboxId]) -> Result<HashMap<SandboxId, Traffic>> {
+        let sql = format!(
+            "SELECT sandbox_id, bytes_in, bytes_out FROM tallies WHERE sandbox_id {}",
+            self.dialect().is_listed
+        );
+        let found = self.0.rows(&sql, [Json(ids)], |row| Ok((checked(row, "sandbox_id")?, traffic(row)?)));
+        found.map(HashMap::from_iter)
     }
 
     pub(crate) fn usage(&self, tenant: &Name) -> Result<Vec<Usage>> {
-        let mut query = self.0.prepare("SELECT * FROM tallies WHERE tenant = ? ORDER BY name, rowid")?;
+        let sql = "SELECT * FROM tallies WHERE tenant = ? ORDER BY name, deleted_at NULLS LAST";
         let read = |row: &Row<'_>| {
-            let deleted_at = row
-                .get::<_, Option<i64>>("deleted_at")?
-                .and_then(|time| Timestamp::from_millisecond(time).ok());
-            Ok::<_, Error>(Usage {
+            let deleted_at =
+                row.get::<Option<i64>>("deleted_at")?.and_then(|time| Timestamp::from_millisecond(time).ok());
+            Ok(Usage {
                 id: checked(row, "sandbox_id")?,
                 name: checked(row, "name")?,
                 traffic: traffic(row)?,
                 deleted_at,
             })
         };
-        query.query_and_then([tenant.as_str()], read)?.collect()
+        self.0.rows(sql, [tenant.as_str()], read)
     }
 
     pub(crate) fn traffic_of_tenants(&self) -> Result<HashMap<Name, Traffic>> {
-        let sql = "SELECT tenant, sum(bytes_in) AS bytes_in, sum(bytes_out) AS bytes_out FROM tallies GROUP BY tenant";
-        self.0.prepare(sql)?.query_and_then([], |row| Ok((checked(row, "tenant")?, traffic(row)?)))?.collect()
+        let sql = "SELECT tenant, CAST(sum(bytes_in) AS BIGINT) AS bytes_in, CAST(sum(bytes_out) AS BIGINT) AS bytes_out
+                   FROM tallies GROUP BY tenant";
+        self.0.rows(sql, (), |row| Ok((checked(row, "tenant")?, traffic(row)?))).map(HashMap::from_iter)
     }
 
+    fn dialect(&self) -> &'static Dialect {
+        match self.0 {
+            Database::Sqlite(_) => &SQLITE,
+            Database::Postgres(_) => &POSTGRES,
+        }
+    }
+
+    /// `numbers` are the parameters of `rest`.
     fn select<T>(
         &self,
         columns: &str,
         filter: &Filter,
         rest: &str,
+        numbers: &[i64],
         read: impl FnMut(&Row<'_>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let (conditions, values) = filter.as_sql();
-        let mut query =
-            self.0.prepare(&format!("SELECT {columns} FROM entries WHERE {conditions} {rest}"))?;
-        query.query_and_then(params_from_iter(values), read)?.collect()
+        let (conditions, mut values) = filter.as_sql(self.dialect());
+        values.extend(numbers.iter().copied().map(Value::from));
+        self.0.rows(&format!("SELECT {columns} FROM entries WHERE {conditions} {rest}"), values, read)
     }
 }
 
 fn policy(row: &Row<'_>) -> rusqlite::Result<Option<Name>> {
-    Ok(row.get::<_, Option<_>>("policy")?.map(|Checked(name)| name))
+    Ok(row.get::<Option<_>>("policy")?.map(|Checked(name)| name))
 }
 
 fn traffic(row: &Row<'_>) -> rusqlite::Result<Traffic> {

@@ -1,121 +1,265 @@
 //! Adds to the log, and keeps it within its size.
+//!
+//! Whoever adds entries takes their ids from the one row of `totals`, and holds that until the commit. So ids
+//! become visible in their order, even while a deposed control is still writing.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use porthole_config::log::Entry;
 use porthole_config::{Name, SandboxId, ScopedName, Size};
 use porthole_wire::watch::{Batch, Page};
-use rusqlite::{Connection, OptionalExtension};
 
 use crate::error::Result;
-use crate::store::columns::Json;
+use crate::store::{Database, Durability};
 
 /// Few enough that a batch never waits long for it.
 const MAX_TRIMMED_AT_ONCE: i64 = 2000;
-/// More than can be running at once.
-const SOURCES_KEPT: u32 = 16;
+/// Far longer than a gateway holds a batch that has been stored.
+const PROGRESS_KEPT: Duration = Duration::from_secs(30 * 86_400);
 const USUAL_ENTRY_BYTES: i64 = 200;
+/// What an entry takes in PostgreSQL beside its event: the other columns, and three indexes.
+const POSTGRES_ENTRY_BYTES: i64 = 300;
+/// Longer than any name, and short enough for an index.
+const MAX_HOST_CHARS: usize = 512;
 /// A sandbox that takes more than one part in this many loses its own first.
 const FAIR_SHARE: i64 = 4;
 /// Long enough for a last bill.
 const TALLY_KEPT_AFTER_DELETION: Duration = Duration::from_secs(90 * 86_400);
 
+const ADD_ENTRY: &str =
+    "INSERT INTO entries (id, time, tenant, sandbox, sandbox_id, policy, host, count, event)
+                         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)";
+const ADD_TO_TALLY: &str =
+    "INSERT INTO tallies (sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
+     ON CONFLICT (sandbox_id) DO UPDATE SET bytes_in = tallies.bytes_in + ?4, bytes_out = tallies.bytes_out + ?5,
+     size = tallies.size + ?6, deleted_at = coalesce(?7, tallies.deleted_at)";
+/// Returns a row unless the source has come that far already. Its numbers wrap around.
+const ADVANCE: &str =
+    "INSERT INTO progress (source, batch, stored_at) VALUES (?1, ?2, ?3) ON CONFLICT (source) DO UPDATE
+     SET batch = ?2, stored_at = ?3 WHERE ((?2 - progress.batch) & 4294967295) BETWEEN 1 AND 2147483647 RETURNING source";
+
 pub(crate) struct Writer {
-    connection: Connection,
+    database: Database,
     max_size: Size,
 }
 
 impl Writer {
-    pub(super) fn new(connection: Connection, max_size: Size) -> Result<Self> {
-        connection.execute_batch("PRAGMA secure_delete = OFF; PRAGMA journal_size_limit = 8000000;")?;
-        Ok(Self { connection, max_size })
+    pub(super) fn new(database: Database, max_size: Size) -> Result<Self> {
+        // Only now, so that a source which `progress` has named is never forgotten behind its caller's back.
+        database.transact(Durability::Now, || {
+            database.send("DELETE FROM progress WHERE stored_at < ?", [ago(PROGRESS_KEPT)])
+        })?;
+        Ok(Self { database, max_size })
     }
 
     /// Each source, with its last batch.
     pub(crate) fn progress(&self) -> Result<Vec<(u32, u32)>> {
-        let mut query = self.connection.prepare_cached("SELECT source, batch FROM progress")?;
-        Ok(query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?)
+        self.transact(|database| {
+            database.rows("SELECT source, batch FROM progress", (), |row| {
+                Ok((row.get("source")?, row.get("batch")?))
+            })
+        })
     }
 
-    /// A batch that comes again changes nothing, so that no byte is billed twice.
+    /// A batch that comes again, or after a later one, changes nothing, so that no byte is billed twice.
     pub(crate) fn append(&mut self, batch: &Batch) -> Result<()> {
-        if self.progress()?.contains(&(batch.source, batch.id)) {
-            return Ok(());
+        let (mut entries, mut sizes) = (Vec::new(), Vec::new());
+        for page in &batch.pages {
+            let mut size = 0;
+            for entry in &page.entries {
+                let event = storable_event(&serde_json::to_string(&entry.event).map_err(anyhow::Error::new)?);
+                size += event.len() as i64;
+                entries.push((&page.name.tenant, entry, event));
+            }
+            sizes.push(size);
         }
-        let tx = self.connection.transaction()?;
-        tx.execute(
-            "INSERT OR REPLACE INTO progress (source, batch) VALUES (?, ?)",
-            [batch.source, batch.id],
-        )?;
-        tx.execute("DELETE FROM progress WHERE rowid NOT IN (SELECT rowid FROM progress ORDER BY rowid DESC LIMIT ?)", [SOURCES_KEPT])?;
-        for Page { id, name, traffic, .. } in &batch.pages {
-            let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(u64::cast_signed);
-            tx.prepare_cached(
-                "INSERT INTO tallies (sandbox_id, tenant, name, bytes_in, bytes_out) VALUES (?1, ?2, ?3, ?4, ?5)
-                 ON CONFLICT DO UPDATE SET bytes_in = bytes_in + ?4, bytes_out = bytes_out + ?5",
-            )?
-            .execute((id.as_str(), name.tenant.as_str(), name.name.as_str(), bytes_in, bytes_out))?;
-        }
-        let entries =
-            batch.pages.iter().flat_map(|page| page.entries.iter().map(|entry| (&page.name.tenant, entry)));
-        let mut entries: Vec<_> = entries.collect();
-        entries.sort_by_key(|(_, entry)| entry.time);
-        for (tenant, Entry { time, sandbox, sandbox_id, policy, event, count }) in entries {
-            tx.prepare_cached(
-                "INSERT INTO entries (time, tenant, sandbox, sandbox_id, policy, host, count, event) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            )?
-            .execute((
-                time.as_millisecond(),
-                tenant.as_str(),
-                sandbox.as_str(),
-                sandbox_id.as_str(),
-                policy.as_ref().map(Name::as_str),
-                &event.host,
-                count.cast_signed(),
-                Json(event),
-            ))?;
-        }
-        Ok(tx.commit()?)
+        entries.sort_by_key(|(_, entry, _)| entry.time);
+
+        self.transact(|database| {
+            let now = Timestamp::now().as_millisecond();
+            if database.rows(ADVANCE, (batch.source, batch.id, now), |_| Ok(()))?.is_empty() {
+                return Ok(());
+            }
+            let count = entries.len() as i64;
+            let before = add_to_totals(database, count, count, sizes.iter().sum())?;
+            for (Page { id, name, traffic, .. }, size) in batch.pages.iter().zip(sizes) {
+                let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(u64::cast_signed);
+                let (tenant, name) = (name.tenant.as_str(), name.name.as_str());
+                database.send(
+                    ADD_TO_TALLY,
+                    (id.as_str(), tenant, name, bytes_in, bytes_out, size, None::<i64>),
+                )?;
+            }
+            for (id, (tenant, entry, json)) in (before + 1..).zip(entries) {
+                let Entry { time, sandbox, sandbox_id, policy, event, count } = entry;
+                let row = (
+                    id,
+                    time.as_millisecond(),
+                    tenant.as_str(),
+                    sandbox.as_str(),
+                    sandbox_id.as_str(),
+                    policy.as_ref().map(Name::as_str),
+                    event.host.as_deref().map(storable_host),
+                    count.cast_signed(),
+                    json,
+                );
+                database.send(ADD_ENTRY, row)?;
+            }
+            Ok(())
+        })
     }
 
     pub(crate) fn note_deletion(&mut self, id: &SandboxId, name: &ScopedName) -> Result<()> {
-        let now = Timestamp::now().as_millisecond();
-        self.connection.execute(
-            "INSERT INTO tallies (sandbox_id, tenant, name, deleted_at) VALUES (?1, ?2, ?3, ?4)
-             ON CONFLICT DO UPDATE SET deleted_at = ?4",
-            (id.as_str(), name.tenant.as_str(), name.name.as_str(), now),
-        )?;
-        let long_ago = now - TALLY_KEPT_AFTER_DELETION.as_millis() as i64;
-        Ok(self.connection.execute("DELETE FROM tallies WHERE deleted_at < ?", [long_ago]).map(drop)?)
+        self.transact(|database| {
+            let now = Timestamp::now().as_millisecond();
+            let tally = (id.as_str(), name.tenant.as_str(), name.name.as_str(), 0_i64, 0_i64, 0_i64, now);
+            database.send(ADD_TO_TALLY, tally)?;
+            database.send("DELETE FROM tallies WHERE deleted_at < ?", [ago(TALLY_KEPT_AFTER_DELETION)])
+        })
     }
 
     /// Deletes some of the oldest entries if there are too many, and returns whether it did.
     pub(super) fn trim(&mut self) -> Result<bool> {
-        let sql = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
-        if self.connection.prepare_cached(sql)?.query_row([], |row| row.get::<_, i64>(0))?.unsigned_abs()
-            <= self.max_size.0
-        {
-            return Ok(false);
-        }
-        let sql = "SELECT name, sandbox_id, size, sum(size) OVER () FROM tallies ORDER BY size DESC LIMIT 1";
-        let largest = self
-            .connection
-            .query_row(sql, [], |row| <(String, String, i64, i64)>::try_from(row))
-            .optional()?;
-        let (name, id, own, all) = largest.unwrap_or_default();
-        let count = (all / 100 / USUAL_ENTRY_BYTES).clamp(1, MAX_TRIMMED_AT_ONCE);
+        self.transact(|database| {
+            // PostgreSQL's files do not tell how much of them is free.
+            let taken = match database {
+                Database::Sqlite(_) => {
+                    "(SELECT (page_count - freelist_count) * page_size
+                                        FROM pragma_page_count, pragma_freelist_count, pragma_page_size)"
+                }
+                Database::Postgres(_) => &format!("size + count * {POSTGRES_ENTRY_BYTES}"),
+            };
+            let totals = database.rows(&format!("SELECT size, {taken} AS taken FROM totals"), (), |row| {
+                Ok((row.get::<i64>("size")?, row.get::<i64>("taken")?))
+            });
+            let (all, taken) = totals?.pop().unwrap_or_default();
+            if taken.unsigned_abs() <= self.max_size.0 {
+                return Ok(false);
+            }
+            let deleted = delete_oldest(database, all)?;
+            let mut freed = HashMap::<&str, i64>::new();
+            deleted.iter().for_each(|(id, size)| *freed.entry(id).or_default() += size);
+            add_to_totals(database, 0, -(deleted.len() as i64), -freed.values().sum::<i64>())?;
+            for (id, size) in freed {
+                database.send("UPDATE tallies SET size = size - ? WHERE sandbox_id = ?", (size, id))?;
+            }
+            Ok(!deleted.is_empty())
+        })
+    }
 
-        // One guest's flood must not push out what its neighbours did.
-        let deleted = if own * FAIR_SHARE > all {
-            let sql = "DELETE FROM entries WHERE id IN (SELECT id FROM entries WHERE sandbox = ? AND sandbox_id = ? ORDER BY id LIMIT ?)";
-            self.connection.execute(sql, (name, id, count))?
-        } else {
-            self.connection.execute(
-                "DELETE FROM entries WHERE id IN (SELECT id FROM entries ORDER BY id LIMIT ?)",
-                [count],
-            )?
-        };
-        Ok(deleted > 0)
+    fn transact<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
+        self.database.transact(Durability::Now, || work(&self.database))
+    }
+}
+
+/// Adds all of one log to another, unless that has been done. Entries keep their ids if the other has had none.
+pub(super) fn take_in(from: &Database, to: &Database) -> Result<()> {
+    let origin = from.rows("SELECT id FROM origins", (), |row| Ok(row.get::<String>("id")?))?.pop();
+    let totals = from.rows("SELECT * FROM totals", (), |row| {
+        Ok((row.get("last_id")?, row.get("count")?, row.get("size")?))
+    });
+    let (last_id, count, size) = totals?.pop().unwrap_or_default();
+    to.transact(Durability::Now, || {
+        let sql = "INSERT INTO origins VALUES (?) ON CONFLICT DO NOTHING RETURNING id";
+        if to.rows(sql, [origin], |_| Ok(()))?.is_empty() {
+            return Ok(());
+        }
+        from.each("SELECT source, batch, stored_at FROM progress", &[], |row| {
+            to.send(ADVANCE, row.values()?)
+        })?;
+        let before = add_to_totals(to, last_id, count, size)?;
+        let sql = "SELECT sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at FROM tallies";
+        from.each(sql, &[], |row| to.send(ADD_TO_TALLY, row.values()?))?;
+        from.each("SELECT * FROM entries", &[], |row| {
+            let entry = (
+                before + row.get::<i64>("id")?,
+                row.get::<i64>("time")?,
+                row.get::<String>("tenant")?,
+                row.get::<String>("sandbox")?,
+                row.get::<String>("sandbox_id")?,
+                row.get::<Option<String>>("policy")?,
+                row.get::<Option<String>>("host")?.as_deref().map(storable_host),
+                row.get::<i64>("count")?,
+                storable_event(&row.get::<String>("event")?),
+            );
+            to.send(ADD_ENTRY, entry)
+        })
+    })
+}
+
+/// Returns the last id before those that it has set aside.
+fn add_to_totals(database: &Database, ids: i64, count: i64, size: i64) -> Result<i64> {
+    let sql = "UPDATE totals SET last_id = last_id + ?, count = count + ?, size = size + ? RETURNING last_id";
+    let last_id = database.rows(sql, [ids, count, size], |row| Ok(row.get::<i64>("last_id")?))?.pop();
+    Ok(last_id.ok_or_else(|| anyhow::anyhow!("the log has lost its totals"))? - ids)
+}
+
+/// About a hundredth of `all` bytes. Returns each entry's sandbox and size.
+fn delete_oldest(database: &Database, all: i64) -> Result<Vec<(String, i64)>> {
+    let sql = "SELECT name, sandbox_id, size FROM tallies WHERE size > 0 ORDER BY size DESC LIMIT 1";
+    let largest =
+        database.rows(sql, (), |row| Ok((row.get("name")?, row.get("sandbox_id")?, row.get("size")?)));
+    let (name, id, own): (String, String, i64) = largest?.pop().unwrap_or_default();
+    // One guest's flood must not push out what its neighbours did.
+    let (whose, values) = match own * FAIR_SHARE > all {
+        true => ("WHERE sandbox = ? AND sandbox_id = ?", vec![name.into(), id.into()]),
+        false => ("", Vec::new()),
+    };
+    let count = (all / 100 / USUAL_ENTRY_BYTES).clamp(1, MAX_TRIMMED_AT_ONCE);
+    let sql = format!(
+        "DELETE FROM entries WHERE id IN (SELECT id FROM entries {whose} ORDER BY id LIMIT ?)
+         RETURNING sandbox_id, octet_length(event) AS size"
+    );
+    database.rows(&sql, [values, vec![count.into()]].concat(), |row| {
+        Ok((row.get("sandbox_id")?, row.get("size")?))
+    })
+}
+
+/// PostgreSQL can neither keep a NUL in text, nor search JSON that spells one.
+fn storable_event(json: &str) -> String {
+    Vec::from_iter(json.split(r"\\").map(|part| part.replace(r"\u0000", r"\ufffd"))).join(r"\\")
+}
+
+fn storable_host(host: &str) -> String {
+    host.replace('\0', "\u{fffd}").chars().take(MAX_HOST_CHARS).collect()
+}
+
+fn ago(duration: Duration) -> i64 {
+    (Timestamp::now() - duration).as_millisecond()
+}
+
+#[cfg(test)]
+mod tests {
+    use porthole_config::log::{Event, Protocol, Traffic};
+
+    use super::*;
+    use crate::log::{Filter, Log};
+
+    #[tokio::test]
+    async fn a_batch_counts_once_however_late_it_comes_and_whatever_it_holds() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log::open(folder.path(), None, Size(1 << 20)).unwrap();
+        let (sandbox_id, name): (SandboxId, _) =
+            ("a".repeat(SandboxId::LENGTH).parse().unwrap(), Name::default_tenant());
+        let others = (1..=40).map(|source| (source, 0));
+        for (source, id) in
+            [(0, u32::MAX), (0, 0), (0, 0)].into_iter().chain(others).chain([(0, u32::MAX), (0, 0)])
+        {
+            let event = Event::new(Protocol::Dns, Some("\0\\u0000".into()), None);
+            let (time, sandbox, sandbox_id) = (Timestamp::now(), name.clone(), sandbox_id.clone());
+            let page = Page {
+                id: sandbox_id.clone(),
+                name: ScopedName { tenant: name.clone(), name: name.clone() },
+                traffic: Traffic { bytes_in: 1, bytes_out: 0 },
+                entries: vec![Entry { time, sandbox, sandbox_id, policy: None, event, count: 1 }],
+            };
+            log.write(move |log| log.append(&Batch { source, id, pages: vec![page] })).await.unwrap();
+        }
+        let (entries, end) = log.read(|log| log.page(&Filter::default(), 0)).await.unwrap();
+        assert_eq!((entries.len(), end), (42, 42));
+        assert_eq!(entries[0].entry.event.host.as_deref(), Some("\u{fffd}\\u0000"));
+        assert_eq!(log.read(move |log| log.usage(&name)).await.unwrap()[0].traffic.bytes_in, 42);
     }
 }

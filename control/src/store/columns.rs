@@ -4,29 +4,12 @@ use std::str::FromStr;
 
 use jiff::Timestamp;
 use porthole_config::{Invalid, ScopedName};
-use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
-use serde::Serialize;
+use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use serde::de::DeserializeOwned;
 
-/// A row of the store or of the log.
-pub(crate) trait Columns {
-    fn column<T: FromSql>(&self, name: &str) -> rusqlite::Result<T>;
-}
-
-impl Columns for rusqlite::Row<'_> {
-    fn column<T: FromSql>(&self, name: &str) -> rusqlite::Result<T> {
-        self.get(name)
-    }
-}
+use super::Row;
 
 pub(crate) struct Json<T>(pub(crate) T);
-
-impl<T: Serialize> ToSql for Json<T> {
-    fn to_sql(&self, parameter: Assign) -> rusqlite::Result<()> {
-        let json = serde_json::to_string(&self.0);
-        json.map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?.into_sql(parameter)
-    }
-}
 
 impl<T: DeserializeOwned> FromSql for Json<T> {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
@@ -42,19 +25,19 @@ impl<T: FromStr<Err = Invalid>> FromSql for Checked<T> {
     }
 }
 
-pub(crate) fn json<T: DeserializeOwned>(row: &impl Columns, column: &str) -> rusqlite::Result<T> {
-    row.column(column).map(|Json(value)| value)
+pub(crate) fn json<T: DeserializeOwned>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
+    row.get(column).map(|Json(value)| value)
 }
 
-pub(crate) fn checked<T: FromStr<Err = Invalid>>(row: &impl Columns, column: &str) -> rusqlite::Result<T> {
-    row.column(column).map(|Checked(value)| value)
+pub(crate) fn checked<T: FromStr<Err = Invalid>>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
+    row.get(column).map(|Checked(value)| value)
 }
 
-pub(crate) fn time(row: &impl Columns, column: &str) -> rusqlite::Result<Timestamp> {
-    Timestamp::from_second(row.column(column)?).map_err(|error| FromSqlError::other(error).into())
+pub(crate) fn time(row: &Row<'_>, column: &str) -> rusqlite::Result<Timestamp> {
+    Timestamp::from_second(row.get(column)?).map_err(|error| FromSqlError::other(error).into())
 }
 
-pub(crate) fn scoped_name(row: &impl Columns) -> rusqlite::Result<ScopedName> {
+pub(crate) fn scoped_name(row: &Row<'_>) -> rusqlite::Result<ScopedName> {
     Ok(ScopedName { tenant: checked(row, "tenant")?, name: checked(row, "name")? })
 }
 

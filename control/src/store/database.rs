@@ -6,7 +6,6 @@ use rusqlite::types::{FromSql, Value, ValueRef};
 use rusqlite::{Connection, params_from_iter};
 
 use super::Durability;
-use super::columns::Columns;
 use super::parameters::Parameters;
 use super::postgres::{self, Address, Server};
 use crate::error::{Error, Result};
@@ -164,11 +163,5 @@ impl Row<'_> {
             }
             Self::Postgres(row) => (0..row.len()).map(|column| own(postgres::cell(row, column))).collect(),
         }
-    }
-}
-
-impl Columns for Row<'_> {
-    fn column<T: FromSql>(&self, name: &str) -> rusqlite::Result<T> {
-        self.get(name)
     }
 }

@@ -10,7 +10,7 @@ use super::postgres::{Address, Server};
 use super::{DATABASE, Durability, LEDGER, MIGRATIONS, MOVED, Store};
 use crate::error::Result;
 
-/// Returns how many rows there were. The state folder's control is not running.
+/// With the log. Returns how many rows the store had. The state folder's control is not running.
 pub(crate) fn move_to_postgres(folder: &Path, address: &Address) -> anyhow::Result<u64> {
     ensure!(folder.join(DATABASE).exists(), "there is no {} to move", folder.join(DATABASE).display());
     let (store, target) = (Store::open(folder, None)?, Database::Postgres(Server::take(address)?.into()));
@@ -19,7 +19,10 @@ pub(crate) fn move_to_postgres(folder: &Path, address: &Address) -> anyhow::Resu
     let rows = copy(&store.database, &target)?;
     drop(store);
     fs::rename(folder.join(DATABASE), folder.join(MOVED))?;
-    Ok(fs::File::open(folder)?.sync_all().map(|()| rows)?)
+    fs::File::open(folder)?.sync_all()?;
+    crate::log::open_postgres(folder, address)
+        .context("the store has moved, and the next start moves the log")?;
+    Ok(rows)
 }
 
 /// All of it or none, in place of what the migrations have put there. Returns how many rows there were.
