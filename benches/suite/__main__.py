@@ -8,7 +8,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from . import egress, fleet, previews, processes, report, vms
+from . import egress, fleet, previews, processes, report, transports, vms
 from .figures import Contest, Figure
 from .stage import Stage, Tools
 
@@ -23,6 +23,7 @@ BENCHMARKS = {
     "idle": previews.idle,
     "injection": egress.injection,
     "splice": egress.splice,
+    "transports": transports.compare,
     "wake": processes.wake,
     "nextjs": processes.nextjs,
     "crowd": processes.crowd,

@@ -26,9 +26,9 @@ class Contest:
     title: str
     runs: dict[str, Runs]
 
-    def against(self, measure: str, *peers: str) -> float:
-        """Porthole over the best of `peers`. A machine's speed drifts, so each round is compared within itself."""
-        ours, *theirs = (getattr(self.runs[name], measure) for name in ("Porthole", *peers))
+    def against(self, measure: str, *peers: str, of: str = "Porthole") -> float:
+        """`of` over the best of `peers`. A machine's speed drifts, so each round is compared within itself."""
+        ours, *theirs = (getattr(self.runs[name], measure) for name in (of, *peers))
         ratios = [median(own / other for own, other in zip(ours, peer, strict=True)) for peer in theirs]
         return float(min(ratios) if measure == "rate" else max(ratios))
 

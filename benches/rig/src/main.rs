@@ -1,5 +1,6 @@
 //! What stands on either side of a proxy in the benchmarks. It is written to cost less than any proxy does.
 
+mod hop;
 mod link;
 mod load;
 mod origin;
@@ -13,6 +14,7 @@ use clap::Parser;
 enum Rig {
     Origin(origin::Origin),
     Relay(relay::Relay),
+    Hop(hop::Hop),
     Load(load::Load),
     Wire(wire::Wire),
 }
@@ -22,6 +24,7 @@ async fn main() -> anyhow::Result<()> {
     match Rig::parse() {
         Rig::Origin(origin) => origin.serve().await,
         Rig::Relay(relay) => relay.serve().await,
+        Rig::Hop(hop) => hop.serve().await,
         Rig::Load(load) => load.run().await,
         Rig::Wire(wire) => wire.run().await,
     }
