@@ -22,6 +22,10 @@ pub enum State {
     Hibernated,
     Restoring,
     Snapshotting,
+    /// To another host, or to the archive.
+    Moving,
+    /// It is hibernated, and on no host.
+    Archived,
     Stopping,
     #[default]
     Stopped,
@@ -32,7 +36,10 @@ pub enum State {
 impl State {
     /// Whether it is no transition.
     pub fn is_settled(self) -> bool {
-        matches!(self, Self::Running | Self::Paused | Self::Hibernated | Self::Stopped | Self::Failed)
+        matches!(
+            self,
+            Self::Running | Self::Paused | Self::Hibernated | Self::Archived | Self::Stopped | Self::Failed
+        )
     }
 }
 
@@ -124,6 +131,9 @@ impl Use {
 pub struct Sleep {
     pub pause_after: Period,
     pub hibernate_after: Period,
+    /// Only for a VM that is hibernated by then.
+    #[serde(default = "never")]
+    pub archive_after: Period,
     pub stop_after: Period,
     pub delete_after: Period,
     /// From its creation to its deletion, in use or not.
@@ -141,6 +151,7 @@ impl Default for Sleep {
         Self {
             pause_after: Period::Never,
             hibernate_after: Period::Never,
+            archive_after: Period::Never,
             stop_after: Period::Never,
             delete_after: Period::Never,
             lifetime: Period::Never,
@@ -153,8 +164,13 @@ impl Default for Sleep {
 
 impl Sleep {
     pub fn has_idle_timers(&self) -> bool {
-        [self.pause_after, self.hibernate_after, self.stop_after, self.delete_after] != [Period::Never; 4]
+        [self.pause_after, self.hibernate_after, self.archive_after, self.stop_after, self.delete_after]
+            != [Period::Never; 5]
     }
+}
+
+fn never() -> Period {
+    Period::Never
 }
 
 /// What keeps a sandbox from sleeping, and for how long.

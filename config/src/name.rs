@@ -18,6 +18,11 @@ impl Name {
     pub fn default_tenant() -> Self {
         Self("default".into())
     }
+
+    /// The machine on which an installation began, and its only one unless it is a cluster.
+    pub fn first_machine() -> Self {
+        Self("first".into())
+    }
 }
 
 impl FromStr for Name {

@@ -13,6 +13,7 @@ use crate::link::Link;
 use crate::settings::WebUrl;
 use crate::{EnvName, Invalid, Size};
 
+pub const DEFAULT_VM_MEMORY: u64 = 256 << 20;
 /// The home of a `process` sandbox.
 pub const HOME: &str = "/home/sandbox";
 
@@ -95,6 +96,11 @@ impl Resources {
 }
 
 impl Spec {
+    /// In bytes. What has no limit, or is not Porthole's to run, counts for nothing.
+    pub fn memory_to_start(&self) -> u64 {
+        self.resources.memory.map_or(if self.driver.runs_vm() { DEFAULT_VM_MEMORY } else { 0 }, |size| size.0)
+    }
+
     /// Checks what no single field can.
     pub fn check(&self) -> Result<(), Invalid> {
         let driver = self.driver;

@@ -22,12 +22,16 @@ pub(crate) enum Error {
     Gone(String),
     #[error(transparent)]
     Host(#[from] Refusal),
+    #[error("the sandbox stays on `{0}`: {1}")]
+    Stranded(Name, Refusal),
     #[error("a request's body can have at most {0} bytes")]
     TooLarge(usize),
     #[error("the disk is full, and nothing was changed; make room, as by deleting sandboxes or snapshots")]
     DiskFull,
     #[error("PostgreSQL is unavailable: {0}")]
     StoreUnavailable(String),
+    #[error("no control is in office; PostgreSQL may be down")]
+    Vacant,
     #[error("control is being replaced, and nothing was changed; try again")]
     Retired,
     #[error("{0:#}")]

@@ -1,35 +1,41 @@
-//! Control's end of one role's watch stream. After a reload, the processes that are retiring follow it too.
+//! Control's end of the watch stream of one role on one machine.
+//! After a reload, the processes that are retiring follow it too.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use porthole_wire::Role;
 use porthole_wire::channel::Sender;
+use porthole_wire::cluster::Standing;
 use porthole_wire::watch::Update;
-use serde::Serialize;
+use serde_json::value::RawValue;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::model::RoleStatus;
+use crate::model::{Post, RoleStatus};
 
 /// Long enough for a role that died to be started again.
 const ABSENCE_TOLERATED: Duration = Duration::from_secs(2);
+/// The same for one on any machine of a cluster, counted from when it left.
+const ABSENCE_TOLERATED_IN_CLUSTER: Duration = Duration::from_secs(5);
 /// For a successor, which may have thousands of sandboxes to adopt first.
 const SUCCESSION_TOLERATED: Duration = Duration::from_secs(60);
 const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A change, written out once however many are told of it.
+pub(crate) type Encoded = Arc<RawValue>;
+
 /// Subscribe, and publish changes, only while holding the store, so that the order of updates is that of commits.
-pub(crate) struct Feed<C> {
-    role: Role,
-    outlet: Mutex<Outlet<C>>,
+pub(crate) struct Feed {
+    pub(crate) post: Post,
+    outlet: Mutex<Outlet>,
     progress: watch::Sender<Progress>,
 }
 
 /// Here and in [`Progress`], a subscriber goes by the revision of its snapshot.
-struct Outlet<C> {
+struct Outlet {
     revision: u64,
-    subscribers: BTreeMap<u64, Sender<Update<C>>>,
+    subscribers: BTreeMap<u64, Sender<Update<Encoded>>>,
 }
 
 #[derive(Default)]
@@ -39,6 +45,8 @@ struct Progress {
     active: u64,
     /// From an incumbent's retirement until the next one is ready.
     is_changing_hands: bool,
+    /// In a cluster: when a subscriber last left, or else when this control took office.
+    last_left: Option<Instant>,
 }
 
 struct Subscriber {
@@ -49,29 +57,37 @@ struct Subscriber {
 
 /// An update that is on its way.
 pub(crate) struct Pending {
-    pub(crate) role: Role,
+    pub(crate) post: Post,
     revision: u64,
     progress: watch::Receiver<Progress>,
 }
 
-impl<C: Serialize> Feed<C> {
-    pub(crate) fn new(role: Role) -> Self {
+impl Feed {
+    pub(crate) fn new(post: Post) -> Self {
+        let progress =
+            Progress { last_left: post.host.as_ref().map(|_| Instant::now()), ..Progress::default() };
         Self {
-            role,
+            post,
             outlet: Mutex::new(Outlet { revision: 0, subscribers: BTreeMap::new() }),
-            progress: watch::Sender::default(),
+            progress: watch::Sender::new(progress),
         }
     }
 
     /// Returns the snapshot's revision, which names this subscriber.
-    pub(crate) fn subscribe(&self, pid: u32, subscriber: Sender<Update<C>>, snapshot: Vec<C>) -> u64 {
+    pub(crate) fn subscribe(
+        &self,
+        pid: u32,
+        subscriber: Sender<Update<Encoded>>,
+        snapshot: Vec<Encoded>,
+        standing: Option<Standing>,
+    ) -> u64 {
         let mut outlet = self.lock();
         outlet.revision += 1;
         let revision = outlet.revision;
         self.progress.send_modify(|progress| {
             progress.subscribers.insert(revision, Subscriber { pid, active: 0, is_retiring: false });
         });
-        if deliver(&subscriber, &Update { revision, is_snapshot: true, changes: snapshot }) {
+        if deliver(&subscriber, &Update { revision, is_snapshot: true, changes: snapshot, standing }) {
             outlet.subscribers.insert(revision, subscriber);
         }
         revision
@@ -79,7 +95,10 @@ impl<C: Serialize> Feed<C> {
 
     pub(crate) fn unsubscribe(&self, subscription: u64) {
         self.lock().subscribers.remove(&subscription);
-        self.progress.send_modify(|progress| _ = progress.subscribers.remove(&subscription));
+        self.progress.send_modify(|progress| {
+            progress.subscribers.remove(&subscription);
+            progress.last_left = progress.last_left.map(|_| Instant::now());
+        });
     }
 
     /// Has every subscriber start again from a snapshot.
@@ -88,16 +107,29 @@ impl<C: Serialize> Feed<C> {
         self.progress.send_modify(|progress| progress.subscribers.clear());
     }
 
-    pub(crate) fn publish(&self, changes: Vec<C>) -> Pending {
+    /// Unlike [`Feed::hang_up`], this lets what has been published arrive.
+    pub(crate) fn close(&self) {
+        self.lock().subscribers.clear();
+    }
+
+    pub(crate) fn publish(&self, changes: Vec<Encoded>) -> Pending {
+        self.send(changes, None)
+    }
+
+    pub(crate) fn announce(&self, standing: Standing) -> Pending {
+        self.send(Vec::new(), Some(standing))
+    }
+
+    fn send(&self, changes: Vec<Encoded>, standing: Option<Standing>) -> Pending {
         let mut outlet = self.lock();
         outlet.revision += 1;
-        let update = Update { revision: outlet.revision, is_snapshot: false, changes };
+        let update = Update { revision: outlet.revision, is_snapshot: false, changes, standing };
         outlet.subscribers.retain(|_, subscriber| deliver(subscriber, &update));
-        Pending { role: self.role, revision: update.revision, progress: self.progress.subscribe() }
+        Pending { post: self.post.clone(), revision: update.revision, progress: self.progress.subscribe() }
     }
 
     pub(crate) fn acknowledge(&self, subscription: u64, revision: u64) {
-        self.progress.send_modify(|Progress { subscribers, active, is_changing_hands }| {
+        self.progress.send_modify(|Progress { subscribers, active, is_changing_hands, .. }| {
             let Some(subscriber) = subscribers.get_mut(&subscription) else { return };
             subscriber.active = revision;
             if !subscriber.is_retiring {
@@ -110,16 +142,28 @@ impl<C: Serialize> Feed<C> {
         self.progress.send_modify(|progress| {
             progress.subscribers.entry(subscription).and_modify(|subscriber| subscriber.is_retiring = true);
             progress.is_changing_hands = !progress.is_ready();
+            progress.last_left = progress.last_left.map(|_| Instant::now());
         });
     }
 
     pub(crate) fn status(&self) -> RoleStatus {
         let progress = self.progress.borrow();
         RoleStatus {
-            role: self.role,
+            role: self.post.role,
+            host: self.post.host.clone(),
             pid: progress.incumbent().map(|one| one.pid),
             ready: progress.is_ready(),
         }
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.progress.borrow().is_ready()
+    }
+
+    /// Whether it has been away for longer than a start takes.
+    pub(crate) fn is_lost(&self) -> bool {
+        let progress = self.progress.borrow();
+        progress.incumbent().is_none() && progress.patience().is_zero()
     }
 
     /// Gives a role that is being started again the time for that.
@@ -128,7 +172,7 @@ impl<C: Serialize> Feed<C> {
         holds_within(patience, &mut self.progress.subscribe(), Progress::is_ready).await
     }
 
-    fn lock(&self) -> MutexGuard<'_, Outlet<C>> {
+    fn lock(&self) -> MutexGuard<'_, Outlet> {
         self.outlet.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -139,7 +183,13 @@ impl Progress {
     }
 
     fn patience(&self) -> Duration {
-        if self.is_changing_hands { SUCCESSION_TOLERATED } else { ABSENCE_TOLERATED }
+        match (self.last_left, self.is_changing_hands) {
+            (None, true) => SUCCESSION_TOLERATED,
+            (None, false) => ABSENCE_TOLERATED,
+            (Some(left), true) => SUCCESSION_TOLERATED.saturating_sub(left.elapsed()),
+            (Some(_), false) if self.incumbent().is_some() => ABSENCE_TOLERATED,
+            (Some(left), false) => ABSENCE_TOLERATED_IN_CLUSTER.saturating_sub(left.elapsed()),
+        }
     }
 
     fn is_ready(&self) -> bool {
@@ -161,7 +211,7 @@ impl Pending {
 }
 
 /// A role that has fallen behind is hung up on, and starts again from a snapshot.
-fn deliver<C: Serialize>(subscriber: &Sender<Update<C>>, update: &Update<C>) -> bool {
+fn deliver(subscriber: &Sender<Update<Encoded>>, update: &Update<Encoded>) -> bool {
     subscriber.try_send(update).inspect_err(|_| subscriber.hang_up()).is_ok()
 }
 

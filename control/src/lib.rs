@@ -6,17 +6,23 @@ pub mod model;
 
 mod acme;
 mod api;
+mod cluster;
 mod compiler;
 mod creations;
 mod dashboard;
 mod error;
 mod feed;
+mod feeds;
 mod history;
 mod identity;
 mod json_stream;
 mod log;
+mod news;
+mod placement;
 mod random;
+mod rations;
 mod removal;
+mod reports;
 mod roles;
 mod seal;
 mod server;
@@ -25,78 +31,130 @@ mod shelf;
 mod sources;
 mod space;
 mod store;
+mod transit;
 mod vetting;
 mod views;
 
 use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result};
 use porthole_config::settings::Settings;
 use porthole_wire::channel::Listener;
-use porthole_wire::tenure::Tenure;
-use porthole_wire::{Role, StateDir, tls, write_atomically};
-use rustls::sign::CertifiedKey;
+use porthole_wire::cluster::Membership;
+use porthole_wire::tenure::{self, Tenure};
+use porthole_wire::{Role, StateDir};
 use tokio::task::{JoinSet, block_in_place};
 
 pub use crate::vetting::vet_injection;
 
+use crate::cluster::deputy::Deputy;
+use crate::error::Error;
+use crate::server::{Entrance, Server};
 use crate::service::Service;
-use crate::store::{Address, Purpose, backup, transfer};
+use crate::space::Space;
+use crate::store::{Address, Purpose, Store, backup, transfer};
 
 pub struct Control {
     settings: Settings,
     state: StateDir,
-    api: TcpListener,
+    entrance: Entrance,
     address: Option<Address>,
-    certificate: Option<Arc<CertifiedKey>>,
-    acme: Option<acme::Client>,
+    acme: Option<Arc<acme::Client>>,
+    /// With the port at which the other machines come.
+    cluster: Option<(Arc<Membership>, TcpListener)>,
 }
 
 impl Control {
-    /// Reads the operator's files, while the process is still allowed to.
-    pub fn prepare(settings: &Settings, state: &StateDir, api: TcpListener) -> Result<Self> {
+    /// Reads the operator's files, while the process is still allowed to. `members` is for a cluster.
+    pub fn prepare(
+        settings: &Settings,
+        state: &StateDir,
+        api: TcpListener,
+        members: Option<TcpListener>,
+    ) -> Result<Self> {
+        let (cluster, mut address) =
+            (Membership::open(settings, state, Role::Control)?.zip(members), Address::of(&settings.store)?);
+        address.iter_mut().for_each(|address| address.is_contested = cluster.is_some());
         Ok(Self {
-            acme: settings.acme.as_ref().map(acme::Client::new).transpose()?,
-            certificate: settings
-                .api
-                .certificate
-                .as_ref()
-                .map(|files| tls::read_certificate(&files.chain, &files.key))
-                .transpose()?,
-            address: Address::of(&settings.store)?,
+            acme: settings.acme.as_ref().map(acme::Client::new).transpose()?.map(Arc::new),
+            entrance: Entrance::new(api, &settings.api, state)?,
             settings: settings.clone(),
             state: state.clone(),
-            api,
+            address,
+            cluster,
         })
     }
 
     pub async fn run(self, roles: Listener, tenure: &Tenure) -> Result<()> {
-        let Self { settings, state, api, address, certificate, acme } = self;
-        let service = Arc::new(block_in_place(|| Service::open(settings, address, &state))?);
-        let serve = async {
-            let (settings, authority) =
-                (&service.settings.api, service.transact(|tx| tx.authority(Purpose::Previews)).await?);
-            write_atomically(&state.api_root(), authority.certificate.as_bytes())?;
-            let tls = settings.has_tls().then(|| identity::acceptor(settings, certificate, authority));
-            let url = format!(
-                "{}://{}\n",
-                if tls.is_some() { "https" } else { "http" },
-                reachable(settings.listen.0)
-            );
-            write_atomically(&state.api_url(), url.as_bytes())?;
+        let is_ready = Once::new();
+        let ready = || is_ready.call_once(|| tenure.ready());
+        Space::of(&self.state.of(Role::Control)).make_room();
+        while let Some(store) = self.await_store(&roles, ready).await? {
+            match self.hold_office(store, &roles, ready).await {
+                Ok(()) => break,
+                Err(error)
+                    if self.cluster.is_some()
+                        && matches!(error.downcast_ref(), Some(Error::StoreUnavailable(_))) =>
+                {
+                    tracing::warn!("{error:#}; this control has left office")
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        tenure.make_way().await;
+        Ok(())
+    }
 
-            let mut chores =
-                JoinSet::from_iter(acme.map(|client| acme::keep_renewed(Arc::clone(&service), client)));
-            chores.spawn(log::keep_collecting(Arc::clone(&service)));
+    /// `None` if the process retires first.
+    async fn await_store(&self, roles: &Listener, ready: impl FnOnce()) -> Result<Option<Store>> {
+        let Self { state, entrance, address, cluster, .. } = self;
+        let has_joined = |(membership, _): &&(Arc<Membership>, _)| membership.papers().is_some();
+        let Some(((membership, members), address)) =
+            cluster.as_ref().filter(has_joined).zip(address.as_ref())
+        else {
+            let opened = block_in_place(|| Store::open(&state.of(Role::Control), address.as_ref()));
+            let advice = "cannot found a cluster (any control but the first needs `porthole join`)";
+            return if cluster.is_some() { opened.context(advice) } else { opened }.map(Some);
+        };
+        let members = tokio::net::TcpListener::from_std(members.try_clone()?)?;
+        tokio::select! {
+            store = Deputy { membership, state, entrance }.serve(address, members, ready) => store.map(Some),
+            failure = roles.serve(drop) => Ok(failure.map(|()| None)?),
+            () = tenure::retirement() => Ok(None),
+        }
+    }
+
+    /// Until the process retires, or, in a cluster, the store is lost.
+    async fn hold_office(&self, store: Store, roles: &Listener, ready: impl FnOnce()) -> Result<()> {
+        let (membership, members) =
+            self.cluster.as_ref().map(|(membership, members)| (Arc::clone(membership), members)).unzip();
+        let open =
+            || Service::open(store, self.settings.clone(), self.address.clone(), &self.state, membership);
+        let service = Arc::new(block_in_place(open)?);
+        let serve = async {
+            self.entrance.vouch_with(service.transact(|tx| tx.authority(Purpose::Previews)).await?)?;
+            let mut chores = JoinSet::from_iter(
+                self.acme.clone().map(|client| acme::keep_renewed(Arc::clone(&service), client)),
+            );
+            chores.spawn(log::keep_trimming(Arc::clone(&service)));
             chores.spawn(shelf::keep_recalling_due(Arc::clone(&service)));
             chores.spawn(history::keep_recording(Arc::clone(&service)));
             sources::follow_all(&service).await?;
-            tenure.ready();
+            let api = Server::new(&service);
+            let members =
+                members.map(|members| tokio::net::TcpListener::from_std(members.try_clone()?)).transpose()?;
+            let serve_members = async {
+                let Some(members) = members else { return std::future::pending().await };
+                tracing::info!("this control is in office");
+                cluster::port::serve(members, &service, &api).await
+            };
+            ready();
             tokio::select! {
-                () = server::serve(tokio::net::TcpListener::from_std(api)?, tls, &service) => {}
-                ended = roles.serve(|caller| drop(tokio::spawn(roles::serve(caller, Arc::clone(&service))))) => ended?,
+                served = api.serve(&self.entrance, serve_members) => served?,
+                ended = roles.serve(|caller| drop(tokio::spawn(roles::serve_caller(caller, Arc::clone(&service))))) => ended?,
+                lost = cluster::keep_office(&service), if service.is_cluster() => return Err(lost.into()),
             }
             chores.shutdown().await;
             anyhow::Ok(())
@@ -104,9 +162,7 @@ impl Control {
         let served = serve.await;
         // Also after a failure, since closing the store blocks.
         block_in_place(|| service.release());
-        served?;
-        tenure.make_way().await;
-        Ok(())
+        served
     }
 }
 

@@ -1,119 +1,133 @@
-//! Serves the watch stream to a role that connects, and takes in what it reports.
+//! Serves the watch stream to a role that connects, from this machine or from another.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use porthole_wire::channel::Caller;
-use porthole_wire::watch::Report;
+use porthole_config::Name;
+use porthole_wire::channel::{Caller, Receiver, Sender};
+use porthole_wire::watch::{Hello, Report, Update};
 use porthole_wire::{Role, meters};
-use serde::Serialize;
+use tokio::time::{sleep, timeout};
 
 use crate::error::{Error, Result};
-use crate::feed::Feed;
+use crate::feed::{Encoded, Feed};
+use crate::feeds::encode;
 use crate::service::Service;
-use crate::store::{Durability, Tx};
-use crate::views::News;
-use crate::{removal, shelf, views};
+use crate::store::Store;
+use crate::{cluster, log, reports, views};
 
 const OUTAGE_POLL: Duration = Duration::from_millis(500);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) async fn serve(caller: Caller, service: Arc<Service>) {
-    let role = caller.role;
-    let served = match role {
-        Role::Edge => feed(caller, &service, |service| &service.edge, views::edge_snapshot).await,
-        Role::Gateway => feed(caller, &service, |service| &service.gateway, views::gateway_snapshot).await,
-        Role::Host => feed(caller, &service, |service| &service.host, views::host_snapshot).await,
-        Role::Control => Ok(()),
-    };
-    if let (Err(error), false) = (served, service.released.is_cancelled()) {
-        tracing::error!(%role, %error, "cannot give a role its snapshot");
+pub(crate) type Stream = (Sender<Update<Encoded>>, Receiver<Report>);
+
+/// Who is at the other end of a stream.
+#[derive(Clone)]
+pub(crate) struct Subscriber {
+    pub(crate) machine: Name,
+    pub(crate) role: Role,
+}
+
+pub(crate) async fn serve_caller(caller: Caller, service: Arc<Service>) {
+    let (subscriber, pid) = (Subscriber { machine: service.own_name(), role: caller.role }, caller.pid);
+    serve(subscriber, pid, caller.split(), &service).await;
+}
+
+pub(crate) async fn serve(subscriber: Subscriber, pid: u32, stream: Stream, service: &Arc<Service>) {
+    let Subscriber { machine, role } = subscriber.clone();
+    let Some(feed) = service.feeds.of(&machine, role) else { return };
+    if let (Err(error), false) =
+        (converse(subscriber, pid, stream, feed, service).await, service.released.is_cancelled())
+    {
+        tracing::error!(%machine, %role, %error, "cannot give a role its snapshot");
     }
     service.removals.send_replace(());
 }
 
-async fn feed<C: Serialize + 'static>(
-    caller: Caller,
+async fn converse(
+    subscriber: Subscriber,
+    pid: u32,
+    (updates, mut reports): Stream,
+    feed: Arc<Feed>,
     service: &Arc<Service>,
-    feed_of: fn(&Service) -> &Feed<C>,
-    snapshot: fn(&Tx<'_>) -> Result<Vec<C>>,
 ) -> Result<()> {
-    let (role, pid) = (caller.role, caller.pid);
-    // The role would otherwise ask again at once, for as long as an outage lasts.
-    while let Err(Error::StoreUnavailable(_)) = service.transact(|_| Ok(())).await {
-        tokio::time::sleep(OUTAGE_POLL).await;
+    let mut hello = Hello { pid, ..Hello::default() };
+    if service.is_cluster() {
+        let Ok(Some((Report::Hello(theirs), _))) = timeout(HELLO_TIMEOUT, reports.receive()).await else {
+            return Ok(());
+        };
+        cluster::note_address(service, subscriber.clone(), theirs.address).await?;
+        hello = theirs;
+    } else {
+        // The role would otherwise ask again at once, for as long as an outage lasts.
+        while let Err(Error::StoreUnavailable(_)) = service.transact(|_| Ok(())).await {
+            sleep(OUTAGE_POLL).await;
+        }
     }
-    let (updates, mut reports) = caller.split();
-    let subscription = service
-        .with_store(move |service, store| {
-            Ok(feed_of(service).subscribe(pid, updates, store.transact(snapshot)?))
-        })
-        .await?;
+    let subscribe = {
+        let (subscriber, feed) = (subscriber.clone(), Arc::clone(&feed));
+        move |service: &Service, store: &mut Store| {
+            let standing = service
+                .is_cluster()
+                .then(|| store.transact(|tx| cluster::standing_of(service, tx, &subscriber)));
+            let standing = standing.transpose()?;
+            Ok(feed.subscribe(hello.pid, updates, snapshot(service, store, &subscriber, &hello)?, standing))
+        }
+    };
+    let subscription = service.with_store(subscribe).await?;
+    tokio::select! {
+        () = listen(&subscriber, reports, &feed, subscription, service) => {}
+        never = cluster::keep_renewing(service, &subscriber) => never,
+        never = log::keep_collecting(service, &subscriber.machine), if subscriber.role == Role::Gateway => never,
+    }
+    feed.unsubscribe(subscription);
+    Ok(())
+}
 
-    // One at a time, so that an acknowledgement also vouches for the reports before it.
+fn snapshot(
+    service: &Service,
+    store: &mut Store,
+    Subscriber { machine, role }: &Subscriber,
+    hello: &Hello,
+) -> Result<Vec<Encoded>> {
+    Ok(match role {
+        Role::Control => encode(&[cluster::keys(service, store)?]),
+        Role::Edge => encode(
+            &store.transact(|tx| views::edge_snapshot(tx, service.is_cluster().then_some(&hello.known)))?,
+        ),
+        Role::Gateway => {
+            let (snapshot, rations) = store.transact(|tx| views::gateway_snapshot(tx, machine))?;
+            service.feeds.set_rations(machine.clone(), rations);
+            encode(&snapshot)
+        }
+        Role::Host => encode(&store.transact(|tx| views::host_snapshot(tx, machine))?),
+        Role::Tunnel => Vec::new(),
+    })
+}
+
+/// One report at a time, so that an acknowledgement also vouches for those before it.
+async fn listen(
+    subscriber: &Subscriber,
+    mut reports: Receiver<Report>,
+    feed: &Feed,
+    subscription: u64,
+    service: &Arc<Service>,
+) {
     let mut was_failing = false;
     while let Some((report, _)) = reports.receive().await {
-        let recorded = match (role, report) {
-            (_, Report::Active { revision }) => {
-                feed_of(service).acknowledge(subscription, revision);
-                continue;
-            }
-            (_, Report::Retiring) => {
-                feed_of(service).note_retirement(subscription);
-                continue;
-            }
-            (_, Report::Metered(readings)) => {
-                meters::absorb(readings);
-                continue;
-            }
-            (Role::Host, Report::Status { id, status, at }) => {
-                let durability =
-                    if status.state.is_settled() { Durability::Now } else { Durability::WithTheNext };
-                // The host speaks only of what it has in memory, so that is not on the shelf.
-                let note = move |tx: &Tx<'_>, news: &mut News| {
-                    tx.set_status(&id, status, at)?.map_or(Ok(()), |row| news.recall(tx, &row))
+        match report {
+            Report::Active { revision } => feed.acknowledge(subscription, revision),
+            Report::Retiring => feed.note_retirement(subscription),
+            Report::Metered(readings) => meters::absorb(readings),
+            report => {
+                let Some(recorded) = reports::take_in(service, subscriber.clone(), report).await else {
+                    return;
                 };
-                service.commit_as(durability, note).await.map(drop)
+                if let (Err(error), false) = (&recorded, was_failing || service.released.is_cancelled()) {
+                    tracing::warn!(role = %subscriber.role, %error, "cannot store what a role reported");
+                }
+                was_failing = recorded.is_err();
             }
-            (Role::Host, Report::Dormant { id, sleep, due }) => {
-                service.commit(move |tx, news| shelf::shelve(tx, news, &id, sleep, due)).await.map(drop)
-            }
-            (Role::Host | Role::Edge, Report::Wanted { tag, clue }) => {
-                tokio::spawn(shelf::answer(Arc::clone(service), role, tag, clue));
-                continue;
-            }
-            (Role::Host, Report::Expired { id, cause, sleep }) => {
-                tokio::spawn(removal::expire(Arc::clone(service), id, cause, sleep));
-                continue;
-            }
-            (Role::Host, Report::Removed { id }) => service
-                .transact(move |tx| tx.forget_departed(&id))
-                .await
-                .map(|()| service.removals.send_replace(())),
-            (Role::Gateway, Report::Batch(batch)) => {
-                let stored =
-                    service.log.write(move |log| log.append(&batch).and_then(|()| log.progress())).await;
-                stored.map(|progress| _ = service.log.stored.send_replace(progress))
-            }
-            (Role::Gateway, Report::Rotated(secret)) => {
-                // The gateway's acknowledgement would come through this very loop, so it is not waited for.
-                service
-                    .commit(move |tx, news| {
-                        tx.rotate_secret(&secret).and_then(|()| news.secret(tx, &secret.name))
-                    })
-                    .await
-                    .map(drop)
-            }
-            (Role::Gateway, Report::Resolved { tag, leads }) => {
-                let _ = service.resolutions.send((tag, leads));
-                continue;
-            }
-            _ => break,
-        };
-        if let (Err(error), false) = (&recorded, was_failing || service.released.is_cancelled()) {
-            tracing::warn!(%role, %error, "cannot store what a role reported");
         }
-        was_failing = recorded.is_err();
     }
-    feed_of(service).unsubscribe(subscription);
-    Ok(())
 }

@@ -1,5 +1,6 @@
-//! The API's connections, and how they end in a reload.
+//! The API's connections, and how they end in a reload or with the office.
 
+use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,13 +9,20 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use porthole_wire::tenure;
+use porthole_config::settings::Api;
+use porthole_wire::authority::Authority;
+use porthole_wire::{StateDir, tenure, write_atomically};
+use rustls::sign::CertifiedKey;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use crate::identity;
 use crate::service::Service;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,58 +36,136 @@ const PARTING_GRACE: Duration = Duration::from_millis(300);
 pub(crate) const SLOW_CALL: Duration = Duration::from_secs(1);
 const LULL_PATIENCE: Duration = Duration::from_secs(420);
 
-/// Returns when the process is retiring, and no call is left that could need the store.
-pub(crate) async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, service: &Arc<Service>) {
-    let router = crate::api::router(Arc::clone(service));
-    let accept = async move {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => {
-                    tokio::spawn(tenure::as_work(open(
-                        stream,
-                        tls.clone(),
-                        router.clone(),
-                        service.calls.token(),
-                    )));
-                }
-                Err(_) => sleep(ACCEPT_PAUSE).await,
+/// The API's port and its TLS, in office or not.
+pub(crate) struct Entrance {
+    listener: std::net::TcpListener,
+    settings: Api,
+    state: StateDir,
+    certificate: Option<Arc<CertifiedKey>>,
+    tls: watch::Sender<Option<TlsAcceptor>>,
+}
+
+/// Answers the API for one term of office.
+#[derive(Clone)]
+pub(crate) struct Server {
+    router: Router,
+    service: Arc<Service>,
+}
+
+impl Entrance {
+    /// Reads the operator's certificate, while the process is still allowed to.
+    pub(crate) fn new(listener: std::net::TcpListener, settings: &Api, state: &StateDir) -> io::Result<Self> {
+        let certificate = settings
+            .certificate
+            .as_ref()
+            .map(|files| porthole_wire::tls::read_certificate(&files.chain, &files.key));
+        let (settings, state, tls) = (settings.clone(), state.clone(), watch::Sender::new(None));
+        Ok(Self { listener, settings, state, certificate: certificate.transpose()?, tls })
+    }
+
+    pub(crate) fn listener(&self) -> io::Result<TcpListener> {
+        TcpListener::from_std(self.listener.try_clone()?)
+    }
+
+    /// Also tells the command line where the API is, and whom to trust for it.
+    pub(crate) fn vouch_with(&self, authority: Authority) -> io::Result<()> {
+        let Self { settings, state, certificate, .. } = self;
+        write_atomically(&state.api_root(), authority.certificate.as_bytes())?;
+        self.tls.send_replace(
+            settings.has_tls().then(|| identity::acceptor(settings, certificate.clone(), authority)),
+        );
+        let scheme = if settings.has_tls() { "https" } else { "http" };
+        write_atomically(
+            &state.api_url(),
+            format!("{scheme}://{}\n", crate::reachable(settings.listen.0)).as_bytes(),
+        )
+    }
+
+    pub(crate) fn open(
+        &self,
+        stream: TcpStream,
+    ) -> impl Future<Output = Option<Either<TcpStream, TlsStream<TcpStream>>>> + use<> {
+        let (has_tls, mut tls) = (self.settings.has_tls(), self.tls.subscribe());
+        let open = async move {
+            if !has_tls {
+                return Some(Either::Left(stream));
             }
-        }
-    };
-    let lull = async {
-        tenure::retirement().await;
-        service.calls.close();
-        service.slow_calls.close();
-        if timeout(2 * SLOW_CALL, service.calls.wait()).await.is_err() {
-            let _ = timeout(LULL_PATIENCE, service.slow_calls.wait()).await;
-        }
-    };
-    tokio::select! {
-        () = accept => {}
-        () = lull => {}
-    }
-    service.calls.wait().await;
-}
-
-async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router, may_call: TaskTrackerToken) {
-    let Some(tls) = tls else { return converse(stream, router, may_call).await };
-    if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
-        converse(stream, router, may_call).await;
+            let tls = tls.wait_for(Option::is_some).await.ok()?.clone()?;
+            tls.accept(stream).await.ok().map(Either::Right)
+        };
+        async { timeout(HANDSHAKE_TIMEOUT, open).await.ok()? }
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router, may_call: TaskTrackerToken) {
-    let mut server = http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
-    let mut connection =
-        pin!(server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
-    tokio::select! {
-        biased;
-        _ = &mut connection => {}
-        () = async { tenure::retirement().await; sleep(PARTING_GRACE).await } => {
-            connection.as_mut().graceful_shutdown();
-            drop(may_call);
-            let _ = connection.await;
+impl Server {
+    pub(crate) fn new(service: &Arc<Service>) -> Self {
+        Self { router: crate::api::router(Arc::clone(service)), service: Arc::clone(service) }
+    }
+
+    /// Returns when the process is retiring, and no call is left that could need the store. `others` brings further
+    /// connections for as long as this takes any.
+    pub(crate) async fn serve(
+        &self,
+        entrance: &Entrance,
+        others: impl Future<Output = ()>,
+    ) -> io::Result<()> {
+        let (listener, service) = (entrance.listener()?, &self.service);
+        let accept = async move {
+            loop {
+                let opening = entrance.open(accept(&listener).await);
+                let (server, may_call) = (self.clone(), service.calls.token());
+                tokio::spawn(tenure::as_work(async move {
+                    if let Some(stream) = opening.await {
+                        server.answer(stream, may_call).await;
+                    }
+                }));
+            }
+        };
+        let lull = async {
+            tenure::retirement().await;
+            service.calls.close();
+            service.slow_calls.close();
+            if timeout(2 * SLOW_CALL, service.calls.wait()).await.is_err() {
+                let _ = timeout(LULL_PATIENCE, service.slow_calls.wait()).await;
+            }
+        };
+        tokio::select! {
+            () = accept => {}
+            () = others => {}
+            () = lull => {}
+        }
+        service.calls.wait().await;
+        Ok(())
+    }
+
+    pub(crate) async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) {
+        tenure::as_work(self.answer(stream, self.service.calls.token())).await;
+    }
+
+    async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin, may_call: TaskTrackerToken) {
+        let mut server = http1::Builder::new();
+        server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+        let mut connection = pin!(
+            server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(self.router.clone()))
+        );
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            () = async { tenure::retirement().await; sleep(PARTING_GRACE).await } => {}
+            () = self.service.released.cancelled() => {}
+        }
+        connection.as_mut().graceful_shutdown();
+        drop(may_call);
+        let _ = connection.await;
+    }
+}
+
+/// Waits out errors, such as a lack of descriptors, since each of them passes.
+pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return stream,
+            Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
 }

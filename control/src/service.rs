@@ -1,21 +1,24 @@
 //! Joins the store to the roles: a change is committed, published, and then waited for.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use porthole_config::plugin::{Digest, Setup};
 use porthole_config::settings::Settings;
 use porthole_config::{Host, Name, Port, SandboxId, Secret};
 use porthole_plugin_host::{Plugin, Runtime};
-use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Leads};
-use porthole_wire::{HostLink, Notice, Role, StateDir, write_atomically};
+use porthole_wire::cluster::{Membership, Standing};
+use porthole_wire::watch::{GatewayChange, Leads};
+use porthole_wire::{Hosts, Notice, Role, StateDir, write_atomically};
 use tempfile::TempPath;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -23,14 +26,19 @@ use crate::acme::Renewals;
 use crate::compiler::Compiler;
 use crate::creations::Creations;
 use crate::error::{Error, Result};
-use crate::feed::{Feed, Pending};
+use crate::feed::Pending;
+use crate::feeds::{Feeds, unconfirmed};
 use crate::history::History;
+use crate::log::Collection;
 use crate::log::Log;
-use crate::model::Applied;
+use crate::model::{Applied, Post};
+use crate::news::News;
+use crate::placement::Placement;
 use crate::sources::{self, Followed};
 use crate::space::Space;
-use crate::store::{Address, Durability, Purpose, Store, Tx, new_api_key};
-use crate::views::News;
+use crate::store::{Address, Durability, MachineRow, Purpose, Store, Tx, new_api_key};
+use crate::transit::Setbacks;
+use crate::{cluster, removal};
 
 const QUEUED_ENDINGS: usize = 4096;
 const REPORTS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -44,11 +52,13 @@ pub(crate) struct Service {
     compiler: Arc<Compiler>,
     pub(crate) followed: Followed,
     pub(crate) renewals: Renewals,
-    pub(crate) host_link: HostLink,
-    pub(crate) edge: Feed<EdgeChange>,
-    pub(crate) gateway: Feed<GatewayChange>,
-    pub(crate) host: Feed<HostChange>,
-    /// Ticks when the host has cleared a sandbox away, or has left.
+    pub(crate) membership: Option<Arc<Membership>>,
+    pub(crate) hosts: Hosts,
+    pub(crate) feeds: Feeds,
+    pub(crate) placement: Placement,
+    pub(crate) setbacks: Setbacks,
+    pub(crate) collection: Collection,
+    /// Ticks when a host has cleared a sandbox away, or has left.
     pub(crate) removals: watch::Sender<()>,
     /// Ticks when the store has been written to.
     pub(crate) writes: watch::Sender<u64>,
@@ -72,52 +82,65 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    /// Blocks.
+    /// Takes office with a store that it has to itself. Blocks.
     pub(crate) fn open(
+        mut store: Store,
         settings: Settings,
         address: Option<Address>,
         state: &StateDir,
+        membership: Option<Arc<Membership>>,
     ) -> anyhow::Result<Self> {
-        let space = Space::of(&state.of(Role::Control));
-        space.make_room();
-        let mut store = Store::open(&state.of(Role::Control), address.as_ref())?;
         store.transact(|tx| make_missing_keys(tx, state))?;
-        store.transact(|tx| tx.delete_half_made_sandboxes().and(tx.delete_nameless_snapshots()))?;
-        let (endings, host_link) = (broadcast::Sender::new(QUEUED_ENDINGS), HostLink::default());
-        host_link.connect({
+        let own = store.transact(|tx| cluster::take_seat(tx, membership.as_deref(), state))?;
+        let machines = store.transact(|tx| removal::remove_half_made(tx).and_then(|()| tx.machines()))?;
+        let endings = broadcast::Sender::new(QUEUED_ENDINGS);
+        let hosts = Hosts::new(membership.clone(), {
             let endings = endings.clone();
-            move |notice| {
+            move |_, notice| {
                 if let Notice::Unwired { sandbox } = notice {
                     let _ = endings.send(sandbox);
                 }
             }
         });
-        Ok(Self {
+        let service = Self {
             log: Log::open(&state.of(Role::Control), address.as_ref(), settings.log.max_size)?,
             resolutions: broadcast::Sender::new(QUEUED_RESOLUTIONS),
             next_tag: AtomicU64::new(0),
             settings,
             compiler: Arc::clone(&store.compiler),
             followed: Followed::default(),
-            host_link,
+            hosts,
             creations: Creations::default(),
             writes: watch::Sender::default(),
             endings,
             renewals: Renewals::default(),
-            edge: Feed::new(Role::Edge),
-            gateway: Feed::new(Role::Gateway),
-            host: Feed::new(Role::Host),
+            feeds: Feeds::new(own, membership.is_some()),
+            membership,
+            placement: Placement::default(),
+            setbacks: Setbacks::default(),
+            collection: Collection::default(),
             removals: watch::Sender::default(),
             revocations: broadcast::Sender::new(QUEUED_ENDINGS),
             calls: TaskTracker::new(),
             slow_calls: TaskTracker::new(),
             history: History::default(),
-            space,
+            space: Space::of(&state.of(Role::Control)),
             state: state.clone(),
             address,
             released: CancellationToken::new(),
             store: Mutex::new(Some(store)),
-        })
+        };
+        service.seat(machines);
+        Ok(service)
+    }
+
+    pub(crate) fn is_cluster(&self) -> bool {
+        self.membership.is_some()
+    }
+
+    /// This control's machine.
+    pub(crate) fn own_name(&self) -> Name {
+        self.membership.as_ref().map_or_else(Name::first_machine, |membership| membership.name())
     }
 
     /// Runs `work` with the store to itself.
@@ -155,25 +178,42 @@ impl Service {
         backup: TempPath,
         delete_newer: bool,
     ) -> Result<Applied<()>> {
-        let restored = self.with_store(move |service, store| {
-            store.restore(backup, delete_newer)?;
-            service.hang_up_on_roles();
-            store.transact(|tx| make_missing_keys(tx, &service.state))?;
-            Ok([
-                service.edge.publish(Vec::new()),
-                service.gateway.publish(Vec::new()),
-                service.host.publish(Vec::new()),
-            ])
-        });
+        let restored =
+            self.with_store(move |service, store| {
+                store.restore(backup, delete_newer)?;
+                service.hang_up_on_roles();
+                store.transact(|tx| make_missing_keys(tx, &service.state))?;
+                service.seat(store.transact(|tx| {
+                    cluster::take_seat(tx, None, &service.state).and_then(|_| tx.machines())
+                })?);
+                Ok(Vec::from_iter(service.feeds.all().iter().map(|feed| feed.publish(Vec::new()))))
+            });
         let unconfirmed = unconfirmed(restored.await?).await;
         self.renewals.look_again();
         sources::follow_all(self).await.map(|()| Applied { result: (), unconfirmed })
     }
 
     fn hang_up_on_roles(&self) {
-        self.edge.hang_up();
-        self.gateway.hang_up();
-        self.host.hang_up();
+        self.feeds.all().iter().for_each(|feed| feed.hang_up());
+    }
+
+    /// Puts a new list of machines in force. One that has been removed is told so, as the last that it hears.
+    fn seat(&self, machines: Vec<MachineRow>) -> Vec<Pending> {
+        let (roster, mut pending) = (cluster::roster_of(&machines), Vec::new());
+        if let Some(membership) = self.membership.as_ref().filter(|membership| membership.roster() != roster)
+        {
+            let standing = Standing { papers: None, roster: Some(roster.clone()) };
+            pending.extend(self.feeds.all().iter().map(|feed| feed.announce(standing.clone())));
+            pending.retain(|pending| {
+                roster.iter().any(|member| pending.post.host.as_ref() == Some(&member.name))
+            });
+            membership
+                .adopt(standing)
+                .unwrap_or_else(|error| tracing::warn!(%error, "cannot keep the list of machines"));
+        }
+        self.feeds.enrol(&roster);
+        self.placement.set_machines(machines);
+        pending
     }
 
     /// A transaction of which no role needs to hear.
@@ -188,7 +228,7 @@ impl Service {
     pub(crate) async fn commit<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
-    ) -> Result<(T, [Option<Pending>; 3])> {
+    ) -> Result<(T, Vec<Pending>)> {
         self.commit_as(Durability::Now, work).await
     }
 
@@ -196,16 +236,12 @@ impl Service {
         self: &Arc<Self>,
         durability: Durability,
         work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
-    ) -> Result<(T, [Option<Pending>; 3])> {
+    ) -> Result<(T, Vec<Pending>)> {
         let publish = move |service: &Self, store: &mut Store| {
             let mut news = News::default();
             let result = store.transact_as(durability, |tx| work(tx, &mut news))?;
-            let News { edge, gateway, host } = news;
-            let pending = [
-                (!edge.is_empty()).then(|| service.edge.publish(edge)),
-                (!gateway.is_empty()).then(|| service.gateway.publish(gateway)),
-                (!host.is_empty()).then(|| service.host.publish(host)),
-            ];
+            let mut pending = news.machines.take().map(|machines| service.seat(machines)).unwrap_or_default();
+            pending.extend(service.feeds.publish(news));
             Ok((result, pending))
         };
         self.with_store(publish).await
@@ -217,7 +253,7 @@ impl Service {
         work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
     ) -> Result<Applied<T>> {
         let (result, pending) = self.commit(work).await?;
-        Ok(Applied { result, unconfirmed: unconfirmed(pending.into_iter().flatten()).await })
+        Ok(Applied { result, unconfirmed: unconfirmed(pending).await })
     }
 
     /// The plugin that a setup means.
@@ -236,18 +272,25 @@ impl Service {
         tokio::task::spawn_blocking(load).await.map_err(anyhow::Error::new)?
     }
 
-    /// Waits until the store has every status that the host has reported so far.
-    pub(crate) async fn catch_up_with_host(&self) {
-        if self.host.status().ready {
-            let _ = timeout(REPORTS_TIMEOUT, self.host.publish(Vec::new()).confirmed()).await;
-        }
+    /// Waits until the store has every status that these hosts have reported so far.
+    pub(crate) async fn catch_up_with(&self, hosts: impl IntoIterator<Item = Name>) {
+        let feeds =
+            BTreeSet::from_iter(hosts).into_iter().filter_map(|host| self.feeds.of(&host, Role::Host));
+        let asked = Vec::from_iter(feeds.filter(|feed| feed.is_ready()).map(|feed| feed.publish(Vec::new())));
+        let _ = timeout(REPORTS_TIMEOUT, unconfirmed(asked)).await;
     }
 
-    /// Where the gateway would find a host.
-    pub(crate) async fn resolve(&self, host: Host, port: Port) -> Leads {
+    /// In a cluster a list or the events may lag by a moment, so that they do not wait for the slowest host.
+    pub(crate) async fn catch_up_with_only_host(&self) {
+        self.catch_up_with((!self.is_cluster()).then(Name::first_machine)).await;
+    }
+
+    /// Where a gateway would find a host: that on `machine`, or any.
+    pub(crate) async fn resolve(&self, machine: Option<Name>, host: Host, port: Port) -> Leads {
         let (tag, mut answers) =
             (self.next_tag.fetch_add(1, Ordering::Relaxed), self.resolutions.subscribe());
-        self.gateway.publish(vec![GatewayChange::Resolve { tag, host, port }]);
+        let Some(machine) = machine.or_else(|| self.any_host()) else { return Leads::default() };
+        self.feeds.tell(&machine, &[GatewayChange::Resolve { tag, host, port }]);
         let answer = async {
             while let Ok((answered, leads)) = answers.recv().await {
                 if answered == tag {
@@ -273,28 +316,28 @@ impl Service {
         }
     }
 
-    /// Whether the host clears a deleted sandbox away in time.
-    pub(crate) async fn is_removed(self: &Arc<Self>, id: &SandboxId) -> Result<bool> {
-        let mut removals = self.removals.subscribe();
-        let wait = async {
-            while self.transact(|tx| tx.departing_sandboxes()).await?.contains(id) {
-                if !self.host.is_soon_ready().await || removals.changed().await.is_err() {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
-        };
-        timeout(REMOVAL_TIMEOUT, wait).await.unwrap_or(Ok(false))
+    /// One that is ready, if any is.
+    pub(crate) fn any_host(&self) -> Option<Name> {
+        self.feeds
+            .with_role(Role::Host)
+            .into_iter()
+            .max_by_key(|(_, feed)| feed.is_ready())
+            .map(|(name, _)| name)
     }
-}
 
-/// The roles that do not confirm these in time.
-async fn unconfirmed(updates: impl IntoIterator<Item = Pending>) -> Vec<Role> {
-    let silences = updates.into_iter().map(|pending| async move {
-        let role = pending.role;
-        (!pending.confirmed().await).then_some(role)
-    });
-    futures_util::future::join_all(silences).await.into_iter().flatten().collect()
+    /// Waits for hosts to clear away what has been deleted or has left them, and returns those that do not in time.
+    pub(crate) async fn await_clearing(self: &Arc<Self>, id: &SandboxId) -> Result<Vec<Post>> {
+        let (mut removals, deadline) = (self.removals.subscribe(), Instant::now() + REMOVAL_TIMEOUT);
+        loop {
+            let id = id.clone();
+            let hosts = self.transact(move |tx| tx.hosts_clearing(&id)).await?;
+            let feeds = Vec::from_iter(hosts.iter().filter_map(|host| self.feeds.of(host, Role::Host)));
+            let is_any_there = join_all(feeds.iter().map(|feed| feed.is_soon_ready())).await.contains(&true);
+            if !is_any_there || timeout_at(deadline, removals.changed()).await.is_err() {
+                return Ok(feeds.iter().map(|feed| feed.post.clone()).collect());
+            }
+        }
+    }
 }
 
 /// The file is the truth about the first API key: deleting it gets a new key, and ends the old one.

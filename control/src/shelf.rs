@@ -11,9 +11,11 @@ use porthole_wire::Role;
 use porthole_wire::watch::{Clue, EdgeChange, HostChange};
 
 use crate::error::Result;
+use crate::news::News;
+use crate::roles::Subscriber;
 use crate::service::Service;
-use crate::store::{Durability, SandboxRow, Tx};
-use crate::views::News;
+use crate::store::{Durability, SandboxRow, Store, Tx};
+use crate::{placement, views};
 
 /// The host names a time that is earlier than its timer by more than this.
 const DUE_CHECK: Duration = Duration::from_secs(2);
@@ -22,49 +24,84 @@ const DUE_CHECK: Duration = Duration::from_secs(2);
 pub(crate) fn shelve(
     tx: &Tx<'_>,
     news: &mut News,
+    host: &Name,
     id: &SandboxId,
     sleep: Sleep,
     due: Option<Timestamp>,
 ) -> Result<()> {
     let is_at_rest = |row: &SandboxRow| matches!(row.status.state, State::Stopped | State::Failed);
-    if tx
-        .sandbox_with_id(id)?
-        .is_some_and(|row| is_at_rest(&row) && row.sleep == sleep && !row.is_quarantined)
-    {
+    if tx.sandbox_on(host, id)?.is_some_and(|row| {
+        is_at_rest(&row) && row.sleep == sleep && !row.is_quarantined && row.journey.is_none()
+    }) {
         tx.shelve(id, due)?;
-        news.shelve(id);
+        news.shelve(id, host);
     }
     Ok(())
 }
 
-pub(crate) async fn answer(service: Arc<Service>, asker: Role, tag: u64, clue: Clue) {
-    // If this is lost, the host reports the sandbox, which has the same effect.
-    let recalled = service.commit_as(Durability::WithTheNext, move |tx, news| {
-        find(tx, clue)?.map_or(Ok(()), |row| news.recall(tx, &row))
-    });
-    let has_failed =
-        recalled.await.inspect_err(|error| tracing::warn!(%error, "cannot look on the shelf")).is_err();
-    match asker {
-        Role::Edge => service.edge.publish(vec![EdgeChange::Recalled { tag, has_failed }]),
-        _ => service.host.publish(vec![HostChange::Recalled { tag, has_failed }]),
+pub(crate) async fn answer(service: Arc<Service>, asker: Subscriber, tag: u64, clue: Clue) {
+    let Subscriber { machine, role } = asker;
+    if let (Role::Edge, Clue::Awaited(id)) = (role, clue.clone())
+        && let Ok(Some(row)) = service.transact(move |tx| tx.sandbox_with_id(&id)).await
+        && let Err(error) = placement::house(&service, row, None).await
+    {
+        tracing::warn!(%error, "cannot give a host to a sandbox for which a visitor waits");
+    }
+    let look = {
+        let machine = machine.clone();
+        move |service: &Service, store: &mut Store| {
+            let mut news = News::default();
+            // If this is lost, the host reports the sandbox, which has the same effect.
+            let found = store.transact_as(Durability::WithTheNext, |tx| {
+                let is_theirs = |row: &SandboxRow| role == Role::Edge || row.host.as_ref() == Some(&machine);
+                let Some(row) = find(tx, clue)?.filter(is_theirs) else { return Ok(None) };
+                news.recall(tx, &row)?;
+                // Outside a cluster, the edge is told of whatever has a host and is off the shelf.
+                let is_untold = role == Role::Edge && (service.is_cluster() || row.host.is_none());
+                is_untold.then(|| views::route(tx, &row)).transpose()
+            })?;
+            service.feeds.publish(news);
+            if let Some(route) = found {
+                service.feeds.tell(&machine, &[EdgeChange::Found(route)]);
+            }
+            Ok(())
+        }
+    };
+    let has_failed = service
+        .with_store(look)
+        .await
+        .inspect_err(|error| tracing::warn!(%error, "cannot look a sandbox up"))
+        .is_err();
+    match role {
+        Role::Edge => service.feeds.tell(&machine, &[EdgeChange::Recalled { tag, has_failed }]),
+        _ => service.feeds.tell(&machine, &[HostChange::Recalled { tag, has_failed }]),
     };
 }
 
 pub(crate) async fn keep_recalling_due(service: Arc<Service>) {
     loop {
-        let recall = |tx: &Tx<'_>, news: &mut News| {
-            tx.due_sandboxes(Timestamp::now())?.iter().try_for_each(|row| news.recall(tx, row))
-        };
-        if let Err(error) = service.commit(recall).await {
+        if let Err(error) = recall_due(&service).await {
             tracing::warn!(%error, "cannot take sandboxes whose timers are due off the shelf");
         }
         tokio::time::sleep(DUE_CHECK).await;
     }
 }
 
+async fn recall_due(service: &Arc<Service>) -> Result<()> {
+    let recall = |tx: &Tx<'_>, news: &mut News| {
+        let due = tx.due_sandboxes(Timestamp::now())?;
+        due.iter().try_for_each(|row| news.recall(tx, row)).map(|()| due)
+    };
+    let mut outcome = Ok(());
+    for row in service.commit(recall).await?.0 {
+        outcome = outcome.and(placement::house(service, row, None).await.map(drop));
+    }
+    outcome
+}
+
 fn find(tx: &Tx<'_>, clue: Clue) -> Result<Option<SandboxRow>> {
     match clue {
-        Clue::Id(id) => tx.sandbox_with_id(&id),
+        Clue::Id(id) | Clue::Awaited(id) => tx.sandbox_with_id(&id),
         Clue::PublicPort { label, port } => Ok(tx
             .sandbox_with_label(&label)?
             .filter(|row| row.ports.get(&port).is_some_and(|port| port.public))),

@@ -4,6 +4,7 @@ mod access;
 mod backup;
 mod exec;
 mod forward;
+mod hosts;
 mod log;
 mod manual;
 pub(crate) mod output;
@@ -87,6 +88,8 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
+    /// Make this machine part of a cluster
+    Join(hosts::Join),
     /// Make, list and revoke API keys
     #[command(subcommand)]
     Key(access::Keys),
@@ -160,8 +163,16 @@ enum Command {
     Edge(RoleArgs),
     /// Run the gateway role alone
     Gateway(RoleArgs),
-    /// Run the host role alone
-    Host(RoleArgs),
+    /// Run the host role alone; or list, invite, drain and remove the machines of a cluster
+    #[command(args_conflicts_with_subcommands = true)]
+    Host {
+        #[command(subcommand)]
+        command: Option<hosts::Command>,
+        #[command(flatten)]
+        role: RoleArgs,
+    },
+    /// Run the tunnel role alone, which a host in a cluster has
+    Tunnel(RoleArgs),
     /// The demo's web server, for a machine that has no other
     #[command(hide = true)]
     DemoPage,
@@ -204,7 +215,8 @@ impl Cli {
             Command::Control(arguments) => (Role::Control, arguments),
             Command::Edge(arguments) => (Role::Edge, arguments),
             Command::Gateway(arguments) => (Role::Gateway, arguments),
-            Command::Host(arguments) => (Role::Host, arguments),
+            Command::Host { command: None, role } => (Role::Host, role),
+            Command::Tunnel(arguments) => (Role::Tunnel, arguments),
             command => {
                 return tokio::runtime::Builder::new_current_thread()
                     .enable_all()
@@ -272,7 +284,9 @@ impl Command {
             Self::Plugin(command) => return command.run(context).await,
             Self::MasterKey(command) => command.run(context).await?,
             Self::SigningKey(command) => command.run(context).await?,
-            Self::Control(_) | Self::Edge(_) | Self::Gateway(_) | Self::Host(_) => {
+            Self::Host { command: Some(command), .. } => command.run(context).await?,
+            Self::Join(join) => join.run(context).await?,
+            Self::Control(_) | Self::Edge(_) | Self::Gateway(_) | Self::Host { .. } | Self::Tunnel(_) => {
                 unreachable!("roles run without this runtime")
             }
         }

@@ -56,7 +56,7 @@ impl Output {
         for_people: impl FnOnce(&T) -> D,
     ) -> Result<()> {
         self.show(applied, |applied| for_people(&applied.result))?;
-        let silent: Vec<_> = applied.unconfirmed.iter().map(|role| role.name()).collect();
+        let silent: Vec<_> = applied.unconfirmed.iter().map(ToString::to_string).collect();
         ensure!(
             silent.is_empty(),
             "the change is stored, but not confirmed by: {}. It takes effect there when that role is back",

@@ -10,7 +10,9 @@ use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Subcommand};
 use http::Method;
 use porthole_config::Period;
-use porthole_control::model::{CertificateStatus, HookSecret, RootCertificate, SigningKey, SystemStatus};
+use porthole_control::model::{
+    CertificateStatus, HookSecret, Post, RoleStatus, RootCertificate, SigningKey, SystemStatus,
+};
 use porthole_vmm_agent::HELPER;
 use serde_json::json;
 
@@ -42,7 +44,9 @@ impl Status {
             let state = |ready| if ready { "ready" } else { "not ready" }.to_owned();
             headed(
                 ["ROLE", "PID", "STATE"],
-                status.roles.iter().map(|role| [role.role.to_string(), or_dash(role.pid), state(role.ready)]),
+                status.roles.iter().map(|RoleStatus { role, host, pid, ready }| {
+                    [Post { role: *role, host: host.clone() }.to_string(), or_dash(*pid), state(*ready)]
+                }),
             )
         })?;
         Ok(ExitCode::from(u8::from(!status.ready)))

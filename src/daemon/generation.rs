@@ -38,11 +38,16 @@ impl Generation {
             ),
             "a change between SQLite and PostgreSQL takes a restart, with `porthole move-store` in between"
         );
+        let roles = serde_json::json!(settings.cluster.as_ref().map(|cluster| &cluster.roles));
+        ensure!(
+            former.is_none_or(|former| former.settings["cluster"]["roles"] == roles),
+            "a change of [cluster] roles takes a restart, as does adding or removing [cluster]; sandboxes run on"
+        );
         Ok(Self {
             program: Descriptor(File::open("/proc/self/exe").context("cannot open this program")?.into()),
             ports: Ports::bind(
                 &settings,
-                &Role::ALL,
+                &Role::all_under(&settings),
                 former.map_or(&Ports::default(), |former| &former.ports),
             )?,
             copies: Copies::make(state, &mut settings)?,

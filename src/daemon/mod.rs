@@ -1,4 +1,4 @@
-//! Running Porthole: one role in this process, or all four under a supervisor.
+//! Running Porthole: one role in this process, or all of them under a supervisor.
 
 mod copies;
 mod descriptor;
@@ -19,8 +19,11 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use porthole_config::Name;
 use porthole_config::settings::{Listen, Settings};
+use porthole_wire::cluster::Membership;
+use porthole_wire::cluster::joining::Token;
 use porthole_wire::{Role, StateDir};
 use rustix::fs::Mode;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -86,14 +89,17 @@ async fn open_office(file: Option<&Path>, state: &StateDir) -> Result<Office> {
     start_logging(settings.telemetry.logs);
     let mut office = Office::open(Supervisor::start(&enter(state.root(), &settings)?, &settings)?, origin)?;
     office.supervisor.until_ready().await?;
-    let Settings { api, edge, .. } = settings;
-    let scheme = if api.has_tls() { "https" } else { "http" };
+    let (Settings { api, edge, .. }, scheme) =
+        (&settings, if settings.api.has_tls() { "https" } else { "http" });
+    let offer = |role| match role {
+        Role::Control => Some(format!("the API and the dashboard on {scheme}://{}", api.listen)),
+        Role::Edge => Some(format!("previews under {} on {} and {}", edge.domain, edge.https, edge.http)),
+        Role::Tunnel => Some("sandboxes for the cluster".into()),
+        Role::Gateway | Role::Host => None,
+    };
     tracing::info!(
-        "ready: the API and the dashboard on {scheme}://{}, previews under {} on {} and {}",
-        api.listen,
-        edge.domain,
-        edge.https,
-        edge.http
+        "ready: {}",
+        Vec::from_iter(Role::all_under(&settings).into_iter().filter_map(offer)).join(", ")
     );
     let _ = tell_systemd("READY=1");
     Ok(office)
@@ -118,6 +124,16 @@ pub(crate) async fn down(state: &StateDir) -> Result<usize> {
     rootless::leave_network()?;
     let stopped = porthole_vmm_agent::stop_all(&state).await?;
     rootless::dismiss(state.root()).map(|()| stopped)
+}
+
+/// Returns the name that the machine has been given.
+pub(crate) async fn join(state: &StateDir, settings: &Settings, token: Token) -> Result<Name> {
+    let cluster = settings.cluster.as_ref().context("these settings have no [cluster]")?;
+    let state = enter(state.root(), settings)?;
+    let _lock = state::lock("up").context("stop `porthole up` first")?;
+    let has_run = state.api_url().exists() && !Membership::has_joined(&state)?;
+    ensure!(!has_run, "this state folder has an installation of its own; join with an empty one");
+    Ok(token.redeem(cluster, &state).await?)
 }
 
 /// Blocks, and returns how many rows there were.

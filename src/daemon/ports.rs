@@ -35,6 +35,9 @@ enum Service {
     Ssh,
     /// One lane of it.
     Quic(u8),
+    /// These two are for the other machines of a cluster.
+    Members,
+    Tunnel,
 }
 
 impl Ports {
@@ -47,8 +50,16 @@ impl Ports {
             (Service::Http, edge.http, "[edge] http"),
             (Service::Ssh, edge.ssh, "[edge] ssh"),
         ];
+        let for_cluster = settings.cluster.iter().flat_map(|cluster| {
+            let control = cluster
+                .control()
+                .map(|address| (Service::Members, Listen(address), "[cluster] control_port"));
+            control.into_iter().chain(
+                cluster.tunnel().map(|address| (Service::Tunnel, Listen(address), "[cluster] tunnel_port")),
+            )
+        });
         for (service, Listen(address), key) in
-            wanted.into_iter().filter(|(service, ..)| roles.contains(&service.role()))
+            wanted.into_iter().chain(for_cluster).filter(|(service, ..)| roles.contains(&service.role()))
         {
             let socket = match former.0.iter().find(|port| (port.service, port.address) == (service, address))
             {
@@ -95,8 +106,13 @@ format!("cannot listen on {} over UDP; free that port, wait until an edge that a
         self.0.iter().map(|port| &port.socket)
     }
 
-    pub(super) fn of_api(mut self) -> Result<TcpListener> {
-        self.take(Service::Api)
+    /// The API's, and in a cluster that for the other machines.
+    pub(super) fn of_control(mut self) -> Result<(TcpListener, Option<TcpListener>)> {
+        Ok((self.take(Service::Api)?, self.take(Service::Members).ok()))
+    }
+
+    pub(super) fn of_tunnel(mut self) -> Result<TcpListener> {
+        self.take(Service::Tunnel)
     }
 
     pub(super) fn of_edge(mut self) -> Result<Listeners> {
@@ -139,7 +155,11 @@ impl Port {
 
 impl Service {
     fn role(self) -> Role {
-        if self == Self::Api { Role::Control } else { Role::Edge }
+        match self {
+            Self::Api | Self::Members => Role::Control,
+            Self::Tunnel => Role::Tunnel,
+            Self::Https | Self::Http | Self::Ssh | Self::Quic(_) => Role::Edge,
+        }
     }
 }
 

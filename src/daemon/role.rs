@@ -4,10 +4,10 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use porthole_config::settings::Settings;
 use porthole_control::Control;
-use porthole_edge::{Edge, Gateway};
+use porthole_edge::{Edge, Gateway, Tunnel};
 use porthole_vmm_agent::Host;
 use porthole_wire::channel::Listener;
 use porthole_wire::tenure::{self, Tenure, Word};
@@ -20,6 +20,10 @@ use super::process::{Briefing, Order};
 use super::{privilege, rootless, state, telemetry};
 
 pub(crate) fn run_alone(role: Role, settings: Settings, state: &StateDir) -> Result<()> {
+    ensure!(
+        Role::all_under(&settings).contains(&role),
+        "[cluster] roles does not give this machine a {role}"
+    );
     let state = state::enter(state.root(), &settings)?;
     drop(state::lock(role.name())?);
     let ports = Ports::bind(&settings, &[role], &Ports::default())?;
@@ -72,7 +76,8 @@ fn run(
     };
     let serve = || match role {
         Role::Control => {
-            let (control, tenure) = (Control::prepare(settings, state, ports.of_api()?)?, take_office()?);
+            let (api, members) = ports.of_control()?;
+            let (control, tenure) = (Control::prepare(settings, state, api, members)?, take_office()?);
             let listener = Listener::bind(role, uids)?;
             serve_to_the_end(start()?, control.run(listener, &tenure))
         }
@@ -85,6 +90,10 @@ fn run(
         Role::Edge => {
             let (edge, tenure) = (Edge::prepare(settings, state, ports.of_edge()?)?, take_office()?);
             serve_to_the_end(start()?, edge.run(&tenure))
+        }
+        Role::Tunnel => {
+            let (tunnel, tenure) = (Tunnel::prepare(settings, state, ports.of_tunnel()?)?, take_office()?);
+            serve_to_the_end(start()?, tunnel.run(&tenure))
         }
         Role::Gateway => {
             let (gateway, tenure) = (Gateway::prepare(settings, state)?, take_office()?);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use porthole_config::settings::Settings;
-use porthole_wire::{Role, StateDir};
+use porthole_wire::{Role, StateDir, has_one_user};
 use rustix::fs::{Access, Mode};
 
 use super::rootless;
@@ -46,9 +46,10 @@ pub(crate) fn enter(root: &Path, settings: &Settings) -> Result<StateDir> {
         // Roles must be able to pass through it, and nobody else to swap what is in it.
         fs::set_permissions(".", Permissions::from_mode(mode & !0o022 | 0o011))?;
 
+        ensure!(settings.cluster.is_none() || !has_one_user(), "a machine of a cluster runs as root");
         let uids = settings.host.first_uid;
         own(StateDir::SOCKETS, 0, Role::shared_gid(uids), 0o710)?;
-        for role in Role::ALL {
+        for role in Role::ALL.into_iter().filter(|role| *role != Role::Tunnel || settings.cluster.is_some()) {
             own(role.name(), role.uid(uids), role.uid(uids), 0o700)?;
         }
         anyhow::Ok(state)

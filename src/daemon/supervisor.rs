@@ -1,4 +1,4 @@
-//! Starts the four roles as processes, starts again any that dies, and replaces them in a reload.
+//! Starts this machine's roles as processes, starts again any that dies, and replaces them in a reload.
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -26,8 +26,6 @@ const HEALTHY_AFTER: Duration = Duration::from_secs(2);
 const SHORT_PAUSE: Duration = Duration::from_millis(500);
 /// For a role to let go in a reload, and for its successor to be ready. Above the time of any call.
 const STEP_TIMEOUT: Duration = Duration::from_secs(900);
-/// Each needs those before it.
-const ORDER: [Role; 4] = [Role::Control, Role::Host, Role::Gateway, Role::Edge];
 
 /// Dropping it ends the roles. Sandboxes stay as they are.
 #[derive(Serialize, Deserialize)]
@@ -62,7 +60,11 @@ impl Supervisor {
         let lock = Descriptor(state::lock("up")?.into());
         let generation = Generation::new(state, settings.clone(), None)?;
         generation.copies.remove_others();
-        let mut posts = Vec::from(ORDER.map(|role| Post { role, holder: None, lane: 0 }));
+        let mut posts = Vec::from_iter(Role::all_under(settings).into_iter().map(|role| Post {
+            role,
+            holder: None,
+            lane: 0,
+        }));
         posts.iter_mut().try_for_each(|post| post.fill(state, &generation))?;
         Ok(Self { retirees: Vec::new(), posts, generation, state: state.clone(), lock })
     }
@@ -101,7 +103,7 @@ impl Supervisor {
         let next = Generation::new(&self.state, settings, Some(&self.generation));
         let moved = async {
             let next = next?;
-            let successors = self.prepare(&next, ORDER.len()).await?;
+            let successors = self.prepare(&next, self.posts.len()).await?;
             let former = std::mem::replace(&mut self.generation, next);
             let Err((touched, error)) = self.hand_over(successors, Some(&former)).await else {
                 return Ok(());

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use porthole_config::SandboxId;
 use porthole_wire::channel::{Closed, Sender};
-use porthole_wire::host::FromHost;
+use porthole_wire::host::{FromHost, PARTING_PATIENCE};
 use porthole_wire::watch::Report;
 use porthole_wire::{Role, tenure};
 use tokio::sync::{Mutex, oneshot};
@@ -48,6 +48,8 @@ pub(crate) struct Link {
     role: Role,
     sender: Mutex<Option<Sender<FromHost>>>,
     quiescing: Mutex<HashMap<u64, oneshot::Sender<()>>>,
+    /// A role on another machine hears only of the sandboxes that it has named.
+    interests: Option<Mutex<HashSet<SandboxId>>>,
 }
 
 impl Audience {
@@ -63,6 +65,10 @@ impl Audience {
         }
         for sandbox in sandboxes {
             control.send(sandbox.report()).await?;
+            let word = sandbox.guest.word.borrow().clone();
+            if let Some(word) = word {
+                control.send(word).await?;
+            }
         }
         Ok(())
     }
@@ -84,15 +90,37 @@ impl Audience {
         }
     }
 
-    pub(crate) async fn join(&self, role: Role, sender: Sender<FromHost>) -> Arc<Link> {
-        let link = Arc::new(Link { role, sender: Mutex::new(Some(sender)), quiescing: Mutex::default() });
+    pub(crate) async fn join(&self, role: Role, is_remote: bool, sender: Sender<FromHost>) -> Arc<Link> {
+        let (sender, interests) = (Mutex::new(Some(sender)), is_remote.then(Mutex::default));
+        let link = Arc::new(Link { role, sender, quiescing: Mutex::default(), interests });
         let mut sender = link.sender.lock().await;
         self.links.lock().await.push(Arc::clone(&link));
-        let awake = self.awake.lock().await.clone();
+        let awake = if is_remote { HashSet::new() } else { self.awake.lock().await.clone() };
         for sandbox in awake {
             send(&mut sender, FromHost::Awake { sandbox }, Vec::new()).await;
         }
         Arc::clone(&link)
+    }
+
+    /// For before a role's call is begun, or its use is noted.
+    pub(crate) async fn note_interest(&self, link: &Link, sandbox: &SandboxId) {
+        if let Some(interests) = &link.interests
+            && interests.lock().await.insert(sandbox.clone())
+        {
+            let mut sender = link.sender.lock().await;
+            if self.awake.lock().await.contains(sandbox) {
+                send(&mut sender, FromHost::Awake { sandbox: sandbox.clone() }, Vec::new()).await;
+            }
+        }
+    }
+
+    /// For a sandbox that this host no longer has in memory.
+    pub(crate) async fn forget(&self, sandbox: &SandboxId) {
+        for link in self.links().await {
+            if let Some(interests) = &link.interests {
+                interests.lock().await.remove(sandbox);
+            }
+        }
     }
 
     /// Nothing waits for a role's word once it has gone.
@@ -108,7 +136,7 @@ impl Audience {
         self.is_dismissed.store(true, Ordering::SeqCst);
         tenure::lull().await;
         self.report(Report::Retiring).await;
-        self.tell_all(|| FromHost::Leaving).await;
+        tell(self.links().await, || FromHost::Leaving).await;
         tenure::lull().await;
     }
 
@@ -125,25 +153,43 @@ impl Audience {
 
     pub(crate) async fn guest_is_awake(&self, sandbox: &SandboxId) {
         self.awake.lock().await.insert(sandbox.clone());
-        self.tell_all(|| FromHost::Awake { sandbox: sandbox.clone() }).await;
+        tell(self.concerned_with(sandbox).await, || FromHost::Awake { sandbox: sandbox.clone() }).await;
     }
 
     pub(crate) async fn guest_has_ended(&self, sandbox: &SandboxId) {
         self.awake.lock().await.remove(sandbox);
-        self.tell_all(|| FromHost::Unwired { sandbox: sandbox.clone() }).await;
+        tell(self.concerned_with(sandbox).await, || FromHost::Unwired { sandbox: sandbox.clone() }).await;
     }
 
     /// Returns when every role has reported the sandbox's use, and will send it nothing more without waking it.
     pub(crate) async fn quiesce(&self, sandbox: &SandboxId) {
-        self.awake.lock().await.remove(sandbox);
-        let tag = self.next_tag.fetch_add(1, Ordering::Relaxed);
-        join_all(self.links().await.iter().map(|link| link.quiesce(tag, sandbox))).await;
+        self.quiet_down(sandbox, false).await;
     }
 
-    async fn tell_all(&self, message: impl Fn() -> FromHost) {
+    /// The same, with more time for the requests that are under way, since they cannot go on afterwards.
+    pub(crate) async fn quiesce_for_parting(&self, sandbox: &SandboxId) {
+        self.quiet_down(sandbox, true).await;
+    }
+
+    async fn quiet_down(&self, sandbox: &SandboxId, is_parting: bool) {
+        self.awake.lock().await.remove(sandbox);
+        let tag = self.next_tag.fetch_add(1, Ordering::Relaxed);
+        join_all(
+            self.concerned_with(sandbox).await.iter().map(|link| link.quiesce(tag, sandbox, is_parting)),
+        )
+        .await;
+    }
+
+    async fn concerned_with(&self, sandbox: &SandboxId) -> Vec<Arc<Link>> {
+        let mut concerned = Vec::new();
         for link in self.links().await {
-            send(&mut *link.sender.lock().await, message(), Vec::new()).await;
+            let is_concerned = match &link.interests {
+                Some(interests) => interests.lock().await.contains(sandbox),
+                None => true,
+            };
+            concerned.extend(is_concerned.then_some(link));
         }
+        concerned
     }
 
     async fn links(&self) -> Vec<Arc<Link>> {
@@ -168,15 +214,22 @@ impl Link {
         self.quiescing.lock().await.remove(&tag);
     }
 
-    async fn quiesce(&self, tag: u64, sandbox: &SandboxId) {
+    async fn quiesce(&self, tag: u64, sandbox: &SandboxId, is_parting: bool) {
         let (quiet, is_quiet) = oneshot::channel();
         self.quiescing.lock().await.insert(tag, quiet);
-        let message = FromHost::Quiesce { tag, sandbox: sandbox.clone() };
+        let message = FromHost::Quiesce { tag, sandbox: sandbox.clone(), is_parting };
+        let patience = if is_parting { PATIENCE + PARTING_PATIENCE } else { PATIENCE };
         let is_asked = send(&mut *self.sender.lock().await, message, Vec::new()).await;
-        if is_asked && timeout(PATIENCE, is_quiet).await.is_err() {
+        if is_asked && timeout(patience, is_quiet).await.is_err() {
             self.sender.lock().await.take().inspect(Sender::hang_up);
         }
         self.is_quiet(tag).await;
+    }
+}
+
+async fn tell(links: Vec<Arc<Link>>, message: impl Fn() -> FromHost) {
+    for link in links {
+        send(&mut *link.sender.lock().await, message(), Vec::new()).await;
     }
 }
 

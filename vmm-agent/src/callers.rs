@@ -7,7 +7,9 @@ use porthole_config::SandboxId;
 use porthole_config::life::State;
 use porthole_wire::channel::Caller;
 use porthole_wire::host::{Answer, FromHost, Refusal, Request, ToHost};
+use porthole_wire::transit::{Leg, Transit};
 use porthole_wire::{Role, tenure};
+use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
 use crate::dial;
@@ -15,10 +17,18 @@ use crate::fleet::Fleet;
 use crate::lifecycle::{Ask, Event};
 
 pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
-    let (role, audience) = (caller.role, &fleet.site.audience);
+    let (is_remote, mut role, audience) = (caller.role == Role::Tunnel, caller.role, &fleet.site.audience);
     let (sender, mut messages) = caller.split();
-    let link = audience.join(role, sender.clone()).await;
-    for sandbox in fleet.all() {
+    if is_remote {
+        let Some((ToHost::OnBehalfOf(theirs @ (Role::Control | Role::Edge | Role::Host)), _)) =
+            messages.receive().await
+        else {
+            return;
+        };
+        role = theirs;
+    }
+    let link = audience.join(role, is_remote, sender.clone()).await;
+    for sandbox in if role == Role::Gateway { fleet.all() } else { Vec::new() } {
         link.pass_sockets(&sandbox.guest).await;
     }
 
@@ -34,6 +44,9 @@ pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
                 if audience.is_dismissed() {
                     continue;
                 }
+                if !matches!(request, Request::Inspect | Request::Reach(_)) {
+                    audience.note_interest(&link, &sandbox).await;
+                }
                 calls.spawn(async move {
                     let (result, descriptor) = match answer(&fleet, role, &sandbox, request).await {
                         Ok((answer, descriptor)) => (Ok(answer), descriptor),
@@ -44,12 +57,15 @@ pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
                     drop(work);
                 });
             }
-            Some((ToHost::Call { .. }, _)) => {
+            Some((ToHost::Call { .. } | ToHost::OnBehalfOf(_), _)) => {
                 break tracing::warn!(%role, "hanging up on a role that overstepped");
             }
             Some((ToHost::Used(news), _)) => {
-                news.into_iter()
-                    .for_each(|(id, uses)| fleet.get(&id).iter().for_each(|sandbox| sandbox.note(uses)));
+                for (sandbox, uses) in news.into_iter().filter_map(|(id, uses)| Some((fleet.get(&id)?, uses)))
+                {
+                    audience.note_interest(&link, &sandbox.guest.id).await;
+                    sandbox.note(uses);
+                }
             }
             Some((ToHost::Quiet { tag }, _)) => link.is_quiet(tag).await,
             None => break,
@@ -66,7 +82,8 @@ fn may_ask(role: Role, request: &Request) -> bool {
             matches!(request, Request::Dial(_) | Request::Probe(_) | Request::Run(_) | Request::Rouse)
         }
         Role::Gateway => matches!(request, Request::Rouse | Request::Lease { .. }),
-        Role::Host => false,
+        Role::Host => matches!(request, Request::Deliver(_)),
+        Role::Tunnel => false,
     }
 }
 
@@ -96,6 +113,17 @@ async fn answer(
                 dial::hold(&sandbox, sandbox.ask(Ask::Wake)).await?;
             }
             return sandbox.put(|asker| Event::Leased { name, by_guest, expires_at, asker }).await.map(done);
+        }
+        Request::Deliver(ticket) => {
+            if sandbox.guest.definition().await.transit
+                != Some(Transit { ticket: ticket.clone(), leg: Leg::Arrival })
+            {
+                return Err(Refusal::Conflict("the sandbox is not expected here".into()));
+            }
+            let pair = UnixStream::pair().and_then(|(ours, theirs)| Ok((ours, theirs.into_std()?)));
+            let (ours, theirs) = pair.map_err(|error| Refusal::Failed(error.to_string()))?;
+            fleet.site.dock.send_modify(|dock| _ = dock.insert(ticket, ours));
+            return Ok((Answer::Done, Some(theirs.into())));
         }
         Request::Inspect => {
             let outlook = sandbox.outlook.borrow();

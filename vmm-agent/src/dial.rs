@@ -126,7 +126,7 @@ async fn keep_waking(sandbox: &Sandbox, port: Option<Port>) -> Result<TcpStream,
     }
 }
 
-/// The owner answers nobody while it takes a snapshot, but the guest may. Whoever fails here waits for the owner.
+/// The owner answers nobody while it makes a copy, but the guest may. Whoever fails here waits for the owner.
 async fn during_snapshot(sandbox: &Sandbox, port: Option<Port>) -> TcpStream {
     let _ = sandbox.guest.serves_while_copied.subscribe().wait_for(|serves| *serves).await;
     match despite_snapshot(sandbox, port).await {

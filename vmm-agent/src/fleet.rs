@@ -7,6 +7,7 @@ use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -14,23 +15,30 @@ use porthole_config::SandboxId;
 use porthole_config::life::{Goal, State, Status};
 use porthole_wire::channel::Sender;
 use porthole_wire::host::Refusal;
-use porthole_wire::watch::{Clue, Definition, Follower, HostChange, Report, Update};
+use porthole_wire::transit::Ticket;
+use porthole_wire::watch::{Clue, Definition, Follower, HostChange, Load, Report, Update};
 use porthole_wire::{Recalls, has_one_user};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use crate::drivers::Driver;
-use crate::guest::{Guest, rules_of};
+use crate::guest::{Fate, Guest, rules_of};
 use crate::lifecycle::{Ask, Event};
 use crate::owner::Sandbox;
 use crate::record::Record;
 use crate::shelf;
 use crate::site::{Site, remove_folder};
 
+const ARCHIVE_ROUND: Duration = Duration::from_secs(1);
+const ARCHIVE_RETRY: Duration = Duration::from_secs(30);
+
 #[derive(Clone)]
 pub(crate) struct Fleet {
     pub(crate) site: Arc<Site>,
     sandboxes: Arc<Mutex<HashMap<SandboxId, Sandbox>>>,
     recalls: Arc<Recalls>,
+    /// What the control of the moment has been told.
+    load: Option<Load>,
 }
 
 impl Fleet {
@@ -42,13 +50,15 @@ impl Fleet {
                 sandboxes.insert(sandbox.guest.id.clone(), sandbox);
             }
         }
-        Ok(Self { site, sandboxes: Arc::new(Mutex::new(sandboxes)), recalls: Arc::default() })
+        Ok(Self { site, sandboxes: Arc::new(Mutex::new(sandboxes)), recalls: Arc::default(), load: None })
     }
 
     pub(crate) async fn stop_all(site: Arc<Site>) -> Result<usize> {
         let mut stops = JoinSet::new();
         for sandbox in Self::adopt(site).await?.all() {
             match sandbox.state() {
+                // It would wait for a decision that cannot come.
+                _ if sandbox.guest.definition().await.transit.is_some() => sandbox.guest.clear().await?,
                 State::Stopped => {}
                 State::Hibernated if !sandbox.guest.cgroup.is_populated() => sandbox.guest.clear().await?,
                 _ => drop(stops.spawn(async move {
@@ -96,6 +106,28 @@ impl Fleet {
         }
     }
 
+    pub(crate) async fn keep_offering_for_archive(self) {
+        let mut offered = HashMap::<SandboxId, Instant>::new();
+        while self.site.archive().is_ok() {
+            tokio::time::sleep(ARCHIVE_ROUND).await;
+            offered.retain(|_, when| when.elapsed() < ARCHIVE_RETRY);
+            let now = Timestamp::now();
+            let offer = |(id, sandbox): (&SandboxId, &Sandbox)| {
+                let outlook = sandbox.outlook.borrow();
+                let is_due =
+                    outlook.status.state == State::Hibernated && outlook.idleness.is_due_for_archive(now);
+                (is_due && !offered.contains_key(id)).then(|| (id.clone(), outlook.idleness.rules().sleep))
+            };
+            // One at a time, since each fills the network.
+            let is_busy = self.lock().values().any(|sandbox| sandbox.state() == State::Moving);
+            let next = self.lock().iter().find_map(offer).filter(|_| !is_busy);
+            if let Some((id, sleep)) = next {
+                offered.insert(id.clone(), Instant::now());
+                self.site.audience.report(Report::Archivable { id, sleep }).await;
+            }
+        }
+    }
+
     /// One that has been put to use since it was offered stays, and its report takes it off control's shelf.
     async fn shelve(&self, id: SandboxId) {
         let is_idle = |sandbox: &Sandbox| sandbox.is_unattended() && shelf::is_at_rest(sandbox.state());
@@ -107,6 +139,7 @@ impl Fleet {
         match removed {
             Ok(sandbox) => {
                 let guest = sandbox.dismiss().await;
+                self.site.audience.forget(&id).await;
                 let put = async { self.site.shelf.put(&id, guest.uid, &guest.folder) };
                 if let Err(error) = guest.with_folder_at_rest(put).await {
                     tracing::warn!(sandbox = %id, %error, "cannot move the sandbox's folder to the shelf");
@@ -134,11 +167,18 @@ impl Fleet {
         self.unshelve(&definition.id).await?;
         if let Some(sandbox) = self.get(&definition.id) {
             sandbox.tell(Event::Ruled(rules_of(&definition))).await;
-            return sandbox.guest.redefine(definition).await;
+            let before = sandbox.guest.fate.borrow().clone();
+            sandbox.guest.redefine(definition).await?;
+            let after = sandbox.guest.fate.borrow().clone();
+            if let (false, Fate::Undecided(ticket)) = (before == after, after) {
+                sandbox.tell(Event::Asked(Ask::Travel(ticket), oneshot::channel().0)).await;
+            }
+            return Ok(());
         }
         // Nothing is written until it starts.
-        let guest = Guest::new(&self.site, Record::new(definition, self.free_uid()?));
-        let sandbox = Sandbox::spawn_owner(guest, Status::default()).await;
+        let record = Record::new(definition, self.free_uid()?);
+        let status = record.status.clone();
+        let sandbox = Sandbox::spawn_owner(Guest::new(&self.site, record), status).await;
         self.lock().insert(sandbox.guest.id.clone(), sandbox);
         Ok(())
     }
@@ -159,12 +199,15 @@ impl Fleet {
     }
 
     /// In the background, so that a slow deletion does not hold up changes to other sandboxes.
-    fn delete(&self, id: SandboxId) {
+    async fn delete(&self, id: SandboxId, archived: Option<Ticket>) -> Result<()> {
+        self.unshelve(&id).await?;
         let fleet = self.clone();
         fleet.site.note_deletion(&id);
+        fleet.get(&id).iter().for_each(|sandbox| _ = sandbox.guest.fate.send_replace(Fate::Gone));
         tokio::spawn(async move {
             if let Some(sandbox) = fleet.get(&id)
                 && let Err(error) = sandbox.ask(Ask::Delete).await
+                && error != Refusal::NoSandbox
             {
                 return tracing::warn!(sandbox = %id, %error, "cannot delete the sandbox");
             }
@@ -174,9 +217,19 @@ impl Fleet {
                     return tracing::warn!(%id, %error, "cannot remove the files of what is deleted");
                 }
             }
+            if let Some(ticket) = archived {
+                fleet.site.drop_from_archive(&id, &ticket).await;
+            }
             fleet.lock().remove(&id);
+            fleet.site.audience.forget(&id).await;
             fleet.site.audience.report(Report::Removed { id }).await;
         });
+        Ok(())
+    }
+
+    fn load(&self) -> Load {
+        let (memory, promised) = self.site.memory.extent();
+        Load { memory, promised, sandboxes: self.lock().len() as u64 }
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<SandboxId, Sandbox>> {
@@ -196,6 +249,7 @@ impl Follower for Fleet {
         reports: &Sender<Report>,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         if update.is_snapshot {
+            self.load = None;
             self.recalls.turn_to(Some(reports));
             self.site.audience.control_is_back(reports, self.all()).await?;
         }
@@ -204,16 +258,31 @@ impl Follower for Fleet {
                 HostChange::InterceptionRoot(root) => self.site.trust(&root),
                 HostChange::HookSecret(secret) => self.site.keep_hook_secret(&secret),
                 HostChange::Sandbox(definition) => self.define(*definition).await?,
-                HostChange::SandboxDeleted(id) => self.unshelve(&id).await.map(|()| self.delete(id))?,
+                HostChange::SandboxDeleted(id) => self.delete(id, None).await?,
+                HostChange::ArchivedSandboxDeleted(id, ticket) => self.delete(id, Some(ticket)).await?,
                 HostChange::Shelved(id) => self.shelve(id).await,
                 HostChange::Recalled { tag, has_failed } => self.recalls.answer(tag, has_failed),
             }
+        }
+        let load = self.load();
+        if self.site.membership.is_some() && self.load.replace(load) != Some(load) {
+            reports.send(Report::Load(load)).await?;
         }
         Ok(())
     }
 
     fn control_has_left(&mut self) {
         self.recalls.turn_to(None);
+    }
+
+    /// Its sandboxes belong to other hosts now. No hook is called, since that would reach their guests there.
+    async fn dismiss(&mut self) {
+        let sandboxes = std::mem::take(&mut *self.lock());
+        for sandbox in sandboxes.into_values() {
+            if let Err(error) = sandbox.guest.clear().await {
+                tracing::error!(sandbox = %sandbox.guest.id, "cannot stop the sandbox: {error:#}");
+            }
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The host role: it wires slots, takes sandboxes through their lives, and dials into them. It is the
 //! one role that keeps its privileges, and it holds no sandbox's secret.
 
+mod archive;
 mod audience;
 mod callers;
 mod cgroup;
@@ -14,6 +15,7 @@ mod lifecycle;
 mod limits;
 mod memory;
 mod owner;
+mod parcel;
 mod record;
 mod requirements;
 mod shelf;
@@ -24,8 +26,9 @@ use std::sync::Arc;
 
 use porthole_config::settings::Settings;
 use porthole_wire::channel::Listener;
+use porthole_wire::cluster::Membership;
 use porthole_wire::tenure::{self, Tenure};
-use porthole_wire::{StateDir, watch};
+use porthole_wire::{Role, StateDir, watch};
 
 pub use crate::requirements::{Requirement, requirements};
 pub use crate::site::HELPER;
@@ -40,7 +43,9 @@ pub struct Host {
 impl Host {
     pub fn prepare(settings: &Settings, state: &StateDir) -> anyhow::Result<Self> {
         requirements::require_basics()?;
-        Ok(Self { site: Arc::new(Site::open(state, settings)?) })
+        Ok(Self {
+            site: Arc::new(Site::open(state, settings, Membership::open(settings, state, Role::Host)?)?),
+        })
     }
 
     /// Adopts the sandboxes that are there, and serves until it has retired. The process must then end, since
@@ -53,11 +58,12 @@ impl Host {
             fleet.site.audience.dismiss().await;
         };
         tokio::spawn(fleet.clone().keep_offering_for_shelf());
+        tokio::spawn(fleet.clone().keep_offering_for_archive());
         tokio::select! {
             failure = listener.serve(|caller| drop(tokio::spawn(callers::serve(caller, fleet.clone())))) => {
                 Ok(failure?)
             }
-            never = watch::follow(fleet.clone(), || tenure.ready()) => never,
+            never = watch::follow(fleet.clone(), fleet.site.membership.as_deref(), || tenure.ready()) => never,
             () = retire => Ok(()),
         }
     }
@@ -71,5 +77,5 @@ pub fn processes_of(sandbox: &porthole_config::SandboxId) -> anyhow::Result<Vec<
 /// Stops every sandbox of a state folder and removes its slot and cgroup. Disks stay, and so does
 /// what has hibernated. The host role must not be running. Returns how many were running or paused.
 pub async fn stop_all(state: &StateDir) -> anyhow::Result<usize> {
-    Fleet::stop_all(Arc::new(Site::open(state, &Settings::default())?)).await
+    Fleet::stop_all(Arc::new(Site::open(state, &Settings::default(), None)?)).await
 }

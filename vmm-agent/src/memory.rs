@@ -42,6 +42,11 @@ impl Memory {
         self.promised.promise(bytes, if bytes == 0 { u64::MAX } else { self.total }).map_err(refuse)
     }
 
+    /// All of it, and what is spoken for.
+    pub(crate) fn extent(&self) -> (u64, u64) {
+        (self.total, self.promised.0.load(Ordering::SeqCst))
+    }
+
     /// For a sandbox that is in memory already.
     pub(crate) fn count(&self, bytes: u64) -> Promise {
         self.promised.0.fetch_add(bytes, Ordering::SeqCst);

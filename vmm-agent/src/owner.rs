@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use porthole_config::life::{State, Status, Use};
 use porthole_wire::host::{Refusal, Uses};
+use porthole_wire::transit::Leg;
 use porthole_wire::watch::Report;
 use porthole_wire::{meters, tenure};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::cpu::CpuMeter;
 use crate::dial::Dials;
-use crate::guest::Guest;
+use crate::guest::{Fate, Guest};
 use crate::lifecycle::{Action, Ask, Effect, Event, Idleness, Lifecycle};
 
 const QUEUED_EVENTS: usize = 64;
@@ -52,6 +53,10 @@ impl Sandbox {
         let (guest, uses) = (Arc::new(guest), Arc::default());
         let ((events, inbox), (published, outlook)) =
             (mpsc::channel(QUEUED_EVENTS), watch::channel(Outlook::of(&lifecycle)));
+        // Before anything else can be asked of it.
+        if let Fate::Undecided(ticket) = guest.fate.borrow().clone() {
+            let _ = events.try_send(Event::Asked(Ask::Travel(ticket), oneshot::channel().0));
+        }
         let owner = Owner {
             guest: Arc::clone(&guest),
             uses: Arc::clone(&uses),
@@ -161,6 +166,9 @@ impl Owner {
     async fn handle(&mut self, event: Event<Asker>) -> Option<Action> {
         let (now, is_lease) = (Timestamp::now(), matches!(event, Event::Leased { .. }));
         self.take_in_uses(now);
+        if matches!(event, Event::Asked(..)) {
+            self.guest.is_wanted.notify_waiters();
+        }
         let effects = self.lifecycle.handle(event, now);
         let (guest, status) = (&self.guest, self.lifecycle.status());
 
@@ -250,10 +258,19 @@ impl Owner {
 
     fn performing(&self, action: Action) -> Next {
         let guest = Arc::clone(&self.guest);
-        let task = tokio::spawn(tenure::as_work(async move { metered(&guest, action).await }));
-        Box::pin(async {
-            Event::Finished(task.await.unwrap_or_else(|panic| Err(panic.into())).map_err(refusal))
-        })
+        let task = tokio::spawn(tenure::as_work(async move {
+            let is_arrival =
+                guest.definition().await.transit.is_some_and(|transit| transit.leg == Leg::Arrival);
+            let is_travel = matches!(action, Action::Travel(..));
+            match metered(&guest, action).await {
+                Ok(()) if is_travel => {
+                    let idleness = if is_arrival { Some(guest.recall_idleness().await.into()) } else { None };
+                    Event::Travelled(guest.recall_status().await, idleness)
+                }
+                outcome => Event::Finished(outcome.map_err(refusal)),
+            }
+        }));
+        Box::pin(async { task.await.unwrap_or_else(|panic| Event::Finished(Err(refusal(panic.into())))) })
     }
 
     fn vanishing(&self) -> Next {
@@ -287,6 +304,7 @@ async fn metered(guest: &Guest, action: Action) -> anyhow::Result<()> {
     match (&outcome, wakes_from) {
         (Ok(()), Some(state)) => meters::WAKES.time(state, began.elapsed()),
         (Ok(()), None) => {}
+        (Err(error), _) if error.downcast_ref() == Some(&Refusal::NoSandbox) => {}
         (Err(_), _) => meters::FAILED_ACTIONS.add(0, 1),
     }
     outcome
@@ -299,7 +317,7 @@ async fn nap(length: Option<Duration>) {
     }
 }
 
-fn refusal(error: anyhow::Error) -> Refusal {
+pub(crate) fn refusal(error: anyhow::Error) -> Refusal {
     let is_disk_full = error
         .chain()
         .filter_map(|cause| cause.downcast_ref::<std::io::Error>())

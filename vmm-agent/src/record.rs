@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use porthole_config::Port;
-use porthole_config::life::{Lease, Status};
+use porthole_config::life::{Lease, State, Status};
+use porthole_wire::transit::Ticket;
 use porthole_wire::watch::Definition;
 use serde::{Deserialize, Serialize};
 
@@ -22,18 +23,43 @@ pub(crate) struct Record {
     pub(crate) leases: Vec<Lease>,
     /// The guest's ports when it last fell asleep.
     pub(crate) listening: Vec<Port>,
+    /// The latest transit in which this host has done its part. While that lasts, the guest must not run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pledge: Option<Ticket>,
+    /// The latest whose files have been taken out of the archive.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) unstowed: Option<Ticket>,
 }
 
 impl Record {
     pub(crate) fn new(definition: Definition, uid: u32) -> Self {
+        let status = match &definition.stowage {
+            Some(stowage) => Status { state: State::Hibernated, wakes: stowage.wakes, ..Status::default() },
+            None => Status::default(),
+        };
         Self {
             definition,
             uid,
             booted: false,
-            status: Status::default(),
+            status,
             leases: Vec::new(),
             listening: Vec::new(),
+            pledge: None,
+            unstowed: None,
         }
+    }
+
+    pub(crate) fn is_pledged(&self) -> bool {
+        self.definition.transit.as_ref().is_some_and(|transit| self.pledge.as_ref() == Some(&transit.ticket))
+    }
+
+    /// The transit that has put its files there, if they have not been taken out.
+    pub(crate) fn in_archive(&self) -> Option<&Ticket> {
+        self.definition
+            .stowage
+            .as_ref()
+            .map(|stowage| &stowage.ticket)
+            .filter(|ticket| self.unstowed.as_ref() != Some(ticket))
     }
 
     pub(crate) fn load(folder: &Path) -> Result<Self> {

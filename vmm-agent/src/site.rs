@@ -1,19 +1,24 @@
 //! What all sandboxes on this host share: folders, the helper, the trust bundle, and the other roles' ears.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use porthole_config::settings::{Settings, UidBlock};
-use porthole_config::{SandboxId, Secret, SnapshotId};
+use porthole_config::{Name, SandboxId, Secret, SnapshotId};
 use porthole_guest::Trust;
+use porthole_wire::cluster::Membership;
+use porthole_wire::host::Refusal;
+use porthole_wire::transit::Ticket;
 use porthole_wire::{Role, StateDir, write_atomically};
+use tokio::net::UnixStream;
 use tokio::sync::watch;
 
+use crate::archive::Archive;
 use crate::audience::Audience;
 use crate::cgroup;
 use crate::drivers::SharedMemories;
@@ -41,18 +46,29 @@ pub(crate) struct Site {
     pub(crate) hook_timeout: Duration,
     pub(crate) roots: Roots,
     pub(crate) shelf: Shelf,
+    pub(crate) membership: Option<Arc<Membership>>,
+    /// The connections on which sandboxes are about to arrive.
+    pub(crate) dock: watch::Sender<HashMap<Ticket, UnixStream>>,
+    archive: Option<Archive>,
     bundle: watch::Sender<Option<Trust>>,
     /// The latest ids.
     deleted: Mutex<VecDeque<SandboxId>>,
 }
 
 impl Site {
-    pub(crate) fn open(state: &StateDir, settings: &Settings) -> Result<Self> {
-        let cgroups = cgroup::hierarchy()?;
+    pub(crate) fn open(
+        state: &StateDir,
+        settings: &Settings,
+        membership: Option<Arc<Membership>>,
+    ) -> Result<Self> {
+        let (cgroups, roots) = (cgroup::hierarchy()?, Roots::read(&settings.gateway.extra_roots)?);
         let site = Self {
             state: state.clone(),
             uids: settings.host.first_uid,
-            roots: Roots::read(&settings.gateway.extra_roots)?,
+            archive: settings.archive.as_ref().map(|archive| Archive::open(archive, &roots)).transpose()?,
+            dock: watch::Sender::default(),
+            membership,
+            roots,
             cgroups,
             shelf: Shelf::new(state.of(Role::Host).join("shelf"), settings.host.shelve_after),
             audience: Audience::default(),
@@ -73,6 +89,36 @@ impl Site {
             site.extend_roots(&root);
         }
         Ok(site)
+    }
+
+    pub(crate) fn name(&self) -> Name {
+        self.membership.as_ref().map_or_else(Name::first_machine, |membership| membership.name())
+    }
+
+    pub(crate) fn archive(&self) -> Result<&Archive, Refusal> {
+        self.archive.as_ref().ok_or_else(|| {
+            Refusal::Conflict(format!("the settings of the host `{}` have no [archive]", self.name()))
+        })
+    }
+
+    /// What cannot be deleted only takes room.
+    pub(crate) async fn drop_from_archive(&self, sandbox: &SandboxId, ticket: &Ticket) {
+        if let Some(archive) = &self.archive
+            && let Err(error) = archive.delete(sandbox, ticket).await
+        {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    pub(crate) async fn delivery(&self, ticket: &Ticket) -> UnixStream {
+        let (mut dock, mut taken) = (self.dock.subscribe(), None);
+        loop {
+            let _ = dock.wait_for(|dock| dock.contains_key(ticket)).await;
+            self.dock.send_modify(|dock| taken = dock.remove(ticket));
+            if let Some(source) = taken {
+                return source;
+            }
+        }
     }
 
     pub(crate) fn sandboxes(&self) -> PathBuf {

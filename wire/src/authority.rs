@@ -56,17 +56,32 @@ impl Authority {
         certified.map(Arc::new).map_err(io::Error::other)
     }
 
-    /// Each leaf has a key of its own, and so a serial number of its own, as Firefox demands.
     pub fn issue(&self, names: Vec<String>) -> Result<Leaf, Error> {
+        let (certificate, key) = self.sign(params(names, "Porthole server", LEAF_LIFETIME)?)?;
+        Ok(Leaf { certificate: certificate.der().to_vec(), key: key.serialize_der() })
+    }
+
+    /// A certificate and its key in PEM, for a role that is both client and server.
+    pub(crate) fn issue_to_member(
+        &self,
+        names: Vec<String>,
+        lifetime: std::time::Duration,
+    ) -> Result<(String, Secret), Error> {
+        let mut params = params(names, "Porthole role", lifetime.try_into().unwrap_or(LEAF_LIFETIME))?;
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+        self.sign(params).map(|(certificate, key)| (certificate.pem(), Secret::new(key.serialize_pem())))
+    }
+
+    /// Each leaf has a key of its own, and so a serial number of its own, as Firefox demands.
+    fn sign(&self, mut params: CertificateParams) -> Result<(rcgen::Certificate, KeyPair), Error> {
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(self.key.expose())?)?;
         let key = KeyPair::generate()?;
-        let mut params = params(names, "Porthole server", LEAF_LIFETIME)?;
         // Strict verifiers, such as Python's since 3.13, want each of these.
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        Ok(Leaf { certificate: params.signed_by(&key, &issuer)?.der().to_vec(), key: key.serialize_der() })
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        Ok((params.signed_by(&key, &issuer)?, key))
     }
 }
 

@@ -1,4 +1,5 @@
-//! Typed messages, with descriptors beside them, over a Unix socket between two roles.
+//! Typed messages, with descriptors beside them, over a Unix socket between two roles. Between machines
+//! there are no descriptors.
 //!
 //! A frame is the length of its JSON (4 bytes, big-endian), the number of its descriptors (1 byte),
 //! and the JSON.
@@ -20,7 +21,7 @@ use rustix::net::{
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::Interest;
+use tokio::io::{AsyncRead, AsyncWrite, Interest};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
@@ -33,8 +34,8 @@ const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 const QUEUED_FRAMES: usize = 1024;
 const READ_SIZE: usize = 16 * 1024;
 /// The most that a caller sends is a batch for the log. Answers can hold a whole snapshot.
-const MAX_FROM_CALLER: usize = 32 << 20;
-const MAX_FROM_LISTENER: usize = 1 << 30;
+pub const MAX_FROM_CALLER: usize = 32 << 20;
+pub(crate) const MAX_FROM_LISTENER: usize = 1 << 30;
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 /// The other end has hung up.
@@ -67,8 +68,8 @@ impl Listener {
     }
 
     /// Hands each caller to `serve`. The kernel, not the caller, says which role it is.
-    pub async fn serve(self, mut serve: impl FnMut(Caller)) -> io::Result<()> {
-        let socket = UnixListener::from_std(self.socket)?;
+    pub async fn serve(&self, mut serve: impl FnMut(Caller)) -> io::Result<()> {
+        let socket = UnixListener::from_std(self.socket.try_clone()?)?;
         loop {
             match socket.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream))) {
                 Ok((peer, stream)) => {
@@ -94,13 +95,27 @@ impl Caller {
 }
 
 /// Connects to `role`, waiting for as long as it is away.
-pub(crate) async fn connect<Out, In>(role: Role) -> (Sender<Out>, Receiver<In>) {
+pub async fn connect<Out, In>(role: Role) -> (Sender<Out>, Receiver<In>) {
     loop {
-        match UnixStream::connect(StateDir::socket(role)).await {
-            Ok(stream) => return split(stream, MAX_FROM_LISTENER),
+        match try_to_connect(role).await {
+            Ok(channel) => return channel,
             Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
         }
     }
+}
+
+pub async fn try_to_connect<Out, In>(role: Role) -> io::Result<(Sender<Out>, Receiver<In>)> {
+    Ok(split(UnixStream::connect(StateDir::socket(role)).await?, MAX_FROM_LISTENER))
+}
+
+/// A channel to another machine. `limit` is the most bytes that it may send in a message.
+pub fn over<Out, In>(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    limit: usize,
+) -> io::Result<(Sender<Out>, Receiver<In>)> {
+    let (ours, mut theirs) = UnixStream::pair()?;
+    tokio::spawn(async move { tokio::io::copy_bidirectional(&mut stream, &mut theirs).await });
+    Ok(split(ours, limit))
 }
 
 /// Keeps a role that is refused again and again from spinning.

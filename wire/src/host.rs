@@ -1,5 +1,7 @@
 //! What the other roles ask of the host, and what it tells them.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use porthole_config::life::{Goal, Use, Wakefulness};
 use porthole_config::link::SlotInfo;
@@ -7,8 +9,16 @@ use porthole_config::{Name, Port, SandboxId, SnapshotId};
 use porthole_guest::Job;
 use serde::{Deserialize, Serialize};
 
+use crate::Role;
+use crate::transit::Ticket;
+
+/// How long requests that are under way may put off a move, which cuts them.
+pub const PARTING_PATIENCE: Duration = Duration::from_secs(5);
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToHost {
+    /// The tunnel's first word: all that follows comes from this role, on another machine.
+    OnBehalfOf(Role),
     Call {
         tag: u64,
         sandbox: SandboxId,
@@ -57,6 +67,8 @@ pub enum Request {
         name: Name,
         expires_at: Option<Timestamp>,
     },
+    /// From the host that the sandbox leaves. Passes back a connection on which to send it.
+    Deliver(Ticket),
     /// For [`Answer::Wakefulness`].
     Inspect,
     /// For [`Answer::Listening`].
@@ -85,6 +97,9 @@ pub enum FromHost {
     Quiesce {
         tag: u64,
         sandbox: SandboxId,
+        /// Its connections will not outlast this.
+        #[serde(default)]
+        is_parting: bool,
     },
     /// The sandbox answers, until the next [`FromHost::Quiesce`].
     Awake {
@@ -100,6 +115,8 @@ pub enum FromHost {
     },
     /// Its last word before a reload: a call that it has not answered, it has not begun.
     Leaving,
+    /// From a tunnel that a reload has replaced: it answers what it has been asked, and its successor the rest.
+    Superseded,
 }
 
 /// Why a request to the host came to nothing.
@@ -134,6 +151,6 @@ pub enum Refusal {
     WakeDisabled,
     #[error("the sandbox is in quarantine, so nothing wakes it")]
     Quarantined,
-    #[error("the host role is not running")]
+    #[error("the sandbox's host is not running, or cannot be reached")]
     HostUnavailable,
 }

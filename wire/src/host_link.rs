@@ -1,4 +1,4 @@
-//! A role's standing connection to the host, which carries any number of calls at once.
+//! A role's standing connection to a host, which carries any number of calls at once.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -6,12 +6,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use porthole_config::SandboxId;
+use porthole_config::{Name, SandboxId};
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_util::either::Either;
 
 use crate::Role;
-use crate::channel::{self, Closed, Sender};
+use crate::channel::{self, Closed, Receiver, Sender};
+use crate::cluster::Membership;
+use crate::cluster::tunnel::{NearEnd, Purpose, Stream};
 use crate::host::{Answer, FromHost, Refusal, Request, ToHost};
 use crate::pulse::{Pulse, Pulses};
 
@@ -21,12 +27,23 @@ const ABSENCE_TOLERATED: Duration = Duration::from_secs(3);
 const CALL_TIMEOUT: Duration = Duration::from_secs(900);
 /// How late the host may hear of a use, and so how late a timer may run out.
 const REPORT_PAUSE: Duration = Duration::from_millis(250);
+const REDIAL_PAUSE: Duration = Duration::from_millis(200);
 
-/// It reaches the host once [`HostLink::connect`] has been called.
+/// What a call passes back.
+pub type Connection = Either<TcpStream, Stream>;
+
+/// It reaches its host once [`HostLink::connect`] has been called.
 #[derive(Clone, Default)]
 pub struct HostLink {
-    session: watch::Sender<Option<Arc<Session>>>,
+    presence: watch::Sender<Presence>,
     pub(crate) pulses: Arc<Pulses>,
+}
+
+#[derive(Default)]
+struct Presence {
+    session: Option<Arc<Session>>,
+    /// Of a host on another machine, which nobody may be starting again.
+    missed_since: Option<Instant>,
 }
 
 /// What the host says unasked. Notices are handled in order with the replies to calls.
@@ -34,6 +51,7 @@ pub enum Notice {
     /// The host waits, though not for long, until `quiet` is dropped.
     Quiesce {
         sandbox: SandboxId,
+        is_parting: bool,
         quiet: oneshot::Sender<()>,
     },
     Wired {
@@ -48,9 +66,11 @@ pub enum Notice {
 }
 
 type Outcome = Result<(Answer, Vec<OwnedFd>), Refusal>;
+type Opened = (Arc<Session>, Receiver<FromHost>);
 
 struct Session {
     sender: Sender<ToHost>,
+    tunnel: Option<NearEnd>,
     next_tag: AtomicU64,
     /// `None` once the session is over.
     waiting: Mutex<Option<HashMap<u64, oneshot::Sender<Outcome>>>>,
@@ -61,36 +81,28 @@ struct Session {
 }
 
 impl HostLink {
-    /// Connects in the background, and again whenever the host has been away.
-    pub fn connect(&self, mut notify: impl FnMut(Notice) + Send + 'static) {
-        let Self { session: current, pulses } = self.clone();
-        tokio::spawn(async move {
-            loop {
-                let (sender, mut receiver) = channel::connect(Role::Host).await;
-                let session = Arc::new(Session {
-                    sender,
-                    next_tag: AtomicU64::new(0),
-                    waiting: Mutex::new(Some(HashMap::new())),
-                    is_handed_on: AtomicBool::new(false),
-                    reporting: Default::default(),
-                });
-                current.send_replace(Some(Arc::clone(&session)));
-                let listen = async {
-                    while let Some((message, descriptors)) = receiver.receive().await {
-                        session.dispatch(message, descriptors, &pulses).into_iter().for_each(&mut notify);
-                    }
-                };
-                tokio::select! {
-                    () = listen => {}
-                    never = session.keep_reporting(&pulses) => never,
-                }
-                current.send_replace(None);
-                session.waiting().take();
-                pulses.doubt_all();
-                notify(Notice::Lost);
-                channel::pause_before_reconnecting().await;
-            }
-        });
+    /// Connects to this machine's host in the background, and again whenever that has been away.
+    pub fn connect(&self, notify: impl FnMut(Notice) + Send + 'static) -> AbortHandle {
+        let open = || async { Session::new(channel::connect(Role::Host).await, None) };
+        tokio::spawn(self.clone().keep_connected(open, notify)).abort_handle()
+    }
+
+    /// The same for the host on another machine.
+    pub fn connect_to(
+        &self,
+        membership: Arc<Membership>,
+        host: Name,
+        notify: impl FnMut(Notice) + Send + 'static,
+    ) -> AbortHandle {
+        self.presence.send_modify(|presence| presence.missed_since = Some(Instant::now()));
+        let open = move || Session::tunnel_to(Arc::clone(&membership), host.clone());
+        tokio::spawn(self.clone().keep_connected(open, notify)).abort_handle()
+    }
+
+    /// Whether the tunnel to its host has broken, as a connection through it may just have shown.
+    pub fn is_gone(&self) -> bool {
+        let Presence { session, missed_since } = &*self.presence.borrow();
+        missed_since.is_some() || session.iter().flat_map(|session| &session.tunnel).any(NearEnd::is_broken)
     }
 
     /// It takes a lock that all sandboxes share, so keep the result.
@@ -99,43 +111,148 @@ impl HostLink {
     }
 
     pub async fn call(&self, sandbox: &SandboxId, request: Request) -> Result<Answer, Refusal> {
-        self.exchange(sandbox, request).await.map(|(answer, _)| answer)
+        self.exchange(sandbox, request, |_, _, (answer, _)| Ok(answer)).await
     }
 
     /// Makes a call that passes back a connection.
-    pub async fn dial(&self, sandbox: &SandboxId, request: Request) -> Result<TcpStream, Refusal> {
-        let descriptor = self.exchange(sandbox, request).await?.1.pop().ok_or(Refusal::HostUnavailable)?;
-        TcpStream::from_std(descriptor.into()).map_err(|error| Refusal::Failed(error.to_string()))
+    pub async fn dial(&self, sandbox: &SandboxId, request: Request) -> Result<Connection, Refusal> {
+        let take = |session: &Session, tag, (_, mut descriptors): (_, Vec<OwnedFd>)| match (
+            &session.tunnel,
+            descriptors.pop(),
+        ) {
+            (Some(tunnel), _) => {
+                tunnel.open(Purpose::Claim(tag)).map(Either::Right).map_err(|_| Refusal::HostUnavailable)
+            }
+            (None, Some(descriptor)) => TcpStream::from_std(descriptor.into())
+                .map(Either::Left)
+                .map_err(|error| Refusal::Failed(error.to_string())),
+            (None, None) => Err(Refusal::HostUnavailable),
+        };
+        self.exchange(sandbox, request, take).await
     }
 
-    async fn exchange(&self, sandbox: &SandboxId, request: Request) -> Outcome {
+    async fn exchange<T>(
+        &self,
+        sandbox: &SandboxId,
+        request: Request,
+        take: impl FnOnce(&Session, u64, (Answer, Vec<OwnedFd>)) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
         let exchange = async {
             loop {
                 let session = self.session().await.ok_or(Refusal::HostUnavailable)?;
-                match session.call(sandbox.clone(), request.clone()).await {
+                let tag = session.next_tag.fetch_add(1, Ordering::Relaxed);
+                match session.call(tag, sandbox.clone(), request.clone()).await {
+                    Some(outcome) => return take(&session, tag, outcome?),
                     None if session.is_handed_on.load(Ordering::SeqCst) => {}
-                    outcome => return outcome.unwrap_or(Err(Refusal::HostUnavailable)),
+                    None => return Err(Refusal::HostUnavailable),
                 }
             }
         };
-        tokio::time::timeout(CALL_TIMEOUT, exchange).await.map_err(|_| Refusal::Timeout)?
+        timeout(CALL_TIMEOUT, exchange).await.map_err(|_| Refusal::Timeout)?
     }
 
     async fn session(&self) -> Option<Arc<Session>> {
-        let mut session = self.session.subscribe();
-        let connected = tokio::time::timeout(ABSENCE_TOLERATED, session.wait_for(Option::is_some));
-        connected.await.ok()?.ok()?.clone()
+        let mut presence = self.presence.subscribe();
+        let deadline = presence.borrow().missed_since.unwrap_or_else(Instant::now) + ABSENCE_TOLERATED;
+        let connected = timeout_at(deadline, presence.wait_for(|presence| presence.session.is_some()));
+        connected.await.ok()?.ok()?.session.clone()
+    }
+
+    async fn keep_connected<F: Future<Output = Opened>>(
+        self,
+        open: impl Fn() -> F,
+        mut notify: impl FnMut(Notice),
+    ) {
+        let Self { presence, pulses } = self;
+        loop {
+            let (session, mut receiver) = open().await;
+            presence.send_replace(Presence { session: Some(Arc::clone(&session)), missed_since: None });
+            let listen = async {
+                while let Some((message, descriptors)) = receiver.receive().await {
+                    if matches!(message, FromHost::Superseded) {
+                        return true;
+                    }
+                    session.dispatch(message, descriptors, &pulses).into_iter().for_each(&mut notify);
+                }
+                false
+            };
+            let is_superseded = tokio::select! {
+                is_superseded = listen => is_superseded,
+                never = session.keep_reporting(&pulses) => never,
+            };
+            presence.send_replace(Presence {
+                session: None,
+                missed_since: session.tunnel.as_ref().map(|_| Instant::now()),
+            });
+            if is_superseded {
+                tokio::spawn(session.finish(receiver));
+            } else {
+                session.waiting().take();
+            }
+            pulses.doubt_all();
+            notify(Notice::Lost);
+            channel::pause_before_reconnecting().await;
+        }
     }
 }
 
 impl Session {
+    fn new((sender, receiver): (Sender<ToHost>, Receiver<FromHost>), tunnel: Option<NearEnd>) -> Opened {
+        let session = Self {
+            sender,
+            tunnel,
+            next_tag: AtomicU64::new(0),
+            waiting: Mutex::new(Some(HashMap::new())),
+            is_handed_on: AtomicBool::new(false),
+            reporting: Default::default(),
+        };
+        (Arc::new(session), receiver)
+    }
+
+    /// Waits for as long as the host is away.
+    async fn tunnel_to(membership: Arc<Membership>, host: Name) -> Opened {
+        let open = async || {
+            let roster = membership.roster();
+            let tunnel = NearEnd::connect(&membership, roster.iter().find(|member| member.name == host)?)
+                .await
+                .ok()?;
+            let mut messages = tunnel.open(Purpose::Messages).ok()?;
+            // The far end's first byte says that it has taken this role, and has reached its host.
+            timeout(ABSENCE_TOLERATED, messages.read_u8()).await.ok()?.ok()?;
+            Some(Self::new(channel::over(messages, channel::MAX_FROM_CALLER).ok()?, Some(tunnel)))
+        };
+        loop {
+            match open().await {
+                Some(opened) => return opened,
+                None => sleep(REDIAL_PAUSE).await,
+            }
+        }
+    }
+
     /// `None` if the session ends first.
-    async fn call(&self, sandbox: SandboxId, request: Request) -> Option<Outcome> {
-        let (tag, (reply, outcome)) = (self.next_tag.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+    async fn call(&self, tag: u64, sandbox: SandboxId, request: Request) -> Option<Outcome> {
+        let (reply, outcome) = oneshot::channel();
         self.waiting().as_mut()?.insert(tag, reply);
         // If this fails, the host's last words are still to be read.
         let _ = self.sender.send(ToHost::Call { tag, sandbox, request }).await;
         outcome.await.ok()
+    }
+
+    /// Takes the answers that are still due, and leaves all else to the next session.
+    async fn finish(self: Arc<Self>, mut receiver: Receiver<FromHost>) {
+        let unheeded = Arc::default();
+        loop {
+            let hand_on = |waiting: &mut HashMap<_, _>| {
+                self.is_handed_on.fetch_or(waiting.is_empty(), Ordering::SeqCst);
+                waiting.is_empty()
+            };
+            if self.waiting().take_if(hand_on).is_some() {
+                return;
+            }
+            let Some((message, descriptors)) = receiver.receive().await else { break };
+            self.dispatch(message, descriptors, &unheeded);
+        }
+        self.waiting().take();
     }
 
     fn dispatch(
@@ -150,7 +267,7 @@ impl Session {
                 let _ = caller.send(result.map(|answer| (answer, descriptors)));
                 None
             }
-            FromHost::Quiesce { tag, sandbox } => {
+            FromHost::Quiesce { tag, sandbox, is_parting } => {
                 pulses.set_asleep(&sandbox, true);
                 let ((quiet, dropped), session, pulses) =
                     (oneshot::channel(), Arc::clone(self), Arc::clone(pulses));
@@ -159,7 +276,7 @@ impl Session {
                     session.report(&pulses).await?;
                     session.sender.send(ToHost::Quiet { tag }).await
                 });
-                Some(Notice::Quiesce { sandbox, quiet })
+                Some(Notice::Quiesce { sandbox, is_parting, quiet })
             }
             FromHost::Awake { sandbox } => {
                 pulses.set_asleep(&sandbox, false);
@@ -169,6 +286,7 @@ impl Session {
                 self.is_handed_on.store(true, Ordering::SeqCst);
                 None
             }
+            FromHost::Superseded => None,
             FromHost::Wired { sandbox } => Some(Notice::Wired { sandbox, sockets: descriptors }),
             FromHost::Unwired { sandbox } => {
                 pulses.set_asleep(&sandbox, true);
@@ -180,7 +298,7 @@ impl Session {
     async fn keep_reporting(&self, pulses: &Pulses) -> ! {
         loop {
             let _ = self.report(pulses).await;
-            tokio::time::sleep(REPORT_PAUSE).await;
+            sleep(REPORT_PAUSE).await;
             pulses.has_news.notified().await;
         }
     }

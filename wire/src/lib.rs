@@ -2,20 +2,25 @@
 
 pub mod authority;
 pub mod channel;
+pub mod cluster;
 pub mod host;
 pub mod kit;
 pub mod meters;
 pub mod tenure;
 pub mod tls;
 pub mod token;
+pub mod transit;
 pub mod watch;
 
+mod follow;
 mod host_link;
+mod hosts;
 mod pulse;
 mod recall;
 mod state;
 
-pub use host_link::{HostLink, Notice};
+pub use host_link::{Connection, HostLink, Notice};
+pub use hosts::Hosts;
 pub use pulse::{Hold, Pulse};
 pub use recall::{Recalls, Unanswered};
 pub use state::{Role, StateDir, has_one_user, write_atomically};

@@ -22,7 +22,7 @@ const WAKE_PAUSE: Duration = Duration::from_secs(1);
 /// One sandbox's use, as one role sees it.
 pub struct Pulse {
     sandbox: SandboxId,
-    link: HostLink,
+    link: Mutex<HostLink>,
     /// The [`Uses`] that have yet to be reported. It is on the list to report exactly while there are any.
     stirred: AtomicU8,
     holds: [AtomicU32; Use::ALL.len()],
@@ -43,9 +43,24 @@ impl Pulse {
     pub fn stir(self: &Arc<Self>, kind: Use) {
         let Uses(bit) = kind.into();
         if self.stirred.load(SeqCst) & bit == 0 && self.stirred.fetch_or(bit, SeqCst) == 0 {
-            self.link.pulses.lock().stirred.push(Arc::clone(self));
-            self.link.pulses.has_news.notify_one();
+            self.link().pulses.enlist(self);
         }
+    }
+
+    /// For a sandbox that may have moved: from now on its use is reported to this host.
+    pub fn follow(self: &Arc<Self>, link: &HostLink) {
+        let mut own = self.link();
+        if Arc::ptr_eq(&own.pulses, &link.pulses) {
+            return;
+        }
+        let former = std::mem::replace(&mut *own, link.clone());
+        former.pulses.lock().all.remove(&self.sandbox);
+        former.pulses.lock().stirred.retain(|other| !Arc::ptr_eq(other, self));
+        let mut table = link.pulses.lock();
+        table.all.insert(self.sandbox.clone(), Arc::downgrade(self));
+        self.is_asleep.store(!table.awake.contains(&self.sandbox), SeqCst);
+        drop(table);
+        link.pulses.enlist(self);
     }
 
     pub fn hold(self: &Arc<Self>, kind: Use) -> Hold {
@@ -64,20 +79,25 @@ impl Pulse {
     }
 
     async fn wake(self: Arc<Self>) {
-        let started = Instant::now();
+        let (started, link) = (Instant::now(), self.link().clone());
         while let Err(Refusal::NoRoom(_) | Refusal::Overloaded | Refusal::HostUnavailable) =
-            self.link.call(&self.sandbox, Request::Rouse).await
+            link.call(&self.sandbox, Request::Rouse).await
             && started.elapsed() < WAKE_PATIENCE
         {
             tokio::time::sleep(WAKE_PAUSE).await;
         }
         self.is_waking.store(false, SeqCst);
     }
+
+    fn link(&self) -> MutexGuard<'_, HostLink> {
+        self.link.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Drop for Pulse {
     fn drop(&mut self) {
-        let mut table = self.link.pulses.lock();
+        let link = self.link();
+        let mut table = link.pulses.lock();
         if table.all.get(&self.sandbox).is_some_and(|pulse| pulse.strong_count() == 0) {
             table.all.remove(&self.sandbox);
         }
@@ -110,7 +130,7 @@ impl Pulses {
         table.all.get(sandbox).and_then(Weak::upgrade).unwrap_or_else(|| {
             let pulse = Arc::new(Pulse {
                 sandbox: sandbox.clone(),
-                link: link.clone(),
+                link: Mutex::new(link.clone()),
                 stirred: AtomicU8::new(0),
                 holds: Default::default(),
                 is_asleep: AtomicBool::new(!table.awake.contains(sandbox)),
@@ -119,6 +139,11 @@ impl Pulses {
             table.all.insert(sandbox.clone(), Arc::downgrade(&pulse));
             pulse
         })
+    }
+
+    fn enlist(&self, pulse: &Arc<Pulse>) {
+        self.lock().stirred.push(Arc::clone(pulse));
+        self.has_news.notify_one();
     }
 
     pub(crate) fn set_asleep(&self, sandbox: &SandboxId, is_asleep: bool) {

@@ -1,9 +1,9 @@
-//! How a role asks control for a sandbox that may be on the shelf.
+//! How a role asks control for a sandbox that it has not been told of.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
@@ -21,6 +21,7 @@ pub struct Recalls(Mutex<Line>);
 #[derive(Default)]
 struct Line {
     control: Option<Sender<Report>>,
+    missed_since: Option<Instant>,
     waiting: HashMap<u64, (Clue, oneshot::Sender<()>)>,
 }
 
@@ -38,7 +39,8 @@ impl Recalls {
             if line.control.is_none() && line.waiting.len() >= most {
                 line.waiting.retain(|_, (_, waiter)| !waiter.is_closed());
             }
-            if line.waiting.len() >= most {
+            if line.waiting.len() >= most || line.missed_since.is_some_and(|since| since.elapsed() > PATIENCE)
+            {
                 return Err(Unanswered);
             }
             // By chance, since every process of a role hears the answers.
@@ -57,6 +59,7 @@ impl Recalls {
     pub fn turn_to(&self, control: Option<&Sender<Report>>) {
         let mut line = self.lock();
         line.control = control.cloned();
+        line.missed_since = control.is_none().then(|| line.missed_since.unwrap_or_else(Instant::now));
         line.waiting.iter().for_each(|(tag, (clue, _))| line.put(*tag, clue));
     }
 

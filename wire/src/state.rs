@@ -6,20 +6,40 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use porthole_config::settings::UidBlock;
+use porthole_config::settings::{Duty, Settings, UidBlock};
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     Control,
     Edge,
     Gateway,
     Host,
+    /// Only in a cluster: the way to a host from other machines.
+    Tunnel,
 }
 
 impl Role {
-    pub const ALL: [Self; 4] = [Self::Control, Self::Edge, Self::Gateway, Self::Host];
+    /// Each needs those before it.
+    pub const ALL: [Self; 5] = [Self::Control, Self::Host, Self::Gateway, Self::Tunnel, Self::Edge];
+
+    /// Those that a machine with these settings runs.
+    pub fn all_under(settings: &Settings) -> Vec<Self> {
+        let runs = |role: &Self| match &settings.cluster {
+            Some(cluster) => cluster.roles.contains(&role.duty()),
+            None => *role != Self::Tunnel,
+        };
+        Self::ALL.into_iter().filter(runs).collect()
+    }
+
+    pub fn duty(self) -> Duty {
+        match self {
+            Self::Control => Duty::Control,
+            Self::Edge => Duty::Edge,
+            Self::Gateway | Self::Host | Self::Tunnel => Duty::Host,
+        }
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -27,6 +47,7 @@ impl Role {
             Self::Edge => "edge",
             Self::Gateway => "gateway",
             Self::Host => "host",
+            Self::Tunnel => "tunnel",
         }
     }
 
@@ -38,6 +59,7 @@ impl Role {
             Self::Control => block.for_roles().start + 1,
             Self::Edge => block.for_roles().start + 2,
             Self::Gateway => block.for_roles().start + 3,
+            Self::Tunnel => block.for_roles().start + 4,
         }
     }
 

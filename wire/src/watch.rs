@@ -3,8 +3,8 @@
 //! Each role has its own kind of change, so a secret cannot be sent to a role that has no use for it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use porthole_config::address::Peer;
@@ -15,18 +15,16 @@ use porthole_config::policy::{Openings, Sources};
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
 use porthole_config::{EnvName, Host, Name, Port, SandboxId, ScopedName, Secret, SnapshotId};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Role;
 use crate::authority::Authority;
-use crate::channel::{self, Sender};
+use crate::cluster::Standing;
+pub use crate::follow::{Follower, follow};
+use crate::host::Refusal;
 use crate::kit::{KitChange, StoredSecret};
-use crate::meters::{self, Reading};
-use crate::tenure;
+use crate::meters::Reading;
 use crate::token::{PublicKey, Revocations};
-
-const METERING_PAUSE: Duration = Duration::from_secs(1);
+use crate::transit::{Belongings, Stowage, Ticket, Transit};
 
 /// From control to a role.
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,11 +34,15 @@ pub struct Update<C> {
     /// The first update of a stream holds all that is in use: whatever it leaves out is gone or shelved.
     pub is_snapshot: bool,
     pub changes: Vec<C>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standing: Option<Standing>,
 }
 
 /// From a role to control.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Report {
+    /// In a cluster, the first of a stream.
+    Hello(Hello),
     /// This update and all before it are in force.
     Active {
         revision: u64,
@@ -85,12 +87,56 @@ pub enum Report {
         tag: u64,
         leads: Leads,
     },
+    /// From a host in a cluster, when it has changed.
+    Load(Load),
+    /// From the host: it will not run this sandbox until control has decided on the transit.
+    LetGo {
+        id: SandboxId,
+        ticket: Ticket,
+        last_use: Timestamp,
+    },
+    /// From either host of a transit.
+    Stranded {
+        id: SandboxId,
+        ticket: Ticket,
+        reason: Refusal,
+    },
+    /// From the host: by these rules, a sandbox is due to be archived.
+    Archivable {
+        id: SandboxId,
+        sleep: Sleep,
+    },
+    /// From the gateway, for [`GatewayChange::Pack`], unless there is nothing.
+    Packed {
+        id: SandboxId,
+        belongings: Belongings,
+    },
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Hello {
+    pub pid: u32,
+    /// Where it listens for other machines.
+    pub address: Option<SocketAddr>,
+    /// The sandboxes that an edge remembers. Its snapshot has these, and hardly any others.
+    pub known: Vec<SandboxId>,
+}
+
+/// How full a host is. Memory is in bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    pub memory: u64,
+    pub promised: u64,
+    /// Those that are not on the shelf.
+    pub sandboxes: u64,
 }
 
 /// How a role knows of a sandbox that it has not been told of. Only a ground to let someone in finds one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Clue {
     Id(SandboxId),
+    /// A visitor is waiting for it, so it is given a host if it has none.
+    Awaited(SandboxId),
     PublicPort {
         label: String,
         port: Port,
@@ -137,7 +183,10 @@ pub enum EdgeChange {
     SshHostKey(#[serde(serialize_with = "Secret::serialize_exposed")] Secret),
     /// Only what previews use.
     Kit(KitChange),
+    /// An edge in a cluster passes over one for a sandbox that it does not remember.
     Route(Route),
+    /// One that this edge has asked for.
+    Found(Route),
     SandboxDeleted(SandboxId),
     Shelved(SandboxId),
     Recalled {
@@ -177,6 +226,9 @@ pub struct Route {
     pub revocations: Revocations,
     /// The SHA-256 fingerprints of the keys that may log in.
     pub ssh_keys: BTreeSet<String>,
+    /// None while it is archived, or after its host has been removed.
+    #[serde(default = "on_first_machine")]
+    pub host: Option<Name>,
     pub is_quarantined: bool,
 }
 
@@ -203,6 +255,8 @@ pub enum GatewayChange {
     Collect {
         stored: Vec<(u32, u32)>,
     },
+    /// Asks for the belongings of a sandbox that is leaving.
+    Pack(SandboxId),
     /// Asks where a connection would lead.
     Resolve {
         tag: u64,
@@ -224,6 +278,9 @@ pub struct Egress {
     pub link: Option<Link>,
     /// The snapshot that it was made from.
     pub origin: Option<SnapshotId>,
+    /// As they were when it last left a host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub belongings: Option<Belongings>,
     pub is_quarantined: bool,
 }
 
@@ -239,8 +296,10 @@ pub enum HostChange {
         tag: u64,
         has_failed: bool,
     },
-    /// Or a snapshot.
+    /// Or a snapshot. Or it lives on elsewhere, and what is here of it must go.
     SandboxDeleted(SandboxId),
+    /// The same, with what this transit has put in the archive.
+    ArchivedSandboxDeleted(SandboxId, Ticket),
 }
 
 /// What the host knows of a sandbox.
@@ -258,68 +317,40 @@ pub struct Definition {
     pub origin: Option<SnapshotId>,
     pub openings: Arc<Openings>,
     pub is_quarantined: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transit: Option<Transit>,
+    /// Until it has run again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stowage: Option<Stowage>,
 }
 
-/// A role's end of the stream.
-pub trait Follower {
-    type Change: DeserializeOwned;
-    /// Whether a retiring process goes on beside its successor. One that does not says itself when it leaves.
-    const OVERLAPS: bool = true;
-
-    /// Returns once the update is in force. An error makes control send everything again.
-    fn apply(
-        &mut self,
-        update: Update<Self::Change>,
-        reports: &Sender<Report>,
-    ) -> impl Future<Output = Result<(), Box<dyn std::error::Error + Send + Sync>>>;
-
-    fn control_has_left(&mut self) {}
+/// For a control that is not in office, so that it can take over.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum DeputyChange {
+    Keys {
+        master: MasterKey,
+        #[serde(serialize_with = "Secret::serialize_exposed")]
+        api: Secret,
+        /// What vouches for the API's certificate.
+        authority: Authority,
+    },
+    /// The store is about to be sealed with this one.
+    NextMasterKey(MasterKey),
 }
 
-/// Follows control for ever, across its restarts. Calls `ready` when the first snapshot is in force.
-pub async fn follow<F: Follower>(mut follower: F, ready: impl FnOnce()) -> ! {
-    let mut ready = Some(ready);
-    loop {
-        let (reports, mut updates) = channel::connect::<Report, Update<_>>(Role::Control).await;
-        if F::OVERLAPS && tenure::is_retiring() {
-            let _ = reports.send(Report::Retiring).await;
-        }
-        let obey = async {
-            while let Some((update, _)) = updates.receive().await {
-                let revision = update.revision;
-                if let Err(error) = follower.apply(update, &reports).await {
-                    tracing::error!(error, "cannot apply a change from control");
-                    return tokio::time::sleep(Duration::from_secs(1)).await;
-                }
-                if reports.send(Report::Active { revision }).await.is_err() {
-                    return;
-                }
-                if let Some(ready) = ready.take() {
-                    ready();
-                }
-            }
-        };
-        tokio::select! {
-            () = obey => {}
-            never = keep_informing(&reports, !F::OVERLAPS) => never,
-        }
-        follower.control_has_left();
-        tracing::debug!("control is away; serving from what was last known");
-        channel::pause_before_reconnecting().await;
+#[derive(Serialize, Deserialize)]
+pub struct MasterKey(pub Vec<u8>);
+
+impl std::fmt::Debug for MasterKey {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("MasterKey")
     }
 }
 
-async fn keep_informing(reports: &Sender<Report>, mut is_announced: bool) -> ! {
-    loop {
-        tokio::select! {
-                    () = tenure::retirement(), if !is_announced => {
-        is_announced = true;
-        let _ = reports.send(Report::Retiring).await;
-        }
-                    () = tokio::time::sleep(METERING_PAUSE) => {}
-                }
-        if let readings @ [_, ..] = &meters::take()[..] {
-            let _ = reports.send(Report::Metered(readings.into())).await;
-        }
-    }
+/// The tunnel needs nothing but its standing.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum TunnelChange {}
+
+fn on_first_machine() -> Option<Name> {
+    Some(Name::first_machine())
 }

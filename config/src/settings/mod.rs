@@ -1,6 +1,8 @@
 //! The settings file. Every key has a default.
 
 mod acme;
+mod archive;
+mod cluster;
 mod edge;
 mod telemetry;
 mod values;
@@ -10,6 +12,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::acme::Acme;
+pub use self::archive::{Archive, Bucket};
+pub use self::cluster::{Cluster, Duty};
 pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
 pub use self::telemetry::{LogFormat, Percent, Telemetry};
 pub use self::values::{Listen, ProxyUrl, Resolver, StoreUrl, UidBlock, WebUrl};
@@ -30,6 +34,11 @@ pub struct Settings {
     pub reload: Reload,
     /// Without it, certificates come from files or from the local authority.
     pub acme: Option<Acme>,
+    /// Without it, this machine runs every role and knows of no other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Cluster>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archive: Option<Archive>,
 }
 
 impl Settings {
@@ -39,11 +48,18 @@ impl Settings {
         locate: impl Fn(&Path) -> Result<PathBuf, String>,
     ) -> Result<Self, Fault> {
         let mut settings: Self = document.parse()?;
-        let Self { edge, api, gateway, store, acme, .. } = &mut settings;
+        let Self { edge, api, gateway, store, acme, cluster, archive, .. } = &mut settings;
+        let flaw = cluster.as_ref().and_then(|cluster| cluster.flaw(store.url.is_some()));
+        if let Some((word, reason)) = flaw.or_else(|| archive.as_ref()?.flaw()) {
+            return Err(document.fault(document.line_mentioning(word, 1), &reason));
+        }
         let mut paths: Vec<_> =
             gateway.extra_roots.iter_mut().chain(acme.iter_mut().flat_map(Acme::files)).collect();
         paths.extend(&mut gateway.proxy_credentials);
         paths.extend(&mut store.roots);
+        if let Some(Archive::S3(bucket)) = archive {
+            paths.push(&mut bucket.credentials);
+        }
         paths.extend(&mut edge.error_page);
         paths.extend(api.certificate.iter_mut().flat_map(|files| [&mut files.chain, &mut files.key]));
         paths.extend(edge::watched_files(&mut edge.certificates, &mut edge.issuers));
@@ -191,6 +207,10 @@ mod tests {
             ("[host]\nfirst_uid = 0", "p.toml:2: expected a user id from 65536"),
             ("[store]\nurl = 'mysql://me:pw@db'", "p.toml:2: expected a URL that begins postgres://"),
             ("[telemetry]\ntrace_percent = 101", "p.toml:2: expected 0 to 100"),
+            ("\n[cluster]\nroles = ['host']", "p.toml:2: a control or a host needs `address`"),
+            ("[cluster]\naddress = '10.0.0.1'", "p.toml:1: a control in a cluster needs [store] url"),
+            ("[cluster]\nroles = ['edge']\nmax_silence = '1s'", "p.toml:3: expected at least 5s"),
+            ("[archive]\nfolder = 'here'", "p.toml:2: expected an absolute path"),
             ("[edge]\ndomain = 'a", "p.toml:2: "),
         ] {
             let message = parse(text).unwrap_err();

@@ -16,6 +16,7 @@ use instant_acme::{
     NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
 };
 use porthole_config::{Secret, settings};
+use porthole_wire::Role;
 use porthole_wire::tls;
 use porthole_wire::watch::{Certificate, EdgeChange};
 use tokio::process::Command;
@@ -128,7 +129,11 @@ impl Client {
                     news.edge.push(challenge);
                     Ok(())
                 });
-                ensure!(told.await?.unconfirmed.is_empty(), "the edge is not running");
+                // An edge that is down gets no traffic, so the authority will find another.
+                ensure!(
+                    told.await?.unconfirmed.len() < service.feeds.with_role(Role::Edge).len(),
+                    "no edge is running"
+                );
                 Ok(())
             }
         }

@@ -77,7 +77,7 @@ pub(crate) async fn statuses(service: &Arc<Service>) -> Result<Vec<CertificateSt
     Ok(needs.into_iter().map(status).collect())
 }
 
-pub(crate) async fn keep_renewed(service: Arc<Service>, client: Client) {
+pub(crate) async fn keep_renewed(service: Arc<Service>, client: Arc<Client>) {
     loop {
         let pause = renew_next(&service, &client).await.unwrap_or_else(|error| {
             tracing::warn!(%error, "cannot look after certificates");

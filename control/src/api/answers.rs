@@ -44,7 +44,7 @@ impl IntoResponse for Error {
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
             Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
             Self::StoreUnavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
-            Self::Retired => (StatusCode::SERVICE_UNAVAILABLE, "control_unavailable"),
+            Self::Retired | Self::Vacant => (StatusCode::SERVICE_UNAVAILABLE, "control_unavailable"),
             Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid"),
             Self::NotFound(_) | Self::Host(Refusal::NoSandbox) => (StatusCode::NOT_FOUND, "not_found"),
             Self::Conflict(_) | Self::Host(Refusal::Conflict(_)) => (StatusCode::CONFLICT, "conflict"),
@@ -56,6 +56,7 @@ impl IntoResponse for Error {
             ) => (StatusCode::UNPROCESSABLE_ENTITY, "sandbox_failed"),
             Self::Host(Refusal::Quarantined) => (StatusCode::CONFLICT, "quarantined"),
             Self::Host(Refusal::WakeDisabled | Refusal::Asleep) => (StatusCode::CONFLICT, "wake_disabled"),
+            Self::Stranded(..) => (StatusCode::UNPROCESSABLE_ENTITY, "move_failed"),
             Self::Gone(_) => (StatusCode::GONE, "gone"),
             Self::Host(Refusal::HostUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "host_unavailable"),
             Self::Host(Refusal::Overloaded | Refusal::NoRoom(_)) => {

@@ -12,9 +12,9 @@ use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
-use porthole_config::ScopedName;
 use porthole_config::life::{Cause, Goal};
 use porthole_config::sandbox::{Driver, Spec};
+use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::host::{Refusal, Request};
 use serde::Serialize;
@@ -27,7 +27,7 @@ use crate::error::{Error, Result};
 use crate::model::{Applied, Forks, NewForks, NewSandbox, Sandbox, SandboxChange};
 use crate::service::Service;
 use crate::store::{SandboxRow, SnapshotRow, Tx};
-use crate::{random, removal};
+use crate::{placement, random, removal};
 
 const MAX_FORKS: usize = 100;
 const MAX_STARTS_AT_ONCE: usize = 8;
@@ -57,13 +57,16 @@ pub(super) async fn create_sandbox(
     let names = vec![name.clone()];
     let _claim = service.creations.claim(names.clone()).await;
     let (applied, status) = match is_repeated(&service, names.clone(), made_by.clone()).await? {
-        true => (Applied::everywhere(()), StatusCode::OK),
-        false => (
-            make(&service, |tx| Ok(vec![draft(tx, new, SandboxRow::new(name, made_by))?])).await?,
-            StatusCode::CREATED,
-        ),
+        true => (Applied::everywhere(None), StatusCode::OK),
+        false => {
+            let shared = Arc::clone(&service);
+            let drafts =
+                move |tx: &Tx<'_>| Ok(vec![draft(&shared, tx, new, SandboxRow::new(name, made_by))?]);
+            (make(&service, drafts).await?, StatusCode::CREATED)
+        }
     };
-    Ok(applied.with(current_of(&service, names).await?.remove(0)).answer(status))
+    let sandbox = current_of(&service, names, applied.result.clone()).await?.remove(0);
+    Ok(applied.with(sandbox).answer(status))
 }
 
 /// Make children of a VM, with its memory and disk as they are now. The same request again is answered
@@ -87,10 +90,10 @@ pub(super) async fn fork(
     );
     let _claim = service.creations.claim(names.clone()).await;
     let (applied, status) = if is_repeated(&service, names.clone(), made_by.clone()).await? {
-        (Applied::everywhere(()), StatusCode::OK)
+        (Applied::everywhere(None), StatusCode::OK)
     } else {
         let (snapshot, names) = (snapshots::take(&service, parent).await?, names.clone());
-        let id = snapshot.id.clone();
+        let spent = snapshot.clone();
         let children = make(&service, move |tx| {
             names
                 .into_iter()
@@ -98,13 +101,14 @@ pub(super) async fn fork(
                 .collect()
         });
         let applied = children.await;
-        removal::remove_snapshot(&service, id).await?;
+        removal::remove_snapshot(&service, spent).await?;
         (applied?, StatusCode::CREATED)
     };
-    Ok(applied.with(Forks { sandboxes: current_of(&service, names).await? }).answer(status))
+    let sandboxes = current_of(&service, names, applied.result.clone()).await?;
+    Ok(applied.with(Forks { sandboxes }).answer(status))
 }
 
-fn draft(tx: &Tx<'_>, new: NewSandbox, blank: SandboxRow) -> Result<SandboxRow> {
+fn draft(service: &Service, tx: &Tx<'_>, new: NewSandbox, blank: SandboxRow) -> Result<SandboxRow> {
     let NewSandbox {
         snapshot,
         driver,
@@ -122,6 +126,8 @@ fn draft(tx: &Tx<'_>, new: NewSandbox, blank: SandboxRow) -> Result<SandboxRow> 
         hook,
         link,
         helper,
+        host,
+        host_labels,
         ..
     } = new;
     let link = link.or((driver == Some(Driver::External)).then(Default::default));
@@ -140,13 +146,23 @@ fn draft(tx: &Tx<'_>, new: NewSandbox, blank: SandboxRow) -> Result<SandboxRow> 
         }
         None => SandboxRow { spec, ..blank },
     };
+    row.host_labels.extend(host_labels);
     let (policy, labels, env, secrets) = (policy.map(Some), setting(labels), setting(env), setting(secrets));
     apply(
         tx,
         SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper },
         &mut row,
-    )
-    .map(|()| row)
+    )?;
+    match (&row.host, host) {
+        (Some(own), Some(named)) if *own != named => {
+            return Err(Error::Conflict(format!(
+                "the snapshot is on `{own}`: create the sandbox there, and move it"
+            )));
+        }
+        (Some(_), _) => {}
+        (None, named) => row.host = Some(placement::choose(service, &row, named.as_ref(), &[])?),
+    }
+    Ok(row)
 }
 
 fn draft_child(tx: &Tx<'_>, new: &NewForks, snapshot: &SnapshotRow, blank: SandboxRow) -> Result<SandboxRow> {
@@ -169,31 +185,39 @@ async fn is_repeated(service: &Arc<Service>, names: Vec<ScopedName>, made_by: St
     service.transact(check).await
 }
 
+/// The result is their hosts.
 async fn make(
     service: &Arc<Service>,
     draft: impl FnOnce(&Tx<'_>) -> Result<Vec<SandboxRow>> + Send + 'static,
-) -> Result<Applied<()>> {
-    let announced = service.change(|tx, news| {
+) -> Result<Applied<Option<Vec<Name>>>> {
+    let edges_ask = service.is_cluster();
+    let announced = service.change(move |tx, news| {
         let announce = |row: SandboxRow| {
             tx.insert_sandbox(&row)?;
             news.preview_needs(tx, None, Some(&row))?;
-            news.reroute(tx, &row)?;
-            news.govern(tx, &row).map(|()| row.id)
+            if !edges_ask {
+                news.reroute(tx, &row)?;
+            }
+            news.govern(tx, &row).map(|()| row)
         };
         draft(tx)?.into_iter().map(announce).collect::<Result<Vec<_>>>()
     });
-    let Applied { result: ids, unconfirmed } = announced.await?;
+    let Applied { result: rows, unconfirmed } = announced.await?;
+    let (ids, hosts) = (
+        Vec::from_iter(rows.iter().map(|row| row.id.clone())),
+        rows.iter().filter_map(|row| row.host.clone()).collect(),
+    );
     let start =
-        |id| async move { service.host_link.call(&id, Request::Reach(Goal::Running)).await.map(drop) };
+        |row| async move { placement::ask(service, &row, Request::Reach(Goal::Running)).await.map(drop) };
     // Each keeps a core busy, and the parent and its neighbours are running too.
     let at_once = available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, MAX_STARTS_AT_ONCE);
-    let started = match unconfirmed.contains(&Role::Host) {
-        true => Err(Refusal::HostUnavailable),
-        false => stream::iter(ids.clone()).map(Ok).try_for_each_concurrent(at_once, start).await,
+    let started = match unconfirmed.iter().any(|post| post.role == Role::Host) {
+        true => Err(Refusal::HostUnavailable.into()),
+        false => stream::iter(rows).map(Ok).try_for_each_concurrent(at_once, start).await,
     };
     let made = match (started, ids.clone()) {
         (Ok(()), ids) => service.transact(move |tx| ids.iter().try_for_each(|id| tx.mark_made(id))).await,
-        (Err(refusal), _) => Err(refusal.into()),
+        (failure, _) => failure,
     };
     if let Err(error) = made {
         let remove = |id| removal::remove(service, Cause::Order, move |tx| tx.sandbox_with_id(&id));
@@ -203,7 +227,7 @@ async fn make(
             .try_for_each(|removed| removed.map(drop))?;
         return Err(error);
     }
-    Ok(Applied { result: (), unconfirmed })
+    Ok(Applied { result: Some(hosts), unconfirmed })
 }
 
 fn fingerprint(request: &impl Serialize) -> String {

@@ -22,7 +22,7 @@ pub(super) async fn read_events(
     Tenant(tenant): Tenant,
     Parameters(EventQuery { sandbox, after, follow }): Parameters<EventQuery>,
 ) -> Result<impl IntoResponse> {
-    service.catch_up_with_host().await;
+    service.catch_up_with_only_host().await;
     let (writes, released) = (service.writes.subscribe(), service.released.clone().cancelled_owned());
     let page = move |after| {
         let (service, tenant, sandbox) = (Arc::clone(&service), tenant.clone(), sandbox.clone());

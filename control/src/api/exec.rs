@@ -12,11 +12,10 @@ use http::header::CONTENT_TYPE;
 use porthole_config::life::Use;
 use porthole_config::sandbox::check_arguments;
 use porthole_guest::{Frame, Job, Task};
-use porthole_wire::Pulse;
 use porthole_wire::host::Request;
+use porthole_wire::{Connection, Pulse};
 use serde::de::IgnoredAny;
-use tokio::io::AsyncWriteExt;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio_util::sync::CancellationToken;
 
 use super::Shared;
@@ -25,6 +24,7 @@ use super::sandboxes::made;
 use crate::error::{Error, Result};
 use crate::json_stream::{JsonStream, line};
 use crate::model::{Exec, ExecEvent, ExecInput};
+use crate::placement;
 
 /// Run a program, waking the sandbox for it. Hanging up kills the program.
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/exec", tag = "sandboxes", params(("name" = String, Path)),
@@ -41,14 +41,16 @@ pub(super) async fn exec(
         .ok_or(Error::Invalid("there is no command to run".into()))?;
     check_arguments(&command)?;
 
-    let id = made(&service, name).await?.id;
-    let pulse = service.host_link.pulse(&id);
-    let (running, job) = (pulse.hold(Use::Exec), Job { task: Task::Program(command), terminal: None });
-    let helper = service.host_link.dial(&id, Request::Run(job)).await?;
+    let (row, job) = (made(&service, name).await?, Job { task: Task::Program(command), terminal: None });
+    let started = placement::at_its_host(&service, &row, |link, id| {
+        let (pulse, job) = (link.pulse(&id), job.clone());
+        async move { Ok((pulse.hold(Use::Exec), link.dial(&id, Request::Run(job)).await?, pulse)) }
+    });
+    let (running, helper, pulse) = started.await?;
 
-    let (output, stdin) = helper.into_split();
+    let (output, stdin) = tokio::io::split(helper);
     let over = CancellationToken::new();
-    tokio::spawn(feed(input, stdin, pulse, service.ending_of(id), over.clone()));
+    tokio::spawn(feed(input, stdin, pulse, service.ending_of(row.id), over.clone()));
     let events = futures_util::stream::unfold(Some((output, over.drop_guard(), running)), async |state| {
         let (mut output, over, running) = state?;
         let event = next_event(&mut output, over.token()).await;
@@ -60,24 +62,27 @@ pub(super) async fn exec(
 
 async fn feed(
     mut input: JsonStream<Body>,
-    stdin: OwnedWriteHalf,
+    mut stdin: WriteHalf<Connection>,
     pulse: Arc<Pulse>,
     ending: impl Future<Output = ()>,
     over: CancellationToken,
 ) {
     tokio::select! {
-        _ = pass_input(&mut input, stdin, &pulse) => {}
+        _ = pass_input(&mut input, &mut stdin, &pulse) => {}
         () = ending => over.cancel(),
         () = over.cancelled() => {}
     }
+    // Hanging up kills the program: input that broke off must not pass for whole.
+    let _ = stdin.shutdown().await;
+    drop(stdin);
     // A client that is still sending would be reset before it had read the exit status.
     while let Ok(Some(_)) = input.next::<IgnoredAny>().await {}
 }
 
-/// Ending hangs up on the helper, which kills the program: input that broke off must not pass for whole.
+/// Ends only if the input breaks off.
 async fn pass_input(
     input: &mut JsonStream<Body>,
-    mut stdin: OwnedWriteHalf,
+    stdin: &mut WriteHalf<Connection>,
     pulse: &Arc<Pulse>,
 ) -> Option<Infallible> {
     while let Some(chunk) = input.next::<ExecInput>().await.ok()? {
@@ -92,7 +97,7 @@ async fn pass_input(
     std::future::pending().await
 }
 
-async fn next_event(output: &mut OwnedReadHalf, over: &CancellationToken) -> ExecEvent {
+async fn next_event(output: &mut ReadHalf<Connection>, over: &CancellationToken) -> ExecEvent {
     match over.run_until_cancelled(Frame::from_guest(output)).await {
         Some(Ok(Frame::Stdout(bytes))) => ExecEvent::Stdout(BASE64.encode(bytes)),
         Some(Ok(Frame::Stderr(bytes))) => ExecEvent::Stderr(BASE64.encode(bytes)),

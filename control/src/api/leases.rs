@@ -11,6 +11,7 @@ use super::extract::{Body, Subject};
 use super::sandboxes::made;
 use crate::error::{Error, Result};
 use crate::model::{Named, NewLease};
+use crate::placement;
 
 /// Take or renew a lease, waking the sandbox for it.
 #[utoipa::path(put, path = "/v1/sandboxes/{name}/leases/{lease}", tag = "sandboxes",
@@ -24,9 +25,7 @@ pub(super) async fn take_lease(
 ) -> Result<Json<Lease>> {
     let (row, name) = (made(&service, sandbox).await?, name.parse::<Name>()?);
     let expires_at = Lease::expiry(new.ttl)?;
-    service
-        .host_link
-        .call(&row.id, Request::Lease { name: name.clone(), expires_at: Some(expires_at) })
+    placement::ask(&service, &row, Request::Lease { name: name.clone(), expires_at: Some(expires_at) })
         .await?;
     Ok(Json(Lease { name, by_guest: false, expires_at }))
 }
@@ -40,6 +39,8 @@ pub(super) async fn end_lease(
     Path((_, name)): Path<(String, String)>,
 ) -> Result<Json<Named>> {
     let (row, name) = (made(&service, sandbox).await?, name.parse::<Name>()?);
-    service.host_link.call(&row.id, Request::Lease { name: name.clone(), expires_at: None }).await?;
+    if row.host.is_some() {
+        placement::ask(&service, &row, Request::Lease { name: name.clone(), expires_at: None }).await?;
+    }
     Ok(Json(Named { name }))
 }

@@ -47,7 +47,7 @@ pub(super) async fn read_log(
     let pages = futures_util::stream::try_unfold(start.max(after.unwrap_or(0)), move |after| {
         let (service, filter) = (Arc::clone(&service), Arc::clone(&filter));
         async move {
-            let (mut after, mut batches) = (after, service.log.stored.subscribe());
+            let (mut after, mut batches) = (after, service.collection.stored.subscribe());
             while follow || after < end {
                 let filter = Arc::clone(&filter);
                 let (page, next) = service.log.read(move |log| log.page(&filter, after)).await?;

@@ -8,10 +8,12 @@ mod events;
 mod exec;
 mod extract;
 mod gate;
+mod hosts;
 mod keys;
 mod leases;
 mod log;
 mod monitoring;
+mod moves;
 mod plugins;
 mod policies;
 mod previews;
@@ -124,6 +126,11 @@ fn routes() -> (Router<Arc<Service>>, serde_json::Value) {
         .routes(routes!(monitoring::get_metrics))
         .routes(routes!(monitoring::get_stats))
         .routes(routes!(monitoring::get_census))
+        .routes(routes!(hosts::list_hosts, hosts::invite_host))
+        .routes(routes!(hosts::change_host, hosts::remove_host))
+        .routes(routes!(hosts::drain_host))
+        .routes(routes!(moves::move_sandbox))
+        .routes(routes!(moves::archive_sandbox))
         .split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     description.components.get_or_insert_default().add_security_scheme("api_key", bearer);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::State;
 use axum::response::IntoResponse;
+use futures_util::future::join_all;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use porthole_wire::meters;
@@ -17,21 +18,15 @@ use crate::error::{Error, Result};
 use crate::model::Interval;
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
-const STATES: [&str; 5] = ["running", "paused", "hibernated", "stopped", "failed"];
+const STATES: [&str; 6] = ["running", "paused", "hibernated", "archived", "stopped", "failed"];
 
-/// Needs no key.
+/// Needs no key. A cluster is ready while some of its machines are not.
 pub(super) async fn is_ready(State(service): Shared) -> (StatusCode, &'static str) {
-    match tokio::join!(
-        service.edge.is_soon_ready(),
-        service.gateway.is_soon_ready(),
-        service.host.is_soon_ready()
-    ) {
-        (true, true, true)
-            if matches!(timeout(STORE_TIMEOUT, service.transact(|_| Ok(()))).await, Ok(Ok(()))) =>
-        {
-            (StatusCode::OK, "ready\n")
-        }
-        _ => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
+    let feeds = if service.is_cluster() { Vec::new() } else { service.feeds.all() };
+    let are_ready = !join_all(feeds.iter().map(|feed| feed.is_soon_ready())).await.contains(&false);
+    match are_ready && matches!(timeout(STORE_TIMEOUT, service.transact(|_| Ok(()))).await, Ok(Ok(()))) {
+        true => (StatusCode::OK, "ready\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
     }
 }
 
@@ -42,8 +37,10 @@ pub(super) async fn get_metrics(State(service): Shared) -> Result<impl IntoRespo
     let sandboxes = STATES.map(|state| {
         (format!("{{state=\"{state}\"}}"), census.get(state).map_or(0, |count| (*count).into()))
     });
-    let roles = [service.edge.status(), service.gateway.status(), service.host.status()]
-        .map(|status| (format!("{{role=\"{}\"}}", status.role), status.ready.into()));
+    let roles = Vec::from_iter(service.feeds.all().iter().map(|feed| {
+        let host = String::from_iter(feed.post.host.iter().map(|host| format!(",host=\"{host}\"")));
+        (format!("{{role=\"{}\"{host}}}", feed.post.role), feed.is_ready().into())
+    }));
     let text = [
         meters::exposition(),
         gauge("porthole_sandboxes", "Sandboxes on record.", &sandboxes),

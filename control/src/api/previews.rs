@@ -22,6 +22,7 @@ use super::extract::{Body, Caller, Subject};
 use super::rights::Right;
 use crate::error::{Error, Result};
 use crate::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
+use crate::placement;
 use crate::random;
 use crate::service::Service;
 use crate::store::{SandboxRow, Tx};
@@ -143,10 +144,12 @@ pub(super) async fn list_ports(
     Subject(name): Subject,
 ) -> Result<Json<Vec<ListedPort>>> {
     let row = service.transact(move |tx| tx.sandbox(&name)).await?;
-    let listening = match service.host_link.call(&row.id, Request::ListPorts).await? {
-        Answer::Listening(ports) => BTreeSet::from_iter(ports),
-        _ => BTreeSet::new(),
-    };
+    let mut listening = BTreeSet::new();
+    if row.host.is_some()
+        && let Answer::Listening(ports) = placement::ask(&service, &row, Request::ListPorts).await?
+    {
+        listening.extend(ports);
+    }
     let listed = |port: &Port| ListedPort {
         preview: show(&service, &row, *port),
         listening: listening.contains(port),

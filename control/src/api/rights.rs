@@ -24,7 +24,7 @@ impl Right {
         let area = route.trim_start_matches("/v1").split('/').nth(1).unwrap_or_default();
         match (only_reads(method, route), area) {
             (_, "keys" | "audit") => Self::Administer,
-            (true, "metrics" | "stats" | "certificates" | "signing-keys") => Self::Survey,
+            (true, "metrics" | "stats" | "certificates" | "signing-keys" | "hosts") => Self::Survey,
             (true, "policy-dry-runs") => Self::Policies,
             (
                 true,

@@ -13,20 +13,21 @@ use jiff::Timestamp;
 use porthole_config::life::{self, Cause, Goal, Wakefulness};
 use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::{Driver, Resources};
-use porthole_config::{Name, Period, SandboxId, ScopedName};
+use porthole_config::{Name, Period, ScopedName};
+use porthole_wire::Role;
 use porthole_wire::host::{Answer, Refusal, Request};
 
 use super::extract::{Body, Caller, Subject, Tenant};
 use super::rights::Right;
 use super::{Shared, quarantine};
 use crate::error::{Error, Result};
-use crate::log::catch_up;
+use crate::log::catch_up_with;
 use crate::model::{
     Applied, Labels, MAX_LABELS, Named, PAGE_OF_SANDBOXES, Sandbox, SandboxChange, StateChange,
 };
-use crate::removal;
 use crate::service::Service;
 use crate::store::{SandboxRow, Search, Tx};
+use crate::{placement, removal};
 
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_BINDINGS: usize = 64;
@@ -49,7 +50,7 @@ pub(super) async fn list_sandboxes(
 ) -> Result<impl IntoResponse> {
     let search = search(&query)?;
     let limit = search.limit;
-    service.catch_up_with_host().await;
+    service.catch_up_with_only_host().await;
     let rows = service.transact(move |tx| tx.sandboxes(&tenant, &search)).await?;
     let next = rows.last().filter(|_| Some(rows.len() as u32) == limit).map(|last| {
         let others = query.into_iter().filter(|(parameter, _)| parameter != "after");
@@ -69,8 +70,12 @@ pub(super) async fn list_sandboxes(
 #[utoipa::path(get, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
     responses((status = 200, body = Sandbox), Error))]
 pub(super) async fn get_sandbox(State(service): Shared, Subject(name): Subject) -> Result<Json<Sandbox>> {
-    catch_up(&service).await;
-    current(&service, name).await.map(Json)
+    let mut row = service.transact(move |tx| tx.sandbox(&name)).await?;
+    if let Some(host) = row.host.clone().filter(|_| !row.is_shelved) {
+        tokio::join!(catch_up_with(&service, &host), service.catch_up_with([host.clone()]));
+        row = service.transact(move |tx| tx.sandbox(&row.name)).await?;
+    }
+    Ok(Json(present(&service, vec![row], true).await?.remove(0)))
 }
 
 /// Change a sandbox's policy, labels, variables, secrets, resources or timers.
@@ -87,8 +92,14 @@ pub(super) async fn change_sandbox(
     }
     let changed = service.change(move |tx, news| {
         let mut row = tx.sandbox(&name)?;
+        let before = row.sleep;
         apply(tx, change, &mut row)?;
         tx.update_sandbox(&row)?;
+        if row.host.is_none() && row.sleep != before {
+            // As on a host, idleness starts afresh under changed rules.
+            row.stowage.iter_mut().for_each(|stowage| stowage.last_use = Timestamp::now());
+            tx.set_whereabouts(&row)?;
+        }
         news.govern(tx, &row).map(|()| name)
     });
     let changed = changed.await?;
@@ -124,7 +135,7 @@ pub(super) async fn set_state(
     } else {
         Request::Reach(change.state)
     };
-    service.host_link.call(&row.id, request).await?;
+    placement::ask(&service, &row, request).await?;
     current(&service, row.name).await.map(Json)
 }
 
@@ -153,18 +164,25 @@ pub(super) async fn made(service: &Arc<Service>, name: ScopedName) -> Result<San
     service.transact(move |tx| tx.sandbox(&name)).await
 }
 
-async fn current(service: &Arc<Service>, name: ScopedName) -> Result<Sandbox> {
-    Ok(current_of(service, vec![name]).await?.remove(0))
+pub(super) async fn current(service: &Arc<Service>, name: ScopedName) -> Result<Sandbox> {
+    Ok(current_of(service, vec![name], None).await?.remove(0))
 }
 
-pub(super) async fn current_of(service: &Arc<Service>, names: Vec<ScopedName>) -> Result<Vec<Sandbox>> {
-    service.catch_up_with_host().await;
-    present(
-        service,
-        service.transact(move |tx| names.iter().map(|name| tx.sandbox(name)).collect()).await?,
-        true,
-    )
-    .await
+/// `hosts` are theirs, where the caller knows them.
+pub(super) async fn current_of(
+    service: &Arc<Service>,
+    names: Vec<ScopedName>,
+    hosts: Option<Vec<Name>>,
+) -> Result<Vec<Sandbox>> {
+    let read = |names: Vec<ScopedName>| {
+        service.transact(move |tx| names.iter().map(|name| tx.sandbox(name)).collect::<Result<Vec<_>>>())
+    };
+    let hosts = match hosts {
+        Some(hosts) => hosts,
+        None => read(names.clone()).await?.into_iter().filter_map(|row| row.host).collect(),
+    };
+    service.catch_up_with(hosts).await;
+    present(service, read(names).await?, true).await
 }
 
 async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bool) -> Result<Vec<Sandbox>> {
@@ -188,6 +206,8 @@ async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bo
             created_at,
             is_quarantined,
             bindings,
+            host,
+            host_labels,
             ..
         } = row;
         let (name, traffic, secrets, quarantined) =
@@ -199,6 +219,8 @@ async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bo
             wakefulness,
             spec,
             sleep,
+            host,
+            host_labels,
             slot,
             policy,
             secrets,
@@ -215,7 +237,7 @@ async fn inspect(service: &Service, row: &SandboxRow) -> Wakefulness {
     if row.is_shelved {
         return Wakefulness::default();
     }
-    match ask_host(service, &row.id, Request::Inspect).await {
+    match ask_host(service, row, Request::Inspect).await {
         Some(Answer::Wakefulness(wakefulness)) => wakefulness,
         _ => Wakefulness::default(),
     }
@@ -223,16 +245,17 @@ async fn inspect(service: &Service, row: &SandboxRow) -> Wakefulness {
 
 async fn slot_of(service: &Service, row: &SandboxRow, with_bundle: bool) -> Option<SlotInfo> {
     require_external(row).ok()?;
-    let Answer::Slot(slot) = ask_host(service, &row.id, Request::DescribeSlot { with_bundle }).await? else {
+    let Answer::Slot(slot) = ask_host(service, row, Request::DescribeSlot { with_bundle }).await? else {
         return None;
     };
     Some(*slot)
 }
 
 /// `None` while the host is away: what the store knows is worth showing without it.
-async fn ask_host(service: &Service, id: &SandboxId, request: Request) -> Option<Answer> {
-    let call = service.host.is_soon_ready().await.then(|| service.host_link.call(id, request))?;
-    tokio::time::timeout(INSPECTION_TIMEOUT, call).await.ok()?.ok()
+async fn ask_host(service: &Service, row: &SandboxRow, request: Request) -> Option<Answer> {
+    let host = row.host.as_ref()?;
+    let link = service.feeds.of(host, Role::Host)?.is_soon_ready().await.then(|| service.hosts.link(host))?;
+    tokio::time::timeout(INSPECTION_TIMEOUT, link.call(&row.id, request)).await.ok()?.ok()
 }
 
 fn search(query: &[(String, String)]) -> Result<Search> {
@@ -291,6 +314,9 @@ pub(super) fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) ->
             "hooks take a Porthole that runs as root: without, they would have no network".into(),
         ));
     }
+    if row.sleep.archive_after != Period::Never && !row.spec.driver.runs_vm() {
+        return Err(Error::Invalid("only a VM that Porthole runs can be archived".into()));
+    }
     row.spec.hook = hook.or(row.spec.hook.take());
     row.spec.helper = helper.unwrap_or(row.spec.helper);
     if row.spec.driver == Driver::External && row.spec.hook.is_none() && row.sleep.has_idle_timers() {
@@ -307,7 +333,7 @@ pub(super) fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) ->
         return Err(Error::Invalid(format!("a sandbox can bind {MAX_BINDINGS} secrets")));
     }
     row.spec.check()?;
-    check_labels(&row.labels)
+    check_labels(&row.labels).and(check_labels(&row.host_labels))
 }
 
 /// With a slip in the name, the sandbox would go on using somebody else's key.
@@ -325,7 +351,7 @@ fn check_binding(tx: &Tx<'_>, row: &SandboxRow, name: &Name) -> Result<()> {
     }
 }
 
-fn merge<K: Ord, V>(map: &mut BTreeMap<K, V>, changes: BTreeMap<K, Option<V>>) {
+pub(super) fn merge<K: Ord, V>(map: &mut BTreeMap<K, V>, changes: BTreeMap<K, Option<V>>) {
     for (key, value) in changes {
         match value {
             Some(value) => map.insert(key, value),
@@ -334,10 +360,10 @@ fn merge<K: Ord, V>(map: &mut BTreeMap<K, V>, changes: BTreeMap<K, Option<V>>) {
     }
 }
 
-fn check_labels(labels: &Labels) -> Result<()> {
+pub(super) fn check_labels(labels: &Labels) -> Result<()> {
     let is_fit = |text: &str| text.len() <= MAX_LABEL_BYTES && !text.contains(char::is_control);
     if labels.len() > MAX_LABELS {
-        return Err(Error::Invalid(format!("a sandbox can have {MAX_LABELS} labels")));
+        return Err(Error::Invalid(format!("there can be {MAX_LABELS} labels")));
     }
     match labels
         .iter()

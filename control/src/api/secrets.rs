@@ -3,13 +3,16 @@
 use axum::Json;
 use axum::extract::State;
 use porthole_config::{HostPattern, ScopedName};
+use porthole_wire::watch::{DeputyChange, MasterKey};
 
 use super::Shared;
 use super::extract::{Body, Caller, Subject, Tenant};
 use super::rights::Right;
 use crate::error::{Error, Result};
+use crate::feeds::unconfirmed;
 use crate::model::{Applied, Named, Resealed, SecretChange, SecretInfo};
 use crate::sources::{self, MAX_SECRET_BYTES};
+use crate::{cluster, seal};
 
 /// List secrets, without their values.
 #[utoipa::path(get, path = "/v1/secrets", tag = "secrets", responses((status = 200, body = Vec<SecretInfo>), Error))]
@@ -89,5 +92,24 @@ pub(super) async fn delete_secret(State(service): Shared, Subject(name): Subject
 /// Replace the master key, and seal everything in the store with the new one.
 #[utoipa::path(post, path = "/v1/master-key", tag = "secrets", responses((status = 200, body = Resealed), Error))]
 pub(super) async fn rotate_master_key(State(service): Shared) -> Result<Json<Resealed>> {
-    Ok(Json(Resealed { values: service.with_store(|_, store| store.rotate_master_key()).await? }))
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let (_alone, key) = (TURN.lock().await, seal::MasterKey::generate());
+    // A deputy that lacked it could not take over.
+    if let Some(silent) =
+        unconfirmed(service.feeds.tell_all(&[DeputyChange::NextMasterKey(MasterKey(key.into()))]))
+            .await
+            .first()
+    {
+        return Err(Error::Conflict(format!(
+            "every control needs the new key, and the {silent} is away: start it, or remove it"
+        )));
+    }
+    let resealed = service.with_store(move |service, store| {
+        let values = store.reseal(&key)?;
+        if service.is_cluster() {
+            service.feeds.tell_all(&[cluster::keys(service, store)?]);
+        }
+        Ok(Resealed { values })
+    });
+    resealed.await.map(Json)
 }

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use http::StatusCode;
 use porthole_config::ScopedName;
-use porthole_wire::host::Request;
+use porthole_wire::host::{Refusal, Request};
 use porthole_wire::watch::GatewayChange;
 
 use super::extract::{Body, Subject, Tenant};
@@ -14,6 +14,7 @@ use super::sandboxes::made;
 use super::{Shared, quarantine};
 use crate::error::{Error, Result};
 use crate::model::{Applied, Named, NewSnapshot, Snapshot};
+use crate::placement;
 use crate::removal::remove_snapshot;
 use crate::service::Service;
 use crate::store::{SandboxRow, SnapshotRow};
@@ -25,8 +26,8 @@ pub(super) async fn list_snapshots(
     Tenant(tenant): Tenant,
 ) -> Result<Json<Vec<Snapshot>>> {
     let rows = service.transact(move |tx| tx.snapshots(Some(&tenant))).await?;
-    let show = |SnapshotRow { name, legacy, created_at, .. }| {
-        Some(Snapshot { name: name?, sandbox: legacy.parent, created_at })
+    let show = |SnapshotRow { name, legacy, created_at, host, .. }| {
+        Some(Snapshot { name: name?, sandbox: legacy.parent, host, created_at })
     };
     Ok(Json(rows.into_iter().filter_map(show).collect()))
 }
@@ -44,15 +45,15 @@ pub(super) async fn create_snapshot(
     if service.transact(move |tx| tx.snapshot(&scoped)).await.is_ok() {
         return Err(Error::taken("snapshot", &name));
     }
-    let SnapshotRow { id, created_at, .. } = take(&service, parent).await?;
+    let row = take(&service, parent).await?;
     let named = service.transact({
-        let (id, name) = (id.clone(), name.clone());
+        let (id, name) = (row.id.clone(), name.clone());
         move |tx| tx.name_snapshot(&id, &name)
     });
     if let Err(error) = named.await {
-        return remove_snapshot(&service, id).await.and(Err(error));
+        return remove_snapshot(&service, row).await.and(Err(error));
     }
-    Ok((StatusCode::CREATED, Json(Snapshot { name, sandbox, created_at })))
+    Ok((StatusCode::CREATED, Json(Snapshot { name, sandbox, host: row.host, created_at: row.created_at })))
 }
 
 /// Delete a snapshot. Sandboxes that were made from it are not affected.
@@ -64,7 +65,7 @@ pub(super) async fn delete_snapshot(
 ) -> Result<Applied<Named>> {
     let named = Named { name: name.name.clone() };
     let row = service.transact(move |tx| tx.snapshot(&name)).await?;
-    Ok(remove_snapshot(&service, row.id).await?.with(named))
+    Ok(remove_snapshot(&service, row).await?.with(named))
 }
 
 /// It has no name yet. Its record comes first, so that a crash leaves no files of which nobody knows.
@@ -76,16 +77,25 @@ pub(super) async fn take(service: &Arc<Service>, parent: SandboxRow) -> Result<S
             "only a VM that Porthole runs can be copied, and `{name}` has the {driver} driver"
         )));
     }
+    let host = placement::house(service, parent.clone(), None).await?;
     let row = service.transact(|tx| {
-        let (tenant, row) = (parent.name.tenant.clone(), SnapshotRow::of(parent));
+        let (tenant, row) = (parent.name.tenant.clone(), SnapshotRow::of(parent, host));
         tx.insert_snapshot(&tenant, &row).map(|()| row)
     });
     let row = row.await?;
-    if let Err(refusal) = service.host_link.call(&row.sandbox, Request::Snapshot(row.id.clone())).await {
-        return remove_snapshot(service, row.id).await.and(Err(refusal.into()));
+    if let Err(refusal) =
+        service.hosts.link(&row.host).call(&row.sandbox, Request::Snapshot(row.id.clone())).await
+    {
+        let error = match refusal {
+            Refusal::NoSandbox => Error::Conflict("the sandbox has just been moved or deleted".into()),
+            refusal => refusal.into(),
+        };
+        return remove_snapshot(service, row).await.and(Err(error));
     }
     let told = service.change(|_, news| {
-        news.gateway.push(GatewayChange::Snapshot { id: row.id.clone(), of: row.sandbox.clone() });
+        news.on(&row.host)
+            .gateway
+            .push(GatewayChange::Snapshot { id: row.id.clone(), of: row.sandbox.clone() });
         Ok(row)
     });
     Ok(told.await?.result)

@@ -15,8 +15,10 @@ use crate::{acme, views};
 /// Which roles are running and up to date.
 #[utoipa::path(get, path = "/v1/status", tag = "system", responses((status = 200, body = SystemStatus), Error))]
 pub(super) async fn get_status(State(service): Shared) -> Json<SystemStatus> {
-    let control = RoleStatus { role: Role::Control, pid: Some(std::process::id()), ready: true };
-    let roles = vec![control, service.edge.status(), service.gateway.status(), service.host.status()];
+    let host = service.is_cluster().then(|| service.own_name());
+    let mut roles = Vec::from_iter(service.feeds.all().iter().map(|feed| feed.status()));
+    roles.push(RoleStatus { role: Role::Control, host, pid: Some(std::process::id()), ready: true });
+    roles.sort_by_key(|status| (status.host.clone(), status.role));
     Json(SystemStatus {
         ready: roles.iter().all(|role| role.ready),
         roles,

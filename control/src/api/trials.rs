@@ -32,7 +32,7 @@ pub(super) async fn explain(
     let evaluator = Evaluator { previews: Some(service.settings.edge.domain.clone()), ..evaluator };
 
     if evaluator.judge(&attempt).passes() {
-        let leads = service.resolve(attempt.host.clone(), attempt.port).await;
+        let leads = service.resolve(row.host.clone(), attempt.host.clone(), attempt.port).await;
         let fails = |peer: &_| !evaluator.judge(&Attempt { peer: Some(*peer), ..attempt.clone() }).passes();
         attempt.peer = leads.peers.into_iter().min_by_key(|peer| fails(peer) != leads.is_proxied);
     }

@@ -2,6 +2,7 @@
 //! so that a flood of entries never holds up the store.
 
 mod home;
+mod collection;
 mod read;
 mod write;
 
@@ -10,10 +11,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use porthole_config::Size;
-use porthole_wire::watch::GatewayChange;
-use tokio::sync::{Semaphore, watch};
-use tokio::time::{sleep, timeout};
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
 
+pub(crate) use self::collection::{Collection, catch_up, catch_up_with, keep_collecting, store};
 use self::home::Home;
 pub(crate) use self::home::open_postgres;
 pub(crate) use self::read::{Filter, Reader};
@@ -24,11 +25,7 @@ use crate::store::Address;
 
 /// Each has a connection, which is kept. Further ones wait.
 const MAX_READERS: usize = 16;
-const COLLECTION_PAUSE: Duration = Duration::from_millis(250);
-/// How long a reader waits for what the gateway still holds.
-const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
-/// Under steady traffic there is always another batch.
-const BATCHES_AT_ONCE: usize = 8;
+const TRIMMING_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Log {
     home: Home,
@@ -36,9 +33,6 @@ pub(crate) struct Log {
     writer: Arc<tokio::sync::Mutex<Writer>>,
     idle_readers: Mutex<Vec<Reader>>,
     turns_to_read: Arc<Semaphore>,
-    /// Each source, with the last of its batches that has been stored.
-    pub(crate) stored: watch::Sender<Vec<(u32, u32)>>,
-    collecting: tokio::sync::Mutex<()>,
 }
 
 impl Log {
@@ -50,14 +44,11 @@ impl Log {
     ) -> anyhow::Result<Arc<Self>> {
         let (home, database) = Home::open(folder, address)?;
         let writer = Writer::new(database, max_size)?;
-        let stored = watch::Sender::new(writer.progress()?);
         Ok(Arc::new(Self {
             home,
             writer: Arc::new(writer.into()),
             idle_readers: Mutex::default(),
             turns_to_read: Arc::new(Semaphore::new(MAX_READERS)),
-            stored,
-            collecting: Default::default(),
         }))
     }
 
@@ -89,36 +80,9 @@ impl Log {
     }
 }
 
-pub(crate) async fn keep_collecting(service: Arc<Service>) {
+pub(crate) async fn keep_trimming(service: Arc<Service>) {
     loop {
-        sleep(COLLECTION_PAUSE).await;
-        collect(&service).await;
+        sleep(TRIMMING_PAUSE).await;
         while service.log.write(Writer::trim).await.unwrap_or(false) {}
-    }
-}
-
-/// Returns when the log has all that happened before the call, unless the gateway is away or flooded.
-pub(crate) async fn catch_up(service: &Service) {
-    let _ = timeout(CATCH_UP_TIMEOUT, collect(service)).await;
-}
-
-async fn collect(service: &Service) {
-    // Meanwhile the gateway keeps its entries, and sums them up.
-    if !service.space.has_room() {
-        return;
-    }
-    let _alone = service.log.collecting.lock().await;
-    for _ in 0..BATCHES_AT_ONCE {
-        let stored = service.log.stored.borrow().clone();
-        // The gateway's batch comes before its acknowledgement, and is stored by then.
-        let is_answered = service.gateway.status().ready
-            && service
-                .gateway
-                .publish(vec![GatewayChange::Collect { stored: stored.clone() }])
-                .confirmed()
-                .await;
-        if !is_answered || *service.log.stored.borrow() == stored {
-            return;
-        }
     }
 }

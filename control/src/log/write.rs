@@ -47,20 +47,10 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub(super) fn new(database: Database, max_size: Size) -> Result<Self> {
-        // Only now, so that a source which `progress` has named is never forgotten behind its caller's back.
         database.transact(Durability::Now, || {
             database.send("DELETE FROM progress WHERE stored_at < ?", [ago(PROGRESS_KEPT)])
         })?;
         Ok(Self { database, max_size })
-    }
-
-    /// Each source, with its last batch.
-    pub(crate) fn progress(&self) -> Result<Vec<(u32, u32)>> {
-        self.transact(|database| {
-            database.rows("SELECT source, batch FROM progress", (), |row| {
-                Ok((row.get("source")?, row.get("batch")?))
-            })
-        })
     }
 
     /// A batch that comes again, or after a later one, changes nothing, so that no byte is billed twice.

@@ -2,6 +2,7 @@
 
 mod access;
 mod egress;
+mod hosts;
 mod sandboxes;
 mod secrets;
 
@@ -15,6 +16,7 @@ use utoipa::{IntoParams, ToSchema};
 
 pub use self::access::*;
 pub use self::egress::*;
+pub use self::hosts::*;
 pub use self::sandboxes::*;
 pub use self::secrets::*;
 
@@ -32,10 +34,10 @@ pub struct Problem {
 pub struct Applied<T> {
     #[serde(flatten)]
     pub result: T,
-    /// With status 202: the roles that could not be told. The change stands, and reaches them when they return.
+    /// With status 202: the roles that could not be told, in a cluster as `edge on NAME`. The change stands, and reaches them when they return.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schema(value_type = Vec<String>)]
-    pub unconfirmed: Vec<Role>,
+    pub unconfirmed: Vec<Post>,
 }
 
 /// What a change was about.
@@ -57,6 +59,9 @@ pub struct SystemStatus {
 pub struct RoleStatus {
     #[schema(value_type = String)]
     pub role: Role,
+    /// In a cluster: the machine that it runs on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<Name>,
     pub pid: Option<u32>,
     pub ready: bool,
 }

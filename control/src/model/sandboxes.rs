@@ -52,6 +52,12 @@ pub struct NewSandbox {
     pub link: Option<Link>,
     /// Whether the guest runs `porthole-guest serve`.
     pub helper: Option<bool>,
+    /// The least full of those that fit, unless set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<Name>,
+    /// A host must have each of these labels to be given the sandbox, now or in a move.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub host_labels: BTreeMap<String, String>,
 }
 
 /// What is left out stays as it is, and `null` removes a policy, label, variable or secret.
@@ -85,6 +91,8 @@ fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> R
 pub struct SleepChange {
     pub pause_after: Option<Period>,
     pub hibernate_after: Option<Period>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archive_after: Option<Period>,
     pub stop_after: Option<Period>,
     pub delete_after: Option<Period>,
     pub lifetime: Option<Period>,
@@ -98,6 +106,7 @@ impl SleepChange {
         Sleep {
             pause_after: self.pause_after.unwrap_or(sleep.pause_after),
             hibernate_after: self.hibernate_after.unwrap_or(sleep.hibernate_after),
+            archive_after: self.archive_after.unwrap_or(sleep.archive_after),
             stop_after: self.stop_after.unwrap_or(sleep.stop_after),
             delete_after: self.delete_after.unwrap_or(sleep.delete_after),
             lifetime: self.lifetime.unwrap_or(sleep.lifetime),
@@ -119,6 +128,10 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub spec: Spec,
     pub sleep: Sleep,
+    /// None while it is archived, or after its host has been removed.
+    pub host: Option<Name>,
+    #[serde(default)]
+    pub host_labels: BTreeMap<String, String>,
     /// Of an `external` sandbox, unless the host role is away.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slot: Option<SlotInfo>,
@@ -176,6 +189,8 @@ pub struct Snapshot {
     pub name: Name,
     /// Of which it was taken. That may be gone.
     pub sandbox: Name,
+    /// Which has it. What is made from it starts there.
+    pub host: Name,
     #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,
 }
@@ -218,6 +233,8 @@ pub enum EventKind {
     Running,
     Paused,
     Hibernated,
+    Archived,
+    Moved,
     Stopped,
     Failed,
     Quarantined,
@@ -232,6 +249,7 @@ impl EventKind {
             State::Running => Some(Self::Running),
             State::Paused => Some(Self::Paused),
             State::Hibernated => Some(Self::Hibernated),
+            State::Archived => Some(Self::Archived),
             State::Stopped => Some(Self::Stopped),
             State::Failed => Some(Self::Failed),
             _ => None,

@@ -80,7 +80,7 @@ pub(crate) fn new_api_key() -> Secret {
     Secret::new(format!("porthole_{}", random::text::<48>()))
 }
 
-fn digest_of(secret: &Secret) -> Vec<u8> {
+pub(super) fn digest_of(secret: &Secret) -> Vec<u8> {
     digest(&SHA256, secret.expose().as_bytes()).as_ref().into()
 }
 

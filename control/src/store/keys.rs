@@ -11,12 +11,13 @@ use super::columns::ordinal;
 use crate::error::Result;
 use crate::random;
 
-/// There are two authorities, so that the one that people trust in their browsers never signs for
-/// other people's hosts.
+/// There are several authorities, so that the one that people trust in their browsers never signs for
+/// other people's hosts, nor for a role.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Previews,
     Interception,
+    Cluster,
     /// No authorities, but kept like them: the SSH gateway's key, and the secret that signs calls of hooks.
     Ssh,
     Hooks,
@@ -30,6 +31,7 @@ impl Tx<'_> {
             match purpose {
                 Purpose::Previews => "previews",
                 Purpose::Interception => "interception",
+                Purpose::Cluster => "cluster",
                 Purpose::Ssh => "ssh",
                 Purpose::Hooks => "hooks",
             },
@@ -57,6 +59,10 @@ impl Tx<'_> {
         let row = (purpose, &authority.certificate, self.key.seal(&place, &authority.key)?);
         self.write("INSERT INTO authorities (purpose, certificate, sealed_key) VALUES (?, ?, ?)", row)?;
         Ok(authority)
+    }
+
+    pub(crate) fn has_founded_cluster(&self) -> Result<bool> {
+        Ok(self.row("SELECT 1 FROM authorities WHERE purpose = 'cluster'", (), |_| Ok(()))?.is_some())
     }
 
     /// Adds a key that verifies but does not sign yet, and returns its id.

@@ -9,6 +9,7 @@ mod database;
 mod events;
 mod keys;
 mod linked;
+mod machines;
 mod parameters;
 mod plugins;
 mod policies;
@@ -22,6 +23,7 @@ mod snapshots;
 mod ssh;
 mod tokens;
 pub(crate) mod transfer;
+mod whereabouts;
 
 use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
@@ -36,28 +38,32 @@ use self::database::TooNew;
 pub(crate) use self::database::{Database, Row};
 pub(crate) use self::keys::Purpose;
 use self::linked::Linked;
+pub(crate) use self::machines::{Invitation, MachineRow};
 use self::parameters::Parameters;
 pub(crate) use self::plugins::Need;
 pub(crate) use self::postgres::Address;
 use self::postgres::Server;
 pub(crate) use self::sandboxes::{SandboxRow, Search};
 pub(crate) use self::snapshots::SnapshotRow;
+pub(crate) use self::whereabouts::Journey;
 use crate::compiler::Compiler;
 use crate::error::Result;
 use crate::seal::MasterKey;
 
 /// The schema's version is the number of these that have run. A released one is never edited. Each is
 /// written for both databases, with only the types INTEGER, TEXT and BLOB.
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-start.sql")];
+const MIGRATIONS: [&str; 2] =
+    [include_str!("migrations/001-start.sql"), include_str!("migrations/002-cluster.sql")];
 
 /// The table in which PostgreSQL lists those that have run.
 const LEDGER: &str = "migrations";
 const DATABASE: &str = "porthole.db";
 /// What that is called once it has been copied into PostgreSQL.
-const MOVED: &str = "moved-to-postgres.db";
+pub(crate) const MOVED: &str = "moved-to-postgres.db";
 /// An empty file, so that settings which lack the URL do not start a new store here.
 const IN_POSTGRES: &str = "store-is-in-postgres";
-const MASTER_KEY: &str = "master-key";
+pub(crate) const MASTER_KEY: &str = "master-key";
+pub(crate) const NEXT_MASTER_KEY: &str = "master-key-next";
 const SWEEP_PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Store {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use super::{Database, Purpose, Store};
+use super::{Database, NEXT_MASTER_KEY, Purpose, Store};
 use crate::error::{Error, Result};
 use crate::seal::MasterKey;
 
@@ -21,11 +21,7 @@ const SEALED: [(&str, &str, [&str; 2], &str); 5] = [
 
 impl Store {
     /// Returns how many values were sealed anew.
-    pub(crate) fn rotate_master_key(&mut self) -> Result<u64> {
-        self.reseal(&MasterKey::generate())
-    }
-
-    pub(super) fn reseal(&mut self, key: &[u8]) -> Result<u64> {
+    pub(crate) fn reseal(&mut self, key: &[u8]) -> Result<u64> {
         self.finish_rotation()?;
         let path = next(&self.key_path);
         porthole_wire::write_atomically(&path, key)?;
@@ -83,7 +79,7 @@ impl Store {
 }
 
 fn next(key: &Path) -> PathBuf {
-    key.with_file_name("master-key-next")
+    key.with_file_name(NEXT_MASTER_KEY)
 }
 
 #[cfg(test)]
@@ -111,7 +107,7 @@ mod tests {
         assert_eq!(root(), before);
 
         let former = fs::read(&path).unwrap();
-        assert_eq!(Store::open(folder.path(), None).unwrap().rotate_master_key().unwrap(), 1);
+        assert_eq!(Store::open(folder.path(), None).unwrap().reseal(&MasterKey::generate()).unwrap(), 1);
         fs::rename(&path, next(&path)).unwrap();
         fs::write(&path, &former).unwrap();
         assert_eq!(root(), before);

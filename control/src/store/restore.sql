@@ -29,6 +29,13 @@ INSERT INTO ssh_keys SELECT * FROM live.ssh_keys WHERE sandbox IN (SELECT id FRO
 INSERT INTO domains SELECT * FROM live.domains WHERE sandbox IN (SELECT id FROM main.sandboxes);
 INSERT INTO preview_needs SELECT * FROM live.preview_needs WHERE sandbox IN (SELECT id FROM main.sandboxes);
 
-INSERT OR IGNORE INTO departing_sandboxes
-SELECT id FROM live.departing_sandboxes UNION SELECT id FROM live.sandboxes UNION SELECT id FROM live.snapshots
-EXCEPT SELECT id FROM main.sandboxes EXCEPT SELECT id FROM main.snapshots;
+-- And so does where each sandbox is.
+UPDATE sandboxes SET (host, ticket, destination, stowage, belongings) = (now.host, now.ticket, now.destination, now.stowage, now.belongings)
+FROM live.sandboxes AS now WHERE now.id = main.sandboxes.id;
+
+DELETE FROM departures WHERE id IN (SELECT id FROM main.sandboxes);
+INSERT OR IGNORE INTO departures SELECT * FROM (
+    SELECT id, host, archived FROM live.departures
+    UNION SELECT id, coalesce(host, 'first'), stowage ->> 'ticket' FROM live.sandboxes
+    UNION SELECT id, host, NULL FROM live.snapshots
+) WHERE id NOT IN (SELECT id FROM main.sandboxes UNION SELECT id FROM main.snapshots);

@@ -7,11 +7,12 @@ use porthole_config::life::{Cause, Sleep, State, Status};
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
 use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
+use porthole_wire::transit::{Belongings, Stowage};
 use rusqlite::types::Value;
 
-use super::Tx;
 use super::columns::{Checked, Json, checked, json, key, scoped_name};
 use super::database::Row;
+use super::{Journey, Tx};
 use crate::error::{Error, Result};
 use crate::model::{EventKind, Labels, MAX_LABELS};
 use crate::random;
@@ -37,6 +38,14 @@ pub(crate) struct SandboxRow {
     pub(crate) ports: BTreeMap<Port, PortSettings>,
     pub(crate) bindings: BTreeMap<Name, Name>,
     pub(crate) status: Status,
+    /// The last state that was no transition.
+    pub(crate) settled_state: String,
+    pub(crate) host: Option<Name>,
+    /// A host must have each to be chosen for it.
+    pub(crate) host_labels: Labels,
+    pub(crate) journey: Option<Journey>,
+    pub(crate) stowage: Option<Stowage>,
+    pub(crate) belongings: Option<Belongings>,
 }
 
 #[derive(Default)]
@@ -65,6 +74,12 @@ impl SandboxRow {
             ports: BTreeMap::new(),
             bindings: BTreeMap::new(),
             status: Status::default(),
+            settled_state: State::Stopped.to_string(),
+            host: None,
+            host_labels: Labels::new(),
+            journey: None,
+            stowage: None,
+            belongings: None,
             origin: None,
             policy: None,
             spec: Spec::default(),
@@ -82,54 +97,47 @@ impl SandboxRow {
 
 impl Tx<'_> {
     pub(crate) fn insert_sandbox(&self, row: &SandboxRow) -> Result<()> {
-        let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, origin, made_by, spec,
-                   labels, ports) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, '', '', '') ON CONFLICT (tenant, name) DO NOTHING";
+        self.require_policy_of(row)?;
+        let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, origin, made_by, spec, labels,
+                   ports, policy, bindings, sleep, host_labels, host) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                   ON CONFLICT (tenant, name) DO NOTHING";
         let [tenant, name] = key(&row.name);
-        let (created_at, origin) =
-            (row.created_at.as_millisecond(), row.origin.as_ref().map(SnapshotId::as_str));
-        if !self.write(
-            sql,
-            (
-                row.id.as_str(),
-                tenant,
-                name,
-                &row.label,
-                &row.placeholder_seed,
-                created_at,
-                Json(&row.status),
-                origin,
-                &row.made_by,
-            ),
-        )? {
+        let values = (
+            row.id.as_str(),
+            tenant,
+            name,
+            &row.label,
+            &row.placeholder_seed,
+            row.created_at.as_millisecond(),
+            Json(&row.status),
+            row.origin.as_ref().map(SnapshotId::as_str),
+            &row.made_by,
+            Json(&row.spec),
+            Json(&row.labels),
+            Json(&row.ports),
+            row.policy.as_ref().map(Name::as_str),
+            Json(&row.bindings),
+            Json(&row.sleep),
+            Json(&row.host_labels),
+            row.host.as_ref().map(Name::as_str),
+        );
+        if !self.write(sql, values)? {
             return Err(Error::taken("sandbox", &row.name.name));
         }
         self.note_event(row, EventKind::Created, Default::default())?;
-        self.update_sandbox(row)
+        if !row.ports.is_empty() {
+            self.note_preview_needs(row)?;
+        }
+        self.index(row)
     }
 
     /// Writes all that can be changed through the API.
     pub(crate) fn update_sandbox(&self, row: &SandboxRow) -> Result<()> {
-        if let Some(policy) = row.policy_name() {
-            self.revisions(&policy)?;
-        }
+        self.require_policy_of(row)?;
         self.note_preview_needs(row)?;
-        let [tenant, name] = key(&row.name);
-        self.write("DELETE FROM labels WHERE tenant = ? AND name = ?", [tenant, name])?;
-        for (key, value) in &row.labels {
-            self.write(
-                "INSERT INTO labels (tenant, name, key, value) VALUES (?, ?, ?, ?)",
-                [tenant, name, key, value],
-            )?;
-        }
+        self.write("DELETE FROM labels WHERE tenant = ? AND name = ?", key(&row.name))?;
         self.write("DELETE FROM domains WHERE sandbox = ?", [row.id.as_str()])?;
-        for domain in row.ports.values().flat_map(|settings| &settings.domains) {
-            if !self.write(
-                "INSERT INTO domains (name, sandbox) VALUES (?, ?) ON CONFLICT DO NOTHING",
-                [domain.as_str(), row.id.as_str()],
-            )? {
-                return Err(Error::Conflict(format!("{domain} already leads to another port or sandbox")));
-            }
-        }
+        self.index(row)?;
         let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ?, revoked_at = ?,
                    quarantined = ?, bindings = ?, sleep = ? WHERE id = ?";
         let policy = row.policy.as_ref().map(Name::as_str);
@@ -151,23 +159,43 @@ impl Tx<'_> {
         .map(drop)
     }
 
-    /// Returns the sandbox, unless it has been deleted.
-    pub(crate) fn set_status(
-        &self,
-        id: &SandboxId,
-        status: Status,
-        at: Timestamp,
-    ) -> Result<Option<SandboxRow>> {
-        let sql = "UPDATE sandboxes SET status = ?1, state = ?2 WHERE id = ?3 AND status != ?1";
-        self.write(sql, (Json(&status), status.state.to_string(), id.as_str()))?;
-        let Some(row) = self.sandbox_with_id(id)? else { return Ok(None) };
-        let sql = "UPDATE sandboxes SET settled_state = ?1 WHERE id = ?2 AND settled_state != ?1";
-        if let Some(kind) = EventKind::of_reaching(status.state)
-            && self.write(sql, (status.state.to_string(), id.as_str()))?
-        {
-            self.note_event_at(&row, kind, status.cause, at)?;
+    fn require_policy_of(&self, row: &SandboxRow) -> Result<()> {
+        row.policy_name().map_or(Ok(()), |policy| self.revisions(&policy).map(drop))
+    }
+
+    /// Adds the rows by which it is found.
+    fn index(&self, row: &SandboxRow) -> Result<()> {
+        let [tenant, name] = key(&row.name);
+        for (key, value) in &row.labels {
+            self.write(
+                "INSERT INTO labels (tenant, name, key, value) VALUES (?, ?, ?, ?)",
+                [tenant, name, key, value],
+            )?;
         }
-        Ok(Some(row))
+        for domain in row.ports.values().flat_map(|settings| &settings.domains) {
+            let sql = "INSERT INTO domains (name, sandbox) VALUES (?, ?) ON CONFLICT DO NOTHING";
+            if !self.write(sql, [domain.as_str(), row.id.as_str()])? {
+                return Err(Error::Conflict(format!("{domain} already leads to another port or sandbox")));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_status(&self, row: &mut SandboxRow, status: Status, at: Timestamp) -> Result<()> {
+        if std::mem::replace(&mut row.status, status) == row.status {
+            return Ok(());
+        }
+        let (state, cause) = (row.status.state, row.status.cause);
+        if let Some(kind) = EventKind::of_reaching(state).filter(|_| row.settled_state != state.to_string()) {
+            row.settled_state = state.to_string();
+            self.note_event_at(row, kind, cause, at)?;
+        }
+        // Its files have left the archive.
+        row.stowage.take_if(|_| matches!(state, State::Running | State::Stopped));
+        let sql = "UPDATE sandboxes SET status = ?, state = ?, settled_state = ?, stowage = ? WHERE id = ?";
+        let stowage = row.stowage.as_ref().map(Json);
+        self.write(sql, (Json(&row.status), state.to_string(), &row.settled_state, stowage, row.id.as_str()))
+            .map(drop)
     }
 
     pub(crate) fn sandbox(&self, name: &ScopedName) -> Result<SandboxRow> {
@@ -253,44 +281,29 @@ impl Tx<'_> {
         self.row("SELECT * FROM sandboxes WHERE tenant = ? AND policy = ? LIMIT 1", key(policy), read)
     }
 
-    /// Frees the name at once. The id is remembered until the host has cleared the sandbox away.
-    pub(crate) fn delete_sandbox(&self, id: &SandboxId) -> Result<()> {
-        self.write("DELETE FROM sandboxes WHERE id = ?", [id.as_str()])?;
-        self.see_off(id)
+    /// Frees the name at once. Its hosts must be told to clear it away.
+    pub(crate) fn delete_sandbox(&self, row: &SandboxRow, cause: Cause) -> Result<()> {
+        self.write("DELETE FROM sandboxes WHERE id = ?", [row.id.as_str()])?;
+        self.note_event(row, EventKind::Deleted, cause)
     }
 
     pub(crate) fn mark_made(&self, id: &SandboxId) -> Result<()> {
         self.write("UPDATE sandboxes SET is_made = 1 WHERE id = ?", [id.as_str()]).map(drop)
     }
 
-    /// For when control starts: whoever asked for them has had no answer.
-    pub(crate) fn delete_half_made_sandboxes(&self) -> Result<()> {
-        let rows = self.rows("SELECT * FROM sandboxes WHERE is_made = 0", (), read)?;
-        rows.iter().try_for_each(|row| {
-            self.delete_sandbox(&row.id).and(self.note_event(row, EventKind::Deleted, Cause::Crash))
-        })
-    }
-
-    pub(super) fn see_off(&self, id: &SandboxId) -> Result<()> {
-        self.write("INSERT INTO departing_sandboxes (id) VALUES (?) ON CONFLICT DO NOTHING", [id.as_str()])
-            .map(drop)
-    }
-
-    pub(crate) fn departing_sandboxes(&self) -> Result<Vec<SandboxId>> {
-        self.rows("SELECT id FROM departing_sandboxes", (), |row| Ok(checked(row, "id")?))
-    }
-
-    pub(crate) fn forget_departed(&self, id: &SandboxId) -> Result<()> {
-        self.write("DELETE FROM departing_sandboxes WHERE id = ?", [id.as_str()]).map(drop)
+    pub(crate) fn half_made_sandboxes(&self) -> Result<Vec<SandboxRow>> {
+        self.rows("SELECT * FROM sandboxes WHERE is_made = 0", (), read)
     }
 }
 
 pub(super) fn read(row: &Row<'_>) -> Result<SandboxRow> {
+    let name_in = |column| row.get::<Option<_>>(column).map(|name| name.map(|Checked(name)| name));
+    let destination = name_in("destination")?;
     Ok(SandboxRow {
         id: checked(row, "id")?,
         name: scoped_name(row)?,
         label: row.get("label")?,
-        policy: row.get::<Option<_>>("policy")?.map(|Checked(name)| name),
+        policy: name_in("policy")?,
         placeholder_seed: row.get("placeholder_seed")?,
         token_generation: row.get("token_generation")?,
         revoked_at: row.get("revoked_at")?,
@@ -305,5 +318,11 @@ pub(super) fn read(row: &Row<'_>) -> Result<SandboxRow> {
         ports: json(row, "ports")?,
         bindings: json(row, "bindings")?,
         status: json(row, "status")?,
+        settled_state: row.get("settled_state")?,
+        host: name_in("host")?,
+        host_labels: json(row, "host_labels")?,
+        journey: row.get::<Option<_>>("ticket")?.map(|Checked(ticket)| Journey { ticket, destination }),
+        stowage: row.get::<Option<_>>("stowage")?.map(|Json(stowage)| stowage),
+        belongings: row.get::<Option<_>>("belongings")?.map(|Json(belongings)| belongings),
     })
 }

@@ -68,6 +68,7 @@ impl Tx<'_> {
         self.row("SELECT * FROM secrets WHERE tenant = ? AND name = ?", key(name), |row| self.unseal(row))
     }
 
+    #[cfg(test)]
     pub(crate) fn all_secrets(&self) -> Result<Vec<StoredSecret>> {
         self.rows("SELECT * FROM secrets", (), |row| self.unseal(row))
     }

@@ -40,11 +40,7 @@ impl Tx<'_> {
         )
     }
 
-    pub(crate) fn shelved_sandboxes_with_domains(&self) -> Result<Vec<SandboxRow>> {
-        self.rows(
-            "SELECT * FROM sandboxes WHERE id IN (SELECT sandbox FROM domains) AND is_shelved = 1",
-            (),
-            read,
-        )
+    pub(crate) fn sandboxes_with_domains(&self) -> Result<Vec<SandboxRow>> {
+        self.rows("SELECT * FROM sandboxes WHERE id IN (SELECT sandbox FROM domains)", (), read)
     }
 }

@@ -21,6 +21,8 @@ pub(crate) struct SnapshotRow {
     pub(crate) id: SnapshotId,
     pub(crate) name: Option<Name>,
     pub(crate) sandbox: SandboxId,
+    /// It stays there, and so what is made from it starts there.
+    pub(crate) host: Name,
     pub(crate) created_at: Timestamp,
     pub(crate) legacy: Legacy,
 }
@@ -36,12 +38,25 @@ pub(crate) struct Legacy {
     labels: Labels,
     ports: BTreeMap<Port, PortSettings>,
     placeholder_seed: String,
+    #[serde(default)]
+    host_labels: Labels,
 }
 
 impl SnapshotRow {
-    pub(crate) fn of(parent: SandboxRow) -> Self {
-        let SandboxRow { id, name, spec, sleep, policy, bindings, labels, ports, placeholder_seed, .. } =
-            parent;
+    pub(crate) fn of(parent: SandboxRow, host: Name) -> Self {
+        let SandboxRow {
+            id,
+            name,
+            spec,
+            sleep,
+            policy,
+            bindings,
+            labels,
+            ports,
+            placeholder_seed,
+            host_labels,
+            ..
+        } = parent;
         let private = |(port, settings)| {
             (port, PortSettings { public: false, domains: Default::default(), ..settings })
         };
@@ -50,16 +65,27 @@ impl SnapshotRow {
             .map(private)
             .filter(|(_, settings)| *settings != PortSettings::default())
             .collect();
-        let legacy =
-            Legacy { parent: name.name, spec, sleep, policy, bindings, labels, ports, placeholder_seed };
-        Self { id: random::id(), name: None, sandbox: id, created_at: Timestamp::now(), legacy }
+        let legacy = Legacy {
+            parent: name.name,
+            spec,
+            sleep,
+            policy,
+            bindings,
+            labels,
+            ports,
+            placeholder_seed,
+            host_labels,
+        };
+        Self { id: random::id(), name: None, sandbox: id, host, created_at: Timestamp::now(), legacy }
     }
 
     pub(crate) fn bequeath(&self, heir: SandboxRow) -> SandboxRow {
-        let Legacy { spec, sleep, policy, bindings, labels, ports, placeholder_seed, .. } =
+        let Legacy { spec, sleep, policy, bindings, labels, ports, placeholder_seed, host_labels, .. } =
             self.legacy.clone();
         SandboxRow {
             origin: Some(self.id.clone()),
+            host: Some(self.host.clone()),
+            host_labels,
             spec,
             sleep,
             policy,
@@ -74,11 +100,19 @@ impl SnapshotRow {
 
 impl Tx<'_> {
     pub(crate) fn insert_snapshot(&self, tenant: &Name, row: &SnapshotRow) -> Result<()> {
-        let sql = "INSERT INTO snapshots (id, tenant, sandbox, created_at, legacy) VALUES (?, ?, ?, ?, ?)";
+        let sql =
+            "INSERT INTO snapshots (id, tenant, sandbox, created_at, legacy, host) VALUES (?, ?, ?, ?, ?, ?)";
         let created_at = row.created_at.as_second();
         self.write(
             sql,
-            (row.id.as_str(), tenant.as_str(), row.sandbox.as_str(), created_at, Json(&row.legacy)),
+            (
+                row.id.as_str(),
+                tenant.as_str(),
+                row.sandbox.as_str(),
+                created_at,
+                Json(&row.legacy),
+                row.host.as_str(),
+            ),
         )
         .map(drop)
     }
@@ -104,17 +138,9 @@ impl Tx<'_> {
         )
     }
 
+    /// Its host must be told to clear it away.
     pub(crate) fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
-        self.write("DELETE FROM snapshots WHERE id = ?", [id.as_str()])?;
-        self.see_off(id)
-    }
-
-    /// For when control starts: whatever was using them has ended.
-    pub(crate) fn delete_nameless_snapshots(&self) -> Result<()> {
-        self.snapshots(None)?
-            .iter()
-            .filter(|row| row.name.is_none())
-            .try_for_each(|row| self.delete_snapshot(&row.id))
+        self.write("DELETE FROM snapshots WHERE id = ?", [id.as_str()]).map(drop)
     }
 }
 
@@ -123,6 +149,7 @@ fn read(row: &Row<'_>) -> Result<SnapshotRow> {
         id: checked(row, "id")?,
         name: row.get::<Option<_>>("name")?.map(|Checked(name)| name),
         sandbox: checked(row, "sandbox")?,
+        host: checked(row, "host")?,
         created_at: time(row, "created_at")?,
         legacy: json(row, "legacy")?,
     })

@@ -32,8 +32,11 @@ pub(super) fn copy(from: &Database, to: &Database) -> Result<u64> {
     to.run("DELETE FROM tenants")?;
     let mut rows = 0;
     // Each table is made after those that it refers to.
-    let tables = MIGRATIONS.iter().flat_map(|schema| schema.lines());
-    for table in tables.filter_map(|line| line.strip_prefix("CREATE TABLE ")?.strip_suffix(" (")) {
+    let named = |verb, end| {
+        let lines = MIGRATIONS.iter().flat_map(|schema| schema.lines());
+        lines.filter_map(move |line| line.strip_prefix(verb)?.strip_suffix(end))
+    };
+    for table in named("CREATE TABLE ", " (").filter(|made| named("DROP TABLE ", ";").all(|gone| gone != *made)) {
         from.each(&format!("SELECT * FROM {table}"), &[], |row| {
             let values = row.values()?;
             let insert = format!("INSERT INTO {table} VALUES ({})", vec!["?"; values.len()].join(", "));

@@ -23,7 +23,7 @@ pub(crate) use self::serve::{
     CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, PARTING_GRACE, accept, serve, sniff_protocol,
 };
 pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
-pub(crate) use self::stream::{Far, carry, next_chunk};
+pub(crate) use self::stream::{Far, carry, join, next_chunk};
 pub(crate) use self::workers::Workers;
 
 /// Above 64 KB of cookies, which real apps reach.

@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, ready};
 
+use porthole_wire::cluster::tunnel::Cutter;
 use porthole_wire::meters::Meter;
 use slab::Slab;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
@@ -17,9 +18,12 @@ pub(crate) struct Socket {
     meter: Option<&'static Meter>,
 }
 
-/// Can cut a [`Socket`], but does not keep it open.
+/// Can cut a connection, but does not keep it open.
 #[derive(Clone)]
-pub(crate) struct Cord(Weak<TcpStream>);
+pub(crate) enum Cord {
+    Socket(Weak<TcpStream>),
+    Tunnel(Cutter),
+}
 
 impl Socket {
     pub(crate) fn new(stream: TcpStream) -> Self {
@@ -32,7 +36,7 @@ impl Socket {
     }
 
     pub(crate) fn cord(&self) -> Cord {
-        Cord(Arc::downgrade(&self.stream))
+        Cord::Socket(Arc::downgrade(&self.stream))
     }
 
     /// Returns when the other end has said something or hung up.
@@ -69,8 +73,9 @@ impl Socket {
 impl Cord {
     /// Resets the connection and discards what is queued, so that a cut never looks like a clean end.
     pub(crate) fn cut(&self) {
-        if let Some(stream) = self.0.upgrade() {
-            let _ = rustix::net::connect_unspec(&stream);
+        match self {
+            Self::Socket(stream) => _ = stream.upgrade().map(rustix::net::connect_unspec),
+            Self::Tunnel(cutter) => cutter.cut(),
         }
     }
 }
@@ -145,6 +150,10 @@ impl<T> Default for Ledger<T> {
 impl<T> Ledger<T> {
     pub(crate) fn enter(&self, cord: Cord, purpose: T) -> Entry<T> {
         Entry { key: self.lock().insert((purpose, cord)), ledger: Self(Arc::clone(&self.0)) }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.lock().is_empty()
     }
 
     pub(crate) fn cut(&self, is_forbidden: impl Fn(&T) -> bool) {

@@ -47,6 +47,15 @@ pub(crate) async fn carry(
     }
 }
 
+/// The same, where nobody need know of it.
+pub(crate) async fn join(
+    one: impl AsyncRead + AsyncWrite,
+    other: impl AsyncRead + AsyncWrite,
+) -> io::Result<()> {
+    let ((from_one, to_one), (from_other, to_other)) = (tokio::io::split(one), tokio::io::split(other));
+    tokio::try_join!(pass(from_one, to_other, |_| {}), pass(from_other, to_one, |_| {})).map(drop)
+}
+
 /// Empty at the end. No buffer is held while it waits, so an idle stream costs none.
 pub(crate) async fn next_chunk(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let read = std::future::poll_fn(|context| {

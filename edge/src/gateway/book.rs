@@ -150,6 +150,7 @@ fn add_to_same(last: Option<&mut Entry>, entry: &Entry) -> bool {
 /// Gathers pages from the books that have any, without visiting the others.
 pub(super) struct Collector {
     source: u32,
+    last_id: u32,
     announcer: mpsc::Sender<Arc<Book>>,
     announced: mpsc::Receiver<Arc<Book>>,
     unstored: Option<Arc<Batch>>,
@@ -158,7 +159,13 @@ pub(super) struct Collector {
 impl Collector {
     pub(super) fn new() -> Self {
         let (announcer, announced) = mpsc::channel();
-        Self { source: RandomState::new().hash_one(()) as u32, announcer, announced, unstored: None }
+        Self {
+            source: RandomState::new().hash_one(()) as u32,
+            last_id: 0,
+            announcer,
+            announced,
+            unstored: None,
+        }
     }
 
     pub(super) fn open_book(&self, id: SandboxId, name: ScopedName) -> Arc<Book> {
@@ -187,8 +194,9 @@ impl Collector {
                 size += 1 + page.entries.len();
                 pages.push(page);
             }
-            let id = stored.map_or(0, |stored| stored.wrapping_add(1));
-            self.unstored = (!pages.is_empty()).then(|| Arc::new(Batch { source: self.source, id, pages }));
+            self.last_id = self.last_id.wrapping_add(u32::from(!pages.is_empty()));
+            self.unstored =
+                (!pages.is_empty()).then(|| Arc::new(Batch { source: self.source, id: self.last_id, pages }));
         }
         self.unstored.clone()
     }

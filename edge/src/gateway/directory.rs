@@ -9,6 +9,7 @@ use arc_swap::ArcSwapOption;
 use porthole_config::policy::{Evaluator, Policy, Sources};
 use porthole_config::{Host, HostName, Port, SandboxId, ScopedName};
 use porthole_wire::channel::Sender;
+use porthole_wire::transit::Belongings;
 use porthole_wire::watch::{Egress, Follower, GatewayChange, Leads, Report, Update};
 use tokio::sync::watch;
 
@@ -50,6 +51,27 @@ impl Directory {
             && let Err(error) = porthole_wire::write_atomically(&ours, &names)
         {
             tracing::warn!(%error, "cannot pass stand-in addresses on");
+        }
+    }
+
+    fn pack(&self, id: &SandboxId) -> Belongings {
+        let [stand_ins, budgets] =
+            self.files_of(id).map(|file| std::fs::read_to_string(file).unwrap_or_default());
+        Belongings { stand_ins, budgets }
+    }
+
+    /// What is here already is newer, unless it has fewer stand-ins: those are only ever added to.
+    fn unpack(&self, id: &SandboxId, brought: &Belongings) {
+        let (own, [stand_ins, budgets]) = (self.pack(id), self.files_of(id));
+        let write = |file, text: &str| {
+            porthole_wire::write_atomically(file, text.as_bytes())
+                .unwrap_or_else(|error| tracing::warn!(%error, "cannot keep what a sandbox has brought"));
+        };
+        if own.stand_ins.len() < brought.stand_ins.len() {
+            write(&stand_ins, &brought.stand_ins);
+        }
+        if own.budgets.is_empty() {
+            write(&budgets, &brought.budgets);
         }
     }
 
@@ -142,6 +164,7 @@ impl Updater {
                     .places_of(&id)
                     .iter()
                     .for_each(|(file, shelved)| drop(std::fs::rename(shelved, file)));
+                rules.egress.belongings.iter().for_each(|brought| directory.unpack(&id, brought));
                 rules.egress.origin.iter().for_each(|origin| directory.inherit_stand_ins(&id, origin));
                 let [stand_ins, budgets] = directory.files_of(&id);
                 let sandbox = Sandbox::new(
@@ -219,10 +242,20 @@ impl Follower for Updater {
                         None => self.shared.is_collected.notify_waiters(),
                     }
                 }
+                GatewayChange::Pack(id) => {
+                    let belongings = directory.pack(&id);
+                    if belongings != Belongings::default() {
+                        reports.send(Report::Packed { id, belongings }).await?;
+                    }
+                }
                 GatewayChange::Resolve { tag, host, port } => self.resolve(tag, host, port, reports.clone()),
             }
         }
         self.informed.send_replace(true);
         Ok(())
+    }
+
+    fn distrust(&mut self) {
+        self.drop_all_but(&[]);
     }
 }

@@ -32,6 +32,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use porthole_config::settings::Settings;
+use porthole_wire::cluster::Membership;
 use porthole_wire::tenure::{self, Tenure};
 use porthole_wire::{HostLink, Role, StateDir, watch};
 use tokio::sync::Notify;
@@ -46,6 +47,7 @@ use crate::plugins::Kit;
 pub struct Gateway {
     internet: Internet,
     directory: Directory,
+    membership: Option<Arc<Membership>>,
 }
 
 /// What every connection can reach.
@@ -67,11 +69,12 @@ impl Gateway {
         Ok(Self {
             internet: Internet::new(settings)?,
             directory: Directory::new(state.of(Role::Gateway), settings.edge.domain.clone()),
+            membership: Membership::open(settings, state, Role::Gateway)?,
         })
     }
 
     pub async fn run(self, tenure: &Tenure) -> Result<()> {
-        let Self { internet, directory } = self;
+        let Self { internet, directory, membership } = self;
         let shared = Arc::new(Shared {
             internet,
             directory,
@@ -95,7 +98,7 @@ impl Gateway {
             shared.is_collected.notified().await;
         };
         tokio::select! {
-            never = watch::follow(updater, || tenure.ready()) => never,
+            never = watch::follow(updater, membership.as_deref(), || tenure.ready()) => never,
             () = retire => Ok(()),
         }
     }

@@ -59,8 +59,10 @@ impl Rotations {
                 told.value = own.value;
                 unstored.insert(told.name.clone(), told.clone());
             }
+            if let KitChange::SecretDeleted(name) = &change {
+                unstored.remove(name);
+            }
             kit.apply(change);
-            unstored.retain(|name, _| kit.secret(name).is_some());
         });
     }
 

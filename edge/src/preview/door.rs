@@ -13,16 +13,18 @@ use hyper::body::Incoming;
 use porthole_config::Port;
 use porthole_guest::Job;
 use porthole_plugin_host::Share;
+use porthole_wire::cluster::tunnel::Stream;
 use porthole_wire::host::{self, Refusal};
 use porthole_wire::meters::PREVIEW_BYTES;
-use porthole_wire::watch::Route;
-use porthole_wire::{HostLink, Pulse};
-use tokio::net::TcpStream;
+use porthole_wire::watch::{Clue, Route};
+use porthole_wire::{Connection, HostLink, Pulse};
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::either::Either;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, trace_span};
 
+use super::Shared;
 use super::access::{Grant, Pass};
 use crate::TRACES;
 use crate::failure::{Code, Failure};
@@ -30,6 +32,11 @@ use crate::forward::{Body, Cord, Entry, Ledger, Pool, Protocol, Socket, Unanswer
 
 /// How long requests under way may put off a pause. What is left then goes on at the next wake.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// A sandbox can move again while a request follows it.
+const MAX_HOSTS_TRIED: usize = 4;
+
+/// A connection to a guest, on this machine or on another.
+pub(super) type Way = Either<Socket, Stream>;
 
 pub(super) struct Door {
     route: ArcSwap<Route>,
@@ -37,6 +44,7 @@ pub(super) struct Door {
     in_use: Ledger<Arc<Pass>>,
     /// Changes no longer reach it. If the sandbox comes back, it gets another.
     is_forgotten: AtomicBool,
+    is_visited: AtomicBool,
     share: OnceLock<Arc<Share>>,
     pulse: OnceLock<Arc<Pulse>>,
 }
@@ -81,6 +89,7 @@ impl Door {
             opening: ArcSwap::default(),
             in_use: Ledger::default(),
             is_forgotten: AtomicBool::new(false),
+            is_visited: AtomicBool::new(true),
             share: OnceLock::new(),
             pulse: OnceLock::new(),
         }
@@ -90,8 +99,24 @@ impl Door {
         Arc::clone(self.share.get_or_init(Arc::default))
     }
 
-    pub(super) fn pulse(&self, host: &HostLink) -> &Arc<Pulse> {
-        self.pulse.get_or_init(|| host.pulse(&self.route().id))
+    /// It reports to the host that was last dialled.
+    pub(super) fn pulse(&self) -> &Arc<Pulse> {
+        self.pulse.get_or_init(|| HostLink::default().pulse(&self.route().id))
+    }
+
+    pub(super) fn note_visit(&self) {
+        // Only read as a rule, so that threads do not contend for it.
+        if !self.is_visited.load(Ordering::Relaxed) {
+            self.is_visited.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Since this was last asked. Whoever holds the door, as a request or an SSH session does, is using it.
+    pub(super) fn has_been_in_use(self: &Arc<Self>) -> bool {
+        const HELD_BY_DIRECTORY: usize = 2;
+        self.is_visited.swap(false, Ordering::Relaxed)
+            || !self.in_use.is_empty()
+            || Arc::strong_count(self) > HELD_BY_DIRECTORY
     }
 
     pub(super) fn route(&self) -> Arc<Route> {
@@ -101,18 +126,19 @@ impl Door {
     /// Puts a changed route in force, and cuts the connections that it no longer lets in.
     pub(super) fn reroute(&self, route: Route) {
         let route = Arc::new(route);
-        self.route.store(Arc::clone(&route));
-        if route.is_quarantined {
+        let former = self.route.swap(Arc::clone(&route));
+        if route.is_quarantined || (former.host.is_some() && former.host != route.host) {
             return self.cut_all();
         }
         self.in_use.cut(|pass| !pass.holds(&route));
     }
 
     /// Shuts at once. The result is ready when the requests under way have ended, or had their time.
-    pub(super) fn shut(&self) -> impl Future<Output = ()> + use<> {
+    pub(super) fn shut(&self, is_parting: bool) -> impl Future<Output = ()> + use<> {
         let requests = self.opening.swap(Arc::default()).requests.clone();
         requests.close();
-        async move { drop(timeout(DRAIN_TIMEOUT, requests.wait()).await) }
+        let patience = if is_parting { host::PARTING_PATIENCE } else { DRAIN_TIMEOUT };
+        async move { drop(timeout(patience, requests.wait()).await) }
     }
 
     /// Requests that have passed their check, and are still waiting for a wake, get no further either.
@@ -123,14 +149,14 @@ impl Door {
 
     /// Also for a guest that has ended: a VM that is killed resets none of its connections.
     pub(super) fn cut_all(&self) {
-        drop(self.shut());
+        drop(self.shut(false));
         self.in_use.cut(|_| true);
     }
 }
 
 /// Sends a request to the port that `grant` is for.
 pub(super) async fn send(
-    host: &HostLink,
+    shared: &Shared,
     grant: &Grant,
     protocol: Protocol,
     mut request: Request<Body>,
@@ -152,14 +178,15 @@ pub(super) async fn send(
         let upstream = match (kept, deadline) {
             (Some(upstream), _) => upstream,
             // Boxed, so that these waits do not add to the size of every request.
-            (None, None) => Box::pin(dial(host, grant, how, protocol)).await?,
+            (None, None) => Box::pin(dial(shared, grant, how, protocol)).await?,
             (None, Some(deadline)) => {
-                Box::pin(timeout_at(deadline, dial(host, grant, how, protocol))).await.map_err(|_| {
+                Box::pin(timeout_at(deadline, dial(shared, grant, how, protocol))).await.map_err(|_| {
                     Code::Waking.because("It was asleep. This page goes on by itself in a moment.")
                 })??
             }
         };
 
+        let route = door.route();
         // Counted before the check, so that a pause cannot slip between.
         let (under_way, entry) = (opening.requests.token(), Arc::new(enter(grant, upstream.cord())?));
         if opening.requests.is_closed() {
@@ -167,8 +194,11 @@ pub(super) async fn send(
         }
         match opening.pool.send(key.clone(), upstream, request, &entry).await {
             Ok(response) => return Ok(Answer { response, entry, under_way }),
+            Err(_) if route.host.as_ref().is_some_and(|host| shared.hosts.link(host).is_gone()) => {
+                return Err(explain(Refusal::HostUnavailable, grant, pass.port));
+            }
             // To send it again would start a sandbox that was stopped on purpose.
-            Err(Unanswered::Retry(_)) if opening.requests.is_closed() => {
+            Err(Unanswered::Retry(_)) if opening.requests.is_closed() && door.route().host == route.host => {
                 return Err(Code::UpstreamFailed.because("The sandbox ended before it had answered."));
             }
             Err(Unanswered::Retry(unsent)) => (request, may_reuse) = (*unsent, false),
@@ -179,19 +209,17 @@ pub(super) async fn send(
 
 /// A connection of its own to a port, and its entry.
 pub(super) async fn connect(
-    host: &HostLink,
+    shared: &Shared,
     grant: &Grant,
     port: Port,
-) -> Result<(Socket, Entry<Arc<Pass>>), Failure> {
-    let socket =
-        Socket::new(call(host, grant, host::Request::Dial(port), port).await?).metered_by(&PREVIEW_BYTES);
-    let entry = enter(grant, socket.cord())?;
-    Ok((socket, entry))
+) -> Result<(Way, Entry<Arc<Pass>>), Failure> {
+    let (way, cord) = with_cord(call(shared, grant, host::Request::Dial(port), port).await?);
+    Ok((way, enter(grant, cord)?))
 }
 
 /// Starts a job in the guest.
-pub(super) async fn run(host: &HostLink, grant: &Grant, job: Job) -> Result<TcpStream, Failure> {
-    call(host, grant, host::Request::Run(job), Port::SSH).await
+pub(super) async fn run(shared: &Shared, grant: &Grant, job: Job) -> Result<Connection, Failure> {
+    call(shared, grant, host::Request::Run(job), Port::SSH).await
 }
 
 /// Until the result is dropped, whatever ends the grant cuts this connection.
@@ -213,30 +241,65 @@ fn still_holds(grant: &Grant) -> Result<(), Failure> {
 }
 
 async fn call(
-    host: &HostLink,
+    shared: &Shared,
     grant: &Grant,
     request: host::Request,
     port: Port,
-) -> Result<TcpStream, Failure> {
-    still_holds(grant)?;
-    let (door, route) = (grant.door(), grant.door().route());
-    let span = match door.pulse(host).is_asleep() && !matches!(request, host::Request::Probe(_)) {
-        true => trace_span!(target: TRACES, "wake", sandbox = route.name.name.as_str()),
-        false => trace_span!(target: TRACES, "dial", sandbox = route.name.name.as_str()),
-    };
-    host.dial(&route.id, request).instrument(span).await.map_err(|refusal| explain(refusal, grant, port))
+) -> Result<Connection, Failure> {
+    let (door, is_probe) = (grant.door(), matches!(request, host::Request::Probe(_)));
+    let mut refusal = Refusal::NoSandbox;
+    for _ in 0..MAX_HOSTS_TRIED {
+        still_holds(grant)?;
+        let route = door.route();
+        if let Some(host) = &route.host {
+            let link = shared.hosts.link(host);
+            door.pulse().follow(&link);
+            let span = match door.pulse().is_asleep() && !is_probe {
+                true => trace_span!(target: TRACES, "wake", sandbox = route.name.name.as_str()),
+                false => trace_span!(target: TRACES, "dial", sandbox = route.name.name.as_str()),
+            };
+            match link.dial(&route.id, request.clone()).instrument(span).await {
+                Err(Refusal::NoSandbox) => {}
+                dialled => return dialled.map_err(|refusal| explain(refusal, grant, port)),
+            }
+        } else if is_probe {
+            refusal = Refusal::Asleep;
+            break;
+        }
+        // It has just left that host, or has none yet.
+        shared.directory.ask(if is_probe { Clue::Id } else { Clue::Awaited }(route.id.clone())).await?;
+        if door.route().host == route.host {
+            refusal = if route.host.is_none() { Refusal::NoRoom(String::new()) } else { refusal };
+            break;
+        }
+    }
+    Err(explain(refusal, grant, port))
+}
+
+/// The far end of a tunnel meters what that carries.
+fn with_cord(connection: Connection) -> (Way, Cord) {
+    match connection {
+        Either::Left(stream) => {
+            let socket = Socket::new(stream).metered_by(&PREVIEW_BYTES);
+            let cord = socket.cord();
+            (Either::Left(socket), cord)
+        }
+        Either::Right(stream) => {
+            let cord = Cord::Tunnel(stream.cutter());
+            (Either::Right(stream), cord)
+        }
+    }
 }
 
 async fn dial(
-    host: &HostLink,
+    shared: &Shared,
     grant: &Grant,
     how: fn(Port) -> host::Request,
     protocol: Protocol,
 ) -> Result<Upstream, Failure> {
     let port = grant.pass().port;
-    let socket = Socket::new(call(host, grant, how(port), port).await?).metered_by(&PREVIEW_BYTES);
-    let cord = socket.cord();
-    Upstream::handshake(socket, cord, protocol, ()).await.map_err(|error| unanswered(port, &error))
+    let (way, cord) = with_cord(call(shared, grant, how(port), port).await?);
+    Upstream::handshake(way, cord, protocol, ()).await.map_err(|error| unanswered(port, &error))
 }
 
 fn explain(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
@@ -264,7 +327,7 @@ fn explain(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
             Code::HostUnavailable.because("Its host does not know the sandbox. Try again in a moment.")
         }
         Refusal::NoRoom(_) => {
-            Code::Overloaded.because("Its host has no memory free to wake it. Try again in a moment.")
+            Code::Overloaded.because("No host has the memory free to wake it. Try again in a moment.")
         }
         Refusal::Asleep => Code::Asleep.because("A health check does not wake it."),
         Refusal::WakeDisabled => {

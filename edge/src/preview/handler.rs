@@ -186,13 +186,13 @@ async fn exchange(
     // gRPC cannot do without HTTP/2. All else goes as HTTP/1.1, which every server speaks.
     let protocol = if forward::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
     protocol.dress(&mut request, Scheme::HTTP)?;
-    let pulse = Arc::clone(grant.door().pulse(&shared.host));
+    let pulse = Arc::clone(grant.door().pulse());
     let in_use = (if_asleep != IfAsleep::LetItSleep).then(|| pulse.hold(Use::Request));
     if in_use.is_some() {
         let pulse = Arc::clone(&pulse);
         request = request.map(|body| forward::watching(body, move || pulse.rouse(Use::Request)));
     }
-    let answer = match door::send(&shared.host, grant, protocol, request, if_asleep).await {
+    let answer = match door::send(shared, grant, protocol, request, if_asleep).await {
         Ok(answer) => answer,
         Err(failure) => return chain.failure().map_or(Err(failure), plugins::settle),
     };

@@ -18,6 +18,7 @@ mod ssh;
 mod tcp;
 mod to_guest;
 mod to_visitor;
+mod updater;
 mod visit;
 mod websocket;
 
@@ -26,21 +27,24 @@ use std::sync::Arc;
 use anyhow::Result;
 use http::{HeaderName, HeaderValue};
 use porthole_config::settings::{self, Settings, Telemetry};
+use porthole_wire::cluster::Membership;
 use porthole_wire::tenure::{self, Tenure};
-use porthole_wire::{HostLink, Role, StateDir, watch};
+use porthole_wire::{Hosts, Role, StateDir, watch};
 
-use self::certificates::{Certificates, Kept};
-use self::directory::{Directory, Updater};
+use self::certificates::Certificates;
+use self::directory::Directory;
 pub use self::http3::Lane;
 use self::issuers::Issuers;
 pub use self::listeners::Listeners;
 use self::pages::Pages;
+use self::updater::Updater;
 use crate::forward::Workers;
 
 pub struct Edge {
     settings: settings::Edge,
     telemetry: Telemetry,
     listeners: Listeners,
+    membership: Option<Arc<Membership>>,
     directory: Arc<Directory>,
     certificates: Arc<Certificates>,
     issuers: Issuers,
@@ -57,7 +61,7 @@ struct Shared {
     certificates: Arc<Certificates>,
     issuers: Issuers,
     pages: Pages,
-    host: HostLink,
+    hosts: Hosts,
     workers: Workers,
 }
 
@@ -70,6 +74,7 @@ impl Edge {
             settings: edge.clone(),
             telemetry: settings.telemetry.clone(),
             listeners,
+            membership: Membership::open(settings, state, Role::Edge)?,
             certificates: Arc::new(Certificates::open(edge, Arc::clone(&directory), state.of(Role::Edge))?),
             issuers: Issuers::new(settings)?,
             pages: Pages::load(edge)?,
@@ -78,11 +83,11 @@ impl Edge {
     }
 
     pub async fn run(self, tenure: &Tenure) -> Result<()> {
-        let Self { settings, telemetry, listeners, directory, certificates, issuers, pages } = self;
-        let host = HostLink::default();
-        host.connect({
+        let Self { settings, telemetry, listeners, membership, directory, certificates, issuers, pages } =
+            self;
+        let hosts = Hosts::new(membership.clone(), {
             let directory = Arc::clone(&directory);
-            move |notice| directory.heed(notice)
+            move |host, notice| directory.heed(host, notice)
         });
         certificates.recall();
         tokio::spawn(Arc::clone(&certificates).watch_files());
@@ -94,11 +99,8 @@ impl Edge {
         let alt_svc = settings
             .http3
             .then(|| visit::header_value(format!("h3=\":{}\"; ma=86400", settings.https_port())));
-        let updater = Updater {
-            directory: Arc::clone(&directory),
-            certificates: Arc::clone(&certificates),
-            kept: Kept::default(),
-        };
+        let keep_routes = membership.as_ref().map(|membership| membership.settings.keep_routes);
+        let updater = Updater::new(Arc::clone(&directory), Arc::clone(&certificates), keep_routes);
         let shared = Arc::new(Shared {
             telemetry,
             workers: Workers::start(settings.threads.map(Into::into))?,
@@ -109,7 +111,7 @@ impl Edge {
             certificates,
             issuers,
             pages,
-            host,
+            hosts,
         });
         let (informed, is_informed) = tokio::sync::oneshot::channel();
         let serve = async {
@@ -127,7 +129,7 @@ impl Edge {
             Ok(())
         };
         tokio::select! {
-            never = watch::follow(updater, || _ = informed.send(())) => never,
+            never = watch::follow(updater, membership.as_deref(), || _ = informed.send(())) => never,
             served = serve => served,
         }
     }

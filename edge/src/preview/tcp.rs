@@ -30,8 +30,8 @@ pub(super) async fn open(
     if grant.door().route().ports.get(&pass.port).is_some_and(|port| !port.plugins.is_empty()) {
         return Err(Code::Forbidden.because("This port has plugins, which forwarding would go around."));
     }
-    let (guest, entry) = door::connect(&shared.host, grant, pass.port).await?;
-    let pulse = Arc::clone(grant.door().pulse(&shared.host));
+    let (guest, entry) = door::connect(shared, grant, pass.port).await?;
+    let pulse = Arc::clone(grant.door().pulse());
     tokio::spawn(tenure::as_work(async move {
         if let Ok(visitor) = upgrade.client.await {
             let _ = forward::carry(guest, TokioIo::new(visitor), Far::Visitor, pulse).await;

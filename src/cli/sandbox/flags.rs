@@ -67,6 +67,12 @@ pub(crate) struct Create {
     image: Option<PathBuf>,
     #[command(flatten)]
     changeable: Changeable,
+    /// The host to run it on [default: the least full]
+    #[arg(long, value_name = "NAME")]
+    host: Option<Name>,
+    /// A label that its host must have
+    #[arg(long = "host-label", value_name = "K=V", value_parser = pair::<String, String>)]
+    host_labels: Vec<(String, String)>,
     /// A host folder to show in a process sandbox
     #[arg(long = "mount", value_name = "HOST:GUEST[:ro]", value_parser = mount)]
     mounts: Vec<Mount>,
@@ -159,6 +165,9 @@ struct Timers {
     /// The same for hibernating
     #[arg(long, value_name = "DUR")]
     hibernate_after: Option<Period>,
+    /// The same for archiving a VM that is hibernated by then
+    #[arg(long, value_name = "DUR")]
+    archive_after: Option<Period>,
     /// The same for stopping
     #[arg(long, value_name = "DUR")]
     stop_after: Option<Period>,
@@ -187,7 +196,8 @@ struct Timers {
 
 impl Create {
     pub(super) fn into_request(self) -> Result<NewSandbox> {
-        let Self { name, snapshot, driver, image, changeable, mounts, link, command } = self;
+        let Self { name, snapshot, driver, image, changeable, host, host_labels, mounts, link, command } =
+            self;
         let Changeable { policy, labels, env, secrets, cpus, memory, disk, hook, helper, no_helper, timers } =
             changeable;
         mounts.iter().for_each(warn_of_closed);
@@ -213,6 +223,8 @@ impl Create {
             hook,
             link,
             helper,
+            host,
+            host_labels: host_labels.into_iter().collect(),
         })
     }
 }
@@ -248,12 +260,22 @@ impl Fork {
 
 impl Timers {
     fn into_request(self) -> SleepChange {
-        let Self { pause_after, hibernate_after, stop_after, delete_after, lifetime, busy_cpu, .. } = self;
+        let Self {
+            pause_after,
+            hibernate_after,
+            archive_after,
+            stop_after,
+            delete_after,
+            lifetime,
+            busy_cpu,
+            ..
+        } = self;
         let (wake, sleep_while_waiting) =
             (switch(self.wake, self.no_wake), switch(self.sleep_while_waiting, self.no_sleep_while_waiting));
         SleepChange {
             pause_after,
             hibernate_after,
+            archive_after,
             stop_after,
             delete_after,
             lifetime,
@@ -278,7 +300,7 @@ fn address(text: &str) -> Result<(Ipv4Addr, Option<u8>)> {
     Ok((address.parse()?, prefix.map(str::parse).transpose()?))
 }
 
-fn changes<K: Ord, V>(removed: Vec<K>, set: Vec<(K, V)>) -> BTreeMap<K, Option<V>> {
+pub(crate) fn changes<K: Ord, V>(removed: Vec<K>, set: Vec<(K, V)>) -> BTreeMap<K, Option<V>> {
     removed
         .into_iter()
         .map(|key| (key, None))

@@ -10,13 +10,14 @@ use porthole_config::life::{Goal, Lease, State};
 use porthole_config::{Name, Period};
 use porthole_control::client::Client;
 use porthole_control::model::{
-    Forks, Named, NewLease, PAGE_OF_SANDBOXES, Sandbox, Selected, Selection, StateChange,
+    Forks, Move, Named, NewLease, PAGE_OF_SANDBOXES, Sandbox, Selected, Selection, StateChange,
 };
 
-pub(super) use self::flags::pair;
 use self::flags::{Create, Fork, Set};
+pub(super) use self::flags::{changes, pair};
+pub(super) use self::show::pairs;
 use self::show::{details, list, summary};
-use super::output::waiting;
+use super::output::{or_dash, waiting};
 use super::{Context, as_in_json};
 
 #[derive(Subcommand)]
@@ -50,6 +51,14 @@ pub(super) enum Command {
     Start { name: Name },
     /// Make children of a VM, with its memory and disk as they are now
     Fork(Fork),
+    /// Carry a VM to another host, or bind an external sandbox to one
+    Move {
+        name: Name,
+        /// The least full of those that fit, unless one is named
+        host: Option<Name>,
+    },
+    /// Hibernate a VM and put it in the archive; a request wakes it on any host
+    Archive { name: Name },
     /// Say what the platform has done to an external sandbox by itself; no hook is called
     Report {
         name: Name,
@@ -117,6 +126,20 @@ impl Command {
                 output.confirm(&forked, |forks: &Forks| {
                     Vec::from_iter(forks.sandboxes.iter().map(summary)).join("\n")
                 })
+            }
+            Self::Move { name, host } => {
+                let (path, request) = (path(&name) + "/host", Move { host });
+                let moved: Sandbox =
+                    waiting(format!("moving {name}"), client.send(Method::PUT, &path, &request)).await?;
+                let place = || format!("{} on {}", summary(&moved), or_dash(moved.host.as_ref()));
+                output.show(&moved, |_| if moved.slot.is_some() { details(&moved) } else { place() })
+            }
+            Self::Archive { name } => {
+                let path = path(&name) + "/archive";
+                output.show(
+                    &waiting(format!("archiving {name}"), client.call(Method::POST, &path)).await?,
+                    summary,
+                )
             }
             Self::List { labels, state } => {
                 output.show(&all_pages(&client, &labels, state).await?, |all| list(all))

@@ -20,10 +20,17 @@ fn state(sandbox: &Sandbox) -> String {
 }
 
 pub(super) fn list(sandboxes: &[Sandbox]) -> String {
-    let row = |sandbox @ Sandbox { name, spec, policy, labels, .. }: &Sandbox| {
-        [name.to_string(), state(sandbox), spec.driver.to_string(), or_dash(policy.as_ref()), pairs(labels)]
+    let row = |sandbox @ Sandbox { name, spec, policy, labels, host, .. }: &Sandbox| {
+        [
+            name.to_string(),
+            state(sandbox),
+            spec.driver.to_string(),
+            or_dash(host.as_ref()),
+            or_dash(policy.as_ref()),
+            pairs(labels),
+        ]
     };
-    headed(["NAME", "STATE", "DRIVER", "POLICY", "LABELS"], sandboxes.iter().map(row))
+    headed(["NAME", "STATE", "DRIVER", "HOST", "POLICY", "LABELS"], sandboxes.iter().map(row))
 }
 
 pub(super) fn details(
@@ -39,6 +46,8 @@ pub(super) fn details(
         ("id", id.to_string()),
         ("state", state(sandbox)),
         ("failure", status.failure.clone().unwrap_or_default()),
+        ("host", joined(&sandbox.host)),
+        ("host labels", pairs(&sandbox.host_labels)),
         ("wakes", status.wakes.to_string()),
         ("awake for", joined(&wakefulness.awake_because)),
         ("sleeps at", joined(wakefulness.sleeps_at.map(|time| format!("{time:.0}")))),
@@ -74,7 +83,7 @@ pub(super) fn details(
     )
 }
 
-fn pairs(map: &BTreeMap<impl Display, impl Display>) -> String {
+pub(crate) fn pairs(map: &BTreeMap<impl Display, impl Display>) -> String {
     map.iter()
         .map(|(key, value)| format!("{key}={}", value.to_string().escape_debug()))
         .collect::<Vec<_>>()
@@ -89,6 +98,7 @@ fn timers(sleep: &Sleep) -> String {
     let timers = [
         ("pause after", sleep.pause_after),
         ("hibernate after", sleep.hibernate_after),
+        ("archive after", sleep.archive_after),
         ("stop after", sleep.stop_after),
         ("delete after", sleep.delete_after),
         ("lifetime", sleep.lifetime),

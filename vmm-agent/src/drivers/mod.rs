@@ -14,8 +14,9 @@ use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 
-pub(crate) use self::qemu::{SharedMemories, SharedMemory};
+pub(crate) use self::qemu::{SharedMemories, SharedMemory, migration};
 use self::spawn::Console;
+pub(crate) use self::vm::files;
 use crate::guest::Guest;
 
 /// One that runs the guest on this host.
@@ -65,18 +66,10 @@ impl Driver {
         }
     }
 
-    /// In bytes. A process sandbox without a limit counts for nothing.
-    pub(crate) fn memory_to_start(self, definition: &Definition) -> u64 {
-        definition
-            .spec
-            .resources
-            .memory
-            .map_or(if self.is_vm() { vm::DEFAULT_MEMORY } else { 0 }, |size| size.0)
-    }
-
-    /// The same for a guest that has started: its definition may have changed since.
+    /// In bytes, of a guest that has started: its definition may have changed since.
     pub(crate) fn memory_held(self, guest: &Guest, definition: &Definition) -> u64 {
-        vm::Shape::load(&guest.folder).map_or_else(|_| self.memory_to_start(definition), |shape| shape.memory)
+        vm::Shape::load(&guest.folder)
+            .map_or_else(|_| definition.spec.memory_to_start(), |shape| shape.memory)
     }
 
     pub(crate) fn is_vm(self) -> bool {

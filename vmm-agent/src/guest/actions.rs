@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
@@ -19,6 +19,13 @@ const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
 impl Guest {
     pub(crate) async fn perform(&self, action: Action) -> Result<()> {
         let definition = self.definition().await;
+        match &action {
+            Action::Travel(ticket, before) => {
+                return self.travel(ticket.clone(), before.clone(), &definition).await;
+            }
+            Action::Start | Action::Restore | Action::Stop => self.unstow().await?,
+            _ => {}
+        }
         if matches!(
             action,
             Action::Quiesce | Action::Pause | Action::Hibernate | Action::Stop | Action::Delete
@@ -37,7 +44,7 @@ impl Guest {
                 }
                 started
             }
-            Action::Quiesce => Ok(()),
+            Action::Quiesce | Action::Travel(..) => Ok(()),
             Action::Follow(_) => {
                 Err(Refusal::Conflict("only an external sandbox's state can be reported".into()).into())
             }
@@ -59,17 +66,12 @@ impl Guest {
                 if driver.is_paused(self).await? { Ok(()) } else { self.resume(driver).await }
             }
             Action::Stop => self.stop(driver, &definition).await,
-            Action::Delete => {
-                self.clear().await?;
-                self.with_folder_at_rest(remove_folder(&self.folder))
-                    .await
-                    .context("cannot remove the sandbox's files")
-            }
+            Action::Delete => self.erase().await,
         }
     }
 
     async fn start(&self, driver: Driver, definition: &Definition) -> Result<()> {
-        *self.promise.lock().await = Some(self.site.memory.admit(driver.memory_to_start(definition))?);
+        *self.promise.lock().await = Some(self.site.memory.admit(definition.spec.memory_to_start())?);
         // It would not fit the disk once that has moved on.
         driver.discard_saved_memory(self)?;
         self.set_booted(false).await?;
@@ -96,7 +98,7 @@ impl Guest {
         Ok(())
     }
 
-    async fn hibernate(&self, driver: Driver) -> Result<()> {
+    pub(super) async fn hibernate(&self, driver: Driver) -> Result<()> {
         if !driver.is_paused(self).await? {
             self.note_ports().await;
         }
@@ -112,7 +114,7 @@ impl Guest {
     }
 
     /// The slot, and so the guest's connections, have been kept unless the machine has restarted.
-    async fn restore(&self, driver: Driver, definition: &Definition) -> Result<()> {
+    pub(super) async fn restore(&self, driver: Driver, definition: &Definition) -> Result<()> {
         let kept = self.slot();
         let promise = self.site.memory.admit(driver.memory_held(self, definition))?;
         if driver.has_saved_memory(self) {

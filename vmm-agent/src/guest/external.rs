@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use porthole_config::life::{Goal, State};
 use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Hook;
@@ -19,7 +19,6 @@ use super::{Guest, hook_program};
 use crate::helper;
 use crate::lifecycle::Action;
 use crate::record::Record;
-use crate::site::remove_folder;
 
 impl Guest {
     pub(crate) async fn describe_slot(&self, with_bundle: bool) -> SlotInfo {
@@ -72,7 +71,7 @@ impl Guest {
         };
         let call = async |order, state| self.call_hook(order, state, definition).await;
         match action {
-            Action::Quiesce => Ok(()),
+            Action::Quiesce | Action::Travel(..) => Ok(()),
             Action::Snapshot(_) => {
                 Err(Refusal::Conflict("the platform has an external sandbox's memory".into()).into())
             }
@@ -136,10 +135,7 @@ impl Guest {
                 {
                     tracing::warn!(sandbox = %definition.name, "it is deleted and cut off, though {error:#}");
                 }
-                self.clear().await?;
-                self.with_folder_at_rest(remove_folder(&self.folder))
-                    .await
-                    .context("cannot remove the sandbox's files")
+                self.erase().await
             }
         }
     }
@@ -154,7 +150,7 @@ impl Guest {
         Ok(())
     }
 
-    async fn wire_for_platform(&self, definition: &Definition) -> Result<()> {
+    pub(super) async fn wire_for_platform(&self, definition: &Definition) -> Result<()> {
         if self.slot().is_some() {
             return Ok(());
         }

@@ -43,8 +43,8 @@ impl Guest {
             )));
         };
         let Definition { id, name, labels, .. } = definition;
-        let slot = self.describe_slot(false).await;
-        let message = json!({ "action": action, "id": id, "name": name, "state": state, "labels": labels, "slot": slot }).to_string();
+        let (slot, host) = (self.describe_slot(false).await, self.site.name());
+        let message = json!({ "action": action, "id": id, "name": name, "state": state, "labels": labels, "host": host, "slot": slot }).to_string();
         let call = async {
             match hook {
                 Hook::Program(program) => hook_program::run(program, &action, &message, &self.folder).await,

@@ -4,6 +4,8 @@ mod actions;
 mod external;
 mod hook;
 mod hook_program;
+mod stowage;
+mod travel;
 
 use std::fs::{self, File};
 use std::io;
@@ -12,23 +14,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use porthole_config::life::{Cause, State, Status};
 use porthole_config::{Port, SandboxId};
 use porthole_netd::Slot;
 use porthole_wire::tenure;
-use porthole_wire::watch::Definition;
+use porthole_wire::watch::{Definition, Report};
 use tokio::net::TcpStream;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, Notify, watch};
 
+pub(crate) use self::travel::Fate;
 use crate::cgroup::Cgroup;
 use crate::drivers::{Driver, SharedMemory};
 use crate::helper;
 use crate::lifecycle::{Idleness, Rules};
 use crate::memory::Promise;
 use crate::record::Record;
-use crate::site::Site;
+use crate::site::{Site, remove_folder};
 
 /// Its time of change is that of the last use. That is far cheaper to keep up than the record.
 const LAST_USE: &str = "last-use";
@@ -52,8 +55,13 @@ pub(crate) struct Guest {
     promise: Mutex<Option<Promise>>,
     /// The memory of the snapshot that it runs on, which others made from that can then share.
     pub(crate) shared_memory: Mutex<Option<Arc<SharedMemory>>>,
-    /// Whether a snapshot is being taken for which it need not stop answering.
+    /// Whether a copy is being made for which it need not stop answering.
     pub(crate) serves_while_copied: watch::Sender<bool>,
+    pub(crate) fate: watch::Sender<Fate>,
+    /// What control has been told of its latest transit, and must be told again if it has been away.
+    pub(crate) word: watch::Sender<Option<Report>>,
+    /// Told when somebody has come to wait for it.
+    pub(crate) is_wanted: Notify,
 }
 
 impl Guest {
@@ -65,6 +73,9 @@ impl Guest {
             site: Arc::clone(site),
             cgroup: Cgroup::of(&site.cgroups, id.as_str()),
             folder: site.folder_of(&id),
+            fate: watch::Sender::new(Fate::by(&record.definition)),
+            word: watch::Sender::new(None),
+            is_wanted: Notify::new(),
             record: Mutex::new(record),
             is_unsaved: AtomicBool::new(false),
             slot: watch::Sender::new(None),
@@ -87,6 +98,9 @@ impl Guest {
         let Some(driver) = Driver::of(definition) else {
             return self.adopt_external(&record).await.map(status);
         };
+        if record.in_archive().is_some() {
+            return Ok(status(State::Hibernated));
+        }
         let is_hibernated = driver.has_saved_memory(self);
         driver.tidy(self).await?;
         if is_hibernated || (record.booted && self.cgroup.is_populated()) {
@@ -103,7 +117,7 @@ impl Guest {
                 // Taken for paused when in doubt: resuming what runs is harmless.
                 let mut is_paused = driver.is_paused(self).await.unwrap_or(true);
                 // It was stopped for a copy that nobody is making any more.
-                if is_paused && record.status.state == State::Running {
+                if is_paused && record.status.state == State::Running && !record.is_pledged() {
                     is_paused = self.resume(driver).await.is_err();
                 }
                 let asleep =
@@ -144,6 +158,7 @@ impl Guest {
         } else {
             record.definition = definition;
             self.save_or_warn(&record).await;
+            self.fate.send_replace(Fate::by(&record.definition));
         }
         Ok(())
     }
@@ -197,11 +212,20 @@ impl Guest {
             .and_then(|file| file.set_modified(time.try_into().map_err(io::Error::other)?))
     }
 
+    async fn last_use(&self) -> Timestamp {
+        let kept = fs::metadata(self.folder.join(LAST_USE)).and_then(|file| file.modified());
+        let stowed = self.record.lock().await.definition.stowage.as_ref().map(|stowage| stowage.last_use);
+        kept.ok().and_then(|time| time.try_into().ok()).or(stowed).unwrap_or_else(Timestamp::now)
+    }
+
     pub(crate) async fn recall_idleness(&self) -> Idleness {
-        let last_use = fs::metadata(self.folder.join(LAST_USE)).and_then(|file| file.modified());
-        let since = last_use.ok().and_then(|time| time.try_into().ok()).unwrap_or_else(Timestamp::now);
-        let record = self.record.lock().await;
+        let (since, record) = (self.last_use().await, self.record.lock().await);
         Idleness::new(rules_of(&record.definition), since, record.leases.clone())
+    }
+
+    /// The last that was no transition.
+    pub(crate) async fn recall_status(&self) -> Status {
+        self.record.lock().await.status.clone()
     }
 
     /// Of a guest that is running, now; of one that is not, as they were when it fell asleep.
@@ -233,6 +257,14 @@ impl Guest {
         }
         Slot::remove(&self.containers_namespace())?;
         Ok(Slot::remove(&self.slot_path())?)
+    }
+
+    /// Leaves nothing.
+    async fn erase(&self) -> Result<()> {
+        self.clear().await?;
+        self.with_folder_at_rest(remove_folder(&self.folder))
+            .await
+            .context("cannot remove the sandbox's files")
     }
 
     async fn end_processes(&self) -> Result<()> {

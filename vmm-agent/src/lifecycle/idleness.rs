@@ -71,6 +71,13 @@ impl Idleness {
         self.last.into_iter().flatten().fold(self.floor, Timestamp::max)
     }
 
+    /// It is control that acts on this, and not the state machine.
+    pub(crate) fn is_due_for_archive(&self, now: Timestamp) -> bool {
+        self.rules.sleep.archive_after.duration().is_some_and(|period| self.since() + period <= now)
+            && self.leases.iter().all(|lease| lease.expires_at <= now)
+            && !self.rules.is_quarantined
+    }
+
     pub(crate) fn wakefulness(&self, state: State, now: Timestamp) -> Wakefulness {
         let leases = self.leases.iter().filter(|lease| lease.expires_at > now).cloned().collect();
         if state != State::Running {

@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use porthole_config::life::{Cause, Goal, State, Status, Use};
 use porthole_config::{Name, SnapshotId};
 use porthole_wire::host::{Refusal, Uses};
+use porthole_wire::transit::Ticket;
 
 use self::idleness::Timer;
 pub(crate) use self::idleness::{Idleness, Rules};
@@ -36,6 +37,7 @@ pub(crate) enum Ask {
     /// The platform has brought its guest there by itself.
     Follow(Goal),
     Snapshot(SnapshotId),
+    Travel(Ticket),
     Delete,
 }
 
@@ -51,6 +53,8 @@ pub(crate) enum Action {
     Restore,
     Follow(Goal),
     Snapshot(SnapshotId),
+    /// From this status. It lasts until control has decided, and fails if the sandbox has left.
+    Travel(Ticket, Status),
     Stop,
     Delete,
 }
@@ -69,6 +73,8 @@ pub(crate) enum Event<T> {
     Ruled(Rules),
     /// The action under way has ended. One that failed has undone itself.
     Finished(Result<(), Refusal>),
+    /// A transit has ended with the sandbox here, like this. One that has arrived brings its idleness.
+    Travelled(Status, Option<Box<Idleness>>),
     /// The guest's last process has gone, though nobody asked.
     Vanished,
     /// Only time has passed.
@@ -180,6 +186,13 @@ impl<T> Lifecycle<T> {
                 (Some(work), Err(refusal)) => self.fall_back(work, &refusal, now, &mut effects),
                 (None, _) => {}
             },
+            Event::Travelled(status, idleness) => {
+                (self.work, self.status) = (None, status);
+                if let Some(idleness) = idleness {
+                    (self.idleness, self.patient_until) = (*idleness, Some(now + PATIENCE_AFTER_WAKE));
+                }
+                self.answer_first(Ok(()), &mut effects);
+            }
             Event::Vanished if self.work.is_none() => effects.push(self.begin(Action::Stop, Motive::Crash)),
             Event::Vanished | Event::Tick => {}
         }
@@ -213,6 +226,7 @@ impl<T> Lifecycle<T> {
             Ask::Rouse if matches!(state, Stopped | Failed) => return Err(Refusal::Asleep),
             Ask::Wake | Ask::Rouse => self.may_wake().map(|()| Goal::Running)?,
             Ask::Reach(goal) => *goal,
+            Ask::Travel(ticket) => return Ok(Some(Action::Travel(ticket.clone(), self.status.clone()))),
             Ask::Follow(goal) => return Ok((state != State::from(*goal)).then_some(Action::Follow(*goal))),
             Ask::Snapshot(id) => match state {
                 Running | Paused => return Ok(Some(Action::Snapshot(id.clone()))),
@@ -283,6 +297,7 @@ impl<T> Lifecycle<T> {
             Action::Hibernate | Action::Follow(Goal::Hibernated) => State::Hibernating,
             Action::Restore => State::Restoring,
             Action::Snapshot(_) => State::Snapshotting,
+            Action::Travel(..) => State::Moving,
             Action::Stop | Action::Follow(Goal::Stopped) => State::Stopping,
             Action::Delete => State::Deleting,
         };
@@ -318,7 +333,7 @@ impl<T> Lifecycle<T> {
                 self.idleness.note(Use::Start, now);
             }
             Action::Quiesce => self.status = before,
-            Action::Snapshot(_) => {
+            Action::Snapshot(_) | Action::Travel(..) => {
                 self.status = before;
                 self.answer_first(Ok(()), effects);
             }
@@ -331,8 +346,11 @@ impl<T> Lifecycle<T> {
 
     fn fall_back(&mut self, work: Work, refusal: &Refusal, now: Timestamp, effects: &mut Vec<Effect<T>>) {
         let keeps_its_memory = work.action == Action::Stop && work.before.state == State::Hibernated;
+        // Also where it could not be cleared away: it must not run here again.
+        self.is_deleted |= matches!(work.action, Action::Travel(..));
         let has_ended =
-            matches!(work.action, Action::Start | Action::Stop | Action::Delete) && !keeps_its_memory;
+            matches!(work.action, Action::Start | Action::Stop | Action::Travel(..) | Action::Delete)
+                && !keeps_its_memory;
         if has_ended && !matches!(refusal, Refusal::NoRoom(_) | Refusal::HookFailed(_)) {
             self.status.state = State::Failed;
         } else if let Refusal::InDoubt(_) = refusal {

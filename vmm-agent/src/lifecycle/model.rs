@@ -108,7 +108,7 @@ impl Model {
                         self.used = self.now;
                         Some(Goal::Running)
                     }
-                    Action::Quiesce | Action::Snapshot(_) => self.guest,
+                    Action::Quiesce | Action::Snapshot(_) | Action::Travel(..) => self.guest,
                     Action::Follow(goal) => Some(goal),
                     Action::Pause => Some(Goal::Paused),
                     Action::Hibernate => Some(Goal::Hibernated),
@@ -185,6 +185,7 @@ impl Model {
                     }
                     (Ask::Reach(goal) | Ask::Follow(goal), _) => assert_eq!(guest, Some(goal)),
                     (Ask::Snapshot(_), _) => assert!(matches!(guest, Some(Goal::Running | Goal::Paused))),
+                    (Ask::Travel(_), _) => {}
                     (Ask::Delete, _) => assert_eq!(guest, None),
                 }
             }

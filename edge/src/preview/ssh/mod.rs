@@ -232,14 +232,13 @@ impl Handler for Connection {
 
 /// Whoever has a shell can reach any port, so the token need not name it.
 async fn forward_port(channel: Channel<Msg>, reply: ChannelOpenHandle, login: Arc<Login>, port: Port) {
-    let host = &login.shared.host;
-    let (guest, _entry) = match door::connect(host, &login.grant, port).await {
+    let (guest, _entry) = match door::connect(&login.shared, &login.grant, port).await {
         Ok(connected) => connected,
         Err(refused) => return reply.reject(failure(2, &refused.detail)).await,
     };
     reply.accept().await;
     let (ours, theirs) = tokio::io::duplex(backlog::BUFFER_BYTES);
-    let pulse = Arc::clone(login.grant.door().pulse(host));
+    let pulse = Arc::clone(login.grant.door().pulse());
     tokio::join!(login.backlog.join(channel, theirs), async {
         drop(forward::carry(guest, ours, Far::Visitor, pulse).await)
     });

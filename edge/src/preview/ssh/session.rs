@@ -48,12 +48,12 @@ async fn run(
         Ok(job) => job,
         Err(reason) => return Some(Err(reason)),
     };
-    let pulse = login.grant.door().pulse(&login.shared.host);
+    let pulse = login.grant.door().pulse();
     // Something that waits for its user lets the sandbox sleep, and the next key wakes it.
     let waits_for_user = matches!((&job.task, &job.terminal), (Task::Sftp, _) | (Task::Shell(None), Some(_)));
     let _running = (!waits_for_user).then(|| pulse.hold(Use::Exec));
-    let (from_helper, to_helper) = match door::run(&login.shared.host, &login.grant, job).await {
-        Ok(helper) => helper.into_split(),
+    let (from_helper, to_helper) = match door::run(&login.shared, &login.grant, job).await {
+        Ok(helper) => tokio::io::split(helper),
         Err(failure) => return Some(Err(format!("{}. {}", failure.code.describe().2, failure.detail))),
     };
     tokio::select! {

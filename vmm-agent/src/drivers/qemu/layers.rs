@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
@@ -56,13 +55,13 @@ impl Disk {
         Ok(())
     }
 
-    /// Once QEMU has moved on to the highest layer.
-    pub(super) fn share_frozen(&mut self, spent: &[u32], folder: &Path) -> Result<()> {
+    /// Once QEMU has moved on to the highest layer. Returns the others.
+    pub(super) fn seal_frozen(&mut self, spent: &[u32]) -> Result<Vec<u32>> {
         spent.iter().try_for_each(|layer| fs::remove_file(self.path(*layer)))?;
         self.layers.retain(|layer| !spent.contains(layer));
         let frozen = &self.layers[..self.layers.len() - 1];
         frozen.iter().try_for_each(|layer| files::make_read_only(&self.path(*layer)))?;
-        self.link(frozen, folder)
+        Ok(frozen.into())
     }
 
     async fn merge_into(&self, top: u32, monitor: &mut Monitor) -> Result<Vec<u32>> {

@@ -28,9 +28,11 @@ pub(super) struct Machine<'a> {
     pub(super) network: &'a Namespace,
 }
 
-/// With a file, QEMU boots nothing, and waits to be given the rest of a VM's state.
+/// Unless it is fresh, QEMU boots nothing, and waits to be given the rest of a VM's state.
 pub(super) enum Memory {
     Fresh,
+    /// It comes with the rest.
+    Awaited,
     /// The VM's writes stay its own.
     Over(OwnedFd),
     /// Its writes go to the file.
@@ -84,10 +86,12 @@ impl Machine<'_> {
 
         let mut descriptors = vec![tap, monitor];
         let is_shared = matches!(memory, Memory::In(_));
+        if !matches!(memory, Memory::Fresh) {
+            qemu.args(["-S", "-incoming", "defer"]);
+        }
         let backend = match memory {
-            Memory::Fresh => "memory-backend-ram".into(),
+            Memory::Fresh | Memory::Awaited => "memory-backend-ram".into(),
             Memory::Over(file) | Memory::In(file) => {
-                qemu.args(["-S", "-incoming", "defer"]);
                 let path = format!("/proc/self/fd/{}", file.as_raw_fd());
                 descriptors.push(file);
                 format!("memory-backend-file,mem-path={path},share={is_shared}")

@@ -2,8 +2,10 @@
 
 mod layers;
 mod machine;
+pub(crate) mod migration;
 mod qmp;
 mod state;
+mod stream;
 
 use std::fs::{self, File};
 use std::os::unix::net::UnixListener;
@@ -87,7 +89,8 @@ pub(super) async fn snapshot(guest: &Guest, folder: &Path) -> Result<()> {
         copy.await.and(go_on(&mut vm, was_running).await)?;
 
         scribe.write_up().await?;
-        disk.share_frozen(&spent, folder)?;
+        let frozen = disk.seal_frozen(&spent)?;
+        disk.link(&frozen, folder)?;
         files::link_kernel(&guest.folder, folder)?;
         shape.save(folder)
     };

@@ -7,22 +7,26 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use porthole_netd::Namespace;
 use rustix::fs::{MemfdFlags, SealFlags, SeekFrom};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
 use super::layers;
 use super::machine::{Machine, Memory, MonitorSocket};
 use super::qmp::Monitor;
+use super::stream::{
+    LONGEST_CHASE, SWITCHOVER, await_arrival, await_migration, begin_following, begin_migration,
+    begin_sending, finish_migration, leave_memory_out, reached,
+};
 use crate::cgroup::Cgroup;
 use crate::drivers::vm::{Shape, files};
 use crate::guest::Guest;
@@ -32,12 +36,6 @@ pub(super) const MEMORY: &str = "memory";
 /// It is put in place last, and removed first.
 pub(super) const DEVICES: &str = "devices";
 const DRAFT: &str = "devices.draft";
-
-const STREAM: &str = "stream";
-/// Where a migration waits, with its VM stopped.
-const SWITCHOVER: &str = "pre-switchover";
-const DOWNTIME_MILLIS: u32 = 10;
-const LONGEST_CHASE: Duration = Duration::from_secs(10);
 
 pub(super) struct Scribe {
     monitor: Monitor,
@@ -71,29 +69,14 @@ impl Scribe {
 
     /// The VM has been stopped, and can go on once this returns.
     pub(super) async fn take_down(&mut self, vm: &mut Monitor) -> Result<()> {
-        self.begin_taking_down(vm, false).await?;
+        begin_sending(vm, self.listen().await?, false).await?;
         finish_migration(vm).await
     }
 
     /// Copies most of the memory while the VM runs, and returns with it stopped. [`Scribe::catch_up`] copies
     /// what it has written meanwhile.
     pub(super) async fn follow(&mut self, vm: &mut Monitor, was_running: bool) -> Result<()> {
-        // Before version 9, an emulator misses writes after each look at what is dirty, unless the guest
-        // stands still for that look. Allowed no downtime, version 7 looks only at the start and at the end.
-        let version = vm.order("query-version").await?["qemu"]["major"].as_u64();
-        let misses_writes = version < Some(9) && vm.order("query-kvm").await?["enabled"] != true;
-        let downtime = if misses_writes { 0 } else { DOWNTIME_MILLIS };
-        vm.execute("migrate-set-parameters", json!({ "downtime-limit": downtime })).await?;
-        if misses_writes {
-            vm.order("stop").await?;
-        }
-        self.begin_taking_down(vm, true).await?;
-        if misses_writes && was_running && version == Some(7) {
-            await_migration(vm, &["active", SWITCHOVER]).await?;
-            // Refused if the copy is already at its end.
-            let _ = vm.order("cont").await;
-        }
-        // A guest may write faster than that can be copied.
+        begin_following(vm, self.listen().await?, was_running).await?;
         let deadline = Instant::now() + LONGEST_CHASE;
         vm.until("query-migrate", |migration| {
             reached(migration, &[SWITCHOVER]).or((Instant::now() > deadline).then_some(Ok(())))
@@ -108,13 +91,10 @@ impl Scribe {
         finish_migration(vm).await
     }
 
-    async fn begin_taking_down(&mut self, vm: &mut Monitor, waits_at_end: bool) -> Result<()> {
+    /// Returns where to send the VM.
+    async fn listen(&mut self) -> Result<OwnedFd> {
         let (from, to) = std::os::unix::net::UnixStream::pair()?;
-        begin_migration(&mut self.monitor, "migrate-incoming", to.into()).await?;
-        // A QEMU that was loaded from a state has it set, and both ends must agree.
-        leave_memory_out(vm, false).await?;
-        set_capability(vm, "pause-before-switchover", waits_at_end).await?;
-        begin_migration(vm, "migrate", from.into()).await
+        begin_migration(&mut self.monitor, "migrate-incoming", to.into()).await.map(|()| from.into())
     }
 
     pub(super) async fn write_up(mut self) -> Result<()> {
@@ -144,7 +124,7 @@ fn cgroup_of_scribe(guest: &Guest) -> Cgroup {
 pub(super) async fn load_devices(monitor: &mut Monitor, folder: &Path) -> Result<()> {
     leave_memory_out(monitor, true).await?;
     begin_migration(monitor, "migrate-incoming", File::open(folder.join(DEVICES))?.into()).await?;
-    monitor.until("query-status", |status| (status["status"] != "inmigrate").then_some(Ok(()))).await
+    await_arrival(monitor).await
 }
 
 pub(super) fn discard(folder: &Path) -> io::Result<()> {
@@ -154,40 +134,6 @@ pub(super) fn discard(folder: &Path) -> io::Result<()> {
             .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
     }
     if was_whole { File::open(folder)?.sync_all() } else { Ok(()) }
-}
-
-async fn leave_memory_out(monitor: &mut Monitor, state: bool) -> Result<()> {
-    set_capability(monitor, "x-ignore-shared", state).await
-}
-
-async fn set_capability(monitor: &mut Monitor, name: &str, state: bool) -> Result<()> {
-    let capabilities = json!({ "capabilities": [{ "capability": name, "state": state }] });
-    monitor.execute("migrate-set-capabilities", capabilities).await.map(drop)
-}
-
-async fn begin_migration(monitor: &mut Monitor, command: &str, stream: OwnedFd) -> Result<()> {
-    monitor.execute("migrate-set-parameters", json!({ "max-bandwidth": 1_u64 << 40 })).await?;
-    monitor.pass(STREAM, stream.as_fd()).await?;
-    monitor.execute(command, json!({ "uri": format!("fd:{STREAM}") })).await.map(drop)
-}
-
-async fn finish_migration(monitor: &mut Monitor) -> Result<()> {
-    await_migration(monitor, &["completed"]).await
-}
-
-async fn await_migration(monitor: &mut Monitor, stages: &[&str]) -> Result<()> {
-    monitor.until("query-migrate", |migration| reached(migration, stages)).await
-}
-
-fn reached(migration: &Value, stages: &[&str]) -> Option<Result<()>> {
-    match migration["status"].as_str()? {
-        "failed" | "cancelled" => {
-            let reason =
-                porthole_guest::printable(migration["error-desc"].as_str().unwrap_or("it was cancelled"));
-            Some(Err(anyhow!("cannot copy the VM's state: {reason}")))
-        }
-        stage => stages.contains(&stage).then_some(Ok(())),
-    }
 }
 
 /// Snapshots' memory as the sandboxes made from them map it.

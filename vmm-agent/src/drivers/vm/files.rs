@@ -4,7 +4,7 @@
 //! it has planted. A file that several sandboxes have, as hard links, is one that none can write.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +18,8 @@ use crate::memory::Promise;
 pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const INITRAMFS: &str = "initramfs";
 const MODULES: &str = "modules";
+const PORTABLE_FILES: [&str; 5] = [KERNEL, INITRAMFS, super::SHAPE, "memory", "devices"];
+const PORTABLE_FOLDERS: [&str; 2] = [MODULES, "saved"];
 
 /// What is left free for the store, and for the VMs that are running.
 const RESERVED_BYTES: u64 = 64 << 20;
@@ -44,6 +46,33 @@ pub(crate) fn link_kernel(from: &Path, to: &Path) -> Result<()> {
 
 fn remove_kernel(folder: &Path) {
     let _ = (fs::remove_file(folder.join(KERNEL)), fs::remove_dir_all(folder.join(MODULES)));
+}
+
+/// Whether this path, from a sandbox's folder, is one of those that make up a VM with any driver.
+pub(crate) fn is_portable(name: &str) -> bool {
+    let is_plain = |name: &str| !name.is_empty() && !name.starts_with('.') && !name.contains('/');
+    match name.split_once('/') {
+        Some((folder, file)) => PORTABLE_FOLDERS.contains(&folder) && is_plain(file),
+        None => {
+            PORTABLE_FILES.contains(&name)
+                || name.strip_prefix("disk.").is_some_and(|layer| layer.parse::<u32>().is_ok())
+        }
+    }
+}
+
+/// Those that a folder has, and what they take on disk.
+pub(crate) fn portable(folder: &Path) -> (Vec<String>, u64) {
+    let inside = |prefix: String| {
+        let entries = fs::read_dir(folder.join(&prefix)).into_iter().flatten().flatten();
+        entries.filter_map(move |entry| {
+            Some((format!("{prefix}{}", entry.file_name().to_str()?), entry.metadata().ok()?))
+        })
+    };
+    let all =
+        PORTABLE_FOLDERS.map(|inner| format!("{inner}/")).into_iter().chain([String::new()]).flat_map(inside);
+    let found = Vec::from_iter(all.filter(|(name, about)| about.is_file() && is_portable(name)));
+    let bytes = found.iter().map(|(_, about)| about.blocks() * 512).sum();
+    (found.into_iter().map(|(name, _)| name).collect(), bytes)
 }
 
 /// Writes the initramfs if there is none, and lets the VMM into the folder.
@@ -102,4 +131,27 @@ pub(crate) async fn copy(from: &Path, to: &Path) -> Result<()> {
 /// For a file or a folder.
 pub(crate) async fn sync(path: &Path) -> Result<()> {
     Ok(tokio::fs::File::open(path).await?.sync_all().await?)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn another_host_can_name_only_a_vms_own_files() {
+        for name in ["kernel", "disk.0", "disk.12", "modules/virtio.ko", "saved/state"] {
+            assert!(super::is_portable(name), "{name}");
+        }
+        for name in [
+            "",
+            "record.json",
+            "/kernel",
+            "../kernel",
+            "modules/..",
+            "modules/../x",
+            "modules/",
+            "disk.x",
+            "jail/a",
+        ] {
+            assert!(!super::is_portable(name), "{name}");
+        }
+    }
 }

@@ -3,7 +3,7 @@
 //! An image is a folder with `kernel`, `root.img` (ext4) and, if the kernel needs them, `modules/`.
 
 pub(super) mod disk;
-pub(super) mod files;
+pub(crate) mod files;
 mod initramfs;
 mod qcow2;
 
@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use porthole_config::Size;
+use porthole_config::sandbox::DEFAULT_VM_MEMORY;
 use porthole_wire::write_atomically;
 use rustix::thread::Gid;
 use serde::{Deserialize, Serialize};
@@ -21,7 +22,6 @@ use self::disk::Disk;
 use super::Launch;
 use crate::guest::Guest;
 
-pub(super) const DEFAULT_MEMORY: u64 = 256 << 20;
 const ROOT_DISK: &str = "root.img";
 const SHAPE: &str = "shape.json";
 
@@ -67,7 +67,7 @@ pub(super) async fn furnish(Launch { guest, definition, .. }: Launch<'_>) -> Res
     let whole = |size: Option<Size>| size.map(|Size(bytes)| bytes.next_multiple_of(1 << 20));
     let shape = Shape {
         cpus: resources.cpus.unwrap_or(1),
-        memory: whole(resources.memory).unwrap_or(DEFAULT_MEMORY),
+        memory: whole(resources.memory).unwrap_or(DEFAULT_VM_MEMORY),
         disk: whole(resources.disk).unwrap_or(0).max(disk),
     };
     if shape.disk > disk {

@@ -1,0 +1,176 @@
+//! Routes for the machines of a cluster.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use futures_util::{StreamExt, stream};
+use http::StatusCode;
+use jiff::Timestamp;
+use porthole_config::life::{self, Cause, Status};
+use porthole_config::settings::Duty;
+use porthole_config::{Name, Period, Secret, Size};
+use porthole_wire::Role;
+use porthole_wire::cluster::joining::Token;
+use porthole_wire::host::Refusal;
+
+use super::Shared;
+use super::extract::{Body, Parameters, Subject};
+use super::sandboxes::{check_labels, merge};
+use crate::error::{Error, Result};
+use crate::model::{Applied, Drained, JoinToken, Machine, MachineChange, Named, NewMachine, RemovalQuery};
+use crate::news::News;
+use crate::service::Service;
+use crate::store::{Invitation, MachineRow, Purpose, SandboxRow, Tx};
+use crate::transit::{self, Destination};
+use crate::{cluster, random};
+
+const TOKEN_LIFETIME: Period = Period::Seconds(3600);
+const MOVES_AT_ONCE: usize = 2;
+
+/// List the machines, whichever roles they run.
+#[utoipa::path(get, path = "/v1/hosts", tag = "hosts", responses((status = 200, body = Vec<Machine>), Error))]
+pub(super) async fn list_hosts(State(service): Shared) -> Result<Json<Vec<Machine>>> {
+    let machines = service.transact(|tx| tx.machines()).await?;
+    Ok(Json(machines.into_iter().map(|row| show(&service, row)).collect()))
+}
+
+/// Make the one-time token with which a machine joins, or with which one whose certificates have expired joins again.
+#[utoipa::path(post, path = "/v1/hosts", tag = "hosts", request_body = NewMachine, responses((status = 201, body = JoinToken), Error))]
+pub(super) async fn invite_host(
+    State(service): Shared,
+    Body(new): Body<NewMachine>,
+) -> Result<(StatusCode, Json<JoinToken>)> {
+    let NewMachine { name, roles, labels, ttl } = new;
+    let controls = cluster::require(&service)?.roster().iter().filter_map(|member| member.control).collect();
+    check_labels(&labels)?;
+    let ttl =
+        ttl.unwrap_or(TOKEN_LIFETIME).duration().ok_or(Error::Invalid("a join token must expire".into()))?;
+    let expires_at =
+        Timestamp::from_second((Timestamp::now() + ttl).as_second()).map_err(anyhow::Error::new)?;
+    let invitation = Invitation {
+        name,
+        duties: if roles.is_empty() { [Duty::Host].into() } else { roles },
+        labels,
+        expires_at,
+    };
+    let invited = service.transact(move |tx| {
+        let secret = Secret::new(random::text::<48>());
+        tx.invite(&invitation, &secret)?;
+        let token = Token { controls, root: tx.authority(Purpose::Cluster)?.certificate, secret }.encode();
+        Ok(JoinToken { name: invitation.name, token: token.expose().into(), expires_at })
+    });
+    Ok((StatusCode::CREATED, Json(invited.await?)))
+}
+
+/// Change a machine's labels, or whether it is given sandboxes.
+#[utoipa::path(patch, path = "/v1/hosts/{name}", tag = "hosts", params(("name" = String, Path)),
+    request_body = MachineChange, responses((status = 200, body = Machine), Error))]
+pub(super) async fn change_host(
+    State(service): Shared,
+    Subject(name): Subject,
+    Body(change): Body<MachineChange>,
+) -> Result<Json<Machine>> {
+    apply(&service, name.name, change).await.map(|row| Json(show(&service, row)))
+}
+
+/// Give a host no further sandboxes, and move those that it has to others. Answers when all have been tried.
+#[utoipa::path(post, path = "/v1/hosts/{name}/drain", tag = "hosts", params(("name" = String, Path)),
+    responses((status = 200, body = Drained), Error))]
+pub(super) async fn drain_host(State(service): Shared, Subject(name): Subject) -> Result<Json<Drained>> {
+    cluster::require(&service)?;
+    let host = apply(&service, name.name, MachineChange { draining: Some(true), ..MachineChange::default() })
+        .await?;
+    let rows = service.transact(move |tx| tx.sandboxes_on(&host.member.name)).await?;
+    let (count, service) = (rows.len(), &service);
+    let send = |row: SandboxRow| async move {
+        let name = format!("{}/{}", row.name.tenant, row.name.name);
+        match transit::send(service, row, Destination::Host(None)).await {
+            Ok(()) | Err(Error::Host(Refusal::NoSandbox)) => None,
+            Err(error) => Some((name, error.to_string())),
+        }
+    };
+    let outcomes: Vec<_> = stream::iter(rows).map(send).buffer_unordered(MOVES_AT_ONCE).collect().await;
+    let left = BTreeMap::from_iter(outcomes.into_iter().flatten());
+    Ok(Json(Drained { moved: (count - left.len()) as u64, left }))
+}
+
+/// Remove a machine for good, or withdraw its invitation. With `force`, its sandboxes keep their ids, URLs and tokens,
+/// and next start on another host with new disks. The machine must then be off, or able to hear of this.
+#[utoipa::path(delete, path = "/v1/hosts/{name}", tag = "hosts", params(("name" = String, Path), RemovalQuery),
+    responses((status = "2XX", body = Applied<Named>), Error))]
+pub(super) async fn remove_host(
+    State(service): Shared,
+    Subject(name): Subject,
+    Parameters(RemovalQuery { force }): Parameters<RemovalQuery>,
+) -> Result<Applied<Named>> {
+    let (name, shared) = (name.name, Arc::clone(&service));
+    if name == service.own_name() {
+        return Err(Error::Conflict(format!(
+            "the control in office is on `{name}`; stop that first, so that another takes over"
+        )));
+    }
+    let removed = service.change(move |tx, news| {
+        if !tx.is_invited(&name)? {
+            tx.machine(&name)?;
+        }
+        for row in tx.sandboxes_in_transit()?.into_iter().filter(|row| [row.host.as_ref(), row.destination()].contains(&Some(&name))) {
+            transit::call_off(&shared, tx, news, row, Refusal::Failed(format!("the host `{name}` has been removed")))?;
+        }
+        let (rows, snapshots) = (tx.sandboxes_on(&name)?, tx.snapshots(None)?.iter().filter(|row| row.host == name).count());
+        if !force && rows.len() + snapshots > 0 {
+            return Err(Error::Conflict(format!(
+                "`{name}` still has sandboxes ({}) or snapshots ({snapshots}): drain it, or give up their disks with --force",
+                rows.len()
+            )));
+        }
+        rows.into_iter().try_for_each(|row| orphan(tx, news, row, &name))?;
+        tx.delete_machine(&name)?;
+        news.machines(tx).map(|()| Named { name })
+    });
+    removed.await
+}
+
+fn orphan(tx: &Tx<'_>, news: &mut News, mut row: SandboxRow, host: &Name) -> Result<()> {
+    (row.host, row.origin) = (None, None);
+    tx.set_whereabouts(&row)?;
+    let (state, failure) = match row.stowage {
+        Some(_) => (life::State::Archived, None),
+        None => (
+            life::State::Failed,
+            Some(format!("its host `{host}` was removed, with its memory and its disk")),
+        ),
+    };
+    let status = Status { state, cause: Cause::Order, failure, ..row.status };
+    tx.set_status(&mut row, status, Timestamp::now())?;
+    news.reroute(tx, &row)
+}
+
+async fn apply(service: &Arc<Service>, name: Name, change: MachineChange) -> Result<MachineRow> {
+    let changed = service.commit(move |tx, news| {
+        let mut row = tx.machine(&name)?;
+        row.is_draining = change.draining.unwrap_or(row.is_draining);
+        merge(&mut row.labels, change.labels);
+        check_labels(&row.labels)?;
+        tx.put_machine(&row)?;
+        news.machines(tx).map(|()| row)
+    });
+    changed.await.map(|(row, _)| row)
+}
+
+fn show(service: &Service, MachineRow { member, labels, is_draining }: MachineRow) -> Machine {
+    let load = service.placement.load_of(&member.name);
+    Machine {
+        ready: service.feeds.is_ready(&member.name, Role::ALL),
+        in_office: member.name == service.own_name(),
+        address: member.tunnel.or(member.control).map(|address| address.ip()),
+        sandboxes: load.map(|load| load.sandboxes),
+        memory: load.map(|load| Size(load.memory)),
+        memory_used: load.map(|load| Size(load.promised)),
+        name: member.name,
+        roles: member.duties,
+        draining: is_draining,
+        labels,
+    }
+}

@@ -1,0 +1,58 @@
+//! Decides on a machine that asks to join.
+
+use std::sync::Arc;
+
+use porthole_wire::Role;
+use porthole_wire::cluster::joining::{Admission, Application};
+
+use crate::error::{Error, Result};
+use crate::service::Service;
+use crate::store::{Invitation, MachineRow};
+
+/// A refusal does not spend the token.
+pub(super) async fn admit(service: &Arc<Service>, application: Application) -> Result<Admission> {
+    let (Application { secret, duties, control, tunnel, former }, shared) =
+        (application, Arc::clone(service));
+    let admitted = service.commit(move |tx, news| {
+        let unknown =
+            || Error::Forbidden("the token has been used, has expired, or has been replaced".into());
+        let Invitation { name, duties: invited, labels, .. } =
+            tx.take_invitation(&secret)?.ok_or_else(unknown)?;
+        if duties != invited {
+            let invited = Vec::from_iter(invited.iter().map(ToString::to_string));
+            return Err(Error::Invalid(format!(
+                "the token is for other roles: set [cluster] roles = {invited:?}"
+            )));
+        }
+        let mut row = match (tx.find_machine(&name)?, former) {
+            (None, None) => MachineRow::new(name.clone(), duties.clone(), labels),
+            (Some(row), Some(former)) if row.member.id == former && row.member.duties.is_subset(&duties) => {
+                row
+            }
+            (Some(_), None) => {
+                return Err(Error::Conflict(format!(
+                    "another machine is `{name}`; `porthole host remove` frees the name"
+                )));
+            }
+            _ => {
+                return Err(Error::Conflict(
+                    "this state folder has been another member's; join with an empty one".into(),
+                ));
+            }
+        };
+        (row.member.duties, row.member.control, row.member.tunnel) = (duties, control, tunnel);
+        tx.put_machine(&row)?;
+        news.machines(tx)?;
+        let roles = Role::ALL.into_iter().filter(|role| row.member.duties.contains(&role.duty()));
+        let papers =
+            roles.map(|role| Ok((role, super::issue(tx, super::require(&shared)?, &row.member.id, role)?)));
+        Ok(Admission {
+            name,
+            papers: papers.collect::<Result<_>>()?,
+            roster: super::roster_of(&tx.machines()?),
+        })
+    });
+    let (admission, _) = admitted.await?;
+    tracing::info!(name = %admission.name, "a machine has joined");
+    Ok(admission)
+}

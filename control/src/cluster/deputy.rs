@@ -1,0 +1,136 @@
+//! A control that is not in office. It passes the API on to the one that is, keeps that one's keys, and waits for
+//! the store's lock.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::response::IntoResponse;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use porthole_wire::channel::Sender;
+use porthole_wire::cluster::{Membership, Protocol};
+use porthole_wire::watch::{self, DeputyChange, Follower, MasterKey, Report, Update};
+use porthole_wire::{Role, StateDir, tenure, write_atomically};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::time::{sleep, timeout};
+
+use crate::error;
+use crate::server::{self, Entrance};
+use crate::store::{Address, MASTER_KEY, NEXT_MASTER_KEY, Store};
+
+/// How long a client waits for a control to take office.
+const VACANCY_TOLERATED: Duration = Duration::from_secs(4);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// An attempt waits longer than this for the lock, so one that fails sooner has not reached the server.
+const LOCK_WAIT: Duration = Duration::from_secs(4);
+
+pub(crate) struct Deputy<'a> {
+    pub(crate) membership: &'a Arc<Membership>,
+    pub(crate) state: &'a StateDir,
+    pub(crate) entrance: &'a Entrance,
+}
+
+impl Deputy<'_> {
+    /// Returns when this control has the store to itself. `members` is the port that it then has to serve.
+    pub(crate) async fn serve(
+        self,
+        address: &Address,
+        members: TcpListener,
+        ready: impl FnOnce(),
+    ) -> anyhow::Result<Store> {
+        let (Self { membership, state, entrance }, api) = (&self, self.entrance.listener()?);
+        let turn_away = async {
+            loop {
+                drop(server::accept(&members).await);
+            }
+        };
+        let pass_on = async {
+            loop {
+                let (opening, membership) =
+                    (entrance.open(server::accept(&api).await), Arc::clone(membership));
+                tokio::spawn(tenure::as_work(async move { relay(opening.await?, &membership).await }));
+            }
+        };
+        tokio::select! {
+            store = await_office(state.of(Role::Control), address) => store,
+            never = watch::follow(&self, Some(membership), ready) => never,
+            never = turn_away => never,
+            never = pass_on => never,
+        }
+    }
+}
+
+impl Follower for &Deputy<'_> {
+    type Change = DeputyChange;
+
+    async fn apply(
+        &mut self,
+        update: Update<DeputyChange>,
+        _: &Sender<Report>,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+        let folder = self.state.of(Role::Control);
+        for change in update.changes {
+            match change {
+                DeputyChange::Keys { master: MasterKey(master), api, authority } => {
+                    write_atomically(&folder.join(MASTER_KEY), &master)?;
+                    write_atomically(&self.state.api_key(), format!("{}\n", api.expose()).as_bytes())?;
+                    self.entrance.vouch_with(authority)?;
+                }
+                DeputyChange::NextMasterKey(MasterKey(next)) => {
+                    write_atomically(&folder.join(NEXT_MASTER_KEY), &next)?
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn await_office(folder: PathBuf, address: &Address) -> anyhow::Result<Store> {
+    let mut was_failing = false;
+    loop {
+        sleep(RETRY_PAUSE).await;
+        if !folder.join(MASTER_KEY).exists() {
+            continue;
+        }
+        let (folder, address, began) = (folder.clone(), address.clone(), std::time::Instant::now());
+        match tokio::task::spawn_blocking(move || Store::open(&folder, Some(&address))).await? {
+            Err(error) if matches!(error.downcast_ref(), Some(error::Error::StoreUnavailable(_))) => {
+                if !std::mem::replace(&mut was_failing, began.elapsed() < LOCK_WAIT) && was_failing {
+                    tracing::warn!("{error:#}; this control cannot take office until that is over");
+                }
+            }
+            opened => return opened,
+        }
+    }
+}
+
+async fn relay(
+    mut client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    membership: &Membership,
+) -> Option<()> {
+    let find = async {
+        loop {
+            match membership.connect_to_control(Protocol::Api).await {
+                Ok(control) => return control,
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
+        }
+    };
+    if let Ok(mut control) = timeout(VACANCY_TOLERATED, find).await {
+        return tokio::io::copy_bidirectional(&mut client, &mut control).await.ok().map(drop);
+    }
+    let refusal = Router::new().route("/healthz", axum::routing::get(async || "alive\n"));
+    let refusal = TowerToHyperService::new(refusal.fallback(async || error::Error::Vacant.into_response()));
+    let mut server = http1::Builder::new();
+    server
+        .keep_alive(false)
+        .timer(TokioTimer::new())
+        .serve_connection(TokioIo::new(client), refusal)
+        .await
+        .ok()
+}

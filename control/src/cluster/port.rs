@@ -1,0 +1,73 @@
+//! The port at which other machines reach the control in office.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use porthole_wire::Role;
+use porthole_wire::channel::{self, MAX_FROM_CALLER};
+use porthole_wire::cluster::joining::{Application, Decision};
+use porthole_wire::cluster::{Accepted, Protocol, Standing};
+use porthole_wire::watch::Update;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use super::admission;
+use crate::roles::{self, Stream, Subscriber};
+use crate::server::{self, Server};
+use crate::service::Service;
+
+const MAX_APPLICATION_BYTES: usize = 4096;
+/// For a stranger to apply, and for a last word to be read.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Connections that have shown no certificate yet.
+const MAX_STRANGERS: usize = 1024;
+
+pub(crate) async fn serve(listener: TcpListener, service: &Arc<Service>, api: &Server) -> ! {
+    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
+    loop {
+        let stream = server::accept(&listener).await;
+        if let Ok(place) = Arc::clone(&strangers).try_acquire_owned() {
+            tokio::spawn(receive(stream, place, Arc::clone(service), api.clone()));
+        }
+    }
+}
+
+async fn receive(
+    stream: TcpStream,
+    place: OwnedSemaphorePermit,
+    service: Arc<Service>,
+    api: Server,
+) -> Option<()> {
+    let membership = service.membership.as_ref()?;
+    let Accepted { stream, protocol, peer } = membership.accept(stream).await.ok()?;
+    if protocol == Protocol::Join {
+        let (decisions, mut applications) =
+            channel::over::<Decision, Application>(stream, MAX_APPLICATION_BYTES).ok()?;
+        let (application, _) = timeout(PATIENCE, applications.receive()).await.ok()??;
+        decisions
+            .send(admission::admit(&service, application).await.map_err(|error| error.to_string()))
+            .await
+            .ok()?;
+        return timeout(PATIENCE, applications.receive()).await.ok().map(drop);
+    }
+    drop(place);
+    let peer = peer?;
+    match (protocol, membership.name_of(&peer)) {
+        (Protocol::Watch, Some(machine)) => {
+            let stream = channel::over(stream, MAX_FROM_CALLER).ok()?;
+            roles::serve(Subscriber { machine, role: peer.role }, 0, stream, &service).await;
+        }
+        (Protocol::Watch, None) => dismiss(channel::over(stream, MAX_FROM_CALLER).ok()?).await,
+        (Protocol::Api, Some(_)) if peer.role == Role::Control => api.converse(stream).await,
+        _ => {}
+    }
+    Some(())
+}
+
+/// A machine that was removed while it was away learns of it from a list that lacks it.
+async fn dismiss((updates, mut reports): Stream) {
+    let standing = Some(Standing { papers: None, roster: Some([].into()) });
+    let _ = updates.send(Update { revision: 0, is_snapshot: false, changes: Vec::new(), standing }).await;
+    let _ = timeout(PATIENCE, async { while reports.receive().await.is_some() {} }).await;
+}

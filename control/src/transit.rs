@@ -1,0 +1,227 @@
+//! Control's part in a transit: it begins one, and decides it. The rules are those of [`porthole_wire::transit`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use porthole_config::life::{Cause, Sleep, State, Status};
+use porthole_config::sandbox::Driver;
+use porthole_config::{Name, SandboxId};
+use porthole_wire::Role;
+use porthole_wire::host::Refusal;
+use porthole_wire::transit::{Stowage, Ticket};
+use porthole_wire::watch::GatewayChange;
+use tokio::sync::broadcast;
+
+use crate::error::{Error, Result};
+use crate::feeds::unconfirmed;
+use crate::model::EventKind;
+use crate::news::News;
+use crate::service::Service;
+use crate::store::{Journey, SandboxRow, Tx};
+use crate::{placement, random};
+
+const POLL: Duration = Duration::from_millis(50);
+const QUEUED_SETBACKS: usize = 1024;
+
+/// Why transits were called off, for whoever waits for one.
+pub(crate) struct Setbacks(broadcast::Sender<(Ticket, Refusal)>);
+
+impl Default for Setbacks {
+    fn default() -> Self {
+        Self(broadcast::Sender::new(QUEUED_SETBACKS))
+    }
+}
+
+pub(crate) enum Destination {
+    /// Any that fits, unless one is named.
+    Host(Option<Name>),
+    Archive,
+}
+
+/// Returns when the sandbox is there and at rest, or is where it was.
+pub(crate) async fn send(service: &Arc<Service>, row: SandboxRow, destination: Destination) -> Result<()> {
+    match (&row.host, destination) {
+        (None, Destination::Host(named)) => placement::house(service, row, named).await.map(drop),
+        (None, Destination::Archive) => Ok(()),
+        (Some(host), Destination::Host(Some(named))) if *host == named && row.journey.is_none() => Ok(()),
+        (Some(_), destination) => travel(service, row.id, destination).await,
+    }
+}
+
+async fn travel(service: &Arc<Service>, id: SandboxId, destination: Destination) -> Result<()> {
+    service.await_clearing(&id).await?;
+    let (mut setbacks, shared) = (service.setbacks.0.subscribe(), Arc::clone(service));
+    let begun = service.commit({
+        let id = id.clone();
+        move |tx, news| {
+            begin(&shared, tx, news, tx.sandbox_with_id(&id)?.ok_or(Refusal::NoSandbox)?, destination)
+        }
+    });
+    let ((ticket, source), _) = begun.await?;
+    let row = loop {
+        let id = id.clone();
+        let row = service.transact(move |tx| tx.sandbox_with_id(&id)).await?.ok_or(Refusal::NoSandbox)?;
+        let is_decided = row.journey.as_ref().is_none_or(|journey| journey.ticket != ticket);
+        let is_away = row.host.as_ref().is_some_and(|host| !service.feeds.is_ready(host, [Role::Host]));
+        if is_decided && (row.status.state != State::Moving || is_away) {
+            break row;
+        }
+        tokio::time::sleep(POLL).await;
+    };
+    service.await_clearing(&id).await?;
+    let setback = std::iter::from_fn(|| setbacks.try_recv().ok()).find(|(theirs, _)| *theirs == ticket);
+    match (setback, row.status) {
+        (Some((_, reason)), _) => Err(Error::Stranded(source, reason)),
+        (None, Status { failure: Some(failure), state: State::Failed | State::Hibernated, .. })
+            if row.host.is_some() =>
+        {
+            Err(Refusal::Failed(format!("the sandbox has moved, but is not running: {failure}")).into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The host's word counts only if it went by the rules as they stand.
+pub(crate) async fn archive_idle(service: Arc<Service>, host: Name, id: SandboxId, sleep: Sleep) {
+    let shared = Arc::clone(&service);
+    let begin = move |tx: &Tx<'_>, news: &mut News| {
+        let is_fit =
+            |row: &SandboxRow| row.sleep == sleep && row.spec.driver.runs_vm() && row.journey.is_none();
+        tx.sandbox_on(&host, &id)?
+            .filter(is_fit)
+            .map(|row| begin(&shared, tx, news, row, Destination::Archive))
+            .transpose()
+    };
+    if let Err(error) = service.commit(begin).await {
+        tracing::warn!(%error, "cannot archive a sandbox whose time is up");
+    }
+}
+
+/// Returns the ticket, and the host that the sandbox is on.
+fn begin(
+    service: &Service,
+    tx: &Tx<'_>,
+    news: &mut News,
+    mut row: SandboxRow,
+    to: Destination,
+) -> Result<(Ticket, Name)> {
+    let refuse = |reason: &str| Err(Error::Conflict(format!("the sandbox `{}` {reason}", row.name.name)));
+    let source = match (&row.host, row.spec.driver, &to) {
+        _ if row.is_quarantined => {
+            return refuse("is in quarantine, which keeps it as it is: release it first");
+        }
+        (_, Driver::Process, _) => return refuse("is a process, which cannot leave its host"),
+        (_, Driver::External, Destination::Archive) => {
+            return refuse("is external, so its platform has its memory");
+        }
+        (Some(host), ..) if row.journey.is_none() => host.clone(),
+        _ => return refuse("is being moved already"),
+    };
+    if !placement::is_up(service, &source) {
+        return Err(Refusal::HostUnavailable.into());
+    }
+    let barred = [tx.hosts_clearing(&row.id)?, vec![source.clone()]].concat();
+    let destination = match to {
+        Destination::Host(named) => Some(placement::choose(service, &row, named.as_ref(), &barred)?),
+        Destination::Archive => None,
+    };
+    let ticket = random::id();
+    row.journey = Some(Journey { ticket: ticket.clone(), destination });
+    tx.set_whereabouts(&row)?;
+    news.govern(tx, &row).map(|()| (ticket, source))
+}
+
+/// The source has let go.
+pub(crate) async fn conclude(
+    service: Arc<Service>,
+    source: Name,
+    id: SandboxId,
+    ticket: Ticket,
+    last_use: Timestamp,
+) {
+    // The gateway's answer comes before its acknowledgement, and is stored by then.
+    let is_packed =
+        unconfirmed(service.feeds.tell(&source, &[GatewayChange::Pack(id.clone())])).await.is_empty();
+    let shared = Arc::clone(&service);
+    let decide = move |tx: &Tx<'_>, news: &mut News| {
+        let Some(mut row) = tx.sandbox_on(&source, &id)?.filter(|row| is_on(row, &ticket)) else {
+            return Ok(());
+        };
+        let destination = row.destination().cloned();
+        if !is_packed || destination.as_ref().is_some_and(|host| !placement::is_up(&shared, host)) {
+            return call_off(
+                &shared,
+                tx,
+                news,
+                row,
+                Refusal::Failed("a role that the move needs is away".into()),
+            );
+        }
+        let stowage = Stowage { ticket, last_use, wakes: row.status.wakes };
+        (row.stowage, row.host, row.journey) = (destination.is_none().then_some(stowage), destination, None);
+        tx.set_whereabouts(&row)?;
+        news.see_off(tx, &id, &source, None)?;
+        if row.host.is_some() {
+            tx.note_event(&row, EventKind::Moved, Cause::Order)?;
+        } else {
+            let status = Status { state: State::Archived, ..row.status.clone() };
+            tx.set_status(&mut row, status, Timestamp::now())?;
+        }
+        news.govern(tx, &row).and_then(|()| news.reroute(tx, &row))
+    };
+    if let Err(error) = service.commit(decide).await {
+        tracing::warn!(%error, "cannot decide a move; its hosts wait");
+    }
+}
+
+/// One of the two hosts has failed at its part.
+pub(crate) async fn strand(
+    service: &Arc<Service>,
+    host: Name,
+    id: SandboxId,
+    ticket: Ticket,
+    reason: Refusal,
+) -> Result<()> {
+    let shared = Arc::clone(service);
+    let call_off = move |tx: &Tx<'_>, news: &mut News| {
+        let is_theirs = |row: &SandboxRow| {
+            is_on(row, &ticket) && [row.host.as_ref(), row.destination()].contains(&Some(&host))
+        };
+        tx.sandbox_with_id(&id)?
+            .filter(is_theirs)
+            .map_or(Ok(()), |row| call_off(&shared, tx, news, row, reason))
+    };
+    service.commit(call_off).await.map(drop)
+}
+
+/// Nothing changes hands by this: each sandbox stays with the host that has it.
+pub(crate) fn call_off_stalled(service: &Service, tx: &Tx<'_>, news: &mut News) -> Result<()> {
+    for row in tx.sandboxes_in_transit()? {
+        let is_lost = |host: &&Name| service.feeds.of(host, Role::Host).is_none_or(|feed| feed.is_lost());
+        if let Some(host) = row.host.iter().chain(row.destination()).find(is_lost) {
+            let reason = Refusal::Failed(format!("the host `{host}` is away"));
+            call_off(service, tx, news, row, reason)?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn call_off(
+    service: &Service,
+    tx: &Tx<'_>,
+    news: &mut News,
+    mut row: SandboxRow,
+    reason: Refusal,
+) -> Result<()> {
+    let Some(Journey { ticket, destination }) = row.journey.take() else { return Ok(()) };
+    tracing::warn!(sandbox = %row.name.name, %reason, "a move has been called off");
+    let _ = service.setbacks.0.send((ticket, reason));
+    tx.set_whereabouts(&row)?;
+    destination.iter().try_for_each(|host| news.see_off(tx, &row.id, host, None))?;
+    news.govern(tx, &row)
+}
+
+fn is_on(row: &SandboxRow, ticket: &Ticket) -> bool {
+    row.journey.as_ref().is_some_and(|journey| journey.ticket == *ticket)
+}

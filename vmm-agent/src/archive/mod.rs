@@ -1,0 +1,88 @@
+//! Where archived sandboxes are: each is one parcel, named by its id and by the transit that put it there.
+
+mod s3;
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::pin::Pin;
+
+use anyhow::{Context, Result};
+use porthole_config::{SandboxId, settings};
+use porthole_wire::transit::Ticket;
+use tokio::fs::{self, File};
+use tokio::io::{AsyncRead, BufReader};
+
+use crate::drivers::files;
+use crate::trust::Roots;
+
+const BUFFER_BYTES: usize = 256 << 10;
+
+pub(crate) enum Archive {
+    /// It is never made, since it may be a mount that is missing.
+    Folder(PathBuf),
+    S3(Box<s3::Bucket>),
+}
+
+impl Archive {
+    pub(crate) fn open(settings: &settings::Archive, roots: &Roots) -> Result<Self> {
+        Ok(match settings {
+            settings::Archive::Folder(folder) => Self::Folder(folder.clone()),
+            settings::Archive::S3(bucket) => Self::S3(s3::Bucket::open(bucket, roots)?.into()),
+        })
+    }
+
+    /// When this succeeds, all of it is safe.
+    pub(crate) async fn put(
+        &self,
+        id: &SandboxId,
+        ticket: &Ticket,
+        parcel: impl AsyncRead + Unpin,
+    ) -> Result<()> {
+        let name = name(id, ticket);
+        let put = async {
+            match self {
+                Self::Folder(folder) => {
+                    let mut file = File::create(folder.join(&name)).await?;
+                    tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, parcel), &mut file)
+                        .await?;
+                    file.sync_all().await?;
+                    files::sync(folder).await
+                }
+                Self::S3(bucket) => bucket.put(&name, parcel).await,
+            }
+        };
+        put.await.with_context(|| format!("cannot write {name} to the archive"))
+    }
+
+    pub(crate) async fn get(
+        &self,
+        id: &SandboxId,
+        ticket: &Ticket,
+    ) -> Result<Pin<Box<dyn AsyncRead + Send>>> {
+        let name = name(id, ticket);
+        let parcel: Result<Pin<Box<dyn AsyncRead + Send>>> = match self {
+            Self::Folder(folder) => {
+                File::open(folder.join(&name)).await.map(|file| Box::pin(file) as _).map_err(Into::into)
+            }
+            Self::S3(bucket) => bucket.get(&name).await.map(|object| Box::pin(object) as _),
+        };
+        parcel.with_context(|| format!("cannot read {name} from the archive"))
+    }
+
+    /// If it is there.
+    pub(crate) async fn delete(&self, id: &SandboxId, ticket: &Ticket) -> Result<()> {
+        let name = name(id, ticket);
+        let deleted = match self {
+            Self::Folder(folder) => match fs::remove_file(folder.join(&name)).await {
+                Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+                _ => Ok(()),
+            },
+            Self::S3(bucket) => bucket.delete(&name).await,
+        };
+        deleted.with_context(|| format!("cannot delete {name} from the archive"))
+    }
+}
+
+fn name(id: &SandboxId, ticket: &Ticket) -> String {
+    format!("{id}-{ticket}.porthole")
+}

@@ -1,0 +1,232 @@
+//! A sandbox's transit, at either end. The rules are those of [`porthole_wire::transit`].
+
+use anyhow::{Context, Result, bail, ensure};
+use porthole_config::Name;
+use porthole_config::life::{State, Status};
+use porthole_wire::Hosts;
+use porthole_wire::host::{Refusal, Request};
+use porthole_wire::transit::{Leg, Ticket};
+use porthole_wire::watch::{Definition, Report};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use super::Guest;
+use crate::drivers::{Driver, Launch, files, migration};
+use crate::helper;
+use crate::owner::refusal;
+use crate::parcel::{Item, Label, Packer, Unpacker};
+
+/// What control has last said of where a sandbox is to be.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Here,
+    Undecided(Ticket),
+    /// Elsewhere, or nowhere.
+    Gone,
+}
+
+impl Fate {
+    pub(super) fn by(definition: &Definition) -> Self {
+        definition.transit.as_ref().map_or(Self::Here, |transit| Self::Undecided(transit.ticket.clone()))
+    }
+}
+
+impl Guest {
+    /// Fails only if the sandbox is not here afterwards. Otherwise the record has its status.
+    pub(super) async fn travel(&self, ticket: Ticket, before: Status, definition: &Definition) -> Result<()> {
+        let is_pledged = self.record.lock().await.pledge.as_ref() == Some(&ticket);
+        if !is_pledged {
+            self.amend(|record| record.status = before).await;
+        }
+        let transit = definition.transit.as_ref().filter(|transit| transit.ticket == ticket);
+        let Some(leg) = transit.map(|transit| &transit.leg) else { return Ok(()) };
+
+        let mut fate = self.fate.subscribe();
+        tokio::select! {
+            biased;
+            _ = fate.wait_for(|fate| *fate != Fate::Undecided(ticket.clone())) => {}
+            () = self.do_its_part(leg, &ticket, is_pledged, definition) => {}
+        }
+        self.serves_while_copied.send_replace(false);
+        self.site.dock.send_modify(|dock| _ = dock.remove(&ticket));
+        if *self.fate.borrow() == Fate::Gone {
+            self.erase().await?;
+            bail!(Refusal::NoSandbox);
+        }
+        if let Err(error) = self.go_on(definition, *leg == Leg::Arrival).await {
+            let is_saved = Driver::of(definition).is_some_and(|driver| driver.has_saved_memory(self));
+            let _ = self.clear().await;
+            let (state, failure) =
+                (if is_saved { State::Hibernated } else { State::Failed }, Some(format!("{error:#}")));
+            self.amend(|record| record.status = Status { state, failure, ..record.status }).await;
+        }
+        if *leg == Leg::ToArchive {
+            self.site.drop_from_archive(&self.id, &ticket).await;
+        }
+        Ok(())
+    }
+
+    /// Returns only where a source has failed before its pledge, and so needs no decision.
+    async fn do_its_part(&self, leg: &Leg, ticket: &Ticket, is_pledged: bool, definition: &Definition) {
+        // Kept open after a failure, so that control hears the reason from here, and not the echo from the source.
+        let mut source = None;
+        let outcome = match leg {
+            _ if is_pledged => Ok(()),
+            Leg::ToHost(host) => self.leave_for(host, ticket, definition).await,
+            Leg::ToArchive => self.stow(ticket).await,
+            Leg::Arrival => {
+                self.arrive(source.insert(self.site.delivery(ticket).await), ticket, definition).await
+            }
+        };
+        let (id, ticket) = (self.id.clone(), ticket.clone());
+        let is_free = outcome.is_err() && *leg != Leg::Arrival;
+        let word = match outcome {
+            Ok(()) if *leg == Leg::Arrival => None,
+            Ok(()) => Some(Report::LetGo { id, ticket, last_use: self.last_use().await }),
+            Err(error) => Some(Report::Stranded { id, ticket, reason: refusal(error) }),
+        };
+        self.word.send_replace(word.clone());
+        if let Some(word) = word {
+            self.site.audience.report(word).await;
+        }
+        if !is_free {
+            std::future::pending::<()>().await;
+        }
+    }
+
+    async fn leave_for(&self, host: &Name, ticket: &Ticket, definition: &Definition) -> Result<()> {
+        self.unstow().await?;
+        let hosts =
+            Hosts::new(Some(self.site.membership.clone().context("this host is in no cluster")?), |_, _| {});
+        let dialled = hosts.link(host).dial(&self.id, Request::Deliver(ticket.clone())).await;
+        let mut destination =
+            dialled.map_err(|refusal| Refusal::Failed(format!("cannot reach {host}: {refusal}")))?;
+
+        let (driver, state) = (Driver::of(definition), self.record.lock().await.status.state);
+        let is_alive = matches!(state, State::Running | State::Paused);
+        let hold_requests = async {
+            self.serves_while_copied.send_replace(false);
+            self.site.audience.quiesce_for_parting(&self.id).await;
+        };
+        let packer = &mut Packer(&mut destination);
+        match driver {
+            Some(Driver::Qemu) if is_alive => {
+                self.pack_label(packer).await?;
+                migration::send(self, packer, hold_requests).await?;
+            }
+            _ => {
+                hold_requests.await;
+                if let Some(driver) = driver.filter(|driver| is_alive && !driver.has_saved_memory(self)) {
+                    self.hibernate(driver).await?;
+                }
+                self.pack(packer).await?;
+            }
+        }
+        packer.add(Item::End, &[]).await?;
+        destination.read_u8().await.with_context(|| format!("{host} has not taken the sandbox"))?;
+        if self.is_external {
+            // Nothing here can stop the platform's guest, but it can be cut off.
+            self.clear().await?;
+        }
+        self.pledge(ticket).await
+    }
+
+    async fn arrive(&self, source: &mut UnixStream, ticket: &Ticket, definition: &Definition) -> Result<()> {
+        let unpacker = &mut Unpacker(source);
+        let (label, next) = self.unpack(unpacker).await?;
+        let is_alive = matches!(label.status.state, State::Running | State::Paused);
+        match (Driver::of(definition), next) {
+            (Some(driver @ Driver::Qemu), Item::Live) => {
+                *self.promise.lock().await =
+                    Some(self.site.memory.admit(driver.memory_held(self, definition))?);
+                migration::receive(Launch { guest: self, definition, slot: &*self.wire().await? }, unpacker)
+                    .await?;
+            }
+            (Some(driver), Item::End) if is_alive => {
+                _ = self.site.memory.admit(driver.memory_held(self, definition))?
+            }
+            (None, Item::End) if !matches!(label.status.state, State::Stopped | State::Failed) => {
+                self.wire_for_platform(definition).await?
+            }
+            (_, next) => ensure!(matches!(next, Item::End), "the sandbox has come out of order"),
+        }
+        self.remember_use(label.last_use)?;
+        self.amend(|record| {
+            (record.status, record.leases, record.booted) = (label.status, label.leases, true)
+        })
+        .await;
+        self.pledge(ticket).await?;
+        Ok(source.write_u8(0).await?)
+    }
+
+    /// Brings the guest into the state that the record has.
+    async fn go_on(&self, definition: &Definition, has_arrived: bool) -> Result<()> {
+        let state = self.record.lock().await.status.state;
+        let Some(driver) = Driver::of(definition) else {
+            return if matches!(state, State::Stopped | State::Failed) {
+                Ok(())
+            } else {
+                self.wire_for_platform(definition).await
+            };
+        };
+        if !matches!(state, State::Running | State::Paused) {
+            return Ok(());
+        }
+        if driver.has_saved_memory(self) {
+            self.restore(driver, definition).await?;
+        } else if let Some(slot) = self.slot().filter(|_| has_arrived) {
+            // The gateway then waits until it has been told of the sandbox, which is happening just now.
+            self.site.audience.pass_sockets(self).await;
+            driver.resume(self).await?;
+            let _ = helper::renew(&slot, definition).await;
+        } else {
+            if matches!(driver, Driver::Qemu) {
+                migration::call_off(self).await?;
+            }
+            self.resume(driver).await?;
+        }
+        if state == State::Paused { driver.pause(self).await } else { Ok(()) }
+    }
+
+    pub(super) async fn pledge(&self, ticket: &Ticket) -> Result<()> {
+        let mut record = self.record.lock().await;
+        record.pledge = Some(ticket.clone());
+        record.save(&self.folder).await
+    }
+
+    /// All but the end.
+    pub(super) async fn pack(&self, packer: &mut Packer<'_>) -> Result<()> {
+        self.pack_label(packer).await?;
+        packer.add_files(self, files::portable(&self.folder).0).await
+    }
+
+    async fn pack_label(&self, packer: &mut Packer<'_>) -> Result<()> {
+        let (last_use, record) = (self.last_use().await, self.record.lock().await.clone());
+        let (status, leases, listening) = (record.status, record.leases, record.listening);
+        packer
+            .add(
+                Item::Label(Label {
+                    status,
+                    leases,
+                    listening,
+                    last_use,
+                    bytes: files::portable(&self.folder).1,
+                }),
+                &[],
+            )
+            .await
+    }
+
+    /// As far as the first item after the files.
+    pub(super) async fn unpack(&self, unpacker: &mut Unpacker<'_>) -> Result<(Label, Item)> {
+        // The record comes first, so that a crash leaves nothing of which nobody knows.
+        self.set_booted(false).await?;
+        let (Item::Label(label), _) = unpacker.next(self).await? else {
+            bail!("the sandbox has come without a label")
+        };
+        let _space = files::reserve_space(self, label.bytes)?;
+        let (next, _) = unpacker.next(self).await?;
+        self.amend(|record| record.listening = label.listening.clone()).await;
+        files::sync(&self.folder).await.map(|()| (label, next))
+    }
+}

@@ -1,0 +1,160 @@
+//! A role's certificate, and the TLS that it speaks with it.
+//!
+//! A certificate names `<machine's id>.<role>.porthole.internal`, and only the cluster's own root is trusted.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use porthole_config::{Name, Secret};
+use rustix::net::sockopt;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+use x509_parser::extensions::GeneralName;
+
+use crate::Role;
+use crate::authority::{self, Authority};
+use crate::tls::PROVIDER;
+
+const DOMAIN: &str = "porthole.internal";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The kernels do this probing, so a machine that is merely busy is not taken for gone.
+const PROBE_PAUSE: Duration = Duration::from_secs(1);
+const GONE_AFTER_MILLIS: u32 = 4000;
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+/// Root, certificate and key are PEM.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Papers {
+    /// Its id.
+    pub machine: Name,
+    pub root: String,
+    certificate: String,
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    key: Secret,
+}
+
+/// What a connection between two machines is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    /// The only one that takes no certificate.
+    Join,
+    Watch,
+    /// A client's connection to the API, which a deputy passes on.
+    Api,
+    Tunnel,
+}
+
+impl Protocol {
+    pub(super) const ALL: [Self; 4] = [Self::Join, Self::Watch, Self::Api, Self::Tunnel];
+
+    pub(super) fn alpn(self) -> &'static [u8] {
+        match self {
+            Self::Join => b"porthole-join",
+            Self::Watch => b"porthole-watch",
+            Self::Api => b"porthole-api",
+            Self::Tunnel => b"h2",
+        }
+    }
+}
+
+impl Papers {
+    pub fn issue(
+        authority: &Authority,
+        machine: &Name,
+        role: Role,
+        lifetime: Duration,
+    ) -> Result<Self, authority::Error> {
+        // Whoever joins knows no machine's id yet.
+        let names = [name_of(Some(machine), role), name_of(None, role)];
+        let (certificate, key) = authority.issue_to_member(names.into(), lifetime)?;
+        Ok(Self { machine: machine.clone(), root: authority.certificate.clone(), certificate, key })
+    }
+
+    pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<server::TlsStream<TcpStream>> {
+        let configure = || -> Result<_, Cause> {
+            let verifier =
+                WebPkiClientVerifier::builder_with_provider(roots(&self.root)?, Arc::clone(&PROVIDER));
+            let (chain, key) = self.identity()?;
+            let mut config = ServerConfig::builder_with_provider(Arc::clone(&PROVIDER))
+                .with_protocol_versions(&[&rustls::version::TLS13])?
+                .with_client_cert_verifier(verifier.allow_unauthenticated().build()?)
+                .with_single_cert(chain, key)?;
+            config.alpn_protocols = Protocol::ALL.map(|protocol| protocol.alpn().into()).into();
+            config.send_tls13_tickets = 0;
+            Ok(TlsAcceptor::from(Arc::new(config)))
+        };
+        watch_over(&stream)?;
+        timeout(HANDSHAKE_TIMEOUT, configure().map_err(io::Error::other)?.accept(stream)).await?
+    }
+
+    fn identity(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), Cause> {
+        let certificate = CertificateDer::from_pem_slice(self.certificate.as_bytes())?;
+        Ok((vec![certificate], PrivateKeyDer::from_pem_slice(self.key.expose().as_bytes())?))
+    }
+}
+
+/// `name` is what [`name_of`] gives.
+pub(super) async fn connect(
+    root: &str,
+    papers: Option<&Papers>,
+    (address, name): (SocketAddr, String),
+    protocol: Protocol,
+) -> io::Result<client::TlsStream<TcpStream>> {
+    let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
+    watch_over(&stream)?;
+    let configure = || -> Result<_, Cause> {
+        let builder = ClientConfig::builder_with_provider(Arc::clone(&PROVIDER))
+            .with_protocol_versions(&[&rustls::version::TLS13])?
+            .with_root_certificates(roots(root)?);
+        let mut config = match papers.map(Papers::identity).transpose()? {
+            Some((chain, key)) => builder.with_client_auth_cert(chain, key)?,
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![protocol.alpn().into()];
+        Ok((TlsConnector::from(Arc::new(config)), ServerName::try_from(name)?))
+    };
+    let (connector, name) = configure().map_err(io::Error::other)?;
+    timeout(HANDSHAKE_TIMEOUT, connector.connect(name, stream)).await?
+}
+
+/// Without a machine's id, it stands for that role on any.
+pub(super) fn name_of(machine: Option<&Name>, role: Role) -> String {
+    machine.map_or_else(|| format!("{role}.{DOMAIN}"), |machine| format!("{machine}.{role}.{DOMAIN}"))
+}
+
+/// The machine's id and the role that a verified certificate names.
+pub(super) fn holder_of(certificate: &CertificateDer<'_>) -> Option<(Name, Role)> {
+    let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
+    let GeneralName::DNSName(name) =
+        certificate.subject_alternative_name().ok()??.value.general_names.first()?
+    else {
+        return None;
+    };
+    let machine = name.split('.').next()?.parse().ok()?;
+    let role = Role::ALL.into_iter().find(|role| name_of(Some(&machine), *role) == *name)?;
+    Some((machine, role))
+}
+
+fn roots(root: &str) -> Result<Arc<RootCertStore>, Cause> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_slice(root.as_bytes())?)?;
+    Ok(roots.into())
+}
+
+fn watch_over(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, PROBE_PAUSE)?;
+    sockopt::set_tcp_keepintvl(stream, PROBE_PAUSE)?;
+    Ok(sockopt::set_tcp_user_timeout(stream, GONE_AFTER_MILLIS)?)
+}

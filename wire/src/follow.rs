@@ -1,0 +1,188 @@
+//! A role's end of the watch stream: it finds control, obeys it, and notices when that has gone quiet.
+
+use std::error::Error;
+use std::time::Duration;
+
+use porthole_config::SandboxId;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::channel::{self, Receiver, Sender};
+use crate::cluster::{Membership, Protocol};
+use crate::watch::{Hello, Report, Update};
+use crate::{Role, meters, tenure};
+
+const METERING_PAUSE: Duration = Duration::from_secs(1);
+/// In a cluster, a control that is well says something every two seconds.
+const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(15);
+const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(60);
+const SEARCH_PAUSE: Duration = Duration::from_millis(200);
+
+type Stream<C> = (Sender<Report>, Receiver<Update<C>>);
+
+pub trait Follower {
+    type Change: DeserializeOwned;
+    /// Whether a retiring process goes on beside its successor. One that does not says itself when it leaves.
+    const OVERLAPS: bool = true;
+
+    /// Returns once the update is in force. An error makes control send everything again.
+    fn apply(
+        &mut self,
+        update: Update<Self::Change>,
+        reports: &Sender<Report>,
+    ) -> impl Future<Output = Result<(), Box<dyn Error + Send + Sync>>>;
+
+    fn control_has_left(&mut self) {}
+
+    /// For [`Hello::known`].
+    fn known(&self) -> Vec<SandboxId> {
+        Vec::new()
+    }
+
+    /// What it has been told may have been revoked since. The next update is a snapshot, if there is one.
+    fn distrust(&mut self) {}
+
+    /// The machine has been removed from its cluster.
+    fn dismiss(&mut self) -> impl Future<Output = ()> {
+        async { self.distrust() }
+    }
+}
+
+/// Follows control for ever, across its restarts and from one to the next. Calls `ready` when the first snapshot
+/// is in force.
+pub async fn follow<F: Follower>(follower: F, membership: Option<&Membership>, ready: impl FnOnce()) -> ! {
+    let mut following = Following { follower, membership, ready: Some(ready), trusted_until: None };
+    let mut is_here = true;
+    while !membership.is_some_and(Membership::is_dismissed) {
+        let Some(stream) = before(following.trusted_until, find_control(membership, is_here)).await else {
+            following.distrust();
+            continue;
+        };
+        if let Some(stream) = stream {
+            following.converse(stream).await;
+            following.follower.control_has_left();
+            tracing::debug!("control is away; serving from what was last known");
+        }
+        // This machine's own control comes first, since it may be the only one that this role knows.
+        is_here = !is_here;
+        if membership.is_some() && is_here {
+            before(following.trusted_until, sleep(SEARCH_PAUSE)).await;
+        }
+        channel::pause_before_reconnecting().await;
+    }
+    tracing::error!("this machine has been removed from its cluster, and serves nothing any more");
+    membership.iter().for_each(|membership| membership.distrust());
+    following.follower.dismiss().await;
+    std::future::pending().await
+}
+
+struct Following<'a, F, R> {
+    follower: F,
+    membership: Option<&'a Membership>,
+    ready: Option<R>,
+    /// `None` where there is no bound, or nothing left to distrust.
+    trusted_until: Option<Instant>,
+}
+
+impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
+    async fn converse(&mut self, (reports, mut updates): Stream<F::Change>) {
+        if let Some(Membership { settings, role, .. }) = self.membership {
+            let address = match role {
+                Role::Control => settings.control(),
+                Role::Tunnel => settings.tunnel(),
+                _ => None,
+            };
+            let _ = reports
+                .send(Report::Hello(Hello { pid: std::process::id(), address, known: self.follower.known() }))
+                .await;
+        }
+        if F::OVERLAPS && tenure::is_retiring() {
+            let _ = reports.send(Report::Retiring).await;
+        }
+        tokio::select! {
+            _ = self.obey(&reports, &mut updates) => {}
+            never = keep_informing(&reports, !F::OVERLAPS) => never,
+        }
+    }
+
+    async fn obey(
+        &mut self,
+        reports: &Sender<Report>,
+        updates: &mut Receiver<Update<F::Change>>,
+    ) -> Option<()> {
+        let mut patience = SNAPSHOT_PATIENCE;
+        loop {
+            let next = timeout(self.membership.map_or(Duration::MAX, |_| patience), updates.receive());
+            let (mut update, _) = before(self.trusted_until, next).await?.ok()??;
+            patience = HEARTBEAT_PATIENCE;
+            if let Some(membership) = self.membership {
+                self.trusted_until =
+                    membership.settings.max_silence.duration().map(|bound| Instant::now() + bound);
+                if let Some(Err(error)) = update.standing.take().map(|standing| membership.adopt(standing)) {
+                    tracing::warn!(%error, "cannot keep this role's certificate");
+                }
+                if membership.is_dismissed() {
+                    return None;
+                }
+            }
+            let revision = update.revision;
+            if let Err(error) = self.follower.apply(update, reports).await {
+                tracing::error!(error, "cannot apply a change from control");
+                sleep(Duration::from_secs(1)).await;
+                return None;
+            }
+            reports.send(Report::Active { revision }).await.ok()?;
+            self.ready.take().into_iter().for_each(|ready| ready());
+        }
+    }
+
+    fn distrust(&mut self) {
+        tracing::warn!(
+            "control has been silent for [cluster] max_silence; refusing everything until it is back"
+        );
+        self.trusted_until = None;
+        self.membership.iter().for_each(|membership| membership.distrust());
+        self.follower.distrust();
+    }
+}
+
+/// Outside a cluster, it waits for as long as control is away.
+async fn find_control<C>(membership: Option<&Membership>, is_here: bool) -> Option<Stream<C>> {
+    match membership {
+        None => Some(channel::connect(Role::Control).await),
+        Some(membership) if is_here && membership.role != Role::Control => {
+            channel::try_to_connect(Role::Control).await.ok()
+        }
+        Some(_) if is_here => None,
+        Some(membership) => channel::over(
+            membership.connect_to_control(Protocol::Watch).await.ok()?,
+            channel::MAX_FROM_LISTENER,
+        )
+        .ok(),
+    }
+}
+
+/// `None` once the deadline has passed, however soon the work would be done.
+async fn before<T>(deadline: Option<Instant>, work: impl Future<Output = T>) -> Option<T> {
+    let Some(deadline) = deadline else { return Some(work.await) };
+    tokio::select! {
+        biased;
+        () = sleep_until(deadline) => None,
+        done = work => Some(done),
+    }
+}
+
+async fn keep_informing(reports: &Sender<Report>, mut is_announced: bool) -> ! {
+    loop {
+        tokio::select! {
+            () = tenure::retirement(), if !is_announced => {
+                is_announced = true;
+                let _ = reports.send(Report::Retiring).await;
+            }
+            () = sleep(METERING_PAUSE) => {}
+        }
+        if let readings @ [_, ..] = &meters::take()[..] {
+            let _ = reports.send(Report::Metered(readings.into())).await;
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! A role's links to the hosts that it has needed so far.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use porthole_config::Name;
+use tokio::task::AbortHandle;
+
+use crate::cluster::Membership;
+use crate::{HostLink, Notice};
+
+type Heed = dyn Fn(&Name, Notice) + Send + Sync;
+
+/// Dropping it hangs up on all.
+pub struct Hosts {
+    membership: Option<Arc<Membership>>,
+    links: Mutex<HashMap<Name, (HostLink, AbortHandle)>>,
+    heed: Arc<Heed>,
+}
+
+impl Hosts {
+    pub fn new(
+        membership: Option<Arc<Membership>>,
+        heed: impl Fn(&Name, Notice) + Send + Sync + 'static,
+    ) -> Self {
+        let hosts = Self { membership, links: Mutex::default(), heed: Arc::new(heed) };
+        if hosts.membership.is_none() {
+            hosts.link(&Name::first_machine());
+        }
+        hosts
+    }
+
+    /// A new link is carried by the caller's runtime.
+    pub fn link(&self, host: &Name) -> HostLink {
+        let connect = || {
+            let (link, heed, name) = (HostLink::default(), Arc::clone(&self.heed), host.clone());
+            let notify = move |notice| heed(&name, notice);
+            let task = match self.membership.clone().filter(|membership| membership.name() != *host) {
+                Some(membership) => link.connect_to(membership, host.clone(), notify),
+                None => link.connect(notify),
+            };
+            (link, task)
+        };
+        self.lock().entry(host.clone()).or_insert_with(connect).0.clone()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<Name, (HostLink, AbortHandle)>> {
+        self.links.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        self.lock().values().for_each(|(_, task)| task.abort());
+    }
+}

@@ -1,0 +1,42 @@
+//! How a sandbox passes from one host to another, or to the archive.
+//!
+//! Control names a transit in the sandbox's definition. The source sends the sandbox, and the destination
+//! pledges that it has all of it. The source then pledges, on its disk, not to run it until control has
+//! decided. Control gives the sandbox away only on that pledge, and may call the transit off at any time before.
+
+use jiff::Timestamp;
+use porthole_config::{Name, SandboxId};
+use serde::{Deserialize, Serialize};
+
+/// Names one transit. It has the form of an id, and only the two hosts are told it.
+pub type Ticket = SandboxId;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transit {
+    pub ticket: Ticket,
+    pub leg: Leg,
+}
+
+/// A host's part in a transit.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Leg {
+    ToHost(Name),
+    ToArchive,
+    Arrival,
+}
+
+/// What is known of a sandbox whose files are in the archive.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stowage {
+    /// Of the transit that put them there.
+    pub ticket: Ticket,
+    pub last_use: Timestamp,
+    pub wakes: u64,
+}
+
+/// What a gateway keeps of a sandbox, as the text of its files.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Belongings {
+    pub stand_ins: String,
+    pub budgets: String,
+}
