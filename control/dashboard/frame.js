@@ -8,6 +8,7 @@ import { SELDOM_MS, repeat } from "./live.js";
 import { badge, button, muted, select, toasts } from "./widgets.js";
 
 const TENANTS_PERIOD_MS = 30_000;
+const ROLES_IN_BANNER = 6;
 
 /**
  * @param {Key} key
@@ -92,8 +93,10 @@ function outageBanner(lifetime) {
   repeat(lifetime, SELDOM_MS, html("div"), async (signal) => {
     /** @type {SystemStatus} */
     const { roles } = await get("/v1/status", signal);
-    const away = roles.filter(({ ready }) => !ready).map(({ role }) => role);
-    rolesNote = away.length ? `Not ready: ${away.join(", ")}. What is shown may be out of date.` : "";
+    const away = roles.filter(({ ready }) => !ready).map(({ role, host }) => (host ? `${role} on ${host}` : role));
+    const more = away.length > ROLES_IN_BANNER ? ` and ${away.length - ROLES_IN_BANNER} more` : "";
+    const named = away.slice(0, ROLES_IN_BANNER).join(", ");
+    rolesNote = away.length ? `Not ready: ${named}${more}. What is shown may be out of date.` : "";
     show(false);
   });
   return banner;

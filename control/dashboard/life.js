@@ -13,6 +13,7 @@ export const SETTLED_STATES = {
   running: { tone: "good", order: "Pause", goal: "paused" },
   paused: { tone: "warn", order: "Resume", goal: "running" },
   hibernated: { tone: "cool", order: "Resume", goal: "running" },
+  archived: { tone: "cool", order: "Resume", goal: "running" },
   stopped: { tone: "plain", order: "Start", goal: "running" },
   failed: { tone: "bad", order: "Start", goal: "running" },
 };
@@ -46,6 +47,7 @@ export function stateBadges({ state, quarantined }) {
 /** @param {Sandbox} sandbox */
 export function reasonForState({ state, cause, failure, awake_because: uses, sleeps_at: sleepsAt }) {
   const failed = failure && html("div", { class: "failure" }, failure);
+  if (state === "moving") return [muted("On its way to another host, or to the archive")];
   if (state !== "running") return [failed || muted(CAUSES[cause] ?? cause)];
   const timer = sleepsAt ? `Sleeps ${until(sleepsAt)}` : uses.includes("lease") ? "" : "No timer is running";
   const work = uses.filter((use) => use !== "start").map((use) => USES[use] ?? use);

@@ -1,6 +1,6 @@
 // Starts the dashboard: signs in, and shows the view that the address names.
 
-/** @import { Key } from "./model.js" */
+/** @import { Key, SystemStatus } from "./model.js" */
 
 import { Refusal, connection, credentials, get } from "./api.js";
 import { egressView } from "./egress.js";
@@ -14,6 +14,7 @@ import { signInView } from "./sign-in.js";
 /**
  * @typedef {object} Context What a view is given.
  * @property {Key} key
+ * @property {boolean} isCluster
  * @property {string} name What follows the section in the address, if anything does.
  * @property {URLSearchParams} query
  * @property {AbortSignal} signal Aborted when the view is left.
@@ -49,7 +50,11 @@ async function start() {
   visit.abort();
   const { signal } = (visit = new AbortController());
   try {
-    enter(await get("/v1/key", signal), signal);
+    const key = await get("/v1/key", signal);
+    /** @type {SystemStatus} */
+    const { roles } = await get("/v1/status", signal);
+    const isCluster = roles.some(({ host }) => host);
+    enter(key, isCluster, signal);
   } catch (error) {
     // Only a refusal says anything about the key: after an outage it is offered again.
     if (!signal.aborted) signOut(error, error instanceof Refusal ? null : credentials.key());
@@ -70,9 +75,10 @@ function signOut(error, offeredKey) {
 
 /**
  * @param {Key} key
+ * @param {boolean} isCluster
  * @param {AbortSignal} signal
  */
-function enter(key, signal) {
+function enter(key, isCluster, signal) {
   const page = frame(key, SECTIONS, signal, { signOut: () => signOut(), changeTenant });
   let shown = new AbortController();
 
@@ -83,7 +89,7 @@ function enter(key, signal) {
     shown.abort();
     shown = new AbortController();
     document.title = `${name || found.title} · Porthole`;
-    page.show(section, found.view({ key, name, query, signal: AbortSignal.any([signal, shown.signal]) }));
+    page.show(section, found.view({ key, isCluster, name, query, signal: AbortSignal.any([signal, shown.signal]) }));
   }
 
   /** @param {string} tenant */

@@ -11,8 +11,10 @@ export interface Tenant {
 }
 
 export interface SystemStatus {
-  roles: { role: string; ready: boolean }[];
+  roles: { role: string; host?: string; ready: boolean }[];
 }
+
+type Timer = "pause_after" | "hibernate_after" | "archive_after" | "stop_after" | "delete_after" | "lifetime";
 
 export interface Sandbox {
   id: string;
@@ -24,10 +26,10 @@ export interface Sandbox {
   awake_because: string[];
   sleeps_at: string | null;
   leases: { name: string; expires_at: string }[];
-  sleep: Record<"pause_after" | "hibernate_after" | "stop_after" | "delete_after" | "lifetime", string> & {
-    wake: boolean;
-  };
+  sleep: Record<Timer, string> & { wake: boolean };
   driver: string;
+  host: string | null;
+  host_labels: Record<string, string>;
   command?: string[];
   policy: string | null;
   quarantined: boolean;

@@ -14,7 +14,7 @@ import { portsCard } from "./ports.js";
 import { age, card, code, empty, loading, muted, policyLink, toolbar } from "./widgets.js";
 
 /** @param {Context} context */
-export function sandboxView({ key, name, signal: lifetime }) {
+export function sandboxView({ key, isCluster, name, signal: lifetime }) {
   const [heading, errors, body, facts] = [toolbar(html("h1", {}, name)), html("div"), loading(), html("dl")];
   /** @type {{id: string, parts: AbortController} | null} A name may pass to another sandbox. */
   let shown = null;
@@ -29,7 +29,7 @@ export function sandboxView({ key, name, signal: lifetime }) {
       return;
     }
     update(heading, html("h1", {}, name), ...stateBadges(sandbox), stateButton(key, sandbox, refresh));
-    update(facts, ...factsOf(sandbox));
+    update(facts, ...factsOf(sandbox, isCluster));
     if (shown?.id === sandbox.id) return;
     shown = { id: sandbox.id, parts: new AbortController() };
     const whileShown = AbortSignal.any([lifetime, shown.parts.signal]);
@@ -61,10 +61,13 @@ async function find(name, signal) {
   }
 }
 
-/** @param {Sandbox} sandbox */
-function factsOf(sandbox) {
+/**
+ * @param {Sandbox} sandbox
+ * @param {boolean} isCluster
+ */
+function factsOf(sandbox, isCluster) {
   const { leases, command = [], policy } = sandbox;
-  const labels = Object.entries(sandbox.labels);
+  const [labels, hostLabels] = [Object.entries(sandbox.labels), Object.entries(sandbox.host_labels)];
   /** @type {[string, Child[]][]} */
   const facts = [
     ["Why", reasonForState(sandbox)],
@@ -74,6 +77,8 @@ function factsOf(sandbox) {
     ["Policy", [policy ? policyLink(policy) : muted("None, so it reaches nothing")]],
     ["Egress", [`${bytes(sandbox.bytes_in)} in, ${bytes(sandbox.bytes_out)} out`]],
     ["Driver", [sandbox.driver]],
+    ["Host", isCluster ? [sandbox.host ?? muted("None until it wakes")] : []],
+    ["Host labels", hostLabels.length ? [html("div", { class: "chips" }, ...labelChips(hostLabels))] : []],
     ["Command", command.length ? [html("pre", { class: "command" }, command.map(quoted).join(" "))] : []],
     ["Labels", labels.length ? [html("div", { class: "chips" }, ...labelChips(labels))] : []],
     ["Created", [age(sandbox.created_at)]],
@@ -94,6 +99,7 @@ function timersOf({ sleep }) {
   const timers = [
     ["pause after", sleep.pause_after],
     ["hibernate after", sleep.hibernate_after],
+    ["archive after", sleep.archive_after],
     ["stop after", sleep.stop_after],
     ["delete after", sleep.delete_after],
     ["lifetime of", sleep.lifetime],

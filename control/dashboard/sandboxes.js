@@ -27,7 +27,7 @@ const PAGE_SIZE = 50;
 const LABELS_IN_A_ROW = 3;
 
 /** @param {Context} context */
-export function sandboxesView({ key, query, signal: lifetime }) {
+export function sandboxesView({ key, isCluster, query, signal: lifetime }) {
   let state = query.get("state") ?? "";
   /** @type {string[]} The last name of each page before this one. */
   let trail = history.state?.trail ?? [];
@@ -46,7 +46,7 @@ export function sandboxesView({ key, query, signal: lifetime }) {
     const all = Object.values(census).reduce((sum, number) => sum + number, 0);
     const each = Object.keys(SETTLED_STATES).map((name) => filterButton(name, census[name] ?? 0));
     update(states, filterButton("", all), ...each);
-    update(list, items.length ? sandboxTable(key, items, refresh) : nothingFound(all, trail.length));
+    update(list, items.length ? sandboxTable(key, isCluster, items, refresh) : nothingFound(all, trail.length));
     showPager(items, hasNext, text ? null : state ? (census[state] ?? 0) : all);
   });
 
@@ -104,16 +104,20 @@ export function sandboxesView({ key, query, signal: lifetime }) {
 
 /**
  * @param {Key} key
+ * @param {boolean} isCluster
  * @param {Sandbox[]} sandboxes
  * @param {() => Promise<void>} refresh
  */
-function sandboxTable(key, sandboxes, refresh) {
+function sandboxTable(key, isCluster, sandboxes, refresh) {
+  /** @type {[string, string][]} */
+  const hostColumn = isCluster ? [["Host", "host wide-only"]] : [];
   return table(
     "Sandboxes",
     [
       ["Name", "name"],
       ["State", "state"],
       ["Why", "why"],
+      ...hostColumn,
       ["Policy", "policy wide-only"],
       ["Wakes", "number wakes wide-only"],
       ["Egress in / out", "number traffic wide-only"],
@@ -125,6 +129,7 @@ function sandboxTable(key, sandboxes, refresh) {
         [sandboxLink(sandbox.name), firstLabels(Object.entries(sandbox.labels))],
         stateBadges(sandbox),
         reasonForState(sandbox),
+        ...(isCluster ? [sandbox.host ?? muted("none")] : []),
         sandbox.policy ? policyLink(sandbox.policy) : muted("none"),
         count(sandbox.wakes),
         [bytes(sandbox.bytes_in), muted(" / "), bytes(sandbox.bytes_out)],
