@@ -1,6 +1,7 @@
 //! `porthole demo`, on a machine with no internet.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use porthole_config::sandbox::Driver;
@@ -74,5 +75,34 @@ fn ctrl_c_while_the_vm_boots_leaves_nothing() {
     signal(demo.pid(), Signal::INT);
     assert_eq!(demo.wait(), Some(0));
     assert_eq!(traces_of(&id), [""; 0]);
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn the_cluster_demo_moves_a_vm_outlives_a_control_and_ctrl_c_leaves_nothing() {
+    enter_new_machine();
+    let folder = tempfile::tempdir().unwrap();
+    // PostgreSQL runs as nobody, and must find its way in.
+    fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    let mut demo = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster.sh"))
+        .args([PORTHOLE, &IMAGE])
+        .env("TMPDIR", folder.path())
+        .in_background();
+    for sight in
+        ["every commit waits", "host3", "200, count", "none failed", "none failed", "second in office"]
+    {
+        demo.line_with(sight);
+    }
+    let link = demo.line_with("http://3000-counter-");
+    let count = shell(&format!("curl -fsS --noproxy '*' '{}'", link.trim())).ok();
+    assert!(count.trim().parse::<u32>().unwrap() > 0);
+    let state = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path().join("second");
+    let mut show = Command::new(PORTHOLE);
+    let counter = show.args(["sandbox", "show", "counter", "--json"]).env("PORTHOLE_DIR", state).run().json();
+
+    signal(demo.pid(), Signal::INT);
+    assert_eq!(demo.wait(), Some(0));
+    assert_eq!(traces_of(counter["id"].as_str().unwrap()), [""; 0]);
+    assert_eq!(shell("ss --no-header --listening --tcp --udp").ok(), "");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
