@@ -82,13 +82,15 @@ pub(crate) fn choose(
                 .map_or(Ok(name), |flaw| Err(Error::Conflict(format!("the host `{name}` {flaw}"))))?
         }
         None => {
-            let fullness = |host: &&MachineRow| loads.get(&host.member.name).map_or(u128::MAX, fullness);
-            let fitting = machines.iter().filter(|host| flaw_of(host).is_none());
-            &fitting
-                .min_by_key(fullness)
-                .ok_or_else(|| no_room(machines.iter().filter_map(flaw_of)))?
-                .member
-                .name
+            let mut best = None;
+            for host in machines.iter() {
+                let fullness = loads.get(&host.member.name).map_or(u128::MAX, fullness);
+                // To ask for flaws takes locks, so only those are asked that would win.
+                if best.is_none_or(|(least, _)| fullness < least) && flaw_of(host).is_none() {
+                    best = Some((fullness, &host.member.name));
+                }
+            }
+            best.ok_or_else(|| no_room(machines.iter().filter_map(flaw_of)))?.1
         }
     };
     if let Some(load) = loads.get_mut(chosen) {
