@@ -229,6 +229,40 @@ fn previews_and_wakes_go_on_while_postgres_is_down_and_nothing_is_missed() {
 }
 
 #[test]
+fn calls_that_share_a_commit_fail_alone() {
+    let mut world = World::on_postgres();
+    world.up();
+    let names = ["a", "b", "c", "d"];
+    names.into_iter().chain(["owner"]).for_each(|name| _ = world.create(name, Driver::Process, "", ""));
+    let claim = r#"{"add_domains": ["shop.customer.test"]}"#;
+    world.api("PATCH", "/v1/sandboxes/owner/ports/80").data(claim).send().ok();
+    // A slow commit makes the others gather behind it.
+    world.postgres.as_ref().unwrap().sql(
+        "ALTER SYSTEM SET commit_delay = 100000; ALTER SYSTEM SET commit_siblings = 0; SELECT pg_reload_conf()",
+    );
+
+    let statuses = |method, path: &str, body: &dyn Fn(u32) -> String| {
+        Vec::from_iter((0..6).map(|round| world.api(method, path).data(&body(round)).send().status))
+    };
+    std::thread::scope(|scope| {
+        for name in names {
+            let path = move |rest| format!("/v1/sandboxes/{name}{rest}");
+            let label = |round| json!({"labels": {format!("round{round}"): "done"}}).to_string();
+            scope.spawn(move || assert_eq!(statuses("PATCH", &path(""), &label), [200; 6]));
+            // This is refused after it has written, and the next by PostgreSQL itself.
+            scope.spawn(move || {
+                assert_eq!(statuses("PATCH", &path("/ports/80"), &|_| claim.into()), [409; 6])
+            });
+            scope.spawn(move || {
+                assert_eq!(statuses("GET", "/v1/sandboxes?search=%00", &|_| String::new()), [400; 6])
+            });
+        }
+    });
+    let counts = "SELECT count(*) FROM labels; SELECT count(*) FROM domains; SELECT count(*) FROM audit WHERE status = 409";
+    assert_eq!(world.postgres.as_ref().unwrap().sql(counts), "24\n1\n24\n");
+}
+
+#[test]
 fn postgres_is_verified_and_serves_one_control() {
     let mut world = World::on_sqlite();
     let authority = Authority::generate("db").unwrap();

@@ -19,6 +19,7 @@ mod json_stream;
 mod log;
 mod news;
 mod placement;
+mod queue;
 mod random;
 mod rations;
 mod removal;

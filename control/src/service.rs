@@ -17,7 +17,7 @@ use porthole_wire::watch::{GatewayChange, Leads};
 use porthole_wire::{Hosts, Notice, Role, StateDir, write_atomically};
 use tempfile::TempPath;
 use tokio::sync::broadcast::error::RecvError;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::{broadcast, oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -34,6 +34,7 @@ use crate::log::Log;
 use crate::model::{Applied, Post};
 use crate::news::News;
 use crate::placement::Placement;
+use crate::queue::{self, Queue, Transaction, Turn};
 use crate::sources::{self, Followed};
 use crate::space::Space;
 use crate::store::{Address, Durability, MachineRow, Purpose, Store, Tx, new_api_key};
@@ -78,6 +79,7 @@ pub(crate) struct Service {
     pub(crate) address: Option<Address>,
     /// Cancelled when the store has been left to a successor.
     pub(crate) released: CancellationToken,
+    pub(crate) queue: Queue,
     store: Mutex<Option<Store>>,
 }
 
@@ -128,6 +130,7 @@ impl Service {
             state: state.clone(),
             address,
             released: CancellationToken::new(),
+            queue: Queue::default(),
             store: Mutex::new(Some(store)),
         };
         service.seat(machines);
@@ -148,20 +151,24 @@ impl Service {
         self: &Arc<Self>,
         work: impl FnOnce(&Self, &mut Store) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let service = Arc::clone(self);
-        let work = move || {
-            let mut store = service.store.lock().unwrap_or_else(PoisonError::into_inner);
-            let store = store.as_mut().ok_or(Error::Retired)?;
-            // An outage may have left it open which of two keys the store is sealed with.
-            let result = store.finish_rotation().and_then(|()| work(&service, store));
-            if store.is_in_doubt() {
-                tracing::info!("PostgreSQL is back");
-                service.hang_up_on_roles();
-            }
-            service.writes.send_if_modified(|writes| std::mem::replace(writes, store.writes()) != *writes);
-            result
-        };
-        tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::new)?
+        let (reply, outcome) = oneshot::channel();
+        let work = move |service: &Self| _ = reply.send(service.hold_store(|store| work(service, store)));
+        queue::join(self, Turn::Alone(Box::new(work)));
+        outcome.await.map_err(anyhow::Error::new)?
+    }
+
+    /// For the queue's thread.
+    pub(crate) fn hold_store<T>(&self, work: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
+        let mut store = self.store.lock().unwrap_or_else(PoisonError::into_inner);
+        let store = store.as_mut().ok_or(Error::Retired)?;
+        // An outage may have left it open which of two keys the store is sealed with.
+        let result = store.finish_rotation().and_then(|()| work(store));
+        if store.is_in_doubt() {
+            tracing::info!("PostgreSQL is back");
+            self.hang_up_on_roles();
+        }
+        self.writes.send_if_modified(|writes| std::mem::replace(writes, store.writes()) != *writes);
+        result
     }
 
     /// Leaves the store and the roles to the next control.
@@ -221,7 +228,7 @@ impl Service {
         self: &Arc<Self>,
         work: impl FnOnce(&Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.with_store(|_, store| store.transact(work)).await
+        self.commit(|tx, _| work(tx)).await.map(|(result, _)| result)
     }
 
     /// Commits a change and publishes it, but waits for no role.
@@ -237,14 +244,19 @@ impl Service {
         durability: Durability,
         work: impl FnOnce(&Tx<'_>, &mut News) -> Result<T> + Send + 'static,
     ) -> Result<(T, Vec<Pending>)> {
-        let publish = move |service: &Self, store: &mut Store| {
-            let mut news = News::default();
-            let result = store.transact_as(durability, |tx| work(tx, &mut news))?;
-            let mut pending = news.machines.take().map(|machines| service.seat(machines)).unwrap_or_default();
-            pending.extend(service.feeds.publish(news));
-            Ok((result, pending))
-        };
-        self.with_store(publish).await
+        let ((keep, kept), (reply, outcome)) = (oneshot::channel(), oneshot::channel());
+        let work =
+            Box::new(|tx: &Tx<'_>, news: &mut News| work(tx, news).map(|result| _ = keep.send(result)));
+        queue::join(self, Turn::Together([Transaction { durability, work, reply }].into()));
+        let pending = outcome.await.map_err(anyhow::Error::new)??;
+        Ok((kept.await.map_err(anyhow::Error::new)?, pending))
+    }
+
+    /// After the commit, and while still holding the store.
+    pub(crate) fn publish(&self, mut news: News) -> Vec<Pending> {
+        let mut pending = news.machines.take().map(|machines| self.seat(machines)).unwrap_or_default();
+        pending.extend(self.feeds.publish(news));
+        pending
     }
 
     /// Commits a change, and returns when the roles that it concerns have put it in force.

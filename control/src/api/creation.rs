@@ -4,7 +4,7 @@
 //! repeated is answered with what it made the first time.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread::available_parallelism;
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -31,6 +31,10 @@ use crate::{placement, random, removal};
 
 const MAX_FORKS: usize = 100;
 const MAX_STARTS_AT_ONCE: usize = 8;
+
+/// Each keeps a core busy, and the parent and its neighbours are running too.
+static STARTS_AT_ONCE: LazyLock<usize> =
+    LazyLock::new(|| available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, MAX_STARTS_AT_ONCE));
 
 /// Create a sandbox and start it. The same request again is answered with 200 and the same sandbox.
 #[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", request_body = NewSandbox,
@@ -209,11 +213,9 @@ async fn make(
     );
     let start =
         |row| async move { placement::ask(service, &row, Request::Reach(Goal::Running)).await.map(drop) };
-    // Each keeps a core busy, and the parent and its neighbours are running too.
-    let at_once = available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, MAX_STARTS_AT_ONCE);
     let started = match unconfirmed.iter().any(|post| post.role == Role::Host) {
         true => Err(Refusal::HostUnavailable.into()),
-        false => stream::iter(rows).map(Ok).try_for_each_concurrent(at_once, start).await,
+        false => stream::iter(rows).map(Ok).try_for_each_concurrent(*STARTS_AT_ONCE, start).await,
     };
     let made = match (started, ids.clone()) {
         (Ok(()), ids) => service.transact(move |tx| ids.iter().try_for_each(|id| tx.mark_made(id))).await,

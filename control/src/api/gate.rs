@@ -21,9 +21,10 @@ use super::extract::{Caller, Tenant};
 use super::rights::{Right, is_relief, only_reads};
 use crate::error::{Error, Result};
 use crate::model::TENANT_HEADER;
+use crate::news::News;
 use crate::server::SLOW_CALL;
 use crate::service::Service;
-use crate::store::{Durability, Store};
+use crate::store::{Durability, Tx};
 
 const MAX_RECORDED_PATH: usize = 512;
 /// For each part of a body, other than the input of `exec`.
@@ -83,9 +84,8 @@ async fn call(
             (response, subjects) = with_subjects(response).await?;
         }
         let status = response.status().as_u16();
-        let finish = service.with_store(move |_, store| {
-            store.transact_as(Durability::WithTheNext, |tx| tx.finish_audit(entry, status, &subjects))
-        });
+        let finish = service
+            .commit_as(Durability::WithTheNext, move |tx, _| tx.finish_audit(entry, status, &subjects));
         if let Err(error) = finish.await {
             tracing::warn!(%error, "cannot record how a change ended");
         }
@@ -106,14 +106,13 @@ fn let_in(
     let (service, method, headers) = (Arc::clone(service), request.method().clone(), request.headers());
     let (secret, named) = (bearer(headers), headers.get(TENANT_HEADER).cloned());
     let path = String::from_iter(request.uri().path().chars().take(MAX_RECORDED_PATH));
-    let check = move |service: &Service, store: &mut Store| {
-        let key = store
-            .transact(|tx| secret.map_or(Ok(None), |secret| tx.api_key(&secret)))?
-            .ok_or(Error::Unauthorized)?;
+    let shared = Arc::clone(&service);
+    let check = move |tx: &Tx<'_>, _: &mut News| {
+        let key = secret.map_or(Ok(None), |secret| tx.api_key(&secret))?.ok_or(Error::Unauthorized)?;
         let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse::<Name>()).transpose()?;
         if named.is_some() && named != key.tenant {
             Right::Survey.require(&key, "naming another tenant")?;
-            store.transact(|tx| named.iter().try_for_each(|name| tx.require_tenant(name)))?;
+            named.iter().try_for_each(|name| tx.require_tenant(name))?;
         }
         let (route, caller) = (route.as_str(), Caller { tenant: named.or(key.tenant.clone()), key });
         let right = Right::to_call(&method, route);
@@ -134,12 +133,10 @@ fn let_in(
             Right::Administer => caller.key.tenant.clone(),
             _ => Some(caller.tenant.clone().unwrap_or_else(Name::default_tenant)),
         };
-        let entry = store.transact_as(Durability::WithTheNext, |tx| {
-            tx.begin_audit(&caller.key, tenant.as_ref(), method.as_str(), &path)
-        })?;
+        let entry = tx.begin_audit(&caller.key, tenant.as_ref(), method.as_str(), &path)?;
         Ok((caller, Some(entry)))
     };
-    async move { service.with_store(check).await }
+    async move { shared.commit_as(Durability::WithTheNext, check).await.map(|(admitted, _)| admitted) }
 }
 
 /// Or a caller could hold a body back, and act with a key long after that was revoked.

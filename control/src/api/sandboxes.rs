@@ -63,7 +63,7 @@ pub(super) async fn list_sandboxes(
             ),
         )]
     });
-    Ok((next, Json(present(&service, rows, false).await?)))
+    Ok((next, Json(present(&service, rows, Occasion::List).await?)))
 }
 
 /// Show a sandbox.
@@ -75,7 +75,7 @@ pub(super) async fn get_sandbox(State(service): Shared, Subject(name): Subject) 
         tokio::join!(catch_up_with(&service, &host), service.catch_up_with([host.clone()]));
         row = service.transact(move |tx| tx.sandbox(&row.name)).await?;
     }
-    Ok(Json(present(&service, vec![row], true).await?.remove(0)))
+    Ok(Json(present(&service, vec![row], Occasion::Visit).await?.remove(0)))
 }
 
 /// Change a sandbox's policy, labels, variables, secrets, resources or timers.
@@ -168,7 +168,7 @@ pub(super) async fn current(service: &Arc<Service>, name: ScopedName) -> Result<
     Ok(current_of(service, vec![name], None).await?.remove(0))
 }
 
-/// `hosts` are theirs, where the caller knows them.
+/// `hosts` are theirs, where the caller has just made them.
 pub(super) async fn current_of(
     service: &Arc<Service>,
     names: Vec<ScopedName>,
@@ -177,15 +177,26 @@ pub(super) async fn current_of(
     let read = |names: Vec<ScopedName>| {
         service.transact(move |tx| names.iter().map(|name| tx.sandbox(name)).collect::<Result<Vec<_>>>())
     };
-    let hosts = match hosts {
-        Some(hosts) => hosts,
-        None => read(names.clone()).await?.into_iter().filter_map(|row| row.host).collect(),
+    let (hosts, occasion) = match hosts {
+        Some(hosts) => (hosts, Occasion::Creation),
+        None => {
+            (read(names.clone()).await?.into_iter().filter_map(|row| row.host).collect(), Occasion::Visit)
+        }
     };
     service.catch_up_with(hosts).await;
-    present(service, read(names).await?, true).await
+    present(service, read(names).await?, occasion).await
 }
 
-async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bool) -> Result<Vec<Sandbox>> {
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    List,
+    Visit,
+    /// The log has had no time to hear of any traffic.
+    Creation,
+}
+
+async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, occasion: Occasion) -> Result<Vec<Sandbox>> {
+    let with_bundles = occasion != Occasion::List;
     // To ask the host about one that is on the shelf takes it off, which a list must not do.
     let ask = async |row: &SandboxRow| match row.is_shelved && !with_bundles {
         true => Default::default(),
@@ -193,7 +204,10 @@ async fn present(service: &Arc<Service>, rows: Vec<SandboxRow>, with_bundles: bo
     };
     let inspected = join_all(rows.iter().map(ask)).await;
     let ids = Vec::from_iter(rows.iter().map(|row| row.id.clone()));
-    let traffic = service.log.read(move |log| log.traffic_of(&ids)).await?;
+    let traffic = match occasion {
+        Occasion::Creation => Default::default(),
+        _ => service.log.read(move |log| log.traffic_of(&ids)).await?,
+    };
     let present = |(row, (wakefulness, slot))| {
         let SandboxRow {
             id,

@@ -48,13 +48,21 @@ impl Tx<'_> {
         if self.api_key(secret)?.is_some_and(|key| key.id == FIRST_KEY) {
             return Ok(());
         }
+        self.linked.borrow_mut().api_keys.clear();
         self.write("DELETE FROM api_keys WHERE id = ?", [FIRST_KEY])?;
         let key = Key { id: FIRST_KEY.into(), ..Key::new(FIRST_KEY.parse()?, KeyRole::Admin, None) };
         self.add_api_key(&key, secret)
     }
 
     pub(crate) fn api_key(&self, secret: &Secret) -> Result<Option<Key>> {
-        self.row("SELECT * FROM api_keys WHERE digest = ? AND revoked = 0", [digest_of(secret)], read)
+        let digest = digest_of(secret);
+        if let Some(known) = self.linked.borrow().api_keys.get(&digest) {
+            return Ok(Some(known.clone()));
+        }
+        let found =
+            self.row("SELECT * FROM api_keys WHERE digest = ? AND revoked = 0", [&digest[..]], read)?;
+        self.linked.borrow_mut().api_keys.extend(found.clone().map(|key| (digest, key)));
+        Ok(found)
     }
 
     /// All, or those that are confined to one tenant.
@@ -65,6 +73,7 @@ impl Tx<'_> {
 
     /// Its row stays, so that no backup can bring it back.
     pub(crate) fn revoke_api_key(&self, id: &str) -> Result<()> {
+        self.linked.borrow_mut().api_keys.clear();
         self.write("UPDATE api_keys SET revoked = 1 WHERE id = ?", [id]).map(drop)
     }
 }

@@ -1,4 +1,5 @@
-//! Stored policies, ready to judge. A large one takes long to read, so they are kept between transactions.
+//! Stored policies, ready to judge. A large one takes long to read, so they are kept between transactions,
+//! and with them what else nearly every call reads.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,12 +10,17 @@ use porthole_config::{Name, ScopedName};
 
 use super::{SandboxRow, Tx};
 use crate::error::{Error, Result};
+use crate::model::Key;
 
 #[derive(Default)]
 pub(super) struct Linked {
     policies: HashMap<ScopedName, Arc<Policy>>,
     /// By the sandbox's policy, and whether it is in quarantine.
     openings: HashMap<(Option<ScopedName>, bool), Arc<Openings>>,
+    /// `None` until it has been read.
+    pub(super) ceiling: Option<Option<ScopedName>>,
+    /// The live ones that have been presented, by their digests.
+    pub(super) api_keys: HashMap<Vec<u8>, Key>,
     /// Whether they rest on a change that has not been committed.
     pub(super) is_tentative: bool,
 }
@@ -37,6 +43,12 @@ impl Tx<'_> {
         let policy = Arc::new(self.link(&name.tenant, &self.revision(name, None)?.1)?);
         self.linked.borrow_mut().policies.insert(name.clone(), Arc::clone(&policy));
         Ok(policy)
+    }
+
+    /// It need not be readable.
+    pub(super) fn require_policy(&self, name: &ScopedName) -> Result<()> {
+        let is_known = self.linked.borrow().policies.contains_key(name);
+        if is_known { Ok(()) } else { self.revisions(name).map(drop) }
     }
 
     /// Where the policy or the ceiling cannot be read, it denies everything.
@@ -65,6 +77,7 @@ impl Tx<'_> {
         let mut linked = self.linked.borrow_mut();
         linked.policies.retain(|name, _| !policies.contains(name));
         linked.openings.clear();
+        linked.ceiling = None;
         linked.is_tentative = true;
     }
 }

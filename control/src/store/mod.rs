@@ -81,6 +81,7 @@ struct Notes {
     writes: Cell<u64>,
     last_audit_id: Cell<Option<i64>>,
     swept_at: Cell<Option<Instant>>,
+    is_in_doubt: Cell<bool>,
 }
 
 /// When a commit is safe from a loss of power. From a crash it always is.
@@ -146,18 +147,18 @@ impl Store {
 
     /// Whether, since this was last asked, the store may have come to differ from what the roles have been told.
     pub(crate) fn is_in_doubt(&mut self) -> bool {
-        let is_in_doubt = matches!(&self.database, Database::Postgres(server) if server.has_reconnected());
-        self.linked.get_mut().is_tentative |= is_in_doubt;
-        is_in_doubt
+        self.notes.is_in_doubt.take()
     }
 
     fn begin(&mut self, durability: Durability) -> Result<Tx<'_>> {
-        if self.linked.get_mut().is_tentative {
-            self.linked.take();
-        }
         let Self { database, notes, key, linked, compiler, .. } = self;
-        database.begin(durability)?;
-        Ok(Tx { database, notes, key, linked, compiler })
+        let begun = database.begin(durability);
+        let has_reconnected = matches!(database, Database::Postgres(server) if server.has_reconnected());
+        notes.is_in_doubt.update(|is_in_doubt| is_in_doubt || has_reconnected);
+        if has_reconnected || linked.get_mut().is_tentative {
+            linked.take();
+        }
+        begun.map(|()| Tx { database, notes, key, linked, compiler })
     }
 }
 
@@ -215,6 +216,18 @@ pub(crate) fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Co
 }
 
 impl Tx<'_> {
+    /// Keeps all of `work` or none of it, and the transaction goes on. After the outer error it cannot, as in SQLite
+    /// after any.
+    pub(crate) fn attempt<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<Result<T>> {
+        let Database::Postgres(server) = self.database else { return work().map(Ok) };
+        let outcome = server.attempt(work)?;
+        if outcome.is_err() && self.linked.borrow().is_tentative {
+            self.linked.take();
+            self.unlink(&[]);
+        }
+        Ok(outcome)
+    }
+
     /// Returns whether any row changed.
     fn write(&self, sql: &str, parameters: impl Parameters) -> Result<bool> {
         let rows = self.database.write(sql, &parameters.values()?)?;
@@ -222,7 +235,8 @@ impl Tx<'_> {
         Ok(rows > 0)
     }
 
-    /// A write that saves a round trip by not being waited for. If it fails, a later statement or the commit does.
+    /// A write that saves a round trip by not being waited for. If it fails, a later statement or the commit does,
+    /// and with it all who share that commit. So it is not for what a caller's input can make fail.
     fn send(&self, sql: &str, parameters: impl Parameters) -> Result<()> {
         self.notes.writes.update(|writes| writes + 1);
         self.database.send(sql, parameters)

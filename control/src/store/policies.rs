@@ -88,7 +88,11 @@ impl Tx<'_> {
     }
 
     pub(crate) fn ceiling(&self) -> Result<Option<ScopedName>> {
-        self.row("SELECT * FROM ceiling", (), |row| Ok(scoped_name(row)?))
+        if let Some(known) = &self.linked.borrow().ceiling {
+            return Ok(known.clone());
+        }
+        let ceiling = self.row("SELECT * FROM ceiling", (), |row| Ok(scoped_name(row)?))?;
+        Ok(self.linked.borrow_mut().ceiling.insert(ceiling).clone())
     }
 
     pub(crate) fn set_ceiling(&self, policy: Option<&ScopedName>) -> Result<()> {

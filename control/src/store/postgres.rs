@@ -51,6 +51,10 @@ pub(crate) struct Server {
     planned_at: Cell<Instant>,
     stage: Cell<Stage>,
     has_asked: Cell<bool>,
+    /// The number of the latest savepoint.
+    savepoint: Cell<u64>,
+    /// Since that was taken.
+    has_written: Cell<bool>,
 }
 
 /// How far a transaction has come. It begins with its first write: each read before that sees what is
@@ -159,6 +163,37 @@ impl Server {
         Ok(())
     }
 
+    /// A part of a transaction that can fail alone. After the outer error, the whole is lost.
+    pub(super) fn attempt<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<Result<T>> {
+        let before = self.stage.get();
+        if matches!(before, Stage::Writing) && self.has_written.take() {
+            self.savepoint.update(|number| number + 1);
+            self.ask(false, |session| session.send_text(&format!("SAVEPOINT part{}", self.savepoint.get())))?;
+        }
+        let error = match (work(), self.stage.get()) {
+            (Ok(_), Stage::Failed) => failed_earlier(),
+            (Ok(result), _) => return Ok(Ok(result)),
+            (Err(error @ Error::StoreUnavailable(_)), _) => return Err(error),
+            (Err(error), _) => error,
+        };
+        if !matches!(before, Stage::Writing) {
+            self.roll_back();
+            self.stage.set(before);
+        } else if matches!(self.stage.replace(Stage::Writing), Stage::Failed) || self.has_written.get() {
+            // If what an earlier part sent has failed, there is no such savepoint.
+            self.session.borrow_mut().disregard();
+            if let Err(failure) = self.run(&format!("ROLLBACK TO part{}", self.savepoint.get())) {
+                return Err(if matches!(error, Error::DiskFull | Error::Internal(_)) {
+                    error
+                } else {
+                    failure
+                });
+            }
+            self.has_written.set(false);
+        }
+        Ok(Err(error))
+    }
+
     pub(super) fn roll_back(&self) {
         if let Stage::Writing | Stage::Failed = self.stage.replace(Stage::Outside) {
             self.session.borrow_mut().disregard();
@@ -199,7 +234,7 @@ impl Server {
     fn ask<T>(&self, may_write: bool, request: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
         let mut session = self.session.borrow_mut();
         let begun = match self.stage.get() {
-            Stage::Failed => Err(anyhow::anyhow!("the store failed earlier in this transaction").into()),
+            Stage::Failed => Err(failed_earlier()),
             Stage::Reading { begin } if may_write => {
                 self.stage.set(Stage::Writing);
                 session.send_text(begin)
@@ -211,6 +246,7 @@ impl Server {
             self.stage.set(Stage::Failed);
         }
         self.has_asked.set(true);
+        self.has_written.update(|has_written| has_written || may_write);
         outcome
     }
 
@@ -225,6 +261,8 @@ impl Server {
             planned_at: Instant::now().into(),
             stage: Stage::Outside.into(),
             has_asked: false.into(),
+            savepoint: 0.into(),
+            has_written: false.into(),
         })
     }
 }
@@ -293,6 +331,10 @@ impl<'a> FromSql<'a> for Received<'a> {
     fn accepts(kind: &Type) -> bool {
         [Type::BOOL, Type::INT4, Type::INT8, Type::TEXT, Type::BYTEA].contains(kind)
     }
+}
+
+fn failed_earlier() -> Error {
+    anyhow::anyhow!("the store failed earlier in this transaction").into()
 }
 
 fn lost() -> Error {

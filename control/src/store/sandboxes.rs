@@ -96,11 +96,11 @@ impl SandboxRow {
 }
 
 impl Tx<'_> {
+    /// The caller has claimed the name, and has then found it free.
     pub(crate) fn insert_sandbox(&self, row: &SandboxRow) -> Result<()> {
         self.require_policy_of(row)?;
         let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, origin, made_by, spec, labels,
-                   ports, policy, bindings, sleep, host_labels, host) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
-                   ON CONFLICT (tenant, name) DO NOTHING";
+                   ports, policy, bindings, sleep, host_labels, host) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         let [tenant, name] = key(&row.name);
         let values = (
             row.id.as_str(),
@@ -121,9 +121,7 @@ impl Tx<'_> {
             Json(&row.host_labels),
             row.host.as_ref().map(Name::as_str),
         );
-        if !self.write(sql, values)? {
-            return Err(Error::taken("sandbox", &row.name.name));
-        }
+        self.send(sql, values)?;
         self.note_event(row, EventKind::Created, Default::default())?;
         if !row.ports.is_empty() {
             self.note_preview_needs(row)?;
@@ -160,14 +158,14 @@ impl Tx<'_> {
     }
 
     fn require_policy_of(&self, row: &SandboxRow) -> Result<()> {
-        row.policy_name().map_or(Ok(()), |policy| self.revisions(&policy).map(drop))
+        row.policy_name().map_or(Ok(()), |policy| self.require_policy(&policy))
     }
 
     /// Adds the rows by which it is found.
     fn index(&self, row: &SandboxRow) -> Result<()> {
         let [tenant, name] = key(&row.name);
         for (key, value) in &row.labels {
-            self.write(
+            self.send(
                 "INSERT INTO labels (tenant, name, key, value) VALUES (?, ?, ?, ?)",
                 [tenant, name, key, value],
             )?;
@@ -194,8 +192,7 @@ impl Tx<'_> {
         row.stowage.take_if(|_| matches!(state, State::Running | State::Stopped));
         let sql = "UPDATE sandboxes SET status = ?, state = ?, settled_state = ?, stowage = ? WHERE id = ?";
         let stowage = row.stowage.as_ref().map(Json);
-        self.write(sql, (Json(&row.status), state.to_string(), &row.settled_state, stowage, row.id.as_str()))
-            .map(drop)
+        self.send(sql, (Json(&row.status), state.to_string(), &row.settled_state, stowage, row.id.as_str()))
     }
 
     pub(crate) fn sandbox(&self, name: &ScopedName) -> Result<SandboxRow> {
@@ -288,7 +285,7 @@ impl Tx<'_> {
     }
 
     pub(crate) fn mark_made(&self, id: &SandboxId) -> Result<()> {
-        self.write("UPDATE sandboxes SET is_made = 1 WHERE id = ?", [id.as_str()]).map(drop)
+        self.send("UPDATE sandboxes SET is_made = 1 WHERE id = ?", [id.as_str()])
     }
 
     pub(crate) fn half_made_sandboxes(&self) -> Result<Vec<SandboxRow>> {
