@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from .stage import DOMAIN, Stage, end
+from .stage import DOMAIN, Stage, end, inside
 
 Json = dict[str, Any]
 
@@ -20,6 +20,7 @@ Json = dict[str, Any]
 class Preview:
     host: str
     token: str
+    id: str
 
     def request(self, *more: str) -> bytes:
         lines = ["GET / HTTP/1.1", f"Host: {self.host}", f"X-Porthole-Token: {self.token}", *more, "", ""]
@@ -41,6 +42,13 @@ class Visitor:
         self.read_answer(refusal)
         return waited
 
+    def refusal_of(self, request: bytes) -> str | None:
+        self.socket.sendall(request)
+        answer = http.client.HTTPResponse(self.socket)
+        answer.begin()
+        answer.read()
+        return answer.getheader("Porthole-Error")
+
     def read_answer(self, refusal: str | None = None) -> None:
         answer = http.client.HTTPResponse(self.socket)
         answer.begin()
@@ -49,14 +57,17 @@ class Visitor:
             raise RuntimeError(f"the answer is {answer.status}: {body!r}")
 
 
-class Installation:
-    def __init__(self, stage: Stage, core: int | None = None, number: int = 0) -> None:
-        self.stage, self.core, self.state = stage, core, stage.folder / f"state{number}"
-        self._api, self._http, https, ssh = range(7000 + 10 * number, 7004 + 10 * number)
-        self.https = f"127.0.0.1:{https}"
+class Machine:
+    """A state folder, and the roles that run from it."""
+
+    def __init__(self, stage: Stage, core: int | None, number: int, settings: str, netns: Path | None = None) -> None:
+        self.stage, self.core, self.netns, self.state = stage, core, netns, stage.folder / f"state{number}"
+        api, self._http, https, ssh = range(7000 + 10 * number, 7004 + 10 * number)
+        self.api, self.https = f"127.0.0.1:{api}", f"127.0.0.1:{https}"
         self._settings = stage.folder / f"porthole{number}.toml"
         self._settings.write_text(f"""
-            api.listen = "127.0.0.1:{self._api}"
+            {settings}
+            api.listen = "{self.api}"
             gateway.extra_roots = ["root.pem"]
             host = {{ first_uid = {0x7100_0000 + number * 0x20_0000}, memory = "1000GB" }}
             [edge]
@@ -67,6 +78,34 @@ class Installation:
             certificates = [{{ chain = "identity.pem", key = "identity.pem" }}]
         """)
         self._process: subprocess.Popen[str] | None = None
+
+    def join(self, token: str) -> None:
+        self.stage.run(*self._program(), "join", token, "--config", self._settings, netns=self.netns)
+
+    def launch(self) -> None:
+        command = [*self._program(), "up", "--config", str(self._settings)]
+        self._process = self.stage.start(*command, core=self.core, netns=self.netns)
+
+    def stop(self) -> None:
+        if self._process:
+            end(self._process)
+
+    def visitor(self) -> Visitor:
+        with inside(self.netns):
+            visitor = Visitor(("127.0.0.1", self._http))
+        self.stage.callback(visitor.socket.close)
+        return visitor
+
+    def _program(self) -> list[str]:
+        return ["env", f"PORTHOLE_DIR={self.state}", str(self.stage.tools.porthole)]
+
+
+class Installation(Machine):
+    """The only machine, or the first of a cluster."""
+
+    def __init__(self, stage: Stage, core: int | None = None, number: int = 0, settings: str = "") -> None:
+        super().__init__(stage, core, number, settings)
+        self.key = self.state / "control/api-key"
         self._connections = threading.local()
         self.start()
         stage.callback(self._take_down)
@@ -74,27 +113,36 @@ class Installation:
     def start(self) -> float:
         """The seconds until every role is ready."""
         began = time.perf_counter()
-        self._process = self.stage.start(*self._program(), "up", "--config", self._settings, core=self.core)
-        self.stage.until("Porthole is ready", self._is_ready)
+        self.launch()
+        self.stage.until("Porthole is ready", self.is_ready)
         return time.perf_counter() - began
 
-    def stop(self) -> None:
-        if self._process:
-            end(self._process)
+    def is_ready(self) -> bool:
+        self._connections = threading.local()
+        try:
+            return all(role["ready"] for role in self.call("GET", "status")["roles"])
+        except OSError:
+            return False
 
     def call(self, method: str, path: str, body: Json | None = None) -> Json:
+        return dict(self.request(method, path, body))
+
+    def request(self, method: str, path: str, body: Json | None = None) -> Any:
         kept = self._connections.__dict__
         if not kept:
-            key = (self.state / "control/api-key").read_text().strip()
+            key = self.key.read_text().strip()
             kept["headers"] = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-            kept["connection"] = http.client.HTTPConnection("127.0.0.1", self._api, timeout=300)
+            kept["connection"] = http.client.HTTPConnection(self.api, timeout=300)
         kept["connection"].request(method, f"/v1/{path}", body and json.dumps(body).encode(), kept["headers"])
         answer = kept["connection"].getresponse()
         text = answer.read()
         # 202 would be a change that is not yet in force.
         if answer.status not in (200, 201):
             raise RuntimeError(f"{method} {path}: {answer.status} {text!r}")
-        return dict(json.loads(text))
+        return json.loads(text)
+
+    def invite(self, name: str, role: str) -> str:
+        return str(self.call("POST", "hosts", {"name": name, "roles": [role]})["token"])
 
     def create(self, name: str, **fields: object) -> Json:
         return self.call("POST", "sandboxes", {"name": name, **fields})
@@ -111,34 +159,20 @@ class Installation:
 
     def preview(self, name: str) -> Preview:
         link = self.call("POST", f"sandboxes/{name}/tokens", {"ports": [3000]})
-        return Preview(str(urlsplit(link["url"]).hostname), link["token"])
-
-    def visitor(self) -> Visitor:
-        visitor = Visitor(("127.0.0.1", self._http))
-        self.stage.callback(visitor.socket.close)
-        return visitor
+        return Preview(str(urlsplit(link["url"]).hostname), link["token"], link["id"])
 
     def roles(self) -> dict[str, int]:
         return {role["role"]: role["pid"] for role in self.call("GET", "status")["roles"]}
 
-    def pids(self) -> list[int]:
-        return list(self.roles().values())
+    def pids(self, machine: str | None = None) -> list[int]:
+        """Of every machine, unless one is named."""
+        return [role["pid"] for role in self.call("GET", "status")["roles"] if machine in (None, role.get("host"))]
 
     def processes_of(self, name: str) -> list[int]:
         cgroup = f"porthole-{self.call('GET', f'sandboxes/{name}')['id']}"
         mounts = (line.split() for line in Path("/proc/mounts").read_text().splitlines())
         root = next(Path(place) for _, place, kind, *_ in mounts if kind == "cgroup2")
         return [int(pid) for pid in (root / cgroup / "cgroup.procs").read_text().split()]
-
-    def _is_ready(self) -> bool:
-        self._connections = threading.local()
-        try:
-            return all(role["ready"] for role in self.call("GET", "status")["roles"])
-        except OSError:
-            return False
-
-    def _program(self) -> list[str]:
-        return ["env", f"PORTHOLE_DIR={self.state}", str(self.stage.tools.porthole)]
 
     def _take_down(self) -> None:
         self.stop()

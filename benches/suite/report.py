@@ -27,7 +27,7 @@ def rows(finding: Contest | Figure) -> str:
 
 def tables(findings: list[Contest | Figure]) -> str:
     figures, contests = ([rows(each) for each in findings if isinstance(each, kind)] for kind in (Figure, Contest))
-    return "\n".join([FIGURES, *figures, "", CONTESTS, *contests])
+    return "\n".join([FIGURES, *figures, *(["", CONTESTS, *contests] if contests else [])])
 
 
 def number(value: float) -> str:

@@ -175,6 +175,12 @@ def figure(file: str, name: str) -> int:
     return next(int(line.split()[1]) * 1024 for line in Path(file).read_text().splitlines() if line.startswith(name))
 
 
+def cpu_seconds(*pids: int) -> float:
+    """With that of their children which have ended."""
+    fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
+    return sum(int(ticks) for each in fields for ticks in each[11:15]) / os.sysconf("SC_CLK_TCK")
+
+
 def memory(*pids: int) -> int:
     """A page that is shared counts in part."""
     return sum(figure(f"/proc/{pid}/smaps_rollup", "Pss:") for pid in pids)

@@ -1,6 +1,8 @@
 //! What stands on either side of a proxy in the benchmarks. It is written to cost less than any proxy does.
 
+mod create;
 mod hop;
+mod hosts;
 mod link;
 mod load;
 mod origin;
@@ -17,6 +19,8 @@ enum Rig {
     Hop(hop::Hop),
     Load(load::Load),
     Wire(wire::Wire),
+    Hosts(hosts::Hosts),
+    Create(create::Create),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -27,5 +31,7 @@ async fn main() -> anyhow::Result<()> {
         Rig::Hop(hop) => hop.serve().await,
         Rig::Load(load) => load.run().await,
         Rig::Wire(wire) => wire.run().await,
+        Rig::Hosts(hosts) => hosts.serve().await,
+        Rig::Create(create) => create.run().await,
     }
 }
