@@ -43,6 +43,10 @@ impl Cgroup {
         Self(hierarchy.join(format!("porthole-{name}")))
     }
 
+    pub(crate) fn beside(&self, purpose: &str) -> Self {
+        Self(format!("{}-{purpose}", self.0.display()).into())
+    }
+
     pub(crate) fn path(&self) -> &Path {
         &self.0
     }

@@ -176,7 +176,7 @@ impl Fleet {
             return Ok(());
         }
         // Nothing is written until it starts.
-        let record = Record::new(definition, self.free_uid()?);
+        let record = Record::new(definition, self.free_uid()?, self.site.name());
         let status = record.status.clone();
         let sandbox = Sandbox::spawn_owner(Guest::new(&self.site, record), status).await;
         self.lock().insert(sandbox.guest.id.clone(), sandbox);

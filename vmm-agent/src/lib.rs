@@ -69,7 +69,7 @@ impl Host {
     }
 }
 
-/// The ids of a sandbox's processes on this machine. For a VM, that is its VMM.
+/// The ids of a sandbox's processes on the first machine. For a VM, that is its VMM.
 pub fn processes_of(sandbox: &porthole_config::SandboxId) -> anyhow::Result<Vec<u32>> {
     cgroup::Cgroup::of(&cgroup::hierarchy()?, sandbox.as_str()).processes()
 }

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use porthole_config::Port;
 use porthole_config::life::{Lease, State, Status};
+use porthole_config::{Name, Port};
 use porthole_wire::transit::Ticket;
 use porthole_wire::watch::Definition;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,9 @@ const FILE: &str = "record.json";
 pub(crate) struct Record {
     pub(crate) definition: Definition,
     pub(crate) uid: u32,
+    /// Its host, unless that is the first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    host: Option<Name>,
     /// Whether the last start ran to its end. Processes found without it are half made.
     pub(crate) booted: bool,
     /// The last that was no transition.
@@ -32,7 +35,7 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    pub(crate) fn new(definition: Definition, uid: u32) -> Self {
+    pub(crate) fn new(definition: Definition, uid: u32, host: Name) -> Self {
         let status = match &definition.stowage {
             Some(stowage) => Status { state: State::Hibernated, wakes: stowage.wakes, ..Status::default() },
             None => Status::default(),
@@ -40,6 +43,7 @@ impl Record {
         Self {
             definition,
             uid,
+            host: Some(host).filter(|host| *host != Name::first_machine()),
             booted: false,
             status,
             leases: Vec::new(),
@@ -47,6 +51,12 @@ impl Record {
             pledge: None,
             unstowed: None,
         }
+    }
+
+    /// Hosts may share a kernel, and during a move two of them have the sandbox.
+    pub(crate) fn cgroup_name(&self) -> String {
+        let id = &self.definition.id;
+        self.host.as_ref().map_or_else(|| id.to_string(), |host| format!("{id}-on-{host}"))
     }
 
     pub(crate) fn is_pledged(&self) -> bool {

@@ -71,7 +71,7 @@ impl Guest {
             uid: record.uid,
             is_external: Driver::of(&record.definition).is_none(),
             site: Arc::clone(site),
-            cgroup: Cgroup::of(&site.cgroups, id.as_str()),
+            cgroup: Cgroup::of(&site.cgroups, &record.cgroup_name()),
             folder: site.folder_of(&id),
             fate: watch::Sender::new(Fate::by(&record.definition)),
             word: watch::Sender::new(None),

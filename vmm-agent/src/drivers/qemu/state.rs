@@ -117,7 +117,7 @@ pub(super) async fn dismiss(guest: &Guest) -> Result<()> {
 }
 
 fn cgroup_of_scribe(guest: &Guest) -> Cgroup {
-    Cgroup::of(&guest.site.cgroups, &format!("{}-scribe", guest.id))
+    guest.cgroup.beside("scribe")
 }
 
 /// For a QEMU that has mapped the folder's memory. The VM is left paused.
