@@ -39,7 +39,7 @@ impl Guest {
         let (_, last) = self.unpack(&mut Unpacker(&mut parcel)).await?;
         ensure!(matches!(last, Item::End), "what the archive has of the sandbox is damaged");
         let mut record = self.record.lock().await;
-        record.unstowed = Some(ticket.clone());
+        (record.unstowed, record.booted) = (Some(ticket.clone()), true);
         record.save(&self.folder).await.inspect_err(|_| record.unstowed = None)?;
         drop(record);
         self.site.drop_from_archive(&self.id, &ticket).await;
