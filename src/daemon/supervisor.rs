@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::{join, join_all, pending, try_join_all};
 use jiff::Timestamp;
 use porthole_config::settings::Settings;
 use porthole_edge::Lane;
@@ -152,9 +152,14 @@ impl Supervisor {
             let Some((post, waiting)) = rest.split_first_mut() else { break };
             let moved = moved.iter_mut().map(|post| (post, &*generation));
             let others = moved.chain(waiting.iter_mut().map(|post| (post, former.unwrap_or(generation))));
+            // Pending also on a machine that has no other role.
+            let keep_others = join(
+                join_all(others.map(|(post, generation)| post.keep(state, generation))),
+                pending::<()>(),
+            );
             tokio::select! {
                 handed = post.hand_over(successor, retirees, generation) => handed.map_err(|error| (position + 1, error))?,
-                _ = join_all(others.map(|(post, generation)| post.keep(state, generation))) => {}
+                _ = keep_others => {}
             }
         }
         Ok(())
