@@ -20,7 +20,7 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use porthole_config::{Name, Secret};
-use porthole_wire::{StateDir, tls};
+use porthole_wire::{Role, StateDir, tls};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_util::io::ReaderStream;
@@ -89,7 +89,14 @@ impl Client {
         };
         let url = read(
             state.api_url(),
-            format!("Porthole has not run in {folder}: start `porthole up`, or set PORTHOLE_DIR"),
+            match state.of(Role::Tunnel).exists() {
+                true => format!(
+                    "no control has run in {folder}: set PORTHOLE_URL and PORTHOLE_API_KEY, or use a machine that has one"
+                ),
+                false => {
+                    format!("Porthole has not run in {folder}: start `porthole up`, or set PORTHOLE_DIR")
+                }
+            },
         )?;
         let key = read(
             state.api_key(),

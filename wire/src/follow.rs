@@ -52,7 +52,7 @@ pub trait Follower {
 /// is in force.
 pub async fn follow<F: Follower>(follower: F, membership: Option<&Membership>, ready: impl FnOnce()) -> ! {
     let mut following = Following { follower, membership, ready: Some(ready), trusted_until: None };
-    let mut is_here = true;
+    let (mut is_here, mut has_warned) = (true, false);
     while !membership.is_some_and(Membership::is_dismissed) {
         let Some(stream) = before(following.trusted_until, find_control(membership, is_here)).await else {
             following.distrust();
@@ -62,6 +62,13 @@ pub async fn follow<F: Follower>(follower: F, membership: Option<&Membership>, r
             following.converse(stream).await;
             following.follower.control_has_left();
             tracing::debug!("control is away; serving from what was last known");
+        }
+        if !has_warned && membership.and_then(Membership::papers).is_some_and(|own| own.have_expired()) {
+            has_warned = true;
+            tracing::error!(
+                "this role's certificate has expired; unless this machine's control takes office, make a token with \
+                 `porthole host invite` and `porthole join` again"
+            );
         }
         // This machine's own control comes first, since it may be the only one that this role knows.
         is_here = !is_here;

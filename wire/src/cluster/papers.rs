@@ -80,6 +80,11 @@ impl Papers {
         Ok(Self { machine: machine.clone(), root: authority.certificate.clone(), certificate, key })
     }
 
+    pub(crate) fn have_expired(&self) -> bool {
+        let Ok(der) = CertificateDer::from_pem_slice(self.certificate.as_bytes()) else { return false };
+        x509_parser::parse_x509_certificate(&der).is_ok_and(|(_, parsed)| !parsed.validity().is_valid())
+    }
+
     pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<server::TlsStream<TcpStream>> {
         let configure = || -> Result<_, Cause> {
             let verifier =
