@@ -23,9 +23,14 @@ use crate::error::{Error, Result};
 const NETWORK_TIMEOUT: Duration = Duration::from_secs(5);
 const RECONNECTION_PAUSE: Duration = Duration::from_millis(500);
 /// One control at a time, which is never idle for long. The server frees the lock of one that has vanished.
-const TAKE_OFFICE: &str = "SET idle_session_timeout = '20s'; SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 5;
-                           SET tcp_keepalives_count = 3; SET tcp_user_timeout = 20000; SET lock_timeout = '5s';
-                           SELECT pg_advisory_lock(8101820098873224293); RESET lock_timeout";
+/// A wait that is in vain is caught, or every deputy would fill the server's log.
+const AWAIT_OFFICE: &str = "SET idle_session_timeout = '20s'; SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 5;
+                            SET tcp_keepalives_count = 3; SET tcp_user_timeout = 20000; SET lock_timeout = '5s';
+                            DO 'BEGIN PERFORM pg_advisory_lock(8101820098873224293);
+                                EXCEPTION WHEN lock_not_available THEN NULL; END';
+                            RESET lock_timeout";
+const HAS_OFFICE: &str =
+    "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND granted AND pid = pg_backend_pid()";
 /// The server keeps a plan until it next analyses the table. One that was made for a few rows would read them
 /// all for each look-up, however many they have become.
 const PLANS_KEPT: Duration = Duration::from_secs(1);
@@ -97,21 +102,20 @@ impl Address {
     }
 
     fn connect(&self, greeting: &str) -> Result<Session> {
-        Session::connect(&self.config, self.tls.clone(), &format!("SET jit = off; {greeting}")).map_err(
-            |error| {
-                Error::StoreUnavailable(match error.downcast_ref().and_then(tokio_postgres::Error::code) {
-                    Some(&SqlState::LOCK_NOT_AVAILABLE) => "another control is serving it".into(),
-                    _ => format!("{error:#}"),
-                })
-            },
-        )
+        let mut session =
+            Session::connect(&self.config, self.tls.clone(), &format!("SET jit = off; {greeting}"))
+                .map_err(|error| Error::StoreUnavailable(format!("{error:#}")))?;
+        if greeting == AWAIT_OFFICE && session.write(HAS_OFFICE, &[])? == 0 {
+            return Err(Error::StoreUnavailable("another control is serving it".into()));
+        }
+        Ok(session)
     }
 }
 
 impl Server {
     /// As the one writer.
     pub(super) fn take(address: &Address) -> Result<Self> {
-        Self::connect(address, TAKE_OFFICE)
+        Self::connect(address, AWAIT_OFFICE)
     }
 
     /// Beside the writer. Each transaction sees one instant.
