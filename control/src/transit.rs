@@ -165,7 +165,10 @@ pub(crate) async fn conclude(
         if row.host.is_some() {
             tx.note_event(&row, EventKind::Moved, Cause::Order)?;
         } else {
-            let status = Status { state: State::Archived, ..row.status.clone() };
+            let is_due =
+                row.sleep.archive_after.duration().is_some_and(|wait| last_use + wait <= Timestamp::now());
+            let cause = if is_due { Cause::Idleness } else { Cause::Order };
+            let status = Status { state: State::Archived, cause, ..row.status.clone() };
             tx.set_status(&mut row, status, Timestamp::now())?;
         }
         news.govern(tx, &row).and_then(|()| news.reroute(tx, &row))

@@ -127,9 +127,9 @@ fn list(machines: &[Machine]) -> String {
             (machine.in_office, "in office"),
         ];
         let memory = machine
-            .memory_used
-            .zip(machine.memory)
-            .map(|(used, all)| format!("{} of {} MiB", used.0 >> 20, all.0 >> 20));
+            .memory_bytes_used
+            .zip(machine.memory_bytes)
+            .map(|(used, all)| format!("{} of {} MiB", used >> 20, all >> 20));
         [
             machine.name.to_string(),
             Vec::from_iter(machine.roles.iter().map(Duty::to_string)).join(","),

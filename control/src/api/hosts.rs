@@ -10,7 +10,7 @@ use http::StatusCode;
 use jiff::Timestamp;
 use porthole_config::life::{self, Cause, Status};
 use porthole_config::settings::Duty;
-use porthole_config::{Name, Period, Secret, Size};
+use porthole_config::{Name, Period, Secret};
 use porthole_wire::Role;
 use porthole_wire::cluster::joining::Token;
 use porthole_wire::host::Refusal;
@@ -150,6 +150,9 @@ fn orphan(tx: &Tx<'_>, news: &mut News, mut row: SandboxRow, host: &Name) -> Res
 async fn apply(service: &Arc<Service>, name: Name, change: MachineChange) -> Result<MachineRow> {
     let changed = service.commit(move |tx, news| {
         let mut row = tx.machine(&name)?;
+        if change.draining.is_some() && !row.member.duties.contains(&Duty::Host) {
+            return Err(Error::Conflict(format!("`{name}` runs no sandboxes")));
+        }
         row.is_draining = change.draining.unwrap_or(row.is_draining);
         merge(&mut row.labels, change.labels);
         check_labels(&row.labels)?;
@@ -166,8 +169,8 @@ fn show(service: &Service, MachineRow { member, labels, is_draining }: MachineRo
         in_office: member.name == service.own_name(),
         address: member.tunnel.or(member.control).map(|address| address.ip()),
         sandboxes: load.map(|load| load.sandboxes),
-        memory: load.map(|load| Size(load.memory)),
-        memory_used: load.map(|load| Size(load.promised)),
+        memory_bytes: load.map(|load| load.memory),
+        memory_bytes_used: load.map(|load| load.promised),
         name: member.name,
         roles: member.duties,
         draining: is_draining,

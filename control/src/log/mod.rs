@@ -1,8 +1,8 @@
 //! The log of what sandboxes tried, and their traffic. It has connections of its own, and in SQLite a file,
 //! so that a flood of entries never holds up the store.
 
-mod home;
 mod collection;
+mod home;
 mod read;
 mod write;
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use jiff::Timestamp;
 use porthole_config::settings::Duty;
-use porthole_config::{Name, Period, Size};
+use porthole_config::{Name, Period};
 use porthole_wire::Role;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -26,8 +26,8 @@ pub struct Machine {
     pub in_office: bool,
     /// These three are what a host in a cluster last reported. Sandboxes on the shelf are not counted.
     pub sandboxes: Option<u64>,
-    pub memory: Option<Size>,
-    pub memory_used: Option<Size>,
+    pub memory_bytes: Option<u64>,
+    pub memory_bytes_used: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

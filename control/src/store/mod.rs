@@ -312,6 +312,16 @@ mod tests {
     }
 
     #[test]
+    fn what_one_machine_had_yet_to_clear_away_stays_the_first_machines() {
+        let (folder, id) = (tempfile::tempdir().unwrap(), crate::random::id());
+        let old = connect(&folder.path().join(DATABASE), &MIGRATIONS[..1]).unwrap();
+        old.execute("INSERT INTO departing_sandboxes VALUES (?)", [id.as_str()]).unwrap();
+        let mut store = Store::open(folder.path(), None).unwrap();
+        let left = store.transact(|tx| tx.departures_from(&porthole_config::Name::first_machine()));
+        assert_eq!(left.unwrap(), [(id, None)]);
+    }
+
+    #[test]
     fn a_lost_master_key_is_not_replaced() {
         let folder = tempfile::tempdir().unwrap();
         Store::open(folder.path(), None).unwrap().transact(|tx| tx.authority(Purpose::Previews)).unwrap();

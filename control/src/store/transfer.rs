@@ -36,7 +36,9 @@ pub(super) fn copy(from: &Database, to: &Database) -> Result<u64> {
         let lines = MIGRATIONS.iter().flat_map(|schema| schema.lines());
         lines.filter_map(move |line| line.strip_prefix(verb)?.strip_suffix(end))
     };
-    for table in named("CREATE TABLE ", " (").filter(|made| named("DROP TABLE ", ";").all(|gone| gone != *made)) {
+    for table in
+        named("CREATE TABLE ", " (").filter(|made| named("DROP TABLE ", ";").all(|gone| gone != *made))
+    {
         from.each(&format!("SELECT * FROM {table}"), &[], |row| {
             let values = row.values()?;
             let insert = format!("INSERT INTO {table} VALUES ({})", vec!["?"; values.len()].join(", "));
