@@ -26,34 +26,12 @@ fn examine(driver: &str, doctor: &mut Command) -> Vec<String> {
     others.map(|step| step["step"].as_str().unwrap().into()).collect()
 }
 
-struct ShownOnFailure(String);
-
-impl Drop for ShownOnFailure {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("{}", fs::read_to_string(&self.0).unwrap_or_default());
-        }
-    }
-}
-
 /// Returns the routes that the driver has used.
 fn examine_against_stand_in(driver: &str) -> String {
-    let bin = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
-    let bin = bin.path().display();
-    shell(&format!(
-        "cd {bin}; for name in jailer firecracker cloud-hypervisor; do install {FIXTURES}/vmm.py $name; done
-         install -m 666 /dev/null exchanges"
-    ))
-    .ok();
-    // In a mount namespace of its own, it has the /dev/net/tun that most machines have.
-    let with_tun = "mount -t tmpfs net /dev/net && mknod -m 666 /dev/net/tun c 10 200 && exec \"$@\"";
-    let mut doctor = Command::new("unshare");
-    doctor
-        .args(["--mount", "sh", "-c", with_tun, "sh", PORTHOLE])
-        .env("PATH", format!("{bin}:{}", std::env::var("PATH").unwrap()));
-    let _log = ShownOnFailure(format!("{bin}/exchanges"));
-    assert_eq!(examine(driver, &mut doctor), [""; 0]);
-    shell(&format!("{}/venv/bin/python {FIXTURES}/vmm_check.py {DESCRIPTIONS} {bin}/exchanges", tools())).ok()
+    let stand_ins = StandIns::install();
+    assert_eq!(examine(driver, Command::new("env").args(stand_ins.launcher()).arg(PORTHOLE)), [""; 0]);
+    let exchanges = stand_ins.exchanges();
+    shell(&format!("{}/venv/bin/python {FIXTURES}/vmm_check.py {DESCRIPTIONS} {exchanges:?}", tools())).ok()
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod harness;
 mod api;
 mod api_clients;
 mod bad_input;
+mod cluster;
 mod dashboard;
 mod demo;
 mod drivers;

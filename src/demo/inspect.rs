@@ -22,18 +22,26 @@ impl<const N: usize> Search<N> {
     /// Reads the writable memory of the sandbox's processes, which for a VM holds all its RAM, and
     /// every file that the host keeps for it.
     pub(crate) fn run(state: &Path, sandbox: &SandboxId, needles: [String; N]) -> Result<Self> {
+        let mut search = Self::in_memory_of(porthole_vmm_agent::processes_of(sandbox)?, needles);
+        search.scan_folder(&state.join("host/sandboxes").join(sandbox.as_str()))?;
+        Ok(search)
+    }
+
+    pub(crate) fn in_memory_of(processes: Vec<u32>, needles: [String; N]) -> Self {
         let mut search = Self { needles, found: [false; N], bytes_read: 0 };
-        for pid in porthole_vmm_agent::processes_of(sandbox)? {
+        for pid in processes {
             // It may have ended since it was listed.
             let (Ok(maps), Ok(memory)) =
                 (fs::read_to_string(format!("/proc/{pid}/maps")), File::open(format!("/proc/{pid}/mem")))
             else {
                 continue;
             };
-            maps.lines().filter_map(writable_range).for_each(|range| search.scan(&memory, range));
+            let pages = File::open(format!("/proc/{pid}/pagemap")).ok();
+            for (range, is_anonymous) in maps.lines().filter_map(writable_range) {
+                search.scan(&memory, range, pages.as_ref().filter(|_| is_anonymous));
+            }
         }
-        search.scan_folder(&state.join("host/sandboxes").join(sandbox.as_str()))?;
-        Ok(search)
+        search
     }
 
     fn scan_folder(&mut self, folder: &Path) -> Result<()> {
@@ -46,16 +54,20 @@ impl<const N: usize> Search<N> {
                 let (file, mut end) = (File::open(entry.path())?, 0);
                 while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(end)) {
                     end = rustix::fs::seek(&file, SeekFrom::Hole(start))?;
-                    self.scan(&file, start..end);
+                    self.scan(&file, start..end, None);
                 }
             }
         }
         Ok(())
     }
 
-    fn scan(&mut self, file: &File, range: Range<u64>) {
+    /// `pages` is a process's page map, by which memory that it has only reserved is left out.
+    fn scan(&mut self, file: &File, range: Range<u64>, pages: Option<&File>) {
         let overlap = self.needles.iter().map(String::len).max().unwrap_or(0);
         for start in range.clone().step_by(CHUNK) {
+            if pages.is_some_and(|pages| is_untouched(pages, start..range.end.min(start + CHUNK as u64))) {
+                continue;
+            }
             let mut chunk = vec![0; (CHUNK + overlap).min((range.end - start) as usize)];
             let length = file.read_at(&mut chunk, start).unwrap_or(0);
             self.bytes_read += length.min(CHUNK) as u64;
@@ -66,8 +78,18 @@ impl<const N: usize> Search<N> {
     }
 }
 
-fn writable_range(mapping: &str) -> Option<Range<u64>> {
-    let (range, _) = mapping.split_once(' ').filter(|(_, rest)| rest.starts_with("rw-"))?;
+fn is_untouched(pages: &File, Range { start, end }: Range<u64>) -> bool {
+    const IN_MEMORY_OR_SWAP: u8 = 0xc0;
+    let page = rustix::param::page_size() as u64;
+    let mut entries = vec![0; ((end - start) / page * 8) as usize];
+    pages.read_exact_at(&mut entries, start / page * 8).is_ok()
+        && entries.chunks(8).all(|entry| entry[7] & IN_MEMORY_OR_SWAP == 0)
+}
+
+/// Also says whether no file is behind it.
+fn writable_range(mapping: &str) -> Option<(Range<u64>, bool)> {
+    let (range, rest) = mapping.split_once(' ').filter(|(_, rest)| rest.starts_with("rw-"))?;
     let (start, end) = range.split_once('-')?;
-    Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+    let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+    Some((range, rest.split(' ').nth(3) == Some("0")))
 }

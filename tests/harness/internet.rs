@@ -37,11 +37,20 @@ pub(crate) fn enter_new_machine() {
     shell("ip link set lo up").ok();
 }
 
+pub(super) fn path_of(namespace: &Namespace) -> String {
+    format!("/proc/{}/fd/{}", std::process::id(), namespace.as_fd().as_raw_fd())
+}
+
+/// For the machine that this thread is on.
+pub(super) fn start_resolver() -> Resolver {
+    Resolver::start(UdpSocket::bind("127.0.0.1:53").unwrap(), zone).unwrap()
+}
+
 /// The hosts serve HTTP on 80 and 8080, HTTPS on 443 and 8443, HTTPS with a certificate that nobody
 /// trusts on 444, a banner on 2222, and an echo of UDP on 7777.
 pub(crate) struct Internet {
     pub(crate) resolver: Resolver,
-    outside: Namespace,
+    pub(super) outside: Namespace,
     _hosts: Background,
 }
 
@@ -49,7 +58,7 @@ impl Internet {
     /// Writes the root of the hosts' certificate to `internet-root.pem` in `folder`.
     pub(super) fn start(folder: &Path) -> Self {
         let outside = Namespace::new().unwrap();
-        let path = format!("/proc/{}/fd/{}", std::process::id(), outside.as_fd().as_raw_fd());
+        let path = path_of(&outside);
         shell(&format!(
             "ip link add uplink type veth peer name downlink netns {path}
              ip address add {MACHINE}/24 dev uplink; ip address add 10.9.0.1/24 dev uplink
@@ -60,8 +69,11 @@ impl Internet {
         let [trusted, stranger] = ["internet", "stranger"].map(|name| {
             let authority = Authority::generate(name).unwrap();
             fs::write(folder.join(format!("{name}-root.pem")), &authority.certificate).unwrap();
-            fs::write(folder.join(format!("{name}.pem")), identity(&authority, "*.example.test").concat())
-                .unwrap();
+            fs::write(
+                folder.join(format!("{name}.pem")),
+                identity_for(&authority, &["*.example.test", &SERVICES.to_string()]).concat(),
+            )
+            .unwrap();
             folder.join(format!("{name}.pem")).display().to_string()
         });
         let listeners = [
@@ -86,11 +98,7 @@ impl Internet {
         });
         let hosts = hosts.unwrap();
         hosts.line_with("listening");
-        Self {
-            resolver: Resolver::start(UdpSocket::bind("127.0.0.1:53").unwrap(), zone).unwrap(),
-            outside,
-            _hosts: hosts,
-        }
+        Self { resolver: start_resolver(), outside, _hosts: hosts }
     }
 
     /// What `work` starts runs among the hosts.
@@ -155,7 +163,11 @@ fn zone(name: &str) -> Vec<RData> {
 
 /// A server's certificate and key, in PEM.
 pub(crate) fn identity(authority: &Authority, name: &str) -> [String; 2] {
-    let leaf = authority.issue(vec![name.into()]).unwrap();
+    identity_for(authority, &[name])
+}
+
+fn identity_for(authority: &Authority, names: &[&str]) -> [String; 2] {
+    let leaf = authority.issue(names.iter().map(ToString::to_string).collect()).unwrap();
     [("CERTIFICATE", leaf.certificate), ("PRIVATE KEY", leaf.key)].map(|(kind, der)| {
         let lines: Vec<_> = der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
         format!("-----BEGIN {kind}-----\n{}\n-----END {kind}-----\n", lines.join("\n"))

@@ -1,24 +1,34 @@
 //! Builds a small world for one test, and clears it away when it is dropped.
 
 mod client;
+mod cluster;
 #[path = "../../src/demo/inspect.rs"]
 mod inspect;
 mod internet;
+mod load;
+mod minio;
+mod pebble;
 mod postgres;
 mod process;
 #[path = "../../src/demo/resolver.rs"]
 mod resolver;
 mod sandbox;
+mod stand_ins;
 mod world;
 
 use std::time::{Duration, Instant};
 
 pub(crate) use self::client::*;
+pub(crate) use self::cluster::*;
 pub(crate) use self::inspect::Search;
 pub(crate) use self::internet::*;
+pub(crate) use self::load::*;
+pub(crate) use self::minio::*;
+pub(crate) use self::pebble::*;
 pub(crate) use self::postgres::*;
 pub(crate) use self::process::*;
 pub(crate) use self::sandbox::*;
+pub(crate) use self::stand_ins::*;
 pub(crate) use self::world::*;
 
 /// Far above what anything takes on a busy machine. It only keeps a broken test from hanging.

@@ -1,4 +1,4 @@
-//! A real PostgreSQL, on the loopback of the test's machine.
+//! A real PostgreSQL, on the test's own machine.
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -15,6 +15,7 @@ const NOBODY: u32 = 65_534;
 pub(crate) struct Postgres {
     server: Option<Background>,
     folder: TempDir,
+    port: u16,
 }
 
 pub(crate) fn postgres_programs() -> String {
@@ -24,7 +25,7 @@ pub(crate) fn postgres_programs() -> String {
 impl Postgres {
     /// `identity` is its certificate and key.
     pub(crate) fn start(identity: &Path) -> Self {
-        let mut postgres = Self { server: None, folder: tempfile::tempdir().unwrap() };
+        let mut postgres = Self { server: None, folder: tempfile::tempdir().unwrap(), port: 5432 };
         let folder = postgres.folder.path().display();
         shell(&format!(
             "install -m 600 {} {folder}/server.pem; chown -R {NOBODY} {folder}",
@@ -34,11 +35,29 @@ impl Postgres {
         // Its order of text is not that of bytes, as on most servers.
         let locale = "--encoding UTF8 --locale C --locale-provider icu --icu-locale en-u-ka-shifted";
         let make = format!(
-            "echo {POSTGRES_PASSWORD} >password; initdb --no-sync -U test -A scram-sha-256 --pwfile password {locale} data"
+            "echo {POSTGRES_PASSWORD} >password; initdb --no-sync -U test -A scram-sha-256 --pwfile password {locale} data
+             echo 'host all all samenet scram-sha-256' >>data/pg_hba.conf"
         );
         postgres.as_nobody(&make).run().ok();
         postgres.resume();
         postgres
+    }
+
+    /// On port 5433. From now on a commit waits for it.
+    pub(crate) fn add_standby(&self) -> Self {
+        let mut standby = Self { server: None, folder: tempfile::tempdir().unwrap(), port: 5433 };
+        let (from, to) = (self.folder.path().display(), standby.folder.path().display());
+        shell(&format!("cp {from}/server.pem {to}; chown -R {NOBODY} {to}")).ok();
+        standby
+            .as_nobody("pg_basebackup -h 127.0.0.1 -p 5432 -U test -R --no-sync -c fast -D data")
+            .run()
+            .ok();
+        standby.resume();
+        self.sql("ALTER SYSTEM SET synchronous_standby_names = '*'; SELECT pg_reload_conf()");
+        eventually("the standby is in step", || {
+            self.sql("SELECT sync_state FROM pg_stat_replication") == "sync\n"
+        });
+        standby
     }
 
     /// The table `[store]`, for one of its databases.
@@ -47,8 +66,7 @@ impl Postgres {
     }
 
     pub(crate) fn sql(&self, statement: &str) -> String {
-        let mut psql = self.as_nobody("psql -h 127.0.0.1 -U test -At postgres");
-        psql.env("PGPASSWORD", POSTGRES_PASSWORD).feed(statement.as_bytes()).ok()
+        self.as_nobody("psql -h 127.0.0.1 -U test -At postgres").feed(statement.as_bytes()).ok()
     }
 
     /// With no checkpoint, so that it has to recover.
@@ -59,7 +77,7 @@ impl Postgres {
     }
 
     pub(crate) fn resume(&mut self) {
-        let serve = "exec postgres -D data -h 127.0.0.1 -k '' -l -c ssl_cert_file=../server.pem -c ssl_key_file=../server.pem 2>log";
+        let serve = "exec postgres -D data -h 0.0.0.0 -k '' -l -c ssl_cert_file=../server.pem -c ssl_key_file=../server.pem 2>log";
         self.server = Some(self.as_nobody(serve).in_background());
         eventually("PostgreSQL is ready", || self.as_nobody("pg_isready -h 127.0.0.1").run().status == 0);
     }
@@ -67,6 +85,7 @@ impl Postgres {
     fn as_nobody(&self, script: &str) -> Command {
         let mut command = Command::new("sh");
         command.args(["-ec", &format!("PATH={}:$PATH; {script}", postgres_programs())]);
+        command.env("PGPASSWORD", POSTGRES_PASSWORD).env("PGPORT", self.port.to_string());
         command.current_dir(&self.folder).uid(NOBODY).gid(NOBODY);
         command
     }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::process::Signal;
@@ -115,13 +115,7 @@ impl World {
 
     /// `arguments` is split at spaces. Relative paths start at the world's folder.
     pub(crate) fn porthole(&self, arguments: &str) -> Command {
-        let mut command = Command::new(PORTHOLE);
-        command.args(arguments.split_whitespace()).current_dir(self.folder.path());
-        command
-            .env("PORTHOLE_DIR", self.path("state"))
-            .env_remove("PORTHOLE_URL")
-            .env_remove("RUST_BACKTRACE");
-        command
+        porthole_in(self.folder.path(), arguments)
     }
 
     pub(crate) fn cli(&self, arguments: &str) -> Outcome {
@@ -160,7 +154,10 @@ impl World {
 
     pub(crate) fn pid_of(&self, role: &str) -> u32 {
         let status = self.cli("status --json").json();
-        let role = status["roles"].as_array().unwrap().iter().find(|entry| entry["role"] == role).unwrap();
+        let is_own = |entry: &&Value| {
+            entry["role"] == role && entry["host"].as_str().is_none_or(|host| host == "first")
+        };
+        let role = status["roles"].as_array().unwrap().iter().find(is_own).unwrap();
         role["pid"].as_u64().unwrap().try_into().unwrap()
     }
 
@@ -202,15 +199,24 @@ impl Drop for World {
     }
 }
 
+pub(super) fn porthole_in(folder: &Path, arguments: &str) -> Command {
+    let mut command = Command::new(PORTHOLE);
+    command.args(arguments.split_whitespace()).current_dir(folder);
+    command.env("PORTHOLE_DIR", folder.join("state")).env_remove("PORTHOLE_URL").env_remove("RUST_BACKTRACE");
+    command
+}
+
 /// What is left in the kernel of a sandbox: its cgroup, and so its processes, and its slot's mount.
 pub(crate) fn traces_of(id: &str) -> Vec<String> {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
     let places = mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>());
-    let traces = places.filter_map(|mount| match mount[2] {
-        "cgroup2" => Some(format!("{}/porthole-{id}", mount[1])).filter(|cgroup| fs::exists(cgroup).unwrap()),
-        _ => mount[1].contains(id).then(|| mount[1].to_owned()),
+    let traces = places.flat_map(|mount| match mount[2] {
+        "cgroup2" => {
+            fs::read_dir(mount[1]).unwrap().map(|entry| entry.unwrap().path().display().to_string()).collect()
+        }
+        _ => vec![mount[1].to_owned()],
     });
-    traces.collect()
+    traces.filter(|place| place.contains(id)).collect()
 }
 
 /// For a world's state folder. It must outlive the world.

@@ -2,19 +2,12 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use porthole_wire::authority::Authority;
-use serde_json::json;
 
 use crate::harness::*;
 
 const CUSTOM: &str = "https://shop.customer.test:8443";
-
-/// The serial number of the certificate that the edge shows for a name.
-fn serial(name: &str) -> String {
-    shell(&format!("openssl s_client -connect 127.0.0.1:8443 -servername {name} 2>/dev/null | openssl x509 -noout -serial")).ok()
-}
 
 fn verifies(mut request: Curl) -> bool {
     request.0.run().status == 0
@@ -76,66 +69,10 @@ fn a_customers_name_leads_to_one_port_and_is_as_private_as_it() {
     world.cli("port app 3000 --domain shop.customer.test").ok();
 }
 
-/// Let's Encrypt's test authority, and the DNS server that comes with it.
-struct Pebble {
-    _servers: [Background; 2],
-    hook_folder: tempfile::TempDir,
-}
-
-impl Pebble {
-    /// Starts Porthole too, and makes the world's clients trust what Pebble issues.
-    fn serve(world: &mut World, lifetime_seconds: u32, hook: &str) -> Self {
-        let authority = Authority::generate("pebble's own").unwrap();
-        world.write("pebble-root.pem", &authority.certificate);
-        world.write("pebble.pem", &identity(&authority, "localhost").concat());
-        let config = json!({"pebble": {
-            "listenAddress": "127.0.0.1:14000", "managementListenAddress": "127.0.0.1:15000", "httpPort": 8080, "tlsPort": 8443,
-            "certificate": "pebble.pem", "privateKey": "pebble.pem", "certificateValidityPeriod": lifetime_seconds,
-        }});
-        world.write("pebble.json", &config.to_string());
-
-        let mut dns = Command::new("pebble-challtestsrv");
-        dns.args([
-            "-dns01=127.0.0.1:8053",
-            "-management=127.0.0.1:8055",
-            "-http01=",
-            "-https01=",
-            "-tlsalpn01=",
-            "-defaultIPv6=",
-        ]);
-        let mut pebble = Command::new("pebble");
-        pebble.args(["-config", "pebble.json", "-dnsserver", "127.0.0.1:8053"]).current_dir(world.path(""));
-        pebble.envs([("PEBBLE_VA_NOSLEEP", "1"), ("PEBBLE_WFE_NONCEREJECT", "0")]);
-        let servers = [dns.in_background(), pebble.in_background()];
-        for port in [8055, 14000, 15000] {
-            eventually("pebble listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
-        }
-
-        // Control runs it, under a user that cannot enter the world's folder.
-        let hook_folder =
-            tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
-        let path = hook_folder.path().join("hook");
-        fs::write(&path, format!("#!/bin/sh\n{hook}\n")).unwrap();
-        fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
-        world.configure(&format!(
-            "[acme]\ndirectory = 'https://localhost:14000/dir'\nemail = 'ops@example.com'\nextra_roots = ['pebble-root.pem']\ndns_hook = {path:?}"
-        ));
-        world.up();
-        world.write(
-            "root.pem",
-            &world.curl("https://localhost:15000/roots/0").flags("--cacert pebble-root.pem").send().ok(),
-        );
-        Self { _servers: servers, hook_folder }
-    }
-}
-
-const HOOK: &str =
-    r#"curl -fsS --noproxy '*' -d "{\"host\": \"$2.\", \"value\": \"$3\"}" http://127.0.0.1:8055/$1-txt"#;
-
 #[test]
 fn acme_gets_a_wildcard_and_a_customers_name_and_keeps_them_across_restarts() {
     let mut world = World::new();
-    let pebble = Pebble::serve(&mut world, 86_400, HOOK);
+    let pebble = Pebble::serve(&mut world, 86_400, DNS_HOOK);
     let app = world.app("app");
     let preview = app.preview("3000");
     eventually("the wildcard is shown", || verifies(preview.request("/")));
@@ -173,7 +110,7 @@ fn acme_gets_a_wildcard_and_a_customers_name_and_keeps_them_across_restarts() {
 #[test]
 fn acme_renews() {
     let mut world = World::new();
-    let _pebble = Pebble::serve(&mut world, 21, HOOK);
+    let _pebble = Pebble::serve(&mut world, 21, DNS_HOOK);
     let is_from_pebble = || verifies(world.curl("https://1-a.preview.test:8443/"));
     eventually("there is a first certificate", is_from_pebble);
     let first = serial("a.preview.test");

@@ -7,7 +7,7 @@ mod reload;
 mod rootless;
 mod telemetry;
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use porthole_config::sandbox::Driver;
 use rustix::process::Signal;
@@ -26,37 +26,6 @@ fn agent<'a>(world: &'a World, name: &str) -> Sandbox<'a> {
     let agent = world.app(name);
     agent.set("--policy test");
     agent
-}
-
-/// Runs each load again and again while `events` does. That is given a wait for each to have run once more, whole.
-fn under_load(loads: Vec<Box<dyn FnMut() + Send + '_>>, events: impl FnOnce(&dyn Fn())) {
-    const MOST_ROUNDS: u32 = 1_000_000;
-    struct Ending<'a>(&'a AtomicBool);
-    impl Drop for Ending<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, SeqCst);
-        }
-    }
-    let (is_over, rounds) = (AtomicBool::new(false), Vec::from_iter(loads.iter().map(|_| AtomicU32::new(0))));
-    std::thread::scope(|scope| {
-        for (mut load, rounds) in loads.into_iter().zip(&rounds) {
-            let ending = Ending(&is_over);
-            scope.spawn(move || {
-                while !ending.0.load(SeqCst) && rounds.fetch_add(1, SeqCst) < MOST_ROUNDS {
-                    load();
-                }
-                drop(ending);
-            });
-        }
-        let _ending = Ending(&is_over);
-        events(&|| {
-            let before = Vec::from_iter(rounds.iter().map(|rounds| rounds.load(SeqCst)));
-            eventually("each load has gone on", || {
-                assert!(!is_over.load(SeqCst), "a load has failed");
-                rounds.iter().zip(&before).all(|(rounds, before)| rounds.load(SeqCst) > before + 1)
-            });
-        });
-    });
 }
 
 fn names(list: &Value) -> Vec<&str> {

@@ -1,0 +1,81 @@
+//! A sandbox with no host.
+
+use super::*;
+
+/// `objects` counts what the archive holds.
+fn archive_and_wake(cluster: &Cluster, objects: impl Fn() -> usize) {
+    let [a, b] = cluster.hosts(["a", "b"]);
+    inject(cluster);
+    let vm = counter(cluster, "--host a --policy test");
+    let (id, preview) = (vm.id(), vm.preview("3000"));
+    let last = count_beyond(&preview, 15);
+    vm.order("archive");
+    assert_eq!((&vm.show()["state"], host_of(&vm), objects()), (&json!("archived"), Value::Null, 1));
+    assert!(traces_of(&id).is_empty() && !a.has_files_of(&id));
+    cluster.cli("host remove a").ok();
+
+    preview.anonymous("/").send().assert_refused(401, "token_missing");
+    preview.request("/").header("X-Porthole-Health-Check: 1").send().assert_refused(503, "asleep");
+    vm.assert_is("archived", 0);
+    std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| assert!(count(&preview) >= last))));
+    vm.assert_is("running", 1);
+    assert!(b.runs(&id) && objects() == 0);
+    b.cli("reload").ok();
+    assert!(count(&preview) >= last);
+    assert_gets_key(&vm);
+
+    vm.set("--hibernate-after 1s --archive-after 2s");
+    vm.becomes("archived");
+    let events = vm.events();
+    assert_eq!(
+        Vec::from_iter(events.iter().filter(|event| event.starts_with("archived"))),
+        ["archived by order", "archived by idleness"]
+    );
+    vm.order("delete");
+    assert_eq!(objects(), 0);
+}
+
+#[test]
+fn a_vm_is_archived_to_a_folder_by_order_or_timer_and_wakes_on_another_host() {
+    let folder = tempfile::tempdir().unwrap();
+    let cluster = Cluster::found("control,edge", &format!("[archive]\nfolder = {:?}", folder.path()));
+    archive_and_wake(&cluster, || shell(&format!("find {:?} -type f", folder.path())).ok().lines().count());
+}
+
+#[test]
+fn a_vm_is_archived_to_s3() {
+    let world = World::on_postgres();
+    let (_minio, credentials) = (minio(&world), format!("{ACCESS_KEY_ID}:{API_KEY}"));
+    let s3 = |request: &str| {
+        shell(&format!("curl -fsSk --aws-sigv4 aws:amz:us-east-1:s3 -u {credentials} -H 'x-amz-content-sha256: UNSIGNED-PAYLOAD' {request} https://{SERVICES}:9000/sandboxes")).ok()
+    };
+    s3("-X PUT");
+    world.write("credentials", &credentials);
+    let bucket = format!(
+        "[archive.s3]\nendpoint = 'https://{SERVICES}:9000'\nbucket = 'sandboxes'\nregion = 'us-east-1'\ncredentials = {:?}",
+        world.path("credentials")
+    );
+    let mut cluster = Cluster::around(world, "control,edge", &bucket);
+    cluster.up();
+    archive_and_wake(&cluster, || s3("").matches("<Key>").count());
+}
+
+#[test]
+fn one_machine_archives_too_and_what_cannot_be_archived_stays() {
+    let mut world = World::start();
+    let vm = world.create("counter", Driver::Qemu, "--memory 192MiB", SERVE_COUNT);
+    let last = count_beyond(&vm.preview("3000"), 15);
+    world.cli("sandbox archive counter").refused("have no [archive]");
+    world.create("shell", Driver::Process, "", "");
+    world.cli("sandbox archive shell").refused("is a process");
+    world.cli("sandbox set shell --archive-after 1h").refused("only a VM");
+
+    std::fs::create_dir(world.path("archive")).unwrap();
+    world.restart_with_gateway(&format!("[archive]\nfolder = {:?}", world.path("archive")));
+    let vm = world.sandbox("counter");
+    vm.order("archive");
+    shell(&format!("mv {0:?} {0:?}-away", world.path("archive"))).ok();
+    vm.preview("3000").get("/").assert_refused(503, "wake_failed");
+    shell(&format!("mv -T {0:?}-away {0:?}", world.path("archive"))).ok();
+    assert!(count(&vm.preview("3000")) >= last);
+}

@@ -1,0 +1,140 @@
+//! Two controls, two edges, three hosts and a synchronous standby, under traffic, while parts of it fail.
+
+use super::*;
+
+fn says_hello<'a>(preview: &'a Preview<'_>) -> impl FnMut() + Send + 'a {
+    || assert_eq!(preview.get("/").ok(), "hello")
+}
+
+#[test]
+fn no_one_failure_reaches_beyond_its_own_machine() {
+    let mut cluster = Cluster::found("control,edge", "");
+    let mut primary = cluster.postgres.take().unwrap();
+    let standby = primary.add_standby();
+    let (deputy, edge) = (cluster.add("deputy", "control", ""), cluster.add("edge", "edge", ""));
+    let [_a, _b, c] = cluster.hosts(["a", "b", "c"]);
+    inject(&cluster);
+    let [on_a, on_b, on_c] = ["a", "b", "c"].map(|host| hello_on(&cluster, host, "--policy test"));
+    let [to_a, to_b, to_c] = [&on_a, &on_b, &on_c].map(|sandbox| sandbox.preview("3000"));
+    let assert_is_whole = |name: &str| {
+        cluster.await_all();
+        let new = cluster.create(name, Driver::Process, "--policy test", SERVE_HELLO);
+        edge.enter(says_hello(&new.preview("3000")));
+        assert_gets_key(&new);
+        new.order("delete");
+    };
+
+    under_load(vec![at(edge.network(), says_hello(&to_a)), at(edge.network(), says_hello(&to_b))], |go_on| {
+        go_on();
+        cluster.kill("edge");
+        says_hello(&to_c)();
+        [&edge, &deputy, &c].iter().for_each(|machine| _ = machine.cli("reload").ok());
+        go_on();
+
+        cluster.kill("control");
+        assert_eq!(cluster.entry_of("deputy")["in_office"], true);
+        assert_is_whole("after-control");
+        deputy.cut_off();
+        eventually("the first is in office again", || cluster.entry_of("first")["in_office"] == true);
+        assert_eq!(deputy.cli("secret delete example").status, 1);
+        deputy.reconnect();
+        assert_is_whole("after-partition");
+        go_on();
+
+        c.kill_all();
+        to_c.get("/").assert_refused(503, "host_unavailable");
+        assert_eq!((host_of(&on_c), &cluster.entry_of("c")["ready"]), (json!("c"), &json!(false)));
+        cluster.cli("sandbox create refused --host c").refused("is away");
+        cluster.start(&c);
+        eventually("its sandbox is served again", || to_c.get("/").body == "hello");
+        go_on();
+
+        on_c.order("pause");
+        primary.crash();
+        says_hello(&to_c)();
+        assert_contains(&cluster.api("GET", "/v1/sandboxes").send().body, "_unavailable");
+        go_on();
+        primary.resume();
+        assert_is_whole("after-restart");
+        on_c.assert_is("running", 1);
+
+        cluster.cli("revoke on-c").ok();
+        primary.crash();
+        standby.sql("SELECT pg_promote()");
+        assert_is_whole("after-failover");
+        to_c.get("/").assert_refused(401, "token_invalid");
+        go_on();
+    });
+    assert_contains(&deputy.cli("sandbox list").ok(), "on-a");
+}
+
+#[test]
+fn with_every_control_down_known_previews_wakes_and_egress_go_on() {
+    let mut cluster = Cluster::found("control", "");
+    let (_host, edge) = (cluster.hosts(["a"]), cluster.add("edge", "edge", ""));
+    inject(&cluster);
+    let call = "mkdir -p www/cgi-bin; printf '#!/bin/sh\\necho; curl -sS https://api.example.test/key' >www/cgi-bin/call
+        chmod +x www/cgi-bin/call";
+    let sandbox =
+        cluster.create("agent", Driver::Process, "--policy test", &format!("{call}; {SERVE_HELLO}"));
+    let Preview { origin, token, link, .. } = sandbox.preview("3000");
+    let call = |world: &World| {
+        let preview = Preview { world, origin: origin.clone(), token: token.clone(), link: link.clone() };
+        assert_eq!(edge.enter(|| preview.get("/cgi-bin/call")).ok(), "accepted");
+    };
+    call(&cluster);
+    sandbox.order("stop");
+
+    cluster.end(Signal::KILL);
+    call(&cluster);
+    cluster.up();
+    cluster.sandbox("agent").assert_is("running", 1);
+    let calls = cluster.log("--secret example");
+    assert_eq!(calls.iter().map(|entry| entry["count"].as_u64().unwrap_or(1)).sum::<u64>(), 2);
+}
+
+#[test]
+fn a_machine_that_is_cut_off_keeps_its_sandboxes_stops_trusting_in_time_and_catches_up() {
+    let cluster = Cluster::found("control,edge", "max_silence = '10s'");
+    let (lone, _b) = (cluster.add("lone", "edge,host", ""), cluster.hosts(["b"]));
+    inject(&cluster);
+    // It goes on calling by itself, since nothing will reach it.
+    let call = "while sleep 0.3; do echo $(curl -s -m 2 https://api.example.test/key) >>/out/calls; done &";
+    let out = tempfile::tempdir().unwrap();
+    shell(&format!("chmod 777 {:?}", out.path())).ok();
+    let flags = format!("--host lone --policy test --mount {}:/out:rw", out.path().display());
+    let agent = cluster.create("agent", Driver::Process, &flags, &format!("{call} {SERVE_HELLO}"));
+    let (doomed, other) = (hello_on(&cluster, "lone", ""), hello_on(&cluster, "b", "").preview("3000"));
+    let (id, doomed_id, revoked) = (agent.id(), doomed.id(), agent.preview("3000"));
+    let last_call = || shell(&format!("tail -1 {:?}/calls", out.path())).stdout;
+    eventually("it calls with the key", || last_call() == "accepted\n");
+    says_hello(&revoked)();
+    lone.enter(says_hello(&revoked));
+
+    under_load(vec![Box::new(says_hello(&other))], |go_on| {
+        lone.cut_off();
+        lone.enter(says_hello(&revoked));
+        revoked.get("/").assert_refused(503, "host_unavailable");
+        let answer = cluster.api("DELETE", "/v1/sandboxes/agent/tokens").send();
+        assert_eq!(answer.status, 202);
+        assert_contains(&answer.body, "edge on lone");
+        cluster.cli("sandbox move agent b").refused("process");
+        cluster.cli("sandbox delete on-lone");
+        cluster.porthole("secret set example").feed(b"replaced").refused("not confirmed by: gateway on lone");
+
+        eventually("its edge refuses all", || {
+            lone.enter(|| revoked.request("/").flags("-k").send()).status == 503
+        });
+        eventually("its gateway refuses all", || !last_call().contains("accepted"));
+        assert!(lone.runs(&id) && lone.runs(&doomed_id) && host_of(&agent) == "lone");
+        go_on();
+        lone.reconnect();
+        cluster.await_all();
+    });
+    lone.enter(|| revoked.get("/")).assert_refused(401, "token_invalid");
+    eventually("it is served again", || agent.preview("3000").get("/").body == "hello");
+    eventually("what was deleted is gone", || !lone.has_files_of(&doomed_id));
+    assert_contains(&agent.curl("https://api.example.test/key").ok(), "401");
+    cluster.set_secret("example", API_KEY);
+    assert_gets_key(&agent);
+}

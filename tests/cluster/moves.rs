@@ -1,0 +1,165 @@
+//! A sandbox goes to another host, or stays where it was.
+
+use std::process::Command;
+
+use super::*;
+
+/// Fails on any request that does, and if the count ever goes back.
+fn watch_count<'a>(preview: &'a Preview<'_>) -> impl FnMut() + Send + 'a {
+    let mut last = 0;
+    move || {
+        let before = std::mem::replace(&mut last, count(preview));
+        assert!(last >= before, "the count went from {before} to {last}");
+    }
+}
+
+#[test]
+fn a_vm_moves_live_with_memory_and_disk_and_no_request_fails() {
+    let cluster = Cluster::found("control,edge", "");
+    let ([a, b, c], edge) = (cluster.hosts(["a", "b", "c"]), cluster.add("edge", "edge", ""));
+    inject(&cluster);
+    let vm = counter(&cluster, "--host a --policy test");
+    let (id, preview) = (vm.id(), vm.preview("3000"));
+    let own = "sha256sum kept; echo $API_KEY; cat /proc/sys/kernel/random/boot_id";
+    let before = vm.sh(&format!("head -c 3000000 /dev/urandom >kept; sync; {own}")).ok();
+    count_beyond(&preview, 10);
+
+    under_load(vec![Box::new(watch_count(&preview)), at(edge.network(), watch_count(&preview))], |go_on| {
+        go_on();
+        cluster.cli("sandbox move counter b").ok();
+        assert!(host_of(&vm) == "b" && b.runs(&id) && !a.runs(&id) && !a.has_files_of(&id));
+        count_beyond(&preview, count(&preview));
+        assert_gets_key(&vm);
+
+        cluster.cli("host drain a").ok();
+        assert_contains(&cluster.cli("host drain b").ok(), "sandboxes moved: 1");
+        assert!(host_of(&vm) == "c" && c.runs(&id) && !b.runs(&id));
+        go_on();
+    });
+    assert_eq!(vm.sh(own).ok(), before);
+    assert_gets_key(&vm);
+    assert_eq!(vm.events().iter().filter(|event| *event == "moved by order").count(), 2);
+    cluster.cli("host remove b").ok();
+
+    // Asleep it stays asleep, and stopped it has only its disk to show.
+    cluster.cli("host resume a").ok();
+    let last = count(&preview);
+    for (order, state, host) in [("pause", "paused", "a"), ("hibernate", "hibernated", "c")] {
+        vm.order(order);
+        let moved = cluster.cli(&format!("sandbox move counter {host} --json")).json();
+        assert_eq!([&moved["state"], &moved["host"]], [state, host]);
+        assert!(count(&preview) >= last);
+    }
+    vm.order("stop");
+    cluster.cli("sandbox move counter").ok();
+    assert_contains(&before, &vm.sh("sha256sum kept").ok());
+    vm.order("delete");
+    assert!(traces_of(&id).is_empty() && !a.has_files_of(&id) && !c.has_files_of(&id));
+}
+
+#[test]
+fn a_move_that_fails_leaves_it_running_where_it_was() {
+    let cluster = Cluster::found("control,edge", "");
+    let [a, b] = cluster.hosts(["a", "b"]);
+    let vm = counter(&cluster, "--host a");
+    let (id, preview) = (vm.id(), vm.preview("3000"));
+    count_beyond(&preview, 10);
+    let assert_has_stayed = || {
+        assert_eq!(host_of(&vm), "a");
+        count_beyond(&preview, count(&preview));
+        eventually("nothing is left at the destination", || !b.runs(&id) && !b.has_files_of(&id));
+    };
+    let interrupt = |fault: &dyn Fn()| {
+        // Slow enough to be caught under way.
+        a.enter(|| shell("tc qdisc add dev lan root tbf rate 80mbit burst 128k latency 50ms")).ok();
+        let mut mover = cluster.porthole("sandbox move counter b").in_background();
+        eventually("memory is arriving", || b.runs(&id));
+        fault();
+        a.enter(|| shell("tc qdisc del dev lan root")).ok();
+        mover.wait()
+    };
+
+    under_load(vec![Box::new(watch_count(&preview))], |go_on| {
+        a.drop_packets(&b.address);
+        cluster.cli("sandbox move counter b").refused("cannot reach b");
+        a.reconnect();
+        assert_has_stayed();
+
+        assert_eq!(interrupt(&|| signal(b.pid_of("host"), Signal::KILL)), Some(1));
+        cluster.await_all();
+        assert_has_stayed();
+
+        assert_eq!(interrupt(&|| b.cut_off()), Some(1));
+        go_on();
+        b.reconnect();
+        cluster.await_all();
+        assert_has_stayed();
+    });
+
+    // Cut off in mid-move, the source keeps it: no time that passes gives it away.
+    let last = count(&preview);
+    assert_eq!(interrupt(&|| a.cut_off()), Some(1));
+    preview.get("/").assert_refused(503, "host_unavailable");
+    assert!(host_of(&vm) == "a" && a.runs(&id));
+    eventually("the copy is gone", || !b.runs(&id));
+    a.reconnect();
+    cluster.await_all();
+    eventually("it is served again", || preview.get("/").status == 200);
+    assert!(count(&preview) >= last);
+
+    // A move outlasts the control that began it.
+    under_load(vec![Box::new(watch_count(&preview))], |go_on| {
+        go_on();
+        interrupt(&|| cluster.kill("control"));
+        eventually("it has arrived", || host_of(&vm) == "b" && !a.has_files_of(&id));
+        go_on();
+    });
+    assert!(count(&preview) >= last);
+}
+
+#[test]
+fn an_external_sandbox_is_bound_to_another_host_and_keeps_its_url() {
+    let cluster = Cluster::found("control,edge", "");
+    let [_a, b] = cluster.hosts(["a", "b"]);
+    let serve = |sandbox: Value| {
+        let mut nsenter = Command::new("nsenter");
+        nsenter.arg(format!("--net={}", sandbox["slot"]["netns"].as_str().unwrap()));
+        let server = nsenter
+            .args(["/usr/bin/python3", "-B", &format!("{FIXTURES}/app.py"), "0.0.0.0:3000"])
+            .in_background();
+        server.line_with("listening");
+        server
+    };
+    let created = cluster.cli("sandbox create theirs --driver external --veth --host a --json").json();
+    let (_old, preview) = (serve(created.clone()), cluster.sandbox("theirs").preview("3000"));
+    preview.get("/respond?before").ok();
+
+    let moved = cluster.cli("sandbox move theirs b --json").json();
+    assert_eq!((&moved["id"], &moved["host"]), (&created["id"], &json!("b")));
+    assert_contains(moved["slot"]["netns"].as_str().unwrap(), b.path("").to_str().unwrap());
+    let _new = serve(moved);
+    assert!(!preview.get("/seen").ok().contains("before"));
+}
+
+#[test]
+fn a_vm_whose_vmm_cannot_move_it_live_moves_by_hibernating() {
+    let (cluster, stand_ins) = (Cluster::found("control,edge", ""), StandIns::install());
+    let [a, b] = ["a", "b"].map(|name| {
+        let mut host = cluster.machine(name, "host");
+        host.launcher = stand_ins.launcher();
+        cluster.admit(&host, "");
+        host
+    });
+    let mut create =
+        cluster.porthole("sandbox create counter --driver cloud-hypervisor --memory 192MiB --host a --image");
+    create.args([&IMAGE, "--", "sh", "-c", SERVE_COUNT]).run().ok();
+    let vm = cluster.sandbox("counter");
+    let (id, preview) = (vm.id(), vm.preview("3000"));
+    count_beyond(&preview, 10);
+    under_load(vec![Box::new(watch_count(&preview))], |go_on| {
+        go_on();
+        cluster.cli("sandbox move counter").ok();
+        count_beyond(&preview, count(&preview));
+    });
+    assert!(b.runs(&id) && !a.has_files_of(&id));
+}

@@ -1,0 +1,72 @@
+//! Certificates by ACME.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use porthole_wire::authority::Authority;
+use serde_json::json;
+
+use super::{Background, Run, World, eventually, identity, shell};
+
+/// Let's Encrypt's test authority, and the DNS server that comes with it.
+pub(crate) struct Pebble {
+    _servers: [Background; 2],
+    pub(crate) hook_folder: tempfile::TempDir,
+}
+
+impl Pebble {
+    /// Starts Porthole too, and makes the world's clients trust what Pebble issues.
+    pub(crate) fn serve(world: &mut World, lifetime_seconds: u32, hook: &str) -> Self {
+        let authority = Authority::generate("pebble's own").unwrap();
+        world.write("pebble-root.pem", &authority.certificate);
+        world.write("pebble.pem", &identity(&authority, "localhost").concat());
+        let config = json!({"pebble": {
+            "listenAddress": "127.0.0.1:14000", "managementListenAddress": "127.0.0.1:15000", "httpPort": 8080, "tlsPort": 8443,
+            "certificate": "pebble.pem", "privateKey": "pebble.pem", "certificateValidityPeriod": lifetime_seconds,
+        }});
+        world.write("pebble.json", &config.to_string());
+
+        let mut dns = Command::new("pebble-challtestsrv");
+        dns.args([
+            "-dns01=127.0.0.1:8053",
+            "-management=127.0.0.1:8055",
+            "-http01=",
+            "-https01=",
+            "-tlsalpn01=",
+            "-defaultIPv6=",
+        ]);
+        let mut pebble = Command::new("pebble");
+        pebble.args(["-config", "pebble.json", "-dnsserver", "127.0.0.1:8053"]).current_dir(world.path(""));
+        pebble.envs([("PEBBLE_VA_NOSLEEP", "1"), ("PEBBLE_WFE_NONCEREJECT", "0")]);
+        let servers = [dns.in_background(), pebble.in_background()];
+        for port in [8055, 14000, 15000] {
+            eventually("pebble listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+        }
+
+        // Control runs it, under a user that cannot enter the world's folder.
+        let hook_folder =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
+        let path = hook_folder.path().join("hook");
+        fs::write(&path, format!("#!/bin/sh\n{hook}\n")).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
+        let settings = world.read("porthole.toml");
+        world.write("porthole.toml", &format!(
+            "{settings}\n[acme]\ndirectory = 'https://localhost:14000/dir'\nemail = 'ops@example.com'\nextra_roots = ['pebble-root.pem']\ndns_hook = {path:?}"
+        ));
+        world.up();
+        world.write(
+            "root.pem",
+            &world.curl("https://localhost:15000/roots/0").flags("--cacert pebble-root.pem").send().ok(),
+        );
+        Self { _servers: servers, hook_folder }
+    }
+}
+
+pub(crate) const DNS_HOOK: &str =
+    r#"curl -fsS --noproxy '*' -d "{\"host\": \"$2.\", \"value\": \"$3\"}" http://127.0.0.1:8055/$1-txt"#;
+
+/// The serial number of the certificate that the edge shows for a name.
+pub(crate) fn serial(name: &str) -> String {
+    shell(&format!("openssl s_client -connect 127.0.0.1:8443 -servername {name} 2>/dev/null | openssl x509 -noout -serial")).ok()
+}

@@ -1,0 +1,44 @@
+//! Firecracker and Cloud Hypervisor, played by `vmm.py` on QEMU.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use super::{FIXTURES, shell};
+
+pub(crate) struct StandIns(TempDir);
+
+impl StandIns {
+    pub(crate) fn install() -> Self {
+        let bin = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
+        shell(&format!(
+            "cd {:?}; for name in jailer firecracker cloud-hypervisor; do install {FIXTURES}/vmm.py $name; done
+             install -m 666 /dev/null exchanges",
+            bin.path()
+        ))
+        .ok();
+        Self(bin)
+    }
+
+    /// Runs the command that follows it with them, and with the /dev/net/tun that most machines have.
+    pub(crate) fn launcher(&self) -> Vec<String> {
+        let script =
+            "mount -t tmpfs net /dev/net && mknod -m 666 /dev/net/tun c 10 200 && PATH=$0:$PATH exec \"$@\"";
+        ["unshare", "--mount", "sh", "-c", script, self.0.path().to_str().unwrap()].map(String::from).into()
+    }
+
+    /// The file in which they note each request and answer.
+    pub(crate) fn exchanges(&self) -> PathBuf {
+        self.0.path().join("exchanges")
+    }
+}
+
+impl Drop for StandIns {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", fs::read_to_string(self.exchanges()).unwrap_or_default());
+        }
+    }
+}
