@@ -249,6 +249,9 @@ impl Tx<'_> {
         }
         let its_state = if labels.is_empty() { "state".into() } else { its("state", "sandboxes", "") };
         conditions.extend(state.map(|state| format!(" AND {its_state} = ?{}", place(state.to_string()))));
+        // The shelf may be large, and has no index by state.
+        let may_be_shelved = matches!(state, None | Some(State::Stopped | State::Failed | State::Archived));
+        conditions.extend((labels.is_empty() && !may_be_shelved).then_some(" AND is_shelved = 0"));
         let page = format!("WHERE {conditions} ORDER BY name LIMIT ?{}", texts.len() + 1);
         let sql = match labels.is_empty() {
             true => format!("SELECT * FROM sandboxes {page}"),
