@@ -88,7 +88,7 @@ def prepare_namespaces() -> None:
 def publish(block: str, findings: list[Contest | Figure]) -> None:
     page = DOCS / "performance.md"
     figures = re.compile(rf"(?<=<!-- {block} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(figures.sub(lambda _: f"{report.tables(findings)}\n", page.read_text()))
+    page.write_text(figures.sub(lambda _: f"{report.tables(findings)}\n", page.read_text(), count=1))
 
 
 def draw(findings: list[Contest | Figure]) -> None:
