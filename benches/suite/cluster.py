@@ -190,13 +190,15 @@ def creations(stage: Stage) -> Findings:
 
     fields = json.dumps({"policy": "shared", "labels": {"team": "bench"}})
     before, began = cpu(), time.perf_counter()
-    waits = list(map(float, stage.run(stage.rig, "create", first.api, first.key, CREATIONS, fields).split()))
+    printed = stage.run(stage.rig, "create", first.api, first.key, CREATIONS, fields, "--width", SIMULATED_HOSTS)
     took, after = time.perf_counter() - began, cpu()
     made = postgres.run("SELECT count(*), count(DISTINCT host) FROM sandboxes WHERE state = 'running' AND is_made = 1")
     assert made == [f"{CREATIONS}|{SIMULATED_HOSTS}"], f"running sandboxes and their hosts: {made}"
 
     yield Figure(f"{CREATIONS:,} creations on {SIMULATED_HOSTS} simulated hosts", took, "s", at_most=70)
-    yield Figure("one of them, among 64 at once: p99", milliseconds(waits, 99), "ms")
+    yield Figure(
+        f"one of them, among {SIMULATED_HOSTS} at once: p99", milliseconds(map(float, printed.split()), 99), "ms"
+    )
     for name, seconds in after.items():
         yield Figure(f"CPU for each: {name}", 1000 * (seconds - before[name]) / CREATIONS, "ms")
     yield Figure("memory of control afterwards", memory(control) / 1e6, "MB")
