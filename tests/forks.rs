@@ -183,7 +183,7 @@ fn a_process_sandbox_is_held_to_its_memory() {
     world.cli("sandbox create sized --disk 1GiB").refused("only a VM's disk has a size");
 }
 
-/// As docs/images.md tells it.
+/// As docs/drivers.md tells it.
 #[test]
 fn a_vm_boots_from_a_users_own_kernel_and_root_disk() {
     let world = World::start();
