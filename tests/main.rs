@@ -18,6 +18,7 @@ mod forks;
 mod isolation;
 mod lifecycle;
 mod main_job;
+mod manual;
 mod package;
 mod platform;
 mod previews;

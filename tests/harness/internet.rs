@@ -19,6 +19,8 @@ use super::{Background, Run, eventually, shell};
 
 pub(crate) const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 pub(crate) const API_KEY: &str = "sk-test-4f9a1c7e52b8d306";
+/// The host that the example in README calls. One of the hosts here stands in for it.
+const README_API: &str = "api.openai.com";
 
 /// Where `*.example.test` lives.
 pub(crate) const PUBLIC: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
@@ -71,7 +73,7 @@ impl Internet {
             fs::write(folder.join(format!("{name}-root.pem")), &authority.certificate).unwrap();
             fs::write(
                 folder.join(format!("{name}.pem")),
-                identity_for(&authority, &["*.example.test", &SERVICES.to_string()]).concat(),
+                identity_for(&authority, &["*.example.test", README_API, &SERVICES.to_string()]).concat(),
             )
             .unwrap();
             folder.join(format!("{name}.pem")).display().to_string()
@@ -150,7 +152,7 @@ fn zone(name: &str) -> Vec<RData> {
         Some(_) => at(PUBLIC),
         None if name == "private.test" => at(PRIVATE),
         None if name == "machine.test" => at(MACHINE),
-        None if name.ends_with(".cdn.test") => at(PUBLIC),
+        None if name.ends_with(".cdn.test") || name == README_API => at(PUBLIC),
         None if name == "loopback.test"
             || name.ends_with(".preview.test")
             || name.ends_with(".customer.test") =>
