@@ -63,6 +63,8 @@ fn a_bad_request_is_a_problem_that_says_why() {
     let world = World::start();
     for (method, path, body, status, reason) in [
         ("POST", "/v1/sandboxes", "{", 400, "EOF while parsing"),
+        ("DELETE", "/v1/keys/%FF", "", 400, "Invalid UTF-8"),
+        ("DELETE", "/v1/sandboxes/box/tokens/%FF", "", 400, "Invalid UTF-8"),
         ("POST", "/v1/sandboxes", r#"{"name": "Web"}"#, 400, "is not a name"),
         ("POST", "/v1/sandboxes", r#"{"name": "a", "polcy": "p"}"#, 400, "the nearest known one is `policy`"),
         ("POST", "/v1/sandboxes", r#"{"name": "a", "policy": "p"}"#, 404, "there is no policy named `p`"),

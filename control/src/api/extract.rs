@@ -65,6 +65,17 @@ impl<S: Sync, T: FromStr> FromRequestParts<S> for Number<T> {
     }
 }
 
+/// The path's `{id}`.
+pub(super) struct Id(pub(super) String);
+
+impl<S: Sync> FromRequestParts<S> for Id {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        segment(parts, "id").await.map(Self)
+    }
+}
+
 async fn segment(parts: &mut Parts, name: &str) -> Result<String> {
     let Path(mut segments) = Path::<HashMap<String, String>>::from_request_parts(parts, &())
         .await

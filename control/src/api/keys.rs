@@ -1,11 +1,11 @@
 //! Routes for API keys, tenants and the audit.
 
 use axum::Json;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use http::StatusCode;
 
 use super::Shared;
-use super::extract::{Body, Caller, Parameters};
+use super::extract::{Body, Caller, Id, Parameters};
 use super::rights::Right;
 use crate::error::{Error, Result};
 use crate::log::catch_up;
@@ -47,11 +47,7 @@ pub(super) async fn create_api_key(
 /// Revoke a key, by its id or its name, and end the streams that it has open.
 #[utoipa::path(delete, path = "/v1/keys/{id}", tag = "access", params(("id" = String, Path)),
     responses((status = 200, body = Key), Error))]
-pub(super) async fn revoke_api_key(
-    State(service): Shared,
-    caller: Caller,
-    Path(id): Path<String>,
-) -> Result<Json<Key>> {
+pub(super) async fn revoke_api_key(State(service): Shared, caller: Caller, Id(id): Id) -> Result<Json<Key>> {
     let revoked = service.transact(move |tx| {
         let mut keys = tx.api_keys(caller.tenant.as_ref())?;
         keys.retain(|key| key.id == id || key.name.as_str() == id);
