@@ -6,6 +6,7 @@ mod harness;
 
 mod api;
 mod api_clients;
+mod api_description;
 mod bad_input;
 mod cluster;
 mod dashboard;
