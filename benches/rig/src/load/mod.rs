@@ -40,6 +40,9 @@ pub(crate) struct Load {
     width: usize,
     #[arg(long, default_value_t = 1000)]
     millis: u64,
+    /// How long to wait between an answer and the request that follows it.
+    #[arg(long)]
+    rest_millis: Option<u64>,
     /// The processes whose CPU time counts.
     #[arg(long, value_delimiter = ',')]
     watch: Vec<i32>,
@@ -71,7 +74,8 @@ impl Load {
             host: self.host,
             headers: self.header,
         }));
-        let mut tally = Tally::new(Duration::from_millis(self.millis), self.watch);
+        let rest = self.rest_millis.map(Duration::from_millis);
+        let mut tally = Tally::new(Duration::from_millis(self.millis), rest, self.watch);
         let work = async {
             match self.work {
                 Work::Http1 => http1::ask(target, self.width, &mut tally).await?,

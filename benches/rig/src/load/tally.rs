@@ -13,6 +13,7 @@ const WARM_UP: Duration = Duration::from_millis(300);
 
 pub(super) struct Tally {
     length: Duration,
+    rest: Option<Duration>,
     watched: Vec<i32>,
     /// Each waits for the start, so that none runs while others are still connecting.
     workers: JoinSet<Result<Vec<Duration>>>,
@@ -20,12 +21,12 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    pub(super) fn new(length: Duration, watched: Vec<i32>) -> Self {
-        Self { length, watched, workers: JoinSet::new(), start: Default::default() }
+    pub(super) fn new(length: Duration, rest: Option<Duration>, watched: Vec<i32>) -> Self {
+        Self { length, rest, watched, workers: JoinSet::new(), start: Default::default() }
     }
 
     pub(super) fn repeat(&mut self, mut work: impl AsyncFnMut() -> Result<()> + 'static) {
-        let (mut start, length) = (self.start.subscribe(), self.length);
+        let (mut start, length, rest) = (self.start.subscribe(), self.length, self.rest);
         self.workers.spawn_local(async move {
             let start = start.wait_for(Option::is_some).await?.context("no start")?;
             let (mut waits, mut began) = (Vec::new(), Instant::now());
@@ -34,6 +35,10 @@ impl Tally {
                 let ended = Instant::now();
                 waits.extend((start..start + length).contains(&ended).then(|| ended - began));
                 began = ended;
+                if let Some(rest) = rest {
+                    tokio::time::sleep(rest).await;
+                    began = Instant::now();
+                }
             }
             Ok(waits)
         });
