@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
-use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use jsonwebtoken::jwk::{Jwk, KeyOperations, PublicKeyUse};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
 use porthole_config::settings::{self, KeySource, Settings};
 use porthole_config::{Port, SandboxId};
@@ -212,8 +212,10 @@ impl Key {
     /// The key, never the token, says which algorithms are possible. A shared secret has no place in
     /// a public set.
     fn new(jwk: Jwk, issuer: &settings::Issuer) -> Option<Self> {
+        let signs = |operation: &_| matches!(operation, KeyOperations::Sign | KeyOperations::Verify);
         let is_for_signing =
-            jwk.common.public_key_use.as_ref().is_none_or(|purpose| *purpose == PublicKeyUse::Signature);
+            jwk.common.public_key_use.as_ref().is_none_or(|purpose| *purpose == PublicKeyUse::Signature)
+                && jwk.common.key_operations.as_ref().is_none_or(|all| all.iter().any(signs));
         let key = DecodingKey::from_jwk(&jwk)
             .ok()
             .filter(|key| is_for_signing && key.family() != AlgorithmFamily::Hmac)?;
@@ -237,5 +239,118 @@ impl Key {
             id: token.rsplit('.').next().unwrap_or_default().to_owned(),
             age: Age::IssuedAt(iat as u64),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, KeyPair};
+    use base64::Engine;
+    use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
+    use jsonwebtoken::{Algorithm, EncodingKey, Header};
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    struct Platform {
+        point: Vec<u8>,
+        jwk: Value,
+        claims: Value,
+        token: String,
+    }
+
+    impl Platform {
+        fn new() -> Self {
+            let pair = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).unwrap();
+            let key = EncodingKey::from_ec_der(pair.to_pkcs8v1().unwrap().as_ref());
+            let (sandbox, expires) =
+                ("a".repeat(SandboxId::LENGTH), jsonwebtoken::get_current_timestamp() + 600);
+            let claims =
+                json!({"iss": "id", "aud": "previews", "sub": sandbox, "ports": [80], "exp": expires});
+            Self {
+                point: pair.public_key().as_ref().into(),
+                jwk: json!(Jwk::from_encoding_key(&key, Algorithm::ES256).unwrap()),
+                token: jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims, &key).unwrap(),
+                claims,
+            }
+        }
+
+        /// Its key, published with `field` set.
+        fn key_with(&self, field: &str, value: Value) -> Option<Key> {
+            let mut jwk = self.jwk.clone();
+            jwk[field] = value;
+            let jwks = KeySource::File("keys.json".into());
+            let issuer = settings::Issuer { issuer: "id".into(), audience: "previews".into(), jwks };
+            Key::new(serde_json::from_value(jwk).unwrap(), &issuer)
+        }
+
+        /// It names no algorithm, which leaves the token the most say.
+        fn key(&self) -> Key {
+            self.key_with("alg", Value::Null).unwrap()
+        }
+    }
+
+    #[test]
+    fn a_key_published_for_another_purpose_or_algorithm_verifies_nothing() {
+        let platform = Platform::new();
+        for (field, value, verifies) in [
+            ("use", json!("sig"), true),
+            ("use", json!("enc"), false),
+            ("key_ops", json!(["verify"]), true),
+            ("key_ops", json!(["deriveKey"]), false),
+            ("alg", json!("ES384"), false),
+            ("alg", json!("HS256"), false),
+        ] {
+            let key = platform.key_with(field, value.clone());
+            assert_eq!(
+                key.is_some_and(|key| key.verify(&platform.token).is_ok()),
+                verifies,
+                "{field}: {value}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_token_cannot_choose_no_signature_or_the_public_key_as_a_secret() {
+        let platform = Platform::new();
+        let unsigned =
+            format!("{}.{}.", BASE64.encode(r#"{"alg":"none"}"#), BASE64.encode(platform.claims.to_string()));
+        let secret = EncodingKey::from_secret(&platform.point).unwrap();
+        let shared = jsonwebtoken::encode(&Header::new(Algorithm::HS256), &platform.claims, &secret).unwrap();
+        for token in [unsigned, shared] {
+            assert_eq!(platform.key().verify(&token), Err(Rejection::Invalid));
+        }
+    }
+
+    #[test]
+    fn any_changed_byte_is_refused() {
+        let platform = Platform::new();
+        let (key, token) = (platform.key(), &platform.token);
+        key.verify(token).unwrap();
+        let flipped = token.bytes().map(|byte| char::from(byte ^ 1)).enumerate();
+        for (position, other) in flipped.chain(('\0'..='\x7f').map(|other| (token.len() - 1, other))) {
+            let changed = format!("{}{other}{}", &token[..position], &token[position + 1..]);
+            assert!(changed == *token || key.verify(&changed) == Err(Rejection::Invalid), "{changed}");
+        }
+    }
+
+    /// Anyone can negate an ECDSA signature's `s`. Signers use both forms, so neither can be refused.
+    #[test]
+    fn an_ecdsa_signatures_twin_grants_the_same_and_is_revoked_alike() {
+        /// Of P-256's group, highest half first.
+        const ORDER: [u128; 2] = [0xffffffff00000000ffffffffffffffff, 0xbce6faada7179e84f3b9cac2fc632551];
+
+        let platform = Platform::new();
+        let (signed, signature) = platform.token.rsplit_once('.').unwrap();
+        let signature = BASE64.decode(signature).unwrap();
+        let half = |start: usize| u128::from_be_bytes(*signature[start..].first_chunk().unwrap());
+        let (low, borrow) = ORDER[1].overflowing_sub(half(48));
+        let high = ORDER[0] - half(32) - u128::from(borrow);
+        let twin = BASE64.encode([&signature[..32], &high.to_be_bytes(), &low.to_be_bytes()].concat());
+
+        let twin = platform.key().verify(&format!("{signed}.{twin}")).unwrap();
+        assert!(token::Revocations { last: Some(1), ..Default::default() }.end(&twin));
+        let first = platform.key().verify(&platform.token).unwrap();
+        assert_eq!(Claims { id: first.id.clone(), ..twin }, first);
     }
 }
