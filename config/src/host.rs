@@ -176,8 +176,39 @@ impl fmt::Display for HostPattern {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+#[allow(unreachable_pub, reason = "only fuzz/ sees it from outside")]
+pub(crate) mod invariants {
+    use super::*;
+
+    /// A name has one spelling, is no address, and is covered only by what stands above it.
+    pub fn check(text: &str) {
+        if let Ok(host) = text.parse::<Host>() {
+            assert_eq!(host.to_string().parse(), Ok(host));
+        }
+        if let Ok(pattern) = text.parse::<HostPattern>() {
+            assert_eq!(pattern.to_string().parse(), Ok(pattern));
+        }
+        let Ok(name) = text.parse::<HostName>() else { return };
+        let canonical = name.as_str();
+        assert!(canonical.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.')));
+        for spelling in [canonical.into(), canonical.to_uppercase(), format!("{canonical}.")] {
+            assert_eq!(spelling.parse(), Ok(Host::Name(name.clone())));
+        }
+        let below = HostPattern::Below(name.clone());
+        for (start, is_covered) in [("", false), ("a", false), ("a.", true)] {
+            if let Ok(other) = format!("{start}{name}").parse() {
+                assert_eq!(below.covers(&HostPattern::Exactly(other)), is_covered);
+            }
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -213,6 +244,20 @@ mod tests {
         ] {
             let message = written.parse::<HostPattern>().unwrap_err().0;
             assert!(message.contains(advice), "{written}: {message}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 500,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn any_name_has_one_spelling(text in r"(\*\.)?([aB1_-]|0x|xn--|\.|ü|ß|１|。|\u{ad}|א|::|/){0,8}") {
+            invariants::check(&text);
         }
     }
 }

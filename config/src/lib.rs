@@ -23,6 +23,8 @@ mod port_set;
 mod secret;
 mod size;
 
+#[cfg(fuzzing)]
+pub use host::invariants::check as check_host;
 pub use host::{Host, HostName, HostPattern};
 pub use name::{EnvName, Name, SandboxId, ScopedName, SnapshotId};
 pub use period::Period;

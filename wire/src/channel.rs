@@ -224,7 +224,7 @@ impl<T: DeserializeOwned> Receiver<T> {
     /// The next message, or `None` once the other end has gone or made no sense. Safe to cancel.
     pub async fn receive(&mut self) -> Option<(T, Vec<OwnedFd>)> {
         loop {
-            let progress = match self.take_frame() {
+            let progress = match take_frame(&mut self.bytes, &mut self.descriptors, self.limit) {
                 Ok(Some(message)) => return Some(message),
                 Ok(None) => self.read_more().await,
                 Err(error) => Err(error),
@@ -240,23 +240,6 @@ impl<T: DeserializeOwned> Receiver<T> {
                 }
             }
         }
-    }
-
-    fn take_frame(&mut self) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
-        let Some(&[length @ .., count]) = self.bytes.first_chunk::<HEADER>() else { return Ok(None) };
-        let (length, count) = (u32::from_be_bytes(length) as usize, usize::from(count));
-        if length > self.limit {
-            return Err(io::Error::other("a message is too long"));
-        }
-        let Some(json) = self.bytes.get(HEADER..HEADER + length) else { return Ok(None) };
-        // serde's message could quote a secret.
-        let message = serde_json::from_slice(json).map_err(|_| io::Error::other("a message is malformed"))?;
-        if count > self.descriptors.len() {
-            return Err(io::Error::other("a message lacks its descriptors"));
-        }
-        self.bytes.drain(..HEADER + length);
-        self.bytes.shrink_to(4 * READ_SIZE);
-        Ok(Some((message, self.descriptors.drain(..count).collect())))
     }
 
     async fn read_more(&mut self) -> io::Result<usize> {
@@ -288,8 +271,71 @@ impl<T> Drop for Receiver<T> {
     }
 }
 
+fn take_frame<T: DeserializeOwned>(
+    bytes: &mut Vec<u8>,
+    descriptors: &mut VecDeque<OwnedFd>,
+    limit: usize,
+) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
+    let Some(&[length @ .., count]) = bytes.first_chunk::<HEADER>() else { return Ok(None) };
+    let (length, count) = (u32::from_be_bytes(length) as usize, usize::from(count));
+    if length > limit {
+        return Err(io::Error::other("a message is too long"));
+    }
+    let Some(json) = bytes.get(HEADER..HEADER + length) else { return Ok(None) };
+    // serde's message could quote a secret.
+    let message = serde_json::from_slice(json).map_err(|_| io::Error::other("a message is malformed"))?;
+    if count > descriptors.len() {
+        return Err(io::Error::other("a message lacks its descriptors"));
+    }
+    bytes.drain(..HEADER + length);
+    bytes.shrink_to(4 * READ_SIZE);
+    Ok(Some((message, descriptors.drain(..count).collect())))
+}
+
+#[cfg(any(test, fuzzing))]
+pub mod invariants {
+    use serde_json::value::RawValue;
+
+    use super::*;
+
+    const LIMIT: usize = 1024;
+
+    /// The same messages come out however the bytes arrive, and no more than one of them is ever kept.
+    pub fn check(bytes: &[u8]) {
+        let whole = receive(bytes, usize::MAX);
+        assert!([1, 3, 16].into_iter().all(|size| receive(bytes, size) == whole));
+
+        let frame = |json: &String| {
+            let message = RawValue::from_string(json.clone()).expect("it was read as JSON");
+            Frame::new(&message, Vec::new()).expect("it is short").bytes
+        };
+        let again: Vec<_> = whole.0.iter().flat_map(frame).collect();
+        assert_eq!(receive(&again, usize::MAX), (whole.0, true));
+    }
+
+    /// The messages, and whether the channel stays open.
+    fn receive(bytes: &[u8], size: usize) -> (Vec<String>, bool) {
+        let (mut messages, mut kept) = (Vec::new(), Vec::new());
+        for chunk in bytes.chunks(size) {
+            kept.extend(chunk);
+            while let Some(taken) =
+                take_frame::<Box<RawValue>>(&mut kept, &mut VecDeque::new(), LIMIT).transpose()
+            {
+                let Ok((message, _)) = taken else { return (messages, false) };
+                messages.push(message.get().into());
+            }
+            assert!(kept.len() < HEADER + LIMIT);
+        }
+        (messages, true)
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::string::bytes_regex;
+    use proptest::test_runner::RngSeed;
     use std::io::{Read, Write};
 
     use super::*;
@@ -326,5 +372,22 @@ mod tests {
         let ((sender, _open), (_kept, mut receiver)) = pair(8);
         sender.send("far too long".into()).await.unwrap();
         assert!(receiver.receive().await.is_none());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn the_same_messages_come_out_however_the_bytes_arrive(
+            frames in vec(bytes_regex(
+                r#"(?s-u)\x00\x00\x00(\x01\x00[0-9]|\x02\x00\[\]|\x04\x00".."|.[\x00\x01]1)|."#
+            ).unwrap(), 0..8),
+        ) {
+            invariants::check(&frames.concat());
+        }
     }
 }

@@ -198,8 +198,56 @@ impl From<jsonwebtoken::errors::Error> for Rejection {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+pub mod invariants {
+    use std::sync::LazyLock;
+
+    use serde_json::Value;
+
+    use super::*;
+
+    static KEY: LazyLock<Ed25519KeyPair> =
+        LazyLock::new(|| Ed25519KeyPair::from_seed_unchecked(&[7; 32]).expect("any 32 bytes are a seed"));
+    static VERIFIER: LazyLock<Verifier> = LazyLock::new(|| {
+        Verifier::new(&[PublicKey { id: "ours".into(), x: BASE64.encode(KEY.public_key()) }])
+            .expect("it is a key")
+    });
+
+    /// Takes a header and claims, a line each, and says whether they pass once the right key has signed
+    /// them. Even then they must say all the right things.
+    pub fn check(text: &str) -> bool {
+        assert_eq!(VERIFIER.verify(text), Err(Rejection::Invalid));
+
+        let (header, claims) = text.split_once('\n').unwrap_or_default();
+        let signed = format!("{}.{}", BASE64.encode(header), BASE64.encode(claims));
+        let sign = |message: &str| format!("{signed}.{}", BASE64.encode(KEY.sign(message.as_bytes())));
+        let before = jsonwebtoken::get_current_timestamp();
+        let Ok(granted) = VERIFIER.verify(&sign(&signed)) else { return false };
+        assert_eq!(VERIFIER.verify(&sign("something else")), Err(Rejection::Invalid));
+
+        if let [Ok(header), Ok(claims)] = [header, claims].map(serde_json::from_str::<Value>) {
+            assert!(header["alg"] == "EdDSA" && header["kid"] == "ours");
+            let audience = &claims["aud"];
+            assert!(
+                audience == AUDIENCE || audience.as_array().is_some_and(|all| all.contains(&AUDIENCE.into()))
+            );
+            assert!(claims["sub"] == granted.sandbox.as_str() && claims["exp"] == granted.expires);
+            assert!(granted.expires >= before);
+            assert!(
+                claims["nbf"].as_u64().is_none_or(|start| start <= jsonwebtoken::get_current_timestamp())
+            );
+        }
+        true
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use proptest::test_runner::RngSeed;
+    use serde_json::{Value, json};
+
     use super::*;
 
     fn signer() -> Signer {
@@ -242,22 +290,95 @@ mod tests {
         let token = signer.sign(&claims(600)).unwrap();
         let verifier = verifier(&signer);
         verifier.verify(&token).unwrap();
-        for position in 0..token.len() {
-            let mut changed = token.clone().into_bytes();
-            changed[position] = if changed[position] == b'A' { b'B' } else { b'A' };
-            let changed = String::from_utf8(changed).unwrap();
-            assert_eq!(verifier.verify(&changed), Err(Rejection::Invalid), "{position}");
+        let assert_refused = |changed: String| {
+            assert!(changed == token || verifier.verify(&changed) == Err(Rejection::Invalid), "{changed}")
+        };
+        for (position, byte) in token.bytes().enumerate() {
+            let (before, after) = (&token[..position], &token[position + 1..]);
+            assert_refused(format!("{before}{after}"));
+            (0..7).for_each(|bit| assert_refused(format!("{before}{}{after}", char::from(byte ^ 1 << bit))));
         }
+        // The last character has four bits to spare, and lax base64 takes padding, blanks and `+/`.
+        for other in '\0'..='\x7f' {
+            assert_refused(format!("{}{other}", &token[..token.len() - 1]));
+            assert_refused(format!("{token}{other}"));
+            assert_refused(format!("{other}{token}"));
+        }
+        assert_refused(format!("{token}=="));
+        assert_refused(token.replace('-', "+").replace('_', "/"));
     }
 
     #[test]
-    fn another_key_or_no_signature_is_refused() {
-        let (ours, theirs) = (signer(), signer());
-        let token = theirs.sign(&claims(600)).unwrap();
-        assert_eq!(verifier(&ours).verify(&token), Err(Rejection::Invalid));
+    fn a_signature_has_no_second_form() {
+        /// Of Ed25519's group, lowest half first. A scalar with this added still solves the equation.
+        const ORDER: [u128; 2] = [0x14def9dea2f79cd65812631a5cf5d3ed, 1 << 124];
 
-        let header = BASE64.encode(format!(r#"{{"alg":"none","kid":"{}"}}"#, ours.public.id));
-        let unsigned = format!("{header}.{}.", token.split('.').nth(1).unwrap());
-        assert_eq!(verifier(&ours).verify(&unsigned), Err(Rejection::Invalid));
+        let signer = signer();
+        let token = signer.sign(&claims(600)).unwrap();
+        let (signed, signature) = token.rsplit_once('.').unwrap();
+        let signature = BASE64.decode(signature).unwrap();
+        let half = |start: usize| u128::from_le_bytes(*signature[start..].first_chunk().unwrap());
+        let (low, carry) = half(32).overflowing_add(ORDER[0]);
+        let high = half(48) + ORDER[1] + u128::from(carry);
+        let twin = BASE64.encode([&signature[..32], &low.to_le_bytes(), &high.to_le_bytes()].concat());
+        assert_eq!(verifier(&signer).verify(&format!("{signed}.{twin}")), Err(Rejection::Invalid));
+    }
+
+    #[test]
+    fn another_key_algorithm_audience_or_purpose_is_refused() {
+        let (ours, theirs) = (signer(), signer());
+        let accepts = |token: &str| verifier(&ours).verify(token).is_ok();
+        let sign = |algorithm, key: &EncodingKey, claims: &Value| {
+            let header = Header { kid: Some(ours.public.id.clone()), ..Header::new(algorithm) };
+            jsonwebtoken::encode(&header, claims, key).unwrap()
+        };
+        let mut good = json!(claims(600));
+        good["aud"] = AUDIENCE.into();
+        assert!(accepts(&sign(Algorithm::EdDSA, &ours.key, &good)));
+
+        assert!(!accepts(&theirs.sign(&claims(600)).unwrap()));
+        assert!(!accepts(&sign(Algorithm::EdDSA, &theirs.key, &good)));
+        for public in [BASE64.decode(&ours.public.x).unwrap(), ours.public.x.clone().into()] {
+            assert!(!accepts(&sign(Algorithm::HS256, &EncodingKey::from_secret(&public).unwrap(), &good)));
+        }
+        for algorithm in ["none", "None", "", "EdDSA"] {
+            let header = json!({ "alg": algorithm, "kid": ours.public.id });
+            let unsigned = [&header, &good].map(|part| BASE64.encode(part.to_string())).join(".");
+            assert!(!accepts(&unsigned) && !accepts(&format!("{unsigned}.")), "{algorithm}");
+        }
+        let mut misaddressed = good.clone();
+        misaddressed["aud"] = "porthole-api".into();
+        assert!(!accepts(&sign(Algorithm::EdDSA, &ours.key, &misaddressed)));
+        // What was signed for another purpose lacks some of these.
+        for claim in good.as_object().unwrap().keys() {
+            let mut other = good.clone();
+            other.as_object_mut().unwrap().remove(claim);
+            assert!(!accepts(&sign(Algorithm::EdDSA, &ours.key, &other)), "without {claim}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn even_the_right_key_must_sign_the_right_things(
+            algorithm in select(&["EdDSA", "EdDSA", "EdDSA", "none", "HS256", "eddsa"]),
+            key in select(&["ours", "ours", "ours", "theirs"]),
+            audience in select(&[
+                r#""porthole-preview""#, r#"["a","porthole-preview"]"#, r#""porthole""#, "[]", "null", "1",
+            ]),
+            lifetime in select(&[600, 600, -1]),
+        ) {
+            let header = format!(r#"{{"alg":"{algorithm}","kid":"{key}"}}"#);
+            let rest = &serde_json::to_string(&claims(lifetime)).unwrap()[1..];
+            prop_assert_eq!(
+                invariants::check(&format!("{header}\n{{\"aud\":{audience},{rest}")),
+                algorithm == "EdDSA" && key == "ours" && audience.contains(AUDIENCE) && lifetime > 0
+            );
+        }
     }
 }

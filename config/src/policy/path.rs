@@ -214,8 +214,65 @@ fn fits(pattern: &[u8], segment: &[u8]) -> bool {
         .is_some()
 }
 
+#[cfg(any(test, fuzzing))]
+pub(super) mod invariants {
+    use super::*;
+
+    /// The tree agrees with plain matching, and no way to read the path is left out.
+    pub(in crate::policy) fn check(pattern: &PathPattern, path: &str) {
+        let Some(readings) = readings(path) else { return };
+        let is_plain = |reading: &Vec<u8>| {
+            decode(reading) == *reading
+                && !reading.iter().any(|byte| b"\\;?#\0".contains(byte))
+                && !reading.windows(2).any(|pair| pair == b"//")
+                && !segments(reading).any(|segment| matches!(segment, b"." | b".."))
+        };
+        assert!(readings[0].eq_ignore_ascii_case(path.as_bytes()) && readings.iter().any(is_plain));
+
+        for spelling in pattern.spellings() {
+            let mut tree = PathTree::default();
+            *tree.entry(&spelling) = true;
+            let mut parts: Vec<_> = segments(&spelling).collect();
+            parts.extend(spelling.ends_with(b"/**").then_some(&b"*"[..]));
+            for reading in &readings {
+                let expected = matches(&parts, &&b"**"[..], segments(reading), |part, segment| {
+                    matches(part, &b'*', segment.iter(), |wanted, byte| wanted == *byte)
+                });
+                assert_eq!(
+                    tree.matching(reading).any(|found| *found),
+                    expected,
+                    "{}",
+                    reading.escape_ascii()
+                );
+            }
+        }
+    }
+
+    fn matches<P: PartialEq, T>(
+        pattern: &[P],
+        star: &P,
+        items: impl Iterator<Item = T>,
+        fits: impl Fn(&P, &T) -> bool,
+    ) -> bool {
+        let items: Vec<_> = items.collect();
+        // Whether the pattern so far matches the first so many items.
+        let mut reached: Vec<_> = (0..=items.len()).map(|count| count == 0).collect();
+        for part in pattern {
+            let step = |count: usize| match part == star {
+                true => reached[..=count].contains(&true),
+                false => count > 0 && reached[count - 1] && fits(part, &items[count - 1]),
+            };
+            reached = (0..=items.len()).map(step).collect();
+        }
+        reached[items.len()]
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -240,6 +297,23 @@ mod tests {
                     );
                 }
             }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 500,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn any_path_is_matched_as_a_plain_reading_would(
+            pattern in r"(/(\*\*|\*?[ab]?|a\*b\*a|%2[aef]%2A|%61)){1,4}",
+            path in r"/([ab/]|/a|/\.\.?|%2[5eF]|%61|;|\\){0,6}",
+        ) {
+            invariants::check(&pattern.parse().unwrap(), &path);
         }
     }
 }

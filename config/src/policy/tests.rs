@@ -496,4 +496,13 @@ proptest! {
             }
         }
     }
+
+    #[test]
+    fn what_is_allowed_can_be_reached_and_can_be_denied(
+        rules in model_policy(),
+        host in select(&HOSTS),
+        rest in r"(:22|:80)?/[ac](/b|/\.\.|%2f){0,2}",
+    ) {
+        invariants::check(&format!("GET https://{host}{rest}\nname = 'p'\n{}", text_of(&rules)));
+    }
 }

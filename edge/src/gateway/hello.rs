@@ -39,10 +39,35 @@ pub(super) async fn read(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<Hel
     }
 }
 
+#[cfg(any(test, fuzzing))]
+pub(super) mod invariants {
+    use futures_util::{FutureExt, stream};
+    use tokio_util::io::StreamReader;
+
+    use super::*;
+
+    /// No byte is lost, and the name does not depend on how the bytes arrive.
+    pub(crate) fn check(sent: &[u8]) -> Option<HostName> {
+        let [whole, divided @ ..] = [usize::MAX, 1, 7, 100].map(|size| {
+            let mut guest = StreamReader::new(stream::iter(sent.chunks(size).map(io::Result::Ok)));
+            let Hello { mut bytes, server_name } = read(&mut guest).now_or_never()?.ok()?;
+            guest.read_to_end(&mut bytes).now_or_never();
+            assert_eq!(bytes, sent);
+            server_name
+        });
+        assert!(divided.iter().all(|name| *name == whole), "{whole:?}, but {divided:?}");
+        whole
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
 
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::RngSeed;
     use tokio::io::AsyncWriteExt;
 
     use super::*;
@@ -59,5 +84,29 @@ mod tests {
         let (mut client, mut server) = tokio::io::duplex(1);
         let (_, hello) = tokio::try_join!(client.write_all(&sent), read(&mut server)).unwrap();
         assert_eq!((hello.bytes, hello.server_name), (sent, "api.test".parse().ok()));
+    }
+
+    const SEED: &[u8] = include_bytes!("../../../fuzz/seeds/client_hello/small");
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn a_damaged_hello_is_read_alike_however_it_arrives(
+            record_size in 1..400_usize,
+            damage in vec(any::<(Index, u8)>(), 0..3),
+            after in vec(any::<u8>(), 0..8),
+        ) {
+            let record = |part: &[u8]| [&[0x16, 3, 1][..], &(part.len() as u16).to_be_bytes(), part].concat();
+            let mut sent: Vec<_> = SEED[5..].chunks(record_size).flat_map(record).collect();
+            damage.iter().for_each(|(index, byte)| *index.get_mut(&mut sent) = *byte);
+            sent.extend(after);
+            let name = invariants::check(&sent);
+            prop_assert!(!damage.is_empty() || name == "api.test".parse().ok());
+        }
     }
 }

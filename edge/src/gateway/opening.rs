@@ -48,8 +48,29 @@ impl Opening {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+pub(super) mod invariants {
+    use super::*;
+
+    /// More bytes never overturn a sure answer.
+    pub(crate) fn check(bytes: &[u8]) {
+        let whole = Opening::starting(bytes);
+        for length in 0..bytes.len().min(64) {
+            let early = Opening::starting(&bytes[..length]);
+            assert!(
+                early == whole || !matches!(early, Opening::Http | Opening::Other),
+                "{early:?}, then {whole:?}"
+            );
+        }
+        assert!(whole != Opening::Http || bytes.windows(9).any(|part| part == b" HTTP/1.1"));
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -68,6 +89,21 @@ mod tests {
             (b"\0\0\0\x08\x04\xd2\x16\x2f", Opening::Other),
         ] {
             assert_eq!(Opening::starting(bytes), expected, "{}", bytes.escape_ascii());
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn more_bytes_never_overturn_a_sure_answer(
+            text in r"(GET|PRI|\x16|\r\n)[ \x03](/a?|\*|é) (HTTP/1\.[01]|RTSP)(\r\n|a: b|\x00){0,4}",
+        ) {
+            invariants::check(text.as_bytes());
         }
     }
 }

@@ -86,8 +86,64 @@ pub(super) fn confine(cookie: &HeaderValue, is_framed: bool) -> Option<HeaderVal
     Some(header_value(kept.join(&b';')))
 }
 
+#[cfg(any(test, fuzzing))]
+pub(super) mod invariants {
+    use super::*;
+
+    /// Takes the bytes as a visitor's `Cookie`, and as an app's `Set-Cookie`.
+    pub(crate) fn check(bytes: &[u8]) {
+        let Ok(header) = HeaderValue::from_bytes(bytes) else { return };
+        let sent = parts(&header);
+        let mut headers = HeaderMap::from_iter([(COOKIE, header.clone())]);
+        let own = take_own(&mut headers);
+        let left = headers.get(COOKIE).map(parts).unwrap_or_default();
+        let prefix = PREFIX.to_lowercase();
+        assert!(
+            !left.iter().any(|pair| pair.to_lowercase().starts_with(&prefix)),
+            "the guest sees none of ours"
+        );
+        let is_apps = |pair: &&String| !pair.is_empty() && !pair.to_lowercase().contains(&prefix);
+        assert!(left.iter().filter(is_apps).eq(sent.iter().filter(is_apps)), "and all of its own");
+        assert!(
+            own.session.is_none_or(|token| sent.contains(&format!("{SESSION}={}", token.trim_ascii_end())))
+        );
+
+        for is_framed in [false, true] {
+            let Some(confined) = confine(&header, is_framed) else { continue };
+            let set = parts(&confined);
+            assert_eq!(set[0], sent[0]);
+            let count = |name: &str| {
+                set[1..]
+                    .iter()
+                    .filter(|part| halves(&format!("{part}=")).0.eq_ignore_ascii_case(name))
+                    .count()
+            };
+            assert!(count("domain") == 0 && (!is_framed || count("samesite") == 1));
+            let returned = match halves(&set[0]) {
+                ("", value) => value.into(),
+                (name, value) => format!("{name}={value}"),
+            };
+            let own = take_own(&mut HeaderMap::from_iter([(COOKIE, header_value(returned))]));
+            assert!(own.session.is_none() && !own.is_framed && !own.saw_waking, "an app sets none of ours");
+        }
+    }
+
+    fn parts(header: &HeaderValue) -> Vec<String> {
+        String::from_utf8_lossy(header.as_bytes()).split(';').map(|part| part.trim_ascii().into()).collect()
+    }
+
+    /// The name and the value, as a browser reads them.
+    fn halves(pair: &str) -> (&str, &str) {
+        let (name, value) = pair.split_once('=').unwrap_or(("", pair));
+        (name.trim_ascii(), value.trim_ascii())
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -114,6 +170,22 @@ mod tests {
             (" = __HOST-porthole=x", false, None),
         ] {
             assert_eq!(confine(&header_value(set), is_framed), passed.map(header_value), "{set}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 1000,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn the_edges_cookies_and_an_apps_never_mix(
+            text in "(__Host-porthole(-framed)?=|__HOST-porthole|Domain|samesite|[;= \taé]|; |;){0,10}",
+        ) {
+            invariants::check(text.as_bytes());
         }
     }
 }

@@ -3,6 +3,8 @@
 
 mod forms;
 mod framing;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod invariants;
 mod stream;
 
 use std::io;

@@ -192,8 +192,30 @@ fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the helper's protocol was broken")
 }
 
+#[cfg(any(test, fuzzing))]
+pub mod invariants {
+    use super::*;
+
+    /// A frame takes just the bytes that it claims, and reads back as it was written.
+    pub fn check(mut bytes: &[u8]) {
+        let text = printable(&String::from_utf8_lossy(bytes));
+        assert!(text.chars().count() <= 600 && !text.contains(char::is_control));
+
+        while let Some(&[_, length @ ..]) = bytes.first_chunk::<5>() {
+            let (length, before) = (u32::from_be_bytes(length) as usize, bytes.len());
+            let Ok(frame) = Frame::read(&mut bytes, MAX_FROM_GUEST) else { return };
+            assert!(length <= MAX_FROM_GUEST && before - bytes.len() == 5 + length);
+            assert_eq!(Frame::read(&mut &frame.encode()[..], MAX_TO_GUEST).ok(), Some(frame));
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
@@ -220,5 +242,24 @@ mod tests {
     #[test]
     fn a_guest_cannot_steer_a_terminal() {
         assert_eq!(printable("a\x1b[2J\nb\n"), "a [2J b");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn any_frame_takes_what_it_claims_and_reads_back(
+            frames in vec((0..8_u8, r#"(?s).{0,4}|"Done"|"Shutdown"|\{"Failed":".{0,4}"\}"#, 0..8_u8), 0..4),
+        ) {
+            let frame = |(kind, payload, luck): &(u8, String, u8)| {
+                let claimed = payload.len() as u32 + u32::from(*luck == 0);
+                [&[*kind][..], &claimed.to_be_bytes(), payload.as_bytes()].concat()
+            };
+            invariants::check(&frames.iter().flat_map(frame).collect::<Vec<_>>());
+        }
     }
 }

@@ -96,3 +96,47 @@ impl FromStr for Token {
         decode().ok_or_else(|| io::Error::other("this is not a whole token of `porthole host invite`"))
     }
 }
+
+#[cfg(any(test, fuzzing))]
+pub mod invariants {
+    use super::*;
+
+    /// Takes the JSON inside a token. One that is read reads back, also as pasted, and never when cut short.
+    pub fn check(json: &[u8]) -> Option<Token> {
+        let token = format!("{PREFIX}{}", BASE64.encode(json)).parse::<Token>().ok()?;
+        let written = token.encode();
+        let text = written.expose();
+        let again = format!(" {text}\r\n").parse::<Token>().expect("it reads back");
+        assert_eq!(again.encode().expose(), text);
+        assert!((text.len() - 8..text.len()).all(|length| text[..length].parse::<Token>().is_err()));
+        Some(token)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn a_token_is_read_whole_or_not_at_all(
+            ports in any::<[u16; 2]>(),
+            root in "(?s).{0,20}",
+            secret in ".{0,20}",
+        ) {
+            let controls = [format!("192.0.2.1:{}", ports[0]), format!("[2001:db8::1]:{}", ports[1])];
+            let json = serde_json::json!({ "controls": controls, "root": root, "secret": secret });
+            let token = invariants::check(json.to_string().as_bytes()).unwrap();
+            prop_assert_eq!(serde_json::to_value(token).unwrap(), json);
+        }
+    }
+}

@@ -79,13 +79,32 @@ fn number(bytes: &mut &[u8]) -> Option<u64> {
     Some(rest.iter().fold(u64::from(first & 0x3f), |number, byte| number << 8 | u64::from(*byte)))
 }
 
-#[cfg(test)]
-mod tests {
+#[cfg(any(test, fuzzing))]
+pub(super) mod invariants {
     use super::*;
 
-    const MEBIBYTE: [u8; 4] = [0x80, 0x10, 0, 0];
+    /// The same goes on however the bytes arrive, and nothing is left in it to take out.
+    pub(crate) fn check(bytes: &[u8]) {
+        for start in [Frames::of_request, Frames::of_one_way_stream] {
+            let passed = |bytes: &[u8], size| {
+                let pieces = cut(start(), bytes, size)?;
+                assert!(!pieces.iter().any(Bytes::is_empty));
+                Ok::<_, TooLong>(pieces.concat())
+            };
+            let whole = passed(bytes, usize::MAX);
+            assert!([1, 3, 16].into_iter().all(|size| passed(bytes, size) == whole));
+            if let Ok(whole) = whole {
+                let mut sent = bytes.iter();
+                assert!(
+                    whole.iter().all(|byte| sent.any(|sent| sent == byte)),
+                    "bytes are only ever left out"
+                );
+                assert_eq!(passed(&whole, usize::MAX), Ok(whole));
+            }
+        }
+    }
 
-    fn cut(mut frames: Frames, bytes: &[u8], size: usize) -> Result<Vec<Bytes>, TooLong> {
+    pub(super) fn cut(mut frames: Frames, bytes: &[u8], size: usize) -> Result<Vec<Bytes>, TooLong> {
         let mut pieces = Vec::new();
         for mut chunk in bytes.chunks(size).map(Bytes::copy_from_slice) {
             while let Some(piece) = frames.next_piece(&mut chunk)? {
@@ -94,6 +113,19 @@ mod tests {
         }
         Ok(pieces)
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use proptest::test_runner::RngSeed;
+
+    use super::invariants::cut;
+    use super::*;
+
+    const MEBIBYTE: [u8; 4] = [0x80, 0x10, 0, 0];
 
     #[test]
     fn frames_come_apart_and_empty_data_goes() {
@@ -117,6 +149,21 @@ mod tests {
                     is_admitted.then(|| bytes.clone())
                 );
             }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn any_stream_is_cut_alike_however_it_arrives(
+            bytes in vec(select(&[0, 0, 0, 1, 2, 0x40, 0x80, 0xc0]), 0..40),
+        ) {
+            invariants::check(&bytes);
         }
     }
 }

@@ -117,8 +117,67 @@ pub(super) fn control(opcode: u8, payload: &[u8]) -> Vec<u8> {
     [&[FINAL | opcode, payload.len() as u8], payload].concat()
 }
 
+#[cfg(any(test, fuzzing))]
+pub(super) mod invariants {
+    use std::ops::Range;
+
+    use super::*;
+
+    /// However the bytes arrive, the scanner agrees with a reading of all of them at once.
+    pub(crate) fn check(bytes: &[u8]) {
+        let frames: Vec<_> =
+            std::iter::successors(frame_at(bytes, 0), |(last, _)| frame_at(bytes, last.end)).collect();
+        let (mut gaps, mut is_in_message) = (Vec::new(), false);
+        for (span, _) in &frames {
+            if bytes[span.start] & 0x0f < 8 {
+                is_in_message = bytes[span.start] < FINAL;
+            }
+            gaps.extend((!is_in_message).then_some(span.end));
+        }
+        for size in [usize::MAX, 1, 3, 16] {
+            let (mut scanner, mut start) = (Scanner::default(), 0);
+            for mut chunk in bytes.chunks(size) {
+                while !chunk.is_empty() {
+                    let (piece, length) = scanner.next(chunk);
+                    let whole = frames.iter().find(|(span, _)| *span == (start..start + length));
+                    let found = whole.map(|(_, payload)| (bytes[start], payload));
+                    match &piece {
+                        Piece::Data => assert!(length > 0),
+                        Piece::Ping(payload) => assert_eq!(found, Some((0x89, payload))),
+                        Piece::Pong => assert!(matches!(found, Some((0x8a, _)))),
+                        Piece::Close(payload) => assert_eq!(found, Some((0x88, payload))),
+                        Piece::Heartbeat(payload) => assert_eq!(found, Some((0x81, payload))),
+                    }
+                    (start, chunk) = (start + length, &chunk[length..]);
+                    assert_eq!(scanner.is_between_messages(), gaps.binary_search(&start).is_ok());
+                }
+            }
+        }
+    }
+
+    /// Where it lies, and its payload unmasked.
+    fn frame_at(bytes: &[u8], start: usize) -> Option<(Range<usize>, Vec<u8>)> {
+        let mut rest = &bytes[start..];
+        let second = rest.split_off(..2)?[1];
+        let length = match second & 0x7f {
+            126 => rest.split_off(..2)?,
+            127 => rest.split_off(..8)?,
+            short => &[short],
+        };
+        let length = length.iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
+        let mask = if second < 0x80 { &[0; 4] } else { rest.split_off(..4)? };
+        let payload = rest.split_off(..length)?.iter().enumerate().map(|(at, byte)| byte ^ mask[at % 4]);
+        Some((start..bytes.len() - rest.len(), payload.collect()))
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::string::bytes_regex;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     fn scan(scanner: &mut Scanner, mut bytes: &[u8]) -> Vec<Piece> {
@@ -166,6 +225,23 @@ mod tests {
             }
             assert_eq!(scan(&mut scanner, &ping), [Piece::Ping(b"hi".into())]);
             assert!(scanner.is_between_messages());
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn any_frames_are_followed_however_they_arrive(
+            frames in vec(bytes_regex(
+                r"(?s-u)[\x00\x01\x80\x81\x88-\x8a\xc1](\x00|\x04ping|\x82.{6}|\x7e\x00\x03...|\xff\x00{7}\x01.{5}|.)"
+            ).unwrap(), 0..8),
+        ) {
+            invariants::check(&frames.concat());
         }
     }
 }

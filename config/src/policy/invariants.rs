@@ -1,0 +1,52 @@
+//! What holds for any policy and any request.
+
+use std::sync::Arc;
+
+use super::{Attempt, Content, Evaluator, Outcome, Policy, path};
+use crate::Host;
+use crate::document::Document;
+
+/// The first line is `METHOD URL`, and the rest a policy.
+pub fn check(text: &str) {
+    let (request, rules) = text.split_once('\n').unwrap_or_default();
+    let link = |text: String| Policy::link(&Document { file: "p.toml".into(), text }, |_| None).map(Arc::new);
+    let policy = match link(rules.into()) {
+        Ok(policy) => policy,
+        Err(fault) => return assert!(fault.file != "p.toml" || fault.line <= rules.split('\n').count()),
+    };
+    assert!(policy.warnings().iter().all(|warning| warning.line > 0));
+    let (method, url) = request.split_once(' ').unwrap_or(("GET", request));
+    let Ok(attempt) = Attempt::from_url(url, method) else { return };
+    if let Content::Request(line) = &attempt.content {
+        let patterns = policy.rules.iter().flat_map(|(.., rule)| rule.paths.iter());
+        patterns.for_each(|pattern| path::invariants::check(pattern, &line.path));
+    }
+
+    let under = |policy: &Arc<Policy>| Evaluator { policy: Some(Arc::clone(policy)), ..Evaluator::default() };
+    let evaluator = under(&policy);
+    let is_allowed = evaluator.judge(&attempt).outcome == Outcome::Allowed;
+    let capped = Evaluator { ceiling: Some(policy), ..evaluator.clone() };
+    assert_eq!(capped.judge(&attempt).passes(), is_allowed, "a ceiling is enforced, and adds nothing");
+    if !is_allowed {
+        return;
+    }
+
+    assert!(evaluator.judge(&Attempt { content: Content::Unknown, ..attempt.clone() }).passes());
+    let (key, address) = match &attempt.host {
+        Host::Name(name) => {
+            assert!(evaluator.judge_look_up(name).passes(), "what is allowed can be looked up");
+            ("hosts", crate::link::STAND_IN_NETWORK.into())
+        }
+        Host::Address(address) => ("cidrs", *address),
+    };
+    if let std::net::IpAddr::V4(address) = address {
+        let is_open = evaluator.openings().openings.iter().any(|opening| {
+            opening.ports.contains(attempt.port)
+                && opening.addresses.iter().any(|(first, last)| (*first..=*last).contains(&address))
+        });
+        assert!(is_open, "what is allowed passes the firewall");
+    }
+    if let Ok(stricter) = link(format!("{rules}\n[[deny]]\n{key} = ['{}']", attempt.host)) {
+        assert_ne!(under(&stricter).judge(&attempt).outcome, Outcome::Allowed, "deny beats allow");
+    }
+}
