@@ -1,0 +1,7 @@
+//! A request, and a policy to judge it by.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| porthole_config::policy::invariants::check(
+    &String::from_utf8_lossy(bytes)
+));
