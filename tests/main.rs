@@ -16,6 +16,7 @@ mod egress;
 mod exec;
 mod external;
 mod forks;
+mod hostile;
 mod isolation;
 mod lifecycle;
 mod main_job;

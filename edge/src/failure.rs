@@ -44,7 +44,7 @@ impl Code {
             Self::Forbidden => (403, "forbidden", "Not allowed here"),
             Self::EgressDenied => (403, "egress_denied", "The sandbox's policy denies this"),
             Self::SandboxNotFound => (404, "sandbox_not_found", "There is no such sandbox"),
-            Self::RateLimited => (429, "rate_limited", "The sandbox is at one of its limits"),
+            Self::RateLimited => (429, "rate_limited", "A limit has been reached"),
             Self::PortClosed => (502, "port_closed", "No server answers here"),
             Self::UpstreamFailed => (502, "upstream_failed", "The server did not answer"),
             Self::PluginFailed => (502, "plugin_failed", "A plugin failed"),

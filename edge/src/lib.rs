@@ -4,6 +4,7 @@
 mod failure;
 mod forward;
 mod gateway;
+mod limits;
 mod mint;
 mod plugins;
 mod preview;

@@ -47,9 +47,13 @@ impl Tunnel {
     pub async fn run(self, tenure: &Tenure) -> Result<()> {
         let Self { membership, listener } = self;
         let (listener, workers) = (TcpListener::from_std(listener)?, Workers::start(None)?);
+        let (informed, is_informed) = tokio::sync::oneshot::channel();
         let accept = async {
+            // The list of machines on disk may be of any age.
+            let _ = is_informed.await;
+            tenure.ready();
             loop {
-                workers.serve(forward::accept(&listener).await.0, |stream| {
+                workers.serve(porthole_wire::accept(&listener).await.0, |stream| {
                     serve(stream, Arc::clone(&membership))
                 });
             }
@@ -59,7 +63,7 @@ impl Tunnel {
             tenure.make_way().await;
         };
         tokio::select! {
-            never = watch::follow(Unconcerned, Some(&membership), || tenure.ready()) => never,
+            never = watch::follow(Unconcerned, Some(&membership), || _ = informed.send(())) => never,
             () = serve => Ok(()),
         }
     }
@@ -67,7 +71,7 @@ impl Tunnel {
 
 /// Ending cuts all that the connection carries.
 async fn serve(stream: TcpStream, membership: Arc<Membership>) -> Option<()> {
-    let Accepted { stream, protocol, peer } = membership.accept(stream).await.ok()?;
+    let Accepted { stream, protocol, peer, .. } = membership.accept(stream).await.ok()?;
     let may_come =
         |role| protocol == Protocol::Tunnel && matches!(role, Role::Control | Role::Edge | Role::Host);
     let peer = peer.filter(|peer| may_come(peer.role) && membership.name_of(peer).is_some())?;

@@ -18,9 +18,11 @@ mod hosts;
 mod pulse;
 mod recall;
 mod state;
+mod tcp;
 
 pub use host_link::{Connection, HostLink, Notice};
 pub use hosts::Hosts;
 pub use pulse::{Hold, Pulse};
 pub use recall::{Recalls, Unanswered};
 pub use state::{Role, StateDir, has_one_user, write_atomically};
+pub use tcp::{Clients, Place, accept};

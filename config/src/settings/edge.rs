@@ -1,7 +1,7 @@
 //! The table `[edge]`.
 
 use std::fmt;
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::{Listen, Network, WebUrl};
 use crate::preview::{Origin, TokenHeader};
 use crate::{HostName, Invalid, Port};
+
+const CONNECTIONS: NonZeroU32 = NonZeroU32::new(10_000).expect("this is not zero");
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [edge]")]
@@ -21,6 +23,10 @@ pub struct Edge {
     pub ssh: Listen,
     /// One per core unless set.
     pub threads: Option<NonZeroU16>,
+    /// From one IPv4 address or IPv6 /64, unless that is a trusted proxy's.
+    pub connections_per_client: NonZeroU32,
+    /// Requests, WebSockets and other streams that are open to one sandbox.
+    pub connections_per_sandbox: NonZeroU32,
     /// The port in previews' URLs, where a load balancer listens on another than `https`.
     pub public_port: Option<Port>,
     /// Sites that may show previews in a frame.
@@ -72,6 +78,8 @@ impl Default for Edge {
             http: Listen::loopback(8080),
             ssh: Listen::loopback(2222),
             threads: None,
+            connections_per_client: CONNECTIONS,
+            connections_per_sandbox: CONNECTIONS,
             public_port: None,
             embed_origins: Vec::new(),
             token_headers: Vec::new(),

@@ -59,6 +59,7 @@ impl Inbound {
             list(&head.headers, &header::TE).any(|item| item.eq_ignore_ascii_case("trailers"));
 
         strip_hop(&mut head.headers);
+        check_length(&mut head.headers, &body)?;
         join_cookies(&mut head.headers);
         head.headers.insert(
             header::HOST,
@@ -154,6 +155,24 @@ fn strip_hop(headers: &mut HeaderMap) {
     for name in named.iter().chain(&HOP_BY_HOP) {
         headers.remove(name);
     }
+}
+
+/// Not every protocol's library sees to this. A server that waited for a body which is not sent would take the next
+/// request for it.
+fn check_length(headers: &mut HeaderMap, body: &Body) -> Result<(), Failure> {
+    let read = |value: &HeaderValue| {
+        value.to_str().ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()))?.parse::<u64>().ok()
+    };
+    let mut lengths = headers.get_all(header::CONTENT_LENGTH).iter().map(read).peekable();
+    let Some(first) = lengths.next() else { return Ok(()) };
+    let (is_repeated, is_agreed) = (lengths.peek().is_some(), lengths.all(|other| other == first));
+    let length = first
+        .filter(|length| is_agreed && (*length == 0 || !body.is_end_stream()))
+        .ok_or(Code::BadRequest.because("Content-Length must be one number, and true."))?;
+    if is_repeated {
+        headers.insert(header::CONTENT_LENGTH, length.into());
+    }
+    Ok(())
 }
 
 /// HTTP/2 and HTTP/3 split them, and many HTTP/1.1 servers read only the first.

@@ -4,6 +4,7 @@
 mod early;
 mod inbound;
 mod pool;
+mod resets;
 mod serve;
 mod socket;
 mod stream;
@@ -19,8 +20,9 @@ pub(crate) use porthole_plugin_host::{Body, BoxError};
 
 pub(crate) use self::inbound::{Inbound, Tunnel, Upgrade, is_grpc, relay};
 pub(crate) use self::pool::{Lease, Pool, Protocol, Unanswered, Upstream};
+pub(crate) use self::resets::{Asked, Resets};
 pub(crate) use self::serve::{
-    CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, PARTING_GRACE, accept, serve, sniff_protocol,
+    CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, PARTING_GRACE, serve, sniff_protocol,
 };
 pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
 pub(crate) use self::stream::{Far, carry, join, next_chunk};
@@ -28,6 +30,7 @@ pub(crate) use self::workers::Workers;
 
 /// Above 64 KB of cookies, which real apps reach.
 pub(crate) const MAX_HEAD_BYTES: usize = 128 * 1024;
+pub(crate) const BAD_BODY: &str = "The request's body is malformed, or broke off.";
 
 pub(crate) fn empty() -> Body {
     Empty::new().map_err(BoxError::from).boxed_unsync()

@@ -78,6 +78,8 @@ enum Sender {
 pub(crate) enum Unanswered {
     /// A kept connection had gone stale, and this request can safely go out on a new one.
     Retry(Box<Request<Body>>),
+    /// The fault is the client's.
+    BadBody,
     Failed(hyper::Error),
 }
 
@@ -235,6 +237,7 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
             let unsent = error.take_message().filter(|_| was_kept);
             match unsent.or_else(|| spare.map(|head| Request::from_parts(head, super::empty()))) {
                 Some(request) => Unanswered::Retry(Box::new(request)),
+                None if error.error().is_user() => Unanswered::BadBody,
                 None => Unanswered::Failed(error.into_error()),
             }
         })

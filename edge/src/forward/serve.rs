@@ -1,7 +1,6 @@
-//! Accepts connections and speaks HTTP on them.
+//! Speaks HTTP on a connection.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -14,10 +13,10 @@ use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use porthole_wire::tenure;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::{Body, BoxError, MAX_HEAD_BYTES, Protocol};
+use super::{Asked, Body, BoxError, MAX_HEAD_BYTES, Protocol, Resets, resets};
 
 /// For a request's head to arrive, and so also for how long a connection may idle.
 pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
@@ -29,20 +28,8 @@ const STREAM_WINDOW: u32 = 512 << 10;
 /// A retiring process closes a connection with its next answer, since closing an idle one can cross a
 /// request. It waits this long for that.
 pub(crate) const PARTING_GRACE: Duration = Duration::from_secs(5);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-
-/// Waits out errors, such as a lack of descriptors, since each of them passes.
-pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
-    loop {
-        match listener.accept().await {
-            Ok(accepted) => return accepted,
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection");
-                sleep(ACCEPT_PAUSE).await;
-            }
-        }
-    }
-}
+/// What a stream's answer can get ahead of a client that does not read.
+const STREAM_BUFFER: usize = 128 << 10;
 
 /// Without TLS there is no ALPN, but HTTP/2 opens with a method of its own.
 pub(crate) async fn sniff_protocol(stream: &TcpStream) -> Protocol {
@@ -63,15 +50,17 @@ pub(crate) async fn serve<F>(
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     let stream = TokioIo::new(stream);
-    let requests = AtomicU64::new(0);
+    let (requests, resets) = (AtomicU64::new(0), Resets::new());
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
         requests.fetch_add(1, Ordering::Relaxed);
         // hyper sees to this only for HTTP/1.1.
         let drops_body = protocol == Protocol::Http2 && request.method() == Method::HEAD;
         // Boxed, since hyper and the runtime would move all of it about.
         let response = Box::pin(answer(request.map(boxed)));
+        let asked = (protocol == Protocol::Http2).then(|| resets.asked());
         async move {
             let mut response = response.await;
+            asked.into_iter().for_each(Asked::answered);
             if tenure::is_retiring()
                 && protocol == Protocol::Http1
                 && response.status() != StatusCode::SWITCHING_PROTOCOLS
@@ -101,16 +90,19 @@ pub(crate) async fn serve<F>(
             server.timer(TokioTimer::new()).enable_connect_protocol().max_concurrent_streams(MAX_STREAMS);
             server
                 .max_header_list_size(MAX_HEAD_BYTES as u32)
+                .max_pending_accept_reset_streams(resets::AT_ONCE)
+                .max_send_buf_size(STREAM_BUFFER)
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW);
             let mut connection = pin!(server.serve_connection(stream, service));
-            let mut requests_before = 0;
+            let (mut requests_before, mut excess) = (0, pin!(resets.excess()));
             loop {
                 tokio::select! {
                     biased;
                     served = timeout(HEAD_TIMEOUT, &mut connection) => if let Ok(served) = served {
                         break served;
                     },
+                    () = &mut excess => break Ok(()),
                     () = tenure::retirement() => {
                         connection.as_mut().graceful_shutdown();
                         break connection.await;

@@ -152,6 +152,10 @@ impl<T> Ledger<T> {
         Entry { key: self.lock().insert((purpose, cord)), ledger: Self(Arc::clone(&self.0)) }
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.lock().len()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.lock().is_empty()
     }

@@ -15,7 +15,7 @@ use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::meters;
 use porthole_wire::watch::{Batch, Page};
 
-use super::limits::Pace;
+use crate::limits::Pace;
 
 const ENTRIES_PER_SECOND: u32 = 200;
 const BURST: Duration = Duration::from_secs(10);

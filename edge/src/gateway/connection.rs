@@ -14,7 +14,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::limits::Seat;
 use super::link::Link;
 use super::opening::Opening;
 use super::sandbox::Sandbox;
@@ -22,6 +21,7 @@ use super::trip::Trip;
 use super::{Shared, hello, requests};
 use crate::failure::Failure;
 use crate::forward::{self, Far, Socket};
+use crate::limits::Seat;
 
 /// For a guest to say which host it wants.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);

@@ -12,8 +12,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Sleep;
 
 use super::book::{Book, Direction};
-use super::limits::{Pace, Seat};
 use crate::forward::Socket;
+use crate::limits::{Pace, Seat};
 
 const BURST: Duration = Duration::from_millis(100);
 /// Under a limit, no single read or write takes more than this part of a second's bytes.

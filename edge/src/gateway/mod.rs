@@ -15,7 +15,6 @@ mod hello;
 mod inject;
 mod internal;
 mod internet;
-mod limits;
 mod link;
 mod opening;
 mod proxy;

@@ -9,8 +9,8 @@ use porthole_config::{Host, SandboxId};
 use porthole_netd::{Ground, Rejection, Rejections};
 
 use super::Shared;
-use super::limits::Pace;
 use super::sandbox::Sandbox;
+use crate::limits::Pace;
 
 /// Past this, the kernel's queue overflows and rejections are only counted.
 const READ_PER_SECOND: u64 = 5000;

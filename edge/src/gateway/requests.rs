@@ -209,6 +209,7 @@ impl Channel {
             match rules.pool.send(key.clone(), upstream, request, &held).await {
                 Ok(response) => return Ok((response, held)),
                 Err(Unanswered::Retry(unsent)) => request = *unsent,
+                Err(Unanswered::BadBody) => return Err(trip.fail(Code::BadRequest, forward::BAD_BODY.into())),
                 Err(Unanswered::Failed(error)) => {
                     return Err(
                         trip.fail(Code::UpstreamFailed, format!("the server gave no answer: {error}"))

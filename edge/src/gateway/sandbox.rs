@@ -15,10 +15,10 @@ use porthole_wire::watch::Egress;
 
 use super::book::Book;
 use super::budgets::Budgets;
-use super::limits::{Pace, Seat, Seats};
 use super::link::{Meter, Route};
 use super::stand_ins::StandIns;
 use crate::forward::{self, Cord, Ledger, Pool};
+use crate::limits::{Pace, Seat, Seats};
 
 const BURST: Duration = Duration::from_secs(1);
 const LEASES_PER_SECOND: u32 = 20;

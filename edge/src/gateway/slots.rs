@@ -20,9 +20,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::connection::{self, Connection};
-use super::limits::Seats;
 use super::{Shared, datagrams, dhcp, dns, rejections};
-use crate::forward::{self, Socket};
+use crate::forward::Socket;
+use crate::limits::Seats;
 
 /// At once, for each sandbox. Further ones wait in the slot's own queue.
 const MAX_LOOK_UPS: usize = 128;
@@ -133,7 +133,7 @@ impl Slot {
     async fn accept(self, listener: TcpListener) {
         let errands = Arc::new(Seats::default());
         loop {
-            self.shared.workers.serve(forward::accept(&listener).await.0, |guest| {
+            self.shared.workers.serve(porthole_wire::accept(&listener).await.0, |guest| {
                 self.unwired
                     .clone()
                     .run_until_cancelled_owned(self.clone().serve(guest, Arc::clone(&errands)))

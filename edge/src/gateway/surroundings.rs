@@ -69,7 +69,7 @@ impl Outside {
         let sent = Pool::default().send((), upstream, request, &Arc::new(())).await.map_err(|unanswered| {
             match unanswered {
                 Unanswered::Failed(error) => error.to_string(),
-                Unanswered::Retry(_) => "the connection closed".into(),
+                Unanswered::Retry(_) | Unanswered::BadBody => "the connection closed".into(),
             }
         });
         let (head, body) = sent.map_err(|reason| trip.fail(Code::UpstreamFailed, reason))?.into_parts();

@@ -28,7 +28,7 @@ use super::Shared;
 use super::access::{Grant, Pass};
 use crate::TRACES;
 use crate::failure::{Code, Failure};
-use crate::forward::{Body, Cord, Entry, Ledger, Pool, Protocol, Socket, Unanswered, Upstream};
+use crate::forward::{self, Body, Cord, Entry, Ledger, Pool, Protocol, Socket, Unanswered, Upstream};
 
 /// How long requests under way may put off a pause. What is left then goes on at the next wake.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -188,7 +188,7 @@ pub(super) async fn send(
 
         let route = door.route();
         // Counted before the check, so that a pause cannot slip between.
-        let (under_way, entry) = (opening.requests.token(), Arc::new(enter(grant, upstream.cord())?));
+        let (under_way, entry) = (opening.requests.token(), Arc::new(enter(shared, grant, upstream.cord())?));
         if opening.requests.is_closed() {
             continue;
         }
@@ -202,6 +202,7 @@ pub(super) async fn send(
                 return Err(Code::UpstreamFailed.because("The sandbox ended before it had answered."));
             }
             Err(Unanswered::Retry(unsent)) => (request, may_reuse) = (*unsent, false),
+            Err(Unanswered::BadBody) => return Err(Code::BadRequest.because(forward::BAD_BODY)),
             Err(Unanswered::Failed(error)) => return Err(unanswered(pass.port, &error)),
         }
     }
@@ -214,7 +215,7 @@ pub(super) async fn connect(
     port: Port,
 ) -> Result<(Way, Entry<Arc<Pass>>), Failure> {
     let (way, cord) = with_cord(call(shared, grant, host::Request::Dial(port), port).await?);
-    Ok((way, enter(grant, cord)?))
+    Ok((way, enter(shared, grant, cord)?))
 }
 
 /// Starts a job in the guest.
@@ -223,7 +224,13 @@ pub(super) async fn run(shared: &Shared, grant: &Grant, job: Job) -> Result<Conn
 }
 
 /// Until the result is dropped, whatever ends the grant cuts this connection.
-pub(super) fn enter(grant: &Grant, cord: Cord) -> Result<Entry<Arc<Pass>>, Failure> {
+pub(super) fn enter(shared: &Shared, grant: &Grant, cord: Cord) -> Result<Entry<Arc<Pass>>, Failure> {
+    let limit = shared.settings.connections_per_sandbox;
+    if grant.door().in_use.len() >= limit.get() as usize {
+        return Err(
+            Code::Overloaded.because(format!("The sandbox has {limit} requests open, which is the limit."))
+        );
+    }
     // Entered first, so that a revocation either finds it or is seen here.
     let entry = grant.door().in_use.enter(cord, Arc::clone(grant.pass()));
     still_holds(grant).map(|()| entry)
@@ -260,6 +267,9 @@ async fn call(
             };
             match link.dial(&route.id, request.clone()).instrument(span).await {
                 Err(Refusal::NoSandbox) => {}
+                Ok(Either::Left(socket)) => {
+                    return shared.admission.check_way(&socket).map(|()| Either::Left(socket));
+                }
                 dialled => return dialled.map_err(|refusal| explain(refusal, grant, port)),
             }
         } else if is_probe {
@@ -267,7 +277,9 @@ async fn call(
             break;
         }
         // It has just left that host, or has none yet.
-        shared.directory.ask(if is_probe { Clue::Id } else { Clue::Awaited }(route.id.clone())).await?;
+        if door.route().host == route.host {
+            shared.directory.ask(if is_probe { Clue::Id } else { Clue::Awaited }(route.id.clone())).await?;
+        }
         if door.route().host == route.host {
             refusal = if route.host.is_none() { Refusal::NoRoom(String::new()) } else { refusal };
             break;
@@ -326,9 +338,7 @@ fn explain(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
         Refusal::NoSandbox => {
             Code::HostUnavailable.because("Its host does not know the sandbox. Try again in a moment.")
         }
-        Refusal::NoRoom(_) => {
-            Code::Overloaded.because("No host has the memory free to wake it. Try again in a moment.")
-        }
+        Refusal::NoRoom(_) => Code::Overloaded.because("No host has room to wake it. Try again in a moment."),
         Refusal::Asleep => Code::Asleep.because("A health check does not wake it."),
         Refusal::WakeDisabled => {
             Code::WakeDisabled.because("Its owner has switched waking off, and can resume it.")

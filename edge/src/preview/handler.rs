@@ -53,6 +53,23 @@ pub(super) async fn answer(
     response
 }
 
+/// For each request on a connection for which there is no room.
+pub(super) fn refuse_connection(
+    shared: &Shared,
+    failure: &Failure,
+    request: &Request<Body>,
+) -> Response<Body> {
+    let mut response = if Fetch(request.headers()).is_navigation() {
+        shared.pages.show(failure)
+    } else {
+        failure.as_problem()
+    };
+    if request.version() < http::Version::HTTP_2 {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
 /// The phases of a request: name, preflight, check, session, forward.
 async fn serve(
     shared: &Shared,

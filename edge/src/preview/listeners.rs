@@ -1,21 +1,24 @@
 //! The edge's ports, and what happens on a connection before its first request.
 
+use std::future::ready;
 use std::net::{self, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use http::{Request, Response};
 use porthole_wire::{tenure, tls};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::visit::Client;
 use super::{Lane, Shared, handler, http3, proxy_protocol, ssh};
-use crate::forward::{self, Protocol, Socket};
+use crate::forward::{self, Body, Protocol, Socket};
 
 const OPENING_TIMEOUT: Duration = Duration::from_secs(15);
+/// For a visitor who is refused to hear why.
+const EXCUSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// They outlast this process, so that visitors wait and are not refused while one edge follows another.
 pub struct Listeners {
@@ -58,7 +61,7 @@ impl Listeners {
 
 async fn accept(listener: TcpListener, shared: Arc<Shared>, service: Service) {
     loop {
-        let (stream, peer) = forward::accept(&listener).await;
+        let (stream, peer) = porthole_wire::accept(&listener).await;
         shared.workers.serve(stream, |stream| open(stream, peer, Arc::clone(&shared), service.clone()));
     }
 }
@@ -73,26 +76,33 @@ async fn open(mut stream: TcpStream, peer: SocketAddr, shared: Arc<Shared>, serv
             .unwrap_or(address);
     }
     let client = Client { address, is_https: matches!(service, Service::Https(_)) };
-    match service {
-        Service::Ssh => Box::pin(ssh::serve(stream, shared)).await,
-        Service::Https(tls) => {
-            let stream = timeout(OPENING_TIMEOUT, tls.accept(Socket::new(stream))).await.ok()?.ok()?;
-            let protocol = Protocol::negotiated(stream.get_ref().1.alpn_protocol());
-            serve(stream, protocol, shared, client).await;
+    match (shared.admission.check_newcomer(&stream).and_then(|()| shared.admission.admit(address)), service) {
+        (Ok(_place), Service::Ssh) => Box::pin(ssh::serve(stream, shared)).await,
+        (Ok(_place), service) => {
+            speak_http(stream, service, |request| handler::answer(Arc::clone(&shared), client, request))
+                .await?
         }
-        Service::Http => {
-            let protocol = timeout(OPENING_TIMEOUT, forward::sniff_protocol(&stream)).await.ok()?;
-            serve(stream, protocol, shared, client).await;
+        (Err(_), Service::Ssh) => {}
+        (Err(failure), service) => {
+            let _seat = shared.admission.excuse(&stream)?;
+            let refuse = |request| ready(handler::refuse_connection(&shared, &failure, &request));
+            timeout(EXCUSE_TIMEOUT, Box::pin(speak_http(stream, service, refuse))).await.ok()??
         }
     }
     Some(())
 }
 
-async fn serve(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    protocol: Protocol,
-    shared: Arc<Shared>,
-    client: Client,
-) {
-    forward::serve(stream, protocol, |request| handler::answer(Arc::clone(&shared), client, request)).await;
+async fn speak_http<F>(stream: TcpStream, service: Service, answer: impl Fn(Request<Body>) -> F) -> Option<()>
+where
+    F: Future<Output = Response<Body>> + Send + 'static,
+{
+    if let Service::Https(tls) = service {
+        let stream = timeout(OPENING_TIMEOUT, tls.accept(Socket::new(stream))).await.ok()?.ok()?;
+        let protocol = Protocol::negotiated(stream.get_ref().1.alpn_protocol());
+        forward::serve(stream, protocol, answer).await;
+    } else {
+        let protocol = timeout(OPENING_TIMEOUT, forward::sniff_protocol(&stream)).await.ok()?;
+        forward::serve(stream, protocol, answer).await;
+    }
+    Some(())
 }

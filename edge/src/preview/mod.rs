@@ -1,6 +1,7 @@
 //! The edge: it checks each request for a preview, and only then wakes the sandbox and passes it on.
 
 mod access;
+mod admission;
 mod certificates;
 mod cookies;
 mod directory;
@@ -31,6 +32,7 @@ use porthole_wire::cluster::Membership;
 use porthole_wire::tenure::{self, Tenure};
 use porthole_wire::{Hosts, Role, StateDir, watch};
 
+use self::admission::Admission;
 use self::certificates::Certificates;
 use self::directory::Directory;
 pub use self::http3::Lane;
@@ -62,6 +64,7 @@ struct Shared {
     issuers: Issuers,
     pages: Pages,
     hosts: Hosts,
+    admission: Admission,
     workers: Workers,
 }
 
@@ -103,6 +106,7 @@ impl Edge {
         let updater = Updater::new(Arc::clone(&directory), Arc::clone(&certificates), keep_routes);
         let shared = Arc::new(Shared {
             telemetry,
+            admission: Admission::new(&settings),
             workers: Workers::start(settings.threads.map(Into::into))?,
             settings,
             token_headers,

@@ -18,7 +18,7 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use porthole_wire::tenure;
 use quinn::crypto::rustls::QuicServerConfig;
-use quinn::{Endpoint, EndpointConfig, Incoming, TokioRuntime, TransportConfig};
+use quinn::{Endpoint, EndpointConfig, Incoming, TokioRuntime, TransportConfig, VarInt};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -27,11 +27,15 @@ use self::transport::Cancellation;
 use super::visit::Client;
 use super::{Shared, handler};
 use crate::forward::{
-    self, Body, BoxError, CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PARTING_GRACE,
+    self, Asked, Body, BoxError, CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PARTING_GRACE,
+    Resets,
 };
 
 /// Shorter than the 30 s after which clients give up on a silent connection, as during a wake.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
+/// With more connections than this, a newcomer must first show that its address is its own.
+const MAX_UNPROVEN: usize = 2048;
+const EXCESSIVE_LOAD: VarInt = VarInt::from_u32(0x107);
 
 type Upload = RequestStream<transport::Receiver, Bytes>;
 type Download = RequestStream<transport::Sender, Bytes>;
@@ -53,6 +57,11 @@ pub(super) fn endpoint(lane: Lane, mut tls: rustls::ServerConfig) -> Result<Endp
 pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
     let accept = async {
         while let Some(incoming) = endpoint.accept().await {
+            // A handshake for a forged address takes memory until it times out.
+            if endpoint.open_connections() > MAX_UNPROVEN && !incoming.remote_address_validated() {
+                let _ = incoming.retry();
+                continue;
+            }
             let (worker, shared) = (shared.workers.next(), Arc::clone(&shared));
             worker.spawn(tenure::as_work(async move {
                 if let Err(error) = converse(incoming, shared).await {
@@ -76,9 +85,13 @@ pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
 async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
     let quic = incoming.await?;
     let client = Client { address: quic.remote_address().ip().to_canonical(), is_https: true };
-    let mut server = h3::server::builder();
+    let Ok(_place) = shared.admission.admit(client.address) else {
+        quic.close(EXCESSIVE_LOAD, b"too many connections from this address");
+        return Ok(());
+    };
+    let (mut server, resets) = (h3::server::builder(), Resets::new());
     let (accepted, cancellations) = std::sync::mpsc::channel();
-    let transport = transport::Connection::new(quic, accepted);
+    let transport = transport::Connection::new(quic.clone(), accepted);
     let mut connection = server.max_field_section_size(MAX_HEAD_BYTES as u64).build(transport).await?;
 
     // Requests end with their connection.
@@ -87,10 +100,14 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
     loop {
         tokio::select! {
             accepted = connection.accept() => match accepted? {
-                Some(request) => _ = requests.spawn(answer(request, cancellations.try_recv()?, Arc::clone(&shared), client)),
+                Some(request) => _ = requests.spawn(answer(request, cancellations.try_recv()?, resets.asked(), Arc::clone(&shared), client)),
                 None => return Ok(()),
             },
             Some(_) = requests.join_next() => {}
+            () = resets.excess() => {
+                quic.close(EXCESSIVE_LOAD, b"too many requests were cancelled");
+                return Ok(());
+            }
             () = &mut retirement, if patience == HEAD_TIMEOUT => {
                 patience = PARTING_GRACE;
                 // Requests that are already on their way are still served.
@@ -104,6 +121,7 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
 async fn answer(
     request: RequestResolver<transport::Connection, Bytes>,
     cancellation: Cancellation,
+    asked: Asked,
     shared: Arc<Shared>,
     client: Client,
 ) {
@@ -113,6 +131,7 @@ async fn answer(
         let body = receive(&request, upload).await?;
         let is_head = request.method() == Method::HEAD;
         let response = handler::answer(shared, client, request.map(|()| body)).await;
+        asked.answered();
         send(response.map(|body| if is_head { forward::empty() } else { body }), &mut download).await
     };
     let is_whole = tokio::select! {

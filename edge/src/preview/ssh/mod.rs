@@ -84,7 +84,7 @@ struct Login {
 impl Connection {
     fn log_in(&mut self, grant: Option<Grant>) -> Auth {
         self.login = grant.and_then(|grant| {
-            let _entry = door::enter(&grant, self.cord.clone()).ok()?;
+            let _entry = door::enter(&self.shared, &grant, self.cord.clone()).ok()?;
             Some(Arc::new(Login {
                 shared: Arc::clone(&self.shared),
                 grant,

@@ -1,4 +1,4 @@
-//! Keeps a sandbox within its allowance, so that it cannot starve its neighbours.
+//! Keeps a sandbox or a visitor within an allowance, so that neither can starve the others.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -7,18 +7,18 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// Holds something to a rate. It keeps the time by which all that was spent is paid for.
-pub(super) struct Pace {
+pub(crate) struct Pace {
     /// How far ahead of its rate it may run.
     burst: Duration,
     paid_by: Mutex<Instant>,
 }
 
 impl Pace {
-    pub(super) fn new(burst: Duration) -> Self {
+    pub(crate) fn new(burst: Duration) -> Self {
         Self { burst, paid_by: Mutex::new(Instant::now()) }
     }
 
-    pub(super) fn admits(&self, per_second: u32) -> bool {
+    pub(crate) fn admits(&self, per_second: u32) -> bool {
         let (mut paid_by, now) = (self.lock(), Instant::now());
         let then = paid_by.max(now) + Duration::from_secs(1) / per_second;
         let is_within = then <= now + self.burst;
@@ -28,13 +28,13 @@ impl Pace {
         is_within
     }
 
-    pub(super) fn spend(&self, amount: usize, per_second: u64) {
+    pub(crate) fn spend(&self, amount: usize, per_second: u64) {
         let mut paid_by = self.lock();
         *paid_by = paid_by.max(Instant::now()) + Duration::from_secs_f64(amount as f64 / per_second as f64);
     }
 
     /// How long to wait before spending more, if at all.
-    pub(super) fn debt(&self) -> Option<Duration> {
+    pub(crate) fn debt(&self) -> Option<Duration> {
         self.lock().checked_duration_since(Instant::now() + self.burst)
     }
 
@@ -45,12 +45,12 @@ impl Pace {
 
 /// Counts what is open, against a limit that may change.
 #[derive(Default)]
-pub(super) struct Seats(Arc<AtomicU32>);
+pub(crate) struct Seats(Arc<AtomicU32>);
 
-pub(super) struct Seat(Arc<AtomicU32>);
+pub(crate) struct Seat(Arc<AtomicU32>);
 
 impl Seats {
-    pub(super) fn take(&self, limit: u32) -> Option<Seat> {
+    pub(crate) fn take(&self, limit: u32) -> Option<Seat> {
         let taken = self
             .0
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |taken| (taken < limit).then_some(taken + 1));

@@ -1,0 +1,118 @@
+//! What can be read in two ways never becomes a second request, nor another visitor's answer.
+
+use super::*;
+
+#[track_caller]
+fn assert_unambiguous(answers: Value, seen: Vec<String>) {
+    for (case, answer) in answers.as_object().unwrap() {
+        let right: &[&str] = match case.as_str() {
+            "h2: nothing wrong" | "h2: no length" => &["served"],
+            _ if case.starts_with("h2") => &["refused"],
+            "length, then chunked" | "chunked, then length" | "a chunk beyond the length" => &["200", "400"],
+            "a length that is struck out" | "a GET with a body" => &["200"],
+            _ => &["400"],
+        };
+        assert!(right.contains(&answer.as_str().unwrap()), "{case}: {answers:#}");
+    }
+    assert!(seen.contains(&"POST /first".into()) && !seen.concat().contains("smuggled"), "{seen:?}");
+}
+
+#[test]
+fn the_edge_passes_on_no_second_request() {
+    let world = World::with_edge(PLAIN);
+    let app = world.app("app");
+    let preview = app.preview("3000");
+    let answers = at_edge(&preview, "show(ambiguous())").run().json();
+    let unchecked = "show(declined(f'GET /smuggled HTTP/1.1|Host: {HOST}'))";
+    assert_eq!(at_edge(&preview, unchecked).run().json(), "200 401");
+
+    let token = format!("x-porthole-token={}", preview.token);
+    for (length, fields) in [
+        ("0", &["a=b\r\n\r\nGET /smuggled HTTP/1.1\r\nA: b"][..]),
+        ("0", &["host=other.preview.localhost"]),
+        ("0", &["content-length=0", "content-length=40"]),
+        ("0", &["content-length=40, 0"]),
+        ("5", &["content-length=+5"]),
+    ] {
+        let mut client = Command::new(format!("{}/venv/bin/python", tools()));
+        client.arg(format!("{FIXTURES}/http3_client.py")).arg(world.path("root.pem"));
+        let reply = client
+            .args(["GET", &format!("{}/smuggled", preview.origin), length, &token])
+            .args(fields)
+            .run()
+            .json();
+        assert!(reply["ending"] == "reset" || reply["headers"][":status"] == "400", "{fields:?}: {reply}");
+    }
+    assert_unambiguous(answers, app.requests());
+}
+
+#[test]
+fn the_gateway_passes_on_no_second_request() {
+    let world = World::start();
+    let agent = world
+        .governed_by("[[allow]]\nhosts = ['www.example.test']\npaths = ['/first', '/respond', '/smuggled']");
+    let answers = at_gateway(&agent, "show(ambiguous())").run().json();
+    let unjudged = "show(declined(f'GET /smuggled/past HTTP/1.1|Host: {HOST}'))";
+    assert_eq!(at_gateway(&agent, unjudged).run().json(), "200 403");
+    assert_unambiguous(answers, world.internet.requests());
+}
+
+/// `fetch` takes curl's flags and a target, and returns the body, a space and the status.
+fn assert_answers_stay_apart(fetch: impl Fn(&str, &str) -> String, seen: impl Fn() -> Vec<String>) {
+    let planted = "HTTP/1.1+200+OK|Content-Length:+7||planted";
+    for (flags, first) in [
+        ("", "200+OK|Content-Length:+0||"),
+        ("", "200+OK|Content-Length:+99|Transfer-Encoding:+chunked||0||"),
+        ("", "204+No|Content-Length:+45||"),
+        ("", "304+Same|Content-Length:+45||"),
+        ("--head", "200+OK|Content-Length:+45||"),
+    ] {
+        assert!(
+            !fetch(flags, &format!("/raw?keep=1&answer=HTTP/1.1+{first}{planted}")).contains("planted"),
+            "{first}"
+        );
+        assert_eq!(fetch("", "/respond"), "as asked 200", "after {first}");
+    }
+    for garbage in [
+        "HTTP/1.1+200+OK|Content-Length:+1|Content-Length:+2||ab",
+        "HTTP/1.1+101+Switch||",
+        "SSH-2.0|",
+        "HTTP/1.1+2",
+    ] {
+        assert!(fetch("", &format!("/raw?answer={garbage}")).ends_with(" 502"), "{garbage}");
+    }
+
+    // Each goes out on a kept connection, which ends without an answer.
+    for (flags, request, times) in
+        [("", "GET", 2), ("-X POST", "POST", 1), ("-X PUT -d a", "PUT", 1), ("-X DELETE", "DELETE", 1)]
+    {
+        fetch("", "/respond");
+        assert!(fetch(flags, "/hang_up").ends_with(" 502"));
+        assert_eq!(
+            seen().iter().filter(|line| **line == format!("{request} /hang_up")).count(),
+            times,
+            "{request}"
+        );
+    }
+}
+
+#[test]
+fn the_edge_gives_nobody_anothers_answer_and_repeats_only_what_is_safe() {
+    let world = World::start();
+    let app = world.app("app");
+    let preview = app.preview("3000");
+    let fetch = |flags: &str, target: &str| {
+        let reply = preview.request(target).flags(flags).send();
+        format!("{} {}", reply.body, reply.status)
+    };
+    assert_answers_stay_apart(fetch, || app.requests());
+}
+
+#[test]
+fn the_gateway_gives_no_request_anothers_answer_and_repeats_only_what_is_safe() {
+    let world = World::start();
+    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']");
+    let fetch =
+        |flags: &str, target: &str| agent.curl(&format!("{flags} 'http://www.example.test{target}'")).ok();
+    assert_answers_stay_apart(fetch, || world.internet.requests());
+}
