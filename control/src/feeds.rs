@@ -131,6 +131,10 @@ impl Feeds {
         pending
     }
 
+    pub(crate) fn is_given(&self, machine: &Name, secret: &ScopedName) -> bool {
+        lock(&self.rations).get(machine).is_some_and(|rations| rations.include(secret))
+    }
+
     /// For a gateway that is being given a snapshot.
     pub(crate) fn set_rations(&self, machine: Name, rations: Rations) {
         lock(&self.rations).insert(machine, rations);

@@ -13,6 +13,7 @@ mod dashboard;
 mod error;
 mod feed;
 mod feeds;
+mod first_key;
 mod history;
 mod identity;
 mod json_stream;

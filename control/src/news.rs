@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use porthole_config::{Name, SandboxId, ScopedName};
+use porthole_wire::host::Refusal;
 use porthole_wire::transit::Ticket;
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
 
@@ -20,6 +21,8 @@ pub(crate) struct News {
     /// For the gateways that use them.
     pub(crate) secrets: Vec<(ScopedName, GatewayChange)>,
     pub(crate) hosts: BTreeMap<Name, HostNews>,
+    /// For those who wait for a transit that has been called off.
+    pub(crate) setbacks: Vec<(Ticket, Refusal)>,
     /// All of them, if any has changed.
     pub(crate) machines: Option<Vec<MachineRow>>,
 }

@@ -58,6 +58,7 @@ pub(crate) fn choose(
     let is_in_memory =
         !matches!(row.status.state, State::Stopped | State::Failed | State::Hibernated) || row.host.is_none();
     let needed = if is_in_memory { row.spec.memory_to_start() } else { 0 };
+    let is_archived = row.host.is_none() && row.stowage.is_some();
     let flaw_of = |MachineRow { member, labels, is_draining }: &MachineRow| {
         let has_label = |(key, value)| labels.get(key) == Some(value);
         let is_full = |load: &Load| needed > 0 && load.promised.saturating_add(needed) > load.memory;
@@ -66,6 +67,10 @@ pub(crate) fn choose(
             (*is_draining, "is draining"),
             (!row.host_labels.iter().all(has_label), "lacks a label that the sandbox asks for"),
             (barred.contains(&member.name), "has the sandbox, or has yet to clear it away"),
+            (
+                is_archived && loads.get(&member.name).is_some_and(|load| !load.has_archive),
+                "has no [archive]",
+            ),
             (loads.get(&member.name).is_some_and(is_full), "has too little memory free"),
         ]
         .into_iter()
@@ -156,7 +161,7 @@ pub(crate) async fn at_its_host<T, F: Future<Output = Result<T, Refusal>>>(
 }
 
 /// In millionths.
-fn fullness(Load { memory, promised, sandboxes }: &Load) -> u128 {
+fn fullness(Load { memory, promised, sandboxes, .. }: &Load) -> u128 {
     (u128::from(*promised) + u128::from(*sandboxes) * u128::from(OVERHEAD_BYTES)) * 1_000_000
         / u128::from(*memory).max(1)
 }

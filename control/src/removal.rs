@@ -22,7 +22,6 @@ pub(crate) async fn remove(
     let shared = Arc::clone(service);
     let deleted = service.change(move |tx, news| {
         let Some(row) = find(tx)? else { return Ok(None) };
-        // Any host can reach the archive.
         let host = row.host.clone().or_else(|| shared.any_host().filter(|_| row.stowage.is_some()));
         delete(tx, news, &row, host, cause).map(|()| Some(row))
     });

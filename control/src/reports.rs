@@ -27,7 +27,11 @@ pub(crate) async fn take_in(
                 if status.state.is_settled() { Durability::Now } else { Durability::WithTheNext };
             let note = move |tx: &Tx<'_>, news: &mut News| {
                 let Some(mut row) = tx.sandbox_on(&machine, &id)? else { return Ok(()) };
+                let was_archived = row.stowage.is_some();
                 tx.set_status(&mut row, status, at)?;
+                if was_archived && row.stowage.is_none() {
+                    return news.govern(tx, &row);
+                }
                 // The host speaks only of what it has in memory, so that is not on the shelf.
                 news.recall(tx, &row)
             };
@@ -46,12 +50,13 @@ pub(crate) async fn take_in(
             return Some(forgotten.map(|()| service.removals.send_replace(())));
         }
         (Role::Host, Report::Stranded { id, ticket, reason }) => {
-            return Some(transit::strand(service, machine, id, ticket, reason).await);
+            _ = tokio::spawn(transit::strand(shared, machine, id, ticket, reason))
         }
         (Role::Gateway, Report::Batch(batch)) => return Some(log::store(service, &machine, batch).await),
         (Role::Gateway, Report::Packed { id, belongings }) => {
             return Some(service.transact(move |tx| tx.keep_belongings(&id, &machine, &belongings)).await);
         }
+        (Role::Gateway, Report::Rotated(secret)) if !service.feeds.is_given(&machine, &secret.name) => {}
         (Role::Gateway, Report::Rotated(secret)) => {
             let rotate = move |tx: &Tx<'_>, news: &mut News| {
                 tx.rotate_secret(&secret).and_then(|()| news.secret(tx, &secret.name))

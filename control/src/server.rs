@@ -28,7 +28,6 @@ use crate::service::Service;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// And so also how long a connection may idle.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(600);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// In this time a busy connection is closed with an answer, which cannot cross a request. Newcomers wait it out.
 const PARTING_GRACE: Duration = Duration::from_millis(300);
 
@@ -112,7 +111,7 @@ impl Server {
         let (listener, service) = (entrance.listener()?, &self.service);
         let accept = async move {
             loop {
-                let opening = entrance.open(accept(&listener).await);
+                let opening = entrance.open(porthole_wire::accept(&listener).await.0);
                 let (server, may_call) = (self.clone(), service.calls.token());
                 tokio::spawn(tenure::as_work(async move {
                     if let Some(stream) = opening.await {
@@ -157,15 +156,5 @@ impl Server {
         connection.as_mut().graceful_shutdown();
         drop(may_call);
         let _ = connection.await;
-    }
-}
-
-/// Waits out errors, such as a lack of descriptors, since each of them passes.
-pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => return stream,
-            Err(_) => sleep(ACCEPT_PAUSE).await,
-        }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -10,11 +9,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use porthole_config::plugin::{Digest, Setup};
 use porthole_config::settings::Settings;
-use porthole_config::{Host, Name, Port, SandboxId, Secret};
+use porthole_config::{Host, Name, Port, SandboxId};
 use porthole_plugin_host::{Plugin, Runtime};
 use porthole_wire::cluster::{Membership, Standing};
 use porthole_wire::watch::{GatewayChange, Leads};
-use porthole_wire::{Hosts, Notice, Role, StateDir, write_atomically};
+use porthole_wire::{Hosts, Notice, Role, StateDir};
 use tempfile::TempPath;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, oneshot, watch};
@@ -37,9 +36,9 @@ use crate::placement::Placement;
 use crate::queue::{self, Queue, Transaction, Turn};
 use crate::sources::{self, Followed};
 use crate::space::Space;
-use crate::store::{Address, Durability, MachineRow, Purpose, Store, Tx, new_api_key};
+use crate::store::{Address, Durability, MachineRow, Purpose, Store, Tx};
 use crate::transit::Setbacks;
-use crate::{cluster, removal};
+use crate::{cluster, first_key, removal};
 
 const QUEUED_ENDINGS: usize = 4096;
 const REPORTS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -92,7 +91,7 @@ impl Service {
         state: &StateDir,
         membership: Option<Arc<Membership>>,
     ) -> anyhow::Result<Self> {
-        store.transact(|tx| make_missing_keys(tx, state))?;
+        store.transact(|tx| make_missing_keys(tx, state, membership.is_some()))?;
         let own = store.transact(|tx| cluster::take_seat(tx, membership.as_deref(), state))?;
         let machines = store.transact(|tx| removal::remove_half_made(tx).and_then(|()| tx.machines()))?;
         let endings = broadcast::Sender::new(QUEUED_ENDINGS);
@@ -189,7 +188,7 @@ impl Service {
             self.with_store(move |service, store| {
                 store.restore(backup, delete_newer)?;
                 service.hang_up_on_roles();
-                store.transact(|tx| make_missing_keys(tx, &service.state))?;
+                store.transact(|tx| make_missing_keys(tx, &service.state, false))?;
                 service.seat(store.transact(|tx| {
                     cluster::take_seat(tx, None, &service.state).and_then(|_| tx.machines())
                 })?);
@@ -255,6 +254,7 @@ impl Service {
     /// After the commit, and while still holding the store.
     pub(crate) fn publish(&self, mut news: News) -> Vec<Pending> {
         let mut pending = news.machines.take().map(|machines| self.seat(machines)).unwrap_or_default();
+        news.setbacks.drain(..).for_each(|setback| self.setbacks.announce(setback));
         pending.extend(self.feeds.publish(news));
         pending
     }
@@ -328,12 +328,14 @@ impl Service {
         }
     }
 
-    /// One that is ready, if any is.
+    /// One that is ready and has the archive, as far as any does.
     pub(crate) fn any_host(&self) -> Option<Name> {
         self.feeds
             .with_role(Role::Host)
             .into_iter()
-            .max_by_key(|(_, feed)| feed.is_ready())
+            .max_by_key(|(name, feed)| {
+                (feed.is_ready(), self.placement.load_of(name).is_some_and(|load| load.has_archive))
+            })
             .map(|(name, _)| name)
     }
 
@@ -352,17 +354,8 @@ impl Service {
     }
 }
 
-/// The file is the truth about the first API key: deleting it gets a new key, and ends the old one.
-fn make_missing_keys(tx: &Tx<'_>, state: &StateDir) -> Result<()> {
-    let key = match fs::read_to_string(state.api_key()).unwrap_or_default().trim() {
-        "" => {
-            let key = new_api_key();
-            write_atomically(&state.api_key(), format!("{}\n", key.expose()).as_bytes()).map(|()| key)?
-        }
-        key => Secret::new(key.into()),
-    };
-    tx.put_first_key(&key)?;
-
+fn make_missing_keys(tx: &Tx<'_>, state: &StateDir, is_cluster: bool) -> Result<()> {
+    first_key::adopt(tx, state, is_cluster)?;
     tx.authority(Purpose::Previews)?;
     tx.authority(Purpose::Interception)?;
     tx.authority(Purpose::Ssh)?;

@@ -16,21 +16,22 @@ use crate::random;
 use crate::rations::Rations;
 use crate::store::{Journey, Need, Purpose, SandboxRow, Tx};
 
+/// The store is held while they are read. An edge that knows more forgets the rest, and asks again.
+const MAX_KNOWN_ROUTES: usize = 100_000;
+
 /// An edge that learns routes on demand says which it knows. Any other gets all that are in use.
 pub(crate) fn edge_snapshot(tx: &Tx<'_>, known: Option<&[SandboxId]>) -> Result<Vec<EdgeChange>> {
     let certificates =
         tx.certificates()?.into_iter().map(|(certificate, _)| Ok(EdgeChange::Certificate(certificate)));
     let rows = match known {
-        Some(known) => {
-            known.iter().filter_map(|id| tx.sandbox_with_id(id).transpose()).collect::<Result<_>>()?
-        }
+        Some(known) => tx.sandboxes_with_ids(&known[..known.len().min(MAX_KNOWN_ROUTES)])?,
         None => tx.sandboxes_in_use()?,
     };
     // A certificate is chosen before there is time to ask for the sandbox that has its name.
-    let routes = rows
+    let routes = routes(tx, &[rows, tx.sandboxes_with_domains()?].concat())?
         .into_iter()
-        .chain(tx.sandboxes_with_domains()?)
-        .map(|row| route(tx, &row).map(EdgeChange::Route));
+        .map(EdgeChange::Route)
+        .map(Ok);
     let ssh_key = EdgeChange::SshHostKey(tx.authority(Purpose::Ssh)?.key);
     [Ok(EdgeChange::Authority(tx.authority(Purpose::Previews)?)), Ok(ssh_key), token_keys(tx)]
         .into_iter()
@@ -128,21 +129,27 @@ pub(crate) fn token_keys(tx: &Tx<'_>) -> Result<EdgeChange> {
 }
 
 pub(crate) fn route(tx: &Tx<'_>, row: &SandboxRow) -> Result<Route> {
-    let revocations = Revocations {
-        generation: row.token_generation.into(),
-        last: row.revoked_at.map(i64::unsigned_abs),
-        ids: tx.revoked_tokens(&row.id)?,
-    };
-    Ok(Route {
+    Ok(routes(tx, std::slice::from_ref(row))?.remove(0))
+}
+
+fn routes(tx: &Tx<'_>, rows: &[SandboxRow]) -> Result<Vec<Route>> {
+    let ids = Vec::from_iter(rows.iter().map(|row| row.id.clone()));
+    let (revoked, ssh_keys) = (tx.revoked_tokens(&ids)?, tx.ssh_fingerprints(&ids)?);
+    let route = |row: &SandboxRow| Route {
         id: row.id.clone(),
         name: row.name.clone(),
         label: row.label.clone(),
         ports: row.ports.clone(),
-        revocations,
-        ssh_keys: tx.ssh_keys(&row.id)?.into_iter().map(|key| key.fingerprint).collect(),
+        revocations: Revocations {
+            generation: row.token_generation.into(),
+            last: row.revoked_at.map(i64::unsigned_abs),
+            ids: revoked.get(&row.id).cloned().unwrap_or_default(),
+        },
+        ssh_keys: ssh_keys.get(&row.id).into_iter().flatten().cloned().collect(),
         host: row.host.clone(),
         is_quarantined: row.is_quarantined,
-    })
+    };
+    Ok(rows.iter().map(route).collect())
 }
 
 /// The sandbox's own variables, with its placeholders over them.

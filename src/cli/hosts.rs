@@ -97,7 +97,7 @@ impl Command {
                     drained.left.iter().map(|(sandbox, reason)| format!("\n{sandbox}: {reason}")),
                 );
                 output.show(&drained, |_| format!("sandboxes moved: {}{left}", drained.moved))?;
-                ensure!(drained.left.is_empty(), "{name} still has sandboxes");
+                ensure!(drained.left.is_empty(), "{name} still has sandboxes or snapshots");
                 Ok(())
             }
             Self::Remove { name, force } => {

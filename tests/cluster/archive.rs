@@ -13,13 +13,22 @@ fn archive_and_wake(cluster: &Cluster, objects: impl Fn() -> usize) {
     assert_eq!((&vm.show()["state"], host_of(&vm), objects()), (&json!("archived"), Value::Null, 1));
     assert!(traces_of(&id).is_empty() && !a.has_files_of(&id));
     cluster.cli("host remove a").ok();
+    let bare = cluster.machine("a-bare", "host");
+    bare.configure(&bare.read("porthole.toml")[bare.read("porthole.toml").find("[archive").unwrap()..], "");
+    cluster.admit(&bare, "");
+    cluster.cli("sandbox move counter a-bare").refused("has no [archive]");
+    cluster.cli("sandbox pause counter").refused("an archived sandbox cannot be paused");
+    vm.order("quarantine");
+    cluster.cli("sandbox move counter b").refused("is in quarantine");
+    vm.order("release");
 
     preview.anonymous("/").send().assert_refused(401, "token_missing");
     preview.request("/").header("X-Porthole-Health-Check: 1").send().assert_refused(503, "asleep");
     vm.assert_is("archived", 0);
     std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| assert!(count(&preview) >= last))));
     vm.assert_is("running", 1);
-    assert!(b.runs(&id) && objects() == 0);
+    assert!(b.runs(&id));
+    eventually("it has left the archive", || objects() == 0);
     b.cli("reload").ok();
     assert!(count(&preview) >= last);
     assert_gets_key(&vm);

@@ -10,7 +10,7 @@ fn says_hello<'a>(preview: &'a Preview<'_>) -> impl FnMut() + Send + 'a {
 fn no_one_failure_reaches_beyond_its_own_machine() {
     let mut cluster = Cluster::found("control,edge", "");
     let mut primary = cluster.postgres.take().unwrap();
-    let standby = primary.add_standby();
+    let mut standby = primary.add_standby();
     let (deputy, edge) = (cluster.add("deputy", "control", ""), cluster.add("edge", "edge", ""));
     let [_a, _b, c] = cluster.hosts(["a", "b", "c"]);
     inject(&cluster);
@@ -57,6 +57,11 @@ fn no_one_failure_reaches_beyond_its_own_machine() {
         primary.resume();
         assert_is_whole("after-restart");
         on_c.assert_is("running", 1);
+
+        standby.crash();
+        assert_eq!(cluster.api("PUT", "/v1/secrets/late").data(r#"{"value": "late"}"#).send().status, 503);
+        standby.resume();
+        assert_is_whole("after-standby");
 
         cluster.cli("revoke on-c").ok();
         primary.crash();

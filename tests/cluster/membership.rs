@@ -139,9 +139,15 @@ fn one_machine_on_sqlite_grows_into_a_cluster_and_keeps_what_it_has() {
         }
         go_on();
     });
+    let revoked = cluster.read("state/control/api-key");
+    cluster.cli("key revoke first").ok();
     cluster.end(Signal::TERM);
     eventually("the second has taken office, with the new key", || {
         second.cli("secret list").stdout.contains("example")
     });
     second.cli("url on-second 3000").ok();
+    let status = cluster
+        .curl("http://127.0.0.1:7070/v1/status")
+        .header(&format!("Authorization: Bearer {}", revoked.trim()));
+    assert_eq!(second.enter(|| status.send()).status, 401);
 }

@@ -26,13 +26,17 @@ fn a_vm_moves_live_with_memory_and_disk_and_no_request_fails() {
 
     under_load(vec![Box::new(watch_count(&preview)), at(edge.network(), watch_count(&preview))], |go_on| {
         go_on();
-        cluster.cli("sandbox move counter b").ok();
+        let mut mover = cluster.porthole("sandbox move counter b").in_background();
+        eventually("it is on its way", || b.has_files_of(&id));
+        cluster.cli("snapshot create counter kept").ok();
+        assert_eq!(mover.wait(), Some(0));
         assert!(host_of(&vm) == "b" && b.runs(&id) && !a.runs(&id) && !a.has_files_of(&id));
         count_beyond(&preview, count(&preview));
         assert_gets_key(&vm);
 
         cluster.cli("host drain a").ok();
-        assert_contains(&cluster.cli("host drain b").ok(), "sandboxes moved: 1");
+        assert_contains(&cluster.cli("host drain b").stdout, "sandboxes moved: 1\nthe snapshot kept");
+        cluster.cli("snapshot delete kept").ok();
         assert!(host_of(&vm) == "c" && c.runs(&id) && !b.runs(&id));
         go_on();
     });
@@ -89,6 +93,10 @@ fn a_move_that_fails_leaves_it_running_where_it_was() {
         cluster.await_all();
         assert_has_stayed();
 
+        assert_eq!(interrupt(&|| _ = cluster.cli("host drain b").ok()), Some(1));
+        cluster.cli("host resume b").ok();
+        assert_has_stayed();
+
         assert_eq!(interrupt(&|| b.cut_off()), Some(1));
         go_on();
         b.reconnect();
@@ -107,14 +115,72 @@ fn a_move_that_fails_leaves_it_running_where_it_was() {
     eventually("it is served again", || preview.get("/").status == 200);
     assert!(count(&preview) >= last);
 
-    // A move outlasts the control that began it.
-    under_load(vec![Box::new(watch_count(&preview))], |go_on| {
-        go_on();
-        interrupt(&|| cluster.kill("control"));
-        eventually("it has arrived", || host_of(&vm) == "b" && !a.has_files_of(&id));
-        go_on();
+    vm.sh("echo kept >unflushed").ok();
+    interrupt(&|| {
+        a.kill_all();
+        assert_contains(&a.cli("down").ok(), "stopped: 1");
     });
-    assert!(count(&preview) >= last);
+    cluster.start(&a);
+    assert_eq!(vm.sh("cat unflushed").ok(), "kept\n");
+}
+
+#[test]
+fn between_a_hosts_pledge_and_controls_decision_the_vm_runs_nowhere_and_is_not_lost() {
+    let cluster = Cluster::found("control,edge", "");
+    let [a, b] = cluster.hosts(["a", "b"]);
+    let vm = counter(&cluster, "--host a");
+    let (id, preview) = (vm.id(), vm.preview("3000"));
+    let has_pledged = |host: &Member| {
+        let record: Value =
+            serde_json::from_str(&host.read(&format!("state/host/sandboxes/{id}/record.json")))
+                .unwrap_or_default();
+        record["pledge"].is_string() && record["pledge"] == record["definition"]["transit"]["ticket"]
+    };
+    let is_running = |host: &Member| {
+        let ask = r#"import socket; qmp = socket.socket(socket.AF_UNIX); qmp.connect("qmp.sock")
+qmp.send(b'{"execute": "qmp_capabilities"}{"execute": "query-status"}')
+print(next(line for line in qmp.makefile() if "running" in line))"#;
+        let folder = host.path(&format!("state/host/sandboxes/{id}"));
+        Command::new("/usr/bin/python3")
+            .args(["-c", ask])
+            .current_dir(folder)
+            .run()
+            .ok()
+            .contains(r#""running": true"#)
+    };
+    let with_control_away = |fault: &dyn Fn()| {
+        let (last, control) = (count_beyond(&preview, 10), cluster.pid_of("control"));
+        // Slow enough for control to be stopped first.
+        a.enter(|| shell("tc qdisc add dev lan root tbf rate 8mbit burst 128k latency 50ms")).ok();
+        let _mover = cluster.porthole("sandbox move counter b").in_background();
+        eventually("files are arriving", || b.has_files_of(&id));
+        signal(control, Signal::STOP);
+        a.enter(|| shell("tc qdisc del dev lan root")).ok();
+        eventually("both have pledged", || has_pledged(&a) && has_pledged(&b));
+        fault();
+        signal(control, Signal::KILL);
+        eventually("it is served again", || preview.get("/").status == 200);
+        assert!(count(&preview) >= last);
+        cluster.await_all();
+    };
+
+    with_control_away(&|| {
+        let cgroup = traces_of(&format!("{id}-on-b")).remove(0);
+        std::fs::write(format!("{cgroup}/cgroup.kill"), "1").unwrap();
+    });
+    assert_eq!(host_of(&vm), "a");
+    eventually("nothing is left at the destination", || !b.has_files_of(&id));
+
+    with_control_away(&|| {
+        for host in [&a, &b] {
+            let killed = host.pid_of("host");
+            signal(killed, Signal::KILL);
+            eventually("the role is back", || host.pid_of("host") != killed);
+        }
+        assert!(!is_running(&a) && !is_running(&b));
+    });
+    eventually("it has arrived", || host_of(&vm) == "b" && !a.has_files_of(&id));
+    assert!(is_running(&b));
 }
 
 #[test]
@@ -150,6 +216,7 @@ fn a_vm_whose_vmm_cannot_move_it_live_moves_by_hibernating() {
         cluster.admit(&host, "");
         host
     });
+    let _lacking = cluster.hosts(["lacking"]);
     let mut create =
         cluster.porthole("sandbox create counter --driver cloud-hypervisor --memory 192MiB --host a --image");
     create.args([&IMAGE, "--", "sh", "-c", SERVE_COUNT]).run().ok();
@@ -158,7 +225,8 @@ fn a_vm_whose_vmm_cannot_move_it_live_moves_by_hibernating() {
     count_beyond(&preview, 10);
     under_load(vec![Box::new(watch_count(&preview))], |go_on| {
         go_on();
-        cluster.cli("sandbox move counter").ok();
+        cluster.cli("sandbox move counter lacking").refused("`cloud-hypervisor` is not on the PATH");
+        cluster.cli("sandbox move counter b").ok();
         count_beyond(&preview, count(&preview));
     });
     assert!(b.runs(&id) && !a.has_files_of(&id));

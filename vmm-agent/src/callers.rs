@@ -7,7 +7,6 @@ use porthole_config::SandboxId;
 use porthole_config::life::State;
 use porthole_wire::channel::Caller;
 use porthole_wire::host::{Answer, FromHost, Refusal, Request, ToHost};
-use porthole_wire::transit::{Leg, Transit};
 use porthole_wire::{Role, tenure};
 use tokio::net::UnixStream;
 use tokio::task::JoinSet;
@@ -114,10 +113,9 @@ async fn answer(
             }
             return sandbox.put(|asker| Event::Leased { name, by_guest, expires_at, asker }).await.map(done);
         }
+        Request::Vouch(ticket) => return sandbox.guest.vouch(&ticket).await.map(done),
         Request::Deliver(ticket) => {
-            if sandbox.guest.definition().await.transit
-                != Some(Transit { ticket: ticket.clone(), leg: Leg::Arrival })
-            {
+            if !sandbox.guest.is_expected_by(&ticket).await {
                 return Err(Refusal::Conflict("the sandbox is not expected here".into()));
             }
             let pair = UnixStream::pair().and_then(|(ours, theirs)| Ok((ours, theirs.into_std()?)));

@@ -58,7 +58,7 @@ impl Fleet {
         for sandbox in Self::adopt(site).await?.all() {
             match sandbox.state() {
                 // It would wait for a decision that cannot come.
-                _ if sandbox.guest.definition().await.transit.is_some() => sandbox.guest.clear().await?,
+                _ if sandbox.guest.awaits_decision().await => sandbox.guest.clear().await?,
                 State::Stopped => {}
                 State::Hibernated if !sandbox.guest.cgroup.is_populated() => sandbox.guest.clear().await?,
                 _ => drop(stops.spawn(async move {
@@ -217,11 +217,13 @@ impl Fleet {
                     return tracing::warn!(%id, %error, "cannot remove the files of what is deleted");
                 }
             }
-            if let Some(ticket) = archived {
-                fleet.site.drop_from_archive(&id, &ticket).await;
-            }
             fleet.lock().remove(&id);
             fleet.site.audience.forget(&id).await;
+            if let Some(ticket) = archived
+                && !fleet.site.drop_from_archive(&id, &ticket).await
+            {
+                return;
+            }
             fleet.site.audience.report(Report::Removed { id }).await;
         });
         Ok(())
@@ -229,7 +231,12 @@ impl Fleet {
 
     fn load(&self) -> Load {
         let (memory, promised) = self.site.memory.extent();
-        Load { memory, promised, sandboxes: self.lock().len() as u64 }
+        Load {
+            memory,
+            promised,
+            sandboxes: self.lock().len() as u64,
+            has_archive: self.site.archive().is_ok(),
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<SandboxId, Sandbox>> {
@@ -248,8 +255,9 @@ impl Follower for Fleet {
         update: Update<HostChange>,
         reports: &Sender<Report>,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
+        // Also at each heartbeat, since control adds what it places, and that may have failed.
+        self.load.take_if(|_| update.is_snapshot || update.changes.is_empty());
         if update.is_snapshot {
-            self.load = None;
             self.recalls.turn_to(Some(reports));
             self.site.audience.control_is_back(reports, self.all()).await?;
         }

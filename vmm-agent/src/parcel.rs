@@ -108,6 +108,7 @@ impl Unpacker<'_> {
                     offset.saturating_add(data.len() as u64) <= size,
                     "there is data beyond a file's end"
                 );
+                let _space = files::reserve_space(guest, data.len() as u64)?;
                 spawn_blocking(move || file.write_all_at(&data, offset)).await??;
                 continue;
             }

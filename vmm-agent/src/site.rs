@@ -101,13 +101,10 @@ impl Site {
         })
     }
 
-    /// What cannot be deleted only takes room.
-    pub(crate) async fn drop_from_archive(&self, sandbox: &SandboxId, ticket: &Ticket) {
-        if let Some(archive) = &self.archive
-            && let Err(error) = archive.delete(sandbox, ticket).await
-        {
-            tracing::warn!("{error:#}");
-        }
+    /// Returns whether it is gone.
+    pub(crate) async fn drop_from_archive(&self, sandbox: &SandboxId, ticket: &Ticket) -> bool {
+        let dropped = async { self.archive()?.delete(sandbox, ticket).await };
+        dropped.await.inspect_err(|error| tracing::warn!("{error:#}")).is_ok()
     }
 
     pub(crate) async fn delivery(&self, ticket: &Ticket) -> UnixStream {

@@ -69,6 +69,8 @@ pub enum Request {
     },
     /// From the host that the sandbox leaves. Passes back a connection on which to send it.
     Deliver(Ticket),
+    /// From control, before the other host is told to clear the sandbox away: succeeds if all that came is still here.
+    Vouch(Ticket),
     /// For [`Answer::Wakefulness`].
     Inspect,
     /// For [`Answer::Listening`].

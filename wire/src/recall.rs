@@ -32,7 +32,11 @@ pub struct Unanswered;
 impl Recalls {
     /// When this succeeds, the role has been told of the sandbox, or there is none.
     pub async fn ask(&self, clue: Clue) -> Result<(), Unanswered> {
-        let most = if matches!(clue, Clue::Id(_)) { MAX_WAITING } else { MAX_WAITING_FOR_STRANGER };
+        let most = if matches!(clue, Clue::Id(_) | Clue::Awaited(_)) {
+            MAX_WAITING
+        } else {
+            MAX_WAITING_FOR_STRANGER
+        };
         let (waiter, answer) = oneshot::channel();
         {
             let mut line = self.lock();

@@ -129,6 +129,7 @@ pub struct Load {
     pub promised: u64,
     /// Those that are not on the shelf.
     pub sandboxes: u64,
+    pub has_archive: bool,
 }
 
 /// How a role knows of a sandbox that it has not been told of. Only a ground to let someone in finds one.

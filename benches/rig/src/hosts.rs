@@ -156,7 +156,7 @@ impl Follower for Host {
             }
         }
         if update.is_snapshot || sandboxes.len() != before {
-            let load = Load { memory: MEMORY, promised: 0, sandboxes: sandboxes.len() as u64 };
+            let load = Load { memory: MEMORY, sandboxes: sandboxes.len() as u64, ..Load::default() };
             reports.send(Report::Load(load)).await?;
         }
         Ok(())

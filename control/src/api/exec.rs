@@ -102,8 +102,8 @@ async fn next_event(output: &mut ReadHalf<Connection>, over: &CancellationToken)
         Some(Ok(Frame::Stdout(bytes))) => ExecEvent::Stdout(BASE64.encode(bytes)),
         Some(Ok(Frame::Stderr(bytes))) => ExecEvent::Stderr(BASE64.encode(bytes)),
         Some(Ok(Frame::Exit(status))) => ExecEvent::Exit(status),
-        _ => {
-            ExecEvent::Error("the program was cut off: its sandbox ended, or its input was malformed".into())
-        }
+        _ => ExecEvent::Error(
+            "the program was cut off: its sandbox ended or moved, or its input was malformed".into(),
+        ),
     }
 }

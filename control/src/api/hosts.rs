@@ -82,18 +82,38 @@ pub(super) async fn drain_host(State(service): Shared, Subject(name): Subject) -
     cluster::require(&service)?;
     let host = apply(&service, name.name, MachineChange { draining: Some(true), ..MachineChange::default() })
         .await?;
-    let rows = service.transact(move |tx| tx.sandboxes_on(&host.member.name)).await?;
-    let (count, service) = (rows.len(), &service);
+    let (host, service) = (&host.member.name, &service);
+    let found = service.commit({
+        let host = host.clone();
+        move |tx, news| {
+            transit::call_off_arrivals(tx, news, &host)?;
+            Ok((tx.sandboxes_on(&host)?, tx.snapshots(None)?))
+        }
+    });
+    let ((rows, snapshots), _) = found.await?;
+    let count = rows.len();
     let send = |row: SandboxRow| async move {
         let name = format!("{}/{}", row.name.tenant, row.name.name);
-        match transit::send(service, row, Destination::Host(None)).await {
+        match evict(service, row, host).await {
             Ok(()) | Err(Error::Host(Refusal::NoSandbox)) => None,
             Err(error) => Some((name, error.to_string())),
         }
     };
     let outcomes: Vec<_> = stream::iter(rows).map(send).buffer_unordered(MOVES_AT_ONCE).collect().await;
-    let left = BTreeMap::from_iter(outcomes.into_iter().flatten());
-    Ok(Json(Drained { moved: (count - left.len()) as u64, left }))
+    let mut left = BTreeMap::from_iter(outcomes.into_iter().flatten());
+    let moved = (count - left.len()) as u64;
+    let snapshots = snapshots.into_iter().filter(|row| row.host == *host).filter_map(|row| row.name);
+    left.extend(snapshots.map(|name| (format!("the snapshot {name}"), "it cannot leave its host".into())));
+    Ok(Json(Drained { moved, left }))
+}
+
+/// Somebody else may be moving it, or have done so since the drain began.
+async fn evict(service: &Arc<Service>, row: SandboxRow, host: &Name) -> Result<()> {
+    let row = service.transact(move |tx| tx.sandbox_with_id(&row.id)).await?.ok_or(Refusal::NoSandbox)?;
+    match transit::at_rest(service, row).await? {
+        row if row.host.as_ref() == Some(host) => transit::send(service, row, Destination::Host(None)).await,
+        _ => Ok(()),
+    }
 }
 
 /// Remove a machine for good, or withdraw its invitation. With `force`, its sandboxes keep their ids, URLs and tokens,
@@ -105,7 +125,7 @@ pub(super) async fn remove_host(
     Subject(name): Subject,
     Parameters(RemovalQuery { force }): Parameters<RemovalQuery>,
 ) -> Result<Applied<Named>> {
-    let (name, shared) = (name.name, Arc::clone(&service));
+    let name = name.name;
     if name == service.own_name() {
         return Err(Error::Conflict(format!(
             "the control in office is on `{name}`; stop that first, so that another takes over"
@@ -116,12 +136,12 @@ pub(super) async fn remove_host(
             tx.machine(&name)?;
         }
         for row in tx.sandboxes_in_transit()?.into_iter().filter(|row| [row.host.as_ref(), row.destination()].contains(&Some(&name))) {
-            transit::call_off(&shared, tx, news, row, Refusal::Failed(format!("the host `{name}` has been removed")))?;
+            transit::call_off(tx, news, row, Refusal::Failed(format!("the host `{name}` has been removed")))?;
         }
         let (rows, snapshots) = (tx.sandboxes_on(&name)?, tx.snapshots(None)?.iter().filter(|row| row.host == name).count());
         if !force && rows.len() + snapshots > 0 {
             return Err(Error::Conflict(format!(
-                "`{name}` still has sandboxes ({}) or snapshots ({snapshots}): drain it, or give up their disks with --force",
+                "`{name}` still has sandboxes ({}) or snapshots ({snapshots}): drain it and delete the snapshots, or give up their disks with --force",
                 rows.len()
             )));
         }

@@ -8,6 +8,7 @@ use super::Shared;
 use super::extract::{Body, Caller, Id, Parameters};
 use super::rights::Right;
 use crate::error::{Error, Result};
+use crate::first_key;
 use crate::log::catch_up;
 use crate::model::{AuditEntry, AuditQuery, IssuedKey, Key, NewKey, TenantUsage};
 use crate::store::{FIRST_KEY, new_api_key};
@@ -48,11 +49,13 @@ pub(super) async fn create_api_key(
 #[utoipa::path(delete, path = "/v1/keys/{id}", tag = "access", params(("id" = String, Path)),
     responses((status = 200, body = Key), Error))]
 pub(super) async fn revoke_api_key(State(service): Shared, caller: Caller, Id(id): Id) -> Result<Json<Key>> {
+    let is_cluster = service.is_cluster();
     let revoked = service.transact(move |tx| {
         let mut keys = tx.api_keys(caller.tenant.as_ref())?;
         keys.retain(|key| key.id == id || key.name.as_str() == id);
         match &keys[..] {
             [] => Err(Error::NotFound("there is no key with that id or name".into())),
+            [key] if key.id == FIRST_KEY && is_cluster => Ok(key.clone()),
             [key] if key.id == FIRST_KEY => Err(Error::Conflict(
                 "this key is the file control/api-key in the state folder: delete that, and reload".into(),
             )),
@@ -61,6 +64,9 @@ pub(super) async fn revoke_api_key(State(service): Shared, caller: Caller, Id(id
         }
     });
     let revoked = revoked.await?;
+    if revoked.id == FIRST_KEY {
+        first_key::replace(&service).await?;
+    }
     let _ = service.revocations.send(revoked.id.clone());
     Ok(Json(revoked))
 }

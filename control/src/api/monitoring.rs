@@ -37,10 +37,13 @@ pub(super) async fn get_metrics(State(service): Shared) -> Result<impl IntoRespo
     let sandboxes = STATES.map(|state| {
         (format!("{{state=\"{state}\"}}"), census.get(state).map_or(0, |count| (*count).into()))
     });
-    let roles = Vec::from_iter(service.feeds.all().iter().map(|feed| {
+    let mut roles = Vec::from_iter(service.feeds.all().iter().map(|feed| {
         let host = String::from_iter(feed.post.host.iter().map(|host| format!(",host=\"{host}\"")));
         (format!("{{role=\"{}\"{host}}}", feed.post.role), feed.is_ready().into())
     }));
+    roles.extend(
+        service.is_cluster().then(|| (format!("{{role=\"control\",host=\"{}\"}}", service.own_name()), 1)),
+    );
     let text = [
         meters::exposition(),
         gauge("porthole_sandboxes", "Sandboxes on record.", &sandboxes),

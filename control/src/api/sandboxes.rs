@@ -135,7 +135,14 @@ pub(super) async fn set_state(
     } else {
         Request::Reach(change.state)
     };
-    placement::ask(&service, &row, request).await?;
+    // To ask would give it a host.
+    match (row.status.state, change.state) {
+        (life::State::Archived, Goal::Hibernated) => {}
+        (life::State::Archived, Goal::Paused) => {
+            return Err(Error::Conflict("an archived sandbox cannot be paused".into()));
+        }
+        _ => drop(placement::ask(&service, &row, request).await?),
+    }
     current(&service, row.name).await.map(Json)
 }
 

@@ -24,6 +24,17 @@ pub(super) async fn admit(service: &Arc<Service>, application: Application) -> R
                 "the token is for other roles: set [cluster] roles = {invited:?}"
             )));
         }
+        let is_in_the_way = |other: &&MachineRow| {
+            let taken = [other.member.control, other.member.tunnel];
+            other.member.name != name
+                && [control, tunnel].iter().any(|own| own.is_some() && taken.contains(own))
+        };
+        if let Some(other) = tx.machines()?.iter().find(is_in_the_way) {
+            return Err(Error::Conflict(format!(
+                "`{}` has that [cluster] address and port",
+                other.member.name
+            )));
+        }
         let mut row = match (tx.find_machine(&name)?, former) {
             (None, None) => MachineRow::new(name.clone(), duties.clone(), labels),
             (Some(row), Some(former)) if row.member.id == former && row.member.duties.is_subset(&duties) => {

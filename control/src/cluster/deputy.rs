@@ -14,14 +14,14 @@ use hyper_util::service::TowerToHyperService;
 use porthole_wire::channel::Sender;
 use porthole_wire::cluster::{Membership, Protocol};
 use porthole_wire::watch::{self, DeputyChange, Follower, MasterKey, Report, Update};
-use porthole_wire::{Role, StateDir, tenure, write_atomically};
+use porthole_wire::{Role, StateDir, accept, tenure, write_atomically};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
-use crate::error;
-use crate::server::{self, Entrance};
+use crate::server::Entrance;
 use crate::store::{Address, MASTER_KEY, NEXT_MASTER_KEY, Store};
+use crate::{error, first_key};
 
 /// How long a client waits for a control to take office.
 const VACANCY_TOLERATED: Duration = Duration::from_secs(4);
@@ -46,13 +46,12 @@ impl Deputy<'_> {
         let (Self { membership, state, entrance }, api) = (&self, self.entrance.listener()?);
         let turn_away = async {
             loop {
-                drop(server::accept(&members).await);
+                drop(accept(&members).await);
             }
         };
         let pass_on = async {
             loop {
-                let (opening, membership) =
-                    (entrance.open(server::accept(&api).await), Arc::clone(membership));
+                let (opening, membership) = (entrance.open(accept(&api).await.0), Arc::clone(membership));
                 tokio::spawn(tenure::as_work(async move { relay(opening.await?, &membership).await }));
             }
         };
@@ -78,7 +77,7 @@ impl Follower for &Deputy<'_> {
             match change {
                 DeputyChange::Keys { master: MasterKey(master), api, authority } => {
                     write_atomically(&folder.join(MASTER_KEY), &master)?;
-                    write_atomically(&self.state.api_key(), format!("{}\n", api.expose()).as_bytes())?;
+                    first_key::write(self.state, &api)?;
                     self.entrance.vouch_with(authority)?;
                 }
                 DeputyChange::NextMasterKey(MasterKey(next)) => {

@@ -9,8 +9,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use porthole_config::Name;
 use porthole_config::settings::Duty;
-use porthole_config::{Name, Secret};
 use porthole_wire::cluster::{Membership, Papers, Roster, Standing};
 use porthole_wire::watch::{DeputyChange, MasterKey};
 use porthole_wire::{Role, StateDir};
@@ -21,7 +21,7 @@ use crate::model::Labels;
 use crate::roles::Subscriber;
 use crate::service::Service;
 use crate::store::{MOVED, MachineRow, Purpose, Store, Tx};
-use crate::transit;
+use crate::{first_key, transit};
 
 const HEARTBEAT_PAUSE: Duration = Duration::from_secs(2);
 
@@ -160,7 +160,7 @@ pub(crate) async fn note_address(
 pub(crate) fn keys(service: &Service, store: &mut Store) -> Result<DeputyChange> {
     Ok(DeputyChange::Keys {
         master: MasterKey(store.master_key()?),
-        api: Secret::from_line(std::fs::read_to_string(service.state.api_key()).unwrap_or_default()),
+        api: first_key::read(&service.state),
         authority: store.transact(|tx| tx.authority(Purpose::Previews))?,
     })
 }

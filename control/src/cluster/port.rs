@@ -9,38 +9,26 @@ use porthole_wire::cluster::joining::{Application, Decision};
 use porthole_wire::cluster::{Accepted, Protocol, Standing};
 use porthole_wire::watch::Update;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::admission;
 use crate::roles::{self, Stream, Subscriber};
-use crate::server::{self, Server};
+use crate::server::Server;
 use crate::service::Service;
 
 const MAX_APPLICATION_BYTES: usize = 4096;
 /// For a stranger to apply, and for a last word to be read.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Connections that have shown no certificate yet.
-const MAX_STRANGERS: usize = 1024;
 
 pub(crate) async fn serve(listener: TcpListener, service: &Arc<Service>, api: &Server) -> ! {
-    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
     loop {
-        let stream = server::accept(&listener).await;
-        if let Ok(place) = Arc::clone(&strangers).try_acquire_owned() {
-            tokio::spawn(receive(stream, place, Arc::clone(service), api.clone()));
-        }
+        tokio::spawn(receive(porthole_wire::accept(&listener).await.0, Arc::clone(service), api.clone()));
     }
 }
 
-async fn receive(
-    stream: TcpStream,
-    place: OwnedSemaphorePermit,
-    service: Arc<Service>,
-    api: Server,
-) -> Option<()> {
+async fn receive(stream: TcpStream, service: Arc<Service>, api: Server) -> Option<()> {
     let membership = service.membership.as_ref()?;
-    let Accepted { stream, protocol, peer } = membership.accept(stream).await.ok()?;
+    let Accepted { stream, protocol, peer, place: _place } = membership.accept(stream).await.ok()?;
     if protocol == Protocol::Join {
         let (decisions, mut applications) =
             channel::over::<Decision, Application>(stream, MAX_APPLICATION_BYTES).ok()?;
@@ -51,7 +39,6 @@ async fn receive(
             .ok()?;
         return timeout(PATIENCE, applications.receive()).await.ok().map(drop);
     }
-    drop(place);
     let peer = peer?;
     match (protocol, membership.name_of(&peer)) {
         (Protocol::Watch, Some(machine)) => {

@@ -10,6 +10,7 @@ mod events;
 mod keys;
 mod linked;
 mod machines;
+mod many;
 mod parameters;
 mod plugins;
 mod policies;

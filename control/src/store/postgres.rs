@@ -21,6 +21,8 @@ use crate::error::{Error, Result};
 
 /// For the server to accept, and to acknowledge what is sent. Every call of the API waits behind these.
 const NETWORK_TIMEOUT: Duration = Duration::from_secs(5);
+/// The server would wait for a synchronous standby for ever.
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
 const RECONNECTION_PAUSE: Duration = Duration::from_millis(500);
 /// One control at a time, which is never idle for long. The server frees the lock of one that has vanished.
 /// A wait that is in vain is caught, or every deputy would fill the server's log.
@@ -161,7 +163,15 @@ impl Server {
         match self.stage.get() {
             Stage::Reading { .. } if self.has_asked.get() => {}
             Stage::Reading { .. } => self.each("SELECT 1", &[], |_| Ok(()))?,
-            _ => self.run("COMMIT")?,
+            _ => self.ask(true, |session| {
+                let late = || {
+                    Error::StoreUnavailable(
+                        "a commit has not ended; a synchronous standby may be away".into(),
+                    )
+                };
+                session.send_text("COMMIT")?;
+                session.settle_within(COMMIT_TIMEOUT).ok_or_else(late)?
+            })?,
         }
         self.stage.set(Stage::Outside);
         Ok(())

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryStreamExt};
@@ -71,6 +72,14 @@ impl Session {
         Ok(self.wait(async {})?)
     }
 
+    /// The same, but after `patience` the connection is given up.
+    pub(super) fn settle_within(&mut self, patience: Duration) -> Option<Result<()>> {
+        let earlier = std::mem::take(&mut self.unanswered);
+        let settled = self.drive(async { tokio::time::timeout(patience, answers(earlier)).await }).ok();
+        self.connection.take_if(|_| settled.is_none());
+        settled.map(|settled| Ok(settled?))
+    }
+
     /// Leaves what has been sent unheard.
     pub(super) fn disregard(&mut self) {
         self.unanswered.clear();
@@ -123,9 +132,7 @@ impl Session {
         let (earlier, mut request) = (std::mem::take(&mut self.unanswered), pin!(request));
         let at_once = request.as_mut().now_or_never();
         self.drive(async {
-            for answer in earlier {
-                answer.await?;
-            }
+            answers(earlier).await?;
             Ok(if let Some(outcome) = at_once { outcome } else { request.await })
         })
     }
@@ -138,6 +145,13 @@ impl Session {
             work.as_mut().poll(context)
         }))
     }
+}
+
+async fn answers(requests: Vec<BoxFuture<'static, Result<(), Error>>>) -> Result<(), Error> {
+    for answer in requests {
+        answer.await?;
+    }
+    Ok(())
 }
 
 impl OwnRuntime {

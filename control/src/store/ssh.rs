@@ -1,5 +1,7 @@
 //! The SSH gateway's own key, and the keys that may log in to sandboxes.
 
+use std::collections::{BTreeSet, HashMap};
+
 use porthole_config::{SandboxId, Secret};
 use porthole_wire::authority::Authority;
 use ssh_key::private::Ed25519Keypair;
@@ -16,6 +18,13 @@ impl Tx<'_> {
         self.rows("SELECT * FROM ssh_keys WHERE sandbox = ? ORDER BY ordinal", [sandbox.as_str()], |row| {
             Ok(SshKey { fingerprint: row.get("fingerprint")?, key: row.get("key")? })
         })
+    }
+
+    pub(crate) fn ssh_fingerprints(
+        &self,
+        sandboxes: &[SandboxId],
+    ) -> Result<HashMap<SandboxId, BTreeSet<String>>> {
+        self.texts_by_sandbox("SELECT sandbox, fingerprint AS text FROM ssh_keys WHERE sandbox", sandboxes)
     }
 
     pub(crate) fn add_ssh_key(

@@ -1,6 +1,6 @@
 //! The record of preview tokens, by which one can be revoked alone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use porthole_config::SandboxId;
@@ -44,13 +44,14 @@ impl Tx<'_> {
             .ok_or_else(|| Error::NotFound("the sandbox has no live token with that id".into()))
     }
 
-    pub(crate) fn revoked_tokens(&self, sandbox: &SandboxId) -> Result<BTreeSet<String>> {
-        let ids = self.rows(
-            "SELECT id FROM tokens WHERE sandbox = ? AND revoked = 1",
-            [sandbox.as_str()],
-            |row| Ok(row.get("id")?),
-        )?;
-        Ok(ids.into_iter().collect())
+    pub(crate) fn revoked_tokens(
+        &self,
+        sandboxes: &[SandboxId],
+    ) -> Result<HashMap<SandboxId, BTreeSet<String>>> {
+        self.texts_by_sandbox(
+            "SELECT sandbox, id AS text FROM tokens WHERE revoked = 1 AND sandbox",
+            sandboxes,
+        )
     }
 
     /// For when the sandbox's token generation moves on, which ends them all.

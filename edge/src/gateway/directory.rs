@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use porthole_config::policy::{Evaluator, Policy, Sources};
 use porthole_config::{Host, HostName, Port, SandboxId, ScopedName};
-use porthole_wire::channel::Sender;
+use porthole_wire::channel::{Closed, Sender};
 use porthole_wire::transit::Belongings;
 use porthole_wire::watch::{Egress, Follower, GatewayChange, Leads, Report, Update};
 use tokio::sync::watch;
@@ -190,6 +190,13 @@ impl Updater {
         self.policies.insert(name, Arc::new(policy));
     }
 
+    async fn offer_rotations(&self, reports: &Sender<Report>) -> Result<(), Closed> {
+        for secret in self.shared.rotations.unstored() {
+            reports.send(Report::Rotated(secret)).await?;
+        }
+        Ok(())
+    }
+
     fn resolve(&self, tag: u64, host: Host, port: Port, reports: Sender<Report>) {
         let shared = Arc::clone(&self.shared);
         tokio::spawn(async move {
@@ -234,15 +241,14 @@ impl Follower for Updater {
                 GatewayChange::SandboxDeleted(id) => self.forget(&id),
                 GatewayChange::Shelved(id) => self.shelve(&id),
                 GatewayChange::Collect { stored } => {
-                    for secret in self.shared.rotations.unstored() {
-                        reports.send(Report::Rotated(secret)).await?;
-                    }
+                    self.offer_rotations(reports).await?;
                     match self.collector.next_batch(&stored) {
                         Some(batch) => reports.send(Report::Batch(batch)).await?,
                         None => self.shared.is_collected.notify_waiters(),
                     }
                 }
                 GatewayChange::Pack(id) => {
+                    self.offer_rotations(reports).await?;
                     let belongings = directory.pack(&id);
                     if belongings != Belongings::default() {
                         reports.send(Report::Packed { id, belongings }).await?;

@@ -66,6 +66,15 @@ impl Driver {
         }
     }
 
+    /// Fails if this machine lacks the program.
+    pub(crate) fn require_vmm(self, guest: &Guest) -> Result<()> {
+        match self {
+            Self::Process => Ok(()),
+            Self::Qemu => crate::requirements::QEMU.find().map(drop),
+            Self::Rest(vmm) => (vmm.command)(guest).map(drop),
+        }
+    }
+
     /// In bytes, of a guest that has started: its definition may have changed since.
     pub(crate) fn memory_held(self, guest: &Guest, definition: &Definition) -> u64 {
         vm::Shape::load(&guest.folder)

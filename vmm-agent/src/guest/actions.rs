@@ -116,6 +116,8 @@ impl Guest {
     /// The slot, and so the guest's connections, have been kept unless the machine has restarted.
     pub(super) async fn restore(&self, driver: Driver, definition: &Definition) -> Result<()> {
         let kept = self.slot();
+        // One that has arrived from another host has its memory set aside.
+        self.promise.lock().await.take();
         let promise = self.site.memory.admit(driver.memory_held(self, definition))?;
         if driver.has_saved_memory(self) {
             let slot = match &kept {

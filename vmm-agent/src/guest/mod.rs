@@ -156,7 +156,13 @@ impl Guest {
             // Thousands may share these, and stale ones let nothing out: the gateway judges again.
             self.save_soon();
         } else {
-            record.definition = definition;
+            let former = std::mem::replace(&mut record.definition, definition);
+            if let Some(stowage) = former.stowage.filter(|_| record.definition.stowage.is_none()) {
+                let guest = Arc::clone(self);
+                tokio::spawn(tenure::as_work(async move {
+                    guest.site.drop_from_archive(&guest.id, &stowage.ticket).await
+                }));
+            }
             self.save_or_warn(&record).await;
             self.fate.send_replace(Fate::by(&record.definition));
         }

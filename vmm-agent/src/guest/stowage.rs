@@ -32,17 +32,16 @@ impl Guest {
         self.pledge(ticket).await
     }
 
-    /// Does nothing unless the sandbox's files are in the archive.
+    /// Does nothing unless the sandbox's files are in the archive. They stay there until control has forgotten them.
     pub(super) async fn unstow(&self) -> Result<()> {
         let Some(ticket) = self.record.lock().await.in_archive().cloned() else { return Ok(()) };
-        let mut parcel = self.site.archive()?.get(&self.id, &ticket).await?;
+        // Visitors read a refusal, and only the owner a failure.
+        let archive = self.site.archive().map_err(|refusal| Refusal::Failed(refusal.to_string()))?;
+        let mut parcel = archive.get(&self.id, &ticket).await?;
         let (_, last) = self.unpack(&mut Unpacker(&mut parcel)).await?;
         ensure!(matches!(last, Item::End), "what the archive has of the sandbox is damaged");
         let mut record = self.record.lock().await;
         (record.unstowed, record.booted) = (Some(ticket.clone()), true);
-        record.save(&self.folder).await.inspect_err(|_| record.unstowed = None)?;
-        drop(record);
-        self.site.drop_from_archive(&self.id, &ticket).await;
-        Ok(())
+        record.save(&self.folder).await.inspect_err(|_| record.unstowed = None)
     }
 }

@@ -5,7 +5,7 @@ use porthole_config::Name;
 use porthole_config::life::{State, Status};
 use porthole_wire::Hosts;
 use porthole_wire::host::{Refusal, Request};
-use porthole_wire::transit::{Leg, Ticket};
+use porthole_wire::transit::{Leg, Ticket, Transit};
 use porthole_wire::watch::{Definition, Report};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -55,15 +55,44 @@ impl Guest {
         }
         if let Err(error) = self.go_on(definition, *leg == Leg::Arrival).await {
             let is_saved = Driver::of(definition).is_some_and(|driver| driver.has_saved_memory(self));
-            let _ = self.clear().await;
-            let (state, failure) =
-                (if is_saved { State::Hibernated } else { State::Failed }, Some(format!("{error:#}")));
+            // A VMM that is still there has the only copy of the memory, and the next wake tries again.
+            let state = if !is_saved && self.cgroup.is_populated() {
+                State::Paused
+            } else {
+                let _ = self.clear().await;
+                if is_saved { State::Hibernated } else { State::Failed }
+            };
+            let failure = Some(format!("{error:#}"));
             self.amend(|record| record.status = Status { state, failure, ..record.status }).await;
         }
-        if *leg == Leg::ToArchive {
+        if *leg == Leg::ToArchive && self.site.archive().is_ok() {
             self.site.drop_from_archive(&self.id, &ticket).await;
         }
         Ok(())
+    }
+
+    pub(crate) async fn is_expected_by(&self, ticket: &Ticket) -> bool {
+        let record = self.record.lock().await;
+        record.definition.transit == Some(Transit { ticket: ticket.clone(), leg: Leg::Arrival })
+            && !record.is_pledged()
+    }
+
+    /// A source that has not pledged can still give its transit up.
+    pub(crate) async fn awaits_decision(&self) -> bool {
+        let record = self.record.lock().await;
+        record.is_pledged()
+            || record.definition.transit.as_ref().is_some_and(|transit| transit.leg == Leg::Arrival)
+    }
+
+    /// Since its pledge, this machine may have restarted, or the VMM may have ended.
+    pub(crate) async fn vouch(&self, ticket: &Ticket) -> Result<(), Refusal> {
+        let record = self.record.lock().await;
+        let has_memory = |driver: Driver| self.cgroup.is_populated() || driver.has_saved_memory(self);
+        let is_whole = record.pledge.as_ref() == Some(ticket)
+            && (!is_in_memory(record.status.state) || Driver::of(&record.definition).is_none_or(has_memory));
+        is_whole
+            .then_some(())
+            .ok_or_else(|| Refusal::Failed(format!("`{}` has lost its copy", self.site.name())))
     }
 
     /// Returns only where a source has failed before its pledge, and so needs no decision.
@@ -103,7 +132,7 @@ impl Guest {
             dialled.map_err(|refusal| Refusal::Failed(format!("cannot reach {host}: {refusal}")))?;
 
         let (driver, state) = (Driver::of(definition), self.record.lock().await.status.state);
-        let is_alive = matches!(state, State::Running | State::Paused);
+        let is_alive = is_in_memory(state);
         let hold_requests = async {
             self.serves_while_copied.send_replace(false);
             self.site.audience.quiesce_for_parting(&self.id).await;
@@ -134,16 +163,18 @@ impl Guest {
     async fn arrive(&self, source: &mut UnixStream, ticket: &Ticket, definition: &Definition) -> Result<()> {
         let unpacker = &mut Unpacker(source);
         let (label, next) = self.unpack(unpacker).await?;
-        let is_alive = matches!(label.status.state, State::Running | State::Paused);
-        match (Driver::of(definition), next) {
-            (Some(driver @ Driver::Qemu), Item::Live) => {
+        let driver = Driver::of(definition);
+        if let Some(driver) = driver {
+            driver.require_vmm(self)?;
+            if is_in_memory(label.status.state) {
                 *self.promise.lock().await =
                     Some(self.site.memory.admit(driver.memory_held(self, definition))?);
+            }
+        }
+        match (driver, next) {
+            (Some(Driver::Qemu), Item::Live) => {
                 migration::receive(Launch { guest: self, definition, slot: &*self.wire().await? }, unpacker)
                     .await?;
-            }
-            (Some(driver), Item::End) if is_alive => {
-                _ = self.site.memory.admit(driver.memory_held(self, definition))?
             }
             (None, Item::End) if !matches!(label.status.state, State::Stopped | State::Failed) => {
                 self.wire_for_platform(definition).await?
@@ -169,7 +200,7 @@ impl Guest {
                 self.wire_for_platform(definition).await
             };
         };
-        if !matches!(state, State::Running | State::Paused) {
+        if !is_in_memory(state) {
             return Ok(());
         }
         if driver.has_saved_memory(self) {
@@ -191,7 +222,8 @@ impl Guest {
     pub(super) async fn pledge(&self, ticket: &Ticket) -> Result<()> {
         let mut record = self.record.lock().await;
         record.pledge = Some(ticket.clone());
-        record.save(&self.folder).await
+        // Otherwise a later save would keep the pledge of a sandbox that has gone on here.
+        record.save(&self.folder).await.inspect_err(|_| record.pledge = None)
     }
 
     /// All but the end.
@@ -224,9 +256,13 @@ impl Guest {
         let (Item::Label(label), _) = unpacker.next(self).await? else {
             bail!("the sandbox has come without a label")
         };
-        let _space = files::reserve_space(self, label.bytes)?;
+        files::reserve_space(self, label.bytes)?;
         let (next, _) = unpacker.next(self).await?;
         self.amend(|record| record.listening = label.listening.clone()).await;
         files::sync(&self.folder).await.map(|()| (label, next))
     }
+}
+
+fn is_in_memory(state: State) -> bool {
+    matches!(state, State::Running | State::Paused)
 }

@@ -8,20 +8,24 @@ use std::sync::Arc;
 use porthole_config::Name;
 use porthole_config::settings::{Cluster, Duty, Settings};
 use tokio::net::TcpStream;
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_rustls::{client, server};
 
 use super::papers::{self, Papers, Protocol};
 use super::{Member, Roster, Standing};
-use crate::{Role, StateDir, write_atomically};
+use crate::{Clients, Place, Role, StateDir, write_atomically};
 
 const FILE: &str = "membership.json";
+/// Connections that have shown no certificate yet, from addresses that are no member's.
+const MAX_STRANGERS: usize = 1024;
+const MAX_STRANGERS_OF_ONE_CLIENT: u32 = 16;
 
 pub struct Membership {
     pub settings: Cluster,
     pub role: Role,
     path: PathBuf,
     known: watch::Sender<Known>,
+    strangers: (Clients, Arc<Semaphore>),
 }
 
 #[derive(Default)]
@@ -44,6 +48,8 @@ pub struct Accepted {
     pub protocol: Protocol,
     /// Whether it is still a member is for [`Membership::name_of`] to say.
     pub peer: Option<Peer>,
+    /// For as long as one that has no certificate is listened to.
+    pub place: Option<(Place, OwnedSemaphorePermit)>,
 }
 
 impl Membership {
@@ -68,7 +74,14 @@ impl Membership {
             ));
         }
         let known = watch::Sender::new(Known { standing, is_stale: false });
-        Ok(Some(Arc::new(Self { settings: cluster, role, path: state.of(role).join(FILE), known })))
+        let strangers = (Clients::default(), Arc::new(Semaphore::new(MAX_STRANGERS)));
+        Ok(Some(Arc::new(Self {
+            settings: cluster,
+            role,
+            path: state.of(role).join(FILE),
+            known,
+            strangers,
+        })))
     }
 
     pub fn has_joined(state: &StateDir) -> io::Result<bool> {
@@ -142,13 +155,25 @@ impl Membership {
     }
 
     pub async fn accept(&self, stream: TcpStream) -> io::Result<Accepted> {
+        let (address, (clients, all)) = (stream.peer_addr()?.ip(), &self.strangers);
+        let is_there =
+            |member: &Member| member.tunnel.or(member.control).is_some_and(|own| own.ip() == address);
+        let place = || {
+            clients.admit(address, MAX_STRANGERS_OF_ONE_CLIENT).zip(Arc::clone(all).try_acquire_owned().ok())
+        };
+        let place = if self.roster().iter().any(is_there) {
+            None
+        } else {
+            Some(place().ok_or(ErrorKind::ResourceBusy)?)
+        };
         let stream = self.require_papers()?.accept(stream).await?;
         let tls = stream.get_ref().1;
         let protocol =
             Protocol::ALL.into_iter().find(|protocol| Some(protocol.alpn()) == tls.alpn_protocol());
         let peer = tls.peer_certificates().and_then(|chain| papers::holder_of(chain.first()?));
         let peer = peer.map(|(machine, role)| Peer { machine, role });
-        Ok(Accepted { protocol: protocol.ok_or(ErrorKind::InvalidData)?, peer, stream })
+        let place = place.filter(|_| peer.is_none());
+        Ok(Accepted { protocol: protocol.ok_or(ErrorKind::InvalidData)?, peer, stream, place })
     }
 
     pub async fn connect(

@@ -39,7 +39,7 @@ const SOCKET_TIMEOUT: Duration = Duration::from_secs(30);
 const SOCKET_POLL: Duration = Duration::from_millis(2);
 
 pub(crate) struct Vmm {
-    command: fn(&Guest) -> Result<Command>,
+    pub(super) command: fn(&Guest) -> Result<Command>,
     drops_root_itself: bool,
     /// In its jail, as are the files that it saves and loads.
     socket: &'static str,
