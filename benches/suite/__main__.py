@@ -8,7 +8,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from . import cluster, egress, fleet, previews, processes, report, transports, vms
+from . import cluster, egress, fleet, previews, processes, report, soak, transports, vms
 from .figures import Contest, Figure
 from .stage import Stage, Tools
 
@@ -39,14 +39,16 @@ APART = {
     "revocation": cluster.revocation,
     "five-million": cluster.five_million,
     "creations": cluster.creations,
+    "soak": soak.soak,
 }
 BENCHMARKS = TOGETHER | APART
+BY_DEFAULT = [name for name in BENCHMARKS if name != "soak"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench")
     parser.add_argument("target", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; all but soak by default")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--publish", action="store_true", help="write the figures into docs/performance.md")
     given = parser.parse_intermixed_args()
@@ -64,7 +66,7 @@ def main() -> None:
     porthole, rig, pingora, mitmdump, image, apps = (given.target / part for part in parts)
     tools = Tools(porthole, rig, pingora, mitmdump, image, apps, given.rounds)
     blocks: dict[str, list[Contest | Figure]] = {}
-    for name in dict.fromkeys(given.names or BENCHMARKS):
+    for name in dict.fromkeys(given.names or BY_DEFAULT):
         with Stage(tools) as stage:
             for finding in BENCHMARKS[name](stage):
                 print(report.rows(finding), flush=True)

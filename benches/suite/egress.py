@@ -8,7 +8,7 @@ from .contest import Proxy, among
 from .figures import Figure, Findings
 from .installation import Installation
 from .peers import KEY
-from .stage import API_NAME, LOAD_CORE, PROXY_CORE, Stage
+from .stage import API_NAME, LOAD_CORE, PROXY_CORE, Neighbour, Stage
 
 ALLOW = f"[[allow]]\nhosts = ['{API_NAME}']\nprivate = true\n"
 INJECT = f"""[[inject]]
@@ -19,7 +19,7 @@ config = {{ header = 'authorization', prefix = 'Bearer ' }}
 """
 
 
-def lineup(stage: Stage, rules: str) -> dict[str, Proxy]:
+def start_api(stage: Stage) -> Neighbour:
     """The API refuses a request without the key, so a proxy that failed to add it cannot score."""
     api = stage.neighbour()
     address = f"{api.address}:443"
@@ -27,13 +27,21 @@ def lineup(stage: Stage, rules: str) -> dict[str, Proxy]:
     stage.start(stage.rig, "origin", *origin, core=LOAD_CORE, netns=api.netns)
     stage.until_listening(address)
     stage.overlay(Path("/etc/hosts"), f"127.0.0.1 localhost\n{api.address} {API_NAME}\n")
+    return api
 
-    porthole = Installation(stage, PROXY_CORE)
+
+def governing(stage: Stage, porthole: Installation, api: Neighbour, rules: str) -> Proxy:
+    """Gives it the key, the policy `bench`, and a sandbox under that."""
     porthole.call("PUT", "secrets/bench", {"value": KEY})
     porthole.apply("bench", rules)
     netns = porthole.container("agent", policy="bench")
     (stage.folder / "bundle.pem").write_text(porthole.call("GET", "sandboxes/agent/slot")["bundle"])
-    ours = Proxy(address, API_NAME, porthole.pids, roots="bundle.pem", netns=netns)
+    return Proxy(f"{api.address}:443", API_NAME, porthole.pids, roots="bundle.pem", netns=netns)
+
+
+def lineup(stage: Stage, rules: str) -> dict[str, Proxy]:
+    api = start_api(stage)
+    ours = governing(stage, Installation(stage, PROXY_CORE), api, rules)
     return {"Porthole": ours, **peers.for_egress(stage, api)}
 
 

@@ -42,7 +42,8 @@ class Figure:
     at_least: float | None = None
 
     def is_met(self) -> bool:
-        return (self.at_least or -math.inf) <= self.value <= (self.at_most or math.inf)
+        is_enough = self.at_least is None or self.value >= self.at_least
+        return is_enough and (self.at_most is None or self.value <= self.at_most)
 
 
 Findings = Iterator[Contest | Figure]

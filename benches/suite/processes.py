@@ -14,9 +14,9 @@ CROWD = 500
 SETTLE = 0.02
 
 
-def serve(stage: Stage, porthole: Installation, name: str) -> Preview:
+def serve(stage: Stage, porthole: Installation, name: str, **fields: object) -> Preview:
     mount = f"{stage.rig.parent}:/opt/rig:ro"
-    porthole.create(name, mounts=[mount], command=["/opt/rig/rig", "origin", "0.0.0.0:3000"])
+    porthole.create(name, mounts=[mount], command=["/opt/rig/rig", "origin", "0.0.0.0:3000"], **fields)
     return porthole.preview(name)
 
 

@@ -14,7 +14,7 @@ def rows(finding: Contest | Figure) -> str:
     if isinstance(finding, Figure):
         unit = finding.unit if finding.unit in ("", "×") else f" {finding.unit}"
         bounds = (("≤", finding.at_most), ("≥", finding.at_least))
-        target = "".join(f"{sign} {bound:,g}{unit}" for sign, bound in bounds if bound)
+        target = "".join(f"{sign} {bound:,g}{unit}" for sign, bound in bounds if bound is not None)
         verdict = target and ("met" if finding.is_met() else "**missed**")
         return f"| {finding.title} | {number(finding.value)}{unit} | {target} | {verdict} |"
     titles = [finding.title] + [""] * len(finding.runs)
@@ -32,6 +32,8 @@ def tables(findings: list[Contest | Figure]) -> str:
 
 def number(value: float) -> str:
     """To three digits, or to a whole."""
+    if isinstance(value, int):
+        return f"{value:,}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value) or 1)))}f}"
 
 

@@ -14,18 +14,18 @@ SETTLE = 0.1
 CHILDREN = 20
 
 
-def boot(stage: Stage) -> tuple[Installation, Preview, Path]:
-    porthole = Installation(stage)
+def boot(stage: Stage, porthole: Installation) -> tuple[Preview, Path]:
     vm = porthole.create(
         "vm", driver="qemu", image=str(stage.tools.image), memory="128MiB", command=["sh", "-c", SERVER]
     )
     preview = porthole.preview("vm")
     porthole.visitor().first_byte(preview.request())
-    return porthole, preview, porthole.state / "host/sandboxes" / vm["id"]
+    return preview, porthole.state / "host/sandboxes" / vm["id"]
 
 
 def wake(stage: Stage) -> Findings:
-    porthole, preview, folder = boot(stage)
+    porthole = Installation(stage)
+    preview, folder = boot(stage, porthole)
     visitor = porthole.visitor()
     ours, theirs = [], []
     for _ in range(8 * stage.tools.rounds):
@@ -51,7 +51,8 @@ def compare(state: str, ours: list[float], theirs: list[float]) -> Findings:
 
 
 def fork(stage: Stage) -> Findings:
-    porthole, preview, _ = boot(stage)
+    porthole = Installation(stage)
+    preview, _ = boot(stage, porthole)
     visitor, waits, idle = porthole.visitor(), {1: list[float](), CHILDREN: list[float]()}, []
     for count in [*waits] * stage.tools.rounds:
         names, longest = [f"child{number}" for number in range(count)], 0.0
