@@ -4,6 +4,7 @@ mod cli;
 mod daemon;
 mod demo;
 mod doctor;
+mod document;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -19,6 +18,7 @@ use hyper::body::{Frame, Incoming};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
+use porthole_config::address::is_this_machine;
 use porthole_config::{Name, Secret};
 use porthole_wire::{Role, StateDir, tls};
 use serde::Serialize;
@@ -116,9 +116,7 @@ impl Client {
             .parse::<Uri>()
             .ok()
             .and_then(|url| Some(url.host()?.trim_matches(['[', ']']).to_owned()));
-        host.is_some_and(|host| {
-            host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
-        })
+        host.is_some_and(|host| is_this_machine(&host))
     }
 
     /// A request with no body. A refusal becomes an error with the API's own words.

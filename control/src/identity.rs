@@ -7,7 +7,7 @@ use porthole_config::settings::Api;
 use porthole_wire::authority::Authority;
 use porthole_wire::tls;
 use rustls::pki_types::ServerName;
-use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
+use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
 
@@ -27,7 +27,8 @@ pub(crate) fn acceptor(
     authority: Authority,
 ) -> TlsAcceptor {
     let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let addresses = crate::own_addresses().into_iter().chain([crate::reachable(settings.listen.0).ip()]);
+    let addresses =
+        crate::addresses::own().into_iter().chain([crate::addresses::reachable(settings.listen.0).ip()]);
     let names =
         ["localhost".into(), machine].into_iter().filter(|name| ServerName::try_from(name.as_str()).is_ok());
     let names = names
@@ -41,11 +42,8 @@ pub(crate) fn acceptor(
 
 impl ResolvesServerCert for Identity {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let covers = |certificate: &Arc<CertifiedKey>| {
-            let leaf = ParsedCertificate::try_from(certificate.cert.first()?).ok()?;
-            rustls::client::verify_server_name(&leaf, &hello.server_name()?.try_into().ok()?).ok()
-        };
-        self.operators.clone().filter(|certificate| covers(certificate).is_some()).or_else(|| self.local())
+        let covers = |own: &Arc<CertifiedKey>| hello.server_name().is_some_and(|name| tls::covers(own, name));
+        self.operators.clone().filter(covers).or_else(|| self.local())
     }
 }
 

@@ -5,6 +5,7 @@ pub mod client;
 pub mod model;
 
 mod acme;
+mod addresses;
 mod api;
 mod cluster;
 mod compiler;
@@ -38,7 +39,7 @@ mod vetting;
 mod views;
 
 use std::io::Read;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result};
@@ -178,20 +179,4 @@ pub fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
     let address =
         Address::of(&settings.store)?.context("these settings have no [store] url to move it to")?;
     transfer::move_to_postgres(&state.of(Role::Control), &address)
-}
-
-fn own_addresses() -> Vec<IpAddr> {
-    if_addrs::get_if_addrs().unwrap_or_default().iter().map(if_addrs::Interface::ip).collect()
-}
-
-/// Where a client on this machine finds a listener.
-pub(crate) fn reachable(mut address: SocketAddr) -> SocketAddr {
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() {
-            Ipv4Addr::LOCALHOST.into()
-        } else {
-            Ipv6Addr::LOCALHOST.into()
-        });
-    }
-    address
 }

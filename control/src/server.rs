@@ -76,7 +76,7 @@ impl Entrance {
         let scheme = if settings.has_tls() { "https" } else { "http" };
         write_atomically(
             &state.api_url(),
-            format!("{scheme}://{}\n", crate::reachable(settings.listen.0)).as_bytes(),
+            format!("{scheme}://{}\n", crate::addresses::reachable(settings.listen.0)).as_bytes(),
         )
     }
 

@@ -7,7 +7,7 @@ use http::{HeaderName, HeaderValue, Response, StatusCode};
 
 use crate::forward::{self, Body};
 
-pub(crate) const PORTHOLE_ERROR: HeaderName = HeaderName::from_static("porthole-error");
+pub(crate) const PORTHOLE_ERROR: HeaderName = HeaderName::from_static(porthole_wire::ERROR_HEADER);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Code {

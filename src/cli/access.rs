@@ -6,7 +6,7 @@ use http::Method;
 use porthole_config::Name;
 use porthole_control::model::{AuditEntry, IssuedKey, Key, KeyRole, NewKey, TenantUsage};
 
-use super::log::printable;
+use super::output::escaped;
 use super::output::{headed, or_dash};
 use super::{Context, as_in_json};
 
@@ -99,7 +99,7 @@ impl Audit {
                 or_dash(tenant.as_ref()),
                 key.to_string(),
                 or_dash(*status),
-                printable(&change),
+                escaped(&change),
             ]
         };
         context.output.show(&entries, |_| {

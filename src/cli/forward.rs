@@ -120,8 +120,9 @@ impl Tunnels {
         let stream = self.tls.connect(authority.host().to_owned().try_into()?, stream).await?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
-        let request =
-            Request::get("/").header(HOST, authority.as_str()).header("x-porthole-token", &link.token);
+        let request = Request::get("/")
+            .header(HOST, authority.as_str())
+            .header(porthole_wire::token::HEADER, &link.token);
         let request =
             request.header(CONNECTION, "upgrade").header(UPGRADE, TCP_UPGRADE).body(Empty::<Bytes>::new())?;
         Ok(sender.send_request(request).await?)

@@ -10,8 +10,9 @@ use porthole_config::settings::Duty;
 use porthole_config::{Name, Period};
 use porthole_control::model::{Drained, JoinToken, Machine, MachineChange, Named, NewMachine};
 
+use super::output::pairs;
 use super::output::{headed, or_dash, waiting};
-use super::sandbox::{changes, pair, pairs};
+use super::values::{changes, pair};
 use super::{Context, as_in_json};
 use crate::daemon;
 

@@ -9,6 +9,7 @@ use porthole_config::log::Entry;
 use porthole_config::policy::Outcome;
 use porthole_control::model::{Change, Event, EventQuery, LogEntry, LogQuery, Usage};
 
+use super::output::escaped;
 use super::output::{headed, or_dash};
 use super::{Context, as_in_json};
 
@@ -48,8 +49,7 @@ impl Log {
             let entries =
                 entries.inspect_ok(|entry: &LogEntry| (query.after, query.last) = (Some(entry.id), None));
             // A reload ends the stream, and the next control goes on with it.
-            if !context.output.follow(entries, |entry| printable(&for_people(&entry.entry))).await? || !follow
-            {
+            if !context.output.follow(entries, |entry| escaped(&for_people(&entry.entry))).await? || !follow {
                 return Ok(());
             }
         }
@@ -72,7 +72,7 @@ impl Events {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let mut query = EventQuery { sandbox: self.name, after: self.after, follow: self.follow };
         let line = |Event { id, change: Change { time, sandbox, event, cause, failure, .. } }: &Event| {
-            printable(
+            escaped(
                 format!(
                     "{id}  {time:.3}  {sandbox}  {event}  by {cause}  {}",
                     failure.as_deref().unwrap_or_default()
@@ -104,14 +104,6 @@ pub(super) async fn usage(context: &Context) -> Result<()> {
     context
         .output
         .show(&usage, |_| headed(["NAME", "ID", "BYTES IN", "BYTES OUT", "DELETED"], usage.iter().map(row)))
-}
-
-/// A guest chooses its paths, and must not be able to steer a terminal with them.
-pub(super) fn printable(text: &str) -> String {
-    let escape = |char: char| {
-        if char.is_ascii_graphic() || char == ' ' { char.into() } else { char.escape_default().to_string() }
-    };
-    text.chars().map(escape).collect()
 }
 
 fn for_people(Entry { time, sandbox, event, count, .. }: &Entry) -> String {

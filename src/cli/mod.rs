@@ -16,23 +16,20 @@ mod secret;
 mod snapshot;
 mod ssh;
 mod system;
+mod values;
 
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use clap::{Args, Parser, Subcommand};
-use porthole_config::document::Document;
 use porthole_config::{Name, Secret};
 use porthole_control::client::Client;
 use porthole_wire::{Role, StateDir};
 
 use self::output::Output;
+pub(crate) use self::values::as_in_json;
 use crate::{daemon, demo, doctor};
-
-const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// The network edge for VM sandboxes: private previews, egress policy, and keys that stay outside.
 #[derive(Parser)]
@@ -310,18 +307,4 @@ impl Context {
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-pub(crate) fn read_document(path: &Path) -> Result<Document> {
-    let (file, mut bytes) = (path.display().to_string(), Vec::new());
-    File::open(path)
-        .and_then(|opened| opened.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .context(format!("cannot read {file}"))?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{file} has more than {MAX_FILE_BYTES} bytes");
-    Ok(Document::decode(file, bytes)?)
-}
-
-/// Reads a flag's value as the API would read it.
-pub(crate) fn as_in_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
-    serde_json::from_value(text.into()).map_err(|error| porthole_config::document::reword(&error.to_string()))
 }

@@ -1,5 +1,6 @@
 //! Prints results, for people or as JSON.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
@@ -97,4 +98,19 @@ pub(crate) fn headed<const N: usize>(
 
 pub(super) fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
+}
+
+pub(crate) fn pairs(map: &BTreeMap<impl Display, impl Display>) -> String {
+    map.iter()
+        .map(|(key, value)| format!("{key}={}", value.to_string().escape_debug()))
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+/// A guest chooses its paths, and must not be able to steer a terminal with them.
+pub(super) fn escaped(text: &str) -> String {
+    let escape = |char: char| {
+        if char.is_ascii_graphic() || char == ' ' { char.into() } else { char.escape_default().to_string() }
+    };
+    text.chars().map(escape).collect()
 }

@@ -16,8 +16,9 @@ use porthole_control::model::{
 use porthole_plugin_host::{SHIPPED, shipped};
 use serde_json::json;
 
+use super::Context;
 use super::output::{headed, table};
-use super::{Context, read_document};
+use crate::document::read_document;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -239,7 +240,7 @@ fn dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRun) -> S
         [
             denied.count.to_string(),
             sandboxes,
-            super::log::printable(&denied.event.describe()),
+            super::output::escaped(&denied.event.describe()),
             denied.event.reason.clone().unwrap_or_default(),
         ]
     });

@@ -10,7 +10,7 @@ use porthole_control::model::{Link, ListedPort, Named, NewToken, PortChange, Pre
 use porthole_wire::token::{Claims, PARAMETER};
 
 use super::output::{headed, table};
-use super::sandbox::pair;
+use super::values::pair;
 use super::{Context, as_in_json, plugin};
 
 #[derive(Args)]

@@ -9,8 +9,9 @@ use http::Method;
 use porthole_config::{HostPattern, Name, Period, Secret};
 use porthole_control::model::{Named, Resealed, SecretChange, SecretInfo, Source};
 
+use super::Context;
 use super::output::{headed, or_dash};
-use super::{Context, MAX_FILE_BYTES};
+use crate::document::MAX_FILE_BYTES;
 
 #[derive(Subcommand)]
 pub(super) enum Command {

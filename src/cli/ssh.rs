@@ -8,9 +8,10 @@ use http::Method;
 use porthole_config::Name;
 use porthole_control::model::{Named, NewSshKey, SshKey};
 
-use super::log::printable;
+use super::Context;
+use super::output::escaped;
 use super::output::headed;
-use super::{Context, read_document};
+use crate::document::read_document;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -46,7 +47,7 @@ impl Command {
             }
             Self::List { name } => {
                 let keys: Vec<SshKey> = client.call(Method::GET, &path(&name)).await?;
-                let comment = |key: &SshKey| printable(key.key.splitn(3, ' ').nth(2).unwrap_or_default());
+                let comment = |key: &SshKey| escaped(key.key.splitn(3, ' ').nth(2).unwrap_or_default());
                 output.show(&keys, |_| {
                     headed(
                         ["FINGERPRINT", "COMMENT"],

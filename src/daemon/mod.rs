@@ -1,5 +1,6 @@
 //! Running Porthole: one role in this process, or all of them under a supervisor.
 
+mod at_rest;
 mod copies;
 mod descriptor;
 mod generation;
@@ -13,27 +14,23 @@ mod state;
 mod supervisor;
 mod telemetry;
 
-use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use porthole_config::Name;
+use anyhow::{Context, Result};
 use porthole_config::settings::{Listen, Settings};
-use porthole_wire::cluster::Membership;
-use porthole_wire::cluster::joining::Token;
 use porthole_wire::{Role, StateDir};
-use rustix::fs::Mode;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+pub(crate) use self::at_rest::{down, join, move_store, restore_if_down};
 use self::reload::{Office, Origin};
 pub(crate) use self::role::{run_alone, run_supervised};
 pub(crate) use self::state::enter;
 pub(crate) use self::supervisor::Supervisor;
 pub(crate) use self::telemetry::start_logging;
-use crate::cli::read_document;
+use crate::document::read_document;
 
 pub(crate) fn load_settings(file: Option<&Path>) -> Result<Settings> {
     let Some(file) = file else { return Ok(Settings::default()) };
@@ -111,58 +108,6 @@ fn tell_systemd(news: &str) -> Result<usize> {
         .strip_prefix('@')
         .map_or_else(|| SocketAddr::from_pathname(&name), SocketAddr::from_abstract_name)?;
     Ok(UnixDatagram::unbound()?.send_to_addr(news.as_bytes(), &address)?)
-}
-
-/// Stops the sandboxes that outlived their daemons, and returns how many there were.
-pub(crate) async fn down(state: &StateDir) -> Result<usize> {
-    let root = state.root().canonicalize().ok().filter(|root| root.join(Role::Host.name()).is_dir());
-    let state =
-        StateDir::new(root.with_context(|| format!("Porthole has not run in {}", state.root().display()))?);
-    state::require_own(&state)?;
-    state::go_to(&state)?;
-    let _lock = state::lock(Role::Host.name()).context("stop `porthole up` first")?;
-    rootless::leave_network()?;
-    let stopped = porthole_vmm_agent::stop_all(&state).await?;
-    rootless::dismiss(state.root()).map(|()| stopped)
-}
-
-/// Returns the name that the machine has been given.
-pub(crate) async fn join(state: &StateDir, settings: &Settings, token: Token) -> Result<Name> {
-    let cluster = settings.cluster.as_ref().context("these settings have no [cluster]")?;
-    let state = enter(state.root(), settings)?;
-    let _lock = state::lock("up").context("stop `porthole up` first")?;
-    let has_run = state.api_url().exists() && !Membership::has_joined(&state)?;
-    ensure!(!has_run, "this state folder has an installation of its own; join with an empty one");
-    Ok(token.redeem(cluster, &state).await?)
-}
-
-/// Blocks, and returns how many rows there were.
-pub(crate) fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
-    let state = StateDir::new(std::path::absolute(state.root())?);
-    std::env::set_current_dir(state.root())
-        .with_context(|| format!("Porthole has not run in {}", state.root().display()))?;
-    let _locks = [state::lock("up"), state::lock(Role::Control.name())]
-        .into_iter()
-        .collect::<Result<Vec<_>>>()
-        .context("stop `porthole up` first")?;
-    porthole_control::move_store(&state, settings)
-}
-
-/// Restores a backup where control is not running. Returns whether that was so.
-pub(crate) fn restore_if_down(state: &StateDir, backup: &File, delete_newer: bool) -> Result<bool> {
-    let state = StateDir::new(std::path::absolute(state.root())?);
-    let prepare = || {
-        fs::create_dir_all(state.root())?;
-        rustix::process::umask(Mode::from_raw_mode(0o077));
-        std::env::set_current_dir(state.root())?;
-        [StateDir::SOCKETS, Role::Control.name()].into_iter().try_for_each(fs::create_dir_all)
-    };
-    prepare().with_context(|| format!("cannot use {} as the state folder", state.root().display()))?;
-    let is_up = || File::open("run/up.lock").is_ok_and(|lock| lock.try_lock_shared().is_err());
-    let Some(_lock) = (!is_up()).then(|| state::lock(Role::Control.name()).ok()).flatten() else {
-        return Ok(false);
-    };
-    porthole_control::restore(&state, backup, delete_newer).map(|()| true)
 }
 
 /// Ctrl-C, `kill`, or a terminal that has gone.

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -91,13 +91,21 @@ fn own(folder: &str, uid: u32, gid: u32, mode: u32) -> Result<()> {
 
 /// Held for as long as the result is, and by one process at a time.
 pub(super) fn lock(name: &str) -> Result<File> {
-    let file = File::create(Path::new(StateDir::SOCKETS).join(format!("{name}.lock")))?;
+    let file = File::create(lock_path(name))?;
     match patiently(ErrorKind::WouldBlock, || Ok(file.try_lock()?)) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             bail!("`porthole {name}` is already running in this state folder")
         }
         locked => Ok(locked.map(|()| file)?),
     }
+}
+
+pub(super) fn is_locked(name: &str) -> bool {
+    File::open(lock_path(name)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+}
+
+fn lock_path(name: &str) -> PathBuf {
+    Path::new(StateDir::SOCKETS).join(format!("{name}.lock"))
 }
 
 /// For what a process that has just been killed still holds for a moment.

@@ -7,10 +7,6 @@ use anyhow::Result;
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_http::{HttpClient, HttpError};
 use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithHttpConfig};
@@ -76,7 +72,7 @@ fn logs(format: LogFormat) -> impl Layer<Registry> {
 
 /// Posts batches of spans.
 #[derive(Debug)]
-pub(super) struct Exporter(Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
+pub(super) struct Exporter(porthole_wire::tls::HttpClient<Full<Bytes>>);
 
 #[derive(Debug)]
 pub(super) struct RunningExporter(Exporter, Handle);
@@ -86,9 +82,7 @@ impl Exporter {
     pub(super) fn prepare(settings: &Settings) -> Result<Option<Self>> {
         let prepare = |_| {
             let tls = tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?);
-            let connector =
-                HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
-            Ok(Self(Client::builder(TokioExecutor::new()).build(connector)))
+            Ok(Self(porthole_wire::tls::http_client(tls)))
         };
         settings.telemetry.traces.as_ref().map(prepare).transpose()
     }

@@ -44,10 +44,12 @@ impl Visitor {
         tokio::spawn(connection);
 
         let request = Request::get("/").header(HOST, authority.as_str());
-        let request =
-            token.into_iter().fold(request, |request, token| request.header("x-porthole-token", token));
+        let request = token
+            .into_iter()
+            .fold(request, |request, token| request.header(porthole_wire::token::HEADER, token));
         let (head, body) = sender.send_request(request.body(Empty::<Bytes>::new())?).await?.into_parts();
-        let error = head.headers.get("porthole-error").map_or(Ok(""), |code| code.to_str())?.to_owned();
+        let error =
+            head.headers.get(porthole_wire::ERROR_HEADER).map_or(Ok(""), |code| code.to_str())?.to_owned();
         Ok(Seen { status: head.status, error, body: body.collect().await?.to_bytes() })
     }
 }

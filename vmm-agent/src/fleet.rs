@@ -27,7 +27,8 @@ use crate::lifecycle::{Ask, Event};
 use crate::owner::Sandbox;
 use crate::record::Record;
 use crate::shelf;
-use crate::site::{Site, remove_folder};
+use crate::site::Site;
+use crate::storage::remove_folder;
 
 const ARCHIVE_ROUND: Duration = Duration::from_secs(1);
 const ARCHIVE_RETRY: Duration = Duration::from_secs(30);

@@ -20,6 +20,7 @@ mod record;
 mod requirements;
 mod shelf;
 mod site;
+mod storage;
 mod trust;
 
 use std::sync::Arc;

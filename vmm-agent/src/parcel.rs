@@ -21,6 +21,7 @@ use tokio::time::timeout;
 
 use crate::drivers::files;
 use crate::guest::Guest;
+use crate::storage;
 
 const MAX_PART_BYTES: usize = 256 << 10;
 /// For the other end to take an item, or to send the next. It may be writing a large file out.
@@ -108,7 +109,7 @@ impl Unpacker<'_> {
                     offset.saturating_add(data.len() as u64) <= size,
                     "there is data beyond a file's end"
                 );
-                let _space = files::reserve_space(guest, data.len() as u64)?;
+                let _space = storage::reserve_space(guest, data.len() as u64)?;
                 spawn_blocking(move || file.write_all_at(&data, offset)).await??;
                 continue;
             }

@@ -26,3 +26,6 @@ pub use pulse::{Hold, Pulse};
 pub use recall::{Recalls, Unanswered};
 pub use state::{Role, StateDir, has_one_user, write_atomically};
 pub use tcp::{Clients, Place, accept};
+
+/// Marks an answer as the edge's or the gateway's own.
+pub const ERROR_HEADER: &str = "porthole-error";

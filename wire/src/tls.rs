@@ -4,10 +4,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
+use hyper::body::Body;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::ResolvesServerCert;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::{ParsedCertificate, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
@@ -15,6 +20,8 @@ pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
 
 const SUPPORTED: &str = "the provider supports the default versions";
+
+pub type HttpClient<B> = Client<HttpsConnector<HttpConnector>, B>;
 
 pub fn client_config(roots: RootCertStore) -> ClientConfig {
     let builder =
@@ -59,4 +66,21 @@ pub fn roots_with(files: &[PathBuf]) -> io::Result<RootCertStore> {
         })?;
     }
     Ok(roots)
+}
+
+pub fn covers(certificate: &CertifiedKey, name: &str) -> bool {
+    let verify = || {
+        rustls::client::verify_server_name(
+            &ParsedCertificate::try_from(certificate.cert.first()?).ok()?,
+            &ServerName::try_from(name).ok()?,
+        )
+        .ok()
+    };
+    verify().is_some()
+}
+
+/// For `https` and for `http`, over HTTP/1.1.
+pub fn http_client<B: Body<Data: Send> + Send>(tls: ClientConfig) -> HttpClient<B> {
+    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
+    Client::builder(TokioExecutor::new()).build(connector)
 }

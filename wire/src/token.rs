@@ -19,6 +19,8 @@ const MAX_KEPT_BYTES: usize = 4096;
 
 /// The query parameter that carries a token in a link.
 pub const PARAMETER: &str = "porthole_token";
+/// The header that carries one.
+pub const HEADER: &str = "x-porthole-token";
 
 /// The `Upgrade` with which a token's holder asks for plain TCP to a preview's port.
 pub const TCP_UPGRADE: &str = "porthole-tcp";

@@ -112,9 +112,7 @@ impl WebUrl {
     /// Whether it has TLS, or stays on this machine.
     pub fn is_safe_from_the_network(&self) -> bool {
         let host = self.0.host().unwrap_or_default().trim_matches(['[', ']']);
-        self.0.scheme_str() == Some("https")
-            || host == "localhost"
-            || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+        self.0.scheme_str() == Some("https") || crate::address::is_this_machine(host)
     }
 }
 

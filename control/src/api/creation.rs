@@ -19,9 +19,11 @@ use porthole_wire::Role;
 use porthole_wire::host::{Refusal, Request};
 use serde::Serialize;
 
+use super::changes::apply;
 use super::extract::{Body, Caller, Subject, Tenant};
+use super::presentation::current_of;
 use super::rights::Right;
-use super::sandboxes::{apply, current_of, made};
+use super::sandboxes::made;
 use super::{Shared, snapshots};
 use crate::error::{Error, Result};
 use crate::model::{Applied, Forks, NewForks, NewSandbox, Sandbox, SandboxChange};

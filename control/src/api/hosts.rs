@@ -16,8 +16,8 @@ use porthole_wire::cluster::joining::Token;
 use porthole_wire::host::Refusal;
 
 use super::Shared;
+use super::changes::{check_labels, merge};
 use super::extract::{Body, Parameters, Subject};
-use super::sandboxes::{check_labels, merge};
 use crate::error::{Error, Result};
 use crate::model::{Applied, Drained, JoinToken, Machine, MachineChange, Named, NewMachine, RemovalQuery};
 use crate::news::News;

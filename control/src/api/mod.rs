@@ -2,6 +2,7 @@
 
 mod answers;
 mod backup;
+mod changes;
 mod creation;
 mod description;
 mod events;
@@ -16,6 +17,7 @@ mod monitoring;
 mod moves;
 mod plugins;
 mod policies;
+mod presentation;
 mod previews;
 mod quarantine;
 mod rights;

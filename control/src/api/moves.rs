@@ -7,7 +7,8 @@ use porthole_wire::host::Request;
 
 use super::Shared;
 use super::extract::{Body, Subject};
-use super::sandboxes::{current, made};
+use super::presentation::current;
+use super::sandboxes::made;
 use crate::error::{Error, Result};
 use crate::model::{Move, Sandbox};
 use crate::placement;

@@ -231,7 +231,7 @@ fn linked(tx: &Tx<'_>, names: &[ScopedName]) -> Vec<Arc<Rules>> {
 
 /// Any key that may write a policy may use the private rules that its tenant has, within the bounds that they have.
 fn check_reach(key: &Key, policy: &Rules, approved: &[Arc<Rules>]) -> Result<()> {
-    let own = crate::own_addresses();
+    let own = crate::addresses::own();
     let mut wanted = policy.private_rules(&own);
     for other in approved {
         if !wanted.is_empty() && policy.is_as_strict_as(other) {

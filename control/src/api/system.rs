@@ -22,7 +22,7 @@ pub(super) async fn get_status(State(service): Shared) -> Json<SystemStatus> {
     Json(SystemStatus {
         ready: roles.iter().all(|role| role.ready),
         roles,
-        edge_address: crate::reachable(service.settings.edge.https.0),
+        edge_address: crate::addresses::reachable(service.settings.edge.https.0),
     })
 }
 

@@ -1,6 +1,8 @@
 //! The two databases, behind what they have in common. Every query is written once, with `?` or `?N` for its
 //! parameters.
 
+use std::path::Path;
+
 use anyhow::ensure;
 use rusqlite::types::{FromSql, Value, ValueRef};
 use rusqlite::{Connection, params_from_iter};
@@ -164,4 +166,23 @@ impl Row<'_> {
             Self::Postgres(row) => (0..row.len()).map(|column| own(postgres::cell(row, column))).collect(),
         }
     }
+}
+
+/// Opens a file of SQLite's, and runs the migrations that it lacks.
+pub(crate) fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Connection> {
+    let mut connection = Connection::open(database)?;
+    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    ensure!(version as usize <= migrations.len(), TooNew(version, migrations.len()));
+    connection.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
+         PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;",
+    )?;
+    connection.set_prepared_statement_cache_capacity(64);
+    for (next, migration) in (1_u32..).zip(migrations).skip(version as usize) {
+        let transaction = connection.transaction()?;
+        transaction.execute_batch(migration)?;
+        transaction.pragma_update(None, "user_version", next)?;
+        transaction.commit()?;
+    }
+    Ok(connection)
 }

@@ -32,11 +32,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use rusqlite::Connection;
 
 pub(crate) use self::access::{FIRST_KEY, new_api_key};
 use self::database::TooNew;
-pub(crate) use self::database::{Database, Row};
+pub(crate) use self::database::{Database, Row, connect};
 pub(crate) use self::keys::Purpose;
 use self::linked::Linked;
 pub(crate) use self::machines::{Invitation, MachineRow};
@@ -196,24 +195,6 @@ fn is_blank(database: &Database) -> Result<bool> {
         Ok(())
     })?;
     Ok(is_blank)
-}
-
-pub(crate) fn connect(database: &Path, migrations: &[&str]) -> anyhow::Result<Connection> {
-    let mut connection = Connection::open(database)?;
-    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    ensure!(version as usize <= migrations.len(), TooNew(version, migrations.len()));
-    connection.execute_batch(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
-         PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;",
-    )?;
-    connection.set_prepared_statement_cache_capacity(64);
-    for (next, migration) in (1_u32..).zip(migrations).skip(version as usize) {
-        let transaction = connection.transaction()?;
-        transaction.execute_batch(migration)?;
-        transaction.pragma_update(None, "user_version", next)?;
-        transaction.commit()?;
-    }
-    Ok(connection)
 }
 
 impl Tx<'_> {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use bytes::BytesMut;
+use porthole_config::address::is_this_machine;
 use porthole_config::settings;
 use porthole_wire::tls;
 use rusqlite::types::{FromSqlError, Value, ValueRef};
@@ -82,9 +83,7 @@ impl Address {
         let url = url.0.expose().replace("sslmode=verify-full", "sslmode=require");
         let mut config: Config = url.parse().context("[store] url is wrong")?;
         let is_local = |host: &Host| match host {
-            Host::Tcp(host) => {
-                host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
-            }
+            Host::Tcp(host) => is_this_machine(host),
             Host::Unix(_) => true,
         };
         let is_local =

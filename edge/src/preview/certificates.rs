@@ -14,8 +14,8 @@ use porthole_wire::authority::Authority;
 use porthole_wire::tls;
 use porthole_wire::watch::Certificate;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
 
@@ -125,7 +125,7 @@ impl ResolvesServerCert for Certificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let asked = hello.server_name().unwrap_or_default();
         if let Some(own) =
-            self.files.iter().map(|(_, current)| current.load_full()).find(|own| covers(own, asked))
+            self.files.iter().map(|(_, current)| current.load_full()).find(|own| tls::covers(own, asked))
         {
             return Some(own);
         }
@@ -143,17 +143,6 @@ impl fmt::Debug for Certificates {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Certificates").finish_non_exhaustive()
     }
-}
-
-fn covers(certificate: &CertifiedKey, name: &str) -> bool {
-    let verify = || {
-        rustls::client::verify_server_name(
-            &ParsedCertificate::try_from(certificate.cert.first()?).ok()?,
-            &ServerName::try_from(name).ok()?,
-        )
-        .ok()
-    };
-    verify().is_some()
 }
 
 fn load(CertificateFiles { chain, key }: &CertificateFiles) -> Result<CertifiedKey> {

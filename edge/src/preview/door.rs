@@ -338,7 +338,9 @@ fn explain(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
         Refusal::NoSandbox => {
             Code::HostUnavailable.because("Its host does not know the sandbox. Try again in a moment.")
         }
-        Refusal::NoRoom(_) => Code::Overloaded.because("No host has room to wake it. Try again in a moment."),
+        Refusal::NoRoom(_) => {
+            Code::Overloaded.because("There is no memory free to wake it, or no host. Try again in a moment.")
+        }
         Refusal::Asleep => Code::Asleep.because("A health check does not wake it."),
         Refusal::WakeDisabled => {
             Code::WakeDisabled.because("Its owner has switched waking off, and can resume it.")

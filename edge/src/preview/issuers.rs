@@ -7,9 +7,6 @@ use anyhow::{Result, anyhow, ensure};
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
 use jsonwebtoken::jwk::{Jwk, KeyOperations, PublicKeyUse};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
 use porthole_config::settings::{self, KeySource, Settings};
@@ -30,7 +27,7 @@ const MIN_PAUSE: Duration = Duration::from_secs(2);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_KEY_SET_BYTES: usize = 1 << 20;
 
-type Http = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Empty<Bytes>>;
+type Http = porthole_wire::tls::HttpClient<Empty<Bytes>>;
 
 pub(super) struct Issuers(Vec<Arc<Issuer>>);
 
@@ -74,9 +71,7 @@ impl Issuers {
     pub(super) fn new(settings: &Settings) -> Result<Self> {
         let issuer = |issuer: &settings::Issuer| {
             let tls = tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?);
-            let connector =
-                HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
-            let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector);
+            let http = porthole_wire::tls::http_client(tls);
             let issuer = Issuer {
                 settings: issuer.clone(),
                 http,

@@ -97,8 +97,11 @@ impl Edge {
         issuers.keep_fresh();
 
         let further = settings.token_headers.iter().map(|name| name.as_str());
-        let token_headers =
-            ["x-porthole-token"].into_iter().chain(further).map(str::parse).collect::<Result<_, _>>()?;
+        let token_headers = [porthole_wire::token::HEADER]
+            .into_iter()
+            .chain(further)
+            .map(str::parse)
+            .collect::<Result<_, _>>()?;
         let alt_svc = settings
             .http3
             .then(|| visit::header_value(format!("h3=\":{}\"; ma=86400", settings.https_port())));

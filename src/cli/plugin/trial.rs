@@ -22,7 +22,7 @@ use porthole_plugin_host::{Body, BoxError, Exchange, Grant, Outcome, Surrounding
 use serde::Serialize;
 
 use crate::cli::output::Output;
-use crate::cli::sandbox::pair;
+use crate::cli::values::pair;
 
 const PLACEHOLDER: &str = "porthole-placeholder-sample";
 

@@ -1,11 +1,9 @@
 //! The flags that say what a sandbox is to be, and the requests that they become.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use anyhow::{Context as _, Result};
 use clap::Args;
@@ -15,6 +13,7 @@ use porthole_config::{EnvName, Name, Period, Size};
 use porthole_control::model::{NewForks, NewSandbox, SandboxChange, SleepChange};
 
 use crate::cli::as_in_json;
+use crate::cli::values::{changes, pair};
 
 #[derive(Args)]
 struct Changeable {
@@ -298,22 +297,6 @@ fn address(text: &str) -> Result<(Ipv4Addr, Option<u8>)> {
     let (address, prefix) =
         text.split_once('/').map_or((text, None), |(address, prefix)| (address, Some(prefix)));
     Ok((address.parse()?, prefix.map(str::parse).transpose()?))
-}
-
-pub(crate) fn changes<K: Ord, V>(removed: Vec<K>, set: Vec<(K, V)>) -> BTreeMap<K, Option<V>> {
-    removed
-        .into_iter()
-        .map(|key| (key, None))
-        .chain(set.into_iter().map(|(key, value)| (key, Some(value))))
-        .collect()
-}
-
-pub(crate) fn pair<K: FromStr<Err: Display>, V: FromStr<Err: Display>>(text: &str) -> Result<(K, V), String> {
-    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
-    Ok((
-        key.parse().map_err(|error: K::Err| error.to_string())?,
-        value.parse().map_err(|error: V::Err| error.to_string())?,
-    ))
 }
 
 /// Here the host's path may be relative or lead through links, though not in the API.

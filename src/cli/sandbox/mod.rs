@@ -14,10 +14,9 @@ use porthole_control::model::{
 };
 
 use self::flags::{Create, Fork, Set};
-pub(super) use self::flags::{changes, pair};
-pub(super) use self::show::pairs;
 use self::show::{details, list, summary};
 use super::output::{or_dash, waiting};
+use super::values::pair;
 use super::{Context, as_in_json};
 
 #[derive(Subcommand)]

@@ -1,6 +1,5 @@
 //! Sandboxes, as people read them.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use porthole_config::life::{Lease, Sleep};
@@ -9,6 +8,7 @@ use porthole_config::sandbox::Mount;
 use porthole_config::{Name, Period};
 use porthole_control::model::Sandbox;
 
+use crate::cli::output::pairs;
 use crate::cli::output::{headed, or_dash, table};
 
 pub(super) fn summary(sandbox: &Sandbox) -> String {
@@ -81,13 +81,6 @@ pub(super) fn details(
     table(
         fields.into_iter().filter(|(_, value)| !value.is_empty()).map(|(field, value)| [field.into(), value]),
     )
-}
-
-pub(crate) fn pairs(map: &BTreeMap<impl Display, impl Display>) -> String {
-    map.iter()
-        .map(|(key, value)| format!("{key}={}", value.to_string().escape_debug()))
-        .collect::<Vec<_>>()
-        .join(" ")
 }
 
 fn link(SlotInfo { tap, veth, mac, address, prefix, gateway, .. }: &SlotInfo) -> String {

@@ -12,7 +12,7 @@ use porthole_wire::transit::Ticket;
 use tokio::fs::{self, File};
 use tokio::io::{AsyncRead, BufReader};
 
-use crate::drivers::files;
+use crate::storage;
 use crate::trust::Roots;
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -46,7 +46,7 @@ impl Archive {
                     tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, parcel), &mut file)
                         .await?;
                     file.sync_all().await?;
-                    files::sync(folder).await
+                    storage::sync(folder).await
                 }
                 Self::S3(bucket) => bucket.put(&name, parcel).await,
             }

@@ -10,11 +10,8 @@ use http::header::ETAG;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
 use porthole_config::settings;
+use porthole_wire::tls::{HttpClient, http_client};
 use rusty_s3::actions::CreateMultipartUpload;
 use rusty_s3::{Credentials, S3Action, UrlStyle};
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -33,7 +30,7 @@ const SIGNATURE_LIFETIME: Duration = Duration::from_secs(900);
 pub(crate) struct Bucket {
     bucket: rusty_s3::Bucket,
     credentials: Credentials,
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: HttpClient<Full<Bytes>>,
 }
 
 /// Dropped before it is finished, it has the parts deleted.
@@ -52,11 +49,10 @@ impl Bucket {
             .trim()
             .split_once(':')
             .with_context(|| format!("{} must hold KEY_ID:SECRET_KEY", path.display()))?;
-        let connector = HttpsConnectorBuilder::new().with_tls_config(roots.client_config()).https_or_http();
         Ok(Self {
             bucket: rusty_s3::Bucket::new(endpoint.to_string().parse()?, UrlStyle::Path, bucket, region)?,
             credentials: Credentials::new(key, secret),
-            client: Client::builder(TokioExecutor::new()).build(connector.enable_http1().build()),
+            client: http_client(roots.client_config()),
         })
     }
 

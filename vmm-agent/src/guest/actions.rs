@@ -12,7 +12,7 @@ use super::Guest;
 use crate::drivers::{Driver, Launch, Launched, Unloadable};
 use crate::helper;
 use crate::lifecycle::Action;
-use crate::site::remove_folder;
+use crate::storage::remove_folder;
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
 

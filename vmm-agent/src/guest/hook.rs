@@ -8,9 +8,6 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{Request, Uri};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::HttpsConnectorBuilder;
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
 use jiff::Timestamp;
 use porthole_config::Secret;
 use porthole_config::life::State;
@@ -67,9 +64,7 @@ impl Guest {
         let request = Request::post(url).header(CONTENT_TYPE, "application/json").header("webhook-id", id);
         let request = request.header("webhook-timestamp", time).header("webhook-signature", signature);
 
-        let connector =
-            HttpsConnectorBuilder::new().with_tls_config(self.site.roots.client_config()).https_or_http();
-        let client = Client::builder(TokioExecutor::new()).build(connector.enable_http1().build());
+        let client = porthole_wire::tls::http_client(self.site.roots.client_config());
         let (head, body) = client.request(request.body(Full::new(Bytes::from(message)))?).await?.into_parts();
         if !head.status.is_success() {
             let body = Limited::new(body, MAX_REASON_BYTES)

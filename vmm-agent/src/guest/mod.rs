@@ -31,7 +31,8 @@ use crate::helper;
 use crate::lifecycle::{Idleness, Rules};
 use crate::memory::Promise;
 use crate::record::Record;
-use crate::site::{Site, remove_folder};
+use crate::site::Site;
+use crate::storage::remove_folder;
 
 /// Its time of change is that of the last use. That is far cheaper to keep up than the record.
 const LAST_USE: &str = "last-use";

@@ -15,6 +15,7 @@ use crate::drivers::{Driver, Launch, files, migration};
 use crate::helper;
 use crate::owner::refusal;
 use crate::parcel::{Item, Label, Packer, Unpacker};
+use crate::storage;
 
 /// What control has last said of where a sandbox is to be.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -256,10 +257,10 @@ impl Guest {
         let (Item::Label(label), _) = unpacker.next(self).await? else {
             bail!("the sandbox has come without a label")
         };
-        files::reserve_space(self, label.bytes)?;
+        storage::reserve_space(self, label.bytes)?;
         let (next, _) = unpacker.next(self).await?;
         self.amend(|record| record.listening = label.listening.clone()).await;
-        files::sync(&self.folder).await.map(|()| (label, next))
+        storage::sync(&self.folder).await.map(|()| (label, next))
     }
 }
 

@@ -27,7 +27,7 @@ const PROTECTED: [HeaderName; 8] = [
     header::CONNECTION,
     header::UPGRADE,
     header::TE,
-    HeaderName::from_static("porthole-error"),
+    HeaderName::from_static(porthole_wire::ERROR_HEADER),
 ];
 
 impl Call {

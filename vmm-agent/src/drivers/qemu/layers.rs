@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::qmp::Monitor;
 use crate::drivers::vm::disk::{Disk, name};
 use crate::drivers::vm::files;
+use crate::storage;
 
 /// A read may pass through each. At this many, all but the lowest are merged.
 const MAX_LAYERS: usize = 8;
@@ -50,7 +51,7 @@ impl Disk {
 
     pub(super) async fn sync(&self) -> Result<()> {
         for layer in &self.layers {
-            files::sync(&self.path(*layer)).await?;
+            storage::sync(&self.path(*layer)).await?;
         }
         Ok(())
     }

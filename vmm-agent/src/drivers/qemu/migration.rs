@@ -19,6 +19,7 @@ use crate::drivers::vm::disk::{self, Disk};
 use crate::drivers::vm::{Shape, files};
 use crate::guest::Guest;
 use crate::parcel::{Item, Packer, Unpacker};
+use crate::storage;
 
 /// QEMU stops the VM when it sees fit, and requests must have been answered by then. So it is let get only so far
 /// ahead: its own buffer, the socket's and one chunk, all of empty pages, stand for less memory than this.
@@ -119,7 +120,7 @@ async fn send_frozen_disk(
     packer: &mut Packer<'_>,
 ) -> Result<String> {
     let mut disk = Disk::in_folder(&guest.folder)?;
-    let _space = files::reserve_space(guest, disk.space_to_freeze())?;
+    let _space = storage::reserve_space(guest, disk.space_to_freeze())?;
     let (freeze, spent) = disk.prepare_to_freeze(vm, guest.uid, shape.disk).await?;
     let top = disk::name(*disk.layers.last().context("the VM has no disk")?);
     packer.add_files(guest, [top.clone()]).await?;

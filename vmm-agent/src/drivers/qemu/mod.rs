@@ -26,7 +26,7 @@ use super::vm::{self, Shape, files};
 use super::{Launch, Launched, Unloadable};
 use crate::guest::Guest;
 use crate::requirements;
-use crate::site::remove_folder;
+use crate::storage::{self, remove_folder};
 
 pub(super) async fn launch(launch: Launch<'_>) -> Result<Launched> {
     // Before an image is copied in vain.
@@ -51,7 +51,7 @@ pub(super) async fn command(guest: &Guest, name: &str) -> Result<Value> {
 
 pub(super) async fn hibernate(guest: &Guest) -> Result<()> {
     let (shape, mut vm) = (Shape::load(&guest.folder)?, monitor(guest).await?);
-    let _space = files::reserve_space(guest, shape.memory)?;
+    let _space = storage::reserve_space(guest, shape.memory)?;
     let was_running = is_running(&mut vm).await?;
     let save = async {
         let mut scribe = Scribe::hire(guest, shape, &guest.folder).await?;
@@ -70,7 +70,7 @@ pub(super) async fn hibernate(guest: &Guest) -> Result<()> {
 pub(super) async fn snapshot(guest: &Guest, folder: &Path) -> Result<()> {
     let (shape, mut disk, mut vm) =
         (Shape::load(&guest.folder)?, Disk::in_folder(&guest.folder)?, monitor(guest).await?);
-    let _space = files::reserve_space(guest, shape.memory + disk.space_to_freeze())?;
+    let _space = storage::reserve_space(guest, shape.memory + disk.space_to_freeze())?;
     let was_running = is_running(&mut vm).await?;
     guest.serves_while_copied.send_replace(was_running);
     let save = async {

@@ -11,7 +11,7 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use crate::drivers::vm::files;
 use crate::guest::Guest;
-use crate::site::remove_folder;
+use crate::storage::{self, remove_folder};
 
 /// What Firecracker's jailer is given to build in.
 pub(super) const BASE: &str = "jail";
@@ -68,7 +68,7 @@ impl Jail {
             ensure!(found.is_file() && found.nlink() == 1, "the VMM's `{name}` is no plain file");
             chown(&path, Some(0), Some(0))?;
             files::make_read_only(&path)?;
-            files::sync(&path).await?;
+            storage::sync(&path).await?;
         }
         Ok(())
     }

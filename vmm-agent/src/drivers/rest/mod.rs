@@ -28,7 +28,7 @@ use super::vm::disk::Disk;
 use super::vm::{self, Shape, files};
 use super::{Launch, Launched, Unloadable};
 use crate::guest::Guest;
-use crate::site::remove_folder;
+use crate::storage::{self, remove_folder};
 
 const DISK: &str = "disk.0";
 /// The folder of a VM's saved state, in a sandbox's or a snapshot's. It is put in place whole.
@@ -85,13 +85,13 @@ impl Vmm {
     }
 
     pub(super) async fn hibernate(&self, guest: &Guest) -> Result<()> {
-        let _space = files::reserve_space(guest, Shape::load(&guest.folder)?.memory)?;
+        let _space = storage::reserve_space(guest, Shape::load(&guest.folder)?.memory)?;
         let was_paused = self.is_paused(guest).await?;
         let save = async {
             self.set_paused(guest, true).await?;
             self.call(guest, (self.save)().moving_memory()).await?;
             // Neither VMM flushes it.
-            files::sync(&guest.folder.join(DISK)).await?;
+            storage::sync(&guest.folder.join(DISK)).await?;
             self.keep_saved(guest, &guest.folder).await
         };
         let saved = save.await;
@@ -106,17 +106,17 @@ impl Vmm {
     /// The disk is shared only as far as the file system can share blocks.
     pub(super) async fn snapshot(&self, guest: &Guest, folder: &Path) -> Result<()> {
         let (shape, disk) = (Shape::load(&guest.folder)?, guest.folder.join(DISK));
-        let _space = files::reserve_space(guest, shape.memory + fs::metadata(&disk)?.blocks() * 512)?;
+        let _space = storage::reserve_space(guest, shape.memory + fs::metadata(&disk)?.blocks() * 512)?;
         let was_paused = self.is_paused(guest).await?;
         let save = async {
             fs::create_dir_all(folder)?;
             let copy = async {
                 self.set_paused(guest, true).await?;
                 self.call(guest, (self.save)().moving_memory()).await?;
-                files::copy(&disk, &folder.join(DISK)).await
+                storage::copy(&disk, &folder.join(DISK)).await
             };
             copy.await.and(self.set_paused(guest, was_paused).await)?;
-            files::sync(&folder.join(DISK)).await?;
+            storage::sync(&folder.join(DISK)).await?;
             self.keep_saved(guest, folder).await?;
             files::link_kernel(&guest.folder, folder)?;
             shape.save(folder)
@@ -149,9 +149,9 @@ impl Vmm {
         let draft = folder.join(DRAFT);
         fs::create_dir(&draft)?;
         Jail::of(guest).take_out(self.saved_files, &draft).await?;
-        files::sync(&draft).await?;
+        storage::sync(&draft).await?;
         fs::rename(draft, folder.join(SAVED))?;
-        files::sync(folder).await
+        storage::sync(folder).await
     }
 
     async fn start(&self, Launch { guest, slot, .. }: Launch<'_>, saved: Vec<PathBuf>) -> Result<Console> {

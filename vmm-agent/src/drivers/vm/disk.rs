@@ -13,6 +13,7 @@ use porthole_config::Size;
 
 use super::{Shape, files, qcow2};
 use crate::guest::Guest;
+use crate::storage;
 
 pub(crate) struct Disk {
     folder: PathBuf,
@@ -50,8 +51,8 @@ impl Disk {
             "the disk cannot be smaller than the image's, which has {}",
             Size(image.len())
         );
-        let _space = files::reserve_space(guest, image.blocks() * 512)?;
-        files::copy(raw, &draft).await?;
+        let _space = storage::reserve_space(guest, image.blocks() * 512)?;
+        storage::copy(raw, &draft).await?;
         files::make_writable(&draft, guest.uid)?;
         fs::rename(draft, guest.folder.join(name(0)))?;
         Ok(image.len())

@@ -7,22 +7,17 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use porthole_wire::host::Refusal;
-use tokio::process::Command;
+use anyhow::{Context, Result};
 
 use super::initramfs;
 use crate::guest::Guest;
-use crate::memory::Promise;
+use crate::storage::copy;
 
 pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const INITRAMFS: &str = "initramfs";
 const MODULES: &str = "modules";
 const PORTABLE_FILES: [&str; 5] = [KERNEL, INITRAMFS, super::SHAPE, "memory", "devices"];
 const PORTABLE_FOLDERS: [&str; 2] = [MODULES, "saved"];
-
-/// What is left free for the store, and for the VMs that are running.
-const RESERVED_BYTES: u64 = 64 << 20;
 
 pub(crate) async fn copy_kernel(image: &Path, folder: &Path) -> Result<()> {
     remove_kernel(folder);
@@ -95,42 +90,6 @@ pub(crate) fn make_writable(file: &Path, uid: u32) -> Result<()> {
 /// Who can read it depends on the folder alone.
 pub(crate) fn make_read_only(file: &Path) -> Result<()> {
     Ok(fs::set_permissions(file, Permissions::from_mode(0o444))?)
-}
-
-/// Until the result is dropped, others that are about to write count these bytes as taken.
-pub(crate) fn reserve_space(guest: &Guest, bytes: u64) -> Result<Promise> {
-    let disk = rustix::fs::statvfs(&guest.folder)?;
-    let free = (disk.f_bavail * disk.f_frsize).saturating_sub(RESERVED_BYTES);
-    guest.site.disk.promise(bytes.max(1), free).map_err(|spare| {
-        let (needed, spare) = (bytes.div_ceil(1 << 20).max(1), spare >> 20);
-        Refusal::DiskFull(format!(
-            "the host's disk is too full: this may take {needed} MiB, and {spare} MiB can be spared"
-        ))
-        .into()
-    })
-}
-
-/// `cp` shares blocks where the file system can, and keeps holes where it cannot.
-pub(crate) async fn copy(from: &Path, to: &Path) -> Result<()> {
-    let mut cp = Command::new("cp");
-    let output = cp
-        .args(["-rLT", "--reflink=auto", "--"])
-        .arg(from)
-        .arg(to)
-        .output()
-        .await
-        .context("cannot run cp")?;
-    ensure!(
-        output.status.success(),
-        "cannot copy the image: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
-    Ok(())
-}
-
-/// For a file or a folder.
-pub(crate) async fn sync(path: &Path) -> Result<()> {
-    Ok(tokio::fs::File::open(path).await?.sync_all().await?)
 }
 
 #[cfg(test)]

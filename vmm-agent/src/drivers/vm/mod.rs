@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use self::disk::Disk;
 use super::Launch;
 use crate::guest::Guest;
+use crate::storage;
 
 const ROOT_DISK: &str = "root.img";
 const SHAPE: &str = "shape.json";
@@ -80,7 +81,7 @@ pub(super) async fn furnish(Launch { guest, definition, .. }: Launch<'_>) -> Res
 fn inherit(guest: &Guest, snapshot: PathBuf) -> Result<PathBuf> {
     let shape =
         Shape::load(&snapshot).context("the snapshot that the sandbox is made from has been deleted")?;
-    files::reserve_space(guest, 0)?;
+    storage::reserve_space(guest, 0)?;
     shape.save(&guest.folder)?;
     files::link_kernel(&snapshot, &guest.folder).map(|()| snapshot)
 }

@@ -1,0 +1,65 @@
+//! What is done to a state folder while Porthole is not running.
+
+use std::fs::{self, File};
+
+use anyhow::{Context, Result, ensure};
+use porthole_config::Name;
+use porthole_config::settings::Settings;
+use porthole_wire::cluster::Membership;
+use porthole_wire::cluster::joining::Token;
+use porthole_wire::{Role, StateDir};
+use rustix::fs::Mode;
+
+use super::{enter, rootless, state};
+
+/// Stops the sandboxes that outlived their daemons, and returns how many there were.
+pub(crate) async fn down(state: &StateDir) -> Result<usize> {
+    let root = state.root().canonicalize().ok().filter(|root| root.join(Role::Host.name()).is_dir());
+    let state =
+        StateDir::new(root.with_context(|| format!("Porthole has not run in {}", state.root().display()))?);
+    state::require_own(&state)?;
+    state::go_to(&state)?;
+    let _lock = state::lock(Role::Host.name()).context("stop `porthole up` first")?;
+    rootless::leave_network()?;
+    let stopped = porthole_vmm_agent::stop_all(&state).await?;
+    rootless::dismiss(state.root()).map(|()| stopped)
+}
+
+/// Returns the name that the machine has been given.
+pub(crate) async fn join(state: &StateDir, settings: &Settings, token: Token) -> Result<Name> {
+    let cluster = settings.cluster.as_ref().context("these settings have no [cluster]")?;
+    let state = enter(state.root(), settings)?;
+    let _lock = state::lock("up").context("stop `porthole up` first")?;
+    let has_run = state.api_url().exists() && !Membership::has_joined(&state)?;
+    ensure!(!has_run, "this state folder has an installation of its own; join with an empty one");
+    Ok(token.redeem(cluster, &state).await?)
+}
+
+/// Blocks, and returns how many rows there were.
+pub(crate) fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
+    let state = StateDir::new(std::path::absolute(state.root())?);
+    std::env::set_current_dir(state.root())
+        .with_context(|| format!("Porthole has not run in {}", state.root().display()))?;
+    let _locks = [state::lock("up"), state::lock(Role::Control.name())]
+        .into_iter()
+        .collect::<Result<Vec<_>>>()
+        .context("stop `porthole up` first")?;
+    porthole_control::move_store(&state, settings)
+}
+
+/// Restores a backup where control is not running. Returns whether that was so.
+pub(crate) fn restore_if_down(state: &StateDir, backup: &File, delete_newer: bool) -> Result<bool> {
+    let state = StateDir::new(std::path::absolute(state.root())?);
+    let prepare = || {
+        fs::create_dir_all(state.root())?;
+        rustix::process::umask(Mode::from_raw_mode(0o077));
+        std::env::set_current_dir(state.root())?;
+        [StateDir::SOCKETS, Role::Control.name()].into_iter().try_for_each(fs::create_dir_all)
+    };
+    prepare().with_context(|| format!("cannot use {} as the state folder", state.root().display()))?;
+    let Some(_lock) = (!state::is_locked("up")).then(|| state::lock(Role::Control.name()).ok()).flatten()
+    else {
+        return Ok(false);
+    };
+    porthole_control::restore(&state, backup, delete_newer).map(|()| true)
+}
