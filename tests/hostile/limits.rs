@@ -4,8 +4,16 @@ use serde_json::json;
 
 use super::*;
 
+fn by_http3(preview: &Preview<'_>, token: &str) -> Outcome {
+    let mut client = Command::new(format!("{}/venv/bin/python", tools()));
+    client.arg(format!("{FIXTURES}/http3_client.py")).arg(preview.world.path("root.pem"));
+    client
+        .args(["GET", &format!("{}/respond", preview.origin), "0", &format!("x-porthole-token={token}")])
+        .run()
+}
+
 #[test]
-fn heads_streams_resets_and_silence_are_bounded_at_the_edge_and_the_gateway() {
+fn heads_streams_and_resets_are_bounded_at_edge_and_gateway_and_half_a_hello_at_the_edge() {
     let world = World::with_edge(PLAIN);
     let mut half_hello = TcpStream::connect("127.0.0.1:8443").unwrap();
     half_hello.write_all(&[0x16, 3, 1, 2, 0, 1]).unwrap();
@@ -47,13 +55,35 @@ fn a_client_or_a_sandbox_at_its_limit_of_connections_is_told_so_and_others_are_s
     for version in ["--http1.1", "--http2"] {
         other.request("/respond").flags(version).send().assert_refused(429, "rate_limited");
     }
-    let mut http3 = Command::new(format!("{}/venv/bin/python", tools()));
-    http3.arg(format!("{FIXTURES}/http3_client.py")).arg(world.path("root.pem"));
-    assert!(!http3.args(["GET", &format!("{}/", other.origin), "0"]).run().stdout.contains(":status"));
+    assert!(!by_http3(&other, "none").stdout.contains(":status"));
     other.request("/respond").flags("--interface 127.0.0.2").send().ok();
 
     drop(hung);
     eventually("there is room again", || busy.get("/respond").status == 200);
+    eventually("also over HTTP/3", || by_http3(&other, "none").stdout.contains(":status"));
+}
+
+#[test]
+fn a_connection_keeps_its_clients_place_after_an_upgrade() {
+    let world = World::with_edge("connections_per_client = 2");
+    let preview = world.app("app").preview("3000");
+    let mut sockets = vec![preview.socket(), preview.socket()];
+    assert!(sockets.iter_mut().all(echoes));
+    preview.get("/respond").assert_refused(429, "rate_limited");
+    sockets.pop();
+    eventually("there is room again", || preview.get("/respond").status == 200);
+}
+
+#[test]
+fn over_http3_a_stranger_gets_little_room() {
+    let world = World::start();
+    let preview = world.app("app").preview("3000");
+    let [stranger, visitor] = ["none", &preview.token].map(|token| {
+        let room = &by_http3(&preview, token).json()["room"];
+        (room["streams"].as_u64().unwrap(), room["mebibytes"].as_u64().unwrap())
+    });
+    // A request that has ended gives its room back.
+    assert!(matches!((stranger, visitor), ((16..=17, 1), (256..=257, 32))), "{stranger:?} {visitor:?}");
 }
 
 #[test]

@@ -58,6 +58,8 @@ fn a_customers_name_leads_to_one_port_and_is_as_private_as_it() {
         world.cli(&format!("port {taken} --domain shop.customer.test")).refused("already leads to another");
     }
     world.cli("port other 3000 --domain 3000-x.preview.test").refused("belong to previews");
+    let many = String::from_iter((0..1000).map(|number| format!(" --domain n{number}.customer.test")));
+    world.cli(&format!("port app 8080{many}")).refused("can have 1000 domains");
     let mut socket = custom.socket();
     world.cli("port app 3000 --remove-domain shop.customer.test").ok();
     assert!(!echoes(&mut socket));

@@ -16,10 +16,12 @@ use porthole_wire::host::Request;
 use porthole_wire::{Connection, Pulse};
 use serde::de::IgnoredAny;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::Shared;
 use super::extract::{Subject, bad_json};
+use super::gate::BODY_PATIENCE;
 use super::sandboxes::made;
 use crate::error::{Error, Result};
 use crate::json_stream::{JsonStream, line};
@@ -35,8 +37,10 @@ pub(super) async fn exec(
     body: Body,
 ) -> Result<impl IntoResponse> {
     let mut input = JsonStream::new(body);
-    let command = input.next::<Exec>().await.map_err(|error| bad_json(&error))?.map(|exec| exec.command);
-    let command = command
+    let exec = timeout(BODY_PATIENCE, input.next::<Exec>()).await.unwrap_or(Ok(None));
+    let command = exec
+        .map_err(|error| bad_json(&error))?
+        .map(|exec| exec.command)
         .filter(|command| !command.is_empty())
         .ok_or(Error::Invalid("there is no command to run".into()))?;
     check_arguments(&command)?;

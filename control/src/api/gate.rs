@@ -28,7 +28,7 @@ use crate::store::{Durability, Tx};
 
 const MAX_RECORDED_PATH: usize = 512;
 /// For each part of a body, other than the input of `exec`.
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const BODY_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Around every answer, refusals too.
 pub(super) async fn observe(request: Request, next: Next) -> Response {

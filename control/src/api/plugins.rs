@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use http_body_util::LengthLimitError;
 use porthole_config::ScopedName;
 use porthole_plugin_host::{Plugin, digest_of};
 
@@ -37,7 +38,10 @@ pub(super) async fn add_plugin(
     body: Body,
 ) -> Result<Applied<PluginInfo>> {
     let wasm =
-        axum::body::to_bytes(body, MAX_WASM_BYTES).await.map_err(|_| Error::TooLarge(MAX_WASM_BYTES))?;
+        axum::body::to_bytes(body, MAX_WASM_BYTES).await.map_err(|error| match error.into_inner() {
+            error if error.is::<LengthLimitError>() => Error::TooLarge(MAX_WASM_BYTES),
+            error => Error::Invalid(format!("the request's body broke off: {error}")),
+        })?;
     let digest = digest_of(&wasm);
     let added = async {
         vet_users(

@@ -29,6 +29,8 @@ use crate::store::{SandboxRow, Tx};
 
 const MAX_VISITOR_BYTES: usize = 256;
 const MAX_PLUGINS_PER_PORT: usize = 8;
+/// Every edge keeps them, and each needs a certificate.
+const MAX_DOMAINS_PER_SANDBOX: usize = 1000;
 const DEFAULT_TTL: Period = Period::Seconds(86_400);
 /// What "never" comes to: a token always has an expiry.
 const LONGEST_TTL: Duration = Duration::from_secs(36_500 * 86_400);
@@ -189,6 +191,7 @@ pub(super) async fn change_port(
     change.add_domains.iter().try_for_each(|domain| check_domain(domain, &service.settings.edge))?;
     vet_plugins(&service, &name, change.plugins.as_deref().unwrap_or_default()).await?;
     let changed = reroute(&service, name, move |_, row| {
+        let before = count_domains(row);
         let settings = row.ports.entry(port).or_default();
         settings.public = change.public.unwrap_or(settings.public);
         settings.host = change.host.unwrap_or(settings.host);
@@ -198,12 +201,19 @@ pub(super) async fn change_port(
         settings.domains.extend(change.add_domains);
         settings.plugins = change.plugins.unwrap_or(std::mem::take(&mut settings.plugins));
         row.ports.retain(|_, settings| *settings != PortSettings::default());
+        if count_domains(row) > before.max(MAX_DOMAINS_PER_SANDBOX) {
+            return Err(Error::Invalid(format!("a sandbox can have {MAX_DOMAINS_PER_SANDBOX} domains")));
+        }
         Ok(())
     });
     let changed = changed.await?;
     service.renewals.look_again();
     let preview = show(&service, &changed.result, port);
     Ok(changed.with(preview))
+}
+
+fn count_domains(row: &SandboxRow) -> usize {
+    row.ports.values().map(|settings| settings.domains.len()).sum()
 }
 
 /// Changes something that the edge must hear of.

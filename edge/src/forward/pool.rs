@@ -13,6 +13,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::early::ReadFirst;
+use super::serve::STREAM_WINDOW;
 use super::{Body, Cord, MAX_HEAD_BYTES};
 use crate::failure::{Code, Failure};
 
@@ -107,6 +108,9 @@ impl<L> Upstream<L> {
                 let mut client = http2::Builder::new(TokioExecutor::new());
                 let (sender, connection) = client
                     .max_header_list_size(MAX_HEAD_BYTES as u32)
+                    // Only streams are held back, so that those whose clients do not read stall no others.
+                    .initial_stream_window_size(STREAM_WINDOW)
+                    .initial_connection_window_size(i32::MAX.unsigned_abs())
                     .handshake(TokioIo::new(stream))
                     .await?;
                 tokio::spawn(connection);

@@ -2,7 +2,8 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use http::header::CONNECTION;
@@ -13,10 +14,9 @@ use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use porthole_wire::tenure;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::{Asked, Body, BoxError, MAX_HEAD_BYTES, Protocol, Resets, resets};
+use super::{Asked, Body, BoxError, MAX_HEAD_BYTES, Protocol, Resets, Socket, Watched, resets};
 
 /// For a request's head to arrive, and so also for how long a connection may idle.
 pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
@@ -24,15 +24,28 @@ pub(crate) const MAX_STREAMS: u32 = 256;
 /// Many times a stream's own, or one upload that is held for a wake would stall all the others.
 pub(crate) const CONNECTION_WINDOW: u32 = 32 << 20;
 /// Enough for a distant visitor, and little enough that a guest's many streams cannot hold much.
-const STREAM_WINDOW: u32 = 512 << 10;
+pub(super) const STREAM_WINDOW: u32 = 512 << 10;
 /// A retiring process closes a connection with its next answer, since closing an idle one can cross a
 /// request. It waits this long for that.
 pub(crate) const PARTING_GRACE: Duration = Duration::from_secs(5);
 /// What a stream's answer can get ahead of a client that does not read.
 const STREAM_BUFFER: usize = 128 << 10;
 
+/// Of an HTTP/2 connection. Each request holds it until its answer has ended.
+#[derive(Default)]
+struct Streams {
+    /// A tunnel outlives its answer, unseen from here.
+    has_tunnelled: AtomicBool,
+}
+
+impl Streams {
+    fn are_over(self: &Arc<Self>) -> bool {
+        Arc::strong_count(self) == 1 && !self.has_tunnelled.load(Ordering::Relaxed)
+    }
+}
+
 /// Without TLS there is no ALPN, but HTTP/2 opens with a method of its own.
-pub(crate) async fn sniff_protocol(stream: &TcpStream) -> Protocol {
+pub(crate) async fn sniff_protocol(stream: &Socket) -> Protocol {
     let mut start = [0; 4];
     let _ = stream.peek(&mut start).await;
     if &start == b"PRI " { Protocol::Http2 } else { Protocol::Http1 }
@@ -51,15 +64,21 @@ pub(crate) async fn serve<F>(
 {
     let stream = TokioIo::new(stream);
     let (requests, resets) = (AtomicU64::new(0), Resets::new());
+    let streams = Arc::new(Streams::default());
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
         requests.fetch_add(1, Ordering::Relaxed);
         // hyper sees to this only for HTTP/1.1.
         let drops_body = protocol == Protocol::Http2 && request.method() == Method::HEAD;
+        let is_connect = request.method() == Method::CONNECT;
         // Boxed, since hyper and the runtime would move all of it about.
         let response = Box::pin(answer(request.map(boxed)));
         let asked = (protocol == Protocol::Http2).then(|| resets.asked());
+        let open = (protocol == Protocol::Http2).then(|| Arc::clone(&streams));
         async move {
             let mut response = response.await;
+            if let Some(open) = open.as_ref().filter(|_| is_connect && response.status().is_success()) {
+                open.has_tunnelled.store(true, Ordering::Relaxed);
+            }
             asked.into_iter().for_each(Asked::answered);
             if tenure::is_retiring()
                 && protocol == Protocol::Http1
@@ -67,7 +86,12 @@ pub(crate) async fn serve<F>(
             {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
-            Ok::<_, Infallible>(response.map(|body| if drops_body { super::empty() } else { body }))
+            let keep_open = move || {
+                let _open = &open;
+            };
+            Ok::<_, Infallible>(
+                response.map(|body| Watched(if drops_body { super::empty() } else { body }, keep_open)),
+            )
         }
     });
     let served = match protocol {
@@ -95,7 +119,7 @@ pub(crate) async fn serve<F>(
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW);
             let mut connection = pin!(server.serve_connection(stream, service));
-            let (mut requests_before, mut excess) = (0, pin!(resets.excess()));
+            let (mut requests_before, mut was_idle, mut excess) = (0, false, pin!(resets.excess()));
             loop {
                 tokio::select! {
                     biased;
@@ -110,14 +134,51 @@ pub(crate) async fn serve<F>(
                 }
                 match requests.load(Ordering::Relaxed) {
                     0 => break Ok(()),
-                    // Streams that are open go on.
-                    count if count == requests_before => connection.as_mut().graceful_shutdown(),
-                    count => requests_before = count,
+                    count if count != requests_before => (requests_before, was_idle) = (count, false),
+                    // A graceful end waits for the client's consent, which a silent one never gives.
+                    _ if was_idle => break Ok(()),
+                    _ => {
+                        was_idle = streams.are_over();
+                        connection.as_mut().graceful_shutdown();
+                    }
                 }
             }
         }
     };
     if let Err(error) = served {
         tracing::debug!(%error, "a connection ended badly");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::stream;
+    use http_body_util::StreamBody;
+    use tokio::io::{AsyncWriteExt, duplex};
+
+    use super::*;
+
+    const OPENING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    /// The head of `GET /`, on stream 1.
+    const GET: &[u8] = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01a";
+
+    /// By a clock that is paused.
+    async fn is_closed_within(periods: u32, protocol: Protocol, said: &[u8], body: fn() -> Body) -> bool {
+        let (mut client, server) = duplex(1 << 16);
+        client.write_all(said).await.unwrap();
+        let served = serve(server, protocol, |_| async move { Response::new(body()) });
+        timeout(HEAD_TIMEOUT * periods + Duration::from_secs(1), served).await.is_ok()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_client_that_falls_silent_is_closed_unless_it_is_being_answered() {
+        let (empty, asked) = (crate::forward::empty, [OPENING, GET].concat());
+        assert!(is_closed_within(1, Protocol::Http1, b"GET / HTTP/1.1\r\n", empty).await);
+        assert!(is_closed_within(1, Protocol::Http2, &asked[..asked.len() - 1], empty).await);
+        assert!(is_closed_within(3, Protocol::Http2, &asked, empty).await);
+
+        let endless = || StreamBody::new(stream::pending()).boxed_unsync();
+        assert!(!is_closed_within(9, Protocol::Http1, b"GET / HTTP/1.1\r\n\r\n", endless).await);
+        assert!(!is_closed_within(9, Protocol::Http2, &asked, endless).await);
     }
 }

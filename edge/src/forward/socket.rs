@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, ready};
 
+use porthole_wire::Place;
 use porthole_wire::cluster::tunnel::Cutter;
 use porthole_wire::meters::Meter;
 use slab::Slab;
@@ -16,6 +17,7 @@ pub(crate) struct Socket {
     stream: Arc<TcpStream>,
     /// Counts what is written as `in`, and what is read as `out`.
     meter: Option<&'static Meter>,
+    _place: Option<Place>,
 }
 
 /// Can cut a connection, but does not keep it open.
@@ -28,11 +30,16 @@ pub(crate) enum Cord {
 impl Socket {
     pub(crate) fn new(stream: TcpStream) -> Self {
         let _ = stream.set_nodelay(true);
-        Self { stream: Arc::new(stream), meter: None }
+        Self { stream: Arc::new(stream), meter: None, _place: None }
     }
 
     pub(crate) fn metered_by(self, meter: &'static Meter) -> Self {
         Self { meter: Some(meter), ..self }
+    }
+
+    /// It keeps its client's place for as long as it is open, also after an upgrade has taken it from its server.
+    pub(crate) fn taking(self, place: Option<Place>) -> Self {
+        Self { _place: place, ..self }
     }
 
     pub(crate) fn cord(&self) -> Cord {

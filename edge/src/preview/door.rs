@@ -175,6 +175,9 @@ pub(super) async fn send(
         still_holds(grant)?;
         let opening = door.opening.load_full();
         let kept = if may_reuse { opening.pool.take(&key, &request) } else { None };
+        if kept.is_none() {
+            check_room(shared, grant)?;
+        }
         let upstream = match (kept, deadline) {
             (Some(upstream), _) => upstream,
             // Boxed, so that these waits do not add to the size of every request.
@@ -214,6 +217,7 @@ pub(super) async fn connect(
     grant: &Grant,
     port: Port,
 ) -> Result<(Way, Entry<Arc<Pass>>), Failure> {
+    check_room(shared, grant)?;
     let (way, cord) = with_cord(call(shared, grant, host::Request::Dial(port), port).await?);
     Ok((way, enter(shared, grant, cord)?))
 }
@@ -225,15 +229,21 @@ pub(super) async fn run(shared: &Shared, grant: &Grant, job: Job) -> Result<Conn
 
 /// Until the result is dropped, whatever ends the grant cuts this connection.
 pub(super) fn enter(shared: &Shared, grant: &Grant, cord: Cord) -> Result<Entry<Arc<Pass>>, Failure> {
-    let limit = shared.settings.connections_per_sandbox;
-    if grant.door().in_use.len() >= limit.get() as usize {
-        return Err(
-            Code::Overloaded.because(format!("The sandbox has {limit} requests open, which is the limit."))
-        );
-    }
+    check_room(shared, grant)?;
     // Entered first, so that a revocation either finds it or is seen here.
     let entry = grant.door().in_use.enter(cord, Arc::clone(grant.pass()));
     still_holds(grant).map(|()| entry)
+}
+
+fn check_room(shared: &Shared, grant: &Grant) -> Result<(), Failure> {
+    let limit = shared.settings.connections_per_sandbox;
+    match grant.door().in_use.len() < limit.get() as usize {
+        true => Ok(()),
+        false => {
+            Err(Code::Overloaded
+                .because(format!("The sandbox has {limit} requests open, which is the limit.")))
+        }
+    }
 }
 
 fn still_holds(grant: &Grant) -> Result<(), Failure> {

@@ -14,6 +14,7 @@ use tracing::Instrument;
 
 use super::access::{self, Carrier, Grant};
 use super::door::IfAsleep;
+use super::http3::Stranger;
 use super::observation::Observation;
 use super::visit::{Client, Fetch, SEC_FETCH_MODE, Site};
 use super::{Shared, cookies, door, plugins, session, tcp, to_guest, to_visitor, websocket};
@@ -105,6 +106,9 @@ async fn serve(
             return session::log_in(shared, &site, head, credential.as_ref(), &failure).ok_or(failure);
         }
     };
+    if let Some(stranger) = head.extensions.remove::<Stranger>() {
+        stranger.welcome();
+    }
 
     let used = credential.as_ref().zip(grant.pass().claims.as_ref());
     if let Some(opened) =

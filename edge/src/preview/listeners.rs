@@ -16,7 +16,7 @@ use super::visit::Client;
 use super::{Lane, Shared, handler, http3, proxy_protocol, ssh};
 use crate::forward::{self, Body, Protocol, Socket};
 
-const OPENING_TIMEOUT: Duration = Duration::from_secs(15);
+pub(super) const OPENING_TIMEOUT: Duration = Duration::from_secs(15);
 /// For a visitor who is refused to hear why.
 const EXCUSE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -78,26 +78,28 @@ async fn open(mut stream: TcpStream, peer: SocketAddr, shared: Arc<Shared>, serv
     let client = Client { address, is_https: matches!(service, Service::Https(_)) };
     match (shared.admission.check_newcomer(&stream).and_then(|()| shared.admission.admit(address)), service) {
         (Ok(_place), Service::Ssh) => Box::pin(ssh::serve(stream, shared)).await,
-        (Ok(_place), service) => {
-            speak_http(stream, service, |request| handler::answer(Arc::clone(&shared), client, request))
-                .await?
+        (Ok(place), service) => {
+            let answer = |request| handler::answer(Arc::clone(&shared), client, request);
+            speak_http(Socket::new(stream).taking(place), service, answer).await?
         }
         (Err(_), Service::Ssh) => {}
         (Err(failure), service) => {
             let _seat = shared.admission.excuse(&stream)?;
             let refuse = |request| ready(handler::refuse_connection(&shared, &failure, &request));
-            timeout(EXCUSE_TIMEOUT, Box::pin(speak_http(stream, service, refuse))).await.ok()??
+            timeout(EXCUSE_TIMEOUT, Box::pin(speak_http(Socket::new(stream), service, refuse)))
+                .await
+                .ok()??
         }
     }
     Some(())
 }
 
-async fn speak_http<F>(stream: TcpStream, service: Service, answer: impl Fn(Request<Body>) -> F) -> Option<()>
+async fn speak_http<F>(stream: Socket, service: Service, answer: impl Fn(Request<Body>) -> F) -> Option<()>
 where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     if let Service::Https(tls) = service {
-        let stream = timeout(OPENING_TIMEOUT, tls.accept(Socket::new(stream))).await.ok()?.ok()?;
+        let stream = timeout(OPENING_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
         let protocol = Protocol::negotiated(stream.get_ref().1.alpn_protocol());
         forward::serve(stream, protocol, answer).await;
     } else {

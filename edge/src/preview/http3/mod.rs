@@ -2,6 +2,7 @@
 
 mod frames;
 mod lane;
+mod stranger;
 mod transport;
 
 use std::sync::Arc;
@@ -23,12 +24,13 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 pub use self::lane::Lane;
+pub(super) use self::stranger::Stranger;
 use self::transport::Cancellation;
+use super::listeners::OPENING_TIMEOUT;
 use super::visit::Client;
 use super::{Shared, handler};
 use crate::forward::{
-    self, Asked, Body, BoxError, CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PARTING_GRACE,
-    Resets,
+    self, Asked, Body, BoxError, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PARTING_GRACE, Resets,
 };
 
 /// Shorter than the 30 s after which clients give up on a silent connection, as during a wake.
@@ -43,7 +45,7 @@ type Download = RequestStream<transport::Sender, Bytes>;
 pub(super) fn endpoint(lane: Lane, mut tls: rustls::ServerConfig) -> Result<Endpoint> {
     tls.alpn_protocols = vec![b"h3".to_vec()];
     let mut transport = TransportConfig::default();
-    transport.max_concurrent_bidi_streams(MAX_STREAMS.into()).receive_window(CONNECTION_WINDOW.into());
+    Stranger::restrain(&mut transport);
     transport.keep_alive_interval(Some(KEEP_ALIVE)).datagram_receive_buffer_size(None);
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     config.transport_config(Arc::new(transport));
@@ -83,13 +85,19 @@ pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
 }
 
 async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
-    let quic = incoming.await?;
-    let client = Client { address: quic.remote_address().ip().to_canonical(), is_https: true };
-    let Ok(_place) = shared.admission.admit(client.address) else {
+    let client = Client { address: incoming.remote_address().ip().to_canonical(), is_https: true };
+    // Only a proven address is charged for its handshake, or a forger could use up another's places.
+    let admit = || shared.admission.admit(client.address);
+    let Ok(early) = incoming.remote_address_validated().then(admit).transpose() else {
+        incoming.refuse();
+        return Ok(());
+    };
+    let quic = timeout(OPENING_TIMEOUT, incoming).await??;
+    let Ok(_place) = early.map_or_else(admit, Ok) else {
         quic.close(EXCESSIVE_LOAD, b"too many connections from this address");
         return Ok(());
     };
-    let (mut server, resets) = (h3::server::builder(), Resets::new());
+    let (mut server, resets, stranger) = (h3::server::builder(), Resets::new(), Stranger::new(quic.clone()));
     let (accepted, cancellations) = std::sync::mpsc::channel();
     let transport = transport::Connection::new(quic.clone(), accepted);
     let mut connection = server.max_field_section_size(MAX_HEAD_BYTES as u64).build(transport).await?;
@@ -100,7 +108,10 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
     loop {
         tokio::select! {
             accepted = connection.accept() => match accepted? {
-                Some(request) => _ = requests.spawn(answer(request, cancellations.try_recv()?, resets.asked(), Arc::clone(&shared), client)),
+                Some(request) => {
+                    let (cancellation, shared) = (cancellations.try_recv()?, Arc::clone(&shared));
+                    requests.spawn(answer(request, cancellation, resets.asked(), stranger.still(), shared, client));
+                }
                 None => return Ok(()),
             },
             Some(_) = requests.join_next() => {}
@@ -122,10 +133,16 @@ async fn answer(
     request: RequestResolver<transport::Connection, Bytes>,
     cancellation: Cancellation,
     asked: Asked,
+    stranger: Option<Stranger>,
     shared: Arc<Shared>,
     client: Client,
 ) {
-    let Ok(Ok((request, stream))) = timeout(HEAD_TIMEOUT, request.resolve_request()).await else { return };
+    let Ok(Ok((mut request, stream))) = timeout(HEAD_TIMEOUT, request.resolve_request()).await else {
+        return;
+    };
+    if let Some(stranger) = stranger {
+        request.extensions_mut().insert(stranger);
+    }
     let (mut download, upload) = stream.split();
     let exchange = async {
         let body = receive(&request, upload).await?;
