@@ -63,7 +63,13 @@ fn assert_gets_key(sandbox: &Sandbox<'_>) {
 
 /// A load that visits the edge on another machine.
 fn at<'a>(edge: &'a Namespace, mut visit: impl FnMut() + Send + 'a) -> Box<dyn FnMut() + Send + 'a> {
-    Box::new(move || edge.enter(|| Ok(visit())).unwrap())
+    Box::new(move || {
+        let visited = edge.enter(|| {
+            visit();
+            Ok(())
+        });
+        visited.unwrap()
+    })
 }
 
 fn host_of(sandbox: &Sandbox<'_>) -> Value {
