@@ -34,7 +34,11 @@ impl<T> Applied<T> {
     }
 
     pub(super) fn with<U>(self, result: U) -> Applied<U> {
-        Applied { result, unconfirmed: self.unconfirmed }
+        self.map(|_| result)
+    }
+
+    pub(super) fn map<U>(self, change: impl FnOnce(T) -> U) -> Applied<U> {
+        Applied { result: change(self.result), unconfirmed: self.unconfirmed }
     }
 }
 

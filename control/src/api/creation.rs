@@ -12,16 +12,16 @@ use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
+use porthole_config::ScopedName;
 use porthole_config::life::{Cause, Goal};
 use porthole_config::sandbox::{Driver, Spec};
-use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::host::{Refusal, Request};
 use serde::Serialize;
 
 use super::changes::apply;
 use super::extract::{Body, Caller, Subject, Tenant};
-use super::presentation::current_of;
+use super::presentation::{Occasion, current_of, present};
 use super::rights::Right;
 use super::sandboxes::made;
 use super::{Shared, snapshots};
@@ -63,7 +63,7 @@ pub(super) async fn create_sandbox(
     let names = vec![name.clone()];
     let _claim = service.creations.claim(names.clone()).await;
     let (applied, status) = match is_repeated(&service, names.clone(), made_by.clone()).await? {
-        true => (Applied::everywhere(None), StatusCode::OK),
+        true => (Applied::everywhere(current_of(&service, names).await?), StatusCode::OK),
         false => {
             let shared = Arc::clone(&service);
             let drafts =
@@ -71,8 +71,7 @@ pub(super) async fn create_sandbox(
             (make(&service, drafts).await?, StatusCode::CREATED)
         }
     };
-    let sandbox = current_of(&service, names, applied.result.clone()).await?.remove(0);
-    Ok(applied.with(sandbox).answer(status))
+    Ok(applied.map(|mut sandboxes| sandboxes.remove(0)).answer(status))
 }
 
 /// Make children of a VM, with its memory and disk as they are now. The same request again is answered
@@ -96,9 +95,9 @@ pub(super) async fn fork(
     );
     let _claim = service.creations.claim(names.clone()).await;
     let (applied, status) = if is_repeated(&service, names.clone(), made_by.clone()).await? {
-        (Applied::everywhere(None), StatusCode::OK)
+        (Applied::everywhere(current_of(&service, names).await?), StatusCode::OK)
     } else {
-        let (snapshot, names) = (snapshots::take(&service, parent).await?, names.clone());
+        let snapshot = snapshots::take(&service, parent).await?;
         let spent = snapshot.clone();
         let children = make(&service, move |tx| {
             names
@@ -110,8 +109,7 @@ pub(super) async fn fork(
         removal::remove_snapshot(&service, spent).await?;
         (applied?, StatusCode::CREATED)
     };
-    let sandboxes = current_of(&service, names, applied.result.clone()).await?;
-    Ok(applied.with(Forks { sandboxes }).answer(status))
+    Ok(applied.map(|sandboxes| Forks { sandboxes }).answer(status))
 }
 
 fn draft(service: &Service, tx: &Tx<'_>, new: NewSandbox, blank: SandboxRow) -> Result<SandboxRow> {
@@ -191,11 +189,10 @@ async fn is_repeated(service: &Arc<Service>, names: Vec<ScopedName>, made_by: St
     service.transact(check).await
 }
 
-/// The result is their hosts.
 async fn make(
     service: &Arc<Service>,
     draft: impl FnOnce(&Tx<'_>) -> Result<Vec<SandboxRow>> + Send + 'static,
-) -> Result<Applied<Option<Vec<Name>>>> {
+) -> Result<Applied<Vec<Sandbox>>> {
     let edges_ask = service.is_cluster();
     let announced = service.change(move |tx, news| {
         let announce = |row: SandboxRow| {
@@ -209,29 +206,26 @@ async fn make(
         draft(tx)?.into_iter().map(announce).collect::<Result<Vec<_>>>()
     });
     let Applied { result: rows, unconfirmed } = announced.await?;
-    let (ids, hosts) = (
-        Vec::from_iter(rows.iter().map(|row| row.id.clone())),
-        rows.iter().filter_map(|row| row.host.clone()).collect(),
-    );
+    let ids = Vec::from_iter(rows.iter().map(|row| row.id.clone()));
     let start =
         |row| async move { placement::ask(service, &row, Request::Reach(Goal::Running)).await.map(drop) };
     let started = match unconfirmed.iter().any(|post| post.role == Role::Host) {
         true => Err(Refusal::HostUnavailable.into()),
-        false => stream::iter(rows).map(Ok).try_for_each_concurrent(*STARTS_AT_ONCE, start).await,
+        false => stream::iter(rows.clone()).map(Ok).try_for_each_concurrent(*STARTS_AT_ONCE, start).await,
     };
-    let made = match (started, ids.clone()) {
-        (Ok(()), ids) => service.transact(move |tx| ids.iter().try_for_each(|id| tx.mark_made(id))).await,
-        (failure, _) => failure,
+    let finish = async {
+        started?;
+        service.catch_up_with(rows.iter().filter_map(|row| row.host.clone())).await;
+        service.transact(move |tx| rows.iter().map(|row| tx.mark_made(row)).collect()).await
     };
-    if let Err(error) = made {
-        let remove = |id| removal::remove(service, Cause::Order, move |tx| tx.sandbox_with_id(&id));
-        futures_util::future::join_all(ids.into_iter().map(remove))
-            .await
-            .into_iter()
-            .try_for_each(|removed| removed.map(drop))?;
-        return Err(error);
+    match finish.await {
+        Ok(rows) => Ok(Applied { result: present(service, rows, Occasion::Creation).await?, unconfirmed }),
+        Err(error) => {
+            let remove = |id| removal::remove(service, Cause::Order, move |tx| tx.sandbox_with_id(&id));
+            let removals = futures_util::future::join_all(ids.into_iter().map(remove)).await;
+            removals.into_iter().try_for_each(|removed| removed.map(drop)).and(Err(error))
+        }
     }
-    Ok(Applied { result: Some(hosts), unconfirmed })
 }
 
 fn fingerprint(request: &impl Serialize) -> String {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use porthole_config::ScopedName;
 use porthole_config::life::Wakefulness;
 use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Driver;
-use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::host::{Answer, Request};
 
@@ -19,26 +19,15 @@ use crate::store::SandboxRow;
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) async fn current(service: &Arc<Service>, name: ScopedName) -> Result<Sandbox> {
-    Ok(current_of(service, vec![name], None).await?.remove(0))
+    Ok(current_of(service, vec![name]).await?.remove(0))
 }
 
-/// `hosts` are theirs, where the caller has just made them.
-pub(super) async fn current_of(
-    service: &Arc<Service>,
-    names: Vec<ScopedName>,
-    hosts: Option<Vec<Name>>,
-) -> Result<Vec<Sandbox>> {
+pub(super) async fn current_of(service: &Arc<Service>, names: Vec<ScopedName>) -> Result<Vec<Sandbox>> {
     let read = |names: Vec<ScopedName>| {
         service.transact(move |tx| names.iter().map(|name| tx.sandbox(name)).collect::<Result<Vec<_>>>())
     };
-    let (hosts, occasion) = match hosts {
-        Some(hosts) => (hosts, Occasion::Creation),
-        None => {
-            (read(names.clone()).await?.into_iter().filter_map(|row| row.host).collect(), Occasion::Visit)
-        }
-    };
-    service.catch_up_with(hosts).await;
-    present(service, read(names).await?, occasion).await
+    service.catch_up_with(read(names.clone()).await?.into_iter().filter_map(|row| row.host)).await;
+    present(service, read(names).await?, Occasion::Visit).await
 }
 
 #[derive(Clone, Copy, PartialEq)]

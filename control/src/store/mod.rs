@@ -11,6 +11,7 @@ mod keys;
 mod linked;
 mod machines;
 mod many;
+mod nursery;
 mod parameters;
 mod plugins;
 mod policies;
@@ -39,6 +40,7 @@ pub(crate) use self::database::{Database, Row, connect};
 pub(crate) use self::keys::Purpose;
 use self::linked::Linked;
 pub(crate) use self::machines::{Invitation, MachineRow};
+use self::nursery::Nursery;
 use self::parameters::Parameters;
 pub(crate) use self::plugins::Need;
 pub(crate) use self::postgres::Address;
@@ -82,6 +84,9 @@ struct Notes {
     last_audit_id: Cell<Option<i64>>,
     swept_at: Cell<Option<Instant>>,
     is_in_doubt: Cell<bool>,
+    nursery: RefCell<Nursery>,
+    /// Whether the last transaction did.
+    has_committed: Cell<bool>,
 }
 
 /// When a commit is safe from a loss of power. From a crash it always is.
@@ -132,6 +137,7 @@ impl Store {
         let result = work(&tx)?;
         tx.database.commit()?;
         tx.linked.borrow_mut().is_tentative = false;
+        tx.notes.has_committed.set(true);
         Ok(result)
     }
 
@@ -157,6 +163,9 @@ impl Store {
         notes.is_in_doubt.update(|is_in_doubt| is_in_doubt || has_reconnected);
         if has_reconnected || linked.get_mut().is_tentative {
             linked.take();
+        }
+        if !notes.has_committed.take() || has_reconnected {
+            notes.nursery.take();
         }
         begun.map(|()| Tx { database, notes, key, linked, compiler })
     }
@@ -203,6 +212,9 @@ impl Tx<'_> {
     pub(crate) fn attempt<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<Result<T>> {
         let Database::Postgres(server) = self.database else { return work().map(Ok) };
         let outcome = server.attempt(work)?;
+        if outcome.is_err() {
+            self.notes.nursery.take();
+        }
         if outcome.is_err() && self.linked.borrow().is_tentative {
             self.linked.take();
             self.unlink(&[]);
@@ -212,13 +224,15 @@ impl Tx<'_> {
 
     /// Returns whether any row changed.
     fn write(&self, sql: &str, parameters: impl Parameters) -> Result<bool> {
+        self.notes.nursery.borrow_mut().forget_what_may_change(sql);
         let rows = self.database.write(sql, &parameters.values()?)?;
         self.notes.writes.update(|writes| writes + rows);
         Ok(rows > 0)
     }
 
     /// A write that saves a round trip by not being waited for. If it fails, a later statement or the commit does,
-    /// and with it all who share that commit. So it is not for what a caller's input can make fail.
+    /// and with it all who share that commit. So it is not for what a caller's input can make fail. The
+    /// caller keeps the nursery true.
     fn send(&self, sql: &str, parameters: impl Parameters) -> Result<()> {
         self.notes.writes.update(|writes| writes + 1);
         self.database.send(sql, parameters)

@@ -122,6 +122,7 @@ impl Tx<'_> {
             row.host.as_ref().map(Name::as_str),
         );
         self.send(sql, values)?;
+        self.notes.nursery.borrow_mut().admit(row);
         self.note_event(row, EventKind::Created, Default::default())?;
         if !row.ports.is_empty() {
             self.note_preview_needs(row)?;
@@ -190,6 +191,7 @@ impl Tx<'_> {
         }
         // Its files have left the archive.
         row.stowage.take_if(|_| matches!(state, State::Running | State::Stopped));
+        self.notes.nursery.borrow_mut().copy_status(row);
         let sql = "UPDATE sandboxes SET status = ?, state = ?, settled_state = ?, stowage = ? WHERE id = ?";
         let stowage = row.stowage.as_ref().map(Json);
         self.send(sql, (Json(&row.status), state.to_string(), &row.settled_state, stowage, row.id.as_str()))
@@ -204,6 +206,9 @@ impl Tx<'_> {
     }
 
     pub(crate) fn sandbox_with_id(&self, id: &SandboxId) -> Result<Option<SandboxRow>> {
+        if let Some(row) = self.notes.nursery.borrow().sandbox(id) {
+            return Ok(Some(row));
+        }
         self.row("SELECT * FROM sandboxes WHERE id = ?", [id.as_str()], read)
     }
 
@@ -287,8 +292,11 @@ impl Tx<'_> {
         self.note_event(row, EventKind::Deleted, cause)
     }
 
-    pub(crate) fn mark_made(&self, id: &SandboxId) -> Result<()> {
-        self.send("UPDATE sandboxes SET is_made = 1 WHERE id = ?", [id.as_str()])
+    /// Returns it as it now is.
+    pub(crate) fn mark_made(&self, SandboxRow { id, name, .. }: &SandboxRow) -> Result<SandboxRow> {
+        let row = self.sandbox_with_id(id)?.ok_or_else(|| Error::missing("sandbox", &name.name))?;
+        self.notes.nursery.borrow_mut().discharge(id);
+        self.send("UPDATE sandboxes SET is_made = 1 WHERE id = ?", [id.as_str()]).map(|()| row)
     }
 
     pub(crate) fn half_made_sandboxes(&self) -> Result<Vec<SandboxRow>> {

@@ -65,7 +65,12 @@ impl Tx<'_> {
 
     /// With its value, for a role that runs plugins.
     pub(crate) fn secret(&self, name: &ScopedName) -> Result<Option<StoredSecret>> {
-        self.row("SELECT * FROM secrets WHERE tenant = ? AND name = ?", key(name), |row| self.unseal(row))
+        if let Some(secret) = self.notes.nursery.borrow().secret(name) {
+            return Ok(Some(secret));
+        }
+        let sql = "SELECT * FROM secrets WHERE tenant = ? AND name = ?";
+        let found = self.row(sql, key(name), |row| self.unseal(row))?;
+        Ok(found.inspect(|secret| self.notes.nursery.borrow_mut().offer(secret)))
     }
 
     #[cfg(test)]
