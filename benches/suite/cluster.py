@@ -117,8 +117,13 @@ def five_million(stage: Stage) -> Findings:
 
     chance = random.Random(0)
     # A page that began among the last names would not be full.
-    numbers = [number for number in chance.sample(range(1, ON_RECORD), 3 * QUERIES) if str(number) < "8"]
-    for what, query in ("a look-up by name", look_up), (f"a page of {PAGE} with a label", page):
+    numbers = [number for number in chance.sample(range(1, ON_RECORD), 4 * QUERIES) if str(number) < "8"]
+    queries = {
+        "a look-up by name": look_up,
+        f"a page of {PAGE} with a label, from a cold start": page,
+        "further pages": page,
+    }
+    for what, query in queries.items():
         waits = [timed(query, numbers.pop()) for _ in range(QUERIES)]
         for percentile in 50, 99:
             yield Figure(f"{what}: p{percentile}", milliseconds(waits, percentile), "ms", at_most=10)
