@@ -33,7 +33,8 @@ fn archive_and_wake(cluster: &Cluster, objects: impl Fn() -> usize) {
     assert!(count(&preview) >= last);
     assert_gets_key(&vm);
 
-    vm.set("--hibernate-after 1s --archive-after 2s");
+    // Under emulation, its counting can pass for work.
+    vm.set("--hibernate-after 1s --archive-after 2s --busy-cpu 0");
     vm.becomes("archived");
     let events = vm.events();
     assert_eq!(
