@@ -57,6 +57,7 @@ async fn converse(
             return Ok(());
         };
         cluster::note_address(service, subscriber.clone(), theirs.address).await?;
+        service.hosts.expect_return(&subscriber.machine);
         hello = theirs;
     } else {
         // The role would otherwise ask again at once, for as long as an outage lasts.

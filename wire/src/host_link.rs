@@ -105,6 +105,13 @@ impl HostLink {
         missed_since.is_some() || session.iter().flat_map(|session| &session.tunnel).any(NearEnd::is_broken)
     }
 
+    /// Has calls wait for a host that was given up on, as they did when it had just left.
+    pub(crate) fn expect_return(&self) {
+        self.presence.send_modify(|presence| {
+            presence.missed_since = presence.missed_since.map(|_| Instant::now());
+        });
+    }
+
     /// It takes a lock that all sandboxes share, so keep the result.
     pub fn pulse(&self, sandbox: &SandboxId) -> Arc<Pulse> {
         self.pulses.of(sandbox, self)
@@ -311,5 +318,24 @@ impl Session {
 
     fn waiting(&self) -> std::sync::MutexGuard<'_, Option<HashMap<u64, oneshot::Sender<Outcome>>>> {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_call_waits_for_a_missing_host_only_while_it_is_expected() {
+        let link = HostLink::default();
+        link.presence.send_modify(|presence| presence.missed_since = Some(Instant::now()));
+        let is_given_up = || link.session().now_or_never().is_some();
+        assert!(!is_given_up());
+        sleep(2 * ABSENCE_TOLERATED).await;
+        assert!(is_given_up());
+        link.expect_return();
+        assert!(!is_given_up());
     }
 }

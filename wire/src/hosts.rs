@@ -44,6 +44,13 @@ impl Hosts {
         self.lock().entry(host.clone()).or_insert_with(connect).0.clone()
     }
 
+    /// For when its machine has been heard from another way, which can be a little before the link is up again.
+    pub fn expect_return(&self, host: &Name) {
+        if let Some((link, _)) = self.lock().get(host) {
+            link.expect_return();
+        }
+    }
+
     fn lock(&self) -> MutexGuard<'_, HashMap<Name, (HostLink, AbortHandle)>> {
         self.links.lock().unwrap_or_else(PoisonError::into_inner)
     }
