@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -11,22 +12,10 @@ use std::time::{Duration, Instant};
 use porthole_guest::{BUNDLE_PATH, JAVA_STORE_PATH, Program};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
+use crate::trust;
+
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const GRACE: Duration = Duration::from_secs(2);
-
-const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
-const BUNDLE_VARIABLES: [&str; 10] = [
-    "SSL_CERT_FILE",
-    "CURL_CA_BUNDLE",
-    "NODE_EXTRA_CA_CERTS",
-    "REQUESTS_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "AWS_CA_BUNDLE",
-    "PIP_CERT",
-    "CARGO_HTTP_CAINFO",
-    "DENO_CERT",
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-];
 
 pub(crate) struct Children {
     home: String,
@@ -41,6 +30,10 @@ impl Children {
         let reaper = Arc::clone(&children);
         thread::spawn(move || reaper.reap());
         children
+    }
+
+    pub(crate) fn home(&self) -> &Path {
+        Path::new(&self.home)
     }
 
     /// Starts a program in a session of its own. The pipe yields its exit status, one byte.
@@ -62,10 +55,16 @@ impl Children {
         // SAFETY: between fork and exec, `lead` only makes system calls.
         unsafe { command.pre_exec(lead) };
         command.envs([("PATH", PATH), ("HOME", &self.home), ("LANG", "C.UTF-8")]);
-        command.envs(BUNDLE_VARIABLES.map(|variable| (variable, BUNDLE_PATH))).envs(&program.env);
-        // The sandbox's own options come last, and so win.
-        let own = program.env.get(JAVA_OPTIONS).map(|options| format!(" {options}")).unwrap_or_default();
-        command.env(JAVA_OPTIONS, format!("-Djavax.net.ssl.trustStore={JAVA_STORE_PATH}{own}"));
+        command.envs(trust::VARIABLES.map(|variable| (variable, BUNDLE_PATH))).envs(&program.env);
+        for (variable, default) in [
+            ("JAVA_TOOL_OPTIONS", &*format!("-Djavax.net.ssl.trustStore={JAVA_STORE_PATH}")),
+            // Over HTTP/2, git with libcurl 7.88 corrupts some large pushes.
+            ("GIT_CONFIG_PARAMETERS", "'http.version=HTTP/1.1'"),
+        ] {
+            // The sandbox's own options come last, and so win.
+            let own = program.env.get(variable).map(|options| format!(" {options}")).unwrap_or_default();
+            command.env(variable, format!("{default}{own}"));
+        }
 
         let (exit, report) = io::pipe()?;
         let mut awaited = self.lock();

@@ -22,6 +22,18 @@ pub const COMMAND_LOG: &str = "/run/porthole/command.log";
 /// Where a guest finds the roots that it should trust.
 pub const BUNDLE_PATH: &str = "/run/porthole/ca-bundle.pem";
 pub const JAVA_STORE_PATH: &str = "/run/porthole/ca-bundle.jks";
+pub const CHROMIUM_POLICY_PATH: &str = "/run/porthole/chromium-policy.json";
+
+/// Where programs look for roots by default, and the file that a link there leads to.
+pub const STORE_LINKS: [(&str, &str); 7] = [
+    ("/etc/ssl/certs/ca-certificates.crt", BUNDLE_PATH),
+    ("/etc/ssl/cert.pem", BUNDLE_PATH),
+    ("/etc/ssl/ca-bundle.pem", BUNDLE_PATH),
+    ("/etc/pki/tls/certs/ca-bundle.crt", BUNDLE_PATH),
+    ("/etc/ssl/certs/java/cacerts", JAVA_STORE_PATH),
+    ("/etc/chromium/policies/managed/porthole.json", CHROMIUM_POLICY_PATH),
+    ("/etc/opt/chrome/policies/managed/porthole.json", CHROMIUM_POLICY_PATH),
+];
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
@@ -48,6 +60,19 @@ pub struct Trust {
     pub bundle: String,
     /// Base64.
     pub java_store: String,
+    #[serde(default)]
+    pub gateway_root: Option<GatewayRoot>,
+}
+
+/// The gateway's root by itself, for the stores that have roots of their own.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GatewayRoot {
+    pub pem: String,
+    /// The file's name by which OpenSSL finds it in a folder of roots.
+    pub hashed_name: String,
+    pub chromium_policy: String,
+    /// Base64.
+    pub nss_database: String,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ mod renew;
 mod sftp;
 mod start;
 mod terminal;
+mod trust;
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -95,9 +96,10 @@ fn serve(mut host: &TcpStream, children: &Children) -> io::Result<bool> {
         Request::Exec { job, env } => return exec::serve(host, job, env, children).map(|()| false),
         Request::ListPorts => return reply(host, relay::listening()).map(|()| true),
         Request::Start { hostname, trust, unix_millis, program } => {
-            start::furnish(&hostname, &trust, unix_millis).and_then(|()| start::launch(&program, children))
+            start::furnish(&hostname, &trust, unix_millis, children.home())
+                .and_then(|()| start::launch(&program, children))
         }
-        Request::Trust(trust) => start::install(&trust),
+        Request::Trust(trust) => trust::install(&trust),
         Request::SetClock { unix_millis } => start::set_clock(unix_millis),
         Request::Renew { hostname, unix_millis, entropy } => renew::reseed(entropy)
             .and_then(|()| start::set_clock(unix_millis))

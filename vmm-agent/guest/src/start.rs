@@ -2,23 +2,23 @@
 
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
+use std::path::Path;
 use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use porthole_guest::{BUNDLE_PATH, COMMAND_LOG as LOG, JAVA_STORE_PATH, Program, Trust};
+use porthole_guest::{COMMAND_LOG as LOG, Program, Trust};
 use rustix::time::{ClockId, Timespec};
 
 use crate::children::Children;
 use crate::network::GATEWAY;
+use crate::trust;
 
 const OLDER_LOG: &str = "/run/porthole/command.log.1";
 const LOG_SIZE: u64 = 1 << 20;
 
-pub(crate) fn furnish(hostname: &str, trust: &Trust, unix_millis: u64) -> io::Result<()> {
-    install(trust)?;
+pub(crate) fn furnish(hostname: &str, trust: &Trust, unix_millis: u64, home: &Path) -> io::Result<()> {
+    trust::install(trust)?;
     // Outside a VM, the driver has seen to the rest, and the clock is the host's.
     if rustix::process::getuid().is_root() {
         set_clock(unix_millis)?;
@@ -26,18 +26,11 @@ pub(crate) fn furnish(hostname: &str, trust: &Trust, unix_millis: u64) -> io::Re
         replace("/etc/resolv.conf", &format!("nameserver {GATEWAY}\n"))?;
         replace("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
         rename(hostname)?;
+        trust.gateway_root.iter().for_each(trust::add_to_system);
     }
+    // A home that is full or read-only can do without.
+    let _ = trust.gateway_root.as_ref().map(|root| trust::add_to_home(root, home));
     Ok(())
-}
-
-/// Programs may be reading these files, so one that is as it should be is left alone.
-pub(crate) fn install(trust: &Trust) -> io::Result<()> {
-    fs::create_dir_all("/run/porthole")?;
-    let java_store = BASE64_STANDARD.decode(&trust.java_store).map_err(io::Error::other)?;
-    let files = [(BUNDLE_PATH, trust.bundle.as_bytes()), (JAVA_STORE_PATH, &java_store)];
-    let mut stale =
-        files.into_iter().filter(|(path, contents)| !fs::read(path).is_ok_and(|found| found == *contents));
-    stale.try_for_each(|(path, contents)| fs::write(path, contents))
 }
 
 pub(crate) fn set_clock(unix_millis: u64) -> io::Result<()> {

@@ -13,7 +13,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use porthole_config::link::GATEWAY_ADDRESS;
 use porthole_config::sandbox::{HOME, Mount};
-use porthole_guest::BUNDLE_PATH;
+use porthole_guest::STORE_LINKS;
 use porthole_wire::has_one_user;
 use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -32,8 +32,9 @@ const SCRATCH_BYTES: &str = "1073741824";
 const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
 
 /// How the names begin of what programs need from /etc. The rest may hold the host's own affairs.
-const SYSTEM_ETC: [&str; 14] = [
+const SYSTEM_ETC: [&str; 15] = [
     "alternatives",
+    "chromium.d",
     "debian_version",
     "fonts",
     "java",
@@ -59,7 +60,7 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
         false => vec!["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"],
     });
     bwrap.args(["--hostname", definition.name.as_str(), "--proc", "/proc", "--dev", "/dev"]);
-    for folder in ["/etc", "/etc/ssl", "/etc/ssl/certs", "/home", "/run", "/var"] {
+    for folder in ["/etc", "/etc/ssl", "/home", "/run", "/var"] {
         bwrap.args(["--dir", folder]);
     }
     for folder in ["/tmp", "/var/tmp", "/dev/shm", "/run/porthole"] {
@@ -127,7 +128,10 @@ fn show_system(bwrap: &mut Command, state: &Path) -> Result<()> {
         }
     }
     bwrap.args(["--ro-bind-try", "/etc/ssl/openssl.cnf", "/etc/ssl/openssl.cnf"]);
-    bwrap.args(["--symlink", BUNDLE_PATH, "/etc/ssl/certs/ca-certificates.crt"]);
+    for (store, own) in STORE_LINKS {
+        make_parents(bwrap, Path::new(store));
+        bwrap.args(["--symlink", own, store]);
+    }
     Ok(())
 }
 
@@ -175,15 +179,19 @@ fn show_mount(bwrap: &mut Command, mount: &Mount, state: &Path) -> Result<OwnedF
         "cannot mount {:?}: it would show the sandbox Porthole's state folder",
         mount.host
     );
-    // bubblewrap would make missing parents for root alone.
-    let mut parents: Vec<_> = mount.guest.ancestors().skip(1).collect();
-    parents.pop();
-    for parent in parents.into_iter().rev() {
-        bwrap.arg("--dir").arg(parent);
-    }
+    make_parents(bwrap, &mount.guest);
     bwrap
         .arg(if mount.read_only { "--ro-bind-fd" } else { "--bind-fd" })
         .arg(opened.as_raw_fd().to_string())
         .arg(&mount.guest);
     Ok(opened)
+}
+
+/// bubblewrap would make missing parents for root alone.
+fn make_parents(bwrap: &mut Command, place: &Path) {
+    let mut parents: Vec<_> = place.ancestors().skip(1).collect();
+    parents.pop();
+    for parent in parents.into_iter().rev() {
+        bwrap.arg("--dir").arg(parent);
+    }
 }

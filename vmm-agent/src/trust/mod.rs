@@ -1,4 +1,7 @@
-//! The roots that a guest is given: in PEM, and for Java, which reads only its own format.
+//! The roots that a guest is given, in each format that its programs read.
+
+mod java;
+mod nss;
 
 use std::fs;
 use std::path::PathBuf;
@@ -7,7 +10,7 @@ use anyhow::{Context, Result};
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use porthole_guest::Trust;
+use porthole_guest::{GatewayRoot, Trust};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
@@ -38,10 +41,18 @@ impl Roots {
     }
 
     pub(crate) fn with(&self, interception_root: &str) -> Trust {
-        let roots = [self.0.clone(), certificates(interception_root.as_bytes())].concat();
+        let own = certificates(interception_root.as_bytes());
+        let gateway_root = own.first().map(gateway_root).and_then(|root| {
+            root.inspect_err(
+                |error| tracing::error!(%error, "only variables will name the gateway's root in guests"),
+            )
+            .ok()
+        });
+        let roots = [self.0.clone(), own].concat();
         Trust {
             bundle: roots.iter().map(pem).collect(),
-            java_store: BASE64_STANDARD.encode(java_key_store(&roots)),
+            java_store: BASE64_STANDARD.encode(java::key_store(&roots)),
+            gateway_root,
         }
     }
 }
@@ -56,30 +67,25 @@ fn pem(root: &CertificateDer<'_>) -> String {
     format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }
 
-/// JKS, which every Java reads, with the customary password.
-fn java_key_store(roots: &[CertificateDer<'_>]) -> Vec<u8> {
-    const MAGIC_AND_VERSION: [u8; 8] = [0xfe, 0xed, 0xfe, 0xed, 0, 0, 0, 2];
-    const TRUSTED_CERTIFICATE: [u8; 4] = [0, 0, 0, 2];
-    const NO_DATE: [u8; 8] = [0; 8];
-    let number = |number: usize| (number as u32).to_be_bytes();
-    let text = |text: &str| [&number(text.len())[2..], text.as_bytes()].concat();
+fn gateway_root(der: &CertificateDer<'_>) -> Result<GatewayRoot> {
+    let (_, root) = x509_parser::parse_x509_certificate(der)?;
+    let name = root.subject().iter_common_name().next().context("the root has no common name")?.as_str()?;
+    Ok(GatewayRoot {
+        pem: pem(der),
+        hashed_name: hashed_name(name)?,
+        chromium_policy: serde_json::json!({ "CACertificates": [BASE64_STANDARD.encode(der)] }).to_string(),
+        nss_database: BASE64_STANDARD.encode(nss::database(der, &root)?),
+    })
+}
 
-    let mut store = [&MAGIC_AND_VERSION[..], &number(roots.len())].concat();
-    for (position, root) in roots.iter().enumerate() {
-        store.extend(
-            [
-                &TRUSTED_CERTIFICATE[..],
-                &text(&format!("root-{position}")),
-                &NO_DATE,
-                &text("X.509"),
-                &number(root.len()),
-                root,
-            ]
-            .concat(),
-        );
-    }
-    let password: Vec<u8> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();
-    // The format demands these words.
-    let checksum = digest(&SHA1_FOR_LEGACY_USE_ONLY, &[&password[..], b"Mighty Aphrodite", &store].concat());
-    [&store, checksum.as_ref()].concat()
+/// What `openssl rehash` calls a root whose subject is just this common name: a digest of its DER in lower case.
+fn hashed_name(common_name: &str) -> Result<String> {
+    const COMMON_NAME: [u8; 5] = [6, 3, 0x55, 4, 3];
+    let (utf8_string, sequence, set) = (0x0c, 0x30, 0x31);
+    let wrap =
+        |tag: u8, content: &[u8]| anyhow::Ok([&[tag, i8::try_from(content.len())? as u8], content].concat());
+    let attribute =
+        [&COMMON_NAME[..], &wrap(utf8_string, common_name.to_ascii_lowercase().as_bytes())?].concat();
+    let hash = digest(&SHA1_FOR_LEGACY_USE_ONLY, &wrap(set, &wrap(sequence, &attribute)?)?);
+    Ok(format!("{:08x}.0", u32::from_le_bytes(hash.as_ref()[..4].try_into()?)))
 }
