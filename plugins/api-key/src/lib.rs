@@ -1,5 +1,5 @@
-//! Puts an API key into a request: in a header, in Basic credentials, in the query, or wherever in a
-//! header the guest put its placeholder.
+//! Puts an API key into a request: in a header, in Basic credentials, in the query, or in place of the
+//! placeholder in a header that carries credentials.
 
 use std::collections::BTreeMap;
 
@@ -8,11 +8,39 @@ use base64::prelude::BASE64_STANDARD as BASE64;
 use porthole_plugin::credentials::{basic, escape};
 use porthole_plugin::{Outcome, Plugin, Request, Result};
 
+/// Exact names, since the guest picks among them, and APIs store and show such headers as `x-amz-meta-api-key`.
+const CREDENTIAL_HEADERS: [&str; 21] = [
+    "api-key",
+    "api-token",
+    "apikey",
+    "authorization",
+    "circle-token",
+    "dd-api-key",
+    "fastly-key",
+    "ocp-apim-subscription-key",
+    "private-token",
+    "sec-websocket-protocol",
+    "x-access-token",
+    "x-api-key",
+    "x-api-token",
+    "x-apikey",
+    "x-auth-key",
+    "x-auth-token",
+    "x-figma-token",
+    "x-goog-api-key",
+    "x-subscription-token",
+    "x-vault-token",
+    "xi-api-key",
+];
+
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ApiKey {
     header: Option<String>,
     prefix: Option<String>,
+    /// Further headers in which the placeholder is swapped.
+    #[serde(default)]
+    headers: Vec<String>,
     query: Option<String>,
     /// For Basic credentials in which the key is the password.
     username: Option<String>,
@@ -30,9 +58,10 @@ impl Plugin for ApiKey {
             !name.is_empty()
                 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         };
-        if let Some(name) = self.header.iter().chain(&self.query).find(|name| !is_name(name)) {
-            return Err(format!("{name:?} is not the name of a header or a parameter"));
+        if let Some(name) = self.query.iter().find(|name| !is_name(name)) {
+            return Err(format!("{name:?} is not the name of a parameter"));
         }
+        self.header.iter().chain(&self.headers).try_for_each(|name| porthole_plugin::require_header(name))?;
         match [&self.header, &self.query, &self.username, &self.password].into_iter().flatten().count() {
             _ if self.prefix.is_some() && self.header.is_none() => {
                 Err("`prefix` needs a `header` to go in".into())
@@ -41,8 +70,9 @@ impl Plugin for ApiKey {
                 Err("it needs `env`, to swap a placeholder, or `header`, `query` or `username` in its config"
                     .into())
             }
-            0 | 1 => Ok(()),
-            _ => Err("give only one of `header`, `query`, `username` and `password`".into()),
+            0 => Ok(()),
+            1 if self.headers.is_empty() => Ok(()),
+            _ => Err("give only one of `header`, `headers`, `query`, `username` and `password`".into()),
         }
     }
 
@@ -55,7 +85,7 @@ impl Plugin for ApiKey {
             Self { query: Some(name), .. } => set_parameter(request, name, &key),
             Self { username: Some(username), .. } => request.set("authorization", basic(username, &key)),
             Self { password: Some(password), .. } => request.set("authorization", basic(&key, password)),
-            _ => swap_in_headers(request, &porthole_plugin::placeholder().ok_or("no placeholder")?, &key),
+            Self { headers, .. } => swap_in_headers(request, headers, &key),
         }?;
         Ok(Outcome::Forward)
     }
@@ -68,9 +98,13 @@ fn set_parameter(request: &Request, name: &str, key: &str) -> Result<()> {
     request.set_query(Some(&others.chain([&*own]).collect::<Vec<_>>().join("&")))
 }
 
-fn swap_in_headers(request: &Request, placeholder: &str, key: &str) -> Result<()> {
+fn swap_in_headers(request: &Request, listed: &[String], key: &str) -> Result<()> {
+    let placeholder = &porthole_plugin::placeholder().ok_or("no placeholder")?;
+    let may_hold_key = |name: &str| {
+        CREDENTIAL_HEADERS.contains(&name) || listed.iter().any(|own| own.eq_ignore_ascii_case(name))
+    };
     let mut headers = BTreeMap::<String, Vec<Vec<u8>>>::new();
-    for (name, value) in request.headers() {
+    for (name, value) in request.headers().into_iter().filter(|(name, _)| may_hold_key(name)) {
         headers.entry(name).or_default().push(value);
     }
     for (name, values) in headers {

@@ -101,7 +101,7 @@ impl Plugin for AwsSigV4 {
 }
 
 impl AwsSigV4 {
-    /// `None` for a request that is meant to go unsigned. An error is for the guest.
+    /// `None` for a request that is meant to go unsigned, or has other credentials. An error is for the guest.
     fn wish(&self, request: &Request) -> Result<Option<Wish>> {
         let query = parameters(request);
         let in_query = |name: &str| {
@@ -111,6 +111,12 @@ impl AwsSigV4 {
         let authorization = request.header("authorization").unwrap_or_default();
         let in_header =
             |name| authorization.split([' ', ',']).find_map(|part| part.strip_prefix(name)).map(String::from);
+        // To sign it would change whose request it is. The gateway decides whether such credentials may pass.
+        let credential =
+            in_query("X-Amz-Credential").or(in_query("AWSAccessKeyId")).or(request.header("authorization"));
+        if credential.is_some_and(|credential| !has_placeholder(&credential)) {
+            return Ok(None);
+        }
         if authorization.starts_with("AWS4-ECDSA") {
             return Err("SigV4A cannot be signed again: use a regional endpoint".into());
         }
@@ -123,14 +129,10 @@ impl AwsSigV4 {
             &self.service,
         ) {
             (Some((credential, headers)), ..) => {
-                let [key, _, region, service, "aws4_request"] = credential.split('/').collect::<Vec<_>>()[..]
+                let [_, _, region, service, "aws4_request"] = credential.split('/').collect::<Vec<_>>()[..]
                 else {
                     return Err("the signature's credential is malformed".into());
                 };
-                // A URL that someone else has signed works as it is.
-                if is_presigned && !key.starts_with("porthole-placeholder-") {
-                    return Ok(None);
-                }
                 Wish {
                     region: region.into(),
                     service: service.into(),
@@ -179,4 +181,9 @@ impl AwsSigV4 {
             request.headers().into_iter().map(|(name, _)| name).filter(is_signed).collect();
         Ok(Vec::from_iter(present))
     }
+}
+
+/// The key's id may be the placeholder of any variable in `env`, and the host tells only the first.
+fn has_placeholder(credential: &str) -> bool {
+    credential.contains("porthole-placeholder-")
 }

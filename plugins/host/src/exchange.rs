@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
-use http::header::CONTENT_LENGTH;
+use http::header::{CONTENT_LENGTH, HeaderName};
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Frame;
@@ -24,8 +24,17 @@ pub struct Exchange {
     pub(crate) grant: Grant,
     pub(crate) note: Mutex<Vec<u8>>,
     pub(crate) concealed: Mutex<Vec<Secret>>,
+    pub(crate) edits: Mutex<Vec<Edit>>,
     pub(crate) watches_response: AtomicBool,
     has_failed: AtomicBool,
+}
+
+/// A part of the request that a plugin has put something into.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Edit {
+    Header(HeaderName),
+    Query,
+    Body,
 }
 
 pub enum Outcome {
@@ -38,7 +47,8 @@ impl Exchange {
     pub fn new(plugin: Plugin, grant: Grant) -> Arc<Self> {
         let concealed = Mutex::new(grant.secret_names.iter().filter_map(|name| grant.secret(name)).collect());
         let [watches_response, has_failed] = [false; 2].map(AtomicBool::new);
-        Arc::new(Self { plugin, grant, note: Mutex::default(), concealed, watches_response, has_failed })
+        let (note, edits) = Default::default();
+        Arc::new(Self { plugin, grant, note, concealed, edits, watches_response, has_failed })
     }
 
     pub fn name(&self) -> &Name {
@@ -48,6 +58,11 @@ impl Exchange {
     /// Its secrets, and what it has derived from them: for this request, and lately for others.
     pub fn concealed(&self) -> Vec<Secret> {
         [lock(&self.concealed).clone(), self.grant.memory.concealed()].concat()
+    }
+
+    /// Whether it has put anything into the request, other than in these parts.
+    pub fn has_edits_besides(&self, undone: &[Edit]) -> bool {
+        lock(&self.edits).iter().any(|edit| !undone.contains(edit))
     }
 
     /// This tells of a failure in the middle of a body, which has nowhere else to show.

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use porthole_config::plugin::Digest;
 
-pub use crate::exchange::{Exchange, Outcome};
+pub use crate::exchange::{Edit, Exchange, Outcome};
 pub use crate::grant::{Grant, Share, Surroundings};
 pub use crate::memory::Memory;
 pub use crate::runtime::{Plugin, Runtime};

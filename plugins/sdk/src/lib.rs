@@ -102,6 +102,29 @@ pub fn require_fetch(url: &str) -> Result<()> {
     }
 }
 
+/// For [`Plugin::check`]. It refuses the headers that the host lets no plugin set.
+pub fn require_header(name: &str) -> Result<()> {
+    const PROTECTED: [&str; 8] = [
+        "connection",
+        "content-encoding",
+        "content-length",
+        "host",
+        "porthole-error",
+        "te",
+        "transfer-encoding",
+        "upgrade",
+    ];
+    if name.is_empty()
+        || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte))
+    {
+        Err(format!("{name:?} is not the name of a header"))
+    } else if PROTECTED.contains(&&*name.to_ascii_lowercase()) {
+        Err(format!("no plugin may set the header {name:?}, which routes or frames the request"))
+    } else {
+        Ok(())
+    }
+}
+
 impl Request {
     /// The first value of a header, whose name is given in lower case.
     pub fn header(&self, name: &str) -> Option<String> {

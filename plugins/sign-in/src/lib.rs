@@ -19,6 +19,10 @@ impl Plugin for SignIn {
     /// An Ed25519 private key in PEM.
     const SECRETS: &[&str] = &["key"];
 
+    fn check(&self) -> Result<()> {
+        self.header.as_deref().map_or(Ok(()), porthole_plugin::require_header)
+    }
+
     fn on_request(&self, request: &Request) -> Result<Outcome> {
         let now = porthole_plugin::now() / 1000;
         let assert = |visitor| {

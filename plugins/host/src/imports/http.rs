@@ -10,6 +10,7 @@ use wasmtime::component::Resource;
 
 use super::Call;
 use super::wit::{Field, Host, HostRequest, HostResponse, Message, Request, Response};
+use crate::{Edit, lock};
 
 /// All that one call may write into headers.
 const MAX_HEADER_BYTES: usize = 64 * 1024;
@@ -35,16 +36,25 @@ impl Call {
         fields(&self.subject.headers)
     }
 
-    fn replace_header(&mut self, name: &str, values: Vec<Vec<u8>>) -> Result<(), String> {
+    /// Returns the header's name if it has gained a value.
+    fn replace_header(&mut self, name: &str, values: Vec<Vec<u8>>) -> Result<Option<HeaderName>, String> {
         let name = header_name(name)?;
         let values = values.into_iter().map(|value| header_value(&name, value, &mut self.header_bytes));
         let values: Vec<_> = values.collect::<Result<_, _>>()?;
+        let is_new =
+            values.iter().any(|value| !self.subject.headers.get_all(&name).iter().any(|old| old == value));
         self.subject.headers.remove(&name);
         for value in values {
             self.hide_credentials(&name, &value);
             self.subject.headers.append(&name, value);
         }
-        Ok(())
+        Ok(is_new.then_some(name))
+    }
+
+    fn record(&self, edit: Option<Edit>) {
+        let mut edits = lock(&self.exchange.edits);
+        let new = edit.filter(|edit| !edits.contains(edit));
+        edits.extend(new);
     }
 
     fn hide_credentials(&self, name: &HeaderName, value: &HeaderValue) {
@@ -113,14 +123,16 @@ impl HostRequest for Call {
     }
 
     fn set_header(&mut self, _: Resource<Request>, name: String, values: Vec<Vec<u8>>) -> Result<(), String> {
-        self.replace_header(&name, values)
+        self.replace_header(&name, values).map(|changed| self.record(changed.map(Edit::Header)))
     }
 
     fn set_query(&mut self, _: Resource<Request>, query: Option<String>) -> Result<(), String> {
         let target =
             [self.subject.uri.path()].into_iter().chain(query.as_deref()).collect::<Vec<_>>().join("?");
         let uri = target.parse::<Uri>().ok().filter(|uri| uri.query() == query.as_deref());
-        self.subject.uri = uri.ok_or("that query is too long, or has characters that need escaping")?;
+        let uri = uri.ok_or("that query is too long, or has characters that need escaping")?;
+        self.record((query.is_some() && uri != self.subject.uri).then_some(Edit::Query));
+        self.subject.uri = uri;
         Ok(())
     }
 
@@ -138,6 +150,7 @@ impl HostRequest for Call {
 
     fn filter_body(&mut self, _: Resource<Request>) {
         self.subject.filters_body = true;
+        self.record(Some(Edit::Body));
     }
 
     fn drop(&mut self, _: Resource<Request>) -> wasmtime::Result<()> {
@@ -160,7 +173,7 @@ impl HostResponse for Call {
         name: String,
         values: Vec<Vec<u8>>,
     ) -> Result<(), String> {
-        self.replace_header(&name, values)
+        self.replace_header(&name, values).map(drop)
     }
 
     fn drop(&mut self, _: Resource<Response>) -> wasmtime::Result<()> {

@@ -34,9 +34,37 @@ async fn it_sets_its_parameter_and_leaves_the_others_as_they_came() {
 async fn it_swaps_the_placeholder_inside_basic_credentials_too() {
     // git:placeholder, and git:KEY
     let sent = [("authorization", "Basic Z2l0OnBsYWNlaG9sZGVy"), ("x-key", "a"), ("x-key", "k=placeholder;")];
-    let sent = api_key("{}", "KEY", "/", &sent).await.unwrap();
+    let sent = api_key("{ headers = ['X-Key'] }", "KEY", "/", &sent).await.unwrap();
     assert_eq!(values(&sent, "authorization"), ["Basic Z2l0OktFWQ=="]);
     assert_eq!(values(&sent, "x-key"), ["a", "k=KEY;"]);
+}
+
+#[tokio::test]
+async fn it_swaps_the_placeholder_only_in_headers_that_carry_credentials() {
+    let names =
+        ["x-api-key", "sec-websocket-protocol", "user-agent", "idempotency-key", "x-amz-meta-api-key"];
+    let sent = api_key("{}", "KEY", "/", &names.map(|name| (name, "placeholder"))).await.unwrap();
+    assert_eq!(names.map(|name| values(&sent, name)[0] == "KEY"), [true, true, false, false, false]);
+}
+
+#[tokio::test]
+async fn its_check_refuses_each_header_that_the_host_protects() {
+    for name in [
+        "host",
+        "content-length",
+        "content-encoding",
+        "transfer-encoding",
+        "connection",
+        "upgrade",
+        "te",
+        "porthole-error",
+    ] {
+        for config in [format!("header = '{name}'"), format!("headers = ['{}']", name.to_uppercase())] {
+            let grant = grant(&format!("env = 'KEY'\nconfig = {{ {config} }}"), &[("key", "value")]);
+            let error = Exchange::new(plugin("api-key"), grant).check().await.unwrap_err();
+            assert!(error.to_string().starts_with("no plugin may set"), "{config}: {error}");
+        }
+    }
 }
 
 #[tokio::test]

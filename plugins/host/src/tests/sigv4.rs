@@ -10,7 +10,7 @@ const SUITE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/data/s
 const INEXPRESSIBLE: [&str; 3] =
     ["get-header-value-multiline", "get-space-normalized", "get-space-unnormalized"];
 const SUITE_TIME: (&str, u64) = ("2015-08-30T12:36:00Z", 1_440_938_160);
-const AS_THE_GUEST_SIGNS: &str = "AWS4-HMAC-SHA256 Credential=placeholder/20010101/us-east-1/SERVICE/aws4_request, SignedHeaders=HEADERS, Signature=0";
+const AS_THE_GUEST_SIGNS: &str = "AWS4-HMAC-SHA256 Credential=porthole-placeholder-a/20010101/us-east-1/SERVICE/aws4_request, SignedHeaders=HEADERS, Signature=0";
 
 struct AtSuiteTime(Arc<dyn Surroundings>);
 
@@ -94,5 +94,21 @@ async fn it_signs_only_for_its_own_service_and_only_whole_chunks() {
     assert_eq!(sign("sts", whole).await.unwrap_err(), "requests are signed only for the service s3");
     for broken in [chunk("9") + "abc", chunk("ffffffff"), "x".repeat(200)] {
         assert!(sign("s3", broken).await.unwrap_err().contains("malformed"));
+    }
+}
+
+#[tokio::test]
+async fn it_leaves_a_request_with_other_credentials_as_it_came() {
+    let assumed = AS_THE_GUEST_SIGNS.replace("porthole-placeholder-a", "ASIAOTHER").replace("SERVICE", "s3");
+    for authorization in [&*assumed, "AWS AKIAOTHER:signature", "Bearer other"] {
+        let secrets = [("access_key_id", "id"), ("secret_access_key", "key")];
+        let exchange = Exchange::new(
+            plugin("aws-sigv4"),
+            grant("config = { service = 's3', region = 'us-east-1' }", &secrets),
+        );
+        let sent =
+            forwarded(&exchange, request("GET /", &[("authorization", authorization)], "")).await.unwrap();
+        assert_eq!(values(&sent, "authorization"), [authorization]);
+        assert!(!exchange.has_edits_besides(&[]));
     }
 }
