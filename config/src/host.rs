@@ -79,6 +79,23 @@ fn explain(text: &str) -> Invalid {
     })
 }
 
+/// Shows how a rule keeps the path and the port of a URL. To advise only the host would widen the rule.
+fn explain_with_path(text: &str) -> Option<Invalid> {
+    let (authority, path) = text.split_once("://").map_or(text, |(_, rest)| rest).split_once('/')?;
+    let (host, port) = authority.split_once(':').unwrap_or((authority, ""));
+    host.strip_prefix("*.").unwrap_or(host).parse::<HostName>().ok()?;
+    let path = path.split(['?', '#']).next().filter(|path| !path.is_empty())?;
+    let paths = match path {
+        _ if path.contains('*') => format!("{:?}", format!("/{path}")),
+        _ if path.ends_with('/') => format!("{:?}", format!("/{path}**")),
+        _ => format!("{:?}, {:?}", format!("/{path}"), format!("/{path}/**")),
+    };
+    let ports = port.parse::<Port>().map(|port| format!(", ports = [{port}]")).unwrap_or_default();
+    Some(Invalid(format!(
+        "{text:?} is not a host name: in a rule, write hosts = [{host:?}]{ports} and paths = [{paths}]"
+    )))
+}
+
 /// What the gateway dials.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Host {
@@ -161,7 +178,7 @@ impl FromStr for HostPattern {
         if name.contains('*') && !name.contains('/') {
             refuse!("{text:?} has a misplaced wildcard: it stands alone or first, as in \"*.example.com\"");
         }
-        let name = name.parse().map_err(|_| explain(text))?;
+        let name = name.parse().map_err(|_| explain_with_path(text).unwrap_or_else(|| explain(text)))?;
         Ok(if parent.is_some() { Self::Below(name) } else { Self::Exactly(name) })
     }
 }
@@ -234,7 +251,9 @@ mod tests {
     fn a_slip_is_answered_with_what_to_write() {
         for (written, advice) in [
             ("https://github.com", "write \"github.com\", with no scheme or path"),
-            ("github.com/acme/*", "write \"github.com\", with no scheme or path"),
+            ("github.com/acme/*", r#"write hosts = ["github.com"] and paths = ["/acme/*"]"#),
+            ("example.com/a", r#"hosts = ["example.com"] and paths = ["/a", "/a/**"]"#),
+            ("https://example.com:8443/a/?b", r#"ports = [8443] and paths = ["/a/**"]"#),
             ("*.github.com:22", "write \"*.github.com\", and give the port apart"),
             ("api.*.com", "misplaced wildcard"),
             ("192.0.2.0/24", "is an address"),

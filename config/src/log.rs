@@ -137,7 +137,8 @@ impl Event {
             (_, Some(method), Some(path)) => RequestLine::new(method, path).into(),
             // Its requests are not known, and would be judged one by one if a rule wanted that.
             (Protocol::Tls | Protocol::Http | Protocol::Https, ..) => Content::Unknown,
-            _ => Content::Opaque,
+            // The log does not say who spoke first, so this assumes the case that more rules allow.
+            _ => Content::ServerFirst,
         };
         let attempt = Attempt::new(self.host.as_ref()?.parse().ok()?, transport, self.port?);
         Some(Attempt { content, peer: self.address.map(Peer::at), ..attempt })

@@ -9,6 +9,8 @@ extern crate self as porthole_plugin_host;
 
 #[path = "../../edge/src/preview/cookies.rs"]
 mod cookies;
+#[path = "../../edge/src/gateway/credentials/fields.rs"]
+mod credentials;
 #[path = "../../edge/src/gateway/hello.rs"]
 mod hello;
 #[path = "../../edge/src/preview/http3/frames.rs"]
@@ -33,6 +35,10 @@ pub fn check_client_hello(bytes: &[u8]) {
 
 pub fn check_cookies(bytes: &[u8]) {
     cookies::invariants::check(bytes);
+}
+
+pub fn check_credentials(bytes: &[u8]) {
+    credentials::invariants::check(bytes);
 }
 
 pub fn check_frames(bytes: &[u8]) {

@@ -157,6 +157,7 @@ async fn check(context: &Context, file: &Path) -> Result<()> {
     let (policy, mut missing) = policy::Policy::link_partly(&read_document(file)?, |name| {
         beside(name).filter(|_| policy::preset(name).is_none())
     })?;
+    policy.errors().next().map_or(Ok(()), Err)?;
     let mut loaded = HashMap::new();
     for (place, injection) in policy.injections() {
         let name = &injection.setup.plugin;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::limits::Limits;
 use super::ruling::Ruling;
-use super::{Allowance, Attempt, Cause, Injection, Mode, Outcome, Policy, Transport, Verdict};
+use super::verdict::Inspection;
+use super::{Allowance, Attempt, Cause, Content, Injection, Mode, Outcome, Policy, Transport, Verdict};
 use crate::{Host, HostName, Port, PortSet};
 
 /// Why traffic is denied that goes to a name's real address, and is neither HTTP nor TLS with that name.
@@ -21,6 +22,8 @@ pub struct Evaluator {
     pub is_quarantined: bool,
     /// The previews' domain. Its names are other sandboxes, and no wildcard matches them.
     pub previews: Option<HostName>,
+    /// Whether Porthole has made the guest trust the gateway's root. Only then is TLS inspected by default.
+    pub guest_has_roots: bool,
 }
 
 /// How DNS answers for a name that passes.
@@ -34,16 +37,45 @@ pub enum Addressing {
 
 impl Evaluator {
     pub fn judge(&self, attempt: &Attempt) -> Verdict {
-        let is_preview =
-            attempt.host.name().or(attempt.claimed.as_ref()).is_some_and(|name| self.is_preview(name));
-        self.combine(|policy| policy.rule_on(attempt, is_preview))
+        let verdict = self.combine(|policy, mode| self.rule_on(policy, mode, attempt));
+        if verdict.outcome != Outcome::Allowed || self.mode() == Mode::Audit {
+            return verdict;
+        }
+        match self.injection_that_needs_http(attempt) {
+            Some(injection) => Verdict {
+                outcome: Outcome::Denied,
+                rule: Some(injection.place.clone()),
+                inspection: Inspection::Required,
+                denial: Some(Cause::NotHttp),
+                ..verdict
+            },
+            None => verdict,
+        }
+    }
+
+    /// What to add so that TLS to a host is spliced. `None` unless it is ended only by default.
+    pub fn how_to_splice(&self, attempt: &Attempt) -> Option<String> {
+        if self.judge(attempt).inspection != Inspection::ByDefault || !self.injections(attempt).is_empty() {
+            return None;
+        }
+        let layers = [("policy", &self.policy, self.mode()), ("ceiling", &self.ceiling, Mode::Enforce)];
+        let inspecting = layers.into_iter().filter_map(|(kind, policy, mode)| {
+            let policy = policy.as_ref()?;
+            let (ruling, _) = self.rule_on(policy, mode, attempt);
+            (ruling.inspection == Inspection::ByDefault).then(|| format!("the {kind} `{}`", policy.name))
+        });
+        Some(format!(
+            "add `inspect = false` to an [[allow]] rule for \"{}\" in {}",
+            attempt.host,
+            Vec::from_iter(inspecting).join(" and in ")
+        ))
     }
 
     /// A name that does not pass must not even be looked up, since a query can carry data out.
     /// Whoever may reach a host may also ask where its services are, at names such as `_mongodb._tcp.HOST`.
     pub fn judge_look_up(&self, name: &HostName) -> Verdict {
         let is_preview = self.is_preview(name);
-        self.combine(|policy| {
+        self.combine(|policy, _| {
             let rule = || match (policy.rule_on_name(name, is_preview), name.host_of_service()) {
                 (Ruling { rule: None, .. }, Some(host)) => policy.rule_on_name(&host, is_preview),
                 (ruling, _) => ruling,
@@ -78,6 +110,12 @@ impl Evaluator {
         }
     }
 
+    /// The injections that add credentials to a host's requests, on any of its ports.
+    pub fn credential_injections(&self, host: &HostName) -> Vec<&Injection> {
+        let all = self.policy.iter().flat_map(|policy| policy.injections_to(host));
+        all.filter(|injection| !injection.setup.secrets.is_empty()).collect()
+    }
+
     pub fn allowance(&self) -> Allowance {
         let limits =
             |policy: &Option<Arc<Policy>>| policy.as_ref().map_or(Limits::default(), |policy| policy.limits);
@@ -92,22 +130,38 @@ impl Evaluator {
         self.previews.as_ref().is_some_and(|domain| name.is_below(domain))
     }
 
-    fn combine(&self, rule: impl Fn(&Policy) -> (Ruling, Option<Ruling>)) -> Verdict {
+    fn rule_on(&self, policy: &Policy, mode: Mode, attempt: &Attempt) -> (Ruling, Option<Ruling>) {
+        let is_preview =
+            attempt.host.name().or(attempt.claimed.as_ref()).is_some_and(|name| self.is_preview(name));
+        policy.rule_on(attempt, is_preview, self.guest_has_roots && mode == Mode::Enforce)
+    }
+
+    /// Bytes that passed unread would go without the injection's key, and could carry a key of the guest's own.
+    fn injection_that_needs_http(&self, attempt: &Attempt) -> Option<&Injection> {
+        let is_web = match attempt.content {
+            Content::Opaque => attempt.port.is_web(),
+            Content::ServerFirst => false,
+            Content::Unknown | Content::Request(_) => return None,
+        };
+        self.injections(attempt).into_iter().find(|injection| is_web || injection.lists(attempt.port))
+    }
+
+    fn combine(&self, rule: impl Fn(&Policy, Mode) -> (Ruling, Option<Ruling>)) -> Verdict {
         let Some(policy) = self.policy.as_ref().filter(|_| !self.is_quarantined) else {
             return Verdict {
                 outcome: Outcome::Denied,
                 policy: self.policy.as_ref().map(|policy| policy.name.clone()),
                 rule: None,
-                reads_http: false,
+                inspection: Inspection::Off,
                 denial: Some(if self.is_quarantined { Cause::Quarantine } else { Cause::NoPolicy }),
                 by_ceiling: false,
             };
         };
-        let own = verdict(policy, policy.mode, rule(policy));
+        let own = verdict(policy, policy.mode, rule(policy, policy.mode));
         let Some(ceiling) = self.ceiling.as_ref().filter(|_| own.passes()) else { return own };
-        let above = verdict(ceiling, Mode::Enforce, rule(ceiling));
+        let above = verdict(ceiling, Mode::Enforce, rule(ceiling, Mode::Enforce));
         match above.passes() {
-            true => Verdict { reads_http: own.reads_http || above.reads_http, ..own },
+            true => Verdict { inspection: own.inspection.max(above.inspection), ..own },
             false => Verdict { by_ceiling: true, ..above },
         }
     }
@@ -125,7 +179,7 @@ fn verdict(policy: &Policy, mode: Mode, (by_rules, firm): (Ruling, Option<Ruling
         outcome,
         policy: Some(policy.name.clone()),
         rule: ruling.rule.map(|rule| policy.rules[rule.position()].0.clone()),
-        reads_http: ruling.reads_http,
+        inspection: ruling.inspection,
         denial: ruling.denial,
         by_ceiling: false,
     }

@@ -74,7 +74,7 @@ pub(super) struct Rule {
     pub(super) methods: List<Method>,
     pub(super) paths: List<PathPattern>,
     pub(super) private: bool,
-    pub(super) inspect: bool,
+    pub(super) inspect: Option<bool>,
 }
 
 impl Rule {
@@ -83,10 +83,10 @@ impl Rule {
     }
 
     pub(super) fn check(&self, effect: Effect) -> Result<(), Invalid> {
-        let reads_http = self.is_narrowed() || self.inspect;
+        let reads_http = self.is_narrowed() || self.inspect == Some(true);
         if self.hosts.is_empty() && self.cidrs.is_empty() {
             refuse!("missing key `hosts` or `cidrs`: a rule has to say where it applies");
-        } else if effect == Effect::Deny && (self.private || self.inspect) {
+        } else if effect == Effect::Deny && (self.private || self.inspect == Some(true)) {
             refuse!("`private` and `inspect` belong in an [[allow]] rule");
         } else if reads_http && !self.cidrs.is_empty() {
             refuse!("`methods`, `paths` and `inspect` go with `hosts`: put `cidrs` in a rule of their own");
@@ -99,6 +99,12 @@ impl Rule {
             refuse!("missing key `ports`: UDP has no default ones");
         }
         Ok(())
+    }
+
+    /// Whether it exempts these hosts from default inspection. Fronting gains a guest nothing under `*`, and
+    /// private servers often have certificates, or want client certificates, that the gateway does not know.
+    pub(super) fn skips_inspection(&self, hosts: &HostPattern) -> bool {
+        self.inspect == Some(false) || self.private || *hosts == HostPattern::Any
     }
 
     pub(super) fn is_narrowed(&self) -> bool {

@@ -11,15 +11,18 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use super::file::{Effect, List, Rule};
 use super::path::{self, PathPattern};
 use super::request::{Method, RequestLine, Requests};
-use super::{Place, Policy};
+use super::{GuestCredentials, Place, Policy};
 use crate::plugin::{Digest, Setup};
 use crate::{EnvName, HostPattern, Invalid, Name, Period, Port, PortRange, PortSet};
 
 /// Runs a plugin on requests to some hosts, and grants it secrets. It allows nothing by itself.
 #[derive(Debug)]
 pub struct Injection {
+    pub place: Place,
     pub hosts: Vec<HostPattern>,
     pub(super) ports: PortSet,
+    /// As written: empty for all that are allowed.
+    listed_ports: List<PortRange>,
     requests: Option<Requests<()>>,
     pub setup: Setup,
     /// The plugin's names for the secrets that it may replace.
@@ -29,6 +32,7 @@ pub struct Injection {
     /// Also inject into plain HTTP, where anyone on the way can read the key.
     pub plaintext: bool,
     pub scrub: bool,
+    pub guest_credentials: GuestCredentials,
     pub budget: Option<Budget>,
     /// The hosts that the plugin itself may call, and the same as a policy.
     pub fetch: Vec<HostPattern>,
@@ -70,6 +74,8 @@ pub(super) struct Written {
     #[serde(default)]
     plaintext: bool,
     scrub: Option<bool>,
+    #[serde(default)]
+    guest_credentials: GuestCredentials,
     budget: Option<Budget>,
     #[serde(default)]
     fetch: List<HostPattern>,
@@ -98,6 +104,7 @@ impl Injection {
             config,
             plaintext,
             scrub,
+            guest_credentials,
             budget,
             fetch,
             fetch_private,
@@ -126,14 +133,17 @@ impl Injection {
                 budget.map(|budget| budget.per)
             ])
             .to_string(),
+            place: place.clone(),
             hosts: hosts.to_vec(),
             ports: ports.or(PortSet::all),
+            listed_ports: ports,
             requests,
             setup: Setup { plugin, digest, secrets, config },
             writable,
             env,
             plaintext,
             scrub: scrub.unwrap_or(true),
+            guest_credentials,
             budget,
             fetch: fetch.to_vec(),
             fetching: rule.map(|rule| Arc::new(Policy::allowing_only(policy, place, rule))),
@@ -164,8 +174,21 @@ impl Injection {
         }
     }
 
+    /// The headers and query parameters that its `config` names as places for the key.
+    pub fn key_locations(&self) -> impl Iterator<Item = &str> {
+        let values = ["header", "headers", "query"].into_iter().filter_map(|key| self.setup.config.get(key));
+        values
+            .flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
+            .filter_map(serde_json::Value::as_str)
+    }
+
     pub(super) fn covers(&self, port: Port) -> bool {
         self.ports.contains(port)
+    }
+
+    /// Whether `ports` names this very port, which says that it speaks HTTP.
+    pub(super) fn lists(&self, port: Port) -> bool {
+        self.listed_ports.contains(&port.into())
     }
 }
 

@@ -6,7 +6,7 @@ use super::{Cause, Outcome, Transport};
 use crate::address::is_public;
 use crate::link::INTERNAL_NAME;
 use crate::log::{Event, Protocol};
-use crate::{Host, Name, PortRange, PortSet};
+use crate::{Host, Name, Port, PortRange, PortSet};
 
 const LINE_WIDTH: usize = 100;
 
@@ -110,6 +110,9 @@ pub fn remedy(event: &Event) -> Result<String, String> {
         let line = event.method.as_deref().filter(is_plain).zip(event.path.as_deref().filter(is_plain));
         let (method, path) = line.ok_or("its path is unusual, so write the rule for it by hand")?;
         rule += &format!("methods = [\"{method}\"]\npaths = [\"{path}\"]\n");
+    }
+    if event.cause == Some(Cause::NotHttp) && event.port.is_some_and(Port::is_web) {
+        rule += "inspect = false\n";
     }
     Ok(rule)
 }

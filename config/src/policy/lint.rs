@@ -23,13 +23,13 @@ impl Policy {
             .filter(|(place, effect, _)| *effect == Effect::Allow && &*place.file == own_file);
         let rules = rules
             .flat_map(|(place, _, rule)| self.flaws_of_rule(rule).into_iter().map(|flaw| place.fault(flaw)));
-        let injections = self.injections.iter().flat_map(|(place, injection)| {
+        let injections = self.injections.iter().flat_map(|injection| {
             injection
                 .hosts
                 .iter()
-                .filter_map(|host| Some(place.fault(self.flaw_of_injection(injection, host)?)))
+                .filter_map(|host| Some(injection.place.fault(self.flaw_of_injection(injection, host)?)))
         });
-        rules.chain(injections).collect()
+        self.errors().chain(rules).chain(injections).collect()
     }
 
     fn flaws_of_rule(&self, rule: &Rule) -> Vec<String> {
@@ -66,7 +66,10 @@ impl Policy {
                 .find(|usual| *usual != method.as_str() && sorted(usual) == sorted(method.as_str()))?;
             Some(format!("\"{method}\" is no usual method: did you mean {meant}?"))
         });
-        hosts.chain(cidrs).chain(paths).chain(methods).collect()
+        let inspect = (rule.inspect == Some(false) && rule.is_narrowed()).then(|| {
+            "`inspect = false` does nothing here: `methods` and `paths` need each request read".into()
+        });
+        hosts.chain(cidrs).chain(paths).chain(methods).chain(inspect).collect()
     }
 
     fn shadow(&self, denying: &[&Shelf], transport: Transport, ports: &PortSet) -> Option<String> {

@@ -1,6 +1,8 @@
 //! Egress policies: the file's format, and the one evaluator behind DNS, nftables, the gateway,
 //! `explain` and `check`.
 
+mod admission;
+mod credentials;
 mod evaluator;
 mod file;
 mod index;
@@ -21,6 +23,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+pub use self::credentials::GuestCredentials;
 pub use self::evaluator::{Addressing, Evaluator, NAMELESS};
 pub use self::file::Mode;
 pub use self::injection::{Budget, Injection};
@@ -54,7 +57,7 @@ pub struct Policy {
     rules: Vec<(Place, Effect, Rule)>,
     allow: Table,
     deny: Table,
-    injections: Vec<(Place, Injection)>,
+    injections: Vec<Injection>,
     /// Positions in `injections`.
     injected: ByHost<Vec<usize>>,
 }
@@ -122,16 +125,12 @@ impl Policy {
     }
 
     pub fn injections(&self) -> impl Iterator<Item = (&Place, &Injection)> {
-        self.injections.iter().map(|(place, injection)| (place, injection))
+        self.injections.iter().map(|injection| (&injection.place, injection))
     }
 
     /// The injections for a host and port, in the order written.
     pub fn injections_for(&self, host: &HostName, port: Port) -> Vec<&Injection> {
-        let mut positions: Vec<_> = self.injected.matching(host).into_iter().flatten().collect();
-        positions.sort_unstable();
-        positions.dedup();
-        let injections = positions.into_iter().map(|position| &self.injections[*position].1);
-        injections.filter(|injection| injection.covers(port)).collect()
+        self.injections_to(host).filter(|injection| injection.covers(port)).collect()
     }
 
     /// The rules by which it reaches what is not public, each with a text that changes when the rule does.
@@ -143,7 +142,7 @@ impl Policy {
         let allowing = self.rules.iter().filter(|(_, effect, rule)| {
             *effect == Effect::Allow && (rule.private || rule.cidrs.iter().any(is_near))
         });
-        let fetching = self.injections().flat_map(|(place, Injection { setup, fetching, .. })| {
+        let fetching = self.injections.iter().flat_map(|Injection { place, setup, fetching, .. }| {
             let rules = fetching.iter().flat_map(|policy| policy.private_rules(own));
             rules.map(move |(_, rule)| (place, format!("{rule} {setup:?}")))
         });
@@ -162,6 +161,13 @@ impl Policy {
         };
         (self.mode == Mode::Enforce || other.mode == Mode::Audit)
             && denials(self).is_superset(&denials(other))
+    }
+
+    fn injections_to<'a>(&'a self, host: &HostName) -> impl Iterator<Item = &'a Injection> + use<'a> {
+        let mut positions: Vec<_> = self.injected.matching(host).into_iter().flatten().collect();
+        positions.sort_unstable();
+        positions.dedup();
+        positions.into_iter().map(|position| &self.injections[*position])
     }
 
     fn empty(name: &Name) -> Self {
@@ -196,7 +202,7 @@ impl Policy {
         let injection = Injection::new(written, &self.name, &place, position)
             .map_err(|invalid| place.fault(invalid.0))?;
         injection.hosts.iter().for_each(|pattern| self.injected.entry(pattern).push(position));
-        self.injections.push((place, injection));
+        self.injections.push(injection);
         Ok(())
     }
 }

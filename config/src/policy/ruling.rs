@@ -1,6 +1,7 @@
 //! What one policy's own rules say. Deny beats allow, and what no rule allows is denied.
 
 use super::table::{Cells, Match, Shelf, ports_of};
+use super::verdict::Inspection;
 use super::{Attempt, Cause, Content, Policy, RequestLine, Transport, path};
 use crate::address::Nearness;
 use crate::{Host, HostName, PortSet};
@@ -8,23 +9,28 @@ use crate::{Host, HostName, PortSet};
 pub(super) struct Ruling {
     pub(super) denial: Option<Cause>,
     pub(super) rule: Option<Match>,
-    pub(super) reads_http: bool,
+    pub(super) inspection: Inspection,
 }
 
 type Denial = (Cause, Option<Match>);
 
 impl Ruling {
-    fn of(decision: Result<Option<Match>, Denial>, reads_http: bool) -> Self {
+    fn of(decision: Result<Option<Match>, Denial>, inspection: Inspection) -> Self {
         match decision {
-            Ok(rule) => Self { denial: None, rule, reads_http },
-            Err((cause, rule)) => Self { denial: Some(cause), rule, reads_http },
+            Ok(rule) => Self { denial: None, rule, inspection },
+            Err((cause, rule)) => Self { denial: Some(cause), rule, inspection },
         }
     }
 }
 
 impl Policy {
     /// Returns the ruling, and the refusal that would stand even if the rules were only audited.
-    pub(super) fn rule_on(&self, attempt: &Attempt, is_preview: bool) -> (Ruling, Option<Ruling>) {
+    pub(super) fn rule_on(
+        &self,
+        attempt: &Attempt,
+        is_preview: bool,
+        inspects_by_default: bool,
+    ) -> (Ruling, Option<Ruling>) {
         let Attempt { host, transport, port, .. } = attempt;
         let peer = attempt.peer();
         let allowing = match host {
@@ -44,6 +50,14 @@ impl Policy {
             .or(allow.best(|cell| cell.inspecting))
             .or(narrowed.filter(adds_something));
         let best = whole.max(narrowed);
+        let may_be_fronted = *transport == Transport::Tcp && port.is_web() && whole.is_some();
+        let inspection = if reader.is_some() {
+            Inspection::Required
+        } else if inspects_by_default && may_be_fronted && allow.best(|cell| cell.splicing).is_none() {
+            Inspection::ByDefault
+        } else {
+            Inspection::Off
+        };
 
         let by_rules = match (deny.best(|cell| cell.whole), &attempt.content) {
             (Some(rule), _) => Err((Cause::DenyRule, Some(rule))),
@@ -54,9 +68,11 @@ impl Policy {
                 Err(denial)
             }
             _ if best.is_none() => Err((if allowing.is_empty() { Cause::Host } else { Cause::Port }, None)),
+            // A server may take for TLS or HTTP what the gateway does not.
+            (_, Content::Opaque) if inspection == Inspection::ByDefault => Err((Cause::NotHttp, whole)),
             _ if reader.is_none() => Ok(whole),
             (_, Content::Unknown) => Ok(best),
-            (_, Content::Opaque) => Err((Cause::NotHttp, reader)),
+            (_, Content::Opaque | Content::ServerFirst) => Err((Cause::NotHttp, reader)),
             (_, Content::Request(line)) => rule_on_request(line, &allow, &deny),
         };
         let reaches = |rule: Option<Match>| match peer.map_or(Nearness::Public, |peer| peer.nearness) {
@@ -67,7 +83,7 @@ impl Policy {
             }
             _ => Err((Cause::NotPublic, rule)),
         };
-        let ruling = |decision| Ruling::of(decision, reader.is_some());
+        let ruling = |decision| Ruling::of(decision, inspection);
         let firm = reaches(by_rules.unwrap_or(best)).err().map(|denial| ruling(Err(denial)));
         (ruling(by_rules), firm)
     }
@@ -95,7 +111,7 @@ impl Policy {
             None if is_preview => (Cause::Porthole, None),
             None => (Cause::Host, None),
         });
-        Ruling::of(decision, false)
+        Ruling::of(decision, Inspection::Off)
     }
 
     /// The ports of a name on which something is allowed.

@@ -49,7 +49,10 @@ pub(super) struct Cell {
     /// Of those that are about some requests.
     pub(super) narrowed: Option<Match>,
     pub(super) requests: Option<Box<Requests<Match>>>,
+    /// Of those that say `inspect = true`.
     pub(super) inspecting: Option<Match>,
+    /// Of those in `whole` that are exempt from default inspection.
+    pub(super) splicing: Option<Match>,
 }
 
 impl Table {
@@ -65,7 +68,8 @@ impl Table {
                 HostPattern::Exactly(_) => Nearness::Porthole,
                 _ => Nearness::Own,
             };
-            self.hosts.entry(pattern).add(rule, effect, &ports_of_hosts, found(reach));
+            let splices = rule.skips_inspection(pattern);
+            self.hosts.entry(pattern).add(rule, effect, &ports_of_hosts, found(reach), splices);
         }
         for network in rule.cidrs.iter() {
             let reach = match network {
@@ -74,18 +78,18 @@ impl Table {
                 _ if network.is_private() => Nearness::Private,
                 _ => Nearness::Public,
             };
-            self.networks.entry(*network).add(rule, effect, &ports_of_cidrs, found(reach));
+            self.networks.entry(*network).add(rule, effect, &ports_of_cidrs, found(reach), true);
         }
     }
 }
 
 impl Shelf {
-    fn add(&mut self, rule: &Rule, effect: Effect, ports: &PortSet, found: Match) {
+    fn add(&mut self, rule: &Rule, effect: Effect, ports: &PortSet, found: Match, splices: bool) {
         self.is_private |= rule.private;
         for &transport in rule.transports(effect) {
             for &range in ports.ranges() {
                 let cells = if range.is_one_port() { &mut self.single } else { &mut self.ranges };
-                cells.entry((transport, range)).or_default().add(rule, effect, found);
+                cells.entry((transport, range)).or_default().add(rule, effect, found, splices);
                 if effect == Effect::Allow || !rule.is_narrowed() {
                     self.ports[transport as usize].add(range);
                 }
@@ -101,7 +105,7 @@ impl Shelf {
 }
 
 impl Cell {
-    fn add(&mut self, rule: &Rule, effect: Effect, found: Match) {
+    fn add(&mut self, rule: &Rule, effect: Effect, found: Match, splices: bool) {
         if rule.is_narrowed() {
             self.narrowed = self.narrowed.max(Some(found));
             self.requests.get_or_insert_with(|| Box::new(Requests::new(effect))).add(
@@ -111,8 +115,9 @@ impl Cell {
             );
         } else {
             self.whole = self.whole.max(Some(found));
+            self.splicing = self.splicing.max(splices.then_some(found));
         }
-        self.inspecting = self.inspecting.max(rule.inspect.then_some(found));
+        self.inspecting = self.inspecting.max((rule.inspect == Some(true)).then_some(found));
     }
 }
 

@@ -23,7 +23,7 @@ fn parse(rules: &str) -> Result<Policy, Fault> {
 fn under(ceiling: Option<&str>, rules: &str) -> Evaluator {
     let ceiling = ceiling.map(|rules| Arc::new(Policy::link(&document("top", rules), |_| None).unwrap()));
     let policy = Some(Arc::new(parse(rules).unwrap()));
-    Evaluator { policy, ceiling, is_quarantined: false, previews: "preview.test".parse().ok() }
+    Evaluator { policy, ceiling, previews: "preview.test".parse().ok(), ..Evaluator::default() }
 }
 
 fn evaluator(rules: &str) -> Evaluator {
@@ -123,15 +123,99 @@ fn a_method_is_judged_as_a_server_may_take_it() {
 }
 
 #[test]
-fn tls_is_ended_only_where_a_rule_must_read_requests() {
+fn for_a_guest_without_roots_tls_is_ended_only_where_a_rule_must_read_requests() {
     let evaluator = evaluator(
         "allow = [{ hosts = ['*.open.test'] }, { hosts = ['a.open.test', 'narrow.test'], methods = ['GET'] },
                   { hosts = ['seen.open.test'], inspect = true }]
          deny = [{ hosts = ['b.open.test'], paths = ['/x'] }]",
     );
     let reads = ["a.open.test", "narrow.test", "seen.open.test", "b.open.test"]
-        .map(|host| evaluator.judge(&attempt(host)).reads_http);
+        .map(|host| evaluator.judge(&attempt(host)).reads_http());
     assert_eq!(reads, [false, true, true, true]);
+}
+
+#[test]
+fn public_names_are_inspected_by_default() {
+    let with_roots = |ceiling, rules| Evaluator { guest_has_roots: true, ..under(ceiling, rules) };
+    let named = "allow = [{ hosts = ['*.test'], ports = [80, 443, 8443] }, { hosts = ['pinned.test'], inspect = false },
+                          { hosts = ['corp.test'], private = true }, { cidrs = ['1.1.1.1'] }]";
+    let (any, audit) = ("allow = [{ hosts = ['*'] }]", &*format!("mode = 'audit'\n{named}"));
+    for (ceiling, rules, tried, is_inspected) in [
+        (None, named, "a.test", true),
+        (None, named, "https://a.test:8443", false),
+        (None, named, "pinned.test", false),
+        (None, named, "corp.test", false),
+        (None, named, "1.1.1.1", false),
+        (None, any, "a.test", false),
+        (None, audit, "a.test", false),
+        (Some(any), named, "a.test", true),
+        (Some(named), any, "a.test", true),
+        (Some(named), audit, "a.test", true),
+        (Some(named), any, "pinned.test", false),
+        (Some("allow = [{ hosts = ['pinned.test'] }]"), named, "pinned.test", true),
+    ] {
+        let verdict = with_roots(ceiling, rules).judge(&attempt(tried));
+        assert_eq!(
+            (verdict.outcome, verdict.reads_http()),
+            (Outcome::Allowed, is_inspected),
+            "{tried} {rules}"
+        );
+    }
+
+    assert_verdicts(
+        &with_roots(None, named),
+        &[
+            ("tcp://a.test:443", "denied NotHttp p.toml:2"),
+            ("tcp://a.test:80", "denied NotHttp p.toml:2"),
+            ("ssh://a.test:443", "allowed p.toml:2"),
+            ("tcp://pinned.test:443", "allowed p.toml:2"),
+            // No rule is about paths, so no path is too long or ambiguous.
+            (&format!("a.test/{}", "%252e".repeat(4000)), "allowed p.toml:2"),
+        ],
+    );
+    let advice = |ceiling, rules| with_roots(ceiling, rules).how_to_splice(&attempt("a.test"));
+    assert!(advice(Some(named), any).unwrap().ends_with(r#"for "a.test" in the ceiling `top`"#));
+    assert!(advice(Some(named), named).unwrap().ends_with("in the policy `p` and in the ceiling `top`"));
+    assert_eq!(advice(None, "allow = [{ hosts = ['a.test'], methods = ['GET'] }]"), None);
+}
+
+#[test]
+fn only_http_passes_on_the_web_ports_and_the_listed_ports_of_an_injection() {
+    let evaluator = evaluator(
+        "allow = [{ hosts = ['*.test'], ports = [443, 7000] }]
+         inject = [{ hosts = ['any.test'], plugin = 'p' }, { hosts = ['listed.test'], ports = [7000], plugin = 'p' }]",
+    );
+    assert_verdicts(
+        &evaluator,
+        &[
+            ("tcp://any.test:443", "denied NotHttp p.toml:3"),
+            ("ssh://any.test:443", "allowed p.toml:2"),
+            ("tcp://any.test:7000", "allowed p.toml:2"),
+            ("tcp://listed.test:7000", "denied NotHttp p.toml:3"),
+            ("ssh://listed.test:7000", "denied NotHttp p.toml:3"),
+        ],
+    );
+}
+
+#[test]
+fn an_injection_that_cannot_work_is_an_error_but_still_loads() {
+    for (rule, injection, error) in [
+        ("", "env = ['KEY', 'PATH']", Some("`env` cannot be PATH")),
+        ("", "env = 'https_proxy'", Some("`env` cannot be https_proxy")),
+        ("", "env = 'LD_API_KEY'", None),
+        ("ports = [443, 5432]", "ports = [443, 5432]", Some("port 5432 of \"a.test\" is for PostgreSQL")),
+        ("ports = [22, 6379]", "", Some("port 6379 of \"a.test\" is for Redis")),
+        ("ports = [22, 443]", "", None),
+        ("ports = ['1-65535']", "ports = ['1-9999']", None),
+        ("ports = [5432]\ninspect = true", "ports = [5432]", None),
+    ] {
+        let text = format!(
+            "[[allow]]\nhosts = ['a.test']\n{rule}\n[[inject]]\nhosts = ['a.test']\nplugin = 'p'\n{injection}"
+        );
+        let found = parse(&text).unwrap().errors().next().map(|fault| fault.message);
+        assert_eq!(found.is_some(), error.is_some(), "{text}: {found:?}");
+        assert!(found.unwrap_or_default().contains(error.unwrap_or_default()), "{text}");
+    }
 }
 
 #[test]
@@ -183,7 +267,7 @@ fn audit_mode_passes_what_its_own_rules_deny_and_nothing_else() {
             ("1.1.1.1", "denied Ceiling"),
         ],
     );
-    assert!(evaluator.judge(&attempt("a.test")).reads_http);
+    assert!(evaluator.judge(&attempt("a.test")).reads_http());
     let look_ups = ["a.test", "never.test", "1-a.preview.test"]
         .map(|name| evaluator.judge_look_up(&name.parse().unwrap()).outcome);
     assert_eq!(look_ups, [Outcome::Audited, Outcome::Denied, Outcome::Denied]);

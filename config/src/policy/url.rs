@@ -48,6 +48,7 @@ impl Attempt {
                 };
                 RequestLine::new(method.as_str(), target.path()).into()
             }
+            "ssh" | "mysql" => Content::ServerFirst,
             _ => Content::Opaque,
         };
         let transport = if scheme == "udp" { Transport::Udp } else { Transport::Tcp };

@@ -50,6 +50,8 @@ pub enum Content {
     Unknown,
     /// Bytes that will pass unread.
     Opaque,
+    /// Bytes that will pass unread to a server that has spoken first, as SSH servers do and web servers never do.
+    ServerFirst,
     Request(Arc<RequestLine>),
 }
 
@@ -65,10 +67,19 @@ pub struct Verdict {
     /// The policy that decided: the sandbox's own, or the ceiling.
     pub policy: Option<Name>,
     pub rule: Option<Place>,
-    /// Whether some rule needs to see each request, so that TLS has to be ended.
-    pub reads_http: bool,
+    pub(super) inspection: Inspection,
     pub(super) denial: Option<Cause>,
     pub(super) by_ceiling: bool,
+}
+
+/// Whether the gateway ends TLS and reads each request, and why.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Inspection {
+    Off,
+    /// Only to prevent domain fronting, so `inspect = false` turns it off.
+    ByDefault,
+    /// For a rule's methods and paths, for `inspect = true`, or for an injection.
+    Required,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
@@ -124,6 +135,11 @@ impl Verdict {
         self.outcome != Outcome::Denied
     }
 
+    /// Whether the rules have the gateway read each request, and so end TLS.
+    pub fn reads_http(&self) -> bool {
+        self.inspection != Inspection::Off
+    }
+
     pub fn cause(&self) -> Option<Cause> {
         self.denial.map(|cause| if self.by_ceiling { Cause::Ceiling } else { cause })
     }
@@ -141,6 +157,10 @@ impl Verdict {
             Cause::AmbiguousRequest => {
                 "a server could decode or normalise this request into one that is not allowed".into()
             }
+            Cause::NotHttp if self.inspection == Inspection::ByDefault => format!(
+                "this is neither HTTP nor TLS, and {rule} inspects ports 80 and 443; to let it pass, \
+                 add `inspect = false` to a rule for this host"
+            ),
             Cause::NotHttp => format!("{rule} must read each request, so only HTTP can pass"),
             Cause::NotPublic if self.rule.is_none() => {
                 "its address is not public, and no rule says `private = true`".into()

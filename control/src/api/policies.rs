@@ -157,6 +157,7 @@ pub(super) async fn vet(
 ) -> Result<(ScopedName, Rules)> {
     let scope = tenant.clone();
     let policy = service.transact(move |tx| tx.link(&scope, &document)).await?;
+    policy.errors().next().map_or(Ok(()), Err)?;
     for (place, injection) in policy.injections() {
         let plugin = match service.plugin(tenant.clone(), injection.setup.clone()).await {
             Err(Error::Invalid(message)) => Err(message),

@@ -9,6 +9,7 @@ use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{
     self, Addressing, Attempt, Cause, Content, Evaluator, Mode, NAMELESS, Outcome, Transport, Verdict,
 };
+use porthole_config::sandbox::Driver;
 use porthole_config::{HostPattern, Name, ScopedName};
 
 use super::extract::{Body, Subject, Tenant};
@@ -29,7 +30,11 @@ pub(super) async fn explain(
     let (evaluator, row) = service
         .transact(move |tx| tx.sandbox(&name).and_then(|row| Ok((tx.evaluator_of(&row)?, row))))
         .await?;
-    let evaluator = Evaluator { previews: Some(service.settings.edge.domain.clone()), ..evaluator };
+    let evaluator = Evaluator {
+        previews: Some(service.settings.edge.domain.clone()),
+        guest_has_roots: row.spec.driver != Driver::External,
+        ..evaluator
+    };
 
     if evaluator.judge(&attempt).passes() {
         let leads = service.resolve(row.host.clone(), attempt.host.clone(), attempt.port).await;
@@ -68,7 +73,7 @@ pub(super) async fn explain(
     event.address = attempt.host.name().and(attempt.peer).map(|peer| peer.address);
 
     let mut injections = if verdict.passes() { evaluator.injections(&attempt) } else { Vec::new() };
-    let intercepted = protocol == Protocol::Https && (verdict.reads_http || !injections.is_empty());
+    let intercepted = protocol == Protocol::Https && (verdict.reads_http() || !injections.is_empty());
     injections.retain(
         |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, !is_plain) == Some(true)),
     );
@@ -178,7 +183,7 @@ pub(super) async fn dry_run(
                     denied.entry(Event { status: None, address: None, ..tried.event }).or_default();
                 *count += tried.count;
                 sandboxes.insert(tried.sandbox);
-            } else if verdict.reads_http && tried.event.method.is_none() {
+            } else if verdict.reads_http() && tried.event.method.is_none() {
                 outcome.unknown += tried.count;
             }
         }

@@ -55,7 +55,9 @@ impl Tx<'_> {
     pub(crate) fn evaluator(&self, policy: Option<&ScopedName>, is_quarantined: bool) -> Result<Evaluator> {
         let link = |name: Option<&ScopedName>| name.map(|name| self.linked(name)).transpose();
         match link(policy).and_then(|policy| Ok((policy, link(self.ceiling()?.as_ref())?))) {
-            Ok((policy, ceiling)) => Ok(Evaluator { policy, ceiling, is_quarantined, previews: None }),
+            Ok((policy, ceiling)) => {
+                Ok(Evaluator { policy, ceiling, is_quarantined, ..Evaluator::default() })
+            }
             Err(Error::Invalid(_)) => Ok(Evaluator::default()),
             Err(error) => Err(error),
         }

@@ -1,6 +1,6 @@
 //! Decides what becomes of a guest's connection: refused, spliced, or read as HTTP.
 
-use std::io::{self, Cursor};
+use std::io;
 use std::net::{IpAddr, SocketAddrV4};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use porthole_config::life::Use;
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, Content, NAMELESS, Outcome, Transport};
 use porthole_config::{Host, HostName, Port};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
@@ -18,7 +18,7 @@ use super::link::Link;
 use super::opening::Opening;
 use super::sandbox::Sandbox;
 use super::trip::Trip;
-use super::{Shared, hello, requests};
+use super::{Shared, hello, interception, requests};
 use crate::failure::Failure;
 use crate::forward::{self, Far, Socket};
 use crate::limits::Seat;
@@ -27,6 +27,8 @@ use crate::limits::Seat;
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a guest to speak, where that would only get it a better entry in the log, or a better refusal.
 const COURTESY: Duration = Duration::from_millis(500);
+/// For a server to speak first, where only that lets a protocol other than HTTP and TLS pass.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What is known of a guest's connection.
 pub(super) struct Connection {
@@ -58,7 +60,7 @@ impl Connection {
         let (verdict, injections) =
             (rules.evaluator.judge(&self.dialled), rules.evaluator.injections(&self.dialled));
         let expects_http =
-            is_web || verdict.reads_http || injections.iter().any(|injection| injection.plaintext);
+            is_web || verdict.reads_http() || injections.iter().any(|injection| injection.plaintext);
         let is_read = |opening: Opening| opening == Opening::Tls || opening.http(expects_http).is_some();
 
         // On ports 80 and 443 the guest will almost surely speak first, and say which host it wants.
@@ -73,7 +75,8 @@ impl Connection {
                 return Ok(());
             }
             _ => {
-                let mut trip = self.unread(Protocol::Tcp, self.dialled.clone());
+                let attempt = Attempt { content: Content::ServerFirst, ..self.dialled.clone() };
+                let mut trip = self.begin(Protocol::Tcp, attempt);
                 let link = match self.shared.internet.connect(&mut trip, false).await {
                     Err(failure) if trip.event.cause.is_none() => return turn_away(guest, failure).await,
                     link => link.ok(),
@@ -83,6 +86,7 @@ impl Connection {
                     first_words(&guest, link.as_ref(), if must_see { OPENING_TIMEOUT } else { COURTESY })
                         .await;
                 if !is_read(opening) {
+                    let link = judge_unread(&mut trip, link).await;
                     note_nameless(&mut trip);
                     return splice(guest, link, trip, &[]).await;
                 }
@@ -139,7 +143,7 @@ impl Connection {
         let rules = self.sandbox.rules();
         let verdict = rules.evaluator.judge(&attempt);
         let is_read =
-            verdict.passes() && (verdict.reads_http || !rules.evaluator.injections(&attempt).is_empty());
+            verdict.passes() && (verdict.reads_http() || !rules.evaluator.injections(&attempt).is_empty());
         if let Some(name) = attempt.host.name().or(attempt.claimed.as_ref()).filter(|_| is_read) {
             return self.intercept(guest, name.clone(), hello.bytes).await;
         }
@@ -159,22 +163,15 @@ impl Connection {
     async fn intercept(self, guest: Socket, name: HostName, hello: Vec<u8>) -> io::Result<()> {
         let mint = self.shared.directory.mint.load_full().ok_or(io::ErrorKind::NotConnected)?;
         let acceptor = TlsAcceptor::from(mint.server_config(name.as_str()).map_err(io::Error::other)?);
-        let (reader, writer) = tokio::io::split(guest);
-        match timeout(
-            OPENING_TIMEOUT,
-            acceptor.accept(tokio::io::join(Cursor::new(hello).chain(reader), writer)),
-        )
-        .await?
-        {
+        match timeout(OPENING_TIMEOUT, interception::accept(acceptor, guest, hello)).await? {
             Ok(guest) => {
                 let protocol = forward::Protocol::negotiated(guest.get_ref().1.alpn_protocol());
                 requests::serve(guest, protocol, self, Some(name)).await
             }
-            Err(error) => {
-                let reason = format!(
-                    "the client broke off TLS with the gateway, whose root it may not trust: {error}"
-                );
-                self.unread(Protocol::Tls, self.aim(Some(name))).refuse(Cause::NotHttp, reason);
+            Err(mismatch) => {
+                let attempt = self.aim(Some(name.clone()));
+                let reason = mismatch.explain(&name, self.sandbox.rules().evaluator.how_to_splice(&attempt));
+                self.unread(Protocol::Tls, attempt).refuse(Cause::NotHttp, reason);
                 Ok(())
             }
         }
@@ -198,6 +195,20 @@ fn note_nameless(trip: &mut Trip) {
     {
         trip.refuse(Cause::Unsupported, NAMELESS.into());
     }
+}
+
+/// Judges a connection that is neither HTTP nor TLS, and returns its link if it passes. Nothing of the guest's
+/// has been sent yet, so a server that speaks now has spoken first.
+async fn judge_unread(trip: &mut Trip, link: Option<Link>) -> Option<Link> {
+    let link = link?;
+    let opaque = Attempt { content: Content::Opaque, ..trip.attempt.clone() };
+    if !trip.rules.evaluator.judge(&opaque).passes()
+        && matches!(timeout(GREETING_TIMEOUT, link.socket.peek(&mut [0])).await, Ok(Ok(1..)))
+    {
+        return Some(link);
+    }
+    trip.attempt = opaque;
+    trip.judge().ok().map(|()| link)
 }
 
 /// [`Opening::Other`] also where the server speaks first, or nobody does.

@@ -155,6 +155,8 @@ impl Updater {
             ceiling: ceiling.cloned(),
             is_quarantined: egress.is_quarantined,
             previews: Some(directory.previews.clone()),
+            // Only an `external` guest has a link of its own, and its platform decides what it trusts.
+            guest_has_roots: egress.link.is_none(),
         };
         let (id, name, rules) = (egress.id.clone(), egress.name.clone(), Rules::new(egress, evaluator));
         match directory.sandbox(&id) {

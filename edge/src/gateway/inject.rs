@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{Method, Response};
+use http::{Method, Request, Response};
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Cause, Content, Injection};
 use porthole_config::{HostPattern, Name};
@@ -10,6 +10,7 @@ use porthole_plugin_host::{Exchange, Grant};
 use porthole_wire::kit::StoredSecret;
 
 use super::Shared;
+use super::credentials::OwnCredentials;
 use super::surroundings::Outside;
 use super::trip::Trip;
 use crate::failure::{Code, Failure};
@@ -25,10 +26,17 @@ pub(super) struct Injected {
     scrubbed: Vec<Arc<Exchange>>,
     /// Of the injections that run.
     fingerprints: Vec<String>,
+    /// For each plugin in the chain, the stored secrets that it is given.
+    secrets: Vec<Vec<Name>>,
+    own_credentials: OwnCredentials,
 }
 
 impl Injected {
-    pub(super) fn prepare(shared: &Arc<Shared>, trip: &mut Trip) -> Result<Self, Failure> {
+    pub(super) fn prepare(
+        shared: &Arc<Shared>,
+        trip: &mut Trip,
+        request: &mut Request<Body>,
+    ) -> Result<Self, Failure> {
         let (rules, mut injected) = (Arc::clone(&trip.rules), Self::default());
         let (mut budgeted, mut used) = (Vec::new(), Vec::<Arc<StoredSecret>>::new());
         let (Content::Request(line), Some(host)) =
@@ -36,6 +44,10 @@ impl Injected {
         else {
             return Ok(injected);
         };
+        let placeholders = rules.egress.placeholders.values().map(String::as_str);
+        injected.own_credentials =
+            OwnCredentials::find(request, &rules.evaluator.credential_injections(&host), placeholders)
+                .map_err(|reason| trip.refuse(Cause::Unsupported, reason))?;
         let (egress, host) = (&rules.egress, HostPattern::Exactly(host));
         for injection in rules.evaluator.injections(&trip.attempt) {
             let bind = |name: &Name| egress.name.sibling(egress.bindings.get(name).unwrap_or(name));
@@ -64,6 +76,9 @@ impl Injected {
                     }
                 }
                 budgeted.push(injection);
+                injected
+                    .secrets
+                    .push(parts.secrets.iter().map(|(_, secret)| secret.name.name.clone()).collect());
             }
             let is_scrubbed = (injection.scrub
                 || parts.secrets.iter().any(|(_, secret)| !secret.pins.is_empty()))
@@ -79,12 +94,30 @@ impl Injected {
         if let Err((limit, retry_after)) = trip.sandbox.budgets.spend(&budgeted) {
             return Err(Failure { retry_after, ..trip.refuse(Cause::Limit, limit) });
         }
-        trip.event.secrets = used.iter().map(|secret| secret.name.name.clone()).collect();
         Ok(injected)
     }
 
+    /// The last step before a request is sent. It logs only the secrets whose plugins have put something in.
+    pub(super) fn finish(&self, trip: &mut Trip, request: &mut Request<Body>) -> Result<(), Failure> {
+        self.check_still_in_force(trip)?;
+        let undone = self
+            .own_credentials
+            .enforce(request)
+            .map_err(|reason| trip.refuse(Cause::Unsupported, reason))?;
+        let used =
+            self.chain.0.iter().zip(&self.secrets).filter(|(plugin, _)| plugin.has_edits_besides(&undone));
+        trip.event.secrets = used.flat_map(|(_, secrets)| secrets.iter().cloned()).collect();
+        Ok(())
+    }
+
+    /// What the log should say of a request that was sent, beside its verdict.
+    pub(super) fn remark(&self) -> Option<String> {
+        let remark = "its cookies were dropped; to let them pass, add `guest_credentials = [\"cookie\"]` to the injection";
+        self.own_credentials.has_dropped_cookies.then(|| remark.into())
+    }
+
     /// A guest can keep a plugin waiting for a body, for as long as it likes, and past the injection's end.
-    pub(super) fn check_still_in_force(&self, trip: &mut Trip) -> Result<(), Failure> {
+    fn check_still_in_force(&self, trip: &mut Trip) -> Result<(), Failure> {
         let rules = trip.sandbox.rules();
         let is_in_force = |fingerprint: &String| {
             rules.egress.bindings == trip.rules.egress.bindings

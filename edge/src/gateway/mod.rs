@@ -6,6 +6,7 @@
 mod book;
 mod budgets;
 mod connection;
+mod credentials;
 mod datagrams;
 mod dhcp;
 mod directory;
@@ -13,6 +14,7 @@ mod dns;
 mod half_close;
 mod hello;
 mod inject;
+mod interception;
 mod internal;
 mod internet;
 mod link;

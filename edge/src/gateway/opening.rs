@@ -21,7 +21,7 @@ impl Opening {
         guest.peek(&mut start).await.map_or(Self::Closed, |length| Self::starting(&start[..length]))
     }
 
-    fn starting(bytes: &[u8]) -> Self {
+    pub(super) fn starting(bytes: &[u8]) -> Self {
         match bytes {
             [] => return Self::Closed,
             [0x16] | [0x16, 3, ..] => return Self::Tls,

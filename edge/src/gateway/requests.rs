@@ -104,10 +104,10 @@ impl Channel {
         name: Option<HostName>,
         inbound: Inbound,
     ) -> Result<Response<Body>, Failure> {
-        let Inbound { mut head, authority, body, upgrade } = inbound;
+        let Inbound { head, authority, body, upgrade } = inbound;
         let evaluator = &trip.rules.evaluator;
         let is_read =
-            || evaluator.judge(&trip.attempt).reads_http || !evaluator.injections(&trip.attempt).is_empty();
+            || evaluator.judge(&trip.attempt).reads_http() || !evaluator.injections(&trip.attempt).is_empty();
         let judged = self.server_name.as_ref().or(trip.attempt.host.name());
         if judged.is_some() && judged != name.as_ref() && (self.server_name.is_some() || is_read()) {
             let reason =
@@ -119,21 +119,23 @@ impl Channel {
         let pulse = Arc::clone(&trip.sandbox.pulse);
         let waiting = pulse.hold(Use::Waiting);
         pulse.stir(Use::Outbound);
-        let injected = Injected::prepare(&self.connection.shared, trip)?;
-        if injected.scrubs() {
-            scrub::prepare(&mut head.headers);
-        }
         let body = forward::watching(body, {
             let pulse = Arc::clone(&pulse);
             move || pulse.stir(Use::Outbound)
         });
-        let response = match injected.chain.on_request(Request::from_parts(head, body)).await {
+        let mut request = Request::from_parts(head, body);
+        let injected = Injected::prepare(&self.connection.shared, trip, &mut request)?;
+        if injected.scrubs() {
+            scrub::prepare(request.headers_mut());
+        }
+        let response = match injected.chain.on_request(request).await {
             Ok(request) => self.exchange(trip, &injected, request, upgrade).await,
             Err(stop) => inject::settle(stop, trip),
         };
         pulse.rouse(Use::Outbound);
         let response = match injected.forms(&self.forms) {
-            Some(forms) => scrub::response(response?, forms)
+            Some(forms) => scrub::response(response?, forms, &trip.sandbox.decoders)
+                .await
                 .map_err(|reason| trip.fail(Code::UpstreamFailed, reason.into()))?,
             None => response?,
         };
@@ -148,10 +150,10 @@ impl Channel {
         &self,
         trip: &mut Trip,
         injected: &Injected,
-        request: Request<Body>,
+        mut request: Request<Body>,
         upgrade: Option<Upgrade>,
     ) -> Result<Response<Body>, Failure> {
-        injected.check_still_in_force(trip)?;
+        injected.finish(trip, &mut request)?;
         let chain = &injected.chain;
         // The upstream is offered what the guest speaks, though few servers take an upgrade over HTTP/2.
         let wish = if upgrade.is_some() { forward::Protocol::Http1 } else { self.version };
@@ -162,6 +164,7 @@ impl Channel {
             Ok(sent) => sent,
             Err(failure) => return chain.failure().map_or(Err(failure), |stop| inject::settle(stop, trip)),
         };
+        trip.event.reason = trip.event.reason.take().or_else(|| injected.remark());
         let (pulse, forms) =
             (Arc::clone(&trip.sandbox.pulse), upgrade.as_ref().and_then(|_| injected.forms(&self.forms)));
         let carry = async |Tunnel { client, server, is_websocket }| match forms {

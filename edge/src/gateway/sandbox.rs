@@ -19,6 +19,7 @@ use super::link::{Meter, Route};
 use super::stand_ins::StandIns;
 use crate::forward::{self, Cord, Ledger, Pool};
 use crate::limits::{Pace, Seat, Seats};
+use crate::scrub::Decoders;
 
 const BURST: Duration = Duration::from_secs(1);
 const LEASES_PER_SECOND: u32 = 20;
@@ -62,6 +63,7 @@ pub(super) struct Sandbox {
     pub(super) stand_ins: StandIns,
     pub(super) budgets: Budgets,
     pub(super) share: Arc<Share>,
+    pub(super) decoders: Decoders,
     pub(super) pulse: Arc<Pulse>,
     /// The name for which each real address was last given out.
     answers: Mutex<HashMap<Ipv4Addr, HostName>>,
@@ -91,6 +93,7 @@ impl Sandbox {
             stand_ins,
             budgets,
             share: Arc::default(),
+            decoders: Decoders::default(),
             pulse,
             answers: Mutex::default(),
             connections: Seats::default(),

@@ -11,7 +11,7 @@ use porthole_plugin_host::spellings;
 
 use super::forms::is_in_line;
 use super::framing::Messages;
-use super::{Forms, Framing, Scrubber};
+use super::{Decoders, Forms, Framing, Scrubber};
 
 /// A secret, a zero, and an answer in which each byte from 0xf0 up stands for a spelling of the secret.
 pub(crate) fn check(bytes: &[u8]) {
@@ -72,7 +72,11 @@ fn through_a_response(text: &[u8], size: usize, forms: Forms) -> (Vec<HeaderValu
     let mut response = Response::new(StreamBody::new(stream::iter(frames)).boxed_unsync());
     *response.headers_mut() = fields;
 
-    let (head, body) = super::response(response, forms).expect("it is plain").into_parts();
+    let (head, body) = super::response(response, forms, &Decoders::default())
+        .now_or_never()
+        .and_then(Result::ok)
+        .expect("it is plain")
+        .into_parts();
     let body = body.collect().now_or_never().and_then(Result::ok).expect("all of it has come");
     let fields = head.headers.values().chain(body.trailers().into_iter().flat_map(HeaderMap::values));
     (fields.cloned().collect(), body.to_bytes())

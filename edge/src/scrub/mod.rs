@@ -1,6 +1,8 @@
 //! Takes injected values out of an answer as it streams. Each becomes as many asterisks, so that lengths
 //! and framing hold.
 
+mod compressed;
+mod decoder;
 mod forms;
 mod framing;
 #[cfg(any(test, fuzzing))]
@@ -9,9 +11,9 @@ mod stream;
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use async_compression::tokio::bufread::{GzipDecoder, ZlibDecoder};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use http::Response;
@@ -19,14 +21,27 @@ use http::header::{self, HeaderMap, HeaderValue};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame, SizeHint};
 use tokio::io::AsyncRead;
+use tokio::sync::Semaphore;
 use tokio_util::io::{ReaderStream, StreamReader};
 
+use self::decoder::Encoding;
 pub(crate) use self::forms::{Forms, LastForms};
 pub(crate) use self::framing::Framing;
 pub(crate) use self::stream::Scrubber;
 use crate::forward::{Body, BoxError};
 
-const DECODED_CHUNK_BYTES: usize = 32 * 1024;
+const TUNNEL_CHUNK_BYTES: usize = 32 * 1024;
+/// Of one sandbox's answers in Brotli or Zstandard, which take up to 16 MiB each to decode.
+const MAX_LARGE_DECODERS: usize = 8;
+
+/// One sandbox's allowance of decoders.
+pub(crate) struct Decoders(Arc<Semaphore>);
+
+impl Default for Decoders {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_LARGE_DECODERS)))
+    }
+}
 
 /// Asks for an answer that can be read.
 pub(crate) fn prepare(request: &mut HeaderMap) {
@@ -38,38 +53,22 @@ pub(crate) fn prepare(request: &mut HeaderMap) {
     }
 }
 
-/// An answer that is compressed all the same goes on decoded. The error says why one cannot be read.
-pub(crate) fn response(response: Response<Body>, forms: Forms) -> Result<Response<Body>, &'static str> {
+/// The error says why an answer cannot be read.
+pub(crate) async fn response(
+    response: Response<Body>,
+    forms: Forms,
+    decoders: &Decoders,
+) -> Result<Response<Body>, &'static str> {
     let (mut head, mut body) = response.into_parts();
     head.extensions.clear();
-    if !body.is_end_stream() {
-        let encodings: Vec<_> =
-            head.headers.get_all(header::CONTENT_ENCODING).iter().map(HeaderValue::as_bytes).collect();
-        let reader = |body: Body| StreamReader::new(body.into_data_stream().map_err(io::Error::other));
-        let encoding = encodings.join(&b',').to_ascii_lowercase();
-        // S3 gives back this word of the upload's, though the object is plain.
-        if !matches!(&encoding[..], b"" | b"identity" | b"aws-chunked") {
-            body = match &encoding[..] {
-                b"gzip" | b"x-gzip" => {
-                    let mut decoder = GzipDecoder::new(reader(body));
-                    decoder.multiple_members(true);
-                    body_of(decoder)
-                }
-                b"deflate" => body_of(ZlibDecoder::new(reader(body))),
-                _ => {
-                    return Err(
-                        "the answer has a Content-Encoding that was not asked for, and cannot be scrubbed",
-                    );
-                }
-            };
-            let warn = |error: BoxError| {
-                tracing::warn!(%error, "a compressed answer broke off, or could not be decoded for scrubbing");
-                error
-            };
-            body = body.map_err(warn).boxed_unsync();
-            head.headers.remove(header::CONTENT_ENCODING);
-            head.headers.remove(header::CONTENT_LENGTH);
-        }
+    let encodings = Encoding::all_of(&head.headers)?;
+    if !encodings.is_empty() && !body.is_end_stream() {
+        let permit = match encodings.iter().any(|encoding| encoding.has_large_window()) {
+            true => Arc::clone(&decoders.0).acquire_owned().await.ok(),
+            false => None,
+        };
+        // Boxed, for the sake of the answers that are plain.
+        body = Box::pin(compressed::body(&mut head.headers, body, &encodings, forms.clone(), permit)).await;
     }
     let scrubber = Scrubber::new(forms, Framing::of_body(&head.headers));
     scrub_fields(scrubber.forms(), &mut head.headers);
@@ -84,7 +83,7 @@ impl Scrubber {
 
 fn body_of(reader: impl AsyncRead + Send + 'static) -> Body {
     StreamBody::new(
-        ReaderStream::with_capacity(reader, DECODED_CHUNK_BYTES).map_ok(Frame::data).map_err(BoxError::from),
+        ReaderStream::with_capacity(reader, TUNNEL_CHUNK_BYTES).map_ok(Frame::data).map_err(BoxError::from),
     )
     .boxed_unsync()
 }

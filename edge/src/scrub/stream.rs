@@ -23,6 +23,7 @@ pub(crate) struct Scrubber {
     held: Bytes,
     /// How much of it belongs to a value whose start has already gone.
     held_masked: usize,
+    has_found: bool,
 }
 
 impl Scrubber {
@@ -33,12 +34,18 @@ impl Scrubber {
             messages: Messages::new(framing),
             held: Bytes::new(),
             held_masked: 0,
+            has_found: false,
             forms,
         }
     }
 
     pub(super) fn forms(&self) -> &Forms {
         &self.forms
+    }
+
+    /// Whether any value has been seen, if only in what is held back.
+    pub(super) fn has_found(&self) -> bool {
+        self.has_found
     }
 
     /// Returns all that can safely go on now.
@@ -48,7 +55,8 @@ impl Scrubber {
         let end =
             text.len() - text.iter().rev().take(longest).take_while(|byte| (self.is_in_word)(byte)).count();
 
-        let found = self.forms.find(&text).chain(std::iter::once(0..self.held_masked));
+        let found = self.forms.find(&text).inspect(|_| self.has_found = true);
+        let found = found.chain(std::iter::once(0..self.held_masked));
         let found: Vec<_> = found.filter(|found| !found.is_empty() && found.start <= end).collect();
         self.held_masked = found.iter().map(|found| found.end.saturating_sub(end)).max().unwrap_or(0);
         self.held = text.split_off(end);

@@ -1,0 +1,106 @@
+//! What is refused when a policy is checked or applied, although it parses. A policy that is already stored
+//! still loads with these faults, so that an upgrade does not cut its sandboxes off.
+
+use super::table::{Cells, ports_of};
+use super::{Injection, Policy, Transport};
+use crate::document::Fault;
+use crate::{EnvName, HostPattern, Port, PortSet};
+
+/// Programs read these as settings, or Porthole sets them. A placeholder in one would break the guest.
+const RESERVED_VARIABLES: [&str; 17] = [
+    "DENO_CERT",
+    "GIT_CONFIG_PARAMETERS",
+    "HOME",
+    "HOSTNAME",
+    "JAVA_TOOL_OPTIONS",
+    "LANG",
+    "LOGNAME",
+    "NODE_OPTIONS",
+    "PATH",
+    "PIP_CERT",
+    "PWD",
+    "PYTHONPATH",
+    "SHELL",
+    "TERM",
+    "TMPDIR",
+    "TZ",
+    "USER",
+];
+const RESERVED_PREFIXES: [&str; 4] = ["LC_", "LD_AUDIT", "LD_LIBRARY_PATH", "LD_PRELOAD"];
+const RESERVED_SUFFIXES: [&str; 9] = [
+    "CACERTS_PATH",
+    "CAINFO",
+    "CA_BUNDLE",
+    "CA_CERTS",
+    "CA_CERTS_FILE",
+    "SSL_CA_FILE",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "SSL_ROOTS_FILE_PATH",
+];
+
+/// The registered ports of common protocols other than HTTP.
+const OTHER_PROTOCOLS: [(&str, &[u16]); 17] = [
+    ("AMQP", &[5671, 5672]),
+    ("Cassandra", &[9042]),
+    ("FTP", &[21]),
+    ("git's own protocol", &[9418]),
+    ("IMAP", &[143, 993]),
+    ("Kafka", &[9092]),
+    ("LDAP", &[389, 636]),
+    ("memcached", &[11211]),
+    ("MongoDB", &[27017]),
+    ("MQTT", &[1883, 8883]),
+    ("MySQL", &[3306]),
+    ("Oracle Database", &[1521]),
+    ("PostgreSQL", &[5432]),
+    ("Redis", &[6379]),
+    ("SMTP", &[25, 465, 587]),
+    ("SQL Server", &[1433]),
+    ("SSH", &[22]),
+];
+
+impl Policy {
+    /// Injections that would break the guest, or could never add their key.
+    pub fn errors(&self) -> impl Iterator<Item = Fault> {
+        self.injections.iter().filter_map(|injection| {
+            let reserved = injection.env.iter().find(|variable| is_reserved(variable)).map(|variable| {
+                format!("`env` cannot be {variable}, which programs need for themselves: name the variable of the key")
+            });
+            let not_http = || injection.hosts.iter().find_map(|host| self.port_without_http(injection, host));
+            reserved.or_else(not_http).map(|message| injection.place.fault(message))
+        })
+    }
+
+    /// An injection with no `ports` is sound if the host is allowed on any port that may speak HTTP.
+    fn port_without_http(&self, injection: &Injection, host: &HostPattern) -> Option<String> {
+        let rules = self.allow.hosts.covering(host);
+        let known = OTHER_PROTOCOLS.iter().flat_map(|(protocol, ports)| {
+            ports.iter().filter_map(move |port| Some((*protocol, Port::new(*port)?)))
+        });
+        let is_declared_http = |port| {
+            let cells = Cells::of(&rules, Transport::Tcp, port);
+            cells.best(|cell| cell.inspecting.max(cell.narrowed)).is_some()
+        };
+        let known: Vec<_> = known.filter(|(_, port)| !is_declared_http(*port)).collect();
+
+        let covered = ports_of(rules.iter().copied(), Transport::Tcp).within(&injection.ports);
+        let may_speak_http =
+            covered.without(&PortSet::from_iter(known.iter().map(|(_, port)| (*port).into())));
+        let (protocol, port) = known.into_iter().find(|(_, port)| {
+            injection.lists(*port) || (covered.contains(*port) && may_speak_http.is_empty())
+        })?;
+        Some(format!(
+            "an injection adds its key only to HTTP requests, and port {port} of \"{host}\" is for {protocol}; \
+             if it does serve HTTP, add `inspect = true` to the rule that allows it"
+        ))
+    }
+}
+
+fn is_reserved(variable: &EnvName) -> bool {
+    let name = variable.as_str();
+    RESERVED_VARIABLES.contains(&name)
+        || RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || RESERVED_SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
+        || ["all_proxy", "http_proxy", "https_proxy", "no_proxy"].contains(&&*name.to_ascii_lowercase())
+}

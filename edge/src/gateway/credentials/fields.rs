@@ -1,0 +1,244 @@
+//! Which headers and query parameters carry a credential, and whether that is just a placeholder.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+/// How the name of a header or a parameter ends, less case and punctuation, if it carries a credential.
+const CREDENTIAL_ENDINGS: [&str; 22] = [
+    "accessid",
+    "accesskey",
+    "accesskeyid",
+    "apikey",
+    "appkey",
+    "applicationkey",
+    "auth",
+    "authentication",
+    "authkey",
+    "authorization",
+    "bearer",
+    "consumerkey",
+    "credential",
+    "credentials",
+    "jwt",
+    "licensekey",
+    "passwd",
+    "password",
+    "secret",
+    "secretkey",
+    "subscriptionkey",
+    "token",
+];
+/// `sig` is all that identifies an Azure shared access signature.
+const CREDENTIAL_PARAMETERS: [&str; 2] = ["key", "sig"];
+/// Names that have one of the endings above, or end in `key`, and identify no account.
+const HARMLESS_ENDINGS: [&str; 21] = [
+    "cachekey",
+    "clientrequesttoken",
+    "consistencytoken",
+    "continuationtoken",
+    "csrftoken",
+    "customerkey",
+    "deltatoken",
+    "encryptionkey",
+    "idempotencykey",
+    "idempotencytoken",
+    "locktoken",
+    "nexttoken",
+    "pagetoken",
+    "paginationtoken",
+    "partitionkey",
+    "resumetoken",
+    "secwebsocketkey",
+    "skiptoken",
+    "synctoken",
+    "xmssessiontoken",
+    "xsrftoken",
+];
+/// Keys are longer, and some APIs take the key as the user name.
+const MAX_USER_NAME_BYTES: usize = 19;
+
+/// A credential that is the guest's own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Credential {
+    Alone,
+    BesidePlaceholder,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Placeholders<'a>(pub(super) &'a [&'a str]);
+
+impl Placeholders<'_> {
+    /// `name` is in lower case. `is_configured` says that an injection puts its key there.
+    pub(super) fn in_header(self, name: &str, value: &[u8], is_configured: bool) -> Option<Credential> {
+        let text = || String::from_utf8_lossy(value);
+        match name {
+            "cookie" => None,
+            "sec-websocket-protocol" => self.in_subprotocols(&text()),
+            _ if is_configured || names_credential(name, |name| name.ends_with("key")) => {
+                self.in_value(&text())
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn in_parameter(self, name: &str, value: &str, is_configured: bool) -> Option<Credential> {
+        let is_credential =
+            is_configured || names_credential(name, |name| CREDENTIAL_PARAMETERS.contains(&name));
+        is_credential.then(|| self.in_value(value)).flatten()
+    }
+
+    /// For `PLACEHOLDER`, `name=PLACEHOLDER` and `name="PLACEHOLDER"`.
+    pub(super) fn is_only_value_of(self, pair: &str) -> bool {
+        let value = pair.split_once('=').filter(|(name, _)| is_word(name)).map_or(pair, |(_, value)| value);
+        self.0.contains(&value.trim_matches('"'))
+    }
+
+    fn in_value(self, value: &str) -> Option<Credential> {
+        let (scheme, rest) =
+            value.split_once(' ').filter(|(scheme, _)| is_word(scheme)).unwrap_or(("", value));
+        let basic =
+            scheme.eq_ignore_ascii_case("basic").then(|| BASE64_STANDARD.decode(rest.trim()).ok()).flatten();
+        let credentials = basic.as_deref().map_or(rest.trim().into(), String::from_utf8_lossy);
+        let is_only_placeholder = match credentials.split_once(':') {
+            Some((user, password)) => self.is_login(user, password),
+            None => self.is_only_value_of(&credentials) || self.is_aws_signature(scheme, &credentials),
+        };
+        (!value.is_empty() && !is_only_placeholder).then(|| self.kind_of(&credentials))
+    }
+
+    /// One half is a placeholder, and the other is too, or is a user's name or address.
+    fn is_login(self, user: &str, password: &str) -> bool {
+        let is_name = |half: &str| half.len() <= MAX_USER_NAME_BYTES || half.contains('@');
+        match (self.0.contains(&user), self.0.contains(&password)) {
+            (true, true) => true,
+            (false, true) => is_name(user),
+            // As in GitHub's `x-oauth-basic`. A password of the guest's choosing has no such form.
+            (true, false) => password.is_empty() || (is_word(password) && is_name(password)),
+            (false, false) => false,
+        }
+    }
+
+    /// For Signature Version 4 with a placeholder as the key's id: the header, or `X-Amz-Credential`.
+    fn is_aws_signature(self, scheme: &str, text: &str) -> bool {
+        let is_own = |scope: &str| scope.split_once('/').is_some_and(|(id, _)| self.0.contains(&id));
+        match text.split("Credential=").collect::<Vec<_>>()[..] {
+            ["", scope] => scheme.starts_with("AWS4-") && is_own(scope),
+            [scope] => scheme.is_empty() && is_own(scope) && scope.ends_with("/aws4_request"),
+            _ => false,
+        }
+    }
+
+    /// Browsers can set no header on a WebSocket, so APIs take `token, KEY` or `some-api-key.KEY` here.
+    fn in_subprotocols(self, value: &str) -> Option<Credential> {
+        let parts: Vec<_> = value.split([',', '.']).map(str::trim).collect();
+        let is_foreign =
+            |pair: &[&str]| names_credential(pair[0], |name| name == "key") && !self.0.contains(&pair[1]);
+        parts.windows(2).any(is_foreign).then(|| self.kind_of(value))
+    }
+
+    fn kind_of(self, text: &str) -> Credential {
+        let has_placeholder = self.0.iter().any(|placeholder| text.contains(placeholder));
+        if has_placeholder { Credential::BesidePlaceholder } else { Credential::Alone }
+    }
+}
+
+fn names_credential(name: &str, is_one_too: impl Fn(&str) -> bool) -> bool {
+    let name: String =
+        name.chars().filter(char::is_ascii_alphabetic).map(|it| it.to_ascii_lowercase()).collect();
+    let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+    (ends_in(&CREDENTIAL_ENDINGS) || is_one_too(&name)) && !ends_in(&HARMLESS_ENDINGS)
+}
+
+/// An authentication scheme, or the name of a cookie or an attribute.
+fn is_word(text: &str) -> bool {
+    text.len() <= 32 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+#[cfg(any(test, fuzzing))]
+pub(crate) mod invariants {
+    use super::*;
+
+    /// A key is found in a credential's header whatever stands before and after it, placeholders included.
+    pub(crate) fn check(bytes: &[u8]) {
+        const KEY: &str = "sk-0123456789abcdef0123456789abcdef01234567";
+        // Without these, it is neither a mail address nor an AWS signature, whose other parts are not read.
+        let text = String::from_utf8_lossy(bytes).replace(['@', '4'], "");
+        let (before, after) = text.split_once('\n').unwrap_or((&text, ""));
+        let (value, placeholders) = (format!("{before}{KEY}{after}"), Placeholders(&["PH"]));
+        for value in [format!("Basic {}", BASE64_STANDARD.encode(&value)), value] {
+            assert!(placeholders.in_header("x-api-key", value.as_bytes(), false).is_some(), "{value:?}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::Credential::{Alone, BesidePlaceholder};
+    use super::*;
+
+    const OWN: Placeholders<'_> = Placeholders(&["PH", "PH2"]);
+
+    #[test]
+    fn a_header_passes_if_it_holds_no_credential_or_only_a_placeholder() {
+        let basic = |login: &str| format!("Basic {}", BASE64_STANDARD.encode(login));
+        let aws =
+            |id: &str| format!("AWS4-HMAC-SHA256 Credential={id}/20250101/r/s3/aws4_request, Signature=0");
+        for (name, value, expected) in [
+            ("authorization", "Bearer PH", None),
+            ("authorization", "Token token=\"PH2\"", None),
+            ("authorization", &basic("x-access-token:PH"), None),
+            ("authorization", &basic("somebody.with.a.long.name@example.com:PH"), None),
+            ("authorization", &basic("PH:"), None),
+            ("authorization", &aws("PH"), None),
+            ("x-api-key", "", None),
+            ("idempotency-key", "abc", None),
+            ("x-session-id", "abc", None),
+            ("sec-websocket-protocol", "realtime, openai-insecure-api-key.PH, v1.chat", None),
+            ("authorization", "Bearer theirs", Some(Alone)),
+            ("authorization", &basic("git:theirs"), Some(Alone)),
+            ("authorization", &aws("ASIATHEIRS"), Some(Alone)),
+            ("x-goog-api-key", "theirs", Some(Alone)),
+            ("x_api_key", "theirs", Some(Alone)),
+            ("private-token", "theirs", Some(Alone)),
+            ("fastly-key", "theirs", Some(Alone)),
+            ("sec-websocket-protocol", "token, theirs", Some(Alone)),
+            ("authorization", "Bearer theirs PH", Some(BesidePlaceholder)),
+            ("authorization", "Bearer theirs, Bearer PH", Some(BesidePlaceholder)),
+            ("authorization", &basic("sk_live_0123456789abcdef:PH"), Some(BesidePlaceholder)),
+            ("authorization", &format!("{}, Credential=theirs/", aws("PH")), Some(BesidePlaceholder)),
+            ("sec-websocket-protocol", "PH, openai-insecure-api-key.theirs", Some(BesidePlaceholder)),
+        ] {
+            assert_eq!(OWN.in_header(name, value.as_bytes(), false), expected, "{name}: {value}");
+        }
+        assert_eq!(OWN.in_header("x-unusual", b"theirs", true), Some(Alone));
+    }
+
+    #[test]
+    fn parameters_for_paging_and_sorting_are_no_credentials() {
+        for name in ["pageToken", "continuation-token", "$skiptoken", "sort_key", "author", "max_tokens"] {
+            assert_eq!(OWN.in_parameter(name, "abc", false), None, "{name}");
+        }
+        for name in
+            ["key", "$key", "apiKey", "access_token", "token[]", "X-Amz-Credential", "AWSAccessKeyId", "sig"]
+        {
+            assert_eq!(OWN.in_parameter(name, "abc", false), Some(Alone), "{name}");
+        }
+        assert_eq!(OWN.in_parameter("X-Amz-Credential", "PH/20250101/r/s3/aws4_request", false), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn a_key_is_found_wherever_it_stands(text in r#"(PH|Bearer|[ :=",;/\n]){0,6}"#) {
+            invariants::check(text.as_bytes());
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Ends a guest's TLS with a certificate from the gateway's root, and logs why when a client cannot go on.
+
+use std::io::{self, Cursor};
+use std::time::Duration;
+
+use porthole_config::HostName;
+use porthole_guest::BUNDLE_PATH;
+use rustls::AlertDescription;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::opening::Opening;
+use crate::forward::Socket;
+
+/// Some clients check the certificate only after the handshake. A close within this time is taken for that.
+const VERIFICATION_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Why an intercepted connection carries no request.
+#[derive(Debug)]
+pub(super) enum Mismatch {
+    Certificate(AlertDescription),
+    ClosedEarly,
+    NotHttp,
+    Handshake(io::Error),
+}
+
+/// `hello` is the ClientHello, which has already been read from `guest`.
+pub(super) async fn accept(
+    acceptor: TlsAcceptor,
+    guest: Socket,
+    hello: Vec<u8>,
+) -> Result<TlsStream<impl AsyncRead + AsyncWrite + Unpin>, Mismatch> {
+    let (reader, writer) = tokio::io::split(guest);
+    let mut guest = acceptor.accept(tokio::io::join(Cursor::new(hello).chain(reader), writer)).await?;
+    let Ok(first) = timeout(VERIFICATION_TIMEOUT, guest.fill_buf()).await else { return Ok(guest) };
+    match Opening::starting(first?) {
+        Opening::Http | Opening::MaybeHttp(_) => Ok(guest),
+        Opening::Closed => Err(Mismatch::ClosedEarly),
+        Opening::Tls | Opening::Other => Err(Mismatch::NotHttp),
+    }
+}
+
+impl Mismatch {
+    /// `how_to_splice` is `None` where a rule or an injection has to read the requests.
+    pub(super) fn explain(&self, host: &HostName, how_to_splice: Option<String>) -> String {
+        let trust = format!("have it trust {BUNDLE_PATH}");
+        let (what, remedy) = match self {
+            Self::Certificate(alert) => {
+                (format!("the client refused the gateway's certificate ({alert:?})"), Some(trust))
+            }
+            Self::ClosedEarly => (
+                "the client hung up before any request, so it may have refused the gateway's certificate"
+                    .into(),
+                Some(trust),
+            ),
+            Self::NotHttp => ("the client does not speak HTTP inside TLS".into(), None),
+            Self::Handshake(error) => {
+                (format!("the client's TLS handshake with the gateway failed: {error}"), None)
+            }
+        };
+        match (remedy, how_to_splice) {
+            (Some(remedy), Some(splice)) => format!("{what}; {remedy}, or {splice}"),
+            (None, Some(splice)) => format!("{what}; {splice}"),
+            (Some(remedy), None) => {
+                format!("{what}; {remedy}, since the policy must read requests to {host}")
+            }
+            (None, None) => format!("{what}, and the policy must read requests to {host}"),
+        }
+    }
+}
+
+impl From<io::Error> for Mismatch {
+    fn from(error: io::Error) -> Self {
+        use AlertDescription::{BadCertificate, CertificateUnknown, UnknownCA, UnsupportedCertificate};
+
+        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(rustls::Error::AlertReceived(
+                alert @ (BadCertificate | CertificateUnknown | UnknownCA | UnsupportedCertificate),
+            )) => Self::Certificate(*alert),
+            Some(rustls::Error::NoApplicationProtocol) => Self::NotHttp,
+            // OpenSSL can send its alert unencrypted when the gateway already expects encrypted records.
+            Some(rustls::Error::DecryptError) | None => Self::ClosedEarly,
+            Some(_) => Self::Handshake(error),
+        }
+    }
+}

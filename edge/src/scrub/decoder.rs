@@ -1,0 +1,126 @@
+//! Undoes an answer's `Content-Encoding`, a bounded piece at a time.
+
+use std::io;
+
+use bytes::{Buf, Bytes};
+use compression_codecs::core::util::{PartialBuffer, WriteBuffer};
+use compression_codecs::zstd::params::DParameter;
+use compression_codecs::{BrotliDecoder, DecodeV2, GzipDecoder, ZlibDecoder, ZstdDecoder};
+use http::HeaderMap;
+use http::header::CONTENT_ENCODING;
+
+const PIECE_BYTES: usize = 32 * 1024;
+const MAX_ENCODINGS: usize = 2;
+/// 16 MiB, which is also Brotli's largest window.
+const MAX_ZSTD_WINDOW_LOG: u32 = 24;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Encoding {
+    Gzip,
+    Deflate,
+    Brotli,
+    Zstd,
+}
+
+impl Encoding {
+    /// In the order in which they were applied. Other words are passed over: object stores return whatever an
+    /// upload said, such as `aws-chunked` or `UTF-8`, for bytes that are plain.
+    pub(super) fn all_of(response: &HeaderMap) -> Result<Vec<Self>, &'static str> {
+        let words = response
+            .get_all(CONTENT_ENCODING)
+            .iter()
+            .flat_map(|list| list.as_bytes().split(|it| *it == b','));
+        let known = words.filter_map(|word| match &word.trim_ascii().to_ascii_lowercase()[..] {
+            b"gzip" | b"x-gzip" => Some(Self::Gzip),
+            b"deflate" => Some(Self::Deflate),
+            b"br" => Some(Self::Brotli),
+            b"zstd" => Some(Self::Zstd),
+            _ => None,
+        });
+        let known: Vec<_> = known.collect();
+        (known.len() <= MAX_ENCODINGS)
+            .then_some(known)
+            .ok_or("the answer is compressed too many times to be scrubbed")
+    }
+
+    /// Whether its decoder may need many MiB.
+    pub(super) fn has_large_window(self) -> bool {
+        matches!(self, Self::Brotli | Self::Zstd)
+    }
+}
+
+/// The outermost encoding comes first.
+pub(super) struct Decoder(Vec<Stage>);
+
+struct Stage {
+    codec: Box<dyn DecodeV2 + Send>,
+    input: Bytes,
+    /// Whether a gzip member or a frame has just ended. Another may follow.
+    is_at_end: bool,
+}
+
+impl Decoder {
+    pub(super) fn new(encodings: &[Encoding]) -> Self {
+        let stage = |encoding: &Encoding| {
+            let codec: Box<dyn DecodeV2 + Send> = match encoding {
+                Encoding::Gzip => Box::new(GzipDecoder::new()),
+                Encoding::Deflate => Box::new(ZlibDecoder::new()),
+                Encoding::Brotli => Box::new(BrotliDecoder::new()),
+                Encoding::Zstd => {
+                    Box::new(ZstdDecoder::new_with_params(&[DParameter::window_log_max(MAX_ZSTD_WINDOW_LOG)]))
+                }
+            };
+            Stage { codec, input: Bytes::new(), is_at_end: false }
+        };
+        Self(encodings.iter().rev().map(stage).collect())
+    }
+
+    /// Call it only when [`Self::next`] has returned `None`.
+    pub(super) fn feed(&mut self, chunk: Bytes) {
+        self.0[0].input = chunk;
+    }
+
+    /// `None` when all that it was fed has been decoded. A piece may be empty, so that each call is short.
+    pub(super) fn next(&mut self) -> io::Result<Option<Bytes>> {
+        for position in (0..self.0.len()).rev() {
+            let Some(piece) = self.0[position].next()? else { continue };
+            let Some(inner) = self.0.get_mut(position + 1) else { return Ok(Some(piece)) };
+            inner.input = piece;
+            return Ok(Some(Bytes::new()));
+        }
+        Ok(None)
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        self.0.iter().all(|stage| stage.is_at_end)
+    }
+}
+
+impl Stage {
+    fn next(&mut self) -> io::Result<Option<Bytes>> {
+        if self.is_at_end {
+            if self.input.is_empty() {
+                return Ok(None);
+            }
+            self.codec.reinit()?;
+        }
+        let mut piece = vec![0; PIECE_BYTES];
+        let (mut input, mut output) =
+            (PartialBuffer::new(&self.input[..]), WriteBuffer::new_initialized(&mut piece));
+        let outcome = self.codec.decode(&mut input, &mut output);
+        let (consumed, written) = (input.written_len(), output.written_len());
+        self.is_at_end = match outcome {
+            Ok(is_at_end) => is_at_end,
+            // zlib calls it an error to have nothing to do. What came out before a real error must still be read.
+            Err(_) if self.input.is_empty() || written > 0 => false,
+            Err(error) => return Err(error),
+        };
+        self.input.advance(consumed);
+        piece.truncate(written);
+        match (consumed + written, self.input.is_empty()) {
+            (0, true) => Ok(None),
+            (0, false) => Err(io::Error::other("the decoder makes no progress")),
+            _ => Ok(Some(piece.into())),
+        }
+    }
+}
