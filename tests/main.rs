@@ -25,6 +25,7 @@ mod package;
 mod platform;
 mod previews;
 mod production;
+mod released;
 mod roles;
 mod secrets;
 mod shelf;

@@ -13,6 +13,9 @@ use super::{Background, Internet, Outcome, Postgres, Run, enter_new_machine, eve
 
 pub(crate) const PORTHOLE: &str = env!("CARGO_BIN_EXE_porthole");
 
+/// In a world's folder, a program that takes the place of that one.
+pub(crate) const INSTALLED: &str = "installed";
+
 pub(crate) const ROLES: [&str; 4] = ["control", "edge", "gateway", "host"];
 
 pub(crate) struct World {
@@ -96,6 +99,11 @@ impl World {
         });
         self.up = Some(up);
         self.write("root.pem", &self.cli("ca").ok());
+    }
+
+    /// Commands use this program from now on, and so does a reload of a Porthole that was started after the first call.
+    pub(crate) fn install(&self, program: &str) {
+        shell(&format!("cp '{program}' {0:?}.new; mv {0:?}.new {0:?}", self.path(INSTALLED))).ok();
     }
 
     pub(crate) fn log_file(&self) -> File {
@@ -200,7 +208,8 @@ impl Drop for World {
 }
 
 pub(super) fn porthole_in(folder: &Path, arguments: &str) -> Command {
-    let mut command = Command::new(PORTHOLE);
+    let installed = Some(folder.join(INSTALLED)).filter(|program| program.exists());
+    let mut command = Command::new(installed.unwrap_or(PORTHOLE.into()));
     command.args(arguments.split_whitespace()).current_dir(folder);
     command.env("PORTHOLE_DIR", folder.join("state")).env_remove("PORTHOLE_URL").env_remove("RUST_BACKTRACE");
     command

@@ -1,0 +1,87 @@
+//! What version 0.1.0 has written opens whole. `writing.rs` says what the fixtures hold.
+
+use super::*;
+
+/// Cgroups are named after sandboxes' ids, which are the same in every world that has the fixtures.
+fn take_turn() -> fs::File {
+    let lock = fs::File::create(std::env::temp_dir().join("porthole-test-released.lock")).unwrap();
+    lock.lock().unwrap();
+    lock
+}
+
+/// Returns what the release's API answered, with a link and a placeholder that it gave out.
+fn unpack(world: &World, parts: &str) -> Value {
+    let fixtures = format!("{FIXTURES}/released/0.1.0.tar.gz");
+    shell(&format!("tar --numeric-owner -xpf '{fixtures}' -C {:?} notes.json {parts}", world.path(""))).ok();
+    serde_json::from_str(&world.read("notes.json")).unwrap()
+}
+
+/// An object may have gained fields.
+#[track_caller]
+fn assert_has_all_of(present: &Value, released: &Value, place: &str) {
+    match (present, released) {
+        (Value::Object(_), Value::Object(fields)) => fields
+            .iter()
+            .for_each(|(name, field)| assert_has_all_of(&present[name], field, &format!("{place}.{name}"))),
+        (Value::Array(present), Value::Array(items)) if present.len() == items.len() => {
+            present.iter().zip(items).for_each(|(present, item)| assert_has_all_of(present, item, place))
+        }
+        _ => assert_eq!(present, released, "{place}"),
+    }
+}
+
+fn assert_answers_as_released(world: &World, notes: &Value, but_for: &[&str]) {
+    let parse = |answer: &str| Vec::from_iter(answer.lines().map(|line| serde_json::from_str(line).unwrap()));
+    for (list, released) in notes["answers"].as_object().unwrap() {
+        let present = world.api("GET", &format!("/v1/{list}")).send().ok();
+        let [present, mut released] = [&present, released.as_str().unwrap()].map(parse).map(Value::Array);
+        for item in released[0].as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
+            item.retain(|name, _| !but_for.contains(&name.as_str()));
+        }
+        if !but_for.contains(&list.as_str()) {
+            assert_has_all_of(&present, &released, list);
+        }
+    }
+}
+
+fn released_link<'a>(world: &'a World, notes: &Value) -> Preview<'a> {
+    let [origin, token] = ["origin", "token"].map(|name| notes[name].as_str().unwrap().to_owned());
+    Preview { world, origin, token, link: String::new() }
+}
+
+fn assert_sandboxes_work(world: &World, notes: &Value) {
+    assert_eq!(released_link(world, notes).get("/").ok(), "hello");
+    let web = world.sandbox("web");
+    assert_eq!(web.sh("printf %s $API_KEY").ok(), notes["placeholder"].as_str().unwrap());
+    assert_gets_key(&web);
+    for (name, _) in OUTDATED_POLICIES {
+        let call = format!("exec {name} -- /usr/bin/curl -sS -m 100 http://www.example.test/respond");
+        assert_eq!(world.cli(&call).ok(), "as asked", "{name}");
+    }
+    assert!(!world.read("log").contains("cannot"));
+}
+
+#[test]
+fn the_store_the_log_and_the_hosts_records_open_whole() {
+    let (_turn, mut world) = (take_turn(), World::on_sqlite());
+    let notes = unpack(&world, "state");
+    world.up();
+    // The shipped plugins come with the program, and a slot's path with the state folder.
+    assert_answers_as_released(&world, &notes, &["plugins", "slot"]);
+    assert_sandboxes_work(&world, &notes);
+    assert_eq!(world.sandbox("web").sh("cat note; echo $GREETING").ok(), "kept\nhi\n");
+    world.sandbox("stopped-vm").order("delete");
+}
+
+#[test]
+fn a_backup_restores_where_the_installation_is_lost() {
+    let (_turn, mut world) = (take_turn(), World::on_sqlite());
+    let notes = unpack(&world, "backup");
+    world.cli("restore backup").ok();
+    world.up();
+    // A backup has neither the log nor what hosts know, and the first API key is made anew.
+    let lost =
+        ["plugins", "slot", "created_at", "log", "usage", "bytes_in", "bytes_out", "state", "cause", "wakes"];
+    assert_answers_as_released(&world, &notes, &lost);
+    assert_sandboxes_work(&world, &notes);
+}
