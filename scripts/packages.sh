@@ -2,12 +2,12 @@
 # Debian's packages: which are needed for what, and how they are installed.
 
 BUILD_PACKAGES=(gcc libc6-dev ca-certificates)
-RUN_PACKAGES=(bubblewrap qemu-system-x86 curl)
+RUN_PACKAGES=(bubblewrap e2fsprogs qemu-system-x86 curl)
 IMAGE_PACKAGES=(curl e2fsprogs lz4 xz-utils)
 CLUSTER_PACKAGES=(jq postgresql)
 PACKAGING_PACKAGES=(binutils dpkg-dev)
-TEST_PACKAGES=(bind9-dnsutils busybox chromium default-jdk-headless dropbear-bin fonts-dejavu-core git iproute2
-    libnss3-tools nftables openssh-client openssl pebble postgresql python3-venv rsync systemd tinyproxy-bin)
+TEST_PACKAGES=(bind9-dnsutils busybox chromium chromium-headless-shell default-jdk-headless dropbear-bin fonts-dejavu-core
+    git iproute2 libnss3-tools nftables openssh-client openssl pebble postgresql python3-venv rsync systemd tinyproxy-bin zstd)
 BENCH_PACKAGES=(caddy cmake g++ haproxy iproute2 make nginx openssl postgresql python3-venv squid-openssl)
 
 AS_ROOT=()

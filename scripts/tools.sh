@@ -4,6 +4,7 @@
 CONDA_NODE=22
 PYPI_NODE=22.20.0
 CONDA_MINIO=2025.01.20.14.49.07
+CONDA_RUNTIMES=(bun=1.3.11 deno=2.8.0 go-nocgo=1.26.3 uv=0.12.21)
 CARGO_DENY=0.19.0
 
 # Prints the tools' folder. Each part is installed again when its manifest or this file changes.
@@ -62,6 +63,13 @@ install_python_tools() {
 install_minio_tools() {
     rm -rf "$1/minio"
     micromamba create -y -q -p "$1/minio" -c conda-forge "minio-server=$CONDA_MINIO"
+}
+
+# For the slow tests. Cargo is copied, since a sandbox cannot see rustup's folder.
+install_runtimes_tools() {
+    rm -rf "$1/runtimes"
+    micromamba create -y -q -p "$1/runtimes" -c conda-forge "${CONDA_RUNTIMES[@]}"
+    install "$(rustc --print sysroot)/bin/cargo" "$1/runtimes/bin"
 }
 
 # conda-forge's build spares minutes of compiling.
