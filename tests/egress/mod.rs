@@ -4,10 +4,12 @@ mod changes;
 mod clients;
 mod dns;
 mod escapes;
+mod inspection;
 mod limits;
 mod log;
 mod proxy;
 mod rules;
+mod trust;
 
 use crate::harness::*;
 

@@ -52,14 +52,9 @@ fn names_and_ports_decide() {
 }
 
 #[test]
-fn tls_is_spliced_where_nothing_is_injected() {
+fn a_name_that_is_allowed_only_on_the_web_ports_has_its_real_address() {
     let world = World::start();
     let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']");
-    agent.exec("cat >root.pem").feed(world.read("internet-root.pem").as_bytes()).ok();
-    assert_eq!(
-        agent.curl("--cacert root.pem --capath /none https://www.example.test/respond").ok(),
-        "as asked 200"
-    );
     assert_contains(&agent.sh("getent hosts www.example.test").ok(), &PUBLIC.to_string());
 }
 
@@ -181,28 +176,30 @@ fn methods_and_paths_are_judged_and_a_path_goes_on_as_it_came() {
 }
 
 #[test]
-fn inspect_closes_fronting() {
+fn inspect_closes_fronting_on_other_ports_too() {
     let world = World::start();
-    let rule = "[[allow]]\nhosts = ['www.example.test']";
+    let rule = "[[allow]]\nhosts = ['www.example.test']\nports = [8080, 8443]";
     let agent = world.governed_by(rule);
-    let front = || agent.curl("-k -H 'Host: hidden.example.test' https://www.example.test/respond").ok();
+    let front = || agent.curl("-H 'Host: hidden.example.test' https://www.example.test:8443/respond").ok();
     assert_eq!(front(), "as asked 200");
     world.apply(&format!("{rule}\ninspect = true"));
     assert_contains(&front(), "not the name that the connection is for");
-    world.apply(&format!("{rule}\ninspect = true\nports = [443, 8080]"));
     assert_contains(&agent.curl("-H 'Host: 10.0.0.1' http://www.example.test:8080/").ok(), " 403");
-    assert_eq!(agent.curl("https://www.example.test/respond").ok(), "as asked 200");
+    assert_eq!(agent.curl("https://www.example.test:8443/respond").ok(), "as asked 200");
 }
 
 #[test]
-fn any_protocol_passes_on_port_443_where_the_address_tells_the_host() {
+fn a_server_that_speaks_first_is_reached_on_port_443_where_the_address_tells_the_host() {
     let world = World::start();
     let _server = world.internet.serve(fixture("app.py").arg(format!("{SERVICES}:443:banner")), 443);
     let agent = world.governed_by("[[allow]]\nhosts = ['ssh.example.test']\nports = [22, 443]");
-    assert_eq!(
-        agent.python("print(create_connection(('ssh.example.test', 443)).recv(6))").run().ok(),
-        "b'banner'\n"
-    );
+    // An SSH client does not wait for the server.
+    for greeting in ["", r"SSH-2.0-client\r\n"] {
+        let script = format!(
+            "s = create_connection(('ssh.example.test', 443)); s.send(b'{greeting}'); print(s.recv(6))"
+        );
+        assert_eq!(agent.python(&script).run().ok(), "b'banner'\n");
+    }
     agent.python(&format!("create_connection(('{BYSTANDER}', 443)).close()")).run().ok();
     world.logged(json!({ "verdict": "denied", "host": BYSTANDER, "port": 443 }));
 }

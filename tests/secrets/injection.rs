@@ -16,7 +16,7 @@ fn a_key_goes_only_to_its_host_and_only_over_verified_tls() {
         ("http://api.example.test/key", "refused 401"),
         ("http://api.example.test:8080/key", "refused 401"),
         ("-k -H \"Authorization: Bearer $API_KEY\" https://www.example.test/key", "refused 401"),
-        ("-k -H 'Host: api.example.test' https://www.example.test/key", "refused 401"),
+        ("-k -H 'Host: api.example.test' https://www.example.test:8443/key", "refused 401"),
         (
             "-H 'Host: www.example.test' https://api.example.test/never",
             "not the name that the connection is for",
@@ -85,10 +85,11 @@ fn a_strict_verifier_accepts_the_intercepted_chain() {
 fn adding_an_injection_cuts_what_was_spliced_without_it() {
     let world = World::start();
     world.set_secret("example", API_KEY);
-    let agent = world.governed_by(ALLOW);
+    let allow = format!("{ALLOW}inspect = false\n");
+    let agent = world.governed_by(&allow);
     let mut stream = agent.exec("curl -sk -D - https://api.example.test/events").in_background();
     stream.line_with("text/event-stream");
-    world.apply(&format!("{ALLOW}{INJECT}"));
+    world.apply(&format!("{allow}{INJECT}"));
     assert_ne!(stream.wait(), Some(0));
 }
 

@@ -1,6 +1,7 @@
 //! Keys that are added on the way out, and the plugins that add them.
 
 mod clients;
+mod credentials;
 mod git;
 mod injection;
 mod plugins;

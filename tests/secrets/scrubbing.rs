@@ -16,7 +16,8 @@ fn the_key_is_masked_in_headers_and_bodies_however_they_come() {
     let mut output = String::new();
     for version in ["--http1.1", "--http2"] {
         let leak = |how: &str| {
-            agent.curl(&format!("{version} --compressed -i https://model.example.test/leak?how={how}")).ok()
+            let decode = if how == "unknown" { "" } else { "--compressed" };
+            agent.curl(&format!("{version} {decode} -i https://model.example.test/leak?how={how}")).ok()
         };
         for how in ["split", "gzip", "deflate"] {
             let answer = leak(how);
@@ -28,20 +29,48 @@ fn the_key_is_masked_in_headers_and_bodies_however_they_come() {
             output += &answer;
         }
         assert_contains(&leak("base64"), &format!("before dXNlcjp{}Y=", "*".repeat(31)));
-        assert_contains(&leak("br"), "cannot be scrubbed");
+        assert!(leak("unknown").ends_with(&format!("before {} after 200", stars())));
     }
     assert_nowhere(&agent, API_KEY, &output);
 
     let peak = || process_status(world.pid_of("gateway"), "VmHWM").unwrap().parse::<usize>().unwrap();
     let before = peak();
     assert_eq!(
-        agent.sh("curl -sS https://model.example.test/leak?how=bomb | wc -c").ok().trim(),
+        agent.sh("curl -sS https://model.example.test/leak?how=bomb | gzip -d | wc -c").ok().trim(),
         (256 << 20).to_string()
     );
     assert!(peak() - before < 32 * 1024, "the gateway grew by {} KiB", peak() - before);
 
     world.apply(&format!("{ALLOW}{INJECT}scrub = false"));
     assert_contains(&agent.curl("https://model.example.test/leak?how=split").ok(), API_KEY);
+}
+
+#[test]
+fn a_stored_file_keeps_its_bytes_in_any_encoding_unless_it_holds_the_key() {
+    let world = World::start();
+    let (_apis, agent) = (apis(&world), agent(&world));
+    let node = format!("{}/node/bin/node", tools());
+    let brotli = "process.stdin.pipe(zlib.createBrotliCompress({params: {1: 1}})).pipe(process.stdout)";
+    for (encoding, compress) in
+        [("gzip", "gzip"), ("br", &format!("{node} -e '{brotli}'")), ("zstd", "zstd"), ("UTF-8", "cat")]
+    {
+        let store = |script: &str| {
+            shell(&format!("cd {:?}; ({script}) | {compress} >stored; sha256sum <stored", world.path("")))
+                .ok()
+        };
+        let get =
+            |flags: &str| format!("curl -sS {flags} https://model.example.test/stored?encoding={encoding}");
+        let digest = store("head -c 1M /dev/urandom");
+        assert_eq!(agent.sh(&format!("{} | sha256sum", get(""))).ok(), digest, "{encoding}");
+
+        store(&format!("echo before {API_KEY}"));
+        assert_eq!(agent.sh(&get("")).ok(), format!("before {}\n", stars()), "{encoding}");
+        if compress != "cat" {
+            store(&format!("head -c 1M /dev/urandom; echo {API_KEY}"));
+            let cut = agent.sh(&get("--compressed"));
+            assert!(cut.status != 0 && !cut.stdout.contains(&API_KEY[..10]), "{encoding}");
+        }
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{Method, Request, Response};
+use http::{HeaderMap, Method, Request, Response};
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Cause, Content, Injection};
 use porthole_config::{HostPattern, Name};
@@ -10,7 +10,7 @@ use porthole_plugin_host::{Exchange, Grant};
 use porthole_wire::kit::StoredSecret;
 
 use super::Shared;
-use super::credentials::OwnCredentials;
+use super::credentials::{OwnCredentials, has_placeholder};
 use super::surroundings::Outside;
 use super::trip::Trip;
 use crate::failure::{Code, Failure};
@@ -84,7 +84,7 @@ impl Injected {
                 || parts.secrets.iter().any(|(_, secret)| !secret.pins.is_empty()))
                 && !parts.secrets.is_empty();
             used.extend(parts.secrets.iter().filter(|_| runs).map(|(_, secret)| Arc::clone(secret)));
-            let exchange = exchange(shared, trip, injection, parts, &injected.chain);
+            let exchange = exchange(shared, trip, injection, parts, &injected.chain, request.headers());
             injected.scrubbed.extend(is_scrubbed.then(|| Arc::clone(&exchange)));
             if runs {
                 injected.chain.0.push(exchange);
@@ -164,10 +164,13 @@ fn exchange(
     injection: &Injection,
     Parts { plugin, memory, secrets }: Parts,
     earlier: &Chain,
+    headers: &HeaderMap,
 ) -> Arc<Exchange> {
     let egress = &trip.rules.egress;
+    let placeholders = || injection.env.iter().filter_map(|variable| egress.placeholders.get(variable));
+    let sent = placeholders().find(|own| injection.env.len() > 1 && has_placeholder(headers, own));
     let grant = Grant {
-        placeholder: injection.env.first().and_then(|variable| egress.placeholders.get(variable)).cloned(),
+        placeholder: sent.or(placeholders().next()).cloned(),
         sandbox: egress.name.name.to_string(),
         earlier: earlier.0.clone(),
         memory,

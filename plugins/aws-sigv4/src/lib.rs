@@ -183,7 +183,7 @@ impl AwsSigV4 {
     }
 }
 
-/// The key's id may be the placeholder of any variable in `env`, and the host tells only the first.
+/// The key's id may be the placeholder of any variable in `env`, and the host tells only one of them.
 fn has_placeholder(credential: &str) -> bool {
     credential.contains("porthole-placeholder-")
 }

@@ -1,5 +1,7 @@
 //! Which headers and query parameters carry a credential, and whether that is just a placeholder.
 
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
@@ -94,11 +96,7 @@ impl Placeholders<'_> {
     }
 
     fn in_value(self, value: &str) -> Option<Credential> {
-        let (scheme, rest) =
-            value.split_once(' ').filter(|(scheme, _)| is_word(scheme)).unwrap_or(("", value));
-        let basic =
-            scheme.eq_ignore_ascii_case("basic").then(|| BASE64_STANDARD.decode(rest.trim()).ok()).flatten();
-        let credentials = basic.as_deref().map_or(rest.trim().into(), String::from_utf8_lossy);
+        let (scheme, credentials) = split_scheme(value);
         let is_only_placeholder = match credentials.split_once(':') {
             Some((user, password)) => self.is_login(user, password),
             None => self.is_only_value_of(&credentials) || self.is_aws_signature(scheme, &credentials),
@@ -140,6 +138,14 @@ impl Placeholders<'_> {
         let has_placeholder = self.0.iter().any(|placeholder| text.contains(placeholder));
         if has_placeholder { Credential::BesidePlaceholder } else { Credential::Alone }
     }
+}
+
+/// The authentication scheme, if there is one, and what follows it. Basic credentials are decoded.
+pub(super) fn split_scheme(value: &str) -> (&str, Cow<'_, str>) {
+    let (scheme, rest) = value.split_once(' ').filter(|(scheme, _)| is_word(scheme)).unwrap_or(("", value));
+    let basic =
+        scheme.eq_ignore_ascii_case("basic").then(|| BASE64_STANDARD.decode(rest.trim()).ok()).flatten();
+    (scheme, basic.map_or(rest.trim().into(), |login| String::from_utf8_lossy(&login).into_owned().into()))
 }
 
 fn names_credential(name: &str, is_one_too: impl Fn(&str) -> bool) -> bool {

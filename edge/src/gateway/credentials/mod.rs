@@ -132,6 +132,11 @@ impl Location {
     }
 }
 
+pub(super) fn has_placeholder(headers: &HeaderMap, placeholder: &str) -> bool {
+    let mut values = headers.values().filter_map(|value| value.to_str().ok());
+    values.any(|value| fields::split_scheme(value).1.contains(placeholder))
+}
+
 /// Some servers also split a query at semicolons.
 fn pairs(target: &Uri) -> impl Iterator<Item = &str> {
     target.query().into_iter().flat_map(|query| query.split(['&', ';']))

@@ -1,0 +1,98 @@
+//! Common clients trust the gateway with no set-up.
+
+use porthole_config::sandbox::Driver;
+use serde_json::json;
+
+use super::*;
+
+const URL: &str = "https://npm.example.test/respond";
+
+/// Each script must print `expected`, and have its requests read by the gateway.
+fn assert_trusted_by(clients: &[(&str, &str)]) {
+    let world = World::start();
+    let mut server = fixture("registry.py");
+    server.arg(format!("{SERVICES}:443:{}", world.path("internet.pem").display()));
+    let _server = world.internet.serve(&mut server, 443);
+    world.apply("[[allow]]\nhosts = ['npm.example.test', 'files.example.test']");
+    let agent = world.create(
+        "agent",
+        Driver::Process,
+        &format!("--policy test --mount {}:/opt/tools:ro", tools()),
+        "",
+    );
+    let path = "PATH=/opt/tools/venv/bin:/opt/tools/node/bin:$PATH:/opt/tools/runtimes/bin";
+    for (script, expected) in clients {
+        let outcome = agent.sh(&format!("{path}; cd $(mktemp -d); {}", script.replace("URL", URL)));
+        assert!(outcome.stdout.contains(expected), "{script}: {outcome:#?}");
+    }
+    world.logged(json!({ "protocol": "https", "verdict": "allowed" }));
+    assert!(world.log("--verdict allowed").iter().all(|entry| entry["protocol"] != "tls"));
+}
+
+#[test]
+fn chromium_trusts_the_gateway_by_its_database_and_by_its_policy() {
+    let flags = "--no-sandbox --disable-gpu --disable-background-networking --disable-component-update --dump-dom URL";
+    assert_trusted_by(&[
+        (&format!("chromium-headless-shell {flags}"), "as asked"),
+        (&format!("HOME=$PWD chromium --headless {flags}"), "as asked"),
+    ]);
+}
+
+#[test]
+fn the_usual_libraries_of_python_and_node_trust_the_gateway() {
+    assert_trusted_by(&[
+        ("python -c 'import requests; print(requests.get(\"URL\").text)'", "as asked"),
+        ("python -c 'import httpx; print(httpx.get(\"URL\").text)'", "as asked"),
+        ("python -c 'import urllib3; print(urllib3.request(\"GET\", \"URL\").data)'", "as asked"),
+        (
+            "env -i /usr/bin/python3 -c 'import urllib.request as r; print(r.urlopen(\"URL\").read())'",
+            "as asked",
+        ),
+        ("node -e 'fetch(\"URL\").then((answer) => answer.text()).then(console.log)'", "as asked"),
+        ("node -e 'https.get(\"URL\", (answer) => answer.pipe(process.stdout))'", "as asked"),
+    ]);
+}
+
+#[test]
+fn slow_other_runtimes_trust_the_gateway() {
+    let fetch = "'console.log(await (await fetch(\"URL\")).text())'";
+    assert_trusted_by(&[
+        (&format!("deno eval {fetch}"), "as asked"),
+        (&format!("bun -e {fetch}"), "as asked"),
+        (
+            "uv pip install -q tiny --python /usr/bin/python3 --default-index https://npm.example.test/simple --target . && ls",
+            "tiny.py",
+        ),
+        ("GOPROXY=https://npm.example.test/go go list -m -versions example.test/tiny", "v1.0.0"),
+        ("cargo search tiny --index sparse+https://npm.example.test/cargo/", "tiny = \"1.0.0\""),
+    ]);
+}
+
+#[test]
+fn a_vm_adds_the_root_to_its_images_own_stores_once() {
+    let world = World::start();
+    world.apply("[[allow]]\nhosts = ['www.example.test']");
+    let vm = world.create("vm", Driver::Qemu, "--policy test", "");
+    let store = "/etc/ssl/certs/ca-certificates.crt";
+    vm.exec(&format!("rm {store}; cat >{store}")).feed(world.read("stranger-root.pem").as_bytes()).ok();
+    for _ in 0..2 {
+        vm.order("stop");
+        assert_eq!(vm.sh(&format!("grep -c BEGIN {store}")).ok(), "2\n");
+    }
+    // By the bundle alone, and by OpenSSL's folder of hashed names alone.
+    for roots in ["--capath /none", "--cacert /tmp/other.pem --capath /etc/ssl/certs"] {
+        let script = format!(
+            "sed '/END/q' {store} >/tmp/other.pem; env -i /usr/bin/curl -sS {roots} https://www.example.test/respond"
+        );
+        assert_eq!(vm.sh(&script).ok(), "as asked");
+    }
+    assert_contains(&vm.sh("cat /usr/local/share/ca-certificates/porthole.crt").ok(), "BEGIN CERTIFICATE");
+}
+
+#[test]
+fn git_uses_http_1_1_unless_it_is_told_otherwise() {
+    let world = World::start();
+    let agent = world.governed_by("");
+    assert_eq!(agent.sh("git config http.version").ok(), "HTTP/1.1\n");
+    assert_eq!(agent.sh("git -c http.version=HTTP/2 config http.version").ok(), "HTTP/2\n");
+}
