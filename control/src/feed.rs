@@ -1,17 +1,18 @@
 //! Control's end of the watch stream of one role on one machine.
 //! After a reload, the processes that are retiring follow it too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use porthole_wire::Version;
 use porthole_wire::channel::Sender;
 use porthole_wire::cluster::Standing;
-use porthole_wire::watch::Update;
-use serde_json::value::RawValue;
+use porthole_wire::watch::{Subject, Update};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::change::Encoded;
 use crate::model::{Post, RoleStatus};
 
 /// Long enough for a role that died to be started again.
@@ -21,9 +22,6 @@ const ABSENCE_TOLERATED_IN_CLUSTER: Duration = Duration::from_secs(5);
 /// For a successor, which may have thousands of sandboxes to adopt first.
 const SUCCESSION_TOLERATED: Duration = Duration::from_secs(60);
 const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// A change, written out once however many are told of it.
-pub(crate) type Encoded = Arc<RawValue>;
 
 /// Subscribe, and publish changes, only while holding the store, so that the order of updates is that of commits.
 pub(crate) struct Feed {
@@ -43,22 +41,32 @@ struct Progress {
     subscribers: BTreeMap<u64, Subscriber>,
     /// The latest that any subscriber has acknowledged before it began to retire.
     active: u64,
+    /// The subscriber that has last reported without retiring. It is kept when that leaves, since its predecessors
+    /// may run on.
+    last_incumbent: Subscriber,
     /// From an incumbent's retirement until the next one is ready.
     is_changing_hands: bool,
     /// In a cluster: when a subscriber last left, or else when this control took office.
     last_left: Option<Instant>,
 }
 
+#[derive(Clone, Default)]
 struct Subscriber {
     pid: u32,
+    version: Version,
     active: u64,
     is_retiring: bool,
+    outstanding: Arc<[Subject]>,
+    predecessors: Arc<BTreeSet<u32>>,
 }
 
 /// An update that is on its way.
 pub(crate) struct Pending {
     pub(crate) post: Post,
     revision: u64,
+    /// The oldest version in which all of it can be put in force.
+    version: Version,
+    subjects: Vec<Subject>,
     progress: watch::Receiver<Progress>,
 }
 
@@ -85,7 +93,9 @@ impl Feed {
         outlet.revision += 1;
         let revision = outlet.revision;
         self.progress.send_modify(|progress| {
-            progress.subscribers.insert(revision, Subscriber { pid, active: 0, is_retiring: false });
+            progress
+                .subscribers
+                .insert(revision, Subscriber { pid, version: subscriber.version(), ..Subscriber::default() });
         });
         if deliver(&subscriber, &Update { revision, is_snapshot: true, changes: snapshot, standing }) {
             outlet.subscribers.insert(revision, subscriber);
@@ -123,19 +133,42 @@ impl Feed {
     fn send(&self, changes: Vec<Encoded>, standing: Option<Standing>) -> Pending {
         let mut outlet = self.lock();
         outlet.revision += 1;
+        let version = changes.iter().map(|change| change.terms.confirmed_since).max().unwrap_or_default();
+        let subjects = changes.iter().filter_map(|change| change.terms.subject.clone()).collect();
         let update = Update { revision: outlet.revision, is_snapshot: false, changes, standing };
         outlet.subscribers.retain(|_, subscriber| deliver(subscriber, &update));
-        Pending { post: self.post.clone(), revision: update.revision, progress: self.progress.subscribe() }
+        Pending {
+            post: self.post.clone(),
+            revision: update.revision,
+            version,
+            subjects,
+            progress: self.progress.subscribe(),
+        }
     }
 
     pub(crate) fn acknowledge(&self, subscription: u64, revision: u64) {
-        self.progress.send_modify(|Progress { subscribers, active, is_changing_hands, .. }| {
-            let Some(subscriber) = subscribers.get_mut(&subscription) else { return };
-            subscriber.active = revision;
-            if !subscriber.is_retiring {
-                (*active, *is_changing_hands) = (revision.max(*active), false);
-            }
-        });
+        self.note(subscription, |subscriber| subscriber.active = revision);
+    }
+
+    pub(crate) fn note_outstanding(&self, subscription: u64, subjects: Vec<Subject>) {
+        self.note(subscription, |subscriber| subscriber.outstanding = subjects.into());
+    }
+
+    pub(crate) fn note_predecessors(&self, subscription: u64, pids: BTreeSet<u32>) {
+        self.note(subscription, |subscriber| subscriber.predecessors = pids.into());
+    }
+
+    fn note(&self, subscription: u64, change: impl FnOnce(&mut Subscriber)) {
+        self.progress.send_modify(
+            |Progress { subscribers, active, last_incumbent, is_changing_hands, .. }| {
+                let Some(subscriber) = subscribers.get_mut(&subscription) else { return };
+                change(subscriber);
+                if !subscriber.is_retiring && subscriber.active > 0 {
+                    (*active, *is_changing_hands) = (subscriber.active.max(*active), false);
+                    last_incumbent.clone_from(subscriber);
+                }
+            },
+        );
     }
 
     pub(crate) fn note_retirement(&self, subscription: u64) {
@@ -152,7 +185,7 @@ impl Feed {
             role: self.post.role,
             host: self.post.host.clone(),
             pid: progress.incumbent().map(|one| one.pid),
-            ready: progress.is_ready(),
+            ready: progress.is_ready() && progress.incumbent().is_some_and(|one| one.outstanding.is_empty()),
         }
     }
 
@@ -199,20 +232,33 @@ impl Progress {
 
 impl Pending {
     /// Whether each process of the role says, in time, that the update is in force. A later snapshot counts too.
-    pub(crate) async fn confirmed(mut self) -> bool {
-        let (revision, patience) = (self.revision, self.progress.borrow().patience());
+    pub(crate) async fn confirmed(self) -> bool {
+        let Self { revision, version, subjects, mut progress, .. } = self;
+        let patience = progress.borrow().patience();
         let is_there = |progress: &Progress| progress.incumbent().is_some() || progress.active >= revision;
-        let is_active = |progress: &Progress| {
-            progress.active >= revision && progress.subscribers.values().all(|one| one.active >= revision)
+        let has_applied = |one: &Subscriber| {
+            one.version >= version && !one.outstanding.iter().any(|subject| subjects.contains(subject))
         };
-        holds_within(patience, &mut self.progress, is_there).await
-            && holds_within(ACKNOWLEDGEMENT_TIMEOUT, &mut self.progress, is_active).await
+        let is_active = |Progress { subscribers, active, last_incumbent, .. }: &Progress| {
+            *active >= revision
+                && has_applied(last_incumbent)
+                && subscribers.values().all(|one| one.active >= revision && has_applied(one))
+                && last_incumbent
+                    .predecessors
+                    .iter()
+                    .all(|pid| subscribers.values().any(|one| one.pid == *pid))
+        };
+        holds_within(patience, &mut progress, is_there).await
+            && holds_within(ACKNOWLEDGEMENT_TIMEOUT, &mut progress, is_active).await
     }
 }
 
 /// A role that has fallen behind is hung up on, and starts again from a snapshot.
 fn deliver(subscriber: &Sender<Update<Encoded>>, update: &Update<Encoded>) -> bool {
-    subscriber.try_send(update).inspect_err(|_| subscriber.hang_up()).is_ok()
+    let is_known = |change: &&Encoded| change.terms.sent_since <= subscriber.version();
+    let changes = update.changes.iter().filter(is_known).cloned().collect();
+    let update = Update { changes, standing: update.standing.clone(), ..*update };
+    subscriber.try_send(&update).inspect_err(|_| subscriber.hang_up()).is_ok()
 }
 
 async fn holds_within(

@@ -7,10 +7,10 @@ use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::cluster::Member;
 use porthole_wire::kit::KitChange;
-use porthole_wire::watch::{DeputyChange, EdgeChange, GatewayChange, HostChange};
-use serde::Serialize;
+use porthole_wire::watch::GatewayChange;
 
-use crate::feed::{Encoded, Feed, Pending};
+use crate::change::{Change, Encoded, encode};
+use crate::feed::{Feed, Pending};
 use crate::model::Post;
 use crate::news::{HostNews, News};
 use crate::rations::Rations;
@@ -21,31 +21,6 @@ pub(crate) struct Feeds {
     own: Name,
     feeds: Mutex<BTreeMap<Role, BTreeMap<Name, Arc<Feed>>>>,
     rations: Mutex<HashMap<Name, Rations>>,
-}
-
-/// What one role is told, and no other.
-pub(crate) trait Change: Serialize {
-    const ROLE: Role;
-
-    fn encode(&self) -> Encoded {
-        serde_json::value::to_raw_value(self).expect("a change can be written out").into()
-    }
-}
-
-impl Change for DeputyChange {
-    const ROLE: Role = Role::Control;
-}
-
-impl Change for EdgeChange {
-    const ROLE: Role = Role::Edge;
-}
-
-impl Change for GatewayChange {
-    const ROLE: Role = Role::Gateway;
-}
-
-impl Change for HostChange {
-    const ROLE: Role = Role::Host;
 }
 
 impl Feeds {
@@ -139,10 +114,6 @@ impl Feeds {
     pub(crate) fn set_rations(&self, machine: Name, rations: Rations) {
         lock(&self.rations).insert(machine, rations);
     }
-}
-
-pub(crate) fn encode<C: Change>(changes: &[C]) -> Vec<Encoded> {
-    changes.iter().map(C::encode).collect()
 }
 
 /// The roles that do not confirm these in time.

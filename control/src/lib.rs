@@ -7,6 +7,7 @@ pub mod model;
 mod acme;
 mod addresses;
 mod api;
+mod change;
 mod cluster;
 mod compiler;
 mod creations;
@@ -106,6 +107,8 @@ impl Control {
                 Err(error) => return Err(error),
             }
         }
+        // A role that connected now would wait in the backlog, and miss the next control.
+        drop(roles);
         tenure.make_way().await;
         Ok(())
     }

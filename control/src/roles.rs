@@ -9,9 +9,9 @@ use porthole_wire::watch::{Hello, Report, Update};
 use porthole_wire::{Role, meters};
 use tokio::time::{sleep, timeout};
 
+use crate::change::{Encoded, encode};
 use crate::error::{Error, Result};
-use crate::feed::{Encoded, Feed};
-use crate::feeds::encode;
+use crate::feed::Feed;
 use crate::service::Service;
 use crate::store::Store;
 use crate::{cluster, log, reports, views};
@@ -119,6 +119,8 @@ async fn listen(
         match report {
             Report::Active { revision } => feed.acknowledge(subscription, revision),
             Report::Retiring => feed.note_retirement(subscription),
+            Report::Outstanding(subjects) => feed.note_outstanding(subscription, subjects),
+            Report::Predecessors(pids) => feed.note_predecessors(subscription, pids),
             Report::Metered(readings) => meters::absorb(readings),
             report => {
                 let Some(recorded) = reports::take_in(service, subscriber.clone(), report).await else {

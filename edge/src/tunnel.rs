@@ -11,14 +11,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use porthole_config::settings::Settings;
 use porthole_wire::channel::{self, Sender};
-use porthole_wire::cluster::tunnel::{FarEnd, Purpose, Stream};
+use porthole_wire::cluster::tunnel::{FarEnd, Purpose, Stream, write_version};
 use porthole_wire::cluster::{Accepted, Membership, Protocol};
 use porthole_wire::host::{FromHost, ToHost};
 use porthole_wire::meters::PREVIEW_BYTES;
 use porthole_wire::tenure::{self, Tenure};
 use porthole_wire::watch::{self, Follower, Report, TunnelChange, Update};
-use porthole_wire::{Role, StateDir};
-use tokio::io::AsyncWriteExt;
+use porthole_wire::{Role, StateDir, Version};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
@@ -71,7 +70,7 @@ impl Tunnel {
 
 /// Ending cuts all that the connection carries.
 async fn serve(stream: TcpStream, membership: Arc<Membership>) -> Option<()> {
-    let Accepted { stream, protocol, peer, .. } = membership.accept(stream).await.ok()?;
+    let Accepted { stream, protocol, version, peer, .. } = membership.accept(stream).await.ok()?;
     let may_come =
         |role| protocol == Protocol::Tunnel && matches!(role, Role::Control | Role::Edge | Role::Host);
     let peer = peer.filter(|peer| may_come(peer.role) && membership.name_of(peer).is_some())?;
@@ -81,7 +80,9 @@ async fn serve(stream: TcpStream, membership: Arc<Membership>) -> Option<()> {
         while let Some((purpose, stream)) = far_end.next().await {
             while streams.try_join_next().is_some() {}
             match purpose {
-                Purpose::Messages => _ = streams.spawn(pass_messages(stream, peer.role, unclaimed.clone())),
+                Purpose::Messages => {
+                    _ = streams.spawn(pass_messages(stream, version, peer.role, unclaimed.clone()))
+                }
                 Purpose::Claim(tag) => match unclaimed.lock().remove(&tag) {
                     Some((guest, _)) => _ = streams.spawn(carry(guest, stream, peer.role)),
                     None => stream.cutter().cut(),
@@ -96,10 +97,17 @@ async fn serve(stream: TcpStream, membership: Arc<Membership>) -> Option<()> {
     }
 }
 
-async fn pass_messages(mut stream: Stream, role: Role, unclaimed: Unclaimed) -> io::Result<()> {
-    let (to_host, mut from_host) = channel::try_to_connect::<ToHost, FromHost>(Role::Host).await?;
-    stream.write_u8(0).await?;
-    let (to_peer, mut from_peer) = channel::over::<FromHost, ToHost>(stream, channel::MAX_FROM_CALLER)?;
+async fn pass_messages(
+    mut stream: Stream,
+    version: Version,
+    role: Role,
+    unclaimed: Unclaimed,
+) -> io::Result<()> {
+    let (to_host, mut from_host) = channel::connect_up_to::<ToHost, FromHost>(Role::Host, version).await?;
+    let version = to_host.version();
+    write_version(&mut stream, version).await?;
+    let (to_peer, mut from_peer) =
+        channel::over::<FromHost, ToHost>(stream, version, channel::MAX_FROM_CALLER)?;
     let inward = async {
         let _ = to_host.send(ToHost::OnBehalfOf(role)).await;
         while let Some((message, _)) = from_peer.receive().await {

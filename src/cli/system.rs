@@ -82,7 +82,7 @@ pub(super) fn check_settings(context: &Context, file: Option<&Path>) -> Result<(
     for files in settings.edge.certificates.iter().chain(&settings.api.certificate) {
         porthole_wire::tls::read_certificate(&files.chain, &files.key)?;
     }
-    context.output.show(&json!({ "good": true }), |_| daemon::reload::APPROVAL)
+    context.output.show(&daemon::reload::Approval::OWN, |_| daemon::reload::APPROVAL)
 }
 
 pub(super) async fn move_store(context: &Context, file: &Path) -> Result<()> {

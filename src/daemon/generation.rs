@@ -5,7 +5,7 @@ use std::fs::File;
 use anyhow::{Context, Result, ensure};
 use porthole_config::Period;
 use porthole_config::settings::{Settings, UidBlock};
-use porthole_wire::{Role, StateDir};
+use porthole_wire::{Role, StateDir, Version};
 use serde::{Deserialize, Serialize};
 
 use super::copies::Copies;
@@ -16,6 +16,9 @@ use super::ports::Ports;
 pub(super) struct Generation {
     /// Open, since its file may be replaced.
     pub(super) program: Descriptor,
+    /// The newest that this program speaks.
+    #[serde(default)]
+    pub(super) version: Version,
     /// As they were read, so that a later slip in the file cannot keep a role down. Only that program need understand them.
     pub(super) settings: serde_json::Value,
     pub(super) ports: Ports,
@@ -45,6 +48,7 @@ impl Generation {
         );
         Ok(Self {
             program: Descriptor(File::open("/proc/self/exe").context("cannot open this program")?.into()),
+            version: Version::NEWEST,
             ports: Ports::bind(
                 &settings,
                 &Role::all_under(&settings),

@@ -8,8 +8,8 @@ use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Result, bail};
 use porthole_wire::tenure::Word;
-use porthole_wire::{Role, StateDir};
-use rustix::process::{Pid, Signal, WaitOptions};
+use porthole_wire::{Role, StateDir, Version};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
@@ -32,6 +32,8 @@ pub(super) struct Briefing<S> {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
     Begin,
+    /// Since version 2: the same, with the ids of the role's replaced processes that still run.
+    BeginAfter(Vec<u32>),
     Retire,
 }
 
@@ -90,6 +92,20 @@ impl Process {
         Ok(Self { role, pid, lifeline: Descriptor(lifeline.into()) })
     }
 
+    /// `predecessors` are children of this process, of which some may have ended.
+    pub(super) fn begin(&self, generation: &Generation, predecessors: &[u32]) {
+        let is_running = |pid: &u32| {
+            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+            let status = Pid::from_raw(pid.cast_signed())
+                .map(|pid| rustix::process::waitid(WaitId::Pid(pid), options));
+            matches!(status, Some(Ok(None)))
+        };
+        self.order(match generation.version {
+            Version::V1 => Order::Begin,
+            _ => Order::BeginAfter(predecessors.iter().copied().filter(is_running).collect()),
+        });
+    }
+
     pub(super) fn order(&self, order: Order) {
         let _ = rustix::io::write(&self.lifeline, format!("{}\n", serde_json::json!(order)).as_bytes());
     }
@@ -131,6 +147,11 @@ impl Process {
             }
         }
         Ended(self.role, status.map(|(_, status)| ExitStatus::from_raw(status.as_raw())).unwrap_or_default())
+    }
+
+    /// `None` once it has ended.
+    pub(super) fn id(&self) -> Option<u32> {
+        self.pid.map(i32::unsigned_abs)
     }
 
     pub(super) fn has_ended(&self) -> bool {

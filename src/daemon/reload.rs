@@ -10,9 +10,10 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use porthole_wire::StateDir;
+use anyhow::{Context, Result, anyhow, bail};
+use porthole_wire::{StateDir, Version, Versions};
 use rustix::fs::MemfdFlags;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::descriptor::{Descriptor, bequeath};
@@ -20,7 +21,7 @@ use super::{Supervisor, load_settings, telemetry};
 
 /// The variable that names a descriptor, whose file holds an [`Office`].
 pub(super) const HANDOVER: &str = "PORTHOLE_HANDOVER";
-/// What `up --check` prints.
+/// What `up --check` prints. A supervisor of version 1 looks for these very words.
 pub(crate) const APPROVAL: &str = "the settings are good";
 const SOCKET: &str = "run/up.sock";
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -32,6 +33,28 @@ pub(super) struct Office {
     origin: Origin,
     socket: Descriptor,
     asker: Option<Descriptor>,
+}
+
+/// What the descriptor of a reload holds.
+#[derive(Serialize, Deserialize)]
+struct Handover<O> {
+    /// The one that both programs speak.
+    #[serde(default)]
+    version: Version,
+    #[serde(flatten)]
+    office: O,
+}
+
+/// What `up --check --json` prints.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Approval {
+    good: bool,
+    /// Absent in version 1.
+    protocol: Option<Versions>,
+}
+
+impl Approval {
+    pub(crate) const OWN: Self = Self { good: true, protocol: Some(Versions::SUPPORTED) };
 }
 
 /// How `porthole up` was started.
@@ -88,7 +111,10 @@ impl Office {
         let Ok(number) = env::var(HANDOVER) else { return Ok(None) };
         let _ = rustix::thread::set_name(c"porthole");
         let _file: Descriptor = serde_json::from_str(&number)?;
-        Ok(Some(serde_json::from_slice(&fs::read(format!("/proc/self/fd/{number}"))?)?))
+        let json = fs::read(format!("/proc/self/fd/{number}"))?;
+        let Handover { version, office: IgnoredAny } = serde_json::from_slice(&json)?;
+        Versions::only(version).negotiate("the supervisor's state")?;
+        Ok(Some(serde_json::from_slice(&json)?))
     }
 
     pub(super) async fn finish_reload(&mut self) {
@@ -117,8 +143,11 @@ impl Office {
     async fn become_successor(&self) -> Result<Infallible> {
         let (state, program) = (self.supervisor.state(), self.origin.program.display());
         let mut check = tokio::process::Command::from(self.origin.command(state));
-        let checked =
-            tokio::time::timeout(CHECK_TIMEOUT, check.arg("--check").kill_on_drop(true).output()).await;
+        let checked = tokio::time::timeout(
+            CHECK_TIMEOUT,
+            check.args(["--check", "--json"]).kill_on_drop(true).output(),
+        )
+        .await;
         let checked = checked
             .unwrap_or_else(|elapsed| Err(elapsed.into()))
             .with_context(|| format!("cannot run {program}"))?;
@@ -126,14 +155,13 @@ impl Office {
         if let Some(reason) = complaint.strip_prefix("porthole: ") {
             return Err(anyhow!("{}", reason.trim()));
         }
-        ensure!(
-            checked.stdout.starts_with(APPROVAL.as_bytes()),
-            "{program} does not answer as Porthole does ({})",
-            checked.status
-        );
+        let Ok(Approval { good: true, protocol }) = serde_json::from_slice(&checked.stdout) else {
+            bail!("{program} does not answer as Porthole does ({})", checked.status);
+        };
+        let version = protocol.unwrap_or(Versions::only(Version::V1)).negotiate(&program)?;
 
         let mut file = fs::File::from(rustix::fs::memfd_create("handover", MemfdFlags::CLOEXEC)?);
-        file.write_all(&serde_json::to_vec(self)?)?;
+        file.write_all(&serde_json::to_vec(&Handover { version, office: self })?)?;
         let file = Descriptor(file.into());
         let estate = || self.supervisor.descriptors().chain([&self.socket, &file]).chain(&self.asker);
         bequeath(estate(), true)?;

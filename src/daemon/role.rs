@@ -1,5 +1,6 @@
 //! Runs one role in this process: it takes what needs root, gives root up, and only then starts threads.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -11,7 +12,7 @@ use porthole_edge::{Edge, Gateway, Tunnel};
 use porthole_vmm_agent::Host;
 use porthole_wire::channel::Listener;
 use porthole_wire::tenure::{self, Tenure, Word};
-use porthole_wire::{Role, StateDir};
+use porthole_wire::{Role, StateDir, predecessors};
 use rustix::process::{Resource, Rlimit};
 use tokio::runtime::Runtime;
 
@@ -56,10 +57,13 @@ fn run(
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
     let is_supervised = supervisor.is_some();
+    let tracking = Cell::new(None);
     let take_office = || -> Result<Tenure> {
         if let Some(supervisor) = &supervisor {
             Word::Prepared.tell(supervisor);
-            hear::<Order>().context("the supervisor has gone")?;
+            if let Order::BeginAfter(pids) = hear().context("the supervisor has gone")? {
+                tracking.set(Some(predecessors::track(pids).context("cannot watch the replaced processes")?));
+            }
         }
         Ok(Tenure::new(state::lock(role.name())?, supervisor, is_successor))
     };
@@ -70,6 +74,9 @@ fn run(
             std::thread::spawn(obey_supervisor);
         }
         let runtime = Runtime::new()?;
+        if let Some(tracking) = tracking.take() {
+            runtime.spawn(tracking);
+        }
         drop(early_logs);
         telemetry::start(role, settings, exporter.map(|exporter| exporter.on(runtime.handle())))?;
         Ok(runtime)

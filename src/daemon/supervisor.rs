@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use porthole_config::settings::Settings;
 use porthole_edge::Lane;
 use porthole_wire::tenure::Word;
-use porthole_wire::{Role, StateDir};
+use porthole_wire::{Role, StateDir, Version};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -44,6 +44,9 @@ struct Post {
     holder: Option<Process>,
     /// Goes round with each reload, and so bounds the retirees. The edge serves HTTP/3 in it.
     lane: u8,
+    /// The ids of this role's retirees, as of its last reload.
+    #[serde(default)]
+    predecessors: Vec<u32>,
 }
 
 /// A process that has been replaced, and still has connections.
@@ -64,6 +67,7 @@ impl Supervisor {
             role,
             holder: None,
             lane: 0,
+            predecessors: Vec::new(),
         }));
         posts.iter_mut().try_for_each(|post| post.fill(state, &generation))?;
         Ok(Self { retirees: Vec::new(), posts, generation, state: state.clone(), lock })
@@ -105,6 +109,11 @@ impl Supervisor {
             let next = next?;
             let successors = self.prepare(&next, self.posts.len()).await?;
             let former = std::mem::replace(&mut self.generation, next);
+            // A control of version 1 keeps its socket open while it drains. A role that reconnected before the next
+            // control had bound its own would wait in that backlog, and hear of no change.
+            if former.version == Version::V1 {
+                let _ = std::fs::remove_file(StateDir::socket(Role::Control, Version::V1));
+            }
             let Err((touched, error)) = self.hand_over(successors, Some(&former)).await else {
                 return Ok(());
             };
@@ -170,7 +179,7 @@ impl Post {
     fn fill(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
         self.holder
             .insert(Process::spawn(self.role, state, generation, self.lane, false)?)
-            .order(Order::Begin);
+            .begin(generation, &self.predecessors);
         Ok(())
     }
 
@@ -230,7 +239,10 @@ impl Post {
         let is_in_the_way =
             |retiree: &&mut Retiree| (retiree.process.role, retiree.lane) == (self.role, self.lane);
         retirees.iter_mut().filter(is_in_the_way).for_each(Retiree::cut_short);
-        successor.order(Order::Begin);
+        let replaced =
+            retirees.iter().map(|retiree| &retiree.process).filter(|process| process.role == self.role);
+        self.predecessors = replaced.filter_map(Process::id).collect();
+        successor.begin(generation, &self.predecessors);
         in_time(successor.says(Word::Ready))
             .await
             .with_context(|| format!("the new {} role could not start", self.role))?;

@@ -2,7 +2,7 @@
 //! there are no descriptors.
 //!
 //! A frame is the length of its JSON (4 bytes, big-endian), the number of its descriptors (1 byte),
-//! and the JSON.
+//! and the JSON. A channel keeps the [`Version`] with which it was opened.
 
 use std::collections::VecDeque;
 use std::fs::{self, Permissions};
@@ -14,6 +14,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::future::select_all;
 use porthole_config::settings::UidBlock;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -26,7 +27,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
 use crate::tenure::{self, Work};
-use crate::{Role, StateDir};
+use crate::{Role, StateDir, Version, Versions};
 
 const HEADER: usize = 5;
 const MAX_DESCRIPTORS: usize = 8;
@@ -43,9 +44,9 @@ const RETRY_PAUSE: Duration = Duration::from_millis(25);
 #[error("the other role has hung up")]
 pub struct Closed;
 
-/// A role's socket, bound before the role gives up its privileges.
+/// A role's sockets, one for each version. They are bound before the role gives up its privileges.
 pub struct Listener {
-    socket: std::os::unix::net::UnixListener,
+    sockets: Vec<(Version, std::os::unix::net::UnixListener)>,
     uids: UidBlock,
 }
 
@@ -53,29 +54,39 @@ pub struct Listener {
 pub struct Caller {
     pub role: Role,
     pub pid: u32,
+    version: Version,
     stream: UnixStream,
 }
 
 impl Listener {
     /// The caller holds `role`'s lock, so any socket that is already there is stale.
     pub fn bind(role: Role, uids: UidBlock) -> io::Result<Self> {
-        let path = StateDir::socket(role);
-        let _ = fs::remove_file(&path);
-        let socket = std::os::unix::net::UnixListener::bind(&path)?;
-        fs::set_permissions(&path, Permissions::from_mode(0o666))?;
-        socket.set_nonblocking(true)?;
-        Ok(Self { socket, uids })
+        for version in StateDir::socket_versions(role) {
+            let _ = fs::remove_file(StateDir::socket(role, version));
+        }
+        // The newest comes first, which `connect_up_to` relies on.
+        let bind = |version| {
+            let path = StateDir::socket(role, version);
+            let socket = std::os::unix::net::UnixListener::bind(&path)?;
+            fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+            socket.set_nonblocking(true).map(|()| (version, socket))
+        };
+        Ok(Self { sockets: Version::NEWEST.and_older().map(bind).collect::<io::Result<_>>()?, uids })
     }
 
     /// Hands each caller to `serve`. The kernel, not the caller, says which role it is.
     pub async fn serve(&self, mut serve: impl FnMut(Caller)) -> io::Result<()> {
-        let socket = UnixListener::from_std(self.socket.try_clone()?)?;
+        let sockets = self.sockets.iter().map(|(_, socket)| UnixListener::from_std(socket.try_clone()?));
+        let sockets = sockets.collect::<io::Result<Vec<_>>>()?;
         loop {
-            match socket.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream))) {
+            let (accepted, index, _) =
+                select_all(sockets.iter().map(|socket| Box::pin(socket.accept()))).await;
+            let (version, _) = self.sockets[index];
+            match accepted.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream))) {
                 Ok((peer, stream)) => {
                     let pid = peer.pid().unwrap_or(0).unsigned_abs();
                     match Role::of_process(peer.uid(), pid, self.uids) {
-                        Some(role) => serve(Caller { role, pid, stream }),
+                        Some(role) => serve(Caller { role, pid, version, stream }),
                         None => tracing::warn!(uid = peer.uid(), "refused a caller that is no role"),
                     }
                 }
@@ -90,7 +101,7 @@ impl Listener {
 
 impl Caller {
     pub fn split<Out, In>(self) -> (Sender<Out>, Receiver<In>) {
-        split(self.stream, MAX_FROM_CALLER)
+        split(self.stream, self.version, MAX_FROM_CALLER)
     }
 }
 
@@ -105,17 +116,43 @@ pub async fn connect<Out, In>(role: Role) -> (Sender<Out>, Receiver<In>) {
 }
 
 pub async fn try_to_connect<Out, In>(role: Role) -> io::Result<(Sender<Out>, Receiver<In>)> {
-    Ok(split(UnixStream::connect(StateDir::socket(role)).await?, MAX_FROM_LISTENER))
+    connect_up_to(role, Version::NEWEST).await
+}
+
+/// Connects once, in the newest version that `role` listens for and that is no newer than `newest`.
+pub async fn connect_up_to<Out, In>(role: Role, newest: Version) -> io::Result<(Sender<Out>, Receiver<In>)> {
+    let connect = async |newest: Version, stop_at: Option<Version>| {
+        for version in newest.and_older().take_while(|version| Some(*version) != stop_at) {
+            if let Ok(stream) = UnixStream::connect(StateDir::socket(role, version)).await {
+                return Some((stream, version));
+            }
+        }
+        None
+    };
+    let Some(found) = connect(newest, None).await else {
+        let versions = StateDir::socket_versions(role).into_iter();
+        if let Some((oldest, newest)) = versions.clone().min().zip(versions.max())
+            && let Err(incompatible) =
+                (Versions { oldest, newest }).negotiate(format_args!("the {role} role"))
+        {
+            incompatible.log();
+        }
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    };
+    // The role may have bound its sockets just after the newer ones were tried.
+    let (stream, version) = connect(newest, Some(found.1)).await.unwrap_or(found);
+    Ok(split(stream, version, MAX_FROM_LISTENER))
 }
 
 /// A channel to another machine. `limit` is the most bytes that it may send in a message.
 pub fn over<Out, In>(
     mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    version: Version,
     limit: usize,
 ) -> io::Result<(Sender<Out>, Receiver<In>)> {
     let (ours, mut theirs) = UnixStream::pair()?;
     tokio::spawn(async move { tokio::io::copy_bidirectional(&mut stream, &mut theirs).await });
-    Ok(split(ours, limit))
+    Ok(split(ours, version, limit))
 }
 
 /// Keeps a role that is refused again and again from spinning.
@@ -123,29 +160,41 @@ pub(crate) async fn pause_before_reconnecting() {
     tokio::time::sleep(RETRY_PAUSE).await;
 }
 
-fn split<Out, In>(stream: UnixStream, limit: usize) -> (Sender<Out>, Receiver<In>) {
+fn split<Out, In>(stream: UnixStream, version: Version, limit: usize) -> (Sender<Out>, Receiver<In>) {
     let stream = Arc::new(stream);
     let (queue, frames) = mpsc::channel(QUEUED_FRAMES);
     tokio::spawn(write_frames(Arc::clone(&stream), frames));
-    let receiver =
-        Receiver { stream, limit, bytes: Vec::new(), descriptors: VecDeque::new(), message: PhantomData };
-    (Sender { queue, stream: Arc::downgrade(&receiver.stream), message: PhantomData }, receiver)
+    let receiver = Receiver {
+        stream,
+        version,
+        limit,
+        bytes: Vec::new(),
+        descriptors: VecDeque::new(),
+        message: PhantomData,
+    };
+    (Sender { queue, stream: Arc::downgrade(&receiver.stream), version, message: PhantomData }, receiver)
 }
 
 /// Queues whole frames, so that a cancelled send cannot leave half of one on the socket.
 pub struct Sender<T> {
     queue: mpsc::Sender<Frame>,
     stream: Weak<UnixStream>,
+    version: Version,
     message: PhantomData<fn(T)>,
 }
 
 impl<T> Clone for Sender<T> {
     fn clone(&self) -> Self {
-        Self { queue: self.queue.clone(), stream: self.stream.clone(), message: PhantomData }
+        Self { queue: self.queue.clone(), stream: self.stream.clone(), ..*self }
     }
 }
 
 impl<T: Serialize> Sender<T> {
+    /// The other end understands no message that is newer than this.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
     pub async fn send(&self, message: T) -> Result<(), Closed> {
         self.send_with(message, Vec::new()).await
     }
@@ -214,6 +263,7 @@ async fn write_frames(stream: Arc<UnixStream>, mut frames: mpsc::Receiver<Frame>
 /// Dropping it hangs up, and so does dropping the last [`Sender`].
 pub struct Receiver<T> {
     stream: Arc<UnixStream>,
+    version: Version,
     limit: usize,
     bytes: Vec<u8>,
     descriptors: VecDeque<OwnedFd>,
@@ -234,7 +284,7 @@ impl<T: DeserializeOwned> Receiver<T> {
                 Ok(_) => {}
                 Err(error) => {
                     if error.kind() != io::ErrorKind::ConnectionReset {
-                        tracing::warn!(%error, "hanging up on another role");
+                        tracing::warn!(%error, version = %self.version, "hanging up on another role");
                     }
                     return None;
                 }
@@ -283,7 +333,8 @@ fn take_frame<T: DeserializeOwned>(
     }
     let Some(json) = bytes.get(HEADER..HEADER + length) else { return Ok(None) };
     // serde's message could quote a secret.
-    let message = serde_json::from_slice(json).map_err(|_| io::Error::other("a message is malformed"))?;
+    let message = serde_json::from_slice(json)
+        .map_err(|_| io::Error::other("a message is not valid in this protocol version"))?;
     if count > descriptors.len() {
         return Err(io::Error::other("a message lacks its descriptors"));
     }
@@ -344,7 +395,7 @@ mod tests {
 
     fn pair(limit: usize) -> (End, End) {
         let (left, right) = UnixStream::pair().unwrap();
-        (split(left, limit), split(right, limit))
+        (split(left, Version::NEWEST, limit), split(right, Version::NEWEST, limit))
     }
 
     #[tokio::test]

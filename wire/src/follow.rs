@@ -1,16 +1,18 @@
 //! A role's end of the watch stream: it finds control, obeys it, and notices when that has gone quiet.
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::time::Duration;
 
 use porthole_config::SandboxId;
 use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::channel::{self, Receiver, Sender};
 use crate::cluster::{Membership, Protocol};
-use crate::watch::{Hello, Report, Update};
-use crate::{Role, meters, tenure};
+use crate::watch::{Hello, Report, Subject, Update};
+use crate::{Role, Version, meters, predecessors, tenure};
 
 const METERING_PAUSE: Duration = Duration::from_secs(1);
 /// In a cluster, a control that is well says something every two seconds.
@@ -20,17 +22,37 @@ const SEARCH_PAUSE: Duration = Duration::from_millis(200);
 
 type Stream<C> = (Sender<Report>, Receiver<Update<C>>);
 
+/// What a role has been told and has not put in force. Control confirms no change that is about any of it.
+#[derive(Clone, Default)]
+pub struct Outstanding(watch::Sender<HashSet<Subject>>);
+
+impl Outstanding {
+    pub fn set(&self, subject: Subject, is_outstanding: bool) {
+        self.0
+            .send_if_modified(|all| if is_outstanding { all.insert(subject) } else { all.remove(&subject) });
+    }
+
+    pub fn retain(&self, is_kept: impl Fn(&Subject) -> bool) {
+        self.0.send_modify(|all| all.retain(is_kept));
+    }
+}
+
 pub trait Follower {
     type Change: DeserializeOwned;
     /// Whether a retiring process goes on beside its successor. One that does not says itself when it leaves.
     const OVERLAPS: bool = true;
 
-    /// Returns once the update is in force. An error makes control send everything again.
+    /// Returns once the update is in force, but for what is [`Follower::outstanding`]. An error makes control send
+    /// everything again.
     fn apply(
         &mut self,
         update: Update<Self::Change>,
         reports: &Sender<Report>,
     ) -> impl Future<Output = Result<(), Box<dyn Error + Send + Sync>>>;
+
+    fn outstanding(&self) -> Outstanding {
+        Outstanding::default()
+    }
 
     fn control_has_left(&mut self) {}
 
@@ -117,10 +139,27 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
         reports: &Sender<Report>,
         updates: &mut Receiver<Update<F::Change>>,
     ) -> Option<()> {
-        let mut patience = SNAPSHOT_PATIENCE;
+        let (mut patience, shared) = (SNAPSHOT_PATIENCE, self.follower.outstanding());
+        let (mut outstanding, mut predecessors) = (shared.0.subscribe(), predecessors::running());
+        let is_v2 = reports.version() >= Version::V2;
+        // Control must have both before the first acknowledgement, and it has them by the bias below.
+        outstanding.mark_changed();
+        predecessors.mark_changed();
         loop {
             let next = timeout(self.membership.map_or(Duration::MAX, |_| patience), updates.receive());
-            let (mut update, _) = before(self.trusted_until, next).await?.ok()??;
+            let (mut update, _) = tokio::select! {
+                biased;
+                Ok(()) = predecessors.changed(), if is_v2 => {
+                    let pids = predecessors.borrow_and_update().clone();
+                    reports.send(Report::Predecessors(pids)).await.ok()?;
+                    continue;
+                }
+                Ok(()) = outstanding.changed(), if is_v2 => {
+                    reports.send(report_of(&mut outstanding)).await.ok()?;
+                    continue;
+                }
+                next = before(self.trusted_until, next) => next?.ok()??,
+            };
             patience = HEARTBEAT_PATIENCE;
             if let Some(membership) = self.membership {
                 self.trusted_until =
@@ -138,7 +177,13 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
                 sleep(Duration::from_secs(1)).await;
                 return None;
             }
-            reports.send(Report::Active { revision }).await.ok()?;
+            if is_v2 && outstanding.has_changed().ok()? {
+                reports.send(report_of(&mut outstanding)).await.ok()?;
+            }
+            // In version 1 an acknowledgement covers everything.
+            if is_v2 || outstanding.borrow().is_empty() {
+                reports.send(Report::Active { revision }).await.ok()?;
+            }
             self.ready.take().into_iter().for_each(|ready| ready());
         }
     }
@@ -153,6 +198,10 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
     }
 }
 
+fn report_of(outstanding: &mut watch::Receiver<HashSet<Subject>>) -> Report {
+    Report::Outstanding(outstanding.borrow_and_update().iter().cloned().collect())
+}
+
 /// Outside a cluster, it waits for as long as control is away.
 async fn find_control<C>(membership: Option<&Membership>, is_here: bool) -> Option<Stream<C>> {
     match membership {
@@ -161,11 +210,10 @@ async fn find_control<C>(membership: Option<&Membership>, is_here: bool) -> Opti
             channel::try_to_connect(Role::Control).await.ok()
         }
         Some(_) if is_here => None,
-        Some(membership) => channel::over(
-            membership.connect_to_control(Protocol::Watch).await.ok()?,
-            channel::MAX_FROM_LISTENER,
-        )
-        .ok(),
+        Some(membership) => {
+            let (stream, version) = membership.connect_to_control(Protocol::Watch).await.ok()?;
+            channel::over(stream, version, channel::MAX_FROM_LISTENER).ok()
+        }
     }
 }
 

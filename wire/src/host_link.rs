@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use porthole_config::{Name, SandboxId};
-use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
 use tokio::task::AbortHandle;
@@ -17,7 +16,7 @@ use tokio_util::either::Either;
 use crate::Role;
 use crate::channel::{self, Closed, Receiver, Sender};
 use crate::cluster::Membership;
-use crate::cluster::tunnel::{NearEnd, Purpose, Stream};
+use crate::cluster::tunnel::{NearEnd, Purpose, Stream, read_version};
 use crate::host::{Answer, FromHost, Refusal, Request, ToHost};
 use crate::pulse::{Pulse, Pulses};
 
@@ -225,8 +224,8 @@ impl Session {
                 .ok()?;
             let mut messages = tunnel.open(Purpose::Messages).ok()?;
             // The far end's first byte says that it has taken this role, and has reached its host.
-            timeout(ABSENCE_TOLERATED, messages.read_u8()).await.ok()?.ok()?;
-            Some(Self::new(channel::over(messages, channel::MAX_FROM_CALLER).ok()?, Some(tunnel)))
+            let version = timeout(ABSENCE_TOLERATED, read_version(&mut messages)).await.ok()?.ok()?;
+            Some(Self::new(channel::over(messages, version, channel::MAX_FROM_CALLER).ok()?, Some(tunnel)))
         };
         loop {
             match open().await {

@@ -9,6 +9,8 @@ use std::sync::LazyLock;
 use porthole_config::settings::{Duty, Settings, UidBlock};
 use serde::{Deserialize, Serialize};
 
+use crate::Version;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
@@ -128,8 +130,20 @@ impl StateDir {
     }
 
     /// Relative, because a socket's path may have only 107 bytes.
-    pub(crate) fn socket(role: Role) -> PathBuf {
-        Path::new(Self::SOCKETS).join(format!("{role}.sock"))
+    pub fn socket(role: Role, version: Version) -> PathBuf {
+        Path::new(Self::SOCKETS).join(match version {
+            Version::V1 => format!("{role}.sock"),
+            _ => format!("{role}.sock.v{version}"),
+        })
+    }
+
+    /// The versions for which `role` has left a socket, whether this program speaks them or not.
+    pub(crate) fn socket_versions(role: Role) -> Vec<Version> {
+        let version_of = |file: fs::DirEntry| match file.file_name().to_str()?.strip_prefix(role.name())? {
+            ".sock" => Some(Version::V1),
+            rest => rest.strip_prefix(".sock.v")?.parse().ok().map(Version),
+        };
+        fs::read_dir(Self::SOCKETS).into_iter().flatten().flatten().filter_map(version_of).collect()
     }
 }
 

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::authority::Authority;
 use crate::cluster::Standing;
-pub use crate::follow::{Follower, follow};
+pub use crate::follow::{Follower, Outstanding, follow};
 use crate::host::Refusal;
 use crate::kit::{KitChange, StoredSecret};
 use crate::meters::Reading;
@@ -49,6 +49,10 @@ pub enum Report {
     },
     /// This process only finishes what it has begun, so its word no longer stands for the role.
     Retiring,
+    /// Since version 2: all that this process has acknowledged, or is about to, and that is not in force yet.
+    Outstanding(Vec<Subject>),
+    /// Since version 2: the ids of this role's replaced processes that still run. Each must confirm a change too.
+    Predecessors(BTreeSet<u32>),
     Metered(Vec<Reading>),
     /// From the host: a sandbox's status has changed.
     Status {
@@ -111,6 +115,14 @@ pub enum Report {
         id: SandboxId,
         belongings: Belongings,
     },
+}
+
+/// A part of an update that a role may be unable to put in force at once. It goes on with the rest, so that
+/// revocations are not held up.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Subject {
+    Policy(ScopedName),
+    Plugin(ScopedName),
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -15,13 +15,12 @@ use porthole_config::settings::{Cluster, Duty, Settings};
 use porthole_config::{Port, SandboxId};
 use porthole_wire::channel::{self, Sender};
 use porthole_wire::cluster::joining::Token;
-use porthole_wire::cluster::tunnel::{FarEnd, Purpose, Stream};
+use porthole_wire::cluster::tunnel::{FarEnd, Purpose, Stream, write_version};
 use porthole_wire::cluster::{Accepted, Membership};
 use porthole_wire::host::{Answer, FromHost, Refusal, Request, ToHost};
 use porthole_wire::watch::{Follower, GatewayChange, HostChange, Load, Report, TunnelChange, Update, follow};
-use porthole_wire::{Role, StateDir};
+use porthole_wire::{Role, StateDir, Version};
 use serde::de::DeserializeOwned;
-use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tokio::task::{JoinSet, LocalSet};
@@ -113,8 +112,9 @@ impl Host {
     }
 
     async fn answer_all(&self, mut stream: Stream) -> Result<()> {
-        stream.write_u8(0).await?;
-        let (caller, mut calls) = channel::over::<FromHost, ToHost>(stream, channel::MAX_FROM_CALLER)?;
+        write_version(&mut stream, Version::NEWEST).await?;
+        let (caller, mut calls) =
+            channel::over::<FromHost, ToHost>(stream, Version::NEWEST, channel::MAX_FROM_CALLER)?;
         while let Some((ToHost::Call { tag, sandbox, request }, _)) = calls.receive().await {
             let Fleet { sandboxes, control } = &mut *self.0.lock().await;
             let result = match (sandboxes.get_mut(&sandbox), request) {

@@ -115,7 +115,7 @@ async fn relay(
     let find = async {
         loop {
             match membership.connect_to_control(Protocol::Api).await {
-                Ok(control) => return control,
+                Ok((control, _)) => return control,
                 Err(_) => sleep(RETRY_PAUSE).await,
             }
         }

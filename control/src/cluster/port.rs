@@ -28,10 +28,10 @@ pub(crate) async fn serve(listener: TcpListener, service: &Arc<Service>, api: &S
 
 async fn receive(stream: TcpStream, service: Arc<Service>, api: Server) -> Option<()> {
     let membership = service.membership.as_ref()?;
-    let Accepted { stream, protocol, peer, place: _place } = membership.accept(stream).await.ok()?;
+    let Accepted { stream, protocol, version, peer, place: _place } = membership.accept(stream).await.ok()?;
     if protocol == Protocol::Join {
         let (decisions, mut applications) =
-            channel::over::<Decision, Application>(stream, MAX_APPLICATION_BYTES).ok()?;
+            channel::over::<Decision, Application>(stream, version, MAX_APPLICATION_BYTES).ok()?;
         let (application, _) = timeout(PATIENCE, applications.receive()).await.ok()??;
         decisions
             .send(admission::admit(&service, application).await.map_err(|error| error.to_string()))
@@ -42,10 +42,10 @@ async fn receive(stream: TcpStream, service: Arc<Service>, api: Server) -> Optio
     let peer = peer?;
     match (protocol, membership.name_of(&peer)) {
         (Protocol::Watch, Some(machine)) => {
-            let stream = channel::over(stream, MAX_FROM_CALLER).ok()?;
+            let stream = channel::over(stream, version, MAX_FROM_CALLER).ok()?;
             roles::serve(Subscriber { machine, role: peer.role }, 0, stream, &service).await;
         }
-        (Protocol::Watch, None) => dismiss(channel::over(stream, MAX_FROM_CALLER).ok()?).await,
+        (Protocol::Watch, None) => dismiss(channel::over(stream, version, MAX_FROM_CALLER).ok()?).await,
         (Protocol::Api, Some(_)) if peer.role == Role::Control => api.converse(stream).await,
         _ => {}
     }

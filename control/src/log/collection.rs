@@ -11,8 +11,8 @@ use porthole_wire::watch::{Batch, GatewayChange};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use crate::change::encode;
 use crate::error::Result;
-use crate::feeds::encode;
 use crate::service::Service;
 
 const PAUSE: Duration = Duration::from_millis(250);

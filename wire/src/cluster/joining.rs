@@ -68,9 +68,9 @@ impl Token {
         for address in controls {
             let server = (address, papers::name_of(None, Role::Control));
             match papers::connect(&root, None, server, Protocol::Join).await {
-                Ok(stream) => {
+                Ok((stream, version)) => {
                     let (sender, mut answers) =
-                        channel::over::<_, Decision>(stream, channel::MAX_FROM_LISTENER)?;
+                        channel::over::<_, Decision>(stream, version, channel::MAX_FROM_LISTENER)?;
                     let _ = sender.send(Application { secret, duties, control, tunnel, former }).await;
                     let silence = || {
                         Err("control hung up; `porthole host list` shows whether the token is spent".into())

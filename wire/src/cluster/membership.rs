@@ -13,7 +13,7 @@ use tokio_rustls::{client, server};
 
 use super::papers::{self, Papers, Protocol};
 use super::{Member, Roster, Standing};
-use crate::{Clients, Place, Role, StateDir, write_atomically};
+use crate::{Clients, Place, Role, StateDir, Version, write_atomically};
 
 const FILE: &str = "membership.json";
 /// Connections that have shown no certificate yet, from addresses that are no member's.
@@ -46,6 +46,7 @@ pub struct Peer {
 pub struct Accepted {
     pub stream: server::TlsStream<TcpStream>,
     pub protocol: Protocol,
+    pub version: Version,
     /// Whether it is still a member is for [`Membership::name_of`] to say.
     pub peer: Option<Peer>,
     /// For as long as one that has no certificate is listened to.
@@ -168,19 +169,18 @@ impl Membership {
         };
         let stream = self.require_papers()?.accept(stream).await?;
         let tls = stream.get_ref().1;
-        let protocol =
-            Protocol::ALL.into_iter().find(|protocol| Some(protocol.alpn()) == tls.alpn_protocol());
+        let (protocol, version) = Protocol::negotiated(tls.alpn_protocol())?;
         let peer = tls.peer_certificates().and_then(|chain| papers::holder_of(chain.first()?));
         let peer = peer.map(|(machine, role)| Peer { machine, role });
         let place = place.filter(|_| peer.is_none());
-        Ok(Accepted { protocol: protocol.ok_or(ErrorKind::InvalidData)?, peer, stream, place })
+        Ok(Accepted { protocol, version, peer, stream, place })
     }
 
     pub async fn connect(
         &self,
         member: &Member,
         protocol: Protocol,
-    ) -> io::Result<client::TlsStream<TcpStream>> {
+    ) -> io::Result<(client::TlsStream<TcpStream>, Version)> {
         let (role, address) = match protocol {
             Protocol::Tunnel => (Role::Tunnel, member.tunnel),
             _ => (Role::Control, member.control),
@@ -191,14 +191,17 @@ impl Membership {
     }
 
     /// Only the one that is in office takes a connection.
-    pub async fn connect_to_control(&self, protocol: Protocol) -> io::Result<client::TlsStream<TcpStream>> {
+    pub async fn connect_to_control(
+        &self,
+        protocol: Protocol,
+    ) -> io::Result<(client::TlsStream<TcpStream>, Version)> {
         let roster = self.roster();
         let attempts = roster.iter().filter(|member| member.control.is_some());
         let attempts = Vec::from_iter(attempts.map(|member| Box::pin(self.connect(member, protocol))));
         if attempts.is_empty() {
             return Err(ErrorKind::AddrNotAvailable.into());
         }
-        futures_util::future::select_ok(attempts).await.map(|(stream, _)| stream)
+        futures_util::future::select_ok(attempts).await.map(|(connected, _)| connected)
     }
 
     fn require_papers(&self) -> io::Result<Papers> {

@@ -12,16 +12,16 @@ use rustix::net::sockopt;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::WebPkiClientVerifier;
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::{AlertDescription, ClientConfig, RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 use x509_parser::extensions::GeneralName;
 
-use crate::Role;
 use crate::authority::{self, Authority};
 use crate::tls::PROVIDER;
+use crate::{Incompatible, Role, Version};
 
 const DOMAIN: &str = "porthole.internal";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -55,15 +55,29 @@ pub enum Protocol {
 }
 
 impl Protocol {
-    pub(super) const ALL: [Self; 4] = [Self::Join, Self::Watch, Self::Api, Self::Tunnel];
+    const ALL: [Self; 4] = [Self::Join, Self::Watch, Self::Api, Self::Tunnel];
 
-    pub(super) fn alpn(self) -> &'static [u8] {
-        match self {
-            Self::Join => b"porthole-join",
-            Self::Watch => b"porthole-watch",
-            Self::Api => b"porthole-api",
-            Self::Tunnel => b"h2",
-        }
+    /// What the two ends of a connection have agreed on.
+    pub(super) fn negotiated(alpn: Option<&[u8]>) -> io::Result<(Self, Version)> {
+        let is_it = |(protocol, version): &(Self, Version)| Some(&protocol.alpn(*version)[..]) == alpn;
+        let versions = |protocol| Version::NEWEST.and_older().map(move |version| (protocol, version));
+        Ok(Self::ALL.into_iter().flat_map(versions).find(is_it).ok_or(io::ErrorKind::InvalidData)?)
+    }
+
+    /// The newest comes first, and so is preferred.
+    fn offers(self) -> impl Iterator<Item = Vec<u8>> {
+        Version::NEWEST.and_older().map(move |version| self.alpn(version))
+    }
+
+    fn alpn(self, version: Version) -> Vec<u8> {
+        let name = match self {
+            Self::Join => "porthole-join",
+            Self::Watch => "porthole-watch",
+            Self::Api => "porthole-api",
+            Self::Tunnel if version == Version::V1 => "h2",
+            Self::Tunnel => "porthole-tunnel",
+        };
+        if version == Version::V1 { name.into() } else { format!("{name}/{version}").into() }
     }
 }
 
@@ -94,7 +108,7 @@ impl Papers {
                 .with_protocol_versions(&[&rustls::version::TLS13])?
                 .with_client_cert_verifier(verifier.allow_unauthenticated().build()?)
                 .with_single_cert(chain, key)?;
-            config.alpn_protocols = Protocol::ALL.map(|protocol| protocol.alpn().into()).into();
+            config.alpn_protocols = Protocol::ALL.into_iter().flat_map(Protocol::offers).collect();
             config.send_tls13_tickets = 0;
             Ok(TlsAcceptor::from(Arc::new(config)))
         };
@@ -114,7 +128,7 @@ pub(super) async fn connect(
     papers: Option<&Papers>,
     (address, name): (SocketAddr, String),
     protocol: Protocol,
-) -> io::Result<client::TlsStream<TcpStream>> {
+) -> io::Result<(client::TlsStream<TcpStream>, Version)> {
     let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
     watch_over(&stream)?;
     let configure = || -> Result<_, Cause> {
@@ -125,11 +139,24 @@ pub(super) async fn connect(
             Some((chain, key)) => builder.with_client_auth_cert(chain, key)?,
             None => builder.with_no_client_auth(),
         };
-        config.alpn_protocols = vec![protocol.alpn().into()];
+        config.alpn_protocols = protocol.offers().collect();
         Ok((TlsConnector::from(Arc::new(config)), ServerName::try_from(name)?))
     };
     let (connector, name) = configure().map_err(io::Error::other)?;
-    timeout(HANDSHAKE_TIMEOUT, connector.connect(name, stream)).await?
+    let stream = timeout(HANDSHAKE_TIMEOUT, connector.connect(name, stream)).await?;
+    let stream = stream.map_err(|error| explain(error, address))?;
+    let (_, version) = Protocol::negotiated(stream.get_ref().1.alpn_protocol())?;
+    Ok((stream, version))
+}
+
+fn explain(error: io::Error, server: SocketAddr) -> io::Error {
+    let no_common_version = rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol);
+    if error.get_ref().and_then(|cause| cause.downcast_ref()) != Some(&no_common_version) {
+        return error;
+    }
+    let incompatible = Incompatible { peer: format!("the machine at {server}") };
+    incompatible.log();
+    io::Error::other(incompatible)
 }
 
 /// Without a machine's id, it stands for that role on any.

@@ -1,7 +1,8 @@
 //! The way to a host on another machine: HTTP/2 in mutual TLS.
 //!
 //! A connection's first stream carries the host's own messages. Where the host would pass a descriptor, the far
-//! end keeps it, and the near end opens a stream that names the call.
+//! end keeps it, and the near end opens a stream that names the call. The first stream begins with one byte from the
+//! far end, which gives the version in which it has reached its host.
 
 mod stream;
 
@@ -12,12 +13,13 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use h2::{client, server};
 use http::{Request, Response};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
 pub use self::stream::{Cutter, Stream};
 use super::{Member, Membership, Protocol};
+use crate::Version;
 
 /// What one stream's reader can leave unread.
 const STREAM_WINDOW: u32 = 256 << 10;
@@ -40,7 +42,7 @@ pub enum Purpose {
 
 impl NearEnd {
     pub(crate) async fn connect(membership: &Membership, host: &Member) -> io::Result<Self> {
-        let stream = Gathering(membership.connect(host, Protocol::Tunnel).await?);
+        let stream = Gathering(membership.connect(host, Protocol::Tunnel).await?.0);
         let handshake = client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -94,6 +96,15 @@ impl FarEnd {
             }
         }
     }
+}
+
+/// The byte counts from 0, which is what version 1 sends.
+pub async fn write_version(messages: &mut Stream, version: Version) -> io::Result<()> {
+    messages.write_u8(version.0 - 1).await
+}
+
+pub(crate) async fn read_version(messages: &mut Stream) -> io::Result<Version> {
+    messages.read_u8().await.map(|byte| Version(byte.saturating_add(1)))
 }
 
 /// Takes no vectored writes. Told so, h2 gathers many small frames into one write, and so into one TLS record.

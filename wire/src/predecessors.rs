@@ -1,0 +1,40 @@
+//! The processes of this role that reloads have replaced, and that are still draining.
+//!
+//! Control cannot see one that has lost its watch stream, so their successor reports them.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::LazyLock;
+
+use futures_util::future::join_all;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::watch;
+
+static RUNNING: LazyLock<watch::Sender<BTreeSet<u32>>> = LazyLock::new(watch::Sender::default);
+
+/// Notes these processes at once. The future, which needs a runtime, takes each off the list when it ends.
+pub fn track(pids: Vec<u32>) -> io::Result<impl Future<Output = ()>> {
+    let mut processes = Vec::new();
+    for pid in pids {
+        let process = Pid::from_raw(pid.cast_signed()).ok_or(io::ErrorKind::InvalidInput)?;
+        match pidfd_open(process, PidfdFlags::empty()) {
+            Err(Errno::SRCH) => {}
+            opened => processes.push((pid, opened?)),
+        }
+    }
+    RUNNING.send_replace(processes.iter().map(|(pid, _)| *pid).collect());
+    let await_end = async |(pid, pidfd)| {
+        let _ = AsyncFd::with_interest(pidfd, Interest::READABLE)?.readable().await?;
+        RUNNING.send_modify(|running| _ = running.remove(&pid));
+        io::Result::Ok(())
+    };
+    Ok(async move { drop(join_all(processes.into_iter().map(await_end)).await) })
+}
+
+/// Their process ids.
+pub fn running() -> watch::Receiver<BTreeSet<u32>> {
+    RUNNING.subscribe()
+}
