@@ -55,6 +55,12 @@ pub(crate) fn encode<C: Change>(changes: &[C]) -> Vec<Encoded> {
     changes.iter().map(C::encode).collect()
 }
 
+impl Terms {
+    fn since(version: Version) -> Self {
+        Self { sent_since: version, ..Self::default() }
+    }
+}
+
 impl Serialize for Encoded {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.json.serialize(serializer)
@@ -63,6 +69,13 @@ impl Serialize for Encoded {
 
 impl Change for DeputyChange {
     const ROLE: Role = Role::Control;
+
+    fn terms(&self) -> Terms {
+        match self {
+            Self::ValidApiKeys(_) => Terms { confirmed_since: Version::V2, ..Terms::since(Version::V2) },
+            Self::Keys { .. } | Self::NextMasterKey(_) => Terms::default(),
+        }
+    }
 }
 
 impl Change for EdgeChange {
@@ -85,6 +98,10 @@ impl Change for GatewayChange {
                 ..Terms::default()
             },
             Self::Kit(change) => terms_of_kit(change),
+            Self::SecretLock { name, .. } => {
+                Terms { subject: Some(Subject::Secret(name.clone())), ..Terms::since(Version::V2) }
+            }
+            Self::RotationReceived(_) => Terms::since(Version::V2),
             _ => Terms::default(),
         }
     }
@@ -99,6 +116,7 @@ fn terms_of_kit(change: &KitChange) -> Terms {
         KitChange::Plugin { name, .. } => {
             Terms { subject: Some(Subject::Plugin(name.clone())), ..Terms::default() }
         }
+        KitChange::Wasm(_) => Terms::since(Version::V2),
         KitChange::Secret(_) | KitChange::SecretDeleted(_) => Terms::default(),
     }
 }

@@ -26,6 +26,8 @@ pub(crate) enum Error {
     Stranded(Name, Refusal),
     #[error("a request's body can have at most {0} bytes")]
     TooLarge(usize),
+    #[error("this key has {0} calls open, which is the limit; end some, or use another key")]
+    TooManyCalls(usize),
     #[error("the disk is full, and nothing was changed; make room, as by deleting sandboxes or snapshots")]
     DiskFull,
     #[error("PostgreSQL is unavailable: {0}")]

@@ -81,6 +81,21 @@ impl Feed {
         }
     }
 
+    /// For the controls that this one has replaced. This process stands in as their incumbent, and has every update.
+    pub(crate) fn for_predecessors(post: Post) -> Self {
+        let feed = Self::new(post);
+        feed.progress.send_modify(|progress| {
+            progress.active = u64::MAX;
+            progress.last_incumbent.version = Version::NEWEST;
+        });
+        feed.set_own_predecessors(&porthole_wire::predecessors::running().borrow());
+        feed
+    }
+
+    pub(crate) fn set_own_predecessors(&self, pids: &BTreeSet<u32>) {
+        self.progress.send_modify(|progress| progress.last_incumbent.predecessors = pids.clone().into());
+    }
+
     /// Returns the snapshot's revision, which names this subscriber.
     pub(crate) fn subscribe(
         &self,
@@ -124,6 +139,11 @@ impl Feed {
 
     pub(crate) fn publish(&self, changes: Vec<Encoded>) -> Pending {
         self.send(changes, None)
+    }
+
+    /// An empty update, which is confirmed when no process has `subject` outstanding.
+    pub(crate) fn ask_about(&self, subject: Subject) -> Pending {
+        Pending { subjects: vec![subject], ..self.publish(Vec::new()) }
     }
 
     pub(crate) fn announce(&self, standing: Standing) -> Pending {
@@ -181,11 +201,13 @@ impl Feed {
 
     pub(crate) fn status(&self) -> RoleStatus {
         let progress = self.progress.borrow();
+        let lacks_nothing =
+            |one: &Subscriber| one.outstanding.iter().all(|subject| matches!(subject, Subject::Secret(_)));
         RoleStatus {
             role: self.post.role,
             host: self.post.host.clone(),
             pid: progress.incumbent().map(|one| one.pid),
-            ready: progress.is_ready() && progress.incumbent().is_some_and(|one| one.outstanding.is_empty()),
+            ready: progress.is_ready() && progress.incumbent().is_some_and(lacks_nothing),
         }
     }
 

@@ -20,12 +20,16 @@ pub(crate) struct Feeds {
     /// This control's machine, which has no deputy.
     own: Name,
     feeds: Mutex<BTreeMap<Role, BTreeMap<Name, Arc<Feed>>>>,
+    /// For the controls that reloads have replaced on this machine, and that still serve calls.
+    pub(crate) replaced_controls: Arc<Feed>,
     rations: Mutex<HashMap<Name, Rations>>,
 }
 
 impl Feeds {
     pub(crate) fn new(own: Name, is_cluster: bool) -> Self {
-        Self { is_cluster, own, feeds: Mutex::default(), rations: Mutex::default() }
+        let post = Post { role: Role::Control, host: is_cluster.then(|| own.clone()) };
+        let replaced_controls = Arc::new(Feed::for_predecessors(post));
+        Self { is_cluster, own, replaced_controls, feeds: Mutex::default(), rations: Mutex::default() }
     }
 
     /// A role that is left out gets what has been published so far, and is then hung up on.
@@ -62,6 +66,10 @@ impl Feeds {
 
     pub(crate) fn all(&self) -> Vec<Arc<Feed>> {
         lock(&self.feeds).values().flat_map(BTreeMap::values).cloned().collect()
+    }
+
+    pub(crate) fn all_with_replaced_controls(&self) -> Vec<Arc<Feed>> {
+        self.all().into_iter().chain([Arc::clone(&self.replaced_controls)]).collect()
     }
 
     /// Whether each role of a machine is running and up to date.
@@ -106,8 +114,8 @@ impl Feeds {
         pending
     }
 
-    pub(crate) fn is_given(&self, machine: &Name, secret: &ScopedName) -> bool {
-        lock(&self.rations).get(machine).is_some_and(|rations| rations.include(secret))
+    pub(crate) fn may_replace(&self, machine: &Name, secret: &ScopedName) -> bool {
+        lock(&self.rations).get(machine).is_some_and(|rations| rations.may_replace(secret))
     }
 
     /// For a gateway that is being given a snapshot.

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use porthole_config::Secret;
 use porthole_wire::{StateDir, write_atomically};
 
-use crate::cluster;
 use crate::error::Result;
 use crate::feeds::unconfirmed;
+use crate::model::Post;
 use crate::service::Service;
 use crate::store::{FIRST_KEY, Store, Tx, new_api_key};
+use crate::{cluster, revocation};
 
 /// Deleting the file gets a new key, and ends the old one. In a cluster, a file that the store does not know may be
 /// a deputy's copy of a key that has been revoked, so that is replaced too.
@@ -21,14 +22,16 @@ pub(crate) fn adopt(tx: &Tx<'_>, state: &StateDir, is_cluster: bool) -> Result<(
     if key.expose().is_empty() || is_stale { renew(tx, state) } else { tx.put_first_key(&key) }
 }
 
-/// For a cluster, in which every control has the file.
-pub(crate) async fn replace(service: &Arc<Service>) -> Result<()> {
+/// For a cluster, in which every control has the file. Returns those that do not confirm it.
+pub(crate) async fn replace(service: &Arc<Service>) -> Result<Vec<Post>> {
     let replace = |service: &Service, store: &mut Store| {
-        store.transact(|tx| renew(tx, &service.state))?;
-        Ok(service.feeds.tell_all(&[cluster::keys(service, store)?]))
+        let valid =
+            store.transact(|tx| renew(tx, &service.state).and_then(|()| tx.api_key_fingerprints()))?;
+        let mut pending = revocation::announce(service, valid);
+        pending.extend(service.feeds.tell_all(&[cluster::keys(service, store)?]));
+        Ok(pending)
     };
-    unconfirmed(service.with_store(replace).await?).await;
-    Ok(())
+    Ok(unconfirmed(service.with_store(replace).await?).await)
 }
 
 /// Empty if there is none.

@@ -10,6 +10,7 @@ mod api;
 mod change;
 mod cluster;
 mod compiler;
+mod connections;
 mod creations;
 mod dashboard;
 mod error;
@@ -27,7 +28,9 @@ mod random;
 mod rations;
 mod removal;
 mod reports;
+mod revocation;
 mod roles;
+mod rotation;
 mod seal;
 mod server;
 mod service;
@@ -48,7 +51,7 @@ use porthole_config::settings::Settings;
 use porthole_wire::channel::Listener;
 use porthole_wire::cluster::Membership;
 use porthole_wire::tenure::{self, Tenure};
-use porthole_wire::{Role, StateDir};
+use porthole_wire::{Role, StateDir, watch};
 use tokio::task::{JoinSet, block_in_place};
 
 pub use crate::vetting::vet_injection;
@@ -95,6 +98,7 @@ impl Control {
         let is_ready = Once::new();
         let ready = || is_ready.call_once(|| tenure.ready());
         Space::of(&self.state.of(Role::Control)).make_room();
+        tokio::spawn(self.entrance.connections.clone().keep_sweeping());
         while let Some(store) = self.await_store(&roles, ready).await? {
             match self.hold_office(store, &roles, ready).await {
                 Ok(()) => break,
@@ -109,8 +113,11 @@ impl Control {
         }
         // A role that connected now would wait in the backlog, and miss the next control.
         drop(roles);
-        tenure.make_way().await;
-        Ok(())
+        let membership = self.cluster.as_ref().map(|(membership, _)| &**membership);
+        tokio::select! {
+            () = tenure.make_way() => Ok(()),
+            never = watch::follow(revocation::ReplacedControl, membership, || {}) => never,
+        }
     }
 
     /// `None` if the process retires first.
@@ -147,8 +154,9 @@ impl Control {
             chores.spawn(log::keep_trimming(Arc::clone(&service)));
             chores.spawn(shelf::keep_recalling_due(Arc::clone(&service)));
             chores.spawn(history::keep_recording(Arc::clone(&service)));
+            chores.spawn(revocation::keep_tracking_predecessors(Arc::clone(&service)));
             sources::follow_all(&service).await?;
-            let api = Server::new(&service);
+            let api = Server::new(&service, &self.entrance);
             let members =
                 members.map(|members| tokio::net::TcpListener::from_std(members.try_clone()?)).transpose()?;
             let serve_members = async {

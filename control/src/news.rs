@@ -1,6 +1,6 @@
 //! What one transaction has to tell the roles.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::host::Refusal;
@@ -25,6 +25,10 @@ pub(crate) struct News {
     pub(crate) setbacks: Vec<(Ticket, Refusal)>,
     /// All of them, if any has changed.
     pub(crate) machines: Option<Vec<MachineRow>>,
+    /// The fingerprints of all that are valid, if any has been revoked.
+    pub(crate) api_keys: Option<BTreeSet<String>>,
+    /// Sandboxes as they were before they left their hosts, whose gateways have the last of their log entries.
+    pub(crate) departed: Vec<SandboxRow>,
 }
 
 /// For one machine.
@@ -41,7 +45,7 @@ impl HostNews {
     /// Tells the gateway of a sandbox, and before that of the secrets that it uses.
     pub(crate) fn admit(&mut self, tx: &Tx<'_>, row: &SandboxRow) -> Result<()> {
         let secrets = views::secrets_of(tx, row)?;
-        for name in secrets.iter().filter(|name| self.given.insert((*name).clone())) {
+        for (name, _) in secrets.iter().filter(|(name, _)| self.given.insert(name.clone())) {
             self.gateway.push(GatewayChange::Kit(views::secret(tx, name)?));
         }
         self.needs.push((row.id.clone(), secrets));

@@ -67,6 +67,7 @@ pub(crate) fn remove_half_made(tx: &Tx<'_>) -> Result<()> {
 
 fn delete(tx: &Tx<'_>, news: &mut News, row: &SandboxRow, host: Option<Name>, cause: Cause) -> Result<()> {
     tx.delete_sandbox(row, cause)?;
+    news.departed.push(row.clone());
     news.edge.push(EdgeChange::SandboxDeleted(row.id.clone()));
     let being_archived =
         row.journey.iter().filter(|journey| journey.destination.is_none()).map(|journey| &journey.ticket);

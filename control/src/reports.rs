@@ -4,15 +4,18 @@
 
 use std::sync::Arc;
 
+use porthole_config::plugin::Digest;
+use porthole_config::{Name, SandboxId};
 use porthole_wire::Role;
-use porthole_wire::watch::Report;
+use porthole_wire::kit::{Blob, KitChange};
+use porthole_wire::watch::{EdgeChange, GatewayChange, Report};
 
 use crate::error::Result;
 use crate::news::News;
 use crate::roles::Subscriber;
 use crate::service::Service;
 use crate::store::{Durability, Tx};
-use crate::{log, removal, shelf, transit};
+use crate::{log, removal, rotation, shelf, transit};
 
 /// `None` if the role has no business to say this.
 pub(crate) async fn take_in(
@@ -45,10 +48,7 @@ pub(crate) async fn take_in(
                     .map(drop),
             );
         }
-        (Role::Host, Report::Removed { id }) => {
-            let forgotten = service.transact(move |tx| tx.forget_departed(&id, &machine)).await;
-            return Some(forgotten.map(|()| service.removals.send_replace(())));
-        }
+        (Role::Host, Report::Removed { id }) => _ = tokio::spawn(forget_departed(shared, machine, id)),
         (Role::Host, Report::Stranded { id, ticket, reason }) => {
             _ = tokio::spawn(transit::strand(shared, machine, id, ticket, reason))
         }
@@ -56,12 +56,14 @@ pub(crate) async fn take_in(
         (Role::Gateway, Report::Packed { id, belongings }) => {
             return Some(service.transact(move |tx| tx.keep_belongings(&id, &machine, &belongings)).await);
         }
-        (Role::Gateway, Report::Rotated(secret)) if !service.feeds.is_given(&machine, &secret.name) => {}
         (Role::Gateway, Report::Rotated(secret)) => {
-            let rotate = move |tx: &Tx<'_>, news: &mut News| {
-                tx.rotate_secret(&secret).and_then(|()| news.secret(tx, &secret.name))
-            };
-            return Some(service.commit(rotate).await.map(drop));
+            return Some(rotation::store(service, machine, secret).await);
+        }
+        (Role::Gateway, Report::LockSecret { tag, name }) => {
+            _ = tokio::spawn(rotation::grant_lock(shared, machine, tag, name))
+        }
+        (Role::Gateway | Role::Edge, Report::WasmWanted(digest)) => {
+            return Some(send_wasm(service, subscriber, digest).await);
         }
         (Role::Host | Role::Edge, Report::Wanted { tag, clue }) => {
             _ = tokio::spawn(shelf::answer(shared, subscriber, tag, clue))
@@ -76,8 +78,33 @@ pub(crate) async fn take_in(
             _ = tokio::spawn(transit::archive_idle(shared, machine, id, sleep))
         }
         (Role::Host, Report::Load(load)) => service.placement.note_load(machine, load),
-        (Role::Gateway, Report::Resolved { tag, leads }) => _ = service.resolutions.send((tag, leads)),
+        (Role::Gateway, Report::Resolved { tag, leads }) => {
+            _ = service.resolutions.send((machine, tag, leads))
+        }
         _ => return None,
     }
     Some(Ok(()))
+}
+
+/// The gateway's last entries come first, since the next control would believe them only by this record.
+async fn forget_departed(service: Arc<Service>, machine: Name, id: SandboxId) {
+    log::catch_up_with(&service, &machine).await;
+    match service.transact(move |tx| tx.forget_departed(&id, &machine)).await {
+        Ok(()) => service.removals.send_replace(()),
+        Err(_) if service.released.is_cancelled() => {}
+        Err(error) => tracing::warn!(%error, "cannot record that a host has cleared a sandbox away"),
+    }
+}
+
+async fn send_wasm(
+    service: &Arc<Service>,
+    Subscriber { machine, role }: Subscriber,
+    digest: Digest,
+) -> Result<()> {
+    let wasm = KitChange::Wasm(Blob(service.transact(move |tx| tx.wasm(&digest)).await?.into()));
+    match role {
+        Role::Edge => service.feeds.tell(&machine, &[EdgeChange::Kit(wasm)]),
+        _ => service.feeds.tell(&machine, &[GatewayChange::Kit(wasm)]),
+    };
+    Ok(())
 }

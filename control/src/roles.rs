@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use porthole_config::Name;
 use porthole_wire::channel::{Caller, Receiver, Sender};
-use porthole_wire::watch::{Hello, Report, Update};
+use porthole_wire::watch::{DeputyChange, Hello, Report, Update};
 use porthole_wire::{Role, meters};
 use tokio::time::{sleep, timeout};
 
@@ -35,7 +35,9 @@ pub(crate) async fn serve_caller(caller: Caller, service: Arc<Service>) {
 
 pub(crate) async fn serve(subscriber: Subscriber, pid: u32, stream: Stream, service: &Arc<Service>) {
     let Subscriber { machine, role } = subscriber.clone();
-    let Some(feed) = service.feeds.of(&machine, role) else { return };
+    let is_replaced_control = role == Role::Control && machine == service.own_name();
+    let replaced = is_replaced_control.then(|| Arc::clone(&service.feeds.replaced_controls));
+    let Some(feed) = replaced.or_else(|| service.feeds.of(&machine, role)) else { return };
     if let (Err(error), false) =
         (converse(subscriber, pid, stream, feed, service).await, service.released.is_cancelled())
     {
@@ -92,7 +94,11 @@ fn snapshot(
     hello: &Hello,
 ) -> Result<Vec<Encoded>> {
     Ok(match role {
-        Role::Control => encode(&[cluster::keys(service, store)?]),
+        Role::Control => {
+            let valid = DeputyChange::ValidApiKeys(store.transact(|tx| tx.api_key_fingerprints())?);
+            let keys = (*machine != service.own_name()).then(|| cluster::keys(service, store)).transpose()?;
+            encode(&Vec::from_iter(keys.into_iter().chain([valid])))
+        }
         Role::Edge => encode(
             &store.transact(|tx| views::edge_snapshot(tx, service.is_cluster().then_some(&hello.known)))?,
         ),

@@ -1,12 +1,15 @@
 //! The API's connections, and how they end in a reload or with the office.
 
 use std::io;
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use porthole_config::settings::Api;
@@ -22,6 +25,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use crate::connections::{Connection, Connections};
 use crate::identity;
 use crate::service::Service;
 
@@ -42,6 +46,7 @@ pub(crate) struct Entrance {
     state: StateDir,
     certificate: Option<Arc<CertifiedKey>>,
     tls: watch::Sender<Option<TlsAcceptor>>,
+    pub(crate) connections: Connections,
 }
 
 /// Answers the API for one term of office.
@@ -49,6 +54,7 @@ pub(crate) struct Entrance {
 pub(crate) struct Server {
     router: Router,
     service: Arc<Service>,
+    connections: Connections,
 }
 
 impl Entrance {
@@ -59,7 +65,14 @@ impl Entrance {
             .as_ref()
             .map(|files| porthole_wire::tls::read_certificate(&files.chain, &files.key));
         let (settings, state, tls) = (settings.clone(), state.clone(), watch::Sender::new(None));
-        Ok(Self { listener, settings, state, certificate: certificate.transpose()?, tls })
+        Ok(Self {
+            listener,
+            settings,
+            state,
+            certificate: certificate.transpose()?,
+            tls,
+            connections: Connections::new(),
+        })
     }
 
     pub(crate) fn listener(&self) -> io::Result<TcpListener> {
@@ -97,8 +110,12 @@ impl Entrance {
 }
 
 impl Server {
-    pub(crate) fn new(service: &Arc<Service>) -> Self {
-        Self { router: crate::api::router(Arc::clone(service)), service: Arc::clone(service) }
+    pub(crate) fn new(service: &Arc<Service>, entrance: &Entrance) -> Self {
+        Self {
+            router: crate::api::router(Arc::clone(service)),
+            service: Arc::clone(service),
+            connections: entrance.connections.clone(),
+        }
     }
 
     /// Returns when the process is retiring, and no call is left that could need the store. `others` brings further
@@ -111,11 +128,12 @@ impl Server {
         let (listener, service) = (entrance.listener()?, &self.service);
         let accept = async move {
             loop {
-                let opening = entrance.open(porthole_wire::accept(&listener).await.0);
+                let (stream, client) = porthole_wire::accept(&listener).await;
+                let (opening, place) = (entrance.open(stream), self.connections.admit(client.ip()));
                 let (server, may_call) = (self.clone(), service.calls.token());
                 tokio::spawn(tenure::as_work(async move {
-                    if let Some(stream) = opening.await {
-                        server.answer(stream, may_call).await;
+                    if let Some(stream) = place.serve(opening).await.flatten() {
+                        server.answer(stream, place, may_call).await;
                     }
                 }));
             }
@@ -137,24 +155,33 @@ impl Server {
         Ok(())
     }
 
-    pub(crate) async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) {
-        tenure::as_work(self.answer(stream, self.service.calls.token())).await;
+    /// For a connection that another control relays. Its clients all count as that control's address.
+    pub(crate) async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, relay: IpAddr) {
+        tenure::as_work(self.answer(stream, self.connections.admit(relay), self.service.calls.token())).await;
     }
 
-    async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin, may_call: TaskTrackerToken) {
+    async fn answer(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        place: Connection,
+        may_call: TaskTrackerToken,
+    ) {
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
-        let mut connection = pin!(
-            server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(self.router.clone()))
-        );
+        let router = TowerToHyperService::new(self.router.clone());
+        let route = service_fn(|mut request: http::Request<Incoming>| {
+            request.extensions_mut().insert(place.clone());
+            router.call(request)
+        });
+        let mut connection = pin!(server.serve_connection(TokioIo::new(stream), route));
         tokio::select! {
             biased;
-            _ = &mut connection => return,
+            _ = place.serve(&mut connection) => return,
             () = async { tenure::retirement().await; sleep(PARTING_GRACE).await } => {}
             () = self.service.released.cancelled() => {}
         }
         connection.as_mut().graceful_shutdown();
         drop(may_call);
-        let _ = connection.await;
+        place.serve(connection).await;
     }
 }

@@ -34,11 +34,12 @@ use crate::model::{Applied, Post};
 use crate::news::News;
 use crate::placement::Placement;
 use crate::queue::{self, Queue, Transaction, Turn};
+use crate::rotation::SecretLocks;
 use crate::sources::{self, Followed};
 use crate::space::Space;
 use crate::store::{Address, Durability, MachineRow, Purpose, Store, Tx};
 use crate::transit::Setbacks;
-use crate::{cluster, first_key, removal};
+use crate::{cluster, first_key, removal, revocation};
 
 const QUEUED_ENDINGS: usize = 4096;
 const REPORTS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -63,12 +64,11 @@ pub(crate) struct Service {
     /// Ticks when the store has been written to.
     pub(crate) writes: watch::Sender<u64>,
     pub(crate) creations: Creations,
-    /// The gateway's answers, each with the tag of its question.
-    pub(crate) resolutions: broadcast::Sender<(u64, Leads)>,
+    /// The gateways' answers, each with its machine and the tag of its question.
+    pub(crate) resolutions: broadcast::Sender<(Name, u64, Leads)>,
     next_tag: AtomicU64,
     endings: broadcast::Sender<SandboxId>,
-    /// The ids of API keys, as they are revoked.
-    pub(crate) revocations: broadcast::Sender<String>,
+    pub(crate) secret_locks: SecretLocks,
     /// The calls of the API whose answers have not begun.
     pub(crate) calls: TaskTracker,
     pub(crate) slow_calls: TaskTracker,
@@ -121,7 +121,7 @@ impl Service {
             setbacks: Setbacks::default(),
             collection: Collection::default(),
             removals: watch::Sender::default(),
-            revocations: broadcast::Sender::new(QUEUED_ENDINGS),
+            secret_locks: SecretLocks::default(),
             calls: TaskTracker::new(),
             slow_calls: TaskTracker::new(),
             history: History::default(),
@@ -200,7 +200,7 @@ impl Service {
     }
 
     fn hang_up_on_roles(&self) {
-        self.feeds.all().iter().for_each(|feed| feed.hang_up());
+        self.feeds.all_with_replaced_controls().iter().for_each(|feed| feed.hang_up());
     }
 
     /// Puts a new list of machines in force. One that has been removed is told so, as the last that it hears.
@@ -255,6 +255,8 @@ impl Service {
     pub(crate) fn publish(&self, mut news: News) -> Vec<Pending> {
         let mut pending = news.machines.take().map(|machines| self.seat(machines)).unwrap_or_default();
         news.setbacks.drain(..).for_each(|setback| self.setbacks.announce(setback));
+        news.departed.drain(..).for_each(|row| self.collection.note_departure(row));
+        pending.extend(news.api_keys.take().into_iter().flat_map(|valid| revocation::announce(self, valid)));
         pending.extend(self.feeds.publish(news));
         pending
     }
@@ -304,8 +306,8 @@ impl Service {
         let Some(machine) = machine.or_else(|| self.any_host()) else { return Leads::default() };
         self.feeds.tell(&machine, &[GatewayChange::Resolve { tag, host, port }]);
         let answer = async {
-            while let Ok((answered, leads)) = answers.recv().await {
-                if answered == tag {
+            while let Ok((speaker, answered, leads)) = answers.recv().await {
+                if speaker == machine && answered == tag {
                     return leads;
                 }
             }

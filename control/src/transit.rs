@@ -169,6 +169,7 @@ pub(crate) async fn conclude(
         if let Some(reason) = readiness.err().or(quarantine) {
             return call_off(tx, news, row, reason);
         }
+        news.departed.push(row.clone());
         let (destination, outdated) =
             (row.destination().cloned(), row.stowage.take().map(|stowage| stowage.ticket));
         let stowage = Stowage { ticket, last_use, wakes: row.status.wakes };

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::model::PluginInfo;
 use crate::news::HostNews;
 use crate::random;
-use crate::rations::Rations;
+use crate::rations::{Rations, SecretUse};
 use crate::store::{Journey, Need, Purpose, SandboxRow, Tx};
 
 /// The store is held while they are read. An edge that knows more forgets the rest, and asks again.
@@ -77,13 +77,14 @@ pub(crate) fn departure((id, archived): (SandboxId, Option<Ticket>)) -> HostChan
 }
 
 /// The stored secrets that a sandbox's injections use.
-pub(crate) fn secrets_of(tx: &Tx<'_>, row: &SandboxRow) -> Result<Vec<ScopedName>> {
+pub(crate) fn secrets_of(tx: &Tx<'_>, row: &SandboxRow) -> Result<Vec<SecretUse>> {
     let policy = tx.evaluator_of(row)?.policy;
-    let named = policy
-        .iter()
-        .flat_map(|policy| policy.injections())
-        .flat_map(|(_, injection)| injection.setup.secrets.values());
-    Ok(named.map(|name| row.name.sibling(row.bindings.get(name).unwrap_or(name))).collect())
+    let named = policy.iter().flat_map(|policy| policy.injections()).flat_map(|(_, injection)| {
+        injection.setup.secrets.iter().map(|(alias, name)| (name, injection.writable.contains(alias)))
+    });
+    Ok(named
+        .map(|(name, is_writable)| (row.name.sibling(row.bindings.get(name).unwrap_or(name)), is_writable))
+        .collect())
 }
 
 /// With the plugins that they use.

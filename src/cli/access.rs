@@ -58,8 +58,8 @@ impl Keys {
                 })
             }
             Self::Revoke { key } => {
-                let revoked: Key = client.call(Method::DELETE, &format!("/v1/keys/{key}")).await?;
-                output.show(&revoked, |_| format!("the key {} is revoked", revoked.name))
+                let revoked = client.call(Method::DELETE, &format!("/v1/keys/{key}")).await?;
+                output.confirm(&revoked, |revoked: &Key| format!("the key {} is revoked", revoked.name))
             }
         }
     }

@@ -5,6 +5,8 @@ mod failures;
 mod membership;
 mod moves;
 mod placement;
+mod reports;
+mod rotation;
 mod routing;
 
 use porthole_config::sandbox::Driver;

@@ -198,6 +198,7 @@ fn an_external_sandbox_is_bound_to_another_host_and_keeps_its_url() {
     };
     let created = cluster.cli("sandbox create theirs --driver external --veth --host a --json").json();
     let (_old, preview) = (serve(created.clone()), cluster.sandbox("theirs").preview("3000"));
+    assert_contains(&cluster.cli("host drain a").stdout, "default/theirs: it is external");
     preview.get("/respond?before").ok();
 
     let moved = cluster.cli("sandbox move theirs b --json").json();

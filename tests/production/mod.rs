@@ -2,11 +2,15 @@
 
 mod access;
 mod backup;
+mod connections;
 mod crashes;
+mod forks;
 mod reload;
 mod rootless;
 mod telemetry;
+mod versions;
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use porthole_config::sandbox::Driver;
@@ -26,6 +30,17 @@ fn agent<'a>(world: &'a World, name: &str) -> Sandbox<'a> {
     let agent = world.app(name);
     agent.set("--policy test");
     agent
+}
+
+/// Starts `mock_role.py` on one of control's sockets, under the ids of the real role.
+fn mock_role(world: &World, role: &str, socket: &str, awaited: Option<&str>) -> Background {
+    let uid = process_status(world.pid_of(role), "Uid").unwrap();
+    let gid = std::fs::metadata(world.path("state/run")).unwrap().gid().to_string();
+    let mut mock = fixture("mock_role.py");
+    let mock =
+        mock.args([socket, &uid, &gid]).args(awaited).current_dir(world.path("state/run")).in_background();
+    mock.line_with("is_snapshot");
+    mock
 }
 
 fn names(list: &Value) -> Vec<&str> {

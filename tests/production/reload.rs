@@ -133,6 +133,46 @@ fn what_is_open_goes_on_and_still_obeys() {
 }
 
 #[test]
+fn an_exec_on_a_replaced_control_ends_with_its_key() {
+    let world = World::start();
+    let sandbox = world.create("box", Driver::Process, "", "");
+    let mut talks = ["revoked", "kept", "first"].map(|name| {
+        let mut exec = sandbox.exec("cat");
+        if name != "first" {
+            exec.env(
+                "PORTHOLE_API_KEY",
+                world.cli(&format!("key create {name} --role sandboxes")).ok().trim(),
+            );
+        }
+        let mut talk = exec.in_background();
+        talk.type_line("before");
+        talk.line_with("before");
+        talk
+    });
+    fs::remove_file(world.path("state/control/api-key")).unwrap();
+    world.cli("reload").ok();
+    world.cli("key revoke revoked").ok();
+    let [revoked, kept, first] = &mut talks;
+    assert_eq!([revoked.wait(), first.wait()], [Some(1); 2]);
+    kept.type_line("after");
+    kept.line_with("after");
+}
+
+#[test]
+fn a_draining_edge_that_has_lost_its_watch_stream_has_not_confirmed_a_revocation() {
+    let world = World::start();
+    let (mut socket, edge) = (world.app("app").preview("3000").socket(), world.pid_of("edge"));
+    world.cli("reload").ok();
+    signal(edge, Signal::STOP);
+    world.kill("control");
+    let answer = world.api("DELETE", "/v1/sandboxes/app/tokens").send();
+    signal(edge, Signal::CONT);
+    assert_eq!((answer.status, &answer.json()["unconfirmed"]), (202, &json!(["edge"])));
+    world.cli("revoke app").ok();
+    assert!(!echoes(&mut socket));
+}
+
+#[test]
 fn a_slow_hook_holds_up_nobody_else() {
     let world = World::start();
     world.write(
@@ -185,6 +225,14 @@ fn what_cannot_work_is_refused_and_nothing_changes() {
     world.configure("");
     install(&world, "/bin/true");
     world.cli("reload").refused("does not answer as Porthole does");
+    world.write(
+        "later",
+        r#"#!/bin/sh
+        echo '{"good": true, "protocol": {"oldest": 98, "newest": 99}}'"#,
+    );
+    shell(&format!("chmod +x {:?}", world.path("later"))).ok();
+    install(&world, world.path("later").to_str().unwrap());
+    world.cli("reload").refused("(versions 98 to 99) has no protocol version in common");
     assert_eq!(ROLES.map(|role| world.pid_of(role)), pids);
     world.kill("edge");
     assert_eq!(preview.get("/").ok(), "hello");

@@ -121,6 +121,8 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
                 Role::Tunnel => settings.tunnel(),
                 _ => None,
             };
+            // A replaced process has the settings of before the reload.
+            let address = address.filter(|_| !tenure::is_retiring());
             let _ = reports
                 .send(Report::Hello(Hello { pid: std::process::id(), address, known: self.follower.known() }))
                 .await;
@@ -147,7 +149,7 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
         predecessors.mark_changed();
         loop {
             let next = timeout(self.membership.map_or(Duration::MAX, |_| patience), updates.receive());
-            let (mut update, _) = tokio::select! {
+            let (update, _) = tokio::select! {
                 biased;
                 Ok(()) = predecessors.changed(), if is_v2 => {
                     let pids = predecessors.borrow_and_update().clone();
@@ -164,7 +166,7 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
             if let Some(membership) = self.membership {
                 self.trusted_until =
                     membership.settings.max_silence.duration().map(|bound| Instant::now() + bound);
-                if let Some(Err(error)) = update.standing.take().map(|standing| membership.adopt(standing)) {
+                if let Some(Err(error)) = update.standing.clone().map(|standing| membership.adopt(standing)) {
                     tracing::warn!(%error, "cannot keep this role's certificate");
                 }
                 if membership.is_dismissed() {

@@ -15,6 +15,8 @@ pub enum KitChange {
         name: ScopedName,
         versions: Vec<(Digest, Compiled)>,
     },
+    /// Since version 2: for a role that cannot load a version's code, and so compiles that version itself.
+    Wasm(Blob),
     Secret(StoredSecret),
     SecretDeleted(ScopedName),
 }
@@ -32,33 +34,37 @@ pub struct StoredSecret {
     pub has_source: bool,
 }
 
-/// A plugin's machine code. Only control compiles, and whoever loads this runs it unchecked.
-pub struct Compiled(Vec<u8>);
+/// A plugin's machine code. Whoever loads this runs it unchecked.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Compiled(Blob);
+
+/// Bytes that are sent in base64.
+pub struct Blob(pub Vec<u8>);
 
 impl Compiled {
     /// For what the plugin host has just made, or control has kept of that.
     pub fn trusting(code: Vec<u8>) -> Self {
-        Self(code)
+        Self(Blob(code))
     }
 
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0
+        &self.0.0
     }
 }
 
-impl fmt::Debug for Compiled {
+impl fmt::Debug for Blob {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Compiled({} bytes)", self.0.len())
+        write!(formatter, "{} bytes", self.0.len())
     }
 }
 
-impl Serialize for Compiled {
+impl Serialize for Blob {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(&BASE64_STANDARD.encode(&self.0))
     }
 }
 
-impl<'de> Deserialize<'de> for Compiled {
+impl<'de> Deserialize<'de> for Blob {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         BASE64_STANDARD.decode(String::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
     }

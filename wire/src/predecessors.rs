@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 
 use futures_util::future::join_all;
@@ -16,6 +17,7 @@ use tokio::sync::watch;
 static RUNNING: LazyLock<watch::Sender<BTreeSet<u32>>> = LazyLock::new(watch::Sender::default);
 
 /// Notes these processes at once. The future, which needs a runtime, takes each off the list when it ends.
+#[allow(unsafe_code)]
 pub fn track(pids: Vec<u32>) -> io::Result<impl Future<Output = ()>> {
     let mut processes = Vec::new();
     for pid in pids {
@@ -27,7 +29,9 @@ pub fn track(pids: Vec<u32>) -> io::Result<impl Future<Output = ()>> {
     }
     RUNNING.send_replace(processes.iter().map(|(pid, _)| *pid).collect());
     let await_end = async |(pid, pidfd)| {
-        let _ = AsyncFd::with_interest(pidfd, Interest::READABLE)?.readable().await?;
+        // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it is owned.
+        let pidfd = unsafe { AsyncFd::<OwnedFd>::register_with_interest(pidfd, Interest::READABLE) }?;
+        let _ = pidfd.readable().await?;
         RUNNING.send_modify(|running| _ = running.remove(&pid));
         io::Result::Ok(())
     };

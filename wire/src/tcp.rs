@@ -31,12 +31,17 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 impl Clients {
-    pub fn admit(&self, address: IpAddr, limit: u32) -> Option<Place> {
-        let client = match address.to_canonical() {
+    /// The same for all addresses of one client.
+    pub fn client_at(address: IpAddr) -> IpAddr {
+        match address.to_canonical() {
             // Whoever has one address has its whole /64.
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
             address => address,
-        };
+        }
+    }
+
+    pub fn admit(&self, address: IpAddr, limit: u32) -> Option<Place> {
+        let client = Self::client_at(address);
         let mut counts = self.lock();
         let count = counts.get(&client).copied().unwrap_or(0);
         (count < limit).then(|| counts.insert(client, count + 1)).map(|_| Place(self.clone(), client))

@@ -11,6 +11,7 @@ use porthole_config::address::Peer;
 use porthole_config::life::{Cause, Sleep, Status};
 use porthole_config::link::Link;
 use porthole_config::log::{Entry, Traffic};
+use porthole_config::plugin::Digest;
 use porthole_config::policy::{Openings, Sources};
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
@@ -34,6 +35,7 @@ pub struct Update<C> {
     /// The first update of a stream holds all that is in use: whatever it leaves out is gone or shelved.
     pub is_snapshot: bool,
     pub changes: Vec<C>,
+    /// Only in a cluster, where every snapshot has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub standing: Option<Standing>,
 }
@@ -86,6 +88,14 @@ pub enum Report {
     /// From the gateway, with each [`GatewayChange::Collect`] until it has been told the same: a plugin has
     /// replaced a secret's value.
     Rotated(StoredSecret),
+    /// Since version 2, from the gateway: a plugin wants to use a writable secret with no other gateway doing so. The
+    /// lock is held for as long as [`Subject::Secret`] is outstanding.
+    LockSecret {
+        tag: u64,
+        name: ScopedName,
+    },
+    /// Since version 2, from the edge or the gateway: it cannot load control's code for this plugin.
+    WasmWanted(Digest),
     /// From the gateway, for [`GatewayChange::Resolve`].
     Resolved {
         tag: u64,
@@ -123,6 +133,8 @@ pub enum Report {
 pub enum Subject {
     Policy(ScopedName),
     Plugin(ScopedName),
+    /// A plugin holds its lock, or has replaced its value with one that control has not stored yet.
+    Secret(ScopedName),
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -171,7 +183,7 @@ pub struct Leads {
 }
 
 /// What sandboxes have done. The gateway sends it again until control says that it is stored.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Batch {
     /// Tells one gateway process from another.
     pub source: u32,
@@ -179,7 +191,7 @@ pub struct Batch {
     pub pages: Vec<Page>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Page {
     pub id: SandboxId,
     pub name: ScopedName,
@@ -268,6 +280,14 @@ pub enum GatewayChange {
     Collect {
         stored: Vec<(u32, u32)>,
     },
+    /// Since version 2: answers [`Report::LockSecret`], with the reason if the lock is refused.
+    SecretLock {
+        tag: u64,
+        name: ScopedName,
+        refusal: Option<String>,
+    },
+    /// Since version 2: this [`Report::Rotated`] need not be sent again.
+    RotationReceived(StoredSecret),
     /// Asks for the belongings of a sandbox that is leaving.
     Pack(SandboxId),
     /// Asks where a connection would lead.
@@ -337,7 +357,7 @@ pub struct Definition {
     pub stowage: Option<Stowage>,
 }
 
-/// For a control that is not in office, so that it can take over.
+/// For a control that is not in office, so that it can take over, and end the calls that it still serves.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum DeputyChange {
     Keys {
@@ -349,6 +369,8 @@ pub enum DeputyChange {
     },
     /// The store is about to be sealed with this one.
     NextMasterKey(MasterKey),
+    /// Since version 2: the fingerprints of all API keys that have not been revoked.
+    ValidApiKeys(BTreeSet<String>),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -67,6 +67,7 @@ impl IntoResponse for Error {
                 (StatusCode::SERVICE_UNAVAILABLE, "overloaded")
             }
             Self::Host(Refusal::Timeout) => (StatusCode::GATEWAY_TIMEOUT, "timeout"),
+            Self::TooManyCalls(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
             Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             Self::DiskFull | Self::Host(Refusal::DiskFull(_)) => {
                 (StatusCode::INSUFFICIENT_STORAGE, "disk_full")

@@ -1,7 +1,8 @@
 //! Routes that make sandboxes: from nothing, from a snapshot, or as forks of one that runs.
 //!
 //! Either all that a request asks for is made and started, or nothing is left of it. A request that is
-//! repeated is answered with what it made the first time.
+//! repeated is answered with what it made the first time. A child that is deleted meanwhile, as by its lifetime, is
+//! left out of the answer, and its siblings stay.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, LazyLock};
@@ -62,9 +63,9 @@ pub(super) async fn create_sandbox(
     let (name, made_by) = (ScopedName { tenant, name: new.name.clone() }, fingerprint(&new));
     let names = vec![name.clone()];
     let _claim = service.creations.claim(names.clone()).await;
-    let (applied, status) = match is_repeated(&service, names.clone(), made_by.clone()).await? {
-        true => (Applied::everywhere(current_of(&service, names).await?), StatusCode::OK),
-        false => {
+    let (applied, status) = match made_before(&service, names, made_by.clone()).await? {
+        Some(sandboxes) => (Applied::everywhere(sandboxes), StatusCode::OK),
+        None => {
             let shared = Arc::clone(&service);
             let drafts =
                 move |tx: &Tx<'_>| Ok(vec![draft(&shared, tx, new, SandboxRow::new(name, made_by))?]);
@@ -94,21 +95,22 @@ pub(super) async fn fork(
         fingerprint(&(&parent.id, &new)),
     );
     let _claim = service.creations.claim(names.clone()).await;
-    let (applied, status) = if is_repeated(&service, names.clone(), made_by.clone()).await? {
-        (Applied::everywhere(current_of(&service, names).await?), StatusCode::OK)
-    } else {
-        let snapshot = snapshots::take(&service, parent).await?;
-        let spent = snapshot.clone();
-        let children = make(&service, move |tx| {
-            names
-                .into_iter()
-                .map(|name| draft_child(tx, &new, &snapshot, SandboxRow::new(name, made_by.clone())))
-                .collect()
-        });
-        let applied = children.await;
-        removal::remove_snapshot(&service, spent).await?;
-        (applied?, StatusCode::CREATED)
-    };
+    let (applied, status) =
+        if let Some(children) = made_before(&service, names.clone(), made_by.clone()).await? {
+            (Applied::everywhere(children), StatusCode::OK)
+        } else {
+            let snapshot = snapshots::take(&service, parent).await?;
+            let spent = snapshot.clone();
+            let children = make(&service, move |tx| {
+                names
+                    .into_iter()
+                    .map(|name| draft_child(tx, &new, &snapshot, SandboxRow::new(name, made_by.clone())))
+                    .collect()
+            });
+            let applied = children.await;
+            removal::remove_snapshot(&service, spent).await?;
+            (applied?, StatusCode::CREATED)
+        };
     Ok(applied.map(|sandboxes| Forks { sandboxes }).answer(status))
 }
 
@@ -176,17 +178,24 @@ fn draft_child(tx: &Tx<'_>, new: &NewForks, snapshot: &SnapshotRow, blank: Sandb
     apply(tx, change, &mut row).map(|()| row)
 }
 
-/// Fails if a name is taken by anything else.
-async fn is_repeated(service: &Arc<Service>, names: Vec<ScopedName>, made_by: String) -> Result<bool> {
+/// What is left of all that the same request has made, if anything. Fails if a name is taken by anything else.
+async fn made_before(
+    service: &Arc<Service>,
+    names: Vec<ScopedName>,
+    made_by: String,
+) -> Result<Option<Vec<Sandbox>>> {
     let check = move |tx: &Tx<'_>| {
         let found: Vec<_> =
             names.iter().filter_map(|name| tx.find_sandbox(name).transpose()).collect::<Result<_>>()?;
-        match found.iter().find(|row| row.made_by != made_by || found.len() < names.len()) {
+        match found.iter().find(|row| row.made_by != made_by) {
             Some(other) => Err(Error::taken("sandbox", &other.name.name)),
-            None => Ok(!found.is_empty()),
+            None => Ok(Vec::from_iter(found.into_iter().map(|row| row.name))),
         }
     };
-    service.transact(check).await
+    match service.transact(check).await? {
+        names if names.is_empty() => Ok(None),
+        names => current_of(service, names).await.map(Some),
+    }
 }
 
 async fn make(
@@ -207,8 +216,12 @@ async fn make(
     });
     let Applied { result: rows, unconfirmed } = announced.await?;
     let ids = Vec::from_iter(rows.iter().map(|row| row.id.clone()));
-    let start =
-        |row| async move { placement::ask(service, &row, Request::Reach(Goal::Running)).await.map(drop) };
+    let start = |row: SandboxRow| async move {
+        let Err(error) = placement::ask(service, &row, Request::Reach(Goal::Running)).await else {
+            return Ok(());
+        };
+        service.transact(move |tx| tx.sandbox_with_id(&row.id)).await?.map_or(Ok(()), |_| Err(error))
+    };
     let started = match unconfirmed.iter().any(|post| post.role == Role::Host) {
         true => Err(Refusal::HostUnavailable.into()),
         false => stream::iter(rows.clone()).map(Ok).try_for_each_concurrent(*STARTS_AT_ONCE, start).await,
@@ -216,7 +229,7 @@ async fn make(
     let finish = async {
         started?;
         service.catch_up_with(rows.iter().filter_map(|row| row.host.clone())).await;
-        service.transact(move |tx| rows.iter().map(|row| tx.mark_made(row)).collect()).await
+        service.transact(move |tx| mark_made(tx, &rows)).await
     };
     match finish.await {
         Ok(rows) => Ok(Applied { result: present(service, rows, Occasion::Creation).await?, unconfirmed }),
@@ -226,6 +239,15 @@ async fn make(
             removals.into_iter().try_for_each(|removed| removed.map(drop)).and(Err(error))
         }
     }
+}
+
+/// Those that are left. Fails if none is.
+fn mark_made(tx: &Tx<'_>, rows: &[SandboxRow]) -> Result<Vec<SandboxRow>> {
+    let (deleted, left): (Vec<_>, Vec<_>) = rows
+        .iter()
+        .map(|row| tx.mark_made(row))
+        .partition(|marked| matches!(marked, Err(Error::NotFound(_))));
+    if left.is_empty() { deleted } else { left }.into_iter().collect()
 }
 
 fn fingerprint(request: &impl Serialize) -> String {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use axum::body::Body;
 use axum::extract::{MatchedPath, Request, State};
 use axum::middleware::Next;
@@ -10,18 +11,20 @@ use axum::response::Response;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method};
+use http_body_util::BodyExt;
 use porthole_config::{Name, Secret};
 use porthole_wire::{meters, tenure};
 use serde_json::Value;
-use tokio::sync::broadcast;
 use tokio::time::{sleep, timeout};
 
 use super::Shared;
 use super::extract::{Caller, Tenant};
 use super::rights::{Right, is_relief, only_reads};
+use crate::connections::Connection;
 use crate::error::{Error, Result};
 use crate::model::TENANT_HEADER;
 use crate::news::News;
+use crate::revocation;
 use crate::server::SLOW_CALL;
 use crate::service::Service;
 use crate::store::{Durability, Tx};
@@ -68,10 +71,12 @@ async fn call(
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
-    // Before the key is looked up, so that a revocation is either seen there or heard here.
-    let revocations = service.revocations.subscribe();
-    let (Caller { key, tenant }, entry) = let_in(&service, route.clone(), &request).await?;
-    let (revoked, method) = (revocation_of(key.id.clone(), revocations).shared(), request.method().clone());
+    let connection: Connection = request.extensions_mut().remove().context("a call has no connection")?;
+    let secret = bearer(request.headers()).ok_or(Error::Unauthorized)?;
+    let (busy, revoked) = (connection.begin_call(), revocation::of(&secret).shared());
+    let (Caller { key, tenant }, entry) =
+        let_in(&service, connection, secret, route.clone(), &request).await?;
+    let method = request.method().clone();
     let patience = if route.as_str().ends_with("/exec") { Duration::MAX } else { BODY_PATIENCE };
     request = request.map(|body| guarded(body, patience, revoked.clone()));
     request.extensions_mut().insert(Tenant(tenant.clone().unwrap_or_else(Name::default_tenant)));
@@ -94,21 +99,31 @@ async fn call(
     if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/x-ndjson") {
         response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(revoked)));
     }
-    Ok(response)
+    // The connection is busy for as long as the body lives. `map_err` holds the guard, and keeps the body's length.
+    Ok(response.map(|body| {
+        Body::new(body.map_err(move |error| {
+            let _ = &busy;
+            error
+        }))
+    }))
 }
 
 /// For a change, also returns the id of its entry in the audit.
 fn let_in(
     service: &Arc<Service>,
+    connection: Connection,
+    secret: Secret,
     route: MatchedPath,
     request: &Request,
 ) -> impl Future<Output = Result<(Caller, Option<i64>)>> + use<> {
     let (service, method, headers) = (Arc::clone(service), request.method().clone(), request.headers());
-    let (secret, named) = (bearer(headers), headers.get(TENANT_HEADER).cloned());
+    let named = headers.get(TENANT_HEADER).cloned();
     let path = String::from_iter(request.uri().path().chars().take(MAX_RECORDED_PATH));
     let shared = Arc::clone(&service);
     let check = move |tx: &Tx<'_>, _: &mut News| {
-        let key = secret.map_or(Ok(None), |secret| tx.api_key(&secret))?.ok_or(Error::Unauthorized)?;
+        let key =
+            tx.api_key(&secret)?.ok_or(Error::Unauthorized).inspect_err(|_| connection.note_bad_key())?;
+        connection.count_against(&key.id)?;
         let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse::<Name>()).transpose()?;
         if named.is_some() && named != key.tenant {
             Right::Survey.require(&key, "naming another tenant")?;
@@ -167,9 +182,4 @@ async fn with_subjects(response: Response) -> Result<(Response, Vec<Name>)> {
     let things = answer["sandboxes"].as_array().map_or(std::slice::from_ref(&answer), Vec::as_slice);
     let names = things.iter().filter_map(|thing| thing.get("name").unwrap_or(thing).as_str()?.parse().ok());
     Ok((Response::from_parts(head, body.into()), names.collect()))
-}
-
-/// Also when revocations have been missed.
-async fn revocation_of(key: String, mut revocations: broadcast::Receiver<String>) {
-    while revocations.recv().await.is_ok_and(|revoked| revoked != key) {}
 }

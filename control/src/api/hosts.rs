@@ -9,6 +9,7 @@ use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use jiff::Timestamp;
 use porthole_config::life::{self, Cause, Status};
+use porthole_config::sandbox::Driver;
 use porthole_config::settings::Duty;
 use porthole_config::{Name, Period, Secret};
 use porthole_wire::Role;
@@ -75,7 +76,8 @@ pub(super) async fn change_host(
     apply(&service, name.name, change).await.map(|row| Json(show(&service, row)))
 }
 
-/// Give a host no further sandboxes, and move those that it has to others. Answers when all have been tried.
+/// Give a host no further sandboxes, and move those that it has to others, but for `external` ones. Answers when all
+/// have been tried.
 #[utoipa::path(post, path = "/v1/hosts/{name}/drain", tag = "hosts", params(("name" = String, Path)),
     responses((status = 200, body = Drained), Error))]
 pub(super) async fn drain_host(State(service): Shared, Subject(name): Subject) -> Result<Json<Drained>> {
@@ -111,8 +113,13 @@ pub(super) async fn drain_host(State(service): Shared, Subject(name): Subject) -
 async fn evict(service: &Arc<Service>, row: SandboxRow, host: &Name) -> Result<()> {
     let row = service.transact(move |tx| tx.sandbox_with_id(&row.id)).await?.ok_or(Refusal::NoSandbox)?;
     match transit::at_rest(service, row).await? {
-        row if row.host.as_ref() == Some(host) => transit::send(service, row, Destination::Host(None)).await,
-        _ => Ok(()),
+        row if row.host.as_ref() != Some(host) => Ok(()),
+        // Its slot would go, and its guest would stay behind with no network.
+        row if row.spec.driver == Driver::External => Err(Error::Conflict(format!(
+            "it is external: have its platform move the guest, and run `porthole sandbox move {} HOST`",
+            row.name.name
+        ))),
+        row => transit::send(service, row, Destination::Host(None)).await,
     }
 }
 

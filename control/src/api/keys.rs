@@ -10,7 +10,7 @@ use super::rights::Right;
 use crate::error::{Error, Result};
 use crate::first_key;
 use crate::log::catch_up;
-use crate::model::{AuditEntry, AuditQuery, IssuedKey, Key, NewKey, TenantUsage};
+use crate::model::{Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, TenantUsage};
 use crate::store::{FIRST_KEY, new_api_key};
 
 const PAGE_OF_AUDIT: u32 = 100;
@@ -47,10 +47,14 @@ pub(super) async fn create_api_key(
 
 /// Revoke a key, by its id or its name, and end the streams that it has open.
 #[utoipa::path(delete, path = "/v1/keys/{id}", tag = "access", params(("id" = String, Path)),
-    responses((status = 200, body = Key), Error))]
-pub(super) async fn revoke_api_key(State(service): Shared, caller: Caller, Id(id): Id) -> Result<Json<Key>> {
+    responses((status = "2XX", body = Applied<Key>), Error))]
+pub(super) async fn revoke_api_key(
+    State(service): Shared,
+    caller: Caller,
+    Id(id): Id,
+) -> Result<Applied<Key>> {
     let is_cluster = service.is_cluster();
-    let revoked = service.transact(move |tx| {
+    let revoked = service.change(move |tx, news| {
         let mut keys = tx.api_keys(caller.tenant.as_ref())?;
         keys.retain(|key| key.id == id || key.name.as_str() == id);
         match &keys[..] {
@@ -59,16 +63,19 @@ pub(super) async fn revoke_api_key(State(service): Shared, caller: Caller, Id(id
             [key] if key.id == FIRST_KEY => Err(Error::Conflict(
                 "this key is the file control/api-key in the state folder: delete that, and reload".into(),
             )),
-            [key] => tx.revoke_api_key(&key.id).map(|()| key.clone()),
+            [key] => {
+                tx.revoke_api_key(&key.id)?;
+                news.api_keys = Some(tx.api_key_fingerprints()?);
+                Ok(key.clone())
+            }
             _ => Err(Error::Conflict("keys of several tenants have that name: give its id".into())),
         }
     });
-    let revoked = revoked.await?;
-    if revoked.id == FIRST_KEY {
-        first_key::replace(&service).await?;
+    let mut revoked = revoked.await?;
+    if revoked.result.id == FIRST_KEY {
+        revoked.unconfirmed = first_key::replace(&service).await?;
     }
-    let _ = service.revocations.send(revoked.id.clone());
-    Ok(Json(revoked))
+    Ok(revoked)
 }
 
 /// List tenants, with what each uses. A key that is confined sees its own.

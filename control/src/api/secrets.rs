@@ -75,7 +75,12 @@ pub(super) async fn set_secret(
         hosts.map(|hosts| tx.pin_secret(&name, &hosts)).transpose()?;
         news.secret(tx, &name).map(|()| Named { name: name.name })
     });
-    set.await.inspect(|_| sources::follow(&service, secret, is_new))
+    let set = set.await?;
+    if is_new {
+        service.secret_locks.reset(&secret);
+    }
+    sources::follow(&service, secret, is_new);
+    Ok(set)
 }
 
 /// Delete a secret. Requests that need it fail from now on.

@@ -15,13 +15,14 @@ use porthole_wire::channel::Sender;
 use porthole_wire::cluster::{Membership, Protocol};
 use porthole_wire::watch::{self, DeputyChange, Follower, MasterKey, Report, Update};
 use porthole_wire::{Role, StateDir, accept, tenure, write_atomically};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split};
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
+use crate::connections::Connection;
 use crate::server::Entrance;
 use crate::store::{Address, MASTER_KEY, NEXT_MASTER_KEY, Store};
-use crate::{error, first_key};
+use crate::{error, first_key, revocation};
 
 /// How long a client waits for a control to take office.
 const VACANCY_TOLERATED: Duration = Duration::from_secs(4);
@@ -51,8 +52,12 @@ impl Deputy<'_> {
         };
         let pass_on = async {
             loop {
-                let (opening, membership) = (entrance.open(accept(&api).await.0), Arc::clone(membership));
-                tokio::spawn(tenure::as_work(async move { relay(opening.await?, &membership).await }));
+                let (stream, client) = accept(&api).await;
+                let (opening, membership) = (entrance.open(stream), Arc::clone(membership));
+                let place = entrance.connections.admit(client.ip());
+                tokio::spawn(tenure::as_work(async move {
+                    relay(place.serve(opening).await??, place, &membership).await
+                }));
             }
         };
         tokio::select! {
@@ -83,9 +88,14 @@ impl Follower for &Deputy<'_> {
                 DeputyChange::NextMasterKey(MasterKey(next)) => {
                     write_atomically(&folder.join(NEXT_MASTER_KEY), &next)?
                 }
+                DeputyChange::ValidApiKeys(valid) => revocation::keep_only(valid),
             }
         }
         Ok(())
+    }
+
+    fn distrust(&mut self) {
+        revocation::keep_only(Default::default());
     }
 }
 
@@ -109,7 +119,8 @@ async fn await_office(folder: PathBuf, address: &Address) -> anyhow::Result<Stor
 }
 
 async fn relay(
-    mut client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    place: Connection,
     membership: &Membership,
 ) -> Option<()> {
     let find = async {
@@ -120,16 +131,33 @@ async fn relay(
             }
         }
     };
-    if let Ok(mut control) = timeout(VACANCY_TOLERATED, find).await {
-        return tokio::io::copy_bidirectional(&mut client, &mut control).await.ok().map(drop);
+    if let Ok(control) = place.serve(timeout(VACANCY_TOLERATED, find)).await? {
+        // Only the control in office sees keys, so its limits take over.
+        drop(place);
+        return splice(client, control).await.ok();
     }
     let refusal = Router::new().route("/healthz", axum::routing::get(async || "alive\n"));
     let refusal = TowerToHyperService::new(refusal.fallback(async || error::Error::Vacant.into_response()));
     let mut server = http1::Builder::new();
-    server
-        .keep_alive(false)
-        .timer(TokioTimer::new())
-        .serve_connection(TokioIo::new(client), refusal)
-        .await
-        .ok()
+    server.keep_alive(false).timer(TokioTimer::new());
+    place.serve(server.serve_connection(TokioIo::new(client), refusal)).await?.ok()
+}
+
+/// Ends when control closes the connection, whether or not the client does.
+async fn splice(
+    client: impl AsyncRead + AsyncWrite,
+    control: impl AsyncRead + AsyncWrite,
+) -> std::io::Result<()> {
+    let ((mut from_client, mut to_client), (mut from_control, mut to_control)) =
+        (split(client), split(control));
+    let requests = async {
+        let _ = copy(&mut from_client, &mut to_control).await;
+        let _ = to_control.shutdown().await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        never = requests => never,
+        answered = copy(&mut from_control, &mut to_client) => answered.map(drop)?,
+    }
+    to_client.shutdown().await
 }

@@ -84,7 +84,11 @@ pub(crate) async fn keep_office(service: &Arc<Service>) -> Error {
         loop {
             let shared = Arc::clone(service);
             match service.commit(move |tx, news| transit::call_off_stalled(&shared, tx, news)).await {
-                Ok(_) => service.feeds.all().iter().for_each(|feed| drop(feed.publish(Vec::new()))),
+                Ok(_) => service
+                    .feeds
+                    .all_with_replaced_controls()
+                    .iter()
+                    .for_each(|feed| drop(feed.publish(Vec::new()))),
                 Err(error @ Error::StoreUnavailable(_)) => return error,
                 Err(error) => tracing::warn!(%error, "cannot look after moves"),
             }

@@ -27,7 +27,7 @@ pub(crate) async fn serve(listener: TcpListener, service: &Arc<Service>, api: &S
 }
 
 async fn receive(stream: TcpStream, service: Arc<Service>, api: Server) -> Option<()> {
-    let membership = service.membership.as_ref()?;
+    let (membership, address) = (service.membership.as_ref()?, stream.peer_addr().ok()?.ip());
     let Accepted { stream, protocol, version, peer, place: _place } = membership.accept(stream).await.ok()?;
     if protocol == Protocol::Join {
         let (decisions, mut applications) =
@@ -46,7 +46,7 @@ async fn receive(stream: TcpStream, service: Arc<Service>, api: Server) -> Optio
             roles::serve(Subscriber { machine, role: peer.role }, 0, stream, &service).await;
         }
         (Protocol::Watch, None) => dismiss(channel::over(stream, version, MAX_FROM_CALLER).ok()?).await,
-        (Protocol::Api, Some(_)) if peer.role == Role::Control => api.converse(stream).await,
+        (Protocol::Api, Some(_)) if peer.role == Role::Control => api.converse(stream, address).await,
         _ => {}
     }
     Some(())

@@ -11,9 +11,11 @@ use porthole_wire::watch::{Batch, GatewayChange};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::provenance::{self, Departures};
 use crate::change::encode;
 use crate::error::Result;
 use crate::service::Service;
+use crate::store::SandboxRow;
 
 const PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_IN_CLUSTER: Duration = Duration::from_secs(1);
@@ -37,9 +39,16 @@ struct Desk {
     /// Each source, with the last of its batches that this control has stored.
     receipts: watch::Sender<Vec<(u32, u32)>>,
     turn: tokio::sync::Mutex<()>,
+    departures: Departures,
 }
 
 impl Collection {
+    pub(crate) fn note_departure(&self, SandboxRow { id, name, host, .. }: SandboxRow) {
+        if let Some(host) = host {
+            self.desk(&host).departures.note(id, name);
+        }
+    }
+
     fn desk(&self, machine: &Name) -> Arc<Desk> {
         Arc::clone(
             self.desks.lock().unwrap_or_else(PoisonError::into_inner).entry(machine.clone()).or_default(),
@@ -67,10 +76,12 @@ pub(crate) async fn catch_up_with(service: &Service, machine: &Name) {
     let _ = timeout(CATCH_UP_TIMEOUT, collect(service, machine)).await;
 }
 
-pub(crate) async fn store(service: &Service, machine: &Name, batch: Arc<Batch>) -> Result<()> {
-    let receipt = (batch.source, batch.id);
+pub(crate) async fn store(service: &Arc<Service>, machine: &Name, batch: Arc<Batch>) -> Result<()> {
+    let (receipt, desk, mut batch) =
+        ((batch.source, batch.id), service.collection.desk(machine), Arc::unwrap_or_clone(batch));
+    provenance::vet(service, machine, &desk.departures, &mut batch).await?;
     service.log.write(move |log| log.append(&batch)).await?;
-    service.collection.desk(machine).receipts.send_modify(|receipts| {
+    desk.receipts.send_modify(|receipts| {
         receipts.retain(|(source, _)| *source != receipt.0);
         receipts.insert(0, receipt);
         receipts.truncate(SOURCES_KEPT);
@@ -90,11 +101,11 @@ async fn collect(service: &Service, machine: &Name) {
         let stored = desk.receipts.borrow().clone();
         let question = encode(&[GatewayChange::Collect { stored: stored.clone() }]);
         // The gateway's batch comes before its acknowledgement, and is stored by then.
-        if !gateway.is_ready()
-            || !gateway.publish(question).confirmed().await
-            || *desk.receipts.borrow() == stored
-        {
+        if !gateway.is_ready() || !gateway.publish(question).confirmed().await {
             return;
+        } else if *desk.receipts.borrow() == stored {
+            break;
         }
     }
+    desk.departures.expire();
 }

@@ -3,6 +3,7 @@
 
 mod collection;
 mod home;
+mod provenance;
 mod read;
 mod write;
 

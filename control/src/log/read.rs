@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 use porthole_config::log::{Entry, Event, Traffic};
 use porthole_config::policy::Outcome;
-use porthole_config::{Name, SandboxId};
+use porthole_config::{Name, SandboxId, ScopedName};
 use rusqlite::types::Value;
 
 use crate::error::Result;
 use crate::model::{LogEntry, Usage};
-use crate::store::columns::{Checked, Json, checked, json};
+use crate::store::columns::{Checked, Json, checked, json, scoped_name};
 use crate::store::{Database, Durability, Row};
 
 const PAGE_ENTRIES: usize = 1000;
@@ -159,6 +159,15 @@ impl Reader {
         );
         let found = self.0.rows(&sql, [Json(ids)], |row| Ok((checked(row, "sandbox_id")?, traffic(row)?)));
         found.map(HashMap::from_iter)
+    }
+
+    /// Also of sandboxes that have been deleted.
+    pub(crate) fn names_of(&self, ids: &[SandboxId]) -> Result<Vec<(SandboxId, ScopedName)>> {
+        let sql = format!(
+            "SELECT sandbox_id, tenant, name FROM tallies WHERE sandbox_id {}",
+            self.dialect().is_listed
+        );
+        self.0.rows(&sql, [Json(ids)], |row| Ok((checked(row, "sandbox_id")?, scoped_name(row)?)))
     }
 
     pub(crate) fn usage(&self, tenant: &Name) -> Result<Vec<Usage>> {

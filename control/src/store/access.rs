@@ -1,5 +1,7 @@
 //! Tenants and API keys. Of a key, only the digest is kept.
 
+use std::collections::BTreeSet;
+
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use porthole_config::{Name, Secret};
@@ -71,6 +73,11 @@ impl Tx<'_> {
         self.rows(sql, [tenant.map(Name::as_str)], read)
     }
 
+    pub(crate) fn api_key_fingerprints(&self) -> Result<BTreeSet<String>> {
+        let sql = "SELECT digest FROM api_keys WHERE revoked = 0";
+        self.rows(sql, (), |row| Ok(random::spell(&row.get::<Vec<u8>>("digest")?))).map(BTreeSet::from_iter)
+    }
+
     /// Its row stays, so that no backup can bring it back.
     pub(crate) fn revoke_api_key(&self, id: &str) -> Result<()> {
         self.linked.borrow_mut().api_keys.clear();
@@ -87,6 +94,11 @@ impl Key {
 
 pub(crate) fn new_api_key() -> Secret {
     Secret::new(format!("porthole_{}", random::text::<48>()))
+}
+
+/// Unlike its id, it tells the first key from the one that has replaced it.
+pub(crate) fn key_fingerprint(secret: &Secret) -> String {
+    random::spell(&digest_of(secret))
 }
 
 pub(super) fn digest_of(secret: &Secret) -> Vec<u8> {

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use porthole_config::SandboxId;
+use porthole_config::{Name, SandboxId, ScopedName};
 use rusqlite::types::Value;
 
-use super::columns::checked;
+use super::columns::{Checked, checked, scoped_name};
 use super::{Row, SandboxRow, Tx, sandboxes};
 use crate::error::Result;
 
@@ -15,6 +15,18 @@ impl Tx<'_> {
     /// Those that exist.
     pub(crate) fn sandboxes_with_ids(&self, ids: &[SandboxId]) -> Result<Vec<SandboxRow>> {
         self.rows_among("SELECT * FROM sandboxes WHERE id", ids, sandboxes::read)
+    }
+
+    /// The same, without the cost of reading their whole rows.
+    pub(crate) fn names_and_hosts(
+        &self,
+        ids: &[SandboxId],
+    ) -> Result<HashMap<SandboxId, (ScopedName, Option<Name>)>> {
+        let found = self.rows_among("SELECT id, tenant, name, host FROM sandboxes WHERE id", ids, |row| {
+            let host = row.get::<Option<_>>("host")?.map(|Checked(host)| host);
+            Ok((checked(row, "id")?, (scoped_name(row)?, host)))
+        });
+        found.map(HashMap::from_iter)
     }
 
     /// `start` selects the columns `sandbox` and `text`.

@@ -34,7 +34,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 
-pub(crate) use self::access::{FIRST_KEY, new_api_key};
+pub(crate) use self::access::{FIRST_KEY, key_fingerprint, new_api_key};
 use self::database::TooNew;
 pub(crate) use self::database::{Database, Row, connect};
 pub(crate) use self::keys::Purpose;

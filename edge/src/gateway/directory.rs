@@ -8,9 +8,9 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use porthole_config::policy::{Evaluator, Policy, Sources};
 use porthole_config::{Host, HostName, Port, SandboxId, ScopedName};
-use porthole_wire::channel::{Closed, Sender};
+use porthole_wire::channel::Sender;
 use porthole_wire::transit::Belongings;
-use porthole_wire::watch::{Egress, Follower, GatewayChange, Leads, Report, Update};
+use porthole_wire::watch::{Egress, Follower, GatewayChange, Leads, Outstanding, Report, Subject, Update};
 use tokio::sync::watch;
 
 use super::Shared;
@@ -123,6 +123,7 @@ impl Updater {
         kept_ids.filter(|id| !sandboxes.contains(id)).for_each(|id| self.shelve(&id));
         // Sandboxes keep theirs until the snapshot reaches them.
         self.policies.clear();
+        self.shared.kit.outstanding.retain(|subject| !matches!(subject, Subject::Policy(_)));
     }
 
     fn forget(&self, id: &SandboxId) {
@@ -182,7 +183,9 @@ impl Updater {
     }
 
     fn learn(&mut self, name: ScopedName, sources: Sources) {
-        let policy = match tokio::task::block_in_place(|| Policy::from_sources(&sources)) {
+        let policy = tokio::task::block_in_place(|| Policy::from_sources(&sources));
+        self.shared.kit.outstanding.set(Subject::Policy(name.clone()), policy.is_err());
+        let policy = match policy {
             Ok(policy) => policy,
             Err(fault) => {
                 tracing::error!(%fault, "a stored policy cannot be read; its sandboxes reach nothing");
@@ -190,13 +193,6 @@ impl Updater {
             }
         };
         self.policies.insert(name, Arc::new(policy));
-    }
-
-    async fn offer_rotations(&self, reports: &Sender<Report>) -> Result<(), Closed> {
-        for secret in self.shared.rotations.unstored() {
-            reports.send(Report::Rotated(secret)).await?;
-        }
-        Ok(())
     }
 
     fn resolve(&self, tag: u64, host: Host, port: Port, reports: Sender<Report>) {
@@ -227,6 +223,7 @@ impl Follower for Updater {
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         if update.is_snapshot {
             self.drop_all_but(&update.changes);
+            self.shared.rotations.connect(&self.shared.kit, reports, update.standing.is_some());
         }
         for change in update.changes {
             let directory = &self.shared.directory;
@@ -236,21 +233,28 @@ impl Follower for Updater {
                 }
                 GatewayChange::Policy { name, sources } => self.learn(name, sources),
                 GatewayChange::Ceiling(name) => self.ceiling = name,
-                GatewayChange::PolicyDeleted(name) => drop(self.policies.remove(&name)),
-                GatewayChange::Kit(change) => self.shared.rotations.apply(&self.shared.kit, change),
+                GatewayChange::PolicyDeleted(name) => {
+                    self.policies.remove(&name);
+                    self.shared.kit.outstanding.set(Subject::Policy(name), false);
+                }
+                GatewayChange::Kit(change) => self.shared.rotations.apply(&self.shared.kit, change, reports),
+                GatewayChange::SecretLock { tag, name, refusal } => {
+                    self.shared.rotations.note_answer(tag, &name, refusal)
+                }
+                GatewayChange::RotationReceived(secret) => self.shared.rotations.note_receipt(&secret),
                 GatewayChange::Egress(egress) => self.govern(egress),
                 GatewayChange::Snapshot { id, of } => directory.inherit_stand_ins(&id, &of),
                 GatewayChange::SandboxDeleted(id) => self.forget(&id),
                 GatewayChange::Shelved(id) => self.shelve(&id),
                 GatewayChange::Collect { stored } => {
-                    self.offer_rotations(reports).await?;
+                    self.shared.rotations.offer();
                     match self.collector.next_batch(&stored) {
                         Some(batch) => reports.send(Report::Batch(batch)).await?,
                         None => self.shared.is_collected.notify_waiters(),
                     }
                 }
                 GatewayChange::Pack(id) => {
-                    self.offer_rotations(reports).await?;
+                    self.shared.rotations.offer();
                     let belongings = directory.pack(&id);
                     if belongings != Belongings::default() {
                         reports.send(Report::Packed { id, belongings }).await?;
@@ -261,6 +265,14 @@ impl Follower for Updater {
         }
         self.informed.send_replace(true);
         Ok(())
+    }
+
+    fn outstanding(&self) -> Outstanding {
+        self.shared.kit.outstanding.clone()
+    }
+
+    fn control_has_left(&mut self) {
+        self.shared.rotations.disconnect();
     }
 
     fn distrust(&mut self) {

@@ -1,6 +1,7 @@
 //! What the gateway offers a plugin: live secrets, a place to store them, and calls to other hosts.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,10 +13,9 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Limited};
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Injection, Policy, RequestLine, Transport};
-use porthole_config::{Host, HostName, Name, Port, Secret};
+use porthole_config::{Host, HostName, Name, Port, ScopedName, Secret};
 use porthole_plugin_host::Surroundings;
 use porthole_wire::kit::StoredSecret;
-use tokio::sync::OwnedMutexGuard;
 
 use super::Shared;
 use super::sandbox::Sandbox;
@@ -33,6 +33,8 @@ pub(super) struct Outside {
     /// As they were when their pins were checked.
     secrets: Vec<(String, Arc<StoredSecret>)>,
     writable: Vec<String>,
+    /// The writable secrets as they were when they were locked; `None` where the lock was refused.
+    locked: Mutex<HashMap<ScopedName, Option<Arc<StoredSecret>>>>,
     fetching: Option<Arc<Policy>>,
 }
 
@@ -49,12 +51,17 @@ impl Outside {
             plugin: injection.setup.plugin.clone(),
             secrets,
             writable: injection.writable.clone(),
+            locked: Mutex::default(),
             fetching: injection.fetching.clone(),
         }
     }
 
     fn granted(&self, name: &str) -> Option<&Arc<StoredSecret>> {
         self.secrets.iter().find(|(own, _)| own == name).map(|(_, secret)| secret)
+    }
+
+    fn locked(&self) -> MutexGuard<'_, HashMap<ScopedName, Option<Arc<StoredSecret>>>> {
+        self.locked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn send(
@@ -86,8 +93,14 @@ impl Surroundings for Outside {
     /// As it is now, which after a wait for a body or a lock may not be as it was granted.
     fn secret(&self, name: &str) -> Option<Secret> {
         let granted = self.granted(name)?;
-        let current = self.shared.kit.secret(&granted.name).filter(|current| current.pins == granted.pins)?;
-        Some(current.value.clone())
+        let current = match (self.locked().get(&granted.name), self.shared.kit.secret(&granted.name)) {
+            // Another gateway may be spending it.
+            (Some(None), _) => None,
+            // A refresh that has begun must end, even if its sandbox has left and the secret with it.
+            (Some(locked), None) => locked.clone(),
+            (_, current) => current,
+        };
+        current.filter(|current| current.pins == granted.pins).map(|current| current.value.clone())
     }
 
     fn can_store(&self, name: &str) -> bool {
@@ -106,18 +119,22 @@ impl Surroundings for Outside {
         .boxed()
     }
 
-    fn lock_secrets(&self) -> BoxFuture<'_, Vec<OwnedMutexGuard<()>>> {
+    fn lock_secrets(&self) -> BoxFuture<'_, Vec<Box<dyn Send + Sync>>> {
         let mut names: Vec<_> =
             self.writable.iter().filter_map(|name| Some(&self.granted(name)?.name)).collect();
         // In one order for all, so that no two wait for each other.
         names.sort_by_key(|name| &name.name);
         names.dedup();
         async move {
-            let mut turns = Vec::new();
+            let mut locks = Vec::<Box<dyn Send + Sync>>::new();
             for name in names {
-                turns.push(self.shared.rotations.turn_of(name).lock_owned().await);
+                let lock = self.shared.rotations.lock(name).await.inspect_err(|reason| {
+                    tracing::warn!(secret = %name.name, reason, "a plugin is not given a secret that cannot be locked")
+                });
+                self.locked().insert(name.clone(), self.shared.kit.secret(name).filter(|_| lock.is_ok()));
+                locks.push(Box::new(lock));
             }
-            turns
+            locks
         }
         .boxed()
     }

@@ -5,16 +5,21 @@ use std::sync::Arc;
 
 use porthole_config::ScopedName;
 use porthole_config::plugin::{Digest, Setup};
-use porthole_plugin_host::{Memory, Plugin, Runtime};
-use porthole_wire::kit::{Compiled, KitChange, StoredSecret};
+use porthole_plugin_host::{Memory, Plugin};
+use porthole_wire::channel::Sender;
+use porthole_wire::kit::{Blob, KitChange, StoredSecret};
+use porthole_wire::watch::{Outstanding, Report};
 use quick_cache::sync::Cache;
+
+use super::loader::Loader;
 
 const MEMORIES_KEPT: usize = 16_384;
 
 /// Read without locks.
 pub(crate) struct Kit {
-    /// The current version comes first.
-    plugins: papaya::HashMap<ScopedName, Vec<(Digest, Plugin)>>,
+    /// For the whole role.
+    pub(crate) outstanding: Outstanding,
+    plugins: Arc<Loader>,
     secrets: papaya::HashMap<ScopedName, Arc<StoredSecret>>,
     memories: Cache<MemoryKey, Arc<Memory>>,
 }
@@ -37,7 +42,13 @@ pub(crate) struct Parts {
 
 impl Default for Kit {
     fn default() -> Self {
-        Self { plugins: Default::default(), secrets: Default::default(), memories: Cache::new(MEMORIES_KEPT) }
+        let outstanding = Outstanding::default();
+        Self {
+            plugins: Arc::new(Loader::new(outstanding.clone())),
+            outstanding,
+            secrets: Default::default(),
+            memories: Cache::new(MEMORIES_KEPT),
+        }
     }
 }
 
@@ -51,10 +62,10 @@ impl Kit {
         setup: &Setup,
         bind: impl Fn(&porthole_config::Name) -> ScopedName,
     ) -> Result<Parts, String> {
-        let (name, plugins) = (&setup.plugin, self.plugins.pin());
-        let mut versions = plugins.get(&sandbox.sibling(name)).into_iter().flatten();
-        let (digest, plugin) = versions
-            .find(|(digest, _)| setup.digest.as_ref().is_none_or(|wanted| wanted == digest))
+        let name = &setup.plugin;
+        let (digest, plugin) = self
+            .plugins
+            .get(&sandbox.sibling(name), setup.digest.as_ref())
             .ok_or_else(|| format!("the plugin `{name}` could not be loaded"))?;
         let secret = |(alias, named): (&String, _)| {
             let stored = bind(named);
@@ -65,32 +76,26 @@ impl Kit {
         let secrets: Vec<_> = setup.secrets.iter().map(secret).collect::<Result<_, String>>()?;
         let key = MemoryKey {
             owner: format!("{} {owner}", sandbox.tenant),
-            plugin: digest.clone(),
+            plugin: digest,
             secrets: secrets.iter().map(|(_, secret)| (secret.name.clone(), secret.generation)).collect(),
         };
         let memory = self.memories.get_or_insert_with(&key, || Ok::<_, String>(Arc::default()))?;
-        Ok(Parts { plugin: plugin.clone(), memory, secrets })
+        Ok(Parts { plugin, memory, secrets })
     }
 
     pub(crate) fn secret(&self, name: &ScopedName) -> Option<Arc<StoredSecret>> {
         self.secrets.pin().get(name).cloned()
     }
 
-    pub(crate) fn apply(&self, change: KitChange) {
+    pub(crate) fn put_secret(&self, secret: StoredSecret) {
+        self.secrets.pin().insert(secret.name.clone(), Arc::new(secret));
+    }
+
+    pub(crate) fn apply(&self, change: KitChange, control: &Sender<Report>) {
         match change {
-            KitChange::Plugin { name, versions } if versions.is_empty() => {
-                _ = self.plugins.pin().remove(&name);
-            }
-            KitChange::Plugin { name, versions } => {
-                // With one missing, an older version would pass for the current one.
-                let loaded = versions
-                    .into_iter()
-                    .map(|(digest, code)| Some((digest.clone(), self.load(&name, &digest, &code)?)));
-                self.plugins.pin().insert(name.clone(), loaded.collect::<Option<_>>().unwrap_or_default());
-            }
-            KitChange::Secret(secret) => {
-                _ = self.secrets.pin().insert(secret.name.clone(), Arc::new(secret));
-            }
+            KitChange::Plugin { name, versions } => self.plugins.load(name, versions, control),
+            KitChange::Wasm(Blob(wasm)) => self.plugins.compile(wasm),
+            KitChange::Secret(secret) => self.put_secret(secret),
             KitChange::SecretDeleted(name) => _ = self.secrets.pin().remove(&name),
         }
     }
@@ -102,23 +107,10 @@ impl Kit {
             match change {
                 KitChange::Plugin { name, .. } => _ = plugins.insert(name),
                 KitChange::Secret(secret) => _ = secrets.insert(&secret.name),
-                KitChange::SecretDeleted(_) => {}
+                KitChange::Wasm(_) | KitChange::SecretDeleted(_) => {}
             }
         }
-        self.plugins.pin().retain(|name, _| plugins.contains(name));
+        self.plugins.keep_only(&plugins);
         self.secrets.pin().retain(|name, _| secrets.contains(name));
-    }
-
-    fn load(&self, name: &ScopedName, digest: &Digest, code: &Compiled) -> Option<Plugin> {
-        let known = self
-            .plugins
-            .pin()
-            .get(name)
-            .and_then(|versions| versions.iter().find(|(own, _)| own == digest).cloned());
-        let loaded = known.map_or_else(
-            || tokio::task::block_in_place(|| Runtime::get()?.load(code)),
-            |(_, plugin)| Ok(plugin),
-        );
-        loaded.inspect_err(|error| tracing::error!(plugin = %name.name, %error, "cannot load a plugin")).ok()
     }
 }

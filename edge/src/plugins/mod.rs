@@ -1,6 +1,7 @@
 //! Plugins, as the gateway and the edge both run them.
 
 mod kit;
+mod loader;
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -8,7 +8,7 @@ use std::time::Instant;
 use porthole_config::{Period, SandboxId};
 use porthole_wire::channel::Sender;
 use porthole_wire::token::Verifier;
-use porthole_wire::watch::{EdgeChange, Follower, Report, Update};
+use porthole_wire::watch::{EdgeChange, Follower, Outstanding, Report, Update};
 
 use super::certificates::{Certificates, Kept};
 use super::directory::Directory;
@@ -74,7 +74,7 @@ impl Follower for Updater {
                 EdgeChange::SshHostKey(key) => {
                     directory.ssh.store(Some(Arc::new(super::ssh::config(key.expose())?)))
                 }
-                EdgeChange::Kit(change) => directory.kit.apply(change),
+                EdgeChange::Kit(change) => directory.kit.apply(change, reports),
                 EdgeChange::Route(route) if self.keep_routes.is_some() && !directory.cares_for(&route) => {}
                 EdgeChange::Route(route) | EdgeChange::Found(route) => {
                     routed.insert(route.id.clone());
@@ -96,6 +96,10 @@ impl Follower for Updater {
         }
         self.sweep();
         Ok(())
+    }
+
+    fn outstanding(&self) -> Outstanding {
+        self.directory.kit.outstanding.clone()
     }
 
     fn control_has_left(&mut self) {

@@ -12,7 +12,7 @@ use http::{Request, Response, Uri};
 use porthole_config::plugin::Setup;
 use porthole_config::policy::Injection;
 use porthole_config::{HostPattern, Name, Secret};
-use tokio::sync::{OwnedMutexGuard, Semaphore};
+use tokio::sync::Semaphore;
 
 use crate::{Exchange, Memory, lock};
 
@@ -49,8 +49,8 @@ pub trait Surroundings: Send + Sync {
         ready(Err("no secret can be stored from here".into())).boxed()
     }
 
-    /// Keeps other injections from using the writable secrets meanwhile.
-    fn lock_secrets(&self) -> BoxFuture<'_, Vec<OwnedMutexGuard<()>>> {
+    /// Keeps other injections, on any host, from using the writable secrets until the result is dropped.
+    fn lock_secrets(&self) -> BoxFuture<'_, Vec<Box<dyn Send + Sync>>> {
         ready(Vec::new()).boxed()
     }
 

@@ -103,7 +103,12 @@ impl Runtime {
         if Self::prepare() {
             pool.pagemap_scan(Enabled::Yes).linear_memory_keep_resident(RESIDENT_BYTES);
         }
-        let engine = Engine::new(Config::new().epoch_interruption(true).allocation_strategy(pool))?;
+        let mut config = Config::new();
+        // With a named target, the code uses no optional CPU feature, so that the other machines can load it too.
+        if cfg!(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64"))) {
+            config.target(&format!("{}-unknown-linux-gnu", std::env::consts::ARCH))?;
+        }
+        let engine = Engine::new(config.epoch_interruption(true).allocation_strategy(pool))?;
 
         let mut linker = Linker::new(&engine);
         FullPlugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |call| call)?;

@@ -11,7 +11,7 @@ use super::porthole::plugin::cache::Host;
 impl Call {
     async fn hold(&mut self, turn: OwnedMutexGuard<()>) {
         self.locks = self.exchange.grant.surroundings.lock_secrets().await;
-        self.locks.push(turn);
+        self.locks.push(Box::new(turn));
     }
 }
 

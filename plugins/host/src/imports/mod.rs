@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use ::http::{HeaderMap, Method, StatusCode, Uri};
 use bytes::Bytes;
-use tokio::sync::OwnedMutexGuard;
 
 pub(crate) use self::porthole::plugin::http as wit;
 use crate::Exchange;
@@ -30,7 +29,7 @@ wasmtime::component::bindgen!({
 pub(crate) struct Call {
     exchange: Arc<Exchange>,
     pub(crate) subject: Subject,
-    locks: Vec<OwnedMutexGuard<()>>,
+    locks: Vec<Box<dyn Send + Sync>>,
     lines_logged: usize,
     header_bytes: usize,
     fetches: usize,
