@@ -115,7 +115,7 @@ fn includes_and_the_ceiling_apply_live_and_outlast_a_restart() {
 #[test]
 fn a_policy_can_be_tried_on_the_log_and_rolled_back() {
     let world = World::start();
-    let wide = "[[allow]]\nhosts = ['*.example.test']";
+    let wide = "[[allow]]\nhosts = ['*.example.test']\ninspect = false";
     let agent = world.governed_by(wide);
     world.cli("policy rollback test").refused("no earlier revision");
     agent.sh("curl -sSk http://a.example.test/keep http://a.example.test/drop http://b.example.test/ https://a.example.test/").ok();

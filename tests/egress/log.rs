@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-const RULES: &str = "[[allow]]\nhosts = ['www.example.test', 'api.example.test']
+const RULES: &str = "[[allow]]\nhosts = ['www.example.test', 'api.example.test']\ninspect = false
     [[inject]]\nhosts = ['api.example.test']\nplugin = 'api-key'\nsecrets = { key = 'model' }\nconfig = { header = 'x-key' }";
 
 fn total(entries: &[Value]) -> u64 {

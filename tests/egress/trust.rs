@@ -63,7 +63,7 @@ fn slow_other_runtimes_trust_the_gateway() {
             "uv pip install -q tiny --python /usr/bin/python3 --default-index https://npm.example.test/simple --target . && ls",
             "tiny.py",
         ),
-        ("GOPROXY=https://npm.example.test/go go list -m -versions example.test/tiny", "v1.0.0"),
+        ("GOSUMDB=off GOPROXY=https://npm.example.test/go go list -m -versions example.test/tiny", "v1.0.0"),
         ("cargo search tiny --index sparse+https://npm.example.test/cargo/", "tiny = \"1.0.0\""),
     ]);
 }
