@@ -56,6 +56,10 @@ impl Seats {
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |taken| (taken < limit).then_some(taken + 1));
         taken.ok().map(|_| Seat(Arc::clone(&self.0)))
     }
+
+    pub(crate) fn taken(&self) -> u32 {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 impl Drop for Seat {

@@ -116,3 +116,19 @@ fn the_gateway_gives_no_request_anothers_answer_and_repeats_only_what_is_safe() 
         |flags: &str, target: &str| agent.curl(&format!("{flags} 'http://www.example.test{target}'")).ok();
     assert_answers_stay_apart(fetch, || world.internet.requests());
 }
+
+#[test]
+fn an_answer_that_broke_off_does_not_look_whole_over_http_1_0() {
+    const CONNECTION_RESET: i32 = 56;
+    let world = World::start();
+    let (preview, agent) =
+        (world.app("app").preview("3000"), world.governed_by("[[allow]]\nhosts = ['www.example.test']"));
+    let whole = "/raw?answer=HTTP/1.1+200+OK|Transfer-Encoding:+chunked||5|whole|0||";
+    let at_edge = |target: &str| preview.request(target).flags("--http1.0 --no-alpn").0.run();
+    let at_gateway =
+        |target: &str| agent.sh(&format!("curl -sS --http1.0 'http://www.example.test{target}'"));
+    for fetch in [&at_edge as &dyn Fn(&str) -> Outcome, &at_gateway] {
+        assert_eq!(fetch(whole).ok(), "whole");
+        assert_eq!(fetch("/half").status, CONNECTION_RESET);
+    }
+}

@@ -87,8 +87,18 @@ fn over_http3_a_stranger_gets_little_room() {
 }
 
 #[test]
-fn requests_that_are_held_for_one_sandbox_are_bounded() {
+fn a_burst_of_requests_below_the_limit_is_served_whole_by_a_sandbox_that_runs_or_sleeps() {
     let world = World::with_edge(PLAIN);
+    let app = world.app("app");
+    let preview = app.preview("3000");
+    assert_eq!(at_edge(&preview, "show(burst(12, 250))").run().json(), 3000);
+    app.order("pause");
+    assert_eq!(at_edge(&preview, "show(burst(6, 250))").run().json(), 1500);
+}
+
+#[test]
+fn requests_that_are_held_for_one_sandbox_are_bounded() {
+    let world = World::with_edge(&format!("{PLAIN}\nconnections_per_sandbox = 1200"));
     let (other, pause) = (world.app("other").preview("3000"), world.path("pause"));
     // The hook wakes it only when it has read a line.
     shell(&format!("mkfifo {pause:?}; printf '#!/bin/sh\\n[ $1 != wake ] || read _ <{pause:?}\\n' >{0:?}; chmod +x {0:?}", world.path("hook"))).ok();

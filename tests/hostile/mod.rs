@@ -1,5 +1,7 @@
 //! Peers that are ambiguous, slow, endless or too many, on either side of the edge and of the gateway.
 
+mod abandoned;
+mod cuts;
 mod framing;
 mod limits;
 mod peers;

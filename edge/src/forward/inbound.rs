@@ -1,5 +1,7 @@
 //! Takes a request off the hop that it came by, and puts its answer back on that hop.
 
+use std::sync::Arc;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -12,8 +14,9 @@ use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use porthole_wire::tenure;
 
-use super::Body;
 use super::early::Lingering;
+use super::upload::UploadGuard;
+use super::{Body, interrupt};
 use crate::failure::{Code, Failure, PORTHOLE_ERROR};
 
 static HOP_BY_HOP: [HeaderName; 7] = [
@@ -195,6 +198,7 @@ pub(crate) fn relay<F: Future + Send>(
     held: impl Send + 'static,
     carry: impl FnOnce(Tunnel) -> F + Send + 'static,
 ) -> Result<Response<Body>, Failure> {
+    let held = (held, response.extensions_mut().remove::<Arc<UploadGuard>>());
     let protocol = upgrade.as_ref().and_then(|_| response.headers().get(header::UPGRADE).cloned());
     strip_hop(response.headers_mut());
     response.headers_mut().remove(PORTHOLE_ERROR);
@@ -207,7 +211,7 @@ pub(crate) fn relay<F: Future + Send>(
                 .as_ref()
                 .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
             let (server, held) = (hyper::upgrade::on(&mut response), (held, tenure::work()));
-            tokio::spawn(async move {
+            interrupt::spawn(async move {
                 if let Ok((client, server)) = tokio::try_join!(client, server) {
                     carry(Tunnel {
                         client: TokioIo::new(client),

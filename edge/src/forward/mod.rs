@@ -2,12 +2,20 @@
 //! [`Upstream`], and its answer is relayed as it comes.
 
 mod early;
+mod exchange;
+mod go_away;
+mod http1_client;
 mod inbound;
+mod interrupt;
+mod ledger;
 mod pool;
+mod receive_budget;
 mod resets;
 mod serve;
 mod socket;
+mod stall;
 mod stream;
+mod upload;
 mod workers;
 
 use std::pin::Pin;
@@ -19,12 +27,16 @@ use hyper::body::{Frame, SizeHint};
 pub(crate) use porthole_plugin_host::{Body, BoxError};
 
 pub(crate) use self::inbound::{Inbound, Tunnel, Upgrade, is_grpc, relay};
-pub(crate) use self::pool::{Lease, Pool, Protocol, Unanswered, Upstream};
+pub(crate) use self::interrupt::interruptible;
+pub(crate) use self::ledger::{Cuttable, Entry, Ledger};
+pub(crate) use self::pool::{Lease, Pool, Protocol, Unanswered, Upstream, is_repeatable};
+pub(crate) use self::receive_budget::{ReceiveBudget, ReceiveBuffer};
 pub(crate) use self::resets::{Asked, Resets};
 pub(crate) use self::serve::{
     CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, PARTING_GRACE, serve, sniff_protocol,
 };
-pub(crate) use self::socket::{Cord, Entry, Ledger, Socket};
+pub(crate) use self::socket::{Cord, Socket, limit_unsent, with_client};
+pub(crate) use self::stall::TunnelClient;
 pub(crate) use self::stream::{Far, carry, join, next_chunk};
 pub(crate) use self::workers::Workers;
 

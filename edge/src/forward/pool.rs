@@ -9,12 +9,15 @@ use http::uri::Scheme;
 use http::{Request, Response, Uri, Version};
 use hyper::body::{Body as _, Incoming};
 use hyper::client::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::early::ReadFirst;
+use super::exchange::{Exchange, Part};
+use super::interrupt::{self, Executor, interruptible};
 use super::serve::STREAM_WINDOW;
-use super::{Body, Cord, MAX_HEAD_BYTES};
+use super::upload::{self, UploadGuard};
+use super::{Body, Cord, Cuttable, MAX_HEAD_BYTES};
 use crate::failure::{Code, Failure};
 
 const MAX_IDLE: usize = 256;
@@ -64,9 +67,10 @@ pub(crate) struct Upstream<L = ()> {
     /// What its owner needs to know of it when it is used again.
     pub(crate) label: L,
     sender: Sender,
-    cord: Cord,
+    exchange: Arc<Exchange>,
     idle_since: Option<Instant>,
     is_leased: bool,
+    is_cuttable: bool,
     /// The thread that carries it.
     home: ThreadId,
 }
@@ -105,7 +109,7 @@ impl<L> Upstream<L> {
                 Sender::Http1(sender)
             }
             Protocol::Http2 => {
-                let mut client = http2::Builder::new(TokioExecutor::new());
+                let mut client = http2::Builder::new(Executor);
                 let (sender, connection) = client
                     .max_header_list_size(MAX_HEAD_BYTES as u32)
                     // Only streams are held back, so that those whose clients do not read stall no others.
@@ -113,15 +117,32 @@ impl<L> Upstream<L> {
                     .initial_connection_window_size(i32::MAX.unsigned_abs())
                     .handshake(TokioIo::new(stream))
                     .await?;
-                tokio::spawn(connection);
+                // It polls each upload first, and then spawns the task that carries the rest.
+                tokio::spawn(interruptible(connection));
                 Sender::Http2(sender)
             }
         };
-        Ok(Self { label, sender, cord, idle_since: None, is_leased: false, home: thread::current().id() })
+        let exchange = Exchange::on(cord);
+        Ok(Self {
+            label,
+            sender,
+            exchange,
+            idle_since: None,
+            is_leased: false,
+            is_cuttable: false,
+            home: thread::current().id(),
+        })
     }
 
-    pub(crate) fn cord(&self) -> Cord {
-        self.cord.clone()
+    /// Cuts the next request to be sent, and no later one. Once that has its response, a cut also interrupts the
+    /// task that has sent it.
+    pub(crate) fn cord(&mut self) -> Cuttable {
+        self.is_cuttable = true;
+        Cuttable::Exchange(self.exchange())
+    }
+
+    fn exchange(&self) -> Arc<Exchange> {
+        Arc::clone(&self.exchange)
     }
 
     pub(crate) fn protocol(&self) -> Protocol {
@@ -140,8 +161,16 @@ impl<L> Upstream<L> {
         Some(Self {
             label: self.label.clone(),
             sender: Sender::Http2(sender.clone()),
-            cord: self.cord(),
+            exchange: self.exchange(),
             ..*self
+        })
+    }
+
+    fn guard_upload(&self, request: &Request<Body>) -> Option<UploadGuard> {
+        (!request.body().is_end_stream()).then(|| UploadGuard {
+            exchange: self.exchange(),
+            is_shared: self.protocol() == Protocol::Http2 && !self.is_leased,
+            cancels_by_disconnecting: self.protocol() == Protocol::Http1,
         })
     }
 
@@ -155,7 +184,7 @@ impl<L> Upstream<L> {
     }
 }
 
-fn is_repeatable(request: &Request<Body>) -> bool {
+pub(crate) fn is_repeatable(request: &Request<Body>) -> bool {
     request.method().is_safe() && request.body().is_end_stream()
 }
 
@@ -184,6 +213,10 @@ impl<K, L> Default for Pool<K, L> {
 
 impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
     pub(crate) fn take(&self, key: &K, request: &Request<Body>) -> Option<Upstream<L>> {
+        self.take_for(key, is_repeatable(request))
+    }
+
+    pub(crate) fn take_for(&self, key: &K, is_repeatable: bool) -> Option<Upstream<L>> {
         let (mut idle, here) = (self.lock(), thread::current().id());
         let mut latest = || {
             let near =
@@ -191,7 +224,7 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
             let position = near.or_else(|| idle.connections.iter().rposition(|(own, _)| own == key))?;
             Some(idle.connections.remove(position).1)
         };
-        std::iter::from_fn(&mut latest).find(|upstream| upstream.is_usable(is_repeatable(request)))
+        std::iter::from_fn(&mut latest).find(|upstream| upstream.is_usable(is_repeatable))
     }
 
     /// Keeps a connection of HTTP/2 to one request, as one of HTTP/1.1 is anyway, so that cutting it
@@ -204,7 +237,7 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
         let Some(twin) = upstream.twin() else { return Lease(None) };
         upstream.is_leased = true;
         let pool = Arc::downgrade(&self.0);
-        Lease(Some(Box::new(move || pool.upgrade().map_or((), |pool| Self(pool).keep(key, twin)))))
+        Lease(Some(Box::new(move || pool.upgrade().map_or((), |pool| Self(pool).release(key, twin)))))
     }
 
     /// Sends a request, and keeps the connection once it is free again. An upload may outlast its answer,
@@ -216,11 +249,13 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
         request: Request<Body>,
         held: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Response<Incoming>, Unanswered> {
-        let was_kept = upstream.idle_since.is_some();
+        let (was_kept, is_cuttable) = (upstream.idle_since.is_some(), upstream.is_cuttable);
         let is_repeatable = was_kept && is_repeatable(&request);
+        let (exchange, guard) = (upstream.exchange(), upstream.guard_upload(&request));
         let (head, body) = request.into_parts();
         let spare = is_repeatable.then(|| head.clone());
-        let body = if body.is_end_stream() { body } else { super::holding(body, Arc::clone(held)) };
+        let body =
+            if body.is_end_stream() { body } else { upload::tracked(body, &exchange, Arc::clone(held)) };
         let request = Request::from_parts(head, body);
 
         let outcome = match &mut upstream.sender {
@@ -232,25 +267,34 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
             Sender::Http2(sender) => {
                 let sending = sender.try_send_request(request);
                 if !upstream.is_leased {
-                    self.keep(key, upstream);
+                    self.keep(key, Upstream { exchange: exchange.beside(), ..upstream });
                 }
                 sending.await
             }
         };
-        outcome.map_err(|mut error| {
+        let mut response = outcome.map_err(|mut error| {
             let unsent = error.take_message().filter(|_| was_kept);
             match unsent.or_else(|| spare.map(|head| Request::from_parts(head, super::empty()))) {
                 Some(request) => Unanswered::Retry(Box::new(request)),
                 None if error.error().is_user() => Unanswered::BadBody,
                 None => Unanswered::Failed(error.into_error()),
             }
-        })
+        })?;
+        // A plugin's own call is made in the same task, and must not take the place of the client's request.
+        if is_cuttable {
+            interrupt::register(&exchange, Part::Response);
+        }
+        if let Some(mut guard) = guard.filter(|_| exchange.has_upload_left()) {
+            guard.cancels_by_disconnecting = false;
+            response.extensions_mut().insert(Arc::new(guard));
+        }
+        Ok(response)
     }
 
     fn keep_once_free(&self, key: K, mut upstream: Upstream<L>) {
         // A short answer has come whole with its head.
         if matches!(&upstream.sender, Sender::Http1(sender) if sender.is_ready()) {
-            return self.keep(key, upstream);
+            return self.release(key, upstream);
         }
         let pool = Arc::downgrade(&self.0);
         tokio::spawn(async move {
@@ -258,16 +302,30 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
                 && sender.ready().await.is_ok()
                 && let Some(pool) = pool.upgrade()
             {
-                Self(pool).keep(key, upstream);
+                Self(pool).release(key, upstream);
             }
         });
+    }
+
+    /// Takes the connection from its exchange, which can then no longer cut it.
+    fn release(&self, key: K, upstream: Upstream<L>) {
+        if let Some(exchange) = upstream.exchange.release() {
+            self.keep(key, Upstream { exchange, ..upstream });
+        }
     }
 
     fn keep(&self, key: K, upstream: Upstream<L>) {
         let mut idle = self.lock();
         if idle.connections.len() < MAX_IDLE {
-            idle.connections
-                .push((key, Upstream { idle_since: Some(Instant::now()), is_leased: false, ..upstream }));
+            idle.connections.push((
+                key,
+                Upstream {
+                    idle_since: Some(Instant::now()),
+                    is_leased: false,
+                    is_cuttable: false,
+                    ..upstream
+                },
+            ));
         }
         if !std::mem::replace(&mut idle.is_swept, true) {
             tokio::spawn(Self::sweep(Arc::downgrade(&self.0)));

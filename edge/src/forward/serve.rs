@@ -6,17 +6,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use http::header::CONNECTION;
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::header::{CONNECTION, CONTENT_LENGTH};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::server::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use porthole_wire::tenure;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{sleep, timeout};
 
-use super::{Asked, Body, BoxError, MAX_HEAD_BYTES, Protocol, Resets, Socket, Watched, resets};
+use super::go_away::GoAway;
+use super::http1_client::{Http1Client, ResponseState};
+use super::interrupt::{Executor, interruptible};
+use super::socket::client_cord;
+use super::{Body, BoxError, MAX_HEAD_BYTES, Protocol, Resets, Socket, Watched, resets};
 
 /// For a request's head to arrive, and so also for how long a connection may idle.
 pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
@@ -28,6 +33,8 @@ pub(super) const STREAM_WINDOW: u32 = 512 << 10;
 /// A retiring process closes a connection with its next answer, since closing an idle one can cross a
 /// request. It waits this long for that.
 pub(crate) const PARTING_GRACE: Duration = Duration::from_secs(5);
+/// For the requests that an HTTP/2 client has queued when it is told to go away.
+const GO_AWAY_GRACE: Duration = Duration::from_secs(2);
 /// What a stream's answer can get ahead of a client that does not read.
 const STREAM_BUFFER: usize = 128 << 10;
 
@@ -62,30 +69,88 @@ pub(crate) async fn serve<F>(
 ) where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
-    let stream = TokioIo::new(stream);
-    let (requests, resets) = (AtomicU64::new(0), Resets::new());
-    let streams = Arc::new(Streams::default());
-    let service = hyper::service::service_fn(|request: Request<Incoming>| {
-        requests.fetch_add(1, Ordering::Relaxed);
-        // hyper sees to this only for HTTP/1.1.
-        let drops_body = protocol == Protocol::Http2 && request.method() == Method::HEAD;
-        let is_connect = request.method() == Method::CONNECT;
-        // Boxed, since hyper and the runtime would move all of it about.
-        let response = Box::pin(answer(request.map(boxed)));
-        let asked = (protocol == Protocol::Http2).then(|| resets.asked());
-        let open = (protocol == Protocol::Http2).then(|| Arc::clone(&streams));
+    // Boxed, since hyper and the runtime would move all of it about.
+    let answer = move |request: Request<Incoming>| Box::pin(answer(request.map(boxed)));
+    let served = match protocol {
+        Protocol::Http1 => serve_http1(stream, answer).await,
+        Protocol::Http2 => serve_http2(stream, answer).await,
+    };
+    if let Err(error) = served {
+        tracing::debug!(%error, "a connection ended badly");
+    }
+}
+
+async fn serve_http1<F: Future<Output = Response<Body>>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    answer: impl Fn(Request<Incoming>) -> F,
+) -> hyper::Result<()> {
+    let socket = client_cord();
+    let state = &ResponseState::new(socket.clone());
+    let stream = TokioIo::new(Http1Client::new(stream, Arc::clone(state)));
+    let service = service_fn(move |request: Request<Incoming>| {
+        let (has_chunks, response) = (request.version() != Version::HTTP_10, answer(request));
+        state.set_due(true);
         async move {
             let mut response = response.await;
-            if let Some(open) = open.as_ref().filter(|_| is_connect && response.status().is_success()) {
-                open.has_tunnelled.store(true, Ordering::Relaxed);
-            }
-            asked.into_iter().for_each(Asked::answered);
-            if tenure::is_retiring()
-                && protocol == Protocol::Http1
-                && response.status() != StatusCode::SWITCHING_PROTOCOLS
+            state.set_due(false);
+            if !has_chunks
+                && !response.headers().contains_key(CONTENT_LENGTH)
+                && response.body().size_hint().exact().is_none()
             {
+                state.end_with_connection();
+            }
+            if tenure::is_retiring() && response.status() != StatusCode::SWITCHING_PROTOCOLS {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
+            Ok::<_, Infallible>(response)
+        }
+    });
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).preserve_header_case(true);
+    let mut connection =
+        pin!(server.max_buf_size(MAX_HEAD_BYTES).serve_connection(stream, service).with_upgrades());
+    let served = interruptible(async {
+        tokio::select! {
+            biased;
+            served = &mut connection => served,
+            () = async { tenure::retirement().await; sleep(PARTING_GRACE).await } => {
+                connection.as_mut().graceful_shutdown();
+                connection.as_mut().await
+            }
+        }
+    });
+    served.await.unwrap_or_else(|| {
+        socket.cut();
+        Ok(())
+    })
+}
+
+async fn serve_http2<F>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    answer: impl Fn(Request<Incoming>) -> F,
+) -> hyper::Result<()>
+where
+    F: Future<Output = Response<Body>> + Send + 'static,
+{
+    let (requests, resets) = (AtomicU64::new(0), Resets::new());
+    let (streams, goes_away) = (Arc::new(Streams::default()), Arc::new(AtomicBool::new(false)));
+    let stream = TokioIo::new(GoAway::new(stream, Arc::clone(&goes_away)));
+    let service = service_fn(|request: Request<Incoming>| {
+        requests.fetch_add(1, Ordering::Relaxed);
+        // Not before a request, since a client may fail the one that it is about to send.
+        if tenure::is_retiring() {
+            goes_away.store(true, Ordering::Relaxed);
+        }
+        // hyper sees to this only for HTTP/1.1.
+        let drops_body = request.method() == Method::HEAD;
+        let is_connect = request.method() == Method::CONNECT;
+        let (response, asked, open) = (answer(request), resets.asked(), Arc::clone(&streams));
+        async move {
+            let response = response.await;
+            if is_connect && response.status().is_success() {
+                open.has_tunnelled.store(true, Ordering::Relaxed);
+            }
+            asked.answered();
             let keep_open = move || {
                 let _open = &open;
             };
@@ -94,60 +159,44 @@ pub(crate) async fn serve<F>(
             )
         }
     });
-    let served = match protocol {
-        Protocol::Http1 => {
-            let mut server = http1::Builder::new();
-            server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).preserve_header_case(true);
-            let mut connection =
-                pin!(server.max_buf_size(MAX_HEAD_BYTES).serve_connection(stream, service).with_upgrades());
-            tokio::select! {
-                biased;
-                served = &mut connection => served,
-                () = async { tenure::retirement().await; sleep(PARTING_GRACE).await } => {
-                    connection.as_mut().graceful_shutdown();
-                    connection.await
-                }
+    let mut server = http2::Builder::new(Executor);
+    server.timer(TokioTimer::new()).enable_connect_protocol().max_concurrent_streams(MAX_STREAMS);
+    server
+        .max_header_list_size(MAX_HEAD_BYTES as u32)
+        .max_pending_accept_reset_streams(resets::AT_ONCE)
+        .max_send_buf_size(STREAM_BUFFER)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW);
+    let mut connection = pin!(server.serve_connection(stream, service));
+    let (mut requests_before, mut was_idle, mut excess) = (0, false, pin!(resets.excess()));
+    loop {
+        tokio::select! {
+            biased;
+            served = timeout(HEAD_TIMEOUT, &mut connection) => if let Ok(served) = served {
+                return served;
+            },
+            () = &mut excess => return Ok(()),
+            () = tenure::retirement() => break,
+        }
+        match requests.load(Ordering::Relaxed) {
+            0 => return Ok(()),
+            count if count != requests_before => (requests_before, was_idle) = (count, false),
+            // A graceful end waits for the client's consent, which a silent one never gives.
+            _ if was_idle => return Ok(()),
+            _ => {
+                was_idle = streams.are_over();
+                connection.as_mut().graceful_shutdown();
             }
         }
-        Protocol::Http2 => {
-            let mut server = http2::Builder::new(TokioExecutor::new());
-            server.timer(TokioTimer::new()).enable_connect_protocol().max_concurrent_streams(MAX_STREAMS);
-            server
-                .max_header_list_size(MAX_HEAD_BYTES as u32)
-                .max_pending_accept_reset_streams(resets::AT_ONCE)
-                .max_send_buf_size(STREAM_BUFFER)
-                .initial_stream_window_size(STREAM_WINDOW)
-                .initial_connection_window_size(CONNECTION_WINDOW);
-            let mut connection = pin!(server.serve_connection(stream, service));
-            let (mut requests_before, mut was_idle, mut excess) = (0, false, pin!(resets.excess()));
-            loop {
-                tokio::select! {
-                    biased;
-                    served = timeout(HEAD_TIMEOUT, &mut connection) => if let Ok(served) = served {
-                        break served;
-                    },
-                    () = &mut excess => break Ok(()),
-                    () = tenure::retirement() => {
-                        connection.as_mut().graceful_shutdown();
-                        break connection.await;
-                    }
-                }
-                match requests.load(Ordering::Relaxed) {
-                    0 => break Ok(()),
-                    count if count != requests_before => (requests_before, was_idle) = (count, false),
-                    // A graceful end waits for the client's consent, which a silent one never gives.
-                    _ if was_idle => break Ok(()),
-                    _ => {
-                        was_idle = streams.are_over();
-                        connection.as_mut().graceful_shutdown();
-                    }
-                }
-            }
-        }
-    };
-    if let Err(error) = served {
-        tracing::debug!(%error, "a connection ended badly");
     }
+    for grace in [PARTING_GRACE, GO_AWAY_GRACE] {
+        if let Ok(served) = timeout(grace, &mut connection).await {
+            return served;
+        }
+        goes_away.store(true, Ordering::Relaxed);
+    }
+    connection.as_mut().graceful_shutdown();
+    connection.await
 }
 
 #[cfg(test)]

@@ -9,6 +9,8 @@ use porthole_config::life::Use;
 use porthole_wire::{Hold, Pulse};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
+use super::stall::TunnelClient;
+
 const CHUNK_BYTES: usize = 64 * 1024;
 
 /// Not everything that is said gets an answer. A guest that is paused cannot give one, though, whereas an
@@ -28,32 +30,46 @@ pub(crate) enum Far {
 }
 
 pub(crate) async fn carry(
-    guest: impl AsyncRead + AsyncWrite,
-    far: impl AsyncRead + AsyncWrite,
+    guest: impl AsyncRead + AsyncWrite + Unpin,
+    far: impl AsyncRead + AsyncWrite + Unpin,
     who: Far,
     pulse: Arc<Pulse>,
 ) -> io::Result<()> {
-    let ((from_guest, to_guest), (from_far, to_far)) = (tokio::io::split(guest), tokio::io::split(far));
-    let talk = Talk { who, pulse, began: Instant::now(), question: Mutex::default() };
-    let both_ways = async {
-        tokio::try_join!(
-            pass(from_guest, to_far, |bytes| talk.guest_says(bytes)),
-            pass(from_far, to_guest, |bytes| talk.far_says(bytes)),
-        )
-    };
-    tokio::select! {
-        ended = both_ways => ended.map(drop),
-        never = talk.lose_patience() => never,
+    let talk = Talk::new(who, pulse);
+    match who {
+        Far::Visitor => talk.carry(TunnelClient::new(far), guest).await,
+        Far::Upstream | Far::TlsUpstream => talk.carry(TunnelClient::new(guest), far).await,
     }
 }
 
 /// The same, where nobody need know of it.
 pub(crate) async fn join(
-    one: impl AsyncRead + AsyncWrite,
-    other: impl AsyncRead + AsyncWrite,
+    server: impl AsyncRead + AsyncWrite,
+    client: impl AsyncRead + AsyncWrite + Unpin,
 ) -> io::Result<()> {
-    let ((from_one, to_one), (from_other, to_other)) = (tokio::io::split(one), tokio::io::split(other));
-    tokio::try_join!(pass(from_one, to_other, |_| {}), pass(from_other, to_one, |_| {})).map(drop)
+    pass_both_ways(TunnelClient::new(client), server, |_| {}, |_| {}).await
+}
+
+async fn pass_both_ways(
+    client: TunnelClient<impl AsyncRead + AsyncWrite + Unpin>,
+    server: impl AsyncRead + AsyncWrite,
+    client_says: impl Fn(&[u8]),
+    server_says: impl Fn(&[u8]),
+) -> io::Result<()> {
+    let (from_server, to_server) = tokio::io::split(server);
+    let both_ways = async {
+        tokio::try_join!(pass(&client, to_server, client_says), pass(from_server, &client, server_says))
+    };
+    let departure = async {
+        loop {
+            client.stalled().await?;
+        }
+    };
+    tokio::select! {
+        biased;
+        ended = both_ways => ended.map(drop),
+        gone = departure => gone,
+    }
 }
 
 /// Empty at the end. No buffer is held while it waits, so an idle stream costs none.
@@ -97,6 +113,27 @@ struct Question {
 }
 
 impl Talk {
+    fn new(who: Far, pulse: Arc<Pulse>) -> Self {
+        Self { who, pulse, began: Instant::now(), question: Mutex::default() }
+    }
+
+    async fn carry(
+        &self,
+        client: TunnelClient<impl AsyncRead + AsyncWrite + Unpin>,
+        server: impl AsyncRead + AsyncWrite,
+    ) -> io::Result<()> {
+        let says = |is_client: bool| {
+            move |bytes: &[u8]| match is_client == (self.who == Far::Visitor) {
+                true => self.far_says(bytes),
+                false => self.guest_says(bytes),
+            }
+        };
+        tokio::select! {
+            ended = pass_both_ways(client, server, says(true), says(false)) => ended,
+            never = self.lose_patience() => never,
+        }
+    }
+
     fn guest_says(&self, bytes: &[u8]) {
         match self.who {
             _ if bytes.is_empty() => {}

@@ -27,7 +27,7 @@ use super::link::{Link, Route};
 use super::proxy::Proxy;
 use super::trip::Trip;
 use crate::failure::{Code, Failure};
-use crate::forward::{Body, Protocol, Socket, Upstream};
+use crate::forward::{self, Body, Protocol, Socket, Upstream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES_TRIED: usize = 4;
@@ -110,6 +110,7 @@ impl Internet {
             Some(proxy) => self.through(proxy, trip, may_end_at_proxy).await?,
             None => self.directly(trip, TcpStream::connect).await?,
         };
+        forward::limit_unsent(&stream);
         let route = Route { peer: trip.attempt.peer, ends_at_proxy: proxy.is_some() && may_end_at_proxy };
         Ok(Link::new(Socket::new(stream), route, Arc::clone(&trip.sandbox.meter), seat))
     }

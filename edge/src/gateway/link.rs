@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Sleep;
 
 use super::book::{Book, Direction};
-use crate::forward::Socket;
+use crate::forward::{ReceiveBudget, ReceiveBuffer, Socket};
 use crate::limits::{Pace, Seat};
 
 const BURST: Duration = Duration::from_millis(100);
@@ -25,11 +25,17 @@ pub(super) struct Meter {
     /// Zero for no limit.
     bytes_per_second: AtomicU64,
     paces: [Pace; 2],
+    receive_budget: ReceiveBudget,
 }
 
 impl Meter {
     pub(super) fn new(book: Arc<Book>) -> Self {
-        Self { book, bytes_per_second: AtomicU64::new(0), paces: [BURST; 2].map(Pace::new) }
+        Self {
+            book,
+            bytes_per_second: AtomicU64::new(0),
+            paces: [BURST; 2].map(Pace::new),
+            receive_budget: ReceiveBudget::default(),
+        }
     }
 
     pub(super) fn limit(&self, bytes_per_second: Option<u64>) {
@@ -91,16 +97,28 @@ pub(super) struct Link {
     pub(super) route: Route,
     meter: Arc<Meter>,
     pauses: [Pause; 2],
+    receive_buffer: ReceiveBuffer,
     _seat: Seat,
 }
 
 impl Link {
     pub(super) fn new(socket: Socket, route: Route, meter: Arc<Meter>, seat: Seat) -> Self {
-        Self { socket, route, meter, pauses: [None, None], _seat: seat }
+        let receive_buffer = ReceiveBuffer::new(meter.receive_budget.clone());
+        Self { socket, route, meter, pauses: [None, None], receive_buffer, _seat: seat }
     }
 
     fn poll_turn(&mut self, context: &mut Context<'_>, direction: Direction) -> Poll<Option<usize>> {
         self.meter.poll_turn(context, direction, &mut self.pauses[direction as usize])
+    }
+
+    fn poll_socket(&mut self, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let room = buffer.remaining();
+        let read = Pin::new(&mut self.socket).poll_read(context, buffer);
+        match read {
+            Poll::Ready(_) => self.receive_buffer.note_data(&self.socket, room - buffer.remaining()),
+            Poll::Pending => self.receive_buffer.note_empty(),
+        }
+        read
     }
 }
 
@@ -113,11 +131,11 @@ impl AsyncRead for Link {
         let room = buffer.remaining();
         if let Some(most) = ready!(self.poll_turn(context, Direction::In)) {
             let mut part = ReadBuf::new(buffer.initialize_unfilled_to(most.min(room)));
-            ready!(Pin::new(&mut self.socket).poll_read(context, &mut part))?;
+            ready!(self.poll_socket(context, &mut part))?;
             let length = part.filled().len();
             buffer.advance(length);
         } else {
-            ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
+            ready!(self.poll_socket(context, buffer))?;
         }
         self.meter.count(Direction::In, room - buffer.remaining());
         Poll::Ready(Ok(()))

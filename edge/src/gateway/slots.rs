@@ -11,6 +11,7 @@ use porthole_config::policy::Transport;
 use porthole_config::{Port, SandboxId};
 use porthole_netd::Sockets;
 use porthole_wire::{Notice, tenure};
+use rustix::net::sockopt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::{Semaphore, watch};
@@ -21,7 +22,7 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::{self, Connection};
 use super::{Shared, datagrams, dhcp, dns, rejections};
-use crate::forward::Socket;
+use crate::forward::{self, Socket};
 use crate::limits::Seats;
 
 /// At once, for each sandbox. Further ones wait in the slot's own queue.
@@ -34,6 +35,10 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// For which guests may be kept waiting in a reload.
 const LAST_LOOK_UPS_TIMEOUT: Duration = Duration::from_secs(1);
 const DNS_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// For the connections on which keepalive gets switched on. A VM that sleeps answers no probe, and these let it do
+/// so for eight hours.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(240);
+const KEEPALIVE_PROBES: u32 = 120;
 
 #[derive(Clone)]
 pub(super) struct Slots {
@@ -110,6 +115,8 @@ impl Slot {
     fn listen(&self, descriptors: Vec<OwnedFd>) -> io::Result<JoinSet<()>> {
         let Sockets { dns, connections, datagrams, rejections, dhcp } =
             Sockets::from_descriptors(descriptors)?;
+        sockopt::set_tcp_keepintvl(&connections, KEEPALIVE_INTERVAL)?;
+        sockopt::set_tcp_keepcnt(&connections, KEEPALIVE_PROBES)?;
         let (shared, id) = (&self.shared, &self.sandbox);
         let listeners = [
             self.clone().answer_datagrams(dns).boxed(),
@@ -142,7 +149,7 @@ impl Slot {
     }
 
     async fn serve(self, guest: TcpStream, errands: Arc<Seats>) -> io::Result<()> {
-        let target = rustix::net::sockopt::ip_original_dst(&guest)?;
+        let target = sockopt::ip_original_dst(&guest)?;
         let (guest, port) =
             (Socket::new(guest), Port::new(target.port()).ok_or(io::ErrorKind::InvalidInput)?);
         let failure = match self.shared.directory.sandbox(&self.sandbox) {
@@ -151,7 +158,9 @@ impl Slot {
                 let (seat, connection) =
                     (sandbox.seat(), Connection::new(Arc::clone(&self.shared), sandbox, target, port));
                 match seat {
-                    Ok(seat) => return connection.serve(guest, seat).await,
+                    Ok(seat) => {
+                        return forward::with_client(guest, |guest| connection.serve(guest, seat)).await;
+                    }
                     Err(limit) => Some(connection.over_limit(limit)),
                 }
             }

@@ -9,7 +9,7 @@ use porthole_config::policy::{Attempt, Cause, Evaluator, Outcome, Policy};
 
 use super::sandbox::{Flow, Rules, Sandbox};
 use crate::failure::{Code, Failure};
-use crate::forward::{Cord, Entry};
+use crate::forward::{Cord, Cuttable, Entry};
 
 /// Dropping it writes the entry, so that no way out of a function can skip that.
 pub(super) struct Trip {
@@ -74,7 +74,11 @@ impl Trip {
     }
 
     /// Until the result is dropped, a change that forbids this attempt cuts these connections.
-    pub(super) fn track(&mut self, upstream: Cord, guest: Option<Cord>) -> Result<Entry<Flow>, Failure> {
+    pub(super) fn track(
+        &mut self,
+        upstream: impl Into<Cuttable>,
+        guest: Option<Cord>,
+    ) -> Result<Entry<Flow>, Failure> {
         let flow = Flow { protocol: self.event.protocol, attempt: self.attempt.clone(), guest };
         let entry = self.sandbox.flows.enter(upstream, flow);
         self.keep_up().map(|()| entry)

@@ -21,6 +21,7 @@ pub(super) struct Grant {
 }
 
 /// On what ground a request was let in.
+#[derive(PartialEq, Eq)]
 pub(super) struct Pass {
     pub(super) port: Port,
     /// With neither these nor a key, it is a visitor to a public port.

@@ -96,7 +96,7 @@ impl Directory {
                 .filter(|door| is_there(door))
                 .for_each(|door| drop(door.shut(false))),
             Notice::Unwired { sandbox } => {
-                self.by_id(&sandbox).filter(is_there).iter().for_each(|door| door.cut_all())
+                self.by_id(&sandbox).filter(is_there).iter().for_each(|door| door.disconnect_all())
             }
             Notice::Wired { .. } => {}
         }

@@ -18,6 +18,7 @@ use porthole_wire::host::{self, Refusal};
 use porthole_wire::meters::PREVIEW_BYTES;
 use porthole_wire::watch::{Clue, Route};
 use porthole_wire::{Connection, HostLink, Pulse};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::either::Either;
 use tokio_util::task::TaskTracker;
@@ -26,9 +27,13 @@ use tracing::{Instrument, trace_span};
 
 use super::Shared;
 use super::access::{Grant, Pass};
+use super::dial_queue::{self, DialQueues};
 use crate::TRACES;
 use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Cord, Entry, Ledger, Pool, Protocol, Socket, Unanswered, Upstream};
+use crate::forward::{
+    self, Body, Cord, Cuttable, Entry, Ledger, Pool, Protocol, Socket, Unanswered, Upstream,
+};
+use crate::limits::{Seat, Seats};
 
 /// How long requests under way may put off a pause. What is left then goes on at the next wake.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -42,6 +47,9 @@ pub(super) struct Door {
     route: ArcSwap<Route>,
     opening: ArcSwap<Opening>,
     in_use: Ledger<Arc<Pass>>,
+    /// Requests that have no connection yet.
+    waiting: Seats,
+    dials: DialQueues,
     /// Changes no longer reach it. If the sandbox comes back, it gets another.
     is_forgotten: AtomicBool,
     is_visited: AtomicBool,
@@ -69,8 +77,8 @@ struct Opening {
 #[derive(Clone, PartialEq, Eq)]
 enum PoolKey {
     Http1(Port),
-    /// Streams share a connection only with those of the same token, since a revocation cuts it.
-    Http2(Port, Option<String>),
+    /// Streams share a connection only with those that were let in on the same ground, since losing that cuts it.
+    Http2(Arc<Pass>),
 }
 
 /// An answer whose body is still to come.
@@ -88,6 +96,8 @@ impl Door {
             route: ArcSwap::from_pointee(route),
             opening: ArcSwap::default(),
             in_use: Ledger::default(),
+            waiting: Seats::default(),
+            dials: DialQueues::default(),
             is_forgotten: AtomicBool::new(false),
             is_visited: AtomicBool::new(true),
             share: OnceLock::new(),
@@ -127,8 +137,10 @@ impl Door {
     pub(super) fn reroute(&self, route: Route) {
         let route = Arc::new(route);
         let former = self.route.swap(Arc::clone(&route));
-        if route.is_quarantined || (former.host.is_some() && former.host != route.host) {
+        if route.is_quarantined {
             return self.cut_all();
+        } else if former.host.is_some() && former.host != route.host {
+            self.disconnect_all();
         }
         self.in_use.cut(|pass| !pass.holds(&route));
     }
@@ -147,8 +159,13 @@ impl Door {
         self.cut_all();
     }
 
-    /// Also for a guest that has ended: a VM that is killed resets none of its connections.
-    pub(super) fn cut_all(&self) {
+    /// For a guest that has moved or ended: a VM that is killed resets none of its connections.
+    pub(super) fn disconnect_all(&self) {
+        drop(self.shut(false));
+        self.in_use.disconnect_all();
+    }
+
+    fn cut_all(&self) {
         drop(self.shut(false));
         self.in_use.cut(|_| true);
     }
@@ -165,25 +182,24 @@ pub(super) async fn send(
     let (door, pass) = (grant.door(), grant.pass());
     let key = match protocol {
         Protocol::Http1 => PoolKey::Http1(pass.port),
-        Protocol::Http2 => PoolKey::Http2(pass.port, pass.claims.as_ref().map(|claims| claims.id.clone())),
+        Protocol::Http2 => PoolKey::Http2(Arc::clone(pass)),
     };
     let deadline =
         if let IfAsleep::WaitUpTo(patience) = if_asleep { Some(Instant::now() + patience) } else { None };
-    let how = if if_asleep == IfAsleep::LetItSleep { host::Request::Probe } else { host::Request::Dial };
+    let is_health_check = if_asleep == IfAsleep::LetItSleep;
     let mut may_reuse = true;
     loop {
         still_holds(grant)?;
         let opening = door.opening.load_full();
-        let kept = if may_reuse { opening.pool.take(&key, &request) } else { None };
-        if kept.is_none() {
-            check_room(shared, grant)?;
-        }
-        let upstream = match (kept, deadline) {
+        let is_repeatable = forward::is_repeatable(&request);
+        let reuse = || may_reuse.then(|| opening.pool.take_for(&key, is_repeatable)).flatten();
+        let mut upstream = match (reuse(), deadline) {
             (Some(upstream), _) => upstream,
             // Boxed, so that these waits do not add to the size of every request.
-            (None, None) => Box::pin(dial(shared, grant, how, protocol)).await?,
+            (None, None) => Box::pin(dial(shared, grant, is_health_check, protocol, reuse)).await?,
             (None, Some(deadline)) => {
-                Box::pin(timeout_at(deadline, dial(shared, grant, how, protocol))).await.map_err(|_| {
+                let dialling = timeout_at(deadline, dial(shared, grant, is_health_check, protocol, reuse));
+                Box::pin(dialling).await.map_err(|_| {
                     Code::Waking.because("It was asleep. This page goes on by itself in a moment.")
                 })??
             }
@@ -217,33 +233,64 @@ pub(super) async fn connect(
     grant: &Grant,
     port: Port,
 ) -> Result<(Way, Entry<Arc<Pass>>), Failure> {
-    check_room(shared, grant)?;
-    let (way, cord) = with_cord(call(shared, grant, host::Request::Dial(port), port).await?);
-    Ok((way, enter(shared, grant, cord)?))
+    let connected = async {
+        let seat = wait_within_limit(shared, grant)?;
+        let permit = grant.door().dials.wait(dial_queue::Key { port, is_health_check: false }).await?;
+        let (way, cord) =
+            with_cord(call(shared, grant, host::Request::Dial(port), port, Some(permit)).await?);
+        drop(seat);
+        Ok((way, enter(shared, grant, cord)?))
+    };
+    match connected.await {
+        Ok(connected) => Ok(connected),
+        Err(failure) => Err(unless_deleted(shared, grant, failure).await),
+    }
 }
 
 /// Starts a job in the guest.
 pub(super) async fn run(shared: &Shared, grant: &Grant, job: Job) -> Result<Connection, Failure> {
-    call(shared, grant, host::Request::Run(job), Port::SSH).await
+    match call(shared, grant, host::Request::Run(job), Port::SSH, None).await {
+        Ok(connection) => Ok(connection),
+        Err(failure) => Err(unless_deleted(shared, grant, failure).await),
+    }
 }
 
-/// Until the result is dropped, whatever ends the grant cuts this connection.
-pub(super) fn enter(shared: &Shared, grant: &Grant, cord: Cord) -> Result<Entry<Arc<Pass>>, Failure> {
-    check_room(shared, grant)?;
+/// Until the result is dropped, whatever ends the grant cuts `target`.
+pub(super) fn enter(
+    shared: &Shared,
+    grant: &Grant,
+    target: impl Into<Cuttable>,
+) -> Result<Entry<Arc<Pass>>, Failure> {
+    if grant.door().waiting.taken() >= room_to_wait(shared, grant) {
+        return Err(at_limit(shared));
+    }
     // Entered first, so that a revocation either finds it or is seen here.
-    let entry = grant.door().in_use.enter(cord, Arc::clone(grant.pass()));
+    let entry = grant.door().in_use.enter(target, Arc::clone(grant.pass()));
     still_holds(grant).map(|()| entry)
 }
 
-fn check_room(shared: &Shared, grant: &Grant) -> Result<(), Failure> {
+/// A request counts against its sandbox's limit while it waits for a connection, too.
+fn wait_within_limit(shared: &Shared, grant: &Grant) -> Result<Seat, Failure> {
+    grant.door().waiting.take(room_to_wait(shared, grant)).ok_or_else(|| at_limit(shared))
+}
+
+fn room_to_wait(shared: &Shared, grant: &Grant) -> u32 {
+    let in_use = grant.door().in_use.len().try_into().unwrap_or(u32::MAX);
+    shared.settings.connections_per_sandbox.get().saturating_sub(in_use)
+}
+
+fn at_limit(shared: &Shared) -> Failure {
     let limit = shared.settings.connections_per_sandbox;
-    match grant.door().in_use.len() < limit.get() as usize {
-        true => Ok(()),
-        false => {
-            Err(Code::Overloaded
-                .because(format!("The sandbox has {limit} requests open, which is the limit.")))
-        }
-    }
+    Code::Overloaded.because(format!("The sandbox has {limit} requests open, which is the limit."))
+}
+
+/// A deletion fails the requests under way in many ways. The edge also forgets sandboxes that still exist, so
+/// control is asked which it is.
+pub(super) async fn unless_deleted(shared: &Shared, grant: &Grant, failure: Failure) -> Failure {
+    let id = &grant.door().route().id;
+    let is_deleted = grant.door().is_forgotten.load(Ordering::SeqCst)
+        && matches!(shared.directory.find(|all| all.by_id(id), || Clue::Id(id.clone())).await, Ok(None));
+    if is_deleted { Code::SandboxNotFound.because("It has been deleted.") } else { failure }
 }
 
 fn still_holds(grant: &Grant) -> Result<(), Failure> {
@@ -262,9 +309,10 @@ async fn call(
     grant: &Grant,
     request: host::Request,
     port: Port,
+    permit: Option<OwnedSemaphorePermit>,
 ) -> Result<Connection, Failure> {
     let (door, is_probe) = (grant.door(), matches!(request, host::Request::Probe(_)));
-    let mut refusal = Refusal::NoSandbox;
+    let (mut refusal, permit) = (Refusal::NoSandbox, Arc::new(permit));
     for _ in 0..MAX_HOSTS_TRIED {
         still_holds(grant)?;
         let route = door.route();
@@ -275,7 +323,13 @@ async fn call(
                 true => trace_span!(target: TRACES, "wake", sandbox = route.name.name.as_str()),
                 false => trace_span!(target: TRACES, "dial", sandbox = route.name.name.as_str()),
             };
-            match link.dial(&route.id, request.clone()).instrument(span).await {
+            // The host goes on when the visitor leaves, so the permit is held by a task that does too.
+            let (id, request, permit) = (route.id.clone(), request.clone(), Arc::clone(&permit));
+            let dialling = tokio::spawn(async move {
+                let _permit = permit;
+                link.dial(&id, request).await
+            });
+            match dialling.instrument(span).await.unwrap_or(Err(Refusal::HostUnavailable)) {
                 Err(Refusal::NoSandbox) => {}
                 Ok(Either::Left(socket)) => {
                     return shared.admission.check_way(&socket).map(|()| Either::Left(socket));
@@ -316,11 +370,18 @@ fn with_cord(connection: Connection) -> (Way, Cord) {
 async fn dial(
     shared: &Shared,
     grant: &Grant,
-    how: fn(Port) -> host::Request,
+    is_health_check: bool,
     protocol: Protocol,
+    reuse: impl FnOnce() -> Option<Upstream>,
 ) -> Result<Upstream, Failure> {
-    let port = grant.pass().port;
-    let (way, cord) = with_cord(call(shared, grant, how(port), port).await?);
+    let (port, _seat) = (grant.pass().port, wait_within_limit(shared, grant)?);
+    let permit = grant.door().dials.wait(dial_queue::Key { port, is_health_check }).await?;
+    // Earlier requests may have ended meanwhile.
+    if let Some(upstream) = reuse() {
+        return Ok(upstream);
+    }
+    let request = if is_health_check { host::Request::Probe(port) } else { host::Request::Dial(port) };
+    let (way, cord) = with_cord(call(shared, grant, request, port, Some(permit)).await?);
     Upstream::handshake(way, cord, protocol, ()).await.map_err(|error| unanswered(port, &error))
 }
 

@@ -215,7 +215,10 @@ async fn exchange(
     }
     let answer = match door::send(shared, grant, protocol, request, if_asleep).await {
         Ok(answer) => answer,
-        Err(failure) => return chain.failure().map_or(Err(failure), plugins::settle),
+        Err(failure) => {
+            let failure = Box::pin(door::unless_deleted(shared, grant, failure)).await;
+            return chain.failure().map_or(Err(failure), plugins::settle);
+        }
     };
     // A tunnel may never end, so only its data counts.
     let under_way =

@@ -49,6 +49,7 @@ impl Listeners {
         for (listener, service) in
             [(self.https, Service::Https(tls)), (self.http, Service::Http), (self.ssh, Service::Ssh)]
         {
+            forward::limit_unsent(&listener);
             tokio::spawn(tenure::until_retirement(accept(
                 TcpListener::from_std(listener)?,
                 Arc::clone(shared),
@@ -80,7 +81,8 @@ async fn open(mut stream: TcpStream, peer: SocketAddr, shared: Arc<Shared>, serv
         (Ok(_place), Service::Ssh) => Box::pin(ssh::serve(stream, shared)).await,
         (Ok(place), service) => {
             let answer = |request| handler::answer(Arc::clone(&shared), client, request);
-            speak_http(Socket::new(stream).taking(place), service, answer).await?
+            let visitor = Socket::new(stream).taking(place);
+            forward::with_client(visitor, |visitor| speak_http(visitor, service, answer)).await?
         }
         (Err(_), Service::Ssh) => {}
         (Err(failure), service) => {

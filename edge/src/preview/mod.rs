@@ -4,6 +4,7 @@ mod access;
 mod admission;
 mod certificates;
 mod cookies;
+mod dial_queue;
 mod directory;
 mod door;
 mod handler;

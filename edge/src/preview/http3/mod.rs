@@ -105,10 +105,16 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
     // Requests end with their connection.
     let (mut requests, mut patience, mut retirement) =
         (JoinSet::new(), HEAD_TIMEOUT, std::pin::pin!(tenure::retirement()));
+    let mut has_sent_go_away = false;
     loop {
         tokio::select! {
             accepted = connection.accept() => match accepted? {
                 Some(request) => {
+                    // Not before a request, since a client may fail the one that it is about to send.
+                    if tenure::is_retiring() && !std::mem::replace(&mut has_sent_go_away, true) {
+                        // Requests that are already on their way are still served.
+                        connection.shutdown(MAX_STREAMS as usize).await?;
+                    }
                     let (cancellation, shared) = (cancellations.try_recv()?, Arc::clone(&shared));
                     requests.spawn(answer(request, cancellation, resets.asked(), stranger.still(), shared, client));
                 }
@@ -119,11 +125,7 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
                 quic.close(EXCESSIVE_LOAD, b"too many requests were cancelled");
                 return Ok(());
             }
-            () = &mut retirement, if patience == HEAD_TIMEOUT => {
-                patience = PARTING_GRACE;
-                // Requests that are already on their way are still served.
-                connection.shutdown(MAX_STREAMS as usize).await?;
-            }
+            () = &mut retirement, if patience == HEAD_TIMEOUT => patience = PARTING_GRACE,
             () = tokio::time::sleep(patience), if requests.is_empty() => return Ok(()),
         }
     }
@@ -144,17 +146,19 @@ async fn answer(
         request.extensions_mut().insert(stranger);
     }
     let (mut download, upload) = stream.split();
-    let exchange = async {
-        let body = receive(&request, upload).await?;
-        let is_head = request.method() == Method::HEAD;
-        let response = handler::answer(shared, client, request.map(|()| body)).await;
-        asked.answered();
-        send(response.map(|body| if is_head { forward::empty() } else { body }), &mut download).await
-    };
-    let is_whole = tokio::select! {
-        biased;
-        outcome = exchange => outcome.is_ok(),
-        () = cancellation => false,
+    let is_whole = {
+        let exchange = std::pin::pin!(async {
+            let body = receive(&request, upload).await?;
+            let is_head = request.method() == Method::HEAD;
+            let response = handler::answer(shared, client, request.map(|()| body)).await;
+            asked.answered();
+            send(response.map(|body| if is_head { forward::empty() } else { body }), &mut download).await
+        });
+        tokio::select! {
+            biased;
+            outcome = forward::interruptible(exchange) => matches!(outcome, Some(Ok(()))),
+            () = cancellation => false,
+        }
     };
     if !is_whole {
         // A stream that is only dropped ends cleanly, and half an answer would pass for a whole one.

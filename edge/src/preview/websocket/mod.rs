@@ -12,18 +12,31 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Mutex;
 
 use self::frames::{CLOSE, PONG, Piece, Scanner};
-use crate::forward::next_chunk;
+use crate::forward::{TunnelClient, next_chunk};
 
 pub(super) async fn carry(
     guest: impl AsyncRead + AsyncWrite,
-    visitor: impl AsyncRead + AsyncWrite,
+    visitor: impl AsyncRead + AsyncWrite + Unpin,
     pulse: Arc<Pulse>,
 ) -> io::Result<()> {
-    let ((from_guest, to_guest), (from_visitor, writer)) =
-        (tokio::io::split(guest), tokio::io::split(visitor));
+    let ((from_guest, to_guest), visitor) = (tokio::io::split(guest), &TunnelClient::new(visitor));
     let socket =
-        WebSocket { pulse, outward: Mutex::new((writer, Scanner::default())), last_beat: Mutex::default() };
-    tokio::try_join!(socket.pass_in(from_visitor, to_guest), socket.pass_out(from_guest)).map(drop)
+        WebSocket { pulse, outward: Mutex::new((visitor, Scanner::default())), last_beat: Mutex::default() };
+    let both_ways =
+        async { tokio::try_join!(socket.pass_in(visitor, to_guest), socket.pass_out(from_guest)) };
+    // A visitor's FIN may be queued behind what the guest does not read, but a closed socket answers data with a
+    // reset. A pong that nobody has asked for is allowed, and ignored.
+    let departure = async {
+        loop {
+            visitor.stalled().await?;
+            socket.send_own(&frames::control(PONG, &[])).await?;
+        }
+    };
+    tokio::select! {
+        biased;
+        ended = both_ways => ended.map(drop),
+        gone = departure => gone,
+    }
 }
 
 struct WebSocket<W> {
@@ -99,9 +112,14 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
                 None => return Ok(false),
             },
         };
+        self.send_own(&answer).await
+    }
+
+    /// Sends the visitor a frame of the edge's own, unless the guest is in the middle of a message.
+    async fn send_own(&self, frame: &[u8]) -> io::Result<bool> {
         let (visitor, scanner) = &mut *self.outward.lock().await;
         if scanner.is_between_messages() {
-            visitor.write_all(&answer).await?;
+            visitor.write_all(frame).await?;
             visitor.flush().await?;
         }
         Ok(scanner.is_between_messages())

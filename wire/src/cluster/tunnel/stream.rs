@@ -11,7 +11,7 @@ use h2::client::ResponseFuture;
 use h2::{Reason, RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// Dropping it closes it cleanly.
+/// Dropping it closes it cleanly, unless that is in the middle of a write.
 pub struct Stream {
     outward: Arc<Outward>,
     inward: Inward,
@@ -26,6 +26,7 @@ pub struct Cutter(Weak<Outward>);
 struct Outward {
     stream: Mutex<SendStream<Bytes>>,
     is_cut: AtomicBool,
+    is_write_blocked: AtomicBool,
 }
 
 enum Inward {
@@ -47,7 +48,11 @@ impl Stream {
     }
 
     fn from_halves(send: SendStream<Bytes>, inward: Inward) -> Self {
-        let outward = Arc::new(Outward { stream: Mutex::new(send), is_cut: AtomicBool::new(false) });
+        let outward = Arc::new(Outward {
+            stream: Mutex::new(send),
+            is_cut: false.into(),
+            is_write_blocked: false.into(),
+        });
         Self { outward, inward, unread: Bytes::new(), is_shut_down: false }
     }
 
@@ -82,6 +87,11 @@ impl Cutter {
             outward.is_cut.store(true, Ordering::SeqCst);
             outward.lock().send_reset(Reason::CONNECT_ERROR);
         }
+    }
+
+    /// Whether the last write is still waiting for the other end to read.
+    pub fn is_write_blocked(&self) -> bool {
+        self.0.upgrade().is_some_and(|outward| outward.is_write_blocked.load(Ordering::Relaxed))
     }
 }
 
@@ -119,14 +129,21 @@ impl AsyncWrite for Stream {
         send.reserve_capacity(buffer.len());
         let mut room = send.capacity();
         while room == 0 && !buffer.is_empty() {
+            self.outward.is_write_blocked.store(true, Ordering::Relaxed);
             room = ready!(send.poll_capacity(context)).ok_or(ErrorKind::BrokenPipe)?.map_err(reset)?;
         }
+        self.outward.is_write_blocked.store(false, Ordering::Relaxed);
         let part = &buffer[..room.min(buffer.len())];
         Poll::Ready(send.send_data(Bytes::copy_from_slice(part), false).map(|()| part.len()).map_err(reset))
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    /// It fails after a reset, which is how whoever is not reading learns of one.
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(match self.outward.lock().poll_reset(context) {
+            Poll::Ready(Ok(Reason::NO_ERROR)) | Poll::Pending => Ok(()),
+            Poll::Ready(Ok(reason)) => Err(reset(reason.into())),
+            Poll::Ready(Err(error)) => Err(reset(error)),
+        })
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -136,7 +153,10 @@ impl AsyncWrite for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let _ = self.shut_down();
+        match self.outward.is_write_blocked.load(Ordering::Relaxed) {
+            true => self.cutter().cut(),
+            false => _ = self.shut_down(),
+        }
     }
 }
 

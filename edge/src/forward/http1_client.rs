@@ -1,0 +1,122 @@
+//! The connection of an HTTP/1 client, as hyper is given it.
+//!
+//! While an upload waits for its server, nobody reads the client's socket. A client that leaves then shows nothing:
+//! its FIN is queued behind the data that it could not send. A closed socket does answer new data with a reset,
+//! though, and every response begins with the same bytes. So those are sent ahead, one at a time, as probes.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::socket::Cord;
+use super::stall::ReadStall;
+
+const RESPONSE_PREFIX: &[u8] = b"HTTP/1.";
+/// The seconds of a stall at which the first probe is sent. Each further probe takes a stall of twice the length.
+const FIRST_PROBE: u32 = 2;
+
+/// What the service knows of the response, and the stream must know.
+pub(super) struct ResponseState {
+    socket: Cord,
+    is_due: AtomicBool,
+    ends_with_connection: AtomicBool,
+}
+
+impl ResponseState {
+    pub(super) fn new(socket: Cord) -> Arc<Self> {
+        Arc::new(Self { socket, is_due: false.into(), ends_with_connection: false.into() })
+    }
+
+    /// A response is due from the arrival of its request until its head is handed to hyper.
+    pub(super) fn set_due(&self, is_due: bool) {
+        self.is_due.store(is_due, Ordering::Relaxed);
+    }
+
+    /// For a body that has neither a length nor chunks, where a plain close would pass for its end. From now on
+    /// anything but a shutdown resets the connection, and so does the death of this process.
+    pub(super) fn end_with_connection(&self) {
+        self.ends_with_connection.store(true, Ordering::Relaxed);
+        self.socket.set_reset_on_close(true);
+    }
+}
+
+pub(super) struct Http1Client<S> {
+    stream: S,
+    response: Arc<ResponseState>,
+    stall: ReadStall,
+    /// How much of [`RESPONSE_PREFIX`] has been sent that hyper has yet to write.
+    sent_ahead: usize,
+}
+
+impl<S: AsyncWrite + Unpin> Http1Client<S> {
+    pub(super) fn new(stream: S, response: Arc<ResponseState>) -> Self {
+        Self { stream, response, stall: ReadStall::default(), sent_ahead: 0 }
+    }
+
+    fn check_client(&mut self, context: &mut Context<'_>) -> io::Result<()> {
+        while let Poll::Ready(seconds) = self.stall.poll_second(context) {
+            self.response.socket.check_peer()?;
+            if let Some(probe) = RESPONSE_PREFIX.get(self.sent_ahead..=self.sent_ahead)
+                && seconds >= FIRST_PROBE << self.sent_ahead
+                && self.response.is_due.load(Ordering::Relaxed)
+                && let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write(context, probe)
+            {
+                self.sent_ahead += written?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Http1Client<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let read = Pin::new(&mut self.stream).poll_read(context, buffer);
+        self.stall.note_read(&read);
+        read
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Http1Client<S> {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(buffer)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffers: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        if self.sent_ahead > 0 {
+            let skipped = self.sent_ahead.min(buffers.iter().map(|buffer| buffer.len()).sum());
+            self.sent_ahead -= skipped;
+            return Poll::Ready(Ok(skipped));
+        }
+        Pin::new(&mut self.stream).poll_write_vectored(context, buffers)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    /// hyper flushes whenever it is polled, and only once it has written all that it had.
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.check_client(context)?;
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.stream).poll_shutdown(context))?;
+        if self.response.ends_with_connection.load(Ordering::Relaxed) {
+            self.response.socket.set_reset_on_close(false);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
