@@ -14,6 +14,11 @@ use crate::links::Links;
 use crate::sockets::{self, Descriptors};
 use crate::{Namespace, Result, Step, tap};
 
+/// For both ends of a link, which has no delay and so needs little in flight. By default each connection that is not
+/// read would grow to pin megabytes of the kernel's TCP memory, which the whole machine shares.
+const BUFFER_SETTINGS: [(&str, &str, &str); 2] =
+    [("ipv4", "tcp_rmem", "4096 131072 262144"), ("ipv4", "tcp_notsent_lowat", "131072")];
+
 const SLOT_SETTINGS: [(&str, &str, &str); 7] = [
     ("ipv6", "conf/all/disable_ipv6", "1"),
     ("ipv6", "conf/default/disable_ipv6", "1"),
@@ -62,6 +67,7 @@ impl Slot {
     }
 
     fn furnish(namespace: Namespace, link: Option<&Link>, openings: &Openings) -> Result<Self> {
+        namespace.tune(&BUFFER_SETTINGS).step("limit the slot's buffers")?;
         let (sockets, log_group) = namespace
             .enter(|| sockets::open(link.is_some()))
             .step("open the gateway's sockets in the slot")?;
@@ -93,7 +99,7 @@ impl Slot {
     /// Links processes: the result is a namespace for them, with its address and route in place.
     pub async fn add_veth(&self) -> Result<Namespace> {
         let guest = Namespace::new().step("make a network namespace")?;
-        guest.tune(&GUEST_SETTINGS).step("tune the guest's namespace")?;
+        guest.tune(&[GUEST_SETTINGS, BUFFER_SETTINGS].concat()).step("tune the guest's namespace")?;
         let (outside, inside) = (Links::of(&self.namespace)?, Links::of(&guest)?);
         outside.add_veth(&self.link, &guest).await?;
         outside.bring_up_slot_end(&self.link).await?;

@@ -16,6 +16,61 @@ fn await_backlog(world: &World, role: &str, serve_others: impl Fn()) {
     });
 }
 
+/// The MiB that TCP has queued for a sandbox: in the guest, in its slot, and on the machine's side.
+fn queued_in_kernel(sandbox: &Sandbox<'_>) -> [u64; 3] {
+    let slot = traces_of(&sandbox.id()).into_iter().find(|trace| trace.contains("slots")).unwrap();
+    let tables = [
+        sandbox.sh("cat /proc/net/tcp"),
+        shell(&format!("nsenter --net={slot} cat /proc/net/tcp")),
+        shell("cat /proc/net/tcp"),
+    ];
+    tables.map(|table| {
+        let table = table.ok();
+        let queues =
+            table.lines().skip(1).flat_map(|line| line.split_whitespace().nth(4).unwrap().split(':'));
+        queues.map(|bytes| u64::from_str_radix(bytes, 16).unwrap()).sum::<u64>() >> 20
+    })
+}
+
+#[track_caller]
+fn assert_queues_settle_below(sandbox: &Sandbox<'_>, mebibytes: u64) {
+    let (mut last, mut calm) = ([0; 3], 0);
+    eventually("the queues have stopped growing", || {
+        let now = queued_in_kernel(sandbox);
+        calm = if std::mem::replace(&mut last, now) == now { calm + 1 } else { 0 };
+        calm == 5
+    });
+    assert!((1..mebibytes).contains(&last.iter().sum()), "{last:?} MiB");
+}
+
+#[test]
+fn downloads_that_visitors_do_not_read_pin_little_of_the_kernels_memory() {
+    let world = World::with_edge(PLAIN);
+    let app = world.app("app");
+    let preview = app.preview("3000");
+    let multiplexed = at_edge(&preview, &format!("stall(200, '{ENDLESS}')")).in_background();
+    multiplexed.line_with("asked");
+    let _apart = [(); 40].map(|()| ask(&preview, ENDLESS));
+    eventually("all have arrived", || app.requests().len() == 240);
+    assert_queues_settle_below(&app, 130);
+}
+
+#[test]
+fn downloads_that_a_guest_stops_reading_pin_little_of_the_kernels_memory() {
+    let world = World::start();
+    // An upstream's buffer then starts out as large as a fast download would make it.
+    shell("echo 4096 4194304 6291456 >/proc/sys/net/ipv4/tcp_rmem").ok();
+    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']");
+    let script = format!(
+        "held = [create_connection(('www.example.test', 80)) for _ in range(60)]
+         for s in held: s.sendall(b'GET {ENDLESS} HTTP/1.1\\r\\nHost: www.example.test\\r\\n\\r\\n'); s.recv(1 << 20, MSG_WAITALL)
+         print('stopped'); input()"
+    );
+    let guest = agent.python(&script).in_background();
+    guest.line_with("stopped");
+    assert_queues_settle_below(&agent, 100);
+}
+
 #[test]
 fn visitors_who_never_read_and_guests_that_never_answer_cost_the_edge_little() {
     let world = World::with_edge(PLAIN);
@@ -62,8 +117,9 @@ fn a_guest_that_never_reads_and_a_reply_that_expands_without_end_cost_the_gatewa
     let _deaf = at_gateway(&agent, &format!("stall(48, '{ENDLESS}')")).in_background();
     eventually("all have arrived", || world.internet.requests().len() > 48);
     let _stuck = agent.exec("curl -s https://api.example.test/bomb | sleep 1000").in_background();
-    let expanded = agent.sh("curl -s https://api.example.test/bomb | head -c 80000000 | wc -c").ok();
-    assert_eq!(expanded.trim(), "80000000");
+    // It arrives compressed, and the gateway has decoded a thousand times as much to search it.
+    let passed = agent.sh("curl -sN https://api.example.test/bomb | head -c 80000 | wc -c").ok();
+    assert_eq!(passed.trim(), "80000");
     assert!(agent.curl("https://api.example.test/endless_head").ok().ends_with(" 502"));
     await_backlog(&world, "gateway", serve_neighbour);
     assert!(peak(&world, "gateway") - before < 64, "from {before} to {} MiB", peak(&world, "gateway"));
