@@ -67,3 +67,14 @@ fn no_client_takes_the_api_from_a_valid_key_at_the_same_address() {
     let mut events = BufReader::new(&streams[0].1).lines().map(Result::unwrap);
     assert!(events.any(|event| event.contains("late")));
 }
+
+#[test]
+fn a_control_that_relays_the_api_has_the_same_limit() {
+    let cluster = Cluster::found("control", "");
+    let relay = cluster.add("relay", "control", "");
+    let silent = relay.enter(|| Vec::from_iter((0..300).map(|_| connect())));
+    eventually("the oldest have been closed", || {
+        silent.iter().filter(|stream| is_open(stream)).count() <= 256
+    });
+    relay.cli("sandbox list").ok();
+}

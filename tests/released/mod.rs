@@ -1,5 +1,6 @@
 //! Going on from the last release: what it has stored, and a reload from it.
 
+mod cluster;
 mod reload;
 mod stored;
 mod writing;

@@ -1,0 +1,66 @@
+//! A cluster that is upgraded one machine at a time, so that each role meets the release's others.
+
+use super::*;
+
+#[test]
+#[ignore = "it needs the release's program"]
+fn with_the_release_a_reload_of_each_machine_in_turn_fails_no_request() {
+    let released = std::env::var("PORTHOLE_TEST_RELEASED").unwrap();
+    let world = World::on_postgres();
+    world.install(&released);
+    let mut cluster = Cluster::around(world, "control,edge", "");
+    cluster.up();
+    let install = |machine: &Member, program: &str| {
+        shell(&format!("cp --remove-destination '{program}' {:?}", machine.path(INSTALLED))).ok();
+    };
+    let [early, late] = ["early", "late"].map(|name| {
+        let mut machine = cluster.machine(name, "edge,host");
+        install(&machine, &released);
+        let script = format!("exec {:?} \"$@\"", machine.path(INSTALLED));
+        machine.launcher = vec!["sh".into(), "-c".into(), script];
+        cluster.admit(&machine, "--roles edge,host");
+        machine
+    });
+    cluster.set_secret("example", API_KEY);
+    cluster.apply(INJECTING);
+    cluster.write("new.toml", &format!("name = 'new'\n{INJECTING}\nguest_credentials = true"));
+    let serve = "mkdir www; printf hello >www/index.html; exec busybox httpd -f -p 3000 -h www";
+    let sandboxes = ["early", "late"]
+        .map(|host| cluster.create(host, Driver::Process, &format!("--host {host} --policy test"), serve));
+    let previews = sandboxes.each_ref().map(|sandbox| sandbox.preview("3000"));
+    let visit = || {
+        previews.iter().for_each(|preview| assert_eq!(preview.get("/").ok(), "hello"));
+        Ok(())
+    };
+    let edges = [early.network(), late.network()];
+
+    let loads: Vec<Box<dyn FnMut() + Send>> = vec![
+        Box::new(|| visit().unwrap()),
+        Box::new(|| edges.iter().for_each(|edge| edge.enter(visit).unwrap())),
+        Box::new(|| sandboxes.iter().for_each(assert_gets_key)),
+    ];
+    under_load(loads, |gone_on| {
+        gone_on();
+        install(&early, PORTHOLE);
+        early.cli("reload").ok();
+        gone_on();
+        cluster.apply(INJECTING);
+
+        cluster.install(PORTHOLE);
+        cluster.cli("reload").ok();
+        gone_on();
+        cluster.apply(INJECTING);
+        cluster.cli("policy apply new.toml").refused("not confirmed by: gateway on late.");
+
+        install(&late, PORTHOLE);
+        late.cli("reload").ok();
+        gone_on();
+    });
+    eventually("every gateway reads the new key", || cluster.cli("policy apply new.toml").status == 0);
+    for log in [cluster.read("log"), early.read("log"), late.read("log")] {
+        assert!(
+            ["hanging up", "cannot load", "ignored", "panicked"].iter().all(|fault| !log.contains(fault)),
+            "{log}"
+        );
+    }
+}
