@@ -193,6 +193,7 @@ fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
     assert_eq!(contents(&world), before);
     assert_has_the_log(&world);
     world.cli("reload").ok();
+    world.cli("recovery-key new").ok();
     world.cli("backup saved").ok();
     world.cli("restore saved").refused("with Porthole stopped");
 

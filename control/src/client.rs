@@ -11,7 +11,7 @@ use base64::prelude::BASE64_STANDARD as BASE64;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{Method, Request, Uri};
+use http::{Method, Request, Response, Uri};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
@@ -25,10 +25,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_util::io::ReaderStream;
 
+use crate::BackupKeys;
 use crate::json_stream::{JsonStream, line};
 use crate::model::{
-    Applied, BackupQuery, Exec, ExecEvent, ExecInput, PluginInfo, Problem, RestoreQuery, Restored,
-    TENANT_HEADER,
+    Applied, BackupQuery, Exec, ExecEvent, ExecInput, PluginInfo, Problem, RECOVERABLE_HEADER,
+    RECOVERY_KEY_HEADER, RestoreQuery, Restored, TENANT_HEADER,
 };
 
 const MAX_COLLECTED_BYTES: usize = 16 << 20;
@@ -137,19 +138,33 @@ impl Client {
         parse(self.request(Method::PUT, &format!("/v1/plugins/{name}"), whole(wasm)).await?).await
     }
 
-    pub async fn back_up(&self, query: &BackupQuery, mut file: impl io::Write) -> Result<()> {
+    /// Returns whether the backup can be restored without this installation.
+    pub async fn back_up(&self, query: &BackupQuery, mut file: impl io::Write) -> Result<bool> {
         let path = format!("/v1/backup?{}", serde_urlencoded::to_string(query)?);
-        let mut chunks = self.request(Method::GET, &path, whole(Vec::new())).await?.into_data_stream();
+        let (head, body) = self
+            .exchange(Request::builder().method(Method::GET), &path, whole(Vec::new()))
+            .await?
+            .into_parts();
+        let mut chunks = body.into_data_stream();
         while let Some(chunk) = chunks.next().await {
             file.write_all(&chunk.context("the connection to the API broke")?)?;
         }
-        Ok(())
+        Ok(head.headers.get(RECOVERABLE_HEADER).is_none_or(|value| value == "true"))
     }
 
-    pub async fn restore(&self, query: &RestoreQuery, file: fs::File) -> Result<Applied<Restored>> {
+    pub async fn restore(
+        &self,
+        query: &RestoreQuery,
+        file: fs::File,
+        recovery_keys: &BackupKeys,
+    ) -> Result<Applied<Restored>> {
         let path = format!("/v1/backup?{}", serde_urlencoded::to_string(query)?);
         let frames = ReaderStream::new(tokio::fs::File::from_std(file)).map(|chunk| chunk.map(Frame::data));
-        parse(self.request(Method::PUT, &path, StreamBody::new(frames).boxed_unsync()).await?).await
+        let (mut head, keys) = (Request::builder().method(Method::PUT), recovery_keys.join(" "));
+        if !keys.expose().is_empty() {
+            head = head.header(RECOVERY_KEY_HEADER, keys.expose());
+        }
+        parse(self.exchange(head, &path, StreamBody::new(frames).boxed_unsync()).await?.into_body()).await
     }
 
     /// For an answer that is a value a line.
@@ -182,11 +197,19 @@ impl Client {
     }
 
     async fn request(&self, method: Method, path: &str, body: Body) -> Result<Incoming> {
+        self.exchange(Request::builder().method(method), path, body).await.map(Response::into_body)
+    }
+
+    async fn exchange(
+        &self,
+        head: http::request::Builder,
+        path: &str,
+        body: Body,
+    ) -> Result<Response<Incoming>> {
         let request = self
             .tenant
             .iter()
-            .fold(Request::builder(), |request, tenant| request.header(TENANT_HEADER, tenant.as_str()))
-            .method(method)
+            .fold(head, |request, tenant| request.header(TENANT_HEADER, tenant.as_str()))
             .uri(format!("{}{path}", self.url))
             .header(AUTHORIZATION, format!("Bearer {}", self.key.expose()))
             .header(CONTENT_TYPE, "application/json")
@@ -208,7 +231,7 @@ impl Client {
         })?;
         let status = response.status();
         if status.is_success() {
-            return Ok(response.into_body());
+            return Ok(response);
         }
         match parse::<Problem>(response.into_body()).await {
             Ok(problem) if problem.code == "unauthorized" => {

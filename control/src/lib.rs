@@ -7,6 +7,7 @@ pub mod model;
 mod acme;
 mod addresses;
 mod api;
+mod backup_keys;
 mod change;
 mod cluster;
 mod compiler;
@@ -30,6 +31,7 @@ mod removal;
 mod reports;
 mod revocation;
 mod roles;
+mod roots;
 mod rotation;
 mod seal;
 mod server;
@@ -54,6 +56,7 @@ use porthole_wire::tenure::{self, Tenure};
 use porthole_wire::{Role, StateDir, watch};
 use tokio::task::{JoinSet, block_in_place};
 
+pub use crate::backup_keys::BackupKeys;
 pub use crate::vetting::vet_injection;
 
 use crate::cluster::deputy::Deputy;
@@ -61,7 +64,7 @@ use crate::error::Error;
 use crate::server::{Entrance, Server};
 use crate::service::Service;
 use crate::space::Space;
-use crate::store::{Address, Purpose, Store, backup, transfer};
+use crate::store::{Address, Store, backup, transfer};
 
 pub struct Control {
     settings: Settings,
@@ -143,11 +146,20 @@ impl Control {
     async fn hold_office(&self, store: Store, roles: &Listener, ready: impl FnOnce()) -> Result<()> {
         let (membership, members) =
             self.cluster.as_ref().map(|(membership, members)| (Arc::clone(membership), members)).unzip();
-        let open =
-            || Service::open(store, self.settings.clone(), self.address.clone(), &self.state, membership);
+        let identity = Arc::clone(&self.entrance.identity);
+        let open = || {
+            Service::open(
+                store,
+                self.settings.clone(),
+                self.address.clone(),
+                &self.state,
+                membership,
+                identity,
+            )
+        };
         let service = Arc::new(block_in_place(open)?);
         let serve = async {
-            self.entrance.vouch_with(service.transact(|tx| tx.authority(Purpose::Previews)).await?)?;
+            roots::install(&service).await?;
             let mut chores = JoinSet::from_iter(
                 self.acme.clone().map(|client| acme::keep_renewed(Arc::clone(&service), client)),
             );
@@ -181,8 +193,13 @@ impl Control {
 }
 
 /// For when control is not running.
-pub fn restore(state: &StateDir, backup: impl Read, delete_newer: bool) -> Result<()> {
-    backup::restore_at_rest(&state.of(Role::Control), backup, delete_newer)
+pub fn restore(
+    state: &StateDir,
+    backup: impl Read,
+    recovery_keys: BackupKeys,
+    delete_newer: bool,
+) -> Result<()> {
+    backup::restore_at_rest(&state.of(Role::Control), backup, recovery_keys, delete_newer)
 }
 
 /// For when control is not running. It blocks, and returns how many rows there were.

@@ -71,8 +71,8 @@ pub(crate) async fn take_in(
         (Role::Host, Report::Expired { id, cause, sleep }) => {
             _ = tokio::spawn(removal::expire(shared, machine, id, cause, sleep))
         }
-        (Role::Host, Report::LetGo { id, ticket, last_use }) => {
-            _ = tokio::spawn(transit::conclude(shared, machine, id, ticket, last_use))
+        (Role::Host, Report::LetGo { id, ticket, last_use, is_encrypted }) => {
+            _ = tokio::spawn(transit::conclude(shared, machine, id, ticket, last_use, is_encrypted))
         }
         (Role::Host, Report::Archivable { id, sleep }) => {
             _ = tokio::spawn(transit::archive_idle(shared, machine, id, sleep))

@@ -13,20 +13,16 @@ use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use porthole_config::settings::Api;
-use porthole_wire::authority::Authority;
-use porthole_wire::{StateDir, tenure, write_atomically};
-use rustls::sign::CertifiedKey;
+use porthole_wire::{StateDir, tenure};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::connections::{Connection, Connections};
-use crate::identity;
+use crate::identity::Identity;
 use crate::service::Service;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,10 +38,7 @@ const LULL_PATIENCE: Duration = Duration::from_secs(420);
 /// The API's port and its TLS, in office or not.
 pub(crate) struct Entrance {
     listener: std::net::TcpListener,
-    settings: Api,
-    state: StateDir,
-    certificate: Option<Arc<CertifiedKey>>,
-    tls: watch::Sender<Option<TlsAcceptor>>,
+    pub(crate) identity: Arc<Identity>,
     pub(crate) connections: Connections,
 }
 
@@ -60,17 +53,9 @@ pub(crate) struct Server {
 impl Entrance {
     /// Reads the operator's certificate, while the process is still allowed to.
     pub(crate) fn new(listener: std::net::TcpListener, settings: &Api, state: &StateDir) -> io::Result<Self> {
-        let certificate = settings
-            .certificate
-            .as_ref()
-            .map(|files| porthole_wire::tls::read_certificate(&files.chain, &files.key));
-        let (settings, state, tls) = (settings.clone(), state.clone(), watch::Sender::new(None));
         Ok(Self {
             listener,
-            settings,
-            state,
-            certificate: certificate.transpose()?,
-            tls,
+            identity: Identity::new(settings, state)?.into(),
             connections: Connections::new(),
         })
     }
@@ -79,31 +64,16 @@ impl Entrance {
         TcpListener::from_std(self.listener.try_clone()?)
     }
 
-    /// Also tells the command line where the API is, and whom to trust for it.
-    pub(crate) fn vouch_with(&self, authority: Authority) -> io::Result<()> {
-        let Self { settings, state, certificate, .. } = self;
-        write_atomically(&state.api_root(), authority.certificate.as_bytes())?;
-        self.tls.send_replace(
-            settings.has_tls().then(|| identity::acceptor(settings, certificate.clone(), authority)),
-        );
-        let scheme = if settings.has_tls() { "https" } else { "http" };
-        write_atomically(
-            &state.api_url(),
-            format!("{scheme}://{}\n", crate::addresses::reachable(settings.listen.0)).as_bytes(),
-        )
-    }
-
     pub(crate) fn open(
         &self,
         stream: TcpStream,
     ) -> impl Future<Output = Option<Either<TcpStream, TlsStream<TcpStream>>>> + use<> {
-        let (has_tls, mut tls) = (self.settings.has_tls(), self.tls.subscribe());
+        let identity = Arc::clone(&self.identity);
         let open = async move {
-            if !has_tls {
+            if !identity.has_tls() {
                 return Some(Either::Left(stream));
             }
-            let tls = tls.wait_for(Option::is_some).await.ok()?.clone()?;
-            tls.accept(stream).await.ok().map(Either::Right)
+            identity.accept(stream).await.map(Either::Right)
         };
         async { timeout(HANDSHAKE_TIMEOUT, open).await.ok()? }
     }

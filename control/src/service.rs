@@ -28,6 +28,7 @@ use crate::error::{Error, Result};
 use crate::feed::Pending;
 use crate::feeds::{Feeds, unconfirmed};
 use crate::history::History;
+use crate::identity::Identity;
 use crate::log::Collection;
 use crate::log::Log;
 use crate::model::{Applied, Post};
@@ -39,7 +40,7 @@ use crate::sources::{self, Followed};
 use crate::space::Space;
 use crate::store::{Address, Durability, MachineRow, Purpose, Store, Tx};
 use crate::transit::Setbacks;
-use crate::{cluster, first_key, removal, revocation};
+use crate::{cluster, first_key, removal, revocation, roots};
 
 const QUEUED_ENDINGS: usize = 4096;
 const REPORTS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -54,6 +55,7 @@ pub(crate) struct Service {
     pub(crate) followed: Followed,
     pub(crate) renewals: Renewals,
     pub(crate) membership: Option<Arc<Membership>>,
+    pub(crate) identity: Arc<Identity>,
     pub(crate) hosts: Hosts,
     pub(crate) feeds: Feeds,
     pub(crate) placement: Placement,
@@ -90,6 +92,7 @@ impl Service {
         address: Option<Address>,
         state: &StateDir,
         membership: Option<Arc<Membership>>,
+        identity: Arc<Identity>,
     ) -> anyhow::Result<Self> {
         store.transact(|tx| make_missing_keys(tx, state, membership.is_some()))?;
         let own = store.transact(|tx| cluster::take_seat(tx, membership.as_deref(), state))?;
@@ -117,6 +120,7 @@ impl Service {
             renewals: Renewals::default(),
             feeds: Feeds::new(own, membership.is_some()),
             membership,
+            identity,
             placement: Placement::default(),
             setbacks: Setbacks::default(),
             collection: Collection::default(),
@@ -195,6 +199,7 @@ impl Service {
                 Ok(Vec::from_iter(service.feeds.all().iter().map(|feed| feed.publish(Vec::new()))))
             });
         let unconfirmed = unconfirmed(restored.await?).await;
+        roots::install(self).await?;
         self.renewals.look_again();
         sources::follow_all(self).await.map(|()| Applied { result: (), unconfirmed })
     }

@@ -157,6 +157,7 @@ pub(crate) async fn conclude(
     id: SandboxId,
     ticket: Ticket,
     last_use: Timestamp,
+    is_encrypted: bool,
 ) {
     let readiness = check_readiness(&service, &source, &id, &ticket).await;
     let host = source.clone();
@@ -172,7 +173,7 @@ pub(crate) async fn conclude(
         news.departed.push(row.clone());
         let (destination, outdated) =
             (row.destination().cloned(), row.stowage.take().map(|stowage| stowage.ticket));
-        let stowage = Stowage { ticket, last_use, wakes: row.status.wakes };
+        let stowage = Stowage { ticket, last_use, wakes: row.status.wakes, is_encrypted };
         (row.stowage, row.host, row.journey) = (destination.is_none().then_some(stowage), destination, None);
         tx.set_whereabouts(&row)?;
         news.see_off(tx, &id, &source, outdated)?;

@@ -178,6 +178,11 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
         ticket,
         leg: if is_owner { destination.map_or(Leg::ToArchive, Leg::ToHost) } else { Leg::Arrival },
     });
+    let stowage = row.stowage.clone().filter(|_| is_owner);
+    let to_write =
+        transit.iter().filter(|transit| transit.leg == Leg::ToArchive).map(|transit| &transit.ticket);
+    let to_read = stowage.iter().filter(|stowage| stowage.is_encrypted).map(|stowage| &stowage.ticket);
+    let with_key = |ticket: &Ticket| Ok((ticket.clone(), tx.archive_key(&row.id, ticket)?));
     Ok(HostChange::Sandbox(Box::new(Definition {
         id: row.id.clone(),
         name: row.name.name.clone(),
@@ -188,8 +193,9 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
         origin: row.origin.clone(),
         openings: tx.openings_of(row)?,
         is_quarantined: row.is_quarantined,
+        archive_keys: to_write.chain(to_read).map(with_key).collect::<Result<_>>()?,
         transit,
-        stowage: row.stowage.clone().filter(|_| is_owner),
+        stowage,
     })))
 }
 

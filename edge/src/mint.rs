@@ -31,7 +31,9 @@ impl Mint {
         if let Some((certificate, _)) = self.issued.get(name).filter(is_fresh) {
             return Ok(certificate);
         }
-        let certificate = self.authority.certify(vec![name.to_owned()])?;
+        // An authority with name constraints has a root for each domain.
+        let issuer = self.authority.for_domain(name.trim_start_matches("*."))?;
+        let certificate = issuer.certify(vec![name.to_owned()])?;
         self.issued.insert(name.to_owned(), (Arc::clone(&certificate), SystemTime::now()));
         Ok(certificate)
     }

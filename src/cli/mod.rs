@@ -2,6 +2,7 @@
 
 mod access;
 mod backup;
+mod ca;
 mod exec;
 mod forward;
 mod hosts;
@@ -79,6 +80,9 @@ enum Command {
     Backup(backup::Backup),
     /// Go back to a backup
     Restore(backup::Restore),
+    /// Make the key that opens backups where this installation is lost
+    #[command(subcommand)]
+    RecoveryKey(backup::RecoveryKey),
     /// Move the store from SQLite to PostgreSQL, with `porthole up` stopped; sandboxes run on
     MoveStore {
         /// The settings whose [store] url names an empty database
@@ -100,8 +104,8 @@ enum Command {
     Helper(system::Helper),
     /// Print the secret with which calls of hooks' URLs are signed
     HookSecret,
-    /// Print the previews' root certificate
-    Ca,
+    /// Print the local roots, for previews and for the API; or replace them
+    Ca(ca::Ca),
     /// List the certificates that are got by ACME
     Certificates,
     /// Take a tour of the main job
@@ -255,6 +259,7 @@ impl Command {
             Self::Dashboard => system::dashboard(context)?,
             Self::Backup(backup) => backup.run(context).await?,
             Self::Restore(restore) => restore.run(context).await?,
+            Self::RecoveryKey(command) => command.run(context).await?,
             Self::MoveStore { config } => system::move_store(context, &config).await?,
             Self::Key(command) => command.run(context).await?,
             Self::Tenants => access::tenants(context).await?,
@@ -264,7 +269,7 @@ impl Command {
             Self::Keeper => daemon::rootless::keep(context.state.root())?,
             Self::Down => system::down(context).await?,
             Self::Certificates => system::certificates(context).await?,
-            Self::Ca => system::ca(context).await?,
+            Self::Ca(ca) => ca.run(context).await?,
             Self::Demo(demo) => demo.run(context.output).await?,
             Self::DemoPage => demo::serve_page().await?,
             Self::Sandbox(command) => command.run(context).await?,

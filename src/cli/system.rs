@@ -10,9 +10,7 @@ use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Subcommand};
 use http::Method;
 use porthole_config::Period;
-use porthole_control::model::{
-    CertificateStatus, HookSecret, Post, RoleStatus, RootCertificate, SigningKey, SystemStatus,
-};
+use porthole_control::model::{CertificateStatus, HookSecret, Post, RoleStatus, SigningKey, SystemStatus};
 use porthole_vmm_agent::HELPER;
 use serde_json::json;
 
@@ -118,11 +116,6 @@ pub(super) async fn down(context: &Context) -> Result<()> {
     daemon::start_logging(Default::default());
     let stopped = daemon::down(&context.state).await?;
     context.output.show(&json!({ "stopped": stopped }), |_| format!("sandboxes stopped: {stopped}"))
-}
-
-pub(super) async fn ca(context: &Context) -> Result<()> {
-    let root: RootCertificate = context.client()?.call(Method::GET, "/v1/ca").await?;
-    context.output.show(&root, |root| root.pem.clone())
 }
 
 pub(super) async fn certificates(context: &Context) -> Result<()> {

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use anyhow::{Context, Result, ensure};
 use porthole_config::Name;
 use porthole_config::settings::Settings;
+use porthole_control::BackupKeys;
 use porthole_wire::cluster::Membership;
 use porthole_wire::cluster::joining::Token;
 use porthole_wire::{Role, StateDir};
@@ -48,7 +49,12 @@ pub(crate) fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
 }
 
 /// Restores a backup where control is not running. Returns whether that was so.
-pub(crate) fn restore_if_down(state: &StateDir, backup: &File, delete_newer: bool) -> Result<bool> {
+pub(crate) fn restore_if_down(
+    state: &StateDir,
+    backup: &File,
+    recovery_keys: &BackupKeys,
+    delete_newer: bool,
+) -> Result<bool> {
     let state = StateDir::new(std::path::absolute(state.root())?);
     let prepare = || {
         fs::create_dir_all(state.root())?;
@@ -61,5 +67,5 @@ pub(crate) fn restore_if_down(state: &StateDir, backup: &File, delete_newer: boo
     else {
         return Ok(false);
     };
-    porthole_control::restore(&state, backup, delete_newer).map(|()| true)
+    porthole_control::restore(&state, backup, recovery_keys.clone(), delete_newer).map(|()| true)
 }

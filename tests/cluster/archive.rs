@@ -1,5 +1,7 @@
 //! A sandbox with no host.
 
+use std::fs;
+
 use super::*;
 
 /// `objects` counts what the archive holds.
@@ -71,7 +73,7 @@ fn a_vm_is_archived_to_s3() {
 }
 
 #[test]
-fn one_machine_archives_too_and_what_cannot_be_archived_stays() {
+fn one_machine_archives_too_and_the_file_can_be_neither_read_nor_changed() {
     let mut world = World::start();
     let vm = world.create("counter", Driver::Qemu, "--memory 192MiB", SERVE_COUNT);
     let last = count_beyond(&vm.preview("3000"), 15);
@@ -80,12 +82,55 @@ fn one_machine_archives_too_and_what_cannot_be_archived_stays() {
     world.cli("sandbox archive shell").refused("is a process");
     world.cli("sandbox set shell --archive-after 1h").refused("only a VM");
 
-    std::fs::create_dir(world.path("archive")).unwrap();
+    fs::create_dir(world.path("archive")).unwrap();
     world.restart_with_gateway(&format!("[archive]\nfolder = {:?}", world.path("archive")));
     let vm = world.sandbox("counter");
-    vm.order("archive");
+    let preview = vm.preview("3000");
+    let files =
+        || Vec::from_iter(fs::read_dir(world.path("archive")).unwrap().map(|file| file.unwrap().path()));
+    let archive = || {
+        eventually("the archive is empty", || files().is_empty());
+        vm.order("archive");
+        let file = files().remove(0);
+        (fs::read(&file).unwrap(), file)
+    };
+    ["recovery-key new", "backup before"].iter().for_each(|order| _ = world.cli(order));
+    let (earlier, _) = archive();
+    assert!(memchr::memmem::find(&earlier, b"Linux version").is_none(), "the guest's memory is readable");
     shell(&format!("mv {0:?} {0:?}-away", world.path("archive"))).ok();
-    vm.preview("3000").get("/").assert_refused(503, "wake_failed");
+    preview.get("/").assert_refused(503, "wake_failed");
     shell(&format!("mv -T {0:?}-away {0:?}", world.path("archive"))).ok();
-    assert!(count(&vm.preview("3000")) >= last);
+    vm.order("resume");
+
+    let (whole, file) = archive();
+    let mut changed = whole.clone();
+    changed[1 << 20] ^= 1;
+    // A whole sandbox as far as its format goes, but with no files.
+    let item = |json: Value| {
+        let json = json.to_string();
+        [&(json.len() as u32).to_be_bytes()[..], &[0; 4], json.as_bytes()].concat()
+    };
+    let status = json!(porthole_config::life::Status::default());
+    let label = json!({"status": status, "leases": [], "listening": [], "last_use": "2026-01-01T00:00:00Z", "bytes": 0});
+    let plain = [item(json!({ "Label": label })), item(json!("End"))].concat();
+    for (forged, reason) in [
+        (&plain[..], "it is not encrypted"),
+        (&earlier, "not encrypted with this sandbox's key"),
+        (&changed, "has not come whole"),
+        (&whole[..whole.len() - 1], "has not come whole"),
+    ] {
+        fs::write(&file, forged).unwrap();
+        world.cli("sandbox resume counter").refused(reason);
+        assert!(vm.show()["state"] == "hibernated" && fs::read(&file).unwrap() == forged);
+    }
+    fs::write(&file, "").unwrap();
+    world.cli("sandbox stop counter").refused("cannot use the sandbox's file in the archive");
+    assert!(file.exists());
+
+    // Its key outlasts a rotation, and the restore of a backup that is older than any key of the archive.
+    fs::write(&file, whole).unwrap();
+    ["master-key rotate", "restore before"].iter().for_each(|order| _ = world.cli(order).ok());
+    assert!(count(&preview) >= last);
+    let record = format!("state/host/sandboxes/{}/record.json", vm.id());
+    eventually("the host has forgotten the key", || !world.read(&record).contains("archive_keys"));
 }

@@ -127,7 +127,12 @@ fn one_machine_on_sqlite_grows_into_a_cluster_and_keeps_what_it_has() {
     assert_contains(&second.cli("sandbox list").ok(), "web");
 
     cluster.cli("master-key rotate").ok();
+    cluster.cli("recovery-key new").ok();
     cluster.cli("backup saved").ok();
+    // Any control can open a backup, whichever has made it.
+    eventually("both have the keys", || {
+        second.read("state/control/backup-keys") == cluster.read("state/control/backup-keys")
+    });
     let visit = || assert_eq!(preview.get("/").ok(), "hello");
     let far = cluster.sandbox("on-second").preview("3000");
     under_load(vec![Box::new(|| _ = far.get("/").ok()), at(second.network(), visit)], |go_on| {

@@ -15,6 +15,11 @@ fn a_link_under_localhost_needs_no_certificate() {
 }
 
 #[test]
+fn the_root_vouches_for_no_other_name() {
+    play("roots", "");
+}
+
+#[test]
 fn vite_and_next_work_unconfigured() {
     play("dev-servers", "");
 }

@@ -46,6 +46,7 @@ fn a_customers_name_leads_to_one_port_and_is_as_private_as_it() {
     let app = world.app("app");
     world.create("other", Default::default(), "", "");
     let custom = Preview { origin: CUSTOM.into(), ..app.preview("3000 8080") };
+    world.write("root.pem", &world.cli("ca --domain shop.customer.test").ok());
     assert!(!verifies(custom.request("/")));
 
     world.cli("port app 3000 --domain Shop.Customer.test --host public").ok();

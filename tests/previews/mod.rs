@@ -9,6 +9,7 @@ mod issuers;
 mod pages;
 mod protocols;
 mod rewriting;
+mod roots;
 
 use crate::harness::{Curl, Preview};
 

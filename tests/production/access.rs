@@ -54,11 +54,11 @@ fn each_route_is_open_to_these_keys_and_no_others() {
                 starts.iter().any(|start| path.trim_start_matches("/v1").starts_with(start))
             };
             let expected = match method.as_str() {
-                _ if starts(&["/backup", "/hook-secret", "/master-key"]) => "",
+                _ if starts(&["/backup", "/hook-secret", "/master-key", "/recovery-key"]) => "",
                 _ if starts(&["/keys", "/audit"]) => "t",
                 "GET" if starts(&["/metrics", "/stats", "/certificates", "/signing-keys", "/hosts"]) => "rsp",
                 _ if method == "GET" || path.ends_with("/explain") => "rspt",
-                _ if starts(&["/ceiling", "/signing-keys", "/hosts"]) => "",
+                _ if starts(&["/ca", "/ceiling", "/signing-keys", "/hosts"]) => "",
                 _ if starts(&["/sandboxes", "/snapshots"]) => "st",
                 _ if starts(&["/quarantine"]) => "spt",
                 _ => "pt",

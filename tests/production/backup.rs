@@ -5,6 +5,102 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use super::*;
 
+/// Saves all that the command prints, as `>FILE 2>&1` does.
+fn new_recovery_key(world: &World, file: &str) -> String {
+    let Outcome { stdout, stderr, .. } = world.cli("recovery-key new");
+    world.write(file, &format!("{stdout}{stderr}"));
+    stdout.trim().into()
+}
+
+/// Whether the keys in one file are enough to restore a backup on a new machine.
+fn opens(world: &World, keys: &str, backup: &str) -> bool {
+    let empty = tempfile::tempdir_in(world.path("")).unwrap();
+    world.porthole(&format!("restore {backup} --recovery-key {keys} --dir")).arg(empty.path()).run().status
+        == 0
+}
+
+fn lose_control(world: &mut World) {
+    world.end(Signal::TERM);
+    fs::remove_dir_all(world.path("state/control")).unwrap();
+}
+
+#[test]
+fn a_backup_opens_only_for_its_installation_or_with_the_recovery_key() {
+    let mut world = World::start();
+    agent(&world, "app");
+    let master_key = fs::read(world.path("state/control/master-key")).unwrap();
+    let early = world.cli("backup early");
+    let written = fs::read(world.path("early")).unwrap();
+    assert!(
+        [&master_key[..], b"api.example.test"]
+            .iter()
+            .all(|part| memchr::memmem::find(&written, part).is_none())
+    );
+    assert!(written.starts_with(b"age-encryption.org/v1\n"));
+    early.refused("run `porthole recovery-key new`");
+    world.cli("recovery-key show").refused("there is no recovery key");
+
+    let key = new_recovery_key(&world, "key");
+    world.cli("backup saved").ok();
+    assert_eq!(
+        shell(&format!("grep -rqF {key} {:?} {:?}", world.path("state/control"), world.path("log"))).status,
+        1
+    );
+
+    // What was stolen before a rotation opens nothing that is made after it, and no restore brings it back.
+    world.write("stolen", &world.read("state/control/backup-keys"));
+    world.cli("master-key rotate").ok();
+    new_recovery_key(&world, "next-key");
+    ["restore early", "restore saved", "backup later"].iter().for_each(|order| _ = world.cli(order).ok());
+    let opens_later = ["stolen", "key", "next-key"].map(|keys| opens(&world, keys, "later"));
+    assert_eq!(opens_later, [false, false, true]);
+
+    lose_control(&mut world);
+    world.write("typo", &key[..key.len() - 1]);
+    for (flags, reason) in [
+        ("", "--recovery-key"),
+        ("--recovery-key next-key", "no key here opens this backup"),
+        ("--recovery-key typo", "cut short or mistyped"),
+        ("--recovery-key root.pem", "holds no key"),
+        ("--recovery-key /dev/zero", "more than 65536 bytes"),
+        (&format!("--recovery-key {key}"), "takes a file"),
+    ] {
+        world.cli(&format!("restore saved {flags}")).refused(reason);
+    }
+    assert_eq!(fs::read_dir(world.path("state/control")).unwrap().count(), 0);
+    world.write("key", &format!("\u{feff}# for the server\n{}", world.read("key")).replace('\n', "\r\n"));
+    world.cli("restore saved --recovery-key key").ok();
+    world.up();
+    assert_eq!(world.sandbox("app").curl("https://api.example.test/key").ok(), "accepted 200");
+    world.cli("backup again").ok();
+    assert!(opens(&world, "key", "again"));
+
+    // As on a new machine, where the package has already started an installation of its own.
+    let root = world.read("root.pem");
+    lose_control(&mut world);
+    world.up();
+    world.cli("restore later").refused("--recovery-key");
+    world.cli("restore later --recovery-key next-key").ok();
+    assert_eq!(world.sandbox("app").curl("https://api.example.test/key").ok(), "accepted 200");
+    assert_eq!(world.cli("ca").ok(), root);
+}
+
+#[test]
+fn a_backup_without_the_master_key_is_encrypted_and_needs_only_that_key() {
+    let mut world = World::start();
+    agent(&world, "app");
+    world.cli("backup keyless --without-master-key").ok();
+    assert!(memchr::memmem::find(&fs::read(world.path("keyless")).unwrap(), b"api.example.test").is_none());
+    fs::copy(world.path("state/control/master-key"), world.path("master-key")).unwrap();
+    lose_control(&mut world);
+
+    world.cli("restore keyless").refused("control/master-key");
+    fs::copy(world.path("master-key"), world.path("state/control/master-key")).unwrap();
+    world.cli("restore keyless").ok();
+    world.up();
+    assert_eq!(world.sandbox("app").curl("https://api.example.test/key").ok(), "accepted 200");
+}
+
 #[test]
 fn a_live_restore_takes_settings_back_and_no_revocation() {
     let world = World::start();
@@ -14,7 +110,7 @@ fn a_live_restore_takes_settings_back_and_no_revocation() {
     let gone = world.web_server(Driver::Process, "");
     let of_gone = gone.preview("3000");
     app.set("--delete-after 1h");
-    ["port app 3000 --public", "port web 3000 --public", "backup saved"]
+    ["port app 3000 --public", "port web 3000 --public", "recovery-key new", "backup saved"]
         .iter()
         .for_each(|order| _ = world.cli(order).ok());
     world.cli("backup saved").refused("--force replaces it");
@@ -32,7 +128,9 @@ fn a_live_restore_takes_settings_back_and_no_revocation() {
     let (later, newer) = (app.preview("3000"), world.create("newer", Driver::Process, "", "").id());
     world.cli("restore saved").refused("such as default/newer: --delete-newer");
     let whole = fs::read(world.path("saved")).unwrap();
-    for damaged in [&whole[..whole.len() / 2], b"nonsense", b""] {
+    let mut changed = whole.clone();
+    changed[whole.len() / 2] ^= 1;
+    for damaged in [&whole[..whole.len() / 2], &whole[..100], &changed, b"nonsense", b""] {
         fs::write(world.path("damaged"), damaged).unwrap();
         world.cli("restore damaged --delete-newer").refused("no backup of Porthole's, or a damaged one");
     }
@@ -65,7 +163,7 @@ fn a_live_restore_takes_settings_back_and_no_revocation() {
 fn a_lost_store_comes_back_around_its_running_sandboxes() {
     let mut world = World::start();
     let Preview { origin, token, link, .. } = agent(&world, "app").preview("3000");
-    ["backup saved", "backup keyless --without-master-key"]
+    ["recovery-key new", "backup saved", "backup keyless --without-master-key"]
         .iter()
         .for_each(|order| _ = world.cli(order).ok());
     world.end(Signal::KILL);
@@ -84,7 +182,8 @@ fn a_lost_store_comes_back_around_its_running_sandboxes() {
 fn a_store_from_a_newer_release_is_refused_and_left_as_it_is() {
     const USER_VERSION: u64 = 60;
     let mut world = World::start();
-    world.cli("backup saved").ok();
+    // The backups of 0.1.0 are not encrypted, so this one can be changed.
+    shell(&format!("tar -xOf '{FIXTURES}/released/0.1.0.tar.gz' backup >{:?}", world.path("saved"))).ok();
     let age = |file| {
         fs::File::options()
             .write(true)

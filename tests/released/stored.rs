@@ -16,12 +16,13 @@ fn unpack(world: &World, parts: &str) -> Value {
     serde_json::from_str(&world.read("notes.json")).unwrap()
 }
 
-/// An object may have gained fields.
+/// An object may have gained fields, and a policy warnings.
 #[track_caller]
 fn assert_has_all_of(present: &Value, released: &Value, place: &str) {
     match (present, released) {
         (Value::Object(_), Value::Object(fields)) => fields
             .iter()
+            .filter(|(name, _)| *name != "warnings")
             .for_each(|(name, field)| assert_has_all_of(&present[name], field, &format!("{place}.{name}"))),
         (Value::Array(present), Value::Array(items)) if present.len() == items.len() => {
             present.iter().zip(items).for_each(|(present, item)| assert_has_all_of(present, item, place))
@@ -58,7 +59,8 @@ fn assert_sandboxes_work(world: &World, notes: &Value) {
         let call = format!("exec {name} -- /usr/bin/curl -sS -m 100 http://www.example.test/respond");
         assert_eq!(world.cli(&call).ok(), "as asked", "{name}");
     }
-    assert!(!world.read("log").contains("cannot"));
+    let log = world.read("log");
+    assert!(["ERROR", "cannot read", "cannot adopt"].iter().all(|failure| !log.contains(failure)));
 }
 
 #[test]
@@ -84,4 +86,29 @@ fn a_backup_restores_where_the_installation_is_lost() {
         ["plugins", "slot", "created_at", "log", "usage", "bytes_in", "bytes_out", "state", "cause", "wakes"];
     assert_answers_as_released(&world, &notes, &lost);
     assert_sandboxes_work(&world, &notes);
+}
+
+#[test]
+fn the_root_serves_every_name_until_it_is_replaced_and_no_restore_brings_it_back() {
+    let (_turn, mut world) = (take_turn(), World::on_sqlite());
+    let notes = unpack(&world, "state backup");
+    world.configure("[api]\nlisten = '0.0.0.0:7070'");
+    world.up();
+    let released: Value = serde_json::from_str(notes["answers"]["ca"].as_str().unwrap()).unwrap();
+    assert_eq!(world.read("root.pem"), released["pem"].as_str().unwrap());
+    assert_contains(&world.cli("ca").stderr, "`porthole ca rotate`");
+    let preview = released_link(&world, &notes).origin;
+    // The customer's name is asked for in the handshake alone, so that nothing wakes.
+    let mut requests = [preview.as_str(), "https://localhost:7070/readyz", "https://shop.customer.test:8443"]
+        .map(|url| world.curl(url).header("Host: nobody.preview.test"));
+    let mut verified = || requests.each_mut().map(|request| request.0.run().status == 0);
+    assert_eq!(verified(), [true; 3]);
+
+    let new = world.cli("ca rotate").ok();
+    world.cli("restore backup").ok();
+    assert_eq!(verified(), [false; 3]);
+    world.write("root.pem", &new);
+    assert_eq!(verified(), [true, true, false]);
+    world.write("root.pem", &(new + &world.cli("ca --domain shop.customer.test").ok()));
+    assert_eq!(verified(), [true; 3]);
 }

@@ -77,7 +77,7 @@ fn a_new_master_key_opens_everything_and_the_old_one_nothing() {
     let (link, root) = (world.app("app").preview("3000").link, world.read("root.pem"));
     let key = world.path("state/control/master-key");
     let former = fs::read(&key).unwrap();
-    assert_eq!(world.cli("master-key rotate --json").json()["values"], 6);
+    assert_eq!(world.cli("master-key rotate --json").json()["values"], 7);
 
     world.restart_with_gateway("");
     assert!(is_accepted(&world.sandbox("agent")) && world.read("root.pem") == root);

@@ -25,7 +25,7 @@ use crate::storage;
 
 const MAX_PART_BYTES: usize = 256 << 10;
 /// For the other end to take an item, or to send the next. It may be writing a large file out.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Item {

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use porthole_config::life::{Lease, State, Status};
 use porthole_config::{Name, Port};
-use porthole_wire::transit::Ticket;
+use porthole_wire::transit::{Stowage, Ticket};
 use porthole_wire::watch::Definition;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,9 @@ pub(crate) struct Record {
     /// The latest whose files have been taken out of the archive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) unstowed: Option<Ticket>,
+    /// The latest whose file it has encrypted. A pledge can date from a version that did not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) encrypted: Option<Ticket>,
 }
 
 impl Record {
@@ -50,6 +53,7 @@ impl Record {
             listening: Vec::new(),
             pledge: None,
             unstowed: None,
+            encrypted: None,
         }
     }
 
@@ -63,13 +67,9 @@ impl Record {
         self.definition.transit.as_ref().is_some_and(|transit| self.pledge.as_ref() == Some(&transit.ticket))
     }
 
-    /// The transit that has put its files there, if they have not been taken out.
-    pub(crate) fn in_archive(&self) -> Option<&Ticket> {
-        self.definition
-            .stowage
-            .as_ref()
-            .map(|stowage| &stowage.ticket)
-            .filter(|ticket| self.unstowed.as_ref() != Some(ticket))
+    /// What is known of its files there, if they have not been taken out.
+    pub(crate) fn in_archive(&self) -> Option<&Stowage> {
+        self.definition.stowage.as_ref().filter(|stowage| self.unstowed.as_ref() != Some(&stowage.ticket))
     }
 
     pub(crate) fn load(folder: &Path) -> Result<Self> {

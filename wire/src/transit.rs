@@ -5,7 +5,7 @@
 //! decided. Control gives the sandbox away only on that pledge, and may call the transit off at any time before.
 
 use jiff::Timestamp;
-use porthole_config::{Name, SandboxId};
+use porthole_config::{Name, SandboxId, Secret};
 use serde::{Deserialize, Serialize};
 
 /// Names one transit. It has the form of an id, and only the two hosts are told it.
@@ -32,6 +32,19 @@ pub struct Stowage {
     pub ticket: Ticket,
     pub last_use: Timestamp,
     pub wakes: u64,
+    /// False for what a host of version 0.1.0 has written.
+    #[serde(default)]
+    pub is_encrypted: bool,
+}
+
+/// Encrypts and authenticates one file in the archive.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ArchiveKey(#[serde(serialize_with = "Secret::serialize_exposed")] pub Secret);
+
+impl PartialEq for ArchiveKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.expose() == other.0.expose()
+    }
 }
 
 /// What a gateway keeps of a sandbox, as the text of its files.

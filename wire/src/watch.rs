@@ -25,7 +25,7 @@ use crate::host::Refusal;
 use crate::kit::{KitChange, StoredSecret};
 use crate::meters::Reading;
 use crate::token::{PublicKey, Revocations};
-use crate::transit::{Belongings, Stowage, Ticket, Transit};
+use crate::transit::{ArchiveKey, Belongings, Stowage, Ticket, Transit};
 
 /// From control to a role.
 #[derive(Debug, Serialize, Deserialize)]
@@ -108,6 +108,9 @@ pub enum Report {
         id: SandboxId,
         ticket: Ticket,
         last_use: Timestamp,
+        /// Whether it has encrypted what it has put in the archive.
+        #[serde(default)]
+        is_encrypted: bool,
     },
     /// From either host of a transit.
     Stranded {
@@ -355,6 +358,9 @@ pub struct Definition {
     /// Until it has run again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stowage: Option<Stowage>,
+    /// For the files that this host is to write to the archive or to read from there.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub archive_keys: BTreeMap<Ticket, ArchiveKey>,
 }
 
 /// For a control that is not in office, so that it can take over, and end the calls that it still serves.
@@ -366,12 +372,18 @@ pub enum DeputyChange {
         api: Secret,
         /// What vouches for the API's certificate.
         authority: Authority,
+        #[serde(default)]
+        backup: Option<BackupKeyFile>,
     },
     /// The store is about to be sealed with this one.
     NextMasterKey(MasterKey),
     /// Since version 2: the fingerprints of all API keys that have not been revoked.
     ValidApiKeys(BTreeSet<String>),
 }
+
+/// The installation's own keys for backups, one a line.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BackupKeyFile(#[serde(serialize_with = "Secret::serialize_exposed")] pub Secret);
 
 #[derive(Serialize, Deserialize)]
 pub struct MasterKey(pub Vec<u8>);

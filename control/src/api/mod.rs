@@ -78,7 +78,7 @@ pub(crate) fn router(service: Arc<Service>) -> Router {
 fn routes() -> (Router<Arc<Service>>, serde_json::Value) {
     let (routes, mut description) = OpenApiRouter::with_openapi(Description::openapi())
         .routes(routes!(system::get_status))
-        .routes(routes!(system::get_root_certificate))
+        .routes(routes!(system::get_root_certificate, system::rotate_root_certificate))
         .routes(routes!(system::list_certificates))
         .routes(routes!(system::list_signing_keys, system::rotate_signing_key))
         .routes(routes!(sandboxes::list_sandboxes, creation::create_sandbox))
@@ -125,6 +125,7 @@ fn routes() -> (Router<Arc<Service>>, serde_json::Value) {
         .routes(routes!(keys::list_tenants))
         .routes(routes!(keys::read_audit))
         .routes(routes!(backup::back_up, backup::restore))
+        .routes(routes!(backup::get_recovery_key, backup::create_recovery_key))
         .routes(routes!(monitoring::get_metrics))
         .routes(routes!(monitoring::get_stats))
         .routes(routes!(monitoring::get_census))

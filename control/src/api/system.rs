@@ -1,16 +1,21 @@
 //! Routes about the installation as a whole.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::State;
 use porthole_wire::Role;
+use porthole_wire::watch::EdgeChange;
 
 use super::Shared;
+use super::extract::Parameters;
 use crate::error::{Error, Result};
+use crate::feeds::unconfirmed;
 use crate::model::{
-    Applied, CertificateStatus, HookSecret, RoleStatus, RootCertificate, SigningKey, SystemStatus,
+    Applied, CertificateStatus, HookSecret, RoleStatus, RootCertificate, RootQuery, SigningKey, SystemStatus,
 };
 use crate::store::Purpose;
-use crate::{acme, views};
+use crate::{acme, roots, views};
 
 /// Which roles are running and up to date.
 #[utoipa::path(get, path = "/v1/status", tag = "system", responses((status = 200, body = SystemStatus), Error))]
@@ -26,11 +31,30 @@ pub(super) async fn get_status(State(service): Shared) -> Json<SystemStatus> {
     })
 }
 
-/// The root certificate of previews.
-#[utoipa::path(get, path = "/v1/ca", tag = "system", responses((status = 200, body = RootCertificate), Error))]
-pub(super) async fn get_root_certificate(State(service): Shared) -> Result<Json<RootCertificate>> {
-    let authority = service.transact(|tx| tx.authority(Purpose::Previews)).await?;
-    Ok(Json(RootCertificate { pem: authority.certificate }))
+/// The local roots: that of previews, and then the API's if that has TLS.
+#[utoipa::path(get, path = "/v1/ca", tag = "system", params(RootQuery),
+    responses((status = 200, body = RootCertificate), Error))]
+pub(super) async fn get_root_certificate(
+    State(service): Shared,
+    Parameters(query): Parameters<RootQuery>,
+) -> Result<Json<RootCertificate>> {
+    let shared = Arc::clone(&service);
+    service.transact(move |tx| roots::to_trust(tx, &shared.settings, query.domain.as_ref())).await.map(Json)
+}
+
+/// Replace the keys of all local roots. Clients must then trust the new roots, and should drop the former ones.
+#[utoipa::path(post, path = "/v1/ca", tag = "system", responses((status = "2XX", body = Applied<RootCertificate>), Error))]
+pub(super) async fn rotate_root_certificate(State(service): Shared) -> Result<Applied<RootCertificate>> {
+    let shared = Arc::clone(&service);
+    let replaced = service.change(move |tx, news| {
+        tx.replace_authority(Purpose::Previews)?;
+        tx.replace_authority(Purpose::Api)?;
+        news.edge.push(EdgeChange::Authority(roots::for_previews(tx, &shared.settings)?));
+        roots::to_trust(tx, &shared.settings, None)
+    });
+    let mut replaced = replaced.await?;
+    replaced.unconfirmed.extend(unconfirmed(roots::install(&service).await?).await);
+    Ok(replaced)
 }
 
 /// The secret with which calls of hooks' URLs are signed.

@@ -13,7 +13,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use porthole_wire::channel::Sender;
 use porthole_wire::cluster::{Membership, Protocol};
-use porthole_wire::watch::{self, DeputyChange, Follower, MasterKey, Report, Update};
+use porthole_wire::watch::{self, BackupKeyFile, DeputyChange, Follower, MasterKey, Report, Update};
 use porthole_wire::{Role, StateDir, accept, tenure, write_atomically};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split};
 use tokio::net::TcpListener;
@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use crate::connections::Connection;
 use crate::server::Entrance;
 use crate::store::{Address, MASTER_KEY, NEXT_MASTER_KEY, Store};
-use crate::{error, first_key, revocation};
+use crate::{BackupKeys, error, first_key, revocation};
 
 /// How long a client waits for a control to take office.
 const VACANCY_TOLERATED: Duration = Duration::from_secs(4);
@@ -80,10 +80,13 @@ impl Follower for &Deputy<'_> {
         let folder = self.state.of(Role::Control);
         for change in update.changes {
             match change {
-                DeputyChange::Keys { master: MasterKey(master), api, authority } => {
+                DeputyChange::Keys { master: MasterKey(master), api, authority, backup } => {
                     write_atomically(&folder.join(MASTER_KEY), &master)?;
                     first_key::write(self.state, &api)?;
-                    self.entrance.vouch_with(authority)?;
+                    self.entrance.identity.issue_from(&authority)?;
+                    if let Some(BackupKeyFile(lines)) = backup {
+                        BackupKeys::from_lines(lines.expose().as_bytes()).add_to(&folder)?;
+                    }
                 }
                 DeputyChange::NextMasterKey(MasterKey(next)) => {
                     write_atomically(&folder.join(NEXT_MASTER_KEY), &next)?

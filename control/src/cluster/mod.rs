@@ -12,7 +12,7 @@ use std::time::Duration;
 use porthole_config::Name;
 use porthole_config::settings::Duty;
 use porthole_wire::cluster::{Membership, Papers, Roster, Standing};
-use porthole_wire::watch::{DeputyChange, MasterKey};
+use porthole_wire::watch::{BackupKeyFile, DeputyChange, MasterKey};
 use porthole_wire::{Role, StateDir};
 use tokio::time::sleep;
 
@@ -21,7 +21,7 @@ use crate::model::Labels;
 use crate::roles::Subscriber;
 use crate::service::Service;
 use crate::store::{MOVED, MachineRow, Purpose, Store, Tx};
-use crate::{first_key, transit};
+use crate::{BackupKeys, first_key, roots, transit};
 
 const HEARTBEAT_PAUSE: Duration = Duration::from_secs(2);
 
@@ -165,7 +165,8 @@ pub(crate) fn keys(service: &Service, store: &mut Store) -> Result<DeputyChange>
     Ok(DeputyChange::Keys {
         master: MasterKey(store.master_key()?),
         api: first_key::read(&service.state),
-        authority: store.transact(|tx| tx.authority(Purpose::Previews))?,
+        authority: store.transact(|tx| roots::for_api(tx, &service.settings))?,
+        backup: Some(BackupKeyFile(BackupKeys::load_or_create(&service.state.of(Role::Control))?.join("\n"))),
     })
 }
 

@@ -1,6 +1,7 @@
 //! The bodies of the API's requests and answers.
 
 mod access;
+mod backups;
 mod egress;
 mod hosts;
 mod sandboxes;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 pub use self::access::*;
+pub use self::backups::*;
 pub use self::egress::*;
 pub use self::hosts::*;
 pub use self::sandboxes::*;
@@ -88,27 +90,17 @@ pub struct Interval {
 #[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct BackupQuery {
-    /// Leave out what opens its secrets, to keep that elsewhere.
-    pub without_master_key: bool,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
-#[serde(default, deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub struct RestoreQuery {
-    /// Delete the sandboxes and snapshots that the backup lacks. Without this they are a reason to refuse.
-    pub delete_newer: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Restored {
-    pub sandboxes: u32,
+pub struct RootQuery {
+    /// Get the root for this customer's domain instead.
+    pub domain: Option<HostName>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct RootCertificate {
     pub pem: String,
+    /// False for the root that version 0.1.0 made, which can sign for any name.
+    #[serde(default)]
+    pub constrained: bool,
 }
 
 /// A request's body is this, and then any number of `ExecInput`. The program's input ends with the body.

@@ -1,4 +1,5 @@
-//! A backup is a copy of the store with one more table, `backup`, which may hold the master key.
+//! A backup is a copy of the store with one more table, `backup`, which may hold the master key. It leaves
+//! control only encrypted.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -10,9 +11,11 @@ use porthole_wire::write_atomically;
 use rusqlite::{Connection, OpenFlags};
 use tempfile::{NamedTempFile, TempPath};
 
+use super::keys::PUT_AUTHORITY;
 use super::{
     Address, DATABASE, Database, MASTER_KEY, MIGRATIONS, Purpose, Server, Store, TooNew, connect, transfer,
 };
+use crate::backup_keys::{self, BackupKeys, Protection};
 use crate::error::{Error, Result};
 use crate::seal::MasterKey;
 
@@ -27,8 +30,13 @@ pub(crate) fn draft(folder: &Path) -> Result<NamedTempFile> {
 }
 
 /// On a connection of its own, so that it holds up no change.
-pub(crate) fn copy(folder: &Path, address: Option<&Address>, master_key: Option<&[u8]>) -> Result<File> {
-    let draft = draft(folder)?;
+pub(crate) fn copy(
+    folder: &Path,
+    address: Option<&Address>,
+    master_key: Option<&[u8]>,
+    protection: &Protection,
+) -> Result<File> {
+    let (draft, encrypted) = (draft(folder)?, draft(folder)?.into_file());
     if let Some(address) = address {
         let file = Database::Sqlite(connect(draft.path(), &MIGRATIONS)?);
         transfer::copy(&Database::Postgres(Server::visit(address)?.into()), &file)?;
@@ -38,7 +46,14 @@ pub(crate) fn copy(folder: &Path, address: Option<&Address>, master_key: Option<
             .execute("VACUUM INTO ?", [draft.path().to_string_lossy()])?;
     }
     Connection::open(draft.path())?.execute("CREATE TABLE backup AS SELECT ? AS master_key", [master_key])?;
-    Ok(draft.into_file())
+    protection.encrypt(draft.as_file(), &encrypted).map(|()| encrypted)
+}
+
+/// Tries the recovery keys and those in `folder`, and leaves the result there.
+pub(crate) fn decrypt(folder: &Path, backup: impl Read, recovery_keys: BackupKeys) -> Result<TempPath> {
+    let (keys, draft) = (BackupKeys::load(folder)?.and(recovery_keys), draft(folder)?);
+    let master_key = fs::read(folder.join(MASTER_KEY)).unwrap_or_default();
+    keys.decrypt(&master_key, backup, draft.as_file()).map(|()| draft.into_temp_path())
 }
 
 impl Store {
@@ -59,10 +74,13 @@ impl Store {
         if !delete_newer {
             refuse_if_newer(&connection)?;
         }
-        let (own_key, own_root) =
-            (self.master_key()?, self.transact(|tx| tx.authority(Purpose::Previews))?.certificate);
-        let is_ours =
-            connection.prepare("SELECT 1 FROM main.authorities WHERE certificate = ?")?.exists([own_root])?;
+        // The SSH gateway's key is never replaced, so it tells one installation from another.
+        let (own_key, own_identity) =
+            (self.master_key()?, self.transact(|tx| tx.authority(Purpose::Ssh))?.certificate);
+        let is_ours = connection
+            .prepare("SELECT 1 FROM main.authorities WHERE certificate = ?")?
+            .exists([own_identity])?;
+        self.keep_present_keys(&connection, &MasterKey::from_bytes(&key)?, is_ours)?;
         connection.execute("UPDATE backup SET master_key = ?", [&key])?;
         connection.execute_batch(include_str!("restore.sql"))?;
         connection.execute_batch("DETACH live; PRAGMA journal_mode = DELETE")?;
@@ -79,6 +97,18 @@ impl Store {
         if is_ours && key != own_key { self.reseal(&own_key).map(drop) } else { Ok(()) }
     }
 
+    /// A root or a recovery key that has been replaced must not come back, and what is in the archive must still open.
+    fn keep_present_keys(&mut self, backup: &Connection, its_key: &MasterKey, is_ours: bool) -> Result<()> {
+        let own = [Purpose::Previews, Purpose::Api, Purpose::Archive].into_iter().filter(|_| is_ours);
+        for purpose in own.chain([Purpose::Recovery]) {
+            if let Some(present) = self.transact(|tx| tx.stored_authority(purpose))? {
+                let sealed = its_key.seal(&purpose.place(), &present.key)?;
+                backup.execute(PUT_AUTHORITY, (purpose.name(), present.certificate, sealed))?;
+            }
+        }
+        Ok(())
+    }
+
     fn open_backup(&self, path: &Path) -> Result<(Connection, Vec<u8>)> {
         let check = || {
             let connection = Connection::open(path)?;
@@ -86,19 +116,13 @@ impl Store {
             let verdict: String = connection.query_row("PRAGMA integrity_check", [], |row| row.get(0))?;
             Ok::<_, rusqlite::Error>((verdict == "ok").then_some(key))
         };
-        let key = check()
-            .ok()
-            .flatten()
-            .ok_or(Error::Invalid("this is no backup of Porthole's, or a damaged one".into()))?;
+        let key = check().ok().flatten().ok_or_else(backup_keys::damaged)?;
         let key = key.map_or_else(|| self.master_key(), Ok)?;
         let connection = connect(path, &MIGRATIONS).map_err(|error| Error::Invalid(format!("{error:#}")))?;
         let sql = "SELECT sealed_key FROM authorities WHERE purpose = 'previews'";
         let sealed = connection.query_row(sql, [], |row| row.get(0))?;
-        MasterKey::from_bytes(&key).and_then(|key| key.open("authorities/previews", sealed)).map_err(|_| {
-            Error::Invalid(format!(
-                "this backup has no master key, and control/{MASTER_KEY} is not its own: put that there, in a state folder with no store"
-            ))
-        })?;
+        let opened = MasterKey::from_bytes(&key).and_then(|key| key.open(&Purpose::Previews.place(), sealed));
+        opened.map_err(|_| backup_keys::lacks_master_key())?;
         Ok((connection, key))
     }
 }
@@ -106,16 +130,15 @@ impl Store {
 /// For when control is not running. A store that cannot be opened is set aside, once the backup has proved good.
 pub(crate) fn restore_at_rest(
     folder: &Path,
-    mut backup: impl Read,
+    backup: impl Read,
+    recovery_keys: BackupKeys,
     delete_newer: bool,
 ) -> anyhow::Result<()> {
-    let mut restore_into = |mut store: Store, folder: &Path| {
-        let mut draft = draft(folder)?;
-        std::io::copy(&mut backup, &mut draft)?;
-        store.restore(draft.into_temp_path(), delete_newer)
-    };
+    // Opening a store clears drafts away, so the backup is decrypted after that.
+    let restore_into =
+        |mut store: Store| store.restore(decrypt(folder, backup, recovery_keys)?, delete_newer);
     match folder.join(DATABASE).exists().then(|| Store::open(folder, None)) {
-        Some(Ok(store)) => return Ok(restore_into(store, folder)?),
+        Some(Ok(store)) => return Ok(restore_into(store)?),
         Some(Err(error)) if error.is::<TooNew>() => return Err(error),
         _ => {}
     }
@@ -123,7 +146,7 @@ pub(crate) fn restore_at_rest(
     if MasterKey::load(&folder.join(MASTER_KEY)).is_ok() {
         fs::copy(folder.join(MASTER_KEY), fresh.path().join(MASTER_KEY))?;
     }
-    restore_into(Store::open(fresh.path(), None)?, fresh.path())?;
+    restore_into(Store::open(fresh.path(), None)?)?;
     let aside = |name: &str| folder.join(format!("before-restore-{}-{name}", Timestamp::now().as_second()));
     for name in [DATABASE, &format!("{DATABASE}-wal"), &format!("{DATABASE}-shm"), MASTER_KEY] {
         if folder.join(name).exists() {

@@ -1,10 +1,13 @@
 //! Certificate authorities and the keys that sign tokens.
 
+use age::pq::Recipient;
+use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use porthole_config::Secret;
-use porthole_wire::authority::Authority;
+use porthole_config::{SandboxId, Secret};
+use porthole_wire::authority::{self, Authority};
 use porthole_wire::token::Signer;
+use porthole_wire::transit::{ArchiveKey, Ticket};
 
 use super::Tx;
 use super::columns::ordinal;
@@ -16,49 +19,110 @@ use crate::random;
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Previews,
+    Api,
     Interception,
     Cluster,
-    /// No authorities, but kept like them: the SSH gateway's key, and the secret that signs calls of hooks.
+    /// No authorities, but kept like them: the SSH gateway's key, the secret that signs calls of hooks, the secret
+    /// from which the archive's keys are derived, and the public half of the recovery key.
     Ssh,
     Hooks,
+    Archive,
+    Recovery,
 }
+
+impl Purpose {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Previews => "previews",
+            Self::Api => "api",
+            Self::Interception => "interception",
+            Self::Cluster => "cluster",
+            Self::Ssh => "ssh",
+            Self::Hooks => "hooks",
+            Self::Archive => "archive",
+            Self::Recovery => "recovery",
+        }
+    }
+
+    /// What its key is sealed to.
+    pub(super) fn place(self) -> String {
+        format!("authorities/{}", self.name())
+    }
+
+    fn generate(self) -> anyhow::Result<Authority> {
+        let secret = || BASE64_STANDARD.encode(random::bytes::<32>());
+        Ok(match self {
+            Self::Previews | Self::Api => Authority::generate_constrained()?,
+            // The random part tells the roots of two installations apart in one trust store.
+            Self::Interception | Self::Cluster => {
+                Authority::generate(&format!("Porthole {} {}", self.name(), random::text::<6>()))?
+            }
+            Self::Ssh => super::ssh::generate_host_key()?,
+            Self::Hooks => without_certificate(format!("whsec_{}", secret())),
+            Self::Archive => without_certificate(secret()),
+            Self::Recovery => anyhow::bail!("only the operator makes a recovery key"),
+        })
+    }
+}
+
+pub(super) const PUT_AUTHORITY: &str =
+    "INSERT INTO authorities (purpose, certificate, sealed_key) VALUES (?1, ?2, ?3)
+     ON CONFLICT (purpose) DO UPDATE SET certificate = ?2, sealed_key = ?3";
 
 impl Tx<'_> {
     /// Makes it when it is first asked for.
     pub(crate) fn authority(&self, purpose: Purpose) -> Result<Authority> {
-        let (kind, purpose) = (
-            purpose,
-            match purpose {
-                Purpose::Previews => "previews",
-                Purpose::Interception => "interception",
-                Purpose::Cluster => "cluster",
-                Purpose::Ssh => "ssh",
-                Purpose::Hooks => "hooks",
-            },
-        );
-        let place = format!("authorities/{purpose}");
-        let stored = self.row("SELECT * FROM authorities WHERE purpose = ?", [purpose], |row| {
+        self.stored_authority(purpose)?.map_or_else(|| self.replace_authority(purpose), Ok)
+    }
+
+    pub(crate) fn replace_authority(&self, purpose: Purpose) -> Result<Authority> {
+        let authority = purpose.generate()?;
+        self.put_authority(purpose, &authority).map(|()| authority)
+    }
+
+    /// Keeps the stored root for as long as it is equivalent, so that its fingerprint stays the same.
+    pub(crate) fn reissue_root(
+        &self,
+        purpose: Purpose,
+        reissue: impl FnOnce(&Authority) -> Result<Authority, authority::Error>,
+    ) -> Result<Authority> {
+        let stored = self.authority(purpose)?;
+        match reissue(&stored).map_err(anyhow::Error::new)? {
+            wanted if wanted.is_equivalent_to(&stored.certificate) => Ok(stored),
+            wanted => self.put_authority(purpose, &wanted).map(|()| wanted),
+        }
+    }
+
+    /// Each archiving has its own key, so a host that has once had a sandbox cannot read its later files.
+    pub(crate) fn archive_key(&self, id: &SandboxId, ticket: &Ticket) -> Result<ArchiveKey> {
+        let secret =
+            hmac::Key::new(hmac::HMAC_SHA256, self.authority(Purpose::Archive)?.key.expose().as_bytes());
+        let key = hmac::sign(&secret, format!("{id}/{ticket}").as_bytes());
+        Ok(ArchiveKey(Secret::new(BASE64_STANDARD.encode(key))))
+    }
+
+    pub(crate) fn recovery_key(&self) -> Result<Option<Recipient>> {
+        let stored = self.stored_authority(Purpose::Recovery)?;
+        Ok(stored.map(|stored| stored.key.expose().parse()).transpose().map_err(anyhow::Error::msg)?)
+    }
+
+    /// It is public, but sealed all the same: whoever could replace it in the database could read the next backup.
+    pub(crate) fn put_recovery_key(&self, key: &Recipient) -> Result<()> {
+        self.put_authority(Purpose::Recovery, &without_certificate(key.to_string()))
+    }
+
+    pub(super) fn stored_authority(&self, purpose: Purpose) -> Result<Option<Authority>> {
+        self.row("SELECT * FROM authorities WHERE purpose = ?", [purpose.name()], |row| {
             Ok(Authority {
                 certificate: row.get("certificate")?,
-                key: self.key.open(&place, row.get("sealed_key")?)?,
+                key: self.key.open(&purpose.place(), row.get("sealed_key")?)?,
             })
-        })?;
-        if let Some(authority) = stored {
-            return Ok(authority);
-        }
-        let authority = match kind {
-            Purpose::Hooks => Authority {
-                certificate: String::new(),
-                key: Secret::new(format!("whsec_{}", BASE64_STANDARD.encode(random::bytes::<32>()))),
-            },
-            Purpose::Ssh => super::ssh::generate_host_key().map_err(anyhow::Error::new)?,
-            // The random part tells the roots of two installations apart in one trust store.
-            _ => Authority::generate(&format!("Porthole {purpose} {}", random::text::<6>()))
-                .map_err(anyhow::Error::new)?,
-        };
-        let row = (purpose, &authority.certificate, self.key.seal(&place, &authority.key)?);
-        self.write("INSERT INTO authorities (purpose, certificate, sealed_key) VALUES (?, ?, ?)", row)?;
-        Ok(authority)
+        })
+    }
+
+    fn put_authority(&self, purpose: Purpose, Authority { certificate, key }: &Authority) -> Result<()> {
+        self.write(PUT_AUTHORITY, (purpose.name(), certificate, self.key.seal(&purpose.place(), key)?))
+            .map(drop)
     }
 
     pub(crate) fn has_founded_cluster(&self) -> Result<bool> {
@@ -98,4 +162,8 @@ impl Tx<'_> {
             Ok((Signer::new(&key).map_err(anyhow::Error::new)?, row.get("current")?))
         })
     }
+}
+
+fn without_certificate(key: String) -> Authority {
+    Authority { certificate: String::new(), key: Secret::new(key) }
 }

@@ -11,7 +11,7 @@ UPDATE sandboxes SET is_made = 1, state = 'stopped', settled_state = 'stopped', 
 
 -- Of one that this installation has deleted, it is not known what was revoked before that. So all is.
 CREATE TEMP TABLE known AS SELECT id FROM live.sandboxes UNION SELECT id FROM main.sandboxes
-WHERE EXISTS (SELECT certificate FROM main.authorities WHERE purpose = 'previews' INTERSECT SELECT certificate FROM live.authorities);
+WHERE EXISTS (SELECT certificate FROM main.authorities WHERE purpose = 'ssh' INTERSECT SELECT certificate FROM live.authorities);
 UPDATE sandboxes SET token_generation = token_generation + 1000000, revoked_at = unixepoch(), ports = '{}' WHERE id IN known;
 DELETE FROM tokens WHERE sandbox IN known;
 DELETE FROM ssh_keys WHERE sandbox IN known;

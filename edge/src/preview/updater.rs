@@ -50,8 +50,12 @@ impl Follower for Updater {
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         let directory = &self.directory;
         let (mut routed, mut verifier) = (HashSet::new(), None);
-        let is_certificate =
-            |change: &_| matches!(change, EdgeChange::Certificate(_) | EdgeChange::CertificateDropped { .. });
+        let is_certificate = |change: &_| {
+            matches!(
+                change,
+                EdgeChange::Authority(_) | EdgeChange::Certificate(_) | EdgeChange::CertificateDropped { .. }
+            )
+        };
         let changes_certificates = update.is_snapshot || update.changes.iter().any(is_certificate);
         if update.is_snapshot {
             self.kept = Kept::default();

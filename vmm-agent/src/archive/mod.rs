@@ -1,5 +1,6 @@
 //! Where archived sandboxes are: each is one parcel, named by its id and by the transit that put it there.
 
+pub(crate) mod encryption;
 mod s3;
 
 use std::io::ErrorKind;

@@ -1,12 +1,15 @@
 //! Puts a hibernated sandbox in the archive, and takes it out again.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use porthole_config::life::State;
 use porthole_wire::host::Refusal;
-use porthole_wire::transit::Ticket;
+use porthole_wire::transit::{ArchiveKey, Stowage, Ticket};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
 
 use super::Guest;
-use crate::parcel::{Item, Packer, Unpacker};
+use crate::archive::encryption::{decrypt, encrypt};
+use crate::parcel::{Item, PATIENCE, Packer, Unpacker};
 
 const BUFFER_BYTES: usize = 1 << 20;
 
@@ -17,31 +20,50 @@ impl Guest {
             state == State::Hibernated,
             Refusal::Conflict(format!("a {state} sandbox cannot be archived"))
         );
-        let is_wanted = self.is_wanted.notified();
+        let (is_wanted, key) = (self.is_wanted.notified(), self.archive_key(ticket).await?);
         self.unstow().await?;
-        let (mut writer, reader) = tokio::io::duplex(BUFFER_BYTES);
+        let (writer, reader) = tokio::io::duplex(BUFFER_BYTES);
         let pack = async move {
+            let mut writer = encrypt(&key, writer).await?;
             let packer = &mut Packer(&mut writer);
             self.pack(packer).await?;
-            packer.add(Item::End, &[]).await
+            packer.add(Item::End, &[]).await?;
+            Ok(timeout(PATIENCE, writer.shutdown()).await??)
         };
         tokio::select! {
             put = async { tokio::try_join!(archive.put(&self.id, ticket, reader), pack) } => put?,
             () = is_wanted => bail!(Refusal::Conflict("the sandbox was asked for while it was being archived".into())),
         };
+        self.record.lock().await.encrypted = Some(ticket.clone());
         self.pledge(ticket).await
     }
 
     /// Does nothing unless the sandbox's files are in the archive. They stay there until control has forgotten them.
     pub(super) async fn unstow(&self) -> Result<()> {
-        let Some(ticket) = self.record.lock().await.in_archive().cloned() else { return Ok(()) };
+        let Some(stowage) = self.record.lock().await.in_archive().cloned() else { return Ok(()) };
+        self.fetch(&stowage).await.context("cannot use the sandbox's file in the archive")?;
+        let mut record = self.record.lock().await;
+        (record.unstowed, record.booted) = (Some(stowage.ticket), true);
+        record.save(&self.folder).await.inspect_err(|_| record.unstowed = None)
+    }
+
+    async fn fetch(&self, stowage: &Stowage) -> Result<()> {
         // Visitors read a refusal, and only the owner a failure.
         let archive = self.site.archive().map_err(|refusal| Refusal::Failed(refusal.to_string()))?;
-        let mut parcel = archive.get(&self.id, &ticket).await?;
+        let mut parcel = archive.get(&self.id, &stowage.ticket).await?;
+        // Control says whether it is encrypted. If the file did, whoever can write it could opt out.
+        if stowage.is_encrypted {
+            let key = self.archive_key(&stowage.ticket).await?;
+            parcel = Box::pin(timeout(PATIENCE, decrypt(&key, parcel)).await??);
+        }
         let (_, last) = self.unpack(&mut Unpacker(&mut parcel)).await?;
-        ensure!(matches!(last, Item::End), "what the archive has of the sandbox is damaged");
-        let mut record = self.record.lock().await;
-        (record.unstowed, record.booted) = (Some(ticket.clone()), true);
-        record.save(&self.folder).await.inspect_err(|_| record.unstowed = None)
+        let is_over = timeout(PATIENCE, parcel.read(&mut [0])).await?? == 0;
+        ensure!(matches!(last, Item::End) && is_over, "it is damaged");
+        Ok(())
+    }
+
+    async fn archive_key(&self, ticket: &Ticket) -> Result<ArchiveKey> {
+        let key = self.record.lock().await.definition.archive_keys.get(ticket).cloned();
+        key.context("control has sent no key for the archive; upgrade control to this host's version")
     }
 }

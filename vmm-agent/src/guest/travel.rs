@@ -112,7 +112,10 @@ impl Guest {
         let is_free = outcome.is_err() && *leg != Leg::Arrival;
         let word = match outcome {
             Ok(()) if *leg == Leg::Arrival => None,
-            Ok(()) => Some(Report::LetGo { id, ticket, last_use: self.last_use().await }),
+            Ok(()) => {
+                let is_encrypted = self.record.lock().await.encrypted.as_ref() == Some(&ticket);
+                Some(Report::LetGo { id, ticket, last_use: self.last_use().await, is_encrypted })
+            }
             Err(error) => Some(Report::Stranded { id, ticket, reason: refusal(error) }),
         };
         self.word.send_replace(word.clone());

@@ -1,5 +1,7 @@
 //! Certificate authorities: control makes them, and the edge and the gateway issue from them.
 
+mod constraints;
+
 use std::io;
 use std::sync::Arc;
 
@@ -37,11 +39,9 @@ pub struct Leaf {
 }
 
 impl Authority {
+    /// Its root is good for any name.
     pub fn generate(common_name: &str) -> Result<Self, Error> {
-        let key = KeyPair::generate()?;
-        let mut params = params(Vec::new(), common_name, ROOT_LIFETIME)?;
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let (key, params) = (KeyPair::generate()?, root_params(common_name)?);
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: Secret::new(key.serialize_pem()) })
     }
 
@@ -83,6 +83,13 @@ impl Authority {
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         Ok((params.signed_by(&key, &issuer)?, key))
     }
+}
+
+fn root_params(common_name: &str) -> Result<CertificateParams, Error> {
+    let mut params = params(Vec::new(), common_name, ROOT_LIFETIME)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok(params)
 }
 
 fn params(names: Vec<String>, common_name: &str, lifetime: Duration) -> Result<CertificateParams, Error> {

@@ -1,0 +1,45 @@
+//! Backups, and the recovery key.
+
+use porthole_config::Secret;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+pub const RECOVERABLE_HEADER: &str = "porthole-recoverable";
+pub const RECOVERY_KEY_HEADER: &str = "porthole-recovery-key";
+
+#[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct BackupQuery {
+    /// Leave out what opens its secrets, to keep that elsewhere.
+    pub without_master_key: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct RestoreQuery {
+    /// Delete the sandboxes and snapshots that the backup lacks. Without this they are a reason to refuse.
+    pub delete_newer: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Restored {
+    pub sandboxes: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct RecoveryKey {
+    /// An age recipient.
+    pub public_key: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct NewRecoveryKey {
+    /// An age identity. It is shown only here.
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    #[schema(value_type = String)]
+    pub key: Secret,
+    /// Whether there was one before, which earlier backups still need.
+    pub replaced: bool,
+}

@@ -1,0 +1,40 @@
+//! `porthole ca`
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use http::Method;
+use porthole_config::HostName;
+use porthole_control::model::RootCertificate;
+
+use super::Context;
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub(super) struct Ca {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Print the root for this customer's domain instead
+    #[arg(long, value_name = "NAME")]
+    domain: Option<HostName>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Replace every local root, and print the new ones, which clients must then trust
+    Rotate,
+}
+
+impl Ca {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let (client, pem) = (context.client()?, |root: &RootCertificate| root.pem.clone());
+        if let Some(Command::Rotate) = self.command {
+            return context.output.confirm(&client.call(Method::POST, "/v1/ca").await?, pem);
+        }
+        let query = self.domain.map(|domain| format!("?domain={domain}")).unwrap_or_default();
+        let root: RootCertificate = client.call(Method::GET, &format!("/v1/ca{query}")).await?;
+        if !root.constrained {
+            eprintln!("warning: this root can sign for any name; `porthole ca rotate` replaces it");
+        }
+        context.output.show(&root, pem)
+    }
+}
