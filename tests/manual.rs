@@ -140,7 +140,7 @@ fn lay_out_what_examples_name(world: &World) {
     ] {
         world.write(name, text);
     }
-    for secret in ["aws-id", "aws-key", "github-app"] {
+    for secret in ["aws-id", "aws-key", "github-app", "shop"] {
         world.set_secret(secret, API_KEY);
     }
     symlink(Path::new(CHECKOUT).join("config"), world.path("config")).unwrap();

@@ -72,6 +72,16 @@ fn a_request_that_the_gateway_takes_for_another_protocol_does_not_pass_unread() 
 }
 
 #[test]
+fn a_server_that_only_the_guest_trusts_needs_an_opt_out_and_the_answer_says_so() {
+    let world = World::start();
+    let listener = format!("{SERVICES}:443:{}", world.path("stranger.pem").display());
+    let _server = world.internet.serve(fixture("app.py").arg(listener), 443);
+    let agent = world.governed_by("[[allow]]\nhosts = ['model.example.test']");
+    let answer = agent.curl("https://model.example.test/").ok();
+    assert!(answer.contains("add `inspect = false`") && answer.ends_with(" 502"), "{answer}");
+}
+
+#[test]
 fn a_client_that_cannot_be_inspected_is_told_the_line_to_add() {
     let world = World::start();
     let agent = world.governed_by("[[allow]]\nhosts = ['*.example.test']");

@@ -170,7 +170,11 @@ impl Internet {
             let protocol = Protocol::negotiated(secured.get_ref().1.alpn_protocol());
             anyhow::Ok(Upstream::handshake(secured, cord, protocol, route).await?)
         };
-        start.await.map_err(|error| trip.fail(Code::UpstreamFailed, format!("{error:#}")))
+        start.await.map_err(|error| {
+            let advice = trip.rules.evaluator.how_to_splice(&trip.attempt).filter(|_| name.is_some());
+            let advice = advice.map(|how| format!("; to leave TLS to the guest, {how}")).unwrap_or_default();
+            trip.fail(Code::UpstreamFailed, format!("{error:#}{advice}"))
+        })
     }
 
     async fn directly<T, F>(&self, trip: &mut Trip, connect: impl Fn(SocketAddr) -> F) -> Result<T, Failure>
