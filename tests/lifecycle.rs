@@ -183,3 +183,15 @@ fn a_request_that_a_stop_ends_does_not_start_the_sandbox_again() {
     waiting.line_with("upstream_failed");
     app.assert_is("stopped", 0);
 }
+
+#[test]
+fn a_stop_that_a_wake_follows_at_once_is_an_event() {
+    let world = World::start();
+    let sandbox = world.create("box", Driver::Process, "", "trap '' TERM; touch ready; sleep 1000");
+    eventually("it ignores SIGTERM", || sandbox.sh("test -e ready").status == 0);
+    let mut stop = world.porthole("sandbox stop box").in_background();
+    eventually("the stop has begun", || sandbox.show()["state"] != "running");
+    sandbox.sh("true").ok();
+    assert_eq!(stop.wait(), Some(0));
+    assert_eq!(sandbox.events()[1..], ["running by order", "stopped by order", "running by traffic"]);
+}

@@ -174,13 +174,14 @@ impl Owner {
 
         // All this comes before any answer, so that what the asker does next finds it true.
         let before = self.published.send_replace(Outlook::of(&self.lifecycle)).status;
+        let passed = effects.iter().filter_map(|effect| match effect {
+            Effect::Passed(status) => Some(status),
+            _ => None,
+        });
         // Any but a hook's resume is over at once, and storing that it has begun would only slow it.
-        if before != *status && (status.state != State::Resuming || guest.is_external) {
-            guest
-                .site
-                .audience
-                .report(Report::Status { id: guest.id.clone(), status: status.clone(), at: now })
-                .await;
+        let is_news = before != *status && (status.state != State::Resuming || guest.is_external);
+        for status in Vec::from_iter(passed.chain(is_news.then_some(status)).cloned()) {
+            guest.site.audience.report(Report::Status { id: guest.id.clone(), status, at: now }).await;
         }
         if status.state == State::Running && before.state != State::Running {
             guest.site.audience.guest_is_awake(&guest.id).await;
@@ -201,6 +202,7 @@ impl Owner {
         for effect in effects {
             match effect {
                 Effect::Answer(asker, answer) => drop(asker.send(answer)),
+                Effect::Passed(_) => {}
                 Effect::Perform(action) => next = Some(action),
                 Effect::Expire(cause) => {
                     let sleep = self.lifecycle.idleness().rules().sleep;

@@ -83,6 +83,8 @@ pub(crate) enum Event<T> {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Effect<T> {
+    /// The sandbox has reached this status, and the next action has left it at once.
+    Passed(Status),
     Perform(Action),
     Answer(T, Result<(), Refusal>),
     /// Has control delete the sandbox.
@@ -161,6 +163,7 @@ impl<T> Lifecycle<T> {
 
     pub(crate) fn handle(&mut self, event: Event<T>, now: Timestamp) -> Vec<Effect<T>> {
         let (mut effects, mut is_quiet) = (Vec::new(), false);
+        let origin = self.work.as_ref().map(|work| work.before.state);
         match event {
             Event::Asked(ask, asker) => self.waiting.push_back((ask, asker)),
             Event::Leased { name, by_guest, expires_at, asker } => {
@@ -196,8 +199,13 @@ impl<T> Lifecycle<T> {
             Event::Vanished if self.work.is_none() => effects.push(self.begin(Action::Stop, Motive::Crash)),
             Event::Vanished | Event::Tick => {}
         }
+        let has_changed = self.work.is_none() && origin.is_some_and(|origin| origin != self.status.state);
+        let reached = has_changed.then(|| self.status.clone());
         self.serve_waiting(now, &mut effects);
         self.obey_timers(is_quiet, now, &mut effects);
+        if let Some(reached) = reached.filter(|_| self.work.is_some()) {
+            effects.insert(0, Effect::Passed(reached));
+        }
         effects
     }
 

@@ -175,6 +175,12 @@ impl Model {
                 assert!(is_right, "{action:?} in {self:?}");
                 assert_eq!(self.under_way.replace(action), None);
             }
+            Effect::Passed(Status { state, .. }) => {
+                assert!(
+                    state == State::Failed || Some(state) == guest.map(State::from),
+                    "{state} in {self:?}"
+                )
+            }
             Effect::Answer(usize::MAX, answer) => assert_eq!(answer, Ok(())),
             Effect::Answer(asker, answer) => {
                 match (self.asks[asker].take().expect("one answer for each ask"), answer) {

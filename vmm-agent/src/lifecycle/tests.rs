@@ -51,7 +51,8 @@ fn a_visitor_during_a_pause_is_held_and_then_served() {
     let mut sandbox = in_state(State::Running);
     assert_eq!(sandbox.ask(Ask::Reach(Goal::Paused), 0), [Effect::Perform(Action::Pause)]);
     assert_eq!(sandbox.ask(Ask::Wake, 1), []);
-    assert_eq!(sandbox.finish(Ok(())), [Effect::Answer(0, Ok(())), Effect::Perform(Action::Resume)]);
+    let paused = Effect::Passed(Status { state: State::Paused, ..Status::default() });
+    assert_eq!(sandbox.finish(Ok(())), [paused, Effect::Answer(0, Ok(())), Effect::Perform(Action::Resume)]);
     assert_eq!(sandbox.finish(Ok(())), [Effect::Answer(1, Ok(()))]);
 }
 
