@@ -228,3 +228,16 @@ fn what_an_external_sandbox_cannot_be_is_refused() {
     world.cli("helper helper").ok();
     assert_contains(&Command::new(world.path("helper")).run().stderr, "porthole-guest serve");
 }
+
+#[test]
+fn a_helper_that_shares_no_version_with_the_host_is_refused_by_name() {
+    let world = World::start();
+    let (theirs, slot) = create(&world, "--veth --helper");
+    let mut helper = inside(&slot, &format!("exec /usr/bin/python3 -u {FIXTURES}/liar.py")).in_background();
+    helper.line_with("listening");
+    helper.type_line("newer");
+    helper.line_with("newer");
+    theirs
+        .sh("true")
+        .refused("helper speaks versions 200 to 201 of the protocol, and this host versions 1 to");
+}

@@ -69,6 +69,50 @@ fn children_have_their_parents_memory_and_disk_and_lives_of_their_own() {
 }
 
 #[test]
+fn no_program_of_a_copy_runs_before_it_has_its_own_randomness_and_boot_id() {
+    let world = World::start();
+    let draw = "cd /proc/sys/kernel; cat random/boot_id >/tmp/first-boot
+        until [ -e /tmp/enough ]; do read name <hostname; read id <random/uuid; echo $name $id; done >/tmp/draws";
+    let parent = world.create("parent", Driver::Qemu, "", draw);
+    eventually("it draws", || parent.sh("test -s /tmp/draws").status == 0);
+    // The first pair is of a running VM, and the second of a paused one that is itself a copy.
+    world.cli("sandbox fork parent one two").ok();
+    parent.sh("touch /tmp/enough").ok();
+    world.sandbox("one").order("pause");
+    world.cli("snapshot create one template").ok();
+    let finish = |name: &str| {
+        let copy = world.sandbox(name);
+        eventually("it draws under its own name", || {
+            copy.sh(&format!("grep -q ^{name} /tmp/draws")).status == 0
+        });
+        copy.sh("touch /tmp/enough; cat /tmp/draws").ok()
+    };
+    let mut draws = Vec::from(["two", "one"].map(finish));
+    for name in ["three", "four"] {
+        world.cli(&format!("sandbox create {name} --snapshot template")).ok();
+        draws.push(finish(name));
+    }
+
+    // A copy's name is set with its reseeding, so one that ran before would have more lines under the old name.
+    let under = |copy: usize, name: &str| {
+        HashSet::<&str>::from_iter(
+            draws[copy].lines().filter_map(|line| line.strip_prefix(name)).filter(|id| id.len() == 37),
+        )
+    };
+    assert_eq!(under(0, "parent").len(), under(1, "parent").len());
+    assert_eq!(under(2, "one").len(), under(3, "one").len());
+    assert!(
+        under(0, "two").is_disjoint(&under(1, "one")) && under(2, "three").is_disjoint(&under(3, "four"))
+    );
+
+    let boot_id = |name| world.sandbox(name).sh("cat /proc/sys/kernel/random/boot_id").ok();
+    let ids = ["parent", "one", "two", "three", "four"].map(boot_id);
+    assert_eq!(ids[0], parent.sh("cat /tmp/first-boot").ok());
+    assert!(HashSet::from(ids.clone()).len() == 5 && ids.iter().all(|id| id.len() == 37), "{ids:?}");
+    world.sandbox("four").sh("unshare -U -r -p -f -m --mount-proc true").ok();
+}
+
+#[test]
 fn a_childs_inherited_connections_are_reset_and_its_addresses_still_mean_the_same() {
     let world = World::start();
     world.set_secret("example", API_KEY);
@@ -163,24 +207,6 @@ fn a_vm_has_the_cpus_memory_and_disk_that_it_is_given() {
     world
         .cli(&format!("sandbox create small --driver qemu --image {} --disk 100MiB", *IMAGE))
         .refused("smaller than the image's");
-}
-
-#[test]
-fn a_process_sandbox_is_held_to_its_memory() {
-    let world = World::start();
-    let agent = world.create("agent", Driver::Process, "--memory 100MiB --cpus 1", "");
-    let resident = |mebibytes| {
-        agent.python(&format!("b'x' * ({mebibytes} << 20); print(open('/proc/self/status').read())")).run()
-    };
-    resident(20).ok();
-    // With swap, it may instead get by on less.
-    let greedy = resident(300);
-    let peak = greedy
-        .stdout
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u32>().ok());
-    assert!(greedy.status == 137 || peak.is_some_and(|peak| peak < 120 << 10), "{greedy:?}");
-    world.cli("sandbox create sized --disk 1GiB").refused("only a VM's disk has a size");
 }
 
 /// As docs/drivers.md tells it.

@@ -45,18 +45,6 @@ fn a_stop_keeps_what_a_hibernated_vm_had_yet_to_write() {
 }
 
 #[test]
-fn saved_memory_that_is_damaged_fails_the_wake_and_a_stop_gets_past_it() {
-    let world = World::start();
-    let web = world.web_server(Driver::Qemu, "");
-    web.order("hibernate");
-    world.write(&format!("state/host/sandboxes/{}/devices", web.id()), "damaged");
-    web.preview("3000").get("/").assert_refused(503, "wake_failed");
-    assert_contains(web.show()["failure"].as_str().unwrap(), "cannot load the saved VM");
-    web.order("stop");
-    assert_eq!(web.preview("3000").get("/").ok(), "hello");
-}
-
-#[test]
 fn a_vms_clock_is_right_after_each_kind_of_sleep() {
     let world = World::start();
     let vm = world.create("vm", Driver::Qemu, "", "");

@@ -4,6 +4,7 @@ mod hibernation;
 mod in_use;
 mod streams;
 mod timers;
+mod writes;
 
 use porthole_config::sandbox::Driver;
 

@@ -80,6 +80,7 @@ pub(crate) async fn run(sandbox: &Sandbox, job: Job, despite_quarantine: bool) -
         let env = helper::environment(&sandbox.guest.definition().await);
         match (Request::Exec { job, env }).ask(&mut helper).await {
             Ok(Reply::Done) => Ok(helper),
+            Ok(Reply::Failed(reason)) => Err(Refusal::Failed(reason)),
             _ => Err(Refusal::Failed("the guest's helper did not answer".into())),
         }
     };

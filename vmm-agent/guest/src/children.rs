@@ -5,6 +5,7 @@ use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,21 +13,31 @@ use std::time::{Duration, Instant};
 use porthole_guest::{BUNDLE_PATH, JAVA_STORE_PATH, Program};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
+use crate::freezer::FREEZER;
 use crate::trust;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const GRACE: Duration = Duration::from_secs(2);
+/// For killed processes to finish the system calls that they are in.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Children {
     home: String,
     /// Where each child's exit status goes. Nothing is reaped while this is locked.
     awaited: Mutex<HashMap<Pid, PipeWriter>>,
     spawned: Condvar,
+    /// Changed only while `awaited` is locked, so that no program starts after the others have been signalled.
+    is_stopping: AtomicBool,
 }
 
 impl Children {
     pub(crate) fn start_reaping(home: String) -> Arc<Self> {
-        let children = Arc::new(Self { home, awaited: Mutex::default(), spawned: Condvar::new() });
+        let children = Arc::new(Self {
+            home,
+            awaited: Mutex::default(),
+            spawned: Condvar::new(),
+            is_stopping: false.into(),
+        });
         let reaper = Arc::clone(&children);
         thread::spawn(move || reaper.reap());
         children
@@ -67,7 +78,11 @@ impl Children {
         }
 
         let (exit, report) = io::pipe()?;
+        let _thawed = FREEZER.while_thawed();
         let mut awaited = self.lock();
+        if self.is_stopping.load(Ordering::Relaxed) {
+            return Err(io::Error::other(format!("cannot run {name:?}: the sandbox is stopping")));
+        }
         let child = connect(&mut command)
             .spawn()
             .map_err(|error| io::Error::new(error.kind(), format!("cannot run {name:?}: {error}")))?;
@@ -76,13 +91,19 @@ impl Children {
         Ok((child, exit))
     }
 
-    /// Asks every other process to end, and gives them a moment to.
+    /// Ends every other process, and starts no more. One that ran on could report a write that comes too
+    /// late for the last flush.
     pub(crate) fn end_all(&self) {
-        // To the kernel, "group 1" means every process but this one.
-        let _ = rustix::process::kill_process_group(Pid::INIT, Signal::TERM);
-        let deadline = Instant::now() + GRACE;
-        while has_children() && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(5));
+        let awaited = self.lock();
+        self.is_stopping.store(true, Ordering::Relaxed);
+        drop(awaited);
+        for (signal, timeout) in [(Signal::TERM, GRACE), (Signal::KILL, KILL_TIMEOUT)] {
+            // To the kernel, "group 1" means every process but this one.
+            let _ = rustix::process::kill_process_group(Pid::INIT, signal);
+            let deadline = Instant::now() + timeout;
+            while has_children() && Instant::now() < deadline {
+                thread::sleep(Duration::from_millis(5));
+            }
         }
     }
 

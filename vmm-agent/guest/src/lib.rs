@@ -3,14 +3,22 @@
 //! A connection starts with one [`Frame::Request`] and its [`Frame::Reply`]. A frame is its kind
 //! (1 byte), its length (4 bytes, big-endian) and its payload. The guest is hostile, so whoever reads
 //! from it does so with [`MAX_FROM_GUEST`].
+//!
+//! A guest keeps its helper until it next boots, so the two sides may be of different releases. Before the
+//! request, the host may exchange a [`Frame::Hello`] to learn which version they share. Version 1 has no
+//! such frame, and closes the connection at that or at anything else that it does not know.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
 /// The helper's port on the guest's own address. It is unassigned, and no preview can name it.
 pub const PORT: u16 = 4;
+
+/// The versions of the protocol that this release speaks.
+pub const VERSIONS: Versions = Versions { oldest: 1, newest: 2 };
 
 pub const MAX_FROM_GUEST: usize = 32 * 1024;
 pub const MAX_TO_GUEST: usize = 4 << 20;
@@ -35,6 +43,25 @@ pub const STORE_LINKS: [(&str, &str); 7] = [
     ("/etc/opt/chrome/policies/managed/porthole.json", CHROMIUM_POLICY_PATH),
 ];
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Versions {
+    pub oldest: u8,
+    pub newest: u8,
+}
+
+impl Versions {
+    /// The newest version that both sides speak.
+    pub fn shared_with(self, other: Self) -> Option<u8> {
+        Some(self.newest.min(other.newest)).filter(|version| *version >= self.oldest.max(other.oldest))
+    }
+}
+
+impl fmt::Display for Versions {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "versions {} to {}", self.oldest, self.newest)
+    }
+}
+
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     /// Sent once after boot. The command may be empty.
@@ -45,13 +72,27 @@ pub enum Request {
     Exec { job: Job, env: BTreeMap<String, String> },
     /// For a guest that the helper has not started.
     Trust(Trust),
-    /// For a VM that has slept.
+    /// For a VM that has slept. It also ends a freeze.
     SetClock { unix_millis: u64 },
-    /// For a VM that goes on from saved memory in a new slot. It resets the connections that it had.
-    Renew { hostname: String, unix_millis: u64, entropy: [u8; 32] },
+    /// For a VM that goes on from saved memory in a new slot. It reseeds the kernel and resets the
+    /// connections that the VM had, and then ends a freeze.
+    Renew {
+        hostname: String,
+        unix_millis: u64,
+        entropy: [u8; 32],
+        /// Since version 2. Whether the VM was made from a snapshot, and so needs a `boot_id` of its own.
+        #[serde(default)]
+        is_copy: bool,
+    },
+    /// Since version 2. Freezes a VM's programs before its memory is saved. Closing the connection thaws
+    /// them, but a reset does not, since that is what a copy of the VM gets.
+    Freeze {
+        /// Whether to flush the disk too. That is done even if the programs cannot be frozen.
+        sync: bool,
+    },
     /// For [`Reply::Listening`].
     ListPorts,
-    /// Ends every process and flushes the disk.
+    /// Ends every process and flushes the disk. Version 1 lets those that survive SIGTERM run on.
     Shutdown,
 }
 
@@ -131,6 +172,8 @@ pub enum Frame {
     /// As a shell gives it: 128 plus the number of a fatal signal.
     Exit(u8),
     Resize(WindowSize),
+    /// Since version 2. The helper answers it with its own.
+    Hello(Versions),
 }
 
 impl Frame {
@@ -143,6 +186,7 @@ impl Frame {
             Self::Stderr(bytes) => (4, bytes),
             Self::Exit(status) => (5, &vec![*status]),
             Self::Resize(size) => (6, &[size.columns.to_be_bytes(), size.rows.to_be_bytes()].concat()),
+            Self::Hello(versions) => (7, &vec![versions.oldest, versions.newest]),
         };
         let length = u32::try_from(payload.len()).unwrap_or(u32::MAX);
         [&[kind][..], &length.to_be_bytes(), payload].concat()
@@ -181,6 +225,7 @@ impl Frame {
                 columns: u16::from_be_bytes([a, b]),
                 rows: u16::from_be_bytes([c, d]),
             })),
+            (7, &[oldest, newest, ..]) => Ok(Self::Hello(Versions { oldest, newest })),
             _ => Err(malformed()),
         }
     }
@@ -249,12 +294,20 @@ mod tests {
             Frame::Request(Request::Relay { port: 80 }),
             Frame::Stdout(vec![0, 255]),
             Frame::Exit(5),
+            Frame::Hello(VERSIONS),
             Frame::Resize(WindowSize { columns: 300, rows: 2 }),
         ] {
             let bytes = [frame.encode(), b"rest".to_vec()].concat();
             let mut source = &bytes[..];
             assert_eq!(Frame::read(&mut source, MAX_FROM_GUEST).unwrap(), frame);
             assert_eq!(source, b"rest");
+        }
+    }
+
+    #[test]
+    fn the_newest_shared_version_is_spoken() {
+        for (oldest, newest, shared) in [(1, 1, Some(1)), (2, 9, Some(2)), (3, 9, None), (2, 1, None)] {
+            assert_eq!(Versions { oldest: 1, newest: 2 }.shared_with(Versions { oldest, newest }), shared);
         }
     }
 
@@ -278,7 +331,7 @@ mod tests {
 
         #[test]
         fn any_frame_takes_what_it_claims_and_reads_back(
-            frames in vec((0..8_u8, r#"(?s).{0,4}|"Done"|"Shutdown"|\{"Failed":".{0,4}"\}"#, 0..8_u8), 0..4),
+            frames in vec((0..9_u8, r#"(?s).{0,4}|"Done"|"Shutdown"|\{"Failed":".{0,4}"\}"#, 0..8_u8), 0..4),
         ) {
             let frame = |(kind, payload, luck): &(u8, String, u8)| {
                 let claimed = payload.len() as u32 + u32::from(*luck == 0);

@@ -8,6 +8,7 @@
 mod boot;
 mod children;
 mod exec;
+mod freezer;
 mod network;
 mod relay;
 mod renew;
@@ -16,22 +17,26 @@ mod start;
 mod terminal;
 mod trust;
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use porthole_guest::{Frame, MAX_TO_GUEST, PORT, Reply, Request};
+use porthole_guest::{Frame, MAX_TO_GUEST, PORT, Reply, Request, VERSIONS};
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::{Gid, Uid};
 
 use crate::children::Children;
+use crate::freezer::FREEZER;
 
 /// For a guest on the host's kernel, where a fork bomb would take the host with it.
 const MAX_THREADS: u64 = 4096;
+/// A freeze ends by itself after this many seconds, in case the host that asked for it has died.
+const MAX_FROZEN_SECONDS: u32 = 60;
 
 fn main() -> ExitCode {
     let outcome = if std::env::args().skip(1).eq([sftp::ARGUMENT]) { sftp::serve() } else { run() };
@@ -90,22 +95,38 @@ fn become_user(uid: &str) -> io::Result<()> {
 /// Returns whether a further request may follow.
 fn serve(mut host: &TcpStream, children: &Children) -> io::Result<bool> {
     host.set_nodelay(true)?;
-    let Frame::Request(request) = Frame::read(&mut host, MAX_TO_GUEST)? else { return Ok(false) };
+    let request = match Frame::read(&mut host, MAX_TO_GUEST) {
+        Ok(Frame::Request(request)) => request,
+        Ok(Frame::Hello(_)) => return host.write_all(&Frame::Hello(VERSIONS).encode()).map(|()| true),
+        Err(error) if error.kind() != ErrorKind::InvalidData => return Err(error),
+        _ => {
+            let reason = format!("the guest's helper does not understand the request: it speaks {VERSIONS}");
+            return reply(host, Reply::Failed(reason)).map(|()| false);
+        }
+    };
     let done = match request {
         Request::Relay { port } => return relay::serve(host, port).map(|()| false),
         Request::Exec { job, env } => return exec::serve(host, job, env, children).map(|()| false),
         Request::ListPorts => return reply(host, relay::listening()).map(|()| true),
+        Request::Freeze { sync } => return freeze(host, sync, children),
         Request::Start { hostname, trust, unix_millis, program } => {
             start::furnish(&hostname, &trust, unix_millis, children.home())
                 .and_then(|()| start::launch(&program, children))
         }
         Request::Trust(trust) => trust::install(&trust),
-        Request::SetClock { unix_millis } => start::set_clock(unix_millis),
-        Request::Renew { hostname, unix_millis, entropy } => renew::reseed(entropy)
+        Request::SetClock { unix_millis } => {
+            let set = start::set_clock(unix_millis);
+            FREEZER.thaw();
+            set
+        }
+        Request::Renew { hostname, unix_millis, entropy, is_copy } => renew::reseed(entropy)
+            .and_then(|()| if is_copy { renew::replace_boot_id() } else { Ok(()) })
             .and_then(|()| start::set_clock(unix_millis))
             .and_then(|()| start::rename(&hostname))
-            .and_then(|()| renew::reset_connections(host)),
+            .and_then(|()| renew::reset_connections(host))
+            .map(|()| FREEZER.thaw()),
         Request::Shutdown => {
+            FREEZER.thaw();
             children.end_all();
             if rustix::process::getuid().is_root() {
                 rustix::fs::sync();
@@ -114,6 +135,37 @@ fn serve(mut host: &TcpStream, children: &Children) -> io::Result<bool> {
         }
     };
     reply(host, done.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done)).map(|()| false)
+}
+
+/// Holds the freeze until the host closes the connection, or a request on any connection ends it.
+fn freeze(host: &TcpStream, sync: bool, children: &Children) -> io::Result<bool> {
+    let frozen = FREEZER.freeze();
+    if sync {
+        // The root disk comes first, since another file system may wait for a program that is frozen.
+        let _ = File::open("/").map(rustix::fs::syncfs);
+        rustix::fs::sync();
+    }
+    let frozen = match frozen {
+        Ok(frozen) => frozen,
+        Err(error) => return reply(host, Reply::Failed(error.to_string())).map(|()| false),
+    };
+    reply(host, Reply::Done)?;
+    // The seconds are counted one by one, since the clock may jump when the VM is restored.
+    let second = Duration::from_secs(1);
+    host.set_read_timeout(Some(second))?;
+    let mut is_reset = false;
+    for _ in (0..MAX_FROZEN_SECONDS).take_while(|_| frozen.is_in_force()) {
+        if is_reset {
+            thread::sleep(second);
+            continue;
+        }
+        match host.peek(&mut [0]) {
+            Ok(0) => break,
+            Ok(_) => return serve(host, children),
+            Err(error) => is_reset = !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
+        }
+    }
+    Ok(false)
 }
 
 fn reply(mut host: &TcpStream, reply: Reply) -> io::Result<()> {

@@ -7,8 +7,13 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 
 use rustix::ioctl::{NoArg, Setter, ioctl, opcode};
+use rustix::mount::MountFlags;
 use rustix::net::{Shutdown, SocketType, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
+
+const OWN_BOOT_ID: &str = "/run/porthole/boot_id";
+/// The kernel lets a user namespace mount /proc only while some mount of it has nothing mounted over its files.
+const UNCOVERED_PROC: &str = "/run/porthole/proc";
 
 /// The kernel's `struct rand_pool_info`.
 #[repr(C)]
@@ -27,6 +32,18 @@ pub(crate) fn reseed(bytes: [u8; 32]) -> io::Result<()> {
     unsafe { ioctl(&random, Setter::<ADD_ENTROPY, _>::new(Entropy { bits: 256, length: 32, bytes })) }?;
     // SAFETY: RNDRESEEDCRNG takes no argument.
     Ok(unsafe { ioctl(&random, NoArg::<RESEED>::new()) }?)
+}
+
+/// The kernel cannot change its `boot_id`, so a file is mounted over it. The kernel has been reseeded.
+pub(crate) fn replace_boot_id() -> io::Result<()> {
+    let (is_mounted, id) = (fs::exists(OWN_BOOT_ID)?, fs::read("/proc/sys/kernel/random/uuid")?);
+    fs::create_dir_all(UNCOVERED_PROC)?;
+    fs::write(OWN_BOOT_ID, id)?;
+    if !is_mounted {
+        rustix::mount::mount("proc", UNCOVERED_PROC, "proc", MountFlags::NOSUID, None)?;
+        rustix::mount::mount_bind(OWN_BOOT_ID, "/proc/sys/kernel/random/boot_id")?;
+    }
+    Ok(())
 }
 
 /// Resets every connection over the link but `current`. Their other ends have gone, and a program that

@@ -18,6 +18,7 @@ pub(crate) use self::qemu::{SharedMemories, SharedMemory, migration};
 use self::spawn::Console;
 pub(crate) use self::vm::files;
 use crate::guest::Guest;
+use crate::helper::Frozen;
 
 /// One that runs the guest on this host.
 #[derive(Clone, Copy)]
@@ -124,13 +125,19 @@ impl Driver {
         }
     }
 
-    /// Leaves the guest running or paused, as it was.
-    pub(crate) async fn snapshot(self, guest: &Guest, id: &SnapshotId) -> Result<()> {
+    /// Leaves the guest running or paused, as it was. `freeze` is awaited before the instant that is saved, and
+    /// as late as the guest is sure to be still running. Its result is dropped once the guest goes on.
+    pub(crate) async fn snapshot(
+        self,
+        guest: &Guest,
+        id: &SnapshotId,
+        freeze: impl Future<Output = Result<Frozen>>,
+    ) -> Result<()> {
         let folder = guest.site.folder_of_snapshot(id);
         match self {
             Self::Process => Err(Refusal::Conflict("only a VM's memory can be copied".into()).into()),
-            Self::Qemu => qemu::snapshot(guest, &folder).await,
-            Self::Rest(vmm) => vmm.snapshot(guest, &folder).await,
+            Self::Qemu => qemu::snapshot(guest, &folder, freeze).await,
+            Self::Rest(vmm) => vmm.snapshot(guest, &folder, freeze).await,
         }
     }
 

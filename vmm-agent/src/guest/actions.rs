@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use porthole_config::SnapshotId;
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
@@ -10,7 +11,7 @@ use tokio::time::timeout;
 
 use super::Guest;
 use crate::drivers::{Driver, Launch, Launched, Unloadable};
-use crate::helper;
+use crate::helper::{self, Frozen};
 use crate::lifecycle::Action;
 use crate::storage::remove_folder;
 
@@ -55,16 +56,7 @@ impl Guest {
             Action::Resume => self.resume(driver).await,
             Action::Hibernate => self.hibernate(driver).await,
             Action::Restore => self.restore(driver, &definition).await,
-            Action::Snapshot(id) => {
-                let taken = driver.snapshot(self, &id).await;
-                self.serves_while_copied.send_replace(false);
-                if self.site.is_deleted(&id) {
-                    remove_folder(&self.site.folder_of_snapshot(&id)).await?;
-                }
-                taken?;
-                // Its clock has stood still meanwhile.
-                if driver.is_paused(self).await? { Ok(()) } else { self.resume(driver).await }
-            }
+            Action::Snapshot(id) => self.snapshot(driver, &id).await,
             Action::Stop => self.stop(driver, &definition).await,
             Action::Delete => self.erase().await,
         }
@@ -85,24 +77,46 @@ impl Guest {
                     Err(_) => bail!("the sandbox did not come up in {BOOT_TIMEOUT:?}: {}", console.last_words().await),
                 },
             },
-            Launched::FromSnapshot => helper::renew(&slot, definition).await?,
+            Launched::FromSnapshot => helper::renew_copy(&slot, definition).await?,
         }
         self.set_booted(true).await
     }
 
     pub(super) async fn resume(&self, driver: Driver) -> Result<()> {
+        self.resume_within(driver, helper::CLOCK_TIMEOUT).await
+    }
+
+    /// `limit` is for a VM's helper to set the clock, which also thaws the programs.
+    async fn resume_within(&self, driver: Driver, limit: Duration) -> Result<()> {
         driver.resume(self).await?;
         if let Some(slot) = self.slot().filter(|_| driver.is_vm()) {
-            helper::set_clock(&slot, self.waiting_helper.lock().await.take()).await;
+            helper::set_clock(&slot, self.waiting_helper.lock().await.take(), limit).await;
         }
         Ok(())
     }
 
     pub(super) async fn hibernate(&self, driver: Driver) -> Result<()> {
-        if !driver.is_paused(self).await? {
+        let is_paused = driver.is_paused(self).await?;
+        if !is_paused {
             self.note_ports().await;
         }
-        driver.hibernate(self).await?;
+        // The saved memory may not load again, so the disk must hold every write without it.
+        if driver.is_vm() {
+            let flush = self.freeze_programs(true);
+            let flushed = if is_paused { self.run_during(driver, flush).await? } else { flush.await };
+            match flushed {
+                Ok(frozen) => self.thaw_at_resume(frozen).await,
+                Err(error) => {
+                    tracing::warn!(sandbox = %self.id, "the VM's disk may not be flushed: {error:#}")
+                }
+            }
+        }
+        if let Err(error) = driver.hibernate(self).await {
+            if !is_paused {
+                let _ = self.resume(driver).await;
+            }
+            return Err(error);
+        }
         *self.promise.lock().await = None;
         // What has been saved stands, whether or not its VMM goes quietly.
         if driver.has_saved_memory(self)
@@ -111,6 +125,42 @@ impl Guest {
             tracing::warn!(sandbox = %self.id, "{error:#}");
         }
         Ok(())
+    }
+
+    /// The programs are frozen in the snapshot, so that none runs in a copy before its kernel is reseeded.
+    async fn snapshot(&self, driver: Driver, id: &SnapshotId) -> Result<()> {
+        let freeze = async { self.freeze_programs(false).await.context("cannot copy the VM") };
+        let is_paused = driver.is_paused(self).await?;
+        let taken = if is_paused {
+            self.thaw_at_resume(self.run_during(driver, freeze).await??).await;
+            driver.snapshot(self, id, async { Ok(Frozen(None)) }).await
+        } else {
+            driver.snapshot(self, id, freeze).await
+        };
+        self.serves_while_copied.send_replace(false);
+        let resumed = if is_paused { Ok(()) } else { self.resume(driver).await };
+        if self.site.is_deleted(id) {
+            remove_folder(&self.site.folder_of_snapshot(id)).await?;
+        }
+        taken.and(resumed)
+    }
+
+    /// For a VM that is running.
+    async fn freeze_programs(&self, sync: bool) -> Result<Frozen> {
+        helper::freeze(&*self.slot().context("the guest has ended")?, sync).await
+    }
+
+    async fn thaw_at_resume(&self, Frozen(helper): Frozen) {
+        if helper.is_some() {
+            *self.waiting_helper.lock().await = helper;
+        }
+    }
+
+    /// Lets a paused VM run while its helper does `work`.
+    async fn run_during<T>(&self, driver: Driver, work: impl Future<Output = T>) -> Result<T> {
+        driver.resume(self).await?;
+        let outcome = work.await;
+        driver.pause(self).await.map(|()| outcome)
     }
 
     /// The slot, and so the guest's connections, have been kept unless the machine has restarted.
@@ -135,7 +185,7 @@ impl Guest {
         }
         *self.promise.lock().await = Some(promise);
         // There is no way back to the saved memory: a guest that will not go on is found to have vanished.
-        if let Err(error) = self.resume(driver).await {
+        if let Err(error) = self.resume_within(driver, helper::RENEWAL_TIMEOUT).await {
             tracing::warn!(sandbox = %self.id, "{error:#}");
             return self.end_processes().await;
         }
@@ -151,7 +201,7 @@ impl Guest {
     }
 
     async fn stop(&self, driver: Driver, definition: &Definition) -> Result<()> {
-        // Saved memory may hold writes that have yet to reach the disk.
+        // Its programs may hold data that they write only when they are told to end.
         if driver.has_saved_memory(self) {
             match self.restore(driver, definition).await {
                 Err(error) if error.is::<Unloadable>() => driver.discard_saved_memory(self)?,
@@ -160,8 +210,10 @@ impl Guest {
         }
         if let Some(slot) = self.slot().filter(|_| self.cgroup.is_populated())
             && driver.resume(self).await.is_ok()
+            && let Err(error) = helper::shut_down(&slot, definition).await
         {
-            helper::shut_down(&slot).await;
+            // A guest gets the chance to flush its disk, but no say.
+            tracing::warn!(sandbox = %self.id, "the sandbox's disk may not be flushed: {error:#}");
         }
         self.amend(|record| record.listening.clear()).await;
         self.clear().await

@@ -98,7 +98,7 @@ impl Guest {
                 if let Some(slot) = self.slot().filter(|_| definition.spec.helper && action != Action::Start)
                 {
                     // The platform may have gone back to an older snapshot, which knows no later connection.
-                    helper::set_clock(&slot, None).await;
+                    helper::set_clock(&slot, None, helper::CLOCK_TIMEOUT).await;
                 }
                 self.follow(Goal::Running, definition).await
             }

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::machine::Memory;
 use super::qmp::Monitor;
-use super::stream::{self, LONGEST_CHASE, SWITCHOVER};
+use super::stream::{self, SWITCHOVER};
 use crate::drivers::Launch;
 use crate::drivers::vm::disk::{self, Disk};
 use crate::drivers::vm::{Shape, files};
@@ -31,6 +31,9 @@ const MOST_MEMORY_IN_A_BYTE: u64 = 4096 / 9;
 /// Between two looks at QEMU, once requests are held.
 const STRIDE: u64 = 1 << 20;
 const MAX_PASSES: u64 = 3;
+/// A guest that writes faster than that can be copied is stopped after this.
+const LONGEST_CHASE: Duration = Duration::from_secs(10);
+const DOWNTIME: Duration = Duration::from_millis(10);
 const LULL: Duration = Duration::from_millis(2);
 
 /// Leaves the VM stopped. `hold_requests` is waited for while it still runs.
@@ -47,7 +50,7 @@ pub(crate) async fn send(
 
     let (mut memory, theirs) = UnixStream::pair()?;
     rustix::net::sockopt::set_socket_send_buffer_size(&theirs, SOCKET_BYTES)?;
-    stream::begin_following(&mut vm, theirs.into_std()?.into(), was_running).await?;
+    stream::begin_following(&mut vm, theirs.into_std()?.into(), was_running, DOWNTIME).await?;
     loop {
         let migration = vm.order("query-migrate").await?;
         let [left, sent] = ["remaining", "transferred"].map(|count| migration["ram"][count].as_u64());

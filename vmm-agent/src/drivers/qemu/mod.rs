@@ -4,12 +4,14 @@ mod layers;
 mod machine;
 pub(crate) mod migration;
 mod qmp;
+mod relay;
 mod state;
 mod stream;
 
 use std::fs::{self, File};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -20,11 +22,13 @@ use self::machine::{Machine, Memory, MonitorSocket};
 use self::qmp::Monitor;
 use self::state::Scribe;
 pub(crate) use self::state::{SharedMemories, SharedMemory};
+use self::stream::{WriteTracking, write_tracking};
 use super::spawn::Console;
 use super::vm::disk::Disk;
 use super::vm::{self, Shape, files};
 use super::{Launch, Launched, Unloadable};
 use crate::guest::Guest;
+use crate::helper::Frozen;
 use crate::requirements;
 use crate::storage::{self, remove_folder};
 
@@ -67,7 +71,11 @@ pub(super) async fn hibernate(guest: &Guest) -> Result<()> {
     saved
 }
 
-pub(super) async fn snapshot(guest: &Guest, folder: &Path) -> Result<()> {
+pub(super) async fn snapshot(
+    guest: &Guest,
+    folder: &Path,
+    freeze_programs: impl Future<Output = Result<Frozen>>,
+) -> Result<()> {
     let (shape, mut disk, mut vm) =
         (Shape::load(&guest.folder)?, Disk::in_folder(&guest.folder)?, monitor(guest).await?);
     let _space = storage::reserve_space(guest, shape.memory + disk.space_to_freeze())?;
@@ -76,17 +84,31 @@ pub(super) async fn snapshot(guest: &Guest, folder: &Path) -> Result<()> {
     let save = async {
         fs::create_dir_all(folder)?;
         let mut scribe = Scribe::hire(guest, shape, folder).await?;
-        let (freeze, spent) = disk.prepare_to_freeze(&mut vm, guest.uid, shape.disk).await?;
+        let (new_layer, spent) = disk.prepare_to_freeze(&mut vm, guest.uid, shape.disk).await?;
 
         // QEMU does this whenever it stops the guest, and then has little left to do.
         disk.sync().await?;
 
         let copy = async {
-            scribe.follow(&mut vm, was_running).await?;
-            vm.execute("blockdev-snapshot", freeze).await?;
-            scribe.catch_up(&mut vm).await
+            let (mut freeze_programs, mut frozen) = (pin!(freeze_programs), None);
+            if was_running && write_tracking(&mut vm).await? != WriteTracking::Unreliable {
+                frozen = scribe.follow(&mut vm, &mut freeze_programs).await?;
+                if frozen.is_none() {
+                    tracing::warn!(sandbox = %guest.id, "the VM stands still to be copied a second time");
+                    go_on(&mut vm, true).await?;
+                    state::dismiss(guest).await?;
+                    scribe = Scribe::hire(guest, shape, folder).await?;
+                }
+            }
+            if frozen.is_none() {
+                frozen = Some(freeze_programs.await?);
+                scribe.begin_at_rest(&mut vm).await?;
+            }
+            scribe.catch_up(&mut vm, new_layer).await.map(|()| frozen)
         };
-        copy.await.and(go_on(&mut vm, was_running).await)?;
+        let (copied, resumed) = (copy.await, go_on(&mut vm, was_running).await);
+        // This thaws the programs, which need not wait for the files to be written.
+        copied.map(drop).and(resumed)?;
 
         scribe.write_up().await?;
         let frozen = disk.seal_frozen(&spent)?;

@@ -10,32 +10,38 @@ use std::io::{self, Read, Seek};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::Duration;
 
 use anyhow::Result;
 use porthole_netd::Namespace;
 use rustix::fs::{MemfdFlags, SealFlags, SeekFrom};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
+use tokio::time::timeout;
 
 use super::layers;
 use super::machine::{Machine, Memory, MonitorSocket};
 use super::qmp::Monitor;
+use super::relay::Relay;
 use super::stream::{
-    LONGEST_CHASE, SWITCHOVER, await_arrival, await_migration, begin_following, begin_migration,
-    begin_sending, finish_migration, leave_memory_out, reached,
+    SWITCHOVER, await_arrival, await_migration, begin_following, begin_migration, begin_sending,
+    finish_migration, leave_memory_out, reached,
 };
 use crate::cgroup::Cgroup;
 use crate::drivers::vm::{Shape, files};
 use crate::guest::Guest;
+use crate::helper::Frozen;
 use crate::memory::{self, Promise};
 
 pub(super) const MEMORY: &str = "memory";
 /// It is put in place last, and removed first.
 pub(super) const DEVICES: &str = "devices";
 const DRAFT: &str = "devices.draft";
+
+const OVERSHOOT_POLL: Duration = Duration::from_millis(50);
 
 pub(super) struct Scribe {
     monitor: Monitor,
@@ -73,20 +79,40 @@ impl Scribe {
         finish_migration(vm).await
     }
 
-    /// Copies most of the memory while the VM runs, and returns with it stopped. [`Scribe::catch_up`] copies
-    /// what it has written meanwhile.
-    pub(super) async fn follow(&mut self, vm: &mut Monitor, was_running: bool) -> Result<()> {
-        begin_following(vm, self.listen().await?, was_running).await?;
-        let deadline = Instant::now() + LONGEST_CHASE;
-        vm.until("query-migrate", |migration| {
-            reached(migration, &[SWITCHOVER]).or((Instant::now() > deadline).then_some(Ok(())))
-        })
-        .await?;
-        vm.order("stop").await?;
-        await_migration(vm, &[SWITCHOVER]).await
+    /// Copies nearly all of the memory while the VM runs, and then awaits `freeze_programs`. `None` if QEMU has
+    /// stopped the VM before that was done. Otherwise [`Scribe::catch_up`] follows.
+    pub(super) async fn follow(
+        &mut self,
+        vm: &mut Monitor,
+        freeze_programs: impl Future<Output = Result<Frozen>>,
+    ) -> Result<Option<Frozen>> {
+        let (mut relay, inlet) = Relay::to(self.listen().await?)?;
+        begin_following(vm, inlet, true, Duration::ZERO).await?;
+        relay.approach_end(vm).await?;
+        let mut freeze_programs = pin!(freeze_programs);
+        loop {
+            if reached(&vm.order("query-migrate").await?, &[SWITCHOVER]).transpose()?.is_some() {
+                return Ok(None);
+            }
+            if let Ok(frozen) = timeout(OVERSHOOT_POLL, &mut freeze_programs).await {
+                relay.finish();
+                return frozen.map(Some);
+            }
+        }
     }
 
-    pub(super) async fn catch_up(&self, vm: &mut Monitor) -> Result<()> {
+    /// Begins a copy for which the VM stands still throughout. [`Scribe::catch_up`] follows.
+    pub(super) async fn begin_at_rest(&mut self, vm: &mut Monitor) -> Result<()> {
+        vm.order("stop").await?;
+        begin_sending(vm, self.listen().await?, true).await
+    }
+
+    /// Stops the VM and copies the rest. At that instant the disk moves on to a new layer, by the arguments
+    /// `new_layer` of `blockdev-snapshot`.
+    pub(super) async fn catch_up(&self, vm: &mut Monitor, new_layer: Value) -> Result<()> {
+        vm.order("stop").await?;
+        await_migration(vm, &[SWITCHOVER]).await?;
+        vm.execute("blockdev-snapshot", new_layer).await?;
         vm.execute("migrate-continue", json!({ "state": SWITCHOVER })).await?;
         finish_migration(vm).await
     }

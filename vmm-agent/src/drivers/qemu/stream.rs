@@ -10,24 +10,45 @@ use super::qmp::Monitor;
 
 /// Where a migration waits, with its VM stopped.
 pub(super) const SWITCHOVER: &str = "pre-switchover";
-/// A guest that writes faster than that can be copied is stopped after this.
-pub(super) const LONGEST_CHASE: Duration = Duration::from_secs(10);
 const STREAM: &str = "stream";
-const DOWNTIME_MILLIS: u32 = 10;
 
-/// Begins a copy during which the VM runs on, and which waits at [`SWITCHOVER`].
-pub(super) async fn begin_following(vm: &mut Monitor, stream: OwnedFd, was_running: bool) -> Result<()> {
-    // Before version 9, an emulator misses writes after each look at what is dirty, unless the guest
-    // stands still for that look. Allowed no downtime, version 7 looks only at the start and at the end.
+/// How well QEMU notices the writes that a VM makes during a copy. Before version 9, an emulator misses
+/// writes after each look at what is dirty, unless the guest stands still for that look.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum WriteTracking {
+    Exact,
+    /// Allowed no downtime, version 7 looks only at the start and at the end.
+    AfterStop,
+    /// The VM stands still for the whole copy.
+    Unreliable,
+}
+
+pub(super) async fn write_tracking(vm: &mut Monitor) -> Result<WriteTracking> {
     let version = vm.order("query-version").await?["qemu"]["major"].as_u64();
-    let misses_writes = version < Some(9) && vm.order("query-kvm").await?["enabled"] != true;
-    let downtime = if misses_writes { 0 } else { DOWNTIME_MILLIS };
+    Ok(match version {
+        _ if version >= Some(9) || vm.order("query-kvm").await?["enabled"] == true => WriteTracking::Exact,
+        Some(7) => WriteTracking::AfterStop,
+        _ => WriteTracking::Unreliable,
+    })
+}
+
+/// Begins a copy during which the VM runs on, and which waits at [`SWITCHOVER`]. QEMU stops the VM once it can
+/// copy the rest within `downtime`.
+pub(super) async fn begin_following(
+    vm: &mut Monitor,
+    stream: OwnedFd,
+    was_running: bool,
+    downtime: Duration,
+) -> Result<()> {
+    let tracking = write_tracking(vm).await?;
+    let misses_writes = tracking != WriteTracking::Exact;
+    let downtime = if misses_writes { 0 } else { downtime.as_millis() as u64 };
     vm.execute("migrate-set-parameters", json!({ "downtime-limit": downtime })).await?;
     if misses_writes {
         vm.order("stop").await?;
     }
     begin_sending(vm, stream, true).await?;
-    if misses_writes && was_running && version == Some(7) {
+    if was_running && tracking == WriteTracking::AfterStop {
         await_migration(vm, &["active", SWITCHOVER]).await?;
         // Refused if the copy is already at its end.
         let _ = vm.order("cont").await;

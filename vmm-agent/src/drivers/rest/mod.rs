@@ -28,6 +28,7 @@ use super::vm::disk::Disk;
 use super::vm::{self, Shape, files};
 use super::{Launch, Launched, Unloadable};
 use crate::guest::Guest;
+use crate::helper::Frozen;
 use crate::storage::{self, remove_folder};
 
 const DISK: &str = "disk.0";
@@ -104,18 +105,25 @@ impl Vmm {
     }
 
     /// The disk is shared only as far as the file system can share blocks.
-    pub(super) async fn snapshot(&self, guest: &Guest, folder: &Path) -> Result<()> {
+    pub(super) async fn snapshot(
+        &self,
+        guest: &Guest,
+        folder: &Path,
+        freeze: impl Future<Output = Result<Frozen>>,
+    ) -> Result<()> {
         let (shape, disk) = (Shape::load(&guest.folder)?, guest.folder.join(DISK));
         let _space = storage::reserve_space(guest, shape.memory + fs::metadata(&disk)?.blocks() * 512)?;
         let was_paused = self.is_paused(guest).await?;
         let save = async {
             fs::create_dir_all(folder)?;
+            let frozen = freeze.await?;
             let copy = async {
                 self.set_paused(guest, true).await?;
                 self.call(guest, (self.save)().moving_memory()).await?;
                 storage::copy(&disk, &folder.join(DISK)).await
             };
             copy.await.and(self.set_paused(guest, was_paused).await)?;
+            drop(frozen);
             storage::sync(&folder.join(DISK)).await?;
             self.keep_saved(guest, folder).await?;
             files::link_kernel(&guest.folder, folder)?;
