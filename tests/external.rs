@@ -221,9 +221,13 @@ fn what_an_external_sandbox_cannot_be_is_refused() {
     ] {
         world.cli(&format!("sandbox create theirs {flags}")).refused(reason);
     }
-    create(&world, "");
-    world.cli("sandbox pause theirs").refused("has no hook to pause it with");
-    world.cli("sandbox stop theirs").refused("has no hook to stop it with");
+    let (theirs, _) = create(&world, "");
+    for order in ["pause", "hibernate", "stop"] {
+        world.cli(&format!("sandbox {order} theirs")).refused(&format!("has no hook to {order} it with"));
+        theirs.assert_is("running", 0);
+    }
+    world.kill("host");
+    theirs.assert_is("running", 0);
     world.cli("sandbox fork theirs child").refused("has the external driver");
     world.cli("helper helper").ok();
     assert_contains(&Command::new(world.path("helper")).run().stderr, "porthole-guest serve");

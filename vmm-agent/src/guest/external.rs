@@ -14,7 +14,7 @@ use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 use rustix::fs::Access;
 
-use super::hook::Order;
+use super::hook::{self, Order};
 use super::{Guest, hook_program};
 use crate::helper;
 use crate::lifecycle::Action;
@@ -108,6 +108,8 @@ impl Guest {
                 } else {
                     (Order::Hibernate, State::Hibernated)
                 };
+                // Nothing has been tried, so the state is not in doubt.
+                hook::require(order, definition)?;
                 if was == State::Running {
                     self.note_ports().await;
                 }
@@ -123,6 +125,7 @@ impl Guest {
                 outcome
             }
             Action::Stop => {
+                hook::require(Order::Stop, definition)?;
                 let in_doubt = if was == State::Running { State::Paused } else { was };
                 self.amend(|record| record.status.state = in_doubt).await;
                 call(Order::Stop, was).await?;

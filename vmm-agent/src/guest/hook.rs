@@ -30,15 +30,26 @@ pub(super) enum Order {
     Wake,
 }
 
+impl Order {
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+/// The hook that is to carry out the order.
+pub(super) fn require(order: Order, definition: &Definition) -> Result<&Hook, Refusal> {
+    definition.spec.hook.as_ref().ok_or_else(|| {
+        let action = order.name();
+        Refusal::HookFailed(format!(
+            "the sandbox has no hook to {action} it with: set one, or do it and report it"
+        ))
+    })
+}
+
 impl Guest {
     /// `state` is the one that the guest is to leave.
     pub(super) async fn call_hook(&self, order: Order, state: State, definition: &Definition) -> Result<()> {
-        let action = format!("{order:?}").to_lowercase();
-        let Some(hook) = &definition.spec.hook else {
-            bail!(Refusal::HookFailed(format!(
-                "the sandbox has no hook to {action} it with: set one, or do it and report it"
-            )));
-        };
+        let (hook, action) = (require(order, definition)?, order.name());
         let Definition { id, name, labels, .. } = definition;
         let (slot, host) = (self.describe_slot(false).await, self.site.name());
         let message = json!({ "action": action, "id": id, "name": name, "state": state, "labels": labels, "host": host, "slot": slot }).to_string();
