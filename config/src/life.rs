@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Invalid, Period};
+use crate::{Invalid, Period, Size};
 
 /// How long one lease may last. It can be renewed for ever.
 const MAX_LEASE: Period = Period::Seconds(86_400);
@@ -91,6 +91,17 @@ pub struct Status {
     pub wakes: u64,
     /// Why the latest change of state failed, if it did.
     pub failure: Option<String>,
+    /// Of a `process` sandbox that has started. The API shows them as its `memory` and `disk`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(ignore)]
+    pub limits: Option<Limits>,
+}
+
+/// The limits that a host enforced at a sandbox's last start. One that it could not enforce is `None`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Limits {
+    pub memory: Option<Size>,
+    pub disk: Option<Size>,
 }
 
 /// A way in which a sandbox is in use.

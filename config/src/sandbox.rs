@@ -14,6 +14,10 @@ use crate::settings::WebUrl;
 use crate::{EnvName, Invalid, Size};
 
 pub const DEFAULT_VM_MEMORY: u64 = 256 << 20;
+/// These two are limits, and reserve nothing.
+pub const DEFAULT_PROCESS_MEMORY: Size = Size(4 << 30);
+pub const DEFAULT_PROCESS_DISK: Size = Size(10 << 30);
+pub const MIN_DISK: Size = Size(32 << 20);
 /// The home of a `process` sandbox.
 pub const HOME: &str = "/home/sandbox";
 
@@ -61,9 +65,10 @@ pub struct Spec {
 pub struct Resources {
     /// Unless set, a VM has one and a process sandbox no limit.
     pub cpus: Option<u8>,
-    /// Unless set, a VM has 256MiB and a process sandbox no limit.
+    /// Unless set, a VM has 256MiB, and a process sandbox a limit of 4GiB where its host can enforce one.
     pub memory: Option<Size>,
-    /// Only for a VM. Unless set, it is the size of the image's.
+    /// Unless set, a VM's is the size of its image's, and a process sandbox's home has up to 10GiB where its
+    /// host can enforce that.
     pub disk: Option<Size>,
 }
 
@@ -86,8 +91,8 @@ impl Resources {
             refuse!("a sandbox can have {} to {} of memory", MEMORY.start(), MEMORY.end());
         }
         match self.disk {
-            Some(_) if driver == Driver::Process => {
-                refuse!("only a VM's disk has a size: choose the qemu driver")
+            Some(disk) if driver == Driver::Process && disk < MIN_DISK => {
+                refuse!("a process sandbox's disk has at least {MIN_DISK}")
             }
             Some(disk) if disk > MAX_DISK => refuse!("a disk can have up to {MAX_DISK}"),
             _ => Ok(()),
@@ -96,7 +101,7 @@ impl Resources {
 }
 
 impl Spec {
-    /// In bytes. What has no limit, or is not Porthole's to run, counts for nothing.
+    /// The bytes to reserve. A default limit reserves none, and nor does what is not Porthole's to run.
     pub fn memory_to_start(&self) -> u64 {
         self.resources.memory.map_or(if self.driver.runs_vm() { DEFAULT_VM_MEMORY } else { 0 }, |size| size.0)
     }

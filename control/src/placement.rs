@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
 use porthole_config::life::{State, Status};
+use porthole_config::sandbox::Driver;
 use porthole_config::settings::Duty;
 use porthole_config::{Name, SandboxId};
 use porthole_wire::host::{Answer, Refusal, Request};
@@ -58,10 +59,12 @@ pub(crate) fn choose(
     let is_in_memory =
         !matches!(row.status.state, State::Stopped | State::Failed | State::Hibernated) || row.host.is_none();
     let needed = if is_in_memory { row.spec.memory_to_start() } else { 0 };
+    let uses_memory = is_in_memory && row.spec.driver != Driver::External;
     let is_archived = row.host.is_none() && row.stowage.is_some();
     let flaw_of = |MachineRow { member, labels, is_draining }: &MachineRow| {
         let has_label = |(key, value)| labels.get(key) == Some(value);
-        let is_full = |load: &Load| needed > 0 && load.promised.saturating_add(needed) > load.memory;
+        // One that reserves nothing still needs some.
+        let is_full = |load: &Load| uses_memory && load.promised.saturating_add(needed.max(1)) > load.memory;
         [
             (!member.duties.contains(&Duty::Host), "runs no sandboxes"),
             (*is_draining, "is draining"),

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use memchr::memmem;
 use porthole_config::SandboxId;
+use porthole_config::sandbox::HOME;
 use rustix::fs::SeekFrom;
 
 const CHUNK: usize = 4 << 20;
@@ -22,7 +23,14 @@ impl<const N: usize> Search<N> {
     /// Reads the writable memory of the sandbox's processes, which for a VM holds all its RAM, and
     /// every file that the host keeps for it.
     pub(crate) fn run(state: &Path, sandbox: &SandboxId, needles: [String; N]) -> Result<Self> {
-        let mut search = Self::in_memory_of(porthole_vmm_agent::processes_of(sandbox)?, needles);
+        let processes = porthole_vmm_agent::processes_of(sandbox)?;
+        // What a `process` sandbox has just written has yet to reach the image of its home.
+        let mut roots = processes.iter().map(|pid| format!("/proc/{pid}/root"));
+        let root = roots.find(|root| Path::new(root).join("run/porthole-guest").exists());
+        let mut search = Self::in_memory_of(processes, needles);
+        if let Some(root) = root {
+            search.scan_folder(Path::new(&format!("{root}{HOME}")))?;
+        }
         search.scan_folder(&state.join("host/sandboxes").join(sandbox.as_str()))?;
         Ok(search)
     }

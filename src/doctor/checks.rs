@@ -37,7 +37,7 @@ pub(super) fn kernel() -> Requirement {
 /// Porthole starts without these, and then fails its users.
 pub(super) fn surroundings(settings: &Settings) -> Vec<Requirement> {
     let (preview, many) = (format!("3000-doctor-check.{}", settings.edge.domain), "a thousand sandboxes");
-    vec![
+    let mut all = vec![
         Requirement::new("open files", many, descriptors()),
         Requirement::new("namespace limit", many, setting("user.max_net_namespaces", NAMESPACES)),
         Requirement::new(
@@ -48,7 +48,9 @@ pub(super) fn surroundings(settings: &Settings) -> Vec<Requirement> {
         Requirement::new("resolver", "egress by name", resolver(settings)),
         Requirement::new("wildcard in DNS", "previews", wildcard(settings, &preview)),
         Requirement::new("certificate", "previews, the API", certificate(settings, &preview)),
-    ]
+    ];
+    all.extend(porthole_vmm_agent::requirements_of_limits());
+    all
 }
 
 fn descriptors() -> Result<()> {

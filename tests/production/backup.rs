@@ -213,6 +213,10 @@ fn on_a_full_disk_changes_are_refused_while_previews_and_remedies_go_on() {
     let preview = app.preview("3000");
     app.order("pause");
     assert_contains(&hog.sh("cat /dev/zero >all").stderr, "No space left");
+    // One sandbox cannot fill the disk, so the test takes the rest.
+    hog.sh("sync -f .").ok();
+    let filled = shell(&format!("cat /dev/zero >{}", world.path("state/rest").display()));
+    assert_contains(&filled.stderr, "No space left");
 
     for order in ["sandbox create more", "url app 3000", "policy apply policy.toml", "backup saved"] {
         world.cli(order).refused("the disk is full");

@@ -56,6 +56,8 @@ fn the_main_job_works_and_sandboxes_outlive_the_daemons() {
         world.path("").display()
     ));
     assert_eq!((inside.status, inside.stdout.as_str()), (2, "1000\nCapEff:\t0000000000000000\n"));
+    assert_eq!(app.show()["disk"], serde_json::Value::Null);
+    world.cli("sandbox set app --disk 1GiB").refused("runs as root");
     for role in ROLES {
         assert_eq!(process_status(world.pid_of(role), "Uid"), Some(USER.to_string()));
     }

@@ -13,6 +13,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The last process of a `process` sandbox writes out what is cached of its home.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The kernel sends at most one notice in 10 ms, and a freeze takes far less.
 const SETTLE_POLL: Duration = Duration::from_millis(1);
 
@@ -35,6 +37,7 @@ pub(crate) fn hierarchy() -> Result<PathBuf> {
         .context("no writable cgroup v2 is mounted; mount it with: sudo mount -t cgroup2 none /sys/fs/cgroup")
 }
 
+#[derive(Clone)]
 pub(crate) struct Cgroup(PathBuf);
 
 impl Cgroup {
@@ -78,7 +81,7 @@ impl Cgroup {
 
     pub(crate) async fn freeze(&self) -> Result<()> {
         fs::write(self.0.join("cgroup.freeze"), "1").context("cannot freeze the cgroup")?;
-        let frozen = settle(|| self.is_frozen()).await.context("a process would not freeze");
+        let frozen = settle(SETTLE_TIMEOUT, || self.is_frozen()).await.context("a process would not freeze");
         if frozen.is_err() {
             self.thaw()?;
         }
@@ -96,8 +99,8 @@ impl Cgroup {
         }
         fs::write(self.0.join("cgroup.kill"), "1")
             .context("cannot kill the cgroup (this takes Linux 5.14)")?;
-        settle(|| !self.is_populated()).await.context("a process would not die")?;
-        settle(|| crate::limits::remove(self) && fs::remove_dir(&self.0).is_ok())
+        settle(EXIT_TIMEOUT, || !self.is_populated()).await.context("a process would not die")?;
+        settle(SETTLE_TIMEOUT, || crate::limits::remove(self) && fs::remove_dir(&self.0).is_ok())
             .await
             .context("cannot remove the cgroup")
     }
@@ -157,11 +160,11 @@ impl Entrance {
     }
 }
 
-async fn settle(is_settled: impl Fn() -> bool) -> Result<()> {
+async fn settle(limit: Duration, is_settled: impl Fn() -> bool) -> Result<()> {
     let wait = async {
         while !is_settled() {
             tokio::time::sleep(SETTLE_POLL).await;
         }
     };
-    Ok(tokio::time::timeout(SETTLE_TIMEOUT, wait).await?)
+    Ok(tokio::time::timeout(limit, wait).await?)
 }

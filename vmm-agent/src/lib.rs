@@ -31,7 +31,7 @@ use porthole_wire::cluster::Membership;
 use porthole_wire::tenure::{self, Tenure};
 use porthole_wire::{Role, StateDir, watch};
 
-pub use crate::requirements::{Requirement, requirements};
+pub use crate::requirements::{Requirement, requirements, requirements_of_limits};
 pub use crate::site::HELPER;
 
 use crate::fleet::Fleet;

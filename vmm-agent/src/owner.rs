@@ -169,6 +169,9 @@ impl Owner {
         if matches!(event, Event::Asked(..)) {
             self.guest.is_wanted.notify_waiters();
         }
+        if matches!(event, Event::Finished(_)) && self.state() == State::Starting {
+            self.lifecycle.set_limits(self.guest.recall_status().await.limits);
+        }
         let effects = self.lifecycle.handle(event, now);
         let (guest, status) = (&self.guest, self.lifecycle.status());
 

@@ -9,7 +9,9 @@ use porthole_config::sandbox::Driver;
 use porthole_netd::Slot;
 use rustix::fs::Access;
 
-use crate::cgroup;
+use crate::cgroup::{self, Cgroup};
+use crate::drivers::home;
+use crate::limits;
 
 const TUN: &str = "/dev/net/tun";
 
@@ -37,6 +39,8 @@ pub(crate) struct Program {
 
 pub(crate) const BUBBLEWRAP: Program =
     Program { name: "bwrap", advice: "install it with: sudo apt-get install bubblewrap" };
+pub(crate) const MKE2FS: Program =
+    Program { name: "mke2fs", advice: "install it with: sudo apt-get install e2fsprogs" };
 pub(crate) const QEMU: Program =
     Program { name: "qemu-system-x86_64", advice: "install it with: sudo apt-get install qemu-system-x86" };
 pub(crate) const FIRECRACKER: Program =
@@ -51,6 +55,7 @@ impl Program {
         let Self { name, advice } = self;
         let path = env::var_os("PATH").unwrap_or_default();
         env::split_paths(&path)
+            .chain(["/usr/sbin", "/sbin"].map(PathBuf::from))
             .map(|folder| folder.join(name))
             .find(|candidate| candidate.is_absolute() && candidate.is_file())
             .with_context(|| format!("`{name}` is not on the PATH; {advice}"))
@@ -80,6 +85,19 @@ pub async fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
     );
     all.extend((driver != Some(Driver::Process)).then(|| requirement("/dev/net/tun", "every VM", tun())));
     all
+}
+
+/// What `process` sandboxes start without, and then lack a limit.
+pub fn requirements_of_limits() -> Vec<Requirement> {
+    let memory = || {
+        let is_usable = limits::can_limit_memory(&Cgroup::of(&cgroup::hierarchy()?, "trial"));
+        ensure!(is_usable, "the cgroup controller `memory` cannot be used here");
+        Ok(())
+    };
+    vec![
+        Requirement::new("memory limits", "the process driver", memory()),
+        Requirement::new("disk limits", "the process driver", home::require_support()),
+    ]
 }
 
 /// What no sandbox can do without.

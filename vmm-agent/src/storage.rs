@@ -14,8 +14,7 @@ const RESERVED_BYTES: u64 = 64 << 20;
 
 /// Until the result is dropped, others that are about to write count these bytes as taken.
 pub(crate) fn reserve_space(guest: &Guest, bytes: u64) -> Result<Promise> {
-    let disk = rustix::fs::statvfs(&guest.folder)?;
-    let free = (disk.f_bavail * disk.f_frsize).saturating_sub(RESERVED_BYTES);
+    let free = free_space(guest)?.saturating_sub(RESERVED_BYTES);
     guest.site.disk.promise(bytes.max(1), free).map_err(|spare| {
         let (needed, spare) = (bytes.div_ceil(1 << 20).max(1), spare >> 20);
         Refusal::DiskFull(format!(
@@ -25,22 +24,28 @@ pub(crate) fn reserve_space(guest: &Guest, bytes: u64) -> Result<Promise> {
     })
 }
 
+pub(crate) fn free_space(guest: &Guest) -> Result<u64> {
+    let disk = rustix::fs::statvfs(&guest.folder)?;
+    Ok(disk.f_bavail * disk.f_frsize)
+}
+
 /// `cp` shares blocks where the file system can, and keeps holes where it cannot.
 pub(crate) async fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut cp = Command::new("cp");
-    let output = cp
-        .args(["-rLT", "--reflink=auto", "--"])
-        .arg(from)
-        .arg(to)
-        .output()
-        .await
-        .context("cannot run cp")?;
+    cp.args(["-rLT", "--reflink=auto", "--"]).arg(from).arg(to);
+    output_of(&mut cp).await.map(drop).context("cannot copy the image")
+}
+
+/// Runs a tool. Its complaint may hold the names of a guest's files.
+pub(crate) async fn output_of(tool: &mut Command) -> Result<String> {
+    let output =
+        tool.output().await.with_context(|| format!("cannot run {:?}", tool.as_std().get_program()))?;
     ensure!(
         output.status.success(),
-        "cannot copy the image: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
+        "{}",
+        porthole_guest::printable(&String::from_utf8_lossy(&output.stderr))
     );
-    Ok(())
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
 /// For a file or a folder.

@@ -36,6 +36,11 @@ pub(super) fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) ->
             "hooks take a Porthole that runs as root: without, they would have no network".into(),
         ));
     }
+    if disk.is_some() && row.spec.driver == Driver::Process && porthole_wire::has_one_user() {
+        return Err(Error::Invalid(
+            "limiting a process sandbox's disk takes a Porthole that runs as root".into(),
+        ));
+    }
     if row.sleep.archive_after != Period::Never && !row.spec.driver.runs_vm() {
         return Err(Error::Invalid("only a VM that Porthole runs can be archived".into()));
     }

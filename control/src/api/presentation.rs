@@ -59,8 +59,8 @@ pub(super) async fn present(
         let SandboxRow {
             id,
             name,
-            status,
-            spec,
+            mut status,
+            mut spec,
             sleep,
             policy,
             labels,
@@ -71,6 +71,10 @@ pub(super) async fn present(
             host_labels,
             ..
         } = row;
+        let (limits, resources) = (status.limits.take().unwrap_or_default(), &mut spec.resources);
+        // A home is larger than was asked until its next start, and for as long as it holds more.
+        (resources.memory, resources.disk) =
+            (resources.memory.or(limits.memory), resources.disk.max(limits.disk));
         let (name, traffic, secrets, quarantined) =
             (name.name, traffic.get(&id).copied().unwrap_or_default(), bindings, is_quarantined);
         Ok(Sandbox {

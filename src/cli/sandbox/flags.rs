@@ -32,10 +32,10 @@ struct Changeable {
     /// How many CPUs it has [default: 1 for a VM, else no limit]
     #[arg(long, value_name = "N")]
     cpus: Option<u8>,
-    /// Such as 2GiB [default: 256MiB for a VM, else no limit]
+    /// Such as 2GiB [default: 256MiB for a VM, 4GiB for a process sandbox]
     #[arg(long, value_name = "SIZE")]
     memory: Option<Size>,
-    /// The size of a VM's disk [default: the image's]
+    /// The size of its disk or home [default: the image's for a VM, 10GiB for a process sandbox]
     #[arg(long, value_name = "SIZE")]
     disk: Option<Size>,
     /// What pauses, hibernates, stops and wakes an external sandbox

@@ -1,6 +1,8 @@
 //! Drivers launch a guest's processes, put them to sleep, and copy them. Slots, cgroups, the helper and
 //! every decision are the same for all of them, and are not their business.
 
+pub(crate) mod home;
+mod loop_device;
 mod process;
 mod qemu;
 mod rest;

@@ -7,22 +7,26 @@ use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, chown};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
+use porthole_config::Size;
+use porthole_config::life::Limits;
 use porthole_config::link::GATEWAY_ADDRESS;
-use porthole_config::sandbox::{HOME, Mount};
+use porthole_config::sandbox::{DEFAULT_PROCESS_MEMORY, HOME, Mount, Resources};
 use porthole_guest::STORE_LINKS;
 use porthole_wire::has_one_user;
 use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountPropagationFlags, UnmountFlags};
+use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 use tokio::process::Command;
 
 use super::Launch;
+use super::home::Home;
 use super::spawn::{Confinement, Console, Unheard, spawn};
+use crate::limits;
 use crate::requirements::BUBBLEWRAP;
 
 const HELPER: &str = "/run/porthole-guest";
@@ -67,21 +71,26 @@ pub(super) async fn launch(launch: Launch<'_>) -> Result<Console> {
         bwrap.args(["--perms", "1777", "--size", SCRATCH_BYTES, "--tmpfs", folder]);
     }
     show_system(&mut bwrap, guest.site.state.root())?;
+    let Resources { cpus, memory, disk } = definition.spec.resources;
+    let (home, network) = tokio::join!(Home::open(guest, disk), slot.add_veth());
+    let (home, network) = (home?, network?);
+    bwrap.arg("--bind").arg(&home.folder).arg(HOME);
     let own_files = show_own_files(&mut bwrap, launch)?;
     let mounts =
         definition.spec.mounts.iter().map(|mount| show_mount(&mut bwrap, mount, guest.site.state.root()));
     let descriptors = mounts.chain(own_files.into_iter().map(Ok)).collect::<Result<_>>()?;
     bwrap.args(["--chdir", "/", HELPER, &user, HOME]);
 
-    hide_slots(&mut bwrap, &guest.site.slots())?;
-    let network = slot.add_veth().await?;
-    let (cgroup, limits) = (&guest.cgroup, definition.spec.resources);
+    let cgroup = &guest.cgroup;
+    let memory = memory.or_else(|| limits::can_limit_memory(cgroup).then_some(DEFAULT_PROCESS_MEMORY));
+    guest.note_limits(Limits { memory, disk: home.volume.as_ref().map(|volume| Size(volume.size)) }).await;
+    prepare_mounts(&mut bwrap, &guest.site.slots(), home)?;
     spawn(
         bwrap,
         &guest.folder,
         Confinement {
             cgroup,
-            limits,
+            limits: Resources { cpus, memory, disk },
             network: &network,
             user: None,
             descriptors,
@@ -96,18 +105,30 @@ fn user_inside(uid: u32) -> u32 {
     if has_one_user() { 1000 } else { uid }
 }
 
+/// Gives bubblewrap a mount namespace that has the home, and not the slots.
+///
 /// bubblewrap reads the whole table of mounts for each one that it makes, and every slot is a mount.
 #[allow(unsafe_code)]
-fn hide_slots(bwrap: &mut Command, slots: &Path) -> Result<()> {
+fn prepare_mounts(bwrap: &mut Command, slots: &Path, Home { folder, volume }: Home) -> Result<()> {
     let slots = CString::new(slots.as_os_str().as_bytes())?;
-    let hide = move || {
+    let folder = CString::new(folder.as_os_str().as_bytes())?;
+    let prepare = move || {
         // SAFETY: only unsharing the descriptor table can break Rust's rules, and this does not.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
         rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        if let Some(volume) = &volume {
+            rustix::mount::move_mount(
+                &volume.mount,
+                c"",
+                CWD,
+                &folder,
+                MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+            )?;
+        }
         Ok(rustix::mount::unmount(&slots, UnmountFlags::DETACH)?)
     };
-    // SAFETY: between fork and exec, `hide` only makes system calls. It takes no lock and allocates nothing.
-    unsafe { bwrap.pre_exec(hide) };
+    // SAFETY: between fork and exec, `prepare` only makes system calls. It takes no lock and allocates nothing.
+    unsafe { bwrap.pre_exec(prepare) };
     Ok(())
 }
 
@@ -155,11 +176,7 @@ fn show_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<
         descriptors.push(source.into());
     }
 
-    let home = guest.folder.join("home");
-    fs::create_dir_all(&home)
-        .and_then(|()| chown(&home, Some(guest.uid), Some(guest.uid)))
-        .context("cannot make the sandbox's home")?;
-    bwrap.arg("--bind").arg(home).arg(HOME).arg("--ro-bind").arg(guest.site.helper()).arg(HELPER);
+    bwrap.arg("--ro-bind").arg(guest.site.helper()).arg(HELPER);
     Ok(descriptors)
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use porthole_config::SnapshotId;
+use porthole_config::life::Limits;
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
@@ -13,6 +14,7 @@ use super::Guest;
 use crate::drivers::{Driver, Launch, Launched, Unloadable};
 use crate::helper::{self, Frozen};
 use crate::lifecycle::Action;
+use crate::memory::Promise;
 use crate::storage::remove_folder;
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
@@ -63,7 +65,7 @@ impl Guest {
     }
 
     async fn start(&self, driver: Driver, definition: &Definition) -> Result<()> {
-        *self.promise.lock().await = Some(self.site.memory.admit(definition.spec.memory_to_start())?);
+        *self.promise.lock().await = Some(self.admit(definition.spec.memory_to_start())?);
         // It would not fit the disk once that has moved on.
         driver.discard_saved_memory(self)?;
         self.set_booted(false).await?;
@@ -168,7 +170,7 @@ impl Guest {
         let kept = self.slot();
         // One that has arrived from another host has its memory set aside.
         self.promise.lock().await.take();
-        let promise = self.site.memory.admit(driver.memory_held(self, definition))?;
+        let promise = self.admit(driver.memory_held(self, definition))?;
         if driver.has_saved_memory(self) {
             let slot = match &kept {
                 Some(slot) => slot.clone(),
@@ -217,6 +219,15 @@ impl Guest {
         }
         self.amend(|record| record.listening.clear()).await;
         self.clear().await
+    }
+
+    fn admit(&self, bytes: u64) -> Result<Promise, Refusal> {
+        self.site.memory.admit(bytes).map(|promise| self.site.memory.meter(promise, &self.cgroup))
+    }
+
+    /// For a sandbox that is starting. They are saved once it has.
+    pub(crate) async fn note_limits(&self, limits: Limits) {
+        self.record.lock().await.status.limits = Some(limits);
     }
 
     pub(super) async fn set_booted(&self, booted: bool) -> Result<()> {

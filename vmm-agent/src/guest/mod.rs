@@ -113,8 +113,8 @@ impl Guest {
                 return Ok(status(State::Hibernated));
             }
             if self.slot().is_some() {
-                *self.promise.lock().await =
-                    Some(self.site.memory.count(driver.memory_held(self, definition)));
+                let promise = self.site.memory.count(driver.memory_held(self, definition));
+                *self.promise.lock().await = Some(self.site.memory.meter(promise, &self.cgroup));
                 // Taken for paused when in doubt: resuming what runs is harmless.
                 let mut is_paused = driver.is_paused(self).await.unwrap_or(true);
                 // It was stopped for a copy that nobody is making any more.

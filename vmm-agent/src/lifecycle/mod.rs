@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::life::{Cause, Goal, State, Status, Use};
+use porthole_config::life::{Cause, Goal, Limits, State, Status, Use};
 use porthole_config::{Name, SnapshotId};
 use porthole_wire::host::{Refusal, Uses};
 use porthole_wire::transit::Ticket;
@@ -152,6 +152,10 @@ impl<T> Lifecycle<T> {
     pub(crate) fn alarm(&self) -> Option<Timestamp> {
         let deadlines = self.idleness.deadlines(self.status.state).map(|(time, _)| time);
         deadlines.min().filter(|_| self.work.is_none() && !self.is_deleted)
+    }
+
+    pub(crate) fn set_limits(&mut self, limits: Option<Limits>) {
+        self.status.limits = limits;
     }
 
     /// A use never has an effect by itself: it only puts timers off.

@@ -1,5 +1,7 @@
 //! What a sandbox can see of its host and its neighbours.
 
+mod resources;
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
