@@ -82,7 +82,12 @@ impl Change for EdgeChange {
     const ROLE: Role = Role::Edge;
 
     fn terms(&self) -> Terms {
-        if let Self::Kit(change) = self { terms_of_kit(change) } else { Terms::default() }
+        match self {
+            // An edge of version 1 takes up a new root only with a snapshot.
+            Self::Authority(_) => Terms { confirmed_since: Version::V2, ..Terms::default() },
+            Self::Kit(change) => terms_of_kit(change),
+            _ => Terms::default(),
+        }
     }
 }
 
@@ -109,6 +114,16 @@ impl Change for GatewayChange {
 
 impl Change for HostChange {
     const ROLE: Role = Role::Host;
+
+    fn terms(&self) -> Terms {
+        match self {
+            // A host of version 1 ignores the keys, and so cannot read or write an encrypted archive.
+            Self::Sandbox(definition) if !definition.archive_keys.is_empty() => {
+                Terms { confirmed_since: Version::V2, ..Terms::default() }
+            }
+            _ => Terms::default(),
+        }
+    }
 }
 
 fn terms_of_kit(change: &KitChange) -> Terms {
