@@ -17,7 +17,7 @@ use crate::{Namespace, Result, Step, tap};
 /// For both ends of a link, which has no delay and so needs little in flight. By default each connection that is not
 /// read would grow to pin megabytes of the kernel's TCP memory, which the whole machine shares.
 const BUFFER_SETTINGS: [(&str, &str, &str); 2] =
-    [("ipv4", "tcp_rmem", "4096 131072 262144"), ("ipv4", "tcp_notsent_lowat", "131072")];
+    [("ipv4", "tcp_rmem", "4096 131072 524288"), ("ipv4", "tcp_notsent_lowat", "262144")];
 
 const SLOT_SETTINGS: [(&str, &str, &str); 7] = [
     ("ipv6", "conf/all/disable_ipv6", "1"),

@@ -40,6 +40,7 @@ fn assert_queues_settle_below(sandbox: &Sandbox<'_>, mebibytes: u64) {
         calm = if std::mem::replace(&mut last, now) == now { calm + 1 } else { 0 };
         calm == 5
     });
+    eprintln!("{last:?} MiB are queued");
     assert!((1..mebibytes).contains(&last.iter().sum()), "{last:?} MiB");
 }
 
@@ -52,7 +53,7 @@ fn downloads_that_visitors_do_not_read_pin_little_of_the_kernels_memory() {
     multiplexed.line_with("asked");
     let _apart = [(); 40].map(|()| ask(&preview, ENDLESS));
     eventually("all have arrived", || app.requests().len() == 240);
-    assert_queues_settle_below(&app, 130);
+    assert_queues_settle_below(&app, 220);
 }
 
 #[test]
@@ -68,7 +69,7 @@ fn downloads_that_a_guest_stops_reading_pin_little_of_the_kernels_memory() {
     );
     let guest = agent.python(&script).in_background();
     guest.line_with("stopped");
-    assert_queues_settle_below(&agent, 100);
+    assert_queues_settle_below(&agent, 150);
 }
 
 #[test]

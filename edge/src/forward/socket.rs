@@ -19,7 +19,7 @@ use tokio::net::TcpStream;
 
 /// Of a connection that nobody reads, so that a client which has gone without a word is found soon.
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
-const MAX_UNSENT_BYTES: u32 = 128 << 10;
+const MAX_UNSENT_BYTES: u32 = 256 << 10;
 
 /// Keeps a peer that does not read from pinning megabytes of the kernel's memory. What is in flight is not limited,
 /// so a distant peer loses no throughput. A listener passes this on to its connections.
