@@ -1,12 +1,11 @@
 //! Has a plugin check its own settings, so that a slip is refused at once and not at the first request.
 
 use porthole_config::document::{Fault, reword};
-use porthole_config::policy::{Injection, Place, Policy};
+use porthole_config::policy::{Injection, Policy};
 use porthole_plugin_host::{Error, Exchange, Grant, Plugin};
 
 pub async fn vet_injection(
     policy: &Policy,
-    place: &Place,
     injection: &Injection,
     plugin: Result<Plugin, String>,
 ) -> Result<(), Fault> {
@@ -21,7 +20,7 @@ pub async fn vet_injection(
             Err(error) => (error.to_string(), Some("plugin".into())),
         },
     };
-    let document = &policy.sources().document;
+    let (document, place) = (&policy.sources().document, &injection.place);
     let culprit = culprit.filter(|_| *place.file == document.file);
     let line = culprit.map_or(place.line, |word| document.line_mentioning(&word, place.line));
     Err(Fault { line, ..place.fault(format!("plugin `{}`: {message}", injection.setup.plugin)) })

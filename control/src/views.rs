@@ -79,7 +79,7 @@ pub(crate) fn departure((id, archived): (SandboxId, Option<Ticket>)) -> HostChan
 /// The stored secrets that a sandbox's injections use.
 pub(crate) fn secrets_of(tx: &Tx<'_>, row: &SandboxRow) -> Result<Vec<SecretUse>> {
     let policy = tx.evaluator_of(row)?.policy;
-    let named = policy.iter().flat_map(|policy| policy.injections()).flat_map(|(_, injection)| {
+    let named = policy.iter().flat_map(|policy| policy.injections()).flat_map(|injection| {
         injection.setup.secrets.iter().map(|(alias, name)| (name, injection.writable.contains(alias)))
     });
     Ok(named
@@ -92,7 +92,7 @@ pub(crate) fn policies(tx: &Tx<'_>, names: &[ScopedName]) -> Result<Vec<GatewayC
     let (mut changes, mut plugins) = (Vec::new(), HashSet::new());
     for name in names {
         let policy = tx.linked(name)?;
-        plugins.extend(policy.injections().map(|(_, injection)| name.sibling(&injection.setup.plugin)));
+        plugins.extend(policy.injections().map(|injection| name.sibling(&injection.setup.plugin)));
         changes.push(Ok(GatewayChange::Policy { name: name.clone(), sources: policy.sources().clone() }));
     }
     plugins.iter().map(|name| plugin(tx, name, true).map(GatewayChange::Kit)).chain(changes).collect()
@@ -203,7 +203,7 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
 fn placeholders(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
     let policy = tx.evaluator_of(row)?.policy;
     let variables =
-        policy.iter().flat_map(|policy| policy.injections()).flat_map(|(_, injection)| injection.env.clone());
+        policy.iter().flat_map(|policy| policy.injections()).flat_map(|injection| injection.env.clone());
     let with_placeholder = |variable| {
         let digest = digest(&SHA256, format!("{}/{variable}", row.placeholder_seed).as_bytes());
         (variable, format!("porthole-placeholder-{}", random::spell(&digest.as_ref()[..20])))

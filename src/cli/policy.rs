@@ -159,14 +159,14 @@ async fn check(context: &Context, file: &Path) -> Result<()> {
     })?;
     policy.errors().next().map_or(Ok(()), Err)?;
     let mut loaded = HashMap::new();
-    for (place, injection) in policy.injections() {
+    for injection in policy.injections() {
         let name = &injection.setup.plugin;
         match shipped(name.as_str()).filter(|_| injection.setup.digest.is_none()) {
             Some(wasm) => {
                 let plugin = loaded.entry(name).or_insert_with(|| super::plugin::load(wasm).map_err(|error| error.to_string()));
-                porthole_control::vet_injection(&policy, place, injection, plugin.clone()).await?
+                porthole_control::vet_injection(&policy, injection, plugin.clone()).await?
             }
-            None => missing.push(place.fault(format!(
+            None => missing.push(injection.place.fault(format!(
                 "the plugin `{name}` is not a shipped one (those are {}), so it must be added first, and its settings are not checked here",
                 SHIPPED.map(|(name, _)| name).join(", ")
             ))),

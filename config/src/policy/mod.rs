@@ -124,8 +124,8 @@ impl Policy {
         self.includes.contains(name)
     }
 
-    pub fn injections(&self) -> impl Iterator<Item = (&Place, &Injection)> {
-        self.injections.iter().map(|injection| (&injection.place, injection))
+    pub fn injections(&self) -> impl Iterator<Item = &Injection> {
+        self.injections.iter()
     }
 
     /// The injections for a host and port, in the order written.

@@ -69,7 +69,7 @@ fn check_binding(tx: &Tx<'_>, row: &SandboxRow, name: &Name) -> Result<()> {
     let mut named = policy
         .iter()
         .flat_map(|policy| policy.injections())
-        .flat_map(|(_, injection)| injection.setup.secrets.values());
+        .flat_map(|injection| injection.setup.secrets.values());
     match named.any(|named| named == name) {
         true => Ok(()),
         false => Err(Error::Invalid(format!(

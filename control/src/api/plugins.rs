@@ -83,13 +83,15 @@ async fn vet_users(service: &Arc<Service>, key: &Key, name: ScopedName, plugin: 
         Ok(Vec::from_iter(tx.policies(Some(&tenant))?.iter().filter_map(|name| tx.linked(name).ok())))
     });
     for policy in policies.await? {
-        for (place, injection) in policy.injections() {
+        for injection in policy.injections() {
             if injection.setup.plugin == name.name && injection.setup.digest.is_none() {
                 if injection.fetching.as_ref().is_some_and(|reach| !reach.private_rules(&[]).is_empty()) {
-                    Right::Operate
-                        .require(key, &format!("{place}: replacing a plugin that has `fetch_private`"))?;
+                    Right::Operate.require(
+                        key,
+                        &format!("{}: replacing a plugin that has `fetch_private`", injection.place),
+                    )?;
                 }
-                vet_injection(&policy, place, injection, Ok(plugin.clone())).await?;
+                vet_injection(&policy, injection, Ok(plugin.clone())).await?;
             }
         }
     }

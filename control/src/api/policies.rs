@@ -158,12 +158,12 @@ pub(super) async fn vet(
     let scope = tenant.clone();
     let policy = service.transact(move |tx| tx.link(&scope, &document)).await?;
     policy.errors().next().map_or(Ok(()), Err)?;
-    for (place, injection) in policy.injections() {
+    for injection in policy.injections() {
         let plugin = match service.plugin(tenant.clone(), injection.setup.clone()).await {
             Err(Error::Invalid(message)) => Err(message),
             plugin => Ok(plugin?),
         };
-        vet_injection(&policy, place, injection, plugin).await?;
+        vet_injection(&policy, injection, plugin).await?;
     }
     Ok((ScopedName { tenant, name: policy.name().clone() }, policy))
 }
@@ -171,7 +171,7 @@ pub(super) async fn vet(
 pub(super) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> Result<Vec<String>> {
     let policy = tx.linked(name)?;
     let mut warnings = policy.warnings();
-    for (place, injection) in policy.injections() {
+    for injection in policy.injections() {
         for secret in injection.setup.secrets.values() {
             let flaw = match tx.secret_info(&name.sibling(secret))? {
                 Some(stored) => {
@@ -181,7 +181,7 @@ pub(super) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> Result<Vec<String>> {
                     "is not set, so these requests fail unless the sandbox binds it: porthole secret set {secret}"
                 )),
             };
-            warnings.extend(flaw.map(|flaw| place.fault(format!("the secret `{secret}` {flaw}"))));
+            warnings.extend(flaw.map(|flaw| injection.place.fault(format!("the secret `{secret}` {flaw}"))));
         }
     }
     Ok(warnings.iter().map(ToString::to_string).collect())

@@ -165,7 +165,7 @@ impl Tx<'_> {
         for policy in self.policies(Some(&plugin.tenant))?.iter().filter_map(|name| self.linked(name).ok()) {
             let setups = policy
                 .injections()
-                .map(|(_, injection)| &injection.setup)
+                .map(|injection| &injection.setup)
                 .filter(|setup| setup.plugin == plugin.name);
             uses.extend(
                 setups.map(|setup| (format!("the policy `{}`", policy.name()), setup.digest.clone())),
