@@ -1,5 +1,7 @@
 //! Common clients trust the gateway with no set-up.
 
+use std::process::Command;
+
 use porthole_config::sandbox::Driver;
 use serde_json::json;
 
@@ -39,6 +41,21 @@ fn chromium_trusts_the_gateway_by_its_database_and_by_its_policy() {
 }
 
 #[test]
+fn an_empty_nss_database_gains_the_root_and_one_with_certificates_is_kept() {
+    let world = World::start();
+    let agent = world.governed_by("");
+    agent.exec("cat >own.pem").feed(world.read("stranger-root.pem").as_bytes()).ok();
+    let certutil = "certutil -d sql:.pki/nssdb";
+    for (add, expected) in
+        [("true".into(), "Porthole"), (format!("{certutil} -A -n own -t C,, -i own.pem"), "own")]
+    {
+        agent.sh(&format!("rm .pki/nssdb/*; {certutil} -N --empty-password; {add}")).ok();
+        agent.order("stop");
+        assert_contains(&agent.sh(&format!("{certutil} -L | grep C,,")).ok(), expected);
+    }
+}
+
+#[test]
 fn the_usual_libraries_of_python_and_node_trust_the_gateway() {
     assert_trusted_by(&[
         ("python -c 'import requests; print(requests.get(\"URL\").text)'", "as asked"),
@@ -74,7 +91,9 @@ fn a_vm_adds_the_root_to_its_images_own_stores_once() {
     world.apply("[[allow]]\nhosts = ['www.example.test']");
     let vm = world.create("vm", Driver::Qemu, "--policy test", "");
     let store = "/etc/ssl/certs/ca-certificates.crt";
-    vm.exec(&format!("rm {store}; cat >{store}")).feed(world.read("stranger-root.pem").as_bytes()).ok();
+    vm.exec(&format!("mkdir /etc/sudoers.d; rm {store}; cat >{store}"))
+        .feed(world.read("stranger-root.pem").as_bytes())
+        .ok();
     for _ in 0..2 {
         vm.order("stop");
         assert_eq!(vm.sh(&format!("grep -c BEGIN {store}")).ok(), "2\n");
@@ -87,6 +106,9 @@ fn a_vm_adds_the_root_to_its_images_own_stores_once() {
         assert_eq!(vm.sh(&script).ok(), "as asked");
     }
     assert_contains(&vm.sh("cat /usr/local/share/ca-certificates/porthole.crt").ok(), "BEGIN CERTIFICATE");
+    let sudoers = vm.sh("cat /etc/sudoers.d/porthole").ok();
+    assert_contains(&sudoers, " NODE_EXTRA_CA_CERTS ");
+    Command::new("visudo").args(["--check", "--file", "-"]).feed(sudoers.as_bytes()).ok();
 }
 
 #[test]

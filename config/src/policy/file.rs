@@ -101,7 +101,7 @@ impl Rule {
         Ok(())
     }
 
-    /// Whether it exempts these hosts from default inspection. Fronting gains a guest nothing under `*`, and
+    /// Whether it exempts these hosts from default inspection. The rule `*` allows every site anyway, and
     /// private servers often have certificates, or want client certificates, that the gateway does not know.
     pub(super) fn skips_inspection(&self, hosts: &HostPattern) -> bool {
         self.inspect == Some(false) || self.private || *hosts == HostPattern::Any

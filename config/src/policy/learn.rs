@@ -6,7 +6,7 @@ use super::{Cause, Outcome, Transport};
 use crate::address::is_public;
 use crate::link::INTERNAL_NAME;
 use crate::log::{Event, Protocol};
-use crate::{Host, Name, Port, PortRange, PortSet};
+use crate::{Host, Name, PortRange, PortSet};
 
 const LINE_WIDTH: usize = 100;
 
@@ -111,7 +111,8 @@ pub fn remedy(event: &Event) -> Result<String, String> {
         let (method, path) = line.ok_or("its path is unusual, so write the rule for it by hand")?;
         rule += &format!("methods = [\"{method}\"]\npaths = [\"{path}\"]\n");
     }
-    if event.cause == Some(Cause::NotHttp) && event.port.is_some_and(Port::is_web) {
+    // The reason offers this only where inspection is no more than the default.
+    if event.reason.as_ref().is_some_and(|reason| reason.contains("`inspect = false`")) {
         rule += "inspect = false\n";
     }
     Ok(rule)

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, Method, Request, Response};
-use porthole_config::log::Protocol;
+use http_body_util::BodyExt;
+use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Cause, Content, Injection};
 use porthole_config::{HostPattern, Name};
 use porthole_plugin_host::{Exchange, Grant};
@@ -16,7 +18,7 @@ use super::trip::Trip;
 use crate::failure::{Code, Failure};
 use crate::forward::Body;
 use crate::plugins::{Chain, Parts, Stop};
-use crate::scrub::{Forms, LastForms};
+use crate::scrub::{self, Forms, LastForms};
 
 #[derive(Default)]
 pub(super) struct Injected {
@@ -141,6 +143,26 @@ impl Injected {
     pub(super) fn forms(&self, last: &LastForms) -> Option<Forms> {
         last.of(self.scrubbed.iter().flat_map(|exchange| exchange.concealed()).collect())
     }
+}
+
+/// A compressed answer may be cut off long after its entry in the log, so that gets an entry of its own.
+pub(super) async fn scrubbed(
+    response: Response<Body>,
+    forms: Forms,
+    trip: &mut Trip,
+) -> Result<Response<Body>, Failure> {
+    let scrubbed = scrub::response(response, forms, &trip.sandbox.decoders).await;
+    let response = scrubbed.map_err(|reason| trip.fail(Code::UpstreamFailed, reason.into()))?;
+    if !response.headers().contains_key(CONTENT_ENCODING) {
+        return Ok(response);
+    }
+    let (sandbox, event) = (Arc::clone(&trip.sandbox), trip.event.clone());
+    let log = move |error| {
+        let reason = Some(format!("its compressed answer was cut off: {error}"));
+        sandbox.write(Event { reason, ..event.clone() }, 1);
+        error
+    };
+    Ok(response.map(|body| body.map_err(log).boxed_unsync()))
 }
 
 /// Enters in the log what a plugin has decided. A plugin's own answer comes back as such.

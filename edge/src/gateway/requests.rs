@@ -134,9 +134,7 @@ impl Channel {
         };
         pulse.rouse(Use::Outbound);
         let response = match injected.forms(&self.forms) {
-            Some(forms) => scrub::response(response?, forms, &trip.sandbox.decoders)
-                .await
-                .map_err(|reason| trip.fail(Code::UpstreamFailed, reason.into()))?,
+            Some(forms) => inject::scrubbed(response?, forms, trip).await?,
             None => response?,
         };
         // A tunnel may never end, so only its data counts.

@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use futures_util::stream::{self, StreamExt};
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap};
+use http::{StatusCode, response};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::Frame;
 use tokio::sync::OwnedSemaphorePermit;
@@ -29,36 +30,41 @@ const MAX_HELD_BYTES: usize = 2 << 20;
 
 /// The body to send in place of `body`. `permit` is held for as long as a decoder is.
 pub(super) async fn body(
-    headers: &mut HeaderMap,
+    head: &mut response::Parts,
     body: Body,
     encodings: &[Encoding],
     forms: Forms,
     permit: Option<OwnedSemaphorePermit>,
-) -> Body {
+) -> Result<Body, &'static str> {
+    let (headers, is_range) = (&mut head.headers, head.status == StatusCode::PARTIAL_CONTENT);
     // An event stream is no stored file, and must not wait.
     let is_live =
         headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
-    let mut search = Search::new(body, encodings, forms);
+    let mut search = Search::new(body, encodings, forms, is_range);
     if !is_live {
         let _ = tokio::time::timeout(LOOKAHEAD_TIMEOUT, search.look_ahead()).await;
     }
     if is_live || search.scrubber.has_found() {
         headers.remove(CONTENT_ENCODING);
         headers.remove(CONTENT_LENGTH);
-        return decoded(search.rewind(), Decoder::new(encodings), permit);
+        return Ok(decoded(search.rewind(), Decoder::new(encodings), permit));
+    } else if let Some(Err(_)) = search.end {
+        return Err("its compressed answer broke off, or cannot be decoded for scrubbing");
     }
     let frames = stream::try_unfold((search, permit), async |(mut search, permit)| {
         Ok::<_, BoxError>(search.next_frame().await?.map(|frame| (frame, (search, permit))))
     });
-    StreamBody::new(frames).boxed_unsync()
+    Ok(StreamBody::new(frames).boxed_unsync())
 }
 
 /// Reads a compressed body, and holds its bytes until what they decode to is known to have no secret.
 struct Search {
     body: Body,
-    /// `None` after bytes that cannot be decoded, such as a range from the middle of a file. The guest cannot
-    /// decode those either, so they go on unread.
+    /// `None` after bytes that cannot be decoded, and go on unread.
     decoder: Option<Decoder>,
+    /// True for a range, which may start anywhere, and for gzip, which no client reads where this decoder fails.
+    /// Clients do read raw deflate and larger Zstandard windows, so those must not pass.
+    may_be_undecodable: bool,
     /// Whether the decoder has more to yield.
     is_decoding: bool,
     scrubber: Scrubber,
@@ -77,10 +83,11 @@ struct Search {
 }
 
 impl Search {
-    fn new(body: Body, encodings: &[Encoding], forms: Forms) -> Self {
+    fn new(body: Body, encodings: &[Encoding], forms: Forms, is_range: bool) -> Self {
         Self {
             body,
             decoder: Some(Decoder::new(encodings)),
+            may_be_undecodable: is_range || encodings == [Encoding::Gzip],
             is_decoding: false,
             scrubber: Scrubber::new(forms, Framing::None),
             held: BytesMut::new(),
@@ -106,8 +113,7 @@ impl Search {
     async fn next_frame(&mut self) -> Result<Option<Frame<Bytes>>, BoxError> {
         loop {
             if self.scrubber.has_found() {
-                tracing::warn!("a compressed answer holds a secret, and is cut off");
-                return Err("a compressed answer holds a secret".into());
+                return Err("it holds a secret".into());
             }
             let clean = self.take_clean();
             if !clean.is_empty() {
@@ -115,7 +121,7 @@ impl Search {
             } else if let Some(end) = &mut self.end {
                 return Ok(std::mem::replace(end, Ok(None))?.map(Frame::trailers));
             } else if self.held.len() > MAX_HELD_BYTES {
-                return Err("a compressed answer goes on and on, and decodes to nothing".into());
+                return Err("a long part of it decodes to nothing".into());
             }
             self.step().await;
         }
@@ -130,7 +136,10 @@ impl Search {
                     self.cleared += self.scrubber.pass(piece, false).map_or(0, |clean| clean.len());
                 }
                 Ok(None) => self.add_checkpoint(),
-                Err(_) => (self.decoder, self.is_decoding) = (None, false),
+                Err(_) if self.may_be_undecodable => (self.decoder, self.is_decoding) = (None, false),
+                Err(error) => {
+                    self.end = Some(Err(format!("it cannot be decoded for scrubbing: {error}").into()))
+                }
             }
             return consume_budget().await;
         }
@@ -247,17 +256,21 @@ mod tests {
     }
 
     /// What the guest gets, whether that is still compressed, and whether it ends well.
-    async fn pass(sent: &[u8], size: usize, encodings: &[Encoding]) -> (Vec<u8>, bool, bool) {
+    async fn pass(status: u16, sent: &[u8], size: usize, encodings: &[Encoding]) -> (Vec<u8>, bool, bool) {
         let chunks: Vec<_> =
             sent.chunks(size).map(|chunk| Ok(Frame::data(Bytes::copy_from_slice(chunk)))).collect();
-        let mut headers = HeaderMap::from_iter([(CONTENT_ENCODING, "any".try_into().unwrap())]);
+        let head = http::Response::builder().status(status).header(CONTENT_ENCODING, "any");
+        let (mut head, ()) = head.body(()).unwrap().into_parts();
         let forms = Forms::of(&[Secret::new(KEY.into())]).unwrap();
         let sent = StreamBody::new(stream::iter(chunks)).boxed_unsync();
-        let (mut body, mut passed) = (body(&mut headers, sent, encodings, forms, None).await, Vec::new());
+        let Ok(mut body) = body(&mut head, sent, encodings, forms, None).await else {
+            return Default::default();
+        };
+        let mut passed = Vec::new();
         loop {
             match body.frame().await {
                 Some(Ok(frame)) => passed.extend(frame.into_data().unwrap()),
-                end => return (passed, headers.contains_key(CONTENT_ENCODING), end.is_none()),
+                end => return (passed, head.headers.contains_key(CONTENT_ENCODING), end.is_none()),
             }
         }
     }
@@ -269,7 +282,7 @@ mod tests {
                 let file = encode(&noise(length), encodings);
                 for sent in [&file[..], &file[..file.len() / 2], &file[file.len() / 2..], &file.repeat(2)] {
                     assert!(
-                        pass(sent, size, encodings).await == (sent.to_vec(), true, true),
+                        pass(206, sent, size, encodings).await == (sent.to_vec(), true, true),
                         "{encodings:?} {length}"
                     );
                 }
@@ -278,11 +291,17 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn raw_deflate_which_clients_decode_does_not_pass_unread() {
+        let raw = &encode(KEY.as_bytes(), &[Encoding::Deflate])[2..];
+        assert_eq!(pass(200, raw, 1000, &[Encoding::Deflate]).await, (Vec::new(), false, false));
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn an_answer_with_a_secret_near_its_start_is_decoded() {
         for encodings in ENCODINGS {
             for text in [format!("before {KEY} after"), format!("at the end {KEY}")] {
                 for size in [1, 1000] {
-                    let passed = pass(&encode(text.as_bytes(), encodings), size, encodings).await;
+                    let passed = pass(200, &encode(text.as_bytes(), encodings), size, encodings).await;
                     assert_eq!(passed, (text.clone().into_bytes(), false, true), "{encodings:?}");
                 }
             }
@@ -296,7 +315,7 @@ mod tests {
             // Noise is stored as it is, and the key with it.
             let start = memchr::memmem::find(&file, KEY.as_bytes()).unwrap();
             for size in [4096, (start + 10) / 2] {
-                let (passed, is_compressed, is_whole) = pass(&file, size, encodings).await;
+                let (passed, is_compressed, is_whole) = pass(200, &file, size, encodings).await;
                 assert!(!is_compressed || (!is_whole && passed.len() <= start), "{encodings:?} by {size}");
                 assert!(is_compressed || size > 4096);
             }

@@ -13,6 +13,7 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
@@ -22,6 +23,7 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame, SizeHint};
 use tokio::io::AsyncRead;
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use self::decoder::Encoding;
@@ -33,6 +35,7 @@ use crate::forward::{Body, BoxError};
 const TUNNEL_CHUNK_BYTES: usize = 32 * 1024;
 /// Of one sandbox's answers in Brotli or Zstandard, which take up to 16 MiB each to decode.
 const MAX_LARGE_DECODERS: usize = 8;
+const DECODER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One sandbox's allowance of decoders.
 pub(crate) struct Decoders(Arc<Semaphore>);
@@ -64,11 +67,14 @@ pub(crate) async fn response(
     let encodings = Encoding::all_of(&head.headers)?;
     if !encodings.is_empty() && !body.is_end_stream() {
         let permit = match encodings.iter().any(|encoding| encoding.has_large_window()) {
-            true => Arc::clone(&decoders.0).acquire_owned().await.ok(),
+            true => timeout(DECODER_TIMEOUT, Arc::clone(&decoders.0).acquire_owned())
+                .await
+                .map_err(|_| "too many of this sandbox's answers in Brotli or Zstandard are being scrubbed")?
+                .ok(),
             false => None,
         };
         // Boxed, for the sake of the answers that are plain.
-        body = Box::pin(compressed::body(&mut head.headers, body, &encodings, forms.clone(), permit)).await;
+        body = Box::pin(compressed::body(&mut head, body, &encodings, forms.clone(), permit)).await?;
     }
     let scrubber = Scrubber::new(forms, Framing::of_body(&head.headers));
     scrub_fields(scrubber.forms(), &mut head.headers);

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::Path;
 
 use base64::Engine;
@@ -37,6 +37,9 @@ const ANCHORS: [&str; 4] = [
 ];
 /// In the home. Chromium takes the first if it exists, and old releases know only that one.
 const NSS_FOLDERS: [&str; 2] = [".pki/nssdb", ".local/share/pki/nssdb"];
+/// How an attribute of an X.500 name begins in DER. Every certificate has one.
+const NAME_ATTRIBUTE: [u8; 4] = [6, 3, 0x55, 4];
+const SUDOERS: &str = "/etc/sudoers.d/porthole";
 
 /// Writes the files under `/run/porthole`. Programs may be reading them, so one that is right is left alone.
 pub(crate) fn install(trust: &Trust) -> io::Result<()> {
@@ -50,7 +53,7 @@ pub(crate) fn install(trust: &Trust) -> io::Result<()> {
     stale.try_for_each(|(path, contents)| fs::write(path, contents))
 }
 
-/// For programs that are started without the variables, as by `sudo`, or that read none. A guest whose disk is
+/// For programs that are started without the variables, as by cron, or that read none. A guest whose disk is
 /// full or read-only must still boot, so errors are passed over.
 pub(crate) fn add_to_system(root: &GatewayRoot) {
     for (store, own) in STORE_LINKS {
@@ -75,14 +78,34 @@ pub(crate) fn add_to_system(root: &GatewayRoot) {
     {
         let _ = fs::write(file, &root.pem);
     }
+    let _ = keep_variables_under_sudo();
 }
 
-/// A database that the home already has is left alone. Chromium then has only its policy to go by.
-pub(crate) fn add_to_home(root: &GatewayRoot, home: &Path) -> io::Result<()> {
-    let folders = NSS_FOLDERS.map(|folder| home.join(folder));
-    if folders.iter().any(|folder| folder.join("cert9.db").exists()) {
+/// Node.js and most of Python's libraries go by the variables alone.
+fn keep_variables_under_sudo() -> io::Result<()> {
+    let line = format!("Defaults env_keep += \"{}\"\n", VARIABLES.join(" "));
+    if fs::read_to_string(SUDOERS).is_ok_and(|found| found == line) {
         return Ok(());
     }
+    // It fails, as it should, where the image has no sudo.
+    File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o440)
+        .open(SUDOERS)?
+        .write_all(line.as_bytes())
+}
+
+/// A database that holds a certificate is left alone, and Chromium then has only its policy to go by.
+pub(crate) fn add_to_home(root: &GatewayRoot, home: &Path) -> io::Result<()> {
+    let folders = NSS_FOLDERS.map(|folder| home.join(folder));
+    let mut databases = folders.iter().filter_map(|folder| fs::read(folder.join("cert9.db")).ok());
+    if databases.any(|bytes| bytes.windows(NAME_ATTRIBUTE.len()).any(|part| part == NAME_ATTRIBUTE)) {
+        return Ok(());
+    }
+    // Chromium leaves an empty database wherever it has run. NSS signs our trust only for a new `key4.db`.
+    let _ = fs::rename(&folders[0], folders[0].with_extension("empty"));
     fs::create_dir_all(&folders[0])?;
     fs::write(
         folders[0].join("cert9.db"),

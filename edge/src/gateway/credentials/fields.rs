@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 /// How the name of a header or a parameter ends, less case and punctuation, if it carries a credential.
-const CREDENTIAL_ENDINGS: [&str; 22] = [
+const CREDENTIAL_ENDINGS: [&str; 24] = [
     "accessid",
     "accesskey",
     "accesskeyid",
@@ -25,17 +25,20 @@ const CREDENTIAL_ENDINGS: [&str; 22] = [
     "licensekey",
     "passwd",
     "password",
+    "privatekey",
     "secret",
     "secretkey",
     "subscriptionkey",
     "token",
+    "userkey",
 ];
 /// `sig` is all that identifies an Azure shared access signature.
 const CREDENTIAL_PARAMETERS: [&str; 2] = ["key", "sig"];
 /// Names that have one of the endings above, or end in `key`, and identify no account.
-const HARMLESS_ENDINGS: [&str; 21] = [
+const HARMLESS_ENDINGS: [&str; 22] = [
     "cachekey",
     "clientrequesttoken",
+    "clienttoken",
     "consistencytoken",
     "continuationtoken",
     "csrftoken",
@@ -58,6 +61,8 @@ const HARMLESS_ENDINGS: [&str; 21] = [
 ];
 /// Keys are longer, and some APIs take the key as the user name.
 const MAX_USER_NAME_BYTES: usize = 19;
+/// That of `AWS4-HMAC-SHA256`. A longer first word could be a key.
+const MAX_SCHEME_BYTES: usize = 16;
 
 /// A credential that is the guest's own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -106,12 +111,15 @@ impl Placeholders<'_> {
 
     /// One half is a placeholder, and the other is too, or is a user's name or address.
     fn is_login(self, user: &str, password: &str) -> bool {
-        let is_name = |half: &str| half.len() <= MAX_USER_NAME_BYTES || half.contains('@');
+        let is_name = |half: &str| {
+            let is_plain = half.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+@$".contains(&byte));
+            is_plain && (half.len() <= MAX_USER_NAME_BYTES || half.contains('@'))
+        };
         match (self.0.contains(&user), self.0.contains(&password)) {
             (true, true) => true,
             (false, true) => is_name(user),
-            // As in GitHub's `x-oauth-basic`. A password of the guest's choosing has no such form.
-            (true, false) => password.is_empty() || (is_word(password) && is_name(password)),
+            // A filler, such as GitHub's `x-oauth-basic`.
+            (true, false) => is_name(password) && !password.contains('@'),
             (false, false) => false,
         }
     }
@@ -142,7 +150,8 @@ impl Placeholders<'_> {
 
 /// The authentication scheme, if there is one, and what follows it. Basic credentials are decoded.
 pub(super) fn split_scheme(value: &str) -> (&str, Cow<'_, str>) {
-    let (scheme, rest) = value.split_once(' ').filter(|(scheme, _)| is_word(scheme)).unwrap_or(("", value));
+    let is_scheme = |text: &str| text.len() <= MAX_SCHEME_BYTES && is_word(text);
+    let (scheme, rest) = value.split_once(' ').filter(|(scheme, _)| is_scheme(scheme)).unwrap_or(("", value));
     let basic =
         scheme.eq_ignore_ascii_case("basic").then(|| BASE64_STANDARD.decode(rest.trim()).ok()).flatten();
     (scheme, basic.map_or(rest.trim().into(), |login| String::from_utf8_lossy(&login).into_owned().into()))
@@ -212,6 +221,8 @@ mod tests {
             ("fastly-key", "theirs", Some(Alone)),
             ("sec-websocket-protocol", "token, theirs", Some(Alone)),
             ("authorization", "Bearer theirs PH", Some(BesidePlaceholder)),
+            ("authorization", "Bearer theirs @:PH", Some(BesidePlaceholder)),
+            ("x-api-key", "0123456789abcdef0123 PH", Some(BesidePlaceholder)),
             ("authorization", "Bearer theirs, Bearer PH", Some(BesidePlaceholder)),
             ("authorization", &basic("sk_live_0123456789abcdef:PH"), Some(BesidePlaceholder)),
             ("authorization", &format!("{}, Credential=theirs/", aws("PH")), Some(BesidePlaceholder)),
@@ -224,7 +235,15 @@ mod tests {
 
     #[test]
     fn parameters_for_paging_and_sorting_are_no_credentials() {
-        for name in ["pageToken", "continuation-token", "$skiptoken", "sort_key", "author", "max_tokens"] {
+        for name in [
+            "pageToken",
+            "clientToken",
+            "continuation-token",
+            "$skiptoken",
+            "sort_key",
+            "author",
+            "max_tokens",
+        ] {
             assert_eq!(OWN.in_parameter(name, "abc", false), None, "{name}");
         }
         for name in
