@@ -136,7 +136,7 @@ fn check_warns_without_a_server() {
     for warning in [
         "p.toml:2: `packages` is no preset",
         "p.toml:3: for \"www.example.test\", this rule can never match: the rule at",
-        "p.toml:5: \"api.example.test\" is not allowed",
+        "p.toml:6: \"api.example.test\" is not allowed",
     ] {
         assert_contains(&checked.stderr, warning);
     }

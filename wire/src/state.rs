@@ -153,7 +153,8 @@ pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
     if fs::read(path).is_ok_and(|present| present == contents) {
         return Ok(());
     }
-    let draft = path.with_extension("draft");
+    // In a reload, two processes can write the same file.
+    let draft = path.with_added_extension(format!("{}.draft", std::process::id()));
     let write = || {
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         file.write_all(contents)?;
