@@ -173,6 +173,11 @@ fn run_confined(world: &World, script: &str) -> Outcome {
 /// A policy begins with its name, and must draw no warning. All else has to pass as settings.
 fn try_toml(world: &World, text: &str) -> Outcome {
     world.write("example.toml", text);
+    // A block that opens with `# NAME.toml` is also saved as that file, for the commands below it.
+    let comment = text.lines().next().and_then(|line| line.strip_prefix("# "));
+    if let Some(file) = comment.filter(|comment| comment.ends_with(".toml")) {
+        world.write(file, text);
+    }
     if text.lines().find(|line| !line.starts_with('#')).is_some_and(|line| line.starts_with("name =")) {
         let outcome = world.cli("policy apply example.toml");
         Outcome { status: outcome.status.max(outcome.stderr.contains("warning").into()), ..outcome }
