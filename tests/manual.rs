@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use porthole_config::settings::{Cluster, Settings};
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 use serde_json::json;
 
 use crate::harness::*;

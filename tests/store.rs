@@ -1,7 +1,7 @@
 //! One suite for both databases, and what only PostgreSQL has.
 
 use porthole_config::sandbox::Driver;
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 

@@ -23,6 +23,7 @@ fn main() {
 
     let helper = target_dir.join(target).join("guest/porthole-guest");
     println!("cargo::rustc-env=PORTHOLE_GUEST_HELPER={}", helper.display());
-    println!("cargo::rerun-if-changed=guest");
+    println!("cargo::rerun-if-changed=../guest");
+    println!("cargo::rerun-if-changed=../wire/helper");
     println!("cargo::rerun-if-changed=../Cargo.lock");
 }

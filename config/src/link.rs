@@ -20,8 +20,8 @@ pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
 pub const INTERNAL_NAME: &str = "porthole.internal";
 
 /// Addresses that stand in for names, so that a connection of any protocol tells which name it is for.
-pub const STAND_IN_NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
-pub const STAND_IN_PREFIX_LENGTH: u8 = 15;
+pub const SYNTHETIC_NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
+pub const SYNTHETIC_PREFIX_LENGTH: u8 = 15;
 
 /// What a platform's images and snapshots expect of their network.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -64,9 +64,9 @@ impl Link {
 
     pub(crate) fn check(&self) -> Result<(), Invalid> {
         let Self { address, prefix, gateway, .. } = *self;
-        let stand_ins = Ipv4Net::new_assert(STAND_IN_NETWORK, STAND_IN_PREFIX_LENGTH);
+        let synthetic_addresses = Ipv4Net::new_assert(SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LENGTH);
         let is_reserved = |address: &Ipv4Addr| {
-            matches!(address.octets()[0], 0 | 127 | 224..) || stand_ins.contains(address)
+            matches!(address.octets()[0], 0 | 127 | 224..) || synthetic_addresses.contains(address)
         };
         if let Some(reserved) = [address, gateway]
             .into_iter()

@@ -15,7 +15,7 @@ use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use porthole_config::Secret;
-use porthole_wire::write_atomically;
+use porthole_runtime::write_atomically;
 
 use crate::error::{Error, Result};
 use crate::store::MASTER_KEY;
@@ -89,7 +89,7 @@ impl BackupKeys {
         self
     }
 
-    pub(crate) fn join(&self, separator: &str) -> Secret {
+    pub fn join(&self, separator: &str) -> Secret {
         let keys = Vec::from_iter(self.0.iter().map(Identity::to_string));
         Secret::new(Vec::from_iter(keys.iter().map(ExposeSecret::expose_secret)).join(separator))
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use porthole_config::document::Document;
 use porthole_config::policy::Sources;
-use porthole_wire::kit::KitChange;
-use porthole_wire::watch::{DeputyChange, EdgeChange, GatewayChange, HostChange, Subject};
+use porthole_wire::plugins::PluginChange;
+use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, StandbyChange, Subject};
 use porthole_wire::{Role, Version};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
@@ -67,7 +67,7 @@ impl Serialize for Encoded {
     }
 }
 
-impl Change for DeputyChange {
+impl Change for StandbyChange {
     const ROLE: Role = Role::Control;
 
     fn terms(&self) -> Terms {
@@ -126,13 +126,13 @@ impl Change for HostChange {
     }
 }
 
-fn terms_of_kit(change: &KitChange) -> Terms {
+fn terms_of_kit(change: &PluginChange) -> Terms {
     match change {
-        KitChange::Plugin { name, .. } => {
+        PluginChange::Plugin { name, .. } => {
             Terms { subject: Some(Subject::Plugin(name.clone())), ..Terms::default() }
         }
-        KitChange::Wasm(_) => Terms::since(Version::V2),
-        KitChange::Secret(_) | KitChange::SecretDeleted(_) => Terms::default(),
+        PluginChange::Wasm(_) => Terms::since(Version::V2),
+        PluginChange::Secret(_) | PluginChange::SecretDeleted(_) => Terms::default(),
     }
 }
 

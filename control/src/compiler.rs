@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use porthole_config::plugin::Digest;
 use porthole_plugin_host::Runtime;
-use porthole_wire::kit::Compiled;
-use porthole_wire::write_atomically;
+use porthole_runtime::write_atomically;
+use porthole_wire::plugins::Compiled;
 
 use crate::error::Result;
 

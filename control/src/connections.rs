@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use porthole_wire::Clients;
+use porthole_runtime::tcp::ConnectionCounts;
 use rustix::process::{Resource, getrlimit};
 use tokio_util::sync::CancellationToken;
 
@@ -78,7 +78,7 @@ impl Connections {
             table.close(oldest);
         }
         table.last_id += 1;
-        let (id, owner) = (table.last_id, Owner::Address(Clients::client_at(address)));
+        let (id, owner) = (table.last_id, Owner::Address(ConnectionCounts::client_at(address)));
         table.insert(
             id,
             Entry {

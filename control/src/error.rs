@@ -23,7 +23,7 @@ pub(crate) enum Error {
     #[error(transparent)]
     Host(#[from] Refusal),
     #[error("the sandbox stays on `{0}`: {1}")]
-    Stranded(Name, Refusal),
+    MigrationFailed(Name, Refusal),
     #[error("a request's body can have at most {0} bytes")]
     TooLarge(usize),
     #[error("this key has {0} calls open, which is the limit; end some, or use another key")]

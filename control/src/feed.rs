@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use porthole_api::model::{Post, RoleStatus};
+use porthole_runtime::channel::Sender;
 use porthole_wire::Version;
-use porthole_wire::channel::Sender;
-use porthole_wire::cluster::Standing;
+use porthole_wire::cluster::MembershipUpdate;
 use porthole_wire::watch::{Subject, Update};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::change::Encoded;
-use crate::model::{Post, RoleStatus};
 
 /// Long enough for a role that died to be started again.
 const ABSENCE_TOLERATED: Duration = Duration::from_secs(2);
@@ -55,7 +55,7 @@ struct Subscriber {
     pid: u32,
     version: Version,
     active: u64,
-    is_retiring: bool,
+    is_draining: bool,
     outstanding: Arc<[Subject]>,
     predecessors: Arc<BTreeSet<u32>>,
 }
@@ -88,7 +88,7 @@ impl Feed {
             progress.active = u64::MAX;
             progress.last_incumbent.version = Version::NEWEST;
         });
-        feed.set_own_predecessors(&porthole_wire::predecessors::running().borrow());
+        feed.set_own_predecessors(&porthole_runtime::predecessors::running().borrow());
         feed
     }
 
@@ -102,7 +102,7 @@ impl Feed {
         pid: u32,
         subscriber: Sender<Update<Encoded>>,
         snapshot: Vec<Encoded>,
-        standing: Option<Standing>,
+        membership_update: Option<MembershipUpdate>,
     ) -> u64 {
         let mut outlet = self.lock();
         outlet.revision += 1;
@@ -112,7 +112,8 @@ impl Feed {
                 .subscribers
                 .insert(revision, Subscriber { pid, version: subscriber.version(), ..Subscriber::default() });
         });
-        if deliver(&subscriber, &Update { revision, is_snapshot: true, changes: snapshot, standing }) {
+        if deliver(&subscriber, &Update { revision, is_snapshot: true, changes: snapshot, membership_update })
+        {
             outlet.subscribers.insert(revision, subscriber);
         }
         revision
@@ -146,16 +147,16 @@ impl Feed {
         Pending { subjects: vec![subject], ..self.publish(Vec::new()) }
     }
 
-    pub(crate) fn announce(&self, standing: Standing) -> Pending {
-        self.send(Vec::new(), Some(standing))
+    pub(crate) fn announce(&self, membership_update: MembershipUpdate) -> Pending {
+        self.send(Vec::new(), Some(membership_update))
     }
 
-    fn send(&self, changes: Vec<Encoded>, standing: Option<Standing>) -> Pending {
+    fn send(&self, changes: Vec<Encoded>, membership_update: Option<MembershipUpdate>) -> Pending {
         let mut outlet = self.lock();
         outlet.revision += 1;
         let version = changes.iter().map(|change| change.terms.confirmed_since).max().unwrap_or_default();
         let subjects = changes.iter().filter_map(|change| change.terms.subject.clone()).collect();
-        let update = Update { revision: outlet.revision, is_snapshot: false, changes, standing };
+        let update = Update { revision: outlet.revision, is_snapshot: false, changes, membership_update };
         outlet.subscribers.retain(|_, subscriber| deliver(subscriber, &update));
         Pending {
             post: self.post.clone(),
@@ -183,7 +184,7 @@ impl Feed {
             |Progress { subscribers, active, last_incumbent, is_changing_hands, .. }| {
                 let Some(subscriber) = subscribers.get_mut(&subscription) else { return };
                 change(subscriber);
-                if !subscriber.is_retiring && subscriber.active > 0 {
+                if !subscriber.is_draining && subscriber.active > 0 {
                     (*active, *is_changing_hands) = (subscriber.active.max(*active), false);
                     last_incumbent.clone_from(subscriber);
                 }
@@ -193,7 +194,7 @@ impl Feed {
 
     pub(crate) fn note_retirement(&self, subscription: u64) {
         self.progress.send_modify(|progress| {
-            progress.subscribers.entry(subscription).and_modify(|subscriber| subscriber.is_retiring = true);
+            progress.subscribers.entry(subscription).and_modify(|subscriber| subscriber.is_draining = true);
             progress.is_changing_hands = !progress.is_ready();
             progress.last_left = progress.last_left.map(|_| Instant::now());
         });
@@ -218,13 +219,13 @@ impl Feed {
     /// Whether it has been away for longer than a start takes.
     pub(crate) fn is_lost(&self) -> bool {
         let progress = self.progress.borrow();
-        progress.incumbent().is_none() && progress.patience().is_zero()
+        progress.incumbent().is_none() && progress.time_limit().is_zero()
     }
 
     /// Gives a role that is being started again the time for that.
     pub(crate) async fn is_soon_ready(&self) -> bool {
-        let patience = self.progress.borrow().patience();
-        holds_within(patience, &mut self.progress.subscribe(), Progress::is_ready).await
+        let time_limit = self.progress.borrow().time_limit();
+        holds_within(time_limit, &mut self.progress.subscribe(), Progress::is_ready).await
     }
 
     fn lock(&self) -> MutexGuard<'_, Outlet> {
@@ -234,10 +235,10 @@ impl Feed {
 
 impl Progress {
     fn incumbent(&self) -> Option<&Subscriber> {
-        self.subscribers.values().rfind(|subscriber| !subscriber.is_retiring)
+        self.subscribers.values().rfind(|subscriber| !subscriber.is_draining)
     }
 
-    fn patience(&self) -> Duration {
+    fn time_limit(&self) -> Duration {
         match (self.last_left, self.is_changing_hands) {
             (None, true) => SUCCESSION_TOLERATED,
             (None, false) => ABSENCE_TOLERATED,
@@ -256,7 +257,7 @@ impl Pending {
     /// Whether each process of the role says, in time, that the update is in force. A later snapshot counts too.
     pub(crate) async fn confirmed(self) -> bool {
         let Self { revision, version, subjects, mut progress, .. } = self;
-        let patience = progress.borrow().patience();
+        let time_limit = progress.borrow().time_limit();
         let is_there = |progress: &Progress| progress.incumbent().is_some() || progress.active >= revision;
         let has_applied = |one: &Subscriber| {
             one.version >= version && !one.outstanding.iter().any(|subject| subjects.contains(subject))
@@ -270,7 +271,7 @@ impl Pending {
                     .iter()
                     .all(|pid| subscribers.values().any(|one| one.pid == *pid))
         };
-        holds_within(patience, &mut progress, is_there).await
+        holds_within(time_limit, &mut progress, is_there).await
             && holds_within(ACKNOWLEDGEMENT_TIMEOUT, &mut progress, is_active).await
     }
 }
@@ -279,14 +280,14 @@ impl Pending {
 fn deliver(subscriber: &Sender<Update<Encoded>>, update: &Update<Encoded>) -> bool {
     let is_known = |change: &&Encoded| change.terms.sent_since <= subscriber.version();
     let changes = update.changes.iter().filter(is_known).cloned().collect();
-    let update = Update { changes, standing: update.standing.clone(), ..*update };
+    let update = Update { changes, membership_update: update.membership_update.clone(), ..*update };
     subscriber.try_send(&update).inspect_err(|_| subscriber.hang_up()).is_ok()
 }
 
 async fn holds_within(
-    patience: Duration,
+    time_limit: Duration,
     progress: &mut watch::Receiver<Progress>,
     condition: impl FnMut(&Progress) -> bool,
 ) -> bool {
-    timeout(patience, progress.wait_for(condition)).await.is_ok_and(|seen| seen.is_ok())
+    timeout(time_limit, progress.wait_for(condition)).await.is_ok_and(|seen| seen.is_ok())
 }

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use porthole_api::model::Post;
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::cluster::Member;
-use porthole_wire::kit::KitChange;
+use porthole_wire::plugins::PluginChange;
 use porthole_wire::watch::GatewayChange;
 
 use crate::change::{Change, Encoded, encode};
 use crate::feed::{Feed, Pending};
-use crate::model::Post;
 use crate::news::{HostNews, News};
 use crate::rations::Rations;
 
@@ -33,11 +33,12 @@ impl Feeds {
     }
 
     /// A role that is left out gets what has been published so far, and is then hung up on.
-    pub(crate) fn enrol(&self, roster: &[Member]) {
+    pub(crate) fn enrol(&self, members: &[Member]) {
         let mut feeds = lock(&self.feeds);
         for role in Role::ALL.into_iter().filter(|role| self.is_cluster || *role != Role::Tunnel) {
             let has_it = |member: &&Member| {
-                member.duties.contains(&role.duty()) && (role, &member.name) != (Role::Control, &self.own)
+                member.duties.contains(&role.machine_role())
+                    && (role, &member.name) != (Role::Control, &self.own)
             };
             let mut former = feeds.remove(&role).unwrap_or_default();
             let mut feed_of = |name: &Name| {
@@ -46,7 +47,7 @@ impl Feeds {
             };
             feeds.insert(
                 role,
-                roster
+                members
                     .iter()
                     .filter(has_it)
                     .map(|member| (member.name.clone(), feed_of(&member.name)))
@@ -137,7 +138,7 @@ pub(crate) async fn unconfirmed(updates: impl IntoIterator<Item = Pending>) -> V
 }
 
 fn withdraw(secret: &ScopedName) -> Encoded {
-    GatewayChange::Kit(KitChange::SecretDeleted(secret.clone())).encode()
+    GatewayChange::Kit(PluginChange::SecretDeleted(secret.clone())).encode()
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

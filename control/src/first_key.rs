@@ -3,12 +3,12 @@
 use std::fs;
 use std::sync::Arc;
 
+use porthole_api::model::Post;
 use porthole_config::Secret;
-use porthole_wire::{StateDir, write_atomically};
+use porthole_runtime::{StateDir, write_atomically};
 
 use crate::error::Result;
 use crate::feeds::unconfirmed;
-use crate::model::Post;
 use crate::service::Service;
 use crate::store::{FIRST_KEY, Store, Tx, new_api_key};
 use crate::{cluster, revocation};

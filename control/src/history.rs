@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_wire::meters::{
+use porthole_api::model::Interval;
+use porthole_runtime::metrics::{
     EGRESS, EGRESS_BYTES, PREVIEW_BYTES, PREVIEW_REFUSALS, PREVIEWS, WAKES, class_of,
 };
 
-use crate::model::Interval;
 use crate::service::Service;
 
 const SECONDS: u32 = 5;

@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use porthole_config::settings::Api;
-use porthole_wire::authority::Authority;
-use porthole_wire::{StateDir, tls, write_atomically};
+use porthole_runtime::authority::Authority;
+use porthole_runtime::{StateDir, tls, write_atomically};
 use rustls::pki_types::ServerName;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;

@@ -1,9 +1,6 @@
 //! The control role: it serves the HTTP API, is the only user of the store, and tells the other roles
 //! what they must know. Also here is the client through which the command line uses that API.
 
-pub mod client;
-pub mod model;
-
 mod acme;
 mod addresses;
 mod api;
@@ -20,8 +17,8 @@ mod feeds;
 mod first_key;
 mod history;
 mod identity;
-mod json_stream;
 mod log;
+mod migration;
 mod news;
 mod placement;
 mod queue;
@@ -40,7 +37,6 @@ mod shelf;
 mod sources;
 mod space;
 mod store;
-mod transit;
 mod vetting;
 mod views;
 
@@ -49,22 +45,22 @@ use std::net::TcpListener;
 use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result};
+use porthole_cluster::{Membership, watch_client};
 use porthole_config::settings::Settings;
-use porthole_wire::channel::Listener;
-use porthole_wire::cluster::Membership;
-use porthole_wire::tenure::{self, Tenure};
-use porthole_wire::{Role, StateDir, watch};
+use porthole_runtime::channel::Listener;
+use porthole_runtime::drain::RoleProcess;
+use porthole_runtime::{StateDir, drain};
+use porthole_wire::Role;
 use tokio::task::{JoinSet, block_in_place};
 
 pub use crate::backup_keys::BackupKeys;
-pub use crate::vetting::vet_injection;
-
-use crate::cluster::deputy::Deputy;
+use crate::cluster::standby::Standby;
 use crate::error::Error;
 use crate::server::{Entrance, Server};
 use crate::service::Service;
 use crate::space::Space;
 use crate::store::{Address, Store, backup, transfer};
+pub use crate::vetting::vet_injection;
 
 pub struct Control {
     settings: Settings,
@@ -97,9 +93,9 @@ impl Control {
         })
     }
 
-    pub async fn run(self, roles: Listener, tenure: &Tenure) -> Result<()> {
+    pub async fn run(self, roles: Listener, process: &RoleProcess) -> Result<()> {
         let is_ready = Once::new();
-        let ready = || is_ready.call_once(|| tenure.ready());
+        let ready = || is_ready.call_once(|| process.ready());
         Space::of(&self.state.of(Role::Control)).make_room();
         tokio::spawn(self.entrance.connections.clone().keep_sweeping());
         while let Some(store) = self.await_store(&roles, ready).await? {
@@ -118,15 +114,15 @@ impl Control {
         drop(roles);
         let membership = self.cluster.as_ref().map(|(membership, _)| &**membership);
         tokio::select! {
-            () = tenure.make_way() => Ok(()),
-            never = watch::follow(revocation::ReplacedControl, membership, || {}) => never,
+            () = process.release_and_drain() => Ok(()),
+            never = watch_client::follow(revocation::ReplacedControl, membership, || {}) => never,
         }
     }
 
     /// `None` if the process retires first.
     async fn await_store(&self, roles: &Listener, ready: impl FnOnce()) -> Result<Option<Store>> {
         let Self { state, entrance, address, cluster, .. } = self;
-        let has_joined = |(membership, _): &&(Arc<Membership>, _)| membership.papers().is_some();
+        let has_joined = |(membership, _): &&(Arc<Membership>, _)| membership.identity().is_some();
         let Some(((membership, members), address)) =
             cluster.as_ref().filter(has_joined).zip(address.as_ref())
         else {
@@ -136,9 +132,9 @@ impl Control {
         };
         let members = tokio::net::TcpListener::from_std(members.try_clone()?)?;
         tokio::select! {
-            store = Deputy { membership, state, entrance }.serve(address, members, ready) => store.map(Some),
+            store = Standby { membership, state, entrance }.serve(address, members, ready) => store.map(Some),
             failure = roles.serve(drop) => Ok(failure.map(|()| None)?),
-            () = tenure::retirement() => Ok(None),
+            () = drain::draining() => Ok(None),
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::host::Refusal;
-use porthole_wire::transit::Ticket;
+use porthole_wire::migration::MigrationId;
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
 
 use crate::error::Result;
@@ -22,7 +22,7 @@ pub(crate) struct News {
     pub(crate) secrets: Vec<(ScopedName, GatewayChange)>,
     pub(crate) hosts: BTreeMap<Name, HostNews>,
     /// For those who wait for a transit that has been called off.
-    pub(crate) setbacks: Vec<(Ticket, Refusal)>,
+    pub(crate) setbacks: Vec<(MigrationId, Refusal)>,
     /// All of them, if any has changed.
     pub(crate) machines: Option<Vec<MachineRow>>,
     /// The fingerprints of all that are valid, if any has been revoked.
@@ -89,10 +89,10 @@ impl News {
     }
 
     pub(crate) fn shelve(&mut self, id: &SandboxId, host: &Name) {
-        self.edge.push(EdgeChange::Shelved(id.clone()));
+        self.edge.push(EdgeChange::Evicted(id.clone()));
         let news = self.on(host);
-        news.gateway.push(GatewayChange::Shelved(id.clone()));
-        news.host.push(HostChange::Shelved(id.clone()));
+        news.gateway.push(GatewayChange::Evicted(id.clone()));
+        news.host.push(HostChange::Evicted(id.clone()));
         news.needs.push((id.clone(), Vec::new()));
     }
 
@@ -102,7 +102,7 @@ impl News {
         tx: &Tx<'_>,
         id: &SandboxId,
         host: &Name,
-        archived: Option<Ticket>,
+        archived: Option<MigrationId>,
     ) -> Result<()> {
         tx.see_off(id, host, archived.as_ref())?;
         let news = self.on(host);

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
+use porthole_cluster::HostClient;
 use porthole_config::life::{State, Status};
 use porthole_config::sandbox::Driver;
-use porthole_config::settings::Duty;
+use porthole_config::settings::MachineRole;
 use porthole_config::{Name, SandboxId};
+use porthole_wire::Role;
 use porthole_wire::host::{Answer, Refusal, Request};
 use porthole_wire::watch::Load;
-use porthole_wire::{HostLink, Role};
 
 use crate::error::{Error, Result};
 use crate::news::News;
@@ -60,13 +61,13 @@ pub(crate) fn choose(
         !matches!(row.status.state, State::Stopped | State::Failed | State::Hibernated) || row.host.is_none();
     let needed = if is_in_memory { row.spec.memory_to_start() } else { 0 };
     let uses_memory = is_in_memory && row.spec.driver != Driver::External;
-    let is_archived = row.host.is_none() && row.stowage.is_some();
+    let is_archived = row.host.is_none() && row.archive_record.is_some();
     let flaw_of = |MachineRow { member, labels, is_draining }: &MachineRow| {
         let has_label = |(key, value)| labels.get(key) == Some(value);
         // One that reserves nothing still needs some.
         let is_full = |load: &Load| uses_memory && load.promised.saturating_add(needed.max(1)) > load.memory;
         [
-            (!member.duties.contains(&Duty::Host), "runs no sandboxes"),
+            (!member.duties.contains(&MachineRole::Host), "runs no sandboxes"),
             (*is_draining, "is draining"),
             (!row.host_labels.iter().all(has_label), "lacks a label that the sandbox asks for"),
             (barred.contains(&member.name), "has the sandbox, or has yet to clear it away"),
@@ -128,7 +129,7 @@ pub(crate) async fn house(service: &Arc<Service>, row: SandboxRow, named: Option
         let host = choose(&shared, &row, named.as_ref(), &tx.hosts_clearing(&row.id)?)?;
         row.host = Some(host.clone());
         tx.set_whereabouts(&row)?;
-        if row.stowage.is_some() {
+        if row.archive_record.is_some() {
             let status = Status { state: State::Hibernated, ..row.status.clone() };
             tx.set_status(&mut row, status, Timestamp::now())?;
         }
@@ -149,7 +150,7 @@ pub(crate) async fn ask(service: &Arc<Service>, row: &SandboxRow, request: Reque
 pub(crate) async fn at_its_host<T, F: Future<Output = Result<T, Refusal>>>(
     service: &Arc<Service>,
     row: &SandboxRow,
-    call: impl Fn(HostLink, SandboxId) -> F,
+    call: impl Fn(HostClient, SandboxId) -> F,
 ) -> Result<T> {
     let mut row = row.clone();
     loop {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use porthole_api::model::{Applied, Post};
 use porthole_config::life::{Cause, Sleep};
 use porthole_config::{Name, SandboxId};
 use porthole_wire::Role;
 use porthole_wire::watch::EdgeChange;
 
 use crate::error::Result;
-use crate::model::{Applied, Post};
 use crate::news::News;
 use crate::service::Service;
 use crate::store::{SandboxRow, SnapshotRow, Tx};
@@ -22,7 +22,7 @@ pub(crate) async fn remove(
     let shared = Arc::clone(service);
     let deleted = service.change(move |tx, news| {
         let Some(row) = find(tx)? else { return Ok(None) };
-        let host = row.host.clone().or_else(|| shared.any_host().filter(|_| row.stowage.is_some()));
+        let host = row.host.clone().or_else(|| shared.any_host().filter(|_| row.archive_record.is_some()));
         delete(tx, news, &row, host, cause).map(|()| Some(row))
     });
     let Applied { result, unconfirmed } = deleted.await?;
@@ -69,9 +69,14 @@ fn delete(tx: &Tx<'_>, news: &mut News, row: &SandboxRow, host: Option<Name>, ca
     tx.delete_sandbox(row, cause)?;
     news.departed.push(row.clone());
     news.edge.push(EdgeChange::SandboxDeleted(row.id.clone()));
-    let being_archived =
-        row.journey.iter().filter(|journey| journey.destination.is_none()).map(|journey| &journey.ticket);
-    let archived = being_archived.chain(row.stowage.iter().map(|stowage| &stowage.ticket)).next();
+    let being_archived = row
+        .journey
+        .iter()
+        .filter(|journey| journey.destination.is_none())
+        .map(|journey| &journey.migration_id);
+    let archived = being_archived
+        .chain(row.archive_record.iter().map(|archive_record| &archive_record.migration_id))
+        .next();
     host.iter().try_for_each(|host| news.see_off(tx, &row.id, host, archived.cloned()))?;
     row.destination().iter().try_for_each(|host| news.see_off(tx, &row.id, host, None))?;
     news.preview_needs(tx, Some(row), None)

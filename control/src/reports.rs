@@ -7,7 +7,7 @@ use std::sync::Arc;
 use porthole_config::plugin::Digest;
 use porthole_config::{Name, SandboxId};
 use porthole_wire::Role;
-use porthole_wire::kit::{Blob, KitChange};
+use porthole_wire::plugins::{Blob, PluginChange};
 use porthole_wire::watch::{EdgeChange, GatewayChange, Report};
 
 use crate::error::Result;
@@ -15,7 +15,7 @@ use crate::news::News;
 use crate::roles::Subscriber;
 use crate::service::Service;
 use crate::store::{Durability, Tx};
-use crate::{log, removal, rotation, shelf, transit};
+use crate::{log, migration, removal, rotation, shelf};
 
 /// `None` if the role has no business to say this.
 pub(crate) async fn take_in(
@@ -30,9 +30,9 @@ pub(crate) async fn take_in(
                 if status.state.is_settled() { Durability::Now } else { Durability::WithTheNext };
             let note = move |tx: &Tx<'_>, news: &mut News| {
                 let Some(mut row) = tx.sandbox_on(&machine, &id)? else { return Ok(()) };
-                let was_archived = row.stowage.is_some();
+                let was_archived = row.archive_record.is_some();
                 tx.set_status(&mut row, status, at)?;
-                if was_archived && row.stowage.is_none() {
+                if was_archived && row.archive_record.is_none() {
                     return news.govern(tx, &row);
                 }
                 // The host speaks only of what it has in memory, so that is not on the shelf.
@@ -40,7 +40,7 @@ pub(crate) async fn take_in(
             };
             return Some(service.commit_as(durability, note).await.map(drop));
         }
-        (Role::Host, Report::Dormant { id, sleep, due }) => {
+        (Role::Host, Report::Evictable { id, sleep, due }) => {
             return Some(
                 service
                     .commit(move |tx, news| shelf::shelve(tx, news, &machine, &id, sleep, due))
@@ -49,12 +49,14 @@ pub(crate) async fn take_in(
             );
         }
         (Role::Host, Report::Removed { id }) => _ = tokio::spawn(forget_departed(shared, machine, id)),
-        (Role::Host, Report::Stranded { id, ticket, reason }) => {
-            _ = tokio::spawn(transit::strand(shared, machine, id, ticket, reason))
+        (Role::Host, Report::MigrationFailed { id, migration_id, reason }) => {
+            _ = tokio::spawn(migration::strand(shared, machine, id, migration_id, reason))
         }
-        (Role::Gateway, Report::Batch(batch)) => return Some(log::store(service, &machine, batch).await),
-        (Role::Gateway, Report::Packed { id, belongings }) => {
-            return Some(service.transact(move |tx| tx.keep_belongings(&id, &machine, &belongings)).await);
+        (Role::Gateway, Report::LogBatch(batch)) => return Some(log::store(service, &machine, batch).await),
+        (Role::Gateway, Report::GatewayStateExported { id, gateway_state }) => {
+            return Some(
+                service.transact(move |tx| tx.keep_gateway_state(&id, &machine, &gateway_state)).await,
+            );
         }
         (Role::Gateway, Report::Rotated(secret)) => {
             return Some(rotation::store(service, machine, secret).await);
@@ -65,21 +67,21 @@ pub(crate) async fn take_in(
         (Role::Gateway | Role::Edge, Report::WasmWanted(digest)) => {
             return Some(send_wasm(service, subscriber, digest).await);
         }
-        (Role::Host | Role::Edge, Report::Wanted { tag, clue }) => {
-            _ = tokio::spawn(shelf::answer(shared, subscriber, tag, clue))
+        (Role::Host | Role::Edge, Report::LoadSandbox { tag, query }) => {
+            _ = tokio::spawn(shelf::answer(shared, subscriber, tag, query))
         }
         (Role::Host, Report::Expired { id, cause, sleep }) => {
             _ = tokio::spawn(removal::expire(shared, machine, id, cause, sleep))
         }
-        (Role::Host, Report::LetGo { id, ticket, last_use, is_encrypted }) => {
-            _ = tokio::spawn(transit::conclude(shared, machine, id, ticket, last_use, is_encrypted))
+        (Role::Host, Report::MigrationPrepared { id, migration_id, last_use, is_encrypted }) => {
+            _ = tokio::spawn(migration::conclude(shared, machine, id, migration_id, last_use, is_encrypted))
         }
         (Role::Host, Report::Archivable { id, sleep }) => {
-            _ = tokio::spawn(transit::archive_idle(shared, machine, id, sleep))
+            _ = tokio::spawn(migration::archive_idle(shared, machine, id, sleep))
         }
         (Role::Host, Report::Load(load)) => service.placement.note_load(machine, load),
-        (Role::Gateway, Report::Resolved { tag, leads }) => {
-            _ = service.resolutions.send((machine, tag, leads))
+        (Role::Gateway, Report::Resolved { tag, resolution }) => {
+            _ = service.resolutions.send((machine, tag, resolution))
         }
         _ => return None,
     }
@@ -101,7 +103,7 @@ async fn send_wasm(
     Subscriber { machine, role }: Subscriber,
     digest: Digest,
 ) -> Result<()> {
-    let wasm = KitChange::Wasm(Blob(service.transact(move |tx| tx.wasm(&digest)).await?.into()));
+    let wasm = PluginChange::Wasm(Blob(service.transact(move |tx| tx.wasm(&digest)).await?.into()));
     match role {
         Role::Edge => service.feeds.tell(&machine, &[EdgeChange::Kit(wasm)]),
         _ => service.feeds.tell(&machine, &[GatewayChange::Kit(wasm)]),

@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use std::error::Error;
 use std::sync::{Arc, LazyLock};
 
+use porthole_cluster::watch_client::Follower;
 use porthole_config::Secret;
-use porthole_wire::channel::Sender;
-use porthole_wire::predecessors;
-use porthole_wire::watch::{DeputyChange, Follower, Report, Update};
+use porthole_runtime::channel::Sender;
+use porthole_runtime::predecessors;
+use porthole_wire::watch::{Report, StandbyChange, Update};
 use tokio::sync::watch;
 
 use crate::feed::Pending;
@@ -35,7 +36,7 @@ pub(crate) fn keep_only(valid: BTreeSet<String>) {
 /// The same for every control. Call it while holding the store, so that no newer key is missing from the list.
 pub(crate) fn announce(service: &Service, valid: BTreeSet<String>) -> Vec<Pending> {
     keep_only(valid.clone());
-    let change = [DeputyChange::ValidApiKeys(valid)];
+    let change = [StandbyChange::ValidApiKeys(valid)];
     let mut pending = service.feeds.tell_all(&change);
     pending.push(service.feeds.replaced_controls.publish(crate::change::encode(&change)));
     pending
@@ -50,18 +51,18 @@ pub(crate) async fn keep_tracking_predecessors(service: Arc<Service>) {
 }
 
 impl Follower for ReplacedControl {
-    type Change = DeputyChange;
+    type Change = StandbyChange;
 
     async fn apply(
         &mut self,
-        update: Update<DeputyChange>,
+        update: Update<StandbyChange>,
         _: &Sender<Report>,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         for change in update.changes {
             match change {
-                DeputyChange::ValidApiKeys(valid) => keep_only(valid),
+                StandbyChange::ValidApiKeys(valid) => keep_only(valid),
                 // Its successor keeps these.
-                DeputyChange::Keys { .. } | DeputyChange::NextMasterKey(_) => {}
+                StandbyChange::Keys { .. } | StandbyChange::NextMasterKey(_) => {}
             }
         }
         Ok(())

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use porthole_config::Name;
-use porthole_wire::channel::{Caller, Receiver, Sender};
-use porthole_wire::watch::{DeputyChange, Hello, Report, Update};
-use porthole_wire::{Role, meters};
+use porthole_runtime::channel::{Caller, Receiver, Sender};
+use porthole_runtime::metrics;
+use porthole_wire::Role;
+use porthole_wire::watch::{Hello, Report, StandbyChange, Update};
 use tokio::time::{sleep, timeout};
 
 use crate::change::{Encoded, encode};
@@ -70,11 +71,16 @@ async fn converse(
     let subscribe = {
         let (subscriber, feed) = (subscriber.clone(), Arc::clone(&feed));
         move |service: &Service, store: &mut Store| {
-            let standing = service
+            let membership_update = service
                 .is_cluster()
                 .then(|| store.transact(|tx| cluster::standing_of(service, tx, &subscriber)));
-            let standing = standing.transpose()?;
-            Ok(feed.subscribe(hello.pid, updates, snapshot(service, store, &subscriber, &hello)?, standing))
+            let membership_update = membership_update.transpose()?;
+            Ok(feed.subscribe(
+                hello.pid,
+                updates,
+                snapshot(service, store, &subscriber, &hello)?,
+                membership_update,
+            ))
         }
     };
     let subscription = service.with_store(subscribe).await?;
@@ -95,7 +101,7 @@ fn snapshot(
 ) -> Result<Vec<Encoded>> {
     Ok(match role {
         Role::Control => {
-            let valid = DeputyChange::ValidApiKeys(store.transact(|tx| tx.api_key_fingerprints())?);
+            let valid = StandbyChange::ValidApiKeys(store.transact(|tx| tx.api_key_fingerprints())?);
             let keys = (*machine != service.own_name()).then(|| cluster::keys(service, store)).transpose()?;
             encode(&Vec::from_iter(keys.into_iter().chain([valid])))
         }
@@ -124,10 +130,10 @@ async fn listen(
     while let Some((report, _)) = reports.receive().await {
         match report {
             Report::Active { revision } => feed.acknowledge(subscription, revision),
-            Report::Retiring => feed.note_retirement(subscription),
+            Report::Draining => feed.note_retirement(subscription),
             Report::Outstanding(subjects) => feed.note_outstanding(subscription, subjects),
             Report::Predecessors(pids) => feed.note_predecessors(subscription, pids),
-            Report::Metered(readings) => meters::absorb(readings),
+            Report::Metrics(readings) => metrics::absorb(readings),
             report => {
                 let Some(recorded) = reports::take_in(service, subscriber.clone(), report).await else {
                     return;

@@ -5,13 +5,13 @@
 
 use std::sync::Arc;
 
+use porthole_api::model::RootCertificate;
 use porthole_config::HostName;
 use porthole_config::settings::Settings;
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 
 use crate::error::Result;
 use crate::feed::Pending;
-use crate::model::RootCertificate;
 use crate::service::Service;
 use crate::store::{Purpose, Tx};
 use crate::{cluster, identity};

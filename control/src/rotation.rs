@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
-use porthole_wire::kit::StoredSecret;
+use porthole_wire::plugins::StoredSecret;
 use porthole_wire::watch::{GatewayChange, Subject};
 use tokio::time::timeout;
 

@@ -13,7 +13,7 @@ pub(crate) struct MasterKey(RandomizedNonceKey);
 
 impl MasterKey {
     pub(crate) fn create(path: &Path) -> Result<()> {
-        Ok(porthole_wire::write_atomically(path, &Self::generate())?)
+        Ok(porthole_runtime::write_atomically(path, &Self::generate())?)
     }
 
     pub(crate) fn generate() -> [u8; 32] {

@@ -13,7 +13,7 @@ use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use porthole_config::settings::Api;
-use porthole_wire::{StateDir, tenure};
+use porthole_runtime::{StateDir, drain};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
@@ -33,7 +33,7 @@ const PARTING_GRACE: Duration = Duration::from_millis(300);
 
 /// While a call has lasted this long, a retiring control goes on taking others, which would have to wait for it.
 pub(crate) const SLOW_CALL: Duration = Duration::from_secs(1);
-const LULL_PATIENCE: Duration = Duration::from_secs(420);
+const LULL_TIMEOUT: Duration = Duration::from_secs(420);
 
 /// The API's port and its TLS, in office or not.
 pub(crate) struct Entrance {
@@ -98,28 +98,28 @@ impl Server {
         let (listener, service) = (entrance.listener()?, &self.service);
         let accept = async move {
             loop {
-                let (stream, client) = porthole_wire::accept(&listener).await;
+                let (stream, client) = porthole_runtime::tcp::accept(&listener).await;
                 let (opening, place) = (entrance.open(stream), self.connections.admit(client.ip()));
                 let (server, may_call) = (self.clone(), service.calls.token());
-                tokio::spawn(tenure::as_work(async move {
+                tokio::spawn(drain::as_work(async move {
                     if let Some(stream) = place.serve(opening).await.flatten() {
                         server.answer(stream, place, may_call).await;
                     }
                 }));
             }
         };
-        let lull = async {
-            tenure::retirement().await;
+        let idle = async {
+            drain::draining().await;
             service.calls.close();
             service.slow_calls.close();
             if timeout(2 * SLOW_CALL, service.calls.wait()).await.is_err() {
-                let _ = timeout(LULL_PATIENCE, service.slow_calls.wait()).await;
+                let _ = timeout(LULL_TIMEOUT, service.slow_calls.wait()).await;
             }
         };
         tokio::select! {
             () = accept => {}
             () = others => {}
-            () = lull => {}
+            () = idle => {}
         }
         service.calls.wait().await;
         Ok(())
@@ -127,7 +127,7 @@ impl Server {
 
     /// For a connection that another control relays. Its clients all count as that control's address.
     pub(crate) async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, relay: IpAddr) {
-        tenure::as_work(self.answer(stream, self.connections.admit(relay), self.service.calls.token())).await;
+        drain::as_work(self.answer(stream, self.connections.admit(relay), self.service.calls.token())).await;
     }
 
     async fn answer(
@@ -147,7 +147,7 @@ impl Server {
         tokio::select! {
             biased;
             _ = place.serve(&mut connection) => return,
-            () = async { tenure::retirement().await; sleep(PARTING_GRACE).await } => {}
+            () = async { drain::draining().await; sleep(PARTING_GRACE).await } => {}
             () = self.service.released.cancelled() => {}
         }
         connection.as_mut().graceful_shutdown();

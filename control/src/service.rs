@@ -7,13 +7,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use porthole_api::model::{Applied, Post};
+use porthole_cluster::{HostClients, HostEvent, Membership};
 use porthole_config::plugin::{Digest, Setup};
 use porthole_config::settings::Settings;
 use porthole_config::{Host, Name, Port, SandboxId};
 use porthole_plugin_host::{Plugin, Runtime};
-use porthole_wire::cluster::{Membership, Standing};
-use porthole_wire::watch::{GatewayChange, Leads};
-use porthole_wire::{Hosts, Notice, Role, StateDir};
+use porthole_runtime::StateDir;
+use porthole_wire::Role;
+use porthole_wire::cluster::MembershipUpdate;
+use porthole_wire::watch::{GatewayChange, Resolution};
 use tempfile::TempPath;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, oneshot, watch};
@@ -29,9 +32,8 @@ use crate::feed::Pending;
 use crate::feeds::{Feeds, unconfirmed};
 use crate::history::History;
 use crate::identity::Identity;
-use crate::log::Collection;
-use crate::log::Log;
-use crate::model::{Applied, Post};
+use crate::log::{Collection, Log};
+use crate::migration::Setbacks;
 use crate::news::News;
 use crate::placement::Placement;
 use crate::queue::{self, Queue, Transaction, Turn};
@@ -39,7 +41,6 @@ use crate::rotation::SecretLocks;
 use crate::sources::{self, Followed};
 use crate::space::Space;
 use crate::store::{Address, Durability, MachineRow, Purpose, Store, Tx};
-use crate::transit::Setbacks;
 use crate::{cluster, first_key, removal, revocation, roots};
 
 const QUEUED_ENDINGS: usize = 4096;
@@ -56,7 +57,7 @@ pub(crate) struct Service {
     pub(crate) renewals: Renewals,
     pub(crate) membership: Option<Arc<Membership>>,
     pub(crate) identity: Arc<Identity>,
-    pub(crate) hosts: Hosts,
+    pub(crate) hosts: HostClients,
     pub(crate) feeds: Feeds,
     pub(crate) placement: Placement,
     pub(crate) setbacks: Setbacks,
@@ -67,7 +68,7 @@ pub(crate) struct Service {
     pub(crate) writes: watch::Sender<u64>,
     pub(crate) creations: Creations,
     /// The gateways' answers, each with its machine and the tag of its question.
-    pub(crate) resolutions: broadcast::Sender<(Name, u64, Leads)>,
+    pub(crate) resolutions: broadcast::Sender<(Name, u64, Resolution)>,
     next_tag: AtomicU64,
     endings: broadcast::Sender<SandboxId>,
     pub(crate) secret_locks: SecretLocks,
@@ -98,10 +99,10 @@ impl Service {
         let own = store.transact(|tx| cluster::take_seat(tx, membership.as_deref(), state))?;
         let machines = store.transact(|tx| removal::remove_half_made(tx).and_then(|()| tx.machines()))?;
         let endings = broadcast::Sender::new(QUEUED_ENDINGS);
-        let hosts = Hosts::new(membership.clone(), {
+        let hosts = HostClients::new(membership.clone(), {
             let endings = endings.clone();
             move |_, notice| {
-                if let Notice::Unwired { sandbox } = notice {
+                if let HostEvent::Unwired { sandbox } = notice {
                     let _ = endings.send(sandbox);
                 }
             }
@@ -210,19 +211,20 @@ impl Service {
 
     /// Puts a new list of machines in force. One that has been removed is told so, as the last that it hears.
     fn seat(&self, machines: Vec<MachineRow>) -> Vec<Pending> {
-        let (roster, mut pending) = (cluster::roster_of(&machines), Vec::new());
-        if let Some(membership) = self.membership.as_ref().filter(|membership| membership.roster() != roster)
+        let (members, mut pending) = (cluster::members_of(&machines), Vec::new());
+        if let Some(membership) =
+            self.membership.as_ref().filter(|membership| membership.members() != members)
         {
-            let standing = Standing { papers: None, roster: Some(roster.clone()) };
-            pending.extend(self.feeds.all().iter().map(|feed| feed.announce(standing.clone())));
+            let membership_update = MembershipUpdate { identity: None, members: Some(members.clone()) };
+            pending.extend(self.feeds.all().iter().map(|feed| feed.announce(membership_update.clone())));
             pending.retain(|pending| {
-                roster.iter().any(|member| pending.post.host.as_ref() == Some(&member.name))
+                members.iter().any(|member| pending.post.host.as_ref() == Some(&member.name))
             });
             membership
-                .adopt(standing)
+                .adopt(membership_update)
                 .unwrap_or_else(|error| tracing::warn!(%error, "cannot keep the list of machines"));
         }
-        self.feeds.enrol(&roster);
+        self.feeds.enrol(&members);
         self.placement.set_machines(machines);
         pending
     }
@@ -305,18 +307,18 @@ impl Service {
     }
 
     /// Where a gateway would find a host: that on `machine`, or any.
-    pub(crate) async fn resolve(&self, machine: Option<Name>, host: Host, port: Port) -> Leads {
+    pub(crate) async fn resolve(&self, machine: Option<Name>, host: Host, port: Port) -> Resolution {
         let (tag, mut answers) =
             (self.next_tag.fetch_add(1, Ordering::Relaxed), self.resolutions.subscribe());
-        let Some(machine) = machine.or_else(|| self.any_host()) else { return Leads::default() };
+        let Some(machine) = machine.or_else(|| self.any_host()) else { return Resolution::default() };
         self.feeds.tell(&machine, &[GatewayChange::Resolve { tag, host, port }]);
         let answer = async {
-            while let Ok((speaker, answered, leads)) = answers.recv().await {
+            while let Ok((speaker, answered, resolution)) = answers.recv().await {
                 if speaker == machine && answered == tag {
-                    return leads;
+                    return resolution;
                 }
             }
-            Leads::default()
+            Resolution::default()
         };
         timeout(RESOLUTION_TIMEOUT, answer).await.unwrap_or_default()
     }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use porthole_config::life::{Sleep, State};
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::Role;
-use porthole_wire::watch::{Clue, EdgeChange, HostChange};
+use porthole_wire::watch::{EdgeChange, HostChange, SandboxQuery};
 
 use crate::error::Result;
 use crate::news::News;
@@ -39,9 +39,9 @@ pub(crate) fn shelve(
     Ok(())
 }
 
-pub(crate) async fn answer(service: Arc<Service>, asker: Subscriber, tag: u64, clue: Clue) {
+pub(crate) async fn answer(service: Arc<Service>, asker: Subscriber, tag: u64, query: SandboxQuery) {
     let Subscriber { machine, role } = asker;
-    if let (Role::Edge, Clue::Awaited(id)) = (role, clue.clone())
+    if let (Role::Edge, SandboxQuery::Awaited(id)) = (role, query.clone())
         && let Ok(Some(row)) = service.transact(move |tx| tx.sandbox_with_id(&id)).await
         && let Err(error) = placement::house(&service, row, None).await
     {
@@ -54,7 +54,7 @@ pub(crate) async fn answer(service: Arc<Service>, asker: Subscriber, tag: u64, c
             // If this is lost, the host reports the sandbox, which has the same effect.
             let found = store.transact_as(Durability::WithTheNext, |tx| {
                 let is_theirs = |row: &SandboxRow| role == Role::Edge || row.host.as_ref() == Some(&machine);
-                let Some(row) = find(tx, clue)?.filter(is_theirs) else { return Ok(None) };
+                let Some(row) = find(tx, query)?.filter(is_theirs) else { return Ok(None) };
                 news.recall(tx, &row)?;
                 // Outside a cluster, the edge is told of whatever has a host and is off the shelf.
                 let is_untold = role == Role::Edge && (service.is_cluster() || row.host.is_none());
@@ -73,8 +73,8 @@ pub(crate) async fn answer(service: Arc<Service>, asker: Subscriber, tag: u64, c
         .inspect_err(|error| tracing::warn!(%error, "cannot look a sandbox up"))
         .is_err();
     match role {
-        Role::Edge => service.feeds.tell(&machine, &[EdgeChange::Recalled { tag, has_failed }]),
-        _ => service.feeds.tell(&machine, &[HostChange::Recalled { tag, has_failed }]),
+        Role::Edge => service.feeds.tell(&machine, &[EdgeChange::Loaded { tag, has_failed }]),
+        _ => service.feeds.tell(&machine, &[HostChange::Loaded { tag, has_failed }]),
     };
 }
 
@@ -99,13 +99,13 @@ async fn recall_due(service: &Arc<Service>) -> Result<()> {
     outcome
 }
 
-fn find(tx: &Tx<'_>, clue: Clue) -> Result<Option<SandboxRow>> {
-    match clue {
-        Clue::Id(id) | Clue::Awaited(id) => tx.sandbox_with_id(&id),
-        Clue::PublicPort { label, port } => Ok(tx
+fn find(tx: &Tx<'_>, query: SandboxQuery) -> Result<Option<SandboxRow>> {
+    match query {
+        SandboxQuery::Id(id) | SandboxQuery::Awaited(id) => tx.sandbox_with_id(&id),
+        SandboxQuery::PublicPort { label, port } => Ok(tx
             .sandbox_with_label(&label)?
             .filter(|row| row.ports.get(&port).is_some_and(|port| port.public))),
-        Clue::SshKey { user, fingerprint } => {
+        SandboxQuery::SshKey { user, fingerprint } => {
             let named = user.parse().map(|name| ScopedName { tenant: Name::default_tenant(), name });
             let named = named.map_or(Ok(None), |name| tx.find_sandbox(&name))?;
             let with_id = user.parse().map_or(Ok(None), |id| tx.sandbox_with_id(&id))?;

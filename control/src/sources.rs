@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use porthole_api::model::Source;
 use porthole_config::{ScopedName, Secret};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
@@ -13,7 +14,6 @@ use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::error::Result;
-use crate::model::Source;
 use crate::service::Service;
 
 pub(crate) const MAX_SECRET_BYTES: usize = 64 * 1024;
@@ -58,41 +58,40 @@ pub(crate) fn follow(service: &Arc<Service>, name: ScopedName, is_fresh: bool) {
     }
 }
 
-impl Source {
-    /// Less one final newline.
-    pub(crate) async fn read(&self) -> anyhow::Result<Secret> {
-        let user = rustix::process::getuid().as_raw();
-        let read = async {
-            match (&self.file, self.command.split_first()) {
-                (Some(path), None) if path.is_absolute() => {
-                    let file = tokio::fs::File::open(path).await;
-                    Ok(take(file.with_context(|| {
-                        format!("control, which runs as user {user}, cannot read {}", path.display())
-                    })?)
-                    .await?)
-                }
-                (None, Some((program, arguments))) => run(program, arguments)
-                    .await
-                    .with_context(|| format!("{program}, run as user {user}, gave no value")),
-                _ => bail!("a source is either a file, by its absolute path, or a command"),
+/// Less one final newline.
+pub(crate) async fn read(source: &Source) -> anyhow::Result<Secret> {
+    let user = rustix::process::getuid().as_raw();
+    let read = async {
+        match (&source.file, source.command.split_first()) {
+            (Some(path), None) if path.is_absolute() => {
+                let file = tokio::fs::File::open(path).await;
+                Ok(take(file.with_context(|| {
+                    format!("control, which runs as user {user}, cannot read {}", path.display())
+                })?)
+                .await?)
             }
-        };
-        let bytes = timeout(READ_TIMEOUT, read).await.context("the source took too long")??;
-        let secret = Secret::from_line(String::from_utf8(bytes).ok().context("the value is not UTF-8 text")?);
-        ensure!(
-            (1..=MAX_SECRET_BYTES).contains(&secret.expose().len()),
-            "a secret has 1 to {MAX_SECRET_BYTES} bytes"
-        );
-        Ok(secret)
-    }
+            (None, Some((program, arguments))) => run(program, arguments)
+                .await
+                .with_context(|| format!("{program}, run as user {user}, gave no value")),
+            _ => bail!("a source is either a file, by its absolute path, or a command"),
+        }
+    };
+    let bytes = timeout(READ_TIMEOUT, read).await.context("the source took too long")??;
+    let secret = Secret::from_line(String::from_utf8(bytes).ok().context("the value is not UTF-8 text")?);
+    ensure!(
+        (1..=MAX_SECRET_BYTES).contains(&secret.expose().len()),
+        "a secret has 1 to {MAX_SECRET_BYTES} bytes"
+    );
+    Ok(secret)
+}
 
-    /// `None` for never.
-    fn pause(&self) -> Option<Duration> {
-        self.refresh
-            .map_or(Some(if self.file.is_some() { FILE_REFRESH } else { COMMAND_REFRESH }), |refresh| {
-                refresh.duration()
-            })
-    }
+/// `None` for never.
+fn refresh_interval(source: &Source) -> Option<Duration> {
+    source
+        .refresh
+        .map_or(Some(if source.file.is_some() { FILE_REFRESH } else { COMMAND_REFRESH }), |refresh| {
+            refresh.duration()
+        })
 }
 
 async fn keep_fresh(service: Arc<Service>, name: ScopedName, mut is_fresh: bool) {
@@ -108,7 +107,8 @@ async fn keep_fresh(service: Arc<Service>, name: ScopedName, mut is_fresh: bool)
                 continue;
             }
         };
-        let Some((pause, source)) = source.and_then(|source| Some((source.pause()?, source))) else {
+        let Some((pause, source)) = source.and_then(|source| Some((refresh_interval(&source)?, source)))
+        else {
             // Unless another task has taken its place already.
             return service.followed.lock().retain(|_, (task, _)| task.id() != tokio::task::id());
         };
@@ -131,7 +131,7 @@ async fn keep_fresh(service: Arc<Service>, name: ScopedName, mut is_fresh: bool)
 }
 
 async fn refresh(service: &Arc<Service>, name: ScopedName, source: Source) -> Result<()> {
-    let value = source.read().await?;
+    let value = read(&source).await?;
     let changed = service.change(move |tx, news| {
         let is_still_the_source =
             tx.secret_info(&name)?.and_then(|info| info.source).as_ref() == Some(&source);
@@ -162,7 +162,7 @@ async fn run(program: &str, arguments: &[String]) -> anyhow::Result<Vec<u8>> {
     ensure!(
         status.success(),
         "{status}: {}",
-        porthole_guest::printable(complaints.trim().lines().last().unwrap_or_default())
+        porthole_wire::helper::printable(complaints.trim().lines().last().unwrap_or_default())
     );
     Ok(output)
 }

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 
 use aws_lc_rs::digest::{SHA256, digest};
+use porthole_api::model::PluginInfo;
 use porthole_config::{EnvName, Name, SandboxId, ScopedName};
-use porthole_wire::kit::KitChange;
+use porthole_wire::migration::{Migration, MigrationId, MigrationSide};
+use porthole_wire::plugins::PluginChange;
 use porthole_wire::token::Revocations;
-use porthole_wire::transit::{Leg, Ticket, Transit};
 use porthole_wire::watch::{Definition, EdgeChange, Egress, GatewayChange, HostChange, Route};
 
 use crate::error::Result;
-use crate::model::PluginInfo;
 use crate::news::HostNews;
 use crate::random;
 use crate::rations::{Rations, SecretUse};
@@ -33,7 +33,7 @@ pub(crate) fn edge_snapshot(tx: &Tx<'_>, known: Option<&[SandboxId]>) -> Result<
         .map(EdgeChange::Route)
         .map(Ok);
     let ssh_key = EdgeChange::SshHostKey(tx.authority(Purpose::Ssh)?.key);
-    [Ok(EdgeChange::Authority(tx.authority(Purpose::Previews)?)), Ok(ssh_key), token_keys(tx)]
+    [Ok(EdgeChange::Authority(tx.authority(Purpose::Previews)?.into())), Ok(ssh_key), token_keys(tx)]
         .into_iter()
         .chain(certificates)
         .chain(tx.all_preview_needs()?.iter().map(|need| for_edge(tx, need, true)))
@@ -43,7 +43,7 @@ pub(crate) fn edge_snapshot(tx: &Tx<'_>, known: Option<&[SandboxId]>) -> Result<
 
 pub(crate) fn gateway_snapshot(tx: &Tx<'_>, host: &Name) -> Result<(Vec<GatewayChange>, Rations)> {
     let mut snapshot = vec![
-        GatewayChange::Authority(tx.authority(Purpose::Interception)?),
+        GatewayChange::Authority(tx.authority(Purpose::Interception)?.into()),
         GatewayChange::Ceiling(tx.ceiling()?),
     ];
     snapshot.extend(tx.departures_from(host)?.into_iter().map(|(id, _)| GatewayChange::SandboxDeleted(id)));
@@ -64,14 +64,14 @@ pub(crate) fn host_snapshot(tx: &Tx<'_>, host: &Name) -> Result<Vec<HostChange>>
     let mut snapshot = vec![HostChange::InterceptionRoot(tx.authority(Purpose::Interception)?.certificate)];
     snapshot.push(HostChange::HookSecret(tx.authority(Purpose::Hooks)?.key));
     snapshot.extend(tx.departures_from(host)?.into_iter().map(departure));
-    let arriving = tx.sandboxes_in_transit()?.into_iter().filter(|row| row.destination() == Some(host));
+    let arriving = tx.sandboxes_in_migration()?.into_iter().filter(|row| row.destination() == Some(host));
     let rows = tx.sandboxes_in_use_on(host)?.into_iter().chain(arriving);
     snapshot.into_iter().map(Ok).chain(rows.map(|row| definition(tx, &row, host))).collect()
 }
 
-pub(crate) fn departure((id, archived): (SandboxId, Option<Ticket>)) -> HostChange {
+pub(crate) fn departure((id, archived): (SandboxId, Option<MigrationId>)) -> HostChange {
     match archived {
-        Some(ticket) => HostChange::ArchivedSandboxDeleted(id, ticket),
+        Some(migration_id) => HostChange::ArchivedSandboxDeleted(id, migration_id),
         None => HostChange::SandboxDeleted(id),
     }
 }
@@ -102,16 +102,16 @@ pub(crate) fn for_edge(tx: &Tx<'_>, need: &Need, is_needed: bool) -> Result<Edge
     Ok(EdgeChange::Kit(match need {
         Need::Plugin(name) => plugin(tx, name, is_needed)?,
         Need::Secret(name) if is_needed => secret(tx, name)?,
-        Need::Secret(name) => KitChange::SecretDeleted(name.clone()),
+        Need::Secret(name) => PluginChange::SecretDeleted(name.clone()),
     }))
 }
 
-pub(crate) fn secret(tx: &Tx<'_>, name: &ScopedName) -> Result<KitChange> {
-    Ok(tx.secret(name)?.map_or_else(|| KitChange::SecretDeleted(name.clone()), KitChange::Secret))
+pub(crate) fn secret(tx: &Tx<'_>, name: &ScopedName) -> Result<PluginChange> {
+    Ok(tx.secret(name)?.map_or_else(|| PluginChange::SecretDeleted(name.clone()), PluginChange::Secret))
 }
 
 /// One that does not compile any more is left out, so that it fails only its own requests.
-pub(crate) fn plugin(tx: &Tx<'_>, name: &ScopedName, is_needed: bool) -> Result<KitChange> {
+pub(crate) fn plugin(tx: &Tx<'_>, name: &ScopedName, is_needed: bool) -> Result<PluginChange> {
     let versions =
         tx.plugins(&name.tenant)?.into_iter().filter(|plugin| is_needed && plugin.name == name.name);
     let versions = versions.map(|PluginInfo { digest, .. }| {
@@ -120,7 +120,7 @@ pub(crate) fn plugin(tx: &Tx<'_>, name: &ScopedName, is_needed: bool) -> Result<
     let versions = versions
         .collect::<Result<_>>()
         .inspect_err(|error| tracing::error!(plugin = %name.name, %error, "cannot compile a plugin"));
-    Ok(KitChange::Plugin { name: name.clone(), versions: versions.unwrap_or_default() })
+    Ok(PluginChange::Plugin { name: name.clone(), versions: versions.unwrap_or_default() })
 }
 
 pub(crate) fn token_keys(tx: &Tx<'_>) -> Result<EdgeChange> {
@@ -167,22 +167,32 @@ pub(crate) fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
         bindings: row.bindings.clone(),
         link: row.spec.link.clone(),
         origin: row.origin.clone(),
-        belongings: row.belongings.clone(),
+        gateway_state: row.gateway_state.clone(),
         is_quarantined: row.is_quarantined,
     }))
 }
 
 pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<HostChange> {
     let is_owner = row.host.as_ref() == Some(host);
-    let transit = row.journey.clone().map(|Journey { ticket, destination }| Transit {
-        ticket,
-        leg: if is_owner { destination.map_or(Leg::ToArchive, Leg::ToHost) } else { Leg::Arrival },
+    let migration = row.journey.clone().map(|Journey { migration_id, destination }| Migration {
+        migration_id,
+        side: if is_owner {
+            destination.map_or(MigrationSide::ToArchive, MigrationSide::ToHost)
+        } else {
+            MigrationSide::Arrival
+        },
     });
-    let stowage = row.stowage.clone().filter(|_| is_owner);
-    let to_write =
-        transit.iter().filter(|transit| transit.leg == Leg::ToArchive).map(|transit| &transit.ticket);
-    let to_read = stowage.iter().filter(|stowage| stowage.is_encrypted).map(|stowage| &stowage.ticket);
-    let with_key = |ticket: &Ticket| Ok((ticket.clone(), tx.archive_key(&row.id, ticket)?));
+    let archive_record = row.archive_record.clone().filter(|_| is_owner);
+    let to_write = migration
+        .iter()
+        .filter(|migration| migration.side == MigrationSide::ToArchive)
+        .map(|migration| &migration.migration_id);
+    let to_read = archive_record
+        .iter()
+        .filter(|archive_record| archive_record.is_encrypted)
+        .map(|archive_record| &archive_record.migration_id);
+    let with_key =
+        |migration_id: &MigrationId| Ok((migration_id.clone(), tx.archive_key(&row.id, migration_id)?));
     Ok(HostChange::Sandbox(Box::new(Definition {
         id: row.id.clone(),
         name: row.name.name.clone(),
@@ -194,8 +204,8 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
         openings: tx.openings_of(row)?,
         is_quarantined: row.is_quarantined,
         archive_keys: to_write.chain(to_read).map(with_key).collect::<Result<_>>()?,
-        transit,
-        stowage,
+        migration,
+        archive_record,
     })))
 }
 

@@ -17,9 +17,9 @@ mod hello;
 mod http3;
 #[path = "../../edge/src/gateway/opening.rs"]
 mod opening;
-#[path = "../../edge/src/scrub/mod.rs"]
+#[path = "../../edge/src/proxy/scrub/mod.rs"]
 mod scrub;
-#[path = "../../vmm-agent/guest/src/sftp/packet.rs"]
+#[path = "../../guest/src/sftp/packet.rs"]
 mod sftp;
 #[path = "../../plugins/host/src/spellings.rs"]
 mod spellings;
@@ -59,7 +59,7 @@ pub fn check_sftp(bytes: &[u8]) -> std::io::Result<()> {
     Ok(())
 }
 
-mod forward {
+mod proxy {
     pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
     pub(crate) type Body = http_body_util::combinators::UnsyncBoxBody<bytes::Bytes, BoxError>;
     pub(crate) type Socket = tokio::net::TcpStream;

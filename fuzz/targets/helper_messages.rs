@@ -3,6 +3,6 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    porthole_guest::invariants::check(bytes);
+    porthole_wire::helper::invariants::check(bytes);
     let _ = porthole_fuzz::check_sftp(bytes);
 });

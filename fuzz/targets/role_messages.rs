@@ -2,22 +2,24 @@
 
 #![no_main]
 
-use porthole_wire::channel;
-use porthole_wire::cluster::joining::{self, Application, Decision};
+use porthole_cluster::join;
+use porthole_cluster::join::Application;
+use porthole_cluster::join::Decision;
+use porthole_runtime::channel;
 use porthole_wire::host::{FromHost, ToHost};
-use porthole_wire::watch::{DeputyChange, EdgeChange, GatewayChange, HostChange, Report, Update};
+use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Report, StandbyChange, Update};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     channel::invariants::check(bytes);
-    joining::invariants::check(bytes);
+    join::invariants::check(bytes);
     reads_back::<Application>(bytes);
     reads_back::<Decision>(bytes);
     reads_back::<ToHost>(bytes);
     reads_back::<FromHost>(bytes);
     reads_back::<Report>(bytes);
-    reads_back::<Update<DeputyChange>>(bytes);
+    reads_back::<Update<StandbyChange>>(bytes);
     reads_back::<Update<EdgeChange>>(bytes);
     reads_back::<Update<GatewayChange>>(bytes);
     reads_back::<Update<HostChange>>(bytes);

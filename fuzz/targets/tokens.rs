@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    porthole_wire::token::invariants::check(&String::from_utf8_lossy(bytes));
+    porthole_runtime::token::invariants::check(&String::from_utf8_lossy(bytes));
 });

@@ -3,11 +3,10 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use http::Method;
+use porthole_api::model::{AuditEntry, IssuedKey, Key, KeyRole, NewKey, TenantUsage};
 use porthole_config::Name;
-use porthole_control::model::{AuditEntry, IssuedKey, Key, KeyRole, NewKey, TenantUsage};
 
-use super::output::escaped;
-use super::output::{headed, or_dash};
+use super::output::{escaped, headed, or_dash};
 use super::{Context, as_in_json};
 
 #[derive(Subcommand)]

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Subcommand};
 use http::Method;
+use porthole_api::model;
+use porthole_api::model::{BackupQuery, NewRecoveryKey, RestoreQuery};
 use porthole_control::BackupKeys;
-use porthole_control::model::{self, BackupQuery, NewRecoveryKey, RestoreQuery};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -77,9 +78,11 @@ impl Restore {
         {
             return context.output.show(&json!({ "file": file }), |_| "restored; now start `porthole up`. If the store had been lost, revoke again what was revoked after this backup");
         }
-        let restored =
-            waiting("restoring".into(), client?.restore(&RestoreQuery { delete_newer }, backup, &keys))
-                .await?;
+        let restored = waiting(
+            "restoring".into(),
+            client?.restore(&RestoreQuery { delete_newer }, backup, &keys.join(" ")),
+        )
+        .await?;
         context
             .output
             .confirm(&restored, |restored| format!("restored, with {} sandboxes", restored.sandboxes))

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use http::Method;
+use porthole_api::model::RootCertificate;
 use porthole_config::HostName;
-use porthole_control::model::RootCertificate;
 
 use super::Context;
 

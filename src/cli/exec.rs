@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use clap::Args;
 use futures_util::Stream;
+use porthole_api::client::{Output, Running};
+use porthole_api::model::ExecEvent;
 use porthole_config::Name;
-use porthole_control::client::{Output, Running};
-use porthole_control::model::ExecEvent;
 use tokio::sync::mpsc;
 
 use super::Context;

@@ -12,11 +12,11 @@ use http::{Method, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
+use porthole_api::client::Client;
+use porthole_api::model::{Link, NewToken, Problem, RootCertificate, SystemStatus};
 use porthole_config::{Name, Period, Port};
-use porthole_control::client::Client;
-use porthole_control::model::{Link, NewToken, Problem, RootCertificate, SystemStatus};
-use porthole_wire::tls;
-use porthole_wire::token::TCP_UPGRADE;
+use porthole_runtime::tls;
+use porthole_runtime::token::TCP_UPGRADE;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::net::{TcpListener, TcpStream};
@@ -122,7 +122,7 @@ impl Tunnels {
         tokio::spawn(connection.with_upgrades());
         let request = Request::get("/")
             .header(HOST, authority.as_str())
-            .header(porthole_wire::token::HEADER, &link.token);
+            .header(porthole_runtime::token::HEADER, &link.token);
         let request =
             request.header(CONNECTION, "upgrade").header(UPGRADE, TCP_UPGRADE).body(Empty::<Bytes>::new())?;
         Ok(sender.send_request(request).await?)

@@ -6,12 +6,11 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use http::Method;
-use porthole_config::settings::Duty;
+use porthole_api::model::{Drained, JoinToken, Machine, MachineChange, Named, NewMachine};
+use porthole_config::settings::MachineRole;
 use porthole_config::{Name, Period};
-use porthole_control::model::{Drained, JoinToken, Machine, MachineChange, Named, NewMachine};
 
-use super::output::pairs;
-use super::output::{headed, or_dash, waiting};
+use super::output::{headed, or_dash, pairs, waiting};
 use super::values::{changes, pair};
 use super::{Context, as_in_json};
 use crate::daemon;
@@ -24,8 +23,8 @@ pub(super) enum Command {
     Invite {
         name: Name,
         /// Of control, edge and host
-        #[arg(long, value_delimiter = ',', default_value = "host", value_parser = as_in_json::<Duty>)]
-        roles: Vec<Duty>,
+        #[arg(long, value_delimiter = ',', default_value = "host", value_parser = as_in_json::<MachineRole>)]
+        roles: Vec<MachineRole>,
         /// A label that sandboxes can ask for
         #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
         labels: Vec<(String, String)>,
@@ -133,7 +132,7 @@ fn list(machines: &[Machine]) -> String {
             .map(|(used, all)| format!("{} of {} MiB", used >> 20, all >> 20));
         [
             machine.name.to_string(),
-            Vec::from_iter(machine.roles.iter().map(Duty::to_string)).join(","),
+            Vec::from_iter(machine.roles.iter().map(MachineRole::to_string)).join(","),
             Vec::from_iter(states.into_iter().filter_map(|(is_so, state)| is_so.then_some(state))).join(", "),
             or_dash(machine.address),
             or_dash(machine.sandboxes),

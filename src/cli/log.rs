@@ -4,13 +4,12 @@ use anyhow::Result;
 use clap::Args;
 use futures_util::TryStreamExt;
 use http::Method;
+use porthole_api::model::{Change, Event, EventQuery, LogEntry, LogQuery, Usage};
 use porthole_config::Name;
 use porthole_config::log::Entry;
 use porthole_config::policy::Outcome;
-use porthole_control::model::{Change, Event, EventQuery, LogEntry, LogQuery, Usage};
 
-use super::output::escaped;
-use super::output::{headed, or_dash};
+use super::output::{escaped, headed, or_dash};
 use super::{Context, as_in_json};
 
 #[derive(Args)]

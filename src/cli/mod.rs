@@ -24,9 +24,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context as _, Result};
 use clap::{Args, Parser, Subcommand};
+use porthole_api::client::Client;
 use porthole_config::{Name, Secret};
-use porthole_control::client::Client;
-use porthole_wire::{Role, StateDir};
+use porthole_runtime::StateDir;
+use porthole_wire::Role;
 
 use self::output::Output;
 pub(crate) use self::values::as_in_json;

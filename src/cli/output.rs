@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use futures_util::{Stream, TryStreamExt};
 use indicatif::{ProgressBar, ProgressFinish};
-use porthole_control::model::Applied;
+use porthole_api::model::Applied;
 use serde::Serialize;
 
 #[derive(Clone, Copy)]

@@ -7,12 +7,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Subcommand;
 use http::Method;
-use porthole_config::Name;
-use porthole_config::policy::{self, Outcome};
-use porthole_control::model::{
+use porthole_api::model::{
     Applied, Ceiling, DryRun, Explanation, Learned, Named, NewDryRun, Policy, PolicyFile, Question, Revision,
     Rollback,
 };
+use porthole_config::Name;
+use porthole_config::policy::{self, Outcome};
 use porthole_plugin_host::{SHIPPED, shipped};
 use serde_json::json;
 

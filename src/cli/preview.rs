@@ -3,11 +3,11 @@
 use anyhow::{Context as _, Result};
 use clap::Args;
 use http::Method;
+use porthole_api::model::{Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
 use porthole_config::plugin::Setup;
 use porthole_config::preview::HostMode;
 use porthole_config::{HostName, Name, Period, Port};
-use porthole_control::model::{Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
-use porthole_wire::token::{Claims, PARAMETER};
+use porthole_runtime::token::{Claims, PARAMETER};
 
 use super::output::{headed, table};
 use super::values::pair;

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use clap::{ArgGroup, Args, Subcommand};
 use http::Method;
+use porthole_api::model::{Named, Resealed, SecretChange, SecretInfo, Source};
 use porthole_config::{HostPattern, Name, Period, Secret};
-use porthole_control::model::{Named, Resealed, SecretChange, SecretInfo, Source};
 
 use super::Context;
 use super::output::{headed, or_dash};

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use clap::Subcommand;
 use http::Method;
+use porthole_api::model::{Named, NewSnapshot, Snapshot};
 use porthole_config::Name;
-use porthole_control::model::{Named, NewSnapshot, Snapshot};
 
 use super::Context;
 use super::output::{headed, waiting};

@@ -5,12 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use http::Method;
+use porthole_api::model::{Named, NewSshKey, SshKey};
 use porthole_config::Name;
-use porthole_control::model::{Named, NewSshKey, SshKey};
 
 use super::Context;
-use super::output::escaped;
-use super::output::headed;
+use super::output::{escaped, headed};
 use crate::document::read_document;
 
 #[derive(Subcommand)]

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Subcommand};
 use http::Method;
+use porthole_api::model::{CertificateStatus, HookSecret, Post, RoleStatus, SigningKey, SystemStatus};
 use porthole_config::Period;
-use porthole_control::model::{CertificateStatus, HookSecret, Post, RoleStatus, SigningKey, SystemStatus};
 use porthole_vmm_agent::HELPER;
 use serde_json::json;
 
@@ -27,12 +27,13 @@ pub(super) struct Status {
 
 impl Status {
     pub(super) async fn run(self, context: &Context) -> Result<ExitCode> {
-        let (started, patience) = (Instant::now(), self.wait.map_or(Some(Duration::ZERO), Period::duration));
+        let (started, time_limit) =
+            (Instant::now(), self.wait.map_or(Some(Duration::ZERO), Period::duration));
         let status = loop {
             let status: Result<SystemStatus> =
                 async { context.client()?.call(Method::GET, "/v1/status").await }.await;
             if status.as_ref().is_ok_and(|status| status.ready)
-                || patience.is_some_and(|patience| started.elapsed() >= patience)
+                || time_limit.is_some_and(|time_limit| started.elapsed() >= time_limit)
             {
                 break status?;
             }
@@ -78,7 +79,7 @@ pub(super) async fn hook_secret(context: &Context) -> Result<()> {
 pub(super) fn check_settings(context: &Context, file: Option<&Path>) -> Result<()> {
     let settings = daemon::load_settings(file)?;
     for files in settings.edge.certificates.iter().chain(&settings.api.certificate) {
-        porthole_wire::tls::read_certificate(&files.chain, &files.key)?;
+        porthole_runtime::tls::read_certificate(&files.chain, &files.key)?;
     }
     context.output.show(&daemon::reload::Approval::OWN, |_| daemon::reload::APPROVAL)
 }

@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 
 use anyhow::{Context, Result, ensure};
+use porthole_cluster::Membership;
+use porthole_cluster::join::Token;
 use porthole_config::Name;
 use porthole_config::settings::Settings;
 use porthole_control::BackupKeys;
-use porthole_wire::cluster::Membership;
-use porthole_wire::cluster::joining::Token;
-use porthole_wire::{Role, StateDir};
+use porthole_runtime::StateDir;
+use porthole_wire::Role;
 use rustix::fs::Mode;
 
 use super::{enter, rootless, state};

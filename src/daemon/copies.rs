@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use porthole_config::settings::Settings;
-use porthole_wire::{Role, StateDir};
+use porthole_runtime::{StateDir, users};
+use porthole_wire::Role;
 use serde::{Deserialize, Serialize};
 
 const PREFIX: &str = "copy-";
@@ -25,7 +26,8 @@ pub(super) struct Copies {
 impl Copies {
     /// Points `settings` at the copies.
     pub(super) fn make(state: &StateDir, settings: &mut Settings) -> Result<Self> {
-        let mut copies = Self { files: Vec::new(), edge: Role::Edge.uid(settings.host.first_uid) };
+        let mut copies =
+            Self { files: Vec::new(), edge: users::role_uid(Role::Edge, settings.host.first_uid) };
         for path in settings.edge.watched_files() {
             // Named after the whole path, so that settings which are then refused overwrite nothing in use.
             let mark = BuildHasherDefault::<DefaultHasher>::new().hash_one(&path);

@@ -5,7 +5,8 @@ use std::fs::File;
 use anyhow::{Context, Result, ensure};
 use porthole_config::Period;
 use porthole_config::settings::{Settings, UidBlock};
-use porthole_wire::{Role, StateDir, Version};
+use porthole_runtime::StateDir;
+use porthole_wire::{Role, Version};
 use serde::{Deserialize, Serialize};
 
 use super::copies::Copies;

@@ -21,7 +21,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use porthole_config::settings::{Listen, Settings};
-use porthole_wire::{Role, StateDir};
+use porthole_runtime::StateDir;
+use porthole_wire::Role;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 pub(crate) use self::at_rest::{down, join, move_store, restore_if_down};

@@ -7,7 +7,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use porthole_config::settings::UidBlock;
-use porthole_wire::{Role, has_one_user};
+use porthole_runtime::users;
+use porthole_runtime::users::has_one_user;
+use porthole_wire::Role;
 use rustix::fs::Mode;
 use rustix::mount::{MountFlags, MountPropagationFlags};
 use rustix::thread::{CapabilitySet, CapabilitySets, Gid, Uid, UnshareFlags};
@@ -21,7 +23,7 @@ pub(super) fn give_up(role: Role, uids: UidBlock, state: &Path) -> Result<()> {
     );
     match (role, has_one_user()) {
         (Role::Host, _) => Ok(()),
-        (_, false) => become_user(role.uid(uids), Role::shared_gid(uids), state),
+        (_, false) => become_user(users::role_uid(role, uids), users::shared_gid(uids), state),
         (_, true) => {
             let none = CapabilitySet::empty();
             rustix::thread::set_capabilities(

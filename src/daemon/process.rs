@@ -7,8 +7,9 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Result, bail};
-use porthole_wire::tenure::Word;
-use porthole_wire::{Role, StateDir, Version};
+use porthole_runtime::StateDir;
+use porthole_runtime::drain::RoleReport;
+use porthole_wire::{Role, Version};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
@@ -111,7 +112,7 @@ impl Process {
     }
 
     /// Fails if it ends first, with its reason.
-    pub(super) async fn says(&mut self, awaited: Word) -> Result<()> {
+    pub(super) async fn says(&mut self, awaited: RoleReport) -> Result<()> {
         let lifeline = UnixStream::from(self.lifeline.duplicate()?.0);
         lifeline.set_nonblocking(true)?;
         let (mut lifeline, mut line) = (tokio::net::UnixStream::from_std(lifeline)?, Vec::new());
@@ -119,7 +120,7 @@ impl Process {
         while let (Ok(byte), ..MAX_WORD_BYTES) = (lifeline.read_u8().await, line.len()) {
             line.push(byte);
             match (byte == b'\n').then(|| serde_json::from_slice(&std::mem::take(&mut line))) {
-                Some(Ok(Word::Failed(reason))) => bail!("{reason}"),
+                Some(Ok(RoleReport::Failed(reason))) => bail!("{reason}"),
                 Some(Ok(word)) if word == awaited => return Ok(()),
                 _ => {}
             }
@@ -130,7 +131,7 @@ impl Process {
     /// Why it has ended, or is about to.
     pub(super) async fn downfall(&mut self) -> anyhow::Error {
         loop {
-            if let Err(reason) = self.says(Word::Ready).await {
+            if let Err(reason) = self.says(RoleReport::Ready).await {
                 return reason;
             }
         }

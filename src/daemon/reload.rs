@@ -11,7 +11,8 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, bail};
-use porthole_wire::{StateDir, Version, Versions};
+use porthole_runtime::StateDir;
+use porthole_wire::{Version, Versions};
 use rustix::fs::MemfdFlags;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};

@@ -9,10 +9,11 @@ use anyhow::{Context, Result, ensure};
 use porthole_config::settings::Settings;
 use porthole_control::Control;
 use porthole_edge::{Edge, Gateway, Tunnel};
+use porthole_runtime::channel::Listener;
+use porthole_runtime::drain::{RoleProcess, RoleReport};
+use porthole_runtime::{StateDir, drain, predecessors};
 use porthole_vmm_agent::Host;
-use porthole_wire::channel::Listener;
-use porthole_wire::tenure::{self, Tenure, Word};
-use porthole_wire::{Role, StateDir, predecessors};
+use porthole_wire::Role;
 use rustix::process::{Resource, Rlimit};
 use tokio::runtime::Runtime;
 
@@ -39,7 +40,7 @@ pub(crate) fn run_supervised(role: Role, state: &StateDir) -> Result<()> {
     let briefing = hear().context("the supervisor sent no settings")?;
     run(role, state, briefing, Some(supervisor.try_clone()?)).inspect_err(|error| {
         // The supervisor says it, in the form that the logs have.
-        Word::Failed(format!("{error:#}")).tell(&supervisor);
+        RoleReport::Failed(format!("{error:#}")).tell(&supervisor);
         std::process::exit(1)
     })
 }
@@ -58,14 +59,14 @@ fn run(
 
     let is_supervised = supervisor.is_some();
     let tracking = Cell::new(None);
-    let take_office = || -> Result<Tenure> {
+    let take_office = || -> Result<RoleProcess> {
         if let Some(supervisor) = &supervisor {
-            Word::Prepared.tell(supervisor);
+            RoleReport::Prepared.tell(supervisor);
             if let Order::BeginAfter(pids) = hear().context("the supervisor has gone")? {
                 tracking.set(Some(predecessors::track(pids).context("cannot watch the replaced processes")?));
             }
         }
-        Ok(Tenure::new(state::lock(role.name())?, supervisor, is_successor))
+        Ok(RoleProcess::new(state::lock(role.name())?, supervisor, is_successor))
     };
     let start = || -> Result<Runtime> {
         let exporter = telemetry::Exporter::prepare(settings)?;
@@ -84,27 +85,27 @@ fn run(
     let serve = || match role {
         Role::Control => {
             let (api, members) = ports.of_control()?;
-            let (control, tenure) = (Control::prepare(settings, state, api, members)?, take_office()?);
+            let (control, process) = (Control::prepare(settings, state, api, members)?, take_office()?);
             let listener = Listener::bind(role, uids)?;
-            serve_to_the_end(start()?, control.run(listener, &tenure))
+            serve_to_the_end(start()?, control.run(listener, &process))
         }
         Role::Host => {
             rootless::leave_network()?;
-            let (host, tenure) = (Host::prepare(settings, state)?, take_office()?);
+            let (host, process) = (Host::prepare(settings, state)?, take_office()?);
             let listener = Listener::bind(role, uids)?;
-            serve_to_the_end(start()?, host.run(listener, &tenure))
+            serve_to_the_end(start()?, host.run(listener, &process))
         }
         Role::Edge => {
-            let (edge, tenure) = (Edge::prepare(settings, state, ports.of_edge()?)?, take_office()?);
-            serve_to_the_end(start()?, edge.run(&tenure))
+            let (edge, process) = (Edge::prepare(settings, state, ports.of_edge()?)?, take_office()?);
+            serve_to_the_end(start()?, edge.run(&process))
         }
         Role::Tunnel => {
-            let (tunnel, tenure) = (Tunnel::prepare(settings, state, ports.of_tunnel()?)?, take_office()?);
-            serve_to_the_end(start()?, tunnel.run(&tenure))
+            let (tunnel, process) = (Tunnel::prepare(settings, state, ports.of_tunnel()?)?, take_office()?);
+            serve_to_the_end(start()?, tunnel.run(&process))
         }
         Role::Gateway => {
-            let (gateway, tenure) = (Gateway::prepare(settings, state)?, take_office()?);
-            serve_to_the_end(start()?, gateway.run(&tenure))
+            let (gateway, process) = (Gateway::prepare(settings, state)?, take_office()?);
+            serve_to_the_end(start()?, gateway.run(&process))
         }
     };
     serve().context(role)
@@ -122,7 +123,7 @@ fn hear<T: serde::de::DeserializeOwned>() -> Option<T> {
 /// A role that outlived a killed supervisor would keep the next one from starting.
 fn obey_supervisor() {
     while let Some(Order::Retire) = hear() {
-        tenure::retire();
+        drain::begin();
     }
     std::process::exit(0);
 }

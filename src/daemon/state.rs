@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use porthole_config::settings::Settings;
-use porthole_wire::{Role, StateDir, has_one_user};
+use porthole_runtime::users::has_one_user;
+use porthole_runtime::{StateDir, users};
+use porthole_wire::Role;
 use rustix::fs::{Access, Mode};
 
 use super::rootless;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const STICKY: u32 = 0o1000;
 
 /// Makes what is missing of a state folder, and makes it the working directory.
@@ -48,9 +50,9 @@ pub(crate) fn enter(root: &Path, settings: &Settings) -> Result<StateDir> {
 
         ensure!(settings.cluster.is_none() || !has_one_user(), "a machine of a cluster runs as root");
         let uids = settings.host.first_uid;
-        own(StateDir::SOCKETS, 0, Role::shared_gid(uids), 0o710)?;
+        own(StateDir::SOCKETS, 0, users::shared_gid(uids), 0o710)?;
         for role in Role::ALL.into_iter().filter(|role| *role != Role::Tunnel || settings.cluster.is_some()) {
-            own(role.name(), role.uid(uids), role.uid(uids), 0o700)?;
+            own(role.name(), users::role_uid(role, uids), users::role_uid(role, uids), 0o700)?;
         }
         anyhow::Ok(state)
     };
@@ -113,8 +115,8 @@ pub(super) fn patiently<T>(passing: ErrorKind, mut take: impl FnMut() -> io::Res
     let began = Instant::now();
     loop {
         match take() {
-            Err(error) if error.kind() == passing && began.elapsed() < PATIENCE => {
-                std::thread::sleep(PATIENCE / 200)
+            Err(error) if error.kind() == passing && began.elapsed() < TIMEOUT => {
+                std::thread::sleep(TIMEOUT / 200)
             }
             taken => return taken,
         }

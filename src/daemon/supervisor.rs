@@ -8,8 +8,9 @@ use futures_util::future::{join, join_all, pending, try_join_all};
 use jiff::Timestamp;
 use porthole_config::settings::Settings;
 use porthole_edge::Lane;
-use porthole_wire::tenure::Word;
-use porthole_wire::{Role, StateDir, Version};
+use porthole_runtime::StateDir;
+use porthole_runtime::drain::RoleReport;
+use porthole_wire::{Role, Version};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -144,7 +145,7 @@ impl Supervisor {
     async fn prepare(&self, generation: &Generation, count: usize) -> Result<Vec<Process>> {
         let prepare = async |post: &Post| {
             let mut successor = Process::spawn(post.role, &self.state, generation, post.next_lane(), true)?;
-            in_time(successor.says(Word::Prepared)).await.map(|()| successor)
+            in_time(successor.says(RoleReport::Prepared)).await.map(|()| successor)
         };
         try_join_all(self.posts.iter().take(count).map(prepare)).await
     }
@@ -185,7 +186,7 @@ impl Post {
 
     async fn until_ready(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
         while let Some(holder) = &mut self.holder {
-            match holder.says(Word::Ready).await {
+            match holder.says(RoleReport::Ready).await {
                 Err(error) if Ended::is_a_kill(&error) => {
                     tracing::warn!("{error}; starting it again")
                 }
@@ -229,7 +230,7 @@ impl Post {
         if let Some(mut process) = self.holder.take() {
             process.order(Order::Retire);
             // One that ends instead, as the host does, has let go too.
-            if in_time(process.says(Word::Released)).await.is_ok() {
+            if in_time(process.says(RoleReport::Released)).await.is_ok() {
                 let deadline =
                     generation.drain.duration().and_then(|drain| Timestamp::now().checked_add(drain).ok());
                 retirees.push(Retiree { process, lane: self.lane, deadline });
@@ -243,7 +244,7 @@ impl Post {
             retirees.iter().map(|retiree| &retiree.process).filter(|process| process.role == self.role);
         self.predecessors = replaced.filter_map(Process::id).collect();
         successor.begin(generation, &self.predecessors);
-        in_time(successor.says(Word::Ready))
+        in_time(successor.says(RoleReport::Ready))
             .await
             .with_context(|| format!("the new {} role could not start", self.role))?;
         self.holder = Some(successor);

@@ -13,7 +13,8 @@ use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
 use porthole_config::settings::{LogFormat, Settings};
-use porthole_wire::{Role, tls};
+use porthole_runtime::tls;
+use porthole_wire::Role;
 use tokio::runtime::Handle;
 use tracing::Level;
 use tracing::subscriber::DefaultGuard;
@@ -72,7 +73,7 @@ fn logs(format: LogFormat) -> impl Layer<Registry> {
 
 /// Posts batches of spans.
 #[derive(Debug)]
-pub(super) struct Exporter(porthole_wire::tls::HttpClient<Full<Bytes>>);
+pub(super) struct Exporter(porthole_runtime::tls::HttpClient<Full<Bytes>>);
 
 #[derive(Debug)]
 pub(super) struct RunningExporter(Exporter, Handle);
@@ -82,7 +83,7 @@ impl Exporter {
     pub(super) fn prepare(settings: &Settings) -> Result<Option<Self>> {
         let prepare = |_| {
             let tls = tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?);
-            Ok(Self(porthole_wire::tls::http_client(tls)))
+            Ok(Self(porthole_runtime::tls::http_client(tls)))
         };
         settings.telemetry.traces.as_ref().map(prepare).transpose()
     }

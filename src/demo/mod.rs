@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use porthole_api::client::Client;
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::{Resolver, Settings};
-use porthole_control::client::Client;
-use porthole_wire::StateDir;
+use porthole_runtime::StateDir;
 
 use self::servers::Outside;
 pub(crate) use self::servers::serve_page;

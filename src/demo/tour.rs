@@ -5,16 +5,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use http::{Method, StatusCode};
+use porthole_api::client::Client;
+use porthole_api::model::{Link, NewToken, PolicyFile, RootCertificate, Sandbox, SecretChange, StateChange};
 use porthole_config::life::{Goal, State};
 use porthole_config::link::GATEWAY_ADDRESS;
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::Settings;
 use porthole_config::{Port, Secret};
-use porthole_control::client::Client;
-use porthole_control::model::{
-    Link, NewToken, PolicyFile, RootCertificate, Sandbox, SecretChange, StateChange,
-};
-use porthole_wire::StateDir;
+use porthole_runtime::StateDir;
 use serde::de::IgnoredAny;
 use serde_json::json;
 

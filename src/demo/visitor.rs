@@ -32,7 +32,11 @@ impl Visitor {
     pub(super) fn new(edge: SocketAddr, root: &str, url: &str) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(root.as_bytes())?)?;
-        Ok(Self { edge, tls: Arc::new(porthole_wire::tls::client_config(roots)).into(), url: url.parse()? })
+        Ok(Self {
+            edge,
+            tls: Arc::new(porthole_runtime::tls::client_config(roots)).into(),
+            url: url.parse()?,
+        })
     }
 
     pub(super) async fn get(&self, token: Option<&str>) -> Result<Seen> {
@@ -46,7 +50,7 @@ impl Visitor {
         let request = Request::get("/").header(HOST, authority.as_str());
         let request = token
             .into_iter()
-            .fold(request, |request, token| request.header(porthole_wire::token::HEADER, token));
+            .fold(request, |request, token| request.header(porthole_runtime::token::HEADER, token));
         let (head, body) = sender.send_request(request.body(Empty::<Bytes>::new())?).await?.into_parts();
         let error =
             head.headers.get(porthole_wire::ERROR_HEADER).map_or(Ok(""), |code| code.to_str())?.to_owned();

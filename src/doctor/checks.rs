@@ -9,8 +9,8 @@ use hickory_proto::op::{Message, Query};
 use hickory_proto::rr::{Name, RecordType};
 use jiff::Timestamp;
 use porthole_config::settings::{CertificateFiles, Settings};
+use porthole_runtime::tls;
 use porthole_vmm_agent::Requirement;
-use porthole_wire::tls;
 use rustix::process::Resource;
 use rustls::pki_types::ServerName;
 use rustls::server::ParsedCertificate;
@@ -35,7 +35,7 @@ pub(super) fn kernel() -> Requirement {
 }
 
 /// Porthole starts without these, and then fails its users.
-pub(super) fn surroundings(settings: &Settings) -> Vec<Requirement> {
+pub(super) fn services(settings: &Settings) -> Vec<Requirement> {
     let (preview, many) = (format!("3000-doctor-check.{}", settings.edge.domain), "a thousand sandboxes");
     let mut all = vec![
         Requirement::new("open files", many, descriptors()),

@@ -34,7 +34,7 @@ impl Doctor {
     pub(crate) async fn run(self, output: Output) -> Result<ExitCode> {
         let settings = daemon::load_settings(self.config.as_deref())?;
         // First, since the network is left behind where there is no root.
-        let advice = if self.driver.is_none() { checks::surroundings(&settings) } else { Vec::new() };
+        let advice = if self.driver.is_none() { checks::services(&settings) } else { Vec::new() };
         let mut needs = vec![checks::kernel()];
         if !rustix::process::geteuid().is_root() {
             ensure!(self.driver.is_none(), "trying a driver takes root; use sudo");

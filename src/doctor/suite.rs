@@ -8,12 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use http::Method;
 use jiff::Timestamp;
+use porthole_api::client::Client;
+use porthole_api::model::Sandbox;
 use porthole_config::life::State;
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::Settings;
-use porthole_control::client::Client;
-use porthole_control::model::Sandbox;
-use porthole_wire::StateDir;
+use porthole_runtime::StateDir;
 use serde::Serialize;
 use serde_json::{Value, json};
 

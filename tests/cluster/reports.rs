@@ -2,12 +2,14 @@
 
 use std::error::Error;
 
+use porthole_cluster::Membership;
+use porthole_cluster::watch_client::{Follower, follow};
 use porthole_config::settings::{self, Settings};
-use porthole_wire::channel::Sender;
-use porthole_wire::cluster::Membership;
-use porthole_wire::kit::KitChange;
-use porthole_wire::watch::{Follower, GatewayChange, Report, Update, follow};
-use porthole_wire::{Role, StateDir};
+use porthole_runtime::StateDir;
+use porthole_runtime::channel::Sender;
+use porthole_wire::Role;
+use porthole_wire::plugins::PluginChange;
+use porthole_wire::watch::{GatewayChange, Report, Update};
 use tokio::sync::Notify;
 
 use super::*;
@@ -31,7 +33,7 @@ impl Follower for MockGateway<'_> {
             return Ok(());
         }
         for change in update.changes {
-            if let GatewayChange::Kit(KitChange::Secret(mut secret)) = change {
+            if let GatewayChange::Kit(PluginChange::Secret(mut secret)) = change {
                 secret.value = porthole_config::Secret::new("replaced".into());
                 reports.send(Report::Rotated(secret)).await?;
             }

@@ -48,7 +48,7 @@ impl Preview<'_> {
     pub(crate) fn tls_config(&self, protocol: &str) -> (Arc<ClientConfig>, ServerName<'static>) {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(self.world.path("root.pem")).unwrap()).unwrap();
-        let mut config = porthole_wire::tls::client_config(roots);
+        let mut config = porthole_runtime::tls::client_config(roots);
         config.alpn_protocols = vec![protocol.into()];
         (Arc::new(config), self.authority().split(':').next().unwrap().to_owned().try_into().unwrap())
     }

@@ -12,7 +12,7 @@ use base64::prelude::BASE64_STANDARD;
 use hickory_proto::rr::RData;
 use hickory_proto::rr::rdata::{CNAME, SRV, TXT};
 use porthole_netd::Namespace;
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 
 use super::resolver::Resolver;
 use super::{Background, Run, eventually, shell};

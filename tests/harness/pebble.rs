@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 use serde_json::json;
 
 use super::{Background, Run, World, eventually, identity, shell};

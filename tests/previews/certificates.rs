@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 
 use crate::harness::*;
 

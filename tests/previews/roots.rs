@@ -4,7 +4,7 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use porthole_config::sandbox::Driver;
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 use serde_json::Value;
 
 use crate::harness::*;

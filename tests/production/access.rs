@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 
 use super::*;
 

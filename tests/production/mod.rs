@@ -11,7 +11,8 @@ mod telemetry;
 mod versions;
 
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 
 use porthole_config::sandbox::Driver;
 use rustix::process::Signal;

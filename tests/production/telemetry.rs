@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 
 use super::*;
 

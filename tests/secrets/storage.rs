@@ -4,9 +4,9 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use porthole_api::client::Client;
+use porthole_api::model::{Named, SecretChange};
 use porthole_config::Secret;
-use porthole_control::client::Client;
-use porthole_control::model::{Named, SecretChange};
 
 use super::*;
 
@@ -33,7 +33,7 @@ fn a_secret_that_has_just_been_set_is_always_the_one_used() {
                   for _ in sys.stdin: api.request('GET', '/digest'); print('got', api.getresponse().read().decode(), end='')";
     let mut guest = agent.python(script).in_background();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let client = Client::local(&porthole_wire::StateDir::new(world.path("state"))).unwrap();
+    let client = Client::local(&porthole_runtime::StateDir::new(world.path("state"))).unwrap();
     for round in 0..1000 {
         let value = format!("value-number-{round}");
         let change = SecretChange { value: Some(Secret::new(value.clone())), ..SecretChange::default() };

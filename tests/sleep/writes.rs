@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::process::Command;
 use std::thread;
 
-use porthole_guest::{Frame, Job, MAX_FROM_GUEST, PORT, Reply, Request, Task};
+use porthole_wire::helper::{Frame, Job, MAX_FROM_GUEST, PORT, Reply, Request, Task};
 use rustix::process::Signal;
 
 use super::*;

@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use porthole_config::SandboxId;
-use porthole_wire::channel::{Closed, Sender};
-use porthole_wire::host::{FromHost, PARTING_PATIENCE};
+use porthole_runtime::channel::{Closed, Sender};
+use porthole_runtime::drain;
+use porthole_wire::Role;
+use porthole_wire::host::{FromHost, MIGRATION_DRAIN_TIMEOUT};
 use porthole_wire::watch::Report;
-use porthole_wire::{Role, tenure};
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::timeout;
 
@@ -19,9 +20,9 @@ use crate::guest::Guest;
 use crate::owner::Sandbox;
 
 /// How long another role may hold up a sandbox before it is hung up on.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// For how long a retiring host goes on taking calls, in the hope of a moment with none.
-const LULL_PATIENCE: Duration = Duration::from_secs(120);
+const LULL_TIMEOUT: Duration = Duration::from_secs(120);
 /// Changes of state that are kept for control while it is away. Past this, the oldest go.
 const MAX_MISSED: usize = 65_536;
 
@@ -76,7 +77,7 @@ impl Audience {
     pub(crate) async fn report(&self, report: Report) {
         let mut reports = self.reports.lock().await;
         if let Some(control) = &reports.control {
-            if matches!(timeout(PATIENCE, control.send(report.clone())).await, Ok(Ok(()))) {
+            if matches!(timeout(TIMEOUT, control.send(report.clone())).await, Ok(Ok(()))) {
                 return;
             }
             control.hang_up();
@@ -132,12 +133,12 @@ impl Audience {
 
     /// Finishes the calls that have begun, and leaves the others to the next host.
     pub(crate) async fn dismiss(&self) {
-        let _ = timeout(LULL_PATIENCE, tenure::lull()).await;
+        let _ = timeout(LULL_TIMEOUT, drain::idle()).await;
         self.is_dismissed.store(true, Ordering::SeqCst);
-        tenure::lull().await;
-        self.report(Report::Retiring).await;
+        drain::idle().await;
+        self.report(Report::Draining).await;
         tell(self.links().await, || FromHost::Leaving).await;
-        tenure::lull().await;
+        drain::idle().await;
     }
 
     pub(crate) fn is_dismissed(&self) -> bool {
@@ -171,11 +172,11 @@ impl Audience {
         self.quiet_down(sandbox, true).await;
     }
 
-    async fn quiet_down(&self, sandbox: &SandboxId, is_parting: bool) {
+    async fn quiet_down(&self, sandbox: &SandboxId, is_migrating: bool) {
         self.awake.lock().await.remove(sandbox);
         let tag = self.next_tag.fetch_add(1, Ordering::Relaxed);
         join_all(
-            self.concerned_with(sandbox).await.iter().map(|link| link.quiesce(tag, sandbox, is_parting)),
+            self.concerned_with(sandbox).await.iter().map(|link| link.quiesce(tag, sandbox, is_migrating)),
         )
         .await;
     }
@@ -214,13 +215,13 @@ impl Link {
         self.quiescing.lock().await.remove(&tag);
     }
 
-    async fn quiesce(&self, tag: u64, sandbox: &SandboxId, is_parting: bool) {
+    async fn quiesce(&self, tag: u64, sandbox: &SandboxId, is_migrating: bool) {
         let (quiet, is_quiet) = oneshot::channel();
         self.quiescing.lock().await.insert(tag, quiet);
-        let message = FromHost::Quiesce { tag, sandbox: sandbox.clone(), is_parting };
-        let patience = if is_parting { PATIENCE + PARTING_PATIENCE } else { PATIENCE };
+        let message = FromHost::Quiesce { tag, sandbox: sandbox.clone(), is_migrating };
+        let time_limit = if is_migrating { TIMEOUT + MIGRATION_DRAIN_TIMEOUT } else { TIMEOUT };
         let is_asked = send(&mut *self.sender.lock().await, message, Vec::new()).await;
-        if is_asked && timeout(patience, is_quiet).await.is_err() {
+        if is_asked && timeout(time_limit, is_quiet).await.is_err() {
             self.sender.lock().await.take().inspect(Sender::hang_up);
         }
         self.is_quiet(tag).await;
@@ -236,7 +237,7 @@ async fn tell(links: Vec<Arc<Link>>, message: impl Fn() -> FromHost) {
 /// Hangs up on a role that does not take it, which is how that learns that it has missed something.
 async fn send(role: &mut Option<Sender<FromHost>>, message: FromHost, descriptors: Vec<OwnedFd>) -> bool {
     let Some(sender) = role else { return false };
-    if !matches!(timeout(PATIENCE, sender.send_with(message, descriptors)).await, Ok(Ok(()))) {
+    if !matches!(timeout(TIMEOUT, sender.send_with(message, descriptors)).await, Ok(Ok(()))) {
         sender.hang_up();
         *role = None;
     }

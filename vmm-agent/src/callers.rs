@@ -5,9 +5,10 @@ use std::os::fd::OwnedFd;
 use jiff::Timestamp;
 use porthole_config::SandboxId;
 use porthole_config::life::State;
-use porthole_wire::channel::Caller;
+use porthole_runtime::channel::Caller;
+use porthole_runtime::drain;
+use porthole_wire::Role;
 use porthole_wire::host::{Answer, FromHost, Refusal, Request, ToHost};
-use porthole_wire::{Role, tenure};
 use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
@@ -39,7 +40,7 @@ pub(crate) async fn serve(caller: Caller, fleet: Fleet) {
         };
         match message {
             Some((ToHost::Call { tag, sandbox, request }, _)) if may_ask(role, &request) => {
-                let (fleet, sender, work) = (fleet.clone(), sender.clone(), tenure::work());
+                let (fleet, sender, work) = (fleet.clone(), sender.clone(), drain::work());
                 if audience.is_dismissed() {
                     continue;
                 }
@@ -78,9 +79,9 @@ fn may_ask(role: Role, request: &Request) -> bool {
     match role {
         Role::Control => true,
         Role::Edge => {
-            matches!(request, Request::Dial(_) | Request::Probe(_) | Request::Run(_) | Request::Rouse)
+            matches!(request, Request::Dial(_) | Request::Probe(_) | Request::Run(_) | Request::Wake)
         }
-        Role::Gateway => matches!(request, Request::Rouse | Request::Lease { .. }),
+        Role::Gateway => matches!(request, Request::Wake | Request::Lease { .. }),
         Role::Host => matches!(request, Request::Deliver(_)),
         Role::Tunnel => false,
     }
@@ -99,7 +100,7 @@ async fn answer(
         Request::Probe(port) => dial::probe(&sandbox, port).await?,
         // The operator may still look into a sandbox that runs in quarantine.
         Request::Run(job) => dial::run(&sandbox, job, role == Role::Control).await?,
-        Request::Rouse => return dial::hold(&sandbox, sandbox.ask(Ask::Rouse)).await.map(done),
+        Request::Wake => return dial::hold(&sandbox, sandbox.ask(Ask::Rouse)).await.map(done),
         Request::Reach(goal) => return sandbox.ask(Ask::Reach(goal)).await.map(done),
         Request::Follow(goal) => return sandbox.ask(Ask::Follow(goal)).await.map(done),
         Request::DescribeSlot { with_bundle } => {
@@ -113,14 +114,14 @@ async fn answer(
             }
             return sandbox.put(|asker| Event::Leased { name, by_guest, expires_at, asker }).await.map(done);
         }
-        Request::Vouch(ticket) => return sandbox.guest.vouch(&ticket).await.map(done),
-        Request::Deliver(ticket) => {
-            if !sandbox.guest.is_expected_by(&ticket).await {
+        Request::ConfirmReceived(migration_id) => return sandbox.guest.vouch(&migration_id).await.map(done),
+        Request::Deliver(migration_id) => {
+            if !sandbox.guest.is_expected_by(&migration_id).await {
                 return Err(Refusal::Conflict("the sandbox is not expected here".into()));
             }
             let pair = UnixStream::pair().and_then(|(ours, theirs)| Ok((ours, theirs.into_std()?)));
             let (ours, theirs) = pair.map_err(|error| Refusal::Failed(error.to_string()))?;
-            fleet.site.dock.send_modify(|dock| _ = dock.insert(ticket, ours));
+            fleet.site.dock.send_modify(|dock| _ = dock.insert(migration_id, ours));
             return Ok((Answer::Done, Some(theirs.into())));
         }
         Request::Inspect => {

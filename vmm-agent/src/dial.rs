@@ -7,8 +7,8 @@ use anyhow::Context;
 use jiff::Timestamp;
 use porthole_config::Port;
 use porthole_config::life::State;
-use porthole_guest::{Job, Reply, Request};
 use porthole_netd::Slot;
+use porthole_wire::helper::{Job, Reply, Request};
 use porthole_wire::host::Refusal;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
@@ -97,7 +97,7 @@ pub(crate) async fn hold<T>(
 }
 
 fn check_visit(sandbox: &Sandbox, port: Port) -> Result<(), Refusal> {
-    if port.get() == porthole_guest::PORT {
+    if port.get() == porthole_wire::helper::PORT {
         return Err(Refusal::PortClosed { open: Vec::new() });
     }
     check_quarantine(sandbox)
@@ -186,15 +186,18 @@ async fn wait_for_port(
 /// `None` if the port is closed.
 async fn connect(slot: &Slot, guest: &Guest, port: Option<Port>) -> io::Result<Option<TcpStream>> {
     let Some(port) = port else {
-        return slot.connect_to_helper(porthole_guest::PORT).await.map(Some);
+        return slot.connect_to_helper(porthole_wire::helper::PORT).await.map(Some);
     };
     match knock_until_heard(slot, port).await {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
         direct => return direct.map(Some),
     }
     // The server may listen on loopback only.
-    let helper =
-        if guest.has_helper().await { slot.connect_to_helper(porthole_guest::PORT).await.ok() } else { None };
+    let helper = if guest.has_helper().await {
+        slot.connect_to_helper(porthole_wire::helper::PORT).await.ok()
+    } else {
+        None
+    };
     let Some(mut helper) = helper else { return Ok(None) };
     match (Request::Relay { port: port.get() }).ask(&mut helper).await? {
         Reply::Done => Ok(Some(helper)),
@@ -205,11 +208,11 @@ async fn connect(slot: &Slot, guest: &Guest, port: Option<Port>) -> io::Result<O
 
 /// A guest that is still coming up swallows the SYN, and the kernel would wait ever longer to send another.
 async fn knock_until_heard(slot: &Slot, port: Port) -> io::Result<TcpStream> {
-    let mut patience = FIRST_KNOCK_TIMEOUT;
+    let mut time_limit = FIRST_KNOCK_TIMEOUT;
     loop {
-        match timeout(patience, slot.connect(port.get())).await {
+        match timeout(time_limit, slot.connect(port.get())).await {
             Ok(heard) => return heard,
-            Err(_) => patience += patience / 10,
+            Err(_) => time_limit += time_limit / 10,
         }
     }
 }

@@ -11,13 +11,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use porthole_cluster::SandboxLoader;
+use porthole_cluster::watch_client::Follower;
 use porthole_config::SandboxId;
 use porthole_config::life::{Goal, State, Status};
-use porthole_wire::channel::Sender;
+use porthole_runtime::channel::Sender;
+use porthole_runtime::users::has_one_user;
 use porthole_wire::host::Refusal;
-use porthole_wire::transit::Ticket;
-use porthole_wire::watch::{Clue, Definition, Follower, HostChange, Load, Report, Update};
-use porthole_wire::{Recalls, has_one_user};
+use porthole_wire::migration::MigrationId;
+use porthole_wire::watch::{Definition, HostChange, Load, Report, SandboxQuery, Update};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
@@ -37,7 +39,7 @@ const ARCHIVE_RETRY: Duration = Duration::from_secs(30);
 pub(crate) struct Fleet {
     pub(crate) site: Arc<Site>,
     sandboxes: Arc<Mutex<HashMap<SandboxId, Sandbox>>>,
-    recalls: Arc<Recalls>,
+    loader: Arc<SandboxLoader>,
     /// What the control of the moment has been told.
     load: Option<Load>,
 }
@@ -51,7 +53,7 @@ impl Fleet {
                 sandboxes.insert(sandbox.guest.id.clone(), sandbox);
             }
         }
-        Ok(Self { site, sandboxes: Arc::new(Mutex::new(sandboxes)), recalls: Arc::default(), load: None })
+        Ok(Self { site, sandboxes: Arc::new(Mutex::new(sandboxes)), loader: Arc::default(), load: None })
     }
 
     pub(crate) async fn stop_all(site: Arc<Site>) -> Result<usize> {
@@ -89,7 +91,7 @@ impl Fleet {
     /// Takes it off the shelf if need be.
     pub(crate) async fn find(&self, id: &SandboxId) -> Result<Sandbox, Refusal> {
         if self.get(id).is_none() {
-            self.recalls.ask(Clue::Id(id.clone())).await.map_err(|_| Refusal::HostUnavailable)?;
+            self.loader.ask(SandboxQuery::Id(id.clone())).await.map_err(|_| Refusal::HostUnavailable)?;
         }
         self.get(id).ok_or(Refusal::NoSandbox)
     }
@@ -171,8 +173,8 @@ impl Fleet {
             let before = sandbox.guest.fate.borrow().clone();
             sandbox.guest.redefine(definition).await?;
             let after = sandbox.guest.fate.borrow().clone();
-            if let (false, Fate::Undecided(ticket)) = (before == after, after) {
-                sandbox.tell(Event::Asked(Ask::Travel(ticket), oneshot::channel().0)).await;
+            if let (false, Fate::Undecided(migration_id)) = (before == after, after) {
+                sandbox.tell(Event::Asked(Ask::Travel(migration_id), oneshot::channel().0)).await;
             }
             return Ok(());
         }
@@ -200,7 +202,7 @@ impl Fleet {
     }
 
     /// In the background, so that a slow deletion does not hold up changes to other sandboxes.
-    async fn delete(&self, id: SandboxId, archived: Option<Ticket>) -> Result<()> {
+    async fn delete(&self, id: SandboxId, archived: Option<MigrationId>) -> Result<()> {
         self.unshelve(&id).await?;
         let fleet = self.clone();
         fleet.site.note_deletion(&id);
@@ -220,8 +222,8 @@ impl Fleet {
             }
             fleet.lock().remove(&id);
             fleet.site.audience.forget(&id).await;
-            if let Some(ticket) = archived
-                && !fleet.site.drop_from_archive(&id, &ticket).await
+            if let Some(migration_id) = archived
+                && !fleet.site.drop_from_archive(&id, &migration_id).await
             {
                 return;
             }
@@ -259,7 +261,7 @@ impl Follower for Fleet {
         // Also at each heartbeat, since control adds what it places, and that may have failed.
         self.load.take_if(|_| update.is_snapshot || update.changes.is_empty());
         if update.is_snapshot {
-            self.recalls.turn_to(Some(reports));
+            self.loader.set_control(Some(reports));
             self.site.audience.control_is_back(reports, self.all()).await?;
         }
         for change in update.changes {
@@ -268,9 +270,11 @@ impl Follower for Fleet {
                 HostChange::HookSecret(secret) => self.site.keep_hook_secret(&secret),
                 HostChange::Sandbox(definition) => self.define(*definition).await?,
                 HostChange::SandboxDeleted(id) => self.delete(id, None).await?,
-                HostChange::ArchivedSandboxDeleted(id, ticket) => self.delete(id, Some(ticket)).await?,
-                HostChange::Shelved(id) => self.shelve(id).await,
-                HostChange::Recalled { tag, has_failed } => self.recalls.answer(tag, has_failed),
+                HostChange::ArchivedSandboxDeleted(id, migration_id) => {
+                    self.delete(id, Some(migration_id)).await?
+                }
+                HostChange::Evicted(id) => self.shelve(id).await,
+                HostChange::Loaded { tag, has_failed } => self.loader.answer(tag, has_failed),
             }
         }
         let load = self.load();
@@ -281,7 +285,7 @@ impl Follower for Fleet {
     }
 
     fn control_has_left(&mut self) {
-        self.recalls.turn_to(None);
+        self.loader.set_control(None);
     }
 
     /// Its sandboxes belong to other hosts now. No hook is called, since that would reach their guests there.

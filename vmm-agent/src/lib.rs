@@ -25,16 +25,16 @@ mod trust;
 
 use std::sync::Arc;
 
+use porthole_cluster::{Membership, watch_client};
 use porthole_config::settings::Settings;
-use porthole_wire::channel::Listener;
-use porthole_wire::cluster::Membership;
-use porthole_wire::tenure::{self, Tenure};
-use porthole_wire::{Role, StateDir, watch};
-
-pub use crate::requirements::{Requirement, requirements, requirements_of_limits};
-pub use crate::site::HELPER;
+use porthole_runtime::channel::Listener;
+use porthole_runtime::drain::RoleProcess;
+use porthole_runtime::{StateDir, drain};
+use porthole_wire::Role;
 
 use crate::fleet::Fleet;
+pub use crate::requirements::{Requirement, requirements, requirements_of_limits};
+pub use crate::site::HELPER;
 use crate::site::Site;
 
 pub struct Host {
@@ -51,11 +51,11 @@ impl Host {
 
     /// Adopts the sandboxes that are there, and serves until it has retired. The process must then end, since
     /// a sandbox can have only one owner.
-    pub async fn run(self, listener: Listener, tenure: &Tenure) -> anyhow::Result<()> {
+    pub async fn run(self, listener: Listener, process: &RoleProcess) -> anyhow::Result<()> {
         self.site.install_helper()?;
         let fleet = Fleet::adopt(self.site).await?;
-        let retire = async {
-            tenure::retirement().await;
+        let begin = async {
+            drain::draining().await;
             fleet.site.audience.dismiss().await;
         };
         tokio::spawn(fleet.clone().keep_offering_for_shelf());
@@ -64,8 +64,8 @@ impl Host {
             failure = listener.serve(|caller| drop(tokio::spawn(callers::serve(caller, fleet.clone())))) => {
                 Ok(failure?)
             }
-            never = watch::follow(fleet.clone(), fleet.site.membership.as_deref(), || tenure.ready()) => never,
-            () = retire => Ok(()),
+            never = watch_client::follow(fleet.clone(), fleet.site.membership.as_deref(), || process.ready()) => never,
+            () = begin => Ok(()),
         }
     }
 }

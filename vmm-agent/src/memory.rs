@@ -23,11 +23,11 @@ const LONGEST_REUSE: Duration = Duration::from_secs(1);
 pub(crate) struct Memory {
     total: u64,
     promised: Promises,
-    metered: Mutex<Metered>,
+    metered: Mutex<Metrics>,
 }
 
 /// The sandboxes that count with what they use, and the last measurement of that.
-struct Metered {
+struct Metrics {
     cgroups: Vec<Weak<Cgroup>>,
     bytes: u64,
     valid_until: Instant,
@@ -48,7 +48,7 @@ impl Memory {
     pub(crate) fn new(total: Option<Size>) -> Self {
         let total =
             total.map_or_else(|| of_machine("MemTotal").unwrap_or(u64::MAX) / 10 * 9, |Size(bytes)| bytes);
-        let metered = Mutex::new(Metered { cgroups: Vec::new(), bytes: 0, valid_until: Instant::now() });
+        let metered = Mutex::new(Metrics { cgroups: Vec::new(), bytes: 0, valid_until: Instant::now() });
         Self { total, promised: Promises::default(), metered }
     }
 
@@ -100,7 +100,7 @@ impl Memory {
         metered.bytes
     }
 
-    fn metered(&self) -> MutexGuard<'_, Metered> {
+    fn metered(&self) -> MutexGuard<'_, Metrics> {
         self.metered.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

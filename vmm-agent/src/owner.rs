@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use porthole_config::life::{State, Status, Use};
+use porthole_runtime::{drain, metrics};
 use porthole_wire::host::{Refusal, Uses};
-use porthole_wire::transit::Leg;
+use porthole_wire::migration::MigrationSide;
 use porthole_wire::watch::Report;
-use porthole_wire::{meters, tenure};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::cpu::CpuMeter;
@@ -54,8 +54,8 @@ impl Sandbox {
         let ((events, inbox), (published, outlook)) =
             (mpsc::channel(QUEUED_EVENTS), watch::channel(Outlook::of(&lifecycle)));
         // Before anything else can be asked of it.
-        if let Fate::Undecided(ticket) = guest.fate.borrow().clone() {
-            let _ = events.try_send(Event::Asked(Ask::Travel(ticket), oneshot::channel().0));
+        if let Fate::Undecided(migration_id) = guest.fate.borrow().clone() {
+            let _ = events.try_send(Event::Asked(Ask::Travel(migration_id), oneshot::channel().0));
         }
         let owner = Owner {
             guest: Arc::clone(&guest),
@@ -263,9 +263,12 @@ impl Owner {
 
     fn performing(&self, action: Action) -> Next {
         let guest = Arc::clone(&self.guest);
-        let task = tokio::spawn(tenure::as_work(async move {
-            let is_arrival =
-                guest.definition().await.transit.is_some_and(|transit| transit.leg == Leg::Arrival);
+        let task = tokio::spawn(drain::as_work(async move {
+            let is_arrival = guest
+                .definition()
+                .await
+                .migration
+                .is_some_and(|migration| migration.side == MigrationSide::Arrival);
             let is_travel = matches!(action, Action::Travel(..));
             match metered(&guest, action).await {
                 Ok(()) if is_travel => {
@@ -307,10 +310,10 @@ async fn metered(guest: &Guest, action: Action) -> anyhow::Result<()> {
     );
     let outcome = guest.perform(action).await;
     match (&outcome, wakes_from) {
-        (Ok(()), Some(state)) => meters::WAKES.time(state, began.elapsed()),
+        (Ok(()), Some(state)) => metrics::WAKES.time(state, began.elapsed()),
         (Ok(()), None) => {}
         (Err(error), _) if error.downcast_ref() == Some(&Refusal::NoSandbox) => {}
-        (Err(_), _) => meters::FAILED_ACTIONS.add(0, 1),
+        (Err(_), _) => metrics::FAILED_ACTIONS.add(0, 1),
     }
     outcome
 }

@@ -25,7 +25,7 @@ use crate::storage;
 
 const MAX_PART_BYTES: usize = 256 << 10;
 /// For the other end to take an item, or to send the next. It may be writing a large file out.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Item {
@@ -68,7 +68,7 @@ impl Packer<'_> {
         let [json_length, data_length] = [json.len(), data.len()].map(|length| (length as u32).to_be_bytes());
         let bytes = [&json_length[..], &data_length, &json, data].concat();
         let written =
-            timeout(PATIENCE, self.0.write_all(&bytes)).await.unwrap_or_else(|late| Err(late.into()));
+            timeout(TIMEOUT, self.0.write_all(&bytes)).await.unwrap_or_else(|late| Err(late.into()));
         written.context("the other end has stopped taking the sandbox")
     }
 
@@ -101,7 +101,7 @@ impl Unpacker<'_> {
     pub(crate) async fn next(&mut self, guest: &Guest) -> Result<(Item, Vec<u8>)> {
         let mut open: Option<(Arc<File>, u64)> = None;
         loop {
-            let read = timeout(PATIENCE, self.read()).await.unwrap_or_else(|late| Err(late.into()));
+            let read = timeout(TIMEOUT, self.read()).await.unwrap_or_else(|late| Err(late.into()));
             let (item, data) = read.context("the sandbox has not come whole")?;
             if let Item::Data { offset } = item {
                 let (file, size) = open.clone().context("there is data for no file")?;

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use porthole_config::life::{Lease, State, Status};
 use porthole_config::{Name, Port};
-use porthole_wire::transit::{Stowage, Ticket};
+use porthole_wire::migration::{ArchiveRecord, MigrationId};
 use porthole_wire::watch::Definition;
 use serde::{Deserialize, Serialize};
 
@@ -28,19 +28,21 @@ pub(crate) struct Record {
     pub(crate) listening: Vec<Port>,
     /// The latest transit in which this host has done its part. While that lasts, the guest must not run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) pledge: Option<Ticket>,
+    pub(crate) pledge: Option<MigrationId>,
     /// The latest whose files have been taken out of the archive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) unstowed: Option<Ticket>,
+    pub(crate) unstowed: Option<MigrationId>,
     /// The latest whose file it has encrypted. A pledge can date from a version that did not.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) encrypted: Option<Ticket>,
+    pub(crate) encrypted: Option<MigrationId>,
 }
 
 impl Record {
     pub(crate) fn new(definition: Definition, uid: u32, host: Name) -> Self {
-        let status = match &definition.stowage {
-            Some(stowage) => Status { state: State::Hibernated, wakes: stowage.wakes, ..Status::default() },
+        let status = match &definition.archive_record {
+            Some(archive_record) => {
+                Status { state: State::Hibernated, wakes: archive_record.wakes, ..Status::default() }
+            }
             None => Status::default(),
         };
         Self {
@@ -64,12 +66,18 @@ impl Record {
     }
 
     pub(crate) fn is_pledged(&self) -> bool {
-        self.definition.transit.as_ref().is_some_and(|transit| self.pledge.as_ref() == Some(&transit.ticket))
+        self.definition
+            .migration
+            .as_ref()
+            .is_some_and(|migration| self.pledge.as_ref() == Some(&migration.migration_id))
     }
 
     /// What is known of its files there, if they have not been taken out.
-    pub(crate) fn in_archive(&self) -> Option<&Stowage> {
-        self.definition.stowage.as_ref().filter(|stowage| self.unstowed.as_ref() != Some(&stowage.ticket))
+    pub(crate) fn in_archive(&self) -> Option<&ArchiveRecord> {
+        self.definition
+            .archive_record
+            .as_ref()
+            .filter(|archive_record| self.unstowed.as_ref() != Some(&archive_record.migration_id))
     }
 
     pub(crate) fn load(folder: &Path) -> Result<Self> {
@@ -82,7 +90,7 @@ impl Record {
         let (folder, json) = (folder.to_owned(), serde_json::to_vec(self)?);
         let write = move || {
             fs::create_dir_all(&folder)?;
-            porthole_wire::write_atomically(&folder.join(FILE), &json)
+            porthole_runtime::write_atomically(&folder.join(FILE), &json)
         };
         Ok(tokio::task::spawn_blocking(write).await??)
     }

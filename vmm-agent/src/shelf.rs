@@ -1,9 +1,8 @@
 //! Where the folders of sandboxes that have long been stopped lie. It is never listed.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use jiff::Timestamp;
 use porthole_config::life::State;
@@ -43,7 +42,7 @@ impl Shelf {
             && idleness.leases().iter().all(|lease| lease.expires_at <= now)
             && !idleness.rules().is_quarantined
             && due.is_none_or(|due| due > now + delay);
-        is_dormant.then(|| Report::Dormant {
+        is_dormant.then(|| Report::Evictable {
             id: sandbox.guest.id.clone(),
             sleep: idleness.rules().sleep,
             due,

@@ -8,13 +8,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use porthole_cluster::Membership;
 use porthole_config::settings::{Settings, UidBlock};
 use porthole_config::{Name, SandboxId, Secret, SnapshotId};
-use porthole_guest::Trust;
-use porthole_wire::cluster::Membership;
+use porthole_runtime::{StateDir, write_atomically};
+use porthole_wire::Role;
+use porthole_wire::helper::Trust;
 use porthole_wire::host::Refusal;
-use porthole_wire::transit::Ticket;
-use porthole_wire::{Role, StateDir, write_atomically};
+use porthole_wire::migration::MigrationId;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
@@ -48,7 +49,7 @@ pub(crate) struct Site {
     pub(crate) shelf: Shelf,
     pub(crate) membership: Option<Arc<Membership>>,
     /// The connections on which sandboxes are about to arrive.
-    pub(crate) dock: watch::Sender<HashMap<Ticket, UnixStream>>,
+    pub(crate) dock: watch::Sender<HashMap<MigrationId, UnixStream>>,
     archive: Option<Archive>,
     bundle: watch::Sender<Option<Trust>>,
     /// The latest ids.
@@ -102,16 +103,16 @@ impl Site {
     }
 
     /// Returns whether it is gone.
-    pub(crate) async fn drop_from_archive(&self, sandbox: &SandboxId, ticket: &Ticket) -> bool {
-        let dropped = async { self.archive()?.delete(sandbox, ticket).await };
+    pub(crate) async fn drop_from_archive(&self, sandbox: &SandboxId, migration_id: &MigrationId) -> bool {
+        let dropped = async { self.archive()?.delete(sandbox, migration_id).await };
         dropped.await.inspect_err(|error| tracing::warn!("{error:#}")).is_ok()
     }
 
-    pub(crate) async fn delivery(&self, ticket: &Ticket) -> UnixStream {
+    pub(crate) async fn delivery(&self, migration_id: &MigrationId) -> UnixStream {
         let (mut dock, mut taken) = (self.dock.subscribe(), None);
         loop {
-            let _ = dock.wait_for(|dock| dock.contains_key(ticket)).await;
-            self.dock.send_modify(|dock| taken = dock.remove(ticket));
+            let _ = dock.wait_for(|dock| dock.contains_key(migration_id)).await;
+            self.dock.send_modify(|dock| taken = dock.remove(migration_id));
             if let Some(source) = taken {
                 return source;
             }

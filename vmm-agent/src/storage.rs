@@ -43,7 +43,7 @@ pub(crate) async fn output_of(tool: &mut Command) -> Result<String> {
     ensure!(
         output.status.success(),
         "{}",
-        porthole_guest::printable(&String::from_utf8_lossy(&output.stderr))
+        porthole_wire::helper::printable(&String::from_utf8_lossy(&output.stderr))
     );
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }

@@ -6,14 +6,14 @@ use jiff::Timestamp;
 use porthole_config::life::{Goal, Use, Wakefulness};
 use porthole_config::link::SlotInfo;
 use porthole_config::{Name, Port, SandboxId, SnapshotId};
-use porthole_guest::Job;
 use serde::{Deserialize, Serialize};
 
 use crate::Role;
-use crate::transit::Ticket;
+use crate::helper::Job;
+use crate::migration::MigrationId;
 
 /// How long requests that are under way may put off a move, which cuts them.
-pub const PARTING_PATIENCE: Duration = Duration::from_secs(5);
+pub const MIGRATION_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToHost {
@@ -57,7 +57,8 @@ pub enum Request {
     /// Wakes the sandbox, and passes back a connection on which the helper's frames carry the job's streams.
     Run(Job),
     /// There is data for the guest on a connection that it has. This never starts a sandbox.
-    Rouse,
+    #[serde(rename = "Rouse")]
+    Wake,
     Reach(Goal),
     /// The platform has brought an `external` sandbox there by itself.
     Follow(Goal),
@@ -68,9 +69,10 @@ pub enum Request {
         expires_at: Option<Timestamp>,
     },
     /// From the host that the sandbox leaves. Passes back a connection on which to send it.
-    Deliver(Ticket),
+    Deliver(MigrationId),
     /// From control, before the other host is told to clear the sandbox away: succeeds if all that came is still here.
-    Vouch(Ticket),
+    #[serde(rename = "Vouch")]
+    ConfirmReceived(MigrationId),
     /// For [`Answer::Wakefulness`].
     Inspect,
     /// For [`Answer::Listening`].
@@ -101,7 +103,8 @@ pub enum FromHost {
         sandbox: SandboxId,
         /// Its connections will not outlast this.
         #[serde(default)]
-        is_parting: bool,
+        #[serde(rename = "is_parting")]
+        is_migrating: bool,
     },
     /// The sandbox answers, until the next [`FromHost::Quiesce`].
     Awake {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Version(pub(crate) u8);
+pub struct Version(pub u8);
 
 /// The versions that one program speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ impl Version {
     pub const NEWEST: Self = Self::V2;
 
     /// The versions that this program speaks, from this one down.
-    pub(crate) fn and_older(self) -> impl Iterator<Item = Self> {
+    pub fn and_older(self) -> impl Iterator<Item = Self> {
         (Versions::SUPPORTED.oldest.0..=self.0.min(Self::NEWEST.0)).rev().map(Self)
     }
 }
@@ -70,7 +70,7 @@ impl Versions {
 
 impl Incompatible {
     /// Roles try to connect many times a second, so this logs at most once a minute.
-    pub(crate) fn log(&self) {
+    pub fn log(&self) {
         static LAST: Mutex<Option<Instant>> = Mutex::new(None);
         let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
         if last.is_none_or(|last| last.elapsed() > LOG_INTERVAL) {

@@ -18,14 +18,12 @@ use porthole_config::sandbox::Spec;
 use porthole_config::{EnvName, Host, Name, Port, SandboxId, ScopedName, Secret, SnapshotId};
 use serde::{Deserialize, Serialize};
 
-use crate::authority::Authority;
-use crate::cluster::Standing;
-pub use crate::follow::{Follower, Outstanding, follow};
+use crate::cluster::MembershipUpdate;
 use crate::host::Refusal;
-use crate::kit::{KitChange, StoredSecret};
-use crate::meters::Reading;
+use crate::metrics::Reading;
+use crate::migration::{ArchiveKey, ArchiveRecord, GatewayState, Migration, MigrationId};
+use crate::plugins::{PluginChange, StoredSecret};
 use crate::token::{PublicKey, Revocations};
-use crate::transit::{ArchiveKey, Belongings, Stowage, Ticket, Transit};
 
 /// From control to a role.
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,7 +35,8 @@ pub struct Update<C> {
     pub changes: Vec<C>,
     /// Only in a cluster, where every snapshot has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub standing: Option<Standing>,
+    #[serde(rename = "standing")]
+    pub membership_update: Option<MembershipUpdate>,
 }
 
 /// From a role to control.
@@ -46,87 +45,78 @@ pub enum Report {
     /// In a cluster, the first of a stream.
     Hello(Hello),
     /// This update and all before it are in force.
-    Active {
-        revision: u64,
-    },
+    Active { revision: u64 },
     /// This process only finishes what it has begun, so its word no longer stands for the role.
-    Retiring,
+    #[serde(rename = "Retiring")]
+    Draining,
     /// Since version 2: all that this process has acknowledged, or is about to, and that is not in force yet.
     Outstanding(Vec<Subject>),
     /// Since version 2: the ids of this role's replaced processes that still run. Each must confirm a change too.
     Predecessors(BTreeSet<u32>),
-    Metered(Vec<Reading>),
+    #[serde(rename = "Metered")]
+    Metrics(Vec<Reading>),
     /// From the host: a sandbox's status has changed.
-    Status {
-        id: SandboxId,
-        status: Status,
-        at: Timestamp,
-    },
+    Status { id: SandboxId, status: Status, at: Timestamp },
     /// From the host, again and again: by these rules, a sandbox is due to be deleted.
-    Expired {
-        id: SandboxId,
-        cause: Cause,
-        sleep: Sleep,
-    },
+    Expired { id: SandboxId, cause: Cause, sleep: Sleep },
     /// From the host: nothing is left of a deleted sandbox or snapshot.
-    Removed {
-        id: SandboxId,
-    },
+    Removed { id: SandboxId },
     /// From the host: a sandbox has long been stopped, and by these rules needs nothing before `due`.
-    Dormant {
-        id: SandboxId,
-        sleep: Sleep,
-        due: Option<Timestamp>,
-    },
-    /// From the edge or the host: take this sandbox off the shelf, if it is there, and then say `Recalled`.
-    Wanted {
+    #[serde(rename = "Dormant")]
+    Evictable { id: SandboxId, sleep: Sleep, due: Option<Timestamp> },
+    /// From the edge or the host: take this sandbox off the shelf, if it is there, and then say `Loaded`.
+    #[serde(rename = "Wanted")]
+    LoadSandbox {
         tag: u64,
-        clue: Clue,
+        #[serde(rename = "clue")]
+        query: SandboxQuery,
     },
     /// From the gateway, for [`GatewayChange::Collect`], unless it has nothing.
-    Batch(Arc<Batch>),
+    #[serde(rename = "Batch")]
+    LogBatch(Arc<LogBatch>),
     /// From the gateway, with each [`GatewayChange::Collect`] until it has been told the same: a plugin has
     /// replaced a secret's value.
     Rotated(StoredSecret),
     /// Since version 2, from the gateway: a plugin wants to use a writable secret with no other gateway doing so. The
     /// lock is held for as long as [`Subject::Secret`] is outstanding.
-    LockSecret {
-        tag: u64,
-        name: ScopedName,
-    },
+    LockSecret { tag: u64, name: ScopedName },
     /// Since version 2, from the edge or the gateway: it cannot load control's code for this plugin.
     WasmWanted(Digest),
     /// From the gateway, for [`GatewayChange::Resolve`].
     Resolved {
         tag: u64,
-        leads: Leads,
+        #[serde(rename = "leads")]
+        resolution: Resolution,
     },
     /// From a host in a cluster, when it has changed.
     Load(Load),
     /// From the host: it will not run this sandbox until control has decided on the transit.
-    LetGo {
+    #[serde(rename = "LetGo")]
+    MigrationPrepared {
         id: SandboxId,
-        ticket: Ticket,
+        #[serde(rename = "ticket")]
+        migration_id: MigrationId,
         last_use: Timestamp,
         /// Whether it has encrypted what it has put in the archive.
         #[serde(default)]
         is_encrypted: bool,
     },
     /// From either host of a transit.
-    Stranded {
+    #[serde(rename = "Stranded")]
+    MigrationFailed {
         id: SandboxId,
-        ticket: Ticket,
+        #[serde(rename = "ticket")]
+        migration_id: MigrationId,
         reason: Refusal,
     },
     /// From the host: by these rules, a sandbox is due to be archived.
-    Archivable {
+    Archivable { id: SandboxId, sleep: Sleep },
+    /// From the gateway, for [`GatewayChange::ExportGatewayState`], unless there is nothing.
+    #[serde(rename = "Packed")]
+    GatewayStateExported {
         id: SandboxId,
-        sleep: Sleep,
-    },
-    /// From the gateway, for [`GatewayChange::Pack`], unless there is nothing.
-    Packed {
-        id: SandboxId,
-        belongings: Belongings,
+        #[serde(rename = "belongings")]
+        gateway_state: GatewayState,
     },
 }
 
@@ -161,7 +151,7 @@ pub struct Load {
 
 /// How a role knows of a sandbox that it has not been told of. Only a ground to let someone in finds one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Clue {
+pub enum SandboxQuery {
     Id(SandboxId),
     /// A visitor is waiting for it, so it is given a host if it has none.
     Awaited(SandboxId),
@@ -178,7 +168,7 @@ pub enum Clue {
 
 /// Where a connection to a host might lead.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Leads {
+pub struct Resolution {
     /// Empty if the gateway cannot tell.
     pub peers: Vec<Peer>,
     /// Then each of them has to pass, and otherwise any one.
@@ -187,15 +177,15 @@ pub struct Leads {
 
 /// What sandboxes have done. The gateway sends it again until control says that it is stored.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Batch {
+pub struct LogBatch {
     /// Tells one gateway process from another.
     pub source: u32,
     pub id: u32,
-    pub pages: Vec<Page>,
+    pub pages: Vec<SandboxLog>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Page {
+pub struct SandboxLog {
     pub id: SandboxId,
     pub name: ScopedName,
     /// Since its last page.
@@ -205,19 +195,21 @@ pub struct Page {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum EdgeChange {
-    Authority(Authority),
+    Authority(AuthorityPem),
     TokenKeys(Vec<PublicKey>),
     /// The SSH gateway's private key, in OpenSSH's format.
     SshHostKey(#[serde(serialize_with = "Secret::serialize_exposed")] Secret),
     /// Only what previews use.
-    Kit(KitChange),
+    Kit(PluginChange),
     /// An edge in a cluster passes over one for a sandbox that it does not remember.
     Route(Route),
     /// One that this edge has asked for.
     Found(Route),
     SandboxDeleted(SandboxId),
-    Shelved(SandboxId),
-    Recalled {
+    #[serde(rename = "Shelved")]
+    Evicted(SandboxId),
+    #[serde(rename = "Recalled")]
+    Loaded {
         tag: u64,
         has_failed: bool,
     },
@@ -230,6 +222,14 @@ pub enum EdgeChange {
         token: String,
         answer: Option<String>,
     },
+}
+
+/// A certificate authority's root and key.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AuthorityPem {
+    pub certificate: String,
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    pub key: Secret,
 }
 
 /// A certificate that control got by ACME. Chain and key are PEM.
@@ -262,14 +262,14 @@ pub struct Route {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum GatewayChange {
-    Authority(Authority),
+    Authority(AuthorityPem),
     Policy {
         name: ScopedName,
         sources: Sources,
     },
     PolicyDeleted(ScopedName),
     Ceiling(Option<ScopedName>),
-    Kit(KitChange),
+    Kit(PluginChange),
     Egress(Egress),
     /// A snapshot keeps the stand-in addresses that its guest has been given.
     Snapshot {
@@ -278,8 +278,9 @@ pub enum GatewayChange {
     },
     /// Or a snapshot.
     SandboxDeleted(SandboxId),
-    Shelved(SandboxId),
-    /// Asks for the next [`Batch`], and names the last one that was stored of each source.
+    #[serde(rename = "Shelved")]
+    Evicted(SandboxId),
+    /// Asks for the next [`LogBatch`], and names the last one that was stored of each source.
     Collect {
         stored: Vec<(u32, u32)>,
     },
@@ -292,7 +293,8 @@ pub enum GatewayChange {
     /// Since version 2: this [`Report::Rotated`] need not be sent again.
     RotationReceived(StoredSecret),
     /// Asks for the belongings of a sandbox that is leaving.
-    Pack(SandboxId),
+    #[serde(rename = "Pack")]
+    ExportGatewayState(SandboxId),
     /// Asks where a connection would lead.
     Resolve {
         tag: u64,
@@ -316,7 +318,8 @@ pub struct Egress {
     pub origin: Option<SnapshotId>,
     /// As they were when it last left a host.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub belongings: Option<Belongings>,
+    #[serde(rename = "belongings")]
+    pub gateway_state: Option<GatewayState>,
     pub is_quarantined: bool,
 }
 
@@ -327,15 +330,17 @@ pub enum HostChange {
     /// What calls of hooks are signed with.
     HookSecret(#[serde(serialize_with = "Secret::serialize_exposed")] Secret),
     Sandbox(Box<Definition>),
-    Shelved(SandboxId),
-    Recalled {
+    #[serde(rename = "Shelved")]
+    Evicted(SandboxId),
+    #[serde(rename = "Recalled")]
+    Loaded {
         tag: u64,
         has_failed: bool,
     },
     /// Or a snapshot. Or it lives on elsewhere, and what is here of it must go.
     SandboxDeleted(SandboxId),
     /// The same, with what this transit has put in the archive.
-    ArchivedSandboxDeleted(SandboxId, Ticket),
+    ArchivedSandboxDeleted(SandboxId, MigrationId),
 }
 
 /// What the host knows of a sandbox.
@@ -354,24 +359,26 @@ pub struct Definition {
     pub openings: Arc<Openings>,
     pub is_quarantined: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub transit: Option<Transit>,
+    #[serde(rename = "transit")]
+    pub migration: Option<Migration>,
     /// Until it has run again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stowage: Option<Stowage>,
+    #[serde(rename = "stowage")]
+    pub archive_record: Option<ArchiveRecord>,
     /// For the files that this host is to write to the archive or to read from there.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub archive_keys: BTreeMap<Ticket, ArchiveKey>,
+    pub archive_keys: BTreeMap<MigrationId, ArchiveKey>,
 }
 
 /// For a control that is not in office, so that it can take over, and end the calls that it still serves.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum DeputyChange {
+pub enum StandbyChange {
     Keys {
         master: MasterKey,
         #[serde(serialize_with = "Secret::serialize_exposed")]
         api: Secret,
         /// What vouches for the API's certificate.
-        authority: Authority,
+        authority: AuthorityPem,
         #[serde(default)]
         backup: Option<BackupKeyFile>,
     },

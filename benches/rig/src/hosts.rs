@@ -10,16 +10,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
+use porthole_cluster::join::Token;
+use porthole_cluster::tunnel::{FarEnd, Purpose, Stream, write_version};
+use porthole_cluster::watch_client::{Follower, follow};
+use porthole_cluster::{Accepted, Membership};
 use porthole_config::life::{Goal, State, Status, Wakefulness};
-use porthole_config::settings::{Cluster, Duty, Settings};
+use porthole_config::settings::{Cluster, MachineRole, Settings};
 use porthole_config::{Port, SandboxId};
-use porthole_wire::channel::{self, Sender};
-use porthole_wire::cluster::joining::Token;
-use porthole_wire::cluster::tunnel::{FarEnd, Purpose, Stream, write_version};
-use porthole_wire::cluster::{Accepted, Membership};
+use porthole_runtime::channel::Sender;
+use porthole_runtime::{StateDir, channel};
 use porthole_wire::host::{Answer, FromHost, Refusal, Request, ToHost};
-use porthole_wire::watch::{Follower, GatewayChange, HostChange, Load, Report, TunnelChange, Update, follow};
-use porthole_wire::{Role, StateDir, Version};
+use porthole_wire::watch::{GatewayChange, HostChange, Load, Report, TunnelChange, Update};
+use porthole_wire::{Role, Version};
 use serde::de::DeserializeOwned;
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
@@ -79,7 +81,7 @@ impl Hosts {
         let state = StateDir::new(self.folder.join(port.to_string()));
         ROLES.iter().try_for_each(|role| std::fs::create_dir_all(state.of(*role)))?;
         let cluster = Cluster {
-            roles: [Duty::Host].into(),
+            roles: [MachineRole::Host].into(),
             address: Some(self.address.ip()),
             tunnel_port: Port::new(port).context("0 is no port")?,
             ..Cluster::default()

@@ -32,7 +32,7 @@ pub enum Addressing {
     /// Only HTTP and TLS are expected, and they carry the name.
     Real,
     /// The address itself has to tell the gateway the name.
-    StandIn,
+    Synthetic,
 }
 
 impl Evaluator {
@@ -100,7 +100,7 @@ impl Evaluator {
                 && policy.ports_to(name, Transport::Udp, is_preview).is_empty()
                 && !policy.allowing(name, is_preview).iter().any(|shelf| shelf.is_private)
         };
-        if self.policy.as_ref().is_none_or(is_plain) { Addressing::Real } else { Addressing::StandIn }
+        if self.policy.as_ref().is_none_or(is_plain) { Addressing::Real } else { Addressing::Synthetic }
     }
 
     pub fn injections(&self, attempt: &Attempt) -> Vec<&Injection> {

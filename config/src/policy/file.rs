@@ -6,11 +6,11 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use toml::Spanned;
 use utoipa::ToSchema;
 
-use super::injection;
+use super::Transport::*;
 use super::limits::Limits;
 use super::path::PathPattern;
 use super::request::Method;
-use super::{Transport, Transport::*};
+use super::{Transport, injection};
 use crate::address::Network;
 use crate::document::{Document, Fault};
 use crate::{HostPattern, Invalid, Name, PortRange, PortSet};

@@ -35,7 +35,7 @@ pub fn check(text: &str) {
     let (key, address) = match &attempt.host {
         Host::Name(name) => {
             assert!(evaluator.judge_look_up(name).passes(), "what is allowed can be looked up");
-            ("hosts", crate::link::STAND_IN_NETWORK.into())
+            ("hosts", crate::link::SYNTHETIC_NETWORK.into())
         }
         Host::Address(address) => ("cidrs", *address),
     };

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::table::ports_of;
 use super::{Evaluator, Mode, Policy, Transport};
 use crate::PortSet;
-use crate::link::{STAND_IN_NETWORK, STAND_IN_PREFIX_LENGTH};
+use crate::link::{SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LENGTH};
 
 /// Past these, loading the firewall would be slow, and so the gateway gets everything.
 const MAX_OPENINGS: usize = 64;
@@ -60,8 +60,8 @@ impl Evaluator {
         let in_all = |ports: &dyn Fn(&Policy) -> PortSet| {
             layers.iter().fold(PortSet::all(), |all, layer| all.within(&ports(layer)))
         };
-        let stand_ins = Ipv4Net::new_assert(STAND_IN_NETWORK, STAND_IN_PREFIX_LENGTH);
-        let ports_at = |address: Ipv4Addr| match stand_ins.contains(&address) {
+        let synthetic_addresses = Ipv4Net::new_assert(SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LENGTH);
+        let ports_at = |address: Ipv4Addr| match synthetic_addresses.contains(&address) {
             true => in_all(&|layer| ports_of(layer.allow.hosts.values(), transport)),
             false => in_all(&|layer| {
                 let [allowed, denied] = [&layer.allow, &layer.deny]
@@ -76,7 +76,7 @@ impl Evaluator {
             .flat_map(|layer| layer.allow.networks.networks().chain(layer.deny.networks.networks()));
         let borders: BTreeSet<u32> = networks
             .filter_map(|network| if let IpNet::V4(network) = network { Some(network) } else { None })
-            .chain([stand_ins])
+            .chain([synthetic_addresses])
             .flat_map(|network| [network.network().to_bits(), network.broadcast().to_bits().wrapping_add(1)])
             .collect();
         if borders.len() > MAX_RANGES {

@@ -310,7 +310,7 @@ fn a_carried_name_can_deny_traffic_to_an_allowed_address() {
 fn only_a_name_on_the_default_ports_gets_its_real_address() {
     let addressing = ["github.com", "db.corp.example", "time.example.com"]
         .map(|name| evaluator(EXAMPLE).addressing(&name.parse().unwrap()));
-    assert_eq!(addressing, [Addressing::Real, Addressing::StandIn, Addressing::StandIn]);
+    assert_eq!(addressing, [Addressing::Real, Addressing::Synthetic, Addressing::Synthetic]);
 }
 
 #[test]
@@ -570,7 +570,7 @@ proptest! {
             let attempt = attempt(&format!("https://{host}:{number}{path}"));
             prop_assert_eq!(evaluator.judge(&attempt).passes(), expected, "{}:{}{}", host, number, path);
 
-            let address = host.parse().unwrap_or(crate::link::STAND_IN_NETWORK);
+            let address = host.parse().unwrap_or(crate::link::SYNTHETIC_NETWORK);
             let is_open = openings.iter().any(|opening| {
                 opening.ports.contains(attempt.port) && opening.addresses.iter().any(|(first, last)| (first..=last).contains(&&address))
             });

@@ -14,7 +14,7 @@ const SHORTEST_PERIOD: u64 = 5;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [cluster]")]
 pub struct Cluster {
-    pub roles: BTreeSet<Duty>,
+    pub roles: BTreeSet<MachineRole>,
     /// Where the other machines reach this one. An edge alone needs none.
     pub address: Option<IpAddr>,
     pub control_port: Port,
@@ -30,21 +30,22 @@ pub struct Cluster {
 /// What a machine is there for. A host brings its gateway and its end of the tunnel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Duty {
+#[schema(as = Duty)]
+pub enum MachineRole {
     Control,
     Edge,
     Host,
 }
 
-displayed_as_serialized!(Duty);
+displayed_as_serialized!(MachineRole);
 
 impl Cluster {
     pub fn control(&self) -> Option<SocketAddr> {
-        self.listener(Duty::Control, self.control_port)
+        self.listener(MachineRole::Control, self.control_port)
     }
 
     pub fn tunnel(&self) -> Option<SocketAddr> {
-        self.listener(Duty::Host, self.tunnel_port)
+        self.listener(MachineRole::Host, self.tunnel_port)
     }
 
     /// A word of the line that is at fault, and why.
@@ -52,11 +53,11 @@ impl Cluster {
         let is_short = |period| matches!(period, Period::Seconds(..SHORTEST_PERIOD));
         let (word, reason) = if self.roles.is_empty() {
             ("roles", "expected at least one of control, edge and host")
-        } else if self.address.is_none() && self.roles != [Duty::Edge].into() {
+        } else if self.address.is_none() && self.roles != [MachineRole::Edge].into() {
             ("cluster", "a control or a host needs `address`, where the other machines reach it")
         } else if self.address.is_some_and(|address| address.is_unspecified()) {
             ("address", "expected the one address at which the other machines reach this one")
-        } else if self.roles.contains(&Duty::Control) && !has_postgres {
+        } else if self.roles.contains(&MachineRole::Control) && !has_postgres {
             ("cluster", "a control in a cluster needs [store] url")
         } else if is_short(self.max_silence) {
             ("max_silence", "expected at least 5s, or never")
@@ -68,12 +69,12 @@ impl Cluster {
         Some((word, reason.into()))
     }
 
-    fn listener(&self, duty: Duty, port: Port) -> Option<SocketAddr> {
+    fn listener(&self, duty: MachineRole, port: Port) -> Option<SocketAddr> {
         self.address.filter(|_| self.roles.contains(&duty)).map(|address| (address, port.get()).into())
     }
 }
 
-impl Duty {
+impl MachineRole {
     pub const ALL: [Self; 3] = [Self::Control, Self::Edge, Self::Host];
 }
 
@@ -81,7 +82,7 @@ impl Default for Cluster {
     fn default() -> Self {
         let port = |number| Port::new(number).expect("this is a port");
         Self {
-            roles: Duty::ALL.into(),
+            roles: MachineRole::ALL.into(),
             address: None,
             control_port: port(7071),
             tunnel_port: port(7072),

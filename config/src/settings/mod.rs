@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::acme::Acme;
 pub use self::archive::{Archive, Bucket};
-pub use self::cluster::{Cluster, Duty};
+pub use self::cluster::{Cluster, MachineRole};
 pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
 pub use self::telemetry::{LogFormat, Percent, Telemetry};
 pub use self::values::{Listen, ProxyUrl, Resolver, StoreUrl, UidBlock, WebUrl};

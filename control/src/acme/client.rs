@@ -16,8 +16,8 @@ use instant_acme::{
     NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
 };
 use porthole_config::{Secret, settings};
+use porthole_runtime::tls;
 use porthole_wire::Role;
-use porthole_wire::tls;
 use porthole_wire::watch::{Certificate, EdgeChange};
 use tokio::process::Command;
 use tokio::time::timeout;

@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
+use porthole_api::model::CertificateStatus;
 use porthole_wire::watch::{Certificate, EdgeChange};
 use tokio::sync::Notify;
 
 pub(crate) use self::client::Client;
 use crate::error::Result;
-use crate::model::CertificateStatus;
 use crate::service::Service;
 
 const FIRST_RETRY: SignedDuration = SignedDuration::from_secs(30);
@@ -53,7 +53,7 @@ impl Renewals {
         match outcome {
             Ok(()) => tracing::info!(name, "got a certificate"),
             Err(error) => {
-                let reason = porthole_guest::printable(&format!("{error:#}"));
+                let reason = porthole_wire::helper::printable(&format!("{error:#}"));
                 tracing::warn!(name, reason, "cannot get a certificate");
                 let pause = earlier.map_or(FIRST_RETRY, |earlier| LONGEST_RETRY.min(earlier.pause * 4));
                 setbacks.insert(name, Setback { reason, pause, retry_at: Timestamp::now() + pause });

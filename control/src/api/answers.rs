@@ -6,41 +6,13 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
+use porthole_api::model::Problem;
 use porthole_wire::host::Refusal;
-use serde::Serialize;
 use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
 
 use crate::error::Error;
-use crate::model::{Applied, Problem};
 
 const PROBLEM_JSON: &str = "application/problem+json";
-
-impl<T: Serialize> IntoResponse for Applied<T> {
-    fn into_response(self) -> Response {
-        self.answer(StatusCode::OK)
-    }
-}
-
-impl<T: Serialize> Applied<T> {
-    pub(super) fn answer(self, when_confirmed: StatusCode) -> Response {
-        (if self.unconfirmed.is_empty() { when_confirmed } else { StatusCode::ACCEPTED }, Json(self))
-            .into_response()
-    }
-}
-
-impl<T> Applied<T> {
-    pub(super) fn everywhere(result: T) -> Self {
-        Self { result, unconfirmed: Vec::new() }
-    }
-
-    pub(super) fn with<U>(self, result: U) -> Applied<U> {
-        self.map(|_| result)
-    }
-
-    pub(super) fn map<U>(self, change: impl FnOnce(T) -> U) -> Applied<U> {
-        Applied { result: change(self.result), unconfirmed: self.unconfirmed }
-    }
-}
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
@@ -60,7 +32,7 @@ impl IntoResponse for Error {
             ) => (StatusCode::UNPROCESSABLE_ENTITY, "sandbox_failed"),
             Self::Host(Refusal::Quarantined) => (StatusCode::CONFLICT, "quarantined"),
             Self::Host(Refusal::WakeDisabled | Refusal::Asleep) => (StatusCode::CONFLICT, "wake_disabled"),
-            Self::Stranded(..) => (StatusCode::UNPROCESSABLE_ENTITY, "move_failed"),
+            Self::MigrationFailed(..) => (StatusCode::UNPROCESSABLE_ENTITY, "move_failed"),
             Self::Gone(_) => (StatusCode::GONE, "gone"),
             Self::Host(Refusal::HostUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "host_unavailable"),
             Self::Host(Refusal::Overloaded | Refusal::NoRoom(_)) => {

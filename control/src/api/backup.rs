@@ -9,6 +9,10 @@ use axum::response::IntoResponse;
 use futures_util::TryStreamExt;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, StatusCode};
+use porthole_api::model::{
+    Applied, BackupQuery, NewRecoveryKey, RECOVERABLE_HEADER, RECOVERY_KEY_HEADER, RecoveryKey, RestoreQuery,
+    Restored,
+};
 use porthole_wire::Role;
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;
@@ -18,10 +22,6 @@ use super::Shared;
 use super::extract::Parameters;
 use crate::backup_keys::{BackupKeys, Protection};
 use crate::error::{Error, Result};
-use crate::model::{
-    Applied, BackupQuery, NewRecoveryKey, RECOVERABLE_HEADER, RECOVERY_KEY_HEADER, RecoveryKey, RestoreQuery,
-    Restored,
-};
 use crate::store::backup;
 
 /// Get an encrypted copy of the store as it is now. It holds neither the sandboxes' disks nor the log.

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use porthole_api::model::{Labels, MAX_LABELS, SandboxChange};
 use porthole_config::sandbox::{Driver, Resources};
 use porthole_config::{Name, Period};
 
 use crate::error::{Error, Result};
-use crate::model::{Labels, MAX_LABELS, SandboxChange};
 use crate::store::{SandboxRow, Tx};
 
 const MAX_BINDINGS: usize = 64;
@@ -31,12 +31,12 @@ pub(super) fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) ->
     row.policy = policy.unwrap_or(row.policy.take());
     row.spec.resources = Resources { cpus, memory, disk }.or(row.spec.resources);
     row.sleep = sleep.over(row.sleep);
-    if hook.is_some() && porthole_wire::has_one_user() {
+    if hook.is_some() && porthole_runtime::users::has_one_user() {
         return Err(Error::Invalid(
             "hooks take a Porthole that runs as root: without, they would have no network".into(),
         ));
     }
-    if disk.is_some() && row.spec.driver == Driver::Process && porthole_wire::has_one_user() {
+    if disk.is_some() && row.spec.driver == Driver::Process && porthole_runtime::users::has_one_user() {
         return Err(Error::Invalid(
             "limiting a process sandbox's disk takes a Porthole that runs as root".into(),
         ));

@@ -7,12 +7,12 @@ use axum::extract::State;
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
 use http::header::CONTENT_TYPE;
+use porthole_api::json_stream::line;
+use porthole_api::model::{Event, EventQuery};
 
 use super::Shared;
 use super::extract::{Parameters, Tenant};
 use crate::error::{Error, Result};
-use crate::json_stream::line;
-use crate::model::{Event, EventQuery};
 
 /// Read or follow events, oldest first, one a line.
 #[utoipa::path(get, path = "/v1/events", tag = "sandboxes", params(EventQuery),

@@ -9,11 +9,13 @@ use axum::response::IntoResponse;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
 use http::header::CONTENT_TYPE;
+use porthole_api::json_stream::{JsonStream, line};
+use porthole_api::model::{Exec, ExecEvent, ExecInput};
+use porthole_cluster::{Activity, Connection};
 use porthole_config::life::Use;
 use porthole_config::sandbox::check_arguments;
-use porthole_guest::{Frame, Job, Task};
+use porthole_wire::helper::{Frame, Job, Task};
 use porthole_wire::host::Request;
-use porthole_wire::{Connection, Pulse};
 use serde::de::IgnoredAny;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::timeout;
@@ -21,11 +23,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::Shared;
 use super::extract::{Subject, bad_json};
-use super::gate::BODY_PATIENCE;
+use super::gate::BODY_TIMEOUT;
 use super::sandboxes::made;
 use crate::error::{Error, Result};
-use crate::json_stream::{JsonStream, line};
-use crate::model::{Exec, ExecEvent, ExecInput};
 use crate::placement;
 
 /// Run a program, waking the sandbox for it. Hanging up kills the program.
@@ -37,7 +37,7 @@ pub(super) async fn exec(
     body: Body,
 ) -> Result<impl IntoResponse> {
     let mut input = JsonStream::new(body);
-    let exec = timeout(BODY_PATIENCE, input.next::<Exec>()).await.unwrap_or(Ok(None));
+    let exec = timeout(BODY_TIMEOUT, input.next::<Exec>()).await.unwrap_or(Ok(None));
     let command = exec
         .map_err(|error| bad_json(&error))?
         .map(|exec| exec.command)
@@ -47,14 +47,14 @@ pub(super) async fn exec(
 
     let (row, job) = (made(&service, name).await?, Job { task: Task::Program(command), terminal: None });
     let started = placement::at_its_host(&service, &row, |link, id| {
-        let (pulse, job) = (link.pulse(&id), job.clone());
-        async move { Ok((pulse.hold(Use::Exec), link.dial(&id, Request::Run(job)).await?, pulse)) }
+        let (activity, job) = (link.activity(&id), job.clone());
+        async move { Ok((activity.hold(Use::Exec), link.dial(&id, Request::Run(job)).await?, activity)) }
     });
-    let (running, helper, pulse) = started.await?;
+    let (running, helper, activity) = started.await?;
 
     let (output, stdin) = tokio::io::split(helper);
     let over = CancellationToken::new();
-    tokio::spawn(feed(input, stdin, pulse, service.ending_of(row.id), over.clone()));
+    tokio::spawn(feed(input, stdin, activity, service.ending_of(row.id), over.clone()));
     let events = futures_util::stream::unfold(Some((output, over.drop_guard(), running)), async |state| {
         let (mut output, over, running) = state?;
         let event = next_event(&mut output, over.token()).await;
@@ -67,12 +67,12 @@ pub(super) async fn exec(
 async fn feed(
     mut input: JsonStream<Body>,
     mut stdin: WriteHalf<Connection>,
-    pulse: Arc<Pulse>,
+    activity: Arc<Activity>,
     ending: impl Future<Output = ()>,
     over: CancellationToken,
 ) {
     tokio::select! {
-        _ = pass_input(&mut input, &mut stdin, &pulse) => {}
+        _ = pass_input(&mut input, &mut stdin, &activity) => {}
         () = ending => over.cancel(),
         () = over.cancelled() => {}
     }
@@ -87,16 +87,16 @@ async fn feed(
 async fn pass_input(
     input: &mut JsonStream<Body>,
     stdin: &mut WriteHalf<Connection>,
-    pulse: &Arc<Pulse>,
+    activity: &Arc<Activity>,
 ) -> Option<Infallible> {
     while let Some(chunk) = input.next::<ExecInput>().await.ok()? {
         let bytes = BASE64.decode(chunk.stdin).ok()?;
         if !bytes.is_empty() {
-            pulse.rouse(Use::Exec);
+            activity.mark_and_wake(Use::Exec);
             stdin.write_all(&Frame::Stdin(bytes).encode()).await.ok()?;
         }
     }
-    pulse.rouse(Use::Exec);
+    activity.mark_and_wake(Use::Exec);
     stdin.write_all(&Frame::Stdin(Vec::new()).encode()).await.ok()?;
     std::future::pending().await
 }

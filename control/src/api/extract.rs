@@ -6,12 +6,12 @@ use std::str::FromStr;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use http::request::Parts;
+use porthole_api::model::Key;
 use porthole_config::document::reword;
 use porthole_config::{Name, ScopedName};
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
-use crate::model::Key;
 
 /// Who is calling.
 #[derive(Clone)]

@@ -12,8 +12,9 @@ use futures_util::{FutureExt, StreamExt, stream};
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::BodyExt;
+use porthole_api::model::TENANT_HEADER;
 use porthole_config::{Name, Secret};
-use porthole_wire::{meters, tenure};
+use porthole_runtime::{drain, metrics};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
@@ -22,7 +23,6 @@ use super::extract::{Caller, Tenant};
 use super::rights::{Right, is_relief, only_reads};
 use crate::connections::Connection;
 use crate::error::{Error, Result};
-use crate::model::TENANT_HEADER;
 use crate::news::News;
 use crate::revocation;
 use crate::server::SLOW_CALL;
@@ -31,14 +31,14 @@ use crate::store::{Durability, Tx};
 
 const MAX_RECORDED_PATH: usize = 512;
 /// For each part of a body, other than the input of `exec`.
-pub(super) const BODY_PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Around every answer, refusals too.
 pub(super) async fn observe(request: Request, next: Next) -> Response {
     let began = Instant::now();
     let mut response = next.run(request).await;
-    meters::API.time(meters::class_of(response.status().as_u16()), began.elapsed());
-    if tenure::is_retiring() {
+    metrics::API.time(metrics::class_of(response.status().as_u16()), began.elapsed());
+    if drain::is_draining() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     response
@@ -77,8 +77,8 @@ async fn call(
     let (Caller { key, tenant }, entry) =
         let_in(&service, connection, secret, route.clone(), &request).await?;
     let method = request.method().clone();
-    let patience = if route.as_str().ends_with("/exec") { Duration::MAX } else { BODY_PATIENCE };
-    request = request.map(|body| guarded(body, patience, revoked.clone()));
+    let time_limit = if route.as_str().ends_with("/exec") { Duration::MAX } else { BODY_TIMEOUT };
+    request = request.map(|body| guarded(body, time_limit, revoked.clone()));
     request.extensions_mut().insert(Tenant(tenant.clone().unwrap_or_else(Name::default_tenant)));
     request.extensions_mut().insert(Caller { key, tenant });
 
@@ -155,14 +155,14 @@ fn let_in(
 }
 
 /// Or a caller could hold a body back, and act with a key long after that was revoked.
-fn guarded(body: Body, patience: Duration, revoked: impl Future + Send + Unpin + 'static) -> Body {
+fn guarded(body: Body, time_limit: Duration, revoked: impl Future + Send + Unpin + 'static) -> Body {
     Body::from_stream(stream::try_unfold(
         (body.into_data_stream(), revoked),
         move |(mut chunks, mut revoked)| async move {
             let chunk = tokio::select! {
                 biased;
                 _ = &mut revoked => anyhow::bail!("the key has been revoked"),
-                chunk = timeout(patience, chunks.next()) => chunk?.transpose()?,
+                chunk = timeout(time_limit, chunks.next()) => chunk?.transpose()?,
             };
             Ok(chunk.map(|chunk| (chunk, (chunks, revoked))))
         },

@@ -8,23 +8,25 @@ use axum::extract::State;
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use jiff::Timestamp;
+use porthole_api::model::{
+    Applied, Drained, JoinToken, Machine, MachineChange, Named, NewMachine, RemovalQuery,
+};
+use porthole_cluster::join::Token;
 use porthole_config::life::{self, Cause, Status};
 use porthole_config::sandbox::Driver;
-use porthole_config::settings::Duty;
+use porthole_config::settings::MachineRole;
 use porthole_config::{Name, Period, Secret};
 use porthole_wire::Role;
-use porthole_wire::cluster::joining::Token;
 use porthole_wire::host::Refusal;
 
 use super::Shared;
 use super::changes::{check_labels, merge};
 use super::extract::{Body, Parameters, Subject};
 use crate::error::{Error, Result};
-use crate::model::{Applied, Drained, JoinToken, Machine, MachineChange, Named, NewMachine, RemovalQuery};
+use crate::migration::{self, Destination};
 use crate::news::News;
 use crate::service::Service;
 use crate::store::{Invitation, MachineRow, Purpose, SandboxRow, Tx};
-use crate::transit::{self, Destination};
 use crate::{cluster, random};
 
 const TOKEN_LIFETIME: Period = Period::Seconds(3600);
@@ -44,7 +46,7 @@ pub(super) async fn invite_host(
     Body(new): Body<NewMachine>,
 ) -> Result<(StatusCode, Json<JoinToken>)> {
     let NewMachine { name, roles, labels, ttl } = new;
-    let controls = cluster::require(&service)?.roster().iter().filter_map(|member| member.control).collect();
+    let controls = cluster::require(&service)?.members().iter().filter_map(|member| member.control).collect();
     check_labels(&labels)?;
     let ttl =
         ttl.unwrap_or(TOKEN_LIFETIME).duration().ok_or(Error::Invalid("a join token must expire".into()))?;
@@ -52,7 +54,7 @@ pub(super) async fn invite_host(
         Timestamp::from_second((Timestamp::now() + ttl).as_second()).map_err(anyhow::Error::new)?;
     let invitation = Invitation {
         name,
-        duties: if roles.is_empty() { [Duty::Host].into() } else { roles },
+        duties: if roles.is_empty() { [MachineRole::Host].into() } else { roles },
         labels,
         expires_at,
     };
@@ -88,7 +90,7 @@ pub(super) async fn drain_host(State(service): Shared, Subject(name): Subject) -
     let found = service.commit({
         let host = host.clone();
         move |tx, news| {
-            transit::call_off_arrivals(tx, news, &host)?;
+            migration::call_off_arrivals(tx, news, &host)?;
             Ok((tx.sandboxes_on(&host)?, tx.snapshots(None)?))
         }
     });
@@ -112,14 +114,14 @@ pub(super) async fn drain_host(State(service): Shared, Subject(name): Subject) -
 /// Somebody else may be moving it, or have done so since the drain began.
 async fn evict(service: &Arc<Service>, row: SandboxRow, host: &Name) -> Result<()> {
     let row = service.transact(move |tx| tx.sandbox_with_id(&row.id)).await?.ok_or(Refusal::NoSandbox)?;
-    match transit::at_rest(service, row).await? {
+    match migration::at_rest(service, row).await? {
         row if row.host.as_ref() != Some(host) => Ok(()),
         // Its slot would go, and its guest would stay behind with no network.
         row if row.spec.driver == Driver::External => Err(Error::Conflict(format!(
             "it is external: have its platform move the guest, and run `porthole sandbox move {} HOST`",
             row.name.name
         ))),
-        row => transit::send(service, row, Destination::Host(None)).await,
+        row => migration::send(service, row, Destination::Host(None)).await,
     }
 }
 
@@ -142,8 +144,8 @@ pub(super) async fn remove_host(
         if !tx.is_invited(&name)? {
             tx.machine(&name)?;
         }
-        for row in tx.sandboxes_in_transit()?.into_iter().filter(|row| [row.host.as_ref(), row.destination()].contains(&Some(&name))) {
-            transit::call_off(tx, news, row, Refusal::Failed(format!("the host `{name}` has been removed")))?;
+        for row in tx.sandboxes_in_migration()?.into_iter().filter(|row| [row.host.as_ref(), row.destination()].contains(&Some(&name))) {
+            migration::call_off(tx, news, row, Refusal::Failed(format!("the host `{name}` has been removed")))?;
         }
         let (rows, snapshots) = (tx.sandboxes_on(&name)?, tx.snapshots(None)?.iter().filter(|row| row.host == name).count());
         if !force && rows.len() + snapshots > 0 {
@@ -162,7 +164,7 @@ pub(super) async fn remove_host(
 fn orphan(tx: &Tx<'_>, news: &mut News, mut row: SandboxRow, host: &Name) -> Result<()> {
     (row.host, row.origin) = (None, None);
     tx.set_whereabouts(&row)?;
-    let (state, failure) = match row.stowage {
+    let (state, failure) = match row.archive_record {
         Some(_) => (life::State::Archived, None),
         None => (
             life::State::Failed,
@@ -177,7 +179,7 @@ fn orphan(tx: &Tx<'_>, news: &mut News, mut row: SandboxRow, host: &Name) -> Res
 async fn apply(service: &Arc<Service>, name: Name, change: MachineChange) -> Result<MachineRow> {
     let changed = service.commit(move |tx, news| {
         let mut row = tx.machine(&name)?;
-        if change.draining.is_some() && !row.member.duties.contains(&Duty::Host) {
+        if change.draining.is_some() && !row.member.duties.contains(&MachineRole::Host) {
             return Err(Error::Conflict(format!("`{name}` runs no sandboxes")));
         }
         row.is_draining = change.draining.unwrap_or(row.is_draining);

@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use http::StatusCode;
+use porthole_api::model::{Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, TenantUsage};
 
 use super::Shared;
 use super::extract::{Body, Caller, Id, Parameters};
@@ -10,7 +11,6 @@ use super::rights::Right;
 use crate::error::{Error, Result};
 use crate::first_key;
 use crate::log::catch_up;
-use crate::model::{Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, TenantUsage};
 use crate::store::{FIRST_KEY, new_api_key};
 
 const PAGE_OF_AUDIT: u32 = 100;
@@ -36,8 +36,10 @@ pub(super) async fn create_api_key(
     caller: Caller,
     Body(new): Body<NewKey>,
 ) -> Result<(StatusCode, Json<IssuedKey>)> {
-    let issued =
-        IssuedKey { about: Key::new(new.name, new.role, new.tenant.or(caller.tenant)), key: new_api_key() };
+    let issued = IssuedKey {
+        about: crate::store::new_key(new.name, new.role, new.tenant.or(caller.tenant)),
+        key: new_api_key(),
+    };
     if issued.about.tenant != caller.key.tenant {
         Right::Operate.require(&caller.key, "a key for another tenant")?;
     }

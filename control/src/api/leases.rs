@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::extract::{Path, State};
+use porthole_api::model::{Named, NewLease};
 use porthole_config::Name;
 use porthole_config::life::Lease;
 use porthole_wire::host::Request;
@@ -10,7 +11,6 @@ use super::Shared;
 use super::extract::{Body, Subject};
 use super::sandboxes::made;
 use crate::error::{Error, Result};
-use crate::model::{Named, NewLease};
 use crate::placement;
 
 /// Take or renew a lease, waking the sandbox for it.

@@ -9,15 +9,15 @@ use axum::response::IntoResponse;
 use futures_util::StreamExt;
 use http::header::CONTENT_TYPE;
 use jiff::Timestamp;
+use porthole_api::json_stream::line;
+use porthole_api::model::{LogEntry, LogQuery, Remedy, Usage};
 use porthole_config::log::Entry;
 use porthole_config::{Host, HostPattern, Period, ScopedName, policy};
 
 use super::Shared;
 use super::extract::{Number, Parameters, Tenant};
 use crate::error::{Error, Result};
-use crate::json_stream::line;
 use crate::log::{Filter, catch_up};
-use crate::model::{LogEntry, LogQuery, Remedy, Usage};
 use crate::service::Service;
 
 /// Search or follow the log, oldest first, an entry a line.

@@ -33,13 +33,13 @@ use std::sync::Arc;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::{Json, Router, middleware, routing};
 use http::StatusCode;
+use porthole_api::model::{ExecInput, Problem};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::error::Error;
-use crate::model::{ExecInput, Problem};
 use crate::service::Service;
 
 const MAX_BODY_BYTES: usize = 8 << 20;

@@ -9,13 +9,13 @@ use axum::response::IntoResponse;
 use futures_util::future::join_all;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use porthole_wire::meters;
+use porthole_api::model::Interval;
+use porthole_runtime::metrics;
 use tokio::time::timeout;
 
 use super::Shared;
 use super::extract::Tenant;
 use crate::error::{Error, Result};
-use crate::model::Interval;
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 const STATES: [&str; 6] = ["running", "paused", "hibernated", "archived", "stopped", "failed"];
@@ -45,7 +45,7 @@ pub(super) async fn get_metrics(State(service): Shared) -> Result<impl IntoRespo
         service.is_cluster().then(|| (format!("{{role=\"control\",host=\"{}\"}}", service.own_name()), 1)),
     );
     let text = [
-        meters::exposition(),
+        metrics::exposition(),
         gauge("porthole_sandboxes", "Sandboxes on record.", &sandboxes),
         gauge("porthole_role_ready", "Whether a role is running and up to date.", &roles),
         gauge(

@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
+use porthole_api::model::{Move, Sandbox};
 use porthole_config::life::Goal;
 use porthole_wire::host::Request;
 
@@ -10,9 +11,8 @@ use super::extract::{Body, Subject};
 use super::presentation::current;
 use super::sandboxes::made;
 use crate::error::{Error, Result};
-use crate::model::{Move, Sandbox};
+use crate::migration::{self, Destination};
 use crate::placement;
-use crate::transit::{self, Destination};
 
 /// Carry a VM to another host, or bind an `external` sandbox to one. Answers when it is done; a move that fails leaves
 /// it where it was.
@@ -23,7 +23,7 @@ pub(super) async fn move_sandbox(
     Subject(name): Subject,
     Body(Move { host }): Body<Move>,
 ) -> Result<Json<Sandbox>> {
-    transit::send(&service, made(&service, name.clone()).await?, Destination::Host(host)).await?;
+    migration::send(&service, made(&service, name.clone()).await?, Destination::Host(host)).await?;
     current(&service, name).await.map(Json)
 }
 
@@ -35,6 +35,6 @@ pub(super) async fn archive_sandbox(State(service): Shared, Subject(name): Subje
     if row.host.is_some() && row.spec.driver.runs_vm() && !row.is_quarantined {
         placement::ask(&service, &row, Request::Reach(Goal::Hibernated)).await?;
     }
-    transit::send(&service, row, Destination::Archive).await?;
+    migration::send(&service, row, Destination::Archive).await?;
     current(&service, name).await.map(Json)
 }

@@ -6,6 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use http_body_util::LengthLimitError;
+use porthole_api::model::{Applied, Key, Named, PluginInfo};
 use porthole_config::ScopedName;
 use porthole_plugin_host::{Plugin, digest_of};
 
@@ -13,7 +14,6 @@ use super::Shared;
 use super::extract::{Caller, Subject, Tenant};
 use super::rights::Right;
 use crate::error::{Error, Result};
-use crate::model::{Applied, Key, Named, PluginInfo};
 use crate::service::Service;
 use crate::vet_injection;
 

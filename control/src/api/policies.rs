@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use porthole_api::model::{Applied, Ceiling, Key, Named, NewRules, Policy, PolicyFile, Revision, Rollback};
 use porthole_config::document::Document;
 use porthole_config::policy::Policy as Rules;
 use porthole_config::{Name, ScopedName};
@@ -14,7 +15,6 @@ use super::Shared;
 use super::extract::{Body, Caller, Number, Subject, Tenant};
 use super::rights::Right;
 use crate::error::{Error, Result};
-use crate::model::{Applied, Ceiling, Key, Named, NewRules, Policy, PolicyFile, Revision, Rollback};
 use crate::service::Service;
 use crate::store::Tx;
 use crate::{vet_injection, views};
@@ -28,7 +28,7 @@ pub(super) async fn apply_policy(
     Tenant(tenant): Tenant,
     Body(file): Body<PolicyFile>,
 ) -> Result<Applied<Policy>> {
-    apply(&service, caller.key, tenant, file.into(), None).await
+    apply(&service, caller.key, tenant, document(file), None).await
 }
 
 /// Add rules at the end of a policy, as a new revision.
@@ -143,10 +143,8 @@ pub(super) async fn set_ceiling(
     set.await
 }
 
-impl From<PolicyFile> for Document {
-    fn from(PolicyFile { text, file }: PolicyFile) -> Self {
-        Self { file: porthole_guest::printable(file.as_deref().unwrap_or("policy")), text }
-    }
+pub(super) fn document(PolicyFile { text, file }: PolicyFile) -> Document {
+    Document { file: porthole_wire::helper::printable(file.as_deref().unwrap_or("policy")), text }
 }
 
 /// Reads a policy and checks its plugins' settings, which cannot be done while holding the store.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use porthole_api::model::Sandbox;
 use porthole_config::ScopedName;
 use porthole_config::life::Wakefulness;
 use porthole_config::link::SlotInfo;
@@ -12,7 +13,6 @@ use porthole_wire::Role;
 use porthole_wire::host::{Answer, Request};
 
 use crate::error::Result;
-use crate::model::Sandbox;
 use crate::service::Service;
 use crate::store::SandboxRow;
 

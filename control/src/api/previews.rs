@@ -9,23 +9,22 @@ use axum::Json;
 use axum::extract::{Path, State};
 use http::StatusCode;
 use jiff::Timestamp;
+use porthole_api::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
 use porthole_config::document::reword;
 use porthole_config::plugin::Setup;
 use porthole_config::preview::{self, PortSettings};
 use porthole_config::{HostName, Period, Port, ScopedName, settings};
 use porthole_plugin_host::{Exchange, Grant};
+use porthole_runtime::token::{Age, Claims, MAX_PORTS, PARAMETER};
 use porthole_wire::host::{Answer, Request};
-use porthole_wire::token::{Age, Claims, MAX_PORTS, PARAMETER};
 
 use super::Shared;
 use super::extract::{Body, Caller, Subject};
 use super::rights::Right;
 use crate::error::{Error, Result};
-use crate::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
-use crate::placement;
-use crate::random;
 use crate::service::Service;
 use crate::store::{SandboxRow, Tx};
+use crate::{placement, random};
 
 const MAX_VISITOR_BYTES: usize = 256;
 const MAX_PLUGINS_PER_PORT: usize = 8;
@@ -264,7 +263,7 @@ async fn vet_plugins(service: &Arc<Service>, sandbox: &ScopedName, setups: &[Set
 }
 
 fn check_port(port: Port) -> Result<()> {
-    if port.get() == porthole_guest::PORT {
+    if port.get() == porthole_wire::helper::PORT {
         return Err(Error::Invalid(format!("port {port} belongs to the guest's helper, and has no preview")));
     }
     Ok(())

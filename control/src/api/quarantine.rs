@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use porthole_api::model::{Applied, EventKind, Selected, Selection};
 use porthole_config::life::Cause;
 use porthole_config::{Name, ScopedName};
 
 use super::Shared;
 use super::extract::{Body, Tenant};
 use crate::error::{Error, Result};
-use crate::model::{Applied, EventKind, Selected, Selection};
 use crate::service::Service;
 use crate::store::{SandboxRow, Search};
 

@@ -1,9 +1,9 @@
 //! Which key may call which route. What a body asks for is checked by its route.
 
 use http::Method;
+use porthole_api::model::{Key, KeyRole};
 
 use crate::error::{Error, Result};
-use crate::model::{Key, KeyRole};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Right {

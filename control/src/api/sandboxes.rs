@@ -7,6 +7,7 @@ use axum::extract::{Query, State};
 use axum::response::IntoResponse;
 use http::header::LINK;
 use jiff::Timestamp;
+use porthole_api::model::{Applied, Named, PAGE_OF_SANDBOXES, Sandbox, SandboxChange, StateChange};
 use porthole_config::ScopedName;
 use porthole_config::life::{self, Cause, Goal};
 use porthole_config::link::SlotInfo;
@@ -20,7 +21,6 @@ use super::rights::Right;
 use super::{Shared, quarantine};
 use crate::error::{Error, Result};
 use crate::log::catch_up_with;
-use crate::model::{Applied, Named, PAGE_OF_SANDBOXES, Sandbox, SandboxChange, StateChange};
 use crate::service::Service;
 use crate::store::{SandboxRow, Search, Tx};
 use crate::{placement, removal};
@@ -89,7 +89,9 @@ pub(super) async fn change_sandbox(
         tx.update_sandbox(&row)?;
         if row.host.is_none() && row.sleep != before {
             // As on a host, idleness starts afresh under changed rules.
-            row.stowage.iter_mut().for_each(|stowage| stowage.last_use = Timestamp::now());
+            row.archive_record
+                .iter_mut()
+                .for_each(|archive_record| archive_record.last_use = Timestamp::now());
             tx.set_whereabouts(&row)?;
         }
         news.govern(tx, &row).map(|()| name)

@@ -2,15 +2,15 @@
 
 use axum::Json;
 use axum::extract::State;
+use porthole_api::model::{Applied, Named, Resealed, SecretChange, SecretInfo};
 use porthole_config::{HostPattern, ScopedName};
-use porthole_wire::watch::{DeputyChange, MasterKey};
+use porthole_wire::watch::{MasterKey, StandbyChange};
 
 use super::Shared;
 use super::extract::{Body, Caller, Subject, Tenant};
 use super::rights::Right;
 use crate::error::{Error, Result};
 use crate::feeds::unconfirmed;
-use crate::model::{Applied, Named, Resealed, SecretChange, SecretInfo};
 use crate::sources::{self, MAX_SECRET_BYTES};
 use crate::{cluster, seal};
 
@@ -53,7 +53,7 @@ pub(super) async fn set_secret(
     }
     let value = match (value, &source) {
         (None, Some(source)) => {
-            Some(source.read().await.map_err(|error| Error::Invalid(format!("{error:#}")))?)
+            Some(sources::read(source).await.map_err(|error| Error::Invalid(format!("{error:#}")))?)
         }
         (value, None) if value.is_some() || hosts.is_some() => value,
         _ => return Err(Error::Invalid("give either a value or a source".into())),
@@ -101,7 +101,7 @@ pub(super) async fn rotate_master_key(State(service): Shared) -> Result<Json<Res
     let (_alone, key) = (TURN.lock().await, seal::MasterKey::generate());
     // A deputy that lacked it could not take over.
     if let Some(silent) =
-        unconfirmed(service.feeds.tell_all(&[DeputyChange::NextMasterKey(MasterKey(key.into()))]))
+        unconfirmed(service.feeds.tell_all(&[StandbyChange::NextMasterKey(MasterKey(key.into()))]))
             .await
             .first()
     {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use http::StatusCode;
+use porthole_api::model::{Applied, Named, NewSnapshot, Snapshot};
 use porthole_config::ScopedName;
 use porthole_wire::host::{Refusal, Request};
 use porthole_wire::watch::GatewayChange;
@@ -13,11 +14,10 @@ use super::extract::{Body, Subject, Tenant};
 use super::sandboxes::made;
 use super::{Shared, quarantine};
 use crate::error::{Error, Result};
-use crate::model::{Applied, Named, NewSnapshot, Snapshot};
 use crate::removal::remove_snapshot;
 use crate::service::Service;
 use crate::store::{SandboxRow, SnapshotRow};
-use crate::{placement, transit};
+use crate::{migration, placement};
 
 /// List snapshots.
 #[utoipa::path(get, path = "/v1/snapshots", tag = "snapshots", responses((status = 200, body = Vec<Snapshot>), Error))]
@@ -77,7 +77,7 @@ pub(super) async fn take(service: &Arc<Service>, parent: SandboxRow) -> Result<S
             "only a VM that Porthole runs can be copied, and `{name}` has the {driver} driver"
         )));
     }
-    let parent = transit::at_rest(service, parent).await?;
+    let parent = migration::at_rest(service, parent).await?;
     let host = placement::house(service, parent.clone(), None).await?;
     let row = service.transact(|tx| {
         let (tenant, row) = (parent.name.tenant.clone(), SnapshotRow::of(parent, host));

@@ -2,13 +2,13 @@
 
 use axum::Json;
 use axum::extract::{Path, State};
+use porthole_api::model::{Applied, Named, NewSshKey, SshKey};
 use ssh_key::{Algorithm, HashAlg, PublicKey};
 
 use super::Shared;
 use super::extract::{Body, Subject};
 use super::previews::reroute;
 use crate::error::{Error, Result};
-use crate::model::{Applied, Named, NewSshKey, SshKey};
 use crate::store::Purpose;
 
 const MAX_KEYS: usize = 64;

@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use porthole_api::model::{
+    Applied, CertificateStatus, HookSecret, RoleStatus, RootCertificate, RootQuery, SigningKey, SystemStatus,
+};
 use porthole_wire::Role;
 use porthole_wire::watch::EdgeChange;
 
@@ -11,9 +14,6 @@ use super::Shared;
 use super::extract::Parameters;
 use crate::error::{Error, Result};
 use crate::feeds::unconfirmed;
-use crate::model::{
-    Applied, CertificateStatus, HookSecret, RoleStatus, RootCertificate, RootQuery, SigningKey, SystemStatus,
-};
 use crate::store::Purpose;
 use crate::{acme, roots, views};
 
@@ -49,7 +49,7 @@ pub(super) async fn rotate_root_certificate(State(service): Shared) -> Result<Ap
     let replaced = service.change(move |tx, news| {
         tx.replace_authority(Purpose::Previews)?;
         tx.replace_authority(Purpose::Api)?;
-        news.edge.push(EdgeChange::Authority(roots::for_previews(tx, &shared.settings)?));
+        news.edge.push(EdgeChange::Authority(roots::for_previews(tx, &shared.settings)?.into()));
         roots::to_trust(tx, &shared.settings, None)
     });
     let mut replaced = replaced.await?;

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use axum::Json;
 use axum::extract::State;
+use porthole_api::model::{DryRun, Explanation, Learned, NewDryRun, PolicyFile, Question, WouldDeny};
 use porthole_config::link::INTERNAL_NAME;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{
@@ -16,7 +17,6 @@ use super::extract::{Body, Subject, Tenant};
 use super::{Shared, log, policies};
 use crate::error::{Error, Result};
 use crate::log::{Filter, catch_up};
-use crate::model::{DryRun, Explanation, Learned, NewDryRun, PolicyFile, Question, WouldDeny};
 
 /// Say what would become of a sandbox's request, and which rule decides. Only the name is looked up.
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/explain", tag = "policies", params(("name" = String, Path)),
@@ -37,9 +37,9 @@ pub(super) async fn explain(
     };
 
     if evaluator.judge(&attempt).passes() {
-        let leads = service.resolve(row.host.clone(), attempt.host.clone(), attempt.port).await;
+        let resolution = service.resolve(row.host.clone(), attempt.host.clone(), attempt.port).await;
         let fails = |peer: &_| !evaluator.judge(&Attempt { peer: Some(*peer), ..attempt.clone() }).passes();
-        attempt.peer = leads.peers.into_iter().min_by_key(|peer| fails(peer) != leads.is_proxied);
+        attempt.peer = resolution.peers.into_iter().min_by_key(|peer| fails(peer) != resolution.is_proxied);
     }
     let is_plain =
         ["http:", "ws:"].iter().any(|scheme| question.url.to_ascii_lowercase().starts_with(scheme));
@@ -127,7 +127,8 @@ pub(super) async fn dry_run(
     Body(new): Body<NewDryRun>,
 ) -> Result<Json<DryRun>> {
     let NewDryRun { text, file, sandbox } = new;
-    let (name, policy) = policies::vet(&service, tenant.clone(), PolicyFile { text, file }.into()).await?;
+    let (name, policy) =
+        policies::vet(&service, tenant.clone(), policies::document(PolicyFile { text, file })).await?;
     catch_up(&service).await;
     let of_sandbox = match sandbox {
         Some(sandbox) => Some(log::of_sandbox(&service, name.sibling(&sandbox)).await?),

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use porthole_cluster::join::{Admission, Application};
 use porthole_wire::Role;
-use porthole_wire::cluster::joining::{Admission, Application};
 
 use crate::error::{Error, Result};
 use crate::service::Service;
@@ -54,13 +54,13 @@ pub(super) async fn admit(service: &Arc<Service>, application: Application) -> R
         (row.member.duties, row.member.control, row.member.tunnel) = (duties, control, tunnel);
         tx.put_machine(&row)?;
         news.machines(tx)?;
-        let roles = Role::ALL.into_iter().filter(|role| row.member.duties.contains(&role.duty()));
-        let papers =
+        let roles = Role::ALL.into_iter().filter(|role| row.member.duties.contains(&role.machine_role()));
+        let identity =
             roles.map(|role| Ok((role, super::issue(tx, super::require(&shared)?, &row.member.id, role)?)));
         Ok(Admission {
             name,
-            papers: papers.collect::<Result<_>>()?,
-            roster: super::roster_of(&tx.machines()?),
+            identity: identity.collect::<Result<_>>()?,
+            members: super::members_of(&tx.machines()?),
         })
     });
     let (admission, _) = admitted.await?;

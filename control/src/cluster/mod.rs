@@ -1,7 +1,7 @@
 //! What the control in office does for a cluster. Its office is a lock in PostgreSQL, and the others are deputies.
 
-pub(crate) mod deputy;
 pub(crate) mod port;
+pub(crate) mod standby;
 
 mod admission;
 
@@ -9,19 +9,21 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use porthole_api::model::Labels;
+use porthole_cluster::Membership;
 use porthole_config::Name;
-use porthole_config::settings::Duty;
-use porthole_wire::cluster::{Membership, Papers, Roster, Standing};
-use porthole_wire::watch::{BackupKeyFile, DeputyChange, MasterKey};
-use porthole_wire::{Role, StateDir};
+use porthole_config::settings::MachineRole;
+use porthole_runtime::StateDir;
+use porthole_wire::Role;
+use porthole_wire::cluster::{ClusterMembers, MembershipUpdate, RoleIdentity};
+use porthole_wire::watch::{BackupKeyFile, MasterKey, StandbyChange};
 use tokio::time::sleep;
 
 use crate::error::{Error, Result};
-use crate::model::Labels;
 use crate::roles::Subscriber;
 use crate::service::Service;
 use crate::store::{MOVED, MachineRow, Purpose, Store, Tx};
-use crate::{BackupKeys, first_key, roots, transit};
+use crate::{BackupKeys, first_key, migration, roots};
 
 const HEARTBEAT_PAUSE: Duration = Duration::from_secs(2);
 
@@ -30,12 +32,13 @@ pub(crate) fn take_seat(tx: &Tx<'_>, membership: Option<&Membership>, state: &St
     let (machines, first) = (tx.machines()?, Name::first_machine());
     let with_name = |name: &Name| machines.iter().find(|row| row.member.name == *name).cloned();
     let founder = || {
-        with_name(&first).unwrap_or_else(|| MachineRow::new(first.clone(), Duty::ALL.into(), Labels::new()))
+        with_name(&first)
+            .unwrap_or_else(|| MachineRow::new(first.clone(), MachineRole::ALL.into(), Labels::new()))
     };
     let refuse = |reason: &str| Err(Error::Conflict(reason.into()));
     let Some(membership) = membership else {
         let mut own = founder();
-        own.member.duties = Duty::ALL.into();
+        own.member.duties = MachineRole::ALL.into();
         return match machines.iter().all(|row| row.member.name == first) {
             true => put_if_changed(tx, with_name(&first), &own).map(|()| first),
             false => refuse("this store is that of a cluster, so the settings need [cluster]"),
@@ -43,7 +46,8 @@ pub(crate) fn take_seat(tx: &Tx<'_>, membership: Option<&Membership>, state: &St
     };
     // Two machines of one name would run the same sandboxes.
     let has_had_the_store = state.of(Role::Control).join(MOVED).exists();
-    let held = membership.papers().map(|papers| machines.iter().find(|row| row.member.id == papers.machine));
+    let held =
+        membership.identity().map(|identity| machines.iter().find(|row| row.member.id == identity.machine));
     let mut own = match held {
         Some(Some(own)) => own.clone(),
         _ if membership.name() == first && !tx.has_founded_cluster()? => founder(),
@@ -60,7 +64,7 @@ pub(crate) fn take_seat(tx: &Tx<'_>, membership: Option<&Membership>, state: &St
         }
     };
     let settings = &membership.settings;
-    if !settings.roles.contains(&Duty::Host) && !tx.sandboxes_on(&own.member.name)?.is_empty() {
+    if !settings.roles.contains(&MachineRole::Host) && !tx.sandboxes_on(&own.member.name)?.is_empty() {
         return refuse(
             "this machine has sandboxes, so [cluster] roles must name `host` until it has been drained",
         );
@@ -69,12 +73,13 @@ pub(crate) fn take_seat(tx: &Tx<'_>, membership: Option<&Membership>, state: &St
         (settings.roles.clone(), settings.control(), settings.tunnel());
     // Always written: a commit waits for a synchronous standby, which then has all that this control will read.
     tx.put_machine(&own)?;
-    let papers = issue(tx, membership, &own.member.id, Role::Control)?;
-    membership.adopt(Standing { papers: Some(papers), roster: Some(roster_of(&tx.machines()?)) })?;
+    let identity = issue(tx, membership, &own.member.id, Role::Control)?;
+    membership
+        .adopt(MembershipUpdate { identity: Some(identity), members: Some(members_of(&tx.machines()?)) })?;
     Ok(own.member.name)
 }
 
-pub(crate) fn roster_of(machines: &[MachineRow]) -> Roster {
+pub(crate) fn members_of(machines: &[MachineRow]) -> ClusterMembers {
     machines.iter().map(|row| row.member.clone()).collect()
 }
 
@@ -83,7 +88,7 @@ pub(crate) async fn keep_office(service: &Arc<Service>) -> Error {
     let beat = async {
         loop {
             let shared = Arc::clone(service);
-            match service.commit(move |tx, news| transit::call_off_stalled(&shared, tx, news)).await {
+            match service.commit(move |tx, news| migration::call_off_stalled(&shared, tx, news)).await {
                 Ok(_) => service
                     .feeds
                     .all_with_replaced_controls()
@@ -107,10 +112,10 @@ pub(crate) fn standing_of(
     service: &Service,
     tx: &Tx<'_>,
     Subscriber { machine, role }: &Subscriber,
-) -> Result<Standing> {
+) -> Result<MembershipUpdate> {
     let membership = require(service)?;
-    let papers = issue(tx, membership, &tx.machine(machine)?.member.id, *role)?;
-    Ok(Standing { papers: Some(papers), roster: Some(membership.roster()) })
+    let identity = issue(tx, membership, &tx.machine(machine)?.member.id, *role)?;
+    Ok(MembershipUpdate { identity: Some(identity), members: Some(membership.members()) })
 }
 
 /// After a third of a certificate's life, so that a machine can be away for the rest.
@@ -123,10 +128,12 @@ pub(crate) async fn keep_renewing(service: &Arc<Service>, subscriber: &Subscribe
         sleep(lifetime.unwrap_or(Duration::MAX) / 3).await;
         let subscriber = subscriber.clone();
         let renew = move |service: &Service, store: &mut Store| {
-            let standing = store.transact(|tx| standing_of(service, tx, &subscriber))?;
+            let membership_update = store.transact(|tx| standing_of(service, tx, &subscriber))?;
             match service.feeds.of(&subscriber.machine, subscriber.role) {
-                Some(feed) => _ = feed.announce(standing),
-                None if subscriber.machine == service.own_name() => require(service)?.adopt(standing)?,
+                Some(feed) => _ = feed.announce(membership_update),
+                None if subscriber.machine == service.own_name() => {
+                    require(service)?.adopt(membership_update)?
+                }
                 None => {}
             }
             Ok(())
@@ -161,11 +168,11 @@ pub(crate) async fn note_address(
 }
 
 /// What a deputy needs to take over.
-pub(crate) fn keys(service: &Service, store: &mut Store) -> Result<DeputyChange> {
-    Ok(DeputyChange::Keys {
+pub(crate) fn keys(service: &Service, store: &mut Store) -> Result<StandbyChange> {
+    Ok(StandbyChange::Keys {
         master: MasterKey(store.master_key()?),
         api: first_key::read(&service.state),
-        authority: store.transact(|tx| roots::for_api(tx, &service.settings))?,
+        authority: store.transact(|tx| roots::for_api(tx, &service.settings))?.into(),
         backup: Some(BackupKeyFile(BackupKeys::load_or_create(&service.state.of(Role::Control))?.join("\n"))),
     })
 }
@@ -176,9 +183,9 @@ pub(crate) fn require(service: &Service) -> Result<&Membership> {
     service.membership.as_deref().ok_or_else(refuse)
 }
 
-fn issue(tx: &Tx<'_>, membership: &Membership, machine: &Name, role: Role) -> Result<Papers> {
+fn issue(tx: &Tx<'_>, membership: &Membership, machine: &Name, role: Role) -> Result<RoleIdentity> {
     let lifetime = membership.settings.certificate_lifetime.duration().unwrap_or_default();
-    Ok(Papers::issue(&tx.authority(Purpose::Cluster)?, machine, role, lifetime)
+    Ok(porthole_cluster::issue_identity(&tx.authority(Purpose::Cluster)?, machine, role, lifetime)
         .map_err(anyhow::Error::new)?)
 }
 

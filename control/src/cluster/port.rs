@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use porthole_cluster::join::{Application, Decision};
+use porthole_cluster::{Accepted, Protocol};
+use porthole_runtime::channel;
+use porthole_runtime::channel::MAX_FROM_CALLER;
 use porthole_wire::Role;
-use porthole_wire::channel::{self, MAX_FROM_CALLER};
-use porthole_wire::cluster::joining::{Application, Decision};
-use porthole_wire::cluster::{Accepted, Protocol, Standing};
+use porthole_wire::cluster::MembershipUpdate;
 use porthole_wire::watch::Update;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
@@ -18,11 +20,15 @@ use crate::service::Service;
 
 const MAX_APPLICATION_BYTES: usize = 4096;
 /// For a stranger to apply, and for a last word to be read.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) async fn serve(listener: TcpListener, service: &Arc<Service>, api: &Server) -> ! {
     loop {
-        tokio::spawn(receive(porthole_wire::accept(&listener).await.0, Arc::clone(service), api.clone()));
+        tokio::spawn(receive(
+            porthole_runtime::tcp::accept(&listener).await.0,
+            Arc::clone(service),
+            api.clone(),
+        ));
     }
 }
 
@@ -32,12 +38,12 @@ async fn receive(stream: TcpStream, service: Arc<Service>, api: Server) -> Optio
     if protocol == Protocol::Join {
         let (decisions, mut applications) =
             channel::over::<Decision, Application>(stream, version, MAX_APPLICATION_BYTES).ok()?;
-        let (application, _) = timeout(PATIENCE, applications.receive()).await.ok()??;
+        let (application, _) = timeout(TIMEOUT, applications.receive()).await.ok()??;
         decisions
             .send(admission::admit(&service, application).await.map_err(|error| error.to_string()))
             .await
             .ok()?;
-        return timeout(PATIENCE, applications.receive()).await.ok().map(drop);
+        return timeout(TIMEOUT, applications.receive()).await.ok().map(drop);
     }
     let peer = peer?;
     match (protocol, membership.name_of(&peer)) {
@@ -54,7 +60,9 @@ async fn receive(stream: TcpStream, service: Arc<Service>, api: Server) -> Optio
 
 /// A machine that was removed while it was away learns of it from a list that lacks it.
 async fn dismiss((updates, mut reports): Stream) {
-    let standing = Some(Standing { papers: None, roster: Some([].into()) });
-    let _ = updates.send(Update { revision: 0, is_snapshot: false, changes: Vec::new(), standing }).await;
-    let _ = timeout(PATIENCE, async { while reports.receive().await.is_some() {} }).await;
+    let membership_update = Some(MembershipUpdate { identity: None, members: Some([].into()) });
+    let _ = updates
+        .send(Update { revision: 0, is_snapshot: false, changes: Vec::new(), membership_update })
+        .await;
+    let _ = timeout(TIMEOUT, async { while reports.receive().await.is_some() {} }).await;
 }

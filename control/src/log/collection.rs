@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use porthole_config::Name;
 use porthole_wire::Role;
-use porthole_wire::watch::{Batch, GatewayChange};
+use porthole_wire::watch::{GatewayChange, LogBatch};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -76,7 +76,7 @@ pub(crate) async fn catch_up_with(service: &Service, machine: &Name) {
     let _ = timeout(CATCH_UP_TIMEOUT, collect(service, machine)).await;
 }
 
-pub(crate) async fn store(service: &Arc<Service>, machine: &Name, batch: Arc<Batch>) -> Result<()> {
+pub(crate) async fn store(service: &Arc<Service>, machine: &Name, batch: Arc<LogBatch>) -> Result<()> {
     let (receipt, desk, mut batch) =
         ((batch.source, batch.id), service.collection.desk(machine), Arc::unwrap_or_clone(batch));
     provenance::vet(service, machine, &desk.departures, &mut batch).await?;

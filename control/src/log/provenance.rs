@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use porthole_config::{Name, SandboxId, ScopedName};
-use porthole_wire::watch::{Batch, Page};
+use porthole_wire::watch::{LogBatch, SandboxLog};
 
 use crate::error::Result;
 use crate::service::Service;
@@ -37,12 +37,12 @@ pub(super) async fn vet(
     service: &Arc<Service>,
     machine: &Name,
     departures: &Departures,
-    batch: &mut Batch,
+    batch: &mut LogBatch,
 ) -> Result<()> {
     let ids = Vec::from_iter(batch.pages.iter().map(|page| page.id.clone()));
     let (names, claimed) = (names_on(service, machine.clone(), ids).await?, batch.pages.len());
     let departures = departures.lock();
-    batch.pages.retain_mut(|Page { id, name, entries, .. }| {
+    batch.pages.retain_mut(|SandboxLog { id, name, entries, .. }| {
         let Some(known) = names.get(id).or(departures.get(id).map(|(name, _)| name)) else { return false };
         name.clone_from(known);
         entries

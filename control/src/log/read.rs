@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use jiff::Timestamp;
+use porthole_api::model::{LogEntry, Usage};
 use porthole_config::log::{Entry, Event, Traffic};
 use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId, ScopedName};
 use rusqlite::types::Value;
 
 use crate::error::Result;
-use crate::model::{LogEntry, Usage};
 use crate::store::columns::{Checked, Json, checked, json, scoped_name};
 use crate::store::{Database, Durability, Row};
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use porthole_config::log::Entry;
 use porthole_config::{Name, SandboxId, ScopedName, Size};
-use porthole_wire::watch::{Batch, Page};
+use porthole_wire::watch::{LogBatch, SandboxLog};
 
 use crate::error::Result;
 use crate::store::{Database, Durability};
@@ -54,7 +54,7 @@ impl Writer {
     }
 
     /// A batch that comes again, or after a later one, changes nothing, so that no byte is billed twice.
-    pub(crate) fn append(&mut self, batch: &Batch) -> Result<()> {
+    pub(crate) fn append(&mut self, batch: &LogBatch) -> Result<()> {
         let (mut entries, mut sizes) = (Vec::new(), Vec::new());
         for page in &batch.pages {
             let mut size = 0;
@@ -74,7 +74,7 @@ impl Writer {
             }
             let count = entries.len() as i64;
             let before = add_to_totals(database, count, count, sizes.iter().sum())?;
-            for (Page { id, name, traffic, .. }, size) in batch.pages.iter().zip(sizes) {
+            for (SandboxLog { id, name, traffic, .. }, size) in batch.pages.iter().zip(sizes) {
                 let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(u64::cast_signed);
                 let (tenant, name) = (name.tenant.as_str(), name.name.as_str());
                 database.send(
@@ -239,13 +239,13 @@ mod tests {
         {
             let event = Event::new(Protocol::Dns, Some("\0\\u0000".into()), None);
             let (time, sandbox, sandbox_id) = (Timestamp::now(), name.clone(), sandbox_id.clone());
-            let page = Page {
+            let page = SandboxLog {
                 id: sandbox_id.clone(),
                 name: ScopedName { tenant: name.clone(), name: name.clone() },
                 traffic: Traffic { bytes_in: 1, bytes_out: 0 },
                 entries: vec![Entry { time, sandbox, sandbox_id, policy: None, event, count: 1 }],
             };
-            log.write(move |log| log.append(&Batch { source, id, pages: vec![page] })).await.unwrap();
+            log.write(move |log| log.append(&LogBatch { source, id, pages: vec![page] })).await.unwrap();
         }
         let (entries, end) = log.read(|log| log.page(&Filter::default(), 0)).await.unwrap();
         assert_eq!((entries.len(), end), (42, 42));

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
+use porthole_api::model::{Key, KeyRole};
 use porthole_config::{Name, Secret};
 
 use super::Tx;
 use super::columns::{Checked, Json, checked, json, time};
 use super::database::Row;
 use crate::error::{Error, Result};
-use crate::model::{Key, KeyRole};
 use crate::random;
 
 /// The id and name of the key in the state folder.
@@ -52,7 +52,7 @@ impl Tx<'_> {
         }
         self.linked.borrow_mut().api_keys.clear();
         self.write("DELETE FROM api_keys WHERE id = ?", [FIRST_KEY])?;
-        let key = Key { id: FIRST_KEY.into(), ..Key::new(FIRST_KEY.parse()?, KeyRole::Admin, None) };
+        let key = Key { id: FIRST_KEY.into(), ..new_key(FIRST_KEY.parse()?, KeyRole::Admin, None) };
         self.add_api_key(&key, secret)
     }
 
@@ -85,11 +85,9 @@ impl Tx<'_> {
     }
 }
 
-impl Key {
-    pub(crate) fn new(name: Name, role: KeyRole, tenant: Option<Name>) -> Self {
-        let created_at = Timestamp::now().round(jiff::Unit::Second).expect("the present can be rounded");
-        Self { id: random::text::<12>(), name, role, tenant, created_at }
-    }
+pub(crate) fn new_key(name: Name, role: KeyRole, tenant: Option<Name>) -> Key {
+    let created_at = Timestamp::now().round(jiff::Unit::Second).expect("the present can be rounded");
+    Key { id: random::text::<12>(), name, role, tenant, created_at }
 }
 
 pub(crate) fn new_api_key() -> Secret {

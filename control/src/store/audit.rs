@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use porthole_api::model::{AuditEntry, Key};
 use porthole_config::Name;
 
 use super::Tx;
 use super::columns::{Checked, Json, checked, json};
 use crate::error::Result;
-use crate::model::{AuditEntry, Key};
 
 const KEPT: Duration = Duration::from_secs(90 * 86_400);
 

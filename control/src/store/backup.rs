@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use porthole_wire::write_atomically;
+use porthole_runtime::write_atomically;
 use rusqlite::{Connection, OpenFlags};
 use tempfile::{NamedTempFile, TempPath};
 

@@ -1,13 +1,13 @@
 //! The history of sandboxes' lives, written with the changes that it tells of.
 
 use jiff::Timestamp;
+use porthole_api::model::{Change, Event, EventKind};
 use porthole_config::Name;
 use porthole_config::life::Cause;
 
 use super::columns::{Json, json};
 use super::{SandboxRow, Tx};
 use crate::error::{Error, Result};
-use crate::model::{Change, Event, EventKind};
 
 const KEPT: i64 = 100_000;
 const PAGE: i64 = 1000;

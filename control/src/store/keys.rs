@@ -5,9 +5,10 @@ use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use porthole_config::{SandboxId, Secret};
-use porthole_wire::authority::{self, Authority};
-use porthole_wire::token::Signer;
-use porthole_wire::transit::{ArchiveKey, Ticket};
+use porthole_runtime::authority;
+use porthole_runtime::authority::Authority;
+use porthole_runtime::token::Signer;
+use porthole_wire::migration::{ArchiveKey, MigrationId};
 
 use super::Tx;
 use super::columns::ordinal;
@@ -94,10 +95,10 @@ impl Tx<'_> {
     }
 
     /// Each archiving has its own key, so a host that has once had a sandbox cannot read its later files.
-    pub(crate) fn archive_key(&self, id: &SandboxId, ticket: &Ticket) -> Result<ArchiveKey> {
+    pub(crate) fn archive_key(&self, id: &SandboxId, migration_id: &MigrationId) -> Result<ArchiveKey> {
         let secret =
             hmac::Key::new(hmac::HMAC_SHA256, self.authority(Purpose::Archive)?.key.expose().as_bytes());
-        let key = hmac::sign(&secret, format!("{id}/{ticket}").as_bytes());
+        let key = hmac::sign(&secret, format!("{id}/{migration_id}").as_bytes());
         Ok(ArchiveKey(Secret::new(BASE64_STANDARD.encode(key))))
     }
 

@@ -4,13 +4,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use porthole_api::model::Key;
 use porthole_config::document::Document;
 use porthole_config::policy::{Evaluator, Openings, Policy};
 use porthole_config::{Name, ScopedName};
 
 use super::{SandboxRow, Tx};
 use crate::error::{Error, Result};
-use crate::model::Key;
 
 #[derive(Default)]
 pub(super) struct Linked {

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use porthole_config::settings::Duty;
+use porthole_api::model::Labels;
+use porthole_config::settings::MachineRole;
 use porthole_config::{Name, Secret};
 use porthole_wire::cluster::Member;
 
@@ -12,7 +13,6 @@ use super::access::digest_of;
 use super::columns::{Json, checked, json, time};
 use super::database::Row;
 use crate::error::{Error, Result};
-use crate::model::Labels;
 use crate::random;
 
 #[derive(Debug, Clone)]
@@ -25,13 +25,13 @@ pub(crate) struct MachineRow {
 
 pub(crate) struct Invitation {
     pub(crate) name: Name,
-    pub(crate) duties: BTreeSet<Duty>,
+    pub(crate) duties: BTreeSet<MachineRole>,
     pub(crate) labels: Labels,
     pub(crate) expires_at: Timestamp,
 }
 
 impl MachineRow {
-    pub(crate) fn new(name: Name, duties: BTreeSet<Duty>, labels: Labels) -> Self {
+    pub(crate) fn new(name: Name, duties: BTreeSet<MachineRole>, labels: Labels) -> Self {
         let id = random::text::<26>().parse().expect("this is a name");
         Self { member: Member { name, id, duties, control: None, tunnel: None }, labels, is_draining: false }
     }

@@ -34,7 +34,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 
-pub(crate) use self::access::{FIRST_KEY, key_fingerprint, new_api_key};
+pub(crate) use self::access::{FIRST_KEY, key_fingerprint, new_api_key, new_key};
 use self::database::TooNew;
 pub(crate) use self::database::{Database, Row, connect};
 pub(crate) use self::keys::Purpose;
@@ -192,7 +192,7 @@ fn open_postgres(folder: &Path, address: &Address) -> anyhow::Result<Database> {
     );
     let database = Database::Postgres(Server::take(address)?.into());
     database.migrate(LEDGER, &MIGRATIONS).context("cannot open the store at [store] url")?;
-    porthole_wire::write_atomically(&folder.join(IN_POSTGRES), &[])?;
+    porthole_runtime::write_atomically(&folder.join(IN_POSTGRES), &[])?;
     Ok(database)
 }
 

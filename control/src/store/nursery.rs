@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use porthole_config::{SandboxId, ScopedName};
-use porthole_wire::kit::StoredSecret;
+use porthole_wire::plugins::StoredSecret;
 
 use super::SandboxRow;
 
@@ -29,7 +29,7 @@ impl Nursery {
         if let Some(row) = self.sandboxes.get_mut(&from.id) {
             row.status.clone_from(&from.status);
             row.settled_state.clone_from(&from.settled_state);
-            row.stowage.clone_from(&from.stowage);
+            row.archive_record.clone_from(&from.archive_record);
         }
     }
 

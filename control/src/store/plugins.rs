@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use jiff::Timestamp;
+use porthole_api::model::PluginInfo;
 use porthole_config::plugin::{Digest, Setup};
 use porthole_config::{Name, ScopedName};
 use porthole_plugin_host::{SHIPPED, digest_of};
@@ -11,7 +12,6 @@ use porthole_plugin_host::{SHIPPED, digest_of};
 use super::columns::{checked, key, scoped_name, time};
 use super::{SandboxRow, Tx};
 use crate::error::{Error, Result};
-use crate::model::PluginInfo;
 
 static SHIPPED_DIGESTS: LazyLock<Vec<Digest>> =
     LazyLock::new(|| SHIPPED.iter().map(|(_, wasm)| digest_of(wasm)).collect());

@@ -1,6 +1,7 @@
 //! Policies and their revisions, kept as they were written so that messages can name their lines.
 
 use jiff::Timestamp;
+use porthole_api::model::Revision;
 use porthole_config::document::Document;
 use porthole_config::policy::preset;
 use porthole_config::{Name, ScopedName};
@@ -9,7 +10,6 @@ use super::Tx;
 use super::columns::{key, scoped_name, time};
 use super::database::Row;
 use crate::error::{Error, Result};
-use crate::model::Revision;
 
 const REVISIONS_KEPT: u32 = 100;
 

@@ -8,7 +8,7 @@ use anyhow::Context;
 use bytes::BytesMut;
 use porthole_config::address::is_this_machine;
 use porthole_config::settings;
-use porthole_wire::tls;
+use porthole_runtime::tls;
 use rusqlite::types::{FromSqlError, Value, ValueRef};
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 use tokio_postgres::error::SqlState;

@@ -27,7 +27,7 @@ impl Store {
         // Whoever has the former master key may have the key for backups too, and a backup holds the new one.
         BackupKeys::generate().add_to(&self.key_path.with_file_name(""))?;
         let path = next(&self.key_path);
-        porthole_wire::write_atomically(&path, key)?;
+        porthole_runtime::write_atomically(&path, key)?;
         let key = MasterKey::load(&path)?;
         let resealed = self.transact(|tx| {
             let mut count = 0;

@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 
 use jiff::{Timestamp, Unit};
+use porthole_api::model::{EventKind, Labels, MAX_LABELS};
 use porthole_config::life::{Cause, Sleep, State, Status};
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
 use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
-use porthole_wire::transit::{Belongings, Stowage};
+use porthole_wire::migration::{ArchiveRecord, GatewayState};
 use rusqlite::types::Value;
 
 use super::columns::{Checked, Json, checked, json, key, scoped_name};
 use super::database::Row;
 use super::{Journey, Tx};
 use crate::error::{Error, Result};
-use crate::model::{EventKind, Labels, MAX_LABELS};
 use crate::random;
 
 #[derive(Debug, Clone)]
@@ -44,8 +44,8 @@ pub(crate) struct SandboxRow {
     /// A host must have each to be chosen for it.
     pub(crate) host_labels: Labels,
     pub(crate) journey: Option<Journey>,
-    pub(crate) stowage: Option<Stowage>,
-    pub(crate) belongings: Option<Belongings>,
+    pub(crate) archive_record: Option<ArchiveRecord>,
+    pub(crate) gateway_state: Option<GatewayState>,
 }
 
 #[derive(Default)]
@@ -78,8 +78,8 @@ impl SandboxRow {
             host: None,
             host_labels: Labels::new(),
             journey: None,
-            stowage: None,
-            belongings: None,
+            archive_record: None,
+            gateway_state: None,
             origin: None,
             policy: None,
             spec: Spec::default(),
@@ -190,11 +190,14 @@ impl Tx<'_> {
             self.note_event_at(row, kind, cause, at)?;
         }
         // Its files have left the archive.
-        row.stowage.take_if(|_| matches!(state, State::Running | State::Stopped));
+        row.archive_record.take_if(|_| matches!(state, State::Running | State::Stopped));
         self.notes.nursery.borrow_mut().copy_status(row);
         let sql = "UPDATE sandboxes SET status = ?, state = ?, settled_state = ?, stowage = ? WHERE id = ?";
-        let stowage = row.stowage.as_ref().map(Json);
-        self.send(sql, (Json(&row.status), state.to_string(), &row.settled_state, stowage, row.id.as_str()))
+        let archive_record = row.archive_record.as_ref().map(Json);
+        self.send(
+            sql,
+            (Json(&row.status), state.to_string(), &row.settled_state, archive_record, row.id.as_str()),
+        )
     }
 
     pub(crate) fn sandbox(&self, name: &ScopedName) -> Result<SandboxRow> {
@@ -329,8 +332,10 @@ pub(super) fn read(row: &Row<'_>) -> Result<SandboxRow> {
         settled_state: row.get("settled_state")?,
         host: name_in("host")?,
         host_labels: json(row, "host_labels")?,
-        journey: row.get::<Option<_>>("ticket")?.map(|Checked(ticket)| Journey { ticket, destination }),
-        stowage: row.get::<Option<_>>("stowage")?.map(|Json(stowage)| stowage),
-        belongings: row.get::<Option<_>>("belongings")?.map(|Json(belongings)| belongings),
+        journey: row
+            .get::<Option<_>>("ticket")?
+            .map(|Checked(migration_id)| Journey { migration_id, destination }),
+        archive_record: row.get::<Option<_>>("stowage")?.map(|Json(archive_record)| archive_record),
+        gateway_state: row.get::<Option<_>>("belongings")?.map(|Json(gateway_state)| gateway_state),
     })
 }

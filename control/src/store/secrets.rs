@@ -1,14 +1,14 @@
 //! Secrets, sealed at rest.
 
 use jiff::Timestamp;
+use porthole_api::model::{SecretInfo, Source};
 use porthole_config::{HostPattern, Name, ScopedName, Secret};
-use porthole_wire::kit::StoredSecret;
+use porthole_wire::plugins::StoredSecret;
 
 use super::Tx;
 use super::columns::{Json, checked, json, key, scoped_name, time};
 use super::database::Row;
 use crate::error::{Error, Result};
-use crate::model::{SecretInfo, Source};
 use crate::random;
 
 impl Tx<'_> {

@@ -73,9 +73,9 @@ impl Session {
     }
 
     /// The same, but after `patience` the connection is given up.
-    pub(super) fn settle_within(&mut self, patience: Duration) -> Option<Result<()>> {
+    pub(super) fn settle_within(&mut self, time_limit: Duration) -> Option<Result<()>> {
         let earlier = std::mem::take(&mut self.unanswered);
-        let settled = self.drive(async { tokio::time::timeout(patience, answers(earlier)).await }).ok();
+        let settled = self.drive(async { tokio::time::timeout(time_limit, answers(earlier)).await }).ok();
         self.connection.take_if(|_| settled.is_none());
         settled.map(|settled| Ok(settled?))
     }

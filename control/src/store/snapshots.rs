@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use porthole_api::model::Labels;
 use porthole_config::life::Sleep;
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
@@ -13,7 +14,6 @@ use super::columns::{Checked, Json, checked, json, key, time};
 use super::database::Row;
 use super::{SandboxRow, Tx};
 use crate::error::{Error, Result};
-use crate::model::Labels;
 use crate::random;
 
 #[derive(Debug, Clone)]

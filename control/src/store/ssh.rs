@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use porthole_api::model::SshKey;
 use porthole_config::{SandboxId, Secret};
-use porthole_wire::authority::Authority;
+use porthole_runtime::authority::Authority;
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::{LineEnding, PrivateKey};
 
 use super::Tx;
 use super::columns::ordinal;
 use crate::error::{Error, Result};
-use crate::model::SshKey;
 use crate::random;
 
 impl Tx<'_> {

@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
+use porthole_api::model::Token;
 use porthole_config::SandboxId;
 
 use super::Tx;
 use super::columns::{Json, json, ordinal, time};
 use crate::error::{Error, Result};
-use crate::model::Token;
 
 impl Tx<'_> {
     pub(crate) fn add_token(&self, sandbox: &SandboxId, signing_key: &str, token: &Token) -> Result<()> {

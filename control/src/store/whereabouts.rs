@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use porthole_config::{Name, SandboxId};
-use porthole_wire::transit::{Belongings, Ticket};
+use porthole_wire::migration::{GatewayState, MigrationId};
 
 use super::columns::{Checked, Json, checked};
 use super::sandboxes::read;
@@ -12,7 +12,7 @@ use crate::error::Result;
 /// A transit, as control sees it.
 #[derive(Debug, Clone)]
 pub(crate) struct Journey {
-    pub(crate) ticket: Ticket,
+    pub(crate) migration_id: MigrationId,
     /// `None` for the archive.
     pub(crate) destination: Option<Name>,
 }
@@ -24,9 +24,9 @@ impl Tx<'_> {
         let journey = row.journey.as_ref();
         let values = (
             row.host.as_ref().map(Name::as_str),
-            journey.map(|journey| journey.ticket.as_str()),
+            journey.map(|journey| journey.migration_id.as_str()),
             journey.and_then(|journey| journey.destination.as_ref()).map(Name::as_str),
-            row.stowage.as_ref().map(Json),
+            row.archive_record.as_ref().map(Json),
             row.origin.as_ref().map(SandboxId::as_str),
             row.id.as_str(),
         );
@@ -34,9 +34,14 @@ impl Tx<'_> {
         if row.host.is_none() { self.shelve(&row.id, row.next_timer()) } else { Ok(()) }
     }
 
-    pub(crate) fn keep_belongings(&self, id: &SandboxId, host: &Name, belongings: &Belongings) -> Result<()> {
+    pub(crate) fn keep_gateway_state(
+        &self,
+        id: &SandboxId,
+        host: &Name,
+        gateway_state: &GatewayState,
+    ) -> Result<()> {
         let sql = "UPDATE sandboxes SET belongings = ? WHERE id = ? AND host = ? AND ticket IS NOT NULL";
-        self.write(sql, (Json(belongings), id.as_str(), host.as_str())).map(drop)
+        self.write(sql, (Json(gateway_state), id.as_str(), host.as_str())).map(drop)
     }
 
     /// Unless it is another host's, or has been deleted.
@@ -52,19 +57,22 @@ impl Tx<'_> {
         self.rows("SELECT * FROM sandboxes WHERE host = ? AND is_shelved = 0", [host.as_str()], read)
     }
 
-    pub(crate) fn sandboxes_in_transit(&self) -> Result<Vec<SandboxRow>> {
+    pub(crate) fn sandboxes_in_migration(&self) -> Result<Vec<SandboxRow>> {
         self.rows("SELECT * FROM sandboxes WHERE ticket IS NOT NULL", (), read)
     }
 
     /// `archived` names what the host is also to delete from the archive.
-    pub(crate) fn see_off(&self, id: &SandboxId, host: &Name, archived: Option<&Ticket>) -> Result<()> {
+    pub(crate) fn see_off(&self, id: &SandboxId, host: &Name, archived: Option<&MigrationId>) -> Result<()> {
         let sql = "INSERT INTO departures (id, host, archived) VALUES (?1, ?2, ?3) ON CONFLICT (id, host) DO UPDATE SET archived = ?3";
-        self.write(sql, (id.as_str(), host.as_str(), archived.map(Ticket::as_str))).map(drop)
+        self.write(sql, (id.as_str(), host.as_str(), archived.map(MigrationId::as_str))).map(drop)
     }
 
-    pub(crate) fn departures_from(&self, host: &Name) -> Result<Vec<(SandboxId, Option<Ticket>)>> {
+    pub(crate) fn departures_from(&self, host: &Name) -> Result<Vec<(SandboxId, Option<MigrationId>)>> {
         self.rows("SELECT * FROM departures WHERE host = ?", [host.as_str()], |row| {
-            Ok((checked(row, "id")?, row.get::<Option<_>>("archived")?.map(|Checked(ticket)| ticket)))
+            Ok((
+                checked(row, "id")?,
+                row.get::<Option<_>>("archived")?.map(|Checked(migration_id)| migration_id),
+            ))
         })
     }
 
@@ -85,7 +93,7 @@ impl SandboxRow {
 
     /// When one that has no host needs one for its timers.
     fn next_timer(&self) -> Option<Timestamp> {
-        let last_use = self.stowage.as_ref().map(|stowage| stowage.last_use);
+        let last_use = self.archive_record.as_ref().map(|archive_record| archive_record.last_use);
         let timers = [
             (last_use, self.sleep.stop_after),
             (last_use.or(Some(Timestamp::now())), self.sleep.delete_after),

@@ -12,10 +12,10 @@ use jiff::Timestamp;
 use porthole_config::log::{Entry, Event, Protocol, Traffic};
 use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId, ScopedName};
-use porthole_wire::meters;
-use porthole_wire::watch::{Batch, Page};
+use porthole_runtime::metrics;
+use porthole_wire::watch::{LogBatch, SandboxLog};
 
-use crate::limits::Pace;
+use crate::proxy::limits::Pace;
 
 const ENTRIES_PER_SECOND: u32 = 200;
 const BURST: Duration = Duration::from_secs(10);
@@ -54,7 +54,7 @@ struct Chapter {
 impl Book {
     pub(super) fn write(self: &Arc<Self>, policy: Option<Name>, event: Event, count: u64) {
         let verdicts = [Outcome::Allowed, Outcome::Audited, Outcome::Denied];
-        meters::EGRESS.add(verdicts.iter().take_while(|verdict| **verdict != event.verdict).count(), count);
+        metrics::EGRESS.add(verdicts.iter().take_while(|verdict| **verdict != event.verdict).count(), count);
         let entry = Entry {
             time: Timestamp::now(),
             sandbox: self.name.name.clone(),
@@ -80,7 +80,7 @@ impl Book {
     }
 
     pub(super) fn count(self: &Arc<Self>, direction: Direction, bytes: u64) {
-        meters::EGRESS_BYTES.add(direction as usize, bytes);
+        metrics::EGRESS_BYTES.add(direction as usize, bytes);
         self.bytes[direction as usize].fetch_add(bytes, Ordering::SeqCst);
         self.announce();
     }
@@ -96,7 +96,7 @@ impl Book {
         }
     }
 
-    fn tear_out(&self) -> Page {
+    fn tear_out(&self) -> SandboxLog {
         self.is_announced.store(false, Ordering::SeqCst);
         let [bytes_in, bytes_out] = self.bytes.each_ref().map(|bytes| bytes.swap(0, Ordering::SeqCst));
         let mut entries = Vec::new();
@@ -104,7 +104,7 @@ impl Book {
             entries.extend(std::mem::take(&mut chapter.entries));
             entries.extend(std::mem::take(&mut chapter.sums).into_values());
         }
-        Page {
+        SandboxLog {
             id: self.id.clone(),
             name: self.name.clone(),
             traffic: Traffic { bytes_in, bytes_out },
@@ -153,7 +153,7 @@ pub(super) struct Collector {
     last_id: u32,
     announcer: mpsc::Sender<Arc<Book>>,
     announced: mpsc::Receiver<Arc<Book>>,
-    unstored: Option<Arc<Batch>>,
+    unstored: Option<Arc<LogBatch>>,
 }
 
 impl Collector {
@@ -183,7 +183,7 @@ impl Collector {
     }
 
     /// `stored` has the id of the last batch that control has of each source.
-    pub(super) fn next_batch(&mut self, stored: &[(u32, u32)]) -> Option<Arc<Batch>> {
+    pub(super) fn next_batch(&mut self, stored: &[(u32, u32)]) -> Option<Arc<LogBatch>> {
         let stored = stored.iter().find(|(source, _)| *source == self.source).map(|(_, id)| *id);
         if self.unstored.as_ref().is_none_or(|batch| Some(batch.id) == stored) {
             let (mut pages, mut size) = (Vec::new(), 0);
@@ -195,8 +195,8 @@ impl Collector {
                 pages.push(page);
             }
             self.last_id = self.last_id.wrapping_add(u32::from(!pages.is_empty()));
-            self.unstored =
-                (!pages.is_empty()).then(|| Arc::new(Batch { source: self.source, id: self.last_id, pages }));
+            self.unstored = (!pages.is_empty())
+                .then(|| Arc::new(LogBatch { source: self.source, id: self.last_id, pages }));
         }
         self.unstored.clone()
     }

@@ -19,9 +19,9 @@ use super::opening::Opening;
 use super::sandbox::Sandbox;
 use super::trip::Trip;
 use super::{Shared, hello, interception, requests};
-use crate::failure::Failure;
-use crate::forward::{self, Far, Socket};
-use crate::limits::Seat;
+use crate::proxy::failure::Failure;
+use crate::proxy::limits::Seat;
+use crate::proxy::{self, Far, Socket};
 
 /// For a guest to say which host it wants.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -165,7 +165,7 @@ impl Connection {
         let acceptor = TlsAcceptor::from(mint.server_config(name.as_str()).map_err(io::Error::other)?);
         match timeout(OPENING_TIMEOUT, interception::accept(acceptor, guest, hello)).await? {
             Ok(guest) => {
-                let protocol = forward::Protocol::negotiated(guest.get_ref().1.alpn_protocol());
+                let protocol = proxy::Protocol::negotiated(guest.get_ref().1.alpn_protocol());
                 requests::serve(guest, protocol, self, Some(name)).await
             }
             Err(mismatch) => {
@@ -212,7 +212,7 @@ async fn judge_unread(trip: &mut Trip, link: Option<Link>) -> Option<Link> {
 }
 
 /// [`Opening::Other`] also where the server speaks first, or nobody does.
-async fn first_words(guest: &Socket, link: Option<&Link>, patience: Duration) -> Opening {
+async fn first_words(guest: &Socket, link: Option<&Link>, time_limit: Duration) -> Opening {
     let server_speaks = async {
         match link {
             Some(link) => link.socket.peek(&mut [0]).await,
@@ -221,7 +221,7 @@ async fn first_words(guest: &Socket, link: Option<&Link>, patience: Duration) ->
     };
     tokio::select! {
         opening = Opening::of(guest) => opening,
-        _ = timeout(patience, server_speaks) => Opening::Other,
+        _ = timeout(time_limit, server_speaks) => Opening::Other,
     }
 }
 
@@ -236,11 +236,11 @@ async fn splice(
         let mut link = link?;
         let _tracked = trip.track(link.socket.cord(), Some(guest.cord())).ok()?;
         let far = if trip.event.protocol == Protocol::Tls { Far::TlsUpstream } else { Far::Upstream };
-        let (pulse, upstream) = (Arc::clone(&trip.sandbox.pulse), link.socket.cord());
+        let (activity, upstream) = (Arc::clone(&trip.sandbox.activity), link.socket.cord());
         drop(trip);
-        pulse.stir(Use::Outbound);
+        activity.mark(Use::Outbound);
         link.write_all(already_read).await.ok()?;
-        forward::carry(&mut guest, &mut link, far, pulse).await.inspect_err(|_| upstream.cut()).ok()
+        proxy::carry(&mut guest, &mut link, far, activity).await.inspect_err(|_| upstream.cut()).ok()
     };
     if copy.await.is_none() {
         guest.cord().cut();
@@ -259,5 +259,5 @@ pub(super) async fn turn_away(guest: Socket, failure: Failure) -> io::Result<()>
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         std::future::ready(response)
     };
-    Ok(timeout(COURTESY, forward::serve(guest, forward::Protocol::Http1, answer)).await?)
+    Ok(timeout(COURTESY, proxy::serve(guest, proxy::Protocol::Http1, answer)).await?)
 }

@@ -97,9 +97,9 @@ async fn flow(
         trip.keep_up().ok()?;
         meter.count(direction, payload.len());
         if let Direction::Out = direction {
-            trip.sandbox.pulse.stir(Use::Outbound)
+            trip.sandbox.activity.mark(Use::Outbound)
         } else {
-            trip.sandbox.pulse.rouse(Use::Outbound)
+            trip.sandbox.activity.mark_and_wake(Use::Outbound)
         }
         match direction {
             Direction::Out => drop(upstream.send(&payload).await.ok()?),

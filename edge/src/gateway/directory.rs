@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
+use porthole_cluster::watch_client::{Follower, Outstanding};
 use porthole_config::policy::{Evaluator, Policy, Sources};
 use porthole_config::{Host, HostName, Port, SandboxId, ScopedName};
-use porthole_wire::channel::Sender;
-use porthole_wire::transit::Belongings;
-use porthole_wire::watch::{Egress, Follower, GatewayChange, Leads, Outstanding, Report, Subject, Update};
+use porthole_runtime::channel::Sender;
+use porthole_wire::migration::GatewayState;
+use porthole_wire::watch::{Egress, GatewayChange, Report, Resolution, Subject, Update};
 use tokio::sync::watch;
 
 use super::Shared;
@@ -18,9 +19,9 @@ use super::book::Collector;
 use super::budgets::Budgets;
 use super::sandbox::{Rules, Sandbox};
 use super::slots::Slots;
-use super::stand_ins::StandIns;
+use super::synthetic_addresses::SyntheticAddresses;
 use crate::Mint;
-use crate::failure::{Code, Failure};
+use crate::proxy::failure::{Code, Failure};
 
 /// The folder for the files of sandboxes that are not in memory.
 const SHELF: &str = "shelf";
@@ -45,30 +46,30 @@ impl Directory {
     }
 
     /// Stand-ins stay in a guest's memory, so they go wherever that is copied.
-    fn inherit_stand_ins(&self, heir: &SandboxId, from: &SandboxId) {
+    fn inherit_synthetic_addresses(&self, heir: &SandboxId, from: &SandboxId) {
         let [[theirs, _], [ours, _]] = [from, heir].map(|id| self.files_of(id));
         if let (false, Ok(names)) = (ours.exists(), std::fs::read(theirs))
-            && let Err(error) = porthole_wire::write_atomically(&ours, &names)
+            && let Err(error) = porthole_runtime::write_atomically(&ours, &names)
         {
             tracing::warn!(%error, "cannot pass stand-in addresses on");
         }
     }
 
-    fn pack(&self, id: &SandboxId) -> Belongings {
-        let [stand_ins, budgets] =
+    fn pack(&self, id: &SandboxId) -> GatewayState {
+        let [synthetic_addresses, budgets] =
             self.files_of(id).map(|file| std::fs::read_to_string(file).unwrap_or_default());
-        Belongings { stand_ins, budgets }
+        GatewayState { synthetic_addresses, budgets }
     }
 
     /// What is here already is newer, unless it has fewer stand-ins: those are only ever added to.
-    fn unpack(&self, id: &SandboxId, brought: &Belongings) {
-        let (own, [stand_ins, budgets]) = (self.pack(id), self.files_of(id));
+    fn unpack(&self, id: &SandboxId, brought: &GatewayState) {
+        let (own, [synthetic_addresses, budgets]) = (self.pack(id), self.files_of(id));
         let write = |file, text: &str| {
-            porthole_wire::write_atomically(file, text.as_bytes())
+            porthole_runtime::write_atomically(file, text.as_bytes())
                 .unwrap_or_else(|error| tracing::warn!(%error, "cannot keep what a sandbox has brought"));
         };
-        if own.stand_ins.len() < brought.stand_ins.len() {
-            write(&stand_ins, &brought.stand_ins);
+        if own.synthetic_addresses.len() < brought.synthetic_addresses.len() {
+            write(&synthetic_addresses, &brought.synthetic_addresses);
         }
         if own.budgets.is_empty() {
             write(&budgets, &brought.budgets);
@@ -167,15 +168,19 @@ impl Updater {
                     .places_of(&id)
                     .iter()
                     .for_each(|(file, shelved)| drop(std::fs::rename(shelved, file)));
-                rules.egress.belongings.iter().for_each(|brought| directory.unpack(&id, brought));
-                rules.egress.origin.iter().for_each(|origin| directory.inherit_stand_ins(&id, origin));
-                let [stand_ins, budgets] = directory.files_of(&id);
+                rules.egress.gateway_state.iter().for_each(|brought| directory.unpack(&id, brought));
+                rules
+                    .egress
+                    .origin
+                    .iter()
+                    .for_each(|origin| directory.inherit_synthetic_addresses(&id, origin));
+                let [synthetic_addresses, budgets] = directory.files_of(&id);
                 let sandbox = Sandbox::new(
                     rules,
-                    StandIns::load(stand_ins),
+                    SyntheticAddresses::load(synthetic_addresses),
                     Budgets::load(budgets),
                     self.collector.open_book(id.clone(), name),
-                    self.shared.host.pulse(&id),
+                    self.shared.host.activity(&id),
                 );
                 directory.sandboxes.pin().insert(id, Arc::new(sandbox));
             }
@@ -205,7 +210,7 @@ impl Updater {
             let _ = reports
                 .send(Report::Resolved {
                     tag,
-                    leads: Leads { peers, is_proxied: shared.internet.is_proxied(&host) },
+                    resolution: Resolution { peers, is_proxied: shared.internet.is_proxied(&host) },
                 })
                 .await;
         });
@@ -223,13 +228,13 @@ impl Follower for Updater {
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         if update.is_snapshot {
             self.drop_all_but(&update.changes);
-            self.shared.rotations.connect(&self.shared.kit, reports, update.standing.is_some());
+            self.shared.rotations.connect(&self.shared.kit, reports, update.membership_update.is_some());
         }
         for change in update.changes {
             let directory = &self.shared.directory;
             match change {
                 GatewayChange::Authority(authority) => {
-                    directory.mint.store(Some(Arc::new(Mint::new(authority))))
+                    directory.mint.store(Some(Arc::new(Mint::new(authority.into()))))
                 }
                 GatewayChange::Policy { name, sources } => self.learn(name, sources),
                 GatewayChange::Ceiling(name) => self.ceiling = name,
@@ -243,21 +248,21 @@ impl Follower for Updater {
                 }
                 GatewayChange::RotationReceived(secret) => self.shared.rotations.note_receipt(&secret),
                 GatewayChange::Egress(egress) => self.govern(egress),
-                GatewayChange::Snapshot { id, of } => directory.inherit_stand_ins(&id, &of),
+                GatewayChange::Snapshot { id, of } => directory.inherit_synthetic_addresses(&id, &of),
                 GatewayChange::SandboxDeleted(id) => self.forget(&id),
-                GatewayChange::Shelved(id) => self.shelve(&id),
+                GatewayChange::Evicted(id) => self.shelve(&id),
                 GatewayChange::Collect { stored } => {
                     self.shared.rotations.offer();
                     match self.collector.next_batch(&stored) {
-                        Some(batch) => reports.send(Report::Batch(batch)).await?,
+                        Some(batch) => reports.send(Report::LogBatch(batch)).await?,
                         None => self.shared.is_collected.notify_waiters(),
                     }
                 }
-                GatewayChange::Pack(id) => {
+                GatewayChange::ExportGatewayState(id) => {
                     self.shared.rotations.offer();
-                    let belongings = directory.pack(&id);
-                    if belongings != Belongings::default() {
-                        reports.send(Report::Packed { id, belongings }).await?;
+                    let gateway_state = directory.pack(&id);
+                    if gateway_state != GatewayState::default() {
+                        reports.send(Report::GatewayStateExported { id, gateway_state }).await?;
                     }
                 }
                 GatewayChange::Resolve { tag, host, port } => self.resolve(tag, host, port, reports.clone()),

@@ -123,9 +123,9 @@ async fn addresses(
     let public = resolved.into_iter().filter(|found| address::is_public(*found));
     let real = public.filter_map(|found| if let IpAddr::V4(found) = found { Some(found) } else { None });
     let real: Vec<_> = real.take(MAX_ADDRESSES).collect();
-    if addressing == Addressing::StandIn || real.is_empty() {
-        match sandbox.stand_ins.address_for(&name) {
-            Ok(stand_in) => return Ok(vec![stand_in]),
+    if addressing == Addressing::Synthetic || real.is_empty() {
+        match sandbox.synthetic_addresses.address_for(&name) {
+            Ok(synthetic_address) => return Ok(vec![synthetic_address]),
             Err(_) if real.is_empty() => return Err(ResponseCode::ServFail),
             // HTTP and TLS still work with a real one.
             Err(_) => {}

@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
 /// A client that has gone looks the same, and is given up on when nothing has been written for this long.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Keeps the end of the input from hyper, which would take it for a cancellation, while an answer is due.
 pub(super) struct HalfCloseable<S> {
@@ -35,7 +35,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for HalfCloseable<S> {
         let room = buffer.remaining();
         ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
         if buffer.remaining() == room && self.answers.strong_count() > 1 {
-            ready!(self.waiting.get_or_insert_with(|| Box::pin(sleep(PATIENCE))).as_mut().poll(context));
+            ready!(self.waiting.get_or_insert_with(|| Box::pin(sleep(TIMEOUT))).as_mut().poll(context));
         }
         Poll::Ready(Ok(()))
     }

@@ -74,7 +74,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_hello_that_arrives_byte_by_byte_is_read_whole() {
-        let config = porthole_wire::tls::client_config(rustls::RootCertStore::empty());
+        let config = porthole_runtime::tls::client_config(rustls::RootCertStore::empty());
         let mut sent = Vec::new();
         rustls::ClientConnection::new(Arc::new(config), "api.test".try_into().unwrap())
             .unwrap()

@@ -9,16 +9,16 @@ use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Cause, Content, Injection};
 use porthole_config::{HostPattern, Name};
 use porthole_plugin_host::{Exchange, Grant};
-use porthole_wire::kit::StoredSecret;
+use porthole_wire::plugins::StoredSecret;
 
 use super::Shared;
 use super::credentials::{OwnCredentials, has_placeholder};
-use super::surroundings::Outside;
+use super::services::Outside;
 use super::trip::Trip;
-use crate::failure::{Code, Failure};
-use crate::forward::Body;
-use crate::plugins::{Chain, Parts, Stop};
-use crate::scrub::{self, Forms, LastForms};
+use crate::proxy::Body;
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::plugins::{Chain, Parts, Stop};
+use crate::proxy::scrub::{self, Forms, LastForms};
 
 #[derive(Default)]
 pub(super) struct Injected {
@@ -197,7 +197,7 @@ fn exchange(
         earlier: earlier.0.clone(),
         memory,
         share: Arc::clone(&trip.sandbox.share),
-        surroundings: Arc::new(Outside::new(shared, &trip.sandbox, injection, secrets)),
+        services: Arc::new(Outside::new(shared, &trip.sandbox, injection, secrets)),
         ..Grant::of(injection)
     };
     Exchange::new(plugin, grant)

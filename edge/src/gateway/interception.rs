@@ -4,7 +4,7 @@ use std::io::{self, Cursor};
 use std::time::Duration;
 
 use porthole_config::HostName;
-use porthole_guest::BUNDLE_PATH;
+use porthole_wire::helper::BUNDLE_PATH;
 use rustls::AlertDescription;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::timeout;
@@ -12,7 +12,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::opening::Opening;
-use crate::forward::Socket;
+use crate::proxy::Socket;
 
 /// Some clients check the certificate only after the handshake. A close within this time is taken for that.
 const VERIFICATION_TIMEOUT: Duration = Duration::from_secs(3);

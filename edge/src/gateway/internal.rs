@@ -3,19 +3,19 @@
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Response};
+use porthole_cluster::HostClient;
 use porthole_config::life::Lease;
 use porthole_config::{Invalid, Name};
-use porthole_wire::HostLink;
 use porthole_wire::host::{Refusal, Request};
 use serde_json::{Value, json};
 
 use super::sandbox::Sandbox;
-use crate::failure::{Code, Failure};
-use crate::forward::{self, Body};
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::{self, Body};
 
 const USAGE: &str = "All that is served here is GET /, PUT /leases/NAME?ttl=5m and DELETE /leases/NAME.";
 
-pub(super) async fn answer(host: &HostLink, sandbox: &Sandbox, head: &Parts) -> Response<Body> {
+pub(super) async fn answer(host: &HostClient, sandbox: &Sandbox, head: &Parts) -> Response<Body> {
     let ttl = head.uri.query().and_then(|query| query.strip_prefix("ttl="));
     let answer = match (&head.method, head.uri.path().strip_prefix("/leases/"), ttl) {
         (&Method::GET | &Method::HEAD, ..) if head.uri.path() == "/" => Ok(describe(sandbox)),
@@ -24,7 +24,7 @@ pub(super) async fn answer(host: &HostLink, sandbox: &Sandbox, head: &Parts) -> 
         _ => Err(Code::BadRequest.because(USAGE)),
     };
     let mut response = match answer {
-        Ok(json) => Response::new(forward::full(format!("{json:#}\n"))),
+        Ok(json) => Response::new(proxy::full(format!("{json:#}\n"))),
         Err(failure) => return failure.as_problem(),
     };
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -46,7 +46,12 @@ fn describe(sandbox: &Sandbox) -> Value {
 }
 
 /// Without `ttl`, the lease is given up.
-async fn lease(host: &HostLink, sandbox: &Sandbox, name: &str, ttl: Option<&str>) -> Result<Value, Failure> {
+async fn lease(
+    host: &HostClient,
+    sandbox: &Sandbox,
+    name: &str,
+    ttl: Option<&str>,
+) -> Result<Value, Failure> {
     let parse = || Ok((name.parse::<Name>()?, ttl.map(|ttl| Lease::expiry(ttl.parse()?)).transpose()?));
     let (name, expires_at) = parse().map_err(|Invalid(reason)| Code::BadRequest.because(reason))?;
     // Each costs the host a write to its disk.

@@ -17,17 +17,17 @@ use porthole_config::address::{Peer, unwrapped};
 use porthole_config::policy::{Attempt, Cause};
 use porthole_config::settings::{self, Settings};
 use porthole_config::{Host, HostName, Port};
-use porthole_wire::tls;
+use porthole_runtime::tls;
 use rustls::pki_types::ServerName;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::link::{Link, Route};
-use super::proxy::Proxy;
+use super::outbound_proxy::Proxy;
 use super::trip::Trip;
-use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Protocol, Socket, Upstream};
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::{self, Body, Protocol, Socket, Upstream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES_TRIED: usize = 4;
@@ -110,7 +110,7 @@ impl Internet {
             Some(proxy) => self.through(proxy, trip, may_end_at_proxy).await?,
             None => self.directly(trip, TcpStream::connect).await?,
         };
-        forward::limit_unsent(&stream);
+        proxy::limit_unsent(&stream);
         let route = Route { peer: trip.attempt.peer, ends_at_proxy: proxy.is_some() && may_end_at_proxy };
         Ok(Link::new(Socket::new(stream), route, Arc::clone(&trip.sandbox.meter), seat))
     }

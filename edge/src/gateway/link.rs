@@ -12,8 +12,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Sleep;
 
 use super::book::{Book, Direction};
-use crate::forward::{ReceiveBudget, ReceiveBuffer, Socket};
-use crate::limits::{Pace, Seat};
+use crate::proxy::limits::{Pace, Seat};
+use crate::proxy::{ReceiveBudget, ReceiveBuffer, Socket};
 
 const BURST: Duration = Duration::from_millis(100);
 /// Under a limit, no single read or write takes more than this part of a second's bytes.

@@ -19,31 +19,32 @@ mod internal;
 mod internet;
 mod link;
 mod opening;
-mod proxy;
+mod outbound_proxy;
 mod rejections;
 mod requests;
 mod rotations;
 mod sandbox;
+mod services;
 mod slots;
-mod stand_ins;
-mod surroundings;
+mod synthetic_addresses;
 mod trip;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use porthole_cluster::{HostClient, Membership, watch_client};
 use porthole_config::settings::Settings;
-use porthole_wire::cluster::Membership;
-use porthole_wire::tenure::{self, Tenure};
-use porthole_wire::{HostLink, Role, StateDir, watch};
+use porthole_runtime::drain::RoleProcess;
+use porthole_runtime::{StateDir, drain};
+use porthole_wire::Role;
 use tokio::sync::Notify;
 
 use self::directory::Directory;
 use self::internet::Internet;
 use self::rotations::Rotations;
 use self::slots::Slots;
-use crate::forward::Workers;
-use crate::plugins::Kit;
+use crate::proxy::Workers;
+use crate::proxy::plugins::Kit;
 
 pub struct Gateway {
     internet: Internet,
@@ -55,7 +56,7 @@ pub struct Gateway {
 struct Shared {
     internet: Internet,
     directory: Directory,
-    host: HostLink,
+    host: HostClient,
     kit: Kit,
     rotations: Rotations,
     workers: Workers,
@@ -74,12 +75,12 @@ impl Gateway {
         })
     }
 
-    pub async fn run(self, tenure: &Tenure) -> Result<()> {
+    pub async fn run(self, process: &RoleProcess) -> Result<()> {
         let Self { internet, directory, membership } = self;
         let shared = Arc::new(Shared {
             internet,
             directory,
-            host: HostLink::default(),
+            host: HostClient::default(),
             kit: Kit::default(),
             rotations: Rotations::default(),
             workers: Workers::start(None)?,
@@ -92,15 +93,15 @@ impl Gateway {
             move |notice| slots.heed(notice)
         });
         let updater = directory::Updater::new(Arc::clone(&shared), slots.clone(), informed);
-        let retire = async {
-            tenure::retirement().await;
+        let begin = async {
+            drain::draining().await;
             slots.finish_look_ups().await;
-            tenure.make_way().await;
+            process.release_and_drain().await;
             shared.is_collected.notified().await;
         };
         tokio::select! {
-            never = watch::follow(updater, membership.as_deref(), || tenure.ready()) => never,
-            () = retire => Ok(()),
+            never = watch_client::follow(updater, membership.as_deref(), || process.ready()) => never,
+            () = begin => Ok(()),
         }
     }
 }

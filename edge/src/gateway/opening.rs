@@ -1,6 +1,6 @@
 //! Tells from a guest's first bytes what it is speaking, and leaves them unread.
 
-use crate::forward::{Protocol, Socket};
+use crate::proxy::{Protocol, Socket};
 
 const PEEKED_BYTES: usize = 2048;
 

@@ -10,7 +10,7 @@ use porthole_netd::{Ground, Rejection, Rejections};
 
 use super::Shared;
 use super::sandbox::Sandbox;
-use crate::limits::Pace;
+use crate::proxy::limits::Pace;
 
 /// Past this, the kernel's queue overflows and rejections are only counted.
 const READ_PER_SECOND: u64 = 5000;

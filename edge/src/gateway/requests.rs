@@ -23,16 +23,16 @@ use super::internal;
 use super::sandbox::Flow;
 use super::trip::Trip;
 use crate::TRACES;
-use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Entry, Far, Inbound, Lease, Tunnel, Unanswered, Upgrade};
-use crate::scrub::{self, Framing, LastForms, Scrubber};
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::scrub::{self, Framing, LastForms, Scrubber};
+use crate::proxy::{self, Body, Entry, Far, Inbound, Lease, SendError, Tunnel, Upgrade};
 
 /// Many servers take a request for the method that one of these names.
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 
 struct Channel {
     connection: Connection,
-    version: forward::Protocol,
+    version: proxy::Protocol,
     /// The name for which TLS was ended, if it was.
     server_name: Option<HostName>,
     forms: LastForms,
@@ -40,25 +40,25 @@ struct Channel {
 
 pub(super) async fn serve(
     guest: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    protocol: forward::Protocol,
+    protocol: proxy::Protocol,
     connection: Connection,
     server_name: Option<HostName>,
 ) -> io::Result<()> {
     let (may_half_close, answers) =
-        (server_name.is_none() && protocol == forward::Protocol::Http1, Arc::new(()));
+        (server_name.is_none() && protocol == proxy::Protocol::Http1, Arc::new(()));
     let channel =
         Arc::new(Channel { connection, version: protocol, server_name, forms: LastForms::default() });
     let answer = |request| Arc::clone(&channel).answer(request, may_half_close.then(|| Arc::clone(&answers)));
-    forward::serve(HalfCloseable::new(guest, &answers), protocol, answer).await;
+    proxy::serve(HalfCloseable::new(guest, &answers), protocol, answer).await;
     Ok(())
 }
 
 impl Channel {
     async fn answer(self: Arc<Self>, request: Request<Body>, due: Option<Arc<()>>) -> Response<Body> {
         match self.connection.sandbox.seat_request() {
-            Ok(seat) => self.serve(request).await.map(|body| forward::holding(body, (seat, due))),
+            Ok(seat) => self.serve(request).await.map(|body| proxy::holding(body, (seat, due))),
             // With no body, which a guest could keep waiting.
-            Err(limit) => self.unnamed().refuse(Cause::Limit, limit).as_problem().map(|_| forward::empty()),
+            Err(limit) => self.unnamed().refuse(Cause::Limit, limit).as_problem().map(|_| proxy::empty()),
         }
     }
 
@@ -116,12 +116,12 @@ impl Channel {
         }
         trip.judge()?;
 
-        let pulse = Arc::clone(&trip.sandbox.pulse);
-        let waiting = pulse.hold(Use::Waiting);
-        pulse.stir(Use::Outbound);
-        let body = forward::watching(body, {
-            let pulse = Arc::clone(&pulse);
-            move || pulse.stir(Use::Outbound)
+        let activity = Arc::clone(&trip.sandbox.activity);
+        let waiting = activity.hold(Use::Waiting);
+        activity.mark(Use::Outbound);
+        let body = proxy::watching(body, {
+            let activity = Arc::clone(&activity);
+            move || activity.mark(Use::Outbound)
         });
         let mut request = Request::from_parts(head, body);
         let injected = Injected::prepare(&self.connection.shared, trip, &mut request)?;
@@ -132,7 +132,7 @@ impl Channel {
             Ok(request) => self.exchange(trip, &injected, request, upgrade).await,
             Err(stop) => inject::settle(stop, trip),
         };
-        pulse.rouse(Use::Outbound);
+        activity.mark_and_wake(Use::Outbound);
         let response = match injected.forms(&self.forms) {
             Some(forms) => inject::scrubbed(response?, forms, trip).await?,
             None => response?,
@@ -140,7 +140,7 @@ impl Channel {
         // A tunnel may never end, so only its data counts.
         let waiting = (response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some(waiting);
         Ok(response.map(|body| {
-            forward::holding(forward::watching(body, move || pulse.rouse(Use::Outbound)), waiting)
+            proxy::holding(proxy::watching(body, move || activity.mark_and_wake(Use::Outbound)), waiting)
         }))
     }
 
@@ -154,27 +154,32 @@ impl Channel {
         injected.finish(trip, &mut request)?;
         let chain = &injected.chain;
         // The upstream is offered what the guest speaks, though few servers take an upgrade over HTTP/2.
-        let wish = if upgrade.is_some() { forward::Protocol::Http1 } else { self.version };
+        let wish = if upgrade.is_some() { proxy::Protocol::Http1 } else { self.version };
         // Proxies do not pass an upgrade on, and would echo their own password to TRACE.
-        let is_plain = self.server_name.is_none() && wish == forward::Protocol::Http1;
+        let is_plain = self.server_name.is_none() && wish == proxy::Protocol::Http1;
         let may_end_at_proxy = is_plain && upgrade.is_none() && request.method() != Method::TRACE;
         let (response, held) = match self.send(trip, wish, may_end_at_proxy, request).await {
             Ok(sent) => sent,
             Err(failure) => return chain.failure().map_or(Err(failure), |stop| inject::settle(stop, trip)),
         };
         trip.event.reason = trip.event.reason.take().or_else(|| injected.remark());
-        let (pulse, forms) =
-            (Arc::clone(&trip.sandbox.pulse), upgrade.as_ref().and_then(|_| injected.forms(&self.forms)));
+        let (activity, forms) =
+            (Arc::clone(&trip.sandbox.activity), upgrade.as_ref().and_then(|_| injected.forms(&self.forms)));
         let carry = async |Tunnel { client, server, is_websocket }| match forms {
             Some(forms) => {
                 let (scrubber, (reader, writer)) =
                     (Scrubber::new(forms, Framing::of_tunnel(is_websocket)), tokio::io::split(server));
-                forward::carry(client, tokio::io::join(scrubber.reader(reader), writer), Far::Upstream, pulse)
-                    .await
+                proxy::carry(
+                    client,
+                    tokio::io::join(scrubber.reader(reader), writer),
+                    Far::Upstream,
+                    activity,
+                )
+                .await
             }
-            None => forward::carry(client, server, Far::Upstream, pulse).await,
+            None => proxy::carry(client, server, Far::Upstream, activity).await,
         };
-        let mut response = forward::relay(response, upgrade, (held, self.connection.seat.clone()), carry)?;
+        let mut response = proxy::relay(response, upgrade, (held, self.connection.seat.clone()), carry)?;
         chain
             .on_response(&mut response)
             .await
@@ -184,7 +189,7 @@ impl Channel {
     async fn send(
         &self,
         trip: &mut Trip,
-        wish: forward::Protocol,
+        wish: proxy::Protocol,
         may_end_at_proxy: bool,
         mut request: Request<Body>,
     ) -> Result<(Response<Incoming>, Arc<(Entry<Flow>, Lease)>), Failure> {
@@ -209,9 +214,11 @@ impl Channel {
             internet.address(&mut request, &trip.attempt, upstream.label)?;
             match rules.pool.send(key.clone(), upstream, request, &held).await {
                 Ok(response) => return Ok((response, held)),
-                Err(Unanswered::Retry(unsent)) => request = *unsent,
-                Err(Unanswered::BadBody) => return Err(trip.fail(Code::BadRequest, forward::BAD_BODY.into())),
-                Err(Unanswered::Failed(error)) => {
+                Err(SendError::Retry(unsent)) => request = *unsent,
+                Err(SendError::BadBody) => {
+                    return Err(trip.fail(Code::BadRequest, proxy::BAD_BODY.into()));
+                }
+                Err(SendError::Failed(error)) => {
                     return Err(
                         trip.fail(Code::UpstreamFailed, format!("the server gave no answer: {error}"))
                     );

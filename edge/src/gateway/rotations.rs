@@ -8,16 +8,18 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
+use porthole_cluster::watch_client::Outstanding;
 use porthole_config::{ScopedName, Secret};
-use porthole_wire::channel::Sender;
-use porthole_wire::kit::{KitChange, StoredSecret};
-use porthole_wire::tenure::{self, Work};
-use porthole_wire::watch::{Outstanding, Report, Subject};
-use porthole_wire::{Version, predecessors};
+use porthole_runtime::channel::Sender;
+use porthole_runtime::drain::Work;
+use porthole_runtime::{drain, predecessors};
+use porthole_wire::Version;
+use porthole_wire::plugins::{PluginChange, StoredSecret};
+use porthole_wire::watch::{Report, Subject};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::plugins::Kit;
+use crate::proxy::plugins::Kit;
 
 /// The old value may be dead by now, so past this the request goes on all the same.
 const STORE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -72,7 +74,7 @@ impl Rotations {
             return Err(reason.clone());
         }
         let mut lock =
-            SecretLock { name: name.clone(), state: self.state.clone(), turn, _work: tenure::work() };
+            SecretLock { name: name.clone(), state: self.state.clone(), turn, _work: drain::work() };
         match self.request(name).await {
             Err(reason) if !self.is_sole_gateway() => {
                 Err(lock.turn.insert((Instant::now(), reason)).1.clone())
@@ -92,7 +94,7 @@ impl Rotations {
             let rotated = StoredSecret { value, ..current.as_deref().unwrap_or(read).clone() };
             if rotated.generation == read.generation {
                 current.iter().for_each(|_| kit.put_secret(rotated.clone()));
-                state.unstored.insert(read.name.clone(), (rotated, tenure::work()));
+                state.unstored.insert(read.name.clone(), (rotated, drain::work()));
                 state.publish(&read.name);
                 state.offer();
             }
@@ -107,8 +109,8 @@ impl Rotations {
     }
 
     /// Applies what control says, but keeps a value that control has not heard of yet.
-    pub(super) fn apply(&self, kit: &Kit, change: KitChange, control: &Sender<Report>) {
-        let KitChange::Secret(mut told) = change else {
+    pub(super) fn apply(&self, kit: &Kit, change: PluginChange, control: &Sender<Report>) {
+        let PluginChange::Secret(mut told) = change else {
             return kit.apply(change, control);
         };
         self.state.send_modify(|state| {
@@ -184,7 +186,7 @@ impl Rotations {
 
     fn is_sole_gateway(&self) -> bool {
         !self.state.borrow().is_cluster
-            && !tenure::is_retiring()
+            && !drain::is_draining()
             && predecessors::running().borrow().is_empty()
     }
 }

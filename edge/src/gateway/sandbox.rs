@@ -6,20 +6,20 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use porthole_cluster::Activity;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Attempt, Evaluator, Mode, Transport};
 use porthole_config::{Host, HostName, Port};
 use porthole_plugin_host::Share;
-use porthole_wire::Pulse;
 use porthole_wire::watch::Egress;
 
 use super::book::Book;
 use super::budgets::Budgets;
 use super::link::{Meter, Route};
-use super::stand_ins::StandIns;
-use crate::forward::{self, Cord, Ledger, Pool};
-use crate::limits::{Pace, Seat, Seats};
-use crate::scrub::Decoders;
+use super::synthetic_addresses::SyntheticAddresses;
+use crate::proxy::limits::{Pace, Seat, Seats};
+use crate::proxy::scrub::Decoders;
+use crate::proxy::{self, Cord, Ledger, Pool};
 
 const BURST: Duration = Duration::from_secs(1);
 const LEASES_PER_SECOND: u32 = 20;
@@ -35,7 +35,7 @@ pub(super) struct Rules {
 }
 
 /// The last parts are the name for which the connection has TLS, and the protocol that was wished for.
-pub(super) type PoolKey = (Host, Port, Option<HostName>, forward::Protocol);
+pub(super) type PoolKey = (Host, Port, Option<HostName>, proxy::Protocol);
 
 impl Rules {
     pub(super) fn new(egress: Egress, evaluator: Evaluator) -> Self {
@@ -60,11 +60,11 @@ pub(super) struct Sandbox {
     pub(super) flows: Ledger<Flow>,
     pub(super) book: Arc<Book>,
     pub(super) meter: Arc<Meter>,
-    pub(super) stand_ins: StandIns,
+    pub(super) synthetic_addresses: SyntheticAddresses,
     pub(super) budgets: Budgets,
     pub(super) share: Arc<Share>,
     pub(super) decoders: Decoders,
-    pub(super) pulse: Arc<Pulse>,
+    pub(super) activity: Arc<Activity>,
     /// The name for which each real address was last given out.
     answers: Mutex<HashMap<Ipv4Addr, HostName>>,
     connections: Seats,
@@ -78,10 +78,10 @@ pub(super) struct Sandbox {
 impl Sandbox {
     pub(super) fn new(
         rules: Rules,
-        stand_ins: StandIns,
+        synthetic_addresses: SyntheticAddresses,
         budgets: Budgets,
         book: Arc<Book>,
-        pulse: Arc<Pulse>,
+        activity: Arc<Activity>,
     ) -> Self {
         let meter = Meter::new(Arc::clone(&book));
         meter.limit(rules.evaluator.allowance().bytes_per_second);
@@ -90,11 +90,11 @@ impl Sandbox {
             flows: Ledger::default(),
             meter: Arc::new(meter),
             book,
-            stand_ins,
+            synthetic_addresses,
             budgets,
             share: Arc::default(),
             decoders: Decoders::default(),
-            pulse,
+            activity,
             answers: Mutex::default(),
             connections: Seats::default(),
             requests: Seats::default(),
@@ -134,7 +134,7 @@ impl Sandbox {
 
     /// What a guest means by an address, going by nothing that its traffic says.
     pub(super) fn dialled(&self, address: Ipv4Addr, transport: Transport, port: Port) -> Attempt {
-        if let Some(name) = self.stand_ins.name_at(address) {
+        if let Some(name) = self.synthetic_addresses.name_at(address) {
             return Attempt::new(Host::Name(name), transport, port);
         }
         // An audit gives real addresses for names of whose ports it knows nothing.
@@ -148,12 +148,12 @@ impl Sandbox {
 
     /// `None` for a stand-in.
     pub(super) fn real(&self, address: Ipv4Addr) -> Option<IpAddr> {
-        self.stand_ins.name_at(address).is_none().then_some(address.into())
+        self.synthetic_addresses.name_at(address).is_none().then_some(address.into())
     }
 
     /// For a real address this is a guess, since names may share one.
     pub(super) fn name_at(&self, address: Ipv4Addr) -> Option<HostName> {
-        self.stand_ins.name_at(address).or_else(|| self.answers().get(&address).cloned())
+        self.synthetic_addresses.name_at(address).or_else(|| self.answers().get(&address).cloned())
     }
 
     pub(super) fn remember_answer(&self, name: &HostName, addresses: &[Ipv4Addr]) {

@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use porthole_cluster::HostEvent;
 use porthole_config::policy::Transport;
 use porthole_config::{Port, SandboxId};
 use porthole_netd::Sockets;
-use porthole_wire::{Notice, tenure};
+use porthole_runtime::drain;
 use rustix::net::sockopt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
@@ -22,8 +23,8 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::{self, Connection};
 use super::{Shared, datagrams, dhcp, dns, rejections};
-use crate::forward::{self, Socket};
-use crate::limits::Seats;
+use crate::proxy::limits::Seats;
+use crate::proxy::{self, Socket};
 
 /// At once, for each sandbox. Further ones wait in the slot's own queue.
 const MAX_LOOK_UPS: usize = 128;
@@ -67,11 +68,11 @@ impl Slots {
         Self { shared, is_informed, look_ups: TaskTracker::new(), wired: Arc::default() }
     }
 
-    pub(super) fn heed(&self, notice: Notice) {
+    pub(super) fn heed(&self, notice: HostEvent) {
         match notice {
-            Notice::Wired { sandbox, sockets } => self.wire(sandbox, sockets),
-            Notice::Unwired { sandbox } => self.unwire(&sandbox),
-            Notice::Quiesce { .. } | Notice::Lost => {}
+            HostEvent::Wired { sandbox, sockets } => self.wire(sandbox, sockets),
+            HostEvent::Unwired { sandbox } => self.unwire(&sandbox),
+            HostEvent::Quiesce { .. } | HostEvent::Lost => {}
         }
     }
 
@@ -134,13 +135,13 @@ impl Slot {
                 listener.await
             }
         };
-        Ok(listeners.into_iter().chain(dhcp).map(once_informed).map(tenure::until_retirement).collect())
+        Ok(listeners.into_iter().chain(dhcp).map(once_informed).map(drain::until_draining).collect())
     }
 
     async fn accept(self, listener: TcpListener) {
         let errands = Arc::new(Seats::default());
         loop {
-            self.shared.workers.serve(porthole_wire::accept(&listener).await.0, |guest| {
+            self.shared.workers.serve(porthole_runtime::tcp::accept(&listener).await.0, |guest| {
                 self.unwired
                     .clone()
                     .run_until_cancelled_owned(self.clone().serve(guest, Arc::clone(&errands)))
@@ -159,7 +160,7 @@ impl Slot {
                     (sandbox.seat(), Connection::new(Arc::clone(&self.shared), sandbox, target, port));
                 match seat {
                     Ok(seat) => {
-                        return forward::with_client(guest, |guest| connection.serve(guest, seat)).await;
+                        return proxy::with_client(guest, |guest| connection.serve(guest, seat)).await;
                     }
                     Err(limit) => Some(connection.over_limit(limit)),
                 }
@@ -182,7 +183,7 @@ impl Slot {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
             let Ok((_, guest)) = socket.recv_buf_from(&mut query).await else { continue };
             let (slot, socket) = (self.clone(), Arc::clone(&socket));
-            self.look_ups.spawn(tenure::as_work(async move {
+            self.look_ups.spawn(drain::as_work(async move {
                 if let Some(answer) = dns::answer(&slot.shared, &slot.sandbox, &query, Transport::Udp).await {
                     let _ = socket.send_to(&answer, guest).await;
                 }
@@ -200,7 +201,7 @@ impl Slot {
                 return Ok(());
             };
             guest.write_all(&[&(answer.len() as u16).to_be_bytes(), &answer[..]].concat()).await?;
-            if tenure::is_retiring() {
+            if drain::is_draining() {
                 return Ok(());
             }
         }

@@ -8,8 +8,8 @@ use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Attempt, Cause, Evaluator, Outcome, Policy};
 
 use super::sandbox::{Flow, Rules, Sandbox};
-use crate::failure::{Code, Failure};
-use crate::forward::{Cord, Cuttable, Entry};
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::{Cord, Cuttable, Entry};
 
 /// Dropping it writes the entry, so that no way out of a function can skip that.
 pub(super) struct Trip {

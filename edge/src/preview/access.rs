@@ -6,13 +6,13 @@ use http::header::{ORIGIN, REFERER};
 use http::request::Parts;
 use http::{HeaderName, Method, Uri};
 use porthole_config::{Name, Port};
-use porthole_wire::token::{Claims, PARAMETER, Rejection};
-use porthole_wire::watch::{Clue, Route};
+use porthole_runtime::token::{Claims, PARAMETER, Rejection};
+use porthole_wire::watch::{Route, SandboxQuery};
 
 use super::Shared;
 use super::door::Door;
 use super::visit::{Fetch, Site, header_value};
-use crate::failure::{Code, Failure};
+use crate::proxy::failure::{Code, Failure};
 
 /// Proof that a request has passed. Only the checks here make one, and nothing is dialled without it.
 pub(super) struct Grant {
@@ -50,7 +50,7 @@ impl Pass {
         };
         self.domain.as_ref().is_none_or(leads_here)
             && match (&self.claims, &self.ssh_key) {
-                (Some(claims), _) => !route.revocations.end(claims),
+                (Some(claims), _) => !claims.is_revoked(&route.revocations),
                 (None, Some(key)) => route.ssh_keys.contains(key),
                 (None, None) => is_public(route, self.port),
             }
@@ -122,8 +122,8 @@ pub(super) async fn check(
     match check_token(shared, site, credential, head).await {
         Ok((door, claims)) => Ok(grant(door, Some(claims))),
         Err(failure) => {
-            let clue = || Clue::PublicPort { label: site.label.clone(), port: site.port };
-            match shared.directory.find(|all| all.by_label(&site.label), clue).await? {
+            let query = || SandboxQuery::PublicPort { label: site.label.clone(), port: site.port };
+            match shared.directory.find(|all| all.by_label(&site.label), query).await? {
                 Some(door) if is_public(&door.route(), site.port) => Ok(grant(door, None)),
                 _ => Err(failure),
             }
@@ -145,8 +145,8 @@ pub(super) async fn check_ssh_token(shared: &Shared, token: &str) -> Option<Gran
 pub(super) async fn check_ssh_key(shared: &Shared, user: &str, fingerprint: String) -> Option<Grant> {
     // An id is a name too.
     let user = user.parse::<Name>().ok()?;
-    let clue = || Clue::SshKey { user: user.to_string(), fingerprint: fingerprint.clone() };
-    let door = shared.directory.find(|all| all.by_login(user.as_str()), clue).await.ok()??;
+    let query = || SandboxQuery::SshKey { user: user.to_string(), fingerprint: fingerprint.clone() };
+    let door = shared.directory.find(|all| all.by_login(user.as_str()), query).await.ok()??;
     let pass = Pass { port: Port::SSH, claims: None, ssh_key: Some(fingerprint), domain: None };
     pass.holds(&door.route()).then(|| Grant { door, pass: Arc::new(pass) })
 }
@@ -165,10 +165,10 @@ async fn verify(shared: &Shared, token: &str) -> Result<(Arc<Door>, Arc<Claims>)
     })?;
     let door = shared
         .directory
-        .find(|all| all.by_id(&claims.sandbox), || Clue::Id(claims.sandbox.clone()))
+        .find(|all| all.by_id(&claims.sandbox), || SandboxQuery::Id(claims.sandbox.clone()))
         .await?
         .ok_or(Code::SandboxNotFound.because("It has been deleted."))?;
-    if door.route().revocations.end(&claims) {
+    if claims.is_revoked(&door.route().revocations) {
         return Err(Code::TokenInvalid.because(INVALID));
     }
     Ok((door, claims))

@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 
 use porthole_config::settings::{Edge, Network};
-use porthole_wire::{Clients, Place};
+use porthole_runtime::tcp::{ClientPermit, ConnectionCounts};
 use rustix::process::{Resource, getrlimit};
 
-use crate::failure::{Code, Failure};
-use crate::limits::{Seat, Seats};
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::limits::{Seat, Seats};
 
 /// Connections that are being told why they are refused. Further ones are only closed.
 const MAX_EXCUSES: u32 = 256;
@@ -17,7 +17,7 @@ pub(super) struct Admission {
     per_client: u32,
     proxies: Vec<Network>,
     descriptors: u64,
-    open: Clients,
+    open: ConnectionCounts,
     excuses: Seats,
 }
 
@@ -27,13 +27,13 @@ impl Admission {
             per_client: settings.connections_per_client.get(),
             proxies: settings.trusted_proxies.clone(),
             descriptors: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
-            open: Clients::default(),
+            open: ConnectionCounts::default(),
             excuses: Seats::default(),
         }
     }
 
     /// A proxy takes no place.
-    pub(super) fn admit(&self, address: IpAddr) -> Result<Option<Place>, Failure> {
+    pub(super) fn admit(&self, address: IpAddr) -> Result<Option<ClientPermit>, Failure> {
         if self.proxies.iter().any(|proxy| proxy.contains(address)) {
             return Ok(None);
         }

@@ -10,8 +10,8 @@ use std::{fmt, fs};
 use anyhow::{Context, Result, ensure};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use porthole_config::settings::{self, CertificateFiles};
-use porthole_wire::authority::Authority;
-use porthole_wire::tls;
+use porthole_runtime::authority::Authority;
+use porthole_runtime::tls;
 use porthole_wire::watch::Certificate;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -72,7 +72,7 @@ impl Certificates {
     pub(super) fn adopt(&self, kept: &Kept) {
         self.show(kept);
         let json = serde_json::to_vec(kept).expect("certificates are strings");
-        if let Err(error) = porthole_wire::write_atomically(&self.kept_at, &json) {
+        if let Err(error) = porthole_runtime::write_atomically(&self.kept_at, &json) {
             tracing::warn!(%error, "cannot keep a copy of the certificates");
         }
     }

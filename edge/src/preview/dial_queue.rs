@@ -8,7 +8,7 @@ use porthole_config::Port;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::failure::{Code, Failure};
+use crate::proxy::failure::{Code, Failure};
 
 /// Twice the number that the host connects at once.
 const MAX_DIALS: usize = 64;

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
+use porthole_cluster::{HostEvent, SandboxLoader};
 use porthole_config::{HostName, Name, Port, SandboxId};
-use porthole_wire::token::Verifier;
-use porthole_wire::watch::{Clue, Route};
-use porthole_wire::{Notice, Recalls};
+use porthole_runtime::token::Verifier;
+use porthole_wire::watch::{Route, SandboxQuery};
 
 use super::door::Door;
-use crate::failure::{Code, Failure};
-use crate::plugins::Kit;
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::plugins::Kit;
 
 /// Read without locks.
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub(super) struct Directory {
     by_name: papaya::HashMap<Name, SandboxId>,
     pub(super) ssh: ArcSwapOption<russh::server::Config>,
     pub(super) kit: Kit,
-    pub(super) recalls: Recalls,
+    pub(super) loader: SandboxLoader,
 }
 
 impl Directory {
@@ -38,19 +38,19 @@ impl Directory {
     pub(super) async fn find(
         &self,
         look: impl Fn(&Self) -> Option<Arc<Door>>,
-        clue: impl FnOnce() -> Clue,
+        query: impl FnOnce() -> SandboxQuery,
     ) -> Result<Option<Arc<Door>>, Failure> {
         if let Some(door) = look(self) {
             door.note_visit();
             return Ok(Some(door));
         }
         // Boxed, so that this rare wait does not add to the size of every request.
-        Box::pin(self.ask(clue())).await.map(|()| look(self))
+        Box::pin(self.ask(query())).await.map(|()| look(self))
     }
 
     /// When this succeeds, what is known of the sandbox is no older than the call.
-    pub(super) async fn ask(&self, clue: Clue) -> Result<(), Failure> {
-        self.recalls.ask(clue).await.map_err(|_| {
+    pub(super) async fn ask(&self, query: SandboxQuery) -> Result<(), Failure> {
+        self.loader.ask(query).await.map_err(|_| {
             Code::ControlUnavailable.because("Control cannot look this sandbox up. Try again in a moment.")
         })
     }
@@ -77,11 +77,12 @@ impl Directory {
     }
 
     /// A host that a sandbox has left has no say over it any more.
-    pub(super) fn heed(&self, host: &Name, notice: Notice) {
+    pub(super) fn heed(&self, host: &Name, notice: HostEvent) {
         let is_there = |door: &Arc<Door>| door.route().host.as_ref() == Some(host);
         match notice {
-            Notice::Quiesce { sandbox, is_parting, quiet } => {
-                if let Some(drained) = self.by_id(&sandbox).filter(is_there).map(|door| door.shut(is_parting))
+            HostEvent::Quiesce { sandbox, is_migrating, quiet } => {
+                if let Some(drained) =
+                    self.by_id(&sandbox).filter(is_there).map(|door| door.shut(is_migrating))
                 {
                     tokio::spawn(async move {
                         drained.await;
@@ -89,16 +90,16 @@ impl Directory {
                     });
                 }
             }
-            Notice::Lost => self
+            HostEvent::Lost => self
                 .by_id
                 .pin()
                 .values()
                 .filter(|door| is_there(door))
                 .for_each(|door| drop(door.shut(false))),
-            Notice::Unwired { sandbox } => {
+            HostEvent::Unwired { sandbox } => {
                 self.by_id(&sandbox).filter(is_there).iter().for_each(|door| door.disconnect_all())
             }
-            Notice::Wired { .. } => {}
+            HostEvent::Wired { .. } => {}
         }
     }
 

@@ -10,14 +10,14 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use http::{Request, Response};
 use hyper::body::Incoming;
+use porthole_cluster::tunnel::Stream;
+use porthole_cluster::{Activity, Connection, HostClient};
 use porthole_config::Port;
-use porthole_guest::Job;
 use porthole_plugin_host::Share;
-use porthole_wire::cluster::tunnel::Stream;
+use porthole_runtime::metrics::PREVIEW_BYTES;
+use porthole_wire::helper::Job;
 use porthole_wire::host::{self, Refusal};
-use porthole_wire::meters::PREVIEW_BYTES;
-use porthole_wire::watch::{Clue, Route};
-use porthole_wire::{Connection, HostLink, Pulse};
+use porthole_wire::watch::{Route, SandboxQuery};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::either::Either;
@@ -29,11 +29,9 @@ use super::Shared;
 use super::access::{Grant, Pass};
 use super::dial_queue::{self, DialQueues};
 use crate::TRACES;
-use crate::failure::{Code, Failure};
-use crate::forward::{
-    self, Body, Cord, Cuttable, Entry, Ledger, Pool, Protocol, Socket, Unanswered, Upstream,
-};
-use crate::limits::{Seat, Seats};
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::limits::{Seat, Seats};
+use crate::proxy::{self, Body, Cord, Cuttable, Entry, Ledger, Pool, Protocol, SendError, Socket, Upstream};
 
 /// How long requests under way may put off a pause. What is left then goes on at the next wake.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -54,7 +52,7 @@ pub(super) struct Door {
     is_forgotten: AtomicBool,
     is_visited: AtomicBool,
     share: OnceLock<Arc<Share>>,
-    pulse: OnceLock<Arc<Pulse>>,
+    activity: OnceLock<Arc<Activity>>,
 }
 
 /// What a request does about a sandbox that sleeps.
@@ -101,7 +99,7 @@ impl Door {
             is_forgotten: AtomicBool::new(false),
             is_visited: AtomicBool::new(true),
             share: OnceLock::new(),
-            pulse: OnceLock::new(),
+            activity: OnceLock::new(),
         }
     }
 
@@ -110,8 +108,8 @@ impl Door {
     }
 
     /// It reports to the host that was last dialled.
-    pub(super) fn pulse(&self) -> &Arc<Pulse> {
-        self.pulse.get_or_init(|| HostLink::default().pulse(&self.route().id))
+    pub(super) fn activity(&self) -> &Arc<Activity> {
+        self.activity.get_or_init(|| HostClient::default().activity(&self.route().id))
     }
 
     pub(super) fn note_visit(&self) {
@@ -146,11 +144,11 @@ impl Door {
     }
 
     /// Shuts at once. The result is ready when the requests under way have ended, or had their time.
-    pub(super) fn shut(&self, is_parting: bool) -> impl Future<Output = ()> + use<> {
+    pub(super) fn shut(&self, is_migrating: bool) -> impl Future<Output = ()> + use<> {
         let requests = self.opening.swap(Arc::default()).requests.clone();
         requests.close();
-        let patience = if is_parting { host::PARTING_PATIENCE } else { DRAIN_TIMEOUT };
-        async move { drop(timeout(patience, requests.wait()).await) }
+        let time_limit = if is_migrating { host::MIGRATION_DRAIN_TIMEOUT } else { DRAIN_TIMEOUT };
+        async move { drop(timeout(time_limit, requests.wait()).await) }
     }
 
     /// Requests that have passed their check, and are still waiting for a wake, get no further either.
@@ -185,13 +183,13 @@ pub(super) async fn send(
         Protocol::Http2 => PoolKey::Http2(Arc::clone(pass)),
     };
     let deadline =
-        if let IfAsleep::WaitUpTo(patience) = if_asleep { Some(Instant::now() + patience) } else { None };
+        if let IfAsleep::WaitUpTo(time_limit) = if_asleep { Some(Instant::now() + time_limit) } else { None };
     let is_health_check = if_asleep == IfAsleep::LetItSleep;
     let mut may_reuse = true;
     loop {
         still_holds(grant)?;
         let opening = door.opening.load_full();
-        let is_repeatable = forward::is_repeatable(&request);
+        let is_repeatable = proxy::is_repeatable(&request);
         let reuse = || may_reuse.then(|| opening.pool.take_for(&key, is_repeatable)).flatten();
         let mut upstream = match (reuse(), deadline) {
             (Some(upstream), _) => upstream,
@@ -217,12 +215,12 @@ pub(super) async fn send(
                 return Err(explain(Refusal::HostUnavailable, grant, pass.port));
             }
             // To send it again would start a sandbox that was stopped on purpose.
-            Err(Unanswered::Retry(_)) if opening.requests.is_closed() && door.route().host == route.host => {
+            Err(SendError::Retry(_)) if opening.requests.is_closed() && door.route().host == route.host => {
                 return Err(Code::UpstreamFailed.because("The sandbox ended before it had answered."));
             }
-            Err(Unanswered::Retry(unsent)) => (request, may_reuse) = (*unsent, false),
-            Err(Unanswered::BadBody) => return Err(Code::BadRequest.because(forward::BAD_BODY)),
-            Err(Unanswered::Failed(error)) => return Err(unanswered(pass.port, &error)),
+            Err(SendError::Retry(unsent)) => (request, may_reuse) = (*unsent, false),
+            Err(SendError::BadBody) => return Err(Code::BadRequest.because(proxy::BAD_BODY)),
+            Err(SendError::Failed(error)) => return Err(unanswered(pass.port, &error)),
         }
     }
 }
@@ -289,7 +287,10 @@ fn at_limit(shared: &Shared) -> Failure {
 pub(super) async fn unless_deleted(shared: &Shared, grant: &Grant, failure: Failure) -> Failure {
     let id = &grant.door().route().id;
     let is_deleted = grant.door().is_forgotten.load(Ordering::SeqCst)
-        && matches!(shared.directory.find(|all| all.by_id(id), || Clue::Id(id.clone())).await, Ok(None));
+        && matches!(
+            shared.directory.find(|all| all.by_id(id), || SandboxQuery::Id(id.clone())).await,
+            Ok(None)
+        );
     if is_deleted { Code::SandboxNotFound.because("It has been deleted.") } else { failure }
 }
 
@@ -318,8 +319,8 @@ async fn call(
         let route = door.route();
         if let Some(host) = &route.host {
             let link = shared.hosts.link(host);
-            door.pulse().follow(&link);
-            let span = match door.pulse().is_asleep() && !is_probe {
+            door.activity().report_to(&link);
+            let span = match door.activity().is_asleep() && !is_probe {
                 true => trace_span!(target: TRACES, "wake", sandbox = route.name.name.as_str()),
                 false => trace_span!(target: TRACES, "dial", sandbox = route.name.name.as_str()),
             };
@@ -342,7 +343,10 @@ async fn call(
         }
         // It has just left that host, or has none yet.
         if door.route().host == route.host {
-            shared.directory.ask(if is_probe { Clue::Id } else { Clue::Awaited }(route.id.clone())).await?;
+            shared
+                .directory
+                .ask(if is_probe { SandboxQuery::Id } else { SandboxQuery::Awaited }(route.id.clone()))
+                .await?;
         }
         if door.route().host == route.host {
             refusal = if route.host.is_none() { Refusal::NoRoom(String::new()) } else { refusal };

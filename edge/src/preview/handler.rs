@@ -18,12 +18,12 @@ use super::http3::Stranger;
 use super::observation::Observation;
 use super::visit::{Client, Fetch, SEC_FETCH_MODE, Site};
 use super::{Shared, cookies, door, plugins, session, tcp, to_guest, to_visitor, websocket};
-use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Far, Inbound, Protocol, Tunnel, Upgrade};
-use crate::plugins::Chain;
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::plugins::Chain;
+use crate::proxy::{self, Body, Far, Inbound, Protocol, Tunnel, Upgrade};
 
 /// How long a browser is left looking at nothing before it is told that the sandbox is waking.
-const NAVIGATION_PATIENCE: Duration = Duration::from_millis(1200);
+const NAVIGATION_TIMEOUT: Duration = Duration::from_millis(1200);
 /// Marks a request that neither wakes the sandbox nor keeps it awake.
 static HEALTH_CHECK: HeaderName = HeaderName::from_static("x-porthole-health-check");
 
@@ -82,7 +82,7 @@ async fn serve(
     let Inbound { head, authority, .. } = &mut inbound;
 
     if let Some(answer) = shared.certificates.challenge_at(head.uri.path()) {
-        return Ok(Response::new(forward::full(answer)));
+        return Ok(Response::new(proxy::full(answer)));
     }
     let Some(site) = Site::named(authority, client.is_https, shared) else {
         // Until control has been heard from, it may be a customer's name.
@@ -173,7 +173,7 @@ async fn forward(
     to_guest::rewrite(&mut head.headers, site, mode, client.address);
     let if_asleep = match head.headers.remove(&HEALTH_CHECK) {
         Some(_) => IfAsleep::LetItSleep,
-        None if may_show_waking => IfAsleep::WaitUpTo(NAVIGATION_PATIENCE),
+        None if may_show_waking => IfAsleep::WaitUpTo(NAVIGATION_TIMEOUT),
         None => IfAsleep::Wait,
     };
     let chain = plugins::chain(&shared.directory.kit, grant)?;
@@ -205,13 +205,13 @@ async fn exchange(
     if_asleep: IfAsleep,
 ) -> Result<Response<Body>, Failure> {
     // gRPC cannot do without HTTP/2. All else goes as HTTP/1.1, which every server speaks.
-    let protocol = if forward::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
+    let protocol = if proxy::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
     protocol.dress(&mut request, Scheme::HTTP)?;
-    let pulse = Arc::clone(grant.door().pulse());
-    let in_use = (if_asleep != IfAsleep::LetItSleep).then(|| pulse.hold(Use::Request));
+    let activity = Arc::clone(grant.door().activity());
+    let in_use = (if_asleep != IfAsleep::LetItSleep).then(|| activity.hold(Use::Request));
     if in_use.is_some() {
-        let pulse = Arc::clone(&pulse);
-        request = request.map(|body| forward::watching(body, move || pulse.rouse(Use::Request)));
+        let activity = Arc::clone(&activity);
+        request = request.map(|body| proxy::watching(body, move || activity.mark_and_wake(Use::Request)));
     }
     let answer = match door::send(shared, grant, protocol, request, if_asleep).await {
         Ok(answer) => answer,
@@ -224,9 +224,9 @@ async fn exchange(
     let under_way =
         (answer.response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some((answer.under_way, in_use));
     let carry = async |Tunnel { client, server, is_websocket }| match is_websocket {
-        true => websocket::carry(server, client, pulse).await,
-        false => forward::carry(server, client, Far::Visitor, pulse).await,
+        true => websocket::carry(server, client, activity).await,
+        false => proxy::carry(server, client, Far::Visitor, activity).await,
     };
-    let mut response = forward::relay(answer.response, upgrade, (answer.entry, under_way), carry)?;
+    let mut response = proxy::relay(answer.response, upgrade, (answer.entry, under_way), carry)?;
     chain.on_response(&mut response).await.map_or_else(plugins::settle, |()| Ok(response))
 }

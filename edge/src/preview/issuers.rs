@@ -11,13 +11,13 @@ use jsonwebtoken::jwk::{Jwk, KeyOperations, PublicKeyUse};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
 use porthole_config::settings::{self, KeySource, Settings};
 use porthole_config::{Port, SandboxId};
-use porthole_wire::tls;
-use porthole_wire::token::{self, Age, Claims, Rejection, Verified};
+use porthole_runtime::token::{Age, Claims, Rejection, Verified};
+use porthole_runtime::{tls, token};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::failure::{Code, Failure};
+use crate::proxy::failure::{Code, Failure};
 
 /// How long a key that has been withdrawn from a URL may still be trusted.
 const URL_REFRESH: Duration = Duration::from_secs(60);
@@ -27,7 +27,7 @@ const MIN_PAUSE: Duration = Duration::from_secs(2);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_KEY_SET_BYTES: usize = 1 << 20;
 
-type Http = porthole_wire::tls::HttpClient<Empty<Bytes>>;
+type Http = porthole_runtime::tls::HttpClient<Empty<Bytes>>;
 
 pub(super) struct Issuers(Vec<Arc<Issuer>>);
 
@@ -71,7 +71,7 @@ impl Issuers {
     pub(super) fn new(settings: &Settings) -> Result<Self> {
         let issuer = |issuer: &settings::Issuer| {
             let tls = tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?);
-            let http = porthole_wire::tls::http_client(tls);
+            let http = porthole_runtime::tls::http_client(tls);
             let issuer = Issuer {
                 settings: issuer.clone(),
                 http,
@@ -344,7 +344,7 @@ mod tests {
         let twin = BASE64.encode([&signature[..32], &high.to_be_bytes(), &low.to_be_bytes()].concat());
 
         let twin = platform.key().verify(&format!("{signed}.{twin}")).unwrap();
-        assert!(token::Revocations { last: Some(1), ..Default::default() }.end(&twin));
+        assert!(twin.is_revoked(&porthole_wire::token::Revocations { last: Some(1), ..Default::default() }));
         let first = platform.key().verify(&platform.token).unwrap();
         assert_eq!(Claims { id: first.id.clone(), ..twin }, first);
     }

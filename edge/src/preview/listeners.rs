@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use http::{Request, Response};
-use porthole_wire::{tenure, tls};
+use porthole_runtime::{drain, tls};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::visit::Client;
 use super::{Lane, Shared, handler, http3, proxy_protocol, ssh};
-use crate::forward::{self, Body, Protocol, Socket};
+use crate::proxy::{self, Body, Protocol, Socket};
 
 pub(super) const OPENING_TIMEOUT: Duration = Duration::from_secs(15);
 /// For a visitor who is refused to hear why.
@@ -40,7 +40,7 @@ impl Listeners {
         let config = tls::server_config(Arc::clone(&shared.certificates) as _);
         let _on_a_worker = shared.workers.next().enter();
         if let Some(lane) = self.quic {
-            tokio::spawn(tenure::as_work(http3::serve(
+            tokio::spawn(drain::as_work(http3::serve(
                 http3::endpoint(lane, config.clone())?,
                 Arc::clone(shared),
             )));
@@ -49,8 +49,8 @@ impl Listeners {
         for (listener, service) in
             [(self.https, Service::Https(tls)), (self.http, Service::Http), (self.ssh, Service::Ssh)]
         {
-            forward::limit_unsent(&listener);
-            tokio::spawn(tenure::until_retirement(accept(
+            proxy::limit_unsent(&listener);
+            tokio::spawn(drain::until_draining(accept(
                 TcpListener::from_std(listener)?,
                 Arc::clone(shared),
                 service,
@@ -62,7 +62,7 @@ impl Listeners {
 
 async fn accept(listener: TcpListener, shared: Arc<Shared>, service: Service) {
     loop {
-        let (stream, peer) = porthole_wire::accept(&listener).await;
+        let (stream, peer) = porthole_runtime::tcp::accept(&listener).await;
         shared.workers.serve(stream, |stream| open(stream, peer, Arc::clone(&shared), service.clone()));
     }
 }
@@ -82,7 +82,7 @@ async fn open(mut stream: TcpStream, peer: SocketAddr, shared: Arc<Shared>, serv
         (Ok(place), service) => {
             let answer = |request| handler::answer(Arc::clone(&shared), client, request);
             let visitor = Socket::new(stream).taking(place);
-            forward::with_client(visitor, |visitor| speak_http(visitor, service, answer)).await?
+            proxy::with_client(visitor, |visitor| speak_http(visitor, service, answer)).await?
         }
         (Err(_), Service::Ssh) => {}
         (Err(failure), service) => {
@@ -103,10 +103,10 @@ where
     if let Service::Https(tls) = service {
         let stream = timeout(OPENING_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
         let protocol = Protocol::negotiated(stream.get_ref().1.alpn_protocol());
-        forward::serve(stream, protocol, answer).await;
+        proxy::serve(stream, protocol, answer).await;
     } else {
-        let protocol = timeout(OPENING_TIMEOUT, forward::sniff_protocol(&stream)).await.ok()?;
-        forward::serve(stream, protocol, answer).await;
+        let protocol = timeout(OPENING_TIMEOUT, proxy::sniff_protocol(&stream)).await.ok()?;
+        proxy::serve(stream, protocol, answer).await;
     }
     Some(())
 }

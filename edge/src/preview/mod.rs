@@ -28,10 +28,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use http::{HeaderName, HeaderValue};
+use porthole_cluster::{HostClients, Membership, watch_client};
 use porthole_config::settings::{self, Settings, Telemetry};
-use porthole_wire::cluster::Membership;
-use porthole_wire::tenure::{self, Tenure};
-use porthole_wire::{Hosts, Role, StateDir, watch};
+use porthole_runtime::drain::RoleProcess;
+use porthole_runtime::{StateDir, drain};
+use porthole_wire::Role;
 
 use self::admission::Admission;
 use self::certificates::Certificates;
@@ -41,7 +42,7 @@ use self::issuers::Issuers;
 pub use self::listeners::Listeners;
 use self::pages::Pages;
 use self::updater::Updater;
-use crate::forward::Workers;
+use crate::proxy::Workers;
 
 pub struct Edge {
     settings: settings::Edge,
@@ -64,7 +65,7 @@ struct Shared {
     certificates: Arc<Certificates>,
     issuers: Issuers,
     pages: Pages,
-    hosts: Hosts,
+    hosts: HostClients,
     admission: Admission,
     workers: Workers,
 }
@@ -86,10 +87,10 @@ impl Edge {
         })
     }
 
-    pub async fn run(self, tenure: &Tenure) -> Result<()> {
+    pub async fn run(self, process: &RoleProcess) -> Result<()> {
         let Self { settings, telemetry, listeners, membership, directory, certificates, issuers, pages } =
             self;
-        let hosts = Hosts::new(membership.clone(), {
+        let hosts = HostClients::new(membership.clone(), {
             let directory = Arc::clone(&directory);
             move |host, notice| directory.heed(host, notice)
         });
@@ -98,7 +99,7 @@ impl Edge {
         issuers.keep_fresh();
 
         let further = settings.token_headers.iter().map(|name| name.as_str());
-        let token_headers = [porthole_wire::token::HEADER]
+        let token_headers = [porthole_runtime::token::HEADER]
             .into_iter()
             .chain(further)
             .map(str::parse)
@@ -124,20 +125,20 @@ impl Edge {
         let (informed, is_informed) = tokio::sync::oneshot::channel();
         let serve = async {
             // Visitors who come during a reload wait, where an edge that knows nothing would refuse them.
-            if tenure.is_successor {
+            if process.is_successor {
                 let _ = is_informed.await;
                 listeners.serve(&shared)?;
             } else {
                 listeners.serve(&shared)?;
                 let _ = is_informed.await;
             }
-            tenure.ready();
-            tenure::retirement().await;
-            tenure.make_way().await;
+            process.ready();
+            drain::draining().await;
+            process.release_and_drain().await;
             Ok(())
         };
         tokio::select! {
-            never = watch::follow(updater, membership.as_deref(), || _ = informed.send(())) => never,
+            never = watch_client::follow(updater, membership.as_deref(), || _ = informed.send(())) => never,
             served = serve => served,
         }
     }

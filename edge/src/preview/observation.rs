@@ -7,14 +7,15 @@ use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry_http::HeaderExtractor;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use porthole_config::settings::Telemetry;
-use porthole_wire::meters::{self, class_of};
+use porthole_runtime::metrics;
+use porthole_runtime::metrics::class_of;
 use tracing::{Span, field, trace_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::visit::{Client, header_value};
 use crate::TRACES;
-use crate::failure::PORTHOLE_ERROR;
-use crate::forward::Body;
+use crate::proxy::Body;
+use crate::proxy::failure::PORTHOLE_ERROR;
 
 static REQUEST_ID: HeaderName = HeaderName::from_static("porthole-request-id");
 /// What is kept of a host or a path.
@@ -50,9 +51,9 @@ impl Observation {
 
     pub(super) fn end(self, response: &mut Response<Body>, is_refused: bool) {
         let (status, taken) = (response.status().as_u16(), self.began.elapsed());
-        meters::PREVIEWS.time(class_of(status), taken);
+        metrics::PREVIEWS.time(class_of(status), taken);
         if is_refused {
-            meters::PREVIEW_REFUSALS.add(class_of(status), 1);
+            metrics::PREVIEW_REFUSALS.add(class_of(status), 1);
         }
         let Some(details) = self.details else { return };
         let Details { id, client, method, host, path, span, is_logged } = *details;

@@ -8,8 +8,8 @@ use http::{HeaderValue, Response};
 use porthole_config::settings;
 
 use super::cookies;
-use crate::failure::{Code, Failure};
-use crate::forward::Body;
+use crate::proxy::Body;
+use crate::proxy::failure::{Code, Failure};
 
 const FIELDS: [&str; 4] = ["status", "code", "title", "detail"];
 const WAKING_COOKIE_SECONDS: u64 = 5;

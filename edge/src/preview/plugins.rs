@@ -8,9 +8,9 @@ use porthole_config::Secret;
 use porthole_plugin_host::{Exchange, Grant};
 
 use super::access;
-use crate::failure::{Code, Failure};
-use crate::forward::Body;
-use crate::plugins::{Chain, Kit, Parts, Stop};
+use crate::proxy::Body;
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::plugins::{Chain, Kit, Parts, Stop};
 
 pub(super) fn chain(kit: &Kit, granted: &access::Grant) -> Result<Chain, Failure> {
     let (route, pass) = (granted.door().route(), granted.pass());
@@ -29,7 +29,7 @@ pub(super) fn chain(kit: &Kit, granted: &access::Grant) -> Result<Chain, Failure
             visitor: pass.claims.as_ref().and_then(|claims| claims.visitor.clone()),
             memory,
             share: granted.door().share(),
-            surroundings: Arc::new(secrets),
+            services: Arc::new(secrets),
             ..Grant::new(setup)
         };
         Ok(Exchange::new(plugin, grant))

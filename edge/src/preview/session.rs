@@ -10,13 +10,13 @@ use http::header::{
 use http::request::Parts;
 use http::{HeaderValue, Method, Response, StatusCode};
 use porthole_config::Port;
-use porthole_wire::token::{Claims, MAX_PORTS, PARAMETER};
+use porthole_runtime::token::{Claims, MAX_PORTS, PARAMETER};
 
 use super::access::{Carrier, Credential};
 use super::visit::{Fetch, Site, header_value};
 use super::{Shared, cookies};
-use crate::failure::{Code, Failure};
-use crate::forward::{self, Body};
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::{self, Body};
 
 /// The edge answers this path itself when it comes with a token in its query. With no `to` it only
 /// sets the cookies, which is how an embedding page renews them.
@@ -137,7 +137,7 @@ pub(super) fn redirect(status: StatusCode, location: &str) -> Response<Body> {
 }
 
 pub(super) fn bodiless(status: StatusCode) -> Response<Body> {
-    let mut response = Response::new(forward::empty());
+    let mut response = Response::new(proxy::empty());
     *response.status_mut() = status;
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response

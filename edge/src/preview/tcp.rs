@@ -6,13 +6,13 @@ use http::header::{CONNECTION, UPGRADE};
 use http::request::Parts;
 use http::{HeaderValue, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use porthole_wire::tenure;
-use porthole_wire::token::TCP_UPGRADE;
+use porthole_runtime::drain;
+use porthole_runtime::token::TCP_UPGRADE;
 
 use super::access::Grant;
 use super::{Shared, door, session};
-use crate::failure::{Code, Failure};
-use crate::forward::{self, Body, Far, Upgrade};
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::{self, Body, Far, Upgrade};
 
 pub(super) fn is_asked(head: &Parts) -> bool {
     head.headers.get(UPGRADE).is_some_and(|protocol| protocol == TCP_UPGRADE)
@@ -31,10 +31,10 @@ pub(super) async fn open(
         return Err(Code::Forbidden.because("This port has plugins, which forwarding would go around."));
     }
     let (guest, entry) = door::connect(shared, grant, pass.port).await?;
-    let pulse = Arc::clone(grant.door().pulse());
-    tokio::spawn(tenure::as_work(async move {
+    let activity = Arc::clone(grant.door().activity());
+    tokio::spawn(drain::as_work(async move {
         if let Ok(visitor) = upgrade.client.await {
-            let _ = forward::carry(guest, TokioIo::new(visitor), Far::Visitor, pulse).await;
+            let _ = proxy::carry(guest, TokioIo::new(visitor), Far::Visitor, activity).await;
         }
         drop(entry);
     }));

@@ -5,10 +5,11 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Instant;
 
+use porthole_cluster::watch_client::{Follower, Outstanding};
 use porthole_config::{Period, SandboxId};
-use porthole_wire::channel::Sender;
-use porthole_wire::token::Verifier;
-use porthole_wire::watch::{EdgeChange, Follower, Outstanding, Report, Update};
+use porthole_runtime::channel::Sender;
+use porthole_runtime::token::Verifier;
+use porthole_wire::watch::{EdgeChange, Report, Update};
 
 use super::certificates::{Certificates, Kept};
 use super::directory::Directory;
@@ -59,7 +60,7 @@ impl Follower for Updater {
         let changes_certificates = update.is_snapshot || update.changes.iter().any(is_certificate);
         if update.is_snapshot {
             self.kept = Kept::default();
-            directory.recalls.turn_to(Some(reports));
+            directory.loader.set_control(Some(reports));
             directory.kit.keep_only(
                 update.changes.iter().filter_map(|change| {
                     if let EdgeChange::Kit(change) = change { Some(change) } else { None }
@@ -68,7 +69,7 @@ impl Follower for Updater {
         }
         for change in update.changes {
             match change {
-                EdgeChange::Authority(authority) => self.kept.authority = Some(authority),
+                EdgeChange::Authority(authority) => self.kept.authority = Some(authority.into()),
                 EdgeChange::Certificate(certificate) => {
                     _ = self.kept.issued.insert(certificate.name.clone(), certificate)
                 }
@@ -85,8 +86,8 @@ impl Follower for Updater {
                     directory.learn(route);
                 }
                 EdgeChange::SandboxDeleted(id) => directory.forget(&id),
-                EdgeChange::Shelved(id) => directory.shelve(&id),
-                EdgeChange::Recalled { tag, has_failed } => directory.recalls.answer(tag, has_failed),
+                EdgeChange::Evicted(id) => directory.shelve(&id),
+                EdgeChange::Loaded { tag, has_failed } => directory.loader.answer(tag, has_failed),
             }
         }
         if update.is_snapshot {
@@ -107,7 +108,7 @@ impl Follower for Updater {
     }
 
     fn control_has_left(&mut self) {
-        self.directory.recalls.turn_to(None);
+        self.directory.loader.set_control(None);
     }
 
     fn known(&self) -> Vec<SandboxId> {

@@ -34,11 +34,11 @@ pub struct Grant {
     pub earlier: Vec<Arc<Exchange>>,
     pub memory: Arc<Memory>,
     pub share: Arc<Share>,
-    pub surroundings: Arc<dyn Surroundings>,
+    pub services: Arc<dyn HostServices>,
 }
 
 /// What lies outside the plugin host. It is asked only for what the grant lists, by the plugin's names.
-pub trait Surroundings: Send + Sync {
+pub trait HostServices: Send + Sync {
     fn secret(&self, name: &str) -> Option<Secret>;
 
     fn can_store(&self, _name: &str) -> bool {
@@ -63,7 +63,7 @@ pub trait Surroundings: Send + Sync {
     }
 }
 
-impl Surroundings for HashMap<String, Secret> {
+impl HostServices for HashMap<String, Secret> {
     fn secret(&self, name: &str) -> Option<Secret> {
         self.get(name).cloned()
     }
@@ -85,7 +85,7 @@ impl Grant {
             earlier: Vec::new(),
             memory: Arc::default(),
             share: Arc::default(),
-            surroundings: Arc::new(HashMap::new()),
+            services: Arc::new(HashMap::new()),
         }
     }
 
@@ -100,14 +100,11 @@ impl Grant {
     }
 
     pub(crate) fn secret(&self, name: &str) -> Option<Secret> {
-        self.secret_names
-            .iter()
-            .find(|granted| *granted == name)
-            .and_then(|name| self.surroundings.secret(name))
+        self.secret_names.iter().find(|granted| *granted == name).and_then(|name| self.services.secret(name))
     }
 
     pub(crate) fn is_writable(&self, name: &str) -> bool {
-        self.writable.iter().any(|granted| granted == name) && self.surroundings.can_store(name)
+        self.writable.iter().any(|granted| granted == name) && self.services.can_store(name)
     }
 
     pub(crate) fn may_fetch(&self, url: &Uri) -> bool {

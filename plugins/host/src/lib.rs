@@ -15,7 +15,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use porthole_config::plugin::Digest;
 
 pub use crate::exchange::{Edit, Exchange, Outcome};
-pub use crate::grant::{Grant, Share, Surroundings};
+pub use crate::grant::{Grant, HostServices, Share};
 pub use crate::memory::Memory;
 pub use crate::runtime::{Plugin, Runtime};
 pub use crate::spellings::spellings;

@@ -9,8 +9,8 @@ use std::process::ExitCode;
 use anyhow::{Context as _, Result};
 use clap::Subcommand;
 use http::Method;
+use porthole_api::model::{Named, PluginInfo};
 use porthole_config::Name;
-use porthole_control::model::{Named, PluginInfo};
 use porthole_plugin_host::{Plugin, Runtime};
 
 use super::Context;

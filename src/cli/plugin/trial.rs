@@ -18,7 +18,7 @@ use http_body_util::{BodyExt, Full};
 use porthole_config::document::reword;
 use porthole_config::plugin::Setup;
 use porthole_config::{HostPattern, Secret};
-use porthole_plugin_host::{Body, BoxError, Exchange, Grant, Outcome, Surroundings};
+use porthole_plugin_host::{Body, BoxError, Exchange, Grant, HostServices, Outcome};
 use serde::Serialize;
 
 use crate::cli::output::Output;
@@ -160,7 +160,7 @@ impl Trial {
             placeholder: Some(PLACEHOLDER.into()),
             sandbox: "sample".into(),
             visitor: self.visitor.clone(),
-            surroundings: Arc::new(samples),
+            services: Arc::new(samples),
             ..Grant::new(&setup)
         })
     }
@@ -186,7 +186,7 @@ fn wasm(plugin: &Path) -> Result<Vec<u8>> {
     shipped.map_or_else(|| super::read(plugin), |wasm| Ok(wasm.into()))
 }
 
-impl Surroundings for Samples {
+impl HostServices for Samples {
     fn secret(&self, name: &str) -> Option<Secret> {
         self.secrets.secret(name)
     }

@@ -7,10 +7,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
 use clap::Args;
+use porthole_api::model::{NewForks, NewSandbox, SandboxChange, SleepChange};
 use porthole_config::link::{DeviceName, Link, Mac};
 use porthole_config::sandbox::{Driver, Hook, Mount};
 use porthole_config::{EnvName, Name, Period, Size};
-use porthole_control::model::{NewForks, NewSandbox, SandboxChange, SleepChange};
 
 use crate::cli::as_in_json;
 use crate::cli::values::{changes, pair};

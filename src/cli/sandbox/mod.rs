@@ -6,12 +6,12 @@ mod show;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use http::Method;
-use porthole_config::life::{Goal, Lease, State};
-use porthole_config::{Name, Period};
-use porthole_control::client::Client;
-use porthole_control::model::{
+use porthole_api::client::Client;
+use porthole_api::model::{
     Forks, Move, Named, NewLease, PAGE_OF_SANDBOXES, Sandbox, Selected, Selection, StateChange,
 };
+use porthole_config::life::{Goal, Lease, State};
+use porthole_config::{Name, Period};
 
 use self::flags::{Create, Fork, Set};
 use self::show::{details, list, summary};
@@ -145,7 +145,7 @@ impl Command {
             }
             Self::Show { name } => output.show(&client.call(Method::GET, &path(&name)).await?, details),
             Self::Output { name } => {
-                let command = ["cat", porthole_guest::COMMAND_LOG].map(String::from).into();
+                let command = ["cat", porthole_wire::helper::COMMAND_LOG].map(String::from).into();
                 let (status, text) =
                     client.exec(&name, command, futures_util::stream::empty()).await?.finish().await?;
                 anyhow::ensure!(status == 0, "{name} has no command");

@@ -2,14 +2,13 @@
 
 use std::fmt::Display;
 
+use porthole_api::model::Sandbox;
 use porthole_config::life::{Lease, Sleep};
 use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Mount;
 use porthole_config::{Name, Period};
-use porthole_control::model::Sandbox;
 
-use crate::cli::output::pairs;
-use crate::cli::output::{headed, or_dash, table};
+use crate::cli::output::{headed, or_dash, pairs, table};
 
 pub(super) fn summary(sandbox: &Sandbox) -> String {
     format!("{} is {}", sandbox.name, state(sandbox))

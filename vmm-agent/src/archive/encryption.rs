@@ -6,7 +6,7 @@ use std::iter::once;
 
 use age::{Decryptor, Encryptor, scrypt};
 use anyhow::{Context, Result};
-use porthole_wire::transit::ArchiveKey;
+use porthole_wire::migration::ArchiveKey;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_util::compat::{
     FuturesAsyncReadCompatExt, FuturesAsyncWriteCompatExt, TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt,

@@ -9,7 +9,7 @@ use std::pin::Pin;
 
 use anyhow::{Context, Result};
 use porthole_config::{SandboxId, settings};
-use porthole_wire::transit::Ticket;
+use porthole_wire::migration::MigrationId;
 use tokio::fs::{self, File};
 use tokio::io::{AsyncRead, BufReader};
 
@@ -36,10 +36,10 @@ impl Archive {
     pub(crate) async fn put(
         &self,
         id: &SandboxId,
-        ticket: &Ticket,
+        migration_id: &MigrationId,
         parcel: impl AsyncRead + Unpin,
     ) -> Result<()> {
-        let name = name(id, ticket);
+        let name = name(id, migration_id);
         let put = async {
             match self {
                 Self::Folder(folder) => {
@@ -58,9 +58,9 @@ impl Archive {
     pub(crate) async fn get(
         &self,
         id: &SandboxId,
-        ticket: &Ticket,
+        migration_id: &MigrationId,
     ) -> Result<Pin<Box<dyn AsyncRead + Send>>> {
-        let name = name(id, ticket);
+        let name = name(id, migration_id);
         let parcel: Result<Pin<Box<dyn AsyncRead + Send>>> = match self {
             Self::Folder(folder) => {
                 File::open(folder.join(&name)).await.map(|file| Box::pin(file) as _).map_err(Into::into)
@@ -71,8 +71,8 @@ impl Archive {
     }
 
     /// If it is there.
-    pub(crate) async fn delete(&self, id: &SandboxId, ticket: &Ticket) -> Result<()> {
-        let name = name(id, ticket);
+    pub(crate) async fn delete(&self, id: &SandboxId, migration_id: &MigrationId) -> Result<()> {
+        let name = name(id, migration_id);
         let deleted = match self {
             Self::Folder(folder) => match fs::remove_file(folder.join(&name)).await {
                 Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
@@ -84,6 +84,6 @@ impl Archive {
     }
 }
 
-fn name(id: &SandboxId, ticket: &Ticket) -> String {
-    format!("{id}-{ticket}.porthole")
+fn name(id: &SandboxId, migration_id: &MigrationId) -> String {
+    format!("{id}-{migration_id}.porthole")
 }

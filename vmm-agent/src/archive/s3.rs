@@ -11,7 +11,7 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use porthole_config::settings;
-use porthole_wire::tls::{HttpClient, http_client};
+use porthole_runtime::tls::{HttpClient, http_client};
 use rusty_s3::actions::CreateMultipartUpload;
 use rusty_s3::{Credentials, S3Action, UrlStyle};
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -78,7 +78,7 @@ impl Bucket {
         ensure!(
             finished.contains("<CompleteMultipartUploadResult"),
             "{}",
-            porthole_guest::printable(&finished)
+            porthole_wire::helper::printable(&finished)
         );
         upload.id = None;
         Ok(())
@@ -132,7 +132,7 @@ async fn text_of(answer: Response<Incoming>) -> Result<String> {
 
 /// The rest of a refusal can quote the signed request, and tenants read this.
 fn code_in(refusal: &str) -> String {
-    porthole_guest::printable(
+    porthole_wire::helper::printable(
         refusal.split_once("<Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default(),
     )
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use porthole_config::Size;
 use porthole_config::sandbox::{DEFAULT_PROCESS_DISK, MIN_DISK};
-use porthole_wire::has_one_user;
+use porthole_runtime::users::has_one_user;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use tokio::process::Command;
 use tokio::task::spawn_blocking;

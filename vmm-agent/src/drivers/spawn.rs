@@ -58,7 +58,7 @@ pub(super) async fn spawn(
     let Confinement { cgroup, limits, network, user, descriptors, unheard } = confinement;
     let (entrance, limits) = (cgroup.create()?, limits::apply(cgroup, limits)?);
     let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(folder)?);
-    let has_one_user = porthole_wire::has_one_user();
+    let has_one_user = porthole_runtime::users::has_one_user();
     let confine = move || {
         // SAFETY: this is the one thread of a child that is about to exec.
         unsafe { entrance.enter() }?;
@@ -137,6 +137,8 @@ impl Console {
         let telling = ["porthole-guest:", "Kernel panic"]
             .iter()
             .find_map(|mark| tail.lines().find(|line| line.contains(mark)));
-        porthole_guest::printable(telling.or(tail.trim().lines().last()).unwrap_or("it printed nothing"))
+        porthole_wire::helper::printable(
+            telling.or(tail.trim().lines().last()).unwrap_or("it printed nothing"),
+        )
     }
 }

@@ -1,8 +1,7 @@
 //! Hibernation for the `process` driver: the processes stay, frozen, and their memory goes to swap.
 
-use std::fs;
-use std::io;
 use std::os::fd::AsRawFd;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use porthole_wire::host::Refusal;

@@ -23,8 +23,8 @@ impl Guest {
     pub(crate) async fn perform(&self, action: Action) -> Result<()> {
         let definition = self.definition().await;
         match &action {
-            Action::Travel(ticket, before) => {
-                return self.travel(ticket.clone(), before.clone(), &definition).await;
+            Action::Travel(migration_id, before) => {
+                return self.travel(migration_id.clone(), before.clone(), &definition).await;
             }
             Action::Start | Action::Restore | Action::Stop => self.unstow().await?,
             _ => {}

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use porthole_config::Secret;
 use porthole_config::life::State;
 use porthole_config::sandbox::Hook;
-use porthole_guest::printable;
+use porthole_wire::helper::printable;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 use serde_json::json;
@@ -75,7 +75,7 @@ impl Guest {
         let request = Request::post(url).header(CONTENT_TYPE, "application/json").header("webhook-id", id);
         let request = request.header("webhook-timestamp", time).header("webhook-signature", signature);
 
-        let client = porthole_wire::tls::http_client(self.site.roots.client_config());
+        let client = porthole_runtime::tls::http_client(self.site.roots.client_config());
         let (head, body) = client.request(request.body(Full::new(Bytes::from(message)))?).await?.into_parts();
         if !head.status.is_success() {
             let body = Limited::new(body, MAX_REASON_BYTES)

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use porthole_guest::printable;
+use porthole_wire::helper::printable;
 use rustix::fs::{MemfdFlags, SealFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;

@@ -1,10 +1,10 @@
 //! A sandbox's things on this machine: its folder, record, slot and cgroup.
 
 mod actions;
+mod archive_record;
 mod external;
 mod hook;
 mod hook_program;
-mod stowage;
 mod travel;
 
 use std::fs::{self, File};
@@ -19,7 +19,7 @@ use jiff::Timestamp;
 use porthole_config::life::{Cause, State, Status};
 use porthole_config::{Port, SandboxId};
 use porthole_netd::Slot;
-use porthole_wire::tenure;
+use porthole_runtime::drain;
 use porthole_wire::watch::{Definition, Report};
 use tokio::net::TcpStream;
 use tokio::sync::{Mutex, Notify, watch};
@@ -158,10 +158,12 @@ impl Guest {
             self.save_soon();
         } else {
             let former = std::mem::replace(&mut record.definition, definition);
-            if let Some(stowage) = former.stowage.filter(|_| record.definition.stowage.is_none()) {
+            if let Some(archive_record) =
+                former.archive_record.filter(|_| record.definition.archive_record.is_none())
+            {
                 let guest = Arc::clone(self);
-                tokio::spawn(tenure::as_work(async move {
-                    guest.site.drop_from_archive(&guest.id, &stowage.ticket).await
+                tokio::spawn(drain::as_work(async move {
+                    guest.site.drop_from_archive(&guest.id, &archive_record.migration_id).await
                 }));
             }
             self.save_or_warn(&record).await;
@@ -187,7 +189,7 @@ impl Guest {
             return;
         }
         let guest = Arc::clone(self);
-        tokio::spawn(tenure::as_work(async move {
+        tokio::spawn(drain::as_work(async move {
             let _turn = TURN.lock().await;
             tokio::time::sleep(PAUSE_BETWEEN_SAVES).await;
             let record = guest.record.lock().await;
@@ -221,7 +223,14 @@ impl Guest {
 
     async fn last_use(&self) -> Timestamp {
         let kept = fs::metadata(self.folder.join(LAST_USE)).and_then(|file| file.modified());
-        let stowed = self.record.lock().await.definition.stowage.as_ref().map(|stowage| stowage.last_use);
+        let stowed = self
+            .record
+            .lock()
+            .await
+            .definition
+            .archive_record
+            .as_ref()
+            .map(|archive_record| archive_record.last_use);
         kept.ok().and_then(|time| time.try_into().ok()).or(stowed).unwrap_or_else(Timestamp::now)
     }
 

@@ -1,60 +1,68 @@
-//! A sandbox's transit, at either end. The rules are those of [`porthole_wire::transit`].
+//! A sandbox's transit, at either end. The rules are those of [`porthole_wire::migration`].
 
 use anyhow::{Context, Result, bail, ensure};
+use porthole_cluster::HostClients;
 use porthole_config::Name;
 use porthole_config::life::{State, Status};
-use porthole_wire::Hosts;
 use porthole_wire::host::{Refusal, Request};
-use porthole_wire::transit::{Leg, Ticket, Transit};
+use porthole_wire::migration::{Migration, MigrationId, MigrationSide};
 use porthole_wire::watch::{Definition, Report};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::Guest;
 use crate::drivers::{Driver, Launch, files, migration};
-use crate::helper;
 use crate::owner::refusal;
 use crate::parcel::{Item, Label, Packer, Unpacker};
-use crate::storage;
+use crate::{helper, storage};
 
 /// What control has last said of where a sandbox is to be.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Fate {
     Here,
-    Undecided(Ticket),
+    Undecided(MigrationId),
     /// Elsewhere, or nowhere.
     Gone,
 }
 
 impl Fate {
     pub(super) fn by(definition: &Definition) -> Self {
-        definition.transit.as_ref().map_or(Self::Here, |transit| Self::Undecided(transit.ticket.clone()))
+        definition
+            .migration
+            .as_ref()
+            .map_or(Self::Here, |migration| Self::Undecided(migration.migration_id.clone()))
     }
 }
 
 impl Guest {
     /// Fails only if the sandbox is not here afterwards. Otherwise the record has its status.
-    pub(super) async fn travel(&self, ticket: Ticket, before: Status, definition: &Definition) -> Result<()> {
-        let is_pledged = self.record.lock().await.pledge.as_ref() == Some(&ticket);
+    pub(super) async fn travel(
+        &self,
+        migration_id: MigrationId,
+        before: Status,
+        definition: &Definition,
+    ) -> Result<()> {
+        let is_pledged = self.record.lock().await.pledge.as_ref() == Some(&migration_id);
         if !is_pledged {
             self.amend(|record| record.status = before).await;
         }
-        let transit = definition.transit.as_ref().filter(|transit| transit.ticket == ticket);
-        let Some(leg) = transit.map(|transit| &transit.leg) else { return Ok(()) };
+        let migration =
+            definition.migration.as_ref().filter(|migration| migration.migration_id == migration_id);
+        let Some(side) = migration.map(|migration| &migration.side) else { return Ok(()) };
 
         let mut fate = self.fate.subscribe();
         tokio::select! {
             biased;
-            _ = fate.wait_for(|fate| *fate != Fate::Undecided(ticket.clone())) => {}
-            () = self.do_its_part(leg, &ticket, is_pledged, definition) => {}
+            _ = fate.wait_for(|fate| *fate != Fate::Undecided(migration_id.clone())) => {}
+            () = self.do_its_part(side, &migration_id, is_pledged, definition) => {}
         }
         self.serves_while_copied.send_replace(false);
-        self.site.dock.send_modify(|dock| _ = dock.remove(&ticket));
+        self.site.dock.send_modify(|dock| _ = dock.remove(&migration_id));
         if *self.fate.borrow() == Fate::Gone {
             self.erase().await?;
             bail!(Refusal::NoSandbox);
         }
-        if let Err(error) = self.go_on(definition, *leg == Leg::Arrival).await {
+        if let Err(error) = self.go_on(definition, *side == MigrationSide::Arrival).await {
             let is_saved = Driver::of(definition).is_some_and(|driver| driver.has_saved_memory(self));
             // A VMM that is still there has the only copy of the memory, and the next wake tries again.
             let state = if !is_saved && self.cgroup.is_populated() {
@@ -66,15 +74,16 @@ impl Guest {
             let failure = Some(format!("{error:#}"));
             self.amend(|record| record.status = Status { state, failure, ..record.status }).await;
         }
-        if *leg == Leg::ToArchive && self.site.archive().is_ok() {
-            self.site.drop_from_archive(&self.id, &ticket).await;
+        if *side == MigrationSide::ToArchive && self.site.archive().is_ok() {
+            self.site.drop_from_archive(&self.id, &migration_id).await;
         }
         Ok(())
     }
 
-    pub(crate) async fn is_expected_by(&self, ticket: &Ticket) -> bool {
+    pub(crate) async fn is_expected_by(&self, migration_id: &MigrationId) -> bool {
         let record = self.record.lock().await;
-        record.definition.transit == Some(Transit { ticket: ticket.clone(), leg: Leg::Arrival })
+        record.definition.migration
+            == Some(Migration { migration_id: migration_id.clone(), side: MigrationSide::Arrival })
             && !record.is_pledged()
     }
 
@@ -82,14 +91,18 @@ impl Guest {
     pub(crate) async fn awaits_decision(&self) -> bool {
         let record = self.record.lock().await;
         record.is_pledged()
-            || record.definition.transit.as_ref().is_some_and(|transit| transit.leg == Leg::Arrival)
+            || record
+                .definition
+                .migration
+                .as_ref()
+                .is_some_and(|migration| migration.side == MigrationSide::Arrival)
     }
 
     /// Since its pledge, this machine may have restarted, or the VMM may have ended.
-    pub(crate) async fn vouch(&self, ticket: &Ticket) -> Result<(), Refusal> {
+    pub(crate) async fn vouch(&self, migration_id: &MigrationId) -> Result<(), Refusal> {
         let record = self.record.lock().await;
         let has_memory = |driver: Driver| self.cgroup.is_populated() || driver.has_saved_memory(self);
-        let is_whole = record.pledge.as_ref() == Some(ticket)
+        let is_whole = record.pledge.as_ref() == Some(migration_id)
             && (!is_in_memory(record.status.state) || Driver::of(&record.definition).is_none_or(has_memory));
         is_whole
             .then_some(())
@@ -97,26 +110,38 @@ impl Guest {
     }
 
     /// Returns only where a source has failed before its pledge, and so needs no decision.
-    async fn do_its_part(&self, leg: &Leg, ticket: &Ticket, is_pledged: bool, definition: &Definition) {
+    async fn do_its_part(
+        &self,
+        side: &MigrationSide,
+        migration_id: &MigrationId,
+        is_pledged: bool,
+        definition: &Definition,
+    ) {
         // Kept open after a failure, so that control hears the reason from here, and not the echo from the source.
         let mut source = None;
-        let outcome = match leg {
+        let outcome = match side {
             _ if is_pledged => Ok(()),
-            Leg::ToHost(host) => self.leave_for(host, ticket, definition).await,
-            Leg::ToArchive => self.stow(ticket).await,
-            Leg::Arrival => {
-                self.arrive(source.insert(self.site.delivery(ticket).await), ticket, definition).await
+            MigrationSide::ToHost(host) => self.leave_for(host, migration_id, definition).await,
+            MigrationSide::ToArchive => self.stow(migration_id).await,
+            MigrationSide::Arrival => {
+                self.arrive(source.insert(self.site.delivery(migration_id).await), migration_id, definition)
+                    .await
             }
         };
-        let (id, ticket) = (self.id.clone(), ticket.clone());
-        let is_free = outcome.is_err() && *leg != Leg::Arrival;
+        let (id, migration_id) = (self.id.clone(), migration_id.clone());
+        let is_free = outcome.is_err() && *side != MigrationSide::Arrival;
         let word = match outcome {
-            Ok(()) if *leg == Leg::Arrival => None,
+            Ok(()) if *side == MigrationSide::Arrival => None,
             Ok(()) => {
-                let is_encrypted = self.record.lock().await.encrypted.as_ref() == Some(&ticket);
-                Some(Report::LetGo { id, ticket, last_use: self.last_use().await, is_encrypted })
+                let is_encrypted = self.record.lock().await.encrypted.as_ref() == Some(&migration_id);
+                Some(Report::MigrationPrepared {
+                    id,
+                    migration_id,
+                    last_use: self.last_use().await,
+                    is_encrypted,
+                })
             }
-            Err(error) => Some(Report::Stranded { id, ticket, reason: refusal(error) }),
+            Err(error) => Some(Report::MigrationFailed { id, migration_id, reason: refusal(error) }),
         };
         self.word.send_replace(word.clone());
         if let Some(word) = word {
@@ -127,11 +152,18 @@ impl Guest {
         }
     }
 
-    async fn leave_for(&self, host: &Name, ticket: &Ticket, definition: &Definition) -> Result<()> {
+    async fn leave_for(
+        &self,
+        host: &Name,
+        migration_id: &MigrationId,
+        definition: &Definition,
+    ) -> Result<()> {
         self.unstow().await?;
-        let hosts =
-            Hosts::new(Some(self.site.membership.clone().context("this host is in no cluster")?), |_, _| {});
-        let dialled = hosts.link(host).dial(&self.id, Request::Deliver(ticket.clone())).await;
+        let hosts = HostClients::new(
+            Some(self.site.membership.clone().context("this host is in no cluster")?),
+            |_, _| {},
+        );
+        let dialled = hosts.link(host).dial(&self.id, Request::Deliver(migration_id.clone())).await;
         let mut destination =
             dialled.map_err(|refusal| Refusal::Failed(format!("cannot reach {host}: {refusal}")))?;
 
@@ -161,10 +193,15 @@ impl Guest {
             // Nothing here can stop the platform's guest, but it can be cut off.
             self.clear().await?;
         }
-        self.pledge(ticket).await
+        self.pledge(migration_id).await
     }
 
-    async fn arrive(&self, source: &mut UnixStream, ticket: &Ticket, definition: &Definition) -> Result<()> {
+    async fn arrive(
+        &self,
+        source: &mut UnixStream,
+        migration_id: &MigrationId,
+        definition: &Definition,
+    ) -> Result<()> {
         let unpacker = &mut Unpacker(source);
         let (label, next) = self.unpack(unpacker).await?;
         let driver = Driver::of(definition);
@@ -190,7 +227,7 @@ impl Guest {
             (record.status, record.leases, record.booted) = (label.status, label.leases, true)
         })
         .await;
-        self.pledge(ticket).await?;
+        self.pledge(migration_id).await?;
         Ok(source.write_u8(0).await?)
     }
 
@@ -223,9 +260,9 @@ impl Guest {
         if state == State::Paused { driver.pause(self).await } else { Ok(()) }
     }
 
-    pub(super) async fn pledge(&self, ticket: &Ticket) -> Result<()> {
+    pub(super) async fn pledge(&self, migration_id: &MigrationId) -> Result<()> {
         let mut record = self.record.lock().await;
-        record.pledge = Some(ticket.clone());
+        record.pledge = Some(migration_id.clone());
         // Otherwise a later save would keep the pledge of a sandbox that has gone on here.
         record.save(&self.folder).await.inspect_err(|_| record.pledge = None)
     }

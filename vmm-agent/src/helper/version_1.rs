@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
-use porthole_guest::{Frame, Job, Request, Task};
 use porthole_netd::Slot;
+use porthole_wire::helper::{Frame, Job, Request, Task};
 use porthole_wire::watch::Definition;
 use tokio::net::TcpStream;
 use tokio::time::timeout;

@@ -12,16 +12,16 @@ use jiff::Timestamp;
 use porthole_config::life::{Cause, Goal, Limits, State, Status, Use};
 use porthole_config::{Name, SnapshotId};
 use porthole_wire::host::{Refusal, Uses};
-use porthole_wire::transit::Ticket;
+use porthole_wire::migration::MigrationId;
 
 use self::idleness::Timer;
 pub(crate) use self::idleness::{Idleness, Rules};
 
 /// How long a closed port is taken for a server that is still coming up.
-const PATIENCE_AFTER_START: Duration = Duration::from_secs(5);
+const TIMEOUT_AFTER_START: Duration = Duration::from_secs(5);
 /// The same where a visitor caused the start, and would rather wait than reload.
-const PATIENCE_AFTER_COLD_WAKE: Duration = Duration::from_secs(30);
-const PATIENCE_AFTER_WAKE: Duration = Duration::from_secs(10);
+const TIMEOUT_AFTER_COLD_WAKE: Duration = Duration::from_secs(30);
+const TIMEOUT_AFTER_WAKE: Duration = Duration::from_secs(10);
 /// For the roles and the CPU's meter to say what went on while no host was there.
 const GRACE_AFTER_ADOPTION: Duration = Duration::from_millis(1250);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(30);
@@ -37,7 +37,7 @@ pub(crate) enum Ask {
     /// The platform has brought its guest there by itself.
     Follow(Goal),
     Snapshot(SnapshotId),
-    Travel(Ticket),
+    Travel(MigrationId),
     Delete,
 }
 
@@ -54,7 +54,7 @@ pub(crate) enum Action {
     Follow(Goal),
     Snapshot(SnapshotId),
     /// From this status. It lasts until control has decided, and fails if the sandbox has left.
-    Travel(Ticket, Status),
+    Travel(MigrationId, Status),
     Stop,
     Delete,
 }
@@ -196,7 +196,7 @@ impl<T> Lifecycle<T> {
             Event::Travelled(status, idleness) => {
                 (self.work, self.status) = (None, status);
                 if let Some(idleness) = idleness {
-                    (self.idleness, self.patient_until) = (*idleness, Some(now + PATIENCE_AFTER_WAKE));
+                    (self.idleness, self.patient_until) = (*idleness, Some(now + TIMEOUT_AFTER_WAKE));
                 }
                 self.answer_first(Ok(()), &mut effects);
             }
@@ -238,7 +238,9 @@ impl<T> Lifecycle<T> {
             Ask::Rouse if matches!(state, Stopped | Failed) => return Err(Refusal::Asleep),
             Ask::Wake | Ask::Rouse => self.may_wake().map(|()| Goal::Running)?,
             Ask::Reach(goal) => *goal,
-            Ask::Travel(ticket) => return Ok(Some(Action::Travel(ticket.clone(), self.status.clone()))),
+            Ask::Travel(migration_id) => {
+                return Ok(Some(Action::Travel(migration_id.clone(), self.status.clone())));
+            }
             Ask::Follow(goal) => return Ok((state != State::from(*goal)).then_some(Action::Follow(*goal))),
             Ask::Snapshot(id) => match state {
                 Running | Paused => return Ok(Some(Action::Snapshot(id.clone()))),
@@ -334,12 +336,12 @@ impl<T> Lifecycle<T> {
         match action {
             Action::Start | Action::Resume | Action::Restore | Action::Follow(Goal::Running) => {
                 let by_traffic = self.status.cause == Cause::Traffic;
-                let patience = match (action, by_traffic) {
-                    (Action::Start, true) => Some(PATIENCE_AFTER_COLD_WAKE),
-                    (Action::Start | Action::Follow(_), false) => Some(PATIENCE_AFTER_START),
-                    _ => by_traffic.then_some(PATIENCE_AFTER_WAKE),
+                let time_limit = match (action, by_traffic) {
+                    (Action::Start, true) => Some(TIMEOUT_AFTER_COLD_WAKE),
+                    (Action::Start | Action::Follow(_), false) => Some(TIMEOUT_AFTER_START),
+                    _ => by_traffic.then_some(TIMEOUT_AFTER_WAKE),
                 };
-                self.patient_until = self.patient_until.max(patience.map(|patience| now + patience));
+                self.patient_until = self.patient_until.max(time_limit.map(|time_limit| now + time_limit));
                 self.status.wakes += u64::from(by_traffic);
                 self.status.state = State::Running;
                 self.idleness.note(Use::Start, now);

@@ -52,14 +52,14 @@ struct Model {
     now: u64,
     /// The last use for certain, and the last moment from which a timer can be counting.
     used: u64,
-    stirred: u64,
+    unreported: u64,
     lease: Option<u64>,
 }
 
 impl Model {
     fn play(&mut self, next: Move, sandbox: &mut Lifecycle<usize>) -> Option<Event<usize>> {
         if !matches!(next, Move::Wait(_)) {
-            self.stirred = self.stirred.max(self.now);
+            self.unreported = self.unreported.max(self.now);
         }
         Some(match next {
             Move::Ask(ask) => {
@@ -125,7 +125,7 @@ impl Model {
                     }
                     _ => {}
                 }
-                self.stirred = self.stirred.max(self.now + RETRY_AFTER_FAILURE.as_secs());
+                self.unreported = self.unreported.max(self.now + RETRY_AFTER_FAILURE.as_secs());
                 Event::Finished(Err(refusal))
             }
             Move::Vanish
@@ -206,7 +206,7 @@ impl Model {
         let Sleep { pause_after, hibernate_after, stop_after, .. } = self.rules.sleep;
         let depth = self.guest.filter(|_| self.under_way.is_none()).map_or(3, |guest| guest as usize);
         assert!(
-            !self.is_idle_for(&[pause_after, hibernate_after, stop_after][depth..], self.stirred),
+            !self.is_idle_for(&[pause_after, hibernate_after, stop_after][depth..], self.unreported),
             "{self:?}"
         );
     }
@@ -242,7 +242,7 @@ proptest! {
         let mut sandbox = under(Sleep::default(), State::Stopped);
         let rules = *sandbox.idleness().rules();
         let mut model =
-            Model { guest: Some(Goal::Stopped), under_way: None, asks: Vec::new(), rules, now: 0, used: 0, stirred: 0, lease: None };
+            Model { guest: Some(Goal::Stopped), under_way: None, asks: Vec::new(), rules, now: 0, used: 0, unreported: 0, lease: None };
         for next in moves.into_iter().chain(vec![Move::Succeed; 250]) {
             if let Some(event) = model.play(next, &mut sandbox) {
                 sandbox.handle(event, at(model.now)).into_iter().for_each(|effect| model.check(effect));

@@ -74,7 +74,7 @@ fn held_visitors_fail_together_and_a_lack_of_room_harms_nothing() {
 
 #[test]
 fn a_wake_by_a_visitor_waits_longer_for_the_port() {
-    for (state, ask, patience) in [
+    for (state, ask, time_limit) in [
         (State::Stopped, Ask::Wake, Some(at(30))),
         (State::Stopped, Ask::Reach(Goal::Running), Some(at(5))),
         (State::Hibernated, Ask::Wake, Some(at(10))),
@@ -83,7 +83,7 @@ fn a_wake_by_a_visitor_waits_longer_for_the_port() {
         let mut sandbox = in_state(state);
         sandbox.ask(ask, 0);
         sandbox.finish(Ok(()));
-        assert_eq!(sandbox.patient_until(), patience);
+        assert_eq!(sandbox.patient_until(), time_limit);
     }
 }
 

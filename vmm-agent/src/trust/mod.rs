@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use porthole_guest::{GatewayRoot, Trust};
+use porthole_wire::helper::{GatewayRoot, Trust};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
@@ -37,7 +37,7 @@ impl Roots {
     pub(crate) fn client_config(&self) -> rustls::ClientConfig {
         let mut store = rustls::RootCertStore::empty();
         store.add_parsable_certificates(self.0.iter().cloned());
-        porthole_wire::tls::client_config(store)
+        porthole_runtime::tls::client_config(store)
     }
 
     pub(crate) fn with(&self, interception_root: &str) -> Trust {

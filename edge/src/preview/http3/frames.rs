@@ -5,7 +5,7 @@
 
 use bytes::{Buf, Bytes};
 
-use crate::forward::MAX_HEAD_BYTES;
+use crate::proxy::MAX_HEAD_BYTES;
 
 const DATA_FRAME: u64 = 0;
 const CONTROL_STREAM: u64 = 0;

@@ -17,7 +17,7 @@ use http::header::CONTENT_LENGTH;
 use http::{Method, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
-use porthole_wire::tenure;
+use porthole_runtime::drain;
 use quinn::crypto::rustls::QuicServerConfig;
 use quinn::{Endpoint, EndpointConfig, Incoming, TokioRuntime, TransportConfig, VarInt};
 use tokio::task::JoinSet;
@@ -29,7 +29,7 @@ use self::transport::Cancellation;
 use super::listeners::OPENING_TIMEOUT;
 use super::visit::Client;
 use super::{Shared, handler};
-use crate::forward::{
+use crate::proxy::{
     self, Asked, Body, BoxError, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PARTING_GRACE, Resets,
 };
 
@@ -65,7 +65,7 @@ pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
                 continue;
             }
             let (worker, shared) = (shared.workers.next(), Arc::clone(&shared));
-            worker.spawn(tenure::as_work(async move {
+            worker.spawn(drain::as_work(async move {
                 if let Err(error) = converse(incoming, shared).await {
                     tracing::debug!(%error, "an HTTP/3 connection ended");
                 }
@@ -73,7 +73,7 @@ pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
         }
     };
     let drain = async {
-        tenure::retirement().await;
+        drain::draining().await;
         // Newcomers come here until the successor has begun.
         tokio::time::sleep(PARTING_GRACE).await;
         endpoint.wait_idle().await;
@@ -103,15 +103,15 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
     let mut connection = server.max_field_section_size(MAX_HEAD_BYTES as u64).build(transport).await?;
 
     // Requests end with their connection.
-    let (mut requests, mut patience, mut retirement) =
-        (JoinSet::new(), HEAD_TIMEOUT, std::pin::pin!(tenure::retirement()));
+    let (mut requests, mut time_limit, mut draining) =
+        (JoinSet::new(), HEAD_TIMEOUT, std::pin::pin!(drain::draining()));
     let mut has_sent_go_away = false;
     loop {
         tokio::select! {
             accepted = connection.accept() => match accepted? {
                 Some(request) => {
                     // Not before a request, since a client may fail the one that it is about to send.
-                    if tenure::is_retiring() && !std::mem::replace(&mut has_sent_go_away, true) {
+                    if drain::is_draining() && !std::mem::replace(&mut has_sent_go_away, true) {
                         // Requests that are already on their way are still served.
                         connection.shutdown(MAX_STREAMS as usize).await?;
                     }
@@ -125,8 +125,8 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
                 quic.close(EXCESSIVE_LOAD, b"too many requests were cancelled");
                 return Ok(());
             }
-            () = &mut retirement, if patience == HEAD_TIMEOUT => patience = PARTING_GRACE,
-            () = tokio::time::sleep(patience), if requests.is_empty() => return Ok(()),
+            () = &mut draining, if time_limit == HEAD_TIMEOUT => time_limit = PARTING_GRACE,
+            () = tokio::time::sleep(time_limit), if requests.is_empty() => return Ok(()),
         }
     }
 }
@@ -152,11 +152,11 @@ async fn answer(
             let is_head = request.method() == Method::HEAD;
             let response = handler::answer(shared, client, request.map(|()| body)).await;
             asked.answered();
-            send(response.map(|body| if is_head { forward::empty() } else { body }), &mut download).await
+            send(response.map(|body| if is_head { proxy::empty() } else { body }), &mut download).await
         });
         tokio::select! {
             biased;
-            outcome = forward::interruptible(exchange) => matches!(outcome, Some(Ok(()))),
+            outcome = proxy::interruptible(exchange) => matches!(outcome, Some(Ok(()))),
             () = cancellation => false,
         }
     };
@@ -174,7 +174,7 @@ async fn receive(request: &Request<()>, mut upload: Upload) -> Result<Body, BoxE
     {
         first = timeout(HEAD_TIMEOUT, next_frame(&mut upload)).await??;
         if first.is_none() {
-            return Ok(forward::empty());
+            return Ok(proxy::empty());
         }
     }
     let is_over = first.as_ref().is_some_and(Frame::is_trailers);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use quinn::{Connection, TransportConfig};
 
-use crate::forward::{CONNECTION_WINDOW, MAX_STREAMS};
+use crate::proxy::{CONNECTION_WINDOW, MAX_STREAMS};
 
 const STREAMS: u32 = 16;
 const WINDOW: u32 = 1 << 20;

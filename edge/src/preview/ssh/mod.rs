@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use self::backlog::Backlog;
 use super::access::{self, Grant, Pass};
 use super::{Shared, door};
-use crate::forward::{self, Cord, Entry, Far, Socket};
+use crate::proxy::{self, Cord, Entry, Far, Socket};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_CHANNELS: usize = 256;
@@ -238,9 +238,9 @@ async fn forward_port(channel: Channel<Msg>, reply: ChannelOpenHandle, login: Ar
     };
     reply.accept().await;
     let (ours, theirs) = tokio::io::duplex(backlog::BUFFER_BYTES);
-    let pulse = Arc::clone(login.grant.door().pulse());
+    let activity = Arc::clone(login.grant.door().activity());
     tokio::join!(login.backlog.join(channel, theirs), async {
-        drop(forward::carry(guest, ours, Far::Visitor, pulse).await)
+        drop(proxy::carry(guest, ours, Far::Visitor, activity).await)
     });
 }
 

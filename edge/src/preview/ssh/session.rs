@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use porthole_cluster::Activity;
 use porthole_config::life::Use;
 use porthole_config::sandbox::check_arguments;
-use porthole_guest::{Frame, Job, Task, Terminal, WindowSize};
-use porthole_wire::Pulse;
+use porthole_wire::helper::{Frame, Job, Task, Terminal, WindowSize};
 use russh::server::Msg;
 use russh::{Channel, ChannelMsg, ChannelWriteHalf};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
@@ -48,17 +48,17 @@ async fn run(
         Ok(job) => job,
         Err(reason) => return Some(Err(reason)),
     };
-    let pulse = login.grant.door().pulse();
+    let activity = login.grant.door().activity();
     // Something that waits for its user lets the sandbox sleep, and the next key wakes it.
     let waits_for_user = matches!((&job.task, &job.terminal), (Task::Sftp, _) | (Task::Shell(None), Some(_)));
-    let _running = (!waits_for_user).then(|| pulse.hold(Use::Exec));
+    let _running = (!waits_for_user).then(|| activity.hold(Use::Exec));
     let (from_helper, to_helper) = match door::run(&login.shared, &login.grant, job).await {
         Ok(helper) => tokio::io::split(helper),
         Err(failure) => return Some(Err(format!("{}. {}", failure.code.describe().2, failure.detail))),
     };
     tokio::select! {
-        () = pass_input(inbox, to_helper, pulse) => None,
-        ended = pass_output(BufReader::new(from_helper), output, login, pulse) => ended,
+        () = pass_input(inbox, to_helper, activity) => None,
+        ended = pass_output(BufReader::new(from_helper), output, login, activity) => ended,
     }
 }
 
@@ -88,7 +88,7 @@ async fn read_job(inbox: &mut Inbox<'_>) -> Option<Result<Job, String>> {
 }
 
 /// Returns when the channel is closed. A helper that takes no more input may still have output.
-async fn pass_input(mut inbox: Inbox<'_>, mut helper: impl AsyncWrite + Unpin, pulse: &Arc<Pulse>) {
+async fn pass_input(mut inbox: Inbox<'_>, mut helper: impl AsyncWrite + Unpin, activity: &Arc<Activity>) {
     while let Some((message, _share)) = inbox.recv().await {
         let frame = match message {
             ChannelMsg::Data { data } if !data.is_empty() => Frame::Stdin(data.into()),
@@ -99,7 +99,7 @@ async fn pass_input(mut inbox: Inbox<'_>, mut helper: impl AsyncWrite + Unpin, p
             ChannelMsg::Close => return,
             _ => continue,
         };
-        pulse.rouse(Use::Stream);
+        activity.mark_and_wake(Use::Stream);
         let _ = helper.write_all(&frame.encode()).await;
     }
 }
@@ -108,11 +108,11 @@ async fn pass_output(
     mut helper: impl AsyncRead + Unpin,
     output: &ChannelWriteHalf<Msg>,
     login: &Login,
-    pulse: &Arc<Pulse>,
+    activity: &Arc<Activity>,
 ) -> Option<Result<u8, String>> {
     loop {
         let frame = Frame::from_guest(&mut helper).await;
-        pulse.stir(Use::Stream);
+        activity.mark(Use::Stream);
         match frame {
             Ok(Frame::Stdout(bytes)) => login.backlog.send(output.data_bytes(bytes)).await.ok()?,
             Ok(Frame::Stderr(bytes)) => {

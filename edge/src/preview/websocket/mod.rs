@@ -6,22 +6,25 @@ mod frames;
 use std::io;
 use std::sync::Arc;
 
+use porthole_cluster::Activity;
 use porthole_config::life::Use;
-use porthole_wire::Pulse;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Mutex;
 
 use self::frames::{CLOSE, PONG, Piece, Scanner};
-use crate::forward::{TunnelClient, next_chunk};
+use crate::proxy::{TunnelClient, next_chunk};
 
 pub(super) async fn carry(
     guest: impl AsyncRead + AsyncWrite,
     visitor: impl AsyncRead + AsyncWrite + Unpin,
-    pulse: Arc<Pulse>,
+    activity: Arc<Activity>,
 ) -> io::Result<()> {
     let ((from_guest, to_guest), visitor) = (tokio::io::split(guest), &TunnelClient::new(visitor));
-    let socket =
-        WebSocket { pulse, outward: Mutex::new((visitor, Scanner::default())), last_beat: Mutex::default() };
+    let socket = WebSocket {
+        activity,
+        outward: Mutex::new((visitor, Scanner::default())),
+        last_beat: Mutex::default(),
+    };
     let both_ways =
         async { tokio::try_join!(socket.pass_in(visitor, to_guest), socket.pass_out(from_guest)) };
     // A visitor's FIN may be queued behind what the guest does not read, but a closed socket answers data with a
@@ -40,7 +43,7 @@ pub(super) async fn carry(
 }
 
 struct WebSocket<W> {
-    pulse: Arc<Pulse>,
+    activity: Arc<Activity>,
     outward: Mutex<(W, Scanner)>,
     /// The visitor's last heartbeat that reached the guest, and the frame that answered it.
     last_beat: Mutex<Option<Beat>>,
@@ -63,7 +66,7 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
             let (length @ 1.., mut passed, mut scanned) = (buffer.len(), 0, 0) else { break };
             while scanned < length {
                 let (piece, size) = scanner.next(&buffer[scanned..length]);
-                if self.pulse.is_asleep() && self.stand_in(&piece).await? {
+                if self.activity.is_asleep() && self.synthetic_address(&piece).await? {
                     // The guest learns of a close when it next wakes.
                     let is_close = matches!(piece, Piece::Close(_));
                     guest.write_all(&buffer[passed..if is_close { scanned + size } else { scanned }]).await?;
@@ -87,12 +90,12 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
         }
         guest.shutdown().await?;
         // A guest that sleeps will not close its side.
-        if self.pulse.is_asleep() { Err(io::ErrorKind::ConnectionAborted.into()) } else { Ok(()) }
+        if self.activity.is_asleep() { Err(io::ErrorKind::ConnectionAborted.into()) } else { Ok(()) }
     }
 
     async fn note_inward(&self, piece: Piece) {
-        if piece == Piece::Data || self.pulse.is_asleep() {
-            self.pulse.rouse(Use::Stream);
+        if piece == Piece::Data || self.activity.is_asleep() {
+            self.activity.mark_and_wake(Use::Stream);
         }
         if let Piece::Heartbeat(text) = piece {
             *self.last_beat.lock().await = Some(Beat { text, answer: None });
@@ -100,7 +103,7 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
     }
 
     /// Answers for the guest, if it is known what that would say.
-    async fn stand_in(&self, piece: &Piece) -> io::Result<bool> {
+    async fn synthetic_address(&self, piece: &Piece) -> io::Result<bool> {
         let answer = match piece {
             Piece::Data => return Ok(false),
             Piece::Pong => return Ok(true),
@@ -136,7 +139,7 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
             while !rest.is_empty() {
                 let (piece, size) = scanner.next(rest);
                 match piece {
-                    Piece::Data => self.pulse.stir(Use::Stream),
+                    Piece::Data => self.activity.mark(Use::Stream),
                     Piece::Heartbeat(_) => {
                         if let Some(Beat { answer: answer @ None, .. }) = &mut *self.last_beat.lock().await {
                             *answer = Some(rest[..size].into());

@@ -10,7 +10,7 @@ use super::porthole::plugin::cache::Host;
 
 impl Call {
     async fn hold(&mut self, turn: OwnedMutexGuard<()>) {
-        self.locks = self.exchange.grant.surroundings.lock_secrets().await;
+        self.locks = self.exchange.grant.services.lock_secrets().await;
         self.locks.push(Box::new(turn));
     }
 }
@@ -18,12 +18,12 @@ impl Call {
 impl Host for Call {
     fn get(&mut self, key: String) -> Option<Vec<u8>> {
         let grant = &self.exchange.grant;
-        grant.memory.get(&key, grant.surroundings.now())
+        grant.memory.get(&key, grant.services.now())
     }
 
     fn set(&mut self, key: String, value: Vec<u8>, seconds: u32) -> Result<(), String> {
         let grant = &self.exchange.grant;
-        grant.memory.set(key, value, grant.surroundings.now(), Duration::from_secs(seconds.into()))
+        grant.memory.set(key, value, grant.services.now(), Duration::from_secs(seconds.into()))
     }
 
     async fn lock(&mut self) {

@@ -91,7 +91,7 @@ impl Host for Call {
             .map_err(|_| "that is no method")?;
         *request.headers_mut() = header_map(headers)?;
         request.headers().iter().for_each(|(name, value)| self.hide_credentials(name, value));
-        let (head, body) = self.exchange.grant.surroundings.fetch(request).await?.into_parts();
+        let (head, body) = self.exchange.grant.services.fetch(request).await?.into_parts();
         Ok(Message { status: head.status.as_u16(), headers: fields(&head.headers), body: body.into() })
     }
 }

@@ -52,7 +52,7 @@ impl Host for Call {
         } else if !(1..=MAX_VALUE_BYTES).contains(&value.expose().len()) {
             return Err(format!("a secret has 1 to {MAX_VALUE_BYTES} bytes"));
         }
-        grant.surroundings.store(&name, value).await
+        grant.services.store(&name, value).await
     }
 
     fn conceal(&mut self, value: String) {
@@ -78,7 +78,7 @@ impl Host for Call {
     fn now(&mut self) -> u64 {
         self.exchange
             .grant
-            .surroundings
+            .services
             .now()
             .duration_since(SystemTime::UNIX_EPOCH)
             .map_or(0, |since| since.as_millis() as u64)

@@ -38,7 +38,7 @@ fn grant(rest: &str, secrets: &[(&str, &str)]) -> Grant {
     let policy = Policy::link(&Document { file: "p.toml".into(), text }, |_| None).unwrap();
     let secrets: HashMap<_, _> =
         secrets.iter().map(|(name, value)| (name.to_string(), Secret::new(value.to_string()))).collect();
-    Grant { surroundings: Arc::new(secrets), ..Grant::of(policy.injections().next().unwrap()) }
+    Grant { services: Arc::new(secrets), ..Grant::of(policy.injections().next().unwrap()) }
 }
 
 fn request(line: &str, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Request<Body> {

@@ -12,9 +12,9 @@ const INEXPRESSIBLE: [&str; 3] =
 const SUITE_TIME: (&str, u64) = ("2015-08-30T12:36:00Z", 1_440_938_160);
 const AS_THE_GUEST_SIGNS: &str = "AWS4-HMAC-SHA256 Credential=porthole-placeholder-a/20010101/us-east-1/SERVICE/aws4_request, SignedHeaders=HEADERS, Signature=0";
 
-struct AtSuiteTime(Arc<dyn Surroundings>);
+struct AtSuiteTime(Arc<dyn HostServices>);
 
-impl Surroundings for AtSuiteTime {
+impl HostServices for AtSuiteTime {
     fn secret(&self, name: &str) -> Option<Secret> {
         self.0.secret(name)
     }
@@ -65,7 +65,7 @@ async fn it_passes_amazons_suite() {
             context["omit_session_token"] != true
         );
         let grant = grant(&config, &secrets);
-        let grant = Grant { surroundings: Arc::new(AtSuiteTime(Arc::clone(&grant.surroundings))), ..grant };
+        let grant = Grant { services: Arc::new(AtSuiteTime(Arc::clone(&grant.services))), ..grant };
         let line = head.lines().next().unwrap().trim_end_matches(" HTTP/1.1");
         let sent =
             forwarded(&Exchange::new(plugin("aws-sigv4"), grant), request(line, &headers, body.to_owned()))

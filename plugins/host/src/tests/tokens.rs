@@ -1,4 +1,5 @@
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
@@ -15,7 +16,7 @@ struct Endpoint {
     is_down: AtomicBool,
 }
 
-impl Surroundings for Endpoint {
+impl HostServices for Endpoint {
     fn secret(&self, _: &str) -> Option<Secret> {
         Some(Secret::new("hush-hush".into()))
     }
@@ -57,7 +58,7 @@ async fn a_token_is_kept_renewed_early_and_used_to_its_end_if_it_cannot_be() {
         endpoint.is_down.store(is_down, Relaxed);
         let grant = Grant {
             memory: Arc::clone(&memory),
-            surroundings: endpoint.clone(),
+            services: endpoint.clone(),
             ..grant(rest, &[("client_secret", "")])
         };
         let exchange = Exchange::new(plugin("oauth2"), grant);

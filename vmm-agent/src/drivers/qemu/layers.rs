@@ -76,7 +76,7 @@ impl Disk {
             Some(
                 found["error"]
                     .as_str()
-                    .map_or(Ok(()), |reason| Err(anyhow!(porthole_guest::printable(reason)))),
+                    .map_or(Ok(()), |reason| Err(anyhow!(porthole_wire::helper::printable(reason)))),
             )
         };
         let merged = monitor.until("query-jobs", conclude).await;

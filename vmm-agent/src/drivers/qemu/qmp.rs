@@ -100,7 +100,7 @@ impl Monitor {
             let mut message: Value = serde_json::from_str(&line)?;
             match message["error"]["desc"].as_str() {
                 _ if message["id"] != self.last_id => {}
-                Some(reason) => bail!("{}", porthole_guest::printable(reason)),
+                Some(reason) => bail!("{}", porthole_wire::helper::printable(reason)),
                 None => return Ok(message["return"].take()),
             }
         }

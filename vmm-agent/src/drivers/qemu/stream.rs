@@ -93,8 +93,9 @@ pub(super) async fn await_migration(monitor: &mut Monitor, stages: &[&str]) -> R
 pub(super) fn reached(migration: &Value, stages: &[&str]) -> Option<Result<()>> {
     match migration["status"].as_str()? {
         "failed" | "cancelled" => {
-            let reason =
-                porthole_guest::printable(migration["error-desc"].as_str().unwrap_or("it was cancelled"));
+            let reason = porthole_wire::helper::printable(
+                migration["error-desc"].as_str().unwrap_or("it was cancelled"),
+            );
             Some(Err(anyhow!("cannot copy the VM's state: {reason}")))
         }
         stage => stages.contains(&stage).then_some(Ok(())),

@@ -68,7 +68,7 @@ impl Call {
             .to_bytes();
         ensure!(
             head.status.is_success(),
-            Declined(head.status, porthole_guest::printable(&String::from_utf8_lossy(&body)))
+            Declined(head.status, porthole_wire::helper::printable(&String::from_utf8_lossy(&body)))
         );
         Ok(serde_json::from_slice(&body).unwrap_or_default())
     }

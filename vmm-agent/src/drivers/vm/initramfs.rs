@@ -1,9 +1,8 @@
 //! The archive that a VM boots from: the helper as `/init`, and the image's kernel modules. It is made
 //! at each start, so that a VM always has the helper of the running release.
 
-use std::fs;
-use std::io;
 use std::path::Path;
+use std::{fs, io};
 
 use crate::site::HELPER;
 

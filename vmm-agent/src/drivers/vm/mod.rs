@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use porthole_config::Size;
 use porthole_config::sandbox::DEFAULT_VM_MEMORY;
-use porthole_wire::write_atomically;
+use porthole_runtime::write_atomically;
 use rustix::thread::Gid;
 use serde::{Deserialize, Serialize};
 

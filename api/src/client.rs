@@ -1,0 +1,292 @@
+//! A client of the HTTP API.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD as BASE64;
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{Method, Request, Response, Uri};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use porthole_config::address::is_this_machine;
+use porthole_config::{Name, Secret};
+use porthole_runtime::{StateDir, tls};
+use porthole_wire::Role;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio_util::io::ReaderStream;
+
+use crate::json_stream::{JsonStream, line};
+use crate::model::{
+    Applied, BackupQuery, Exec, ExecEvent, ExecInput, PluginInfo, Problem, RECOVERABLE_HEADER,
+    RECOVERY_KEY_HEADER, RestoreQuery, Restored, TENANT_HEADER,
+};
+
+const MAX_COLLECTED_BYTES: usize = 16 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Body = UnsyncBoxBody<Bytes, io::Error>;
+
+#[derive(Clone)]
+enum Transport {
+    Plain(hyper_util::client::legacy::Client<HttpConnector, Body>),
+    Tls(hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Body>),
+}
+
+#[derive(Clone)]
+pub struct Client {
+    url: String,
+    key: Secret,
+    tenant: Option<Name>,
+    transport: Transport,
+}
+
+impl Client {
+    /// `roots` are PEM files, trusted beside the system's roots.
+    pub fn remote(url: &str, key: Secret, roots: &[PathBuf]) -> Result<Self> {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        let builder = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
+        let transport = match url.parse::<Uri>().ok().as_ref().and_then(Uri::scheme_str) {
+            Some("http") => Transport::Plain(builder.build(connector)),
+            Some("https") => {
+                connector.enforce_http(false);
+                let tls =
+                    HttpsConnectorBuilder::new().with_tls_config(tls::client_config(tls::roots_with(roots)?));
+                Transport::Tls(builder.build(tls.https_only().enable_http1().wrap_connector(connector)))
+            }
+            _ => bail!("{url:?} is not a URL such as http://127.0.0.1:7070"),
+        };
+        Ok(Self { url: url.trim_end_matches('/').to_owned(), key, tenant: None, transport })
+    }
+
+    pub fn in_tenant(self, tenant: Option<Name>) -> Self {
+        Self { tenant, ..self }
+    }
+
+    pub fn credentials(&self) -> (&str, &Secret) {
+        (&self.url, &self.key)
+    }
+
+    /// Finds the API and its key in a state folder.
+    pub fn local(state: &StateDir) -> Result<Self> {
+        let folder = state.root().display();
+        let read = |path, when_missing: String| {
+            fs::read_to_string(path).map(|text| text.trim().to_owned()).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => anyhow!(when_missing),
+                _ => anyhow!("cannot read the API key in {folder} ({error}): use sudo, or set PORTHOLE_URL and PORTHOLE_API_KEY"),
+            })
+        };
+        let url = read(
+            state.api_url(),
+            match state.of(Role::Tunnel).exists() {
+                true => format!(
+                    "no control has run in {folder}: set PORTHOLE_URL and PORTHOLE_API_KEY, or use a machine that has one"
+                ),
+                false => {
+                    format!("Porthole has not run in {folder}: start `porthole up`, or set PORTHOLE_DIR")
+                }
+            },
+        )?;
+        let key = read(
+            state.api_key(),
+            format!("{folder} has no API key: `porthole reload` or `porthole up` makes a new one"),
+        )?;
+        Self::remote(&url, Secret::new(key), &[state.api_root()])
+    }
+
+    pub fn with_key(self, key: Option<Secret>) -> Self {
+        Self { key: key.unwrap_or(self.key), ..self }
+    }
+
+    /// Whether the API, and so presumably the edge, is on this machine.
+    pub fn is_local(&self) -> bool {
+        let host = self
+            .url
+            .parse::<Uri>()
+            .ok()
+            .and_then(|url| Some(url.host()?.trim_matches(['[', ']']).to_owned()));
+        host.is_some_and(|host| is_this_machine(&host))
+    }
+
+    /// A request with no body. A refusal becomes an error with the API's own words.
+    pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T> {
+        parse(self.request(method, path, whole(Vec::new())).await?).await
+    }
+
+    pub async fn send<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        parse(self.request(method, path, whole(serde_json::to_vec(body)?)).await?).await
+    }
+
+    pub async fn add_plugin(&self, name: &Name, wasm: Vec<u8>) -> Result<Applied<PluginInfo>> {
+        parse(self.request(Method::PUT, &format!("/v1/plugins/{name}"), whole(wasm)).await?).await
+    }
+
+    /// Returns whether the backup can be restored without this installation.
+    pub async fn back_up(&self, query: &BackupQuery, mut file: impl io::Write) -> Result<bool> {
+        let path = format!("/v1/backup?{}", serde_urlencoded::to_string(query)?);
+        let (head, body) = self
+            .exchange(Request::builder().method(Method::GET), &path, whole(Vec::new()))
+            .await?
+            .into_parts();
+        let mut chunks = body.into_data_stream();
+        while let Some(chunk) = chunks.next().await {
+            file.write_all(&chunk.context("the connection to the API broke")?)?;
+        }
+        Ok(head.headers.get(RECOVERABLE_HEADER).is_none_or(|value| value == "true"))
+    }
+
+    pub async fn restore(
+        &self,
+        query: &RestoreQuery,
+        file: fs::File,
+        recovery_keys: &Secret,
+    ) -> Result<Applied<Restored>> {
+        let path = format!("/v1/backup?{}", serde_urlencoded::to_string(query)?);
+        let frames = ReaderStream::new(tokio::fs::File::from_std(file)).map(|chunk| chunk.map(Frame::data));
+        let mut head = Request::builder().method(Method::PUT);
+        if !recovery_keys.expose().is_empty() {
+            head = head.header(RECOVERY_KEY_HEADER, recovery_keys.expose());
+        }
+        parse(self.exchange(head, &path, StreamBody::new(frames).boxed_unsync()).await?.into_body()).await
+    }
+
+    /// For an answer that is a value a line.
+    pub async fn read_lines<T: DeserializeOwned, Q: Serialize>(
+        &self,
+        path: &str,
+        query: &Q,
+    ) -> Result<impl Stream<Item = Result<T>> + use<T, Q>> {
+        let path = format!("{path}?{}", serde_urlencoded::to_string(query)?);
+        let lines = JsonStream::new(self.request(Method::GET, &path, whole(Vec::new())).await?);
+        Ok(futures_util::stream::try_unfold(lines, async |mut lines| {
+            let entry = lines.next().await.ok().context("the connection to the API broke")?;
+            Ok(entry.map(|entry| (entry, lines)))
+        }))
+    }
+
+    /// Starts a program in a sandbox.
+    pub async fn exec(
+        &self,
+        sandbox: &Name,
+        command: Vec<String>,
+        stdin: impl Stream<Item = Vec<u8>> + Send + 'static,
+    ) -> Result<Running> {
+        let input = stdin.map(|bytes| line(&ExecInput { stdin: BASE64.encode(bytes) }));
+        let lines = futures_util::stream::iter([line(&Exec { command })]).chain(input);
+        let body = StreamBody::new(lines.map(|line| Ok(Frame::data(line)))).boxed_unsync();
+        Ok(Running(JsonStream::new(
+            self.request(Method::POST, &format!("/v1/sandboxes/{sandbox}/exec"), body).await?,
+        )))
+    }
+
+    async fn request(&self, method: Method, path: &str, body: Body) -> Result<Incoming> {
+        self.exchange(Request::builder().method(method), path, body).await.map(Response::into_body)
+    }
+
+    async fn exchange(
+        &self,
+        head: http::request::Builder,
+        path: &str,
+        body: Body,
+    ) -> Result<Response<Incoming>> {
+        let request = self
+            .tenant
+            .iter()
+            .fold(head, |request, tenant| request.header(TENANT_HEADER, tenant.as_str()))
+            .uri(format!("{}{path}", self.url))
+            .header(AUTHORIZATION, format!("Bearer {}", self.key.expose()))
+            .header(CONTENT_TYPE, "application/json")
+            .body(body)?;
+        let response = match &self.transport {
+            Transport::Plain(client) => client.request(request),
+            Transport::Tls(client) => client.request(request),
+        };
+        let response = response.await.map_err(|error| {
+            let cause = anyhow::Error::new(error).root_cause().to_string();
+            let advice = if cause.contains("certificate") {
+                "set PORTHOLE_CA to a file of what `porthole ca` prints there"
+            } else if cause.contains("HTTP version") || cause.contains("corrupt message") {
+                "the API speaks https unless it is on loopback, and then http"
+            } else {
+                "is `porthole up` running?"
+            };
+            anyhow!("no answer from {} ({cause}); {advice}", self.url)
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        match parse::<Problem>(response.into_body()).await {
+            Ok(problem) if problem.code == "unauthorized" => {
+                bail!("{} does not accept this API key", self.url)
+            }
+            Ok(problem) => bail!(problem.detail),
+            Err(_) => bail!("{} answered {status}; is that Porthole's API?", self.url),
+        }
+    }
+}
+
+fn whole(bytes: Vec<u8>) -> Body {
+    Full::from(bytes).map_err(|never| match never {}).boxed_unsync()
+}
+
+async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {
+    serde_json::from_slice(&body.collect().await?.to_bytes()).context("the API's answer makes no sense")
+}
+
+/// A program in a sandbox. Dropping this kills it.
+pub struct Running(JsonStream<Incoming>);
+
+pub enum Output {
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+    /// Nothing follows.
+    Exit(u8),
+}
+
+impl Running {
+    pub async fn next_event(&mut self) -> Result<ExecEvent> {
+        self.0.next().await.ok().flatten().context("the connection to the API broke before the program ended")
+    }
+
+    /// Waits for the exit status, and returns it with both streams as one text.
+    pub async fn finish(mut self) -> Result<(u8, String)> {
+        let mut text = Vec::new();
+        loop {
+            match self.next_output().await? {
+                Output::Stdout(bytes) | Output::Stderr(bytes) => text.extend(bytes),
+                Output::Exit(status) => return Ok((status, String::from_utf8_lossy(&text).into_owned())),
+            }
+            ensure!(
+                text.len() <= MAX_COLLECTED_BYTES,
+                "the program wrote more than {MAX_COLLECTED_BYTES} bytes"
+            );
+        }
+    }
+
+    pub async fn next_output(&mut self) -> Result<Output> {
+        match self.next_event().await? {
+            ExecEvent::Stdout(text) => Ok(Output::Stdout(BASE64.decode(text)?)),
+            ExecEvent::Stderr(text) => Ok(Output::Stderr(BASE64.decode(text)?)),
+            ExecEvent::Exit(status) => Ok(Output::Exit(status)),
+            ExecEvent::Error(reason) => bail!(reason),
+        }
+    }
+}

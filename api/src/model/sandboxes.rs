@@ -1,0 +1,264 @@
+//! Sandboxes, their forks and snapshots, and the events of their lives.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use porthole_config::life::{Cause, Goal, Sleep, State, Status, Wakefulness};
+use porthole_config::link::{Link, SlotInfo};
+use porthole_config::log::Traffic;
+use porthole_config::sandbox::{Driver, Hook, Mount, Spec};
+use porthole_config::{EnvName, Name, Period, SandboxId, Size};
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+pub type Labels = BTreeMap<String, String>;
+
+pub const MAX_LABELS: usize = 64;
+/// The most sandboxes in one page of a list, and the default.
+pub const PAGE_OF_SANDBOXES: u32 = 1000;
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewSandbox {
+    pub name: Name,
+    /// Go on from this snapshot, which then settles the driver, image, command and resources.
+    pub snapshot: Option<Name>,
+    /// `process` unless set.
+    pub driver: Option<Driver>,
+    /// For a VM: the absolute path, on the host, of its image's folder.
+    #[schema(value_type = Option<String>)]
+    pub image: Option<std::path::PathBuf>,
+    /// Without one, the sandbox reaches nothing.
+    pub policy: Option<Name>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    #[serde(default)]
+    pub env: BTreeMap<EnvName, String>,
+    /// For a secret that its policy names, the stored secret to use in its place.
+    #[serde(default)]
+    pub secrets: BTreeMap<Name, Name>,
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+    /// Runs each time the sandbox starts.
+    #[serde(default)]
+    pub command: Vec<String>,
+    pub cpus: Option<u8>,
+    pub memory: Option<Size>,
+    pub disk: Option<Size>,
+    #[serde(default)]
+    pub sleep: SleepChange,
+    /// For the `external` driver, as are the next two.
+    pub hook: Option<Hook>,
+    pub link: Option<Link>,
+    /// Whether the guest runs `porthole-guest serve`.
+    pub helper: Option<bool>,
+    /// The least full of those that fit, unless set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<Name>,
+    /// A host must have each of these labels to be given the sandbox, now or in a move.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub host_labels: BTreeMap<String, String>,
+}
+
+/// What is left out stays as it is, and `null` removes a policy, label, variable or secret.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxChange {
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub policy: Option<Option<Name>>,
+    pub labels: BTreeMap<String, Option<String>>,
+    /// For `exec` at once, and for the command at the next start.
+    pub env: BTreeMap<EnvName, Option<String>>,
+    #[schema(value_type = BTreeMap<String, Option<String>>)]
+    pub secrets: BTreeMap<Name, Option<Name>>,
+    /// These three change at the next start.
+    pub cpus: Option<u8>,
+    pub memory: Option<Size>,
+    /// It can only grow.
+    pub disk: Option<Size>,
+    pub sleep: SleepChange,
+    pub hook: Option<Hook>,
+    pub helper: Option<bool>,
+}
+
+fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
+}
+
+/// What is left out stays as it is. See `Sleep` for the meanings.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SleepChange {
+    pub pause_after: Option<Period>,
+    pub hibernate_after: Option<Period>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archive_after: Option<Period>,
+    pub stop_after: Option<Period>,
+    pub delete_after: Option<Period>,
+    pub lifetime: Option<Period>,
+    pub wake: Option<bool>,
+    pub busy_cpu: Option<u16>,
+    pub sleep_while_waiting: Option<bool>,
+}
+
+impl SleepChange {
+    pub fn over(self, sleep: Sleep) -> Sleep {
+        Sleep {
+            pause_after: self.pause_after.unwrap_or(sleep.pause_after),
+            hibernate_after: self.hibernate_after.unwrap_or(sleep.hibernate_after),
+            archive_after: self.archive_after.unwrap_or(sleep.archive_after),
+            stop_after: self.stop_after.unwrap_or(sleep.stop_after),
+            delete_after: self.delete_after.unwrap_or(sleep.delete_after),
+            lifetime: self.lifetime.unwrap_or(sleep.lifetime),
+            wake: self.wake.unwrap_or(sleep.wake),
+            busy_cpu: self.busy_cpu.unwrap_or(sleep.busy_cpu),
+            sleep_while_waiting: self.sleep_while_waiting.unwrap_or(sleep.sleep_while_waiting),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Sandbox {
+    pub id: SandboxId,
+    pub name: Name,
+    #[serde(flatten)]
+    pub status: Status,
+    #[serde(flatten)]
+    pub wakefulness: Wakefulness,
+    #[serde(flatten)]
+    pub spec: Spec,
+    pub sleep: Sleep,
+    /// None while it is archived, or after its host has been removed.
+    pub host: Option<Name>,
+    #[serde(default)]
+    pub host_labels: BTreeMap<String, String>,
+    /// Of an `external` sandbox, unless the host role is away.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slot: Option<SlotInfo>,
+    pub policy: Option<Name>,
+    /// For a secret that its policy names, the stored secret that is used in its place.
+    pub secrets: BTreeMap<Name, Name>,
+    pub quarantined: bool,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    pub labels: BTreeMap<String, String>,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Timestamp,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StateChange {
+    pub state: Goal,
+    /// For an `external` sandbox: the platform has done it already, so no hook is called.
+    #[serde(default)]
+    pub reported: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewLease {
+    pub ttl: Period,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewForks {
+    pub names: Vec<Name>,
+    /// Over those that they inherit.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    #[serde(default)]
+    pub sleep: SleepChange,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Forks {
+    pub sandboxes: Vec<Sandbox>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewSnapshot {
+    pub name: Name,
+    pub sandbox: Name,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Snapshot {
+    pub name: Name,
+    /// Of which it was taken. That may be gone.
+    pub sandbox: Name,
+    /// Which has it. What is made from it starts there.
+    pub host: Name,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Timestamp,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct EventQuery {
+    #[param(value_type = Option<String>)]
+    pub sandbox: Option<Name>,
+    /// The id of the last event that was seen. If some after it are no longer kept, the answer is 410.
+    pub after: Option<i64>,
+    /// Go on with new events as they come.
+    #[serde(default)]
+    pub follow: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    pub id: i64,
+    #[serde(flatten)]
+    pub change: Change,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Change {
+    #[schema(value_type = String, format = DateTime)]
+    pub time: Timestamp,
+    pub sandbox: Name,
+    pub sandbox_id: SandboxId,
+    pub event: EventKind,
+    pub cause: Cause,
+    pub failure: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum EventKind {
+    Created,
+    Running,
+    Paused,
+    Hibernated,
+    Archived,
+    Moved,
+    Stopped,
+    Failed,
+    Quarantined,
+    Released,
+    Deleted,
+}
+
+impl EventKind {
+    /// A transition is no event.
+    pub fn of_reaching(state: State) -> Option<Self> {
+        match state {
+            State::Running => Some(Self::Running),
+            State::Paused => Some(Self::Paused),
+            State::Hibernated => Some(Self::Hibernated),
+            State::Archived => Some(Self::Archived),
+            State::Stopped => Some(Self::Stopped),
+            State::Failed => Some(Self::Failed),
+            _ => None,
+        }
+    }
+}
+
+impl std::fmt::Display for EventKind {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(formatter)
+    }
+}

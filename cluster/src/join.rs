@@ -1,0 +1,151 @@
+//! How a machine trades a one-time token for its roles' certificates.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::SocketAddr;
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
+use porthole_config::settings::{Cluster, MachineRole};
+use porthole_config::{Name, Secret};
+use porthole_runtime::{StateDir, channel};
+use porthole_wire::Role;
+use porthole_wire::cluster::{ClusterMembers, MembershipUpdate, RoleIdentity};
+use serde::{Deserialize, Serialize};
+
+use crate::mtls::Protocol;
+use crate::{Membership, mtls};
+
+const PREFIX: &str = "porthole_join_";
+
+/// It carries the cluster's root, so that its secret is told to nobody but a control.
+#[derive(Serialize, Deserialize)]
+pub struct Token {
+    pub controls: Vec<SocketAddr>,
+    pub root: String,
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    pub secret: Secret,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Application {
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    pub secret: Secret,
+    pub duties: BTreeSet<MachineRole>,
+    pub control: Option<SocketAddr>,
+    pub tunnel: Option<SocketAddr>,
+    /// The id of a machine that has joined before, and whose certificates have expired.
+    pub former: Option<Name>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Admission {
+    pub name: Name,
+    #[serde(rename = "papers")]
+    pub identity: Vec<(Role, RoleIdentity)>,
+    #[serde(rename = "roster")]
+    pub members: ClusterMembers,
+}
+
+/// Or why not.
+pub type Decision = Result<Admission, String>;
+
+impl Token {
+    pub fn encode(&self) -> Secret {
+        Secret::new(format!("{PREFIX}{}", BASE64.encode(serde_json::to_vec(self).unwrap_or_default())))
+    }
+
+    /// Gives each role of the state folder its papers, and returns the machine's name.
+    pub async fn redeem(self, settings: &Cluster, state: &StateDir) -> io::Result<Name> {
+        let Admission { name, identity, members } =
+            self.apply(settings, Membership::machine_of(state)?).await?;
+        for (role, identity) in identity {
+            Membership::write(
+                state,
+                role,
+                &MembershipUpdate { identity: Some(identity), members: Some(members.clone()) },
+            )?;
+        }
+        Ok(name)
+    }
+
+    async fn apply(self, settings: &Cluster, former: Option<Name>) -> io::Result<Admission> {
+        let Self { controls, root, secret } = self;
+        let (duties, control, tunnel) = (settings.roles.clone(), settings.control(), settings.tunnel());
+        let mut failures = Vec::new();
+        for address in controls {
+            let server = (address, mtls::name_of(None, Role::Control));
+            match mtls::connect(&root, None, server, Protocol::Join).await {
+                Ok((stream, version)) => {
+                    let (sender, mut answers) =
+                        channel::over::<_, Decision>(stream, version, channel::MAX_FROM_LISTENER)?;
+                    let _ = sender.send(Application { secret, duties, control, tunnel, former }).await;
+                    let silence = || {
+                        Err("control hung up; `porthole host list` shows whether the token is spent".into())
+                    };
+                    return answers
+                        .receive()
+                        .await
+                        .map_or_else(silence, |(decision, _)| decision)
+                        .map_err(io::Error::other);
+                }
+                Err(error) => failures.push(format!("{address}: {error}")),
+            }
+        }
+        Err(io::Error::other(format!("no control in office answers ({})", failures.join("; "))))
+    }
+}
+
+impl FromStr for Token {
+    type Err = io::Error;
+
+    fn from_str(text: &str) -> io::Result<Self> {
+        let decode = || serde_json::from_slice(&BASE64.decode(text.trim().strip_prefix(PREFIX)?).ok()?).ok();
+        decode().ok_or_else(|| io::Error::other("this is not a whole token of `porthole host invite`"))
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+pub mod invariants {
+    use super::*;
+
+    /// Takes the JSON inside a token. One that is read reads back, also as pasted, and never when cut short.
+    pub fn check(json: &[u8]) -> Option<Token> {
+        let token = format!("{PREFIX}{}", BASE64.encode(json)).parse::<Token>().ok()?;
+        let written = token.encode();
+        let text = written.expose();
+        let again = format!(" {text}\r\n").parse::<Token>().expect("it reads back");
+        assert_eq!(again.encode().expose(), text);
+        assert!((text.len() - 8..text.len()).all(|length| text[..length].parse::<Token>().is_err()));
+        Some(token)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn a_token_is_read_whole_or_not_at_all(
+            ports in any::<[u16; 2]>(),
+            root in "(?s).{0,20}",
+            secret in ".{0,20}",
+        ) {
+            let controls = [format!("192.0.2.1:{}", ports[0]), format!("[2001:db8::1]:{}", ports[1])];
+            let json = serde_json::json!({ "controls": controls, "root": root, "secret": secret });
+            let token = invariants::check(json.to_string().as_bytes()).unwrap();
+            prop_assert_eq!(serde_json::to_value(token).unwrap(), json);
+        }
+    }
+}

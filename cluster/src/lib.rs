@@ -1,0 +1,20 @@
+//! How a role reaches the other roles, on its own machine or on another: membership, mutual TLS, the tunnel,
+//! and the clients of control and of a host.
+
+pub mod join;
+pub mod tunnel;
+pub mod watch_client;
+
+mod activity;
+mod host_client;
+mod host_clients;
+mod membership;
+mod mtls;
+mod sandbox_loader;
+
+pub use activity::{Activity, ActivityGuard};
+pub use host_client::{Connection, HostClient, HostEvent};
+pub use host_clients::HostClients;
+pub use membership::{Accepted, Membership, Peer};
+pub use mtls::{Protocol, issue_identity};
+pub use sandbox_loader::{ControlUnavailable, SandboxLoader};

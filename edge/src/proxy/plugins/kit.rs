@@ -1,0 +1,117 @@
+//! The plugins and secrets that a role has been given, and what its plugins remember.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use porthole_cluster::watch_client::Outstanding;
+use porthole_config::ScopedName;
+use porthole_config::plugin::{Digest, Setup};
+use porthole_plugin_host::{Memory, Plugin};
+use porthole_runtime::channel::Sender;
+use porthole_wire::plugins::{Blob, PluginChange, StoredSecret};
+use porthole_wire::watch::Report;
+use quick_cache::sync::Cache;
+
+use super::loader::Loader;
+
+const MEMORIES_KEPT: usize = 16_384;
+
+/// Read without locks.
+pub(crate) struct Kit {
+    /// For the whole role.
+    pub(crate) outstanding: Outstanding,
+    plugins: Arc<Loader>,
+    secrets: papaya::HashMap<ScopedName, Arc<StoredSecret>>,
+    memories: Cache<MemoryKey, Arc<Memory>>,
+}
+
+/// When any part of it changes, the old memory is never found again.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct MemoryKey {
+    owner: String,
+    plugin: Digest,
+    secrets: Vec<(ScopedName, i64)>,
+}
+
+/// What a setup needs in order to run.
+pub(crate) struct Parts {
+    pub(crate) plugin: Plugin,
+    pub(crate) memory: Arc<Memory>,
+    /// By the plugin's names for them.
+    pub(crate) secrets: Vec<(String, Arc<StoredSecret>)>,
+}
+
+impl Default for Kit {
+    fn default() -> Self {
+        let outstanding = Outstanding::default();
+        Self {
+            plugins: Arc::new(Loader::new(outstanding.clone())),
+            outstanding,
+            secrets: Default::default(),
+            memories: Cache::new(MEMORIES_KEPT),
+        }
+    }
+}
+
+impl Kit {
+    /// `owner` tells this use of the plugin from every other in its tenant, and `bind` gives the stored
+    /// secret that stands for one that the setup names. The error says what is missing.
+    pub(crate) fn gather(
+        &self,
+        sandbox: &ScopedName,
+        owner: &str,
+        setup: &Setup,
+        bind: impl Fn(&porthole_config::Name) -> ScopedName,
+    ) -> Result<Parts, String> {
+        let name = &setup.plugin;
+        let (digest, plugin) = self
+            .plugins
+            .get(&sandbox.sibling(name), setup.digest.as_ref())
+            .ok_or_else(|| format!("the plugin `{name}` could not be loaded"))?;
+        let secret = |(alias, named): (&String, _)| {
+            let stored = bind(named);
+            let unset =
+                || format!("the plugin `{name}` needs the secret `{}`, which is not set", stored.name);
+            Ok((alias.clone(), self.secret(&stored).ok_or_else(unset)?))
+        };
+        let secrets: Vec<_> = setup.secrets.iter().map(secret).collect::<Result<_, String>>()?;
+        let key = MemoryKey {
+            owner: format!("{} {owner}", sandbox.tenant),
+            plugin: digest,
+            secrets: secrets.iter().map(|(_, secret)| (secret.name.clone(), secret.generation)).collect(),
+        };
+        let memory = self.memories.get_or_insert_with(&key, || Ok::<_, String>(Arc::default()))?;
+        Ok(Parts { plugin, memory, secrets })
+    }
+
+    pub(crate) fn secret(&self, name: &ScopedName) -> Option<Arc<StoredSecret>> {
+        self.secrets.pin().get(name).cloned()
+    }
+
+    pub(crate) fn put_secret(&self, secret: StoredSecret) {
+        self.secrets.pin().insert(secret.name.clone(), Arc::new(secret));
+    }
+
+    pub(crate) fn apply(&self, change: PluginChange, control: &Sender<Report>) {
+        match change {
+            PluginChange::Plugin { name, versions } => self.plugins.load(name, versions, control),
+            PluginChange::Wasm(Blob(wasm)) => self.plugins.compile(wasm),
+            PluginChange::Secret(secret) => self.put_secret(secret),
+            PluginChange::SecretDeleted(name) => _ = self.secrets.pin().remove(&name),
+        }
+    }
+
+    /// Drops what a snapshot leaves out.
+    pub(crate) fn keep_only<'a>(&self, snapshot: impl Iterator<Item = &'a PluginChange>) {
+        let (mut plugins, mut secrets) = (HashSet::new(), HashSet::new());
+        for change in snapshot {
+            match change {
+                PluginChange::Plugin { name, .. } => _ = plugins.insert(name),
+                PluginChange::Secret(secret) => _ = secrets.insert(&secret.name),
+                PluginChange::Wasm(_) | PluginChange::SecretDeleted(_) => {}
+            }
+        }
+        self.plugins.keep_only(&plugins);
+        self.secrets.pin().retain(|name, _| secrets.contains(name));
+    }
+}

@@ -1,0 +1,112 @@
+//! Loads the code that control has compiled. Where that fails, as under another release, it asks for the wasm and
+//! compiles that in the background, so that other changes are not held up.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use porthole_cluster::watch_client::Outstanding;
+use porthole_config::ScopedName;
+use porthole_config::plugin::Digest;
+use porthole_plugin_host::{Plugin, Runtime, digest_of};
+use porthole_runtime::channel::Sender;
+use porthole_wire::Version;
+use porthole_wire::plugins::Compiled;
+use porthole_wire::watch::{Report, Subject};
+
+/// The current one comes first. One that is not loaded keeps its place, or an older one would pass for it.
+type Versions = Vec<(Digest, Option<Plugin>)>;
+
+/// Read without locks.
+pub(super) struct Loader {
+    plugins: papaya::HashMap<ScopedName, Versions>,
+    /// Whoever changes `plugins` holds this lock.
+    compiling: Mutex<HashSet<Digest>>,
+    outstanding: Outstanding,
+}
+
+impl Loader {
+    pub(super) fn new(outstanding: Outstanding) -> Self {
+        Self { plugins: Default::default(), compiling: Mutex::default(), outstanding }
+    }
+
+    /// The version with this digest, or else the current one.
+    pub(super) fn get(&self, name: &ScopedName, wanted: Option<&Digest>) -> Option<(Digest, Plugin)> {
+        let plugins = self.plugins.pin();
+        let (digest, plugin) =
+            plugins.get(name)?.iter().find(|(own, _)| wanted.is_none_or(|wanted| wanted == own))?;
+        Some((digest.clone(), plugin.clone()?))
+    }
+
+    pub(super) fn load(&self, name: ScopedName, versions: Vec<(Digest, Compiled)>, control: &Sender<Report>) {
+        let compiling = self.lock();
+        let load = |(digest, code): (Digest, Compiled)| {
+            let known = self.get(&name, Some(&digest)).map(|(_, plugin)| Ok(plugin));
+            let loaded = known.unwrap_or_else(|| tokio::task::block_in_place(|| Runtime::get()?.load(&code)));
+            if let Err(error) = &loaded {
+                tracing::warn!(plugin = %name.name, %error, "cannot load the code that control has compiled");
+                if control.version() >= Version::V2 && !compiling.contains(&digest) {
+                    let (control, request) = (control.clone(), Report::WasmWanted(digest.clone()));
+                    tokio::spawn(async move { control.send(request).await });
+                }
+            }
+            (digest, loaded.ok())
+        };
+        self.put(&name, versions.into_iter().map(load).collect());
+    }
+
+    pub(super) fn compile(self: &Arc<Self>, wasm: Vec<u8>) {
+        let digest = digest_of(&wasm);
+        if self.lacking(&digest).is_empty() || !self.lock().insert(digest.clone()) {
+            return;
+        }
+        let loader = Arc::clone(self);
+        tokio::task::spawn_blocking(move || {
+            let compiled = Runtime::get().and_then(|runtime| runtime.load(&runtime.compile(&wasm)?));
+            let mut compiling = loader.lock();
+            compiling.remove(&digest);
+            let plugin = match compiled {
+                Ok(plugin) => plugin,
+                Err(error) => {
+                    return tracing::error!(%digest, %error, "cannot compile a plugin; its requests fail");
+                }
+            };
+            for (name, mut versions) in loader.lacking(&digest) {
+                versions
+                    .iter_mut()
+                    .filter(|(own, _)| *own == digest)
+                    .for_each(|(_, own)| *own = Some(plugin.clone()));
+                loader.put(&name, versions);
+            }
+        });
+    }
+
+    pub(super) fn keep_only(&self, names: &HashSet<&ScopedName>) {
+        let _compiling = self.lock();
+        self.plugins
+            .pin()
+            .keys()
+            .filter(|name| !names.contains(name))
+            .for_each(|name| self.put(name, Vec::new()));
+    }
+
+    fn lacking(&self, digest: &Digest) -> Vec<(ScopedName, Versions)> {
+        let lacks_it =
+            |versions: &Versions| versions.iter().any(|(own, plugin)| own == digest && plugin.is_none());
+        let plugins = self.plugins.pin();
+        let found = plugins.iter().filter(|(_, versions)| lacks_it(versions));
+        found.map(|(name, versions)| (name.clone(), versions.clone())).collect()
+    }
+
+    fn put(&self, name: &ScopedName, versions: Versions) {
+        let is_lacking = versions.iter().any(|(_, plugin)| plugin.is_none());
+        match versions.is_empty() {
+            true => _ = self.plugins.pin().remove(name),
+            false => _ = self.plugins.pin().insert(name.clone(), versions),
+        }
+        self.outstanding.set(Subject::Plugin(name.clone()), is_lacking);
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashSet<Digest>> {
+        self.compiling.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

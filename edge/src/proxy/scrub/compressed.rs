@@ -1,0 +1,324 @@
+//! Scrubs a compressed answer. It is decoded only to be searched, and goes on as it came, so that a stored
+//! file keeps its checksum.
+//!
+//! If a secret is found before the head has gone, the answer goes on decoded and masked. If one is found
+//! later, the answer is cut off before the compressed bytes that hold it.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::stream::{self, StreamExt};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap};
+use http::{StatusCode, response};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use hyper::body::Frame;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::coop::consume_budget;
+
+use super::decoder::{Decoder, Encoding};
+use super::{Forms, Framing, Scrubber};
+use crate::proxy::{Body, BoxError};
+
+/// The head waits while this much of the body is searched, or for this long.
+const LOOKAHEAD_BYTES: usize = 256 << 10;
+const LOOKAHEAD_TIMEOUT: Duration = Duration::from_secs(1);
+/// Zstandard yields nothing of a block until it has all of it, and a block takes up to 128 KiB.
+const ZSTD_HOLD_BYTES: usize = 160 << 10;
+const MAX_HELD_BYTES: usize = 2 << 20;
+
+/// The body to send in place of `body`. `permit` is held for as long as a decoder is.
+pub(super) async fn body(
+    head: &mut response::Parts,
+    body: Body,
+    encodings: &[Encoding],
+    forms: Forms,
+    permit: Option<OwnedSemaphorePermit>,
+) -> Result<Body, &'static str> {
+    let (headers, is_range) = (&mut head.headers, head.status == StatusCode::PARTIAL_CONTENT);
+    // An event stream is no stored file, and must not wait.
+    let is_live =
+        headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
+    let mut search = Search::new(body, encodings, forms, is_range);
+    if !is_live {
+        let _ = tokio::time::timeout(LOOKAHEAD_TIMEOUT, search.look_ahead()).await;
+    }
+    if is_live || search.scrubber.has_found() {
+        headers.remove(CONTENT_ENCODING);
+        headers.remove(CONTENT_LENGTH);
+        return Ok(decoded(search.rewind(), Decoder::new(encodings), permit));
+    } else if let Some(Err(_)) = search.end {
+        return Err("its compressed answer broke off, or cannot be decoded for scrubbing");
+    }
+    let frames = stream::try_unfold((search, permit), async |(mut search, permit)| {
+        Ok::<_, BoxError>(search.next_frame().await?.map(|frame| (frame, (search, permit))))
+    });
+    Ok(StreamBody::new(frames).boxed_unsync())
+}
+
+/// Reads a compressed body, and holds its bytes until what they decode to is known to have no secret.
+struct Search {
+    body: Body,
+    /// `None` after bytes that cannot be decoded, and go on unread.
+    decoder: Option<Decoder>,
+    /// True for a range, which may start anywhere, and for gzip, which no client reads where this decoder fails.
+    /// Clients do read raw deflate and larger Zstandard windows, so those must not pass.
+    may_be_undecodable: bool,
+    /// Whether the decoder has more to yield.
+    is_decoding: bool,
+    scrubber: Scrubber,
+    held: BytesMut,
+    /// How many compressed bytes have gone on before `held`.
+    sent: usize,
+    /// How many bytes the decoder has yielded, and how many of those the scrubber has let go.
+    decoded: usize,
+    cleared: usize,
+    /// Offsets in the compressed body, each with how many bytes the body up to there decodes to.
+    checkpoints: VecDeque<(usize, usize)>,
+    /// How far a checkpoint may lie past the last byte that has been decoded.
+    lag: usize,
+    /// Set when the body has ended: with its trailers, if it has any.
+    end: Option<Result<Option<HeaderMap>, BoxError>>,
+}
+
+impl Search {
+    fn new(body: Body, encodings: &[Encoding], forms: Forms, is_range: bool) -> Self {
+        Self {
+            body,
+            decoder: Some(Decoder::new(encodings)),
+            may_be_undecodable: is_range || encodings == [Encoding::Gzip],
+            is_decoding: false,
+            scrubber: Scrubber::new(forms, Framing::None),
+            held: BytesMut::new(),
+            sent: 0,
+            decoded: 0,
+            cleared: 0,
+            checkpoints: VecDeque::new(),
+            lag: if encodings.contains(&Encoding::Zstd) { ZSTD_HOLD_BYTES } else { 0 },
+            end: None,
+        }
+    }
+
+    /// It can be cancelled, and loses nothing.
+    async fn look_ahead(&mut self) {
+        while self.end.is_none()
+            && !self.scrubber.has_found()
+            && (self.is_decoding || self.held.len() < LOOKAHEAD_BYTES)
+        {
+            self.step().await;
+        }
+    }
+
+    async fn next_frame(&mut self) -> Result<Option<Frame<Bytes>>, BoxError> {
+        loop {
+            if self.scrubber.has_found() {
+                return Err("it holds a secret".into());
+            }
+            let clean = self.take_clean();
+            if !clean.is_empty() {
+                return Ok(Some(Frame::data(clean)));
+            } else if let Some(end) = &mut self.end {
+                return Ok(std::mem::replace(end, Ok(None))?.map(Frame::trailers));
+            } else if self.held.len() > MAX_HELD_BYTES {
+                return Err("a long part of it decodes to nothing".into());
+            }
+            self.step().await;
+        }
+    }
+
+    /// Searches one decoded piece, or else reads one frame.
+    async fn step(&mut self) {
+        if let Some(decoder) = self.decoder.as_mut().filter(|_| self.is_decoding) {
+            match decoder.next() {
+                Ok(Some(piece)) => {
+                    self.decoded += piece.len();
+                    self.cleared += self.scrubber.pass(piece, false).map_or(0, |clean| clean.len());
+                }
+                Ok(None) => self.add_checkpoint(),
+                Err(_) if self.may_be_undecodable => (self.decoder, self.is_decoding) = (None, false),
+                Err(error) => {
+                    self.end = Some(Err(format!("it cannot be decoded for scrubbing: {error}").into()))
+                }
+            }
+            return consume_budget().await;
+        }
+        match self.body.frame().await.transpose().map(|frame| frame.map(Frame::into_data)) {
+            Ok(Some(Ok(chunk))) => {
+                self.held.extend_from_slice(&chunk);
+                self.decoder.iter_mut().for_each(|decoder| decoder.feed(chunk.clone()));
+                self.is_decoding = self.decoder.is_some();
+            }
+            Ok(last) => self.end = Some(Ok(last.and_then(|last| last.err()?.into_trailers().ok()))),
+            Err(error) => self.end = Some(Err(error)),
+        }
+    }
+
+    fn add_checkpoint(&mut self) {
+        self.is_decoding = false;
+        self.checkpoints.pop_back_if(|(_, decoded)| *decoded == self.decoded);
+        self.checkpoints.push_back((self.sent + self.held.len(), self.decoded));
+    }
+
+    fn take_clean(&mut self) -> Bytes {
+        let mut end = self.sent;
+        while let Some((offset, _)) = self.checkpoints.pop_front_if(|(_, decoded)| *decoded <= self.cleared) {
+            end = end.max(offset.saturating_sub(self.lag));
+        }
+        if self.decoder.is_none() || matches!(self.end, Some(Ok(_))) {
+            end = self.sent + self.held.len();
+        }
+        self.held.split_to(end - std::mem::replace(&mut self.sent, end)).freeze()
+    }
+
+    /// The body from its start. Nothing of it may have been sent.
+    fn rewind(self) -> Body {
+        let start = stream::iter([Ok(Frame::data(self.held.freeze()))]);
+        match self.end {
+            Some(end) => {
+                let end = end.transpose().map(|trailers| trailers.map(Frame::trailers));
+                StreamBody::new(start.chain(stream::iter(end))).boxed_unsync()
+            }
+            None => StreamBody::new(start.chain(BodyStream::new(self.body))).boxed_unsync(),
+        }
+    }
+}
+
+fn decoded(body: Body, decoder: Decoder, permit: Option<OwnedSemaphorePermit>) -> Body {
+    let frames = stream::try_unfold((body, decoder, permit), async |(mut body, mut decoder, permit)| {
+        loop {
+            consume_budget().await;
+            let frame = match decoder.next()? {
+                Some(piece) if piece.is_empty() => continue,
+                Some(piece) => Frame::data(piece),
+                None => match body.frame().await.transpose()?.map(Frame::into_data) {
+                    Some(Ok(chunk)) => {
+                        decoder.feed(chunk);
+                        continue;
+                    }
+                    _ if !decoder.is_complete() => {
+                        return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+                    }
+                    Some(Err(trailers)) => trailers,
+                    None => return Ok::<_, BoxError>(None),
+                },
+            };
+            return Ok(Some((frame, (body, decoder, permit))));
+        }
+    });
+    StreamBody::new(frames).boxed_unsync()
+}
+
+#[cfg(test)]
+mod tests {
+    use compression_codecs::core::Level;
+    use compression_codecs::core::util::{PartialBuffer, WriteBuffer};
+    use compression_codecs::{BrotliEncoder, EncodeV2, GzipEncoder, ZlibEncoder, ZstdEncoder, brotli};
+    use porthole_config::Secret;
+
+    use super::*;
+
+    const KEY: &str = "sk-live-4f9a1c7e52b8d306";
+    const ENCODINGS: [&[Encoding]; 5] = [
+        &[Encoding::Gzip],
+        &[Encoding::Deflate],
+        &[Encoding::Brotli],
+        &[Encoding::Zstd],
+        &[Encoding::Zstd, Encoding::Gzip],
+    ];
+
+    fn encode(text: &[u8], encodings: &[Encoding]) -> Vec<u8> {
+        encodings.iter().fold(text.to_vec(), |text, encoding| {
+            let mut encoder: Box<dyn EncodeV2> = match encoding {
+                Encoding::Gzip => Box::new(GzipEncoder::new(Level::Fastest.into())),
+                Encoding::Deflate => Box::new(ZlibEncoder::new(Level::Fastest.into())),
+                Encoding::Brotli => Box::new(BrotliEncoder::new(
+                    brotli::params::EncoderParams::default().quality(Level::Fastest),
+                )),
+                Encoding::Zstd => Box::new(ZstdEncoder::new(1)),
+            };
+            let mut encoded = vec![0; 2 * text.len() + 1024];
+            let (mut input, mut output) =
+                (PartialBuffer::new(&text[..]), WriteBuffer::new_initialized(&mut encoded));
+            while !input.unwritten().is_empty() {
+                encoder.encode(&mut input, &mut output).unwrap();
+            }
+            while !encoder.finish(&mut output).unwrap() {}
+            output.written().to_vec()
+        })
+    }
+
+    /// Bytes that do not compress, and have no long word.
+    fn noise(length: usize) -> Vec<u8> {
+        let states =
+            std::iter::successors(Some(1_u64), |state| Some(state.wrapping_mul(6364136223846793005) + 1));
+        states.map(|state| (state >> 56) as u8).take(length).collect()
+    }
+
+    /// What the guest gets, whether that is still compressed, and whether it ends well.
+    async fn pass(status: u16, sent: &[u8], size: usize, encodings: &[Encoding]) -> (Vec<u8>, bool, bool) {
+        let chunks: Vec<_> =
+            sent.chunks(size).map(|chunk| Ok(Frame::data(Bytes::copy_from_slice(chunk)))).collect();
+        let head = http::Response::builder().status(status).header(CONTENT_ENCODING, "any");
+        let (mut head, ()) = head.body(()).unwrap().into_parts();
+        let forms = Forms::of(&[Secret::new(KEY.into())]).unwrap();
+        let sent = StreamBody::new(stream::iter(chunks)).boxed_unsync();
+        let Ok(mut body) = body(&mut head, sent, encodings, forms, None).await else {
+            return Default::default();
+        };
+        let mut passed = Vec::new();
+        loop {
+            match body.frame().await {
+                Some(Ok(frame)) => passed.extend(frame.into_data().unwrap()),
+                end => return (passed, head.headers.contains_key(CONTENT_ENCODING), end.is_none()),
+            }
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_clean_file_passes_byte_for_byte_and_so_does_any_range_of_it() {
+        for encodings in ENCODINGS {
+            for (length, size) in [(0, 1), (300, 1), (600_000, 16_001)] {
+                let file = encode(&noise(length), encodings);
+                for sent in [&file[..], &file[..file.len() / 2], &file[file.len() / 2..], &file.repeat(2)] {
+                    assert!(
+                        pass(206, sent, size, encodings).await == (sent.to_vec(), true, true),
+                        "{encodings:?} {length}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn raw_deflate_which_clients_decode_does_not_pass_unread() {
+        let raw = &encode(KEY.as_bytes(), &[Encoding::Deflate])[2..];
+        assert_eq!(pass(200, raw, 1000, &[Encoding::Deflate]).await, (Vec::new(), false, false));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_answer_with_a_secret_near_its_start_is_decoded() {
+        for encodings in ENCODINGS {
+            for text in [format!("before {KEY} after"), format!("at the end {KEY}")] {
+                for size in [1, 1000] {
+                    let passed = pass(200, &encode(text.as_bytes(), encodings), size, encodings).await;
+                    assert_eq!(passed, (text.clone().into_bytes(), false, true), "{encodings:?}");
+                }
+            }
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_answer_with_a_secret_further_on_is_cut_off_before_any_of_it() {
+        for encodings in ENCODINGS {
+            let file = encode(&[&noise(500_000), KEY.as_bytes(), &noise(200_000)].concat(), encodings);
+            // Noise is stored as it is, and the key with it.
+            let start = memchr::memmem::find(&file, KEY.as_bytes()).unwrap();
+            for size in [4096, (start + 10) / 2] {
+                let (passed, is_compressed, is_whole) = pass(200, &file, size, encodings).await;
+                assert!(!is_compressed || (!is_whole && passed.len() <= start), "{encodings:?} by {size}");
+                assert!(is_compressed || size > 4096);
+            }
+        }
+    }
+}

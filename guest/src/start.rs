@@ -1,0 +1,96 @@
+//! Furnishes a guest that has just booted, and launches its command.
+
+use std::fs::{self, File};
+use std::io::{self, PipeReader, Read, Write};
+use std::path::Path;
+use std::process::Stdio;
+use std::thread;
+use std::time::Duration;
+
+use porthole_helper_protocol::{COMMAND_LOG as LOG, Program, Trust};
+use rustix::time::{ClockId, Timespec};
+
+use crate::children::Children;
+use crate::network::GATEWAY;
+use crate::trust;
+
+const OLDER_LOG: &str = "/run/porthole/command.log.1";
+const LOG_SIZE: u64 = 1 << 20;
+
+pub(crate) fn furnish(hostname: &str, trust: &Trust, unix_millis: u64, home: &Path) -> io::Result<()> {
+    trust::install(trust)?;
+    // Outside a VM, the driver has seen to the rest, and the clock is the host's.
+    if rustix::process::getuid().is_root() {
+        set_clock(unix_millis)?;
+        fs::create_dir_all("/etc")?;
+        replace("/etc/resolv.conf", &format!("nameserver {GATEWAY}\n"))?;
+        replace("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
+        rename(hostname)?;
+        trust.gateway_root.iter().for_each(trust::add_to_system);
+    }
+    // A home that is full or read-only can do without.
+    let _ = trust.gateway_root.as_ref().map(|root| trust::add_to_home(root, home));
+    Ok(())
+}
+
+pub(crate) fn set_clock(unix_millis: u64) -> io::Result<()> {
+    let now = Timespec::try_from(Duration::from_millis(unix_millis)).map_err(io::Error::other)?;
+    Ok(rustix::time::clock_settime(ClockId::Realtime, now)?)
+}
+
+/// A former name still leads to loopback, since programs that are running may have kept it.
+pub(crate) fn rename(hostname: &str) -> io::Result<()> {
+    rustix::system::sethostname(hostname.as_bytes())?;
+    // A guest whose disk is full or read-only can do without.
+    let _ = File::options()
+        .append(true)
+        .open("/etc/hosts")
+        .and_then(|mut hosts| writeln!(hosts, "127.0.0.1 {hostname}"));
+    Ok(())
+}
+
+/// An image may have a link here that leads nowhere.
+fn replace(path: &str, contents: &str) -> io::Result<()> {
+    let _ = fs::remove_file(path);
+    fs::write(path, contents)
+}
+
+pub(crate) fn launch(program: &Program, children: &Children) -> io::Result<()> {
+    if program.command.is_empty() {
+        return Ok(());
+    }
+    let log = File::create(LOG)?;
+    let (output, stdout) = io::pipe()?;
+    let stderr = stdout.try_clone()?;
+    // Held open for as long as the command runs: some dev servers quit when their input ends.
+    let (child, mut exit) =
+        children.spawn(program, |command| command.stdin(Stdio::piped()).stdout(stdout).stderr(stderr))?;
+    thread::Builder::new().spawn(move || {
+        // A command must not die or block because its log is gone or full.
+        if keep_log(&output, log).is_err() {
+            let _ = io::copy(&mut &output, &mut io::sink());
+        }
+        let mut status = [0];
+        if let (Ok(()), Ok(mut log)) = (exit.read_exact(&mut status), File::options().append(true).open(LOG))
+        {
+            let _ = writeln!(log, "porthole: the command ended with status {}", status[0]);
+        }
+        drop(child);
+    })?;
+    Ok(())
+}
+
+fn keep_log(output: &PipeReader, mut log: File) -> io::Result<()> {
+    let mut chunk = [0; 8192];
+    loop {
+        let mut part = output.take(LOG_SIZE);
+        while part.limit() > 0 {
+            match part.read(&mut chunk)? {
+                0 => return Ok(()),
+                length => log.write_all(&chunk[..length])?,
+            }
+        }
+        fs::rename(LOG, OLDER_LOG)?;
+        log = File::create(LOG)?;
+    }
+}

@@ -1,0 +1,38 @@
+//! Pseudo-terminals, and the shell that a login runs in one.
+
+use std::fs::{self, File};
+use std::io;
+
+use porthole_helper_protocol::WindowSize;
+use rustix::pty::OpenptFlags;
+use rustix::termios::{InputModes, OptionalActions, Winsize};
+
+/// The helper's end, and the program's.
+pub(crate) fn open(size: WindowSize) -> io::Result<(File, File)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = File::from(rustix::pty::openpt(flags)?);
+    rustix::pty::unlockpt(&ours)?;
+    let theirs = File::from(rustix::pty::ioctl_tiocgptpeer(&ours, flags)?);
+    let mut modes = rustix::termios::tcgetattr(&theirs)?;
+    modes.input_modes |= InputModes::IUTF8;
+    rustix::termios::tcsetattr(&theirs, OptionalActions::Now, &modes)?;
+    resize(&ours, size);
+    Ok((ours, theirs))
+}
+
+pub(crate) fn resize(terminal: &File, WindowSize { columns, rows }: WindowSize) {
+    let _ = rustix::termios::tcsetwinsize(
+        terminal,
+        Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 },
+    );
+}
+
+/// This user's name and shell.
+pub(crate) fn account() -> (String, String) {
+    let (uid, accounts) = (rustix::process::getuid().as_raw().to_string(), fs::read_to_string("/etc/passwd"));
+    let found = accounts.iter().flat_map(|accounts| accounts.lines()).find_map(|line| {
+        let [name, _, id, _, _, _, shell] = line.split(':').collect::<Vec<_>>()[..] else { return None };
+        (id == uid && fs::exists(shell).unwrap_or(false)).then(|| (name.into(), shell.into()))
+    });
+    found.unwrap_or(("root".into(), "/bin/sh".into()))
+}

@@ -1,0 +1,116 @@
+//! Makes a guest's programs trust the gateway: by variables, by the system's stores, and by Chromium's.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::Path;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use porthole_helper_protocol::{
+    BUNDLE_PATH, CHROMIUM_POLICY_PATH, GatewayRoot, JAVA_STORE_PATH, STORE_LINKS, Trust,
+};
+
+/// Each names the bundle.
+pub(crate) const VARIABLES: [&str; 15] = [
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
+    "CURL_CA_BUNDLE",
+    "DENO_CERT",
+    "GIT_SSL_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "HEX_CACERTS_PATH",
+    "HTTPLIB2_CA_CERTS",
+    "NIX_SSL_CERT_FILE",
+    "NODE_EXTRA_CA_CERTS",
+    "PERL_LWP_SSL_CA_FILE",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
+
+/// The folders from which distributions rebuild their bundles, as when `ca-certificates` is upgraded.
+const ANCHORS: [&str; 4] = [
+    "/usr/local/share/ca-certificates",
+    "/etc/ca-certificates/trust-source/anchors",
+    "/etc/pki/ca-trust/source/anchors",
+    "/etc/pki/trust/anchors",
+];
+/// In the home. Chromium takes the first if it exists, and old releases know only that one.
+const NSS_FOLDERS: [&str; 2] = [".pki/nssdb", ".local/share/pki/nssdb"];
+/// How an attribute of an X.500 name begins in DER. Every certificate has one.
+const NAME_ATTRIBUTE: [u8; 4] = [6, 3, 0x55, 4];
+const SUDOERS: &str = "/etc/sudoers.d/porthole";
+
+/// Writes the files under `/run/porthole`. Programs may be reading them, so one that is right is left alone.
+pub(crate) fn install(trust: &Trust) -> io::Result<()> {
+    fs::create_dir_all("/run/porthole")?;
+    let java_store = BASE64_STANDARD.decode(&trust.java_store).map_err(io::Error::other)?;
+    let policy =
+        trust.gateway_root.as_ref().map(|root| (CHROMIUM_POLICY_PATH, root.chromium_policy.as_bytes()));
+    let files =
+        [(BUNDLE_PATH, trust.bundle.as_bytes()), (JAVA_STORE_PATH, &java_store)].into_iter().chain(policy);
+    let mut stale = files.filter(|(path, contents)| !fs::read(path).is_ok_and(|found| found == *contents));
+    stale.try_for_each(|(path, contents)| fs::write(path, contents))
+}
+
+/// For programs that are started without the variables, as by cron, or that read none. A guest whose disk is
+/// full or read-only must still boot, so errors are passed over.
+pub(crate) fn add_to_system(root: &GatewayRoot) {
+    for (store, own) in STORE_LINKS {
+        let store = Path::new(store);
+        let _ = match fs::read_to_string(store) {
+            Ok(roots) if own == BUNDLE_PATH && !roots.contains(&root.pem) => {
+                File::options().append(true).open(store).and_then(|mut store| write!(store, "\n{}", root.pem))
+            }
+            Ok(_) => Ok(()),
+            // An image's own store, or its own link, is never replaced.
+            Err(_) => store.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| symlink(own, store)),
+        };
+    }
+    // An image may install `ca-certificates` later.
+    let _ = fs::create_dir_all(ANCHORS[0]);
+    let hashed = Path::new("/etc/ssl/certs").join(&root.hashed_name);
+    let anchors = ANCHORS.map(|folder| Path::new(folder).join("porthole.crt"));
+    for file in anchors
+        .iter()
+        .chain([&hashed])
+        .filter(|file| fs::read(file).ok().as_deref() != Some(root.pem.as_bytes()))
+    {
+        let _ = fs::write(file, &root.pem);
+    }
+    let _ = keep_variables_under_sudo();
+}
+
+/// Node.js and most of Python's libraries go by the variables alone.
+fn keep_variables_under_sudo() -> io::Result<()> {
+    let line = format!("Defaults env_keep += \"{}\"\n", VARIABLES.join(" "));
+    if fs::read_to_string(SUDOERS).is_ok_and(|found| found == line) {
+        return Ok(());
+    }
+    // It fails, as it should, where the image has no sudo.
+    File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o440)
+        .open(SUDOERS)?
+        .write_all(line.as_bytes())
+}
+
+/// A database that holds a certificate is left alone, and Chromium then has only its policy to go by.
+pub(crate) fn add_to_home(root: &GatewayRoot, home: &Path) -> io::Result<()> {
+    let folders = NSS_FOLDERS.map(|folder| home.join(folder));
+    let mut databases = folders.iter().filter_map(|folder| fs::read(folder.join("cert9.db")).ok());
+    if databases.any(|bytes| bytes.windows(NAME_ATTRIBUTE.len()).any(|part| part == NAME_ATTRIBUTE)) {
+        return Ok(());
+    }
+    // Chromium leaves an empty database wherever it has run. NSS signs our trust only for a new `key4.db`.
+    let _ = fs::rename(&folders[0], folders[0].with_extension("empty"));
+    fs::create_dir_all(&folders[0])?;
+    fs::write(
+        folders[0].join("cert9.db"),
+        BASE64_STANDARD.decode(&root.nss_database).map_err(io::Error::other)?,
+    )
+}

@@ -1,0 +1,114 @@
+//! Certificate authorities: control makes them, and the edge and the gateway issue from them.
+
+mod constraints;
+
+use std::io;
+use std::sync::Arc;
+
+use porthole_config::Secret;
+use porthole_wire::watch::AuthorityPem;
+pub use rcgen::Error;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose,
+};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::sign::CertifiedKey;
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+
+use crate::tls;
+
+const ROOT_LIFETIME: Duration = Duration::days(20 * 365);
+const LEAF_LIFETIME: Duration = Duration::days(30);
+/// A guest that has slept has a clock that lags.
+const BACKDATING: Duration = Duration::days(365);
+
+/// Both parts are PEM.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Authority {
+    pub certificate: String,
+    #[serde(serialize_with = "Secret::serialize_exposed")]
+    pub key: Secret,
+}
+
+impl From<AuthorityPem> for Authority {
+    fn from(AuthorityPem { certificate, key }: AuthorityPem) -> Self {
+        Self { certificate, key }
+    }
+}
+
+impl From<Authority> for AuthorityPem {
+    fn from(Authority { certificate, key }: Authority) -> Self {
+        Self { certificate, key }
+    }
+}
+
+/// A server's certificate and key, in DER.
+pub struct Leaf {
+    pub certificate: Vec<u8>,
+    pub key: Vec<u8>,
+}
+
+impl Authority {
+    /// Its root is good for any name.
+    pub fn generate(common_name: &str) -> Result<Self, Error> {
+        let (key, params) = (KeyPair::generate()?, root_params(common_name)?);
+        Ok(Self { certificate: params.self_signed(&key)?.pem(), key: Secret::new(key.serialize_pem()) })
+    }
+
+    /// A certificate as rustls serves it.
+    pub fn certify(&self, names: Vec<String>) -> io::Result<Arc<CertifiedKey>> {
+        let Leaf { certificate, key } = self.issue(names).map_err(io::Error::other)?;
+        let certified = CertifiedKey::from_der(
+            vec![certificate.into()],
+            PrivateKeyDer::Pkcs8(key.into()),
+            &tls::PROVIDER,
+        );
+        certified.map(Arc::new).map_err(io::Error::other)
+    }
+
+    pub fn issue(&self, names: Vec<String>) -> Result<Leaf, Error> {
+        let (certificate, key) = self.sign(params(names, "Porthole server", LEAF_LIFETIME)?)?;
+        Ok(Leaf { certificate: certificate.der().to_vec(), key: key.serialize_der() })
+    }
+
+    /// A certificate and its key in PEM, for a role that is both client and server.
+    pub fn issue_to_member(
+        &self,
+        names: Vec<String>,
+        lifetime: std::time::Duration,
+    ) -> Result<(String, Secret), Error> {
+        let mut params = params(names, "Porthole role", lifetime.try_into().unwrap_or(LEAF_LIFETIME))?;
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+        self.sign(params).map(|(certificate, key)| (certificate.pem(), Secret::new(key.serialize_pem())))
+    }
+
+    /// Each leaf has a key of its own, and so a serial number of its own, as Firefox demands.
+    fn sign(&self, mut params: CertificateParams) -> Result<(rcgen::Certificate, KeyPair), Error> {
+        let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(self.key.expose())?)?;
+        let key = KeyPair::generate()?;
+        // Strict verifiers, such as Python's since 3.13, want each of these.
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        Ok((params.signed_by(&key, &issuer)?, key))
+    }
+}
+
+fn root_params(common_name: &str) -> Result<CertificateParams, Error> {
+    let mut params = params(Vec::new(), common_name, ROOT_LIFETIME)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok(params)
+}
+
+fn params(names: Vec<String>, common_name: &str, lifetime: Duration) -> Result<CertificateParams, Error> {
+    let mut params = CertificateParams::new(names)?;
+    let now = OffsetDateTime::now_utc();
+    (params.not_before, params.not_after) = (now - BACKDATING, now + lifetime);
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    Ok(params)
+}

@@ -1,0 +1,53 @@
+//! The roles: the processes that make up Porthole.
+
+use porthole_config::settings::{MachineRole, Settings};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Control,
+    Edge,
+    Gateway,
+    Host,
+    /// Only in a cluster: the way to a host from other machines.
+    Tunnel,
+}
+
+impl Role {
+    /// Each needs those before it.
+    pub const ALL: [Self; 5] = [Self::Control, Self::Host, Self::Gateway, Self::Tunnel, Self::Edge];
+
+    /// Those that a machine with these settings runs.
+    pub fn all_under(settings: &Settings) -> Vec<Self> {
+        let runs = |role: &Self| match &settings.cluster {
+            Some(cluster) => cluster.roles.contains(&role.machine_role()),
+            None => *role != Self::Tunnel,
+        };
+        Self::ALL.into_iter().filter(runs).collect()
+    }
+
+    pub fn machine_role(self) -> MachineRole {
+        match self {
+            Self::Control => MachineRole::Control,
+            Self::Edge => MachineRole::Edge,
+            Self::Gateway | Self::Host | Self::Tunnel => MachineRole::Host,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Control => "control",
+            Self::Edge => "edge",
+            Self::Gateway => "gateway",
+            Self::Host => "host",
+            Self::Tunnel => "tunnel",
+        }
+    }
+}
+
+impl std::fmt::Display for Role {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(self.name())
+    }
+}
