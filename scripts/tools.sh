@@ -26,8 +26,9 @@ lint_scripts() (
     set -e
     local tools
     tools=$(install_tools)
-    "$tools/venv/bin/ruff" check --no-cache tests plugins/templates
-    "$tools/venv/bin/ruff" format --no-cache --check tests plugins/templates
+    "$tools/venv/bin/ruff" check --no-cache scripts tests plugins/templates
+    "$tools/venv/bin/ruff" format --no-cache --check scripts tests plugins/templates
+    "$tools/venv/bin/mypy" --strict --cache-dir /dev/null scripts/*.py
     check_python_template "$tools"
     PORTHOLE_TEST_TOOLS=$tools "$tools/node/bin/node" "$tools/node_modules/.bin/eslint" --max-warnings 0 \
         --config tests/browser/eslint.config.js tests/browser control/dashboard
