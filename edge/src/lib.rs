@@ -8,7 +8,7 @@ mod tunnel;
 
 pub use gateway::Gateway;
 pub use preview::{Edge, Lane, Listeners};
-pub use proxy::mint::Mint;
+pub use proxy::certificate_issuer::CertificateIssuer;
 pub use tunnel::Tunnel;
 
 /// The target of the spans that are exported as traces.

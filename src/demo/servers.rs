@@ -11,7 +11,7 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::Full;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use porthole_edge::Mint;
+use porthole_edge::CertificateIssuer;
 use porthole_runtime::authority::Authority;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
@@ -65,7 +65,11 @@ impl Outside {
             Some(sent) if *sent == expected => (StatusCode::OK, "the API accepts this key\n"),
             _ => (StatusCode::UNAUTHORIZED, "the API does not know this key\n"),
         });
-        tokio::spawn(serve(api, Some(Mint::new(authority).server_config(API)?.into()), check_key));
+        tokio::spawn(serve(
+            api,
+            Some(CertificateIssuer::new(authority).server_config(API)?.into()),
+            check_key,
+        ));
         tokio::spawn(serve(site, None, Arc::new(|_| (StatusCode::OK, "hello from outside\n"))));
         Ok(outside)
     }

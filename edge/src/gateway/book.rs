@@ -15,7 +15,7 @@ use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_runtime::metrics;
 use porthole_wire::watch::{LogBatch, SandboxLog};
 
-use crate::proxy::limits::Pace;
+use crate::proxy::limits::RateLimiter;
 
 const ENTRIES_PER_SECOND: u32 = 200;
 const BURST: Duration = Duration::from_secs(10);
@@ -46,7 +46,7 @@ pub(super) struct Book {
 }
 
 struct Chapter {
-    pace: Pace,
+    pace: RateLimiter,
     entries: Vec<Entry>,
     sums: HashMap<Event, Entry>,
 }
@@ -118,7 +118,7 @@ impl Chapter {
         if add_to_same(self.entries.last_mut(), &entry) {
             return;
         }
-        if self.entries.len() < MAX_HELD && self.pace.admits(ENTRIES_PER_SECOND) {
+        if self.entries.len() < MAX_HELD && self.pace.try_acquire(ENTRIES_PER_SECOND) {
             self.entries.push(entry);
         } else {
             self.sum_up(entry);
@@ -174,7 +174,11 @@ impl Collector {
             name,
             bytes: Default::default(),
             chapters: [BURST; 3].map(|burst| {
-                Mutex::new(Chapter { pace: Pace::new(burst), entries: Vec::new(), sums: HashMap::new() })
+                Mutex::new(Chapter {
+                    pace: RateLimiter::new(burst),
+                    entries: Vec::new(),
+                    sums: HashMap::new(),
+                })
             }),
             refusals: Mutex::default(),
             is_announced: AtomicBool::new(false),

@@ -20,8 +20,8 @@ use super::sandbox::Sandbox;
 use super::trip::Trip;
 use super::{Shared, hello, interception, requests};
 use crate::proxy::failure::Failure;
-use crate::proxy::limits::Seat;
-use crate::proxy::{self, Far, Socket};
+use crate::proxy::limits::Permit;
+use crate::proxy::{self, Remote, Socket};
 
 /// For a guest to say which host it wants.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ pub(super) struct Connection {
     pub(super) sandbox: Arc<Sandbox>,
     pub(super) target: SocketAddrV4,
     /// Shared with a tunnel, which outlives the HTTP that opened it.
-    pub(super) seat: Option<Arc<Seat>>,
+    pub(super) seat: Option<Arc<Permit>>,
     dialled: Attempt,
     early: Mutex<Early>,
 }
@@ -54,7 +54,7 @@ impl Connection {
         Self { shared, sandbox, target, seat: None, dialled, early: Mutex::default() }
     }
 
-    pub(super) async fn serve(mut self, guest: Socket, seat: Seat) -> io::Result<()> {
+    pub(super) async fn serve(mut self, guest: Socket, seat: Permit) -> io::Result<()> {
         self.seat = Some(Arc::new(seat));
         let (rules, is_web) = (self.sandbox.rules(), self.dialled.port.is_web());
         let (verdict, injections) =
@@ -234,16 +234,16 @@ async fn splice(
 ) -> io::Result<()> {
     let copy = async {
         let mut link = link?;
-        let _tracked = trip.track(link.socket.cord(), Some(guest.cord())).ok()?;
-        let far = if trip.event.protocol == Protocol::Tls { Far::TlsUpstream } else { Far::Upstream };
-        let (activity, upstream) = (Arc::clone(&trip.sandbox.activity), link.socket.cord());
+        let _tracked = trip.track(link.socket.reset_handle(), Some(guest.reset_handle())).ok()?;
+        let far = if trip.event.protocol == Protocol::Tls { Remote::TlsUpstream } else { Remote::Upstream };
+        let (activity, upstream) = (Arc::clone(&trip.sandbox.activity), link.socket.reset_handle());
         drop(trip);
         activity.mark(Use::Outbound);
         link.write_all(already_read).await.ok()?;
-        proxy::carry(&mut guest, &mut link, far, activity).await.inspect_err(|_| upstream.cut()).ok()
+        proxy::splice(&mut guest, &mut link, far, activity).await.inspect_err(|_| upstream.reset()).ok()
     };
     if copy.await.is_none() {
-        guest.cord().cut();
+        guest.reset_handle().reset();
     }
     Ok(())
 }
@@ -251,7 +251,7 @@ async fn splice(
 /// Tells a guest that speaks HTTP why, and resets any other.
 pub(super) async fn turn_away(guest: Socket, failure: Failure) -> io::Result<()> {
     if timeout(COURTESY, Opening::of(&guest)).await != Ok(Opening::Http) {
-        guest.cord().cut();
+        guest.reset_handle().reset();
         return Ok(());
     }
     let answer = |_| {

@@ -20,7 +20,7 @@ use super::budgets::Budgets;
 use super::sandbox::{Rules, Sandbox};
 use super::slots::Slots;
 use super::synthetic_addresses::SyntheticAddresses;
-use crate::Mint;
+use crate::CertificateIssuer;
 use crate::proxy::failure::{Code, Failure};
 
 /// The folder for the files of sandboxes that are not in memory.
@@ -31,7 +31,7 @@ pub(super) struct Directory {
     folder: PathBuf,
     previews: HostName,
     sandboxes: papaya::HashMap<SandboxId, Arc<Sandbox>>,
-    pub(super) mint: ArcSwapOption<Mint>,
+    pub(super) mint: ArcSwapOption<CertificateIssuer>,
 }
 
 impl Directory {
@@ -112,7 +112,7 @@ impl Updater {
             _ => None,
         });
         let (sandboxes, directory): (HashSet<_>, _) = (sandboxes.collect(), &self.shared.directory);
-        self.shared.kit.keep_only(
+        self.shared.kit.retain_snapshot(
             snapshot.iter().filter_map(|change| {
                 if let GatewayChange::Kit(change) = change { Some(change) } else { None }
             }),
@@ -234,7 +234,7 @@ impl Follower for Updater {
             let directory = &self.shared.directory;
             match change {
                 GatewayChange::Authority(authority) => {
-                    directory.mint.store(Some(Arc::new(Mint::new(authority.into()))))
+                    directory.mint.store(Some(Arc::new(CertificateIssuer::new(authority.into()))))
                 }
                 GatewayChange::Policy { name, sources } => self.learn(name, sources),
                 GatewayChange::Ceiling(name) => self.ceiling = name,

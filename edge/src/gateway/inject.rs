@@ -17,8 +17,8 @@ use super::services::Outside;
 use super::trip::Trip;
 use crate::proxy::Body;
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::plugins::{Chain, Parts, Stop};
-use crate::proxy::scrub::{self, Forms, LastForms};
+use crate::proxy::plugins::{Chain, ResolvedPlugin, Stop};
+use crate::proxy::scrub::{self, SecretFinder, SecretFinderCache};
 
 #[derive(Default)]
 pub(super) struct Injected {
@@ -57,7 +57,7 @@ impl Injected {
                 let reason = "whether an injection is for it depends on how its method or path is read";
                 return Err(trip.refuse(Cause::AmbiguousRequest, reason.into()));
             };
-            let parts = match shared.kit.gather(&egress.name, &injection.fingerprint, &injection.setup, bind)
+            let parts = match shared.kit.resolve(&egress.name, &injection.fingerprint, &injection.setup, bind)
             {
                 Ok(parts) => parts,
                 Err(missing) if runs => return Err(trip.fail(Code::PluginFailed, missing)),
@@ -140,7 +140,7 @@ impl Injected {
     }
 
     /// Ask only once the plugins have run, and derived what they will.
-    pub(super) fn forms(&self, last: &LastForms) -> Option<Forms> {
+    pub(super) fn forms(&self, last: &SecretFinderCache) -> Option<SecretFinder> {
         last.of(self.scrubbed.iter().flat_map(|exchange| exchange.concealed()).collect())
     }
 }
@@ -148,7 +148,7 @@ impl Injected {
 /// A compressed answer may be cut off long after its entry in the log, so that gets an entry of its own.
 pub(super) async fn scrubbed(
     response: Response<Body>,
-    forms: Forms,
+    forms: SecretFinder,
     trip: &mut Trip,
 ) -> Result<Response<Body>, Failure> {
     let scrubbed = scrub::response(response, forms, &trip.sandbox.decoders).await;
@@ -168,11 +168,11 @@ pub(super) async fn scrubbed(
 /// Enters in the log what a plugin has decided. A plugin's own answer comes back as such.
 pub(super) fn settle(stop: Stop, trip: &mut Trip) -> Result<Response<Body>, Failure> {
     match stop {
-        Stop::Answered(answer) => {
+        Stop::Responded(answer) => {
             trip.event.reason.get_or_insert("a plugin answered it".into());
             Ok(answer)
         }
-        Stop::Refused { reason, answer } => answer.ok_or(trip.refuse(Cause::Plugin, reason)),
+        Stop::Refused { reason, response } => response.ok_or(trip.refuse(Cause::Plugin, reason)),
         Stop::Failed(plugin) => Err(trip.fail(
             Code::PluginFailed,
             format!("the plugin `{plugin}` failed, and the gateway's output says why"),
@@ -184,7 +184,7 @@ fn exchange(
     shared: &Arc<Shared>,
     trip: &Trip,
     injection: &Injection,
-    Parts { plugin, memory, secrets }: Parts,
+    ResolvedPlugin { plugin, memory, secrets }: ResolvedPlugin,
     earlier: &Chain,
     headers: &HeaderMap,
 ) -> Arc<Exchange> {

@@ -27,7 +27,7 @@ use super::link::{Link, Route};
 use super::outbound_proxy::Proxy;
 use super::trip::Trip;
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::{self, Body, Protocol, Socket, Upstream};
+use crate::proxy::{self, Body, Protocol, Socket, UpstreamConnection};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES_TRIED: usize = 4;
@@ -159,16 +159,18 @@ impl Internet {
         link: Link,
         name: Option<&HostName>,
         wish: Protocol,
-    ) -> Result<Upstream<Route>, Failure> {
-        let (cord, route) = (link.socket.cord(), link.route);
+    ) -> Result<UpstreamConnection<Route>, Failure> {
+        let (cord, route) = (link.socket.reset_handle(), link.route);
         let start = async {
-            let Some(name) = name else { return Ok(Upstream::handshake(link, cord, wish, route).await?) };
+            let Some(name) = name else {
+                return Ok(UpstreamConnection::handshake(link, cord, wish, route).await?);
+            };
             let secured = self.tls[wish as usize].connect(ServerName::try_from(name.to_string())?, link);
             let secured =
                 timeout(CONNECT_TIMEOUT, secured).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
             let secured = secured.with_context(|| format!("TLS to {name} failed"))?;
             let protocol = Protocol::negotiated(secured.get_ref().1.alpn_protocol());
-            anyhow::Ok(Upstream::handshake(secured, cord, protocol, route).await?)
+            anyhow::Ok(UpstreamConnection::handshake(secured, cord, protocol, route).await?)
         };
         start.await.map_err(|error| {
             let advice = trip.rules.evaluator.how_to_splice(&trip.attempt).filter(|_| name.is_some());

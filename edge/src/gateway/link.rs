@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Sleep;
 
 use super::book::{Book, Direction};
-use crate::proxy::limits::{Pace, Seat};
+use crate::proxy::limits::{Permit, RateLimiter};
 use crate::proxy::{ReceiveBudget, ReceiveBuffer, Socket};
 
 const BURST: Duration = Duration::from_millis(100);
@@ -24,7 +24,7 @@ pub(super) struct Meter {
     book: Arc<Book>,
     /// Zero for no limit.
     bytes_per_second: AtomicU64,
-    paces: [Pace; 2],
+    paces: [RateLimiter; 2],
     receive_budget: ReceiveBudget,
 }
 
@@ -33,7 +33,7 @@ impl Meter {
         Self {
             book,
             bytes_per_second: AtomicU64::new(0),
-            paces: [BURST; 2].map(Pace::new),
+            paces: [BURST; 2].map(RateLimiter::new),
             receive_budget: ReceiveBudget::default(),
         }
     }
@@ -50,7 +50,7 @@ impl Meter {
     pub(super) fn count(&self, direction: Direction, bytes: usize) {
         self.book.count(direction, bytes as u64);
         if let Some(rate) = self.rate() {
-            self.paces[direction as usize].spend(bytes, rate);
+            self.paces[direction as usize].consume(bytes, rate);
         }
     }
 
@@ -71,7 +71,7 @@ impl Meter {
             }
             let rate = self.rate();
             *pause = rate
-                .and_then(|_| self.paces[direction as usize].debt())
+                .and_then(|_| self.paces[direction as usize].delay())
                 .map(tokio::time::sleep)
                 .map(Box::pin);
             if pause.is_none() {
@@ -98,11 +98,11 @@ pub(super) struct Link {
     meter: Arc<Meter>,
     pauses: [Pause; 2],
     receive_buffer: ReceiveBuffer,
-    _seat: Seat,
+    _seat: Permit,
 }
 
 impl Link {
-    pub(super) fn new(socket: Socket, route: Route, meter: Arc<Meter>, seat: Seat) -> Self {
+    pub(super) fn new(socket: Socket, route: Route, meter: Arc<Meter>, seat: Permit) -> Self {
         let receive_buffer = ReceiveBuffer::new(meter.receive_budget.clone());
         Self { socket, route, meter, pauses: [None, None], receive_buffer, _seat: seat }
     }
@@ -115,8 +115,8 @@ impl Link {
         let room = buffer.remaining();
         let read = Pin::new(&mut self.socket).poll_read(context, buffer);
         match read {
-            Poll::Ready(_) => self.receive_buffer.note_data(&self.socket, room - buffer.remaining()),
-            Poll::Pending => self.receive_buffer.note_empty(),
+            Poll::Ready(_) => self.receive_buffer.record_read(&self.socket, room - buffer.remaining()),
+            Poll::Pending => self.receive_buffer.record_drained(),
         }
         read
     }

@@ -44,7 +44,7 @@ use self::internet::Internet;
 use self::rotations::Rotations;
 use self::slots::Slots;
 use crate::proxy::Workers;
-use crate::proxy::plugins::Kit;
+use crate::proxy::plugins::PluginStore;
 
 pub struct Gateway {
     internet: Internet,
@@ -57,7 +57,7 @@ struct Shared {
     internet: Internet,
     directory: Directory,
     host: HostClient,
-    kit: Kit,
+    kit: PluginStore,
     rotations: Rotations,
     workers: Workers,
     /// Told each time that control asks for the log and has it all.
@@ -81,7 +81,7 @@ impl Gateway {
             internet,
             directory,
             host: HostClient::default(),
-            kit: Kit::default(),
+            kit: PluginStore::default(),
             rotations: Rotations::default(),
             workers: Workers::start(None)?,
             is_collected: Notify::new(),

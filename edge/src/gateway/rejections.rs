@@ -10,14 +10,14 @@ use porthole_netd::{Ground, Rejection, Rejections};
 
 use super::Shared;
 use super::sandbox::Sandbox;
-use crate::proxy::limits::Pace;
+use crate::proxy::limits::RateLimiter;
 
 /// Past this, the kernel's queue overflows and rejections are only counted.
 const READ_PER_SECOND: u64 = 5000;
 const BURST: Duration = Duration::from_millis(200);
 
 pub(super) async fn record(shared: Arc<Shared>, id: SandboxId, mut rejections: Rejections) {
-    let pace = Pace::new(BURST);
+    let pace = RateLimiter::new(BURST);
     loop {
         let rejection = rejections.next().await;
         if let Ok(sandbox) = shared.directory.sandbox(&id) {
@@ -31,8 +31,8 @@ pub(super) async fn record(shared: Arc<Shared>, id: SandboxId, mut rejections: R
                 sandbox.write(event, lost.into());
             }
         }
-        pace.spend(1, READ_PER_SECOND);
-        if let Some(debt) = pace.debt() {
+        pace.consume(1, READ_PER_SECOND);
+        if let Some(debt) = pace.delay() {
             tokio::time::sleep(debt).await;
         }
     }

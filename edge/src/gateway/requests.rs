@@ -24,8 +24,10 @@ use super::sandbox::Flow;
 use super::trip::Trip;
 use crate::TRACES;
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::scrub::{self, Framing, LastForms, Scrubber};
-use crate::proxy::{self, Body, Entry, Far, Inbound, Lease, SendError, Tunnel, Upgrade};
+use crate::proxy::scrub::{self, Framing, Scrubber, SecretFinderCache};
+use crate::proxy::{
+    self, Body, InboundRequest, Registration, Remote, Reservation, SendError, Upgrade, UpgradedStreams,
+};
 
 /// Many servers take a request for the method that one of these names.
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
@@ -35,7 +37,7 @@ struct Channel {
     version: proxy::Protocol,
     /// The name for which TLS was ended, if it was.
     server_name: Option<HostName>,
-    forms: LastForms,
+    forms: SecretFinderCache,
 }
 
 pub(super) async fn serve(
@@ -47,7 +49,7 @@ pub(super) async fn serve(
     let (may_half_close, answers) =
         (server_name.is_none() && protocol == proxy::Protocol::Http1, Arc::new(()));
     let channel =
-        Arc::new(Channel { connection, version: protocol, server_name, forms: LastForms::default() });
+        Arc::new(Channel { connection, version: protocol, server_name, forms: SecretFinderCache::default() });
     let answer = |request| Arc::clone(&channel).answer(request, may_half_close.then(|| Arc::clone(&answers)));
     proxy::serve(HalfCloseable::new(guest, &answers), protocol, answer).await;
     Ok(())
@@ -56,7 +58,7 @@ pub(super) async fn serve(
 impl Channel {
     async fn answer(self: Arc<Self>, request: Request<Body>, due: Option<Arc<()>>) -> Response<Body> {
         match self.connection.sandbox.seat_request() {
-            Ok(seat) => self.serve(request).await.map(|body| proxy::holding(body, (seat, due))),
+            Ok(seat) => self.serve(request).await.map(|body| proxy::body_with_guard(body, (seat, due))),
             // With no body, which a guest could keep waiting.
             Err(limit) => self.unnamed().refuse(Cause::Limit, limit).as_problem().map(|_| proxy::empty()),
         }
@@ -64,7 +66,7 @@ impl Channel {
 
     async fn serve(&self, request: Request<Body>) -> Response<Body> {
         let Connection { sandbox, target, .. } = &self.connection;
-        let inbound = match Inbound::new(request) {
+        let inbound = match InboundRequest::new(request) {
             Ok(inbound) => inbound,
             Err(failure) => {
                 self.unnamed().refuse(Cause::Unsupported, failure.detail.to_string());
@@ -102,9 +104,9 @@ impl Channel {
         &self,
         trip: &mut Trip,
         name: Option<HostName>,
-        inbound: Inbound,
+        inbound: InboundRequest,
     ) -> Result<Response<Body>, Failure> {
-        let Inbound { head, authority, body, upgrade } = inbound;
+        let InboundRequest { head, authority, body, upgrade } = inbound;
         let evaluator = &trip.rules.evaluator;
         let is_read =
             || evaluator.judge(&trip.attempt).reads_http() || !evaluator.injections(&trip.attempt).is_empty();
@@ -119,14 +121,14 @@ impl Channel {
         let activity = Arc::clone(&trip.sandbox.activity);
         let waiting = activity.hold(Use::Waiting);
         activity.mark(Use::Outbound);
-        let body = proxy::watching(body, {
+        let body = proxy::body_with_progress(body, {
             let activity = Arc::clone(&activity);
             move || activity.mark(Use::Outbound)
         });
         let mut request = Request::from_parts(head, body);
         let injected = Injected::prepare(&self.connection.shared, trip, &mut request)?;
         if injected.scrubs() {
-            scrub::prepare(request.headers_mut());
+            scrub::disable_compression(request.headers_mut());
         }
         let response = match injected.chain.on_request(request).await {
             Ok(request) => self.exchange(trip, &injected, request, upgrade).await,
@@ -140,7 +142,10 @@ impl Channel {
         // A tunnel may never end, so only its data counts.
         let waiting = (response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some(waiting);
         Ok(response.map(|body| {
-            proxy::holding(proxy::watching(body, move || activity.mark_and_wake(Use::Outbound)), waiting)
+            proxy::body_with_guard(
+                proxy::body_with_progress(body, move || activity.mark_and_wake(Use::Outbound)),
+                waiting,
+            )
         }))
     }
 
@@ -165,19 +170,19 @@ impl Channel {
         trip.event.reason = trip.event.reason.take().or_else(|| injected.remark());
         let (activity, forms) =
             (Arc::clone(&trip.sandbox.activity), upgrade.as_ref().and_then(|_| injected.forms(&self.forms)));
-        let carry = async |Tunnel { client, server, is_websocket }| match forms {
+        let carry = async |UpgradedStreams { client, server, is_websocket }| match forms {
             Some(forms) => {
                 let (scrubber, (reader, writer)) =
                     (Scrubber::new(forms, Framing::of_tunnel(is_websocket)), tokio::io::split(server));
-                proxy::carry(
+                proxy::splice(
                     client,
                     tokio::io::join(scrubber.reader(reader), writer),
-                    Far::Upstream,
+                    Remote::Upstream,
                     activity,
                 )
                 .await
             }
-            None => proxy::carry(client, server, Far::Upstream, activity).await,
+            None => proxy::splice(client, server, Remote::Upstream, activity).await,
         };
         let mut response = proxy::relay(response, upgrade, (held, self.connection.seat.clone()), carry)?;
         chain
@@ -192,26 +197,28 @@ impl Channel {
         wish: proxy::Protocol,
         may_end_at_proxy: bool,
         mut request: Request<Body>,
-    ) -> Result<(Response<Incoming>, Arc<(Entry<Flow>, Lease)>), Failure> {
+    ) -> Result<(Response<Incoming>, Arc<(Registration<Flow>, Reservation)>), Failure> {
         let (internet, name) = (&self.connection.shared.internet, self.server_name.as_ref());
         let (rules, key) =
             (Arc::clone(&trip.rules), (trip.attempt.host.clone(), trip.attempt.port, name.cloned(), wish));
         let mut kept =
-            rules.pool.take(&key, &request).filter(|kept| may_end_at_proxy || !kept.label.ends_at_proxy);
+            rules.pool.take(&key, &request).filter(|kept| may_end_at_proxy || !kept.metadata.ends_at_proxy);
         loop {
             let mut upstream = match kept.take() {
-                Some(upstream) => trip.judge_at(upstream.label.peer).map(|()| upstream)?,
+                Some(upstream) => trip.judge_at(upstream.metadata.peer).map(|()| upstream)?,
                 None => {
                     let link = Box::pin(self.connection.connect(trip, may_end_at_proxy)).await?;
                     Box::pin(internet.speak(trip, link, name, wish)).await?
                 }
             };
-            let held =
-                Arc::new((trip.track(upstream.cord(), None)?, rules.pool.lease(key.clone(), &mut upstream)));
+            let held = Arc::new((
+                trip.track(upstream.resettable(), None)?,
+                rules.pool.reserve(key.clone(), &mut upstream),
+            ));
             upstream
                 .protocol()
-                .dress(&mut request, if name.is_some() { Scheme::HTTPS } else { Scheme::HTTP })?;
-            internet.address(&mut request, &trip.attempt, upstream.label)?;
+                .adapt_request(&mut request, if name.is_some() { Scheme::HTTPS } else { Scheme::HTTP })?;
+            internet.address(&mut request, &trip.attempt, upstream.metadata)?;
             match rules.pool.send(key.clone(), upstream, request, &held).await {
                 Ok(response) => return Ok((response, held)),
                 Err(SendError::Retry(unsent)) => request = *unsent,

@@ -19,7 +19,7 @@ use porthole_wire::watch::{Report, Subject};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::proxy::plugins::Kit;
+use crate::proxy::plugins::PluginStore;
 
 /// The old value may be dead by now, so past this the request goes on all the same.
 const STORE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -87,7 +87,7 @@ impl Rotations {
     }
 
     /// What has been set from outside since `read` was read stands.
-    pub(super) async fn rotate(&self, kit: &Kit, read: &StoredSecret, value: Secret) {
+    pub(super) async fn rotate(&self, kit: &PluginStore, read: &StoredSecret, value: Secret) {
         self.state.send_modify(|state| {
             // The kit has none if its last sandbox here has just left, and other hosts still need the new value.
             let current = kit.secret(&read.name);
@@ -109,7 +109,7 @@ impl Rotations {
     }
 
     /// Applies what control says, but keeps a value that control has not heard of yet.
-    pub(super) fn apply(&self, kit: &Kit, change: PluginChange, control: &Sender<Report>) {
+    pub(super) fn apply(&self, kit: &PluginStore, change: PluginChange, control: &Sender<Report>) {
         let PluginChange::Secret(mut told) = change else {
             return kit.apply(change, control);
         };
@@ -142,7 +142,7 @@ impl Rotations {
     }
 
     /// For a new watch stream. Open requests are put to the next control, as they must be in a reload.
-    pub(super) fn connect(&self, kit: &Kit, control: &Sender<Report>, is_cluster: bool) {
+    pub(super) fn connect(&self, kit: &PluginStore, control: &Sender<Report>, is_cluster: bool) {
         self.state.send_modify(|state| {
             (state.control, state.away_since) = (Some(control.clone()), None);
             (state.outstanding, state.is_cluster) = (kit.outstanding.clone(), is_cluster);

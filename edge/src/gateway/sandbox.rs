@@ -17,9 +17,9 @@ use super::book::Book;
 use super::budgets::Budgets;
 use super::link::{Meter, Route};
 use super::synthetic_addresses::SyntheticAddresses;
-use crate::proxy::limits::{Pace, Seat, Seats};
-use crate::proxy::scrub::Decoders;
-use crate::proxy::{self, Cord, Ledger, Pool};
+use crate::proxy::limits::{ConcurrencyLimit, Permit, RateLimiter};
+use crate::proxy::scrub::DecoderLimit;
+use crate::proxy::{self, ConnectionRegistry, Pool, ResetHandle};
 
 const BURST: Duration = Duration::from_secs(1);
 const LEASES_PER_SECOND: u32 = 20;
@@ -52,27 +52,27 @@ impl Rules {
 pub(super) struct Flow {
     pub(super) protocol: Protocol,
     pub(super) attempt: Attempt,
-    pub(super) guest: Option<Cord>,
+    pub(super) guest: Option<ResetHandle>,
 }
 
 pub(super) struct Sandbox {
     rules: ArcSwap<Rules>,
-    pub(super) flows: Ledger<Flow>,
+    pub(super) flows: ConnectionRegistry<Flow>,
     pub(super) book: Arc<Book>,
     pub(super) meter: Arc<Meter>,
     pub(super) synthetic_addresses: SyntheticAddresses,
     pub(super) budgets: Budgets,
     pub(super) share: Arc<Share>,
-    pub(super) decoders: Decoders,
+    pub(super) decoders: DecoderLimit,
     pub(super) activity: Arc<Activity>,
     /// The name for which each real address was last given out.
     answers: Mutex<HashMap<Ipv4Addr, HostName>>,
-    connections: Seats,
-    requests: Seats,
-    upstreams: Seats,
-    new_connections: Pace,
-    look_ups: Pace,
-    leases: Pace,
+    connections: ConcurrencyLimit,
+    requests: ConcurrencyLimit,
+    upstreams: ConcurrencyLimit,
+    new_connections: RateLimiter,
+    look_ups: RateLimiter,
+    leases: RateLimiter,
 }
 
 impl Sandbox {
@@ -87,21 +87,21 @@ impl Sandbox {
         meter.limit(rules.evaluator.allowance().bytes_per_second);
         Self {
             rules: ArcSwap::from_pointee(rules),
-            flows: Ledger::default(),
+            flows: ConnectionRegistry::default(),
             meter: Arc::new(meter),
             book,
             synthetic_addresses,
             budgets,
             share: Arc::default(),
-            decoders: Decoders::default(),
+            decoders: DecoderLimit::default(),
             activity,
             answers: Mutex::default(),
-            connections: Seats::default(),
-            requests: Seats::default(),
-            upstreams: Seats::default(),
-            new_connections: Pace::new(BURST),
-            look_ups: Pace::new(BURST),
-            leases: Pace::new(BURST),
+            connections: ConcurrencyLimit::default(),
+            requests: ConcurrencyLimit::default(),
+            upstreams: ConcurrencyLimit::default(),
+            new_connections: RateLimiter::new(BURST),
+            look_ups: RateLimiter::new(BURST),
+            leases: RateLimiter::new(BURST),
         }
     }
 
@@ -114,7 +114,7 @@ impl Sandbox {
         let rules = Arc::new(rules);
         self.meter.limit(rules.evaluator.allowance().bytes_per_second);
         self.rules.store(Arc::clone(&rules));
-        self.flows.cut(|Flow { protocol, attempt, guest }| {
+        self.flows.reset_where(|Flow { protocol, attempt, guest }| {
             let (verdict, mut event) = (rules.evaluator.judge(attempt), Event::of(*protocol, attempt));
             event.judged(&verdict);
             let reason = match verdict.reason() {
@@ -123,7 +123,7 @@ impl Sandbox {
                 _ => return false,
             };
             self.write(Event { reason: Some(format!("cut, since {reason}")), ..event }, 1);
-            guest.iter().for_each(Cord::cut);
+            guest.iter().for_each(ResetHandle::reset);
             true
         });
     }
@@ -165,43 +165,45 @@ impl Sandbox {
     }
 
     /// Room for one more of the guest's connections, or else the limit that it has met.
-    pub(super) fn seat(&self) -> Result<Seat, String> {
+    pub(super) fn seat(&self) -> Result<Permit, String> {
         let allowance = self.rules.load().evaluator.allowance();
         let (open, rate) = (allowance.connections, allowance.connections_per_second);
-        let seat =
-            self.connections.take(open).ok_or_else(|| format!("the limit is {open} open connections"))?;
+        let seat = self
+            .connections
+            .try_acquire(open)
+            .ok_or_else(|| format!("the limit is {open} open connections"))?;
         self.new_connections
-            .admits(rate)
+            .try_acquire(rate)
             .then_some(seat)
             .ok_or_else(|| format!("the limit is {rate} new connections a second"))
     }
 
-    pub(super) fn seat_request(&self) -> Result<Seat, String> {
+    pub(super) fn seat_request(&self) -> Result<Permit, String> {
         self.seat_among(&self.requests, "requests at once")
     }
 
-    pub(super) fn seat_upstream(&self) -> Result<Seat, String> {
+    pub(super) fn seat_upstream(&self) -> Result<Permit, String> {
         self.seat_among(&self.upstreams, "connections to upstreams")
     }
 
     pub(super) fn admit_look_up(&self) -> Result<(), String> {
         let rate = self.rules.load().evaluator.allowance().dns_queries_per_second;
         self.look_ups
-            .admits(rate)
+            .try_acquire(rate)
             .then_some(())
             .ok_or_else(|| format!("the limit is {rate} DNS queries a second"))
     }
 
     pub(super) fn admit_lease(&self) -> Result<(), String> {
         self.leases
-            .admits(LEASES_PER_SECOND)
+            .try_acquire(LEASES_PER_SECOND)
             .then_some(())
             .ok_or_else(|| format!("the limit is {LEASES_PER_SECOND} leases a second"))
     }
 
-    fn seat_among(&self, seats: &Seats, what: &str) -> Result<Seat, String> {
+    fn seat_among(&self, seats: &ConcurrencyLimit, what: &str) -> Result<Permit, String> {
         let limit = self.rules.load().evaluator.allowance().connections.max(MIN_REQUESTS);
-        seats.take(limit).ok_or_else(|| format!("the limit is {limit} {what}"))
+        seats.try_acquire(limit).ok_or_else(|| format!("the limit is {limit} {what}"))
     }
 
     fn answers(&self) -> MutexGuard<'_, HashMap<Ipv4Addr, HostName>> {

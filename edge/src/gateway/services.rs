@@ -72,7 +72,7 @@ impl Outside {
     ) -> Result<Response<Bytes>, Failure> {
         let link = self.shared.internet.connect(trip, false).await?;
         let upstream = self.shared.internet.speak(trip, link, name, proxy::Protocol::Http1).await?;
-        proxy::Protocol::Http1.dress(&mut request, Scheme::HTTPS)?;
+        proxy::Protocol::Http1.adapt_request(&mut request, Scheme::HTTPS)?;
         let sent = Pool::default().send((), upstream, request, &Arc::new(())).await.map_err(|unanswered| {
             match unanswered {
                 SendError::Failed(error) => error.to_string(),

@@ -23,7 +23,7 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::{self, Connection};
 use super::{Shared, datagrams, dhcp, dns, rejections};
-use crate::proxy::limits::Seats;
+use crate::proxy::limits::ConcurrencyLimit;
 use crate::proxy::{self, Socket};
 
 /// At once, for each sandbox. Further ones wait in the slot's own queue.
@@ -81,7 +81,7 @@ impl Slots {
             slot.unwired.cancel();
         }
         if let Ok(sandbox) = self.shared.directory.sandbox(sandbox) {
-            sandbox.flows.cut(|_| true);
+            sandbox.flows.reset_where(|_| true);
         }
     }
 
@@ -139,7 +139,7 @@ impl Slot {
     }
 
     async fn accept(self, listener: TcpListener) {
-        let errands = Arc::new(Seats::default());
+        let errands = Arc::new(ConcurrencyLimit::default());
         loop {
             self.shared.workers.serve(porthole_runtime::tcp::accept(&listener).await.0, |guest| {
                 self.unwired
@@ -149,7 +149,7 @@ impl Slot {
         }
     }
 
-    async fn serve(self, guest: TcpStream, errands: Arc<Seats>) -> io::Result<()> {
+    async fn serve(self, guest: TcpStream, errands: Arc<ConcurrencyLimit>) -> io::Result<()> {
         let target = sockopt::ip_original_dst(&guest)?;
         let (guest, port) =
             (Socket::new(guest), Port::new(target.port()).ok_or(io::ErrorKind::InvalidInput)?);
@@ -167,11 +167,11 @@ impl Slot {
             }
             Err(failure) => Some(failure),
         };
-        match (errands.take(MAX_ERRANDS), failure) {
+        match (errands.try_acquire(MAX_ERRANDS), failure) {
             (Some(_seat), Some(failure)) => connection::turn_away(guest, failure).await,
             (Some(_seat), None) => self.answer_stream(guest).await,
             (None, _) => {
-                guest.cord().cut();
+                guest.reset_handle().reset();
                 Ok(())
             }
         }

@@ -9,7 +9,7 @@ use porthole_config::policy::{Attempt, Cause, Evaluator, Outcome, Policy};
 
 use super::sandbox::{Flow, Rules, Sandbox};
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::{Cord, Cuttable, Entry};
+use crate::proxy::{Registration, ResetHandle, Resettable};
 
 /// Dropping it writes the entry, so that no way out of a function can skip that.
 pub(super) struct Trip {
@@ -76,11 +76,11 @@ impl Trip {
     /// Until the result is dropped, a change that forbids this attempt cuts these connections.
     pub(super) fn track(
         &mut self,
-        upstream: impl Into<Cuttable>,
-        guest: Option<Cord>,
-    ) -> Result<Entry<Flow>, Failure> {
+        upstream: impl Into<Resettable>,
+        guest: Option<ResetHandle>,
+    ) -> Result<Registration<Flow>, Failure> {
         let flow = Flow { protocol: self.event.protocol, attempt: self.attempt.clone(), guest };
-        let entry = self.sandbox.flows.enter(upstream, flow);
+        let entry = self.sandbox.flows.register(upstream, flow);
         self.keep_up().map(|()| entry)
     }
 

@@ -8,7 +8,7 @@ use porthole_runtime::tcp::{ClientPermit, ConnectionCounts};
 use rustix::process::{Resource, getrlimit};
 
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::limits::{Seat, Seats};
+use crate::proxy::limits::{ConcurrencyLimit, Permit};
 
 /// Connections that are being told why they are refused. Further ones are only closed.
 const MAX_EXCUSES: u32 = 256;
@@ -18,7 +18,7 @@ pub(super) struct Admission {
     proxies: Vec<Network>,
     descriptors: u64,
     open: ConnectionCounts,
-    excuses: Seats,
+    excuses: ConcurrencyLimit,
 }
 
 impl Admission {
@@ -28,7 +28,7 @@ impl Admission {
             proxies: settings.trusted_proxies.clone(),
             descriptors: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
             open: ConnectionCounts::default(),
-            excuses: Seats::default(),
+            excuses: ConcurrencyLimit::default(),
         }
     }
 
@@ -56,8 +56,8 @@ impl Admission {
     }
 
     /// `None` where even a refusal costs too much.
-    pub(super) fn excuse(&self, socket: &impl AsRawFd) -> Option<Seat> {
-        self.keep_free(32, socket).ok().and_then(|()| self.excuses.take(MAX_EXCUSES))
+    pub(super) fn excuse(&self, socket: &impl AsRawFd) -> Option<Permit> {
+        self.keep_free(32, socket).ok().and_then(|()| self.excuses.try_acquire(MAX_EXCUSES))
     }
 
     /// A new descriptor has the lowest number that is free, and so tells how many are in use.

@@ -20,7 +20,7 @@ use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
 
 use super::directory::Directory;
-use crate::Mint;
+use crate::CertificateIssuer;
 
 const FILE_POLL: Duration = Duration::from_millis(500);
 
@@ -29,7 +29,7 @@ pub(super) struct Certificates {
     directory: Arc<Directory>,
     files: Vec<(CertificateFiles, ArcSwap<CertifiedKey>)>,
     issued: ArcSwap<HashMap<String, Arc<CertifiedKey>>>,
-    mint: ArcSwapOption<Mint>,
+    mint: ArcSwapOption<CertificateIssuer>,
     challenges: papaya::HashMap<String, String>,
     kept_at: PathBuf,
 }
@@ -117,7 +117,7 @@ impl Certificates {
             Some((name.clone(), Arc::new(parsed.ok()?)))
         });
         self.issued.store(Arc::new(issued.collect()));
-        self.mint.store(kept.authority.clone().map(Mint::new).map(Arc::new));
+        self.mint.store(kept.authority.clone().map(CertificateIssuer::new).map(Arc::new));
     }
 }
 

@@ -10,7 +10,7 @@ use porthole_wire::watch::{Route, SandboxQuery};
 
 use super::door::Door;
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::plugins::Kit;
+use crate::proxy::plugins::PluginStore;
 
 /// Read without locks.
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub(super) struct Directory {
     /// The default tenant's sandboxes that have SSH keys.
     by_name: papaya::HashMap<Name, SandboxId>,
     pub(super) ssh: ArcSwapOption<russh::server::Config>,
-    pub(super) kit: Kit,
+    pub(super) kit: PluginStore,
     pub(super) loader: SandboxLoader,
 }
 

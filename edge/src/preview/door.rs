@@ -30,8 +30,11 @@ use super::access::{Grant, Pass};
 use super::dial_queue::{self, DialQueues};
 use crate::TRACES;
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::limits::{Seat, Seats};
-use crate::proxy::{self, Body, Cord, Cuttable, Entry, Ledger, Pool, Protocol, SendError, Socket, Upstream};
+use crate::proxy::limits::{ConcurrencyLimit, Permit};
+use crate::proxy::{
+    self, Body, ConnectionRegistry, Pool, Protocol, Registration, ResetHandle, Resettable, SendError, Socket,
+    UpstreamConnection,
+};
 
 /// How long requests under way may put off a pause. What is left then goes on at the next wake.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -44,9 +47,9 @@ pub(super) type Way = Either<Socket, Stream>;
 pub(super) struct Door {
     route: ArcSwap<Route>,
     opening: ArcSwap<Opening>,
-    in_use: Ledger<Arc<Pass>>,
+    in_use: ConnectionRegistry<Arc<Pass>>,
     /// Requests that have no connection yet.
-    waiting: Seats,
+    waiting: ConcurrencyLimit,
     dials: DialQueues,
     /// Changes no longer reach it. If the sandbox comes back, it gets another.
     is_forgotten: AtomicBool,
@@ -83,7 +86,7 @@ enum PoolKey {
 pub(super) struct Answer {
     pub(super) response: Response<Incoming>,
     /// While it is held, a revocation can cut the connection.
-    pub(super) entry: Arc<Entry<Arc<Pass>>>,
+    pub(super) entry: Arc<Registration<Arc<Pass>>>,
     /// While it is held, a pause waits.
     pub(super) under_way: TaskTrackerToken,
 }
@@ -93,8 +96,8 @@ impl Door {
         Self {
             route: ArcSwap::from_pointee(route),
             opening: ArcSwap::default(),
-            in_use: Ledger::default(),
-            waiting: Seats::default(),
+            in_use: ConnectionRegistry::default(),
+            waiting: ConcurrencyLimit::default(),
             dials: DialQueues::default(),
             is_forgotten: AtomicBool::new(false),
             is_visited: AtomicBool::new(true),
@@ -140,7 +143,7 @@ impl Door {
         } else if former.host.is_some() && former.host != route.host {
             self.disconnect_all();
         }
-        self.in_use.cut(|pass| !pass.holds(&route));
+        self.in_use.reset_where(|pass| !pass.holds(&route));
     }
 
     /// Shuts at once. The result is ready when the requests under way have ended, or had their time.
@@ -165,7 +168,7 @@ impl Door {
 
     fn cut_all(&self) {
         drop(self.shut(false));
-        self.in_use.cut(|_| true);
+        self.in_use.reset_where(|_| true);
     }
 }
 
@@ -205,7 +208,8 @@ pub(super) async fn send(
 
         let route = door.route();
         // Counted before the check, so that a pause cannot slip between.
-        let (under_way, entry) = (opening.requests.token(), Arc::new(enter(shared, grant, upstream.cord())?));
+        let (under_way, entry) =
+            (opening.requests.token(), Arc::new(enter(shared, grant, upstream.resettable())?));
         if opening.requests.is_closed() {
             continue;
         }
@@ -230,7 +234,7 @@ pub(super) async fn connect(
     shared: &Shared,
     grant: &Grant,
     port: Port,
-) -> Result<(Way, Entry<Arc<Pass>>), Failure> {
+) -> Result<(Way, Registration<Arc<Pass>>), Failure> {
     let connected = async {
         let seat = wait_within_limit(shared, grant)?;
         let permit = grant.door().dials.wait(dial_queue::Key { port, is_health_check: false }).await?;
@@ -257,19 +261,19 @@ pub(super) async fn run(shared: &Shared, grant: &Grant, job: Job) -> Result<Conn
 pub(super) fn enter(
     shared: &Shared,
     grant: &Grant,
-    target: impl Into<Cuttable>,
-) -> Result<Entry<Arc<Pass>>, Failure> {
-    if grant.door().waiting.taken() >= room_to_wait(shared, grant) {
+    target: impl Into<Resettable>,
+) -> Result<Registration<Arc<Pass>>, Failure> {
+    if grant.door().waiting.in_use() >= room_to_wait(shared, grant) {
         return Err(at_limit(shared));
     }
     // Entered first, so that a revocation either finds it or is seen here.
-    let entry = grant.door().in_use.enter(target, Arc::clone(grant.pass()));
+    let entry = grant.door().in_use.register(target, Arc::clone(grant.pass()));
     still_holds(grant).map(|()| entry)
 }
 
 /// A request counts against its sandbox's limit while it waits for a connection, too.
-fn wait_within_limit(shared: &Shared, grant: &Grant) -> Result<Seat, Failure> {
-    grant.door().waiting.take(room_to_wait(shared, grant)).ok_or_else(|| at_limit(shared))
+fn wait_within_limit(shared: &Shared, grant: &Grant) -> Result<Permit, Failure> {
+    grant.door().waiting.try_acquire(room_to_wait(shared, grant)).ok_or_else(|| at_limit(shared))
 }
 
 fn room_to_wait(shared: &Shared, grant: &Grant) -> u32 {
@@ -357,15 +361,15 @@ async fn call(
 }
 
 /// The far end of a tunnel meters what that carries.
-fn with_cord(connection: Connection) -> (Way, Cord) {
+fn with_cord(connection: Connection) -> (Way, ResetHandle) {
     match connection {
         Either::Left(stream) => {
             let socket = Socket::new(stream).metered_by(&PREVIEW_BYTES);
-            let cord = socket.cord();
+            let cord = socket.reset_handle();
             (Either::Left(socket), cord)
         }
         Either::Right(stream) => {
-            let cord = Cord::Tunnel(stream.cutter());
+            let cord = ResetHandle::Tunnel(stream.cutter());
             (Either::Right(stream), cord)
         }
     }
@@ -376,8 +380,8 @@ async fn dial(
     grant: &Grant,
     is_health_check: bool,
     protocol: Protocol,
-    reuse: impl FnOnce() -> Option<Upstream>,
-) -> Result<Upstream, Failure> {
+    reuse: impl FnOnce() -> Option<UpstreamConnection>,
+) -> Result<UpstreamConnection, Failure> {
     let (port, _seat) = (grant.pass().port, wait_within_limit(shared, grant)?);
     let permit = grant.door().dials.wait(dial_queue::Key { port, is_health_check }).await?;
     // Earlier requests may have ended meanwhile.
@@ -386,7 +390,7 @@ async fn dial(
     }
     let request = if is_health_check { host::Request::Probe(port) } else { host::Request::Dial(port) };
     let (way, cord) = with_cord(call(shared, grant, request, port, Some(permit)).await?);
-    Upstream::handshake(way, cord, protocol, ()).await.map_err(|error| unanswered(port, &error))
+    UpstreamConnection::handshake(way, cord, protocol, ()).await.map_err(|error| unanswered(port, &error))
 }
 
 fn explain(refusal: Refusal, grant: &Grant, port: Port) -> Failure {

@@ -20,7 +20,7 @@ use super::visit::{Client, Fetch, SEC_FETCH_MODE, Site};
 use super::{Shared, cookies, door, plugins, session, tcp, to_guest, to_visitor, websocket};
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::plugins::Chain;
-use crate::proxy::{self, Body, Far, Inbound, Protocol, Tunnel, Upgrade};
+use crate::proxy::{self, Body, InboundRequest, Protocol, Remote, Upgrade, UpgradedStreams};
 
 /// How long a browser is left looking at nothing before it is told that the sandbox is waking.
 const NAVIGATION_TIMEOUT: Duration = Duration::from_millis(1200);
@@ -78,8 +78,8 @@ async fn serve(
     enters_frame: bool,
     request: Request<Body>,
 ) -> Result<Response<Body>, Failure> {
-    let mut inbound = Inbound::new(request)?;
-    let Inbound { head, authority, .. } = &mut inbound;
+    let mut inbound = InboundRequest::new(request)?;
+    let InboundRequest { head, authority, .. } = &mut inbound;
 
     if let Some(answer) = shared.certificates.challenge_at(head.uri.path()) {
         return Ok(Response::new(proxy::full(answer)));
@@ -156,7 +156,7 @@ async fn forward(
     grant: &Grant,
     client: Client,
     cookies: &cookies::Own,
-    Inbound { mut head, body, mut upgrade, .. }: Inbound,
+    InboundRequest { mut head, body, mut upgrade, .. }: InboundRequest,
 ) -> Result<Response<Body>, Failure> {
     if let Some(upgrade) = upgrade.take_if(|_| tcp::is_asked(&head)) {
         return Box::pin(tcp::open(shared, grant, upgrade)).await;
@@ -206,12 +206,13 @@ async fn exchange(
 ) -> Result<Response<Body>, Failure> {
     // gRPC cannot do without HTTP/2. All else goes as HTTP/1.1, which every server speaks.
     let protocol = if proxy::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
-    protocol.dress(&mut request, Scheme::HTTP)?;
+    protocol.adapt_request(&mut request, Scheme::HTTP)?;
     let activity = Arc::clone(grant.door().activity());
     let in_use = (if_asleep != IfAsleep::LetItSleep).then(|| activity.hold(Use::Request));
     if in_use.is_some() {
         let activity = Arc::clone(&activity);
-        request = request.map(|body| proxy::watching(body, move || activity.mark_and_wake(Use::Request)));
+        request =
+            request.map(|body| proxy::body_with_progress(body, move || activity.mark_and_wake(Use::Request)));
     }
     let answer = match door::send(shared, grant, protocol, request, if_asleep).await {
         Ok(answer) => answer,
@@ -223,9 +224,9 @@ async fn exchange(
     // A tunnel may never end, so only its data counts.
     let under_way =
         (answer.response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some((answer.under_way, in_use));
-    let carry = async |Tunnel { client, server, is_websocket }| match is_websocket {
+    let carry = async |UpgradedStreams { client, server, is_websocket }| match is_websocket {
         true => websocket::carry(server, client, activity).await,
-        false => proxy::carry(server, client, Far::Visitor, activity).await,
+        false => proxy::splice(server, client, Remote::Visitor, activity).await,
     };
     let mut response = proxy::relay(answer.response, upgrade, (answer.entry, under_way), carry)?;
     chain.on_response(&mut response).await.map_or_else(plugins::settle, |()| Ok(response))

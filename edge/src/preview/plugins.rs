@@ -10,15 +10,15 @@ use porthole_plugin_host::{Exchange, Grant};
 use super::access;
 use crate::proxy::Body;
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::plugins::{Chain, Kit, Parts, Stop};
+use crate::proxy::plugins::{Chain, PluginStore, ResolvedPlugin, Stop};
 
-pub(super) fn chain(kit: &Kit, granted: &access::Grant) -> Result<Chain, Failure> {
+pub(super) fn chain(kit: &PluginStore, granted: &access::Grant) -> Result<Chain, Failure> {
     let (route, pass) = (granted.door().route(), granted.pass());
     let setups = route.ports.get(&pass.port).into_iter().flat_map(|port| &port.plugins);
     let exchange = |(position, setup)| {
         let owner = format!("{} {} {position} {setup:?}", route.id, pass.port);
-        let Parts { plugin, memory, secrets } =
-            kit.gather(&route.name, &owner, setup, |name| route.name.sibling(name))?;
+        let ResolvedPlugin { plugin, memory, secrets } =
+            kit.resolve(&route.name, &owner, setup, |name| route.name.sibling(name))?;
         if let Some((_, pinned)) = secrets.iter().find(|(_, secret)| !secret.pins.is_empty()) {
             return Err(format!("the secret `{}` is pinned to hosts", pinned.name.name));
         }
@@ -42,9 +42,9 @@ pub(super) fn chain(kit: &Kit, granted: &access::Grant) -> Result<Chain, Failure
 
 pub(super) fn settle(stop: Stop) -> Result<Response<Body>, Failure> {
     match stop {
-        Stop::Answered(answer) => Ok(answer),
-        Stop::Refused { reason, answer } => {
-            answer.ok_or_else(|| Code::Forbidden.because(format!("Here {reason}.")))
+        Stop::Responded(answer) => Ok(answer),
+        Stop::Refused { reason, response } => {
+            response.ok_or_else(|| Code::Forbidden.because(format!("Here {reason}.")))
         }
         Stop::Failed(_) => Err(failed()),
     }

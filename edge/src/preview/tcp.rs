@@ -12,7 +12,7 @@ use porthole_runtime::token::TCP_UPGRADE;
 use super::access::Grant;
 use super::{Shared, door, session};
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::{self, Body, Far, Upgrade};
+use crate::proxy::{self, Body, Remote, Upgrade};
 
 pub(super) fn is_asked(head: &Parts) -> bool {
     head.headers.get(UPGRADE).is_some_and(|protocol| protocol == TCP_UPGRADE)
@@ -34,7 +34,7 @@ pub(super) async fn open(
     let activity = Arc::clone(grant.door().activity());
     tokio::spawn(drain::as_work(async move {
         if let Ok(visitor) = upgrade.client.await {
-            let _ = proxy::carry(guest, TokioIo::new(visitor), Far::Visitor, activity).await;
+            let _ = proxy::splice(guest, TokioIo::new(visitor), Remote::Visitor, activity).await;
         }
         drop(entry);
     }));

@@ -61,7 +61,7 @@ impl Follower for Updater {
         if update.is_snapshot {
             self.kept = Kept::default();
             directory.loader.set_control(Some(reports));
-            directory.kit.keep_only(
+            directory.kit.retain_snapshot(
                 update.changes.iter().filter_map(|change| {
                     if let EdgeChange::Kit(change) = change { Some(change) } else { None }
                 }),
@@ -118,6 +118,6 @@ impl Follower for Updater {
     fn distrust(&mut self) {
         self.directory.verifier.store(None);
         self.directory.ids().iter().for_each(|id| self.directory.forget(id));
-        self.directory.kit.keep_only(std::iter::empty());
+        self.directory.kit.retain_snapshot(std::iter::empty());
     }
 }

@@ -7,10 +7,10 @@ use std::task::Waker;
 
 use futures_util::task::AtomicWaker;
 
-use super::socket::Cord;
+use super::socket::ResetHandle;
 
 pub(crate) struct Exchange {
-    connection: Cord,
+    connection: ResetHandle,
     /// Cleared by the first of a cut and the connection's return to its pool, so that only one of them happens.
     has_connection: AtomicBool,
     upload: AtomicU8,
@@ -39,7 +39,7 @@ struct Signal {
 }
 
 impl Exchange {
-    pub(super) fn on(connection: Cord) -> Arc<Self> {
+    pub(super) fn on(connection: ResetHandle) -> Arc<Self> {
         Arc::new(Self {
             connection,
             has_connection: AtomicBool::new(true),
@@ -68,7 +68,7 @@ impl Exchange {
 
     pub(super) fn disconnect(&self) {
         if self.has_connection.swap(false, Ordering::SeqCst) {
-            self.connection.cut();
+            self.connection.reset();
         }
     }
 

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::socket::Cord;
+use super::socket::ResetHandle;
 use super::stall::ReadStall;
 
 const RESPONSE_PREFIX: &[u8] = b"HTTP/1.";
@@ -21,13 +21,13 @@ const FIRST_PROBE: u32 = 2;
 
 /// What the service knows of the response, and the stream must know.
 pub(super) struct ResponseState {
-    socket: Cord,
+    socket: ResetHandle,
     is_due: AtomicBool,
     ends_with_connection: AtomicBool,
 }
 
 impl ResponseState {
-    pub(super) fn new(socket: Cord) -> Arc<Self> {
+    pub(super) fn new(socket: ResetHandle) -> Arc<Self> {
         Arc::new(Self { socket, is_due: false.into(), ends_with_connection: false.into() })
     }
 

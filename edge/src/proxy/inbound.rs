@@ -30,7 +30,7 @@ static HOP_BY_HOP: [HeaderName; 7] = [
 ];
 
 /// A request as HTTP/1.1 would carry it: a path, one `Host`, one `Cookie`, and nothing of the last hop.
-pub(crate) struct Inbound {
+pub(crate) struct InboundRequest {
     pub(crate) head: Parts,
     pub(crate) authority: Authority,
     pub(crate) body: Body,
@@ -45,14 +45,14 @@ pub(crate) struct Upgrade {
 }
 
 /// The two ends of an upgrade that the server has accepted.
-pub(crate) struct Tunnel {
+pub(crate) struct UpgradedStreams {
     pub(crate) client: TokioIo<Upgraded>,
     pub(crate) server: TokioIo<Upgraded>,
     /// As the server's answer says.
     pub(crate) is_websocket: bool,
 }
 
-impl Inbound {
+impl InboundRequest {
     pub(crate) fn new(request: Request<Body>) -> Result<Self, Failure> {
         let (mut head, body) = request.into_parts();
         let authority =
@@ -196,7 +196,7 @@ pub(crate) fn relay<F: Future + Send>(
     mut response: Response<Incoming>,
     upgrade: Option<Upgrade>,
     held: impl Send + 'static,
-    carry: impl FnOnce(Tunnel) -> F + Send + 'static,
+    carry: impl FnOnce(UpgradedStreams) -> F + Send + 'static,
 ) -> Result<Response<Body>, Failure> {
     let held = (held, response.extensions_mut().remove::<Arc<UploadGuard>>());
     let protocol = upgrade.as_ref().and_then(|_| response.headers().get(header::UPGRADE).cloned());
@@ -213,7 +213,7 @@ pub(crate) fn relay<F: Future + Send>(
             let (server, held) = (hyper::upgrade::on(&mut response), (held, drain::work()));
             interrupt::spawn(async move {
                 if let Ok((client, server)) = tokio::try_join!(client, server) {
-                    carry(Tunnel {
+                    carry(UpgradedStreams {
                         client: TokioIo::new(client),
                         server: TokioIo::new(server),
                         is_websocket,
@@ -239,7 +239,7 @@ pub(crate) fn relay<F: Future + Send>(
         (status, Some(Upgrade { by_connect: true, .. })) if status.is_success() => {
             Err(Code::UpstreamFailed.because("The server did not accept the WebSocket."))
         }
-        _ => Ok(response.map(|body| super::holding(body, held))),
+        _ => Ok(response.map(|body| super::body_with_guard(body, held))),
     }
 }
 

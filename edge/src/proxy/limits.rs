@@ -7,18 +7,18 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// Holds something to a rate. It keeps the time by which all that was spent is paid for.
-pub(crate) struct Pace {
+pub(crate) struct RateLimiter {
     /// How far ahead of its rate it may run.
     burst: Duration,
     paid_by: Mutex<Instant>,
 }
 
-impl Pace {
+impl RateLimiter {
     pub(crate) fn new(burst: Duration) -> Self {
         Self { burst, paid_by: Mutex::new(Instant::now()) }
     }
 
-    pub(crate) fn admits(&self, per_second: u32) -> bool {
+    pub(crate) fn try_acquire(&self, per_second: u32) -> bool {
         let (mut paid_by, now) = (self.lock(), Instant::now());
         let then = paid_by.max(now) + Duration::from_secs(1) / per_second;
         let is_within = then <= now + self.burst;
@@ -28,13 +28,13 @@ impl Pace {
         is_within
     }
 
-    pub(crate) fn spend(&self, amount: usize, per_second: u64) {
+    pub(crate) fn consume(&self, amount: usize, per_second: u64) {
         let mut paid_by = self.lock();
         *paid_by = paid_by.max(Instant::now()) + Duration::from_secs_f64(amount as f64 / per_second as f64);
     }
 
     /// How long to wait before spending more, if at all.
-    pub(crate) fn debt(&self) -> Option<Duration> {
+    pub(crate) fn delay(&self) -> Option<Duration> {
         self.lock().checked_duration_since(Instant::now() + self.burst)
     }
 
@@ -45,24 +45,24 @@ impl Pace {
 
 /// Counts what is open, against a limit that may change.
 #[derive(Default)]
-pub(crate) struct Seats(Arc<AtomicU32>);
+pub(crate) struct ConcurrencyLimit(Arc<AtomicU32>);
 
-pub(crate) struct Seat(Arc<AtomicU32>);
+pub(crate) struct Permit(Arc<AtomicU32>);
 
-impl Seats {
-    pub(crate) fn take(&self, limit: u32) -> Option<Seat> {
+impl ConcurrencyLimit {
+    pub(crate) fn try_acquire(&self, limit: u32) -> Option<Permit> {
         let taken = self
             .0
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |taken| (taken < limit).then_some(taken + 1));
-        taken.ok().map(|_| Seat(Arc::clone(&self.0)))
+        taken.ok().map(|_| Permit(Arc::clone(&self.0)))
     }
 
-    pub(crate) fn taken(&self) -> u32 {
+    pub(crate) fn in_use(&self) -> u32 {
         self.0.load(Ordering::Relaxed)
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
@@ -74,13 +74,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_pace_allows_its_burst_and_then_its_rate() {
-        let pace = Pace::new(Duration::from_secs(1));
-        let admitted = || (0..100).filter(|_| pace.admits(10)).count();
+        let pace = RateLimiter::new(Duration::from_secs(1));
+        let admitted = || (0..100).filter(|_| pace.try_acquire(10)).count();
         assert_eq!(admitted(), 10);
         tokio::time::advance(Duration::from_millis(300)).await;
         assert_eq!(admitted(), 3);
         tokio::time::advance(Duration::from_secs(60)).await;
-        pace.spend(3000, 1000);
-        assert_eq!(pace.debt(), Some(Duration::from_secs(2)));
+        pace.consume(3000, 1000);
+        assert_eq!(pace.delay(), Some(Duration::from_secs(2)));
     }
 }

@@ -1,9 +1,9 @@
-//! The forwarding core. A request of any protocol becomes an [`Inbound`], goes out on a pooled
-//! [`Upstream`], and its answer is relayed as it comes.
+//! The forwarding core. A request of any protocol becomes an [`InboundRequest`], goes out on a pooled
+//! [`UpstreamConnection`], and its answer is relayed as it comes.
 
+pub(crate) mod certificate_issuer;
 pub(crate) mod failure;
 pub(crate) mod limits;
-pub(crate) mod mint;
 pub(crate) mod plugins;
 pub(crate) mod scrub;
 
@@ -13,9 +13,9 @@ mod go_away;
 mod http1_client;
 mod inbound;
 mod interrupt;
-mod ledger;
 mod pool;
 mod receive_budget;
+mod registry;
 mod resets;
 mod serve;
 mod socket;
@@ -32,18 +32,18 @@ use http_body_util::{BodyExt, Empty, Full};
 use hyper::body::{Frame, SizeHint};
 pub(crate) use porthole_plugin_host::{Body, BoxError};
 
-pub(crate) use self::inbound::{Inbound, Tunnel, Upgrade, is_grpc, relay};
+pub(crate) use self::inbound::{InboundRequest, Upgrade, UpgradedStreams, is_grpc, relay};
 pub(crate) use self::interrupt::interruptible;
-pub(crate) use self::ledger::{Cuttable, Entry, Ledger};
-pub(crate) use self::pool::{Lease, Pool, Protocol, SendError, Upstream, is_repeatable};
+pub(crate) use self::pool::{Pool, Protocol, Reservation, SendError, UpstreamConnection, is_repeatable};
 pub(crate) use self::receive_budget::{ReceiveBudget, ReceiveBuffer};
-pub(crate) use self::resets::{Asked, Resets};
+pub(crate) use self::registry::{ConnectionRegistry, Registration, Resettable};
+pub(crate) use self::resets::{PendingStream, Resets};
 pub(crate) use self::serve::{
     CONNECTION_WINDOW, HEAD_TIMEOUT, MAX_STREAMS, PARTING_GRACE, serve, sniff_protocol,
 };
-pub(crate) use self::socket::{Cord, Socket, limit_unsent, with_client};
+pub(crate) use self::socket::{ResetHandle, Socket, limit_unsent, with_client};
 pub(crate) use self::stall::TunnelClient;
-pub(crate) use self::stream::{Far, carry, join, next_chunk};
+pub(crate) use self::stream::{Remote, join, next_chunk, splice};
 pub(crate) use self::workers::Workers;
 
 /// Above 64 KB of cookies, which real apps reach.
@@ -59,7 +59,7 @@ pub(crate) fn full(bytes: impl Into<Bytes>) -> Body {
 }
 
 /// `held` is dropped with the body.
-pub(crate) fn holding<B>(body: B, held: impl Send + 'static) -> Body
+pub(crate) fn body_with_guard<B>(body: B, held: impl Send + 'static) -> Body
 where
     B: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
@@ -71,7 +71,7 @@ where
 }
 
 /// Calls `progress` for each part of a body, and for its end.
-pub(crate) fn watching(body: Body, progress: impl Fn() + Send + Unpin + 'static) -> Body {
+pub(crate) fn body_with_progress(body: Body, progress: impl Fn() + Send + Unpin + 'static) -> Body {
     if hyper::body::Body::is_end_stream(&body) { body } else { Watched(body, progress).boxed_unsync() }
 }
 

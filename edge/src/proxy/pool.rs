@@ -17,7 +17,7 @@ use super::exchange::{Exchange, Part};
 use super::interrupt::{self, Executor, interruptible};
 use super::serve::STREAM_WINDOW;
 use super::upload::{self, UploadGuard};
-use super::{Body, Cord, Cuttable, MAX_HEAD_BYTES};
+use super::{Body, MAX_HEAD_BYTES, ResetHandle, Resettable};
 use crate::proxy::failure::{Code, Failure};
 
 const MAX_IDLE: usize = 256;
@@ -37,7 +37,7 @@ impl Protocol {
     }
 
     /// Gives a request this protocol's form. It has had the form of HTTP/1.1, or has been here before.
-    pub(crate) fn dress(self, request: &mut Request<Body>, scheme: Scheme) -> Result<(), Failure> {
+    pub(crate) fn adapt_request(self, request: &mut Request<Body>, scheme: Scheme) -> Result<(), Failure> {
         if self == Self::Http1 && request.version() == Version::HTTP_11 && request.uri().authority().is_none()
         {
             return Ok(());
@@ -63,13 +63,13 @@ impl Protocol {
     }
 }
 
-pub(crate) struct Upstream<L = ()> {
+pub(crate) struct UpstreamConnection<L = ()> {
     /// What its owner needs to know of it when it is used again.
-    pub(crate) label: L,
+    pub(crate) metadata: L,
     sender: Sender,
     exchange: Arc<Exchange>,
     idle_since: Option<Instant>,
-    is_leased: bool,
+    is_reserved: bool,
     is_cuttable: bool,
     /// The thread that carries it.
     home: ThreadId,
@@ -88,12 +88,12 @@ pub(crate) enum SendError {
     Failed(hyper::Error),
 }
 
-impl<L> Upstream<L> {
+impl<L> UpstreamConnection<L> {
     pub(crate) async fn handshake(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        cord: Cord,
+        cord: ResetHandle,
         protocol: Protocol,
-        label: L,
+        metadata: L,
     ) -> hyper::Result<Self> {
         let sender = match protocol {
             Protocol::Http1 => {
@@ -124,11 +124,11 @@ impl<L> Upstream<L> {
         };
         let exchange = Exchange::on(cord);
         Ok(Self {
-            label,
+            metadata,
             sender,
             exchange,
             idle_since: None,
-            is_leased: false,
+            is_reserved: false,
             is_cuttable: false,
             home: thread::current().id(),
         })
@@ -136,9 +136,9 @@ impl<L> Upstream<L> {
 
     /// Cuts the next request to be sent, and no later one. Once that has its response, a cut also interrupts the
     /// task that has sent it.
-    pub(crate) fn cord(&mut self) -> Cuttable {
+    pub(crate) fn resettable(&mut self) -> Resettable {
         self.is_cuttable = true;
-        Cuttable::Exchange(self.exchange())
+        Resettable::Exchange(self.exchange())
     }
 
     fn exchange(&self) -> Arc<Exchange> {
@@ -159,7 +159,7 @@ impl<L> Upstream<L> {
     {
         let Sender::Http2(sender) = &self.sender else { return None };
         Some(Self {
-            label: self.label.clone(),
+            metadata: self.metadata.clone(),
             sender: Sender::Http2(sender.clone()),
             exchange: self.exchange(),
             ..*self
@@ -169,7 +169,7 @@ impl<L> Upstream<L> {
     fn guard_upload(&self, request: &Request<Body>) -> Option<UploadGuard> {
         (!request.body().is_end_stream()).then(|| UploadGuard {
             exchange: self.exchange(),
-            is_shared: self.protocol() == Protocol::Http2 && !self.is_leased,
+            is_shared: self.protocol() == Protocol::Http2 && !self.is_reserved,
             cancels_by_disconnecting: self.protocol() == Protocol::Http1,
         })
     }
@@ -191,9 +191,9 @@ pub(crate) fn is_repeatable(request: &Request<Body>) -> bool {
 pub(crate) struct Pool<K, L = ()>(Arc<Mutex<Idle<K, L>>>);
 
 /// Dropping it gives the connection back.
-pub(crate) struct Lease(Option<Box<dyn FnOnce() + Send + Sync>>);
+pub(crate) struct Reservation(Option<Box<dyn FnOnce() + Send + Sync>>);
 
-impl Drop for Lease {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.0.take().into_iter().for_each(|give_back| give_back());
     }
@@ -201,7 +201,7 @@ impl Drop for Lease {
 
 struct Idle<K, L> {
     /// The latest comes last. There are few keys, so a search beats a hash.
-    connections: Vec<(K, Upstream<L>)>,
+    connections: Vec<(K, UpstreamConnection<L>)>,
     is_swept: bool,
 }
 
@@ -212,11 +212,11 @@ impl<K, L> Default for Pool<K, L> {
 }
 
 impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
-    pub(crate) fn take(&self, key: &K, request: &Request<Body>) -> Option<Upstream<L>> {
+    pub(crate) fn take(&self, key: &K, request: &Request<Body>) -> Option<UpstreamConnection<L>> {
         self.take_for(key, is_repeatable(request))
     }
 
-    pub(crate) fn take_for(&self, key: &K, is_repeatable: bool) -> Option<Upstream<L>> {
+    pub(crate) fn take_for(&self, key: &K, is_repeatable: bool) -> Option<UpstreamConnection<L>> {
         let (mut idle, here) = (self.lock(), thread::current().id());
         let mut latest = || {
             let near =
@@ -229,15 +229,15 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
 
     /// Keeps a connection of HTTP/2 to one request, as one of HTTP/1.1 is anyway, so that cutting it
     /// cuts no other.
-    pub(crate) fn lease(&self, key: K, upstream: &mut Upstream<L>) -> Lease
+    pub(crate) fn reserve(&self, key: K, upstream: &mut UpstreamConnection<L>) -> Reservation
     where
         K: Sync,
         L: Clone + Sync,
     {
-        let Some(twin) = upstream.twin() else { return Lease(None) };
-        upstream.is_leased = true;
+        let Some(twin) = upstream.twin() else { return Reservation(None) };
+        upstream.is_reserved = true;
         let pool = Arc::downgrade(&self.0);
-        Lease(Some(Box::new(move || pool.upgrade().map_or((), |pool| Self(pool).release(key, twin)))))
+        Reservation(Some(Box::new(move || pool.upgrade().map_or((), |pool| Self(pool).release(key, twin)))))
     }
 
     /// Sends a request, and keeps the connection once it is free again. An upload may outlast its answer,
@@ -245,7 +245,7 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
     pub(crate) async fn send(
         &self,
         key: K,
-        mut upstream: Upstream<L>,
+        mut upstream: UpstreamConnection<L>,
         request: Request<Body>,
         held: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Response<Incoming>, SendError> {
@@ -266,8 +266,8 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
             }
             Sender::Http2(sender) => {
                 let sending = sender.try_send_request(request);
-                if !upstream.is_leased {
-                    self.keep(key, Upstream { exchange: exchange.beside(), ..upstream });
+                if !upstream.is_reserved {
+                    self.keep(key, UpstreamConnection { exchange: exchange.beside(), ..upstream });
                 }
                 sending.await
             }
@@ -291,7 +291,7 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
         Ok(response)
     }
 
-    fn keep_once_free(&self, key: K, mut upstream: Upstream<L>) {
+    fn keep_once_free(&self, key: K, mut upstream: UpstreamConnection<L>) {
         // A short answer has come whole with its head.
         if matches!(&upstream.sender, Sender::Http1(sender) if sender.is_ready()) {
             return self.release(key, upstream);
@@ -308,20 +308,20 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
     }
 
     /// Takes the connection from its exchange, which can then no longer cut it.
-    fn release(&self, key: K, upstream: Upstream<L>) {
+    fn release(&self, key: K, upstream: UpstreamConnection<L>) {
         if let Some(exchange) = upstream.exchange.release() {
-            self.keep(key, Upstream { exchange, ..upstream });
+            self.keep(key, UpstreamConnection { exchange, ..upstream });
         }
     }
 
-    fn keep(&self, key: K, upstream: Upstream<L>) {
+    fn keep(&self, key: K, upstream: UpstreamConnection<L>) {
         let mut idle = self.lock();
         if idle.connections.len() < MAX_IDLE {
             idle.connections.push((
                 key,
-                Upstream {
+                UpstreamConnection {
                     idle_since: Some(Instant::now()),
-                    is_leased: false,
+                    is_reserved: false,
                     is_cuttable: false,
                     ..upstream
                 },

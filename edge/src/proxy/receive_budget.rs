@@ -31,7 +31,7 @@ impl ReceiveBuffer {
     }
 
     /// After a read that has found data, since it may be the last for a long time.
-    pub(crate) fn note_data(&mut self, socket: &Socket, bytes: usize) {
+    pub(crate) fn record_read(&mut self, socket: &Socket, bytes: usize) {
         self.read_since_measured += bytes;
         // A buffer grows only by being read, so it need not be measured at each read.
         if self.read_since_measured >= self.size.max(SMALL_BYTES) / 4 {
@@ -40,17 +40,17 @@ impl ReceiveBuffer {
         if self.size <= SMALL_BYTES || self.size == self.counted {
             return;
         }
-        self.note_empty();
+        self.record_drained();
         self.counted = self.size;
         if self.budget.0.fetch_add(self.size, Ordering::Relaxed) >= BUDGET_BYTES {
-            self.note_empty();
+            self.record_drained();
             socket.fix_receive_buffer(SMALL_BYTES);
             self.size = SMALL_BYTES;
         }
     }
 
     /// After a read that has to wait, since whatever arrives will then be read.
-    pub(crate) fn note_empty(&mut self) {
+    pub(crate) fn record_drained(&mut self) {
         if self.counted > 0 {
             self.budget.0.fetch_sub(std::mem::take(&mut self.counted), Ordering::Relaxed);
         }
@@ -59,6 +59,6 @@ impl ReceiveBuffer {
 
 impl Drop for ReceiveBuffer {
     fn drop(&mut self) {
-        self.note_empty();
+        self.record_drained();
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use crate::proxy::limits::Pace;
+use crate::proxy::limits::RateLimiter;
 
 const PER_SECOND: u32 = 100;
 const BURST: Duration = Duration::from_secs(10);
@@ -14,20 +14,20 @@ pub(super) const AT_ONCE: usize = PER_SECOND as usize * BURST.as_secs() as usize
 
 /// Of one connection.
 pub(crate) struct Resets {
-    pace: Pace,
+    pace: RateLimiter,
     excess: Notify,
 }
 
-/// Dropped before it is [`Asked::answered`], it counts as a reset.
-pub(crate) struct Asked(Option<Arc<Resets>>);
+/// Dropped before it is [`PendingStream::answered`], it counts as a reset.
+pub(crate) struct PendingStream(Option<Arc<Resets>>);
 
 impl Resets {
     pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self { pace: Pace::new(BURST), excess: Notify::new() })
+        Arc::new(Self { pace: RateLimiter::new(BURST), excess: Notify::new() })
     }
 
-    pub(crate) fn asked(self: &Arc<Self>) -> Asked {
-        Asked(Some(Arc::clone(self)))
+    pub(crate) fn asked(self: &Arc<Self>) -> PendingStream {
+        PendingStream(Some(Arc::clone(self)))
     }
 
     pub(crate) async fn excess(&self) {
@@ -35,15 +35,15 @@ impl Resets {
     }
 }
 
-impl Asked {
+impl PendingStream {
     pub(crate) fn answered(mut self) {
         self.0 = None;
     }
 }
 
-impl Drop for Asked {
+impl Drop for PendingStream {
     fn drop(&mut self) {
-        if let Some(resets) = self.0.take().filter(|resets| !resets.pace.admits(PER_SECOND)) {
+        if let Some(resets) = self.0.take().filter(|resets| !resets.pace.try_acquire(PER_SECOND)) {
             resets.excess.notify_one();
         }
     }

@@ -120,7 +120,7 @@ async fn serve_http1<F: Future<Output = Response<Body>>>(
         }
     });
     served.await.unwrap_or_else(|| {
-        socket.cut();
+        socket.reset();
         Ok(())
     })
 }

@@ -28,7 +28,7 @@ pub(crate) fn limit_unsent(socket: &impl AsFd) {
 }
 
 tokio::task_local! {
-    static CLIENT: Cord;
+    static CLIENT: ResetHandle;
 }
 
 /// Runs `serve` on a client's connection. Whatever TLS or buffering it puts on top, the code that carries the
@@ -37,12 +37,12 @@ pub(crate) fn with_client<F: Future>(
     client: Socket,
     serve: impl FnOnce(Socket) -> F,
 ) -> impl Future<Output = F::Output> {
-    CLIENT.scope(client.cord(), serve(client))
+    CLIENT.scope(client.reset_handle(), serve(client))
 }
 
 /// Outside of [`with_client`] it leads nowhere, like that of a connection which has closed.
-pub(super) fn client_cord() -> Cord {
-    CLIENT.try_with(Cord::clone).unwrap_or_else(|_| Cord::Socket(Weak::new()))
+pub(super) fn client_cord() -> ResetHandle {
+    CLIENT.try_with(ResetHandle::clone).unwrap_or_else(|_| ResetHandle::Socket(Weak::new()))
 }
 
 /// Dropping it in the middle of a write resets it. A close would pass for a clean end, and would leave the queued
@@ -63,7 +63,7 @@ pub(crate) struct SharedSocket {
 
 /// Can cut a connection, but does not keep it open.
 #[derive(Clone)]
-pub(crate) enum Cord {
+pub(crate) enum ResetHandle {
     Socket(Weak<SharedSocket>),
     Tunnel(Cutter),
 }
@@ -91,8 +91,8 @@ impl Socket {
         self
     }
 
-    pub(crate) fn cord(&self) -> Cord {
-        Cord::Socket(Arc::downgrade(&self.shared))
+    pub(crate) fn reset_handle(&self) -> ResetHandle {
+        ResetHandle::Socket(Arc::downgrade(&self.shared))
     }
 
     /// Returns when the other end has said something or hung up.
@@ -101,7 +101,7 @@ impl Socket {
     }
 
     /// Ready when the connection has been reset or cut, though nobody is reading it.
-    pub(crate) fn broken(&self) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn wait_for_reset(&self) -> impl Future<Output = ()> + use<> {
         let shared = Arc::clone(&self.shared);
         async move { drop(shared.stream.ready(Interest::ERROR).await) }
     }
@@ -148,9 +148,9 @@ impl Socket {
     }
 }
 
-impl Cord {
+impl ResetHandle {
     /// Resets the connection and discards what is queued, so that a cut never looks like a clean end.
-    pub(crate) fn cut(&self) {
+    pub(crate) fn reset(&self) {
         match self {
             Self::Socket(_) => _ = self.socket().map(|socket| rustix::net::connect_unspec(&socket.stream)),
             Self::Tunnel(cutter) => cutter.cut(),
@@ -203,7 +203,7 @@ impl Cord {
 impl Drop for Socket {
     fn drop(&mut self) {
         if self.shared.is_write_blocked.load(Ordering::Relaxed) {
-            self.cord().cut();
+            self.reset_handle().reset();
         }
     }
 }

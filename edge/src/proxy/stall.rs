@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::socket::{Cord, client_cord};
+use super::socket::{ResetHandle, client_cord};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -46,7 +46,7 @@ impl ReadStall {
 /// The client's end of a tunnel. A reference to it reads and writes, so each direction can have one.
 pub(crate) struct TunnelClient<S> {
     stream: Mutex<(S, ReadStall)>,
-    socket: Cord,
+    socket: ResetHandle,
 }
 
 impl<S: AsyncWrite + Unpin> TunnelClient<S> {

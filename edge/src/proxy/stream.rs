@@ -23,22 +23,22 @@ const TLS_PREAMBLE: Duration = Duration::from_secs(1);
 
 /// Who is at the other end from the guest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Far {
+pub(crate) enum Remote {
     Visitor,
     Upstream,
     TlsUpstream,
 }
 
-pub(crate) async fn carry(
+pub(crate) async fn splice(
     guest: impl AsyncRead + AsyncWrite + Unpin,
     far: impl AsyncRead + AsyncWrite + Unpin,
-    who: Far,
+    who: Remote,
     activity: Arc<Activity>,
 ) -> io::Result<()> {
     let talk = Talk::new(who, activity);
     match who {
-        Far::Visitor => talk.carry(TunnelClient::new(far), guest).await,
-        Far::Upstream | Far::TlsUpstream => talk.carry(TunnelClient::new(guest), far).await,
+        Remote::Visitor => talk.carry(TunnelClient::new(far), guest).await,
+        Remote::Upstream | Remote::TlsUpstream => talk.carry(TunnelClient::new(guest), far).await,
     }
 }
 
@@ -99,7 +99,7 @@ async fn pass(
 }
 
 struct Talk {
-    who: Far,
+    who: Remote,
     activity: Arc<Activity>,
     began: Instant,
     question: Mutex<Option<Question>>,
@@ -113,7 +113,7 @@ struct Question {
 }
 
 impl Talk {
-    fn new(who: Far, activity: Arc<Activity>) -> Self {
+    fn new(who: Remote, activity: Arc<Activity>) -> Self {
         Self { who, activity, began: Instant::now(), question: Mutex::default() }
     }
 
@@ -123,7 +123,7 @@ impl Talk {
         server: impl AsyncRead + AsyncWrite,
     ) -> io::Result<()> {
         let says = |is_client: bool| {
-            move |bytes: &[u8]| match is_client == (self.who == Far::Visitor) {
+            move |bytes: &[u8]| match is_client == (self.who == Remote::Visitor) {
                 true => self.far_says(bytes),
                 false => self.guest_says(bytes),
             }
@@ -137,11 +137,11 @@ impl Talk {
     fn guest_says(&self, bytes: &[u8]) {
         match self.who {
             _ if bytes.is_empty() => {}
-            Far::Visitor => {
+            Remote::Visitor => {
                 self.activity.mark(Use::Stream);
                 self.question().take();
             }
-            Far::Upstream | Far::TlsUpstream => {
+            Remote::Upstream | Remote::TlsUpstream => {
                 self.activity.mark(Use::Outbound);
                 self.ask(Use::Waiting);
             }
@@ -149,19 +149,19 @@ impl Talk {
     }
 
     fn far_says(&self, bytes: &[u8]) {
-        let is_goodbye = bytes.is_empty() || (self.who == Far::TlsUpstream && may_be_tls_alert(bytes));
+        let is_goodbye = bytes.is_empty() || (self.who == Remote::TlsUpstream && may_be_tls_alert(bytes));
         match self.who {
-            Far::Visitor if is_goodbye => {}
-            Far::Visitor => {
+            Remote::Visitor if is_goodbye => {}
+            Remote::Visitor => {
                 self.activity.mark_and_wake(Use::Stream);
                 self.ask(Use::Request);
             }
-            Far::TlsUpstream if !is_goodbye && self.began.elapsed() < TLS_PREAMBLE => {
+            Remote::TlsUpstream if !is_goodbye && self.began.elapsed() < TLS_PREAMBLE => {
                 self.question().iter_mut().for_each(|question| question.may_be_answered = true);
                 self.activity.mark_and_wake(Use::Outbound);
             }
             // That an idle connection has closed can wait until the guest wakes for something else.
-            Far::Upstream | Far::TlsUpstream => {
+            Remote::Upstream | Remote::TlsUpstream => {
                 if self.question().take().is_some_and(|question| !question.may_be_answered) || !is_goodbye {
                     self.activity.mark_and_wake(Use::Outbound);
                 }
@@ -178,7 +178,7 @@ impl Talk {
     }
 
     async fn lose_timeout(&self) -> ! {
-        let time_limit = if self.who == Far::Visitor { TIMEOUT_FOR_GUEST } else { TIMEOUT_FOR_UPSTREAM };
+        let time_limit = if self.who == Remote::Visitor { TIMEOUT_FOR_GUEST } else { TIMEOUT_FOR_UPSTREAM };
         loop {
             tokio::time::sleep(TIMEOUT_CHECK).await;
             self.question()

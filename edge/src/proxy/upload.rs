@@ -108,19 +108,21 @@ mod tests {
     use hyper_util::rt::{TokioExecutor, TokioIo};
 
     use super::*;
-    use crate::proxy::{self, Cord, Pool, Protocol, Upstream};
+    use crate::proxy::{self, Pool, Protocol, ResetHandle, UpstreamConnection};
 
     /// Answers at once with a body that never ends, and reads nothing.
-    async fn connect_to_http2_server() -> Upstream {
+    async fn connect_to_http2_server() -> UpstreamConnection {
         let (ours, theirs) = tokio::io::duplex(1 << 16);
         let service = hyper::service::service_fn(async |request: Request<_>| {
             let endless = StreamBody::new(stream::pending::<Result<Frame<Bytes>, BoxError>>());
-            Ok::<_, Infallible>(Response::new(proxy::holding(endless, request)))
+            Ok::<_, Infallible>(Response::new(proxy::body_with_guard(endless, request)))
         });
         let mut server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
         server.initial_stream_window_size(1 << 16);
         tokio::spawn(server.serve_connection(TokioIo::new(theirs), service));
-        Upstream::handshake(ours, Cord::Socket(Weak::new()), Protocol::Http2, ()).await.unwrap()
+        UpstreamConnection::handshake(ours, ResetHandle::Socket(Weak::new()), Protocol::Http2, ())
+            .await
+            .unwrap()
     }
 
     #[tokio::test(start_paused = true)]

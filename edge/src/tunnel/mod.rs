@@ -145,9 +145,9 @@ async fn announce_retirement(peer: &Sender<FromHost>) -> ! {
 async fn carry(guest: OwnedFd, mut stream: Stream, role: Role) -> io::Result<()> {
     let guest = Socket::new(TcpStream::from_std(guest.into())?);
     let mut guest = if role == Role::Edge { guest.metered_by(&PREVIEW_BYTES) } else { guest };
-    let (cord, cutter) = (guest.cord(), stream.cutter());
+    let (cord, cutter) = (guest.reset_handle(), stream.cutter());
     proxy::join(&mut guest, &mut stream).await.inspect_err(|_| {
-        cord.cut();
+        cord.reset();
         cutter.cut();
     })
 }

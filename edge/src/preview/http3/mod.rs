@@ -30,7 +30,7 @@ use super::listeners::OPENING_TIMEOUT;
 use super::visit::Client;
 use super::{Shared, handler};
 use crate::proxy::{
-    self, Asked, Body, BoxError, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PARTING_GRACE, Resets,
+    self, Body, BoxError, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PARTING_GRACE, PendingStream, Resets,
 };
 
 /// Shorter than the 30 s after which clients give up on a silent connection, as during a wake.
@@ -134,7 +134,7 @@ async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
 async fn answer(
     request: RequestResolver<transport::Connection, Bytes>,
     cancellation: Cancellation,
-    asked: Asked,
+    asked: PendingStream,
     stranger: Option<Stranger>,
     shared: Arc<Shared>,
     client: Client,

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use self::backlog::Backlog;
 use super::access::{self, Grant, Pass};
 use super::{Shared, door};
-use crate::proxy::{self, Cord, Entry, Far, Socket};
+use crate::proxy::{self, Registration, Remote, ResetHandle, Socket};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_CHANNELS: usize = 256;
@@ -45,13 +45,13 @@ pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) {
     let (socket, logged_in) = (Socket::new(stream), CancellationToken::new());
     let connection = Connection {
         shared,
-        cord: socket.cord(),
+        cord: socket.reset_handle(),
         logged_in: logged_in.clone(),
         login: None,
         channels: JoinSet::new(),
     };
     // While a channel takes no input, russh does not look at the connection.
-    let broken = socket.broken();
+    let wait_for_reset = socket.wait_for_reset();
     let too_slow = async {
         if tokio::time::timeout(LOGIN_TIMEOUT, logged_in.cancelled()).await.is_ok() {
             std::future::pending().await
@@ -60,13 +60,13 @@ pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) {
     tokio::select! {
         _ = async { russh::server::start_stream(config, socket, connection).await?.1.await } => {}
         () = too_slow => {}
-        () = broken => {}
+        () = wait_for_reset => {}
     }
 }
 
 struct Connection {
     shared: Arc<Shared>,
-    cord: Cord,
+    cord: ResetHandle,
     logged_in: CancellationToken,
     login: Option<Arc<Login>>,
     channels: JoinSet<()>,
@@ -78,7 +78,7 @@ struct Login {
     grant: Grant,
     backlog: Backlog,
     /// While it is held, a revocation can cut the connection.
-    _entry: Entry<Arc<Pass>>,
+    _entry: Registration<Arc<Pass>>,
 }
 
 impl Connection {
@@ -240,7 +240,7 @@ async fn forward_port(channel: Channel<Msg>, reply: ChannelOpenHandle, login: Ar
     let (ours, theirs) = tokio::io::duplex(backlog::BUFFER_BYTES);
     let activity = Arc::clone(login.grant.door().activity());
     tokio::join!(login.backlog.join(channel, theirs), async {
-        drop(proxy::carry(guest, ours, Far::Visitor, activity).await)
+        drop(proxy::splice(guest, ours, Remote::Visitor, activity).await)
     });
 }
 

@@ -1,7 +1,7 @@
 //! Plugins, as the gateway and the edge both run them.
 
-mod kit;
 mod loader;
+mod store;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use porthole_plugin_host::{Exchange, Outcome};
 use porthole_runtime::metrics;
 use tracing::{Instrument, trace_span};
 
-pub(crate) use self::kit::{Kit, Parts};
+pub(crate) use self::store::{PluginStore, ResolvedPlugin};
 use crate::TRACES;
 use crate::proxy::Body;
 
@@ -22,8 +22,8 @@ pub(crate) struct Chain(pub(crate) Vec<Arc<Exchange>>);
 
 /// Why a request goes no further. A failure has been logged.
 pub(crate) enum Stop {
-    Answered(Response<Body>),
-    Refused { reason: String, answer: Option<Response<Body>> },
+    Responded(Response<Body>),
+    Refused { reason: String, response: Option<Response<Body>> },
     Failed(Name),
 }
 
@@ -35,11 +35,11 @@ impl Chain {
                 .map_err(|_| Stop::Failed(exchange.name().clone()))?
             {
                 Outcome::Forward(request) => request,
-                Outcome::Answer(answer) => return Err(Stop::Answered(answer)),
+                Outcome::Answer(answer) => return Err(Stop::Responded(answer)),
                 Outcome::Refuse { reason, answer } => {
                     return Err(Stop::Refused {
                         reason: format!("the plugin `{}` refuses it: {reason}", exchange.name()),
-                        answer,
+                        response: answer,
                     });
                 }
             };

@@ -18,7 +18,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::coop::consume_budget;
 
 use super::decoder::{Decoder, Encoding};
-use super::{Forms, Framing, Scrubber};
+use super::{Framing, Scrubber, SecretFinder};
 use crate::proxy::{Body, BoxError};
 
 /// The head waits while this much of the body is searched, or for this long.
@@ -33,7 +33,7 @@ pub(super) async fn body(
     head: &mut response::Parts,
     body: Body,
     encodings: &[Encoding],
-    forms: Forms,
+    forms: SecretFinder,
     permit: Option<OwnedSemaphorePermit>,
 ) -> Result<Body, &'static str> {
     let (headers, is_range) = (&mut head.headers, head.status == StatusCode::PARTIAL_CONTENT);
@@ -83,7 +83,7 @@ struct Search {
 }
 
 impl Search {
-    fn new(body: Body, encodings: &[Encoding], forms: Forms, is_range: bool) -> Self {
+    fn new(body: Body, encodings: &[Encoding], forms: SecretFinder, is_range: bool) -> Self {
         Self {
             body,
             decoder: Some(Decoder::new(encodings)),
@@ -261,7 +261,7 @@ mod tests {
             sent.chunks(size).map(|chunk| Ok(Frame::data(Bytes::copy_from_slice(chunk)))).collect();
         let head = http::Response::builder().status(status).header(CONTENT_ENCODING, "any");
         let (mut head, ()) = head.body(()).unwrap().into_parts();
-        let forms = Forms::of(&[Secret::new(KEY.into())]).unwrap();
+        let forms = SecretFinder::of(&[Secret::new(KEY.into())]).unwrap();
         let sent = StreamBody::new(stream::iter(chunks)).boxed_unsync();
         let Ok(mut body) = body(&mut head, sent, encodings, forms, None).await else {
             return Default::default();

@@ -9,9 +9,9 @@ use memchr::memmem;
 use porthole_config::Secret;
 use porthole_plugin_host::spellings;
 
-use super::forms::is_in_line;
+use super::finder::is_in_line;
 use super::framing::Messages;
-use super::{Decoders, Forms, Framing, Scrubber};
+use super::{DecoderLimit, Framing, Scrubber, SecretFinder};
 
 /// A secret, a zero, and an answer in which each byte from 0xf0 up stands for a spelling of the secret.
 pub(crate) fn check(bytes: &[u8]) {
@@ -30,7 +30,7 @@ pub(crate) fn check(bytes: &[u8]) {
     // With asterisks of its own, a secret could be spelled by its mask.
     let secret = Secret::new(String::from_utf8_lossy(secret).replace('*', "+"));
     let spellings = spellings(&secret);
-    let Some(forms) = Forms::of(&[secret]) else { return };
+    let Some(forms) = SecretFinder::of(&[secret]) else { return };
     let spell = |byte: &u8| match byte.checked_sub(0xf0) {
         Some(which) => spellings[usize::from(which) % spellings.len()].clone().into_bytes(),
         None => vec![*byte],
@@ -65,14 +65,14 @@ pub(crate) fn check(bytes: &[u8]) {
 }
 
 /// Sends `text` as the body and, where it can be one, as a header and a trailer.
-fn through_a_response(text: &[u8], size: usize, forms: Forms) -> (Vec<HeaderValue>, Bytes) {
+fn through_a_response(text: &[u8], size: usize, forms: SecretFinder) -> (Vec<HeaderValue>, Bytes) {
     let fields = HeaderMap::from_iter(HeaderValue::from_bytes(text).map(|value| (header::ETAG, value)));
     let data = text.chunks(size).map(|chunk| Frame::data(Bytes::copy_from_slice(chunk)));
     let frames: Vec<_> = data.chain([Frame::trailers(fields.clone())]).map(Ok).collect();
     let mut response = Response::new(StreamBody::new(stream::iter(frames)).boxed_unsync());
     *response.headers_mut() = fields;
 
-    let (head, body) = super::response(response, forms, &Decoders::default())
+    let (head, body) = super::response(response, forms, &DecoderLimit::default())
         .now_or_never()
         .and_then(Result::ok)
         .expect("it is plain")

@@ -3,7 +3,7 @@
 
 mod compressed;
 mod decoder;
-mod forms;
+mod finder;
 mod framing;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod invariants;
@@ -27,7 +27,7 @@ use tokio::time::timeout;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use self::decoder::Encoding;
-pub(crate) use self::forms::{Forms, LastForms};
+pub(crate) use self::finder::{SecretFinder, SecretFinderCache};
 pub(crate) use self::framing::Framing;
 pub(crate) use self::stream::Scrubber;
 use crate::proxy::{Body, BoxError};
@@ -38,16 +38,16 @@ const MAX_LARGE_DECODERS: usize = 8;
 const DECODER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One sandbox's allowance of decoders.
-pub(crate) struct Decoders(Arc<Semaphore>);
+pub(crate) struct DecoderLimit(Arc<Semaphore>);
 
-impl Default for Decoders {
+impl Default for DecoderLimit {
     fn default() -> Self {
         Self(Arc::new(Semaphore::new(MAX_LARGE_DECODERS)))
     }
 }
 
 /// Asks for an answer that can be read.
-pub(crate) fn prepare(request: &mut HeaderMap) {
+pub(crate) fn disable_compression(request: &mut HeaderMap) {
     request.remove(header::SEC_WEBSOCKET_EXTENSIONS);
     for name in ["accept-encoding", "grpc-accept-encoding", "connect-accept-encoding"] {
         if name == "accept-encoding" || request.contains_key(name) {
@@ -59,8 +59,8 @@ pub(crate) fn prepare(request: &mut HeaderMap) {
 /// The error says why an answer cannot be read.
 pub(crate) async fn response(
     response: Response<Body>,
-    forms: Forms,
-    decoders: &Decoders,
+    forms: SecretFinder,
+    decoders: &DecoderLimit,
 ) -> Result<Response<Body>, &'static str> {
     let (mut head, mut body) = response.into_parts();
     head.extensions.clear();
@@ -94,7 +94,7 @@ fn body_of(reader: impl AsyncRead + Send + 'static) -> Body {
     .boxed_unsync()
 }
 
-fn scrub_fields(forms: &Forms, fields: &mut HeaderMap) {
+fn scrub_fields(forms: &SecretFinder, fields: &mut HeaderMap) {
     let telling: Vec<_> = fields.keys().filter(|name| forms.is_in_name(name.as_str())).cloned().collect();
     telling.iter().for_each(|name| drop(fields.remove(name)));
     for value in fields.values_mut() {

@@ -7,15 +7,15 @@ use std::io;
 
 use bytes::Bytes;
 
-use super::forms::{is_in_line, is_in_token};
+use super::finder::{is_in_line, is_in_token};
 use super::framing::Messages;
-use super::{Forms, Framing};
+use super::{Framing, SecretFinder};
 
 /// What is held back is rounded up to this, so that it does not tell a secret's length either.
 const HOLD_STEP: usize = 256;
 
 pub(crate) struct Scrubber {
-    forms: Forms,
+    forms: SecretFinder,
     messages: Messages,
     is_in_word: fn(&u8) -> bool,
     longest_hold: usize,
@@ -27,7 +27,7 @@ pub(crate) struct Scrubber {
 }
 
 impl Scrubber {
-    pub(crate) fn new(forms: Forms, framing: Framing) -> Self {
+    pub(crate) fn new(forms: SecretFinder, framing: Framing) -> Self {
         Self {
             is_in_word: if forms.are_tokens { is_in_token } else { is_in_line },
             longest_hold: forms.longest.next_multiple_of(HOLD_STEP),
@@ -39,7 +39,7 @@ impl Scrubber {
         }
     }
 
-    pub(super) fn forms(&self) -> &Forms {
+    pub(super) fn forms(&self) -> &SecretFinder {
         &self.forms
     }
 
@@ -81,7 +81,7 @@ mod tests {
 
     fn scrubber(values: &[&str], framing: Framing) -> Scrubber {
         let values: Vec<_> = values.iter().map(|value| Secret::new(value.to_string())).collect();
-        Scrubber::new(Forms::of(&values).unwrap(), framing)
+        Scrubber::new(SecretFinder::of(&values).unwrap(), framing)
     }
 
     fn pass(scrubber: &mut Scrubber, chunk: &[u8]) -> Bytes {

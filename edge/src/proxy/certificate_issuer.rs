@@ -13,12 +13,12 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 const KEPT: usize = 4096;
 const RENEW_AFTER: Duration = Duration::from_secs(24 * 3600);
 
-pub struct Mint {
+pub struct CertificateIssuer {
     authority: Authority,
     issued: Cache<String, (Arc<CertifiedKey>, SystemTime)>,
 }
 
-impl Mint {
+impl CertificateIssuer {
     pub fn new(authority: Authority) -> Self {
         Self { authority, issued: Cache::new(KEPT) }
     }

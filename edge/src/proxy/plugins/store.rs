@@ -17,7 +17,7 @@ use super::loader::Loader;
 const MEMORIES_KEPT: usize = 16_384;
 
 /// Read without locks.
-pub(crate) struct Kit {
+pub(crate) struct PluginStore {
     /// For the whole role.
     pub(crate) outstanding: Outstanding,
     plugins: Arc<Loader>,
@@ -34,14 +34,14 @@ struct MemoryKey {
 }
 
 /// What a setup needs in order to run.
-pub(crate) struct Parts {
+pub(crate) struct ResolvedPlugin {
     pub(crate) plugin: Plugin,
     pub(crate) memory: Arc<Memory>,
     /// By the plugin's names for them.
     pub(crate) secrets: Vec<(String, Arc<StoredSecret>)>,
 }
 
-impl Default for Kit {
+impl Default for PluginStore {
     fn default() -> Self {
         let outstanding = Outstanding::default();
         Self {
@@ -53,16 +53,16 @@ impl Default for Kit {
     }
 }
 
-impl Kit {
+impl PluginStore {
     /// `owner` tells this use of the plugin from every other in its tenant, and `bind` gives the stored
     /// secret that stands for one that the setup names. The error says what is missing.
-    pub(crate) fn gather(
+    pub(crate) fn resolve(
         &self,
         sandbox: &ScopedName,
         owner: &str,
         setup: &Setup,
         bind: impl Fn(&porthole_config::Name) -> ScopedName,
-    ) -> Result<Parts, String> {
+    ) -> Result<ResolvedPlugin, String> {
         let name = &setup.plugin;
         let (digest, plugin) = self
             .plugins
@@ -81,7 +81,7 @@ impl Kit {
             secrets: secrets.iter().map(|(_, secret)| (secret.name.clone(), secret.generation)).collect(),
         };
         let memory = self.memories.get_or_insert_with(&key, || Ok::<_, String>(Arc::default()))?;
-        Ok(Parts { plugin, memory, secrets })
+        Ok(ResolvedPlugin { plugin, memory, secrets })
     }
 
     pub(crate) fn secret(&self, name: &ScopedName) -> Option<Arc<StoredSecret>> {
@@ -102,7 +102,7 @@ impl Kit {
     }
 
     /// Drops what a snapshot leaves out.
-    pub(crate) fn keep_only<'a>(&self, snapshot: impl Iterator<Item = &'a PluginChange>) {
+    pub(crate) fn retain_snapshot<'a>(&self, snapshot: impl Iterator<Item = &'a PluginChange>) {
         let (mut plugins, mut secrets) = (HashSet::new(), HashSet::new());
         for change in snapshot {
             match change {

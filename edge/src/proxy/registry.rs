@@ -5,16 +5,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use slab::Slab;
 
 use super::exchange::Exchange;
-use super::socket::Cord;
+use super::socket::ResetHandle;
 
-pub(crate) enum Cuttable {
-    Connection(Cord),
+pub(crate) enum Resettable {
+    Connection(ResetHandle),
     /// A request on a pooled connection, which may serve another request by the time of the cut.
     Exchange(Arc<Exchange>),
 }
 
-impl From<Cord> for Cuttable {
-    fn from(cord: Cord) -> Self {
+impl From<ResetHandle> for Resettable {
+    fn from(cord: ResetHandle) -> Self {
         Self::Connection(cord)
     }
 }
@@ -23,23 +23,23 @@ impl From<Cord> for Cuttable {
 ///
 /// Enter a connection first and judge it afterwards: then a change either is seen by that judgement
 /// or finds the entry.
-pub(crate) struct Ledger<T>(Arc<Mutex<Slab<(T, Cuttable)>>>);
+pub(crate) struct ConnectionRegistry<T>(Arc<Mutex<Slab<(T, Resettable)>>>);
 
 /// Dropping it strikes the connection from the ledger.
-pub(crate) struct Entry<T> {
-    ledger: Ledger<T>,
+pub(crate) struct Registration<T> {
+    ledger: ConnectionRegistry<T>,
     key: usize,
 }
 
-impl<T> Default for Ledger<T> {
+impl<T> Default for ConnectionRegistry<T> {
     fn default() -> Self {
         Self(Arc::default())
     }
 }
 
-impl<T> Ledger<T> {
-    pub(crate) fn enter(&self, target: impl Into<Cuttable>, purpose: T) -> Entry<T> {
-        Entry { key: self.lock().insert((purpose, target.into())), ledger: Self(Arc::clone(&self.0)) }
+impl<T> ConnectionRegistry<T> {
+    pub(crate) fn register(&self, target: impl Into<Resettable>, purpose: T) -> Registration<T> {
+        Registration { key: self.lock().insert((purpose, target.into())), ledger: Self(Arc::clone(&self.0)) }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -50,11 +50,11 @@ impl<T> Ledger<T> {
         self.lock().is_empty()
     }
 
-    pub(crate) fn cut(&self, is_forbidden: impl Fn(&T) -> bool) {
+    pub(crate) fn reset_where(&self, is_forbidden: impl Fn(&T) -> bool) {
         for (_, (_, target)) in self.lock().iter().filter(|(_, (purpose, _))| is_forbidden(purpose)) {
             match target {
-                Cuttable::Connection(cord) => cord.cut(),
-                Cuttable::Exchange(exchange) => exchange.cut(),
+                Resettable::Connection(cord) => cord.reset(),
+                Resettable::Exchange(exchange) => exchange.cut(),
             }
         }
     }
@@ -63,18 +63,18 @@ impl<T> Ledger<T> {
     pub(crate) fn disconnect_all(&self) {
         for (_, (_, target)) in self.lock().iter() {
             match target {
-                Cuttable::Connection(cord) => cord.cut(),
-                Cuttable::Exchange(exchange) => exchange.disconnect(),
+                Resettable::Connection(cord) => cord.reset(),
+                Resettable::Exchange(exchange) => exchange.disconnect(),
             }
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Slab<(T, Cuttable)>> {
+    fn lock(&self) -> MutexGuard<'_, Slab<(T, Resettable)>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl<T> Drop for Entry<T> {
+impl<T> Drop for Registration<T> {
     fn drop(&mut self) {
         self.ledger.lock().remove(self.key);
     }

@@ -8,7 +8,7 @@ use porthole_config::Secret;
 use porthole_plugin_host::spellings;
 
 #[derive(Clone)]
-pub(crate) struct Forms {
+pub(crate) struct SecretFinder {
     finders: Arc<[Finder<'static>]>,
     /// Whether those that fit on a line hold only what a token does.
     pub(super) are_tokens: bool,
@@ -18,20 +18,20 @@ pub(crate) struct Forms {
 
 /// The forms that were last needed, since one request mostly has the same values as the one before.
 #[derive(Default)]
-pub(crate) struct LastForms(Mutex<(Vec<Secret>, Option<Forms>)>);
+pub(crate) struct SecretFinderCache(Mutex<(Vec<Secret>, Option<SecretFinder>)>);
 
-impl LastForms {
-    pub(crate) fn of(&self, values: Vec<Secret>) -> Option<Forms> {
+impl SecretFinderCache {
+    pub(crate) fn of(&self, values: Vec<Secret>) -> Option<SecretFinder> {
         let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if !last.0.iter().map(Secret::expose).eq(values.iter().map(Secret::expose)) {
-            let forms = Forms::of(&values);
+            let forms = SecretFinder::of(&values);
             *last = (values, forms);
         }
         last.1.clone()
     }
 }
 
-impl Forms {
+impl SecretFinder {
     /// `None` if there is nothing to look for.
     pub(super) fn of(values: &[Secret]) -> Option<Self> {
         let mut forms: Vec<_> = values.iter().flat_map(spellings).collect();
