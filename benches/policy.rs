@@ -39,14 +39,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             let document = Document { file: "bench.toml".into(), text: format!("name = 'bench'\n{rules}") };
 
             let started = Instant::now();
-            let policy = Policy::link(&document, |_| None)?;
+            let policy = Policy::compile(&document, |_| None)?;
             black_box(policy.warnings());
             let evaluator = Evaluator { policy: Some(Arc::new(policy)), ..Evaluator::default() };
             black_box(evaluator.openings());
             loads[column].push(started.elapsed().as_secs_f64() * 1e3);
 
             let started = Instant::now();
-            assert!((0..VERDICTS).all(|_| evaluator.judge(black_box(&attempt)).passes()));
+            assert!((0..VERDICTS).all(|_| evaluator.evaluate(black_box(&attempt)).passes()));
             verdicts[column].push(started.elapsed().as_secs_f64() * 1e9 / f64::from(VERDICTS));
         }
         let ([_, load], [small, large]) = (loads.map(median), verdicts.map(median));

@@ -11,11 +11,12 @@ use crate::Invalid;
 
 /// How near to home an address is. A rule reaches up to one of these.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Nearness {
+pub enum AddressScope {
     Public,
     Private,
     /// This machine, whatever its addresses look like.
-    Own,
+    #[serde(rename = "Own")]
+    Local,
     /// A port of this machine on which the API or the previews are served.
     Porthole,
 }
@@ -24,22 +25,23 @@ pub enum Nearness {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub address: IpAddr,
-    pub nearness: Nearness,
+    #[serde(rename = "nearness")]
+    pub scope: AddressScope,
 }
 
 impl Peer {
     /// `own` are the addresses of this machine's interfaces.
     pub fn new(address: IpAddr, own: &[IpAddr], is_portholes_port: bool) -> Self {
-        let inner = unwrapped(address);
+        let inner = canonical_ip(address);
         let is_own =
             inner.is_loopback() || inner.is_unspecified() || own.contains(&inner) || own.contains(&address);
-        let nearness = match is_own {
-            true if is_portholes_port => Nearness::Porthole,
-            true => Nearness::Own,
-            false if is_public(address) => Nearness::Public,
-            false => Nearness::Private,
+        let scope = match is_own {
+            true if is_portholes_port => AddressScope::Porthole,
+            true => AddressScope::Local,
+            false if is_public(address) => AddressScope::Public,
+            false => AddressScope::Private,
         };
-        Self { address, nearness }
+        Self { address, scope }
     }
 
     /// As far as the address itself tells.
@@ -112,7 +114,7 @@ const NOT_PUBLIC: [([u8; 4], u32); 12] = [
 /// Whether a connection to `address` would leave for the internet. An IPv6 address that carries an
 /// IPv4 one is judged by what it carries.
 pub fn is_public(address: IpAddr) -> bool {
-    match unwrapped(address) {
+    match canonical_ip(address) {
         IpAddr::V4(address) => !NOT_PUBLIC.iter().any(|(network, length)| {
             (address.to_bits() ^ u32::from_be_bytes(*network)) >> (32 - length) == 0
         }),
@@ -126,7 +128,7 @@ pub fn is_public(address: IpAddr) -> bool {
 }
 
 /// The IPv4 address inside a mapped, NAT64 or 6to4 address; any other address as it is.
-pub fn unwrapped(address: IpAddr) -> IpAddr {
+pub fn canonical_ip(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V6(outer) => embedded(outer).map_or(address, IpAddr::V4),
         IpAddr::V4(_) => address,
@@ -154,20 +156,20 @@ mod tests {
     #[test]
     fn this_machine_is_known_in_every_form() {
         let own = ["203.0.113.1".parse().unwrap(), "2001:db8::1".parse().unwrap()];
-        let nearness = |address: &str, port| Peer::new(address.parse().unwrap(), &own, port).nearness;
+        let scope = |address: &str, port| Peer::new(address.parse().unwrap(), &own, port).scope;
         for address in
             "203.0.113.1 ::ffff:203.0.113.1 64:ff9b::cb00:7101 2001:db8::1 127.1.2.3 0.0.0.0 :: ::1"
                 .split(' ')
         {
             assert_eq!(
-                [nearness(address, false), nearness(address, true)],
-                [Nearness::Own, Nearness::Porthole],
+                [scope(address, false), scope(address, true)],
+                [AddressScope::Local, AddressScope::Porthole],
                 "{address}"
             );
         }
         assert_eq!(
-            [nearness("203.0.113.2", true), nearness("10.0.0.1", true)],
-            [Nearness::Public, Nearness::Private]
+            [scope("203.0.113.2", true), scope("10.0.0.1", true)],
+            [AddressScope::Public, AddressScope::Private]
         );
     }
 

@@ -17,13 +17,13 @@ pub struct Document {
 
 /// What is wrong with a document, and where.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub struct Fault {
+pub struct Diagnostic {
     pub file: String,
     pub line: usize,
     pub message: String,
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for Diagnostic {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}:{}: {}", self.file, self.line, self.message)
     }
@@ -31,13 +31,13 @@ impl fmt::Display for Fault {
 
 impl Document {
     /// Takes a file's bytes as an editor saved them.
-    pub fn decode(file: String, bytes: Vec<u8>) -> Result<Self, Fault> {
+    pub fn decode(file: String, bytes: Vec<u8>) -> Result<Self, Diagnostic> {
         match String::from_utf8(bytes) {
             Ok(text) => Ok(Self { file, text }),
             Err(error) => {
                 let readable = &error.as_bytes()[..error.utf8_error().valid_up_to()];
                 let line = 1 + readable.iter().filter(|byte| **byte == b'\n').count();
-                Err(Fault {
+                Err(Diagnostic {
                     file,
                     line,
                     message: "this is not UTF-8 text: save the file again, as UTF-8".into(),
@@ -46,15 +46,15 @@ impl Document {
         }
     }
 
-    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Fault> {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Diagnostic> {
         toml::from_str(&self.text).map_err(|error| {
             let line = self.lines().at(error.span().map_or(0, |span| span.start));
-            self.fault(line, &reword(error.message()))
+            self.diagnostic(line, &reword(error.message()))
         })
     }
 
-    pub fn fault(&self, line: usize, message: &str) -> Fault {
-        Fault { file: self.file.clone(), line, message: message.into() }
+    pub fn diagnostic(&self, line: usize, message: &str) -> Diagnostic {
+        Diagnostic { file: self.file.clone(), line, message: message.into() }
     }
 
     /// The first line from `start` on that mentions `word`, for a fault that shows only after parsing.

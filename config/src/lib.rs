@@ -6,7 +6,7 @@ mod text;
 
 pub mod address;
 pub mod document;
-pub mod life;
+pub mod lifecycle;
 pub mod link;
 pub mod log;
 pub mod plugin;

@@ -117,7 +117,7 @@ impl Event {
         event
     }
 
-    pub fn judged(&mut self, verdict: &Verdict) {
+    pub fn set_verdict(&mut self, verdict: &Verdict) {
         self.verdict = verdict.outcome;
         self.rule = verdict.rule.as_ref().map_or(NO_RULE.into(), ToString::to_string);
         self.cause = verdict.cause();
@@ -125,7 +125,7 @@ impl Event {
     }
 
     /// For a refusal that no rule is behind.
-    pub fn refused(&mut self, cause: Cause, reason: String) {
+    pub fn set_denied(&mut self, cause: Cause, reason: String) {
         (self.verdict, self.rule) = (Outcome::Denied, NO_RULE.into());
         (self.cause, self.reason) = (Some(cause), Some(reason));
     }

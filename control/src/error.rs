@@ -1,7 +1,7 @@
 //! Why the API refuses a request.
 
 use porthole_config::Name;
-use porthole_config::document::Fault;
+use porthole_config::document::Diagnostic;
 use porthole_wire::host::Refusal;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -62,8 +62,8 @@ impl From<porthole_plugin_host::Error> for Error {
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
+impl From<Diagnostic> for Error {
+    fn from(fault: Diagnostic) -> Self {
         Self::Invalid(fault.to_string())
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use porthole_api::model::EventKind;
-use porthole_config::life::{Cause, Sleep, State, Status};
+use porthole_config::lifecycle::{Cause, Sleep, State, Status};
 use porthole_config::sandbox::Driver;
 use porthole_config::{Name, SandboxId};
 use porthole_wire::Role;

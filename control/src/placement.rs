@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
 use porthole_cluster::HostClient;
-use porthole_config::life::{State, Status};
+use porthole_config::lifecycle::{State, Status};
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::MachineRole;
 use porthole_config::{Name, SandboxId};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use porthole_api::model::{Applied, Post};
-use porthole_config::life::{Cause, Sleep};
+use porthole_config::lifecycle::{Cause, Sleep};
 use porthole_config::{Name, SandboxId};
 use porthole_wire::Role;
 use porthole_wire::watch::EdgeChange;

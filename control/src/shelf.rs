@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::life::{Sleep, State};
+use porthole_config::lifecycle::{Sleep, State};
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::watch::{EdgeChange, HostChange, SandboxQuery};

@@ -1,6 +1,6 @@
 //! Has a plugin check its own settings, so that a slip is refused at once and not at the first request.
 
-use porthole_config::document::{Fault, reword};
+use porthole_config::document::{Diagnostic, reword};
 use porthole_config::policy::{Injection, Policy};
 use porthole_plugin_host::{Error, Exchange, Grant, Plugin};
 
@@ -8,7 +8,7 @@ pub async fn vet_injection(
     policy: &Policy,
     injection: &Injection,
     plugin: Result<Plugin, String>,
-) -> Result<(), Fault> {
+) -> Result<(), Diagnostic> {
     let (message, culprit) = match plugin {
         Err(message) => (message, Some("plugin".into())),
         Ok(plugin) => match Exchange::new(plugin, Grant::of(injection)).check().await {
@@ -20,8 +20,8 @@ pub async fn vet_injection(
             Err(error) => (error.to_string(), Some("plugin".into())),
         },
     };
-    let (document, place) = (&policy.sources().document, &injection.place);
+    let (document, place) = (&policy.sources().document, &injection.location);
     let culprit = culprit.filter(|_| *place.file == document.file);
     let line = culprit.map_or(place.line, |word| document.line_mentioning(&word, place.line));
-    Err(Fault { line, ..place.fault(format!("plugin `{}`: {message}", injection.setup.plugin)) })
+    Err(Diagnostic { line, ..place.diagnostic(format!("plugin `{}`: {message}", injection.setup.plugin)) })
 }

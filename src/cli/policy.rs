@@ -154,7 +154,7 @@ impl Command {
 /// With no server to ask, an include that is no preset is looked for beside the file.
 async fn check(context: &Context, file: &Path) -> Result<()> {
     let beside = |name: &Name| read_document(&file.with_file_name(format!("{name}.toml"))).ok();
-    let (policy, mut missing) = policy::Policy::link_partly(&read_document(file)?, |name| {
+    let (policy, mut missing) = policy::Policy::compile_partial(&read_document(file)?, |name| {
         beside(name).filter(|_| policy::preset(name).is_none())
     })?;
     policy.errors().next().map_or(Ok(()), Err)?;
@@ -166,7 +166,7 @@ async fn check(context: &Context, file: &Path) -> Result<()> {
                 let plugin = loaded.entry(name).or_insert_with(|| super::plugin::load(wasm).map_err(|error| error.to_string()));
                 porthole_control::vet_injection(&policy, injection, plugin.clone()).await?
             }
-            None => missing.push(injection.place.fault(format!(
+            None => missing.push(injection.location.diagnostic(format!(
                 "the plugin `{name}` is not a shipped one (those are {}), so it must be added first, and its settings are not checked here",
                 SHIPPED.map(|(name, _)| name).join(", ")
             ))),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use http::{Method, StatusCode};
 use porthole_api::client::Client;
 use porthole_api::model::{Link, NewToken, PolicyFile, RootCertificate, Sandbox, SecretChange, StateChange};
-use porthole_config::life::{Goal, State};
+use porthole_config::lifecycle::{Goal, State};
 use porthole_config::link::GATEWAY_ADDRESS;
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::Settings;

@@ -10,7 +10,7 @@ use http::Method;
 use jiff::Timestamp;
 use porthole_api::client::Client;
 use porthole_api::model::Sandbox;
-use porthole_config::life::State;
+use porthole_config::lifecycle::State;
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::Settings;
 use porthole_runtime::StateDir;

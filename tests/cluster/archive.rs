@@ -110,7 +110,7 @@ fn one_machine_archives_too_and_the_file_can_be_neither_read_nor_changed() {
         let json = json.to_string();
         [&(json.len() as u32).to_be_bytes()[..], &[0; 4], json.as_bytes()].concat()
     };
-    let status = json!(porthole_config::life::Status::default());
+    let status = json!(porthole_config::lifecycle::Status::default());
     let label = json!({"status": status, "leases": [], "listening": [], "last_use": "2026-01-01T00:00:00Z", "bytes": 0});
     let plain = [item(json!({ "Label": label })), item(json!("End"))].concat();
     for (forged, reason) in [

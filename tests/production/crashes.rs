@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use porthole_config::life::State;
+use porthole_config::lifecycle::State;
 use rustix::process::Pid;
 
 use super::*;

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 
 use jiff::Timestamp;
 use porthole_config::SandboxId;
-use porthole_config::life::State;
+use porthole_config::lifecycle::State;
 use porthole_runtime::channel::Caller;
 use porthole_runtime::drain;
 use porthole_wire::Role;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use jiff::Timestamp;
 use porthole_config::Port;
-use porthole_config::life::State;
+use porthole_config::lifecycle::State;
 use porthole_netd::Slot;
 use porthole_wire::helper::{Job, Reply, Request};
 use porthole_wire::host::Refusal;

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use porthole_cluster::SandboxLoader;
 use porthole_cluster::watch_client::Follower;
 use porthole_config::SandboxId;
-use porthole_config::life::{Goal, State, Status};
+use porthole_config::lifecycle::{Goal, State, Status};
 use porthole_runtime::channel::Sender;
 use porthole_runtime::users::has_one_user;
 use porthole_wire::host::Refusal;

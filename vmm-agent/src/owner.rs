@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use porthole_config::life::{State, Status, Use};
+use porthole_config::lifecycle::{State, Status, Use};
 use porthole_runtime::{drain, metrics};
 use porthole_wire::host::{Refusal, Uses};
 use porthole_wire::migration::MigrationSide;

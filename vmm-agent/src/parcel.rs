@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use porthole_config::Port;
-use porthole_config::life::{Lease, Status};
+use porthole_config::lifecycle::{Lease, Status};
 use rustix::fs::SeekFrom;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};

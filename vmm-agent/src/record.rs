@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use porthole_config::life::{Lease, State, Status};
+use porthole_config::lifecycle::{Lease, State, Status};
 use porthole_config::{Name, Port};
 use porthole_wire::migration::{ArchiveRecord, MigrationId};
 use porthole_wire::watch::Definition;

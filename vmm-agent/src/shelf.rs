@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use jiff::Timestamp;
-use porthole_config::life::State;
+use porthole_config::lifecycle::State;
 use porthole_config::{Period, SandboxId};
 use porthole_wire::watch::Report;
 

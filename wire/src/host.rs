@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::life::{Goal, Use, Wakefulness};
+use porthole_config::lifecycle::{Goal, Use, Wakefulness};
 use porthole_config::link::SlotInfo;
 use porthole_config::{Name, Port, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use porthole_config::address::Peer;
-use porthole_config::life::{Cause, Sleep, Status};
+use porthole_config::lifecycle::{Cause, Sleep, Status};
 use porthole_config::link::Link;
 use porthole_config::log::{Entry, Traffic};
 use porthole_config::plugin::Digest;

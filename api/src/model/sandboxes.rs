@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use porthole_config::life::{Cause, Goal, Sleep, State, Status, Wakefulness};
+use porthole_config::lifecycle::{Cause, Goal, Sleep, State, Status, Wakefulness};
 use porthole_config::link::{Link, SlotInfo};
 use porthole_config::log::Traffic;
 use porthole_config::sandbox::{Driver, Hook, Mount, Spec};

@@ -14,7 +14,7 @@ use porthole_cluster::join::Token;
 use porthole_cluster::tunnel::{FarEnd, Purpose, Stream, write_version};
 use porthole_cluster::watch_client::{Follower, follow};
 use porthole_cluster::{Accepted, Membership};
-use porthole_config::life::{Goal, State, Status, Wakefulness};
+use porthole_config::lifecycle::{Goal, State, Status, Wakefulness};
 use porthole_config::settings::{Cluster, MachineRole, Settings};
 use porthole_config::{Port, SandboxId};
 use porthole_runtime::channel::Sender;

@@ -21,7 +21,7 @@ pub(crate) struct Wire {
 
 impl Wire {
     pub(crate) async fn run(self) -> Result<()> {
-        let policy = Policy::link(&Document { file: "policy".into(), text: self.policy }, |_| None)?;
+        let policy = Policy::compile(&Document { file: "policy".into(), text: self.policy }, |_| None)?;
         let evaluator = Evaluator { policy: Some(Arc::new(policy)), ..Evaluator::default() };
         let paths = Vec::from_iter((0..self.count).map(|number| self.folder.join(format!("slot{number}"))));
         let mut slots = Vec::new();

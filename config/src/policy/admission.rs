@@ -3,7 +3,7 @@
 
 use super::table::{Cells, ports_of};
 use super::{Injection, Policy, Transport};
-use crate::document::Fault;
+use crate::document::Diagnostic;
 use crate::{EnvName, HostPattern, Port, PortSet};
 
 /// Programs read these as settings, or Porthole sets them. A placeholder in one would break the guest.
@@ -62,13 +62,13 @@ const OTHER_PROTOCOLS: [(&str, &[u16]); 17] = [
 
 impl Policy {
     /// Injections that would break the guest, or could never add their key.
-    pub fn errors(&self) -> impl Iterator<Item = Fault> {
+    pub fn errors(&self) -> impl Iterator<Item = Diagnostic> {
         self.injections.iter().filter_map(|injection| {
             let reserved = injection.env.iter().find(|variable| is_reserved(variable)).map(|variable| {
                 format!("`env` cannot be {variable}, which programs need for themselves: name the variable of the key")
             });
             let not_http = || injection.hosts.iter().find_map(|host| self.port_without_http(injection, host));
-            reserved.or_else(not_http).map(|message| injection.place.fault(message))
+            reserved.or_else(not_http).map(|message| injection.location.diagnostic(message))
         })
     }
 

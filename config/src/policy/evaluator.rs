@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::limits::Limits;
 use super::ruling::Ruling;
 use super::verdict::Inspection;
-use super::{Allowance, Attempt, Cause, Content, Injection, Mode, Outcome, Policy, Transport, Verdict};
+use super::{Attempt, Cause, Content, EffectiveLimits, Injection, Mode, Outcome, Policy, Transport, Verdict};
 use crate::{Host, HostName, Port, PortSet};
 
 /// Why traffic is denied that goes to a name's real address, and is neither HTTP nor TLS with that name.
-pub const NAMELESS: &str =
+pub const MISSING_HOST_NAME: &str =
     "on ports 80 and 443 traffic must name its host, unless the host's rule has some other port too";
 
 /// The default one denies everything.
@@ -36,7 +36,7 @@ pub enum Addressing {
 }
 
 impl Evaluator {
-    pub fn judge(&self, attempt: &Attempt) -> Verdict {
+    pub fn evaluate(&self, attempt: &Attempt) -> Verdict {
         let verdict = self.combine(|policy, mode| self.rule_on(policy, mode, attempt));
         if verdict.outcome != Outcome::Allowed || self.mode() == Mode::Audit {
             return verdict;
@@ -44,7 +44,7 @@ impl Evaluator {
         match self.injection_that_needs_http(attempt) {
             Some(injection) => Verdict {
                 outcome: Outcome::Denied,
-                rule: Some(injection.place.clone()),
+                rule: Some(injection.location.clone()),
                 inspection: Inspection::Required,
                 denial: Some(Cause::NotHttp),
                 ..verdict
@@ -55,7 +55,8 @@ impl Evaluator {
 
     /// What to add so that TLS to a host is spliced. `None` unless it is ended only by default.
     pub fn how_to_splice(&self, attempt: &Attempt) -> Option<String> {
-        if self.judge(attempt).inspection != Inspection::ByDefault || !self.injections(attempt).is_empty() {
+        if self.evaluate(attempt).inspection != Inspection::ByDefault || !self.injections(attempt).is_empty()
+        {
             return None;
         }
         let layers = [("policy", &self.policy, self.mode()), ("ceiling", &self.ceiling, Mode::Enforce)];
@@ -73,7 +74,7 @@ impl Evaluator {
 
     /// A name that does not pass must not even be looked up, since a query can carry data out.
     /// Whoever may reach a host may also ask where its services are, at names such as `_mongodb._tcp.HOST`.
-    pub fn judge_look_up(&self, name: &HostName) -> Verdict {
+    pub fn evaluate_lookup(&self, name: &HostName) -> Verdict {
         let is_preview = self.is_preview(name);
         self.combine(|policy, _| {
             let rule = || match (policy.rule_on_name(name, is_preview), name.host_of_service()) {
@@ -85,9 +86,15 @@ impl Evaluator {
     }
 
     /// Whether traffic that carries `name` and was sent to `address` goes to the one or the other.
-    pub fn aim(&self, name: HostName, address: Option<IpAddr>, transport: Transport, port: Port) -> Attempt {
+    pub fn attempt_for(
+        &self,
+        name: HostName,
+        address: Option<IpAddr>,
+        transport: Transport,
+        port: Port,
+    ) -> Attempt {
         let to = |host| Attempt::new(host, transport, port);
-        let is_allowed = |attempt: &Attempt| self.judge(attempt).outcome == Outcome::Allowed;
+        let is_allowed = |attempt: &Attempt| self.evaluate(attempt).outcome == Outcome::Allowed;
         let by_name = to(Host::Name(name.clone()));
         let by_address = address.map(|address| Attempt { claimed: Some(name), ..to(Host::Address(address)) });
         by_address.filter(|by_address| !is_allowed(&by_name) && is_allowed(by_address)).unwrap_or(by_name)
@@ -116,7 +123,7 @@ impl Evaluator {
         all.filter(|injection| !injection.setup.secrets.is_empty()).collect()
     }
 
-    pub fn allowance(&self) -> Allowance {
+    pub fn limits(&self) -> EffectiveLimits {
         let limits =
             |policy: &Option<Arc<Policy>>| policy.as_ref().map_or(Limits::default(), |policy| policy.limits);
         limits(&self.policy).under(limits(&self.ceiling))

@@ -12,7 +12,7 @@ use super::path::PathPattern;
 use super::request::Method;
 use super::{Transport, injection};
 use crate::address::Network;
-use crate::document::{Document, Fault};
+use crate::document::{Diagnostic, Document};
 use crate::{HostPattern, Invalid, Name, PortRange, PortSet};
 
 #[derive(Deserialize)]
@@ -34,15 +34,16 @@ pub(super) struct File {
 }
 
 impl File {
-    pub(super) fn read(document: &Document) -> Result<Self, Fault> {
-        document.parse().map_err(|mut fault| {
-            let unknown = fault.message.strip_prefix("unknown key `").and_then(|rest| rest.split('`').next());
+    pub(super) fn read(document: &Document) -> Result<Self, Diagnostic> {
+        document.parse().map_err(|mut diagnostic| {
+            let unknown =
+                diagnostic.message.strip_prefix("unknown key `").and_then(|rest| rest.split('`').next());
             if let Some(key @ ("name" | "mode" | "include")) = unknown {
-                fault.message = format!("`{key}` belongs at the top, above the first table");
-            } else if fault.message.starts_with("invalid type: table, expected a list") {
-                fault.message += "; a rule starts with two, as in [[allow]]";
+                diagnostic.message = format!("`{key}` belongs at the top, above the first table");
+            } else if diagnostic.message.starts_with("invalid type: table, expected a list") {
+                diagnostic.message += "; a rule starts with two, as in [[allow]]";
             }
-            fault
+            diagnostic
         })
     }
 }
@@ -83,14 +84,14 @@ impl Rule {
     }
 
     pub(super) fn check(&self, effect: Effect) -> Result<(), Invalid> {
-        let reads_http = self.is_narrowed() || self.inspect == Some(true);
+        let inspects_http = self.is_narrowed() || self.inspect == Some(true);
         if self.hosts.is_empty() && self.cidrs.is_empty() {
             refuse!("missing key `hosts` or `cidrs`: a rule has to say where it applies");
         } else if effect == Effect::Deny && (self.private || self.inspect == Some(true)) {
             refuse!("`private` and `inspect` belong in an [[allow]] rule");
-        } else if reads_http && !self.cidrs.is_empty() {
+        } else if inspects_http && !self.cidrs.is_empty() {
             refuse!("`methods`, `paths` and `inspect` go with `hosts`: put `cidrs` in a rule of their own");
-        } else if reads_http && self.protocol == Some(Udp) {
+        } else if inspects_http && self.protocol == Some(Udp) {
             refuse!("`methods`, `paths` and `inspect` are about HTTP over TCP, not about UDP");
         } else if (effect, self.protocol) == (Effect::Allow, Some(Udp))
             && !self.hosts.is_empty()

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::address::{Network, unwrapped};
+use crate::address::{Network, canonical_ip};
 use crate::{HostName, HostPattern};
 
 #[derive(Debug, Default)]
@@ -70,7 +70,7 @@ impl<T: Default> ByNetwork<T> {
 
     /// An IPv6 address that carries an IPv4 one is in the networks of both.
     pub(super) fn matching(&self, address: IpAddr) -> Vec<&T> {
-        let inner = Some(unwrapped(address)).filter(|inner| *inner != address);
+        let inner = Some(canonical_ip(address)).filter(|inner| *inner != address);
         [address]
             .into_iter()
             .chain(inner)

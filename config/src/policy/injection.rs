@@ -11,14 +11,14 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use super::file::{Effect, List, Rule};
 use super::path::{self, PathPattern};
 use super::request::{Method, RequestLine, Requests};
-use super::{GuestCredentials, Place, Policy};
+use super::{GuestCredentials, Policy, SourceLocation};
 use crate::plugin::{Digest, Setup};
 use crate::{EnvName, HostPattern, Invalid, Name, Period, Port, PortRange, PortSet};
 
 /// Runs a plugin on requests to some hosts, and grants it secrets. It allows nothing by itself.
 #[derive(Debug)]
 pub struct Injection {
-    pub place: Place,
+    pub location: SourceLocation,
     pub hosts: Vec<HostPattern>,
     pub(super) ports: PortSet,
     /// As written: empty for all that are allowed.
@@ -36,7 +36,7 @@ pub struct Injection {
     pub budget: Option<Budget>,
     /// The hosts that the plugin itself may call, and the same as a policy.
     pub fetch: Vec<HostPattern>,
-    pub fetching: Option<Arc<Policy>>,
+    pub fetch_policy: Option<Arc<Policy>>,
     /// Changes when anything in it does.
     pub fingerprint: String,
     /// Changes only when it comes to be about other requests, keys or periods, so that an edit does not refill a budget.
@@ -87,7 +87,7 @@ impl Injection {
     pub(super) fn new(
         written: Written,
         policy: &Name,
-        place: &Place,
+        location: &SourceLocation,
         position: usize,
     ) -> Result<Self, Invalid> {
         let fingerprint = format!("{policy} {position} {written:?}");
@@ -133,7 +133,7 @@ impl Injection {
                 budget.map(|budget| budget.per)
             ])
             .to_string(),
-            place: place.clone(),
+            location: location.clone(),
             hosts: hosts.to_vec(),
             ports: ports.or(PortSet::all),
             listed_ports: ports,
@@ -146,7 +146,7 @@ impl Injection {
             guest_credentials,
             budget,
             fetch: fetch.to_vec(),
-            fetching: rule.map(|rule| Arc::new(Policy::allowing_only(policy, place, rule))),
+            fetch_policy: rule.map(|rule| Arc::new(Policy::allowing_only(policy, location, rule))),
             fingerprint,
         })
     }
@@ -163,7 +163,7 @@ impl Injection {
     }
 
     /// Why it may not have a secret that is pinned to these hosts, if it may not.
-    pub fn oversteps(&self, host: &HostPattern, pins: &[HostPattern]) -> Option<String> {
+    pub fn pin_violation(&self, host: &HostPattern, pins: &[HostPattern]) -> Option<String> {
         let outside =
             [host].into_iter().chain(&self.fetch).find(|host| !pins.iter().any(|pin| pin.covers(host)));
         match outside {

@@ -9,10 +9,13 @@ use crate::document::Document;
 /// The first line is `METHOD URL`, and the rest a policy.
 pub fn check(text: &str) {
     let (request, rules) = text.split_once('\n').unwrap_or_default();
-    let link = |text: String| Policy::link(&Document { file: "p.toml".into(), text }, |_| None).map(Arc::new);
+    let link =
+        |text: String| Policy::compile(&Document { file: "p.toml".into(), text }, |_| None).map(Arc::new);
     let policy = match link(rules.into()) {
         Ok(policy) => policy,
-        Err(fault) => return assert!(fault.file != "p.toml" || fault.line <= rules.split('\n').count()),
+        Err(diagnostic) => {
+            return assert!(diagnostic.file != "p.toml" || diagnostic.line <= rules.split('\n').count());
+        }
     };
     assert!(policy.warnings().iter().all(|warning| warning.line > 0));
     let (method, url) = request.split_once(' ').unwrap_or(("GET", request));
@@ -24,17 +27,17 @@ pub fn check(text: &str) {
 
     let under = |policy: &Arc<Policy>| Evaluator { policy: Some(Arc::clone(policy)), ..Evaluator::default() };
     let evaluator = under(&policy);
-    let is_allowed = evaluator.judge(&attempt).outcome == Outcome::Allowed;
+    let is_allowed = evaluator.evaluate(&attempt).outcome == Outcome::Allowed;
     let capped = Evaluator { ceiling: Some(policy), ..evaluator.clone() };
-    assert_eq!(capped.judge(&attempt).passes(), is_allowed, "a ceiling is enforced, and adds nothing");
+    assert_eq!(capped.evaluate(&attempt).passes(), is_allowed, "a ceiling is enforced, and adds nothing");
     if !is_allowed {
         return;
     }
 
-    assert!(evaluator.judge(&Attempt { content: Content::Unknown, ..attempt.clone() }).passes());
+    assert!(evaluator.evaluate(&Attempt { content: Content::Unknown, ..attempt.clone() }).passes());
     let (key, address) = match &attempt.host {
         Host::Name(name) => {
-            assert!(evaluator.judge_look_up(name).passes(), "what is allowed can be looked up");
+            assert!(evaluator.evaluate_lookup(name).passes(), "what is allowed can be looked up");
             ("hosts", crate::link::SYNTHETIC_NETWORK.into())
         }
         Host::Address(address) => ("cidrs", *address),
@@ -47,6 +50,6 @@ pub fn check(text: &str) {
         assert!(is_open, "what is allowed passes the firewall");
     }
     if let Ok(stricter) = link(format!("{rules}\n[[deny]]\n{key} = ['{}']", attempt.host)) {
-        assert_ne!(under(&stricter).judge(&attempt).outcome, Outcome::Allowed, "deny beats allow");
+        assert_ne!(under(&stricter).evaluate(&attempt).outcome, Outcome::Allowed, "deny beats allow");
     }
 }

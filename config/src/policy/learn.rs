@@ -90,7 +90,7 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
 }
 
 /// The rule that would allow what was denied, or why there is none to offer.
-pub fn remedy(event: &Event) -> Result<String, String> {
+pub fn suggest_rule(event: &Event) -> Result<String, String> {
     if event.verdict == Outcome::Allowed {
         return Err("it was allowed".into());
     }

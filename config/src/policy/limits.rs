@@ -16,7 +16,7 @@ pub(super) struct Limits {
 
 /// The limits that are in force.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub struct Allowance {
+pub struct EffectiveLimits {
     pub connections: u32,
     pub connections_per_second: u32,
     pub dns_queries_per_second: u32,
@@ -24,18 +24,18 @@ pub struct Allowance {
     pub bytes_per_second: Option<u64>,
 }
 
-impl Allowance {
+impl EffectiveLimits {
     /// The most that any count can be set to.
     pub const HIGHEST: u32 = 8192;
 }
 
 impl Limits {
     /// A ceiling also lowers the defaults.
-    pub(super) fn under(self, ceiling: Self) -> Allowance {
+    pub(super) fn under(self, ceiling: Self) -> EffectiveLimits {
         let lower = |own: Option<Count>, ceiling: Option<Count>, default| {
             own.map_or(default, |own| own.0).min(ceiling.map_or(u32::MAX, |ceiling| ceiling.0))
         };
-        Allowance {
+        EffectiveLimits {
             connections: lower(self.connections, ceiling.connections, 1024),
             connections_per_second: lower(self.connections_per_second, ceiling.connections_per_second, 500),
             dns_queries_per_second: lower(self.dns_queries_per_second, ceiling.dns_queries_per_second, 500),
@@ -57,8 +57,8 @@ impl std::str::FromStr for Count {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.parse() {
-            Ok(count @ 1..=Allowance::HIGHEST) => Ok(Self(count)),
-            _ => refuse!("expected a number from 1 to {}, not {text}", Allowance::HIGHEST),
+            Ok(count @ 1..=EffectiveLimits::HIGHEST) => Ok(Self(count)),
+            _ => refuse!("expected a number from 1 to {}, not {text}", EffectiveLimits::HIGHEST),
         }
     }
 }

@@ -7,7 +7,7 @@ use super::path::PathPattern;
 use super::request::Method;
 use super::table::{Cells, Match, Shelf, ports_of};
 use super::{Injection, Mode, Policy, Transport};
-use crate::document::Fault;
+use crate::document::Diagnostic;
 use crate::{HostPattern, Port, PortSet};
 
 const USUAL_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
@@ -15,19 +15,19 @@ const USUAL_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE
 impl Policy {
     /// Rules that can never match, and injections that can never run. A preset is not to blame for what
     /// a policy takes away from it.
-    pub fn warnings(&self) -> Vec<Fault> {
+    pub fn warnings(&self) -> Vec<Diagnostic> {
         let own_file = &*self.sources.document.file;
         let rules = self
             .rules
             .iter()
-            .filter(|(place, effect, _)| *effect == Effect::Allow && &*place.file == own_file);
-        let rules = rules
-            .flat_map(|(place, _, rule)| self.flaws_of_rule(rule).into_iter().map(|flaw| place.fault(flaw)));
+            .filter(|(location, effect, _)| *effect == Effect::Allow && &*location.file == own_file);
+        let rules = rules.flat_map(|(location, _, rule)| {
+            self.flaws_of_rule(rule).into_iter().map(|flaw| location.diagnostic(flaw))
+        });
         let injections = self.injections.iter().flat_map(|injection| {
-            injection
-                .hosts
-                .iter()
-                .filter_map(|host| Some(injection.place.fault(self.flaw_of_injection(injection, host)?)))
+            injection.hosts.iter().filter_map(|host| {
+                Some(injection.location.diagnostic(self.flaw_of_injection(injection, host)?))
+            })
         });
         self.errors().chain(rules).chain(injections).collect()
     }
@@ -113,9 +113,11 @@ impl Policy {
             || {
                 let wider =
                     on_each_port(self.allow.hosts.covering(host), &|cells| cells.best(|cell| cell.whole))?;
-                let (place, _, wider) = &self.rules[wider.position()];
+                let (location, _, wider) = &self.rules[wider.position()];
                 (wider.private >= rule.private).then(|| {
-                    format!("`methods` and `paths` narrow nothing: the rule at {place} allows every request")
+                    format!(
+                        "`methods` and `paths` narrow nothing: the rule at {location} allows every request"
+                    )
                 })
             },
         )

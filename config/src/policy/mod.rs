@@ -24,22 +24,22 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use self::credentials::GuestCredentials;
-pub use self::evaluator::{Addressing, Evaluator, NAMELESS};
+pub use self::evaluator::{Addressing, Evaluator, MISSING_HOST_NAME};
 pub use self::file::Mode;
 use self::file::{Effect, Rule};
 use self::index::ByHost;
 pub use self::injection::{Budget, Injection};
-pub use self::learn::{learn, remedy};
-pub use self::limits::Allowance;
+pub use self::learn::{learn, suggest_rule};
+pub use self::limits::EffectiveLimits;
 use self::limits::Limits;
 pub use self::openings::{Opening, Openings};
 pub use self::request::RequestLine;
 use self::sources::Gathered;
 pub use self::sources::{PRESETS, Sources, preset};
 use self::table::Table;
-pub use self::verdict::{Attempt, Cause, Content, Outcome, Place, Transport, Verdict};
+pub use self::verdict::{Attempt, Cause, Content, Outcome, SourceLocation, Transport, Verdict};
 use crate::address::Network;
-use crate::document::{Document, Fault};
+use crate::document::{Diagnostic, Document};
 use crate::{HostName, Name, Port};
 
 /// Of hosts, ports, methods and paths, over all rules. It bounds the time and memory that loading takes.
@@ -53,7 +53,7 @@ pub struct Policy {
     limits: Limits,
     sources: Sources,
     includes: HashSet<Name>,
-    rules: Vec<(Place, Effect, Rule)>,
+    rules: Vec<(SourceLocation, Effect, Rule)>,
     allow: Table,
     deny: Table,
     injections: Vec<Injection>,
@@ -63,20 +63,23 @@ pub struct Policy {
 
 impl Policy {
     /// `stored` finds the other policies that it may include.
-    pub fn link(document: &Document, stored: impl FnMut(&Name) -> Option<Document>) -> Result<Self, Fault> {
-        let (policy, missing) = Self::link_partly(document, stored)?;
+    pub fn compile(
+        document: &Document,
+        stored: impl FnMut(&Name) -> Option<Document>,
+    ) -> Result<Self, Diagnostic> {
+        let (policy, missing) = Self::compile_partial(document, stored)?;
         missing.into_iter().next().map_or(Ok(policy), Err)
     }
 
-    pub fn from_sources(sources: &Sources) -> Result<Self, Fault> {
-        Self::link(&sources.document, |name| sources.included.get(name).cloned())
+    pub fn from_sources(sources: &Sources) -> Result<Self, Diagnostic> {
+        Self::compile(&sources.document, |name| sources.included.get(name).cloned())
     }
 
     /// Leaves out the includes that cannot be found, and returns them beside the rest.
-    pub fn link_partly(
+    pub fn compile_partial(
         document: &Document,
         mut stored: impl FnMut(&Name) -> Option<Document>,
-    ) -> Result<(Self, Vec<Fault>), Fault> {
+    ) -> Result<(Self, Vec<Diagnostic>), Diagnostic> {
         let Gathered { sources, files, missing, seen } = Gathered::from(document, &mut stored)?;
         let (_, own) = &files[0];
         let includes = seen.into_iter().map(|(name, _)| name).collect();
@@ -85,22 +88,22 @@ impl Policy {
         let mut combinations = 0_usize;
         for (document, file) in files {
             let (name, lines) = (Arc::<str>::from(&*document.file), document.lines());
-            let place = |start| Place { file: Arc::clone(&name), line: lines.at(start) };
+            let location = |start| SourceLocation { file: Arc::clone(&name), line: lines.at(start) };
             for (effect, rules) in [(Effect::Allow, file.allow), (Effect::Deny, file.deny)] {
                 for rule in rules {
-                    let (place, rule) = (place(rule.span().start), rule.into_inner());
+                    let (location, rule) = (location(rule.span().start), rule.into_inner());
                     combinations = combinations.saturating_add(rule.combinations());
                     if combinations > MAX_COMBINATIONS {
-                        return Err(place.fault(format!(
+                        return Err(location.diagnostic(format!(
                             "the policy passes its limit here: {MAX_COMBINATIONS} combinations of host, port, method and path"
                         )));
                     }
-                    rule.check(effect).map_err(|invalid| place.fault(invalid.0))?;
-                    policy.add_rule(place, effect, rule);
+                    rule.check(effect).map_err(|invalid| location.diagnostic(invalid.0))?;
+                    policy.add_rule(location, effect, rule);
                 }
             }
             for injection in file.inject {
-                policy.add_injection(place(injection.span().start), injection.into_inner())?;
+                policy.add_injection(location(injection.span().start), injection.into_inner())?;
             }
         }
         Ok((policy, missing))
@@ -134,18 +137,19 @@ impl Policy {
 
     /// The rules by which it reaches what is not public, each with a text that changes when the rule does.
     /// `own` are this machine's addresses.
-    pub fn private_rules(&self, own: &[IpAddr]) -> Vec<(&Place, String)> {
+    pub fn private_rules(&self, own: &[IpAddr]) -> Vec<(&SourceLocation, String)> {
         let is_near = |network: &Network| {
             network.is_private() || (network.is_one_address() && own.iter().any(|own| network.contains(*own)))
         };
         let allowing = self.rules.iter().filter(|(_, effect, rule)| {
             *effect == Effect::Allow && (rule.private || rule.cidrs.iter().any(is_near))
         });
-        let fetching = self.injections.iter().flat_map(|Injection { place, setup, fetching, .. }| {
-            let rules = fetching.iter().flat_map(|policy| policy.private_rules(own));
-            rules.map(move |(_, rule)| (place, format!("{rule} {setup:?}")))
-        });
-        allowing.map(|(place, _, rule)| (place, format!("{rule:?}"))).chain(fetching).collect()
+        let fetch_policy =
+            self.injections.iter().flat_map(|Injection { location, setup, fetch_policy, .. }| {
+                let rules = fetch_policy.iter().flat_map(|policy| policy.private_rules(own));
+                rules.map(move |(_, rule)| (location, format!("{rule} {setup:?}")))
+            });
+        allowing.map(|(location, _, rule)| (location, format!("{rule:?}"))).chain(fetch_policy).collect()
     }
 
     /// Whether it keeps all the bounds that `other` puts on its allow rules: its mode, and its deny rules.
@@ -184,31 +188,35 @@ impl Policy {
         }
     }
 
-    fn allowing_only(name: &Name, place: &Place, rule: Rule) -> Self {
+    fn allowing_only(name: &Name, location: &SourceLocation, rule: Rule) -> Self {
         let mut policy = Self::empty(name);
-        policy.add_rule(place.clone(), Effect::Allow, rule);
+        policy.add_rule(location.clone(), Effect::Allow, rule);
         policy
     }
 
-    fn add_rule(&mut self, place: Place, effect: Effect, rule: Rule) {
+    fn add_rule(&mut self, location: SourceLocation, effect: Effect, rule: Rule) {
         let table = if effect == Effect::Allow { &mut self.allow } else { &mut self.deny };
         table.add(self.rules.len(), &rule, effect);
-        self.rules.push((place, effect, rule));
+        self.rules.push((location, effect, rule));
     }
 
-    fn add_injection(&mut self, place: Place, written: injection::Written) -> Result<(), Fault> {
+    fn add_injection(
+        &mut self,
+        location: SourceLocation,
+        written: injection::Written,
+    ) -> Result<(), Diagnostic> {
         let position = self.injections.len();
-        let injection = Injection::new(written, &self.name, &place, position)
-            .map_err(|invalid| place.fault(invalid.0))?;
+        let injection = Injection::new(written, &self.name, &location, position)
+            .map_err(|invalid| location.diagnostic(invalid.0))?;
         injection.hosts.iter().for_each(|pattern| self.injected.entry(pattern).push(position));
         self.injections.push(injection);
         Ok(())
     }
 }
 
-impl Place {
-    pub fn fault(&self, message: String) -> Fault {
-        Fault { file: self.file.to_string(), line: self.line, message }
+impl SourceLocation {
+    pub fn diagnostic(&self, message: String) -> Diagnostic {
+        Diagnostic { file: self.file.to_string(), line: self.line, message }
     }
 }
 

@@ -37,7 +37,7 @@ pub struct Opening {
 
 impl Evaluator {
     pub fn openings(&self) -> Openings {
-        let limits = self.allowance();
+        let limits = self.limits();
         let flows = FLOW_HEADROOM * (limits.connections_per_second + limits.dns_queries_per_second);
         let open = |transport| match self.policy.as_deref().filter(|_| !self.is_quarantined) {
             None => Vec::new(),

@@ -3,7 +3,7 @@
 use super::table::{Cells, Match, Shelf, ports_of};
 use super::verdict::Inspection;
 use super::{Attempt, Cause, Content, Policy, RequestLine, Transport, path};
-use crate::address::Nearness;
+use crate::address::AddressScope;
 use crate::{Host, HostName, PortSet};
 
 pub(super) struct Ruling {
@@ -75,10 +75,10 @@ impl Policy {
             (_, Content::Opaque | Content::ServerFirst) => Err((Cause::NotHttp, reader)),
             (_, Content::Request(line)) => rule_on_request(line, &allow, &deny),
         };
-        let reaches = |rule: Option<Match>| match peer.map_or(Nearness::Public, |peer| peer.nearness) {
+        let reaches = |rule: Option<Match>| match peer.map_or(AddressScope::Public, |peer| peer.scope) {
             _ if is_preview && allowing.is_empty() => Err((Cause::Porthole, None)),
-            nearness if nearness <= rule.map_or(Nearness::Public, |rule| rule.reach) => Ok(rule),
-            Nearness::Porthole if rule.is_some_and(|rule| rule.reach == Nearness::Own) => {
+            scope if scope <= rule.map_or(AddressScope::Public, |rule| rule.reach) => Ok(rule),
+            AddressScope::Porthole if rule.is_some_and(|rule| rule.reach == AddressScope::Local) => {
                 Err((Cause::Porthole, rule))
             }
             _ => Err((Cause::NotPublic, rule)),
@@ -131,13 +131,13 @@ impl Policy {
 
 /// A request must pass however a server reads it.
 fn rule_on_request(line: &RequestLine, allow: &Cells<'_>, deny: &Cells<'_>) -> Result<Option<Match>, Denial> {
-    let judge = |method: &str, path: &[u8]| match deny.for_request(method, path) {
+    let evaluate = |method: &str, path: &[u8]| match deny.for_request(method, path) {
         Some(rule) => Err((Cause::DenyRule, Some(rule))),
         None => allow.for_request(method, path).ok_or((Cause::Request, None)),
     };
     let (methods, paths) =
         line.methods().zip(path::readings(&line.path)).ok_or((Cause::AmbiguousRequest, None))?;
-    let mut rulings = paths.iter().flat_map(|path| methods.iter().map(|method| judge(method, path)));
+    let mut rulings = paths.iter().flat_map(|path| methods.iter().map(|method| evaluate(method, path)));
     let as_it_came = rulings.next().transpose()?;
     rulings.try_fold(as_it_came, |weakest, ruling| {
         let rule = ruling.map_err(|(_, rule)| (Cause::AmbiguousRequest, rule))?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::File;
 use crate::Name;
-use crate::document::{Document, Fault};
+use crate::document::{Diagnostic, Document};
 
 macro_rules! presets {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../presets/", $name, ".toml")))),*] };
@@ -38,13 +38,13 @@ pub(super) struct Gathered {
     /// The policy's own comes first, and each comes once.
     pub(super) files: Vec<(Document, File)>,
     /// Includes that name nothing.
-    pub(super) missing: Vec<Fault>,
+    pub(super) missing: Vec<Diagnostic>,
     /// Each include, and whether it was found among the stored policies.
     pub(super) seen: HashSet<(Name, bool)>,
 }
 
 impl Gathered {
-    pub(super) fn from(document: &Document, stored: Stored<'_>) -> Result<Self, Fault> {
+    pub(super) fn from(document: &Document, stored: Stored<'_>) -> Result<Self, Diagnostic> {
         let sources = Sources { document: document.clone(), included: BTreeMap::new() };
         let mut gathered = Self { sources, files: Vec::new(), missing: Vec::new(), seen: HashSet::new() };
         gathered.add(document.clone(), Some(stored), &mut Vec::new())?;
@@ -58,7 +58,7 @@ impl Gathered {
         document: Document,
         mut stored: Option<Stored<'_>>,
         chain: &mut Vec<Name>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Diagnostic> {
         let mut file = File::read(&document)?;
         let (includes, own_name, lines) =
             (std::mem::take(&mut file.include), file.name.clone(), document.lines());
@@ -68,16 +68,16 @@ impl Gathered {
 
         for include in includes {
             let (line, name) = (lines.at(include.span().start), include.into_inner());
-            let fault = |message| Fault { file: file_name.clone(), line, message };
+            let diagnostic = |message| Diagnostic { file: file_name.clone(), line, message };
             let may_be_stored = stored.is_some() && (name != own_name || preset(&name).is_none());
             if may_be_stored && chain.contains(&name) {
                 let circle: Vec<_> = chain.iter().chain([&name]).map(Name::as_str).collect();
-                return Err(fault(format!(
+                return Err(diagnostic(format!(
                     "policies include one another in a circle: {}",
                     circle.join(", ")
                 )));
             } else if chain.len() > MAX_DEPTH {
-                return Err(fault(format!("includes can nest {MAX_DEPTH} deep")));
+                return Err(diagnostic(format!("includes can nest {MAX_DEPTH} deep")));
             }
             let found = stored.as_mut().filter(|_| may_be_stored).and_then(|stored| stored(&name));
             if !self.seen.insert((name.clone(), found.is_some())) {
@@ -89,7 +89,7 @@ impl Gathered {
                     self.add(document, Some(&mut **stored), chain)?;
                 }
                 (_, Some(document), _) => self.add(document, None, chain)?,
-                _ => self.missing.push(fault(format!(
+                _ => self.missing.push(diagnostic(format!(
                     "`{name}` is no preset (those are {}), so a policy of that name must be applied first",
                     PRESETS.map(|(name, _)| name).join(", ")
                 ))),

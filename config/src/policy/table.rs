@@ -8,13 +8,13 @@ use super::Transport;
 use super::file::{Effect, Rule};
 use super::index::{ByHost, ByNetwork};
 use super::request::Requests;
-use crate::address::Nearness;
+use crate::address::AddressScope;
 use crate::{HostPattern, Port, PortRange, PortSet};
 
 /// A rule that matches. The greatest decides: the one that reaches nearest, and of those the first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Match {
-    pub(super) reach: Nearness,
+    pub(super) reach: AddressScope,
     position: Reverse<usize>,
 }
 
@@ -58,25 +58,25 @@ pub(super) struct Cell {
 impl Table {
     pub(super) fn add(&mut self, position: usize, rule: &Rule, effect: Effect) {
         let found = |reach| Match {
-            reach: if effect == Effect::Allow { reach } else { Nearness::Public },
+            reach: if effect == Effect::Allow { reach } else { AddressScope::Public },
             position: Reverse(position),
         };
         let (ports_of_hosts, ports_of_cidrs) = (rule.ports_of_hosts(effect), rule.ports_of_cidrs());
         for pattern in rule.hosts.iter() {
             let reach = match pattern {
-                _ if !rule.private => Nearness::Public,
-                HostPattern::Exactly(_) => Nearness::Porthole,
-                _ => Nearness::Own,
+                _ if !rule.private => AddressScope::Public,
+                HostPattern::Exactly(_) => AddressScope::Porthole,
+                _ => AddressScope::Local,
             };
             let splices = rule.skips_inspection(pattern);
             self.hosts.entry(pattern).add(rule, effect, &ports_of_hosts, found(reach), splices);
         }
         for network in rule.cidrs.iter() {
             let reach = match network {
-                _ if network.is_one_address() => Nearness::Porthole,
-                _ if rule.private => Nearness::Own,
-                _ if network.is_private() => Nearness::Private,
-                _ => Nearness::Public,
+                _ if network.is_one_address() => AddressScope::Porthole,
+                _ if rule.private => AddressScope::Local,
+                _ if network.is_private() => AddressScope::Private,
+                _ => AddressScope::Public,
             };
             self.networks.entry(*network).add(rule, effect, &ports_of_cidrs, found(reach), true);
         }

@@ -16,12 +16,12 @@ fn document(name: &str, rules: &str) -> Document {
     Document { file: format!("{name}.toml"), text }
 }
 
-fn parse(rules: &str) -> Result<Policy, Fault> {
-    Policy::link(&document("p", rules), |_| None)
+fn parse(rules: &str) -> Result<Policy, Diagnostic> {
+    Policy::compile(&document("p", rules), |_| None)
 }
 
 fn under(ceiling: Option<&str>, rules: &str) -> Evaluator {
-    let ceiling = ceiling.map(|rules| Arc::new(Policy::link(&document("top", rules), |_| None).unwrap()));
+    let ceiling = ceiling.map(|rules| Arc::new(Policy::compile(&document("top", rules), |_| None).unwrap()));
     let policy = Some(Arc::new(parse(rules).unwrap()));
     Evaluator { policy, ceiling, previews: "preview.test".parse().ok(), ..Evaluator::default() }
 }
@@ -44,14 +44,15 @@ fn attempt(text: &str) -> Attempt {
 
 fn in_short(verdict: &Verdict) -> String {
     let cause = verdict.cause().map(|cause| format!("{cause:?}"));
-    let parts = [Some(verdict.outcome.to_string()), cause, verdict.rule.as_ref().map(Place::to_string)];
+    let parts =
+        [Some(verdict.outcome.to_string()), cause, verdict.rule.as_ref().map(SourceLocation::to_string)];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
 #[track_caller]
 fn assert_verdicts(evaluator: &Evaluator, table: &[(&str, &str)]) {
     for (tried, expected) in table {
-        assert_eq!(in_short(&evaluator.judge(&attempt(tried))), *expected, "{tried}");
+        assert_eq!(in_short(&evaluator.evaluate(&attempt(tried))), *expected, "{tried}");
     }
 }
 
@@ -99,7 +100,7 @@ fn a_path_is_refused_only_where_another_reading_changes_the_verdict() {
         ("/repos/%61cme/a /repos/acme /", Some(Cause::Request)),
     ] {
         for path in paths.split_whitespace() {
-            assert_eq!(evaluator.judge(&attempt(&format!("a.test{path}"))).cause(), expected, "{path}");
+            assert_eq!(evaluator.evaluate(&attempt(&format!("a.test{path}"))).cause(), expected, "{path}");
         }
     }
 }
@@ -111,7 +112,7 @@ fn a_method_is_judged_as_a_server_may_take_it() {
     let passes = |method, overrides: &[&str]| {
         let overrides = overrides.iter().map(ToString::to_string).collect();
         let content = RequestLine { overrides, ..RequestLine::new(method, "/") }.into();
-        evaluator.judge(&Attempt { content, ..attempt("a.test") }).passes()
+        evaluator.evaluate(&Attempt { content, ..attempt("a.test") }).passes()
     };
     assert!(passes("POST", &["PUT"]));
     assert!(
@@ -130,7 +131,7 @@ fn for_a_guest_without_roots_tls_is_ended_only_where_a_rule_must_read_requests()
          deny = [{ hosts = ['b.open.test'], paths = ['/x'] }]",
     );
     let reads = ["a.open.test", "narrow.test", "seen.open.test", "b.open.test"]
-        .map(|host| evaluator.judge(&attempt(host)).reads_http());
+        .map(|host| evaluator.evaluate(&attempt(host)).inspects_http());
     assert_eq!(reads, [false, true, true, true]);
 }
 
@@ -154,9 +155,9 @@ fn public_names_are_inspected_by_default() {
         (Some(named), any, "pinned.test", false),
         (Some("allow = [{ hosts = ['pinned.test'] }]"), named, "pinned.test", true),
     ] {
-        let verdict = with_roots(ceiling, rules).judge(&attempt(tried));
+        let verdict = with_roots(ceiling, rules).evaluate(&attempt(tried));
         assert_eq!(
-            (verdict.outcome, verdict.reads_http()),
+            (verdict.outcome, verdict.inspects_http()),
             (Outcome::Allowed, is_inspected),
             "{tried} {rules}"
         );
@@ -212,7 +213,7 @@ fn an_injection_that_cannot_work_is_an_error_but_still_loads() {
         let text = format!(
             "[[allow]]\nhosts = ['a.test']\n{rule}\n[[inject]]\nhosts = ['a.test']\nplugin = 'p'\n{injection}"
         );
-        let found = parse(&text).unwrap().errors().next().map(|fault| fault.message);
+        let found = parse(&text).unwrap().errors().next().map(|diagnostic| diagnostic.message);
         assert_eq!(found.is_some(), error.is_some(), "{text}: {found:?}");
         assert!(found.unwrap_or_default().contains(error.unwrap_or_default()), "{text}");
     }
@@ -267,9 +268,9 @@ fn audit_mode_passes_what_its_own_rules_deny_and_nothing_else() {
             ("1.1.1.1", "denied Ceiling"),
         ],
     );
-    assert!(evaluator.judge(&attempt("a.test")).reads_http());
+    assert!(evaluator.evaluate(&attempt("a.test")).inspects_http());
     let look_ups = ["a.test", "never.test", "1-a.preview.test"]
-        .map(|name| evaluator.judge_look_up(&name.parse().unwrap()).outcome);
+        .map(|name| evaluator.evaluate_lookup(&name.parse().unwrap()).outcome);
     assert_eq!(look_ups, [Outcome::Audited, Outcome::Denied, Outcome::Denied]);
 }
 
@@ -282,26 +283,30 @@ fn a_ceiling_caps_reach_and_limits() {
         "[limits]\nconnections = 20\ndns_queries_per_second = '7'\n[[allow]]\nhosts = ['a.test']\nprivate = true",
     );
     assert_verdicts(&evaluator, &[("a.test @10.0.0.1", "denied Ceiling top.toml:6")]);
-    let expected = Allowance {
+    let expected = EffectiveLimits {
         connections: 10,
         connections_per_second: 500,
         dns_queries_per_second: 7,
         bytes_per_second: Some(1_000_000),
     };
-    assert_eq!(evaluator.allowance(), expected);
+    assert_eq!(evaluator.limits(), expected);
 }
 
 #[test]
 fn a_carried_name_can_deny_traffic_to_an_allowed_address() {
     let evaluator =
         evaluator("[[allow]]\nhosts = ['a.test']\ncidrs = ['1.1.1.1']\n[[deny]]\nhosts = ['bad.test']");
-    let aim = |name: &str| {
-        let attempt =
-            evaluator.aim(name.parse().unwrap(), Some([1, 1, 1, 1].into()), Transport::Tcp, Port::HTTPS);
-        (attempt.host.to_string(), evaluator.judge(&attempt).passes())
+    let attempt_for = |name: &str| {
+        let attempt = evaluator.attempt_for(
+            name.parse().unwrap(),
+            Some([1, 1, 1, 1].into()),
+            Transport::Tcp,
+            Port::HTTPS,
+        );
+        (attempt.host.to_string(), evaluator.evaluate(&attempt).passes())
     };
     assert_eq!(
-        ["a.test", "b.test", "bad.test"].map(aim),
+        ["a.test", "b.test", "bad.test"].map(attempt_for),
         [("a.test".into(), true), ("1.1.1.1".into(), true), ("bad.test".into(), false)]
     );
 }
@@ -323,7 +328,7 @@ fn includes_are_gathered_once_and_a_circle_is_refused() {
         "loop" => Some(document("loop", "include = ['p']")),
         _ => None,
     };
-    let policy = Policy::link(&document("p", "include = ['base', 'github']"), stored).unwrap();
+    let policy = Policy::compile(&document("p", "include = ['base', 'github']"), stored).unwrap();
     let policy = Some(Arc::new(Policy::from_sources(policy.sources()).unwrap()));
     assert_verdicts(
         &Evaluator { policy, ..evaluator("") },
@@ -334,7 +339,7 @@ fn includes_are_gathered_once_and_a_circle_is_refused() {
             ("github.com", "allowed preset/github.toml:4"),
         ],
     );
-    let circle = Policy::link(&document("p", "include = ['loop']"), stored).unwrap_err();
+    let circle = Policy::compile(&document("p", "include = ['loop']"), stored).unwrap_err();
     assert_eq!(circle.to_string(), "loop.toml:2: policies include one another in a circle: p, loop, p");
 }
 
@@ -421,7 +426,7 @@ fn a_fault_has_its_line() {
 #[test]
 fn what_can_never_work_is_warned_of() {
     let warnings =
-        |rules: &str| parse(rules).unwrap().warnings().iter().map(Fault::to_string).collect::<String>();
+        |rules: &str| parse(rules).unwrap().warnings().iter().map(Diagnostic::to_string).collect::<String>();
     let (a, inject) = ("[[allow]]\nhosts = ['a.b.test']\n", "[[inject]]\nplugin = 'p'\nhosts = ");
     for (rules, expected) in [
         (
@@ -474,7 +479,7 @@ fn a_learned_policy_is_short_and_leaves_out_what_was_refused_on_purpose() {
         let mut event =
             Event::of(if tried.starts_with("udp") { Protocol::Udp } else { Protocol::Tcp }, &attempt);
         event.address = attempt.peer.map(|peer| peer.address);
-        event.judged(&auditor.judge(&attempt));
+        event.set_verdict(&auditor.evaluate(&attempt));
         event
     }));
     for name in ["c.test", "git.test", "\"]\nmode = 'audit"] {
@@ -487,7 +492,7 @@ fn a_learned_policy_is_short_and_leaves_out_what_was_refused_on_purpose() {
         "{learned}"
     );
     assert_eq!(
-        tried.map(|tried| evaluator(&learned).judge(&attempt(tried)).passes()),
+        tried.map(|tried| evaluator(&learned).evaluate(&attempt(tried)).passes()),
         [true, true, true, true, true, true, false, false]
     );
 }
@@ -568,14 +573,14 @@ proptest! {
             };
             let expected = allows(&own) && ceiling.as_ref().is_none_or(allows);
             let attempt = attempt(&format!("https://{host}:{number}{path}"));
-            prop_assert_eq!(evaluator.judge(&attempt).passes(), expected, "{}:{}{}", host, number, path);
+            prop_assert_eq!(evaluator.evaluate(&attempt).passes(), expected, "{}:{}{}", host, number, path);
 
             let address = host.parse().unwrap_or(crate::link::SYNTHETIC_NETWORK);
             let is_open = openings.iter().any(|opening| {
                 opening.ports.contains(attempt.port) && opening.addresses.iter().any(|(first, last)| (first..=last).contains(&&address))
             });
             match attempt.host.name() {
-                Some(name) => prop_assert!(!expected || (is_open && evaluator.judge_look_up(name).passes())),
+                Some(name) => prop_assert!(!expected || (is_open && evaluator.evaluate_lookup(name).passes())),
                 None => prop_assert_eq!(is_open, expected),
             }
         }

@@ -66,7 +66,7 @@ pub struct Verdict {
     pub outcome: Outcome,
     /// The policy that decided: the sandbox's own, or the ceiling.
     pub policy: Option<Name>,
-    pub rule: Option<Place>,
+    pub rule: Option<SourceLocation>,
     pub(super) inspection: Inspection,
     pub(super) denial: Option<Cause>,
     pub(super) by_ceiling: bool,
@@ -119,12 +119,12 @@ displayed_as_serialized!(Transport, Outcome);
 
 /// Where a rule is written.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Place {
+pub struct SourceLocation {
     pub file: Arc<str>,
     pub line: usize,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for SourceLocation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}:{}", self.file, self.line)
     }
@@ -136,7 +136,7 @@ impl Verdict {
     }
 
     /// Whether the rules have the gateway read each request, and so end TLS.
-    pub fn reads_http(&self) -> bool {
+    pub fn inspects_http(&self) -> bool {
         self.inspection != Inspection::Off
     }
 
@@ -146,7 +146,7 @@ impl Verdict {
 
     /// `None` where it is allowed.
     pub fn reason(&self) -> Option<String> {
-        let rule = self.rule.as_ref().map_or("its rule".into(), |place| format!("the rule at {place}"));
+        let rule = self.rule.as_ref().map_or("its rule".into(), |location| format!("the rule at {location}"));
         let reason = match self.denial? {
             Cause::NoPolicy => "this sandbox has no policy".into(),
             Cause::Quarantine => "this sandbox is in quarantine".into(),

@@ -18,7 +18,7 @@ pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
 pub use self::telemetry::{LogFormat, Percent, Telemetry};
 pub use self::values::{Listen, ProxyUrl, Resolver, StoreUrl, UidBlock, WebUrl};
 pub use crate::address::Network;
-use crate::document::{Document, Fault};
+use crate::document::{Diagnostic, Document};
 use crate::{HostName, HostPattern, Period, Size};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -46,12 +46,12 @@ impl Settings {
     pub fn parse(
         document: &Document,
         locate: impl Fn(&Path) -> Result<PathBuf, String>,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, Diagnostic> {
         let mut settings: Self = document.parse()?;
         let Self { edge, api, gateway, store, acme, cluster, archive, .. } = &mut settings;
         let flaw = cluster.as_ref().and_then(|cluster| cluster.flaw(store.url.is_some()));
         if let Some((word, reason)) = flaw.or_else(|| archive.as_ref()?.flaw()) {
-            return Err(document.fault(document.line_mentioning(word, 1), &reason));
+            return Err(document.diagnostic(document.line_mentioning(word, 1), &reason));
         }
         let mut paths: Vec<_> =
             gateway.extra_roots.iter_mut().chain(acme.iter_mut().flat_map(Acme::files)).collect();
@@ -65,7 +65,7 @@ impl Settings {
         paths.extend(edge::watched_files(&mut edge.certificates, &mut edge.issuers));
         for path in paths {
             *path = locate(path).map_err(|reason| {
-                document.fault(document.line_mentioning(&path.to_string_lossy(), 1), &reason)
+                document.diagnostic(document.line_mentioning(&path.to_string_lossy(), 1), &reason)
             })?;
         }
         Ok(settings)
@@ -168,7 +168,7 @@ mod tests {
     fn parse(text: &str) -> Result<Settings, String> {
         let document = Document { file: "p.toml".into(), text: text.into() };
         Settings::parse(&document, |path| Ok(Path::new("/etc/porthole").join(path)))
-            .map_err(|fault| fault.to_string())
+            .map_err(|diagnostic| diagnostic.to_string())
     }
 
     #[test]

@@ -15,7 +15,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
 use porthole_api::model::{Applied, Forks, NewForks, NewSandbox, Sandbox, SandboxChange};
 use porthole_config::ScopedName;
-use porthole_config::life::{Cause, Goal};
+use porthole_config::lifecycle::{Cause, Goal};
 use porthole_config::sandbox::{Driver, Spec};
 use porthole_wire::Role;
 use porthole_wire::host::{Refusal, Request};

@@ -12,7 +12,7 @@ use http::header::CONTENT_TYPE;
 use porthole_api::json_stream::{JsonStream, line};
 use porthole_api::model::{Exec, ExecEvent, ExecInput};
 use porthole_cluster::{Activity, Connection};
-use porthole_config::life::Use;
+use porthole_config::lifecycle::Use;
 use porthole_config::sandbox::check_arguments;
 use porthole_wire::helper::{Frame, Job, Task};
 use porthole_wire::host::Request;

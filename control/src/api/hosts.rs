@@ -12,7 +12,7 @@ use porthole_api::model::{
     Applied, Drained, JoinToken, Machine, MachineChange, Named, NewMachine, RemovalQuery,
 };
 use porthole_cluster::join::Token;
-use porthole_config::life::{self, Cause, Status};
+use porthole_config::lifecycle::{self, Cause, Status};
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::MachineRole;
 use porthole_config::{Name, Period, Secret};
@@ -165,9 +165,9 @@ fn orphan(tx: &Tx<'_>, news: &mut News, mut row: SandboxRow, host: &Name) -> Res
     (row.host, row.origin) = (None, None);
     tx.set_whereabouts(&row)?;
     let (state, failure) = match row.archive_record {
-        Some(_) => (life::State::Archived, None),
+        Some(_) => (lifecycle::State::Archived, None),
         None => (
-            life::State::Failed,
+            lifecycle::State::Failed,
             Some(format!("its host `{host}` was removed, with its memory and its disk")),
         ),
     };

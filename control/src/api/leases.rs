@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use porthole_api::model::{Named, NewLease};
 use porthole_config::Name;
-use porthole_config::life::Lease;
+use porthole_config::lifecycle::Lease;
 use porthole_wire::host::Request;
 
 use super::Shared;

@@ -77,7 +77,7 @@ pub(super) async fn get_remedy(
     let Entry { policy, event, .. } =
         found.pop().ok_or(Error::NotFound(format!("the log has no entry {id}")))?.entry;
     let rule = match policy {
-        Some(_) => policy::remedy(&event),
+        Some(_) => policy::suggest_rule(&event),
         None => Err("the sandbox had no policy: give it one with `porthole sandbox set --policy`".into()),
     };
     Ok(Json(Remedy { policy, reason: rule.clone().err(), rule: rule.ok() }))

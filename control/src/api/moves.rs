@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use porthole_api::model::{Move, Sandbox};
-use porthole_config::life::Goal;
+use porthole_config::lifecycle::Goal;
 use porthole_wire::host::Request;
 
 use super::Shared;

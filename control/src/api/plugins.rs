@@ -85,10 +85,10 @@ async fn vet_users(service: &Arc<Service>, key: &Key, name: ScopedName, plugin: 
     for policy in policies.await? {
         for injection in policy.injections() {
             if injection.setup.plugin == name.name && injection.setup.digest.is_none() {
-                if injection.fetching.as_ref().is_some_and(|reach| !reach.private_rules(&[]).is_empty()) {
+                if injection.fetch_policy.as_ref().is_some_and(|reach| !reach.private_rules(&[]).is_empty()) {
                     Right::Operate.require(
                         key,
-                        &format!("{}: replacing a plugin that has `fetch_private`", injection.place),
+                        &format!("{}: replacing a plugin that has `fetch_private`", injection.location),
                     )?;
                 }
                 vet_injection(&policy, injection, Ok(plugin.clone())).await?;

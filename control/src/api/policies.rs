@@ -173,13 +173,15 @@ pub(super) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> Result<Vec<String>> {
         for secret in injection.setup.secrets.values() {
             let flaw = match tx.secret_info(&name.sibling(secret))? {
                 Some(stored) => {
-                    injection.hosts.iter().find_map(|host| injection.oversteps(host, &stored.hosts))
+                    injection.hosts.iter().find_map(|host| injection.pin_violation(host, &stored.hosts))
                 }
                 None => Some(format!(
                     "is not set, so these requests fail unless the sandbox binds it: porthole secret set {secret}"
                 )),
             };
-            warnings.extend(flaw.map(|flaw| injection.place.fault(format!("the secret `{secret}` {flaw}"))));
+            warnings.extend(
+                flaw.map(|flaw| injection.location.diagnostic(format!("the secret `{secret}` {flaw}"))),
+            );
         }
     }
     Ok(warnings.iter().map(ToString::to_string).collect())

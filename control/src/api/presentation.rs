@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use porthole_api::model::Sandbox;
 use porthole_config::ScopedName;
-use porthole_config::life::Wakefulness;
+use porthole_config::lifecycle::Wakefulness;
 use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Driver;
 use porthole_wire::Role;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use porthole_api::model::{Applied, EventKind, Selected, Selection};
-use porthole_config::life::Cause;
+use porthole_config::lifecycle::Cause;
 use porthole_config::{Name, ScopedName};
 
 use super::Shared;

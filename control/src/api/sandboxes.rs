@@ -9,7 +9,7 @@ use http::header::LINK;
 use jiff::Timestamp;
 use porthole_api::model::{Applied, Named, PAGE_OF_SANDBOXES, Sandbox, SandboxChange, StateChange};
 use porthole_config::ScopedName;
-use porthole_config::life::{self, Cause, Goal};
+use porthole_config::lifecycle::{self, Cause, Goal};
 use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Driver;
 use porthole_wire::host::{Refusal, Request};
@@ -29,7 +29,7 @@ use crate::{placement, removal};
 #[utoipa::path(get, path = "/v1/sandboxes", tag = "sandboxes",
     params(
         ("label" = Option<Vec<String>>, Query, description = "KEY=VALUE; a sandbox must have each"),
-        ("state" = Option<life::State>, Query),
+        ("state" = Option<lifecycle::State>, Query),
         ("search" = Option<String>, Query, description = "Part of the name"),
         ("after" = Option<String>, Query, description = "The last name of the page before"),
         ("limit" = Option<u32>, Query, description = "From 1 to 1000, which is the default"),
@@ -124,15 +124,15 @@ pub(super) async fn set_state(
     let row = made(&service, name).await?;
     let request = if change.reported {
         require_external(&row).map(|()| Request::Follow(change.state))?
-    } else if change.state == Goal::Stopped || row.status.state == life::State::Stopped {
+    } else if change.state == Goal::Stopped || row.status.state == lifecycle::State::Stopped {
         quarantine::protect(&row).map(|()| Request::Reach(change.state))?
     } else {
         Request::Reach(change.state)
     };
     // To ask would give it a host.
     match (row.status.state, change.state) {
-        (life::State::Archived, Goal::Hibernated) => {}
-        (life::State::Archived, Goal::Paused) => {
+        (lifecycle::State::Archived, Goal::Hibernated) => {}
+        (lifecycle::State::Archived, Goal::Paused) => {
             return Err(Error::Conflict("an archived sandbox cannot be paused".into()));
         }
         _ => drop(placement::ask(&service, &row, request).await?),

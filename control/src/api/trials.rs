@@ -8,7 +8,8 @@ use porthole_api::model::{DryRun, Explanation, Learned, NewDryRun, PolicyFile, Q
 use porthole_config::link::INTERNAL_NAME;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{
-    self, Addressing, Attempt, Cause, Content, Evaluator, Mode, NAMELESS, Outcome, Transport, Verdict,
+    self, Addressing, Attempt, Cause, Content, Evaluator, MISSING_HOST_NAME, Mode, Outcome, Transport,
+    Verdict,
 };
 use porthole_config::sandbox::Driver;
 use porthole_config::{HostPattern, Name, ScopedName};
@@ -36,9 +37,11 @@ pub(super) async fn explain(
         ..evaluator
     };
 
-    if evaluator.judge(&attempt).passes() {
+    if is_forwarded(evaluator.evaluate(&attempt).outcome) {
         let resolution = service.resolve(row.host.clone(), attempt.host.clone(), attempt.port).await;
-        let fails = |peer: &_| !evaluator.judge(&Attempt { peer: Some(*peer), ..attempt.clone() }).passes();
+        let fails = |peer: &_| {
+            !is_forwarded(evaluator.evaluate(&Attempt { peer: Some(*peer), ..attempt.clone() }).outcome)
+        };
         attempt.peer = resolution.peers.into_iter().min_by_key(|peer| fails(peer) != resolution.is_proxied);
     }
     let is_plain =
@@ -49,9 +52,9 @@ pub(super) async fn explain(
         (_, Transport::Tcp) => Protocol::Tcp,
         (_, Transport::Udp) => Protocol::Udp,
     };
-    let verdict = evaluator.judge(&attempt);
+    let verdict = evaluator.evaluate(&attempt);
     let mut event = Event::of(protocol, &attempt);
-    event.judged(&verdict);
+    event.set_verdict(&verdict);
     let name = attempt.host.name();
     let has_real_address =
         |name| evaluator.addressing(name) == Addressing::Real && evaluator.mode() == Mode::Enforce;
@@ -61,19 +64,20 @@ pub(super) async fn explain(
             reason: Some("the gateway answers this itself".into()),
             ..Event::of(protocol, &attempt)
         };
-    } else if verdict.passes()
+    } else if is_forwarded(verdict.outcome)
         && protocol == Protocol::Tcp
         && attempt.port.is_web()
         && name.is_some_and(has_real_address)
     {
-        event.refused(Cause::Unsupported, NAMELESS.into());
-    } else if verdict.passes() && attempt.peer.is_none() {
+        event.set_denied(Cause::Unsupported, MISSING_HOST_NAME.into());
+    } else if is_forwarded(verdict.outcome) && attempt.peer.is_none() {
         event.reason.get_or_insert("the name was not resolved, so its address is still to be checked".into());
     }
     event.address = attempt.host.name().and(attempt.peer).map(|peer| peer.address);
 
-    let mut injections = if verdict.passes() { evaluator.injections(&attempt) } else { Vec::new() };
-    let intercepted = protocol == Protocol::Https && (verdict.reads_http() || !injections.is_empty());
+    let mut injections =
+        if is_forwarded(verdict.outcome) { evaluator.injections(&attempt) } else { Vec::new() };
+    let intercepted = protocol == Protocol::Https && (verdict.inspects_http() || !injections.is_empty());
     injections.retain(
         |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, !is_plain) == Some(true)),
     );
@@ -86,14 +90,15 @@ pub(super) async fn explain(
         {
             event.secrets.push(secret.name.clone());
             let Some(stored) = service.transact(move |tx| tx.secret_info(&secret)).await? else { continue };
-            if let Some(overstep) = injection.oversteps(&HostPattern::Exactly((*host).clone()), &stored.hosts)
+            if let Some(overstep) =
+                injection.pin_violation(&HostPattern::Exactly((*host).clone()), &stored.hosts)
             {
-                event.refused(Cause::Pin, format!("the secret `{}` {overstep}", stored.name));
+                event.set_denied(Cause::Pin, format!("the secret `{}` {overstep}", stored.name));
             }
         }
     }
     Ok(Json(Explanation {
-        allowed: event.verdict != Outcome::Denied,
+        allowed: is_forwarded(event.verdict),
         intercepted,
         plugins: injections.iter().map(|injection| injection.setup.plugin.clone()).collect(),
         file: verdict.rule.as_ref().map(|place| place.file.to_string()),
@@ -170,7 +175,7 @@ pub(super) async fn dry_run(
         let mut denied = HashMap::<Event, (u64, BTreeSet<Name>)>::new();
         for mut tried in passed
             .into_iter()
-            .filter(|tried| tried.event.verdict != Outcome::Denied && tried.event.plugin.is_none())
+            .filter(|tried| is_forwarded(tried.event.verdict) && tried.event.plugin.is_none())
         {
             let policy = if of_sandbox.is_some() { Some(&outcome.name) } else { tried.policy.as_ref() };
             let Some(verdict) = policy.and_then(|policy| judge_again(evaluators.get(policy)?, &tried.event))
@@ -179,12 +184,12 @@ pub(super) async fn dry_run(
             };
             outcome.judged += tried.count;
             if verdict.outcome != Outcome::Allowed {
-                tried.event.judged(&verdict);
+                tried.event.set_verdict(&verdict);
                 let (count, sandboxes) =
                     denied.entry(Event { status: None, address: None, ..tried.event }).or_default();
                 *count += tried.count;
                 sandboxes.insert(tried.sandbox);
-            } else if verdict.reads_http() && tried.event.method.is_none() {
+            } else if verdict.inspects_http() && tried.event.method.is_none() {
                 outcome.unknown += tried.count;
             }
         }
@@ -200,9 +205,17 @@ pub(super) async fn dry_run(
     outcome.await.map(Json)
 }
 
+/// Whether the gateway forwards traffic that has this outcome.
+fn is_forwarded(outcome: Outcome) -> bool {
+    match outcome {
+        Outcome::Allowed | Outcome::Audited => true,
+        Outcome::Denied => false,
+    }
+}
+
 fn judge_again(evaluator: &Evaluator, event: &Event) -> Option<Verdict> {
     match event.protocol {
-        Protocol::Dns => Some(evaluator.judge_look_up(&event.host.as_ref()?.parse().ok()?)),
-        _ => Some(evaluator.judge(&event.attempt()?)),
+        Protocol::Dns => Some(evaluator.evaluate_lookup(&event.host.as_ref()?.parse().ok()?)),
+        _ => Some(evaluator.evaluate(&event.attempt()?)),
     }
 }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use porthole_api::model::{Change, Event, EventKind};
 use porthole_config::Name;
-use porthole_config::life::Cause;
+use porthole_config::lifecycle::Cause;
 
 use super::columns::{Json, json};
 use super::{SandboxRow, Tx};

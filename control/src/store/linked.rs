@@ -29,7 +29,7 @@ impl Tx<'_> {
     /// Joins a document to the tenant's policies that it includes.
     pub(crate) fn link(&self, tenant: &Name, document: &Document) -> Result<Policy> {
         let mut failure = None;
-        let linked = Policy::link(document, |name| {
+        let linked = Policy::compile(document, |name| {
             let found = self.find_revision(&ScopedName { tenant: tenant.clone(), name: name.clone() }, None);
             Some(found.map_err(|error| failure = Some(error)).ok()??.1)
         });

@@ -62,7 +62,7 @@ impl Nursery {
 mod tests {
     use jiff::Timestamp;
     use porthole_config::Secret;
-    use porthole_config::life::{State, Status};
+    use porthole_config::lifecycle::{State, Status};
 
     use super::*;
     use crate::error::{Error, Result};

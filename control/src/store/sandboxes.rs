@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::{Timestamp, Unit};
 use porthole_api::model::{EventKind, Labels, MAX_LABELS};
-use porthole_config::life::{Cause, Sleep, State, Status};
+use porthole_config::lifecycle::{Cause, Sleep, State, Status};
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
 use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};

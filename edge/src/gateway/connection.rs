@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use http::header::{CONNECTION, HeaderValue};
-use porthole_config::life::Use;
+use porthole_config::lifecycle::Use;
 use porthole_config::log::Protocol;
-use porthole_config::policy::{Attempt, Cause, Content, NAMELESS, Outcome, Transport};
+use porthole_config::policy::{Attempt, Cause, Content, MISSING_HOST_NAME, Outcome, Transport};
 use porthole_config::{Host, HostName, Port};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
@@ -58,9 +58,9 @@ impl Connection {
         self.seat = Some(Arc::new(seat));
         let (rules, is_web) = (self.sandbox.rules(), self.dialled.port.is_web());
         let (verdict, injections) =
-            (rules.evaluator.judge(&self.dialled), rules.evaluator.injections(&self.dialled));
+            (rules.evaluator.evaluate(&self.dialled), rules.evaluator.injections(&self.dialled));
         let expects_http =
-            is_web || verdict.reads_http() || injections.iter().any(|injection| injection.plaintext);
+            is_web || verdict.inspects_http() || injections.iter().any(|injection| injection.plaintext);
         let is_read = |opening: Opening| opening == Opening::Tls || opening.http(expects_http).is_some();
 
         // On ports 80 and 443 the guest will almost surely speak first, and say which host it wants.
@@ -121,10 +121,10 @@ impl Connection {
                 Attempt::new(Host::Address(address), Transport::Tcp, port)
             });
         };
-        let attempt = evaluator.aim(name, real, Transport::Tcp, port);
+        let attempt = evaluator.attempt_for(name, real, Transport::Tcp, port);
         // Clients of other ports often say `localhost`, or some name that is only in a certificate.
         let is_beside_the_point =
-            !port.is_web() && real.is_none() && evaluator.judge(&attempt).cause() == Some(Cause::Host);
+            !port.is_web() && real.is_none() && evaluator.evaluate(&attempt).cause() == Some(Cause::Host);
         if is_beside_the_point { self.dialled.clone() } else { attempt }
     }
 
@@ -141,9 +141,9 @@ impl Connection {
         let hello = timeout(OPENING_TIMEOUT, hello::read(&mut guest)).await??;
         let attempt = self.aim(hello.server_name);
         let rules = self.sandbox.rules();
-        let verdict = rules.evaluator.judge(&attempt);
+        let verdict = rules.evaluator.evaluate(&attempt);
         let is_read =
-            verdict.passes() && (verdict.reads_http() || !rules.evaluator.injections(&attempt).is_empty());
+            verdict.passes() && (verdict.inspects_http() || !rules.evaluator.injections(&attempt).is_empty());
         if let Some(name) = attempt.host.name().or(attempt.claimed.as_ref()).filter(|_| is_read) {
             return self.intercept(guest, name.clone(), hello.bytes).await;
         }
@@ -193,7 +193,7 @@ fn note_nameless(trip: &mut Trip) {
         && trip.attempt.port.is_web()
         && trip.sandbox.name_at(*address).is_some()
     {
-        trip.refuse(Cause::Unsupported, NAMELESS.into());
+        trip.refuse(Cause::Unsupported, MISSING_HOST_NAME.into());
     }
 }
 
@@ -202,7 +202,7 @@ fn note_nameless(trip: &mut Trip) {
 async fn judge_unread(trip: &mut Trip, link: Option<Link>) -> Option<Link> {
     let link = link?;
     let opaque = Attempt { content: Content::Opaque, ..trip.attempt.clone() };
-    if !trip.rules.evaluator.judge(&opaque).passes()
+    if !trip.rules.evaluator.evaluate(&opaque).passes()
         && matches!(timeout(GREETING_TIMEOUT, link.socket.peek(&mut [0])).await, Ok(Ok(1..)))
     {
         return Some(link);

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use porthole_config::life::Use;
+use porthole_config::lifecycle::Use;
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, Content, Transport};
 use porthole_config::{Port, SandboxId};

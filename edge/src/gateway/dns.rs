@@ -72,7 +72,7 @@ async fn look_up(shared: &Shared, sandbox: &Sandbox, query: &Query) -> Answer {
     let name = written.parse::<HostName>();
     let mut event = Event::new(Protocol::Dns, Some(name.as_ref().map_or(written, HostName::to_string)), None);
     let refuse = |mut event: Event, cause, reason, code| {
-        event.refused(cause, reason);
+        event.set_denied(cause, reason);
         sandbox.write(event, 1);
         Err(code)
     };
@@ -89,10 +89,10 @@ async fn look_up(shared: &Shared, sandbox: &Sandbox, query: &Query) -> Answer {
     }
 
     let rules = sandbox.rules();
-    let verdict = rules.evaluator.judge_look_up(&name);
+    let verdict = rules.evaluator.evaluate_lookup(&name);
     let leaves = kind == RecordType::A || PASSED_ON.contains(&kind);
     if leaves || !verdict.passes() {
-        event.judged(&verdict);
+        event.set_verdict(&verdict);
         sandbox.write(event, 1);
     }
     match kind {

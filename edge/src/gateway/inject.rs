@@ -67,7 +67,7 @@ impl Injected {
                 // A plugin sees the keys that earlier ones have put in, and one that may fetch could take them along.
                 let seen = used.iter().filter(|_| !injection.fetch.is_empty());
                 for secret in parts.secrets.iter().map(|(_, secret)| secret).chain(seen) {
-                    if let Some(overstep) = injection.oversteps(&host, &secret.pins) {
+                    if let Some(overstep) = injection.pin_violation(&host, &secret.pins) {
                         return Err(
                             trip.refuse(Cause::Pin, format!("the secret `{}` {overstep}", secret.name.name))
                         );

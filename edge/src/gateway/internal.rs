@@ -4,7 +4,7 @@ use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Response};
 use porthole_cluster::HostClient;
-use porthole_config::life::Lease;
+use porthole_config::lifecycle::Lease;
 use porthole_config::{Invalid, Name};
 use porthole_wire::host::{Refusal, Request};
 use serde_json::{Value, json};
@@ -40,7 +40,7 @@ fn describe(sandbox: &Sandbox) -> Value {
         "policy": rules.egress.policy,
         "mode": rules.evaluator.mode(),
         "quarantined": rules.egress.is_quarantined,
-        "limits": rules.evaluator.allowance(),
+        "limits": rules.evaluator.limits(),
         "refusals": sandbox.book.refusals(),
     })
 }

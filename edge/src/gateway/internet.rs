@@ -13,7 +13,7 @@ use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::{Resolver, TokioResolver};
 use http::header::PROXY_AUTHORIZATION;
 use http::{Request, Version};
-use porthole_config::address::{Peer, unwrapped};
+use porthole_config::address::{Peer, canonical_ip};
 use porthole_config::policy::{Attempt, Cause};
 use porthole_config::settings::{self, Settings};
 use porthole_config::{Host, HostName, Port};
@@ -91,12 +91,12 @@ impl Internet {
             let mut listeners =
                 self.porthole.iter().filter(|listener| listener.port() == port.get()).map(SocketAddr::ip);
             listeners.any(|bound| {
-                bound.is_unspecified() || address.is_unspecified() || unwrapped(bound) == address
+                bound.is_unspecified() || address.is_unspecified() || canonical_ip(bound) == address
             })
         };
         Ok(addresses
             .into_iter()
-            .map(|address| Peer::new(address, &own, is_porthole(unwrapped(address))))
+            .map(|address| Peer::new(address, &own, is_porthole(canonical_ip(address))))
             .collect())
     }
 

@@ -24,7 +24,7 @@ pub(super) async fn record(shared: Arc<Shared>, id: SandboxId, mut rejections: R
             rejection.into_iter().for_each(|rejection| sandbox.write(explain(&sandbox, rejection), 1));
             if let lost @ 1.. = rejections.newly_lost() {
                 let mut event = Event::new(Protocol::Other, None, None);
-                event.refused(
+                event.set_denied(
                     Cause::Limit,
                     "refused by the firewall, faster than they could be listed".into(),
                 );
@@ -42,7 +42,7 @@ fn explain(sandbox: &Sandbox, Rejection { ground, protocol, address, port }: Rej
     let transport = if protocol == Protocol::Udp { Transport::Udp } else { Transport::Tcp };
     let judge = |host: Host| {
         let attempt = Attempt { content: Content::Opaque, ..Attempt::new(host, transport, port?) };
-        Some(sandbox.rules().evaluator.judge(&attempt)).filter(|verdict| !verdict.passes())
+        Some(sandbox.rules().evaluator.evaluate(&attempt)).filter(|verdict| !verdict.passes())
     };
     // A guest that dials an allowed name's real address on another port most likely means that name.
     let by_name = sandbox
@@ -56,16 +56,18 @@ fn explain(sandbox: &Sandbox, Rejection { ground, protocol, address, port }: Rej
 
     match (ground, judge(host)) {
         (Ground::Forged, _) => {
-            event.refused(Cause::Unsupported, "it did not come from the guest's own address".into())
+            event.set_denied(Cause::Unsupported, "it did not come from the guest's own address".into())
         }
         (Ground::Flood, _) => {
-            event.refused(Cause::Limit, "the firewall drops new flows that come this fast".into())
+            event.set_denied(Cause::Limit, "the firewall drops new flows that come this fast".into())
         }
-        (Ground::Closed, Some(verdict)) => event.judged(&verdict),
+        (Ground::Closed, Some(verdict)) => event.set_verdict(&verdict),
         (Ground::Closed, None) if port.is_none() => {
-            event.refused(Cause::Unsupported, "only TCP and UDP can leave".into())
+            event.set_denied(Cause::Unsupported, "only TCP and UDP can leave".into())
         }
-        (Ground::Closed, None) => event.refused(Cause::Unsupported, "the firewall was closed to it".into()),
+        (Ground::Closed, None) => {
+            event.set_denied(Cause::Unsupported, "the firewall was closed to it".into())
+        }
     }
     event
 }

@@ -9,7 +9,7 @@ use http::uri::Scheme;
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use porthole_config::HostName;
-use porthole_config::life::Use;
+use porthole_config::lifecycle::Use;
 use porthole_config::link::{GATEWAY_ADDRESS, INTERNAL_NAME};
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, RequestLine};
@@ -108,10 +108,13 @@ impl Channel {
     ) -> Result<Response<Body>, Failure> {
         let InboundRequest { head, authority, body, upgrade } = inbound;
         let evaluator = &trip.rules.evaluator;
-        let is_read =
-            || evaluator.judge(&trip.attempt).reads_http() || !evaluator.injections(&trip.attempt).is_empty();
-        let judged = self.server_name.as_ref().or(trip.attempt.host.name());
-        if judged.is_some() && judged != name.as_ref() && (self.server_name.is_some() || is_read()) {
+        let is_read = || {
+            evaluator.evaluate(&trip.attempt).inspects_http()
+                || !evaluator.injections(&trip.attempt).is_empty()
+        };
+        let set_verdict = self.server_name.as_ref().or(trip.attempt.host.name());
+        if set_verdict.is_some() && set_verdict != name.as_ref() && (self.server_name.is_some() || is_read())
+        {
             let reason =
                 format!("its Host is {:.255}, and not the name that the connection is for", authority.host());
             return Err(trip.refuse(Cause::Unsupported, reason));

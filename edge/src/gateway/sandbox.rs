@@ -84,7 +84,7 @@ impl Sandbox {
         activity: Arc<Activity>,
     ) -> Self {
         let meter = Meter::new(Arc::clone(&book));
-        meter.limit(rules.evaluator.allowance().bytes_per_second);
+        meter.limit(rules.evaluator.limits().bytes_per_second);
         Self {
             rules: ArcSwap::from_pointee(rules),
             flows: ConnectionRegistry::default(),
@@ -112,11 +112,11 @@ impl Sandbox {
     /// Puts new rules in force, and cuts the connections that they forbid.
     pub(super) fn obey(&self, rules: Rules) {
         let rules = Arc::new(rules);
-        self.meter.limit(rules.evaluator.allowance().bytes_per_second);
+        self.meter.limit(rules.evaluator.limits().bytes_per_second);
         self.rules.store(Arc::clone(&rules));
         self.flows.reset_where(|Flow { protocol, attempt, guest }| {
-            let (verdict, mut event) = (rules.evaluator.judge(attempt), Event::of(*protocol, attempt));
-            event.judged(&verdict);
+            let (verdict, mut event) = (rules.evaluator.evaluate(attempt), Event::of(*protocol, attempt));
+            event.set_verdict(&verdict);
             let reason = match verdict.reason() {
                 Some(reason) if !verdict.passes() => reason,
                 _ if rules.misses_injection(*protocol, attempt) => "an injection has been added".into(),
@@ -141,7 +141,7 @@ impl Sandbox {
         let evaluator = &self.rules.load().evaluator;
         let says_its_name = transport == Transport::Tcp && port.is_web();
         match self.name_at(address).filter(|_| evaluator.mode() == Mode::Audit && !says_its_name) {
-            Some(name) => evaluator.aim(name, Some(address.into()), transport, port),
+            Some(name) => evaluator.attempt_for(name, Some(address.into()), transport, port),
             None => Attempt::new(Host::Address(address.into()), transport, port),
         }
     }
@@ -166,7 +166,7 @@ impl Sandbox {
 
     /// Room for one more of the guest's connections, or else the limit that it has met.
     pub(super) fn seat(&self) -> Result<Permit, String> {
-        let allowance = self.rules.load().evaluator.allowance();
+        let allowance = self.rules.load().evaluator.limits();
         let (open, rate) = (allowance.connections, allowance.connections_per_second);
         let seat = self
             .connections
@@ -187,7 +187,7 @@ impl Sandbox {
     }
 
     pub(super) fn admit_look_up(&self) -> Result<(), String> {
-        let rate = self.rules.load().evaluator.allowance().dns_queries_per_second;
+        let rate = self.rules.load().evaluator.limits().dns_queries_per_second;
         self.look_ups
             .try_acquire(rate)
             .then_some(())
@@ -202,7 +202,7 @@ impl Sandbox {
     }
 
     fn seat_among(&self, seats: &ConcurrencyLimit, what: &str) -> Result<Permit, String> {
-        let limit = self.rules.load().evaluator.allowance().connections.max(MIN_REQUESTS);
+        let limit = self.rules.load().evaluator.limits().connections.max(MIN_REQUESTS);
         seats.try_acquire(limit).ok_or_else(|| format!("the limit is {limit} {what}"))
     }
 

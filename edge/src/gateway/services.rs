@@ -35,7 +35,7 @@ pub(super) struct Outside {
     writable: Vec<String>,
     /// The writable secrets as they were when they were locked; `None` where the lock was refused.
     locked: Mutex<HashMap<ScopedName, Option<Arc<StoredSecret>>>>,
-    fetching: Option<Arc<Policy>>,
+    fetch_policy: Option<Arc<Policy>>,
 }
 
 impl Outside {
@@ -52,7 +52,7 @@ impl Outside {
             secrets,
             writable: injection.writable.clone(),
             locked: Mutex::default(),
-            fetching: injection.fetching.clone(),
+            fetch_policy: injection.fetch_policy.clone(),
         }
     }
 
@@ -156,8 +156,13 @@ impl HostServices for Outside {
 
             let content = RequestLine::new(request.method().as_str(), url.path()).into();
             let attempt = Attempt { content, ..Attempt::new(Host::Name(name.clone()), Transport::Tcp, port) };
-            let mut trip =
-                Trip::of_plugin(&self.sandbox, protocol, attempt, self.plugin.clone(), self.fetching.clone());
+            let mut trip = Trip::of_plugin(
+                &self.sandbox,
+                protocol,
+                attempt,
+                self.plugin.clone(),
+                self.fetch_policy.clone(),
+            );
             let sent = self.send(&mut trip, Some(&name).filter(|_| protocol == Protocol::Https), request);
             let answer = tokio::time::timeout(FETCH_TIMEOUT, sent)
                 .await

@@ -45,8 +45,8 @@ impl Trip {
     }
 
     pub(super) fn judge(&mut self) -> Result<(), Failure> {
-        let verdict = self.rules.evaluator.judge(&self.attempt);
-        self.event.judged(&verdict);
+        let verdict = self.rules.evaluator.evaluate(&self.attempt);
+        self.event.set_verdict(&verdict);
         if verdict.passes() { Ok(()) } else { Err(self.denial()) }
     }
 
@@ -85,7 +85,7 @@ impl Trip {
     }
 
     pub(super) fn refuse(&mut self, cause: Cause, reason: String) -> Failure {
-        self.event.refused(cause, reason);
+        self.event.set_denied(cause, reason);
         self.denial()
     }
 

@@ -8,7 +8,7 @@ use http::header::{self, HeaderName, HeaderValue};
 use http::request::Parts;
 use http::uri::Scheme;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
-use porthole_config::life::Use;
+use porthole_config::lifecycle::Use;
 use porthole_config::preview::{self, HostMode};
 use tracing::Instrument;
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use porthole_cluster::{Activity, ActivityGuard};
-use porthole_config::life::Use;
+use porthole_config::lifecycle::Use;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::stall::TunnelClient;

@@ -10,7 +10,7 @@ use porthole_api::client::Client;
 use porthole_api::model::{
     Forks, Move, Named, NewLease, PAGE_OF_SANDBOXES, Sandbox, Selected, Selection, StateChange,
 };
-use porthole_config::life::{Goal, Lease, State};
+use porthole_config::lifecycle::{Goal, Lease, State};
 use porthole_config::{Name, Period};
 
 use self::flags::{Create, Fork, Set};

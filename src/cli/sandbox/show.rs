@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use porthole_api::model::Sandbox;
-use porthole_config::life::{Lease, Sleep};
+use porthole_config::lifecycle::{Lease, Sleep};
 use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Mount;
 use porthole_config::{Name, Period};

@@ -12,7 +12,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use porthole_config::Size;
-use porthole_config::life::Limits;
+use porthole_config::lifecycle::Limits;
 use porthole_config::link::GATEWAY_ADDRESS;
 use porthole_config::sandbox::{DEFAULT_PROCESS_MEMORY, HOME, Mount, Resources};
 use porthole_runtime::users::has_one_user;

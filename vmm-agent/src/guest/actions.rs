@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use porthole_config::SnapshotId;
-use porthole_config::life::Limits;
+use porthole_config::lifecycle::Limits;
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;

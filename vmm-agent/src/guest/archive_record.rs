@@ -1,7 +1,7 @@
 //! Puts a hibernated sandbox in the archive, and takes it out again.
 
 use anyhow::{Context, Result, bail, ensure};
-use porthole_config::life::State;
+use porthole_config::lifecycle::State;
 use porthole_wire::host::Refusal;
 use porthole_wire::migration::{ArchiveKey, ArchiveRecord, MigrationId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -6,7 +6,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use porthole_config::life::{Goal, State};
+use porthole_config::lifecycle::{Goal, State};
 use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Hook;
 use porthole_netd::{GUEST_DEVICE, Slot};

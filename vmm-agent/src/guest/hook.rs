@@ -10,7 +10,7 @@ use http::{Request, Uri};
 use http_body_util::{BodyExt, Full, Limited};
 use jiff::Timestamp;
 use porthole_config::Secret;
-use porthole_config::life::State;
+use porthole_config::lifecycle::State;
 use porthole_config::sandbox::Hook;
 use porthole_wire::helper::printable;
 use porthole_wire::host::Refusal;

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use porthole_config::life::{Cause, State, Status};
+use porthole_config::lifecycle::{Cause, State, Status};
 use porthole_config::{Port, SandboxId};
 use porthole_netd::Slot;
 use porthole_runtime::drain;

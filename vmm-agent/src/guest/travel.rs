@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use porthole_cluster::HostClients;
 use porthole_config::Name;
-use porthole_config::life::{State, Status};
+use porthole_config::lifecycle::{State, Status};
 use porthole_wire::host::{Refusal, Request};
 use porthole_wire::migration::{Migration, MigrationId, MigrationSide};
 use porthole_wire::watch::{Definition, Report};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::life::{Lease, Sleep, State, Use, Wakefulness};
+use porthole_config::lifecycle::{Lease, Sleep, State, Use, Wakefulness};
 use porthole_config::{Name, Period};
 use porthole_wire::host::Refusal;
 

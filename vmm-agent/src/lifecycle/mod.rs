@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::life::{Cause, Goal, Limits, State, Status, Use};
+use porthole_config::lifecycle::{Cause, Goal, Limits, State, Status, Use};
 use porthole_config::{Name, SnapshotId};
 use porthole_wire::host::{Refusal, Uses};
 use porthole_wire::migration::MigrationId;

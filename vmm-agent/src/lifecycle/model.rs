@@ -1,7 +1,7 @@
 //! Drives the state machine at random, beside a far simpler account of what may happen.
 
 use porthole_config::Period;
-use porthole_config::life::Sleep;
+use porthole_config::lifecycle::Sleep;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;

@@ -1,5 +1,5 @@
 use porthole_config::Period::Seconds;
-use porthole_config::life::Sleep;
+use porthole_config::lifecycle::Sleep;
 
 use super::*;
 

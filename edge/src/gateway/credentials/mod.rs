@@ -8,7 +8,7 @@ mod fields;
 
 use http::header::{COOKIE, HeaderMap, HeaderName, HeaderValue};
 use http::{Request, Uri};
-use porthole_config::policy::{Injection, Place};
+use porthole_config::policy::{Injection, SourceLocation};
 use porthole_plugin_host::Edit;
 
 use self::fields::{Credential, Placeholders};
@@ -16,7 +16,7 @@ use self::fields::{Credential, Placeholders};
 /// The credentials of its own that a guest has put in one request.
 #[derive(Default)]
 pub(super) struct OwnCredentials {
-    forbidden: Vec<(Location, Place)>,
+    forbidden: Vec<(Location, SourceLocation)>,
     allowed: Vec<Location>,
     /// The request's target as it came, where its query has a credential that is allowed.
     target: Option<Uri>,
@@ -68,11 +68,11 @@ impl OwnCredentials {
             match (credential, forbidding(location.name())) {
                 // A plugin that swaps the placeholder would change the value, and keep the rest of it.
                 (Credential::BesidePlaceholder, Some(injection)) => {
-                    return Err(location.refusal(&injection.place));
+                    return Err(location.refusal(&injection.location));
                 }
                 (Credential::BesidePlaceholder, None) => {}
                 (Credential::Alone, Some(injection)) => {
-                    found.forbidden.push((location, injection.place.clone()))
+                    found.forbidden.push((location, injection.location.clone()))
                 }
                 (Credential::Alone, None) => found.allowed.push(location),
             }
@@ -122,7 +122,7 @@ impl Location {
         }
     }
 
-    fn refusal(&self, injection: &Place) -> String {
+    fn refusal(&self, injection: &SourceLocation) -> String {
         let kind = if matches!(self, Self::Header(..)) { "header" } else { "query parameter" };
         let name: String = self.name().chars().take(64).collect();
         format!(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use porthole_cluster::Activity;
-use porthole_config::life::Use;
+use porthole_config::lifecycle::Use;
 use porthole_config::sandbox::check_arguments;
 use porthole_wire::helper::{Frame, Job, Task, Terminal, WindowSize};
 use russh::server::Msg;

@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 
 use porthole_cluster::Activity;
-use porthole_config::life::Use;
+use porthole_config::lifecycle::Use;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Mutex;
 

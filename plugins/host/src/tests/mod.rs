@@ -35,7 +35,7 @@ fn plugin(name: &'static str) -> Plugin {
 fn grant(rest: &str, secrets: &[(&str, &str)]) -> Grant {
     let granted: String = secrets.iter().map(|(name, _)| format!("secrets.{name} = 's'\n")).collect();
     let text = format!("name = 'p'\n[[inject]]\nhosts = ['api.test']\nplugin = 'p'\n{granted}{rest}");
-    let policy = Policy::link(&Document { file: "p.toml".into(), text }, |_| None).unwrap();
+    let policy = Policy::compile(&Document { file: "p.toml".into(), text }, |_| None).unwrap();
     let secrets: HashMap<_, _> =
         secrets.iter().map(|(name, value)| (name.to_string(), Secret::new(value.to_string()))).collect();
     Grant { services: Arc::new(secrets), ..Grant::of(policy.injections().next().unwrap()) }
