@@ -6,6 +6,8 @@ mod text;
 
 pub mod address;
 pub mod document;
+pub mod event;
+pub mod key_role;
 pub mod lifecycle;
 pub mod link;
 pub mod log;
@@ -13,6 +15,7 @@ pub mod plugin;
 pub mod policy;
 pub mod preview;
 pub mod sandbox;
+pub mod secret_source;
 pub mod settings;
 
 mod host;

@@ -4,6 +4,7 @@
 mod acme;
 mod addresses;
 mod api;
+mod backup_key_file;
 mod backup_keys;
 mod change;
 mod cluster;
@@ -37,7 +38,6 @@ mod shelf;
 mod sources;
 mod space;
 mod store;
-mod vetting;
 mod views;
 
 use std::io::Read;
@@ -45,6 +45,7 @@ use std::net::TcpListener;
 use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result};
+use porthole_api::backup_keys::BackupKeys;
 use porthole_cluster::{Membership, watch_client};
 use porthole_config::settings::Settings;
 use porthole_runtime::channel::Listener;
@@ -53,14 +54,12 @@ use porthole_runtime::{StateDir, drain};
 use porthole_wire::Role;
 use tokio::task::{JoinSet, block_in_place};
 
-pub use crate::backup_keys::BackupKeys;
 use crate::cluster::standby::Standby;
 use crate::error::Error;
 use crate::server::{Entrance, Server};
 use crate::service::Service;
 use crate::space::Space;
 use crate::store::{Address, Store, backup, transfer};
-pub use crate::vetting::vet_injection;
 
 pub struct Control {
     settings: Settings,
@@ -195,7 +194,9 @@ pub fn restore(
     recovery_keys: BackupKeys,
     delete_newer: bool,
 ) -> Result<()> {
-    backup::restore_at_rest(&state.of(Role::Control), backup, recovery_keys, delete_newer)
+    let folder = state.of(Role::Control);
+    let keys = backup_key_file::load(&folder)?.and(recovery_keys);
+    backup::restore_at_rest(&folder, backup, keys.identities(), delete_newer)
 }
 
 /// For when control is not running. It blocks, and returns how many rows there were.

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Subcommand};
 use http::Method;
+use porthole_api::backup_keys::BackupKeys;
 use porthole_api::model;
 use porthole_api::model::{BackupQuery, NewRecoveryKey, RestoreQuery};
-use porthole_control::BackupKeys;
 use serde_json::json;
 use tempfile::NamedTempFile;
 

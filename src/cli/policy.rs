@@ -164,7 +164,7 @@ async fn check(context: &Context, file: &Path) -> Result<()> {
         match shipped(name.as_str()).filter(|_| injection.setup.digest.is_none()) {
             Some(wasm) => {
                 let plugin = loaded.entry(name).or_insert_with(|| super::plugin::load(wasm).map_err(|error| error.to_string()));
-                porthole_control::vet_injection(&policy, injection, plugin.clone()).await?
+                porthole_plugin_host::validate_injection(&policy, injection, plugin.clone()).await?
             }
             None => missing.push(injection.location.diagnostic(format!(
                 "the plugin `{name}` is not a shipped one (those are {}), so it must be added first, and its settings are not checked here",

@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 
 use anyhow::{Context, Result, ensure};
+use porthole_api::backup_keys::BackupKeys;
 use porthole_cluster::Membership;
 use porthole_cluster::join::Token;
 use porthole_config::Name;
 use porthole_config::settings::Settings;
-use porthole_control::BackupKeys;
 use porthole_runtime::StateDir;
 use porthole_wire::Role;
 use rustix::fs::Mode;

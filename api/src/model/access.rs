@@ -1,6 +1,7 @@
 //! Bodies about API keys, tenants, and the record of changes.
 
 use jiff::Timestamp;
+pub use porthole_config::key_role::KeyRole;
 use porthole_config::log::Traffic;
 use porthole_config::{Name, Secret};
 use serde::{Deserialize, Serialize};
@@ -8,22 +9,6 @@ use utoipa::{IntoParams, ToSchema};
 
 /// The header in which a key that is not confined names the tenant that it means.
 pub const TENANT_HEADER: &str = "porthole-tenant";
-
-/// Each may read. `policy` may change policies, plugins and secrets, and `sandboxes` may run and enter sandboxes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum KeyRole {
-    Admin,
-    Policy,
-    Sandboxes,
-    ReadOnly,
-}
-
-impl std::fmt::Display for KeyRole {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(formatter)
-    }
-}
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Key {

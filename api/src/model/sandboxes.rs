@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use porthole_config::lifecycle::{Cause, Goal, Sleep, State, Status, Wakefulness};
+pub use porthole_config::event::{Change, EventKind};
+use porthole_config::lifecycle::{Goal, Sleep, Status, Wakefulness};
 use porthole_config::link::{Link, SlotInfo};
 use porthole_config::log::Traffic;
 use porthole_config::sandbox::{Driver, Hook, Mount, Spec};
@@ -213,52 +214,4 @@ pub struct Event {
     pub id: i64,
     #[serde(flatten)]
     pub change: Change,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Change {
-    #[schema(value_type = String, format = DateTime)]
-    pub time: Timestamp,
-    pub sandbox: Name,
-    pub sandbox_id: SandboxId,
-    pub event: EventKind,
-    pub cause: Cause,
-    pub failure: Option<String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum EventKind {
-    Created,
-    Running,
-    Paused,
-    Hibernated,
-    Archived,
-    Moved,
-    Stopped,
-    Failed,
-    Quarantined,
-    Released,
-    Deleted,
-}
-
-impl EventKind {
-    /// A transition is no event.
-    pub fn of_reaching(state: State) -> Option<Self> {
-        match state {
-            State::Running => Some(Self::Running),
-            State::Paused => Some(Self::Paused),
-            State::Hibernated => Some(Self::Hibernated),
-            State::Archived => Some(Self::Archived),
-            State::Stopped => Some(Self::Stopped),
-            State::Failed => Some(Self::Failed),
-            _ => None,
-        }
-    }
-}
-
-impl std::fmt::Display for EventKind {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(formatter)
-    }
 }

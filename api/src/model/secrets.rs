@@ -1,10 +1,9 @@
 //! Bodies about secrets and plugins.
 
-use std::path::PathBuf;
-
 use jiff::Timestamp;
 use porthole_config::plugin::Digest;
-use porthole_config::{HostPattern, Name, Period, Secret};
+pub use porthole_config::secret_source::Source;
+use porthole_config::{HostPattern, Name, Secret};
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
 
@@ -22,18 +21,6 @@ pub struct SecretChange {
 
 fn exposed<S: Serializer>(value: &Option<Secret>, serializer: S) -> Result<S::Ok, S::Error> {
     value.as_ref().map(Secret::expose).serialize(serializer)
-}
-
-/// A file or a command, which control reads or runs as its own user.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Source {
-    #[schema(value_type = Option<String>)]
-    pub file: Option<PathBuf>,
-    /// A program and its arguments. What it prints is the value.
-    pub command: Vec<String>,
-    /// A second for a file and five minutes for a command, unless set.
-    pub refresh: Option<Period>,
 }
 
 /// No route returns a secret's value.

@@ -9,6 +9,7 @@ use axum::response::IntoResponse;
 use futures_util::TryStreamExt;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, StatusCode};
+use porthole_api::backup_keys::BackupKeys;
 use porthole_api::model::{
     Applied, BackupQuery, NewRecoveryKey, RECOVERABLE_HEADER, RECOVERY_KEY_HEADER, RecoveryKey, RestoreQuery,
     Restored,
@@ -20,7 +21,8 @@ use tokio_util::io::ReaderStream;
 
 use super::Shared;
 use super::extract::Parameters;
-use crate::backup_keys::{BackupKeys, Protection};
+use crate::backup_key_file;
+use crate::backup_keys::Protection;
 use crate::error::{Error, Result};
 use crate::store::backup;
 
@@ -34,7 +36,7 @@ pub(super) async fn back_up(
 ) -> Result<impl IntoResponse> {
     let (folder, address) = (service.state.of(Role::Control), service.address.clone());
     let keys = service.with_store(|service, store| {
-        let own_keys = BackupKeys::load_or_create(&service.state.of(Role::Control))?;
+        let own_keys = backup_key_file::load_or_create(&service.state.of(Role::Control))?;
         Ok((store.master_key()?, own_keys, store.transact(|tx| tx.recovery_key())?))
     });
     let (key, own_keys, recovery_key) = keys.await?;
@@ -86,7 +88,10 @@ pub(super) async fn restore(
     }
     file.flush().await?;
     drop(file);
-    let decrypt = move || backup::decrypt(&folder, File::open(&upload)?, recovery_keys.unwrap_or_default());
+    let decrypt = move || {
+        let keys = backup_key_file::load(&folder)?.and(recovery_keys.unwrap_or_default());
+        backup::decrypt(&folder, File::open(&upload)?, keys.identities())
+    };
     let path = spawn_blocking(decrypt).await.map_err(anyhow::Error::new)??;
     let restored = service.restore(path, query.delete_newer).await?;
     Ok(restored.with(Restored { sandboxes: service.transact(|tx| tx.census(None)).await?.values().sum() }))

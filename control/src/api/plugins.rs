@@ -15,7 +15,6 @@ use super::extract::{Caller, Subject, Tenant};
 use super::rights::Right;
 use crate::error::{Error, Result};
 use crate::service::Service;
-use crate::vet_injection;
 
 const MAX_WASM_BYTES: usize = 64 << 20;
 
@@ -91,7 +90,7 @@ async fn vet_users(service: &Arc<Service>, key: &Key, name: ScopedName, plugin: 
                         &format!("{}: replacing a plugin that has `fetch_private`", injection.location),
                     )?;
                 }
-                vet_injection(&policy, injection, Ok(plugin.clone())).await?;
+                porthole_plugin_host::validate_injection(&policy, injection, Ok(plugin.clone())).await?;
             }
         }
     }

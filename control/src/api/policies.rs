@@ -17,7 +17,7 @@ use super::rights::Right;
 use crate::error::{Error, Result};
 use crate::service::Service;
 use crate::store::Tx;
-use crate::{vet_injection, views};
+use crate::views;
 
 /// Create or replace a policy. Connections that it no longer allows are cut.
 #[utoipa::path(post, path = "/v1/policies", tag = "policies", request_body = PolicyFile,
@@ -161,7 +161,7 @@ pub(super) async fn vet(
             Err(Error::Invalid(message)) => Err(message),
             plugin => Ok(plugin?),
         };
-        vet_injection(&policy, injection, plugin).await?;
+        porthole_plugin_host::validate_injection(&policy, injection, plugin).await?;
     }
     Ok((ScopedName { tenant, name: policy.name().clone() }, policy))
 }

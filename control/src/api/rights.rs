@@ -80,3 +80,37 @@ pub(super) fn is_relief(method: &Method, route: &str) -> bool {
             "/v1/quarantine" | "/v1/release" | "/v1/sandboxes/{name}/state" | "/v1/sandboxes/{name}/exec"
         )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A `*` marks a role whose key must not be confined to a tenant.
+    #[test]
+    fn each_route_admits_the_expected_keys() {
+        let mut lines = Vec::new();
+        for (path, item) in super::super::routes().1["paths"].as_object().unwrap() {
+            for method in item.as_object().unwrap().keys() {
+                let method: Method = method.to_uppercase().parse().unwrap();
+                let name = porthole_config::Name::default_tenant;
+                let admits = |role, tenant| {
+                    Right::to_call(&method, path).is_held_by(&crate::store::new_key(name(), role, tenant))
+                };
+                let roles = [KeyRole::Admin, KeyRole::Policy, KeyRole::Sandboxes, KeyRole::ReadOnly]
+                    .into_iter()
+                    .filter(|role| admits(*role, None));
+                let roles =
+                    roles.map(|role| format!("{role}{}", if admits(role, Some(name())) { "" } else { "*" }));
+                let effect =
+                    match (only_reads(&method, path) && path != "/v1/backup", is_relief(&method, path)) {
+                        (true, _) => "read",
+                        (false, true) => "cleanup",
+                        (false, false) => "change",
+                    };
+                lines.push(format!("{path} {method}: {}; {effect}", Vec::from_iter(roles).join(" ")));
+            }
+        }
+        lines.sort();
+        assert_eq!(lines, Vec::from_iter(include_str!("expected_rights.txt").lines()));
+    }
+}

@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::roles::Subscriber;
 use crate::service::Service;
 use crate::store::{MOVED, MachineRow, Purpose, Store, Tx};
-use crate::{BackupKeys, first_key, migration, roots};
+use crate::{backup_key_file, first_key, migration, roots};
 
 const HEARTBEAT_PAUSE: Duration = Duration::from_secs(2);
 
@@ -173,7 +173,9 @@ pub(crate) fn keys(service: &Service, store: &mut Store) -> Result<StandbyChange
         master: MasterKey(store.master_key()?),
         api: first_key::read(&service.state),
         authority: store.transact(|tx| roots::for_api(tx, &service.settings))?.into(),
-        backup: Some(BackupKeyFile(BackupKeys::load_or_create(&service.state.of(Role::Control))?.join("\n"))),
+        backup: Some(BackupKeyFile(
+            backup_key_file::load_or_create(&service.state.of(Role::Control))?.join("\n"),
+        )),
     })
 }
 

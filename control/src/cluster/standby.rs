@@ -11,6 +11,7 @@ use axum::response::IntoResponse;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use porthole_api::backup_keys::BackupKeys;
 use porthole_cluster::watch_client::Follower;
 use porthole_cluster::{Membership, Protocol, watch_client};
 use porthole_runtime::channel::Sender;
@@ -25,7 +26,7 @@ use tokio::time::{sleep, timeout};
 use crate::connections::Connection;
 use crate::server::Entrance;
 use crate::store::{Address, MASTER_KEY, NEXT_MASTER_KEY, Store};
-use crate::{BackupKeys, error, first_key, revocation};
+use crate::{backup_key_file, error, first_key, revocation};
 
 /// How long a client waits for a control to take office.
 const VACANCY_TOLERATED: Duration = Duration::from_secs(4);
@@ -88,7 +89,7 @@ impl Follower for &Standby<'_> {
                     first_key::write(self.state, &api)?;
                     self.entrance.identity.issue_from(&authority.into())?;
                     if let Some(BackupKeyFile(lines)) = backup {
-                        BackupKeys::from_lines(lines.expose().as_bytes()).add_to(&folder)?;
+                        backup_key_file::add(&folder, BackupKeys::from_lines(lines.expose().as_bytes()))?;
                     }
                 }
                 StandbyChange::NextMasterKey(MasterKey(next)) => {

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 
+use age::pq::Identity;
 use anyhow::Context;
 use jiff::Timestamp;
 use porthole_runtime::write_atomically;
@@ -15,7 +16,7 @@ use super::keys::PUT_AUTHORITY;
 use super::{
     Address, DATABASE, Database, MASTER_KEY, MIGRATIONS, Purpose, Server, Store, TooNew, connect, transfer,
 };
-use crate::backup_keys::{self, BackupKeys, Protection};
+use crate::backup_keys::{self, Protection};
 use crate::error::{Error, Result};
 use crate::seal::MasterKey;
 
@@ -50,10 +51,10 @@ pub(crate) fn copy(
 }
 
 /// Tries the recovery keys and those in `folder`, and leaves the result there.
-pub(crate) fn decrypt(folder: &Path, backup: impl Read, recovery_keys: BackupKeys) -> Result<TempPath> {
-    let (keys, draft) = (BackupKeys::load(folder)?.and(recovery_keys), draft(folder)?);
+pub(crate) fn decrypt(folder: &Path, backup: impl Read, keys: &[Identity]) -> Result<TempPath> {
+    let draft = draft(folder)?;
     let master_key = fs::read(folder.join(MASTER_KEY)).unwrap_or_default();
-    keys.decrypt(&master_key, backup, draft.as_file()).map(|()| draft.into_temp_path())
+    backup_keys::decrypt(keys, &master_key, backup, draft.as_file()).map(|()| draft.into_temp_path())
 }
 
 impl Store {
@@ -131,12 +132,11 @@ impl Store {
 pub(crate) fn restore_at_rest(
     folder: &Path,
     backup: impl Read,
-    recovery_keys: BackupKeys,
+    keys: &[Identity],
     delete_newer: bool,
 ) -> anyhow::Result<()> {
     // Opening a store clears drafts away, so the backup is decrypted after that.
-    let restore_into =
-        |mut store: Store| store.restore(decrypt(folder, backup, recovery_keys)?, delete_newer);
+    let restore_into = |mut store: Store| store.restore(decrypt(folder, backup, keys)?, delete_newer);
     match folder.join(DATABASE).exists().then(|| Store::open(folder, None)) {
         Some(Ok(store)) => return Ok(restore_into(store)?),
         Some(Err(error)) if error.is::<TooNew>() => return Err(error),

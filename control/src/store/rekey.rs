@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use super::{Database, NEXT_MASTER_KEY, Purpose, Store};
-use crate::backup_keys::BackupKeys;
+use crate::backup_key_file;
 use crate::error::{Error, Result};
 use crate::seal::MasterKey;
 
@@ -25,7 +25,7 @@ impl Store {
     pub(crate) fn reseal(&mut self, key: &[u8]) -> Result<u64> {
         self.finish_rotation()?;
         // Whoever has the former master key may have the key for backups too, and a backup holds the new one.
-        BackupKeys::generate().add_to(&self.key_path.with_file_name(""))?;
+        backup_key_file::rotate(&self.key_path.with_file_name(""))?;
         let path = next(&self.key_path);
         porthole_runtime::write_atomically(&path, key)?;
         let key = MasterKey::load(&path)?;

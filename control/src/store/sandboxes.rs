@@ -185,7 +185,7 @@ impl Tx<'_> {
             return Ok(());
         }
         let (state, cause) = (row.status.state, row.status.cause);
-        if let Some(kind) = EventKind::of_reaching(state).filter(|_| row.settled_state != state.to_string()) {
+        if let Some(kind) = EventKind::of_entering(state).filter(|_| row.settled_state != state.to_string()) {
             row.settled_state = state.to_string();
             self.note_event_at(row, kind, cause, at)?;
         }

@@ -9,6 +9,7 @@ mod memory;
 mod runtime;
 mod spellings;
 mod ticker;
+mod validation;
 
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
@@ -19,6 +20,7 @@ pub use crate::grant::{Grant, HostServices, Share};
 pub use crate::memory::Memory;
 pub use crate::runtime::{Plugin, Runtime};
 pub use crate::spellings::spellings;
+pub use crate::validation::validate_injection;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
