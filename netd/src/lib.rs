@@ -1,39 +1,39 @@
-//! Slots: for each sandbox a network namespace that holds its link, its firewall and the gateway's
-//! sockets, and has no way out.
+//! Slots. A slot is a sandbox's network namespace: it holds the guest's link, a firewall and the gateway's sockets, and
+//! has no uplink.
 
-mod datagrams;
 mod firewall;
+mod firewall_log;
 mod links;
 mod namespace;
-mod rejections;
 mod slot;
 mod sockets;
 mod tap;
+mod udp;
 
-pub use datagrams::{Datagrams, Pair};
+pub use firewall_log::{Ground, Rejection, Rejections};
 pub use links::GUEST_DEVICE;
 pub use namespace::Namespace;
-pub use rejections::{Ground, Rejection, Rejections};
 pub use slot::Slot;
 pub use sockets::Sockets;
+pub use udp::{Datagrams, Pair};
 
-/// A step that the kernel refused.
+/// A network operation that failed, and its cause.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {step}: {cause}")]
+#[error("cannot {operation}: {cause}")]
 pub struct Error {
-    step: &'static str,
+    operation: &'static str,
     cause: String,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-trait Step<T> {
-    /// Names what was being done, as in "cannot {step}".
-    fn step(self, step: &'static str) -> Result<T>;
+trait Context<T> {
+    /// Names the operation that failed, for the message "cannot {operation}".
+    fn context(self, operation: &'static str) -> Result<T>;
 }
 
-impl<T, E: std::fmt::Display> Step<T> for std::result::Result<T, E> {
-    fn step(self, step: &'static str) -> Result<T> {
-        self.map_err(|cause| Error { step, cause: cause.to_string() })
+impl<T, E: std::fmt::Display> Context<T> for std::result::Result<T, E> {
+    fn context(self, operation: &'static str) -> Result<T> {
+        self.map_err(|cause| Error { operation, cause: cause.to_string() })
     }
 }

@@ -1,4 +1,4 @@
-//! Network namespaces, held by a descriptor.
+//! Network namespaces: creating, entering and pinning them, and setting their sysctls.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,22 +11,22 @@ use rustix::fs::{Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
-const OF_THIS_THREAD: &str = "/proc/thread-self/ns/net";
+const THREAD_NAMESPACE: &str = "/proc/thread-self/ns/net";
 
-/// Held while a folder of pins is mounted or unmounted, or may be.
+/// Serialises the mounting and unmounting of the folders that hold pinned namespaces.
 static PINNING: Mutex<()> = Mutex::new(());
 
 #[derive(Debug)]
 pub struct Namespace(OwnedFd);
 
 impl Namespace {
-    /// A new namespace, which lasts while something holds it.
+    /// Creates a namespace, which lasts for as long as a descriptor, socket, process or mount refers to it.
     #[allow(unsafe_code)]
     pub fn new() -> io::Result<Self> {
-        let _home = Home::remember()?;
-        // SAFETY: only unsharing the descriptor table can break Rust's rules, and this does not.
+        let _restore = RestoreNamespace::on_drop()?;
+        // SAFETY: `unshare` is unsound only with `CLONE_FILES`, which is not used here.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
-        Ok(Self(File::open(OF_THIS_THREAD)?.into()))
+        Ok(Self(File::open(THREAD_NAMESPACE)?.into()))
     }
 
     /// Opens a namespace that was pinned at `path`.
@@ -37,8 +37,10 @@ impl Namespace {
         Ok(namespace)
     }
 
-    /// Makes the namespace outlive this process. While its folder has any pin it is a mount of its own, so that a
-    /// new mount namespace can be rid of them all in one step.
+    /// Bind-mounts the namespace at `path`, so that it outlives this process.
+    ///
+    /// The parent folder is a tmpfs for as long as it holds any pin, so that a new mount namespace can drop all pins
+    /// with one unmount.
     pub(crate) fn pin(&self, path: &Path) -> io::Result<()> {
         let (_pinning, folder) = (PINNING.lock(), path.with_file_name(""));
         if !is_mount(&folder) {
@@ -51,10 +53,10 @@ impl Namespace {
     }
 
     pub(crate) fn unpin(path: &Path) -> io::Result<()> {
-        // It fails where nothing is mounted; where something still is, the removal fails too.
+        // Unmounting fails if nothing is mounted. If it fails for another reason, removing the file fails too.
         let _ = rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
         if let unpinned @ Err(_) = fs::remove_file(path) {
-            return unless_missing(unpinned);
+            return ignore_not_found(unpinned);
         }
         let (_pinning, folder) = (PINNING.lock(), path.with_file_name(""));
         if is_mount(&folder) && fs::read_dir(&folder)?.next().is_none() {
@@ -63,37 +65,39 @@ impl Namespace {
         Ok(())
     }
 
-    /// Runs `work` on this thread inside the namespace. Sockets and children that it makes stay there.
+    /// Runs `work` on this thread inside the namespace. Sockets and child processes that `work` creates stay in the
+    /// namespace.
     pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _home = Home::remember()?;
+        let _restore = RestoreNamespace::on_drop()?;
         move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))?;
         work()
     }
 
-    /// A tap that is down, for a VMM that needs the device and no network.
+    /// Creates a tap that stays down, for a VMM that needs a network device but must have no network.
     pub fn add_idle_tap(&self) -> io::Result<OwnedFd> {
         self.enter(|| crate::tap::create("idle0", None))
     }
 
-    /// Writes settings, each a folder of `/proc/sys/net`, a name and a value, skipping those that this kernel lacks.
-    pub(crate) fn tune(&self, settings: &[(&str, &str, &str)]) -> io::Result<()> {
-        // The kernel caches every namespace's names there in one chain, which each look-up then walks. Those of a
-        // mount of its own go with that mount. Without root, none can be made.
-        let proc = own_proc().or_else(|_| File::open("/proc").map(OwnedFd::from))?;
+    /// Sets sysctls, each given as (folder under `/proc/sys/net`, name, value). Skips any that this kernel lacks.
+    pub(crate) fn set_sysctls(&self, settings: &[(&str, &str, &str)]) -> io::Result<()> {
+        // A private mount of procfs is faster. In the shared mount, the dentry cache keeps all namespaces' entries of
+        // one name in a single hash chain, which each lookup walks; a private mount's entries are freed with the mount.
+        // Mounting needs root, hence the fallback.
+        let proc = private_procfs().or_else(|_| File::open("/proc").map(OwnedFd::from))?;
         let write = |group: &[(&str, &str, &str)]| {
             let path = format!("sys/net/{}", group[0].0);
             let folder = rustix::fs::openat(&proc, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
             group.iter().try_for_each(|(_, name, value)| {
                 let file =
                     rustix::fs::openat(&folder, *name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
-                unless_missing(
+                ignore_not_found(
                     file.and_then(|file| rustix::io::write(file, value.as_bytes()))
                         .map(drop)
                         .map_err(Into::into),
                 )
             })
         };
-        self.enter(|| settings.chunk_by(|a, b| a.0 == b.0).map(write).try_for_each(unless_missing))
+        self.enter(|| settings.chunk_by(|a, b| a.0 == b.0).map(write).try_for_each(ignore_not_found))
     }
 }
 
@@ -103,7 +107,7 @@ impl AsFd for Namespace {
     }
 }
 
-fn own_proc() -> io::Result<OwnedFd> {
+fn private_procfs() -> io::Result<OwnedFd> {
     let context = rustix::mount::fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC)?;
     rustix::mount::fsconfig_create(&context)?;
     Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
@@ -115,25 +119,26 @@ fn is_mount(folder: &Path) -> bool {
     own != above
 }
 
-fn unless_missing(outcome: io::Result<()>) -> io::Result<()> {
+fn ignore_not_found(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-/// Takes the thread back to the namespace that it came from.
-struct Home(File);
+/// When dropped, moves the thread back to the network namespace that it was in when the guard was made.
+struct RestoreNamespace(File);
 
-impl Home {
-    fn remember() -> io::Result<Self> {
-        File::open(OF_THIS_THREAD).map(Self)
+impl RestoreNamespace {
+    fn on_drop() -> io::Result<Self> {
+        File::open(THREAD_NAMESPACE).map(Self)
     }
 }
 
-impl Drop for Home {
+impl Drop for RestoreNamespace {
     fn drop(&mut self) {
-        let is_home =
-            || io::Result::Ok(rustix::fs::fstat(&self.0)?.st_ino == rustix::fs::stat(OF_THIS_THREAD)?.st_ino);
+        let is_restored = || {
+            io::Result::Ok(rustix::fs::fstat(&self.0)?.st_ino == rustix::fs::stat(THREAD_NAMESPACE)?.st_ino)
+        };
         if move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network)).is_err()
-            && !is_home().unwrap_or(false)
+            && !is_restored().unwrap_or(false)
         {
             // A thread left in one sandbox's slot would go on to do other sandboxes' work there.
             std::process::abort();

@@ -1,4 +1,4 @@
-//! The gateway's sockets inside a slot. The host makes them, and passes them over as descriptors.
+//! The gateway's sockets inside a slot. The host creates them, and passes their descriptors to the gateway.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -7,25 +7,23 @@ use std::os::fd::OwnedFd;
 use nix::sys::socket::{setsockopt, sockopt};
 use porthole_config::Port;
 use porthole_config::link::GATEWAY_ADDRESS;
-use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, ipproto};
+use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, ipproto, netlink};
 use tokio::net::{TcpListener, UdpSocket};
 
-use crate::{Datagrams, Rejections, rejections};
+use crate::{Datagrams, Rejections, firewall_log};
 
-/// For TCP and for UDP.
-pub(crate) const RELAY_PORT: u16 = 15001;
+/// The port to which the firewall redirects the guest's TCP, and its UDP other than DNS.
+pub(crate) const PROXY_PORT: u16 = 15001;
 pub(crate) const DHCP_PORT: u16 = 67;
-/// Those that the kernel picks from in a new namespace.
-pub(crate) const DIALLING_PORTS: (u16, u16) = (32768, 60999);
+/// The default `ip_local_port_range` of a new namespace, from which connections to the guest get their source port.
+pub(crate) const EPHEMERAL_PORTS: (u16, u16) = (32768, 60999);
 const BACKLOG: i32 = 1024;
 
-pub(crate) type Descriptors = Vec<OwnedFd>;
-
-/// The gateway's end. Using them takes no privilege.
+/// A slot's sockets, as the gateway holds them. Using them needs no privilege.
 pub struct Sockets {
-    /// Look-ups over UDP, whichever server they were meant for.
+    /// Receives all DNS queries over UDP, whichever server they were addressed to.
     pub dns: UdpSocket,
-    /// All TCP. `SO_ORIGINAL_DST` tells where a connection was going.
+    /// Accepts all TCP connections. `SO_ORIGINAL_DST` gives a connection's original destination.
     pub connections: TcpListener,
     pub datagrams: Datagrams,
     pub rejections: Rejections,
@@ -33,7 +31,7 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    pub fn from_descriptors(mut descriptors: Descriptors) -> io::Result<Self> {
+    pub fn from_descriptors(mut descriptors: Vec<OwnedFd>) -> io::Result<Self> {
         let dhcp = (descriptors.len() == 6).then(|| descriptors.remove(5));
         let [dns, connections, incoming, outgoing, log] =
             descriptors.try_into().map_err(|_| io::Error::other("these are not a slot's sockets"))?;
@@ -47,40 +45,41 @@ impl Sockets {
     }
 }
 
-/// Makes them in the current namespace. Also returns the group to which the firewall must log.
-pub(crate) fn open(with_dhcp: bool) -> io::Result<(Descriptors, u16)> {
-    let connections = bound(SocketType::STREAM, RELAY_PORT)?;
-    // As for dials: this link loses nothing, so pacing only costs.
+/// Creates the sockets in the current namespace. Also returns the NFLOG group to which the firewall must log.
+pub(crate) fn open(with_dhcp: bool) -> io::Result<(Vec<OwnedFd>, u16)> {
+    let connections = bind_on_gateway(SocketType::STREAM, PROXY_PORT)?;
+    // The link has no loss, so a congestion control that paces packets would only waste CPU.
     let _ = rustix::net::sockopt::set_tcp_congestion(&connections, "reno");
     rustix::net::listen(&connections, BACKLOG)?;
-    let incoming = bound(SocketType::DGRAM, RELAY_PORT)?;
+    let incoming = bind_on_gateway(SocketType::DGRAM, PROXY_PORT)?;
     setsockopt(&incoming, sockopt::IpTransparent, &true)?;
     setsockopt(&incoming, sockopt::Ipv4OrigDstAddr, &true)?;
     let outgoing = socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::RAW))?;
-    let (log, group) = rejections::subscribe()?;
+    let log = netfilter_socket()?;
+    let group = firewall_log::subscribe(&log)?;
     let mut descriptors =
-        vec![bound(SocketType::DGRAM, Port::DNS.get())?, connections, incoming, outgoing, log];
+        vec![bind_on_gateway(SocketType::DGRAM, Port::DNS.get())?, connections, incoming, outgoing, log];
     if with_dhcp {
-        descriptors.push(bound_to(SocketType::DGRAM, SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, DHCP_PORT))?);
+        descriptors.push(bind(SocketType::DGRAM, SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, DHCP_PORT))?);
     }
     Ok((descriptors, group))
 }
 
-pub(crate) fn socket(
-    family: AddressFamily,
-    kind: SocketType,
-    protocol: Option<Protocol>,
-) -> io::Result<OwnedFd> {
+pub(crate) fn netfilter_socket() -> io::Result<OwnedFd> {
+    socket(AddressFamily::NETLINK, SocketType::RAW, Some(netlink::NETFILTER))
+}
+
+fn socket(family: AddressFamily, kind: SocketType, protocol: Option<Protocol>) -> io::Result<OwnedFd> {
     Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, protocol)?)
 }
 
-fn bound(kind: SocketType, port: u16) -> io::Result<OwnedFd> {
-    bound_to(kind, SocketAddrV4::new(GATEWAY_ADDRESS, port))
+fn bind_on_gateway(kind: SocketType, port: u16) -> io::Result<OwnedFd> {
+    bind(kind, SocketAddrV4::new(GATEWAY_ADDRESS, port))
 }
 
-fn bound_to(kind: SocketType, address: SocketAddrV4) -> io::Result<OwnedFd> {
+fn bind(kind: SocketType, address: SocketAddrV4) -> io::Result<OwnedFd> {
     let socket = socket(AddressFamily::INET, kind, None)?;
-    // After a restart of the host, the gateway still holds the sockets that these replace.
+    // After the host restarts, the gateway still holds the previous sockets on the same ports.
     rustix::net::sockopt::set_socket_reuseport(&socket, true)?;
     rustix::net::bind(&socket, &address)?;
     Ok(socket)

@@ -1,12 +1,12 @@
-//! Tap devices.
+//! Creates tap devices.
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-/// Makes a tap in the current namespace. It stays when the descriptor is closed. Without privileges, only
-/// `owner` can be sure to open it again.
+/// Creates a persistent tap in the current namespace: it survives closing the descriptor. `owner` is the user id that
+/// may reopen the tap without privileges.
 pub(crate) fn create(name: &str, owner: Option<u32>) -> io::Result<OwnedFd> {
     let device = File::options().read(true).write(true).open("/dev/net/tun")?;
     // SAFETY: `ifreq` is plain data, for which all zeroes is a value.

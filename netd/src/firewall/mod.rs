@@ -1,24 +1,27 @@
-//! A slot's nftables table. It hands the gateway what a policy might allow and refuses the rest at
-//! once. Nothing rests on it for containment: the slot has no uplink.
+//! A slot's nftables rules. They redirect to the gateway all traffic that the policy might allow, and reject the rest
+//! at once. Containment does not depend on these rules, because the slot has no uplink.
+//!
+//! The chains must keep their names: after an upgrade, the host replaces the rules of existing slots chain by chain.
 
-mod netlink;
+mod batch;
+mod expression;
 mod table;
 
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 
-use libc::{NF_ACCEPT, NF_DROP, NF_INET_LOCAL_OUT, NF_INET_PRE_ROUTING};
+use libc::{NF_ACCEPT, NF_DROP};
+use netlink_packet_netfilter::nftables::InetHookNumber::{LocalOut, PreRouting};
 use porthole_config::Port;
 use porthole_config::link::{GATEWAY_ADDRESS, Link};
 use porthole_config::policy::Transport::{Tcp, Udp};
 use porthole_config::policy::{Opening, Openings};
-use rustix::net::{AddressFamily, SocketType};
 
-use self::table::Part::{Destination, DestinationPort, Source, SourcePort};
+use self::table::Field::{Destination, DestinationPort, Source, SourcePort};
 use self::table::{Rule, Table};
 use crate::Ground;
-use crate::sockets::{self, DHCP_PORT, DIALLING_PORTS, RELAY_PORT};
+use crate::sockets::{self, DHCP_PORT, EPHEMERAL_PORTS, PROXY_PORT};
 
 const TCP_OPENINGS: &str = "tcp_openings";
 const UDP_OPENINGS: &str = "udp_openings";
@@ -26,7 +29,7 @@ const FLOOD: &str = "flood";
 const DHCP_PER_SECOND: u32 = 20;
 const MULTICAST_AND_ABOVE: (Ipv4Addr, Ipv4Addr) = (Ipv4Addr::new(224, 0, 0, 0), Ipv4Addr::BROADCAST);
 
-/// Its socket is kept, since closing one after a change waits for the kernel to free the old rules.
+/// The netlink socket stays open, because closing it after a change blocks until the kernel has freed the old rules.
 #[derive(Debug)]
 pub(crate) struct Firewall {
     socket: OwnedFd,
@@ -34,111 +37,117 @@ pub(crate) struct Firewall {
 }
 
 impl Firewall {
-    /// For the current namespace.
+    /// Opens the firewall of the current network namespace. Its rules will log to the NFLOG group `log_group`.
     pub(crate) fn new(log_group: u16) -> io::Result<Self> {
-        let protocol = Some(rustix::net::netlink::NETFILTER);
-        Ok(Self { socket: sockets::socket(AddressFamily::NETLINK, SocketType::RAW, protocol)?, log_group })
+        Ok(Self { socket: sockets::netfilter_socket()?, log_group })
     }
 
-    /// Replaces every rule in one step. Connections that are open stay so.
+    /// Replaces all rules atomically. Open connections are not affected.
     pub(crate) fn load(&self, link: &Link, openings: &Openings) -> io::Result<()> {
-        let mut table = self.of_policy(openings);
-        self.arrive(&mut table, link);
-        leave(&mut table, link);
-        divert(&mut table, link);
-        self.judge(&mut table);
+        let mut table = self.policy_chains(openings);
+        self.raw_prerouting_chain(&mut table, link);
+        raw_output_chain(&mut table, link);
+        nat_chain(&mut table, link);
+        self.filter_chain(&mut table);
         table.commit(&self.socket)
     }
 
-    /// The same for the few rules that follow from the policy.
-    pub(crate) fn open(&self, openings: &Openings) -> io::Result<()> {
-        self.of_policy(openings).commit(&self.socket)
+    /// Atomically replaces only the rules that depend on the policy.
+    pub(crate) fn set_openings(&self, openings: &Openings) -> io::Result<()> {
+        self.policy_chains(openings).commit(&self.socket)
     }
 
-    fn of_policy(&self, Openings { openings, flows_per_second }: &Openings) -> Table {
+    fn policy_chains(&self, Openings { openings, flows_per_second }: &Openings) -> Table {
         let mut table = Table::new();
         table.chain(TCP_OPENINGS);
         for opening in openings.iter().filter(|opening| opening.transport == Tcp) {
-            within(&mut table, opening).divert(GATEWAY_ADDRESS, RELAY_PORT);
+            match_opening(&mut table, opening).dnat(GATEWAY_ADDRESS, PROXY_PORT);
         }
         table.chain(UDP_OPENINGS);
-        // Address translation would lose where a datagram was going.
+        // UDP uses TPROXY, because NAT would lose a datagram's original destination.
         for opening in openings.iter().filter(|opening| opening.transport == Udp) {
-            within(&mut table, opening).hand_to(GATEWAY_ADDRESS, RELAY_PORT).untrack().mark().accept();
+            match_opening(&mut table, opening).tproxy(GATEWAY_ADDRESS, PROXY_PORT).notrack().mark().accept();
         }
-        // This guards the conntrack table.
+        // Limits the rate of new flows, to protect the conntrack table, which all slots share.
         table.chain(FLOOD);
-        table.rule().exceeds(*flows_per_second).log(self.log_group, Ground::Flood.prefix()).discard();
+        table.rule().over_rate(*flows_per_second).log(self.log_group, Ground::Flood.prefix()).drop();
         table
     }
 
-    /// What is marked here is let in, and takes no place in the conntrack table, which all slots share.
-    fn arrive(&self, table: &mut Table, link: &Link) {
-        table.hook("arrive", "filter", NF_INET_PRE_ROUTING, libc::NF_IP_PRI_RAW, NF_ACCEPT);
-        let answer = table.rule().carries(Tcp).is(Source, link.address).is(Destination, link.gateway);
-        answer.lies_in(DestinationPort, [DIALLING_PORTS]).opens_nothing().untrack().mark().accept();
+    /// Prerouting, before conntrack. Packets marked here are accepted by the filter chain, and take no entry in the
+    /// conntrack table, which all slots share.
+    fn raw_prerouting_chain(&self, table: &mut Table, link: &Link) {
+        table.base_chain("arrive", "filter", PreRouting, libc::NF_IP_PRI_RAW, NF_ACCEPT);
+        let from_guest_port =
+            table.rule().transport(Tcp).equals(Source, link.address).equals(Destination, link.gateway);
+        from_guest_port.in_ranges(DestinationPort, [EPHEMERAL_PORTS]).not_syn().notrack().mark().accept();
         for server in [link.gateway, Ipv4Addr::BROADCAST] {
-            let dhcp = table.rule().carries(Udp).is(DestinationPort, DHCP_PORT).is(Destination, server);
-            dhcp.keeps_within(DHCP_PER_SECOND).untrack().mark().accept();
+            let dhcp =
+                table.rule().transport(Udp).equals(DestinationPort, DHCP_PORT).equals(Destination, server);
+            dhcp.within_rate(DHCP_PER_SECOND).notrack().mark().accept();
         }
-        table.rule().differs(Source, link.address).log(self.log_group, Ground::Forged.prefix()).discard();
-        accept_for_slot(table, link);
-        table.rule().lies_in(Destination, [MULTICAST_AND_ABOVE]).accept();
-        table.rule().carries(Udp).is(DestinationPort, Port::DNS.get()).accept();
+        table.rule().not_equals(Source, link.address).log(self.log_group, Ground::Forged.prefix()).drop();
+        accept_slot_addresses(table, link);
+        table.rule().in_ranges(Destination, [MULTICAST_AND_ABOVE]).accept();
+        table.rule().transport(Udp).equals(DestinationPort, Port::DNS.get()).accept();
         table.rule().jump(UDP_OPENINGS);
     }
 
-    fn judge(&self, table: &mut Table) {
-        table.hook("judge", "filter", NF_INET_PRE_ROUTING, libc::NF_IP_PRI_FILTER, NF_DROP);
-        table.rule().was_marked().accept();
-        table.rule().in_known_flow().accept();
-        // A stray of some connection that has been cut, and not worth an entry in the log.
-        table.rule().carries(Tcp).opens_nothing().reset();
+    /// Prerouting, after NAT. Accepts what is bound for the gateway's sockets, and logs and rejects the rest.
+    fn filter_chain(&self, table: &mut Table) {
+        table.base_chain("judge", "filter", PreRouting, libc::NF_IP_PRI_FILTER, NF_DROP);
+        table.rule().marked().accept();
+        table.rule().established_or_related().accept();
+        // A stray segment of a closed connection is not worth a log entry.
+        table.rule().transport(Tcp).not_syn().reject_with_reset();
         table.rule().jump(FLOOD);
-        table.rule().was_diverted().accept();
+        table.rule().has_dnat().accept();
         table
             .rule()
-            .carries(Udp)
-            .is(Destination, GATEWAY_ADDRESS)
-            .is(DestinationPort, Port::DNS.get())
+            .transport(Udp)
+            .equals(Destination, GATEWAY_ADDRESS)
+            .equals(DestinationPort, Port::DNS.get())
             .accept();
-        table.rule().log(self.log_group, Ground::Closed.prefix()).go_on();
-        table.rule().carries(Tcp).reset();
-        table.rule().reject();
+        table.rule().log(self.log_group, Ground::Closed.prefix()).finish();
+        table.rule().transport(Tcp).reject_with_reset();
+        table.rule().reject_with_icmp();
     }
 }
 
-fn leave(table: &mut Table, link: &Link) {
-    table.hook("leave", "filter", NF_INET_LOCAL_OUT, libc::NF_IP_PRI_RAW, NF_ACCEPT);
-    table.rule().carries(Udp).differs(SourcePort, Port::DNS.get()).untrack().go_on();
-    let dial = table.rule().carries(Tcp).is(Source, link.gateway).lies_in(SourcePort, [DIALLING_PORTS]);
-    dial.untrack().go_on();
+/// Output, before conntrack. Exempts the gateway's UDP replies (except DNS) and connections to the guest from tracking.
+fn raw_output_chain(table: &mut Table, link: &Link) {
+    table.base_chain("leave", "filter", LocalOut, libc::NF_IP_PRI_RAW, NF_ACCEPT);
+    table.rule().transport(Udp).not_equals(SourcePort, Port::DNS.get()).notrack().finish();
+    let to_guest_port =
+        table.rule().transport(Tcp).equals(Source, link.gateway).in_ranges(SourcePort, [EPHEMERAL_PORTS]);
+    to_guest_port.notrack().finish();
 }
 
-fn divert(table: &mut Table, link: &Link) {
-    table.hook("divert", "nat", NF_INET_PRE_ROUTING, libc::NF_IP_PRI_NAT_DST, NF_ACCEPT);
+/// Destination NAT. Redirects DNS, ports 80 and 443, and the TCP that the policy might allow to the gateway's sockets.
+fn nat_chain(table: &mut Table, link: &Link) {
+    table.base_chain("divert", "nat", PreRouting, libc::NF_IP_PRI_NAT_DST, NF_ACCEPT);
     let dns = Port::DNS.get();
-    table.rule().carries(Udp).is(DestinationPort, dns).divert(GATEWAY_ADDRESS, dns);
+    table.rule().transport(Udp).equals(DestinationPort, dns).dnat(GATEWAY_ADDRESS, dns);
     for port in [dns, 80, 443] {
-        table.rule().carries(Tcp).is(DestinationPort, port).divert(GATEWAY_ADDRESS, RELAY_PORT);
+        table.rule().transport(Tcp).equals(DestinationPort, port).dnat(GATEWAY_ADDRESS, PROXY_PORT);
     }
-    accept_for_slot(table, link);
+    accept_slot_addresses(table, link);
     table.rule().jump(TCP_OPENINGS);
 }
 
-/// No opening is meant for the slot's own addresses.
-fn accept_for_slot(table: &mut Table, link: &Link) {
-    table.rule().is(Destination, GATEWAY_ADDRESS).accept();
+/// Ends the chain for packets to the slot's own addresses, so that the policy's address ranges never match them.
+fn accept_slot_addresses(table: &mut Table, link: &Link) {
+    table.rule().equals(Destination, GATEWAY_ADDRESS).accept();
     if link.gateway != GATEWAY_ADDRESS {
-        table.rule().is(Destination, link.gateway).accept();
+        table.rule().equals(Destination, link.gateway).accept();
     }
 }
 
-fn within<'a>(table: &'a mut Table, Opening { transport, ports, addresses }: &Opening) -> Rule<'a> {
+fn match_opening<'a>(table: &'a mut Table, Opening { transport, ports, addresses }: &Opening) -> Rule<'a> {
     let ports = ports.ranges().iter().map(|range| range.bounds());
     table
         .rule()
-        .carries(*transport)
-        .lies_in(Destination, addresses.iter().copied())
-        .lies_in(DestinationPort, ports)
+        .transport(*transport)
+        .in_ranges(Destination, addresses.iter().copied())
+        .in_ranges(DestinationPort, ports)
 }

@@ -1,38 +1,48 @@
-//! As much of nftables' language as a slot needs. `nft list ruleset` shows the result in its own words.
+//! A builder for the chains, sets and rules of a slot's nftables table. `nft list ruleset` shows the result.
 
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 
-use libc::{NFT_REG_1, NFT_REG_2, NLM_F_APPEND, NLM_F_CREATE};
+use netlink_packet_netfilter::nftables::Operator::{Equal, NotEqual};
+use netlink_packet_netfilter::nftables::Register::{Reg1, Reg2};
+use netlink_packet_netfilter::nftables::{
+    ChainAttribute, ChainMessage, DataAttribute, ExpressionAttribute, Expressions, Hook, InetHookNumber,
+    ListAttribute, MetaKey, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute,
+    SetElementFlags, SetElementList, SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
+    Verdict, VerdictAttribute,
+};
 use porthole_config::policy::Transport;
+use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
-use super::netlink::{Batch, Fields};
+use super::batch::Batch;
+use super::expression::*;
 
-const NAME: &str = "porthole";
-/// The kernel puts a number in.
+const TABLE: &str = "porthole";
+/// The kernel replaces `%d` with a free number.
 const ANONYMOUS_SET: &str = "__set%d";
-/// An attribute holds 64 KiB.
+/// A message's set elements are one netlink attribute, which can hold at most 64 KiB.
 const ELEMENTS_PER_MESSAGE: usize = 2048;
-const SYN: u8 = 0x02;
-const ACK: u8 = 0x10;
+const MARK: [u8; 4] = 1_u32.to_ne_bytes();
 
-/// One change of the table.
+/// One transaction on the table.
 pub(super) struct Table {
     batch: Batch,
-    chain: &'static str,
-    sets: i32,
+    current_chain: &'static str,
+    last_set_id: u32,
 }
 
-/// Tests, and then what is done if all hold. It is added with its verdict.
+/// A rule being built: matches first, then statements. The methods that do not return `Self` add the rule to the
+/// current chain.
 #[must_use]
 pub(super) struct Rule<'a> {
     table: &'a mut Table,
-    steps: Fields,
+    expressions: Vec<ListAttribute<ExpressionAttribute>>,
 }
 
+/// A field of a packet's headers.
 #[derive(Clone, Copy)]
-pub(super) enum Part {
+pub(super) enum Field {
     Source,
     Destination,
     SourcePort,
@@ -41,233 +51,220 @@ pub(super) enum Part {
 
 impl Table {
     pub(super) fn new() -> Self {
-        let mut batch = Batch::new();
-        batch.push(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, of_table());
-        Self { batch, chain: "", sets: 0 }
+        let (mut batch, attributes) = (Batch::new(), vec![TableAttribute::Name(TABLE.into())]);
+        batch.push(NfTablesMessage::NewTable(TableMessage { attributes }), NLM_F_CREATE);
+        Self { batch, current_chain: "", last_set_id: 0 }
     }
 
-    /// The rules that follow take the place of those that it had.
+    /// Creates or empties a regular chain, and makes it the current chain.
     pub(super) fn chain(&mut self, name: &'static str) {
-        self.begin_chain(name, of_table());
+        self.begin_chain(name, Vec::new());
     }
 
-    /// The same for a chain that the kernel runs by itself.
-    pub(super) fn hook(&mut self, name: &'static str, kind: &str, hook: i32, priority: i32, policy: i32) {
-        let hook = Fields::default().number(1, hook).number(2, priority);
-        self.begin_chain(name, of_table().nested(4, hook).number(5, policy).text(7, kind));
+    /// Creates or empties a base chain, which is attached to a netfilter hook, and makes it the current chain.
+    pub(super) fn base_chain(
+        &mut self,
+        name: &'static str,
+        kind: &str,
+        hook: InetHookNumber,
+        priority: i32,
+        policy: i32,
+    ) {
+        let hook = ChainAttribute::Hook(vec![Hook::Number(hook.into()), Hook::Priority(priority as u32)]);
+        self.begin_chain(
+            name,
+            vec![hook, ChainAttribute::Policy(policy as u32), ChainAttribute::Type(kind.into())],
+        );
     }
 
     pub(super) fn rule(&mut self) -> Rule<'_> {
-        Rule { table: self, steps: Fields::default() }
+        Rule { table: self, expressions: Vec::new() }
     }
 
     pub(super) fn commit(self, socket: &OwnedFd) -> io::Result<()> {
         self.batch.commit(socket)
     }
 
-    fn begin_chain(&mut self, name: &'static str, fields: Fields) {
-        self.batch.push(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, fields.text(3, name));
-        self.batch.push(libc::NFT_MSG_DELRULE, 0, of_table().text(2, name));
-        self.chain = name;
+    fn begin_chain(&mut self, name: &'static str, mut attributes: Vec<ChainAttribute>) {
+        attributes.insert(0, ChainAttribute::Table(TABLE.into()));
+        attributes.push(ChainAttribute::Name(name.into()));
+        self.batch.push(NfTablesMessage::NewChain(ChainMessage { attributes }), NLM_F_CREATE);
+        self.current_chain = name;
+        self.batch.push(NfTablesMessage::DeleteRule(self.rule_message()), 0);
     }
 
-    /// Returns the set's id. A range is held as its first value, and as the one after its last.
-    fn add_set(&mut self, part: Part, ranges: &[(u32, u32)]) -> i32 {
-        const ADDRESS_TYPE: i32 = 7;
-        const PORT_TYPE: i32 = 13;
-        self.sets += 1;
-        let (id, length) = (self.sets, part.place().2);
-        let flags = libc::NFT_SET_ANONYMOUS | libc::NFT_SET_CONSTANT | libc::NFT_SET_INTERVAL;
-        let set = of_table().text(2, ANONYMOUS_SET).number(3, flags).number(5, length).number(10, id);
-        let set = set.number(4, if length == 4 { ADDRESS_TYPE } else { PORT_TYPE });
-        self.batch.push(libc::NFT_MSG_NEWSET, NLM_F_CREATE, set);
+    fn rule_message(&self) -> RuleMessage {
+        let chain = RuleAttribute::Chain(self.current_chain.into());
+        RuleMessage { attributes: vec![RuleAttribute::Table(TABLE.into()), chain] }
+    }
 
-        let mut borders = Vec::new();
+    /// Adds an anonymous interval set, and returns its id.
+    fn add_set(&mut self, field: Field, ranges: &[(u32, u32)]) -> u32 {
+        // `nft` needs these type numbers to print the set.
+        const ADDRESS_TYPE: u32 = 7;
+        const PORT_TYPE: u32 = 13;
+        self.last_set_id += 1;
+        let (id, length) = (self.last_set_id, field.location().2);
+        let attributes = vec![
+            SetAttribute::Table(TABLE.into()),
+            SetAttribute::Name(ANONYMOUS_SET.into()),
+            SetAttribute::Flags(SetFlags::Anonymous | SetFlags::Constant | SetFlags::Interval),
+            SetAttribute::KeyLen(length),
+            SetAttribute::Id(id),
+            SetAttribute::KeyType(if length == 4 { ADDRESS_TYPE } else { PORT_TYPE }),
+        ];
+        self.batch.push(NfTablesMessage::NewSet(SetMessage { attributes }), NLM_F_CREATE);
+
+        // An interval is two elements: its first value, and the value after its last unless that would overflow.
+        let mut bounds = Vec::new();
         for (first, last) in ranges {
-            // Ranges that touch become one.
-            if borders.pop_if(|(end, _)| end == first).is_none() {
-                borders.push((*first, 0));
+            // Adjacent ranges are merged.
+            if bounds.pop_if(|(end, _)| end == first).is_none() {
+                bounds.push((*first, SetElementFlags::empty()));
             }
             let end = last.checked_add(1).filter(|end| length == 4 || *end <= u16::MAX.into());
-            borders.extend(end.map(|end| (end, libc::NFT_SET_ELEM_INTERVAL_END)));
+            bounds.extend(end.map(|end| (end, SetElementFlags::IntervalEnd)));
         }
-        for borders in borders.chunks(ELEMENTS_PER_MESSAGE) {
-            let element =
-                |(key, flags): &(u32, i32)| Fields::default().data(1, &part.bytes(*key)).number(3, *flags);
-            let list = borders.iter().map(element).fold(Fields::default(), Fields::item);
-            let elements = of_table().text(2, ANONYMOUS_SET).number(4, id).nested(3, list);
-            self.batch.push(libc::NFT_MSG_NEWSETELEM, NLM_F_CREATE, elements);
+        let element = |&(key, flags): &(u32, SetElementFlags)| {
+            let key = SetElementAttribute::Key(DataAttribute::Value(field.encode(key)));
+            ListAttribute::Element(vec![key, SetElementAttribute::Flags(flags)])
+        };
+        for bounds in bounds.chunks(ELEMENTS_PER_MESSAGE) {
+            let attributes = vec![
+                SetElementList::Table(TABLE.into()),
+                SetElementList::Set(ANONYMOUS_SET.into()),
+                SetElementList::SetId(id),
+                SetElementList::Elements(bounds.iter().map(element).collect()),
+            ];
+            self.batch.push(NfTablesMessage::NewSetElement(SetElementMessage { attributes }), NLM_F_CREATE);
         }
         id
     }
 }
 
-/// Tests.
 impl Rule<'_> {
-    pub(super) fn carries(self, transport: Transport) -> Self {
+    pub(super) fn transport(self, transport: Transport) -> Self {
         let protocol = if transport == Transport::Tcp { libc::IPPROTO_TCP } else { libc::IPPROTO_UDP };
-        self.load("meta", libc::NFT_META_L4PROTO).compare(libc::NFT_CMP_EQ, &[protocol as u8])
+        self.with([load_meta(MetaKey::L4Proto), compare(Equal, &[protocol as u8])])
     }
 
-    pub(super) fn is(self, part: Part, value: impl Into<u32>) -> Self {
-        self.read(part.place()).compare(libc::NFT_CMP_EQ, &part.bytes(value.into()))
+    pub(super) fn equals(self, field: Field, value: impl Into<u32>) -> Self {
+        self.with([load_payload(field.location()), compare(Equal, &field.encode(value.into()))])
     }
 
-    pub(super) fn differs(self, part: Part, value: impl Into<u32>) -> Self {
-        self.read(part.place()).compare(libc::NFT_CMP_NEQ, &part.bytes(value.into()))
+    pub(super) fn not_equals(self, field: Field, value: impl Into<u32>) -> Self {
+        self.with([load_payload(field.location()), compare(NotEqual, &field.encode(value.into()))])
     }
 
-    /// The ranges are in order, and each is given by its first and last value.
-    pub(super) fn lies_in<T: Into<u32>>(self, part: Part, ranges: impl IntoIterator<Item = (T, T)>) -> Self {
+    /// `ranges` must be sorted, and each is inclusive: (first, last).
+    pub(super) fn in_ranges<T: Into<u32>>(
+        self,
+        field: Field,
+        ranges: impl IntoIterator<Item = (T, T)>,
+    ) -> Self {
         let ranges = Vec::from_iter(ranges.into_iter().map(|(first, last)| (first.into(), last.into())));
-        if let [(first, last)] = ranges[..] {
-            let range = Fields::default().number(1, NFT_REG_1).number(2, libc::NFT_RANGE_EQ);
-            return self
-                .read(part.place())
-                .step("range", range.data(3, &part.bytes(first)).data(4, &part.bytes(last)));
-        }
-        let set = Fields::default().text(1, ANONYMOUS_SET).number(4, self.table.add_set(part, &ranges));
-        self.read(part.place()).step("lookup", set.number(2, NFT_REG_1))
+        let condition = match ranges[..] {
+            [(first, last)] => in_range(field.encode(first), field.encode(last)),
+            _ => in_set(ANONYMOUS_SET, self.table.add_set(field, &ranges)),
+        };
+        self.with([load_payload(field.location()), condition])
     }
 
-    /// Of TCP.
-    pub(super) fn opens_nothing(self) -> Self {
-        let flags = (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
-        self.read(flags).mask(&[SYN | ACK]).compare(libc::NFT_CMP_NEQ, &[SYN])
+    /// Matches any TCP segment but a connection's initial SYN.
+    pub(super) fn not_syn(self) -> Self {
+        const SYN: u8 = 0x02;
+        const ACK: u8 = 0x10;
+        let tcp_flags = (libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
+        self.with([load_payload(tcp_flags), bitwise_and(&[SYN | ACK]), compare(NotEqual, &[SYN])])
     }
 
-    pub(super) fn in_known_flow(self) -> Self {
-        const ESTABLISHED_OR_RELATED: u32 = 0b110;
-        self.load("ct", libc::NFT_CT_STATE).has_any(ESTABLISHED_OR_RELATED)
+    pub(super) fn established_or_related(self) -> Self {
+        self.has_conntrack_bits(libc::NFT_CT_STATE, 0b110)
     }
 
-    pub(super) fn was_diverted(self) -> Self {
-        const DESTINATION_NAT: u32 = 1 << 5;
-        self.load("ct", libc::NFT_CT_STATUS).has_any(DESTINATION_NAT)
+    pub(super) fn has_dnat(self) -> Self {
+        const IPS_DST_NAT: u32 = 1 << 5;
+        self.has_conntrack_bits(libc::NFT_CT_STATUS, IPS_DST_NAT)
     }
 
-    pub(super) fn was_marked(self) -> Self {
-        self.load("meta", libc::NFT_META_MARK).compare(libc::NFT_CMP_EQ, &1_u32.to_ne_bytes())
+    pub(super) fn marked(self) -> Self {
+        self.with([load_meta(MetaKey::Mark), compare(Equal, &MARK)])
     }
 
-    pub(super) fn keeps_within(self, per_second: u32) -> Self {
-        self.limit(per_second, 0)
+    pub(super) fn within_rate(self, per_second: u32) -> Self {
+        self.with([limit(per_second, 0)])
     }
 
-    pub(super) fn exceeds(self, per_second: u32) -> Self {
-        self.limit(per_second, libc::NFT_LIMIT_F_INV)
+    pub(super) fn over_rate(self, per_second: u32) -> Self {
+        self.with([limit(per_second, libc::NFT_LIMIT_F_INV)])
     }
-}
 
-/// Deeds, and verdicts.
-impl Rule<'_> {
-    pub(super) fn untrack(self) -> Self {
-        self.step("notrack", Fields::default())
+    pub(super) fn notrack(self) -> Self {
+        self.with([notrack()])
     }
 
     pub(super) fn mark(self) -> Self {
-        let mark = Fields::default().number(2, libc::NFT_META_MARK).number(3, NFT_REG_1);
-        self.put(NFT_REG_1, &1_u32.to_ne_bytes()).step("meta", mark)
+        self.with([load_constant(Reg1, &MARK), set_meta(MetaKey::Mark)])
     }
 
-    /// At once: by default the kernel would gather entries for a second.
     pub(super) fn log(self, group: u16, prefix: &str) -> Self {
-        let log = Fields::default().bytes(1, &group.to_be_bytes()).text(2, prefix);
-        self.step("log", log.bytes(4, &1_u16.to_be_bytes()))
+        self.with([log(group, prefix)])
     }
 
-    /// TPROXY, which leaves the packet's address as it is.
-    pub(super) fn hand_to(self, address: Ipv4Addr, port: u16) -> Self {
-        let target =
-            Fields::default().number(1, libc::NFPROTO_IPV4).number(2, NFT_REG_1).number(3, NFT_REG_2);
-        self.put_target(address, port).step("tproxy", target)
+    /// Assigns the packet to a local socket, without changing its destination address.
+    pub(super) fn tproxy(self, address: Ipv4Addr, port: u16) -> Self {
+        self.load_target(address, port).with([tproxy()])
     }
 
-    pub(super) fn divert(self, address: Ipv4Addr, port: u16) {
-        let nat = Fields::default().number(1, libc::NFT_NAT_DNAT).number(2, libc::NFPROTO_IPV4);
-        self.put_target(address, port).step("nat", nat.number(3, NFT_REG_1).number(5, NFT_REG_2)).go_on();
+    pub(super) fn dnat(self, address: Ipv4Addr, port: u16) {
+        self.load_target(address, port).with([dnat()]).finish();
     }
 
-    pub(super) fn reset(self) {
-        self.step("reject", Fields::default().number(1, libc::NFT_REJECT_TCP_RST)).go_on();
+    pub(super) fn reject_with_reset(self) {
+        self.with([reject_with_reset()]).finish();
     }
 
-    pub(super) fn reject(self) {
-        const PORT_UNREACHABLE: u8 = 3;
-        let reject = Fields::default().number(1, libc::NFT_REJECT_ICMP_UNREACH).bytes(2, &[PORT_UNREACHABLE]);
-        self.step("reject", reject).go_on();
+    pub(super) fn reject_with_icmp(self) {
+        self.with([reject_with_icmp()]).finish();
     }
 
     pub(super) fn accept(self) {
-        self.decide(Fields::default().number(1, libc::NF_ACCEPT));
+        self.with([verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_ACCEPT as u32))])]).finish();
     }
 
-    pub(super) fn discard(self) {
-        self.decide(Fields::default().number(1, libc::NF_DROP));
+    pub(super) fn drop(self) {
+        self.with([verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_DROP as u32))])]).finish();
     }
 
     pub(super) fn jump(self, chain: &str) {
-        self.decide(Fields::default().number(1, libc::NFT_JUMP).text(2, chain));
+        let jump = vec![VerdictAttribute::Code(Verdict::Jump), VerdictAttribute::Chain(chain.into())];
+        self.with([verdict(jump)]).finish();
     }
 
-    pub(super) fn go_on(self) {
-        let rule = of_table().text(2, self.table.chain).nested(4, self.steps);
-        self.table.batch.push(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND, rule);
-    }
-}
-
-/// The kernel's own steps, which work on registers.
-impl Rule<'_> {
-    fn step(self, name: &str, fields: Fields) -> Self {
-        Self { steps: self.steps.item(Fields::default().text(1, name).nested(2, fields)), ..self }
+    /// Adds the rule as it is. If the rule has no verdict, a packet continues with the next rule.
+    pub(super) fn finish(self) {
+        let mut rule = self.table.rule_message();
+        rule.attributes.push(RuleAttribute::Expressions(self.expressions));
+        self.table.batch.push(NfTablesMessage::NewRule(rule), NLM_F_CREATE | NLM_F_APPEND);
     }
 
-    fn read(self, (header, offset, length): (i32, i32, i32)) -> Self {
-        let place = Fields::default().number(2, header).number(3, offset).number(4, length);
-        self.step("payload", place.number(1, NFT_REG_1))
+    fn has_conntrack_bits(self, key: i32, bits: u32) -> Self {
+        self.with([load_conntrack(key), bitwise_and(&bits.to_ne_bytes()), compare(NotEqual, &[0; 4])])
     }
 
-    fn load(self, source: &str, key: i32) -> Self {
-        self.step(source, Fields::default().number(1, NFT_REG_1).number(2, key))
+    fn load_target(self, address: Ipv4Addr, port: u16) -> Self {
+        self.with([load_constant(Reg1, &address.octets()), load_constant(Reg2, &port.to_be_bytes())])
     }
 
-    fn put(self, register: i32, value: &[u8]) -> Self {
-        self.step("immediate", Fields::default().number(1, register).data(2, value))
-    }
-
-    fn put_target(self, address: Ipv4Addr, port: u16) -> Self {
-        self.put(NFT_REG_1, &address.octets()).put(NFT_REG_2, &port.to_be_bytes())
-    }
-
-    fn compare(self, relation: i32, value: &[u8]) -> Self {
-        self.step("cmp", Fields::default().number(1, NFT_REG_1).number(2, relation).data(3, value))
-    }
-
-    fn mask(self, bits: &[u8]) -> Self {
-        let registers =
-            Fields::default().number(1, NFT_REG_1).number(2, NFT_REG_1).number(3, bits.len() as i32);
-        self.step("bitwise", registers.data(4, bits).data(5, &vec![0; bits.len()]))
-    }
-
-    fn has_any(self, bits: u32) -> Self {
-        self.mask(&bits.to_ne_bytes()).compare(libc::NFT_CMP_NEQ, &[0; 4])
-    }
-
-    fn limit(self, per_second: u32, flags: i32) -> Self {
-        let rate =
-            Fields::default().bytes(1, &u64::from(per_second).to_be_bytes()).bytes(2, &1_u64.to_be_bytes());
-        self.step("limit", rate.bytes(3, &per_second.to_be_bytes()).number(5, flags))
-    }
-
-    fn decide(self, verdict: Fields) {
-        let verdict = Fields::default().nested(2, verdict);
-        self.step("immediate", Fields::default().number(1, libc::NFT_REG_VERDICT).nested(2, verdict)).go_on();
+    fn with(mut self, expressions: impl IntoIterator<Item = Expressions>) -> Self {
+        self.expressions.extend(expressions.into_iter().map(ListAttribute::from));
+        self
     }
 }
 
-impl Part {
-    /// Its header, offset and length.
-    fn place(self) -> (i32, i32, i32) {
+impl Field {
+    /// The field's header, and its offset and length in bytes.
+    fn location(self) -> (i32, u32, u32) {
         match self {
             Self::Source => (libc::NFT_PAYLOAD_NETWORK_HEADER, 12, 4),
             Self::Destination => (libc::NFT_PAYLOAD_NETWORK_HEADER, 16, 4),
@@ -276,11 +273,7 @@ impl Part {
         }
     }
 
-    fn bytes(self, value: u32) -> Vec<u8> {
-        value.to_be_bytes()[4 - self.place().2 as usize..].into()
+    fn encode(self, value: u32) -> Vec<u8> {
+        value.to_be_bytes()[4 - self.location().2 as usize..].into()
     }
-}
-
-fn of_table() -> Fields {
-    Fields::default().text(1, NAME)
 }

@@ -1,4 +1,4 @@
-//! The kernel's log of what a slot's firewall has refused.
+//! Reads NFLOG, the kernel's log of the packets that a slot's firewall has dropped or rejected.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -11,19 +11,17 @@ use nix::sys::socket::{setsockopt, sockopt};
 use porthole_config::Port;
 use porthole_config::log::Protocol;
 use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, netlink};
+use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 
-use crate::sockets::socket;
-
-/// The longest IP header, and two ports.
+/// How much of each packet is logged: enough for the longest IP header and two ports.
 const COPIED_BYTES: u32 = 64;
-const QUEUED_BYTES: usize = 512 * 1024;
+const RECEIVE_BUFFER_BYTES: usize = 512 * 1024;
 const GROUPS: u16 = 16;
 
 pub struct Rejections {
-    /// It is netlink, which the runtime can wait on as on any socket of datagrams.
+    /// Really a netlink socket. Tokio has no type for netlink, but can wait on it as on any datagram socket.
     socket: UnixDatagram,
     lost_before: u32,
 }
@@ -36,16 +34,19 @@ pub struct Rejection {
     pub port: Option<Port>,
 }
 
+/// Why the firewall refused a packet.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ground {
+    /// No rule of the policy could allow its destination.
     Closed,
+    /// The guest exceeded its rate limit for new flows.
     Flood,
-    /// Its sender is not the guest's address.
+    /// Its source address is not the guest's.
     Forged,
 }
 
 impl Ground {
-    pub(crate) const ALL: [Self; 3] = [Self::Closed, Self::Flood, Self::Forged];
+    const ALL: [Self; 3] = [Self::Closed, Self::Flood, Self::Forged];
 
     pub(crate) fn prefix(self) -> &'static str {
         match self {
@@ -58,22 +59,23 @@ impl Ground {
 
 impl Rejections {
     pub(crate) fn new(socket: OwnedFd) -> io::Result<Self> {
-        Ok(Self { lost_before: drops(&socket)?, socket: UnixDatagram::from_std(socket.into())? })
+        Ok(Self { lost_before: drop_count(&socket)?, socket: UnixDatagram::from_std(socket.into())? })
     }
 
-    /// `None` for one that could not be read, and when the queue has overflowed.
+    /// Waits for the next log entry. Returns `None` if the entry cannot be parsed, or the socket's buffer has
+    /// overflowed.
     pub async fn next(&mut self) -> Option<Rejection> {
         let message = self.socket.async_io(Interest::READABLE, || receive(&self.socket)).await.ok()?;
         let NetlinkPayload::InnerMessage(NetfilterMessage {
-            inner: NetfilterMessageInner::ULog(ULogMessage::Packet(parts)),
+            inner: NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)),
             ..
         }) = message.payload
         else {
             return None;
         };
         let (mut ground, mut packet) = (None, &[][..]);
-        for part in &parts {
-            match part {
+        for attribute in &attributes {
+            match attribute {
                 PacketNla::Prefix(prefix) => {
                     ground =
                         Ground::ALL.into_iter().find(|ground| ground.prefix().as_bytes() == prefix.as_bytes())
@@ -96,30 +98,30 @@ impl Rejections {
         Some(Rejection { ground: ground?, protocol, address: header.destination_addr(), port })
     }
 
-    /// How many have found the queue full since the last call.
+    /// The number of entries that were dropped since the last call, because the socket's buffer was full.
     pub fn newly_lost(&mut self) -> u32 {
-        let lost = drops(&self.socket).unwrap_or(self.lost_before);
+        let lost = drop_count(&self.socket).unwrap_or(self.lost_before);
         lost.wrapping_sub(std::mem::replace(&mut self.lost_before, lost))
     }
 }
 
-/// Takes the first group that is free: after a restart of the host, the gateway still holds another.
-pub(crate) fn subscribe() -> io::Result<(OwnedFd, u16)> {
-    let socket = socket(AddressFamily::NETLINK, SocketType::RAW, Some(netlink::NETFILTER))?;
-    // Only the real root may go past the system's limit.
-    setsockopt(&socket, sockopt::RcvBufForce, &QUEUED_BYTES)
-        .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &QUEUED_BYTES))?;
+/// Binds a netfilter socket to the first free NFLOG group, and returns the group. Group 0 may be taken: after the host
+/// restarts, the gateway still holds the previous socket.
+pub(crate) fn subscribe(socket: &OwnedFd) -> io::Result<u16> {
+    // Only root in the initial user namespace may exceed the system's limit on buffer sizes.
+    setsockopt(socket, sockopt::RcvBufForce, &RECEIVE_BUFFER_BYTES)
+        .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &RECEIVE_BUFFER_BYTES))?;
     let mut failure = io::ErrorKind::AddrInUse.into();
     for group in 0..GROUPS {
         let settings = vec![ConfigCmd::Bind.into(), ConfigMode::new_packet(COPIED_BYTES).into()];
         let request = config_request(NetfilterProtoFamily::IPv4, group, settings);
         let mut bytes = vec![0; request.buffer_len()];
         request.serialize(&mut bytes);
-        // The kernel has answered by the time that this returns.
-        rustix::net::send(&socket, &bytes, SendFlags::empty())?;
-        match receive(&socket)?.payload {
+        // The kernel queues its reply before `send` returns, so the non-blocking read below finds it.
+        rustix::net::send(socket, &bytes, SendFlags::empty())?;
+        match receive(socket)?.payload {
             NetlinkPayload::Error(error) if error.code.is_some() => failure = error.to_io(),
-            _ => return Ok((socket, group)),
+            _ => return Ok(group),
         }
     }
     Err(failure)
@@ -132,7 +134,7 @@ fn receive(socket: impl AsFd) -> io::Result<NetlinkMessage<NetfilterMessage>> {
 }
 
 #[allow(unsafe_code)]
-fn drops(socket: &impl AsRawFd) -> io::Result<u32> {
+fn drop_count(socket: &impl AsRawFd) -> io::Result<u32> {
     let mut counters = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
     let mut length = size_of_val(&counters) as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, which is the size of `counters`.

@@ -1,4 +1,5 @@
-//! A guest's UDP: taken with the address that it was meant for, and answered in that address's name.
+//! Transparent UDP proxying: receives a guest's datagrams with their original destination, and sends replies with that
+//! destination as their source address.
 
 use std::io::{self, IoSliceMut};
 use std::net::SocketAddrV4;
@@ -13,16 +14,18 @@ use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
 const TIME_TO_LIVE: u8 = 64;
-/// What the link's 1,500 bytes hold after a header.
+/// The link's MTU of 1,500 bytes, less the IP header.
 const FRAGMENT_BYTES: usize = 1480;
 
+/// The gateway's two sockets for a guest's UDP traffic other than DNS.
 pub struct Datagrams {
     incoming: UdpSocket,
-    /// Raw, since an answer comes from any address and port. It can reach only the guest.
+    /// A raw socket, because a reply may need any source address and port. The socket can reach only the guest.
     outgoing: OwnedFd,
     next_id: AtomicU16,
 }
 
+/// The two endpoints of a UDP flow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Pair {
     pub guest: SocketAddrV4,
@@ -57,12 +60,13 @@ impl Datagrams {
         self.incoming.async_io(Interest::READABLE, read).await
     }
 
+    /// Sends `payload` to the guest as if from `target`, in IP fragments if it exceeds the MTU.
     pub fn answer(&self, Pair { guest, target }: Pair, payload: &[u8]) -> io::Result<()> {
-        let mut header = udp_over_ip(target, guest)?;
+        let mut header = ip_header(target, guest)?;
         let udp = UdpHeader::with_ipv4_checksum(target.port(), guest.port(), &header, payload)
             .map_err(io::Error::other)?;
         let whole = [&udp.to_bytes(), payload].concat();
-        // The kernel would replace a zero, in each fragment with another number.
+        // The id is never zero: the kernel would replace a zero with a different id in each fragment.
         header.identification = self.next_id.fetch_add(2, Ordering::Relaxed) | 1;
         header.dont_fragment = false;
         for (offset, fragment) in (0..).step_by(FRAGMENT_BYTES).zip(whole.chunks(FRAGMENT_BYTES)) {
@@ -73,11 +77,11 @@ impl Datagrams {
         Ok(())
     }
 
-    /// Tells the guest that nothing listens there, so that it does not wait for an answer.
+    /// Sends ICMP "port unreachable", so that the guest does not wait for a reply.
     pub fn refuse(&self, Pair { guest, target }: Pair) -> io::Result<()> {
         let udp =
             UdpHeader::without_ipv4_checksum(guest.port(), target.port(), 0).map_err(io::Error::other)?;
-        let quoted = [&udp_over_ip(guest, target)?.to_bytes()[..], &udp.to_bytes()].concat();
+        let quoted = [&ip_header(guest, target)?.to_bytes()[..], &udp.to_bytes()].concat();
         let mut packet = Vec::new();
         PacketBuilder::ipv4(target.ip().octets(), guest.ip().octets(), TIME_TO_LIVE)
             .icmpv4(Icmpv4Type::DestinationUnreachable(DestUnreachableHeader::Port))
@@ -86,13 +90,13 @@ impl Datagrams {
         self.send(guest, &packet)
     }
 
-    /// The kernel fills in the header's length and checksum.
+    /// Sends a whole IP packet. The kernel fills in the IP header's length and checksum.
     fn send(&self, guest: SocketAddrV4, packet: &[u8]) -> io::Result<()> {
         Ok(rustix::net::sendto(&self.outgoing, packet, SendFlags::empty(), &guest).map(drop)?)
     }
 }
 
-fn udp_over_ip(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Ipv4Header> {
+fn ip_header(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Ipv4Header> {
     Ipv4Header::new(UdpHeader::LEN_U16, TIME_TO_LIVE, IpNumber::UDP, from.ip().octets(), to.ip().octets())
         .map_err(io::Error::other)
 }
