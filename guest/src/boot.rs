@@ -1,4 +1,5 @@
-//! Takes a VM from its initramfs to its root disk.
+//! Boots a VM: loads kernel modules, switches from the initramfs to the root disk, and mounts the standard file
+//! systems.
 
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
@@ -13,7 +14,7 @@ use crate::network;
 
 const ROOT_DISK: &str = "/dev/vda";
 
-/// Kind, place and options.
+/// (type, mount point, options)
 const FILESYSTEMS: [(&str, &str, &std::ffi::CStr); 7] = [
     ("devtmpfs", "/dev", c""),
     ("devpts", "/dev/pts", c"ptmxmode=666"),
@@ -38,7 +39,8 @@ pub(crate) fn bring_up() -> io::Result<()> {
     network::configure().map_err(|error| io::Error::other(format!("cannot configure eth0: {error}")))
 }
 
-/// Has the file system fill a disk that has been made larger. One that cannot grow is usable all the same.
+/// Grows the root file system to fill its disk, which may have been enlarged. Errors are ignored, since the file system
+/// is usable at its old size.
 #[allow(unsafe_code)]
 fn grow_root() {
     const RESIZE: Opcode = opcode::write::<u64>(b'f', 16);
@@ -51,12 +53,12 @@ fn grow_root() {
     let _ = grow();
 }
 
-fn mount_filesystem((kind, place, options): (&str, &str, &std::ffi::CStr)) -> io::Result<()> {
-    fs::create_dir_all(place)?;
-    Ok(mount(kind, place, kind, MountFlags::NOSUID, options)?)
+fn mount_filesystem((kind, mount_point, options): (&str, &str, &std::ffi::CStr)) -> io::Result<()> {
+    fs::create_dir_all(mount_point)?;
+    Ok(mount(kind, mount_point, kind, MountFlags::NOSUID, options)?)
 }
 
-/// In the order of their names.
+/// Loads the initramfs's kernel modules, in the order of their file names.
 fn load_modules() -> io::Result<()> {
     let mut modules =
         fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;

@@ -1,4 +1,4 @@
-//! Starts programs and reaps them, and every orphan too, as process 1 must.
+//! Spawns the guest's programs, and reaps them and all orphans, as process 1 must.
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Write};
@@ -14,19 +14,20 @@ use porthole_helper_protocol::{BUNDLE_PATH, JAVA_STORE_PATH, Program};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
 use crate::freezer::FREEZER;
-use crate::trust;
+use crate::trust_store;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const GRACE: Duration = Duration::from_secs(2);
-/// For killed processes to finish the system calls that they are in.
+/// How long processes have to exit after SIGTERM.
+const TERM_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long to wait after SIGKILL, for processes to finish the system calls that they are in.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Children {
     home: String,
-    /// Where each child's exit status goes. Nothing is reaped while this is locked.
-    awaited: Mutex<HashMap<Pid, PipeWriter>>,
+    /// The pipe to which each child's exit status is written. Nothing is reaped while this is locked.
+    exit_pipes: Mutex<HashMap<Pid, PipeWriter>>,
     spawned: Condvar,
-    /// Changed only while `awaited` is locked, so that no program starts after the others have been signalled.
+    /// Changed only while `exit_pipes` is locked, so that no program starts after the others have been signalled.
     is_stopping: AtomicBool,
 }
 
@@ -34,7 +35,7 @@ impl Children {
     pub(crate) fn start_reaping(home: String) -> Arc<Self> {
         let children = Arc::new(Self {
             home,
-            awaited: Mutex::default(),
+            exit_pipes: Mutex::default(),
             spawned: Condvar::new(),
             is_stopping: false.into(),
         });
@@ -47,58 +48,58 @@ impl Children {
         Path::new(&self.home)
     }
 
-    /// Starts a program in a session of its own. The pipe yields its exit status, one byte.
+    /// Starts a program in a new session. The returned pipe yields its exit status, as one byte.
     #[allow(unsafe_code)]
     pub(crate) fn spawn(
         &self,
         program: &Program,
-        connect: impl FnOnce(&mut Command) -> &mut Command,
+        set_stdio: impl FnOnce(&mut Command) -> &mut Command,
     ) -> io::Result<(Child, PipeReader)> {
         let (name, arguments) = program.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(name);
         command.args(arguments).current_dir(&self.home).env_clear();
-        let lead = || {
+        let start_session = || {
             rustix::process::setsid()?;
-            // It fails unless the input is a terminal.
+            // This fails harmlessly if standard input is not a terminal.
             let _ = rustix::process::ioctl_tiocsctty(rustix::stdio::stdin());
             Ok(())
         };
-        // SAFETY: between fork and exec, `lead` only makes system calls.
-        unsafe { command.pre_exec(lead) };
+        // SAFETY: between fork and exec, the closure only makes system calls.
+        unsafe { command.pre_exec(start_session) };
         command.envs([("PATH", PATH), ("HOME", &self.home), ("LANG", "C.UTF-8")]);
-        command.envs(trust::VARIABLES.map(|variable| (variable, BUNDLE_PATH))).envs(&program.env);
+        command.envs(trust_store::VARIABLES.map(|variable| (variable, BUNDLE_PATH))).envs(&program.env);
         for (variable, default) in [
             ("JAVA_TOOL_OPTIONS", &*format!("-Djavax.net.ssl.trustStore={JAVA_STORE_PATH}")),
             // Over HTTP/2, git with libcurl 7.88 corrupts some large pushes.
             ("GIT_CONFIG_PARAMETERS", "'http.version=HTTP/1.1'"),
         ] {
-            // The sandbox's own options come last, and so win.
+            // The sandbox's own options come last, so they override the default.
             let own = program.env.get(variable).map(|options| format!(" {options}")).unwrap_or_default();
             command.env(variable, format!("{default}{own}"));
         }
 
-        let (exit, report) = io::pipe()?;
+        let (exit, exit_writer) = io::pipe()?;
         let _thawed = FREEZER.while_thawed();
-        let mut awaited = self.lock();
+        let mut exit_pipes = self.lock();
         if self.is_stopping.load(Ordering::Relaxed) {
             return Err(io::Error::other(format!("cannot run {name:?}: the sandbox is stopping")));
         }
-        let child = connect(&mut command)
+        let child = set_stdio(&mut command)
             .spawn()
             .map_err(|error| io::Error::new(error.kind(), format!("cannot run {name:?}: {error}")))?;
-        awaited.insert(Pid::from_child(&child), report);
+        exit_pipes.insert(Pid::from_child(&child), exit_writer);
         self.spawned.notify_one();
         Ok((child, exit))
     }
 
-    /// Ends every other process, and starts no more. One that ran on could report a write that comes too
-    /// late for the last flush.
-    pub(crate) fn end_all(&self) {
-        let awaited = self.lock();
+    /// Terminates every other process, and refuses to spawn more. A surviving process could acknowledge a write that
+    /// comes after the final flush of the disk, and is lost.
+    pub(crate) fn terminate_all(&self) {
+        let exit_pipes = self.lock();
         self.is_stopping.store(true, Ordering::Relaxed);
-        drop(awaited);
-        for (signal, timeout) in [(Signal::TERM, GRACE), (Signal::KILL, KILL_TIMEOUT)] {
-            // To the kernel, "group 1" means every process but this one.
+        drop(exit_pipes);
+        for (signal, timeout) in [(Signal::TERM, TERM_TIMEOUT), (Signal::KILL, KILL_TIMEOUT)] {
+            // This is `kill(-1)`, which signals every process but the caller.
             let _ = rustix::process::kill_process_group(Pid::INIT, signal);
             let deadline = Instant::now() + timeout;
             while has_children() && Instant::now() < deadline {
@@ -109,21 +110,22 @@ impl Children {
 
     fn reap(&self) {
         loop {
-            // Only looks: `Command::spawn` reaps a child that failed to start, under the lock.
+            // Waits without reaping, because `Command::spawn` must itself reap a child that failed to start, while the
+            // lock is held.
             let _ = rustix::process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
-            let mut awaited = self.lock();
+            let mut exit_pipes = self.lock();
             while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
                 let status = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-                if let Some(mut report) = awaited.remove(&pid) {
-                    let _ = report.write_all(&[status.map_or(u8::MAX, |status| status as u8)]);
+                if let Some(mut exit_writer) = exit_pipes.remove(&pid) {
+                    let _ = exit_writer.write_all(&[status.map_or(u8::MAX, |status| status as u8)]);
                 }
             }
-            drop(self.spawned.wait_while(awaited, |_| !has_children()));
+            drop(self.spawned.wait_while(exit_pipes, |_| !has_children()));
         }
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<Pid, PipeWriter>> {
-        self.awaited.lock().unwrap_or_else(PoisonError::into_inner)
+        self.exit_pipes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

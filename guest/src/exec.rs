@@ -1,4 +1,4 @@
-//! Runs one program for the host, and streams its input, output and exit status.
+//! Runs one job for `exec` or SSH, and streams its input, output and exit status over the host's connection.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -12,16 +12,17 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal};
 
 use crate::children::Children;
+use crate::frames::{reply, send};
 use crate::{sftp, terminal};
 
-/// What a terminal can hold of a program's last output.
+/// An upper bound on the output that a pseudo-terminal can still hold when its program exits.
 const TERMINAL_BUFFER: usize = 128 * 1024;
 
-/// A pipe that is still open, and the frame that carries what comes out of it.
+/// An open output of the program, and the constructor of the frames that carry its data.
 type Output = (File, fn(Vec<u8>) -> Frame);
 
-/// The helper's ends of a program's streams.
-struct Ends {
+/// The helper's ends of a program's standard streams.
+struct Pipes {
     input: File,
     outputs: Vec<Output>,
 }
@@ -32,32 +33,32 @@ pub(crate) fn serve(
     env: BTreeMap<String, String>,
     children: &Children,
 ) -> io::Result<()> {
-    crate::reply(host, Reply::Done)?;
+    reply(host, Reply::Done)?;
     let has_terminal = job.terminal.is_some();
-    let spawned = streams(job.terminal.as_ref()).and_then(|(ends, [stdin, stdout, stderr])| {
+    let spawned = open_streams(job.terminal.as_ref()).and_then(|(pipes, [stdin, stdout, stderr])| {
         let program = program_of(job, env);
-        Ok((ends, children.spawn(&program, |command| command.stdin(stdin).stdout(stdout).stderr(stderr))?))
+        Ok((pipes, children.spawn(&program, |command| command.stdin(stdin).stdout(stdout).stderr(stderr))?))
     });
-    let (Ends { input, mut outputs }, (child, exit)) = match spawned {
+    let (Pipes { input, mut outputs }, (child, exit)) = match spawned {
         Ok(running) => running,
         Err(error) => {
             send(host, &Frame::Stderr(format!("porthole: {error}\n").into()))?;
             send(host, &Frame::Exit(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }))?;
-            // Closing with input unread would reset the connection, and lose what was just sent.
+            // Closing with unread input would reset the connection, and the host would lose the frames above.
             return io::copy(&mut &*host, &mut io::sink()).map(drop);
         }
     };
 
     let from_host = host.try_clone()?;
     let outcome = thread::Builder::new()
-        .spawn(move || feed(from_host, input, has_terminal))
-        .and_then(|_| stream(host, &mut outputs, exit, has_terminal));
+        .spawn(move || forward_input(from_host, input, has_terminal))
+        .and_then(|_| forward_output(host, &mut outputs, exit, has_terminal));
     if outcome.is_err() {
         let signal = if has_terminal { Signal::HUP } else { Signal::KILL };
         let _ = rustix::process::kill_process_group(Pid::from_child(&child), signal);
     }
     let _ = host.shutdown(Shutdown::Write);
-    // What the program left running in the background must not die of a closed pipe.
+    // Keep reading the pipes, so that processes left in the background do not die of SIGPIPE.
     for (mut pipe, _) in outputs.into_iter().filter(|_| !has_terminal) {
         thread::Builder::new().spawn(move || io::copy(&mut pipe, &mut io::sink()))?;
     }
@@ -83,21 +84,21 @@ fn program_of(Job { task, terminal }: Job, mut env: BTreeMap<String, String>) ->
     Program { command, env }
 }
 
-/// The helper's ends, and the program's three.
-fn streams(terminal: Option<&Terminal>) -> io::Result<(Ends, [OwnedFd; 3])> {
+/// Opens a pseudo-terminal or three pipes. Returns the helper's ends, and the program's stdin, stdout and stderr.
+fn open_streams(terminal: Option<&Terminal>) -> io::Result<(Pipes, [OwnedFd; 3])> {
     if let Some(terminal) = terminal {
-        let (ours, theirs) = terminal::open(terminal.size)?;
-        let ends = Ends { input: ours.try_clone()?, outputs: vec![(ours, Frame::Stdout)] };
-        return Ok((ends, [theirs.try_clone()?.into(), theirs.try_clone()?.into(), theirs.into()]));
+        let (master, slave) = terminal::open(terminal.size)?;
+        let pipes = Pipes { input: master.try_clone()?, outputs: vec![(master, Frame::Stdout)] };
+        return Ok((pipes, [slave.try_clone()?.into(), slave.try_clone()?.into(), slave.into()]));
     }
     let pipe = || io::pipe().map(|(reader, writer)| (OwnedFd::from(reader), OwnedFd::from(writer)));
     let ((stdin, input), (output, stdout), (errors, stderr)) = (pipe()?, pipe()?, pipe()?);
     let outputs: Vec<Output> = vec![(output.into(), Frame::Stdout), (errors.into(), Frame::Stderr)];
-    Ok((Ends { input: input.into(), outputs }, [stdin, stdout, stderr]))
+    Ok((Pipes { input: input.into(), outputs }, [stdin, stdout, stderr]))
 }
 
-/// A terminal's input has no end.
-fn feed(mut host: TcpStream, input: File, has_terminal: bool) {
+/// Forwards the host's input and window sizes to the program. End of file closes a pipe, but never a terminal.
+fn forward_input(mut host: TcpStream, input: File, has_terminal: bool) {
     let mut input = Some(input);
     loop {
         match Frame::read(&mut host, MAX_TO_GUEST) {
@@ -111,8 +112,9 @@ fn feed(mut host: TcpStream, input: File, has_terminal: bool) {
     }
 }
 
-/// Ends with the program, not with its pipes, which a process in the background may hold for ever.
-fn stream(
+/// Forwards the program's output, and then its exit status. This ends when the program exits and not when its pipes
+/// close, since a background process may hold them open for ever.
+fn forward_output(
     host: &TcpStream,
     outputs: &mut Vec<Output>,
     mut exit: PipeReader,
@@ -126,10 +128,10 @@ fn stream(
             Some(0) => return Err(io::ErrorKind::ConnectionAborted.into()),
             Some(1) => break,
             Some(ready) => {
-                if pass(host, &mut outputs[ready - 2])? == 0 {
+                if forward_chunk(host, &mut outputs[ready - 2])? == 0 {
                     outputs.remove(ready - 2);
                 } else {
-                    // Takes turns, so that a flood on one stream does not starve the other.
+                    // Round robin, so that a flood on one stream does not starve the other.
                     outputs.rotate_left(1);
                 }
             }
@@ -137,11 +139,12 @@ fn stream(
         }
     }
     for output in outputs {
-        // A terminal does not count what is still on its way through the kernel.
+        // Send what the program wrote before it exited. `FIONREAD` on a terminal misses data that is still in the
+        // kernel's buffers, so a fixed bound is used there.
         let mut waiting =
             if has_terminal { TERMINAL_BUFFER } else { rustix::io::ioctl_fionread(&output.0)? as usize };
         while waiting > 0 && is_readable(&output.0) {
-            waiting = match pass(host, output)? {
+            waiting = match forward_chunk(host, output)? {
                 0 => 0,
                 length => waiting.saturating_sub(length),
             };
@@ -156,17 +159,13 @@ fn is_readable(pipe: &File) -> bool {
     rustix::event::poll(&mut [PollFd::new(pipe, PollFlags::IN)], Some(&Default::default())) == Ok(1)
 }
 
-fn pass(host: &TcpStream, (pipe, frame): &mut Output) -> io::Result<usize> {
+fn forward_chunk(host: &TcpStream, (pipe, frame): &mut Output) -> io::Result<usize> {
     let mut bytes = vec![0; MAX_FROM_GUEST];
-    // A terminal that nobody has open any more gives an error, where a pipe gives its end.
+    // When its other end is closed, a terminal returns an error where a pipe returns end of file.
     let length = pipe.read(&mut bytes).unwrap_or(0);
     bytes.truncate(length);
     if length > 0 {
         send(host, &frame(bytes))?;
     }
     Ok(length)
-}
-
-fn send(mut host: &TcpStream, frame: &Frame) -> io::Result<()> {
-    host.write_all(&frame.encode())
 }

@@ -12,9 +12,10 @@ use std::{fs, io, thread};
 
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 
-/// The root cgroup cannot be frozen, so its programs are moved into this one.
+/// The root cgroup cannot be frozen, so its programs are moved into this child cgroup.
 const PROGRAMS: &str = "porthole";
-/// A process that is blocked in the kernel does not count as frozen, but it freezes before it runs again.
+/// How long to wait for all processes to freeze. Going on after that is safe: a process that is blocked in the kernel
+/// is not reported as frozen, but freezes before it returns to user space.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
 const SETTLE_POLL: Duration = Duration::from_micros(500);
 
@@ -29,15 +30,16 @@ pub(crate) struct Freezer {
 }
 
 struct State {
-    /// A mount of the hierarchy that is attached nowhere, so that it is not in the guest's way.
+    /// A detached mount of the cgroup hierarchy, which cannot conflict with the guest's own mounts.
     mount: Option<OwnedFd>,
-    /// The cgroups that the helper has frozen. Those that the guest has frozen stay so.
+    /// The cgroups that the helper has frozen. Cgroups that the guest itself has frozen are not listed, and so are
+    /// never thawed.
     frozen: Vec<PathBuf>,
-    /// Counts the freezes.
+    /// Incremented by each freeze.
     generation: u64,
 }
 
-/// Thaws the programs when it is dropped, unless they have been frozen again since.
+/// Thaws the programs when dropped, unless a later freeze has superseded this freeze.
 pub(crate) struct Frozen<'a> {
     freezer: &'a Freezer,
     generation: u64,
@@ -58,7 +60,8 @@ impl Freezer {
         self.thaw_locked(self.lock());
     }
 
-    /// Waits for a freeze to end, and holds off the next. The helper's new children would escape a freeze.
+    /// Waits until nothing is frozen, and blocks freezes until the result is dropped. Hold it while spawning: a new
+    /// child starts in the helper's cgroup, and would escape a freeze.
     pub(crate) fn while_thawed(&self) -> impl Sized {
         self.thawed.wait_while(self.lock(), |state| !state.frozen.is_empty())
     }
@@ -76,7 +79,7 @@ impl Freezer {
 }
 
 impl Frozen<'_> {
-    pub(crate) fn is_in_force(&self) -> bool {
+    pub(crate) fn is_active(&self) -> bool {
         let state = self.freezer.lock();
         state.generation == self.generation && !state.frozen.is_empty()
     }
@@ -96,7 +99,7 @@ impl State {
         let mount = self.mount.take().map_or_else(mount_hierarchy, Ok)?;
         let root = PathBuf::from(format!("/proc/self/fd/{}", self.mount.insert(mount).as_raw_fd()));
         fs::create_dir_all(root.join(PROGRAMS))?;
-        // Moving processes is the slow part, and they run on meanwhile.
+        // Move the processes before freezing, so that they keep running during this slow step.
         let mut seen = HashSet::new();
         move_programs(&root, &mut seen)?;
         for entry in fs::read_dir(&root)? {
@@ -106,7 +109,7 @@ impl State {
                 self.frozen.push(cgroup);
             }
         }
-        // These were forked before their parents had been moved.
+        // Also move the children that were forked before their parents had been moved.
         let deadline = Instant::now() + SETTLE_TIMEOUT;
         while move_programs(&root, &mut seen)? && Instant::now() < deadline {}
 
@@ -126,7 +129,7 @@ fn mount_hierarchy() -> io::Result<OwnedFd> {
     Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
-/// Returns whether there were any that had not been `seen`.
+/// Moves the root cgroup's programs that are not in `seen` to the `PROGRAMS` cgroup. Returns whether any were moved.
 fn move_programs(root: &Path, seen: &mut HashSet<String>) -> io::Result<bool> {
     let mut has_moved = false;
     for pid in fs::read_to_string(root.join("cgroup.procs"))?
@@ -142,7 +145,8 @@ fn move_programs(root: &Path, seen: &mut HashSet<String>) -> io::Result<bool> {
     Ok(has_moved)
 }
 
-/// A kernel thread has no executable. Nor has a process whose first thread has ended, but that has others.
+/// Whether `pid` is a user process other than the helper. A kernel thread has no `exe` link. A process whose main
+/// thread has exited has none either, but is recognised by its other threads.
 fn is_program(pid: &str) -> bool {
     let has_threads = || fs::metadata(format!("/proc/{pid}/task")).is_ok_and(|tasks| tasks.nlink() > 3);
     pid != "1" && (fs::read_link(format!("/proc/{pid}/exe")).is_ok() || has_threads())

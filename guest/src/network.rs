@@ -1,29 +1,29 @@
-//! Puts a VM on its link, without needing any tool in the image.
+//! Configures a VM's address and default route by ioctl, so that the image needs no network tools.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 
-// The same as in `porthole_config::link`, which is too large a crate to put into every guest.
+// Copied from `porthole_config::link`, because that crate is too large to link into every guest.
 pub(crate) const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
 pub(crate) const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
 const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 252);
 
 pub(crate) fn configure() -> io::Result<()> {
-    // With no IPv6 on the link, clients fall back to IPv4 at once. Loopback keeps it.
+    // With IPv6 disabled on the link, clients fall back to IPv4 at once. Loopback keeps IPv6.
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-    for (change, address) in [(libc::SIOCSIFADDR, GUEST), (libc::SIOCSIFNETMASK, NETMASK)] {
-        let mut request = about("eth0");
+    for (command, address) in [(libc::SIOCSIFADDR, GUEST), (libc::SIOCSIFNETMASK, NETMASK)] {
+        let mut request = ifreq_for("eth0");
         request.ifr_ifru.ifru_addr = sockaddr(address);
-        // SAFETY: both changes take an `ifreq`.
-        unsafe { ioctl(&socket, change, &mut request) }?;
+        // SAFETY: both commands take an `ifreq`.
+        unsafe { ioctl(&socket, command, &mut request) }?;
     }
     for device in ["lo", "eth0"] {
-        let mut request = about(device);
+        let mut request = ifreq_for(device);
         request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
-        // SAFETY: this change takes an `ifreq`.
+        // SAFETY: this command takes an `ifreq`.
         unsafe { ioctl(&socket, libc::SIOCSIFFLAGS, &mut request) }?;
     }
 
@@ -33,11 +33,11 @@ pub(crate) fn configure() -> io::Result<()> {
     route.rt_genmask = sockaddr(Ipv4Addr::UNSPECIFIED);
     route.rt_gateway = sockaddr(GATEWAY);
     route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
-    // SAFETY: this change takes an `rtentry`.
+    // SAFETY: this command takes an `rtentry`.
     unsafe { ioctl(&socket, libc::SIOCADDRT, &mut route) }
 }
 
-fn about(device: &str) -> libc::ifreq {
+fn ifreq_for(device: &str) -> libc::ifreq {
     // SAFETY: `ifreq` is plain data, for which all zeroes is a value.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     for (slot, byte) in request.ifr_name.iter_mut().zip(device.bytes()) {
@@ -55,9 +55,9 @@ fn sockaddr(address: Ipv4Addr) -> libc::sockaddr {
 
 /// # Safety
 ///
-/// `T` must be the type that `change` takes.
-unsafe fn ioctl<T>(socket: &UdpSocket, change: libc::Ioctl, argument: &mut T) -> io::Result<()> {
-    // SAFETY: the caller vouches for the type, and the reference outlives the call.
-    let status = unsafe { libc::ioctl(socket.as_raw_fd(), change, std::ptr::from_mut(argument)) };
+/// `T` must be the argument type of `command`.
+unsafe fn ioctl<T>(socket: &UdpSocket, command: libc::Ioctl, argument: &mut T) -> io::Result<()> {
+    // SAFETY: the caller guarantees the type, and the reference outlives the call.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), command, std::ptr::from_mut(argument)) };
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

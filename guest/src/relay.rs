@@ -1,4 +1,5 @@
-//! Reaches servers that listen only on the guest's loopback.
+//! Relays the host's connections to servers that listen only on the guest's loopback, and lists the guest's listening
+//! ports.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream};
@@ -6,19 +7,23 @@ use std::{fs, io, thread};
 
 use porthole_helper_protocol::{MAX_LISTED_PORTS, PORT, Reply};
 
+use crate::frames::reply;
+
 pub(crate) fn serve(host: &TcpStream, port: u16) -> io::Result<()> {
     let loopback: [SocketAddr; 2] = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
-    // A port that is free may be picked as the source, and the socket then connects to itself.
-    let is_other = |server: &TcpStream| server.local_addr().ok() != server.peer_addr().ok();
-    let Some(server) = loopback.iter().filter_map(|address| TcpStream::connect(address).ok()).find(is_other)
+    // TCP self-connect: if nothing listens, the kernel may pick the same port as the source and connect the socket to
+    // itself.
+    let is_not_self_connected = |server: &TcpStream| server.local_addr().ok() != server.peer_addr().ok();
+    let Some(server) =
+        loopback.iter().filter_map(|address| TcpStream::connect(address).ok()).find(is_not_self_connected)
     else {
-        return crate::reply(host, Reply::Refused);
+        return reply(host, Reply::Refused);
     };
     server.set_nodelay(true)?;
-    crate::reply(host, Reply::Done)?;
+    reply(host, Reply::Done)?;
     thread::scope(|scope| {
-        thread::Builder::new().spawn_scoped(scope, || pass(host, &server))?;
-        pass(&server, host);
+        thread::Builder::new().spawn_scoped(scope, || copy(host, &server))?;
+        copy(&server, host);
         Ok(())
     })
 }
@@ -35,11 +40,11 @@ pub(crate) fn listening() -> Reply {
     Reply::Listening(ports.into_iter().take(MAX_LISTED_PORTS).collect())
 }
 
-fn pass(mut from: &TcpStream, mut to: &TcpStream) {
+fn copy(mut from: &TcpStream, mut to: &TcpStream) {
     if io::copy(&mut from, &mut to).is_ok() {
         let _ = to.shutdown(Shutdown::Write);
     } else {
-        // Ends the other direction too.
+        // On an error, end the other direction too.
         let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
     }
 }

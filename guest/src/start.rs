@@ -1,4 +1,4 @@
-//! Furnishes a guest that has just booted, and launches its command.
+//! Sets up a guest that has just booted, and launches the sandbox's command.
 
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
@@ -12,24 +12,24 @@ use rustix::time::{ClockId, Timespec};
 
 use crate::children::Children;
 use crate::network::GATEWAY;
-use crate::trust;
+use crate::trust_store;
 
-const OLDER_LOG: &str = "/run/porthole/command.log.1";
+const ROTATED_LOG: &str = "/run/porthole/command.log.1";
 const LOG_SIZE: u64 = 1 << 20;
 
-pub(crate) fn furnish(hostname: &str, trust: &Trust, unix_millis: u64, home: &Path) -> io::Result<()> {
-    trust::install(trust)?;
-    // Outside a VM, the driver has seen to the rest, and the clock is the host's.
+pub(crate) fn set_up(hostname: &str, trust: &Trust, unix_millis: u64, home: &Path) -> io::Result<()> {
+    trust_store::install(trust)?;
+    // The helper is root only in a VM. For other guests the driver has set up the rest, and the clock is the host's.
     if rustix::process::getuid().is_root() {
         set_clock(unix_millis)?;
         fs::create_dir_all("/etc")?;
         replace("/etc/resolv.conf", &format!("nameserver {GATEWAY}\n"))?;
         replace("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
-        rename(hostname)?;
-        trust.gateway_root.iter().for_each(trust::add_to_system);
+        set_hostname(hostname)?;
+        trust.gateway_root.iter().for_each(trust_store::add_to_system);
     }
-    // A home that is full or read-only can do without.
-    let _ = trust.gateway_root.as_ref().map(|root| trust::add_to_home(root, home));
+    // The guest must still start if its home folder is full or read-only.
+    let _ = trust.gateway_root.as_ref().map(|root| trust_store::add_to_home(root, home));
     Ok(())
 }
 
@@ -38,10 +38,10 @@ pub(crate) fn set_clock(unix_millis: u64) -> io::Result<()> {
     Ok(rustix::time::clock_settime(ClockId::Realtime, now)?)
 }
 
-/// A former name still leads to loopback, since programs that are running may have kept it.
-pub(crate) fn rename(hostname: &str) -> io::Result<()> {
+/// Sets the host name, and adds it to /etc/hosts. Earlier names stay there, since running programs may still use them.
+pub(crate) fn set_hostname(hostname: &str) -> io::Result<()> {
     rustix::system::sethostname(hostname.as_bytes())?;
-    // A guest whose disk is full or read-only can do without.
+    // The guest must still run if its disk is full or read-only.
     let _ = File::options()
         .append(true)
         .open("/etc/hosts")
@@ -49,7 +49,7 @@ pub(crate) fn rename(hostname: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// An image may have a link here that leads nowhere.
+/// Removes the file first, because in some images it is a dangling symbolic link.
 fn replace(path: &str, contents: &str) -> io::Result<()> {
     let _ = fs::remove_file(path);
     fs::write(path, contents)
@@ -62,12 +62,13 @@ pub(crate) fn launch(program: &Program, children: &Children) -> io::Result<()> {
     let log = File::create(LOG)?;
     let (output, stdout) = io::pipe()?;
     let stderr = stdout.try_clone()?;
-    // Held open for as long as the command runs: some dev servers quit when their input ends.
+    // Standard input is a pipe that stays open while the command runs, because some development servers quit at end of
+    // input.
     let (child, mut exit) =
         children.spawn(program, |command| command.stdin(Stdio::piped()).stdout(stdout).stderr(stderr))?;
     thread::Builder::new().spawn(move || {
-        // A command must not die or block because its log is gone or full.
-        if keep_log(&output, log).is_err() {
+        // If the log cannot be written, keep reading, so that the command neither blocks nor dies of SIGPIPE.
+        if write_log(&output, log).is_err() {
             let _ = io::copy(&mut &output, &mut io::sink());
         }
         let mut status = [0];
@@ -80,7 +81,8 @@ pub(crate) fn launch(program: &Program, children: &Children) -> io::Result<()> {
     Ok(())
 }
 
-fn keep_log(output: &PipeReader, mut log: File) -> io::Result<()> {
+/// Copies the command's output to the log, and rotates the log each `LOG_SIZE` bytes.
+fn write_log(output: &PipeReader, mut log: File) -> io::Result<()> {
     let mut chunk = [0; 8192];
     loop {
         let mut part = output.take(LOG_SIZE);
@@ -90,7 +92,7 @@ fn keep_log(output: &PipeReader, mut log: File) -> io::Result<()> {
                 length => log.write_all(&chunk[..length])?,
             }
         }
-        fs::rename(LOG, OLDER_LOG)?;
+        fs::rename(LOG, ROTATED_LOG)?;
         log = File::create(LOG)?;
     }
 }

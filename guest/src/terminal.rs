@@ -1,4 +1,4 @@
-//! Pseudo-terminals, and the shell that a login runs in one.
+//! Pseudo-terminals, and the lookup of the user's login shell.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,17 +7,17 @@ use porthole_helper_protocol::WindowSize;
 use rustix::pty::OpenptFlags;
 use rustix::termios::{InputModes, OptionalActions, Winsize};
 
-/// The helper's end, and the program's.
+/// Opens a pseudo-terminal. Returns the master, for the helper, and the slave, for the program.
 pub(crate) fn open(size: WindowSize) -> io::Result<(File, File)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let ours = File::from(rustix::pty::openpt(flags)?);
-    rustix::pty::unlockpt(&ours)?;
-    let theirs = File::from(rustix::pty::ioctl_tiocgptpeer(&ours, flags)?);
-    let mut modes = rustix::termios::tcgetattr(&theirs)?;
+    let master = File::from(rustix::pty::openpt(flags)?);
+    rustix::pty::unlockpt(&master)?;
+    let slave = File::from(rustix::pty::ioctl_tiocgptpeer(&master, flags)?);
+    let mut modes = rustix::termios::tcgetattr(&slave)?;
     modes.input_modes |= InputModes::IUTF8;
-    rustix::termios::tcsetattr(&theirs, OptionalActions::Now, &modes)?;
-    resize(&ours, size);
-    Ok((ours, theirs))
+    rustix::termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
+    resize(&master, size);
+    Ok((master, slave))
 }
 
 pub(crate) fn resize(terminal: &File, WindowSize { columns, rows }: WindowSize) {
@@ -27,7 +27,7 @@ pub(crate) fn resize(terminal: &File, WindowSize { columns, rows }: WindowSize) 
     );
 }
 
-/// This user's name and shell.
+/// The current user's name and shell from /etc/passwd, or else root and /bin/sh.
 pub(crate) fn account() -> (String, String) {
     let (uid, accounts) = (rustix::process::getuid().as_raw().to_string(), fs::read_to_string("/etc/passwd"));
     let found = accounts.iter().flat_map(|accounts| accounts.lines()).find_map(|line| {

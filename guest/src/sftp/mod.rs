@@ -1,4 +1,4 @@
-//! A server of SFTP's version 3 on the standard streams, so that `scp` and `sftp` need nothing in the image.
+//! An SFTP version 3 server on the standard streams, so that `scp` and `sftp` need nothing installed in the image.
 
 mod packet;
 
@@ -14,11 +14,12 @@ use rustix::fs::{AtFlags, CWD, RenameFlags, Timespec, Timestamps};
 
 use self::packet::{Attributes, Fields, Packet};
 
+/// The command-line argument that makes the helper run this server.
 pub(crate) const ARGUMENT: &str = "sftp";
 
 const MAX_PACKET: usize = 1 << 20;
 const MAX_READ: u32 = 255 * 1024;
-const ENTRIES_AT_ONCE: usize = 100;
+const ENTRIES_PER_RESPONSE: usize = 100;
 const EXTENSIONS: [(&str, &str); 4] = [
     ("posix-rename@openssh.com", "1"),
     ("hardlink@openssh.com", "1"),
@@ -26,7 +27,7 @@ const EXTENSIONS: [(&str, &str); 4] = [
     ("statvfs@openssh.com", "2"),
 ];
 
-/// The kinds of packet.
+/// SFTP's packet types (`SSH_FXP_*`).
 mod kind {
     pub(super) const INIT: u8 = 1;
     pub(super) const VERSION: u8 = 2;
@@ -58,7 +59,7 @@ mod kind {
 }
 
 pub(crate) fn serve() -> io::Result<()> {
-    // The standard library's own handle would split the output at each newline.
+    // Write to the descriptor directly, because `io::Stdout` is line-buffered and would split packets at newlines.
     let (mut input, mut output) =
         (io::stdin().lock(), File::from(io::stdout().as_fd().try_clone_to_owned()?));
     let (mut server, mut length) = (Server::default(), [0; 4]);
@@ -68,8 +69,8 @@ pub(crate) fn serve() -> io::Result<()> {
         input.read_exact(&mut request)?;
         let mut fields = Fields(&request);
         let (kind, id) = (fields.u8()?, fields.u32()?);
-        let answer = server.answer(kind, id, fields).unwrap_or_else(|error| status(id, Err(error)));
-        output.write_all(&answer.finish())?;
+        let response = server.handle(kind, id, fields).unwrap_or_else(|error| status(id, Err(error)));
+        output.write_all(&response.finish())?;
     }
     Ok(())
 }
@@ -77,7 +78,7 @@ pub(crate) fn serve() -> io::Result<()> {
 #[derive(Default)]
 struct Server {
     handles: HashMap<Vec<u8>, Handle>,
-    opened: u64,
+    last_handle: u64,
 }
 
 enum Handle {
@@ -86,7 +87,7 @@ enum Handle {
 }
 
 impl Server {
-    fn answer(&mut self, kind: u8, id: u32, mut fields: Fields<'_>) -> io::Result<Packet> {
+    fn handle(&mut self, kind: u8, id: u32, mut fields: Fields<'_>) -> io::Result<Packet> {
         let attributes = |file| Packet::new(kind::ATTRS, id).attributes(&file);
         let name = |path: PathBuf| {
             let path = path.as_os_str().as_bytes();
@@ -99,8 +100,8 @@ impl Server {
                     .iter()
                     .fold(version, |packet, (name, version)| packet.bytes(name).bytes(version)));
             }
-            kind::OPEN => return Ok(self.keep(id, Handle::File(open(fields)?))),
-            kind::OPENDIR => return Ok(self.keep(id, Handle::Folder(fs::read_dir(fields.path()?)?))),
+            kind::OPEN => return Ok(self.add_handle(id, Handle::File(open(fields)?))),
+            kind::OPENDIR => return Ok(self.add_handle(id, Handle::Folder(fs::read_dir(fields.path()?)?))),
             kind::READ => return self.read(id, fields),
             kind::READDIR => return self.list(id, fields),
             kind::STAT => return fs::metadata(fields.path()?).map(attributes),
@@ -115,13 +116,13 @@ impl Server {
                 let (file, offset) = (self.file(&mut fields)?, fields.u64()?);
                 file.write_all_at(fields.bytes()?, offset)
             }
-            kind::SETSTAT => change(fields.path()?, &fields.attributes()?),
+            kind::SETSTAT => set_attributes(fields.path()?, &fields.attributes()?),
             kind::FSETSTAT => {
                 let file = self.file(&mut fields)?;
                 let mut attributes = fields.attributes()?;
-                // Through the handle, since the file's mode may forbid opening it again.
+                // Set the size through the open file, since the file's mode may forbid opening it again.
                 attributes.size.take().map_or(Ok(()), |size| file.set_len(size))?;
-                change(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(), &attributes)
+                set_attributes(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(), &attributes)
             }
             kind::REMOVE => fs::remove_file(fields.path()?),
             kind::RMDIR => fs::remove_dir(fields.path()?),
@@ -136,13 +137,13 @@ impl Server {
                 fields.path()?,
                 RenameFlags::NOREPLACE,
             )?),
-            // In OpenSSH's order, which clients follow, and not the draft's.
+            // The target comes first. Clients follow OpenSSH in this, and not the draft standard.
             kind::SYMLINK => symlink(fields.path()?, fields.path()?),
             kind::EXTENDED => match fields.bytes()? {
                 b"posix-rename@openssh.com" => fs::rename(fields.path()?, fields.path()?),
                 b"hardlink@openssh.com" => fs::hard_link(fields.path()?, fields.path()?),
                 b"fsync@openssh.com" => self.file(&mut fields)?.sync_all(),
-                b"statvfs@openssh.com" => return describe_disk(id, fields.path()?),
+                b"statvfs@openssh.com" => return statvfs(id, fields.path()?),
                 _ => Err(ErrorKind::Unsupported.into()),
             },
             _ => Err(ErrorKind::Unsupported.into()),
@@ -150,10 +151,10 @@ impl Server {
         Ok(status(id, done))
     }
 
-    fn keep(&mut self, id: u32, handle: Handle) -> Packet {
-        self.opened += 1;
-        self.handles.insert(self.opened.to_be_bytes().into(), handle);
-        Packet::new(kind::HANDLE, id).bytes(self.opened.to_be_bytes())
+    fn add_handle(&mut self, id: u32, handle: Handle) -> Packet {
+        self.last_handle += 1;
+        self.handles.insert(self.last_handle.to_be_bytes().into(), handle);
+        Packet::new(kind::HANDLE, id).bytes(self.last_handle.to_be_bytes())
     }
 
     fn file(&self, fields: &mut Fields<'_>) -> io::Result<&File> {
@@ -177,7 +178,7 @@ impl Server {
             return Err(ErrorKind::InvalidInput.into());
         };
         let entries = folder.flatten().filter_map(|entry| Some((entry.file_name(), entry.metadata().ok()?)));
-        let entries: Vec<_> = entries.take(ENTRIES_AT_ONCE).collect();
+        let entries: Vec<_> = entries.take(ENTRIES_PER_RESPONSE).collect();
         if entries.is_empty() {
             return Err(ErrorKind::UnexpectedEof.into());
         }
@@ -189,29 +190,29 @@ impl Server {
 fn open(mut fields: Fields<'_>) -> io::Result<File> {
     let (path, flags) = (fields.path()?, fields.u32()?);
     let [read, write, append, create, truncate, exclusive] = std::array::from_fn(|bit| flags >> bit & 1 == 1);
-    let further = [
+    let open_flags = [
         (append, libc::O_APPEND),
         (create, libc::O_CREAT),
         (truncate, libc::O_TRUNC),
         (exclusive, libc::O_EXCL),
     ];
-    let further = further.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag)).sum();
+    let open_flags = open_flags.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag)).sum();
     let mode = fields.attributes()?.mode.unwrap_or(0o666);
-    File::options().read(read || !write).write(write).custom_flags(further).mode(mode).open(path)
+    File::options().read(read || !write).write(write).custom_flags(open_flags).mode(mode).open(path)
 }
 
-fn change(path: &Path, Attributes { size, owner, mode, times }: &Attributes) -> io::Result<()> {
+fn set_attributes(path: &Path, Attributes { size, owner, mode, times }: &Attributes) -> io::Result<()> {
     size.map_or(Ok(()), |size| File::options().write(true).open(path)?.set_len(size))?;
     mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))?;
-    if let Some((accessed, changed)) = *times {
+    if let Some((accessed, modified)) = *times {
         let [last_access, last_modification] =
-            [accessed, changed].map(|time| Timespec { tv_sec: time.into(), tv_nsec: 0 });
+            [accessed, modified].map(|time| Timespec { tv_sec: time.into(), tv_nsec: 0 });
         rustix::fs::utimensat(CWD, path, &Timestamps { last_access, last_modification }, AtFlags::empty())?;
     }
     owner.map_or(Ok(()), |(user, group)| chown(path, Some(user), Some(group)))
 }
 
-/// Its last part need not exist: clients ask before they make it.
+/// Canonicalises a path whose last component need not exist, since clients resolve a path before they create it.
 fn real_path(path: &Path) -> io::Result<PathBuf> {
     fs::canonicalize(path).or_else(|error| {
         let path = std::path::absolute(path)?;
@@ -220,7 +221,7 @@ fn real_path(path: &Path) -> io::Result<PathBuf> {
     })
 }
 
-fn describe_disk(id: u32, path: &Path) -> io::Result<Packet> {
+fn statvfs(id: u32, path: &Path) -> io::Result<Packet> {
     let disk = rustix::fs::statvfs(path)?;
     let blocks = [disk.f_bsize, disk.f_frsize, disk.f_blocks, disk.f_bfree, disk.f_bavail];
     let rest =

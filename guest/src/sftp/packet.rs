@@ -1,4 +1,4 @@
-//! SFTP's packets, and the attributes of files in them.
+//! Parses and builds SFTP packets, including their file attributes.
 
 use std::ffi::OsStr;
 use std::fs::Metadata;
@@ -12,14 +12,14 @@ const HAS_OWNER: u32 = 2;
 const HAS_MODE: u32 = 4;
 const HAS_TIMES: u32 = 8;
 
-/// What is left to read of a request.
+/// A cursor over the unread fields of a request.
 pub(super) struct Fields<'a>(pub(super) &'a [u8]);
 
 pub(super) struct Attributes {
     pub(super) size: Option<u64>,
     pub(super) owner: Option<(u32, u32)>,
     pub(super) mode: Option<u32>,
-    /// Of the last access, and of the last change.
+    /// The access time and the modification time.
     pub(super) times: Option<(u32, u32)>,
 }
 
@@ -63,7 +63,7 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// An answer that is being put together.
+/// A builder for a response packet.
 pub(super) struct Packet(Vec<u8>);
 
 impl Packet {
@@ -94,15 +94,15 @@ impl Packet {
             .fold(packet, Self::u32)
     }
 
-    /// With the line that `ls -l` would print, which some clients show and some parse.
+    /// Appends a directory entry, with the `ls -l` line that some clients show and others parse.
     pub(super) fn entry(self, name: &OsStr, file: &Metadata) -> Self {
         let kind = b"?pc?d?b?-?l?s???"[(file.mode() >> 12 & 15) as usize] as char;
-        let rights = "rwxrwxrwx".chars().zip((0..9).rev());
-        let rights: String =
-            rights.map(|(letter, bit)| if file.mode() >> bit & 1 == 1 { letter } else { '-' }).collect();
+        let permissions = "rwxrwxrwx".chars().zip((0..9).rev());
+        let permissions: String =
+            permissions.map(|(letter, bit)| if file.mode() >> bit & 1 == 1 { letter } else { '-' }).collect();
         let (links, user, group, size) = (file.nlink(), file.uid(), file.gid(), file.size());
         let line =
-            format!("{kind}{rights} {links:>3} {user:<8} {group:<8} {size:>8} {} ", date(file.mtime()));
+            format!("{kind}{permissions} {links:>3} {user:<8} {group:<8} {size:>8} {} ", date(file.mtime()));
         self.bytes(name.as_bytes()).bytes([line.as_bytes(), name.as_bytes()].concat()).attributes(file)
     }
 
@@ -113,7 +113,7 @@ impl Packet {
     }
 }
 
-/// As in `Feb 29  2024`.
+/// Formats a date as `ls -l` does, such as `Feb 29  2024`.
 fn date(unix_seconds: i64) -> String {
     const MONTHS: [&str; 12] =
         ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];

@@ -1,4 +1,5 @@
-//! Makes a VM that goes on from saved memory a machine of its own.
+//! Repairs a VM that has been restored from saved memory: gives it new randomness and a new boot id, and resets its
+//! stale connections.
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
@@ -12,29 +13,32 @@ use rustix::net::{Shutdown, SocketType, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
 const OWN_BOOT_ID: &str = "/run/porthole/boot_id";
-/// The kernel lets a user namespace mount /proc only while some mount of it has nothing mounted over its files.
+/// Where a second procfs is mounted. The kernel lets a user namespace mount procfs only if some existing procfs mount
+/// has no file mounted over, and replacing `boot_id` mounts over a file in /proc.
 const UNCOVERED_PROC: &str = "/run/porthole/proc";
 
 /// The kernel's `struct rand_pool_info`.
 #[repr(C)]
-struct Entropy {
+struct RandPoolInfo {
     bits: i32,
     length: i32,
     bytes: [u8; 32],
 }
 
-/// Otherwise all that come from one snapshot would draw the same numbers until the next reseeding.
+/// Reseeds the kernel's random number generator. Otherwise all VMs restored from one snapshot would produce the same
+/// numbers for a while.
 pub(crate) fn reseed(bytes: [u8; 32]) -> io::Result<()> {
     const ADD_ENTROPY: rustix::ioctl::Opcode = opcode::write::<[i32; 2]>(b'R', 3);
     const RESEED: rustix::ioctl::Opcode = opcode::none(b'R', 7);
     let random = File::open("/dev/urandom")?;
     // SAFETY: RNDADDENTROPY reads a `rand_pool_info`, and as many bytes after it as its length says.
-    unsafe { ioctl(&random, Setter::<ADD_ENTROPY, _>::new(Entropy { bits: 256, length: 32, bytes })) }?;
+    unsafe { ioctl(&random, Setter::<ADD_ENTROPY, _>::new(RandPoolInfo { bits: 256, length: 32, bytes })) }?;
     // SAFETY: RNDRESEEDCRNG takes no argument.
     Ok(unsafe { ioctl(&random, NoArg::<RESEED>::new()) }?)
 }
 
-/// The kernel cannot change its `boot_id`, so a file is mounted over it. The kernel has been reseeded.
+/// Mounts a file with a new id over `boot_id`, which the kernel cannot change. Call [`reseed`] first, or all copies of
+/// a VM get the same id.
 pub(crate) fn replace_boot_id() -> io::Result<()> {
     let (is_mounted, id) = (fs::exists(OWN_BOOT_ID)?, fs::read("/proc/sys/kernel/random/uuid")?);
     fs::create_dir_all(UNCOVERED_PROC)?;
@@ -46,16 +50,16 @@ pub(crate) fn replace_boot_id() -> io::Result<()> {
     Ok(())
 }
 
-/// Resets every connection over the link but `current`. Their other ends have gone, and a program that
-/// waits for them would wait for ever.
+/// Resets every TCP connection to outside the guest, except `current`. Their peers are gone, so a program that reads
+/// from them would wait for ever.
 pub(crate) fn reset_connections(current: &TcpStream) -> io::Result<()> {
     let current = (current.local_addr()?, current.peer_addr()?);
     let processes = numbers_in("/proc").filter_map(Pid::from_raw);
     for socket in processes.flat_map(sockets_of) {
-        let crosses_link = ends_of(&socket).is_some_and(|ends @ (own, other)| {
-            ends != current && own.ip() != other.ip() && !other.ip().to_canonical().is_loopback()
+        let crosses_link = endpoints(&socket).is_some_and(|addresses @ (own, other)| {
+            addresses != current && own.ip() != other.ip() && !other.ip().to_canonical().is_loopback()
         });
-        // Some kernels will not disconnect a socket on which a thread waits.
+        // Some kernels refuse to disconnect a socket on which a thread is blocked.
         if crosses_link && rustix::net::connect_unspec(&socket).is_err() {
             let _ = rustix::net::shutdown(&socket, Shutdown::Both);
         }
@@ -63,7 +67,8 @@ pub(crate) fn reset_connections(current: &TcpStream) -> io::Result<()> {
     Ok(())
 }
 
-/// Borrowing a process's descriptors needs no option of the kernel's, unlike destroying sockets by netlink.
+/// Duplicates a process's sockets with `pidfd_getfd`. Unlike netlink's `SOCK_DESTROY`, this needs no optional kernel
+/// feature.
 fn sockets_of(process: Pid) -> impl Iterator<Item = OwnedFd> {
     let handle = rustix::process::pidfd_open(process, PidfdFlags::empty()).ok();
     let folder = format!("/proc/{}/fd", process.as_raw_nonzero());
@@ -74,7 +79,7 @@ fn sockets_of(process: Pid) -> impl Iterator<Item = OwnedFd> {
     })
 }
 
-fn ends_of(socket: &OwnedFd) -> Option<(SocketAddr, SocketAddr)> {
+fn endpoints(socket: &OwnedFd) -> Option<(SocketAddr, SocketAddr)> {
     sockopt::socket_type(socket).ok().filter(|kind| *kind == SocketType::STREAM)?;
     let (own, other) = (rustix::net::getsockname(socket).ok()?, rustix::net::getpeername(socket).ok()??);
     Some((own.try_into().ok()?, other.try_into().ok()?))

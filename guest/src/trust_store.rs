@@ -1,4 +1,5 @@
-//! Makes a guest's programs trust the gateway: by variables, by the system's stores, and by Chromium's.
+//! Makes a guest's programs trust the gateway's root certificate, through environment variables, the system's trust
+//! stores and Chromium's NSS database.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -11,7 +12,7 @@ use porthole_helper_protocol::{
     BUNDLE_PATH, CHROMIUM_POLICY_PATH, GatewayRoot, JAVA_STORE_PATH, STORE_LINKS, Trust,
 };
 
-/// Each names the bundle.
+/// The environment variables that are set to the path of the CA bundle.
 pub(crate) const VARIABLES: [&str; 15] = [
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
@@ -37,13 +38,15 @@ const ANCHORS: [&str; 4] = [
     "/etc/pki/ca-trust/source/anchors",
     "/etc/pki/trust/anchors",
 ];
-/// In the home. Chromium takes the first if it exists, and old releases know only that one.
+/// NSS database folders, relative to the home folder. Chromium uses the first if it exists, and old releases know only
+/// the first.
 const NSS_FOLDERS: [&str; 2] = [".pki/nssdb", ".local/share/pki/nssdb"];
-/// How an attribute of an X.500 name begins in DER. Every certificate has one.
+/// The DER prefix of an X.500 name attribute's OID. Every certificate contains it, so finding it shows that a database
+/// holds a certificate.
 const NAME_ATTRIBUTE: [u8; 4] = [6, 3, 0x55, 4];
 const SUDOERS: &str = "/etc/sudoers.d/porthole";
 
-/// Writes the files under `/run/porthole`. Programs may be reading them, so one that is right is left alone.
+/// Writes the trust files under `/run/porthole`. Programs may be reading them, so an unchanged file is not rewritten.
 pub(crate) fn install(trust: &Trust) -> io::Result<()> {
     fs::create_dir_all("/run/porthole")?;
     let java_store = BASE64_STANDARD.decode(&trust.java_store).map_err(io::Error::other)?;
@@ -55,8 +58,8 @@ pub(crate) fn install(trust: &Trust) -> io::Result<()> {
     stale.try_for_each(|(path, contents)| fs::write(path, contents))
 }
 
-/// For programs that are started without the variables, as by cron, or that read none. A guest whose disk is
-/// full or read-only must still boot, so errors are passed over.
+/// Adds the root to the system's trust stores, for programs that ignore the environment variables or start without
+/// them, as under cron. Errors are ignored, because a guest with a full or read-only disk must still boot.
 pub(crate) fn add_to_system(root: &GatewayRoot) {
     for (store, own) in STORE_LINKS {
         let store = Path::new(store);
@@ -65,11 +68,11 @@ pub(crate) fn add_to_system(root: &GatewayRoot) {
                 File::options().append(true).open(store).and_then(|mut store| write!(store, "\n{}", root.pem))
             }
             Ok(_) => Ok(()),
-            // An image's own store, or its own link, is never replaced.
+            // `symlink` fails if the path exists, so an image's own store or link is never replaced.
             Err(_) => store.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| symlink(own, store)),
         };
     }
-    // An image may install `ca-certificates` later.
+    // Create Debian's folder even if it is missing, since `ca-certificates` may be installed later.
     let _ = fs::create_dir_all(ANCHORS[0]);
     let hashed = Path::new("/etc/ssl/certs").join(&root.hashed_name);
     let anchors = ANCHORS.map(|folder| Path::new(folder).join("porthole.crt"));
@@ -83,13 +86,13 @@ pub(crate) fn add_to_system(root: &GatewayRoot) {
     let _ = keep_variables_under_sudo();
 }
 
-/// Node.js and most of Python's libraries go by the variables alone.
+/// Makes sudo keep the CA variables, because Node.js and most Python libraries ignore the system's trust store.
 fn keep_variables_under_sudo() -> io::Result<()> {
     let line = format!("Defaults env_keep += \"{}\"\n", VARIABLES.join(" "));
     if fs::read_to_string(SUDOERS).is_ok_and(|found| found == line) {
         return Ok(());
     }
-    // It fails, as it should, where the image has no sudo.
+    // This fails, as intended, if the image has no sudo.
     File::options()
         .write(true)
         .create(true)
@@ -99,14 +102,16 @@ fn keep_variables_under_sudo() -> io::Result<()> {
         .write_all(line.as_bytes())
 }
 
-/// A database that holds a certificate is left alone, and Chromium then has only its policy to go by.
+/// Installs an NSS database that trusts the root, for Chromium. If an existing database holds any certificate it is
+/// left alone, and Chromium relies on its policy file.
 pub(crate) fn add_to_home(root: &GatewayRoot, home: &Path) -> io::Result<()> {
     let folders = NSS_FOLDERS.map(|folder| home.join(folder));
     let mut databases = folders.iter().filter_map(|folder| fs::read(folder.join("cert9.db")).ok());
     if databases.any(|bytes| bytes.windows(NAME_ATTRIBUTE.len()).any(|part| part == NAME_ATTRIBUTE)) {
         return Ok(());
     }
-    // Chromium leaves an empty database wherever it has run. NSS signs our trust only for a new `key4.db`.
+    // Chromium leaves an empty database wherever it has run. Move it aside, because NSS signs our trust entry only when
+    // it creates a new `key4.db`.
     let _ = fs::rename(&folders[0], folders[0].with_extension("empty"));
     fs::create_dir_all(&folders[0])?;
     fs::write(
