@@ -21,12 +21,12 @@ mod opening;
 mod scrub;
 #[path = "../../guest/src/sftp/packet.rs"]
 mod sftp;
-#[path = "../../plugins/host/src/spellings.rs"]
-mod spellings;
+#[path = "../../plugins/host/src/encodings.rs"]
+mod encodings;
 #[path = "../../edge/src/preview/websocket/frames.rs"]
 mod websocket;
 
-use self::spellings::spellings;
+use self::encodings::spellings;
 
 pub fn check_client_hello(bytes: &[u8]) {
     hello::invariants::check(bytes);

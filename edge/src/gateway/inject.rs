@@ -194,11 +194,10 @@ fn exchange(
     let grant = Grant {
         placeholder: sent.or(placeholders().next()).cloned(),
         sandbox: egress.name.name.to_string(),
-        earlier: earlier.0.clone(),
         memory,
         share: Arc::clone(&trip.sandbox.share),
         services: Arc::new(Outside::new(shared, &trip.sandbox, injection, secrets)),
         ..Grant::of(injection)
     };
-    Exchange::new(plugin, grant)
+    Exchange::after(&earlier.0, plugin, grant)
 }

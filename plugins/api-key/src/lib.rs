@@ -8,7 +8,8 @@ use base64::prelude::BASE64_STANDARD as BASE64;
 use porthole_plugin::credentials::{basic, escape};
 use porthole_plugin::{Outcome, Plugin, Request, Result};
 
-/// Exact names, since the guest picks among them, and APIs store and show such headers as `x-amz-meta-api-key`.
+/// The headers in which the placeholder is replaced by default. These are exact names and not a pattern, because the
+/// guest chooses the header, and APIs store and echo headers such as `x-amz-meta-api-key`.
 const CREDENTIAL_HEADERS: [&str; 21] = [
     "api-key",
     "api-token",
@@ -38,13 +39,13 @@ const CREDENTIAL_HEADERS: [&str; 21] = [
 pub struct ApiKey {
     header: Option<String>,
     prefix: Option<String>,
-    /// Further headers in which the placeholder is swapped.
+    /// More headers in which to replace the placeholder.
     #[serde(default)]
     headers: Vec<String>,
     query: Option<String>,
-    /// For Basic credentials in which the key is the password.
+    /// Sends Basic credentials with this user name, and the key as the password.
     username: Option<String>,
-    /// For those in which it is the user.
+    /// Sends Basic credentials with this password, and the key as the user name.
     password: Option<String>,
 }
 
@@ -117,7 +118,8 @@ fn swap_in_headers(request: &Request, listed: &[String], key: &str) -> Result<()
     Ok(())
 }
 
-/// `None` for a value that is not text, and so holds no placeholder.
+/// Replaces the placeholder in a header's value, also inside Basic credentials. Returns `None` if the value is not
+/// UTF-8.
 fn swap(value: &[u8], placeholder: &str, key: &str) -> Option<Vec<u8>> {
     let value = str::from_utf8(value).ok()?;
     Some(match basic_credentials(value).filter(|credentials| credentials.contains(placeholder)) {

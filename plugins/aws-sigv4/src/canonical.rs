@@ -1,10 +1,10 @@
-//! The one spelling of a request that both sides sign.
+//! Builds SigV4's canonical request, the normalised text that both the client and AWS sign.
 
 use percent_encoding::percent_decode_str;
 use porthole_plugin::Request;
 use porthole_plugin::credentials::escape;
 
-/// `signed` is in order.
+/// `signed` holds the names of the signed headers, sorted.
 pub fn request(request: &Request, normalizes: bool, signed: &[String], payload: &str) -> Vec<u8> {
     let mut query: Vec<_> =
         parameters(request).iter().map(|(name, value)| (escape(name), escape(value))).collect();
@@ -16,15 +16,18 @@ pub fn request(request: &Request, normalizes: bool, signed: &[String], payload: 
 
     let headers = request.headers();
     for name in signed {
-        let values: Vec<_> =
-            headers.iter().filter(|(own, _)| own == name).map(|(_, value)| squeeze(value)).collect();
+        let values: Vec<_> = headers
+            .iter()
+            .filter(|(own, _)| own == name)
+            .map(|(_, value)| collapse_whitespace(value))
+            .collect();
         text.extend([name.as_bytes(), b":", &values.join(&b','), b"\n"].concat());
     }
     text.extend(format!("\n{}\n{payload}", signed.join(";")).bytes());
     text
 }
 
-/// Decoded.
+/// The query's parameters, percent-decoded.
 pub fn parameters(request: &Request) -> Vec<(Vec<u8>, Vec<u8>)> {
     let decode = |text: &str| percent_decode_str(&text.replace('+', " ")).collect();
     let query = request.query().unwrap_or_default();
@@ -35,7 +38,8 @@ pub fn parameters(request: &Request) -> Vec<(Vec<u8>, Vec<u8>)> {
     pairs.map(|(name, value)| (decode(name), decode(value))).collect()
 }
 
-/// S3 escapes a key once and leaves its dots alone. The others resolve those, and escape what is escaped again.
+/// The canonical path. For S3 (`normalizes` is false), the path is percent-encoded once and keeps its dot segments.
+/// Other services resolve dot segments, and encode the already encoded path again.
 fn path(path: &str, normalizes: bool) -> String {
     if !normalizes {
         return escape(percent_decode_str(path).collect::<Vec<_>>()).replace("%2F", "/");
@@ -51,6 +55,6 @@ fn path(path: &str, normalizes: bool) -> String {
     format!("/{}{}", kept.join("/"), if path.ends_with('/') && !kept.is_empty() { "/" } else { "" })
 }
 
-fn squeeze(value: &[u8]) -> Vec<u8> {
+fn collapse_whitespace(value: &[u8]) -> Vec<u8> {
     value.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).collect::<Vec<_>>().join(&b' ')
 }

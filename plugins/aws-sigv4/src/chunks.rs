@@ -1,5 +1,5 @@
-//! S3's chunked uploads, in which each chunk's signature rests on the one before. They are replaced where
-//! they stand, so the body keeps its length.
+//! Re-signs S3's chunked uploads (`aws-chunked`), in which each chunk's signature depends on the previous signature.
+//! Signatures are replaced in place, so the body keeps its length.
 
 use porthole_plugin::{Result, Step, note, set_note};
 
@@ -12,18 +12,19 @@ const MAX_TRAILER_BYTES: usize = 16 * 1024;
 const TRAILER_SIGNATURE: &str = "x-amz-trailer-signature:";
 const MALFORMED: &str = "the upload's signed chunks are malformed";
 
-/// Leaves in the note all that the next signature needs.
-pub fn begin(Signer { key, time, scope }: &Signer, previous: &str) -> Result<()> {
+/// Saves the signer and the previous signature in the request's note, for the next call of [`sign`].
+pub fn save_state(Signer { key, time, scope }: &Signer, previous: &str) -> Result<()> {
     set_note(&[key, format!("{time}\n{scope}\n{previous}").as_bytes()].concat())
 }
 
+/// Re-signs all complete chunks in `bytes`.
 pub fn sign(mut bytes: Vec<u8>, is_last: bool) -> Result<Step> {
-    let (signer, mut previous) = resume().ok_or("the note is lost")?;
+    let (signer, mut previous) = load_state().ok_or("the note is lost")?;
     let (mut done, empty) = (0, digest(&[]));
     let wanted = loop {
         let rest = &mut bytes[done..];
         let Some((start, size)) = header(rest)? else { break rest.len() + 1 };
-        // The last chunk is empty, and is taken together with all that follows it.
+        // The final chunk is empty, and is handled together with the trailer that follows it.
         let end = if size == 0 { rest.len() } else { start + size as usize + 2 };
         match size {
             0 if rest.len() > MAX_TRAILER_BYTES => return Err(MALFORMED.into()),
@@ -42,19 +43,19 @@ pub fn sign(mut bytes: Vec<u8>, is_last: bool) -> Result<Step> {
     if is_last && done < bytes.len() {
         return Err(MALFORMED.into());
     }
-    begin(&signer, &previous)?;
+    save_state(&signer, &previous)?;
     bytes.truncate(done);
     Ok(Step { consumed: done as u32, output: bytes, wanted: wanted as u32 })
 }
 
-fn resume() -> Option<(Signer, String)> {
+fn load_state() -> Option<(Signer, String)> {
     let note = note();
     let (key, text) = note.split_at_checked(KEY_BYTES)?;
     let [time, scope, previous] = str::from_utf8(text).ok()?.lines().collect::<Vec<_>>().try_into().ok()?;
     Some((Signer { key: key.into(), time: time.into(), scope: scope.into() }, previous.into()))
 }
 
-/// Where a chunk's data starts, and its size. `None` until the header has come whole.
+/// Parses a chunk's header into the offset and the size of its data. Returns `None` if the header is incomplete.
 fn header(bytes: &[u8]) -> Result<Option<(usize, u32)>> {
     let Some(end) = bytes.windows(2).take(MAX_HEADER_BYTES).position(|pair| pair == b"\r\n") else {
         return if bytes.len() > MAX_HEADER_BYTES { Err(MALFORMED.into()) } else { Ok(None) };

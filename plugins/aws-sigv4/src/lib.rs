@@ -1,4 +1,5 @@
-//! Signs again, with the real key and the real time, what a guest's SDK has signed with placeholders.
+//! Re-signs AWS SigV4 requests that a guest's SDK has signed with placeholders, using the real key and the current
+//! time.
 
 mod canonical;
 mod chunks;
@@ -11,11 +12,12 @@ use porthole_plugin::{Outcome, Plugin, Request, Result, Step, secret};
 use crate::canonical::parameters;
 use crate::signer::{ALGORITHM, Signer, digest};
 
-/// Services other than S3 sign a hash of the body without saying it, so the body has to be read.
+/// Services other than S3 sign the body's hash without sending it in a header, so the body must be buffered and hashed.
 const MAX_HASHED_BYTES: u32 = 16 << 20;
 const TOKEN: &str = "x-amz-security-token";
-/// They do not pass a hop as they are.
+/// Headers that may change on the way to AWS, which would invalidate the signature.
 const NEVER_SIGNED: [&str; 5] = ["authorization", "connection", "expect", "te", "transfer-encoding"];
+/// The query parameters of a presigned URL.
 const PRESIGNING: [&str; 7] = [
     "X-Amz-Algorithm",
     "X-Amz-Credential",
@@ -29,17 +31,18 @@ const PRESIGNING: [&str; 7] = [
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AwsSigV4 {
-    /// Each refuses any other. With both, a request that is not signed at all is signed too.
+    /// If set, `region` and `service` each refuse requests for any other value. If both are set, unsigned requests are
+    /// signed too.
     region: Option<String>,
     service: Option<String>,
-    /// Every service does, but S3.
+    /// By default, true for every service but S3.
     normalize_path: Option<bool>,
-    /// A few services want the token added only after signing.
+    /// By default true. A few services require the session token to be left out of the signature.
     sign_session_token: Option<bool>,
 }
 
-/// What the guest's own signature says.
-struct Wish {
+/// The scope and the headers to sign, normally taken from the guest's own signature.
+struct SigningScope {
     region: String,
     service: String,
     headers: BTreeSet<String>,
@@ -53,17 +56,17 @@ impl Plugin for AwsSigV4 {
     const OPTIONAL_SECRETS: &[&str] = &["session_token"];
 
     fn on_request(&self, request: &Request) -> Result<Outcome> {
-        let mut wish = match self.wish(request) {
-            Ok(Some(wish)) => wish,
+        let mut scope = match self.signing_scope(request) {
+            Ok(Some(scope)) => scope,
             Ok(None) => return Ok(Outcome::Forward),
             Err(reason) => return Ok(Outcome::refuse(reason)),
         };
-        let is_s3 = wish.service.starts_with("s3");
+        let is_s3 = scope.service.starts_with("s3");
         let payload = match request.header("x-amz-content-sha256") {
             Some(declared) => declared,
             None if is_s3 => {
                 request.set("x-amz-content-sha256", "UNSIGNED-PAYLOAD")?;
-                wish.headers.insert("x-amz-content-sha256".into());
+                scope.headers.insert("x-amz-content-sha256".into());
                 "UNSIGNED-PAYLOAD".into()
             }
             None if request.is_body_whole() => digest(&request.body()),
@@ -78,8 +81,8 @@ impl Plugin for AwsSigV4 {
             return Ok(Outcome::refuse("a stream of signed events cannot be signed again"));
         }
 
-        let signer = Signer::new(&secret("secret_access_key")?, &wish.region, &wish.service);
-        let signed = self.prepare(request, &wish, &signer)?;
+        let signer = Signer::new(&secret("secret_access_key")?, &scope.region, &scope.service);
+        let signed = self.prepare(request, &scope, &signer)?;
         let canonical = canonical::request(request, self.normalize_path.unwrap_or(!is_s3), &signed, &payload);
         let signature = signer.sign("", &[&digest(&canonical)]);
         let (credential, signed) =
@@ -89,7 +92,7 @@ impl Plugin for AwsSigV4 {
             format!("{ALGORITHM} Credential={credential}, SignedHeaders={signed}, Signature={signature}"),
         )?;
         if payload.starts_with("STREAMING-AWS4-HMAC-SHA256-PAYLOAD") {
-            chunks::begin(&signer, &signature)?;
+            chunks::save_state(&signer, &signature)?;
             request.filter_body();
         }
         Ok(Outcome::Forward)
@@ -101,8 +104,9 @@ impl Plugin for AwsSigV4 {
 }
 
 impl AwsSigV4 {
-    /// `None` for a request that is meant to go unsigned, or has other credentials. An error is for the guest.
-    fn wish(&self, request: &Request) -> Result<Option<Wish>> {
+    /// Returns `None` if the request should be forwarded unchanged, because it is meant to be unsigned or has other
+    /// credentials. An error is shown to the guest.
+    fn signing_scope(&self, request: &Request) -> Result<Option<SigningScope>> {
         let query = parameters(request);
         let in_query = |name: &str| {
             let (_, value) = query.iter().find(|(own, _)| own == name.as_bytes())?;
@@ -111,7 +115,8 @@ impl AwsSigV4 {
         let authorization = request.header("authorization").unwrap_or_default();
         let in_header =
             |name| authorization.split([' ', ',']).find_map(|part| part.strip_prefix(name)).map(String::from);
-        // To sign it would change whose request it is. The gateway decides whether such credentials may pass.
+        // Re-signing a request that has other credentials would change whose request it is. The gateway decides whether
+        // such credentials may pass.
         let credential =
             in_query("X-Amz-Credential").or(in_query("AWSAccessKeyId")).or(request.header("authorization"));
         if credential.is_some_and(|credential| !has_placeholder(&credential)) {
@@ -123,7 +128,7 @@ impl AwsSigV4 {
 
         let presigned = in_query("X-Amz-Credential").zip(in_query("X-Amz-SignedHeaders"));
         let is_presigned = presigned.is_some();
-        let wish = match (
+        let scope = match (
             presigned.or(in_header("Credential=").zip(in_header("SignedHeaders="))),
             &self.region,
             &self.service,
@@ -133,7 +138,7 @@ impl AwsSigV4 {
                 else {
                     return Err("the signature's credential is malformed".into());
                 };
-                Wish {
+                SigningScope {
                     region: region.into(),
                     service: service.into(),
                     headers: headers.split(';').map(String::from).collect(),
@@ -144,23 +149,24 @@ impl AwsSigV4 {
                 let names = request.headers().into_iter().map(|(name, _)| name);
                 let headers =
                     names.filter(|name| name.starts_with("x-amz-") || name == "content-type").collect();
-                Wish { region: region.clone(), service: service.clone(), headers, is_presigned }
+                SigningScope { region: region.clone(), service: service.clone(), headers, is_presigned }
             }
             _ => return Ok(None),
         };
         for (what, only, wanted) in
-            [("region", &self.region, &wish.region), ("service", &self.service, &wish.service)]
+            [("region", &self.region, &scope.region), ("service", &self.service, &scope.service)]
         {
             if let Some(only) = only.as_ref().filter(|only| *only != wanted) {
                 return Err(format!("requests are signed only for the {what} {only}"));
             }
         }
-        Ok(Some(wish))
+        Ok(Some(scope))
     }
 
-    /// Puts the real time and token in, and returns the headers to sign.
-    fn prepare(&self, request: &Request, wish: &Wish, signer: &Signer) -> Result<Vec<String>> {
-        if let Some(query) = request.query().filter(|_| wish.is_presigned) {
+    /// Sets the real date and session token, removes any presigning parameters, and returns the names of the headers to
+    /// sign.
+    fn prepare(&self, request: &Request, scope: &SigningScope, signer: &Signer) -> Result<Vec<String>> {
+        if let Some(query) = request.query().filter(|_| scope.is_presigned) {
             let rest: Vec<_> = query
                 .split('&')
                 .filter(|pair| !PRESIGNING.contains(&pair.split('=').next().unwrap_or_default()))
@@ -175,7 +181,7 @@ impl AwsSigV4 {
         let is_signed = |name: &String| match name.as_str() {
             TOKEN => self.sign_session_token.unwrap_or(true),
             "host" | "x-amz-date" => true,
-            _ => wish.headers.contains(name) && !NEVER_SIGNED.contains(&name.as_str()),
+            _ => scope.headers.contains(name) && !NEVER_SIGNED.contains(&name.as_str()),
         };
         let present: BTreeSet<_> =
             request.headers().into_iter().map(|(name, _)| name).filter(is_signed).collect();
@@ -183,7 +189,8 @@ impl AwsSigV4 {
     }
 }
 
-/// The key's id may be the placeholder of any variable in `env`, and the host tells only one of them.
+/// Matches the placeholders' common prefix. The access key id may be the placeholder of any variable in `env`, and the
+/// host tells the plugin only one placeholder.
 fn has_placeholder(credential: &str) -> bool {
     credential.contains("porthole-placeholder-")
 }

@@ -1,4 +1,4 @@
-//! Signatures for one day, region and service.
+//! SigV4's signing key for one day, region and service, and the signatures made with it.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -8,7 +8,7 @@ pub const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 
 pub struct Signer {
     pub key: Vec<u8>,
-    /// As in `20150830T123600Z`.
+    /// The signing time, such as `20150830T123600Z`.
     pub time: String,
     pub scope: String,
 }

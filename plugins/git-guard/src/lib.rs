@@ -1,14 +1,14 @@
-//! Lets a push over HTTP through only to some branches and tags, and never a deletion.
+//! Allows git pushes over HTTP only to the listed branches and tags, and never allows a deletion.
 
 mod push;
 
 use percent_encoding::percent_decode_str;
 use porthole_plugin::{Message, Outcome, Plugin, Refusal, Request, Result};
 
-use crate::push::{Command, Push, Unread};
+use crate::push::{Command, ParseError, Push};
 
-/// For the list of commands that a push starts with.
-const FIRST_LOOK_BYTES: u32 = 4096;
+/// How much of the body to buffer, at first and at most, to read the list of ref updates that starts a push.
+const FIRST_READ_BYTES: u32 = 4096;
 const MAX_LIST_BYTES: u32 = 1 << 20;
 
 #[derive(serde::Deserialize)]
@@ -39,31 +39,34 @@ impl Plugin for GitGuard {
         let body = request.body();
         let push = match Push::read(&body) {
             Ok(push) => push,
-            Err(Unread::Short) if !request.is_body_whole() && body.len() < MAX_LIST_BYTES as usize => {
+            Err(ParseError::Incomplete)
+                if !request.is_body_whole() && body.len() < MAX_LIST_BYTES as usize =>
+            {
                 return Ok(Outcome::NeedBody(if body.is_empty() {
-                    FIRST_LOOK_BYTES
+                    FIRST_READ_BYTES
                 } else {
                     MAX_LIST_BYTES
                 }));
             }
-            Err(Unread::Signed) => return Ok(Outcome::refuse("a signed push cannot be checked")),
+            Err(ParseError::Signed) => return Ok(Outcome::refuse("a signed push cannot be checked")),
             Err(_) => return Ok(Outcome::refuse("this push's commands are malformed, or too many")),
         };
-        let objections: Vec<_> = push.commands.iter().map(|command| self.objection(command)).collect();
-        let mut objected = push.commands.iter().zip(&objections);
-        let Some(reason) = objected
-            .find_map(|(command, objection)| Some(format!("{}: {}", command.name, objection.as_ref()?)))
+        let refusals: Vec<_> = push.commands.iter().map(|command| self.refusal(command)).collect();
+        let mut refused = push.commands.iter().zip(&refusals);
+        let Some(reason) =
+            refused.find_map(|(command, refusal)| Some(format!("{}: {}", command.name, refusal.as_ref()?)))
         else {
             return Ok(Outcome::Forward);
         };
         let headers = vec![("content-type".into(), b"application/x-git-receive-pack-result".into())];
-        let answer = push.report(&objections).map(|body| Message { status: 200, headers, body });
+        let answer = push.report(&refusals).map(|body| Message { status: 200, headers, body });
         Ok(Outcome::Refuse(Refusal { reason, answer }))
     }
 }
 
 impl GitGuard {
-    fn objection(&self, command: &Command<'_>) -> Option<String> {
+    /// Why a ref update is refused, or `None` if it is allowed.
+    fn refusal(&self, command: &Command<'_>) -> Option<String> {
         let (kind, allowed, name) = match command.name.strip_prefix("refs/tags/") {
             Some(tag) => ("tags", &self.tags, Some(tag)),
             None => ("branches", &self.branches, command.name.strip_prefix("refs/heads/")),
@@ -71,7 +74,9 @@ impl GitGuard {
         let is_plain = |name: &&str| !name.contains("..");
         if command.is_deletion {
             Some("this sandbox may delete nothing".into())
-        } else if name.filter(is_plain).is_some_and(|name| allowed.iter().any(|pattern| fits(pattern, name)))
+        } else if name
+            .filter(is_plain)
+            .is_some_and(|name| allowed.iter().any(|pattern| glob_matches(pattern, name)))
         {
             None
         } else if allowed.is_empty() {
@@ -82,16 +87,16 @@ impl GitGuard {
     }
 }
 
-/// Whatever a server might take for one, however it is spelled.
+/// Whether a server might treat the request as a push, however its path or content type is encoded or capitalised.
 fn may_be_push(request: &Request) -> bool {
     let types = request.headers().into_iter().filter(|(name, _)| name == "content-type");
-    let mut signs: Vec<_> = types.map(|(_, value)| String::from_utf8_lossy(&value).into_owned()).collect();
-    signs.push(percent_decode_str(&request.path()).decode_utf8_lossy().into_owned());
-    signs.iter().any(|sign| sign.to_ascii_lowercase().contains("git-receive-pack"))
+    let mut hints: Vec<_> = types.map(|(_, value)| String::from_utf8_lossy(&value).into_owned()).collect();
+    hints.push(percent_decode_str(&request.path()).decode_utf8_lossy().into_owned());
+    hints.iter().any(|hint| hint.to_ascii_lowercase().contains("git-receive-pack"))
 }
 
-/// `*` stands for anything, slashes too.
-fn fits(pattern: &str, name: &str) -> bool {
+/// Glob matching in which `*` matches any text, including slashes.
+fn glob_matches(pattern: &str, name: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));

@@ -1,6 +1,7 @@
-//! The start of a push in git's protocol, and the report that answers it.
+//! Git's receive-pack protocol: parses the ref updates that start a push, and builds the status report that rejects
+//! them.
 
-/// What the smaller of git's side bands carries in one packet.
+/// The payload limit of a packet under the `side-band` capability, which also suits `side-band-64k`.
 const BAND_BYTES: usize = 995;
 const MAX_NAME_BYTES: usize = 4096;
 const FLUSH: &[u8] = b"0000";
@@ -15,14 +16,14 @@ pub struct Command<'a> {
     pub is_deletion: bool,
 }
 
-pub enum Unread {
-    Short,
+pub enum ParseError {
+    Incomplete,
     Signed,
     Malformed,
 }
 
 impl<'a> Push<'a> {
-    pub fn read(mut body: &'a [u8]) -> Result<Self, Unread> {
+    pub fn read(mut body: &'a [u8]) -> Result<Self, ParseError> {
         let mut push = Self { commands: Vec::new(), capabilities: Vec::new() };
         while let Some(line) = next_packet(&mut body)? {
             let (line, capabilities) = line
@@ -36,24 +37,25 @@ impl<'a> Push<'a> {
             let is_name = |name: &str| name.len() <= MAX_NAME_BYTES && !name.contains(char::is_control);
             match line.split(' ').collect::<Vec<_>>()[..] {
                 ["shallow", id] if is_id(id) => {}
-                ["push-cert"] => return Err(Unread::Signed),
+                ["push-cert"] => return Err(ParseError::Signed),
                 [old, new, name] if is_id(old) && is_id(new) && is_name(name) => {
                     push.commands.push(Command { name, is_deletion: new.bytes().all(|digit| digit == b'0') })
                 }
-                _ => return Err(Unread::Malformed),
+                _ => return Err(ParseError::Malformed),
             }
         }
         Ok(push)
     }
 
-    /// Says that every command has failed, since none is sent. `None` if the client takes no report.
-    pub fn report(&self, objections: &[Option<String>]) -> Option<Vec<u8>> {
+    /// Builds a report that every ref update has failed, since none is forwarded. Returns `None` if the client did not
+    /// ask for `report-status`.
+    pub fn report(&self, refusals: &[Option<String>]) -> Option<Vec<u8>> {
         let has = |start: &str| self.capabilities.iter().any(|capability| capability.starts_with(start));
-        let lines = self.commands.iter().zip(objections).map(|(command, objection)| {
+        let lines = self.commands.iter().zip(refusals).map(|(command, refusal)| {
             format!(
                 "ng {} {}\n",
                 command.name,
-                objection.as_deref().unwrap_or("another part of this push is not allowed")
+                refusal.as_deref().unwrap_or("another part of this push is not allowed")
             )
         });
         let mut report: Vec<u8> = ["unpack ok\n".into()]
@@ -70,20 +72,20 @@ impl<'a> Push<'a> {
     }
 }
 
-/// `None` for the flush that ends the list.
-fn next_packet<'a>(body: &mut &'a [u8]) -> Result<Option<&'a str>, Unread> {
-    let digits = body.get(..4).ok_or(Unread::Short)?;
+/// Reads one pkt-line. Returns `None` for the flush packet that ends the list.
+fn next_packet<'a>(body: &mut &'a [u8]) -> Result<Option<&'a str>, ParseError> {
+    let digits = body.get(..4).ok_or(ParseError::Incomplete)?;
     let length = digits
         .iter()
         .try_fold(0, |length, digit| Some(length * 16 + char::from(*digit).to_digit(16)? as usize));
     match length {
         Some(0) => Ok(None),
         Some(length @ 5..) => {
-            let (packet, rest) = body.split_at_checked(length).ok_or(Unread::Short)?;
+            let (packet, rest) = body.split_at_checked(length).ok_or(ParseError::Incomplete)?;
             *body = rest;
-            str::from_utf8(&packet[4..]).map(Some).map_err(|_| Unread::Malformed)
+            str::from_utf8(&packet[4..]).map(Some).map_err(|_| ParseError::Malformed)
         }
-        _ => Err(Unread::Malformed),
+        _ => Err(ParseError::Malformed),
     }
 }
 

@@ -1,4 +1,5 @@
-//! Acts as an installation of a GitHub App, with a token that is narrowed to some repositories and permissions.
+//! Authenticates as an installation of a GitHub App, with a token that is restricted to the configured repositories and
+//! permissions.
 
 use std::collections::BTreeMap;
 use std::time::UNIX_EPOCH;
@@ -9,7 +10,7 @@ use porthole_plugin::token::{self, Token};
 use porthole_plugin::{Outcome, Plugin, Request, Response, Result};
 use serde_json::{Value, json};
 
-/// GitHub allows ten minutes, and advises starting a minute early against clocks that differ.
+/// GitHub accepts a JWT for at most ten minutes, and advises backdating it by a minute to allow for clock skew.
 const BACKDATING_SECONDS: u64 = 60;
 const ASSERTION_SECONDS: u64 = 540;
 const GIT_PATHS: [&str; 4] = ["/info/refs", "/git-upload-pack", "/git-receive-pack", "/info/lfs/"];
@@ -17,7 +18,7 @@ const GIT_PATHS: [&str; 4] = ["/info/refs", "/git-upload-pack", "/git-receive-pa
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GitHubApp {
-    /// The app's number, or its client id.
+    /// The app's numeric id, or its client id.
     app_id: Value,
     installation_id: u64,
     repositories: Vec<String>,
@@ -84,19 +85,19 @@ impl GitHubApp {
         ];
         let body = json!({ "repositories": self.repositories, "permissions": self.permissions }).to_string();
         let headers = headers.map(|(name, value)| (name.into(), value.into()));
-        let answer = porthole_plugin::fetch("POST", &self.token_url(), &headers, body.as_bytes())?;
+        let response = porthole_plugin::fetch("POST", &self.token_url(), &headers, body.as_bytes())?;
 
-        let said: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
-        let expiry = said["expires_at"]
+        let json: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+        let expiry = json["expires_at"]
             .as_str()
             .and_then(|time| humantime::parse_rfc3339(time).ok()?.duration_since(UNIX_EPOCH).ok());
-        match (answer.status, said["token"].as_str(), expiry) {
+        match (response.status, json["token"].as_str(), expiry) {
             (201, Some(token), Some(expiry)) => {
                 Ok(Token { value: token.into(), lifetime_seconds: expiry.as_secs().saturating_sub(now) })
             }
             (status, ..) => Err(format!(
                 "GitHub answered {status} with no token: {}",
-                said["message"].as_str().unwrap_or_default()
+                json["message"].as_str().unwrap_or_default()
             )),
         }
     }

@@ -1,159 +1,151 @@
-//! One plugin's part in one request: its head, its body, and the head of its answer.
+//! Runs one plugin on one request: on the request's head, its body, and the head of its response.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
-use http::header::{CONTENT_LENGTH, HeaderName};
+use http::header::CONTENT_LENGTH;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Frame;
 use porthole_config::{Name, Secret};
 use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource};
 
-use crate::buffer::Buffer;
-use crate::imports::{Call, Subject, wit};
-use crate::{Body, BoxError, Error, Grant, Plugin, lock, spellings};
+use crate::body_buffer::BodyBuffer;
+use crate::imports::{Call, HttpMessage, wit};
+use crate::request_state::{Edit, RequestState};
+use crate::{Body, BoxError, Error, Grant, Plugin, lock};
 
-const MAX_MESSAGE_CHARS: usize = 500;
-const MAX_LOOKS_AT_BODY: usize = 8;
+/// How often `on-request` may be called for one request, as the plugin asks for more of the body.
+const MAX_ON_REQUEST_CALLS: usize = 8;
 
+/// One plugin's handling of one request and its response.
 pub struct Exchange {
     plugin: Plugin,
-    pub(crate) grant: Grant,
-    pub(crate) note: Mutex<Vec<u8>>,
-    pub(crate) concealed: Mutex<Vec<Secret>>,
-    pub(crate) edits: Mutex<Vec<Edit>>,
-    pub(crate) watches_response: AtomicBool,
+    state: Arc<RequestState>,
     has_failed: AtomicBool,
 }
 
-/// A part of the request that a plugin has put something into.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Edit {
-    Header(HeaderName),
-    Query,
-    Body,
-}
-
+/// What a plugin has decided to do with a request.
 pub enum Outcome {
     Forward(Request<Body>),
+    /// The plugin responds itself, and the request is not forwarded.
     Answer(Response<Body>),
-    Refuse { reason: String, answer: Option<Response<Body>> },
+    /// The request is denied. `answer` replaces the default 403 response.
+    Refuse {
+        reason: String,
+        answer: Option<Response<Body>>,
+    },
 }
 
 impl Exchange {
     pub fn new(plugin: Plugin, grant: Grant) -> Arc<Self> {
-        let concealed = Mutex::new(grant.secret_names.iter().filter_map(|name| grant.secret(name)).collect());
-        let [watches_response, has_failed] = [false; 2].map(AtomicBool::new);
-        let (note, edits) = Default::default();
-        Arc::new(Self { plugin, grant, note, concealed, edits, watches_response, has_failed })
+        Self::after(&[], plugin, grant)
+    }
+
+    /// For a plugin that runs after the plugins in `earlier`. It may see their secrets in the request, so those secrets
+    /// are masked in its log lines and errors too.
+    pub fn after(earlier: &[Arc<Self>], plugin: Plugin, grant: Grant) -> Arc<Self> {
+        let earlier = earlier.iter().map(|exchange| Arc::clone(&exchange.state)).collect();
+        Arc::new(Self {
+            plugin,
+            state: Arc::new(RequestState::new(grant, earlier)),
+            has_failed: false.into(),
+        })
     }
 
     pub fn name(&self) -> &Name {
-        &self.grant.plugin
+        &self.state.grant.plugin
     }
 
-    /// Its secrets, and what it has derived from them: for this request, and lately for others.
+    /// The values to scrub from the response: the plugin's secrets, and the tokens that it derived for this request or
+    /// recent requests.
     pub fn concealed(&self) -> Vec<Secret> {
-        [lock(&self.concealed).clone(), self.grant.memory.concealed()].concat()
+        self.state.values_to_scrub()
     }
 
-    /// Whether it has put anything into the request, other than in these parts.
+    /// Whether the plugin has added anything to the request, other than the edits in `undone`.
     pub fn has_edits_besides(&self, undone: &[Edit]) -> bool {
-        lock(&self.edits).iter().any(|edit| !undone.contains(edit))
+        lock(&self.state.edits).iter().any(|edit| !undone.contains(edit))
     }
 
-    /// This tells of a failure in the middle of a body, which has nowhere else to show.
+    /// Whether a call has failed. This is the only way to attribute a failure while the body was being streamed to the
+    /// plugin.
     pub fn has_failed(&self) -> bool {
         self.has_failed.load(Ordering::Relaxed)
     }
 
-    /// Asks the plugin whether it can work as it is set up.
+    /// Calls the plugin's `check`, which validates its settings.
     pub async fn check(self: &Arc<Self>) -> Result<(), Error> {
-        self.call("check", Subject::default(), ()).await.map(|(_, ())| ())
+        self.call("check", HttpMessage::default(), ()).await.map(|(_, ())| ())
     }
 
     pub async fn on_request(self: &Arc<Self>, request: Request<Body>) -> Result<Outcome, Error> {
-        self.handle(request).await.inspect_err(|error| self.report(error))
+        self.handle(request).await.inspect_err(|error| self.record_failure(error))
     }
 
     pub async fn on_response<B>(self: &Arc<Self>, response: &mut Response<B>) -> Result<(), Error> {
-        if self.watches_response.load(Ordering::Relaxed) {
-            let subject = Subject {
+        if self.state.watches_response.load(Ordering::Relaxed) {
+            let message = HttpMessage {
                 status: response.status(),
                 headers: std::mem::take(response.headers_mut()),
-                ..Subject::default()
+                ..HttpMessage::default()
             };
-            let called = self.call("on-response", subject, (Resource::<wit::Response>::new_own(0),)).await;
-            let (subject, ()) = called.inspect_err(|error| self.report(error))?;
-            *response.headers_mut() = subject.headers;
+            let called = self.call("on-response", message, (Resource::<wit::Response>::new_own(0),)).await;
+            let (message, ()) = called.inspect_err(|error| self.record_failure(error))?;
+            *response.headers_mut() = message.headers;
         }
         Ok(())
     }
 
-    /// A plugin's words as one short line, with secrets blanked out.
-    pub(crate) fn fit_for_log(&self, message: &str) -> String {
-        let secrets =
-            self.grant.earlier.iter().map(|earlier| &**earlier).chain([self]).flat_map(Self::concealed);
-        let mut forms: Vec<_> =
-            secrets.flat_map(|secret| [spellings(&secret), vec![secret.expose().into()]].concat()).collect();
-        forms.sort_by_key(|form| std::cmp::Reverse(form.len()));
-        let blanked = forms.iter().fold(message.to_owned(), |text, form| text.replace(form, "***"));
-        blanked
-            .chars()
-            .take(MAX_MESSAGE_CHARS)
-            .map(|char| if char.is_control() { ' ' } else { char })
-            .collect()
-    }
-
     async fn handle(self: &Arc<Self>, request: Request<Body>) -> Result<Outcome, Error> {
         let (mut head, body) = request.into_parts();
-        let mut buffer = Buffer::new(body, &self.grant.share);
-        let mut subject = Subject {
+        let mut buffer = BodyBuffer::new(body, &self.state.grant.share);
+        let mut message = HttpMessage {
             method: head.method.clone(),
             uri: head.uri,
             headers: std::mem::take(&mut head.headers),
-            ..Subject::default()
+            ..HttpMessage::default()
         };
-        for _ in 0..MAX_LOOKS_AT_BODY {
-            (subject.body, subject.is_body_whole) = (buffer.bytes().clone(), buffer.is_whole());
+        for _ in 0..MAX_ON_REQUEST_CALLS {
+            (message.body, message.is_body_whole) = (buffer.bytes().clone(), buffer.is_whole());
             let outcome;
-            (subject, outcome) =
-                self.call("on-request", subject, (Resource::<wit::Request>::new_own(0),)).await?;
-            subject.body = Bytes::new();
-            let own_answer = match outcome {
+            (message, outcome) =
+                self.call("on-request", message, (Resource::<wit::Request>::new_own(0),)).await?;
+            message.body = Bytes::new();
+            let not_forwarded = match outcome {
                 wit::Outcome::NeedBody(wanted) => {
                     buffer.fill(wanted as usize).await?;
                     continue;
                 }
                 wit::Outcome::Forward => {
-                    (head.uri, head.headers) = (subject.uri, subject.headers);
+                    (head.uri, head.headers) = (message.uri, message.headers);
                     let length = head
                         .headers
                         .get(CONTENT_LENGTH)
                         .and_then(|length| length.to_str().ok()?.parse().ok());
                     let body =
-                        if subject.filters_body { self.filter(buffer, length) } else { buffer.release() };
+                        if message.filters_body { self.filter(buffer, length) } else { buffer.into_body() };
                     return Ok(Outcome::Forward(Request::from_parts(head, body)));
                 }
-                wit::Outcome::Answer(message) => Outcome::Answer(answer(message)?),
-                wit::Outcome::Refuse(wit::Refusal { reason, answer: message }) => Outcome::Refuse {
-                    reason: self.fit_for_log(&reason),
-                    answer: message.map(answer).transpose()?,
+                wit::Outcome::Answer(reply) => Outcome::Answer(into_response(reply)?),
+                wit::Outcome::Refuse(wit::Refusal { reason, answer }) => Outcome::Refuse {
+                    reason: self.state.sanitize(&reason),
+                    answer: answer.map(into_response).transpose()?,
                 },
             };
             buffer.discard().await;
-            return Ok(own_answer);
+            return Ok(not_forwarded);
         }
-        Err(Error::Body("it asked for the body again and again"))
+        Err(Error::Body("it asked for more of the body too many times"))
     }
 
-    fn filter(self: &Arc<Self>, buffer: Buffer, length: Option<u64>) -> Body {
-        let filter = Filter { exchange: Arc::clone(self), buffer, wanted: 1, owed: length, is_done: false };
+    fn filter(self: &Arc<Self>, buffer: BodyBuffer, length: Option<u64>) -> Body {
+        let filter =
+            BodyFilter { exchange: Arc::clone(self), buffer, wanted: 1, remaining: length, is_done: false };
         StreamBody::new(stream::try_unfold(filter, async |mut filter| {
-            let frame = filter.next().await.inspect_err(|error| filter.exchange.report(error))?;
+            let frame = filter.next().await.inspect_err(|error| filter.exchange.record_failure(error))?;
             Ok::<_, BoxError>(frame.map(|frame| (frame, filter)))
         }))
         .boxed_unsync()
@@ -162,24 +154,24 @@ impl Exchange {
     async fn call<P, R>(
         self: &Arc<Self>,
         export: &'static str,
-        subject: Subject,
+        message: HttpMessage,
         parameters: P,
-    ) -> Result<(Subject, R), Error>
+    ) -> Result<(HttpMessage, R), Error>
     where
         P: ComponentNamedList + Lower + Send + 'static,
         R: Send + 'static,
         (Result<R, String>,): ComponentNamedList + Lift,
     {
-        let turn = self.grant.share.turns_of(self.name()).acquire_owned().await;
-        let place = Arc::clone(&self.grant.memory.calls).acquire_owned().await;
-        let (plugin, call) = (self.plugin.clone(), Call::new(Arc::clone(self), subject));
+        let sandbox_permit = self.state.grant.share.call_permits(self.name()).acquire_owned().await;
+        let injection_permit = Arc::clone(&self.state.grant.memory.calls).acquire_owned().await;
+        let (plugin, call) = (self.plugin.clone(), Call::new(Arc::clone(&self.state), message));
         let mut running = Box::pin(async move {
             let (call, outcome) = plugin.call(export, call, parameters).await;
-            drop((turn, place));
-            outcome.map(|result| (call.subject, result))
+            drop((sandbox_permit, injection_permit));
+            outcome.map(|result| (call.message, result))
         });
-        // One that waits gets a task of its own: were it dropped when a guest hangs up, a token could be spent
-        // and never stored.
+        // A call that has to wait runs in its own task, so that it is not cancelled if the guest disconnects. Otherwise
+        // a plugin could use up a refresh token and never store its replacement.
         let outcome = match (&mut running).now_or_never() {
             Some(outcome) => outcome,
             None => {
@@ -187,43 +179,45 @@ impl Exchange {
             }
         };
         outcome.map_err(|error| match error {
-            Error::Failed(words) => Error::Failed(self.fit_for_log(&words)),
-            Error::Crashed(words) => Error::Crashed(self.fit_for_log(&words)),
+            Error::Failed(message) => Error::Failed(self.state.sanitize(&message)),
+            Error::Crashed(message) => Error::Crashed(self.state.sanitize(&message)),
             error => error,
         })
     }
 
-    fn report(&self, error: &Error) {
+    fn record_failure(&self, error: &Error) {
         self.has_failed.store(true, Ordering::Relaxed);
-        tracing::warn!(sandbox = %self.grant.sandbox, plugin = %self.name(), %error, "a plugin failed");
+        tracing::warn!(sandbox = %self.state.grant.sandbox, plugin = %self.name(), %error, "a plugin failed");
     }
 }
 
-/// Passes a body through `on-body`.
-struct Filter {
+/// Streams a request body through the plugin's `on-body`.
+struct BodyFilter {
     exchange: Arc<Exchange>,
-    buffer: Buffer,
+    buffer: BodyBuffer,
     wanted: usize,
-    /// What is left of a declared length.
-    owed: Option<u64>,
+    /// The bytes that must still be sent to match the request's `Content-Length`, if it has one.
+    remaining: Option<u64>,
     is_done: bool,
 }
 
-impl Filter {
+impl BodyFilter {
     async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Error> {
         while !self.is_done {
             self.buffer.fill(self.wanted).await?;
             let (offered, is_last) = (self.buffer.bytes().to_vec(), self.buffer.is_whole());
             let length = offered.len();
             let (_, wit::Step { consumed, output, wanted }) =
-                self.exchange.call("on-body", Subject::default(), (offered, is_last)).await?;
+                self.exchange.call("on-body", HttpMessage::default(), (offered, is_last)).await?;
             let left = length.checked_sub(consumed as usize).filter(|left| *left == 0 || !is_last);
-            let left = left.ok_or(Error::Body("it did not use the body up, or used more than there was"))?;
+            let left = left.ok_or(Error::Body(
+                "it left part of the body unconsumed, or consumed more than it was given",
+            ))?;
             self.buffer.consume(consumed as usize);
             (self.wanted, self.is_done) = ((wanted as usize).max(left + 1), is_last);
-            if let Some(owed) = &mut self.owed {
-                let rest = owed.checked_sub(output.len() as u64).filter(|rest| *rest == 0 || !is_last);
-                *owed = rest.ok_or(Error::Body("it changed the length of a body"))?;
+            if let Some(remaining) = &mut self.remaining {
+                let rest = remaining.checked_sub(output.len() as u64).filter(|rest| *rest == 0 || !is_last);
+                *remaining = rest.ok_or(Error::Body("it changed the length of a body"))?;
             }
             if !output.is_empty() {
                 return Ok(Some(Frame::data(output.into())));
@@ -233,7 +227,7 @@ impl Filter {
     }
 }
 
-fn answer(message: wit::Message) -> Result<Response<Body>, Error> {
-    let response = Response::try_from(message).map_err(Error::Failed)?;
+fn into_response(reply: wit::Message) -> Result<Response<Body>, Error> {
+    let response = Response::try_from(reply).map_err(Error::Failed)?;
     Ok(response.map(|body: Bytes| Full::new(body).map_err(BoxError::from).boxed_unsync()))
 }

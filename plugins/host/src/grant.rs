@@ -1,4 +1,4 @@
-//! All that a plugin is given for one request.
+//! What a plugin may see and do for one request, and the resource limits that it runs under.
 
 use std::collections::HashMap;
 use std::future::ready;
@@ -14,30 +14,33 @@ use porthole_config::policy::Injection;
 use porthole_config::{HostPattern, Name, Secret};
 use tokio::sync::Semaphore;
 
-use crate::{Exchange, Memory, lock};
+use crate::{Memory, lock};
 
 const CALLS_PER_PLUGIN: usize = 8;
 const BUFFERED_BYTES: usize = 64 << 20;
 
+/// A plugin's settings and permissions for one request.
 pub struct Grant {
     pub plugin: Name,
+    /// The injection's `config` table, as JSON.
     pub config: String,
     pub secret_names: Vec<String>,
+    /// The secrets that the plugin may replace.
     pub writable: Vec<String>,
+    /// The hosts that the plugin may send its own requests to.
     pub fetch: Vec<HostPattern>,
-    /// Whether it may also fetch without TLS.
+    /// Whether the plugin may also fetch over plain HTTP.
     pub plaintext: bool,
     pub placeholder: Option<String>,
     pub sandbox: String,
     pub visitor: Option<String>,
-    /// The plugins that run before it, whose keys it may see in the request.
-    pub earlier: Vec<Arc<Exchange>>,
     pub memory: Arc<Memory>,
     pub share: Arc<Share>,
     pub services: Arc<dyn HostServices>,
 }
 
-/// What lies outside the plugin host. It is asked only for what the grant lists, by the plugin's names.
+/// The secret store, HTTP client and clock that the embedding role provides to a plugin. The plugin host checks the
+/// [`Grant`] before each call, and names secrets as the plugin does.
 pub trait HostServices: Send + Sync {
     fn secret(&self, name: &str) -> Option<Secret>;
 
@@ -49,7 +52,7 @@ pub trait HostServices: Send + Sync {
         ready(Err("no secret can be stored from here".into())).boxed()
     }
 
-    /// Keeps other injections, on any host, from using the writable secrets until the result is dropped.
+    /// Locks the writable secrets against all other injections, on any host, until the returned guards are dropped.
     fn lock_secrets(&self) -> BoxFuture<'_, Vec<Box<dyn Send + Sync>>> {
         ready(Vec::new()).boxed()
     }
@@ -70,7 +73,7 @@ impl HostServices for HashMap<String, Secret> {
 }
 
 impl Grant {
-    /// With a memory and a share of its own, and no values for its secrets.
+    /// A grant with a new cache and new limits, and with no values for its secrets.
     pub fn new(setup: &Setup) -> Self {
         Self {
             plugin: setup.plugin.clone(),
@@ -82,13 +85,13 @@ impl Grant {
             placeholder: None,
             sandbox: String::new(),
             visitor: None,
-            earlier: Vec::new(),
             memory: Arc::default(),
             share: Arc::default(),
             services: Arc::new(HashMap::new()),
         }
     }
 
+    /// Like [`Grant::new`], with the injection's permissions and a dummy placeholder.
     pub fn of(injection: &Injection) -> Self {
         Self {
             writable: injection.writable.clone(),
@@ -115,22 +118,23 @@ impl Grant {
     }
 }
 
-/// One sandbox's share of the plugin host, so that neither a guest nor a slow plugin holds up others.
+/// One sandbox's limits on concurrent plugin calls and buffered bytes, so that neither a busy guest nor a slow plugin
+/// can starve other sandboxes.
 pub struct Share {
-    turns: Mutex<HashMap<Name, Arc<Semaphore>>>,
+    calls: Mutex<HashMap<Name, Arc<Semaphore>>>,
     pub(crate) buffered_bytes: Arc<Semaphore>,
 }
 
 impl Default for Share {
     fn default() -> Self {
-        Self { turns: Mutex::default(), buffered_bytes: Arc::new(Semaphore::new(BUFFERED_BYTES)) }
+        Self { calls: Mutex::default(), buffered_bytes: Arc::new(Semaphore::new(BUFFERED_BYTES)) }
     }
 }
 
 impl Share {
-    pub(crate) fn turns_of(&self, plugin: &Name) -> Arc<Semaphore> {
+    pub(crate) fn call_permits(&self, plugin: &Name) -> Arc<Semaphore> {
         Arc::clone(
-            lock(&self.turns)
+            lock(&self.calls)
                 .entry(plugin.clone())
                 .or_insert_with(|| Arc::new(Semaphore::new(CALLS_PER_PLUGIN))),
         )

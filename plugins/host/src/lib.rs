@@ -1,13 +1,14 @@
-//! Runs plugins: wasm components of the world in `plugins/wit`. Each call has an instance of its own,
-//! a deadline and a cap on memory, and reaches only what it is granted.
+//! Runs plugins, which are WebAssembly components of the world in `plugins/wit`. Each call gets a fresh instance, a
+//! deadline and a memory limit, and can access only what it is granted.
 
-mod buffer;
+mod body_buffer;
+mod encodings;
 mod exchange;
 mod grant;
 mod imports;
-mod memory;
+mod injection_state;
+mod request_state;
 mod runtime;
-mod spellings;
 mod ticker;
 mod validation;
 
@@ -15,11 +16,12 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use porthole_config::plugin::Digest;
 
-pub use crate::exchange::{Edit, Exchange, Outcome};
+pub use crate::encodings::spellings;
+pub use crate::exchange::{Exchange, Outcome};
 pub use crate::grant::{Grant, HostServices, Share};
-pub use crate::memory::Memory;
+pub use crate::injection_state::Memory;
+pub use crate::request_state::Edit;
 pub use crate::runtime::{Plugin, Runtime};
-pub use crate::spellings::spellings;
 pub use crate::validation::validate_injection;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -41,18 +43,19 @@ pub fn digest_of(wasm: &[u8]) -> Digest {
     Digest::from_sha256(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, wasm).as_ref())
 }
 
-/// Why a plugin did not do its job. No message holds a secret.
+/// Why a plugin failed. No message contains a secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("it is not a valid plugin: {0}")]
     Invalid(String),
-    /// In the plugin's own words.
+    /// The plugin returned this error.
     #[error("{0}")]
     Failed(String),
     #[error("it ran for too long")]
     TooSlow,
     #[error("it crashed: {0}")]
     Crashed(String),
+    /// The request body could not be read, or the plugin broke the rules for bodies.
     #[error("{0}")]
     Body(&'static str),
 }

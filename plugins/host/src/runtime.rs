@@ -1,4 +1,4 @@
-//! Compiles plugins, and makes one call of one in a fresh instance.
+//! The wasmtime engine: compiles and loads plugins, and runs each call in a fresh instance.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
@@ -13,39 +13,43 @@ use crate::Error;
 use crate::imports::{Call, FullPlugin};
 use crate::ticker::{TICK, Ticker};
 
-/// Of its own running, so that a busy machine does not fail a sound plugin.
-const TIME_LIMIT: Duration = Duration::from_secs(1);
-/// With all its waiting, for a lock or for a host.
-const DEADLINE: Duration = Duration::from_secs(30);
+/// The limit on a call's execution time. It is counted in ticks during which the plugin runs, so that a busy machine
+/// does not fail a correct plugin.
+const EXECUTION_LIMIT: Duration = Duration::from_secs(1);
+/// The limit on a call's wall-clock time, including waits for locks and fetches.
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const MEMORY_LIMIT: usize = 128 << 20;
 const RESIDENT_BYTES: usize = 256 << 10;
 const CONCURRENT_CALLS: u32 = 512;
-/// A component is some core modules: in Python, the interpreter and each of its libraries.
+/// A component consists of several core modules. A Python plugin has one for the interpreter and one for each native
+/// library.
 const MODULES_PER_PLUGIN: u32 = 64;
 const TABLES_PER_PLUGIN: u32 = 4;
 const REQUIRED_EXPORTS: [&str; 2] = ["check", "on-request"];
 
 pub struct Runtime {
     linker: Linker<Call>,
-    /// Calls wait here, since the pool of instances refuses when it is empty.
-    room: Semaphore,
+    /// One permit for each instance. Calls wait here, because wasmtime's pool fails instead of waiting when it is
+    /// empty.
+    instances: Semaphore,
     ticker: Ticker,
 }
 
-/// Ready to be called.
+/// A loaded plugin, ready to instantiate.
 #[derive(Clone)]
 pub struct Plugin {
     runtime: &'static Runtime,
-    ready: Arc<InstancePre<Call>>,
+    instance_pre: Arc<InstancePre<Call>>,
 }
 
 impl Runtime {
-    /// Opens the process's page map, which takes root once the user has changed. Returns whether calls can use it.
+    /// Makes wasmtime open `/proc/self/pagemap`, and returns whether it can be used to reset instances faster. Call
+    /// this before dropping root, after which the file cannot be opened.
     pub fn prepare() -> bool {
         PoolingAllocationConfig::is_pagemap_scan_available()
     }
 
-    /// The process's one runtime. It is made when it is first needed.
+    /// The process's only runtime, created on first use.
     pub fn get() -> Result<&'static Self, Error> {
         static RUNTIME: OnceLock<Result<Runtime, Error>> = OnceLock::new();
         let start = || {
@@ -54,7 +58,8 @@ impl Runtime {
         RUNTIME.get_or_init(start).as_ref().map_err(Error::clone)
     }
 
-    /// Blocks: for a moment with a plugin in Rust, and for many seconds with one that holds an interpreter.
+    /// Compiles a plugin to machine code. This blocks: briefly for a Rust plugin, and for many seconds for a plugin
+    /// that embeds an interpreter.
     pub fn compile(&self, wasm: &[u8]) -> Result<Compiled, Error> {
         match wasm.get(..8) {
             Some(b"\0asm\x01\0\0\0") => {
@@ -67,7 +72,7 @@ impl Runtime {
         }
     }
 
-    /// Code that was compiled under another of these cannot be loaded.
+    /// A hash of the engine's version and settings. Code that was compiled under a different hash cannot be loaded.
     pub fn compatibility(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         self.engine().precompile_compatibility_hash().hash(&mut hasher);
@@ -76,7 +81,7 @@ impl Runtime {
 
     #[allow(unsafe_code)]
     pub fn load(&'static self, compiled: &Compiled) -> Result<Plugin, Error> {
-        // SAFETY: a `Compiled` is what `compile` has made, in this process or in control's.
+        // SAFETY: a `Compiled` only ever holds the output of `compile`, from this process or from control.
         let component =
             unsafe { Component::deserialize(self.engine(), compiled.as_bytes()) }.map_err(invalid)?;
         if let Some(missing) =
@@ -86,7 +91,7 @@ impl Runtime {
         }
         Ok(Plugin {
             runtime: self,
-            ready: Arc::new(self.linker.instantiate_pre(&component).map_err(invalid)?),
+            instance_pre: Arc::new(self.linker.instantiate_pre(&component).map_err(invalid)?),
         })
     }
 
@@ -98,13 +103,15 @@ impl Runtime {
             .max_core_instances_per_component(MODULES_PER_PLUGIN);
         pool.total_tables(CONCURRENT_CALLS * TABLES_PER_PLUGIN).max_tables_per_component(TABLES_PER_PLUGIN);
         pool.max_component_instance_size(4 << 20);
-        // The pages that a call has written are put back as they were, which is cheaper than mapping them anew.
+        // Reset the pages that a call has dirtied in place, which is cheaper than unmapping them and faulting them in
+        // again.
         pool.table_keep_resident(RESIDENT_BYTES);
         if Self::prepare() {
             pool.pagemap_scan(Enabled::Yes).linear_memory_keep_resident(RESIDENT_BYTES);
         }
         let mut config = Config::new();
-        // With a named target, the code uses no optional CPU feature, so that the other machines can load it too.
+        // With an explicit target, the code uses no optional CPU features, so the cluster's other machines can load it
+        // too.
         if cfg!(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64"))) {
             config.target(&format!("{}-unknown-linux-gnu", std::env::consts::ARCH))?;
         }
@@ -112,7 +119,11 @@ impl Runtime {
 
         let mut linker = Linker::new(&engine);
         FullPlugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |call| call)?;
-        Ok(Self { linker, room: Semaphore::new(CONCURRENT_CALLS as usize), ticker: Ticker::start(engine)? })
+        Ok(Self {
+            linker,
+            instances: Semaphore::new(CONCURRENT_CALLS as usize),
+            ticker: Ticker::start(engine)?,
+        })
     }
 
     fn engine(&self) -> &Engine {
@@ -121,29 +132,30 @@ impl Runtime {
 }
 
 impl Plugin {
-    /// Gives the call's state back, whatever comes of it. The error may still hold secrets.
+    /// Calls `export` in a fresh instance, and returns the call's state even on failure. The error may contain secrets,
+    /// which the caller must mask.
     pub(crate) async fn call<P, R>(&self, export: &str, call: Call, parameters: P) -> (Call, Result<R, Error>)
     where
         P: ComponentNamedList + Lower,
         (Result<R, String>,): ComponentNamedList + Lift + 'static,
     {
-        let _room = self.runtime.room.acquire().await;
+        let _permit = self.runtime.instances.acquire().await;
         let _ticking = self.runtime.ticker.keep_ticking();
         let (mut store, mut ran) = (Store::new(self.runtime.engine(), call), Duration::ZERO);
         store.set_epoch_deadline(1);
         store.epoch_deadline_callback(move |_| {
             ran += TICK;
-            // Yielding at each tick keeps a plugin that loops from holding up its thread.
-            let go_on = UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now()));
-            Ok(if ran < TIME_LIMIT { go_on } else { UpdateDeadline::Interrupt })
+            // Yield at each tick, so that a looping plugin does not block its worker thread.
+            let resume = UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now()));
+            Ok(if ran < EXECUTION_LIMIT { resume } else { UpdateDeadline::Interrupt })
         });
         let run = async {
-            let instance = self.ready.instantiate_async(&mut store).await.map_err(crashed)?;
+            let instance = self.instance_pre.instantiate_async(&mut store).await.map_err(crashed)?;
             let function = instance.get_typed_func::<P, (Result<R, String>,)>(&mut store, export);
             let function = function.map_err(|error| Error::Invalid(format!("`{export}`: {error:#}")))?;
             function.call_async(&mut store, parameters).await.map_err(crashed)?.0.map_err(Error::Failed)
         };
-        let outcome = tokio::time::timeout(DEADLINE, run).await.unwrap_or(Err(Error::TooSlow));
+        let outcome = tokio::time::timeout(CALL_TIMEOUT, run).await.unwrap_or(Err(Error::TooSlow));
         (store.into_data(), outcome)
     }
 }
@@ -156,7 +168,7 @@ fn crashed(error: wasmtime::Error) -> Error {
     match error.downcast_ref() {
         Some(Trap::Interrupt) => Error::TooSlow,
         Some(Trap::UnreachableCodeReached) => Error::Crashed(format!(
-            "it aborted: after a panic, whose words it has logged, or for want of more than {} MiB of memory",
+            "it aborted: after a panic, whose message it has logged, or because it needed more than {} MiB of memory",
             MEMORY_LIMIT >> 20
         )),
         _ => Error::Crashed(error.root_cause().to_string()),

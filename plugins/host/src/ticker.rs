@@ -1,4 +1,4 @@
-//! Advances wasmtime's epoch, by which plugins are interrupted, and sleeps while none is running.
+//! Advances wasmtime's epoch, which interrupts running plugins. The thread sleeps while no plugin runs.
 
 use std::io;
 use std::sync::Arc;
@@ -15,10 +15,11 @@ pub(crate) struct Ticker {
     thread: Thread,
 }
 
+/// Keeps the ticker running until it is dropped.
 pub(crate) struct Ticking<'a>(&'a AtomicUsize);
 
 impl Ticker {
-    /// A thread and not a task, because plugins that loop may occupy every worker.
+    /// The ticker is a thread and not a task, because looping plugins may occupy every Tokio worker.
     pub(crate) fn start(engine: Engine) -> io::Result<Self> {
         let running = Arc::new(AtomicUsize::new(0));
         let watched = Arc::downgrade(&running);

@@ -1,4 +1,4 @@
-//! Gets an OAuth 2.0 access token with credentials that the guest never sees, and sends it as a bearer.
+//! Gets an OAuth 2.0 access token with credentials that the guest never sees, and sends it as a bearer token.
 
 use porthole_plugin::credentials::{basic, escape, jwt};
 use porthole_plugin::crypto::Algorithm;
@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 const GOOGLE: &str = "https://oauth2.googleapis.com/token";
-/// For a server that does not say.
+/// Used if the token endpoint sends no `expires_in`.
 const ASSUMED_LIFETIME_SECONDS: u64 = 300;
 const ASSERTION_SECONDS: u64 = 3600;
 
@@ -23,7 +23,7 @@ pub struct OAuth2 {
     #[serde(default)]
     scopes: Vec<String>,
     audience: Option<String>,
-    /// The user for whom a service account acts.
+    /// The user that a service account impersonates.
     subject: Option<String>,
 }
 
@@ -43,7 +43,7 @@ enum ClientAuth {
     Body,
 }
 
-/// Of the key file that Google gives out.
+/// The fields used from a Google service account's JSON key file.
 #[derive(Deserialize)]
 struct ServiceAccount {
     client_email: String,
@@ -65,7 +65,7 @@ impl Plugin for OAuth2 {
         if self.grant != Grant::JwtBearer && self.client_id.is_none() {
             return Err("missing field `client_id`".into());
         }
-        self.require_room_for_rotation()?;
+        self.require_writable_refresh_token()?;
         porthole_plugin::require_fetch(self.token_url()?)
     }
 
@@ -85,8 +85,8 @@ impl OAuth2 {
         self.token_url.as_deref().or(default).ok_or("missing field `token_url`".into())
     }
 
-    /// Using a refresh token may end it, so there has to be a place for the next.
-    fn require_room_for_rotation(&self) -> Result<()> {
+    /// Using a refresh token may invalidate it, so the plugin must be able to store the replacement.
+    fn require_writable_refresh_token(&self) -> Result<()> {
         match self.grant == Grant::RefreshToken && !porthole_plugin::is_writable("refresh_token") {
             true => Err(
                 "it needs writable = [\"refresh_token\"], and a secret that comes from no file or command"
@@ -97,7 +97,7 @@ impl OAuth2 {
     }
 
     fn obtain(&self) -> Result<Token> {
-        self.require_room_for_rotation()?;
+        self.require_writable_refresh_token()?;
         let mut form = match self.grant {
             Grant::ClientCredentials => vec![("grant_type", "client_credentials".into())],
             Grant::RefreshToken => {
@@ -131,24 +131,29 @@ impl OAuth2 {
         let headers: Vec<_> =
             headers.into_iter().map(|(name, value): (_, String)| (name.into(), value.into())).collect();
         let form: Vec<_> = form.iter().map(|(name, value)| format!("{name}={}", escape(value))).collect();
-        let answer = porthole_plugin::fetch("POST", self.token_url()?, &headers, form.join("&").as_bytes())?;
-        self.accept(answer.status, &serde_json::from_slice(&answer.body).unwrap_or_default())
+        let response =
+            porthole_plugin::fetch("POST", self.token_url()?, &headers, form.join("&").as_bytes())?;
+        self.parse_token_response(
+            response.status,
+            &serde_json::from_slice(&response.body).unwrap_or_default(),
+        )
     }
 
-    fn accept(&self, status: u16, answer: &Value) -> Result<Token> {
-        if let (Grant::RefreshToken, Some(rotated)) = (self.grant, answer["refresh_token"].as_str())
+    fn parse_token_response(&self, status: u16, response: &Value) -> Result<Token> {
+        if let (Grant::RefreshToken, Some(rotated)) = (self.grant, response["refresh_token"].as_str())
             && rotated != secret("refresh_token")?
         {
             porthole_plugin::store_secret("refresh_token", rotated)?;
         }
-        let (200, Some(value)) = (status, answer["access_token"].as_str()) else {
-            let said = ["error", "error_description"].map(|field| answer[field].as_str().unwrap_or_default());
+        let (200, Some(value)) = (status, response["access_token"].as_str()) else {
+            let details =
+                ["error", "error_description"].map(|field| response[field].as_str().unwrap_or_default());
             return Err(format!(
                 "the token endpoint answered {status} with no token: {}",
-                said.join(" ").trim()
+                details.join(" ").trim()
             ));
         };
-        let lifetime = &answer["expires_in"];
+        let lifetime = &response["expires_in"];
         let lifetime =
             lifetime.as_f64().map(|seconds| seconds as u64).or_else(|| lifetime.as_str()?.parse().ok());
         Ok(Token { value: value.into(), lifetime_seconds: lifetime.unwrap_or(ASSUMED_LIFETIME_SECONDS) })

@@ -1,4 +1,4 @@
-//! The forms in which credentials are written.
+//! Formats credentials: percent-encoding, Basic authentication and JWTs.
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
@@ -9,17 +9,17 @@ use crate::crypto::{self, Algorithm};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// Escapes all but letters, digits and `-._~`, as in a query or a form.
+/// Percent-encodes everything but letters, digits and `-._~`, for use in a query or a form.
 pub fn escape(text: impl AsRef<[u8]>) -> String {
     percent_encode(text.as_ref(), RESERVED).to_string()
 }
 
-/// A value for `Authorization`.
+/// The `Authorization` value for HTTP Basic authentication.
 pub fn basic(user: &str, password: &str) -> String {
     format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")))
 }
 
-/// Signs claims with a private key in PEM.
+/// Builds a JWT from `claims`, signed with a private key in PEM.
 pub fn jwt(
     algorithm: Algorithm,
     key: &str,

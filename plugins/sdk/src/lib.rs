@@ -46,29 +46,30 @@ pub mod bindings {
     });
 }
 
-/// An error is a sentence for the operator.
+/// An error is a message for the operator.
 pub type Result<T> = std::result::Result<T, String>;
 
-/// A plugin is its settings: it is read from the injection's `config` table, anew for each call.
+/// A plugin. The implementing type holds its settings, which are deserialised from the injection's `config` table for
+/// each call.
 pub trait Plugin: DeserializeOwned {
     /// The keys that the injection's `secrets` table must have.
     const SECRETS: &[&str] = &[];
-    /// Those that it may have.
+    /// The keys that the injection's `secrets` table may also have.
     const OPTIONAL_SECRETS: &[&str] = &[];
 
-    /// Refuses settings that cannot work, when the policy is applied.
+    /// Validates the settings when the policy is applied.
     fn check(&self) -> Result<()> {
         Ok(())
     }
 
     fn on_request(&self, request: &Request) -> Result<Outcome>;
 
-    /// Called after [`Request::watch_response`].
+    /// Called with the response, if `on_request` called [`Request::watch_response`].
     fn on_response(&self, _response: &Response) -> Result<()> {
         Ok(())
     }
 
-    /// Called after [`Request::filter_body`], until the body has been used up.
+    /// Called repeatedly until the request's body is consumed, if `on_request` called [`Request::filter_body`].
     fn on_body(&self, bytes: Vec<u8>, _is_last: bool) -> Result<Step> {
         Ok(Step { consumed: bytes.len() as u32, output: bytes, wanted: 0 })
     }
@@ -83,14 +84,14 @@ pub fn is_granted(secret: &str) -> bool {
     injection::secret_names().iter().any(|granted| granted == secret)
 }
 
-/// For [`Plugin::check`].
+/// Fails unless the secret is granted. Meant for [`Plugin::check`].
 pub fn require_secret(name: &str) -> Result<()> {
     is_granted(name)
         .then_some(())
         .ok_or_else(|| format!("it needs a secret: add {name} = \"<stored secret>\" to `secrets`"))
 }
 
-/// For [`Plugin::check`].
+/// Fails unless the plugin may fetch `url`. Meant for [`Plugin::check`].
 pub fn require_fetch(url: &str) -> Result<()> {
     let host = url.split('/').nth(2).and_then(|authority| authority.split(':').next());
     match host {
@@ -102,7 +103,7 @@ pub fn require_fetch(url: &str) -> Result<()> {
     }
 }
 
-/// For [`Plugin::check`]. It refuses the headers that the host lets no plugin set.
+/// Fails unless `name` is a header that plugins may set. Meant for [`Plugin::check`].
 pub fn require_header(name: &str) -> Result<()> {
     const PROTECTED: [&str; 8] = [
         "connection",
@@ -132,24 +133,24 @@ impl Request {
         Some(String::from_utf8_lossy(&value).into_owned())
     }
 
-    /// Gives a header this one value.
+    /// Sets a header to a single value, replacing all existing values.
     pub fn set(&self, name: &str, value: impl Into<Vec<u8>>) -> Result<()> {
         self.set_header(name, &[value.into()])
     }
 }
 
 impl Outcome {
-    /// Answers 403, with this reason.
+    /// Denies the request with a 403 response that gives this reason.
     pub fn refuse(reason: impl Into<String>) -> Self {
         Self::Refuse(Refusal { reason: reason.into(), answer: None })
     }
 }
 
-/// Makes a [`Plugin`] the one that this component exports.
+/// Exports a [`Plugin`] from this component.
 #[macro_export]
 macro_rules! export {
     ($plugin:ty) => {
-        // A native build only needs to type-check: its linker could not take the world's names.
+        // A native build only type-checks the plugin, because a native linker rejects the world's symbol names.
         #[cfg_attr(not(target_family = "wasm"), allow(dead_code))]
         type PortholeExport = $crate::Exported<$plugin>;
         #[cfg(target_family = "wasm")]
@@ -188,10 +189,10 @@ impl<P: Plugin> bindings::Guest for Exported<P> {
 }
 
 fn configured<P: Plugin>() -> Result<P> {
-    // Otherwise the host would see only a trap.
+    // Log the message of a panic. Otherwise the host would see only a trap.
     std::panic::set_hook(Box::new(|panic| injection::log(&panic.to_string())));
     serde_json::from_str(&injection::config()).map_err(|error| {
-        // The place is in JSON that the policy's author never saw.
+        // Drop the line and column: they refer to generated JSON that the policy's author never saw.
         let message = error.to_string();
         message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message).to_owned()
     })

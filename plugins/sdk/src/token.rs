@@ -1,4 +1,5 @@
-//! Keeps a token that expires: cached, renewed early, by one call at a time, and scrubbed from answers.
+//! Manages an expiring access token: caches it, renews it early and in one call at a time, and scrubs it from
+//! responses.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,13 +9,14 @@ const TOKEN: &str = "token";
 const FAILURE: &str = "token-failure";
 const DISCARDED: &str = "token-discarded";
 
-/// A token is renewed when this part of its life is left, and at most this long before its end.
-const EARLY_PART: u64 = 5;
-const EARLIEST_MILLIS: u64 = 300_000;
-/// So that calls which have waited for a renewal that failed do not each try it again.
+/// A token is renewed in the last fifth of its lifetime, but at most five minutes before it expires.
+const RENEW_EARLY_DIVISOR: u64 = 5;
+const MAX_RENEW_EARLY_MILLIS: u64 = 300_000;
+/// How long a failed renewal is cached, so that the calls which waited for it do not each try again.
 const FAILURE_SECONDS: u32 = 2;
-/// A guest can provoke a 401, and must not be able to cause a renewal with each.
-const DISCARD_PAUSE_SECONDS: u32 = 30;
+/// The minimum time between two discards of a token. A guest can provoke a 401, and must not be able to force a renewal
+/// each time.
+const DISCARD_INTERVAL_SECONDS: u32 = 30;
 
 pub struct Token {
     pub value: String,
@@ -22,16 +24,17 @@ pub struct Token {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Kept {
+struct CachedToken {
     value: String,
     renew_at: u64,
     expires_at: u64,
 }
 
-/// The token for a request. `obtain` is called when there is none, or it is near its end.
+/// Returns the token to use for `request`. Calls `obtain` if no token is cached, or the cached token is about to
+/// expire.
 pub fn for_request(request: &Request, obtain: impl FnOnce() -> Result<Token>) -> Result<String> {
-    let value = match kept() {
-        // While another call renews it, the old one is still good.
+    let value = match cached() {
+        // While another call is renewing the token, the old token is still valid.
         Some(token) if now() < token.renew_at || !cache::try_lock() => token.value,
         _ => renew(obtain)?,
     };
@@ -41,11 +44,13 @@ pub fn for_request(request: &Request, obtain: impl FnOnce() -> Result<Token>) ->
     Ok(value)
 }
 
-/// For [`Plugin::on_response`](crate::Plugin::on_response): a token that has been revoked is not used again.
+/// Drops the cached token after a 401 response, since it may have been revoked. Call it from
+/// [`Plugin::on_response`](crate::Plugin::on_response).
 pub fn discard_if_refused(response: &Response) -> Result<()> {
-    let is_refused = response.status() == 401 && kept().is_some_and(|token| token.value.as_bytes() == note());
+    let is_refused =
+        response.status() == 401 && cached().is_some_and(|token| token.value.as_bytes() == note());
     if is_refused && cache::get(DISCARDED).is_none() {
-        cache::set(DISCARDED, &[], DISCARD_PAUSE_SECONDS)?;
+        cache::set(DISCARDED, &[], DISCARD_INTERVAL_SECONDS)?;
         cache::set(TOKEN, &[], 0)?;
     }
     Ok(())
@@ -54,20 +59,23 @@ pub fn discard_if_refused(response: &Response) -> Result<()> {
 fn renew(obtain: impl FnOnce() -> Result<Token>) -> Result<String> {
     cache::lock();
     let started = now();
-    let obtained = match (kept(), cache::get(FAILURE)) {
+    let obtained = match (cached(), cache::get(FAILURE)) {
         (Some(token), _) if started < token.renew_at => return Ok(token.value),
         (_, Some(failure)) => Err(String::from_utf8_lossy(&failure).into_owned()),
         (_, None) => obtain().inspect_err(|failure| {
             let _ = cache::set(FAILURE, failure.as_bytes(), FAILURE_SECONDS);
         }),
     };
-    match (obtained, kept()) {
+    match (obtained, cached()) {
         (Ok(Token { value, lifetime_seconds }), _) => {
             let seconds = u32::try_from(lifetime_seconds).unwrap_or(u32::MAX);
             let lifetime = u64::from(seconds) * 1000;
             let expires_at = started + lifetime;
-            let token =
-                Kept { value, renew_at: expires_at - EARLIEST_MILLIS.min(lifetime / EARLY_PART), expires_at };
+            let token = CachedToken {
+                value,
+                renew_at: expires_at - MAX_RENEW_EARLY_MILLIS.min(lifetime / RENEW_EARLY_DIVISOR),
+                expires_at,
+            };
             cache::set(TOKEN, &serde_json::to_vec(&token).map_err(|error| error.to_string())?, seconds)?;
             Ok(token.value)
         }
@@ -79,6 +87,6 @@ fn renew(obtain: impl FnOnce() -> Result<Token>) -> Result<String> {
     }
 }
 
-fn kept() -> Option<Kept> {
-    serde_json::from_slice(&cache::get(TOKEN)?).ok().filter(|token: &Kept| now() < token.expires_at)
+fn cached() -> Option<CachedToken> {
+    serde_json::from_slice(&cache::get(TOKEN)?).ok().filter(|token: &CachedToken| now() < token.expires_at)
 }

@@ -1,4 +1,4 @@
-//! An example for previews: it signs a visitor into an app that trusts a JWT in a header, as Grafana's
+//! An example plugin for previews. It signs a visitor in to an app that trusts a JWT in a header, as Grafana's
 //! `auth.jwt` does. The app needs only the public key, so the sandbox holds no secret.
 
 use porthole_plugin::credentials::jwt;
@@ -16,7 +16,7 @@ pub struct SignIn {
 porthole_plugin::export!(SignIn);
 
 impl Plugin for SignIn {
-    /// An Ed25519 private key in PEM.
+    /// `key` is an Ed25519 private key in PEM.
     const SECRETS: &[&str] = &["key"];
 
     fn check(&self) -> Result<()> {
@@ -25,13 +25,13 @@ impl Plugin for SignIn {
 
     fn on_request(&self, request: &Request) -> Result<Outcome> {
         let now = porthole_plugin::now() / 1000;
-        let assert = |visitor| {
-            // The audience keeps a guest from using what it is sent at another sandbox.
+        let sign_for = |visitor| {
+            // The audience stops a guest from replaying the JWT at another sandbox.
             let claims = serde_json::json!({ "sub": visitor, "aud": porthole_plugin::sandbox(), "iat": now, "exp": now + LIFETIME_SECONDS });
             jwt(Algorithm::Ed25519, &porthole_plugin::secret("key")?, None, &claims).map(String::into_bytes)
         };
-        // For a visitor with no name the header is removed, so that nobody can bring their own.
-        let assertion = porthole_plugin::visitor().map(assert).transpose()?;
+        // For an anonymous visitor the header is removed, so that visitors cannot supply their own.
+        let assertion = porthole_plugin::visitor().map(sign_for).transpose()?;
         request.set_header(self.header.as_deref().unwrap_or("x-jwt-assertion"), assertion.as_slice())?;
         Ok(Outcome::Forward)
     }

@@ -1,4 +1,4 @@
-"""Signs each request's method, path and time with a shared key, and refuses to delete."""
+"""An example plugin: signs each request's method, path and time with a shared key, and refuses DELETE requests."""
 
 import json
 

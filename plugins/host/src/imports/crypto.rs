@@ -1,4 +1,4 @@
-//! Hashes and signatures.
+//! The `crypto` interface of the plugin world.
 
 use aws_lc_rs::signature::{Ed25519KeyPair, RSA_PKCS1_SHA256, RsaKeyPair};
 use aws_lc_rs::{digest, hmac, rand};
@@ -18,20 +18,20 @@ impl Host for Call {
     }
 
     fn sign(&mut self, algorithm: Algorithm, key: String, data: Vec<u8>) -> Result<Vec<u8>, String> {
-        let key =
-            PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| "the key is no private key in PEM")?;
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
+            .map_err(|_| "the key is not a private key in PEM")?;
         let der = key.secret_der();
         match algorithm {
             Algorithm::Rs256 => {
                 let key = RsaKeyPair::from_pkcs8(der).or_else(|_| RsaKeyPair::from_der(der));
-                let key = key.map_err(|_| "the key is no RSA key of 2,048 bits or more")?;
+                let key = key.map_err(|_| "the key is not an RSA key of 2,048 bits or more")?;
                 let mut signature = vec![0; key.public_modulus_len()];
                 key.sign(&RSA_PKCS1_SHA256, &rand::SystemRandom::new(), &data, &mut signature)
-                    .map_err(|_| "the key does not sign")?;
+                    .map_err(|_| "signing with the key failed")?;
                 Ok(signature)
             }
             Algorithm::Ed25519 => Ok(Ed25519KeyPair::from_pkcs8(der)
-                .map_err(|_| "the key is no Ed25519 key")?
+                .map_err(|_| "the key is not an Ed25519 key")?
                 .sign(&data)
                 .as_ref()
                 .into()),

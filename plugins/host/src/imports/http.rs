@@ -1,4 +1,4 @@
-//! The request, the response, and a plugin's own calls.
+//! The `http` interface of the plugin world: the request, the response, and a plugin's own outgoing requests.
 
 use std::sync::atomic::Ordering;
 
@@ -12,14 +12,15 @@ use super::Call;
 use super::wit::{Field, Host, HostRequest, HostResponse, Message, Request, Response};
 use crate::{Edit, lock};
 
-/// All that one call may write into headers.
+/// The total size of the headers that one call may write.
 const MAX_HEADER_BYTES: usize = 64 * 1024;
-/// What a header costs beside its name and value, so that empty ones are not free.
+/// Added to the size of each header, so that empty headers count against the limit too.
 const HEADER_OVERHEAD: usize = 32;
 const MAX_BODY_BYTES: usize = 1 << 20;
 const MAX_FETCHES: usize = 8;
 
-/// These decide where a message goes, where it ends, whether it can be scrubbed, and whose it seems to be.
+/// The headers that no plugin may set. They decide a message's routing and framing, whether its body can be scrubbed,
+/// and whether it appears to come from Porthole.
 const PROTECTED: [HeaderName; 8] = [
     header::HOST,
     header::CONTENT_LENGTH,
@@ -33,33 +34,33 @@ const PROTECTED: [HeaderName; 8] = [
 
 impl Call {
     fn fields(&self) -> Vec<Field> {
-        fields(&self.subject.headers)
+        fields(&self.message.headers)
     }
 
-    /// Returns the header's name if it has gained a value.
+    /// Replaces all values of a header. Returns the header's name if any of the values is new.
     fn replace_header(&mut self, name: &str, values: Vec<Vec<u8>>) -> Result<Option<HeaderName>, String> {
         let name = header_name(name)?;
         let values = values.into_iter().map(|value| header_value(&name, value, &mut self.header_bytes));
         let values: Vec<_> = values.collect::<Result<_, _>>()?;
         let is_new =
-            values.iter().any(|value| !self.subject.headers.get_all(&name).iter().any(|old| old == value));
-        self.subject.headers.remove(&name);
+            values.iter().any(|value| !self.message.headers.get_all(&name).iter().any(|old| old == value));
+        self.message.headers.remove(&name);
         for value in values {
-            self.hide_credentials(&name, &value);
-            self.subject.headers.append(&name, value);
+            self.conceal_credentials(&name, &value);
+            self.message.headers.append(&name, value);
         }
         Ok(is_new.then_some(name))
     }
 
-    fn record(&self, edit: Option<Edit>) {
-        let mut edits = lock(&self.exchange.edits);
+    fn record_edit(&self, edit: Option<Edit>) {
+        let mut edits = lock(&self.state.edits);
         let new = edit.filter(|edit| !edits.contains(edit));
         edits.extend(new);
     }
 
-    fn hide_credentials(&self, name: &HeaderName, value: &HeaderValue) {
+    fn conceal_credentials(&self, name: &HeaderName, value: &HeaderValue) {
         if let (&header::AUTHORIZATION, Ok(value)) = (name, value.to_str()) {
-            self.hide(Secret::new(
+            self.state.conceal(Secret::new(
                 value.split_once(' ').map_or(value, |(_, credentials)| credentials).into(),
             ));
         }
@@ -68,7 +69,7 @@ impl Call {
 
 impl Host for Call {
     fn may_fetch(&mut self, url: String) -> bool {
-        url.parse().is_ok_and(|url| self.exchange.grant.may_fetch(&url))
+        url.parse().is_ok_and(|url| self.state.grant.may_fetch(&url))
     }
 
     async fn fetch(
@@ -78,7 +79,7 @@ impl Host for Call {
         headers: Vec<Field>,
         body: Vec<u8>,
     ) -> Result<Message, String> {
-        let url = url.parse::<Uri>().ok().filter(|url| self.exchange.grant.may_fetch(url));
+        let url = url.parse::<Uri>().ok().filter(|url| self.state.grant.may_fetch(url));
         let url = url.ok_or("the injection's `fetch` does not list that host, or the URL is not https")?;
         self.fetches += 1;
         if self.fetches > MAX_FETCHES || body.len() > MAX_BODY_BYTES {
@@ -88,21 +89,21 @@ impl Host for Call {
             .method(&*method)
             .uri(url)
             .body(body.into())
-            .map_err(|_| "that is no method")?;
+            .map_err(|_| "that is not an HTTP method")?;
         *request.headers_mut() = header_map(headers)?;
-        request.headers().iter().for_each(|(name, value)| self.hide_credentials(name, value));
-        let (head, body) = self.exchange.grant.services.fetch(request).await?.into_parts();
+        request.headers().iter().for_each(|(name, value)| self.conceal_credentials(name, value));
+        let (head, body) = self.state.grant.services.fetch(request).await?.into_parts();
         Ok(Message { status: head.status.as_u16(), headers: fields(&head.headers), body: body.into() })
     }
 }
 
 impl HostRequest for Call {
     fn method(&mut self, _: Resource<Request>) -> String {
-        self.subject.method.to_string()
+        self.message.method.to_string()
     }
 
     fn authority(&mut self, _: Resource<Request>) -> String {
-        self.subject
+        self.message
             .headers
             .get(header::HOST)
             .and_then(|host| host.to_str().ok())
@@ -111,11 +112,11 @@ impl HostRequest for Call {
     }
 
     fn path(&mut self, _: Resource<Request>) -> String {
-        self.subject.uri.path().to_owned()
+        self.message.uri.path().to_owned()
     }
 
     fn query(&mut self, _: Resource<Request>) -> Option<String> {
-        self.subject.uri.query().map(String::from)
+        self.message.uri.query().map(String::from)
     }
 
     fn headers(&mut self, _: Resource<Request>) -> Vec<Field> {
@@ -123,34 +124,34 @@ impl HostRequest for Call {
     }
 
     fn set_header(&mut self, _: Resource<Request>, name: String, values: Vec<Vec<u8>>) -> Result<(), String> {
-        self.replace_header(&name, values).map(|changed| self.record(changed.map(Edit::Header)))
+        self.replace_header(&name, values).map(|changed| self.record_edit(changed.map(Edit::Header)))
     }
 
     fn set_query(&mut self, _: Resource<Request>, query: Option<String>) -> Result<(), String> {
         let target =
-            [self.subject.uri.path()].into_iter().chain(query.as_deref()).collect::<Vec<_>>().join("?");
+            [self.message.uri.path()].into_iter().chain(query.as_deref()).collect::<Vec<_>>().join("?");
         let uri = target.parse::<Uri>().ok().filter(|uri| uri.query() == query.as_deref());
         let uri = uri.ok_or("that query is too long, or has characters that need escaping")?;
-        self.record((query.is_some() && uri != self.subject.uri).then_some(Edit::Query));
-        self.subject.uri = uri;
+        self.record_edit((query.is_some() && uri != self.message.uri).then_some(Edit::Query));
+        self.message.uri = uri;
         Ok(())
     }
 
     fn body(&mut self, _: Resource<Request>) -> Vec<u8> {
-        self.subject.body.to_vec()
+        self.message.body.to_vec()
     }
 
     fn is_body_whole(&mut self, _: Resource<Request>) -> bool {
-        self.subject.is_body_whole
+        self.message.is_body_whole
     }
 
     fn watch_response(&mut self, _: Resource<Request>) {
-        self.exchange.watches_response.store(true, Ordering::Relaxed);
+        self.state.watches_response.store(true, Ordering::Relaxed);
     }
 
     fn filter_body(&mut self, _: Resource<Request>) {
-        self.subject.filters_body = true;
-        self.record(Some(Edit::Body));
+        self.message.filters_body = true;
+        self.record_edit(Some(Edit::Body));
     }
 
     fn drop(&mut self, _: Resource<Request>) -> wasmtime::Result<()> {
@@ -160,7 +161,7 @@ impl HostRequest for Call {
 
 impl HostResponse for Call {
     fn status(&mut self, _: Resource<Response>) -> u16 {
-        self.subject.status.as_u16()
+        self.message.status.as_u16()
     }
 
     fn headers(&mut self, _: Resource<Response>) -> Vec<Field> {
@@ -189,8 +190,8 @@ impl TryFrom<Message> for http::Response<Bytes> {
             .ok()
             .filter(|status| !status.is_informational() && body.len() <= MAX_BODY_BYTES);
         let mut response = Self::new(body.into());
-        *response.status_mut() =
-            status.ok_or(format!("an answer has a status from 200, and at most {MAX_BODY_BYTES} bytes"))?;
+        *response.status_mut() = status
+            .ok_or(format!("a response needs a status of 200 or more, and at most {MAX_BODY_BYTES} bytes"))?;
         *response.headers_mut() = header_map(headers)?;
         Ok(response)
     }
@@ -211,7 +212,7 @@ fn header_map(fields: Vec<Field>) -> Result<HeaderMap, String> {
 fn header_name(name: &str) -> Result<HeaderName, String> {
     match HeaderName::try_from(name) {
         Ok(name) if PROTECTED.contains(&name) => Err(format!("a plugin may not change `{name}`")),
-        name => name.map_err(|_| "that is not a header's name".into()),
+        name => name.map_err(|_| "that is not a valid header name".into()),
     }
 }
 
@@ -222,7 +223,7 @@ fn header_value(name: &HeaderName, value: Vec<u8>, written: &mut usize) -> Resul
     }
     let mut value = HeaderValue::try_from(value)
         .map_err(|_| format!("the value for `{name}` has a line break or control character"))?;
-    // Keeps it out of HTTP/2's compression tables, where its length could be probed.
+    // A sensitive value stays out of HPACK's dynamic table, where a compression side channel could reveal it.
     value.set_sensitive(true);
     Ok(value)
 }

@@ -1,4 +1,4 @@
-//! Settings, secrets, the clock and the log.
+//! The `injection` interface of the plugin world: settings, secrets, the clock and the log.
 
 use std::time::SystemTime;
 
@@ -7,46 +7,33 @@ use porthole_config::Secret;
 use super::Call;
 use super::porthole::plugin::injection::Host;
 use crate::lock;
+use crate::request_state::MAX_VALUE_BYTES;
 
 const MAX_LOG_LINES: usize = 8;
-const MAX_VALUE_BYTES: usize = 64 * 1024;
-const MAX_CONCEALED: usize = 64;
-
-impl Call {
-    /// For this request.
-    pub(super) fn hide(&self, value: Secret) {
-        let mut concealed = lock(&self.exchange.concealed);
-        let is_new = !concealed.iter().any(|known| known.expose() == value.expose());
-        if is_new && concealed.len() < MAX_CONCEALED && (1..=MAX_VALUE_BYTES).contains(&value.expose().len())
-        {
-            concealed.push(value);
-        }
-    }
-}
 
 impl Host for Call {
     fn config(&mut self) -> String {
-        self.exchange.grant.config.clone()
+        self.state.grant.config.clone()
     }
 
     fn secret_names(&mut self) -> Vec<String> {
-        self.exchange.grant.secret_names.clone()
+        self.state.grant.secret_names.clone()
     }
 
     fn secret(&mut self, name: String) -> Option<String> {
-        let secret = self.exchange.grant.secret(&name)?;
-        // It may have been replaced since the request began.
-        self.hide(secret.clone());
+        let secret = self.state.grant.secret(&name)?;
+        // The secret may have been rotated since the request began, so its current value must be scrubbed too.
+        self.state.conceal(secret.clone());
         Some(secret.expose().to_owned())
     }
 
     fn is_writable(&mut self, name: String) -> bool {
-        self.exchange.grant.is_writable(&name)
+        self.state.grant.is_writable(&name)
     }
 
     async fn store_secret(&mut self, name: String, value: String) -> Result<(), String> {
-        let (grant, value) = (&self.exchange.grant, Secret::new(value));
-        self.hide(value.clone());
+        let (grant, value) = (&self.state.grant, Secret::new(value));
+        self.state.conceal(value.clone());
         if !grant.is_writable(&name) {
             return Err(format!("the secret `{name}` is not writable"));
         } else if !(1..=MAX_VALUE_BYTES).contains(&value.expose().len()) {
@@ -58,25 +45,25 @@ impl Host for Call {
     fn conceal(&mut self, value: String) {
         if (1..=MAX_VALUE_BYTES).contains(&value.len()) {
             let value = Secret::new(value);
-            self.exchange.grant.memory.conceal(value.clone());
-            self.hide(value);
+            self.state.grant.memory.conceal(value.clone());
+            self.state.conceal(value);
         }
     }
 
     fn placeholder(&mut self) -> Option<String> {
-        self.exchange.grant.placeholder.clone()
+        self.state.grant.placeholder.clone()
     }
 
     fn sandbox(&mut self) -> String {
-        self.exchange.grant.sandbox.clone()
+        self.state.grant.sandbox.clone()
     }
 
     fn visitor(&mut self) -> Option<String> {
-        self.exchange.grant.visitor.clone()
+        self.state.grant.visitor.clone()
     }
 
     fn now(&mut self) -> u64 {
-        self.exchange
+        self.state
             .grant
             .services
             .now()
@@ -87,20 +74,20 @@ impl Host for Call {
     fn log(&mut self, message: String) {
         self.lines_logged += 1;
         if self.lines_logged <= MAX_LOG_LINES {
-            let (grant, line) = (&self.exchange.grant, self.exchange.fit_for_log(&message));
+            let (grant, line) = (&self.state.grant, self.state.sanitize(&message));
             tracing::info!(sandbox = %grant.sandbox, plugin = %grant.plugin, "{line}");
         }
     }
 
     fn note(&mut self) -> Vec<u8> {
-        lock(&self.exchange.note).clone()
+        lock(&self.state.note).clone()
     }
 
     fn set_note(&mut self, note: Vec<u8>) -> Result<(), String> {
         if note.len() > MAX_VALUE_BYTES {
             return Err(format!("a note can have {MAX_VALUE_BYTES} bytes"));
         }
-        *lock(&self.exchange.note) = note;
+        *lock(&self.state.note) = note;
         Ok(())
     }
 }

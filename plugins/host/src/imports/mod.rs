@@ -1,4 +1,4 @@
-//! The host's side of the plugin world: all that a plugin can see and do.
+//! The host's implementation of the interfaces in `plugins/wit`, which are all that a plugin can see and do.
 
 mod cache;
 mod crypto;
@@ -11,7 +11,7 @@ use ::http::{HeaderMap, Method, StatusCode, Uri};
 use bytes::Bytes;
 
 pub(crate) use self::porthole::plugin::http as wit;
-use crate::Exchange;
+use crate::request_state::RequestState;
 
 wasmtime::component::bindgen!({
     path: "../wit",
@@ -25,19 +25,19 @@ wasmtime::component::bindgen!({
     exports: { default: async },
 });
 
-/// The state of one call.
+/// The wasmtime store's data for one call of a plugin's export.
 pub(crate) struct Call {
-    exchange: Arc<Exchange>,
-    pub(crate) subject: Subject,
+    state: Arc<RequestState>,
+    pub(crate) message: HttpMessage,
     locks: Vec<Box<dyn Send + Sync>>,
     lines_logged: usize,
     header_bytes: usize,
     fetches: usize,
 }
 
-/// The request or the response that a call is about.
+/// The request or the response that a call works on.
 #[derive(Default)]
-pub(crate) struct Subject {
+pub(crate) struct HttpMessage {
     pub(crate) method: Method,
     pub(crate) uri: Uri,
     pub(crate) status: StatusCode,
@@ -48,7 +48,7 @@ pub(crate) struct Subject {
 }
 
 impl Call {
-    pub(crate) fn new(exchange: Arc<Exchange>, subject: Subject) -> Self {
-        Self { exchange, subject, locks: Vec::new(), lines_logged: 0, header_bytes: 0, fetches: 0 }
+    pub(crate) fn new(state: Arc<RequestState>, message: HttpMessage) -> Self {
+        Self { state, message, locks: Vec::new(), lines_logged: 0, header_bytes: 0, fetches: 0 }
     }
 }

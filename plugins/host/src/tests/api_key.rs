@@ -24,7 +24,7 @@ async fn it_sets_its_header_over_whatever_the_guest_sent() {
 }
 
 #[tokio::test]
-async fn it_sets_its_parameter_and_leaves_the_others_as_they_came() {
+async fn it_sets_its_parameter_and_leaves_the_others_unchanged() {
     for (target, expected) in [("/a", "/a?key=K%26%2B"), ("/a?key=x&b=%20+&&key", "/a?b=%20+&&key=K%26%2B")] {
         assert_eq!(api_key("{ query = 'key' }", "K&+", target, &[]).await.unwrap().uri(), expected);
     }
@@ -32,7 +32,7 @@ async fn it_sets_its_parameter_and_leaves_the_others_as_they_came() {
 
 #[tokio::test]
 async fn it_swaps_the_placeholder_inside_basic_credentials_too() {
-    // git:placeholder, and git:KEY
+    // The base64 texts are `git:placeholder` and `git:KEY`.
     let sent = [("authorization", "Basic Z2l0OnBsYWNlaG9sZGVy"), ("x-key", "a"), ("x-key", "k=placeholder;")];
     let sent = api_key("{ headers = ['X-Key'] }", "KEY", "/", &sent).await.unwrap();
     assert_eq!(values(&sent, "authorization"), ["Basic Z2l0OktFWQ=="]);
@@ -68,7 +68,7 @@ async fn its_check_refuses_each_header_that_the_host_protects() {
 }
 
 #[tokio::test]
-async fn no_plugin_can_redirect_or_split_a_request_or_say_its_secret() {
+async fn no_plugin_can_redirect_or_split_a_request_or_leak_its_secret_in_an_error() {
     assert_eq!(
         api_key("{ header = 'host' }", "change", "/", &[]).await.unwrap_err(),
         "a plugin may not *** `host`"
@@ -76,4 +76,13 @@ async fn no_plugin_can_redirect_or_split_a_request_or_say_its_secret() {
     assert!(
         api_key("{ header = 'x-key' }", "KEY\r\nHost: b", "/", &[]).await.unwrap_err().contains("line break")
     );
+}
+
+#[tokio::test]
+async fn an_error_masks_the_secrets_of_earlier_plugins_too() {
+    let earlier = Exchange::new(plugin("api-key"), grant("", &[("key", "change")]));
+    let grant = grant("config = { header = 'host' }", &[("key", "KEY")]);
+    let exchange = Exchange::after(&[earlier], plugin("api-key"), grant);
+    let error = forwarded(&exchange, request("GET /", &[], "")).await.unwrap_err();
+    assert_eq!(error, "a plugin may not *** `host`");
 }

@@ -5,7 +5,7 @@ fn push(lines: &[String]) -> String {
 }
 
 #[tokio::test]
-async fn no_spelling_of_a_push_gets_past_it() {
+async fn it_refuses_a_forbidden_push_however_it_is_encoded() {
     let (id, none) = ("a".repeat(40), "0".repeat(40));
     let update = |name: &str| format!("{none} {id} {name}\n");
     let many = |last: &str| [vec![update("refs/heads/agent/a"); 500], vec![update(last)]].concat();

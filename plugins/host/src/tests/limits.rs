@@ -6,19 +6,19 @@ async fn run(plugin: Plugin) -> Result<(), Error> {
 }
 
 #[tokio::test]
-async fn a_plugin_that_loops_is_stopped_and_holds_up_no_other() {
-    let [looping, sound] = [LOOPS, ""].map(|body| load(&component(body)).unwrap());
+async fn a_looping_plugin_is_stopped_and_blocks_no_other_plugin() {
+    let [looping, working] = [LOOPS, ""].map(|body| load(&component(body)).unwrap());
     let mut looping = std::pin::pin!(run(looping));
     tokio::select! {
         biased;
         outcome = &mut looping => panic!("the loop kept the thread: {outcome:?}"),
-        outcome = run(sound) => assert_eq!(outcome, Ok(())),
+        outcome = run(working) => assert_eq!(outcome, Ok(())),
     }
     assert_eq!(looping.await, Err(Error::TooSlow));
 }
 
 #[tokio::test]
-async fn what_is_no_working_plugin_fails_closed() {
+async fn a_crashing_or_invalid_plugin_fails_closed() {
     for body in [TRAPS, EATS_MEMORY] {
         assert!(matches!(run(load(&component(body)).unwrap()).await, Err(Error::Crashed(_))));
     }

@@ -31,7 +31,7 @@ fn plugin(name: &'static str) -> Plugin {
         .clone()
 }
 
-/// `rest` continues an injection that grants each of `secrets`.
+/// The grant of an injection that has `secrets`. `rest` is more TOML for that injection.
 fn grant(rest: &str, secrets: &[(&str, &str)]) -> Grant {
     let granted: String = secrets.iter().map(|(name, _)| format!("secrets.{name} = 's'\n")).collect();
     let text = format!("name = 'p'\n[[inject]]\nhosts = ['api.test']\nplugin = 'p'\n{granted}{rest}");

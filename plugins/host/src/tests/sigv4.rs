@@ -6,11 +6,11 @@ use serde_json::Value;
 use super::*;
 
 const SUITE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/data/sigv4");
-/// No HTTP request can have a folded header, or a space in its target.
+/// The suite's cases that the `http` crate cannot represent: a folded header, or a space in the request target.
 const INEXPRESSIBLE: [&str; 3] =
     ["get-header-value-multiline", "get-space-normalized", "get-space-unnormalized"];
 const SUITE_TIME: (&str, u64) = ("2015-08-30T12:36:00Z", 1_440_938_160);
-const AS_THE_GUEST_SIGNS: &str = "AWS4-HMAC-SHA256 Credential=porthole-placeholder-a/20010101/us-east-1/SERVICE/aws4_request, SignedHeaders=HEADERS, Signature=0";
+const GUEST_AUTHORIZATION: &str = "AWS4-HMAC-SHA256 Credential=porthole-placeholder-a/20010101/us-east-1/SERVICE/aws4_request, SignedHeaders=HEADERS, Signature=0";
 
 struct AtSuiteTime(Arc<dyn HostServices>);
 
@@ -40,13 +40,13 @@ async fn it_passes_amazons_suite() {
         let mut headers: Vec<_> = head.lines().skip(1).map(|line| line.split_once(':').unwrap()).collect();
         let (_, expected) = headers.pop().unwrap();
 
-        // The guest knows neither the key, nor the token, nor the time.
+        // The guest's signature has neither the real key, nor the session token, nor the right time.
         let names = expected.split_once("SignedHeaders=").unwrap().1.split(',').next().unwrap();
-        let guessed = AS_THE_GUEST_SIGNS
+        let from_guest = GUEST_AUTHORIZATION
             .replace("SERVICE", context["service"].as_str().unwrap())
             .replace("HEADERS", names);
         headers.retain(|(name, _)| !["X-Amz-Date", "X-Amz-Security-Token"].contains(name));
-        headers.extend([("authorization", &*guessed), ("x-amz-date", "20010101T000000Z")]);
+        headers.extend([("authorization", &*from_guest), ("x-amz-date", "20010101T000000Z")]);
         let secrets = [
             ("access_key_id", "access_key_id"),
             ("secret_access_key", "secret_access_key"),
@@ -81,9 +81,9 @@ async fn it_signs_only_for_its_own_service_and_only_whole_chunks() {
     let sign = async |service: &str, body: String| {
         let grant =
             grant("config = { service = 's3' }", &[("access_key_id", "id"), ("secret_access_key", "key")]);
-        let guessed = AS_THE_GUEST_SIGNS.replace("SERVICE", service);
+        let from_guest = GUEST_AUTHORIZATION.replace("SERVICE", service);
         let headers =
-            [("authorization", &*guessed), ("x-amz-content-sha256", "STREAMING-AWS4-HMAC-SHA256-PAYLOAD")];
+            [("authorization", &*from_guest), ("x-amz-content-sha256", "STREAMING-AWS4-HMAC-SHA256-PAYLOAD")];
         let sent =
             forwarded(&Exchange::new(plugin("aws-sigv4"), grant), request("PUT /", &headers, body)).await?;
         sent.into_body().collect().await.map(|body| body.to_bytes().len()).map_err(|error| error.to_string())
@@ -98,8 +98,8 @@ async fn it_signs_only_for_its_own_service_and_only_whole_chunks() {
 }
 
 #[tokio::test]
-async fn it_leaves_a_request_with_other_credentials_as_it_came() {
-    let assumed = AS_THE_GUEST_SIGNS.replace("porthole-placeholder-a", "ASIAOTHER").replace("SERVICE", "s3");
+async fn it_leaves_a_request_with_other_credentials_unchanged() {
+    let assumed = GUEST_AUTHORIZATION.replace("porthole-placeholder-a", "ASIAOTHER").replace("SERVICE", "s3");
     for authorization in [&*assumed, "AWS AKIAOTHER:signature", "Bearer other"] {
         let secrets = [("access_key_id", "id"), ("secret_access_key", "key")];
         let exchange = Exchange::new(

@@ -8,7 +8,7 @@ use http::Response;
 
 use super::*;
 
-/// Gives out tokens that last 100 s, on a clock that the test sets.
+/// A mock token endpoint, whose tokens last 100 seconds on a clock that the test sets.
 #[derive(Default)]
 struct Endpoint {
     seconds: AtomicU64,
@@ -40,7 +40,7 @@ impl HostServices for Endpoint {
 }
 
 #[tokio::test]
-async fn a_token_is_kept_renewed_early_and_used_to_its_end_if_it_cannot_be() {
+async fn a_token_is_cached_renewed_early_and_used_until_expiry_if_renewal_fails() {
     let (endpoint, memory) = (Arc::new(Endpoint::default()), Arc::new(Memory::default()));
     let rest = "fetch = ['id.test']\nconfig = { grant = 'client_credentials', client_id = 'a', token_url = 'https://id.test/' }";
     for (seconds, is_down, status, expected) in [

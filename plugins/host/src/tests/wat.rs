@@ -1,4 +1,4 @@
-//! Plugins that misbehave, written by hand.
+//! Misbehaving plugins, written in the WebAssembly text format.
 
 /// A plugin whose `check` succeeds, and whose `on-request` runs `body` and then forwards.
 pub(crate) fn component(body: &str) -> Vec<u8> {
@@ -32,6 +32,6 @@ pub(crate) fn component(body: &str) -> Vec<u8> {
 
 pub(crate) const LOOPS: &str = "(loop (br 0))";
 pub(crate) const TRAPS: &str = "unreachable";
-/// Grows its memory until it is stopped, and then writes past the end.
+/// Grows its memory to the limit, and then writes past the end.
 pub(crate) const EATS_MEMORY: &str = "(loop (br_if 0 (i32.ne (memory.grow (i32.const 16)) (i32.const -1))))
     (i32.store (i32.const 134217728) (i32.const 1))";

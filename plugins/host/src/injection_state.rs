@@ -1,4 +1,5 @@
-//! What the calls of one injection share.
+//! The state that all requests of one injection share: the plugin's cache and its lock, recent tokens, and a
+//! concurrency limit.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -11,29 +12,31 @@ use crate::lock;
 
 const MAX_ENTRIES: usize = 64;
 const MAX_BYTES: usize = 64 * 1024;
-const CONCEALED_KEPT: usize = 4;
-/// Those that wait for one slow host must not take all of the runtime's instances.
-const CALLS_AT_ONCE: usize = 32;
+const MAX_RECENT_TOKENS: usize = 4;
+/// The limit on one injection's concurrent calls, so that calls which wait for one slow server cannot take all of the
+/// runtime's instances.
+const MAX_CONCURRENT_CALLS: usize = 32;
 
 pub struct Memory {
     pub(crate) calls: Arc<Semaphore>,
-    /// Each with the time at which it ends.
+    /// Each value is stored with its expiry time.
     cache: Mutex<HashMap<String, (Vec<u8>, SystemTime)>>,
-    pub(crate) turn: Arc<tokio::sync::Mutex<()>>,
-    /// The latest derived tokens. An API may show one in its answer to a later request.
-    concealed: Mutex<VecDeque<Secret>>,
+    pub(crate) cache_lock: Arc<tokio::sync::Mutex<()>>,
+    /// The tokens that the plugin derived most recently. They are scrubbed from later responses too, since an API may
+    /// echo a token from an earlier request.
+    pub(crate) concealed: Mutex<VecDeque<Secret>>,
 }
 
 impl Default for Memory {
     fn default() -> Self {
-        let calls = Arc::new(Semaphore::new(CALLS_AT_ONCE));
-        Self { calls, cache: Mutex::default(), turn: Arc::default(), concealed: Mutex::default() }
+        let calls = Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS));
+        Self { calls, cache: Mutex::default(), cache_lock: Arc::default(), concealed: Mutex::default() }
     }
 }
 
 impl Memory {
     pub(crate) fn get(&self, key: &str, now: SystemTime) -> Option<Vec<u8>> {
-        lock(&self.cache).get(key).filter(|(_, end)| now < *end).map(|(value, _)| value.clone())
+        lock(&self.cache).get(key).filter(|(_, expiry)| now < *expiry).map(|(value, _)| value.clone())
     }
 
     pub(crate) fn set(
@@ -44,7 +47,7 @@ impl Memory {
         lifetime: Duration,
     ) -> Result<(), String> {
         let mut cache = lock(&self.cache);
-        cache.retain(|own, (_, end)| *own != key && now < *end);
+        cache.retain(|own, (_, expiry)| *own != key && now < *expiry);
         let size: usize = cache.iter().map(|(key, (value, _))| key.len() + value.len()).sum();
         if cache.len() >= MAX_ENTRIES || size + key.len() + value.len() > MAX_BYTES {
             return Err(format!("the cache holds {MAX_ENTRIES} entries, of {MAX_BYTES} bytes together"));
@@ -56,11 +59,7 @@ impl Memory {
     pub(crate) fn conceal(&self, value: Secret) {
         let mut concealed = lock(&self.concealed);
         concealed.retain(|known| known.expose() != value.expose());
-        concealed.truncate(CONCEALED_KEPT - 1);
+        concealed.truncate(MAX_RECENT_TOKENS - 1);
         concealed.push_front(value);
-    }
-
-    pub(crate) fn concealed(&self) -> Vec<Secret> {
-        lock(&self.concealed).iter().cloned().collect()
     }
 }

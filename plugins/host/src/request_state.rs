@@ -1,0 +1,73 @@
+//! The state that all calls of one plugin share for one request, since each call has a fresh instance.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use http::HeaderName;
+use porthole_config::Secret;
+
+use crate::{Grant, lock, spellings};
+
+const MAX_MESSAGE_CHARS: usize = 500;
+const MAX_CONCEALED: usize = 64;
+/// The size limit of a secret, a concealed value or a note.
+pub(crate) const MAX_VALUE_BYTES: usize = 64 * 1024;
+
+pub(crate) struct RequestState {
+    pub(crate) grant: Grant,
+    /// The bytes that the plugin passes from one call to the next with `set-note`.
+    pub(crate) note: Mutex<Vec<u8>>,
+    pub(crate) edits: Mutex<Vec<Edit>>,
+    pub(crate) watches_response: AtomicBool,
+    concealed: Mutex<Vec<Secret>>,
+    /// The states of the plugins that run before this plugin on the same request.
+    earlier: Vec<Arc<Self>>,
+}
+
+/// A part of the request to which a plugin has added something.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Edit {
+    Header(HeaderName),
+    Query,
+    Body,
+}
+
+impl RequestState {
+    pub(crate) fn new(grant: Grant, earlier: Vec<Arc<Self>>) -> Self {
+        let concealed = Mutex::new(grant.secret_names.iter().filter_map(|name| grant.secret(name)).collect());
+        let (note, edits, watches_response) = Default::default();
+        Self { grant, note, edits, watches_response, concealed, earlier }
+    }
+
+    /// Adds a value to scrub from this request's response and log lines.
+    pub(crate) fn conceal(&self, value: Secret) {
+        let mut concealed = lock(&self.concealed);
+        let is_new = !concealed.iter().any(|known| known.expose() == value.expose());
+        if is_new && concealed.len() < MAX_CONCEALED && (1..=MAX_VALUE_BYTES).contains(&value.expose().len())
+        {
+            concealed.push(value);
+        }
+    }
+
+    /// The values concealed for this request, and the tokens that the plugin derived for recent requests.
+    pub(crate) fn values_to_scrub(&self) -> Vec<Secret> {
+        let mut values = lock(&self.concealed).clone();
+        values.extend(lock(&self.grant.memory.concealed).iter().cloned());
+        values
+    }
+
+    /// Makes a plugin's message safe to log: one short line, with all secrets masked.
+    pub(crate) fn sanitize(&self, message: &str) -> String {
+        let secrets =
+            self.earlier.iter().map(|earlier| &**earlier).chain([self]).flat_map(Self::values_to_scrub);
+        let mut needles: Vec<_> =
+            secrets.flat_map(|secret| [spellings(&secret), vec![secret.expose().into()]].concat()).collect();
+        needles.sort_by_key(|needle| std::cmp::Reverse(needle.len()));
+        let masked = needles.iter().fold(message.to_owned(), |text, needle| text.replace(needle, "***"));
+        masked
+            .chars()
+            .take(MAX_MESSAGE_CHARS)
+            .map(|char| if char.is_control() { ' ' } else { char })
+            .collect()
+    }
+}
