@@ -1,4 +1,4 @@
-//! A role's links to the hosts that it has needed so far.
+//! A role's clients for all hosts, each connected on first use.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -8,50 +8,52 @@ use tokio::task::AbortHandle;
 
 use crate::{HostClient, HostEvent, Membership};
 
-type Heed = dyn Fn(&Name, HostEvent) + Send + Sync;
+type OnEvent = dyn Fn(&Name, HostEvent) + Send + Sync;
 
-/// Dropping it hangs up on all.
+/// Dropping this disconnects from all hosts.
 pub struct HostClients {
     membership: Option<Arc<Membership>>,
-    links: Mutex<HashMap<Name, (HostClient, AbortHandle)>>,
-    heed: Arc<Heed>,
+    clients: Mutex<HashMap<Name, (HostClient, AbortHandle)>>,
+    on_event: Arc<OnEvent>,
 }
 
 impl HostClients {
+    /// `on_event` receives every host's events. Outside a cluster, this connects to the only host at once.
     pub fn new(
         membership: Option<Arc<Membership>>,
-        heed: impl Fn(&Name, HostEvent) + Send + Sync + 'static,
+        on_event: impl Fn(&Name, HostEvent) + Send + Sync + 'static,
     ) -> Self {
-        let hosts = Self { membership, links: Mutex::default(), heed: Arc::new(heed) };
+        let hosts = Self { membership, clients: Mutex::default(), on_event: Arc::new(on_event) };
         if hosts.membership.is_none() {
             hosts.link(&Name::first_machine());
         }
         hosts
     }
 
-    /// A new link is carried by the caller's runtime.
+    /// Returns the client for `host`. A new client's connection runs on the calling task's Tokio runtime.
     pub fn link(&self, host: &Name) -> HostClient {
         let connect = || {
-            let (link, heed, name) = (HostClient::default(), Arc::clone(&self.heed), host.clone());
-            let notify = move |notice| heed(&name, notice);
+            let (client, on_event, name) = (HostClient::default(), Arc::clone(&self.on_event), host.clone());
+            let notify = move |event| on_event(&name, event);
             let task = match self.membership.clone().filter(|membership| membership.name() != *host) {
-                Some(membership) => link.connect_to(membership, host.clone(), notify),
-                None => link.connect(notify),
+                Some(membership) => client.connect_remote(membership, host.clone(), notify),
+                None => client.connect(notify),
             };
-            (link, task)
+            (client, task)
         };
         self.lock().entry(host.clone()).or_insert_with(connect).0.clone()
     }
 
-    /// For when its machine has been heard from another way, which can be a little before the link is up again.
+    /// Makes calls to `host` wait for it to reconnect instead of failing at once. Use it when the host's machine is
+    /// known to be back, which may be shortly before the client has reconnected.
     pub fn expect_return(&self, host: &Name) {
-        if let Some((link, _)) = self.lock().get(host) {
-            link.expect_return();
+        if let Some((client, _)) = self.lock().get(host) {
+            client.activities().host.restart_reconnect_timeout();
         }
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<Name, (HostClient, AbortHandle)>> {
-        self.links.lock().unwrap_or_else(PoisonError::into_inner)
+        self.clients.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

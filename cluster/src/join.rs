@@ -1,4 +1,4 @@
-//! How a machine trades a one-time token for its roles' certificates.
+//! Joining a cluster: a new machine exchanges a one-time token for its roles' certificates.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -19,7 +19,8 @@ use crate::{Membership, mtls};
 
 const PREFIX: &str = "porthole_join_";
 
-/// It carries the cluster's root, so that its secret is told to nobody but a control.
+/// A join token, from `porthole host invite`. It includes the cluster's root certificate, so that the joining machine
+/// can authenticate control before it sends the secret.
 #[derive(Serialize, Deserialize)]
 pub struct Token {
     pub controls: Vec<SocketAddr>,
@@ -28,6 +29,7 @@ pub struct Token {
     pub secret: Secret,
 }
 
+/// From the joining machine to control.
 #[derive(Serialize, Deserialize)]
 pub struct Application {
     #[serde(serialize_with = "Secret::serialize_exposed")]
@@ -35,10 +37,11 @@ pub struct Application {
     pub duties: BTreeSet<MachineRole>,
     pub control: Option<SocketAddr>,
     pub tunnel: Option<SocketAddr>,
-    /// The id of a machine that has joined before, and whose certificates have expired.
+    /// The machine's previous id, if it is rejoining because its certificates have expired.
     pub former: Option<Name>,
 }
 
+/// From control to a machine that it has admitted.
 #[derive(Serialize, Deserialize)]
 pub struct Admission {
     pub name: Name,
@@ -48,7 +51,7 @@ pub struct Admission {
     pub members: ClusterMembers,
 }
 
-/// Or why not.
+/// Control's response to an [`Application`]. The error is the reason for a refusal.
 pub type Decision = Result<Admission, String>;
 
 impl Token {
@@ -56,7 +59,7 @@ impl Token {
         Secret::new(format!("{PREFIX}{}", BASE64.encode(serde_json::to_vec(self).unwrap_or_default())))
     }
 
-    /// Gives each role of the state folder its papers, and returns the machine's name.
+    /// Joins the cluster, stores each role's identity in the state folder, and returns this machine's name.
     pub async fn redeem(self, settings: &Cluster, state: &StateDir) -> io::Result<Name> {
         let Admission { name, identity, members } =
             self.apply(settings, Membership::machine_of(state)?).await?;
@@ -75,25 +78,25 @@ impl Token {
         let (duties, control, tunnel) = (settings.roles.clone(), settings.control(), settings.tunnel());
         let mut failures = Vec::new();
         for address in controls {
-            let server = (address, mtls::name_of(None, Role::Control));
+            let server = (address, mtls::dns_name(None, Role::Control));
             match mtls::connect(&root, None, server, Protocol::Join).await {
                 Ok((stream, version)) => {
-                    let (sender, mut answers) =
+                    let (sender, mut decisions) =
                         channel::over::<_, Decision>(stream, version, channel::MAX_FROM_LISTENER)?;
                     let _ = sender.send(Application { secret, duties, control, tunnel, former }).await;
-                    let silence = || {
-                        Err("control hung up; `porthole host list` shows whether the token is spent".into())
+                    let no_response = || {
+                        Err("control closed the connection; `porthole host list` shows whether the token was used".into())
                     };
-                    return answers
+                    return decisions
                         .receive()
                         .await
-                        .map_or_else(silence, |(decision, _)| decision)
+                        .map_or_else(no_response, |(decision, _)| decision)
                         .map_err(io::Error::other);
                 }
                 Err(error) => failures.push(format!("{address}: {error}")),
             }
         }
-        Err(io::Error::other(format!("no control in office answers ({})", failures.join("; "))))
+        Err(io::Error::other(format!("cannot reach the leading control ({})", failures.join("; "))))
     }
 }
 
@@ -110,7 +113,8 @@ impl FromStr for Token {
 pub mod invariants {
     use super::*;
 
-    /// Takes the JSON inside a token. One that is read reads back, also as pasted, and never when cut short.
+    /// Takes the JSON inside a token. A token that parses must survive encoding and surrounding whitespace, and must
+    /// not parse when truncated.
     pub fn check(json: &[u8]) -> Option<Token> {
         let token = format!("{PREFIX}{}", BASE64.encode(json)).parse::<Token>().ok()?;
         let written = token.encode();
@@ -137,7 +141,7 @@ mod tests {
         })]
 
         #[test]
-        fn a_token_is_read_whole_or_not_at_all(
+        fn a_token_round_trips_and_a_truncated_token_is_refused(
             ports in any::<[u16; 2]>(),
             root in "(?s).{0,20}",
             secret in ".{0,20}",

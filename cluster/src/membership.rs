@@ -1,4 +1,5 @@
-//! What one role knows of the cluster. It is kept on disk, and control keeps it current.
+//! A role's view of its cluster: its own identity and the list of members. The role stores both on disk, and control
+//! keeps them up to date. Connections between machines are authenticated against them.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -19,72 +20,75 @@ use crate::mtls;
 use crate::mtls::Protocol;
 
 const FILE: &str = "membership.json";
-/// Connections that have shown no certificate yet, from addresses that are no member's.
-const MAX_STRANGERS: usize = 1024;
-const MAX_STRANGERS_OF_ONE_CLIENT: u32 = 16;
+/// Limits on unauthenticated connections, in all and for each client. Connections from a member's address are exempt.
+const MAX_UNAUTHENTICATED: usize = 1024;
+const MAX_UNAUTHENTICATED_PER_CLIENT: u32 = 16;
 
 pub struct Membership {
     pub settings: Cluster,
     pub role: Role,
     path: PathBuf,
-    known: watch::Sender<Known>,
-    strangers: (ConnectionCounts, Arc<Semaphore>),
+    view: watch::Sender<View>,
+    unauthenticated: (ConnectionCounts, Arc<Semaphore>),
 }
 
 #[derive(Default)]
-struct Known {
-    membership_update: MembershipUpdate,
-    /// Control has been silent for too long, so the roster may name machines that have been removed.
+struct View {
+    stored: MembershipUpdate,
+    /// Set when control has been silent for `max_silence`, since the member list may then include removed machines.
     is_stale: bool,
 }
 
-/// A role on another machine, by its certificate.
+/// A role on another machine, as its certificate identifies it.
 #[derive(Debug, Clone)]
 pub struct Peer {
-    /// Its id.
+    /// The machine's id.
     pub machine: Name,
     pub role: Role,
 }
 
+/// An incoming connection from another machine, after the TLS handshake.
 pub struct Accepted {
     pub stream: server::TlsStream<TcpStream>,
     pub protocol: Protocol,
     pub version: Version,
-    /// Whether it is still a member is for [`Membership::name_of`] to say.
+    /// `None` if the client sent no certificate. Use [`Membership::name_of`] to check that the peer is still a member.
     pub peer: Option<Peer>,
-    /// For as long as one that has no certificate is listened to.
+    /// Counts a client without a certificate against the limits on unauthenticated connections. Hold it while serving
+    /// that client.
     pub place: Option<(ClientPermit, OwnedSemaphorePermit)>,
 }
 
 impl Membership {
-    /// `None` outside a cluster. On the first machine a role starts with nothing, and is told by the control there.
+    /// Reads the role's stored membership, or returns `None` outside a cluster. On a cluster's first machine a role
+    /// starts without an identity, and gets one from the local control.
     pub fn open(settings: &Settings, state: &StateDir, role: Role) -> io::Result<Option<Arc<Self>>> {
-        let membership_update = Self::read(state, role)?;
+        let stored = Self::read(state, role)?;
         let Some(cluster) = settings.cluster.clone() else {
-            return match membership_update.own_name() {
+            return match stored.own_name() {
                 Some(name) if name != Name::first_machine() => Err(io::Error::other(
                     "this state folder has joined a cluster, so the settings need [cluster]",
                 )),
                 _ => Ok(None),
             };
         };
-        if membership_update.is_dismissed() {
+        if stored.is_dismissed() {
             return Err(io::Error::other(
                 "this machine has been removed from its cluster; run `porthole down`, and join again with an empty state folder",
             ));
-        } else if membership_update.identity.is_none() && !cluster.roles.contains(&MachineRole::Control) {
+        } else if stored.identity.is_none() && !cluster.roles.contains(&MachineRole::Control) {
             return Err(io::Error::other(
                 "this machine has not joined a cluster in this role; run `porthole join` first",
             ));
         }
-        let known = watch::Sender::new(Known { membership_update, is_stale: false });
-        let strangers = (ConnectionCounts::default(), Arc::new(Semaphore::new(MAX_STRANGERS)));
+        let view = watch::Sender::new(View { stored, is_stale: false });
+        let unauthenticated = (ConnectionCounts::default(), Arc::new(Semaphore::new(MAX_UNAUTHENTICATED)));
         Ok(Some(Arc::new(Self {
             settings: cluster,
             role,
             path: state.of(role).join(FILE),
-            known,
-            strangers,
+            view,
+            unauthenticated,
         })))
     }
 
@@ -92,84 +96,84 @@ impl Membership {
         Self::machine_of(state).map(|machine| machine.is_some())
     }
 
-    /// The id that any role of a state folder has been given.
+    /// This machine's id, from the stored identity of any of its roles.
     pub(super) fn machine_of(state: &StateDir) -> io::Result<Option<Name>> {
-        let held =
+        let all_roles =
             Role::ALL.into_iter().map(|role| Self::read(state, role)).collect::<io::Result<Vec<_>>>()?;
-        Ok(held.into_iter().find_map(|membership_update| Some(membership_update.identity?.machine)))
+        Ok(all_roles.into_iter().find_map(|stored| Some(stored.identity?.machine)))
     }
 
     fn read(state: &StateDir, role: Role) -> io::Result<MembershipUpdate> {
         let path = state.of(role).join(FILE);
         match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(MembershipUpdate::default()),
-            // serde's message could quote the key.
+            // serde's error is discarded, because it could quote the private key.
             text => serde_json::from_slice(&text?)
                 .map_err(|_| io::Error::other(format!("{} is damaged", path.display()))),
         }
     }
 
-    pub(super) fn write(
-        state: &StateDir,
-        role: Role,
-        membership_update: &MembershipUpdate,
-    ) -> io::Result<()> {
-        write_atomically(&state.of(role).join(FILE), &serde_json::to_vec(membership_update)?)
+    pub(super) fn write(state: &StateDir, role: Role, stored: &MembershipUpdate) -> io::Result<()> {
+        write_atomically(&state.of(role).join(FILE), &serde_json::to_vec(stored)?)
     }
 
-    /// It is in force even if it cannot be kept.
+    /// Applies an update from control and stores it. The update takes effect even if storing it fails.
     pub fn adopt(&self, MembershipUpdate { identity, members }: MembershipUpdate) -> io::Result<()> {
-        self.known.send_modify(|Known { membership_update, is_stale }| {
-            *membership_update = MembershipUpdate {
-                identity: identity.or(membership_update.identity.take()),
-                members: members.or(membership_update.members.take()),
+        self.view.send_modify(|View { stored, is_stale }| {
+            *stored = MembershipUpdate {
+                identity: identity.or(stored.identity.take()),
+                members: members.or(stored.members.take()),
             };
             *is_stale = false;
         });
-        let json = serde_json::to_vec(&self.known.borrow().membership_update)?;
+        let json = serde_json::to_vec(&self.view.borrow().stored)?;
         write_atomically(&self.path, &json)
     }
 
-    /// Until control is next heard from.
+    /// Stops accepting any peer as a member, until the next update from control.
     pub(crate) fn distrust(&self) {
-        self.known.send_modify(|known| known.is_stale = true);
+        self.view.send_modify(|view| view.is_stale = true);
     }
 
     pub fn identity(&self) -> Option<RoleIdentity> {
-        self.known.borrow().membership_update.identity.clone()
+        self.view.borrow().stored.identity.clone()
     }
 
     pub fn members(&self) -> ClusterMembers {
-        self.known.borrow().membership_update.members.clone().unwrap_or_default()
+        self.view.borrow().stored.members.clone().unwrap_or_default()
     }
 
-    /// This machine's.
+    /// This machine's name.
     pub fn name(&self) -> Name {
-        self.known.borrow().membership_update.own_name().unwrap_or_else(Name::first_machine)
+        self.view.borrow().stored.own_name().unwrap_or_else(Name::first_machine)
     }
 
+    /// Whether this machine has been removed from the cluster.
     pub fn is_dismissed(&self) -> bool {
-        self.known.borrow().membership_update.is_dismissed()
+        self.view.borrow().stored.is_dismissed()
     }
 
-    /// The name of a peer's machine, for as long as that has the peer's role.
+    /// The name of a peer's machine. `None` if the machine is not a member, no longer runs the peer's role, or the
+    /// member list is stale.
     pub fn name_of(&self, peer: &Peer) -> Option<Name> {
-        self.known.borrow().name_of(peer)
+        self.view.borrow().name_of(peer)
     }
 
-    /// Ready when [`Membership::name_of`] has no answer any more.
+    /// Waits until `peer` is no longer accepted as a member, which is when [`Membership::name_of`] returns `None`.
     pub async fn parting_with(&self, peer: &Peer) {
-        let _ = self.known.subscribe().wait_for(|known| known.name_of(peer).is_none()).await;
+        let _ = self.view.subscribe().wait_for(|view| view.name_of(peer).is_none()).await;
     }
 
     pub async fn accept(&self, stream: TcpStream) -> io::Result<Accepted> {
-        let (address, (clients, all)) = (stream.peer_addr()?.ip(), &self.strangers);
-        let is_there =
+        let (address, (clients, all)) = (stream.peer_addr()?.ip(), &self.unauthenticated);
+        let has_address =
             |member: &Member| member.tunnel.or(member.control).is_some_and(|own| own.ip() == address);
         let place = || {
-            clients.admit(address, MAX_STRANGERS_OF_ONE_CLIENT).zip(Arc::clone(all).try_acquire_owned().ok())
+            clients
+                .admit(address, MAX_UNAUTHENTICATED_PER_CLIENT)
+                .zip(Arc::clone(all).try_acquire_owned().ok())
         };
-        let place = if self.members().iter().any(is_there) {
+        let place = if self.members().iter().any(has_address) {
             None
         } else {
             Some(place().ok_or(ErrorKind::ResourceBusy)?)
@@ -177,7 +181,7 @@ impl Membership {
         let stream = mtls::accept(&self.require_identity()?, stream).await?;
         let tls = stream.get_ref().1;
         let (protocol, version) = Protocol::negotiated(tls.alpn_protocol())?;
-        let peer = tls.peer_certificates().and_then(|chain| mtls::holder_of(chain.first()?));
+        let peer = tls.peer_certificates().and_then(|chain| mtls::identity_of(chain.first()?));
         let peer = peer.map(|(machine, role)| Peer { machine, role });
         let place = place.filter(|_| peer.is_none());
         Ok(Accepted { protocol, version, peer, stream, place })
@@ -192,12 +196,12 @@ impl Membership {
             Protocol::Tunnel => (Role::Tunnel, member.tunnel),
             _ => (Role::Control, member.control),
         };
-        let server = (address.ok_or(ErrorKind::AddrNotAvailable)?, mtls::name_of(Some(&member.id), role));
+        let server = (address.ok_or(ErrorKind::AddrNotAvailable)?, mtls::dns_name(Some(&member.id), role));
         let own = self.require_identity()?;
         mtls::connect(&own.root, Some(&own), server, protocol).await
     }
 
-    /// Only the one that is in office takes a connection.
+    /// Connects to the leader by trying all controls at once: only the leader accepts connections.
     pub async fn connect_to_control(
         &self,
         protocol: Protocol,
@@ -216,12 +220,10 @@ impl Membership {
     }
 }
 
-impl Known {
+impl View {
     fn name_of(&self, Peer { machine, role }: &Peer) -> Option<Name> {
-        let member = self
-            .membership_update
-            .member(machine)
-            .filter(|member| member.duties.contains(&role.machine_role()));
+        let member =
+            self.stored.member(machine).filter(|member| member.duties.contains(&role.machine_role()));
         member.filter(|_| !self.is_stale).map(|member| member.name.clone())
     }
 }

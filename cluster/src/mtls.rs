@@ -1,6 +1,7 @@
-//! A role's certificate, and the TLS that it speaks with it.
+//! Mutual TLS between machines.
 //!
-//! A certificate names `<machine's id>.<role>.porthole.internal`, and only the cluster's own root is trusted.
+//! A role's certificate is for the name `<machine id>.<role>.porthole.internal`, and only the cluster's own root is
+//! trusted.
 
 use std::io;
 use std::net::SocketAddr;
@@ -8,9 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use porthole_config::Name;
-use porthole_runtime::authority;
 use porthole_runtime::authority::Authority;
 use porthole_runtime::tls::PROVIDER;
+use porthole_runtime::{authority, log_incompatible};
 use porthole_wire::cluster::RoleIdentity;
 use porthole_wire::{Incompatible, Role, Version};
 use rustix::net::sockopt;
@@ -26,34 +27,38 @@ use x509_parser::extensions::GeneralName;
 const DOMAIN: &str = "porthole.internal";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The kernels do this probing, so a machine that is merely busy is not taken for gone.
-const PROBE_PAUSE: Duration = Duration::from_secs(1);
-const GONE_AFTER_MILLIS: u32 = 4000;
+/// Dead peers are detected by TCP keepalive. The peer's kernel answers the probes, so a busy process is not mistaken
+/// for a dead one.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
+const USER_TIMEOUT_MILLIS: u32 = 4000;
 
-type Cause = Box<dyn std::error::Error + Send + Sync>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// What a connection between two machines is for.
+/// The application protocol of a connection between machines, negotiated by ALPN.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
-    /// The only one that takes no certificate.
+    /// A new machine joins the cluster. This is the only protocol that needs no client certificate.
     Join,
+    /// A role's watch stream from control.
     Watch,
-    /// A client's connection to the API, which a deputy passes on.
+    /// An API client's connection, which a standby control forwards to the leader.
     Api,
+    /// Calls and connections to a host.
     Tunnel,
 }
 
 impl Protocol {
     const ALL: [Self; 4] = [Self::Join, Self::Watch, Self::Api, Self::Tunnel];
 
-    /// What the two ends of a connection have agreed on.
+    /// Parses the negotiated ALPN name.
     pub(super) fn negotiated(alpn: Option<&[u8]>) -> io::Result<(Self, Version)> {
-        let is_it = |(protocol, version): &(Self, Version)| Some(&protocol.alpn(*version)[..]) == alpn;
+        let is_negotiated =
+            |(protocol, version): &(Self, Version)| Some(&protocol.alpn(*version)[..]) == alpn;
         let versions = |protocol| Version::NEWEST.and_older().map(move |version| (protocol, version));
-        Ok(Self::ALL.into_iter().flat_map(versions).find(is_it).ok_or(io::ErrorKind::InvalidData)?)
+        Ok(Self::ALL.into_iter().flat_map(versions).find(is_negotiated).ok_or(io::ErrorKind::InvalidData)?)
     }
 
-    /// The newest comes first, and so is preferred.
+    /// This protocol's ALPN names in order of preference, newest version first.
     fn offers(self) -> impl Iterator<Item = Vec<u8>> {
         Version::NEWEST.and_older().map(move |version| self.alpn(version))
     }
@@ -76,9 +81,9 @@ pub fn issue_identity(
     role: Role,
     lifetime: Duration,
 ) -> Result<RoleIdentity, authority::Error> {
-    // Whoever joins knows no machine's id yet.
-    let names = [name_of(Some(machine), role), name_of(None, role)];
-    let (certificate, key) = authority.issue_to_member(names.into(), lifetime)?;
+    // The second name has no machine id, because a joining machine must verify control before it knows any ids.
+    let names = [dns_name(Some(machine), role), dns_name(None, role)];
+    let (certificate, key) = authority.issue_for_mutual_tls(names.into(), lifetime)?;
     Ok(RoleIdentity { machine: machine.clone(), root: authority.certificate.clone(), certificate, key })
 }
 
@@ -91,7 +96,7 @@ pub(super) async fn accept(
     identity: &RoleIdentity,
     stream: TcpStream,
 ) -> io::Result<server::TlsStream<TcpStream>> {
-    let configure = || -> Result<_, Cause> {
+    let configure = || -> Result<_, BoxError> {
         let verifier =
             WebPkiClientVerifier::builder_with_provider(roots(&identity.root)?, Arc::clone(&PROVIDER));
         let (chain, key) = chain_and_key(identity)?;
@@ -103,18 +108,18 @@ pub(super) async fn accept(
         config.send_tls13_tickets = 0;
         Ok(TlsAcceptor::from(Arc::new(config)))
     };
-    watch_over(&stream)?;
+    enable_keepalive(&stream)?;
     timeout(HANDSHAKE_TIMEOUT, configure().map_err(io::Error::other)?.accept(stream)).await?
 }
 
 fn chain_and_key(
     identity: &RoleIdentity,
-) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), Cause> {
+) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), BoxError> {
     let certificate = CertificateDer::from_pem_slice(identity.certificate.as_bytes())?;
     Ok((vec![certificate], PrivateKeyDer::from_pem_slice(identity.key.expose().as_bytes())?))
 }
 
-/// `name` is what [`name_of`] gives.
+/// Connects to `address`, and verifies that the server's certificate is for `name`, which comes from [`dns_name`].
 pub(super) async fn connect(
     root: &str,
     identity: Option<&RoleIdentity>,
@@ -122,8 +127,8 @@ pub(super) async fn connect(
     protocol: Protocol,
 ) -> io::Result<(client::TlsStream<TcpStream>, Version)> {
     let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
-    watch_over(&stream)?;
-    let configure = || -> Result<_, Cause> {
+    enable_keepalive(&stream)?;
+    let configure = || -> Result<_, BoxError> {
         let builder = ClientConfig::builder_with_provider(Arc::clone(&PROVIDER))
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(roots(root)?);
@@ -136,28 +141,29 @@ pub(super) async fn connect(
     };
     let (connector, name) = configure().map_err(io::Error::other)?;
     let stream = timeout(HANDSHAKE_TIMEOUT, connector.connect(name, stream)).await?;
-    let stream = stream.map_err(|error| explain(error, address))?;
+    let stream = stream.map_err(|error| explain_alpn_failure(error, address))?;
     let (_, version) = Protocol::negotiated(stream.get_ref().1.alpn_protocol())?;
     Ok((stream, version))
 }
 
-fn explain(error: io::Error, server: SocketAddr) -> io::Error {
+/// Turns a failed ALPN negotiation into an error about protocol versions, and logs that error.
+fn explain_alpn_failure(error: io::Error, server: SocketAddr) -> io::Error {
     let no_common_version = rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol);
     if error.get_ref().and_then(|cause| cause.downcast_ref()) != Some(&no_common_version) {
         return error;
     }
     let incompatible = Incompatible { peer: format!("the machine at {server}") };
-    incompatible.log();
+    log_incompatible(&incompatible);
     io::Error::other(incompatible)
 }
 
-/// Without a machine's id, it stands for that role on any.
-pub(super) fn name_of(machine: Option<&Name>, role: Role) -> String {
+/// The DNS name in a role's certificate. Without a machine id, the name matches that role on any machine.
+pub(super) fn dns_name(machine: Option<&Name>, role: Role) -> String {
     machine.map_or_else(|| format!("{role}.{DOMAIN}"), |machine| format!("{machine}.{role}.{DOMAIN}"))
 }
 
-/// The machine's id and the role that a verified certificate names.
-pub(super) fn holder_of(certificate: &CertificateDer<'_>) -> Option<(Name, Role)> {
+/// Extracts the machine id and the role from a certificate that has already been verified.
+pub(super) fn identity_of(certificate: &CertificateDer<'_>) -> Option<(Name, Role)> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
     let GeneralName::DNSName(name) =
         certificate.subject_alternative_name().ok()??.value.general_names.first()?
@@ -165,20 +171,20 @@ pub(super) fn holder_of(certificate: &CertificateDer<'_>) -> Option<(Name, Role)
         return None;
     };
     let machine = name.split('.').next()?.parse().ok()?;
-    let role = Role::ALL.into_iter().find(|role| name_of(Some(&machine), *role) == *name)?;
+    let role = Role::ALL.into_iter().find(|role| dns_name(Some(&machine), *role) == *name)?;
     Some((machine, role))
 }
 
-fn roots(root: &str) -> Result<Arc<RootCertStore>, Cause> {
+fn roots(root: &str) -> Result<Arc<RootCertStore>, BoxError> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(root.as_bytes())?)?;
     Ok(roots.into())
 }
 
-fn watch_over(stream: &TcpStream) -> io::Result<()> {
+fn enable_keepalive(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     sockopt::set_socket_keepalive(stream, true)?;
-    sockopt::set_tcp_keepidle(stream, PROBE_PAUSE)?;
-    sockopt::set_tcp_keepintvl(stream, PROBE_PAUSE)?;
-    Ok(sockopt::set_tcp_user_timeout(stream, GONE_AFTER_MILLIS)?)
+    sockopt::set_tcp_keepidle(stream, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(stream, KEEPALIVE_INTERVAL)?;
+    Ok(sockopt::set_tcp_user_timeout(stream, USER_TIMEOUT_MILLIS)?)
 }

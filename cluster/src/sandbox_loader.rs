@@ -1,4 +1,4 @@
-//! How a role asks control for a sandbox that it has not been told of.
+//! Asks control for a sandbox that this role does not have in memory, such as a cold sandbox.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -10,73 +10,80 @@ use porthole_wire::watch::{Report, SandboxQuery};
 use tokio::sync::oneshot;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_WAITING: usize = 4096;
-/// Anyone can make the edge ask for a name, so such questions must leave room for the others.
-const MAX_WAITING_FOR_STRANGER: usize = 256;
+const MAX_PENDING: usize = 4096;
+/// A lower limit for queries by name. Unauthenticated clients can cause these queries, which must not crowd out queries
+/// by id.
+const MAX_PENDING_BY_NAME: usize = 256;
 
 #[derive(Default)]
-pub struct SandboxLoader(Mutex<Line>);
+pub struct SandboxLoader(Mutex<State>);
 
 #[derive(Default)]
-struct Line {
+struct State {
     control: Option<Sender<Report>>,
-    missed_since: Option<Instant>,
-    waiting: HashMap<u64, (SandboxQuery, oneshot::Sender<()>)>,
+    /// When the watch stream was lost, if it is down.
+    disconnected_since: Option<Instant>,
+    pending: HashMap<u64, (SandboxQuery, oneshot::Sender<()>)>,
 }
 
-/// Control is away, or has too much to do.
+/// Control is unreachable or failed the query, or too many queries are pending.
 #[derive(Debug)]
 pub struct ControlUnavailable;
 
 impl SandboxLoader {
-    /// When this succeeds, the role has been told of the sandbox, or there is none.
+    /// Sends a query and waits for its completion. On success, the role has received the sandbox if any matches.
     pub async fn ask(&self, query: SandboxQuery) -> Result<(), ControlUnavailable> {
-        let most = if matches!(query, SandboxQuery::Id(_) | SandboxQuery::Awaited(_)) {
-            MAX_WAITING
+        let limit = if matches!(query, SandboxQuery::Id(_) | SandboxQuery::Awaited(_)) {
+            MAX_PENDING
         } else {
-            MAX_WAITING_FOR_STRANGER
+            MAX_PENDING_BY_NAME
         };
         let (waiter, answer) = oneshot::channel();
         {
-            let mut line = self.lock();
-            if line.control.is_none() && line.waiting.len() >= most {
-                line.waiting.retain(|_, (_, waiter)| !waiter.is_closed());
+            let mut state = self.lock();
+            if state.control.is_none() && state.pending.len() >= limit {
+                state.pending.retain(|_, (_, waiter)| !waiter.is_closed());
             }
-            if line.waiting.len() >= most || line.missed_since.is_some_and(|since| since.elapsed() > TIMEOUT)
+            if state.pending.len() >= limit
+                || state.disconnected_since.is_some_and(|since| since.elapsed() > TIMEOUT)
             {
                 return Err(ControlUnavailable);
             }
-            // By chance, since every process of a role hears the answers.
+            // Tags are random, because during a reload all processes of a role receive each other's completions.
             let tag = RandomState::new().hash_one(());
-            line.put(tag, &query);
-            line.waiting.insert(tag, (query, waiter));
+            state.send_query(tag, &query);
+            state.pending.insert(tag, (query, waiter));
         }
         tokio::time::timeout(TIMEOUT, answer).await.ok().and_then(Result::ok).ok_or(ControlUnavailable)
     }
 
+    /// Completes a query, when control's `Loaded` change arrives.
     pub fn answer(&self, tag: u64, has_failed: bool) {
-        self.lock().waiting.remove(&tag).filter(|_| !has_failed).map(|(_, waiter)| waiter.send(()));
+        self.lock().pending.remove(&tag).filter(|_| !has_failed).map(|(_, waiter)| waiter.send(()));
     }
 
-    /// Open questions wait for the next control, as they must in a reload.
+    /// Sets or clears the watch stream that carries the queries. Pending queries are resent on a new stream, so that
+    /// they survive a reload of control.
     pub fn set_control(&self, control: Option<&Sender<Report>>) {
-        let mut line = self.lock();
-        line.control = control.cloned();
-        line.missed_since = control.is_none().then(|| line.missed_since.unwrap_or_else(Instant::now));
-        line.waiting.iter().for_each(|(tag, (query, _))| line.put(*tag, query));
+        let mut state = self.lock();
+        state.control = control.cloned();
+        state.disconnected_since =
+            control.is_none().then(|| state.disconnected_since.unwrap_or_else(Instant::now));
+        state.pending.iter().for_each(|(tag, (query, _))| state.send_query(*tag, query));
     }
 
-    fn lock(&self) -> MutexGuard<'_, Line> {
+    fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Line {
-    /// In a task of its own: a question that is counted must be asked, though its visitor has left.
-    fn put(&self, tag: u64, query: &SandboxQuery) {
+impl State {
+    /// Sends from a separate task. A pending query counts against the limit until it completes, so it must be sent even
+    /// if its caller is cancelled.
+    fn send_query(&self, tag: u64, query: &SandboxQuery) {
         if let Some(control) = self.control.clone() {
-            let question = Report::LoadSandbox { tag, query: query.clone() };
-            tokio::spawn(async move { control.send(question).await });
+            let report = Report::LoadSandbox { tag, query: query.clone() };
+            tokio::spawn(async move { control.send(report).await });
         }
     }
 }

@@ -1,4 +1,5 @@
-//! A role's end of the watch stream: it finds control, obeys it, and notices when that has gone quiet.
+//! A role's end of the watch stream. It connects to control, applies and acknowledges each update, and reconnects when
+//! control fails or falls silent.
 
 use std::collections::HashSet;
 use std::error::Error;
@@ -15,15 +16,16 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::{Membership, Protocol};
 
-const METERING_PAUSE: Duration = Duration::from_secs(1);
-/// In a cluster, a control that is well says something every two seconds.
+const METRICS_INTERVAL: Duration = Duration::from_secs(1);
+/// In a cluster, a healthy control sends an update at least every two seconds.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(15);
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(60);
-const SEARCH_PAUSE: Duration = Duration::from_millis(200);
+const SEARCH_BACKOFF: Duration = Duration::from_millis(200);
 
 type Stream<C> = (Sender<Report>, Receiver<Update<C>>);
 
-/// What a role has been told and has not put in force. Control confirms no change that is about any of it.
+/// The subjects that a role has received but not yet applied. Control does not confirm a change to any of them to its
+/// API caller.
 #[derive(Clone, Default)]
 pub struct Outstanding(watch::Sender<HashSet<Subject>>);
 
@@ -38,13 +40,15 @@ impl Outstanding {
     }
 }
 
+/// What a role does with its watch stream.
 pub trait Follower {
     type Change: DeserializeOwned;
-    /// Whether a retiring process goes on beside its successor. One that does not says itself when it leaves.
+    /// Whether a draining process keeps serving alongside its successor. If so, the client sends [`Report::Draining`]
+    /// when draining starts. If not, the role sends that report itself.
     const OVERLAPS: bool = true;
 
-    /// Returns once the update is in force, but for what is [`Follower::outstanding`]. An error makes control send
-    /// everything again.
+    /// Applies an update, and returns once it is in effect, except for the subjects in [`Follower::outstanding`]. An
+    /// error restarts the stream, so that control sends a new snapshot.
     fn apply(
         &mut self,
         update: Update<Self::Change>,
@@ -55,76 +59,80 @@ pub trait Follower {
         Outstanding::default()
     }
 
+    /// Called when the stream has ended.
     fn control_has_left(&mut self) {}
 
-    /// For [`Hello::known`].
+    /// The sandboxes to list in [`Hello::known`].
     fn known(&self) -> Vec<SandboxId> {
         Vec::new()
     }
 
-    /// What it has been told may have been revoked since. The next update is a snapshot, if there is one.
+    /// Called when control has been silent for `max_silence`. The role must stop serving from its state, which may miss
+    /// revocations. The next update will be a snapshot.
     fn distrust(&mut self) {}
 
-    /// The machine has been removed from its cluster.
+    /// Called when the machine has been removed from its cluster.
     fn dismiss(&mut self) -> impl Future<Output = ()> {
         async { self.distrust() }
     }
 }
 
-/// Follows control for ever, across its restarts and from one to the next. Calls `ready` when the first snapshot
-/// is in force.
+/// Runs the watch stream for ever, across restarts of control and changes of leader. Calls `ready` once the first
+/// snapshot has been applied.
 pub async fn follow<F: Follower>(follower: F, membership: Option<&Membership>, ready: impl FnOnce()) -> ! {
-    let mut following = Following { follower, membership, ready: Some(ready), trusted_until: None };
-    let (mut is_here, mut has_warned) = (true, false);
+    let mut client = WatchClient { follower, membership, ready: Some(ready), trusted_until: None };
+    let (mut is_local, mut has_warned) = (true, false);
     while !membership.is_some_and(Membership::is_dismissed) {
-        let Some(stream) = before(following.trusted_until, find_control(membership, is_here)).await else {
-            following.distrust();
+        let Some(stream) = until_deadline(client.trusted_until, connect(membership, is_local)).await else {
+            client.distrust();
             continue;
         };
         if let Some(stream) = stream {
-            following.converse(stream).await;
-            following.follower.control_has_left();
-            tracing::debug!("control is away; serving from what was last known");
+            client.run_stream(stream).await;
+            client.follower.control_has_left();
+            tracing::debug!("control is unreachable; serving from the last known state");
         }
         if !has_warned
             && membership.and_then(Membership::identity).is_some_and(|own| crate::mtls::has_expired(&own))
         {
             has_warned = true;
             tracing::error!(
-                "this role's certificate has expired; unless this machine's control takes office, make a token with \
+                "this role's certificate has expired; unless this machine's control becomes the leader, make a token with \
                  `porthole host invite` and `porthole join` again"
             );
         }
-        // This machine's own control comes first, since it may be the only one that this role knows.
-        is_here = !is_here;
-        if membership.is_some() && is_here {
-            before(following.trusted_until, sleep(SEARCH_PAUSE)).await;
+        // Alternate between the local control and the other machines' controls. The local control comes first, because
+        // the role may know no other yet.
+        is_local = !is_local;
+        if membership.is_some() && is_local {
+            until_deadline(client.trusted_until, sleep(SEARCH_BACKOFF)).await;
         }
-        channel::pause_before_reconnecting().await;
+        channel::reconnect_backoff().await;
     }
     tracing::error!("this machine has been removed from its cluster, and serves nothing any more");
     membership.iter().for_each(|membership| membership.distrust());
-    following.follower.dismiss().await;
+    client.follower.dismiss().await;
     std::future::pending().await
 }
 
-struct Following<'a, F, R> {
+struct WatchClient<'a, F, R> {
     follower: F,
     membership: Option<&'a Membership>,
     ready: Option<R>,
-    /// `None` where there is no bound, or nothing left to distrust.
+    /// When the role's state becomes stale unless control sends an update. `None` if `max_silence` sets no limit, or
+    /// the state is already stale.
     trusted_until: Option<Instant>,
 }
 
-impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
-    async fn converse(&mut self, (reports, mut updates): Stream<F::Change>) {
+impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
+    async fn run_stream(&mut self, (reports, mut updates): Stream<F::Change>) {
         if let Some(Membership { settings, role, .. }) = self.membership {
             let address = match role {
                 Role::Control => settings.control(),
                 Role::Tunnel => settings.tunnel(),
                 _ => None,
             };
-            // A replaced process has the settings of before the reload.
+            // A draining process advertises no address, because its settings predate the reload.
             let address = address.filter(|_| !drain::is_draining());
             let _ = reports
                 .send(Report::Hello(Hello { pid: std::process::id(), address, known: self.follower.known() }))
@@ -134,24 +142,24 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
             let _ = reports.send(Report::Draining).await;
         }
         tokio::select! {
-            _ = self.obey(&reports, &mut updates) => {}
-            never = keep_informing(&reports, !F::OVERLAPS) => never,
+            _ = self.apply_updates(&reports, &mut updates) => {}
+            never = report_metrics_and_draining(&reports, !F::OVERLAPS) => never,
         }
     }
 
-    async fn obey(
+    async fn apply_updates(
         &mut self,
         reports: &Sender<Report>,
         updates: &mut Receiver<Update<F::Change>>,
     ) -> Option<()> {
-        let (mut time_limit, shared) = (SNAPSHOT_TIMEOUT, self.follower.outstanding());
+        let (mut receive_timeout, shared) = (SNAPSHOT_TIMEOUT, self.follower.outstanding());
         let (mut outstanding, mut predecessors) = (shared.0.subscribe(), predecessors::running());
         let is_v2 = reports.version() >= Version::V2;
-        // Control must have both before the first acknowledgement, and it has them by the bias below.
+        // Control needs both reports before the first acknowledgement. The biased `select!` below sends them first.
         outstanding.mark_changed();
         predecessors.mark_changed();
         loop {
-            let next = timeout(self.membership.map_or(Duration::MAX, |_| time_limit), updates.receive());
+            let next = timeout(self.membership.map_or(Duration::MAX, |_| receive_timeout), updates.receive());
             let (update, _) = tokio::select! {
                 biased;
                 Ok(()) = predecessors.changed(), if is_v2 => {
@@ -160,21 +168,19 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
                     continue;
                 }
                 Ok(()) = outstanding.changed(), if is_v2 => {
-                    reports.send(report_of(&mut outstanding)).await.ok()?;
+                    reports.send(outstanding_report(&mut outstanding)).await.ok()?;
                     continue;
                 }
-                next = before(self.trusted_until, next) => next?.ok()??,
+                next = until_deadline(self.trusted_until, next) => next?.ok()??,
             };
-            time_limit = HEARTBEAT_TIMEOUT;
+            receive_timeout = HEARTBEAT_TIMEOUT;
             if let Some(membership) = self.membership {
                 self.trusted_until =
                     membership.settings.max_silence.duration().map(|bound| Instant::now() + bound);
-                if let Some(Err(error)) = update
-                    .membership_update
-                    .clone()
-                    .map(|membership_update| membership.adopt(membership_update))
+                if let Some(Err(error)) =
+                    update.membership_update.clone().map(|update| membership.adopt(update))
                 {
-                    tracing::warn!(%error, "cannot keep this role's certificate");
+                    tracing::warn!(%error, "cannot store this role's certificate");
                 }
                 if membership.is_dismissed() {
                     return None;
@@ -187,9 +193,9 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
                 return None;
             }
             if is_v2 && outstanding.has_changed().ok()? {
-                reports.send(report_of(&mut outstanding)).await.ok()?;
+                reports.send(outstanding_report(&mut outstanding)).await.ok()?;
             }
-            // In version 1 an acknowledgement covers everything.
+            // Version 1 cannot report outstanding subjects, so its acknowledgement must wait until there are none.
             if is_v2 || outstanding.borrow().is_empty() {
                 reports.send(Report::Active { revision }).await.ok()?;
             }
@@ -207,18 +213,19 @@ impl<F: Follower, R: FnOnce()> Following<'_, F, R> {
     }
 }
 
-fn report_of(outstanding: &mut watch::Receiver<HashSet<Subject>>) -> Report {
+fn outstanding_report(outstanding: &mut watch::Receiver<HashSet<Subject>>) -> Report {
     Report::Outstanding(outstanding.borrow_and_update().iter().cloned().collect())
 }
 
-/// Outside a cluster, it waits for as long as control is away.
-async fn find_control<C>(membership: Option<&Membership>, is_here: bool) -> Option<Stream<C>> {
+/// Connects to the local control, or to the leader on any machine. Outside a cluster, this retries until control
+/// listens; in a cluster it makes one attempt.
+async fn connect<C>(membership: Option<&Membership>, is_local: bool) -> Option<Stream<C>> {
     match membership {
         None => Some(channel::connect(Role::Control).await),
-        Some(membership) if is_here && membership.role != Role::Control => {
-            channel::try_to_connect(Role::Control).await.ok()
+        Some(membership) if is_local && membership.role != Role::Control => {
+            channel::try_connect(Role::Control).await.ok()
         }
-        Some(_) if is_here => None,
+        Some(_) if is_local => None,
         Some(membership) => {
             let (stream, version) = membership.connect_to_control(Protocol::Watch).await.ok()?;
             channel::over(stream, version, channel::MAX_FROM_LISTENER).ok()
@@ -226,8 +233,8 @@ async fn find_control<C>(membership: Option<&Membership>, is_here: bool) -> Opti
     }
 }
 
-/// `None` once the deadline has passed, however soon the work would be done.
-async fn before<T>(deadline: Option<Instant>, work: impl Future<Output = T>) -> Option<T> {
+/// Like `timeout_at` with an optional deadline, except that an expired deadline wins even if `work` is ready.
+async fn until_deadline<T>(deadline: Option<Instant>, work: impl Future<Output = T>) -> Option<T> {
     let Some(deadline) = deadline else { return Some(work.await) };
     tokio::select! {
         biased;
@@ -236,14 +243,15 @@ async fn before<T>(deadline: Option<Instant>, work: impl Future<Output = T>) -> 
     }
 }
 
-async fn keep_informing(reports: &Sender<Report>, mut is_announced: bool) -> ! {
+/// Reports metrics periodically, and the start of draining unless `is_announced` is already set.
+async fn report_metrics_and_draining(reports: &Sender<Report>, mut is_announced: bool) -> ! {
     loop {
         tokio::select! {
             () = drain::draining(), if !is_announced => {
                 is_announced = true;
                 let _ = reports.send(Report::Draining).await;
             }
-            () = sleep(METERING_PAUSE) => {}
+            () = sleep(METRICS_INTERVAL) => {}
         }
         if let readings @ [_, ..] = &metrics::take()[..] {
             let _ = reports.send(Report::Metrics(readings.into())).await;

@@ -1,8 +1,8 @@
-//! Typed messages, with descriptors beside them, over a Unix socket between two roles. Between machines
-//! there are no descriptors.
+//! Typed message channels between roles. On one machine a channel is a Unix socket, and a message can carry file
+//! descriptors. Between machines it runs over any byte stream, without descriptors.
 //!
-//! A frame is the length of its JSON (4 bytes, big-endian), the number of its descriptors (1 byte),
-//! and the JSON. A channel keeps the [`Version`] with which it was opened.
+//! A frame is the length of its JSON (4 bytes, big-endian), the number of its descriptors (1 byte), and the JSON. A
+//! channel keeps the protocol [`Version`] with which it was opened.
 
 use std::collections::VecDeque;
 use std::fs::{self, Permissions};
@@ -28,30 +28,31 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
 use crate::drain::Work;
-use crate::{StateDir, drain};
+use crate::{StateDir, drain, log_incompatible};
 
-const HEADER: usize = 5;
+const HEADER_BYTES: usize = 5;
 const MAX_DESCRIPTORS: usize = 8;
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 const QUEUED_FRAMES: usize = 1024;
 const READ_SIZE: usize = 16 * 1024;
-/// The most that a caller sends is a batch for the log. Answers can hold a whole snapshot.
+/// The size limit of a message from the connecting role, whose largest message is a log batch.
 pub const MAX_FROM_CALLER: usize = 32 << 20;
+/// The size limit of a message from the listening role, which may send a whole snapshot of the watch stream.
 pub const MAX_FROM_LISTENER: usize = 1 << 30;
-const RETRY_PAUSE: Duration = Duration::from_millis(25);
+const RETRY_BACKOFF: Duration = Duration::from_millis(25);
 
-/// The other end has hung up.
+/// The channel is closed, or cannot take the message.
 #[derive(Debug, thiserror::Error)]
-#[error("the other role has hung up")]
+#[error("the other role has closed the channel")]
 pub struct Closed;
 
-/// A role's sockets, one for each version. They are bound before the role gives up its privileges.
+/// A role's listening sockets, one for each protocol version. They are bound before the role drops its privileges.
 pub struct Listener {
     sockets: Vec<(Version, std::os::unix::net::UnixListener)>,
     uids: UidBlock,
 }
 
-/// A role that has connected.
+/// An accepted connection from another role.
 pub struct Caller {
     pub role: Role,
     pub pid: u32,
@@ -60,12 +61,12 @@ pub struct Caller {
 }
 
 impl Listener {
-    /// The caller holds `role`'s lock, so any socket that is already there is stale.
+    /// The process must hold `role`'s lock file, so that any existing socket is stale and can be removed.
     pub fn bind(role: Role, uids: UidBlock) -> io::Result<Self> {
         for version in StateDir::socket_versions(role) {
             let _ = fs::remove_file(StateDir::socket(role, version));
         }
-        // The newest comes first, which `connect_up_to` relies on.
+        // The newest version is bound first, which `connect_up_to` relies on.
         let bind = |version| {
             let path = StateDir::socket(role, version);
             let socket = std::os::unix::net::UnixListener::bind(&path)?;
@@ -75,7 +76,8 @@ impl Listener {
         Ok(Self { sockets: Version::NEWEST.and_older().map(bind).collect::<io::Result<_>>()?, uids })
     }
 
-    /// Hands each caller to `serve`. The kernel, not the caller, says which role it is.
+    /// Accepts connections and passes each to `serve`. A caller's role comes from its peer credentials, which it cannot
+    /// forge.
     pub async fn serve(&self, mut serve: impl FnMut(Caller)) -> io::Result<()> {
         let sockets = self.sockets.iter().map(|(_, socket)| UnixListener::from_std(socket.try_clone()?));
         let sockets = sockets.collect::<io::Result<Vec<_>>>()?;
@@ -88,12 +90,15 @@ impl Listener {
                     let pid = peer.pid().unwrap_or(0).unsigned_abs();
                     match crate::users::role_of_process(peer.uid(), pid, self.uids) {
                         Some(role) => serve(Caller { role, pid, version, stream }),
-                        None => tracing::warn!(uid = peer.uid(), "refused a caller that is no role"),
+                        None => tracing::warn!(
+                            uid = peer.uid(),
+                            "refused a connection from a process that is not a role"
+                        ),
                     }
                 }
                 Err(error) => {
-                    tracing::warn!(%error, "cannot accept a role");
-                    tokio::time::sleep(RETRY_PAUSE).await;
+                    tracing::warn!(%error, "cannot accept a connection from a role");
+                    tokio::time::sleep(RETRY_BACKOFF).await;
                 }
             }
         }
@@ -106,21 +111,21 @@ impl Caller {
     }
 }
 
-/// Connects to `role`, waiting for as long as it is away.
+/// Connects to `role` on this machine, retrying until it listens.
 pub async fn connect<Out, In>(role: Role) -> (Sender<Out>, Receiver<In>) {
     loop {
-        match try_to_connect(role).await {
+        match try_connect(role).await {
             Ok(channel) => return channel,
-            Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
+            Err(_) => tokio::time::sleep(RETRY_BACKOFF).await,
         }
     }
 }
 
-pub async fn try_to_connect<Out, In>(role: Role) -> io::Result<(Sender<Out>, Receiver<In>)> {
+pub async fn try_connect<Out, In>(role: Role) -> io::Result<(Sender<Out>, Receiver<In>)> {
     connect_up_to(role, Version::NEWEST).await
 }
 
-/// Connects once, in the newest version that `role` listens for and that is no newer than `newest`.
+/// Makes one attempt to connect to `role`, in the newest version that it offers up to `newest`.
 pub async fn connect_up_to<Out, In>(role: Role, newest: Version) -> io::Result<(Sender<Out>, Receiver<In>)> {
     let connect = async |newest: Version, stop_at: Option<Version>| {
         for version in newest.and_older().take_while(|version| Some(*version) != stop_at) {
@@ -136,16 +141,17 @@ pub async fn connect_up_to<Out, In>(role: Role, newest: Version) -> io::Result<(
             && let Err(incompatible) =
                 (Versions { oldest, newest }).negotiate(format_args!("the {role} role"))
         {
-            incompatible.log();
+            log_incompatible(&incompatible);
         }
         return Err(io::ErrorKind::ConnectionRefused.into());
     };
-    // The role may have bound its sockets just after the newer ones were tried.
+    // A role that is starting may have bound all its sockets just after the newer versions were tried, so try those
+    // again.
     let (stream, version) = connect(newest, Some(found.1)).await.unwrap_or(found);
     Ok(split(stream, version, MAX_FROM_LISTENER))
 }
 
-/// A channel to another machine. `limit` is the most bytes that it may send in a message.
+/// Runs a channel over a byte stream to another machine. `limit` is the size limit of a received message.
 pub fn over<Out, In>(
     mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     version: Version,
@@ -156,9 +162,9 @@ pub fn over<Out, In>(
     Ok(split(ours, version, limit))
 }
 
-/// Keeps a role that is refused again and again from spinning.
-pub async fn pause_before_reconnecting() {
-    tokio::time::sleep(RETRY_PAUSE).await;
+/// A short backoff, so that a role whose connections keep failing does not spin.
+pub async fn reconnect_backoff() {
+    tokio::time::sleep(RETRY_BACKOFF).await;
 }
 
 fn split<Out, In>(stream: UnixStream, version: Version, limit: usize) -> (Sender<Out>, Receiver<In>) {
@@ -176,7 +182,8 @@ fn split<Out, In>(stream: UnixStream, version: Version, limit: usize) -> (Sender
     (Sender { queue, stream: Arc::downgrade(&receiver.stream), version, message: PhantomData }, receiver)
 }
 
-/// Queues whole frames, so that a cancelled send cannot leave half of one on the socket.
+/// The sending half of a channel. It queues whole frames for a writer task, so a cancelled send cannot leave half a
+/// frame on the socket.
 pub struct Sender<T> {
     queue: mpsc::Sender<Frame>,
     stream: Weak<UnixStream>,
@@ -191,7 +198,7 @@ impl<T> Clone for Sender<T> {
 }
 
 impl<T: Serialize> Sender<T> {
-    /// The other end understands no message that is newer than this.
+    /// The channel's protocol version. The peer understands no message of a newer version.
     pub fn version(&self) -> Version {
         self.version
     }
@@ -204,14 +211,14 @@ impl<T: Serialize> Sender<T> {
         self.queue.send(Frame::new(&message, descriptors)?).await.map_err(|_| Closed)
     }
 
-    /// Ends the channel for both ends. This is how a role learns that it has missed something.
+    /// Closes the channel in both directions. The peer then knows that it may have missed messages.
     pub fn hang_up(&self) {
         if let Some(stream) = self.stream.upgrade() {
             let _ = rustix::net::shutdown(&stream, Shutdown::Both);
         }
     }
 
-    /// Fails, rather than waits, when the other end has fallen behind.
+    /// Fails instead of waiting if the queue is full, which means that the peer has fallen behind.
     pub fn try_send(&self, message: &T) -> Result<(), Closed> {
         self.queue.try_send(Frame::new(message, Vec::new())?).map_err(|_| Closed)
     }
@@ -220,14 +227,15 @@ impl<T: Serialize> Sender<T> {
 struct Frame {
     bytes: Vec<u8>,
     descriptors: Vec<OwnedFd>,
+    /// Keeps a draining process alive until the frame is written.
     _unsent: Work,
 }
 
 impl Frame {
     fn new(message: &impl Serialize, descriptors: Vec<OwnedFd>) -> Result<Self, Closed> {
-        let mut bytes = vec![0; HEADER];
+        let mut bytes = vec![0; HEADER_BYTES];
         serde_json::to_writer(&mut bytes, message).map_err(|_| Closed)?;
-        let length = u32::try_from(bytes.len() - HEADER).map_err(|_| Closed)?;
+        let length = u32::try_from(bytes.len() - HEADER_BYTES).map_err(|_| Closed)?;
         bytes[..4].copy_from_slice(&length.to_be_bytes());
         bytes[4] = u8::try_from(descriptors.len()).map_err(|_| Closed)?;
         Ok(Self { bytes, descriptors, _unsent: drain::work() })
@@ -261,7 +269,7 @@ async fn write_frames(stream: Arc<UnixStream>, mut frames: mpsc::Receiver<Frame>
     let _ = rustix::net::shutdown(&stream, Shutdown::Both);
 }
 
-/// Dropping it hangs up, and so does dropping the last [`Sender`].
+/// The receiving half of a channel. Dropping it closes the channel, as does dropping the last [`Sender`].
 pub struct Receiver<T> {
     stream: Arc<UnixStream>,
     version: Version,
@@ -272,7 +280,8 @@ pub struct Receiver<T> {
 }
 
 impl<T: DeserializeOwned> Receiver<T> {
-    /// The next message, or `None` once the other end has gone or made no sense. Safe to cancel.
+    /// Returns the next message and its descriptors, or `None` once the peer has closed the channel or sent an invalid
+    /// frame. Cancel safe.
     pub async fn receive(&mut self) -> Option<(T, Vec<OwnedFd>)> {
         loop {
             let progress = match take_frame(&mut self.bytes, &mut self.descriptors, self.limit) {
@@ -327,19 +336,19 @@ fn take_frame<T: DeserializeOwned>(
     descriptors: &mut VecDeque<OwnedFd>,
     limit: usize,
 ) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
-    let Some(&[length @ .., count]) = bytes.first_chunk::<HEADER>() else { return Ok(None) };
+    let Some(&[length @ .., count]) = bytes.first_chunk::<HEADER_BYTES>() else { return Ok(None) };
     let (length, count) = (u32::from_be_bytes(length) as usize, usize::from(count));
     if length > limit {
         return Err(io::Error::other("a message is too long"));
     }
-    let Some(json) = bytes.get(HEADER..HEADER + length) else { return Ok(None) };
-    // serde's message could quote a secret.
+    let Some(json) = bytes.get(HEADER_BYTES..HEADER_BYTES + length) else { return Ok(None) };
+    // serde's error is discarded, because it could quote a secret.
     let message = serde_json::from_slice(json)
         .map_err(|_| io::Error::other("a message is not valid in this protocol version"))?;
     if count > descriptors.len() {
         return Err(io::Error::other("a message lacks its descriptors"));
     }
-    bytes.drain(..HEADER + length);
+    bytes.drain(..HEADER_BYTES + length);
     bytes.shrink_to(4 * READ_SIZE);
     Ok(Some((message, descriptors.drain(..count).collect())))
 }
@@ -352,7 +361,7 @@ pub mod invariants {
 
     const LIMIT: usize = 1024;
 
-    /// The same messages come out however the bytes arrive, and no more than one of them is ever kept.
+    /// The decoded messages do not depend on how the bytes are split into reads, and at most one frame is buffered.
     pub fn check(bytes: &[u8]) {
         let whole = receive(bytes, usize::MAX);
         assert!([1, 3, 16].into_iter().all(|size| receive(bytes, size) == whole));
@@ -365,18 +374,18 @@ pub mod invariants {
         assert_eq!(receive(&again, usize::MAX), (whole.0, true));
     }
 
-    /// The messages, and whether the channel stays open.
+    /// Decodes `bytes` in reads of `size` bytes. Returns the messages, and whether the channel stays open.
     fn receive(bytes: &[u8], size: usize) -> (Vec<String>, bool) {
-        let (mut messages, mut kept) = (Vec::new(), Vec::new());
+        let (mut messages, mut buffered) = (Vec::new(), Vec::new());
         for chunk in bytes.chunks(size) {
-            kept.extend(chunk);
+            buffered.extend(chunk);
             while let Some(taken) =
-                take_frame::<Box<RawValue>>(&mut kept, &mut VecDeque::new(), LIMIT).transpose()
+                take_frame::<Box<RawValue>>(&mut buffered, &mut VecDeque::new(), LIMIT).transpose()
             {
                 let Ok((message, _)) = taken else { return (messages, false) };
                 messages.push(message.get().into());
             }
-            assert!(kept.len() < HEADER + LIMIT);
+            assert!(buffered.len() < HEADER_BYTES + LIMIT);
         }
         (messages, true)
     }
@@ -402,7 +411,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_descriptor_stays_with_its_message() {
-        let ((sender, _open), (_kept, mut receiver)) = pair(1 << 22);
+        let ((sender, _other_receiver), (_other_sender, mut receiver)) = pair(1 << 22);
         let (reader, mut writer) = io::pipe().unwrap();
         let long = "x".repeat(1 << 20);
         sender.send("before".into()).await.unwrap();
@@ -422,7 +431,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_message_over_the_limit_ends_the_channel() {
-        let ((sender, _open), (_kept, mut receiver)) = pair(8);
+        let ((sender, _other_receiver), (_other_sender, mut receiver)) = pair(8);
         sender.send("far too long".into()).await.unwrap();
         assert!(receiver.receive().await.is_none());
     }
@@ -435,7 +444,7 @@ mod tests {
         })]
 
         #[test]
-        fn the_same_messages_come_out_however_the_bytes_arrive(
+        fn decoding_does_not_depend_on_how_reads_split_the_bytes(
             frames in vec(bytes_regex(
                 r#"(?s-u)\x00\x00\x00(\x01\x00[0-9]|\x02\x00\[\]|\x04\x00".."|.[\x00\x01]1)|."#
             ).unwrap(), 0..8),

@@ -1,6 +1,7 @@
-//! A role's time in office, from its start to the end of what it had begun when a reload replaced it.
+//! Graceful shutdown of a role's process. When a reload replaces the process, it drains: it accepts no new work, and
+//! exits once its work in progress has finished.
 //!
-//! It is the whole process that retires, so this state is the process's.
+//! The whole process drains at once, so the state is global.
 
 use std::fs::File;
 use std::io::Write;
@@ -20,13 +21,14 @@ static IS_DRAINING: AtomicBool = AtomicBool::new(false);
 static DRAIN: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);
 static WORK: LazyLock<TaskTracker> = LazyLock::new(TaskTracker::new);
 
-/// What a role tells its supervisor, one a line.
+/// From a role's process to the supervisor, as one line of JSON each.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RoleReport {
-    /// Its settings and files are good, and it has touched nothing yet.
+    /// The process has validated its settings and files, and has changed nothing yet.
     Prepared,
+    /// The process is serving.
     Ready,
-    /// It takes on nothing new, and a successor may begin.
+    /// The process accepts no new work and has released the role's lock, so its successor may start.
     Released,
     Failed(String),
 }
@@ -37,15 +39,16 @@ impl RoleReport {
     }
 }
 
+/// A role's process: its lock file, and its socket to the supervisor.
 pub struct RoleProcess {
-    /// Whether visitors are waiting that its predecessor would have served.
+    /// Whether this process replaces another in a reload, in which case clients may already be waiting.
     pub is_successor: bool,
     supervisor: Option<UnixStream>,
     lock: Mutex<Option<File>>,
 }
 
 impl RoleProcess {
-    /// `lock` is what keeps a second process out of this role.
+    /// `lock` is the locked file that keeps a second process from running the same role.
     pub fn new(lock: File, supervisor: Option<UnixStream>, is_successor: bool) -> Self {
         Self { is_successor, supervisor, lock: Mutex::new(Some(lock)) }
     }
@@ -57,7 +60,7 @@ impl RoleProcess {
         }
     }
 
-    /// Lets the successor begin, and returns when this process has no work left.
+    /// Releases the role's lock so that the successor can start, and waits until this process has no work left.
     pub async fn release_and_drain(&self) {
         self.lock.lock().unwrap_or_else(PoisonError::into_inner).take();
         self.supervisor.iter().for_each(|supervisor| RoleReport::Released.tell(supervisor));
@@ -65,6 +68,7 @@ impl RoleProcess {
     }
 }
 
+/// Starts draining.
 pub fn begin() {
     IS_DRAINING.store(true, Ordering::SeqCst);
     DRAIN.cancel();
@@ -74,22 +78,23 @@ pub fn is_draining() -> bool {
     IS_DRAINING.load(Ordering::SeqCst)
 }
 
-/// Every connection polls this at each turn, so it takes the lock that they share only once.
+/// Resolves when draining starts. Every connection polls this future each time it wakes, so it locks the shared
+/// cancellation token only when its waker changes.
 pub async fn draining() {
-    let (mut cancelled, mut known) = (pin!(DRAIN.cancelled()), None::<Waker>);
+    let (mut cancelled, mut registered) = (pin!(DRAIN.cancelled()), None::<Waker>);
     let poll = std::future::poll_fn(|context| {
         if is_draining() {
             return Poll::Ready(());
-        } else if known.as_ref().is_some_and(|known| known.will_wake(context.waker())) {
+        } else if registered.as_ref().is_some_and(|registered| registered.will_wake(context.waker())) {
             return Poll::Pending;
         }
-        known = Some(context.waker().clone());
+        registered = Some(context.waker().clone());
         cancelled.as_mut().poll(context)
     });
     poll.await;
 }
 
-/// Runs `service` until the process retires.
+/// Runs `service` until draining starts.
 pub fn until_draining(service: impl Future) -> impl Future<Output = ()> {
     as_work(async move {
         tokio::select! {
@@ -100,16 +105,17 @@ pub fn until_draining(service: impl Future) -> impl Future<Output = ()> {
     })
 }
 
-/// A retiring process does not end while this is held.
+/// Returns a guard that keeps a draining process from exiting.
 pub fn work() -> Work {
     WORK.token()
 }
 
+/// Keeps a draining process from exiting until `future` has finished or been dropped.
 pub fn as_work<F: Future>(future: F) -> TrackedFuture<F> {
     WORK.track_future(future)
 }
 
-/// Returns at the next moment with no work.
+/// Waits until no [`Work`] guard and no tracked future is left.
 pub async fn idle() {
     WORK.close();
     WORK.wait().await;

@@ -1,5 +1,5 @@
-//! What every role's process needs: the state folder, sockets to other roles, draining, metrics,
-//! certificates and tokens.
+//! What every role's process needs: the state folder, channels to other roles, draining, metrics, TLS and preview
+//! tokens.
 
 pub mod authority;
 pub mod channel;
@@ -11,6 +11,8 @@ pub mod tls;
 pub mod token;
 pub mod users;
 
-mod state;
+mod state_dir;
+mod version;
 
-pub use state::{StateDir, write_atomically};
+pub use state_dir::{StateDir, write_atomically};
+pub use version::log_incompatible;

@@ -1,51 +1,56 @@
-//! What the roles count. Each passes its counts on to control, which has the totals.
+//! Prometheus metrics. Each role counts locally and reports the increases to control, which keeps the totals and serves
+//! them. The counters are sharded by thread, so that request paths do not contend.
 //!
-//! Every label's values are listed here, so nothing that a user or a guest does can add a series.
+//! All label values are listed here, so no user or guest can add a time series.
 
-use std::fmt::Write;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use porthole_wire::metrics::Reading;
+use prometheus::TextEncoder;
+use prometheus::proto::{self, MetricFamily, MetricType};
 
 const STATUS: Label = ("status", &["1xx", "2xx", "3xx", "4xx", "5xx"]);
 const DIRECTION: Label = ("direction", &["in", "out"]);
 const NONE: Label = ("", &[""]);
 
-pub static PREVIEWS: Meter = Meter::timer(
+pub static PREVIEWS: Meter = Meter::histogram(
     "porthole_preview_seconds",
-    "Requests for previews, by the time to the head of their answer.",
+    "Preview requests, by the time until the response headers.",
     STATUS,
 );
 pub static PREVIEW_REFUSALS: Meter = Meter::counter(
     "porthole_preview_refusals_total",
-    "Those of them that the edge refused or failed.",
+    "Preview requests that the edge refused or could not serve.",
     STATUS,
 );
 pub static PREVIEW_BYTES: Meter =
     Meter::counter("porthole_preview_bytes_total", "Bytes between the edge and guests' ports.", DIRECTION);
-pub static WAKES: Meter = Meter::timer(
+pub static WAKES: Meter = Meter::histogram(
     "porthole_wake_seconds",
-    "Resumes, restores and starts, first ones too, by their time.",
+    "Resumes, restores and starts (including first starts), by duration.",
     ("from", &["paused", "hibernated", "stopped"]),
 );
-pub static FAILED_ACTIONS: Meter =
-    Meter::counter("porthole_failed_actions_total", "Wakes, pauses and the like that have failed.", NONE);
+pub static FAILED_ACTIONS: Meter = Meter::counter(
+    "porthole_failed_actions_total",
+    "Failed lifecycle actions, such as wakes and pauses.",
+    NONE,
+);
 pub static EGRESS: Meter = Meter::counter(
     "porthole_egress_total",
-    "Guests' look-ups, connections and requests.",
+    "Guests' DNS queries, connections and requests.",
     ("verdict", &["allowed", "audited", "denied"]),
 );
 pub static EGRESS_BYTES: Meter =
     Meter::counter("porthole_egress_bytes_total", "Bytes between guests and the outside.", DIRECTION);
-pub static PLUGINS: Meter = Meter::timer(
+pub static PLUGINS: Meter = Meter::histogram(
     "porthole_plugin_seconds",
-    "Plugins' work on requests, by its time.",
+    "Plugin runs on requests, by duration.",
     ("outcome", &["done", "failed"]),
 );
-pub static API: Meter = Meter::timer("porthole_api_seconds", "Calls of the API, by their time.", STATUS);
+pub static API: Meter = Meter::histogram("porthole_api_seconds", "API calls, by duration.", STATUS);
 
 static ALL: [&Meter; 9] = [
     &PREVIEWS,
@@ -59,8 +64,8 @@ static ALL: [&Meter; 9] = [
     &API,
 ];
 
-/// The upper bounds of a timer's buckets, in microseconds.
-const BOUNDS: [u64; 12] = [
+/// The upper bounds of a histogram's buckets, in microseconds. The last bucket is `+Inf`.
+const BUCKET_BOUNDS: [u64; 12] = [
     500,
     1000,
     2500,
@@ -74,110 +79,128 @@ const BOUNDS: [u64; 12] = [
     60_000_000,
     u64::MAX,
 ];
-/// A timer's cell for the sum of microseconds, after its buckets.
-const SUM: usize = BOUNDS.len();
-/// Threads count in cells of their own, a cache line apart, so that they do not contend.
+/// The index of a histogram's sum of microseconds, which follows its buckets.
+const SUM_CELL: usize = BUCKET_BOUNDS.len();
+/// The number of copies of each counter. A thread always increments the same copy.
 const SHARDS: usize = 16;
-const CELLS_IN_LINE: usize = 16;
+/// Unused counters between two shards, so that the shards share no cache line.
+const PADDING_CELLS: usize = 16;
 
+/// A label's name, and all of its values.
 type Label = (&'static str, &'static [&'static str]);
 
-/// A counter or a histogram. Its methods take the position of the label's value.
+/// A counter, or a histogram of durations, with one label. Methods select the label's value by its index.
 pub struct Meter {
     name: &'static str,
     help: &'static str,
     label: Label,
-    /// Cells for each of the label's values.
-    width: usize,
+    /// The number of cells for each label value: one for a counter, and the buckets and the sum for a histogram.
+    cells_per_value: usize,
+    /// All shards' counters, one shard after the other.
     cells: OnceLock<Box<[AtomicU64]>>,
 }
 
-/// What one cell has counted since it was last read.
-/// The position of an HTTP status among the values of the label `status`.
+/// The index of an HTTP status code's class among the values of the label `status`.
 pub fn class_of(status: u16) -> usize {
     usize::from(status / 100).clamp(1, 5) - 1
 }
 
-/// Empties this process's meters.
+/// Returns how this process's metrics have increased since the last call, and resets them to zero.
 pub fn take() -> Vec<Reading> {
-    let read = |meter: &'static Meter, cell| {
-        let amount = meter.shards_of(cell).map(|shard| shard.swap(0, Relaxed)).sum();
-        (amount > 0).then(|| Reading { meter: meter.name.into(), cell, amount })
+    let read = |metric: &'static Meter, cell| {
+        let amount = metric.shards_of(cell).map(|shard| shard.swap(0, Relaxed)).sum();
+        (amount > 0).then(|| Reading { metric: metric.name.into(), cell, amount })
     };
-    ALL.iter().flat_map(|meter| (0..meter.size()).filter_map(move |cell| read(meter, cell))).collect()
+    ALL.iter().flat_map(|metric| (0..metric.size()).filter_map(move |cell| read(metric, cell))).collect()
 }
 
-/// Adds what another role has counted.
+/// Adds another role's readings to this process's metrics. Ignores readings of unknown metrics.
 pub fn absorb(readings: Vec<Reading>) {
-    for Reading { meter: name, cell, amount } in readings {
-        let meter = ALL.iter().find(|meter| meter.name == name && cell < meter.size());
-        meter.inspect(|meter| meter.add_to(cell, amount));
+    for Reading { metric: name, cell, amount } in readings {
+        let metric = ALL.iter().find(|metric| metric.name == name && cell < metric.size());
+        metric.inspect(|metric| metric.add_to(cell, amount));
     }
 }
 
-/// In Prometheus's text format.
+/// All metrics in Prometheus's text format.
 pub fn exposition() -> String {
-    let mut text = String::new();
-    let _ = ALL.iter().try_for_each(|meter| meter.expose(&mut text));
-    text
+    TextEncoder.encode_to_string(&ALL.map(Meter::family)).expect("each metric has a name and a series")
 }
 
 impl Meter {
     const fn counter(name: &'static str, help: &'static str, label: Label) -> Self {
-        Self { name, help, label, width: 1, cells: OnceLock::new() }
+        Self { name, help, label, cells_per_value: 1, cells: OnceLock::new() }
     }
 
-    const fn timer(name: &'static str, help: &'static str, label: Label) -> Self {
-        Self { name, help, label, width: SUM + 1, cells: OnceLock::new() }
+    const fn histogram(name: &'static str, help: &'static str, label: Label) -> Self {
+        Self { name, help, label, cells_per_value: SUM_CELL + 1, cells: OnceLock::new() }
     }
 
     pub fn add(&self, value: usize, amount: u64) {
         self.add_to(value, amount);
     }
 
-    pub fn time(&self, value: usize, taken: Duration) {
-        let micros = u64::try_from(taken.as_micros()).unwrap_or(u64::MAX);
-        self.add_to(value * self.width + BOUNDS.partition_point(|bound| *bound < micros), 1);
-        self.add_to(value * self.width + SUM, micros);
+    pub fn time(&self, value: usize, duration: Duration) {
+        let micros = u64::try_from(duration.as_micros()).unwrap_or(u64::MAX);
+        self.add_to(value * self.cells_per_value + BUCKET_BOUNDS.partition_point(|bound| *bound < micros), 1);
+        self.add_to(value * self.cells_per_value + SUM_CELL, micros);
     }
 
-    /// Of a counter, or of what a timer has timed.
+    /// A counter's value, or a histogram's number of observations.
     pub fn count(&self, value: usize) -> u64 {
-        (0..self.width.min(SUM)).map(|cell| self.read(value * self.width + cell)).sum()
+        (0..self.cells_per_value.min(SUM_CELL))
+            .map(|cell| self.read(value * self.cells_per_value + cell))
+            .sum()
     }
 
-    /// Over all of the label's values.
+    /// The sum of [`Meter::count`] over all label values.
     pub fn total(&self) -> u64 {
         (0..self.label.1.len()).map(|value| self.count(value)).sum()
     }
 
+    /// The sum of a histogram's observations.
     pub fn time_of(&self, value: usize) -> Duration {
-        Duration::from_micros(self.read(value * self.width + SUM))
+        Duration::from_micros(self.read(value * self.cells_per_value + SUM_CELL))
     }
 
-    fn expose(&self, text: &mut String) -> std::fmt::Result {
-        let Self { name, help, label: (label, values), width, .. } = self;
-        let kind = if *width == 1 { "counter" } else { "histogram" };
-        writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}")?;
-        for (position, value) in values.iter().enumerate() {
-            let (pair, count) = (format!("{label}=\"{value}\""), self.count(position));
-            if label.is_empty() {
-                writeln!(text, "{name} {count}")?;
-            } else if *width == 1 {
-                writeln!(text, "{name}{{{pair}}} {count}")?;
-            } else {
-                let mut below = 0;
-                for (bucket, bound) in BOUNDS.into_iter().enumerate() {
-                    below += self.read(position * width + bucket);
-                    let bound =
-                        if bound == u64::MAX { "+Inf".into() } else { (bound as f64 / 1e6).to_string() };
-                    writeln!(text, "{name}_bucket{{{pair},le=\"{bound}\"}} {below}")?;
-                }
-                let sum = self.time_of(position).as_secs_f64();
-                writeln!(text, "{name}_sum{{{pair}}} {sum}\n{name}_count{{{pair}}} {below}")?;
-            }
+    fn family(&self) -> MetricFamily {
+        let mut family = MetricFamily::default();
+        family.set_name(self.name.into());
+        family.set_help(self.help.into());
+        family.set_field_type(if self.cells_per_value == 1 {
+            MetricType::COUNTER
+        } else {
+            MetricType::HISTOGRAM
+        });
+        family.set_metric((0..self.label.1.len()).map(|value| self.series(value)).collect());
+        family
+    }
+
+    fn series(&self, value: usize) -> proto::Metric {
+        let mut label = proto::LabelPair::default();
+        label.set_name(self.label.0.into());
+        label.set_value(self.label.1[value].into());
+        let mut series = proto::Metric::from_label(Vec::from_iter((self.label != NONE).then_some(label)));
+        if self.cells_per_value == 1 {
+            let mut counter = proto::Counter::default();
+            counter.set_value(self.count(value) as f64);
+            series.set_counter(counter);
+            return series;
         }
-        Ok(())
+        let (mut histogram, mut buckets, mut count) = (proto::Histogram::default(), Vec::new(), 0);
+        for (cell, bound) in BUCKET_BOUNDS.into_iter().enumerate() {
+            count += self.read(value * self.cells_per_value + cell);
+            let mut bucket = proto::Bucket::default();
+            bucket.set_upper_bound(bound as f64 / 1e6);
+            bucket.set_cumulative_count(count);
+            // The encoder adds the `+Inf` bucket itself.
+            buckets.extend((bound != u64::MAX).then_some(bucket));
+        }
+        histogram.set_bucket(buckets);
+        histogram.set_sample_count(count);
+        histogram.set_sample_sum(self.time_of(value).as_secs_f64());
+        series.set_histogram(histogram);
+        series
     }
 
     fn add_to(&self, cell: usize, amount: u64) {
@@ -199,11 +222,11 @@ impl Meter {
     }
 
     fn size(&self) -> usize {
-        self.label.1.len() * self.width
+        self.label.1.len() * self.cells_per_value
     }
 
     fn stride(&self) -> usize {
-        self.size() + CELLS_IN_LINE
+        self.size() + PADDING_CELLS
     }
 }
 
@@ -212,7 +235,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn times_from_any_thread_fall_into_cumulative_buckets_and_survive_the_way_to_control() {
+    fn observations_from_any_thread_reach_control_in_cumulative_buckets() {
         let time =
             |micros| std::thread::spawn(move || WAKES.time(1, Duration::from_micros(micros))).join().unwrap();
         [1000, 1001, 100_000_000].into_iter().for_each(time);
@@ -221,6 +244,14 @@ mod tests {
         absorb(readings);
 
         let text = exposition();
+        assert!(
+            text.contains("# TYPE porthole_failed_actions_total counter\nporthole_failed_actions_total 0\n")
+        );
+        assert!(text.contains("porthole_egress_total{verdict=\"denied\"} 0\n"));
+        assert_eq!(
+            text.matches(r#"porthole_wake_seconds_bucket{from="paused""#).count(),
+            BUCKET_BOUNDS.len()
+        );
         for (series, value) in [
             (r#"bucket{from="hibernated",le="0.001"}"#, "1"),
             (r#"bucket{from="hibernated",le="60"}"#, "2"),

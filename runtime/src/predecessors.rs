@@ -1,6 +1,7 @@
-//! The processes of this role that reloads have replaced, and that are still draining.
+//! Tracks this role's predecessors: the processes that reloads have replaced, and that are still draining.
 //!
-//! Control cannot see one that has lost its watch stream, so their successor reports them.
+//! Control must wait for their acknowledgements too, but cannot see a predecessor that has lost its watch stream. So
+//! the current process reports them.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -16,7 +17,7 @@ use tokio::sync::watch;
 
 static RUNNING: LazyLock<watch::Sender<BTreeSet<u32>>> = LazyLock::new(watch::Sender::default);
 
-/// Notes these processes at once. The future, which needs a runtime, takes each off the list when it ends.
+/// Records these processes as running, without needing a Tokio runtime. The returned future removes each as it exits.
 #[allow(unsafe_code)]
 pub fn track(pids: Vec<u32>) -> io::Result<impl Future<Output = ()>> {
     let mut processes = Vec::new();
@@ -38,7 +39,7 @@ pub fn track(pids: Vec<u32>) -> io::Result<impl Future<Output = ()>> {
     Ok(async move { drop(join_all(processes.into_iter().map(await_end)).await) })
 }
 
-/// Their process ids.
+/// The pids of the predecessors that are still running.
 pub fn running() -> watch::Receiver<BTreeSet<u32>> {
     RUNNING.subscribe()
 }

@@ -1,4 +1,4 @@
-//! Takes connections, and counts them by client.
+//! Accepts TCP connections, and limits how many each client may have open.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -8,15 +8,16 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 
-const PAUSE: Duration = Duration::from_millis(50);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 
+/// The number of open connections of each client.
 #[derive(Clone, Default)]
 pub struct ConnectionCounts(Arc<Mutex<HashMap<IpAddr, u32>>>);
 
-/// One of a client's, until it is dropped.
+/// Counts as one of a client's connections until it is dropped.
 pub struct ClientPermit(ConnectionCounts, IpAddr);
 
-/// Waits out errors, such as a lack of descriptors, since each of them passes.
+/// Accepts a connection, retrying on errors: they are all transient, such as running out of descriptors.
 pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     let mut has_warned = false;
     loop {
@@ -25,21 +26,22 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
             Err(error) if !std::mem::replace(&mut has_warned, true) => {
                 tracing::warn!(%error, "cannot accept a connection")
             }
-            Err(_) => tokio::time::sleep(PAUSE).await,
+            Err(_) => tokio::time::sleep(ACCEPT_BACKOFF).await,
         }
     }
 }
 
 impl ConnectionCounts {
-    /// The same for all addresses of one client.
+    /// The key that identifies a client: its IPv4 address, or its IPv6 /64 prefix.
     pub fn client_at(address: IpAddr) -> IpAddr {
         match address.to_canonical() {
-            // Whoever has one address has its whole /64.
+            // A client with one IPv6 address can usually use the whole /64.
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
             address => address,
         }
     }
 
+    /// Counts a new connection, or returns `None` if its client already has `limit` connections.
     pub fn admit(&self, address: IpAddr, limit: u32) -> Option<ClientPermit> {
         let client = Self::client_at(address);
         let mut counts = self.lock();

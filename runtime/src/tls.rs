@@ -1,4 +1,4 @@
-//! How Porthole speaks TLS, as a server and as a client.
+//! The rustls configurations that the roles share, and the loading of certificates.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -29,7 +29,7 @@ pub fn client_config(roots: RootCertStore) -> ClientConfig {
     builder.expect(SUPPORTED).with_root_certificates(roots).with_no_client_auth()
 }
 
-/// For a server of HTTP/2 and HTTP/1.
+/// A server configuration that offers HTTP/2 and HTTP/1 by ALPN.
 pub fn server_config(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig {
     let builder =
         ServerConfig::builder_with_provider(Arc::clone(&PROVIDER)).with_safe_default_protocol_versions();
@@ -38,7 +38,7 @@ pub fn server_config(certificates: Arc<dyn ResolvesServerCert>) -> ServerConfig 
     config
 }
 
-/// From two files of PEM.
+/// Reads a certificate chain and its private key from two PEM files.
 pub fn read_certificate(chain: &Path, key: &Path) -> io::Result<Arc<CertifiedKey>> {
     let read = || -> Result<_, Box<dyn std::error::Error>> {
         let certificates = CertificateDer::pem_file_iter(chain)?.collect::<Result<_, _>>()?;
@@ -49,7 +49,7 @@ pub fn read_certificate(chain: &Path, key: &Path) -> io::Result<Arc<CertifiedKey
     })
 }
 
-/// The system's roots, and those in some PEM files.
+/// The system's root certificates, plus those in the given PEM files.
 pub fn roots_with(files: &[PathBuf]) -> io::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -68,6 +68,7 @@ pub fn roots_with(files: &[PathBuf]) -> io::Result<RootCertStore> {
     Ok(roots)
 }
 
+/// Whether `certificate` is valid for the server name `name`.
 pub fn covers(certificate: &CertifiedKey, name: &str) -> bool {
     let verify = || {
         rustls::client::verify_server_name(
@@ -79,7 +80,7 @@ pub fn covers(certificate: &CertifiedKey, name: &str) -> bool {
     verify().is_some()
 }
 
-/// For `https` and for `http`, over HTTP/1.1.
+/// An HTTP/1.1 client for both `https` and `http` URLs.
 pub fn http_client<B: Body<Data: Send> + Send>(tls: ClientConfig) -> HttpClient<B> {
     let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
     Client::builder(TokioExecutor::new()).build(connector)

@@ -15,18 +15,19 @@ use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 
 const AUDIENCE: &str = "porthole-preview";
-const TOKENS_KEPT: usize = 16_384;
-const MAX_KEPT_BYTES: usize = 4096;
+const CACHED_TOKENS: usize = 16_384;
+const MAX_CACHED_TOKEN_BYTES: usize = 4096;
 
-/// The query parameter that carries a token in a link.
+/// The query parameter that carries the token in a preview link.
 pub const PARAMETER: &str = "porthole_token";
-/// The header that carries one.
+/// The request header that carries a token.
 pub const HEADER: &str = "x-porthole-token";
 
-/// The `Upgrade` with which a token's holder asks for plain TCP to a preview's port.
+/// The `Upgrade` protocol with which a client asks for a raw TCP connection to a preview's port.
 pub const TCP_UPGRADE: &str = "porthole-tcp";
 
-/// A link passes through each of its ports, and browsers follow 20 redirects.
+/// The most ports in one token. Opening a preview link redirects once for each port, and browsers stop after 20
+/// redirects.
 pub const MAX_PORTS: usize = 16;
 
 /// What a token grants.
@@ -40,20 +41,20 @@ pub struct Claims {
     pub expires: u64,
     #[serde(rename = "jti")]
     pub id: String,
-    /// Whom it was made for. Only a preview's plugins look at this.
+    /// Whom the token was issued to. Only a preview's plugins use this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub visitor: Option<String>,
     #[serde(flatten)]
     pub age: Age,
 }
 
-/// What tells whether a token was made before its sandbox's tokens were revoked.
+/// When a token was issued, in a form that can be compared with its sandbox's [`Revocations`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Age {
-    /// How often they had been revoked by then. Porthole's own tokens say this.
+    /// In Porthole's own tokens: the value of [`Revocations::generation`] at issue.
     #[serde(rename = "gen")]
     Generation(u64),
-    /// A platform's tokens have only its clock.
+    /// In tokens that a platform signs, which cannot know the generation: seconds since the Unix epoch.
     #[serde(rename = "iat")]
     IssuedAt(u64),
 }
@@ -85,7 +86,7 @@ pub struct Signer {
 }
 
 impl Signer {
-    /// A new private key, in the form that [`Signer::new`] takes.
+    /// Generates a private key, in the format that [`Signer::new`] takes.
     pub fn generate() -> Result<Secret, BadKey> {
         let der = Ed25519KeyPair::generate().and_then(|pair| pair.to_pkcs8v1()).map_err(|_| BadKey)?;
         Ok(Secret::new(BASE64.encode(der)))
@@ -105,14 +106,14 @@ impl Signer {
 
     pub fn sign(&self, claims: &Claims) -> Result<String, BadKey> {
         #[derive(Serialize)]
-        struct Addressed<'a> {
+        struct WithAudience<'a> {
             aud: &'static str,
             #[serde(flatten)]
             claims: &'a Claims,
         }
 
         let header = Header { kid: Some(self.public.id.clone()), typ: None, ..Header::new(Algorithm::EdDSA) };
-        jsonwebtoken::encode(&header, &Addressed { aud: AUDIENCE, claims }, &self.key).map_err(|_| BadKey)
+        jsonwebtoken::encode(&header, &WithAudience { aud: AUDIENCE, claims }, &self.key).map_err(|_| BadKey)
     }
 }
 
@@ -144,13 +145,13 @@ impl Verifier {
     }
 }
 
-/// Tokens whose signature has been checked, which costs more than all the rest of a request. It must be
-/// dropped with the keys that checked them, and knows nothing of revocations.
+/// A cache of verified tokens, since checking a signature costs more than all the rest of a request. Drop the cache
+/// when the verifying keys change. It checks expiry, but not revocation.
 pub struct Verified(Cache<Box<str>, Arc<Claims>>);
 
 impl Default for Verified {
     fn default() -> Self {
-        Self(Cache::new(TOKENS_KEPT))
+        Self(Cache::new(CACHED_TOKENS))
     }
 }
 
@@ -161,14 +162,14 @@ impl Verified {
 
     pub fn add(&self, token: &str, claims: Claims) -> Arc<Claims> {
         let claims = Arc::new(claims);
-        if token.len() <= MAX_KEPT_BYTES {
+        if token.len() <= MAX_CACHED_TOKEN_BYTES {
             self.0.insert(token.into(), Arc::clone(&claims));
         }
         claims
     }
 }
 
-/// The library's defaults allow a minute of leeway, ignore `nbf`, and pass a token that has no audience.
+/// Tightens jsonwebtoken's defaults, which allow a minute of leeway, ignore `nbf`, and accept a token with no audience.
 pub fn strict(mut validation: Validation, audience: &str) -> Validation {
     validation.leeway = 0;
     validation.validate_nbf = true;
@@ -198,8 +199,8 @@ pub mod invariants {
             .expect("it is a key")
     });
 
-    /// Takes a header and claims, a line each, and says whether they pass once the right key has signed
-    /// them. Even then they must say all the right things.
+    /// Signs `text` (a JWT's header and claims, one line each) with the trusted key, and returns whether the token
+    /// verifies. Asserts that a token which verifies has the right algorithm, key id, audience and times.
     pub fn check(text: &str) -> bool {
         assert_eq!(VERIFIER.verify(text), Err(Rejection::Invalid));
 
@@ -255,7 +256,7 @@ mod tests {
     }
 
     #[test]
-    fn a_token_holds_until_it_expires_with_no_leeway() {
+    fn a_token_is_valid_until_it_expires_with_no_leeway() {
         let (signer, live) = (signer(), claims(600));
         assert_eq!(verifier(&signer).verify(&signer.sign(&live).unwrap()), Ok(live.into()));
         assert_eq!(verifier(&signer).verify(&signer.sign(&claims(-1)).unwrap()), Err(Rejection::Expired));
@@ -283,7 +284,7 @@ mod tests {
             assert_refused(format!("{before}{after}"));
             (0..7).for_each(|bit| assert_refused(format!("{before}{}{after}", char::from(byte ^ 1 << bit))));
         }
-        // The last character has four bits to spare, and lax base64 takes padding, blanks and `+/`.
+        // Lenient base64 decoders ignore the last character's four spare bits, and accept padding, whitespace and `+/`.
         for other in '\0'..='\x7f' {
             assert_refused(format!("{}{other}", &token[..token.len() - 1]));
             assert_refused(format!("{token}{other}"));
@@ -294,8 +295,9 @@ mod tests {
     }
 
     #[test]
-    fn a_signature_has_no_second_form() {
-        /// Of Ed25519's group, lowest half first. A scalar with this added still solves the equation.
+    fn a_signature_is_not_malleable() {
+        /// The order of Ed25519's group, low half first. Adding it to a signature's scalar still satisfies the
+        /// verification equation.
         const ORDER: [u128; 2] = [0x14def9dea2f79cd65812631a5cf5d3ed, 1 << 124];
 
         let signer = signer();
@@ -334,7 +336,7 @@ mod tests {
         let mut misaddressed = good.clone();
         misaddressed["aud"] = "porthole-api".into();
         assert!(!accepts(&sign(Algorithm::EdDSA, &ours.key, &misaddressed)));
-        // What was signed for another purpose lacks some of these.
+        // A token that was signed for another purpose lacks some of these claims.
         for claim in good.as_object().unwrap().keys() {
             let mut other = good.clone();
             other.as_object_mut().unwrap().remove(claim);
@@ -350,7 +352,7 @@ mod tests {
         })]
 
         #[test]
-        fn even_the_right_key_must_sign_the_right_things(
+        fn a_correctly_signed_token_still_needs_valid_header_and_claims(
             algorithm in select(&["EdDSA", "EdDSA", "EdDSA", "none", "HS256", "eddsa"]),
             key in select(&["ours", "ours", "ours", "theirs"]),
             audience in select(&[

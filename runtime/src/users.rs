@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use porthole_config::settings::UidBlock;
 use porthole_wire::Role;
 
-/// The user and group id that the role runs under.
+/// The user id, and also the group id, that `role` runs as.
 pub fn role_uid(role: Role, block: UidBlock) -> u32 {
     match role {
         _ if has_one_user() => 0,
@@ -18,12 +18,12 @@ pub fn role_uid(role: Role, block: UidBlock) -> u32 {
     }
 }
 
-/// The group of all roles, which alone may enter the folder of sockets.
+/// The group that all roles share. Only its members may enter the folder of sockets.
 pub fn shared_gid(block: UidBlock) -> u32 {
     if has_one_user() { 0 } else { block.for_roles().start }
 }
 
-/// The role whose process this is.
+/// Identifies a process's role by its user id or, where all roles share one user, by its command line.
 pub(crate) fn role_of_process(uid: u32, pid: u32, block: UidBlock) -> Option<Role> {
     let mut possible = Role::ALL.into_iter().filter(|role| role_uid(*role, block) == uid);
     if !has_one_user() {
@@ -33,8 +33,8 @@ pub(crate) fn role_of_process(uid: u32, pid: u32, block: UidBlock) -> Option<Rol
     command.split('\0').skip(1).find_map(|word| possible.clone().find(|role| role.name() == word))
 }
 
-/// Whether this is a user namespace with one id, as it is when Porthole was started without root. Roles and
-/// sandboxes then all share that id.
+/// Whether this process is in a user namespace that maps a single user id, as when Porthole was started without root.
+/// All roles and sandboxes then share that id.
 pub fn has_one_user() -> bool {
     static HAS_ONE: LazyLock<bool> = LazyLock::new(|| {
         fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().skip(2).eq(["1"]))

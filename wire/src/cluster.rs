@@ -1,4 +1,4 @@
-//! The members of a cluster, and a role's identity in it.
+//! Messages about a cluster's members, and about a role's identity among them.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -11,17 +11,21 @@ use serde::{Deserialize, Serialize};
 /// Every machine that has joined and has not been removed.
 pub type ClusterMembers = Arc<[Member]>;
 
+/// One machine of a cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     pub name: Name,
-    /// What its certificates say. Unlike the name, it is never used again.
+    /// The id in the machine's certificates. Unlike a name, an id is never reused.
     pub id: Name,
     pub duties: BTreeSet<MachineRole>,
+    /// Where the machine's control listens for other machines, if it runs one.
     pub control: Option<SocketAddr>,
+    /// Where the machine's tunnel listens, if it runs a host.
     pub tunnel: Option<SocketAddr>,
 }
 
-/// What control tells a role of its place in the cluster. What is left out stays as it is.
+/// From control to a role, in the watch stream: the role's identity and the cluster's members. A field that is `None`
+/// leaves the role's current value unchanged.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct MembershipUpdate {
     #[serde(rename = "papers")]
@@ -30,10 +34,10 @@ pub struct MembershipUpdate {
     pub members: Option<ClusterMembers>,
 }
 
-/// Root, certificate and key are PEM.
+/// A role's credentials for mutual TLS. `root`, `certificate` and `key` are in PEM.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RoleIdentity {
-    /// Its id.
+    /// The id of the role's machine.
     pub machine: Name,
     pub root: String,
     pub certificate: String,
@@ -46,10 +50,12 @@ impl MembershipUpdate {
         self.members.as_ref()?.iter().find(|member| member.id == *id)
     }
 
+    /// The name of the receiving role's machine, if that machine is a member.
     pub fn own_name(&self) -> Option<Name> {
         self.member(&self.identity.as_ref()?.machine).map(|member| member.name.clone())
     }
 
+    /// Whether the role's machine has been removed from the cluster: it has an identity, but is not a member.
     pub fn is_dismissed(&self) -> bool {
         self.identity.is_some() && self.own_name().is_none()
     }

@@ -1,4 +1,5 @@
-//! What the other roles ask of the host, and what it tells them.
+//! The RPC protocol between the host and the roles that call it. Many calls share one connection, and a caller-chosen
+//! `tag` pairs each call with its reply.
 
 use std::time::Duration;
 
@@ -12,27 +13,23 @@ use crate::Role;
 use crate::helper::Job;
 use crate::migration::MigrationId;
 
-/// How long requests that are under way may put off a move, which cuts them.
+/// How long a migration waits for requests in flight before it closes their connections.
 pub const MIGRATION_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// From any other role to the host.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToHost {
-    /// The tunnel's first word: all that follows comes from this role, on another machine.
+    /// The tunnel's first message: all later messages come from this role on another machine.
     OnBehalfOf(Role),
-    Call {
-        tag: u64,
-        sandbox: SandboxId,
-        request: Request,
-    },
-    /// How these sandboxes have been used since they were last named here.
+    /// The host answers with a [`FromHost::Reply`] of the same tag.
+    Call { tag: u64, sandbox: SandboxId, request: Request },
+    /// An activity report: how each of these sandboxes has been used since the role last reported it.
     Used(Vec<(SandboxId, Uses)>),
-    /// Answers [`FromHost::Quiesce`], after any use that came before it.
-    Quiet {
-        tag: u64,
-    },
+    /// Acknowledges [`FromHost::Quiesce`]. The role first reports all of its earlier activity.
+    Quiet { tag: u64 },
 }
 
-/// A set of [`Use`].
+/// A bit set of [`Use`].
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Uses(pub u8);
 
@@ -48,100 +45,114 @@ impl From<Use> for Uses {
     }
 }
 
+/// What a [`ToHost::Call`] asks the host to do with a sandbox. Where a request returns a connection, its descriptor
+/// comes with the reply.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Request {
-    /// Wakes the sandbox, waits for the port, and passes back a connection to it.
+    /// From the edge: wakes the sandbox, waits until the port accepts, and returns a connection to the port.
     Dial(Port),
-    /// The same if the sandbox is awake, and without counting as use.
+    /// From the edge, for a health check: like `Dial`, but fails if the sandbox is asleep, and does not count as
+    /// activity.
     Probe(Port),
-    /// Wakes the sandbox, and passes back a connection on which the helper's frames carry the job's streams.
+    /// From control or the edge: wakes the sandbox, starts the job, and returns a connection on which the helper's
+    /// frames carry the job's streams.
     Run(Job),
-    /// There is data for the guest on a connection that it has. This never starts a sandbox.
+    /// Wakes a sleeping sandbox, because data has arrived on one of its open connections. Never starts a stopped
+    /// sandbox.
     #[serde(rename = "Rouse")]
     Wake,
+    /// From control: brings the sandbox to this state.
     Reach(Goal),
-    /// The platform has brought an `external` sandbox there by itself.
+    /// From control: records that the platform has itself brought an `external` sandbox to this state.
     Follow(Goal),
+    /// From control: takes a snapshot of the sandbox, under this id.
     Snapshot(SnapshotId),
-    /// Takes or renews a lease; `None` gives it up. One that the gateway asks for is the guest's.
-    Lease {
-        name: Name,
-        expires_at: Option<Timestamp>,
-    },
-    /// From the host that the sandbox leaves. Passes back a connection on which to send it.
+    /// Takes or renews a lease, or releases it if `expires_at` is `None`. A lease requested through the gateway belongs
+    /// to the guest, and a lease requested by control to the API.
+    Lease { name: Name, expires_at: Option<Timestamp> },
+    /// From a migration's source host to the destination: returns a connection on which to send the sandbox.
     Deliver(MigrationId),
-    /// From control, before the other host is told to clear the sandbox away: succeeds if all that came is still here.
+    /// From control to a migration's destination, before the source is told to delete its copy: succeeds if the
+    /// destination still has everything that it received.
     #[serde(rename = "Vouch")]
     ConfirmReceived(MigrationId),
-    /// For [`Answer::Wakefulness`].
+    /// From control: asks for [`Answer::Wakefulness`].
     Inspect,
-    /// For [`Answer::Listening`].
+    /// From control: asks for [`Answer::Listening`].
     ListPorts,
-    /// For [`Answer::Slot`].
-    DescribeSlot {
-        with_bundle: bool,
-    },
+    /// From control: asks for [`Answer::Slot`], with the CA bundle that the guest should trust if `with_bundle` is set.
+    DescribeSlot { with_bundle: bool },
 }
 
+/// The result of a [`Request`] that succeeded.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
     Done,
+    /// What keeps the sandbox awake, and when it will sleep.
     Wakefulness(Wakefulness),
+    /// The TCP ports on which the guest listens.
     Listening(Vec<Port>),
+    /// What a launcher needs to attach an `external` guest to its slot.
     Slot(Box<SlotInfo>),
 }
 
+/// From the host to a connected role.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromHost {
     Reply {
         tag: u64,
         result: Result<Answer, Refusal>,
     },
-    /// This sandbox is about to stop answering. Send it nothing more without waking it.
+    /// The sandbox is about to be paused or stopped. The role must treat it as asleep, so that further traffic wakes it
+    /// first, and then send [`ToHost::Quiet`].
     Quiesce {
         tag: u64,
         sandbox: SandboxId,
-        /// Its connections will not outlast this.
-        #[serde(default)]
-        #[serde(rename = "is_parting")]
+        /// The sandbox is moving to another host, so its open connections will not survive.
+        #[serde(default, rename = "is_parting")]
         is_migrating: bool,
     },
-    /// The sandbox answers, until the next [`FromHost::Quiesce`].
+    /// The sandbox is running, until the next [`FromHost::Quiesce`].
     Awake {
         sandbox: SandboxId,
     },
-    /// To the gateway, with the descriptors of its sockets in the slot.
+    /// To the gateway: the sandbox's slot has been set up. The descriptors of the gateway's sockets in the slot come
+    /// with this message.
     Wired {
         sandbox: SandboxId,
     },
-    /// The guest has ended, and whatever is connected to it should be closed.
+    /// The guest has exited or has no slot any more. The role should close its connections to the guest.
     Unwired {
         sandbox: SandboxId,
     },
-    /// Its last word before a reload: a call that it has not answered, it has not begun.
+    /// The host's last message before a reload replaces it. Calls without a reply have not been started, so the caller
+    /// can retry them with the new host.
     Leaving,
-    /// From a tunnel that a reload has replaced: it answers what it has been asked, and its successor the rest.
+    /// From a tunnel that a reload has replaced: it will still reply to pending calls, but new calls must go to the new
+    /// tunnel.
     Superseded,
 }
 
-/// Why a request to the host came to nothing.
+/// Why a request to the host failed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
     #[error("the sandbox has been deleted")]
     NoSandbox,
+    /// `open` lists the ports on which the guest does listen.
     #[error("nothing listens on that port")]
     PortClosed { open: Vec<Port> },
+    /// The request is not possible in the sandbox's current state.
     #[error("{0}")]
     Conflict(String),
     #[error("{0}")]
     Failed(String),
-    /// The guest is as it was.
+    /// A lifecycle hook failed, and the guest's state is unchanged.
     #[error("{0}")]
     HookFailed(String),
-    /// A hook has failed, and so has the wake that was to undo it.
+    /// A lifecycle hook failed, and so did the wake that was to undo it, so the guest's state is unknown.
     #[error("{0}")]
     InDoubt(String),
-    /// The host lacks the memory.
+    /// The host has too little free memory.
     #[error("{0}")]
     NoRoom(String),
     #[error("{0}")]

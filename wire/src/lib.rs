@@ -17,5 +17,5 @@ pub use porthole_helper_protocol as helper;
 pub use role::Role;
 pub use version::{Incompatible, Version, Versions};
 
-/// Marks a response as made by the edge or the gateway, and not by an upstream.
+/// The response header that marks an error as coming from the edge or the gateway, and not from an upstream.
 pub const ERROR_HEADER: &str = "porthole-error";

@@ -1,11 +1,14 @@
-//! The counts that a role reports to control.
+//! The metrics that each role reports to control.
 
 use serde::{Deserialize, Serialize};
 
-/// How much one time series has grown since the last report.
+/// The increase of one counter or histogram bucket since the role's last report.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Reading {
-    pub meter: String,
+    /// The metric's Prometheus name.
+    #[serde(rename = "meter")]
+    pub metric: String,
+    /// Which of the metric's counters increased: an index by label value and, for a histogram, by bucket.
     pub cell: usize,
     pub amount: u64,
 }

@@ -1,4 +1,4 @@
-//! Plugins and secrets, as the roles that run plugins are told of them.
+//! Messages that give plugins and their secrets to the roles that run plugins.
 
 use std::fmt;
 
@@ -8,15 +8,17 @@ use porthole_config::plugin::Digest;
 use porthole_config::{HostPattern, ScopedName, Secret};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+/// From control to the edge or the gateway, in the watch stream.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum PluginChange {
-    /// The current version comes first. With none, the plugin is gone.
+    /// Adds or replaces a plugin. The current version comes first, and an empty list deletes the plugin.
     Plugin {
         name: ScopedName,
         versions: Vec<(Digest, Compiled)>,
     },
-    /// Since version 2: for a role that cannot load a version's code, and so compiles that version itself.
+    /// Since protocol version 2. A plugin's wasm, in answer to `Report::WasmWanted`, for the role to compile itself.
     Wasm(Blob),
+    /// Adds or replaces a secret.
     Secret(StoredSecret),
     SecretDeleted(ScopedName),
 }
@@ -26,23 +28,24 @@ pub struct StoredSecret {
     pub name: ScopedName,
     #[serde(serialize_with = "Secret::serialize_exposed")]
     pub value: Secret,
-    /// Changes when it is set from outside, but not when a plugin replaces its value.
+    /// Changes when a user or the secret's source sets the value, but not when a plugin rotates it.
     pub generation: i64,
-    /// The hosts that it is pinned to, if any.
+    /// The only hosts to which the secret may be sent. Empty if there is no such restriction.
     pub pins: Vec<HostPattern>,
-    /// Whether it comes from a file or a command, which would undo what a plugin stored.
+    /// Whether the value is read from a file or a command, which would overwrite a value that a plugin stored.
     pub has_source: bool,
 }
 
-/// A plugin's machine code. Whoever loads this runs it unchecked.
+/// A plugin compiled to machine code. Loading it runs that code without validation, so it must come from a trusted
+/// source.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Compiled(Blob);
 
-/// Bytes that are sent in base64.
+/// Bytes that are serialised as base64.
 pub struct Blob(pub Vec<u8>);
 
 impl Compiled {
-    /// For what the plugin host has just made, or control has kept of that.
+    /// `code` must be the plugin host's own compiler output, either fresh or from control's cache.
     pub fn trusting(code: Vec<u8>) -> Self {
         Self(Blob(code))
     }

@@ -10,15 +10,15 @@ pub enum Role {
     Edge,
     Gateway,
     Host,
-    /// Only in a cluster: the way to a host from other machines.
+    /// Only in a cluster: relays other machines' calls to this machine's host.
     Tunnel,
 }
 
 impl Role {
-    /// Each needs those before it.
+    /// In dependency order: a role needs only roles that come before it.
     pub const ALL: [Self; 5] = [Self::Control, Self::Host, Self::Gateway, Self::Tunnel, Self::Edge];
 
-    /// Those that a machine with these settings runs.
+    /// The roles that a machine with these settings runs.
     pub fn all_under(settings: &Settings) -> Vec<Self> {
         let runs = |role: &Self| match &settings.cluster {
             Some(cluster) => cluster.roles.contains(&role.machine_role()),
@@ -27,6 +27,7 @@ impl Role {
         Self::ALL.into_iter().filter(runs).collect()
     }
 
+    /// The entry of the setting `[cluster] roles` that makes a machine run this role.
     pub fn machine_role(self) -> MachineRole {
         match self {
             Self::Control => MachineRole::Control,

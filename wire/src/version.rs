@@ -1,28 +1,24 @@
-//! The version of the protocol between Porthole's processes.
+//! Versions of the protocol between roles.
 //!
-//! Two ends agree on one before their first message: on one machine by the name of the Unix socket, and between
-//! machines by ALPN. Within a version a message may only gain optional fields. A new kind of message takes a new
-//! version, and is sent only on channels that have it.
+//! Two peers agree on a version before their first message: on one machine by the name of the Unix socket, and between
+//! machines by ALPN. Within a version, a message may only gain optional fields. A new kind of message needs a new
+//! version, and is sent only on channels of that version or later.
 
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-
-const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Version(pub u8);
 
-/// The versions that one program speaks.
+/// The range of versions that a program speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Versions {
     pub oldest: Version,
     pub newest: Version,
 }
 
-/// The other end speaks no version that this program does.
+/// A peer speaks none of this program's versions.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{peer} has no protocol version in common with this program, which speaks {}; upgrade through a release in \
@@ -34,20 +30,20 @@ pub struct Incompatible {
 }
 
 impl Version {
-    /// Release 0.1.0, which names no version.
+    /// The protocol of release 0.1.0, whose sockets and ALPN names carry no version number.
     pub const V1: Self = Self(1);
-    /// Roles report what is not in force and which of their predecessors still run. Control passes on the locks of
-    /// secrets, the wasm of plugins, and which API keys are valid.
+    /// Adds reports of unapplied changes and of draining predecessors from roles, and secret locks, plugins' wasm and
+    /// the list of valid API keys from control.
     pub const V2: Self = Self(2);
     pub const NEWEST: Self = Self::V2;
 
-    /// The versions that this program speaks, from this one down.
+    /// The supported versions that are no newer than this version, newest first.
     pub fn and_older(self) -> impl Iterator<Item = Self> {
         (Versions::SUPPORTED.oldest.0..=self.0.min(Self::NEWEST.0)).rev().map(Self)
     }
 }
 
-/// What names no version is of the first.
+/// A peer that states no version speaks version 1.
 impl Default for Version {
     fn default() -> Self {
         Self::V1
@@ -61,22 +57,10 @@ impl Versions {
         Self { oldest: version, newest: version }
     }
 
-    /// The newest of `peer`'s versions that this program speaks too.
+    /// Given the versions of `peer` as `self`, returns the newest that this program speaks too.
     pub fn negotiate(self, peer: impl fmt::Display) -> Result<Version, Incompatible> {
         let common = self.newest.and_older().next().filter(|version| *version >= self.oldest);
         common.ok_or_else(|| Incompatible { peer: format!("{peer} ({self})") })
-    }
-}
-
-impl Incompatible {
-    /// Roles try to connect many times a second, so this logs at most once a minute.
-    pub fn log(&self) {
-        static LAST: Mutex<Option<Instant>> = Mutex::new(None);
-        let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
-        if last.is_none_or(|last| last.elapsed() > LOG_INTERVAL) {
-            *last = Some(Instant::now());
-            tracing::error!("{self}");
-        }
     }
 }
 

@@ -1,8 +1,10 @@
-//! The way to a host on another machine: HTTP/2 in mutual TLS.
+//! The tunnel protocol, by which a role reaches a host on another machine: HTTP/2 over mutual TLS.
 //!
-//! A connection's first stream carries the host's own messages. Where the host would pass a descriptor, the far
-//! end keeps it, and the near end opens a stream that names the call. The first stream begins with one byte from the
-//! far end, which gives the version in which it has reached its host.
+//! A connection's first stream carries the messages to and from the host. It starts with one byte from the server,
+//! which gives the protocol version of the server's own channel to the host.
+//!
+//! Descriptors cannot cross machines. When the host replies to a call with a connection, the server keeps the
+//! descriptor, and the client opens another stream with the call's tag, which the server relays to that connection.
 
 mod stream;
 
@@ -22,28 +24,30 @@ use tokio_rustls::server::TlsStream;
 pub use self::stream::{Cutter, Stream};
 use crate::{Membership, Protocol};
 
-/// What one stream's reader can leave unread.
+/// The flow-control window of a stream, which bounds its unread data.
 const STREAM_WINDOW: u32 = 256 << 10;
-/// The most that there is, so that streams which are held up do not hold up the others.
+/// HTTP/2's maximum, so that stalled streams cannot use up the connection's window and block other streams.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 const MAX_FRAME_BYTES: u32 = 64 << 10;
 const MESSAGES: &str = "messages";
 
-/// Dropping it ends the connection with its last stream.
+/// The calling role's end of a tunnel. After it is dropped, the connection closes when its last stream ends.
 pub(crate) struct NearEnd(client::SendRequest<Bytes>);
 
-pub struct FarEnd(server::Connection<Gathering<TlsStream<TcpStream>>, Bytes>);
+/// The tunnel role's end of a tunnel, on the host's machine.
+pub struct FarEnd(server::Connection<Unvectored<TlsStream<TcpStream>>, Bytes>);
 
 /// What a stream is opened for.
 pub enum Purpose {
+    /// The messages to and from the host.
     Messages,
-    /// The connection that the call with this tag has passed back.
+    /// The connection that the host returned for the call with this tag.
     Claim(u64),
 }
 
 impl NearEnd {
     pub(crate) async fn connect(membership: &Membership, host: &Member) -> io::Result<Self> {
-        let stream = Gathering(membership.connect(host, Protocol::Tunnel).await?.0);
+        let stream = Unvectored(membership.connect(host, Protocol::Tunnel).await?.0);
         let handshake = client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -59,7 +63,7 @@ impl NearEnd {
         matches!(self.0.clone().poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Err(_)))
     }
 
-    /// It can be written to at once.
+    /// Opens a stream, which can be written to without waiting for the server's response.
     pub(crate) fn open(&self, purpose: Purpose) -> io::Result<Stream> {
         let path = match purpose {
             Purpose::Messages => MESSAGES.into(),
@@ -73,18 +77,19 @@ impl NearEnd {
 
 impl FarEnd {
     pub async fn accept(stream: TlsStream<TcpStream>) -> io::Result<Self> {
-        // Every visitor who leaves resets a stream, and that must not be taken for an attack.
+        // Each visitor that disconnects resets a stream, so h2's defences against reset floods are switched off.
         let handshake = server::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(MAX_FRAME_BYTES)
             .max_pending_accept_reset_streams(usize::MAX)
             .max_local_error_reset_streams(None)
-            .handshake(Gathering(stream));
+            .handshake(Unvectored(stream));
         handshake.await.map(Self).map_err(io::Error::other)
     }
 
-    /// `None` when the connection has ended. Its streams make progress only while this is waited for.
+    /// Accepts the next stream, or returns `None` when the connection has ended. This also drives the connection: open
+    /// streams make progress only while it is being awaited.
     pub async fn next(&mut self) -> Option<(Purpose, Stream)> {
         loop {
             let (request, mut respond) = self.0.accept().await?.ok()?;
@@ -99,7 +104,7 @@ impl FarEnd {
     }
 }
 
-/// The byte counts from 0, which is what version 1 sends.
+/// Sends the first byte of the message stream: the protocol version minus one, because version 1 always sends 0.
 pub async fn write_version(messages: &mut Stream, version: Version) -> io::Result<()> {
     messages.write_u8(version.0 - 1).await
 }
@@ -108,10 +113,11 @@ pub(crate) async fn read_version(messages: &mut Stream) -> io::Result<Version> {
     messages.read_u8().await.map(|byte| Version(byte.saturating_add(1)))
 }
 
-/// Takes no vectored writes. Told so, h2 gathers many small frames into one write, and so into one TLS record.
-struct Gathering<T>(T);
+/// Hides a stream's support for vectored writes. h2 then copies many small frames into one write, and so into one TLS
+/// record.
+struct Unvectored<T>(T);
 
-impl<T: AsyncRead + Unpin> AsyncRead for Gathering<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for Unvectored<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -121,7 +127,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Gathering<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Gathering<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for Unvectored<T> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -1,4 +1,4 @@
-//! One stream of a tunnel, made to behave like a TCP connection.
+//! Adapts one HTTP/2 stream of a tunnel to behave like a TCP connection.
 
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
@@ -11,59 +11,60 @@ use h2::client::ResponseFuture;
 use h2::{Reason, RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// Dropping it closes it cleanly, unless that is in the middle of a write.
+/// Dropping the stream closes it cleanly, or resets it if a write is still blocked.
 pub struct Stream {
-    outward: Arc<Outward>,
-    inward: Inward,
+    send_half: Arc<SendHalf>,
+    receive_half: ReceiveHalf,
     unread: Bytes,
     is_shut_down: bool,
 }
 
-/// Can cut a [`Stream`], but does not keep it open.
+/// A handle that can reset a [`Stream`] from another task, without keeping the stream open.
 #[derive(Clone)]
-pub struct Cutter(Weak<Outward>);
+pub struct Cutter(Weak<SendHalf>);
 
-struct Outward {
+struct SendHalf {
     stream: Mutex<SendStream<Bytes>>,
-    is_cut: AtomicBool,
+    is_reset: AtomicBool,
     is_write_blocked: AtomicBool,
 }
 
-enum Inward {
-    Awaited(ResponseFuture),
+enum ReceiveHalf {
+    AwaitingResponse(ResponseFuture),
     Open(RecvStream),
 }
 
 impl Stream {
     pub(super) fn new(send: SendStream<Bytes>, receive: RecvStream) -> Self {
-        Self::from_halves(send, Inward::Open(receive))
+        Self::from_halves(send, ReceiveHalf::Open(receive))
     }
 
     pub(super) fn awaiting(send: SendStream<Bytes>, response: ResponseFuture) -> Self {
-        Self::from_halves(send, Inward::Awaited(response))
+        Self::from_halves(send, ReceiveHalf::AwaitingResponse(response))
     }
 
     pub fn cutter(&self) -> Cutter {
-        Cutter(Arc::downgrade(&self.outward))
+        Cutter(Arc::downgrade(&self.send_half))
     }
 
-    fn from_halves(send: SendStream<Bytes>, inward: Inward) -> Self {
-        let outward = Arc::new(Outward {
+    fn from_halves(send: SendStream<Bytes>, receive_half: ReceiveHalf) -> Self {
+        let send_half = Arc::new(SendHalf {
             stream: Mutex::new(send),
-            is_cut: false.into(),
+            is_reset: false.into(),
             is_write_blocked: false.into(),
         });
-        Self { outward, inward, unread: Bytes::new(), is_shut_down: false }
+        Self { send_half, receive_half, unread: Bytes::new(), is_shut_down: false }
     }
 
-    /// `None` at the end.
+    /// Polls for the next chunk of data. Yields `None` at the end of the stream.
     fn poll_chunk(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Bytes>, h2::Error>> {
         loop {
-            match &mut self.inward {
-                Inward::Awaited(response) => {
-                    self.inward = Inward::Open(ready!(Pin::new(response).poll(context))?.into_body());
+            match &mut self.receive_half {
+                ReceiveHalf::AwaitingResponse(response) => {
+                    self.receive_half =
+                        ReceiveHalf::Open(ready!(Pin::new(response).poll(context))?.into_body());
                 }
-                Inward::Open(receive) => {
+                ReceiveHalf::Open(receive) => {
                     let chunk = ready!(receive.poll_data(context)).transpose()?;
                     let _ = receive.flow_control().release_capacity(chunk.as_ref().map_or(0, Bytes::len));
                     return Poll::Ready(Ok(chunk));
@@ -75,27 +76,27 @@ impl Stream {
     fn shut_down(&mut self) -> Result<(), h2::Error> {
         match std::mem::replace(&mut self.is_shut_down, true) {
             true => Ok(()),
-            false => self.outward.lock().send_data(Bytes::new(), true),
+            false => self.send_half.lock().send_data(Bytes::new(), true),
         }
     }
 }
 
 impl Cutter {
-    /// Both ends see a reset, and what has not been read is lost.
+    /// Resets the stream. Both ends see a connection reset, and unread data is lost.
     pub fn cut(&self) {
-        if let Some(outward) = self.0.upgrade() {
-            outward.is_cut.store(true, Ordering::SeqCst);
-            outward.lock().send_reset(Reason::CONNECT_ERROR);
+        if let Some(send_half) = self.0.upgrade() {
+            send_half.is_reset.store(true, Ordering::SeqCst);
+            send_half.lock().send_reset(Reason::CONNECT_ERROR);
         }
     }
 
-    /// Whether the last write is still waiting for the other end to read.
+    /// Whether the last write is blocked by flow control, because the peer is not reading.
     pub fn is_write_blocked(&self) -> bool {
-        self.0.upgrade().is_some_and(|outward| outward.is_write_blocked.load(Ordering::Relaxed))
+        self.0.upgrade().is_some_and(|send_half| send_half.is_write_blocked.load(Ordering::Relaxed))
     }
 }
 
-impl Outward {
+impl SendHalf {
     fn lock(&self) -> MutexGuard<'_, SendStream<Bytes>> {
         self.stream.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -107,7 +108,7 @@ impl AsyncRead for Stream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.outward.is_cut.load(Ordering::SeqCst) {
+        if self.send_half.is_reset.load(Ordering::SeqCst) {
             return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
         }
         while self.unread.is_empty() {
@@ -125,21 +126,21 @@ impl AsyncRead for Stream {
 
 impl AsyncWrite for Stream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
-        let mut send = self.outward.lock();
+        let mut send = self.send_half.lock();
         send.reserve_capacity(buffer.len());
-        let mut room = send.capacity();
-        while room == 0 && !buffer.is_empty() {
-            self.outward.is_write_blocked.store(true, Ordering::Relaxed);
-            room = ready!(send.poll_capacity(context)).ok_or(ErrorKind::BrokenPipe)?.map_err(reset)?;
+        let mut capacity = send.capacity();
+        while capacity == 0 && !buffer.is_empty() {
+            self.send_half.is_write_blocked.store(true, Ordering::Relaxed);
+            capacity = ready!(send.poll_capacity(context)).ok_or(ErrorKind::BrokenPipe)?.map_err(reset)?;
         }
-        self.outward.is_write_blocked.store(false, Ordering::Relaxed);
-        let part = &buffer[..room.min(buffer.len())];
+        self.send_half.is_write_blocked.store(false, Ordering::Relaxed);
+        let part = &buffer[..capacity.min(buffer.len())];
         Poll::Ready(send.send_data(Bytes::copy_from_slice(part), false).map(|()| part.len()).map_err(reset))
     }
 
-    /// It fails after a reset, which is how whoever is not reading learns of one.
+    /// Fails if the stream has been reset, which lets a task that is not reading detect the reset.
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(match self.outward.lock().poll_reset(context) {
+        Poll::Ready(match self.send_half.lock().poll_reset(context) {
             Poll::Ready(Ok(Reason::NO_ERROR)) | Poll::Pending => Ok(()),
             Poll::Ready(Ok(reason)) => Err(reset(reason.into())),
             Poll::Ready(Err(error)) => Err(reset(error)),
@@ -153,7 +154,7 @@ impl AsyncWrite for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        match self.outward.is_write_blocked.load(Ordering::Relaxed) {
+        match self.send_half.is_write_blocked.load(Ordering::Relaxed) {
             true => self.cutter().cut(),
             false => _ = self.shut_down(),
         }

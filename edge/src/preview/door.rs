@@ -323,7 +323,7 @@ async fn call(
         let route = door.route();
         if let Some(host) = &route.host {
             let link = shared.hosts.link(host);
-            door.activity().report_to(&link);
+            door.activity().report_to(link.activities());
             let span = match door.activity().is_asleep() && !is_probe {
                 true => trace_span!(target: TRACES, "wake", sandbox = route.name.name.as_str()),
                 false => trace_span!(target: TRACES, "dial", sandbox = route.name.name.as_str()),

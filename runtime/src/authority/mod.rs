@@ -1,4 +1,4 @@
-//! Certificate authorities: control makes them, and the edge and the gateway issue from them.
+//! Certificate authorities. Control generates them, and control, the edge and the gateway issue certificates with them.
 
 mod constraints;
 
@@ -21,10 +21,10 @@ use crate::tls;
 
 const ROOT_LIFETIME: Duration = Duration::days(20 * 365);
 const LEAF_LIFETIME: Duration = Duration::days(30);
-/// A guest that has slept has a clock that lags.
+/// Certificates are valid from this far in the past, because the clock of a guest that has slept may lag.
 const BACKDATING: Duration = Duration::days(365);
 
-/// Both parts are PEM.
+/// A root certificate and its private key, both in PEM.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Authority {
     pub certificate: String,
@@ -51,13 +51,13 @@ pub struct Leaf {
 }
 
 impl Authority {
-    /// Its root is good for any name.
+    /// Generates a key, with a root that is valid for any name.
     pub fn generate(common_name: &str) -> Result<Self, Error> {
         let (key, params) = (KeyPair::generate()?, root_params(common_name)?);
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: Secret::new(key.serialize_pem()) })
     }
 
-    /// A certificate as rustls serves it.
+    /// Issues a server certificate, in the form that rustls serves.
     pub fn certify(&self, names: Vec<String>) -> io::Result<Arc<CertifiedKey>> {
         let Leaf { certificate, key } = self.issue(names).map_err(io::Error::other)?;
         let certified = CertifiedKey::from_der(
@@ -73,8 +73,8 @@ impl Authority {
         Ok(Leaf { certificate: certificate.der().to_vec(), key: key.serialize_der() })
     }
 
-    /// A certificate and its key in PEM, for a role that is both client and server.
-    pub fn issue_to_member(
+    /// Issues a certificate for mutual TLS, valid for both clients and servers. Returns it and its key in PEM.
+    pub fn issue_for_mutual_tls(
         &self,
         names: Vec<String>,
         lifetime: std::time::Duration,
@@ -84,11 +84,11 @@ impl Authority {
         self.sign(params).map(|(certificate, key)| (certificate.pem(), Secret::new(key.serialize_pem())))
     }
 
-    /// Each leaf has a key of its own, and so a serial number of its own, as Firefox demands.
+    /// Each leaf gets a new key, from which rcgen derives the unique serial number that Firefox requires.
     fn sign(&self, mut params: CertificateParams) -> Result<(rcgen::Certificate, KeyPair), Error> {
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(self.key.expose())?)?;
         let key = KeyPair::generate()?;
-        // Strict verifiers, such as Python's since 3.13, want each of these.
+        // Strict verifiers, such as Python's since 3.13, require all of these extensions.
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];

@@ -1,12 +1,12 @@
-//! The protocol of the helper inside a guest.
+//! The protocol between the host and the helper, Porthole's agent inside a guest.
 //!
-//! A connection starts with one [`Frame::Request`] and its [`Frame::Reply`]. A frame is its kind
-//! (1 byte), its length (4 bytes, big-endian) and its payload. The guest is hostile, so whoever reads
-//! from it does so with [`MAX_FROM_GUEST`].
+//! The host opens a TCP connection and sends a [`Frame::Request`], and the helper sends a [`Frame::Reply`]. A frame is
+//! its kind (1 byte), its length (4 bytes, big-endian) and its payload. The guest is untrusted, so frames from it are
+//! limited to [`MAX_FROM_GUEST`] bytes.
 //!
-//! A guest keeps its helper until it next boots, so the two sides may be of different releases. Before the
-//! request, the host may exchange a [`Frame::Hello`] to learn which version they share. Version 1 has no
-//! such frame, and closes the connection at that or at anything else that it does not know.
+//! A guest keeps its helper until it next boots, so the two sides may be of different releases. Before the request, the
+//! host may exchange a [`Frame::Hello`] to negotiate a version. A helper of version 1 has no `Hello`, and closes the
+//! connection on any frame that it does not know.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,7 +14,7 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
-/// The helper's port on the guest's own address. It is unassigned, and no preview can name it.
+/// The TCP port on which the helper listens. IANA has not assigned it, and no preview can use it.
 pub const PORT: u16 = 4;
 
 /// The versions of the protocol that this release speaks.
@@ -24,15 +24,16 @@ pub const MAX_FROM_GUEST: usize = 32 * 1024;
 pub const MAX_TO_GUEST: usize = 4 << 20;
 pub const MAX_LISTED_PORTS: usize = 1024;
 
-/// The latest output of the sandbox's command, inside the guest.
+/// The file in the guest that holds the latest output of the sandbox's command.
 pub const COMMAND_LOG: &str = "/run/porthole/command.log";
 
-/// Where a guest finds the roots that it should trust.
+/// The files in the guest that hold the root certificates to trust: as PEM, as a Java key store, and as a Chromium
+/// policy.
 pub const BUNDLE_PATH: &str = "/run/porthole/ca-bundle.pem";
 pub const JAVA_STORE_PATH: &str = "/run/porthole/ca-bundle.jks";
 pub const CHROMIUM_POLICY_PATH: &str = "/run/porthole/chromium-policy.json";
 
-/// Where programs look for roots by default, and the file that a link there leads to.
+/// Symbolic links to make in a guest: (a default trust store's path, the Porthole file that it points to).
 pub const STORE_LINKS: [(&str, &str); 7] = [
     ("/etc/ssl/certs/ca-certificates.crt", BUNDLE_PATH),
     ("/etc/ssl/cert.pem", BUNDLE_PATH),
@@ -43,6 +44,7 @@ pub const STORE_LINKS: [(&str, &str); 7] = [
     ("/etc/opt/chrome/policies/managed/porthole.json", CHROMIUM_POLICY_PATH),
 ];
 
+/// The range of protocol versions that one side speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Versions {
     pub oldest: u8,
@@ -62,20 +64,21 @@ impl fmt::Display for Versions {
     }
 }
 
+/// From the host to the helper.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// Sent once after boot. The command may be empty.
+    /// Sent once after boot: sets the guest up, and starts the sandbox's command unless that is empty.
     Start { hostname: String, trust: Trust, unix_millis: u64, program: Program },
-    /// After the reply, the connection carries bytes to and from that port of the guest's loopback.
+    /// Connects to a port on the guest's loopback. After the reply, the connection carries that port's raw bytes.
     Relay { port: u16 },
-    /// After the reply, frames carry the job's streams and then its exit status.
+    /// Runs a job. After the reply, frames carry the job's standard streams and then its exit status.
     Exec { job: Job, env: BTreeMap<String, String> },
-    /// For a guest that the helper has not started.
+    /// Writes the trusted roots in an `external` guest, which gets no `Start`.
     Trust(Trust),
-    /// For a VM that has slept. It also ends a freeze.
+    /// Sets the clock of a VM that has been paused, and thaws its programs if they are frozen.
     SetClock { unix_millis: u64 },
-    /// For a VM that goes on from saved memory in a new slot. It reseeds the kernel and resets the
-    /// connections that the VM had, and then ends a freeze.
+    /// Sent to a VM that has been restored from saved memory into a new slot. The helper reseeds the kernel's random
+    /// number generator, sets the clock and host name, resets the VM's old connections, and thaws its programs.
     Renew {
         hostname: String,
         unix_millis: u64,
@@ -84,35 +87,38 @@ pub enum Request {
         #[serde(default)]
         is_copy: bool,
     },
-    /// Since version 2. Freezes a VM's programs before its memory is saved. Closing the connection thaws
-    /// them, but a reset does not, since that is what a copy of the VM gets.
+    /// Since version 2. Freezes a VM's programs before its memory is saved. Closing the connection thaws them. A TCP
+    /// reset does not, because that is what a restored copy of the VM sees, and the copy must wait for `Renew`.
     Freeze {
-        /// Whether to flush the disk too. That is done even if the programs cannot be frozen.
+        /// Whether to flush the disk too. The helper flushes even if the programs cannot be frozen.
         sync: bool,
     },
-    /// For [`Reply::Listening`].
+    /// Asks for [`Reply::Listening`].
     ListPorts,
-    /// Ends every process and flushes the disk. Version 1 lets those that survive SIGTERM run on.
+    /// Terminates every process and flushes the disk. A helper of version 1 does not kill processes that ignore
+    /// SIGTERM.
     Shutdown,
 }
 
+/// The root certificates that a guest's programs should trust.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trust {
+    /// All roots, in PEM.
     pub bundle: String,
-    /// Base64.
+    /// The same roots as a Java key store, in base64.
     pub java_store: String,
     #[serde(default)]
     pub gateway_root: Option<GatewayRoot>,
 }
 
-/// The gateway's root by itself, for the stores that have roots of their own.
+/// The gateway's root certificate alone, to add to trust stores that already hold other roots.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GatewayRoot {
     pub pem: String,
-    /// The file's name by which OpenSSL finds it in a folder of roots.
+    /// The file name by which OpenSSL looks the certificate up in a folder of roots.
     pub hashed_name: String,
     pub chromium_policy: String,
-    /// Base64.
+    /// An NSS `cert9.db` that trusts the certificate, in base64.
     pub nss_database: String,
 }
 
@@ -122,6 +128,7 @@ pub struct Program {
     pub env: BTreeMap<String, String>,
 }
 
+/// What `exec` or an SSH session runs in the guest.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     pub task: Task,
@@ -131,8 +138,9 @@ pub struct Job {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Task {
+    /// A program and its arguments.
     Program(Vec<String>),
-    /// A line for the user's shell, or else a login.
+    /// A command line for the user's shell, or `None` for a login shell.
     Shell(Option<String>),
     /// The helper's own SFTP server.
     Sftp,
@@ -140,7 +148,7 @@ pub enum Task {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terminal {
-    /// For `TERM`.
+    /// The value of `TERM`.
     pub kind: String,
     pub size: WindowSize,
 }
@@ -151,12 +159,13 @@ pub struct WindowSize {
     pub rows: u16,
 }
 
+/// From the helper to the host, once for each [`Request`].
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    /// The guest's TCP ports.
+    /// The TCP ports on which the guest's programs listen.
     Listening(Vec<u16>),
-    /// To [`Request::Relay`]: nothing listens on that port.
+    /// Answers [`Request::Relay`] if nothing listens on the port.
     Refused,
     Failed(String),
 }
@@ -165,14 +174,15 @@ pub enum Reply {
 pub enum Frame {
     Request(Request),
     Reply(Reply),
-    /// Empty at the end of the input.
+    /// To a job. An empty payload means end of file.
     Stdin(Vec<u8>),
     Stdout(Vec<u8>),
     Stderr(Vec<u8>),
-    /// As a shell gives it: 128 plus the number of a fatal signal.
+    /// The job's exit status, as a shell reports it: 128 plus the signal's number if a signal killed the job.
     Exit(u8),
+    /// From the host, when the job's terminal has changed size.
     Resize(WindowSize),
-    /// Since version 2. The helper answers it with its own.
+    /// Since version 2. The host sends its versions, and the helper replies with its own.
     Hello(Versions),
 }
 
@@ -192,23 +202,23 @@ impl Frame {
         [&[kind][..], &length.to_be_bytes(), payload].concat()
     }
 
-    /// Reads not one byte past the frame.
+    /// Reads exactly one frame, without buffering, since raw bytes may follow it.
     pub fn read(source: &mut impl Read, limit: usize) -> io::Result<Self> {
         let mut header = [0; 5];
         source.read_exact(&mut header)?;
-        let mut payload = room_for(header, limit)?;
+        let mut payload = payload_buffer(header, limit)?;
         source.read_exact(&mut payload)?;
         Self::decode(header[0], payload)
     }
 
-    /// Reads a frame that a guest sent, and not one byte past it.
+    /// Reads exactly one frame of at most [`MAX_FROM_GUEST`] bytes, without buffering, since raw bytes may follow it.
     #[cfg(feature = "async")]
     pub async fn from_guest(source: &mut (impl tokio::io::AsyncRead + Unpin)) -> io::Result<Self> {
         use tokio::io::AsyncReadExt;
 
         let mut header = [0; 5];
         source.read_exact(&mut header).await?;
-        let mut payload = room_for(header, MAX_FROM_GUEST)?;
+        let mut payload = payload_buffer(header, MAX_FROM_GUEST)?;
         source.read_exact(&mut payload).await?;
         Self::decode(header[0], payload)
     }
@@ -233,7 +243,7 @@ impl Frame {
 
 #[cfg(feature = "async")]
 impl Request {
-    /// Opens a conversation on a new connection to the helper. The caller sets the deadline.
+    /// Sends this request to the helper and reads the reply. The caller must set a timeout.
     pub async fn ask(self, helper: &mut tokio::net::TcpStream) -> io::Result<Reply> {
         tokio::io::AsyncWriteExt::write_all(helper, &Frame::Request(self).encode()).await?;
         match Frame::from_guest(helper).await? {
@@ -244,7 +254,7 @@ impl Request {
     }
 }
 
-/// Makes a guest's words safe for a terminal or a log: one short line, with no control characters.
+/// Makes text from a guest safe for a terminal or a log: one short line, with no control characters.
 pub fn printable(text: &str) -> String {
     text.trim()
         .chars()
@@ -253,20 +263,20 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
-fn room_for([_, length @ ..]: [u8; 5], limit: usize) -> io::Result<Vec<u8>> {
+fn payload_buffer([_, length @ ..]: [u8; 5], limit: usize) -> io::Result<Vec<u8>> {
     let length = u32::from_be_bytes(length) as usize;
     if length > limit { Err(malformed()) } else { Ok(vec![0; length]) }
 }
 
 fn malformed() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "the helper's protocol was broken")
+    io::Error::new(io::ErrorKind::InvalidData, "a frame of the helper's protocol is malformed")
 }
 
 #[cfg(any(test, fuzzing))]
 pub mod invariants {
     use super::*;
 
-    /// A frame takes just the bytes that it claims, and reads back as it was written.
+    /// Reading a frame consumes exactly its declared length, and a frame survives encoding and decoding.
     pub fn check(mut bytes: &[u8]) {
         let text = printable(&String::from_utf8_lossy(bytes));
         assert!(text.chars().count() <= 600 && !text.contains(char::is_control));
@@ -289,7 +299,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn frames_read_back_and_leave_the_rest() {
+    fn frames_round_trip_and_leave_later_bytes_unread() {
         for frame in [
             Frame::Request(Request::Relay { port: 80 }),
             Frame::Stdout(vec![0, 255]),
@@ -305,20 +315,20 @@ mod tests {
     }
 
     #[test]
-    fn the_newest_shared_version_is_spoken() {
+    fn the_newest_shared_version_is_chosen() {
         for (oldest, newest, shared) in [(1, 1, Some(1)), (2, 9, Some(2)), (3, 9, None), (2, 1, None)] {
             assert_eq!(Versions { oldest: 1, newest: 2 }.shared_with(Versions { oldest, newest }), shared);
         }
     }
 
     #[test]
-    fn a_lying_length_is_refused_before_it_is_allocated() {
+    fn an_oversized_length_is_refused_before_allocating() {
         let error = Frame::read(&mut &[3, 255, 255, 255, 255][..], MAX_FROM_GUEST).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::InvalidData);
     }
 
     #[test]
-    fn a_guest_cannot_steer_a_terminal() {
+    fn control_characters_from_a_guest_are_removed() {
         assert_eq!(printable("a\x1b[2J\nb\n"), "a [2J b");
     }
 
@@ -330,11 +340,11 @@ mod tests {
         })]
 
         #[test]
-        fn any_frame_takes_what_it_claims_and_reads_back(
+        fn any_frame_consumes_its_declared_length_and_round_trips(
             frames in vec((0..9_u8, r#"(?s).{0,4}|"Done"|"Shutdown"|\{"Failed":".{0,4}"\}"#, 0..8_u8), 0..4),
         ) {
-            let frame = |(kind, payload, luck): &(u8, String, u8)| {
-                let claimed = payload.len() as u32 + u32::from(*luck == 0);
+            let frame = |(kind, payload, overstate_if_zero): &(u8, String, u8)| {
+                let claimed = payload.len() as u32 + u32::from(*overstate_if_zero == 0);
                 [&[*kind][..], &claimed.to_be_bytes(), payload.as_bytes()].concat()
             };
             invariants::check(&frames.iter().flat_map(frame).collect::<Vec<_>>());

@@ -1,4 +1,4 @@
-//! The layout of the state folder.
+//! The paths inside the state folder, and atomic writes of files.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use porthole_wire::{Role, Version};
 use serde::{Deserialize, Serialize};
 
-/// The state folder, by its absolute path. It is also every role's working directory.
+/// The absolute path of the state folder, which is also every role's working directory.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StateDir(PathBuf);
 
@@ -36,12 +36,13 @@ impl StateDir {
         self.of(Role::Control).join("api-url")
     }
 
-    /// What vouches for the API's certificate, where it has TLS.
+    /// The root certificate that verifies the API's certificate, if the API uses TLS.
     pub fn api_root(&self) -> PathBuf {
         self.of(Role::Control).join("api-root.pem")
     }
 
-    /// Relative, because a socket's path may have only 107 bytes.
+    /// The path of a role's Unix socket. It is relative to the state folder, because a socket's path is limited to 107
+    /// bytes.
     pub fn socket(role: Role, version: Version) -> PathBuf {
         Path::new(Self::SOCKETS).join(match version {
             Version::V1 => format!("{role}.sock"),
@@ -49,7 +50,7 @@ impl StateDir {
         })
     }
 
-    /// The versions for which `role` has left a socket, whether this program speaks them or not.
+    /// The versions for which `role` has a socket file, including versions that this program does not speak.
     pub(crate) fn socket_versions(role: Role) -> Vec<Version> {
         let version_of = |file: fs::DirEntry| match file.file_name().to_str()?.strip_prefix(role.name())? {
             ".sock" => Some(Version::V1),
@@ -59,23 +60,24 @@ impl StateDir {
     }
 }
 
-/// Replaces a file, whole or not at all, with one that only its owner can read.
+/// Atomically and durably replaces a file. Only its owner can read the new file.
 pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
-    // So that a role can start on a full disk.
+    // Skipping an unchanged file lets a role start on a full disk.
     if fs::read(path).is_ok_and(|present| present == contents) {
         return Ok(());
     }
-    // In a reload, two processes can write the same file.
-    let draft = path.with_added_extension(format!("{}.draft", std::process::id()));
+    // The name includes the pid, because two processes may write the same file during a reload.
+    let temporary = path.with_added_extension(format!("{}.draft", std::process::id()));
     let write = || {
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
         file.write_all(contents)?;
         file.sync_all()?;
-        fs::rename(&draft, path)?;
+        fs::rename(&temporary, path)?;
         path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
     };
     write().map_err(|error| {
-        let _ = fs::remove_file(&draft);
+        let _ = fs::remove_file(&temporary);
         io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
     })
 }
