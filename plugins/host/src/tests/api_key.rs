@@ -1,3 +1,5 @@
+//! Tests of the shipped `api-key` plugin.
+
 use super::*;
 
 async fn api_key(

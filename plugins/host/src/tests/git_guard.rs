@@ -1,3 +1,5 @@
+//! Tests of the shipped `git-guard` plugin.
+
 use super::*;
 
 fn push(lines: &[String]) -> String {

@@ -1,3 +1,5 @@
+//! Tests of the limits on a plugin's time, memory and fetches.
+
 use super::wat::{EATS_MEMORY, LOOPS, TRAPS, component};
 use super::*;
 

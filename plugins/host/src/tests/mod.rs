@@ -1,3 +1,5 @@
+//! Runs the shipped plugins, and some that misbehave, in the real plugin host.
+
 mod api_key;
 mod git_guard;
 mod limits;

@@ -1,3 +1,5 @@
+//! Tests of the shipped `aws-sigv4` plugin.
+
 use std::fs;
 use std::time::{Duration, SystemTime};
 

@@ -1,3 +1,5 @@
+//! Tests of the SDK's token cache, through the shipped `oauth2` plugin.
+
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, SystemTime};
