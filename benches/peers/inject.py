@@ -1,4 +1,4 @@
-"""Has mitmproxy do what Porthole's gateway does: put the key in, and take it out of the answer."""
+"""Makes mitmproxy do what Porthole's gateway does: inject the key, and scrub it from the response."""
 
 from mitmproxy.http import HTTPFlow
 

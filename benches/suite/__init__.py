@@ -1,1 +1,1 @@
-"""Measures Porthole beside its peers. `./dev bench` builds all that this needs, and runs it."""
+"""Benchmarks Porthole against other proxies. `./dev bench` builds everything and runs this package."""

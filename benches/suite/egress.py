@@ -1,14 +1,14 @@
-"""The gateway, beside proxies that add a header or only pass bytes on."""
+"""Gateway benchmarks, against proxies that add a fixed header or only relay bytes."""
 
 from dataclasses import replace
 from pathlib import Path
 
-from . import contest, peers
-from .contest import Proxy, among
-from .figures import Figure, Findings
+from . import comparison, peers
+from .comparison import Proxy, select
+from .environment import API_NAME, LOAD_CORE, PROXY_CORE, Environment, Neighbour
 from .installation import Installation
 from .peers import KEY
-from .stage import API_NAME, LOAD_CORE, PROXY_CORE, Neighbour, Stage
+from .results import Figure, Results
 
 ALLOW = f"[[allow]]\nhosts = ['{API_NAME}']\nprivate = true\n"
 INJECT = f"""[[inject]]
@@ -19,42 +19,43 @@ config = {{ header = 'authorization', prefix = 'Bearer ' }}
 """
 
 
-def start_api(stage: Stage) -> Neighbour:
-    """The API refuses a request without the key, so a proxy that failed to add it cannot score."""
-    api = stage.neighbour()
+def start_api(env: Environment) -> Neighbour:
+    """Starts a mock API that requires the key, so that a proxy which does not inject the key fails."""
+    api = env.neighbour()
     address = f"{api.address}:443"
     origin = [address, "--identity", "identity.pem", "--key", f"Bearer {KEY}"]
-    stage.start(stage.rig, "origin", *origin, core=LOAD_CORE, netns=api.netns)
-    stage.until_listening(address)
-    stage.overlay(Path("/etc/hosts"), f"127.0.0.1 localhost\n{api.address} {API_NAME}\n")
+    env.start(env.rig, "origin", *origin, core=LOAD_CORE, netns=api.netns)
+    env.until_listening(address)
+    env.overlay(Path("/etc/hosts"), f"127.0.0.1 localhost\n{api.address} {API_NAME}\n")
     return api
 
 
-def governing(stage: Stage, porthole: Installation, api: Neighbour, rules: str) -> Proxy:
-    """Gives it the key, the policy `bench`, and a sandbox under that."""
+def egress_target(env: Environment, porthole: Installation, api: Neighbour, rules: str) -> Proxy:
+    """Creates the secret, the policy `bench` and a sandbox with that policy. Returns the gateway as a load target."""
     porthole.call("PUT", "secrets/bench", {"value": KEY})
     porthole.apply("bench", rules)
     netns = porthole.container("agent", policy="bench")
-    (stage.folder / "bundle.pem").write_text(porthole.call("GET", "sandboxes/agent/slot")["bundle"])
+    (env.folder / "bundle.pem").write_text(porthole.call("GET", "sandboxes/agent/slot")["bundle"])
     return Proxy(f"{api.address}:443", API_NAME, porthole.pids, roots="bundle.pem", netns=netns)
 
 
-def lineup(stage: Stage, rules: str) -> dict[str, Proxy]:
-    api = start_api(stage)
-    ours = governing(stage, Installation(stage, PROXY_CORE), api, rules)
-    return {"Porthole": ours, **peers.for_egress(stage, api)}
+def start_proxies(env: Environment, rules: str) -> dict[str, Proxy]:
+    api = start_api(env)
+    ours = egress_target(env, Installation(env, PROXY_CORE), api, rules)
+    return {"Porthole": ours, **peers.for_egress(env, api)}
 
 
-def injection(stage: Stage) -> Findings:
-    proxies = among(lineup(stage, ALLOW + INJECT), "Porthole", "nginx", "Squid", "mitmproxy")
-    yield (found := contest.hold(stage, "egress with a key put in", "http1", proxies))
-    yield Figure("injection and scrubbing: rate, to mitmproxy", found.against("rate", "mitmproxy"), "×", at_least=15)
-    yield Figure("the same, to nginx with a fixed header", found.against("rate", "nginx"), "×", at_least=0.7)
+def injection(env: Environment) -> Results:
+    proxies = select(start_proxies(env, ALLOW + INJECT), "Porthole", "nginx", "Squid", "mitmproxy")
+    yield (measured := comparison.run(env, "egress with key injection", "http1", proxies))
+    yield Figure("injection and scrubbing: rate ÷ mitmproxy", measured.ratio("rate", "mitmproxy"), "×", at_least=15)
+    ratio = measured.ratio("rate", "nginx")
+    yield Figure("injection and scrubbing: rate ÷ nginx with a fixed header", ratio, "×", at_least=0.7)
 
 
-def splice(stage: Stage) -> Findings:
-    proxies = among(lineup(stage, ALLOW), "Porthole", "HAProxy")
+def splice(env: Environment) -> Results:
+    proxies = select(start_proxies(env, ALLOW), "Porthole", "HAProxy")
     proxies = {name: replace(proxy, headers={"authorization": f"Bearer {KEY}"}) for name, proxy in proxies.items()}
-    for title, work in ("spliced egress, small replies", "http1"), ("spliced egress, 1 GiB", "download"):
-        yield (found := contest.hold(stage, title, work, proxies))
-        yield Figure(f"{title}: rate, to HAProxy", found.against("rate", "HAProxy"), "×", at_least=0.9)
+    for title, work in ("spliced egress, small responses", "http1"), ("spliced egress, 1 GiB", "download"):
+        yield (measured := comparison.run(env, title, work, proxies))
+        yield Figure(f"{title}: rate ÷ HAProxy", measured.ratio("rate", "HAProxy"), "×", at_least=0.9)

@@ -1,4 +1,4 @@
-"""A running Porthole, driven through its API as a platform would."""
+"""Starts Porthole, and drives it through its API as a platform would."""
 
 import http.client
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from .stage import DOMAIN, Stage, end, inside
+from .environment import DOMAIN, Environment, inside, terminate
 
 Json = dict[str, Any]
 
@@ -28,43 +28,45 @@ class Preview:
 
 
 class Visitor:
-    """One open connection."""
+    """An open HTTP/1.1 connection to a preview."""
 
     def __init__(self, address: tuple[str, int]) -> None:
         self.socket = socket.create_connection(address, timeout=120)
 
     def first_byte(self, request: bytes, refusal: str | None = None) -> float:
-        """The seconds until the answer begins."""
-        began = time.perf_counter()
+        """Sends a request, and returns the seconds until the response's first byte."""
+        started = time.perf_counter()
         self.socket.sendall(request)
         self.socket.recv(1, socket.MSG_PEEK)
-        waited = time.perf_counter() - began
-        self.read_answer(refusal)
-        return waited
+        latency = time.perf_counter() - started
+        self.read_response(refusal)
+        return latency
 
-    def refusal_of(self, request: bytes) -> str | None:
+    def error_code_of(self, request: bytes) -> str | None:
         self.socket.sendall(request)
-        answer = http.client.HTTPResponse(self.socket)
-        answer.begin()
-        answer.read()
-        return answer.getheader("Porthole-Error")
+        response = http.client.HTTPResponse(self.socket)
+        response.begin()
+        response.read()
+        return response.getheader("Porthole-Error")
 
-    def read_answer(self, refusal: str | None = None) -> None:
-        answer = http.client.HTTPResponse(self.socket)
-        answer.begin()
-        body = answer.read()
-        if answer.getheader("Porthole-Error") != refusal or (refusal is None and answer.status != 200):
-            raise RuntimeError(f"the answer is {answer.status}: {body!r}")
+    def read_response(self, refusal: str | None = None) -> None:
+        response = http.client.HTTPResponse(self.socket)
+        response.begin()
+        body = response.read()
+        if response.getheader("Porthole-Error") != refusal or (refusal is None and response.status != 200):
+            raise RuntimeError(f"the response is {response.status}: {body!r}")
 
 
 class Machine:
     """A state folder, and the roles that run from it."""
 
-    def __init__(self, stage: Stage, core: int | None, number: int, settings: str, netns: Path | None = None) -> None:
-        self.stage, self.core, self.netns, self.state = stage, core, netns, stage.folder / f"state{number}"
+    def __init__(
+        self, env: Environment, core: int | None, number: int, settings: str, netns: Path | None = None
+    ) -> None:
+        self.env, self.core, self.netns, self.state = env, core, netns, env.folder / f"state{number}"
         api, self._http, https, ssh = range(7000 + 10 * number, 7004 + 10 * number)
         self.api, self.https = f"127.0.0.1:{api}", f"127.0.0.1:{https}"
-        self._settings = stage.folder / f"porthole{number}.toml"
+        self._settings = env.folder / f"porthole{number}.toml"
         self._settings.write_text(f"""
             {settings}
             api.listen = "{self.api}"
@@ -80,42 +82,42 @@ class Machine:
         self._process: subprocess.Popen[str] | None = None
 
     def join(self, token: str) -> None:
-        self.stage.run(*self._program(), "join", token, "--config", self._settings, netns=self.netns)
+        self.env.run(*self._program(), "join", token, "--config", self._settings, netns=self.netns)
 
     def launch(self) -> None:
         command = [*self._program(), "up", "--config", str(self._settings)]
-        self._process = self.stage.start(*command, core=self.core, netns=self.netns)
+        self._process = self.env.start(*command, core=self.core, netns=self.netns)
 
     def stop(self) -> None:
         if self._process:
-            end(self._process)
+            terminate(self._process)
 
     def visitor(self) -> Visitor:
         with inside(self.netns):
             visitor = Visitor(("127.0.0.1", self._http))
-        self.stage.callback(visitor.socket.close)
+        self.env.callback(visitor.socket.close)
         return visitor
 
     def _program(self) -> list[str]:
-        return ["env", f"PORTHOLE_DIR={self.state}", str(self.stage.tools.porthole)]
+        return ["env", f"PORTHOLE_DIR={self.state}", str(self.env.tools.porthole)]
 
 
 class Installation(Machine):
-    """The only machine, or the first of a cluster."""
+    """A machine that runs control: a standalone machine, or the first of a cluster."""
 
-    def __init__(self, stage: Stage, core: int | None = None, number: int = 0, settings: str = "") -> None:
-        super().__init__(stage, core, number, settings)
+    def __init__(self, env: Environment, core: int | None = None, number: int = 0, settings: str = "") -> None:
+        super().__init__(env, core, number, settings)
         self.key = self.state / "control/api-key"
         self._connections = threading.local()
         self.start()
-        stage.callback(self._take_down)
+        env.callback(self._take_down)
 
     def start(self) -> float:
-        """The seconds until every role is ready."""
-        began = time.perf_counter()
+        """Starts Porthole, and returns the seconds until every role is ready."""
+        started = time.perf_counter()
         self.launch()
-        self.stage.until("Porthole is ready", self.is_ready)
-        return time.perf_counter() - began
+        self.env.until("Porthole is ready", self.is_ready)
+        return time.perf_counter() - started
 
     def is_ready(self) -> bool:
         self._connections = threading.local()
@@ -134,11 +136,11 @@ class Installation(Machine):
             kept["headers"] = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
             kept["connection"] = http.client.HTTPConnection(self.api, timeout=300)
         kept["connection"].request(method, f"/v1/{path}", body and json.dumps(body).encode(), kept["headers"])
-        answer = kept["connection"].getresponse()
-        text = answer.read()
-        # 202 would be a change that is not yet in force.
-        if answer.status not in (200, 201):
-            raise RuntimeError(f"{method} {path}: {answer.status} {text!r}")
+        response = kept["connection"].getresponse()
+        text = response.read()
+        # 202 is a failure here: it means that some role has not yet applied the change.
+        if response.status not in (200, 201):
+            raise RuntimeError(f"{method} {path}: {response.status} {text!r}")
         return json.loads(text)
 
     def invite(self, name: str, role: str) -> str:
@@ -148,13 +150,13 @@ class Installation(Machine):
         return self.call("POST", "sandboxes", {"name": name, **fields})
 
     def container(self, name: str, **fields: object) -> Path:
-        """The namespace of a sandbox in which nothing runs yet."""
+        """Creates an external sandbox with no guest, and returns its network namespace."""
         return Path(self.create(name, driver="external", link={"veth": True}, **fields)["slot"]["netns"])
 
     def apply(self, name: str, rules: str) -> None:
         self.call("POST", "policies", {"text": f"name = '{name}'\n{rules}"})
 
-    def order(self, name: str, state: str) -> None:
+    def set_state(self, name: str, state: str) -> None:
         self.call("PUT", f"sandboxes/{name}/state", {"state": state})
 
     def preview(self, name: str) -> Preview:
@@ -165,7 +167,7 @@ class Installation(Machine):
         return {role["role"]: role["pid"] for role in self.call("GET", "status")["roles"]}
 
     def pids(self, machine: str | None = None) -> list[int]:
-        """Of every machine, unless one is named."""
+        """The pids of the roles on `machine`, or on all machines."""
         return [role["pid"] for role in self.call("GET", "status")["roles"] if machine in (None, role.get("host"))]
 
     def processes_of(self, name: str) -> list[int]:
@@ -176,4 +178,4 @@ class Installation(Machine):
 
     def _take_down(self) -> None:
         self.stop()
-        self.stage.run(*self._program(), "down")
+        self.env.run(*self._program(), "down")

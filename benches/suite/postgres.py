@@ -3,30 +3,30 @@
 import shutil
 from pathlib import Path
 
-from .stage import Stage, family
+from .environment import Environment, process_tree
 
 AS_NOBODY = ["setpriv", "--reuid", "nobody", "--regid", "nogroup", "--clear-groups"]
 URL = "postgres://bench@127.0.0.1/postgres"
 
 
 class Postgres:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    def __init__(self, env: Environment) -> None:
+        self._stage = env
         self._programs = max(Path("/usr/lib/postgresql").iterdir(), key=lambda version: float(version.name)) / "bin"
-        data = stage.folder / "postgres"
+        data = env.folder / "postgres"
         data.mkdir()
         shutil.chown(data, "nobody")
         options = "--no-sync --username bench --auth trust --encoding UTF8 --locale C".split()
-        stage.run(*AS_NOBODY, self._programs / "initdb", *options, data)
-        self._server = stage.start(*AS_NOBODY, self._programs / "postgres", "-D", data, "-h", "127.0.0.1", "-k", "")
-        stage.until("PostgreSQL is ready", (data / "postmaster.pid").exists)
-        stage.until("PostgreSQL is ready", lambda: "ready" in (data / "postmaster.pid").read_text().split())
+        env.run(*AS_NOBODY, self._programs / "initdb", *options, data)
+        self._server = env.start(*AS_NOBODY, self._programs / "postgres", "-D", data, "-h", "127.0.0.1", "-k", "")
+        env.until("PostgreSQL is ready", (data / "postmaster.pid").exists)
+        env.until("PostgreSQL is ready", lambda: "ready" in (data / "postmaster.pid").read_text().split())
 
     def run(self, *statements: str) -> list[str]:
-        """In one session, each as a transaction of its own. Returns the rows."""
+        """Runs the statements in one session, each in its own transaction, and returns the rows."""
         options = "--no-psqlrc --quiet --no-align --tuples-only --set ON_ERROR_STOP=1".split()
         commands = [f"--command={statement}" for statement in statements]
         return self._stage.run(self._programs / "psql", *options, *commands, URL).splitlines()
 
     def pids(self) -> list[int]:
-        return family(self._server.pid)
+        return process_tree(self._server.pid)

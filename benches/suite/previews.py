@@ -1,68 +1,68 @@
-"""The edge, beside reverse proxies that check no token."""
+"""Edge benchmarks, against reverse proxies that check no token."""
 
-from . import contest, peers
-from .contest import Proxy, among
-from .figures import Figure, Findings
+from . import comparison, peers
+from .comparison import Proxy, select
+from .environment import LOAD_CORE, PROXY_CORE, Environment, memory
 from .installation import Installation
-from .stage import LOAD_CORE, PROXY_CORE, Stage, memory
+from .results import Figure, Results
 
 IDLE_SOCKETS = 8000
 PEERS = ("nginx", "HAProxy", "Caddy", "pingora")
 
 
-def serving(stage: Stage, porthole: Installation) -> Proxy:
-    """Gives it a sandbox with the origin in it."""
+def preview_target(env: Environment, porthole: Installation) -> Proxy:
+    """Creates a sandbox that runs the origin server, and returns its preview as a load target."""
     netns = porthole.container("app")
-    stage.start(stage.rig, "origin", "0.0.0.0:3000", core=LOAD_CORE, netns=netns)
-    stage.until_listening("127.0.0.1:3000", netns)
+    env.start(env.rig, "origin", "0.0.0.0:3000", core=LOAD_CORE, netns=netns)
+    env.until_listening("127.0.0.1:3000", netns)
     preview = porthole.preview("app")
     return Proxy(porthole.https, preview.host, porthole.pids, {"x-porthole-token": preview.token})
 
 
-def lineup(stage: Stage) -> dict[str, Proxy]:
-    return {"Porthole": serving(stage, Installation(stage, PROXY_CORE)), **peers.for_previews(stage)}
+def start_proxies(env: Environment) -> dict[str, Proxy]:
+    return {"Porthole": preview_target(env, Installation(env, PROXY_CORE)), **peers.for_previews(env)}
 
 
-def http1(stage: Stage) -> Findings:
-    yield (found := contest.hold(stage, "preview, HTTP/1.1", "http1", lineup(stage)))
-    yield Figure("HTTP/1.1: CPU, to the best of nginx and HAProxy", found.against("cpu", *PEERS[:2]), "×", at_most=1)
-    yield Figure("HTTP/1.1: p99, to the same", found.against("p99", *PEERS[:2]), "×", at_most=1.2)
+def http1(env: Environment) -> Results:
+    yield (measured := comparison.run(env, "preview, HTTP/1.1", "http1", start_proxies(env)))
+    yield Figure("HTTP/1.1: CPU ÷ the best of nginx and HAProxy", measured.ratio("cpu", *PEERS[:2]), "×", at_most=1)
+    yield Figure("HTTP/1.1: p99 ÷ the best of nginx and HAProxy", measured.ratio("p99", *PEERS[:2]), "×", at_most=1.2)
 
 
-def http2(stage: Stage) -> Findings:
-    yield (found := contest.hold(stage, "preview, HTTP/2", "http2", among(lineup(stage), "Porthole", *PEERS)))
-    yield Figure("HTTP/2: CPU, to the best of nginx and HAProxy", found.against("cpu", *PEERS[:2]), "×", at_most=0.85)
+def http2(env: Environment) -> Results:
+    yield (measured := comparison.run(env, "preview, HTTP/2", "http2", select(start_proxies(env), "Porthole", *PEERS)))
+    yield Figure("HTTP/2: CPU ÷ the best of nginx and HAProxy", measured.ratio("cpu", *PEERS[:2]), "×", at_most=0.85)
 
 
-def http3(stage: Stage) -> Findings:
-    yield (found := contest.hold(stage, "preview, HTTP/3", "http3", among(lineup(stage), "Porthole", "Caddy")))
-    yield Figure("HTTP/3: CPU, to Caddy", found.against("cpu", "Caddy"), "×", at_most=0.5)
+def http3(env: Environment) -> Results:
+    yield (measured := comparison.run(env, "preview, HTTP/3", "http3", select(start_proxies(env), "Porthole", "Caddy")))
+    yield Figure("HTTP/3: CPU ÷ Caddy", measured.ratio("cpu", "Caddy"), "×", at_most=0.5)
 
 
-def connections(stage: Stage) -> Findings:
-    return by_rate(stage, "new TLS connections", "connections")
+def connections(env: Environment) -> Results:
+    return by_rate(env, "new TLS connections", "connections")
 
 
-def download(stage: Stage) -> Findings:
-    return by_rate(stage, "a download of 1 GiB", "download")
+def download(env: Environment) -> Results:
+    return by_rate(env, "a download of 1 GiB", "download")
 
 
-def echo(stage: Stage) -> Findings:
-    return by_rate(stage, "WebSocket echo", "echo")
+def echo(env: Environment) -> Results:
+    return by_rate(env, "WebSocket echo", "echo")
 
 
-def by_rate(stage: Stage, title: str, work: str) -> Findings:
-    yield (found := contest.hold(stage, title, work, lineup(stage)))
-    yield Figure(f"{title}: rate, to the best peer", found.against("rate", *PEERS), "×", at_least=1)
+def by_rate(env: Environment, title: str, work: str) -> Results:
+    yield (measured := comparison.run(env, title, work, start_proxies(env)))
+    yield Figure(f"{title}: rate ÷ the best other proxy", measured.ratio("rate", *PEERS), "×", at_least=1)
 
 
-def idle(stage: Stage) -> Findings:
-    for name, proxy in among(lineup(stage), "Porthole", "nginx", "HAProxy").items():
+def idle(env: Environment) -> Results:
+    for name, proxy in select(start_proxies(env), "Porthole", "nginx", "HAProxy").items():
         before = memory(*proxy.pids())
-        holder = stage.start(*proxy.load(stage, "idle"), "--width", IDLE_SOCKETS, core=LOAD_CORE, talks=True)
+        holder = env.start(*proxy.load(env, "idle"), "--concurrency", IDLE_SOCKETS, core=LOAD_CORE, pipe_stdout=True)
         assert holder.stdout and holder.stdout.readline() == "open\n", f"{name} did not open them all"
         each = (memory(*proxy.pids()) - before) / IDLE_SOCKETS / 1000
         holder.communicate()
         assert holder.returncode == 0, f"{name} did not keep them all"
         target = 24 if name == "Porthole" else None
-        yield Figure(f"{IDLE_SOCKETS:,} idle WebSockets: memory for each, {name}", each, "KB", at_most=target)
+        yield Figure(f"{IDLE_SOCKETS:,} idle WebSockets: memory per socket, {name}", each, "KB", at_most=target)

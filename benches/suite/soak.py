@@ -1,4 +1,4 @@
-"""Everything at once, at a moderate pace and for long, to show what fails now and then and what is never given back."""
+"""The soak test: a long, moderate load of every kind at once, to find rare failures and leaks."""
 
 import itertools
 import json
@@ -15,13 +15,13 @@ from statistics import median
 from threading import Event
 
 from . import egress, processes, vms
-from .contest import Proxy
-from .figures import Figure, Findings
+from .comparison import Proxy
+from .environment import Environment, proc_bytes
 from .installation import Installation, Preview
-from .stage import Stage, figure
+from .results import Figure, Results
 
 SECONDS = 20 * 60
-# As parts of the run. Caches and pools fill before the first.
+# The periods to compare, as fractions of the run. Caches and pools fill before the early period.
 EARLY, LATE = (0.25, 0.4), (0.85, 1.0)
 MEMORY_TOLERANCE = 1.1
 DESCRIPTOR_TOLERANCE = 10
@@ -29,8 +29,8 @@ SLEEPERS = 6
 
 
 @dataclass(frozen=True)
-class Chore:
-    """`work` is done again and again, and returns how many requests it made."""
+class Workload:
+    """A load that runs in a loop. `work` returns the number of requests that it made."""
 
     name: str
     work: Callable[[], int]
@@ -43,14 +43,15 @@ class Sample:
     descriptors: int
 
 
-def soak(stage: Stage) -> Findings:
-    api = egress.start_api(stage)
-    porthole = Installation(stage)
-    agent = egress.governing(stage, porthole, api, egress.ALLOW + egress.INJECT)
-    chores = [*traffic(stage, porthole, agent), naps(stage, porthole), vm_naps(stage, porthole), churn(stage, porthole)]
+def soak(env: Environment) -> Results:
+    api = egress.start_api(env)
+    porthole = Installation(env)
+    agent = egress.egress_target(env, porthole, api, egress.ALLOW + egress.INJECT)
+    lifecycle = process_wakes, vm_wakes, churn
+    workloads = [*traffic(env, porthole, agent), *(start(env, porthole) for start in lifecycle)]
     roles, over = porthole.roles(), Event()
-    with ThreadPoolExecutor(len(chores)) as pool:
-        running = {chore.name: pool.submit(repeat, chore, over) for chore in chores}
+    with ThreadPoolExecutor(len(workloads)) as pool:
+        running = {workload.name: pool.submit(repeat, workload, over) for workload in workloads}
         try:
             samples = watch(roles)
         finally:
@@ -61,21 +62,22 @@ def soak(stage: Stage) -> Findings:
     assert porthole.is_ready(), "a role is not ready"
     wakes = {each["name"]: each["wakes"] for each in porthole.request("GET", "sandboxes")}
     yield Figure(f"requests and WebSocket messages in {SECONDS // 60} minutes", total["requests"], "")
-    yield Figure("failures, calls of the API included", total["failures"], "", at_most=0)
+    yield Figure("failures, including API calls", total["failures"], "", at_most=0)
     yield Figure("wakes of the VM, from paused and from hibernated in turn", wakes.pop("vm"), "")
     yield Figure("wakes of process sandboxes", sum(wakes.values()), "")
-    yield Figure("sandboxes made, visited and deleted", counts["churn"]["requests"], "")
+    yield Figure("sandboxes created, visited and deleted", counts["churn"]["requests"], "")
     for role, own in samples.items():
         yield from growth(role, own)
 
 
-def traffic(stage: Stage, porthole: Installation, agent: Proxy) -> Iterator[Chore]:
-    preview = processes.serve(stage, porthole, "app")
+def traffic(env: Environment, porthole: Installation, agent: Proxy) -> Iterator[Workload]:
+    preview = processes.serve(env, porthole, "app")
     app = Proxy(porthole.https, preview.host, porthole.pids, {"x-porthole-token": preview.token})
 
-    def load(name: str, proxy: Proxy, work: str, rest_millis: int = 80, seconds: int = 10) -> Chore:
-        command = [*proxy.load(stage, work), "--width", 16, "--rest-millis", rest_millis, "--millis", 1000 * seconds]
-        return Chore(name, lambda: round(seconds * float(json.loads(stage.run(*command, netns=proxy.netns))["rate"])))
+    def load(name: str, proxy: Proxy, work: str, rest_millis: int = 80, seconds: int = 10) -> Workload:
+        options: list[str | int] = ["--concurrency", 16, "--rest-millis", rest_millis, "--millis", 1000 * seconds]
+        command = [*proxy.load(env, work), *options]
+        return Workload(name, lambda: round(seconds * float(json.loads(env.run(*command, netns=proxy.netns))["rate"])))
 
     for work in "http1", "http2", "http3", "echo":
         yield load(work, app, work)
@@ -84,34 +86,34 @@ def traffic(stage: Stage, porthole: Installation, agent: Proxy) -> Iterator[Chor
     yield load("egress", agent, "http1")
 
 
-def naps(stage: Stage, porthole: Installation) -> Chore:
-    """They pause by themselves and are visited by chance, so some visits meet one that is falling asleep."""
-    names, chance = (f"sleeper{number}" for number in range(SLEEPERS)), random.Random(0)
-    previews = [processes.serve(stage, porthole, name, sleep={"pause_after": "1s"}) for name in names]
-    return Chore("naps", lambda: visit(porthole, chance.choice(previews)), rest=0.25)
+def process_wakes(env: Environment, porthole: Installation) -> Workload:
+    """Visits sandboxes that pause when idle, at random, so that some visits race with a pause."""
+    names, rng = (f"sleeper{number}" for number in range(SLEEPERS)), random.Random(0)
+    previews = [processes.serve(env, porthole, name, sleep={"pause_after": "1s"}) for name in names]
+    return Workload("process wakes", lambda: visit(porthole, rng.choice(previews)), rest=0.25)
 
 
-def vm_naps(stage: Stage, porthole: Installation) -> Chore:
-    (preview, _), states = vms.boot(stage, porthole), itertools.cycle(["paused", "hibernated"])
+def vm_wakes(env: Environment, porthole: Installation) -> Workload:
+    (preview, _), states = vms.boot(env, porthole), itertools.cycle(["paused", "hibernated"])
 
     def work() -> int:
-        porthole.order("vm", next(states))
+        porthole.set_state("vm", next(states))
         time.sleep(2)
         return visit(porthole, preview)
 
-    return Chore("the VM's naps", work, rest=3)
+    return Workload("VM wakes", work, rest=3)
 
 
-def churn(stage: Stage, porthole: Installation) -> Chore:
+def churn(env: Environment, porthole: Installation) -> Workload:
     names = (f"brief{number}" for number in itertools.count())
 
     def work() -> int:
         name = next(names)
-        requests = visit(porthole, processes.serve(stage, porthole, name, policy="bench"))
+        requests = visit(porthole, processes.serve(env, porthole, name, policy="bench"))
         porthole.call("DELETE", f"sandboxes/{name}")
         return requests
 
-    return Chore("churn", work, rest=0.5)
+    return Workload("churn", work, rest=0.5)
 
 
 def visit(porthole: Installation, preview: Preview) -> int:
@@ -121,36 +123,38 @@ def visit(porthole: Installation, preview: Preview) -> int:
     return 1
 
 
-def repeat(chore: Chore, over: Event) -> Counter[str]:
+def repeat(workload: Workload, over: Event) -> Counter[str]:
     counts = Counter[str]()
-    while not over.wait(chore.rest):
+    while not over.wait(workload.rest):
         try:
-            counts["requests"] += chore.work()
+            counts["requests"] += workload.work()
         except (OSError, HTTPException, RuntimeError) as error:
             counts["failures"] += 1
-            print(f"{time.strftime('%X')} {chore.name}: {error}", file=sys.stderr)
+            print(f"{time.strftime('%X')} {workload.name}: {error}", file=sys.stderr)
             over.wait(1)
     return counts
 
 
 def watch(roles: dict[str, int]) -> dict[str, list[Sample]]:
-    """One a second. It fails if a role ends."""
-    samples, began = {role: list[Sample]() for role in roles}, time.monotonic()
+    """Samples each role once a second. Fails if a role exits."""
+    samples, started = {role: list[Sample]() for role in roles}, time.monotonic()
     for second in range(1, SECONDS):
-        time.sleep(max(0, began + second - time.monotonic()))
+        time.sleep(max(0, started + second - time.monotonic()))
         for role, pid in roles.items():
-            # Pages of files come and go with the kernel's cache.
-            samples[role].append(Sample(figure(f"/proc/{pid}/status", "RssAnon:"), len(os.listdir(f"/proc/{pid}/fd"))))
+            # Anonymous memory only, since file-backed pages vary with the kernel's page cache.
+            samples[role].append(
+                Sample(proc_bytes(f"/proc/{pid}/status", "RssAnon:"), len(os.listdir(f"/proc/{pid}/fd")))
+            )
     return samples
 
 
-def growth(role: str, samples: list[Sample]) -> Findings:
+def growth(role: str, samples: list[Sample]) -> Results:
     def typical(start: float, end: float) -> tuple[float, float]:
         part = samples[round(start * len(samples)) : round(end * len(samples))]
         return median(each.memory for each in part), median(each.descriptors for each in part)
 
     (memory, descriptors), (late_memory, late_descriptors) = typical(*EARLY), typical(*LATE)
-    title = f"{role}: memory late, to the {memory / 1e6:.1f} MB early"
+    title = f"{role}: late memory ÷ early memory ({memory / 1e6:.1f} MB)"
     yield Figure(title, late_memory / memory, "×", at_most=MEMORY_TOLERANCE)
-    title = f"{role}: descriptors late, over the {descriptors:.0f} early"
+    title = f"{role}: late descriptors − early descriptors ({descriptors:.0f})"
     yield Figure(title, round(late_descriptors - descriptors), "", at_most=DESCRIPTOR_TOLERANCE)

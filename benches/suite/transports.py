@@ -1,33 +1,33 @@
-"""A hop between two machines, over HTTP/2 and over QUIC."""
+"""Compares HTTP/2 and QUIC as the transport for a tunnel between two machines."""
 
-from . import contest
-from .contest import Proxy
-from .figures import Figure, Findings
-from .stage import API_NAME, LOAD_CORE, PROXY_CORE, Stage
+from . import comparison
+from .comparison import Proxy
+from .environment import API_NAME, LOAD_CORE, PROXY_CORE, Environment
+from .results import Figure, Results
 
-# Or glibc returns freed buffers to the kernel at once, and a download pays to fault them in again.
+# Without this, glibc returns freed buffers to the kernel at once, and a download pays to fault them in again.
 KEEP_HEAP = f"MALLOC_TRIM_THRESHOLD_={256 << 20}"
 
 
-def hop(stage: Stage, transport: str, origin: str) -> Proxy:
-    """A veth joins its ends. They share a core, and the CPU of both counts."""
-    machine = stage.neighbour()
+def hop(env: Environment, transport: str, origin: str) -> Proxy:
+    """Starts both ends of a tunnel, joined by a veth pair. The ends share a core, and the CPU time of both counts."""
+    machine = env.neighbour()
     near, far = f"{machine.address}:9001", f"{machine.gateway}:9002"
-    command, trust = ["env", KEEP_HEAP, str(stage.rig), "hop", transport], [API_NAME, "identity.pem", "root.pem"]
-    ends = [stage.start(*command, "far", far, origin, *trust, core=PROXY_CORE)]
-    stage.until(f"{far} listens", lambda: stage.run("ss", "--no-header", "--listening", "--tcp", "--udp", "src", far))
-    ends.append(stage.start(*command, "near", near, far, *trust, core=PROXY_CORE, netns=machine.netns))
-    stage.until_listening(near)
+    command, trust = ["env", KEEP_HEAP, str(env.rig), "hop", transport], [API_NAME, "identity.pem", "root.pem"]
+    ends = [env.start(*command, "far", far, origin, *trust, core=PROXY_CORE)]
+    env.until(f"{far} listens", lambda: env.run("ss", "--no-header", "--listening", "--tcp", "--udp", "src", far))
+    ends.append(env.start(*command, "near", near, far, *trust, core=PROXY_CORE, netns=machine.netns))
+    env.until_listening(near)
     return Proxy(near, API_NAME, lambda: [end.pid for end in ends])
 
 
-def compare(stage: Stage) -> Findings:
-    """The load's own TLS ends at the origin, so the hop only carries bytes."""
-    guest = stage.neighbour()
+def compare(env: Environment) -> Results:
+    """The load generator's TLS terminates at the origin, so the tunnel only relays bytes."""
+    guest = env.neighbour()
     origin = f"{guest.address}:443"
-    stage.start(stage.rig, "origin", origin, "--identity", "identity.pem", core=LOAD_CORE, netns=guest.netns)
-    stage.until_listening(origin)
-    hops = {"HTTP/2": hop(stage, "http2", origin), "QUIC": hop(stage, "quic", origin)}
-    for title, work in ("a hop, small replies", "http1"), ("a hop, 1 GiB", "download"):
-        yield (found := contest.hold(stage, title, work, hops))
-        yield Figure(f"{title}: CPU of QUIC, to HTTP/2", found.against("cpu", "HTTP/2", of="QUIC"), "×")
+    env.start(env.rig, "origin", origin, "--identity", "identity.pem", core=LOAD_CORE, netns=guest.netns)
+    env.until_listening(origin)
+    hops = {"HTTP/2": hop(env, "http2", origin), "QUIC": hop(env, "quic", origin)}
+    for title, work in ("a hop, small responses", "http1"), ("a hop, 1 GiB", "download"):
+        yield (measured := comparison.run(env, title, work, hops))
+        yield Figure(f"{title}: CPU, QUIC ÷ HTTP/2", measured.ratio("cpu", "HTTP/2", of="QUIC"), "×")

@@ -1,4 +1,4 @@
-//! `pingora-peer LISTEN ORIGIN IDENTITY`
+//! A minimal reverse proxy on Pingora, for the benchmarks. Usage: `pingora-peer LISTEN ORIGIN IDENTITY`
 
 use std::error::Error;
 use std::net::SocketAddr;

@@ -1,4 +1,4 @@
-//! Creates sandboxes through the API, as fast as it answers.
+//! `rig create`: creates sandboxes through the API, as fast as the API allows.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -12,20 +12,20 @@ use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
-use crate::link::{self, Link, field};
+use crate::net::{self, Connection, header_value};
 
-/// Print the seconds that each creation took. Any answer but a running sandbox is a failure.
+/// Create sandboxes, and print the seconds that each took. Fails unless every sandbox is running.
 #[derive(clap::Args)]
 pub(crate) struct Create {
     api: SocketAddr,
     /// The file with the API key.
     key: PathBuf,
     count: usize,
-    /// JSON: the fields of each request, other than its name.
+    /// A JSON object with the fields of each request, except the name.
     fields: String,
-    /// How many are under way at once.
+    /// The number of requests in flight.
     #[arg(long, default_value_t = 64)]
-    width: usize,
+    concurrency: usize,
 }
 
 impl Create {
@@ -36,41 +36,45 @@ impl Create {
             std::fs::read_to_string(&self.key)?.trim()
         );
         let (next, mut workers) = (Arc::new(AtomicUsize::new(0)), JoinSet::new());
-        for _ in 0..self.width {
+        for _ in 0..self.concurrency {
             let (head, next) = (head.clone(), Arc::clone(&next));
             let mut fields: Value = serde_json::from_str(&self.fields)?;
             workers.spawn(async move {
-                let (mut link, mut waits) = (Link::new(link::connect(self.api).await?), Vec::new());
+                let (mut conn, mut latencies) = (Connection::new(net::connect(self.api).await?), Vec::new());
                 while let number = next.fetch_add(1, Ordering::Relaxed)
                     && number < self.count
                 {
                     fields["name"] = json!(format!("made{number}"));
-                    let began = Instant::now();
-                    create(&mut link, &head, &fields.to_string()).await?;
-                    waits.push(began.elapsed().as_secs_f64().to_string());
+                    let started = Instant::now();
+                    create(&mut conn, &head, &fields.to_string()).await?;
+                    latencies.push(started.elapsed().as_secs_f64().to_string());
                 }
-                anyhow::Ok(waits)
+                anyhow::Ok(latencies)
             });
         }
-        while let Some(waits) = workers.join_next().await {
-            println!("{}", waits??.join(" "));
+        while let Some(latencies) = workers.join_next().await {
+            println!("{}", latencies??.join(" "));
         }
         Ok(())
     }
 }
 
-async fn create(link: &mut Link<TcpStream>, head: &str, body: &str) -> Result<()> {
-    link.send(format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
+async fn create(conn: &mut Connection<TcpStream>, head: &str, body: &str) -> Result<()> {
+    conn.send(format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
     loop {
-        link.read_more().await?;
+        conn.read_more().await?;
         let mut headers = [EMPTY_HEADER; 32];
         let mut response = Response::new(&mut headers);
-        if let Status::Complete(start) = response.parse(&link.unread)? {
-            let length = field(response.headers, "content-length").context("the answer has no length")?;
+        if let Status::Complete(start) = response.parse(&conn.unread)? {
+            let length =
+                header_value(response.headers, "content-length").context("the response has no length")?;
             let (code, end) = (response.code, start + str::from_utf8(length)?.parse::<usize>()?);
-            let answer: Value = serde_json::from_slice(&link.read_until(end).await?[start..])?;
-            ensure!(code == Some(201) && answer["state"] == "running", "the answer is {code:?}: {answer}");
-            return link.skip(end).await;
+            let response: Value = serde_json::from_slice(&conn.read_until(end).await?[start..])?;
+            ensure!(
+                code == Some(201) && response["state"] == "running",
+                "the response is {code:?}: {response}"
+            );
+            return conn.skip(end).await;
         }
     }
 }

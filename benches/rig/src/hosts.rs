@@ -1,5 +1,5 @@
-//! Simulated hosts. Each joins, follows control in all three of its roles and takes control's calls at a tunnel of
-//! its own, with the real code and over mutual TLS. It says what a real host would, and runs nothing.
+//! `rig hosts`: simulated hosts. Each host joins the cluster, watches control as host, gateway and tunnel, and accepts
+//! control's calls, all with the real code over mutual TLS. It reports what a real host would, but runs no guests.
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -27,34 +27,34 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tokio::task::{JoinSet, LocalSet};
 
-use crate::link;
+use crate::net;
 
 const MEMORY: u64 = 512 << 30;
 
 type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
 
-/// Be one host for each token, until ended.
+/// Simulate a host for each join token, until killed.
 #[derive(clap::Args)]
 pub(crate) struct Hosts {
-    /// Of the first one's tunnel. The others have the ports that follow.
+    /// The address of the first host's tunnel. The other hosts use the following ports.
     address: SocketAddr,
     /// A file with a join token on each line.
     tokens: PathBuf,
-    /// For their certificates.
+    /// The folder for the hosts' certificates.
     folder: PathBuf,
 }
 
 #[derive(Clone, Default)]
-struct Host(Arc<Mutex<Fleet>>);
+struct Host(Arc<Mutex<HostState>>);
 
 #[derive(Default)]
-struct Fleet {
+struct HostState {
     sandboxes: HashMap<SandboxId, State>,
     control: Option<Sender<Report>>,
 }
 
-/// A role that only reads what it is told, and acknowledges it.
-struct Listener<C>(PhantomData<C>);
+/// A role that acknowledges its watch stream and otherwise ignores it.
+struct PassiveRole<C>(PhantomData<C>);
 
 impl Hosts {
     pub(crate) async fn serve(self) -> Result<()> {
@@ -66,10 +66,10 @@ impl Hosts {
             let mut tasks = JoinSet::new();
             for ([own, gateway, tunnel], listener) in joined {
                 let host = Host::default();
-                tasks.spawn_local(host.clone().take_calls(listener, Arc::clone(&tunnel)));
-                tasks.spawn_local(play(host, own));
-                tasks.spawn_local(play(Listener::<GatewayChange>(PhantomData), gateway));
-                tasks.spawn_local(play(Listener::<TunnelChange>(PhantomData), tunnel));
+                tasks.spawn_local(host.clone().accept_calls(listener, Arc::clone(&tunnel)));
+                tasks.spawn_local(watch_as(host, own));
+                tasks.spawn_local(watch_as(PassiveRole::<GatewayChange>(PhantomData), gateway));
+                tasks.spawn_local(watch_as(PassiveRole::<TunnelChange>(PhantomData), tunnel));
             }
             tasks.join_next().await.context("there is no token")??
         };
@@ -83,42 +83,45 @@ impl Hosts {
         let cluster = Cluster {
             roles: [MachineRole::Host].into(),
             address: Some(self.address.ip()),
-            tunnel_port: Port::new(port).context("0 is no port")?,
+            tunnel_port: Port::new(port).context("the port is 0")?,
             ..Cluster::default()
         };
         token.redeem(&cluster, &state).await?;
         let settings = Settings { cluster: Some(cluster), ..Settings::default() };
         let [host, gateway, tunnel] =
-            ROLES.map(|role| Membership::open(&settings, &state, role)?.context("it has not joined"));
-        Ok(([host?, gateway?, tunnel?], link::listen((self.address.ip(), port).into())?))
+            ROLES.map(|role| Membership::open(&settings, &state, role)?.context("the host has not joined"));
+        Ok(([host?, gateway?, tunnel?], net::listen((self.address.ip(), port).into())?))
     }
 }
 
-async fn play(role: impl Follower, membership: Arc<Membership>) -> Result<()> {
+async fn watch_as(role: impl Follower, membership: Arc<Membership>) -> Result<()> {
     follow(role, Some(&membership), || {}).await
 }
 
 impl Host {
-    /// Only control calls, so one connection at a time will do.
-    async fn take_calls(self, listener: TcpListener, membership: Arc<Membership>) -> Result<()> {
+    /// Accepts one connection at a time, which is enough because control is the only caller.
+    async fn accept_calls(self, listener: TcpListener, membership: Arc<Membership>) -> Result<()> {
         loop {
             let Accepted { stream, peer, .. } = membership.accept(listener.accept().await?.0).await?;
-            ensure!(peer.is_some_and(|peer| membership.name_of(&peer).is_some()), "a stranger has called");
+            ensure!(
+                peer.is_some_and(|peer| membership.name_of(&peer).is_some()),
+                "the caller is not a member"
+            );
             let mut far_end = FarEnd::accept(stream).await?;
             let Some((Purpose::Messages, messages)) = far_end.next().await else { continue };
             tokio::select! {
-                answered = self.answer_all(messages) => answered?,
+                answered = self.reply_to_calls(messages) => answered?,
                 _ = far_end.next() => {}
             }
         }
     }
 
-    async fn answer_all(&self, mut stream: Stream) -> Result<()> {
+    async fn reply_to_calls(&self, mut stream: Stream) -> Result<()> {
         write_version(&mut stream, Version::NEWEST).await?;
         let (caller, mut calls) =
             channel::over::<FromHost, ToHost>(stream, Version::NEWEST, channel::MAX_FROM_CALLER)?;
         while let Some((ToHost::Call { tag, sandbox, request }, _)) = calls.receive().await {
-            let Fleet { sandboxes, control } = &mut *self.0.lock().await;
+            let HostState { sandboxes, control } = &mut *self.0.lock().await;
             let result = match (sandboxes.get_mut(&sandbox), request) {
                 (None, _) => Err(Refusal::NoSandbox),
                 (Some(_), Request::Inspect) => Ok(Answer::Wakefulness(Wakefulness::default())),
@@ -127,7 +130,7 @@ impl Host {
                         *state = next;
                         let status = Status { state: next, ..Status::default() };
                         let report = Report::Status { id: sandbox.clone(), status, at: Timestamp::now() };
-                        control.as_ref().context("control is away")?.send(report).await?;
+                        control.as_ref().context("control is not connected")?.send(report).await?;
                     }
                     caller.send(FromHost::Awake { sandbox }).await?;
                     Ok(Answer::Done)
@@ -144,7 +147,7 @@ impl Follower for Host {
     type Change = HostChange;
 
     async fn apply(&mut self, update: Update<HostChange>, reports: &Sender<Report>) -> Outcome {
-        let Fleet { sandboxes, control } = &mut *self.0.lock().await;
+        let HostState { sandboxes, control } = &mut *self.0.lock().await;
         let before = sandboxes.len();
         *control = Some(reports.clone());
         for change in update.changes {
@@ -165,7 +168,7 @@ impl Follower for Host {
     }
 }
 
-impl<C: DeserializeOwned> Follower for Listener<C> {
+impl<C: DeserializeOwned> Follower for PassiveRole<C> {
     type Change = C;
 
     async fn apply(&mut self, _: Update<C>, _: &Sender<Report>) -> Outcome {

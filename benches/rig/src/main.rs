@@ -1,14 +1,14 @@
-//! What stands on either side of a proxy in the benchmarks. It is written to cost less than any proxy does.
+//! The benchmarks' load generator and origin server. Both are written to use less CPU than any proxy between them.
 
 mod create;
 mod hop;
 mod hosts;
-mod link;
 mod load;
+mod net;
 mod origin;
 mod relay;
+mod slots;
 mod tls;
-mod wire;
 
 use clap::Parser;
 
@@ -18,7 +18,7 @@ enum Rig {
     Relay(relay::Relay),
     Hop(hop::Hop),
     Load(load::Load),
-    Wire(wire::Wire),
+    Slots(slots::Slots),
     Hosts(hosts::Hosts),
     Create(create::Create),
 }
@@ -30,7 +30,7 @@ async fn main() -> anyhow::Result<()> {
         Rig::Relay(relay) => relay.serve().await,
         Rig::Hop(hop) => hop.serve().await,
         Rig::Load(load) => load.run().await,
-        Rig::Wire(wire) => wire.run().await,
+        Rig::Slots(slots) => slots.run().await,
         Rig::Hosts(hosts) => hosts.serve().await,
         Rig::Create(create) => create.run().await,
     }

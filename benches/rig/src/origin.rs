@@ -1,4 +1,4 @@
-//! The app or the API behind a proxy: a small reply, a long one at `/download`, and a WebSocket that echoes.
+//! `rig origin`: the server behind a proxy. Serves a small response, 1 GiB at `/download`, and a WebSocket echo.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use httparse::{EMPTY_HEADER, Request, Status};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tungstenite::handshake::derive_accept_key;
 
-use crate::link::{self, Link, field};
+use crate::net::{self, Connection, header_value};
 use crate::tls;
 
 pub(crate) const DOWNLOAD_BYTES: usize = 1 << 30;
@@ -24,7 +24,7 @@ pub(crate) struct Origin {
     /// A certificate and its key, for TLS.
     #[arg(long)]
     identity: Option<PathBuf>,
-    /// The `Authorization` without which a request is refused.
+    /// The `Authorization` header that requests must have.
     #[arg(long)]
     key: Option<String>,
 }
@@ -32,72 +32,75 @@ pub(crate) struct Origin {
 impl Origin {
     pub(crate) async fn serve(self) -> Result<()> {
         let (listener, tls) =
-            (link::listen(self.listen)?, self.identity.as_deref().map(tls::acceptor).transpose()?);
+            (net::listen(self.listen)?, self.identity.as_deref().map(tls::acceptor).transpose()?);
         let key = self.key.map(|key| key.leak().as_bytes());
         loop {
             let (stream, tls) = (listener.accept().await?.0, tls.clone());
             tokio::spawn(async move {
                 match tls {
-                    Some(tls) => answer(Link::new(tls.accept(stream).await?), key).await,
-                    None => answer(Link::new(stream), key).await,
+                    Some(tls) => respond(Connection::new(tls.accept(stream).await?), key).await,
+                    None => respond(Connection::new(stream), key).await,
                 }
             });
         }
     }
 }
 
-enum Wish {
+enum Route {
     Small,
     Download,
     WebSocket { accept: String },
     Unauthorised,
 }
 
-async fn answer(mut link: Link<impl AsyncRead + AsyncWrite + Unpin>, key: Option<&[u8]>) -> Result<()> {
+async fn respond(
+    mut conn: Connection<impl AsyncRead + AsyncWrite + Unpin>,
+    key: Option<&[u8]>,
+) -> Result<()> {
     let small = [SMALL_HEAD, SMALL_BODY].concat();
     loop {
-        match take_request(&mut link.unread, key)? {
-            None => link.read_more().await?,
-            Some(Wish::Small) => link.send(&small).await?,
-            Some(Wish::Unauthorised) => link.send(REFUSAL).await?,
-            Some(Wish::Download) => {
-                link.send(format!("HTTP/1.1 200 OK\r\nContent-Length: {DOWNLOAD_BYTES}\r\n\r\n").as_bytes())
+        match take_request(&mut conn.unread, key)? {
+            None => conn.read_more().await?,
+            Some(Route::Small) => conn.send(&small).await?,
+            Some(Route::Unauthorised) => conn.send(REFUSAL).await?,
+            Some(Route::Download) => {
+                conn.send(format!("HTTP/1.1 200 OK\r\nContent-Length: {DOWNLOAD_BYTES}\r\n\r\n").as_bytes())
                     .await?;
                 for _ in 0..DOWNLOAD_BYTES / BLOCK.len() {
-                    link.send(&BLOCK).await?;
+                    conn.send(&BLOCK).await?;
                 }
             }
-            Some(Wish::WebSocket { accept }) => {
+            Some(Route::WebSocket { accept }) => {
                 let head = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket";
-                link.send(format!("{head}\r\nSec-WebSocket-Accept: {accept}\r\n\r\n").as_bytes()).await?;
-                return echo(link).await;
+                conn.send(format!("{head}\r\nSec-WebSocket-Accept: {accept}\r\n\r\n").as_bytes()).await?;
+                return echo(conn).await;
             }
         }
     }
 }
 
-fn take_request(unread: &mut Vec<u8>, key: Option<&[u8]>) -> Result<Option<Wish>> {
+fn take_request(unread: &mut Vec<u8>, key: Option<&[u8]>) -> Result<Option<Route>> {
     let mut headers = [EMPTY_HEADER; 32];
     let mut request = Request::new(&mut headers);
     let Status::Complete(length) = request.parse(unread)? else { return Ok(None) };
-    let wish = match field(request.headers, "sec-websocket-key") {
-        _ if key.is_some() && field(request.headers, "authorization") != key => Wish::Unauthorised,
-        Some(nonce) => Wish::WebSocket { accept: derive_accept_key(nonce) },
-        None if request.path == Some("/download") => Wish::Download,
-        None => Wish::Small,
+    let route = match header_value(request.headers, "sec-websocket-key") {
+        _ if key.is_some() && header_value(request.headers, "authorization") != key => Route::Unauthorised,
+        Some(nonce) => Route::WebSocket { accept: derive_accept_key(nonce) },
+        None if request.path == Some("/download") => Route::Download,
+        None => Route::Small,
     };
     unread.drain(..length);
-    Ok(Some(wish))
+    Ok(Some(route))
 }
 
-/// Of frames whose length fits their second byte.
-async fn echo(mut link: Link<impl AsyncRead + AsyncWrite + Unpin>) -> Result<()> {
+/// Echoes WebSocket frames. Supports only payloads of up to 125 bytes.
+async fn echo(mut conn: Connection<impl AsyncRead + AsyncWrite + Unpin>) -> Result<()> {
     loop {
-        let length = link.read_until(2).await?[1] & 0x7f;
-        let frame = link.read_until(6 + usize::from(length)).await?;
+        let length = conn.read_until(2).await?[1] & 0x7f;
+        let frame = conn.read_until(6 + usize::from(length)).await?;
         let payload = frame[6..].iter().zip(frame[2..6].iter().cycle()).map(|(byte, mask)| byte ^ mask);
         let echo = Vec::from_iter([frame[0], length].into_iter().chain(payload));
-        link.skip(6 + usize::from(length)).await?;
-        link.send(&echo).await?;
+        conn.skip(6 + usize::from(length)).await?;
+        conn.send(&echo).await?;
     }
 }

@@ -1,4 +1,4 @@
-//! The floor: it ends TLS and copies bytes, and reads none of them.
+//! `rig relay`: the baseline proxy, called "floor" in the results. Terminates TLS and copies bytes without parsing.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tokio::io::copy_bidirectional_with_sizes;
 
-use crate::{link, tls};
+use crate::{net, tls};
 
-/// Pass each connection on.
+/// Terminate TLS, and relay each connection to the origin.
 #[derive(clap::Args)]
 pub(crate) struct Relay {
     listen: SocketAddr,
@@ -19,11 +19,11 @@ pub(crate) struct Relay {
 
 impl Relay {
     pub(crate) async fn serve(self) -> Result<()> {
-        let (listener, tls) = (link::listen(self.listen)?, tls::acceptor(&self.identity)?);
+        let (listener, tls) = (net::listen(self.listen)?, tls::acceptor(&self.identity)?);
         loop {
             let visitor = tls.accept(listener.accept().await?.0);
             tokio::spawn(async move {
-                let (mut visitor, mut origin) = (visitor.await?, link::connect(self.origin).await?);
+                let (mut visitor, mut origin) = (visitor.await?, net::connect(self.origin).await?);
                 anyhow::Ok(copy_bidirectional_with_sizes(&mut visitor, &mut origin, 4 << 10, 64 << 10).await?)
             });
         }

@@ -1,4 +1,4 @@
-//! One version, cipher and key exchange, so that no proxy gains by its own preferences.
+//! TLS settings with one version, cipher and key exchange, so that no proxy gains from its own defaults.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub(crate) fn client(roots: &Path, protocol: &str) -> Result<Arc<ClientConfig>> 
     Ok(Arc::new(client))
 }
 
-/// For two ends that each show `identity`, and demand a certificate of the other.
+/// Mutual TLS settings for a client and a server that both present `identity`.
 pub(crate) fn mutual(identity: &Path, roots: &Path) -> Result<(ClientConfig, ServerConfig)> {
     let (chain, key, roots) = (chain(identity)?, PrivateKeyDer::from_pem_file(identity)?, store(roots)?);
     let verifier = WebPkiClientVerifier::builder_with_provider(Arc::clone(&roots), provider()).build()?;

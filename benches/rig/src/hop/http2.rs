@@ -1,4 +1,4 @@
-//! The hop over HTTP/2: each stream is a `CONNECT`.
+//! The tunnel over HTTP/2, in which each stream is a `CONNECT` request.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -13,13 +13,13 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::{CHUNK, CONNECTION_WINDOW, STREAM_WINDOW, STREAMS, read_chunk};
-use crate::link;
+use super::flow::{CHUNK, CONNECTION_WINDOW, STREAM_WINDOW, STREAMS, read_chunk};
+use crate::net;
 
 pub(super) async fn near(listen: SocketAddr, far: SocketAddr, name: String, tls: ClientConfig) -> Result<()> {
     let request = Request::connect("origin:443").body(())?;
     let mut tls =
-        TlsConnector::from(Arc::new(tls)).connect(name.try_into()?, link::connect(far).await?).await?;
+        TlsConnector::from(Arc::new(tls)).connect(name.try_into()?, net::connect(far).await?).await?;
     tls.get_mut().1.set_buffer_limit(Some(2 * CHUNK));
     let (sender, connection) = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)
@@ -28,16 +28,16 @@ pub(super) async fn near(listen: SocketAddr, far: SocketAddr, name: String, tls:
         .handshake(tls)
         .await?;
     tokio::spawn(connection);
-    let listener = link::listen(listen)?;
+    let listener = net::listen(listen)?;
     loop {
         let tcp = listener.accept().await?.0;
-        let (answer, send) = sender.clone().ready().await?.send_request(request.clone(), false)?;
-        tokio::spawn(async move { carry(tcp, send, answer.await?.into_body()).await });
+        let (response, send) = sender.clone().ready().await?.send_request(request.clone(), false)?;
+        tokio::spawn(async move { relay(tcp, send, response.await?.into_body()).await });
     }
 }
 
 pub(super) async fn far(listen: SocketAddr, origin: SocketAddr, tls: ServerConfig) -> Result<()> {
-    let mut tls = TlsAcceptor::from(Arc::new(tls)).accept(link::listen(listen)?.accept().await?.0).await?;
+    let mut tls = TlsAcceptor::from(Arc::new(tls)).accept(net::listen(listen)?.accept().await?.0).await?;
     tls.get_mut().1.set_buffer_limit(Some(2 * CHUNK));
     let mut connection = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)
@@ -46,19 +46,19 @@ pub(super) async fn far(listen: SocketAddr, origin: SocketAddr, tls: ServerConfi
         .max_concurrent_streams(STREAMS)
         .handshake(tls)
         .await?;
-    while let Some((request, mut answer)) = connection.accept().await.transpose()? {
-        let send = answer.send_response(Response::new(()), false)?;
-        tokio::spawn(async move { carry(link::connect(origin).await?, send, request.into_body()).await });
+    while let Some((request, mut response)) = connection.accept().await.transpose()? {
+        let send = response.send_response(Response::new(()), false)?;
+        tokio::spawn(async move { relay(net::connect(origin).await?, send, request.into_body()).await });
     }
     Ok(())
 }
 
-async fn carry(mut tcp: TcpStream, mut send: SendStream<Bytes>, mut receive: RecvStream) -> Result<()> {
+async fn relay(mut tcp: TcpStream, mut send: SendStream<Bytes>, mut receive: RecvStream) -> Result<()> {
     let (mut reader, mut writer) = tcp.split();
     let outward = async {
         let mut buffer = BytesMut::new();
         while let Some(chunk) = read_chunk(&mut reader, &mut buffer).await? {
-            // h2 queues without limit, so wait for room. What exceeds the room is at most one chunk.
+            // h2 buffers without limit, so wait for flow-control capacity. The buffer then exceeds it by at most a chunk.
             send.reserve_capacity(chunk.len());
             while send.capacity() == 0 {
                 poll_fn(|context| send.poll_capacity(context)).await.context("the stream is closed")??;

@@ -1,4 +1,4 @@
-//! The hop over QUIC, with bare streams.
+//! The tunnel over QUIC, with plain streams and no HTTP/3.
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
@@ -13,10 +13,10 @@ use rustls::{ClientConfig, ServerConfig};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::{CHUNK, CONNECTION_WINDOW, STREAM_WINDOW, STREAMS, read_chunk};
-use crate::link;
+use super::flow::{CHUNK, CONNECTION_WINDOW, STREAM_WINDOW, STREAMS, read_chunk};
+use crate::net;
 
-/// What an MTU of 1,500 leaves after the headers of IPv4 and UDP.
+/// The UDP payload that fits an MTU of 1,500 over IPv4.
 const DATAGRAM: u16 = 1472;
 
 pub(super) async fn near(listen: SocketAddr, far: SocketAddr, name: String, tls: ClientConfig) -> Result<()> {
@@ -24,10 +24,10 @@ pub(super) async fn near(listen: SocketAddr, far: SocketAddr, name: String, tls:
     config.transport_config(transport());
     let connection =
         endpoint((Ipv4Addr::UNSPECIFIED, 0).into(), None)?.connect_with(config, far, &name)?.await?;
-    let listener = link::listen(listen)?;
+    let listener = net::listen(listen)?;
     loop {
         let (tcp, (send, receive)) = (listener.accept().await?.0, connection.open_bi().await?);
-        tokio::spawn(carry(tcp, send, receive));
+        tokio::spawn(relay(tcp, send, receive));
     }
 }
 
@@ -38,13 +38,13 @@ pub(super) async fn far(listen: SocketAddr, origin: SocketAddr, tls: ServerConfi
         endpoint(listen, Some(config))?.accept().await.context("the endpoint is closed")?.await?;
     loop {
         let (send, receive) = connection.accept_bi().await?;
-        tokio::spawn(async move { carry(link::connect(origin).await?, send, receive).await });
+        tokio::spawn(async move { relay(net::connect(origin).await?, send, receive).await });
     }
 }
 
 fn endpoint(address: SocketAddr, server: Option<quinn::ServerConfig>) -> Result<Endpoint> {
     let socket = UdpSocket::bind(address)?;
-    // TCP's buffers grow by themselves. These do not, and a full one drops packets.
+    // Unlike TCP's buffers, UDP's do not grow automatically, and a full buffer drops packets.
     setsockopt(&socket, sockopt::RcvBufForce, &(CONNECTION_WINDOW as usize))?;
     setsockopt(&socket, sockopt::SndBufForce, &(CONNECTION_WINDOW as usize))?;
     Ok(Endpoint::new(EndpointConfig::default(), server, socket, Arc::new(TokioRuntime))?)
@@ -59,12 +59,12 @@ fn transport() -> Arc<TransportConfig> {
         .max_concurrent_bidi_streams(STREAMS.into())
         .max_idle_timeout(None)
         .initial_mtu(DATAGRAM)
-        // The suite gives TCP Reno.
+        // The same congestion control that the benchmark suite sets for TCP.
         .congestion_controller_factory(Arc::new(NewRenoConfig::default()));
     Arc::new(config)
 }
 
-async fn carry(mut tcp: TcpStream, mut send: SendStream, mut receive: RecvStream) -> Result<()> {
+async fn relay(mut tcp: TcpStream, mut send: SendStream, mut receive: RecvStream) -> Result<()> {
     let (mut reader, mut writer) = tcp.split();
     let outward = async {
         let mut buffer = BytesMut::new();
@@ -74,7 +74,7 @@ async fn carry(mut tcp: TcpStream, mut send: SendStream, mut receive: RecvStream
         anyhow::Ok(send.finish()?)
     };
     let inward = async {
-        // A chunk is at most one packet's worth, so they are gathered for each write.
+        // quinn's chunks are at most one packet long, so gather several for each write.
         let mut buffer = BytesMut::with_capacity(CHUNK);
         while receive.read_buf(&mut buffer).await? > 0 {
             writer.write_all(&buffer).await?;

@@ -1,30 +1,23 @@
-//! Keeps a proxy busy, checks each answer, and prints what that took.
+//! `rig load`: the load generator. Checks each response, and prints the rate, CPU time and latency.
 
 mod http1;
 mod http2;
 mod http3;
-mod tally;
+mod recorder;
+mod target;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use http::Request;
-use rustls::ClientConfig;
-use tokio::net::TcpStream;
 use tokio::task::LocalSet;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
 
-use self::tally::Tally;
-use crate::{link, tls};
+use self::recorder::Recorder;
+use self::target::Target;
+use crate::tls;
 
-/// For HTTP/2 and HTTP/3.
-const STREAMS_PER_CONNECTION: usize = 8;
-
-/// Measure one kind of work. Any wrong answer is a failure.
+/// Measure a proxy under one kind of load. Fails on any wrong response.
 #[derive(clap::Args)]
 pub(crate) struct Load {
     work: Work,
@@ -32,18 +25,18 @@ pub(crate) struct Load {
     host: String,
     /// The roots to trust.
     roots: PathBuf,
-    /// `NAME:VALUE`, for each request.
+    /// A header for each request, as `NAME:VALUE`.
     #[arg(long)]
     header: Vec<String>,
-    /// How many requests are under way at once.
+    /// The number of requests in flight.
     #[arg(long, default_value_t = 64)]
-    width: usize,
+    concurrency: usize,
     #[arg(long, default_value_t = 1000)]
     millis: u64,
-    /// How long to wait between an answer and the request that follows it.
+    /// How long to wait between a response and the next request.
     #[arg(long)]
     rest_millis: Option<u64>,
-    /// The processes whose CPU time counts.
+    /// The pids of the processes whose CPU time is measured.
     #[arg(long, value_delimiter = ',')]
     watch: Vec<i32>,
 }
@@ -53,11 +46,11 @@ enum Work {
     Http1,
     Http2,
     Http3,
-    /// One request on each new connection, with no resumption.
+    /// One request per connection, without TLS session resumption.
     Connections,
     Download,
     Echo,
-    /// Opens WebSockets, says so, and holds them until its input ends.
+    /// Opens WebSockets, prints `open`, and holds them until standard input is closed.
     Idle,
 }
 
@@ -75,39 +68,19 @@ impl Load {
             headers: self.header,
         }));
         let rest = self.rest_millis.map(Duration::from_millis);
-        let mut tally = Tally::new(Duration::from_millis(self.millis), rest, self.watch);
+        let mut recorder = Recorder::new(Duration::from_millis(self.millis), rest, self.watch);
         let work = async {
             match self.work {
-                Work::Http1 => http1::ask(target, self.width, &mut tally).await?,
-                Work::Http2 => http2::ask(target, self.width, &mut tally).await?,
-                Work::Http3 => http3::ask(target, self.width, &mut tally).await?,
-                Work::Connections => http1::reconnect(target, self.width, &mut tally),
-                Work::Echo => http1::echo(target, self.width, &mut tally).await?,
-                Work::Download => return tally.once(http1::download(target)).await,
-                Work::Idle => return http1::idle(target, self.width).await,
+                Work::Http1 => http1::small_requests(target, self.concurrency, &mut recorder).await?,
+                Work::Http2 => http2::small_requests(target, self.concurrency, &mut recorder).await?,
+                Work::Http3 => http3::small_requests(target, self.concurrency, &mut recorder).await?,
+                Work::Connections => http1::reconnect(target, self.concurrency, &mut recorder),
+                Work::Echo => http1::echo(target, self.concurrency, &mut recorder).await?,
+                Work::Download => return recorder.once(http1::download(target)).await,
+                Work::Idle => return http1::idle(target, self.concurrency).await,
             }
-            tally.finish().await
+            recorder.finish().await
         };
         LocalSet::new().run_until(work).await
-    }
-}
-
-struct Target {
-    tls: Arc<ClientConfig>,
-    address: SocketAddr,
-    host: String,
-    headers: Vec<String>,
-}
-
-impl Target {
-    async fn connect(&self) -> Result<TlsStream<TcpStream>> {
-        let connector = TlsConnector::from(Arc::clone(&self.tls));
-        Ok(connector.connect(self.host.clone().try_into()?, link::connect(self.address).await?).await?)
-    }
-
-    fn request(&self) -> Result<Request<()>> {
-        let fields = self.headers.iter().filter_map(|header| header.split_once(':'));
-        let request = Request::get(format!("https://{}/", self.host));
-        Ok(fields.fold(request, |request, (name, value)| request.header(name, value)).body(())?)
     }
 }

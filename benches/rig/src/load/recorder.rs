@@ -1,4 +1,4 @@
-//! Repeats work against the clock, and counts its time and the proxy's CPU.
+//! Runs workers for a fixed time, and records their latencies and the proxy's CPU time.
 
 use std::time::{Duration, Instant};
 
@@ -8,19 +8,19 @@ use nix::unistd::Pid;
 use serde_json::json;
 use tokio::task::JoinSet;
 
-/// Lets the proxy open its connections to the origin.
+/// Unmeasured time in which the proxy opens its connections to the origin.
 const WARM_UP: Duration = Duration::from_millis(300);
 
-pub(super) struct Tally {
+pub(super) struct Recorder {
     length: Duration,
     rest: Option<Duration>,
     watched: Vec<i32>,
-    /// Each waits for the start, so that none runs while others are still connecting.
+    /// Workers wait for `start`, so that no worker runs while others are still connecting.
     workers: JoinSet<Result<Vec<Duration>>>,
     start: tokio::sync::watch::Sender<Option<Instant>>,
 }
 
-impl Tally {
+impl Recorder {
     pub(super) fn new(length: Duration, rest: Option<Duration>, watched: Vec<i32>) -> Self {
         Self { length, rest, watched, workers: JoinSet::new(), start: Default::default() }
     }
@@ -29,18 +29,18 @@ impl Tally {
         let (mut start, length, rest) = (self.start.subscribe(), self.length, self.rest);
         self.workers.spawn_local(async move {
             let start = start.wait_for(Option::is_some).await?.context("no start")?;
-            let (mut waits, mut began) = (Vec::new(), Instant::now());
-            while began < start + length {
+            let (mut latencies, mut started) = (Vec::new(), Instant::now());
+            while started < start + length {
                 work().await?;
                 let ended = Instant::now();
-                waits.extend((start..start + length).contains(&ended).then(|| ended - began));
-                began = ended;
+                latencies.extend((start..start + length).contains(&ended).then(|| ended - started));
+                started = ended;
                 if let Some(rest) = rest {
                     tokio::time::sleep(rest).await;
-                    began = Instant::now();
+                    started = Instant::now();
                 }
             }
-            Ok(waits)
+            Ok(latencies)
         });
     }
 
@@ -51,15 +51,15 @@ impl Tally {
         let before = self.cpu()?;
         tokio::time::sleep_until((start + self.length).into()).await;
         let cpu = self.cpu()? - before;
-        let waits =
+        let latencies =
             std::mem::take(&mut self.workers).join_all().await.into_iter().collect::<Result<Vec<_>>>()?;
-        report(waits.concat(), self.length, cpu)
+        report(latencies.concat(), self.length, cpu)
     }
 
     pub(super) async fn once(self, work: impl Future<Output = Result<()>>) -> Result<()> {
-        let (before, began) = (self.cpu()?, Instant::now());
+        let (before, started) = (self.cpu()?, Instant::now());
         work.await?;
-        report(vec![began.elapsed()], began.elapsed(), self.cpu()? - before)
+        report(vec![started.elapsed()], started.elapsed(), self.cpu()? - before)
     }
 
     fn cpu(&self) -> Result<Duration> {
@@ -68,10 +68,10 @@ impl Tally {
     }
 }
 
-fn report(mut waits: Vec<Duration>, length: Duration, cpu: Duration) -> Result<()> {
-    waits.sort_unstable();
+fn report(mut latencies: Vec<Duration>, length: Duration, cpu: Duration) -> Result<()> {
+    latencies.sort_unstable();
     let (count, p99) =
-        (waits.len() as f64, waits.get(waits.len() * 99 / 100).context("nothing was answered")?);
+        (latencies.len() as f64, latencies.get(latencies.len() * 99 / 100).context("no request completed")?);
     let figures = json!({ "rate": count / length.as_secs_f64(), "cpu": cpu.as_secs_f64() / count, "p99": p99.as_secs_f64() });
     println!("{figures}");
     Ok(())

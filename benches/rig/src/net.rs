@@ -1,4 +1,4 @@
-//! A connection, and what has been read from it.
+//! TCP sockets, and a connection with a read buffer, for the hand-written HTTP/1.1 client and server.
 
 use std::net::SocketAddr;
 
@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-pub(crate) struct Link<S> {
+pub(crate) struct Connection<S> {
     stream: S,
     pub(crate) unread: Vec<u8>,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
+impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     pub(crate) fn new(stream: S) -> Self {
         Self { stream, unread: Vec::with_capacity(2048) }
     }
@@ -22,7 +22,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     }
 
     pub(crate) async fn read_more(&mut self) -> Result<()> {
-        ensure!(self.stream.read_buf(&mut self.unread).await? > 0, "the other end has hung up");
+        ensure!(self.stream.read_buf(&mut self.unread).await? > 0, "the peer closed the connection");
         Ok(())
     }
 
@@ -58,6 +58,6 @@ pub(crate) async fn connect(address: SocketAddr) -> Result<TcpStream> {
     Ok(stream)
 }
 
-pub(crate) fn field<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option<&'a [u8]> {
+pub(crate) fn header_value<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option<&'a [u8]> {
     headers.iter().find(|header| header.name.eq_ignore_ascii_case(name)).map(|header| header.value)
 }

@@ -1,4 +1,4 @@
-"""Wakes a sandbox's own VM with no Porthole in the way: the same QEMU, state and link, over QMP."""
+"""The baseline for waking a VM: the same QEMU command, saved state and tap, driven over QMP without Porthole."""
 
 import json
 import re
@@ -7,8 +7,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from .environment import inside
 from .installation import Json, Visitor
-from .stage import inside
 
 GUEST = ("192.0.0.2", 3000)
 
@@ -16,9 +16,9 @@ GUEST = ("192.0.0.2", 3000)
 class Monitor:
     def __init__(self, connection: socket.socket) -> None:
         self.socket, self._lines = connection, connection.makefile()
-        self.order("qmp_capabilities")
+        self.execute("qmp_capabilities")
 
-    def order(self, command: str, **arguments: object) -> Json:
+    def execute(self, command: str, **arguments: object) -> Json:
         self.socket.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
         reply = next(line for line in map(json.loads, self._lines) if {"return", "error"} & line.keys())
         return dict(reply["return"])
@@ -32,28 +32,28 @@ def slot_of(folder: Path) -> Path:
     return folder.parents[1] / "slots" / folder.name
 
 
-def first_byte(began: float) -> float:
+def first_byte(started: float) -> float:
     visitor = Visitor(GUEST)
     with visitor.socket:
-        return time.perf_counter() - began + visitor.first_byte(b"GET / HTTP/1.1\r\nHost: guest\r\n\r\n")
+        return time.perf_counter() - started + visitor.first_byte(b"GET / HTTP/1.1\r\nHost: guest\r\n\r\n")
 
 
 def resume(folder: Path, pause: float) -> float:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(str(folder / "qmp.sock"))
     monitor = Monitor(connection)
-    monitor.order("stop")
+    monitor.execute("stop")
     time.sleep(pause)
     with inside(slot_of(folder)):
-        began = time.perf_counter()
-        monitor.order("cont")
-        waited = first_byte(began)
+        started = time.perf_counter()
+        monitor.execute("cont")
+        latency = first_byte(started)
     monitor.close()
-    return waited
+    return latency
 
 
 def restore(folder: Path, command: list[str]) -> float:
-    """`command` is the one with which Porthole restored this VM. What it has saved is left as it is."""
+    """Times a restore with the QEMU `command` that Porthole used. The VM's saved state is not modified."""
     ours, theirs = socket.socketpair()
     with open(folder / "devices") as devices, ours, inside(slot_of(folder)):
         changes = {
@@ -65,18 +65,18 @@ def restore(folder: Path, command: list[str]) -> float:
         for old, new in changes.items():
             command = [re.sub(old, new, argument) for argument in command]
         subprocess.run(["cp", "--sparse=always", "disk.0", "scratch-disk"], cwd=folder, check=True)
-        began = time.perf_counter()
+        started = time.perf_counter()
         with theirs:
             kept, null = [theirs.fileno(), devices.fileno()], subprocess.DEVNULL
             qemu = subprocess.Popen(command, cwd=folder, pass_fds=kept, stdin=null, stdout=null)
         try:
             monitor = Monitor(ours)
-            monitor.order("migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}])
-            monitor.order("migrate-incoming", uri=f"fd:{kept[1]}")
-            while monitor.order("query-status")["status"] == "inmigrate":
+            monitor.execute("migrate-set-capabilities", capabilities=[{"capability": "x-ignore-shared", "state": True}])
+            monitor.execute("migrate-incoming", uri=f"fd:{kept[1]}")
+            while monitor.execute("query-status")["status"] == "inmigrate":
                 time.sleep(0.001)
-            monitor.order("cont")
-            return first_byte(began)
+            monitor.execute("cont")
+            return first_byte(started)
         finally:
             qemu.kill()
             qemu.wait()

@@ -1,4 +1,4 @@
-"""The machine of one benchmark: its folder, its namespaces, and the programs that run there."""
+"""The environment of one benchmark: its temporary folder, network namespaces and processes."""
 
 import ctypes
 import os
@@ -34,14 +34,14 @@ class Tools:
 
 @dataclass(frozen=True)
 class Neighbour:
-    """A namespace at the other end of a veth, as a sandbox is."""
+    """A network namespace at the far end of a veth pair, like a sandbox's."""
 
     netns: Path
     address: str
     gateway: str
 
 
-class Stage(ExitStack):
+class Environment(ExitStack):
     def __init__(self, tools: Tools) -> None:
         super().__init__()
         let_kernel_settle()
@@ -75,34 +75,34 @@ class Stage(ExitStack):
         return Neighbour(Path("/run/netns", name), f"{network}.2", f"{network}.1")
 
     def run(self, *command: Argument, core: int | None = None, netns: Path | None = None) -> str:
-        ended = subprocess.run(placed(command, core, netns), cwd=self.folder, capture_output=True, text=True)
+        ended = subprocess.run(wrap_command(command, core, netns), cwd=self.folder, capture_output=True, text=True)
         if ended.returncode != 0:
             raise RuntimeError(f"{' '.join(map(str, command))} failed: {ended.stderr}")
         return ended.stdout
 
     def start(
-        self, *command: Argument, core: int | None = None, netns: Path | None = None, talks: bool = False
+        self, *command: Argument, core: int | None = None, netns: Path | None = None, pipe_stdout: bool = False
     ) -> subprocess.Popen[str]:
-        """It ends with the stage."""
+        """Starts a background process, which is stopped when the benchmark ends."""
         with open(self.folder / "output.log", "a") as log:
             process = subprocess.Popen(
-                placed(command, core, netns),
+                wrap_command(command, core, netns),
                 cwd=self.folder,
                 env=os.environ | {"HOME": str(self.folder)},
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE if talks else log,
+                stdout=subprocess.PIPE if pipe_stdout else log,
                 stderr=log,
                 text=True,
             )
         self._processes.append(process)
-        self.callback(end, process)
+        self.callback(terminate, process)
         return process
 
     def until(self, what: str, holds: Callable[[], object], pause: float = 0.005) -> None:
         deadline = time.monotonic() + 120
         while not holds():
             if time.monotonic() > deadline or any((process.poll() or 0) > 0 for process in self._processes):
-                raise TimeoutError(f"waited in vain until {what}:\n{(self.folder / 'output.log').read_text()[-2000:]}")
+                raise TimeoutError(f"timed out before {what}:\n{(self.folder / 'output.log').read_text()[-2000:]}")
             time.sleep(pause)
 
     def until_listening(self, address: str, netns: Path | None = None) -> None:
@@ -124,22 +124,22 @@ class Stage(ExitStack):
 
 
 def let_kernel_settle() -> None:
-    """It frees an earlier benchmark's namespaces in the background, and slows new ones meanwhile."""
+    """Waits for the kernel to free an earlier benchmark's namespaces, since that work slows down new namespaces."""
     for _ in range(120):
-        before = figure("/proc/meminfo", "SUnreclaim")
+        before = proc_bytes("/proc/meminfo", "SUnreclaim")
         time.sleep(1)
-        if before - figure("/proc/meminfo", "SUnreclaim") < 200_000:
+        if before - proc_bytes("/proc/meminfo", "SUnreclaim") < 200_000:
             return
 
 
-def placed(command: tuple[Argument, ...], core: int | None, netns: Path | None) -> list[str]:
+def wrap_command(command: tuple[Argument, ...], core: int | None, netns: Path | None) -> list[str]:
     pin = [] if core is None else ["taskset", "--cpu-list", str(core)]
     enter = [] if netns is None else ["nsenter", f"--net={netns}"]
     return [*pin, *enter, *map(str, command)]
 
 
-def end(process: subprocess.Popen[str]) -> None:
-    # The first ends pingora at once, and the second is for a shell that has had it ignored.
+def terminate(process: subprocess.Popen[str]) -> None:
+    # SIGINT stops pingora at once. SIGTERM is for a process that inherited an ignored SIGINT from its shell.
     process.send_signal(signal.SIGINT)
     process.terminate()
     try:
@@ -151,7 +151,7 @@ def end(process: subprocess.Popen[str]) -> None:
 
 @contextmanager
 def inside(netns: Path | None) -> Iterator[None]:
-    """Sockets that are made meanwhile stay in that namespace."""
+    """Enters a network namespace for a `with` block. Sockets created in the block stay in that namespace."""
 
     def move(descriptor: int) -> None:
         if ctypes.CDLL(None, use_errno=True).setns(descriptor, CLONE_NEWNET) != 0:
@@ -165,22 +165,23 @@ def inside(netns: Path | None) -> Iterator[None]:
             move(home.fileno())
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return [pid, *(kin for children in lists for child in children.read_text().split() for kin in family(int(child)))]
+    children = [int(child) for file in lists for child in file.read_text().split()]
+    return [pid, *(descendant for child in children for descendant in process_tree(child))]
 
 
-def figure(file: str, name: str) -> int:
-    """In bytes, from a file of /proc whose lines are like `Pss: 4 kB`."""
+def proc_bytes(file: str, name: str) -> int:
+    """Reads a size from a /proc file with lines such as `Pss: 4 kB`."""
     return next(int(line.split()[1]) * 1024 for line in Path(file).read_text().splitlines() if line.startswith(name))
 
 
 def cpu_seconds(*pids: int) -> float:
-    """With that of their children which have ended."""
+    """The CPU time of the processes, including their reaped children."""
     fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
     return sum(int(ticks) for each in fields for ticks in each[11:15]) / os.sysconf("SC_CLK_TCK")
 
 
 def memory(*pids: int) -> int:
-    """A page that is shared counts in part."""
-    return sum(figure(f"/proc/{pid}/smaps_rollup", "Pss:") for pid in pids)
+    """The proportional set size (PSS) of the processes, in bytes."""
+    return sum(proc_bytes(f"/proc/{pid}/smaps_rollup", "Pss:") for pid in pids)

@@ -1,4 +1,4 @@
-"""What a benchmark finds."""
+"""The results that benchmarks yield: single figures, and comparisons of proxies."""
 
 import math
 import time
@@ -9,7 +9,7 @@ from statistics import median
 
 @dataclass
 class Runs:
-    """One proxy's rounds, in seconds."""
+    """One proxy's results, with an entry for each round. Times are in seconds."""
 
     rate: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)
@@ -22,12 +22,12 @@ class Runs:
 
 
 @dataclass
-class Contest:
+class Comparison:
     title: str
     runs: dict[str, Runs]
 
-    def against(self, measure: str, *peers: str, of: str = "Porthole") -> float:
-        """`of` over the best of `peers`. A machine's speed drifts, so each round is compared within itself."""
+    def ratio(self, measure: str, *peers: str, of: str = "Porthole") -> float:
+        """The ratio of `of` to the best of `peers`. Ratios are taken per round, because the machine's speed drifts."""
         ours, *theirs = (getattr(self.runs[name], measure) for name in (of, *peers))
         ratios = [median(own / other for own, other in zip(ours, peer, strict=True)) for peer in theirs]
         return float(min(ratios) if measure == "rate" else max(ratios))
@@ -46,7 +46,7 @@ class Figure:
         return is_enough and (self.at_most is None or self.value <= self.at_most)
 
 
-Findings = Iterator[Contest | Figure]
+Results = Iterator[Comparison | Figure]
 
 
 def milliseconds(seconds: Iterable[float], percentile: int = 50) -> float:
@@ -55,6 +55,6 @@ def milliseconds(seconds: Iterable[float], percentile: int = 50) -> float:
 
 
 def timed(work: Callable[..., object], *arguments: object, **named: object) -> float:
-    began = time.perf_counter()
+    started = time.perf_counter()
     work(*arguments, **named)
-    return time.perf_counter() - began
+    return time.perf_counter() - started

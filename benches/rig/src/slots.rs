@@ -1,4 +1,4 @@
-//! Wires slots with the host role's own code, and nothing around it.
+//! `rig slots`: times the creation of slots, with the host role's own code but no API or store.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,32 +9,32 @@ use porthole_config::document::Document;
 use porthole_config::policy::{Evaluator, Policy};
 use porthole_netd::Slot;
 
-/// Print the seconds that each slot took: namespace, sockets, firewall and tap.
+/// Create slots, and print the seconds that each took: namespace, sockets, firewall and tap.
 #[derive(clap::Args)]
-pub(crate) struct Wire {
+pub(crate) struct Slots {
     count: usize,
     /// The text of a policy.
     policy: String,
-    /// Where to pin them meanwhile.
+    /// The folder in which the namespaces are pinned during the run.
     folder: PathBuf,
 }
 
-impl Wire {
+impl Slots {
     pub(crate) async fn run(self) -> Result<()> {
         let policy = Policy::compile(&Document { file: "policy".into(), text: self.policy }, |_| None)?;
         let evaluator = Evaluator { policy: Some(Arc::new(policy)), ..Evaluator::default() };
         let paths = Vec::from_iter((0..self.count).map(|number| self.folder.join(format!("slot{number}"))));
         let mut slots = Vec::new();
-        let wire = async {
+        let create_all = async {
             for path in &paths {
-                let began = Instant::now();
+                let started = Instant::now();
                 let slot = Slot::create(path, None, &evaluator.openings()).await?;
                 slot.add_tap(None).await?;
-                println!("{}", began.elapsed().as_secs_f64());
+                println!("{}", started.elapsed().as_secs_f64());
                 slots.push(slot);
             }
             Ok(())
         };
-        wire.await.and(paths.iter().try_for_each(|path| Ok(Slot::remove(path)?)))
+        create_all.await.and(paths.iter().try_for_each(|path| Ok(Slot::remove(path)?)))
     }
 }
