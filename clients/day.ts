@@ -1,4 +1,4 @@
-// A platform's day: create, link, pause, wake, fork, delete.
+// An example of the API: creates a VM and a preview link, then pauses, wakes, forks and deletes the VM.
 
 import { once } from "node:events";
 import type { IncomingMessage } from "node:http";
@@ -8,7 +8,7 @@ import { rootCertificates } from "node:tls";
 import createClient from "openapi-fetch";
 import type { components, paths } from "./porthole.js";
 
-// Its page is new at each boot, so only a fork can serve the same.
+// The page differs at each boot, so a second VM that serves the same page must be a fork.
 const APP = "echo boot $(cat /proc/sys/kernel/random/uuid) >index.html; exec httpd -f -p 3000";
 
 const { PORTHOLE_URL: baseUrl, PORTHOLE_API_KEY: key } = process.env;
@@ -21,21 +21,21 @@ if (!baseUrl || !key || !image) {
 const api = createClient<paths>({ baseUrl, headers: { Authorization: `Bearer ${key}` } });
 const named = (name: string) => ({ params: { path: { name } } });
 
-function done<T>({ data, error }: { data?: T; error?: components["schemas"]["Problem"] }): T {
-  if (data === undefined) throw new Error(error ? `${error.code}: ${error.detail}` : "an empty answer");
+function unwrap<T>({ data, error }: { data?: T; error?: components["schemas"]["Problem"] }): T {
+  if (data === undefined) throw new Error(error ? `${error.code}: ${error.detail}` : "an empty response");
   return data;
 }
 
 async function linkTo(name: string): Promise<string> {
   const body = { ports: [3000], ttl: "15m" };
-  return done(await api.POST("/v1/sandboxes/{name}/tokens", { ...named(name), body })).link;
+  return unwrap(await api.POST("/v1/sandboxes/{name}/tokens", { ...named(name), body })).link;
 }
 
-/** Fetches a link as a browser would that trusts Porthole's root. With a public domain, `fetch` is enough. */
+/** Fetches a link like a browser that trusts Porthole's root. With a public domain, `fetch` is enough. */
 async function visit(link: string): Promise<string> {
-  const ca = [...rootCertificates, done(await api.GET("/v1/ca")).pem];
+  const ca = [...rootCertificates, unwrap(await api.GET("/v1/ca")).pem];
   const url = new URL(link);
-  // Browsers know where .localhost is, and many resolvers do not.
+  // Browsers resolve .localhost to loopback, but many system resolvers do not.
   const hostname = url.hostname.endsWith(".localhost") ? "127.0.0.1" : url.hostname;
   const request = get(url, { ca, hostname, headers: { Host: url.host } });
   const [page] = (await once(request, "response")) as [IncomingMessage];
@@ -43,30 +43,30 @@ async function visit(link: string): Promise<string> {
   return (await text(page)).trim();
 }
 
-const made: string[] = [];
+const created: string[] = [];
 try {
   const command = ["sh", "-c", APP];
-  const { name, state } = done(await api.POST("/v1/sandboxes", { body: { name: "day", driver: "qemu", image, command } }));
-  made.push(name);
+  const { name, state } = unwrap(await api.POST("/v1/sandboxes", { body: { name: "day", driver: "qemu", image, command } }));
+  created.push(name);
   console.log(`created ${name}: ${state}`);
 
   const link = await linkTo(name);
   console.log(`its link serves: ${await visit(link)}`);
 
-  const paused = done(await api.PUT("/v1/sandboxes/{name}/state", { ...named(name), body: { state: "paused" } }));
+  const paused = unwrap(await api.PUT("/v1/sandboxes/{name}/state", { ...named(name), body: { state: "paused" } }));
   console.log(`${paused.state}, wakes: ${paused.wakes}`);
 
   await visit(link);
-  const woken = done(await api.GET("/v1/sandboxes/{name}", named(name)));
+  const woken = unwrap(await api.GET("/v1/sandboxes/{name}", named(name)));
   console.log(`${woken.state} after a visit, wakes: ${woken.wakes}`);
 
-  const forks = done(await api.POST("/v1/sandboxes/{name}/forks", { ...named(name), body: { names: ["day-fork"] } }));
+  const forks = unwrap(await api.POST("/v1/sandboxes/{name}/forks", { ...named(name), body: { names: ["day-fork"] } }));
   for (const child of forks.sandboxes) {
-    made.push(child.name);
+    created.push(child.name);
     console.log(`its fork serves: ${await visit(await linkTo(child.name))}`);
   }
 } finally {
-  for (const name of made.reverse()) {
-    console.log("deleted", done(await api.DELETE("/v1/sandboxes/{name}", named(name))).name);
+  for (const name of created.reverse()) {
+    console.log("deleted", unwrap(await api.DELETE("/v1/sandboxes/{name}", named(name))).name);
   }
 }

@@ -1,4 +1,4 @@
-// For the copy of this folder that `./dev clients` makes, beside the generated types.
+// `./dev clients` copies this file next to the generated types, and ESLint runs there.
 
 import js from "@eslint/js";
 import typescript from "typescript-eslint";

@@ -1,4 +1,4 @@
-"""Rewrites the API's description for openapi-python-client, which would read a stream of lines as one object."""
+"""Marks the API's NDJSON responses as plain text, since openapi-python-client would parse each as one JSON object."""
 
 import json
 import sys

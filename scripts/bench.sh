@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The benchmarks: their peers, and their run.
+# Builds, runs and lints the benchmarks and the proxies that they compare Porthole with.
 
 run_benchmarks() {
     install_packages "${BUILD_PACKAGES[@]}" "${RUN_PACKAGES[@]}" "${IMAGE_PACKAGES[@]}" "${BENCH_PACKAGES[@]}"

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# The API's clients, generated from its description, and their examples.
+# Generates the API's clients from its OpenAPI description, and lints their examples.
 
-# Prints the clients' folder.
+# Generates the clients, and prints their folder.
 generate_clients() (
     set -e
     local tools clients=$TARGET/clients
@@ -11,12 +11,12 @@ generate_clients() (
     mkdir -p "$clients/typescript"
 
     python clients/streams_as_text.py <control/openapi.json >"$clients/for-python.json"
-    # A warning means that a route or a type has been left out.
+    # A warning means that the generator has skipped a route or a type.
     openapi-python-client generate --fail-on-warning --path "$clients/for-python.json" --config clients/python.yaml \
         --output-path "$clients/python" >&2
     cp clients/day.py "$clients/python"
 
-    # Otherwise a field that has a default would have to be sent. Not a .d.ts, which tsc would leave unchecked.
+    # Without the flag, fields that have defaults would be required. The output is a .ts, since tsc would not check a .d.ts.
     openapi-typescript control/openapi.json --default-non-nullable=false --output "$clients/typescript/porthole.ts" >&2
     cp clients/{day.ts,eslint.config.js,tsconfig.json} "$clients/typescript"
     echo '{ "type": "module" }' >"$clients/typescript/package.json"

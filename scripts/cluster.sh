@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# A whole cluster on this machine's loopback, and a tour of it. Each line is printed only after it has been checked.
-# `./dev demo --cluster` runs it, as root.
+# The cluster demo: runs a whole cluster on this machine's loopback, and checks each result before printing it.
+# `./dev demo --cluster` runs this script as root.
 set -euo pipefail
 
 if (($# < 2 || $# > 3)) || [[ ${3:---once} != --once ]]; then
@@ -14,18 +14,18 @@ unset PORTHOLE_URL PORTHOLE_API_KEY PORTHOLE_TENANT "${!PG@}"
 MACHINES=(first second edge1 edge2 host1 host2 host3)
 EDGES=(edge1 edge2)
 declare -A ROLE=([first]=control [second]=control [edge1]=edge [edge2]=edge [host1]=host [host2]=host [host3]=host)
-# A machine is at 127.0.0.N. Browsers take .localhost to be 127.0.0.1, so an edge is there.
+# Each machine's address is 127.0.0.N. Browsers resolve .localhost to 127.0.0.1, so an edge gets that address.
 declare -A NUMBER=([edge1]=1 [edge2]=2 [first]=3 [second]=4 [host1]=5 [host2]=6 [host3]=7 [primary]=8 [standby]=9)
 declare -A SUPERVISOR=()
 
-# The count is a shell's variable, so only the VM's memory has it.
+# The count is a shell variable, so it survives a migration only if the VM's memory does.
 # shellcheck disable=SC2016
 COUNTER='mkdir /tmp/www; cd /tmp/www; echo 0 >index.html; httpd -p 3000
 while sleep 0.2; do count=$((count + 1)); echo $count >next; mv next index.html; done'
 
 main() {
     FOLDER=$(mktemp --directory --tmpdir porthole-cluster-XXXXXX)
-    trap clear_away EXIT
+    trap clean_up EXIT
     trap 'exit 130' INT TERM HUP
     FOLDER=$(realpath "$FOLDER")
     cd "$FOLDER"
@@ -37,8 +37,8 @@ main() {
     start_machines
     boot_counter
     move_under_requests
-    kill_control
-    [[ $ONCE ]] || suggest_and_wait
+    kill_leader
+    [[ $ONCE ]] || print_next_steps_and_wait
 }
 
 start_postgres() {
@@ -51,9 +51,9 @@ start_postgres() {
     serve_postgres primary -c "synchronous_standby_names='*'"
     pg pg_basebackup --no-sync --checkpoint fast --write-recovery-conf --pgdata standby
     serve_postgres standby
-    eventually "the standby follows" is_standby_synchronous
-    say primary "$(address primary):$POSTGRES_PORT"
-    say standby "$(address standby):$POSTGRES_PORT, and every commit waits for it"
+    eventually "the standby is synchronous" is_standby_synchronous
+    print_row primary "$(address primary):$POSTGRES_PORT"
+    print_row standby "$(address standby):$POSTGRES_PORT, and every commit waits for it"
 }
 
 start_machines() {
@@ -66,14 +66,14 @@ start_machines() {
             on first host invite "$machine" --roles "${ROLE[$machine]}" | on "$machine" join --config "$machine.toml" >/dev/null
         fi
         start "$machine"
-        say "$machine" "${ROLE[$machine]} at $(address "$machine"), ready"
+        print_row "$machine" "${ROLE[$machine]} at $(address "$machine"), ready"
     done
 }
 
 boot_counter() {
     heading "3. A VM counts in its memory, and either edge serves it"
     on first sandbox create counter --driver qemu --image "$IMAGE" -- sh -c "$COUNTER" >/dev/null
-    say "create it" "running on $(host_of_counter)"
+    print_row "create it" "running on $(host_of_counter)"
     on first ca >root.pem
     make_link first
     visit_each_edge
@@ -82,7 +82,7 @@ boot_counter() {
 move_under_requests() {
     local source destination edge visitors=() before
     source=$(host_of_counter)
-    heading "4. It moves to another host while it runs, under requests"
+    heading "4. The running VM migrates to another host, while serving requests"
     before=$(visit edge1)
     for edge in "${EDGES[@]}"; do
         keep_visiting "$edge" >"$edge.counts" &
@@ -92,32 +92,32 @@ move_under_requests() {
     destination=$(host_of_counter)
     expect "move it" "from $source to $destination" test "$destination" != "$source"
     sleep 1
-    touch enough
+    touch stop-visits
     wait "${visitors[@]}"
     for edge in "${EDGES[@]}"; do
         ! grep --quiet --invert-match --line-regexp '[0-9]\+' "$edge.counts" || fail "a request through $edge failed"
         expect "through $edge" "$(wc -l <"$edge.counts") requests, none failed; it counted on from $before to $(tail -1 "$edge.counts")" \
-            counts_on "$before" "$edge.counts"
+            counts_increase "$before" "$edge.counts"
     done
 }
 
-kill_control() {
-    heading "5. The control in office is killed, and the other takes over"
-    expect "in office" first is_in_office first
+kill_leader() {
+    heading "5. The leader control is killed, and the standby takes over"
+    expect "leader" first is_leader first
     local control
     control=$(on first status --json | jq '.roles[] | select(.role == "control" and .host == "first").pid')
     { kill -KILL "${SUPERVISOR[first]}" "$control" && wait "${SUPERVISOR[first]}"; } 2>/dev/null || true
     unset 'SUPERVISOR[first]'
     visit_each_edge
-    eventually "the second control takes office" is_in_office second
-    say "the API" "answers, with second in office"
+    eventually "the second control becomes the leader" is_leader second
+    print_row "the API" "responds, with second as the leader"
     make_link second
     expect "a new link" "opens the same VM" visit edge2
     start first second
-    expect "start first again" "it passes the API on to second" is_in_office second first
+    expect "start first again" "it relays the API to second" is_leader second first
 }
 
-suggest_and_wait() {
+print_next_steps_and_wait() {
     trap 'exit 0' INT TERM HUP
     cat <<END
 
@@ -133,12 +133,12 @@ Try next, in another terminal:
   porthole sandbox archive counter     # then reload the page
   porthole dashboard
 
-Ctrl-C ends the demo and removes all of it.
+Ctrl-C ends the demo and removes everything that it created.
 END
     wait
 }
 
-clear_away() {
+clean_up() {
     local status=$? machine server
     trap '' INT TERM HUP PIPE
     set +e
@@ -163,7 +163,7 @@ address() {
     echo "127.0.0.${NUMBER[$1]}"
 }
 
-# All machines have the same: the first run of seven that no socket here has.
+# Finds seven consecutive free ports. All machines use the same ports, each on its own address.
 choose_ports() {
     local base=17070
     while grep --quiet --no-messages --fixed-strings "$(printf ':%04X \n' $(seq $base $((base + 6))))" /proc/net/{tcp,udp}{,6}; do
@@ -203,26 +203,26 @@ END
     esac
 }
 
-# on MACHINE ARGUMENT...
+# on MACHINE ARGUMENT...: runs a porthole command on a machine.
 on() {
     PORTHOLE_DIR=$FOLDER/$1 "$PORTHOLE" "${@:2}"
 }
 
-# start MACHINE [CONTROL TO ASK]. It gets a session of its own, so that Ctrl-C reaches only this script.
+# start MACHINE [CONTROL TO ASK]: starts a machine in its own session, so that Ctrl-C reaches only this script.
 start() {
     PORTHOLE_DIR=$FOLDER/$1 setsid "$PORTHOLE" up --config "$1.toml" >>"$1.log" 2>&1 &
     SUPERVISOR[$1]=$!
     on "${2:-first}" status --wait 60s >/dev/null || fail "$1 has not become ready"
 }
 
-# is_in_office NAME [CONTROL TO ASK]
-is_in_office() {
+# is_leader NAME [CONTROL TO ASK]
+is_leader() {
     [[ $(on "${2:-$1}" host list --json | jq --raw-output '.[] | select(.in_office).name') == "$1" ]]
 }
 
 # PostgreSQL
 
-# Runs one of its programs, which refuse to be root.
+# Runs a PostgreSQL program as nobody, since those programs refuse to run as root.
 pg() (
     cd "$FOLDER/postgres"
     PGHOST=$(address primary) PGPORT=$POSTGRES_PORT PGUSER=porthole PGPASSWORD=$PASSWORD HOME=$PWD \
@@ -249,7 +249,7 @@ make_link() {
     read -r URL TOKEN HTTP_LINK <<<"$link"
 }
 
-# Prints the count. The token is kept off the command line, where other users could read it.
+# Prints the VM's count. The token goes through standard input, since other users can read a command line.
 visit() {
     curl --disable --silent --show-error --fail --max-time 60 --noproxy '*' --cacert root.pem \
         --connect-to "::$(address "$1"):" --header @- "$URL" <<<"X-Porthole-Token: $TOKEN"
@@ -259,29 +259,29 @@ visit_each_edge() {
     local edge count
     for edge in "${EDGES[@]}"; do
         count=$(visit "$edge") || fail "$edge does not serve the VM"
-        say "through $edge" "200, count: $count"
+        print_row "through $edge" "200, count: $count"
     done
 }
 
 keep_visiting() {
-    until [[ -e enough ]]; do
+    until [[ -e stop-visits ]]; do
         visit "$1" || echo failed
         sleep 0.1
     done
 }
 
-# counts_on START FILE: the counts in the file never go back, and end above the start.
-counts_on() {
+# counts_increase START FILE: checks that the counts in FILE never decrease, and end above START.
+counts_increase() {
     { echo "$1" && cat "$2"; } | sort --check=quiet --numeric-sort && (($(tail -1 "$2") > $1))
 }
 
-# Checking and telling
+# Checks and output
 
 heading() {
     printf '\n%s\n' "$1"
 }
 
-say() {
+print_row() {
     printf '   %-20s %s\n' "$1" "$2"
 }
 
@@ -292,15 +292,15 @@ fail() {
 
 # expect ACTION RESULT CHECK...
 expect() {
-    "${@:3}" >/dev/null || fail "the demo went wrong at \"$1\": $2"
-    say "$1" "$2"
+    "${@:3}" >/dev/null || fail "the demo failed at \"$1\": $2"
+    print_row "$1" "$2"
 }
 
 # eventually WHAT CHECK...
 eventually() {
     local deadline=$((SECONDS + 60))
     until "${@:2}" 2>/dev/null; do
-        ((SECONDS < deadline)) || "${@:2}" || fail "waited a minute in vain until $1"
+        ((SECONDS < deadline)) || "${@:2}" || fail "timed out after a minute, waiting until $1"
         sleep 0.2
     done
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Runs the targets of fuzz/, one after another. What a run learns stays in target/fuzz for the next.
+# Runs the fuzz targets in fuzz/, one after another. The corpus is kept in target/fuzz for the next run.
 
 CARGO_FUZZ=0.13.2
 
@@ -24,7 +24,7 @@ run_fuzzers() {
     cargo install --quiet --locked --debug --root "$TARGET/tools/fuzz" "cargo-fuzz@$CARGO_FUZZ"
     for name in "${targets[@]}"; do
         mkdir -p "$folder/corpus/$name"
-        # The parsers are safe Rust, so a sanitizer would add little, and it needs a nightly compiler.
+        # No sanitizer: the parsers are safe Rust, and a sanitizer needs a nightly compiler.
         "$TARGET/tools/fuzz/bin/cargo-fuzz" run --sanitizer none --codegen-units 16 --target-dir "$folder" \
             "$name" "$folder/corpus/$name" "fuzz/seeds/$name" -- \
             -max_total_time="$seconds" -timeout=10 -print_final_stats=1

@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# The small guest image: Debian's cloud kernel, and a root disk with busybox and curl.
+# Builds the small guest image: Debian's cloud kernel, and a root disk with busybox and curl.
 
-# In the order in which they load. One that is built into the kernel is skipped.
+# Kernel modules, in load order. A module that is built into the kernel is skipped.
 IMAGE_MODULES=(virtio_ring virtio virtio_mmio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover
     net_failover virtio_net virtio_blk)
 
-# Prints the image's folder. It is built again when this file changes.
+# Prints the image's folder, after rebuilding the image if this file has changed.
 build_image() (
     set -e
     local image=$TARGET/image recipe
@@ -27,7 +27,7 @@ build_image() (
     echo "$image"
 )
 
-# They are unpacked, not installed.
+# Downloads and unpacks the kernel's and busybox's packages, without installing them.
 download_image_packages() (
     cd "$1" || exit
     update_package_lists
@@ -54,14 +54,14 @@ add_kernel() {
     done
 }
 
-# The same with its kernel unpacked, for Firecracker. The boot header says where the packed part lies.
+# Adds a variant of the image with an uncompressed ELF kernel, for Firecracker. The boot header locates the compressed kernel.
 add_elf_variant() {
     local image=$1 sectors offset length
     sectors=$(od -An -tu1 -j 0x1f1 -N 1 "$image/kernel")
     read -r offset length < <(od -An -tu4 -j 0x248 -N 8 "$image/kernel")
     mkdir "$image/elf"
     cp -al "$image"/{modules,root.img} "$image/elf"
-    # Its last four bytes are the unpacked size.
+    # The last four bytes are the uncompressed size, and not part of the LZ4 stream.
     dd if="$image/kernel" iflag=skip_bytes,count_bytes skip=$(((sectors + 1) * 512 + offset)) count=$((length - 4)) \
         status=none | lz4 --decompress >"$image/elf/kernel"
 }

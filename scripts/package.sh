@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The Debian package.
+# Builds the Debian package.
 
 # Prints the package's path.
 build_package() (
@@ -13,9 +13,9 @@ build_package() (
     mkdir -p "$root"/{DEBIAN,usr/share/doc/porthole}
     if (($# == 0)); then
         install_packages "${BUILD_PACKAGES[@]}"
-        # As the benchmarks build it, so that neither command compiles it again.
+        # The same command as the benchmarks use, so that both share one build.
         cargo build --locked --release --workspace --bin porthole --bin rig
-        write_notices_of_crates | gzip -9 --no-name >"$root/usr/share/doc/porthole/crates.gz"
+        write_crate_notices | gzip -9 --no-name >"$root/usr/share/doc/porthole/crates.gz"
         binary=$TARGET/release/porthole compression=xz
     else
         binary=$(cd "$CALLED_FROM" && realpath -e "$2")
@@ -54,7 +54,7 @@ add_control_files() (
     cp packaging/debian/control "$work/debian"
     cd "$work"
     version=$("$root/usr/bin/porthole" --version)
-    # To dpkg, only a tilde makes 1.0.0-rc.1 earlier than 1.0.0.
+    # dpkg sorts a pre-release before its release only with a tilde, as in 1.0.0~rc.1.
     version=$(tr - '~' <<<"${version#porthole }")
     cat >debian/changelog <<END
 porthole ($version) unstable; urgency=medium
@@ -72,11 +72,11 @@ END
     find usr -type f | LC_ALL=C sort | xargs md5sum >DEBIAN/md5sums
 )
 
-# Most licences ask that their notice go with a binary.
-write_notices_of_crates() {
+# Prints the dependencies' licence notices, which most licences require to ship with a binary.
+write_crate_notices() {
     local name version licence notices=(-iname 'licen[cs]e*' -o -iname 'copying*' -o -iname 'copyright*' -o -iname 'notice*')
     local list=(cargo tree --locked --edges 'normal,no-proc-macro' --prefix none --no-dedupe --format '{p} {l}')
-    # Only the project's own crates are listed with a path.
+    # Leave out Porthole's own crates, which are the only ones listed with a path.
     { "${list[@]}" --package porthole && "${list[@]}" --manifest-path plugins/Cargo.toml --workspace; } |
         grep -v -e ' (/' -e '^$' | sort -u | while read -r name version licence; do
         printf '\n======== %s %s: %s\n\n' "$name" "$version" "$licence"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034
-# Debian's packages: which are needed for what, and how they are installed.
+# Lists the Debian packages that each task needs, and installs them.
 
 BUILD_PACKAGES=(gcc libc6-dev ca-certificates)
 RUN_PACKAGES=(bubblewrap e2fsprogs qemu-system-x86 curl)
@@ -21,13 +21,13 @@ fail() {
 }
 
 is_installed() {
-    # Either build of busybox will do, and installing one would remove the other.
+    # Either busybox package will do, and installing one would remove the other.
     [[ $1 == busybox ]] && command -v busybox >/dev/null && return
     [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
 }
 
 update_package_lists() {
-    # One unreachable source, of any kind, fails the whole update; the install will tell if it mattered.
+    # Any unreachable source fails the whole update, so ignore failures. The install fails if that source was needed.
     "${AS_ROOT[@]}" apt-get update -qq >&2 || true
 }
 

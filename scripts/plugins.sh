@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# The shipped plugins. Their wasm is committed, so that building Porthole needs no wasm target.
+# Builds the shipped plugins. Their wasm is committed, so that building Porthole needs no wasm target.
 
 SHIPPED_PLUGINS=(api-key aws-sigv4 git-guard github-app oauth2 sign-in)
 WASM=wasm32-unknown-unknown
 CONDA_RUST=1.96.0
 
-# Git keeps no file times, so a digest of sources and results tells whether they belong together.
+# Git keeps no modification times, so digests of the sources and the wasm show whether the wasm is out of date.
 plugin_digests() (
     cd plugins || exit
     find Cargo.toml Cargo.lock wit sdk "${SHIPPED_PLUGINS[@]}" dist/*.wasm -type f | LC_ALL=C sort | xargs sha256sum
@@ -31,8 +31,8 @@ build_plugins() {
     find_wasm_toolchain
     local name sysroot flags
     sysroot=$(rustc --print sysroot)
-    # This linker, which comes with Rust, wraps the module as a component. No path of the builder's goes in.
-    # With a heap to begin with, most calls need not grow their memory, which takes two system calls.
+    # wasm-component-ld, which ships with Rust, wraps the module as a component. Remapping keeps local paths out of the wasm.
+    # With an initial heap, most plugin calls need not grow their memory, which costs two system calls.
     flags=(-Clinker=wasm-component-ld -Clinker-flavor=wasm-ld -Clink-arg=--initial-heap=131072
         "--remap-path-prefix=$sysroot=rust" "--remap-path-prefix=$PWD=porthole")
     for name in "${CARGO_HOME:-$HOME/.cargo}"/registry/src/*; do
@@ -46,7 +46,7 @@ build_plugins() {
     plugin_digests >plugins/dist/SHA256SUMS
 }
 
-# Builds what `porthole plugin new` makes, as a newcomer would, and leaves it among the tests' tools.
+# Builds the projects that `porthole plugin new` creates, as a user would, and puts the wasm among the tests' tools.
 build_new_plugins() (
     set -e
     local tools=$1 projects=$TARGET/new-plugins porthole=$TARGET/debug/porthole lock=$PWD/plugins/Cargo.lock

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The test of an upgrade from the last release.
+# Runs the test of an upgrade from the last release.
 
 RELEASE=c5fa4d5
 
@@ -20,7 +20,7 @@ run_upgrade_test() {
     cargo test --locked --workspace --test system --config "target.'cfg(unix)'.runner=[$runner]" -- --ignored "$test"
 }
 
-# Prints the program's path.
+# Builds the last release from git's history, and prints its binary's path.
 build_release() (
     set -e
     local folder=$TARGET/released-$RELEASE
@@ -30,11 +30,11 @@ build_release() (
         git archive --output "$folder/source.tar" "$RELEASE"
         cd "$folder/source"
         tar -xf ../source.tar
-        # It shares the target folder for the dependencies' sake. Under the same version, Cargo would take its
-        # crates for those of the checkout.
+        # The build shares the target folder, to reuse the dependencies. Change the version, or Cargo would confuse the
+        # release's crates with the checkout's.
         sed -i '/^\[workspace.package\]/,/^version/s/^\(version = ".*\)"/\1+released"/' Cargo.toml
         cargo update --workspace >&2
-        # There are no examples, but asking for them turns on the dependencies' features that the tests have.
+        # There are no examples, but --examples enables the same features of dependencies as a test build does.
         cargo build --locked --workspace --bin porthole --examples --target-dir "$TARGET" >&2
         cp "$TARGET/debug/porthole" "$folder/draft"
         mv "$folder/draft" "$folder/porthole"

@@ -89,7 +89,7 @@ fn the_cluster_demo_moves_a_vm_outlives_a_control_and_ctrl_c_leaves_nothing() {
         .env("TMPDIR", folder.path())
         .in_background();
     for sight in
-        ["every commit waits", "host3", "200, count", "none failed", "none failed", "second in office"]
+        ["every commit waits", "host3", "200, count", "none failed", "none failed", "second as the leader"]
     {
         demo.line_with(sight);
     }
