@@ -1,10 +1,13 @@
-//! The `porthole` program: the command line, and the processes that it starts.
+//! The `porthole` binary: the command line, and the processes that it starts.
 
 mod cli;
+mod config_file;
 mod daemon;
 mod demo;
 mod doctor;
-mod document;
+mod edge_client;
+mod flag_values;
+mod output;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -16,7 +19,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     cli::Cli::parse().run().unwrap_or_else(|error| {
-        // In one write, since the roles share this stream.
+        // A single write, so that the message does not interleave with roles that share this stream.
         let _ = std::io::stderr().write_all(format!("porthole: {error:#}\n").as_bytes());
         ExitCode::FAILURE
     })

@@ -48,7 +48,10 @@ fn a_wrong_policy_is_refused_and_the_one_in_force_stays() {
     world
         .cli("policy apply bad.toml")
         .refused("bad.toml:5: plugin `apikey`: there is no such plugin (known: api-key, ");
-    assert_contains(&world.cli("policy check bad.toml").stderr, "the plugin `apikey` is not a shipped one");
+    assert_contains(
+        &world.cli("policy check bad.toml").stderr,
+        "the plugin `apikey` is not a shipped plugin",
+    );
     assert_eq!(agent.curl("http://www.example.test/respond").ok(), "as asked 200");
     world
         .cli(concat!(

@@ -80,7 +80,7 @@ fn a_vm_with_no_helper_and_addresses_of_its_own_goes_on_from_an_older_snapshot()
     vm.order("stop");
     assert_eq!(traces_of(&vm.id()), [""; 0]);
     let forward = world.porthole("forward theirs 3000").in_background();
-    forward.line_with("leads to");
+    forward.line_with("forwarding");
     assert_eq!(shell("curl -sS 127.0.0.1:3000").ok(), "their own");
     vm.order("delete");
     assert!(!world.path("vm/pid").exists());

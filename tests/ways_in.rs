@@ -170,7 +170,7 @@ fn psql_wakes_a_paused_postgresql_and_a_slow_query_keeps_it_awake() {
     let db = world.create("db", Driver::Process, "", &script);
     eventually("it is ready", || world.cli("sandbox output db").stdout.contains("ready to accept"));
     let forward = world.porthole("forward db 5432 --listen 127.0.0.1:6543").in_background();
-    forward.line_with("leads to");
+    forward.line_with("forwarding");
 
     db.order("pause");
     let mut psql = Command::new(bin.join("psql"))

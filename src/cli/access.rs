@@ -1,4 +1,4 @@
-//! `porthole key`, `tenants` and `audit`
+//! `porthole key`, `tenants` and `audit`: API keys, tenants and the audit log.
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -6,26 +6,28 @@ use http::Method;
 use porthole_api::model::{AuditEntry, IssuedKey, Key, KeyRole, NewKey, TenantUsage};
 use porthole_config::Name;
 
-use super::output::{escaped, headed, or_dash};
-use super::{Context, as_in_json};
+use super::context::Context;
+use crate::flag_values::parse_enum;
+use crate::output::{escaped, or_dash};
 
 #[derive(Subcommand)]
 pub(super) enum Keys {
-    /// Make a key, and print it this once
+    /// Create an API key and print it. The key is shown only once
     Create {
+        /// A name for the key
         name: Name,
-        /// admin, policy, sandboxes or read-only
-        #[arg(long, value_parser = as_in_json::<KeyRole>)]
+        /// The key's permissions: admin, policy, sandboxes or read-only
+        #[arg(long, value_parser = parse_enum::<KeyRole>)]
         role: KeyRole,
-        /// Confine it to this tenant, which is made if it is new
+        /// Confine the key to this tenant, which is created if it does not exist
         #[arg(long, value_name = "NAME")]
         for_tenant: Option<Name>,
     },
-    /// List keys
+    /// List API keys
     List,
-    /// End a key, and the streams that it has open
+    /// Revoke an API key and close its open streams
     Revoke {
-        /// Its name or its id
+        /// The key's name or id
         key: Name,
     },
 }
@@ -52,9 +54,7 @@ impl Keys {
                         created_at.to_string(),
                     ]
                 };
-                output.show(&keys, |_| {
-                    headed(["NAME", "ID", "ROLE", "TENANT", "CREATED"], keys.iter().map(row))
-                })
+                output.show_table(&keys, ["NAME", "ID", "ROLE", "TENANT", "CREATED"], row)
             }
             Self::Revoke { key } => {
                 let revoked = client.call(Method::DELETE, &format!("/v1/keys/{key}")).await?;
@@ -69,17 +69,15 @@ pub(super) async fn tenants(context: &Context) -> Result<()> {
     let row = |TenantUsage { name, sandboxes, traffic }: &TenantUsage| {
         [name.to_string(), sandboxes.to_string(), traffic.bytes_in.to_string(), traffic.bytes_out.to_string()]
     };
-    context
-        .output
-        .show(&tenants, |_| headed(["NAME", "SANDBOXES", "BYTES IN", "BYTES OUT"], tenants.iter().map(row)))
+    context.output.show_table(&tenants, ["NAME", "SANDBOXES", "BYTES IN", "BYTES OUT"], row)
 }
 
 #[derive(Args)]
 pub(super) struct Audit {
-    /// How many of the latest changes, up to 1000
+    /// How many of the latest entries to show, up to 1000
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=1000))]
     last: u32,
-    /// Only those before the one with this id
+    /// Show only entries older than the entry with this id
     #[arg(long, value_name = "ID")]
     before: Option<i64>,
 }
@@ -101,8 +99,6 @@ impl Audit {
                 escaped(&change),
             ]
         };
-        context.output.show(&entries, |_| {
-            headed(["ID", "TIME", "TENANT", "KEY", "STATUS", "CHANGE"], entries.iter().map(row))
-        })
+        context.output.show_table(&entries, ["ID", "TIME", "TENANT", "KEY", "STATUS", "CHANGE"], row)
     }
 }

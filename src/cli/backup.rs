@@ -1,4 +1,4 @@
-//! `porthole backup`, `restore` and `recovery-key`
+//! `porthole backup`, `restore` and `recovery-key`: encrypted backups of the store.
 
 use std::fs::File;
 use std::io::Read;
@@ -13,17 +13,17 @@ use porthole_api::model::{BackupQuery, NewRecoveryKey, RestoreQuery};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use super::output::waiting;
-use super::{Context, variable};
-use crate::daemon;
+use super::context::{Context, env_var};
+use crate::daemon::offline;
+use crate::output::with_spinner;
 
 const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
 
 #[derive(Args)]
 pub(super) struct Backup {
-    /// It is encrypted to the recovery key and to this installation. Sandboxes' disks and the log are not in it
+    /// The file to write, encrypted for the recovery key and for this installation. It omits sandboxes' disks and the egress log
     file: PathBuf,
-    /// Leave out the key that opens the secrets, and keep control/master-key elsewhere
+    /// Omit the master key, which decrypts the secrets. You must then keep a copy of control/master-key elsewhere
     #[arg(long)]
     without_master_key: bool,
     /// Replace the file if it exists
@@ -36,18 +36,19 @@ impl Backup {
         let Self { file, without_master_key, force } = self;
         ensure!(force || !file.exists(), "{} exists; --force replaces it", file.display());
         let (client, unwritable) = (context.client()?, || format!("cannot write {}", file.display()));
-        // An earlier backup of that name stays until this one is whole.
-        let draft =
+        // Write to a temporary file, so that an existing backup is replaced only by a complete backup.
+        let partial =
             NamedTempFile::new_in(std::path::absolute(&file)?.with_file_name("")).with_context(unwritable)?;
         let query = BackupQuery { without_master_key };
-        let is_recoverable = waiting("backing up".into(), client.back_up(&query, draft.as_file())).await?;
-        draft.as_file().sync_all().and_then(|()| Ok(draft.persist(&file)?)).with_context(unwritable)?;
+        let is_recoverable =
+            with_spinner("backing up".into(), client.back_up(&query, partial.as_file())).await?;
+        partial.as_file().sync_all().and_then(|()| Ok(partial.persist(&file)?)).with_context(unwritable)?;
         context
             .output
             .show(&json!({ "file": file }), |_| format!("the store is backed up in {}", file.display()))?;
         ensure!(
             is_recoverable,
-            "there is no recovery key, so this backup is of no use if this installation is lost: run `porthole recovery-key new`, and back up again"
+            "there is no recovery key, so this backup is useless if this installation is lost: run `porthole recovery-key new`, and back up again"
         );
         Ok(())
     }
@@ -55,12 +56,12 @@ impl Backup {
 
 #[derive(Args)]
 pub(super) struct Restore {
-    /// What `porthole backup` wrote
+    /// A file written by `porthole backup`
     file: PathBuf,
-    /// What `porthole recovery-key new` printed; needed only where the installation that made the backup is lost
+    /// A file with the key from `porthole recovery-key new`. Needed only if the installation that made the backup is lost
     #[arg(long, value_name = "FILE")]
     recovery_key: Option<PathBuf>,
-    /// Delete the sandboxes and snapshots that the backup lacks, with their disks
+    /// Delete the sandboxes and snapshots that are not in the backup, with their disks
     #[arg(long)]
     delete_newer: bool,
 }
@@ -69,16 +70,16 @@ impl Restore {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let Self { file, recovery_key, delete_newer } = self;
         let keys = recovery_key.as_deref().map(read_keys).transpose()?.unwrap_or_default();
-        ensure!(context.tenant.is_none(), "a backup is of all tenants together, so name none");
+        ensure!(context.tenant.is_none(), "a backup covers all tenants together, so do not name a tenant");
         ensure!(!file.is_dir(), "{} is a folder", file.display());
         let (backup, client) =
             (File::open(&file).with_context(|| format!("cannot read {}", file.display()))?, context.client());
-        if variable("PORTHOLE_URL").is_none()
-            && daemon::restore_if_down(&context.state, &backup, &keys, delete_newer)?
+        if env_var("PORTHOLE_URL").is_none()
+            && offline::restore_if_down(&context.state, &backup, &keys, delete_newer)?
         {
             return context.output.show(&json!({ "file": file }), |_| "restored; now start `porthole up`. If the store had been lost, revoke again what was revoked after this backup");
         }
-        let restored = waiting(
+        let restored = with_spinner(
             "restoring".into(),
             client?.restore(&RestoreQuery { delete_newer }, backup, &keys.join(" ")),
         )
@@ -91,9 +92,9 @@ impl Restore {
 
 #[derive(Subcommand)]
 pub(super) enum RecoveryKey {
-    /// Encrypt backups to a new key from now on, and print its secret half, this once
+    /// Create a recovery key for future backups, and print its private key. The key is shown only once
     New,
-    /// Print the public half; exits 1 if there is no recovery key
+    /// Print the recovery key's public key. Exits with 1 if there is no recovery key
     Show,
 }
 
@@ -107,10 +108,13 @@ impl RecoveryKey {
         let new: NewRecoveryKey = client.call(Method::POST, path).await?;
         context.output.show(&new, |new| new.key.expose().to_owned())?;
         if !context.output.json {
-            let earlier =
-                if new.replaced { " Keep the former key too, for the backups of its time." } else { "" };
+            let earlier = if new.replaced {
+                " Keep the previous key too, for the backups that were made with it."
+            } else {
+                ""
+            };
             eprintln!(
-                "Keep this key away from this machine: it is not shown again. Then make a new backup.{earlier}"
+                "Store this key away from this machine: it is not shown again. Then make a new backup.{earlier}"
             );
         }
         Ok(())
@@ -124,7 +128,7 @@ fn read_keys(path: &Path) -> Result<BackupKeys> {
         ensure!(saved.len() as u64 <= MAX_KEY_FILE_BYTES, "it has more than {MAX_KEY_FILE_BYTES} bytes");
         BackupKeys::from_saved(&saved)
     };
-    // Somebody may have given the key in place of its file, and it must not get into a log.
+    // If the user passed the key itself instead of a path, do not repeat the key in an error, which may be logged.
     let name = path.display().to_string();
     ensure!(
         BackupKeys::from_saved(name.as_bytes()).is_err(),

@@ -1,4 +1,4 @@
-//! `porthole exec`
+//! `porthole exec`: runs a program in a sandbox, and relays its standard streams.
 
 use std::io::{self, Read, Write};
 use std::process::ExitCode;
@@ -11,14 +11,14 @@ use porthole_api::model::ExecEvent;
 use porthole_config::Name;
 use tokio::sync::mpsc;
 
-use super::Context;
+use super::context::Context;
 
-/// What a shell reports for a program that SIGPIPE ended.
+/// The exit status that a shell reports for a program killed by SIGPIPE.
 const BROKEN_PIPE: u8 = 141;
 
 #[derive(Args)]
 pub(super) struct Exec {
-    /// The sandbox; it is woken if it sleeps
+    /// The sandbox, which is woken if it is asleep
     name: Name,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
@@ -63,7 +63,8 @@ async fn print_events(mut running: Running) -> Result<u8> {
     }
 }
 
-/// On a plain thread: the runtime would not end while one of its own was blocked on a terminal.
+/// Reads standard input on a plain thread, because tokio cannot shut down while one of its own threads is
+/// blocked on a terminal.
 fn stdin() -> impl Stream<Item = Vec<u8>> {
     let (sender, mut chunks) = mpsc::channel(4);
     std::thread::spawn(move || {

@@ -1,4 +1,4 @@
-//! `porthole host` and `porthole join`
+//! `porthole host` and `join`: the machines of a cluster.
 
 use std::io;
 use std::path::PathBuf;
@@ -10,44 +10,50 @@ use porthole_api::model::{Drained, JoinToken, Machine, MachineChange, Named, New
 use porthole_config::settings::MachineRole;
 use porthole_config::{Name, Period};
 
-use super::output::{headed, or_dash, pairs, waiting};
-use super::values::{changes, pair};
-use super::{Context, as_in_json};
-use crate::daemon;
+use super::context::Context;
+use crate::config_file::load_settings;
+use crate::daemon::offline;
+use crate::flag_values::{map_patch, parse_enum, parse_pair};
+use crate::output::{or_dash, pairs, table_with_headings, with_spinner};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// List the machines, whichever roles they run
+    /// List all machines of the cluster
     List,
-    /// Print the one-time token with which a machine joins
+    /// Print a one-time token with which a new machine joins the cluster
     Invite {
+        /// A name for the machine
         name: Name,
-        /// Of control, edge and host
-        #[arg(long, value_delimiter = ',', default_value = "host", value_parser = as_in_json::<MachineRole>)]
+        /// The machine's roles: any of control, edge and host, separated by commas
+        #[arg(long, value_delimiter = ',', default_value = "host", value_parser = parse_enum::<MachineRole>)]
         roles: Vec<MachineRole>,
-        /// A label that sandboxes can ask for
-        #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
+        /// Give the host a label, which sandboxes can require with --host-label
+        #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
         labels: Vec<(String, String)>,
-        /// For how long the token holds [default: 1h]
+        /// How long the token is valid [default: 1h]
         #[arg(long, value_name = "DUR")]
         ttl: Option<Period>,
     },
     /// Change a host's labels
     Set {
+        /// The host
         name: Name,
-        #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
+        /// Add or change a label
+        #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
         labels: Vec<(String, String)>,
+        /// Remove a label
         #[arg(long, value_name = "K")]
         remove_label: Vec<String>,
     },
-    /// Give a host no further sandboxes, and move those that it has
+    /// Stop placing sandboxes on a host, and migrate its sandboxes to other hosts
     Drain { name: Name },
-    /// Give a host that was drained sandboxes again
+    /// Place sandboxes on a drained host again
     Resume { name: Name },
-    /// Remove a machine for good
+    /// Permanently remove a machine from the cluster
     Remove {
+        /// The machine
         name: Name,
-        /// Give up the disks of its sandboxes, which then start afresh on other hosts. Switch the machine off first
+        /// Abandon its sandboxes' disks; the sandboxes start afresh on other hosts. Power the machine off first
         #[arg(long)]
         force: bool,
     },
@@ -55,9 +61,9 @@ pub(super) enum Command {
 
 #[derive(Args)]
 pub(super) struct Join {
-    /// What `porthole host invite` printed [default: standard input]
+    /// The token from `porthole host invite` [default: read from standard input]
     token: Option<String>,
-    /// The settings, with the table [cluster]
+    /// This machine's settings file, which must have a [cluster] table
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
 }
@@ -84,7 +90,7 @@ impl Command {
                 output.show(&invited, |_| &invited.token)
             }
             Self::Set { name, labels, remove_label } => {
-                change(name, MachineChange { labels: changes(remove_label, labels), draining: None }).await
+                change(name, MachineChange { labels: map_patch(remove_label, labels), draining: None }).await
             }
             Self::Resume { name } => {
                 change(name, MachineChange { draining: Some(false), ..MachineChange::default() }).await
@@ -92,7 +98,7 @@ impl Command {
             Self::Drain { name } => {
                 let path = format!("/v1/hosts/{name}/drain");
                 let drained: Drained =
-                    waiting(format!("draining {name}"), client.call(Method::POST, &path)).await?;
+                    with_spinner(format!("draining {name}"), client.call(Method::POST, &path)).await?;
                 let left = String::from_iter(
                     drained.left.iter().map(|(sandbox, reason)| format!("\n{sandbox}: {reason}")),
                 );
@@ -110,11 +116,11 @@ impl Command {
 
 impl Join {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let settings = daemon::load_settings(Some(&self.config))?;
+        let settings = load_settings(Some(&self.config))?;
         let token = self.token.map_or_else(|| io::read_to_string(io::stdin()), Ok)?.parse()?;
-        let joined = Named { name: daemon::join(&context.state, &settings, token).await? };
+        let joined = Named { name: offline::join(&context.state, &settings, token).await? };
         context.output.show(&joined, |_| {
-            format!("this machine is {}; now start `porthole up` with these settings", joined.name)
+            format!("this machine has joined as {}; now start `porthole up` with these settings", joined.name)
         })
     }
 }
@@ -122,9 +128,9 @@ impl Join {
 fn list(machines: &[Machine]) -> String {
     let row = |machine: &Machine| {
         let states = [
-            (true, if machine.ready { "ready" } else { "away" }),
+            (true, if machine.ready { "ready" } else { "not ready" }),
             (machine.draining, "draining"),
-            (machine.in_office, "in office"),
+            (machine.in_office, "leader"),
         ];
         let memory = machine
             .memory_bytes_used
@@ -133,12 +139,16 @@ fn list(machines: &[Machine]) -> String {
         [
             machine.name.to_string(),
             Vec::from_iter(machine.roles.iter().map(MachineRole::to_string)).join(","),
-            Vec::from_iter(states.into_iter().filter_map(|(is_so, state)| is_so.then_some(state))).join(", "),
+            Vec::from_iter(states.into_iter().filter_map(|(applies, state)| applies.then_some(state)))
+                .join(", "),
             or_dash(machine.address),
             or_dash(machine.sandboxes),
             or_dash(memory),
             pairs(&machine.labels),
         ]
     };
-    headed(["NAME", "ROLES", "STATE", "ADDRESS", "SANDBOXES", "MEMORY", "LABELS"], machines.iter().map(row))
+    table_with_headings(
+        ["NAME", "ROLES", "STATE", "ADDRESS", "SANDBOXES", "MEMORY", "LABELS"],
+        machines.iter().map(row),
+    )
 }

@@ -1,4 +1,4 @@
-//! `porthole log`, `events` and `usage`
+//! `porthole log`, `events` and `usage`: the egress log, lifecycle events and traffic totals.
 
 use anyhow::Result;
 use clap::Args;
@@ -9,26 +9,27 @@ use porthole_config::Name;
 use porthole_config::log::Entry;
 use porthole_config::policy::Outcome;
 
-use super::output::{escaped, headed, or_dash};
-use super::{Context, as_in_json};
+use super::context::Context;
+use crate::flag_values::parse_enum;
+use crate::output::{escaped, or_dash};
 
 #[derive(Args)]
 pub(super) struct Log {
-    /// Only this sandbox's entries
+    /// Show only this sandbox's entries
     name: Option<Name>,
-    /// Go on with new entries as they come
+    /// Keep running, and print new entries as they arrive
     #[arg(long, short)]
     follow: bool,
-    /// A name, *.example.com or an address
+    /// Show only this destination: a host name, a pattern such as *.example.com, or an address
     #[arg(long, value_name = "H")]
     host: Option<String>,
-    /// Only requests for which a plugin was given this secret
+    /// Show only requests into which a plugin put this secret
     #[arg(long, value_name = "S")]
     secret: Option<Name>,
-    /// allowed, audited or denied
-    #[arg(long, value_name = "V", value_parser = as_in_json::<Outcome>)]
+    /// Show only this verdict: allowed, audited or denied
+    #[arg(long, value_name = "V", value_parser = parse_enum::<Outcome>)]
     verdict: Option<Outcome>,
-    /// A duration such as 15m, a date, or a time in RFC 3339
+    /// Show only entries since this time: a duration such as 15m, a date, or an RFC 3339 time
     #[arg(long, value_name = "T")]
     since: Option<String>,
     /// Start with the last N entries
@@ -47,8 +48,9 @@ impl Log {
             let entries = context.client()?.read_lines("/v1/log", &query).await?;
             let entries =
                 entries.inspect_ok(|entry: &LogEntry| (query.after, query.last) = (Some(entry.id), None));
-            // A reload ends the stream, and the next control goes on with it.
-            if !context.output.follow(entries, |entry| escaped(&for_people(&entry.entry))).await? || !follow {
+            // A reload ends the stream, so `--follow` reconnects and resumes after the last entry.
+            if !context.output.follow(entries, |entry| escaped(&format_entry(&entry.entry))).await? || !follow
+            {
                 return Ok(());
             }
         }
@@ -57,9 +59,9 @@ impl Log {
 
 #[derive(Args)]
 pub(super) struct Events {
-    /// Only this sandbox's
+    /// Show only this sandbox's events
     name: Option<Name>,
-    /// Go on with new events as they come
+    /// Keep running, and print new events as they arrive
     #[arg(long, short)]
     follow: bool,
     /// Start after the event with this id
@@ -100,12 +102,10 @@ pub(super) async fn usage(context: &Context) -> Result<()> {
             or_dash(*deleted_at),
         ]
     };
-    context
-        .output
-        .show(&usage, |_| headed(["NAME", "ID", "BYTES IN", "BYTES OUT", "DELETED"], usage.iter().map(row)))
+    context.output.show_table(&usage, ["NAME", "ID", "BYTES IN", "BYTES OUT", "DELETED"], row)
 }
 
-fn for_people(Entry { time, sandbox, event, count, .. }: &Entry) -> String {
+fn format_entry(Entry { time, sandbox, event, count, .. }: &Entry) -> String {
     let parts = [
         Some(format!("{time:.3}  {sandbox}  {:7}  {}", event.verdict.to_string(), event.describe())),
         event.status.map(|status| status.to_string()),

@@ -1,51 +1,52 @@
-//! The command line. Each command that manages something is a thin call of the HTTP API.
+//! The command line: the list of commands, and their dispatch. Most commands are thin clients of the HTTP API.
 
 mod access;
 mod backup;
-mod ca;
+mod certificates;
+mod completions;
+mod context;
 mod exec;
+mod external;
 mod forward;
 mod hosts;
+mod installation;
 mod log;
-mod manual;
-pub(crate) mod output;
 mod plugin;
 mod policy;
 mod preview;
 mod sandbox;
 mod secret;
+mod signing_key;
 mod snapshot;
 mod ssh;
-mod system;
-mod values;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result};
-use clap::{Args, Parser, Subcommand};
-use porthole_api::client::Client;
-use porthole_config::{Name, Secret};
+use anyhow::Result;
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use porthole_config::Name;
 use porthole_runtime::StateDir;
 use porthole_wire::Role;
 
-use self::output::Output;
-pub(crate) use self::values::as_in_json;
+use self::context::Context;
+use crate::config_file::load_settings;
+use crate::output::Output;
 use crate::{daemon, demo, doctor};
 
-/// The network edge for VM sandboxes: private previews, egress policy, and keys that stay outside.
+/// The network edge for VM sandboxes: private previews, egress policy and key injection.
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "PORTHOLE_URL and PORTHOLE_API_KEY name a remote API in place of the state folder's, and PORTHOLE_CA a root to trust for it."
+    after_help = "To use a remote API, set PORTHOLE_URL and PORTHOLE_API_KEY. PORTHOLE_CA names a PEM file with a root certificate to trust for that API."
 )]
 pub(crate) struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// Print JSON
+    /// Print the result as JSON
     #[arg(long, global = true, display_order = 100)]
     json: bool,
-    /// The state folder
+    /// Porthole's state folder
     #[arg(
         long,
         global = true,
@@ -54,7 +55,7 @@ pub(crate) struct Cli {
         display_order = 101
     )]
     dir: PathBuf,
-    /// The tenant to work in, with a key that is not confined to one
+    /// The tenant to work in, if the API key is not confined to a tenant
     #[arg(long, global = true, env = "PORTHOLE_TENANT", value_name = "NAME", display_order = 102)]
     tenant: Option<Name>,
 }
@@ -65,107 +66,110 @@ enum Command {
     Up {
         #[command(flatten)]
         settings: SettingsFile,
-        /// Only check the settings
+        /// Check the settings and exit
         #[arg(long)]
         check: bool,
     },
-    /// Move `porthole up` to its settings file and its program as they now are, dropping nothing
+    /// Apply changed settings or an upgraded binary to the running `porthole up`, without dropping connections
     Reload,
-    /// Stop the sandboxes that outlived `porthole up`; their disks stay
+    /// Stop the sandboxes that still run after `porthole up` has exited. Their disks are kept
     Down,
-    /// Show the roles; exits 0 once every one is ready
-    Status(system::Status),
+    /// Show each role's status. Exits with 0 if all roles are ready
+    Status(installation::Status),
     /// Print the dashboard's address, and the API key to sign in with
     Dashboard,
-    /// Write the store to a file, while everything goes on
+    /// Back up the store to a file, while Porthole keeps running
     Backup(backup::Backup),
-    /// Go back to a backup
+    /// Restore the store from a backup
     Restore(backup::Restore),
-    /// Make the key that opens backups where this installation is lost
+    /// Manage the recovery key, which decrypts backups if this installation is lost
     #[command(subcommand)]
     RecoveryKey(backup::RecoveryKey),
-    /// Move the store from SQLite to PostgreSQL, with `porthole up` stopped; sandboxes run on
+    /// Move the store from SQLite to PostgreSQL. Stop `porthole up` first; sandboxes keep running
     MoveStore {
-        /// The settings whose [store] url names an empty database
+        /// A settings file whose [store] url names an empty database
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
-    /// Make this machine part of a cluster
+    /// Join this machine to a cluster
     Join(hosts::Join),
-    /// Make, list and revoke API keys
+    /// Create, list and revoke API keys
     #[command(subcommand)]
     Key(access::Keys),
-    /// List tenants, with what each uses
+    /// List tenants, with their sandbox counts and traffic
     Tenants,
-    /// Show which key made which change
+    /// Show the audit log: which API key made which change
     Audit(access::Audit),
-    /// Say what this machine lacks, or put a driver through its paces
+    /// Check that this machine meets Porthole's requirements, or test a driver
     Doctor(doctor::Doctor),
-    /// Write the guests' helper out, to add to an image of your own
-    Helper(system::Helper),
-    /// Print the secret with which calls of hooks' URLs are signed
+    /// Write the guest helper program to a file, to add to your own image
+    Helper {
+        /// The file to write
+        file: PathBuf,
+    },
+    /// Print the secret that signs requests to hook URLs
     HookSecret,
-    /// Print the local roots, for previews and for the API; or replace them
-    Ca(ca::Ca),
-    /// List the certificates that are got by ACME
+    /// Print or replace the local root certificates for previews and the API
+    Ca(certificates::Ca),
+    /// List the certificates obtained through ACME
     Certificates,
-    /// Take a tour of the main job
+    /// Demonstrate previews, waking, egress policy and key injection in a temporary installation
     Demo(demo::Demo),
-    /// Create, show, pause, fork and delete sandboxes
+    /// Create, inspect, pause, fork and delete sandboxes
     #[command(subcommand)]
     Sandbox(Box<sandbox::Command>),
-    /// Keep a VM's memory and disk, to create sandboxes from
+    /// Manage snapshots of a VM's memory and disk, from which sandboxes can be created
     #[command(subcommand)]
     Snapshot(snapshot::Command),
-    /// Show what has happened to sandboxes
+    /// Show sandboxes' lifecycle events
     Events(log::Events),
-    /// Run a program in a sandbox, and exit with its status
+    /// Run a program in a sandbox, and exit with the program's exit status
     Exec(exec::Exec),
-    /// Make a private link to a sandbox's ports
+    /// Create a private preview link to a sandbox's ports
     Url(preview::Url),
-    /// List a sandbox's live tokens
+    /// List a sandbox's valid preview tokens
     Tokens(preview::Tokens),
-    /// End a sandbox's tokens, and cut their connections
+    /// Revoke a sandbox's preview tokens and close their connections
     Revoke(preview::Revoke),
-    /// Show or change how a port is previewed
+    /// Show or change a port's preview settings
     Port(preview::PortArgs),
-    /// List the ports on which a sandbox listens, without waking it
+    /// List a sandbox's listening ports, without waking the sandbox
     Ports(preview::Ports),
-    /// Carry a local port to a sandbox's port, through the edge
+    /// Forward a local port to a sandbox's port, through the edge
     Forward(forward::Forward),
-    /// Let keys log in to a sandbox, and show the SSH gateway's own
+    /// Manage the SSH keys that may log in to a sandbox, or print the SSH host key
     #[command(subcommand)]
     SshKey(ssh::Command),
-    /// Check, apply, explain and learn egress policies
+    /// Check, apply, explain and generate egress policies
     #[command(subcommand)]
     Policy(policy::Command),
-    /// Show what sandboxes tried to reach, and what came of it
+    /// Show the egress log: what sandboxes tried to reach, and each verdict
     Log(log::Log),
-    /// Show the bytes that each sandbox has exchanged with the outside
+    /// Show how many bytes each sandbox has sent and received
     Usage,
     /// Set and delete the secrets that plugins inject
     #[command(subcommand)]
     Secret(secret::Command),
-    /// Add, write and try plugins
+    /// Create, test, add and delete plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
-    /// Replace the key that seals the store's secrets
+    /// Rotate the master key, which encrypts the store's secrets
     #[command(subcommand)]
     MasterKey(secret::MasterKey),
-    /// List and rotate the keys that sign tokens
+    /// List and rotate the keys that sign preview tokens
     #[command(subcommand)]
-    SigningKey(system::SigningKeys),
-    /// Print the script that completes these commands in a shell
+    SigningKey(signing_key::Command),
+    /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a folder
     Man { folder: PathBuf },
-    /// Run the control role alone
+    /// Run only the control role
     Control(RoleArgs),
-    /// Run the edge role alone
+    /// Run only the edge role
     Edge(RoleArgs),
-    /// Run the gateway role alone
+    /// Run only the gateway role
     Gateway(RoleArgs),
-    /// Run the host role alone; or list, invite, drain and remove the machines of a cluster
+    /// Manage a cluster's machines. With no subcommand, run only the host role
     #[command(args_conflicts_with_subcommands = true)]
     Host {
         #[command(subcommand)]
@@ -173,19 +177,19 @@ enum Command {
         #[command(flatten)]
         role: RoleArgs,
     },
-    /// Run the tunnel role alone, which a host in a cluster has
+    /// Run only the tunnel role, through which other machines reach a host
     Tunnel(RoleArgs),
-    /// The demo's web server, for a machine that has no other
+    /// Serve the demo's web page from inside a process sandbox
     #[command(hide = true)]
     DemoPage,
-    /// Holds the namespaces of an installation that runs without root
+    /// Hold the namespaces of a rootless installation open
     #[command(hide = true)]
     Keeper,
 }
 
 #[derive(Args)]
 struct SettingsFile {
-    /// A settings file; every key has a default
+    /// The settings file. Without a file, every setting has its default
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -198,13 +202,6 @@ struct RoleArgs {
     supervised: bool,
 }
 
-/// What every command is given.
-struct Context {
-    state: StateDir,
-    output: Output,
-    tenant: Option<Name>,
-}
-
 impl Cli {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let context = Context {
@@ -212,7 +209,7 @@ impl Cli {
             output: Output { json: self.json },
             tenant: self.tenant,
         };
-        // A role must give up root before there are threads, so it starts its own runtime.
+        // A role must drop its privileges before any thread starts, so a role builds its own runtime.
         let (role, arguments) = match self.command {
             Command::Control(arguments) => (Role::Control, arguments),
             Command::Edge(arguments) => (Role::Edge, arguments),
@@ -229,11 +226,7 @@ impl Cli {
         if arguments.supervised {
             daemon::run_supervised(role, &context.state)?;
         } else {
-            daemon::run_alone(
-                role,
-                daemon::load_settings(arguments.settings.config.as_deref())?,
-                &context.state,
-            )?;
+            daemon::run_alone(role, load_settings(arguments.settings.config.as_deref())?, &context.state)?;
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -244,8 +237,8 @@ impl Command {
         match self {
             Self::Status(status) => return status.run(context).await,
             Self::Doctor(doctor) => return doctor.run(context.output).await,
-            Self::Helper(helper) => helper.run(context)?,
-            Self::HookSecret => system::hook_secret(context).await?,
+            Self::Helper { file } => external::write_helper(context, &file)?,
+            Self::HookSecret => external::hook_secret(context).await?,
             Self::Exec(exec) => return exec.run(context).await,
             Self::Policy(command) => return command.run(context).await,
             Self::Log(log) => log.run(context).await?,
@@ -254,22 +247,22 @@ impl Command {
                 daemon::up(settings.config.as_deref(), &context.state).await?
             }
             Self::Up { settings, check: true } => {
-                system::check_settings(context, settings.config.as_deref())?
+                installation::check_settings(context, settings.config.as_deref())?
             }
-            Self::Reload => system::reload(context).await?,
-            Self::Dashboard => system::dashboard(context)?,
+            Self::Reload => installation::reload(context).await?,
+            Self::Dashboard => installation::dashboard(context)?,
             Self::Backup(backup) => backup.run(context).await?,
             Self::Restore(restore) => restore.run(context).await?,
             Self::RecoveryKey(command) => command.run(context).await?,
-            Self::MoveStore { config } => system::move_store(context, &config).await?,
+            Self::MoveStore { config } => installation::move_store(context, &config).await?,
             Self::Key(command) => command.run(context).await?,
             Self::Tenants => access::tenants(context).await?,
             Self::Audit(audit) => audit.run(context).await?,
-            Self::Completions { shell } => manual::completions(context, shell)?,
-            Self::Man { folder } => manual::pages(context, &folder)?,
-            Self::Keeper => daemon::rootless::keep(context.state.root())?,
-            Self::Down => system::down(context).await?,
-            Self::Certificates => system::certificates(context).await?,
+            Self::Completions { shell } => completions::completions(context, Cli::command(), shell)?,
+            Self::Man { folder } => completions::man_pages(context, Cli::command(), &folder)?,
+            Self::Keeper => daemon::rootless::run_keeper(context.state.root())?,
+            Self::Down => installation::down(context).await?,
+            Self::Certificates => certificates::list(context).await?,
             Self::Ca(ca) => ca.run(context).await?,
             Self::Demo(demo) => demo.run(context.output).await?,
             Self::DemoPage => demo::serve_page().await?,
@@ -295,22 +288,4 @@ impl Command {
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-impl Context {
-    fn client(&self) -> Result<Client> {
-        let key = variable("PORTHOLE_API_KEY").map(|key| Secret::new(key.trim().into()));
-        let client = match variable("PORTHOLE_URL") {
-            Some(url) => {
-                let key = key.context("PORTHOLE_URL is set, so PORTHOLE_API_KEY must be too")?;
-                Client::remote(&url, key, variable("PORTHOLE_CA").map(PathBuf::from).as_slice())
-            }
-            None => Client::local(&self.state).map(|client| client.with_key(key)),
-        };
-        Ok(client?.in_tenant(self.tenant.clone()))
-    }
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }

@@ -1,4 +1,4 @@
-//! `porthole policy`
+//! `porthole policy`: checks, applies and explains egress policies.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -16,36 +16,41 @@ use porthole_config::policy::{self, Outcome};
 use porthole_plugin_host::{SHIPPED, shipped};
 use serde_json::json;
 
-use super::Context;
-use super::output::{headed, table};
-use crate::document::read_document;
+use super::context::Context;
+use super::plugin::local;
+use crate::config_file::read_document;
+use crate::output::{escaped, table, table_with_headings};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Create or replace a policy; connections that it forbids are cut
+    /// Create or replace a policy, and close the connections that it forbids
     Apply {
+        /// The policy file
         file: PathBuf,
-        /// Change nothing, and say which recorded traffic it would deny
+        /// Change nothing, and show which logged traffic the policy would deny
         #[arg(long)]
         dry_run: bool,
-        /// Try it on this sandbox's traffic, whatever its policy was
+        /// Do the dry run on this sandbox's traffic, whichever policy the sandbox had
         #[arg(long, value_name = "NAME", requires = "dry_run")]
         sandbox: Option<Name>,
     },
-    /// Check a policy's file; needs no running server
+    /// Check a policy file for errors. Needs no running server
     Check { file: PathBuf },
-    /// Say which rule decides a sandbox's request; exits 1 if it is denied
+    /// Show which rule decides a sandbox's request. Exits with 1 if the request is denied
     Explain {
+        /// The sandbox
         sandbox: Name,
-        /// Such as https://example.com/path, tcp://db.example.com:5432 or udp://203.0.113.9:123
+        /// The destination, such as https://example.com/path, tcp://db.example.com:5432 or udp://203.0.113.9:123
         url: String,
+        /// The request's HTTP method
         #[arg(long, value_name = "M")]
         method: Option<String>,
     },
-    /// Print a policy that allows what a sandbox has tried
+    /// Generate a policy that allows what a sandbox has tried to reach
     Learn { sandbox: Name },
-    /// Show or set the policy that every connection of every sandbox must also pass
+    /// Show or set the ceiling: a policy that all sandboxes' traffic must pass as well as their own
     Ceiling {
+        /// The policy to use as the ceiling
         policy: Option<Name>,
         /// Remove the ceiling
         #[arg(long, conflicts_with = "policy")]
@@ -53,19 +58,21 @@ pub(super) enum Command {
     },
     /// List policies
     List,
-    /// Print a policy as it was written
+    /// Print a policy's source text
     Show {
+        /// The policy
         name: Name,
+        /// Print this revision instead of the current revision
         #[arg(long, value_name = "N")]
         revision: Option<u32>,
     },
     /// List a policy's revisions
     History { name: Name },
-    /// Apply the previous revision again, or the one named
+    /// Roll a policy back to its previous revision, or to the given revision
     Rollback { name: Name, revision: Option<u32> },
-    /// Print the shipped presets
+    /// Print the built-in presets, which policies can include
     Presets,
-    /// Delete a policy that nothing uses
+    /// Delete a policy that is not in use
     Delete { name: Name },
 }
 
@@ -84,15 +91,15 @@ impl Command {
                 let new = NewDryRun { text: document.text, file: Some(document.file), sandbox };
                 let outcome: DryRun = client()?.send(Method::POST, "/v1/policy-dry-runs", &new).await?;
                 warn(&outcome.warnings);
-                output.show(&outcome, dry_run)?
+                output.show(&outcome, format_dry_run)?
             }
             Self::Check { file } => check(context, &file).await?,
             Self::Explain { sandbox, url, method } => {
                 let path = format!("/v1/sandboxes/{sandbox}/explain");
-                let answer: Explanation =
+                let explanation: Explanation =
                     client()?.send(Method::POST, &path, &Question { url, method }).await?;
-                output.show(&answer, explanation)?;
-                return Ok(if answer.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+                output.show(&explanation, format_explanation)?;
+                return Ok(if explanation.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE });
             }
             Self::Learn { sandbox } => {
                 let learned: Learned =
@@ -100,18 +107,18 @@ impl Command {
                 output.show(&learned, |_| &learned.text)?
             }
             Self::Ceiling { policy: None, none: false } => {
-                output.show(&client()?.call(Method::GET, "/v1/ceiling").await?, ceiling)?
+                output.show(&client()?.call(Method::GET, "/v1/ceiling").await?, format_ceiling)?
             }
-            Self::Ceiling { policy, .. } => output
-                .confirm(&client()?.send(Method::PUT, "/v1/ceiling", &Ceiling { policy }).await?, ceiling)?,
+            Self::Ceiling { policy, .. } => output.confirm(
+                &client()?.send(Method::PUT, "/v1/ceiling", &Ceiling { policy }).await?,
+                format_ceiling,
+            )?,
             Self::List => {
                 let policies: Vec<Policy> = client()?.call(Method::GET, "/v1/policies").await?;
                 let row = |Policy { name, mode, revision, .. }: &Policy| {
                     [name.to_string(), mode.to_string(), revision.revision.to_string(), revision.file.clone()]
                 };
-                output.show(&policies, |_| {
-                    headed(["NAME", "MODE", "REVISION", "FILE"], policies.iter().map(row))
-                })?
+                output.show_table(&policies, ["NAME", "MODE", "REVISION", "FILE"], row)?
             }
             Self::Show { name, revision: None } => {
                 let policy: Policy = client()?.call(Method::GET, &path(&name)).await?;
@@ -128,9 +135,7 @@ impl Command {
                 let row = |Revision { revision, file, created_at }: &Revision| {
                     [revision.to_string(), created_at.to_string(), file.clone()]
                 };
-                output.show(&revisions, |_| {
-                    headed(["REVISION", "APPLIED", "FILE"], revisions.iter().map(row))
-                })?
+                output.show_table(&revisions, ["REVISION", "APPLIED", "FILE"], row)?
             }
             Self::Rollback { name, revision } => confirm(
                 context,
@@ -151,11 +156,11 @@ impl Command {
     }
 }
 
-/// With no server to ask, an include that is no preset is looked for beside the file.
+/// Checks a policy without a server. An included policy that is not a preset is read from the same folder.
 async fn check(context: &Context, file: &Path) -> Result<()> {
-    let beside = |name: &Name| read_document(&file.with_file_name(format!("{name}.toml"))).ok();
+    let read_sibling = |name: &Name| read_document(&file.with_file_name(format!("{name}.toml"))).ok();
     let (policy, mut missing) = policy::Policy::compile_partial(&read_document(file)?, |name| {
-        beside(name).filter(|_| policy::preset(name).is_none())
+        read_sibling(name).filter(|_| policy::preset(name).is_none())
     })?;
     policy.errors().next().map_or(Ok(()), Err)?;
     let mut loaded = HashMap::new();
@@ -163,11 +168,11 @@ async fn check(context: &Context, file: &Path) -> Result<()> {
         let name = &injection.setup.plugin;
         match shipped(name.as_str()).filter(|_| injection.setup.digest.is_none()) {
             Some(wasm) => {
-                let plugin = loaded.entry(name).or_insert_with(|| super::plugin::load(wasm).map_err(|error| error.to_string()));
+                let plugin = loaded.entry(name).or_insert_with(|| local::load(wasm).map_err(|error| error.to_string()));
                 porthole_plugin_host::validate_injection(&policy, injection, plugin.clone()).await?
             }
             None => missing.push(injection.location.diagnostic(format!(
-                "the plugin `{name}` is not a shipped one (those are {}), so it must be added first, and its settings are not checked here",
+                "the plugin `{name}` is not a shipped plugin (those are {}), so it must be added first, and its settings are not checked here",
                 SHIPPED.map(|(name, _)| name).join(", ")
             ))),
         }
@@ -176,8 +181,8 @@ async fn check(context: &Context, file: &Path) -> Result<()> {
     let warnings: Vec<_> = missing.iter().chain(&policy.warnings()).map(ToString::to_string).collect();
     warn(&warnings);
     context.output.show(&json!({ "name": policy.name(), "warnings": warnings }), |_| match warnings.len() {
-        0 => format!("the policy {} is sound", policy.name()),
-        _ => format!("the policy {} can be read, but see the warnings", policy.name()),
+        0 => format!("the policy {} is valid", policy.name()),
+        _ => format!("the policy {} is valid, but has warnings", policy.name()),
     })
 }
 
@@ -192,14 +197,14 @@ fn warn(warnings: &[String]) {
     warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
 }
 
-fn ceiling(ceiling: &Ceiling) -> String {
+fn format_ceiling(ceiling: &Ceiling) -> String {
     ceiling
         .policy
         .as_ref()
         .map_or("there is no ceiling".into(), |policy| format!("the ceiling is the policy {policy}"))
 }
 
-fn explanation(Explanation { event, policy, file, intercepted, plugins, .. }: &Explanation) -> String {
+fn format_explanation(Explanation { event, policy, file, intercepted, plugins, .. }: &Explanation) -> String {
     let verdict = match event.verdict {
         Outcome::Audited => "let through by audit mode".into(),
         verdict => verdict.to_string(),
@@ -209,7 +214,7 @@ fn explanation(Explanation { event, policy, file, intercepted, plugins, .. }: &E
         ("policy", policy.as_ref().map(Name::to_string)),
         ("rule", file.as_ref().map(|_| event.rule.clone())),
         ("address", event.address.map(|address| address.to_string())),
-        ("tls", intercepted.then(|| "ended by the gateway".into())),
+        ("tls", intercepted.then(|| "terminated by the gateway".into())),
     ];
     let fields = fields.into_iter().chain(plugins.iter().map(|plugin| ("plugin", Some(plugin.to_string()))));
     format!(
@@ -219,19 +224,20 @@ fn explanation(Explanation { event, policy, file, intercepted, plugins, .. }: &E
     )
 }
 
-fn dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRun) -> String {
+fn format_dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRun) -> String {
     let (count, which) =
         (denied.iter().map(|denied| denied.count).sum::<u64>(), if *complete { "" } else { "latest " });
     let mut text = format!(
-        "nothing is changed; {name} would deny {count} of the {which}{judged} look-ups, connections and requests that passed\n"
+        "nothing is changed; {name} would deny {count} of the {which}{judged} lookups, connections and requests that passed\n"
     );
     if *judged == 0 {
-        text += "no traffic has passed under it: name a sandbox to try it on, with --sandbox\n";
+        text +=
+            "no traffic has been logged under this policy: use --sandbox to try it on a sandbox's traffic\n";
     } else if denied.iter().any(|denied| denied.event.verdict == Outcome::Audited) {
-        text += "it is in audit mode, so what its own rules deny would still pass\n";
+        text += "the policy is in audit mode, so what its own rules deny would still pass\n";
     }
     if *unknown > 0 {
-        text += &format!("of {unknown} more it cannot be said, since their requests were not seen\n");
+        text += &format!("{unknown} more cannot be evaluated, because their requests were not inspected\n");
     }
     let rows = denied.iter().map(|denied| {
         let sandboxes = match &denied.sandboxes[..] {
@@ -241,9 +247,13 @@ fn dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRun) -> S
         [
             denied.count.to_string(),
             sandboxes,
-            super::output::escaped(&denied.event.describe()),
+            escaped(&denied.event.describe()),
             denied.event.reason.clone().unwrap_or_default(),
         ]
     });
-    if denied.is_empty() { text } else { text + &headed(["COUNT", "SANDBOX", "WHAT", "WHY"], rows) }
+    if denied.is_empty() {
+        text
+    } else {
+        text + &table_with_headings(["COUNT", "SANDBOX", "WHAT", "WHY"], rows)
+    }
 }

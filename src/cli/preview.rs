@@ -1,4 +1,4 @@
-//! `porthole url`, `tokens`, `revoke`, `port` and `ports`
+//! `porthole url`, `tokens`, `revoke`, `port` and `ports`: preview links and ports' preview settings.
 
 use anyhow::{Context as _, Result};
 use clap::Args;
@@ -9,21 +9,21 @@ use porthole_config::preview::HostMode;
 use porthole_config::{HostName, Name, Period, Port};
 use porthole_runtime::token::{Claims, PARAMETER};
 
-use super::output::{headed, table};
-use super::values::pair;
-use super::{Context, as_in_json, plugin};
+use super::context::Context;
+use crate::flag_values::{parse_enum, parse_pair, parse_plugin_config};
+use crate::output::table;
 
 #[derive(Args)]
 pub(super) struct Url {
     /// The sandbox
     name: Name,
-    /// The link opens the first, and grants them all; 22 grants the SSH gateway
+    /// The ports that the token grants. The link opens the first port. Port 22 grants SSH access
     #[arg(required = true)]
     ports: Vec<Port>,
-    /// How long it works: 90s, 15m, 7d or never [default: 1d]
+    /// How long the link is valid, such as 90s, 15m, 7d or never [default: 1d]
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Period>,
-    /// Whom it is for; the port's plugins are told this
+    /// The visitor's name, which is passed to the port's plugins
     #[arg(long, value_name = "NAME")]
     visitor: Option<String>,
 }
@@ -52,8 +52,8 @@ impl Tokens {
         let tokens: Vec<Token> =
             context.client()?.call(Method::GET, &format!("/v1/sandboxes/{}/tokens", self.name)).await?;
         let ports = |token: &Token| token.ports.iter().map(Port::to_string).collect::<Vec<_>>().join(" ");
-        let rows = tokens.iter().map(|token| [token.id.clone(), ports(token), token.expires_at.to_string()]);
-        context.output.show(&tokens, |_| headed(["ID", "PORTS", "EXPIRES"], rows))
+        let row = |token: &Token| [token.id.clone(), ports(token), token.expires_at.to_string()];
+        context.output.show_table(&tokens, ["ID", "PORTS", "EXPIRES"], row)
     }
 }
 
@@ -61,8 +61,8 @@ impl Tokens {
 pub(super) struct Revoke {
     /// The sandbox
     name: Name,
-    /// End only this one: a link, a token, or a token's id
-    #[arg(long, value_name = "LINK", value_parser = token_id)]
+    /// Revoke only this token, given as a link, a token or a token's id
+    #[arg(long, value_name = "LINK", value_parser = parse_token_id)]
     token: Option<String>,
 }
 
@@ -77,7 +77,7 @@ impl Revoke {
     }
 }
 
-fn token_id(text: &str) -> Result<String> {
+fn parse_token_id(text: &str) -> Result<String> {
     let token = text
         .split(['?', '&', '#'])
         .find_map(|part| part.strip_prefix(PARAMETER)?.strip_prefix('='))
@@ -85,39 +85,40 @@ fn token_id(text: &str) -> Result<String> {
     let id = jsonwebtoken::dangerous::insecure_decode_claims(token)
         .map_or(token.to_owned(), |claims: Claims| claims.id);
     let is_id = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    is_id.then_some(id).context("this is no link, token or id that `porthole url` gave")
+    is_id.then_some(id).context("expected a link, a token or a token's id from `porthole url`")
 }
 
 #[derive(Args)]
 pub(super) struct PortArgs {
     /// The sandbox
     name: Name,
+    /// The sandbox's port
     port: Port,
-    /// Let anyone visit, and so wake the sandbox
+    /// Let anyone visit the port without a token, and so wake the sandbox
     #[arg(long)]
     public: bool,
-    /// Ask for a token again
+    /// Require a token (the default)
     #[arg(long, conflicts_with = "public")]
     private: bool,
-    /// The name that the app is told it has: localhost or public
-    #[arg(long, value_name = "MODE", value_parser = as_in_json::<HostMode>)]
+    /// The Host header that the app receives: localhost, or public for the preview's own name
+    #[arg(long, value_name = "MODE", value_parser = parse_enum::<HostMode>)]
     host: Option<HostMode>,
-    /// Lead a customer's own name to this port
+    /// Serve this port on a custom domain
     #[arg(long = "domain", value_name = "NAME")]
     add_domains: Vec<HostName>,
-    /// Take such a name away
+    /// Remove a custom domain
     #[arg(long = "remove-domain", value_name = "NAME")]
     remove_domains: Vec<HostName>,
-    /// Run this plugin on each request, in place of any that the port has
+    /// Run this plugin on each request, replacing the port's current plugins
     #[arg(long, value_name = "NAME")]
     plugin: Option<Name>,
-    /// The plugin's name for a secret, and the stored secret
-    #[arg(long = "secret", value_name = "NAME=STORED", value_parser = pair::<String, Name>, requires = "plugin")]
+    /// Give the plugin the stored secret STORED under the name NAME
+    #[arg(long = "secret", value_name = "NAME=STORED", value_parser = parse_pair::<String, Name>, requires = "plugin")]
     secrets: Vec<(String, Name)>,
     /// The plugin's settings, as in a policy: '{ header = "x-user" }'
-    #[arg(long, value_name = "TABLE", value_parser = plugin::config, requires = "plugin")]
+    #[arg(long, value_name = "TABLE", value_parser = parse_plugin_config, requires = "plugin")]
     config: Option<serde_json::Map<String, serde_json::Value>>,
-    /// Take its plugins away
+    /// Remove the port's plugins
     #[arg(long, conflicts_with = "plugin")]
     no_plugins: bool,
 }
@@ -159,7 +160,7 @@ impl Ports {
             let access = if settings.public { "public" } else { "private" };
             [port.to_string().as_str(), if *listening { "yes" } else { "no" }, access, url].map(String::from)
         };
-        context.output.show(&ports, |_| headed(["PORT", "LISTENING", "ACCESS", "URL"], ports.iter().map(row)))
+        context.output.show_table(&ports, ["PORT", "LISTENING", "ACCESS", "URL"], row)
     }
 }
 

@@ -1,4 +1,4 @@
-//! `porthole secret` and `porthole master-key`
+//! `porthole secret` and `master-key`: secrets, and the key that encrypts them.
 
 use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
@@ -9,21 +9,23 @@ use http::Method;
 use porthole_api::model::{Named, Resealed, SecretChange, SecretInfo, Source};
 use porthole_config::{HostPattern, Name, Period, Secret};
 
-use super::Context;
-use super::output::{headed, or_dash};
-use crate::document::MAX_FILE_BYTES;
+use super::context::Context;
+use crate::config_file::MAX_FILE_BYTES;
+use crate::output::or_dash;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Set a secret from standard input, a file or a command, less one final newline
+    /// Set a secret from standard input, a file or a command. One trailing newline is removed
     Set(Set),
-    /// Keep a secret to these hosts, whatever any policy says
+    /// Restrict a secret to certain hosts, whatever any policy says
     Pin {
+        /// The secret
         name: Name,
+        /// The hosts that may receive the secret
         #[arg(required = true)]
         hosts: Vec<HostPattern>,
     },
-    /// Let policies send a secret anywhere again
+    /// Remove a secret's pins, so that policies may send the secret to any host
     Unpin { name: Name },
     /// List secrets, without their values
     List,
@@ -34,24 +36,25 @@ pub(super) enum Command {
 #[derive(Args)]
 #[command(group = ArgGroup::new("source").args(["file", "command"]))]
 pub(super) struct Set {
+    /// The secret's name
     name: Name,
-    /// Pin it to this host; pins that it has stay unless this is given
+    /// Pin the secret to these hosts. Without this flag, existing pins are kept
     #[arg(long = "host", value_name = "HOST", value_delimiter = ',')]
     hosts: Vec<HostPattern>,
-    /// Have control read it from this file, and again as that changes
+    /// Have control read the value from this file, and reread the file for changes
     #[arg(long)]
     file: Option<PathBuf>,
-    /// How often to read or run again [default: 1s for a file, 5m for a command]
+    /// How often to reread the file or rerun the command [default: 1s for a file, 5m for a command]
     #[arg(long, value_name = "DURATION", requires = "source")]
     refresh: Option<Period>,
-    /// Have control run this, and take what it prints
+    /// Have control run this command, and use its output as the value
     #[arg(last = true)]
     command: Vec<String>,
 }
 
 #[derive(Subcommand)]
 pub(super) enum MasterKey {
-    /// Seal everything in the store with a new key
+    /// Re-encrypt the store's secrets with a new master key
     Rotate,
 }
 
@@ -75,9 +78,7 @@ impl Command {
             Self::Unpin { name } => (name, pinned(Vec::new()), "no longer pinned"),
             Self::List => {
                 let secrets: Vec<SecretInfo> = client.call(Method::GET, "/v1/secrets").await?;
-                return output.show(&secrets, |_| {
-                    headed(["NAME", "UPDATED", "PINNED TO", "SOURCE"], secrets.iter().map(row))
-                });
+                return output.show_table(&secrets, ["NAME", "UPDATED", "PINNED TO", "SOURCE"], row);
             }
             Self::Delete { name } => {
                 let deleted = client.call(Method::DELETE, &format!("/v1/secrets/{name}")).await?;
@@ -92,7 +93,7 @@ impl Command {
 impl MasterKey {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         context.output.show(&context.client()?.call(Method::POST, "/v1/master-key").await?, |Resealed { values }| {
-            format!("{values} values are sealed with a new master key; back it up, and keep the old one only with old backups")
+            format!("{values} values are encrypted with a new master key; back up the new key, and keep the old key only with old backups")
         })
     }
 }

@@ -1,4 +1,4 @@
-//! `porthole snapshot`
+//! `porthole snapshot`: creates, lists and deletes snapshots of VMs.
 
 use anyhow::Result;
 use clap::Subcommand;
@@ -6,20 +6,21 @@ use http::Method;
 use porthole_api::model::{Named, NewSnapshot, Snapshot};
 use porthole_config::Name;
 
-use super::Context;
-use super::output::{headed, waiting};
+use super::context::Context;
+use crate::output::with_spinner;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Keep a VM's memory and disk as they are now; `sandbox create --snapshot` goes on from there
+    /// Save a VM's current memory and disk. `sandbox create --snapshot` starts a sandbox from the snapshot
     Create {
+        /// The VM sandbox to save
         sandbox: Name,
-        /// The snapshot's
+        /// A name for the snapshot
         name: Name,
     },
     /// List snapshots
     List,
-    /// Delete a snapshot; sandboxes that were made from it stay
+    /// Delete a snapshot. Sandboxes that were created from it are not affected
     Delete { name: Name },
 }
 
@@ -30,15 +31,14 @@ impl Command {
             Self::Create { sandbox, name } => {
                 let (message, new) = (format!("copying {sandbox}"), NewSnapshot { name, sandbox });
                 let taken: Snapshot =
-                    waiting(message, client.send(Method::POST, "/v1/snapshots", &new)).await?;
+                    with_spinner(message, client.send(Method::POST, "/v1/snapshots", &new)).await?;
                 output.show(&taken, |_| format!("the snapshot {} is taken", taken.name))
             }
             Self::List => {
                 let all: Vec<Snapshot> = client.call(Method::GET, "/v1/snapshots").await?;
-                let rows = all
-                    .iter()
-                    .map(|one| [one.name.to_string(), one.sandbox.to_string(), one.created_at.to_string()]);
-                output.show(&all, |_| headed(["NAME", "OF", "CREATED"], rows))
+                output.show_table(&all, ["NAME", "OF", "CREATED"], |snapshot| {
+                    [snapshot.name.to_string(), snapshot.sandbox.to_string(), snapshot.created_at.to_string()]
+                })
             }
             Self::Delete { name } => {
                 let deleted = client.call(Method::DELETE, &format!("/v1/snapshots/{name}")).await?;

@@ -1,4 +1,4 @@
-//! `porthole ssh-key`
+//! `porthole ssh-key`: the SSH keys that may log in to a sandbox.
 
 use std::path::PathBuf;
 
@@ -8,24 +8,24 @@ use http::Method;
 use porthole_api::model::{Named, NewSshKey, SshKey};
 use porthole_config::Name;
 
-use super::Context;
-use super::output::{escaped, headed};
-use crate::document::read_document;
+use super::context::Context;
+use crate::config_file::read_document;
+use crate::output::escaped;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Let a key log in as NAME@ the SSH gateway
+    /// Let a public key log in to a sandbox. The SSH user name is the sandbox's name
     Add {
         /// The sandbox
         name: Name,
-        /// A public key, such as ~/.ssh/id_ed25519.pub
+        /// A public key file, such as ~/.ssh/id_ed25519.pub
         file: PathBuf,
     },
-    /// List a sandbox's keys
+    /// List a sandbox's SSH keys
     List { name: Name },
-    /// Take a key away, and cut its connections
+    /// Remove an SSH key and close its connections
     Remove { name: Name, fingerprint: String },
-    /// Print the gateway's own public key, for known_hosts
+    /// Print Porthole's SSH host key, for known_hosts
     Host,
 }
 
@@ -47,11 +47,8 @@ impl Command {
             Self::List { name } => {
                 let keys: Vec<SshKey> = client.call(Method::GET, &path(&name)).await?;
                 let comment = |key: &SshKey| escaped(key.key.splitn(3, ' ').nth(2).unwrap_or_default());
-                output.show(&keys, |_| {
-                    headed(
-                        ["FINGERPRINT", "COMMENT"],
-                        keys.iter().map(|key| [key.fingerprint.clone(), comment(key)]),
-                    )
+                output.show_table(&keys, ["FINGERPRINT", "COMMENT"], |key| {
+                    [key.fingerprint.clone(), comment(key)]
                 })
             }
             Self::Remove { name, fingerprint } => {

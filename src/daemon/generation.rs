@@ -1,4 +1,4 @@
-//! What roles are started from: one program, with settings and ports.
+//! A generation: the binary, settings and listening sockets from which roles are started. A reload creates a new one.
 
 use std::fs::File;
 
@@ -9,60 +9,62 @@ use porthole_runtime::StateDir;
 use porthole_wire::{Role, Version};
 use serde::{Deserialize, Serialize};
 
-use super::copies::Copies;
-use super::descriptor::Descriptor;
+use super::file_copies::FileCopies;
+use super::inherited_fd::InheritedFd;
 use super::ports::Ports;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Generation {
-    /// Open, since its file may be replaced.
-    pub(super) program: Descriptor,
-    /// The newest that this program speaks.
+    /// The binary, held open because an upgrade may replace its file.
+    pub(super) program: InheritedFd,
+    /// The newest protocol version that `program` speaks.
     #[serde(default)]
     pub(super) version: Version,
-    /// As they were read, so that a later slip in the file cannot keep a role down. Only that program need understand them.
+    /// The settings as they were loaded, so that a later mistake in the file cannot stop a role from restarting.
+    /// Untyped, because a supervisor of another release may not understand them.
     pub(super) settings: serde_json::Value,
     pub(super) ports: Ports,
-    pub(super) copies: Copies,
+    pub(super) copies: FileCopies,
+    /// How long replaced processes may keep their connections.
     pub(super) drain: Period,
     uids: UidBlock,
 }
 
 impl Generation {
-    /// Of this very program.
-    pub(super) fn new(state: &StateDir, mut settings: Settings, former: Option<&Self>) -> Result<Self> {
+    /// Creates a generation for the running binary. Fails if a setting that needs a restart differs from `previous`.
+    pub(super) fn new(state: &StateDir, mut settings: Settings, previous: Option<&Self>) -> Result<Self> {
         let uids = settings.host.first_uid;
         ensure!(
-            former.is_none_or(|former| former.uids == uids),
+            previous.is_none_or(|previous| previous.uids == uids),
             "a change of [host] first_uid takes a restart, with `porthole down` in between"
         );
         ensure!(
-            former.is_none_or(
-                |former| former.settings["store"]["url"].is_null() == settings.store.url.is_none()
+            previous.is_none_or(
+                |previous| previous.settings["store"]["url"].is_null() == settings.store.url.is_none()
             ),
             "a change between SQLite and PostgreSQL takes a restart, with `porthole move-store` in between"
         );
         let roles = serde_json::json!(settings.cluster.as_ref().map(|cluster| &cluster.roles));
         ensure!(
-            former.is_none_or(|former| former.settings["cluster"]["roles"] == roles),
+            previous.is_none_or(|previous| previous.settings["cluster"]["roles"] == roles),
             "a change of [cluster] roles takes a restart, as does adding or removing [cluster]; sandboxes run on"
         );
         Ok(Self {
-            program: Descriptor(File::open("/proc/self/exe").context("cannot open this program")?.into()),
+            program: InheritedFd(File::open("/proc/self/exe").context("cannot open this program")?.into()),
             version: Version::NEWEST,
             ports: Ports::bind(
                 &settings,
                 &Role::all_under(&settings),
-                former.map_or(&Ports::default(), |former| &former.ports),
+                previous.map_or(&Ports::default(), |previous| &previous.ports),
             )?,
-            copies: Copies::make(state, &mut settings)?,
+            copies: FileCopies::create(state, &mut settings)?,
             drain: settings.reload.drain,
             settings: serde_json::to_value(settings)?,
             uids,
         })
     }
 
-    pub(super) fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = &InheritedFd> {
         self.ports.descriptors().chain([&self.program])
     }
 }

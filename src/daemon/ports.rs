@@ -1,7 +1,7 @@
-//! The listening sockets. The supervisor holds them, so that callers wait while a role is replaced.
+//! The roles' listening sockets. The supervisor holds them open, so that connections queue while a role restarts.
 
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -11,8 +11,8 @@ use porthole_wire::Role;
 use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
 
-use super::descriptor::Descriptor;
-use super::state::patiently;
+use super::inherited_fd::InheritedFd;
+use super::state_dir::retry_briefly;
 
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(120);
 const BACKLOG: i32 = 4096;
@@ -24,7 +24,7 @@ pub(super) struct Ports(Vec<Port>);
 struct Port {
     service: Service,
     address: SocketAddr,
-    socket: Descriptor,
+    socket: InheritedFd,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,16 +33,17 @@ enum Service {
     Https,
     Http,
     Ssh,
-    /// One lane of it.
+    /// One of HTTP/3's `SO_REUSEPORT` sockets, by index. Each edge process serves one of these sockets.
     Quic(u8),
-    /// These two are for the other machines of a cluster.
-    Members,
+    /// Control's listener for the other machines of a cluster.
+    #[serde(rename = "Members")]
+    Cluster,
     Tunnel,
 }
 
 impl Ports {
-    /// Those of `roles`. What `former` has at the same address is shared with it.
-    pub(super) fn bind(settings: &Settings, roles: &[Role], former: &Self) -> Result<Self> {
+    /// Binds the sockets that `roles` need. A socket that `previous` has at the same address is reused.
+    pub(super) fn bind(settings: &Settings, roles: &[Role], previous: &Self) -> Result<Self> {
         let (edge, mut ports) = (&settings.edge, Vec::new());
         let wanted = [
             (Service::Api, settings.api.listen, "[api] listen"),
@@ -53,7 +54,7 @@ impl Ports {
         let for_cluster = settings.cluster.iter().flat_map(|cluster| {
             let control = cluster
                 .control()
-                .map(|address| (Service::Members, Listen(address), "[cluster] control_port"));
+                .map(|address| (Service::Cluster, Listen(address), "[cluster] control_port"));
             control.into_iter().chain(
                 cluster.tunnel().map(|address| (Service::Tunnel, Listen(address), "[cluster] tunnel_port")),
             )
@@ -61,13 +62,13 @@ impl Ports {
         for (service, Listen(address), key) in
             wanted.into_iter().chain(for_cluster).filter(|(service, ..)| roles.contains(&service.role()))
         {
-            let socket = match former.0.iter().find(|port| (port.service, port.address) == (service, address))
+            let socket = match previous.0.iter().find(|port| (port.service, port.address) == (service, address))
             {
                 Some(port) => port.socket.duplicate()?,
                 None => listen(address).with_context(|| {
-                    match former.0.iter().any(|own| own.address.port() == address.port()) {
+                    match previous.0.iter().any(|own| own.address.port() == address.port()) {
                         true => format!(
-                            "Porthole itself has the port of {address}; this change of {key} takes a restart"
+                            "Porthole itself already uses the port of {address}; this change of {key} takes a restart"
                         ),
                         false => {
                             format!("cannot listen on {address}; free that port, or set {key} to another")
@@ -78,44 +79,47 @@ impl Ports {
             ports.push(Port { service, address, socket });
         }
         if edge.http3 && roles.contains(&Role::Edge) {
-            ports.extend(former.lanes_at(edge.https.0).with_context(|| {
-format!("cannot listen on {} over UDP; free that port, wait until an edge that a reload left there has ended, or set [edge] http3 = false",
+            let in_use = || {
+                format!(
+                    "cannot listen on {} over UDP; free that port, wait for an old edge to finish draining, or set [edge] http3 = false",
                     edge.https
                 )
-            })?);
+            };
+            ports.extend(previous.reuse_or_bind_quic(edge.https.0).with_context(in_use)?);
         }
         Ok(Self(ports))
     }
 
-    pub(super) fn share_of(&self, role: Role, lane: u8) -> io::Result<Self> {
-        let is_its = |port: &&Port| match port.service {
-            Service::Quic(number) if number != lane => false,
+    /// Duplicates the sockets that one process of `role` gets.
+    pub(super) fn duplicate_for(&self, role: Role, quic_index: u8) -> io::Result<Self> {
+        let is_wanted = |port: &&Port| match port.service {
+            Service::Quic(number) if number != quic_index => false,
             service => service.role() == role,
         };
-        self.0.iter().filter(is_its).map(Port::duplicate).collect::<io::Result<_>>().map(Self)
+        self.0.iter().filter(is_wanted).map(Port::duplicate).collect::<io::Result<_>>().map(Self)
     }
 
-    /// Hangs up on those who are waiting for a role that will not come soon.
-    pub(super) fn turn_away(&self, role: Role) {
+    /// Accepts and closes the connections queued for `role`, so that clients do not hang while the role is down.
+    pub(super) fn close_queued(&self, role: Role) {
         for port in self.0.iter().filter(|port| port.service.role() == role) {
             (0..BACKLOG).map_while(|_| rustix::net::accept(&port.socket).ok()).for_each(drop);
         }
     }
 
-    pub(super) fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = &InheritedFd> {
         self.0.iter().map(|port| &port.socket)
     }
 
-    /// The API's, and in a cluster that for the other machines.
-    pub(super) fn of_control(mut self) -> Result<(TcpListener, Option<TcpListener>)> {
-        Ok((self.take(Service::Api)?, self.take(Service::Members).ok()))
+    /// Returns the API's listener and, in a cluster, the listener for other machines.
+    pub(super) fn into_control(mut self) -> Result<(TcpListener, Option<TcpListener>)> {
+        Ok((self.take(Service::Api)?, self.take(Service::Cluster).ok()))
     }
 
-    pub(super) fn of_tunnel(mut self) -> Result<TcpListener> {
+    pub(super) fn into_tunnel(mut self) -> Result<TcpListener> {
         self.take(Service::Tunnel)
     }
 
-    pub(super) fn of_edge(mut self) -> Result<Listeners> {
+    pub(super) fn into_edge(mut self) -> Result<Listeners> {
         let (https, http, ssh) =
             (self.take(Service::Https)?, self.take(Service::Http)?, self.take(Service::Ssh)?);
         let quic = self.0.into_iter().find_map(|port| match port.service {
@@ -131,19 +135,19 @@ format!("cannot listen on {} over UDP; free that port, wait until an edge that a
         Ok(self.0.remove(position).socket.0.into())
     }
 
-    fn lanes_at(&self, address: SocketAddr) -> io::Result<Vec<Port>> {
+    fn reuse_or_bind_quic(&self, address: SocketAddr) -> io::Result<Vec<Port>> {
         let kept =
             self.0.iter().filter(|port| matches!(port.service, Service::Quic(_)) && port.address == address);
         if kept.clone().next().is_some() {
             return kept.map(Port::duplicate).collect();
         }
-        let sockets = patiently(ErrorKind::AddrInUse, || Lane::bind_all(address))?;
-        let lane = |(socket, number): (std::net::UdpSocket, u8)| Port {
+        let sockets = retry_briefly(ErrorKind::AddrInUse, || Lane::bind_all(address))?;
+        let to_port = |(socket, number): (UdpSocket, u8)| Port {
             service: Service::Quic(number),
             address,
-            socket: Descriptor(socket.into()),
+            socket: InheritedFd(socket.into()),
         };
-        Ok(sockets.into_iter().zip(0..).map(lane).collect())
+        Ok(sockets.into_iter().zip(0..).map(to_port).collect())
     }
 }
 
@@ -156,20 +160,39 @@ impl Port {
 impl Service {
     fn role(self) -> Role {
         match self {
-            Self::Api | Self::Members => Role::Control,
+            Self::Api | Self::Cluster => Role::Control,
             Self::Tunnel => Role::Tunnel,
             Self::Https | Self::Http | Self::Ssh | Self::Quic(_) => Role::Edge,
         }
     }
 }
 
-fn listen(address: SocketAddr) -> io::Result<Descriptor> {
-    let listener = patiently(ErrorKind::AddrInUse, || TcpListener::bind(address))?;
+/// Default settings with ports that are free, for a temporary installation that may run beside a real one.
+pub(crate) fn settings_with_free_ports() -> Result<Settings> {
+    let mut settings = Settings::default();
+    // Each socket stays bound until all ports are chosen, so that no port is chosen twice.
+    let mut reserved = Vec::new();
+    let Settings { edge, api, .. } = &mut settings;
+    for listen in [&mut edge.https, &mut edge.http, &mut edge.ssh, &mut api.listen] {
+        let bind = |address: SocketAddr| {
+            TcpListener::bind(address).and_then(|tcp| Ok((UdpSocket::bind(tcp.local_addr()?)?, tcp)))
+        };
+        let sockets = bind(listen.0)
+            .or_else(|_| bind((Ipv4Addr::LOCALHOST, 0).into()))
+            .context("cannot find a free port")?;
+        *listen = Listen(sockets.1.local_addr()?);
+        reserved.push(sockets);
+    }
+    Ok(settings)
+}
+
+fn listen(address: SocketAddr) -> io::Result<InheritedFd> {
+    let listener = retry_briefly(ErrorKind::AddrInUse, || TcpListener::bind(address))?;
     listener.set_nonblocking(true)?;
     rustix::net::listen(&listener, BACKLOG)?;
-    // Each connection inherits these. Callers who vanish must not hold theirs for ever.
+    // Accepted connections inherit these options. Keepalive closes connections whose client has vanished.
     sockopt::set_tcp_nodelay(&listener, true)?;
     sockopt::set_socket_keepalive(&listener, true)?;
     sockopt::set_tcp_keepidle(&listener, KEEPALIVE_AFTER)?;
-    Ok(Descriptor(listener.into()))
+    Ok(InheritedFd(listener.into()))
 }

@@ -1,4 +1,4 @@
-//! Gives up root.
+//! Drops a role's root privileges.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -14,12 +14,12 @@ use rustix::fs::Mode;
 use rustix::mount::{MountFlags, MountPropagationFlags};
 use rustix::thread::{CapabilitySet, CapabilitySets, Gid, Uid, UnshareFlags};
 
-/// Leaves this process what its role needs, for good, and with no way back through a set-uid program.
-pub(super) fn give_up(role: Role, uids: UidBlock, state: &Path) -> Result<()> {
-    // These calls change one thread only.
+/// Permanently drops the privileges that `role` does not need. Set-uid programs cannot regain them.
+pub(super) fn drop_privileges(role: Role, uids: UidBlock, state: &Path) -> Result<()> {
+    // The system calls below affect only the calling thread.
     ensure!(
         fs::read_dir("/proc/self/task")?.count() == 1,
-        "a thread was started before privileges were given up"
+        "a thread was started before privileges were dropped"
     );
     match (role, has_one_user()) {
         (Role::Host, _) => Ok(()),
@@ -36,7 +36,7 @@ pub(super) fn give_up(role: Role, uids: UidBlock, state: &Path) -> Result<()> {
 }
 
 fn become_user(id: u32, shared_group: u32, state: &Path) -> Result<()> {
-    keep_in_reach(state)
+    keep_reachable(state)
         .context("cannot make the state folder reachable without root; move it to /var/lib/porthole")?;
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
     let change = || {
@@ -50,14 +50,14 @@ fn become_user(id: u32, shared_group: u32, state: &Path) -> Result<()> {
     })
 }
 
-/// A state folder may lie inside one that only root can enter, such as /root. For this process alone,
-/// that one is then covered by an empty folder that holds just the way down.
+/// Keeps the state folder reachable when an ancestor, such as /root, is searchable only by root. In a private
+/// mount namespace, this covers that ancestor with a tmpfs, and bind-mounts the state folder back at its path.
 #[allow(unsafe_code)]
-fn keep_in_reach(state: &Path) -> Result<()> {
+fn keep_reachable(state: &Path) -> Result<()> {
     let is_closed = |folder: &&Path| fs::metadata(folder).is_ok_and(|folder| folder.mode() & 0o001 == 0);
     let Some(closed) = state.ancestors().skip(1).filter(is_closed).last() else { return Ok(()) };
 
-    // SAFETY: only unsharing the descriptor table can break Rust's rules, and this does not.
+    // SAFETY: `unshare` is unsafe only with `CLONE_FILES`, which is not set here.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
     rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     let folder = File::open(state)?;

@@ -1,5 +1,5 @@
-//! `porthole reload`. The supervisor becomes the program that is now on disk, under the same process id and
-//! with its roles still running. That program then replaces them, and answers.
+//! `porthole reload`. The supervisor execs the binary that is on disk, and so keeps its pid and its running roles.
+//! The new supervisor then replaces each role, and replies to the client that requested the reload.
 
 use std::convert::Infallible;
 use std::io::{Read, Write};
@@ -17,57 +17,61 @@ use rustix::fs::MemfdFlags;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::descriptor::{Descriptor, bequeath};
-use super::{Supervisor, load_settings, telemetry};
+use super::inherited_fd::{HANDOVER_VARIABLE, InheritedFd, set_inheritable};
+use super::supervisor::Supervisor;
+use super::telemetry;
+use crate::config_file::load_settings;
 
-/// The variable that names a descriptor, whose file holds an [`Office`].
-pub(super) const HANDOVER: &str = "PORTHOLE_HANDOVER";
-/// What `up --check` prints. A supervisor of version 1 looks for these very words.
-pub(crate) const APPROVAL: &str = "the settings are good";
+/// What `up --check` prints. A supervisor of protocol version 1 matches this exact text, so it must not change.
+pub(crate) const CHECK_PASSED_TEXT: &str = "the settings are good";
 const SOCKET: &str = "run/up.sock";
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// All that `porthole up` has. A later release must be able to read it.
+/// The whole state of `porthole up`. A reload passes it on as JSON, so later releases must be able to read it.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Office {
+pub(super) struct Daemon {
     pub(super) supervisor: Supervisor,
-    origin: Origin,
-    socket: Descriptor,
-    asker: Option<Descriptor>,
+    #[serde(rename = "origin")]
+    invocation: Invocation,
+    /// The Unix listener for reload requests.
+    socket: InheritedFd,
+    /// The connection of the client that is waiting for the current reload's result.
+    #[serde(rename = "asker")]
+    client: Option<InheritedFd>,
 }
 
-/// What the descriptor of a reload holds.
+/// The contents of the memfd that a supervisor passes to the next binary.
 #[derive(Serialize, Deserialize)]
 struct Handover<O> {
-    /// The one that both programs speak.
+    /// The newest protocol version that both binaries speak.
     #[serde(default)]
     version: Version,
     #[serde(flatten)]
-    office: O,
+    daemon: O,
 }
 
 /// What `up --check --json` prints.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Approval {
+pub(crate) struct CheckReport {
     good: bool,
-    /// Absent in version 1.
+    /// The protocol versions that the binary speaks. A binary of version 1 omits this field.
     protocol: Option<Versions>,
 }
 
-impl Approval {
-    pub(crate) const OWN: Self = Self { good: true, protocol: Some(Versions::SUPPORTED) };
+impl CheckReport {
+    pub(crate) const PASSED: Self = Self { good: true, protocol: Some(Versions::SUPPORTED) };
 }
 
-/// How `porthole up` was started.
+/// The binary and settings file with which `porthole up` was started.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Origin {
+pub(super) struct Invocation {
     program: PathBuf,
     settings: Option<PathBuf>,
 }
 
-impl Origin {
-    /// Before the working directory changes. Links are left as they are, since an upgrade may turn one.
-    pub(super) fn note(settings: Option<&Path>) -> Result<Self> {
+impl Invocation {
+    /// Call this before changing the working directory. Symlinks are not resolved, since an upgrade may repoint them.
+    pub(super) fn capture(settings: Option<&Path>) -> Result<Self> {
         let called = env::args_os().next().map(PathBuf::from).filter(|path| path.components().count() > 1);
         Ok(Self {
             program: called.map_or_else(env::current_exe, std::path::absolute)?,
@@ -77,14 +81,14 @@ impl Origin {
 
     fn command(&self, state: &StateDir) -> Command {
         let mut command = Command::new(&self.program);
-        command.arg("up").env("PORTHOLE_DIR", state.root()).env_remove(HANDOVER);
+        command.arg("up").env("PORTHOLE_DIR", state.root()).env_remove(HANDOVER_VARIABLE);
         command.args(self.settings.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
         command
     }
 }
 
-/// Returns when the reload is over.
-pub(crate) fn ask(state: &StateDir) -> Result<()> {
+/// Asks the running supervisor to reload, and blocks until the reload has finished.
+pub(crate) fn request(state: &StateDir) -> Result<()> {
     let connect = || env::set_current_dir(state.root()).and_then(|()| UnixStream::connect(SOCKET));
     let mut supervisor = connect().with_context(|| {
         format!(
@@ -92,58 +96,58 @@ pub(crate) fn ask(state: &StateDir) -> Result<()> {
             state.root().display()
         )
     })?;
-    let mut answer = Vec::new();
-    supervisor.read_to_end(&mut answer)?;
+    let mut reply = Vec::new();
+    supervisor.read_to_end(&mut reply)?;
     let outcome: Result<(), String> =
-        serde_json::from_slice(&answer).ok().context("`porthole up` has ended")?;
-    outcome.map_err(|reason| anyhow!("{reason}\nPorthole goes on as it was"))
+        serde_json::from_slice(&reply).ok().context("`porthole up` has exited")?;
+    outcome.map_err(|reason| anyhow!("{reason}\nPorthole keeps running unchanged"))
 }
 
-impl Office {
-    pub(super) fn open(supervisor: Supervisor, origin: Origin) -> Result<Self> {
+impl Daemon {
+    pub(super) fn new(supervisor: Supervisor, invocation: Invocation) -> Result<Self> {
         let _ = fs::remove_file(SOCKET);
-        let socket = UnixListener::bind(SOCKET).context("cannot make the supervisor's socket")?;
+        let socket = UnixListener::bind(SOCKET).context("cannot create the supervisor's socket")?;
         socket.set_nonblocking(true)?;
-        Ok(Self { supervisor, origin, socket: Descriptor(socket.into()), asker: None })
+        Ok(Self { supervisor, invocation, socket: InheritedFd(socket.into()), client: None })
     }
 
-    /// What this process had before it became this program.
+    /// Takes over the previous supervisor's state, if a reload started this binary.
     pub(super) fn inherit() -> Result<Option<Self>> {
-        let Ok(number) = env::var(HANDOVER) else { return Ok(None) };
+        let Ok(number) = env::var(HANDOVER_VARIABLE) else { return Ok(None) };
         let _ = rustix::thread::set_name(c"porthole");
-        let _file: Descriptor = serde_json::from_str(&number)?;
+        let _file: InheritedFd = serde_json::from_str(&number)?;
         let json = fs::read(format!("/proc/self/fd/{number}"))?;
-        let Handover { version, office: IgnoredAny } = serde_json::from_slice(&json)?;
+        let Handover { version, daemon: IgnoredAny } = serde_json::from_slice(&json)?;
         Versions::only(version).negotiate("the supervisor's state")?;
         Ok(Some(serde_json::from_slice(&json)?))
     }
 
     pub(super) async fn finish_reload(&mut self) {
-        let settings = load_settings(self.origin.settings.as_deref());
+        let settings = load_settings(self.invocation.settings.as_deref());
         telemetry::start_logging(
             settings.as_ref().map(|settings| settings.telemetry.logs).unwrap_or_default(),
         );
         let outcome = async { self.supervisor.reload(settings?).await }.await;
-        self.answer(outcome);
+        self.reply(outcome);
     }
 
-    /// Keeps the roles running, and leaves only by becoming another program.
+    /// Supervises the roles and accepts reload requests. A valid request ends in `exec`, so only errors return.
     pub(super) async fn serve(&mut self) -> Result<Infallible> {
         let socket = tokio::net::UnixListener::from_std(self.socket.duplicate()?.0.into())?;
         loop {
-            let (asker, _) = tokio::select! {
-                never = self.supervisor.keep() => never,
+            let (client, _) = tokio::select! {
+                never = self.supervisor.supervise() => never,
                 Ok(accepted) = socket.accept() => accepted,
             };
-            self.asker = asker.into_std().ok().map(|asker| Descriptor(asker.into()));
-            let Err(error) = self.become_successor().await;
-            self.answer(Err(error));
+            self.client = client.into_std().ok().map(|client| InheritedFd(client.into()));
+            let Err(error) = self.exec_new_binary().await;
+            self.reply(Err(error));
         }
     }
 
-    async fn become_successor(&self) -> Result<Infallible> {
-        let (state, program) = (self.supervisor.state(), self.origin.program.display());
-        let mut check = tokio::process::Command::from(self.origin.command(state));
+    async fn exec_new_binary(&self) -> Result<Infallible> {
+        let (state, program) = (self.supervisor.state(), self.invocation.program.display());
+        let mut check = tokio::process::Command::from(self.invocation.command(state));
         let checked = tokio::time::timeout(
             CHECK_TIMEOUT,
             check.args(["--check", "--json"]).kill_on_drop(true).output(),
@@ -152,33 +156,34 @@ impl Office {
         let checked = checked
             .unwrap_or_else(|elapsed| Err(elapsed.into()))
             .with_context(|| format!("cannot run {program}"))?;
-        let complaint = String::from_utf8_lossy(&checked.stderr);
-        if let Some(reason) = complaint.strip_prefix("porthole: ") {
+        let stderr = String::from_utf8_lossy(&checked.stderr);
+        if let Some(reason) = stderr.strip_prefix("porthole: ") {
             return Err(anyhow!("{}", reason.trim()));
         }
-        let Ok(Approval { good: true, protocol }) = serde_json::from_slice(&checked.stdout) else {
-            bail!("{program} does not answer as Porthole does ({})", checked.status);
+        let Ok(CheckReport { good: true, protocol }) = serde_json::from_slice(&checked.stdout) else {
+            bail!("{program} does not respond to `up --check` as Porthole does ({})", checked.status);
         };
         let version = protocol.unwrap_or(Versions::only(Version::V1)).negotiate(&program)?;
 
         let mut file = fs::File::from(rustix::fs::memfd_create("handover", MemfdFlags::CLOEXEC)?);
-        file.write_all(&serde_json::to_vec(&Handover { version, office: self })?)?;
-        let file = Descriptor(file.into());
-        let estate = || self.supervisor.descriptors().chain([&self.socket, &file]).chain(&self.asker);
-        bequeath(estate(), true)?;
-        let failure = self.origin.command(state).env(HANDOVER, serde_json::to_string(&file)?).exec();
-        bequeath(estate(), false)?;
+        file.write_all(&serde_json::to_vec(&Handover { version, daemon: self })?)?;
+        let file = InheritedFd(file.into());
+        let inherited = || self.supervisor.descriptors().chain([&self.socket, &file]).chain(&self.client);
+        set_inheritable(inherited(), true)?;
+        let failure =
+            self.invocation.command(state).env(HANDOVER_VARIABLE, serde_json::to_string(&file)?).exec();
+        set_inheritable(inherited(), false)?;
         Err(failure).with_context(|| format!("cannot run {program}"))
     }
 
-    fn answer(&mut self, outcome: Result<()>) {
+    fn reply(&mut self, outcome: Result<()>) {
         let outcome = outcome.map_err(|error| format!("{error:#}"));
         match &outcome {
             Ok(()) => tracing::info!("reloaded"),
             Err(reason) => tracing::warn!(reason, "a reload was refused"),
         }
-        if let Some(asker) = self.asker.take() {
-            let _ = rustix::io::write(asker, serde_json::json!(outcome).to_string().as_bytes());
+        if let Some(client) = self.client.take() {
+            let _ = rustix::io::write(client, serde_json::json!(outcome).to_string().as_bytes());
         }
     }
 }

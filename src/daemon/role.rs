@@ -1,4 +1,4 @@
-//! Runs one role in this process: it takes what needs root, gives root up, and only then starts threads.
+//! Runs one role in this process. The role opens what needs root, drops its privileges, and only then starts threads.
 
 use std::cell::Cell;
 use std::io;
@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::{FutureExt, LocalBoxFuture};
 use porthole_config::settings::Settings;
 use porthole_control::Control;
 use porthole_edge::{Edge, Gateway, Tunnel};
@@ -17,29 +18,30 @@ use porthole_wire::Role;
 use rustix::process::{Resource, Rlimit};
 use tokio::runtime::Runtime;
 
+use super::child::{Instruction, Startup};
 use super::ports::Ports;
-use super::process::{Briefing, Order};
-use super::{privilege, rootless, state, telemetry};
+use super::{privilege, rootless, state_dir, telemetry};
 
 pub(crate) fn run_alone(role: Role, settings: Settings, state: &StateDir) -> Result<()> {
     ensure!(
         Role::all_under(&settings).contains(&role),
         "[cluster] roles does not give this machine a {role}"
     );
-    let state = state::enter(state.root(), &settings)?;
-    drop(state::lock(role.name())?);
+    let state = state_dir::prepare(state.root(), &settings)?;
+    drop(state_dir::lock(role.name())?);
     let ports = Ports::bind(&settings, &[role], &Ports::default())?;
-    run(role, &state, Briefing { settings, ports, is_successor: false }, None)
+    run(role, &state, Startup { settings, ports, is_successor: false }, None)
 }
 
-/// Standard input is a socket to the supervisor, which has entered the state folder.
+/// Runs a role as the supervisor's child. Standard input is a socket to the supervisor, and the working directory
+/// is already the state folder.
 pub(crate) fn run_supervised(role: Role, state: &StateDir) -> Result<()> {
-    // Started through a descriptor, the process would be listed by that number.
+    // The binary was executed as /proc/self/fd/N, so `ps` would otherwise show the process as N.
     let _ = rustix::thread::set_name(c"porthole");
     let supervisor = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let briefing = hear().context("the supervisor sent no settings")?;
-    run(role, state, briefing, Some(supervisor.try_clone()?)).inspect_err(|error| {
-        // The supervisor says it, in the form that the logs have.
+    let startup = read_message().context("the supervisor sent no settings")?;
+    run(role, state, startup, Some(supervisor.try_clone()?)).inspect_err(|error| {
+        // The supervisor logs the error, so that it appears in the configured log format.
         RoleReport::Failed(format!("{error:#}")).tell(&supervisor);
         std::process::exit(1)
     })
@@ -48,31 +50,32 @@ pub(crate) fn run_supervised(role: Role, state: &StateDir) -> Result<()> {
 fn run(
     role: Role,
     state: &StateDir,
-    briefing: Briefing<Settings>,
+    startup: Startup<Settings>,
     supervisor: Option<UnixStream>,
 ) -> Result<()> {
-    let Briefing { settings, ports, is_successor } = briefing;
+    let Startup { settings, ports, is_successor } = startup;
     let (settings, uids) = (&settings, settings.host.first_uid);
-    let early_logs = telemetry::log_for_now(settings.telemetry.logs);
+    let early_logs = telemetry::log_on_this_thread(settings.telemetry.logs);
     let files = rustix::process::getrlimit(Resource::Nofile);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
     let is_supervised = supervisor.is_some();
     let tracking = Cell::new(None);
-    let take_office = || -> Result<RoleProcess> {
+    // Waits for the supervisor's go-ahead, which in a reload comes after the old process has released the lock.
+    let acquire_role = || -> Result<RoleProcess> {
         if let Some(supervisor) = &supervisor {
             RoleReport::Prepared.tell(supervisor);
-            if let Order::BeginAfter(pids) = hear().context("the supervisor has gone")? {
+            if let Instruction::StartAfter(pids) = read_message().context("the supervisor has exited")? {
                 tracking.set(Some(predecessors::track(pids).context("cannot watch the replaced processes")?));
             }
         }
-        Ok(RoleProcess::new(state::lock(role.name())?, supervisor, is_successor))
+        Ok(RoleProcess::new(state_dir::lock(role.name())?, supervisor, is_successor))
     };
     let start = || -> Result<Runtime> {
         let exporter = telemetry::Exporter::prepare(settings)?;
-        privilege::give_up(role, uids, state.root())?;
+        privilege::drop_privileges(role, uids, state.root())?;
         if is_supervised {
-            std::thread::spawn(obey_supervisor);
+            std::thread::spawn(follow_instructions);
         }
         let runtime = Runtime::new()?;
         if let Some(tracking) = tracking.take() {
@@ -84,45 +87,48 @@ fn run(
     };
     let serve = || match role {
         Role::Control => {
-            let (api, members) = ports.of_control()?;
-            let (control, process) = (Control::prepare(settings, state, api, members)?, take_office()?);
+            let (api, members) = ports.into_control()?;
+            let (control, process) = (Control::prepare(settings, state, api, members)?, acquire_role()?);
             let listener = Listener::bind(role, uids)?;
-            serve_to_the_end(start()?, control.run(listener, &process))
+            serve_and_exit(start()?, control.run(listener, &process).boxed_local())
         }
         Role::Host => {
             rootless::leave_network()?;
-            let (host, process) = (Host::prepare(settings, state)?, take_office()?);
+            let (host, process) = (Host::prepare(settings, state)?, acquire_role()?);
             let listener = Listener::bind(role, uids)?;
-            serve_to_the_end(start()?, host.run(listener, &process))
+            serve_and_exit(start()?, host.run(listener, &process).boxed_local())
         }
         Role::Edge => {
-            let (edge, process) = (Edge::prepare(settings, state, ports.of_edge()?)?, take_office()?);
-            serve_to_the_end(start()?, edge.run(&process))
+            let (edge, process) = (Edge::prepare(settings, state, ports.into_edge()?)?, acquire_role()?);
+            serve_and_exit(start()?, edge.run(&process).boxed_local())
         }
         Role::Tunnel => {
-            let (tunnel, process) = (Tunnel::prepare(settings, state, ports.of_tunnel()?)?, take_office()?);
-            serve_to_the_end(start()?, tunnel.run(&process))
+            let (tunnel, process) =
+                (Tunnel::prepare(settings, state, ports.into_tunnel()?)?, acquire_role()?);
+            serve_and_exit(start()?, tunnel.run(&process).boxed_local())
         }
         Role::Gateway => {
-            let (gateway, process) = (Gateway::prepare(settings, state)?, take_office()?);
-            serve_to_the_end(start()?, gateway.run(&process))
+            let (gateway, process) = (Gateway::prepare(settings, state)?, acquire_role()?);
+            serve_and_exit(start()?, gateway.run(&process).boxed_local())
         }
     };
     serve().context(role)
 }
 
-/// Nothing is dropped at the end, so that no task takes that for a reason to clear anything away.
-fn serve_to_the_end(runtime: Runtime, role: impl Future<Output = Result<()>>) -> Result<()> {
+/// Exits without dropping the runtime's tasks, whose destructors would clean up things that must outlive the
+/// process. The future is boxed so that `block_on` is compiled once for all roles.
+fn serve_and_exit(runtime: Runtime, role: LocalBoxFuture<'_, Result<()>>) -> Result<()> {
     runtime.block_on(async { role.await.map(|()| std::process::exit(0)) })
 }
 
-fn hear<T: serde::de::DeserializeOwned>() -> Option<T> {
+fn read_message<T: serde::de::DeserializeOwned>() -> Option<T> {
     serde_json::from_str(&io::stdin().lines().next()?.ok()?).ok()
 }
 
-/// A role that outlived a killed supervisor would keep the next one from starting.
-fn obey_supervisor() {
-    while let Some(Order::Retire) = hear() {
+/// Starts draining when told to, and exits when the supervisor does: an orphaned role would keep its lock, and
+/// so stop the next supervisor from starting.
+fn follow_instructions() {
+    while let Some(Instruction::Drain) = read_message() {
         drain::begin();
     }
     std::process::exit(0);

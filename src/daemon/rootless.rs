@@ -1,5 +1,5 @@
-//! Without root, Porthole runs as root of a user namespace. A keeper process holds that, and the mount
-//! namespace in which slots are pinned, so that sandboxes outlive the daemons here too.
+//! Rootless mode, in which Porthole is root only in a user namespace. A *keeper* process holds that namespace open,
+//! with the mount namespace in which slots are pinned, so that sandboxes outlive the roles as they do under root.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
@@ -14,15 +14,15 @@ use rustix::mount::MountPropagationFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
-/// It holds the keeper's process id, and is locked for as long as that runs.
-const KEEPER: &str = "keeper.pid";
-/// Where the delegated cgroup is mounted.
+/// The keeper's pid file, which the keeper holds locked while it runs.
+const KEEPER_PID_FILE: &str = "keeper.pid";
+/// Where in the state folder the keeper mounts the user's delegated cgroup.
 const CGROUP: &str = "cgroup";
 
-/// Joins the keeper of a state folder, and starts one if there is none. There must be one thread only.
+/// Enters the namespaces of a state folder's keeper, starting a keeper if needed. The process must be single-threaded.
 pub(super) fn join(root: &Path) -> Result<()> {
     let join = || {
-        let keeper = keeper_of(root)?.map_or_else(|| start_keeper(root), Ok)?;
+        let keeper = keeper_pid(root)?.map_or_else(|| start_keeper(root), Ok)?;
         let keeper = rustix::process::pidfd_open(keeper, PidfdFlags::empty())?;
         let spaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::MOUNT;
         anyhow::Ok(rustix::thread::move_into_thread_name_spaces(keeper.as_fd(), spaces)?)
@@ -30,30 +30,31 @@ pub(super) fn join(root: &Path) -> Result<()> {
     join().context("cannot run without root")
 }
 
-/// The slots go with it.
-pub(super) fn dismiss(root: &Path) -> Result<()> {
-    Ok(keeper_of(root)?.map_or(Ok(()), |keeper| rustix::process::kill_process(keeper, Signal::KILL))?)
+/// Kills the keeper, which destroys the slots pinned in its mount namespace.
+pub(super) fn kill_keeper(root: &Path) -> Result<()> {
+    Ok(keeper_pid(root)?.map_or(Ok(()), |keeper| rustix::process::kill_process(keeper, Signal::KILL))?)
 }
 
-/// The host's threads go into slots and back, and could not come back to a network that is not this user's.
+/// In rootless mode, moves to a new network namespace. The host's threads enter slots and then return, and `setns`
+/// cannot return to a network namespace that Porthole's user namespace does not own.
 #[allow(unsafe_code)]
 pub(crate) fn leave_network() -> Result<()> {
     if has_one_user() {
-        // SAFETY: only unsharing the descriptor table can break Rust's rules, and this does not.
+        // SAFETY: `unshare` is unsafe only with `CLONE_FILES`, which is not set here.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
-            .context("cannot make a network namespace")?;
-        // Guests must not inherit the user's keys either. Where this fails, the kernel has none to give them.
-        // SAFETY: with no name, it reads no memory.
+            .context("cannot create a network namespace")?;
+        // Guests must not inherit the user's session keyring. This call fails only if keyrings are unavailable.
+        // SAFETY: with a null name, `keyctl` reads no memory.
         unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<u8>()) };
     }
     Ok(())
 }
 
-/// The keeper's whole life. Closing its output says that it is ready.
-pub(crate) fn keep(root: &Path) -> Result<()> {
+/// The keeper's main function. The keeper signals that it is ready by closing its standard error.
+pub(crate) fn run_keeper(root: &Path) -> Result<()> {
     let _ = (rustix::thread::set_name(c"porthole-keeper"), rustix::process::setsid());
     let (mut file, cgroup) =
-        (File::options().create(true).append(true).open(root.join(KEEPER))?, delegated_cgroup()?);
+        (File::options().create(true).append(true).open(root.join(KEEPER_PID_FILE))?, delegated_cgroup()?);
     file.try_lock().context("another keeper is starting")?;
     enter_new_namespaces()?;
     fs::create_dir_all(root.join(CGROUP))?;
@@ -70,7 +71,7 @@ pub(crate) fn keep(root: &Path) -> Result<()> {
 pub(crate) fn enter_new_namespaces() -> Result<()> {
     let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let enter = || -> io::Result<()> {
-        // SAFETY: only unsharing the descriptor table can break Rust's rules, and this does not.
+        // SAFETY: `unshare` is unsafe only with `CLONE_FILES`, which is not set here.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS) }?;
         fs::write("/proc/self/setgroups", "deny")?;
         fs::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
@@ -78,12 +79,12 @@ pub(crate) fn enter_new_namespaces() -> Result<()> {
         Ok(rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
     };
     enter().context(
-        "this system lets no ordinary user make a user namespace; use sudo, or see the settings \
+        "this system does not let ordinary users create a user namespace; use sudo, or see the settings \
          user.max_user_namespaces, kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns",
     )
 }
 
-/// This process's own, if this user may make others below it.
+/// Returns this process's cgroup v2 folder, if this user may create cgroups under it.
 pub(crate) fn delegated_cgroup() -> Result<PathBuf> {
     let [mounts, own] =
         ["mounts", "cgroup"].map(|file| fs::read_to_string(format!("/proc/self/{file}")).unwrap_or_default());
@@ -100,14 +101,14 @@ pub(crate) fn delegated_cgroup() -> Result<PathBuf> {
 fn start_keeper(root: &Path) -> Result<Pid> {
     let mut command = Command::new("/proc/self/exe");
     command.arg("keeper").env("PORTHOLE_DIR", root).stdin(Stdio::null()).stdout(Stdio::null());
-    let (mut complaints, mut complaint) = (command.stderr(Stdio::piped()).spawn()?.stderr, String::new());
-    complaints.iter_mut().try_for_each(|complaints| complaints.read_to_string(&mut complaint).map(drop))?;
-    ensure!(complaint.is_empty(), "{}", complaint.trim().trim_start_matches("porthole: "));
-    keeper_of(root)?.context("the keeper has ended")
+    let (mut stderr, mut error) = (command.stderr(Stdio::piped()).spawn()?.stderr, String::new());
+    stderr.iter_mut().try_for_each(|stderr| stderr.read_to_string(&mut error).map(drop))?;
+    ensure!(error.is_empty(), "{}", error.trim().trim_start_matches("porthole: "));
+    keeper_pid(root)?.context("the keeper process has exited")
 }
 
-fn keeper_of(root: &Path) -> Result<Option<Pid>> {
-    let Ok(mut file) = File::open(root.join(KEEPER)) else { return Ok(None) };
+fn keeper_pid(root: &Path) -> Result<Option<Pid>> {
+    let Ok(mut file) = File::open(root.join(KEEPER_PID_FILE)) else { return Ok(None) };
     match file.try_lock_shared() {
         Ok(()) => Ok(None),
         Err(TryLockError::WouldBlock) => {

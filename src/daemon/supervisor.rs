@@ -1,4 +1,4 @@
-//! Starts this machine's roles as processes, starts again any that dies, and replaces them in a reload.
+//! The supervisor: starts this machine's roles as child processes, restarts any that die, and replaces them in a reload.
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -15,263 +15,272 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::descriptor::Descriptor;
+use super::child::{Child, Exited, Instruction};
 use super::generation::Generation;
-use super::process::{Ended, Order, Process};
-use super::state;
+use super::inherited_fd::InheritedFd;
+use super::state_dir;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(25);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const MIN_BACKOFF: Duration = Duration::from_millis(25);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+/// A process that ran this long resets the restart backoff.
 const HEALTHY_AFTER: Duration = Duration::from_secs(2);
-/// Callers are not kept waiting through a longer pause than this.
-const SHORT_PAUSE: Duration = Duration::from_millis(500);
-/// For a role to let go in a reload, and for its successor to be ready. Above the time of any call.
+/// While the restart backoff is at most this long, connections stay queued for the role. Beyond it, they are closed.
+const MAX_BACKOFF_WITH_QUEUEING: Duration = Duration::from_millis(500);
+/// The timeout for each step of replacing a role. It exceeds the longest call that an old role may have to finish.
 const STEP_TIMEOUT: Duration = Duration::from_secs(900);
 
-/// Dropping it ends the roles. Sandboxes stay as they are.
+/// Dropping the supervisor kills the roles, but not the sandboxes.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Supervisor {
-    retirees: Vec<Retiree>,
-    posts: Vec<Post>,
+    #[serde(rename = "retirees")]
+    draining: Vec<DrainingProcess>,
+    #[serde(rename = "posts")]
+    roles: Vec<SupervisedRole>,
     generation: Generation,
     state: StateDir,
-    lock: Descriptor,
+    lock: InheritedFd,
 }
 
-/// A role, and the process that fills it.
+/// A role, and the process that currently runs it.
 #[derive(Serialize, Deserialize)]
-struct Post {
+struct SupervisedRole {
     role: Role,
-    holder: Option<Process>,
-    /// Goes round with each reload, and so bounds the retirees. The edge serves HTTP/3 in it.
-    lane: u8,
-    /// The ids of this role's retirees, as of its last reload.
+    #[serde(rename = "holder")]
+    process: Option<Child>,
+    /// The index of the QUIC socket on which an edge serves HTTP/3. Each reload advances it modulo the number of
+    /// sockets, which for every role also limits how many old processes can be draining.
+    #[serde(rename = "lane")]
+    quic_index: u8,
+    /// The pids of this role's draining processes, as of the last reload.
     #[serde(default)]
     predecessors: Vec<u32>,
 }
 
-/// A process that has been replaced, and still has connections.
+/// A process that a reload has replaced, and that is finishing its open connections.
 #[derive(Serialize, Deserialize)]
-struct Retiree {
-    process: Process,
-    lane: u8,
+struct DrainingProcess {
+    process: Child,
+    #[serde(rename = "lane")]
+    quic_index: u8,
     deadline: Option<Timestamp>,
 }
 
 impl Supervisor {
-    /// The state folder has been entered.
+    /// Starts all roles. Call [`state_dir::prepare`] first.
     pub(crate) fn start(state: &StateDir, settings: &Settings) -> Result<Self> {
-        let lock = Descriptor(state::lock("up")?.into());
+        let lock = InheritedFd(state_dir::lock("up")?.into());
         let generation = Generation::new(state, settings.clone(), None)?;
-        generation.copies.remove_others();
-        let mut posts = Vec::from_iter(Role::all_under(settings).into_iter().map(|role| Post {
+        generation.copies.remove_unused();
+        let mut roles = Vec::from_iter(Role::all_under(settings).into_iter().map(|role| SupervisedRole {
             role,
-            holder: None,
-            lane: 0,
+            process: None,
+            quic_index: 0,
             predecessors: Vec::new(),
         }));
-        posts.iter_mut().try_for_each(|post| post.fill(state, &generation))?;
-        Ok(Self { retirees: Vec::new(), posts, generation, state: state.clone(), lock })
+        roles.iter_mut().try_for_each(|role| role.spawn(state, &generation))?;
+        Ok(Self { draining: Vec::new(), roles, generation, state: state.clone(), lock })
     }
 
-    /// Fails if a role cannot start at all.
+    /// Waits until every role is ready. Fails if a role cannot start.
     pub(crate) async fn until_ready(&mut self) -> Result<()> {
-        let Self { posts, generation, state, .. } = self;
-        let unready = watch::Sender::new(posts.len());
-        let start = async |post: &mut Post| -> Result<Infallible> {
-            post.until_ready(state, generation).await?;
+        let Self { roles, generation, state, .. } = self;
+        let unready = watch::Sender::new(roles.len());
+        let start = async |role: &mut SupervisedRole| -> Result<Infallible> {
+            role.until_ready(state, generation).await?;
             unready.send_modify(|count| *count -= 1);
-            // The others may be waiting for it.
-            post.keep(state, generation).await
+            // Keep supervising this role, since other roles may need it in order to become ready.
+            role.supervise(state, generation).await
         };
         let mut watcher = unready.subscribe();
         tokio::select! {
-            failure = try_join_all(posts.iter_mut().map(start)) => failure.map(drop),
+            failure = try_join_all(roles.iter_mut().map(start)) => failure.map(drop),
             _ = watcher.wait_for(|count| *count == 0) => Ok(()),
         }
     }
 
-    /// Safe to cancel.
-    pub(crate) async fn keep(&mut self) -> ! {
-        let Self { retirees, posts, generation, state, .. } = self;
-        retirees.retain(|retiree| !retiree.process.has_ended());
+    /// Restarts roles that die, enforces drain deadlines and refreshes the edge's file copies. Cancel-safe.
+    pub(crate) async fn supervise(&mut self) -> ! {
+        let Self { draining, roles, generation, state, .. } = self;
+        draining.retain(|old| !old.process.has_exited());
         tokio::join!(
-            join_all(retirees.iter_mut().map(Retiree::see_off)),
-            join_all(posts.iter_mut().map(|post| post.keep(state, generation))),
-            generation.copies.keep_current()
+            join_all(draining.iter_mut().map(DrainingProcess::enforce_deadline)),
+            join_all(roles.iter_mut().map(|role| role.supervise(state, generation))),
+            generation.copies.refresh_periodically()
         )
         .2
     }
 
-    /// Moves every role to this program and these settings, or else leaves all as they were.
+    /// Replaces every role with a process of this binary and these settings. On failure, rolls all roles back.
     pub(super) async fn reload(&mut self, settings: Settings) -> Result<()> {
         let next = Generation::new(&self.state, settings, Some(&self.generation));
-        let moved = async {
+        let reload = async {
             let next = next?;
-            let successors = self.prepare(&next, self.posts.len()).await?;
-            let former = std::mem::replace(&mut self.generation, next);
-            // A control of version 1 keeps its socket open while it drains. A role that reconnected before the next
-            // control had bound its own would wait in that backlog, and hear of no change.
-            if former.version == Version::V1 {
+            let successors = self.prepare(&next, self.roles.len()).await?;
+            let previous = std::mem::replace(&mut self.generation, next);
+            // A control of protocol version 1 keeps its socket open while it drains. A role that reconnected before
+            // the new control had bound its socket would wait in the old backlog, and receive no changes.
+            if previous.version == Version::V1 {
                 let _ = std::fs::remove_file(StateDir::socket(Role::Control, Version::V1));
             }
-            let Err((touched, error)) = self.hand_over(successors, Some(&former)).await else {
+            let Err((touched, error)) = self.replace(successors, Some(&previous)).await else {
                 return Ok(());
             };
 
-            // What fails on the way back is started again like any role that has died.
-            self.generation = former;
+            // Roll back. A role whose rollback fails is restarted like any role that has died.
+            self.generation = previous;
             if let Ok(predecessors) = self.prepare(&self.generation, touched).await {
-                let _ = self.hand_over(predecessors, None).await;
+                let _ = self.replace(predecessors, None).await;
             }
             Err(error)
         };
-        let moved = moved.await;
-        self.generation.copies.remove_others();
-        moved
+        let outcome = reload.await;
+        self.generation.copies.remove_unused();
+        outcome
     }
 
     pub(super) fn state(&self) -> &StateDir {
         &self.state
     }
 
-    pub(super) fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
-        let holders = self.posts.iter().flat_map(|post| &post.holder);
-        let processes = holders.chain(self.retirees.iter().map(|retiree| &retiree.process));
-        processes.map(|process| &process.lifeline).chain(self.generation.descriptors()).chain([&self.lock])
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = &InheritedFd> {
+        let current = self.roles.iter().flat_map(|role| &role.process);
+        let processes = current.chain(self.draining.iter().map(|old| &old.process));
+        processes.map(|process| &process.socket).chain(self.generation.descriptors()).chain([&self.lock])
     }
 
-    /// For the first `count` posts.
-    async fn prepare(&self, generation: &Generation, count: usize) -> Result<Vec<Process>> {
-        let prepare = async |post: &Post| {
-            let mut successor = Process::spawn(post.role, &self.state, generation, post.next_lane(), true)?;
-            in_time(successor.says(RoleReport::Prepared)).await.map(|()| successor)
+    /// Spawns replacements for the first `count` roles, and waits until each has loaded its settings and files.
+    async fn prepare(&self, generation: &Generation, count: usize) -> Result<Vec<Child>> {
+        let prepare = async |role: &SupervisedRole| {
+            let mut successor =
+                Child::spawn(role.role, &self.state, generation, role.next_quic_index(), true)?;
+            with_timeout(successor.wait_for_report(RoleReport::Prepared)).await.map(|()| successor)
         };
-        try_join_all(self.posts.iter().take(count).map(prepare)).await
+        try_join_all(self.roles.iter().take(count).map(prepare)).await
     }
 
-    /// The error comes with the number of posts that have been touched.
-    async fn hand_over(
+    /// Replaces the roles one at a time, supervising the others meanwhile. An error comes with the number of roles
+    /// that need rolling back.
+    async fn replace(
         &mut self,
-        successors: Vec<Process>,
-        former: Option<&Generation>,
+        successors: Vec<Child>,
+        previous: Option<&Generation>,
     ) -> Result<(), (usize, anyhow::Error)> {
-        let Self { retirees, posts, generation, state, .. } = self;
+        let Self { draining, roles, generation, state, .. } = self;
         for (position, successor) in successors.into_iter().enumerate() {
-            let (moved, rest) = posts.split_at_mut(position);
-            let Some((post, waiting)) = rest.split_first_mut() else { break };
-            let moved = moved.iter_mut().map(|post| (post, &*generation));
-            let others = moved.chain(waiting.iter_mut().map(|post| (post, former.unwrap_or(generation))));
-            // Pending also on a machine that has no other role.
-            let keep_others = join(
-                join_all(others.map(|(post, generation)| post.keep(state, generation))),
+            let (done, rest) = roles.split_at_mut(position);
+            let Some((role, waiting)) = rest.split_first_mut() else { break };
+            let done = done.iter_mut().map(|role| (role, &*generation));
+            let others = done.chain(waiting.iter_mut().map(|role| (role, previous.unwrap_or(generation))));
+            // `pending` keeps this future from completing on a machine that has no other role.
+            let supervise_others = join(
+                join_all(others.map(|(role, generation)| role.supervise(state, generation))),
                 pending::<()>(),
             );
             tokio::select! {
-                handed = post.hand_over(successor, retirees, generation) => handed.map_err(|error| (position + 1, error))?,
-                _ = keep_others => {}
+                replaced = role.replace(successor, draining, generation) => replaced.map_err(|error| (position + 1, error))?,
+                _ = supervise_others => {}
             }
         }
         Ok(())
     }
 }
 
-impl Post {
-    fn fill(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
-        self.holder
-            .insert(Process::spawn(self.role, state, generation, self.lane, false)?)
-            .begin(generation, &self.predecessors);
+impl SupervisedRole {
+    fn spawn(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
+        self.process
+            .insert(Child::spawn(self.role, state, generation, self.quic_index, false)?)
+            .send_start(generation, &self.predecessors);
         Ok(())
     }
 
     async fn until_ready(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
-        while let Some(holder) = &mut self.holder {
-            match holder.says(RoleReport::Ready).await {
-                Err(error) if Ended::is_a_kill(&error) => {
+        while let Some(process) = &mut self.process {
+            match process.wait_for_report(RoleReport::Ready).await {
+                Err(error) if Exited::is_sigkill(&error) => {
                     tracing::warn!("{error}; starting it again")
                 }
                 outcome => return outcome,
             }
-            sleep(FIRST_PAUSE).await;
-            self.fill(state, generation)?;
+            sleep(MIN_BACKOFF).await;
+            self.spawn(state, generation)?;
         }
         Ok(())
     }
 
-    async fn keep(&mut self, state: &StateDir, generation: &Generation) -> ! {
-        let (role, mut pause, mut began) = (self.role, FIRST_PAUSE, Instant::now());
+    async fn supervise(&mut self, state: &StateDir, generation: &Generation) -> ! {
+        let (role, mut backoff, mut started) = (self.role, MIN_BACKOFF, Instant::now());
         loop {
-            if let Some(holder) = &mut self.holder {
-                let ended = holder.downfall().await;
-                tracing::warn!("{ended}; starting it again");
-                // Only a role that ends by itself, and soon, would do so again.
-                if Ended::is_a_kill(&ended) || began.elapsed() > HEALTHY_AFTER {
-                    pause = FIRST_PAUSE;
+            if let Some(process) = &mut self.process {
+                let failure = process.wait_for_failure().await;
+                tracing::warn!("{failure}; starting it again");
+                // Back off only for a crash loop: a role that exits by itself soon after it starts.
+                if Exited::is_sigkill(&failure) || started.elapsed() > HEALTHY_AFTER {
+                    backoff = MIN_BACKOFF;
                 }
             }
-            self.holder = None;
-            if pause > SHORT_PAUSE {
-                generation.ports.turn_away(role);
+            self.process = None;
+            if backoff > MAX_BACKOFF_WITH_QUEUEING {
+                generation.ports.close_queued(role);
             }
-            sleep(pause).await;
-            (pause, began) = (LONGEST_PAUSE.min(2 * pause), Instant::now());
-            if let Err(error) = self.fill(state, generation) {
-                tracing::warn!(%role, "cannot start it: {error:#}");
+            sleep(backoff).await;
+            (backoff, started) = (MAX_BACKOFF.min(2 * backoff), Instant::now());
+            if let Err(error) = self.spawn(state, generation) {
+                tracing::warn!(%role, "cannot start the role: {error:#}");
             }
         }
     }
 
-    async fn hand_over(
+    async fn replace(
         &mut self,
-        mut successor: Process,
-        retirees: &mut Vec<Retiree>,
+        mut successor: Child,
+        draining: &mut Vec<DrainingProcess>,
         generation: &Generation,
     ) -> Result<()> {
-        if let Some(mut process) = self.holder.take() {
-            process.order(Order::Retire);
-            // One that ends instead, as the host does, has let go too.
-            if in_time(process.says(RoleReport::Released)).await.is_ok() {
+        if let Some(mut process) = self.process.take() {
+            process.send(Instruction::Drain);
+            // A process that exits instead of reporting, as the host does, has also released its lock.
+            if with_timeout(process.wait_for_report(RoleReport::Released)).await.is_ok() {
                 let deadline =
                     generation.drain.duration().and_then(|drain| Timestamp::now().checked_add(drain).ok());
-                retirees.push(Retiree { process, lane: self.lane, deadline });
+                draining.push(DrainingProcess { process, quic_index: self.quic_index, deadline });
             }
         }
-        self.lane = self.next_lane();
-        let is_in_the_way =
-            |retiree: &&mut Retiree| (retiree.process.role, retiree.lane) == (self.role, self.lane);
-        retirees.iter_mut().filter(is_in_the_way).for_each(Retiree::cut_short);
-        let replaced =
-            retirees.iter().map(|retiree| &retiree.process).filter(|process| process.role == self.role);
-        self.predecessors = replaced.filter_map(Process::id).collect();
-        successor.begin(generation, &self.predecessors);
-        in_time(successor.says(RoleReport::Ready))
+        self.quic_index = self.next_quic_index();
+        // An old process that still uses this QUIC socket index must make room.
+        let has_same_index =
+            |old: &&mut DrainingProcess| (old.process.role, old.quic_index) == (self.role, self.quic_index);
+        draining.iter_mut().filter(has_same_index).for_each(DrainingProcess::kill);
+        let replaced = draining.iter().map(|old| &old.process).filter(|process| process.role == self.role);
+        self.predecessors = replaced.filter_map(Child::id).collect();
+        successor.send_start(generation, &self.predecessors);
+        with_timeout(successor.wait_for_report(RoleReport::Ready))
             .await
             .with_context(|| format!("the new {} role could not start", self.role))?;
-        self.holder = Some(successor);
+        self.process = Some(successor);
         Ok(())
     }
 
-    fn next_lane(&self) -> u8 {
-        (self.lane + 1) % Lane::COUNT
+    fn next_quic_index(&self) -> u8 {
+        (self.quic_index + 1) % Lane::COUNT
     }
 }
 
-impl Retiree {
-    async fn see_off(&mut self) {
+impl DrainingProcess {
+    async fn enforce_deadline(&mut self) {
         let left = self
             .deadline
             .map(|deadline| deadline.duration_since(Timestamp::now()).try_into().unwrap_or_default());
-        if timeout(left.unwrap_or(Duration::MAX), self.process.ending()).await.is_err() {
-            self.cut_short();
+        if timeout(left.unwrap_or(Duration::MAX), self.process.wait_for_exit()).await.is_err() {
+            self.kill();
         }
     }
 
-    fn cut_short(&mut self) {
-        tracing::info!(role = %self.process.role, "cutting the connections that a replaced process still has");
+    fn kill(&mut self) {
+        tracing::info!(role = %self.process.role, "killing a replaced process, which closes its remaining connections");
         self.process.kill();
     }
 }
 
-async fn in_time(step: impl Future<Output = Result<()>>) -> Result<()> {
-    timeout(STEP_TIMEOUT, step).await.unwrap_or_else(|_| Err(anyhow!("it took more than {STEP_TIMEOUT:?}")))
+async fn with_timeout(step: impl Future<Output = Result<()>>) -> Result<()> {
+    timeout(STEP_TIMEOUT, step).await.unwrap_or_else(|_| Err(anyhow!("timed out after {STEP_TIMEOUT:?}")))
 }

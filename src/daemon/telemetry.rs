@@ -1,4 +1,4 @@
-//! Where logs and traces go.
+//! Sets up a process's own logs, and the export of traces over OTLP.
 
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -23,14 +23,15 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, Layer, Registry};
 
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_ANSWER_BYTES: usize = 64 << 10;
+const MAX_RESPONSE_BYTES: usize = 64 << 10;
 
 pub(crate) fn start_logging(format: LogFormat) {
     Registry::default().with(logs(format)).init();
 }
 
-/// For this thread, until traces can be started, which takes a thread of their own.
-pub(super) fn log_for_now(format: LogFormat) -> DefaultGuard {
+/// Enables logging on this thread only, for the time before privileges are dropped. [`start`] cannot run that early,
+/// because exporting traces needs a thread.
+pub(super) fn log_on_this_thread(format: LogFormat) -> DefaultGuard {
     tracing::subscriber::set_default(Registry::default().with(logs(format)))
 }
 
@@ -62,7 +63,7 @@ pub(super) fn start(role: Role, settings: &Settings, exporter: Option<RunningExp
 fn logs(format: LogFormat) -> impl Layer<Registry> {
     let filter =
         EnvFilter::try_from_env("PORTHOLE_LOG").unwrap_or_else(|_| EnvFilter::new("error,porthole=info"));
-    // Otherwise a log that has been closed would make each further line a panic.
+    // With internal errors logged, each line would panic once standard error has been closed.
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     match format {
         LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
@@ -71,15 +72,16 @@ fn logs(format: LogFormat) -> impl Layer<Registry> {
     .with_filter(filter)
 }
 
-/// Posts batches of spans.
+/// The HTTP client that posts batches of spans.
 #[derive(Debug)]
 pub(super) struct Exporter(porthole_runtime::tls::HttpClient<Full<Bytes>>);
 
+/// An [`Exporter`], with the runtime on which its requests run.
 #[derive(Debug)]
 pub(super) struct RunningExporter(Exporter, Handle);
 
 impl Exporter {
-    /// Reads the roots, while the process still can.
+    /// Call this before dropping privileges, since it reads the operator's root certificates.
     pub(super) fn prepare(settings: &Settings) -> Result<Option<Self>> {
         let prepare = |_| {
             let tls = tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?);
@@ -99,9 +101,9 @@ impl HttpClient for RunningExporter {
         let client = self.0.0.clone();
         let post = async move {
             let (head, body) = client.request(request.map(Full::new)).await?.into_parts();
-            Ok(Response::from_parts(head, Limited::new(body, MAX_ANSWER_BYTES).collect().await?.to_bytes()))
+            Ok(Response::from_parts(head, Limited::new(body, MAX_RESPONSE_BYTES).collect().await?.to_bytes()))
         };
-        // The thread that calls this has no runtime.
+        // OpenTelemetry calls this on its own thread, which has no tokio runtime.
         let posted: Result<_, HttpError> =
             self.1.spawn(async { tokio::time::timeout(EXPORT_TIMEOUT, post).await? }).await?;
         posted.inspect_err(|error| tracing::warn!(%error, "cannot export traces"))

@@ -1,10 +1,9 @@
-//! `porthole demo`: a Porthole of its own, a small internet for it on loopback, and a tour of the main job.
+//! `porthole demo`: starts a temporary installation and mock servers on loopback, and runs the demo's steps.
 
-mod inspect;
-mod resolver;
-mod servers;
+mod dns_server;
+mod mocks;
+mod search;
 mod tour;
-mod visitor;
 
 use std::path::{Path, PathBuf};
 
@@ -15,22 +14,22 @@ use porthole_config::sandbox::Driver;
 use porthole_config::settings::{Resolver, Settings};
 use porthole_runtime::StateDir;
 
-use self::servers::Outside;
-pub(crate) use self::servers::serve_page;
+use self::mocks::Mocks;
+pub(crate) use self::mocks::serve_page;
 use self::tour::Tour;
-use crate::cli::as_in_json;
-use crate::cli::output::Output;
-use crate::daemon::{self, Interrupt, Supervisor};
+use crate::daemon::{self, Supervisor, offline, state_dir};
+use crate::flag_values::parse_enum;
+use crate::output::Output;
 
 #[derive(Args)]
 pub(crate) struct Demo {
-    /// Exit after the tour
+    /// Exit after the last step, instead of waiting for Ctrl-C
     #[arg(long)]
     once: bool,
-    /// process or qemu
-    #[arg(long, default_value = "process", value_parser = as_in_json::<Driver>)]
+    /// The sandbox's driver: process or qemu
+    #[arg(long, default_value = "process", value_parser = parse_enum::<Driver>)]
     driver: Driver,
-    /// The folder of the VM's image
+    /// The folder that holds the VM's image
     #[arg(long, value_name = "DIR", required_if_eq("driver", "qemu"))]
     image: Option<PathBuf>,
 }
@@ -43,26 +42,26 @@ impl Demo {
         );
         ensure!(
             matches!(self.driver, Driver::Process | Driver::Qemu),
-            "the demo runs on process or qemu; try `porthole doctor --driver`"
+            "the demo supports only the process and qemu drivers; test other drivers with `porthole doctor --driver`"
         );
         self.image = self.image.map(std::path::absolute).transpose()?;
-        let mut interrupt = Interrupt::listen()?;
+        let shutdown = daemon::shutdown_signal()?;
         let folder = tempfile::Builder::new()
             .prefix("porthole-demo-")
             .tempdir()
-            .context("cannot make a folder for the demo")?;
-        let outside = Outside::start().await?;
-        let settings = settings(&outside, &folder.path().canonicalize()?)?;
+            .context("cannot create a folder for the demo")?;
+        let mocks = Mocks::start().await?;
+        let settings = settings(&mocks, &folder.path().canonicalize()?)?;
 
-        let state = daemon::enter(folder.path(), &settings)?;
+        let state = state_dir::prepare(folder.path(), &settings)?;
         let mut supervisor = Supervisor::start(&state, &settings)?;
         let outcome = tokio::select! {
-            outcome = self.show(&mut supervisor, &state, &settings, &outside, output) => outcome,
-            () = interrupt.comes() => if self.once { Err(anyhow!("the demo was interrupted")) } else { Ok(()) },
+            outcome = self.show(&mut supervisor, &state, &settings, &mocks, output) => outcome,
+            () = shutdown => if self.once { Err(anyhow!("the demo was interrupted")) } else { Ok(()) },
         };
         drop(supervisor);
-        let cleared = daemon::down(&state).await;
-        outcome.and(cleared).and_then(|_| Ok(folder.close()?))
+        let stopped = offline::down(&state).await;
+        outcome.and(stopped).and_then(|_| Ok(folder.close()?))
     }
 
     async fn show(
@@ -70,26 +69,26 @@ impl Demo {
         supervisor: &mut Supervisor,
         state: &StateDir,
         settings: &Settings,
-        outside: &Outside,
+        mocks: &Mocks,
         output: Output,
     ) -> Result<()> {
         supervisor.until_ready().await?;
         let tour =
-            Tour { client: Client::local(state)?, state, settings, outside, output, driver: self.driver };
+            Tour { client: Client::local(state)?, state, settings, mocks, output, driver: self.driver };
         let link = tour.run(self.image.clone()).await?;
         if !self.once {
-            tour.suggest(&link)?;
-            supervisor.keep().await;
+            tour.print_next_steps(&link)?;
+            supervisor.supervise().await;
         }
         Ok(())
     }
 }
 
-fn settings(outside: &Outside, folder: &Path) -> Result<Settings> {
+fn settings(mocks: &Mocks, folder: &Path) -> Result<Settings> {
     let mut settings = daemon::settings_with_free_ports()?;
     let root = folder.join("demo-root.pem");
-    std::fs::write(&root, &outside.root)?;
+    std::fs::write(&root, &mocks.root)?;
     settings.gateway.extra_roots = vec![root];
-    settings.gateway.resolvers = vec![Resolver(outside.resolver.address)];
+    settings.gateway.resolvers = vec![Resolver(mocks.resolver.address)];
     Ok(settings)
 }

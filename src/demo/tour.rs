@@ -1,10 +1,12 @@
-//! The four steps of the main job. Each line is printed only after it has been checked.
+//! The demo's four steps: a preview, a wake, egress policy and key injection. Each result is checked before it is printed.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use http::{Method, StatusCode};
+use bytes::Bytes;
+use http::{Method, Request, StatusCode};
+use http_body_util::BodyExt;
 use porthole_api::client::Client;
 use porthole_api::model::{Link, NewToken, PolicyFile, RootCertificate, Sandbox, SecretChange, StateChange};
 use porthole_config::lifecycle::{Goal, State};
@@ -13,74 +15,76 @@ use porthole_config::sandbox::Driver;
 use porthole_config::settings::Settings;
 use porthole_config::{Port, Secret};
 use porthole_runtime::StateDir;
+use rustls::RootCertStore;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::inspect::Search;
-use super::servers::{API, DENIED_SITE, Outside, PAGE, PAGE_PORT, SITE};
-use super::visitor::Visitor;
-use crate::cli::output::{Output, waiting};
+use super::mocks::{API, DENIED_SITE, Mocks, PAGE, PAGE_PORT, SITE};
+use super::search::Search;
+use crate::edge_client::EdgeClient;
+use crate::output::{Output, with_spinner};
 
 const SANDBOX: &str = "/v1/sandboxes/web";
 
-/// One of curl's exit statuses.
+/// curl's exit status for a failed DNS lookup.
 const COULD_NOT_RESOLVE: u8 = 6;
 
 pub(super) struct Tour<'a> {
     pub(super) client: Client,
     pub(super) state: &'a StateDir,
     pub(super) settings: &'a Settings,
-    pub(super) outside: &'a Outside,
+    pub(super) mocks: &'a Mocks,
     pub(super) output: Output,
     pub(super) driver: Driver,
 }
 
-/// What curl saw from inside.
-struct Fetched {
+/// The response to a request for the sandbox's preview.
+struct PreviewResponse {
+    status: StatusCode,
+    /// The `Porthole-Error` header, which is empty if the sandbox sent the response.
+    error: String,
+    body: Bytes,
+}
+
+/// The result of running curl inside the sandbox.
+struct CurlResult {
     exit: u8,
     status: u16,
     body: String,
-    /// By curl's own clock, which leaves out its start.
+    /// As measured by curl, so without curl's start-up time.
     took: Duration,
 }
 
 impl Tour<'_> {
     pub(super) async fn run(&self, image: Option<PathBuf>) -> Result<Link> {
-        let (sandbox, took) = waiting(format!("starting the {}", self.noun()), self.set_up(image)).await?;
+        let (sandbox, took) =
+            with_spinner(format!("starting the {}", self.noun()), self.set_up(image)).await?;
         self.heading(&format!("Started the {} `web` in {:.1?}.", self.noun(), took))?;
 
         let new = NewToken { ports: Port::new(PAGE_PORT).into_iter().collect(), ttl: None, visitor: None };
         let link: Link = self.client.send(Method::POST, &format!("{SANDBOX}/tokens"), &new).await?;
         let root: RootCertificate = self.client.call(Method::GET, "/v1/ca").await?;
-        let visitor = Visitor::new(self.settings.edge.https.0, &root.pem, &link.url)?;
+        let edge = EdgeClient::new(RootCertStore::empty(), &root.pem, Some(self.settings.edge.https.0))?;
 
-        self.preview(&visitor, &link).await?;
-        self.wake(&visitor, &link).await?;
+        self.preview(&edge, &link).await?;
+        self.wake(&edge, &link).await?;
         self.egress().await?;
         self.injection(&sandbox).await?;
         Ok(link)
     }
 
     async fn set_up(&self, image: Option<PathBuf>) -> Result<(Sandbox, Duration)> {
-        let Outside { site_port, api_port, key, .. } = self.outside;
+        let Mocks { site_port, api_port, key, .. } = self.mocks;
         let text = format!(
             "name = \"demo\"\n\n\
              [[allow]]\nhosts = [\"{SITE}\", \"{API}\"]\nports = [{site_port}, {api_port}]\n\
              private = true   # the demo's servers are on loopback\n\n\
              [[inject]]\nhosts = [\"{API}\"]\nplugin = \"api-key\"\nsecrets = {{ key = \"demo-key\" }}\nenv = \"API_KEY\"\n"
         );
-        let _: IgnoredAny = self
-            .client
-            .send(
-                Method::PUT,
-                "/v1/secrets/demo-key",
-                &SecretChange { value: Some(Secret::new(key.clone())), ..SecretChange::default() },
-            )
-            .await?;
-        let _: IgnoredAny = self
-            .client
-            .send(Method::POST, "/v1/policies", &PolicyFile { text, file: Some("demo.toml".into()) })
-            .await?;
+        let secret = SecretChange { value: Some(Secret::new(key.clone())), ..SecretChange::default() };
+        let _: IgnoredAny = self.client.send(Method::PUT, "/v1/secrets/demo-key", &secret).await?;
+        let policy = PolicyFile { text, file: Some("demo.toml".into()) };
+        let _: IgnoredAny = self.client.send(Method::POST, "/v1/policies", &policy).await?;
 
         let new = match self.driver {
             Driver::Qemu => {
@@ -97,63 +101,46 @@ impl Tour<'_> {
         timed(self.client.send(Method::POST, "/v1/sandboxes", &new)).await
     }
 
-    async fn preview(&self, visitor: &Visitor, link: &Link) -> Result<()> {
+    async fn preview(&self, edge: &EdgeClient, link: &Link) -> Result<()> {
         self.heading(&format!("1. Its web server has a private URL: {}", link.url))?;
-        let (seen, took) = timed(visitor.get(None)).await?;
-        self.expect(
-            seen.status == StatusCode::UNAUTHORIZED,
-            "without a token",
-            &format!("{} {}", seen.status.as_u16(), seen.error),
-            took,
-        )?;
-        let (seen, took) = timed(visitor.get(Some(&link.token))).await?;
-        self.expect(
-            seen.body == PAGE,
-            "with the token",
-            &format!("{}, {} bytes", seen.status.as_u16(), seen.body.len()),
-            took,
-        )
+        let (response, took) = timed(visit(edge, link, None)).await?;
+        let result = format!("{} {}", response.status.as_u16(), response.error);
+        self.expect(response.status == StatusCode::UNAUTHORIZED, "without a token", &result, took)?;
+
+        let (response, took) = timed(visit(edge, link, Some(&link.token))).await?;
+        let result = format!("{}, {} bytes", response.status.as_u16(), response.body.len());
+        self.expect(response.body == PAGE, "with the token", &result, took)
     }
 
-    async fn wake(&self, visitor: &Visitor, link: &Link) -> Result<()> {
-        self.heading(&format!("2. A request wakes the paused {}, if it passes the check", self.noun()))?;
+    async fn wake(&self, edge: &EdgeClient, link: &Link) -> Result<()> {
+        self.heading(&format!("2. A request wakes the paused {}, but only with a valid token", self.noun()))?;
         let status = async || anyhow::Ok(self.client.call::<Sandbox>(Method::GET, SANDBOX).await?.status);
-        let (_, took) = timed(self.client.send::<Sandbox>(
-            Method::PUT,
-            &format!("{SANDBOX}/state"),
-            &StateChange { state: Goal::Paused, reported: false },
-        ))
-        .await?;
+        let (path, pause) =
+            (format!("{SANDBOX}/state"), StateChange { state: Goal::Paused, reported: false });
+        let (_, took) = timed(self.client.send::<Sandbox>(Method::PUT, &path, &pause)).await?;
         let now = status().await?;
         self.expect(now.state == State::Paused, "pause", &now.state.to_string(), took)?;
 
-        let ((seen, took), now) = (timed(visitor.get(Some("not-a-token"))).await?, status().await?);
-        let result = format!("{} {}; {}, wakes: {}", seen.status.as_u16(), seen.error, now.state, now.wakes);
-        self.expect(
-            seen.status == StatusCode::UNAUTHORIZED && now.state == State::Paused,
-            "a bad token",
-            &result,
-            took,
-        )?;
+        let ((response, took), now) = (timed(visit(edge, link, Some("not-a-token"))).await?, status().await?);
+        let result =
+            format!("{} {}; {}, wakes: {}", response.status.as_u16(), response.error, now.state, now.wakes);
+        let is_refused = response.status == StatusCode::UNAUTHORIZED && now.state == State::Paused;
+        self.expect(is_refused, "a bad token", &result, took)?;
 
-        let ((seen, took), now) = (timed(visitor.get(Some(&link.token))).await?, status().await?);
-        let result = format!("held, then {}; {}, wakes: {}", seen.status.as_u16(), now.state, now.wakes);
-        self.expect(seen.body == PAGE && now.wakes == 1, "a good token", &result, took)
+        let ((response, took), now) = (timed(visit(edge, link, Some(&link.token))).await?, status().await?);
+        let result = format!("held, then {}; {}, wakes: {}", response.status.as_u16(), now.state, now.wakes);
+        self.expect(response.body == PAGE && now.wakes == 1, "a good token", &result, took)
     }
 
     async fn egress(&self) -> Result<()> {
         self.heading(&format!("3. From inside, the {} reaches only what its policy allows", self.noun()))?;
-        let port = self.outside.site_port;
+        let port = self.mocks.site_port;
         let got = self.curl(&format!("http://{SITE}:{port}/")).await?;
-        self.expect(
-            got.status == 200,
-            &format!("allowed: {SITE}"),
-            &format!("{} {}", got.status, got.body),
-            got.took,
-        )?;
+        let result = format!("{} {}", got.status, got.body);
+        self.expect(got.status == 200, &format!("allowed: {SITE}"), &result, got.took)?;
 
         let got = self.curl(&format!("http://{DENIED_SITE}:{port}/")).await?;
-        let is_refused = got.exit == COULD_NOT_RESOLVE && !self.outside.resolver.was_asked_for(DENIED_SITE);
+        let is_refused = got.exit == COULD_NOT_RESOLVE && !self.mocks.resolver.was_asked_for(DENIED_SITE);
         let result = if is_refused {
             "refused: NXDOMAIN, and no query went out".into()
         } else {
@@ -161,7 +148,7 @@ impl Tour<'_> {
         };
         self.expect(is_refused, &format!("denied: {DENIED_SITE}"), &result, got.took)?;
 
-        // The one address outside the guest that is sure to be this demo's own.
+        // Use the gateway's address: any other address might belong to a real machine.
         let got = self.curl(&format!("http://{GATEWAY_ADDRESS}/")).await?;
         let problem: serde_json::Value = serde_json::from_str(&got.body).unwrap_or_default();
         let code = problem["code"].as_str().unwrap_or_default();
@@ -174,46 +161,34 @@ impl Tour<'_> {
     }
 
     async fn injection(&self, sandbox: &Sandbox) -> Result<()> {
-        self.heading("4. It calls an HTTPS API with a placeholder, and a wasm plugin puts the real key in")?;
+        self.heading("4. It calls an HTTPS API with a placeholder, and a wasm plugin injects the real key")?;
         let ((_, placeholder), took) = timed(self.shell("printf %s \"$API_KEY\"")).await?;
-        self.expect(
-            !placeholder.is_empty() && placeholder != self.outside.key,
-            "$API_KEY inside",
-            &placeholder,
-            took,
-        )?;
+        let is_placeholder = !placeholder.is_empty() && placeholder != self.mocks.key;
+        self.expect(is_placeholder, "$API_KEY inside", &placeholder, took)?;
 
-        let url = format!("https://{API}:{}/", self.outside.api_port);
+        let url = format!("https://{API}:{}/", self.mocks.api_port);
         let got = self.curl(&format!("-H \"Authorization: Bearer $API_KEY\" {url}")).await?;
-        self.expect(
-            got.status == 200,
-            &format!("call {API}"),
-            &format!("{} {}", got.status, got.body),
-            got.took,
-        )?;
+        let result = format!("{} {}", got.status, got.body);
+        self.expect(got.status == 200, &format!("call {API}"), &result, got.took)?;
 
-        // Finding the placeholder shows that the search would have found the key.
+        // The placeholder is a positive control: finding it shows that the search works.
         let (state, id, needles) =
-            (self.state.root().to_owned(), sandbox.id.clone(), [self.outside.key.clone(), placeholder]);
+            (self.state.root().to_owned(), sandbox.id.clone(), [self.mocks.key.clone(), placeholder]);
         let (search, took) =
             timed(async { tokio::task::spawn_blocking(move || Search::run(&state, &id, needles)).await? })
                 .await?;
         let [key, placeholder] = search.found.map(|found| if found { "found" } else { "nowhere" });
         let searched = format!("search {} MiB of memory and disk", search.bytes_read.div_ceil(1 << 20));
-        self.expect(
-            search.found == [false, true],
-            &searched,
-            &format!("key: {key}; placeholder: {placeholder}"),
-            took,
-        )
+        let result = format!("key: {key}; placeholder: {placeholder}");
+        self.expect(search.found == [false, true], &searched, &result, took)
     }
 
-    pub(super) fn suggest(&self, link: &Link) -> Result<()> {
+    pub(super) fn print_next_steps(&self, link: &Link) -> Result<()> {
         let sudo = if std::env::var_os("SUDO_UID").is_some() { "sudo " } else { "" };
         let (program, state) = (std::env::current_exe()?, self.state.root());
         let (http_link, port) = (
             link.http_link.as_ref().context("the demo's domain is not under .localhost")?,
-            self.outside.api_port,
+            self.mocks.api_port,
         );
         self.output.show(&json!({ "link": http_link, "dir": state }), |_| {
             format!(
@@ -224,21 +199,21 @@ impl Tour<'_> {
                  porthole sandbox show web\n  \
                  porthole policy show demo\n  \
                  porthole exec web -- sh -c 'curl -s -H \"Authorization: Bearer $API_KEY\" https://{API}:{port}/'\n\n\
-                 Ctrl-C ends the demo and removes all of it.",
+                 Ctrl-C ends the demo and removes everything that it created.",
                 state.display(),
                 program.display()
             )
         })
     }
 
-    async fn curl(&self, arguments: &str) -> Result<Fetched> {
+    async fn curl(&self, arguments: &str) -> Result<CurlResult> {
         let (exit, output) =
             self.shell(&format!("curl -s -m 60 -w '\\n%{{http_code}} %{{time_total}}' {arguments}")).await?;
         let parse = || {
             let (body, figures) = output.rsplit_once('\n')?;
             let (status, seconds) = figures.split_once(' ')?;
             let took = Duration::try_from_secs_f64(seconds.parse().ok()?).ok()?;
-            Some(Fetched { exit, status: status.parse().ok()?, body: body.trim().into(), took })
+            Some(CurlResult { exit, status: status.parse().ok()?, body: body.trim().into(), took })
         };
         parse().with_context(|| format!("curl did not run in the {}: {output:?}", self.noun()))
     }
@@ -252,8 +227,8 @@ impl Tour<'_> {
         self.output.show(&json!({ "step": text }), |_| format!("\n{text}"))
     }
 
-    fn expect(&self, is_as_promised: bool, action: &str, result: &str, took: Duration) -> Result<()> {
-        ensure!(is_as_promised, "the demo went wrong at \"{action}\": {result}");
+    fn expect(&self, is_expected: bool, action: &str, result: &str, took: Duration) -> Result<()> {
+        ensure!(is_expected, "the demo failed at \"{action}\": {result}");
         let millis = took.as_secs_f64() * 1000.0;
         self.output.show(&json!({ "action": action, "result": result, "ms": millis }), |_| {
             format!("   {action:<35} {result:<42} {millis:>7.1} ms")
@@ -263,6 +238,13 @@ impl Tour<'_> {
     fn noun(&self) -> &'static str {
         if self.driver == Driver::Qemu { "VM" } else { "sandbox" }
     }
+}
+
+async fn visit(edge: &EdgeClient, link: &Link, token: Option<&str>) -> Result<PreviewResponse> {
+    let (head, body) = edge.send(&link.url, token, Request::get("/")).await?.into_parts();
+    let error =
+        head.headers.get(porthole_wire::ERROR_HEADER).map_or(Ok(""), |code| code.to_str())?.to_owned();
+    Ok(PreviewResponse { status: head.status, error, body: body.collect().await?.to_bytes() })
 }
 
 async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<(T, Duration)> {

@@ -1,4 +1,4 @@
-//! What an installation needs beside its drivers' programs: the kernel, limits, DNS and a certificate.
+//! Checks of the machine and the settings: the kernel's version, resource limits, DNS and certificates.
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -16,7 +16,7 @@ use rustls::pki_types::ServerName;
 use rustls::server::ParsedCertificate;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
-/// Enough for a thousand sandboxes.
+/// This limit and the next two are enough for a thousand sandboxes.
 const DESCRIPTORS: u64 = 16_384;
 const TRACKED_CONNECTIONS: u64 = 65_536;
 const NAMESPACES: u64 = 2048;
@@ -34,16 +34,16 @@ pub(super) fn kernel() -> Requirement {
     Requirement::new("kernel", "every sandbox", outcome)
 }
 
-/// Porthole starts without these, and then fails its users.
-pub(super) fn services(settings: &Settings) -> Vec<Requirement> {
+/// Checks whose failure is only a warning: Porthole would start, but fail later.
+pub(super) fn warnings(settings: &Settings) -> Vec<Requirement> {
     let (preview, many) = (format!("3000-doctor-check.{}", settings.edge.domain), "a thousand sandboxes");
     let mut all = vec![
         Requirement::new("open files", many, descriptors()),
-        Requirement::new("namespace limit", many, setting("user.max_net_namespaces", NAMESPACES)),
+        Requirement::new("namespace limit", many, sysctl("user.max_net_namespaces", NAMESPACES)),
         Requirement::new(
             "tracked connections",
             many,
-            setting("net.netfilter.nf_conntrack_max", TRACKED_CONNECTIONS),
+            sysctl("net.netfilter.nf_conntrack_max", TRACKED_CONNECTIONS),
         ),
         Requirement::new("resolver", "egress by name", resolver(settings)),
         Requirement::new("wildcard in DNS", "previews", wildcard(settings, &preview)),
@@ -54,26 +54,26 @@ pub(super) fn services(settings: &Settings) -> Vec<Requirement> {
 }
 
 fn descriptors() -> Result<()> {
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    let limit = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     ensure!(
-        most >= DESCRIPTORS,
-        "a process may open {most}; raise that with `ulimit -Hn`, or LimitNOFILE= in its unit"
+        limit >= DESCRIPTORS,
+        "the limit is {limit} per process; raise it with `ulimit -Hn`, or LimitNOFILE= in the systemd unit"
     );
     Ok(())
 }
 
-fn setting(name: &str, least: u64) -> Result<()> {
+fn sysctl(name: &str, minimum: u64) -> Result<()> {
     let value = fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok();
-    let value = value.and_then(|value| value.trim().parse().ok()).unwrap_or(least);
-    ensure!(value >= least, "the kernel allows {value}; raise that with: sudo sysctl {name}={least}");
+    let value = value.and_then(|value| value.trim().parse().ok()).unwrap_or(minimum);
+    ensure!(value >= minimum, "the kernel allows {value}; raise that with: sudo sysctl {name}={minimum}");
     Ok(())
 }
 
 fn resolver(settings: &Settings) -> Result<()> {
     ensure!(
         settings.gateway.proxy_resolves
-            || ask(settings, &Query::query(Name::root(), RecordType::NS)).is_some(),
-        "none of {:?} answers; name one that does in [gateway] resolvers",
+            || send_query(settings, &Query::query(Name::root(), RecordType::NS)).is_some(),
+        "none of {:?} responds; name a working resolver in [gateway] resolvers",
         resolvers(settings)
     );
     Ok(())
@@ -82,12 +82,12 @@ fn resolver(settings: &Settings) -> Result<()> {
 fn wildcard(settings: &Settings, preview: &str) -> Result<()> {
     let (domain, name) = (&settings.edge.domain, Name::from_ascii(preview)?);
     let has = |kind| {
-        ask(settings, &Query::query(name.clone(), kind)).is_some_and(|reply| !reply.answers.is_empty())
+        send_query(settings, &Query::query(name.clone(), kind)).is_some_and(|reply| !reply.answers.is_empty())
     };
-    // Browsers know `.localhost` without asking.
+    // Browsers resolve `.localhost` without DNS.
     ensure!(
         domain.is_localhost() || has(RecordType::A) || has(RecordType::AAAA),
-        "{preview} has no address; add a record for *.{domain} that leads to this machine"
+        "{preview} has no address; add a record for *.{domain} that points to this machine"
     );
     Ok(())
 }
@@ -101,9 +101,9 @@ fn resolvers(settings: &Settings) -> Vec<SocketAddr> {
     addresses.map(|address| SocketAddr::new(address, 53)).collect()
 }
 
-/// The reply of the first resolver that gives one.
-fn ask(settings: &Settings, query: &Query) -> Option<Message> {
-    let ask = |resolver: SocketAddr| {
+/// Sends `query` to each resolver in turn, and returns the first reply.
+fn send_query(settings: &Settings, query: &Query) -> Option<Message> {
+    let send_query = |resolver: SocketAddr| {
         let anywhere: IpAddr =
             if resolver.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         let (socket, mut message, mut reply) = (UdpSocket::bind((anywhere, 0))?, Message::query(), [0; 512]);
@@ -113,7 +113,7 @@ fn ask(settings: &Settings, query: &Query) -> Option<Message> {
         let length = socket.recv(&mut reply)?;
         anyhow::Ok(Message::from_vec(&reply[..length])?)
     };
-    resolvers(settings).into_iter().find_map(|resolver| ask(resolver).ok())
+    resolvers(settings).into_iter().find_map(|resolver| send_query(resolver).ok())
 }
 
 fn certificate(settings: &Settings, preview: &str) -> Result<()> {
@@ -121,14 +121,9 @@ fn certificate(settings: &Settings, preview: &str) -> Result<()> {
     for CertificateFiles { chain, key } in edge.certificates.iter().chain(&settings.api.certificate) {
         let (certificate, file) = (tls::read_certificate(chain, key)?, chain.display());
         let leaf = certificate.end_entity_cert()?;
-        let expiry = Timestamp::from_second(
-            x509_parser::parse_x509_certificate(leaf)
-                .context("no certificate")?
-                .1
-                .validity()
-                .not_after
-                .timestamp(),
-        )?;
+        let (_, parsed) =
+            x509_parser::parse_x509_certificate(leaf).context("cannot parse the certificate")?;
+        let expiry = Timestamp::from_second(parsed.validity().not_after.timestamp())?;
         ensure!(expiry > Timestamp::now() + EXPIRY_WARNING, "{file} is valid only until {expiry}; renew it");
         is_covered |= rustls::client::verify_server_name(
             &ParsedCertificate::try_from(leaf)?,
@@ -138,7 +133,7 @@ fn certificate(settings: &Settings, preview: &str) -> Result<()> {
     }
     ensure!(
         is_covered || settings.acme.is_some() || edge.domain.is_localhost(),
-        "only the local authority vouches for *.{}; add [[edge.certificates]] or [acme], or have visitors trust `porthole ca`",
+        "only the local certificate authority covers *.{}; add [[edge.certificates]] or [acme], or have visitors trust `porthole ca`",
         edge.domain
     );
     Ok(())

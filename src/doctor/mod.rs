@@ -1,7 +1,7 @@
-//! `porthole doctor`: what this machine lacks, and whether a driver works on it.
+//! `porthole doctor`: checks that this machine meets Porthole's requirements, or tests a driver.
 
 mod checks;
-mod suite;
+mod driver_test;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -12,82 +12,87 @@ use porthole_config::sandbox::Driver;
 use porthole_vmm_agent::Requirement;
 use serde_json::json;
 
-use self::suite::{Suite, Verdict};
-use crate::cli::as_in_json;
-use crate::cli::output::{Output, headed, waiting};
-use crate::daemon::{self, Interrupt, rootless};
+use self::driver_test::{DriverTest, Verdict};
+use crate::config_file::load_settings;
+use crate::daemon::{self, offline, rootless, state_dir};
+use crate::flag_values::parse_enum;
+use crate::output::{Output, table_with_headings, with_spinner};
 
 #[derive(Args)]
 pub(crate) struct Doctor {
-    /// Take a sandbox of this driver through its whole life, in an installation that is made for that
-    #[arg(long, value_name = "NAME", value_parser = as_in_json::<Driver>)]
+    /// Test this driver: run a sandbox through its whole lifecycle, in a temporary installation
+    #[arg(long, value_name = "NAME", value_parser = parse_enum::<Driver>)]
     driver: Option<Driver>,
-    /// The folder of a VM's image, which needs `sh`, `cat`, `date` and `sync`
+    /// The folder that holds the VM's image. The image needs `sh`, `cat`, `date` and `sync`
     #[arg(long, value_name = "DIR", requires = "driver")]
     image: Option<PathBuf>,
-    /// The settings whose resolvers, domain and certificates to check
+    /// The settings file whose resolvers, domain and certificates to check
     #[arg(long, value_name = "FILE", conflicts_with = "driver")]
     config: Option<PathBuf>,
 }
 
 impl Doctor {
     pub(crate) async fn run(self, output: Output) -> Result<ExitCode> {
-        let settings = daemon::load_settings(self.config.as_deref())?;
-        // First, since the network is left behind where there is no root.
-        let advice = if self.driver.is_none() { checks::services(&settings) } else { Vec::new() };
-        let mut needs = vec![checks::kernel()];
+        let settings = load_settings(self.config.as_deref())?;
+        // The DNS checks come first, because without root this process then leaves the machine's network namespace.
+        let warnings = if self.driver.is_none() { checks::warnings(&settings) } else { Vec::new() };
+        let mut requirements = vec![checks::kernel()];
         if !rustix::process::geteuid().is_root() {
-            ensure!(self.driver.is_none(), "trying a driver takes root; use sudo");
+            ensure!(self.driver.is_none(), "testing a driver needs root; use sudo");
             let cgroup =
                 Requirement::new("cgroup v2", "running without root", rootless::delegated_cgroup().map(drop));
             let entered = rootless::enter_new_namespaces().and_then(|()| rootless::leave_network());
-            needs.extend([cgroup, Requirement::new("user namespaces", "running without root", entered)]);
+            requirements
+                .extend([cgroup, Requirement::new("user namespaces", "running without root", entered)]);
         }
         for need in porthole_vmm_agent::requirements(self.driver).await {
-            if !needs.iter().any(|known| known.name == need.name) {
-                needs.push(need);
+            if !requirements.iter().any(|known| known.name == need.name) {
+                requirements.push(need);
             }
         }
-        let lacks_something = needs.iter().any(|need| need.lack.is_some());
-        let Some(driver) = self.driver.filter(|_| !lacks_something) else {
+        let is_any_unmet = requirements.iter().any(|need| need.lack.is_some());
+        let Some(driver) = self.driver.filter(|_| !is_any_unmet) else {
             let row = |need: &Requirement, mark| {
                 let state = need.lack.as_ref().map_or("ok".into(), |lack| format!("{mark}{lack}"));
                 [need.name.into(), need.needed_by.into(), state]
             };
-            let rows = needs
+            let rows = requirements
                 .iter()
                 .map(|need| row(need, ""))
-                .chain(advice.iter().map(|need| row(need, "warning: ")));
-            let told = |need: &Requirement, is_required| json!({ "name": need.name, "needed_by": need.needed_by, "lack": need.lack, "required": is_required });
-            let told =
-                needs.iter().map(|need| told(need, true)).chain(advice.iter().map(|need| told(need, false)));
-            output.show(&Vec::from_iter(told), |_| headed(["NEED", "FOR", "STATE"], rows))?;
-            return Ok(ExitCode::from(u8::from(lacks_something)));
+                .chain(warnings.iter().map(|need| row(need, "warning: ")));
+            let to_json = |need: &Requirement, is_required| json!({ "name": need.name, "needed_by": need.needed_by, "lack": need.lack, "required": is_required });
+            let report = requirements
+                .iter()
+                .map(|need| to_json(need, true))
+                .chain(warnings.iter().map(|need| to_json(need, false)));
+            output.show(&Vec::from_iter(report), |_| table_with_headings(["NEED", "FOR", "STATE"], rows))?;
+            return Ok(ExitCode::from(u8::from(is_any_unmet)));
         };
         ensure!(
             self.image.is_some() || !driver.runs_vm(),
-            "name an image with --image; `./dev image` builds one, and in its folder `elf` one for Firecracker"
+            "name an image with --image; `./dev image` builds an image, with a variant for Firecracker in its `elf` folder"
         );
         let image = self.image.map(std::path::absolute).transpose()?;
 
-        let (mut interrupt, settings) = (Interrupt::listen()?, daemon::settings_with_free_ports()?);
-        // Often /tmp is mounted `nodev`, where the jailer cannot work.
+        let (shutdown, settings) = (daemon::shutdown_signal()?, daemon::settings_with_free_ports()?);
+        // /tmp is often mounted `nodev`, and Firecracker's jailer has to create device nodes.
         let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
         let folder = tempfile::Builder::new()
             .prefix("porthole-doctor-")
             .tempdir_in(parent)
-            .context("cannot make a folder")?;
-        let state = daemon::enter(folder.path(), &settings)?;
-        let mut suite = Suite::new(driver, image, &state, &settings);
+            .context("cannot create a temporary folder")?;
+        let state = state_dir::prepare(folder.path(), &settings)?;
+        let mut test = DriverTest::new(driver, image, &state, &settings);
         let steps = tokio::select! {
-            steps = waiting(format!("trying {driver}"), suite.run()) => Ok(steps),
-            () = interrupt.comes() => Err(anyhow!("it was interrupted")),
+            steps = with_spinner(format!("testing {driver}"), test.run()) => Ok(steps),
+            () = shutdown => Err(anyhow!("the test was interrupted")),
         };
-        suite.stop_roles();
-        let cleared = daemon::down(&state).await;
+        test.stop_roles();
+        let stopped = offline::down(&state).await;
         let steps = steps?;
-        let rows = steps.iter().map(|step| [step.step.into(), step.verdict.to_string(), step.detail.clone()]);
-        output.show(&steps, |_| headed(["STEP", "OUTCOME", ""], rows))?;
-        cleared.map(|_| ExitCode::from(u8::from(steps.iter().any(|step| step.verdict == Verdict::Failed))))
+        output.show_table(&steps, ["STEP", "OUTCOME", ""], |step| {
+            [step.step.into(), step.verdict.to_string(), step.detail.clone()]
+        })?;
+        stopped.map(|_| ExitCode::from(u8::from(steps.iter().any(|step| step.verdict == Verdict::Failed))))
     }
 }

@@ -2,7 +2,7 @@
 
 mod client;
 mod cluster;
-#[path = "../../src/demo/inspect.rs"]
+#[path = "../../src/demo/search.rs"]
 mod inspect;
 mod internet;
 mod load;
@@ -10,7 +10,7 @@ mod minio;
 mod pebble;
 mod postgres;
 mod process;
-#[path = "../../src/demo/resolver.rs"]
+#[path = "../../src/demo/dns_server.rs"]
 mod resolver;
 mod sandbox;
 mod stand_ins;

@@ -224,7 +224,7 @@ fn what_cannot_work_is_refused_and_nothing_changes() {
     }
     world.configure("");
     install(&world, "/bin/true");
-    world.cli("reload").refused("does not answer as Porthole does");
+    world.cli("reload").refused("does not respond to `up --check` as Porthole does");
     world.write(
         "later",
         r#"#!/bin/sh

@@ -131,8 +131,8 @@ fn the_doctor_warns_of_dns_certificates_and_limits() {
     world.configure(certificate);
     assert_eq!(lack("certificate"), "none");
     world.configure(&format!("domain = 'elsewhere.test'\n{certificate}"));
-    assert_contains(&lack("certificate"), "only the local authority vouches for *.elsewhere.test");
+    assert_contains(&lack("certificate"), "only the local certificate authority covers *.elsewhere.test");
     assert_contains(&lack("wildcard in DNS"), "add a record for *.elsewhere.test");
     world.write("porthole.toml", "gateway.resolvers = ['127.0.0.1:54']");
-    assert_contains(&lack("resolver"), "none of [127.0.0.1:54] answers");
+    assert_contains(&lack("resolver"), "none of [127.0.0.1:54] responds");
 }

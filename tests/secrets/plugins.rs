@@ -32,7 +32,10 @@ fn what_plugin_new_makes_in_rust_and_in_python_signs_requests() {
     );
     assert_contains(&world.cli(&trial).ok(), &format!("x-signature: t=60,s={}", hmac("sample", "GET /x 60")));
     let refused = world.cli(&format!("{trial} -X DELETE"));
-    assert_eq!((refused.status, &*refused.stdout), (1, "It is refused: this key is not for deleting\n"));
+    assert_eq!(
+        (refused.status, &*refused.stdout),
+        (1, "The request is refused: this key is not for deleting\n")
+    );
     world.cli(&format!("plugin test {rust}")).refused("it needs a secret");
     world.cli("plugin new state").refused("exists already");
 

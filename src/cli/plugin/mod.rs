@@ -1,7 +1,8 @@
-//! `porthole plugin`
+//! `porthole plugin`: adds, lists and deletes plugins.
 
+pub(super) mod local;
 mod new;
-mod trial;
+mod test;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -11,29 +12,28 @@ use clap::Subcommand;
 use http::Method;
 use porthole_api::model::{Named, PluginInfo};
 use porthole_config::Name;
-use porthole_plugin_host::{Plugin, Runtime};
 
-use super::Context;
-use super::output::{headed, waiting};
+use super::context::Context;
+use crate::output::with_spinner;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Add or replace a plugin; the next request uses it
+    /// Add or replace a plugin. The next request uses the new plugin
     Add {
-        /// A wasm component
+        /// A WebAssembly component
         file: PathBuf,
-        /// What policies call it [default: the file's name]
+        /// The name that policies use for the plugin [default: the file's name]
         #[arg(long)]
         name: Option<Name>,
     },
     /// List plugins, with their digests
     List,
-    /// Delete a plugin that nothing uses
+    /// Delete a plugin that is not in use
     Delete { name: Name },
-    /// Make a folder with a working plugin to start from
+    /// Create a project folder with a working example plugin
     New(new::New),
-    /// Run a plugin on a sample request; needs no running server
-    Test(Box<trial::Trial>),
+    /// Run a plugin on a sample request. Needs no running server
+    Test(Box<test::Test>),
 }
 
 impl Command {
@@ -43,8 +43,11 @@ impl Command {
             Self::Add { file, name } => {
                 let (client, name) = (context.client()?, name.map_or_else(|| name_of(&file), Ok)?);
                 let added =
-                    waiting(format!("compiling {name}"), client.add_plugin(&name, read(&file)?)).await?;
-                output.confirm(&added, |plugin| format!("the plugin {name} is {}", plugin.digest))?
+                    with_spinner(format!("compiling {name}"), client.add_plugin(&name, local::read(&file)?))
+                        .await?;
+                output.confirm(&added, |plugin| {
+                    format!("the plugin {name} is added, with digest {}", plugin.digest)
+                })?
             }
             Self::List => {
                 let plugins: Vec<PluginInfo> = context.client()?.call(Method::GET, "/v1/plugins").await?;
@@ -52,46 +55,20 @@ impl Command {
                     let added = added_at.map_or("shipped".into(), |time| time.to_string());
                     [name.to_string(), digest.to_string(), added + if *current { "" } else { ", replaced" }]
                 };
-                output.show(&plugins, |_| headed(["NAME", "DIGEST", "ADDED"], plugins.iter().map(row)))?
+                output.show_table(&plugins, ["NAME", "DIGEST", "ADDED"], row)?
             }
             Self::Delete { name } => {
                 let deleted = context.client()?.call(Method::DELETE, &format!("/v1/plugins/{name}")).await?;
                 output.confirm(&deleted, |_: &Named| format!("the plugin {name} is deleted"))?
             }
             Self::New(new) => new.run(output)?,
-            Self::Test(trial) => return trial.run(output).await,
+            Self::Test(test) => return test.run(output).await,
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-pub(super) fn load(wasm: &[u8]) -> Result<Plugin, porthole_plugin_host::Error> {
-    let runtime = Runtime::get()?;
-    runtime.load(&runtime.compile(wasm)?)
-}
-
-/// Reads a plugin's settings as they stand in a policy, or as JSON.
-pub(super) fn config(text: &str) -> Result<serde_json::Map<String, serde_json::Value>, String> {
-    #[derive(serde::Deserialize)]
-    struct Line {
-        config: serde_json::Map<String, serde_json::Value>,
-    }
-
-    serde_json::from_str(text).or_else(|_| {
-        let document =
-            porthole_config::document::Document { file: String::new(), text: format!("config = {text}") };
-        document
-            .parse()
-            .map(|line: Line| line.config)
-            .map_err(|fault| format!("{}; write it as '{{ key = \"value\" }}'", fault.message))
-    })
-}
-
-fn read(file: &Path) -> Result<Vec<u8>> {
-    std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))
-}
-
-/// Cargo writes a crate's hyphens as underscores.
+/// Derives a plugin's name from its file name. Cargo turns a crate's hyphens into underscores, so this undoes that.
 fn name_of(file: &Path) -> Result<Name> {
     file.file_stem()
         .unwrap_or_default()

@@ -1,4 +1,4 @@
-//! `porthole plugin new`
+//! `porthole plugin new`: creates a plugin project from a template.
 
 use std::fs;
 use std::path::PathBuf;
@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result, ensure};
 use clap::{Args, ValueEnum};
 
-use crate::cli::output::Output;
+use crate::output::Output;
 
 macro_rules! files {
     ($($to:literal <- $from:literal),* $(,)?) => { &[$(($to, include_str!(concat!("../../../plugins/", $from)))),*] };
 }
 
-/// A project carries its own copy of the world and the SDK, so that it builds against this very release.
+/// A project gets its own copy of the WIT world and the SDK, so that it builds against this exact release.
 const RUST: &[(&str, &str)] = files![
     ".cargo/config.toml" <- "templates/rust/config.toml",
     "Cargo.toml" <- "templates/rust/Cargo.toml.in",
@@ -27,9 +27,10 @@ const PYTHON: &[(&str, &str)] =
     files!["app.py" <- "templates/python/app.py", "wit/plugin.wit" <- "wit/plugin.wit"];
 
 #[derive(Args)]
-pub(in crate::cli) struct New {
-    /// Its last part is the plugin's name
+pub(crate) struct New {
+    /// The folder to create. Its last component is the plugin's name
     folder: PathBuf,
+    /// The plugin's language
     #[arg(long, value_enum, default_value = "rust")]
     language: Language,
 }
@@ -71,13 +72,12 @@ impl New {
             let write = || fs::create_dir_all(path.with_file_name("")).and_then(|()| fs::write(&path, &text));
             write().with_context(|| format!("cannot write {}", path.display()))?;
         }
-        let trial = format!("porthole plugin test {wasm} --secret key=sample");
-        let next: Vec<String> =
-            build.into_iter().chain([trial, format!("porthole plugin add {wasm}")]).collect();
-        let made = serde_json::json!({ "folder": folder, "wasm": wasm, "next": next });
-        output.show(&made, |_| {
+        let test = format!("porthole plugin test {wasm} --secret key=sample");
+        let next = Vec::from_iter(build.into_iter().chain([test, format!("porthole plugin add {wasm}")]));
+        let created = serde_json::json!({ "folder": folder, "wasm": wasm, "next": next });
+        output.show(&created, |_| {
             format!(
-                "{} holds a plugin that signs requests. In that folder, run:\n  {}",
+                "{} holds an example plugin that signs requests. In that folder, run:\n  {}",
                 folder.display(),
                 next.join("\n  ")
             )

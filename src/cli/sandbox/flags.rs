@@ -1,4 +1,4 @@
-//! The flags that say what a sandbox is to be, and the requests that they become.
+//! The flags of `sandbox create`, `set` and `fork`, and their conversion to API requests.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -12,237 +12,230 @@ use porthole_config::link::{DeviceName, Link, Mac};
 use porthole_config::sandbox::{Driver, Hook, Mount};
 use porthole_config::{EnvName, Name, Period, Size};
 
-use crate::cli::as_in_json;
-use crate::cli::values::{changes, pair};
+use crate::flag_values::{map_patch, parse_enum, parse_pair};
 
 #[derive(Args)]
-struct Changeable {
-    /// Its egress policy; without one it reaches nothing
+struct MutableFlags {
+    /// The sandbox's egress policy. Without a policy, all egress is denied
     #[arg(long, value_name = "NAME")]
     policy: Option<Name>,
-    /// A label to find it by
-    #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
+    /// Set a label, by which sandboxes can be listed and selected
+    #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
     labels: Vec<(String, String)>,
-    /// A variable for its programs
-    #[arg(long, value_name = "K=V", value_parser = pair::<EnvName, String>)]
+    /// Set an environment variable for the sandbox's programs
+    #[arg(long, value_name = "K=V", value_parser = parse_pair::<EnvName, String>)]
     env: Vec<(EnvName, String)>,
-    /// Use the stored secret STORED wherever its policy names the secret NAME
-    #[arg(long = "secret", value_name = "NAME=STORED", value_parser = pair::<Name, Name>)]
+    /// Use the stored secret STORED wherever the sandbox's policy names the secret NAME
+    #[arg(long = "secret", value_name = "NAME=STORED", value_parser = parse_pair::<Name, Name>)]
     secrets: Vec<(Name, Name)>,
-    /// How many CPUs it has [default: 1 for a VM, else no limit]
+    /// The number of CPUs [default: 1 for a VM, otherwise no limit]
     #[arg(long, value_name = "N")]
     cpus: Option<u8>,
-    /// Such as 2GiB [default: 256MiB for a VM, 4GiB for a process sandbox]
+    /// The memory size, such as 2GiB [default: 256MiB for a VM, 4GiB for a process sandbox]
     #[arg(long, value_name = "SIZE")]
     memory: Option<Size>,
-    /// The size of its disk or home [default: the image's for a VM, 10GiB for a process sandbox]
+    /// The size of a VM's disk or a process sandbox's home folder [default: the image's size for a VM, 10GiB for a process sandbox]
     #[arg(long, value_name = "SIZE")]
     disk: Option<Size>,
-    /// What pauses, hibernates, stops and wakes an external sandbox
-    #[arg(long, value_name = "PROGRAM|URL", value_parser = hook)]
+    /// The program or URL that Porthole calls to pause, hibernate, stop and wake an external sandbox
+    #[arg(long, value_name = "PROGRAM|URL", value_parser = parse_hook)]
     hook: Option<Hook>,
-    /// An external sandbox's guest runs Porthole's helper
+    /// Declare that an external sandbox's guest runs Porthole's helper
     #[arg(long)]
     helper: bool,
-    /// It does not, as by default
+    /// Declare that an external sandbox's guest does not run the helper (the default)
     #[arg(long, conflicts_with = "helper")]
     no_helper: bool,
     #[command(flatten)]
-    timers: Timers,
+    timers: SleepFlags,
 }
 
 #[derive(Args)]
 pub(crate) struct Create {
-    /// Lower-case letters, digits and hyphens
+    /// A name for the sandbox: lower-case letters, digits and hyphens
     name: Name,
-    /// process, qemu, firecracker, cloud-hypervisor or external [default: process]
-    #[arg(long, value_parser = as_in_json::<Driver>)]
+    /// What runs the guest: process, qemu, firecracker, cloud-hypervisor or external [default: process]
+    #[arg(long, value_parser = parse_enum::<Driver>)]
     driver: Option<Driver>,
-    /// Go on from this snapshot
+    /// Start from this snapshot's memory and disk
     #[arg(long, value_name = "NAME")]
     snapshot: Option<Name>,
-    /// The folder of a VM's image
+    /// The folder that holds the VM's image
     #[arg(long, value_name = "DIR")]
     image: Option<PathBuf>,
     #[command(flatten)]
-    changeable: Changeable,
-    /// The host to run it on [default: the least full]
+    mutable: MutableFlags,
+    /// The host to run the sandbox on [default: the least loaded host]
     #[arg(long, value_name = "NAME")]
     host: Option<Name>,
-    /// A label that its host must have
-    #[arg(long = "host-label", value_name = "K=V", value_parser = pair::<String, String>)]
+    /// Run the sandbox only on a host that has this label
+    #[arg(long = "host-label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
     host_labels: Vec<(String, String)>,
-    /// A host folder to show in a process sandbox
-    #[arg(long = "mount", value_name = "HOST:GUEST[:ro]", value_parser = mount)]
+    /// Mount a folder of the host in a process sandbox
+    #[arg(long = "mount", value_name = "HOST:GUEST[:ro]", value_parser = parse_mount)]
     mounts: Vec<Mount>,
     #[command(flatten)]
     link: LinkFlags,
-    /// What it runs each time it starts
+    /// The command that the sandbox runs each time it starts
     #[arg(last = true)]
     command: Vec<String>,
 }
 
 #[derive(Args)]
 pub(crate) struct Set {
+    /// The sandbox
     pub(super) name: Name,
     #[command(flatten)]
-    changeable: Changeable,
-    /// Take its policy away, so that it reaches nothing
+    mutable: MutableFlags,
+    /// Remove the sandbox's policy, so that all egress is denied
     #[arg(long, conflicts_with = "policy")]
     no_policy: bool,
     /// Remove a label
     #[arg(long, value_name = "K")]
     remove_label: Vec<String>,
-    /// Remove a variable
+    /// Remove an environment variable
     #[arg(long, value_name = "K")]
     remove_env: Vec<EnvName>,
-    /// Use the secret that its policy names again
+    /// Undo --secret for NAME, so that the sandbox uses the secret that its policy names
     #[arg(long, value_name = "NAME")]
     remove_secret: Vec<Name>,
 }
 
 #[derive(Args)]
 pub(crate) struct Fork {
-    /// The parent, a VM
+    /// The VM sandbox to fork
     pub(super) name: Name,
+    /// A name for each new sandbox
     #[arg(required = true, value_name = "CHILD")]
     children: Vec<Name>,
-    /// A label, over those that they inherit
-    #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
+    /// Set a label on the children, in addition to the labels that they inherit
+    #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
     labels: Vec<(String, String)>,
     #[command(flatten)]
-    timers: Timers,
+    timers: SleepFlags,
 }
 
 #[derive(Args, Default, PartialEq)]
-#[command(next_help_heading = "An external sandbox's link")]
+#[command(next_help_heading = "Network link of an external sandbox")]
 struct LinkFlags {
-    /// Make a veth for a container, in place of a tap
+    /// Create a veth device for a container, instead of a tap device
     #[arg(long, conflicts_with = "tap")]
     veth: bool,
-    /// The tap's name [default: guest0]
+    /// The tap device's name [default: guest0]
     #[arg(long, value_name = "NAME")]
     tap: Option<DeviceName>,
-    /// The user id of a VMM that is not root, such as the jailer's --uid
+    /// The user id that may open the tap device, for a VMM that is not root, such as the jailer's --uid
     #[arg(long, value_name = "UID", conflicts_with = "veth")]
     tap_owner: Option<u32>,
-    /// The guest's [default: 192.0.0.2/30; without a prefix, /24]
-    #[arg(long, value_name = "ADDRESS[/PREFIX]", value_parser = address, requires = "gateway")]
+    /// The guest's IPv4 address. The prefix is /24 if omitted [default: 192.0.0.2/30]
+    #[arg(long, value_name = "ADDRESS[/PREFIX]", value_parser = parse_address, requires = "gateway")]
     address: Option<(Ipv4Addr, Option<u8>)>,
-    /// The guest's router [default: 192.0.0.1]
+    /// The address of the guest's default gateway [default: 192.0.0.1]
     #[arg(long, value_name = "ADDRESS")]
     gateway: Option<Ipv4Addr>,
-    /// The guest's
+    /// The guest's MAC address
     #[arg(long)]
     mac: Option<Mac>,
-    /// The router's, which a snapshot may remember
+    /// The default gateway's MAC address, which a guest restored from a snapshot may have cached
     #[arg(long, value_name = "MAC")]
     gateway_mac: Option<Mac>,
 }
 
 impl LinkFlags {
     fn into_request(self) -> Option<Link> {
-        let usual = Link::default();
+        let default = Link::default();
         (self != Self::default()).then(|| Link {
             veth: self.veth,
-            tap: self.tap.unwrap_or(usual.tap),
+            tap: self.tap.unwrap_or(default.tap),
             tap_owner: self.tap_owner,
-            address: self.address.map_or(usual.address, |(address, _)| address),
-            prefix: self.address.map_or(usual.prefix, |(_, prefix)| prefix.unwrap_or(24)),
-            gateway: self.gateway.unwrap_or(usual.gateway),
-            mac: self.mac.unwrap_or(usual.mac),
-            gateway_mac: self.gateway_mac.unwrap_or(usual.gateway_mac),
+            address: self.address.map_or(default.address, |(address, _)| address),
+            prefix: self.address.map_or(default.prefix, |(_, prefix)| prefix.unwrap_or(24)),
+            gateway: self.gateway.unwrap_or(default.gateway),
+            mac: self.mac.unwrap_or(default.mac),
+            gateway_mac: self.gateway_mac.unwrap_or(default.gateway_mac),
         })
     }
 }
 
 #[derive(Args)]
-struct Timers {
-    /// Pause it when it has not been used for this long: 90s, 15m, 7d or never
+struct SleepFlags {
+    /// Pause the sandbox after it has been idle this long, such as 90s, 15m, 7d or never
     #[arg(long, value_name = "DUR")]
     pause_after: Option<Period>,
-    /// The same for hibernating
+    /// Hibernate the sandbox after it has been idle this long
     #[arg(long, value_name = "DUR")]
     hibernate_after: Option<Period>,
-    /// The same for archiving a VM that is hibernated by then
+    /// Archive a hibernated VM after it has been idle this long
     #[arg(long, value_name = "DUR")]
     archive_after: Option<Period>,
-    /// The same for stopping
+    /// Stop the sandbox after it has been idle this long
     #[arg(long, value_name = "DUR")]
     stop_after: Option<Period>,
-    /// The same for deleting
+    /// Delete the sandbox after it has been idle this long
     #[arg(long, value_name = "DUR")]
     delete_after: Option<Period>,
-    /// Delete it this long after its creation, in use or not
+    /// Delete the sandbox this long after its creation, even if it is in use
     #[arg(long, value_name = "DUR")]
     lifetime: Option<Period>,
-    /// Let no traffic wake or start it
+    /// Do not let traffic wake or start the sandbox
     #[arg(long)]
     no_wake: bool,
-    /// Let traffic wake it, as by default
+    /// Let traffic wake or start the sandbox (the default)
     #[arg(long, conflicts_with = "no_wake")]
     wake: bool,
-    /// From this percentage of one core on, it is in use; 0 for never [default: 10]
+    /// Count the sandbox as in use while it uses at least this percentage of one core. 0 ignores CPU use [default: 10]
     #[arg(long, value_name = "PERCENT")]
     busy_cpu: Option<u16>,
-    /// Let it pause and hibernate while it only waits for an upstream's answer
+    /// Let the sandbox pause and hibernate while it is only waiting for an upstream's response
     #[arg(long)]
     sleep_while_waiting: bool,
-    /// Keep it awake for that, as by default
+    /// Keep the sandbox awake while it waits for an upstream's response (the default)
     #[arg(long, conflicts_with = "sleep_while_waiting")]
     no_sleep_while_waiting: bool,
 }
 
 impl Create {
     pub(super) fn into_request(self) -> Result<NewSandbox> {
-        let Self { name, snapshot, driver, image, changeable, host, host_labels, mounts, link, command } =
-            self;
-        let Changeable { policy, labels, env, secrets, cpus, memory, disk, hook, helper, no_helper, timers } =
-            changeable;
-        mounts.iter().for_each(warn_of_closed);
-        let image = image.map(std::path::absolute).transpose().context("--image is no path")?;
-        let (labels, env, secrets) =
-            (BTreeMap::from_iter(labels), BTreeMap::from_iter(env), BTreeMap::from_iter(secrets));
-        let (sleep, link, helper) = (timers.into_request(), link.into_request(), switch(helper, no_helper));
+        let flags = self.mutable;
+        self.mounts.iter().for_each(warn_if_inaccessible);
         Ok(NewSandbox {
-            name,
-            snapshot,
-            driver,
-            image,
-            policy,
-            labels,
-            env,
-            secrets,
-            mounts,
-            command,
-            cpus,
-            memory,
-            disk,
-            sleep,
-            hook,
-            link,
-            helper,
-            host,
-            host_labels: host_labels.into_iter().collect(),
+            name: self.name,
+            snapshot: self.snapshot,
+            driver: self.driver,
+            image: self.image.map(std::path::absolute).transpose().context("--image is not a valid path")?,
+            policy: flags.policy,
+            labels: BTreeMap::from_iter(flags.labels),
+            env: BTreeMap::from_iter(flags.env),
+            secrets: BTreeMap::from_iter(flags.secrets),
+            mounts: self.mounts,
+            command: self.command,
+            cpus: flags.cpus,
+            memory: flags.memory,
+            disk: flags.disk,
+            sleep: flags.timers.into_request(),
+            hook: flags.hook,
+            link: self.link.into_request(),
+            helper: on_or_off(flags.helper, flags.no_helper),
+            host: self.host,
+            host_labels: BTreeMap::from_iter(self.host_labels),
         })
     }
 }
 
 impl Set {
     pub(super) fn into_request(self) -> SandboxChange {
-        let Changeable { policy, labels, env, secrets, cpus, memory, disk, hook, helper, no_helper, timers } =
-            self.changeable;
+        let flags = self.mutable;
         SandboxChange {
-            policy: if self.no_policy { Some(None) } else { policy.map(Some) },
-            labels: changes(self.remove_label, labels),
-            env: changes(self.remove_env, env),
-            secrets: changes(self.remove_secret, secrets),
-            sleep: timers.into_request(),
-            helper: switch(helper, no_helper),
-            hook,
-            cpus,
-            memory,
-            disk,
+            policy: if self.no_policy { Some(None) } else { flags.policy.map(Some) },
+            labels: map_patch(self.remove_label, flags.labels),
+            env: map_patch(self.remove_env, flags.env),
+            secrets: map_patch(self.remove_secret, flags.secrets),
+            sleep: flags.timers.into_request(),
+            helper: on_or_off(flags.helper, flags.no_helper),
+            hook: flags.hook,
+            cpus: flags.cpus,
+            memory: flags.memory,
+            disk: flags.disk,
         }
     }
 }
@@ -257,57 +250,46 @@ impl Fork {
     }
 }
 
-impl Timers {
+impl SleepFlags {
     fn into_request(self) -> SleepChange {
-        let Self {
-            pause_after,
-            hibernate_after,
-            archive_after,
-            stop_after,
-            delete_after,
-            lifetime,
-            busy_cpu,
-            ..
-        } = self;
-        let (wake, sleep_while_waiting) =
-            (switch(self.wake, self.no_wake), switch(self.sleep_while_waiting, self.no_sleep_while_waiting));
         SleepChange {
-            pause_after,
-            hibernate_after,
-            archive_after,
-            stop_after,
-            delete_after,
-            lifetime,
-            wake,
-            busy_cpu,
-            sleep_while_waiting,
+            pause_after: self.pause_after,
+            hibernate_after: self.hibernate_after,
+            archive_after: self.archive_after,
+            stop_after: self.stop_after,
+            delete_after: self.delete_after,
+            lifetime: self.lifetime,
+            wake: on_or_off(self.wake, self.no_wake),
+            busy_cpu: self.busy_cpu,
+            sleep_while_waiting: on_or_off(self.sleep_while_waiting, self.no_sleep_while_waiting),
         }
     }
 }
 
-fn switch(on: bool, off: bool) -> Option<bool> {
+/// Combines `--x` and `--no-x`. `None` means that neither flag was given.
+fn on_or_off(on: bool, off: bool) -> Option<bool> {
     (on || off).then_some(on)
 }
 
-fn hook(text: &str) -> Result<Hook> {
+fn parse_hook(text: &str) -> Result<Hook> {
     Ok(if text.contains("://") { text.parse()? } else { Hook::Program(std::path::absolute(text)?) })
 }
 
-fn address(text: &str) -> Result<(Ipv4Addr, Option<u8>)> {
+fn parse_address(text: &str) -> Result<(Ipv4Addr, Option<u8>)> {
     let (address, prefix) =
         text.split_once('/').map_or((text, None), |(address, prefix)| (address, Some(prefix)));
     Ok((address.parse()?, prefix.map(str::parse).transpose()?))
 }
 
-/// Here the host's path may be relative or lead through links, though not in the API.
-fn mount(text: &str) -> Result<Mount> {
-    let (host, rest) = text.split_once(':').context("write it as HOST:GUEST or HOST:GUEST:ro")?;
+/// Canonicalises the host path, because the API accepts neither relative paths nor symlinks.
+fn parse_mount(text: &str) -> Result<Mount> {
+    let (host, rest) = text.split_once(':').context("expected HOST:GUEST or HOST:GUEST:ro")?;
     let host = std::fs::canonicalize(host).or_else(|_| std::path::absolute(host))?;
     Ok(format!("{}:{rest}", host.display()).parse()?)
 }
 
-/// A sandbox runs as a user of its own, and so has the rights that a folder gives to others.
-fn warn_of_closed(mount: &Mount) {
+/// A sandbox runs as its own user, so it has only the permissions that the folder grants to "others".
+fn warn_if_inaccessible(mount: &Mount) {
     let (needed, letters) = if mount.read_only { (0o4, "rX") } else { (0o6, "rwX") };
     if std::fs::metadata(&mount.host).is_ok_and(|file| file.mode() & needed != needed) {
         let verb = if mount.read_only { "read" } else { "write to" };

@@ -1,7 +1,7 @@
-//! `porthole sandbox`
+//! `porthole sandbox`: creates sandboxes and changes their state.
 
 mod flags;
-mod show;
+mod format;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -14,10 +14,10 @@ use porthole_config::lifecycle::{Goal, Lease, State};
 use porthole_config::{Name, Period};
 
 use self::flags::{Create, Fork, Set};
-use self::show::{details, list, summary};
-use super::output::{or_dash, waiting};
-use super::values::pair;
-use super::{Context, as_in_json};
+use self::format::{details, list, summary};
+use super::context::Context;
+use crate::flag_values::{parse_enum, parse_pair};
+use crate::output::{or_dash, with_spinner};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -25,73 +25,77 @@ pub(super) enum Command {
     Create(Create),
     /// List sandboxes
     List {
-        /// Only those that have this label
-        #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
+        /// List only sandboxes that have this label
+        #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
         labels: Vec<(String, String)>,
-        /// Only those in this state
-        #[arg(long, value_parser = as_in_json::<State>)]
+        /// List only sandboxes in this state
+        #[arg(long, value_parser = parse_enum::<State>)]
         state: Option<State>,
     },
-    /// Show a sandbox
+    /// Show a sandbox's state and settings
     Show { name: Name },
-    /// Print what a sandbox's command has written, and its exit status if it has ended
+    /// Print the output of a sandbox's command, and its exit status if it has exited
     Output { name: Name },
     /// Change a sandbox's policy, labels, variables, secrets, resources or timers
     Set(Set),
-    /// Freeze a sandbox, with its memory; a request wakes it
+    /// Freeze a sandbox and keep its memory. A request wakes it
     Pause { name: Name },
-    /// Put a sandbox's memory on disk; a request wakes it
+    /// Save a sandbox's memory to disk and free the memory. A request wakes it
     Hibernate { name: Name },
-    /// Let a paused or hibernated sandbox run again
+    /// Resume a paused or hibernated sandbox
     Resume { name: Name },
-    /// End a sandbox's processes and keep its disk; a request starts it
+    /// Stop a sandbox's processes and keep its disk. A request starts it
     Stop { name: Name },
     /// Start a stopped sandbox
     Start { name: Name },
-    /// Make children of a VM, with its memory and disk as they are now
+    /// Create copies of a VM, with its current memory and disk
     Fork(Fork),
-    /// Carry a VM to another host, or bind an external sandbox to one
+    /// Migrate a VM to another host, or assign an external sandbox to another host
     Move {
+        /// The sandbox
         name: Name,
-        /// The least full of those that fit, unless one is named
+        /// The destination host [default: the least loaded host that fits]
         host: Option<Name>,
     },
-    /// Hibernate a VM and put it in the archive; a request wakes it on any host
+    /// Hibernate a VM and move it to the archive. A request wakes it on any host
     Archive { name: Name },
-    /// Say what the platform has done to an external sandbox by itself; no hook is called
+    /// Tell Porthole that your platform has changed an external sandbox's state. No hook is called
     Report {
+        /// The sandbox
         name: Name,
-        /// running, paused, hibernated, or gone, which is stopped
-        #[arg(value_parser = as_in_json::<Goal>)]
+        /// The new state: running, paused, hibernated, or gone (the same as stopped)
+        #[arg(value_parser = parse_enum::<Goal>)]
         state: Goal,
     },
-    /// Keep a sandbox in use for a while
+    /// Keep a sandbox awake with a lease that expires
     Lease {
+        /// The sandbox
         name: Name,
-        /// The lease's name; taking it again renews it
+        /// The lease's name. Using the same name again renews the lease
         #[arg(default_value = "default")]
         lease: Name,
-        /// For how long, up to 1d
+        /// How long the lease lasts, up to 1d
         #[arg(long, value_name = "DUR", required_unless_present = "end")]
         ttl: Option<Period>,
-        /// Give it up
+        /// End the lease
         #[arg(long, conflicts_with = "ttl")]
         end: bool,
     },
     /// Delete a sandbox, with its disk, URLs and tokens
     Delete { name: Name },
-    /// Cut all traffic in and out, and keep the memory; nothing wakes it
+    /// Block all traffic to and from a sandbox, and keep its memory. Nothing wakes it
     Quarantine(Select),
-    /// End a quarantine
+    /// Release a sandbox from quarantine
     Release(Select),
 }
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 pub(super) struct Select {
+    /// The sandbox
     name: Option<Name>,
-    /// All that have this label
-    #[arg(long = "label", value_name = "K=V", value_parser = pair::<String, String>)]
+    /// Select all sandboxes that have this label
+    #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
     labels: Vec<(String, String)>,
 }
 
@@ -99,29 +103,22 @@ impl Command {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let (client, output) = (context.client()?, context.output);
         let path = |name: &Name| format!("/v1/sandboxes/{name}");
-        let reach = async |name: Name, state| {
+        let set_state = async |name: Name, state| {
             let (path, change) = (path(&name) + "/state", StateChange { state, reported: false });
-            output.show(
-                &waiting(format!("waiting for {name}"), client.send(Method::PUT, &path, &change)).await?,
-                summary,
-            )
+            let request = client.send(Method::PUT, &path, &change);
+            output.show(&with_spinner(format!("waiting for {name}"), request).await?, summary)
         };
         match self {
             Self::Create(create) => {
                 let new = create.into_request()?;
-                let created = waiting(
-                    format!("starting {}", new.name),
-                    client.send(Method::POST, "/v1/sandboxes", &new),
-                );
-                output.confirm(
-                    &created.await?,
-                    |new: &Sandbox| if new.slot.is_some() { details(new) } else { summary(new) },
-                )
+                let request = client.send(Method::POST, "/v1/sandboxes", &new);
+                let format = |new: &Sandbox| if new.slot.is_some() { details(new) } else { summary(new) };
+                output.confirm(&with_spinner(format!("starting {}", new.name), request).await?, format)
             }
             Self::Fork(fork) => {
                 let (message, path, new) =
                     (format!("forking {}", fork.name), path(&fork.name) + "/forks", fork.into_request());
-                let forked = waiting(message, client.send(Method::POST, &path, &new)).await?;
+                let forked = with_spinner(message, client.send(Method::POST, &path, &new)).await?;
                 output.confirm(&forked, |forks: &Forks| {
                     Vec::from_iter(forks.sandboxes.iter().map(summary)).join("\n")
                 })
@@ -129,16 +126,14 @@ impl Command {
             Self::Move { name, host } => {
                 let (path, request) = (path(&name) + "/host", Move { host });
                 let moved: Sandbox =
-                    waiting(format!("moving {name}"), client.send(Method::PUT, &path, &request)).await?;
+                    with_spinner(format!("moving {name}"), client.send(Method::PUT, &path, &request)).await?;
                 let place = || format!("{} on {}", summary(&moved), or_dash(moved.host.as_ref()));
                 output.show(&moved, |_| if moved.slot.is_some() { details(&moved) } else { place() })
             }
             Self::Archive { name } => {
                 let path = path(&name) + "/archive";
-                output.show(
-                    &waiting(format!("archiving {name}"), client.call(Method::POST, &path)).await?,
-                    summary,
-                )
+                let request = client.call(Method::POST, &path);
+                output.show(&with_spinner(format!("archiving {name}"), request).await?, summary)
             }
             Self::List { labels, state } => {
                 output.show(&all_pages(&client, &labels, state).await?, |all| list(all))
@@ -173,10 +168,10 @@ impl Command {
                 let change = StateChange { state, reported: true };
                 output.show(&client.send(Method::PUT, &(path(&name) + "/state"), &change).await?, summary)
             }
-            Self::Pause { name } => reach(name, Goal::Paused).await,
-            Self::Hibernate { name } => reach(name, Goal::Hibernated).await,
-            Self::Resume { name } | Self::Start { name } => reach(name, Goal::Running).await,
-            Self::Stop { name } => reach(name, Goal::Stopped).await,
+            Self::Pause { name } => set_state(name, Goal::Paused).await,
+            Self::Hibernate { name } => set_state(name, Goal::Hibernated).await,
+            Self::Resume { name } | Self::Start { name } => set_state(name, Goal::Running).await,
+            Self::Stop { name } => set_state(name, Goal::Stopped).await,
         }
     }
 }
@@ -184,12 +179,10 @@ impl Command {
 impl Select {
     async fn send(self, context: &Context, path: &str, outcome: &str) -> Result<()> {
         let selection = Selection { name: self.name, labels: self.labels.into_iter().collect() };
-        context.output.confirm(
-            &context.client()?.send(Method::POST, path, &selection).await?,
-            |selected: &Selected| {
-                selected.sandboxes.iter().map(|name| format!("{name} is {outcome}\n")).collect::<String>()
-            },
-        )
+        let applied = context.client()?.send(Method::POST, path, &selection).await?;
+        context.output.confirm(&applied, |selected: &Selected| {
+            selected.sandboxes.iter().map(|name| format!("{name} is {outcome}\n")).collect::<String>()
+        })
     }
 }
 

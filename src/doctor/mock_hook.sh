@@ -1,5 +1,5 @@
 #!/bin/sh
-# Plays a platform for `porthole doctor --driver external`: a hook whose guest is the helper in namespaces.
+# The hook of a mock platform, for `porthole doctor --driver external`. Its guest is the helper, run in new namespaces.
 set -eu
 cd "$(dirname "$0")"
 case $1 in

@@ -1,4 +1,4 @@
-//! Sandboxes, as people read them.
+//! Formats sandboxes as text.
 
 use std::fmt::Display;
 
@@ -8,7 +8,7 @@ use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Mount;
 use porthole_config::{Name, Period};
 
-use crate::cli::output::{headed, or_dash, pairs, table};
+use crate::output::{or_dash, pairs, table, table_with_headings};
 
 pub(super) fn summary(sandbox: &Sandbox) -> String {
     format!("{} is {}", sandbox.name, state(sandbox))
@@ -29,7 +29,7 @@ pub(super) fn list(sandboxes: &[Sandbox]) -> String {
             pairs(labels),
         ]
     };
-    headed(["NAME", "STATE", "DRIVER", "HOST", "POLICY", "LABELS"], sandboxes.iter().map(row))
+    table_with_headings(["NAME", "STATE", "DRIVER", "HOST", "POLICY", "LABELS"], sandboxes.iter().map(row))
 }
 
 pub(super) fn details(
@@ -68,7 +68,7 @@ pub(super) fn details(
         ("hook", joined(&spec.hook)),
         ("netns", joined(sandbox.slot.iter().map(|slot| slot.netns.display()))),
         ("link", joined(sandbox.slot.iter().map(link))),
-        ("policy", policy.as_ref().map_or("none: it reaches nothing".into(), Name::to_string)),
+        ("policy", policy.as_ref().map_or("none: all egress is denied".into(), Name::to_string)),
         ("egress", format!("{} bytes in, {} out", traffic.bytes_in, traffic.bytes_out)),
         ("command", words.collect::<Vec<_>>().join(" ")),
         ("env", pairs(&spec.env)),
@@ -99,7 +99,8 @@ fn timers(sleep: &Sleep) -> String {
         .into_iter()
         .filter(|(_, period)| *period != Period::Never)
         .map(|(name, period)| format!("{name} {period}"));
-    let options = [(sleep.sleep_while_waiting, "sleeps while waiting"), (!sleep.wake, "nothing wakes it")];
+    let options =
+        [(sleep.sleep_while_waiting, "sleeps while waiting"), (!sleep.wake, "traffic does not wake it")];
     joined(timers.chain(options.into_iter().filter(|(is_on, _)| *is_on).map(|(_, words)| words.into())))
 }
 

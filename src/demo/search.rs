@@ -1,4 +1,5 @@
-//! Searches a sandbox from outside, so that what is searched for never has to enter it.
+//! Searches a sandbox's memory and files for strings. The search runs on the host, so that the strings never enter
+//! the sandbox. The system tests include this file too.
 
 use std::fs::{self, File};
 use std::ops::Range;
@@ -20,11 +21,11 @@ pub(crate) struct Search<const N: usize> {
 }
 
 impl<const N: usize> Search<N> {
-    /// Reads the writable memory of the sandbox's processes, which for a VM holds all its RAM, and
-    /// every file that the host keeps for it.
+    /// Searches the writable memory of the sandbox's processes, which includes all of a VM's RAM, and every file
+    /// that the host keeps for the sandbox.
     pub(crate) fn run(state: &Path, sandbox: &SandboxId, needles: [String; N]) -> Result<Self> {
         let processes = porthole_vmm_agent::processes_of(sandbox)?;
-        // What a `process` sandbox has just written has yet to reach the image of its home.
+        // A `process` sandbox's recent writes may not have reached its disk image, so search its mounted home too.
         let mut roots = processes.iter().map(|pid| format!("/proc/{pid}/root"));
         let root = roots.find(|root| Path::new(root).join("run/porthole-guest").exists());
         let mut search = Self::in_memory_of(processes, needles);
@@ -38,7 +39,7 @@ impl<const N: usize> Search<N> {
     pub(crate) fn in_memory_of(processes: Vec<u32>, needles: [String; N]) -> Self {
         let mut search = Self { needles, found: [false; N], bytes_read: 0 };
         for pid in processes {
-            // It may have ended since it was listed.
+            // The process may have exited since it was listed.
             let (Ok(maps), Ok(memory)) =
                 (fs::read_to_string(format!("/proc/{pid}/maps")), File::open(format!("/proc/{pid}/mem")))
             else {
@@ -58,7 +59,7 @@ impl<const N: usize> Search<N> {
             if entry.file_type()?.is_dir() {
                 self.scan_folder(&entry.path())?;
             } else if entry.file_type()?.is_file() {
-                // A disk is mostly holes.
+                // Disk images are sparse, so skip the holes.
                 let (file, mut end) = (File::open(entry.path())?, 0);
                 while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(end)) {
                     end = rustix::fs::seek(&file, SeekFrom::Hole(start))?;
@@ -69,7 +70,7 @@ impl<const N: usize> Search<N> {
         Ok(())
     }
 
-    /// `pages` is a process's page map, by which memory that it has only reserved is left out.
+    /// `pages` is a process's /proc/PID/pagemap, used to skip memory that the process has reserved but never touched.
     fn scan(&mut self, file: &File, range: Range<u64>, pages: Option<&File>) {
         let overlap = self.needles.iter().map(String::len).max().unwrap_or(0);
         for start in range.clone().step_by(CHUNK) {
@@ -94,7 +95,7 @@ fn is_untouched(pages: &File, Range { start, end }: Range<u64>) -> bool {
         && entries.chunks(8).all(|entry| entry[7] & IN_MEMORY_OR_SWAP == 0)
 }
 
-/// Also says whether no file is behind it.
+/// Parses a line of /proc/PID/maps. For a writable mapping, returns its range and whether it is anonymous.
 fn writable_range(mapping: &str) -> Option<(Range<u64>, bool)> {
     let (range, rest) = mapping.split_once(' ').filter(|(_, rest)| rest.starts_with("rw-"))?;
     let (start, end) = range.split_once('-')?;

@@ -1,4 +1,4 @@
-//! Lays out the state folder, so that each role can read its own part and no other.
+//! Creates the state folder, in which each role can read only its own subfolder, and takes the locks in it.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -15,60 +15,62 @@ use rustix::fs::{Access, Mode};
 
 use super::rootless;
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(2);
 const STICKY: u32 = 0o1000;
 
-/// Makes what is missing of a state folder, and makes it the working directory.
-pub(crate) fn enter(root: &Path, settings: &Settings) -> Result<StateDir> {
+/// Creates any missing parts of the state folder, sets their owners, and makes the folder the working directory.
+pub(crate) fn prepare(root: &Path, settings: &Settings) -> Result<StateDir> {
     let prepare = || {
         rustix::process::umask(Mode::from_raw_mode(0o022));
         fs::create_dir_all(root).and_then(|()| Ok(rustix::fs::access(root, Access::WRITE_OK)?)).map_err(
             |error| match error.kind() {
                 ErrorKind::PermissionDenied => {
-                    anyhow!("it is not this user's; use sudo, or set PORTHOLE_DIR to a folder that is")
+                    anyhow!(
+                        "this user cannot write to it; use sudo, or set PORTHOLE_DIR to a writable folder"
+                    )
                 }
                 _ => error.into(),
             },
         )?;
         rustix::process::umask(Mode::from_raw_mode(0o077));
         let state = StateDir::new(root.canonicalize()?);
-        go_to(&state)?;
+        enter(&state)?;
 
         let folder = fs::metadata(".")?;
         let mode = folder.mode();
-        ensure!(mode & STICKY == 0, "it is a shared folder; name a folder of Porthole's own inside it");
+        ensure!(mode & STICKY == 0, "it is a shared folder; name a subfolder that only Porthole uses");
         if folder.uid() != 0 {
             ensure!(
                 fs::read_dir(".")?.next().is_none(),
-                "it belongs to user {}, who could swap the programs in it; name an empty folder, or one of root's",
+                "it belongs to user {}, who could replace the programs in it; name an empty folder, or a folder that root owns",
                 folder.uid()
             );
             lchown(".", Some(0), Some(0))?;
         }
-        // Roles must be able to pass through it, and nobody else to swap what is in it.
+        // Roles need to traverse the folder, and only root may replace its entries.
         fs::set_permissions(".", Permissions::from_mode(mode & !0o022 | 0o011))?;
 
-        ensure!(settings.cluster.is_none() || !has_one_user(), "a machine of a cluster runs as root");
+        ensure!(settings.cluster.is_none() || !has_one_user(), "a machine in a cluster must run as root");
         let uids = settings.host.first_uid;
-        own(StateDir::SOCKETS, 0, users::shared_gid(uids), 0o710)?;
+        create_owned(StateDir::SOCKETS, 0, users::shared_gid(uids), 0o710)?;
         for role in Role::ALL.into_iter().filter(|role| *role != Role::Tunnel || settings.cluster.is_some()) {
-            own(role.name(), users::role_uid(role, uids), users::role_uid(role, uids), 0o700)?;
+            create_owned(role.name(), users::role_uid(role, uids), users::role_uid(role, uids), 0o700)?;
         }
         anyhow::Ok(state)
     };
     prepare().with_context(|| format!("cannot use {} as the state folder", root.display()))
 }
 
-/// Makes this process root, if only of a namespace, and the state folder its working directory.
-pub(super) fn go_to(state: &StateDir) -> Result<()> {
+/// Makes the state folder the working directory. Without root, first enters the rootless user namespace.
+pub(super) fn enter(state: &StateDir) -> Result<()> {
     if !rustix::process::geteuid().is_root() {
-        require_own(state)?;
+        require_owner(state)?;
         rootless::join(state.root())?;
     }
     Ok(std::env::set_current_dir(state.root())?)
 }
 
-pub(super) fn require_own(state: &StateDir) -> Result<()> {
+pub(super) fn require_owner(state: &StateDir) -> Result<()> {
     let (root, owner) = (state.root().display(), fs::metadata(state.root())?.uid());
     ensure!(
         owner == rustix::process::geteuid().as_raw(),
@@ -77,10 +79,10 @@ pub(super) fn require_own(state: &StateDir) -> Result<()> {
     Ok(())
 }
 
-fn own(folder: &str, uid: u32, gid: u32, mode: u32) -> Result<()> {
+fn create_owned(folder: &str, uid: u32, gid: u32, mode: u32) -> Result<()> {
     fs::create_dir_all(folder)?;
     ensure!(fs::symlink_metadata(folder)?.is_dir(), "`{folder}` in it is a link");
-    // After a restore from a backup, or a change of `first_uid`, the files are someone else's.
+    // After a restore or a change of `first_uid`, the files belong to another user.
     for entry in fs::read_dir(folder)?.filter(|_| uid != 0) {
         let entry = entry?;
         if entry.metadata().is_ok_and(|file| file.uid() != uid && file.nlink() == 1) {
@@ -91,10 +93,10 @@ fn own(folder: &str, uid: u32, gid: u32, mode: u32) -> Result<()> {
     Ok(fs::set_permissions(folder, Permissions::from_mode(mode))?)
 }
 
-/// Held for as long as the result is, and by one process at a time.
+/// Takes an exclusive file lock, which is released when the returned file is closed.
 pub(super) fn lock(name: &str) -> Result<File> {
     let file = File::create(lock_path(name))?;
-    match patiently(ErrorKind::WouldBlock, || Ok(file.try_lock()?)) {
+    match retry_briefly(ErrorKind::WouldBlock, || Ok(file.try_lock()?)) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             bail!("`porthole {name}` is already running in this state folder")
         }
@@ -110,15 +112,19 @@ fn lock_path(name: &str) -> PathBuf {
     Path::new(StateDir::SOCKETS).join(format!("{name}.lock"))
 }
 
-/// For what a process that has just been killed still holds for a moment.
-pub(super) fn patiently<T>(passing: ErrorKind, mut take: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let began = Instant::now();
+/// Retries `attempt` while it fails with `transient`. A process that has just been killed holds its locks and
+/// ports for a moment.
+pub(super) fn retry_briefly<T>(
+    transient: ErrorKind,
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let started = Instant::now();
     loop {
-        match take() {
-            Err(error) if error.kind() == passing && began.elapsed() < TIMEOUT => {
-                std::thread::sleep(TIMEOUT / 200)
+        match attempt() {
+            Err(error) if error.kind() == transient && started.elapsed() < RETRY_TIMEOUT => {
+                std::thread::sleep(RETRY_TIMEOUT / 200)
             }
-            taken => return taken,
+            result => return result,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What is done to a state folder while Porthole is not running.
+//! Operations on a state folder that require Porthole to be stopped: `down`, `join`, `move-store` and offline restore.
 
 use std::fs::{self, File};
 
@@ -12,44 +12,44 @@ use porthole_runtime::StateDir;
 use porthole_wire::Role;
 use rustix::fs::Mode;
 
-use super::{enter, rootless, state};
+use super::{rootless, state_dir};
 
-/// Stops the sandboxes that outlived their daemons, and returns how many there were.
+/// Stops the sandboxes that still run after the roles have exited, and returns their number.
 pub(crate) async fn down(state: &StateDir) -> Result<usize> {
     let root = state.root().canonicalize().ok().filter(|root| root.join(Role::Host.name()).is_dir());
     let state =
         StateDir::new(root.with_context(|| format!("Porthole has not run in {}", state.root().display()))?);
-    state::require_own(&state)?;
-    state::go_to(&state)?;
-    let _lock = state::lock(Role::Host.name()).context("stop `porthole up` first")?;
+    state_dir::require_owner(&state)?;
+    state_dir::enter(&state)?;
+    let _lock = state_dir::lock(Role::Host.name()).context("stop `porthole up` first")?;
     rootless::leave_network()?;
     let stopped = porthole_vmm_agent::stop_all(&state).await?;
-    rootless::dismiss(state.root()).map(|()| stopped)
+    rootless::kill_keeper(state.root()).map(|()| stopped)
 }
 
-/// Returns the name that the machine has been given.
+/// Joins this machine to a cluster, and returns the machine's name there.
 pub(crate) async fn join(state: &StateDir, settings: &Settings, token: Token) -> Result<Name> {
     let cluster = settings.cluster.as_ref().context("these settings have no [cluster]")?;
-    let state = enter(state.root(), settings)?;
-    let _lock = state::lock("up").context("stop `porthole up` first")?;
+    let state = state_dir::prepare(state.root(), settings)?;
+    let _lock = state_dir::lock("up").context("stop `porthole up` first")?;
     let has_run = state.api_url().exists() && !Membership::has_joined(&state)?;
     ensure!(!has_run, "this state folder has an installation of its own; join with an empty one");
     Ok(token.redeem(cluster, &state).await?)
 }
 
-/// Blocks, and returns how many rows there were.
+/// Copies the store from SQLite to PostgreSQL, and returns the number of rows. Blocks the thread.
 pub(crate) fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
     let state = StateDir::new(std::path::absolute(state.root())?);
     std::env::set_current_dir(state.root())
         .with_context(|| format!("Porthole has not run in {}", state.root().display()))?;
-    let _locks = [state::lock("up"), state::lock(Role::Control.name())]
+    let _locks = [state_dir::lock("up"), state_dir::lock(Role::Control.name())]
         .into_iter()
         .collect::<Result<Vec<_>>>()
         .context("stop `porthole up` first")?;
     porthole_control::move_store(&state, settings)
 }
 
-/// Restores a backup where control is not running. Returns whether that was so.
+/// Restores a backup directly into the state folder. Returns false, without restoring, if control is running.
 pub(crate) fn restore_if_down(
     state: &StateDir,
     backup: &File,
@@ -64,7 +64,8 @@ pub(crate) fn restore_if_down(
         [StateDir::SOCKETS, Role::Control.name()].into_iter().try_for_each(fs::create_dir_all)
     };
     prepare().with_context(|| format!("cannot use {} as the state folder", state.root().display()))?;
-    let Some(_lock) = (!state::is_locked("up")).then(|| state::lock(Role::Control.name()).ok()).flatten()
+    let Some(_lock) =
+        (!state_dir::is_locked("up")).then(|| state_dir::lock(Role::Control.name()).ok()).flatten()
     else {
         return Ok(false);
     };

@@ -1,4 +1,4 @@
-//! `porthole plugin test`
+//! `porthole plugin test`: runs a plugin on a sample request, with mock secrets, fetches and clock.
 
 use std::collections::HashMap;
 use std::future::ready;
@@ -21,51 +21,56 @@ use porthole_config::{HostPattern, Secret};
 use porthole_plugin_host::{Body, BoxError, Exchange, Grant, HostServices, Outcome};
 use serde::Serialize;
 
-use crate::cli::output::Output;
-use crate::cli::values::pair;
+use super::local;
+use crate::flag_values::{parse_pair, parse_plugin_config};
+use crate::output::Output;
 
 const PLACEHOLDER: &str = "porthole-placeholder-sample";
 
 #[derive(Args)]
 #[command(
-    after_help = "Secrets are printed as they are, so use samples. The guest's placeholder is porthole-placeholder-sample."
+    after_help = "Secrets are printed unmasked, so use sample values. The placeholder is porthole-placeholder-sample."
 )]
-pub(in crate::cli) struct Trial {
-    /// A wasm component, or the name of a shipped plugin
+pub(crate) struct Test {
+    /// A WebAssembly component, or the name of a shipped plugin
     plugin: PathBuf,
+    /// The request's URL
     #[arg(long, default_value = "https://api.example.com/")]
     url: Uri,
+    /// The request's method
     #[arg(long, short = 'X', default_value = "GET")]
     method: Method,
+    /// Add a header to the request
     #[arg(long = "header", short = 'H', value_name = "NAME: VALUE")]
     headers: Vec<String>,
+    /// A file with the request's body
     #[arg(long, value_name = "FILE")]
     body: Option<PathBuf>,
-    /// As in a policy: '{ header = "x-key" }'
-    #[arg(long, value_name = "TABLE", value_parser = super::config, default_value = "{}")]
+    /// The plugin's settings, as in a policy: '{ header = "x-key" }'
+    #[arg(long, value_name = "TABLE", value_parser = parse_plugin_config, default_value = "{}")]
     config: serde_json::Map<String, serde_json::Value>,
-    /// The plugin's name for a secret, and a sample value
-    #[arg(long = "secret", value_name = "NAME=VALUE", value_parser = pair::<String, String>)]
+    /// Give the plugin a sample secret
+    #[arg(long = "secret", value_name = "NAME=VALUE", value_parser = parse_pair::<String, String>)]
     secrets: Vec<(String, String)>,
-    /// Answer each of the plugin's own calls with this body; none leaves the machine
+    /// A file with the response body for the plugin's own HTTP requests, which are never really sent
     #[arg(long, value_name = "FILE")]
     fetch_answer: Option<PathBuf>,
-    /// The status of those answers
+    /// The response status for the plugin's own HTTP requests
     #[arg(long, value_name = "STATUS", default_value = "200")]
     fetch_status: StatusCode,
-    /// Show the plugin an answer with this status
+    /// The status of the upstream response that the plugin sees
     #[arg(long, value_name = "STATUS", default_value = "200")]
     status: StatusCode,
-    /// What its clock says, in RFC 3339
+    /// The time that the plugin's clock returns, in RFC 3339
     #[arg(long)]
     time: Option<jiff::Timestamp>,
-    /// Whom a preview's token is for
+    /// The visitor's name, as a preview's token would give it
     #[arg(long)]
     visitor: Option<String>,
 }
 
 #[derive(Serialize)]
-struct Shown {
+struct Report {
     /// `forward`, `answer` or `refuse`.
     outcome: &'static str,
     reason: Option<String>,
@@ -80,55 +85,47 @@ struct Message {
     body: String,
 }
 
-struct Samples {
+struct MockServices {
     secrets: HashMap<String, Secret>,
-    fetched: Option<(StatusCode, Bytes)>,
+    fetch_response: Option<(StatusCode, Bytes)>,
     time: Option<SystemTime>,
 }
 
-impl Trial {
+impl Test {
     pub(super) async fn run(self, output: Output) -> Result<ExitCode> {
         crate::daemon::start_logging(Default::default());
-        let exchange = Exchange::new(super::load(&wasm(&self.plugin)?)?, self.grant()?);
+        let exchange = Exchange::new(local::load(&read_wasm(&self.plugin)?)?, self.grant()?);
         exchange
             .check()
             .await
             .map_err(|error| anyhow!("the plugin refuses its settings: {}", reword(&error.to_string())))?;
 
-        let shown = match exchange.on_request(self.request()?).await.context("the plugin failed")? {
+        let (outcome, reason, request, response) = match exchange
+            .on_request(self.request()?)
+            .await
+            .context("the plugin failed")?
+        {
             Outcome::Forward(request) => {
                 let (head, body) = request.into_parts();
                 let request =
                     Message::new(format!("{} {}", head.method, head.uri), &head.headers, body).await?;
                 let mut response = Response::builder().status(self.status).body(Body::default())?;
                 exchange.on_response(&mut response).await.context("the plugin failed")?;
-                let response =
-                    Message::of_answer(Some(response).filter(|response| !response.headers().is_empty()))
-                        .await?;
-                Shown { outcome: "forward", reason: None, request: Some(request), response }
+                ("forward", None, Some(request), Some(response).filter(|edited| !edited.headers().is_empty()))
             }
-            Outcome::Answer(answer) => Shown {
-                outcome: "answer",
-                reason: None,
-                request: None,
-                response: Message::of_answer(Some(answer)).await?,
-            },
-            Outcome::Refuse { reason, answer } => Shown {
-                outcome: "refuse",
-                reason: Some(reason),
-                request: None,
-                response: Message::of_answer(answer).await?,
-            },
+            Outcome::Answer(answer) => ("answer", None, None, Some(answer)),
+            Outcome::Refuse { reason, answer } => ("refuse", Some(reason), None, answer),
         };
-        output.show(&shown, |Shown { reason, request, response, .. }| {
+        let report = Report { outcome, reason, request, response: Message::from_response(response).await? };
+        output.show(&report, |Report { reason, request, response, .. }| {
             let parts = [
-                reason.as_ref().map(|reason| format!("It is refused: {reason}\n")),
+                reason.as_ref().map(|reason| format!("The request is refused: {reason}\n")),
                 request.as_ref().map(|request| format!("The upstream gets:\n{request}")),
                 response.as_ref().map(|response| format!("The client gets:\n{response}")),
             ];
             parts.into_iter().flatten().collect::<String>()
         })?;
-        Ok(if shown.reason.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+        Ok(if report.reason.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 
     fn grant(&self) -> Result<Grant> {
@@ -139,18 +136,11 @@ impl Trial {
             config: self.config.clone(),
         };
         let names: Vec<_> = self.secrets.iter().map(|(name, _)| name.clone()).collect();
-        let samples = Samples {
-            secrets: self
-                .secrets
-                .iter()
-                .map(|(name, value)| (name.clone(), Secret::new(value.clone())))
-                .collect(),
-            fetched: self
-                .fetch_answer
-                .as_deref()
-                .map(super::read)
-                .transpose()?
-                .map(|body| (self.fetch_status, body.into())),
+        let secrets = self.secrets.iter().map(|(name, value)| (name.clone(), Secret::new(value.clone())));
+        let fetch_body = self.fetch_answer.as_deref().map(local::read).transpose()?;
+        let services = MockServices {
+            secrets: secrets.collect(),
+            fetch_response: fetch_body.map(|body| (self.fetch_status, body.into())),
             time: self.time.map(|time| SystemTime::UNIX_EPOCH + time.as_duration().unsigned_abs()),
         };
         Ok(Grant {
@@ -160,7 +150,7 @@ impl Trial {
             placeholder: Some(PLACEHOLDER.into()),
             sandbox: "sample".into(),
             visitor: self.visitor.clone(),
-            services: Arc::new(samples),
+            services: Arc::new(services),
             ..Grant::new(&setup)
         })
     }
@@ -175,18 +165,18 @@ impl Trial {
                 header.split_once(':').with_context(|| format!("write {header:?} as NAME: VALUE"))?;
             request = request.header(name, value.trim());
         }
-        let body = self.body.as_deref().map(super::read).transpose()?;
+        let body = self.body.as_deref().map(local::read).transpose()?;
         request = body.iter().fold(request, |request, body| request.header(CONTENT_LENGTH, body.len()));
         Ok(request.body(Full::from(body.unwrap_or_default()).map_err(BoxError::from).boxed_unsync())?)
     }
 }
 
-fn wasm(plugin: &Path) -> Result<Vec<u8>> {
+fn read_wasm(plugin: &Path) -> Result<Vec<u8>> {
     let shipped = plugin.to_str().and_then(porthole_plugin_host::shipped).filter(|_| !plugin.is_file());
-    shipped.map_or_else(|| super::read(plugin), |wasm| Ok(wasm.into()))
+    shipped.map_or_else(|| local::read(plugin), |wasm| Ok(wasm.into()))
 }
 
-impl HostServices for Samples {
+impl HostServices for MockServices {
     fn secret(&self, name: &str) -> Option<Secret> {
         self.secrets.secret(name)
     }
@@ -203,11 +193,11 @@ impl HostServices for Samples {
             request.uri(),
             String::from_utf8_lossy(request.body())
         );
-        let answer = self
-            .fetched
+        let response = self
+            .fetch_response
             .clone()
             .and_then(|(status, body)| Response::builder().status(status).body(body).ok());
-        ready(answer.ok_or("give that call an answer with --fetch-answer".into())).boxed()
+        ready(response.ok_or("give that request a response with --fetch-answer".into())).boxed()
     }
 
     fn now(&self) -> SystemTime {
@@ -227,8 +217,8 @@ impl Message {
         })
     }
 
-    async fn of_answer(answer: Option<Response<Body>>) -> Result<Option<Self>> {
-        let Some((head, body)) = answer.map(Response::into_parts) else { return Ok(None) };
+    async fn from_response(response: Option<Response<Body>>) -> Result<Option<Self>> {
+        let Some((head, body)) = response.map(Response::into_parts) else { return Ok(None) };
         Self::new(head.status.to_string(), &head.headers, body).await.map(Some)
     }
 }

@@ -1,26 +1,27 @@
-//! `porthole ca`
+//! `porthole ca` and `certificates`: the local root certificates, and the certificates from ACME.
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use http::Method;
-use porthole_api::model::RootCertificate;
+use porthole_api::model::{CertificateStatus, RootCertificate};
 use porthole_config::HostName;
 
-use super::Context;
+use super::context::Context;
+use crate::output::or_dash;
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub(super) struct Ca {
     #[command(subcommand)]
     command: Option<Command>,
-    /// Print the root for this customer's domain instead
+    /// Print the root certificate for this custom domain instead
     #[arg(long, value_name = "NAME")]
     domain: Option<HostName>,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Replace every local root, and print the new ones, which clients must then trust
+    /// Replace all local root certificates and print the new roots, which clients must then trust
     Rotate,
 }
 
@@ -37,4 +38,11 @@ impl Ca {
         }
         context.output.show(&root, pem)
     }
+}
+
+pub(super) async fn list(context: &Context) -> Result<()> {
+    let all: Vec<CertificateStatus> = context.client()?.call(Method::GET, "/v1/certificates").await?;
+    context.output.show_table(&all, ["NAME", "EXPIRES", "FAILURE"], |status| {
+        [status.name.clone(), or_dash(status.expires_at), or_dash(status.failure.as_ref())]
+    })
 }

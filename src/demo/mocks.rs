@@ -1,6 +1,5 @@
-//! The demo's small internet: a resolver, a web site, and an API that wants a key.
+//! The demo's mock servers: a DNS server, a web site, an API that requires a key, and the sandbox's own web server.
 
-use std::convert::Infallible;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::Arc;
 
@@ -8,16 +7,18 @@ use anyhow::Result;
 use bytes::Bytes;
 use hickory_proto::rr::RData;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, Request, Response, StatusCode};
 use http_body_util::Full;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
 use porthole_edge::CertificateIssuer;
 use porthole_runtime::authority::Authority;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
 
-use super::resolver::Resolver;
+use super::dns_server::Resolver;
 
 pub(super) const PAGE: &str = include_str!("page.html");
 pub(super) const PAGE_PORT: u16 = 3000;
@@ -26,19 +27,19 @@ pub(super) const SITE: &str = "docs.demo.test";
 pub(super) const DENIED_SITE: &str = "elsewhere.demo.test";
 pub(super) const API: &str = "api.demo.test";
 
-type Answer = Arc<dyn Fn(&HeaderMap) -> (StatusCode, &'static str) + Send + Sync>;
+type Handler = Arc<dyn Fn(&HeaderMap) -> (StatusCode, &'static str) + Send + Sync>;
 
-pub(super) struct Outside {
+pub(super) struct Mocks {
     pub(super) resolver: Resolver,
     pub(super) site_port: u16,
     pub(super) api_port: u16,
-    /// What the API accepts. It is new for each run.
+    /// The key that the mock API accepts, generated for each run.
     pub(super) key: String,
-    /// The root of the API's certificate, in PEM.
+    /// The root certificate that signed the mock API's certificate, in PEM.
     pub(super) root: String,
 }
 
-impl Outside {
+impl Mocks {
     pub(super) async fn start() -> Result<Self> {
         let loopback = (Ipv4Addr::LOCALHOST, 0);
         let zone = |name: &str| {
@@ -52,7 +53,7 @@ impl Outside {
         let authority = Authority::generate("Porthole demo")?;
         let mut random = [0; 16];
         aws_lc_rs::rand::fill(&mut random)?;
-        let outside = Self {
+        let mocks = Self {
             resolver: Resolver::start(UdpSocket::bind(loopback)?, zone)?,
             site_port: site.local_addr()?.port(),
             api_port: api.local_addr()?.port(),
@@ -60,10 +61,10 @@ impl Outside {
             root: authority.certificate.clone(),
         };
 
-        let expected = format!("Bearer {}", outside.key);
-        let check_key: Answer = Arc::new(move |headers| match headers.get(AUTHORIZATION) {
+        let expected = format!("Bearer {}", mocks.key);
+        let check_key: Handler = Arc::new(move |headers| match headers.get(AUTHORIZATION) {
             Some(sent) if *sent == expected => (StatusCode::OK, "the API accepts this key\n"),
-            _ => (StatusCode::UNAUTHORIZED, "the API does not know this key\n"),
+            _ => (StatusCode::UNAUTHORIZED, "the API rejects this key\n"),
         });
         tokio::spawn(serve(
             api,
@@ -71,11 +72,11 @@ impl Outside {
             check_key,
         ));
         tokio::spawn(serve(site, None, Arc::new(|_| (StatusCode::OK, "hello from outside\n"))));
-        Ok(outside)
+        Ok(mocks)
     }
 }
 
-/// Runs inside a process sandbox.
+/// Serves the demo's page. Runs inside a process sandbox, which may have no other web server.
 pub(crate) async fn serve_page() -> Result<()> {
     serve(
         TcpListener::bind((Ipv4Addr::LOCALHOST, PAGE_PORT)).await?,
@@ -85,28 +86,25 @@ pub(crate) async fn serve_page() -> Result<()> {
     .await
 }
 
-async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, answer: Answer) -> Result<()> {
+async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, handler: Handler) -> Result<()> {
     loop {
-        let ((stream, _), tls, answer) = (listener.accept().await?, tls.clone(), Arc::clone(&answer));
+        let ((stream, _), tls, handler) = (listener.accept().await?, tls.clone(), Arc::clone(&handler));
         tokio::spawn(async move {
-            match tls {
-                Some(tls) => converse(tls.accept(stream).await.ok()?, answer).await,
-                None => converse(stream, answer).await,
-            }
+            // One type for both kinds of stream, so that hyper's server is compiled once.
+            let stream = match tls {
+                Some(tls) => Either::Left(tls.accept(stream).await.ok()?),
+                None => Either::Right(stream),
+            };
+            let service = service_fn(move |request: Request<_>| {
+                let (status, text) = handler(request.headers());
+                let response =
+                    Response::builder().status(status).header(CONTENT_TYPE, "text/html; charset=utf-8");
+                std::future::ready(response.body(Full::<Bytes>::from(text)))
+            });
+            auto::Builder::new(TokioExecutor::new())
+                .serve_connection(TokioIo::new(stream), service)
+                .await
+                .ok()
         });
     }
-}
-
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + 'static, answer: Answer) -> Option<()> {
-    let service = hyper::service::service_fn(move |request: http::Request<_>| {
-        let (status, text) = answer(request.headers());
-        let mut response = Response::new(Full::<Bytes>::from(text));
-        *response.status_mut() = status;
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/html; charset=utf-8"));
-        std::future::ready(Ok::<_, Infallible>(response))
-    });
-    hyper_util::server::conn::auto::Builder::new(TokioExecutor::new())
-        .serve_connection(TokioIo::new(stream), service)
-        .await
-        .ok()
 }

@@ -1,4 +1,4 @@
-//! The one suite that every driver must pass.
+//! The conformance test for drivers: runs one sandbox through its whole lifecycle.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -19,11 +19,11 @@ use serde_json::{Value, json};
 
 use crate::daemon::Supervisor;
 
-/// One file is kept only in the guest's memory, and the other on its disk.
+/// Writes two marker files, one in the guest's memory and one on its disk, to check later which of them survive.
 const WRITE_MARKS: &str = "echo memory >/dev/shm/mark && echo disk >mark";
 const READ_MARKS: &str = "cat /dev/shm/mark mark";
-/// A guest whose clock is not put right is then plainly late.
-const NOTICEABLE_SLEEP: Duration = Duration::from_secs(3);
+/// Long enough to detect a guest whose clock is not corrected when it wakes.
+const SLEEP_TIME: Duration = Duration::from_secs(3);
 const BOTH_MARKS: &str = "memory\ndisk\n";
 
 #[derive(Serialize)]
@@ -47,7 +47,7 @@ impl std::fmt::Display for Verdict {
     }
 }
 
-pub(super) struct Suite<'a> {
+pub(super) struct DriverTest<'a> {
     driver: Driver,
     image: Option<PathBuf>,
     state: &'a StateDir,
@@ -56,10 +56,10 @@ pub(super) struct Suite<'a> {
     steps: Vec<Step>,
 }
 
-/// Why a step does not apply, if it does not.
+/// `Ok(None)` if the step passed, or `Ok(Some(reason))` if it was skipped.
 type Outcome = Result<Option<String>>;
 
-impl<'a> Suite<'a> {
+impl<'a> DriverTest<'a> {
     pub(super) fn new(
         driver: Driver,
         image: Option<PathBuf>,
@@ -70,13 +70,13 @@ impl<'a> Suite<'a> {
     }
 
     pub(super) async fn run(&mut self) -> Vec<Step> {
-        self.take("start", Self::start).await;
-        self.take("pause and wake", async |suite| suite.sleep_and_wake(State::Paused).await).await;
-        self.take("hibernate and wake", Self::hibernate).await;
-        self.take("adopt after a restart", Self::adopt).await;
-        self.take("fork", Self::fork).await;
-        self.take("stop and start", Self::stop).await;
-        self.take("delete", Self::delete).await;
+        self.run_step("start", Self::start).await;
+        self.run_step("pause and wake", async |test| test.sleep_and_wake(State::Paused).await).await;
+        self.run_step("hibernate and wake", Self::hibernate).await;
+        self.run_step("adopt after a restart", Self::adopt).await;
+        self.run_step("fork", Self::fork).await;
+        self.run_step("stop and start", Self::stop).await;
+        self.run_step("delete", Self::delete).await;
         std::mem::take(&mut self.steps)
     }
 
@@ -84,10 +84,10 @@ impl<'a> Suite<'a> {
         self.supervisor = None;
     }
 
-    async fn take(&mut self, step: &'static str, work: impl AsyncFnOnce(&mut Self) -> Outcome) {
-        let is_in_vain = self.steps.iter().any(|step| step.verdict == Verdict::Failed);
+    async fn run_step(&mut self, step: &'static str, work: impl AsyncFnOnce(&mut Self) -> Outcome) {
+        let has_failed = self.steps.iter().any(|step| step.verdict == Verdict::Failed);
         let (verdict, detail) =
-            match if is_in_vain { Ok(Some("an earlier step failed".into())) } else { work(self).await } {
+            match if has_failed { Ok(Some("an earlier step failed".into())) } else { work(self).await } {
                 Ok(None) => (Verdict::Passed, String::new()),
                 Ok(Some(reason)) => (Verdict::Skipped, reason),
                 Err(error) => (Verdict::Failed, format!("{error:#}")),
@@ -97,26 +97,26 @@ impl<'a> Suite<'a> {
 
     async fn start(&mut self) -> Outcome {
         self.restart_roles().await?;
-        let mut new = json!({ "name": "patient", "driver": self.driver, "image": self.image });
+        let mut new = json!({ "name": "probe", "driver": self.driver, "image": self.image });
         if self.driver == Driver::External {
-            new = json!({ "name": "patient", "driver": self.driver, "hook": self.play_platform()?, "helper": true, "link": { "veth": true } });
+            new = json!({ "name": "probe", "driver": self.driver, "hook": self.install_mock_platform()?, "helper": true, "link": { "veth": true } });
         }
         self.send(Method::POST, "", new).await?;
         if self.driver == Driver::External {
-            // The wake hook then starts the first guest too.
-            self.send(Method::PUT, "/patient/state", json!({ "state": "stopped", "reported": true })).await?;
+            // Report the sandbox as stopped, so that the wake hook starts the guest.
+            self.send(Method::PUT, "/probe/state", json!({ "state": "stopped", "reported": true })).await?;
         }
-        self.expect("patient", WRITE_MARKS, "").await
+        self.expect("probe", WRITE_MARKS, "").await
     }
 
     async fn sleep_and_wake(&self, state: State) -> Outcome {
-        self.reach(state).await?;
-        tokio::time::sleep(NOTICEABLE_SLEEP).await;
+        self.set_state(state).await?;
+        tokio::time::sleep(SLEEP_TIME).await;
         self.expect_to_wake(state).await
     }
 
     async fn hibernate(&mut self) -> Outcome {
-        match self.reach(State::Hibernated).await {
+        match self.set_state(State::Hibernated).await {
             Err(refusal) if self.driver == Driver::Process && refusal.to_string().contains("swap") => {
                 Ok(Some("there is no swap".into()))
             }
@@ -127,7 +127,7 @@ impl<'a> Suite<'a> {
     async fn adopt(&mut self) -> Outcome {
         let deepest = if self.driver == Driver::Process { State::Paused } else { State::Hibernated };
         for state in [State::Running, State::Paused, deepest] {
-            self.reach(state).await?;
+            self.set_state(state).await?;
             self.restart_roles().await?;
             self.expect_to_wake(state).await?;
         }
@@ -138,7 +138,7 @@ impl<'a> Suite<'a> {
         if !self.driver.runs_vm() {
             return Ok(Some(format!("the {} driver has no forks", self.driver)));
         }
-        self.send(Method::POST, "/patient/forks", json!({ "names": ["one", "two"] })).await?;
+        self.send(Method::POST, "/probe/forks", json!({ "names": ["one", "two"] })).await?;
         self.expect(
             "one",
             &format!("{READ_MARKS}; echo changed >mark; echo changed >/dev/shm/mark; sync"),
@@ -148,29 +148,29 @@ impl<'a> Suite<'a> {
         self.expect("two", "cat /proc/sys/kernel/hostname", "two\n").await?;
         self.expect("two", READ_MARKS, BOTH_MARKS)
             .await
-            .and(self.expect("patient", READ_MARKS, BOTH_MARKS).await)
+            .and(self.expect("probe", READ_MARKS, BOTH_MARKS).await)
     }
 
     async fn stop(&mut self) -> Outcome {
-        self.reach(State::Stopped).await?;
-        self.expect("patient", "test ! -e /dev/shm/mark && cat mark", "disk\n").await
+        self.set_state(State::Stopped).await?;
+        self.expect("probe", "test ! -e /dev/shm/mark && cat mark", "disk\n").await
     }
 
     async fn delete(&mut self) -> Outcome {
         let client = Client::local(self.state)?;
         for Sandbox { name, id, .. } in client.call::<Vec<_>>(Method::GET, "/v1/sandboxes").await? {
             client.call::<Value>(Method::DELETE, &format!("/v1/sandboxes/{name}")).await?;
-            ensure!(porthole_vmm_agent::processes_of(&id).is_err(), "the cgroup of {name} is left");
+            ensure!(porthole_vmm_agent::processes_of(&id).is_err(), "the cgroup of {name} still exists");
         }
         Ok(None)
     }
 
     async fn expect_to_wake(&self, state: State) -> Outcome {
-        let found: Sandbox = Client::local(self.state)?.call(Method::GET, "/v1/sandboxes/patient").await?;
+        let found: Sandbox = Client::local(self.state)?.call(Method::GET, "/v1/sandboxes/probe").await?;
         ensure!(found.status.state == state, "the sandbox is {} and should be {state}", found.status.state);
         let before = Timestamp::now().as_second();
         self.expect(
-            "patient",
+            "probe",
             &format!("{READ_MARKS}; test $(date +%s) -ge {} || echo late", before - 1),
             BOTH_MARKS,
         )
@@ -185,13 +185,13 @@ impl<'a> Suite<'a> {
         let (status, printed) = running.finish().await?;
         ensure!(
             status == 0 && printed == expected,
-            "in {sandbox}, `{script}` printed {printed:?} and ended with {status}"
+            "in {sandbox}, `{script}` printed {printed:?} and exited with {status}"
         );
         Ok(None)
     }
 
-    async fn reach(&self, state: State) -> Result<()> {
-        self.send(Method::PUT, "/patient/state", json!({ "state": state })).await
+    async fn set_state(&self, state: State) -> Result<()> {
+        self.send(Method::PUT, "/probe/state", json!({ "state": state })).await
     }
 
     async fn send(&self, method: Method, path: &str, body: Value) -> Result<()> {
@@ -206,12 +206,12 @@ impl<'a> Suite<'a> {
         self.supervisor.insert(Supervisor::start(self.state, self.settings)?).until_ready().await
     }
 
-    /// Returns the hook.
-    fn play_platform(&self) -> Result<PathBuf> {
+    /// Installs a mock platform for the `external` driver, and returns the path of its hook.
+    fn install_mock_platform(&self) -> Result<PathBuf> {
         let folder = self.state.root().join("platform");
         fs::create_dir_all(folder.join("home"))?;
         for (name, contents) in
-            [("hook", &include_bytes!("container.sh")[..]), ("helper", porthole_vmm_agent::HELPER)]
+            [("hook", &include_bytes!("mock_hook.sh")[..]), ("helper", porthole_vmm_agent::HELPER)]
         {
             let write = || {
                 fs::write(folder.join(name), contents)

@@ -1,4 +1,4 @@
-//! A DNS server for a small internet, which remembers what it was asked.
+//! A mock DNS server that records the names it is asked for. The system tests include this file too.
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -9,7 +9,7 @@ use hickory_proto::rr::{RData, Record};
 
 const TTL: u32 = 1;
 
-/// Is given a name without its final dot. A name with no records does not exist.
+/// Maps a name, without its trailing dot, to its records. A name with no records gets NXDOMAIN.
 type Zone = fn(&str) -> Vec<RData>;
 
 pub(crate) struct Resolver {
@@ -18,7 +18,7 @@ pub(crate) struct Resolver {
 }
 
 impl Resolver {
-    /// Serves until the process ends.
+    /// Serves on a new thread until the process exits.
     pub(crate) fn start(socket: UdpSocket, zone: Zone) -> io::Result<Self> {
         let resolver = Self { address: socket.local_addr()?, asked: Arc::default() };
         let asked = Arc::clone(&resolver.asked);

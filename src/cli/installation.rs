@@ -1,0 +1,93 @@
+//! Commands for the installation as a whole: `status`, `up --check`, `move-store`, `reload`, `dashboard` and `down`.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use http::Method;
+use porthole_api::model::{Post, RoleStatus, SystemStatus};
+use porthole_config::Period;
+use serde_json::json;
+
+use super::context::{Context, env_var};
+use crate::config_file::load_settings;
+use crate::daemon::{self, offline, reload};
+use crate::output::{or_dash, table_with_headings, with_spinner};
+
+#[derive(Args)]
+pub(super) struct Status {
+    /// Wait up to this long for all roles to be ready
+    #[arg(long, value_name = "DURATION")]
+    wait: Option<Period>,
+}
+
+impl Status {
+    pub(super) async fn run(self, context: &Context) -> Result<ExitCode> {
+        let (started, timeout) = (Instant::now(), self.wait.map_or(Some(Duration::ZERO), Period::duration));
+        let status = loop {
+            let status: Result<SystemStatus> =
+                async { context.client()?.call(Method::GET, "/v1/status").await }.await;
+            if status.as_ref().is_ok_and(|status| status.ready)
+                || timeout.is_some_and(|timeout| started.elapsed() >= timeout)
+            {
+                break status?;
+            }
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        };
+        context.output.show(&status, |status| {
+            let state = |ready| if ready { "ready" } else { "not ready" }.to_owned();
+            table_with_headings(
+                ["ROLE", "PID", "STATE"],
+                status.roles.iter().map(|RoleStatus { role, host, pid, ready }| {
+                    [Post { role: *role, host: host.clone() }.to_string(), or_dash(*pid), state(*ready)]
+                }),
+            )
+        })?;
+        Ok(ExitCode::from(u8::from(!status.ready)))
+    }
+}
+
+pub(super) fn check_settings(context: &Context, file: Option<&Path>) -> Result<()> {
+    let settings = load_settings(file)?;
+    for files in settings.edge.certificates.iter().chain(&settings.api.certificate) {
+        porthole_runtime::tls::read_certificate(&files.chain, &files.key)?;
+    }
+    context.output.show(&reload::CheckReport::PASSED, |_| reload::CHECK_PASSED_TEXT)
+}
+
+pub(super) async fn move_store(context: &Context, file: &Path) -> Result<()> {
+    let (state, settings) = (context.state.clone(), load_settings(Some(file))?);
+    let moved = tokio::task::spawn_blocking(move || offline::move_store(&state, &settings));
+    let rows = with_spinner("moving the store".into(), moved).await??;
+    context.output.show(&json!({ "rows": rows }), |_| {
+        format!("{rows} rows are moved; now start `porthole up` with these settings")
+    })
+}
+
+pub(super) async fn reload(context: &Context) -> Result<()> {
+    ensure!(
+        env_var("PORTHOLE_URL").is_none(),
+        "a reload works only on the machine itself; unset PORTHOLE_URL there"
+    );
+    with_spinner("reloading".into(), async { reload::request(&context.state) }).await?;
+    context.output.show(
+        &json!({ "reloaded": true }),
+        |_| "reloaded; the old processes keep serving the connections that were open",
+    )
+}
+
+/// Prints the key apart from the URL, because a browser would keep a URL with a key in its history.
+pub(super) fn dashboard(context: &Context) -> Result<()> {
+    let client = context.client()?;
+    let (url, key) = client.credentials();
+    let login = json!({ "url": format!("{url}/"), "key": key.expose() });
+    context.output.show(&login, |_| format!("open {url}/ and sign in with {}", key.expose()))
+}
+
+pub(super) async fn down(context: &Context) -> Result<()> {
+    daemon::start_logging(Default::default());
+    let stopped = offline::down(&context.state).await?;
+    context.output.show(&json!({ "stopped": stopped }), |_| format!("sandboxes stopped: {stopped}"))
+}
