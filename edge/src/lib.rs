@@ -1,5 +1,5 @@
-//! The roles that carry traffic: the edge, which serves previews, the gateway, which is a sandbox's only
-//! way out, and the tunnel, which joins machines. All forward through one core.
+//! The roles that carry traffic: the edge serves previews, the gateway is a sandbox's only way out, and the tunnel
+//! connects the machines of a cluster. All three are built on the forwarding core in `proxy`.
 
 mod gateway;
 mod preview;
@@ -7,9 +7,9 @@ mod proxy;
 mod tunnel;
 
 pub use gateway::Gateway;
-pub use preview::{Edge, Lane, Listeners};
+pub use preview::{Edge, Listeners, QuicSocket as Lane};
 pub use proxy::certificate_issuer::CertificateIssuer;
 pub use tunnel::Tunnel;
 
-/// The target of the spans that are exported as traces.
+/// The `tracing` target of the spans that are exported as traces.
 pub const TRACES: &str = "traces";

@@ -7,7 +7,7 @@
 
 extern crate self as porthole_plugin_host;
 
-#[path = "../../edge/src/preview/cookies.rs"]
+#[path = "../../edge/src/preview/headers/cookies.rs"]
 mod cookies;
 #[path = "../../edge/src/gateway/credentials/fields.rs"]
 mod credentials;
@@ -73,7 +73,7 @@ mod proxy {
     }
 }
 
-mod visit {
+mod text {
     /// Stricter than the edge's, which falls back on an empty value.
     pub(crate) fn header_value(text: impl Into<Vec<u8>>) -> http::HeaderValue {
         text.into().try_into().expect("parts of a value are a value")

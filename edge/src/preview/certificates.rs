@@ -1,5 +1,5 @@
-//! Chooses the certificate for a name: the operator's files first, then one from ACME, then the local
-//! authority's.
+//! Chooses the TLS certificate for a server name: from the operator's files, else from ACME, else from the local
+//! certificate authority.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -22,22 +22,22 @@ use serde::{Deserialize, Serialize};
 use super::directory::Directory;
 use crate::CertificateIssuer;
 
-const FILE_POLL: Duration = Duration::from_millis(500);
+const FILE_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) struct Certificates {
     wildcard: String,
     directory: Arc<Directory>,
     files: Vec<(CertificateFiles, ArcSwap<CertifiedKey>)>,
     issued: ArcSwap<HashMap<String, Arc<CertifiedKey>>>,
-    mint: ArcSwapOption<CertificateIssuer>,
+    local_issuer: ArcSwapOption<CertificateIssuer>,
     challenges: papaya::HashMap<String, String>,
-    kept_at: PathBuf,
+    stored_path: PathBuf,
 }
 
-/// What control has given. It is kept on disk, since an edge that starts while control is away needs
-/// TLS to say so.
+/// The certificates that control has sent. They are stored on disk, because an edge that starts while control is down
+/// needs TLS even to report that outage.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Kept {
+pub(super) struct StoredCertificates {
     pub(super) authority: Option<Authority>,
     pub(super) issued: BTreeMap<String, Certificate>,
 }
@@ -56,86 +56,89 @@ impl Certificates {
             wildcard: format!("*.{}", settings.domain),
             files: files.collect::<Result<_>>()?,
             issued: ArcSwap::default(),
-            mint: ArcSwapOption::empty(),
+            local_issuer: ArcSwapOption::empty(),
             challenges: papaya::HashMap::new(),
-            kept_at: folder.join("certificates.json"),
+            stored_path: folder.join("certificates.json"),
             directory,
         })
     }
 
-    pub(super) fn recall(&self) {
-        if let Some(kept) = fs::read(&self.kept_at).ok().and_then(|json| serde_json::from_slice(&json).ok()) {
-            self.show(&kept);
+    pub(super) fn load_stored(&self) {
+        if let Some(stored) =
+            fs::read(&self.stored_path).ok().and_then(|json| serde_json::from_slice(&json).ok())
+        {
+            self.activate(&stored);
         }
     }
 
-    pub(super) fn adopt(&self, kept: &Kept) {
-        self.show(kept);
-        let json = serde_json::to_vec(kept).expect("certificates are strings");
-        if let Err(error) = porthole_runtime::write_atomically(&self.kept_at, &json) {
-            tracing::warn!(%error, "cannot keep a copy of the certificates");
+    pub(super) fn update(&self, stored: &StoredCertificates) {
+        self.activate(stored);
+        let json = serde_json::to_vec(stored).expect("certificates are strings");
+        if let Err(error) = porthole_runtime::write_atomically(&self.stored_path, &json) {
+            tracing::warn!(%error, "cannot store a copy of the certificates");
         }
     }
 
-    pub(super) fn set_challenge(&self, token: String, answer: Option<String>) {
+    pub(super) fn set_challenge(&self, token: String, response: Option<String>) {
         let challenges = self.challenges.pin();
-        match answer {
-            Some(answer) => challenges.insert(token, answer),
+        match response {
+            Some(response) => challenges.insert(token, response),
             None => challenges.remove(&token),
         };
     }
 
-    /// Any other path under `acme-challenge` is the app's.
-    pub(super) fn challenge_at(&self, path: &str) -> Option<String> {
+    /// The response to a pending ACME HTTP-01 challenge. Other paths under `acme-challenge` go to the app.
+    pub(super) fn challenge_response(&self, path: &str) -> Option<String> {
         let token = path.strip_prefix("/.well-known/acme-challenge/")?;
         self.challenges.pin().get(token).cloned()
     }
 
-    /// Files that are unreadable or do not match, as in the middle of a renewal, change nothing.
+    /// Reloads the operator's certificate files periodically. If they are unreadable or do not match, as in the
+    /// middle of a renewal, the current certificate stays.
     pub(super) async fn watch_files(self: Arc<Self>) {
-        let mut complaints = vec![None; self.files.len()];
+        let mut last_errors = vec![None; self.files.len()];
         while !self.files.is_empty() {
-            tokio::time::sleep(FILE_POLL).await;
-            for ((files, current), last_complaint) in self.files.iter().zip(&mut complaints) {
-                let complaint = load(files)
+            tokio::time::sleep(FILE_POLL_INTERVAL).await;
+            for ((files, current), last_error) in self.files.iter().zip(&mut last_errors) {
+                let error = load(files)
                     .map(|loaded| current.store(Arc::new(loaded)))
                     .err()
                     .map(|error| format!("{error:#}"));
-                if let Some(complaint) = complaint.as_ref().filter(|_| complaint != *last_complaint) {
-                    tracing::warn!("{complaint}; the certificate in use stays");
+                if let Some(error) = error.as_ref().filter(|_| error != *last_error) {
+                    tracing::warn!("{error}; the certificate in use stays");
                 }
-                *last_complaint = complaint;
+                *last_error = error;
             }
         }
     }
 
-    fn show(&self, kept: &Kept) {
-        let issued = kept.issued.values().filter_map(|Certificate { name, chain, key }| {
+    fn activate(&self, stored: &StoredCertificates) {
+        let issued = stored.issued.values().filter_map(|Certificate { name, chain, key }| {
             let parsed = parse(chain.as_bytes(), key.expose().as_bytes());
             let parsed =
                 parsed.inspect_err(|error| tracing::error!(name, %error, "cannot use a certificate"));
             Some((name.clone(), Arc::new(parsed.ok()?)))
         });
         self.issued.store(Arc::new(issued.collect()));
-        self.mint.store(kept.authority.clone().map(CertificateIssuer::new).map(Arc::new));
+        self.local_issuer.store(stored.authority.clone().map(CertificateIssuer::new).map(Arc::new));
     }
 }
 
 impl ResolvesServerCert for Certificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let asked = hello.server_name().unwrap_or_default();
-        if let Some(own) =
-            self.files.iter().map(|(_, current)| current.load_full()).find(|own| tls::covers(own, asked))
-        {
-            return Some(own);
+        let requested = hello.server_name().unwrap_or_default();
+        let mut from_files = self.files.iter().map(|(_, current)| current.load_full());
+        if let Some(certificate) = from_files.find(|certificate| tls::covers(certificate, requested)) {
+            return Some(certificate);
         }
-        // Strangers cannot have the local authority sign whatever name they like.
-        let name = if self.directory.by_domain(asked).is_some() { asked } else { &self.wildcard };
-        if let Some(issued) = self.issued.load().get(asked).or(self.issued.load().get(name)) {
+        // An unknown name gets the wildcard certificate, so that a client cannot make the local authority sign
+        // arbitrary names.
+        let name = if self.directory.by_domain(requested).is_some() { requested } else { &self.wildcard };
+        if let Some(issued) = self.issued.load().get(requested).or(self.issued.load().get(name)) {
             return Some(Arc::clone(issued));
         }
-        let minted = self.mint.load().as_ref()?.certificate(name);
-        minted.inspect_err(|error| tracing::error!(%error, "cannot issue a certificate")).ok()
+        let issued = self.local_issuer.load().as_ref()?.certificate(name);
+        issued.inspect_err(|error| tracing::error!(%error, "cannot issue a certificate")).ok()
     }
 }
 

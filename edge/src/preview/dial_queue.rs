@@ -1,5 +1,5 @@
-//! Makes a burst of requests take turns at dialling a sandbox. The host holds only so many dials, and cannot see a
-//! visitor leave, so the others wait here.
+//! Limits the concurrent dials to one sandbox. The host accepts a limited number of dials and cannot tell when a
+//! visitor leaves, so the rest of a burst of requests waits here.
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
@@ -10,16 +10,16 @@ use tokio::time::timeout;
 
 use crate::proxy::failure::{Code, Failure};
 
-/// Twice the number that the host connects at once.
+/// Twice the number of dials that the host performs at once.
 const MAX_DIALS: usize = 64;
-/// As long as the host gives a dial.
+/// Equal to the host's own timeout for a dial.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Each port has a queue of its own, so that one that is slow to open holds up no other.
+/// One queue for each port, so that a port that is slow to open delays no other port.
 #[derive(Default)]
 pub(super) struct DialQueues(Mutex<Vec<(Key, Weak<Semaphore>)>>);
 
-/// Health checks queue apart, since they do not wait for a wake.
+/// Health checks have separate queues, because they do not wait for a wake.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Key {
     pub(super) port: Port,
@@ -27,11 +27,13 @@ pub(super) struct Key {
 }
 
 impl DialQueues {
-    /// The permit is to be held until the host has answered.
+    /// Waits for a permit to dial. Hold the permit until the host has replied.
     pub(super) async fn wait(&self, key: Key) -> Result<OwnedSemaphorePermit, Failure> {
         let permit = timeout(QUEUE_TIMEOUT, self.queue(key).acquire_owned()).await.ok().and_then(Result::ok);
-        permit
-            .ok_or(Code::WakeTimeout.because("It did not take the connection in time. Reload to try again."))
+        permit.ok_or(
+            Code::WakeTimeout
+                .because("The sandbox did not accept the connection in time. Reload to try again."),
+        )
     }
 
     fn queue(&self, key: Key) -> Arc<Semaphore> {

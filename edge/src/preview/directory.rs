@@ -1,4 +1,4 @@
-//! What the edge knows of sandboxes and keys, kept in step with control and with the hosts.
+//! The edge's in-memory view of sandboxes and keys, which control's watch stream and the hosts' events keep current.
 
 use std::sync::Arc;
 
@@ -8,22 +8,23 @@ use porthole_config::{HostName, Name, Port, SandboxId};
 use porthole_runtime::token::Verifier;
 use porthole_wire::watch::{Route, SandboxQuery};
 
-use super::door::Door;
+use super::upstream::Upstream;
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::plugins::PluginStore;
 
-/// Read without locks.
+/// Requests read the directory without taking a lock.
 #[derive(Default)]
 pub(super) struct Directory {
-    /// Set last of all in a snapshot: until then, what is missing may only be unknown.
+    /// Verifies Porthole's own tokens. A snapshot sets this field last, so `None` also means that the directory is
+    /// incomplete.
     pub(super) verifier: ArcSwapOption<Verifier>,
-    by_id: papaya::HashMap<SandboxId, Arc<Door>>,
-    by_label: papaya::HashMap<String, Arc<Door>>,
+    by_id: papaya::HashMap<SandboxId, Arc<Upstream>>,
+    by_label: papaya::HashMap<String, Arc<Upstream>>,
     by_domain: papaya::HashMap<HostName, (Port, String)>,
-    /// The default tenant's sandboxes that have SSH keys.
+    /// For SSH logins by name: the default tenant's sandboxes that have SSH keys.
     by_name: papaya::HashMap<Name, SandboxId>,
     pub(super) ssh: ArcSwapOption<russh::server::Config>,
-    pub(super) kit: PluginStore,
+    pub(super) plugins: PluginStore,
     pub(super) loader: SandboxLoader,
 }
 
@@ -34,22 +35,22 @@ impl Directory {
         )
     }
 
-    /// Looks for a sandbox, and again after control has.
+    /// Looks a sandbox up in memory. On a miss, has control load the sandbox with `query`, and looks again.
     pub(super) async fn find(
         &self,
-        look: impl Fn(&Self) -> Option<Arc<Door>>,
+        lookup: impl Fn(&Self) -> Option<Arc<Upstream>>,
         query: impl FnOnce() -> SandboxQuery,
-    ) -> Result<Option<Arc<Door>>, Failure> {
-        if let Some(door) = look(self) {
-            door.note_visit();
-            return Ok(Some(door));
+    ) -> Result<Option<Arc<Upstream>>, Failure> {
+        if let Some(upstream) = lookup(self) {
+            upstream.mark_visited();
+            return Ok(Some(upstream));
         }
-        // Boxed, so that this rare wait does not add to the size of every request.
-        Box::pin(self.ask(query())).await.map(|()| look(self))
+        // Boxed, so that the usual request does not pay for the size of this rare future.
+        Box::pin(self.load(query())).await.map(|()| lookup(self))
     }
 
-    /// When this succeeds, what is known of the sandbox is no older than the call.
-    pub(super) async fn ask(&self, query: SandboxQuery) -> Result<(), Failure> {
+    /// Has control send a sandbox's route. On success, the directory's entry is at least as recent as this call.
+    pub(super) async fn load(&self, query: SandboxQuery) -> Result<(), Failure> {
         self.loader.ask(query).await.map_err(|_| {
             Code::ControlUnavailable.because("Control cannot look this sandbox up. Try again in a moment.")
         })
@@ -59,30 +60,30 @@ impl Directory {
         self.by_id.pin().keys().cloned().collect()
     }
 
-    pub(super) fn by_id(&self, id: &SandboxId) -> Option<Arc<Door>> {
+    pub(super) fn by_id(&self, id: &SandboxId) -> Option<Arc<Upstream>> {
         self.by_id.pin().get(id).cloned()
     }
 
-    pub(super) fn by_label(&self, label: &str) -> Option<Arc<Door>> {
+    pub(super) fn by_label(&self, label: &str) -> Option<Arc<Upstream>> {
         self.by_label.pin().get(label).cloned()
     }
 
-    pub(super) fn by_login(&self, user: &str) -> Option<Arc<Door>> {
+    pub(super) fn by_login(&self, user: &str) -> Option<Arc<Upstream>> {
         self.by_id(&self.by_name.pin().get(user).cloned().or_else(|| user.parse().ok())?)
     }
 
-    /// The port and label that a customer's name leads to.
+    /// The port and the sandbox's label that a custom domain routes to.
     pub(super) fn by_domain(&self, name: &str) -> Option<(Port, String)> {
         self.by_domain.pin().get(name).cloned()
     }
 
-    /// A host that a sandbox has left has no say over it any more.
-    pub(super) fn heed(&self, host: &Name, notice: HostEvent) {
-        let is_there = |door: &Arc<Door>| door.route().host.as_ref() == Some(host);
-        match notice {
+    /// Applies an event from a host. Events about a sandbox that has moved away from that host are ignored.
+    pub(super) fn on_host_event(&self, host: &Name, event: HostEvent) {
+        let is_on_host = |upstream: &Arc<Upstream>| upstream.route().host.as_ref() == Some(host);
+        match event {
             HostEvent::Quiesce { sandbox, is_migrating, quiet } => {
                 if let Some(drained) =
-                    self.by_id(&sandbox).filter(is_there).map(|door| door.shut(is_migrating))
+                    self.by_id(&sandbox).filter(is_on_host).map(|upstream| upstream.drain(is_migrating))
                 {
                     tokio::spawn(async move {
                         drained.await;
@@ -94,30 +95,31 @@ impl Directory {
                 .by_id
                 .pin()
                 .values()
-                .filter(|door| is_there(door))
-                .for_each(|door| drop(door.shut(false))),
+                .filter(|upstream| is_on_host(upstream))
+                .for_each(|upstream| drop(upstream.drain(false))),
             HostEvent::Unwired { sandbox } => {
-                self.by_id(&sandbox).filter(is_there).iter().for_each(|door| door.disconnect_all())
+                self.by_id(&sandbox).filter(is_on_host).iter().for_each(|upstream| upstream.disconnect_all())
             }
             HostEvent::Wired { .. } => {}
         }
     }
 
-    /// Whether an edge that learns routes on demand needs this one.
-    pub(super) fn cares_for(&self, route: &Route) -> bool {
+    /// Whether an edge that loads routes on demand must keep `route`: the sandbox is already loaded, or has a custom
+    /// domain.
+    pub(super) fn is_interested_in(&self, route: &Route) -> bool {
         self.by_id.pin().contains_key(&route.id) || domains(route).next().is_some()
     }
 
-    /// Those that have had no visit since the last time, and have no connection in use.
-    pub(super) fn forget_unvisited(&self) {
+    /// Evicts the sandboxes that have had no visit since the last call, and have no connection in use.
+    pub(super) fn evict_unused(&self) {
         self.by_id
             .pin()
             .iter()
-            .filter(|(_, door)| !door.has_been_in_use())
-            .for_each(|(id, _)| self.shelve(id));
+            .filter(|(_, upstream)| !upstream.take_was_used())
+            .for_each(|(id, _)| self.evict(id));
     }
 
-    pub(super) fn learn(&self, route: Route) {
+    pub(super) fn insert(&self, route: Route) {
         for (port, domain) in domains(&route) {
             self.by_domain.pin().insert(domain.clone(), (port, route.label.clone()));
         }
@@ -125,35 +127,38 @@ impl Directory {
             self.by_name.pin().insert(route.name.name.clone(), route.id.clone());
         }
         match self.by_id(&route.id) {
-            Some(door) => {
-                self.release_domains(&door.route(), |old| !domains(&route).any(|(_, kept)| kept == old));
-                door.reroute(route);
+            Some(upstream) => {
+                self.release_domains(&upstream.route(), |old| !domains(&route).any(|(_, kept)| kept == old));
+                upstream.update_route(route);
             }
             None => {
-                let (id, label, door) = (route.id.clone(), route.label.clone(), Arc::new(Door::new(route)));
-                self.by_id.pin().insert(id, Arc::clone(&door));
-                self.by_label.pin().insert(label, door);
+                let (id, label, upstream) =
+                    (route.id.clone(), route.label.clone(), Arc::new(Upstream::new(route)));
+                self.by_id.pin().insert(id, Arc::clone(&upstream));
+                self.by_label.pin().insert(label, upstream);
             }
         }
     }
 
-    pub(super) fn forget(&self, id: &SandboxId) {
-        if let Some(door) = self.by_id.pin().remove(id) {
-            self.by_label.pin().remove(&door.route().label);
-            let _ = self.by_name.pin().remove_if(&door.route().name.name, |_, named| named == id);
-            self.release_domains(&door.route(), |_| true);
-            door.forget();
+    pub(super) fn remove(&self, id: &SandboxId) {
+        if let Some(upstream) = self.by_id.pin().remove(id) {
+            self.by_label.pin().remove(&upstream.route().label);
+            let _ = self.by_name.pin().remove_if(&upstream.route().name.name, |_, named| named == id);
+            self.release_domains(&upstream.route(), |_| true);
+            upstream.remove();
         }
     }
 
-    /// A customer's name has to be known as soon as TLS begins.
-    pub(super) fn shelve(&self, id: &SandboxId) {
-        if self.by_id(id).is_some_and(|door| domains(&door.route()).next().is_none()) {
-            self.forget(id);
+    /// Drops a sandbox from memory, unless it has a custom domain: the TLS handshake needs that domain, and cannot
+    /// wait for a load.
+    pub(super) fn evict(&self, id: &SandboxId) {
+        if self.by_id(id).is_some_and(|upstream| domains(&upstream.route()).next().is_none()) {
+            self.remove(id);
         }
     }
 
-    /// Within a snapshot, another sandbox may already have taken one of them over.
+    /// Removes a route's custom domains, except those that another sandbox has taken over earlier in the same
+    /// snapshot.
     fn release_domains(&self, route: &Route, is_released: impl Fn(&HostName) -> bool) {
         for (_, domain) in domains(route).filter(|(_, domain)| is_released(domain)) {
             let _ = self.by_domain.pin().remove_if(domain, |_, (_, label)| *label == route.label);

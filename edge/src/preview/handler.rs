@@ -1,4 +1,11 @@
-//! The one function that answers a request for a preview, whatever protocol brought it.
+//! Handles one request for a preview, over any version of HTTP. Each phase may respond, which ends the request:
+//!
+//! 1. **Parse**: normalise the request, and drop its hop-by-hop headers.
+//! 2. **Resolve**: find the sandbox and port from the host name. ACME challenges are served before this lookup.
+//! 3. **Respond locally**: redirect to HTTPS, or allow a CORS preflight.
+//! 4. **Check**: remove the credentials from the request and verify them. No earlier phase wakes the sandbox.
+//! 5. **Session**: exchange a link's token for a cookie.
+//! 6. **Forward**: rewrite the request, run the plugins, send the request to the guest, and rewrite the response.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -6,139 +13,177 @@ use std::time::Duration;
 
 use http::header::{self, HeaderName, HeaderValue};
 use http::request::Parts;
-use http::uri::Scheme;
-use http::{HeaderMap, Method, Request, Response, StatusCode};
+use http::uri::{Authority, Scheme};
+use http::{Method, Request, Response, StatusCode};
 use porthole_config::lifecycle::Use;
 use porthole_config::preview::{self, HostMode};
 use tracing::Instrument;
 
-use super::access::{self, Carrier, Grant};
-use super::door::IfAsleep;
-use super::http3::Stranger;
-use super::observation::Observation;
-use super::visit::{Client, Fetch, SEC_FETCH_MODE, Site};
-use super::{Shared, cookies, door, plugins, session, tcp, to_guest, to_visitor, websocket};
+use super::access::{self, Grant, TokenSource};
+use super::address::PreviewAddress;
+use super::client::Client;
+use super::dial::{self, IfAsleep};
+use super::headers::cookies::{self, EdgeCookies};
+use super::headers::{self, FetchMetadata, SEC_FETCH_MODE};
+use super::quic_limits::RestrictedConnection;
+use super::state::EdgeState;
+use super::telemetry::RequestTelemetry;
+use super::{plugins, port_forward, session, websocket};
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::plugins::Chain;
 use crate::proxy::{self, Body, InboundRequest, Protocol, Remote, Upgrade, UpgradedStreams};
 
-/// How long a browser is left looking at nothing before it is told that the sandbox is waking.
+/// How long a page load waits for a wake before the browser is shown the waking page.
 const NAVIGATION_TIMEOUT: Duration = Duration::from_millis(1200);
 /// Marks a request that neither wakes the sandbox nor keeps it awake.
 static HEALTH_CHECK: HeaderName = HeaderName::from_static("x-porthole-health-check");
 
-pub(super) async fn answer(
-    shared: Arc<Shared>,
-    client: Client,
-    mut request: Request<Body>,
-) -> Response<Body> {
-    let fetch = Fetch(request.headers());
-    let wants_page = fetch.is_navigation();
-    let enters_frame = wants_page && fetch.is_into_frame() && shared.is_from_embedding_site(fetch);
-    let announcement = shared.alt_svc.clone().filter(|_| client.is_https);
-    let client = client.behind(&shared.settings.trusted_proxies, request.headers());
-    let observation = Observation::begin(&shared.telemetry, client, &mut request);
-    let served = pin!(serve(&shared, client, enters_frame, request)).instrument(observation.span()).await;
-    let is_refused = served.as_ref().is_err_and(|failure| failure.code != Code::Waking);
-    let mut response = match served {
-        Ok(response) => response,
-        Err(failure) if wants_page => shared.pages.show(&failure),
-        Err(failure) => failure.as_problem(),
-    };
-    observation.end(&mut response, is_refused);
-    // On every answer, the waking page too: later requests in the frame do not show where it stands.
-    if enters_frame {
-        response.headers_mut().append(header::SET_COOKIE, cookies::framed());
-    }
-    response.headers_mut().extend(announcement.map(|announcement| (header::ALT_SVC, announcement)));
-    response
-}
-
-/// For each request on a connection for which there is no room.
-pub(super) fn refuse_connection(
-    shared: &Shared,
-    failure: &Failure,
-    request: &Request<Body>,
-) -> Response<Body> {
-    let mut response = if Fetch(request.headers()).is_navigation() {
-        shared.pages.show(failure)
-    } else {
-        failure.as_problem()
-    };
-    if request.version() < http::Version::HTTP_2 {
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-    }
-    response
-}
-
-/// The phases of a request: name, preflight, check, session, forward.
-async fn serve(
-    shared: &Shared,
+async fn run_phases(
+    state: &EdgeState,
     client: Client,
     enters_frame: bool,
     request: Request<Body>,
 ) -> Result<Response<Body>, Failure> {
+    // 1. Parse
     let mut inbound = InboundRequest::new(request)?;
     let InboundRequest { head, authority, .. } = &mut inbound;
 
-    if let Some(answer) = shared.certificates.challenge_at(head.uri.path()) {
-        return Ok(Response::new(proxy::full(answer)));
+    // 2. Resolve
+    if let Some(challenge) = state.certificates.challenge_response(head.uri.path()) {
+        return Ok(Response::new(proxy::full(challenge)));
     }
-    let Some(site) = Site::named(authority, client.is_https, shared) else {
-        // Until control has been heard from, it may be a customer's name.
-        shared.directory.verifier()?;
-        return Err(Code::SandboxNotFound.because("This is not the address of a preview."));
-    };
-    if !site.is_https && (site.custom_name.is_some() || !shared.settings.domain.is_localhost()) {
-        let origin = preview::origin(true, authority.host(), shared.settings.https_port());
-        return Ok(session::redirect(StatusCode::PERMANENT_REDIRECT, &format!("{origin}{}", head.uri)));
-    }
-    if let Some(granted) = preflight(&site, head) {
-        return Ok(granted);
+    let preview = resolve(state, authority, client)?;
+
+    // 3. Respond locally
+    if let Some(response) =
+        redirect_to_https(state, &preview, authority, head).or_else(|| preflight(&preview, head))
+    {
+        return Ok(response);
     }
 
-    let mut cookies = cookies::take_own(&mut head.headers);
+    // 4. Check
+    let mut cookies = cookies::take_edge_cookies(&mut head.headers);
     cookies.is_framed |= enters_frame;
-    let credential = access::take_credential(head, &shared.token_headers, cookies.session.take());
-    let grant = match access::check(shared, &site, credential.as_ref(), head).await {
+    let credential = access::take_credential(head, &state.token_headers, cookies.session.take());
+    let credential = credential.as_ref();
+    let grant = match access::check(state, &preview, credential, head).await {
         Ok(grant) => grant,
         Err(failure) => {
-            return session::log_in(shared, &site, head, credential.as_ref(), &failure).ok_or(failure);
+            return session::redirect_to_login(state, &preview, head, credential, &failure).ok_or(failure);
         }
     };
-    if let Some(stranger) = head.extensions.remove::<Stranger>() {
-        stranger.welcome();
+    if let Some(connection) = head.extensions.remove::<RestrictedConnection>() {
+        connection.lift_limits();
     }
 
-    let used = credential.as_ref().zip(grant.pass().claims.as_ref());
-    if let Some(opened) =
-        used.and_then(|(credential, claims)| session::open(shared, &site, head, credential, claims))
+    // 5. Session
+    let verified = credential.zip(grant.authorization().claims.as_ref());
+    if let Some((credential, claims)) = verified
+        && let Some(response) = session::establish(state, &preview, head, credential, claims)
     {
-        return Ok(opened);
+        return Ok(response);
     }
-    let by_cookie = used.filter(|(credential, _)| credential.carrier == Carrier::Cookie).map(|_| {
-        let fetch = Fetch(&head.headers);
-        (matches!(fetch.relation(), Some("same-site" | "cross-site")), fetch.is_top_level())
+
+    // 6. Forward
+    let by_cookie = verified.filter(|(credential, _)| credential.source == TokenSource::Cookie).map(|_| {
+        let fetch = FetchMetadata(&head.headers);
+        (matches!(fetch.site_relation(), Some("same-site" | "cross-site")), fetch.is_top_level())
     });
-    let mut response = forward(shared, &site, &grant, client, &cookies, inbound).await?;
-    if let Some((is_from_elsewhere, is_top_level)) = by_cookie {
-        to_visitor::keep_from_siblings(response.headers_mut(), is_from_elsewhere);
-        if is_from_elsewhere && !is_top_level && response.status().is_redirection() {
-            // The next hop is let in by its `Referer` too, and Django's redirects would strip that.
+    let mut response = forward(state, &preview, &grant, client, &cookies, inbound).await?;
+    if let Some((is_cross_origin, is_top_level)) = by_cookie {
+        headers::response::isolate_cache(response.headers_mut(), is_cross_origin);
+        if is_cross_origin && !is_top_level && response.status().is_redirection() {
+            // The redirected request needs its `Referer` to be admitted, and a policy such as Django's would strip it.
             response.headers_mut().remove(header::REFERRER_POLICY);
         }
     }
     Ok(response)
 }
 
-/// A preflight has no credentials, so the edge grants the sandbox's own origins itself, without a wake.
-fn preflight(site: &Site<'_>, head: &Parts) -> Option<Response<Body>> {
+/// Runs the phases, turns a failure into an error page or a JSON problem, and records the request's telemetry.
+pub(super) async fn handle(
+    state: Arc<EdgeState>,
+    client: Client,
+    mut request: Request<Body>,
+) -> Response<Body> {
+    let fetch = FetchMetadata(request.headers());
+    let wants_page = fetch.is_navigation();
+    let enters_frame = wants_page
+        && fetch.is_frame_navigation()
+        && fetch.is_from_cross_site_embedder(&state.settings.embed_origins);
+    let alt_svc = state.alt_svc.clone().filter(|_| client.is_https);
+    let client = client.behind_proxies(&state.settings.trusted_proxies, request.headers());
+    let telemetry = RequestTelemetry::start(&state.telemetry, client, &mut request);
+    let served = pin!(run_phases(&state, client, enters_frame, request)).instrument(telemetry.span()).await;
+    let is_refused = served.as_ref().is_err_and(|failure| failure.code != Code::Waking);
+    let mut response = match served {
+        Ok(response) => response,
+        Err(failure) if wants_page => state.error_pages.render(&failure),
+        Err(failure) => failure.as_problem(),
+    };
+    telemetry.finish(&mut response, is_refused);
+    // Set the cookie on every response, even the waking page: later requests from the frame do not show that another
+    // site embeds it.
+    if enters_frame {
+        response.headers_mut().append(header::SET_COOKIE, cookies::framed());
+    }
+    response.headers_mut().extend(alt_svc.map(|alt_svc| (header::ALT_SVC, alt_svc)));
+    response
+}
+
+/// The response to every request on a connection that admission control has rejected.
+pub(super) fn refuse_connection(
+    state: &EdgeState,
+    failure: &Failure,
+    request: &Request<Body>,
+) -> Response<Body> {
+    let wants_page = FetchMetadata(request.headers()).is_navigation();
+    let mut response = if wants_page { state.error_pages.render(failure) } else { failure.as_problem() };
+    if request.version() < http::Version::HTTP_2 {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+fn resolve<'a>(
+    state: &'a EdgeState,
+    authority: &Authority,
+    client: Client,
+) -> Result<PreviewAddress<'a>, Failure> {
+    if let Some(preview) =
+        PreviewAddress::resolve(authority, client.is_https, &state.settings.domain, &state.directory)
+    {
+        return Ok(preview);
+    }
+    // Before control's first snapshot, an unknown name may be a custom domain, so the response is 503 and not 404.
+    state.directory.verifier()?;
+    Err(Code::SandboxNotFound.because("This is not the address of a preview."))
+}
+
+/// Plain HTTP is served only for previews under `localhost`.
+fn redirect_to_https(
+    state: &EdgeState,
+    preview: &PreviewAddress<'_>,
+    authority: &Authority,
+    head: &Parts,
+) -> Option<Response<Body>> {
+    (!preview.is_https && (preview.custom_domain.is_some() || !state.settings.domain.is_localhost())).then(
+        || {
+            let origin = preview::origin(true, authority.host(), state.settings.https_port());
+            session::redirect(StatusCode::PERMANENT_REDIRECT, &format!("{origin}{}", head.uri))
+        },
+    )
+}
+
+/// Allows a CORS preflight from one of the sandbox's own origins. A preflight carries no credentials, so the edge
+/// responds itself and does not wake the sandbox.
+fn preflight(preview: &PreviewAddress<'_>, head: &Parts) -> Option<Response<Body>> {
     let method =
         head.headers.get(header::ACCESS_CONTROL_REQUEST_METHOD).filter(|_| head.method == Method::OPTIONS)?;
     let origin = head.headers.get(header::ORIGIN)?;
-    site.port_of(origin.to_str().ok()?)?;
+    preview.port_of(origin.to_str().ok()?)?;
 
-    let mut response = session::bodiless(StatusCode::NO_CONTENT);
+    let mut response = session::empty_response(StatusCode::NO_CONTENT);
     let headers = response.headers_mut();
     headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
     headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, method.clone());
@@ -151,83 +196,82 @@ fn preflight(site: &Site<'_>, head: &Parts) -> Option<Response<Body>> {
 }
 
 async fn forward(
-    shared: &Shared,
-    site: &Site<'_>,
+    state: &EdgeState,
+    preview: &PreviewAddress<'_>,
     grant: &Grant,
     client: Client,
-    cookies: &cookies::Own,
+    cookies: &EdgeCookies,
     InboundRequest { mut head, body, mut upgrade, .. }: InboundRequest,
 ) -> Result<Response<Body>, Failure> {
-    if let Some(upgrade) = upgrade.take_if(|_| tcp::is_asked(&head)) {
-        return Box::pin(tcp::open(shared, grant, upgrade)).await;
+    if let Some(upgrade) = upgrade.take_if(|_| port_forward::is_requested(&head)) {
+        return Box::pin(port_forward::open(state, grant, upgrade)).await;
     }
-    let fetch = Fetch(&head.headers);
-    let caller = fetch.header(header::ORIGIN).and_then(|origin| site.port_of(origin));
+    let fetch = FetchMetadata(&head.headers);
+    let caller = fetch.header(header::ORIGIN).and_then(|origin| preview.port_of(origin));
 
-    // The waking page reloads itself, and that request is held like any other.
+    // The waking page reloads itself. That reload carries the waking cookie, and waits for the wake without the short
+    // timeout.
     let may_show_waking = head.method == Method::GET
         && fetch.header(&SEC_FETCH_MODE) == Some("navigate")
         && !cookies.saw_waking;
-    let mode = grant.door().route().ports.get(&site.port).map(|settings| settings.host).unwrap_or_default();
+    let mode =
+        grant.upstream().route().ports.get(&preview.port).map(|settings| settings.host).unwrap_or_default();
 
-    to_guest::rewrite(&mut head.headers, site, mode, client.address);
+    headers::request::rewrite(&mut head.headers, preview, mode, client.address);
     let if_asleep = match head.headers.remove(&HEALTH_CHECK) {
-        Some(_) => IfAsleep::LetItSleep,
+        Some(_) => IfAsleep::DoNotWake,
         None if may_show_waking => IfAsleep::WaitUpTo(NAVIGATION_TIMEOUT),
         None => IfAsleep::Wait,
     };
-    let chain = plugins::chain(&shared.directory.kit, grant)?;
+    let chain = plugins::chain(&state.directory.plugins, grant)?;
     let mut response = match chain.on_request(Request::from_parts(head, body)).await {
-        Ok(request) => exchange(shared, grant, &chain, request, upgrade, if_asleep).await?,
-        Err(stop) => plugins::settle(stop)?,
+        Ok(request) => send_to_guest(state, grant, &chain, request, upgrade, if_asleep).await?,
+        Err(stop) => plugins::into_response(stop)?,
     };
-    let headers: &mut HeaderMap = response.headers_mut();
-    to_visitor::confine(headers, cookies.is_framed);
-    to_visitor::leave_localhost(
-        headers,
-        site,
-        grant.pass().ports(),
-        caller.filter(|_| mode == HostMode::Localhost),
-    );
-    if !shared.settings.embed_origins.is_empty() {
-        to_visitor::allow_framing(headers, &shared.settings.embed_origins);
+    let headers = response.headers_mut();
+    headers::response::confine(headers, cookies.is_framed);
+    let caller = caller.filter(|_| mode == HostMode::Localhost);
+    headers::response::rewrite_localhost_urls(headers, preview, grant.authorization().ports(), caller);
+    if !state.settings.embed_origins.is_empty() {
+        headers::response::allow_framing(headers, &state.settings.embed_origins);
     }
 
     Ok(response)
 }
 
-async fn exchange(
-    shared: &Shared,
+async fn send_to_guest(
+    state: &EdgeState,
     grant: &Grant,
     chain: &Chain,
     mut request: Request<Body>,
     upgrade: Option<Upgrade>,
     if_asleep: IfAsleep,
 ) -> Result<Response<Body>, Failure> {
-    // gRPC cannot do without HTTP/2. All else goes as HTTP/1.1, which every server speaks.
+    // gRPC needs HTTP/2. Everything else is sent as HTTP/1.1, which every server supports.
     let protocol = if proxy::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
     protocol.adapt_request(&mut request, Scheme::HTTP)?;
-    let activity = Arc::clone(grant.door().activity());
-    let in_use = (if_asleep != IfAsleep::LetItSleep).then(|| activity.hold(Use::Request));
+    let activity = Arc::clone(grant.upstream().activity());
+    let in_use = (if_asleep != IfAsleep::DoNotWake).then(|| activity.hold(Use::Request));
     if in_use.is_some() {
         let activity = Arc::clone(&activity);
         request =
             request.map(|body| proxy::body_with_progress(body, move || activity.mark_and_wake(Use::Request)));
     }
-    let answer = match door::send(shared, grant, protocol, request, if_asleep).await {
-        Ok(answer) => answer,
+    let sent = match dial::send(state, grant, protocol, request, if_asleep).await {
+        Ok(sent) => sent,
         Err(failure) => {
-            let failure = Box::pin(door::unless_deleted(shared, grant, failure)).await;
-            return chain.failure().map_or(Err(failure), plugins::settle);
+            let failure = Box::pin(dial::not_found_if_deleted(state, grant, failure)).await;
+            return chain.failure().map_or(Err(failure), plugins::into_response);
         }
     };
-    // A tunnel may never end, so only its data counts.
-    let under_way =
-        (answer.response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some((answer.under_way, in_use));
-    let carry = async |UpgradedStreams { client, server, is_websocket }| match is_websocket {
-        true => websocket::carry(server, client, activity).await,
+    // An upgraded connection may never end, so only its traffic keeps the sandbox awake, and a pause does not wait
+    // for it.
+    let in_flight =
+        (sent.response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some((sent.in_flight, in_use));
+    let serve_upgraded = async |UpgradedStreams { client, server, is_websocket }| match is_websocket {
+        true => websocket::relay(server, client, activity).await,
         false => proxy::splice(server, client, Remote::Visitor, activity).await,
     };
-    let mut response = proxy::relay(answer.response, upgrade, (answer.entry, under_way), carry)?;
-    chain.on_response(&mut response).await.map_or_else(plugins::settle, |()| Ok(response))
+    let mut response = proxy::relay(sent.response, upgrade, (sent.registration, in_flight), serve_upgraded)?;
+    chain.on_response(&mut response).await.map_or_else(plugins::into_response, |()| Ok(response))
 }

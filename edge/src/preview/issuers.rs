@@ -1,4 +1,4 @@
-//! Tokens that a platform has signed itself, verified against the keys that it publishes.
+//! Verifies the JWTs that an external platform signs, against the key set (JWKS) that the platform publishes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,11 +19,12 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::proxy::failure::{Code, Failure};
 
-/// How long a key that has been withdrawn from a URL may still be trusted.
-const URL_REFRESH: Duration = Duration::from_secs(60);
-const FILE_REFRESH: Duration = Duration::from_secs(1);
-/// Anyone can send a token with an unknown key, so such tokens cause at most one fetch in this time.
-const MIN_PAUSE: Duration = Duration::from_secs(2);
+/// Also bounds how long a key is still trusted after it has been withdrawn from the URL.
+const URL_REFRESH_INTERVAL: Duration = Duration::from_secs(60);
+const FILE_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// A token with an unknown key triggers a fetch. Anyone can send such a token, so those fetches are at least this far
+/// apart.
+const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(2);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_KEY_SET_BYTES: usize = 1 << 20;
 
@@ -34,13 +35,13 @@ pub(super) struct Issuers(Vec<Arc<Issuer>>);
 struct Issuer {
     settings: settings::Issuer,
     http: Http,
-    /// The last set that could be read.
+    /// The last key set that was fetched and parsed successfully.
     keys: ArcSwapOption<Keys>,
-    last_fetch: Mutex<Option<Fetch>>,
+    last_fetch: Mutex<Option<LastFetch>>,
 }
 
 #[derive(Clone, Copy)]
-struct Fetch {
+struct LastFetch {
     started: Instant,
     succeeded: bool,
 }
@@ -58,7 +59,7 @@ struct Key {
 
 #[derive(Deserialize)]
 struct PlatformClaims {
-    /// Where it is absent, `sub` names the sandbox, and otherwise the visitor.
+    /// If this claim is absent, `sub` names the sandbox. If it is present, `sub` names the visitor.
     sandbox: Option<SandboxId>,
     sub: Option<String>,
     ports: Vec<Port>,
@@ -80,7 +81,7 @@ impl Issuers {
             };
             if let KeySource::File(path) = &issuer.settings.jwks {
                 issuer
-                    .learn(&std::fs::read(path)?)
+                    .load_keys(&std::fs::read(path)?)
                     .map_err(|error| anyhow!("cannot use the JWKS {}: {error}", path.display()))?;
             }
             Ok(Arc::new(issuer))
@@ -88,25 +89,28 @@ impl Issuers {
         settings.edge.issuers.iter().map(issuer).collect::<Result<_>>().map(Self)
     }
 
-    pub(super) fn keep_fresh(&self) {
+    pub(super) fn spawn_refresh(&self) {
         for issuer in self.0.iter().cloned() {
-            let pause =
-                if matches!(issuer.settings.jwks, KeySource::Url(_)) { URL_REFRESH } else { FILE_REFRESH };
+            let interval = if matches!(issuer.settings.jwks, KeySource::Url(_)) {
+                URL_REFRESH_INTERVAL
+            } else {
+                FILE_REFRESH_INTERVAL
+            };
             tokio::spawn(async move {
                 loop {
                     issuer.fetch_since(Instant::now(), Duration::ZERO).await;
-                    sleep(pause).await;
+                    sleep(interval).await;
                 }
             });
         }
     }
 
-    /// For a token that today's keys have verified before.
-    pub(super) fn recall(&self, token: &str) -> Option<Arc<Claims>> {
+    /// The cached claims of a token that the current keys have already verified.
+    pub(super) fn cached(&self, token: &str) -> Option<Arc<Claims>> {
         self.0.iter().find_map(|issuer| issuer.keys.load().as_ref()?.verified.get(token))
     }
 
-    /// The outer error is for keys that cannot be had: an outage must not look like a bad token.
+    /// The outer error means that the issuer's keys cannot be fetched: an outage must not look like an invalid token.
     pub(super) async fn verify(&self, token: &str) -> Result<Result<Arc<Claims>, Rejection>, Failure> {
         #[derive(Deserialize)]
         struct Unverified {
@@ -120,11 +124,12 @@ impl Issuers {
         };
         // One issuer may be listed for several audiences.
         for issuer in self.0.iter().filter(|issuer| issuer.settings.issuer == iss) {
-            let mut verdict = issuer.judge(token, header.kid.as_deref());
+            let mut verdict = issuer.verify(token, header.kid.as_deref());
             if verdict.is_none() {
-                // In a task of its own, so that a visitor who hangs up does not end a fetch that others wait for.
+                // Fetch in a separate task, so that a visitor who disconnects does not cancel a fetch that other
+                // requests wait for.
                 let (fetcher, now) = (Arc::clone(issuer), Instant::now());
-                if !tokio::spawn(async move { fetcher.fetch_since(now, MIN_PAUSE).await })
+                if !tokio::spawn(async move { fetcher.fetch_since(now, MIN_FETCH_INTERVAL).await })
                     .await
                     .unwrap_or(false)
                 {
@@ -132,7 +137,7 @@ impl Issuers {
                         "The keys of the token's issuer cannot be fetched. Try again in a moment.",
                     ));
                 }
-                verdict = issuer.judge(token, header.kid.as_deref());
+                verdict = issuer.verify(token, header.kid.as_deref());
             }
             if let Some(verdict) = verdict.filter(|verdict| *verdict != Err(Rejection::Invalid)) {
                 return Ok(verdict);
@@ -143,8 +148,8 @@ impl Issuers {
 }
 
 impl Issuer {
-    /// `None` if no known key has that id.
-    fn judge(&self, token: &str, key_id: Option<&str>) -> Option<Result<Arc<Claims>, Rejection>> {
+    /// `None` if no known key matches `key_id`.
+    fn verify(&self, token: &str, key_id: Option<&str>) -> Option<Result<Arc<Claims>, Rejection>> {
         let keys = self.keys.load_full()?;
         let candidates =
             keys.all.iter().filter(|key| key_id.is_none() || key.id.is_none() || key.id.as_deref() == key_id);
@@ -153,43 +158,44 @@ impl Issuer {
             .min_by_key(|verdict| *verdict == Err(Rejection::Invalid))
     }
 
-    /// Whether a fetch that began after `since` has succeeded. Callers who wait together share one.
-    async fn fetch_since(&self, since: Instant, pause: Duration) -> bool {
+    /// Fetches the keys unless a fetch has started after `since`, and returns whether that fetch succeeded.
+    /// Concurrent callers share one fetch, and fetches start at least `interval` apart.
+    async fn fetch_since(&self, since: Instant, interval: Duration) -> bool {
         let mut last = self.last_fetch.lock().await;
         match *last {
             Some(fetch) if fetch.started >= since => return fetch.succeeded,
-            Some(fetch) => tokio::time::sleep_until(fetch.started + pause).await,
+            Some(fetch) => tokio::time::sleep_until(fetch.started + interval).await,
             None => {}
         }
 
-        let (started, was_fine) = (Instant::now(), last.is_none_or(|fetch| fetch.succeeded));
+        let (started, last_succeeded) = (Instant::now(), last.is_none_or(|fetch| fetch.succeeded));
 
         let outcome =
             timeout(FETCH_TIMEOUT, self.fetch()).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        if let (Err(error), true) = (&outcome, was_fine) {
+        if let (Err(error), true) = (&outcome, last_succeeded) {
             tracing::warn!(
                 issuer = self.settings.issuer,
                 "cannot read the JWKS {}: {error:#}",
                 self.settings.jwks
             );
         }
-        last.insert(Fetch { started, succeeded: outcome.is_ok() }).succeeded
+        last.insert(LastFetch { started, succeeded: outcome.is_ok() }).succeeded
     }
 
     async fn fetch(&self) -> Result<()> {
         match &self.settings.jwks {
-            KeySource::File(path) => self.learn(&tokio::fs::read(path).await?),
+            KeySource::File(path) => self.load_keys(&tokio::fs::read(path).await?),
             KeySource::Url(url) => {
                 let response = self.http.get(url.0.clone()).await?;
-                ensure!(response.status().is_success(), "the answer is {}", response.status());
+                ensure!(response.status().is_success(), "the response's status is {}", response.status());
                 let body = Limited::new(response.into_body(), MAX_KEY_SET_BYTES).collect().await;
-                self.learn(&body.map_err(anyhow::Error::from_boxed)?.to_bytes())
+                self.load_keys(&body.map_err(anyhow::Error::from_boxed)?.to_bytes())
             }
         }
     }
 
-    /// Passes over keys of other kinds and uses, which real sets hold too.
-    fn learn(&self, json: &[u8]) -> Result<()> {
+    /// Replaces the keys with those in a JWKS. Keys of other types or uses, which real sets hold too, are skipped.
+    fn load_keys(&self, json: &[u8]) -> Result<()> {
         #[derive(Deserialize)]
         struct KeySet {
             keys: Vec<serde_json::Value>,
@@ -204,8 +210,8 @@ impl Issuer {
 }
 
 impl Key {
-    /// The key, never the token, says which algorithms are possible. A shared secret has no place in
-    /// a public set.
+    /// The key determines the allowed algorithms, never the token's header. HMAC keys are refused, because a
+    /// published set cannot keep them secret.
     fn new(jwk: Jwk, issuer: &settings::Issuer) -> Option<Self> {
         let signs = |operation: &_| matches!(operation, KeyOperations::Sign | KeyOperations::Verify);
         let is_for_signing =
@@ -214,11 +220,11 @@ impl Key {
         let key = DecodingKey::from_jwk(&jwk)
             .ok()
             .filter(|key| is_for_signing && key.family() != AlgorithmFamily::Hmac)?;
-        let any_of_its_kind = match jwk.common.key_algorithm {
+        let validation = match jwk.common.key_algorithm {
             Some(algorithm) => Validation::new(algorithm.to_string().parse().ok()?),
             None => Validation::new_for_family(key.family()),
         };
-        let mut validation = token::strict(any_of_its_kind, &issuer.audience);
+        let mut validation = token::strict(validation, &issuer.audience);
         validation.set_issuer(&[&issuer.issuer]);
         Some(Self { id: jwk.common.key_id, key, validation })
     }
@@ -270,7 +276,7 @@ mod tests {
             }
         }
 
-        /// Its key, published with `field` set.
+        /// The platform's key, as published with `field` set to `value`.
         fn key_with(&self, field: &str, value: Value) -> Option<Key> {
             let mut jwk = self.jwk.clone();
             jwk[field] = value;
@@ -279,7 +285,7 @@ mod tests {
             Key::new(serde_json::from_value(jwk).unwrap(), &issuer)
         }
 
-        /// It names no algorithm, which leaves the token the most say.
+        /// The platform's key without an `alg`, which gives a forged token the widest choice of algorithms.
         fn key(&self) -> Key {
             self.key_with("alg", Value::Null).unwrap()
         }
@@ -329,10 +335,11 @@ mod tests {
         }
     }
 
-    /// Anyone can negate an ECDSA signature's `s`. Signers use both forms, so neither can be refused.
+    /// ECDSA signatures are malleable: anyone can negate `s`. Real signers produce both forms, so neither form can be
+    /// refused.
     #[test]
-    fn an_ecdsa_signatures_twin_grants_the_same_and_is_revoked_alike() {
-        /// Of P-256's group, highest half first.
+    fn a_malleated_ecdsa_signature_grants_the_same_and_is_revoked_alike() {
+        /// The order of P-256's group, high half first.
         const ORDER: [u128; 2] = [0xffffffff00000000ffffffffffffffff, 0xbce6faada7179e84f3b9cac2fc632551];
 
         let platform = Platform::new();
@@ -341,11 +348,13 @@ mod tests {
         let half = |start: usize| u128::from_be_bytes(*signature[start..].first_chunk().unwrap());
         let (low, borrow) = ORDER[1].overflowing_sub(half(48));
         let high = ORDER[0] - half(32) - u128::from(borrow);
-        let twin = BASE64.encode([&signature[..32], &high.to_be_bytes(), &low.to_be_bytes()].concat());
+        let malleated = BASE64.encode([&signature[..32], &high.to_be_bytes(), &low.to_be_bytes()].concat());
 
-        let twin = platform.key().verify(&format!("{signed}.{twin}")).unwrap();
-        assert!(twin.is_revoked(&porthole_wire::token::Revocations { last: Some(1), ..Default::default() }));
+        let malleated = platform.key().verify(&format!("{signed}.{malleated}")).unwrap();
+        assert!(
+            malleated.is_revoked(&porthole_wire::token::Revocations { last: Some(1), ..Default::default() })
+        );
         let first = platform.key().verify(&platform.token).unwrap();
-        assert_eq!(Claims { id: first.id.clone(), ..twin }, first);
+        assert_eq!(Claims { id: first.id.clone(), ..malleated }, first);
     }
 }

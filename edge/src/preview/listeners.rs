@@ -1,4 +1,5 @@
-//! The edge's ports, and what happens on a connection before its first request.
+//! Accepts connections on the edge's ports, and takes each through the PROXY header, admission control and the TLS
+//! handshake.
 
 use std::future::ready;
 use std::net::{self, SocketAddr};
@@ -12,20 +13,23 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use super::visit::Client;
-use super::{Lane, Shared, handler, http3, proxy_protocol, ssh};
+use super::admission::HANDSHAKE_TIMEOUT;
+use super::client::Client;
+use super::http3::{self, QuicSocket};
+use super::state::EdgeState;
+use super::{handler, proxy_protocol, ssh};
 use crate::proxy::{self, Body, Protocol, Socket};
 
-pub(super) const OPENING_TIMEOUT: Duration = Duration::from_secs(15);
-/// For a visitor who is refused to hear why.
-const EXCUSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a rejected connection stays open to receive its error response.
+const REJECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// They outlast this process, so that visitors wait and are not refused while one edge follows another.
+/// The edge's listening sockets. The supervisor keeps them open across a restart or reload, so that visitors wait and
+/// are not refused.
 pub struct Listeners {
     pub https: net::TcpListener,
     pub http: net::TcpListener,
     pub ssh: net::TcpListener,
-    pub quic: Option<Lane>,
+    pub quic: Option<QuicSocket>,
 }
 
 #[derive(Clone)]
@@ -36,13 +40,13 @@ enum Service {
 }
 
 impl Listeners {
-    pub(super) fn serve(self, shared: &Arc<Shared>) -> Result<()> {
-        let config = tls::server_config(Arc::clone(&shared.certificates) as _);
-        let _on_a_worker = shared.workers.next().enter();
-        if let Some(lane) = self.quic {
+    pub(super) fn serve(self, state: &Arc<EdgeState>) -> Result<()> {
+        let config = tls::server_config(Arc::clone(&state.certificates) as _);
+        let _on_a_worker = state.workers.next().enter();
+        if let Some(socket) = self.quic {
             tokio::spawn(drain::as_work(http3::serve(
-                http3::endpoint(lane, config.clone())?,
-                Arc::clone(shared),
+                http3::endpoint(socket, config.clone())?,
+                Arc::clone(state),
             )));
         }
         let tls = TlsAcceptor::from(Arc::new(config));
@@ -52,7 +56,7 @@ impl Listeners {
             proxy::limit_unsent(&listener);
             tokio::spawn(drain::until_draining(accept(
                 TcpListener::from_std(listener)?,
-                Arc::clone(shared),
+                Arc::clone(state),
                 service,
             )));
         }
@@ -60,35 +64,42 @@ impl Listeners {
     }
 }
 
-async fn accept(listener: TcpListener, shared: Arc<Shared>, service: Service) {
+async fn accept(listener: TcpListener, state: Arc<EdgeState>, service: Service) {
     loop {
         let (stream, peer) = porthole_runtime::tcp::accept(&listener).await;
-        shared.workers.serve(stream, |stream| open(stream, peer, Arc::clone(&shared), service.clone()));
+        state
+            .workers
+            .serve(stream, |stream| serve_connection(stream, peer, Arc::clone(&state), service.clone()));
     }
 }
 
-async fn open(mut stream: TcpStream, peer: SocketAddr, shared: Arc<Shared>, service: Service) -> Option<()> {
+async fn serve_connection(
+    mut stream: TcpStream,
+    peer: SocketAddr,
+    state: Arc<EdgeState>,
+    service: Service,
+) -> Option<()> {
     let mut address = peer.ip().to_canonical();
-    if shared.settings.proxy_protocol_from.iter().any(|balancer| balancer.contains(address)) {
-        address = timeout(OPENING_TIMEOUT, proxy_protocol::read_source(&mut stream))
+    if state.settings.proxy_protocol_from.iter().any(|balancer| balancer.contains(address)) {
+        address = timeout(HANDSHAKE_TIMEOUT, proxy_protocol::read_source(&mut stream))
             .await
             .ok()?
             .ok()?
             .unwrap_or(address);
     }
     let client = Client { address, is_https: matches!(service, Service::Https(_)) };
-    match (shared.admission.check_newcomer(&stream).and_then(|()| shared.admission.admit(address)), service) {
-        (Ok(_place), Service::Ssh) => Box::pin(ssh::serve(stream, shared)).await,
-        (Ok(place), service) => {
-            let answer = |request| handler::answer(Arc::clone(&shared), client, request);
-            let visitor = Socket::new(stream).taking(place);
-            proxy::with_client(visitor, |visitor| speak_http(visitor, service, answer)).await?
+    match (state.admission.check_new_client(&stream).and_then(|()| state.admission.admit(address)), service) {
+        (Ok(_permit), Service::Ssh) => Box::pin(ssh::serve(stream, state)).await,
+        (Ok(permit), service) => {
+            let handle = |request| handler::handle(Arc::clone(&state), client, request);
+            let visitor = Socket::new(stream).with_permit(permit);
+            proxy::with_client(visitor, |visitor| serve_http(visitor, service, handle)).await?
         }
         (Err(_), Service::Ssh) => {}
         (Err(failure), service) => {
-            let _seat = shared.admission.excuse(&stream)?;
-            let refuse = |request| ready(handler::refuse_connection(&shared, &failure, &request));
-            timeout(EXCUSE_TIMEOUT, Box::pin(speak_http(Socket::new(stream), service, refuse)))
+            let _permit = state.admission.rejection_permit(&stream)?;
+            let refuse = |request| ready(handler::refuse_connection(&state, &failure, &request));
+            timeout(REJECTION_TIMEOUT, Box::pin(serve_http(Socket::new(stream), service, refuse)))
                 .await
                 .ok()??
         }
@@ -96,17 +107,17 @@ async fn open(mut stream: TcpStream, peer: SocketAddr, shared: Arc<Shared>, serv
     Some(())
 }
 
-async fn speak_http<F>(stream: Socket, service: Service, answer: impl Fn(Request<Body>) -> F) -> Option<()>
+async fn serve_http<F>(stream: Socket, service: Service, handle: impl Fn(Request<Body>) -> F) -> Option<()>
 where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     if let Service::Https(tls) = service {
-        let stream = timeout(OPENING_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
+        let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
         let protocol = Protocol::negotiated(stream.get_ref().1.alpn_protocol());
-        proxy::serve(stream, protocol, answer).await;
+        proxy::serve(stream, protocol, handle).await;
     } else {
-        let protocol = timeout(OPENING_TIMEOUT, proxy::sniff_protocol(&stream)).await.ok()?;
-        proxy::serve(stream, protocol, answer).await;
+        let protocol = timeout(HANDSHAKE_TIMEOUT, proxy::sniff_protocol(&stream)).await.ok()?;
+        proxy::serve(stream, protocol, handle).await;
     }
     Some(())
 }

@@ -1,33 +1,36 @@
-//! The edge: it checks each request for a preview, and only then wakes the sandbox and passes it on.
+//! The edge role: the reverse proxy for previews. It checks each request, and only then wakes the sandbox and
+//! forwards the request. `handler` lists a request's phases.
 
 mod access;
+mod address;
 mod admission;
+mod authorization;
 mod certificates;
-mod cookies;
+mod client;
+mod dial;
 mod dial_queue;
 mod directory;
-mod door;
+mod error_pages;
 mod handler;
+mod headers;
 mod http3;
 mod issuers;
 mod listeners;
-mod observation;
-mod pages;
 mod plugins;
+mod port_forward;
 mod proxy_protocol;
+mod quic_limits;
 mod session;
 mod ssh;
-mod tcp;
-mod to_guest;
-mod to_visitor;
+mod state;
+mod telemetry;
 mod updater;
-mod visit;
+mod upstream;
 mod websocket;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use http::{HeaderName, HeaderValue};
 use porthole_cluster::{HostClients, Membership, watch_client};
 use porthole_config::settings::{self, Settings, Telemetry};
 use porthole_runtime::drain::RoleProcess;
@@ -37,10 +40,11 @@ use porthole_wire::Role;
 use self::admission::Admission;
 use self::certificates::Certificates;
 use self::directory::Directory;
-pub use self::http3::Lane;
+use self::error_pages::ErrorPages;
+pub use self::http3::QuicSocket;
 use self::issuers::Issuers;
 pub use self::listeners::Listeners;
-use self::pages::Pages;
+use self::state::EdgeState;
 use self::updater::Updater;
 use crate::proxy::Workers;
 
@@ -52,26 +56,11 @@ pub struct Edge {
     directory: Arc<Directory>,
     certificates: Arc<Certificates>,
     issuers: Issuers,
-    pages: Pages,
-}
-
-/// What every request can reach.
-struct Shared {
-    settings: settings::Edge,
-    telemetry: Telemetry,
-    token_headers: Vec<HeaderName>,
-    alt_svc: Option<HeaderValue>,
-    directory: Arc<Directory>,
-    certificates: Arc<Certificates>,
-    issuers: Issuers,
-    pages: Pages,
-    hosts: HostClients,
-    admission: Admission,
-    workers: Workers,
+    error_pages: ErrorPages,
 }
 
 impl Edge {
-    /// Reads the operator's files, while the process is still allowed to.
+    /// Reads the operator's files, before the process gives up its privileges.
     pub fn prepare(settings: &Settings, state: &StateDir, listeners: Listeners) -> Result<Self> {
         porthole_plugin_host::Runtime::prepare();
         let (edge, directory) = (&settings.edge, Arc::new(Directory::default()));
@@ -82,34 +71,42 @@ impl Edge {
             membership: Membership::open(settings, state, Role::Edge)?,
             certificates: Arc::new(Certificates::open(edge, Arc::clone(&directory), state.of(Role::Edge))?),
             issuers: Issuers::new(settings)?,
-            pages: Pages::load(edge)?,
+            error_pages: ErrorPages::load(edge)?,
             directory,
         })
     }
 
     pub async fn run(self, process: &RoleProcess) -> Result<()> {
-        let Self { settings, telemetry, listeners, membership, directory, certificates, issuers, pages } =
-            self;
+        let Self {
+            settings,
+            telemetry,
+            listeners,
+            membership,
+            directory,
+            certificates,
+            issuers,
+            error_pages,
+        } = self;
         let hosts = HostClients::new(membership.clone(), {
             let directory = Arc::clone(&directory);
-            move |host, notice| directory.heed(host, notice)
+            move |host, notice| directory.on_host_event(host, notice)
         });
-        certificates.recall();
+        certificates.load_stored();
         tokio::spawn(Arc::clone(&certificates).watch_files());
-        issuers.keep_fresh();
+        issuers.spawn_refresh();
 
-        let further = settings.token_headers.iter().map(|name| name.as_str());
+        let extra_headers = settings.token_headers.iter().map(|name| name.as_str());
         let token_headers = [porthole_runtime::token::HEADER]
             .into_iter()
-            .chain(further)
+            .chain(extra_headers)
             .map(str::parse)
             .collect::<Result<_, _>>()?;
         let alt_svc = settings
             .http3
-            .then(|| visit::header_value(format!("h3=\":{}\"; ma=86400", settings.https_port())));
+            .then(|| headers::header_value(format!("h3=\":{}\"; ma=86400", settings.https_port())));
         let keep_routes = membership.as_ref().map(|membership| membership.settings.keep_routes);
         let updater = Updater::new(Arc::clone(&directory), Arc::clone(&certificates), keep_routes);
-        let shared = Arc::new(Shared {
+        let state = Arc::new(EdgeState {
             telemetry,
             admission: Admission::new(&settings),
             workers: Workers::start(settings.threads.map(Into::into))?,
@@ -119,18 +116,19 @@ impl Edge {
             directory,
             certificates,
             issuers,
-            pages,
+            error_pages,
             hosts,
         });
-        let (informed, is_informed) = tokio::sync::oneshot::channel();
+        let (synced, first_sync) = tokio::sync::oneshot::channel();
         let serve = async {
-            // Visitors who come during a reload wait, where an edge that knows nothing would refuse them.
+            // After a reload, accept only once control's snapshot has arrived. Visitors wait in the listen queue
+            // until then, whereas an edge without routes would refuse them.
             if process.is_successor {
-                let _ = is_informed.await;
-                listeners.serve(&shared)?;
+                let _ = first_sync.await;
+                listeners.serve(&state)?;
             } else {
-                listeners.serve(&shared)?;
-                let _ = is_informed.await;
+                listeners.serve(&state)?;
+                let _ = first_sync.await;
             }
             process.ready();
             drain::draining().await;
@@ -138,7 +136,7 @@ impl Edge {
             Ok(())
         };
         tokio::select! {
-            never = watch_client::follow(updater, membership.as_deref(), || _ = informed.send(())) => never,
+            never = watch_client::follow(updater, membership.as_deref(), || _ = synced.send(())) => never,
             served = serve => served,
         }
     }

@@ -1,4 +1,5 @@
-//! The plugins of a preview's port. They run after the check, and before the sandbox is woken.
+//! Builds the plugin chain of a preview's port. The plugins run after the access check, and before the sandbox is
+//! woken.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,13 +13,13 @@ use crate::proxy::Body;
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::plugins::{Chain, PluginStore, ResolvedPlugin, Stop};
 
-pub(super) fn chain(kit: &PluginStore, granted: &access::Grant) -> Result<Chain, Failure> {
-    let (route, pass) = (granted.door().route(), granted.pass());
-    let setups = route.ports.get(&pass.port).into_iter().flat_map(|port| &port.plugins);
+pub(super) fn chain(store: &PluginStore, access_grant: &access::Grant) -> Result<Chain, Failure> {
+    let (route, authorization) = (access_grant.upstream().route(), access_grant.authorization());
+    let setups = route.ports.get(&authorization.port).into_iter().flat_map(|port| &port.plugins);
     let exchange = |(position, setup)| {
-        let owner = format!("{} {} {position} {setup:?}", route.id, pass.port);
+        let owner = format!("{} {} {position} {setup:?}", route.id, authorization.port);
         let ResolvedPlugin { plugin, memory, secrets } =
-            kit.resolve(&route.name, &owner, setup, |name| route.name.sibling(name))?;
+            store.resolve(&route.name, &owner, setup, |name| route.name.sibling(name))?;
         if let Some((_, pinned)) = secrets.iter().find(|(_, secret)| !secret.pins.is_empty()) {
             return Err(format!("the secret `{}` is pinned to hosts", pinned.name.name));
         }
@@ -26,9 +27,9 @@ pub(super) fn chain(kit: &PluginStore, granted: &access::Grant) -> Result<Chain,
             secrets.into_iter().map(|(name, secret)| (name, secret.value.clone())).collect();
         let grant = Grant {
             sandbox: route.name.name.to_string(),
-            visitor: pass.claims.as_ref().and_then(|claims| claims.visitor.clone()),
+            visitor: authorization.claims.as_ref().and_then(|claims| claims.visitor.clone()),
             memory,
-            share: granted.door().share(),
+            share: access_grant.upstream().share(),
             services: Arc::new(secrets),
             ..Grant::new(setup)
         };
@@ -36,20 +37,20 @@ pub(super) fn chain(kit: &PluginStore, granted: &access::Grant) -> Result<Chain,
     };
     setups.enumerate().map(exchange).collect::<Result<_, String>>().map(Chain).map_err(|error| {
         tracing::warn!(sandbox = %route.name.name, error, "a plugin cannot run");
-        failed()
+        plugin_failed()
     })
 }
 
-pub(super) fn settle(stop: Stop) -> Result<Response<Body>, Failure> {
+pub(super) fn into_response(stop: Stop) -> Result<Response<Body>, Failure> {
     match stop {
-        Stop::Responded(answer) => Ok(answer),
+        Stop::Responded(response) => Ok(response),
         Stop::Refused { reason, response } => {
-            response.ok_or_else(|| Code::Forbidden.because(format!("Here {reason}.")))
+            response.ok_or_else(|| Code::Forbidden.because(format!("The request is refused: {reason}.")))
         }
-        Stop::Failed(_) => Err(failed()),
+        Stop::Failed(_) => Err(plugin_failed()),
     }
 }
 
-fn failed() -> Failure {
+fn plugin_failed() -> Failure {
     Code::PluginFailed.because("The operator's log says why.")
 }

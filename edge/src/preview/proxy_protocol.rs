@@ -1,4 +1,4 @@
-//! Reads the header with which a load balancer says whom a connection is from, in version 1 or 2.
+//! Reads the PROXY protocol header, version 1 or 2, in which a load balancer gives a connection's source address.
 
 use std::io;
 use std::net::IpAddr;
@@ -6,12 +6,12 @@ use std::net::IpAddr;
 use ppp::{v1, v2};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-/// Shorter than any header of either version.
+/// How many bytes are read to tell the versions apart. Every valid header is longer.
 const START: usize = 8;
 const V1_MAX: usize = 107;
 const V2_FIXED: usize = 16;
 
-/// Reads not one byte past the header. `None` for the balancer's own connections, such as health checks.
+/// Reads the header and no byte beyond it. `None` for the balancer's own connections, such as health checks.
 pub(super) async fn read_source(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<IpAddr>> {
     let mut header = Vec::new();
     fill(stream, &mut header, START).await?;

@@ -1,5 +1,5 @@
-//! Turns a link into cookies. A cookie belongs to one preview, so a link for several ports passes once
-//! through each of them before it arrives.
+//! Exchanges the token in a preview link for session cookies. A cookie belongs to one preview, so a link for several
+//! ports redirects through each port's preview before it reaches its target.
 
 use std::time::SystemTime;
 
@@ -12,32 +12,34 @@ use http::{HeaderValue, Method, Response, StatusCode};
 use porthole_config::Port;
 use porthole_runtime::token::{Claims, MAX_PORTS, PARAMETER};
 
-use super::access::{Carrier, Credential};
-use super::visit::{Fetch, Site, header_value};
-use super::{Shared, cookies};
+use super::access::{Credential, TokenSource};
+use super::address::PreviewAddress;
+use super::headers::{FetchMetadata, cookies, header_value};
+use super::state::EdgeState;
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::{self, Body};
 
-/// The edge answers this path itself when it comes with a token in its query. With no `to` it only
-/// sets the cookies, which is how an embedding page renews them.
+/// The edge serves this path itself if the query has a token. Without a `to` parameter it only sets the cookies,
+/// which is how an embedding page renews them.
 const PATH: &str = "/.porthole/session";
 /// Browsers drop a cookie of more than 4,096 bytes, name included.
 const MAX_COOKIE_BYTES: usize = 4000;
 
-/// The answer to a link, if the request is one that a browser follows.
-pub(super) fn open(
-    shared: &Shared,
-    site: &Site<'_>,
+/// The response that sets the session cookie. `None` unless the token came in the query of a page load or of a
+/// request for [`PATH`].
+pub(super) fn establish(
+    state: &EdgeState,
+    preview: &PreviewAddress<'_>,
     head: &Parts,
     credential: &Credential,
     claims: &Claims,
 ) -> Option<Response<Body>> {
-    let fetch = Fetch(&head.headers);
-    let mut journey = match head.uri.path() {
-        _ if credential.carrier != Carrier::Link || head.method != Method::GET => return None,
-        PATH => Journey::resumed(head.uri.query().unwrap_or_default(), site.port),
+    let fetch = FetchMetadata(&head.headers);
+    let mut chain = match head.uri.path() {
+        _ if credential.source != TokenSource::Link || head.method != Method::GET => return None,
+        PATH => RedirectChain::from_query(head.uri.query().unwrap_or_default(), preview.port),
         _ if fetch.is_navigation() => {
-            Journey { start: site.port, target: Some(head.uri.to_string()), is_framed: false }
+            RedirectChain { start: preview.port, target: Some(head.uri.to_string()), is_framed: false }
         }
         _ => return None,
     };
@@ -45,25 +47,26 @@ pub(super) fn open(
         let reason = format!(
             "A link's token can have {MAX_COOKIE_BYTES} bytes and {MAX_PORTS} ports, and this has more."
         );
-        return Some(shared.pages.show(&Code::BadRequest.because(reason)));
+        return Some(state.error_pages.render(&Code::BadRequest.because(reason)));
     }
-    // After a redirect a fetch no longer says who made it, so the journey remembers.
-    journey.is_framed = (journey.is_framed || shared.is_from_embedding_site(fetch)) && !fetch.is_top_level();
-    // A customer's name is another site, to which the other ports' cookies would not be sent.
-    let ports = if site.custom_name.is_some() { &[][..] } else { &claims.ports };
-    let mut response = match journey.next_stop(site, &credential.token, ports) {
+    // After a redirect the browser no longer names the embedder, so the chain carries that fact in its query.
+    chain.is_framed = (chain.is_framed || fetch.is_from_cross_site_embedder(&state.settings.embed_origins))
+        && !fetch.is_top_level();
+    // A custom domain is a different site, from which the browser would not send the other ports' cookies.
+    let ports = if preview.custom_domain.is_some() { &[][..] } else { &claims.ports };
+    let mut response = match chain.next_location(preview, &credential.token, ports) {
         Some(location) => redirect(StatusCode::SEE_OTHER, &location),
-        None => bodiless(StatusCode::NO_CONTENT),
+        None => empty_response(StatusCode::NO_CONTENT),
     };
 
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let lifetime = claims.expires.saturating_sub(now);
     let headers = response.headers_mut();
     headers.append(SET_COOKIE, cookies::set(cookies::SESSION, &credential.token, lifetime));
-    if journey.is_framed {
+    if chain.is_framed {
         headers.append(SET_COOKIE, cookies::framed());
     }
-    // Whoever asks holds the token already, and learns only that it is good.
+    // Any origin may read this response: the caller already holds the token, and learns only that the token is valid.
     if let Some(origin) = head.headers.get(ORIGIN) {
         headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
         headers.insert(ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
@@ -71,15 +74,16 @@ pub(super) fn open(
     Some(response)
 }
 
-struct Journey {
+/// The state of the redirects through a link's ports. Each redirect carries the state in its query.
+struct RedirectChain {
     start: Port,
-    /// The path and query that the link had.
+    /// The link's path and query, to which the last redirect leads.
     target: Option<String>,
     is_framed: bool,
 }
 
-impl Journey {
-    fn resumed(query: &str, here: Port) -> Self {
+impl RedirectChain {
+    fn from_query(query: &str, here: Port) -> Self {
         let value = |name| {
             form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value)
         };
@@ -90,39 +94,41 @@ impl Journey {
         }
     }
 
-    /// Always one of the sandbox's own origins, so this is no open redirect.
-    fn next_stop(&self, site: &Site<'_>, token: &str, ports: &[Port]) -> Option<String> {
-        let is_ahead = |port: &Port| *port != self.start && (site.port == self.start || *port > site.port);
+    /// The next port's session URL, or else the link's target. Both are on the sandbox's own origins, so this is not
+    /// an open redirect.
+    fn next_location(&self, preview: &PreviewAddress<'_>, token: &str, ports: &[Port]) -> Option<String> {
+        let is_ahead =
+            |port: &Port| *port != self.start && (preview.port == self.start || *port > preview.port);
         let Some(next) = ports.iter().copied().filter(is_ahead).min() else {
             let target = self.target.as_ref()?;
-            return Some(site.origin_of(self.start) + if target.starts_with('/') { target } else { "/" });
+            return Some(preview.origin_of(self.start) + if target.starts_with('/') { target } else { "/" });
         };
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.append_pair(PARAMETER, token).append_pair("from", &self.start.to_string());
         query.extend_pairs(self.target.iter().map(|target| ("to", target)));
         query.extend_pairs(self.is_framed.then_some(("framed", "1")));
-        Some(format!("{}{PATH}?{}", site.origin_of(next), query.finish()))
+        Some(format!("{}{PATH}?{}", preview.origin_of(next), query.finish()))
     }
 }
 
-/// Sends a person who has no working token to the platform's login page, which sends them back with one.
-pub(super) fn log_in(
-    shared: &Shared,
-    site: &Site<'_>,
+/// Redirects a page load that lacks a valid token to the platform's login page, which redirects back with a token.
+pub(super) fn redirect_to_login(
+    state: &EdgeState,
+    preview: &PreviewAddress<'_>,
     head: &Parts,
     credential: Option<&Credential>,
     failure: &Failure,
 ) -> Option<Response<Body>> {
-    let login = shared.settings.login_url.as_ref()?;
-    let is_lacking = match failure.code {
+    let login = state.settings.login_url.as_ref()?;
+    let needs_login = match failure.code {
         Code::TokenMissing | Code::TokenExpired => true,
-        // A link that is refused may be the login page's own, and would go round for ever.
-        Code::TokenInvalid => credential.is_some_and(|credential| credential.carrier == Carrier::Cookie),
+        // An invalid token in a link may have come from the login page, and redirecting there again would loop.
+        Code::TokenInvalid => credential.is_some_and(|credential| credential.source == TokenSource::Cookie),
         _ => false,
     };
-    (is_lacking && head.method == Method::GET && Fetch(&head.headers).is_top_level()).then(|| {
+    (needs_login && head.method == Method::GET && FetchMetadata(&head.headers).is_top_level()).then(|| {
         let here: String =
-            form_urlencoded::byte_serialize(format!("{}{}", site.origin, head.uri).as_bytes()).collect();
+            form_urlencoded::byte_serialize(format!("{}{}", preview.origin, head.uri).as_bytes()).collect();
         redirect(
             StatusCode::SEE_OTHER,
             &format!("{login}{}return_to={here}", if login.0.query().is_some() { '&' } else { '?' }),
@@ -131,12 +137,12 @@ pub(super) fn log_in(
 }
 
 pub(super) fn redirect(status: StatusCode, location: &str) -> Response<Body> {
-    let mut response = bodiless(status);
+    let mut response = empty_response(status);
     response.headers_mut().insert(LOCATION, header_value(location));
     response
 }
 
-pub(super) fn bodiless(status: StatusCode) -> Response<Body> {
+pub(super) fn empty_response(status: StatusCode) -> Response<Body> {
     let mut response = Response::new(proxy::empty());
     *response.status_mut() = status;
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));

@@ -1,4 +1,4 @@
-//! The one writer of the directory: it does as control says.
+//! Applies control's watch stream to the directory and the certificates.
 
 use std::collections::HashSet;
 use std::error::Error;
@@ -11,16 +11,16 @@ use porthole_runtime::channel::Sender;
 use porthole_runtime::token::Verifier;
 use porthole_wire::watch::{EdgeChange, Report, Update};
 
-use super::certificates::{Certificates, Kept};
+use super::certificates::{Certificates, StoredCertificates};
 use super::directory::Directory;
 
 pub(super) struct Updater {
     directory: Arc<Directory>,
     certificates: Arc<Certificates>,
-    kept: Kept,
-    /// In a cluster, where an edge knows only the sandboxes that are visited.
+    stored: StoredCertificates,
+    /// How long an unused route is kept. Set only in a cluster, where an edge loads routes on demand.
     keep_routes: Option<Period>,
-    swept: Instant,
+    last_eviction: Instant,
 }
 
 impl Updater {
@@ -29,14 +29,25 @@ impl Updater {
         certificates: Arc<Certificates>,
         keep_routes: Option<Period>,
     ) -> Self {
-        Self { directory, certificates, kept: Kept::default(), keep_routes, swept: Instant::now() }
+        Self {
+            directory,
+            certificates,
+            stored: StoredCertificates::default(),
+            keep_routes,
+            last_eviction: Instant::now(),
+        }
     }
 
-    /// Only while control is there to be asked again.
-    fn sweep(&mut self) {
-        if self.keep_routes.and_then(Period::duration).is_some_and(|period| self.swept.elapsed() >= period) {
-            self.directory.forget_unvisited();
-            self.swept = Instant::now();
+    /// Evicts unused routes. This runs only after an update, so routes are evicted only while control is reachable to
+    /// load them again.
+    fn evict_if_due(&mut self) {
+        if self
+            .keep_routes
+            .and_then(Period::duration)
+            .is_some_and(|period| self.last_eviction.elapsed() >= period)
+        {
+            self.directory.evict_unused();
+            self.last_eviction = Instant::now();
         }
     }
 }
@@ -59,9 +70,9 @@ impl Follower for Updater {
         };
         let changes_certificates = update.is_snapshot || update.changes.iter().any(is_certificate);
         if update.is_snapshot {
-            self.kept = Kept::default();
+            self.stored = StoredCertificates::default();
             directory.loader.set_control(Some(reports));
-            directory.kit.retain_snapshot(
+            directory.plugins.retain_snapshot(
                 update.changes.iter().filter_map(|change| {
                     if let EdgeChange::Kit(change) = change { Some(change) } else { None }
                 }),
@@ -69,42 +80,43 @@ impl Follower for Updater {
         }
         for change in update.changes {
             match change {
-                EdgeChange::Authority(authority) => self.kept.authority = Some(authority.into()),
+                EdgeChange::Authority(authority) => self.stored.authority = Some(authority.into()),
                 EdgeChange::Certificate(certificate) => {
-                    _ = self.kept.issued.insert(certificate.name.clone(), certificate)
+                    _ = self.stored.issued.insert(certificate.name.clone(), certificate)
                 }
-                EdgeChange::CertificateDropped { name } => _ = self.kept.issued.remove(&name),
+                EdgeChange::CertificateDropped { name } => _ = self.stored.issued.remove(&name),
                 EdgeChange::Challenge { token, answer } => self.certificates.set_challenge(token, answer),
                 EdgeChange::TokenKeys(keys) => verifier = Some(Arc::new(Verifier::new(&keys)?)),
                 EdgeChange::SshHostKey(key) => {
                     directory.ssh.store(Some(Arc::new(super::ssh::config(key.expose())?)))
                 }
-                EdgeChange::Kit(change) => directory.kit.apply(change, reports),
-                EdgeChange::Route(route) if self.keep_routes.is_some() && !directory.cares_for(&route) => {}
+                EdgeChange::Kit(change) => directory.plugins.apply(change, reports),
+                EdgeChange::Route(route)
+                    if self.keep_routes.is_some() && !directory.is_interested_in(&route) => {}
                 EdgeChange::Route(route) | EdgeChange::Found(route) => {
                     routed.insert(route.id.clone());
-                    directory.learn(route);
+                    directory.insert(route);
                 }
-                EdgeChange::SandboxDeleted(id) => directory.forget(&id),
-                EdgeChange::Evicted(id) => directory.shelve(&id),
+                EdgeChange::SandboxDeleted(id) => directory.remove(&id),
+                EdgeChange::Evicted(id) => directory.evict(&id),
                 EdgeChange::Loaded { tag, has_failed } => directory.loader.answer(tag, has_failed),
             }
         }
         if update.is_snapshot {
-            directory.ids().iter().filter(|id| !routed.contains(*id)).for_each(|id| directory.forget(id));
+            directory.ids().iter().filter(|id| !routed.contains(*id)).for_each(|id| directory.remove(id));
         }
         if changes_certificates {
-            self.certificates.adopt(&self.kept);
+            self.certificates.update(&self.stored);
         }
         if verifier.is_some() {
             directory.verifier.store(verifier);
         }
-        self.sweep();
+        self.evict_if_due();
         Ok(())
     }
 
     fn outstanding(&self) -> Outstanding {
-        self.directory.kit.outstanding.clone()
+        self.directory.plugins.outstanding.clone()
     }
 
     fn control_has_left(&mut self) {
@@ -117,7 +129,7 @@ impl Follower for Updater {
 
     fn distrust(&mut self) {
         self.directory.verifier.store(None);
-        self.directory.ids().iter().for_each(|id| self.directory.forget(id));
-        self.directory.kit.retain_snapshot(std::iter::empty());
+        self.directory.ids().iter().for_each(|id| self.directory.remove(id));
+        self.directory.plugins.retain_snapshot(std::iter::empty());
     }
 }

@@ -1,4 +1,4 @@
-//! Issues server certificates from one of Porthole's authorities, and keeps the recent ones.
+//! Issues server certificates from one of Porthole's certificate authorities, and caches them.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,34 +10,34 @@ use quick_cache::sync::Cache;
 use rustls::ServerConfig;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-const KEPT: usize = 4096;
+const CACHE_CAPACITY: usize = 4096;
 const RENEW_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 pub struct CertificateIssuer {
     authority: Authority,
-    issued: Cache<String, (Arc<CertifiedKey>, SystemTime)>,
+    cache: Cache<String, (Arc<CertifiedKey>, SystemTime)>,
 }
 
 impl CertificateIssuer {
     pub fn new(authority: Authority) -> Self {
-        Self { authority, issued: Cache::new(KEPT) }
+        Self { authority, cache: Cache::new(CACHE_CAPACITY) }
     }
 
     /// `name` may be a wildcard.
     pub(crate) fn certificate(&self, name: &str) -> Result<Arc<CertifiedKey>> {
-        // By the wall clock, which also runs while the machine is suspended.
-        let is_fresh = |(_, issued): &(_, SystemTime)| issued.elapsed().is_ok_and(|age| age < RENEW_AFTER);
-        if let Some((certificate, _)) = self.issued.get(name).filter(is_fresh) {
+        // Age is measured by the wall clock, which keeps running while the machine is suspended.
+        let is_fresh = |(_, cache): &(_, SystemTime)| cache.elapsed().is_ok_and(|age| age < RENEW_AFTER);
+        if let Some((certificate, _)) = self.cache.get(name).filter(is_fresh) {
             return Ok(certificate);
         }
         // An authority with name constraints has a root for each domain.
         let issuer = self.authority.for_domain(name.trim_start_matches("*."))?;
         let certificate = issuer.certify(vec![name.to_owned()])?;
-        self.issued.insert(name.to_owned(), (Arc::clone(&certificate), SystemTime::now()));
+        self.cache.insert(name.to_owned(), (Arc::clone(&certificate), SystemTime::now()));
         Ok(certificate)
     }
 
-    /// For one connection to a server of that name, which speaks HTTP/2 and HTTP/1.1.
+    /// A TLS configuration for a single connection to the server `name`, offering HTTP/2 and HTTP/1.1.
     pub fn server_config(&self, name: &str) -> Result<Arc<ServerConfig>> {
         let mut config = tls::server_config(Arc::new(SingleCertAndKey::from(self.certificate(name)?)));
         config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});

@@ -1,4 +1,5 @@
-//! Takes a request off the hop that it came by, and puts its answer back on that hop.
+//! Translates between the client's hop and the upstream's: normalises a request, strips hop-by-hop headers in both
+//! directions, and completes protocol upgrades.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use porthole_runtime::drain;
 
-use super::early::Lingering;
+use super::early_response::LingeringBody;
 use super::upload::UploadGuard;
 use super::{Body, interrupt};
 use crate::proxy::failure::{Code, Failure, PORTHOLE_ERROR};
@@ -29,7 +30,8 @@ static HOP_BY_HOP: [HeaderName; 7] = [
     HeaderName::from_static("proxy-connection"),
 ];
 
-/// A request as HTTP/1.1 would carry it: a path, one `Host`, one `Cookie`, and nothing of the last hop.
+/// A request normalised to HTTP/1.1: an origin-form target, one `Host`, one `Cookie`, and none of the client's
+/// hop-by-hop headers.
 pub(crate) struct InboundRequest {
     pub(crate) head: Parts,
     pub(crate) authority: Authority,
@@ -37,18 +39,18 @@ pub(crate) struct InboundRequest {
     pub(crate) upgrade: Option<Upgrade>,
 }
 
-/// A client's wish to leave HTTP.
+/// A client's request to switch protocols, as for a WebSocket.
 pub(crate) struct Upgrade {
     pub(crate) client: OnUpgrade,
-    /// HTTP/2 asks with CONNECT and hears 200, where HTTP/1.1 asks with GET and hears 101.
-    by_connect: bool,
+    /// HTTP/2 upgrades with an extended CONNECT and status 200 (RFC 8441), and HTTP/1.1 with GET and status 101.
+    is_extended_connect: bool,
 }
 
 /// The two ends of an upgrade that the server has accepted.
 pub(crate) struct UpgradedStreams {
     pub(crate) client: TokioIo<Upgraded>,
     pub(crate) server: TokioIo<Upgraded>,
-    /// As the server's answer says.
+    /// Whether the server's `Upgrade` header names WebSocket.
     pub(crate) is_websocket: bool,
 }
 
@@ -57,12 +59,12 @@ impl InboundRequest {
         let (mut head, body) = request.into_parts();
         let authority =
             authority_of(&head).ok_or(Code::BadRequest.because("A request must name exactly one host."))?;
-        let wish = upgrade_wish(&mut head)?;
+        let requested = take_upgrade(&mut head)?;
         let wants_trailers =
-            list(&head.headers, &header::TE).any(|item| item.eq_ignore_ascii_case("trailers"));
+            list_items(&head.headers, &header::TE).any(|item| item.eq_ignore_ascii_case("trailers"));
 
-        strip_hop(&mut head.headers);
-        check_length(&mut head.headers, &body)?;
+        strip_hop_by_hop(&mut head.headers);
+        check_content_length(&mut head.headers, &body)?;
         join_cookies(&mut head.headers);
         head.headers.insert(
             header::HOST,
@@ -71,10 +73,11 @@ impl InboundRequest {
         if wants_trailers {
             head.headers.insert(header::TE, HeaderValue::from_static("trailers"));
         }
-        if !body.is_end_stream() && wish.is_none() && !head.headers.contains_key(header::CONTENT_LENGTH) {
+        if !body.is_end_stream() && requested.is_none() && !head.headers.contains_key(header::CONTENT_LENGTH)
+        {
             head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        let upgrade = wish.map(|(protocol, upgrade)| {
+        let upgrade = requested.map(|(protocol, upgrade)| {
             head.headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
             head.headers.insert(header::UPGRADE, protocol);
             upgrade
@@ -83,7 +86,9 @@ impl InboundRequest {
         head.version = Version::HTTP_11;
         let body = match body.is_end_stream() {
             true => body,
-            false => Lingering { body, is_coming: !head.headers.contains_key(header::EXPECT) }.boxed_unsync(),
+            false => {
+                LingeringBody { body, is_sending: !head.headers.contains_key(header::EXPECT) }.boxed_unsync()
+            }
         };
         Ok(Self { head, authority, body, upgrade })
     }
@@ -101,7 +106,7 @@ fn authority_of(head: &Parts) -> Option<Authority> {
     Some(authority).filter(|authority| !authority.as_str().contains('@'))
 }
 
-fn upgrade_wish(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Failure> {
+fn take_upgrade(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Failure> {
     let client = head.extensions.remove::<OnUpgrade>();
     if head.method == Method::CONNECT {
         let protocol = head.extensions.remove::<hyper::ext::Protocol>();
@@ -115,19 +120,23 @@ fn upgrade_wish(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
         let key = HeaderValue::try_from(BASE64_STANDARD.encode(nonce)).expect("base64 is visible ASCII");
         head.headers.insert(header::SEC_WEBSOCKET_KEY, key);
         head.method = Method::GET;
-        return Ok(Some((HeaderValue::from_static("websocket"), Upgrade { client, by_connect: true })));
+        return Ok(Some((
+            HeaderValue::from_static("websocket"),
+            Upgrade { client, is_extended_connect: true },
+        )));
     }
     let Some(client) = client else { return Ok(None) };
-    let is_asked = list(&head.headers, &header::CONNECTION).any(|item| item.eq_ignore_ascii_case("upgrade"));
-    // A tunnel of HTTP/2 would carry further requests that nobody checks.
+    let is_requested =
+        list_items(&head.headers, &header::CONNECTION).any(|item| item.eq_ignore_ascii_case("upgrade"));
+    // An upgrade to another version of HTTP, such as `h2c`, would carry further requests past the checks.
     let is_http =
-        list(&head.headers, &header::UPGRADE).any(|item| item.to_ascii_lowercase().starts_with('h'));
+        list_items(&head.headers, &header::UPGRADE).any(|item| item.to_ascii_lowercase().starts_with('h'));
     let protocol = head
         .headers
         .get(header::UPGRADE)
-        .filter(|value| is_asked && !is_http && value.to_str().is_ok())
+        .filter(|value| is_requested && !is_http && value.to_str().is_ok())
         .cloned();
-    Ok(protocol.map(|protocol| (protocol, Upgrade { client, by_connect: false })))
+    Ok(protocol.map(|protocol| (protocol, Upgrade { client, is_extended_connect: false })))
 }
 
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
@@ -137,7 +146,7 @@ pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
 }
 
 /// The items of a comma-separated header.
-fn list<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a str> + use<'a> {
+fn list_items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a str> + use<'a> {
     headers
         .get_all(name)
         .into_iter()
@@ -146,7 +155,7 @@ fn list<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &
         .map(str::trim)
 }
 
-fn strip_hop(headers: &mut HeaderMap) {
+fn strip_hop_by_hop(headers: &mut HeaderMap) {
     if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
         return;
     }
@@ -154,15 +163,15 @@ fn strip_hop(headers: &mut HeaderMap) {
         headers.remove(header::CONTENT_LENGTH);
     }
     let named: Vec<_> =
-        list(headers, &header::CONNECTION).filter_map(|name| HeaderName::try_from(name).ok()).collect();
+        list_items(headers, &header::CONNECTION).filter_map(|name| HeaderName::try_from(name).ok()).collect();
     for name in named.iter().chain(&HOP_BY_HOP) {
         headers.remove(name);
     }
 }
 
-/// Not every protocol's library sees to this. A server that waited for a body which is not sent would take the next
-/// request for it.
-fn check_length(headers: &mut HeaderMap, body: &Body) -> Result<(), Failure> {
+/// Validates `Content-Length`, which not every protocol library does. A server that expects a body that never comes
+/// would read the next request as that body (request smuggling).
+fn check_content_length(headers: &mut HeaderMap, body: &Body) -> Result<(), Failure> {
     let read = |value: &HeaderValue| {
         value.to_str().ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()))?.parse::<u64>().ok()
     };
@@ -171,14 +180,15 @@ fn check_length(headers: &mut HeaderMap, body: &Body) -> Result<(), Failure> {
     let (is_repeated, is_agreed) = (lengths.peek().is_some(), lengths.all(|other| other == first));
     let length = first
         .filter(|length| is_agreed && (*length == 0 || !body.is_end_stream()))
-        .ok_or(Code::BadRequest.because("Content-Length must be one number, and true."))?;
+        .ok_or(Code::BadRequest.because("Content-Length must be one number, and match the body."))?;
     if is_repeated {
         headers.insert(header::CONTENT_LENGTH, length.into());
     }
     Ok(())
 }
 
-/// HTTP/2 and HTTP/3 split them, and many HTTP/1.1 servers read only the first.
+/// Joins `Cookie` headers into one. HTTP/2 and HTTP/3 clients send several, and many HTTP/1.1 servers read only the
+/// first.
 fn join_cookies(headers: &mut HeaderMap) {
     if headers.get_all(header::COOKIE).iter().nth(1).is_some() {
         let joined = headers
@@ -187,33 +197,37 @@ fn join_cookies(headers: &mut HeaderMap) {
             .map(HeaderValue::as_bytes)
             .collect::<Vec<_>>()
             .join(&b"; "[..]);
-        headers.insert(header::COOKIE, HeaderValue::try_from(joined).expect("values joined are a value"));
+        headers.insert(
+            header::COOKIE,
+            HeaderValue::try_from(joined).expect("joined header values are a valid header value"),
+        );
     }
 }
 
-/// Turns an upstream's answer into the client's. `held` is dropped when the body or the tunnel ends.
+/// Turns an upstream's response into the client's response. After an upgrade, `serve_upgraded` runs in a new task.
+/// `held` is dropped when the body or the upgraded connection ends.
 pub(crate) fn relay<F: Future + Send>(
     mut response: Response<Incoming>,
     upgrade: Option<Upgrade>,
     held: impl Send + 'static,
-    carry: impl FnOnce(UpgradedStreams) -> F + Send + 'static,
+    serve_upgraded: impl FnOnce(UpgradedStreams) -> F + Send + 'static,
 ) -> Result<Response<Body>, Failure> {
     let held = (held, response.extensions_mut().remove::<Arc<UploadGuard>>());
     let protocol = upgrade.as_ref().and_then(|_| response.headers().get(header::UPGRADE).cloned());
-    strip_hop(response.headers_mut());
+    strip_hop_by_hop(response.headers_mut());
     response.headers_mut().remove(PORTHOLE_ERROR);
-    settle_length(&mut response);
+    normalize_content_length(&mut response);
     *response.version_mut() = Version::HTTP_11;
 
     match (response.status(), upgrade) {
-        (StatusCode::SWITCHING_PROTOCOLS, Some(Upgrade { client, by_connect })) => {
+        (StatusCode::SWITCHING_PROTOCOLS, Some(Upgrade { client, is_extended_connect })) => {
             let is_websocket = protocol
                 .as_ref()
                 .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
             let (server, held) = (hyper::upgrade::on(&mut response), (held, drain::work()));
             interrupt::spawn(async move {
                 if let Ok((client, server)) = tokio::try_join!(client, server) {
-                    carry(UpgradedStreams {
+                    serve_upgraded(UpgradedStreams {
                         client: TokioIo::new(client),
                         server: TokioIo::new(server),
                         is_websocket,
@@ -222,7 +236,7 @@ pub(crate) fn relay<F: Future + Send>(
                 }
                 drop(held);
             });
-            if by_connect {
+            if is_extended_connect {
                 *response.status_mut() = StatusCode::OK;
                 response.headers_mut().remove(header::SEC_WEBSOCKET_ACCEPT);
                 response.headers_mut().remove(header::CONTENT_LENGTH);
@@ -233,20 +247,21 @@ pub(crate) fn relay<F: Future + Send>(
             Ok(response.map(|_| super::empty()))
         }
         (StatusCode::SWITCHING_PROTOCOLS, None) => {
-            Err(Code::UpstreamFailed.because("The server switched protocols unasked."))
+            Err(Code::UpstreamFailed.because("The server switched protocols without being asked to."))
         }
-        // To CONNECT, any success would mean that the tunnel stands.
-        (status, Some(Upgrade { by_connect: true, .. })) if status.is_success() => {
+        // A client that sent CONNECT would take any 2xx status to mean that the WebSocket is open.
+        (status, Some(Upgrade { is_extended_connect: true, .. })) if status.is_success() => {
             Err(Code::UpstreamFailed.because("The server did not accept the WebSocket."))
         }
         _ => Ok(response.map(|body| super::body_with_guard(body, held))),
     }
 }
 
-/// HTTP/1.1 forgives a length that is said twice, or said of a 204. Later versions do not.
-fn settle_length(response: &mut Response<Incoming>) {
+/// Removes a repeated `Content-Length`, or one on a 204. HTTP/1.1 clients tolerate both, but HTTP/2 and HTTP/3
+/// clients do not.
+fn normalize_content_length(response: &mut Response<Incoming>) {
     let first_of_several = {
-        let mut lengths = list(response.headers(), &header::CONTENT_LENGTH);
+        let mut lengths = list_items(response.headers(), &header::CONTENT_LENGTH);
         lengths.next().filter(|_| lengths.next().is_some()).and_then(|first| first.parse::<u64>().ok())
     };
     if response.status() == StatusCode::NO_CONTENT {

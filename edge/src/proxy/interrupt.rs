@@ -1,5 +1,6 @@
-//! Ends the task that carries a response or an upload. While hyper waits for a peer's window it does not poll the
-//! body, so an error from the body would not reach it. Dropping hyper's future resets the stream.
+//! Aborts the task that is sending a response or an upload. While hyper waits for the peer's flow-control window it
+//! does not poll the body, so an error from the body would not reach hyper. Dropping hyper's future resets the stream
+//! instead.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -9,13 +10,14 @@ use std::task::{Poll, Waker};
 
 use super::exchange::{Exchange, Part};
 
-type Carried = Option<(Weak<Exchange>, Part)>;
+/// The part of an exchange whose interrupt aborts the current task.
+type Trigger = Option<(Weak<Exchange>, Part)>;
 
 tokio::task_local! {
-    static CARRIED: RefCell<Carried>;
+    static TRIGGER: RefCell<Trigger>;
 }
 
-/// Spawns hyper's HTTP/2 streams with [`spawn`].
+/// Spawns the tasks of hyper's HTTP/2 streams so that they can be interrupted.
 #[derive(Clone)]
 pub(super) struct Executor;
 
@@ -25,23 +27,24 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Execut
     }
 }
 
-/// Yields `None` if the part of an exchange that `future` has last [registered](register) is interrupted.
+/// Runs `future`, but drops it and returns `None` if the exchange part that it last [registered](register) is
+/// interrupted.
 pub(crate) fn interruptible<F: Future>(future: F) -> impl Future<Output = Option<F::Output>> {
-    carrying(None, future)
+    interruptible_by(None, future)
 }
 
-/// Says what the enclosing [`interruptible`] future carries. Outside of such a future it does nothing.
+/// Makes an interrupt of `part` abort the enclosing [`interruptible`] future. Does nothing outside such a future.
 pub(super) fn register(exchange: &Arc<Exchange>, part: Part) {
-    let _ = CARRIED.try_with(|carried| carried.replace(Some((Arc::downgrade(exchange), part))));
+    let _ = TRIGGER.try_with(|trigger| trigger.replace(Some((Arc::downgrade(exchange), part))));
 }
 
-/// The new task takes over what the calling task has registered.
+/// Spawns an interruptible task, and moves the calling task's registration to the new task.
 pub(super) fn spawn(future: impl Future<Output: Send> + Send + 'static) {
-    tokio::spawn(carrying(CARRIED.try_with(RefCell::take).ok().flatten(), future));
+    tokio::spawn(interruptible_by(TRIGGER.try_with(RefCell::take).ok().flatten(), future));
 }
 
-fn carrying<F: Future>(carried: Carried, future: F) -> impl Future<Output = Option<F::Output>> {
-    CARRIED.scope(RefCell::new(carried), async move {
+fn interruptible_by<F: Future>(trigger: Trigger, future: F) -> impl Future<Output = Option<F::Output>> {
+    TRIGGER.scope(RefCell::new(trigger), async move {
         let mut future = pin!(future);
         let poll = poll_fn(|context| {
             if is_interrupted(None) {
@@ -57,10 +60,10 @@ fn carrying<F: Future>(carried: Carried, future: F) -> impl Future<Output = Opti
 }
 
 fn is_interrupted(waker: Option<&Waker>) -> bool {
-    CARRIED.with(|carried| {
-        let Some((exchange, part)) = &*carried.borrow() else { return false };
+    TRIGGER.with(|trigger| {
+        let Some((exchange, part)) = &*trigger.borrow() else { return false };
         exchange.upgrade().is_some_and(|exchange| {
-            waker.inspect(|waker| exchange.wake_at_interrupt(*part, waker));
+            waker.inspect(|waker| exchange.wake_on_interrupt(*part, waker));
             exchange.is_interrupted(*part)
         })
     })

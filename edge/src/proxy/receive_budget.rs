@@ -1,7 +1,9 @@
-//! Bounds what one sandbox's unread downloads hold of the kernel's TCP memory, which the whole machine shares.
+//! Bounds the kernel TCP memory that one sandbox's unread downloads can hold, since the whole machine shares that
+//! memory.
 //!
-//! The kernel grows a receive buffer to many megabytes, and a fast download from far away needs that. So a grown
-//! buffer counts only while its connection is not being read, and only those past the budget are made small.
+//! The kernel grows a receive buffer to many megabytes, which a fast download from far away needs. So a large buffer
+//! counts against the budget only while its connection is not being read, and only buffers beyond the budget are
+//! shrunk.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -9,17 +11,17 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::socket::Socket;
 
 const BUDGET_BYTES: usize = 32 << 20;
-/// A buffer up to this size does not count.
+/// A buffer up to this size does not count against the budget.
 const SMALL_BYTES: usize = 256 << 10;
 
-/// The bytes that count, of all of a sandbox's connections to upstreams.
+/// The total size of the large, unread receive buffers of one sandbox's upstream connections.
 #[derive(Clone, Default)]
 pub(crate) struct ReceiveBudget(Arc<AtomicUsize>);
 
-/// One connection's part in a budget.
+/// Accounts for one connection's receive buffer in a [`ReceiveBudget`].
 pub(crate) struct ReceiveBuffer {
     budget: ReceiveBudget,
-    /// As last measured.
+    /// The buffer's size when last measured.
     size: usize,
     read_since_measured: usize,
     counted: usize,
@@ -30,10 +32,11 @@ impl ReceiveBuffer {
         Self { budget, size: 0, read_since_measured: 0, counted: 0 }
     }
 
-    /// After a read that has found data, since it may be the last for a long time.
+    /// Call after a read that returned data. The reader may not come back for a long time, so the buffer starts to
+    /// count.
     pub(crate) fn record_read(&mut self, socket: &Socket, bytes: usize) {
         self.read_since_measured += bytes;
-        // A buffer grows only by being read, so it need not be measured at each read.
+        // The kernel grows a buffer only as data is read, so measuring after a quarter of its size is often enough.
         if self.read_since_measured >= self.size.max(SMALL_BYTES) / 4 {
             (self.size, self.read_since_measured) = (socket.receive_buffer(), 0);
         }
@@ -49,7 +52,7 @@ impl ReceiveBuffer {
         }
     }
 
-    /// After a read that has to wait, since whatever arrives will then be read.
+    /// Call after a read that is pending. The reader will take whatever arrives, so the buffer stops counting.
     pub(crate) fn record_drained(&mut self) {
         if self.counted > 0 {
             self.budget.0.fetch_sub(std::mem::take(&mut self.counted), Ordering::Relaxed);

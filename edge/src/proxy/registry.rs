@@ -1,4 +1,4 @@
-//! Keeps what is open, so that a change of policy or a revocation can cut it.
+//! A registry of open connections, so that a policy change or a revocation can reset those that it forbids.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -9,25 +9,25 @@ use super::socket::ResetHandle;
 
 pub(crate) enum Resettable {
     Connection(ResetHandle),
-    /// A request on a pooled connection, which may serve another request by the time of the cut.
+    /// One request on a pooled connection. A reset spares the connection if it has since gone to another request.
     Exchange(Arc<Exchange>),
 }
 
 impl From<ResetHandle> for Resettable {
-    fn from(cord: ResetHandle) -> Self {
-        Self::Connection(cord)
+    fn from(handle: ResetHandle) -> Self {
+        Self::Connection(handle)
     }
 }
 
-/// One sandbox's connections, each with what it is being used for.
+/// One sandbox's open connections, each with its purpose `T`.
 ///
-/// Enter a connection first and judge it afterwards: then a change either is seen by that judgement
-/// or finds the entry.
+/// Register a connection before checking that it is allowed. A concurrent change is then either seen by the check, or
+/// finds the registration and resets the connection.
 pub(crate) struct ConnectionRegistry<T>(Arc<Mutex<Slab<(T, Resettable)>>>);
 
-/// Dropping it strikes the connection from the ledger.
+/// Removes the connection from its registry when dropped.
 pub(crate) struct Registration<T> {
-    ledger: ConnectionRegistry<T>,
+    registry: ConnectionRegistry<T>,
     key: usize,
 }
 
@@ -39,7 +39,10 @@ impl<T> Default for ConnectionRegistry<T> {
 
 impl<T> ConnectionRegistry<T> {
     pub(crate) fn register(&self, target: impl Into<Resettable>, purpose: T) -> Registration<T> {
-        Registration { key: self.lock().insert((purpose, target.into())), ledger: Self(Arc::clone(&self.0)) }
+        Registration {
+            key: self.lock().insert((purpose, target.into())),
+            registry: Self(Arc::clone(&self.0)),
+        }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -53,17 +56,17 @@ impl<T> ConnectionRegistry<T> {
     pub(crate) fn reset_where(&self, is_forbidden: impl Fn(&T) -> bool) {
         for (_, (_, target)) in self.lock().iter().filter(|(_, (purpose, _))| is_forbidden(purpose)) {
             match target {
-                Resettable::Connection(cord) => cord.reset(),
-                Resettable::Exchange(exchange) => exchange.cut(),
+                Resettable::Connection(handle) => handle.reset(),
+                Resettable::Exchange(exchange) => exchange.reset(),
             }
         }
     }
 
-    /// Resets every connection, but lets a response that has already arrived whole go on to its client.
+    /// Resets every upstream connection, but lets a response that has fully arrived go on to its client.
     pub(crate) fn disconnect_all(&self) {
         for (_, (_, target)) in self.lock().iter() {
             match target {
-                Resettable::Connection(cord) => cord.reset(),
+                Resettable::Connection(handle) => handle.reset(),
                 Resettable::Exchange(exchange) => exchange.disconnect(),
             }
         }
@@ -76,6 +79,6 @@ impl<T> ConnectionRegistry<T> {
 
 impl<T> Drop for Registration<T> {
     fn drop(&mut self) {
-        self.ledger.lock().remove(self.key);
+        self.registry.lock().remove(self.key);
     }
 }

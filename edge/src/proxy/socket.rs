@@ -1,4 +1,4 @@
-//! Connections that a change of policy or a revocation can cut at once, whatever is using them.
+//! A TCP socket that another task can reset at once, as a policy change or a revocation requires.
 
 use std::io::ErrorKind::WouldBlock;
 use std::io::{self, IoSlice};
@@ -17,12 +17,13 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-/// Of a connection that nobody reads, so that a client which has gone without a word is found soon.
+/// When TCP keepalives start on a connection that nobody is reading, so that a vanished client is soon detected.
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
 const MAX_UNSENT_BYTES: u32 = 256 << 10;
 
-/// Keeps a peer that does not read from pinning megabytes of the kernel's memory. What is in flight is not limited,
-/// so a distant peer loses no throughput. A listener passes this on to its connections.
+/// Sets `TCP_NOTSENT_LOWAT`, so that a peer that does not read cannot pin megabytes of kernel memory. Data in flight
+/// is not limited, so a distant peer loses no throughput. Accepted connections inherit the option from their
+/// listener.
 pub(crate) fn limit_unsent(socket: &impl AsFd) {
     let _ = SockRef::from(socket).set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
 }
@@ -31,8 +32,8 @@ tokio::task_local! {
     static CLIENT: ResetHandle;
 }
 
-/// Runs `serve` on a client's connection. Whatever TLS or buffering it puts on top, the code that carries the
-/// connection in the same task can still reach the socket, to see whether the client has gone and to reset it.
+/// Runs `serve` with the client's [`ResetHandle`] in a task-local. Code in the same task can then check and reset the
+/// socket, whatever TLS or buffering has been layered over it.
 pub(crate) fn with_client<F: Future>(
     client: Socket,
     serve: impl FnOnce(Socket) -> F,
@@ -40,18 +41,18 @@ pub(crate) fn with_client<F: Future>(
     CLIENT.scope(client.reset_handle(), serve(client))
 }
 
-/// Outside of [`with_client`] it leads nowhere, like that of a connection which has closed.
-pub(super) fn client_cord() -> ResetHandle {
+/// The handle that [`with_client`] has set for this task, or else a handle that does nothing.
+pub(super) fn client_reset_handle() -> ResetHandle {
     CLIENT.try_with(ResetHandle::clone).unwrap_or_else(|_| ResetHandle::Socket(Weak::new()))
 }
 
-/// Dropping it in the middle of a write resets it. A close would pass for a clean end, and would leave the queued
-/// data in the kernel for minutes.
+/// A TCP connection that is reset if dropped in the middle of a write. A normal close would look like a complete
+/// stream to the peer, and would leave the queued data in the kernel for minutes.
 pub(crate) struct Socket {
     shared: Arc<SharedSocket>,
-    /// Counts what is written as `in`, and what is read as `out`.
-    meter: Option<&'static Meter>,
-    _place: Option<ClientPermit>,
+    /// Counts written bytes as `in` (to the guest) and read bytes as `out`.
+    metric: Option<&'static Meter>,
+    _permit: Option<ClientPermit>,
 }
 
 pub(crate) struct SharedSocket {
@@ -61,7 +62,7 @@ pub(crate) struct SharedSocket {
     has_fixed_receive_buffer: AtomicBool,
 }
 
-/// Can cut a connection, but does not keep it open.
+/// A weak handle that can reset a connection, but does not keep the connection open.
 #[derive(Clone)]
 pub(crate) enum ResetHandle {
     Socket(Weak<SharedSocket>),
@@ -77,17 +78,18 @@ impl Socket {
             has_keepalive: false.into(),
             has_fixed_receive_buffer: false.into(),
         };
-        Self { shared: Arc::new(shared), meter: None, _place: None }
+        Self { shared: Arc::new(shared), metric: None, _permit: None }
     }
 
-    pub(crate) fn metered_by(mut self, meter: &'static Meter) -> Self {
-        self.meter = Some(meter);
+    pub(crate) fn with_metric(mut self, metric: &'static Meter) -> Self {
+        self.metric = Some(metric);
         self
     }
 
-    /// It keeps its client's place for as long as it is open, also after an upgrade has taken it from its server.
-    pub(crate) fn taking(mut self, place: Option<ClientPermit>) -> Self {
-        self._place = place;
+    /// Holds the client's connection permit until the socket closes, even after an upgrade has taken the socket from
+    /// hyper.
+    pub(crate) fn with_permit(mut self, permit: Option<ClientPermit>) -> Self {
+        self._permit = permit;
         self
     }
 
@@ -95,31 +97,32 @@ impl Socket {
         ResetHandle::Socket(Arc::downgrade(&self.shared))
     }
 
-    /// Returns when the other end has said something or hung up.
+    /// Returns when the peer has sent data or closed the connection.
     pub(crate) async fn peek(&self, start: &mut [u8]) -> io::Result<usize> {
         self.shared.stream.peek(start).await
     }
 
-    /// Ready when the connection has been reset or cut, though nobody is reading it.
+    /// Returns when either end has reset the connection, even if nobody is reading it.
     pub(crate) fn wait_for_reset(&self) -> impl Future<Output = ()> + use<> {
         let shared = Arc::clone(&self.shared);
         async move { drop(shared.stream.ready(Interest::ERROR).await) }
     }
 
-    /// How much the kernel may hold of what has not been read. It grows this with the speed of reading.
+    /// The size of the kernel's receive buffer, which the kernel grows when the socket is read quickly.
     pub(super) fn receive_buffer(&self) -> usize {
         sockopt::socket_recv_buffer_size(&self.shared.stream).unwrap_or(0)
     }
 
-    /// This cannot be undone, so the connection serves no further request.
+    /// Sets the receive buffer's size. That turns off the kernel's autotuning for good, so the connection is not
+    /// reused.
     pub(super) fn fix_receive_buffer(&self, bytes: usize) {
-        // The kernel doubles the value.
+        // Linux doubles the value of `SO_RCVBUF`.
         let _ = sockopt::set_socket_recv_buffer_size(&self.shared.stream, bytes / 2);
         self.shared.has_fixed_receive_buffer.store(true, Ordering::Relaxed);
     }
 
     fn count(&self, direction: usize, bytes: usize) {
-        self.meter.inspect(|meter| meter.add(direction, bytes as u64));
+        self.metric.inspect(|metric| metric.add(direction, bytes as u64));
     }
 
     fn poll_send(&self, context: &mut Context<'_>, buffers: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
@@ -135,7 +138,7 @@ impl Socket {
     ) -> Poll<io::Result<usize>> {
         loop {
             ready!(self.shared.stream.poll_write_ready(context))?;
-            // The call for one buffer takes a shorter way through the kernel.
+            // For a single buffer, a plain write is cheaper in the kernel than a vectored write.
             let written = match buffers {
                 [only] => self.shared.stream.try_write(only),
                 _ => self.shared.stream.try_write_vectored(buffers),
@@ -149,7 +152,7 @@ impl Socket {
 }
 
 impl ResetHandle {
-    /// Resets the connection and discards what is queued, so that a cut never looks like a clean end.
+    /// Resets the connection and discards queued data, so that the peer never mistakes the reset for a clean close.
     pub(crate) fn reset(&self) {
         match self {
             Self::Socket(_) => _ = self.socket().map(|socket| rustix::net::connect_unspec(&socket.stream)),
@@ -177,7 +180,8 @@ impl ResetHandle {
         )
     }
 
-    /// For a connection that nobody reads: it fails if the peer has reset it, or has ceased to answer keepalives.
+    /// Checks a connection that nobody is reading. Fails if the peer has reset the connection, or has stopped
+    /// responding to keepalives.
     pub(super) fn check_peer(&self) -> io::Result<()> {
         let Some(socket) = self.socket() else { return Ok(()) };
         if !socket.has_keepalive.swap(true, Ordering::Relaxed) {
@@ -216,7 +220,8 @@ impl AsyncRead for Socket {
     ) -> Poll<io::Result<()>> {
         loop {
             ready!(self.shared.stream.poll_read_ready(context))?;
-            // A read that leaves room has emptied the socket. Told so, the runtime spares the next one.
+            // A short read has emptied the socket. Reporting `WouldBlock` clears tokio's readiness, which saves a
+            // system call that would read nothing.
             let mut length = None;
             let outcome = self.shared.stream.try_io(Interest::READABLE, || {
                 length =

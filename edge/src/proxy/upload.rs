@@ -1,5 +1,5 @@
-//! Ends an upload that its server does not read, once no client is waiting for the response. hyper would wait for
-//! ever to write it, and the request would count against its sandbox's limits for as long.
+//! Aborts an upload that the server has stopped reading, once no client is waiting for the response. Otherwise hyper
+//! would wait for ever to write the body, and the request would keep counting against its sandbox's limits.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,27 +13,30 @@ use hyper::body::{Frame, SizeHint};
 use super::exchange::{Exchange, Part, UploadState};
 use super::{Body, BoxError, interrupt};
 
-/// A server may answer first and read afterwards. It is cut off after one to two such periods without reading.
+/// A server may respond first and read the body afterwards, so an upload is aborted only after one to two of these
+/// periods without progress.
 const STALL_PERIOD: Duration = Duration::from_secs(5);
 
 /// Reports the progress of a request's body to its exchange. `held` is dropped with the body.
 pub(super) fn tracked(body: Body, exchange: &Arc<Exchange>, held: impl Send + Unpin + 'static) -> Body {
     exchange.set_upload(UploadState::WaitingForServer);
-    Tracked { body, exchange: Arc::clone(exchange), is_registered: false, _held: held }.boxed_unsync()
+    TrackedBody { body, exchange: Arc::clone(exchange), is_registered: false, _held: held }.boxed_unsync()
 }
 
-/// Held for as long as a client waits for the response to a request that has a body, or reads that response.
+/// Held while a client waits for, or reads, the response to a request with a body. Dropping the guard aborts an
+/// unfinished upload, at once or when the upload stalls.
 pub(super) struct UploadGuard {
     pub(super) exchange: Arc<Exchange>,
     /// Whether other requests may be using the same connection.
     pub(super) is_shared: bool,
-    /// Whether only the end of the connection can cancel the request, as before the response in HTTP/1.1.
+    /// Whether closing the connection is the only way to cancel the request, as in HTTP/1.1 before the response has
+    /// begun.
     pub(super) cancels_by_disconnecting: bool,
 }
 
 impl Drop for UploadGuard {
     fn drop(&mut self) {
-        if !self.exchange.has_upload_left() {
+        if !self.exchange.has_pending_upload() {
             return;
         }
         if self.cancels_by_disconnecting {
@@ -47,7 +50,7 @@ impl Drop for UploadGuard {
 async fn end_when_stalled(exchange: Arc<Exchange>, is_shared: bool) {
     loop {
         tokio::time::sleep(STALL_PERIOD).await;
-        if !exchange.has_upload_left() {
+        if !exchange.has_pending_upload() {
             return;
         } else if exchange.has_upload_stalled() {
             return if is_shared { exchange.interrupt(Part::Upload) } else { exchange.disconnect() };
@@ -55,14 +58,14 @@ async fn end_when_stalled(exchange: Arc<Exchange>, is_shared: bool) {
     }
 }
 
-struct Tracked<H> {
+struct TrackedBody<H> {
     body: Body,
     exchange: Arc<Exchange>,
     is_registered: bool,
     _held: H,
 }
 
-impl<H: Unpin> hyper::body::Body for Tracked<H> {
+impl<H: Unpin> hyper::body::Body for TrackedBody<H> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -71,7 +74,8 @@ impl<H: Unpin> hyper::body::Body for Tracked<H> {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let frame = Pin::new(&mut self.body).poll_frame(context);
-        // After the inner poll, since a request that is sent again has the wrapper of its first attempt inside.
+        // Register after the inner poll: a retried request wraps the `TrackedBody` of its first attempt, and the last
+        // registration wins.
         if !std::mem::replace(&mut self.is_registered, true) {
             interrupt::register(&self.exchange, Part::Upload);
         }
@@ -91,7 +95,7 @@ impl<H: Unpin> hyper::body::Body for Tracked<H> {
     }
 }
 
-impl<H> Drop for Tracked<H> {
+impl<H> Drop for TrackedBody<H> {
     fn drop(&mut self) {
         self.exchange.set_upload(UploadState::Ended);
     }
@@ -110,7 +114,7 @@ mod tests {
     use super::*;
     use crate::proxy::{self, Pool, Protocol, ResetHandle, UpstreamConnection};
 
-    /// Answers at once with a body that never ends, and reads nothing.
+    /// The server responds at once with an endless body, and never reads the request's body.
     async fn connect_to_http2_server() -> UpstreamConnection {
         let (ours, theirs) = tokio::io::duplex(1 << 16);
         let service = hyper::service::service_fn(async |request: Request<_>| {

@@ -1,5 +1,6 @@
-//! The tunnel role: the way to this machine's host from the others. It passes their calls on, and carries the
-//! connections that come of them. It holds nothing but its certificate.
+//! The tunnel role, through which the other machines of a cluster reach this machine's host. The tunnel relays their
+//! calls to the host, and carries the guest connections that the calls return. It stores nothing but its own
+//! identity.
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -25,7 +26,7 @@ use tokio::task::JoinSet;
 
 use crate::proxy::{self, Socket, Workers};
 
-/// After this a connection is closed whose caller has not come for it.
+/// How long a guest connection waits for its caller to claim it, before it is closed.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Tunnel {
@@ -33,11 +34,12 @@ pub struct Tunnel {
     listener: std::net::TcpListener,
 }
 
-/// The connections that the host has passed back, by the tags of their calls.
+/// The guest connections that the host has returned and no caller has claimed yet, by the tag of the call.
 #[derive(Clone, Default)]
-struct Unclaimed(Arc<Mutex<HashMap<u64, (OwnedFd, Instant)>>>);
+struct UnclaimedConnections(Arc<Mutex<HashMap<u64, (OwnedFd, Instant)>>>);
 
-struct Unconcerned;
+/// Watches control only for membership updates, which the watch client applies itself.
+struct MembershipOnly;
 
 impl Tunnel {
     pub fn prepare(settings: &Settings, state: &StateDir, listener: std::net::TcpListener) -> Result<Self> {
@@ -48,10 +50,11 @@ impl Tunnel {
     pub async fn run(self, process: &RoleProcess) -> Result<()> {
         let Self { membership, listener } = self;
         let (listener, workers) = (TcpListener::from_std(listener)?, Workers::start(None)?);
-        let (informed, is_informed) = tokio::sync::oneshot::channel();
+        let (synced, first_sync) = tokio::sync::oneshot::channel();
         let accept = async {
-            // The list of machines on disk may be of any age.
-            let _ = is_informed.await;
+            // Accept nothing before control's first update: the member list on disk may name machines that have since
+            // been removed.
+            let _ = first_sync.await;
             process.ready();
             loop {
                 workers.serve(porthole_runtime::tcp::accept(&listener).await.0, |stream| {
@@ -64,60 +67,60 @@ impl Tunnel {
             process.release_and_drain().await;
         };
         tokio::select! {
-            never = watch_client::follow(Unconcerned, Some(&membership), || _ = informed.send(())) => never,
+            never = watch_client::follow(MembershipOnly, Some(&membership), || _ = synced.send(())) => never,
             () = serve => Ok(()),
         }
     }
 }
 
-/// Ending cuts all that the connection carries.
+/// Serves one connection from another machine. Returning resets all of the connection's streams.
 async fn serve(stream: TcpStream, membership: Arc<Membership>) -> Option<()> {
     let Accepted { stream, protocol, version, peer, .. } = membership.accept(stream).await.ok()?;
-    let may_come =
+    let is_allowed =
         |role| protocol == Protocol::Tunnel && matches!(role, Role::Control | Role::Edge | Role::Host);
-    let peer = peer.filter(|peer| may_come(peer.role) && membership.name_of(peer).is_some())?;
+    let peer = peer.filter(|peer| is_allowed(peer.role) && membership.name_of(peer).is_some())?;
     let mut far_end = FarEnd::accept(stream).await.ok()?;
-    let (unclaimed, mut streams) = (Unclaimed::default(), JoinSet::new());
-    let carry_all = async {
+    let (unclaimed, mut streams) = (UnclaimedConnections::default(), JoinSet::new());
+    let serve_streams = async {
         while let Some((purpose, stream)) = far_end.next().await {
             while streams.try_join_next().is_some() {}
             match purpose {
                 Purpose::Messages => {
-                    _ = streams.spawn(pass_messages(stream, version, peer.role, unclaimed.clone()))
+                    _ = streams.spawn(relay_messages(stream, version, peer.role, unclaimed.clone()))
                 }
                 Purpose::Claim(tag) => match unclaimed.lock().remove(&tag) {
-                    Some((guest, _)) => _ = streams.spawn(carry(guest, stream, peer.role)),
+                    Some((guest, _)) => _ = streams.spawn(splice_guest(guest, stream, peer.role)),
                     None => stream.cutter().cut(),
                 },
             }
         }
     };
     tokio::select! {
-        () = carry_all => None,
+        () = serve_streams => None,
         () = membership.parting_with(&peer) => None,
-        never = unclaimed.keep_sweeping() => never,
+        never = unclaimed.expire_periodically() => never,
     }
 }
 
-async fn pass_messages(
+async fn relay_messages(
     mut stream: Stream,
     version: Version,
     role: Role,
-    unclaimed: Unclaimed,
+    unclaimed: UnclaimedConnections,
 ) -> io::Result<()> {
     let (to_host, mut from_host) = channel::connect_up_to::<ToHost, FromHost>(Role::Host, version).await?;
     let version = to_host.version();
     write_version(&mut stream, version).await?;
     let (to_peer, mut from_peer) =
         channel::over::<FromHost, ToHost>(stream, version, channel::MAX_FROM_CALLER)?;
-    let inward = async {
+    let to_host_relay = async {
         let _ = to_host.send(ToHost::OnBehalfOf(role)).await;
         while let Some((message, _)) = from_peer.receive().await {
-            // If this fails, the host's last words are still to be passed on.
+            // Ignore a failure: the host has gone, but its last messages must still reach the peer.
             let _ = to_host.send(message).await;
         }
     };
-    let outward = async {
+    let to_peer_relay = async {
         while let Some((message, mut descriptors)) = from_host.receive().await {
             if let (FromHost::Reply { tag, .. }, Some(guest)) = (&message, descriptors.pop()) {
                 unclaimed.lock().insert(*tag, (guest, Instant::now()));
@@ -126,34 +129,35 @@ async fn pass_messages(
         }
     };
     let has_host_left = tokio::select! {
-        () = inward => false,
-        () = outward => true,
-        never = announce_retirement(&to_peer) => never,
+        () = to_host_relay => false,
+        () = to_peer_relay => true,
+        never = announce_drain(&to_peer) => never,
     };
-    // The last sender hangs up only after what it has queued, whereas the receiver would do so at once.
+    // Dropping the last sender closes the stream after the queued messages have gone out. Dropping the receiver would
+    // close the stream at once, so the receiver is kept until the peer closes.
     drop(to_peer);
     while has_host_left && from_peer.receive().await.is_some() {}
     Ok(())
 }
 
-async fn announce_retirement(peer: &Sender<FromHost>) -> ! {
+async fn announce_drain(peer: &Sender<FromHost>) -> ! {
     drain::draining().await;
     let _ = peer.send(FromHost::Superseded).await;
     std::future::pending().await
 }
 
-async fn carry(guest: OwnedFd, mut stream: Stream, role: Role) -> io::Result<()> {
+async fn splice_guest(guest: OwnedFd, mut stream: Stream, role: Role) -> io::Result<()> {
     let guest = Socket::new(TcpStream::from_std(guest.into())?);
-    let mut guest = if role == Role::Edge { guest.metered_by(&PREVIEW_BYTES) } else { guest };
-    let (cord, cutter) = (guest.reset_handle(), stream.cutter());
-    proxy::join(&mut guest, &mut stream).await.inspect_err(|_| {
-        cord.reset();
-        cutter.cut();
+    let mut guest = if role == Role::Edge { guest.with_metric(&PREVIEW_BYTES) } else { guest };
+    let (guest_reset, stream_reset) = (guest.reset_handle(), stream.cutter());
+    proxy::splice_untracked(&mut guest, &mut stream).await.inspect_err(|_| {
+        guest_reset.reset();
+        stream_reset.cut();
     })
 }
 
-impl Unclaimed {
-    async fn keep_sweeping(&self) -> ! {
+impl UnclaimedConnections {
+    async fn expire_periodically(&self) -> ! {
         loop {
             tokio::time::sleep(CLAIM_TIMEOUT).await;
             self.lock().retain(|_, (_, since)| since.elapsed() < CLAIM_TIMEOUT);
@@ -165,7 +169,7 @@ impl Unclaimed {
     }
 }
 
-impl Follower for Unconcerned {
+impl Follower for MembershipOnly {
     type Change = TunnelChange;
 
     async fn apply(

@@ -1,7 +1,8 @@
-//! Cuts a stream into the pieces that the h3 crate can be trusted with.
+//! Splits an HTTP/3 stream at frame boundaries before the h3 crate reads it, to work around three faults of that
+//! crate.
 //!
-//! That crate buffers a frame whole whatever length it claims, reads ahead without bound when one piece
-//! holds many frames, and takes an empty DATA frame for the end of a body.
+//! h3 buffers a whole frame whatever length the frame claims, reads ahead without bound when one chunk holds many
+//! frames, and takes an empty DATA frame for the end of the body.
 
 use bytes::{Buf, Bytes};
 
@@ -10,9 +11,9 @@ use crate::proxy::MAX_HEAD_BYTES;
 const DATA_FRAME: u64 = 0;
 const CONTROL_STREAM: u64 = 0;
 
-pub(super) struct Frames {
+pub(super) struct FrameSplitter {
     part: Part,
-    /// As much as has come of a stream's type, or of a frame's type and length.
+    /// The bytes received so far of the stream's type, or of a frame's type and length.
     header: Vec<u8>,
 }
 
@@ -27,16 +28,16 @@ enum Part {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct TooLong;
 
-impl Frames {
+impl FrameSplitter {
     pub(super) fn of_request() -> Self {
         Self { part: Part::Header, header: Vec::new() }
     }
 
-    pub(super) fn of_one_way_stream() -> Self {
+    pub(super) fn of_uni_stream() -> Self {
         Self { part: Part::StreamType, header: Vec::new() }
     }
 
-    /// Takes one header, or part of one payload, off `input`. `None` once that is used up.
+    /// Takes one frame header, or part of one payload, from `input`. `None` once `input` is empty.
     pub(super) fn next_piece(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, TooLong> {
         while !input.is_empty() {
             match self.part {
@@ -49,7 +50,7 @@ impl Frames {
                 Part::StreamType | Part::Header => self.header.push(input.get_u8()),
             }
             let mut header = &self.header[..];
-            match (self.part, number(&mut header), number(&mut header)) {
+            match (self.part, read_varint(&mut header), read_varint(&mut header)) {
                 (Part::StreamType, Some(CONTROL_STREAM), _) => self.part = Part::Header,
                 (Part::StreamType, Some(_), _) => self.part = Part::Unframed,
                 (_, Some(DATA_FRAME), Some(0)) => {
@@ -72,22 +73,22 @@ impl Frames {
     }
 }
 
-/// The top two bits of the first byte say whether a number has 1, 2, 4 or 8 bytes.
-fn number(bytes: &mut &[u8]) -> Option<u64> {
+/// Reads a QUIC variable-length integer, whose top two bits say whether it has 1, 2, 4 or 8 bytes.
+fn read_varint(bytes: &mut &[u8]) -> Option<u64> {
     let first = *bytes.first()?;
     let rest = &bytes.split_off(..1 << (first >> 6))?[1..];
-    Some(rest.iter().fold(u64::from(first & 0x3f), |number, byte| number << 8 | u64::from(*byte)))
+    Some(rest.iter().fold(u64::from(first & 0x3f), |read_varint, byte| read_varint << 8 | u64::from(*byte)))
 }
 
 #[cfg(any(test, fuzzing))]
 pub(super) mod invariants {
     use super::*;
 
-    /// The same goes on however the bytes arrive, and nothing is left in it to take out.
+    /// The output does not depend on how the input is chunked, and splitting the output again changes nothing.
     pub(crate) fn check(bytes: &[u8]) {
-        for start in [Frames::of_request, Frames::of_one_way_stream] {
+        for start in [FrameSplitter::of_request, FrameSplitter::of_uni_stream] {
             let passed = |bytes: &[u8], size| {
-                let pieces = cut(start(), bytes, size)?;
+                let pieces = split(start(), bytes, size)?;
                 assert!(!pieces.iter().any(Bytes::is_empty));
                 Ok::<_, TooLong>(pieces.concat())
             };
@@ -104,7 +105,7 @@ pub(super) mod invariants {
         }
     }
 
-    pub(super) fn cut(mut frames: Frames, bytes: &[u8], size: usize) -> Result<Vec<Bytes>, TooLong> {
+    pub(super) fn split(mut frames: FrameSplitter, bytes: &[u8], size: usize) -> Result<Vec<Bytes>, TooLong> {
         let mut pieces = Vec::new();
         for mut chunk in bytes.chunks(size).map(Bytes::copy_from_slice) {
             while let Some(piece) = frames.next_piece(&mut chunk)? {
@@ -122,30 +123,34 @@ mod tests {
     use proptest::sample::select;
     use proptest::test_runner::RngSeed;
 
-    use super::invariants::cut;
+    use super::invariants::split;
     use super::*;
 
     const MEBIBYTE: [u8; 4] = [0x80, 0x10, 0, 0];
 
     #[test]
-    fn frames_come_apart_and_empty_data_goes() {
-        let pieces = cut(Frames::of_request(), &[1, 2, 7, 7, 0, 0, 0, 1, 8, 0, 1, 9], 100).unwrap();
+    fn frames_are_split_and_empty_data_frames_are_dropped() {
+        let pieces = split(FrameSplitter::of_request(), &[1, 2, 7, 7, 0, 0, 0, 1, 8, 0, 1, 9], 100).unwrap();
         assert_eq!(pieces, [&[1, 2][..], &[7, 7], &[0, 1], &[8], &[0, 1], &[9]]);
     }
 
     #[test]
     fn only_data_may_be_long_however_the_bytes_arrive() {
-        // Its payload looks like the start of a long frame.
+        // A short frame whose payload looks like the header of a long frame.
         let short = [1, 5, 1, 0x80, 0x10, 0, 0];
         for (start, bytes, is_admitted) in [
-            (Frames::of_request as fn() -> Frames, [&short[..], &[0], &MEBIBYTE].concat(), true),
-            (Frames::of_request, [&short[..], &[1], &MEBIBYTE].concat(), false),
-            (Frames::of_one_way_stream, [&[0, 4][..], &MEBIBYTE].concat(), false),
-            (Frames::of_one_way_stream, [&[2, 4][..], &MEBIBYTE].concat(), true),
+            (
+                FrameSplitter::of_request as fn() -> FrameSplitter,
+                [&short[..], &[0], &MEBIBYTE].concat(),
+                true,
+            ),
+            (FrameSplitter::of_request, [&short[..], &[1], &MEBIBYTE].concat(), false),
+            (FrameSplitter::of_uni_stream, [&[0, 4][..], &MEBIBYTE].concat(), false),
+            (FrameSplitter::of_uni_stream, [&[2, 4][..], &MEBIBYTE].concat(), true),
         ] {
             for size in 1..=bytes.len() {
                 assert_eq!(
-                    cut(start(), &bytes, size).ok().map(|pieces| pieces.concat()),
+                    split(start(), &bytes, size).ok().map(|pieces| pieces.concat()),
                     is_admitted.then(|| bytes.clone())
                 );
             }
@@ -160,7 +165,7 @@ mod tests {
         })]
 
         #[test]
-        fn any_stream_is_cut_alike_however_it_arrives(
+        fn splitting_does_not_depend_on_chunk_boundaries(
             bytes in vec(select(&[0, 0, 0, 1, 2, 0x40, 0x80, 0xc0]), 0..40),
         ) {
             invariants::check(&bytes);

@@ -1,8 +1,7 @@
-//! HTTP/3. Its requests become the same values as any other, and go to the same handler.
+//! Serves HTTP/3, with the same request handler as HTTP/1.1 and HTTP/2.
 
 mod frames;
-mod lane;
-mod stranger;
+mod reuseport;
 mod transport;
 
 use std::sync::Arc;
@@ -23,50 +22,51 @@ use quinn::{Endpoint, EndpointConfig, Incoming, TokioRuntime, TransportConfig, V
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-pub use self::lane::Lane;
-pub(super) use self::stranger::Stranger;
+pub use self::reuseport::QuicSocket;
 use self::transport::Cancellation;
-use super::listeners::OPENING_TIMEOUT;
-use super::visit::Client;
-use super::{Shared, handler};
+use super::admission::HANDSHAKE_TIMEOUT;
+use super::client::Client;
+use super::handler;
+use super::quic_limits::RestrictedConnection;
+use super::state::EdgeState;
 use crate::proxy::{
-    self, Body, BoxError, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PARTING_GRACE, PendingStream, Resets,
+    self, Body, BoxError, DRAIN_GRACE, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PendingStream, ResetLimiter,
 };
 
-/// Shorter than the 30 s after which clients give up on a silent connection, as during a wake.
+/// Keeps a connection open during a slow wake. Clients give up on a silent connection after 30 s.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
-/// With more connections than this, a newcomer must first show that its address is its own.
-const MAX_UNPROVEN: usize = 2048;
+/// Above this many open connections, a new client must first validate its address with a QUIC Retry.
+const MAX_UNVALIDATED: usize = 2048;
 const EXCESSIVE_LOAD: VarInt = VarInt::from_u32(0x107);
 
 type Upload = RequestStream<transport::Receiver, Bytes>;
 type Download = RequestStream<transport::Sender, Bytes>;
 
-pub(super) fn endpoint(lane: Lane, mut tls: rustls::ServerConfig) -> Result<Endpoint> {
+pub(super) fn endpoint(socket: QuicSocket, mut tls: rustls::ServerConfig) -> Result<Endpoint> {
     tls.alpn_protocols = vec![b"h3".to_vec()];
     let mut transport = TransportConfig::default();
-    Stranger::restrain(&mut transport);
+    RestrictedConnection::set_initial_limits(&mut transport);
     transport.keep_alive_interval(Some(KEEP_ALIVE)).datagram_receive_buffer_size(None);
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     config.transport_config(Arc::new(transport));
-    let (mut settings, number) = (EndpointConfig::default(), lane.number);
-    settings.cid_generator(move || Box::new(lane::Ids(number)));
-    lane.take_newcomers()?;
-    Ok(Endpoint::new(settings, Some(config), lane.socket, Arc::new(TokioRuntime))?)
+    let (mut settings, number) = (EndpointConfig::default(), socket.number);
+    settings.cid_generator(move || Box::new(reuseport::IdGenerator(number)));
+    socket.steer_new_connections_here()?;
+    Ok(Endpoint::new(settings, Some(config), socket.socket, Arc::new(TokioRuntime))?)
 }
 
-/// Returns when the process is retiring and has no connection left.
-pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
+/// Returns when the process is draining and has no connection left.
+pub(super) async fn serve(endpoint: Endpoint, state: Arc<EdgeState>) {
     let accept = async {
         while let Some(incoming) = endpoint.accept().await {
-            // A handshake for a forged address takes memory until it times out.
-            if endpoint.open_connections() > MAX_UNPROVEN && !incoming.remote_address_validated() {
+            // A handshake from a spoofed address would hold memory until it times out.
+            if endpoint.open_connections() > MAX_UNVALIDATED && !incoming.remote_address_validated() {
                 let _ = incoming.retry();
                 continue;
             }
-            let (worker, shared) = (shared.workers.next(), Arc::clone(&shared));
+            let (worker, state) = (state.workers.next(), Arc::clone(&state));
             worker.spawn(drain::as_work(async move {
-                if let Err(error) = converse(incoming, shared).await {
+                if let Err(error) = serve_connection(incoming, state).await {
                     tracing::debug!(%error, "an HTTP/3 connection ended");
                 }
             }));
@@ -74,8 +74,8 @@ pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
     };
     let drain = async {
         drain::draining().await;
-        // Newcomers come here until the successor has begun.
-        tokio::time::sleep(PARTING_GRACE).await;
+        // The kernel keeps steering new connections to this process until its successor has started.
+        tokio::time::sleep(DRAIN_GRACE).await;
         endpoint.wait_idle().await;
     };
     tokio::select! {
@@ -84,74 +84,77 @@ pub(super) async fn serve(endpoint: Endpoint, shared: Arc<Shared>) {
     }
 }
 
-async fn converse(incoming: Incoming, shared: Arc<Shared>) -> Result<()> {
+async fn serve_connection(incoming: Incoming, state: Arc<EdgeState>) -> Result<()> {
     let client = Client { address: incoming.remote_address().ip().to_canonical(), is_https: true };
-    // Only a proven address is charged for its handshake, or a forger could use up another's places.
-    let admit = || shared.admission.admit(client.address);
-    let Ok(early) = incoming.remote_address_validated().then(admit).transpose() else {
+    // Count a connection against its address only once the address is validated, by a Retry or by the handshake.
+    // Otherwise spoofed packets could use up another client's limit.
+    let admit = || state.admission.admit(client.address);
+    let Ok(early_permit) = incoming.remote_address_validated().then(admit).transpose() else {
         incoming.refuse();
         return Ok(());
     };
-    let quic = timeout(OPENING_TIMEOUT, incoming).await??;
-    let Ok(_place) = early.map_or_else(admit, Ok) else {
+    let quic = timeout(HANDSHAKE_TIMEOUT, incoming).await??;
+    let Ok(_permit) = early_permit.map_or_else(admit, Ok) else {
         quic.close(EXCESSIVE_LOAD, b"too many connections from this address");
         return Ok(());
     };
-    let (mut server, resets, stranger) = (h3::server::builder(), Resets::new(), Stranger::new(quic.clone()));
+    let (mut server, resets, restricted) =
+        (h3::server::builder(), ResetLimiter::new(), RestrictedConnection::new(quic.clone()));
     let (accepted, cancellations) = std::sync::mpsc::channel();
     let transport = transport::Connection::new(quic.clone(), accepted);
     let mut connection = server.max_field_section_size(MAX_HEAD_BYTES as u64).build(transport).await?;
 
-    // Requests end with their connection.
-    let (mut requests, mut time_limit, mut draining) =
+    // Dropping the `JoinSet` aborts the requests when the connection ends.
+    let (mut requests, mut idle_timeout, mut draining) =
         (JoinSet::new(), HEAD_TIMEOUT, std::pin::pin!(drain::draining()));
     let mut has_sent_go_away = false;
     loop {
         tokio::select! {
             accepted = connection.accept() => match accepted? {
                 Some(request) => {
-                    // Not before a request, since a client may fail the one that it is about to send.
+                    // Send GOAWAY only after a request has arrived: an idle client may fail the request that it is
+                    // about to send.
                     if drain::is_draining() && !std::mem::replace(&mut has_sent_go_away, true) {
-                        // Requests that are already on their way are still served.
+                        // Leave room for the requests that are already in transit.
                         connection.shutdown(MAX_STREAMS as usize).await?;
                     }
-                    let (cancellation, shared) = (cancellations.try_recv()?, Arc::clone(&shared));
-                    requests.spawn(answer(request, cancellation, resets.asked(), stranger.still(), shared, client));
+                    let (cancellation, state) = (cancellations.try_recv()?, Arc::clone(&state));
+                    requests.spawn(serve_request(request, cancellation, resets.track_stream(), restricted.if_restricted(), state, client));
                 }
                 None => return Ok(()),
             },
             Some(_) = requests.join_next() => {}
-            () = resets.excess() => {
+            () = resets.exceeded() => {
                 quic.close(EXCESSIVE_LOAD, b"too many requests were cancelled");
                 return Ok(());
             }
-            () = &mut draining, if time_limit == HEAD_TIMEOUT => time_limit = PARTING_GRACE,
-            () = tokio::time::sleep(time_limit), if requests.is_empty() => return Ok(()),
+            () = &mut draining, if idle_timeout == HEAD_TIMEOUT => idle_timeout = DRAIN_GRACE,
+            () = tokio::time::sleep(idle_timeout), if requests.is_empty() => return Ok(()),
         }
     }
 }
 
-async fn answer(
+async fn serve_request(
     request: RequestResolver<transport::Connection, Bytes>,
     cancellation: Cancellation,
-    asked: PendingStream,
-    stranger: Option<Stranger>,
-    shared: Arc<Shared>,
+    pending: PendingStream,
+    restricted: Option<RestrictedConnection>,
+    state: Arc<EdgeState>,
     client: Client,
 ) {
     let Ok(Ok((mut request, stream))) = timeout(HEAD_TIMEOUT, request.resolve_request()).await else {
         return;
     };
-    if let Some(stranger) = stranger {
-        request.extensions_mut().insert(stranger);
+    if let Some(restricted) = restricted {
+        request.extensions_mut().insert(restricted);
     }
     let (mut download, upload) = stream.split();
-    let is_whole = {
+    let is_complete = {
         let exchange = std::pin::pin!(async {
             let body = receive(&request, upload).await?;
             let is_head = request.method() == Method::HEAD;
-            let response = handler::answer(shared, client, request.map(|()| body)).await;
-            asked.answered();
+            let response = handler::handle(state, client, request.map(|()| body)).await;
+            pending.mark_responded();
             send(response.map(|body| if is_head { proxy::empty() } else { body }), &mut download).await
         });
         tokio::select! {
@@ -160,14 +163,15 @@ async fn answer(
             () = cancellation => false,
         }
     };
-    if !is_whole {
-        // A stream that is only dropped ends cleanly, and half an answer would pass for a whole one.
+    if !is_complete {
+        // Dropping a stream finishes it cleanly, so a truncated response would look complete.
         download.stop_stream(Code::H3_INTERNAL_ERROR);
     }
 }
 
 async fn receive(request: &Request<()>, mut upload: Upload) -> Result<Body, BoxError> {
-    // The head does not say whether a body follows, and many servers refuse a GET that seems to have one.
+    // An HTTP/3 head does not say whether a body follows, and many servers refuse a GET that seems to have a body. So
+    // wait for the first frame or the end of the stream.
     let mut first = None;
     if !request.headers().contains_key(CONTENT_LENGTH)
         && ![Method::POST, Method::CONNECT].contains(request.method())
@@ -177,12 +181,12 @@ async fn receive(request: &Request<()>, mut upload: Upload) -> Result<Body, BoxE
             return Ok(proxy::empty());
         }
     }
-    let is_over = first.as_ref().is_some_and(Frame::is_trailers);
-    let rest = stream::try_unfold((upload, is_over), async |(mut upload, is_over)| {
-        let frame = if is_over { None } else { next_frame(&mut upload).await? };
+    let has_ended = first.as_ref().is_some_and(Frame::is_trailers);
+    let rest = stream::try_unfold((upload, has_ended), async |(mut upload, has_ended)| {
+        let frame = if has_ended { None } else { next_frame(&mut upload).await? };
         Ok::<_, BoxError>(frame.map(|frame| {
-            let is_over = frame.is_trailers();
-            (frame, (upload, is_over))
+            let has_ended = frame.is_trailers();
+            (frame, (upload, has_ended))
         }))
     });
     Ok(BodyExt::boxed_unsync(StreamBody::new(stream::iter(first.map(Ok)).chain(rest))))

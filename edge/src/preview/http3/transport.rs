@@ -1,5 +1,5 @@
-//! quinn, as the h3 crate wants it. The `h3-quinn` crate does the same, but hides when a client has
-//! cancelled a request, and has no place for [`Frames`].
+//! Implements the h3 crate's QUIC traits over quinn. The `h3-quinn` crate does the same, but does not report that a
+//! client has cancelled a request, and has no place for [`FrameSplitter`].
 
 use std::pin::{Pin, pin};
 use std::sync::{Arc, mpsc};
@@ -13,37 +13,38 @@ use h3::error::Code;
 use h3::quic::{self, ConnectionErrorIncoming, StreamErrorIncoming, StreamId, WriteBuf};
 use quinn::{ConnectionError, ReadError, VarInt, WriteError};
 
-use super::frames::{Frames, TooLong};
+use super::frames::{FrameSplitter, TooLong};
 
 type Polled<T> = Poll<Result<T, StreamErrorIncoming>>;
 
-/// Ready when the client no longer wants a request's answer.
+/// Completes when the client no longer wants a request's response.
 pub(super) type Cancellation = BoxFuture<'static, ()>;
 
 pub(super) struct Connection {
     quic: quinn::Connection,
-    requests: Endless<(quinn::SendStream, quinn::RecvStream)>,
-    one_way_streams: Endless<quinn::RecvStream>,
-    own_streams: Endless<quinn::SendStream>,
+    requests: StreamSource<(quinn::SendStream, quinn::RecvStream)>,
+    uni_streams: StreamSource<quinn::RecvStream>,
+    opened_streams: StreamSource<quinn::SendStream>,
     cancellations: mpsc::Sender<Cancellation>,
 }
 
 impl Connection {
-    /// Each request that is accepted puts its cancellation into `cancellations`.
+    /// Sends a [`Cancellation`] to `cancellations` for each accepted request, in order.
     pub(super) fn new(quic: quinn::Connection, cancellations: mpsc::Sender<Cancellation>) -> Self {
         Self {
-            requests: Endless::new(&quic, |quic| async move { quic.accept_bi().await }),
-            one_way_streams: Endless::new(&quic, |quic| async move { quic.accept_uni().await }),
-            own_streams: Endless::new(&quic, |quic| async move { quic.open_uni().await }),
+            requests: StreamSource::new(&quic, |quic| async move { quic.accept_bi().await }),
+            uni_streams: StreamSource::new(&quic, |quic| async move { quic.accept_uni().await }),
+            opened_streams: StreamSource::new(&quic, |quic| async move { quic.open_uni().await }),
             cancellations,
             quic,
         }
     }
 }
 
-struct Endless<T>(BoxStream<'static, Result<T, ConnectionError>>);
+/// Turns one of quinn's async methods that accept or open a stream into a poll function.
+struct StreamSource<T>(BoxStream<'static, Result<T, ConnectionError>>);
 
-impl<T> Endless<T> {
+impl<T> StreamSource<T> {
     fn new<F>(quic: &quinn::Connection, next: fn(quinn::Connection) -> F) -> Self
     where
         F: Future<Output = Result<T, ConnectionError>> + Send + 'static,
@@ -66,13 +67,19 @@ impl quic::Connection<Bytes> for Connection {
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Result<Receiver, ConnectionErrorIncoming>> {
-        self.one_way_streams.poll(context).map_ok(|stream| Receiver::new(stream, Frames::of_one_way_stream()))
+        self.uni_streams.poll(context).map_ok(|stream| Receiver::new(stream, FrameSplitter::of_uni_stream()))
     }
 
-    fn poll_accept_bidi(&mut self, context: &mut Context<'_>) -> Poll<Result<Both, ConnectionErrorIncoming>> {
+    fn poll_accept_bidi(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<BidiStream, ConnectionErrorIncoming>> {
         self.requests.poll(context).map_ok(|(send, receive)| {
             let _ = self.cancellations.send(send.stopped().map(drop).boxed());
-            Both(Sender { stream: send, writing: None }, Receiver::new(receive, Frames::of_request()))
+            BidiStream(
+                Sender { stream: send, writing: None },
+                Receiver::new(receive, FrameSplitter::of_request()),
+            )
         })
     }
 
@@ -82,15 +89,15 @@ impl quic::Connection<Bytes> for Connection {
 }
 
 impl quic::OpenStreams<Bytes> for Connection {
-    type BidiStream = Both;
+    type BidiStream = BidiStream;
     type SendStream = Sender;
 
-    fn poll_open_bidi(&mut self, _: &mut Context<'_>) -> Polled<Both> {
+    fn poll_open_bidi(&mut self, _: &mut Context<'_>) -> Polled<BidiStream> {
         Poll::Ready(Err(StreamErrorIncoming::Unknown("a server makes no requests".into())))
     }
 
     fn poll_open_send(&mut self, context: &mut Context<'_>) -> Polled<Sender> {
-        let opened = self.own_streams.poll(context).map_ok(|stream| Sender { stream, writing: None });
+        let opened = self.opened_streams.poll(context).map_ok(|stream| Sender { stream, writing: None });
         opened.map_err(|connection_error| StreamErrorIncoming::ConnectionErrorIncoming { connection_error })
     }
 
@@ -101,12 +108,12 @@ impl quic::OpenStreams<Bytes> for Connection {
 
 pub(super) struct Receiver {
     stream: quinn::RecvStream,
-    frames: Frames,
+    frames: FrameSplitter,
     unread: Bytes,
 }
 
 impl Receiver {
-    fn new(stream: quinn::RecvStream, frames: Frames) -> Self {
+    fn new(stream: quinn::RecvStream, frames: FrameSplitter) -> Self {
         Self { stream, frames, unread: Bytes::new() }
     }
 }
@@ -125,7 +132,7 @@ impl quic::RecvStream for Receiver {
                     return Poll::Ready(Err(StreamErrorIncoming::StreamTerminated { error_code }));
                 }
             }
-            // This future holds nothing between polls, so it can be made anew for each.
+            // `read_chunk` keeps no state between polls, so each poll can use a new future.
             self.unread = match ready!(pin!(self.stream.read_chunk(usize::MAX, true)).poll(context)) {
                 Ok(Some(chunk)) => chunk.bytes,
                 Ok(None) => return Poll::Ready(Ok(None)),
@@ -184,9 +191,9 @@ impl quic::SendStream<Bytes> for Sender {
     }
 }
 
-pub(super) struct Both(Sender, Receiver);
+pub(super) struct BidiStream(Sender, Receiver);
 
-impl quic::BidiStream<Bytes> for Both {
+impl quic::BidiStream<Bytes> for BidiStream {
     type SendStream = Sender;
     type RecvStream = Receiver;
 
@@ -195,7 +202,7 @@ impl quic::BidiStream<Bytes> for Both {
     }
 }
 
-impl quic::SendStream<Bytes> for Both {
+impl quic::SendStream<Bytes> for BidiStream {
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Polled<()> {
         self.0.poll_ready(context)
     }
@@ -217,7 +224,7 @@ impl quic::SendStream<Bytes> for Both {
     }
 }
 
-impl quic::RecvStream for Both {
+impl quic::RecvStream for BidiStream {
     type Buf = Bytes;
 
     fn poll_data(&mut self, context: &mut Context<'_>) -> Polled<Option<Bytes>> {

@@ -1,6 +1,7 @@
-//! The SSH gateway. The edge is the server, and the guest's helper runs what a session asks for.
+//! The edge's SSH server. The edge terminates SSH, and the helper in the guest runs the sessions' programs.
 
-mod backlog;
+mod flow_control;
+mod login;
 mod session;
 
 use std::sync::Arc;
@@ -16,10 +17,12 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use self::backlog::Backlog;
-use super::access::{self, Grant, Pass};
-use super::{Shared, door};
-use crate::proxy::{self, Registration, Remote, ResetHandle, Socket};
+use self::flow_control::FlowControl;
+use self::login::Login;
+use super::access::{self, Grant};
+use super::dial;
+use super::state::EdgeState;
+use crate::proxy::{self, Remote, ResetHandle, Socket};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_CHANNELS: usize = 256;
@@ -31,7 +34,7 @@ pub(super) fn config(host_key: &str) -> Result<Config, russh::keys::ssh_key::Err
         server_id: SshId::Standard("SSH-2.0-Porthole".into()),
         keys: vec![PrivateKey::from_openssh(host_key)?],
         methods: MethodSet::from(&[MethodKind::PublicKey][..]),
-        // Neither a token nor a key can be guessed, so there is nothing to slow down.
+        // No delay after a failed attempt: tokens and keys are too long to guess.
         auth_rejection_time: Duration::ZERO,
         max_auth_attempts: MAX_ATTEMPTS,
         inactivity_timeout: None,
@@ -40,56 +43,47 @@ pub(super) fn config(host_key: &str) -> Result<Config, russh::keys::ssh_key::Err
     })
 }
 
-pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) {
-    let Some(config) = shared.directory.ssh.load_full() else { return };
+pub(super) async fn serve(stream: TcpStream, state: Arc<EdgeState>) {
+    let Some(config) = state.directory.ssh.load_full() else { return };
     let (socket, logged_in) = (Socket::new(stream), CancellationToken::new());
     let connection = Connection {
-        shared,
-        cord: socket.reset_handle(),
+        state,
+        reset_handle: socket.reset_handle(),
         logged_in: logged_in.clone(),
         login: None,
         channels: JoinSet::new(),
     };
-    // While a channel takes no input, russh does not look at the connection.
-    let wait_for_reset = socket.wait_for_reset();
-    let too_slow = async {
+    // russh does not poll the socket while a channel's input is blocked, so watch for a reset separately.
+    let reset = socket.wait_for_reset();
+    let login_timeout = async {
         if tokio::time::timeout(LOGIN_TIMEOUT, logged_in.cancelled()).await.is_ok() {
             std::future::pending().await
         }
     };
     tokio::select! {
         _ = async { russh::server::start_stream(config, socket, connection).await?.1.await } => {}
-        () = too_slow => {}
-        () = wait_for_reset => {}
+        () = login_timeout => {}
+        () = reset => {}
     }
 }
 
 struct Connection {
-    shared: Arc<Shared>,
-    cord: ResetHandle,
+    state: Arc<EdgeState>,
+    reset_handle: ResetHandle,
     logged_in: CancellationToken,
     login: Option<Arc<Login>>,
     channels: JoinSet<()>,
 }
 
-/// What a connection's channels share.
-struct Login {
-    shared: Arc<Shared>,
-    grant: Grant,
-    backlog: Backlog,
-    /// While it is held, a revocation can cut the connection.
-    _entry: Registration<Arc<Pass>>,
-}
-
 impl Connection {
     fn log_in(&mut self, grant: Option<Grant>) -> Auth {
         self.login = grant.and_then(|grant| {
-            let _entry = door::enter(&self.shared, &grant, self.cord.clone()).ok()?;
+            let _registration = dial::register(&self.state, &grant, self.reset_handle.clone()).ok()?;
             Some(Arc::new(Login {
-                shared: Arc::clone(&self.shared),
+                state: Arc::clone(&self.state),
                 grant,
-                backlog: Backlog::default(),
-                _entry,
+                flow_control: FlowControl::default(),
+                _registration,
             }))
         });
         self.login.as_ref().map_or_else(Auth::reject, |_| {
@@ -99,22 +93,23 @@ impl Connection {
     }
 
     async fn check_key(&mut self, user: &str, key: &PublicKey) -> Option<Grant> {
-        access::check_ssh_key(&self.shared, user, key.fingerprint(HashAlg::Sha256).to_string()).await
+        access::check_ssh_key(&self.state, user, key.fingerprint(HashAlg::Sha256).to_string()).await
     }
 
-    /// `None` where there is no room for another channel.
+    /// The login for a new channel. `None` before authentication, or at the limit of channels.
     fn login(&mut self) -> Option<Arc<Login>> {
         while self.channels.try_join_next().is_some() {}
         self.login.clone().filter(|_| self.channels.len() < MAX_CHANNELS)
     }
 }
 
-/// Requests are only granted here. What they ask reaches their channel's task, in order with its data.
+/// These callbacks only accept or reject a channel request. The channel's task receives the request itself, in order
+/// with the channel's data.
 impl Handler for Connection {
     type Error = Error;
 
     async fn auth_none(&mut self, user: &str) -> Result<Auth, Error> {
-        let grant = access::check_ssh_token(&self.shared, user).await;
+        let grant = access::check_ssh_token(&self.state, user).await;
         Ok(self.log_in(grant))
     }
 
@@ -230,21 +225,21 @@ impl Handler for Connection {
     }
 }
 
-/// Whoever has a shell can reach any port, so the token need not name it.
+/// Serves `ssh -L`. The token need not name the port, because anyone with a shell can reach every port anyway.
 async fn forward_port(channel: Channel<Msg>, reply: ChannelOpenHandle, login: Arc<Login>, port: Port) {
-    let (guest, _entry) = match door::connect(&login.shared, &login.grant, port).await {
+    let (guest, _registration) = match dial::connect(&login.state, &login.grant, port).await {
         Ok(connected) => connected,
         Err(refused) => return reply.reject(failure(2, &refused.detail)).await,
     };
     reply.accept().await;
-    let (ours, theirs) = tokio::io::duplex(backlog::BUFFER_BYTES);
-    let activity = Arc::clone(login.grant.door().activity());
-    tokio::join!(login.backlog.join(channel, theirs), async {
+    let (ours, theirs) = tokio::io::duplex(flow_control::BUFFER_BYTES);
+    let activity = Arc::clone(login.grant.upstream().activity());
+    tokio::join!(login.flow_control.join(channel, theirs), async {
         drop(proxy::splice(guest, ours, Remote::Visitor, activity).await)
     });
 }
 
-/// The codes are those of RFC 4254.
+/// `code` is a reason code of RFC 4254: 1 for administratively prohibited, 2 for connect failed.
 fn failure(code: u32, reason: &str) -> ChannelOpenFailure {
     ChannelOpenFailure::Other { code, reason: reason.into() }
 }

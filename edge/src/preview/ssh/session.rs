@@ -1,4 +1,4 @@
-//! One session channel: a shell, a command or SFTP.
+//! Serves one SSH session channel: a shell, a command or SFTP.
 
 use std::sync::Arc;
 
@@ -10,24 +10,24 @@ use russh::server::Msg;
 use russh::{Channel, ChannelMsg, ChannelWriteHalf};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
-use super::Login;
-use super::backlog::Inbox;
-use crate::preview::door;
+use super::flow_control::Inbox;
+use super::login::Login;
+use crate::preview::dial;
 
 pub(super) const SFTP: &str = "sftp";
 const STDERR: u32 = 1;
-/// What `ssh` exits with when the fault is not the command's.
+/// The exit status that `ssh` uses for its own failures, as opposed to the command's.
 const NOT_RUN: u8 = 255;
 
 pub(super) async fn serve(channel: Channel<Msg>, login: Arc<Login>) {
     let (input, output) = channel.split();
-    let (inbox, fill) = login.backlog.inbox(input);
+    let (inbox, fill) = login.flow_control.inbox(input);
     let ended = tokio::select! {
         ended = run(inbox, &output, &login) => ended,
         never = fill => match never {},
     };
     let Some(outcome) = ended else { return };
-    let farewell = async {
+    let finish = async {
         if let Err(reason) = &outcome {
             output.extended_data_bytes(STDERR, format!("porthole: {reason}\r\n")).await?;
         }
@@ -35,10 +35,11 @@ pub(super) async fn serve(channel: Channel<Msg>, login: Arc<Login>) {
         output.eof().await?;
         output.close().await
     };
-    let _ = login.backlog.send(farewell).await;
+    let _ = login.flow_control.send(finish).await;
 }
 
-/// The exit status, or why there is none. `None` if the client has closed the channel.
+/// Runs the session's job, and returns its exit status or the reason why it has none. `None` if the client has closed
+/// the channel.
 async fn run(
     mut inbox: Inbox<'_>,
     output: &ChannelWriteHalf<Msg>,
@@ -48,17 +49,18 @@ async fn run(
         Ok(job) => job,
         Err(reason) => return Some(Err(reason)),
     };
-    let activity = login.grant.door().activity();
-    // Something that waits for its user lets the sandbox sleep, and the next key wakes it.
+    let activity = login.grant.upstream().activity();
+    // An interactive shell or SFTP lets the sandbox sleep between inputs, since the next input wakes it. A command
+    // keeps the sandbox awake.
     let waits_for_user = matches!((&job.task, &job.terminal), (Task::Sftp, _) | (Task::Shell(None), Some(_)));
     let _running = (!waits_for_user).then(|| activity.hold(Use::Exec));
-    let (from_helper, to_helper) = match door::run(&login.shared, &login.grant, job).await {
+    let (from_helper, to_helper) = match dial::run(&login.state, &login.grant, job).await {
         Ok(helper) => tokio::io::split(helper),
         Err(failure) => return Some(Err(format!("{}. {}", failure.code.describe().2, failure.detail))),
     };
     tokio::select! {
-        () = pass_input(inbox, to_helper, activity) => None,
-        ended = pass_output(BufReader::new(from_helper), output, login, activity) => ended,
+        () = forward_input(inbox, to_helper, activity) => None,
+        ended = forward_output(BufReader::new(from_helper), output, login, activity) => ended,
     }
 }
 
@@ -87,9 +89,10 @@ async fn read_job(inbox: &mut Inbox<'_>) -> Option<Result<Job, String>> {
     Some(Ok(Job { task, terminal }))
 }
 
-/// Returns when the channel is closed. A helper that takes no more input may still have output.
-async fn pass_input(mut inbox: Inbox<'_>, mut helper: impl AsyncWrite + Unpin, activity: &Arc<Activity>) {
-    while let Some((message, _share)) = inbox.recv().await {
+/// Returns when the channel is closed. Write errors are ignored, because a helper that takes no more input may still
+/// have output.
+async fn forward_input(mut inbox: Inbox<'_>, mut helper: impl AsyncWrite + Unpin, activity: &Arc<Activity>) {
+    while let Some((message, _load)) = inbox.recv().await {
         let frame = match message {
             ChannelMsg::Data { data } if !data.is_empty() => Frame::Stdin(data.into()),
             ChannelMsg::Eof => Frame::Stdin(Vec::new()),
@@ -104,7 +107,7 @@ async fn pass_input(mut inbox: Inbox<'_>, mut helper: impl AsyncWrite + Unpin, a
     }
 }
 
-async fn pass_output(
+async fn forward_output(
     mut helper: impl AsyncRead + Unpin,
     output: &ChannelWriteHalf<Msg>,
     login: &Login,
@@ -114,12 +117,12 @@ async fn pass_output(
         let frame = Frame::from_guest(&mut helper).await;
         activity.mark(Use::Stream);
         match frame {
-            Ok(Frame::Stdout(bytes)) => login.backlog.send(output.data_bytes(bytes)).await.ok()?,
+            Ok(Frame::Stdout(bytes)) => login.flow_control.send(output.data_bytes(bytes)).await.ok()?,
             Ok(Frame::Stderr(bytes)) => {
-                login.backlog.send(output.extended_data_bytes(STDERR, bytes)).await.ok()?
+                login.flow_control.send(output.extended_data_bytes(STDERR, bytes)).await.ok()?
             }
             Ok(Frame::Exit(status)) => return Some(Ok(status)),
-            _ => return Some(Err("the program was cut off".into())),
+            _ => return Some(Err("the connection to the program was lost".into())),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Follows WebSocket's frames as their bytes go by, and picks out those that only keep a connection alive.
+//! Scans a WebSocket stream without buffering it, and recognises the frames that only keep a connection alive.
 
 const TEXT: u8 = 1;
 pub(super) const CLOSE: u8 = 8;
@@ -6,33 +6,34 @@ const PING: u8 = 9;
 pub(super) const PONG: u8 = 10;
 const FINAL: u8 = 0x80;
 
-const MAX_HEAD: usize = 14;
+const MAX_HEADER_BYTES: usize = 14;
 const MAX_CONTROL_PAYLOAD: u64 = 125;
 const MAX_HEARTBEAT_PAYLOAD: u64 = 4096;
-const WORDS: [&str; 4] = ["ping", "pong", "heartbeat", "keepalive"];
-const KEYS: [&str; 4] = ["type", "event", "op", "action"];
+const HEARTBEAT_WORDS: [&str; 4] = ["ping", "pong", "heartbeat", "keepalive"];
+const HEARTBEAT_KEYS: [&str; 4] = ["type", "event", "op", "action"];
 
-/// Payloads are unmasked.
+/// What a run of scanned bytes is. Any payload here has been unmasked.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Piece {
-    /// Also any frame that does not come in one read: nothing is held back to find out what it is.
+    /// Application data. A frame that spans reads also counts as data, because the scanner holds nothing back.
     Data,
     Ping(Vec<u8>),
     Pong,
     Close(Vec<u8>),
-    /// An app's own: one of [`WORDS`], bare or under one of [`KEYS`] in a JSON object.
+    /// An application-level heartbeat: one of [`HEARTBEAT_WORDS`], either bare or as the value of one of
+    /// [`HEARTBEAT_KEYS`] in a JSON object.
     Heartbeat(Vec<u8>),
 }
 
 #[derive(Default)]
 pub(super) struct Scanner {
-    /// What has come of a head.
-    head: Vec<u8>,
+    /// The bytes received so far of the next frame's header.
+    header: Vec<u8>,
     payload_left: u64,
     is_in_message: bool,
 }
 
-struct Head {
+struct Header {
     first: u8,
     length: usize,
     payload_length: u64,
@@ -40,36 +41,36 @@ struct Head {
 }
 
 impl Scanner {
-    /// What `bytes` begin with, and how long that is. They are not empty.
+    /// Classifies the start of `bytes`, which must not be empty, and returns how many bytes the piece covers.
     pub(super) fn next(&mut self, bytes: &[u8]) -> (Piece, usize) {
         if self.payload_left > 0 {
             let length = self.payload_left.min(bytes.len() as u64);
             self.payload_left -= length;
             return (Piece::Data, length as usize);
         }
-        let known = self.head.len();
-        self.head.extend(&bytes[..bytes.len().min(MAX_HEAD - known)]);
-        let Some(head) = Head::parse(&self.head) else { return (Piece::Data, bytes.len()) };
-        self.head.clear();
-        if head.first & CLOSE == 0 {
-            self.is_in_message = head.first & FINAL == 0;
+        let known = self.header.len();
+        self.header.extend(&bytes[..bytes.len().min(MAX_HEADER_BYTES - known)]);
+        let Some(header) = Header::parse(&self.header) else { return (Piece::Data, bytes.len()) };
+        self.header.clear();
+        if header.first & CLOSE == 0 {
+            self.is_in_message = header.first & FINAL == 0;
         }
-        match head.piece(bytes).filter(|_| known == 0) {
-            Some(piece) => (piece, head.length + head.payload_length as usize),
+        match header.piece(bytes).filter(|_| known == 0) {
+            Some(piece) => (piece, header.length + header.payload_length as usize),
             None => {
-                self.payload_left = head.payload_length;
-                (Piece::Data, head.length - known)
+                self.payload_left = header.payload_length;
+                (Piece::Data, header.length - known)
             }
         }
     }
 
-    /// Whether a frame of the edge's own could go next.
+    /// Whether the stream is at a message boundary, where the edge can insert a frame.
     pub(super) fn is_between_messages(&self) -> bool {
-        self.head.is_empty() && self.payload_left == 0 && !self.is_in_message
+        self.header.is_empty() && self.payload_left == 0 && !self.is_in_message
     }
 }
 
-impl Head {
+impl Header {
     fn parse(bytes: &[u8]) -> Option<Self> {
         let (&[first, second], rest) = bytes.split_first_chunk()?;
         let (payload_length, rest) = match second & 0x7f {
@@ -83,10 +84,11 @@ impl Head {
         Some(Self { first, length: bytes.len() - rest.len(), payload_length, mask: *mask })
     }
 
-    /// `None` for data. Fragments and compressed messages have other bits in their first byte.
+    /// Classifies a complete frame. `None` for data, which includes fragments and compressed messages, since their
+    /// first byte has other flags.
     fn piece(&self, frame: &[u8]) -> Option<Piece> {
-        let payload = |most: u64| -> Option<Vec<u8>> {
-            let length = Some(self.payload_length).filter(|length| *length <= most)? as usize;
+        let payload = |limit: u64| -> Option<Vec<u8>> {
+            let length = Some(self.payload_length).filter(|length| *length <= limit)? as usize;
             let masked = frame.get(self.length..self.length + length)?;
             Some(masked.iter().zip(self.mask.iter().cycle()).map(|(byte, mask)| byte ^ mask).collect())
         };
@@ -101,18 +103,20 @@ impl Head {
 }
 
 fn is_heartbeat(text: &[u8]) -> bool {
-    let is_word = |text: &[u8]| WORDS.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()));
-    // Spares most messages the parser.
+    let is_word = |text: &[u8]| HEARTBEAT_WORDS.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()));
+    // A cheap test that spares most messages the JSON parser.
     if !text.split(|byte| *byte == b'"').any(is_word) {
         return false;
     }
     is_word(text)
         || serde_json::from_slice::<serde_json::Value>(text).is_ok_and(|message| {
-            KEYS.iter().any(|key| message[key].as_str().is_some_and(|kind| is_word(kind.as_bytes())))
+            HEARTBEAT_KEYS
+                .iter()
+                .any(|key| message[key].as_str().is_some_and(|kind| is_word(kind.as_bytes())))
         })
 }
 
-/// As a server sends it.
+/// Encodes a short frame unmasked, as a server sends it.
 pub(super) fn control(opcode: u8, payload: &[u8]) -> Vec<u8> {
     [&[FINAL | opcode, payload.len() as u8], payload].concat()
 }
@@ -123,7 +127,7 @@ pub(super) mod invariants {
 
     use super::*;
 
-    /// However the bytes arrive, the scanner agrees with a reading of all of them at once.
+    /// However the input is chunked, the scanner agrees with a simple parser that sees all the bytes at once.
     pub(crate) fn check(bytes: &[u8]) {
         let frames: Vec<_> =
             std::iter::successors(frame_at(bytes, 0), |(last, _)| frame_at(bytes, last.end)).collect();
@@ -155,7 +159,7 @@ pub(super) mod invariants {
         }
     }
 
-    /// Where it lies, and its payload unmasked.
+    /// The byte range and the unmasked payload of the frame at `start`.
     fn frame_at(bytes: &[u8], start: usize) -> Option<(Range<usize>, Vec<u8>)> {
         let mut rest = &bytes[start..];
         let second = rest.split_off(..2)?[1];

@@ -1,5 +1,5 @@
-//! Carries a preview's WebSocket. Heartbeats are no use of the sandbox, and while it sleeps the edge
-//! answers them in its place. Anything else wakes it.
+//! Relays a preview's WebSocket. Pings and heartbeats do not keep the sandbox awake, and while the sandbox sleeps the
+//! edge replies to them itself. Any other message wakes the sandbox.
 
 mod frames;
 
@@ -12,50 +12,51 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Mutex;
 
 use self::frames::{CLOSE, PONG, Piece, Scanner};
-use crate::proxy::{TunnelClient, next_chunk};
+use crate::proxy::{MonitoredClient, next_chunk};
 
-pub(super) async fn carry(
+pub(super) async fn relay(
     guest: impl AsyncRead + AsyncWrite,
     visitor: impl AsyncRead + AsyncWrite + Unpin,
     activity: Arc<Activity>,
 ) -> io::Result<()> {
-    let ((from_guest, to_guest), visitor) = (tokio::io::split(guest), &TunnelClient::new(visitor));
+    let ((from_guest, to_guest), visitor) = (tokio::io::split(guest), &MonitoredClient::new(visitor));
     let socket = WebSocket {
         activity,
-        outward: Mutex::new((visitor, Scanner::default())),
-        last_beat: Mutex::default(),
+        to_visitor: Mutex::new((visitor, Scanner::default())),
+        last_heartbeat: Mutex::default(),
     };
-    let both_ways =
-        async { tokio::try_join!(socket.pass_in(visitor, to_guest), socket.pass_out(from_guest)) };
-    // A visitor's FIN may be queued behind what the guest does not read, but a closed socket answers data with a
-    // reset. A pong that nobody has asked for is allowed, and ignored.
-    let departure = async {
+    let both_ways = async {
+        tokio::try_join!(socket.relay_to_guest(visitor, to_guest), socket.relay_to_visitor(from_guest))
+    };
+    // While the guest does not read, the visitor's FIN may be queued behind unread data. So probe with an unsolicited
+    // pong, which a live client ignores and a closed socket responds to with a reset.
+    let disconnect = async {
         loop {
             visitor.stalled().await?;
-            socket.send_own(&frames::control(PONG, &[])).await?;
+            socket.inject_frame(&frames::control(PONG, &[])).await?;
         }
     };
     tokio::select! {
         biased;
         ended = both_ways => ended.map(drop),
-        gone = departure => gone,
+        disconnected = disconnect => disconnected,
     }
 }
 
 struct WebSocket<W> {
     activity: Arc<Activity>,
-    outward: Mutex<(W, Scanner)>,
-    /// The visitor's last heartbeat that reached the guest, and the frame that answered it.
-    last_beat: Mutex<Option<Beat>>,
+    to_visitor: Mutex<(W, Scanner)>,
+    /// The visitor's last heartbeat that reached the guest, and the guest's reply to it.
+    last_heartbeat: Mutex<Option<Heartbeat>>,
 }
 
-struct Beat {
+struct Heartbeat {
     text: Vec<u8>,
-    answer: Option<Vec<u8>>,
+    reply: Option<Vec<u8>>,
 }
 
 impl<W: AsyncWrite + Unpin> WebSocket<W> {
-    async fn pass_in(
+    async fn relay_to_guest(
         &self,
         mut visitor: impl AsyncRead + Unpin,
         mut guest: impl AsyncWrite + Unpin,
@@ -66,13 +67,13 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
             let (length @ 1.., mut passed, mut scanned) = (buffer.len(), 0, 0) else { break };
             while scanned < length {
                 let (piece, size) = scanner.next(&buffer[scanned..length]);
-                if self.activity.is_asleep() && self.synthetic_address(&piece).await? {
-                    // The guest learns of a close when it next wakes.
+                if self.activity.is_asleep() && self.reply_for_guest(&piece).await? {
+                    // Forward a close frame without waking the guest, which reads the frame at its next wake.
                     let is_close = matches!(piece, Piece::Close(_));
                     guest.write_all(&buffer[passed..if is_close { scanned + size } else { scanned }]).await?;
                     if is_close {
                         return self
-                            .outward
+                            .to_visitor
                             .lock()
                             .await
                             .0
@@ -82,45 +83,47 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
                     }
                     passed = scanned + size;
                 } else {
-                    self.note_inward(piece).await;
+                    self.record_visitor_frame(piece).await;
                 }
                 scanned += size;
             }
             guest.write_all(&buffer[passed..length]).await?;
         }
         guest.shutdown().await?;
-        // A guest that sleeps will not close its side.
+        // A sleeping guest will not close its side, so end the relay with an error.
         if self.activity.is_asleep() { Err(io::ErrorKind::ConnectionAborted.into()) } else { Ok(()) }
     }
 
-    async fn note_inward(&self, piece: Piece) {
+    async fn record_visitor_frame(&self, piece: Piece) {
         if piece == Piece::Data || self.activity.is_asleep() {
             self.activity.mark_and_wake(Use::Stream);
         }
         if let Piece::Heartbeat(text) = piece {
-            *self.last_beat.lock().await = Some(Beat { text, answer: None });
+            *self.last_heartbeat.lock().await = Some(Heartbeat { text, reply: None });
         }
     }
 
-    /// Answers for the guest, if it is known what that would say.
-    async fn synthetic_address(&self, piece: &Piece) -> io::Result<bool> {
-        let answer = match piece {
+    /// Replies to the visitor on behalf of the sleeping guest, if the guest's reply is known. Returns whether the
+    /// frame has been handled.
+    async fn reply_for_guest(&self, piece: &Piece) -> io::Result<bool> {
+        let reply = match piece {
             Piece::Data => return Ok(false),
             Piece::Pong => return Ok(true),
             Piece::Ping(payload) => frames::control(PONG, payload),
             Piece::Close(payload) => frames::control(CLOSE, payload),
-            Piece::Heartbeat(text) => match &*self.last_beat.lock().await {
-                Some(Beat { text: last, answer: Some(answer) }) if last == text => answer.clone(),
-                Some(Beat { answer, .. }) => return Ok(answer.is_none()),
+            Piece::Heartbeat(text) => match &*self.last_heartbeat.lock().await {
+                Some(Heartbeat { text: last, reply: Some(reply) }) if last == text => reply.clone(),
+                Some(Heartbeat { reply, .. }) => return Ok(reply.is_none()),
                 None => return Ok(false),
             },
         };
-        self.send_own(&answer).await
+        self.inject_frame(&reply).await
     }
 
-    /// Sends the visitor a frame of the edge's own, unless the guest is in the middle of a message.
-    async fn send_own(&self, frame: &[u8]) -> io::Result<bool> {
-        let (visitor, scanner) = &mut *self.outward.lock().await;
+    /// Sends the visitor a frame from the edge, unless the guest is in the middle of a message. Returns whether the
+    /// frame was sent.
+    async fn inject_frame(&self, frame: &[u8]) -> io::Result<bool> {
+        let (visitor, scanner) = &mut *self.to_visitor.lock().await;
         if scanner.is_between_messages() {
             visitor.write_all(frame).await?;
             visitor.flush().await?;
@@ -128,21 +131,23 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
         Ok(scanner.is_between_messages())
     }
 
-    async fn pass_out(&self, mut guest: impl AsyncRead + Unpin) -> io::Result<()> {
+    async fn relay_to_visitor(&self, mut guest: impl AsyncRead + Unpin) -> io::Result<()> {
         loop {
             let buffer = next_chunk(&mut guest).await?;
             if buffer.is_empty() {
-                return self.outward.lock().await.0.shutdown().await;
+                return self.to_visitor.lock().await.0.shutdown().await;
             }
-            let (visitor, scanner) = &mut *self.outward.lock().await;
+            let (visitor, scanner) = &mut *self.to_visitor.lock().await;
             let mut rest = &buffer[..];
             while !rest.is_empty() {
                 let (piece, size) = scanner.next(rest);
                 match piece {
                     Piece::Data => self.activity.mark(Use::Stream),
                     Piece::Heartbeat(_) => {
-                        if let Some(Beat { answer: answer @ None, .. }) = &mut *self.last_beat.lock().await {
-                            *answer = Some(rest[..size].into());
+                        if let Some(Heartbeat { reply: reply @ None, .. }) =
+                            &mut *self.last_heartbeat.lock().await
+                        {
+                            *reply = Some(rest[..size].into());
                         }
                     }
                     _ => {}

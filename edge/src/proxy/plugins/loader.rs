@@ -1,5 +1,6 @@
-//! Loads the code that control has compiled. Where that fails, as under another release, it asks for the wasm and
-//! compiles that in the background, so that other changes are not held up.
+//! Loads plugins from the native code that control has compiled. If the code does not load, as when control runs
+//! another release, the loader asks for the WebAssembly and compiles it in the background, so that other changes are
+//! not delayed.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,13 +14,14 @@ use porthole_wire::Version;
 use porthole_wire::plugins::Compiled;
 use porthole_wire::watch::{Report, Subject};
 
-/// The current one comes first. One that is not loaded keeps its place, or an older one would pass for it.
+/// A plugin's versions, the current version first. A version that is not loaded stays in the list, so that an older
+/// version is not mistaken for the current one.
 type Versions = Vec<(Digest, Option<Plugin>)>;
 
-/// Read without locks.
+/// Requests look up plugins without taking a lock.
 pub(super) struct Loader {
     plugins: papaya::HashMap<ScopedName, Versions>,
-    /// Whoever changes `plugins` holds this lock.
+    /// The digests that are being compiled. Every writer of `plugins` holds this lock.
     compiling: Mutex<HashSet<Digest>>,
     outstanding: Outstanding,
 }
@@ -29,7 +31,7 @@ impl Loader {
         Self { plugins: Default::default(), compiling: Mutex::default(), outstanding }
     }
 
-    /// The version with this digest, or else the current one.
+    /// The version with the digest `wanted`, or the current version if none is wanted.
     pub(super) fn get(&self, name: &ScopedName, wanted: Option<&Digest>) -> Option<(Digest, Plugin)> {
         let plugins = self.plugins.pin();
         let (digest, plugin) =
@@ -56,7 +58,7 @@ impl Loader {
 
     pub(super) fn compile(self: &Arc<Self>, wasm: Vec<u8>) {
         let digest = digest_of(&wasm);
-        if self.lacking(&digest).is_empty() || !self.lock().insert(digest.clone()) {
+        if self.awaiting(&digest).is_empty() || !self.lock().insert(digest.clone()) {
             return;
         }
         let loader = Arc::clone(self);
@@ -70,7 +72,7 @@ impl Loader {
                     return tracing::error!(%digest, %error, "cannot compile a plugin; its requests fail");
                 }
             };
-            for (name, mut versions) in loader.lacking(&digest) {
+            for (name, mut versions) in loader.awaiting(&digest) {
                 versions
                     .iter_mut()
                     .filter(|(own, _)| *own == digest)
@@ -80,7 +82,7 @@ impl Loader {
         });
     }
 
-    pub(super) fn keep_only(&self, names: &HashSet<&ScopedName>) {
+    pub(super) fn retain(&self, names: &HashSet<&ScopedName>) {
         let _compiling = self.lock();
         self.plugins
             .pin()
@@ -89,21 +91,22 @@ impl Loader {
             .for_each(|name| self.put(name, Vec::new()));
     }
 
-    fn lacking(&self, digest: &Digest) -> Vec<(ScopedName, Versions)> {
-        let lacks_it =
+    /// The plugins that have an unloaded version with this digest.
+    fn awaiting(&self, digest: &Digest) -> Vec<(ScopedName, Versions)> {
+        let awaits_digest =
             |versions: &Versions| versions.iter().any(|(own, plugin)| own == digest && plugin.is_none());
         let plugins = self.plugins.pin();
-        let found = plugins.iter().filter(|(_, versions)| lacks_it(versions));
+        let found = plugins.iter().filter(|(_, versions)| awaits_digest(versions));
         found.map(|(name, versions)| (name.clone(), versions.clone())).collect()
     }
 
     fn put(&self, name: &ScopedName, versions: Versions) {
-        let is_lacking = versions.iter().any(|(_, plugin)| plugin.is_none());
+        let is_incomplete = versions.iter().any(|(_, plugin)| plugin.is_none());
         match versions.is_empty() {
             true => _ = self.plugins.pin().remove(name),
             false => _ = self.plugins.pin().insert(name.clone(), versions),
         }
-        self.outstanding.set(Subject::Plugin(name.clone()), is_lacking);
+        self.outstanding.set(Subject::Plugin(name.clone()), is_incomplete);
     }
 
     fn lock(&self) -> MutexGuard<'_, HashSet<Digest>> {

@@ -1,4 +1,4 @@
-//! Plugins, as the gateway and the edge both run them.
+//! Runs a request and its response through a chain of plugins, for both the gateway and the edge.
 
 mod loader;
 mod store;
@@ -16,11 +16,12 @@ pub(crate) use self::store::{PluginStore, ResolvedPlugin};
 use crate::TRACES;
 use crate::proxy::Body;
 
-/// The plugins for one request, in the order written. Their work is boxed, for the sake of requests with none.
+/// The plugins for one request, in their configured order. Each plugin's future is boxed, so that requests without
+/// plugins do not pay for its size.
 #[derive(Default)]
 pub(crate) struct Chain(pub(crate) Vec<Arc<Exchange>>);
 
-/// Why a request goes no further. A failure has been logged.
+/// Why a plugin has ended a request. The plugin host has already logged a `Failed`.
 pub(crate) enum Stop {
     Responded(Response<Body>),
     Refused { reason: String, response: Option<Response<Body>> },
@@ -30,16 +31,16 @@ pub(crate) enum Stop {
 impl Chain {
     pub(crate) async fn on_request(&self, mut request: Request<Body>) -> Result<Request<Body>, Stop> {
         for exchange in &self.0 {
-            request = match Box::pin(observed(exchange, request))
+            request = match Box::pin(run_instrumented(exchange, request))
                 .await
                 .map_err(|_| Stop::Failed(exchange.name().clone()))?
             {
                 Outcome::Forward(request) => request,
-                Outcome::Answer(answer) => return Err(Stop::Responded(answer)),
-                Outcome::Refuse { reason, answer } => {
+                Outcome::Answer(response) => return Err(Stop::Responded(response)),
+                Outcome::Refuse { reason, answer: response } => {
                     return Err(Stop::Refused {
                         reason: format!("the plugin `{}` refuses it: {reason}", exchange.name()),
-                        response: answer,
+                        response,
                     });
                 }
             };
@@ -47,7 +48,7 @@ impl Chain {
         Ok(request)
     }
 
-    /// An answer meets them in the opposite order.
+    /// A response passes through the plugins in reverse order.
     pub(crate) async fn on_response(&self, response: &mut Response<Body>) -> Result<(), Stop> {
         for exchange in self.0.iter().rev() {
             Box::pin(exchange.on_response(response))
@@ -57,7 +58,8 @@ impl Chain {
         Ok(())
     }
 
-    /// For when sending has failed, which a plugin that filters the body may have caused.
+    /// Finds a plugin that has failed. Call this when sending fails, since a plugin that filters the body may be the
+    /// cause.
     pub(crate) fn failure(&self) -> Option<Stop> {
         self.0
             .iter()
@@ -66,10 +68,10 @@ impl Chain {
     }
 }
 
-async fn observed(exchange: &Arc<Exchange>, request: Request<Body>) -> Result<Outcome, impl Sized> {
-    let (began, span) =
+async fn run_instrumented(exchange: &Arc<Exchange>, request: Request<Body>) -> Result<Outcome, impl Sized> {
+    let (started, span) =
         (Instant::now(), trace_span!(target: TRACES, "plugin", plugin = exchange.name().as_str()));
     let outcome = exchange.on_request(request).instrument(span).await;
-    metrics::PLUGINS.time(outcome.is_err().into(), began.elapsed());
+    metrics::PLUGINS.time(outcome.is_err().into(), started.elapsed());
     outcome
 }

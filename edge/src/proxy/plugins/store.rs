@@ -1,4 +1,4 @@
-//! The plugins and secrets that a role has been given, and what its plugins remember.
+//! The plugins and secrets that control has granted to this role, and the memory that plugins keep between requests.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -14,18 +14,20 @@ use quick_cache::sync::Cache;
 
 use super::loader::Loader;
 
-const MEMORIES_KEPT: usize = 16_384;
+const MEMORY_CACHE_CAPACITY: usize = 16_384;
 
-/// Read without locks.
+/// Requests look up plugins and secrets without taking a lock.
 pub(crate) struct PluginStore {
-    /// For the whole role.
+    /// The changes that this role has received but not yet put into effect, such as a plugin that is still compiling.
+    /// The gateway lists its policies here too.
     pub(crate) outstanding: Outstanding,
     plugins: Arc<Loader>,
     secrets: papaya::HashMap<ScopedName, Arc<StoredSecret>>,
     memories: Cache<MemoryKey, Arc<Memory>>,
 }
 
-/// When any part of it changes, the old memory is never found again.
+/// Identifies a plugin's memory. A new plugin version or secret value changes the key, so the plugin starts with an
+/// empty memory.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct MemoryKey {
     owner: String,
@@ -33,11 +35,11 @@ struct MemoryKey {
     secrets: Vec<(ScopedName, i64)>,
 }
 
-/// What a setup needs in order to run.
+/// Everything that one configured use of a plugin needs in order to run.
 pub(crate) struct ResolvedPlugin {
     pub(crate) plugin: Plugin,
     pub(crate) memory: Arc<Memory>,
-    /// By the plugin's names for them.
+    /// Each secret with the alias under which the plugin knows it.
     pub(crate) secrets: Vec<(String, Arc<StoredSecret>)>,
 }
 
@@ -48,14 +50,15 @@ impl Default for PluginStore {
             plugins: Arc::new(Loader::new(outstanding.clone())),
             outstanding,
             secrets: Default::default(),
-            memories: Cache::new(MEMORIES_KEPT),
+            memories: Cache::new(MEMORY_CACHE_CAPACITY),
         }
     }
 }
 
 impl PluginStore {
-    /// `owner` tells this use of the plugin from every other in its tenant, and `bind` gives the stored
-    /// secret that stands for one that the setup names. The error says what is missing.
+    /// Looks up the plugin, secrets and memory for `setup`. `owner` identifies this use of the plugin within its
+    /// tenant, and `bind` maps a secret's name in the setup to a stored secret's name. The error says what is
+    /// missing.
     pub(crate) fn resolve(
         &self,
         sandbox: &ScopedName,
@@ -101,7 +104,7 @@ impl PluginStore {
         }
     }
 
-    /// Drops what a snapshot leaves out.
+    /// Drops the plugins and secrets that are absent from a snapshot.
     pub(crate) fn retain_snapshot<'a>(&self, snapshot: impl Iterator<Item = &'a PluginChange>) {
         let (mut plugins, mut secrets) = (HashSet::new(), HashSet::new());
         for change in snapshot {
@@ -111,7 +114,7 @@ impl PluginStore {
                 PluginChange::Wasm(_) | PluginChange::SecretDeleted(_) => {}
             }
         }
-        self.plugins.keep_only(&plugins);
+        self.plugins.retain(&plugins);
         self.secrets.pin().retain(|name, _| secrets.contains(name));
     }
 }

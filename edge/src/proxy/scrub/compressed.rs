@@ -1,8 +1,8 @@
-//! Scrubs a compressed answer. It is decoded only to be searched, and goes on as it came, so that a stored
-//! file keeps its checksum.
+//! Scrubs a compressed response. The body is decoded only to be searched, and the original bytes are forwarded, so
+//! that a downloaded file keeps its checksum.
 //!
-//! If a secret is found before the head has gone, the answer goes on decoded and masked. If one is found
-//! later, the answer is cut off before the compressed bytes that hold it.
+//! If a secret is found before the response's head has been sent, the body is forwarded decoded and masked. If a
+//! secret is found later, the response is aborted before the compressed bytes that hold the secret.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,30 +17,30 @@ use hyper::body::Frame;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::coop::consume_budget;
 
-use super::decoder::{Decoder, Encoding};
+use super::decoder::{ContentEncoding, Decoder};
 use super::{Framing, Scrubber, SecretFinder};
 use crate::proxy::{Body, BoxError};
 
-/// The head waits while this much of the body is searched, or for this long.
+/// The response's head is held back until this much of the body has been searched, or until [`LOOKAHEAD_TIMEOUT`].
 const LOOKAHEAD_BYTES: usize = 256 << 10;
 const LOOKAHEAD_TIMEOUT: Duration = Duration::from_secs(1);
 /// Zstandard yields nothing of a block until it has all of it, and a block takes up to 128 KiB.
 const ZSTD_HOLD_BYTES: usize = 160 << 10;
 const MAX_HELD_BYTES: usize = 2 << 20;
 
-/// The body to send in place of `body`. `permit` is held for as long as a decoder is.
+/// Returns the body to send in place of `body`. `permit` is held for as long as a decoder exists.
 pub(super) async fn body(
     head: &mut response::Parts,
     body: Body,
-    encodings: &[Encoding],
-    forms: SecretFinder,
+    encodings: &[ContentEncoding],
+    finder: SecretFinder,
     permit: Option<OwnedSemaphorePermit>,
 ) -> Result<Body, &'static str> {
     let (headers, is_range) = (&mut head.headers, head.status == StatusCode::PARTIAL_CONTENT);
-    // An event stream is no stored file, and must not wait.
+    // Server-sent events have no checksum to keep and must not be delayed, so they are always decoded.
     let is_live =
         headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
-    let mut search = Search::new(body, encodings, forms, is_range);
+    let mut search = Search::new(body, encodings, finder, is_range);
     if !is_live {
         let _ = tokio::time::timeout(LOOKAHEAD_TIMEOUT, search.look_ahead()).await;
     }
@@ -49,7 +49,7 @@ pub(super) async fn body(
         headers.remove(CONTENT_LENGTH);
         return Ok(decoded(search.rewind(), Decoder::new(encodings), permit));
     } else if let Some(Err(_)) = search.end {
-        return Err("its compressed answer broke off, or cannot be decoded for scrubbing");
+        return Err("its compressed response is incomplete, or cannot be decoded for scrubbing");
     }
     let frames = stream::try_unfold((search, permit), async |(mut search, permit)| {
         Ok::<_, BoxError>(search.next_frame().await?.map(|frame| (frame, (search, permit))))
@@ -57,50 +57,52 @@ pub(super) async fn body(
     Ok(StreamBody::new(frames).boxed_unsync())
 }
 
-/// Reads a compressed body, and holds its bytes until what they decode to is known to have no secret.
+/// Reads a compressed body, and holds back its bytes until their decoded form is known to hold no secret.
 struct Search {
     body: Body,
-    /// `None` after bytes that cannot be decoded, and go on unread.
+    /// `None` after a tolerated decoding error. The rest of the body is then forwarded unsearched.
     decoder: Option<Decoder>,
-    /// True for a range, which may start anywhere, and for gzip, which no client reads where this decoder fails.
-    /// Clients do read raw deflate and larger Zstandard windows, so those must not pass.
+    /// Whether a decoding error is tolerated. It is for a range, which may start anywhere, and for gzip, where no
+    /// client can decode more than this decoder. Clients do decode raw deflate and larger Zstandard windows, so
+    /// errors there must abort the response.
     may_be_undecodable: bool,
     /// Whether the decoder has more to yield.
     is_decoding: bool,
     scrubber: Scrubber,
     held: BytesMut,
-    /// How many compressed bytes have gone on before `held`.
+    /// How many compressed bytes have been forwarded. `held` starts at this offset.
     sent: usize,
-    /// How many bytes the decoder has yielded, and how many of those the scrubber has let go.
+    /// How many bytes the decoder has yielded.
     decoded: usize,
+    /// How many of the decoded bytes the scrubber has released as free of secrets.
     cleared: usize,
-    /// Offsets in the compressed body, each with how many bytes the body up to there decodes to.
+    /// Pairs of an offset in the compressed body and the decoded length of the body up to that offset.
     checkpoints: VecDeque<(usize, usize)>,
-    /// How far a checkpoint may lie past the last byte that has been decoded.
+    /// How many compressed bytes before a checkpoint the decoder may have buffered without decoding them.
     lag: usize,
-    /// Set when the body has ended: with its trailers, if it has any.
+    /// Set when the body has ended: its trailers, if any, or its error.
     end: Option<Result<Option<HeaderMap>, BoxError>>,
 }
 
 impl Search {
-    fn new(body: Body, encodings: &[Encoding], forms: SecretFinder, is_range: bool) -> Self {
+    fn new(body: Body, encodings: &[ContentEncoding], finder: SecretFinder, is_range: bool) -> Self {
         Self {
             body,
             decoder: Some(Decoder::new(encodings)),
-            may_be_undecodable: is_range || encodings == [Encoding::Gzip],
+            may_be_undecodable: is_range || encodings == [ContentEncoding::Gzip],
             is_decoding: false,
-            scrubber: Scrubber::new(forms, Framing::None),
+            scrubber: Scrubber::new(finder, Framing::None),
             held: BytesMut::new(),
             sent: 0,
             decoded: 0,
             cleared: 0,
             checkpoints: VecDeque::new(),
-            lag: if encodings.contains(&Encoding::Zstd) { ZSTD_HOLD_BYTES } else { 0 },
+            lag: if encodings.contains(&ContentEncoding::Zstd) { ZSTD_HOLD_BYTES } else { 0 },
             end: None,
         }
     }
 
-    /// It can be cancelled, and loses nothing.
+    /// Searches the start of the body. Cancel safe.
     async fn look_ahead(&mut self) {
         while self.end.is_none()
             && !self.scrubber.has_found()
@@ -171,7 +173,7 @@ impl Search {
         self.held.split_to(end - std::mem::replace(&mut self.sent, end)).freeze()
     }
 
-    /// The body from its start. Nothing of it may have been sent.
+    /// The whole body, from its first byte. Valid only while no bytes have been forwarded.
     fn rewind(self) -> Body {
         let start = stream::iter([Ok(Frame::data(self.held.freeze()))]);
         match self.end {
@@ -219,23 +221,23 @@ mod tests {
     use super::*;
 
     const KEY: &str = "sk-live-4f9a1c7e52b8d306";
-    const ENCODINGS: [&[Encoding]; 5] = [
-        &[Encoding::Gzip],
-        &[Encoding::Deflate],
-        &[Encoding::Brotli],
-        &[Encoding::Zstd],
-        &[Encoding::Zstd, Encoding::Gzip],
+    const ENCODINGS: [&[ContentEncoding]; 5] = [
+        &[ContentEncoding::Gzip],
+        &[ContentEncoding::Deflate],
+        &[ContentEncoding::Brotli],
+        &[ContentEncoding::Zstd],
+        &[ContentEncoding::Zstd, ContentEncoding::Gzip],
     ];
 
-    fn encode(text: &[u8], encodings: &[Encoding]) -> Vec<u8> {
+    fn encode(text: &[u8], encodings: &[ContentEncoding]) -> Vec<u8> {
         encodings.iter().fold(text.to_vec(), |text, encoding| {
             let mut encoder: Box<dyn EncodeV2> = match encoding {
-                Encoding::Gzip => Box::new(GzipEncoder::new(Level::Fastest.into())),
-                Encoding::Deflate => Box::new(ZlibEncoder::new(Level::Fastest.into())),
-                Encoding::Brotli => Box::new(BrotliEncoder::new(
+                ContentEncoding::Gzip => Box::new(GzipEncoder::new(Level::Fastest.into())),
+                ContentEncoding::Deflate => Box::new(ZlibEncoder::new(Level::Fastest.into())),
+                ContentEncoding::Brotli => Box::new(BrotliEncoder::new(
                     brotli::params::EncoderParams::default().quality(Level::Fastest),
                 )),
-                Encoding::Zstd => Box::new(ZstdEncoder::new(1)),
+                ContentEncoding::Zstd => Box::new(ZstdEncoder::new(1)),
             };
             let mut encoded = vec![0; 2 * text.len() + 1024];
             let (mut input, mut output) =
@@ -248,22 +250,28 @@ mod tests {
         })
     }
 
-    /// Bytes that do not compress, and have no long word.
+    /// Pseudo-random bytes, which do not compress and hold no long word.
     fn noise(length: usize) -> Vec<u8> {
         let states =
             std::iter::successors(Some(1_u64), |state| Some(state.wrapping_mul(6364136223846793005) + 1));
         states.map(|state| (state >> 56) as u8).take(length).collect()
     }
 
-    /// What the guest gets, whether that is still compressed, and whether it ends well.
-    async fn pass(status: u16, sent: &[u8], size: usize, encodings: &[Encoding]) -> (Vec<u8>, bool, bool) {
+    /// Returns the bytes that the guest receives, whether they are still compressed, and whether the body ends
+    /// without an error.
+    async fn pass(
+        status: u16,
+        sent: &[u8],
+        size: usize,
+        encodings: &[ContentEncoding],
+    ) -> (Vec<u8>, bool, bool) {
         let chunks: Vec<_> =
             sent.chunks(size).map(|chunk| Ok(Frame::data(Bytes::copy_from_slice(chunk)))).collect();
         let head = http::Response::builder().status(status).header(CONTENT_ENCODING, "any");
         let (mut head, ()) = head.body(()).unwrap().into_parts();
-        let forms = SecretFinder::of(&[Secret::new(KEY.into())]).unwrap();
+        let finder = SecretFinder::of(&[Secret::new(KEY.into())]).unwrap();
         let sent = StreamBody::new(stream::iter(chunks)).boxed_unsync();
-        let Ok(mut body) = body(&mut head, sent, encodings, forms, None).await else {
+        let Ok(mut body) = body(&mut head, sent, encodings, finder, None).await else {
             return Default::default();
         };
         let mut passed = Vec::new();
@@ -291,13 +299,13 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn raw_deflate_which_clients_decode_does_not_pass_unread() {
-        let raw = &encode(KEY.as_bytes(), &[Encoding::Deflate])[2..];
-        assert_eq!(pass(200, raw, 1000, &[Encoding::Deflate]).await, (Vec::new(), false, false));
+    async fn raw_deflate_is_refused_because_clients_can_decode_it() {
+        let raw = &encode(KEY.as_bytes(), &[ContentEncoding::Deflate])[2..];
+        assert_eq!(pass(200, raw, 1000, &[ContentEncoding::Deflate]).await, (Vec::new(), false, false));
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_answer_with_a_secret_near_its_start_is_decoded() {
+    async fn a_response_with_an_early_secret_is_decoded() {
         for encodings in ENCODINGS {
             for text in [format!("before {KEY} after"), format!("at the end {KEY}")] {
                 for size in [1, 1000] {
@@ -309,10 +317,10 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_answer_with_a_secret_further_on_is_cut_off_before_any_of_it() {
+    async fn a_response_with_a_late_secret_is_aborted_before_the_secret() {
         for encodings in ENCODINGS {
             let file = encode(&[&noise(500_000), KEY.as_bytes(), &noise(200_000)].concat(), encodings);
-            // Noise is stored as it is, and the key with it.
+            // Incompressible data is stored verbatim, so the key can be found in the compressed file.
             let start = memchr::memmem::find(&file, KEY.as_bytes()).unwrap();
             for size in [4096, (start + 10) / 2] {
                 let (passed, is_compressed, is_whole) = pass(200, &file, size, encodings).await;

@@ -1,4 +1,4 @@
-//! Undoes an answer's `Content-Encoding`, a bounded piece at a time.
+//! Decodes a response's `Content-Encoding`, in pieces of bounded size.
 
 use std::io;
 
@@ -15,16 +15,16 @@ const MAX_ENCODINGS: usize = 2;
 const MAX_ZSTD_WINDOW_LOG: u32 = 24;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Encoding {
+pub(super) enum ContentEncoding {
     Gzip,
     Deflate,
     Brotli,
     Zstd,
 }
 
-impl Encoding {
-    /// In the order in which they were applied. Other words are passed over: object stores return whatever an
-    /// upload said, such as `aws-chunked` or `UTF-8`, for bytes that are plain.
+impl ContentEncoding {
+    /// The response's encodings, in the order in which they were applied. Unknown names are ignored: object stores
+    /// return whatever the uploader declared, such as `aws-chunked` or `UTF-8`, for uncompressed bytes.
     pub(super) fn all_of(response: &HeaderMap) -> Result<Vec<Self>, &'static str> {
         let words = response
             .get_all(CONTENT_ENCODING)
@@ -40,33 +40,33 @@ impl Encoding {
         let known: Vec<_> = known.collect();
         (known.len() <= MAX_ENCODINGS)
             .then_some(known)
-            .ok_or("the answer is compressed too many times to be scrubbed")
+            .ok_or("the response is compressed too many times to be scrubbed")
     }
 
-    /// Whether its decoder may need many MiB.
+    /// Whether the decoder for this encoding may need many MiB of memory.
     pub(super) fn has_large_window(self) -> bool {
         matches!(self, Self::Brotli | Self::Zstd)
     }
 }
 
-/// The outermost encoding comes first.
+/// One stage for each encoding, the outermost first.
 pub(super) struct Decoder(Vec<Stage>);
 
 struct Stage {
     codec: Box<dyn DecodeV2 + Send>,
     input: Bytes,
-    /// Whether a gzip member or a frame has just ended. Another may follow.
+    /// Whether a gzip member or a Zstandard frame has just ended. Another member or frame may follow.
     is_at_end: bool,
 }
 
 impl Decoder {
-    pub(super) fn new(encodings: &[Encoding]) -> Self {
-        let stage = |encoding: &Encoding| {
+    pub(super) fn new(encodings: &[ContentEncoding]) -> Self {
+        let stage = |encoding: &ContentEncoding| {
             let codec: Box<dyn DecodeV2 + Send> = match encoding {
-                Encoding::Gzip => Box::new(GzipDecoder::new()),
-                Encoding::Deflate => Box::new(ZlibDecoder::new()),
-                Encoding::Brotli => Box::new(BrotliDecoder::new()),
-                Encoding::Zstd => {
+                ContentEncoding::Gzip => Box::new(GzipDecoder::new()),
+                ContentEncoding::Deflate => Box::new(ZlibDecoder::new()),
+                ContentEncoding::Brotli => Box::new(BrotliDecoder::new()),
+                ContentEncoding::Zstd => {
                     Box::new(ZstdDecoder::new_with_params(&[DParameter::window_log_max(MAX_ZSTD_WINDOW_LOG)]))
                 }
             };
@@ -75,12 +75,13 @@ impl Decoder {
         Self(encodings.iter().rev().map(stage).collect())
     }
 
-    /// Call it only when [`Self::next`] has returned `None`.
+    /// Supplies more input. Call this only after [`Self::next`] has returned `None`.
     pub(super) fn feed(&mut self, chunk: Bytes) {
         self.0[0].input = chunk;
     }
 
-    /// `None` when all that it was fed has been decoded. A piece may be empty, so that each call is short.
+    /// The next decoded piece, or `None` when all input has been decoded. A piece may be empty, which keeps each call
+    /// short.
     pub(super) fn next(&mut self) -> io::Result<Option<Bytes>> {
         for position in (0..self.0.len()).rev() {
             let Some(piece) = self.0[position].next()? else { continue };
@@ -111,7 +112,8 @@ impl Stage {
         let (consumed, written) = (input.written_len(), output.written_len());
         self.is_at_end = match outcome {
             Ok(is_at_end) => is_at_end,
-            // zlib calls it an error to have nothing to do. What came out before a real error must still be read.
+            // zlib reports an error when it has no input. After a real error, the output so far must still be
+            // returned.
             Err(_) if self.input.is_empty() || written > 0 => false,
             Err(error) => return Err(error),
         };

@@ -1,4 +1,4 @@
-//! Finds injected values, in each of their spellings.
+//! Searches bytes for injected secrets, in each encoding that a server may echo, such as base64 or percent-encoding.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -10,13 +10,13 @@ use porthole_plugin_host::spellings;
 #[derive(Clone)]
 pub(crate) struct SecretFinder {
     finders: Arc<[Finder<'static>]>,
-    /// Whether those that fit on a line hold only what a token does.
+    /// Whether every single-line encoding consists only of the bytes that [`is_in_token`] accepts.
     pub(super) are_tokens: bool,
-    /// Of those that fit on a line.
+    /// The length of the longest single-line encoding.
     pub(super) longest: usize,
 }
 
-/// The forms that were last needed, since one request mostly has the same values as the one before.
+/// Caches the last finder, since consecutive requests on a connection mostly use the same secrets.
 #[derive(Default)]
 pub(crate) struct SecretFinderCache(Mutex<(Vec<Secret>, Option<SecretFinder>)>);
 
@@ -24,8 +24,8 @@ impl SecretFinderCache {
     pub(crate) fn of(&self, values: Vec<Secret>) -> Option<SecretFinder> {
         let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if !last.0.iter().map(Secret::expose).eq(values.iter().map(Secret::expose)) {
-            let forms = SecretFinder::of(&values);
-            *last = (values, forms);
+            let finder = SecretFinder::of(&values);
+            *last = (values, finder);
         }
         last.1.clone()
     }
@@ -34,38 +34,40 @@ impl SecretFinderCache {
 impl SecretFinder {
     /// `None` if there is nothing to look for.
     pub(super) fn of(values: &[Secret]) -> Option<Self> {
-        let mut forms: Vec<_> = values.iter().flat_map(spellings).collect();
-        forms.sort_unstable();
-        forms.dedup();
-        let lines = || forms.iter().map(String::as_bytes).filter(|form| form.iter().all(is_in_line));
-        (!forms.is_empty()).then(|| Self {
-            finders: forms.iter().map(|form| Finder::new(form).into_owned()).collect(),
+        let mut encodings: Vec<_> = values.iter().flat_map(spellings).collect();
+        encodings.sort_unstable();
+        encodings.dedup();
+        let lines =
+            || encodings.iter().map(String::as_bytes).filter(|encoding| encoding.iter().all(is_in_line));
+        (!encodings.is_empty()).then(|| Self {
+            finders: encodings.iter().map(|encoding| Finder::new(encoding).into_owned()).collect(),
             are_tokens: lines().flatten().all(is_in_token),
             longest: lines().map(<[u8]>::len).max().unwrap_or(0),
         })
     }
 
-    fn each(&self) -> impl Iterator<Item = &[u8]> {
+    fn needles(&self) -> impl Iterator<Item = &[u8]> {
         self.finders.iter().map(Finder::needle)
     }
 
     pub(super) fn find<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Range<usize>> {
         self.finders
             .iter()
-            .flat_map(|form| form.find_iter(text).map(|start| start..start + form.needle().len()))
+            .flat_map(|encoding| encoding.find_iter(text).map(|start| start..start + encoding.needle().len()))
     }
 
-    /// `None` if it is clean.
+    /// A copy of `text` with each secret masked. `None` if `text` holds no secret.
     pub(super) fn masked(&self, text: &[u8]) -> Option<Vec<u8>> {
         let mut masked = None;
         self.find(text).for_each(|found| masked.get_or_insert_with(|| text.to_vec())[found].fill(b'*'));
         masked
     }
 
-    /// A header's name has lost its case.
+    /// Whether a header's name holds a secret. The search ignores case, because header names have been lower-cased.
     pub(super) fn is_in_name(&self, name: &str) -> bool {
-        self.each()
-            .any(|form| name.as_bytes().windows(form.len()).any(|part| part.eq_ignore_ascii_case(form)))
+        self.needles().any(|encoding| {
+            name.as_bytes().windows(encoding.len()).any(|part| part.eq_ignore_ascii_case(encoding))
+        })
     }
 }
 

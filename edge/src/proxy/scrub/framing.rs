@@ -1,4 +1,5 @@
-//! Finds where messages end. A peer waits for the whole of one, so none of it may be held back.
+//! Finds the ends of gRPC and WebSocket messages. The receiver waits for a whole message, so the scrubber must not
+//! hold back a message's last bytes.
 
 use std::io;
 
@@ -7,11 +8,11 @@ use http::header::CONTENT_TYPE;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Framing {
-    /// Text, or a download.
+    /// A plain byte stream, such as text or a download.
     None,
     Grpc,
     WebSocket,
-    /// A tunnel in which any piece may be a message.
+    /// An upgraded connection of an unknown protocol, where any chunk may end a message.
     Unknown,
 }
 
@@ -28,19 +29,20 @@ impl Framing {
     }
 }
 
-pub(super) struct Messages {
+pub(super) struct MessageBoundaries {
     framing: Framing,
-    /// As much of the next message's header as has come.
+    /// The bytes of the next message's header that have arrived so far.
     header: Vec<u8>,
     payload_left: u64,
 }
 
-impl Messages {
+impl MessageBoundaries {
     pub(super) fn new(framing: Framing) -> Self {
         Self { framing, header: Vec::new(), payload_left: 0 }
     }
 
-    /// Whether a message ends with these bytes. It fails at one that is compressed or masked.
+    /// Consumes `bytes`, and returns whether they end on a message boundary. Fails on a compressed or masked message,
+    /// which cannot be scrubbed.
     pub(super) fn end_with(&mut self, mut bytes: &[u8]) -> io::Result<bool> {
         if matches!(self.framing, Framing::None | Framing::Unknown) {
             return Ok(self.framing == Framing::Unknown);
@@ -60,7 +62,7 @@ impl Messages {
         }
     }
 
-    /// `None` until the header is whole.
+    /// The payload's length. `None` until the header is complete.
     fn length(&self) -> io::Result<Option<u64>> {
         let number = |bytes: &[u8]| Some(bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte)));
         let unreadable = || Err(io::Error::other("a message is compressed, and cannot be scrubbed"));

@@ -1,5 +1,5 @@
-//! Takes injected values out of an answer as it streams. Each becomes as many asterisks, so that lengths
-//! and framing hold.
+//! Masks injected secrets in a response as it streams. Each byte of a secret becomes an asterisk, so that lengths and
+//! framing stay valid.
 
 mod compressed;
 mod decoder;
@@ -26,18 +26,18 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use self::decoder::Encoding;
+use self::decoder::ContentEncoding;
 pub(crate) use self::finder::{SecretFinder, SecretFinderCache};
 pub(crate) use self::framing::Framing;
 pub(crate) use self::stream::Scrubber;
 use crate::proxy::{Body, BoxError};
 
 const TUNNEL_CHUNK_BYTES: usize = 32 * 1024;
-/// Of one sandbox's answers in Brotli or Zstandard, which take up to 16 MiB each to decode.
+/// How many of one sandbox's Brotli or Zstandard responses are decoded at once. Each decoder takes up to 16 MiB.
 const MAX_LARGE_DECODERS: usize = 8;
 const DECODER_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// One sandbox's allowance of decoders.
+/// Limits how many large decoders one sandbox uses at once.
 pub(crate) struct DecoderLimit(Arc<Semaphore>);
 
 impl Default for DecoderLimit {
@@ -46,7 +46,7 @@ impl Default for DecoderLimit {
     }
 }
 
-/// Asks for an answer that can be read.
+/// Changes a request's headers to ask for an uncompressed response, which is the easiest to scrub.
 pub(crate) fn disable_compression(request: &mut HeaderMap) {
     request.remove(header::SEC_WEBSOCKET_EXTENSIONS);
     for name in ["accept-encoding", "grpc-accept-encoding", "connect-accept-encoding"] {
@@ -56,34 +56,36 @@ pub(crate) fn disable_compression(request: &mut HeaderMap) {
     }
 }
 
-/// The error says why an answer cannot be read.
+/// Scrubs a response's headers, body and trailers. The error says why the response cannot be scrubbed.
 pub(crate) async fn response(
     response: Response<Body>,
-    forms: SecretFinder,
+    finder: SecretFinder,
     decoders: &DecoderLimit,
 ) -> Result<Response<Body>, &'static str> {
     let (mut head, mut body) = response.into_parts();
     head.extensions.clear();
-    let encodings = Encoding::all_of(&head.headers)?;
+    let encodings = ContentEncoding::all_of(&head.headers)?;
     if !encodings.is_empty() && !body.is_end_stream() {
         let permit = match encodings.iter().any(|encoding| encoding.has_large_window()) {
             true => timeout(DECODER_TIMEOUT, Arc::clone(&decoders.0).acquire_owned())
                 .await
-                .map_err(|_| "too many of this sandbox's answers in Brotli or Zstandard are being scrubbed")?
+                .map_err(|_| "too many of this sandbox's Brotli or Zstandard responses are being scrubbed")?
                 .ok(),
             false => None,
         };
-        // Boxed, for the sake of the answers that are plain.
-        body = Box::pin(compressed::body(&mut head, body, &encodings, forms.clone(), permit)).await?;
+        // Boxed, so that uncompressed responses do not pay for this future's size.
+        body = Box::pin(compressed::body(&mut head, body, &encodings, finder.clone(), permit)).await?;
     }
-    let scrubber = Scrubber::new(forms, Framing::of_body(&head.headers));
-    scrub_fields(scrubber.forms(), &mut head.headers);
-    Ok(Response::from_parts(head, Scrubbed::new(body, scrubber).boxed_unsync()))
+    let scrubber = Scrubber::new(finder, Framing::of_body(&head.headers));
+    scrub_headers(scrubber.finder(), &mut head.headers);
+    Ok(Response::from_parts(head, ScrubbedBody::new(body, scrubber).boxed_unsync()))
 }
 
 impl Scrubber {
     pub(crate) fn reader(self, reader: impl AsyncRead + Send + 'static) -> impl AsyncRead + Unpin + Send {
-        StreamReader::new(Scrubbed::new(body_of(reader), self).into_data_stream().map_err(io::Error::other))
+        StreamReader::new(
+            ScrubbedBody::new(body_of(reader), self).into_data_stream().map_err(io::Error::other),
+        )
     }
 }
 
@@ -94,31 +96,31 @@ fn body_of(reader: impl AsyncRead + Send + 'static) -> Body {
     .boxed_unsync()
 }
 
-fn scrub_fields(forms: &SecretFinder, fields: &mut HeaderMap) {
-    let telling: Vec<_> = fields.keys().filter(|name| forms.is_in_name(name.as_str())).cloned().collect();
-    telling.iter().for_each(|name| drop(fields.remove(name)));
+fn scrub_headers(finder: &SecretFinder, fields: &mut HeaderMap) {
+    let leaking: Vec<_> = fields.keys().filter(|name| finder.is_in_name(name.as_str())).cloned().collect();
+    leaking.iter().for_each(|name| drop(fields.remove(name)));
     for value in fields.values_mut() {
-        if let Some(masked) = forms.masked(value.as_bytes()) {
-            *value = HeaderValue::try_from(masked).expect("asterisks keep a value a value");
+        if let Some(masked) = finder.masked(value.as_bytes()) {
+            *value = HeaderValue::try_from(masked).expect("asterisks are valid in a header value");
         }
     }
 }
 
-struct Scrubbed {
+struct ScrubbedBody {
     body: Body,
     scrubber: Scrubber,
-    /// They wait behind the last of the data.
+    /// Trailers that have arrived, and are sent after the last held-back data.
     trailers: Option<HeaderMap>,
     has_ended: bool,
 }
 
-impl Scrubbed {
+impl ScrubbedBody {
     fn new(body: Body, scrubber: Scrubber) -> Self {
         Self { has_ended: body.is_end_stream(), body, scrubber, trailers: None }
     }
 }
 
-impl hyper::body::Body for Scrubbed {
+impl hyper::body::Body for ScrubbedBody {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -142,7 +144,7 @@ impl hyper::body::Body for Scrubbed {
             }
         }
         let mut trailers = self.trailers.take();
-        trailers.iter_mut().for_each(|trailers| scrub_fields(self.scrubber.forms(), trailers));
+        trailers.iter_mut().for_each(|trailers| scrub_headers(self.scrubber.finder(), trailers));
         Poll::Ready(trailers.map(Frame::trailers).map(Ok))
     }
 

@@ -1,61 +1,62 @@
-//! Masks values in a stream, wherever its chunks divide them.
+//! Masks secrets in a stream, even where a secret spans chunks.
 //!
-//! It holds back a chunk's last word, whatever that is. To hold back only what begins like a secret would
-//! let a guest, through any API that echoes its input, guess that secret a character at a time.
+//! The scrubber always holds back a chunk's last word. If it held back only text that starts like a secret, a guest
+//! could guess the secret one character at a time, through any API that echoes its input.
 
 use std::io;
 
 use bytes::Bytes;
 
 use super::finder::{is_in_line, is_in_token};
-use super::framing::Messages;
+use super::framing::MessageBoundaries;
 use super::{Framing, SecretFinder};
 
-/// What is held back is rounded up to this, so that it does not tell a secret's length either.
+/// The limit on held-back bytes is rounded up to a multiple of this, so that the limit does not reveal a secret's
+/// length.
 const HOLD_STEP: usize = 256;
 
 pub(crate) struct Scrubber {
-    forms: SecretFinder,
-    messages: Messages,
+    finder: SecretFinder,
+    messages: MessageBoundaries,
     is_in_word: fn(&u8) -> bool,
     longest_hold: usize,
-    /// As it came.
+    /// The held-back bytes, not yet masked.
     held: Bytes,
-    /// How much of it belongs to a value whose start has already gone.
+    /// How many bytes at the start of `held` belong to a secret whose beginning has already been sent masked.
     held_masked: usize,
     has_found: bool,
 }
 
 impl Scrubber {
-    pub(crate) fn new(forms: SecretFinder, framing: Framing) -> Self {
+    pub(crate) fn new(finder: SecretFinder, framing: Framing) -> Self {
         Self {
-            is_in_word: if forms.are_tokens { is_in_token } else { is_in_line },
-            longest_hold: forms.longest.next_multiple_of(HOLD_STEP),
-            messages: Messages::new(framing),
+            is_in_word: if finder.are_tokens { is_in_token } else { is_in_line },
+            longest_hold: finder.longest.next_multiple_of(HOLD_STEP),
+            messages: MessageBoundaries::new(framing),
             held: Bytes::new(),
             held_masked: 0,
             has_found: false,
-            forms,
+            finder,
         }
     }
 
-    pub(super) fn forms(&self) -> &SecretFinder {
-        &self.forms
+    pub(super) fn finder(&self) -> &SecretFinder {
+        &self.finder
     }
 
-    /// Whether any value has been seen, if only in what is held back.
+    /// Whether a secret has been found, even in bytes that are still held back.
     pub(super) fn has_found(&self) -> bool {
         self.has_found
     }
 
-    /// Returns all that can safely go on now.
+    /// Takes the next chunk, and returns the masked bytes that are safe to forward.
     pub(super) fn pass(&mut self, chunk: Bytes, is_last: bool) -> io::Result<Bytes> {
         let longest = if self.messages.end_with(&chunk)? || is_last { 0 } else { self.longest_hold };
         let mut text = if self.held.is_empty() { chunk } else { [&self.held[..], &chunk].concat().into() };
         let end =
             text.len() - text.iter().rev().take(longest).take_while(|byte| (self.is_in_word)(byte)).count();
 
-        let found = self.forms.find(&text).inspect(|_| self.has_found = true);
+        let found = self.finder.find(&text).inspect(|_| self.has_found = true);
         let found = found.chain(std::iter::once(0..self.held_masked));
         let found: Vec<_> = found.filter(|found| !found.is_empty() && found.start <= end).collect();
         self.held_masked = found.iter().map(|found| found.end.saturating_sub(end)).max().unwrap_or(0);
@@ -89,17 +90,17 @@ mod tests {
     }
 
     #[test]
-    fn a_value_is_masked_in_each_form_wherever_chunks_divide_it() {
-        let mut forms = vec![
+    fn a_secret_is_masked_in_each_encoding_across_chunk_boundaries() {
+        let mut encodings = vec![
             KEY.into(),
             format!("{KEY}longer"),
             "sk-live%2F4f9a%2B1c7e52".into(),
             r"sk-live\/4f9a+1c7e52".into(),
             "pass word!".into(),
         ];
-        forms.extend(["", "a", "ab"].map(|start| BASE64_STANDARD.encode(format!("{start}{KEY}"))));
-        for form in forms {
-            let text = format!("{}{form}{}", "x".repeat(300), "y".repeat(300));
+        encodings.extend(["", "a", "ab"].map(|start| BASE64_STANDARD.encode(format!("{start}{KEY}"))));
+        for encoding in encodings {
+            let text = format!("{}{encoding}{}", "x".repeat(300), "y".repeat(300));
             for size in [1, 2, 7, 255, 256, 257, 305, 1000] {
                 let mut scrubber = scrubber(&[KEY, &format!("{KEY}longer"), "pass word!"], Framing::None);
                 let mut clean: Vec<u8> =
@@ -107,14 +108,14 @@ mod tests {
                 clean.extend(scrubber.pass(Bytes::new(), true).unwrap());
                 let left = String::from_utf8(clean).unwrap();
                 assert_eq!(left.len(), text.len());
-                let edges = if form.len() == 28 { 600..=606 } else { 600..=600 };
-                assert!(edges.contains(&left.replace('*', "").len()), "{form} by {size}: {left}");
+                let edges = if encoding.len() == 28 { 600..=606 } else { 600..=600 };
+                assert!(edges.contains(&left.replace('*', "").len()), "{encoding} by {size}: {left}");
             }
         }
     }
 
     #[test]
-    fn what_is_held_back_tells_nothing_of_the_secret() {
+    fn the_held_back_bytes_do_not_depend_on_the_secret() {
         for guess in ["echo: sk-liv", "echo: zz-zzz"] {
             assert_eq!(pass(&mut scrubber(&[KEY], Framing::None), guess.as_bytes()), "echo: ");
         }
@@ -130,9 +131,9 @@ mod tests {
             (Framing::WebSocket, &long),
         ] {
             let mut scrubber = scrubber(&[KEY], framing);
-            for cut in 0..message.len() {
+            for split in 0..message.len() {
                 assert_eq!(
-                    [pass(&mut scrubber, &message[..cut]), pass(&mut scrubber, &message[cut..])].concat(),
+                    [pass(&mut scrubber, &message[..split]), pass(&mut scrubber, &message[split..])].concat(),
                     message
                 );
             }

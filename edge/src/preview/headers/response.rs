@@ -1,4 +1,4 @@
-//! The changes that a guest's answer undergoes on its way out.
+//! Rewrites the headers of a guest's response before the visitor gets it.
 
 use http::header::{
     ACCESS_CONTROL_ALLOW_ORIGIN, ALT_SVC, CACHE_CONTROL, CONTENT_SECURITY_POLICY, Entry, LOCATION, REFRESH,
@@ -9,18 +9,19 @@ use porthole_config::Port;
 use porthole_config::preview::Origin;
 
 use super::cookies;
-use super::to_guest::localhost;
-use super::visit::{Site, header_value, split_url};
+use super::request::localhost;
+use super::text::{header_value, split_url};
+use crate::preview::address::PreviewAddress;
 
 const CLEAR_SITE_DATA: HeaderName = HeaderName::from_static("clear-site-data");
 
-/// Keeps a guest from reaching past its own preview.
-pub(super) fn confine(headers: &mut HeaderMap, is_framed: bool) {
+/// Removes or narrows the headers with which a guest could affect anything beyond its own preview.
+pub(crate) fn confine(headers: &mut HeaderMap, is_framed: bool) {
     headers.remove(ALT_SVC);
-    // Network error logging would report later URLs, and the tokens in links, to the guest.
+    // Network Error Logging would report later URLs to the guest, including the tokens in links.
     headers.remove("nel");
     map_values(headers, SET_COOKIE, |cookie| cookies::confine(cookie, is_framed));
-    // Browsers clear cookies for the whole parent domain, and so for every sibling.
+    // Drop `"cookies"`: browsers clear cookies for the whole parent domain, and so for every other sandbox.
     map_values(headers, CLEAR_SITE_DATA, |kinds| {
         let kinds = kinds.to_str().ok()?.split(',').map(str::trim).filter_map(|kind| match kind {
             "\"cache\"" | "\"storage\"" | "\"executionContexts\"" => Some(kind),
@@ -31,28 +32,29 @@ pub(super) fn confine(headers: &mut HeaderMap, is_framed: bool) {
     });
 }
 
-/// Siblings share the browser's cache, and would be served from it without being checked. What was
-/// asked for by another origin looks just like a sibling's request, so it is not kept at all.
-pub(super) fn keep_from_siblings(headers: &mut HeaderMap, is_from_elsewhere: bool) {
+/// Keeps a response from being served out of the browser's cache to another sandbox's page. All previews share one
+/// cache partition, and a cache hit skips the access check. A cross-origin request looks the same as another
+/// sandbox's request, so its response is not cached at all.
+pub(crate) fn isolate_cache(headers: &mut HeaderMap, is_cross_origin: bool) {
     headers.append(VARY, HeaderValue::from_static("Sec-Fetch-Site"));
-    if is_from_elsewhere {
+    if is_cross_origin {
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     }
 }
 
-/// Where the app names itself as localhost, the visitor is given its preview.
+/// Replaces localhost URLs in redirects and in `Access-Control-Allow-Origin` with the matching preview's URL.
 ///
-/// Only `ports` are mapped in a redirect: any other may be meant for the visitor's own machine.
-/// `caller` is the port of the same sandbox whose page sent the request.
-pub(super) fn leave_localhost(
+/// A redirect is rewritten only for `ports`, since any other port may mean the visitor's own machine. `caller` is the
+/// port, of the same sandbox, whose page made the request.
+pub(in crate::preview) fn rewrite_localhost_urls(
     headers: &mut HeaderMap,
-    site: &Site<'_>,
+    preview: &PreviewAddress<'_>,
     ports: &[Port],
     caller: Option<Port>,
 ) {
     let as_preview = |url: &str| {
         let (origin, rest) = split_url(url);
-        Some(site.origin_of(loopback_port(origin).filter(|port| ports.contains(port))?) + rest)
+        Some(preview.origin_of(loopback_port(origin).filter(|port| ports.contains(port))?) + rest)
     };
     map_text(headers, LOCATION, as_preview);
     map_text(headers, REFRESH, |refresh| {
@@ -60,7 +62,7 @@ pub(super) fn leave_localhost(
         Some(format!("{delay}{}", as_preview(url)?))
     });
     map_text(headers, ACCESS_CONTROL_ALLOW_ORIGIN, |allowed| {
-        caller.filter(|port| allowed == localhost(*port)).map(|port| site.origin_of(port))
+        caller.filter(|port| allowed == localhost(*port)).map(|port| preview.origin_of(port))
     });
 }
 
@@ -72,8 +74,8 @@ fn loopback_port(origin: &str) -> Option<Port> {
     if rest.is_empty() { Some(Port::HTTP) } else { rest.strip_prefix(':')?.parse().ok() }
 }
 
-/// Adds the embedding sites to whoever the app lets frame it.
-pub(super) fn allow_framing(headers: &mut HeaderMap, embedders: &[Origin]) {
+/// Adds `embedders` to the app's `frame-ancestors`, and converts `X-Frame-Options` to that directive.
+pub(crate) fn allow_framing(headers: &mut HeaderMap, embedders: &[Origin]) {
     let embedders = embedders.iter().map(Origin::as_str).collect::<Vec<_>>().join(" ");
     let mut has_directive = false;
     map_text(headers, CONTENT_SECURITY_POLICY, |policies| {
@@ -98,7 +100,7 @@ pub(super) fn allow_framing(headers: &mut HeaderMap, embedders: &[Origin]) {
     }
 }
 
-/// Where `change` gives nothing, the value is dropped.
+/// Maps each value of a header, and drops the values for which `change` returns `None`.
 fn map_values(
     headers: &mut HeaderMap,
     name: HeaderName,
@@ -113,7 +115,7 @@ fn map_values(
     }
 }
 
-/// Where `change` gives nothing, the value stays.
+/// Maps each text value of a header, and keeps the values for which `change` returns `None`.
 fn map_text(headers: &mut HeaderMap, name: HeaderName, mut change: impl FnMut(&str) -> Option<String>) {
     if headers.contains_key(&name)
         && let Entry::Occupied(mut entry) = headers.entry(name)
@@ -131,7 +133,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn embedders_join_those_whom_the_app_lets_frame_it() {
+    fn embedders_are_added_to_the_apps_frame_ancestors() {
         let ide = ["https://ide.test".parse().unwrap()];
         for (name, sent, policy) in [
             (X_FRAME_OPTIONS, "DENY", "frame-ancestors https://ide.test"),
@@ -151,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn only_loopback_is_taken_for_the_app_itself() {
+    fn only_loopback_origins_count_as_the_app() {
         assert_eq!(loopback_port("http://127.0.0.1:3000"), Port::new(3000));
         assert_eq!(loopback_port("//localhost"), Some(Port::HTTP));
         for other in

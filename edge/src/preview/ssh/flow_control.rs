@@ -1,8 +1,8 @@
-//! Flow control for what an SSH client sends.
+//! Flow control for the data that an SSH client sends.
 //!
-//! russh opens a channel's window as soon as data arrives, so the only brake is to take nothing from it,
-//! which stops the connection in both directions. A program such as `cat` would then wait for ever to
-//! write, and so never read. The brake therefore gives way, up to a bound, while output is waiting.
+//! russh reopens a channel's window as soon as data arrives. The only backpressure is to stop reading from russh,
+//! which stalls the connection in both directions. A program such as `cat` would then deadlock: it cannot write, so
+//! it never reads. The limit on queued input is therefore raised, up to a bound, while any output is waiting.
 
 use std::convert::Infallible;
 
@@ -13,13 +13,14 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{mpsc, watch};
 
 pub(super) const BUFFER_BYTES: usize = 8 << 10;
-const USUAL_BYTES: usize = 256 << 10;
-const MAX_BYTES: usize = 32 << 20;
+const NORMAL_LIMIT_BYTES: usize = 256 << 10;
+const MAX_LIMIT_BYTES: usize = 32 << 20;
+/// The overhead that is counted for each queued message, so that empty messages are bounded too.
 const BYTES_PER_MESSAGE: usize = 256;
 
-/// Of one connection.
+/// Tracks the queued input and the waiting output of all of one connection's channels.
 #[derive(Default)]
-pub(super) struct Backlog(watch::Sender<Load>);
+pub(super) struct FlowControl(watch::Sender<Load>);
 
 #[derive(Default)]
 struct Load {
@@ -27,13 +28,13 @@ struct Load {
     waiting_outputs: usize,
 }
 
-/// Part of the load, until it is dropped.
-pub(super) struct Share<'a>(&'a Backlog, Load);
+/// Counts towards the connection's [`Load`] until dropped.
+pub(super) struct LoadGuard<'a>(&'a FlowControl, Load);
 
-pub(super) type Inbox<'a> = mpsc::UnboundedReceiver<(ChannelMsg, Share<'a>)>;
+pub(super) type Inbox<'a> = mpsc::UnboundedReceiver<(ChannelMsg, LoadGuard<'a>)>;
 
-impl Backlog {
-    /// The second part fills the first for as long as it is polled.
+impl FlowControl {
+    /// Returns a queue of the channel's messages, and a future that fills the queue while it is polled.
     pub(super) fn inbox(
         &self,
         mut channel: ChannelReadHalf,
@@ -42,7 +43,8 @@ impl Backlog {
         let fill = async move {
             let mut load = self.0.subscribe();
             let has_room = |load: &Load| {
-                load.queued_bytes < if load.waiting_outputs > 0 { MAX_BYTES } else { USUAL_BYTES }
+                load.queued_bytes
+                    < if load.waiting_outputs > 0 { MAX_LIMIT_BYTES } else { NORMAL_LIMIT_BYTES }
             };
             while load.wait_for(has_room).await.is_ok()
                 && let Some(message) = channel.wait().await
@@ -58,27 +60,27 @@ impl Backlog {
         (inbox, fill)
     }
 
-    /// All that is sent to the client goes through here.
+    /// Counts `sending` as waiting output until it completes. All output to the client must go through this method.
     pub(super) async fn send<T>(&self, sending: impl Future<Output = T>) -> T {
-        let _share = self.add(Load { queued_bytes: 0, waiting_outputs: 1 });
+        let _load = self.add(Load { queued_bytes: 0, waiting_outputs: 1 });
         sending.await
     }
 
-    /// Passes a channel's bytes to and from a stream, and closes the channel when both have ended.
+    /// Copies between a channel and a stream, and closes the channel when both directions have ended.
     pub(super) async fn join(&self, channel: Channel<Msg>, stream: DuplexStream) {
         let ((input, output), (mut reader, mut writer)) = (channel.split(), tokio::io::split(stream));
         let (mut inbox, fill) = self.inbox(input);
-        let inward = async {
+        let from_client = async {
             loop {
                 match inbox.recv().await? {
-                    (ChannelMsg::Data { data }, _share) => writer.write_all(&data).await.ok()?,
+                    (ChannelMsg::Data { data }, _load) => writer.write_all(&data).await.ok()?,
                     (ChannelMsg::Eof, _) => return writer.shutdown().await.ok(),
                     (ChannelMsg::Close, _) => return None,
                     _ => {}
                 }
             }
         };
-        let outward = async {
+        let to_client = async {
             let mut buffer = vec![0; BUFFER_BYTES];
             while let length @ 1.. = reader.read(&mut buffer).await.ok()? {
                 self.send(output.data_bytes(Bytes::copy_from_slice(&buffer[..length]))).await.ok()?;
@@ -86,22 +88,22 @@ impl Backlog {
             self.send(output.eof()).await.ok()
         };
         tokio::select! {
-            _ = async { tokio::try_join!(async { inward.await.ok_or(()) }, async { outward.await.ok_or(()) }) } => {}
+            _ = async { tokio::try_join!(async { from_client.await.ok_or(()) }, async { to_client.await.ok_or(()) }) } => {}
             never = fill => match never {},
         }
         let _ = self.send(output.close()).await;
     }
 
-    fn add(&self, part: Load) -> Share<'_> {
+    fn add(&self, part: Load) -> LoadGuard<'_> {
         self.0.send_modify(|load| {
             load.queued_bytes += part.queued_bytes;
             load.waiting_outputs += part.waiting_outputs;
         });
-        Share(self, part)
+        LoadGuard(self, part)
     }
 }
 
-impl Drop for Share<'_> {
+impl Drop for LoadGuard<'_> {
     fn drop(&mut self) {
         self.0.0.send_modify(|load| {
             load.queued_bytes -= self.1.queued_bytes;

@@ -1,4 +1,4 @@
-//! The pages that a person sees in place of a preview.
+//! Renders the HTML error pages that a browser shows in place of a preview.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use http::header::{REFRESH, SET_COOKIE};
 use http::{HeaderValue, Response};
 use porthole_config::settings;
 
-use super::cookies;
+use super::headers::cookies;
 use crate::proxy::Body;
 use crate::proxy::failure::{Code, Failure};
 
@@ -15,11 +15,13 @@ const FIELDS: [&str; 4] = ["status", "code", "title", "detail"];
 const WAKING_COOKIE_SECONDS: u64 = 5;
 
 /// A template in which `{{field}}` stands for one of [`FIELDS`].
-pub(super) struct Pages(String);
+pub(super) struct ErrorPages(String);
 
-impl Pages {
+impl ErrorPages {
     pub(super) fn load(settings: &settings::Edge) -> Result<Self> {
-        let Some(path) = &settings.error_page else { return Ok(Self(include_str!("page.html").into())) };
+        let Some(path) = &settings.error_page else {
+            return Ok(Self(include_str!("error_page.html").into()));
+        };
         let template = fs::read_to_string(path)
             .with_context(|| format!("cannot read [edge] error_page {}", path.display()))?;
         for (line, text) in (1..).zip(template.lines()) {
@@ -35,10 +37,10 @@ impl Pages {
         Ok(Self(template))
     }
 
-    pub(super) fn show(&self, failure: &Failure) -> Response<Body> {
-        let mut response = failure.with_body("text/html; charset=utf-8", self.fill(failure));
+    pub(super) fn render(&self, failure: &Failure) -> Response<Body> {
+        let mut response = failure.with_body("text/html; charset=utf-8", self.substitute(failure));
         if failure.code == Code::Waking {
-            // A header, so that it works with any template and without scripts.
+            // Reload by a header, which works with any template and without scripts.
             response.headers_mut().insert(REFRESH, HeaderValue::from_static("0"));
             response
                 .headers_mut()
@@ -47,8 +49,8 @@ impl Pages {
         response
     }
 
-    /// In one pass, so that a value is never itself taken for a field.
-    fn fill(&self, failure: &Failure) -> String {
+    /// Substitutes in one pass, so that a `{{field}}` inside a value is not expanded.
+    fn substitute(&self, failure: &Failure) -> String {
         let (status, code, title) = failure.code.describe();
         let values = [status.as_str(), code, title, &failure.detail];
         let mut parts = self.0.split("{{");
@@ -79,9 +81,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn text_stays_text() {
-        let page = Pages("<p title='{{ detail }}'>{{status}} {{".into())
-            .fill(&Code::PortClosed.because("'><b>{{code}}&"));
+    fn values_are_escaped_and_never_taken_for_fields() {
+        let page = ErrorPages("<p title='{{ detail }}'>{{status}} {{".into())
+            .substitute(&Code::PortClosed.because("'><b>{{code}}&"));
         assert_eq!(page, "<p title='&#39;&gt;&lt;b&gt;{{code}}&amp;'>502 {{");
     }
 }

@@ -1,4 +1,5 @@
-//! Keeps an answer that comes before its upload has ended, such as a 413, from being lost on either hop.
+//! Keeps an early response, such as a 413 that arrives before the upload has ended, from being lost on the client's
+//! or the upstream's connection.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -14,15 +15,16 @@ use super::{Body, BoxError};
 
 const LINGER: Duration = Duration::from_secs(5);
 
-/// An upload that is read on for a while when nobody wants it any more. Many clients look at no answer
-/// once they have been cut off.
-pub(super) struct Lingering {
+/// A request body that, when dropped, is read and discarded for up to [`LINGER`] (a lingering close). Many clients
+/// ignore the response if their upload fails.
+pub(super) struct LingeringBody {
     pub(super) body: Body,
-    /// False while the client waits for `100 Continue`, which reading would send.
-    pub(super) is_coming: bool,
+    /// Whether the client is sending the body. False while the client waits for `100 Continue`, which a read would
+    /// trigger.
+    pub(super) is_sending: bool,
 }
 
-impl hyper::body::Body for Lingering {
+impl hyper::body::Body for LingeringBody {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -31,7 +33,7 @@ impl hyper::body::Body for Lingering {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let frame = Pin::new(&mut self.body).poll_frame(context);
-        self.is_coming = !matches!(frame, Poll::Ready(None | Some(Err(_))));
+        self.is_sending = !matches!(frame, Poll::Ready(None | Some(Err(_))));
         frame
     }
 
@@ -44,9 +46,9 @@ impl hyper::body::Body for Lingering {
     }
 }
 
-impl Drop for Lingering {
+impl Drop for LingeringBody {
     fn drop(&mut self) {
-        if self.is_coming && !self.body.is_end_stream() {
+        if self.is_sending && !self.body.is_end_stream() {
             let mut rest = std::mem::take(&mut self.body);
             let drain = async move { while let Some(Ok(_)) = rest.frame().await {} };
             tokio::spawn(tokio::time::timeout(LINGER, drain));
@@ -54,44 +56,45 @@ impl Drop for Lingering {
     }
 }
 
-/// A connection to a server, on which a failure to write is put off until all that it said has been read.
-pub(super) struct ReadFirst<S> {
+/// An upstream connection that hides write errors until everything that the server sent has been read.
+pub(super) struct DeferredWriteErrors<S> {
     stream: S,
     write_failure: Option<io::ErrorKind>,
-    is_read_out: bool,
+    is_at_eof: bool,
 }
 
-impl<S> ReadFirst<S> {
+impl<S> DeferredWriteErrors<S> {
     pub(super) fn new(stream: S) -> Self {
-        Self { stream, write_failure: None, is_read_out: false }
+        Self { stream, write_failure: None, is_at_eof: false }
     }
 
-    fn excuse<T>(&mut self, outcome: io::Result<T>, pretence: impl FnOnce() -> T) -> Poll<io::Result<T>> {
+    fn defer_error<T>(&mut self, outcome: io::Result<T>, success: impl FnOnce() -> T) -> Poll<io::Result<T>> {
         Poll::Ready(match outcome {
-            Err(error) if !self.is_read_out => {
+            Err(error) if !self.is_at_eof => {
                 self.write_failure = Some(error.kind());
-                Ok(pretence())
+                Ok(success())
             }
             outcome => outcome,
         })
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for ReadFirst<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for DeferredWriteErrors<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let room = buffer.remaining();
+        let capacity = buffer.remaining();
         let outcome = ready!(Pin::new(&mut self.stream).poll_read(context, buffer));
-        self.is_read_out = buffer.remaining() == room;
-        // The kernel tells of a reset only once, so what follows it would pass for a clean end.
-        Poll::Ready(self.write_failure.filter(|_| self.is_read_out).map_or(outcome, |kind| Err(kind.into())))
+        self.is_at_eof = buffer.remaining() == capacity;
+        // The kernel reports a reset only once, here to the write. The EOF that follows must not look like a clean
+        // close.
+        Poll::Ready(self.write_failure.filter(|_| self.is_at_eof).map_or(outcome, |kind| Err(kind.into())))
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for ReadFirst<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for DeferredWriteErrors<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(buffer)])
     }
@@ -102,7 +105,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for ReadFirst<S> {
         buffers: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let outcome = ready!(Pin::new(&mut self.stream).poll_write_vectored(context, buffers));
-        self.excuse(outcome, || buffers.iter().map(|buffer| buffer.len()).sum())
+        self.defer_error(outcome, || buffers.iter().map(|buffer| buffer.len()).sum())
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -111,7 +114,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for ReadFirst<S> {
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let outcome = ready!(Pin::new(&mut self.stream).poll_flush(context));
-        self.excuse(outcome, || ())
+        self.defer_error(outcome, || ())
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

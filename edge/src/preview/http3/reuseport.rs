@@ -1,7 +1,9 @@
-//! Keeps each QUIC connection with the process that it began with, while a reload has several on one port.
+//! Keeps each QUIC connection with the process that accepted it, while a reload has several edge processes on one
+//! port.
 //!
-//! The port has a socket for each lane. A process serves one, and writes its number into the ids of its
-//! connections. The kernel steers by that, and sends newcomers to the newest process.
+//! The port has a group of `SO_REUSEPORT` sockets. Each process serves one socket, and encodes that socket's number
+//! in its connection ids. A BPF program steers packets by that number, and steers new connections to the newest
+//! process.
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -12,22 +14,26 @@ use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_B, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BP
 use quinn::{ConnectionId, ConnectionIdGenerator};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-/// An id that a client has made up has at least eight bytes, so the length tells ours from it.
+/// A connection id that a client chooses has at least eight bytes, so the length tells the edge's ids from a
+/// client's.
 const ID_BYTES: usize = 7;
 const LONG_HEADER: u32 = 0x80;
 
-pub struct Lane {
+/// One socket of the QUIC port's `SO_REUSEPORT` group, with its index in the group.
+pub struct QuicSocket {
     pub number: u8,
     pub socket: UdpSocket,
 }
 
-impl Lane {
-    /// It divides 256.
+impl QuicSocket {
+    /// The number of sockets in the group. It must divide 256, since a connection id's first byte modulo `COUNT` is
+    /// the socket's number.
     pub const COUNT: u8 = 8;
 
-    /// In the order of their numbers, which holds for as long as all stay open.
+    /// Binds the whole group, in the order of the sockets' numbers. The kernel keeps that numbering as long as all
+    /// the sockets stay open.
     pub fn bind_all(address: SocketAddr) -> io::Result<Vec<UdpSocket>> {
-        // Sockets that share a port would also share it with another program's.
+        // Bind once without `SO_REUSEPORT`, to fail if the port is taken and not join another program's group.
         drop(UdpSocket::bind(address)?);
         let bind = |_| {
             let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -40,7 +46,7 @@ impl Lane {
     }
 
     #[allow(unsafe_code)]
-    pub(super) fn take_newcomers(&self) -> io::Result<()> {
+    pub(super) fn steer_new_connections_here(&self) -> io::Result<()> {
         let step = |code: u32, k: u32, (jt, jf)| libc::sock_filter { code: code as u16, jt, jf, k };
         let load = |offset| step(BPF_LD | BPF_B | BPF_ABS, offset, (0, 0));
         let [into_range, choose] =
@@ -48,11 +54,11 @@ impl Lane {
         let mut steps = [
             load(0),
             step(BPF_JMP | BPF_JSET | BPF_K, LONG_HEADER, (3, 0)),
-            // In a short header, the id follows the flags.
+            // In a short header, the connection id follows the flags.
             load(1),
             into_range,
             choose,
-            // In a long one, it follows the version and its own length.
+            // In a long header, the connection id follows the flags, the version and the id's length.
             load(5),
             step(BPF_JMP | BPF_JEQ | BPF_K, ID_BYTES as u32, (0, 3)),
             load(6),
@@ -78,14 +84,14 @@ impl Lane {
     }
 }
 
-/// Makes the ids of one lane.
-pub(super) struct Ids(pub(super) u8);
+/// Generates connection ids that the BPF program steers to the socket with this number.
+pub(super) struct IdGenerator(pub(super) u8);
 
-impl ConnectionIdGenerator for Ids {
+impl ConnectionIdGenerator for IdGenerator {
     fn generate_cid(&mut self) -> ConnectionId {
         let mut id = [0; ID_BYTES];
         aws_lc_rs::rand::fill(&mut id).expect("the system has randomness");
-        id[0] = id[0] - id[0] % Lane::COUNT + self.0;
+        id[0] = id[0] - id[0] % QuicSocket::COUNT + self.0;
         ConnectionId::new(&id)
     }
 

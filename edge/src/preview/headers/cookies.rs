@@ -1,79 +1,81 @@
-//! The edge's own cookies, and the rules for an app's.
+//! The edge's own cookies, and the restrictions on an app's cookies.
 //!
-//! The `__Host-` prefix binds a cookie to one preview, so that no sibling can plant it. Each is
-//! partitioned, so that it works in another site's frame without being sent from any other site.
+//! The `__Host-` prefix binds an edge cookie to one preview, so that another sandbox cannot set it. Each edge cookie
+//! is also `Partitioned`, so that it works in an embedding site's frame without being sent from any other site.
 
 use http::header::COOKIE;
 use http::{HeaderMap, HeaderValue};
 
-use super::visit::header_value;
+use super::text::header_value;
 
 const PREFIX: &str = "__Host-porthole";
 
-/// Holds the token.
-pub(super) const SESSION: &str = "__Host-porthole";
-/// Present only where the preview is framed by another site.
+/// The session cookie, whose value is the token.
+pub(crate) const SESSION: &str = "__Host-porthole";
+/// Set only while another site embeds the preview in a frame.
 const FRAMED: &str = "__Host-porthole-framed";
-/// Present for a moment after the page that says a sandbox is waking.
-pub(super) const WAKING: &str = "__Host-porthole-waking";
+/// Set for a few seconds by the page that says that a sandbox is waking.
+pub(crate) const WAKING: &str = "__Host-porthole-waking";
 
-pub(super) fn set(name: &str, value: &str, seconds: u64) -> HeaderValue {
+pub(crate) fn set(name: &str, value: &str, seconds: u64) -> HeaderValue {
     header_value(format!(
         "{name}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=None; Partitioned"
     ))
 }
 
-/// It grants nothing, so it may last as long as browsers let it.
-pub(super) fn framed() -> HeaderValue {
+/// The [`FRAMED`] cookie grants no access, so it gets the longest lifetime that browsers allow.
+pub(crate) fn framed() -> HeaderValue {
     set(FRAMED, "1", 400 * 86_400)
 }
 
 /// The edge's cookies of one request.
 #[derive(Default)]
-pub(super) struct Own {
-    pub(super) session: Option<String>,
-    pub(super) is_framed: bool,
-    pub(super) saw_waking: bool,
+pub(crate) struct EdgeCookies {
+    pub(crate) session: Option<String>,
+    pub(crate) is_framed: bool,
+    pub(crate) saw_waking: bool,
 }
 
-/// Takes the edge's cookies out of a request, and leaves the app's as they were.
-pub(super) fn take_own(headers: &mut HeaderMap) -> Own {
-    let mut own = Own::default();
-    let Some(header) = headers.get(COOKIE) else { return own };
-    let (ours, theirs): (Vec<_>, Vec<_>) =
-        header.as_bytes().split(|byte| *byte == b';').partition(|pair| is_own(pair));
-    if ours.is_empty() {
-        return own;
+/// Removes the edge's cookies from a request, and leaves the app's cookies unchanged.
+pub(crate) fn take_edge_cookies(headers: &mut HeaderMap) -> EdgeCookies {
+    let mut cookies = EdgeCookies::default();
+    let Some(header) = headers.get(COOKIE) else { return cookies };
+    let (edge_cookies, app_cookies): (Vec<_>, Vec<_>) =
+        header.as_bytes().split(|byte| *byte == b';').partition(|pair| is_edge_cookie(pair));
+    if edge_cookies.is_empty() {
+        return cookies;
     }
-    // Only a plain space is passed over: a sibling can plant a name that starts with another blank.
+    // Trim only plain spaces: another sandbox can set a cookie whose name is ours with other whitespace in front.
     for (name, value) in
-        ours.iter().filter_map(|pair| str::from_utf8(pair).ok()?.trim_matches(' ').split_once('='))
+        edge_cookies.iter().filter_map(|pair| str::from_utf8(pair).ok()?.trim_matches(' ').split_once('='))
     {
         match name {
-            SESSION => own.session = Some(value.to_owned()),
-            FRAMED => own.is_framed = true,
-            WAKING => own.saw_waking = true,
+            SESSION => cookies.session = Some(value.to_owned()),
+            FRAMED => cookies.is_framed = true,
+            WAKING => cookies.saw_waking = true,
             _ => {}
         }
     }
-    match theirs.join(&b';').trim_ascii() {
+    match app_cookies.join(&b';').trim_ascii() {
         [] => headers.remove(COOKIE),
         rest => headers.insert(COOKIE, header_value(rest)),
     };
-    own
+    cookies
 }
 
-/// A cookie with no name is sent back as its value alone, so `=__Host-porthole=x` counts too.
-fn is_own(pair: &[u8]) -> bool {
+/// Whether a cookie's name has the edge's prefix. Browsers send a nameless cookie back as its bare value, so
+/// `=__Host-porthole=x` matches too.
+fn is_edge_cookie(pair: &[u8]) -> bool {
     let pair = pair.trim_ascii_start();
     let name = pair.strip_prefix(b"=").unwrap_or(pair).trim_ascii_start();
     name.get(..PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(PREFIX.as_bytes()))
 }
 
-/// An app's `Set-Cookie`, confined to its own preview; `None` if it poses as the edge's.
-pub(super) fn confine(cookie: &HeaderValue, is_framed: bool) -> Option<HeaderValue> {
+/// Confines an app's `Set-Cookie` to its own preview by dropping `Domain`, and partitions the cookie if the preview
+/// is framed. `None` if the cookie uses the edge's prefix.
+pub(crate) fn confine(cookie: &HeaderValue, is_framed: bool) -> Option<HeaderValue> {
     let mut parts = cookie.as_bytes().split(|byte| *byte == b';');
-    let mut kept = vec![parts.next().filter(|pair| !is_own(pair))?];
+    let mut kept = vec![parts.next().filter(|pair| !is_edge_cookie(pair))?];
     let dropped: &[&str] =
         if is_framed { &["domain", "samesite", "secure", "partitioned"] } else { &["domain"] };
     kept.extend(parts.filter(|attribute| {
@@ -90,12 +92,12 @@ pub(super) fn confine(cookie: &HeaderValue, is_framed: bool) -> Option<HeaderVal
 pub(super) mod invariants {
     use super::*;
 
-    /// Takes the bytes as a visitor's `Cookie`, and as an app's `Set-Cookie`.
+    /// Checks `bytes` both as a visitor's `Cookie` and as an app's `Set-Cookie`.
     pub(crate) fn check(bytes: &[u8]) {
         let Ok(header) = HeaderValue::from_bytes(bytes) else { return };
         let sent = parts(&header);
         let mut headers = HeaderMap::from_iter([(COOKIE, header.clone())]);
-        let own = take_own(&mut headers);
+        let cookies = take_edge_cookies(&mut headers);
         let left = headers.get(COOKIE).map(parts).unwrap_or_default();
         let prefix = PREFIX.to_lowercase();
         assert!(
@@ -105,7 +107,9 @@ pub(super) mod invariants {
         let is_apps = |pair: &&String| !pair.is_empty() && !pair.to_lowercase().contains(&prefix);
         assert!(left.iter().filter(is_apps).eq(sent.iter().filter(is_apps)), "and all of its own");
         assert!(
-            own.session.is_none_or(|token| sent.contains(&format!("{SESSION}={}", token.trim_ascii_end())))
+            cookies
+                .session
+                .is_none_or(|token| sent.contains(&format!("{SESSION}={}", token.trim_ascii_end())))
         );
 
         for is_framed in [false, true] {
@@ -115,16 +119,19 @@ pub(super) mod invariants {
             let count = |name: &str| {
                 set[1..]
                     .iter()
-                    .filter(|part| halves(&format!("{part}=")).0.eq_ignore_ascii_case(name))
+                    .filter(|part| name_and_value(&format!("{part}=")).0.eq_ignore_ascii_case(name))
                     .count()
             };
             assert!(count("domain") == 0 && (!is_framed || count("samesite") == 1));
-            let returned = match halves(&set[0]) {
+            let returned = match name_and_value(&set[0]) {
                 ("", value) => value.into(),
                 (name, value) => format!("{name}={value}"),
             };
-            let own = take_own(&mut HeaderMap::from_iter([(COOKIE, header_value(returned))]));
-            assert!(own.session.is_none() && !own.is_framed && !own.saw_waking, "an app sets none of ours");
+            let cookies = take_edge_cookies(&mut HeaderMap::from_iter([(COOKIE, header_value(returned))]));
+            assert!(
+                cookies.session.is_none() && !cookies.is_framed && !cookies.saw_waking,
+                "an app sets none of ours"
+            );
         }
     }
 
@@ -133,7 +140,7 @@ pub(super) mod invariants {
     }
 
     /// The name and the value, as a browser reads them.
-    fn halves(pair: &str) -> (&str, &str) {
+    fn name_and_value(pair: &str) -> (&str, &str) {
         let (name, value) = pair.split_once('=').unwrap_or(("", pair));
         (name.trim_ascii(), value.trim_ascii())
     }
@@ -155,7 +162,7 @@ mod tests {
             ("__host-porthole=planted; a=1", None, Some("a=1")),
         ] {
             let mut headers = HeaderMap::from_iter([(COOKIE, header_value(sent))]);
-            assert_eq!(take_own(&mut headers).session.as_deref(), session, "{sent}");
+            assert_eq!(take_edge_cookies(&mut headers).session.as_deref(), session, "{sent}");
             assert_eq!(headers.get(COOKIE), left.map(header_value).as_ref(), "{sent}");
         }
     }

@@ -1,4 +1,4 @@
-//! What is told of a request for a preview: its meters, its id, its line in the access log, and its span.
+//! The telemetry of one preview request: metrics, the request id, the access log's line, and the trace span.
 
 use std::time::Instant;
 
@@ -12,22 +12,23 @@ use porthole_runtime::metrics::class_of;
 use tracing::{Span, field, trace_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use super::visit::{Client, header_value};
+use super::client::Client;
+use super::headers::header_value;
 use crate::TRACES;
 use crate::proxy::Body;
 use crate::proxy::failure::PORTHOLE_ERROR;
 
 static REQUEST_ID: HeaderName = HeaderName::from_static("porthole-request-id");
-/// What is kept of a host or a path.
+/// A host name or a path is truncated to this length.
 const MAX_TEXT_CHARS: usize = 2048;
 
-pub(super) struct Observation {
-    began: Instant,
-    /// Only where they go anywhere.
+pub(super) struct RequestTelemetry {
+    started: Instant,
+    /// `None` unless the access log or tracing is on.
     details: Option<Box<Details>>,
 }
 
-/// With no query and no header, which is where tokens travel.
+/// Holds neither the query nor any header but `Host`, since those can carry tokens.
 struct Details {
     id: HeaderValue,
     client: Client,
@@ -38,20 +39,20 @@ struct Details {
     is_logged: bool,
 }
 
-impl Observation {
-    pub(super) fn begin(telemetry: &Telemetry, client: Client, request: &mut Request<Body>) -> Self {
-        let is_told = telemetry.access_log || telemetry.traces.is_some();
-        let details = is_told.then(|| Box::new(Details::of(client, request, telemetry.access_log)));
-        Self { began: Instant::now(), details }
+impl RequestTelemetry {
+    pub(super) fn start(telemetry: &Telemetry, client: Client, request: &mut Request<Body>) -> Self {
+        let is_enabled = telemetry.access_log || telemetry.traces.is_some();
+        let details = is_enabled.then(|| Box::new(Details::of(client, request, telemetry.access_log)));
+        Self { started: Instant::now(), details }
     }
 
     pub(super) fn span(&self) -> Span {
         self.details.as_ref().map_or_else(Span::none, |details| details.span.clone())
     }
 
-    pub(super) fn end(self, response: &mut Response<Body>, is_refused: bool) {
-        let (status, taken) = (response.status().as_u16(), self.began.elapsed());
-        metrics::PREVIEWS.time(class_of(status), taken);
+    pub(super) fn finish(self, response: &mut Response<Body>, is_refused: bool) {
+        let (status, elapsed) = (response.status().as_u16(), self.started.elapsed());
+        metrics::PREVIEWS.time(class_of(status), elapsed);
         if is_refused {
             metrics::PREVIEW_REFUSALS.add(class_of(status), 1);
         }
@@ -60,7 +61,7 @@ impl Observation {
         let error = response.headers().get(PORTHOLE_ERROR).and_then(|code| code.to_str().ok());
         span.record("http.response.status_code", i64::from(status)).record("error.type", error);
         if is_logged {
-            let (request_id, seconds) = (id.to_str().unwrap_or_default(), taken.as_secs_f64());
+            let (request_id, seconds) = (id.to_str().unwrap_or_default(), elapsed.as_secs_f64());
             tracing::info!(target: "porthole::access", request_id, client = %client.address, %method, host, path, status, error, seconds);
         }
         response.headers_mut().insert(&REQUEST_ID, id);
@@ -72,8 +73,8 @@ impl Details {
         let mut random = [0; 8];
         aws_lc_rs::rand::fill(&mut random).expect("the system has randomness");
         let id = format!("{:016x}", u64::from_ne_bytes(random));
-        let named = request.headers().get(http::header::HOST).and_then(|host| host.to_str().ok());
-        let [host, path] = [request.uri().host().or(named).unwrap_or_default(), request.uri().path()]
+        let host_header = request.headers().get(http::header::HOST).and_then(|host| host.to_str().ok());
+        let [host, path] = [request.uri().host().or(host_header).unwrap_or_default(), request.uri().path()]
             .map(|text| String::from_iter(text.chars().take(MAX_TEXT_CHARS)));
         let method = request.method().clone();
         let span = trace_span!(

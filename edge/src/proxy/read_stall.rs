@@ -1,4 +1,5 @@
-//! Notices that nobody is reading from a client, so that nobody would see it leave.
+//! Detects that a client's connection is not being read. Without reads a disconnect goes unnoticed, so the caller
+//! must check for one in another way.
 
 use std::future::poll_fn;
 use std::io;
@@ -10,11 +11,11 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::socket::{ResetHandle, client_cord};
+use super::socket::{ResetHandle, client_reset_handle};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-/// Counts the seconds for which a stream has not been read. It costs no timer while a read is pending.
+/// Counts the seconds since a stream was last read. No timer runs while a read is pending.
 #[derive(Default)]
 pub(super) struct ReadStall {
     is_stalled: bool,
@@ -23,11 +24,12 @@ pub(super) struct ReadStall {
 }
 
 impl ReadStall {
-    pub(super) fn note_read<T>(&mut self, read: &Poll<T>) {
+    pub(super) fn record_read<T>(&mut self, read: &Poll<T>) {
         (self.is_stalled, self.ticks) = (read.is_ready(), 0);
     }
 
-    /// Ready once a second during a stall, with its length. Poll it after the reader, in the reader's task.
+    /// Ready once a second during a stall, with the stall's length in seconds. Poll this after the reader, in the
+    /// reader's task.
     pub(super) fn poll_second(&mut self, context: &mut Context<'_>) -> Poll<u32> {
         while self.is_stalled {
             let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(SECOND)));
@@ -43,21 +45,22 @@ impl ReadStall {
     }
 }
 
-/// The client's end of a tunnel. A reference to it reads and writes, so each direction can have one.
-pub(crate) struct TunnelClient<S> {
+/// The client's end of an upgraded or spliced connection, checked for a disconnect while reads are stalled. A shared
+/// reference can read and write, so each direction can hold one.
+pub(crate) struct MonitoredClient<S> {
     stream: Mutex<(S, ReadStall)>,
     socket: ResetHandle,
 }
 
-impl<S: AsyncWrite + Unpin> TunnelClient<S> {
-    /// The stream is on the socket of this task's client, or else its flush fails once it has been reset. That of
-    /// an upgraded request does, in either version of HTTP.
+impl<S: AsyncWrite + Unpin> MonitoredClient<S> {
+    /// To detect a reset, `stream` must either run over the socket given to `with_client` in this task, or fail to
+    /// flush after a reset. hyper's upgraded streams do, in both HTTP/1.1 and HTTP/2.
     pub(crate) fn new(stream: S) -> Self {
-        Self { stream: Mutex::new((stream, ReadStall::default())), socket: client_cord() }
+        Self { stream: Mutex::new((stream, ReadStall::default())), socket: client_reset_handle() }
     }
 
-    /// Returns once a second while the client is not being read, and fails if it has gone. Poll it after the reader,
-    /// in the reader's task.
+    /// Returns once a second while the client is not being read, and fails if the client has disconnected. Poll this
+    /// after the reader, in the reader's task.
     pub(crate) async fn stalled(&self) -> io::Result<()> {
         poll_fn(|context| self.lock().1.poll_second(context)).await;
         self.socket.check_peer()?;
@@ -65,13 +68,13 @@ impl<S: AsyncWrite + Unpin> TunnelClient<S> {
     }
 }
 
-impl<S> TunnelClient<S> {
+impl<S> MonitoredClient<S> {
     fn lock(&self) -> MutexGuard<'_, (S, ReadStall)> {
         self.stream.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for &TunnelClient<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for &MonitoredClient<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -79,12 +82,12 @@ impl<S: AsyncRead + Unpin> AsyncRead for &TunnelClient<S> {
     ) -> Poll<io::Result<()>> {
         let (stream, stall) = &mut *self.lock();
         let read = Pin::new(stream).poll_read(context, buffer);
-        stall.note_read(&read);
+        stall.record_read(&read);
         read
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for &TunnelClient<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for &MonitoredClient<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.lock().0).poll_write(context, buffer)
     }

@@ -1,7 +1,9 @@
-//! Sends an HTTP/2 client the first GOAWAY of a graceful shutdown, which refuses no stream.
+//! Sends an HTTP/2 client the first GOAWAY of a graceful shutdown, which announces the shutdown but refuses no
+//! stream.
 //!
-//! hyper sends its own together with a PING, and refuses every stream that arrives after the acknowledgement. Clients
-//! acknowledge ahead of the requests that they have queued, so that one round trip is too short.
+//! hyper sends its own GOAWAY together with a PING, and refuses every stream that arrives after the PING's
+//! acknowledgement. Clients acknowledge ahead of the requests that they have queued, so those requests would be
+//! refused.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -21,8 +23,8 @@ pub(super) struct GoAway<S> {
 }
 
 impl<S: AsyncWrite + Unpin> GoAway<S> {
-    /// The frame is sent at the first flush after `is_due` is set. h2 flushes whenever it is polled, and only
-    /// between frames.
+    /// The frame is sent at the first flush after `is_due` is set. That is safe because h2 flushes on every poll, and
+    /// only between frames.
     pub(super) fn new(stream: S, is_due: Arc<AtomicBool>) -> Self {
         Self { stream, is_due, written: 0 }
     }

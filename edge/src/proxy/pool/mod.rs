@@ -1,78 +1,39 @@
-//! Connections to upstreams, kept for the next request. Each sandbox has pools of its own.
+//! A keep-alive pool of HTTP/1.1 and HTTP/2 connections to upstream servers. No pool is shared between sandboxes.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, ThreadId};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use http::header::{CONTENT_LENGTH, HOST, HeaderValue, TRANSFER_ENCODING};
-use http::uri::Scheme;
-use http::{Request, Response, Uri, Version};
+use http::{Request, Response};
 use hyper::body::{Body as _, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::Instant;
 
-use super::early::ReadFirst;
+use super::early_response::DeferredWriteErrors;
 use super::exchange::{Exchange, Part};
 use super::interrupt::{self, Executor, interruptible};
-use super::serve::STREAM_WINDOW;
+use super::protocol::{MAX_HEAD_BYTES, Protocol, STREAM_WINDOW};
 use super::upload::{self, UploadGuard};
-use super::{Body, MAX_HEAD_BYTES, ResetHandle, Resettable};
-use crate::proxy::failure::{Code, Failure};
+use super::{Body, ResetHandle, Resettable};
 
 const MAX_IDLE: usize = 256;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// Servers close idle connections after as little as two seconds, and a request that crosses the close is lost.
-const IDLE_TIMEOUT_IF_UNREPEATABLE: Duration = Duration::from_secs(1);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Protocol {
-    Http1,
-    Http2,
-}
-
-impl Protocol {
-    pub(crate) fn negotiated(alpn: Option<&[u8]>) -> Self {
-        if alpn == Some(b"h2") { Self::Http2 } else { Self::Http1 }
-    }
-
-    /// Gives a request this protocol's form. It has had the form of HTTP/1.1, or has been here before.
-    pub(crate) fn adapt_request(self, request: &mut Request<Body>, scheme: Scheme) -> Result<(), Failure> {
-        if self == Self::Http1 && request.version() == Version::HTTP_11 && request.uri().authority().is_none()
-        {
-            return Ok(());
-        }
-        let mut target = std::mem::take(request.uri_mut()).into_parts();
-        let (has_body, headers) = (!request.body().is_end_stream(), request.headers_mut());
-        let authority = target.authority.take();
-        target.scheme = None;
-        if self == Self::Http2 {
-            let host = headers.remove(HOST).and_then(|host| host.as_bytes().try_into().ok());
-            (target.scheme, target.authority) = (Some(scheme), host.or(authority));
-            headers.remove(TRANSFER_ENCODING);
-        } else if let (Some(authority), false) = (authority, headers.contains_key(HOST)) {
-            headers.extend(HeaderValue::from_str(authority.as_str()).ok().map(|host| (HOST, host)));
-            if has_body && !headers.contains_key(CONTENT_LENGTH) {
-                headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-            }
-        }
-        *request.version_mut() = if self == Self::Http2 { Version::HTTP_2 } else { Version::HTTP_11 };
-        *request.uri_mut() = Uri::from_parts(target)
-            .map_err(|_| Code::BadRequest.because("The request's target is malformed."))?;
-        Ok(())
-    }
-}
+/// Servers close idle connections after as little as two seconds, and a request that races the close is lost. A
+/// request that cannot be retried therefore takes only a recently used connection.
+const IDLE_TIMEOUT_IF_NOT_RETRYABLE: Duration = Duration::from_secs(1);
 
 pub(crate) struct UpstreamConnection<L = ()> {
-    /// What its owner needs to know of it when it is used again.
+    /// Whatever the pool's owner needs to know about the connection when reusing it.
     pub(crate) metadata: L,
     sender: Sender,
     exchange: Arc<Exchange>,
     idle_since: Option<Instant>,
     is_reserved: bool,
-    is_cuttable: bool,
-    /// The thread that carries it.
-    home: ThreadId,
+    is_resettable: bool,
+    /// The thread whose runtime drives the connection.
+    worker: ThreadId,
 }
 
 enum Sender {
@@ -81,9 +42,9 @@ enum Sender {
 }
 
 pub(crate) enum SendError {
-    /// A kept connection had gone stale, and this request can safely go out on a new one.
+    /// A pooled connection had gone stale, and the request can safely be retried on a new connection.
     Retry(Box<Request<Body>>),
-    /// The fault is the client's.
+    /// The client's request body was malformed or incomplete.
     BadBody,
     Failed(hyper::Error),
 }
@@ -91,7 +52,7 @@ pub(crate) enum SendError {
 impl<L> UpstreamConnection<L> {
     pub(crate) async fn handshake(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        cord: ResetHandle,
+        reset_handle: ResetHandle,
         protocol: Protocol,
         metadata: L,
     ) -> hyper::Result<Self> {
@@ -99,11 +60,11 @@ impl<L> UpstreamConnection<L> {
             Protocol::Http1 => {
                 let (sender, connection) = http1::Builder::new()
                     .preserve_header_case(true)
-                    // Browsers take these, and they go on in the strict form.
+                    // Browsers accept these two malformed kinds of header. hyper forwards them in the standard form.
                     .allow_spaces_after_header_name_in_responses(true)
                     .allow_obsolete_multiline_headers_in_responses(true)
                     .max_buf_size(MAX_HEAD_BYTES)
-                    .handshake(TokioIo::new(ReadFirst::new(stream)))
+                    .handshake(TokioIo::new(DeferredWriteErrors::new(stream)))
                     .await?;
                 tokio::spawn(connection.with_upgrades());
                 Sender::Http1(sender)
@@ -112,32 +73,34 @@ impl<L> UpstreamConnection<L> {
                 let mut client = http2::Builder::new(Executor);
                 let (sender, connection) = client
                     .max_header_list_size(MAX_HEAD_BYTES as u32)
-                    // Only streams are held back, so that those whose clients do not read stall no others.
+                    // Flow control applies only to each stream, so that a client that does not read stalls no other
+                    // client's stream.
                     .initial_stream_window_size(STREAM_WINDOW)
                     .initial_connection_window_size(i32::MAX.unsigned_abs())
                     .handshake(TokioIo::new(stream))
                     .await?;
-                // It polls each upload first, and then spawns the task that carries the rest.
+                // hyper's connection task polls each upload first, and then spawns a task for the rest of the body.
+                // The spawned task inherits the upload's interrupt from this wrapper.
                 tokio::spawn(interruptible(connection));
                 Sender::Http2(sender)
             }
         };
-        let exchange = Exchange::on(cord);
+        let exchange = Exchange::new(reset_handle);
         Ok(Self {
             metadata,
             sender,
             exchange,
             idle_since: None,
             is_reserved: false,
-            is_cuttable: false,
-            home: thread::current().id(),
+            is_resettable: false,
+            worker: thread::current().id(),
         })
     }
 
-    /// Cuts the next request to be sent, and no later one. Once that has its response, a cut also interrupts the
-    /// task that has sent it.
+    /// A handle that resets the next request sent on this connection, and no later request. Once the response has
+    /// begun, a reset also interrupts the task that sent the request.
     pub(crate) fn resettable(&mut self) -> Resettable {
-        self.is_cuttable = true;
+        self.is_resettable = true;
         Resettable::Exchange(self.exchange())
     }
 
@@ -152,8 +115,8 @@ impl<L> UpstreamConnection<L> {
         }
     }
 
-    /// A second way to the same connection, which only HTTP/2 allows.
-    fn twin(&self) -> Option<Self>
+    /// A second handle to the same connection. `None` for HTTP/1.1, which cannot be shared.
+    fn share(&self) -> Option<Self>
     where
         L: Clone,
     {
@@ -174,9 +137,9 @@ impl<L> UpstreamConnection<L> {
         })
     }
 
-    fn is_usable(&self, is_repeatable: bool) -> bool {
+    fn is_usable(&self, is_retryable: bool) -> bool {
         let (is_open, timeout) = match &self.sender {
-            Sender::Http1(sender) if !is_repeatable => (sender.is_ready(), IDLE_TIMEOUT_IF_UNREPEATABLE),
+            Sender::Http1(sender) if !is_retryable => (sender.is_ready(), IDLE_TIMEOUT_IF_NOT_RETRYABLE),
             Sender::Http1(sender) => (sender.is_ready(), IDLE_TIMEOUT),
             Sender::Http2(sender) => (!sender.is_closed(), IDLE_TIMEOUT),
         };
@@ -184,64 +147,70 @@ impl<L> UpstreamConnection<L> {
     }
 }
 
-pub(crate) fn is_repeatable(request: &Request<Body>) -> bool {
+/// Whether a request may be sent twice: its method is safe, and it has no body.
+pub(crate) fn is_retryable(request: &Request<Body>) -> bool {
     request.method().is_safe() && request.body().is_end_stream()
 }
 
 pub(crate) struct Pool<K, L = ()>(Arc<Mutex<Idle<K, L>>>);
 
-/// Dropping it gives the connection back.
+/// Exclusive use of an HTTP/2 connection. Returns the connection to its pool when dropped.
 pub(crate) struct Reservation(Option<Box<dyn FnOnce() + Send + Sync>>);
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|give_back| give_back());
+        self.0.take().into_iter().for_each(|release| release());
     }
 }
 
 struct Idle<K, L> {
-    /// The latest comes last. There are few keys, so a search beats a hash.
+    /// Oldest first. A sandbox has few keys, so a linear search is faster than a hash map.
     connections: Vec<(K, UpstreamConnection<L>)>,
-    is_swept: bool,
+    has_sweeper: bool,
 }
 
 impl<K, L> Default for Pool<K, L> {
     fn default() -> Self {
-        Self(Arc::new(Mutex::new(Idle { connections: Vec::new(), is_swept: false })))
+        Self(Arc::new(Mutex::new(Idle { connections: Vec::new(), has_sweeper: false })))
     }
 }
 
 impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
     pub(crate) fn take(&self, key: &K, request: &Request<Body>) -> Option<UpstreamConnection<L>> {
-        self.take_for(key, is_repeatable(request))
+        self.take_for(key, is_retryable(request))
     }
 
-    pub(crate) fn take_for(&self, key: &K, is_repeatable: bool) -> Option<UpstreamConnection<L>> {
-        let (mut idle, here) = (self.lock(), thread::current().id());
-        let mut latest = || {
-            let near =
-                idle.connections.iter().rposition(|(own, upstream)| upstream.home == here && own == key);
-            let position = near.or_else(|| idle.connections.iter().rposition(|(own, _)| own == key))?;
+    /// Takes the most recently used connection for `key`, preferring those that the calling thread drives. Closed and
+    /// expired connections met on the way are dropped.
+    pub(crate) fn take_for(&self, key: &K, is_retryable: bool) -> Option<UpstreamConnection<L>> {
+        let (mut idle, this_worker) = (self.lock(), thread::current().id());
+        let mut most_recent = || {
+            let local = idle
+                .connections
+                .iter()
+                .rposition(|(pooled_key, upstream)| upstream.worker == this_worker && pooled_key == key);
+            let position =
+                local.or_else(|| idle.connections.iter().rposition(|(pooled_key, _)| pooled_key == key))?;
             Some(idle.connections.remove(position).1)
         };
-        std::iter::from_fn(&mut latest).find(|upstream| upstream.is_usable(is_repeatable))
+        std::iter::from_fn(&mut most_recent).find(|upstream| upstream.is_usable(is_retryable))
     }
 
-    /// Keeps a connection of HTTP/2 to one request, as one of HTTP/1.1 is anyway, so that cutting it
-    /// cuts no other.
+    /// Reserves an HTTP/2 connection for one request, so that resetting the connection aborts no other request. An
+    /// HTTP/1.1 connection is exclusive already.
     pub(crate) fn reserve(&self, key: K, upstream: &mut UpstreamConnection<L>) -> Reservation
     where
         K: Sync,
         L: Clone + Sync,
     {
-        let Some(twin) = upstream.twin() else { return Reservation(None) };
+        let Some(shared) = upstream.share() else { return Reservation(None) };
         upstream.is_reserved = true;
         let pool = Arc::downgrade(&self.0);
-        Reservation(Some(Box::new(move || pool.upgrade().map_or((), |pool| Self(pool).release(key, twin)))))
+        Reservation(Some(Box::new(move || pool.upgrade().map_or((), |pool| Self(pool).release(key, shared)))))
     }
 
-    /// Sends a request, and keeps the connection once it is free again. An upload may outlast its answer,
-    /// and so holds `held` too.
+    /// Sends a request, and returns the connection to the pool once it is free. The upload keeps a clone of `held`,
+    /// because an upload may outlast its response.
     pub(crate) async fn send(
         &self,
         key: K,
@@ -249,11 +218,11 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
         request: Request<Body>,
         held: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Response<Incoming>, SendError> {
-        let (was_kept, is_cuttable) = (upstream.idle_since.is_some(), upstream.is_cuttable);
-        let is_repeatable = was_kept && is_repeatable(&request);
+        let (is_reused, is_resettable) = (upstream.idle_since.is_some(), upstream.is_resettable);
+        let is_retryable = is_reused && is_retryable(&request);
         let (exchange, guard) = (upstream.exchange(), upstream.guard_upload(&request));
         let (head, body) = request.into_parts();
-        let spare = is_repeatable.then(|| head.clone());
+        let retry_head = is_retryable.then(|| head.clone());
         let body =
             if body.is_end_stream() { body } else { upload::tracked(body, &exchange, Arc::clone(held)) };
         let request = Request::from_parts(head, body);
@@ -261,38 +230,39 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
         let outcome = match &mut upstream.sender {
             Sender::Http1(sender) => {
                 let outcome = sender.try_send_request(request).await;
-                self.keep_once_free(key, upstream);
+                self.release_when_ready(key, upstream);
                 outcome
             }
             Sender::Http2(sender) => {
                 let sending = sender.try_send_request(request);
                 if !upstream.is_reserved {
-                    self.keep(key, UpstreamConnection { exchange: exchange.beside(), ..upstream });
+                    self.put_idle(key, UpstreamConnection { exchange: exchange.sibling(), ..upstream });
                 }
                 sending.await
             }
         };
         let mut response = outcome.map_err(|mut error| {
-            let unsent = error.take_message().filter(|_| was_kept);
-            match unsent.or_else(|| spare.map(|head| Request::from_parts(head, super::empty()))) {
+            let unsent = error.take_message().filter(|_| is_reused);
+            match unsent.or_else(|| retry_head.map(|head| Request::from_parts(head, super::empty()))) {
                 Some(request) => SendError::Retry(Box::new(request)),
                 None if error.error().is_user() => SendError::BadBody,
                 None => SendError::Failed(error.into_error()),
             }
         })?;
-        // A plugin's own call is made in the same task, and must not take the place of the client's request.
-        if is_cuttable {
+        // Register only a resettable request: a plugin makes its own calls in the same task, and those must not
+        // replace the registration of the client's request.
+        if is_resettable {
             interrupt::register(&exchange, Part::Response);
         }
-        if let Some(mut guard) = guard.filter(|_| exchange.has_upload_left()) {
+        if let Some(mut guard) = guard.filter(|_| exchange.has_pending_upload()) {
             guard.cancels_by_disconnecting = false;
             response.extensions_mut().insert(Arc::new(guard));
         }
         Ok(response)
     }
 
-    fn keep_once_free(&self, key: K, mut upstream: UpstreamConnection<L>) {
-        // A short answer has come whole with its head.
+    fn release_when_ready(&self, key: K, mut upstream: UpstreamConnection<L>) {
+        // A short response arrives together with its head, so the connection is often free already.
         if matches!(&upstream.sender, Sender::Http1(sender) if sender.is_ready()) {
             return self.release(key, upstream);
         }
@@ -307,14 +277,14 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
         });
     }
 
-    /// Takes the connection from its exchange, which can then no longer cut it.
+    /// Returns a connection to the pool, under a new exchange so that its last request can no longer reset it.
     fn release(&self, key: K, upstream: UpstreamConnection<L>) {
         if let Some(exchange) = upstream.exchange.release() {
-            self.keep(key, UpstreamConnection { exchange, ..upstream });
+            self.put_idle(key, UpstreamConnection { exchange, ..upstream });
         }
     }
 
-    fn keep(&self, key: K, upstream: UpstreamConnection<L>) {
+    fn put_idle(&self, key: K, upstream: UpstreamConnection<L>) {
         let mut idle = self.lock();
         if idle.connections.len() < MAX_IDLE {
             idle.connections.push((
@@ -322,17 +292,17 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
                 UpstreamConnection {
                     idle_since: Some(Instant::now()),
                     is_reserved: false,
-                    is_cuttable: false,
+                    is_resettable: false,
                     ..upstream
                 },
             ));
         }
-        if !std::mem::replace(&mut idle.is_swept, true) {
+        if !std::mem::replace(&mut idle.has_sweeper, true) {
             tokio::spawn(Self::sweep(Arc::downgrade(&self.0)));
         }
     }
 
-    /// Runs only while there is something to sweep, so that an idle sandbox costs no timer.
+    /// Drops expired and closed connections. Ends when the pool is empty, so that an idle sandbox costs no timer.
     async fn sweep(pool: Weak<Mutex<Idle<K, L>>>) {
         loop {
             tokio::time::sleep(IDLE_TIMEOUT).await;
@@ -340,7 +310,7 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
             let mut idle = pool.lock();
             idle.connections.retain(|(_, upstream)| upstream.is_usable(true));
             if idle.connections.is_empty() {
-                idle.is_swept = false;
+                idle.has_sweeper = false;
                 return;
             }
         }
@@ -350,3 +320,6 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,8 +1,8 @@
-//! The connection of an HTTP/1 client, as hyper is given it.
+//! Detects that an HTTP/1 client has disconnected while its upload is stalled.
 //!
-//! While an upload waits for its server, nobody reads the client's socket. A client that leaves then shows nothing:
-//! its FIN is queued behind the data that it could not send. A closed socket does answer new data with a reset,
-//! though, and every response begins with the same bytes. So those are sent ahead, one at a time, as probes.
+//! While an upload waits for the server, nobody reads the client's socket, and the client's FIN is queued behind its
+//! unsent data. A closed socket does respond to new data with a reset, though, and every response starts with the
+//! same bytes. So those bytes are sent early, one at a time, as probes.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -12,14 +12,14 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::socket::ResetHandle;
-use super::stall::ReadStall;
+use crate::proxy::read_stall::ReadStall;
+use crate::proxy::socket::ResetHandle;
 
 const RESPONSE_PREFIX: &[u8] = b"HTTP/1.";
-/// The seconds of a stall at which the first probe is sent. Each further probe takes a stall of twice the length.
+/// How many seconds of stall precede the first probe. The time doubles for each further probe.
 const FIRST_PROBE: u32 = 2;
 
-/// What the service knows of the response, and the stream must know.
+/// The progress of the current response, which the hyper service writes and the [`ProbingStream`] reads.
 pub(super) struct ResponseState {
     socket: ResetHandle,
     is_due: AtomicBool,
@@ -36,23 +36,25 @@ impl ResponseState {
         self.is_due.store(is_due, Ordering::Relaxed);
     }
 
-    /// For a body that has neither a length nor chunks, where a plain close would pass for its end. From now on
-    /// anything but a shutdown resets the connection, and so does the death of this process.
+    /// For a body with neither a length nor chunks, where a normal close would look like a complete response. From
+    /// this call on, any close but a clean shutdown sends a reset, even when this process dies.
     pub(super) fn end_with_connection(&self) {
         self.ends_with_connection.store(true, Ordering::Relaxed);
         self.socket.set_reset_on_close(true);
     }
 }
 
-pub(super) struct Http1Client<S> {
+/// Wraps a client's connection for hyper, and probes the client while hyper is not reading.
+pub(super) struct ProbingStream<S> {
     stream: S,
     response: Arc<ResponseState>,
     stall: ReadStall,
-    /// How much of [`RESPONSE_PREFIX`] has been sent that hyper has yet to write.
+    /// How many bytes of [`RESPONSE_PREFIX`] have gone out as probes, and must be skipped when hyper writes the
+    /// response.
     sent_ahead: usize,
 }
 
-impl<S: AsyncWrite + Unpin> Http1Client<S> {
+impl<S: AsyncWrite + Unpin> ProbingStream<S> {
     pub(super) fn new(stream: S, response: Arc<ResponseState>) -> Self {
         Self { stream, response, stall: ReadStall::default(), sent_ahead: 0 }
     }
@@ -72,19 +74,19 @@ impl<S: AsyncWrite + Unpin> Http1Client<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Http1Client<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for ProbingStream<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let read = Pin::new(&mut self.stream).poll_read(context, buffer);
-        self.stall.note_read(&read);
+        self.stall.record_read(&read);
         read
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Http1Client<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for ProbingStream<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(buffer)])
     }
@@ -106,7 +108,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Http1Client<S> {
         self.stream.is_write_vectored()
     }
 
-    /// hyper flushes whenever it is polled, and only once it has written all that it had.
+    /// The place to probe from: hyper flushes on every poll, and only after writing all that it had buffered.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.check_client(context)?;
         Pin::new(&mut self.stream).poll_flush(context)

@@ -1,0 +1,335 @@
+//! Reaches a guest on behalf of a [`Grant`]: over a pooled connection if there is one, and otherwise by asking the
+//! sandbox's host to dial, which wakes the sandbox.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+use porthole_cluster::Connection;
+use porthole_cluster::tunnel::Stream;
+use porthole_config::Port;
+use porthole_runtime::metrics::PREVIEW_BYTES;
+use porthole_wire::helper::Job;
+use porthole_wire::host::{self, Refusal};
+use porthole_wire::watch::SandboxQuery;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::either::Either;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::{Instrument, trace_span};
+
+use super::access::Grant;
+use super::authorization::Authorization;
+use super::dial_queue;
+use super::state::EdgeState;
+use super::upstream::PoolKey;
+use crate::TRACES;
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::limits::Permit;
+use crate::proxy::{
+    self, Body, Protocol, Registration, ResetHandle, Resettable, SendError, Socket, UpstreamConnection,
+};
+
+/// Bounds how often a dial follows a sandbox that keeps moving between hosts.
+const MAX_HOSTS_TRIED: usize = 4;
+
+/// A connection to a guest: a socket on this machine, or a tunnel stream to another machine.
+pub(super) type GuestConnection = Either<Socket, Stream>;
+
+/// What a request does if its sandbox is asleep.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum IfAsleep {
+    Wait,
+    /// Waits at most this long, and then fails with [`Code::Waking`] while the wake continues.
+    WaitUpTo(Duration),
+    /// Fails with [`Code::Asleep`]. Health checks use this.
+    DoNotWake,
+}
+
+/// A guest's response, and the guards to hold until its body has been relayed.
+pub(super) struct UpstreamResponse {
+    pub(super) response: Response<Incoming>,
+    /// Lets a revocation reset the connection.
+    pub(super) registration: Arc<Registration<Arc<Authorization>>>,
+    /// Makes a drain, and therefore a pause, wait for this request.
+    pub(super) in_flight: TaskTrackerToken,
+}
+
+/// Sends a request to the port that `grant` is for.
+pub(super) async fn send(
+    state: &EdgeState,
+    grant: &Grant,
+    protocol: Protocol,
+    mut request: Request<Body>,
+    if_asleep: IfAsleep,
+) -> Result<UpstreamResponse, Failure> {
+    let (upstream, authorization) = (grant.upstream(), grant.authorization());
+    let key = match protocol {
+        Protocol::Http1 => PoolKey::Http1(authorization.port),
+        Protocol::Http2 => PoolKey::Http2(Arc::clone(authorization)),
+    };
+    let deadline =
+        if let IfAsleep::WaitUpTo(timeout) = if_asleep { Some(Instant::now() + timeout) } else { None };
+    let is_health_check = if_asleep == IfAsleep::DoNotWake;
+    let mut may_reuse = true;
+    loop {
+        check_grant(grant)?;
+        let generation = upstream.generation();
+        let is_retryable = proxy::is_retryable(&request);
+        let reuse = || may_reuse.then(|| generation.pool.take_for(&key, is_retryable)).flatten();
+        let mut connection = match (reuse(), deadline) {
+            (Some(connection), _) => connection,
+            // Boxed, so that requests on pooled connections do not pay for the size of the dial's future.
+            (None, None) => Box::pin(dial(state, grant, is_health_check, protocol, reuse)).await?,
+            (None, Some(deadline)) => {
+                let dialling = timeout_at(deadline, dial(state, grant, is_health_check, protocol, reuse));
+                Box::pin(dialling).await.map_err(|_| {
+                    Code::Waking.because("The sandbox was asleep. This page reloads in a moment.")
+                })??
+            }
+        };
+
+        let route = upstream.route();
+        // Count the request before checking for a drain, so that a concurrent drain either waits for the request or
+        // is seen here.
+        let (in_flight, registration) =
+            (generation.requests.token(), Arc::new(register(state, grant, connection.resettable())?));
+        if generation.requests.is_closed() {
+            continue;
+        }
+        match generation.pool.send(key.clone(), connection, request, &registration).await {
+            Ok(response) => return Ok(UpstreamResponse { response, registration, in_flight }),
+            Err(_) if route.host.as_ref().is_some_and(|host| state.hosts.link(host).is_gone()) => {
+                return Err(to_failure(Refusal::HostUnavailable, grant, authorization.port));
+            }
+            // The pool was drained and the sandbox has not moved. A retry would start a sandbox that was stopped on
+            // purpose.
+            Err(SendError::Retry(_))
+                if generation.requests.is_closed() && upstream.route().host == route.host =>
+            {
+                return Err(Code::UpstreamFailed.because("The sandbox ended before it responded."));
+            }
+            Err(SendError::Retry(unsent)) => (request, may_reuse) = (*unsent, false),
+            Err(SendError::BadBody) => return Err(Code::BadRequest.because(proxy::BAD_BODY)),
+            Err(SendError::Failed(error)) => return Err(no_response(authorization.port, &error)),
+        }
+    }
+}
+
+/// Dials a new, unpooled connection to `port`, and registers it for revocation.
+pub(super) async fn connect(
+    state: &EdgeState,
+    grant: &Grant,
+    port: Port,
+) -> Result<(GuestConnection, Registration<Arc<Authorization>>), Failure> {
+    let connected = async {
+        let waiting = waiting_permit(state, grant)?;
+        let permit = grant.upstream().dials.wait(dial_queue::Key { port, is_health_check: false }).await?;
+        let (connection, handle) =
+            with_reset_handle(call_host(state, grant, host::Request::Dial(port), port, Some(permit)).await?);
+        drop(waiting);
+        Ok((connection, register(state, grant, handle)?))
+    };
+    match connected.await {
+        Ok(connected) => Ok(connected),
+        Err(failure) => Err(not_found_if_deleted(state, grant, failure).await),
+    }
+}
+
+/// Has the guest's helper start a job, and returns the connection to the helper.
+pub(super) async fn run(state: &EdgeState, grant: &Grant, job: Job) -> Result<Connection, Failure> {
+    match call_host(state, grant, host::Request::Run(job), Port::SSH, None).await {
+        Ok(connection) => Ok(connection),
+        Err(failure) => Err(not_found_if_deleted(state, grant, failure).await),
+    }
+}
+
+/// Registers `target`, so that revoking the grant resets it. Fails if the grant is already revoked, or the sandbox is
+/// at its connection limit.
+pub(super) fn register(
+    state: &EdgeState,
+    grant: &Grant,
+    target: impl Into<Resettable>,
+) -> Result<Registration<Arc<Authorization>>, Failure> {
+    if grant.upstream().waiting.in_use() >= remaining_capacity(state, grant) {
+        return Err(limit_reached(state));
+    }
+    // Register before checking, so that a concurrent revocation either finds the registration or is seen by the
+    // check.
+    let registration = grant.upstream().active.register(target, Arc::clone(grant.authorization()));
+    check_grant(grant).map(|()| registration)
+}
+
+/// A request that waits for a connection counts against its sandbox's connection limit too.
+fn waiting_permit(state: &EdgeState, grant: &Grant) -> Result<Permit, Failure> {
+    grant.upstream().waiting.try_acquire(remaining_capacity(state, grant)).ok_or_else(|| limit_reached(state))
+}
+
+fn remaining_capacity(state: &EdgeState, grant: &Grant) -> u32 {
+    let active = grant.upstream().active.len().try_into().unwrap_or(u32::MAX);
+    state.settings.connections_per_sandbox.get().saturating_sub(active)
+}
+
+fn limit_reached(state: &EdgeState) -> Failure {
+    let limit = state.settings.connections_per_sandbox;
+    Code::Overloaded.because(format!("The sandbox has {limit} requests open, which is the limit."))
+}
+
+/// Replaces `failure` with a 404 if the sandbox has been deleted, since a deletion fails requests in flight in many
+/// ways. The edge also evicts sandboxes that still exist, so control is asked.
+pub(super) async fn not_found_if_deleted(state: &EdgeState, grant: &Grant, failure: Failure) -> Failure {
+    let id = &grant.upstream().route().id;
+    let lookup = || state.directory.find(|all| all.by_id(id), || SandboxQuery::Id(id.clone()));
+    let is_deleted = grant.upstream().is_removed() && matches!(lookup().await, Ok(None));
+    if is_deleted { Code::SandboxNotFound.because("The sandbox has been deleted.") } else { failure }
+}
+
+fn check_grant(grant: &Grant) -> Result<(), Failure> {
+    let (upstream, authorization) = (grant.upstream(), grant.authorization());
+    match upstream.route() {
+        route if route.is_quarantined => Err(to_failure(Refusal::Quarantined, grant, authorization.port)),
+        _ if upstream.is_removed() => Err(to_failure(Refusal::NoSandbox, grant, authorization.port)),
+        route if authorization.is_valid(&route) => Ok(()),
+        _ => Err(Code::TokenInvalid.because("Access has just been revoked.")),
+    }
+}
+
+/// Asks the sandbox's host for a connection, and follows the sandbox if it has moved to another host.
+async fn call_host(
+    state: &EdgeState,
+    grant: &Grant,
+    request: host::Request,
+    port: Port,
+    permit: Option<OwnedSemaphorePermit>,
+) -> Result<Connection, Failure> {
+    let (upstream, is_probe) = (grant.upstream(), matches!(request, host::Request::Probe(_)));
+    let (mut refusal, permit) = (Refusal::NoSandbox, Arc::new(permit));
+    for _ in 0..MAX_HOSTS_TRIED {
+        check_grant(grant)?;
+        let route = upstream.route();
+        if let Some(host) = &route.host {
+            let client = state.hosts.link(host);
+            upstream.activity().report_to(client.activities());
+            let span = match upstream.activity().is_asleep() && !is_probe {
+                true => trace_span!(target: TRACES, "wake", sandbox = route.name.name.as_str()),
+                false => trace_span!(target: TRACES, "dial", sandbox = route.name.name.as_str()),
+            };
+            // The host keeps dialling even if the visitor leaves, so the dial permit is held by a task that also
+            // keeps running.
+            let (id, request, permit) = (route.id.clone(), request.clone(), Arc::clone(&permit));
+            let dialling = tokio::spawn(async move {
+                let _permit = permit;
+                client.dial(&id, request).await
+            });
+            match dialling.instrument(span).await.unwrap_or(Err(Refusal::HostUnavailable)) {
+                Err(Refusal::NoSandbox) => {}
+                Ok(Either::Left(socket)) => {
+                    return state.admission.check_guest_connection(&socket).map(|()| Either::Left(socket));
+                }
+                dialled => return dialled.map_err(|refusal| to_failure(refusal, grant, port)),
+            }
+        } else if is_probe {
+            refusal = Refusal::Asleep;
+            break;
+        }
+        // The sandbox has just left that host, or has no host yet. Ask control for the current route.
+        if upstream.route().host == route.host {
+            state
+                .directory
+                .load(if is_probe { SandboxQuery::Id } else { SandboxQuery::Awaited }(route.id.clone()))
+                .await?;
+        }
+        if upstream.route().host == route.host {
+            refusal = if route.host.is_none() { Refusal::NoRoom(String::new()) } else { refusal };
+            break;
+        }
+    }
+    Err(to_failure(refusal, grant, port))
+}
+
+/// Only a local socket gets the byte metric. The tunnel role on the guest's machine counts the bytes of a tunnel
+/// stream.
+fn with_reset_handle(connection: Connection) -> (GuestConnection, ResetHandle) {
+    match connection {
+        Either::Left(stream) => {
+            let socket = Socket::new(stream).with_metric(&PREVIEW_BYTES);
+            let handle = socket.reset_handle();
+            (Either::Left(socket), handle)
+        }
+        Either::Right(stream) => {
+            let handle = ResetHandle::Tunnel(stream.cutter());
+            (Either::Right(stream), handle)
+        }
+    }
+}
+
+async fn dial(
+    state: &EdgeState,
+    grant: &Grant,
+    is_health_check: bool,
+    protocol: Protocol,
+    reuse: impl FnOnce() -> Option<UpstreamConnection>,
+) -> Result<UpstreamConnection, Failure> {
+    let (port, _waiting) = (grant.authorization().port, waiting_permit(state, grant)?);
+    let permit = grant.upstream().dials.wait(dial_queue::Key { port, is_health_check }).await?;
+    // A connection may have returned to the pool during the wait for the permit.
+    if let Some(connection) = reuse() {
+        return Ok(connection);
+    }
+    let request = if is_health_check { host::Request::Probe(port) } else { host::Request::Dial(port) };
+    let (connection, handle) = with_reset_handle(call_host(state, grant, request, port, Some(permit)).await?);
+    UpstreamConnection::handshake(connection, handle, protocol, ())
+        .await
+        .map_err(|error| no_response(port, &error))
+}
+
+fn to_failure(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
+    match refusal {
+        Refusal::PortClosed { open } => {
+            // Only a visitor with a token is told which other ports are open.
+            let open: Vec<_> =
+                open.iter().filter(|_| grant.authorization().claims.is_some()).map(Port::to_string).collect();
+            Code::PortClosed.because(match &open[..] {
+                [] => format!("Nothing listens on {port}. Start the server, then reload."),
+                [one] => format!("Nothing listens on {port}; {one} is open."),
+                several => format!("Nothing listens on {port}; {} are open.", several.join(", ")),
+            })
+        }
+        Refusal::Conflict(reason) => {
+            Code::WakeFailed.because(format!("The sandbox cannot be woken: {reason}."))
+        }
+        Refusal::Failed(reason)
+        | Refusal::DiskFull(reason)
+        | Refusal::HookFailed(reason)
+        | Refusal::InDoubt(reason) => {
+            tracing::warn!(sandbox = grant.upstream().route().label, reason, "a wake failed");
+            Code::WakeFailed.because(
+                "The sandbox could not be started. Its owner can see why with `porthole sandbox show`.",
+            )
+        }
+        Refusal::NoSandbox => {
+            Code::HostUnavailable.because("The sandbox's host does not know it. Try again in a moment.")
+        }
+        Refusal::NoRoom(_) => Code::Overloaded
+            .because("No host has the free memory to wake the sandbox. Try again in a moment."),
+        Refusal::Asleep => Code::Asleep.because("A health check does not wake the sandbox."),
+        Refusal::WakeDisabled => {
+            Code::WakeDisabled.because("The sandbox's owner has switched waking off, and can resume it.")
+        }
+        Refusal::Quarantined => {
+            Code::Quarantined.because("The operator has blocked all of the sandbox's traffic.")
+        }
+        Refusal::HostUnavailable => Code::HostUnavailable.because("Try again in a moment."),
+        Refusal::Overloaded => {
+            Code::Overloaded.because("Too many requests are waiting for this sandbox. Try again in a moment.")
+        }
+        Refusal::Timeout => {
+            Code::WakeTimeout.because("The sandbox did not respond in time. Reload to try again.")
+        }
+    }
+}
+
+fn no_response(port: Port, error: &hyper::Error) -> Failure {
+    Code::UpstreamFailed.because(format!("The server on port {port} sent no HTTP response: {error}."))
+}
