@@ -230,10 +230,14 @@ mod tests {
     ];
 
     fn encode(text: &[u8], encodings: &[ContentEncoding]) -> Vec<u8> {
+        encode_with(text, encodings, Level::Fastest)
+    }
+
+    fn encode_with(text: &[u8], encodings: &[ContentEncoding], deflate_level: Level) -> Vec<u8> {
         encodings.iter().fold(text.to_vec(), |text, encoding| {
             let mut encoder: Box<dyn EncodeV2> = match encoding {
-                ContentEncoding::Gzip => Box::new(GzipEncoder::new(Level::Fastest.into())),
-                ContentEncoding::Deflate => Box::new(ZlibEncoder::new(Level::Fastest.into())),
+                ContentEncoding::Gzip => Box::new(GzipEncoder::new(deflate_level.into())),
+                ContentEncoding::Deflate => Box::new(ZlibEncoder::new(deflate_level.into())),
                 ContentEncoding::Brotli => Box::new(BrotliEncoder::new(
                     brotli::params::EncoderParams::default().quality(Level::Fastest),
                 )),
@@ -319,8 +323,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_response_with_a_late_secret_is_aborted_before_the_secret() {
         for encodings in ENCODINGS {
-            let file = encode(&[&noise(500_000), KEY.as_bytes(), &noise(200_000)].concat(), encodings);
-            // Incompressible data is stored verbatim, so the key can be found in the compressed file.
+            let text = [&noise(500_000), KEY.as_bytes(), &noise(200_000)].concat();
+            // The key must be found in the compressed file. Brotli and Zstandard store noise verbatim, whereas
+            // deflate's fastest level may Huffman-code it.
+            let file = encode_with(&text, encodings, Level::Default);
             let start = memchr::memmem::find(&file, KEY.as_bytes()).unwrap();
             for size in [4096, (start + 10) / 2] {
                 let (passed, is_compressed, is_whole) = pass(200, &file, size, encodings).await;
