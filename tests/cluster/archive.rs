@@ -116,8 +116,8 @@ fn one_machine_archives_too_and_the_file_can_be_neither_read_nor_changed() {
     for (forged, reason) in [
         (&plain[..], "it is not encrypted"),
         (&earlier, "not encrypted with this sandbox's key"),
-        (&changed, "has not come whole"),
-        (&whole[..whole.len() - 1], "has not come whole"),
+        (&changed, "incomplete or damaged"),
+        (&whole[..whole.len() - 1], "incomplete or damaged"),
     ] {
         fs::write(&file, forged).unwrap();
         world.cli("sandbox resume counter").refused(reason);

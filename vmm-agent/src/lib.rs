@@ -1,82 +1,84 @@
-//! The host role: it wires slots, takes sandboxes through their lives, and dials into them. It is the
-//! one role that keeps its privileges, and it holds no sandbox's secret.
+//! The host role: it sets up slots, runs each sandbox's lifecycle, and dials into guests. It is the only role
+//! that stays root, and it holds none of the sandboxes' secrets.
+//!
+//! A call arrives in `ipc`, which finds the sandbox's `actor` in the `registry`. The actor asks `lifecycle` what
+//! to do, and has `sandbox` or `migration` do it. Those two use the `drivers`.
 
+mod actor;
 mod archive;
-mod audience;
-mod callers;
-mod cgroup;
-mod cpu;
-mod dial;
+mod cold_store;
 mod drivers;
-mod fleet;
-mod guest;
+mod error;
 mod helper;
+mod host_state;
+mod ipc;
 mod lifecycle;
-mod limits;
-mod memory;
-mod owner;
-mod parcel;
+mod migration;
+mod notifier;
+mod paths;
 mod record;
+mod registry;
 mod requirements;
-mod shelf;
-mod site;
-mod storage;
+mod resources;
+mod sandbox;
 mod trust;
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
 use porthole_cluster::{Membership, watch_client};
 use porthole_config::settings::Settings;
 use porthole_runtime::channel::Listener;
 use porthole_runtime::drain::RoleProcess;
-use porthole_runtime::{StateDir, drain};
+use porthole_runtime::{StateDir, drain, write_atomically};
 use porthole_wire::Role;
 
-use crate::fleet::Fleet;
+pub use crate::helper::HELPER;
+use crate::host_state::HostState;
+use crate::registry::Registry;
 pub use crate::requirements::{Requirement, requirements, requirements_of_limits};
-pub use crate::site::HELPER;
-use crate::site::Site;
+use crate::resources::cgroup::{self, Cgroup};
 
-pub struct Host {
-    site: Arc<Site>,
-}
+pub struct Host(Arc<HostState>);
 
 impl Host {
     pub fn prepare(settings: &Settings, state: &StateDir) -> anyhow::Result<Self> {
         requirements::require_basics()?;
-        Ok(Self {
-            site: Arc::new(Site::open(state, settings, Membership::open(settings, state, Role::Host)?)?),
-        })
+        let membership = Membership::open(settings, state, Role::Host)?;
+        Ok(Self(Arc::new(HostState::open(state, settings, membership, cgroup::hierarchy()?)?)))
     }
 
-    /// Adopts the sandboxes that are there, and serves until it has retired. The process must then end, since
-    /// a sandbox can have only one owner.
+    /// Adopts the existing sandboxes, and serves until drained. The process must then exit, so that no sandbox
+    /// has an actor in two processes.
     pub async fn run(self, listener: Listener, process: &RoleProcess) -> anyhow::Result<()> {
-        self.site.install_helper()?;
-        let fleet = Fleet::adopt(self.site).await?;
-        let begin = async {
+        let Self(host) = self;
+        write_atomically(&host.paths().helper, HELPER)?;
+        fs::set_permissions(&host.paths().helper, Permissions::from_mode(0o755))?;
+        let registry = Registry::adopt(Arc::clone(&host)).await?;
+        let drained = async {
             drain::draining().await;
-            fleet.site.audience.dismiss().await;
+            host.notifier.drain().await;
         };
-        tokio::spawn(fleet.clone().keep_offering_for_shelf());
-        tokio::spawn(fleet.clone().keep_offering_for_archive());
+        tokio::spawn(registry.clone().report_evictable());
+        tokio::spawn(registry.clone().report_archivable());
+        let serve = |caller| drop(tokio::spawn(ipc::server::serve(caller, registry.clone())));
         tokio::select! {
-            failure = listener.serve(|caller| drop(tokio::spawn(callers::serve(caller, fleet.clone())))) => {
-                Ok(failure?)
-            }
-            never = watch_client::follow(fleet.clone(), fleet.site.membership.as_deref(), || process.ready()) => never,
-            () = begin => Ok(()),
+            failure = listener.serve(serve) => Ok(failure?),
+            never = watch_client::follow(registry.clone(), host.membership.as_deref(), || process.ready()) => never,
+            () = drained => Ok(()),
         }
     }
 }
 
-/// The ids of a sandbox's processes on the first machine. For a VM, that is its VMM.
+/// The pids of a sandbox's processes, which for a VM is its VMM. Works only on a cluster's first machine.
 pub fn processes_of(sandbox: &porthole_config::SandboxId) -> anyhow::Result<Vec<u32>> {
-    cgroup::Cgroup::of(&cgroup::hierarchy()?, sandbox.as_str()).processes()
+    Ok(Cgroup::of(&cgroup::hierarchy()?, sandbox.as_str()).processes()?)
 }
 
-/// Stops every sandbox of a state folder and removes its slot and cgroup. Disks stay, and so does
-/// what has hibernated. The host role must not be running. Returns how many were running or paused.
+/// Stops every sandbox in a state folder, and removes its slot and cgroup. Disks and saved memory are kept.
+/// The host role must not be running. Returns the number of sandboxes that were running or paused.
 pub async fn stop_all(state: &StateDir) -> anyhow::Result<usize> {
-    Fleet::stop_all(Arc::new(Site::open(state, &Settings::default(), None)?)).await
+    let host = HostState::open(state, &Settings::default(), None, cgroup::hierarchy()?)?;
+    Ok(Registry::stop_all(Arc::new(host)).await?)
 }

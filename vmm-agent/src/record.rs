@@ -1,14 +1,15 @@
-//! What the host keeps on disk of a sandbox, so that it can adopt and wake it without control.
+//! A sandbox's `record.json`: what a restarted host needs to adopt and wake the sandbox without control.
 
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
 use porthole_config::lifecycle::{Lease, State, Status};
 use porthole_config::{Name, Port};
 use porthole_wire::migration::{ArchiveRecord, MigrationId};
 use porthole_wire::watch::Definition;
 use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error, Result};
 
 const FILE: &str = "record.json";
 
@@ -16,23 +17,27 @@ const FILE: &str = "record.json";
 pub(crate) struct Record {
     pub(crate) definition: Definition,
     pub(crate) uid: u32,
-    /// Its host, unless that is the first.
+    /// The name of this host, or `None` on the cluster's first machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     host: Option<Name>,
-    /// Whether the last start ran to its end. Processes found without it are half made.
+    /// Whether the last start completed. If not, any processes that adoption finds are killed.
     pub(crate) booted: bool,
-    /// The last that was no transition.
+    /// The last settled status. Transitional states such as `starting` are not saved.
     pub(crate) status: Status,
     pub(crate) leases: Vec<Lease>,
-    /// The guest's ports when it last fell asleep.
+    /// The ports that the guest was listening on when it last went to sleep.
     pub(crate) listening: Vec<Port>,
-    /// The latest transit in which this host has done its part. While that lasts, the guest must not run.
+    /// The prepare record: the last migration in which this host finished its side. The guest must not run
+    /// here until control has decided that migration.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) pledge: Option<MigrationId>,
-    /// The latest whose files have been taken out of the archive.
+    #[serde(rename = "pledge")]
+    pub(crate) prepared: Option<MigrationId>,
+    /// The last archive migration whose files this host has fetched back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) unstowed: Option<MigrationId>,
-    /// The latest whose file it has encrypted. A pledge can date from a version that did not.
+    #[serde(rename = "unstowed")]
+    pub(crate) fetched: Option<MigrationId>,
+    /// The last archive migration whose file this host encrypted. Separate from `prepared`, which a release
+    /// without encryption may have written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) encrypted: Option<MigrationId>,
 }
@@ -53,36 +58,38 @@ impl Record {
             status,
             leases: Vec::new(),
             listening: Vec::new(),
-            pledge: None,
-            unstowed: None,
+            prepared: None,
+            fetched: None,
             encrypted: None,
         }
     }
 
-    /// Hosts may share a kernel, and during a move two of them have the sandbox.
+    /// Includes the host's name, because hosts may share a kernel, and two hosts have the sandbox during a
+    /// migration.
     pub(crate) fn cgroup_name(&self) -> String {
         let id = &self.definition.id;
         self.host.as_ref().map_or_else(|| id.to_string(), |host| format!("{id}-on-{host}"))
     }
 
-    pub(crate) fn is_pledged(&self) -> bool {
+    /// Whether this host has prepared the migration that the definition names.
+    pub(crate) fn is_prepared(&self) -> bool {
         self.definition
             .migration
             .as_ref()
-            .is_some_and(|migration| self.pledge.as_ref() == Some(&migration.migration_id))
+            .is_some_and(|migration| self.prepared.as_ref() == Some(&migration.migration_id))
     }
 
-    /// What is known of its files there, if they have not been taken out.
-    pub(crate) fn in_archive(&self) -> Option<&ArchiveRecord> {
+    /// The archive record, unless this host has already fetched the sandbox's files from the archive.
+    pub(crate) fn unfetched_archive(&self) -> Option<&ArchiveRecord> {
         self.definition
             .archive_record
             .as_ref()
-            .filter(|archive_record| self.unstowed.as_ref() != Some(&archive_record.migration_id))
+            .filter(|archive_record| self.fetched.as_ref() != Some(&archive_record.migration_id))
     }
 
     pub(crate) fn load(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
-        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
+        let read = || Ok::<_, Error>(serde_json::from_slice(&fs::read(&path)?)?);
         read().with_context(|| format!("cannot read {}", path.display()))
     }
 

@@ -1,22 +1,23 @@
-//! An archived sandbox is an age file whose passphrase is its key. A passphrase, unlike a public key, also proves
-//! who wrote the file.
+//! Encrypts archived sandboxes with age, using the archive key as the passphrase. Unlike a public key, a
+//! passphrase also authenticates the writer.
 
 use std::io::Cursor;
 use std::iter::once;
 
 use age::{Decryptor, Encryptor, scrypt};
-use anyhow::{Context, Result};
 use porthole_wire::migration::ArchiveKey;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio_util::compat::{
     FuturesAsyncReadCompatExt, FuturesAsyncWriteCompatExt, TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt,
 };
 
-/// The least that age allows. A key has 256 random bits, so stretching it would add nothing.
+use crate::error::{Context, Result};
+
+/// The lowest scrypt work factor that age allows. A key has 256 random bits, so stretching adds nothing.
 const WORK_FACTOR: u8 = 1;
 const MAX_HEADER_BYTES: u64 = 1 << 10;
 
-/// The file is whole only once the result has been shut down.
+/// The caller must shut the returned writer down, which writes the final chunk.
 pub(crate) async fn encrypt<W: AsyncWrite + Unpin>(
     key: &ArchiveKey,
     output: W,
@@ -27,12 +28,12 @@ pub(crate) async fn encrypt<W: AsyncWrite + Unpin>(
     Ok(encryptor.wrap_async_output(output.compat_write()).await?.compat_write())
 }
 
-/// The result yields only bytes that it has verified, and fails where the file has been changed or cut short.
+/// The returned reader yields only authenticated bytes, and fails if the file was modified or truncated.
 pub(crate) async fn decrypt<R: AsyncRead + Unpin>(
     key: &ArchiveKey,
     mut input: R,
 ) -> Result<impl AsyncRead + Unpin + use<R>> {
-    // age would buffer a header of any length.
+    // Check that the header fits in a bounded prefix, since age would buffer a header of any length.
     let mut start = Vec::new();
     (&mut input).take(MAX_HEADER_BYTES).read_to_end(&mut start).await?;
     Decryptor::new_buffered(&start[..]).ok().context("it is not encrypted, or its header is damaged")?;

@@ -1,4 +1,5 @@
-//! Where archived sandboxes are: each is one parcel, named by its id and by the transit that put it there.
+//! Storage for archived sandboxes: a shared folder or an S3 bucket. Each object is one transfer archive,
+//! named by its sandbox id and migration id.
 
 pub(crate) mod encryption;
 mod s3;
@@ -7,49 +8,49 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::pin::Pin;
 
-use anyhow::{Context, Result};
 use porthole_config::{SandboxId, settings};
 use porthole_wire::migration::MigrationId;
 use tokio::fs::{self, File};
 use tokio::io::{AsyncRead, BufReader};
 
-use crate::storage;
+use crate::error::{Context, Result};
+use crate::resources::storage;
 use crate::trust::Roots;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
 pub(crate) enum Archive {
-    /// It is never made, since it may be a mount that is missing.
+    /// The host never creates this folder, because a missing folder may be a missing mount.
     Folder(PathBuf),
     S3(Box<s3::Bucket>),
 }
 
 impl Archive {
-    pub(crate) fn open(settings: &settings::Archive, roots: &Roots) -> Result<Self> {
+    pub(crate) fn open(settings: &settings::Archive, roots: &Roots) -> anyhow::Result<Self> {
         Ok(match settings {
             settings::Archive::Folder(folder) => Self::Folder(folder.clone()),
             settings::Archive::S3(bucket) => Self::S3(s3::Bucket::open(bucket, roots)?.into()),
         })
     }
 
-    /// When this succeeds, all of it is safe.
+    /// The object is durable once this succeeds.
     pub(crate) async fn put(
         &self,
         id: &SandboxId,
         migration_id: &MigrationId,
-        parcel: impl AsyncRead + Unpin,
+        contents: impl AsyncRead + Unpin,
     ) -> Result<()> {
         let name = name(id, migration_id);
         let put = async {
             match self {
                 Self::Folder(folder) => {
                     let mut file = File::create(folder.join(&name)).await?;
-                    tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, parcel), &mut file)
+                    tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, contents), &mut file)
                         .await?;
                     file.sync_all().await?;
                     storage::sync(folder).await
                 }
-                Self::S3(bucket) => bucket.put(&name, parcel).await,
+                Self::S3(bucket) => bucket.put(&name, contents).await,
             }
         };
         put.await.with_context(|| format!("cannot write {name} to the archive"))
@@ -61,16 +62,16 @@ impl Archive {
         migration_id: &MigrationId,
     ) -> Result<Pin<Box<dyn AsyncRead + Send>>> {
         let name = name(id, migration_id);
-        let parcel: Result<Pin<Box<dyn AsyncRead + Send>>> = match self {
+        let contents: Result<Pin<Box<dyn AsyncRead + Send>>> = match self {
             Self::Folder(folder) => {
                 File::open(folder.join(&name)).await.map(|file| Box::pin(file) as _).map_err(Into::into)
             }
             Self::S3(bucket) => bucket.get(&name).await.map(|object| Box::pin(object) as _),
         };
-        parcel.with_context(|| format!("cannot read {name} from the archive"))
+        contents.with_context(|| format!("cannot read {name} from the archive"))
     }
 
-    /// If it is there.
+    /// A missing object is not an error.
     pub(crate) async fn delete(&self, id: &SandboxId, migration_id: &MigrationId) -> Result<()> {
         let name = name(id, migration_id);
         let deleted = match self {

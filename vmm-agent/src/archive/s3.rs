@@ -1,138 +1,245 @@
-//! An S3 bucket, by presigned requests.
+//! The S3 backend of the archive, on the `object_store` crate and the host's own HTTP client.
 
 use std::io;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use bytes::Bytes;
+use anyhow::Context;
 use futures_util::TryStreamExt;
-use http::header::ETAG;
-use http::{Request, Response};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
+use http::{Method, Response};
+use http_body_util::{BodyExt, Limited};
+use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::client::{
+    self, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse,
+    HttpResponseBody, HttpService,
+};
+use object_store::{ClientOptions, MultipartUpload, ObjectStoreExt, RetryConfig};
 use porthole_config::settings;
 use porthole_runtime::tls::{HttpClient, http_client};
-use rusty_s3::actions::CreateMultipartUpload;
-use rusty_s3::{Credentials, S3Action, UrlStyle};
+use porthole_wire::helper::printable;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 
+use crate::error::Result;
 use crate::trust::Roots;
 
-/// An object has at most 10,000 parts, and so 335 GB.
+/// An upload holds one part in memory. S3 allows 10,000 parts, so an object can have 335 GB.
 const PART_BYTES: u64 = 32 << 20;
-const MAX_ANSWER_BYTES: usize = 64 << 10;
-const TIMEOUT: Duration = Duration::from_secs(100);
-const SIGNATURE_LIFETIME: Duration = Duration::from_secs(900);
+/// The limit on every response body except an object's contents.
+const MAX_RESPONSE_BYTES: usize = 64 << 10;
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(100);
+/// Retries are brief, because a visitor may be waiting for the wake.
+const MAX_RETRIES: usize = 3;
+const RETRY_WINDOW: Duration = Duration::from_secs(20);
 
-#[derive(Clone)]
-pub(crate) struct Bucket {
-    bucket: rusty_s3::Bucket,
-    credentials: Credentials,
-    client: HttpClient<Full<Bytes>>,
-}
-
-/// Dropped before it is finished, it has the parts deleted.
-struct Upload {
-    bucket: Bucket,
-    name: String,
-    id: Option<String>,
-}
+pub(crate) struct Bucket(AmazonS3);
 
 impl Bucket {
-    pub(super) fn open(settings: &settings::Bucket, roots: &Roots) -> Result<Self> {
-        let settings::Bucket { endpoint, bucket, region, credentials: path } = settings.clone();
+    pub(super) fn open(settings: &settings::Bucket, roots: &Roots) -> anyhow::Result<Self> {
+        let path = settings.credentials.display();
         let text =
-            std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        let (key, secret) = text
-            .trim()
-            .split_once(':')
-            .with_context(|| format!("{} must hold KEY_ID:SECRET_KEY", path.display()))?;
-        Ok(Self {
-            bucket: rusty_s3::Bucket::new(endpoint.to_string().parse()?, UrlStyle::Path, bucket, region)?,
-            credentials: Credentials::new(key, secret),
-            client: http_client(roots.client_config()),
-        })
+            std::fs::read_to_string(&settings.credentials).with_context(|| format!("cannot read {path}"))?;
+        let (key, secret) =
+            text.trim().split_once(':').with_context(|| format!("{path} must hold KEY_ID:SECRET_KEY"))?;
+        let builder = AmazonS3Builder::new()
+            .with_endpoint(settings.endpoint.to_string())
+            .with_bucket_name(&settings.bucket)
+            .with_region(&settings.region)
+            // Always set both, even if empty. Without them, `object_store` queries the cloud's metadata service.
+            .with_access_key_id(key)
+            .with_secret_access_key(secret)
+            // The contents are authenticated by age, and hashing each part would block the runtime.
+            .with_unsigned_payload(true)
+            // Not every S3-compatible service has the bulk call.
+            .with_disable_bulk_delete(true)
+            .with_retry(RetryConfig {
+                max_retries: MAX_RETRIES,
+                retry_timeout: RETRY_WINDOW,
+                ..Default::default()
+            })
+            .with_http_connector(Transport(http_client(roots.client_config())));
+        Ok(Self(builder.build()?))
     }
 
-    pub(super) async fn put(&self, name: &str, mut object: impl AsyncRead + Unpin) -> Result<()> {
-        let (bucket, credentials) = (&self.bucket, Some(&self.credentials));
-        let begun =
-            text_of(self.send(bucket.create_multipart_upload(credentials, name), Vec::new()).await?).await?;
-        let id = CreateMultipartUpload::parse_response(&begun)?.upload_id().to_owned();
-        let (mut upload, mut tags) =
-            (Upload { bucket: self.clone(), name: name.into(), id: Some(id.clone()) }, Vec::new());
-        for number in 1..=u16::MAX {
+    pub(super) async fn put(&self, name: &str, mut contents: impl AsyncRead + Unpin) -> Result<()> {
+        let mut guard = AbortOnDrop(None);
+        let upload = guard.0.insert(self.0.put_multipart(&name.into()).await.map_err(root_cause)?);
+        loop {
             let mut part = Vec::new();
-            if (&mut object).take(PART_BYTES).read_to_end(&mut part).await? == 0 {
+            if (&mut contents).take(PART_BYTES).read_to_end(&mut part).await? == 0 {
                 break;
             }
-            let answer = self.send(bucket.upload_part(credentials, name, number, &id), part).await?;
-            tags.push(answer.headers().get(ETAG).context("a part got no ETag")?.to_str()?.to_owned());
+            upload.put_part(part.into()).await.map_err(root_cause)?;
         }
-        let finish =
-            || bucket.complete_multipart_upload(credentials, name, &id, tags.iter().map(String::as_str));
-        // This one can fail with status 200.
-        let finished = text_of(self.send(finish(), finish().body().into()).await?).await?;
-        ensure!(
-            finished.contains("<CompleteMultipartUploadResult"),
-            "{}",
-            porthole_wire::helper::printable(&finished)
-        );
-        upload.id = None;
+        upload.complete().await.map_err(root_cause)?;
+        guard.0 = None;
         Ok(())
     }
 
     pub(super) async fn get(&self, name: &str) -> Result<impl AsyncRead + use<>> {
-        let answer = self.send(self.bucket.get_object(Some(&self.credentials), name), Vec::new()).await?;
-        Ok(StreamReader::new(answer.into_body().into_data_stream().map_err(io::Error::other)))
+        let object = self.0.get(&name.into()).await.map_err(root_cause)?;
+        Ok(StreamReader::new(object.into_stream().map_err(root_cause)))
     }
 
     pub(super) async fn delete(&self, name: &str) -> Result<()> {
-        self.send(self.bucket.delete_object(Some(&self.credentials), name), Vec::new()).await.map(drop)
-    }
-
-    fn send<'a, A: S3Action<'a>>(
-        &self,
-        action: A,
-        body: Vec<u8>,
-    ) -> impl Future<Output = Result<Response<Incoming>>> + use<A> {
-        let request =
-            Request::builder().method(A::METHOD.to_str()).uri(action.sign(SIGNATURE_LIFETIME).as_str());
-        let answer = request.body(body.into()).map(|request| self.client.request(request));
-        async {
-            let answer = timeout(TIMEOUT, answer?).await.context("the bucket does not answer")??;
-            match answer.status() {
-                status if status.is_success() => Ok(answer),
-                status => bail!("{status}: {}", code_in(&text_of(answer).await.unwrap_or_default())),
-            }
-        }
+        Ok(self.0.delete(&name.into()).await.map_err(root_cause)?)
     }
 }
 
-impl Drop for Upload {
+/// Aborts an upload that failed or was cancelled, which deletes its parts.
+struct AbortOnDrop(Option<Box<dyn MultipartUpload>>);
+
+impl Drop for AbortOnDrop {
     fn drop(&mut self) {
-        if let Some(id) = &self.id {
-            let Bucket { bucket, credentials, .. } = &self.bucket;
-            let (own, action) =
-                (&self.bucket, bucket.abort_multipart_upload(Some(credentials), &self.name, id));
-            let request = Request::delete(action.sign(SIGNATURE_LIFETIME).as_str()).body(Full::default());
-            request
-                .into_iter()
-                .for_each(|request| _ = tokio::spawn(timeout(TIMEOUT, own.client.request(request))));
+        if let Some(mut upload) = self.0.take() {
+            tokio::spawn(async move { upload.abort().await });
         }
     }
 }
 
-async fn text_of(answer: Response<Incoming>) -> Result<String> {
-    let body = timeout(TIMEOUT, Limited::new(answer.into_body(), MAX_ANSWER_BYTES).collect()).await?;
-    Ok(String::from_utf8_lossy(&body.map_err(|error| anyhow!(error))?.to_bytes()).into())
+/// Sends `object_store`'s requests with the host's trusted roots, and bounds their time and response size.
+#[derive(Debug, Clone)]
+struct Transport(HttpClient<HttpRequestBody>);
+
+impl HttpConnector for Transport {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<client::HttpClient> {
+        Ok(client::HttpClient::new(self.clone()))
+    }
 }
 
-/// The rest of a refusal can quote the signed request, and tenants read this.
-fn code_in(refusal: &str) -> String {
-    porthole_wire::helper::printable(
-        refusal.split_once("<Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default(),
-    )
+#[async_trait::async_trait]
+impl HttpService for Transport {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let is_download = request.method() == Method::GET;
+        let attempt = async {
+            let response = self.0.request(request).await.map_err(|error| {
+                let kind =
+                    if error.is_connect() { HttpErrorKind::Connect } else { HttpErrorKind::Interrupted };
+                HttpError::new(kind, error)
+            })?;
+            let (head, body) = response.into_parts();
+            if is_download && head.status.is_success() {
+                let body = body.map_err(|error| HttpError::new(HttpErrorKind::Interrupted, error));
+                return Ok(Response::from_parts(head, HttpResponseBody::new(body)));
+            }
+            let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
+            let body = body.map_err(|error| HttpError::new_boxed(HttpErrorKind::Decode, error))?.to_bytes();
+            let body = if head.status.is_success() { body.into() } else { error_code(&body).into() };
+            Ok(Response::from_parts(head, body))
+        };
+        let timed_out =
+            |_| HttpError::new_boxed(HttpErrorKind::Timeout, "the bucket does not respond".into());
+        timeout(ATTEMPT_TIMEOUT, attempt).await.map_err(timed_out)?
+    }
+}
+
+/// Keeps only the code of an S3 error response. The rest can quote the signed request, and tenants see errors.
+fn error_code(body: &[u8]) -> String {
+    let body = String::from_utf8_lossy(body);
+    body.split_once("<Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default().into()
+}
+
+/// Drops `object_store`'s outer messages, which would show tenants the bucket's URL.
+fn root_cause(error: object_store::Error) -> io::Error {
+    io::Error::other(printable(&anyhow::Error::new(error).root_cause().to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use bytes::Bytes;
+    use http_body_util::Full;
+    use hyper::body::Incoming;
+    use hyper_util::rt::TokioIo;
+    use tokio::net::TcpListener;
+    use tokio::sync::mpsc;
+
+    use super::*;
+
+    const CREATED: (u16, &str) =
+        (200, "<InitiateMultipartUploadResult><UploadId>7</UploadId></InitiateMultipartUploadResult>");
+    const COMPLETED: (u16, &str) =
+        (200, "<CompleteMultipartUploadResult><ETag>1</ETag></CompleteMultipartUploadResult>");
+    const DENIED: (u16, &str) =
+        (403, "<Error><Code>AccessDenied</Code><Message>the signed request</Message></Error>");
+
+    /// A bucket on a mock server that gives these responses in turn, and the requests that the server gets.
+    async fn mock(responses: &[(u16, &'static str)]) -> (Bucket, mpsc::UnboundedReceiver<String>) {
+        let (listener, credentials) =
+            (TcpListener::bind("127.0.0.1:0").await.unwrap(), tempfile::NamedTempFile::new().unwrap());
+        std::fs::write(&credentials, "id:secret\n").unwrap();
+        let settings = settings::Bucket {
+            endpoint: settings::WebUrl(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap()),
+            bucket: "bucket".into(),
+            region: "region".into(),
+            credentials: credentials.path().into(),
+        };
+        let ((log, requests), responses) = (mpsc::unbounded_channel(), responses.to_vec());
+        tokio::spawn(async move {
+            for (status, body) in responses {
+                let respond = |request: http::Request<Incoming>| {
+                    assert!(request.headers()["authorization"].to_str().unwrap().contains("Credential=id/"));
+                    log.send(format!("{} {}", request.method(), request.uri())).unwrap();
+                    async move {
+                        request.into_body().collect().await.unwrap();
+                        let response = Response::builder().status(status).header("etag", "1");
+                        Ok::<_, Infallible>(response.body(Full::<Bytes>::from(body)).unwrap())
+                    }
+                };
+                let (stream, mut server) = (
+                    TokioIo::new(listener.accept().await.unwrap().0),
+                    hyper::server::conn::http1::Builder::new(),
+                );
+                let _ = server
+                    .keep_alive(false)
+                    .serve_connection(stream, hyper::service::service_fn(respond))
+                    .await;
+            }
+        });
+        (Bucket::open(&settings, &Roots::read(&[]).unwrap()).unwrap(), requests)
+    }
+
+    async fn methods(mut requests: mpsc::UnboundedReceiver<String>) -> Vec<String> {
+        let mut methods = Vec::new();
+        while let Some(request) = timeout(Duration::from_secs(30), requests.recv()).await.unwrap() {
+            assert!(request.contains(" /bucket/name"), "{request}");
+            methods.push(request.split(' ').next().unwrap().into());
+        }
+        methods
+    }
+
+    #[tokio::test]
+    async fn an_upload_goes_in_parts_and_retries_a_server_error() {
+        let (bucket, requests) = mock(&[CREATED, (503, ""), (200, ""), (200, ""), COMPLETED]).await;
+        bucket.put("name", tokio::io::repeat(1).take(PART_BYTES + 1)).await.unwrap();
+        assert_eq!(methods(requests).await, ["POST", "PUT", "PUT", "PUT", "POST"]);
+    }
+
+    #[tokio::test]
+    async fn a_failed_upload_is_aborted_and_its_error_shows_only_the_code() {
+        let (bucket, requests) = mock(&[CREATED, DENIED, (204, "")]).await;
+        let error = bucket.put("name", &b"data"[..]).await.unwrap_err().to_string();
+        assert!(error.ends_with("403 Forbidden: AccessDenied") && !error.contains("127.0.0.1"), "{error}");
+        assert_eq!(methods(requests).await, ["POST", "PUT", "DELETE"]);
+    }
+
+    #[tokio::test]
+    async fn a_completion_that_fails_with_status_200_is_a_failure() {
+        let (bucket, requests) = mock(&[CREATED, (200, ""), (200, DENIED.1), (204, "")]).await;
+        assert!(bucket.put("name", &b"data"[..]).await.is_err());
+        assert_eq!(methods(requests).await, ["POST", "PUT", "POST", "DELETE"]);
+    }
+
+    #[tokio::test]
+    async fn a_cancelled_upload_is_aborted() {
+        let (bucket, requests) = mock(&[CREATED, (204, "")]).await;
+        let (mut writer, reader) = tokio::io::duplex(1);
+        tokio::select! {
+            outcome = bucket.put("name", reader) => panic!("{outcome:?}"),
+            // Completes only once the upload has started to read.
+            _ = tokio::io::AsyncWriteExt::write_all(&mut writer, b"data") => {}
+        }
+        assert_eq!(methods(requests).await, ["POST", "DELETE"]);
+    }
 }

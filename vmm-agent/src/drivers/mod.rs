@@ -1,28 +1,27 @@
-//! Drivers launch a guest's processes, put them to sleep, and copy them. Slots, cgroups, the helper and
-//! every decision are the same for all of them, and are not their business.
+//! Drivers launch, pause, hibernate and snapshot a guest. They make no lifecycle decisions, and leave slots
+//! and the helper to their caller.
 
-pub(crate) mod home;
-mod loop_device;
-mod process;
-mod qemu;
+pub(crate) mod guest;
+pub(crate) mod prerequisites;
+pub(crate) mod process;
+pub(crate) mod qemu;
 mod rest;
+mod snapshot_memory;
 mod spawn;
-mod swap;
-mod vm;
+pub(crate) mod transfer_archive;
+pub(crate) mod vm;
 
-use anyhow::Result;
+use porthole_config::lifecycle::Limits;
 use porthole_config::{SnapshotId, sandbox};
-use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 
-pub(crate) use self::qemu::{SharedMemories, SharedMemory, migration};
-use self::spawn::Console;
-pub(crate) use self::vm::files;
-use crate::guest::Guest;
+use self::guest::{Guest, Launch, Launched};
+use self::vm::shape::Shape;
+use crate::error::Result;
 use crate::helper::Frozen;
 
-/// One that runs the guest on this host.
+/// A driver that runs the guest on this host.
 #[derive(Clone, Copy)]
 pub(crate) enum Driver {
     Process,
@@ -30,58 +29,43 @@ pub(crate) enum Driver {
     Rest(&'static rest::Vmm),
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Launch<'a> {
-    pub(crate) guest: &'a Guest,
-    pub(crate) definition: &'a Definition,
-    pub(crate) slot: &'a Slot,
-}
-
-pub(crate) enum Launched {
-    /// Its first process exists.
-    Booting(Console),
-    /// It runs on from where its snapshot was taken.
-    FromSnapshot,
-}
-
-/// The VMM has started, and will not take a VM's saved state.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot load the saved VM")]
-pub(crate) struct Unloadable;
-
 impl Driver {
-    /// `None` where the platform runs the guest.
+    /// Returns `None` for an `external` sandbox, whose guest the user's platform runs.
     pub(crate) fn of(definition: &Definition) -> Option<Self> {
         match definition.spec.driver {
             sandbox::Driver::Process => Some(Self::Process),
             sandbox::Driver::Qemu => Some(Self::Qemu),
-            sandbox::Driver::Firecracker => Some(Self::Rest(&rest::FIRECRACKER)),
-            sandbox::Driver::CloudHypervisor => Some(Self::Rest(&rest::CLOUD_HYPERVISOR)),
+            sandbox::Driver::Firecracker => Some(Self::Rest(&rest::firecracker::FIRECRACKER)),
+            sandbox::Driver::CloudHypervisor => Some(Self::Rest(&rest::cloud_hypervisor::CLOUD_HYPERVISOR)),
             sandbox::Driver::External => None,
         }
     }
 
-    pub(crate) async fn launch(self, launch: Launch<'_>) -> Result<Launched> {
+    /// The `process` driver sets `applied_limits`, possibly even if the launch fails.
+    pub(crate) async fn launch(
+        self,
+        launch: Launch<'_>,
+        applied_limits: &mut Option<Limits>,
+    ) -> Result<Launched> {
         match self {
-            Self::Process => process::launch(launch).await.map(Launched::Booting),
+            Self::Process => process::launch(launch, applied_limits).await.map(Launched::Booting),
             Self::Qemu => qemu::launch(launch).await,
             Self::Rest(vmm) => vmm.launch(launch).await,
         }
     }
 
-    /// Fails if this machine lacks the program.
+    /// Fails if the VMM is not installed.
     pub(crate) fn require_vmm(self, guest: &Guest) -> Result<()> {
         match self {
             Self::Process => Ok(()),
-            Self::Qemu => crate::requirements::QEMU.find().map(drop),
+            Self::Qemu => prerequisites::QEMU.find().map(drop),
             Self::Rest(vmm) => (vmm.command)(guest).map(drop),
         }
     }
 
-    /// In bytes, of a guest that has started: its definition may have changed since.
+    /// The bytes of memory that the guest was started with. Its definition may have changed since.
     pub(crate) fn memory_held(self, guest: &Guest, definition: &Definition) -> u64 {
-        vm::Shape::load(&guest.folder)
-            .map_or_else(|_| definition.spec.memory_to_start(), |shape| shape.memory)
+        Shape::load(&guest.folder).map_or_else(|_| definition.spec.memory_to_start(), |shape| shape.memory)
     }
 
     pub(crate) fn is_vm(self) -> bool {
@@ -95,13 +79,13 @@ impl Driver {
             Self::Rest(vmm) => vmm.set_paused(guest, true).await,
         };
         if paused.is_err() {
-            // One that timed out may yet take effect, and this is then queued behind it.
+            // A pause that timed out may still take effect, so queue a resume behind it.
             let _ = self.resume(guest).await;
         }
         paused
     }
 
-    /// Harmless to a guest that is running.
+    /// Does nothing to a guest that is already running.
     pub(crate) async fn resume(self, guest: &Guest) -> Result<()> {
         match self {
             Self::Process => guest.cgroup.thaw(),
@@ -118,24 +102,24 @@ impl Driver {
         }
     }
 
-    /// Leaves the guest paused, with its memory on disk.
+    /// Writes the guest's memory to disk, and leaves the guest paused.
     pub(crate) async fn hibernate(self, guest: &Guest) -> Result<()> {
         match self {
-            Self::Process => swap::push_out(&guest.cgroup).await,
+            Self::Process => process::swap::hibernate(&guest.cgroup).await,
             Self::Qemu => qemu::hibernate(guest).await,
             Self::Rest(vmm) => vmm.hibernate(guest).await,
         }
     }
 
-    /// Leaves the guest running or paused, as it was. `freeze` is awaited before the instant that is saved, and
-    /// as late as the guest is sure to be still running. Its result is dropped once the guest goes on.
+    /// Leaves the guest running or paused, as it was. `freeze` is awaited as late as possible before the VM
+    /// stops for the snapshot, and its result is dropped once the VM continues.
     pub(crate) async fn snapshot(
         self,
         guest: &Guest,
         id: &SnapshotId,
         freeze: impl Future<Output = Result<Frozen>>,
     ) -> Result<()> {
-        let folder = guest.site.folder_of_snapshot(id);
+        let folder = guest.host.paths.snapshot(id);
         match self {
             Self::Process => Err(Refusal::Conflict("only a VM's memory can be copied".into()).into()),
             Self::Qemu => qemu::snapshot(guest, &folder, freeze).await,
@@ -151,7 +135,7 @@ impl Driver {
         }
     }
 
-    /// Leaves the VM paused. What was saved is then spent, since the disk is about to move on from it.
+    /// Leaves the VM paused. Then discards the saved memory, which will not match the disk once the VM runs.
     pub(crate) async fn load_saved_memory(self, launch: Launch<'_>) -> Result<()> {
         match self {
             Self::Process => {}
@@ -169,12 +153,12 @@ impl Driver {
         }
     }
 
-    /// Clears away what a host that died while saving has left.
-    pub(crate) async fn tidy(self, guest: &Guest) -> Result<()> {
+    /// Cleans up after a host process that crashed while saving the guest.
+    pub(crate) async fn recover(self, guest: &Guest) -> Result<()> {
         match self {
             Self::Process => Ok(()),
-            Self::Qemu => qemu::tidy(guest).await,
-            Self::Rest(vmm) => vmm.tidy(guest),
+            Self::Qemu => qemu::recover(guest).await,
+            Self::Rest(vmm) => vmm.recover(guest),
         }
     }
 }

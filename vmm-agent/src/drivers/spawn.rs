@@ -1,5 +1,5 @@
-//! Starts a guest's first process: in its cgroup and namespace, in a session of its own, and with no
-//! tie to the host role, which it must outlive.
+//! Spawns a guest's first process in its cgroup, network namespace and own session, detached from the host
+//! role so that the guest outlives it.
 
 use std::fs::File;
 use std::io;
@@ -8,7 +8,6 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use porthole_config::sandbox::Resources;
 use porthole_netd::Namespace;
 use rustix::fs::{Mode, OFlags};
@@ -19,28 +18,29 @@ use tokio::net::unix::pipe;
 use tokio::process::Command;
 use tokio::sync::watch;
 
-use crate::cgroup::Cgroup;
-use crate::limits;
+use crate::error::{Context, Result};
+use crate::resources::cgroup::Cgroup;
+use crate::resources::limits;
 
 const CONSOLE_TAIL: usize = 4096;
 
 pub(super) struct Confinement<'a> {
-    /// It is made here.
+    /// Must not exist yet: [`spawn`] creates it.
     pub(super) cgroup: &'a Cgroup,
     pub(super) limits: Resources,
     pub(super) network: &'a Namespace,
-    /// Without it the process starts as root, and must give that up itself.
+    /// If `None`, the process starts as root and must drop its privileges itself.
     pub(super) user: Option<User>,
-    /// Left open in the process, under the same numbers.
+    /// The process inherits these descriptors, with the same numbers.
     pub(super) descriptors: Vec<OwnedFd>,
-    pub(super) unheard: Unheard,
+    pub(super) after_console: AfterConsole,
 }
 
-/// What becomes of the process's output once nobody listens.
+/// What happens to the process's output once its [`Console`] is dropped.
 #[derive(PartialEq, Eq)]
-pub(super) enum Unheard {
+pub(super) enum AfterConsole {
     BreaksPipe,
-    /// For Firecracker, which does not survive a broken pipe.
+    /// For Firecracker, which exits on a broken pipe.
     FillsPipe,
 }
 
@@ -55,13 +55,13 @@ pub(super) async fn spawn(
     folder: &Path,
     confinement: Confinement<'_>,
 ) -> Result<Console> {
-    let Confinement { cgroup, limits, network, user, descriptors, unheard } = confinement;
-    let (entrance, limits) = (cgroup.create()?, limits::apply(cgroup, limits)?);
+    let Confinement { cgroup, limits, network, user, descriptors, after_console } = confinement;
+    let (cgroup_fd, limits) = (cgroup.create()?, limits::apply(cgroup, limits)?);
     let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(folder)?);
     let has_one_user = porthole_runtime::users::has_one_user();
     let confine = move || {
-        // SAFETY: this is the one thread of a child that is about to exec.
-        unsafe { entrance.enter() }?;
+        // SAFETY: this runs between fork and exec.
+        unsafe { cgroup_fd.enter() }?;
         for cgroup in &limits {
             rustix::io::write(cgroup, b"0")?;
         }
@@ -90,20 +90,20 @@ pub(super) async fn spawn(
 
     let (output, stdout) = io::pipe()?;
     let mut stdout = OwnedFd::from(stdout);
-    if unheard == Unheard::FillsPipe {
+    if after_console == AfterConsole::FillsPipe {
         let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
         stdout = rustix::fs::open(format!("/proc/self/fd/{}", stdout.as_raw_fd()), flags, Mode::empty())?;
     }
     command.env_clear().stdin(Stdio::null()).stderr(stdout.try_clone()?).stdout(stdout);
-    // Joining a cgroup of version 1 can take tens of milliseconds. Tokio reaps a child whose handle is dropped.
+    // Joining a v1 cgroup can block for tens of milliseconds. Tokio reaps a child whose handle is dropped.
     tokio::task::spawn_blocking(move || command.spawn().map(drop))
         .await?
         .context("cannot start the sandbox's process")?;
     Ok(Console::listen(pipe::Receiver::from_owned_fd(output.into())?))
 }
 
-/// The end of what a guest printed while it booted. Once this is dropped nobody listens, so a guest
-/// cannot fill the host's disk or memory through its console.
+/// The tail of a guest's boot output. Reading stops when this is dropped, so that a guest cannot fill the
+/// host's disk or memory through its console.
 pub(crate) struct Console(watch::Receiver<Vec<u8>>);
 
 impl Console {
@@ -125,8 +125,8 @@ impl Console {
         Self(console)
     }
 
-    /// The line that most likely says what went wrong.
-    pub(crate) async fn last_words(mut self) -> String {
+    /// Waits for the output to stop, and returns the line that most likely explains a failure.
+    pub(crate) async fn failure_line(mut self) -> String {
         for _ in 0..CONSOLE_TAIL {
             if !matches!(tokio::time::timeout(Duration::from_millis(50), self.0.changed()).await, Ok(Ok(())))
             {
@@ -134,11 +134,11 @@ impl Console {
             }
         }
         let tail = String::from_utf8_lossy(&self.0.borrow()).into_owned();
-        let telling = ["porthole-guest:", "Kernel panic"]
+        let marked = ["porthole-guest:", "Kernel panic"]
             .iter()
-            .find_map(|mark| tail.lines().find(|line| line.contains(mark)));
+            .find_map(|marker| tail.lines().find(|line| line.contains(marker)));
         porthole_wire::helper::printable(
-            telling.or(tail.trim().lines().last()).unwrap_or("it printed nothing"),
+            marked.or(tail.trim().lines().last()).unwrap_or("it printed nothing"),
         )
     }
 }

@@ -1,17 +1,17 @@
-//! Does for a guest whose helper speaks version 1 what later helpers do themselves, as far as that can be done.
+//! Fallbacks for a guest whose helper speaks protocol version 1: approximates what later helpers do natively.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail};
 use porthole_netd::Slot;
 use porthole_wire::helper::{Frame, Job, Request, Task};
 use porthole_wire::watch::Definition;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{HELLO_TIMEOUT, NO_ANSWER, ask, exchange, knock, renew};
+use super::connection::{HELLO_TIMEOUT, NO_RESPONSE, call, connect, exchange, send_renewal};
+use crate::error::{Context, Result, bail};
 
-/// The same steps as those of the helper's own `replace_boot_id`.
+/// A shell version of `replace_boot_id` in the current helper.
 const REPLACE_BOOT_ID: &str = "cd /run/porthole
     if [ -e boot_id ]; then cat /proc/sys/kernel/random/uuid >boot_id; exit; fi
     cat /proc/sys/kernel/random/uuid >boot_id
@@ -24,23 +24,23 @@ pub(super) async fn sync(helper: TcpStream) -> Result<()> {
 }
 
 pub(super) async fn replace_boot_id(slot: &Slot) -> Result<()> {
-    let replace = async { run(knock(slot).await, &["sh", "-ec", REPLACE_BOOT_ID]).await };
-    timeout(HELLO_TIMEOUT, replace).await.context(NO_ANSWER)?
+    let replace = async { run(connect(slot).await, &["sh", "-ec", REPLACE_BOOT_ID]).await };
+    timeout(HELLO_TIMEOUT, replace).await.context(NO_RESPONSE)?
 }
 
-/// Programs have run on past the first flush. A renewal resets their connections, so that they can report
-/// nothing more, and the second flush then holds all that they have reported.
+/// A version 1 helper leaves programs running after it flushes the disk. Reset their connections so that they
+/// can acknowledge no more writes, then flush again to cover every write that they did acknowledge.
 pub(super) async fn finish_shutdown(slot: &Slot, definition: &Definition) -> Result<()> {
-    let renewed = renew(slot, definition).await;
-    ask(slot, || Request::Shutdown).await.and(renewed)
+    let renewed = send_renewal(slot, definition, false).await;
+    call(slot, || Request::Shutdown).await.and(renewed)
 }
 
-/// Runs one of the image's own programs. The caller sets the deadline.
+/// Runs a program from the guest's image. The caller sets the timeout.
 async fn run(mut helper: TcpStream, command: &[&str]) -> Result<()> {
     let task = Task::Program(command.iter().map(|word| word.to_string()).collect());
     exchange(&mut helper, Request::Exec { job: Job { task, terminal: None }, env: BTreeMap::new() }).await?;
     loop {
-        match Frame::from_guest(&mut helper).await.context(NO_ANSWER)? {
+        match Frame::from_guest(&mut helper).await.context(NO_RESPONSE)? {
             Frame::Exit(0) => return Ok(()),
             Frame::Exit(status) => bail!("`{}` ended with status {status} in the guest", command[0]),
             _ => {}

@@ -1,4 +1,4 @@
-//! When a sandbox was last in use, and so when its timers run out.
+//! Tracks when a sandbox was last used, and computes the deadlines of its idle timers.
 
 use std::time::Duration;
 
@@ -6,12 +6,14 @@ use jiff::Timestamp;
 use porthole_config::lifecycle::{Lease, Sleep, State, Use, Wakefulness};
 use porthole_config::{Name, Period};
 use porthole_wire::host::Refusal;
+use porthole_wire::watch::Definition;
 
-/// For the API, and as many again for the guest.
+/// The most leases that the API can hold on one sandbox. The guest has a separate limit of the same size.
 const MAX_LEASES: usize = 16;
-/// How long a use is still shown where no timer counts from it.
-const MEMORY_WITHOUT_TIMER: Duration = Duration::from_millis(1500);
+/// How long a use is listed in `awake_because` when the sandbox has no idle timer.
+const USE_WINDOW_WITHOUT_TIMER: Duration = Duration::from_millis(1500);
 
+/// The parts of a sandbox's definition that decide when it sleeps and wakes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Rules {
     pub(crate) sleep: Sleep,
@@ -19,7 +21,7 @@ pub(crate) struct Rules {
     pub(crate) is_quarantined: bool,
 }
 
-/// From the mildest to the gravest.
+/// Ordered from the least drastic to the most.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Timer {
     Pause,
@@ -32,18 +34,26 @@ pub(super) enum Timer {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Idleness {
     rules: Rules,
-    /// Timers count from here at the earliest.
-    floor: Timestamp,
+    /// No idle timer starts before this time.
+    earliest_start: Timestamp,
+    /// The time of the last use of each kind.
     last: [Option<Timestamp>; Use::ALL.len()],
     leases: Vec<Lease>,
+    /// For each timer, the earliest time at which it may fire.
     postponed: [Timestamp; Timer::ALL.len()],
+}
+
+impl Rules {
+    pub(crate) fn of(&Definition { sleep, created_at, is_quarantined, .. }: &Definition) -> Self {
+        Self { sleep, created_at, is_quarantined }
+    }
 }
 
 impl Timer {
     pub(super) const ALL: [Self; 5] =
         [Self::Pause, Self::Hibernate, Self::Stop, Self::Delete, Self::Lifetime];
 
-    fn has_work_in(self, state: State) -> bool {
+    fn applies_in(self, state: State) -> bool {
         match state {
             State::Paused => self > Self::Pause,
             State::Hibernated => self > Self::Hibernate,
@@ -55,7 +65,13 @@ impl Timer {
 
 impl Idleness {
     pub(crate) fn new(rules: Rules, since: Timestamp, leases: Vec<Lease>) -> Self {
-        Self { rules, floor: since, last: Default::default(), leases, postponed: [Timestamp::MIN; _] }
+        Self {
+            rules,
+            earliest_start: since,
+            last: Default::default(),
+            leases,
+            postponed: [Timestamp::MIN; _],
+        }
     }
 
     pub(crate) fn rules(&self) -> &Rules {
@@ -66,12 +82,12 @@ impl Idleness {
         &self.leases
     }
 
-    /// The last use, leases apart.
+    /// The time of the last use, ignoring active leases.
     pub(crate) fn since(&self) -> Timestamp {
-        self.last.into_iter().flatten().fold(self.floor, Timestamp::max)
+        self.last.into_iter().flatten().fold(self.earliest_start, Timestamp::max)
     }
 
-    /// It is control that acts on this, and not the state machine.
+    /// Archiving is not a [`Timer`], because control starts it rather than the state machine.
     pub(crate) fn is_due_for_archive(&self, now: Timestamp) -> bool {
         self.rules.sleep.archive_after.duration().is_some_and(|period| self.since() + period <= now)
             && self.leases.iter().all(|lease| lease.expires_at <= now)
@@ -85,7 +101,7 @@ impl Idleness {
         }
         let first = self.deadlines(state).filter(|(_, timer)| *timer != Timer::Lifetime).min();
         let timer = first.map_or(Timer::Pause, |(_, timer)| timer);
-        let window = self.period(timer).duration().unwrap_or(MEMORY_WITHOUT_TIMER);
+        let window = self.period(timer).duration().unwrap_or(USE_WINDOW_WITHOUT_TIMER);
         let mut uses: Vec<_> = self.uses_against(timer).filter(|(_, time)| *time + window > now).collect();
         uses.retain(|(kind, _)| first.is_some() || *kind != Use::Start);
         uses.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
@@ -93,22 +109,23 @@ impl Idleness {
         Wakefulness { awake_because, sleeps_at: first.map(|(time, _)| time), leases }
     }
 
-    /// Idleness starts afresh under changed rules, so that a new timer deletes nothing by surprise.
-    pub(super) fn obey(&mut self, rules: Rules, now: Timestamp) {
+    /// Changed rules restart the idle timers, so that a new timer cannot delete the sandbox immediately.
+    pub(super) fn set_rules(&mut self, rules: Rules, now: Timestamp) {
         if std::mem::replace(&mut self.rules, rules) != rules {
-            self.note(Use::Start, now);
+            self.record_use(Use::Start, now);
         }
     }
 
-    pub(super) fn note(&mut self, kind: Use, now: Timestamp) {
+    pub(super) fn record_use(&mut self, kind: Use, now: Timestamp) {
         self.last[kind as usize] = Some(now);
     }
 
-    /// For a use whose kind will be reported a moment later.
+    /// Restarts the idle timers for a use whose kind a role will report shortly.
     pub(super) fn touch(&mut self, now: Timestamp) {
-        self.floor = now;
+        self.earliest_start = now;
     }
 
+    /// Takes or renews a lease, or releases it if `expires_at` is `None`.
     pub(super) fn lease(
         &mut self,
         name: Name,
@@ -116,9 +133,9 @@ impl Idleness {
         expires_at: Option<Timestamp>,
         now: Timestamp,
     ) -> Result<(), Refusal> {
-        let is_over =
+        let has_ended =
             |lease: &mut Lease| lease.expires_at <= now || (lease.by_guest == by_guest && lease.name == name);
-        let ended = self.leases.extract_if(.., is_over).map(|lease| lease.expires_at.min(now)).max();
+        let ended = self.leases.extract_if(.., has_ended).map(|lease| lease.expires_at.min(now)).max();
         self.last[Use::Lease as usize] = self.last[Use::Lease as usize].max(ended);
         let Some(expires_at) = expires_at else { return Ok(()) };
         if self.leases.iter().filter(|lease| lease.by_guest == by_guest).count() >= MAX_LEASES {
@@ -132,26 +149,27 @@ impl Idleness {
         self.postponed[timer as usize] = until;
     }
 
-    /// The gravest timer that has run out.
+    /// The most drastic timer that has expired.
     pub(super) fn due(&self, state: State, now: Timestamp) -> Option<Timer> {
         self.deadlines(state).filter(|(time, _)| *time <= now).map(|(_, timer)| timer).max()
     }
 
     pub(super) fn deadlines(&self, state: State) -> impl Iterator<Item = (Timestamp, Timer)> {
-        let timers = Timer::ALL
-            .into_iter()
-            .filter(move |timer| timer.has_work_in(state) && !self.rules.is_quarantined);
+        let timers =
+            Timer::ALL.into_iter().filter(move |timer| timer.applies_in(state) && !self.rules.is_quarantined);
         timers.filter_map(|timer| {
             let start = match timer {
                 Timer::Lifetime => self.rules.created_at,
-                _ => self.uses_against(timer).map(|(_, time)| time).fold(self.floor, Timestamp::max),
+                _ => self.uses_against(timer).map(|(_, time)| time).fold(self.earliest_start, Timestamp::max),
             };
             Some(((start + self.period(timer).duration()?).max(self.postponed[timer as usize]), timer))
         })
     }
 
+    /// The last use of each kind that restarts `timer`.
     fn uses_against(&self, timer: Timer) -> impl Iterator<Item = (Use, Timestamp)> {
-        // The answer can wake a sandbox only while that has its memory.
+        // A guest may sleep while it waits for an upstream's response, but not stop: the response could not
+        // wake it.
         let may_wait_asleep = self.rules.sleep.sleep_while_waiting && timer <= Timer::Hibernate;
         Use::ALL.into_iter().filter_map(move |kind| {
             let last = self.last[kind as usize];

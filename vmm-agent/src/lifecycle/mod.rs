@@ -1,7 +1,7 @@
-//! A sandbox's lifecycle as a pure state machine. It is handed events and the time, and says what to do.
+//! A sandbox's lifecycle as a pure state machine: it takes events and the time, and returns effects.
 //!
-//! Asks are served in the order that they came, and one that arrives during a transition waits for it.
-//! Timers act only when nobody asks for anything.
+//! Commands run in arrival order, and wait for any transition in progress. Timers fire only when no command
+//! is queued.
 
 mod idleness;
 
@@ -17,35 +17,38 @@ use porthole_wire::migration::MigrationId;
 use self::idleness::Timer;
 pub(crate) use self::idleness::{Idleness, Rules};
 
-/// How long a closed port is taken for a server that is still coming up.
-const TIMEOUT_AFTER_START: Duration = Duration::from_secs(5);
-/// The same where a visitor caused the start, and would rather wait than reload.
-const TIMEOUT_AFTER_COLD_WAKE: Duration = Duration::from_secs(30);
-const TIMEOUT_AFTER_WAKE: Duration = Duration::from_secs(10);
-/// For the roles and the CPU's meter to say what went on while no host was there.
+/// How long after a start a dial waits for a closed port, since the server may still be starting.
+const PORT_WAIT_AFTER_START: Duration = Duration::from_secs(5);
+/// The wait for a closed port when a visitor caused the start, and would rather wait than reload the page.
+const PORT_WAIT_AFTER_COLD_WAKE: Duration = Duration::from_secs(30);
+/// The wait for a closed port after a visitor woke a paused or hibernated guest, or after a migration.
+const PORT_WAIT_AFTER_WAKE: Duration = Duration::from_secs(10);
+/// Timers wait this long after adoption, for the roles and the CPU sampler to report use that the host
+/// missed.
 const GRACE_AFTER_ADOPTION: Duration = Duration::from_millis(1250);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(30);
-const REPEAT_EXPIRY: Duration = Duration::from_secs(1);
+const EXPIRY_REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Ask {
+pub(crate) enum Command {
     Reach(Goal),
-    /// Traffic that has passed its check needs the sandbox running.
+    /// Run the sandbox, for a request that has passed its access check.
     Wake,
-    /// The same for data on a connection, which a guest that has ended no longer has.
-    Rouse,
-    /// The platform has brought its guest there by itself.
+    /// Like `Wake`, for data on an open connection. Never starts a stopped guest, which has lost the
+    /// connection.
+    WakeForData,
+    /// Record that the platform has put its `external` guest in this state.
     Follow(Goal),
     Snapshot(SnapshotId),
-    Travel(MigrationId),
+    Migrate(MigrationId),
     Delete,
 }
 
-/// Work for a driver. One is under way at a time.
+/// Work for the actor to execute. Only one action runs at a time.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Action {
     Start,
-    /// Has the roles report every use so far, and wake the sandbox for any that follows.
+    /// Have the roles report all use so far, and wake the sandbox before any further use.
     Quiesce,
     Pause,
     Resume,
@@ -53,65 +56,78 @@ pub(crate) enum Action {
     Restore,
     Follow(Goal),
     Snapshot(SnapshotId),
-    /// From this status. It lasts until control has decided, and fails if the sandbox has left.
-    Travel(MigrationId, Status),
+    /// Carries the status from before the migration. Runs until control decides, and fails if the sandbox has
+    /// left.
+    Migrate(MigrationId, Status),
     Stop,
     Delete,
 }
 
-/// `T` is whatever the caller needs to deliver an answer.
+/// `T` is the caller's reply channel.
 #[derive(Debug)]
 pub(crate) enum Event<T> {
-    Asked(Ask, T),
-    /// Without an expiry, the lease is given up.
-    Leased {
+    Command(Command, T),
+    /// Takes or renews a lease, or releases it if `expires_at` is `None`.
+    Lease {
         name: Name,
         by_guest: bool,
         expires_at: Option<Timestamp>,
-        asker: T,
+        reply_to: T,
     },
-    Ruled(Rules),
-    /// The action under way has ended. One that failed has undone itself.
+    RulesChanged(Rules),
+    /// The running action has ended. A failed action has rolled itself back.
     Finished(Result<(), Refusal>),
-    /// A transit has ended with the sandbox here, like this. One that has arrived brings its idleness.
-    Travelled(Status, Option<Box<Idleness>>),
-    /// The guest's last process has gone, though nobody asked.
-    Vanished,
-    /// Only time has passed.
+    /// A migration has ended with the sandbox on this host, in this status. A destination also gets its
+    /// idleness.
+    Migrated(Status, Option<Box<Idleness>>),
+    /// The guest's last process has exited unexpectedly.
+    Exited,
+    /// Checks the timers.
     Tick,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Effect<T> {
-    /// The sandbox has reached this status, and the next action has left it at once.
-    Passed(Status),
+    /// Report this status, which the sandbox reached and immediately left because another action started.
+    Reached(Status),
     Perform(Action),
-    Answer(T, Result<(), Refusal>),
-    /// Has control delete the sandbox.
+    Reply(T, Result<(), Refusal>),
+    /// Ask control to delete the sandbox.
     Expire(Cause),
+}
+
+/// A copy of the state machine's state, for other tasks to read.
+#[derive(Debug, Clone)]
+pub(crate) struct View {
+    pub(crate) status: Status,
+    pub(crate) idleness: Idleness,
+    /// The time until which a dial should wait for a closed port to open.
+    pub(crate) port_deadline: Option<Timestamp>,
+    pub(crate) next_deadline: Option<Timestamp>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Lifecycle<T> {
     status: Status,
     idleness: Idleness,
-    waiting: VecDeque<(Ask, T)>,
-    work: Option<Work>,
+    queue: VecDeque<(Command, T)>,
+    in_flight: Option<InFlight>,
     is_deleted: bool,
-    patient_until: Option<Timestamp>,
+    port_deadline: Option<Timestamp>,
 }
 
+/// The running action.
 #[derive(Debug)]
-struct Work {
+struct InFlight {
     action: Action,
-    motive: Motive,
+    trigger: Trigger,
     before: Status,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Motive {
-    /// The first of those that wait.
-    Ask,
+enum Trigger {
+    /// The command at the front of the queue.
+    Command,
     Timer(Timer),
     Crash,
 }
@@ -124,10 +140,19 @@ impl<T> Lifecycle<T> {
         Self {
             status,
             idleness,
-            waiting: VecDeque::new(),
-            work: None,
+            queue: VecDeque::new(),
+            in_flight: None,
             is_deleted: false,
-            patient_until: None,
+            port_deadline: None,
+        }
+    }
+
+    pub(crate) fn view(&self) -> View {
+        View {
+            status: self.status.clone(),
+            idleness: self.idleness.clone(),
+            port_deadline: self.port_deadline,
+            next_deadline: self.next_deadline(),
         }
     }
 
@@ -143,106 +168,109 @@ impl<T> Lifecycle<T> {
         self.is_deleted
     }
 
-    /// Until when a dial should wait for a closed port to open.
-    pub(crate) fn patient_until(&self) -> Option<Timestamp> {
-        self.patient_until
-    }
-
     /// When an [`Event::Tick`] is next needed.
-    pub(crate) fn alarm(&self) -> Option<Timestamp> {
+    pub(crate) fn next_deadline(&self) -> Option<Timestamp> {
         let deadlines = self.idleness.deadlines(self.status.state).map(|(time, _)| time);
-        deadlines.min().filter(|_| self.work.is_none() && !self.is_deleted)
+        deadlines.min().filter(|_| self.in_flight.is_none() && !self.is_deleted)
     }
 
     pub(crate) fn set_limits(&mut self, limits: Option<Limits>) {
         self.status.limits = limits;
     }
 
-    /// A use never has an effect by itself: it only puts timers off.
-    pub(crate) fn note(&mut self, uses: Uses, now: Timestamp) {
-        let is_turned_away =
+    /// Recording a use only delays timers, so it has no effects. A use that may not wake the sandbox is
+    /// ignored.
+    pub(crate) fn record_use(&mut self, uses: Uses, now: Timestamp) {
+        let is_refused =
             !matches!(self.status.state, State::Running | State::Pausing) && self.may_wake().is_err();
-        uses.iter().filter(|_| !is_turned_away).for_each(|kind| self.idleness.note(kind, now));
+        uses.iter().filter(|_| !is_refused).for_each(|kind| self.idleness.record_use(kind, now));
     }
 
     pub(crate) fn handle(&mut self, event: Event<T>, now: Timestamp) -> Vec<Effect<T>> {
-        let (mut effects, mut is_quiet) = (Vec::new(), false);
-        let origin = self.work.as_ref().map(|work| work.before.state);
+        let (mut effects, mut is_quiesced) = (Vec::new(), false);
+        let origin = self.in_flight.as_ref().map(|in_flight| in_flight.before.state);
         match event {
-            Event::Asked(ask, asker) => self.waiting.push_back((ask, asker)),
-            Event::Leased { name, by_guest, expires_at, asker } => {
-                effects.push(Effect::Answer(asker, self.idleness.lease(name, by_guest, expires_at, now)));
+            Event::Command(command, reply_to) => self.queue.push_back((command, reply_to)),
+            Event::Lease { name, by_guest, expires_at, reply_to } => {
+                effects.push(Effect::Reply(reply_to, self.idleness.lease(name, by_guest, expires_at, now)));
             }
-            Event::Ruled(rules) => {
-                // It may have been about a timer that is no more.
+            Event::RulesChanged(rules) => {
+                // Clear the last failure, which may concern a timer that the new rules remove.
                 self.status
                     .failure
                     .take_if(|_| self.status.state != State::Failed && rules != *self.idleness.rules());
-                self.idleness.obey(rules, now);
+                self.idleness.set_rules(rules, now);
             }
-            Event::Finished(outcome) => match (self.work.take(), outcome) {
-                (Some(Work { motive: Motive::Crash, .. }), _) => {
+            Event::Finished(outcome) => match (self.in_flight.take(), outcome) {
+                (Some(InFlight { trigger: Trigger::Crash, .. }), _) => {
                     self.status.state = State::Failed;
                     self.status.failure =
                         Some("the sandbox ended by itself: it crashed, was killed or powered off".into());
                 }
-                (Some(work), Ok(())) => {
-                    is_quiet = work.action == Action::Quiesce;
-                    self.arrive(work, now, &mut effects);
+                (Some(in_flight), Ok(())) => {
+                    is_quiesced = in_flight.action == Action::Quiesce;
+                    self.on_success(in_flight, now, &mut effects);
                 }
-                (Some(work), Err(refusal)) => self.fall_back(work, &refusal, now, &mut effects),
+                (Some(in_flight), Err(refusal)) => self.on_failure(in_flight, &refusal, now, &mut effects),
                 (None, _) => {}
             },
-            Event::Travelled(status, idleness) => {
-                (self.work, self.status) = (None, status);
+            Event::Migrated(status, idleness) => {
+                (self.in_flight, self.status) = (None, status);
                 if let Some(idleness) = idleness {
-                    (self.idleness, self.patient_until) = (*idleness, Some(now + TIMEOUT_AFTER_WAKE));
+                    (self.idleness, self.port_deadline) = (*idleness, Some(now + PORT_WAIT_AFTER_WAKE));
                 }
-                self.answer_first(Ok(()), &mut effects);
+                self.reply_to_first(Ok(()), &mut effects);
             }
-            Event::Vanished if self.work.is_none() => effects.push(self.begin(Action::Stop, Motive::Crash)),
-            Event::Vanished | Event::Tick => {}
+            Event::Exited if self.in_flight.is_none() => {
+                effects.push(self.begin(Action::Stop, Trigger::Crash))
+            }
+            Event::Exited | Event::Tick => {}
         }
-        let has_changed = self.work.is_none() && origin.is_some_and(|origin| origin != self.status.state);
+        let has_changed =
+            self.in_flight.is_none() && origin.is_some_and(|origin| origin != self.status.state);
         let reached = has_changed.then(|| self.status.clone());
-        self.serve_waiting(now, &mut effects);
-        self.obey_timers(is_quiet, now, &mut effects);
-        if let Some(reached) = reached.filter(|_| self.work.is_some()) {
-            effects.insert(0, Effect::Passed(reached));
+        self.run_queue(now, &mut effects);
+        self.run_timers(is_quiesced, now, &mut effects);
+        if let Some(reached) = reached.filter(|_| self.in_flight.is_some()) {
+            effects.insert(0, Effect::Reached(reached));
         }
         effects
     }
 
-    fn serve_waiting(&mut self, now: Timestamp, effects: &mut Vec<Effect<T>>) {
-        while let (None, Some((ask, _))) = (&self.work, self.waiting.front()) {
-            let answer = match self.step_towards(ask) {
-                Ok(Some(action)) => return effects.push(self.begin(action, Motive::Ask)),
+    fn run_queue(&mut self, now: Timestamp, effects: &mut Vec<Effect<T>>) {
+        while let (None, Some((command, _))) = (&self.in_flight, self.queue.front()) {
+            let reply = match self.next_action(command) {
+                Ok(Some(action)) => return effects.push(self.begin(action, Trigger::Command)),
                 outcome => outcome.map(drop),
             };
-            if answer.is_ok() && matches!(ask, Ask::Wake | Ask::Rouse | Ask::Reach(Goal::Running)) {
+            if reply.is_ok()
+                && matches!(command, Command::Wake | Command::WakeForData | Command::Reach(Goal::Running))
+            {
                 self.idleness.touch(now);
             }
-            self.answer_first(answer, effects);
+            self.reply_to_first(reply, effects);
         }
     }
 
-    /// `None` where there is nothing left to do.
-    fn step_towards(&self, ask: &Ask) -> Result<Option<Action>, Refusal> {
+    /// Returns `None` if the command is already satisfied.
+    fn next_action(&self, command: &Command) -> Result<Option<Action>, Refusal> {
         use State::*;
 
         let state = self.status.state;
-        let goal = match ask {
-            Ask::Delete => return Ok((!self.is_deleted).then_some(Action::Delete)),
+        let goal = match command {
+            Command::Delete => return Ok((!self.is_deleted).then_some(Action::Delete)),
             _ if self.is_deleted => return Err(Refusal::NoSandbox),
-            Ask::Wake | Ask::Rouse if state == Running => Goal::Running,
-            Ask::Rouse if matches!(state, Stopped | Failed) => return Err(Refusal::Asleep),
-            Ask::Wake | Ask::Rouse => self.may_wake().map(|()| Goal::Running)?,
-            Ask::Reach(goal) => *goal,
-            Ask::Travel(migration_id) => {
-                return Ok(Some(Action::Travel(migration_id.clone(), self.status.clone())));
+            Command::Wake | Command::WakeForData if state == Running => Goal::Running,
+            Command::WakeForData if matches!(state, Stopped | Failed) => return Err(Refusal::Asleep),
+            Command::Wake | Command::WakeForData => self.may_wake().map(|()| Goal::Running)?,
+            Command::Reach(goal) => *goal,
+            Command::Migrate(migration_id) => {
+                return Ok(Some(Action::Migrate(migration_id.clone(), self.status.clone())));
             }
-            Ask::Follow(goal) => return Ok((state != State::from(*goal)).then_some(Action::Follow(*goal))),
-            Ask::Snapshot(id) => match state {
+            Command::Follow(goal) => {
+                return Ok((state != State::from(*goal)).then_some(Action::Follow(*goal)));
+            }
+            Command::Snapshot(id) => match state {
                 Running | Paused => return Ok(Some(Action::Snapshot(id.clone()))),
                 Hibernated => Goal::Running,
                 _ => {
@@ -273,15 +301,16 @@ impl<T> Lifecycle<T> {
         }
     }
 
-    /// Idleness always goes by way of a pause, and pauses only what is still idle once the roles are quiet.
-    fn obey_timers(&mut self, is_quiet: bool, now: Timestamp, effects: &mut Vec<Effect<T>>) {
-        while self.work.is_none()
+    /// An idle guest that is running is always paused first, and only if it is still idle after the roles
+    /// quiesce.
+    fn run_timers(&mut self, is_quiesced: bool, now: Timestamp, effects: &mut Vec<Effect<T>>) {
+        while self.in_flight.is_none()
             && !self.is_deleted
             && let Some(timer) = self.idleness.due(self.status.state, now)
         {
             let action = match timer {
                 _ if timer != Timer::Lifetime && self.status.state == State::Running => {
-                    if is_quiet {
+                    if is_quiesced {
                         Action::Pause
                     } else {
                         Action::Quiesce
@@ -290,20 +319,17 @@ impl<T> Lifecycle<T> {
                 Timer::Pause | Timer::Hibernate => Action::Hibernate,
                 Timer::Stop => Action::Stop,
                 Timer::Delete | Timer::Lifetime => {
-                    effects.push(Effect::Expire(if timer == Timer::Delete {
-                        Cause::Idleness
-                    } else {
-                        Cause::Lifetime
-                    }));
-                    self.idleness.postpone(timer, now + REPEAT_EXPIRY);
+                    let cause = if timer == Timer::Delete { Cause::Idleness } else { Cause::Lifetime };
+                    effects.push(Effect::Expire(cause));
+                    self.idleness.postpone(timer, now + EXPIRY_REPORT_INTERVAL);
                     continue;
                 }
             };
-            effects.push(self.begin(action, Motive::Timer(timer)));
+            effects.push(self.begin(action, Trigger::Timer(timer)));
         }
     }
 
-    fn begin(&mut self, action: Action, motive: Motive) -> Effect<T> {
+    fn begin(&mut self, action: Action, trigger: Trigger) -> Effect<T> {
         let state = match action {
             Action::Start => State::Starting,
             Action::Quiesce | Action::Pause | Action::Follow(Goal::Paused) => State::Pausing,
@@ -311,86 +337,100 @@ impl<T> Lifecycle<T> {
             Action::Hibernate | Action::Follow(Goal::Hibernated) => State::Hibernating,
             Action::Restore => State::Restoring,
             Action::Snapshot(_) => State::Snapshotting,
-            Action::Travel(..) => State::Moving,
+            Action::Migrate(..) => State::Moving,
             Action::Stop | Action::Follow(Goal::Stopped) => State::Stopping,
             Action::Delete => State::Deleting,
         };
-        let cause = match (motive, self.waiting.front()) {
-            (Motive::Ask, Some((Ask::Wake | Ask::Rouse, _))) => Cause::Traffic,
-            (Motive::Ask, Some((Ask::Follow(_), _))) => Cause::Platform,
-            (Motive::Ask, _) => Cause::Order,
-            (Motive::Timer(_), _) => Cause::Idleness,
-            (Motive::Crash, _) => Cause::Crash,
+        let cause = match (trigger, self.queue.front()) {
+            (Trigger::Command, Some((Command::Wake | Command::WakeForData, _))) => Cause::Traffic,
+            (Trigger::Command, Some((Command::Follow(_), _))) => Cause::Platform,
+            (Trigger::Command, _) => Cause::Order,
+            (Trigger::Timer(_), _) => Cause::Idleness,
+            (Trigger::Crash, _) => Cause::Crash,
         };
         let during = Status { state, cause, failure: None, ..self.status };
-        self.work = Some(Work {
+        self.in_flight = Some(InFlight {
             action: action.clone(),
-            motive,
+            trigger,
             before: std::mem::replace(&mut self.status, during),
         });
         Effect::Perform(action)
     }
 
-    fn arrive(&mut self, Work { action, before, .. }: Work, now: Timestamp, effects: &mut Vec<Effect<T>>) {
+    fn on_success(
+        &mut self,
+        InFlight { action, before, .. }: InFlight,
+        now: Timestamp,
+        effects: &mut Vec<Effect<T>>,
+    ) {
         self.is_deleted = action == Action::Delete;
         match action {
             Action::Start | Action::Resume | Action::Restore | Action::Follow(Goal::Running) => {
                 let by_traffic = self.status.cause == Cause::Traffic;
-                let time_limit = match (action, by_traffic) {
-                    (Action::Start, true) => Some(TIMEOUT_AFTER_COLD_WAKE),
-                    (Action::Start | Action::Follow(_), false) => Some(TIMEOUT_AFTER_START),
-                    _ => by_traffic.then_some(TIMEOUT_AFTER_WAKE),
+                let wait = match (action, by_traffic) {
+                    (Action::Start, true) => Some(PORT_WAIT_AFTER_COLD_WAKE),
+                    (Action::Start | Action::Follow(_), false) => Some(PORT_WAIT_AFTER_START),
+                    _ => by_traffic.then_some(PORT_WAIT_AFTER_WAKE),
                 };
-                self.patient_until = self.patient_until.max(time_limit.map(|time_limit| now + time_limit));
+                self.port_deadline = self.port_deadline.max(wait.map(|wait| now + wait));
                 self.status.wakes += u64::from(by_traffic);
                 self.status.state = State::Running;
-                self.idleness.note(Use::Start, now);
+                self.idleness.record_use(Use::Start, now);
             }
             Action::Quiesce => self.status = before,
-            Action::Snapshot(_) | Action::Travel(..) => {
+            Action::Snapshot(_) | Action::Migrate(..) => {
                 self.status = before;
-                self.answer_first(Ok(()), effects);
+                self.reply_to_first(Ok(()), effects);
             }
             Action::Follow(goal) => self.status.state = goal.into(),
             Action::Pause => self.status.state = State::Paused,
             Action::Hibernate => self.status.state = State::Hibernated,
-            Action::Stop | Action::Delete => (self.status.state, self.patient_until) = (State::Stopped, None),
+            Action::Stop | Action::Delete => (self.status.state, self.port_deadline) = (State::Stopped, None),
         }
     }
 
-    fn fall_back(&mut self, work: Work, refusal: &Refusal, now: Timestamp, effects: &mut Vec<Effect<T>>) {
-        let keeps_its_memory = work.action == Action::Stop && work.before.state == State::Hibernated;
-        // Also where it could not be cleared away: it must not run here again.
-        self.is_deleted |= matches!(work.action, Action::Travel(..));
+    fn on_failure(
+        &mut self,
+        in_flight: InFlight,
+        refusal: &Refusal,
+        now: Timestamp,
+        effects: &mut Vec<Effect<T>>,
+    ) {
+        let keeps_its_memory =
+            in_flight.action == Action::Stop && in_flight.before.state == State::Hibernated;
+        // A sandbox that has migrated away must never run here again, even if its files could not be removed.
+        self.is_deleted |= matches!(in_flight.action, Action::Migrate(..));
         let has_ended =
-            matches!(work.action, Action::Start | Action::Stop | Action::Travel(..) | Action::Delete)
+            matches!(in_flight.action, Action::Start | Action::Stop | Action::Migrate(..) | Action::Delete)
                 && !keeps_its_memory;
         if has_ended && !matches!(refusal, Refusal::NoRoom(_) | Refusal::HookFailed(_)) {
             self.status.state = State::Failed;
         } else if let Refusal::InDoubt(_) = refusal {
-            // Waking what is awake is harmless.
+            // Assume paused, since waking a guest that is already awake is harmless.
             self.status.state = State::Paused;
         } else {
-            self.status = work.before;
+            self.status = in_flight.before;
         }
         self.status.failure = Some(refusal.to_string());
-        if let Motive::Timer(timer) = work.motive {
+        if let Trigger::Timer(timer) = in_flight.trigger {
             return self.idleness.postpone(timer, now + RETRY_AFTER_FAILURE);
         }
-        self.answer_first(Err(refusal.clone()), effects);
-        // Visitors who were held together fail together, rather than each trying again in turn.
-        if matches!(work.action, Action::Start | Action::Resume | Action::Restore) {
-            for (ask, asker) in std::mem::take(&mut self.waiting) {
-                match ask {
-                    Ask::Wake | Ask::Rouse => effects.push(Effect::Answer(asker, Err(refusal.clone()))),
-                    ask => self.waiting.push_back((ask, asker)),
+        self.reply_to_first(Err(refusal.clone()), effects);
+        // Fail all queued wakes together, rather than retrying once for each waiting visitor.
+        if matches!(in_flight.action, Action::Start | Action::Resume | Action::Restore) {
+            for (command, reply_to) in std::mem::take(&mut self.queue) {
+                match command {
+                    Command::Wake | Command::WakeForData => {
+                        effects.push(Effect::Reply(reply_to, Err(refusal.clone())))
+                    }
+                    command => self.queue.push_back((command, reply_to)),
                 }
             }
         }
     }
 
-    fn answer_first(&mut self, answer: Result<(), Refusal>, effects: &mut Vec<Effect<T>>) {
-        effects.extend(self.waiting.pop_front().map(|(_, asker)| Effect::Answer(asker, answer)));
+    fn reply_to_first(&mut self, reply: Result<(), Refusal>, effects: &mut Vec<Effect<T>>) {
+        effects.extend(self.queue.pop_front().map(|(_, reply_to)| Effect::Reply(reply_to, reply)));
     }
 }
 

@@ -1,4 +1,4 @@
-//! The roots that a guest is given, in each format that its programs read.
+//! Builds the CA bundle that guests trust, in each format that their programs read.
 
 mod java;
 mod nss;
@@ -14,12 +14,12 @@ use porthole_wire::helper::{GatewayRoot, Trust};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-/// Where distributions keep their roots.
+/// Where Linux distributions keep their CA bundle.
 const SYSTEM_BUNDLES: [&str; 3] =
     ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
 
-/// The system's and the operator's. A guest verifies the servers to which TLS is spliced, and so needs
-/// all the roots that the gateway has.
+/// The system's root certificates and the operator's extra ones. A guest verifies servers itself when TLS is
+/// spliced, so it needs every root that the gateway trusts.
 pub(crate) struct Roots(Vec<CertificateDer<'static>>);
 
 impl Roots {
@@ -40,6 +40,7 @@ impl Roots {
         porthole_runtime::tls::client_config(store)
     }
 
+    /// Adds the gateway's interception root, and encodes the result for guests.
     pub(crate) fn with(&self, interception_root: &str) -> Trust {
         let own = certificates(interception_root.as_bytes());
         let gateway_root = own.first().map(gateway_root).and_then(|root| {
@@ -57,7 +58,7 @@ impl Roots {
     }
 }
 
-/// Passes over all else, since such a file may hold a key as well.
+/// Skips every other kind of PEM section, since the file may hold a private key too.
 fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
     CertificateDer::pem_slice_iter(pem).flatten().collect()
 }
@@ -78,7 +79,8 @@ fn gateway_root(der: &CertificateDer<'_>) -> Result<GatewayRoot> {
     })
 }
 
-/// What `openssl rehash` calls a root whose subject is just this common name: a digest of its DER in lower case.
+/// The file name that `openssl rehash` gives a root whose subject is only this common name: a digest of the
+/// lower-cased subject's DER.
 fn hashed_name(common_name: &str) -> Result<String> {
     const COMMON_NAME: [u8; 5] = [6, 3, 0x55, 4, 3];
     let (utf8_string, sequence, set) = (0x0c, 0x30, 0x31);

@@ -1,26 +1,28 @@
-//! Writes NSS's certificate database. It is the only store that every build of Chromium reads, Playwright's
-//! headless shell and Electron included, and few images have `certutil` to add a root to it.
+//! Writes an NSS certificate database. It is the only trust store that every build of Chromium reads,
+//! including Playwright's headless shell and Electron, and few images have `certutil` to add a root to it.
 
 use anyhow::Result;
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rusqlite::{Connection, params};
 use x509_parser::certificate::X509Certificate;
 
-/// A column is a PKCS #11 attribute, named `a` and its number in hexadecimal. NSS adds those that are missing.
+/// Each column is a PKCS #11 attribute, named `a` plus its number in hexadecimal. NSS adds missing columns.
 const SCHEMA: &str = "
     PRAGMA page_size = 1024;
     PRAGMA synchronous = OFF;
     CREATE TABLE nssPublic (id PRIMARY KEY, a0, a1, a2, a3, a11, a80, a81, a82, a101, ace536358, ace5363b4)";
-/// Class, on the token, not private, label, value, X.509, issuer, serial number, subject.
+/// The certificate object. Its attributes: class, token, private, label, value, type, issuer, serial,
+/// subject.
 const CERTIFICATE: &str = "
     INSERT INTO nssPublic (id, a0, a1, a2, a3, a11, a80, a81, a82, a101)
     VALUES (1, x'00000001', x'01', x'00', CAST('Porthole' AS BLOB), ?1, x'00000000', ?2, ?3, ?2)";
-/// Class, on the token, not private, issuer, serial number, trusted to issue servers' certificates, SHA-1.
+/// The trust object. Its attributes: class, token, private, issuer, serial, trust for server auth, SHA-1.
 const TRUST: &str = "
     INSERT INTO nssPublic (id, a0, a1, a2, a81, a82, ace536358, ace5363b4)
     VALUES (2, x'ce534353', x'01', x'00', ?1, ?2, x'ce534352', ?3)";
 
-/// A `cert9.db` that trusts one self-signed root. NSS signs the trust when it makes the `key4.db` beside it.
+/// Builds a `cert9.db` that trusts one self-signed root. NSS signs the trust object when it creates
+/// `key4.db`.
 pub(super) fn database(der: &[u8], root: &X509Certificate<'_>) -> Result<Vec<u8>> {
     const INTEGER: u8 = 2;
     let serial = [&[INTEGER, root.raw_serial().len().try_into()?], root.raw_serial()].concat();

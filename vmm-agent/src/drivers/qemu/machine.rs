@@ -1,26 +1,27 @@
-//! QEMU's command line. Every VMM that handles one VM's state must have the very same devices.
+//! Builds QEMU's command line. Every QEMU that saves or loads one VM's state must have identical devices.
 
 use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use anyhow::{Context, Result, ensure};
 use porthole_config::link::Link;
 use porthole_config::sandbox::Resources;
 use porthole_netd::Namespace;
 use serde_json::Value;
 use tokio::process::Command;
 
-use crate::cgroup::Cgroup;
-use crate::drivers::spawn::{Confinement, Console, Unheard, User, spawn};
+use crate::drivers::guest::Guest;
+use crate::drivers::prerequisites::QEMU;
+use crate::drivers::spawn::{AfterConsole, Confinement, Console, User, spawn};
 use crate::drivers::vm::files::{INITRAMFS, KERNEL};
-use crate::drivers::vm::{Shape, kvm_group};
-use crate::guest::Guest;
-use crate::requirements::QEMU;
+use crate::drivers::vm::kvm_group;
+use crate::drivers::vm::shape::Shape;
+use crate::error::{Context, Result, ensure};
+use crate::resources::cgroup::Cgroup;
 
 pub(super) struct Machine<'a> {
     pub(super) shape: Shape,
     pub(super) memory: Memory,
-    /// The root disk, as `-blockdev` takes it.
+    /// The root disk, as a `-blockdev` value.
     pub(super) disk: Value,
     pub(super) tap: OwnedFd,
     pub(super) monitor: MonitorSocket,
@@ -28,15 +29,15 @@ pub(super) struct Machine<'a> {
     pub(super) network: &'a Namespace,
 }
 
-/// Unless it is fresh, QEMU boots nothing, and waits to be given the rest of a VM's state.
+/// The source of the VM's RAM. Except with `Fresh`, QEMU does not boot, but waits for an incoming migration.
 pub(super) enum Memory {
     Fresh,
-    /// It comes with the rest.
-    Awaited,
-    /// The VM's writes stay its own.
-    Over(OwnedFd),
-    /// Its writes go to the file.
-    In(OwnedFd),
+    /// Anonymous memory, which the incoming migration fills.
+    Incoming,
+    /// A copy-on-write mapping of a file.
+    PrivateFile(OwnedFd),
+    /// A shared mapping of a file, so that writes go to the file.
+    SharedFile(OwnedFd),
 }
 
 pub(super) enum MonitorSocket {
@@ -55,7 +56,7 @@ impl Machine<'_> {
         if kvm.is_some() {
             qemu.args(["-accel", "kvm", "-cpu", "host"]);
         } else {
-            // Emulated, the kernel cannot time its own clock, and would starve of entropy without RDRAND.
+            // Under emulation the guest's kernel cannot calibrate its clock, and needs RDRAND for entropy.
             qemu.args(["-accel", "tcg,tb-size=64", "-cpu", "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt"]);
             kernel_arguments += &format!(" tsc=reliable tsc_early_khz={} no_timer_check", tsc_khz(&cpuinfo));
         }
@@ -66,13 +67,10 @@ impl Machine<'_> {
         qemu.args(["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &kernel_arguments]);
 
         let node = disk["node-name"].as_str().context("the disk has no name")?;
-        // By default a full disk would stop the VM, and nobody would know to wake it.
-        qemu.args([
-            "-blockdev",
-            &disk.to_string(),
-            "-device",
-            &format!("virtio-blk-device,drive={node},werror=report"),
-        ]);
+        qemu.args(["-blockdev", &disk.to_string()]);
+        // Report write errors to the guest. By default a full disk would pause the VM, and nothing would
+        // resume it.
+        qemu.args(["-device", &format!("virtio-blk-device,drive={node},werror=report")]);
         let mac = Link::default().mac;
         qemu.args(["-netdev", &format!("tap,id=link,fd={}", tap.as_raw_fd())]);
         qemu.args(["-device", &format!("virtio-net-device,netdev=link,mac={mac}")]);
@@ -85,13 +83,13 @@ impl Machine<'_> {
         qemu.args(["-mon", "chardev=qmp,mode=control"]);
 
         let mut descriptors = vec![tap, monitor];
-        let is_shared = matches!(memory, Memory::In(_));
+        let is_shared = matches!(memory, Memory::SharedFile(_));
         if !matches!(memory, Memory::Fresh) {
             qemu.args(["-S", "-incoming", "defer"]);
         }
         let backend = match memory {
-            Memory::Fresh | Memory::Awaited => "memory-backend-ram".into(),
-            Memory::Over(file) | Memory::In(file) => {
+            Memory::Fresh | Memory::Incoming => "memory-backend-ram".into(),
+            Memory::PrivateFile(file) | Memory::SharedFile(file) => {
                 let path = format!("/proc/self/fd/{}", file.as_raw_fd());
                 descriptors.push(file);
                 format!("memory-backend-file,mem-path={path},share={is_shared}")
@@ -100,23 +98,13 @@ impl Machine<'_> {
         qemu.args(["-object", &format!("{backend},id=ram,size={}", shape.memory)]);
 
         let user = Some(User { id: guest.uid, extra_groups: kvm.into_iter().collect() });
-        spawn(
-            qemu,
-            &guest.folder,
-            Confinement {
-                cgroup,
-                limits: Resources::default(),
-                network,
-                user,
-                descriptors,
-                unheard: Unheard::BreaksPipe,
-            },
-        )
-        .await
+        let (limits, after_console) = (Resources::default(), AfterConsole::BreaksPipe);
+        spawn(qemu, &guest.folder, Confinement { cgroup, limits, network, user, descriptors, after_console })
+            .await
     }
 }
 
-/// An emulated guest reads the host's time-stamp counter, whose rate is half the BogoMIPS.
+/// An emulated guest reads the host's time-stamp counter, whose rate in MHz is half the BogoMIPS.
 fn tsc_khz(cpuinfo: &str) -> u64 {
     let bogomips = cpuinfo
         .lines()

@@ -1,51 +1,53 @@
-//! QEMU's machine protocol. A guest may have taken QEMU over, so replies are bounded in size and time.
+//! A client for QMP, the QEMU Machine Protocol. QEMU may be compromised, so replies are bounded in size and
+//! time.
 
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
+use crate::error::{Context, Result, bail, ensure};
+
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY_BYTES: u64 = 256 * 1024;
-/// For a migration or a job, which takes as long as the memory or the disk is large.
+/// The timeout of a migration or block job, whose duration depends on the size of the memory or disk.
 const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(1);
 
-/// QEMU serves one at a time.
+/// A QMP connection. QEMU serves only one connection at a time.
 pub(super) struct Monitor {
     stream: BufReader<UnixStream>,
-    /// Tells a reply from a late one to an earlier command.
+    /// Distinguishes the current command's reply from a late reply to an earlier command.
     last_id: u64,
 }
 
 impl Monitor {
     pub(super) async fn open(stream: UnixStream) -> Result<Self> {
         let mut monitor = Self { stream: BufReader::new(stream), last_id: 0 };
-        monitor.order("qmp_capabilities").await?;
+        monitor.run("qmp_capabilities").await?;
         Ok(monitor)
     }
 
-    pub(super) async fn order(&mut self, command: &str) -> Result<Value> {
+    pub(super) async fn run(&mut self, command: &str) -> Result<Value> {
         self.execute(command, json!({})).await
     }
 
     pub(super) async fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
-        self.converse(command, arguments, None).await
+        self.exchange(command, arguments, None).await
     }
 
-    /// QEMU knows the descriptor by `name` from then on.
+    /// Passes a descriptor to QEMU, which later commands refer to by `name`.
     pub(super) async fn pass(&mut self, name: &str, descriptor: BorrowedFd<'_>) -> Result<()> {
-        self.converse("getfd", json!({ "fdname": name }), Some(descriptor)).await.map(drop)
+        self.exchange("getfd", json!({ "fdname": name }), Some(descriptor)).await.map(drop)
     }
 
-    /// Repeats a query until `conclude` makes something of the reply.
+    /// Repeats a query until `conclude` returns `Some` for its reply.
     pub(super) async fn until(
         &mut self,
         query: &str,
@@ -53,7 +55,7 @@ impl Monitor {
     ) -> Result<()> {
         let poll = async {
             loop {
-                match conclude(&self.order(query).await?) {
+                match conclude(&self.run(query).await?) {
                     Some(outcome) => return outcome,
                     None => sleep(POLL).await,
                 }
@@ -62,7 +64,7 @@ impl Monitor {
         timeout(LONG_TIMEOUT, poll).await.context("QEMU took too long")?
     }
 
-    async fn converse(
+    async fn exchange(
         &mut self,
         command: &str,
         arguments: Value,
@@ -74,7 +76,7 @@ impl Monitor {
             self.send(message.as_bytes(), descriptor.as_slice()).await?;
             self.receive().await
         };
-        let reply = timeout(TIMEOUT, exchange).await.unwrap_or_else(|late| Err(late.into()));
+        let reply = timeout(TIMEOUT, exchange).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         reply.with_context(|| format!("QEMU did not carry out `{command}`"))
     }
 

@@ -1,80 +1,82 @@
-//! Passes on the migration stream of a running VM, and holds it back shortly before its end.
+//! Relays a running VM's migration stream during a snapshot, and stalls it just before the end.
 //!
-//! QEMU stops the VM once it has sent all of its memory, and the guest has work to do before that. QEMU gets
-//! no further than what is read from its socket allows, except over empty pages, which take nine bytes each.
+//! QEMU stops the VM once it has sent all the memory, and the guest must freeze its programs before then.
+//! Backpressure on the socket limits QEMU's progress, though only loosely over zero pages, which take nine
+//! bytes each.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use rustix::net::sockopt;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::qmp::Monitor;
-use super::stream::{SWITCHOVER, reached};
+use super::stream::{MAX_MEMORY_PER_STREAM_BYTE, SWITCHOVER, reached};
+use crate::error::{Context, Result};
 
-/// Linux keeps its table of pages at the top of memory, so the last of it is not empty.
-const NEAR_THE_END: u64 = 8 << 20;
+/// The relay stalls with this much memory left. Linux keeps its page array there, so these are not zero
+/// pages.
+const REMAINING_THRESHOLD: u64 = 8 << 20;
 const CHUNK_BYTES: usize = 256 << 10;
-const MOST_MEMORY_IN_A_BYTE: u64 = 4096 / 9;
 const TAIL_BUFFER_BYTES: usize = 32 << 20;
 const IDLE_TIMEOUT: Duration = Duration::from_millis(2);
 const APPROACH_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) struct Relay {
     source: BufReader<UnixStream>,
-    /// A copy of QEMU's end, whose buffer is enlarged for the rest.
-    inlet: OwnedFd,
+    /// A duplicate of QEMU's end of the socket, kept so that [`Relay::finish`] can enlarge its buffer.
+    qemu_end: OwnedFd,
     destination: UnixStream,
 }
 
 impl Relay {
-    /// Also returns QEMU's end.
+    /// Also returns the socket for QEMU to write to.
     pub(super) fn to(destination: OwnedFd) -> Result<(Self, OwnedFd)> {
-        let (destination, (source, inlet)) =
+        let (destination, (source, qemu_end)) =
             (std::os::unix::net::UnixStream::from(destination), UnixStream::pair()?);
         destination.set_nonblocking(true)?;
-        let inlet = OwnedFd::from(inlet.into_std()?);
+        let qemu_end = OwnedFd::from(qemu_end.into_std()?);
         let relay = Self {
             source: BufReader::with_capacity(CHUNK_BYTES, source),
-            inlet: inlet.try_clone()?,
+            qemu_end: qemu_end.try_clone()?,
             destination: UnixStream::from_std(destination)?,
         };
-        Ok((relay, inlet))
+        Ok((relay, qemu_end))
     }
 
-    /// Passes on all but the last of the VM's memory.
+    /// Forwards all but the last few megabytes of the VM's memory.
     pub(super) async fn approach_end(&mut self, vm: &mut Monitor) -> Result<()> {
         let approach = async {
             loop {
-                let migration = vm.order("query-migrate").await?;
+                let migration = vm.run("query-migrate").await?;
                 let left = migration["ram"]["remaining"].as_u64();
                 let is_at_end = reached(&migration, &[SWITCHOVER]).transpose()?.is_some();
-                if is_at_end || left.is_some_and(|left| left <= NEAR_THE_END) {
+                if is_at_end || left.is_some_and(|left| left <= REMAINING_THRESHOLD) {
                     return Ok(());
                 }
-                self.pass_on((left.unwrap_or(0) / MOST_MEMORY_IN_A_BYTE).max(CHUNK_BYTES as u64)).await?;
+                self.forward((left.unwrap_or(0) / MAX_MEMORY_PER_STREAM_BYTE).max(CHUNK_BYTES as u64))
+                    .await?;
             }
         };
         timeout(APPROACH_TIMEOUT, approach).await.context("QEMU took too long")?
     }
 
-    /// Passes on the rest in the background, until either end closes its socket. The VM waits for this
-    /// part, so its QEMU should not have to wait for the destination.
+    /// Forwards the rest in the background, until either end closes. The VM is stopped for this part, so
+    /// large buffers keep its QEMU from waiting for the destination.
     pub(super) fn finish(self) {
-        let Self { mut source, inlet, mut destination } = self;
-        for socket in [inlet.as_fd(), destination.as_fd()] {
+        let Self { mut source, qemu_end, mut destination } = self;
+        for socket in [qemu_end.as_fd(), destination.as_fd()] {
             let _ = sockopt::set_socket_send_buffer_size_force(socket, TAIL_BUFFER_BYTES);
         }
         tokio::spawn(async move { tokio::io::copy_buf(&mut source, &mut destination).await });
     }
 
-    /// Passes on about `bytes`, or less if QEMU has no more for now.
-    async fn pass_on(&mut self, bytes: u64) -> Result<()> {
-        let mut passed = 0;
-        while passed < bytes
+    /// Forwards about `bytes` of the stream, or less if the stream goes idle.
+    async fn forward(&mut self, bytes: u64) -> Result<()> {
+        let mut forwarded = 0;
+        while forwarded < bytes
             && let Ok(chunk) = timeout(IDLE_TIMEOUT, self.source.fill_buf()).await
         {
             let chunk = chunk?;
@@ -84,7 +86,7 @@ impl Relay {
             if length == 0 {
                 break;
             }
-            passed += length as u64;
+            forwarded += length as u64;
         }
         Ok(())
     }

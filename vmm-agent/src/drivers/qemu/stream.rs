@@ -1,40 +1,42 @@
-//! Has QEMU send or take a VM's state on a descriptor, which it calls a migration.
+//! QMP commands that make QEMU send or receive a VM's state on a descriptor, which QEMU calls a migration.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 
 use super::qmp::Monitor;
+use crate::error::{Error, ErrorKind, Result};
 
-/// Where a migration waits, with its VM stopped.
+/// The stage at which a migration waits, with its VM stopped, for `migrate-continue`.
 pub(super) const SWITCHOVER: &str = "pre-switchover";
+/// A zero page of 4,096 bytes takes only nine bytes in a migration stream.
+pub(super) const MAX_MEMORY_PER_STREAM_BYTE: u64 = 4096 / 9;
 const STREAM: &str = "stream";
 
-/// How well QEMU notices the writes that a VM makes during a copy. Before version 9, an emulator misses
-/// writes after each look at what is dirty, unless the guest stands still for that look.
+/// How reliably QEMU tracks the pages that a VM writes during a copy. Before version 9, an emulating QEMU
+/// misses writes after each sync of the dirty bitmap, unless the VM is stopped for that sync.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum WriteTracking {
     Exact,
-    /// Allowed no downtime, version 7 looks only at the start and at the end.
+    /// With a downtime limit of zero, version 7 syncs the bitmap only at the start and at the end.
     AfterStop,
-    /// The VM stands still for the whole copy.
+    /// The VM must be stopped for the whole copy.
     Unreliable,
 }
 
 pub(super) async fn write_tracking(vm: &mut Monitor) -> Result<WriteTracking> {
-    let version = vm.order("query-version").await?["qemu"]["major"].as_u64();
+    let version = vm.run("query-version").await?["qemu"]["major"].as_u64();
     Ok(match version {
-        _ if version >= Some(9) || vm.order("query-kvm").await?["enabled"] == true => WriteTracking::Exact,
+        _ if version >= Some(9) || vm.run("query-kvm").await?["enabled"] == true => WriteTracking::Exact,
         Some(7) => WriteTracking::AfterStop,
         _ => WriteTracking::Unreliable,
     })
 }
 
-/// Begins a copy during which the VM runs on, and which waits at [`SWITCHOVER`]. QEMU stops the VM once it can
-/// copy the rest within `downtime`.
-pub(super) async fn begin_following(
+/// Starts a pre-copy migration, which waits at [`SWITCHOVER`]. The VM keeps running until QEMU can send the
+/// rest within `downtime`.
+pub(super) async fn begin_precopy(
     vm: &mut Monitor,
     stream: OwnedFd,
     was_running: bool,
@@ -45,29 +47,33 @@ pub(super) async fn begin_following(
     let downtime = if misses_writes { 0 } else { downtime.as_millis() as u64 };
     vm.execute("migrate-set-parameters", json!({ "downtime-limit": downtime })).await?;
     if misses_writes {
-        vm.order("stop").await?;
+        vm.run("stop").await?;
     }
     begin_sending(vm, stream, true).await?;
     if was_running && tracking == WriteTracking::AfterStop {
         await_migration(vm, &["active", SWITCHOVER]).await?;
-        // Refused if the copy is already at its end.
-        let _ = vm.order("cont").await;
+        // QEMU refuses this if the migration has already reached switchover.
+        let _ = vm.run("cont").await;
     }
     Ok(())
 }
 
-pub(super) async fn begin_sending(vm: &mut Monitor, stream: OwnedFd, waits_at_end: bool) -> Result<()> {
-    // A QEMU that was loaded from a state has it set, and both ends must agree.
-    leave_memory_out(vm, false).await?;
-    set_capability(vm, "pause-before-switchover", waits_at_end).await?;
+pub(super) async fn begin_sending(
+    vm: &mut Monitor,
+    stream: OwnedFd,
+    pauses_at_switchover: bool,
+) -> Result<()> {
+    // A QEMU that was restored from saved state has `x-ignore-shared` set, and both ends must agree on it.
+    ignore_shared_memory(vm, false).await?;
+    set_capability(vm, "pause-before-switchover", pauses_at_switchover).await?;
     begin_migration(vm, "migrate", stream).await
 }
 
-pub(super) async fn await_arrival(monitor: &mut Monitor) -> Result<()> {
+pub(super) async fn await_incoming(monitor: &mut Monitor) -> Result<()> {
     monitor.until("query-status", |status| (status["status"] != "inmigrate").then_some(Ok(()))).await
 }
 
-pub(super) async fn leave_memory_out(monitor: &mut Monitor, state: bool) -> Result<()> {
+pub(super) async fn ignore_shared_memory(monitor: &mut Monitor, state: bool) -> Result<()> {
     set_capability(monitor, "x-ignore-shared", state).await
 }
 
@@ -90,13 +96,14 @@ pub(super) async fn await_migration(monitor: &mut Monitor, stages: &[&str]) -> R
     monitor.until("query-migrate", |migration| reached(migration, stages)).await
 }
 
+/// Interprets a `query-migrate` reply. Returns `None` until the migration fails or reaches one of `stages`.
 pub(super) fn reached(migration: &Value, stages: &[&str]) -> Option<Result<()>> {
     match migration["status"].as_str()? {
         "failed" | "cancelled" => {
             let reason = porthole_wire::helper::printable(
                 migration["error-desc"].as_str().unwrap_or("it was cancelled"),
             );
-            Some(Err(anyhow!("cannot copy the VM's state: {reason}")))
+            Some(Err(Error::new(ErrorKind::Other, format!("cannot copy the VM's state: {reason}"))))
         }
         stage => stages.contains(&stage).then_some(Ok(())),
     }

@@ -1,48 +1,46 @@
-//! Calls a VMM's API. A guest may have taken the VMM over, so replies are bounded in size and time.
+//! An HTTP client for a VMM's API socket. The VMM may be compromised, so responses are bounded in size and
+//! time.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE, HOST};
-use http::{Method, Request, StatusCode};
+use http::{Method, Request};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
+use crate::error::{Context, Error, ErrorKind, Result};
+
 const MAX_REPLY_BYTES: usize = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(30);
-const TIMEOUT_WITH_MEMORY: Duration = Duration::from_secs(600);
+const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) struct Call {
     method: Method,
     path: &'static str,
-    /// Null for none.
+    /// `Null` means that the request has no body.
     body: Value,
     timeout: Duration,
 }
-
-/// The VMM's own answer, as opposed to its silence or its end.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}: {1}")]
-pub(super) struct Declined(StatusCode, String);
 
 impl Call {
     pub(super) fn new(method: Method, path: &'static str, body: Value) -> Self {
         Self { method, path, body, timeout: TIMEOUT }
     }
 
-    /// For one that takes as long as the VM's memory is large.
-    pub(super) fn moving_memory(self) -> Self {
-        Self { timeout: TIMEOUT_WITH_MEMORY, ..self }
+    /// Extends the timeout, for a call that reads or writes the VM's whole memory.
+    pub(super) fn with_long_timeout(self) -> Self {
+        Self { timeout: LONG_TIMEOUT, ..self }
     }
 
     pub(super) async fn send(self, socket: &Path) -> Result<Value> {
         let reply = tokio::time::timeout(self.timeout, self.exchange(socket))
             .await
-            .unwrap_or_else(|late| Err(late.into()));
+            .unwrap_or_else(|elapsed| Err(elapsed.into()));
         reply.with_context(|| format!("the VMM did not carry out {} {}", self.method, self.path))
     }
 
@@ -61,15 +59,11 @@ impl Call {
             hyper::client::conn::http1::handshake(TokioIo::new(UnixStream::connect(socket).await?)).await?;
         tokio::spawn(connection);
         let (head, body) = sender.send_request(request.body(Full::new(body))?).await?.into_parts();
-        let body = Limited::new(body, MAX_REPLY_BYTES)
-            .collect()
-            .await
-            .map_err(anyhow::Error::from_boxed)?
-            .to_bytes();
-        ensure!(
-            head.status.is_success(),
-            Declined(head.status, porthole_wire::helper::printable(&String::from_utf8_lossy(&body)))
-        );
+        let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(io::Error::other)?.to_bytes();
+        if !head.status.is_success() {
+            let reason = porthole_wire::helper::printable(&String::from_utf8_lossy(&body));
+            return Err(Error::new(ErrorKind::VmmRejected, format!("{}: {reason}", head.status)));
+        }
         Ok(serde_json::from_slice(&body).unwrap_or_default())
     }
 }

@@ -1,8 +1,7 @@
-//! Cloud Hypervisor, under the sandbox's own user and its own seccomp filter.
+//! The `cloud-hypervisor` driver. The VMM is confined by the sandbox's uid and its own seccomp filter.
 //!
-//! Every path is relative to its folder, so a snapshot's configuration suits each sandbox made from it.
+//! All paths are relative to the jail, so that a snapshot's configuration works for every clone.
 
-use anyhow::Result;
 use http::Method;
 use porthole_config::link::Link;
 use serde_json::{Value, json};
@@ -10,13 +9,14 @@ use tokio::process::Command;
 
 use super::api::Call;
 use super::{DISK, Vmm};
-use crate::drivers::vm::Shape;
+use crate::drivers::guest::Guest;
+use crate::drivers::prerequisites;
 use crate::drivers::vm::files::{INITRAMFS, KERNEL};
-use crate::guest::Guest;
-use crate::requirements;
+use crate::drivers::vm::shape::Shape;
+use crate::error::Result;
 
 const SOCKET: &str = "api.socket";
-const HERE: &str = "file://.";
+const JAIL_URL: &str = "file://.";
 
 pub(crate) const CLOUD_HYPERVISOR: Vmm = Vmm {
     command,
@@ -27,12 +27,12 @@ pub(crate) const CLOUD_HYPERVISOR: Vmm = Vmm {
     describe: || Call::new(Method::GET, "/api/v1/vm.info", Value::Null),
     pause: || Call::new(Method::PUT, "/api/v1/vm.pause", Value::Null),
     resume: || Call::new(Method::PUT, "/api/v1/vm.resume", Value::Null),
-    save: || Call::new(Method::PUT, "/api/v1/vm.snapshot", json!({ "destination_url": HERE })),
-    load: || Call::new(Method::PUT, "/api/v1/vm.restore", json!({ "source_url": HERE })),
+    save: || Call::new(Method::PUT, "/api/v1/vm.snapshot", json!({ "destination_url": JAIL_URL })),
+    load: || Call::new(Method::PUT, "/api/v1/vm.restore", json!({ "source_url": JAIL_URL })),
 };
 
 fn command(_: &Guest) -> Result<Command> {
-    let mut vmm = Command::new(requirements::CLOUD_HYPERVISOR.find()?);
+    let mut vmm = Command::new(prerequisites::CLOUD_HYPERVISOR.find()?);
     vmm.args(["--api-socket", &format!("path={SOCKET}")]);
     Ok(vmm)
 }
@@ -43,7 +43,8 @@ fn boot(shape: Shape) -> Vec<Call> {
         "cpus": { "boot_vcpus": shape.cpus, "max_vcpus": shape.cpus, "nested": false },
         "memory": { "size": shape.memory },
         "payload": { "kernel": KERNEL, "initramfs": INITRAMFS, "cmdline": "console=ttyS0 quiet" },
-        // Left to guess, it could take a raw disk for whatever the guest has written at its start.
+        // Without `image_type` the VMM would guess the format from the disk's first bytes, which the guest
+        // controls.
         "disks": [{ "path": DISK, "image_type": "Raw" }],
         "net": [{ "tap": link.tap, "mac": link.mac }],
         "serial": { "mode": "Tty" },

@@ -1,6 +1,5 @@
-//! Firecracker, under its jailer.
+//! The `firecracker` driver, which runs Firecracker under its jailer.
 
-use anyhow::Result;
 use http::Method;
 use porthole_config::link::Link;
 use serde_json::{Value, json};
@@ -8,10 +7,11 @@ use tokio::process::Command;
 
 use super::api::Call;
 use super::{DISK, Vmm, jail};
-use crate::drivers::vm::Shape;
+use crate::drivers::guest::Guest;
+use crate::drivers::prerequisites;
 use crate::drivers::vm::files::{INITRAMFS, KERNEL};
-use crate::guest::Guest;
-use crate::requirements;
+use crate::drivers::vm::shape::Shape;
+use crate::error::Result;
 
 const STATE: &str = "state";
 const MEMORY: &str = "memory";
@@ -29,7 +29,7 @@ pub(crate) const FIRECRACKER: Vmm = Vmm {
         let files = json!({ "snapshot_type": "Full", "snapshot_path": STATE, "mem_file_path": MEMORY });
         Call::new(Method::PUT, "/snapshot/create", files)
     },
-    // It maps the memory privately, from a file that it opens for reading, so children can share one.
+    // Firecracker opens the memory file read-only and maps it privately, so clones can share the file.
     load: || {
         let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
         Call::new(
@@ -41,18 +41,19 @@ pub(crate) const FIRECRACKER: Vmm = Vmm {
 };
 
 fn command(guest: &Guest) -> Result<Command> {
-    // The jailer would name the jail after a link's target, such as `firecracker-v1.9.0-x86_64`.
-    let (program, copy) = (requirements::FIRECRACKER.find()?, guest.folder.join(jail::PROGRAM));
+    // The jailer names the jail after a symlink's target, such as `firecracker-v1.9.0-x86_64`. Use a copy
+    // instead.
+    let (program, copy) = (prerequisites::FIRECRACKER.find()?, guest.folder.join(jail::PROGRAM));
     let program = program.canonicalize()?;
     let program = if program.ends_with(jail::PROGRAM) {
         program
     } else {
         std::fs::copy(program, &copy).map(|_| copy)?
     };
-    let (mut jailer, uid) = (Command::new(requirements::JAILER.find()?), guest.uid.to_string());
+    let (mut jailer, uid) = (Command::new(prerequisites::JAILER.find()?), guest.uid.to_string());
     jailer.args(["--id", guest.id.as_str(), "--uid", &uid, "--gid", &uid]).arg("--exec-file").arg(program);
     jailer.arg("--chroot-base-dir").arg(guest.folder.join(jail::BASE)).arg("--netns").arg(guest.slot_path());
-    // Otherwise it would leave for a cgroup named `firecracker`, if the machine has one.
+    // Without this, the jailer would move to a cgroup named `firecracker` if the machine has one.
     jailer
         .args(["--cgroup-version", "2", "--parent-cgroup"])
         .arg(guest.cgroup.path().file_name().unwrap_or_default());
@@ -68,7 +69,8 @@ fn boot(shape: Shape) -> Vec<Call> {
             "/boot-source",
             json!({ "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": arguments }),
         ),
-        // The helper mounts it. By default a guest's flushes would be ignored.
+        // Not a root device, since the helper mounts the disk. The default cache type would ignore the
+        // guest's flushes.
         put(
             "/drives/root",
             json!({ "drive_id": "root", "path_on_host": DISK, "is_root_device": false, "is_read_only": false, "cache_type": "Writeback" }),

@@ -1,4 +1,5 @@
-//! The folder that a VMM works in. It is the VMM's own, so root believes nothing that it finds there.
+//! A VMM's working folder. The VMM owns it and may be compromised, so the host trusts nothing that it finds
+//! there.
 
 use std::fs::{self, File};
 use std::io;
@@ -6,21 +7,21 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
+use crate::drivers::guest::Guest;
 use crate::drivers::vm::files;
-use crate::guest::Guest;
-use crate::storage::{self, remove_folder};
+use crate::error::{Context, Result, ensure};
+use crate::resources::storage::{self, remove_folder};
 
-/// What Firecracker's jailer is given to build in.
+/// The folder that is passed to Firecracker's jailer as `--chroot-base-dir`.
 pub(super) const BASE: &str = "jail";
-/// It names a folder after the program that it runs, and the next after the VM.
+/// The jailer builds the jail at `BASE/PROGRAM/<VM id>/root`.
 pub(super) const PROGRAM: &str = "firecracker";
 
 pub(super) struct Jail(PathBuf);
 
-/// A socket in the jail. Its path is good for as long as this is held.
+/// An `O_PATH` handle to a socket in the jail.
 pub(super) struct Socket(OwnedFd);
 
 impl Jail {
@@ -32,7 +33,8 @@ impl Jail {
         )
     }
 
-    /// No VMM is running, so nothing can change it meanwhile.
+    /// Creates the jail, with hard links to `files`. No VMM may be running, since it could tamper with the
+    /// folder.
     pub(super) async fn build(guest: &Guest, files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
         let jail = Self::of(guest);
         remove_folder(&guest.folder.join(BASE)).await?;
@@ -58,8 +60,8 @@ impl Jail {
         names.iter().for_each(|name| drop(fs::remove_file(self.0.join(name))));
     }
 
-    /// Moves files that the VMM has written to where it cannot replace them, and only there looks at them.
-    pub(super) async fn take_out(&self, names: &[&str], folder: &Path) -> Result<()> {
+    /// Moves files that the VMM wrote out of its reach, and only then validates them.
+    pub(super) async fn extract(&self, names: &[&str], folder: &Path) -> Result<()> {
         for name in names {
             let path = folder.join(name);
             rustix::fs::renameat(CWD, self.0.join(name), CWD, &path)
@@ -75,7 +77,7 @@ impl Jail {
 }
 
 impl Socket {
-    /// Short, too: a socket's path may have only 107 bytes.
+    /// Valid while `self` is alive. It also fits the limit of 107 bytes on a socket's path.
     pub(super) fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
     }

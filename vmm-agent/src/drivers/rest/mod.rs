@@ -1,11 +1,12 @@
-//! The drivers of VMMs that have a REST API. They differ only in what a [`Vmm`] holds.
+//! The shared driver for VMMs with a REST API: Firecracker and Cloud Hypervisor. A [`Vmm`] holds their
+//! differences.
 //!
-//! Each clone has a tap of the same name in a namespace of its own, and its files at the same relative
-//! paths, which is what both makers ask of those who restore one snapshot many times.
+//! Every clone has the same tap name, in its own namespace, and the same relative file paths. Both VMMs
+//! require that for restoring one snapshot many times.
 
 mod api;
-mod cloud_hypervisor;
-mod firecracker;
+pub(super) mod cloud_hypervisor;
+pub(super) mod firecracker;
 mod jail;
 
 use std::fs;
@@ -13,26 +14,25 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use porthole_config::sandbox::Resources;
 use serde_json::Value;
 use tokio::net::UnixStream;
 use tokio::process::Command;
 
-use self::api::{Call, Declined};
-pub(super) use self::cloud_hypervisor::CLOUD_HYPERVISOR;
-pub(super) use self::firecracker::FIRECRACKER;
+use self::api::Call;
 use self::jail::Jail;
-use super::spawn::{Confinement, Console, Unheard, User, spawn};
+use super::guest::{Guest, Launch, Launched};
+use super::spawn::{AfterConsole, Confinement, Console, User, spawn};
 use super::vm::disk::Disk;
-use super::vm::{self, Shape, files};
-use super::{Launch, Launched, Unloadable};
-use crate::guest::Guest;
+use super::vm::shape::Shape;
+use super::vm::{self, files};
+use crate::error::{Context, ErrorKind, Result, bail};
 use crate::helper::Frozen;
-use crate::storage::{self, remove_folder};
+use crate::resources::storage::{self, remove_folder};
 
 const DISK: &str = "disk.0";
-/// The folder of a VM's saved state, in a sandbox's or a snapshot's. It is put in place whole.
+/// The subfolder of a sandbox or snapshot that holds a VM's saved state. It is renamed into place when
+/// complete.
 const SAVED: &str = "saved";
 const DRAFT: &str = "saved.draft";
 
@@ -42,11 +42,11 @@ const SOCKET_POLL: Duration = Duration::from_millis(2);
 pub(crate) struct Vmm {
     pub(super) command: fn(&Guest) -> Result<Command>,
     drops_root_itself: bool,
-    /// In its jail, as are the files that it saves and loads.
+    /// Relative to the jail, as are `saved_files`.
     socket: &'static str,
     saved_files: &'static [&'static str],
     boot: fn(Shape) -> Vec<Call>,
-    /// The reply has a `state`.
+    /// The response must have a `state` field.
     describe: fn() -> Call,
     pause: fn() -> Call,
     resume: fn() -> Call,
@@ -57,13 +57,13 @@ pub(crate) struct Vmm {
 
 impl Vmm {
     pub(super) async fn launch(&self, launch @ Launch { guest, .. }: Launch<'_>) -> Result<Launched> {
-        // Before an image is copied in vain.
+        // Check for the VMM before spending time on copying an image.
         (self.command)(guest)?;
-        let Some(snapshot) = vm::furnish(launch).await? else {
+        let Some(snapshot) = vm::prepare_folder(launch).await? else {
             let console = self.start(launch, Vec::new()).await?;
             for call in (self.boot)(Shape::load(&guest.folder)?) {
                 if let Err(error) = self.call(guest, call).await {
-                    anyhow::bail!("{error:#}; its last words: {}", console.last_words().await);
+                    bail!("{error}; its output: {}", console.failure_line().await);
                 }
             }
             return Ok(Launched::Booting(console));
@@ -77,7 +77,7 @@ impl Vmm {
         Ok(self.call(guest, (self.describe)()).await?["state"] != "Running")
     }
 
-    /// Cloud Hypervisor refuses to do either twice.
+    /// Checks the state first, because Cloud Hypervisor refuses to pause a paused VM or resume a running VM.
     pub(super) async fn set_paused(&self, guest: &Guest, is_paused: bool) -> Result<()> {
         if self.is_paused(guest).await? != is_paused {
             self.call(guest, if is_paused { (self.pause)() } else { (self.resume)() }).await?;
@@ -86,14 +86,14 @@ impl Vmm {
     }
 
     pub(super) async fn hibernate(&self, guest: &Guest) -> Result<()> {
-        let _space = storage::reserve_space(guest, Shape::load(&guest.folder)?.memory)?;
+        let _space = guest.reserve_disk(Shape::load(&guest.folder)?.memory)?;
         let was_paused = self.is_paused(guest).await?;
         let save = async {
             self.set_paused(guest, true).await?;
-            self.call(guest, (self.save)().moving_memory()).await?;
-            // Neither VMM flushes it.
+            self.call(guest, (self.save)().with_long_timeout()).await?;
+            // Neither VMM flushes the disk when it saves a VM.
             storage::sync(&guest.folder.join(DISK)).await?;
-            self.keep_saved(guest, &guest.folder).await
+            self.commit_saved(guest, &guest.folder).await
         };
         let saved = save.await;
         if saved.is_err() {
@@ -104,7 +104,7 @@ impl Vmm {
         saved
     }
 
-    /// The disk is shared only as far as the file system can share blocks.
+    /// Copies the whole disk, which is cheap only on a file system with reflinks.
     pub(super) async fn snapshot(
         &self,
         guest: &Guest,
@@ -112,20 +112,20 @@ impl Vmm {
         freeze: impl Future<Output = Result<Frozen>>,
     ) -> Result<()> {
         let (shape, disk) = (Shape::load(&guest.folder)?, guest.folder.join(DISK));
-        let _space = storage::reserve_space(guest, shape.memory + fs::metadata(&disk)?.blocks() * 512)?;
+        let _space = guest.reserve_disk(shape.memory + fs::metadata(&disk)?.blocks() * 512)?;
         let was_paused = self.is_paused(guest).await?;
         let save = async {
             fs::create_dir_all(folder)?;
             let frozen = freeze.await?;
             let copy = async {
                 self.set_paused(guest, true).await?;
-                self.call(guest, (self.save)().moving_memory()).await?;
+                self.call(guest, (self.save)().with_long_timeout()).await?;
                 storage::copy(&disk, &folder.join(DISK)).await
             };
             copy.await.and(self.set_paused(guest, was_paused).await)?;
             drop(frozen);
             storage::sync(&folder.join(DISK)).await?;
-            self.keep_saved(guest, folder).await?;
+            self.commit_saved(guest, folder).await?;
             files::link_kernel(&guest.folder, folder)?;
             shape.save(folder)
         };
@@ -140,23 +140,24 @@ impl Vmm {
     pub(super) async fn load(&self, launch: Launch<'_>, folder: &Path) -> Result<()> {
         let saved = self.saved_files.iter().map(|name| folder.join(SAVED).join(name)).collect();
         self.start(launch, saved).await?;
-        let loaded = self.call(launch.guest, (self.load)().moving_memory()).await;
-        loaded.map_err(|error| if error.is::<Declined>() { error.context(Unloadable) } else { error })?;
-        // A later save must make new files, and never write over those that are mapped.
+        let loaded = self.call(launch.guest, (self.load)().with_long_timeout()).await;
+        loaded
+            .map_err(|error| if error.kind == ErrorKind::VmmRejected { error.unloadable() } else { error })?;
+        // Unlink the files, so that a later save cannot overwrite the memory file that the VM has mapped.
         Jail::of(launch.guest).remove(self.saved_files);
         Ok(())
     }
 
-    /// For a host that died while its VMM was saving.
-    pub(super) fn tidy(&self, guest: &Guest) -> Result<()> {
+    /// Cleans up after a host process that crashed while the VMM was saving.
+    pub(super) fn recover(&self, guest: &Guest) -> Result<()> {
         Jail::of(guest).remove(self.saved_files);
         if has_saved_memory(guest) { Ok(()) } else { discard_saved_memory(guest) }
     }
 
-    async fn keep_saved(&self, guest: &Guest, folder: &Path) -> Result<()> {
+    async fn commit_saved(&self, guest: &Guest, folder: &Path) -> Result<()> {
         let draft = folder.join(DRAFT);
         fs::create_dir(&draft)?;
-        Jail::of(guest).take_out(self.saved_files, &draft).await?;
+        Jail::of(guest).extract(self.saved_files, &draft).await?;
         storage::sync(&draft).await?;
         fs::rename(draft, folder.join(SAVED))?;
         storage::sync(folder).await
@@ -166,7 +167,7 @@ impl Vmm {
         files::open_to_vmm(guest)?;
         let own = [files::KERNEL, files::INITRAMFS, DISK].map(|name| guest.folder.join(name));
         let jail = Jail::build(guest, own.into_iter().chain(saved)).await?;
-        // The VMM opens it by name.
+        // The VMM opens the tap by its name.
         drop(slot.add_tap(Some(guest.uid)).await?);
         let kvm = vm::kvm_group(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
         let user = (!self.drops_root_itself)
@@ -177,7 +178,7 @@ impl Vmm {
             network: slot.namespace(),
             user,
             descriptors: Vec::new(),
-            unheard: Unheard::FillsPipe,
+            after_console: AfterConsole::FillsPipe,
         };
         let console = spawn((self.command)(guest)?, jail.path(), confinement).await?;
 
@@ -193,7 +194,7 @@ impl Vmm {
             false
         };
         if tokio::time::timeout(SOCKET_TIMEOUT, listening).await != Ok(true) {
-            anyhow::bail!("the VMM did not start: {}", console.last_words().await);
+            bail!("the VMM did not start: {}", console.failure_line().await);
         }
         Ok(console)
     }

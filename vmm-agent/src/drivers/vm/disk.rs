@@ -1,23 +1,24 @@
-//! A VM's root disk, as a stack of files: `disk.0` is raw, and each higher one is qcow2 and holds what has
-//! changed since. Only the highest is written, so snapshots and their children share the others.
-//! Only QEMU reads qcow2: with another VMM there is never more than `disk.0`.
+//! A VM's root disk as a stack of layers: `disk.0` is raw, and each higher layer is a qcow2 overlay. Only the
+//! top layer is written, so snapshots and clones share the others. VMMs other than QEMU have only `disk.0`.
 //!
-//! The names alone say what lies on what. Nothing that QEMU could have written is believed or parsed.
+//! The order of the layers comes from their file names. The host never parses a file that QEMU could have
+//! written.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
 use porthole_config::Size;
 
-use super::{Shape, files, qcow2};
-use crate::guest::Guest;
-use crate::storage;
+use super::shape::Shape;
+use super::{files, qcow2};
+use crate::drivers::guest::Guest;
+use crate::error::{Context, Result, ensure};
+use crate::resources::storage;
 
 pub(crate) struct Disk {
     folder: PathBuf,
-    /// From the lowest up.
+    /// The layers' numbers, base first.
     pub(crate) layers: Vec<u32>,
 }
 
@@ -31,7 +32,7 @@ impl Disk {
         Ok(Self { folder: folder.into(), layers })
     }
 
-    /// The lowest layer is always put in place last.
+    /// The base layer is always put in place last, so its presence means that the disk is complete.
     pub(crate) fn exists(&self) -> bool {
         self.layers.first() == Some(&0)
     }
@@ -43,7 +44,7 @@ impl Disk {
         }
     }
 
-    /// Returns its size.
+    /// Copies a raw image to the guest's base layer, and returns its size.
     pub(crate) async fn copy_from(raw: &Path, guest: &Guest, wanted: Option<Size>) -> Result<u64> {
         let (image, draft) = (fs::metadata(raw)?, guest.folder.join("disk.draft"));
         ensure!(
@@ -51,17 +52,17 @@ impl Disk {
             "the disk cannot be smaller than the image's, which has {}",
             Size(image.len())
         );
-        let _space = storage::reserve_space(guest, image.blocks() * 512)?;
+        let _space = guest.reserve_disk(image.blocks() * 512)?;
         storage::copy(raw, &draft).await?;
         files::make_writable(&draft, guest.uid)?;
         fs::rename(draft, guest.folder.join(name(0)))?;
         Ok(image.len())
     }
 
-    /// Gives a sandbox these layers, under an empty one of its own.
-    pub(crate) fn branch(&self, guest: &Guest, size: u64) -> Result<()> {
-        let mut branch = Self { folder: guest.folder.clone(), layers: self.layers.clone() };
-        branch.add_layer(guest.uid, size)?;
+    /// Gives a clone hard links to these layers, under an empty layer of its own.
+    pub(crate) fn share_with(&self, guest: &Guest, size: u64) -> Result<()> {
+        let mut clone = Self { folder: guest.folder.clone(), layers: self.layers.clone() };
+        clone.add_layer(guest.uid, size)?;
         self.link(&self.layers, &guest.folder)
     }
 

@@ -1,22 +1,22 @@
-//! The files that a VM boots from.
+//! The files that make up a VM, and their permissions.
 //!
-//! A VMM may use the files in its folder, but not the folder's entries: root must never follow a link that
-//! it has planted. A file that several sandboxes have, as hard links, is one that none can write.
+//! A VMM may open the files in its sandbox's folder but not change the folder's entries, so it cannot plant a
+//! symlink for root to follow. A file that sandboxes share by hard link is read-only.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 
-use anyhow::{Context, Result};
-
 use super::initramfs;
-use crate::guest::Guest;
-use crate::storage::copy;
+use super::shape::SHAPE;
+use crate::drivers::guest::Guest;
+use crate::error::{Context, Result};
+use crate::resources::storage::copy;
 
 pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const INITRAMFS: &str = "initramfs";
 const MODULES: &str = "modules";
-const PORTABLE_FILES: [&str; 5] = [KERNEL, INITRAMFS, super::SHAPE, "memory", "devices"];
+const PORTABLE_FILES: [&str; 5] = [KERNEL, INITRAMFS, SHAPE, "memory", "devices"];
 const PORTABLE_FOLDERS: [&str; 2] = [MODULES, "saved"];
 
 pub(crate) async fn copy_kernel(image: &Path, folder: &Path) -> Result<()> {
@@ -43,7 +43,7 @@ fn remove_kernel(folder: &Path) {
     let _ = (fs::remove_file(folder.join(KERNEL)), fs::remove_dir_all(folder.join(MODULES)));
 }
 
-/// Whether this path, from a sandbox's folder, is one of those that make up a VM with any driver.
+/// Whether a path, relative to a sandbox's folder, names one of a VM's files. Only these files are migrated.
 pub(crate) fn is_portable(name: &str) -> bool {
     let is_plain = |name: &str| !name.is_empty() && !name.starts_with('.') && !name.contains('/');
     match name.split_once('/') {
@@ -55,7 +55,7 @@ pub(crate) fn is_portable(name: &str) -> bool {
     }
 }
 
-/// Those that a folder has, and what they take on disk.
+/// Lists the VM's files in a sandbox's folder, with the total disk space that they use.
 pub(crate) fn portable(folder: &Path) -> (Vec<String>, u64) {
     let inside = |prefix: String| {
         let entries = fs::read_dir(folder.join(&prefix)).into_iter().flatten().flatten();
@@ -65,12 +65,12 @@ pub(crate) fn portable(folder: &Path) -> (Vec<String>, u64) {
     };
     let all =
         PORTABLE_FOLDERS.map(|inner| format!("{inner}/")).into_iter().chain([String::new()]).flat_map(inside);
-    let found = Vec::from_iter(all.filter(|(name, about)| about.is_file() && is_portable(name)));
-    let bytes = found.iter().map(|(_, about)| about.blocks() * 512).sum();
+    let found = Vec::from_iter(all.filter(|(name, metadata)| metadata.is_file() && is_portable(name)));
+    let bytes = found.iter().map(|(_, metadata)| metadata.blocks() * 512).sum();
     (found.into_iter().map(|(name, _)| name).collect(), bytes)
 }
 
-/// Writes the initramfs if there is none, and lets the VMM into the folder.
+/// Writes the initramfs if it is missing, and lets the VMM's user enter the sandbox's folder.
 pub(crate) fn open_to_vmm(guest: &Guest) -> Result<()> {
     let initramfs = guest.folder.join(INITRAMFS);
     if !initramfs.exists() {
@@ -87,7 +87,7 @@ pub(crate) fn make_writable(file: &Path, uid: u32) -> Result<()> {
     Ok(fs::set_permissions(file, Permissions::from_mode(0o660))?)
 }
 
-/// Who can read it depends on the folder alone.
+/// Makes the file world-readable, so that the folder's permissions alone control access.
 pub(crate) fn make_read_only(file: &Path) -> Result<()> {
     Ok(fs::set_permissions(file, Permissions::from_mode(0o444))?)
 }
@@ -95,7 +95,7 @@ pub(crate) fn make_read_only(file: &Path) -> Result<()> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn another_host_can_name_only_a_vms_own_files() {
+    fn only_the_names_of_vm_files_are_portable() {
         for name in ["kernel", "disk.0", "disk.12", "modules/virtio.ko", "saved/state"] {
             assert!(super::is_portable(name), "{name}");
         }

@@ -1,10 +1,9 @@
-//! The archive that a VM boots from: the helper as `/init`, and the image's kernel modules. It is made
-//! at each start, so that a VM always has the helper of the running release.
+//! Builds a VM's initramfs: the helper as `/init`, and the image's kernel modules.
 
 use std::path::Path;
 use std::{fs, io};
 
-use crate::site::HELPER;
+use crate::helper::HELPER;
 
 const FOLDER: usize = 0o040_755;
 const PROGRAM: usize = 0o100_755;
@@ -16,19 +15,15 @@ pub(super) fn build(modules: &Path) -> io::Result<Vec<u8>> {
     if modules.exists() {
         for module in fs::read_dir(modules)? {
             let module = module?;
-            append(
-                &mut archive,
-                &format!("modules/{}", module.file_name().display()),
-                PROGRAM,
-                &fs::read(module.path())?,
-            );
+            let name = format!("modules/{}", module.file_name().display());
+            append(&mut archive, &name, PROGRAM, &fs::read(module.path())?);
         }
     }
     append(&mut archive, "TRAILER!!!", 0, &[]);
     Ok(archive)
 }
 
-/// One entry in cpio's "newc" format.
+/// Appends one entry in cpio's "newc" format.
 fn append(archive: &mut Vec<u8>, name: &str, mode: usize, contents: &[u8]) {
     let (inode, links) = (archive.len(), 1);
     archive.extend(b"070701");

@@ -1,4 +1,4 @@
-//! What the drivers of VMs share: the files that a VM boots from, and its shape.
+//! What all VM drivers share: preparing a sandbox's folder from an image or a snapshot.
 //!
 //! An image is a folder with `kernel`, `root.img` (ext4) and, if the kernel needs them, `modules/`.
 
@@ -6,53 +6,34 @@ pub(super) mod disk;
 pub(crate) mod files;
 mod initramfs;
 mod qcow2;
+pub(super) mod shape;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
 use porthole_config::Size;
 use porthole_config::sandbox::DEFAULT_VM_MEMORY;
-use porthole_runtime::write_atomically;
 use rustix::thread::Gid;
-use serde::{Deserialize, Serialize};
 
 use self::disk::Disk;
-use super::Launch;
-use crate::guest::Guest;
-use crate::storage;
+use self::shape::Shape;
+use super::guest::{Guest, Launch};
+use crate::error::{Context, Result, ensure};
 
 const ROOT_DISK: &str = "root.img";
-const SHAPE: &str = "shape.json";
 
-/// What a VM was booted with, and so what its saved state needs. Sizes are in bytes.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Shape {
-    pub(crate) cpus: u8,
-    pub(crate) memory: u64,
-    pub(crate) disk: u64,
-}
-
-impl Shape {
-    pub(crate) fn load(folder: &Path) -> Result<Self> {
-        Ok(serde_json::from_slice(&fs::read(folder.join(SHAPE))?)?)
-    }
-
-    pub(crate) fn save(self, folder: &Path) -> Result<()> {
-        Ok(write_atomically(&folder.join(SHAPE), &serde_json::to_vec(&self)?)?)
-    }
-}
-
-/// Readies a sandbox's folder for a start. If that is to go on from a snapshot, it returns the snapshot's
-/// folder, and the disk is left to the driver. After the first start, neither image nor snapshot is needed.
-pub(super) async fn furnish(Launch { guest, definition, .. }: Launch<'_>) -> Result<Option<PathBuf>> {
-    // Each boot gets the helper of the day.
+/// Prepares a sandbox's folder for a start. For a clone's first start it returns the snapshot's folder, and
+/// the driver must copy the disk. Later starts need neither the image nor the snapshot.
+pub(super) async fn prepare_folder(Launch { guest, definition, .. }: Launch<'_>) -> Result<Option<PathBuf>> {
+    // Have the initramfs rebuilt, so that every boot gets this release's helper.
     let _ = fs::remove_file(guest.folder.join(files::INITRAMFS));
     let resources = definition.spec.resources;
     let disk = match (Disk::in_folder(&guest.folder)?.exists(), &definition.origin) {
         (true, _) => Disk::in_folder(&guest.folder)?.size()?,
-        (false, Some(snapshot)) => return inherit(guest, guest.site.folder_of_snapshot(snapshot)).map(Some),
+        (false, Some(snapshot)) => {
+            return prepare_clone(guest, guest.host.paths.snapshot(snapshot)).map(Some);
+        }
         (false, None) => {
             let image = definition.spec.image.as_deref().context("the sandbox has no image")?;
             for file in [files::KERNEL, ROOT_DISK] {
@@ -65,11 +46,11 @@ pub(super) async fn furnish(Launch { guest, definition, .. }: Launch<'_>) -> Res
             Disk::copy_from(&image.join(ROOT_DISK), guest, resources.disk).await?
         }
     };
-    let whole = |size: Option<Size>| size.map(|Size(bytes)| bytes.next_multiple_of(1 << 20));
+    let round_up = |size: Option<Size>| size.map(|Size(bytes)| bytes.next_multiple_of(1 << 20));
     let shape = Shape {
         cpus: resources.cpus.unwrap_or(1),
-        memory: whole(resources.memory).unwrap_or(DEFAULT_VM_MEMORY),
-        disk: whole(resources.disk).unwrap_or(0).max(disk),
+        memory: round_up(resources.memory).unwrap_or(DEFAULT_VM_MEMORY),
+        disk: round_up(resources.disk).unwrap_or(0).max(disk),
     };
     if shape.disk > disk {
         Disk::in_folder(&guest.folder)?.grow(guest.uid, shape.disk)?;
@@ -78,15 +59,15 @@ pub(super) async fn furnish(Launch { guest, definition, .. }: Launch<'_>) -> Res
     Ok(None)
 }
 
-fn inherit(guest: &Guest, snapshot: PathBuf) -> Result<PathBuf> {
+fn prepare_clone(guest: &Guest, snapshot: PathBuf) -> Result<PathBuf> {
     let shape =
         Shape::load(&snapshot).context("the snapshot that the sandbox is made from has been deleted")?;
-    storage::reserve_space(guest, 0)?;
+    guest.reserve_disk(0)?;
     shape.save(&guest.folder)?;
     files::link_kernel(&snapshot, &guest.folder).map(|()| snapshot)
 }
 
-/// The group through which the sandbox's user can use KVM, where the CPU has it.
+/// The group that grants access to /dev/kvm, or `None` if KVM is not usable.
 pub(crate) fn kvm_group(cpuinfo: &str) -> Option<Gid> {
     let device = fs::metadata("/dev/kvm").ok()?;
     let has_extensions = cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");

@@ -1,4 +1,4 @@
-//! Writes an empty disk in qcow2's version 3. That is all that is needed of `qemu-img`, which hosts often lack.
+//! Writes an empty qcow2 (version 3) image, so that hosts do not need `qemu-img`.
 
 use std::fs::File;
 use std::io;
@@ -7,17 +7,18 @@ use std::os::unix::fs::FileExt;
 const CLUSTER_BITS: u32 = 16;
 const CLUSTER: u64 = 1 << CLUSTER_BITS;
 const HEADER_BYTES: u32 = 104;
-/// Counts of references have two to the power of this many bits.
+/// A reference count has two to the power of this many bits.
 const REFCOUNT_ORDER: u32 = 4;
 
-/// After the header's own cluster.
+/// The first cluster holds the header.
 const REFCOUNT_TABLE: u64 = CLUSTER;
 const REFCOUNT_BLOCK: u64 = 2 * CLUSTER;
 const L1_TABLE: u64 = 3 * CLUSTER;
 
-/// `file` is empty, and all that is not written here is zero.
+/// `file` must be empty: every field that is not written here has to be zero.
 pub(super) fn format(file: &File, size: u64) -> io::Result<()> {
-    // Each names a cluster of 8-byte entries, each of which names a cluster of data.
+    // Each L1 entry points to an L2 table: one cluster of 8-byte entries, each of which points to a data
+    // cluster.
     let l1_entries = size.div_ceil(CLUSTER / 8 * CLUSTER);
     let clusters = (L1_TABLE + l1_entries * 8).div_ceil(CLUSTER);
     file.set_len(clusters * CLUSTER)?;
@@ -28,7 +29,7 @@ pub(super) fn format(file: &File, size: u64) -> io::Result<()> {
         (36, &(l1_entries as u32).to_be_bytes()),
         (40, &L1_TABLE.to_be_bytes()),
         (48, &REFCOUNT_TABLE.to_be_bytes()),
-        // The clusters of that table.
+        // The size of the refcount table, in clusters.
         (56, &1_u32.to_be_bytes()),
         (96, &REFCOUNT_ORDER.to_be_bytes()),
         (100, &HEADER_BYTES.to_be_bytes()),

@@ -1,0 +1,79 @@
+//! What a driver is given to work on: one guest, and the host's resources that guests share.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use porthole_config::SandboxId;
+use porthole_netd::Slot;
+use porthole_wire::host::Refusal;
+use porthole_wire::watch::Definition;
+use tokio::sync::{Mutex, watch};
+
+use super::snapshot_memory::{SnapshotMemory, SnapshotMemoryCache};
+use super::spawn::Console;
+use crate::error::Result;
+use crate::paths::Paths;
+use crate::resources::cgroup::Cgroup;
+use crate::resources::memory::{Memory, Reservation, Reservations};
+use crate::resources::storage;
+
+/// The disk space that is always left free, for the store and for running VMs.
+const DISK_HEADROOM: u64 = 64 << 20;
+
+pub(crate) struct Guest {
+    pub(crate) id: SandboxId,
+    pub(crate) uid: u32,
+    pub(crate) folder: PathBuf,
+    pub(crate) cgroup: Cgroup,
+    pub(crate) host: Arc<HostResources>,
+    /// The snapshot memory that this clone has mapped. Holding it keeps it cached for further clones.
+    pub(crate) snapshot_memory: Mutex<Option<Arc<SnapshotMemory>>>,
+    /// True while a snapshot or migration copies the guest and the guest still accepts connections.
+    pub(crate) serves_during_copy: watch::Sender<bool>,
+}
+
+pub(crate) struct HostResources {
+    pub(crate) paths: Paths,
+    pub(crate) memory: Memory,
+    pub(super) snapshot_memories: SnapshotMemoryCache,
+    /// The disk space that saves and copies in progress may still write.
+    disk: Reservations,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Launch<'a> {
+    pub(crate) guest: &'a Guest,
+    pub(crate) definition: &'a Definition,
+    pub(crate) slot: &'a Slot,
+}
+
+pub(crate) enum Launched {
+    /// The guest's first process has been spawned.
+    Booting(Console),
+    /// The guest is a clone, and is running from the instant of its snapshot.
+    FromSnapshot,
+}
+
+impl Guest {
+    /// Reserves disk space before a large write, so that concurrent writers cannot count on the same space.
+    pub(crate) fn reserve_disk(&self, bytes: u64) -> Result<Reservation> {
+        let free = storage::free_space(&self.folder)?.saturating_sub(DISK_HEADROOM);
+        self.host.disk.reserve(bytes.max(1), free).map_err(|spare| {
+            let (needed, spare) = (bytes.div_ceil(1 << 20).max(1), spare >> 20);
+            let reason = format!(
+                "the host's disk is too full: this may take {needed} MiB, and {spare} MiB can be spared"
+            );
+            Refusal::DiskFull(reason).into()
+        })
+    }
+
+    pub(crate) fn slot_path(&self) -> PathBuf {
+        self.host.paths.slots.join(self.id.as_str())
+    }
+}
+
+impl HostResources {
+    pub(crate) fn new(paths: Paths, memory: Memory) -> Self {
+        Self { paths, memory, snapshot_memories: Default::default(), disk: Default::default() }
+    }
+}

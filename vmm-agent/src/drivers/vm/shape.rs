@@ -1,0 +1,29 @@
+//! A VM's `shape.json`: its number of CPUs, and the sizes of its memory and disk.
+
+use std::fs;
+use std::path::Path;
+
+use porthole_runtime::write_atomically;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+
+pub(super) const SHAPE: &str = "shape.json";
+
+/// The sizes that a VM was booted with, which a VMM must match to load its saved state. Sizes are in bytes.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Shape {
+    pub(crate) cpus: u8,
+    pub(crate) memory: u64,
+    pub(crate) disk: u64,
+}
+
+impl Shape {
+    pub(crate) fn load(folder: &Path) -> Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(folder.join(SHAPE))?)?)
+    }
+
+    pub(crate) fn save(self, folder: &Path) -> Result<()> {
+        Ok(write_atomically(&folder.join(SHAPE), &serde_json::to_vec(&self)?)?)
+    }
+}

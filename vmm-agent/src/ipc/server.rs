@@ -1,0 +1,137 @@
+//! Serves the host's Unix socket: checks that the calling role may make each request, and dispatches it.
+
+use std::os::fd::OwnedFd;
+
+use jiff::Timestamp;
+use porthole_config::SandboxId;
+use porthole_config::lifecycle::State;
+use porthole_runtime::channel::Caller;
+use porthole_runtime::drain;
+use porthole_wire::Role;
+use porthole_wire::host::{Answer, FromHost, Refusal, Request, ToHost};
+use tokio::task::JoinSet;
+
+use super::dial;
+use crate::lifecycle::{Command, Event};
+use crate::migration::destination;
+use crate::registry::Registry;
+
+pub(crate) async fn serve(caller: Caller, registry: Registry) {
+    let (is_remote, mut role, notifier) = (caller.role == Role::Tunnel, caller.role, &registry.host.notifier);
+    let (sender, mut messages) = caller.split();
+    if is_remote {
+        let Some((ToHost::OnBehalfOf(remote @ (Role::Control | Role::Edge | Role::Host)), _)) =
+            messages.receive().await
+        else {
+            return;
+        };
+        role = remote;
+    }
+    let peer = notifier.add_peer(role, is_remote, sender.clone()).await;
+    for handle in if role == Role::Gateway { registry.all() } else { Vec::new() } {
+        peer.send_sockets(&handle.sandbox.guest.id, &handle.sandbox.slot).await;
+    }
+
+    let mut calls = JoinSet::new();
+    loop {
+        let message = tokio::select! {
+            message = messages.receive() => message,
+            Some(_) = calls.join_next() => continue,
+        };
+        match message {
+            Some((ToHost::Call { tag, sandbox: id, request }, _)) if is_allowed(role, &request) => {
+                let (registry, sender, work) = (registry.clone(), sender.clone(), drain::work());
+                if notifier.is_draining() {
+                    continue;
+                }
+                if !matches!(request, Request::Inspect | Request::Reach(_)) {
+                    notifier.subscribe(&peer, &id).await;
+                }
+                calls.spawn(async move {
+                    let (result, descriptor) = match dispatch(&registry, role, &id, request).await {
+                        Ok((answer, descriptor)) => (Ok(answer), descriptor),
+                        Err(refusal) => (Err(refusal), None),
+                    };
+                    let _ =
+                        sender.send_with(FromHost::Reply { tag, result }, Vec::from_iter(descriptor)).await;
+                    drop(work);
+                });
+            }
+            Some((ToHost::Call { .. } | ToHost::OnBehalfOf(_), _)) => {
+                break tracing::warn!(%role, "closing the connection of a role that made a forbidden request");
+            }
+            Some((ToHost::Used(activity), _)) => {
+                for (handle, uses) in
+                    activity.into_iter().filter_map(|(id, uses)| Some((registry.get(&id)?, uses)))
+                {
+                    notifier.subscribe(&peer, &handle.sandbox.guest.id).await;
+                    handle.record_uses(uses);
+                }
+            }
+            Some((ToHost::Quiet { tag }, _)) => peer.acknowledge(tag).await,
+            None => break,
+        }
+    }
+    drop(messages);
+    notifier.remove_peer(&peer).await;
+}
+
+fn is_allowed(role: Role, request: &Request) -> bool {
+    match role {
+        Role::Control => true,
+        Role::Edge => {
+            matches!(request, Request::Dial(_) | Request::Probe(_) | Request::Run(_) | Request::Wake)
+        }
+        Role::Gateway => matches!(request, Request::Wake | Request::Lease { .. }),
+        Role::Host => matches!(request, Request::Deliver(_)),
+        Role::Tunnel => false,
+    }
+}
+
+async fn dispatch(
+    registry: &Registry,
+    role: Role,
+    id: &SandboxId,
+    request: Request,
+) -> Result<(Answer, Option<OwnedFd>), Refusal> {
+    let handle = registry.find(id).await?;
+    let done = |()| (Answer::Done, None);
+    let stream = match request {
+        Request::Dial(port) => dial::dial(&handle, port).await?,
+        Request::Probe(port) => dial::probe(&handle, port).await?,
+        // Only control, acting for the operator, may run a program in a quarantined sandbox.
+        Request::Run(job) => dial::run(&handle, job, role == Role::Control).await?,
+        Request::Wake => return dial::bounded(&handle, handle.command(Command::WakeForData)).await.map(done),
+        Request::Reach(goal) => return handle.command(Command::Reach(goal)).await.map(done),
+        Request::Follow(goal) => return handle.command(Command::Follow(goal)).await.map(done),
+        Request::DescribeSlot { with_bundle } => {
+            return Ok((Answer::Slot(Box::new(handle.sandbox.describe_slot(with_bundle).await)), None));
+        }
+        Request::Snapshot(id) => return handle.command(Command::Snapshot(id)).await.map(done),
+        Request::Lease { name, expires_at } => {
+            let by_guest = role == Role::Gateway;
+            if expires_at.is_some() && !by_guest {
+                dial::bounded(&handle, handle.command(Command::Wake)).await?;
+            }
+            let lease = |reply_to| Event::Lease { name, by_guest, expires_at, reply_to };
+            return handle.request(lease).await.map(done);
+        }
+        Request::ConfirmReceived(migration_id) => {
+            return destination::confirm_received(&handle.sandbox, &migration_id).await.map(done);
+        }
+        Request::Deliver(migration_id) => {
+            let socket = destination::accept(&handle.sandbox, migration_id).await?;
+            return Ok((Answer::Done, Some(socket.into())));
+        }
+        Request::Inspect => {
+            let view = handle.view.borrow();
+            let wakefulness = view.idleness.wakefulness(view.status.state, Timestamp::now());
+            return Ok((Answer::Wakefulness(wakefulness), None));
+        }
+        Request::ListPorts => {
+            let ports = handle.sandbox.listening_ports(handle.state() == State::Running).await;
+            return Ok((Answer::Listening(ports), None));
+        }
+    };
+    Ok((Answer::Done, Some(stream.into_std().map_err(|error| Refusal::Failed(error.to_string()))?.into())))
+}

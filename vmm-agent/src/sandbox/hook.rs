@@ -1,0 +1,107 @@
+//! Calls an `external` sandbox's hook: a program, or an HTTP POST signed as in the Standard Webhooks
+//! specification.
+
+use anyhow::{Context, Result, bail};
+use aws_lc_rs::hmac;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{Request, Uri};
+use http_body_util::{BodyExt, Full, Limited};
+use jiff::Timestamp;
+use porthole_config::Secret;
+use porthole_config::lifecycle::State;
+use porthole_config::sandbox::Hook;
+use porthole_wire::helper::printable;
+use porthole_wire::host::Refusal;
+use porthole_wire::watch::Definition;
+use serde_json::json;
+
+use super::{Sandbox, hook_program};
+
+/// The most of an error response's body to read.
+const MAX_REASON_BYTES: usize = 4096;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum HookAction {
+    Pause,
+    Hibernate,
+    Stop,
+    Wake,
+}
+
+impl HookAction {
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+/// Returns the sandbox's hook, or a refusal that names the action for which a hook was needed.
+pub(super) fn require(hook_action: HookAction, definition: &Definition) -> Result<&Hook, Refusal> {
+    definition.spec.hook.as_ref().ok_or_else(|| {
+        let action = hook_action.name();
+        Refusal::HookFailed(format!(
+            "the sandbox has no hook to {action} it with: set one, or do it and report it"
+        ))
+    })
+}
+
+/// `state` is the guest's state before the action.
+pub(super) async fn call(
+    sandbox: &Sandbox,
+    hook_action: HookAction,
+    state: State,
+    definition: &Definition,
+) -> Result<(), Refusal> {
+    let (hook, action) = (require(hook_action, definition)?, hook_action.name());
+    let Definition { id, name, labels, .. } = definition;
+    let (slot, host) = (sandbox.describe_slot(false).await, sandbox.host.name());
+    let message = json!({ "action": action, "id": id, "name": name, "state": state, "labels": labels, "host": host, "slot": slot }).to_string();
+    let call = async {
+        match hook {
+            Hook::Program(program) => {
+                hook_program::run(program, &action, &message, &sandbox.guest.folder).await
+            }
+            Hook::Url(url) => post(sandbox, &url.0, message).await,
+        }
+    };
+    let limit = sandbox.host.hook_timeout;
+    let reason = match tokio::time::timeout(limit, call).await {
+        Ok(Ok(())) => return Ok(()),
+        Ok(Err(error)) => format!("failed: {error:#}"),
+        Err(_) => format!("did not finish in {limit:?}"),
+    };
+    Err(Refusal::HookFailed(format!("the {action} hook {reason}")))
+}
+
+async fn post(sandbox: &Sandbox, url: &Uri, message: String) -> Result<()> {
+    let now = Timestamp::now();
+    let (id, time) = (format!("{}-{}", sandbox.guest.id, now.as_nanosecond()), now.as_second());
+    let signature = sign(&sandbox.host.hook_secret()?, &format!("{id}.{time}.{message}"))?;
+    let request = Request::post(url).header(CONTENT_TYPE, "application/json").header("webhook-id", id);
+    let request = request.header("webhook-timestamp", time).header("webhook-signature", signature);
+
+    let client = porthole_runtime::tls::http_client(sandbox.host.roots.client_config());
+    let (head, body) = client.request(request.body(Full::new(Bytes::from(message)))?).await?.into_parts();
+    if !head.status.is_success() {
+        let body = Limited::new(body, MAX_REASON_BYTES)
+            .collect()
+            .await
+            .map(|body| body.to_bytes())
+            .unwrap_or_default();
+        bail!("{}: {}", head.status, printable(&String::from_utf8_lossy(&body)));
+    }
+    Ok(())
+}
+
+fn sign(secret: &Secret, text: &str) -> Result<String> {
+    let key = BASE64_STANDARD
+        .decode(secret.expose().trim_start_matches("whsec_"))
+        .ok()
+        .context("the hooks' secret is damaged")?;
+    Ok(format!(
+        "v1,{}",
+        BASE64_STANDARD.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), text.as_bytes()))
+    ))
+}
