@@ -110,7 +110,7 @@ impl Memory {
 impl Reservations {
     /// Reserves `bytes` out of `total`, or fails with the number of bytes that are left.
     pub(crate) fn reserve(&self, bytes: u64, total: u64) -> Result<Reservation, u64> {
-        let add = |reserved: u64| Some(reserved + bytes).filter(|reserved| *reserved <= total);
+        let add = |reserved: u64| reserved.checked_add(bytes).filter(|reserved| *reserved <= total);
         let added = self.0.fetch_update(Ordering::SeqCst, Ordering::SeqCst, add);
         added.map(|_| self.guard(bytes)).map_err(|reserved| total.saturating_sub(reserved))
     }
@@ -133,4 +133,16 @@ pub(crate) fn meminfo(field: &str) -> Option<u64> {
     let value =
         lines.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.strip_suffix("kB"))?;
     value.trim().parse::<u64>().ok().map(|kibibytes| kibibytes << 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_that_overflows_the_total_is_refused() {
+        let reservations = Reservations::default();
+        let _other = reservations.reserve(10, 100).unwrap();
+        assert_eq!(reservations.reserve(u64::MAX, 100).err(), Some(90));
+    }
 }
