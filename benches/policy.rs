@@ -1,11 +1,11 @@
-//! How loading and judging grow with a policy's size: `cargo bench -p porthole-config`.
+//! How the times to compile and to evaluate grow with a policy's size: `cargo bench -p porthole-config`.
 
 use std::hint::black_box;
 use std::sync::Arc;
 use std::time::Instant;
 
 use porthole_config::document::Document;
-use porthole_config::policy::{Attempt, Evaluator, Policy};
+use porthole_config::policy::{Attempt, Evaluator, Outcome, Policy};
 
 const SIZES: [usize; 2] = [10, 10_000];
 const ROUNDS: usize = 9;
@@ -46,7 +46,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             loads[column].push(started.elapsed().as_secs_f64() * 1e3);
 
             let started = Instant::now();
-            assert!((0..VERDICTS).all(|_| evaluator.evaluate(black_box(&attempt)).passes()));
+            assert!(
+                (0..VERDICTS).all(|_| evaluator.evaluate(black_box(&attempt)).outcome == Outcome::Allowed)
+            );
             verdicts[column].push(started.elapsed().as_secs_f64() * 1e9 / f64::from(VERDICTS));
         }
         let ([_, load], [small, large]) = (loads.map(median), verdicts.map(median));

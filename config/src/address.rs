@@ -1,4 +1,4 @@
-//! Ranges of addresses, and which addresses are on the public internet.
+//! IP networks, and the classification of addresses as public, private or local.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -9,19 +9,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::Invalid;
 
-/// How near to home an address is. A rule reaches up to one of these.
+/// What an address leads to, from the least sensitive to the most. An allow rule permits scopes up to a
+/// maximum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum AddressScope {
     Public,
     Private,
-    /// This machine, whatever its addresses look like.
+    /// This machine, even at a public address.
     #[serde(rename = "Own")]
     Local,
     /// A port of this machine on which the API or the previews are served.
     Porthole,
 }
 
-/// An address that is about to be dialled.
+/// An address that is about to be dialled, with its scope.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub address: IpAddr,
@@ -30,13 +31,15 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// `own` are the addresses of this machine's interfaces.
-    pub fn new(address: IpAddr, own: &[IpAddr], is_portholes_port: bool) -> Self {
+    /// `local_addresses` are the addresses of this machine's interfaces.
+    pub fn new(address: IpAddr, local_addresses: &[IpAddr], is_porthole_port: bool) -> Self {
         let inner = canonical_ip(address);
-        let is_own =
-            inner.is_loopback() || inner.is_unspecified() || own.contains(&inner) || own.contains(&address);
-        let scope = match is_own {
-            true if is_portholes_port => AddressScope::Porthole,
+        let is_local = inner.is_loopback()
+            || inner.is_unspecified()
+            || local_addresses.contains(&inner)
+            || local_addresses.contains(&address);
+        let scope = match is_local {
+            true if is_porthole_port => AddressScope::Porthole,
             true => AddressScope::Local,
             false if is_public(address) => AddressScope::Public,
             false => AddressScope::Private,
@@ -44,13 +47,13 @@ impl Peer {
         Self { address, scope }
     }
 
-    /// As far as the address itself tells.
+    /// Classifies by the address alone, without knowing this machine's interfaces or ports.
     pub fn at(address: IpAddr) -> Self {
         Self::new(address, &[], false)
     }
 }
 
-/// An address, or a range of them.
+/// One IP address, or a CIDR range.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Network(pub(crate) IpNet);
 
@@ -65,7 +68,8 @@ impl Network {
         self.0.prefix_len() == self.0.max_prefix_len()
     }
 
-    /// Whether it lies within one range that is not public, so that to name it is to ask for that.
+    /// Whether the network lies wholly within one range that is not public. A rule that names such a network
+    /// needs no `private = true`.
     pub(crate) fn is_private(self) -> bool {
         NOT_PUBLIC
             .iter()
@@ -79,12 +83,12 @@ impl FromStr for Network {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
             Ok(network) if network == network.trunc() => Ok(Self(network)),
-            Ok(network) => refuse!(
+            Ok(network) => bail!(
                 "{text:?} starts inside its range: write \"{}\" for the range, or \"{}\" for the one address",
                 network.trunc(),
                 network.addr()
             ),
-            Err(_) => refuse!("expected an address or a range such as \"10.0.0.0/8\", not {text:?}"),
+            Err(_) => bail!("expected an address or a range such as \"10.0.0.0/8\", not {text:?}"),
         }
     }
 }
@@ -95,7 +99,8 @@ impl fmt::Display for Network {
     }
 }
 
-/// The ranges for documentation are not listed: no real service lives there.
+/// The IPv4 ranges that are not public. The documentation ranges count as public, since no real service uses
+/// them.
 const NOT_PUBLIC: [([u8; 4], u32); 12] = [
     ([0, 0, 0, 0], 8),        // this network
     ([10, 0, 0, 0], 8),       // private
@@ -107,12 +112,12 @@ const NOT_PUBLIC: [([u8; 4], u32); 12] = [
     ([192, 0, 0, 0], 24),     // protocol assignments, and the slot's own link
     ([192, 88, 99, 0], 24),   // 6to4 relays
     ([192, 168, 0, 0], 16),   // private
-    ([198, 18, 0, 0], 15),    // benchmarking, and stand-ins
+    ([198, 18, 0, 0], 15),    // benchmarking, and synthetic addresses
     ([224, 0, 0, 0], 3),      // multicast, reserved, broadcast
 ];
 
-/// Whether a connection to `address` would leave for the internet. An IPv6 address that carries an
-/// IPv4 one is judged by what it carries.
+/// Whether `address` is on the public internet. An IPv6 address that embeds an IPv4 address is classified as
+/// that IPv4 address.
 pub fn is_public(address: IpAddr) -> bool {
     match canonical_ip(address) {
         IpAddr::V4(address) => !NOT_PUBLIC.iter().any(|(network, length)| {
@@ -127,7 +132,7 @@ pub fn is_public(address: IpAddr) -> bool {
     }
 }
 
-/// The IPv4 address inside a mapped, NAT64 or 6to4 address; any other address as it is.
+/// The IPv4 address inside an IPv4-mapped, NAT64 or 6to4 address. Any other address is returned unchanged.
 pub fn canonical_ip(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V6(outer) => embedded(outer).map_or(address, IpAddr::V4),
@@ -144,7 +149,7 @@ fn embedded(address: Ipv6Addr) -> Option<Ipv4Addr> {
     }
 }
 
-/// Whether what is sent to a host, by name or by address, stays on this machine.
+/// Whether `host` is `localhost` or a loopback address.
 pub fn is_this_machine(host: &str) -> bool {
     host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
@@ -154,9 +159,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn this_machine_is_known_in_every_form() {
-        let own = ["203.0.113.1".parse().unwrap(), "2001:db8::1".parse().unwrap()];
-        let scope = |address: &str, port| Peer::new(address.parse().unwrap(), &own, port).scope;
+    fn every_encoding_of_a_local_address_is_local() {
+        let local_addresses = ["203.0.113.1".parse().unwrap(), "2001:db8::1".parse().unwrap()];
+        let scope = |address: &str, port| Peer::new(address.parse().unwrap(), &local_addresses, port).scope;
         for address in
             "203.0.113.1 ::ffff:203.0.113.1 64:ff9b::cb00:7101 2001:db8::1 127.1.2.3 0.0.0.0 :: ::1"
                 .split(' ')

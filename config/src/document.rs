@@ -1,21 +1,21 @@
-//! Reads a TOML file's text, and says where and why it is wrong.
+//! Parses TOML text, and reports errors with their file and line.
 
 use std::fmt;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// Below this, two words are so unlike that a suggestion would mislead.
-const MIN_LIKENESS: f64 = 0.6;
+/// The lowest Jaro-Winkler similarity at which a known key is suggested for an unknown key.
+const MIN_SIMILARITY: f64 = 0.6;
 
-/// A file's text, with the name that messages call it by.
+/// A file's text, with the file name to show in diagnostics.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Document {
     pub file: String,
     pub text: String,
 }
 
-/// What is wrong with a document, and where.
+/// An error or warning about one line of a document.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub struct Diagnostic {
     pub file: String,
@@ -30,7 +30,7 @@ impl fmt::Display for Diagnostic {
 }
 
 impl Document {
-    /// Takes a file's bytes as an editor saved them.
+    /// Decodes a file as UTF-8, and reports the line of the first invalid byte.
     pub fn decode(file: String, bytes: Vec<u8>) -> Result<Self, Diagnostic> {
         match String::from_utf8(bytes) {
             Ok(text) => Ok(Self { file, text }),
@@ -57,7 +57,8 @@ impl Document {
         Diagnostic { file: self.file.clone(), line, message: message.into() }
     }
 
-    /// The first line from `start` on that mentions `word`, for a fault that shows only after parsing.
+    /// The first line from `start` on that contains `word`, or else `start`. Locates an error that is found
+    /// after parsing, when spans are gone.
     pub fn line_mentioning(&self, word: &str, start: usize) -> usize {
         let mentions = |text: &str| !text.trim_start().starts_with('#') && text.contains(word);
         (1..)
@@ -80,8 +81,8 @@ impl Lines {
     }
 }
 
-/// Puts a message of serde's into the words of someone who edits a file, and names the known key or
-/// value that is nearest to an unknown one.
+/// Rewrites a serde error in TOML's terms, and suggests the known key or value that is nearest to an unknown
+/// one.
 pub fn reword(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let kind = if message.starts_with("unknown field") {
@@ -99,12 +100,12 @@ pub fn reword(message: &str) -> String {
     };
     let unknown = quoted.next().unwrap_or_default();
     let known: Vec<&str> = quoted.collect();
-    let likeness = |candidate: &str| strsim::jaro_winkler(&unknown.to_lowercase(), candidate);
+    let similarity = |candidate: &str| strsim::jaro_winkler(&unknown.to_lowercase(), candidate);
     let all = known.join(", ");
     match known
         .iter()
-        .filter(|candidate| likeness(candidate) > MIN_LIKENESS)
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+        .filter(|candidate| similarity(candidate) > MIN_SIMILARITY)
+        .max_by(|a, b| similarity(a).total_cmp(&similarity(b)))
     {
         Some(nearest) => {
             format!("unknown {kind} `{unknown}`; the nearest known one is `{nearest}` (known: {all})")

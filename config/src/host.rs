@@ -1,4 +1,4 @@
-//! Host names in their one canonical form, and the patterns that match them.
+//! Canonical host names, and the patterns that match them.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -12,16 +12,16 @@ checked_string! {
 }
 
 impl HostName {
-    /// The names above this one, nearest first: `example.com` and `com` for `api.example.com`.
+    /// The parent domains, nearest first: `example.com` and `com` for `api.example.com`.
     pub fn parents(&self) -> impl Iterator<Item = &str> {
         self.0.match_indices('.').map(|(dot, _)| &self.0[dot + 1..])
     }
 
-    /// `example.com` for `_imap._tcp.example.com`.
+    /// The host of a DNS service name: `example.com` for `_imap._tcp.example.com`.
     pub(crate) fn host_of_service(&self) -> Option<Self> {
         let (service, rest) = self.0.strip_prefix('_')?.split_once('.')?;
         let host = rest.strip_prefix("_tcp.").or(rest.strip_prefix("_udp."))?;
-        // The limit of RFC 6335, which leaves little room to carry data out.
+        // RFC 6335 limits a service name to 15 characters, which leaves little room to exfiltrate data.
         (service.len() <= 15).then(|| Self(host.into()))
     }
 
@@ -52,7 +52,7 @@ impl FromStr for HostName {
     }
 }
 
-/// Resolvers read such names as addresses: `127.1`, `0x7f000001`.
+/// Resolvers parse a name that ends in a number as an address: `127.1`, `0x7f000001`.
 fn ends_in_number(name: &str) -> bool {
     let last = name.rsplit('.').next().unwrap_or(name);
     match last.strip_prefix("0x") {
@@ -61,7 +61,7 @@ fn ends_in_number(name: &str) -> bool {
     }
 }
 
-/// Names the likely slip behind something that is no host name.
+/// The error for an invalid host name, with advice for the likely mistake.
 fn explain(text: &str) -> Invalid {
     let without_scheme = text.split_once("://").map_or(text, |(_, rest)| rest);
     let authority = without_scheme.split('/').next().unwrap_or_default();
@@ -79,7 +79,8 @@ fn explain(text: &str) -> Invalid {
     })
 }
 
-/// Shows how a rule keeps the path and the port of a URL. To advise only the host would widen the rule.
+/// The error for a URL in `hosts`, with a rule that keeps the URL's path and port. Advising only the host
+/// would widen the rule.
 fn explain_with_path(text: &str) -> Option<Invalid> {
     let (authority, path) = text.split_once("://").map_or(text, |(_, rest)| rest).split_once('/')?;
     let (host, port) = authority.split_once(':').unwrap_or((authority, ""));
@@ -96,7 +97,7 @@ fn explain_with_path(text: &str) -> Option<Invalid> {
     )))
 }
 
-/// What the gateway dials.
+/// A destination: a name or an IP address.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Host {
     Name(HostName),
@@ -138,12 +139,12 @@ impl fmt::Display for Host {
     }
 }
 
-/// Which names a rule is about.
+/// An entry of a rule's `hosts`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum HostPattern {
     /// `*`
     Any,
-    /// `*.example.com`: every name below it, at any depth, and not the name itself.
+    /// `*.example.com`: every subdomain at any depth, but not `example.com` itself.
     Below(HostName),
     Exactly(HostName),
 }
@@ -151,7 +152,7 @@ pub enum HostPattern {
 written_as_text!(HostPattern, "a host name, \"*.example.com\" or \"*\"");
 
 impl HostPattern {
-    /// Whether it matches every name that `other` does.
+    /// Whether this pattern matches every name that `other` matches.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Any, _) => true,
@@ -171,12 +172,12 @@ impl FromStr for HostPattern {
             return Ok(Self::Any);
         }
         if text.strip_prefix('.').is_some_and(|name| name.parse::<HostName>().is_ok()) {
-            refuse!("{text:?} is not a host name: write \"*{text}\" for the names below it");
+            bail!("{text:?} is not a host name: write \"*{text}\" for the names below it");
         }
         let parent = text.strip_prefix("*.");
         let name = parent.unwrap_or(text);
         if name.contains('*') && !name.contains('/') {
-            refuse!("{text:?} has a misplaced wildcard: it stands alone or first, as in \"*.example.com\"");
+            bail!("{text:?} has a misplaced wildcard: it stands alone or first, as in \"*.example.com\"");
         }
         let name = name.parse().map_err(|_| explain_with_path(text).unwrap_or_else(|| explain(text)))?;
         Ok(if parent.is_some() { Self::Below(name) } else { Self::Exactly(name) })
@@ -198,7 +199,8 @@ impl fmt::Display for HostPattern {
 pub(crate) mod invariants {
     use super::*;
 
-    /// A name has one spelling, is no address, and is covered only by what stands above it.
+    /// A name has one canonical form, never parses as an address, and matches the wildcards of only its
+    /// parent domains.
     pub fn check(text: &str) {
         if let Ok(host) = text.parse::<Host>() {
             assert_eq!(host.to_string().parse(), Ok(host));
@@ -209,8 +211,8 @@ pub(crate) mod invariants {
         let Ok(name) = text.parse::<HostName>() else { return };
         let canonical = name.as_str();
         assert!(canonical.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.')));
-        for spelling in [canonical.into(), canonical.to_uppercase(), format!("{canonical}.")] {
-            assert_eq!(spelling.parse(), Ok(Host::Name(name.clone())));
+        for variant in [canonical.into(), canonical.to_uppercase(), format!("{canonical}.")] {
+            assert_eq!(variant.parse(), Ok(Host::Name(name.clone())));
         }
         let below = HostPattern::Below(name.clone());
         for (start, is_covered) in [("", false), ("a", false), ("a.", true)] {
@@ -229,7 +231,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn spellings_of_a_name_become_one() {
+    fn names_are_canonicalised() {
         for (written, canonical) in [
             ("API.Example.COM.", "api.example.com"),
             ("bücher.example", "xn--bcher-kva.example"),
@@ -248,7 +250,7 @@ mod tests {
     }
 
     #[test]
-    fn a_slip_is_answered_with_what_to_write() {
+    fn an_invalid_pattern_gets_advice() {
         for (written, advice) in [
             ("https://github.com", "write \"github.com\", with no scheme or path"),
             ("github.com/acme/*", r#"write hosts = ["github.com"] and paths = ["/acme/*"]"#),
@@ -275,7 +277,7 @@ mod tests {
         })]
 
         #[test]
-        fn any_name_has_one_spelling(text in r"(\*\.)?([aB1_-]|0x|xn--|\.|ü|ß|１|。|\u{ad}|א|::|/){0,8}") {
+        fn any_name_has_one_canonical_form(text in r"(\*\.)?([aB1_-]|0x|xn--|\.|ü|ß|１|。|\u{ad}|א|::|/){0,8}") {
             invariants::check(&text);
         }
     }

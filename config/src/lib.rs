@@ -2,7 +2,7 @@
 //! policies. Nothing here does I/O.
 
 #[macro_use]
-mod text;
+mod text_value;
 
 pub mod address;
 pub mod document;
@@ -35,4 +35,4 @@ pub use port::Port;
 pub use port_set::{PortRange, PortSet};
 pub use secret::Secret;
 pub use size::Size;
-pub use text::Invalid;
+pub use text_value::Invalid;

@@ -1,4 +1,4 @@
-//! The states that a sandbox passes through, and the rules by which it sleeps.
+//! A sandbox's lifecycle states, its idle timers and its leases.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -6,10 +6,10 @@ use utoipa::ToSchema;
 
 use crate::{Invalid, Period, Size};
 
-/// How long one lease may last. It can be renewed for ever.
+/// The longest lease. A lease can be renewed any number of times.
 const MAX_LEASE: Period = Period::Seconds(86_400);
 
-/// Where a sandbox is in its life.
+/// A sandbox's lifecycle state.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
@@ -22,9 +22,9 @@ pub enum State {
     Hibernated,
     Restoring,
     Snapshotting,
-    /// To another host, or to the archive.
+    /// Migrating to another host, or to the archive.
     Moving,
-    /// It is hibernated, and on no host.
+    /// Hibernated in the archive, and on no host.
     Archived,
     Stopping,
     #[default]
@@ -34,7 +34,7 @@ pub enum State {
 }
 
 impl State {
-    /// Whether it is no transition.
+    /// Whether the state is stable, rather than a transition.
     pub fn is_settled(self) -> bool {
         matches!(
             self,
@@ -43,7 +43,7 @@ impl State {
     }
 }
 
-/// A state that can be asked for, from the lightest sleep to the deepest.
+/// A state that a caller can request, ordered from running to stopped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Goal {
@@ -65,50 +65,52 @@ impl From<Goal> for State {
     }
 }
 
-/// What brought a change about.
+/// What caused a change of state.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Cause {
-    /// A call of the API.
+    /// An API call.
     #[default]
     Order,
     Traffic,
     Idleness,
     Lifetime,
-    /// The guest ended by itself, or was found gone.
+    /// The guest exited by itself, or the host found it missing.
     Crash,
-    /// The platform reported it of an `external` sandbox.
+    /// The platform that runs an `external` sandbox reported the change.
     Platform,
 }
 
-/// How a sandbox is doing, as its host sees it.
+/// A sandbox's status, as its host reports it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Status {
     pub state: State,
-    /// Of the latest change of state.
+    /// The cause of the latest change of state.
     pub cause: Cause,
     /// How often traffic has woken the sandbox.
     pub wakes: u64,
     /// Why the latest change of state failed, if it did.
     pub failure: Option<String>,
-    /// Of a `process` sandbox that has started. The API shows them as its `memory` and `disk`.
+    /// The enforced limits of a `process` sandbox that has started. The API shows them as the sandbox's
+    /// `memory` and `disk`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(ignore)]
     pub limits: Option<Limits>,
 }
 
-/// The limits that a host enforced at a sandbox's last start. One that it could not enforce is `None`.
+/// The limits that a host enforced at a sandbox's last start. A limit that the host could not enforce is
+/// `None`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Limits {
     pub memory: Option<Size>,
     pub disk: Option<Size>,
 }
 
-/// A way in which a sandbox is in use.
+/// A kind of activity that keeps a sandbox awake.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Use {
-    /// It was started, woken or released.
+    /// The sandbox was started, woken or released.
     Start,
     /// A request to a preview.
     Request,
@@ -118,7 +120,7 @@ pub enum Use {
     Exec,
     /// Data to or from an upstream.
     Outbound,
-    /// A call to an upstream whose answer has not ended.
+    /// A request to an upstream whose response has not ended.
     Waiting,
     Cpu,
     Lease,
@@ -137,23 +139,24 @@ impl Use {
     ];
 }
 
-/// When a sandbox sleeps, and whether it wakes. Each `_after` counts from its last use.
+/// A sandbox's idle timers, and whether traffic wakes it. Each `_after` timer counts from the last activity.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Sleep {
     pub pause_after: Period,
     pub hibernate_after: Period,
-    /// Only for a VM that is hibernated by then.
+    /// Applies only to a VM that has hibernated by then.
     #[serde(default = "never")]
     pub archive_after: Period,
     pub stop_after: Period,
     pub delete_after: Period,
-    /// From its creation to its deletion, in use or not.
+    /// The time from the sandbox's creation to its deletion, regardless of activity.
     pub lifetime: Period,
-    /// Whether traffic wakes it, or starts it.
+    /// Whether traffic wakes the sandbox, or starts it if it is stopped.
     pub wake: bool,
-    /// From this percentage of one core on, it is in use. With 0, computing never counts.
+    /// CPU use counts as activity from this percentage of one core. With 0, CPU use never counts.
     pub busy_cpu: u16,
-    /// Whether it may pause and hibernate while it only waits for an upstream's answer.
+    /// Whether the sandbox may pause and hibernate while its only activity is waiting for an upstream's
+    /// response.
     pub sleep_while_waiting: bool,
 }
 
@@ -187,30 +190,31 @@ fn never() -> Period {
 /// What keeps a sandbox from sleeping, and for how long.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Wakefulness {
-    /// The uses that are recent enough to hold its first timer off, latest first. Empty unless it is running.
+    /// The kinds of activity that are recent enough to delay the first idle timer, latest first. Empty unless
+    /// the sandbox is running.
     pub awake_because: Vec<Use>,
-    /// When that timer runs out, unless it is used again.
+    /// When the first idle timer expires, unless there is more activity.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub sleeps_at: Option<Timestamp>,
     pub leases: Vec<Lease>,
 }
 
-/// Keeps a sandbox in use until it expires.
+/// A named hold that keeps a sandbox awake until the hold expires.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Lease {
     pub name: crate::Name,
-    /// A guest's leases are apart from the API's, whatever their names.
+    /// Whether the guest took the lease. The guest's leases and the API's have separate names.
     pub by_guest: bool,
     #[schema(value_type = String, format = DateTime)]
     pub expires_at: Timestamp,
 }
 
 impl Lease {
-    /// When one that is taken now expires.
+    /// The expiry time of a lease that is taken now.
     pub fn expiry(ttl: Period) -> Result<Timestamp, Invalid> {
         match ttl.duration().filter(|ttl| Some(*ttl) <= MAX_LEASE.duration()) {
             Some(ttl) => Ok(Timestamp::now() + ttl),
-            None => refuse!("a lease lasts at most {MAX_LEASE}; take it again to renew it"),
+            None => bail!("a lease lasts at most {MAX_LEASE}; take it again to renew it"),
         }
     }
 }

@@ -1,5 +1,5 @@
-//! The link between a guest and its slot. By default it is the same for every sandbox, so that nothing
-//! needs renumbering. No address ever says who is speaking.
+//! The network link between a guest and its slot. By default every sandbox has the same addresses, so a fork
+//! or migration needs no renumbering, and an address never identifies a sandbox.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,25 +13,27 @@ use utoipa::ToSchema;
 
 use crate::Invalid;
 
-/// Where the gateway's sockets are in every slot, whatever address the guest has for its router.
+/// The address of the gateway's sockets in every slot, even if the guest knows its router by another address.
 pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
 
-/// Where a guest asks the gateway about itself.
+/// The host name at which the gateway serves a guest its own metadata and leases.
 pub const INTERNAL_NAME: &str = "porthole.internal";
 
-/// Addresses that stand in for names, so that a connection of any protocol tells which name it is for.
+/// The range of synthetic addresses. The gateway's DNS server gives out one for each name, so that a
+/// connection of any protocol identifies the name that it is for.
 pub const SYNTHETIC_NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
 pub const SYNTHETIC_PREFIX_LENGTH: u8 = 15;
 
-/// What a platform's images and snapshots expect of their network.
+/// The devices and addresses of a guest's network link. A platform sets them to what its images and snapshots
+/// expect.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schema(as = GuestLink)]
 pub struct Link {
-    /// For a container, in place of a tap.
+    /// Use a veth pair, for a container, instead of a tap device.
     pub veth: bool,
     pub tap: DeviceName,
-    /// The user id of a VMM that is not root.
+    /// The user id that owns the tap device, for a VMM that does not run as root.
     pub tap_owner: Option<u32>,
     #[schema(value_type = String)]
     pub address: Ipv4Addr,
@@ -73,23 +75,23 @@ impl Link {
             .find(is_reserved)
             .or((address == GATEWAY_ADDRESS).then_some(address))
         {
-            refuse!("{reserved} cannot be on a guest's link: it is reserved, or Porthole has a use for it");
+            bail!("{reserved} cannot be on a guest's link: it is reserved, or Porthole has a use for it");
         }
         let Some(network) = Ipv4Net::new(address, prefix).ok().filter(|_| (1..=31).contains(&prefix)) else {
-            refuse!("a link's prefix is from 1 to 31, so that its network holds the gateway too");
+            bail!("a link's prefix is from 1 to 31, so that its network holds the gateway too");
         };
         let is_no_host =
             |address: &_| prefix < 31 && [network.network(), network.broadcast()].contains(address);
         if let Some(address) = [address, gateway].into_iter().find(is_no_host) {
-            refuse!("{address} is the first or last address of its network, which no host can have");
+            bail!("{address} is the first or last address of its network, which no host can have");
         }
         if address == gateway || !network.contains(&gateway) {
-            refuse!(
+            bail!(
                 "the gateway, {gateway}, must be another address in the guest's network, {address}/{prefix}"
             );
         }
         if self.mac == self.gateway_mac {
-            refuse!("the guest and its gateway need different MACs");
+            bail!("the guest and its gateway need different MACs");
         }
         Ok(())
     }
@@ -98,12 +100,13 @@ impl Link {
 /// All that a platform needs to start an `external` sandbox's guest.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct SlotInfo {
-    /// The network namespace in which to start it. It exists while the sandbox runs, and before any wake.
+    /// The network namespace in which to start the guest. The namespace exists while the sandbox runs, and is
+    /// created before each wake.
     #[schema(value_type = String)]
     pub netns: PathBuf,
-    /// For a VM.
+    /// The tap device, for a VM.
     pub tap: Option<DeviceName>,
-    /// For a container. It has its address and route already.
+    /// The veth device, for a container. Its address and route are already set.
     pub veth: Option<String>,
     pub mac: Mac,
     #[schema(value_type = String)]
@@ -113,10 +116,10 @@ pub struct SlotInfo {
     #[schema(value_type = String)]
     pub gateway: Ipv4Addr,
     pub gateway_mac: Mac,
-    /// The roots that the guest must trust, in PEM. A list leaves it out.
+    /// The root certificates that the guest must trust, in PEM. Omitted when sandboxes are listed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bundle: Option<String>,
-    /// The sandbox's variables, with its placeholders.
+    /// The sandbox's environment variables, including placeholders.
     pub env: BTreeMap<String, String>,
 }
 
@@ -135,7 +138,7 @@ impl FromStr for Mac {
         let bytes: Option<Vec<u8>> = text.split(':').map(byte).collect();
         match bytes.and_then(|bytes| <[u8; 6]>::try_from(bytes).ok()) {
             Some(bytes) if bytes[0] & 1 == 0 && bytes != [0; 6] => Ok(Self(bytes)),
-            _ => refuse!("{text:?} is not the MAC of one device: write one such as 06:00:ac:10:00:02"),
+            _ => bail!("{text:?} is not a unicast MAC: write one such as 06:00:ac:10:00:02"),
         }
     }
 }
@@ -157,7 +160,7 @@ impl FromStr for DeviceName {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         if !is_plain || !(1..=15).contains(&text.len()) || ["lo", "all", "default"].contains(&text) {
-            refuse!(
+            bail!(
                 "{text:?} is not a device's name: write up to 15 letters, digits, - and _, as in tap0, but not lo, all or default"
             );
         }

@@ -1,4 +1,4 @@
-//! The names and ids of things.
+//! Validated names and ids: of sandboxes and other resources, and of environment variables.
 
 use std::str::FromStr;
 
@@ -14,12 +14,12 @@ checked_string! {
 impl Name {
     const MAX_LENGTH: usize = 40;
 
-    /// The tenant of everything that names no other.
+    /// The tenant that is used when none is given.
     pub fn default_tenant() -> Self {
         Self("default".into())
     }
 
-    /// The machine on which an installation began, and its only one unless it is a cluster.
+    /// The name of an installation's first machine, which is the only machine outside a cluster.
     pub fn first_machine() -> Self {
         Self("first".into())
     }
@@ -34,7 +34,7 @@ impl FromStr for Name {
             && !text.starts_with('-')
             && !text.ends_with('-');
         if !is_label {
-            refuse!(
+            bail!(
                 "{text:?} is not a name: write 1 to {} lower-case letters, digits and inner hyphens",
                 Self::MAX_LENGTH
             );
@@ -51,14 +51,14 @@ pub struct ScopedName {
 }
 
 impl ScopedName {
-    /// Another name of the same tenant.
+    /// `name` in the same tenant.
     pub fn sibling(&self, name: &Name) -> Self {
         Self { tenant: self.tenant.clone(), name: name.clone() }
     }
 }
 
 checked_string! {
-    /// Tells a sandbox from every other that has had or will have its name.
+    /// A sandbox's unique id. Unlike a name, an id is never reused.
     pub SandboxId, "a sandbox's id: 26 lower-case letters and digits"
 }
 
@@ -67,7 +67,7 @@ impl FromStr for SandboxId {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         if text.len() != Self::LENGTH || !text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9')) {
-            refuse!("{text:?} is not a sandbox's id");
+            bail!("{text:?} is not a sandbox's id");
         }
         Ok(Self(text.into()))
     }
@@ -77,7 +77,7 @@ impl SandboxId {
     pub const LENGTH: usize = 26;
 }
 
-/// Drawn from the same ids as sandboxes', so that one deletion serves both.
+/// Snapshots share the id space of sandboxes, so that one deletion path serves both.
 pub type SnapshotId = SandboxId;
 
 checked_string! {
@@ -91,9 +91,7 @@ impl FromStr for EnvName {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let starts_well = text.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_');
         if !starts_well || !text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
-            refuse!(
-                "{text:?} is not a variable's name: write letters, digits and underscores, as in API_KEY"
-            );
+            bail!("{text:?} is not a variable's name: write letters, digits and underscores, as in API_KEY");
         }
         Ok(Self(text.into()))
     }

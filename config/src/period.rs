@@ -1,4 +1,4 @@
-//! Lengths of time as people write them.
+//! Durations such as `90s`, `15m` or `never`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use crate::Invalid;
 const UNITS: [(char, u64); 4] = [('d', 86_400), ('h', 3_600), ('m', 60), ('s', 1)];
 const LONGEST_SECONDS: u64 = 36_500 * 86_400;
 
-/// A whole number of seconds, or for ever.
+/// A whole number of seconds, or no limit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Period {
     Seconds(u64),
@@ -39,8 +39,8 @@ impl FromStr for Period {
         });
         match seconds {
             Some(seconds @ 1..=LONGEST_SECONDS) => Ok(Self::Seconds(seconds)),
-            Some(_) => refuse!("{text:?} is out of range: write 1s to 36500d, or never"),
-            None => refuse!("{text:?} is not a duration: write one such as 90s, 15m, 12h, 7d or never"),
+            Some(_) => bail!("{text:?} is out of range: write 1s to 36500d, or never"),
+            None => bail!("{text:?} is not a duration: write one such as 90s, 15m, 12h, 7d or never"),
         }
     }
 }

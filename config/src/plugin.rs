@@ -1,4 +1,4 @@
-//! How a plugin is named and set up, in an injection or on a preview.
+//! The configuration of one use of a plugin, in an injection or on a preview.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -12,10 +12,10 @@ use crate::{Invalid, Name};
 #[serde(deny_unknown_fields)]
 pub struct Setup {
     pub plugin: Name,
-    /// Keeps to this version when the plugin is replaced.
+    /// Pins this version of the plugin, even after the plugin is replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<Digest>,
-    /// The plugin's name for a secret, and the stored secret.
+    /// Maps the plugin's name for each secret to the name of a stored secret.
     #[serde(default)]
     pub secrets: BTreeMap<String, Name>,
     #[serde(default)]
@@ -24,7 +24,7 @@ pub struct Setup {
 }
 
 checked_string! {
-    /// Names one version of a plugin by its wasm.
+    /// The SHA-256 hash of a plugin's wasm, which identifies one version of the plugin.
     pub Digest, "a digest: \"sha256:\" and 64 hexadecimal digits"
 }
 
@@ -42,7 +42,7 @@ impl FromStr for Digest {
             Some(hash) if hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
                 Ok(Self(text.to_ascii_lowercase().into()))
             }
-            _ => refuse!("{text:?} is not a digest: write it as `porthole plugin list` does"),
+            _ => bail!("{text:?} is not a digest: write it as `porthole plugin list` does"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Ports.
+//! TCP and UDP port numbers.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,7 +13,7 @@ pub struct Port(u16);
 
 impl Port {
     pub const DNS: Self = Self(53);
-    /// In a token, it grants the SSH gateway.
+    /// A token for this port grants access through the edge's SSH server.
     pub const SSH: Self = Self(22);
     pub const HTTP: Self = Self(80);
     pub const HTTPS: Self = Self(443);
@@ -26,7 +26,7 @@ impl Port {
         self.0
     }
 
-    /// Whether traffic to this port says for itself which host it is for.
+    /// Whether this is port 80 or 443, where traffic names its host in an SNI or a `Host` header.
     pub fn is_web(self) -> bool {
         self == Self::HTTP || self == Self::HTTPS
     }
@@ -38,7 +38,7 @@ impl FromStr for Port {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.parse().ok().and_then(Self::new) {
             Some(port) => Ok(port),
-            None => refuse!("{text:?} is not a port: write a number from 1 to 65535"),
+            None => bail!("{text:?} is not a port: write a number from 1 to 65535"),
         }
     }
 }
@@ -51,6 +51,6 @@ impl fmt::Display for Port {
 
 impl<'de> Deserialize<'de> for Port {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::text::parse_number(deserializer, "a port from 1 to 65535")
+        crate::text_value::parse_number(deserializer, "a port from 1 to 65535")
     }
 }

@@ -21,7 +21,7 @@ impl PortRange {
         (self.first..=self.last).contains(&port.get())
     }
 
-    /// Its first port and its last.
+    /// The first and last port, both inclusive.
     pub fn bounds(self) -> (u16, u16) {
         (self.first, self.last)
     }
@@ -50,7 +50,7 @@ impl FromStr for PortRange {
         };
         match (first.trim().parse::<Port>()?.get(), last.trim().parse::<Port>()?.get()) {
             (first, last) if first <= last => Ok(Self { first, last }),
-            (first, last) => refuse!("{text:?} runs backwards: write \"{last}-{first}\""),
+            (first, last) => bail!("{text:?} runs backwards: write \"{last}-{first}\""),
         }
     }
 }
@@ -73,11 +73,14 @@ impl Serialize for PortRange {
 
 impl<'de> Deserialize<'de> for PortRange {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::text::parse_number(deserializer, "a port from 1 to 65535, or a range such as \"8000-8100\"")
+        crate::text_value::parse_number(
+            deserializer,
+            "a port from 1 to 65535, or a range such as \"8000-8100\"",
+        )
     }
 }
 
-/// Its ranges are in order, and neither overlap nor touch.
+/// A set of ports, kept as sorted ranges that neither overlap nor touch.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PortSet(Vec<PortRange>);
 
@@ -114,20 +117,20 @@ impl PortSet {
         self.0.splice(start..end, [joined]);
     }
 
-    pub fn with(mut self, other: &Self) -> Self {
+    pub fn union(mut self, other: &Self) -> Self {
         other.0.iter().for_each(|range| self.add(*range));
         self
     }
 
-    pub fn without(&self, other: &Self) -> Self {
-        self.inverse().with(other).inverse()
+    pub fn difference(&self, other: &Self) -> Self {
+        self.complement().union(other).complement()
     }
 
-    pub fn within(&self, other: &Self) -> Self {
-        self.without(&other.inverse())
+    pub fn intersection(&self, other: &Self) -> Self {
+        self.difference(&other.complement())
     }
 
-    fn inverse(&self) -> Self {
+    fn complement(&self) -> Self {
         let firsts = [Some(1)].into_iter().chain(self.0.iter().map(|range| range.last.checked_add(1)));
         let lasts = self.0.iter().map(|range| range.first - 1).chain([u16::MAX]);
         let gaps = firsts.zip(lasts).filter_map(|(first, last)| Some(PortRange { first: first?, last }));
@@ -152,12 +155,12 @@ mod tests {
     }
 
     #[test]
-    fn sets_join_and_part_at_the_right_ports() {
+    fn set_operations_are_exact_at_range_boundaries() {
         assert_eq!(set("9 1-3 4 7-8 65535"), set("1-4 7-9 65535"));
         assert_eq!(set("1-4 7-9 5-6").ranges().len(), 1);
-        assert_eq!(PortSet::all().without(&set("1 80 65535")), set("2-79 81-65534"));
-        assert_eq!(set("10-20 30-40").within(&set("20-30")), set("20 30"));
-        assert!(set("80").without(&PortSet::all()).is_empty());
+        assert_eq!(PortSet::all().difference(&set("1 80 65535")), set("2-79 81-65534"));
+        assert_eq!(set("10-20 30-40").intersection(&set("20-30")), set("20 30"));
+        assert!(set("80").difference(&PortSet::all()).is_empty());
         assert_eq!(
             [9, 10, 20, 21].map(|port| set("10-20").contains(Port::new(port).unwrap())),
             [false, true, true, false]

@@ -1,4 +1,4 @@
-//! What can be declared of previews, and how their host names are formed.
+//! Preview settings, and the format of a preview's host name.
 
 use std::collections::BTreeSet;
 use std::str::FromStr;
@@ -9,20 +9,20 @@ use utoipa::ToSchema;
 use crate::plugin::Setup;
 use crate::{HostName, Invalid, Port};
 
-/// How one port of a sandbox is shown.
+/// The preview settings of one port of a sandbox.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct PortSettings {
     /// Anyone may visit, and so wake the sandbox, without a token.
     pub public: bool,
     pub host: HostMode,
-    /// Customers' own names that also lead to this port.
+    /// Custom domains that also lead to this port.
     pub domains: BTreeSet<HostName>,
-    /// They run in this order on each request that has passed its check.
+    /// The plugins that run, in this order, on each authorised request.
     #[serde(default)]
     pub plugins: Vec<Setup>,
 }
 
-/// Which name an app is told that it has.
+/// Which host name the app in the guest sees in requests.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum HostMode {
@@ -38,7 +38,8 @@ pub fn host_name(port: Port, label: &str, domain: &HostName) -> String {
     format!("{port}-{label}.{domain}")
 }
 
-/// The port and label in a preview's host name. Each preview has exactly one spelling.
+/// The port and label in a preview's host name. A port with a leading `0` or `+` is rejected, so that each
+/// preview has exactly one host name.
 pub fn split_host_name<'a>(host: &'a str, domain: &HostName) -> Option<(Port, &'a str)> {
     let (first, rest) = host.split_once('.')?;
     let (port, label) = first.split_once('-')?;
@@ -46,14 +47,18 @@ pub fn split_host_name<'a>(host: &'a str, domain: &HostName) -> Option<(Port, &'
     (rest == domain.as_str() && is_plain_number).then_some((port.parse().ok()?, label))
 }
 
-/// An origin as a browser writes it, which is without its scheme's own port.
+/// An origin as a browser serialises it, without the scheme's default port.
 pub fn origin(is_https: bool, host: &str, port: u16) -> String {
-    let (scheme, own_port) = if is_https { ("https://", 443) } else { ("http://", 80) };
-    if port == own_port { [scheme, host].concat() } else { [scheme, host, ":", &port.to_string()].concat() }
+    let (scheme, default_port) = if is_https { ("https://", 443) } else { ("http://", 80) };
+    if port == default_port {
+        [scheme, host].concat()
+    } else {
+        [scheme, host, ":", &port.to_string()].concat()
+    }
 }
 
 checked_string! {
-    /// A web site, as browsers name it in `Origin`.
+    /// A web origin, as browsers send it in the `Origin` header.
     pub Origin, "an origin such as \"https://ide.example.com\""
 }
 
@@ -76,7 +81,7 @@ impl FromStr for Origin {
         };
         match parse() {
             Some(origin) => Ok(origin),
-            None => refuse!(
+            None => bail!(
                 "expected an origin such as \"https://ide.example.com\", with no path or wildcard, not {text:?}"
             ),
         }
@@ -96,10 +101,10 @@ impl FromStr for TokenHeader {
         if !(1..=100).contains(&name.len())
             || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         {
-            refuse!("expected a header's name such as \"X-Daytona-Preview-Token\", not {text:?}");
+            bail!("expected a header's name such as \"X-Daytona-Preview-Token\", not {text:?}");
         }
         if ["authorization", "cookie", "host"].contains(&name.as_str()) {
-            refuse!("{text:?} belongs to the app: choose a header of its own for the token");
+            bail!("{text:?} belongs to the app: choose a header of its own for the token");
         }
         Ok(Self(name.into()))
     }

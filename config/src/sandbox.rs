@@ -1,4 +1,4 @@
-//! What a sandbox is made from.
+//! A sandbox's specification: its driver, image, command, mounts and resources.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,17 +14,18 @@ use crate::settings::WebUrl;
 use crate::{EnvName, Invalid, Size};
 
 pub const DEFAULT_VM_MEMORY: u64 = 256 << 20;
-/// These two are limits, and reserve nothing.
+/// A `process` sandbox's default memory and disk are limits, not reservations.
 pub const DEFAULT_PROCESS_MEMORY: Size = Size(4 << 30);
 pub const DEFAULT_PROCESS_DISK: Size = Size(10 << 30);
 pub const MIN_DISK: Size = Size(32 << 20);
-/// The home of a `process` sandbox.
+/// The home directory in a `process` sandbox.
 pub const HOME: &str = "/home/sandbox";
 
-/// Where a `process` sandbox can have no mount.
-const TAKEN: [&str; 9] = ["/bin", "/dev", "/lib", "/lib32", "/lib64", "/proc", "/run", "/sbin", "/usr"];
+/// The system folders of a `process` sandbox, at or below which nothing can be mounted.
+const RESERVED_PATHS: [&str; 9] =
+    ["/bin", "/dev", "/lib", "/lib32", "/lib64", "/proc", "/run", "/sbin", "/usr"];
 
-/// The most that a command and its variables may take together.
+/// The greatest total size of a command and its environment variables.
 const MAX_LAUNCH_BYTES: usize = 96 * 1024;
 
 const MAX_CPUS: u8 = 64;
@@ -41,7 +42,7 @@ pub struct Spec {
     #[serde(default)]
     #[schema(value_type = Option<String>)]
     pub image: Option<PathBuf>,
-    /// Runs each time the sandbox starts. The sandbox outlives it.
+    /// The command to run at each start. The sandbox keeps running when the command exits.
     #[serde(default)]
     pub command: Vec<String>,
     #[serde(default)]
@@ -50,7 +51,7 @@ pub struct Spec {
     pub mounts: Vec<Mount>,
     #[serde(flatten)]
     pub resources: Resources,
-    /// For the `external` driver, as are the next two.
+    /// Only for the `external` driver, like `link` and `helper`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hook: Option<Hook>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -60,20 +61,20 @@ pub struct Spec {
     pub helper: bool,
 }
 
-/// A change takes effect at the next start.
+/// A sandbox's CPUs, memory and disk. A change takes effect at the next start.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Resources {
-    /// Unless set, a VM has one and a process sandbox no limit.
+    /// By default a VM has one CPU, and a process sandbox has no limit.
     pub cpus: Option<u8>,
-    /// Unless set, a VM has 256MiB, and a process sandbox a limit of 4GiB where its host can enforce one.
+    /// By default a VM has 256MiB, and a process sandbox is limited to 4GiB if its host can enforce a limit.
     pub memory: Option<Size>,
-    /// Unless set, a VM's is the size of its image's, and a process sandbox's home has up to 10GiB where its
-    /// host can enforce that.
+    /// By default a VM's disk has the size of its image, and a process sandbox's home is limited to 10GiB if
+    /// its host can enforce a limit.
     pub disk: Option<Size>,
 }
 
 impl Resources {
-    /// What this leaves unset comes from `others`.
+    /// Fills the unset fields from `others`.
     pub fn or(self, others: Self) -> Self {
         Self {
             cpus: self.cpus.or(others.cpus),
@@ -83,70 +84,71 @@ impl Resources {
     }
 
     fn check(self, driver: Driver) -> Result<(), Invalid> {
-        let most = if driver == Driver::Firecracker { MAX_CPUS_OF_FIRECRACKER } else { MAX_CPUS };
-        if self.cpus.is_some_and(|cpus| !(1..=most).contains(&cpus)) {
-            refuse!("a sandbox can have 1 to {most} CPUs");
+        let max_cpus = if driver == Driver::Firecracker { MAX_CPUS_OF_FIRECRACKER } else { MAX_CPUS };
+        if self.cpus.is_some_and(|cpus| !(1..=max_cpus).contains(&cpus)) {
+            bail!("a sandbox can have 1 to {max_cpus} CPUs");
         }
         if self.memory.is_some_and(|memory| !MEMORY.contains(&memory)) {
-            refuse!("a sandbox can have {} to {} of memory", MEMORY.start(), MEMORY.end());
+            bail!("a sandbox can have {} to {} of memory", MEMORY.start(), MEMORY.end());
         }
         match self.disk {
             Some(disk) if driver == Driver::Process && disk < MIN_DISK => {
-                refuse!("a process sandbox's disk has at least {MIN_DISK}")
+                bail!("a process sandbox's disk has at least {MIN_DISK}")
             }
-            Some(disk) if disk > MAX_DISK => refuse!("a disk can have up to {MAX_DISK}"),
+            Some(disk) if disk > MAX_DISK => bail!("a disk can have up to {MAX_DISK}"),
             _ => Ok(()),
         }
     }
 }
 
 impl Spec {
-    /// The bytes to reserve. A default limit reserves none, and nor does what is not Porthole's to run.
+    /// The bytes of memory that the host reserves to start the sandbox. Without a `memory` setting, only a VM
+    /// that Porthole runs reserves any.
     pub fn memory_to_start(&self) -> u64 {
         self.resources.memory.map_or(if self.driver.runs_vm() { DEFAULT_VM_MEMORY } else { 0 }, |size| size.0)
     }
 
-    /// Checks what no single field can.
+    /// Checks the constraints between fields.
     pub fn check(&self) -> Result<(), Invalid> {
         let driver = self.driver;
         match &self.image {
             Some(_) if !driver.runs_vm() => {
-                refuse!("the {driver} driver takes no image: choose the qemu driver")
+                bail!("the {driver} driver takes no image: choose the qemu driver")
             }
             None if driver.runs_vm() => {
-                refuse!("the {driver} driver needs an image; `./dev image` builds one")
+                bail!("the {driver} driver needs an image; `./dev image` builds one")
             }
-            Some(image) if !image.is_absolute() => refuse!("the image {image:?} is not an absolute path"),
+            Some(image) if !image.is_absolute() => bail!("the image {image:?} is not an absolute path"),
             _ if driver != Driver::Process && !self.mounts.is_empty() => {
-                refuse!("only the process driver has mounts")
+                bail!("only the process driver has mounts")
             }
             _ => {}
         }
         if driver != Driver::External && (self.hook.is_some() || self.link.is_some() || self.helper) {
-            refuse!("only the external driver takes a hook, a link of its own or word of a helper");
+            bail!("only the external driver takes a hook, a custom link or `helper`");
         }
         if driver == Driver::External && (!self.command.is_empty() || self.resources != Resources::default())
         {
-            refuse!("the platform runs an external sandbox, so it has no command, CPUs, memory or disk here");
+            bail!("the platform runs an external sandbox, so it has no command, CPUs, memory or disk here");
         }
         self.link.iter().try_for_each(Link::check)?;
         self.resources.check(self.driver)?;
-        self.mounts.iter().try_for_each(|mount| mount.check_place(&self.mounts))?;
+        self.mounts.iter().try_for_each(|mount| mount.check_target(&self.mounts))?;
         check_arguments(self.command.iter().chain(self.env.values()))
     }
 }
 
-/// Checks that the kernel can hand these strings to a program.
+/// Checks that these strings can be passed to `execve`.
 pub fn check_arguments<'a>(arguments: impl IntoIterator<Item = &'a String>) -> Result<(), Invalid> {
     let mut size = 0;
     for argument in arguments {
         if argument.contains('\0') {
-            refuse!("a command or variable cannot hold a NUL character");
+            bail!("a command or variable cannot hold a NUL character");
         }
         size += argument.len() + 1;
     }
     if size > MAX_LAUNCH_BYTES {
-        refuse!("the command and variables take {size} bytes, and the limit is {MAX_LAUNCH_BYTES}");
+        bail!("the command and variables take {size} bytes, and the limit is {MAX_LAUNCH_BYTES}");
     }
     Ok(())
 }
@@ -162,12 +164,12 @@ pub enum Driver {
     Qemu,
     Firecracker,
     CloudHypervisor,
-    /// The platform runs the VM or container, in a slot that Porthole wires.
+    /// The platform runs the VM or container, in a slot that Porthole sets up.
     External,
 }
 
 impl Driver {
-    /// Whether Porthole itself runs a VM for it.
+    /// Whether Porthole itself runs a VM for this driver.
     pub fn runs_vm(self) -> bool {
         !matches!(self, Self::Process | Self::External)
     }
@@ -190,11 +192,11 @@ impl FromStr for Hook {
             true if !text.contains('\0') => Ok(Self::Program(text.into())),
             false if text.contains("://") => match text.parse::<WebUrl>()? {
                 url if url.0.authority().is_some_and(|authority| authority.as_str().contains('@')) => {
-                    refuse!("a hook's URL can hold no password: check the signature of its calls")
+                    bail!("a hook's URL can hold no password: check the signature of its calls")
                 }
                 url => Ok(Self::Url(url)),
             },
-            _ => refuse!("{text:?} is not a hook: write a program's absolute path, or a URL"),
+            _ => bail!("{text:?} is not a hook: write a program's absolute path, or a URL"),
         }
     }
 }
@@ -219,19 +221,21 @@ pub struct Mount {
 written_as_text!(Mount, "a mount written HOST:GUEST or HOST:GUEST:ro, with absolute paths");
 
 impl Mount {
-    /// Root makes the way to a mount at each start, so no guest may be able to put a link on that way.
-    fn check_place(&self, all: &[Self]) -> Result<(), Invalid> {
-        let place = &self.guest;
-        if let Some(taken) = TAKEN.iter().find(|taken| place.starts_with(taken)) {
-            refuse!(
-                "cannot mount at {place:?}: {taken} is the system's; choose a place such as /app or /opt/app"
+    /// Root creates a mount's parent folders at each start, so the guest must not be able to plant a symlink
+    /// among those folders.
+    fn check_target(&self, all: &[Self]) -> Result<(), Invalid> {
+        let target = &self.guest;
+        if let Some(reserved) = RESERVED_PATHS.iter().find(|reserved| target.starts_with(reserved)) {
+            bail!(
+                "cannot mount at {target:?}: {reserved} is the system's; choose a place such as /app or /opt/app"
             );
         }
-        if place.starts_with(HOME) && place.ancestors().nth(2).is_some_and(|above| above.starts_with(HOME)) {
-            refuse!("cannot mount at {place:?}: in {HOME}, a mount can only be one level down");
+        if target.starts_with(HOME) && target.ancestors().nth(2).is_some_and(|above| above.starts_with(HOME))
+        {
+            bail!("cannot mount at {target:?}: in {HOME}, a mount can only be one level down");
         }
-        match all.iter().find(|other| !std::ptr::eq(*other, self) && place.starts_with(&other.guest)) {
-            Some(other) => refuse!("cannot mount at {place:?}: it lies in the mount at {:?}", other.guest),
+        match all.iter().find(|other| !std::ptr::eq(*other, self) && target.starts_with(&other.guest)) {
+            Some(other) => bail!("cannot mount at {target:?}: it lies in the mount at {:?}", other.guest),
             None => Ok(()),
         }
     }
@@ -244,13 +248,13 @@ impl FromStr for Mount {
         let (host, guest, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
             [host, guest] | [host, guest, "rw"] => (Path::new(host), Path::new(guest), false),
             [host, guest, "ro"] => (Path::new(host), Path::new(guest), true),
-            _ => refuse!("{text:?} is not a mount: write HOST:GUEST or HOST:GUEST:ro"),
+            _ => bail!("{text:?} is not a mount: write HOST:GUEST or HOST:GUEST:ro"),
         };
         if text.contains('\0') || !host.is_absolute() || !guest.is_absolute() {
-            refuse!("{text:?} is not a mount: both paths must be absolute");
+            bail!("{text:?} is not a mount: both paths must be absolute");
         }
         if guest.parent().is_none() || guest.components().any(|part| part == Component::ParentDir) {
-            refuse!("{text:?} is not a mount: the guest's path must lie below /, with no ..");
+            bail!("{text:?} is not a mount: the guest's path must lie below /, with no ..");
         }
         Ok(Self { host: host.into(), guest: guest.into(), read_only })
     }
@@ -280,10 +284,10 @@ mod tests {
     }
 
     #[test]
-    fn no_guest_can_shape_the_way_to_a_mount() {
-        let check = |places: &[&str]| {
+    fn no_mount_has_parent_folders_that_the_guest_can_write() {
+        let check = |targets: &[&str]| {
             Spec {
-                mounts: places.iter().map(|place| format!("/host:{place}").parse().unwrap()).collect(),
+                mounts: targets.iter().map(|target| format!("/host:{target}").parse().unwrap()).collect(),
                 ..Spec::default()
             }
             .check()

@@ -1,4 +1,4 @@
-//! Text that must not leak by accident.
+//! A string type for credentials, which cannot be printed or serialised by accident.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ impl Secret {
         Self(Arc::new(Zeroizing::new(value)))
     }
 
-    /// Less one final newline, which files and commands end with.
+    /// Strips one trailing newline, which files and command output usually have.
     pub fn from_line(mut value: String) -> Self {
         let newline = ["\r\n", "\n"].into_iter().find(|newline| value.ends_with(newline)).unwrap_or_default();
         value.truncate(value.len() - newline.len());

@@ -1,4 +1,4 @@
-//! Amounts of data as people write them.
+//! Byte sizes such as `500kB` or `2GiB`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -27,13 +27,13 @@ impl FromStr for Size {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let (number, unit) =
             text.split_at(text.find(|char: char| !char.is_ascii_digit()).unwrap_or(text.len()));
-        // A small b would mean bits.
+        // A lower-case `b` would mean bits.
         let unit =
             UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()) && unit.ends_with('B'));
         match unit.and_then(|(_, size)| number.parse::<u64>().ok()?.checked_mul(*size)) {
             Some(bytes @ 1..) => Ok(Self(bytes)),
             _ => {
-                refuse!("{text:?} is not a size: write a whole number and a unit, as in 500kB, 10MB or 2GiB")
+                bail!("{text:?} is not a size: write a whole number and a unit, as in 500kB, 10MB or 2GiB")
             }
         }
     }

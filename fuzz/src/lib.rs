@@ -9,13 +9,13 @@ extern crate self as porthole_plugin_host;
 
 #[path = "../../edge/src/preview/headers/cookies.rs"]
 mod cookies;
-#[path = "../../edge/src/gateway/credentials/fields.rs"]
+#[path = "../../edge/src/gateway/injection/credential_fields.rs"]
 mod credentials;
-#[path = "../../edge/src/gateway/hello.rs"]
+#[path = "../../edge/src/gateway/tcp/client_hello.rs"]
 mod hello;
 #[path = "../../edge/src/preview/http3/frames.rs"]
 mod http3;
-#[path = "../../edge/src/gateway/opening.rs"]
+#[path = "../../edge/src/gateway/tcp/sniff.rs"]
 mod opening;
 #[path = "../../edge/src/proxy/scrub/mod.rs"]
 mod scrub;

@@ -26,7 +26,7 @@ fn a_change_cuts_exactly_the_connections_that_it_forbids() {
     cut.wait();
     kept.type_line("still here");
     kept.line_with("still here");
-    world.logged(json!({ "host": "cut.example.test", "reason": "cut, since no rule allows this host" }));
+    world.logged(json!({ "host": "cut.example.test", "reason": "closed, since no rule allows this host" }));
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn includes_and_the_ceiling_apply_live_and_outlast_a_restart() {
     world.cli("policy delete base").refused("the policy `test` includes");
     world.cli("policy delete top").refused("the ceiling is");
     world.write("other.toml", "name = 'base'\ninclude = ['test']");
-    world.cli("policy apply other.toml").refused("in a circle");
+    world.cli("policy apply other.toml").refused("in a cycle");
 
     drop(streams);
     world.restart_with_gateway("");

@@ -134,7 +134,7 @@ fn check_warns_without_a_server() {
     let checked = world.cli("policy check p.toml");
     assert_eq!(checked.status, 0);
     for warning in [
-        "p.toml:2: `packages` is no preset",
+        "p.toml:2: `packages` is not a preset",
         "p.toml:3: for \"www.example.test\", this rule can never match: the rule at",
         "p.toml:6: \"api.example.test\" is not allowed",
     ] {

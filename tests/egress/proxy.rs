@@ -44,7 +44,7 @@ fn tcp_leaves_through_the_proxy_and_is_judged_all_the_same() {
     assert_contains(&agent.curl("http://private.test/").ok(), "is not public");
     assert_eq!(agent.curl("http://far.test/").status, 6);
     agent.curl("-k https://www.example.test:8443/");
-    world.logged(json!({ "port": 8443, "reason": "the proxy answered 403" }));
+    world.logged(json!({ "port": 8443, "reason": "the proxy responded with 403" }));
 
     let proxied = world.read("proxy.log");
     for request in [

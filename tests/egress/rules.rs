@@ -89,7 +89,7 @@ fn no_wildcard_reaches_the_api_or_another_sandbox() {
 
     assert_contains(
         &agent.curl("http://loopback.test:7070/openapi.json").ok(),
-        "no wildcard reaches Porthole",
+        "this is Porthole itself or another sandbox",
     );
     assert_eq!(agent.curl(&format!("-k {}/", neighbour.origin)).status, 6);
     for via in ["loopback.test", &PUBLIC.to_string()] {

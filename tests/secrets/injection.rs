@@ -214,7 +214,7 @@ fn a_later_plugin_cannot_take_a_pinned_key_to_its_own_hosts() {
     world.apply(&format!("{ALLOW}{INJECT}{guard}"));
     assert_eq!(agent.curl("https://api.example.test/key").ok(), "accepted 200");
     world.apply(&format!("{ALLOW}{INJECT}{guard}\nfetch = ['www.example.test']"));
-    assert_contains(&agent.curl("https://api.example.test/key").ok(), "do not take in www.example.test");
+    assert_contains(&agent.curl("https://api.example.test/key").ok(), "do not include www.example.test");
 }
 
 #[test]

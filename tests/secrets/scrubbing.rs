@@ -69,7 +69,7 @@ fn a_stored_file_keeps_its_bytes_in_any_encoding_unless_it_holds_the_key() {
             store(&format!("head -c 1M /dev/urandom; echo {API_KEY}"));
             let cut = agent.sh(&get("--compressed"));
             assert!(cut.status != 0 && !cut.stdout.contains(&API_KEY[..10]), "{encoding}");
-            assert_contains(&world.cli("log --last 2").ok(), "cut off: it holds a secret");
+            assert_contains(&world.cli("log --last 2").ok(), "truncated: it holds a secret");
         }
     }
 }

@@ -1,47 +1,53 @@
-//! Judges for one sandbox: its policy, in its mode, under the operator's ceiling.
+//! The policy evaluator for one sandbox. It combines the sandbox's policy, that policy's mode, quarantine and
+//! the operator's ceiling into a verdict.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::decision::{Decision, Decisions};
 use super::limits::Limits;
-use super::ruling::Ruling;
 use super::verdict::Inspection;
 use super::{Attempt, Cause, Content, EffectiveLimits, Injection, Mode, Outcome, Policy, Transport, Verdict};
 use crate::{Host, HostName, Port, PortSet};
 
-/// Why traffic is denied that goes to a name's real address, and is neither HTTP nor TLS with that name.
+/// The reason for denying traffic that goes to an allowed name's real address without naming the host in an
+/// SNI or a `Host` header.
 pub const MISSING_HOST_NAME: &str =
     "on ports 80 and 443 traffic must name its host, unless the host's rule has some other port too";
 
-/// The default one denies everything.
+/// The default evaluator has no policy, and so denies everything.
 #[derive(Debug, Clone, Default)]
 pub struct Evaluator {
     pub policy: Option<Arc<Policy>>,
     /// Always enforced, whatever its own mode.
     pub ceiling: Option<Arc<Policy>>,
     pub is_quarantined: bool,
-    /// The previews' domain. Its names are other sandboxes, and no wildcard matches them.
+    /// The preview domain. Names under it lead to other sandboxes, so no wildcard matches them.
     pub previews: Option<HostName>,
-    /// Whether Porthole has made the guest trust the gateway's root. Only then is TLS inspected by default.
+    /// Whether Porthole has installed the gateway's root certificate in the guest. Only then is TLS inspected
+    /// by default.
     pub guest_has_roots: bool,
 }
 
-/// How DNS answers for a name that passes.
+/// Which kind of address the gateway's DNS server returns for an allowed name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Addressing {
-    /// Only HTTP and TLS are expected, and they carry the name.
+    /// The name's real address. Only ports 80 and 443 are allowed, where the SNI or `Host` header names the
+    /// host.
     Real,
-    /// The address itself has to tell the gateway the name.
+    /// An address that the gateway reserves for this name, so that traffic of any protocol identifies the
+    /// name.
     Synthetic,
 }
 
 impl Evaluator {
     pub fn evaluate(&self, attempt: &Attempt) -> Verdict {
-        let verdict = self.combine(|policy, mode| self.rule_on(policy, mode, attempt));
-        if verdict.outcome != Outcome::Allowed || self.mode() == Mode::Audit {
-            return verdict;
-        }
-        match self.injection_that_needs_http(attempt) {
+        let verdict = self.combine(|policy, mode| self.decide(policy, mode, attempt));
+        let injection = match (verdict.outcome, self.mode()) {
+            (Outcome::Allowed, Mode::Enforce) => self.injection_that_needs_http(attempt),
+            (Outcome::Allowed, Mode::Audit) | (Outcome::Audited | Outcome::Denied, _) => None,
+        };
+        match injection {
             Some(injection) => Verdict {
                 outcome: Outcome::Denied,
                 rule: Some(injection.location.clone()),
@@ -53,7 +59,8 @@ impl Evaluator {
         }
     }
 
-    /// What to add so that TLS to a host is spliced. `None` unless it is ended only by default.
+    /// Advice on the rule that would turn inspection off for this host. `None` unless the host is inspected
+    /// only by default.
     pub fn how_to_splice(&self, attempt: &Attempt) -> Option<String> {
         if self.evaluate(attempt).inspection != Inspection::ByDefault || !self.injections(attempt).is_empty()
         {
@@ -62,8 +69,8 @@ impl Evaluator {
         let layers = [("policy", &self.policy, self.mode()), ("ceiling", &self.ceiling, Mode::Enforce)];
         let inspecting = layers.into_iter().filter_map(|(kind, policy, mode)| {
             let policy = policy.as_ref()?;
-            let (ruling, _) = self.rule_on(policy, mode, attempt);
-            (ruling.inspection == Inspection::ByDefault).then(|| format!("the {kind} `{}`", policy.name))
+            let decision = self.decide(policy, mode, attempt).by_rules;
+            (decision.inspection == Inspection::ByDefault).then(|| format!("the {kind} `{}`", policy.name))
         });
         Some(format!(
             "add `inspect = false` to an [[allow]] rule for \"{}\" in {}",
@@ -72,20 +79,22 @@ impl Evaluator {
         ))
     }
 
-    /// A name that does not pass must not even be looked up, since a query can carry data out.
-    /// Whoever may reach a host may also ask where its services are, at names such as `_mongodb._tcp.HOST`.
+    /// The verdict on a DNS query. A denied name must not be resolved, since the query itself can exfiltrate
+    /// data. A service name such as `_mongodb._tcp.HOST` that no rule matches gets the verdict of `HOST`.
     pub fn evaluate_lookup(&self, name: &HostName) -> Verdict {
         let is_preview = self.is_preview(name);
         self.combine(|policy, _| {
-            let rule = || match (policy.rule_on_name(name, is_preview), name.host_of_service()) {
-                (Ruling { rule: None, .. }, Some(host)) => policy.rule_on_name(&host, is_preview),
-                (ruling, _) => ruling,
+            let decide = || match (policy.tables.decide_lookup(name, is_preview), name.host_of_service()) {
+                (Decision { rule: None, .. }, Some(host)) => policy.tables.decide_lookup(&host, is_preview),
+                (decision, _) => decision,
             };
-            (rule(), is_preview.then(rule).filter(|ruling| ruling.denial.is_some()))
+            let hard_denial = is_preview.then(decide).filter(|decision| decision.denial.is_some());
+            Decisions { by_rules: decide(), hard_denial }
         })
     }
 
-    /// Whether traffic that carries `name` and was sent to `address` goes to the one or the other.
+    /// Picks the destination of traffic that names `name` and was sent to `address`. The name wins, unless
+    /// the rules allow only the address.
     pub fn attempt_for(
         &self,
         name: HostName,
@@ -94,7 +103,10 @@ impl Evaluator {
         port: Port,
     ) -> Attempt {
         let to = |host| Attempt::new(host, transport, port);
-        let is_allowed = |attempt: &Attempt| self.evaluate(attempt).outcome == Outcome::Allowed;
+        let is_allowed = |attempt: &Attempt| match self.evaluate(attempt).outcome {
+            Outcome::Allowed => true,
+            Outcome::Audited | Outcome::Denied => false,
+        };
         let by_name = to(Host::Name(name.clone()));
         let by_address = address.map(|address| Attempt { claimed: Some(name), ..to(Host::Address(address)) });
         by_address.filter(|by_address| !is_allowed(&by_name) && is_allowed(by_address)).unwrap_or(by_name)
@@ -102,12 +114,16 @@ impl Evaluator {
 
     pub fn addressing(&self, name: &HostName) -> Addressing {
         let is_preview = self.is_preview(name);
-        let is_plain = |policy: &Arc<Policy>| {
-            policy.ports_to(name, Transport::Tcp, is_preview).without(&PortSet::web()).is_empty()
-                && policy.ports_to(name, Transport::Udp, is_preview).is_empty()
-                && !policy.allowing(name, is_preview).iter().any(|shelf| shelf.is_private)
+        let is_web_only = |policy: &Arc<Policy>| {
+            policy
+                .tables
+                .allowed_ports(name, Transport::Tcp, is_preview)
+                .difference(&PortSet::web())
+                .is_empty()
+                && policy.tables.allowed_ports(name, Transport::Udp, is_preview).is_empty()
+                && !policy.tables.allowing(name, is_preview).iter().any(|bucket| bucket.is_private)
         };
-        if self.policy.as_ref().is_none_or(is_plain) { Addressing::Real } else { Addressing::Synthetic }
+        if self.policy.as_ref().is_none_or(is_web_only) { Addressing::Real } else { Addressing::Synthetic }
     }
 
     pub fn injections(&self, attempt: &Attempt) -> Vec<&Injection> {
@@ -137,13 +153,14 @@ impl Evaluator {
         self.previews.as_ref().is_some_and(|domain| name.is_below(domain))
     }
 
-    fn rule_on(&self, policy: &Policy, mode: Mode, attempt: &Attempt) -> (Ruling, Option<Ruling>) {
+    fn decide(&self, policy: &Policy, mode: Mode, attempt: &Attempt) -> Decisions {
         let is_preview =
             attempt.host.name().or(attempt.claimed.as_ref()).is_some_and(|name| self.is_preview(name));
-        policy.rule_on(attempt, is_preview, self.guest_has_roots && mode == Mode::Enforce)
+        policy.tables.decide(attempt, is_preview, self.guest_has_roots && mode == Mode::Enforce)
     }
 
-    /// Bytes that passed unread would go without the injection's key, and could carry a key of the guest's own.
+    /// The injection, if any, that forbids splicing this attempt. Spliced bytes would lack the injection's
+    /// key, and could carry the guest's own key.
     fn injection_that_needs_http(&self, attempt: &Attempt) -> Option<&Injection> {
         let is_web = match attempt.content {
             Content::Opaque => attempt.port.is_web(),
@@ -153,7 +170,8 @@ impl Evaluator {
         self.injections(attempt).into_iter().find(|injection| is_web || injection.lists(attempt.port))
     }
 
-    fn combine(&self, rule: impl Fn(&Policy, Mode) -> (Ruling, Option<Ruling>)) -> Verdict {
+    /// Runs `decide` on the sandbox's policy and, unless that policy denies, on the ceiling.
+    fn combine(&self, decide: impl Fn(&Policy, Mode) -> Decisions) -> Verdict {
         let Some(policy) = self.policy.as_ref().filter(|_| !self.is_quarantined) else {
             return Verdict {
                 outcome: Outcome::Denied,
@@ -164,30 +182,38 @@ impl Evaluator {
                 by_ceiling: false,
             };
         };
-        let own = verdict(policy, policy.mode, rule(policy, policy.mode));
-        let Some(ceiling) = self.ceiling.as_ref().filter(|_| own.passes()) else { return own };
-        let above = verdict(ceiling, Mode::Enforce, rule(ceiling, Mode::Enforce));
-        match above.passes() {
-            true => Verdict { inspection: own.inspection.max(above.inspection), ..own },
-            false => Verdict { by_ceiling: true, ..above },
+        let own = verdict(policy, policy.mode, decide(policy, policy.mode));
+        let ceiling = match own.outcome {
+            Outcome::Allowed | Outcome::Audited => self.ceiling.as_ref(),
+            Outcome::Denied => None,
+        };
+        let Some(ceiling) = ceiling else { return own };
+        let of_ceiling = verdict(ceiling, Mode::Enforce, decide(ceiling, Mode::Enforce));
+        match of_ceiling.outcome {
+            Outcome::Allowed | Outcome::Audited => {
+                Verdict { inspection: own.inspection.max(of_ceiling.inspection), ..own }
+            }
+            Outcome::Denied => Verdict { by_ceiling: true, ..of_ceiling },
         }
     }
 }
 
-fn verdict(policy: &Policy, mode: Mode, (by_rules, firm): (Ruling, Option<Ruling>)) -> Verdict {
-    let (outcome, ruling) = match (by_rules.denial, firm) {
-        (Some(Cause::Host), Some(firm)) if firm.denial == Some(Cause::Porthole) => (Outcome::Denied, firm),
-        (Some(_), _) if mode == Mode::Enforce => (Outcome::Denied, by_rules),
-        (_, Some(firm)) => (Outcome::Denied, firm),
-        (Some(_), None) => (Outcome::Audited, by_rules),
-        (None, None) => (Outcome::Allowed, by_rules),
+/// Applies a mode to one policy's decisions.
+fn verdict(policy: &Policy, mode: Mode, Decisions { by_rules, hard_denial }: Decisions) -> Verdict {
+    let (outcome, decision) = match (by_rules.denial, hard_denial, mode) {
+        // That the destination is Porthole itself says more than that no rule allows the host.
+        (Some(Cause::Host), Some(hard), _) if hard.denial == Some(Cause::Porthole) => (Outcome::Denied, hard),
+        (Some(_), _, Mode::Enforce) => (Outcome::Denied, by_rules),
+        (_, Some(hard), _) => (Outcome::Denied, hard),
+        (Some(_), None, Mode::Audit) => (Outcome::Audited, by_rules),
+        (None, None, _) => (Outcome::Allowed, by_rules),
     };
     Verdict {
         outcome,
         policy: Some(policy.name.clone()),
-        rule: ruling.rule.map(|rule| policy.rules[rule.position()].0.clone()),
-        inspection: ruling.inspection,
-        denial: ruling.denial,
+        rule: decision.rule.map(|rule| policy.rules[rule.position()].0.clone()),
+        inspection: decision.inspection,
+        denial: decision.denial,
         by_ceiling: false,
     }
 }

@@ -1,17 +1,17 @@
-//! What holds for any policy and any request.
+//! Invariants of the evaluator for any policy and request, shared by the property tests and the fuzzer.
 
 use std::sync::Arc;
 
-use super::{Attempt, Content, Evaluator, Outcome, Policy, path};
+use super::{Attempt, Content, Evaluator, Outcome, Policy, Verdict, path};
 use crate::Host;
 use crate::document::Document;
 
-/// The first line is `METHOD URL`, and the rest a policy.
+/// The first line of `text` is `METHOD URL`, and the rest is a policy.
 pub fn check(text: &str) {
     let (request, rules) = text.split_once('\n').unwrap_or_default();
-    let link =
+    let compile =
         |text: String| Policy::compile(&Document { file: "p.toml".into(), text }, |_| None).map(Arc::new);
-    let policy = match link(rules.into()) {
+    let policy = match compile(rules.into()) {
         Ok(policy) => policy,
         Err(diagnostic) => {
             return assert!(diagnostic.file != "p.toml" || diagnostic.line <= rules.split('\n').count());
@@ -29,15 +29,19 @@ pub fn check(text: &str) {
     let evaluator = under(&policy);
     let is_allowed = evaluator.evaluate(&attempt).outcome == Outcome::Allowed;
     let capped = Evaluator { ceiling: Some(policy), ..evaluator.clone() };
-    assert_eq!(capped.evaluate(&attempt).passes(), is_allowed, "a ceiling is enforced, and adds nothing");
+    assert_eq!(
+        is_forwarded(&capped.evaluate(&attempt)),
+        is_allowed,
+        "a ceiling is enforced, and adds nothing"
+    );
     if !is_allowed {
         return;
     }
 
-    assert!(evaluator.evaluate(&Attempt { content: Content::Unknown, ..attempt.clone() }).passes());
+    assert!(is_forwarded(&evaluator.evaluate(&Attempt { content: Content::Unknown, ..attempt.clone() })));
     let (key, address) = match &attempt.host {
         Host::Name(name) => {
-            assert!(evaluator.evaluate_lookup(name).passes(), "what is allowed can be looked up");
+            assert!(is_forwarded(&evaluator.evaluate_lookup(name)), "what is allowed can be looked up");
             ("hosts", crate::link::SYNTHETIC_NETWORK.into())
         }
         Host::Address(address) => ("cidrs", *address),
@@ -49,7 +53,14 @@ pub fn check(text: &str) {
         });
         assert!(is_open, "what is allowed passes the firewall");
     }
-    if let Ok(stricter) = link(format!("{rules}\n[[deny]]\n{key} = ['{}']", attempt.host)) {
+    if let Ok(stricter) = compile(format!("{rules}\n[[deny]]\n{key} = ['{}']", attempt.host)) {
         assert_ne!(under(&stricter).evaluate(&attempt).outcome, Outcome::Allowed, "deny beats allow");
+    }
+}
+
+pub(super) fn is_forwarded(verdict: &Verdict) -> bool {
+    match verdict.outcome {
+        Outcome::Allowed | Outcome::Audited => true,
+        Outcome::Denied => false,
     }
 }

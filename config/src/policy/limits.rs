@@ -1,4 +1,4 @@
-//! How much one sandbox may do at once.
+//! A policy's limits on a sandbox's connections, DNS queries and bandwidth.
 
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -14,23 +14,23 @@ pub(super) struct Limits {
     bytes_per_second: Option<Size>,
 }
 
-/// The limits that are in force.
+/// The limits in force, after defaults and the ceiling have been applied.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub struct EffectiveLimits {
     pub connections: u32,
     pub connections_per_second: u32,
     pub dns_queries_per_second: u32,
-    /// In each direction.
+    /// Applies to each direction separately.
     pub bytes_per_second: Option<u64>,
 }
 
 impl EffectiveLimits {
-    /// The most that any count can be set to.
+    /// The maximum of each limit that is a count.
     pub const HIGHEST: u32 = 8192;
 }
 
 impl Limits {
-    /// A ceiling also lowers the defaults.
+    /// Takes the lower of each limit and the ceiling's. The ceiling also caps the defaults.
     pub(super) fn under(self, ceiling: Self) -> EffectiveLimits {
         let lower = |own: Option<Count>, ceiling: Option<Count>, default| {
             own.map_or(default, |own| own.0).min(ceiling.map_or(u32::MAX, |ceiling| ceiling.0))
@@ -58,13 +58,13 @@ impl std::str::FromStr for Count {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.parse() {
             Ok(count @ 1..=EffectiveLimits::HIGHEST) => Ok(Self(count)),
-            _ => refuse!("expected a number from 1 to {}, not {text}", EffectiveLimits::HIGHEST),
+            _ => bail!("expected a number from 1 to {}, not {text}", EffectiveLimits::HIGHEST),
         }
     }
 }
 
 impl<'de> Deserialize<'de> for Count {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::text::parse_number(deserializer, "a whole number")
+        crate::text_value::parse_number(deserializer, "a whole number")
     }
 }

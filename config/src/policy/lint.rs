@@ -1,11 +1,10 @@
-//! Finds what is sound in a policy, and yet will not do what its author meant.
+//! Warnings about a valid policy that will not do what its author meant.
 
 use std::collections::BTreeSet;
 
-use super::file::{Effect, Rule};
 use super::path::PathPattern;
-use super::request::Method;
-use super::table::{Cells, Match, Shelf, ports_of};
+use super::rule::{Effect, Method, Rule};
+use super::table::{Bucket, MatchingRules, RuleMatch, RuleTables, ports_of};
 use super::{Injection, Mode, Policy, Transport};
 use crate::document::Diagnostic;
 use crate::{HostPattern, Port, PortSet};
@@ -13,87 +12,96 @@ use crate::{HostPattern, Port, PortSet};
 const USUAL_METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 
 impl Policy {
-    /// Rules that can never match, and injections that can never run. A preset is not to blame for what
-    /// a policy takes away from it.
+    /// Reports rules that can never match and injections that can never run, after the policy's errors.
+    /// Included rules are not linted, since a policy may deny part of a preset on purpose.
     pub fn warnings(&self) -> Vec<Diagnostic> {
-        let own_file = &*self.sources.document.file;
-        let rules = self
-            .rules
-            .iter()
-            .filter(|(location, effect, _)| *effect == Effect::Allow && &*location.file == own_file);
-        let rules = rules.flat_map(|(location, _, rule)| {
-            self.flaws_of_rule(rule).into_iter().map(|flaw| location.diagnostic(flaw))
+        let own_file = &*self.sources().document.file;
+        let own_rules = self.rules.iter().filter(|(location, ..)| &*location.file == own_file);
+        let rules = own_rules.flat_map(|(location, effect, rule)| {
+            let warnings = match effect {
+                Effect::Allow => self.lint_allow_rule(rule),
+                Effect::Deny => Vec::new(),
+            };
+            warnings.into_iter().map(|warning| location.diagnostic(warning))
         });
-        let injections = self.injections.iter().flat_map(|injection| {
-            injection.hosts.iter().filter_map(|host| {
-                Some(injection.location.diagnostic(self.flaw_of_injection(injection, host)?))
-            })
+        let injections = self.injections().flat_map(|injection| {
+            injection
+                .hosts
+                .iter()
+                .filter_map(|host| Some(injection.location.diagnostic(self.lint_injection(injection, host)?)))
         });
         self.errors().chain(rules).chain(injections).collect()
     }
 
-    fn flaws_of_rule(&self, rule: &Rule) -> Vec<String> {
+    fn lint_allow_rule(&self, rule: &Rule) -> Vec<String> {
+        let Rule { hosts, cidrs, methods, paths, inspect, ports: _, protocol: _, private: _ } = rule;
+        let RuleTables { allow: _, deny } = &self.tables;
         let transport = rule.transports(Effect::Allow)[0];
-        let hosts = rule.hosts.iter().filter_map(|host| {
-            let (ports, denying) = (rule.ports_of_hosts(Effect::Allow), self.deny.hosts.covering(host));
-            let flaw = self
-                .shadow(&denying, transport, &ports)
-                .or_else(|| self.flaw_of_requests(rule, host, &ports))?;
-            Some(format!("for \"{host}\", {flaw}"))
+        let hosts = hosts.iter().filter_map(|host| {
+            let (ports, denying) = (rule.ports_of_hosts(Effect::Allow), deny.hosts.covering(host));
+            let warning = self
+                .lint_shadowing(&denying, transport, &ports)
+                .or_else(|| self.lint_request_filter(rule, host, &ports))?;
+            Some(format!("for \"{host}\", {warning}"))
         });
-        let cidrs = rule.cidrs.iter().filter_map(|network| {
-            let flaw = match network.0.addr().is_ipv6() {
+        let cidrs = cidrs.iter().filter_map(|network| {
+            let warning = match network.0.addr().is_ipv6() {
                 true => "this rule can never match: guests have only IPv4".into(),
                 false => {
-                    self.shadow(&self.deny.networks.covering(*network), transport, &rule.ports_of_cidrs())?
+                    self.lint_shadowing(&deny.networks.covering(*network), transport, &rule.ports_of_cidrs())?
                 }
             };
-            Some(format!("for \"{network}\", {flaw}"))
+            Some(format!("for \"{network}\", {warning}"))
         });
-        let paths = rule.paths.iter().filter_map(|path| match path.as_str() {
+        let paths = paths.iter().filter_map(|path| match path.as_str() {
             path if path.split('/').any(|segment| matches!(segment, "." | "..")) => {
                 Some(format!("{path:?} can never match: write it without . and .."))
             }
             path if path.contains('{') => {
-                Some(format!("{path:?} matches only those very braces: write * for any one segment"))
+                Some(format!("{path:?} matches the braces literally: write * for any one segment"))
             }
             _ => None,
         });
-        let methods = rule.methods.iter().filter_map(|method| {
+        let methods = methods.iter().filter_map(|method| {
             let sorted = |method: &str| method.bytes().collect::<BTreeSet<_>>();
             let meant = USUAL_METHODS
                 .into_iter()
                 .find(|usual| *usual != method.as_str() && sorted(usual) == sorted(method.as_str()))?;
-            Some(format!("\"{method}\" is no usual method: did you mean {meant}?"))
+            Some(format!("\"{method}\" is not a standard method: did you mean {meant}?"))
         });
-        let inspect = (rule.inspect == Some(false) && rule.is_narrowed()).then(|| {
-            "`inspect = false` does nothing here: `methods` and `paths` need each request read".into()
-        });
+        let inspect = (*inspect == Some(false) && rule.filters_requests())
+            .then(|| "`inspect = false` does nothing here: `methods` and `paths` require inspection".into());
         hosts.chain(cidrs).chain(paths).chain(methods).chain(inspect).collect()
     }
 
-    fn shadow(&self, denying: &[&Shelf], transport: Transport, ports: &PortSet) -> Option<String> {
-        let ports = ports.without(&[Port::DNS.into()].into_iter().collect());
+    /// Warns if deny rules cover every port of an allow rule.
+    fn lint_shadowing(&self, denying: &[&Bucket], transport: Transport, ports: &PortSet) -> Option<String> {
+        let ports = ports.difference(&[Port::DNS.into()].into_iter().collect());
         let Some(range) = ports.ranges().first() else {
             return Some("this rule can never match: the gateway answers port 53 itself".into());
         };
-        let is_hidden = ports.without(&ports_of(denying.iter().copied(), transport)).is_empty();
-        Cells::of(denying, transport, range.first())
-            .best(|cell| cell.whole)
-            .filter(|_| is_hidden)
-            .map(|deny| self.beaten_by(deny))
+        let is_shadowed = ports.difference(&ports_of(denying.iter().copied(), transport)).is_empty();
+        MatchingRules::of(denying, transport, range.first())
+            .best(|rules| rules.unfiltered)
+            .filter(|_| is_shadowed)
+            .map(|deny| self.shadowed_by(deny))
     }
 
-    fn flaw_of_requests(&self, rule: &Rule, host: &HostPattern, ports: &PortSet) -> Option<String> {
-        if !rule.is_narrowed() {
+    /// Warns if a rule's methods and paths are all denied, or are all allowed by a wider rule anyway.
+    fn lint_request_filter(&self, rule: &Rule, host: &HostPattern, ports: &PortSet) -> Option<String> {
+        if !rule.filters_requests() {
             return None;
         }
-        let on_each_port = |shelves: Vec<&Shelf>, find: &dyn Fn(Cells<'_>) -> Option<Match>| {
-            let found =
-                ports.ranges().iter().map(|range| find(Cells::of(&shelves, Transport::Tcp, range.first())));
+        let RuleTables { allow, deny } = &self.tables;
+        let on_each_port = |buckets: Vec<&Bucket>, find: &dyn Fn(MatchingRules<'_>) -> Option<RuleMatch>| {
+            let found = ports
+                .ranges()
+                .iter()
+                .map(|range| find(MatchingRules::of(&buckets, Transport::Tcp, range.first())));
             found.min().flatten()
         };
-        // Requests that only a pattern at least as wide as this rule's can match.
+        // Sample requests, with `?` in place of each wildcard. No rule can contain a literal `?`, so only a
+        // pattern at least as wide as this rule's matches the samples.
         let (any_path, any_method) = ([PathPattern::any()], ["?"]);
         let paths = if rule.paths.is_empty() { &any_path[..] } else { &rule.paths };
         let methods: Vec<_> = if rule.methods.is_empty() {
@@ -105,14 +113,15 @@ impl Policy {
             .iter()
             .flat_map(|path| ["?", "?/?/?"].map(|deep| path.as_str().replace("**", deep).replace('*', "?")))
             .collect();
-        let denies_all = |cells: Cells<'_>| {
+        let denies_all = |matching: MatchingRules<'_>| {
             let requests = methods.iter().flat_map(|method| samples.iter().map(move |path| (method, path)));
-            requests.map(|(method, path)| cells.for_request(method, path.as_bytes())).min().flatten()
+            requests.map(|(method, path)| matching.for_request(method, path.as_bytes())).min().flatten()
         };
-        on_each_port(self.deny.hosts.covering(host), &denies_all).map(|deny| self.beaten_by(deny)).or_else(
+        on_each_port(deny.hosts.covering(host), &denies_all).map(|deny| self.shadowed_by(deny)).or_else(
             || {
-                let wider =
-                    on_each_port(self.allow.hosts.covering(host), &|cells| cells.best(|cell| cell.whole))?;
+                let wider = on_each_port(allow.hosts.covering(host), &|matching| {
+                    matching.best(|rules| rules.unfiltered)
+                })?;
                 let (location, _, wider) = &self.rules[wider.position()];
                 (wider.private >= rule.private).then(|| {
                     format!(
@@ -123,24 +132,25 @@ impl Policy {
         )
     }
 
-    fn beaten_by(&self, deny: Match) -> String {
+    fn shadowed_by(&self, deny: RuleMatch) -> String {
         format!(
             "this rule can never match: the rule at {} denies all that it allows",
             self.rules[deny.position()].0
         )
     }
 
-    fn flaw_of_injection(&self, injection: &Injection, host: &HostPattern) -> Option<String> {
+    fn lint_injection(&self, injection: &Injection, host: &HostPattern) -> Option<String> {
+        let RuleTables { allow, deny } = &self.tables;
         let allowed = |host: &HostPattern| {
             let [allowed, denied] =
-                [&self.allow, &self.deny].map(|table| ports_of(table.hosts.covering(host), Transport::Tcp));
-            allowed.without(&denied).within(&injection.ports)
+                [allow, deny].map(|table| ports_of(table.hosts.covering(host), Transport::Tcp));
+            allowed.difference(&denied).intersection(&injection.ports)
         };
-        let written = self.rules.iter().flat_map(|(_, _, rule)| rule.hosts.iter());
-        let narrower = written
+        let patterns = self.rules.iter().flat_map(|(_, _, rule)| rule.hosts.iter());
+        let narrower = patterns
             .take_while(|_| !matches!(host, HostPattern::Exactly(_)))
             .filter(|other| host.covers(other));
-        let ports = narrower.fold(allowed(host), |ports, other| ports.with(&allowed(other)));
+        let ports = narrower.fold(allowed(host), |ports, other| ports.union(&allowed(other)));
         if ports.is_empty() && self.mode == Mode::Enforce {
             Some(format!(
                 "\"{host}\" is not allowed, so this injection never runs there: add an [[allow]] rule"

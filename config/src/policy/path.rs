@@ -1,4 +1,4 @@
-//! Patterns of paths, and the ways in which a server may read a path.
+//! Path patterns, the trie that matches them, and the ways in which servers normalise a request's path.
 
 use std::collections::HashMap;
 use std::str::FromStr;
@@ -7,14 +7,14 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
 
 use crate::Invalid;
 
-/// What no client sends as it is.
+/// The characters that every client percent-encodes.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ');
 const MAX_SEGMENTS: usize = 64;
-/// These bound the work that one request can cause.
+/// Bounds the work that one request can cause.
 const MAX_PATH_BYTES: usize = 8 * 1024;
-/// All readings of one path together.
-const MAX_READINGS: usize = 64;
-const MAX_READING_BYTES: usize = 64 * 1024;
+/// The most interpretations of one path, and their greatest total size.
+const MAX_INTERPRETATIONS: usize = 64;
+const MAX_INTERPRETATION_BYTES: usize = 64 * 1024;
 
 checked_string! {
     /// `*` stands for anything within a segment, and `**` for any number of segments.
@@ -26,17 +26,15 @@ impl FromStr for PathPattern {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         if text.contains("://") && !text.starts_with('/') {
-            refuse!("{text:?} is a URL: put its host in `hosts`, and here only its path");
+            bail!("{text:?} is a URL: put its host in `hosts`, and here only its path");
         } else if !text.starts_with('/') {
-            refuse!("{text:?} is not a path: write \"/{text}\"");
+            bail!("{text:?} is not a path: write \"/{text}\"");
         } else if text.contains(['?', '#']) {
-            refuse!("{text:?} is not a path: rules do not see the query, so end it before the ? or #");
+            bail!("{text:?} is not a path: rules do not see the query, so end it before the ? or #");
         } else if text.split('/').any(|segment| segment.contains("**") && segment != "**") {
-            refuse!(
-                "{text:?} has a misplaced **: it stands alone between slashes, as in \"/files/**/*.json\""
-            );
+            bail!("{text:?} has a misplaced **: it stands alone between slashes, as in \"/files/**/*.json\"");
         } else if text.split('/').count() > MAX_SEGMENTS {
-            refuse!("a path's pattern can have {MAX_SEGMENTS} segments");
+            bail!("a path pattern can have at most {MAX_SEGMENTS} segments");
         }
         Ok(Self(utf8_percent_encode(text, ESCAPED).to_string().into()))
     }
@@ -47,43 +45,48 @@ impl PathPattern {
         Self("/**".into())
     }
 
-    /// As written and decoded, since it has to match each reading of the paths that it is meant for.
-    pub(super) fn spellings(&self) -> [Vec<u8>; 2] {
+    /// The pattern as written and percent-decoded, since an allow rule has to match both interpretations of
+    /// an encoded path.
+    pub(super) fn encodings(&self) -> [Vec<u8>; 2] {
         // An escaped star must not turn into a wildcard.
-        let written = tidy(self.0.as_bytes());
-        let decoded = decode(String::from_utf8_lossy(&written).replace("%2A", "%252A").as_bytes());
-        [written, decoded]
+        let table = uppercase_escapes(self.0.as_bytes());
+        let decoded = decode(String::from_utf8_lossy(&table).replace("%2A", "%252A").as_bytes());
+        [table, decoded]
     }
 }
 
-/// The path as it came, and then all else that servers are known to make of it. `None` for too many.
-pub(super) fn readings(path: &str) -> Option<Vec<Vec<u8>>> {
-    let steps = [decode, turn_backslashes, drop_parameters, join_slashes, resolve_dots, cut_short];
+/// The path as sent, followed by every path that a server could normalise it to, by any sequence of the known
+/// steps. `None` if the path is too long or has too many interpretations.
+pub(super) fn interpretations(path: &str) -> Option<Vec<Vec<u8>>> {
+    let steps =
+        [decode, backslashes_to_slashes, drop_parameters, merge_slashes, resolve_dots, truncate_at_delimiter];
     if path.len() > MAX_PATH_BYTES {
         return None;
     }
-    let mut readings = vec![tidy(path.as_bytes())];
+    let mut interpretations = vec![uppercase_escapes(path.as_bytes())];
     if !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.") {
-        return Some(readings);
+        return Some(interpretations);
     }
     let mut done = 0;
-    while done < readings.len() {
+    while done < interpretations.len() {
         for step in steps {
-            let reading = step(&readings[done]);
-            if !readings.contains(&reading) {
-                readings.push(reading);
+            let interpretation = step(&interpretations[done]);
+            if !interpretations.contains(&interpretation) {
+                interpretations.push(interpretation);
             }
         }
-        if readings.len() > MAX_READINGS || readings.len() * path.len() > MAX_READING_BYTES {
+        if interpretations.len() > MAX_INTERPRETATIONS
+            || interpretations.len() * path.len() > MAX_INTERPRETATION_BYTES
+        {
             return None;
         }
         done += 1;
     }
-    Some(readings)
+    Some(interpretations)
 }
 
-/// `%2f` and `%2F` are the same to everyone.
-fn tidy(path: &[u8]) -> Vec<u8> {
+/// Every server treats `%2f` and `%2F` alike.
+fn uppercase_escapes(path: &[u8]) -> Vec<u8> {
     let mut path = path.to_vec();
     for start in 0..path.len().saturating_sub(2) {
         if path[start] == b'%' && path[start + 1..start + 3].iter().all(u8::is_ascii_hexdigit) {
@@ -97,7 +100,7 @@ fn decode(path: &[u8]) -> Vec<u8> {
     percent_decode(path).collect()
 }
 
-fn turn_backslashes(path: &[u8]) -> Vec<u8> {
+fn backslashes_to_slashes(path: &[u8]) -> Vec<u8> {
     path.iter().map(|byte| if *byte == b'\\' { b'/' } else { *byte }).collect()
 }
 
@@ -108,7 +111,7 @@ fn drop_parameters(path: &[u8]) -> Vec<u8> {
         .join(&b'/')
 }
 
-fn join_slashes(path: &[u8]) -> Vec<u8> {
+fn merge_slashes(path: &[u8]) -> Vec<u8> {
     let mut path = path.to_vec();
     path.dedup_by(|next, last| (*last, *next) == (b'/', b'/'));
     path
@@ -129,8 +132,8 @@ fn resolve_dots(path: &[u8]) -> Vec<u8> {
     kept.join(&b'/')
 }
 
-/// What a second hop, or a C string, makes of a path that has been decoded.
-fn cut_short(path: &[u8]) -> Vec<u8> {
+/// A decoded path ends at `?` or `#` for a second proxy that parses it again, and at NUL for a C string.
+fn truncate_at_delimiter(path: &[u8]) -> Vec<u8> {
     path.iter().copied().take_while(|byte| !b"?#\0".contains(byte)).collect()
 }
 
@@ -138,17 +141,17 @@ fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/')
 }
 
-/// Patterns that share their beginnings, so that a path is compared only with those that it might match.
+/// A trie of patterns by segment, so that a path is compared only with the patterns that share its prefix.
 #[derive(Debug)]
 pub(super) struct PathTree<T>(Vec<Node<T>>);
 
-/// Children are positions in the tree.
+/// A node refers to its children by their index in the [`PathTree`].
 #[derive(Debug, Default)]
 struct Node<T> {
     literal: HashMap<Box<[u8]>, usize>,
     starred: HashMap<Box<[u8]>, usize>,
     any_depth: Option<usize>,
-    /// It was reached by `**`, and so takes any further segment.
+    /// Whether the node stands for `**`, and so consumes any number of segments.
     repeats: bool,
     value: T,
 }
@@ -184,8 +187,11 @@ impl<T: Default> PathTree<T> {
             let mut next = Vec::new();
             for position in reached {
                 let node = &self.0[position];
-                let starred =
-                    node.starred.iter().filter(|(pattern, _)| fits(pattern, segment)).map(|(_, child)| child);
+                let starred = node
+                    .starred
+                    .iter()
+                    .filter(|(pattern, _)| glob_matches(pattern, segment))
+                    .map(|(_, child)| child);
                 for child in node.literal.get(segment).into_iter().chain(starred) {
                     next.extend(std::iter::successors(Some(*child), |child| self.0[*child].any_depth));
                 }
@@ -201,8 +207,8 @@ impl<T: Default> PathTree<T> {
     }
 }
 
-/// `pattern` has a star.
-fn fits(pattern: &[u8], segment: &[u8]) -> bool {
+/// Matches one segment against a pattern that contains at least one `*`.
+fn glob_matches(pattern: &[u8], segment: &[u8]) -> bool {
     let mut parts = pattern.split(|byte| *byte == b'*');
     let (first, last) = (parts.next().unwrap_or_default(), parts.next_back().unwrap_or_default());
     let middle = segment.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
@@ -218,31 +224,33 @@ fn fits(pattern: &[u8], segment: &[u8]) -> bool {
 pub(super) mod invariants {
     use super::*;
 
-    /// The tree agrees with plain matching, and no way to read the path is left out.
+    /// The trie agrees with a naive matcher, and the interpretations include the fully normalised path.
     pub(in crate::policy) fn check(pattern: &PathPattern, path: &str) {
-        let Some(readings) = readings(path) else { return };
-        let is_plain = |reading: &Vec<u8>| {
-            decode(reading) == *reading
-                && !reading.iter().any(|byte| b"\\;?#\0".contains(byte))
-                && !reading.windows(2).any(|pair| pair == b"//")
-                && !segments(reading).any(|segment| matches!(segment, b"." | b".."))
+        let Some(interpretations) = interpretations(path) else { return };
+        let is_plain = |interpretation: &Vec<u8>| {
+            decode(interpretation) == *interpretation
+                && !interpretation.iter().any(|byte| b"\\;?#\0".contains(byte))
+                && !interpretation.windows(2).any(|pair| pair == b"//")
+                && !segments(interpretation).any(|segment| matches!(segment, b"." | b".."))
         };
-        assert!(readings[0].eq_ignore_ascii_case(path.as_bytes()) && readings.iter().any(is_plain));
+        assert!(
+            interpretations[0].eq_ignore_ascii_case(path.as_bytes()) && interpretations.iter().any(is_plain)
+        );
 
-        for spelling in pattern.spellings() {
+        for encoding in pattern.encodings() {
             let mut tree = PathTree::default();
-            *tree.entry(&spelling) = true;
-            let mut parts: Vec<_> = segments(&spelling).collect();
-            parts.extend(spelling.ends_with(b"/**").then_some(&b"*"[..]));
-            for reading in &readings {
-                let expected = matches(&parts, &&b"**"[..], segments(reading), |part, segment| {
+            *tree.entry(&encoding) = true;
+            let mut parts: Vec<_> = segments(&encoding).collect();
+            parts.extend(encoding.ends_with(b"/**").then_some(&b"*"[..]));
+            for interpretation in &interpretations {
+                let expected = matches(&parts, &&b"**"[..], segments(interpretation), |part, segment| {
                     matches(part, &b'*', segment.iter(), |wanted, byte| wanted == *byte)
                 });
                 assert_eq!(
-                    tree.matching(reading).any(|found| *found),
+                    tree.matching(interpretation).any(|found| *found),
                     expected,
                     "{}",
-                    reading.escape_ascii()
+                    interpretation.escape_ascii()
                 );
             }
         }
@@ -252,15 +260,15 @@ pub(super) mod invariants {
         pattern: &[P],
         star: &P,
         items: impl Iterator<Item = T>,
-        fits: impl Fn(&P, &T) -> bool,
+        glob_matches: impl Fn(&P, &T) -> bool,
     ) -> bool {
         let items: Vec<_> = items.collect();
-        // Whether the pattern so far matches the first so many items.
+        // `reached[n]` says whether the pattern so far matches the first `n` items.
         let mut reached: Vec<_> = (0..=items.len()).map(|count| count == 0).collect();
         for part in pattern {
             let step = |count: usize| match part == star {
                 true => reached[..=count].contains(&true),
-                false => count > 0 && reached[count - 1] && fits(part, &items[count - 1]),
+                false => count > 0 && reached[count - 1] && glob_matches(part, &items[count - 1]),
             };
             reached = (0..=items.len()).map(step).collect();
         }
@@ -309,7 +317,7 @@ mod tests {
         })]
 
         #[test]
-        fn any_path_is_matched_as_a_plain_reading_would(
+        fn the_trie_agrees_with_a_naive_matcher(
             pattern in r"(/(\*\*|\*?[ab]?|a\*b\*a|%2[aef]%2A|%61)){1,4}",
             path in r"/([ab/]|/a|/\.\.?|%2[5eF]|%61|;|\\){0,6}",
         ) {

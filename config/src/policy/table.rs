@@ -1,148 +1,170 @@
-//! All the allow rules of a policy, or all its deny rules, filed by host, port and path. What a look-up
-//! costs follows the labels of a name and the segments of a path, not the number of rules.
+//! A policy's rules, indexed by host or network, then port, then path. The cost of a lookup depends on the
+//! labels in the name and the segments in the path, not on the number of rules.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::Transport;
-use super::file::{Effect, Rule};
-use super::index::{ByHost, ByNetwork};
-use super::request::Requests;
+use super::host_index::{HostIndex, NetworkIndex};
+use super::request_index::RequestIndex;
+use super::rule::{Effect, Rule};
 use crate::address::AddressScope;
 use crate::{HostPattern, Port, PortRange, PortSet};
 
-/// A rule that matches. The greatest decides: the one that reaches nearest, and of those the first.
+/// A matching rule. Among several the greatest decides: the highest `max_scope`, then the earliest rule.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Match {
-    pub(super) reach: AddressScope,
+pub(super) struct RuleMatch {
+    /// The most sensitive address scope that the rule allows. Always `Public` for a deny rule.
+    pub(super) max_scope: AddressScope,
     position: Reverse<usize>,
 }
 
-impl Match {
-    /// In the policy's list of rules.
+impl RuleMatch {
+    /// The rule's index in the policy's list of rules.
     pub(super) fn position(self) -> usize {
         self.position.0
     }
 }
 
+/// One table for each [`Effect`].
 #[derive(Debug, Default)]
-pub(super) struct Table {
-    pub(super) hosts: ByHost<Shelf>,
-    pub(super) networks: ByNetwork<Shelf>,
+pub(super) struct RuleTables {
+    pub(super) allow: Table,
+    pub(super) deny: Table,
 }
 
-/// The rules for one pattern or network.
 #[derive(Debug, Default)]
-pub(super) struct Shelf {
-    single: BTreeMap<(Transport, PortRange), Cell>,
-    ranges: BTreeMap<(Transport, PortRange), Cell>,
-    /// For each transport. Of deny rules, only those that are not narrowed count.
+pub(super) struct Table {
+    pub(super) hosts: HostIndex<Bucket>,
+    pub(super) networks: NetworkIndex<Bucket>,
+}
+
+/// The rules for one host pattern or one network.
+#[derive(Debug, Default)]
+pub(super) struct Bucket {
+    single: BTreeMap<(Transport, PortRange), PortRules>,
+    ranges: BTreeMap<(Transport, PortRange), PortRules>,
+    /// For each transport, the ports that these rules open or close. A deny rule with methods or paths closes
+    /// no port.
     ports: [PortSet; 2],
+    /// Whether any of the rules says `private = true`.
     pub(super) is_private: bool,
 }
 
-/// The rules for one port, or one range of them.
+/// The best rule of each kind, among a bucket's rules for one port or port range.
 #[derive(Debug, Default)]
-pub(super) struct Cell {
-    /// Of those that are about all traffic.
-    pub(super) whole: Option<Match>,
-    /// Of those that are about some requests.
-    pub(super) narrowed: Option<Match>,
-    pub(super) requests: Option<Box<Requests<Match>>>,
-    /// Of those that say `inspect = true`.
-    pub(super) inspecting: Option<Match>,
-    /// Of those in `whole` that are exempt from default inspection.
-    pub(super) splicing: Option<Match>,
+pub(super) struct PortRules {
+    /// The best rule without methods or paths, which matches all traffic.
+    pub(super) unfiltered: Option<RuleMatch>,
+    /// The best rule with methods or paths. `requests` indexes all such rules.
+    pub(super) filtered: Option<RuleMatch>,
+    pub(super) requests: Option<Box<RequestIndex<RuleMatch>>>,
+    /// The best rule that says `inspect = true`.
+    pub(super) inspecting: Option<RuleMatch>,
+    /// The best rule without methods or paths that is exempt from default inspection.
+    pub(super) splicing: Option<RuleMatch>,
 }
 
-impl Table {
+impl RuleTables {
+    /// `position` is the rule's index in the policy's list of rules.
     pub(super) fn add(&mut self, position: usize, rule: &Rule, effect: Effect) {
-        let found = |reach| Match {
-            reach: if effect == Effect::Allow { reach } else { AddressScope::Public },
+        // Ports and protocol are indexed by `Bucket::add`, and the rest by `PortRules::add`.
+        let Rule { hosts, cidrs, private, ports: _, protocol: _, methods: _, paths: _, inspect: _ } = rule;
+        let (table, scope_limit) = match effect {
+            Effect::Allow => (&mut self.allow, AddressScope::Porthole),
+            Effect::Deny => (&mut self.deny, AddressScope::Public),
+        };
+        let found = |scope: AddressScope| RuleMatch {
+            max_scope: scope.min(scope_limit),
             position: Reverse(position),
         };
         let (ports_of_hosts, ports_of_cidrs) = (rule.ports_of_hosts(effect), rule.ports_of_cidrs());
-        for pattern in rule.hosts.iter() {
-            let reach = match pattern {
-                _ if !rule.private => AddressScope::Public,
-                HostPattern::Exactly(_) => AddressScope::Porthole,
-                _ => AddressScope::Local,
+        for pattern in hosts.iter() {
+            let scope = match (private, pattern) {
+                (false, _) => AddressScope::Public,
+                (true, HostPattern::Exactly(_)) => AddressScope::Porthole,
+                (true, HostPattern::Any | HostPattern::Below(_)) => AddressScope::Local,
             };
             let splices = rule.skips_inspection(pattern);
-            self.hosts.entry(pattern).add(rule, effect, &ports_of_hosts, found(reach), splices);
+            table.hosts.entry(pattern).add(rule, effect, &ports_of_hosts, found(scope), splices);
         }
-        for network in rule.cidrs.iter() {
-            let reach = match network {
+        for network in cidrs.iter() {
+            let scope = match network {
                 _ if network.is_one_address() => AddressScope::Porthole,
-                _ if rule.private => AddressScope::Local,
+                _ if *private => AddressScope::Local,
                 _ if network.is_private() => AddressScope::Private,
                 _ => AddressScope::Public,
             };
-            self.networks.entry(*network).add(rule, effect, &ports_of_cidrs, found(reach), true);
+            table.networks.entry(*network).add(rule, effect, &ports_of_cidrs, found(scope), true);
         }
     }
 }
 
-impl Shelf {
-    fn add(&mut self, rule: &Rule, effect: Effect, ports: &PortSet, found: Match, splices: bool) {
+impl Bucket {
+    fn add(&mut self, rule: &Rule, effect: Effect, ports: &PortSet, found: RuleMatch, splices: bool) {
         self.is_private |= rule.private;
+        let decides_port = match effect {
+            Effect::Allow => true,
+            Effect::Deny => !rule.filters_requests(),
+        };
         for &transport in rule.transports(effect) {
             for &range in ports.ranges() {
-                let cells = if range.is_one_port() { &mut self.single } else { &mut self.ranges };
-                cells.entry((transport, range)).or_default().add(rule, effect, found, splices);
-                if effect == Effect::Allow || !rule.is_narrowed() {
+                let by_port = if range.is_one_port() { &mut self.single } else { &mut self.ranges };
+                by_port.entry((transport, range)).or_default().add(rule, effect, found, splices);
+                if decides_port {
                     self.ports[transport as usize].add(range);
                 }
             }
         }
     }
 
-    pub(super) fn cells(&self, transport: Transport, port: Port) -> impl Iterator<Item = &Cell> {
+    fn matching(&self, transport: Transport, port: Port) -> impl Iterator<Item = &PortRules> {
         let ranges =
-            self.ranges.iter().filter(move |((own, range), _)| *own == transport && range.contains(port));
-        self.single.get(&(transport, port.into())).into_iter().chain(ranges.map(|(_, cell)| cell))
+            self.ranges.iter().filter(move |((key, range), _)| *key == transport && range.contains(port));
+        self.single.get(&(transport, port.into())).into_iter().chain(ranges.map(|(_, rules)| rules))
     }
 }
 
-impl Cell {
-    fn add(&mut self, rule: &Rule, effect: Effect, found: Match, splices: bool) {
-        if rule.is_narrowed() {
-            self.narrowed = self.narrowed.max(Some(found));
-            self.requests.get_or_insert_with(|| Box::new(Requests::new(effect))).add(
+impl PortRules {
+    fn add(&mut self, rule: &Rule, effect: Effect, found: RuleMatch, splices: bool) {
+        if rule.filters_requests() {
+            self.filtered = self.filtered.max(Some(found));
+            self.requests.get_or_insert_with(|| Box::new(RequestIndex::new(effect))).add(
                 &rule.methods,
                 &rule.paths,
                 found,
             );
         } else {
-            self.whole = self.whole.max(Some(found));
+            self.unfiltered = self.unfiltered.max(Some(found));
             self.splicing = self.splicing.max(splices.then_some(found));
         }
         self.inspecting = self.inspecting.max((rule.inspect == Some(true)).then_some(found));
     }
 }
 
-/// The cells of several shelves, taken together.
-pub(super) struct Cells<'a>(Vec<&'a Cell>);
+/// The rules for one port, from all the buckets that match a destination.
+pub(super) struct MatchingRules<'a>(Vec<&'a PortRules>);
 
-impl<'a> Cells<'a> {
-    pub(super) fn of(shelves: &[&'a Shelf], transport: Transport, port: Port) -> Self {
-        Self(shelves.iter().flat_map(|shelf| shelf.cells(transport, port)).collect())
+impl<'a> MatchingRules<'a> {
+    pub(super) fn of(buckets: &[&'a Bucket], transport: Transport, port: Port) -> Self {
+        Self(buckets.iter().flat_map(|bucket| bucket.matching(transport, port)).collect())
     }
 
-    pub(super) fn best(&self, kind: fn(&Cell) -> Option<Match>) -> Option<Match> {
-        self.0.iter().filter_map(|cell| kind(cell)).max()
+    pub(super) fn best(&self, kind: fn(&PortRules) -> Option<RuleMatch>) -> Option<RuleMatch> {
+        self.0.iter().filter_map(|rules| kind(rules)).max()
     }
 
-    pub(super) fn for_request(&self, method: &str, path: &[u8]) -> Option<Match> {
+    pub(super) fn for_request(&self, method: &str, path: &[u8]) -> Option<RuleMatch> {
         self.0
             .iter()
-            .filter_map(|cell| {
-                cell.whole.max(cell.requests.as_ref().and_then(|some| some.find(method, path)))
+            .filter_map(|rules| {
+                rules.unfiltered.max(rules.requests.as_ref().and_then(|index| index.find(method, path)))
             })
             .max()
     }
 }
 
-pub(super) fn ports_of<'a>(shelves: impl IntoIterator<Item = &'a Shelf>, transport: Transport) -> PortSet {
-    shelves.into_iter().fold(PortSet::default(), |all, shelf| all.with(&shelf.ports[transport as usize]))
+/// The ports that the rules in these buckets open (allow rules) or close (deny rules).
+pub(super) fn ports_of<'a>(buckets: impl IntoIterator<Item = &'a Bucket>, transport: Transport) -> PortSet {
+    buckets.into_iter().fold(PortSet::default(), |all, bucket| all.union(&bucket.ports[transport as usize]))
 }

@@ -1,4 +1,4 @@
-//! What is asked of the evaluator, and what it answers.
+//! The evaluator's output: an outcome, the deciding rule, and the reason that guests and operators read.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,60 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::request::RequestLine;
-use crate::address::Peer;
-use crate::{Host, HostName, Name, Port};
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Attempt {
-    pub host: Host,
-    /// The name that traffic to a bare address carries. It can get that traffic denied, but not allowed.
-    pub claimed: Option<HostName>,
-    pub transport: Transport,
-    pub port: Port,
-    pub content: Content,
-    /// Where it leads, once that is known.
-    pub peer: Option<Peer>,
-}
-
-impl Attempt {
-    pub fn new(host: Host, transport: Transport, port: Port) -> Self {
-        Self { host, claimed: None, transport, port, content: Content::Unknown, peer: None }
-    }
-
-    pub(super) fn peer(&self) -> Option<Peer> {
-        match self.host {
-            Host::Address(address) => self.peer.or(Some(Peer::at(address))),
-            Host::Name(_) => self.peer,
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Transport {
-    #[serde(alias = "TCP")]
-    Tcp,
-    #[serde(alias = "UDP")]
-    Udp,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Content {
-    /// Not seen yet. The verdict says whether anything at all could be allowed.
-    Unknown,
-    /// Bytes that will pass unread.
-    Opaque,
-    /// Bytes that will pass unread to a server that has spoken first, as SSH servers do and web servers never do.
-    ServerFirst,
-    Request(Arc<RequestLine>),
-}
-
-impl From<RequestLine> for Content {
-    fn from(line: RequestLine) -> Self {
-        Self::Request(Arc::new(line))
-    }
-}
+use crate::Name;
+use crate::document::Diagnostic;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Verdict {
@@ -72,7 +20,7 @@ pub struct Verdict {
     pub(super) by_ceiling: bool,
 }
 
-/// Whether the gateway ends TLS and reads each request, and why.
+/// Whether the gateway terminates TLS and parses each request, and why.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Inspection {
     Off,
@@ -86,12 +34,12 @@ pub(super) enum Inspection {
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Allowed,
-    /// Let through only because the policy is in audit mode.
+    /// The rules deny the traffic, but it passes because the policy is in audit mode.
     Audited,
     Denied,
 }
 
-/// Why something is denied.
+/// Why traffic is denied.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = DenialCause)]
@@ -111,17 +59,23 @@ pub enum Cause {
     /// An injection wants a secret that is pinned to other hosts.
     Pin,
     Plugin,
-    /// No policy could allow it.
+    /// The gateway refuses such traffic under any policy.
     Unsupported,
 }
 
-displayed_as_serialized!(Transport, Outcome);
+displayed_as_serialized!(Outcome);
 
-/// Where a rule is written.
+/// The file and line of a rule or injection.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SourceLocation {
     pub file: Arc<str>,
     pub line: usize,
+}
+
+impl SourceLocation {
+    pub fn diagnostic(&self, message: String) -> Diagnostic {
+        Diagnostic { file: self.file.to_string(), line: self.line, message }
+    }
 }
 
 impl fmt::Display for SourceLocation {
@@ -131,11 +85,7 @@ impl fmt::Display for SourceLocation {
 }
 
 impl Verdict {
-    pub fn passes(&self) -> bool {
-        self.outcome != Outcome::Denied
-    }
-
-    /// Whether the rules have the gateway read each request, and so end TLS.
+    /// Whether the rules make the gateway terminate TLS and evaluate each request.
     pub fn inspects_http(&self) -> bool {
         self.inspection != Inspection::Off
     }
@@ -144,9 +94,12 @@ impl Verdict {
         self.denial.map(|cause| if self.by_ceiling { Cause::Ceiling } else { cause })
     }
 
-    /// `None` where it is allowed.
+    /// The cause of a denial in words. `None` if the rules allow the traffic.
     pub fn reason(&self) -> Option<String> {
-        let rule = self.rule.as_ref().map_or("its rule".into(), |location| format!("the rule at {location}"));
+        let rule = self
+            .rule
+            .as_ref()
+            .map_or("the matching rule".into(), |location| format!("the rule at {location}"));
         let reason = match self.denial? {
             Cause::NoPolicy => "this sandbox has no policy".into(),
             Cause::Quarantine => "this sandbox is in quarantine".into(),
@@ -168,7 +121,7 @@ impl Verdict {
             Cause::NotPublic => {
                 format!("its address is not public, and {rule} does not say `private = true`")
             }
-            Cause::Porthole => "no wildcard reaches Porthole itself or another sandbox".into(),
+            Cause::Porthole => "this is Porthole itself or another sandbox, which no wildcard matches".into(),
             Cause::Ceiling | Cause::Limit | Cause::Pin | Cause::Plugin | Cause::Unsupported => {
                 "it is not allowed".into()
             }

@@ -9,7 +9,7 @@ use super::WebUrl;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Archive {
-    /// Every host must see the same files there.
+    /// A folder that all hosts share.
     Folder(PathBuf),
     S3(Bucket),
 }
@@ -25,12 +25,12 @@ pub struct Bucket {
 }
 
 impl Archive {
-    /// A word of the line that is at fault, and why.
-    pub(super) fn flaw(&self) -> Option<(&'static str, String)> {
+    /// A keyword by which to find the invalid line, and the error message.
+    pub(super) fn validation_error(&self) -> Option<(&'static str, String)> {
         match self {
             Self::Folder(path) if !path.is_absolute() => Some(("folder", "expected an absolute path".into())),
             Self::S3(Bucket { endpoint, .. }) if !endpoint.is_safe_from_the_network() => {
-                Some(("endpoint", "guests' memory goes there, so it must be https".into()))
+                Some(("endpoint", "the archive holds guests' memory, so the endpoint must be https".into()))
             }
             _ => None,
         }

@@ -1,4 +1,4 @@
-//! The table `[cluster]`: this machine's part among many.
+//! The table `[cluster]`: this machine's roles and addresses in a cluster.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -8,14 +8,15 @@ use utoipa::ToSchema;
 
 use crate::{Period, Port};
 
-/// Control is heard from every two seconds.
-const SHORTEST_PERIOD: u64 = 5;
+/// Control sends a heartbeat every two seconds, so a shorter period could expire in normal operation.
+const MIN_PERIOD_SECONDS: u64 = 5;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [cluster]")]
 pub struct Cluster {
     pub roles: BTreeSet<MachineRole>,
-    /// Where the other machines reach this one. An edge alone needs none.
+    /// The address at which other machines reach this machine. A machine that is only an edge needs no
+    /// address.
     pub address: Option<IpAddr>,
     pub control_port: Port,
     pub tunnel_port: Port,
@@ -23,11 +24,11 @@ pub struct Cluster {
     pub max_silence: Period,
     /// How long an edge remembers a sandbox that nobody visits.
     pub keep_routes: Period,
-    /// Of the certificates that a control issues to the roles.
+    /// The lifetime of the certificates that control issues to the roles.
     pub certificate_lifetime: Period,
 }
 
-/// What a machine is there for. A host brings its gateway and its end of the tunnel.
+/// A machine's role in a cluster. A host also runs a gateway and a tunnel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[schema(as = Duty)]
@@ -48,10 +49,10 @@ impl Cluster {
         self.listener(MachineRole::Host, self.tunnel_port)
     }
 
-    /// A word of the line that is at fault, and why.
-    pub(super) fn flaw(&self, has_postgres: bool) -> Option<(&'static str, String)> {
-        let is_short = |period| matches!(period, Period::Seconds(..SHORTEST_PERIOD));
-        let (word, reason) = if self.roles.is_empty() {
+    /// A keyword by which to find the invalid line, and the error message.
+    pub(super) fn validation_error(&self, has_postgres: bool) -> Option<(&'static str, String)> {
+        let is_short = |period| matches!(period, Period::Seconds(..MIN_PERIOD_SECONDS));
+        let (keyword, reason) = if self.roles.is_empty() {
             ("roles", "expected at least one of control, edge and host")
         } else if self.address.is_none() && self.roles != [MachineRole::Edge].into() {
             ("cluster", "a control or a host needs `address`, where the other machines reach it")
@@ -62,15 +63,15 @@ impl Cluster {
         } else if is_short(self.max_silence) {
             ("max_silence", "expected at least 5s, or never")
         } else if is_short(self.certificate_lifetime) || self.certificate_lifetime == Period::Never {
-            ("certificate_lifetime", "expected at least 5s, and an end")
+            ("certificate_lifetime", "expected at least 5s, and not `never`")
         } else {
             return None;
         };
-        Some((word, reason.into()))
+        Some((keyword, reason.into()))
     }
 
-    fn listener(&self, duty: MachineRole, port: Port) -> Option<SocketAddr> {
-        self.address.filter(|_| self.roles.contains(&duty)).map(|address| (address, port.get()).into())
+    fn listener(&self, role: MachineRole, port: Port) -> Option<SocketAddr> {
+        self.address.filter(|_| self.roles.contains(&role)).map(|address| (address, port.get()).into())
     }
 }
 

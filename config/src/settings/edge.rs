@@ -21,17 +21,17 @@ pub struct Edge {
     pub https: Listen,
     pub http: Listen,
     pub ssh: Listen,
-    /// One per core unless set.
+    /// The number of worker threads. The default is one per core.
     pub threads: Option<NonZeroU16>,
-    /// From one IPv4 address or IPv6 /64, unless that is a trusted proxy's.
+    /// The most connections from one IPv4 address or IPv6 /64. Trusted proxies are exempt.
     pub connections_per_client: NonZeroU32,
-    /// Requests, WebSockets and other streams that are open to one sandbox.
+    /// The most requests, WebSockets and other streams that can be open to one sandbox.
     pub connections_per_sandbox: NonZeroU32,
-    /// The port in previews' URLs, where a load balancer listens on another than `https`.
+    /// The port in preview URLs, if a load balancer listens on a different port than `https`.
     pub public_port: Option<Port>,
     /// Sites that may show previews in a frame.
     pub embed_origins: Vec<Origin>,
-    /// Further names for `X-Porthole-Token`.
+    /// More header names to accept in place of `X-Porthole-Token`.
     pub token_headers: Vec<TokenHeader>,
     /// An HTML template to show in place of the built-in pages.
     pub error_page: Option<PathBuf>,
@@ -39,7 +39,7 @@ pub struct Edge {
     pub http3: bool,
     /// Where a browser that has no token is sent, with `return_to` in the query.
     pub login_url: Option<WebUrl>,
-    /// Front proxies whose `X-Forwarded-For` and `X-Forwarded-Proto` are believed.
+    /// Front proxies whose `X-Forwarded-For` and `X-Forwarded-Proto` headers are trusted.
     pub trusted_proxies: Vec<Network>,
     /// Load balancers that begin each connection with the PROXY protocol.
     pub proxy_protocol_from: Vec<Network>,
@@ -94,7 +94,7 @@ impl Default for Edge {
     }
 }
 
-/// A certificate of the operator's, in PEM. It is shown for the names that it covers.
+/// The PEM files of a certificate that the operator provides. It is served for the names that it covers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[edge.certificates]] table")]
 pub struct CertificateFiles {
@@ -129,7 +129,7 @@ impl FromStr for KeySource {
         }
         let url: WebUrl = text.parse()?;
         if !url.is_safe_from_the_network() {
-            refuse!("keys fetched from {text:?} could be swapped on the way: use https, or a file");
+            bail!("keys fetched from {text:?} could be swapped on the way: use https, or a file");
         }
         Ok(Self::Url(url))
     }

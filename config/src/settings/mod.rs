@@ -32,9 +32,9 @@ pub struct Settings {
     pub log: Log,
     pub telemetry: Telemetry,
     pub reload: Reload,
-    /// Without it, certificates come from files or from the local authority.
+    /// Without this table, certificates come from files or from the local certificate authority.
     pub acme: Option<Acme>,
-    /// Without it, this machine runs every role and knows of no other.
+    /// Without this table, the machine is standalone and runs every role.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster: Option<Cluster>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,16 +42,17 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// `locate` is given each file that the settings name, and returns its absolute path or what is wrong with it.
+    /// `locate` maps each file path in the settings to an absolute path, or to an error message.
     pub fn parse(
         document: &Document,
         locate: impl Fn(&Path) -> Result<PathBuf, String>,
     ) -> Result<Self, Diagnostic> {
         let mut settings: Self = document.parse()?;
         let Self { edge, api, gateway, store, acme, cluster, archive, .. } = &mut settings;
-        let flaw = cluster.as_ref().and_then(|cluster| cluster.flaw(store.url.is_some()));
-        if let Some((word, reason)) = flaw.or_else(|| archive.as_ref()?.flaw()) {
-            return Err(document.diagnostic(document.line_mentioning(word, 1), &reason));
+        let validation_error =
+            cluster.as_ref().and_then(|cluster| cluster.validation_error(store.url.is_some()));
+        if let Some((keyword, reason)) = validation_error.or_else(|| archive.as_ref()?.validation_error()) {
+            return Err(document.diagnostic(document.line_mentioning(keyword, 1), &reason));
         }
         let mut paths: Vec<_> =
             gateway.extra_roots.iter_mut().chain(acme.iter_mut().flat_map(Acme::files)).collect();
@@ -76,11 +77,12 @@ impl Settings {
 #[serde(default, deny_unknown_fields, expecting = "the table [api]")]
 pub struct Api {
     pub listen: Listen,
-    /// Shown to clients that ask for one of its names.
+    /// Served to clients whose SNI matches one of the certificate's names.
     pub certificate: Option<CertificateFiles>,
-    /// For the local authority's certificate, beside this machine's name and addresses.
+    /// More names for the API's certificate from the local authority, in addition to this machine's name and
+    /// addresses.
     pub names: Vec<HostName>,
-    /// The folders of the images that any key may name.
+    /// The folders of the VM images that any API key may use.
     pub images: Vec<PathBuf>,
 }
 
@@ -99,15 +101,15 @@ impl Default for Api {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [gateway]")]
 pub struct Gateway {
-    /// The system's, where this is empty.
+    /// The upstream DNS servers. If empty, the system's resolvers are used.
     pub resolvers: Vec<Resolver>,
-    /// PEM files of roots that are trusted for upstreams, beside the system's.
+    /// PEM files of root certificates to trust for upstreams, in addition to the system's.
     pub extra_roots: Vec<PathBuf>,
-    /// An HTTP proxy through which TCP leaves.
+    /// An HTTP proxy for all outgoing TCP.
     pub proxy: Option<ProxyUrl>,
     /// A file that holds `USER:PASSWORD`.
     pub proxy_credentials: Option<PathBuf>,
-    /// Leaves looking names up to the proxy, for a network whose own DNS does not know the internet.
+    /// Lets the proxy resolve names, for a network whose DNS cannot resolve internet names.
     pub proxy_resolves: bool,
     /// Names and addresses that are dialled without the proxy.
     pub direct_hosts: Vec<HostPattern>,
@@ -117,16 +119,16 @@ pub struct Gateway {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [store]")]
 pub struct Store {
-    /// SQLite in the state folder unless set.
+    /// The PostgreSQL URL. The default store is SQLite in the state folder.
     pub url: Option<StoreUrl>,
-    /// PEM files of roots that are trusted for the server, beside the system's.
+    /// PEM files of root certificates to trust for PostgreSQL, in addition to the system's.
     pub roots: Vec<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [log]")]
 pub struct Log {
-    /// Past this, the oldest entries go.
+    /// The oldest entries are deleted when the egress log exceeds this size.
     pub max_size: Size,
 }
 
@@ -140,18 +142,19 @@ impl Default for Log {
 #[serde(default, deny_unknown_fields, expecting = "the table [host]")]
 pub struct Host {
     pub first_uid: UidBlock,
-    /// What the sandboxes that are in memory may have together. Nine tenths of the machine's unless set.
+    /// The total memory of the sandboxes that are in RAM. The default is nine tenths of the machine's memory.
     pub memory: Option<Size>,
-    /// How long an `external` sandbox's hook may take. A minute unless set.
+    /// How long an `external` sandbox's hook may take. The default is a minute.
     pub hook_timeout: Option<Period>,
-    /// How long after its last use a stopped sandbox leaves the roles' memory. An hour unless set.
+    /// How long after its last activity a stopped sandbox turns cold, and is evicted from the roles' memory.
+    /// The default is an hour.
     pub shelve_after: Option<Period>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [reload]")]
 pub struct Reload {
-    /// How long a role that has been replaced may go on with its open connections.
+    /// How long a role's old process may keep serving its open connections after a reload.
     pub drain: Period,
 }
 
@@ -178,7 +181,7 @@ mod tests {
     }
 
     #[test]
-    fn paths_start_at_the_file() {
+    fn relative_paths_start_at_the_settings_file() {
         let settings = parse("[gateway]\nextra_roots = ['ca.pem', '/ca.pem']").unwrap();
         assert_eq!(settings.gateway.extra_roots, [Path::new("/etc/porthole/ca.pem"), Path::new("/ca.pem")]);
     }
@@ -189,7 +192,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_has_file_line_and_what_was_expected() {
+    fn an_error_has_file_line_and_what_was_expected() {
         for (text, expected) in [
             (
                 "[edge]\n\ndomian = 'a.test'",

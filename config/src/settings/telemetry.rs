@@ -11,9 +11,9 @@ pub struct Telemetry {
     pub logs: LogFormat,
     /// Whether each request for a preview gets a line in the logs.
     pub access_log: bool,
-    /// Where spans are posted, by OTLP over HTTP.
+    /// The OTLP/HTTP endpoint to which spans are exported.
     pub traces: Option<WebUrl>,
-    /// Of the requests that are traced.
+    /// The percentage of requests to trace.
     pub trace_percent: Percent,
 }
 
@@ -46,7 +46,7 @@ impl TryFrom<f64> for Percent {
 
     fn try_from(percent: f64) -> Result<Self, Invalid> {
         if !(0.0..=100.0).contains(&percent) {
-            refuse!("expected 0 to 100, not {percent}");
+            bail!("expected 0 to 100, not {percent}");
         }
         Ok(Self(percent))
     }

@@ -1,4 +1,4 @@
-//! The kinds of value that settings take.
+//! Validated value types for settings: addresses, URLs and user id ranges.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -27,9 +27,9 @@ impl FromStr for Listen {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         match text.parse::<SocketAddr>() {
             Ok(address) if address.port() != 0 => Ok(Self(address)),
-            _ => refuse!(
-                "expected an address and port such as \"127.0.0.1:8443\" or \"[::]:443\", not {text:?}"
-            ),
+            _ => {
+                bail!("expected an address and port such as \"127.0.0.1:8443\" or \"[::]:443\", not {text:?}")
+            }
         }
     }
 }
@@ -53,7 +53,7 @@ impl FromStr for Resolver {
         match (text.parse::<SocketAddr>(), text.parse::<IpAddr>()) {
             (Ok(address), _) => Ok(Self(address)),
             (_, Ok(address)) => Ok(Self((address, 53).into())),
-            _ => refuse!("expected a resolver's address such as \"127.0.0.1:53\", not {text:?}"),
+            _ => bail!("expected a resolver's address such as \"127.0.0.1:53\", not {text:?}"),
         }
     }
 }
@@ -64,28 +64,29 @@ impl fmt::Display for Resolver {
     }
 }
 
-/// The user and group ids that roles and sandboxes run under. They need no accounts.
+/// The block of user and group ids under which roles and sandboxes run. The ids need no entries in
+/// `/etc/passwd`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "i64")]
 pub struct UidBlock(u32);
 
 impl UidBlock {
     const SIZE: u32 = 1 << 21;
-    const KEPT_FOR_ROLES: u32 = 16;
-    /// Many programs take ids for signed numbers.
+    const RESERVED_FOR_ROLES: u32 = 16;
+    /// Keeps the whole block below 2^31, since many programs treat ids as signed.
     const HIGHEST_FIRST: u32 = i32::MAX as u32 - Self::SIZE;
 
     pub fn for_roles(self) -> std::ops::Range<u32> {
-        self.0..self.0 + Self::KEPT_FOR_ROLES
+        self.0..self.0 + Self::RESERVED_FOR_ROLES
     }
 
     pub fn for_sandboxes(self) -> std::ops::Range<u32> {
-        self.0 + Self::KEPT_FOR_ROLES..self.0 + Self::SIZE
+        self.0 + Self::RESERVED_FOR_ROLES..self.0 + Self::SIZE
     }
 }
 
 impl Default for UidBlock {
-    /// Just above what systemd hands to containers.
+    /// Just above the range that systemd assigns to containers.
     fn default() -> Self {
         Self(0x7000_0000)
     }
@@ -97,7 +98,7 @@ impl TryFrom<i64> for UidBlock {
     fn try_from(first: i64) -> Result<Self, Invalid> {
         match u32::try_from(first) {
             Ok(first @ 65_536..=Self::HIGHEST_FIRST) => Ok(Self(first)),
-            _ => refuse!("expected a user id from 65536 to {}, not {first}", Self::HIGHEST_FIRST),
+            _ => bail!("expected a user id from 65536 to {}, not {first}", Self::HIGHEST_FIRST),
         }
     }
 }
@@ -109,7 +110,7 @@ pub struct WebUrl(pub Uri);
 written_as_text!(WebUrl, "a URL such as \"https://example.com/path\"");
 
 impl WebUrl {
-    /// Whether it has TLS, or stays on this machine.
+    /// Whether the URL is HTTPS, or its host is loopback.
     pub fn is_safe_from_the_network(&self) -> bool {
         let host = self.0.host().unwrap_or_default().trim_matches(['[', ']']);
         self.0.scheme_str() == Some("https") || crate::address::is_this_machine(host)
@@ -125,7 +126,7 @@ impl FromStr for WebUrl {
                 Ok(Self(url))
             }
             _ => {
-                refuse!("expected a URL such as \"https://example.com/path\", with no fragment, not {text:?}")
+                bail!("expected a URL such as \"https://example.com/path\", with no fragment, not {text:?}")
             }
         }
     }
@@ -151,13 +152,13 @@ impl FromStr for ProxyUrl {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         if text.contains('@') {
-            refuse!(
+            bail!(
                 "every role reads the settings, so a proxy's password goes in the file `proxy_credentials`"
             );
         }
         match text.strip_prefix("http://").and_then(|rest| rest.trim_end_matches('/').rsplit_once(':')) {
             Some((host, port)) => Ok(Self { host: host.parse()?, port: port.parse()? }),
-            None => refuse!("expected a proxy's URL such as \"http://proxy.example:3128\", not {text:?}"),
+            None => bail!("expected a proxy's URL such as \"http://proxy.example:3128\", not {text:?}"),
         }
     }
 }
@@ -168,7 +169,7 @@ impl fmt::Display for ProxyUrl {
     }
 }
 
-/// A PostgreSQL database. It may hold a password, so no message shows it.
+/// A PostgreSQL URL. It may contain a password, so no message shows it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct StoreUrl(#[serde(serialize_with = "Secret::serialize_exposed")] pub Secret);
@@ -184,7 +185,7 @@ impl TryFrom<String> for StoreUrl {
 
     fn try_from(text: String) -> Result<Self, Invalid> {
         if !["postgres://", "postgresql://"].iter().any(|scheme| text.starts_with(scheme)) {
-            refuse!("expected a URL that begins postgres://");
+            bail!("expected a URL that begins postgres://");
         }
         Ok(Self(Secret::new(text)))
     }

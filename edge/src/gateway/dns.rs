@@ -1,4 +1,4 @@
-//! Answers a guest's look-ups. A name that the policy does not allow is never asked of anyone.
+//! The guests' DNS server. A query for a name that the policy denies never leaves the gateway.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -8,27 +8,28 @@ use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_resolver::net::NetError;
 use porthole_config::link::{GATEWAY_ADDRESS, INTERNAL_NAME};
 use porthole_config::log::{Event, Protocol};
-use porthole_config::policy::{Addressing, Cause, Transport};
+use porthole_config::policy::{Addressing, Cause, Outcome, Transport};
 use porthole_config::{Host, HostName, SandboxId, address};
 
-use super::Shared;
 use super::sandbox::Sandbox;
+use super::shared::Shared;
 
 const TTL: u32 = 30;
-/// Keeps an answer within the 512 bytes that every client takes.
+/// Keeps a response within the 512 bytes that every client accepts.
 const MAX_ADDRESSES: usize = 8;
-/// What crosses any network in one piece.
+/// The EDNS payload size that avoids IP fragmentation on any network.
 const MAX_DATAGRAM_BYTES: u16 = 1232;
-/// Not AAAA, since guests have only IPv4; nor HTTPS and SVCB, whose keys would hide the name in TLS.
-const PASSED_ON: [RecordType; 8] = {
+/// The record types, besides A, that are resolved upstream. Not AAAA, since guests have only IPv4. Not HTTPS
+/// or SVCB, whose Encrypted ClientHello keys would hide the SNI.
+const FORWARDED_TYPES: [RecordType; 8] = {
     use RecordType::*;
     [SRV, TXT, MX, CNAME, NS, SOA, CAA, NAPTR]
 };
 
 type Answer = Result<Vec<RData>, ResponseCode>;
 
-/// `None` for what is not a query.
-pub(super) async fn answer(
+/// The response to a DNS packet. `None` if the packet is not a query.
+pub(super) async fn respond(
     shared: &Shared,
     sandbox: &SandboxId,
     packet: &[u8],
@@ -47,7 +48,7 @@ pub(super) async fn answer(
     let answer = match (request.metadata.op_code, &request.queries[..], shared.directory.sandbox(sandbox)) {
         (OpCode::Query, [query], Ok(sandbox)) => {
             let record = |data| Record::from_rdata(query.name.clone(), TTL, data);
-            look_up(shared, &sandbox, query).await.map(|found| found.into_iter().map(record).collect())
+            lookup(shared, &sandbox, query).await.map(|found| found.into_iter().map(record).collect())
         }
         (OpCode::Query, [_], Err(_)) => Err(ResponseCode::ServFail),
         (OpCode::Query, ..) => Err(ResponseCode::FormErr),
@@ -58,29 +59,34 @@ pub(super) async fn answer(
         Ok(records) => response.answers = records,
         Err(code) => response.metadata.response_code = code,
     }
-    let room =
+    let max_bytes =
         if transport == Transport::Udp { request.max_payload().min(MAX_DATAGRAM_BYTES) } else { u16::MAX };
     response
         .to_vec()
         .ok()
-        .filter(|whole| whole.len() <= room.into())
+        .filter(|whole| whole.len() <= max_bytes.into())
         .or_else(|| response.truncate().to_vec().ok())
 }
 
-async fn look_up(shared: &Shared, sandbox: &Sandbox, query: &Query) -> Answer {
-    let (written, kind) = (query.name.to_ascii(), query.query_type);
-    let name = written.parse::<HostName>();
-    let mut event = Event::new(Protocol::Dns, Some(name.as_ref().map_or(written, HostName::to_string)), None);
+async fn lookup(shared: &Shared, sandbox: &Sandbox, query: &Query) -> Answer {
+    let (queried, kind) = (query.name.to_ascii(), query.query_type);
+    let name = queried.parse::<HostName>();
+    let mut event = Event::new(Protocol::Dns, Some(name.as_ref().map_or(queried, HostName::to_string)), None);
     let refuse = |mut event: Event, cause, reason, code| {
         event.set_denied(cause, reason);
-        sandbox.write(event, 1);
+        sandbox.record(event, 1);
         Err(code)
     };
-    if let Err(limit) = sandbox.admit_look_up() {
+    if let Err(limit) = sandbox.admit_dns_query() {
         return refuse(event, Cause::Limit, limit, ResponseCode::Refused);
     }
     let (Ok(name), DNSClass::IN) = (name, query.query_class) else {
-        return refuse(event, Cause::Unsupported, "that is no host's name".into(), ResponseCode::NXDomain);
+        return refuse(
+            event,
+            Cause::Unsupported,
+            "this is not a valid host name".into(),
+            ResponseCode::NXDomain,
+        );
     };
     if kind == RecordType::PTR {
         return reverse(sandbox, &query.name).ok_or(ResponseCode::NXDomain);
@@ -90,19 +96,25 @@ async fn look_up(shared: &Shared, sandbox: &Sandbox, query: &Query) -> Answer {
 
     let rules = sandbox.rules();
     let verdict = rules.evaluator.evaluate_lookup(&name);
-    let leaves = kind == RecordType::A || PASSED_ON.contains(&kind);
-    if leaves || !verdict.passes() {
+    let is_forwarded = kind == RecordType::A || FORWARDED_TYPES.contains(&kind);
+    let record = || {
         event.set_verdict(&verdict);
-        sandbox.write(event, 1);
+        sandbox.record(event, 1);
+    };
+    match verdict.outcome {
+        Outcome::Allowed | Outcome::Audited if is_forwarded => record(),
+        Outcome::Allowed | Outcome::Audited => return Ok(Vec::new()),
+        Outcome::Denied => {
+            record();
+            return Err(ResponseCode::NXDomain);
+        }
     }
     match kind {
-        _ if !verdict.passes() => Err(ResponseCode::NXDomain),
         RecordType::A => {
             let addresses = addresses(shared, sandbox, rules.evaluator.addressing(&name), name).await?;
             Ok(addresses.into_iter().map(|address| RData::A(address.into())).collect())
         }
-        _ if leaves => shared.internet.records(&name, kind).await.or_else(nothing),
-        _ => Ok(Vec::new()),
+        _ => shared.dialer.records(&name, kind).await.or_else(empty_or_error),
     }
 }
 
@@ -113,11 +125,11 @@ async fn addresses(
     name: HostName,
 ) -> Result<Vec<Ipv4Addr>, ResponseCode> {
     let host = Host::Name(name.clone());
-    let resolved = match shared.internet.leaves_to_proxy(&host) {
+    let resolved = match shared.dialer.is_resolved_by_proxy(&host) {
         true => Vec::new(),
-        false => match shared.internet.resolve(&host).await {
+        false => match shared.dialer.resolve(&host).await {
             Ok(resolved) => resolved,
-            Err(error) => return nothing(error),
+            Err(error) => return empty_or_error(error),
         },
     };
     let public = resolved.into_iter().filter(|found| address::is_public(*found));
@@ -127,21 +139,21 @@ async fn addresses(
         match sandbox.synthetic_addresses.address_for(&name) {
             Ok(synthetic_address) => return Ok(vec![synthetic_address]),
             Err(_) if real.is_empty() => return Err(ResponseCode::ServFail),
-            // HTTP and TLS still work with a real one.
+            // No synthetic address is available, but HTTP and TLS still work with a real address.
             Err(_) => {}
         }
     }
-    sandbox.remember_answer(&name, &real);
+    sandbox.remember_dns_answer(&name, &real);
     Ok(real)
 }
 
-/// Only from what this guest has been told.
+/// Answers a PTR query only from the addresses that this guest has been given.
 fn reverse(sandbox: &Sandbox, query: &Name) -> Option<Vec<RData>> {
     let IpAddr::V4(address) = query.parse_arpa_name().ok()?.addr() else { return None };
     Some(vec![RData::PTR(PTR(Name::from_ascii(format!("{}.", sandbox.name_at(address)?)).ok()?))])
 }
 
-fn nothing<T>(error: NetError) -> Result<Vec<T>, ResponseCode> {
+fn empty_or_error<T>(error: NetError) -> Result<Vec<T>, ResponseCode> {
     match error {
         _ if error.is_nx_domain() => Err(ResponseCode::NXDomain),
         _ if error.is_no_records_found() => Ok(Vec::new()),

@@ -1,38 +1,32 @@
-//! The gateway: a sandbox's DNS server and its only way out.
+//! The gateway: each sandbox's DNS server, and the transparent proxy that is its only route out.
 //!
-//! A sandbox is known by the slot whose socket its traffic arrives on. What is allowed by name is
-//! dialled by name, never at the address that the guest chose.
+//! The gateway identifies a sandbox by the slot whose socket the traffic arrives on (`slots`), and hands the
+//! traffic to `dns`, `udp` or `tcp`. HTTP goes on to `requests`. A host that is allowed by name is dialled by
+//! name (`upstream`), never at the address that the guest chose.
 
-mod book;
-mod budgets;
 mod connection;
-mod credentials;
-mod datagrams;
 mod dhcp;
 mod directory;
 mod dns;
-mod half_close;
-mod hello;
-mod inject;
-mod interception;
-mod internal;
-mod internet;
-mod link;
-mod opening;
-mod outbound_proxy;
-mod rejections;
+mod egress_attempt;
+mod firewall_log;
+mod injection;
 mod requests;
-mod rotations;
 mod sandbox;
-mod services;
+mod secret_rotation;
+mod shared;
 mod slots;
-mod synthetic_addresses;
-mod trip;
+mod state_files;
+mod tcp;
+mod udp;
+mod updater;
+mod upstream;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use porthole_cluster::{HostClient, Membership, watch_client};
+use porthole_config::HostName;
 use porthole_config::settings::Settings;
 use porthole_runtime::drain::RoleProcess;
 use porthole_runtime::{StateDir, drain};
@@ -40,68 +34,61 @@ use porthole_wire::Role;
 use tokio::sync::Notify;
 
 use self::directory::Directory;
-use self::internet::Internet;
-use self::rotations::Rotations;
+use self::secret_rotation::Rotations;
+use self::shared::Shared;
 use self::slots::Slots;
+use self::state_files::StateFiles;
+use self::updater::Updater;
+use self::upstream::Dialer;
 use crate::proxy::Workers;
 use crate::proxy::plugins::PluginStore;
 
 pub struct Gateway {
-    internet: Internet,
-    directory: Directory,
+    dialer: Dialer,
+    state_files: StateFiles,
+    preview_domain: HostName,
     membership: Option<Arc<Membership>>,
 }
 
-/// What every connection can reach.
-struct Shared {
-    internet: Internet,
-    directory: Directory,
-    host: HostClient,
-    kit: PluginStore,
-    rotations: Rotations,
-    workers: Workers,
-    /// Told each time that control asks for the log and has it all.
-    is_collected: Notify,
-}
-
 impl Gateway {
-    /// Reads the roots and resolvers, while the process can still read anything.
+    /// Reads the root certificates and the resolver configuration, before the process drops its privileges.
     pub fn prepare(settings: &Settings, state: &StateDir) -> Result<Self> {
         porthole_plugin_host::Runtime::prepare();
         Ok(Self {
-            internet: Internet::new(settings)?,
-            directory: Directory::new(state.of(Role::Gateway), settings.edge.domain.clone()),
+            dialer: Dialer::new(settings)?,
+            state_files: StateFiles::new(state.of(Role::Gateway)),
+            preview_domain: settings.edge.domain.clone(),
             membership: Membership::open(settings, state, Role::Gateway)?,
         })
     }
 
     pub async fn run(self, process: &RoleProcess) -> Result<()> {
-        let Self { internet, directory, membership } = self;
+        let Self { dialer, state_files, preview_domain, membership } = self;
         let shared = Arc::new(Shared {
-            internet,
-            directory,
+            dialer,
+            directory: Directory::default(),
             host: HostClient::default(),
-            kit: PluginStore::default(),
+            plugins: PluginStore::default(),
             rotations: Rotations::default(),
             workers: Workers::start(None)?,
-            is_collected: Notify::new(),
+            log_collected: Notify::new(),
         });
-        let (informed, is_informed) = tokio::sync::watch::channel(false);
-        let slots = Slots::new(Arc::clone(&shared), is_informed);
+        let (synced, is_synced) = tokio::sync::watch::channel(false);
+        let slots = Slots::new(Arc::clone(&shared), is_synced);
         shared.host.connect({
             let slots = slots.clone();
-            move |notice| slots.heed(notice)
+            move |event| slots.handle(event)
         });
-        let updater = directory::Updater::new(Arc::clone(&shared), slots.clone(), informed);
-        let begin = async {
+        let updater = Updater::new(Arc::clone(&shared), slots.clone(), state_files, preview_domain, synced);
+        let drained = async {
             drain::draining().await;
-            slots.finish_look_ups().await;
+            slots.finish_dns_queries().await;
             process.release_and_drain().await;
-            shared.is_collected.notified().await;
+            shared.log_collected.notified().await;
         };
         tokio::select! {
             never = watch_client::follow(updater, membership.as_deref(), || process.ready()) => never,
-            () = begin => Ok(()),
+            () = drained => Ok(()),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Listens on the sockets that the host passes over from each slot.
+//! Listens on the sockets that the host has opened in each slot and passed to the gateway.
 
 use std::collections::HashMap;
 use std::io;
@@ -21,94 +21,97 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::connection::{self, Connection};
-use super::{Shared, datagrams, dhcp, dns, rejections};
+use super::connection::GuestConnection;
+use super::shared::Shared;
+use super::{dhcp, dns, firewall_log, tcp, udp};
 use crate::proxy::limits::ConcurrencyLimit;
 use crate::proxy::{self, Socket};
 
-/// At once, for each sandbox. Further ones wait in the slot's own queue.
-const MAX_LOOK_UPS: usize = 128;
-/// Connections that count against none of a sandbox's limits: those for DNS, and those being refused.
-const MAX_ERRANDS: u32 = 64;
+/// The most concurrent DNS queries over UDP for one sandbox. Further queries wait in the socket's buffer.
+const MAX_DNS_QUERIES: usize = 128;
+/// The most connections that the sandbox's own limits do not count: DNS over TCP, and connections that are
+/// being rejected.
+const MAX_UNCOUNTED_CONNECTIONS: u32 = 64;
 const MAX_QUERY_BYTES: usize = 1500;
-/// How long traffic waits for the gateway to learn its sandbox's policy.
+/// How long a new slot's traffic waits for control to send the sandbox's policy.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
-/// For which guests may be kept waiting in a reload.
-const LAST_LOOK_UPS_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a reload waits for DNS queries in progress. Guests' new traffic waits meanwhile.
+const DNS_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const DNS_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-/// For the connections on which keepalive gets switched on. A VM that sleeps answers no probe, and these let it do
-/// so for eight hours.
+/// TCP keepalive settings, for the guest connections that enable keepalive. A sleeping VM answers no probes,
+/// and these values let it sleep for eight hours.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(240);
 const KEEPALIVE_PROBES: u32 = 120;
 
 #[derive(Clone)]
 pub(super) struct Slots {
     shared: Arc<Shared>,
-    is_informed: watch::Receiver<bool>,
-    look_ups: TaskTracker,
-    wired: Arc<Mutex<HashMap<SandboxId, Listening>>>,
+    is_synced: watch::Receiver<bool>,
+    dns_queries: TaskTracker,
+    active: Arc<Mutex<HashMap<SandboxId, Listening>>>,
 }
 
 type Listening = (Slot, JoinSet<()>);
 
-/// Outlives its listeners, which a restarted host replaces.
+/// One slot's state. It outlives the slot's listeners, which are replaced when the host restarts.
 #[derive(Clone)]
 struct Slot {
     shared: Arc<Shared>,
     sandbox: SandboxId,
-    is_informed: watch::Receiver<bool>,
-    look_ups: TaskTracker,
-    /// An open socket would keep the slot's namespace alive.
-    unwired: CancellationToken,
+    is_synced: watch::Receiver<bool>,
+    dns_queries: TaskTracker,
+    /// Ends the slot's connections on removal, since an open socket would keep the network namespace alive.
+    removed: CancellationToken,
 }
 
 impl Slots {
     /// `is_informed` turns true with control's first snapshot.
-    pub(super) fn new(shared: Arc<Shared>, is_informed: watch::Receiver<bool>) -> Self {
-        Self { shared, is_informed, look_ups: TaskTracker::new(), wired: Arc::default() }
+    pub(super) fn new(shared: Arc<Shared>, is_synced: watch::Receiver<bool>) -> Self {
+        Self { shared, is_synced, dns_queries: TaskTracker::new(), active: Arc::default() }
     }
 
-    pub(super) fn heed(&self, notice: HostEvent) {
-        match notice {
-            HostEvent::Wired { sandbox, sockets } => self.wire(sandbox, sockets),
-            HostEvent::Unwired { sandbox } => self.unwire(&sandbox),
+    pub(super) fn handle(&self, event: HostEvent) {
+        match event {
+            HostEvent::Wired { sandbox, sockets } => self.add(sandbox, sockets),
+            HostEvent::Unwired { sandbox } => self.remove(&sandbox),
             HostEvent::Quiesce { .. } | HostEvent::Lost => {}
         }
     }
 
-    pub(super) fn unwire(&self, sandbox: &SandboxId) {
+    pub(super) fn remove(&self, sandbox: &SandboxId) {
         if let Some((slot, _)) = self.lock().remove(sandbox) {
-            slot.unwired.cancel();
+            slot.removed.cancel();
         }
         if let Ok(sandbox) = self.shared.directory.sandbox(sandbox) {
             sandbox.flows.reset_where(|_| true);
         }
     }
 
-    /// A look-up may give out a stand-in address, of which the next gateway must learn from the disk.
-    pub(super) async fn finish_look_ups(&self) {
-        self.look_ups.close();
-        let _ = timeout(LAST_LOOK_UPS_TIMEOUT, self.look_ups.wait()).await;
+    /// Waits for the DNS queries in progress. A query may allocate a synthetic address, which must be on disk
+    /// before the next gateway process reads the file.
+    pub(super) async fn finish_dns_queries(&self) {
+        self.dns_queries.close();
+        let _ = timeout(DNS_DRAIN_TIMEOUT, self.dns_queries.wait()).await;
     }
 
-    fn wire(&self, sandbox: SandboxId, sockets: Vec<OwnedFd>) {
-        let mut wired = self.lock();
-        let slot = wired.remove(&sandbox).map(|(slot, _)| slot).unwrap_or_else(|| Slot {
+    fn add(&self, sandbox: SandboxId, sockets: Vec<OwnedFd>) {
+        let mut active = self.lock();
+        let slot = active.remove(&sandbox).map(|(slot, _)| slot).unwrap_or_else(|| Slot {
             shared: Arc::clone(&self.shared),
             sandbox: sandbox.clone(),
-            is_informed: self.is_informed.clone(),
-            look_ups: self.look_ups.clone(),
-            unwired: CancellationToken::new(),
+            is_synced: self.is_synced.clone(),
+            dns_queries: self.dns_queries.clone(),
+            removed: CancellationToken::new(),
         });
         let listeners = slot.listen(sockets).unwrap_or_else(|error| {
             tracing::error!(%sandbox, %error, "cannot listen in a slot");
             JoinSet::new()
         });
-        wired.insert(sandbox, (slot, listeners));
+        active.insert(sandbox, (slot, listeners));
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<SandboxId, Listening>> {
-        self.wired.lock().unwrap_or_else(PoisonError::into_inner)
+        self.active.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -120,56 +123,59 @@ impl Slot {
         sockopt::set_tcp_keepcnt(&connections, KEEPALIVE_PROBES)?;
         let (shared, id) = (&self.shared, &self.sandbox);
         let listeners = [
-            self.clone().answer_datagrams(dns).boxed(),
+            self.clone().serve_dns_udp(dns).boxed(),
             self.clone().accept(connections).boxed(),
-            datagrams::relay(Arc::clone(shared), id.clone(), datagrams).boxed(),
-            rejections::record(Arc::clone(shared), id.clone(), rejections).boxed(),
+            udp::relay(Arc::clone(shared), id.clone(), datagrams).boxed(),
+            firewall_log::record(Arc::clone(shared), id.clone(), rejections).boxed(),
         ];
         let dhcp = dhcp.map(|socket| dhcp::serve(Arc::clone(shared), id.clone(), socket).boxed());
-        let once_informed = |listener| {
-            let Self { shared, sandbox, mut is_informed, .. } = self.clone();
-            let knows_it =
-                move |is_informed: &bool| *is_informed && shared.directory.sandbox(&sandbox).is_ok();
+        let once_synced = |listener| {
+            let Self { shared, sandbox, mut is_synced, .. } = self.clone();
+            let knows_sandbox =
+                move |is_synced: &bool| *is_synced && shared.directory.sandbox(&sandbox).is_ok();
             async move {
-                let _ = timeout(START_TIMEOUT, is_informed.wait_for(knows_it)).await;
+                let _ = timeout(START_TIMEOUT, is_synced.wait_for(knows_sandbox)).await;
                 listener.await
             }
         };
-        Ok(listeners.into_iter().chain(dhcp).map(once_informed).map(drain::until_draining).collect())
+        Ok(listeners.into_iter().chain(dhcp).map(once_synced).map(drain::until_draining).collect())
     }
 
     async fn accept(self, listener: TcpListener) {
-        let errands = Arc::new(ConcurrencyLimit::default());
+        let uncounted = Arc::new(ConcurrencyLimit::default());
         loop {
             self.shared.workers.serve(porthole_runtime::tcp::accept(&listener).await.0, |guest| {
-                self.unwired
+                self.removed
                     .clone()
-                    .run_until_cancelled_owned(self.clone().serve(guest, Arc::clone(&errands)))
+                    .run_until_cancelled_owned(self.clone().serve(guest, Arc::clone(&uncounted)))
             });
         }
     }
 
-    async fn serve(self, guest: TcpStream, errands: Arc<ConcurrencyLimit>) -> io::Result<()> {
+    async fn serve(self, guest: TcpStream, uncounted: Arc<ConcurrencyLimit>) -> io::Result<()> {
         let target = sockopt::ip_original_dst(&guest)?;
         let (guest, port) =
             (Socket::new(guest), Port::new(target.port()).ok_or(io::ErrorKind::InvalidInput)?);
         let failure = match self.shared.directory.sandbox(&self.sandbox) {
             _ if port == Port::DNS => None,
             Ok(sandbox) => {
-                let (seat, connection) =
-                    (sandbox.seat(), Connection::new(Arc::clone(&self.shared), sandbox, target, port));
-                match seat {
-                    Ok(seat) => {
-                        return proxy::with_client(guest, |guest| connection.serve(guest, seat)).await;
+                let (permit, connection) = (
+                    sandbox.admit_connection(),
+                    GuestConnection::new(Arc::clone(&self.shared), sandbox, target, port),
+                );
+                match permit {
+                    Ok(permit) => {
+                        return proxy::with_client(guest, |guest| tcp::serve(connection, guest, permit))
+                            .await;
                     }
                     Err(limit) => Some(connection.over_limit(limit)),
                 }
             }
             Err(failure) => Some(failure),
         };
-        match (errands.try_acquire(MAX_ERRANDS), failure) {
-            (Some(_seat), Some(failure)) => connection::turn_away(guest, failure).await,
-            (Some(_seat), None) => self.answer_stream(guest).await,
+        match (uncounted.try_acquire(MAX_UNCOUNTED_CONNECTIONS), failure) {
+            (Some(_permit), Some(failure)) => tcp::reject(guest, failure).await,
+            (Some(_permit), None) => self.serve_dns_tcp(guest).await,
             (None, _) => {
                 guest.reset_handle().reset();
                 Ok(())
@@ -177,30 +183,32 @@ impl Slot {
         }
     }
 
-    async fn answer_datagrams(self, socket: UdpSocket) {
-        let (socket, room) = (Arc::new(socket), Arc::new(Semaphore::new(MAX_LOOK_UPS)));
-        while let Ok(place) = Arc::clone(&room).acquire_owned().await {
+    async fn serve_dns_udp(self, socket: UdpSocket) {
+        let (socket, in_flight) = (Arc::new(socket), Arc::new(Semaphore::new(MAX_DNS_QUERIES)));
+        while let Ok(permit) = Arc::clone(&in_flight).acquire_owned().await {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);
             let Ok((_, guest)) = socket.recv_buf_from(&mut query).await else { continue };
             let (slot, socket) = (self.clone(), Arc::clone(&socket));
-            self.look_ups.spawn(drain::as_work(async move {
-                if let Some(answer) = dns::answer(&slot.shared, &slot.sandbox, &query, Transport::Udp).await {
-                    let _ = socket.send_to(&answer, guest).await;
+            self.dns_queries.spawn(drain::as_work(async move {
+                if let Some(response) =
+                    dns::respond(&slot.shared, &slot.sandbox, &query, Transport::Udp).await
+                {
+                    let _ = socket.send_to(&response, guest).await;
                 }
-                drop(place);
+                drop(permit);
             }));
         }
     }
 
-    async fn answer_stream(self, mut guest: Socket) -> io::Result<()> {
+    async fn serve_dns_tcp(self, mut guest: Socket) -> io::Result<()> {
         loop {
             let mut query = vec![0; timeout(DNS_IDLE_TIMEOUT, guest.read_u16()).await??.into()];
             timeout(DNS_IDLE_TIMEOUT, guest.read_exact(&mut query)).await??;
-            let answer = dns::answer(&self.shared, &self.sandbox, &query, Transport::Tcp);
-            let Some(answer) = self.look_ups.track_future(answer).await else {
+            let response = dns::respond(&self.shared, &self.sandbox, &query, Transport::Tcp);
+            let Some(response) = self.dns_queries.track_future(response).await else {
                 return Ok(());
             };
-            guest.write_all(&[&(answer.len() as u16).to_be_bytes(), &answer[..]].concat()).await?;
+            guest.write_all(&[&(response.len() as u16).to_be_bytes(), &response[..]].concat()).await?;
             if drain::is_draining() {
                 return Ok(());
             }

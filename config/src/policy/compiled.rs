@@ -1,0 +1,334 @@
+//! A compiled [`Policy`] and its [`Injection`]s. The two share a file because each contains the other: an
+//! injection has a policy for its plugin's own calls.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::attempt::RequestLine;
+use super::file::{File, Mode};
+use super::host_index::HostIndex;
+use super::includes::{ResolvedIncludes, Sources};
+use super::inject_table::{Budget, GuestCredentials, InjectTable};
+use super::limits::Limits;
+use super::path;
+use super::request_index::RequestIndex;
+use super::rule::{Effect, List, Rule};
+use super::table::RuleTables;
+use super::verdict::SourceLocation;
+use crate::document::{Diagnostic, Document};
+use crate::plugin::Setup;
+use crate::{EnvName, HostName, HostPattern, Invalid, Name, Port, PortRange, PortSet};
+
+/// The most combinations of host, port, method and path in one policy. Bounds the time and memory to compile it.
+const MAX_COMBINATIONS: usize = 200_000;
+
+/// A policy with its includes resolved and its rules indexed, ready for an [`Evaluator`](super::Evaluator).
+#[derive(Debug)]
+pub struct Policy {
+    pub(super) name: Name,
+    pub(super) mode: Mode,
+    pub(super) limits: Limits,
+    sources: Sources,
+    includes: HashSet<Name>,
+    pub(super) rules: Vec<(SourceLocation, Effect, Rule)>,
+    pub(super) tables: RuleTables,
+    injections: Vec<Injection>,
+    /// Positions in `injections`.
+    injections_by_host: HostIndex<Vec<usize>>,
+}
+
+impl Policy {
+    /// `stored` looks up the stored policies that `document` includes.
+    pub fn compile(
+        document: &Document,
+        stored: impl FnMut(&Name) -> Option<Document>,
+    ) -> Result<Self, Diagnostic> {
+        let (policy, missing) = Self::compile_partial(document, stored)?;
+        missing.into_iter().next().map_or(Ok(policy), Err)
+    }
+
+    pub fn from_sources(sources: &Sources) -> Result<Self, Diagnostic> {
+        Self::compile(&sources.document, |name| sources.included.get(name).cloned())
+    }
+
+    /// Compiles without the includes that cannot be found, and returns a diagnostic for each missing include.
+    pub fn compile_partial(
+        document: &Document,
+        mut stored: impl FnMut(&Name) -> Option<Document>,
+    ) -> Result<(Self, Vec<Diagnostic>), Diagnostic> {
+        let ResolvedIncludes { sources, files, missing, seen } = ResolvedIncludes::of(document, &mut stored)?;
+        let (_, root) = &files[0];
+        let includes = seen.into_iter().map(|(name, _)| name).collect();
+        let mut policy =
+            Self { mode: root.mode, limits: root.limits, sources, includes, ..Self::empty(&root.name) };
+        let mut combinations = 0_usize;
+        for (document, File { allow, deny, inject, name: _, mode: _, include: _, limits: _ }) in files {
+            let (name, lines) = (Arc::<str>::from(&*document.file), document.lines());
+            let locate = |start| SourceLocation { file: Arc::clone(&name), line: lines.at(start) };
+            for (effect, rules) in [(Effect::Allow, allow), (Effect::Deny, deny)] {
+                for rule in rules {
+                    let (location, rule) = (locate(rule.span().start), rule.into_inner());
+                    combinations = combinations.saturating_add(rule.combinations());
+                    if combinations > MAX_COMBINATIONS {
+                        return Err(location.diagnostic(format!(
+                            "the policy exceeds its limit here: {MAX_COMBINATIONS} combinations of host, port, method and path"
+                        )));
+                    }
+                    rule.check(effect).map_err(|invalid| location.diagnostic(invalid.0))?;
+                    policy.add_rule(location, effect, rule);
+                }
+            }
+            for injection in inject {
+                policy.add_injection(locate(injection.span().start), injection.into_inner())?;
+            }
+        }
+        Ok((policy, missing))
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    pub fn sources(&self) -> &Sources {
+        &self.sources
+    }
+
+    /// Whether this policy includes the preset or stored policy `name`, directly or through other includes.
+    pub fn includes(&self, name: &Name) -> bool {
+        self.includes.contains(name)
+    }
+
+    pub fn injections(&self) -> impl Iterator<Item = &Injection> {
+        self.injections.iter()
+    }
+
+    /// The injections for a host and port, in the order written.
+    pub fn injections_for(&self, host: &HostName, port: Port) -> Vec<&Injection> {
+        self.injections_to(host).filter(|injection| injection.covers(port)).collect()
+    }
+
+    /// The allow rules and `fetch` lists that reach addresses that are not public, each with a text that
+    /// changes whenever the rule does. `local_addresses` are this machine's.
+    pub fn private_rules(&self, local_addresses: &[IpAddr]) -> Vec<(&SourceLocation, String)> {
+        let allowing = self.rules.iter().filter(|(_, effect, rule)| match effect {
+            Effect::Allow => rule.reaches_private(local_addresses),
+            Effect::Deny => false,
+        });
+        let fetching =
+            self.injections.iter().flat_map(|Injection { location, setup, fetch_policy, .. }| {
+                let rules = fetch_policy.iter().flat_map(|policy| policy.private_rules(local_addresses));
+                rules.map(move |(_, rule)| (location, format!("{rule} {setup:?}")))
+            });
+        allowing.map(|(location, _, rule)| (location, format!("{rule:?}"))).chain(fetching).collect()
+    }
+
+    /// Whether this policy keeps all that restricts the allow rules of `other`: the mode, and every deny rule.
+    pub fn is_as_strict_as(&self, other: &Self) -> bool {
+        let restrictions = |policy: &Self| -> HashSet<_> {
+            // Rules are compared by their derived `Debug` text, which has every field.
+            let texts = policy.rules.iter().filter_map(|(_, effect, rule)| match effect {
+                Effect::Allow => None,
+                Effect::Deny => Some(format!("{rule:?}")),
+            });
+            texts.collect()
+        };
+        match (self.mode, other.mode) {
+            (Mode::Audit, Mode::Enforce) => false,
+            (Mode::Enforce, Mode::Enforce | Mode::Audit) | (Mode::Audit, Mode::Audit) => {
+                restrictions(self).is_superset(&restrictions(other))
+            }
+        }
+    }
+
+    pub(super) fn injections_to<'a>(
+        &'a self,
+        host: &HostName,
+    ) -> impl Iterator<Item = &'a Injection> + use<'a> {
+        let mut positions: Vec<_> = self.injections_by_host.matching(host).into_iter().flatten().collect();
+        positions.sort_unstable();
+        positions.dedup();
+        positions.into_iter().map(|position| &self.injections[*position])
+    }
+
+    fn empty(name: &Name) -> Self {
+        Self {
+            name: name.clone(),
+            mode: Mode::Enforce,
+            limits: Limits::default(),
+            sources: Sources::default(),
+            includes: HashSet::new(),
+            rules: Vec::new(),
+            tables: RuleTables::default(),
+            injections: Vec::new(),
+            injections_by_host: HostIndex::default(),
+        }
+    }
+
+    fn allowing_only(name: &Name, location: &SourceLocation, rule: Rule) -> Self {
+        let mut policy = Self::empty(name);
+        policy.add_rule(location.clone(), Effect::Allow, rule);
+        policy
+    }
+
+    fn add_rule(&mut self, location: SourceLocation, effect: Effect, rule: Rule) {
+        self.tables.add(self.rules.len(), &rule, effect);
+        self.rules.push((location, effect, rule));
+    }
+
+    fn add_injection(&mut self, location: SourceLocation, table: InjectTable) -> Result<(), Diagnostic> {
+        let position = self.injections.len();
+        let injection = Injection::new(table, &self.name, &location, position)
+            .map_err(|invalid| location.diagnostic(invalid.0))?;
+        injection.hosts.iter().for_each(|pattern| self.injections_by_host.entry(pattern).push(position));
+        self.injections.push(injection);
+        Ok(())
+    }
+}
+
+/// Runs a plugin on requests to some hosts, and grants the plugin secrets. An injection allows no traffic by
+/// itself.
+#[derive(Debug)]
+pub struct Injection {
+    pub location: SourceLocation,
+    pub hosts: Vec<HostPattern>,
+    pub(super) ports: PortSet,
+    /// `ports` as written. Empty means every port that the rules allow.
+    listed_ports: List<PortRange>,
+    /// The `methods` and `paths` to run on. `None` means every request.
+    requests: Option<RequestIndex<()>>,
+    pub setup: Setup,
+    /// The secrets that the plugin may replace, by the plugin's names for them.
+    pub writable: Vec<String>,
+    /// The environment variables in which the guest finds placeholders.
+    pub env: Vec<EnvName>,
+    /// Also inject into plain HTTP, where anyone on the way can read the key.
+    pub plaintext: bool,
+    pub scrub: bool,
+    pub guest_credentials: GuestCredentials,
+    pub budget: Option<Budget>,
+    /// The hosts that the plugin itself may call.
+    pub fetch: Vec<HostPattern>,
+    /// A policy that allows exactly the hosts in `fetch`.
+    pub fetch_policy: Option<Arc<Policy>>,
+    /// Identifies this version of the injection: any edit to its table changes the fingerprint.
+    pub fingerprint: String,
+    /// The key under which the gateway stores the budget's count. Only the plugin, secrets, matched requests
+    /// and period are part of the key, so that other edits do not refill the budget.
+    pub budget_key: String,
+}
+
+impl Injection {
+    fn new(
+        table: InjectTable,
+        policy: &Name,
+        location: &SourceLocation,
+        position: usize,
+    ) -> Result<Self, Invalid> {
+        let fingerprint = format!("{policy} {position} {table:?}");
+        let InjectTable {
+            hosts,
+            ports,
+            methods,
+            paths,
+            plugin,
+            digest,
+            secrets,
+            writable,
+            env,
+            config,
+            plaintext,
+            scrub,
+            guest_credentials,
+            budget,
+            fetch,
+            fetch_private,
+        } = table;
+        if !secrets.is_empty() && hosts.iter().chain(fetch.iter()).any(|host| *host == HostPattern::Any) {
+            bail!(
+                "an injection for \"*\" would hand its secrets to any host that a guest picks: name the hosts"
+            );
+        } else if let Some(unknown) = writable.iter().find(|name| !secrets.contains_key(*name)) {
+            bail!("`writable` names {unknown:?}, which is not a key of `secrets`");
+        }
+        let requests = (!methods.is_empty() || !paths.is_empty()).then(|| {
+            let mut requests = RequestIndex::new(Effect::Allow);
+            requests.add(&methods, &paths, ());
+            requests
+        });
+        let rule = (!fetch.is_empty()).then(|| Rule::for_every_port(fetch.clone(), fetch_private));
+        Ok(Self {
+            budget_key: serde_json::json!([
+                plugin,
+                secrets,
+                &*hosts,
+                &*ports,
+                &*methods,
+                &*paths,
+                budget.map(|budget| budget.per)
+            ])
+            .to_string(),
+            location: location.clone(),
+            hosts: hosts.to_vec(),
+            ports: ports.or(PortSet::all),
+            listed_ports: ports,
+            requests,
+            setup: Setup { plugin, digest, secrets, config },
+            writable,
+            env,
+            plaintext,
+            scrub: scrub.unwrap_or(true),
+            guest_credentials,
+            budget,
+            fetch: fetch.to_vec(),
+            fetch_policy: rule.map(|rule| Arc::new(Policy::allowing_only(policy, location, rule))),
+            fingerprint,
+        })
+    }
+
+    /// Whether the injection runs on a request to one of its hosts. `None` if that depends on how a server
+    /// interprets the method or path. Running could then leak a key, and not running could skip a guard
+    /// plugin.
+    pub fn applies(&self, line: &RequestLine, has_tls: bool) -> Option<bool> {
+        let may_run = has_tls || self.plaintext;
+        let Some(requests) = self.requests.as_ref().filter(|_| may_run) else { return Some(may_run) };
+        let (methods, paths) = line.methods().zip(path::interpretations(&line.path))?;
+        let mut matches =
+            methods.iter().flat_map(|method| paths.iter().map(|path| requests.find(method, path).is_some()));
+        matches.next().filter(|first| matches.all(|other| other == *first))
+    }
+
+    /// Why this injection may not use, for `host`, a secret that is pinned to `pins`. `None` if it may. The
+    /// text continues a sentence that begins with the secret's name.
+    pub fn pin_violation(&self, host: &HostPattern, pins: &[HostPattern]) -> Option<String> {
+        let outside =
+            [host].into_iter().chain(&self.fetch).find(|host| !pins.iter().any(|pin| pin.covers(host)));
+        match outside {
+            _ if pins.is_empty() => None,
+            Some(outside) => Some(format!("is pinned to hosts that do not include {outside}")),
+            None => (self.plaintext || !self.scrub)
+                .then(|| "is pinned, which rules out `plaintext = true` and `scrub = false`".into()),
+        }
+    }
+
+    /// The headers and query parameters in which the plugin's `config` says to put the key.
+    pub fn key_locations(&self) -> impl Iterator<Item = &str> {
+        let values = ["header", "headers", "query"].into_iter().filter_map(|key| self.setup.config.get(key));
+        values
+            .flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
+            .filter_map(serde_json::Value::as_str)
+    }
+
+    fn covers(&self, port: Port) -> bool {
+        self.ports.contains(port)
+    }
+
+    /// Whether `ports` lists this port singly, by which the author declares that the port serves HTTP.
+    pub(super) fn lists(&self, port: Port) -> bool {
+        self.listed_ports.contains(&port.into())
+    }
+}

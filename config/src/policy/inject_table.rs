@@ -1,0 +1,100 @@
+//! One `[[inject]]` table of a policy file, as written.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+
+use serde::Deserialize;
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
+
+use super::path::PathPattern;
+use super::rule::{List, Method};
+use crate::plugin::Digest;
+use crate::{EnvName, HostPattern, Name, Period, PortRange};
+
+/// How many requests an injection serves in a period. Each sandbox has its own count.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { requests = 100, per = \"1h\" }")]
+pub struct Budget {
+    pub requests: NonZeroU32,
+    pub per: Period,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[inject]] table")]
+pub(super) struct InjectTable {
+    pub(super) hosts: List<HostPattern>,
+    #[serde(default)]
+    pub(super) ports: List<PortRange>,
+    #[serde(default)]
+    pub(super) methods: List<Method>,
+    #[serde(default)]
+    pub(super) paths: List<PathPattern>,
+    pub(super) plugin: Name,
+    pub(super) digest: Option<Digest>,
+    #[serde(default)]
+    pub(super) secrets: BTreeMap<String, Name>,
+    #[serde(default)]
+    pub(super) writable: Vec<String>,
+    #[serde(default, deserialize_with = "one_or_more")]
+    pub(super) env: Vec<EnvName>,
+    #[serde(default)]
+    pub(super) config: serde_json::Map<String, serde_json::Value>,
+    #[serde(default)]
+    pub(super) plaintext: bool,
+    pub(super) scrub: Option<bool>,
+    #[serde(default)]
+    pub(super) guest_credentials: GuestCredentials,
+    pub(super) budget: Option<Budget>,
+    #[serde(default)]
+    pub(super) fetch: List<HostPattern>,
+    #[serde(default)]
+    pub(super) fetch_private: bool,
+}
+
+/// Which of its own credentials a guest may send to an injection's hosts. The default is none, since such a
+/// credential lets the guest store data in an account that the operator does not control.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(untagged, expecting = "expected true, false, or a list of names of headers and query parameters")]
+pub enum GuestCredentials {
+    All(bool),
+    Named(Vec<String>),
+}
+
+impl GuestCredentials {
+    /// `name` is the name of a header or a query parameter.
+    pub fn allows(&self, name: &str) -> bool {
+        match self {
+            Self::All(all) => *all,
+            Self::Named(names) => names.iter().any(|allowed| allowed.eq_ignore_ascii_case(name)),
+        }
+    }
+}
+
+impl Default for GuestCredentials {
+    fn default() -> Self {
+        Self::All(false)
+    }
+}
+
+fn one_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<EnvName>, D::Error> {
+    struct Names;
+
+    impl<'de> Visitor<'de> for Names {
+        type Value = Vec<EnvName>;
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            formatter.write_str("the name of an environment variable, or a list of them")
+        }
+
+        fn visit_str<E: de::Error>(self, name: &str) -> Result<Self::Value, E> {
+            Ok(vec![name.parse().map_err(E::custom)?])
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, names: A) -> Result<Self::Value, A::Error> {
+            Vec::deserialize(SeqAccessDeserializer::new(names))
+        }
+    }
+
+    deserializer.deserialize_any(Names)
+}

@@ -1,0 +1,108 @@
+//! Errors that stop a policy from being checked or applied, although it compiles. A policy that is already
+//! stored still loads with these errors, so that an upgrade does not disconnect its sandboxes.
+
+use super::table::{MatchingRules, ports_of};
+use super::{Injection, Policy, Transport};
+use crate::document::Diagnostic;
+use crate::{EnvName, HostPattern, Port, PortSet};
+
+/// Environment variables that programs read as settings, or that Porthole sets. A placeholder in such a
+/// variable would break the guest.
+const RESERVED_VARIABLES: [&str; 17] = [
+    "DENO_CERT",
+    "GIT_CONFIG_PARAMETERS",
+    "HOME",
+    "HOSTNAME",
+    "JAVA_TOOL_OPTIONS",
+    "LANG",
+    "LOGNAME",
+    "NODE_OPTIONS",
+    "PATH",
+    "PIP_CERT",
+    "PWD",
+    "PYTHONPATH",
+    "SHELL",
+    "TERM",
+    "TMPDIR",
+    "TZ",
+    "USER",
+];
+const RESERVED_PREFIXES: [&str; 4] = ["LC_", "LD_AUDIT", "LD_LIBRARY_PATH", "LD_PRELOAD"];
+const RESERVED_SUFFIXES: [&str; 9] = [
+    "CACERTS_PATH",
+    "CAINFO",
+    "CA_BUNDLE",
+    "CA_CERTS",
+    "CA_CERTS_FILE",
+    "SSL_CA_FILE",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "SSL_ROOTS_FILE_PATH",
+];
+
+/// The registered ports of common protocols other than HTTP.
+const OTHER_PROTOCOLS: [(&str, &[u16]); 17] = [
+    ("AMQP", &[5671, 5672]),
+    ("Cassandra", &[9042]),
+    ("FTP", &[21]),
+    ("git's own protocol", &[9418]),
+    ("IMAP", &[143, 993]),
+    ("Kafka", &[9092]),
+    ("LDAP", &[389, 636]),
+    ("memcached", &[11211]),
+    ("MongoDB", &[27017]),
+    ("MQTT", &[1883, 8883]),
+    ("MySQL", &[3306]),
+    ("Oracle Database", &[1521]),
+    ("PostgreSQL", &[5432]),
+    ("Redis", &[6379]),
+    ("SMTP", &[25, 465, 587]),
+    ("SQL Server", &[1433]),
+    ("SSH", &[22]),
+];
+
+impl Policy {
+    /// Reports injections that would break the guest, or could never add their key.
+    pub fn errors(&self) -> impl Iterator<Item = Diagnostic> {
+        self.injections().filter_map(|injection| {
+            let reserved = injection.env.iter().find(|variable| is_reserved(variable)).map(|variable| {
+                format!("`env` cannot be {variable}, which programs need for themselves: name the variable of the key")
+            });
+            let not_http = || injection.hosts.iter().find_map(|host| self.port_without_http(injection, host));
+            reserved.or_else(not_http).map(|message| injection.location.diagnostic(message))
+        })
+    }
+
+    /// Reports a port of the injection that is registered for another protocol than HTTP. A port that the
+    /// injection does not list singly is reported only if no other covered port could serve HTTP.
+    fn port_without_http(&self, injection: &Injection, host: &HostPattern) -> Option<String> {
+        let rules = self.tables.allow.hosts.covering(host);
+        let known = OTHER_PROTOCOLS.iter().flat_map(|(protocol, ports)| {
+            ports.iter().filter_map(move |port| Some((*protocol, Port::new(*port)?)))
+        });
+        let is_declared_http = |port| {
+            let matching = MatchingRules::of(&rules, Transport::Tcp, port);
+            matching.best(|rules| rules.inspecting.max(rules.filtered)).is_some()
+        };
+        let known: Vec<_> = known.filter(|(_, port)| !is_declared_http(*port)).collect();
+
+        let covered = ports_of(rules.iter().copied(), Transport::Tcp).intersection(&injection.ports);
+        let may_speak_http =
+            covered.difference(&PortSet::from_iter(known.iter().map(|(_, port)| (*port).into())));
+        let (protocol, port) = known.into_iter().find(|(_, port)| {
+            injection.lists(*port) || (covered.contains(*port) && may_speak_http.is_empty())
+        })?;
+        Some(format!(
+            "an injection adds its key only to HTTP requests, and port {port} of \"{host}\" is for {protocol}; \
+             if it does serve HTTP, add `inspect = true` to the rule that allows it"
+        ))
+    }
+}
+
+fn is_reserved(variable: &EnvName) -> bool {
+    let name = variable.as_str();
+    RESERVED_VARIABLES.contains(&name)
+        || RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || RESERVED_SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
+        || ["all_proxy", "http_proxy", "https_proxy", "no_proxy"].contains(&&*name.to_ascii_lowercase())
+}

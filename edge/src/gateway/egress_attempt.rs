@@ -1,0 +1,150 @@
+//! One connection, UDP flow or HTTP request of a guest, from its verdict to its entry in the egress log.
+
+use std::sync::Arc;
+
+use porthole_config::Name;
+use porthole_config::address::Peer;
+use porthole_config::log::{Event, Protocol};
+use porthole_config::policy::{Attempt, Cause, Evaluator, Outcome, Policy};
+
+use super::sandbox::{Flow, Rules, Sandbox};
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::{Registration, ResetHandle, Resettable};
+
+/// Writes the log entry when dropped, so that no early return or cancellation can skip the entry.
+pub(super) struct EgressAttempt {
+    pub(super) sandbox: Arc<Sandbox>,
+    pub(super) rules: Arc<Rules>,
+    pub(super) attempt: Attempt,
+    pub(super) event: Event,
+    is_logged: bool,
+}
+
+impl EgressAttempt {
+    pub(super) fn begin(sandbox: &Arc<Sandbox>, protocol: Protocol, attempt: Attempt) -> Self {
+        let event = Event::of(protocol, &attempt);
+        Self { sandbox: Arc::clone(sandbox), rules: sandbox.rules(), attempt, event, is_logged: false }
+    }
+
+    /// Begins a call that a plugin makes itself. `policy`, which allows the injection's `fetch` hosts,
+    /// replaces the sandbox's policy. The ceiling still applies.
+    pub(super) fn for_plugin(
+        sandbox: &Arc<Sandbox>,
+        protocol: Protocol,
+        attempt: Attempt,
+        plugin: Name,
+        policy: Option<Arc<Policy>>,
+    ) -> Self {
+        let mut egress = Self::begin(sandbox, protocol, attempt);
+        egress.rules = Arc::new(Rules::new(
+            egress.rules.config.clone(),
+            Evaluator { policy, ..egress.rules.evaluator.clone() },
+        ));
+        // The path is not logged, since a plugin may put a secret in the path.
+        (egress.event.plugin, egress.event.path) = (Some(plugin), None);
+        egress
+    }
+
+    /// Enforces the policy: records the verdict in the event, and returns the guest's error if the attempt is
+    /// denied.
+    pub(super) fn evaluate(&mut self) -> Result<(), Failure> {
+        let verdict = self.rules.evaluator.evaluate(&self.attempt);
+        self.event.set_verdict(&verdict);
+        match verdict.outcome {
+            Outcome::Allowed | Outcome::Audited => Ok(()),
+            Outcome::Denied => Err(self.denial()),
+        }
+    }
+
+    /// Evaluates the attempt again, for the address that is about to be used.
+    pub(super) fn evaluate_at(&mut self, peer: Option<Peer>) -> Result<(), Failure> {
+        self.attempt.peer = peer;
+        self.event.address = peer.map(|peer| peer.address).filter(|_| self.attempt.host.name().is_some());
+        self.recheck().and_then(|()| self.evaluate())
+    }
+
+    /// Evaluates the attempt again if the sandbox's rules have changed. A denial is logged even if the
+    /// attempt already has an entry.
+    pub(super) fn recheck(&mut self) -> Result<(), Failure> {
+        if self.event.plugin.is_some() {
+            return Ok(());
+        }
+        let before = std::mem::replace(&mut self.rules, self.sandbox.rules());
+        if Arc::ptr_eq(&before, &self.rules) {
+            return Ok(());
+        }
+        self.evaluate().inspect_err(|_| self.is_logged = false)?;
+        if self.rules.misses_injection(self.event.protocol, &self.attempt) {
+            return Err(self.refuse(Cause::NotHttp, "an injection has just been added".into()));
+        }
+        Ok(())
+    }
+
+    /// Registers the connections, so that a policy change that denies this attempt resets them. Dropping the
+    /// result ends the registration.
+    pub(super) fn track(
+        &mut self,
+        upstream: impl Into<Resettable>,
+        guest: Option<ResetHandle>,
+    ) -> Result<Registration<Flow>, Failure> {
+        let flow = Flow { protocol: self.event.protocol, attempt: self.attempt.clone(), guest };
+        let entry = self.sandbox.flows.register(upstream, flow);
+        self.recheck().map(|()| entry)
+    }
+
+    /// Denies the attempt for a reason other than the policy's rules, and returns the guest's error.
+    pub(super) fn refuse(&mut self, cause: Cause, reason: String) -> Failure {
+        self.event.set_denied(cause, reason);
+        self.denial()
+    }
+
+    /// Records that an allowed attempt has failed, and returns the guest's error.
+    pub(super) fn fail(&mut self, code: Code, reason: String) -> Failure {
+        let failure = code.because(format!("{} failed: {reason}.", self.event.describe()));
+        match self.event.verdict {
+            Outcome::Allowed => self.event.reason = Some(reason),
+            // The event already has the policy's reason, which matters more.
+            Outcome::Audited | Outcome::Denied => {}
+        }
+        failure
+    }
+
+    /// Writes the log entry without waiting for the drop, for a flow that may last long.
+    pub(super) fn log_now(&mut self) {
+        if !std::mem::replace(&mut self.is_logged, true) {
+            self.sandbox.record(self.event.clone(), 1);
+        }
+    }
+
+    /// Discards the log entry of a connection whose TLS session or requests get their own entries.
+    pub(super) fn supersede(mut self) {
+        self.is_logged = true;
+    }
+
+    fn denial(&self) -> Failure {
+        let (what, reason) = (self.event.describe(), self.event.reason.as_deref().unwrap_or_default());
+        match (self.event.cause, &self.rules.config.policy) {
+            (Some(Cause::Quarantine), _) => {
+                Code::Quarantined.because(format!("This sandbox is in quarantine, so {what} is denied."))
+            }
+            (Some(Cause::Limit), _) => {
+                Code::RateLimited.because(format!("This sandbox has reached a limit: {reason}."))
+            }
+            (Some(Cause::Ceiling), _) => {
+                Code::EgressDenied.because(format!("The operator denies {what}: {reason}."))
+            }
+            (_, Some(policy)) => {
+                Code::EgressDenied.because(format!("The policy `{policy}` denies {what}: {reason}."))
+            }
+            (_, None) => {
+                Code::EgressDenied.because(format!("This sandbox has no policy, so {what} is denied."))
+            }
+        }
+    }
+}
+
+impl Drop for EgressAttempt {
+    fn drop(&mut self) {
+        self.log_now();
+    }
+}

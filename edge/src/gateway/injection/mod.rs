@@ -1,0 +1,218 @@
+//! Builds the plugin chain for a request from the policy's injections, and enforces their pins and budgets.
+
+mod credential_fields;
+mod foreign_credentials;
+mod host_services;
+
+use std::sync::Arc;
+
+use http::header::CONTENT_ENCODING;
+use http::{HeaderMap, Method, Request, Response};
+use http_body_util::BodyExt;
+use porthole_config::log::{Event, Protocol};
+use porthole_config::policy::{Cause, Content, Injection};
+use porthole_config::{HostPattern, Name};
+use porthole_plugin_host::{Exchange, Grant};
+use porthole_wire::plugins::StoredSecret;
+
+use self::foreign_credentials::{ForeignCredentials, has_placeholder};
+use self::host_services::PluginServices;
+use super::egress_attempt::EgressAttempt;
+use super::shared::Shared;
+use crate::proxy::Body;
+use crate::proxy::failure::{Code, Failure};
+use crate::proxy::plugins::{Chain, ResolvedPlugin, Stop};
+use crate::proxy::scrub::{self, SecretFinder, SecretFinderCache};
+
+/// The injections of one request.
+#[derive(Default)]
+pub(crate) struct Injections {
+    pub(crate) chain: Chain,
+    /// The plugins whose secrets are scrubbed from the response. Includes the host's injections that do not
+    /// run on this request, since the response could still contain their keys.
+    scrubbed: Vec<Arc<Exchange>>,
+    /// The fingerprints of the injections that run.
+    fingerprints: Vec<String>,
+    /// For each plugin in the chain, the stored secrets that it is given.
+    secrets: Vec<Vec<Name>>,
+    foreign_credentials: ForeignCredentials,
+}
+
+impl Injections {
+    pub(crate) fn prepare(
+        shared: &Arc<Shared>,
+        egress: &mut EgressAttempt,
+        request: &mut Request<Body>,
+    ) -> Result<Self, Failure> {
+        let (rules, mut injections) = (Arc::clone(&egress.rules), Self::default());
+        let (mut budgeted, mut used) = (Vec::new(), Vec::<Arc<StoredSecret>>::new());
+        let (Content::Request(line), Some(host)) =
+            (egress.attempt.content.clone(), egress.attempt.host.name().cloned())
+        else {
+            return Ok(injections);
+        };
+        let placeholders = rules.config.placeholders.values().map(String::as_str);
+        injections.foreign_credentials =
+            ForeignCredentials::find(request, &rules.evaluator.credential_injections(&host), placeholders)
+                .map_err(|reason| egress.refuse(Cause::Unsupported, reason))?;
+        let (config, host) = (&rules.config, HostPattern::Exactly(host));
+        for injection in rules.evaluator.injections(&egress.attempt) {
+            let bind = |name: &Name| config.name.sibling(config.bindings.get(name).unwrap_or(name));
+            let Some(runs) = injection.applies(&line, egress.event.protocol == Protocol::Https) else {
+                let reason =
+                    "whether an injection applies depends on how the server interprets the method or path";
+                return Err(egress.refuse(Cause::AmbiguousRequest, reason.into()));
+            };
+            let resolved =
+                match shared.plugins.resolve(&config.name, &injection.fingerprint, &injection.setup, bind) {
+                    Ok(resolved) => resolved,
+                    Err(missing) if runs => return Err(egress.fail(Code::PluginFailed, missing)),
+                    Err(_) => continue,
+                };
+            if runs {
+                // A plugin sees the keys that earlier plugins have added. If the plugin can fetch, it could
+                // leak those keys, so their pins apply too.
+                let seen = used.iter().filter(|_| !injection.fetch.is_empty());
+                for secret in resolved.secrets.iter().map(|(_, secret)| secret).chain(seen) {
+                    if let Some(violation) = injection.pin_violation(&host, &secret.pins) {
+                        return Err(egress
+                            .refuse(Cause::Pin, format!("the secret `{}` {violation}", secret.name.name)));
+                    } else if line.method.eq_ignore_ascii_case(Method::TRACE.as_str()) {
+                        return Err(
+                            egress.refuse(Cause::Unsupported, "TRACE would echo the injected key".into())
+                        );
+                    }
+                }
+                budgeted.push(injection);
+                injections
+                    .secrets
+                    .push(resolved.secrets.iter().map(|(_, secret)| secret.name.name.clone()).collect());
+            }
+            let is_scrubbed = (injection.scrub
+                || resolved.secrets.iter().any(|(_, secret)| !secret.pins.is_empty()))
+                && !resolved.secrets.is_empty();
+            used.extend(resolved.secrets.iter().filter(|_| runs).map(|(_, secret)| Arc::clone(secret)));
+            let exchange =
+                exchange(shared, egress, injection, resolved, &injections.chain, request.headers());
+            injections.scrubbed.extend(is_scrubbed.then(|| Arc::clone(&exchange)));
+            if runs {
+                injections.chain.0.push(exchange);
+                injections.fingerprints.push(injection.fingerprint.clone());
+            }
+        }
+        if let Err((limit, retry_after)) = egress.sandbox.budgets.spend(&budgeted) {
+            return Err(Failure { retry_after, ..egress.refuse(Cause::Limit, limit) });
+        }
+        Ok(injections)
+    }
+
+    /// Runs after the plugins and before the request is sent. Logs only the secrets of plugins whose edits
+    /// remain.
+    pub(crate) fn finish(
+        &self,
+        egress: &mut EgressAttempt,
+        request: &mut Request<Body>,
+    ) -> Result<(), Failure> {
+        self.check_still_in_force(egress)?;
+        let undone = self
+            .foreign_credentials
+            .enforce(request)
+            .map_err(|reason| egress.refuse(Cause::Unsupported, reason))?;
+        let used =
+            self.chain.0.iter().zip(&self.secrets).filter(|(plugin, _)| plugin.has_edits_besides(&undone));
+        egress.event.secrets = used.flat_map(|(_, secrets)| secrets.iter().cloned()).collect();
+        Ok(())
+    }
+
+    /// A note for the log entry of a request that was sent.
+    pub(crate) fn log_note(&self) -> Option<String> {
+        let log_note = "its cookies were dropped; to let them pass, add `guest_credentials = [\"cookie\"]` to the injection";
+        self.foreign_credentials.has_dropped_cookies.then(|| log_note.into())
+    }
+
+    /// Fails if an injection has changed since the plugins started. A guest can delay a plugin indefinitely
+    /// by withholding the request's body.
+    fn check_still_in_force(&self, egress: &mut EgressAttempt) -> Result<(), Failure> {
+        let rules = egress.sandbox.rules();
+        let is_in_force = |fingerprint: &String| {
+            rules.config.bindings == egress.rules.config.bindings
+                && rules
+                    .evaluator
+                    .injections(&egress.attempt)
+                    .iter()
+                    .any(|injection| injection.fingerprint == *fingerprint)
+        };
+        if Arc::ptr_eq(&rules, &egress.rules) || self.fingerprints.iter().all(is_in_force) {
+            return Ok(());
+        }
+        Err(egress.fail(Code::PluginFailed, "its injection changed while the request was in progress".into()))
+    }
+
+    pub(crate) fn scrubs(&self) -> bool {
+        !self.scrubbed.is_empty()
+    }
+
+    /// The finder for the secrets to scrub. Call this only after the plugins have run, since they derive more
+    /// secrets, such as access tokens.
+    pub(crate) fn finder(&self, last: &SecretFinderCache) -> Option<SecretFinder> {
+        last.of(self.scrubbed.iter().flat_map(|exchange| exchange.concealed()).collect())
+    }
+}
+
+/// Masks secrets in the response. Decompression can fail long after the request has been logged, so such a
+/// failure gets its own log entry.
+pub(crate) async fn scrub_response(
+    response: Response<Body>,
+    finder: SecretFinder,
+    egress: &mut EgressAttempt,
+) -> Result<Response<Body>, Failure> {
+    let scrubbed = scrub::response(response, finder, &egress.sandbox.decoders).await;
+    let response = scrubbed.map_err(|reason| egress.fail(Code::UpstreamFailed, reason.into()))?;
+    if !response.headers().contains_key(CONTENT_ENCODING) {
+        return Ok(response);
+    }
+    let (sandbox, event) = (Arc::clone(&egress.sandbox), egress.event.clone());
+    let log = move |error| {
+        let reason = Some(format!("its compressed response was truncated: {error}"));
+        sandbox.record(Event { reason, ..event.clone() }, 1);
+        error
+    };
+    Ok(response.map(|body| body.map_err(log).boxed_unsync()))
+}
+
+/// Logs why a plugin stopped the request, and returns the plugin's own response if there is one.
+pub(crate) fn stop_to_response(stop: Stop, egress: &mut EgressAttempt) -> Result<Response<Body>, Failure> {
+    match stop {
+        Stop::Responded(response) => {
+            egress.event.reason.get_or_insert("a plugin responded to it".into());
+            Ok(response)
+        }
+        Stop::Refused { reason, response } => response.ok_or(egress.refuse(Cause::Plugin, reason)),
+        Stop::Failed(plugin) => Err(egress.fail(
+            Code::PluginFailed,
+            format!("the plugin `{plugin}` failed, and the gateway's output says why"),
+        )),
+    }
+}
+
+fn exchange(
+    shared: &Arc<Shared>,
+    egress: &EgressAttempt,
+    injection: &Injection,
+    ResolvedPlugin { plugin, memory, secrets }: ResolvedPlugin,
+    earlier: &Chain,
+    headers: &HeaderMap,
+) -> Arc<Exchange> {
+    let config = &egress.rules.config;
+    let placeholders = || injection.env.iter().filter_map(|variable| config.placeholders.get(variable));
+    let sent = placeholders().find(|own| injection.env.len() > 1 && has_placeholder(headers, own));
+    let grant = Grant {
+        placeholder: sent.or(placeholders().next()).cloned(),
+        sandbox: config.name.name.to_string(),
+        memory,
+        share: Arc::clone(&egress.sandbox.share),
+        services: Arc::new(PluginServices::new(shared, &egress.sandbox, injection, secrets)),
+        ..Grant::of(injection)
+    };
+    Exchange::after(&earlier.0, plugin, grant)
+}

@@ -1,0 +1,237 @@
+//! The gateway's state for one sandbox: its rules, its limits, and its open connections.
+
+mod bandwidth;
+mod budgets;
+mod log_buffer;
+mod synthetic_addresses;
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use porthole_cluster::Activity;
+use porthole_config::address::Peer;
+use porthole_config::log::{Event, Protocol};
+use porthole_config::policy::{Attempt, Evaluator, Mode, Outcome, Transport};
+use porthole_config::{Host, HostName, Port};
+use porthole_plugin_host::Share;
+use porthole_wire::watch::Egress;
+
+pub(crate) use self::bandwidth::{Bandwidth, Delay};
+pub(crate) use self::budgets::Budgets;
+pub(crate) use self::log_buffer::{Collector, Direction, LogBuffer};
+pub(crate) use self::synthetic_addresses::SyntheticAddresses;
+use crate::proxy::limits::{ConcurrencyLimit, Permit, RateLimiter};
+use crate::proxy::scrub::DecoderLimit;
+use crate::proxy::{self, ConnectionRegistry, Pool, ResetHandle};
+
+const BURST: Duration = Duration::from_secs(1);
+const LEASES_PER_SECOND: u32 = 20;
+const MAX_DNS_ANSWERS: usize = 1024;
+/// The lowest limit on concurrent requests and on upstream connections. One HTTP/2 connection carries many
+/// requests, so a low `connections` limit must not cap them.
+const MIN_REQUESTS: u32 = 1024;
+
+/// One version of a sandbox's egress configuration. Each change replaces the whole value.
+pub(crate) struct Rules {
+    pub(crate) config: Egress,
+    pub(crate) evaluator: Evaluator,
+    /// The pool is replaced with the rules, so that no idle connection outlives the rules that allowed it.
+    pub(crate) pool: Pool<PoolKey, Route>,
+}
+
+/// The host, the port, the TLS server name if any, and the preferred HTTP version.
+pub(crate) type PoolKey = (Host, Port, Option<HostName>, proxy::Protocol);
+
+/// How an upstream connection reaches its host.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Route {
+    /// `None` if the outbound proxy resolves the name.
+    pub(crate) peer: Option<Peer>,
+    /// Whether the connection goes to the outbound proxy without CONNECT, so that requests need absolute
+    /// URLs.
+    pub(crate) ends_at_proxy: bool,
+}
+
+impl Rules {
+    pub(crate) fn new(config: Egress, evaluator: Evaluator) -> Self {
+        Self { config, evaluator, pool: Pool::default() }
+    }
+
+    /// Whether this is spliced TLS to a host that has an injection. That happens when the injection is added
+    /// later, and the connection would then never get the key.
+    pub(crate) fn misses_injection(&self, protocol: Protocol, attempt: &Attempt) -> bool {
+        protocol == Protocol::Tls && !self.evaluator.injections(attempt).is_empty()
+    }
+}
+
+/// A spliced connection, or a request whose response has not ended.
+pub(crate) struct Flow {
+    pub(crate) protocol: Protocol,
+    pub(crate) attempt: Attempt,
+    pub(crate) guest: Option<ResetHandle>,
+}
+
+pub(crate) struct Sandbox {
+    rules: ArcSwap<Rules>,
+    pub(crate) flows: ConnectionRegistry<Flow>,
+    pub(crate) log: Arc<LogBuffer>,
+    pub(crate) bandwidth: Arc<Bandwidth>,
+    pub(crate) synthetic_addresses: SyntheticAddresses,
+    pub(crate) budgets: Budgets,
+    /// The sandbox's share of the plugin runtime.
+    pub(crate) share: Arc<Share>,
+    pub(crate) decoders: DecoderLimit,
+    pub(crate) activity: Arc<Activity>,
+    /// The name for which DNS last returned each real address.
+    dns_answers: Mutex<HashMap<Ipv4Addr, HostName>>,
+    connections: ConcurrencyLimit,
+    requests: ConcurrencyLimit,
+    upstreams: ConcurrencyLimit,
+    new_connections: RateLimiter,
+    dns_queries: RateLimiter,
+    leases: RateLimiter,
+}
+
+impl Sandbox {
+    pub(crate) fn new(
+        rules: Rules,
+        synthetic_addresses: SyntheticAddresses,
+        budgets: Budgets,
+        log: Arc<LogBuffer>,
+        activity: Arc<Activity>,
+    ) -> Self {
+        let bandwidth = Bandwidth::new(Arc::clone(&log));
+        bandwidth.set_limit(rules.evaluator.limits().bytes_per_second);
+        Self {
+            rules: ArcSwap::from_pointee(rules),
+            flows: ConnectionRegistry::default(),
+            bandwidth: Arc::new(bandwidth),
+            log,
+            synthetic_addresses,
+            budgets,
+            share: Arc::default(),
+            decoders: DecoderLimit::default(),
+            activity,
+            dns_answers: Mutex::default(),
+            connections: ConcurrencyLimit::default(),
+            requests: ConcurrencyLimit::default(),
+            upstreams: ConcurrencyLimit::default(),
+            new_connections: RateLimiter::new(BURST),
+            dns_queries: RateLimiter::new(BURST),
+            leases: RateLimiter::new(BURST),
+        }
+    }
+
+    pub(crate) fn rules(&self) -> Arc<Rules> {
+        self.rules.load_full()
+    }
+
+    /// Puts new rules in force, and resets the connections that the new rules deny.
+    pub(crate) fn set_rules(&self, rules: Rules) {
+        let rules = Arc::new(rules);
+        self.bandwidth.set_limit(rules.evaluator.limits().bytes_per_second);
+        self.rules.store(Arc::clone(&rules));
+        self.flows.reset_where(|Flow { protocol, attempt, guest }| {
+            let (verdict, mut event) = (rules.evaluator.evaluate(attempt), Event::of(*protocol, attempt));
+            event.set_verdict(&verdict);
+            let reason = match verdict.outcome {
+                Outcome::Denied => verdict.reason().unwrap_or_default(),
+                Outcome::Allowed | Outcome::Audited if rules.misses_injection(*protocol, attempt) => {
+                    "an injection has been added".into()
+                }
+                Outcome::Allowed | Outcome::Audited => return false,
+            };
+            self.record(Event { reason: Some(format!("closed, since {reason}")), ..event }, 1);
+            guest.iter().for_each(ResetHandle::reset);
+            true
+        });
+    }
+
+    /// Adds an event that happened `count` times to the egress log.
+    pub(crate) fn record(&self, event: Event, count: u64) {
+        self.log.write(self.rules.load().config.policy.clone(), event, count);
+    }
+
+    /// The attempt that a destination address implies by itself, ignoring any SNI or `Host` header.
+    pub(crate) fn attempt_by_address(&self, address: Ipv4Addr, transport: Transport, port: Port) -> Attempt {
+        if let Some(name) = self.synthetic_addresses.name_at(address) {
+            return Attempt::new(Host::Name(name), transport, port);
+        }
+        // In audit mode, DNS returns real addresses for names that no rule mentions, so guess the name from
+        // the last answer.
+        let evaluator = &self.rules.load().evaluator;
+        let names_its_host = transport == Transport::Tcp && port.is_web();
+        match self.name_at(address).filter(|_| evaluator.mode() == Mode::Audit && !names_its_host) {
+            Some(name) => evaluator.attempt_for(name, Some(address.into()), transport, port),
+            None => Attempt::new(Host::Address(address.into()), transport, port),
+        }
+    }
+
+    /// `None` if `address` is synthetic.
+    pub(crate) fn real_address(&self, address: Ipv4Addr) -> Option<IpAddr> {
+        self.synthetic_addresses.name_at(address).is_none().then_some(address.into())
+    }
+
+    /// The name that DNS returned `address` for. For a real address this is a guess, since names can share an
+    /// address.
+    pub(crate) fn name_at(&self, address: Ipv4Addr) -> Option<HostName> {
+        self.synthetic_addresses.name_at(address).or_else(|| self.dns_answers().get(&address).cloned())
+    }
+
+    pub(crate) fn remember_dns_answer(&self, name: &HostName, addresses: &[Ipv4Addr]) {
+        let mut dns_answers = self.dns_answers();
+        if dns_answers.len() >= MAX_DNS_ANSWERS {
+            dns_answers.clear();
+        }
+        dns_answers.extend(addresses.iter().map(|address| (*address, name.clone())));
+    }
+
+    /// Admits one more guest connection. The error describes the limit that was reached.
+    pub(crate) fn admit_connection(&self) -> Result<Permit, String> {
+        let limits = self.rules.load().evaluator.limits();
+        let (open, rate) = (limits.connections, limits.connections_per_second);
+        let permit = self
+            .connections
+            .try_acquire(open)
+            .ok_or_else(|| format!("the limit is {open} open connections"))?;
+        self.new_connections
+            .try_acquire(rate)
+            .then_some(permit)
+            .ok_or_else(|| format!("the limit is {rate} new connections a second"))
+    }
+
+    pub(crate) fn admit_request(&self) -> Result<Permit, String> {
+        self.acquire(&self.requests, "requests at once")
+    }
+
+    pub(crate) fn admit_upstream(&self) -> Result<Permit, String> {
+        self.acquire(&self.upstreams, "connections to upstreams")
+    }
+
+    pub(crate) fn admit_dns_query(&self) -> Result<(), String> {
+        let rate = self.rules.load().evaluator.limits().dns_queries_per_second;
+        self.dns_queries
+            .try_acquire(rate)
+            .then_some(())
+            .ok_or_else(|| format!("the limit is {rate} DNS queries a second"))
+    }
+
+    pub(crate) fn admit_lease(&self) -> Result<(), String> {
+        self.leases
+            .try_acquire(LEASES_PER_SECOND)
+            .then_some(())
+            .ok_or_else(|| format!("the limit is {LEASES_PER_SECOND} leases a second"))
+    }
+
+    fn acquire(&self, in_use: &ConcurrencyLimit, what: &str) -> Result<Permit, String> {
+        let limit = self.rules.load().evaluator.limits().connections.max(MIN_REQUESTS);
+        in_use.try_acquire(limit).ok_or_else(|| format!("the limit is {limit} {what}"))
+    }
+
+    fn dns_answers(&self) -> MutexGuard<'_, HashMap<Ipv4Addr, HostName>> {
+        self.dns_answers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,228 @@
+//! Applies control's watch stream to the gateway's sandboxes, policies, plugins and secrets.
+
+use std::collections::{HashMap, HashSet};
+use std::error::Error;
+use std::sync::Arc;
+
+use porthole_cluster::watch_client::{Follower, Outstanding};
+use porthole_config::policy::{Evaluator, Policy, Sources};
+use porthole_config::{Host, HostName, Port, SandboxId, ScopedName};
+use porthole_runtime::channel::Sender;
+use porthole_wire::migration::GatewayState;
+use porthole_wire::watch::{Egress, GatewayChange, Report, Resolution, Subject, Update};
+use tokio::sync::watch;
+
+use super::sandbox::{Budgets, Collector, Rules, Sandbox, SyntheticAddresses};
+use super::shared::Shared;
+use super::slots::Slots;
+use super::state_files::StateFiles;
+use crate::CertificateIssuer;
+
+/// The only writer of the sandbox directory.
+pub(super) struct Updater {
+    shared: Arc<Shared>,
+    slots: Slots,
+    files: StateFiles,
+    preview_domain: HostName,
+    policies: HashMap<ScopedName, Arc<Policy>>,
+    ceiling: Option<ScopedName>,
+    collector: Collector,
+    /// Turns true with the first snapshot. Sent again after each update, to wake listeners that wait for
+    /// their sandbox.
+    synced: watch::Sender<bool>,
+}
+
+impl Updater {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        slots: Slots,
+        files: StateFiles,
+        preview_domain: HostName,
+        synced: watch::Sender<bool>,
+    ) -> Self {
+        Self {
+            shared,
+            slots,
+            files,
+            preview_domain,
+            policies: HashMap::new(),
+            ceiling: None,
+            collector: Collector::new(),
+            synced,
+        }
+    }
+
+    /// Drops the sandboxes, plugins and secrets that a new snapshot lacks, and all policies.
+    fn retain_snapshot(&mut self, snapshot: &[GatewayChange]) {
+        let sandboxes = snapshot.iter().filter_map(|change| match change {
+            GatewayChange::Egress(Egress { id, .. }) | GatewayChange::Snapshot { id, .. } => Some(id),
+            _ => None,
+        });
+        let (sandboxes, directory): (HashSet<_>, _) = (sandboxes.collect(), &self.shared.directory);
+        self.shared.plugins.retain_snapshot(
+            snapshot.iter().filter_map(|change| {
+                if let GatewayChange::Kit(change) = change { Some(change) } else { None }
+            }),
+        );
+        directory.sandboxes.pin().keys().filter(|id| !sandboxes.contains(id)).for_each(|id| self.evict(id));
+        self.files.ids().filter(|id| !sandboxes.contains(id)).for_each(|id| self.evict(&id));
+        // Each sandbox holds on to its compiled policy until the snapshot updates that sandbox.
+        self.policies.clear();
+        self.shared.plugins.outstanding.retain(|subject| !matches!(subject, Subject::Policy(_)));
+    }
+
+    fn delete(&self, id: &SandboxId) {
+        self.slots.remove(id);
+        self.evict(id);
+        self.files.delete_cold(id);
+    }
+
+    /// Drops a sandbox from memory, and closes its connections. The slot stays, since the sandbox may have
+    /// just started, and control is then about to load it again.
+    fn evict(&self, id: &SandboxId) {
+        if let Some(sandbox) = self.shared.directory.sandboxes.pin().remove(id) {
+            sandbox.set_rules(Rules::new(sandbox.rules().config.clone(), Evaluator::default()));
+        }
+        self.files.move_to_cold(id);
+    }
+
+    fn update_sandbox(&self, config: Egress) {
+        let directory = &self.shared.directory;
+        let policy = config.policy.as_ref().and_then(|name| self.policies.get(&config.name.sibling(name)));
+        let ceiling = self.ceiling.as_ref().and_then(|name| self.policies.get(name));
+        let evaluator = Evaluator {
+            // Fail closed: if the ceiling did not compile, the sandbox gets no policy.
+            policy: policy.filter(|_| ceiling.is_some() == self.ceiling.is_some()).cloned(),
+            ceiling: ceiling.cloned(),
+            is_quarantined: config.is_quarantined,
+            previews: Some(self.preview_domain.clone()),
+            // Only an `external` sandbox has a link setting, and Porthole installs no root certificate in its
+            // guest.
+            guest_has_roots: config.link.is_none(),
+        };
+        let (id, name, rules) = (config.id.clone(), config.name.clone(), Rules::new(config, evaluator));
+        match directory.sandbox(&id) {
+            Ok(sandbox) => sandbox.set_rules(rules),
+            Err(_) => {
+                self.files.move_from_cold(&id);
+                rules.config.gateway_state.iter().for_each(|state| self.files.import(&id, state));
+                rules
+                    .config
+                    .origin
+                    .iter()
+                    .for_each(|origin| self.files.inherit_synthetic_addresses(&id, origin));
+                let [synthetic_addresses, budgets] = self.files.paths(&id);
+                let sandbox = Sandbox::new(
+                    rules,
+                    SyntheticAddresses::load(synthetic_addresses),
+                    Budgets::load(budgets),
+                    self.collector.new_buffer(id.clone(), name),
+                    self.shared.host.activity(&id),
+                );
+                directory.sandboxes.pin().insert(id, Arc::new(sandbox));
+            }
+        }
+    }
+
+    fn update_policy(&mut self, name: ScopedName, sources: Sources) {
+        let policy = tokio::task::block_in_place(|| Policy::from_sources(&sources));
+        self.shared.plugins.outstanding.set(Subject::Policy(name.clone()), policy.is_err());
+        let policy = match policy {
+            Ok(policy) => policy,
+            Err(error) => {
+                tracing::error!(%error, "cannot compile a stored policy; all its sandboxes' traffic is denied");
+                return drop(self.policies.remove(&name));
+            }
+        };
+        self.policies.insert(name, Arc::new(policy));
+    }
+
+    /// Resolves a host for `porthole policy explain`, and reports the addresses to control.
+    fn resolve(&self, tag: u64, host: Host, port: Port, reports: Sender<Report>) {
+        let shared = Arc::clone(&self.shared);
+        tokio::spawn(async move {
+            let peers = match shared.dialer.is_resolved_by_proxy(&host) {
+                true => Vec::new(),
+                false => shared.dialer.peers(&host, port).await.unwrap_or_default(),
+            };
+            let _ = reports
+                .send(Report::Resolved {
+                    tag,
+                    resolution: Resolution { peers, is_proxied: shared.dialer.is_proxied(&host) },
+                })
+                .await;
+        });
+    }
+}
+
+/// After a changed policy or ceiling, control sends each affected sandbox again, which puts the change in
+/// force.
+impl Follower for Updater {
+    type Change = GatewayChange;
+
+    async fn apply(
+        &mut self,
+        update: Update<GatewayChange>,
+        reports: &Sender<Report>,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+        if update.is_snapshot {
+            self.retain_snapshot(&update.changes);
+            self.shared.rotations.connect(&self.shared.plugins, reports, update.membership_update.is_some());
+        }
+        for change in update.changes {
+            match change {
+                GatewayChange::Authority(authority) => self
+                    .shared
+                    .directory
+                    .issuer
+                    .store(Some(Arc::new(CertificateIssuer::new(authority.into())))),
+                GatewayChange::Policy { name, sources } => self.update_policy(name, sources),
+                GatewayChange::Ceiling(name) => self.ceiling = name,
+                GatewayChange::PolicyDeleted(name) => {
+                    self.policies.remove(&name);
+                    self.shared.plugins.outstanding.set(Subject::Policy(name), false);
+                }
+                GatewayChange::Kit(change) => {
+                    self.shared.rotations.apply(&self.shared.plugins, change, reports)
+                }
+                GatewayChange::SecretLock { tag, name, refusal } => {
+                    self.shared.rotations.on_lock_response(tag, &name, refusal)
+                }
+                GatewayChange::RotationReceived(secret) => self.shared.rotations.on_stored(&secret),
+                GatewayChange::Egress(config) => self.update_sandbox(config),
+                GatewayChange::Snapshot { id, of } => self.files.inherit_synthetic_addresses(&id, &of),
+                GatewayChange::SandboxDeleted(id) => self.delete(&id),
+                GatewayChange::Evicted(id) => self.evict(&id),
+                GatewayChange::Collect { stored } => {
+                    self.shared.rotations.send_unstored();
+                    match self.collector.next_batch(&stored) {
+                        Some(batch) => reports.send(Report::LogBatch(batch)).await?,
+                        None => self.shared.log_collected.notify_waiters(),
+                    }
+                }
+                GatewayChange::ExportGatewayState(id) => {
+                    self.shared.rotations.send_unstored();
+                    let gateway_state = self.files.export(&id);
+                    if gateway_state != GatewayState::default() {
+                        reports.send(Report::GatewayStateExported { id, gateway_state }).await?;
+                    }
+                }
+                GatewayChange::Resolve { tag, host, port } => self.resolve(tag, host, port, reports.clone()),
+            }
+        }
+        self.synced.send_replace(true);
+        Ok(())
+    }
+
+    fn outstanding(&self) -> Outstanding {
+        self.shared.plugins.outstanding.clone()
+    }
+
+    fn control_has_left(&mut self) {
+        self.shared.rotations.disconnect();
+    }
+
+    fn distrust(&mut self) {
+        self.retain_snapshot(&[]);
+    }
+}
