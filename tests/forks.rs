@@ -147,7 +147,7 @@ fn a_snapshot_is_a_template_that_outlives_its_sandbox_and_the_daemons() {
     world.kill("control");
     world.kill("host");
 
-    world.cli("sandbox create job --snapshot warm --memory 1GiB").refused("a snapshot settles");
+    world.cli("sandbox create job --snapshot warm --memory 1GiB").refused("a snapshot determines");
     world.cli("sandbox create job --snapshot warm --env JOB=7").ok();
     world.cli("snapshot delete warm").ok();
     assert_eq!(world.sandbox("job").sh("cat /tmp/cache; printf $JOB").ok(), "warm7");

@@ -52,7 +52,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// `roots` are PEM files, trusted beside the system's roots.
+    /// `roots` are PEM files to trust in addition to the system's roots.
     pub fn remote(url: &str, key: Secret, roots: &[PathBuf]) -> Result<Self> {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
@@ -120,9 +120,9 @@ impl Client {
         host.is_some_and(|host| is_this_machine(&host))
     }
 
-    /// A request with no body. A refusal becomes an error with the API's own words.
+    /// Sends a request with no body. An error response becomes an error with the API's own message.
     pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T> {
-        parse(self.request(method, path, whole(Vec::new())).await?).await
+        parse(self.request(method, path, full_body(Vec::new())).await?).await
     }
 
     pub async fn send<T: DeserializeOwned>(
@@ -131,18 +131,18 @@ impl Client {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T> {
-        parse(self.request(method, path, whole(serde_json::to_vec(body)?)).await?).await
+        parse(self.request(method, path, full_body(serde_json::to_vec(body)?)).await?).await
     }
 
     pub async fn add_plugin(&self, name: &Name, wasm: Vec<u8>) -> Result<Applied<PluginInfo>> {
-        parse(self.request(Method::PUT, &format!("/v1/plugins/{name}"), whole(wasm)).await?).await
+        parse(self.request(Method::PUT, &format!("/v1/plugins/{name}"), full_body(wasm)).await?).await
     }
 
     /// Returns whether the backup can be restored without this installation.
     pub async fn back_up(&self, query: &BackupQuery, mut file: impl io::Write) -> Result<bool> {
         let path = format!("/v1/backup?{}", serde_urlencoded::to_string(query)?);
         let (head, body) = self
-            .exchange(Request::builder().method(Method::GET), &path, whole(Vec::new()))
+            .exchange(Request::builder().method(Method::GET), &path, full_body(Vec::new()))
             .await?
             .into_parts();
         let mut chunks = body.into_data_stream();
@@ -167,14 +167,14 @@ impl Client {
         parse(self.exchange(head, &path, StreamBody::new(frames).boxed_unsync()).await?.into_body()).await
     }
 
-    /// For an answer that is a value a line.
+    /// Streams a response that has one JSON value on each line.
     pub async fn read_lines<T: DeserializeOwned, Q: Serialize>(
         &self,
         path: &str,
         query: &Q,
     ) -> Result<impl Stream<Item = Result<T>> + use<T, Q>> {
         let path = format!("{path}?{}", serde_urlencoded::to_string(query)?);
-        let lines = JsonStream::new(self.request(Method::GET, &path, whole(Vec::new())).await?);
+        let lines = JsonStream::new(self.request(Method::GET, &path, full_body(Vec::new())).await?);
         Ok(futures_util::stream::try_unfold(lines, async |mut lines| {
             let entry = lines.next().await.ok().context("the connection to the API broke")?;
             Ok(entry.map(|entry| (entry, lines)))
@@ -243,21 +243,21 @@ impl Client {
     }
 }
 
-fn whole(bytes: Vec<u8>) -> Body {
+fn full_body(bytes: Vec<u8>) -> Body {
     Full::from(bytes).map_err(|never| match never {}).boxed_unsync()
 }
 
 async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {
-    serde_json::from_slice(&body.collect().await?.to_bytes()).context("the API's answer makes no sense")
+    serde_json::from_slice(&body.collect().await?.to_bytes()).context("cannot parse the API's response")
 }
 
-/// A program in a sandbox. Dropping this kills it.
+/// A program that runs in a sandbox. Dropping this kills the program.
 pub struct Running(JsonStream<Incoming>);
 
 pub enum Output {
     Stdout(Vec<u8>),
     Stderr(Vec<u8>),
-    /// Nothing follows.
+    /// The last output.
     Exit(u8),
 }
 

@@ -1,4 +1,4 @@
-//! A body that is one JSON value after another, in either direction.
+//! Reads and writes a body that is a sequence of JSON values.
 
 use std::mem::take;
 
@@ -19,18 +19,18 @@ pub fn line(value: &impl Serialize) -> Bytes {
 pub struct JsonStream<B> {
     body: B,
     unread: BytesMut,
-    outline: Outline,
+    scanner: Scanner,
 }
 
 impl<B: Body<Data = Bytes, Error: std::fmt::Display> + Unpin> JsonStream<B> {
     pub fn new(body: B) -> Self {
-        Self { body, unread: BytesMut::new(), outline: Outline::default() }
+        Self { body, unread: BytesMut::new(), scanner: Scanner::default() }
     }
 
     /// `None` at the body's end.
     pub async fn next<T: DeserializeOwned>(&mut self) -> serde_json::Result<Option<T>> {
         loop {
-            if let Some(length) = self.outline.follow(&self.unread) {
+            if let Some(length) = self.scanner.scan(&self.unread) {
                 return serde_json::from_slice(&self.unread.split_to(length)).map(Some);
             }
             if self.unread.len() > MAX_VALUE_BYTES {
@@ -47,18 +47,18 @@ impl<B: Body<Data = Bytes, Error: std::fmt::Display> + Unpin> JsonStream<B> {
     }
 }
 
-/// Finds where an object, a list or a string ends. To try the parser after each chunk would take quadratic time.
+/// Finds where a JSON object, array or string ends. Running the parser after each chunk would take quadratic time.
 #[derive(Default)]
-struct Outline {
+struct Scanner {
     length: usize,
     depth: usize,
     is_in_string: bool,
     is_escaped: bool,
 }
 
-impl Outline {
-    /// The first value's length, once it is whole. Until then, `bytes` may only grow.
-    fn follow(&mut self, bytes: &[u8]) -> Option<usize> {
+impl Scanner {
+    /// Returns the first value's length once the value is complete. Until then, `bytes` may only grow between calls.
+    fn scan(&mut self, bytes: &[u8]) -> Option<usize> {
         for byte in &bytes[self.length..] {
             self.length += 1;
             match byte {

@@ -1,4 +1,4 @@
-// What the whole host has been doing, as four charts.
+// Four charts of the installation's recent activity.
 
 /** @import { Bar, Measure } from "./chart.js" */
 /** @import { Counter, Counts, Interval } from "./model.js" */
@@ -64,7 +64,7 @@ const MEASURES = [
   },
 ];
 
-/** Outlasts the view, so that the choice holds on coming back. */
+/** Kept outside the view, so that the chosen time range survives navigation. */
 let range = RANGES[0][0];
 
 /** @param {AbortSignal} lifetime */
@@ -98,7 +98,7 @@ export function activity(lifetime) {
 }
 
 /**
- * Ends at the latest interval and not at the browser's clock, which may differ from the host's.
+ * The last bar ends at the latest interval, because the browser's clock may differ from the server's.
  *
  * @param {Interval[]} intervals
  * @param {number} seconds

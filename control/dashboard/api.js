@@ -6,7 +6,7 @@ const READ_TIMEOUT_MS = 30_000;
 
 export const DEFAULT_TENANT = "default";
 
-/** Emits `answered`, `unreachable` and `unauthorized`, as each call turns out. */
+/** Emits `answered`, `unreachable` and `unauthorized`, according to the outcome of each call. */
 export const connection = new EventTarget();
 
 export class Refusal extends Error {
@@ -38,7 +38,7 @@ export const credentials = {
 };
 
 /**
- * A tag for paths, by which no name can lead to another route.
+ * A template tag that percent-encodes names in a path, so that a name cannot select another route.
  *
  * @param {TemplateStringsArray} parts
  * @param {(string | number)[]} names
@@ -49,7 +49,7 @@ export function path(parts, ...names) {
 
 /**
  * @param {string} base
- * @param {Record<string, string | number | null | undefined>} parameters Empty ones are left out.
+ * @param {Record<string, string | number | null | undefined>} parameters Empty parameters are left out.
  */
 export function withQuery(base, parameters) {
   const given = Object.entries(parameters).flatMap(([name, value]) => (value ? [[name, String(value)]] : []));
@@ -89,7 +89,7 @@ export async function send(method, route, body) {
 }
 
 /**
- * Yields the values of an NDJSON answer in the batches in which they arrive. The first, which is empty, shows that
+ * Yields the values of an NDJSON response in batches, as they arrive. The first batch is empty, and shows that
  * the stream is open.
  *
  * @template Item

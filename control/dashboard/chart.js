@@ -1,4 +1,4 @@
-// A chart of stacked bars. Its figures are the totals, or those of the bar that the pointer or the arrow keys pick.
+// A chart of stacked bars. The legend shows the totals, or the bar that the pointer or the arrow keys select.
 
 /** @import { Counts } from "./model.js" */
 
@@ -16,10 +16,10 @@ import { clock } from "./format.js";
  * @property {(counts: Counts) => [tone: string, text: string][]} legend
  */
 
-/** In the drawing's own units, in which a bar and its gap are 1 wide. */
+/** In SVG user units, in which a bar and its gap together are 1 wide. */
 const HEIGHT = 100;
 const GAP = 0.25;
-/** So that one failure among thousands of requests still shows. */
+/** A minimum height, so that one failure among thousands of requests still shows. */
 const LEAST_HEIGHT = 2;
 
 /** @param {Measure} measure */

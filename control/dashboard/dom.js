@@ -3,7 +3,7 @@
 /** @typedef {Node | string | false | null | undefined} Child */
 /** @typedef {Record<string, string | number | boolean | null | undefined>} Attributes */
 
-/** Characters with which a text could hide or reorder its neighbours. */
+/** Invisible and bidirectional characters, which could hide or reorder the surrounding text. */
 const DECEPTIVE = /(?![\t\n\r])[\p{Control}\p{Bidi_Control}]/gu;
 
 /**
@@ -27,8 +27,8 @@ export function svg(tag, attributes = {}, ...children) {
 }
 
 /**
- * Makes `parent` hold the like of `children`, and touches only what differs, so that focus and selection outlast a
- * refresh. Elements are matched by `data-key`, or else by position. Of handlers, only `onclick` is carried over.
+ * Patches the children of `parent` to match `children`. Only differences change, so focus and selection survive a
+ * refresh. Elements are matched by `data-key`, or else by position. The only handler copied is `onclick`.
  *
  * @param {Element} parent
  * @param {Child[]} children
@@ -57,7 +57,7 @@ function imitate(node, model) {
   if (node instanceof HTMLElement && model instanceof HTMLElement) node.onclick = model.onclick;
   if (!(node instanceof Element && model instanceof Element)) return;
   for (const name of node.getAttributeNames()) {
-    // A button stays busy until its own work has ended.
+    // Keep a button's busy state, which only the button's own click handler may clear.
     if (!model.hasAttribute(name) && name !== "aria-busy") node.removeAttribute(name);
   }
   for (const { name, value } of model.attributes) {

@@ -1,4 +1,4 @@
-// The live record of what sandboxes tried to reach, newest first.
+// The live egress log, newest entry first.
 
 /** @import { Context } from "./main.js" */
 /** @import { Key, LogEntry } from "./model.js" */
@@ -24,7 +24,7 @@ import {
 } from "./widgets.js";
 
 const ENTRIES_KEPT = 200;
-/** However fast guests fill the log, the page is drawn no more often. */
+/** The shortest time between two redraws, however fast guests fill the log. */
 const DRAW_PERIOD_MS = 250;
 const TONES = /** @type {const} */ ({ allowed: "good", audited: "warn", denied: "bad" });
 /** @type {[string, string][]} */
@@ -64,7 +64,7 @@ export function egressRecord(key, lifetime, controls, filter) {
   let [isOpen, isHeld, isDrawDue] = [false, false, false];
 
   const reconnect = repeat(lifetime, OFTEN_MS, errors, async (signal) => {
-    // With `last` too, a long break does not bring more than is kept.
+    // Send `last` with `after`, so that a reconnect after a long gap fetches no more entries than the page keeps.
     const position = { follow: "true", last: ENTRIES_KEPT, after: entries[0]?.id };
     try {
       for await (const batch of follow(withQuery("/v1/log", { ...filter(), ...position }), signal)) {

@@ -1,4 +1,4 @@
-// Numbers and times, for people.
+// Formats numbers and times for display.
 
 const BYTE_UNITS = ["B", "kB", "MB", "GB", "TB", "PB"];
 /** @type {[string, number][]} */

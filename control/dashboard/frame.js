@@ -1,4 +1,4 @@
-// What surrounds every view: the navigation, the tenant, the key, and a banner for outages.
+// The layout around every view: the navigation, the tenant, the key, and a banner for outages.
 
 /** @import { Key, SystemStatus, Tenant } from "./model.js" */
 
@@ -51,7 +51,7 @@ export function frame(key, sections, signal, { signOut, changeTenant }) {
       );
       update(navigation, ...links);
       main.replaceChildren(...view);
-      // Arrow keys change the tenant, and must be able to go on doing so.
+      // Keep the focus in the tenant selector, so that the arrow keys can go on changing the tenant.
       if (!(document.activeElement instanceof HTMLSelectElement)) main.focus({ preventScroll: true });
       scrollTo(0, 0);
     },
@@ -89,7 +89,7 @@ function outageBanner(lifetime) {
 
   connection.addEventListener("unreachable", () => show(true), { signal: lifetime });
   connection.addEventListener("answered", () => show(false), { signal: lifetime });
-  // The views tell of refusals, so this one's are not shown.
+  // The views already show API errors, so this poll's errors are not shown.
   repeat(lifetime, SELDOM_MS, html("div"), async (signal) => {
     /** @type {SystemStatus} */
     const { roles } = await get("/v1/status", signal);

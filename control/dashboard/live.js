@@ -8,7 +8,7 @@ export const OFTEN_MS = 2000;
 export const SELDOM_MS = 5000;
 
 /**
- * Runs `work` now, and again `period` after each end. A hidden tab rests, and so holds none of the few connections
+ * Runs `work` now, and again `period` after each run. A hidden tab pauses, and so holds none of the few connections
  * that a browser allows to one host.
  *
  * @param {AbortSignal} lifetime
@@ -35,7 +35,7 @@ export function repeat(lifetime, period, errors, work) {
       update(errors);
     } catch (error) {
       if (signal.aborted) return;
-      // The banner tells of an outage, once for the whole page.
+      // An outage is not shown here, because the banner shows it once for the whole page.
       if (!(error instanceof Unreachable)) update(errors, errorNote(error));
       if (error instanceof Refusal && [400, 403].includes(error.status)) return;
     }
@@ -44,7 +44,7 @@ export function repeat(lifetime, period, errors, work) {
 
   lifetime.addEventListener("abort", stop);
   document.addEventListener("visibilitychange", () => (document.hidden ? stop() : run()), { signal: lifetime });
-  // Later, so that `work` may use what this function returns.
+  // Defer the first run, so that `work` may use what this function returns.
   queueMicrotask(run);
   return run;
 }

@@ -1,4 +1,4 @@
-// Starts the dashboard: signs in, and shows the view that the address names.
+// Starts the dashboard: signs in, and shows the view that the URL's fragment names.
 
 /** @import { Key, SystemStatus } from "./model.js" */
 
@@ -15,7 +15,7 @@ import { signInView } from "./sign-in.js";
  * @typedef {object} Context What a view is given.
  * @property {Key} key
  * @property {boolean} isCluster
- * @property {string} name What follows the section in the address, if anything does.
+ * @property {string} name The name after the section in the URL's fragment, if any.
  * @property {URLSearchParams} query
  * @property {AbortSignal} signal Aborted when the view is left.
  */
@@ -29,7 +29,7 @@ const SECTIONS = new Map([
   ["secrets", { title: "Secrets", view: secretsView }],
 ]);
 
-/** Of the signed-in page, or of the attempt to reach it. */
+/** The lifetime of the signed-in page, or of the attempt to sign in. */
 let visit = new AbortController();
 
 connection.addEventListener("unauthorized", () => signOut(new Error("This key is unknown, or has been revoked")));
@@ -56,7 +56,7 @@ async function start() {
     const isCluster = roles.some(({ host }) => host);
     enter(key, isCluster, signal);
   } catch (error) {
-    // Only a refusal says anything about the key: after an outage it is offered again.
+    // Only an error response shows that the key is wrong. After an outage, the form offers the same key again.
     if (!signal.aborted) signOut(error, error instanceof Refusal ? null : credentials.key());
   }
 }

@@ -1,4 +1,4 @@
-// The parts of the API's answers that the dashboard reads. For the type checker only: it is not served.
+// The parts of the API's responses that the dashboard reads. For the type checker only: it is not served.
 
 export interface Key {
   name: string;

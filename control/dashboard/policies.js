@@ -36,7 +36,7 @@ export function policiesView({ name, signal: lifetime }) {
 
 /** @param {Policy} policy */
 function policyCard({ name, mode, revision, file, created_at: appliedAt, warnings, text }) {
-  // Numbered, because the record names a rule by its line.
+  // Lines are numbered, because the egress log names a rule by its line.
   const lines = text.trimEnd().split("\n");
   return card(
     toolbar(

@@ -97,7 +97,7 @@ function describe({ port, url, public: isPublic, listening, domains }) {
 }
 
 /**
- * A stopped guest lists no ports, yet a link to one starts it.
+ * A form for a link to any port: a stopped guest lists no ports, but opening a link starts the guest.
  *
  * @param {(port: number) => Promise<void>} copyLink
  */

@@ -16,7 +16,7 @@ export async function offerRule(key, entry, destination) {
   const view = document.querySelector("main > *");
   /** @type {Suggestion} */
   const { policy, rule, reason } = await get(path`/v1/log/${entry.id}/rule`);
-  // The view may have been left meanwhile, and another tenant chosen.
+  // During the request, the user may have left the view and chosen another tenant.
   if (!view?.isConnected) return;
   const dialog = html("dialog", { "aria-labelledby": "rule-title" });
   const errors = html("div");

@@ -8,7 +8,7 @@ import { Refusal, get, path } from "./api.js";
 import { html, update } from "./dom.js";
 import { egressRecord } from "./egress.js";
 import { bytes, count, until } from "./format.js";
-import { labelChips, reasonForState, stateBadges, stateButton } from "./life.js";
+import { labelChips, reasonForState, stateBadges, stateButton } from "./lifecycle.js";
 import { OFTEN_MS, repeat } from "./live.js";
 import { portsCard } from "./ports.js";
 import { age, card, code, empty, loading, muted, policyLink, toolbar } from "./widgets.js";
@@ -16,7 +16,7 @@ import { age, card, code, empty, loading, muted, policyLink, toolbar } from "./w
 /** @param {Context} context */
 export function sandboxView({ key, isCluster, name, signal: lifetime }) {
   const [heading, errors, body, facts] = [toolbar(html("h1", {}, name)), html("div"), loading(), html("dl")];
-  /** @type {{id: string, parts: AbortController} | null} A name may pass to another sandbox. */
+  /** @type {{id: string, parts: AbortController} | null} The id shows when a new sandbox takes the name. */
   let shown = null;
 
   const refresh = repeat(lifetime, OFTEN_MS, errors, async (signal) => {

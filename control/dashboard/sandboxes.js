@@ -1,4 +1,4 @@
-// The list of sandboxes. The API searches and pages, so that their number does not matter.
+// The list of sandboxes. The API does the searching and paging, so the list works for any number of sandboxes.
 
 /** @import { Context } from "./main.js" */
 /** @import { Census, Key, Sandbox } from "./model.js" */
@@ -7,7 +7,7 @@ import { activity } from "./activity.js";
 import { get, getPage, withQuery } from "./api.js";
 import { html, update } from "./dom.js";
 import { bytes, count } from "./format.js";
-import { SETTLED_STATES, labelChips, reasonForState, stateBadges, stateButton } from "./life.js";
+import { SETTLED_STATES, labelChips, reasonForState, stateBadges, stateButton } from "./lifecycle.js";
 import { OFTEN_MS, repeat } from "./live.js";
 import {
   button,

@@ -1,4 +1,4 @@
-// The small pieces of which all views are made.
+// The UI components that the views share.
 
 /** @import { Attributes, Child } from "./dom.js" */
 
@@ -24,7 +24,7 @@ export function errorNote(error) {
 }
 
 /**
- * It takes no further click until `work` has ended, and shows a failure.
+ * A button that runs `work`. It ignores clicks until `work` has ended, and shows any error.
  *
  * @param {Attributes} attributes
  * @param {() => unknown} work
@@ -107,7 +107,7 @@ export function empty(title, ...advice) {
   return html("div", { class: "empty" }, html("strong", {}, title), html("p", {}, ...advice));
 }
 
-/** What stands in a view's place until its first answer. */
+/** The placeholder that a view shows until its first response. */
 export const loading = () => html("div", {}, html("p", { class: "empty loading" }, "Loading…"));
 
 /** @param {Child[]} content */

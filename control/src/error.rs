@@ -1,8 +1,10 @@
-//! Why the API refuses a request.
+//! Why an operation was refused or failed.
 
 use porthole_config::Name;
 use porthole_config::document::Diagnostic;
 use porthole_wire::host::Refusal;
+
+use crate::store;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -28,26 +30,16 @@ pub(crate) enum Error {
     TooLarge(usize),
     #[error("this key has {0} calls open, which is the limit; end some, or use another key")]
     TooManyCalls(usize),
-    #[error("the disk is full, and nothing was changed; make room, as by deleting sandboxes or snapshots")]
+    #[error("{}", store::Error::DiskFull)]
     DiskFull,
     #[error("PostgreSQL is unavailable: {0}")]
     StoreUnavailable(String),
-    #[error("no control is in office; PostgreSQL may be down")]
-    Vacant,
+    #[error("no control is the leader; PostgreSQL may be down")]
+    NoLeader,
     #[error("control is being replaced, and nothing was changed; try again")]
-    Retired,
+    Draining,
     #[error("{0:#}")]
     Internal(#[from] anyhow::Error),
-}
-
-impl Error {
-    pub(crate) fn taken(kind: &str, name: &Name) -> Self {
-        Self::Conflict(format!("there is already a {kind} named `{name}`"))
-    }
-
-    pub(crate) fn missing(kind: &str, name: &Name) -> Self {
-        Self::NotFound(format!("there is no {kind} named `{name}`"))
-    }
 }
 
 impl From<porthole_config::Invalid> for Error {
@@ -63,25 +55,27 @@ impl From<porthole_plugin_host::Error> for Error {
 }
 
 impl From<Diagnostic> for Error {
-    fn from(fault: Diagnostic) -> Self {
-        Self::Invalid(fault.to_string())
-    }
-}
-
-impl From<rusqlite::Error> for Error {
-    fn from(error: rusqlite::Error) -> Self {
-        match error.sqlite_error_code() {
-            Some(rusqlite::ErrorCode::DiskFull) => Self::DiskFull,
-            _ => Self::Internal(anyhow::Error::new(error).context("the store failed")),
-        }
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self::Invalid(diagnostic.to_string())
     }
 }
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        match error.kind() {
-            std::io::ErrorKind::StorageFull => Self::DiskFull,
-            _ => Self::Internal(error.into()),
+        store::Error::from(error).into()
+    }
+}
+
+impl From<store::Error> for Error {
+    fn from(error: store::Error) -> Self {
+        match error {
+            store::Error::Invalid(message) => Self::Invalid(message),
+            store::Error::NotFound(message) => Self::NotFound(message),
+            store::Error::Conflict(message) => Self::Conflict(message),
+            store::Error::Expired(message) => Self::Gone(message),
+            store::Error::DiskFull => Self::DiskFull,
+            store::Error::Unavailable(reason) => Self::StoreUnavailable(reason),
+            store::Error::Internal(error) => Self::Internal(error),
         }
     }
 }

@@ -1,44 +1,41 @@
-//! The control role: it serves the HTTP API, is the only user of the store, and tells the other roles
-//! what they must know. Also here is the client through which the command line uses that API.
+//! The control role: serves the HTTP API, is the only user of the store, and sends each change to the other roles.
+//!
+//! The layers, from the top: `election`, `roles` and `http` are the entry points. They call `ops`, which commits
+//! through `write_queue` to `store`, and publishes to the roles through `watch`.
 
 mod acme;
-mod addresses;
-mod api;
+mod any_value;
+mod api_certificates;
 mod backup_key_file;
-mod backup_keys;
-mod change;
 mod cluster;
-mod compiler;
-mod connections;
-mod creations;
-mod dashboard;
+mod credentials;
+mod disk_reserve;
+mod election;
 mod error;
-mod feed;
-mod feeds;
-mod first_key;
-mod history;
-mod identity;
+mod hosts;
+mod http;
+mod installation;
+mod leader;
+mod local_addresses;
 mod log;
-mod migration;
-mod news;
+mod log_collector;
+mod metrics_history;
+mod mutex;
+mod ops;
 mod placement;
-mod queue;
+mod plugin_loader;
 mod random;
-mod rations;
-mod removal;
-mod reports;
+mod resolver;
 mod revocation;
+mod rights;
 mod roles;
-mod roots;
-mod rotation;
-mod seal;
-mod server;
-mod service;
-mod shelf;
-mod sources;
-mod space;
+mod secrets;
 mod store;
-mod views;
+mod watch;
+mod write_queue;
+
+#[cfg(test)]
+mod testing;
 
 use std::io::Read;
 use std::net::TcpListener;
@@ -48,146 +45,134 @@ use anyhow::{Context, Result};
 use porthole_api::backup_keys::BackupKeys;
 use porthole_cluster::{Membership, watch_client};
 use porthole_config::settings::Settings;
+use porthole_runtime::StateDir;
 use porthole_runtime::channel::Listener;
-use porthole_runtime::drain::RoleProcess;
-use porthole_runtime::{StateDir, drain};
+use porthole_runtime::drain::{self, RoleProcess};
 use porthole_wire::Role;
-use tokio::task::{JoinSet, block_in_place};
+use tokio::task::block_in_place;
 
-use crate::cluster::standby::Standby;
+use crate::acme::AcmeClient;
+use crate::api_certificates::ApiCertificates;
+use crate::credentials::provisioning;
+use crate::disk_reserve::DiskReserve;
+use crate::election::standby::Standby;
+use crate::election::{heartbeat, leader_port};
 use crate::error::Error;
-use crate::server::{Entrance, Server};
-use crate::service::Service;
-use crate::space::Space;
-use crate::store::{Address, Store, backup, transfer};
+use crate::http::{ApiListener, Server};
+use crate::installation::Installation;
+use crate::leader::Leader;
+use crate::store::{PostgresConfig, Store, backup, transfer};
 
 pub struct Control {
-    settings: Settings,
-    state: StateDir,
-    entrance: Entrance,
-    address: Option<Address>,
-    acme: Option<Arc<acme::Client>>,
-    /// With the port at which the other machines come.
+    installation: Arc<Installation>,
+    listener: ApiListener,
+    acme: Option<Arc<AcmeClient>>,
+    /// In a cluster: the membership, and the port on which the leader serves the other machines.
     cluster: Option<(Arc<Membership>, TcpListener)>,
 }
 
 impl Control {
-    /// Reads the operator's files, while the process is still allowed to. `members` is for a cluster.
+    /// Reads the operator's files, so call this before dropping privileges. `members` is the cluster port.
     pub fn prepare(
         settings: &Settings,
         state: &StateDir,
         api: TcpListener,
         members: Option<TcpListener>,
     ) -> Result<Self> {
-        let (cluster, mut address) =
-            (Membership::open(settings, state, Role::Control)?.zip(members), Address::of(&settings.store)?);
-        address.iter_mut().for_each(|address| address.is_contested = cluster.is_some());
-        Ok(Self {
-            acme: settings.acme.as_ref().map(acme::Client::new).transpose()?.map(Arc::new),
-            entrance: Entrance::new(api, &settings.api, state)?,
+        let cluster = Membership::open(settings, state, Role::Control)?.zip(members);
+        let mut postgres = PostgresConfig::of(&settings.store)?;
+        postgres.iter_mut().for_each(|postgres| postgres.is_contested = cluster.is_some());
+        let acme = settings.acme.as_ref().map(AcmeClient::new).transpose()?.map(Arc::new);
+        let api_certificates = ApiCertificates::new(&settings.api, state)?;
+        let installation = Arc::new(Installation {
             settings: settings.clone(),
             state: state.clone(),
-            address,
-            cluster,
-        })
+            postgres,
+            api_certificates,
+        });
+        Ok(Self { listener: ApiListener::new(api, Arc::clone(&installation)), installation, acme, cluster })
     }
 
     pub async fn run(self, roles: Listener, process: &RoleProcess) -> Result<()> {
         let is_ready = Once::new();
         let ready = || is_ready.call_once(|| process.ready());
-        Space::of(&self.state.of(Role::Control)).make_room();
-        tokio::spawn(self.entrance.connections.clone().keep_sweeping());
+        DiskReserve::of(&self.installation.folder()).make_room();
+        tokio::spawn(self.listener.connections.clone().keep_sweeping());
         while let Some(store) = self.await_store(&roles, ready).await? {
-            match self.hold_office(store, &roles, ready).await {
+            match self.lead(store, &roles, ready).await {
                 Ok(()) => break,
-                Err(error)
-                    if self.cluster.is_some()
-                        && matches!(error.downcast_ref(), Some(Error::StoreUnavailable(_))) =>
-                {
-                    tracing::warn!("{error:#}; this control has left office")
+                Err(error) if self.cluster.is_some() && is_store_unavailable(&error) => {
+                    tracing::warn!("{error:#}; this control is no longer the leader")
                 }
                 Err(error) => return Err(error),
             }
         }
-        // A role that connected now would wait in the backlog, and miss the next control.
+        // Close the roles' socket. A role that connected now would wait in this process's backlog, and miss the
+        // successor.
         drop(roles);
         let membership = self.cluster.as_ref().map(|(membership, _)| &**membership);
         tokio::select! {
             () = process.release_and_drain() => Ok(()),
-            never = watch_client::follow(revocation::ReplacedControl, membership, || {}) => never,
+            never = watch_client::follow(revocation::DrainingControl, membership, || {}) => never,
         }
     }
 
-    /// `None` if the process retires first.
+    /// Opens the store, and in a cluster serves as a standby until then. Returns `None` if the process drains first.
     async fn await_store(&self, roles: &Listener, ready: impl FnOnce()) -> Result<Option<Store>> {
-        let Self { state, entrance, address, cluster, .. } = self;
+        let Self { installation, listener, cluster, .. } = self;
+        let postgres = &installation.postgres;
         let has_joined = |(membership, _): &&(Arc<Membership>, _)| membership.identity().is_some();
-        let Some(((membership, members), address)) =
-            cluster.as_ref().filter(has_joined).zip(address.as_ref())
+        let Some(((membership, members), postgres)) =
+            cluster.as_ref().filter(has_joined).zip(postgres.as_ref())
         else {
-            let opened = block_in_place(|| Store::open(&state.of(Role::Control), address.as_ref()));
+            let opened = block_in_place(|| Store::open(&installation.folder(), postgres.as_ref()));
             let advice = "cannot found a cluster (any control but the first needs `porthole join`)";
             return if cluster.is_some() { opened.context(advice) } else { opened }.map(Some);
         };
         let members = tokio::net::TcpListener::from_std(members.try_clone()?)?;
         tokio::select! {
-            store = Standby { membership, state, entrance }.serve(address, members, ready) => store.map(Some),
+            store = Standby { membership, installation, listener }.serve(postgres, members, ready) => store.map(Some),
             failure = roles.serve(drop) => Ok(failure.map(|()| None)?),
             () = drain::draining() => Ok(None),
         }
     }
 
-    /// Until the process retires, or, in a cluster, the store is lost.
-    async fn hold_office(&self, store: Store, roles: &Listener, ready: impl FnOnce()) -> Result<()> {
+    /// Serves as the leader until the process drains or, in a cluster, the store is lost.
+    async fn lead(&self, store: Store, roles: &Listener, ready: impl FnOnce()) -> Result<()> {
         let (membership, members) =
             self.cluster.as_ref().map(|(membership, members)| (Arc::clone(membership), members)).unzip();
-        let identity = Arc::clone(&self.entrance.identity);
-        let open = || {
-            Service::open(
-                store,
-                self.settings.clone(),
-                self.address.clone(),
-                &self.state,
-                membership,
-                identity,
-            )
-        };
-        let service = Arc::new(block_in_place(open)?);
+        let open = || Leader::open(store, Arc::clone(&self.installation), membership);
+        let leader = Arc::new(block_in_place(open)?);
         let serve = async {
-            roots::install(&service).await?;
-            let mut chores = JoinSet::from_iter(
-                self.acme.clone().map(|client| acme::keep_renewed(Arc::clone(&service), client)),
-            );
-            chores.spawn(log::keep_trimming(Arc::clone(&service)));
-            chores.spawn(shelf::keep_recalling_due(Arc::clone(&service)));
-            chores.spawn(history::keep_recording(Arc::clone(&service)));
-            chores.spawn(revocation::keep_tracking_predecessors(Arc::clone(&service)));
-            sources::follow_all(&service).await?;
-            let api = Server::new(&service, &self.entrance);
+            provisioning::install_roots(&leader.queue, &self.installation).await?;
+            let mut tasks = leader.spawn_background_tasks(self.acme.clone());
+            leader.secret_sources.follow_all().await?;
+            let api = Server::new(&leader, &self.listener);
             let members =
                 members.map(|members| tokio::net::TcpListener::from_std(members.try_clone()?)).transpose()?;
             let serve_members = async {
                 let Some(members) = members else { return std::future::pending().await };
-                tracing::info!("this control is in office");
-                cluster::port::serve(members, &service, &api).await
+                tracing::info!("this control is the leader");
+                leader_port::serve(members, &leader, &api).await
             };
             ready();
             tokio::select! {
-                served = api.serve(&self.entrance, serve_members) => served?,
-                ended = roles.serve(|caller| drop(tokio::spawn(roles::serve_caller(caller, Arc::clone(&service))))) => ended?,
-                lost = cluster::keep_office(&service), if service.is_cluster() => return Err(lost.into()),
+                served = api.serve(&self.listener, serve_members) => served?,
+                ended = roles.serve(|caller| drop(tokio::spawn(roles::serve_local(caller, Arc::clone(&leader))))) => ended?,
+                lost = heartbeat::run(&leader.queue, leader.membership.as_ref()), if self.cluster.is_some() => return Err(lost.into()),
             }
-            chores.shutdown().await;
+            tasks.shutdown().await;
             anyhow::Ok(())
         };
         let served = serve.await;
-        // Also after a failure, since closing the store blocks.
-        block_in_place(|| service.release());
+        // Release explicitly, even after a failure, because closing the store blocks and must not happen in a drop on
+        // an async thread.
+        block_in_place(|| leader.release());
         served
     }
 }
 
-/// For when control is not running.
+/// Restores a backup while control is not running.
 pub fn restore(
     state: &StateDir,
     backup: impl Read,
@@ -196,12 +181,22 @@ pub fn restore(
 ) -> Result<()> {
     let folder = state.of(Role::Control);
     let keys = backup_key_file::load(&folder)?.and(recovery_keys);
-    backup::restore_at_rest(&folder, backup, keys.identities(), delete_newer)
+    backup::restore_offline(&folder, backup, keys.identities(), delete_newer)
 }
 
-/// For when control is not running. It blocks, and returns how many rows there were.
+/// Moves the store and the log to PostgreSQL while control is not running. Blocks, and returns the store's number of
+/// rows.
 pub fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
-    let address =
-        Address::of(&settings.store)?.context("these settings have no [store] url to move it to")?;
-    transfer::move_to_postgres(&state.of(Role::Control), &address)
+    let postgres =
+        PostgresConfig::of(&settings.store)?.context("these settings have no [store] url to move it to")?;
+    let folder = state.of(Role::Control);
+    let rows = transfer::move_to_postgres(&folder, &postgres)?;
+    log::open_postgres(&folder, &postgres)
+        .context("the store has moved, and the next start moves the log")?;
+    Ok(rows)
+}
+
+fn is_store_unavailable(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::StoreUnavailable(_)))
+        || matches!(error.downcast_ref(), Some(store::Error::Unavailable(_)))
 }

@@ -1,178 +1,132 @@
-//! Chooses a sandbox's host, and finds it again.
+//! Chooses the host for a sandbox.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use jiff::Timestamp;
-use porthole_cluster::HostClient;
-use porthole_config::lifecycle::{State, Status};
+use porthole_config::Name;
+use porthole_config::lifecycle::State;
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::MachineRole;
-use porthole_config::{Name, SandboxId};
 use porthole_wire::Role;
-use porthole_wire::host::{Answer, Refusal, Request};
+use porthole_wire::host::Refusal;
 use porthole_wire::watch::Load;
 
 use crate::error::{Error, Result};
-use crate::news::News;
-use crate::service::Service;
-use crate::store::{MachineRow, SandboxRow, Tx};
+use crate::mutex::lock;
+use crate::store::{self, MachineRow, SandboxRow};
+use crate::watch::Watchers;
 
-/// What any sandbox is taken to cost beside its memory, so that those with none are spread too.
+/// The assumed cost of any sandbox beside its memory, so that sandboxes which reserve no memory are spread too.
 const OVERHEAD_BYTES: u64 = 32 << 20;
 
-#[derive(Default)]
-pub(crate) struct Placement(Mutex<Hosts>);
+pub(crate) struct Placement {
+    watchers: Arc<Watchers>,
+    state: Mutex<PlacementState>,
+}
 
 #[derive(Default)]
-struct Hosts {
+struct PlacementState {
     machines: Vec<MachineRow>,
-    /// As each has last reported, with what it has been given since.
+    /// Each host's last reported load, plus the sandboxes placed on the host since.
     loads: HashMap<Name, Load>,
 }
 
 impl Placement {
-    pub(crate) fn set_machines(&self, machines: Vec<MachineRow>) {
-        self.lock().machines = machines;
+    pub(crate) fn new(watchers: Arc<Watchers>) -> Self {
+        Self { watchers, state: Mutex::default() }
     }
 
-    pub(crate) fn note_load(&self, host: Name, load: Load) {
-        self.lock().loads.insert(host, load);
+    pub(crate) fn set_machines(&self, machines: Vec<MachineRow>) {
+        lock(&self.state).machines = machines;
+    }
+
+    pub(crate) fn set_load(&self, host: Name, load: Load) {
+        lock(&self.state).loads.insert(host, load);
     }
 
     pub(crate) fn load_of(&self, host: &Name) -> Option<Load> {
-        self.lock().loads.get(host).copied()
+        lock(&self.state).loads.get(host).copied()
     }
 
-    fn lock(&self) -> MutexGuard<'_, Hosts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Outside a cluster the only host always counts as up, and calls wait for it to return.
+    pub(crate) fn is_up(&self, host: &Name) -> bool {
+        !self.watchers.is_cluster || self.watchers.is_ready(host, [Role::Host, Role::Gateway, Role::Tunnel])
     }
-}
 
-/// The host that is named, or else the least full of those that fit. Call it while holding the store.
-pub(crate) fn choose(
-    service: &Service,
-    row: &SandboxRow,
-    named: Option<&Name>,
-    barred: &[Name],
-) -> Result<Name> {
-    let Hosts { machines, loads } = &mut *service.placement.lock();
-    let is_in_memory =
-        !matches!(row.status.state, State::Stopped | State::Failed | State::Hibernated) || row.host.is_none();
-    let needed = if is_in_memory { row.spec.memory_to_start() } else { 0 };
-    let uses_memory = is_in_memory && row.spec.driver != Driver::External;
-    let is_archived = row.host.is_none() && row.archive_record.is_some();
-    let flaw_of = |MachineRow { member, labels, is_draining }: &MachineRow| {
-        let has_label = |(key, value)| labels.get(key) == Some(value);
-        // One that reserves nothing still needs some.
-        let is_full = |load: &Load| uses_memory && load.promised.saturating_add(needed.max(1)) > load.memory;
-        [
-            (!member.duties.contains(&MachineRole::Host), "runs no sandboxes"),
-            (*is_draining, "is draining"),
-            (!row.host_labels.iter().all(has_label), "lacks a label that the sandbox asks for"),
-            (barred.contains(&member.name), "has the sandbox, or has yet to clear it away"),
-            (
-                is_archived && loads.get(&member.name).is_some_and(|load| !load.has_archive),
-                "has no [archive]",
-            ),
-            (loads.get(&member.name).is_some_and(is_full), "has too little memory free"),
-        ]
-        .into_iter()
-        .find_map(|(is_so, flaw)| is_so.then_some(flaw))
-        .or_else(|| (!is_up(service, &member.name)).then_some("is away"))
-    };
-    let chosen = match named {
-        Some(name) => {
-            let host = machines
-                .iter()
-                .find(|host| host.member.name == *name)
-                .ok_or_else(|| Error::missing("host", name))?;
-            flaw_of(host)
-                .map_or(Ok(name), |flaw| Err(Error::Conflict(format!("the host `{name}` {flaw}"))))?
-        }
-        None => {
-            let mut best = None;
-            for host in machines.iter() {
-                let fullness = loads.get(&host.member.name).map_or(u128::MAX, fullness);
-                // To ask for flaws takes locks, so only those are asked that would win.
-                if best.is_none_or(|(least, _)| fullness < least) && flaw_of(host).is_none() {
-                    best = Some((fullness, &host.member.name));
-                }
+    /// Any host. Prefers a host that is ready, and then a host that has the archive.
+    pub(crate) fn any_host(&self) -> Option<Name> {
+        let has_archive = |name: &Name| self.load_of(name).is_some_and(|load| load.has_archive);
+        let hosts = self.watchers.with_role(Role::Host).into_iter();
+        hosts.max_by_key(|(name, stream)| (stream.is_ready(), has_archive(name))).map(|(name, _)| name)
+    }
+
+    /// The `named` host, or else the least loaded host that fits. Call this from the write queue's thread.
+    pub(crate) fn choose(&self, row: &SandboxRow, named: Option<&Name>, excluded: &[Name]) -> Result<Name> {
+        let PlacementState { machines, loads } = &mut *lock(&self.state);
+        let is_in_memory = !matches!(row.status.state, State::Stopped | State::Failed | State::Hibernated)
+            || row.host.is_none();
+        let needed = if is_in_memory { row.spec.memory_to_start() } else { 0 };
+        let uses_memory = is_in_memory && row.spec.driver != Driver::External;
+        let is_archived = row.host.is_none() && row.archive_record.is_some();
+        let objection_to = |MachineRow { member, labels, is_draining }: &MachineRow| {
+            let has_label = |(key, value)| labels.get(key) == Some(value);
+            // A sandbox that reserves no memory still uses some.
+            let is_full =
+                |load: &Load| uses_memory && load.promised.saturating_add(needed.max(1)) > load.memory;
+            [
+                (!member.duties.contains(&MachineRole::Host), "runs no sandboxes"),
+                (*is_draining, "is draining"),
+                (!row.host_labels.iter().all(has_label), "lacks a label that the sandbox asks for"),
+                (excluded.contains(&member.name), "has the sandbox, or is still deleting its files"),
+                (
+                    is_archived && loads.get(&member.name).is_some_and(|load| !load.has_archive),
+                    "has no [archive]",
+                ),
+                (loads.get(&member.name).is_some_and(is_full), "has too little memory free"),
+            ]
+            .into_iter()
+            .find_map(|(applies, objection)| applies.then_some(objection))
+            .or_else(|| (!self.is_up(&member.name)).then_some("is unavailable"))
+        };
+        let chosen = match named {
+            Some(name) => {
+                let host = machines
+                    .iter()
+                    .find(|host| host.member.name == *name)
+                    .ok_or_else(|| store::Error::missing("host", name))?;
+                objection_to(host).map_or(Ok(name), |objection| {
+                    Err(Error::Conflict(format!("the host `{name}` {objection}")))
+                })?
             }
-            best.ok_or_else(|| no_room(machines.iter().filter_map(flaw_of)))?.1
+            None => {
+                let mut best = None;
+                for host in machines.iter() {
+                    let fullness = loads.get(&host.member.name).map_or(u128::MAX, fullness);
+                    // Checking a host takes locks, so check only a host that would be the best so far.
+                    if best.is_none_or(|(least, _)| fullness < least) && objection_to(host).is_none() {
+                        best = Some((fullness, &host.member.name));
+                    }
+                }
+                best.ok_or_else(|| no_room(machines.iter().filter_map(objection_to)))?.1
+            }
+        };
+        if let Some(load) = loads.get_mut(chosen) {
+            (load.promised, load.sandboxes) =
+                (load.promised.saturating_add(needed), load.sandboxes.saturating_add(1));
         }
-    };
-    if let Some(load) = loads.get_mut(chosen) {
-        (load.promised, load.sandboxes) =
-            (load.promised.saturating_add(needed), load.sandboxes.saturating_add(1));
-    }
-    Ok(chosen.clone())
-}
-
-/// Outside a cluster there is no other to choose, so a host that is away is waited for.
-pub(crate) fn is_up(service: &Service, host: &Name) -> bool {
-    !service.is_cluster() || service.feeds.is_ready(host, [Role::Host, Role::Gateway, Role::Tunnel])
-}
-
-/// Gives a sandbox a host if it has none.
-pub(crate) async fn house(service: &Arc<Service>, row: SandboxRow, named: Option<Name>) -> Result<Name> {
-    if let Some(host) = row.host {
-        return Ok(host);
-    }
-    service.await_clearing(&row.id).await?;
-    let shared = Arc::clone(service);
-    let give = move |tx: &Tx<'_>, news: &mut News| {
-        let mut row = tx.sandbox_with_id(&row.id)?.ok_or(Refusal::NoSandbox)?;
-        if let Some(host) = row.host {
-            return Ok(host);
-        }
-        let host = choose(&shared, &row, named.as_ref(), &tx.hosts_clearing(&row.id)?)?;
-        row.host = Some(host.clone());
-        tx.set_whereabouts(&row)?;
-        if row.archive_record.is_some() {
-            let status = Status { state: State::Hibernated, ..row.status.clone() };
-            tx.set_status(&mut row, status, Timestamp::now())?;
-        }
-        news.govern(tx, &row).map(|()| host)
-    };
-    service.commit(give).await.map(|(host, _)| host)
-}
-
-pub(crate) async fn ask(service: &Arc<Service>, row: &SandboxRow, request: Request) -> Result<Answer> {
-    at_its_host(service, row, |link, id| {
-        let request = request.clone();
-        async move { link.call(&id, request).await }
-    })
-    .await
-}
-
-/// Makes a call of a sandbox's host, and again wherever the sandbox has gone meanwhile.
-pub(crate) async fn at_its_host<T, F: Future<Output = Result<T, Refusal>>>(
-    service: &Arc<Service>,
-    row: &SandboxRow,
-    call: impl Fn(HostClient, SandboxId) -> F,
-) -> Result<T> {
-    let mut row = row.clone();
-    loop {
-        let (id, host) = (row.id.clone(), house(service, row, None).await?);
-        match call(service.hosts.link(&host), id.clone()).await {
-            Err(Refusal::NoSandbox) => {}
-            answered => return Ok(answered?),
-        }
-        let now = service.transact(move |tx| tx.sandbox_with_id(&id)).await?;
-        row = now.filter(|now| now.host != Some(host)).ok_or(Refusal::NoSandbox)?;
+        Ok(chosen.clone())
     }
 }
 
-/// In millionths.
+/// The share of a host's memory that is promised to sandboxes, in millionths.
 fn fullness(Load { memory, promised, sandboxes, .. }: &Load) -> u128 {
     (u128::from(*promised) + u128::from(*sandboxes) * u128::from(OVERHEAD_BYTES)) * 1_000_000
         / u128::from(*memory).max(1)
 }
 
-fn no_room(flaws: impl Iterator<Item = &'static str>) -> Refusal {
+fn no_room(objections: impl Iterator<Item = &'static str>) -> Refusal {
     let mut counts = std::collections::BTreeMap::<_, usize>::new();
-    flaws.for_each(|flaw| *counts.entry(flaw).or_default() += 1);
-    let counts = Vec::from_iter(counts.iter().map(|(flaw, count)| format!("{flaw} ({count})")));
+    objections.for_each(|objection| *counts.entry(objection).or_default() += 1);
+    let counts = Vec::from_iter(counts.iter().map(|(objection, count)| format!("{objection} ({count})")));
     Refusal::NoRoom(format!("no host can take the sandbox: each {}", counts.join(", or ")))
 }

@@ -1,4 +1,4 @@
-//! Randomness for keys and ids.
+//! Random keys and ids.
 
 use porthole_config::SandboxId;
 
@@ -8,16 +8,17 @@ pub(crate) fn bytes<const N: usize>() -> [u8; N] {
     bytes
 }
 
-/// `N` characters that are safe in a host name, of five bits each.
+/// `N` random characters that are valid in a host name. Each character has five bits of entropy.
 pub(crate) fn text<const N: usize>() -> String {
-    spell(&bytes::<N>())
+    base32(&bytes::<N>())
 }
 
 pub(crate) fn id() -> SandboxId {
     text::<{ SandboxId::LENGTH }>().parse().expect("this is what an id is")
 }
 
-pub(crate) fn spell(bytes: &[u8]) -> String {
+/// Encodes five bits of each byte as one character. The result cannot be decoded.
+pub(crate) fn base32(bytes: &[u8]) -> String {
     const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
     bytes.iter().map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
 }

@@ -1,5 +1,7 @@
-//! Ends the open calls of an API key that has been revoked. A control that has been replaced, or has left office,
-//! still serves `exec`, and hears of revocations from the control in office.
+//! Ends the open API calls of a key that has been revoked.
+//!
+//! A control that is draining, or is no longer the leader, may still serve `exec`. Such a control learns of
+//! revocations from the leader's watch stream.
 
 use std::collections::BTreeSet;
 use std::error::Error;
@@ -12,45 +14,47 @@ use porthole_runtime::predecessors;
 use porthole_wire::watch::{Report, StandbyChange, Update};
 use tokio::sync::watch;
 
-use crate::feed::Pending;
-use crate::service::Service;
+use crate::error::Result;
 use crate::store::key_fingerprint;
+use crate::watch::{PendingAck, Watchers, encode};
 
-/// It is the process's, since a call outlasts the term of office in which it began.
+/// The fingerprints of the valid keys. This is global, because a call can outlast the leadership in which it began.
 static VALID_KEYS: LazyLock<watch::Sender<BTreeSet<String>>> = LazyLock::new(watch::Sender::default);
 
-/// Follows the control in office for a control that a reload has replaced.
-pub(crate) struct ReplacedControl;
+/// The watch client of a control that a reload has replaced.
+pub(crate) struct DrainingControl;
 
-/// Call it before the key is looked up, so that a revocation is either seen there or heard here.
-pub(crate) fn of(key: &Secret) -> impl Future<Output = ()> + use<> {
+/// Completes when `key` is revoked. Call this before looking the key up, so that no revocation falls in between.
+pub(crate) fn revoked(key: &Secret) -> impl Future<Output = ()> + use<> {
     let (fingerprint, mut valid) = (key_fingerprint(key), VALID_KEYS.subscribe());
     async move { while valid.changed().await.is_ok() && valid.borrow_and_update().contains(&fingerprint) {} }
 }
 
-/// Ends this process's calls that have any other key.
+/// Ends this process's calls whose keys are not in `valid`.
 pub(crate) fn keep_only(valid: BTreeSet<String>) {
     VALID_KEYS.send_replace(valid);
 }
 
-/// The same for every control. Call it while holding the store, so that no newer key is missing from the list.
-pub(crate) fn announce(service: &Service, valid: BTreeSet<String>) -> Vec<Pending> {
+/// Ends the calls of revoked keys on every control. Call this from the write queue's thread, or `valid` could lack a
+/// key that has just been created.
+pub(crate) fn announce(watchers: &Watchers, valid: BTreeSet<String>) -> Vec<PendingAck> {
     keep_only(valid.clone());
     let change = [StandbyChange::ValidApiKeys(valid)];
-    let mut pending = service.feeds.tell_all(&change);
-    pending.push(service.feeds.replaced_controls.publish(crate::change::encode(&change)));
+    let mut pending = watchers.broadcast(&change);
+    pending.push(watchers.draining_controls.publish(encode(&change)));
     pending
 }
 
-pub(crate) async fn keep_tracking_predecessors(service: Arc<Service>) {
+/// Tracks which replaced controls still run, because each of them must acknowledge a revocation.
+pub(crate) async fn keep_tracking_predecessors(watchers: Arc<Watchers>) {
     let mut running = predecessors::running();
     running.mark_changed();
     while running.changed().await.is_ok() {
-        service.feeds.replaced_controls.set_own_predecessors(&running.borrow_and_update());
+        watchers.draining_controls.set_own_predecessors(&running.borrow_and_update());
     }
 }
 
-impl Follower for ReplacedControl {
+impl Follower for DrainingControl {
     type Change = StandbyChange;
 
     async fn apply(
@@ -61,7 +65,7 @@ impl Follower for ReplacedControl {
         for change in update.changes {
             match change {
                 StandbyChange::ValidApiKeys(valid) => keep_only(valid),
-                // Its successor keeps these.
+                // The successor, which shares this state folder, stores these keys.
                 StandbyChange::Keys { .. } | StandbyChange::NextMasterKey(_) => {}
             }
         }

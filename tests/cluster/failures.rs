@@ -44,7 +44,7 @@ fn no_one_failure_reaches_beyond_its_own_machine() {
         c.kill_all();
         to_c.get("/").assert_refused(503, "host_unavailable");
         assert_eq!((host_of(&on_c), &cluster.entry_of("c")["ready"]), (json!("c"), &json!(false)));
-        cluster.cli("sandbox create refused --host c").refused("is away");
+        cluster.cli("sandbox create refused --host c").refused("is unavailable");
         cluster.start(&c);
         eventually("its sandbox is served again", || to_c.get("/").body == "hello");
         go_on();

@@ -85,7 +85,7 @@ fn a_removed_machine_is_shut_out_and_its_sandboxes_start_elsewhere_under_the_sam
     let (id, preview) = (sandbox.id(), sandbox.preview("3000"));
     let app = cluster.app("app").preview("3000");
     let mut kept = edge.enter(|| app.socket());
-    cluster.cli("host remove first").refused("the control in office");
+    cluster.cli("host remove first").refused("the leader is on");
     cluster.cli("host remove nobody").refused("nobody");
     cluster.cli("host remove edge").ok();
     eventually("the edge has let its visitors go", || !echoes(&mut kept));
@@ -108,7 +108,7 @@ fn a_removed_machine_is_shut_out_and_its_sandboxes_start_elsewhere_under_the_sam
 fn one_machine_on_sqlite_grows_into_a_cluster_and_keeps_what_it_has() {
     let mut world = World::on_sqlite();
     world.up();
-    world.cli("host invite a").refused("this is no cluster yet");
+    world.cli("host invite a").refused("is not a cluster");
     world.set_secret("example", API_KEY);
     world.apply(INJECTING);
     let Preview { origin, token, link, .. } =

@@ -132,7 +132,7 @@ fn a_live_restore_takes_settings_back_and_no_revocation() {
     changed[whole.len() / 2] ^= 1;
     for damaged in [&whole[..whole.len() / 2], &whole[..100], &changed, b"nonsense", b""] {
         fs::write(world.path("damaged"), damaged).unwrap();
-        world.cli("restore damaged --delete-newer").refused("no backup of Porthole's, or a damaged one");
+        world.cli("restore damaged --delete-newer").refused("not a Porthole backup, or it is damaged");
     }
     assert_eq!(names(&world.cli("sandbox list --json").json()), ["app", "newer"]);
 

@@ -84,5 +84,5 @@ fn a_new_master_key_opens_everything_and_the_old_one_nothing() {
     world.curl(&link).send().ok();
     world.end(rustix::process::Signal::TERM);
     fs::write(&key, former).unwrap();
-    world.cli("up --config porthole.toml").refused("the master key does not open");
+    world.cli("up --config porthole.toml").refused("the master key cannot decrypt");
 }

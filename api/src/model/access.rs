@@ -1,4 +1,4 @@
-//! Bodies about API keys, tenants, and the record of changes.
+//! API keys, tenants and the audit log.
 
 use jiff::Timestamp;
 pub use porthole_config::key_role::KeyRole;
@@ -7,7 +7,7 @@ use porthole_config::{Name, Secret};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-/// The header in which a key that is not confined names the tenant that it means.
+/// The header in which a key that is not confined to a tenant names the tenant of a request.
 pub const TENANT_HEADER: &str = "porthole-tenant";
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -15,7 +15,7 @@ pub struct Key {
     pub id: String,
     pub name: Name,
     pub role: KeyRole,
-    /// The one that it is confined to.
+    /// The tenant that the key is confined to.
     pub tenant: Option<Name>,
     #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,
@@ -26,7 +26,8 @@ pub struct Key {
 pub struct NewKey {
     pub name: Name,
     pub role: KeyRole,
-    /// Confines it, and makes that tenant if it is new. Unless set: the tenant that the call is in, if it names one.
+    /// Confines the key to this tenant, and creates the tenant if it is new. The default is the tenant of the call,
+    /// if the call has one.
     pub tenant: Option<Name>,
 }
 
@@ -34,7 +35,7 @@ pub struct NewKey {
 pub struct IssuedKey {
     #[serde(flatten)]
     pub about: Key,
-    /// It is shown only here.
+    /// The key itself, which is shown only in this response.
     #[serde(serialize_with = "Secret::serialize_exposed")]
     #[schema(value_type = String)]
     pub key: Secret,
@@ -44,7 +45,7 @@ pub struct IssuedKey {
 pub struct TenantUsage {
     pub name: Name,
     pub sandboxes: u32,
-    /// Of its sandboxes, with those that were deleted in the last 90 days.
+    /// The traffic of the tenant's sandboxes, including sandboxes that were deleted in the last 90 days.
     #[serde(flatten)]
     pub traffic: Traffic,
 }
@@ -53,26 +54,26 @@ pub struct TenantUsage {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct AuditQuery {
-    /// The last id of the page before.
+    /// The last id of the previous page.
     pub before: Option<i64>,
-    /// At most 1000, and 100 unless set.
+    /// At most 1000. The default is 100.
     pub limit: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct AuditEntry {
-    /// Also the call's `Porthole-Request-Id`.
+    /// The same as the response's `Porthole-Request-Id` header.
     pub id: i64,
     #[schema(value_type = String, format = DateTime)]
     pub time: Timestamp,
-    /// Absent for what is about the whole installation.
+    /// Absent for a change to the whole installation.
     pub tenant: Option<Name>,
     pub key: Name,
     pub key_id: String,
     pub method: String,
     pub path: String,
-    /// What it was about, where the path does not say.
+    /// The names of the changed objects, if the path does not name them.
     pub subjects: Vec<Name>,
-    /// Absent while the call lasts, and after a crash in the middle of it.
+    /// The response's status. Absent while the call is running, or if control crashed during the call.
     pub status: Option<u16>,
 }

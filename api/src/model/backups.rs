@@ -11,7 +11,7 @@ pub const RECOVERY_KEY_HEADER: &str = "porthole-recovery-key";
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct BackupQuery {
-    /// Leave out what opens its secrets, to keep that elsewhere.
+    /// Leave the master key out of the backup. A restore then needs a copy of the master key.
     pub without_master_key: bool,
 }
 
@@ -19,7 +19,8 @@ pub struct BackupQuery {
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct RestoreQuery {
-    /// Delete the sandboxes and snapshots that the backup lacks. Without this they are a reason to refuse.
+    /// Delete the sandboxes and snapshots that the backup lacks. Without this, the restore is refused if there are
+    /// any.
     pub delete_newer: bool,
 }
 
@@ -36,10 +37,10 @@ pub struct RecoveryKey {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct NewRecoveryKey {
-    /// An age identity. It is shown only here.
+    /// An age identity, which is shown only in this response.
     #[serde(serialize_with = "Secret::serialize_exposed")]
     #[schema(value_type = String)]
     pub key: Secret,
-    /// Whether there was one before, which earlier backups still need.
+    /// Whether this key replaces an earlier recovery key. Earlier backups still need the earlier key.
     pub replaced: bool,
 }

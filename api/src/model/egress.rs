@@ -1,4 +1,4 @@
-//! Bodies about policies, quarantine and the log.
+//! Policies, quarantine and the egress log.
 
 use std::collections::BTreeMap;
 
@@ -12,9 +12,9 @@ use utoipa::{IntoParams, ToSchema};
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PolicyFile {
-    /// The policy, in TOML. It holds its own name.
+    /// The policy, in TOML. The text includes the policy's name.
     pub text: String,
-    /// What messages call it.
+    /// The file name to use in error messages.
     pub file: Option<String>,
 }
 
@@ -25,7 +25,7 @@ pub struct Policy {
     #[serde(flatten)]
     pub revision: Revision,
     pub text: String,
-    /// What will not work as the policy stands.
+    /// Parts of the policy that will not work, such as an injection whose secret is not set.
     pub warnings: Vec<String>,
 }
 
@@ -41,13 +41,13 @@ pub struct Revision {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
-    /// The one before the current one, unless set.
+    /// The default is the revision before the current revision.
     pub revision: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Ceiling {
-    /// `null` for none.
+    /// `null` for no ceiling.
     #[serde(deserialize_with = "Option::deserialize")]
     #[schema(required)]
     pub policy: Option<Name>,
@@ -58,22 +58,24 @@ pub struct Ceiling {
 pub struct NewDryRun {
     pub text: String,
     pub file: Option<String>,
-    /// Try it on this sandbox's traffic, whatever its policy was, and not on what the policy has governed.
+    /// Evaluate this sandbox's traffic, whatever its policy was. The default is the traffic that this policy has
+    /// governed.
     pub sandbox: Option<Name>,
 }
 
-/// What a policy would do to the traffic that passed.
+/// What a policy would do to the recorded traffic that passed.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct DryRun {
     pub name: Name,
     pub warnings: Vec<String>,
-    /// How many look-ups, connections and requests were judged again.
+    /// How many DNS queries, connections and requests were evaluated.
     pub judged: u64,
-    /// False where the log has more than can be judged at once, and only the latest was.
+    /// False if the log has too many entries, so that only the latest were evaluated.
     pub complete: bool,
-    /// TLS connections whose requests were not seen, and would be judged one by one.
+    /// TLS connections that were spliced, and that the policy would inspect. Their requests are unknown.
     pub unknown: u64,
-    /// With the new verdict, which is `audited` if the policy is in audit mode.
+    /// The traffic that would be denied, with its new verdict. The verdict is `audited` if the policy is in audit
+    /// mode.
     pub denied: Vec<WouldDeny>,
 }
 
@@ -90,22 +92,22 @@ pub struct WouldDeny {
 pub struct Question {
     /// Such as `https://example.com/path`, `tcp://db.example.com:5432` or `udp://203.0.113.9:123`.
     pub url: String,
-    /// GET unless set.
+    /// The default is GET.
     pub method: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Explanation {
-    /// Whether it would get through.
+    /// Whether the request would pass.
     pub allowed: bool,
     #[serde(flatten)]
     pub event: Event,
     /// The policy that decided: the sandbox's own, or the ceiling.
     pub policy: Option<Name>,
-    /// Where the deciding rule is.
+    /// The file of the rule that decided.
     pub file: Option<String>,
     pub line: Option<usize>,
-    /// Whether the gateway would end TLS.
+    /// Whether the gateway would terminate TLS.
     pub intercepted: bool,
     pub plugins: Vec<Name>,
 }
@@ -116,7 +118,7 @@ pub struct Learned {
     pub text: String,
 }
 
-/// One sandbox by name, or all that have each of these labels.
+/// Selects one sandbox by name, or every sandbox that has all these labels.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Selection {
@@ -134,7 +136,7 @@ pub struct Selected {
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct LogQuery {
-    /// The sandbox that has this name, or else all that have had it.
+    /// The sandbox that has this name, or else all deleted sandboxes that had the name.
     pub sandbox: Option<Name>,
     /// A name, `*.example.com` or an address.
     pub host: Option<String>,
@@ -145,15 +147,15 @@ pub struct LogQuery {
     pub since: Option<String>,
     /// Only entries with a greater id.
     pub after: Option<i64>,
-    /// Start with the last so many.
+    /// Start with this many of the latest entries.
     pub last: Option<u32>,
-    /// Go on with new entries as they come.
+    /// Keep the response open, and stream new entries.
     pub follow: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct LogEntry {
-    /// Grows with each entry, and is never used again.
+    /// Increases with each entry, and is never reused.
     pub id: i64,
     #[serde(flatten)]
     pub entry: Entry,
@@ -169,12 +171,12 @@ pub struct Usage {
     pub deleted_at: Option<Timestamp>,
 }
 
-/// For an entry of the log: either a rule that would allow it, or a reason.
+/// A rule that would allow a log entry, or the reason why no rule would.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Remedy {
-    /// The one to add it to.
+    /// The policy to add the rule to.
     pub policy: Option<Name>,
-    /// TOML.
+    /// The rule, in TOML.
     pub rule: Option<String>,
     pub reason: Option<String>,
 }

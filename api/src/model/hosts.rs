@@ -1,4 +1,4 @@
-//! The machines of a cluster. The API calls each a host, whichever roles it runs.
+//! The machines of a cluster. The API calls every machine a host, whichever roles it runs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -14,17 +14,18 @@ use utoipa::{IntoParams, ToSchema};
 pub struct Machine {
     pub name: Name,
     pub roles: BTreeSet<MachineRole>,
-    /// Where the other machines reach it.
+    /// The address at which other machines reach this machine.
     #[schema(value_type = Option<String>)]
     pub address: Option<std::net::IpAddr>,
     pub labels: BTreeMap<String, String>,
-    /// Whether each of its roles is running and up to date.
+    /// Whether all the machine's roles are running and up to date.
     pub ready: bool,
-    /// It is given no further sandboxes.
+    /// A draining host is given no more sandboxes.
     pub draining: bool,
-    /// Whether its control is the one that has the store.
+    /// Whether the machine's control is the leader.
     pub in_office: bool,
-    /// These three are what a host in a cluster last reported. Sandboxes on the shelf are not counted.
+    /// The host's last reported number of sandboxes, without cold sandboxes. Like the memory fields, present only in
+    /// a cluster.
     pub sandboxes: Option<u64>,
     pub memory_bytes: Option<u64>,
     pub memory_bytes_used: Option<u64>,
@@ -34,16 +35,16 @@ pub struct Machine {
 #[serde(deny_unknown_fields)]
 pub struct NewMachine {
     pub name: Name,
-    /// `host` unless set.
+    /// The default is `host`.
     #[serde(default)]
     pub roles: BTreeSet<MachineRole>,
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
-    /// For how long the token holds. An hour unless set.
+    /// How long the join token is valid. The default is one hour.
     pub ttl: Option<Period>,
 }
 
-/// The token is shown only here, and works once.
+/// A join token works once, and is shown only in this response.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct JoinToken {
     pub name: Name,
@@ -52,7 +53,7 @@ pub struct JoinToken {
     pub expires_at: Timestamp,
 }
 
-/// What is left out stays as it is, and `null` removes a label.
+/// An omitted field keeps its value, and `null` removes a label.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct MachineChange {
@@ -64,21 +65,22 @@ pub struct MachineChange {
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct RemovalQuery {
-    /// Give up its sandboxes' disks and its snapshots. Without this they are a reason to refuse.
+    /// Discard the disks of the machine's sandboxes, and its snapshots. Without this, the removal is refused if there
+    /// are any.
     pub force: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Drained {
     pub moved: u64,
-    /// Each as `tenant/name`, with the reason.
+    /// What could not be moved, with the reason. A sandbox is named `tenant/name`.
     pub left: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Move {
-    /// The least full of those that fit, unless set.
+    /// The default is the least loaded host that fits.
     pub host: Option<Name>,
 }
 

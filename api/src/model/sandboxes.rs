@@ -1,4 +1,4 @@
-//! Sandboxes, their forks and snapshots, and the events of their lives.
+//! Sandboxes, their forks and snapshots, and their lifecycle events.
 
 use std::collections::BTreeMap;
 
@@ -18,24 +18,26 @@ pub const MAX_LABELS: usize = 64;
 /// The most sandboxes in one page of a list, and the default.
 pub const PAGE_OF_SANDBOXES: u32 = 1000;
 
+// Control recognises a repeated creation by the digest of this JSON. So keep the order of the fields, and give a new
+// field `skip_serializing_if`.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewSandbox {
     pub name: Name,
-    /// Go on from this snapshot, which then settles the driver, image, command and resources.
+    /// Resume from this snapshot. The snapshot determines the driver, image, command and resources.
     pub snapshot: Option<Name>,
-    /// `process` unless set.
+    /// The default is `process`.
     pub driver: Option<Driver>,
     /// For a VM: the absolute path, on the host, of its image's folder.
     #[schema(value_type = Option<String>)]
     pub image: Option<std::path::PathBuf>,
-    /// Without one, the sandbox reaches nothing.
+    /// A sandbox with no policy can reach nothing.
     pub policy: Option<Name>,
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
     #[serde(default)]
     pub env: BTreeMap<EnvName, String>,
-    /// For a secret that its policy names, the stored secret to use in its place.
+    /// Maps a secret that the policy names to the stored secret to use instead.
     #[serde(default)]
     pub secrets: BTreeMap<Name, Name>,
     #[serde(default)]
@@ -48,45 +50,46 @@ pub struct NewSandbox {
     pub disk: Option<Size>,
     #[serde(default)]
     pub sleep: SleepChange,
-    /// For the `external` driver, as are the next two.
+    /// Only for the `external` driver, like `link` and `helper`.
     pub hook: Option<Hook>,
     pub link: Option<Link>,
     /// Whether the guest runs `porthole-guest serve`.
     pub helper: Option<bool>,
-    /// The least full of those that fit, unless set.
+    /// The default is the least loaded host that fits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<Name>,
-    /// A host must have each of these labels to be given the sandbox, now or in a move.
+    /// The labels that a host must have to be given the sandbox, at creation or in a move.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub host_labels: BTreeMap<String, String>,
 }
 
-/// What is left out stays as it is, and `null` removes a policy, label, variable or secret.
+/// An omitted field keeps its value, and `null` removes a policy, label, variable or secret.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxChange {
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub policy: Option<Option<Name>>,
     pub labels: BTreeMap<String, Option<String>>,
-    /// For `exec` at once, and for the command at the next start.
+    /// Applies to `exec` at once, and to the sandbox's command at the next start.
     pub env: BTreeMap<EnvName, Option<String>>,
     #[schema(value_type = BTreeMap<String, Option<String>>)]
     pub secrets: BTreeMap<Name, Option<Name>>,
-    /// These three change at the next start.
+    /// Applies at the next start, like `memory` and `disk`.
     pub cpus: Option<u8>,
     pub memory: Option<Size>,
-    /// It can only grow.
+    /// A disk can only grow.
     pub disk: Option<Size>,
     pub sleep: SleepChange,
     pub hook: Option<Hook>,
     pub helper: Option<bool>,
 }
 
+/// Tells a field that is `null` from a field that is omitted.
 fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)
 }
 
-/// What is left out stays as it is. See `Sleep` for the meanings.
+/// An omitted field keeps its value. `Sleep` describes the fields.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SleepChange {
@@ -103,6 +106,7 @@ pub struct SleepChange {
 }
 
 impl SleepChange {
+    /// Applies this change to `sleep`.
     pub fn over(self, sleep: Sleep) -> Sleep {
         Sleep {
             pause_after: self.pause_after.unwrap_or(sleep.pause_after),
@@ -129,15 +133,15 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub spec: Spec,
     pub sleep: Sleep,
-    /// None while it is archived, or after its host has been removed.
+    /// Null while the sandbox is archived, or after its host has been removed.
     pub host: Option<Name>,
     #[serde(default)]
     pub host_labels: BTreeMap<String, String>,
-    /// Of an `external` sandbox, unless the host role is away.
+    /// The slot of an `external` sandbox. Absent while the host is unavailable.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slot: Option<SlotInfo>,
     pub policy: Option<Name>,
-    /// For a secret that its policy names, the stored secret that is used in its place.
+    /// Maps a secret that the policy names to the stored secret that is used instead.
     pub secrets: BTreeMap<Name, Name>,
     pub quarantined: bool,
     #[serde(flatten)]
@@ -151,7 +155,7 @@ pub struct Sandbox {
 #[serde(deny_unknown_fields)]
 pub struct StateChange {
     pub state: Goal,
-    /// For an `external` sandbox: the platform has done it already, so no hook is called.
+    /// For an `external` sandbox: the platform has already made this change, so no hook is called.
     #[serde(default)]
     pub reported: bool,
 }
@@ -166,7 +170,7 @@ pub struct NewLease {
 #[serde(deny_unknown_fields)]
 pub struct NewForks {
     pub names: Vec<Name>,
-    /// Over those that they inherit.
+    /// Added to the labels that the forks inherit.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
     #[serde(default)]
@@ -188,9 +192,9 @@ pub struct NewSnapshot {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Snapshot {
     pub name: Name,
-    /// Of which it was taken. That may be gone.
+    /// The sandbox that the snapshot was taken from, which may have been deleted since.
     pub sandbox: Name,
-    /// Which has it. What is made from it starts there.
+    /// The host that has the snapshot. A sandbox that is created from the snapshot starts on this host.
     pub host: Name,
     #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,
@@ -202,9 +206,9 @@ pub struct Snapshot {
 pub struct EventQuery {
     #[param(value_type = Option<String>)]
     pub sandbox: Option<Name>,
-    /// The id of the last event that was seen. If some after it are no longer kept, the answer is 410.
+    /// The id of the last event seen. If any later event is no longer retained, the response is 410.
     pub after: Option<i64>,
-    /// Go on with new events as they come.
+    /// Keep the response open, and stream new events.
     #[serde(default)]
     pub follow: bool,
 }

@@ -1,4 +1,4 @@
-//! Bodies about secrets and plugins.
+//! Secrets and plugins.
 
 use jiff::Timestamp;
 use porthole_config::plugin::Digest;
@@ -7,7 +7,7 @@ use porthole_config::{HostPattern, Name, Secret};
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
 
-/// With neither a value nor a source, only its hosts change.
+/// With neither a value nor a source, only the secret's pins change.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SecretChange {
@@ -15,7 +15,8 @@ pub struct SecretChange {
     #[schema(value_type = Option<String>, write_only)]
     pub value: Option<Secret>,
     pub source: Option<Source>,
-    /// Pins it: no policy can then send it anywhere else. Left out, its pins stay; empty, they go.
+    /// Pins the secret to these hosts, so that no policy can send it elsewhere. Omit this to keep the pins, or send
+    /// an empty list to remove them.
     pub hosts: Option<Vec<HostPattern>>,
 }
 
@@ -29,16 +30,16 @@ pub struct SecretInfo {
     pub name: Name,
     #[schema(value_type = String, format = DateTime)]
     pub updated_at: Timestamp,
-    /// Those that it is pinned to.
+    /// The hosts that the secret is pinned to.
     pub hosts: Vec<HostPattern>,
     pub source: Option<Source>,
-    /// Why its source last failed. The last good value stays in use.
+    /// Why the last read of the source failed. The last good value stays in use.
     pub failure: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Resealed {
-    /// How many secrets and keys are now sealed with the new key.
+    /// How many secrets and keys were encrypted with the new master key.
     pub values: u64,
 }
 
@@ -47,11 +48,11 @@ pub struct Resealed {
 pub struct PluginInfo {
     pub name: Name,
     pub digest: Digest,
-    /// Of its wasm, in bytes.
+    /// The size of the WebAssembly, in bytes.
     pub size: u32,
-    /// Absent for a shipped one.
+    /// Absent for a shipped plugin.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub added_at: Option<Timestamp>,
-    /// Whether it is what the name alone means.
+    /// Whether this version is used when no digest is pinned.
     pub current: bool,
 }

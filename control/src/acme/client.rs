@@ -1,5 +1,5 @@
-//! Orders one certificate: a wildcard by DNS-01 through the operator's hook, any other name by HTTP-01
-//! through the edge.
+//! Orders one certificate: a wildcard by DNS-01 through the operator's hook, and any other name by HTTP-01 through
+//! the edge.
 
 use std::pin::Pin;
 use std::process::Stdio;
@@ -22,29 +22,30 @@ use porthole_wire::watch::{Certificate, EdgeChange};
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use crate::service::Service;
+use crate::write_queue::WriteQueue;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
-/// A hook may wait for its record to spread.
+/// Long, because a hook may wait for its DNS record to propagate.
 const HOOK_TIMEOUT: Duration = Duration::from_secs(600);
 const POLLING: RetryPolicy = RetryPolicy::new().timeout(Duration::from_secs(120));
 
-pub(crate) struct Client {
+pub(crate) struct AcmeClient {
     settings: settings::Acme,
-    http: Http,
+    http: HttpsClient,
 }
 
-/// Something that has been published for the authority to find, and must be taken down again.
-enum Proof {
-    Record { name: String, value: String },
-    Page { token: String, answer: String },
+/// A response to a challenge, which is published for the authority and must be removed afterwards.
+enum ChallengeResponse {
+    Dns { name: String, value: String },
+    Http { token: String, answer: String },
 }
 
-impl Client {
+impl AcmeClient {
     pub(crate) fn new(settings: &settings::Acme) -> Result<Self> {
         let tls = tls::client_config(tls::roots_with(&settings.extra_roots)?);
         let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http1().build();
-        let http = Http(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector));
+        let http =
+            HttpsClient(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector));
         Ok(Self { settings: settings.clone(), http })
     }
 
@@ -52,16 +53,16 @@ impl Client {
         self.settings.directory.to_string()
     }
 
-    pub(super) async fn order(&self, service: &Arc<Service>, name: &str) -> Result<Certificate> {
+    pub(super) async fn order(&self, queue: &Arc<WriteQueue>, name: &str) -> Result<Certificate> {
         let account =
-            self.account(service).await.with_context(|| format!("no account at {}", self.directory()))?;
+            self.account(queue).await.with_context(|| format!("no account at {}", self.directory()))?;
         let mut order = account.new_order(&NewOrder::new(&[Identifier::Dns(name.into())])).await?;
 
-        let mut proofs = Vec::new();
-        let validated = self.validate(service, &mut order, name, &mut proofs).await;
-        for proof in &proofs {
-            if let Err(error) = self.publish(service, proof, false).await {
-                tracing::warn!(name, "cannot take a challenge down: {error:#}");
+        let mut responses = Vec::new();
+        let validated = self.validate(queue, &mut order, name, &mut responses).await;
+        for response in &responses {
+            if let Err(error) = self.publish(queue, response, false).await {
+                tracing::warn!(name, "cannot remove a challenge: {error:#}");
             }
         }
         validated?;
@@ -71,10 +72,10 @@ impl Client {
 
     async fn validate(
         &self,
-        service: &Arc<Service>,
+        queue: &Arc<WriteQueue>,
         order: &mut Order,
         name: &str,
-        proofs: &mut Vec<Proof>,
+        responses: &mut Vec<ChallengeResponse>,
     ) -> Result<()> {
         let zone = name.strip_prefix("*.");
         let mut authorizations = order.authorizations();
@@ -86,19 +87,21 @@ impl Client {
             let mut challenge =
                 authorization.challenge(kind).context("the authority offers no challenge that fits")?;
             let key = challenge.key_authorization();
-            proofs.push(match zone {
+            responses.push(match zone {
                 Some(zone) => {
-                    Proof::Record { name: format!("_acme-challenge.{zone}"), value: key.dns_value() }
+                    ChallengeResponse::Dns { name: format!("_acme-challenge.{zone}"), value: key.dns_value() }
                 }
-                None => Proof::Page { token: challenge.token.clone(), answer: key.as_str().into() },
+                None => {
+                    ChallengeResponse::Http { token: challenge.token.clone(), answer: key.as_str().into() }
+                }
             });
-            self.publish(service, &proofs[proofs.len() - 1], true).await?;
+            self.publish(queue, &responses[responses.len() - 1], true).await?;
             challenge.set_ready().await?;
         }
         if matches!(order.poll_ready(&POLLING).await, Ok(OrderStatus::Ready)) {
             return Ok(());
         }
-        // The order only says that it failed. Its challenge says why.
+        // The order says only that it failed. The reason is in its challenge.
         let mut authorizations = order.authorizations();
         while let Some(mut authorization) = authorizations.next().await.transpose()? {
             if let Some(problem) = authorization
@@ -117,21 +120,28 @@ impl Client {
         bail!("the authority did not validate the name in time")
     }
 
-    async fn publish(&self, service: &Arc<Service>, proof: &Proof, is_up: bool) -> Result<()> {
-        match proof {
-            Proof::Record { name, value } => {
-                self.run_hook([if is_up { "set" } else { "clear" }, name, value]).await
+    async fn publish(
+        &self,
+        queue: &Arc<WriteQueue>,
+        response: &ChallengeResponse,
+        is_present: bool,
+    ) -> Result<()> {
+        match response {
+            ChallengeResponse::Dns { name, value } => {
+                self.run_hook([if is_present { "set" } else { "clear" }, name, value]).await
             }
-            Proof::Page { token, answer } => {
-                let challenge =
-                    EdgeChange::Challenge { token: token.clone(), answer: is_up.then(|| answer.clone()) };
-                let told = service.change(|_, news| {
-                    news.edge.push(challenge);
+            ChallengeResponse::Http { token, answer } => {
+                let challenge = EdgeChange::Challenge {
+                    token: token.clone(),
+                    answer: is_present.then(|| answer.clone()),
+                };
+                let applied = queue.apply(|_, changes| {
+                    changes.edge.push(challenge);
                     Ok(())
                 });
-                // An edge that is down gets no traffic, so the authority will find another.
+                // One edge is enough: an edge that is down gets no traffic, so the authority reaches another edge.
                 ensure!(
-                    told.await?.unconfirmed.len() < service.feeds.with_role(Role::Edge).len(),
+                    applied.await?.unconfirmed.len() < queue.watchers().with_role(Role::Edge).len(),
                     "no edge is running"
                 );
                 Ok(())
@@ -156,10 +166,10 @@ impl Client {
         Ok(())
     }
 
-    async fn account(&self, service: &Arc<Service>) -> Result<Account> {
+    async fn account(&self, queue: &Arc<WriteQueue>) -> Result<Account> {
         let (builder, directory) =
             (Account::builder_with_http(Box::new(self.http.clone())), self.directory());
-        let stored = service.transact({
+        let stored = queue.transact({
             let directory = directory.clone();
             move |tx| tx.acme_account(&directory)
         });
@@ -175,15 +185,15 @@ impl Client {
         };
         let (account, credentials) = builder.create(&new, directory.clone(), None).await?;
         let credentials = Secret::new(serde_json::to_string(&credentials)?);
-        service.transact(move |tx| tx.put_acme_account(&directory, &credentials)).await?;
+        queue.transact(move |tx| tx.put_acme_account(&directory, &credentials)).await?;
         Ok(account)
     }
 }
 
 #[derive(Clone)]
-struct Http(hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, BodyWrapper<Bytes>>);
+struct HttpsClient(hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, BodyWrapper<Bytes>>);
 
-impl HttpClient for Http {
+impl HttpClient for HttpsClient {
     fn request(
         &self,
         request: http::Request<BodyWrapper<Bytes>>,

@@ -1,19 +1,24 @@
-//! Decides on a machine that asks to join.
+//! Admits or refuses a machine that asks to join the cluster.
 
 use std::sync::Arc;
 
+use porthole_cluster::Membership;
 use porthole_cluster::join::{Admission, Application};
 use porthole_wire::Role;
 
+use super::identities;
 use crate::error::{Error, Result};
-use crate::service::Service;
 use crate::store::{Invitation, MachineRow};
+use crate::write_queue::{WriteQueue, members_of};
 
-/// A refusal does not spend the token.
-pub(super) async fn admit(service: &Arc<Service>, application: Application) -> Result<Admission> {
-    let (Application { secret, duties, control, tunnel, former }, shared) =
-        (application, Arc::clone(service));
-    let admitted = service.commit(move |tx, news| {
+/// A refusal rolls the transaction back, so the join token stays valid.
+pub(crate) async fn admit(
+    queue: &Arc<WriteQueue>,
+    membership: Arc<Membership>,
+    application: Application,
+) -> Result<Admission> {
+    let Application { secret, duties, control, tunnel, former } = application;
+    let admitted = queue.commit(move |tx, changes| {
         let unknown =
             || Error::Forbidden("the token has been used, has expired, or has been replaced".into());
         let Invitation { name, duties: invited, labels, .. } =
@@ -24,12 +29,12 @@ pub(super) async fn admit(service: &Arc<Service>, application: Application) -> R
                 "the token is for other roles: set [cluster] roles = {invited:?}"
             )));
         }
-        let is_in_the_way = |other: &&MachineRow| {
+        let has_same_address = |other: &&MachineRow| {
             let taken = [other.member.control, other.member.tunnel];
             other.member.name != name
                 && [control, tunnel].iter().any(|own| own.is_some() && taken.contains(own))
         };
-        if let Some(other) = tx.machines()?.iter().find(is_in_the_way) {
+        if let Some(other) = tx.machines()?.iter().find(has_same_address) {
             return Err(Error::Conflict(format!(
                 "`{}` has that [cluster] address and port",
                 other.member.name
@@ -53,17 +58,17 @@ pub(super) async fn admit(service: &Arc<Service>, application: Application) -> R
         };
         (row.member.duties, row.member.control, row.member.tunnel) = (duties, control, tunnel);
         tx.put_machine(&row)?;
-        news.machines(tx)?;
+        changes.update_machines(tx)?;
         let roles = Role::ALL.into_iter().filter(|role| row.member.duties.contains(&role.machine_role()));
         let identity =
-            roles.map(|role| Ok((role, super::issue(tx, super::require(&shared)?, &row.member.id, role)?)));
+            roles.map(|role| Ok((role, identities::issue(tx, &membership, &row.member.id, role)?)));
         Ok(Admission {
             name,
             identity: identity.collect::<Result<_>>()?,
-            members: super::members_of(&tx.machines()?),
+            members: members_of(&tx.machines()?),
         })
     });
-    let (admission, _) = admitted.await?;
+    let admission = admitted.await?;
     tracing::info!(name = %admission.name, "a machine has joined");
     Ok(admission)
 }

@@ -23,7 +23,7 @@ CREATE TABLE tallies (
     name       TEXT NOT NULL,
     bytes_in   INTEGER NOT NULL DEFAULT 0,
     bytes_out  INTEGER NOT NULL DEFAULT 0,
-    -- What its entries take.
+    -- The bytes of the sandbox's entries.
     size       INTEGER NOT NULL DEFAULT 0,
     deleted_at INTEGER
 ) STRICT;
@@ -38,7 +38,7 @@ CREATE TRIGGER entry_deleted AFTER DELETE ON entries BEGIN
     UPDATE tallies SET size = size - octet_length(old.event) WHERE sandbox_id = old.sandbox_id;
 END;
 
--- The last batch of each recent gateway process, by which a repeated one is known.
+-- The last batch of each recent gateway process, by which a repeated batch is recognised.
 CREATE TABLE progress (
     source INTEGER NOT NULL UNIQUE,
     batch  INTEGER NOT NULL

@@ -1,89 +1,99 @@
-//! The log of what sandboxes tried, and their traffic. It has connections of its own, and in SQLite a file,
-//! so that a flood of entries never holds up the store.
+//! The egress log: what sandboxes tried to reach, and how many bytes they exchanged. The log has its own connections,
+//! and in SQLite its own file, so that a flood of entries never blocks the store.
 
-mod collection;
-mod home;
-mod provenance;
+mod backend;
 mod read;
 mod write;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use porthole_config::Size;
 use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-pub(crate) use self::collection::{Collection, catch_up, catch_up_with, keep_collecting, store};
-use self::home::Home;
-pub(crate) use self::home::open_postgres;
-pub(crate) use self::read::{Filter, Reader};
+use self::backend::Backend;
+pub(crate) use self::backend::open_postgres;
+pub(crate) use self::read::{Filter, Reader, UsageRow};
 pub(crate) use self::write::Writer;
-use crate::error::{Error, Result};
-use crate::service::Service;
-use crate::store::Address;
+use crate::any_value::AnyValue;
+use crate::mutex::lock;
+use crate::store::{Error, PostgresConfig, Result};
 
-/// Each has a connection, which is kept. Further ones wait.
+/// The size of the readers' connection pool. Further readers wait.
 const MAX_READERS: usize = 16;
-const TRIMMING_PAUSE: Duration = Duration::from_millis(250);
+const TRIM_INTERVAL: Duration = Duration::from_millis(250);
+
+type WriteWork = Box<dyn FnOnce(&mut Writer) -> Result<AnyValue> + Send>;
+type ReadWork = Box<dyn FnOnce(&Reader) -> Result<AnyValue> + Send>;
 
 pub(crate) struct Log {
-    home: Home,
-    /// Waited for without a thread, since the store needs those too.
+    backend: Backend,
+    /// An async mutex, so that waiting writers do not use up the blocking threads that the store needs too.
     writer: Arc<tokio::sync::Mutex<Writer>>,
     idle_readers: Mutex<Vec<Reader>>,
-    turns_to_read: Arc<Semaphore>,
+    read_permits: Arc<Semaphore>,
 }
 
 impl Log {
-    /// In SQLite, unless there is an address. Blocks.
+    /// Opens the log in PostgreSQL if `postgres` is set, and otherwise in SQLite. Blocks.
     pub(crate) fn open(
         folder: &Path,
-        address: Option<&Address>,
+        postgres: Option<&PostgresConfig>,
         max_size: Size,
     ) -> anyhow::Result<Arc<Self>> {
-        let (home, database) = Home::open(folder, address)?;
+        let (backend, database) = Backend::open(folder, postgres)?;
         let writer = Writer::new(database, max_size)?;
         Ok(Arc::new(Self {
-            home,
+            backend,
             writer: Arc::new(writer.into()),
             idle_readers: Mutex::default(),
-            turns_to_read: Arc::new(Semaphore::new(MAX_READERS)),
+            read_permits: Arc::new(Semaphore::new(MAX_READERS)),
         }))
     }
 
-    pub(crate) async fn write<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let mut writer = Arc::clone(&self.writer).lock_owned().await;
-        tokio::task::spawn_blocking(move || work(&mut writer)).await.map_err(anyhow::Error::new)?
+    pub(crate) async fn write(
+        &self,
+        work: impl FnOnce(&mut Writer) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        self.write_any(Box::new(|writer| work(writer).map(AnyValue::new))).await.map(drop)
     }
 
-    /// On a connection of its own, so that a long search holds up nothing.
+    /// Reads on a pooled connection, so that a long search blocks neither the writer nor other readers.
     pub(crate) async fn read<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Reader) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (log, turn) = (Arc::clone(self), Arc::clone(&self.turns_to_read).acquire_owned().await);
+        self.read_any(Box::new(|reader| work(reader).map(AnyValue::new))).await.map(AnyValue::take)
+    }
+
+    pub(crate) async fn keep_trimming(self: Arc<Self>) {
+        loop {
+            sleep(TRIM_INTERVAL).await;
+            let trim = |writer: &mut Writer| writer.trim().map(AnyValue::new);
+            while self.write_any(Box::new(trim)).await.is_ok_and(AnyValue::take) {}
+        }
+    }
+
+    async fn write_any(&self, work: WriteWork) -> Result<AnyValue> {
+        let mut writer = Arc::clone(&self.writer).lock_owned().await;
+        spawn_blocking(move || work(&mut writer)).await.map_err(anyhow::Error::new)?
+    }
+
+    async fn read_any(self: &Arc<Self>, work: ReadWork) -> Result<AnyValue> {
+        let (log, permit) = (Arc::clone(self), Arc::clone(&self.read_permits).acquire_owned().await);
         let work = move || {
-            let (_turn, idle) = (turn, || log.idle_readers.lock().unwrap_or_else(PoisonError::into_inner));
-            let kept = idle().pop();
-            let reader = kept.map_or_else(|| log.home.connect_to_read().map(Reader::new), Ok)?;
+            let _permit = permit;
+            let idle = lock(&log.idle_readers).pop();
+            let reader = idle.map_or_else(|| log.backend.connect_to_read().map(Reader::new), Ok)?;
             let result = reader.run(work);
-            if !matches!(result, Err(Error::StoreUnavailable(_))) {
-                idle().push(reader);
+            if !matches!(result, Err(Error::Unavailable(_))) {
+                lock(&log.idle_readers).push(reader);
             }
             result
         };
-        tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::new)?
-    }
-}
-
-pub(crate) async fn keep_trimming(service: Arc<Service>) {
-    loop {
-        sleep(TRIMMING_PAUSE).await;
-        while service.log.write(Writer::trim).await.unwrap_or(false) {}
+        spawn_blocking(work).await.map_err(anyhow::Error::new)?
     }
 }

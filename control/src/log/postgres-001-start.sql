@@ -1,4 +1,4 @@
--- The tables that SQLite's migrations come to, where they are explained.
+-- The same tables as the SQLite migrations make. The comments are in those files.
 
 CREATE TABLE entries (
     id         INTEGER PRIMARY KEY,
@@ -42,7 +42,7 @@ CREATE TABLE totals (
 
 INSERT INTO totals VALUES (0, 0, 0);
 
--- Each file that has been taken in.
+-- The id of each SQLite log that has been imported.
 CREATE TABLE origins (
     id TEXT PRIMARY KEY
 );

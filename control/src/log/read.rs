@@ -1,22 +1,22 @@
-//! Searches the log.
+//! Searches the egress log, and reads the traffic totals.
 
 use std::collections::HashMap;
 
 use jiff::Timestamp;
-use porthole_api::model::{LogEntry, Usage};
 use porthole_config::log::{Entry, Event, Traffic};
 use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId, ScopedName};
 use rusqlite::types::Value;
 
-use crate::error::Result;
-use crate::store::columns::{Checked, Json, checked, json, scoped_name};
-use crate::store::{Database, Durability, Row};
+use crate::store::sql::Database;
+use crate::store::sql::row::{Json, Row};
+use crate::store::sql::row::{json, optional, parsed, scoped_name};
+use crate::store::{Durability, Result};
 
 const PAGE_ENTRIES: usize = 1000;
 const MAX_GROUPED: u32 = 100_000;
 
-/// An entry must meet each part that is set.
+/// An entry must match every field that is set.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Filter {
     pub(crate) id: Option<i64>,
@@ -24,16 +24,16 @@ pub(crate) struct Filter {
     pub(crate) sandbox: Option<Name>,
     pub(crate) sandbox_id: Option<SandboxId>,
     pub(crate) policies: Option<Vec<Name>>,
-    /// `*` stands for anything.
+    /// `*` matches any characters.
     pub(crate) host: Option<String>,
     pub(crate) secret: Option<Name>,
     pub(crate) verdict: Option<Outcome>,
     pub(crate) since: Option<Timestamp>,
 }
 
-/// The conditions that the two databases spell differently. Each has one parameter.
+/// The SQL conditions that differ between the two databases. Each condition has one parameter.
 struct Dialect {
-    /// Follows a column. The parameter is a list in JSON.
+    /// Goes after a column's name. The parameter is a JSON array.
     is_listed: &'static str,
     has_address: &'static str,
     has_secret: &'static str,
@@ -88,7 +88,7 @@ impl Filter {
 
 pub(crate) struct Reader(Database);
 
-/// How often one sandbox did the very same.
+/// A group of identical events of one sandbox.
 pub(crate) struct Distinct {
     pub(crate) sandbox: Name,
     pub(crate) policy: Option<Name>,
@@ -96,14 +96,21 @@ pub(crate) struct Distinct {
     pub(crate) count: u64,
 }
 
+pub(crate) struct UsageRow {
+    pub(crate) id: SandboxId,
+    pub(crate) name: Name,
+    pub(crate) traffic: Traffic,
+    pub(crate) deleted_at: Option<Timestamp>,
+}
+
 impl Reader {
     pub(super) fn new(database: Database) -> Self {
         Self(database)
     }
 
-    /// The log may grow between two of its queries.
+    /// Runs `work` in a transaction. The log may still grow between two queries of `work`.
     pub(super) fn run<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
-        self.0.transact(Durability::Now, || work(self))
+        self.0.transact(Durability::Immediate, || work(self))
     }
 
     /// The id after which the last `count` matching entries come.
@@ -116,34 +123,34 @@ impl Reader {
         self.before_last(&Filter::default(), 0)
     }
 
-    /// Some of the matching entries that follow an id, and the id up to which there are no others.
-    pub(crate) fn page(&self, filter: &Filter, after: i64) -> Result<(Vec<LogEntry>, i64)> {
+    /// A page of the matching entries after an id, with their ids. Also returns the `after` for the next page.
+    pub(crate) fn page(&self, filter: &Filter, after: i64) -> Result<(Vec<(i64, Entry)>, i64)> {
         let (latest, rest) =
             (self.latest_id()?, format!("AND id > ? AND id <= ? ORDER BY id LIMIT {PAGE_ENTRIES}"));
         let page = self.select("*", filter, &rest, &[after, latest], |row| {
             let entry = Entry {
                 time: Timestamp::from_millisecond(row.get("time")?).map_err(anyhow::Error::new)?,
-                sandbox: checked(row, "sandbox")?,
-                sandbox_id: checked(row, "sandbox_id")?,
-                policy: policy(row)?,
+                sandbox: parsed(row, "sandbox")?,
+                sandbox_id: parsed(row, "sandbox_id")?,
+                policy: optional(row, "policy")?,
                 event: json(row, "event")?,
                 count: unsigned(row, "count")?,
             };
-            Ok(LogEntry { id: row.get("id")?, entry })
+            Ok((row.get("id")?, entry))
         })?;
-        let end = page.get(PAGE_ENTRIES - 1).map_or(latest.max(after), |last| last.id);
+        let end = page.get(PAGE_ENTRIES - 1).map_or(latest.max(after), |(id, _)| *id);
         Ok((page, end))
     }
 
-    /// Of the latest entries, if there are very many. Also returns whether that was all of them.
+    /// Groups the matching entries, or only the latest if there are very many. Also returns whether all were grouped.
     pub(crate) fn distinct(&self, filter: &Filter) -> Result<(Vec<Distinct>, bool)> {
         let after = self.before_last(filter, MAX_GROUPED)?;
         let rest = "AND id > ? GROUP BY sandbox, policy, event";
         let columns = "sandbox, policy, event, CAST(sum(count) AS BIGINT) AS count";
         let found = self.select(columns, filter, rest, &[after], |row| {
             Ok(Distinct {
-                sandbox: checked(row, "sandbox")?,
-                policy: policy(row)?,
+                sandbox: parsed(row, "sandbox")?,
+                policy: optional(row, "policy")?,
                 event: json(row, "event")?,
                 count: unsigned(row, "count")?,
             })
@@ -151,33 +158,33 @@ impl Reader {
         Ok((found, after == 0))
     }
 
-    /// Of those that have had any.
+    /// Leaves out the sandboxes that have had no traffic.
     pub(crate) fn traffic_of(&self, ids: &[SandboxId]) -> Result<HashMap<SandboxId, Traffic>> {
         let sql = format!(
             "SELECT sandbox_id, bytes_in, bytes_out FROM tallies WHERE sandbox_id {}",
             self.dialect().is_listed
         );
-        let found = self.0.rows(&sql, [Json(ids)], |row| Ok((checked(row, "sandbox_id")?, traffic(row)?)));
+        let found = self.0.rows(&sql, [Json(ids)], |row| Ok((parsed(row, "sandbox_id")?, traffic(row)?)));
         found.map(HashMap::from_iter)
     }
 
-    /// Also of sandboxes that have been deleted.
+    /// Also finds sandboxes that have been deleted.
     pub(crate) fn names_of(&self, ids: &[SandboxId]) -> Result<Vec<(SandboxId, ScopedName)>> {
         let sql = format!(
             "SELECT sandbox_id, tenant, name FROM tallies WHERE sandbox_id {}",
             self.dialect().is_listed
         );
-        self.0.rows(&sql, [Json(ids)], |row| Ok((checked(row, "sandbox_id")?, scoped_name(row)?)))
+        self.0.rows(&sql, [Json(ids)], |row| Ok((parsed(row, "sandbox_id")?, scoped_name(row)?)))
     }
 
-    pub(crate) fn usage(&self, tenant: &Name) -> Result<Vec<Usage>> {
+    pub(crate) fn usage(&self, tenant: &Name) -> Result<Vec<UsageRow>> {
         let sql = "SELECT * FROM tallies WHERE tenant = ? ORDER BY name, deleted_at NULLS LAST";
         let read = |row: &Row<'_>| {
             let deleted_at =
                 row.get::<Option<i64>>("deleted_at")?.and_then(|time| Timestamp::from_millisecond(time).ok());
-            Ok(Usage {
-                id: checked(row, "sandbox_id")?,
-                name: checked(row, "name")?,
+            Ok(UsageRow {
+                id: parsed(row, "sandbox_id")?,
+                name: parsed(row, "name")?,
                 traffic: traffic(row)?,
                 deleted_at,
             })
@@ -188,7 +195,7 @@ impl Reader {
     pub(crate) fn traffic_of_tenants(&self) -> Result<HashMap<Name, Traffic>> {
         let sql = "SELECT tenant, CAST(sum(bytes_in) AS BIGINT) AS bytes_in, CAST(sum(bytes_out) AS BIGINT) AS bytes_out
                    FROM tallies GROUP BY tenant";
-        self.0.rows(sql, (), |row| Ok((checked(row, "tenant")?, traffic(row)?))).map(HashMap::from_iter)
+        self.0.rows(sql, (), |row| Ok((parsed(row, "tenant")?, traffic(row)?))).map(HashMap::from_iter)
     }
 
     fn dialect(&self) -> &'static Dialect {
@@ -198,7 +205,7 @@ impl Reader {
         }
     }
 
-    /// `numbers` are the parameters of `rest`.
+    /// `rest` is the SQL after the filter's conditions, and `numbers` are its parameters.
     fn select<T>(
         &self,
         columns: &str,
@@ -211,10 +218,6 @@ impl Reader {
         values.extend(numbers.iter().copied().map(Value::from));
         self.0.rows(&format!("SELECT {columns} FROM entries WHERE {conditions} {rest}"), values, read)
     }
-}
-
-fn policy(row: &Row<'_>) -> rusqlite::Result<Option<Name>> {
-    Ok(row.get::<Option<_>>("policy")?.map(|Checked(name)| name))
 }
 
 fn traffic(row: &Row<'_>) -> rusqlite::Result<Traffic> {

@@ -1,7 +1,7 @@
-//! Adds to the log, and keeps it within its size.
+//! Appends to the egress log, and trims the log to its size limit.
 //!
-//! Whoever adds entries takes their ids from the one row of `totals`, and holds that until the commit. So ids
-//! become visible in their order, even while a deposed control is still writing.
+//! A writer allocates ids from the single row of `totals`, and holds that row's lock until it commits. So ids become
+//! visible in order, even while a former leader is still writing.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -11,22 +11,22 @@ use porthole_config::log::Entry;
 use porthole_config::{Name, SandboxId, ScopedName, Size};
 use porthole_wire::watch::{LogBatch, SandboxLog};
 
-use crate::error::Result;
-use crate::store::{Database, Durability};
+use crate::store::sql::Database;
+use crate::store::{Durability, Result};
 
-/// Few enough that a batch never waits long for it.
+/// Small enough that a trim never delays a batch for long.
 const MAX_TRIMMED_AT_ONCE: i64 = 2000;
-/// Far longer than a gateway holds a batch that has been stored.
-const PROGRESS_KEPT: Duration = Duration::from_secs(30 * 86_400);
+/// Far longer than a gateway could go on resending a batch that has been stored.
+const PROGRESS_RETENTION: Duration = Duration::from_secs(30 * 86_400);
 const USUAL_ENTRY_BYTES: i64 = 200;
-/// What an entry takes in PostgreSQL beside its event: the other columns, and three indexes.
+/// The size of an entry in PostgreSQL without its event: the other columns, and three indexes.
 const POSTGRES_ENTRY_BYTES: i64 = 300;
 /// Longer than any name, and short enough for an index.
 const MAX_HOST_CHARS: usize = 512;
-/// A sandbox that takes more than one part in this many loses its own first.
+/// A sandbox that takes more than a quarter of the log is trimmed first.
 const FAIR_SHARE: i64 = 4;
-/// Long enough for a last bill.
-const TALLY_KEPT_AFTER_DELETION: Duration = Duration::from_secs(90 * 86_400);
+/// How long a deleted sandbox's traffic totals are kept: long enough for a last bill.
+const TALLY_RETENTION: Duration = Duration::from_secs(90 * 86_400);
 
 const ADD_ENTRY: &str =
     "INSERT INTO entries (id, time, tenant, sandbox, sandbox_id, policy, host, count, event)
@@ -35,8 +35,8 @@ const ADD_TO_TALLY: &str =
     "INSERT INTO tallies (sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
      ON CONFLICT (sandbox_id) DO UPDATE SET bytes_in = tallies.bytes_in + ?4, bytes_out = tallies.bytes_out + ?5,
      size = tallies.size + ?6, deleted_at = coalesce(?7, tallies.deleted_at)";
-/// Returns a row unless the source has come that far already. Its numbers wrap around.
-const ADVANCE: &str =
+/// Records a gateway's batch number, and returns a row only if the batch is new. Batch numbers wrap around.
+const ADVANCE_PROGRESS: &str =
     "INSERT INTO progress (source, batch, stored_at) VALUES (?1, ?2, ?3) ON CONFLICT (source) DO UPDATE
      SET batch = ?2, stored_at = ?3 WHERE ((?2 - progress.batch) & 4294967295) BETWEEN 1 AND 2147483647 RETURNING source";
 
@@ -47,13 +47,13 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub(super) fn new(database: Database, max_size: Size) -> Result<Self> {
-        database.transact(Durability::Now, || {
-            database.send("DELETE FROM progress WHERE stored_at < ?", [ago(PROGRESS_KEPT)])
+        database.transact(Durability::Immediate, || {
+            database.send("DELETE FROM progress WHERE stored_at < ?", [ago(PROGRESS_RETENTION)])
         })?;
         Ok(Self { database, max_size })
     }
 
-    /// A batch that comes again, or after a later one, changes nothing, so that no byte is billed twice.
+    /// Ignores a batch that is repeated or out of order, so that no byte is billed twice.
     pub(crate) fn append(&mut self, batch: &LogBatch) -> Result<()> {
         let (mut entries, mut sizes) = (Vec::new(), Vec::new());
         for page in &batch.pages {
@@ -69,7 +69,10 @@ impl Writer {
 
         self.transact(|database| {
             let now = Timestamp::now().as_millisecond();
-            if database.rows(ADVANCE, (batch.source, batch.id, now), |_| Ok(()))?.is_empty() {
+            if database
+                .write_returning(ADVANCE_PROGRESS, (batch.source, batch.id, now), |_| Ok(()))?
+                .is_empty()
+            {
                 return Ok(());
             }
             let count = entries.len() as i64;
@@ -101,19 +104,19 @@ impl Writer {
         })
     }
 
-    pub(crate) fn note_deletion(&mut self, id: &SandboxId, name: &ScopedName) -> Result<()> {
+    pub(crate) fn record_deletion(&mut self, id: &SandboxId, name: &ScopedName) -> Result<()> {
         self.transact(|database| {
             let now = Timestamp::now().as_millisecond();
             let tally = (id.as_str(), name.tenant.as_str(), name.name.as_str(), 0_i64, 0_i64, 0_i64, now);
             database.send(ADD_TO_TALLY, tally)?;
-            database.send("DELETE FROM tallies WHERE deleted_at < ?", [ago(TALLY_KEPT_AFTER_DELETION)])
+            database.send("DELETE FROM tallies WHERE deleted_at < ?", [ago(TALLY_RETENTION)])
         })
     }
 
-    /// Deletes some of the oldest entries if there are too many, and returns whether it did.
+    /// Deletes some of the oldest entries if the log is too large, and returns whether it did.
     pub(super) fn trim(&mut self) -> Result<bool> {
         self.transact(|database| {
-            // PostgreSQL's files do not tell how much of them is free.
+            // PostgreSQL does not report the free space inside its files, so the size is estimated.
             let taken = match database {
                 Database::Sqlite(_) => {
                     "(SELECT (page_count - freelist_count) * page_size
@@ -124,11 +127,11 @@ impl Writer {
             let totals = database.rows(&format!("SELECT size, {taken} AS taken FROM totals"), (), |row| {
                 Ok((row.get::<i64>("size")?, row.get::<i64>("taken")?))
             });
-            let (all, taken) = totals?.pop().unwrap_or_default();
+            let (total_size, taken) = totals?.pop().unwrap_or_default();
             if taken.unsigned_abs() <= self.max_size.0 {
                 return Ok(false);
             }
-            let deleted = delete_oldest(database, all)?;
+            let deleted = delete_oldest(database, total_size)?;
             let mut freed = HashMap::<&str, i64>::new();
             deleted.iter().for_each(|(id, size)| *freed.entry(id).or_default() += size);
             add_to_totals(database, 0, -(deleted.len() as i64), -freed.values().sum::<i64>())?;
@@ -140,29 +143,29 @@ impl Writer {
     }
 
     fn transact<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
-        self.database.transact(Durability::Now, || work(&self.database))
+        self.database.transact(Durability::Immediate, || work(&self.database))
     }
 }
 
-/// Adds all of one log to another, unless that has been done. Entries keep their ids if the other has had none.
-pub(super) fn take_in(from: &Database, to: &Database) -> Result<()> {
+/// Imports one log into another, at most once. Entries keep their ids if the target has never had an entry.
+pub(super) fn import(from: &Database, to: &Database) -> Result<()> {
     let origin = from.rows("SELECT id FROM origins", (), |row| Ok(row.get::<String>("id")?))?.pop();
     let totals = from.rows("SELECT * FROM totals", (), |row| {
         Ok((row.get("last_id")?, row.get("count")?, row.get("size")?))
     });
     let (last_id, count, size) = totals?.pop().unwrap_or_default();
-    to.transact(Durability::Now, || {
+    to.transact(Durability::Immediate, || {
         let sql = "INSERT INTO origins VALUES (?) ON CONFLICT DO NOTHING RETURNING id";
-        if to.rows(sql, [origin], |_| Ok(()))?.is_empty() {
+        if to.write_returning(sql, [origin], |_| Ok(()))?.is_empty() {
             return Ok(());
         }
-        from.each("SELECT source, batch, stored_at FROM progress", &[], |row| {
-            to.send(ADVANCE, row.values()?)
+        from.each("SELECT source, batch, stored_at FROM progress", &[], &mut |row| {
+            to.send(ADVANCE_PROGRESS, row.values()?)
         })?;
         let before = add_to_totals(to, last_id, count, size)?;
         let sql = "SELECT sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at FROM tallies";
-        from.each(sql, &[], |row| to.send(ADD_TO_TALLY, row.values()?))?;
-        from.each("SELECT * FROM entries", &[], |row| {
+        from.each(sql, &[], &mut |row| to.send(ADD_TO_TALLY, row.values()?))?;
+        from.each("SELECT * FROM entries", &[], &mut |row| {
             let entry = (
                 before + row.get::<i64>("id")?,
                 row.get::<i64>("time")?,
@@ -179,35 +182,36 @@ pub(super) fn take_in(from: &Database, to: &Database) -> Result<()> {
     })
 }
 
-/// Returns the last id before those that it has set aside.
+/// Updates the totals and allocates `ids` ids. Returns the id before the first allocated id.
 fn add_to_totals(database: &Database, ids: i64, count: i64, size: i64) -> Result<i64> {
     let sql = "UPDATE totals SET last_id = last_id + ?, count = count + ?, size = size + ? RETURNING last_id";
-    let last_id = database.rows(sql, [ids, count, size], |row| Ok(row.get::<i64>("last_id")?))?.pop();
+    let last_id =
+        database.write_returning(sql, [ids, count, size], |row| Ok(row.get::<i64>("last_id")?))?.pop();
     Ok(last_id.ok_or_else(|| anyhow::anyhow!("the log has lost its totals"))? - ids)
 }
 
-/// About a hundredth of `all` bytes. Returns each entry's sandbox and size.
-fn delete_oldest(database: &Database, all: i64) -> Result<Vec<(String, i64)>> {
+/// Deletes about a hundredth of `total_size` bytes. Returns each deleted entry's sandbox id and size.
+fn delete_oldest(database: &Database, total_size: i64) -> Result<Vec<(String, i64)>> {
     let sql = "SELECT name, sandbox_id, size FROM tallies WHERE size > 0 ORDER BY size DESC LIMIT 1";
     let largest =
         database.rows(sql, (), |row| Ok((row.get("name")?, row.get("sandbox_id")?, row.get("size")?)));
-    let (name, id, own): (String, String, i64) = largest?.pop().unwrap_or_default();
-    // One guest's flood must not push out what its neighbours did.
-    let (whose, values) = match own * FAIR_SHARE > all {
+    let (name, id, largest_size): (String, String, i64) = largest?.pop().unwrap_or_default();
+    // One guest's flood must not push out the entries of other sandboxes.
+    let (condition, values) = match largest_size * FAIR_SHARE > total_size {
         true => ("WHERE sandbox = ? AND sandbox_id = ?", vec![name.into(), id.into()]),
         false => ("", Vec::new()),
     };
-    let count = (all / 100 / USUAL_ENTRY_BYTES).clamp(1, MAX_TRIMMED_AT_ONCE);
+    let count = (total_size / 100 / USUAL_ENTRY_BYTES).clamp(1, MAX_TRIMMED_AT_ONCE);
     let sql = format!(
-        "DELETE FROM entries WHERE id IN (SELECT id FROM entries {whose} ORDER BY id LIMIT ?)
+        "DELETE FROM entries WHERE id IN (SELECT id FROM entries {condition} ORDER BY id LIMIT ?)
          RETURNING sandbox_id, octet_length(event) AS size"
     );
-    database.rows(&sql, [values, vec![count.into()]].concat(), |row| {
+    database.write_returning(&sql, [values, vec![count.into()]].concat(), |row| {
         Ok((row.get("sandbox_id")?, row.get("size")?))
     })
 }
 
-/// PostgreSQL can neither keep a NUL in text, nor search JSON that spells one.
+/// Replaces NULs. PostgreSQL can neither store a NUL in text, nor search JSON that has an escaped NUL.
 fn storable_event(json: &str) -> String {
     Vec::from_iter(json.split(r"\\").map(|part| part.replace(r"\u0000", r"\ufffd"))).join(r"\\")
 }
@@ -249,7 +253,7 @@ mod tests {
         }
         let (entries, end) = log.read(|log| log.page(&Filter::default(), 0)).await.unwrap();
         assert_eq!((entries.len(), end), (42, 42));
-        assert_eq!(entries[0].entry.event.host.as_deref(), Some("\u{fffd}\\u0000"));
+        assert_eq!(entries[0].1.event.host.as_deref(), Some("\u{fffd}\\u0000"));
         assert_eq!(log.read(move |log| log.usage(&name)).await.unwrap()[0].traffic.bytes_in, 42);
     }
 }

@@ -1,4 +1,5 @@
--- Times are seconds since the Unix epoch, and an `ordinal` is in microseconds. What is sealed opens only with the master key.
+-- Times are seconds since the Unix epoch. An `ordinal` is in microseconds. A `sealed_` column is encrypted with the
+-- master key.
 
 CREATE TABLE tenants (
     name TEXT PRIMARY KEY
@@ -10,7 +11,7 @@ CREATE TABLE api_keys (
     id         TEXT PRIMARY KEY,
     name       TEXT NOT NULL,
     role       TEXT NOT NULL,
-    -- The one that it is confined to.
+    -- The tenant that the key is confined to.
     tenant     TEXT REFERENCES tenants,
     digest     BLOB NOT NULL UNIQUE,
     created_at INTEGER NOT NULL,
@@ -19,11 +20,11 @@ CREATE TABLE api_keys (
 
 CREATE UNIQUE INDEX live_api_keys ON api_keys (coalesce(tenant, ''), name) WHERE revoked = 0;
 
--- A row is written before its change is begun.
+-- A row is written before its change runs.
 CREATE TABLE audit (
     -- Microseconds since the epoch, so that the rows of a backup and of a store never collide.
     id       INTEGER PRIMARY KEY,
-    -- None for what is about the whole installation.
+    -- NULL for a change to the whole installation.
     tenant   TEXT,
     key_id   TEXT NOT NULL,
     key_name TEXT NOT NULL,
@@ -34,7 +35,7 @@ CREATE TABLE audit (
     subjects TEXT NOT NULL DEFAULT '[]'
 ) STRICT;
 
--- For the purpose 'ssh', the certificate is the gateway's public key.
+-- For the purpose 'ssh', `certificate` is the SSH gateway's public key.
 CREATE TABLE authorities (
     purpose     TEXT PRIMARY KEY,
     certificate TEXT NOT NULL,
@@ -44,7 +45,7 @@ CREATE TABLE authorities (
 CREATE TABLE signing_keys (
     id         TEXT PRIMARY KEY,
     sealed_key BLOB NOT NULL,
-    -- 'next' until the edge knows it, then 'current', then 'former'.
+    -- 'next' until the edge knows the key, then 'current', then 'former'.
     stage      TEXT NOT NULL,
     ordinal    INTEGER NOT NULL
 ) STRICT;
@@ -55,7 +56,7 @@ CREATE TABLE policies (
     PRIMARY KEY (tenant, name)
 ) STRICT;
 
--- The highest is in force.
+-- The highest revision is the current one.
 CREATE TABLE policy_revisions (
     tenant     TEXT NOT NULL,
     name       TEXT NOT NULL,
@@ -79,7 +80,7 @@ CREATE TABLE secrets (
     name         TEXT NOT NULL,
     sealed_value BLOB NOT NULL,
     updated_at   INTEGER NOT NULL,
-    -- Drawn anew when it is set from outside, but not when a plugin replaces its value.
+    -- Random. Changes when the secret is set through the API or from its source, but not when a plugin rotates it.
     generation   INTEGER NOT NULL,
     -- JSON.
     pins         TEXT NOT NULL,
@@ -87,7 +88,7 @@ CREATE TABLE secrets (
     PRIMARY KEY (tenant, name)
 ) STRICT;
 
--- The latest of a name is the current one. Others stay while something names their digest.
+-- A name's highest id is its current version. Older versions stay while a policy or preview pins their digest.
 CREATE TABLE plugins (
     id       INTEGER PRIMARY KEY,
     tenant   TEXT NOT NULL REFERENCES tenants,
@@ -108,20 +109,20 @@ CREATE TABLE sandboxes (
     token_generation INTEGER NOT NULL DEFAULT 0,
     revoked_at       INTEGER,
     quarantined      INTEGER NOT NULL DEFAULT 0,
-    -- In milliseconds, since a lifetime counts from it.
+    -- In milliseconds, because the sandbox's lifetime counts from this time.
     created_at       INTEGER NOT NULL,
-    -- The snapshot that it was made from, which may be gone.
+    -- The snapshot that the sandbox was created from. The snapshot may have been deleted.
     origin           TEXT,
-    -- The digest of the request that made it, by which a repetition is known.
+    -- The digest of the request that created the sandbox, by which a repeated request is recognised.
     made_by          TEXT NOT NULL,
-    -- Whether that request has succeeded.
+    -- Whether the creation has succeeded.
     is_made          INTEGER NOT NULL DEFAULT 0,
     state            TEXT NOT NULL DEFAULT 'stopped',
-    -- The last state that was no transition.
+    -- The last state that was not transitional.
     settled_state    TEXT NOT NULL DEFAULT 'stopped',
-    -- No role has it in memory.
+    -- Whether the sandbox is cold: no role has it in memory.
     is_shelved       INTEGER NOT NULL DEFAULT 0,
-    -- When a timer needs it off the shelf.
+    -- When a timer of a cold sandbox next expires.
     due_at           INTEGER,
     -- The rest is JSON.
     spec             TEXT NOT NULL,
@@ -140,7 +141,7 @@ CREATE INDEX sandboxes_by_policy ON sandboxes (tenant, policy, is_shelved);
 CREATE INDEX sandboxes_in_use ON sandboxes (id) WHERE is_shelved = 0;
 CREATE INDEX due_sandboxes ON sandboxes (due_at) WHERE due_at IS NOT NULL;
 
--- For searching. The sandbox's `labels` says the same.
+-- A search index of `sandboxes.labels`.
 CREATE TABLE labels (
     tenant TEXT NOT NULL,
     name   TEXT NOT NULL,
@@ -155,11 +156,11 @@ CREATE INDEX labels_by_value ON labels (tenant, key, value, name);
 CREATE TABLE snapshots (
     id         TEXT PRIMARY KEY,
     tenant     TEXT NOT NULL REFERENCES tenants,
-    -- None while it is being taken, nor ever for one that only serves a fork.
+    -- NULL while the snapshot is being taken, and always for the temporary snapshot of a fork.
     name       TEXT,
     sandbox    TEXT NOT NULL,
     created_at INTEGER NOT NULL,
-    -- JSON: what a sandbox that is made from it inherits.
+    -- JSON: the settings that a sandbox inherits from the snapshot.
     legacy     TEXT NOT NULL,
     UNIQUE (tenant, name)
 ) STRICT;
@@ -172,7 +173,7 @@ CREATE TABLE ssh_keys (
     PRIMARY KEY (sandbox, fingerprint)
 ) STRICT;
 
--- Only the latest are kept.
+-- Only the latest events are kept.
 CREATE TABLE events (
     id      INTEGER PRIMARY KEY,
     tenant  TEXT NOT NULL REFERENCES tenants,
@@ -181,12 +182,12 @@ CREATE TABLE events (
     change  TEXT NOT NULL
 ) STRICT;
 
--- Sandboxes and snapshots that are deleted, and of which the host has not yet said that nothing is left.
+-- Deleted sandboxes and snapshots whose files the host has not yet confirmed deleting.
 CREATE TABLE departing_sandboxes (
     id TEXT PRIMARY KEY
 ) STRICT;
 
--- What was issued, never the tokens themselves.
+-- The claims of each issued token. The token itself is never stored.
 CREATE TABLE tokens (
     id          TEXT PRIMARY KEY,
     sandbox     TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
@@ -200,7 +201,7 @@ CREATE TABLE tokens (
 CREATE INDEX tokens_by_sandbox ON tokens (sandbox, revoked);
 CREATE INDEX tokens_by_expiry ON tokens (expires_at);
 
--- Keeps a customer's name to one port of one sandbox. The sandbox's `ports` says the same.
+-- Makes each custom domain in `sandboxes.ports` unique.
 CREATE TABLE domains (
     name    TEXT PRIMARY KEY,
     sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE
@@ -208,14 +209,14 @@ CREATE TABLE domains (
 
 CREATE INDEX domains_by_sandbox ON domains (sandbox);
 
--- What the edge must be given for previews' plugins. The sandbox's `ports` says the same.
+-- The plugins and secrets that the edge needs for previews. An index of `sandboxes.ports`.
 CREATE TABLE preview_needs (
     sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
     tenant  TEXT NOT NULL,
     -- 'plugin' or 'secret'.
     kind    TEXT NOT NULL,
     name    TEXT NOT NULL,
-    -- The version of a plugin that is asked for, or ''.
+    -- The pinned version of a plugin, or ''.
     digest  TEXT NOT NULL,
     PRIMARY KEY (tenant, kind, name, digest, sandbox)
 ) STRICT;

@@ -1,4 +1,4 @@
--- Control adds `first`, the machine on which the installation began.
+-- Control inserts `first`, the machine on which the installation began.
 CREATE TABLE machines (
     name     TEXT PRIMARY KEY,
     id       TEXT NOT NULL UNIQUE,
@@ -10,7 +10,7 @@ CREATE TABLE machines (
     tunnel   TEXT NOT NULL
 ) STRICT;
 
--- Of a join token, only the digest is kept.
+-- Only a join token's digest is stored.
 CREATE TABLE invitations (
     name       TEXT PRIMARY KEY,
     digest     BLOB NOT NULL UNIQUE,
@@ -20,11 +20,11 @@ CREATE TABLE invitations (
     labels     TEXT NOT NULL
 ) STRICT;
 
--- Sandboxes and snapshots that are deleted or have left a host, which has not yet said that nothing is left there.
+-- Pending cleanups: sandboxes and snapshots whose files a host has not yet confirmed deleting.
 CREATE TABLE departures (
     id       TEXT NOT NULL,
     host     TEXT NOT NULL,
-    -- The ticket of what it must also delete from the archive.
+    -- The migration id of an archive that the host must also delete.
     archived TEXT,
     PRIMARY KEY (id, host)
 ) STRICT;
@@ -32,12 +32,12 @@ CREATE TABLE departures (
 INSERT INTO departures (id, host) SELECT id, 'first' FROM departing_sandboxes;
 DROP TABLE departing_sandboxes;
 
--- None while it is archived, or after its host has been removed. It is then on the shelf.
+-- NULL while the sandbox is archived, or after its host has been removed. The sandbox is then cold.
 ALTER TABLE sandboxes ADD COLUMN host TEXT DEFAULT 'first';
--- Of the transit that is under way. Without a destination, that leads to the archive.
+-- The id of the migration in progress. With no destination, the sandbox is going to the archive.
 ALTER TABLE sandboxes ADD COLUMN ticket TEXT;
 ALTER TABLE sandboxes ADD COLUMN destination TEXT;
--- These are JSON.
+-- JSON. `stowage` is the archive record, and `belongings` is the gateway's state for the sandbox.
 ALTER TABLE sandboxes ADD COLUMN host_labels TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE sandboxes ADD COLUMN stowage TEXT;
 ALTER TABLE sandboxes ADD COLUMN belongings TEXT;

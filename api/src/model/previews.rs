@@ -1,0 +1,84 @@
+//! Preview tokens, ports and SSH keys.
+
+use jiff::Timestamp;
+use porthole_config::plugin::Setup;
+use porthole_config::preview::{HostMode, PortSettings};
+use porthole_config::{HostName, Period, Port};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewToken {
+    pub ports: Vec<Port>,
+    /// The default is one day.
+    pub ttl: Option<Period>,
+    /// The name of the visitor, which is passed to the port's plugins.
+    pub visitor: Option<String>,
+}
+
+/// A token, with the URLs of its first port. The token is shown only in this response.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Link {
+    pub id: String,
+    pub url: String,
+    pub token: String,
+    pub link: String,
+    /// For a domain under `.localhost`: the same link without TLS, which a browser opens with no warning.
+    pub http_link: Option<String>,
+    /// If the token covers port 22: the command that logs in.
+    pub ssh: Option<String>,
+    #[schema(value_type = String, format = DateTime)]
+    pub expires_at: Timestamp,
+}
+
+/// A token that has neither expired nor been revoked.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Token {
+    pub id: String,
+    pub ports: Vec<Port>,
+    #[schema(value_type = String, format = DateTime)]
+    pub expires_at: Timestamp,
+}
+
+/// An omitted field keeps its value.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct PortChange {
+    pub public: Option<bool>,
+    pub host: Option<HostMode>,
+    /// Custom domains to route to this port.
+    pub add_domains: Vec<HostName>,
+    pub remove_domains: Vec<HostName>,
+    /// Replaces the port's plugins.
+    pub plugins: Option<Vec<Setup>>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Preview {
+    pub port: Port,
+    pub url: String,
+    #[serde(flatten)]
+    pub settings: PortSettings,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ListedPort {
+    #[serde(flatten)]
+    pub preview: Preview,
+    pub listening: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewSshKey {
+    /// The line of a `.pub` file.
+    pub key: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct SshKey {
+    /// The fingerprint, as `ssh-keygen -l` prints it.
+    pub fingerprint: String,
+    pub key: String,
+}

@@ -1,0 +1,199 @@
+//! The phases of every API call: authenticate, authorise, write the audit entry, run the handler, finish the entry.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use futures_util::{FutureExt, StreamExt, stream};
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue};
+use http_body_util::BodyExt;
+use porthole_api::model::TENANT_HEADER;
+use porthole_config::{Name, Secret};
+use porthole_runtime::{drain, metrics};
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::TaskTracker;
+
+use super::connections::Connection;
+use super::extract::Tenant;
+use super::responses::JSON_LINES;
+use super::rule::{Effect, Rule};
+use crate::disk_reserve::DiskReserve;
+use crate::error::{Error, Result};
+use crate::revocation;
+use crate::rights::{Caller, Right};
+use crate::store::{Durability, Tx};
+use crate::watch::ChangeSet;
+use crate::write_queue::WriteQueue;
+
+const MAX_RECORDED_PATH: usize = 512;
+/// The longest wait for each chunk of a request's body.
+pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A draining control keeps accepting calls while a call has lasted this long. Otherwise new calls would wait for the
+/// slow call, because the successor gets the store only afterwards.
+pub(super) const SLOW_CALL: Duration = Duration::from_secs(1);
+
+/// Tracks the calls whose responses have not begun, and which may therefore still need the store.
+#[derive(Clone, Default)]
+pub(super) struct Calls {
+    pub(super) all: TaskTracker,
+    pub(super) slow: TaskTracker,
+}
+
+/// The state of [`guard`] for one route.
+pub(super) struct RouteGuard {
+    pub(super) rule: Rule,
+    pub(super) queue: Arc<WriteQueue>,
+    pub(super) reserve: DiskReserve,
+    pub(super) calls: Calls,
+}
+
+/// Wraps every response, including errors: records the metric, and closes the connection if the process is draining.
+pub(super) async fn observe(request: Request, next: Next) -> Response {
+    let began = Instant::now();
+    let mut response = next.run(request).await;
+    metrics::API.time(metrics::class_of(response.status().as_u16()), began.elapsed());
+    if drain::is_draining() {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+/// Wraps each authenticated route.
+pub(super) async fn guard(
+    State(guard): State<Arc<RouteGuard>>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    // The call runs in its own task, so that a client's disconnect cannot cancel an operation halfway.
+    let call = guard.calls.all.clone().spawn(async move {
+        let mark_as_slow = async {
+            sleep(SLOW_CALL).await;
+            let _slow = guard.calls.slow.token();
+            std::future::pending().await
+        };
+        tokio::select! {
+            response = call(&guard, request, next) => response,
+            never = mark_as_slow => never,
+        }
+    });
+    call.await.map_err(anyhow::Error::new)?
+}
+
+async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Result<Response> {
+    let connection: Connection = request.extensions_mut().remove().context("a call has no connection")?;
+    let secret = bearer(request.headers()).ok_or(Error::Unauthorized)?;
+    let (busy, revoked) = (connection.begin_call(), revocation::revoked(&secret).shared());
+    let (Caller { key, tenant }, entry) = authorise(guard, connection, secret, &request).await?;
+
+    let chunk_timeout = if guard.rule.has_body_timeout { BODY_TIMEOUT } else { Duration::MAX };
+    request = request.map(|body| limit_body(body, chunk_timeout, revoked.clone()));
+    request.extensions_mut().insert(Tenant(tenant.clone().unwrap_or_else(Name::default_tenant)));
+    request.extensions_mut().insert(Caller { key, tenant });
+
+    let mut response = next.run(request).await;
+    if let Some(entry) = entry {
+        let mut subjects = Vec::new();
+        if guard.rule.audits_response {
+            (response, subjects) = with_subjects(response).await?;
+        }
+        let status = response.status().as_u16();
+        let finish = guard
+            .queue
+            .commit_as(Durability::Deferred, move |tx, _| Ok(tx.finish_audit(entry, status, &subjects)?));
+        if let Err(error) = finish.await {
+            tracing::warn!(%error, "cannot record how a change ended");
+        }
+        response.headers_mut().insert("porthole-request-id", entry.into());
+    }
+    if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == JSON_LINES) {
+        response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(revoked)));
+    }
+    // The connection is busy for as long as the body lives. `map_err` holds the guard, and keeps the body's length.
+    Ok(response.map(|body| {
+        Body::new(body.map_err(move |error| {
+            let _ = &busy;
+            error
+        }))
+    }))
+}
+
+/// Authenticates and authorises a call. For an audited call, also writes the audit entry and returns its id.
+fn authorise(
+    guard: &Arc<RouteGuard>,
+    connection: Connection,
+    secret: Secret,
+    request: &Request,
+) -> impl Future<Output = Result<(Caller, Option<i64>)>> + use<> {
+    let (guard, method, headers) = (Arc::clone(guard), request.method().clone(), request.headers());
+    let named = headers.get(TENANT_HEADER).cloned();
+    let path = String::from_iter(request.uri().path().chars().take(MAX_RECORDED_PATH));
+    let queue = Arc::clone(&guard.queue);
+    let check = move |tx: &Tx<'_>, _: &mut ChangeSet| {
+        let key =
+            tx.api_key(&secret)?.ok_or(Error::Unauthorized).inspect_err(|_| connection.note_bad_key())?;
+        connection.count_against(&key.id)?;
+        let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse::<Name>()).transpose()?;
+        if named.is_some() && named != key.tenant {
+            Right::ReadAllTenants.require(&key, "naming another tenant")?;
+            named.iter().try_for_each(|name| tx.require_tenant(name))?;
+        }
+        let caller = Caller { tenant: named.or(key.tenant.clone()), key };
+        let Rule { right, effect, covers_all_tenants, .. } = guard.rule;
+        right.require(&caller.key, "this")?;
+        if covers_all_tenants && caller.tenant.is_some() {
+            return Err(Error::Invalid("a backup is of all tenants together, so name none".into()));
+        }
+        match effect {
+            Effect::Read => return Ok((caller, None)),
+            Effect::Cleanup => guard.reserve.make_room(),
+            Effect::Change if guard.reserve.has_room() => {}
+            Effect::Change => return Err(Error::DiskFull),
+        }
+        let tenant = match right {
+            Right::Operate => None,
+            Right::Administer => caller.key.tenant.clone(),
+            _ => Some(caller.tenant.clone().unwrap_or_else(Name::default_tenant)),
+        };
+        let entry = tx.begin_audit(&caller.key, tenant.as_ref(), method.as_str(), &path)?;
+        Ok((caller, Some(entry)))
+    };
+    async move { queue.commit_as(Durability::Deferred, check).await }
+}
+
+/// Fails a request's body if it stalls or its key is revoked. Otherwise a caller could delay a body, and act long
+/// after its key had been revoked.
+fn limit_body(body: Body, chunk_timeout: Duration, revoked: impl Future + Send + Unpin + 'static) -> Body {
+    Body::from_stream(stream::try_unfold(
+        (body.into_data_stream(), revoked),
+        move |(mut chunks, mut revoked)| async move {
+            let chunk = tokio::select! {
+                biased;
+                _ = &mut revoked => anyhow::bail!("the key has been revoked"),
+                chunk = timeout(chunk_timeout, chunks.next()) => chunk?.transpose()?,
+            };
+            Ok(chunk.map(|chunk| (chunk, (chunks, revoked))))
+        },
+    ))
+}
+
+fn bearer(headers: &HeaderMap) -> Option<Secret> {
+    let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| Secret::new(key.trim().into()))
+}
+
+/// Buffers a response, and extracts the names of the objects in it for the audit entry.
+async fn with_subjects(response: Response) -> Result<(Response, Vec<Name>)> {
+    let (head, body) = response.into_parts();
+    let body = axum::body::to_bytes(body, usize::MAX).await.map_err(anyhow::Error::new)?;
+    let json: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let items = json["sandboxes"].as_array().map_or(std::slice::from_ref(&json), Vec::as_slice);
+    let names = items.iter().filter_map(|item| item.get("name").unwrap_or(item).as_str()?.parse().ok());
+    Ok((Response::from_parts(head, body.into()), names.collect()))
+}

@@ -1,0 +1,18 @@
+//! The HTTP API and the dashboard: connections, authentication, routing and responses.
+
+mod connections;
+mod dashboard;
+mod extract;
+mod listener;
+mod middleware;
+mod openapi;
+mod responses;
+mod route_table;
+mod router;
+mod routes;
+mod rule;
+mod server;
+
+pub(crate) use self::connections::Connection;
+pub(crate) use self::listener::ApiListener;
+pub(crate) use self::server::Server;

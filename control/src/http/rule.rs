@@ -1,0 +1,56 @@
+//! What a route requires of its caller, and how its calls are audited. A route cannot be registered without a rule.
+
+use crate::rights::Right;
+
+#[derive(Clone, Copy)]
+pub(super) struct Rule {
+    pub(crate) right: Right,
+    pub(crate) effect: Effect,
+    pub(crate) audits_response: bool,
+    pub(crate) has_body_timeout: bool,
+    pub(crate) covers_all_tenants: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Effect {
+    /// Not audited.
+    Read,
+    /// Audited, and refused while the disk is full.
+    Change,
+    /// Audited. Deletes, stops or isolates something, and so must work while the disk is full.
+    Cleanup,
+}
+
+impl Rule {
+    pub(crate) fn read(right: Right) -> Self {
+        Self {
+            right,
+            effect: Effect::Read,
+            audits_response: false,
+            has_body_timeout: true,
+            covers_all_tenants: false,
+        }
+    }
+
+    pub(crate) fn change(right: Right) -> Self {
+        Self { effect: Effect::Change, ..Self::read(right) }
+    }
+
+    pub(crate) fn cleanup(right: Right) -> Self {
+        Self { effect: Effect::Cleanup, ..Self::read(right) }
+    }
+
+    /// The path does not name what is changed, so the audit entry takes the names from the response.
+    pub(crate) fn audits_response(self) -> Self {
+        Self { audits_response: true, ..self }
+    }
+
+    pub(crate) fn without_body_timeout(self) -> Self {
+        Self { has_body_timeout: false, ..self }
+    }
+
+    /// A call that names a tenant is refused.
+    pub(crate) fn covers_all_tenants(self) -> Self {
+        Self { covers_all_tenants: true, ..self }
+    }
+}

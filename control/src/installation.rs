@@ -1,0 +1,25 @@
+//! This machine's configuration, which is fixed for the life of the process.
+
+use std::path::PathBuf;
+
+use porthole_config::settings::Settings;
+use porthole_runtime::StateDir;
+use porthole_wire::Role;
+
+use crate::api_certificates::ApiCertificates;
+use crate::store::PostgresConfig;
+
+pub(crate) struct Installation {
+    pub(crate) settings: Settings,
+    pub(crate) state: StateDir,
+    /// `None` if the store is in SQLite.
+    pub(crate) postgres: Option<PostgresConfig>,
+    pub(crate) api_certificates: ApiCertificates,
+}
+
+impl Installation {
+    /// Control's part of the state folder.
+    pub(crate) fn folder(&self) -> PathBuf {
+        self.state.of(Role::Control)
+    }
+}

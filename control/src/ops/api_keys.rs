@@ -1,0 +1,131 @@
+//! Manages API keys, and reads the tenants and the audit log.
+
+use std::sync::Arc;
+
+use porthole_api::model::{Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, Post, TenantUsage};
+use porthole_config::Name;
+
+use crate::credentials::{first_api_key, provisioning};
+use crate::error::{Error, Result};
+use crate::installation::Installation;
+use crate::log_collector::LogCollector;
+use crate::revocation;
+use crate::rights::{Caller, Right};
+use crate::store::{ApiKeyRow, AuditRow, FIRST_KEY, new_api_key};
+use crate::watch::unconfirmed;
+use crate::write_queue::WriteQueue;
+
+const DEFAULT_AUDIT_PAGE: u32 = 100;
+const MAX_AUDIT_PAGE: u32 = 1000;
+
+impl From<ApiKeyRow> for Key {
+    fn from(ApiKeyRow { id, name, role, tenant, created_at }: ApiKeyRow) -> Self {
+        Self { id, name, role, tenant, created_at }
+    }
+}
+
+pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Option<Name>) -> Result<Vec<Key>> {
+    Ok(queue.transact(move |tx| tx.api_keys(tenant.as_ref())).await?.into_iter().map(Key::from).collect())
+}
+
+pub(crate) async fn create(
+    queue: &Arc<WriteQueue>,
+    Caller { key, tenant }: Caller,
+    new: NewKey,
+) -> Result<IssuedKey> {
+    let (row, secret) = (ApiKeyRow::new(new.name, new.role, new.tenant.or(tenant)), new_api_key());
+    if row.tenant != key.tenant {
+        Right::Operate.require(&key, "a key for another tenant")?;
+    }
+    queue
+        .transact(move |tx| {
+            tx.add_api_key(&row, &secret).map(|()| IssuedKey { about: row.into(), key: secret })
+        })
+        .await
+}
+
+/// `id` is a key's id or name.
+pub(crate) async fn revoke(
+    queue: &Arc<WriteQueue>,
+    installation: &Arc<Installation>,
+    tenant: Option<Name>,
+    id: String,
+) -> Result<Applied<Key>> {
+    let is_cluster = queue.watchers().is_cluster;
+    let revoked = queue.apply(move |tx, changes| {
+        let mut keys = tx.api_keys(tenant.as_ref())?;
+        keys.retain(|key| key.id == id || key.name.as_str() == id);
+        match &keys[..] {
+            [] => Err(Error::NotFound("there is no key with that id or name".into())),
+            [key] if key.id == FIRST_KEY && is_cluster => Ok(Key::from(key.clone())),
+            [key] if key.id == FIRST_KEY => Err(Error::Conflict(
+                "this key is the file control/api-key in the state folder: delete that, and reload".into(),
+            )),
+            [key] => {
+                tx.revoke_api_key(&key.id)?;
+                changes.api_keys = Some(tx.api_key_fingerprints()?);
+                Ok(Key::from(key.clone()))
+            }
+            _ => Err(Error::Conflict("keys of several tenants have that name: give its id".into())),
+        }
+    });
+    let mut revoked = revoked.await?;
+    if revoked.result.id == FIRST_KEY {
+        revoked.unconfirmed = replace_first_key(queue, installation).await?;
+    }
+    Ok(revoked)
+}
+
+/// Replaces the first API key in a cluster, where every control has the key's file. Returns the controls that do not
+/// confirm the new key.
+async fn replace_first_key(queue: &Arc<WriteQueue>, installation: &Arc<Installation>) -> Result<Vec<Post>> {
+    let (installation, watchers) = (Arc::clone(installation), Arc::clone(queue.watchers()));
+    let replaced = queue.with_store(move |store| {
+        let valid = store.transact(|tx| {
+            first_api_key::renew(tx, &installation.state).and_then(|()| tx.api_key_fingerprints())
+        })?;
+        let mut pending = revocation::announce(&watchers, valid);
+        pending.extend(provisioning::update_standbys(&installation, &watchers, store)?);
+        Ok(pending)
+    });
+    Ok(unconfirmed(replaced.await?).await)
+}
+
+/// Lists the tenant that the caller's key is `confined_to`, or else all tenants.
+pub(crate) async fn tenants(collector: &LogCollector, confined_to: Option<Name>) -> Result<Vec<TenantUsage>> {
+    collector.catch_up().await;
+    let mut traffic = collector.log.read(|log| log.traffic_of_tenants()).await?;
+    let usage = collector.queue.transact(move |tx| {
+        let tenants = confined_to.map_or_else(|| tx.tenants(), |own| Ok(vec![own]))?;
+        let usage = |name| {
+            let sandboxes = tx.count_by_state(Some(&name))?.values().sum();
+            Ok(TenantUsage { sandboxes, traffic: traffic.remove(&name).unwrap_or_default(), name })
+        };
+        tenants.into_iter().map(usage).collect()
+    });
+    usage.await
+}
+
+pub(crate) async fn audit(
+    queue: &Arc<WriteQueue>,
+    tenant: Option<Name>,
+    AuditQuery { before, limit }: AuditQuery,
+) -> Result<Vec<AuditEntry>> {
+    let limit = limit.unwrap_or(DEFAULT_AUDIT_PAGE);
+    if !(1..=MAX_AUDIT_PAGE).contains(&limit) {
+        return Err(Error::Invalid(format!("`limit` takes 1 to {MAX_AUDIT_PAGE}, not {limit}")));
+    }
+    let rows = queue.transact(move |tx| tx.audit(tenant.as_ref(), before, limit)).await?;
+    let to_api = |AuditRow { id, time, tenant, key, key_id, method, path, subjects, status }| AuditEntry {
+        id,
+        time,
+        tenant,
+        key,
+        key_id,
+        method,
+        path,
+        subjects,
+        status,
+    };
+    Ok(rows.into_iter().map(to_api).collect())
+}

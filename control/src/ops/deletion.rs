@@ -1,0 +1,112 @@
+//! Deletes sandboxes and snapshots: on request, when a timer expires, or after a failed creation.
+
+use std::sync::Arc;
+
+use porthole_api::model::{Applied, Post};
+use porthole_config::lifecycle::{Cause, Sleep};
+use porthole_config::{Name, SandboxId};
+use porthole_wire::Role;
+use porthole_wire::watch::EdgeChange;
+
+use crate::error::Result;
+use crate::hosts::Hosts;
+use crate::log::Log;
+use crate::store::{self, SandboxRow, SnapshotRow, Tx};
+use crate::watch::ChangeSet;
+
+/// Deletes the sandbox that `find` returns, if any, and waits until its host has deleted its files.
+pub(crate) async fn delete_sandbox(
+    hosts: &Hosts,
+    log: &Log,
+    cause: Cause,
+    find: impl FnOnce(&Tx<'_>) -> Result<Option<SandboxRow>> + Send + 'static,
+) -> Result<Applied<()>> {
+    let placement = Arc::clone(&hosts.placement);
+    let deleted = hosts.queue.apply(move |tx, changes| {
+        let Some(row) = find(tx)? else { return Ok(None) };
+        let host = row.host.clone().or_else(|| placement.any_host().filter(|_| row.archive_record.is_some()));
+        delete_sandbox_row(tx, changes, &row, host, cause)?;
+        Ok(Some(row))
+    });
+    let Applied { result, unconfirmed } = deleted.await?;
+    let Some(SandboxRow { id, name, .. }) = result else { return Ok(Applied { result: (), unconfirmed }) };
+    let recorded = log.write({
+        let id = id.clone();
+        move |log| log.record_deletion(&id, &name)
+    });
+    if let Err(error) = recorded.await {
+        tracing::warn!(%error, "cannot record a deletion in the log");
+    }
+    await_cleanup(hosts, &id, unconfirmed).await
+}
+
+/// Deletes a sandbox that its host reports as expired. Ignores the report if the sandbox's timers have changed.
+pub(crate) async fn expire(
+    hosts: Arc<Hosts>,
+    log: Arc<Log>,
+    host: Name,
+    id: SandboxId,
+    cause: Cause,
+    sleep: Sleep,
+) {
+    let find = move |tx: &Tx<'_>| {
+        Ok(tx.sandbox_on(&host, &id)?.filter(|row| row.sleep == sleep && !row.is_quarantined))
+    };
+    if let Err(error) = delete_sandbox(&hosts, &log, cause, find).await {
+        tracing::warn!(%error, "cannot delete a sandbox whose timer has expired");
+    }
+}
+
+pub(crate) async fn delete_snapshot(hosts: &Hosts, row: SnapshotRow) -> Result<Applied<()>> {
+    let deleted =
+        hosts.queue.apply(move |tx, changes| Ok(delete_snapshot_row(tx, changes, &row).map(|()| row.id)?));
+    let Applied { result: id, unconfirmed } = deleted.await?;
+    await_cleanup(hosts, &id, unconfirmed).await
+}
+
+/// Deletes what the previous leader left half created. No client has been told that these exist. The changes are not
+/// published, because this runs before any role gets its snapshot.
+pub(crate) fn delete_half_created(tx: &Tx<'_>) -> store::Result<()> {
+    let discarded = &mut ChangeSet::default();
+    tx.half_created_sandboxes()?
+        .iter()
+        .try_for_each(|row| delete_sandbox_row(tx, discarded, row, row.host.clone(), Cause::Crash))?;
+    tx.snapshots(None)?
+        .iter()
+        .filter(|row| row.name.is_none())
+        .try_for_each(|row| delete_snapshot_row(tx, discarded, row))
+}
+
+fn delete_sandbox_row(
+    tx: &Tx<'_>,
+    changes: &mut ChangeSet,
+    row: &SandboxRow,
+    host: Option<Name>,
+    cause: Cause,
+) -> store::Result<()> {
+    tx.delete_sandbox(row, cause)?;
+    changes.departed.push(row.clone());
+    changes.edge.push(EdgeChange::SandboxDeleted(row.id.clone()));
+    let being_archived = row
+        .migration
+        .iter()
+        .filter(|migration| migration.destination.is_none())
+        .map(|migration| &migration.migration_id);
+    let archived = being_archived
+        .chain(row.archive_record.iter().map(|archive_record| &archive_record.migration_id))
+        .next();
+    host.iter().try_for_each(|host| changes.order_cleanup(tx, &row.id, host, archived.cloned()))?;
+    row.destination().iter().try_for_each(|host| changes.order_cleanup(tx, &row.id, host, None))?;
+    changes.update_preview_dependencies(tx, Some(row), None)
+}
+
+fn delete_snapshot_row(tx: &Tx<'_>, changes: &mut ChangeSet, row: &SnapshotRow) -> store::Result<()> {
+    tx.delete_snapshot(&row.id).and_then(|()| changes.order_cleanup(tx, &row.id, &row.host, None))
+}
+
+async fn await_cleanup(hosts: &Hosts, id: &SandboxId, mut unconfirmed: Vec<Post>) -> Result<Applied<()>> {
+    if !unconfirmed.iter().any(|instance| instance.role == Role::Host) {
+        unconfirmed.extend(hosts.await_cleanup(id).await?);
+    }
+    Ok(Applied { result: (), unconfirmed })
+}

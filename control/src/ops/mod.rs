@@ -1,0 +1,22 @@
+//! The operations behind the API and the roles' reports. Each function is given only the state that it needs.
+
+pub(crate) mod api_keys;
+pub(crate) mod backups;
+pub(crate) mod cold_sandboxes;
+pub(crate) mod deletion;
+pub(crate) mod egress_log;
+pub(crate) mod events;
+pub(crate) mod machines;
+pub(crate) mod migration;
+pub(crate) mod monitoring;
+pub(crate) mod plugins;
+pub(crate) mod policies;
+pub(crate) mod policy_analysis;
+pub(crate) mod previews;
+pub(crate) mod quarantine;
+pub(crate) mod sandboxes;
+pub(crate) mod secrets;
+pub(crate) mod signing;
+pub(crate) mod ssh;
+
+mod labels;

@@ -1,0 +1,81 @@
+//! Reports the installation's health and metrics.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use porthole_api::model::{RoleStatus, SystemStatus};
+use porthole_config::Name;
+use porthole_config::settings::Settings;
+use porthole_runtime::metrics;
+use porthole_wire::Role;
+use tokio::time::timeout;
+
+use crate::disk_reserve::DiskReserve;
+use crate::error::Result;
+use crate::local_addresses;
+use crate::watch::Watchers;
+use crate::write_queue::WriteQueue;
+
+const STORE_TIMEOUT: Duration = Duration::from_secs(10);
+const STATES: [&str; 6] = ["running", "paused", "hibernated", "archived", "stopped", "failed"];
+
+/// A cluster counts as ready even while some of its machines are not.
+pub(crate) async fn is_ready(queue: &Arc<WriteQueue>) -> bool {
+    let streams = if queue.watchers().is_cluster { Vec::new() } else { queue.watchers().all() };
+    let are_ready = !join_all(streams.iter().map(|stream| stream.becomes_ready())).await.contains(&false);
+    are_ready && matches!(timeout(STORE_TIMEOUT, queue.transact(|_| Ok(()))).await, Ok(Ok(())))
+}
+
+pub(crate) fn status(watchers: &Watchers, settings: &Settings) -> SystemStatus {
+    let host = watchers.is_cluster.then(|| watchers.own_machine.clone());
+    let mut roles = Vec::from_iter(watchers.all().iter().map(|stream| stream.status()));
+    roles.push(RoleStatus { role: Role::Control, host, pid: Some(std::process::id()), ready: true });
+    roles.sort_by_key(|status| (status.host.clone(), status.role));
+    SystemStatus {
+        ready: roles.iter().all(|role| role.ready),
+        roles,
+        edge_address: local_addresses::reachable(settings.edge.https.0),
+    }
+}
+
+pub(crate) async fn count_sandboxes(
+    queue: &Arc<WriteQueue>,
+    tenant: Option<Name>,
+) -> Result<BTreeMap<String, u32>> {
+    queue.transact(move |tx| tx.count_by_state(tenant.as_ref())).await
+}
+
+/// The metrics of all roles, in Prometheus's text format.
+pub(crate) async fn metrics_text(queue: &Arc<WriteQueue>, reserve: &DiskReserve) -> Result<String> {
+    let watchers = queue.watchers();
+    let counts = count_sandboxes(queue, None).await?;
+    let sandboxes = STATES.map(|state| {
+        (format!("{{state=\"{state}\"}}"), counts.get(state).map_or(0, |count| (*count).into()))
+    });
+    let mut roles = Vec::from_iter(watchers.all().iter().map(|stream| {
+        let host =
+            String::from_iter(stream.role_instance.host.iter().map(|host| format!(",host=\"{host}\"")));
+        (format!("{{role=\"{}\"{host}}}", stream.role_instance.role), stream.is_ready().into())
+    }));
+    roles.extend(
+        watchers.is_cluster.then(|| (format!("{{role=\"control\",host=\"{}\"}}", watchers.own_machine), 1)),
+    );
+    let text = [
+        metrics::exposition(),
+        gauge("porthole_sandboxes", "Sandboxes on record.", &sandboxes),
+        gauge("porthole_role_ready", "Whether a role is running and up to date.", &roles),
+        gauge(
+            "porthole_disk_free_bytes",
+            "On the disk of the state folder.",
+            &[(String::new(), reserve.free_bytes())],
+        ),
+    ];
+    Ok(text.concat())
+}
+
+fn gauge(name: &str, help: &str, series: &[(String, u64)]) -> String {
+    let lines = series.iter().map(|(labels, value)| format!("{name}{labels} {value}\n"));
+    format!("# HELP {name} {help}\n# TYPE {name} gauge\n{}", String::from_iter(lines))
+}

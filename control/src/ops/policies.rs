@@ -1,0 +1,234 @@
+//! Applies, reads and deletes egress policies, and sets the ceiling.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use porthole_api::model::{Applied, Ceiling, Named, NewRules, Policy, PolicyFile, Revision, Rollback};
+use porthole_config::document::Document;
+use porthole_config::policy::Policy as Rules;
+use porthole_config::{Name, ScopedName};
+use porthole_wire::watch::GatewayChange;
+
+use crate::error::{Error, Result};
+use crate::local_addresses;
+use crate::plugin_loader::PluginLoader;
+use crate::rights::Right;
+use crate::store::{self, ApiKeyRow, RevisionRow, Tx};
+use crate::watch::messages;
+use crate::write_queue::WriteQueue;
+
+pub(crate) async fn apply(
+    plugins: &PluginLoader,
+    key: ApiKeyRow,
+    tenant: Name,
+    file: PolicyFile,
+) -> Result<Applied<Policy>> {
+    add_revision(plugins, key, tenant, document(file), None).await
+}
+
+pub(crate) async fn add_rules(
+    plugins: &PluginLoader,
+    key: ApiKeyRow,
+    name: ScopedName,
+    new: NewRules,
+) -> Result<Applied<Policy>> {
+    if !new.text.trim_start().starts_with("[[") {
+        return Err(Error::Invalid("the text must begin with a table such as [[allow]]".into()));
+    }
+    let tenant = name.tenant.clone();
+    let (current, Document { file, text }) =
+        plugins.queue.transact(move |tx| tx.revision(&name, None)).await?;
+    let text = format!("{}\n\n{}\n", text.trim_end(), new.text.trim());
+    add_revision(plugins, key, tenant, Document { file, text }, Some(current.revision)).await
+}
+
+pub(crate) async fn roll_back(
+    plugins: &PluginLoader,
+    key: ApiKeyRow,
+    name: ScopedName,
+    to: Rollback,
+) -> Result<Applied<Policy>> {
+    let tenant = name.tenant.clone();
+    let earlier =
+        plugins.queue.transact(move |tx| match (to.revision, tx.revision(&name, None)?.0.revision) {
+            (None, 1) => {
+                Err(store::Error::Conflict(format!("the policy `{}` has no earlier revision", name.name)))
+            }
+            (wanted, current) => tx.revision(&name, wanted.or(Some(current - 1))),
+        });
+    add_revision(plugins, key, tenant, earlier.await?.1, None).await
+}
+
+pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Policy>> {
+    queue
+        .transact(move |tx| tx.policies(Some(&tenant))?.iter().map(|name| describe(tx, name)).collect())
+        .await
+}
+
+pub(crate) async fn get(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Policy> {
+    queue.transact(move |tx| describe(tx, &name)).await
+}
+
+pub(crate) async fn revisions(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Vec<Revision>> {
+    Ok(queue.transact(move |tx| tx.revisions(&name)).await?.into_iter().map(Revision::from).collect())
+}
+
+pub(crate) async fn revision(queue: &Arc<WriteQueue>, name: ScopedName, number: u32) -> Result<PolicyFile> {
+    let (_, document) = queue.transact(move |tx| tx.revision(&name, Some(number))).await?;
+    Ok(PolicyFile { text: document.text, file: Some(document.file) })
+}
+
+pub(crate) async fn delete(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Applied<Named>> {
+    let deleted = queue.apply(move |tx, changes| {
+        tx.delete_policy(&name)?;
+        changes.gateway.push(GatewayChange::PolicyDeleted(name.clone()));
+        Ok(Named { name: name.name })
+    });
+    deleted.await
+}
+
+pub(crate) async fn ceiling(queue: &Arc<WriteQueue>) -> Result<Ceiling> {
+    Ok(Ceiling { policy: queue.transact(|tx| tx.ceiling()).await?.map(|ceiling| ceiling.name) })
+}
+
+pub(crate) async fn set_ceiling(
+    queue: &Arc<WriteQueue>,
+    tenant: Name,
+    ceiling: Ceiling,
+) -> Result<Applied<Ceiling>> {
+    let set = queue.apply(move |tx, changes| {
+        let name = ceiling.policy.clone().map(|name| ScopedName { tenant, name });
+        tx.set_ceiling(name.as_ref())?;
+        changes.gateway.push(GatewayChange::Ceiling(name));
+        tx.loaded_sandboxes()?.iter().try_for_each(|row| changes.update_sandbox(tx, row))?;
+        Ok(ceiling)
+    });
+    set.await
+}
+
+pub(crate) fn document(PolicyFile { text, file }: PolicyFile) -> Document {
+    Document { file: porthole_wire::helper::printable(file.as_deref().unwrap_or("policy")), text }
+}
+
+/// Compiles a policy, and has each plugin validate its settings. The plugins run outside the write queue.
+pub(crate) async fn validate(
+    plugins: &PluginLoader,
+    tenant: Name,
+    document: Document,
+) -> Result<(ScopedName, Rules)> {
+    let scope = tenant.clone();
+    let policy = plugins.queue.transact(move |tx| tx.compile_policy(&scope, &document)).await?;
+    policy.errors().next().map_or(Ok(()), Err)?;
+    for injection in policy.injections() {
+        let plugin = match plugins.load_stored(tenant.clone(), injection.setup.clone()).await {
+            Err(Error::Invalid(message)) => Err(message),
+            plugin => Ok(plugin?),
+        };
+        porthole_plugin_host::validate_injection(&policy, injection, plugin).await?;
+    }
+    Ok((ScopedName { tenant, name: policy.name().clone() }, policy))
+}
+
+pub(crate) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> store::Result<Vec<String>> {
+    let policy = tx.compiled_policy(name)?;
+    let mut warnings = policy.warnings();
+    for injection in policy.injections() {
+        for secret in injection.setup.secrets.values() {
+            let problem = match tx.secret_info(&name.sibling(secret))? {
+                Some(stored) => {
+                    injection.hosts.iter().find_map(|host| injection.pin_violation(host, &stored.hosts))
+                }
+                None => Some(format!(
+                    "is not set, so these requests fail unless the sandbox binds it: porthole secret set {secret}"
+                )),
+            };
+            warnings
+                .extend(problem.map(|problem| {
+                    injection.location.diagnostic(format!("the secret `{secret}` {problem}"))
+                }));
+        }
+    }
+    Ok(warnings.iter().map(ToString::to_string).collect())
+}
+
+/// `basis` is the revision that the document was derived from. If set, that revision must still be the current one.
+async fn add_revision(
+    plugins: &PluginLoader,
+    key: ApiKeyRow,
+    tenant: Name,
+    document: Document,
+    basis: Option<u32>,
+) -> Result<Applied<Policy>> {
+    let (name, policy) = validate(plugins, tenant, document).await?;
+    let applied = plugins.queue.apply(move |tx, changes| {
+        if basis.is_some() && basis != Some(tx.revision(&name, None)?.0.revision) {
+            return Err(Error::Conflict("the policy has just been changed; try again".into()));
+        }
+        let approved = (!Right::Operate.is_held_by(&key))
+            .then(|| tx.policies(Some(&name.tenant)).map(|all| compile_valid(tx, &all)))
+            .transpose()?;
+        let affected = tx.put_policy(&name, &policy.sources().document)?;
+        if let Some(approved) = approved {
+            compile_valid(tx, &affected)
+                .iter()
+                .try_for_each(|policy| authorise_private_rules(&key, policy, &approved))?;
+        }
+        changes.gateway.extend(messages::policies(tx, &affected)?);
+        let governed = match tx.ceiling()? {
+            Some(ceiling) if affected.contains(&ceiling) => {
+                Right::Operate.require(&key, "a change of the ceiling")?;
+                tx.loaded_sandboxes()?
+            }
+            _ => affected
+                .iter()
+                .map(|name| tx.loaded_sandboxes_under(name))
+                .collect::<store::Result<Vec<_>>>()?
+                .concat(),
+        };
+        governed.iter().try_for_each(|row| changes.update_sandbox(tx, row))?;
+        Ok(describe(tx, &name)?)
+    });
+    applied.await
+}
+
+/// Skips the policies that do not compile, which allow nothing.
+fn compile_valid(tx: &Tx<'_>, names: &[ScopedName]) -> Vec<Arc<Rules>> {
+    names.iter().filter_map(|name| tx.compiled_policy(name).ok()).collect()
+}
+
+/// Only the operator may add or widen a rule for private addresses. Any other key may reuse such a rule from an
+/// `approved` policy of its tenant, in a policy that is at least as strict.
+fn authorise_private_rules(key: &ApiKeyRow, policy: &Rules, approved: &[Arc<Rules>]) -> Result<()> {
+    let own_addresses = local_addresses::all();
+    let mut wanted = policy.private_rules(&own_addresses);
+    for other in approved {
+        if !wanted.is_empty() && policy.is_as_strict_as(other) {
+            let known = HashSet::<String>::from_iter(
+                other.private_rules(&own_addresses).into_iter().map(|(_, rule)| rule),
+            );
+            wanted.retain(|(_, rule)| !known.contains(rule));
+        }
+    }
+    wanted.first().map_or(Ok(()), |(location, _)| {
+        Right::Operate
+            .require(key, &format!("{location}: adding or widening a rule for addresses that are not public"))
+    })
+}
+
+fn describe(tx: &Tx<'_>, name: &ScopedName) -> store::Result<Policy> {
+    let (revision, document) = tx.revision(name, None)?;
+    let mode = tx.compiled_policy(name)?.mode();
+    Ok(Policy {
+        name: name.name.clone(),
+        mode,
+        revision: revision.into(),
+        text: document.text,
+        warnings: warnings(tx, name)?,
+    })
+}
+
+impl From<RevisionRow> for Revision {
+    fn from(RevisionRow { revision, file, created_at }: RevisionRow) -> Self {
+        Self { revision, file, created_at }
+    }
+}

@@ -1,0 +1,271 @@
+//! Manages a sandbox's preview tokens and ports.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use porthole_api::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
+use porthole_config::document::reword;
+use porthole_config::plugin::Setup;
+use porthole_config::preview::{self, PortSettings};
+use porthole_config::{HostName, Period, Port, ScopedName, settings};
+use porthole_plugin_host::{Exchange, Grant};
+use porthole_runtime::token::{Age, Claims, MAX_PORTS, PARAMETER};
+use porthole_wire::host::{Answer, Request};
+
+use crate::acme::Renewals;
+use crate::error::{Error, Result};
+use crate::hosts::Hosts;
+use crate::plugin_loader::PluginLoader;
+use crate::random;
+use crate::rights::Right;
+use crate::store::{self, ApiKeyRow, SandboxRow, TokenRow, Tx};
+use crate::write_queue::WriteQueue;
+
+const MAX_VISITOR_BYTES: usize = 256;
+const MAX_PLUGINS_PER_PORT: usize = 8;
+/// Every edge keeps all custom domains in memory, and each domain needs a certificate.
+const MAX_DOMAINS_PER_SANDBOX: usize = 1000;
+const DEFAULT_TTL: Period = Period::Seconds(86_400);
+/// Stands for "never", because a token always has an expiry.
+const LONGEST_TTL: Duration = Duration::from_secs(36_500 * 86_400);
+
+pub(crate) async fn create_token(
+    queue: &Arc<WriteQueue>,
+    edge: &settings::Edge,
+    name: ScopedName,
+    new: NewToken,
+) -> Result<Link> {
+    if !(1..=MAX_PORTS).contains(&new.ports.len()) {
+        return Err(Error::Invalid(format!("a token is for 1 to {MAX_PORTS} ports")));
+    }
+    new.ports.iter().try_for_each(|port| check_port(*port))?;
+    if new.visitor.as_ref().is_some_and(|visitor| {
+        !(1..=MAX_VISITOR_BYTES).contains(&visitor.len()) || visitor.contains(char::is_control)
+    }) {
+        return Err(Error::Invalid(format!(
+            "a visitor's name has 1 to {MAX_VISITOR_BYTES} bytes, and no control characters"
+        )));
+    }
+    let (first, has_ssh) = (new.ports[0], new.ports.contains(&Port::SSH));
+    let lifetime = new.ttl.unwrap_or(DEFAULT_TTL).duration().unwrap_or(LONGEST_TTL);
+    let expires = Timestamp::now().as_second().saturating_add_unsigned(lifetime.as_secs());
+    let expires_at = Timestamp::from_second(expires).context("the expiry is out of range")?;
+    let issued = TokenRow { id: random::text::<12>(), ports: new.ports, expires_at };
+
+    let signed = queue.transact(move |tx| {
+        let row = tx.sandbox(&name)?;
+        let (signer, _) =
+            tx.signing_keys()?.into_iter().find(|(_, current)| *current).context("no signing key")?;
+        tx.add_token(&row.id, &signer.public_key().id, &issued)?;
+        let TokenRow { id, ports, .. } = issued;
+        let claims = Claims {
+            sandbox: row.id,
+            ports,
+            expires: expires.unsigned_abs(),
+            id,
+            visitor: new.visitor,
+            age: Age::Generation(row.token_generation.into()),
+        };
+        Ok((row.label, signer.sign(&claims).map_err(anyhow::Error::new)?, claims.id))
+    });
+    let (label, token, id) = signed.await?;
+
+    let url = url(edge, &label, first);
+    let plain = preview::origin(false, &preview::host_name(first, &label, &edge.domain), edge.http.0.port());
+    let ssh = has_ssh.then(|| {
+        let address = edge.ssh.0;
+        let host = if address.ip().is_loopback() {
+            address.ip().to_string()
+        } else {
+            format!("ssh.{}", edge.domain)
+        };
+        format!("ssh -p {} {token}@{host}", address.port())
+    });
+    let http_link = edge.domain.is_localhost().then(|| format!("{plain}/?{PARAMETER}={token}"));
+    Ok(Link { id, link: format!("{url}?{PARAMETER}={token}"), url, token, http_link, ssh, expires_at })
+}
+
+pub(crate) async fn tokens(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Vec<Token>> {
+    let rows = queue.transact(move |tx| tx.live_tokens(&tx.sandbox(&name)?.id)).await?;
+    Ok(rows.into_iter().map(|TokenRow { id, ports, expires_at }| Token { id, ports, expires_at }).collect())
+}
+
+pub(crate) async fn revoke_tokens(
+    queue: &Arc<WriteQueue>,
+    edge: &settings::Edge,
+    name: ScopedName,
+) -> Result<Applied<Named>> {
+    let revoked = change_route(queue, name.clone(), |tx, row| {
+        row.token_generation += 1;
+        row.revoked_at = Some(Timestamp::now().as_second());
+        tx.delete_tokens(&row.id)
+    });
+    let revoked = revoked.await?;
+    if !edge.issuers.is_empty() {
+        // An external issuer's token has its issue time only in whole seconds. Wait for the next second, so that a
+        // token issued after this call is not revoked too.
+        tokio::time::sleep(
+            Duration::from_secs(1)
+                - Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into()),
+        )
+        .await;
+    }
+    Ok(revoked.with(Named { name: name.name }))
+}
+
+pub(crate) async fn revoke_token(
+    queue: &Arc<WriteQueue>,
+    name: ScopedName,
+    id: String,
+) -> Result<Applied<Named>> {
+    let revoked = change_route(queue, name.clone(), move |tx, row| tx.revoke_token(&row.id, &id));
+    Ok(revoked.await?.with(Named { name: name.name }))
+}
+
+pub(crate) async fn ports(hosts: &Hosts, edge: &settings::Edge, name: ScopedName) -> Result<Vec<ListedPort>> {
+    let queue = &hosts.queue;
+    let row = queue.transact(move |tx| tx.sandbox(&name)).await?;
+    let mut listening = BTreeSet::new();
+    if row.host.is_some()
+        && let Answer::Listening(ports) = hosts.call(&row, Request::ListPorts).await?
+    {
+        listening.extend(ports);
+    }
+    let listed = |port: &Port| ListedPort {
+        preview: describe(edge, &row, *port),
+        listening: listening.contains(port),
+    };
+    Ok(listening.union(&row.ports.keys().copied().collect()).map(listed).collect())
+}
+
+pub(crate) async fn port(
+    queue: &Arc<WriteQueue>,
+    edge: &settings::Edge,
+    name: ScopedName,
+    port: &str,
+) -> Result<Preview> {
+    let row = queue.transact(move |tx| tx.sandbox(&name)).await?;
+    Ok(describe(edge, &row, port.parse()?))
+}
+
+pub(crate) async fn change_port(
+    plugins: &PluginLoader,
+    renewals: &Renewals,
+    edge: &settings::Edge,
+    key: &ApiKeyRow,
+    name: ScopedName,
+    port: Port,
+    change: PortChange,
+) -> Result<Applied<Preview>> {
+    let queue = &plugins.queue;
+
+    check_port(port)?;
+    // A port's plugin can pass its secret to the guest.
+    if change.plugins.iter().flatten().any(|setup| !setup.secrets.is_empty()) {
+        Right::Administer.require(key, "giving a port's plugin a secret")?;
+    }
+    change.add_domains.iter().try_for_each(|domain| check_domain(domain, edge))?;
+    validate_plugins(plugins, &name, change.plugins.as_deref().unwrap_or_default()).await?;
+    let changed = change_route(queue, name, move |_, row| {
+        let before = count_domains(row);
+        let settings = row.ports.entry(port).or_default();
+        settings.public = change.public.unwrap_or(settings.public);
+        settings.host = change.host.unwrap_or(settings.host);
+        if let Some(unknown) = change.remove_domains.iter().find(|domain| !settings.domains.remove(*domain)) {
+            return Err(store::Error::NotFound(format!("{unknown} is not a domain of this port")));
+        }
+        settings.domains.extend(change.add_domains);
+        settings.plugins = change.plugins.unwrap_or(std::mem::take(&mut settings.plugins));
+        row.ports.retain(|_, settings| *settings != PortSettings::default());
+        if count_domains(row) > before.max(MAX_DOMAINS_PER_SANDBOX) {
+            return Err(store::Error::Invalid(format!(
+                "a sandbox can have {MAX_DOMAINS_PER_SANDBOX} domains"
+            )));
+        }
+        Ok(())
+    });
+    let changed = changed.await?;
+    renewals.wake();
+    let preview = describe(edge, &changed.result, port);
+    Ok(changed.with(preview))
+}
+
+fn count_domains(row: &SandboxRow) -> usize {
+    row.ports.values().map(|settings| settings.domains.len()).sum()
+}
+
+/// Changes a sandbox's row, and waits until the edges have its new route.
+pub(crate) async fn change_route(
+    queue: &Arc<WriteQueue>,
+    name: ScopedName,
+    change: impl FnOnce(&Tx<'_>, &mut SandboxRow) -> store::Result<()> + Send + 'static,
+) -> Result<Applied<SandboxRow>> {
+    let changed = queue.apply(move |tx, changes| {
+        let before = tx.sandbox(&name)?;
+        let mut row = before.clone();
+        change(tx, &mut row)?;
+        tx.update_sandbox(&row)?;
+        changes.update_preview_dependencies(tx, Some(&before), Some(&row))?;
+        changes.update_route(tx, &row)?;
+        Ok(row)
+    });
+    changed.await
+}
+
+async fn validate_plugins(plugins: &PluginLoader, sandbox: &ScopedName, setups: &[Setup]) -> Result<()> {
+    if setups.len() > MAX_PLUGINS_PER_PORT {
+        return Err(Error::Invalid(format!("a port can have {MAX_PLUGINS_PER_PORT} plugins")));
+    }
+    for setup in setups {
+        let validate = async {
+            let plugin = plugins.load_stored(sandbox.tenant.clone(), setup.clone()).await?;
+            Exchange::new(plugin, Grant::new(setup)).check().await?;
+            for name in setup.secrets.values() {
+                let secret = sandbox.sibling(name);
+                let stored = plugins.queue.transact(move |tx| tx.secret_info(&secret)).await?;
+                if stored.is_none_or(|stored| !stored.hosts.is_empty()) {
+                    return Err(Error::Invalid(format!(
+                        "the secret `{name}` is not set, or is pinned to hosts"
+                    )));
+                }
+            }
+            Ok(())
+        };
+        validate.await.map_err(|error| match error {
+            Error::Invalid(message) => {
+                Error::Invalid(format!("plugin `{}`: {}", setup.plugin, reword(&message)))
+            }
+            error => error,
+        })?;
+    }
+    Ok(())
+}
+
+fn check_port(port: Port) -> Result<()> {
+    if port.get() == porthole_wire::helper::PORT {
+        return Err(Error::Invalid(format!("port {port} belongs to the guest's helper, and has no preview")));
+    }
+    Ok(())
+}
+
+fn check_domain(domain: &HostName, edge: &settings::Edge) -> Result<()> {
+    if domain.parents().chain([domain.as_str()]).any(|name| name == edge.domain.as_str()) {
+        return Err(Error::Invalid(format!(
+            "{domain} lies under {}, whose names belong to previews",
+            edge.domain
+        )));
+    }
+    Ok(())
+}
+
+fn describe(edge: &settings::Edge, row: &SandboxRow, port: Port) -> Preview {
+    let settings = row.ports.get(&port).cloned().unwrap_or_default();
+    Preview { port, url: url(edge, &row.label, port), settings }
+}
+
+fn url(edge: &settings::Edge, label: &str, port: Port) -> String {
+    preview::origin(true, &preview::host_name(port, label, &edge.domain), edge.https_port()) + "/"
+}

@@ -1,0 +1,185 @@
+//! Creates sandboxes: from settings, from a snapshot, or as forks of a running sandbox.
+//!
+//! A creation is atomic: either every requested sandbox starts, or all are deleted. It is also idempotent: a repeated
+//! request returns the sandboxes of the first request. A fork that is deleted meanwhile, for example by its lifetime,
+//! is left out of the result, and the other forks stay.
+
+use std::collections::HashSet;
+use std::sync::{Arc, LazyLock};
+use std::thread::available_parallelism;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use porthole_api::model::{Applied, Forks, NewForks, NewSandbox, Sandbox};
+use porthole_config::lifecycle::{Cause, Goal};
+use porthole_config::{Name, ScopedName};
+use porthole_wire::Role;
+use porthole_wire::host::{Refusal, Request};
+use serde::Serialize;
+
+use super::context::Sandboxes;
+use super::{describe, settings, snapshots};
+use crate::error::{Error, Result};
+use crate::ops::deletion;
+use crate::random;
+use crate::store::{self, ApiKeyRow, SandboxRow, Tx};
+
+const MAX_FORKS: usize = 100;
+const MAX_STARTS_AT_ONCE: usize = 8;
+
+/// Half the cores, because each start keeps a core busy and other sandboxes are running too.
+static STARTS_AT_ONCE: LazyLock<usize> =
+    LazyLock::new(|| available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, MAX_STARTS_AT_ONCE));
+
+pub(crate) struct Created<T> {
+    pub(crate) applied: Applied<T>,
+    /// Whether an earlier, identical request had already created the sandboxes.
+    pub(crate) is_repeat: bool,
+}
+
+pub(crate) async fn create(
+    sandboxes: &Sandboxes,
+    api: &porthole_config::settings::Api,
+    key: &ApiKeyRow,
+    tenant: Name,
+    new: NewSandbox,
+) -> Result<Created<Sandbox>> {
+    settings::authorise_new(key, &new, api)?;
+    let (names, request_digest) =
+        (vec![ScopedName { tenant: tenant.clone(), name: new.name.clone() }], digest_of(&new));
+    let _claim = sandboxes.claim(names.clone()).await;
+    let (applied, is_repeat) = match find_repeat(sandboxes, names, request_digest.clone()).await? {
+        Some(existing) => (Applied::everywhere(existing), true),
+        None => {
+            let placement = Arc::clone(&sandboxes.hosts.placement);
+            let rows =
+                move |tx: &Tx<'_>| Ok(vec![settings::new_row(tx, &placement, tenant, new, request_digest)?]);
+            (insert_and_start(sandboxes, Box::new(rows)).await?, false)
+        }
+    };
+    Ok(Created { applied: applied.map(|mut sandboxes| sandboxes.remove(0)), is_repeat })
+}
+
+pub(crate) async fn fork(sandboxes: &Sandboxes, name: ScopedName, new: NewForks) -> Result<Created<Forks>> {
+    if !(1..=MAX_FORKS).contains(&new.names.len())
+        || HashSet::<&_>::from_iter(&new.names).len() < new.names.len()
+    {
+        return Err(Error::Invalid(format!("name 1 to {MAX_FORKS} children, each once")));
+    }
+    let parent = sandboxes.created(name).await?;
+    let (names, request_digest) = (
+        Vec::from_iter(new.names.iter().map(|name| parent.name.sibling(name))),
+        digest_of(&(&parent.id, &new)),
+    );
+    let _claim = sandboxes.claim(names.clone()).await;
+    let (applied, is_repeat) = if let Some(children) =
+        find_repeat(sandboxes, names.clone(), request_digest.clone()).await?
+    {
+        (Applied::everywhere(children), true)
+    } else {
+        let snapshot = snapshots::take(sandboxes, parent).await?;
+        let temporary = snapshot.clone();
+        let children = insert_and_start(
+            sandboxes,
+            Box::new(move |tx| {
+                names
+                    .into_iter()
+                    .map(|name| {
+                        settings::fork_row(tx, &new, &snapshot, SandboxRow::new(name, request_digest.clone()))
+                    })
+                    .collect()
+            }),
+        );
+        let applied = children.await;
+        deletion::delete_snapshot(&sandboxes.hosts, temporary).await?;
+        (applied?, false)
+    };
+    Ok(Created { applied: applied.map(|sandboxes| Forks { sandboxes }), is_repeat })
+}
+
+/// The sandboxes that an identical request has created, if any are left. Fails if another sandbox has one of the names.
+async fn find_repeat(
+    sandboxes: &Sandboxes,
+    names: Vec<ScopedName>,
+    request_digest: String,
+) -> Result<Option<Vec<Sandbox>>> {
+    let check = move |tx: &Tx<'_>| {
+        let found: Vec<_> = names
+            .iter()
+            .filter_map(|name| tx.find_sandbox(name).transpose())
+            .collect::<store::Result<_>>()?;
+        match found.iter().find(|row| row.request_digest != request_digest) {
+            Some(other) => Err(store::Error::taken("sandbox", &other.name.name)),
+            None => Ok(Vec::from_iter(found.into_iter().map(|row| row.name))),
+        }
+    };
+    match sandboxes.queue.transact(check).await? {
+        names if names.is_empty() => Ok(None),
+        names => describe::current_of(sandboxes, names).await.map(Some),
+    }
+}
+
+type BuildRows = Box<dyn FnOnce(&Tx<'_>) -> Result<Vec<SandboxRow>> + Send>;
+
+async fn insert_and_start(sandboxes: &Sandboxes, build_rows: BuildRows) -> Result<Applied<Vec<Sandbox>>> {
+    let Sandboxes { queue, hosts, collector, .. } = sandboxes;
+    // In a cluster, edges load routes on demand.
+    let is_cluster = hosts.watchers.is_cluster;
+    let inserted = queue.apply(move |tx, changes| {
+        let insert = |row: SandboxRow| {
+            tx.insert_sandbox(&row)?;
+            changes.update_preview_dependencies(tx, None, Some(&row))?;
+            if !is_cluster {
+                changes.update_route(tx, &row)?;
+            }
+            changes.update_sandbox(tx, &row)?;
+            Ok(row)
+        };
+        build_rows(tx)?.into_iter().map(insert).collect::<Result<Vec<_>>>()
+    });
+    let Applied { result: rows, unconfirmed } = inserted.await?;
+    let ids = Vec::from_iter(rows.iter().map(|row| row.id.clone()));
+    let start = |row: SandboxRow| async move {
+        let Err(error) = hosts.call(&row, Request::Reach(Goal::Running)).await else {
+            return Ok(());
+        };
+        queue.transact(move |tx| tx.sandbox_with_id(&row.id)).await?.map_or(Ok(()), |_| Err(error))
+    };
+    let started = match unconfirmed.iter().any(|instance| instance.role == Role::Host) {
+        true => Err(Refusal::HostUnavailable.into()),
+        false => stream::iter(rows.clone()).map(Ok).try_for_each_concurrent(*STARTS_AT_ONCE, start).await,
+    };
+    let finish = async {
+        started?;
+        hosts.watchers.await_statuses(rows.iter().filter_map(|row| row.host.clone())).await;
+        queue.transact(move |tx| mark_created(tx, &rows)).await
+    };
+    match finish.await {
+        Ok(rows) => Ok(Applied {
+            result: describe::describe(sandboxes, rows, describe::Detail::Creation).await?,
+            unconfirmed,
+        }),
+        Err(error) => {
+            let remove = |id| {
+                deletion::delete_sandbox(hosts, &collector.log, Cause::Order, move |tx| {
+                    Ok(tx.sandbox_with_id(&id)?)
+                })
+            };
+            let removals = futures_util::future::join_all(ids.into_iter().map(remove)).await;
+            removals.into_iter().try_for_each(|removed| removed.map(drop)).and(Err(error))
+        }
+    }
+}
+
+/// Returns the rows of the sandboxes that have not been deleted meanwhile. Fails if all have been.
+fn mark_created(tx: &Tx<'_>, rows: &[SandboxRow]) -> store::Result<Vec<SandboxRow>> {
+    let (deleted, left): (Vec<_>, Vec<_>) = rows
+        .iter()
+        .map(|row| tx.mark_created(row))
+        .partition(|marked| matches!(marked, Err(store::Error::NotFound(_))));
+    if left.is_empty() { deleted } else { left }.into_iter().collect()
+}
+
+fn digest_of(request: &impl Serialize) -> String {
+    random::base32(digest(&SHA256, &serde_json::to_vec(request).unwrap_or_default()).as_ref())
+}

@@ -1,0 +1,83 @@
+//! Changes the state, the leases and the host of an existing sandbox, or deletes the sandbox.
+
+use porthole_api::model::{Applied, Named, NewLease, Sandbox, StateChange};
+use porthole_config::lifecycle::{Cause, Goal, Lease, State};
+use porthole_config::{Name, ScopedName};
+use porthole_wire::host::Request;
+
+use super::context::Sandboxes;
+use super::describe;
+use crate::error::{Error, Result};
+use crate::ops::migration::{self, Destination};
+use crate::ops::{deletion, quarantine};
+use crate::store::Tx;
+
+pub(crate) async fn set_state(
+    sandboxes: &Sandboxes,
+    name: ScopedName,
+    change: StateChange,
+) -> Result<Sandbox> {
+    let row = sandboxes.created(name).await?;
+    let request = if change.reported {
+        describe::require_external(&row).map(|()| Request::Follow(change.state))?
+    } else if change.state == Goal::Stopped || row.status.state == State::Stopped {
+        quarantine::require_released(&row).map(|()| Request::Reach(change.state))?
+    } else {
+        Request::Reach(change.state)
+    };
+    // An archived sandbox already counts as hibernated, and a call would needlessly give it a host.
+    match (row.status.state, change.state) {
+        (State::Archived, Goal::Hibernated) => {}
+        (State::Archived, Goal::Paused) => {
+            return Err(Error::Conflict("an archived sandbox cannot be paused".into()));
+        }
+        _ => drop(sandboxes.hosts.call(&row, request).await?),
+    }
+    describe::current(sandboxes, row.name).await
+}
+
+pub(crate) async fn delete(sandboxes: &Sandboxes, name: ScopedName) -> Result<Applied<Named>> {
+    let row = sandboxes.created(name).await?;
+    let find = move |tx: &Tx<'_>| {
+        let row = tx.sandbox_with_id(&row.id)?;
+        row.iter().try_for_each(quarantine::require_released).map(|()| row)
+    };
+    Ok(deletion::delete_sandbox(&sandboxes.hosts, &sandboxes.collector.log, Cause::Order, find)
+        .await?
+        .with(Named { name: row.name.name }))
+}
+
+pub(crate) async fn take_lease(
+    sandboxes: &Sandboxes,
+    sandbox: ScopedName,
+    name: &str,
+    new: NewLease,
+) -> Result<Lease> {
+    let (row, name) = (sandboxes.created(sandbox).await?, name.parse::<Name>()?);
+    let expires_at = Lease::expiry(new.ttl)?;
+    sandboxes.hosts.call(&row, Request::Lease { name: name.clone(), expires_at: Some(expires_at) }).await?;
+    Ok(Lease { name, by_guest: false, expires_at })
+}
+
+pub(crate) async fn end_lease(sandboxes: &Sandboxes, sandbox: ScopedName, name: &str) -> Result<Named> {
+    let (row, name) = (sandboxes.created(sandbox).await?, name.parse::<Name>()?);
+    if row.host.is_some() {
+        sandboxes.hosts.call(&row, Request::Lease { name: name.clone(), expires_at: None }).await?;
+    }
+    Ok(Named { name })
+}
+
+pub(crate) async fn move_to(sandboxes: &Sandboxes, name: ScopedName, host: Option<Name>) -> Result<Sandbox> {
+    migration::migrate(&sandboxes.hosts, sandboxes.created(name.clone()).await?, Destination::Host(host))
+        .await?;
+    describe::current(sandboxes, name).await
+}
+
+pub(crate) async fn archive(sandboxes: &Sandboxes, name: ScopedName) -> Result<Sandbox> {
+    let row = sandboxes.created(name.clone()).await?;
+    if row.host.is_some() && row.spec.driver.runs_vm() && !row.is_quarantined {
+        sandboxes.hosts.call(&row, Request::Reach(Goal::Hibernated)).await?;
+    }
+    migration::migrate(&sandboxes.hosts, row, Destination::Archive).await?;
+    describe::current(sandboxes, name).await
+}

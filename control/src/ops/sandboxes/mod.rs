@@ -1,0 +1,12 @@
+//! Operations on sandboxes and their snapshots.
+
+pub(crate) mod create;
+pub(crate) mod describe;
+pub(crate) mod exec;
+pub(crate) mod lifecycle;
+pub(crate) mod settings;
+pub(crate) mod snapshots;
+
+mod context;
+
+pub(crate) use self::context::Sandboxes;

@@ -1,0 +1,230 @@
+//! Applies a request's settings to a sandbox's row, and validates the result.
+//!
+//! This is the only file in control that a new field of [`Spec`] touches: the store, snapshots, the watch stream and
+//! the API's responses all carry the whole `Spec`. The requests are destructured without `..`, so a new field
+//! does not compile until it is applied.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use porthole_api::model::{Applied, NewForks, NewSandbox, Sandbox, SandboxChange};
+use porthole_config::sandbox::{Driver, Resources, Spec};
+use porthole_config::{Name, Period, ScopedName};
+
+use super::context::Sandboxes;
+use super::describe;
+use crate::error::{Error, Result};
+use crate::ops::labels;
+use crate::placement::Placement;
+use crate::rights::Right;
+use crate::store::{ApiKeyRow, SandboxRow, SnapshotRow, Tx};
+
+const MAX_BINDINGS: usize = 64;
+
+/// Requires the operator's right for the settings that reach the host's own files or programs.
+pub(super) fn authorise_new(
+    key: &ApiKeyRow,
+    new: &NewSandbox,
+    api: &porthole_config::settings::Api,
+) -> Result<()> {
+    let has_unlisted_image = new.image.as_ref().is_some_and(|image| !api.images.contains(image));
+    let restricted = [
+        (!new.mounts.is_empty(), "a mount"),
+        (new.hook.is_some(), "a hook"),
+        (has_unlisted_image, "an image that [api] images does not list"),
+    ];
+    restricted
+        .iter()
+        .filter(|(is_used, _)| *is_used)
+        .try_for_each(|(_, setting)| Right::Operate.require(key, setting))
+}
+
+/// Builds the row of a new sandbox, and chooses its host.
+pub(super) fn new_row(
+    tx: &Tx<'_>,
+    placement: &Placement,
+    tenant: Name,
+    new: NewSandbox,
+    request_digest: String,
+) -> Result<SandboxRow> {
+    let NewSandbox {
+        name,
+        snapshot,
+        driver,
+        image,
+        policy,
+        labels,
+        env,
+        secrets,
+        mounts,
+        command,
+        cpus,
+        memory,
+        disk,
+        sleep,
+        hook,
+        link,
+        helper,
+        host,
+        host_labels,
+    } = new;
+    let blank = SandboxRow::new(ScopedName { tenant, name }, request_digest);
+    let link = link.or((driver == Some(Driver::External)).then(Default::default));
+    let spec = Spec {
+        driver: driver.unwrap_or_default(),
+        image,
+        command,
+        mounts,
+        link,
+        // These fields can also be changed later, so `apply` sets them.
+        env: BTreeMap::new(),
+        resources: Resources::default(),
+        hook: None,
+        helper: false,
+    };
+    let mut row = match snapshot {
+        Some(snapshot) => {
+            let sets_nothing_fixed = spec == Spec { driver: spec.driver, ..Spec::default() }
+                && (cpus, memory, disk) == (None, None, None);
+            if !sets_nothing_fixed || driver.is_some_and(|driver| !driver.runs_vm()) {
+                return Err(Error::Invalid(
+                    "a snapshot determines the driver, image, command, CPUs, memory and disk: leave them out"
+                        .into(),
+                ));
+            }
+            tx.snapshot(&blank.name.sibling(&snapshot))?.initialise_child(blank)
+        }
+        None => SandboxRow { spec, ..blank },
+    };
+    row.host_labels.extend(host_labels);
+    let (policy, labels, env, secrets) =
+        (policy.map(Some), as_patch(labels), as_patch(env), as_patch(secrets));
+    apply(
+        tx,
+        SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper },
+        &mut row,
+    )?;
+    match (&row.host, host) {
+        (Some(own), Some(named)) if *own != named => {
+            return Err(Error::Conflict(format!(
+                "the snapshot is on `{own}`: create the sandbox there, and move it"
+            )));
+        }
+        (Some(_), _) => {}
+        (None, named) => row.host = Some(placement.choose(&row, named.as_ref(), &[])?),
+    }
+    Ok(row)
+}
+
+pub(super) fn fork_row(
+    tx: &Tx<'_>,
+    new: &NewForks,
+    snapshot: &SnapshotRow,
+    blank: SandboxRow,
+) -> Result<SandboxRow> {
+    let change =
+        SandboxChange { labels: as_patch(new.labels.clone()), sleep: new.sleep, ..SandboxChange::default() };
+    let mut row = snapshot.initialise_child(blank);
+    apply(tx, change, &mut row).map(|()| row)
+}
+
+/// Changes the settings of an existing sandbox.
+pub(crate) async fn change(
+    sandboxes: &Sandboxes,
+    key: &ApiKeyRow,
+    name: ScopedName,
+    change: SandboxChange,
+) -> Result<Applied<Sandbox>> {
+    if change.hook.is_some() {
+        Right::Operate.require(key, "a hook")?;
+    }
+    let changed = sandboxes.queue.apply(move |tx, changes| {
+        let mut row = tx.sandbox(&name)?;
+        let before = row.sleep;
+        apply(tx, change, &mut row)?;
+        tx.update_sandbox(&row)?;
+        if row.host.is_none() && row.sleep != before {
+            // A host restarts the idle time when the timers change. Do the same for an archived sandbox, which has no
+            // host.
+            row.archive_record
+                .iter_mut()
+                .for_each(|archive_record| archive_record.last_use = Timestamp::now());
+            tx.set_location(&row)?;
+        }
+        changes.update_sandbox(tx, &row)?;
+        Ok(name)
+    });
+    let changed = changed.await?;
+    let sandbox = describe::current(sandboxes, changed.result.clone()).await?;
+    Ok(changed.with(sandbox))
+}
+
+fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()> {
+    let SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper } = change;
+    if let Some(size) = row.spec.resources.disk.filter(|size| disk.is_some_and(|disk| disk < *size)) {
+        return Err(Error::Invalid(format!("a disk can only grow, and this one has {size}")));
+    }
+    if sleep
+        .lifetime
+        .and_then(Period::duration)
+        .is_some_and(|lifetime| row.created_at + lifetime <= Timestamp::now())
+    {
+        return Err(Error::Invalid(
+            "a lifetime counts from the sandbox's creation, and this one is already over".into(),
+        ));
+    }
+    row.policy = policy.unwrap_or(row.policy.take());
+    row.spec.resources = Resources { cpus, memory, disk }.or(row.spec.resources);
+    row.sleep = sleep.over(row.sleep);
+    if hook.is_some() && porthole_runtime::users::has_one_user() {
+        return Err(Error::Invalid(
+            "hooks need a Porthole that runs as root, because otherwise they would have no network".into(),
+        ));
+    }
+    if disk.is_some() && row.spec.driver == Driver::Process && porthole_runtime::users::has_one_user() {
+        return Err(Error::Invalid(
+            "limiting a process sandbox's disk needs a Porthole that runs as root".into(),
+        ));
+    }
+    if row.sleep.archive_after != Period::Never && !row.spec.driver.runs_vm() {
+        return Err(Error::Invalid("only a VM that Porthole runs can be archived".into()));
+    }
+    row.spec.hook = hook.or(row.spec.hook.take());
+    row.spec.helper = helper.unwrap_or(row.spec.helper);
+    if row.spec.driver == Driver::External && row.spec.hook.is_none() && row.sleep.has_idle_timers() {
+        return Err(Error::Invalid("an external sandbox needs a hook for its timers to work".into()));
+    }
+    secrets
+        .iter()
+        .filter(|(_, stored)| stored.is_some())
+        .try_for_each(|(name, _)| check_binding(tx, row, name))?;
+    labels::merge(&mut row.labels, labels);
+    labels::merge(&mut row.spec.env, env);
+    labels::merge(&mut row.bindings, secrets);
+    if row.bindings.len() > MAX_BINDINGS {
+        return Err(Error::Invalid(format!("a sandbox can bind {MAX_BINDINGS} secrets")));
+    }
+    row.spec.check()?;
+    labels::check(&row.labels).and(labels::check(&row.host_labels))
+}
+
+/// Rejects a binding of a secret that the policy does not name. After such a typo, the sandbox would silently go on
+/// using the policy's own secret.
+fn check_binding(tx: &Tx<'_>, row: &SandboxRow, name: &Name) -> Result<()> {
+    let policy = row.policy_name().map(|policy| tx.compiled_policy(&policy)).transpose()?;
+    let mut named = policy
+        .iter()
+        .flat_map(|policy| policy.injections())
+        .flat_map(|injection| injection.setup.secrets.values());
+    match named.any(|named| named == name) {
+        true => Ok(()),
+        false => Err(Error::Invalid(format!(
+            "the sandbox's policy names no secret `{name}`, so that cannot be bound"
+        ))),
+    }
+}
+
+/// Turns a map into the merge patch that sets each of its keys.
+fn as_patch<K: Ord, V>(map: BTreeMap<K, V>) -> BTreeMap<K, Option<V>> {
+    map.into_iter().map(|(key, value)| (key, Some(value))).collect()
+}

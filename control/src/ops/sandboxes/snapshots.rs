@@ -1,0 +1,90 @@
+//! Takes, lists and deletes snapshots of VMs.
+
+use std::sync::Arc;
+
+use porthole_api::model::{Applied, Named, NewSnapshot, Snapshot};
+use porthole_config::{Name, ScopedName};
+use porthole_wire::host::{Refusal, Request};
+use porthole_wire::watch::GatewayChange;
+
+use super::context::Sandboxes;
+use crate::error::{Error, Result};
+use crate::hosts::Hosts;
+use crate::ops::{deletion, migration, quarantine};
+use crate::store::{self, SandboxRow, SnapshotRow};
+use crate::write_queue::WriteQueue;
+
+pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Snapshot>> {
+    let rows = queue.transact(move |tx| tx.snapshots(Some(&tenant))).await?;
+    let to_api = |SnapshotRow { name, inherited, created_at, host, .. }| {
+        Some(Snapshot { name: name?, sandbox: inherited.parent, host, created_at })
+    };
+    Ok(rows.into_iter().filter_map(to_api).collect())
+}
+
+pub(crate) async fn create(
+    sandboxes: &Sandboxes,
+    tenant: Name,
+    NewSnapshot { name, sandbox }: NewSnapshot,
+) -> Result<Snapshot> {
+    let Sandboxes { queue, hosts, .. } = sandboxes;
+    let parent = sandboxes.created(ScopedName { tenant, name: sandbox.clone() }).await?;
+    let scoped = parent.name.sibling(&name);
+    if queue.transact(move |tx| tx.snapshot(&scoped)).await.is_ok() {
+        return Err(store::Error::taken("snapshot", &name).into());
+    }
+    let row = take(sandboxes, parent).await?;
+    let named = queue.transact({
+        let (id, name) = (row.id.clone(), name.clone());
+        move |tx| tx.name_snapshot(&id, &name)
+    });
+    if let Err(error) = named.await {
+        return deletion::delete_snapshot(hosts, row).await.and(Err(error));
+    }
+    Ok(Snapshot { name, sandbox, host: row.host, created_at: row.created_at })
+}
+
+pub(crate) async fn delete(hosts: &Hosts, name: ScopedName) -> Result<Applied<Named>> {
+    let queue = &hosts.queue;
+    let named = Named { name: name.name.clone() };
+    let row = queue.transact(move |tx| tx.snapshot(&name)).await?;
+    Ok(deletion::delete_snapshot(hosts, row).await?.with(named))
+}
+
+/// Takes a snapshot that has no name yet. The row is written before the files, so that a crash leaves no orphaned files.
+pub(crate) async fn take(
+    Sandboxes { queue, hosts, .. }: &Sandboxes,
+    parent: SandboxRow,
+) -> Result<SnapshotRow> {
+    quarantine::require_released(&parent)?;
+    if !parent.spec.driver.runs_vm() {
+        let (name, driver) = (parent.name.name, parent.spec.driver);
+        return Err(Error::Conflict(format!(
+            "only a VM that Porthole runs can be copied, and `{name}` has the {driver} driver"
+        )));
+    }
+    let parent = migration::await_finished(hosts, parent).await?;
+    let host = hosts.assign(parent.clone(), None).await?;
+    let row = queue.transact(|tx| {
+        let (tenant, row) = (parent.name.tenant.clone(), SnapshotRow::of(parent, host));
+        tx.insert_snapshot(&tenant, &row).map(|()| row)
+    });
+    let row = row.await?;
+    if let Err(refusal) =
+        hosts.clients.link(&row.host).call(&row.sandbox, Request::Snapshot(row.id.clone())).await
+    {
+        let error = match refusal {
+            Refusal::NoSandbox => Error::Conflict("the sandbox has just been moved or deleted".into()),
+            refusal => refusal.into(),
+        };
+        return deletion::delete_snapshot(hosts, row).await.and(Err(error));
+    }
+    let applied = queue.apply(|_, changes| {
+        changes
+            .on(&row.host)
+            .gateway
+            .push(GatewayChange::Snapshot { id: row.id.clone(), of: row.sandbox.clone() });
+        Ok(row)
+    });
+    Ok(applied.await?.result)
+}

@@ -1,0 +1,122 @@
+//! Handles the reports of roles. A host's report counts only for that host's own sandboxes.
+//!
+//! Work that waits for an acknowledgement runs in its own task, because the acknowledgement may arrive on the same
+//! connection, behind the report.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use porthole_config::lifecycle::Status;
+use porthole_config::plugin::Digest;
+use porthole_config::{Name, SandboxId};
+use porthole_wire::Role;
+use porthole_wire::plugins::{Blob, PluginChange};
+use porthole_wire::watch::{EdgeChange, GatewayChange, Report};
+use tokio::spawn;
+
+use crate::error::Result;
+use crate::hosts::Hosts;
+use crate::leader::Leader;
+use crate::log_collector::LogCollector;
+use crate::ops::{cold_sandboxes, deletion, migration};
+use crate::store::Durability;
+use crate::watch::Watcher;
+use crate::write_queue::WriteQueue;
+
+/// Returns `None` if this role may not send this kind of report.
+pub(super) async fn handle(leader: &Leader, watcher: Watcher, report: Report) -> Option<Result<()>> {
+    let (Leader { queue, collector, secret_locks, .. }, Watcher { machine, role }) =
+        (leader, watcher.clone());
+    let hosts = Arc::clone(&leader.hosts);
+    match (role, report) {
+        (Role::Host, Report::Status { id, status, at }) => {
+            return Some(store_status(queue, machine, id, status, at).await);
+        }
+        (Role::Host, Report::Evictable { id, sleep, due }) => {
+            let evicted = queue
+                .commit(move |tx, changes| cold_sandboxes::evict(tx, changes, &machine, &id, sleep, due));
+            return Some(evicted.await);
+        }
+        (Role::Host, Report::Removed { id }) => {
+            _ = spawn(finish_cleanup(hosts, Arc::clone(collector), machine, id))
+        }
+        (Role::Host, Report::Expired { id, cause, sleep }) => {
+            _ = spawn(deletion::expire(hosts, Arc::clone(&collector.log), machine, id, cause, sleep))
+        }
+        (Role::Host, Report::Archivable { id, sleep }) => {
+            _ = spawn(migration::archive_idle(hosts, machine, id, sleep))
+        }
+        (Role::Host, Report::MigrationPrepared { id, migration_id, last_use, is_encrypted }) => {
+            let prepared = migration::Prepared { source: machine, id, migration_id, last_use, is_encrypted };
+            spawn(migration::on_prepared(hosts, prepared));
+        }
+        (Role::Host, Report::MigrationFailed { id, migration_id, reason }) => {
+            _ = spawn(migration::on_failed(hosts, machine, id, migration_id, reason))
+        }
+        (Role::Host, Report::Load(load)) => hosts.placement.set_load(machine, load),
+        (Role::Host | Role::Edge, Report::LoadSandbox { tag, query }) => {
+            _ = spawn(cold_sandboxes::load(hosts, watcher, tag, query))
+        }
+        (Role::Gateway, Report::LogBatch(batch)) => return Some(collector.store(&machine, batch).await),
+        (Role::Gateway, Report::GatewayStateExported { id, gateway_state }) => {
+            return Some(queue.transact(move |tx| tx.put_gateway_state(&id, &machine, &gateway_state)).await);
+        }
+        (Role::Gateway, Report::Rotated(secret)) => return Some(secret_locks.store(machine, secret).await),
+        (Role::Gateway, Report::LockSecret { tag, name }) => {
+            _ = spawn(Arc::clone(secret_locks).grant_lock(machine, tag, name))
+        }
+        (Role::Gateway, Report::Resolved { tag, resolution }) => {
+            _ = leader.resolver.responses.send((machine, tag, resolution))
+        }
+        (Role::Gateway | Role::Edge, Report::WasmWanted(digest)) => {
+            return Some(send_wasm(queue, watcher, digest).await);
+        }
+        _ => return None,
+    }
+    Some(Ok(()))
+}
+
+async fn store_status(
+    queue: &Arc<WriteQueue>,
+    host: Name,
+    id: SandboxId,
+    status: Status,
+    at: Timestamp,
+) -> Result<()> {
+    let durability = if status.state.is_settled() { Durability::Immediate } else { Durability::Deferred };
+    let stored = queue.commit_as(durability, move |tx, changes| {
+        let Some(mut row) = tx.sandbox_on(&host, &id)? else { return Ok(()) };
+        let was_archived = row.archive_record.is_some();
+        tx.set_status(&mut row, status, at)?;
+        if was_archived && row.archive_record.is_none() {
+            return Ok(changes.update_sandbox(tx, &row)?);
+        }
+        // A host reports only the sandboxes that it has in memory, so this sandbox must not stay marked as cold.
+        Ok(changes.load_if_cold(tx, &row)?)
+    });
+    stored.await
+}
+
+/// Collects the gateway's last log entries for the sandbox first. Once the pending cleanup is deleted, a new leader
+/// would drop those entries as foreign.
+async fn finish_cleanup(hosts: Arc<Hosts>, collector: Arc<LogCollector>, machine: Name, id: SandboxId) {
+    collector.catch_up_with(&machine).await;
+    match hosts.queue.transact(move |tx| tx.finish_cleanup(&id, &machine)).await {
+        Ok(()) => hosts.cleanups.send_replace(()),
+        Err(_) if hosts.queue.closed.is_cancelled() => {}
+        Err(error) => tracing::warn!(%error, "cannot record that a host has deleted a sandbox's files"),
+    }
+}
+
+async fn send_wasm(
+    queue: &Arc<WriteQueue>,
+    Watcher { machine, role }: Watcher,
+    digest: Digest,
+) -> Result<()> {
+    let wasm = PluginChange::Wasm(Blob(queue.transact(move |tx| tx.wasm(&digest)).await?.into()));
+    match role {
+        Role::Edge => queue.watchers().send(&machine, &[EdgeChange::Kit(wasm)]),
+        _ => queue.watchers().send(&machine, &[GatewayChange::Kit(wasm)]),
+    };
+    Ok(())
+}

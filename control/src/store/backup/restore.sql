@@ -1,0 +1,42 @@
+-- Runs on a backup, with the current store attached as `live`. Settings go back to the backup's. The state of
+-- sandboxes and keys does not, so a restore never undoes a revocation or a quarantine.
+
+INSERT OR IGNORE INTO tenants SELECT * FROM live.tenants;
+INSERT OR REPLACE INTO api_keys SELECT * FROM live.api_keys;
+INSERT OR REPLACE INTO audit SELECT * FROM live.audit;
+INSERT OR IGNORE INTO events SELECT * FROM live.events;
+
+-- Assume that every sandbox is stopped. Hosts report the sandboxes that are running.
+UPDATE sandboxes SET is_made = 1, state = 'stopped', settled_state = 'stopped', status = json_set(status, '$.state', 'stopped');
+
+-- If this installation has deleted a sandbox, its revocations are lost. So revoke all access to the installation's
+-- own sandboxes, and then copy back the current access of the sandboxes that still exist.
+CREATE TEMP TABLE known AS SELECT id FROM live.sandboxes UNION SELECT id FROM main.sandboxes
+WHERE EXISTS (SELECT certificate FROM main.authorities WHERE purpose = 'ssh' INTERSECT SELECT certificate FROM live.authorities);
+UPDATE sandboxes SET token_generation = token_generation + 1000000, revoked_at = unixepoch(), ports = '{}' WHERE id IN known;
+DELETE FROM tokens WHERE sandbox IN known;
+DELETE FROM ssh_keys WHERE sandbox IN known;
+DELETE FROM domains WHERE sandbox IN known OR name IN (SELECT name FROM live.domains);
+DELETE FROM preview_needs WHERE sandbox IN known;
+
+-- The current timers are kept too: an old timer could have expired, and would delete the sandbox.
+UPDATE sandboxes
+SET (token_generation, revoked_at, quarantined, ports, sleep, state, settled_state, status, is_shelved, due_at) =
+    (now.token_generation, now.revoked_at, now.quarantined, now.ports, now.sleep, now.state, now.settled_state, now.status, now.is_shelved, now.due_at)
+FROM live.sandboxes AS now WHERE now.id = main.sandboxes.id;
+INSERT OR REPLACE INTO tokens SELECT * FROM live.tokens
+WHERE sandbox IN (SELECT id FROM main.sandboxes) AND signing_key IN (SELECT id FROM main.signing_keys);
+INSERT INTO ssh_keys SELECT * FROM live.ssh_keys WHERE sandbox IN (SELECT id FROM main.sandboxes);
+INSERT INTO domains SELECT * FROM live.domains WHERE sandbox IN (SELECT id FROM main.sandboxes);
+INSERT INTO preview_needs SELECT * FROM live.preview_needs WHERE sandbox IN (SELECT id FROM main.sandboxes);
+
+-- Each sandbox keeps its current location.
+UPDATE sandboxes SET (host, ticket, destination, stowage, belongings) = (now.host, now.ticket, now.destination, now.stowage, now.belongings)
+FROM live.sandboxes AS now WHERE now.id = main.sandboxes.id;
+
+DELETE FROM departures WHERE id IN (SELECT id FROM main.sandboxes);
+INSERT OR IGNORE INTO departures SELECT * FROM (
+    SELECT id, host, archived FROM live.departures
+    UNION SELECT id, coalesce(host, 'first'), stowage ->> 'ticket' FROM live.sandboxes
+    UNION SELECT id, host, NULL FROM live.snapshots
+) WHERE id NOT IN (SELECT id FROM main.sandboxes UNION SELECT id FROM main.snapshots);

@@ -1,0 +1,69 @@
+//! Compiles each version of a plugin once, and caches the machine code on disk. Control sends that code to the roles.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use porthole_config::plugin::Digest;
+use porthole_plugin_host::Runtime;
+use porthole_runtime::write_atomically;
+use porthole_wire::plugins::Compiled;
+
+use super::error::Result;
+
+pub(crate) struct PluginCompiler {
+    folder: PathBuf,
+    /// One lock for each digest, so that concurrent callers compile a plugin only once.
+    locks: Mutex<HashMap<Digest, Arc<Mutex<()>>>>,
+}
+
+impl PluginCompiler {
+    pub(crate) fn new(folder: PathBuf) -> Self {
+        Self { folder, locks: Mutex::default() }
+    }
+
+    /// Blocks. Calls `wasm` only on a cache miss.
+    pub(crate) fn code<'a>(
+        &self,
+        digest: &Digest,
+        wasm: impl FnOnce() -> Result<Cow<'a, [u8]>>,
+    ) -> Result<Compiled> {
+        let lock = Arc::clone(
+            self.locks.lock().unwrap_or_else(PoisonError::into_inner).entry(digest.clone()).or_default(),
+        );
+        let (_guard, path) = (lock.lock(), self.path_of(digest)?);
+        if let Ok(code) = fs::read(&path) {
+            return Ok(Compiled::trusting(code));
+        }
+        let code = Runtime::get()?.compile(&wasm()?)?;
+        tracing::info!(%digest, "compiled a plugin");
+        if let Err(error) =
+            fs::create_dir_all(&self.folder).and_then(|()| write_atomically(&path, code.as_bytes()))
+        {
+            tracing::warn!(%error, "cannot keep a compiled plugin");
+        }
+        Ok(code)
+    }
+
+    /// Deletes the cached code of all other digests, and the code that other versions of the compiler made.
+    pub(crate) fn keep_only(&self, digests: &[Digest]) -> Result<()> {
+        let mut locks = self.locks.lock().unwrap_or_else(PoisonError::into_inner);
+        locks.retain(|_, lock| Arc::strong_count(lock) > 1);
+        let kept = digests
+            .iter()
+            .chain(locks.keys())
+            .map(|digest| self.path_of(digest))
+            .collect::<Result<Vec<_>>>()?;
+        let files = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|file| file.path());
+        files
+            .filter(|file| !kept.contains(&file.with_extension("")))
+            .for_each(|file| drop(fs::remove_file(file)));
+        Ok(())
+    }
+
+    fn path_of(&self, digest: &Digest) -> Result<PathBuf> {
+        Ok(self.folder.join(format!("{digest}-{:x}", Runtime::get()?.compatibility())))
+    }
+}

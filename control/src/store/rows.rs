@@ -1,0 +1,180 @@
+//! The row types that the caches and several tables share.
+
+use std::collections::BTreeMap;
+
+use jiff::{Timestamp, Unit};
+use porthole_config::key_role::KeyRole;
+use porthole_config::lifecycle::{Sleep, State, Status};
+use porthole_config::plugin::Digest;
+use porthole_config::preview::PortSettings;
+use porthole_config::sandbox::Spec;
+use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
+use porthole_wire::migration::{ArchiveRecord, GatewayState, MigrationId};
+
+use super::error::Result;
+use super::sql::row::{Json, Parsed, Row, json, optional, parsed, scoped_name};
+use crate::random;
+
+pub(crate) type Labels = BTreeMap<String, String>;
+
+#[derive(Debug, Clone)]
+pub(crate) struct SandboxRow {
+    pub(crate) id: SandboxId,
+    pub(crate) name: ScopedName,
+    /// The sandbox's part of a preview's host name. The random suffix is never reused, because a browser keeps an
+    /// origin's storage and service workers.
+    pub(crate) label: String,
+    pub(crate) policy: Option<Name>,
+    pub(crate) placeholder_seed: String,
+    pub(crate) token_generation: u32,
+    pub(crate) revoked_at: Option<i64>,
+    pub(crate) is_quarantined: bool,
+    pub(crate) is_cold: bool,
+    pub(crate) created_at: Timestamp,
+    /// The snapshot that the sandbox was created from.
+    pub(crate) origin: Option<SnapshotId>,
+    /// The digest of the request that created the sandbox, by which a repeated request is recognised.
+    pub(crate) request_digest: String,
+    pub(crate) spec: Spec,
+    pub(crate) sleep: Sleep,
+    pub(crate) labels: Labels,
+    pub(crate) ports: BTreeMap<Port, PortSettings>,
+    /// Maps a secret that the policy names to the stored secret to use instead.
+    pub(crate) bindings: BTreeMap<Name, Name>,
+    pub(crate) status: Status,
+    /// The last state that was not transitional, as `starting` is.
+    pub(crate) settled_state: String,
+    pub(crate) host: Option<Name>,
+    /// The labels that a host must have to be chosen for the sandbox.
+    pub(crate) host_labels: Labels,
+    pub(crate) migration: Option<ActiveMigration>,
+    pub(crate) archive_record: Option<ArchiveRecord>,
+    pub(crate) gateway_state: Option<GatewayState>,
+}
+
+/// A migration that has begun, and is neither committed nor aborted.
+#[derive(Debug, Clone)]
+pub(crate) struct ActiveMigration {
+    pub(crate) migration_id: MigrationId,
+    /// The destination host, or `None` if the sandbox goes to the archive.
+    pub(crate) destination: Option<Name>,
+}
+
+/// A plugin or secret that the edge needs in order to serve a preview.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum PreviewDependency {
+    Plugin(ScopedName),
+    Secret(ScopedName),
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct ApiKeyRow {
+    pub(crate) id: String,
+    pub(crate) name: Name,
+    pub(crate) role: KeyRole,
+    /// The tenant that the key is confined to.
+    pub(crate) tenant: Option<Name>,
+    pub(crate) created_at: Timestamp,
+}
+
+impl ApiKeyRow {
+    pub(crate) fn new(name: Name, role: KeyRole, tenant: Option<Name>) -> Self {
+        let created_at = Timestamp::now().round(Unit::Second).expect("the present can be rounded");
+        Self { id: random::text::<12>(), name, role, tenant, created_at }
+    }
+}
+
+impl SandboxRow {
+    pub(crate) fn new(name: ScopedName, request_digest: String) -> Self {
+        Self {
+            id: random::id(),
+            label: format!("{}-{}", name.name, random::text::<10>()),
+            placeholder_seed: random::text::<26>(),
+            token_generation: 0,
+            revoked_at: None,
+            is_quarantined: false,
+            is_cold: false,
+            // Rounded as it is stored: the host would take any difference for a change of the sandbox's timers.
+            created_at: Timestamp::now().round(Unit::Millisecond).expect("the present can be rounded"),
+            ports: BTreeMap::new(),
+            bindings: BTreeMap::new(),
+            status: Status::default(),
+            settled_state: State::Stopped.to_string(),
+            host: None,
+            host_labels: Labels::new(),
+            migration: None,
+            archive_record: None,
+            gateway_state: None,
+            origin: None,
+            policy: None,
+            spec: Spec::default(),
+            sleep: Sleep::default(),
+            labels: Labels::new(),
+            name,
+            request_digest,
+        }
+    }
+
+    pub(crate) fn policy_name(&self) -> Option<ScopedName> {
+        self.policy.as_ref().map(|policy| self.name.sibling(policy))
+    }
+
+    /// The plugins and secrets that the sandbox's previews use. A plugin comes with its pinned digest, if any.
+    pub(crate) fn preview_dependencies(&self) -> impl Iterator<Item = (PreviewDependency, Option<&Digest>)> {
+        self.ports.values().flat_map(|port| &port.plugins).flat_map(|setup| {
+            let secrets = setup
+                .secrets
+                .values()
+                .map(|secret| (PreviewDependency::Secret(self.name.sibling(secret)), None));
+            secrets
+                .chain([(PreviewDependency::Plugin(self.name.sibling(&setup.plugin)), setup.digest.as_ref())])
+        })
+    }
+
+    pub(crate) fn destination(&self) -> Option<&Name> {
+        self.migration.as_ref()?.destination.as_ref()
+    }
+
+    /// When the earliest timer expires. A sandbox with no host then needs a host to act on the timer.
+    pub(super) fn next_timer(&self) -> Option<Timestamp> {
+        let last_use = self.archive_record.as_ref().map(|archive_record| archive_record.last_use);
+        let timers = [
+            (last_use, self.sleep.stop_after),
+            (last_use.or(Some(Timestamp::now())), self.sleep.delete_after),
+            (Some(self.created_at), self.sleep.lifetime),
+        ];
+        timers.into_iter().filter_map(|(since, period)| Some(since? + period.duration()?)).min()
+    }
+}
+
+pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
+    let destination = optional(row, "destination")?;
+    Ok(SandboxRow {
+        id: parsed(row, "id")?,
+        name: scoped_name(row)?,
+        label: row.get("label")?,
+        policy: optional(row, "policy")?,
+        placeholder_seed: row.get("placeholder_seed")?,
+        token_generation: row.get("token_generation")?,
+        revoked_at: row.get("revoked_at")?,
+        is_quarantined: row.get("quarantined")?,
+        is_cold: row.get("is_shelved")?,
+        created_at: Timestamp::from_millisecond(row.get("created_at")?).map_err(anyhow::Error::new)?,
+        origin: optional(row, "origin")?,
+        request_digest: row.get("made_by")?,
+        sleep: json(row, "sleep")?,
+        spec: json(row, "spec")?,
+        labels: json(row, "labels")?,
+        ports: json(row, "ports")?,
+        bindings: json(row, "bindings")?,
+        status: json(row, "status")?,
+        settled_state: row.get("settled_state")?,
+        host: optional(row, "host")?,
+        host_labels: json(row, "host_labels")?,
+        migration: row
+            .get::<Option<_>>("ticket")?
+            .map(|Parsed(migration_id)| ActiveMigration { migration_id, destination }),
+        archive_record: row.get::<Option<_>>("stowage")?.map(|Json(archive_record)| archive_record),
+        gateway_state: row.get::<Option<_>>("belongings")?.map(|Json(gateway_state)| gateway_state),
+    })
+}

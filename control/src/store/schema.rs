@@ -1,0 +1,9 @@
+//! The store's schema.
+
+/// The schema's version is the number of migrations that have run. Never change a released migration's statements.
+/// Each migration runs in both databases, so use only the types INTEGER, TEXT and BLOB.
+pub(crate) const MIGRATIONS: [&str; 2] =
+    [include_str!("migrations/001-start.sql"), include_str!("migrations/002-cluster.sql")];
+
+/// The PostgreSQL table that lists the migrations that have run.
+pub(crate) const MIGRATIONS_TABLE: &str = "migrations";

@@ -1,0 +1,15 @@
+//! One interface to SQLite and PostgreSQL, for the store and the egress log.
+
+pub(crate) mod row;
+
+mod database;
+mod parameters;
+mod postgres;
+mod postgres_config;
+mod postgres_session;
+mod postgres_types;
+
+pub(crate) use self::database::{Database, Durability, SchemaTooNew, open_sqlite_file};
+pub(crate) use self::parameters::Parameters;
+pub(crate) use self::postgres::{ConnectionKind, PostgresSavepoint};
+pub(crate) use self::postgres_config::PostgresConfig;

@@ -1,0 +1,109 @@
+//! Tenants and API keys. Only a key's SHA-256 digest is stored.
+
+use std::collections::BTreeSet;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use porthole_config::key_role::KeyRole;
+use porthole_config::{Name, Secret};
+
+use crate::random;
+use crate::store::error::{Error, Result};
+use crate::store::rows::ApiKeyRow;
+use crate::store::sql::row::{Json, Row, json, optional, parsed, time};
+use crate::store::transaction::Tx;
+
+/// The id and name of the first API key, which is a file in the state folder.
+pub(crate) const FIRST_KEY: &str = "first";
+
+impl Tx<'_> {
+    pub(crate) fn tenants(&self) -> Result<Vec<Name>> {
+        self.rows("SELECT name FROM tenants ORDER BY name", (), |row| Ok(parsed(row, "name")?))
+    }
+
+    pub(crate) fn require_tenant(&self, name: &Name) -> Result<()> {
+        let exists = self.exists("SELECT 1 FROM tenants WHERE name = ?", [name.as_str()])?;
+        exists.then_some(()).ok_or_else(|| Error::missing("tenant", name))
+    }
+
+    /// Also creates the key's tenant, if the tenant is new.
+    pub(crate) fn add_api_key(&self, key: &ApiKeyRow, secret: &Secret) -> Result<()> {
+        let tenant = key.tenant.as_ref().map(Name::as_str);
+        tenant
+            .map(|tenant| {
+                self.write_uncached("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [tenant])
+            })
+            .transpose()?;
+        let sql = "INSERT INTO api_keys (id, name, role, tenant, digest, created_at) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
+        let row = (
+            &key.id,
+            key.name.as_str(),
+            Json(key.role),
+            tenant,
+            digest_of(secret),
+            key.created_at.as_second(),
+        );
+        self.write_uncached(sql, row)?.then_some(()).ok_or_else(|| Error::taken("key", &key.name))
+    }
+
+    pub(crate) fn put_first_key(&self, secret: &Secret) -> Result<()> {
+        if self.api_key(secret)?.is_some_and(|key| key.id == FIRST_KEY) {
+            return Ok(());
+        }
+        self.cache.borrow_mut().api_keys.clear();
+        self.write_uncached("DELETE FROM api_keys WHERE id = ?", [FIRST_KEY])?;
+        let key =
+            ApiKeyRow { id: FIRST_KEY.into(), ..ApiKeyRow::new(FIRST_KEY.parse()?, KeyRole::Admin, None) };
+        self.add_api_key(&key, secret)
+    }
+
+    pub(crate) fn api_key(&self, secret: &Secret) -> Result<Option<ApiKeyRow>> {
+        let digest = digest_of(secret);
+        if let Some(known) = self.cache.borrow().api_keys.get(&digest) {
+            return Ok(Some(known.clone()));
+        }
+        let found =
+            self.row("SELECT * FROM api_keys WHERE digest = ? AND revoked = 0", [&digest[..]], read)?;
+        self.cache.borrow_mut().api_keys.extend(found.clone().map(|key| (digest, key)));
+        Ok(found)
+    }
+
+    /// The valid keys that are confined to `tenant`, or all valid keys.
+    pub(crate) fn api_keys(&self, tenant: Option<&Name>) -> Result<Vec<ApiKeyRow>> {
+        let sql = "SELECT * FROM api_keys WHERE revoked = 0 AND (tenant = ?1 OR ?1 IS NULL) ORDER BY tenant NULLS FIRST, name";
+        self.rows(sql, [tenant.map(Name::as_str)], read)
+    }
+
+    pub(crate) fn api_key_fingerprints(&self) -> Result<BTreeSet<String>> {
+        let sql = "SELECT digest FROM api_keys WHERE revoked = 0";
+        self.rows(sql, (), |row| Ok(random::base32(&row.get::<Vec<u8>>("digest")?))).map(BTreeSet::from_iter)
+    }
+
+    /// The row stays, so that restoring a backup cannot make the key valid again.
+    pub(crate) fn revoke_api_key(&self, id: &str) -> Result<()> {
+        self.cache.borrow_mut().api_keys.clear();
+        self.write_uncached("UPDATE api_keys SET revoked = 1 WHERE id = ?", [id]).map(drop)
+    }
+}
+
+pub(crate) fn new_api_key() -> Secret {
+    Secret::new(format!("porthole_{}", random::text::<48>()))
+}
+
+/// Identifies a key by its value. The first API key keeps its id when its value is replaced.
+pub(crate) fn key_fingerprint(secret: &Secret) -> String {
+    random::base32(&digest_of(secret))
+}
+
+pub(super) fn digest_of(secret: &Secret) -> Vec<u8> {
+    digest(&SHA256, secret.expose().as_bytes()).as_ref().into()
+}
+
+fn read(row: &Row<'_>) -> Result<ApiKeyRow> {
+    Ok(ApiKeyRow {
+        id: row.get("id")?,
+        name: parsed(row, "name")?,
+        role: json(row, "role")?,
+        tenant: optional(row, "tenant")?,
+        created_at: time(row, "created_at")?,
+    })
+}

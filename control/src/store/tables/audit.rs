@@ -1,0 +1,68 @@
+//! The audit log: which API key made which change.
+
+use jiff::Timestamp;
+use porthole_config::Name;
+
+use crate::store::error::Result;
+use crate::store::rows::ApiKeyRow;
+use crate::store::sql::row::{Json, json, optional, parsed};
+use crate::store::transaction::Tx;
+
+pub(crate) struct AuditRow {
+    pub(crate) id: i64,
+    pub(crate) time: Timestamp,
+    pub(crate) tenant: Option<Name>,
+    pub(crate) key: Name,
+    pub(crate) key_id: String,
+    pub(crate) method: String,
+    pub(crate) path: String,
+    pub(crate) subjects: Vec<Name>,
+    pub(crate) status: Option<u16>,
+}
+
+impl Tx<'_> {
+    /// Records a change before the change runs, and returns the entry's id.
+    pub(crate) fn begin_audit(
+        &self,
+        key: &ApiKeyRow,
+        tenant: Option<&Name>,
+        method: &str,
+        path: &str,
+    ) -> Result<i64> {
+        self.sweep()?;
+        let next =
+            self.state.last_audit_id.get().map_or_else(|| self.next_id("audit"), |last| Ok(last + 1))?;
+        let id = Timestamp::now().as_microsecond().max(next);
+        self.state.last_audit_id.set(Some(id));
+        let sql = "INSERT INTO audit (id, tenant, key_id, key_name, method, path) VALUES (?, ?, ?, ?, ?, ?)";
+        self.send(sql, (id, tenant.map(Name::as_str), &key.id, key.name.as_str(), method, path)).map(|()| id)
+    }
+
+    pub(crate) fn finish_audit(&self, id: i64, status: u16, subjects: &[Name]) -> Result<()> {
+        self.send("UPDATE audit SET status = ?, subjects = ? WHERE id = ?", (status, Json(subjects), id))
+    }
+
+    /// The entries of `tenant`, or of all tenants, newest first.
+    pub(crate) fn audit(
+        &self,
+        tenant: Option<&Name>,
+        before: Option<i64>,
+        limit: u32,
+    ) -> Result<Vec<AuditRow>> {
+        let sql =
+            "SELECT * FROM audit WHERE id < ?1 AND (tenant = ?2 OR ?2 IS NULL) ORDER BY id DESC LIMIT ?3";
+        self.rows(sql, (before.unwrap_or(i64::MAX), tenant.map(Name::as_str), limit), |row| {
+            Ok(AuditRow {
+                id: row.get("id")?,
+                time: Timestamp::from_microsecond(row.get("id")?).map_err(anyhow::Error::new)?,
+                tenant: optional(row, "tenant")?,
+                key: parsed(row, "key_name")?,
+                key_id: row.get("key_id")?,
+                method: row.get("method")?,
+                path: row.get("path")?,
+                subjects: json(row, "subjects")?,
+                status: row.get("status")?,
+            })
+        })
+    }
+}

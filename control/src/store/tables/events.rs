@@ -1,0 +1,66 @@
+//! Lifecycle events of sandboxes. Each event is written in the same transaction as its change.
+
+use jiff::Timestamp;
+use porthole_config::Name;
+use porthole_config::event::{Change, EventKind};
+use porthole_config::lifecycle::Cause;
+
+use crate::store::error::{Error, Result};
+use crate::store::rows::SandboxRow;
+use crate::store::sql::row::{Json, json};
+use crate::store::transaction::Tx;
+
+const PAGE_SIZE: i64 = 1000;
+
+impl Tx<'_> {
+    pub(crate) fn record_event(&self, row: &SandboxRow, event: EventKind, cause: Cause) -> Result<()> {
+        self.record_event_at(row, event, cause, Timestamp::now())
+    }
+
+    pub(super) fn record_event_at(
+        &self,
+        row: &SandboxRow,
+        event: EventKind,
+        cause: Cause,
+        time: Timestamp,
+    ) -> Result<()> {
+        let failure = row.status.failure.clone().filter(|_| event == EventKind::Failed);
+        let change = Change {
+            time,
+            sandbox: row.name.name.clone(),
+            sandbox_id: row.id.clone(),
+            event,
+            cause,
+            failure,
+        };
+        let sql = "INSERT INTO events (id, tenant, sandbox, change)
+                   VALUES (coalesce((SELECT max(id) FROM events), 0) + 1, ?, ?, ?)";
+        self.send(sql, (row.name.tenant.as_str(), row.name.name.as_str(), Json(change)))?;
+        self.sweep()
+    }
+
+    /// Returns a page of events with their ids, and the `after` for the next page. Without `after`, starts at the
+    /// oldest.
+    pub(crate) fn events(
+        &self,
+        tenant: &Name,
+        sandbox: Option<&Name>,
+        after: Option<i64>,
+    ) -> Result<(Vec<(i64, Change)>, i64)> {
+        let first = self.row("SELECT id FROM events ORDER BY id LIMIT 1", (), |row| Ok(row.get("id")?))?;
+        let (start, end) = (first.unwrap_or(1) - 1, self.next_id("events")? - 1);
+        let after = after.unwrap_or(start);
+        if !(start..=end).contains(&after) {
+            return Err(Error::Expired(format!(
+                "the events that are kept follow {start} and end with {end}: list the sandboxes, and go on from there"
+            )));
+        }
+        let sql = "SELECT * FROM events WHERE id > ?1 AND tenant = ?2 AND (sandbox = ?3 OR ?3 IS NULL) ORDER BY id LIMIT ?4";
+        let events =
+            self.rows(sql, (after, tenant.as_str(), sandbox.map(Name::as_str), PAGE_SIZE), |row| {
+                Ok((row.get("id")?, json(row, "change")?))
+            })?;
+        let next = events.get(PAGE_SIZE as usize - 1).map_or(end, |(id, _)| *id);
+        Ok((events, next))
+    }
+}

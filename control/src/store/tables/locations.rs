@@ -1,0 +1,82 @@
+//! Which host has each sandbox, which sandboxes are migrating, and which files hosts still have to delete.
+
+use porthole_config::{Name, SandboxId};
+use porthole_wire::migration::{GatewayState, MigrationId};
+
+use crate::store::error::Result;
+use crate::store::rows::{SandboxRow, read_sandbox};
+use crate::store::sql::row::{Json, optional, parsed};
+use crate::store::transaction::Tx;
+
+impl Tx<'_> {
+    /// Writes a sandbox's host, migration and archive record. A sandbox with no host becomes cold.
+    pub(crate) fn set_location(&self, row: &SandboxRow) -> Result<()> {
+        let sql = "UPDATE sandboxes SET host = ?, ticket = ?, destination = ?, stowage = ?, origin = ? WHERE id = ?";
+        let migration = row.migration.as_ref();
+        let values = (
+            row.host.as_ref().map(Name::as_str),
+            migration.map(|migration| migration.migration_id.as_str()),
+            migration.and_then(|migration| migration.destination.as_ref()).map(Name::as_str),
+            row.archive_record.as_ref().map(Json),
+            row.origin.as_ref().map(SandboxId::as_str),
+            row.id.as_str(),
+        );
+        self.write_cached(sql, values)?;
+        if row.host.is_none() { self.mark_cold(&row.id, row.next_timer()) } else { Ok(()) }
+    }
+
+    pub(crate) fn put_gateway_state(
+        &self,
+        id: &SandboxId,
+        host: &Name,
+        gateway_state: &GatewayState,
+    ) -> Result<()> {
+        let sql = "UPDATE sandboxes SET belongings = ? WHERE id = ? AND host = ? AND ticket IS NOT NULL";
+        self.write_cached(sql, (Json(gateway_state), id.as_str(), host.as_str())).map(drop)
+    }
+
+    /// The sandbox, if it exists and `host` owns it.
+    pub(crate) fn sandbox_on(&self, host: &Name, id: &SandboxId) -> Result<Option<SandboxRow>> {
+        Ok(self.sandbox_with_id(id)?.filter(|row| row.host.as_ref() == Some(host)))
+    }
+
+    pub(crate) fn sandboxes_on(&self, host: &Name) -> Result<Vec<SandboxRow>> {
+        self.rows("SELECT * FROM sandboxes WHERE host = ? ORDER BY is_shelved", [host.as_str()], read_sandbox)
+    }
+
+    pub(crate) fn loaded_sandboxes_on(&self, host: &Name) -> Result<Vec<SandboxRow>> {
+        self.rows("SELECT * FROM sandboxes WHERE host = ? AND is_shelved = 0", [host.as_str()], read_sandbox)
+    }
+
+    pub(crate) fn sandboxes_in_migration(&self) -> Result<Vec<SandboxRow>> {
+        self.rows("SELECT * FROM sandboxes WHERE ticket IS NOT NULL", (), read_sandbox)
+    }
+
+    /// Records that a host must delete a sandbox's or snapshot's files. `archived` names an archive to delete as
+    /// well.
+    pub(crate) fn add_cleanup(
+        &self,
+        id: &SandboxId,
+        host: &Name,
+        archived: Option<&MigrationId>,
+    ) -> Result<()> {
+        let sql = "INSERT INTO departures (id, host, archived) VALUES (?1, ?2, ?3) ON CONFLICT (id, host) DO UPDATE SET archived = ?3";
+        self.write_uncached(sql, (id.as_str(), host.as_str(), archived.map(MigrationId::as_str))).map(drop)
+    }
+
+    pub(crate) fn pending_cleanups(&self, host: &Name) -> Result<Vec<(SandboxId, Option<MigrationId>)>> {
+        self.rows("SELECT * FROM departures WHERE host = ?", [host.as_str()], |row| {
+            Ok((parsed(row, "id")?, optional(row, "archived")?))
+        })
+    }
+
+    /// The hosts that have not finished deleting this sandbox's files. They must not be given the sandbox again yet.
+    pub(crate) fn hosts_cleaning_up(&self, id: &SandboxId) -> Result<Vec<Name>> {
+        self.rows("SELECT host FROM departures WHERE id = ?", [id.as_str()], |row| Ok(parsed(row, "host")?))
+    }
+
+    pub(crate) fn finish_cleanup(&self, id: &SandboxId, host: &Name) -> Result<()> {
+        self.write_uncached("DELETE FROM departures WHERE id = ? AND host = ?", [id.as_str(), host.as_str()])
+            .map(drop)
+    }
+}

@@ -1,0 +1,20 @@
+//! The queries, as methods of a transaction. Each file has one table, or a few related tables.
+
+pub(crate) mod api_keys;
+pub(crate) mod audit;
+pub(crate) mod authorities;
+pub(crate) mod machines;
+pub(crate) mod plugins;
+pub(crate) mod policies;
+pub(crate) mod search;
+pub(crate) mod secrets;
+pub(crate) mod snapshots;
+pub(crate) mod ssh_keys;
+pub(crate) mod tokens;
+
+mod certificates;
+mod cold_sandboxes;
+mod events;
+mod locations;
+mod retention;
+mod sandboxes;

@@ -1,0 +1,171 @@
+//! Snapshots. A snapshot's memory and disk are on its host.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use porthole_config::lifecycle::Sleep;
+use porthole_config::preview::PortSettings;
+use porthole_config::sandbox::Spec;
+use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
+use serde::{Deserialize, Serialize};
+
+use crate::random;
+use crate::store::error::{Error, Result};
+use crate::store::rows::{Labels, SandboxRow};
+use crate::store::sql::row::{Json, Row, json, name_columns, optional, parsed, time};
+use crate::store::transaction::Tx;
+
+#[derive(Debug, Clone)]
+pub(crate) struct SnapshotRow {
+    pub(crate) id: SnapshotId,
+    pub(crate) name: Option<Name>,
+    pub(crate) sandbox: SandboxId,
+    /// A snapshot never leaves its host, so a sandbox that is created from it starts on this host.
+    pub(crate) host: Name,
+    pub(crate) created_at: Timestamp,
+    pub(crate) inherited: InheritedSettings,
+}
+
+/// What a sandbox inherits from a snapshot. Nothing that grants access is inherited: no token, public port or domain.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct InheritedSettings {
+    pub(crate) parent: Name,
+    spec: Spec,
+    sleep: Sleep,
+    policy: Option<Name>,
+    bindings: BTreeMap<Name, Name>,
+    labels: Labels,
+    ports: BTreeMap<Port, PortSettings>,
+    placeholder_seed: String,
+    #[serde(default)]
+    host_labels: Labels,
+}
+
+impl SnapshotRow {
+    pub(crate) fn of(parent: SandboxRow, host: Name) -> Self {
+        let SandboxRow {
+            id,
+            name,
+            spec,
+            sleep,
+            policy,
+            bindings,
+            labels,
+            ports,
+            placeholder_seed,
+            host_labels,
+            // Not inherited. There is no `..`, so that a new field does not compile until it is sorted into a group.
+            label: _,
+            token_generation: _,
+            revoked_at: _,
+            is_quarantined: _,
+            is_cold: _,
+            created_at: _,
+            origin: _,
+            request_digest: _,
+            status: _,
+            settled_state: _,
+            host: _,
+            migration: _,
+            archive_record: _,
+            gateway_state: _,
+        } = parent;
+        let private = |(port, settings)| {
+            (port, PortSettings { public: false, domains: Default::default(), ..settings })
+        };
+        let ports = ports
+            .into_iter()
+            .map(private)
+            .filter(|(_, settings)| *settings != PortSettings::default())
+            .collect();
+        let inherited = InheritedSettings {
+            parent: name.name,
+            spec,
+            sleep,
+            policy,
+            bindings,
+            labels,
+            ports,
+            placeholder_seed,
+            host_labels,
+        };
+        Self { id: random::id(), name: None, sandbox: id, host, created_at: Timestamp::now(), inherited }
+    }
+
+    /// Gives a new sandbox the settings that it inherits from the snapshot.
+    pub(crate) fn initialise_child(&self, child: SandboxRow) -> SandboxRow {
+        let InheritedSettings {
+            spec,
+            sleep,
+            policy,
+            bindings,
+            labels,
+            ports,
+            placeholder_seed,
+            host_labels,
+            parent: _,
+        } = self.inherited.clone();
+        SandboxRow {
+            origin: Some(self.id.clone()),
+            host: Some(self.host.clone()),
+            host_labels,
+            spec,
+            sleep,
+            policy,
+            bindings,
+            labels,
+            ports,
+            placeholder_seed,
+            ..child
+        }
+    }
+}
+
+impl Tx<'_> {
+    pub(crate) fn insert_snapshot(&self, tenant: &Name, row: &SnapshotRow) -> Result<()> {
+        let sql =
+            "INSERT INTO snapshots (id, tenant, sandbox, created_at, legacy, host) VALUES (?, ?, ?, ?, ?, ?)";
+        let created_at = row.created_at.as_second();
+        let (id, sandbox, host) = (row.id.as_str(), row.sandbox.as_str(), row.host.as_str());
+        self.write_uncached(sql, (id, tenant.as_str(), sandbox, created_at, Json(&row.inherited), host))
+            .map(drop)
+    }
+
+    pub(crate) fn name_snapshot(&self, id: &SnapshotId, name: &Name) -> Result<()> {
+        let sql = "UPDATE snapshots SET name = ?1 WHERE id = ?2
+                   AND NOT EXISTS (SELECT 1 FROM snapshots AS other WHERE other.tenant = snapshots.tenant AND other.name = ?1)";
+        let is_named = self.write_uncached(sql, [name.as_str(), id.as_str()])?;
+        is_named.then_some(()).ok_or_else(|| Error::taken("snapshot", name))
+    }
+
+    pub(crate) fn snapshot(&self, name: &ScopedName) -> Result<SnapshotRow> {
+        let found =
+            self.row("SELECT * FROM snapshots WHERE tenant = ? AND name = ?", name_columns(name), read)?;
+        found.ok_or_else(|| Error::missing("snapshot", &name.name))
+    }
+
+    /// The snapshots of `tenant`, or of all tenants.
+    pub(crate) fn snapshots(&self, tenant: Option<&Name>) -> Result<Vec<SnapshotRow>> {
+        self.rows(
+            "SELECT * FROM snapshots WHERE (tenant = ?1 OR ?1 IS NULL) ORDER BY name",
+            [tenant.map(Name::as_str)],
+            read,
+        )
+    }
+
+    /// The caller must also order the host to delete the snapshot's files.
+    pub(crate) fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
+        self.write_uncached("DELETE FROM snapshots WHERE id = ?", [id.as_str()]).map(drop)
+    }
+}
+
+fn read(row: &Row<'_>) -> Result<SnapshotRow> {
+    Ok(SnapshotRow {
+        id: parsed(row, "id")?,
+        name: optional(row, "name")?,
+        sandbox: parsed(row, "sandbox")?,
+        host: parsed(row, "host")?,
+        created_at: time(row, "created_at")?,
+        inherited: json(row, "legacy")?,
+    })
+}

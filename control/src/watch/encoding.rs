@@ -1,0 +1,194 @@
+//! Serialises a change once for all its recipients, and says which protocol versions can receive and confirm it.
+
+use std::sync::Arc;
+
+use porthole_config::document::Document;
+use porthole_config::policy::Sources;
+use porthole_wire::plugins::PluginChange;
+use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, StandbyChange, Subject};
+use porthole_wire::{Role, Version};
+use serde::{Serialize, Serializer};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::error::Result;
+
+/// The policy keys that a gateway of protocol version 1 knows, table by table. Never add to these lists.
+const V1_TOP_KEYS: &str = "name mode include limits allow deny inject";
+const V1_LIMITS_KEYS: &str = "connections connections_per_second dns_queries_per_second bytes_per_second";
+const V1_RULE_KEYS: &str = "hosts cidrs ports protocol methods paths private inspect";
+const V1_INJECTION_KEYS: &str = "hosts ports methods paths plugin digest secrets writable env config plaintext \
+                                 scrub budget fetch fetch_private";
+const V1_BUDGET_KEYS: &str = "requests per";
+const V1_MODES: &str = "enforce audit";
+const V1_PRESETS: &str = "anthropic gemini github models openai";
+
+#[derive(Clone)]
+pub(crate) struct EncodedChange {
+    json: Arc<RawValue>,
+    pub(crate) requirements: Requirements,
+}
+
+/// What a process needs in order to be sent a change, and to confirm the change.
+#[derive(Clone, Default)]
+pub(crate) struct Requirements {
+    /// The oldest version that can parse the change. An older process gets the update without this change.
+    pub(crate) sent_since: Version,
+    /// The oldest version that applies the change. An older process's acknowledgement does not confirm the change.
+    pub(crate) confirmed_since: Version,
+    /// The change is not confirmed while any process reports this subject as outstanding.
+    pub(crate) subject: Option<Subject>,
+}
+
+/// A kind of change, which is sent to exactly one role.
+pub(crate) trait Change: Serialize {
+    const ROLE: Role;
+
+    fn requirements(&self) -> Requirements {
+        Requirements::default()
+    }
+
+    fn encode(&self) -> EncodedChange {
+        let json = serde_json::value::to_raw_value(self).expect("a change can be serialised").into();
+        EncodedChange { json, requirements: self.requirements() }
+    }
+}
+
+pub(crate) fn encode<C: Change>(changes: &[C]) -> Vec<EncodedChange> {
+    changes.iter().map(C::encode).collect()
+}
+
+impl Requirements {
+    fn since(version: Version) -> Self {
+        Self { sent_since: version, ..Self::default() }
+    }
+}
+
+impl Serialize for EncodedChange {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.json.serialize(serializer)
+    }
+}
+
+impl Change for StandbyChange {
+    const ROLE: Role = Role::Control;
+
+    fn requirements(&self) -> Requirements {
+        match self {
+            Self::ValidApiKeys(_) => {
+                Requirements { confirmed_since: Version::V2, ..Requirements::since(Version::V2) }
+            }
+            Self::Keys { .. } | Self::NextMasterKey(_) => Requirements::default(),
+        }
+    }
+}
+
+impl Change for EdgeChange {
+    const ROLE: Role = Role::Edge;
+
+    fn requirements(&self) -> Requirements {
+        match self {
+            // An edge of version 1 applies a new root only when the root comes in a snapshot.
+            Self::Authority(_) => Requirements { confirmed_since: Version::V2, ..Requirements::default() },
+            Self::Kit(change) => plugin_requirements(change),
+            _ => Requirements::default(),
+        }
+    }
+}
+
+impl Change for GatewayChange {
+    const ROLE: Role = Role::Gateway;
+
+    fn requirements(&self) -> Requirements {
+        match self {
+            // A gateway that cannot parse the policy is still sent it, and then denies everything to the policy's
+            // sandboxes.
+            Self::Policy { name, sources } => Requirements {
+                confirmed_since: if is_readable_in_v1(sources) { Version::V1 } else { Version::V2 },
+                subject: Some(Subject::Policy(name.clone())),
+                ..Requirements::default()
+            },
+            Self::Kit(change) => plugin_requirements(change),
+            Self::SecretLock { name, .. } => Requirements {
+                subject: Some(Subject::Secret(name.clone())),
+                ..Requirements::since(Version::V2)
+            },
+            Self::RotationReceived(_) => Requirements::since(Version::V2),
+            _ => Requirements::default(),
+        }
+    }
+}
+
+impl Change for HostChange {
+    const ROLE: Role = Role::Host;
+
+    fn requirements(&self) -> Requirements {
+        match self {
+            // A host of version 1 ignores the keys, and so cannot read or write an encrypted archive.
+            Self::Sandbox(definition) if !definition.archive_keys.is_empty() => {
+                Requirements { confirmed_since: Version::V2, ..Requirements::default() }
+            }
+            _ => Requirements::default(),
+        }
+    }
+}
+
+fn plugin_requirements(change: &PluginChange) -> Requirements {
+    match change {
+        PluginChange::Plugin { name, .. } => {
+            Requirements { subject: Some(Subject::Plugin(name.clone())), ..Requirements::default() }
+        }
+        PluginChange::Wasm(_) => Requirements::since(Version::V2),
+        PluginChange::Secret(_) | PluginChange::SecretDeleted(_) => Requirements::default(),
+    }
+}
+
+/// Whether a gateway of version 1 can parse a policy. Newer gateways report such a failure themselves.
+fn is_readable_in_v1(Sources { document, included }: &Sources) -> bool {
+    let is_among = |known: &str, word: &str| known.split(' ').any(|known| known == word);
+    let has_only =
+        |known, table: &Value| table.as_object().into_iter().flatten().all(|(key, _)| is_among(known, key));
+    let is_readable = |document: &Document| {
+        let Ok(file) = document.parse::<Value>() else { return false };
+        let items = |key| file[key].as_array().into_iter().flatten();
+        has_only(V1_TOP_KEYS, &file)
+            && has_only(V1_LIMITS_KEYS, &file["limits"])
+            && file["mode"].as_str().is_none_or(|mode| is_among(V1_MODES, mode))
+            && items("allow").chain(items("deny")).all(|rule| has_only(V1_RULE_KEYS, rule))
+            && items("inject").all(|injection| {
+                has_only(V1_INJECTION_KEYS, injection) && has_only(V1_BUDGET_KEYS, &injection["budget"])
+            })
+            && items("include")
+                .filter_map(Value::as_str)
+                .all(|name| included.contains_key(name) || is_among(V1_PRESETS, name))
+    };
+    included.values().chain([document]).all(is_readable)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_reads_only_the_keys_that_it_had() {
+        let document = |text: &str| Document { file: "a.toml".into(), text: format!("name = 'a'\n{text}") };
+        let is_readable = |own, other| {
+            let included = [("other".parse().unwrap(), document(other))].into();
+            is_readable_in_v1(&Sources { document: document(own), included })
+        };
+        let old = "mode = 'audit'\ninclude = ['other', 'github']\nlimits.connections = 5\n\
+                   [[allow]]\ninspect = false\n[[inject]]\nconfig = { any = 1 }\nbudget = { requests = 1 }";
+        assert!(is_readable(old, old));
+        for new in [
+            "new = 1",
+            "mode = 'new'",
+            "include = ['new']",
+            "limits.new = 1",
+            "[[deny]]\nnew = 1",
+            "[[inject]]\nnew = 1",
+            "[[inject]]\nbudget.new = 1",
+        ] {
+            assert!(!is_readable(new, old) && !is_readable(old, new), "{new}");
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Builds the watch stream's messages from the store's rows.
+
+use std::collections::{BTreeMap, HashSet};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use porthole_config::{EnvName, Name, SandboxId, ScopedName};
+use porthole_wire::migration::{Migration, MigrationId, MigrationSide};
+use porthole_wire::plugins::PluginChange;
+use porthole_wire::token::Revocations;
+use porthole_wire::watch::{Definition, EdgeChange, Egress, GatewayChange, HostChange, Route};
+
+use super::grants::SecretUse;
+use crate::random;
+use crate::store::{ActiveMigration, PluginRow, PreviewDependency, Result, SandboxRow, Tx};
+
+pub(crate) fn cleanup((id, archived): (SandboxId, Option<MigrationId>)) -> HostChange {
+    match archived {
+        Some(migration_id) => HostChange::ArchivedSandboxDeleted(id, migration_id),
+        None => HostChange::SandboxDeleted(id),
+    }
+}
+
+/// The stored secrets that a sandbox's injections use.
+pub(crate) fn secrets_of(tx: &Tx<'_>, row: &SandboxRow) -> Result<Vec<SecretUse>> {
+    let policy = tx.evaluator_of(row)?.policy;
+    let named = policy.iter().flat_map(|policy| policy.injections()).flat_map(|injection| {
+        injection.setup.secrets.iter().map(|(alias, name)| (name, injection.writable.contains(alias)))
+    });
+    Ok(named
+        .map(|(name, is_writable)| (row.name.sibling(row.bindings.get(name).unwrap_or(name)), is_writable))
+        .collect())
+}
+
+/// The messages for these policies, after the messages for the plugins that the policies use.
+pub(crate) fn policies(tx: &Tx<'_>, names: &[ScopedName]) -> Result<Vec<GatewayChange>> {
+    let (mut changes, mut plugins) = (Vec::new(), HashSet::new());
+    for name in names {
+        let policy = tx.compiled_policy(name)?;
+        plugins.extend(policy.injections().map(|injection| name.sibling(&injection.setup.plugin)));
+        changes.push(Ok(GatewayChange::Policy { name: name.clone(), sources: policy.sources().clone() }));
+    }
+    plugins.iter().map(|name| plugin(tx, name, true).map(GatewayChange::Kit)).chain(changes).collect()
+}
+
+pub(crate) fn preview_dependency(
+    tx: &Tx<'_>,
+    dependency: &PreviewDependency,
+    is_needed: bool,
+) -> Result<EdgeChange> {
+    Ok(EdgeChange::Kit(match dependency {
+        PreviewDependency::Plugin(name) => plugin(tx, name, is_needed)?,
+        PreviewDependency::Secret(name) if is_needed => secret(tx, name)?,
+        PreviewDependency::Secret(name) => PluginChange::SecretDeleted(name.clone()),
+    }))
+}
+
+pub(crate) fn secret(tx: &Tx<'_>, name: &ScopedName) -> Result<PluginChange> {
+    Ok(tx.secret(name)?.map_or_else(|| PluginChange::SecretDeleted(name.clone()), PluginChange::Secret))
+}
+
+/// A plugin that no longer compiles is sent with no versions, so that only the requests which need it fail.
+pub(crate) fn plugin(tx: &Tx<'_>, name: &ScopedName, is_needed: bool) -> Result<PluginChange> {
+    let versions =
+        tx.plugins(&name.tenant)?.into_iter().filter(|plugin| is_needed && plugin.name == name.name);
+    let versions = versions.map(|PluginRow { digest, .. }| {
+        Ok((digest.clone(), tx.compiler.code(&digest, || tx.wasm(&digest))?))
+    });
+    let versions = versions
+        .collect::<Result<_>>()
+        .inspect_err(|error| tracing::error!(plugin = %name.name, %error, "cannot compile a plugin"));
+    Ok(PluginChange::Plugin { name: name.clone(), versions: versions.unwrap_or_default() })
+}
+
+pub(crate) fn token_keys(tx: &Tx<'_>) -> Result<EdgeChange> {
+    Ok(EdgeChange::TokenKeys(
+        tx.signing_keys()?.iter().map(|(signer, _)| signer.public_key().clone()).collect(),
+    ))
+}
+
+pub(crate) fn route(tx: &Tx<'_>, row: &SandboxRow) -> Result<Route> {
+    Ok(routes(tx, std::slice::from_ref(row))?.remove(0))
+}
+
+pub(super) fn routes(tx: &Tx<'_>, rows: &[SandboxRow]) -> Result<Vec<Route>> {
+    let ids = Vec::from_iter(rows.iter().map(|row| row.id.clone()));
+    let (revoked, ssh_keys) = (tx.revoked_tokens(&ids)?, tx.ssh_fingerprints(&ids)?);
+    let route = |row: &SandboxRow| Route {
+        id: row.id.clone(),
+        name: row.name.clone(),
+        label: row.label.clone(),
+        ports: row.ports.clone(),
+        revocations: Revocations {
+            generation: row.token_generation.into(),
+            last: row.revoked_at.map(i64::unsigned_abs),
+            ids: revoked.get(&row.id).cloned().unwrap_or_default(),
+        },
+        ssh_keys: ssh_keys.get(&row.id).into_iter().flatten().cloned().collect(),
+        host: row.host.clone(),
+        is_quarantined: row.is_quarantined,
+    };
+    Ok(rows.iter().map(route).collect())
+}
+
+/// The sandbox's environment variables. A placeholder overrides a variable of the same name.
+fn environment(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
+    Ok(row.spec.env.clone().into_iter().chain(placeholders(tx, row)?).collect())
+}
+
+pub(crate) fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
+    Ok(GatewayChange::Egress(Egress {
+        id: row.id.clone(),
+        name: row.name.clone(),
+        policy: row.policy.clone(),
+        placeholders: placeholders(tx, row)?,
+        bindings: row.bindings.clone(),
+        link: row.spec.link.clone(),
+        origin: row.origin.clone(),
+        gateway_state: row.gateway_state.clone(),
+        is_quarantined: row.is_quarantined,
+    }))
+}
+
+pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<HostChange> {
+    let is_owner = row.host.as_ref() == Some(host);
+    let migration = row.migration.clone().map(|ActiveMigration { migration_id, destination }| Migration {
+        migration_id,
+        side: if is_owner {
+            destination.map_or(MigrationSide::ToArchive, MigrationSide::ToHost)
+        } else {
+            MigrationSide::Arrival
+        },
+    });
+    let archive_record = row.archive_record.clone().filter(|_| is_owner);
+    let to_write = migration
+        .iter()
+        .filter(|migration| migration.side == MigrationSide::ToArchive)
+        .map(|migration| &migration.migration_id);
+    let to_read = archive_record
+        .iter()
+        .filter(|archive_record| archive_record.is_encrypted)
+        .map(|archive_record| &archive_record.migration_id);
+    let with_key =
+        |migration_id: &MigrationId| Ok((migration_id.clone(), tx.archive_key(&row.id, migration_id)?));
+    Ok(HostChange::Sandbox(Box::new(Definition {
+        id: row.id.clone(),
+        name: row.name.name.clone(),
+        spec: porthole_config::sandbox::Spec { env: environment(tx, row)?, ..row.spec.clone() },
+        labels: if row.spec.hook.is_some() { row.labels.clone() } else { BTreeMap::new() },
+        sleep: row.sleep,
+        created_at: row.created_at,
+        origin: row.origin.clone(),
+        openings: tx.openings_of(row)?,
+        is_quarantined: row.is_quarantined,
+        archive_keys: to_write.chain(to_read).map(with_key).collect::<Result<_>>()?,
+        migration,
+        archive_record,
+    })))
+}
+
+/// A placeholder depends only on the sandbox's seed and the variable's name, so it survives changes of policy and
+/// secret.
+fn placeholders(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
+    let policy = tx.evaluator_of(row)?.policy;
+    let variables =
+        policy.iter().flat_map(|policy| policy.injections()).flat_map(|injection| injection.env.clone());
+    let with_placeholder = |variable| {
+        let digest = digest(&SHA256, format!("{}/{variable}", row.placeholder_seed).as_bytes());
+        (variable, format!("porthole-placeholder-{}", random::base32(&digest.as_ref()[..20])))
+    };
+    Ok(variables.map(with_placeholder).collect())
+}

@@ -1,0 +1,187 @@
+//! The watch streams of all roles on all machines. Routes each change to the streams that need it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use porthole_api::model::Post;
+use porthole_config::{Name, ScopedName};
+use porthole_wire::Role;
+use porthole_wire::cluster::Member;
+use porthole_wire::plugins::PluginChange;
+use porthole_wire::watch::GatewayChange;
+use tokio::time::timeout;
+
+use super::change_set::{ChangeSet, MachineChanges};
+use super::encoding::{Change, EncodedChange, encode};
+use super::grants::SecretGrants;
+use super::stream::{PendingAck, WatchStream};
+use crate::mutex::lock;
+
+const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// One role on one machine, at the other end of a watch stream.
+#[derive(Clone)]
+pub(crate) struct Watcher {
+    pub(crate) machine: Name,
+    pub(crate) role: Role,
+}
+
+pub(crate) struct Watchers {
+    pub(crate) is_cluster: bool,
+    /// The machine of this control. It has no stream for a standby.
+    pub(crate) own_machine: Name,
+    streams: Mutex<BTreeMap<Role, BTreeMap<Name, Arc<WatchStream>>>>,
+    /// For the controls on this machine that a reload has replaced, and that still serve API calls.
+    pub(crate) draining_controls: Arc<WatchStream>,
+    grants: Mutex<HashMap<Name, SecretGrants>>,
+}
+
+impl Watchers {
+    pub(crate) fn new(own_machine: Name, is_cluster: bool) -> Self {
+        let post = Post { role: Role::Control, host: is_cluster.then(|| own_machine.clone()) };
+        let draining_controls = Arc::new(WatchStream::for_predecessors(post));
+        Self {
+            is_cluster,
+            own_machine,
+            draining_controls,
+            streams: Mutex::default(),
+            grants: Mutex::default(),
+        }
+    }
+
+    /// Opens streams for new members. A removed member's streams deliver what has been published, and then close.
+    pub(crate) fn set_members(&self, members: &[Member]) {
+        let mut streams = lock(&self.streams);
+        for role in Role::ALL.into_iter().filter(|role| self.is_cluster || *role != Role::Tunnel) {
+            let runs_role = |member: &&Member| {
+                member.duties.contains(&role.machine_role())
+                    && (role, &member.name) != (Role::Control, &self.own_machine)
+            };
+            let mut former = streams.remove(&role).unwrap_or_default();
+            let mut stream_of = |name: &Name| {
+                let new =
+                    || Arc::new(WatchStream::new(Post { role, host: self.is_cluster.then(|| name.clone()) }));
+                former.remove(name).unwrap_or_else(new)
+            };
+            streams.insert(
+                role,
+                members
+                    .iter()
+                    .filter(runs_role)
+                    .map(|member| (member.name.clone(), stream_of(&member.name)))
+                    .collect(),
+            );
+            former.values().for_each(|stream| stream.close());
+        }
+    }
+
+    pub(crate) fn of(&self, machine: &Name, role: Role) -> Option<Arc<WatchStream>> {
+        lock(&self.streams).get(&role)?.get(machine).cloned()
+    }
+
+    pub(crate) fn with_role(&self, role: Role) -> Vec<(Name, Arc<WatchStream>)> {
+        lock(&self.streams).get(&role).cloned().into_iter().flatten().collect()
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<WatchStream>> {
+        lock(&self.streams).values().flat_map(BTreeMap::values).cloned().collect()
+    }
+
+    pub(crate) fn all_with_draining_controls(&self) -> Vec<Arc<WatchStream>> {
+        self.all().into_iter().chain([Arc::clone(&self.draining_controls)]).collect()
+    }
+
+    /// Makes every role reconnect, and so start again from a snapshot.
+    pub(crate) fn disconnect_all(&self) {
+        self.all_with_draining_controls().iter().for_each(|stream| stream.disconnect());
+    }
+
+    /// Waits briefly until the store has every status that these hosts have reported so far.
+    pub(crate) async fn await_statuses(&self, hosts: impl IntoIterator<Item = Name>) {
+        let streams = BTreeSet::from_iter(hosts).into_iter().filter_map(|host| self.of(&host, Role::Host));
+        // A host's reports are stored before its acknowledgement of a later update is read.
+        let pending = Vec::from_iter(
+            streams.filter(|stream| stream.is_ready()).map(|stream| stream.publish(Vec::new())),
+        );
+        let _ = timeout(STATUS_TIMEOUT, unconfirmed(pending)).await;
+    }
+
+    /// Does not wait in a cluster, where a list may lag by a moment rather than wait for the slowest host.
+    pub(crate) async fn await_statuses_unless_cluster(&self) {
+        self.await_statuses((!self.is_cluster).then(Name::first_machine)).await;
+    }
+
+    /// Whether each role of a machine is running and up to date.
+    pub(crate) fn is_ready(&self, machine: &Name, roles: impl IntoIterator<Item = Role>) -> bool {
+        let streams = lock(&self.streams);
+        roles.into_iter().filter_map(|role| streams.get(&role)?.get(machine)).all(|stream| stream.is_ready())
+    }
+
+    pub(crate) fn send<C: Change>(&self, machine: &Name, changes: &[C]) -> Option<PendingAck> {
+        Some(self.of(machine, C::ROLE)?.publish(encode(changes)))
+    }
+
+    pub(crate) fn broadcast<C: Change>(&self, changes: &[C]) -> Vec<PendingAck> {
+        let changes = encode(changes);
+        self.with_role(C::ROLE).iter().map(|(_, stream)| stream.publish(changes.clone())).collect()
+    }
+
+    pub(crate) fn publish(&self, changes: ChangeSet) -> Vec<PendingAck> {
+        let ChangeSet { edge, gateway, secrets, mut hosts, .. } = changes;
+        let mut pending = if edge.is_empty() { Vec::new() } else { self.broadcast(&edge) };
+        if !gateway.is_empty() || !secrets.is_empty() {
+            self.with_role(Role::Gateway)
+                .into_iter()
+                .for_each(|(machine, _)| _ = hosts.entry(machine).or_default());
+        }
+        let for_all_gateways = encode(&gateway);
+        for (machine, MachineChanges { gateway, host, secrets_used, .. }) in hosts {
+            let mut grants = lock(&self.grants);
+            let grants = grants.entry(machine.clone()).or_default();
+            let withdrawn = grants.update(secrets_used);
+            let grant_or_withdraw = |(name, change): &(ScopedName, GatewayChange)| {
+                if grants.include(name) { change.encode() } else { withdraw(name) }
+            };
+            let for_gateway = for_all_gateways
+                .iter()
+                .cloned()
+                .chain(secrets.iter().map(grant_or_withdraw))
+                .chain(encode(&gateway));
+            let for_gateway = Vec::from_iter(for_gateway.chain(withdrawn.iter().map(withdraw)));
+            for (role, changes) in [(Role::Gateway, for_gateway), (Role::Host, encode(&host))] {
+                pending.extend(
+                    self.of(&machine, role)
+                        .filter(|_| !changes.is_empty())
+                        .map(|stream| stream.publish(changes)),
+                );
+            }
+        }
+        pending
+    }
+
+    pub(crate) fn may_replace(&self, machine: &Name, secret: &ScopedName) -> bool {
+        lock(&self.grants).get(machine).is_some_and(|grants| grants.may_replace(secret))
+    }
+
+    /// Replaces a gateway's grants with those of its new snapshot.
+    pub(crate) fn set_grants(&self, machine: Name, grants: SecretGrants) {
+        lock(&self.grants).insert(machine, grants);
+    }
+}
+
+/// Waits for the acknowledgements, and returns the roles that did not confirm in time.
+pub(crate) async fn unconfirmed(updates: impl IntoIterator<Item = PendingAck>) -> Vec<Post> {
+    let outcomes = updates.into_iter().map(|pending| async move {
+        let post = pending.role_instance.clone();
+        (!pending.confirmed().await).then_some(post)
+    });
+    let mut missing = Vec::from_iter(futures_util::future::join_all(outcomes).await.into_iter().flatten());
+    missing.sort();
+    missing.dedup();
+    missing
+}
+
+fn withdraw(secret: &ScopedName) -> EncodedChange {
+    GatewayChange::Kit(PluginChange::SecretDeleted(secret.clone())).encode()
+}

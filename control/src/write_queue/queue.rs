@@ -1,0 +1,261 @@
+//! Runs every use of the store in arrival order, on one blocking thread at a time.
+//!
+//! In PostgreSQL, adjacent transactions share one commit (group commit), so that each does not wait for the disk in
+//! turn. No transaction is published or returns before its commit. Queued work runs even if its caller is cancelled.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
+
+use porthole_api::model::Applied;
+use tokio::sync::{oneshot, watch};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+
+use super::publisher::Publisher;
+use crate::any_value::AnyValue;
+use crate::error::{Error, Result};
+use crate::mutex::lock;
+use crate::store::{self, Durability, Store, Tx};
+use crate::watch::{ChangeSet, PendingAck, Watchers, unconfirmed};
+
+/// Each transaction of a group may take a savepoint, and PostgreSQL caches only 64 subtransactions.
+const MAX_GROUP: usize = 64;
+
+type Work = Box<dyn FnOnce(&Tx<'_>, &mut ChangeSet) -> Result<AnyValue> + Send>;
+type ExclusiveWork = Box<dyn FnOnce(&mut Store) -> Result<AnyValue> + Send>;
+type Outcome = Result<(AnyValue, Vec<PendingAck>)>;
+
+pub(crate) struct WriteQueue {
+    pub(crate) publisher: Publisher,
+    /// Changes whenever the store has been written to.
+    pub(crate) writes: watch::Sender<u64>,
+    /// Cancelled when the store has been released to the next leader.
+    pub(crate) closed: CancellationToken,
+    has_group_commit: bool,
+    jobs: Mutex<Jobs>,
+    store: Mutex<Option<Store>>,
+}
+
+#[derive(Default)]
+struct Jobs {
+    waiting: VecDeque<Job>,
+    has_worker: bool,
+}
+
+enum Job {
+    Exclusive(ExclusiveWork, oneshot::Sender<Result<AnyValue>>),
+    Group(VecDeque<Transaction>),
+}
+
+struct Transaction {
+    durability: Durability,
+    work: Work,
+    reply: oneshot::Sender<Outcome>,
+}
+
+impl WriteQueue {
+    pub(crate) fn new(store: Store, publisher: Publisher, has_group_commit: bool) -> Self {
+        Self {
+            publisher,
+            writes: watch::Sender::default(),
+            closed: CancellationToken::new(),
+            has_group_commit,
+            jobs: Mutex::default(),
+            store: Mutex::new(Some(store)),
+        }
+    }
+
+    pub(crate) fn watchers(&self) -> &Arc<Watchers> {
+        &self.publisher.watchers
+    }
+
+    /// Runs a transaction that has nothing to publish.
+    pub(crate) async fn transact<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Tx<'_>) -> store::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let work = Box::new(|tx: &Tx<'_>, _: &mut ChangeSet| Ok(AnyValue::new(work(tx)?)));
+        Ok(self.submit(Durability::Immediate, work).await?.0.take())
+    }
+
+    /// Commits a change and publishes it, but does not wait for the roles.
+    pub(crate) async fn commit<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Tx<'_>, &mut ChangeSet) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        Ok(self.submit(Durability::Immediate, erase(work)).await?.0.take())
+    }
+
+    /// Like [`Self::commit`], with a choice of durability.
+    pub(crate) async fn commit_as<T: Send + 'static>(
+        self: &Arc<Self>,
+        durability: Durability,
+        work: impl FnOnce(&Tx<'_>, &mut ChangeSet) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        Ok(self.submit(durability, erase(work)).await?.0.take())
+    }
+
+    /// Commits a change, publishes it, and waits until the affected roles have applied it.
+    pub(crate) async fn apply<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Tx<'_>, &mut ChangeSet) -> Result<T> + Send + 'static,
+    ) -> Result<Applied<T>> {
+        Ok(self.submit_and_confirm(erase(work)).await?.map(AnyValue::take))
+    }
+
+    /// Runs `work` with exclusive use of the store, outside any transaction.
+    pub(crate) async fn with_store<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&mut Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        Ok(self.submit_exclusive(Box::new(|store| work(store).map(AnyValue::new))).await?.take())
+    }
+
+    /// Releases the store, after the job in progress. All later jobs fail. Blocks.
+    pub(crate) fn close(&self) {
+        lock(&self.store).take();
+        self.closed.cancel();
+    }
+
+    async fn submit_and_confirm(self: &Arc<Self>, work: Work) -> Result<Applied<AnyValue>> {
+        let (result, pending) = self.submit(Durability::Immediate, work).await?;
+        Ok(Applied { result, unconfirmed: unconfirmed(pending).await })
+    }
+
+    async fn submit(self: &Arc<Self>, durability: Durability, work: Work) -> Outcome {
+        let (reply, outcome) = oneshot::channel();
+        self.enqueue(Job::Group([Transaction { durability, work, reply }].into()));
+        outcome.await.map_err(anyhow::Error::new)?
+    }
+
+    async fn submit_exclusive(self: &Arc<Self>, work: ExclusiveWork) -> Result<AnyValue> {
+        let (reply, outcome) = oneshot::channel();
+        self.enqueue(Job::Exclusive(work, reply));
+        outcome.await.map_err(anyhow::Error::new)?
+    }
+
+    fn enqueue(self: &Arc<Self>, job: Job) {
+        let mut jobs = lock(&self.jobs);
+        match (jobs.waiting.back_mut(), job) {
+            (Some(Job::Group(group)), Job::Group(mut more))
+                if self.has_group_commit && group.len() < MAX_GROUP =>
+            {
+                group.append(&mut more)
+            }
+            (_, job) => jobs.waiting.push_back(job),
+        }
+        let had_worker = std::mem::replace(&mut jobs.has_worker, true);
+        drop(jobs);
+        if !had_worker {
+            let queue = Arc::clone(self);
+            spawn_blocking(move || queue.run_jobs());
+        }
+    }
+
+    /// After this returns `None` the worker must end, because the next `enqueue` starts another worker.
+    fn next_job(&self) -> Option<Job> {
+        let mut jobs = lock(&self.jobs);
+        jobs.has_worker = !jobs.waiting.is_empty();
+        jobs.waiting.pop_front()
+    }
+
+    fn run_jobs(&self) {
+        while let Some(job) = self.next_job() {
+            // A panic fails the job's own callers, and must not stop the queue.
+            let _ = catch_unwind(AssertUnwindSafe(|| match job {
+                Job::Exclusive(work, reply) => _ = reply.send(self.lock_store(work)),
+                Job::Group(mut group) => {
+                    while !group.is_empty() {
+                        self.commit_front(&mut group);
+                    }
+                }
+            }));
+        }
+    }
+
+    fn lock_store<T>(&self, work: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
+        let mut store = lock(&self.store);
+        let store = store.as_mut().ok_or(Error::Draining)?;
+        // An outage during a rotation leaves it unknown which of two master keys the store is encrypted with.
+        let result = store.finish_rotation().map_err(Error::from).and_then(|()| work(store));
+        if store.has_reconnected() {
+            tracing::info!("PostgreSQL is back");
+            self.watchers().disconnect_all();
+        }
+        self.writes.send_if_modified(|writes| std::mem::replace(writes, store.writes()) != *writes);
+        result
+    }
+
+    /// Commits one or more transactions from the front of `group` together, and replies to their callers.
+    fn commit_front(&self, group: &mut VecDeque<Transaction>) {
+        let is_immediate = group.iter().any(|transaction| transaction.durability == Durability::Immediate);
+        let mut replies = Vec::new();
+        let committed = self.lock_store(|store| {
+            let tx = store.begin(if is_immediate { Durability::Immediate } else { Durability::Deferred })?;
+            let mut outcomes = Vec::new();
+            while let Some(Transaction { work, reply, .. }) = group.pop_front() {
+                replies.push(reply);
+                let mut changes = ChangeSet::default();
+                let outcome = match self.has_group_commit {
+                    true => run_with_savepoint(&tx, work, &mut changes)?,
+                    false => Ok(work(&tx, &mut changes)?),
+                };
+                // Placement uses the published list of machines, so a new list must be published before more work runs.
+                let ends_group = changes.machines.is_some();
+                outcomes.push(outcome.map(|result| (result, changes)));
+                if ends_group {
+                    break;
+                }
+            }
+            tx.commit()?;
+            let publish = |(result, changes)| (result, self.publisher.publish(changes));
+            Ok(Vec::from_iter(outcomes.into_iter().map(|outcome| outcome.map(publish))))
+        });
+        match committed {
+            Ok(outcomes) => {
+                replies.into_iter().zip(outcomes).for_each(|(reply, outcome)| _ = reply.send(outcome))
+            }
+            Err(error) => {
+                if replies.is_empty() {
+                    replies.extend(group.drain(..).map(|transaction| transaction.reply));
+                }
+                let last = replies.pop();
+                replies.into_iter().for_each(|reply| _ = reply.send(Err(shared_failure(&error))));
+                let _ = last.map(|reply| reply.send(Err(error)));
+            }
+        }
+    }
+}
+
+fn erase<T: Send + 'static>(
+    work: impl FnOnce(&Tx<'_>, &mut ChangeSet) -> Result<T> + Send + 'static,
+) -> Work {
+    Box::new(|tx, changes| work(tx, changes).map(AnyValue::new))
+}
+
+/// An inner error has undone only `work`. An outer error has lost the whole group.
+fn run_with_savepoint(tx: &Tx<'_>, work: Work, changes: &mut ChangeSet) -> Result<Result<AnyValue>> {
+    let savepoint = tx.savepoint()?;
+    let error = match work(tx, changes).and_then(|result| Ok(savepoint.check().map(|()| result)?)) {
+        Ok(result) => return Ok(Ok(result)),
+        Err(error @ Error::StoreUnavailable(_)) => return Err(error),
+        Err(error) => error,
+    };
+    match savepoint.roll_back() {
+        Ok(()) => Ok(Err(error)),
+        // A failure of the database is the cause of the failed rollback, and says more.
+        Err(_) if matches!(error, Error::DiskFull | Error::Internal(_)) => Err(error),
+        Err(failure) => Err(failure.into()),
+    }
+}
+
+/// The error for a transaction that failed only because it shared a commit.
+fn shared_failure(error: &Error) -> Error {
+    match error {
+        Error::DiskFull => Error::DiskFull,
+        Error::Draining => Error::Draining,
+        Error::StoreUnavailable(reason) => Error::StoreUnavailable(reason.clone()),
+        _ => anyhow::anyhow!("the store failed in a commit that this was part of").into(),
+    }
+}

@@ -1,0 +1,194 @@
+use std::sync::{Arc, Mutex, mpsc};
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use porthole_config::{Name, Secret};
+use porthole_wire::Role;
+use porthole_wire::watch::EdgeChange;
+use tokio::sync::oneshot;
+
+use super::WriteQueue;
+use crate::error::{Error, Result};
+use crate::mutex::lock;
+use crate::store::Tx;
+use crate::testing::{MockRole, machines, name, poll_once, queue, scoped};
+use crate::watch::ChangeSet;
+
+type Call = BoxFuture<'static, Result<()>>;
+
+/// Queues a transaction at once. It stores a secret called `label`, publishes `label`, and then runs `then`.
+fn submit(
+    queue: &Arc<WriteQueue>,
+    label: &str,
+    then: impl FnOnce(&mut ChangeSet) -> Result<()> + Send + 'static,
+) -> Call {
+    let (queue, label) = (Arc::clone(queue), label.to_owned());
+    let work = move |tx: &Tx<'_>, changes: &mut ChangeSet| {
+        tx.put_secret(&scoped(&label), &Secret::new("value".into()), None)?;
+        changes.edge.push(EdgeChange::CertificateDropped { name: label });
+        then(changes)
+    };
+    let mut call = async move { queue.commit(work).await }.boxed();
+    match poll_once(&mut call) {
+        Some(outcome) => std::future::ready(outcome).boxed(),
+        None => call,
+    }
+}
+
+/// Queues a transaction that blocks the queue until the returned sender is dropped. The receiver completes once the
+/// transaction is running.
+fn submit_blocking(queue: &Arc<WriteQueue>, label: &str) -> (Call, oneshot::Receiver<()>, mpsc::Sender<()>) {
+    let ((started, has_started), (release, released)) = (oneshot::channel(), mpsc::channel());
+    let call = submit(queue, label, move |_| {
+        let _ = started.send(());
+        let _ = released.recv();
+        Ok(())
+    });
+    (call, has_started, release)
+}
+
+/// Blocks the queue until the result is dropped, so that the transactions submitted meanwhile wait together.
+async fn block(queue: &Arc<WriteQueue>) -> mpsc::Sender<()> {
+    let (_call, has_started, release) = submit_blocking(queue, "blocker");
+    has_started.await.unwrap();
+    release
+}
+
+fn succeed(_: &mut ChangeSet) -> Result<()> {
+    Ok(())
+}
+
+async fn stored(queue: &Arc<WriteQueue>) -> Vec<String> {
+    let secrets = queue.transact(|tx| tx.secrets(&Name::default_tenant())).await.unwrap();
+    secrets.iter().map(|secret| secret.name.to_string()).filter(|name| name != "blocker").collect()
+}
+
+async fn edge(queue: &WriteQueue) -> MockRole<EdgeChange> {
+    MockRole::ready(&queue.watchers().of(&name("a"), Role::Edge).unwrap(), 1).await
+}
+
+async fn published(edge: &mut MockRole<EdgeChange>, count: usize) -> Vec<String> {
+    let mut labels = Vec::new();
+    while labels.len() < count {
+        let [EdgeChange::CertificateDropped { name }] = &edge.next().await.unwrap().changes[..] else {
+            panic!()
+        };
+        labels.extend((name != "blocker").then(|| name.clone()));
+    }
+    labels
+}
+
+#[tokio::test]
+async fn transactions_run_and_are_published_in_the_order_of_their_arrival() {
+    for has_group_commit in [false, true] {
+        let (queue, _folder) = queue(has_group_commit);
+        let (mut edge, order) = (edge(&queue).await, Arc::new(Mutex::new(Vec::new())));
+        // More transactions than fit in one group.
+        let labels = Vec::from_iter((0..70).map(|number| format!("t{number}")));
+        let blocker = block(&queue).await;
+        let calls = Vec::from_iter(labels.iter().cloned().map(|label| {
+            let order = Arc::clone(&order);
+            submit(&queue, &label.clone(), move |_| {
+                lock(&order).push(label);
+                Ok(())
+            })
+        }));
+        drop(blocker);
+        assert!(join_all(calls).await.iter().all(Result::is_ok));
+        assert_eq!(*lock(&order), labels);
+        assert_eq!(published(&mut edge, labels.len()).await, labels);
+    }
+}
+
+#[tokio::test]
+async fn a_transaction_returns_only_when_its_whole_group_is_committed() {
+    for has_group_commit in [false, true] {
+        let (queue, _folder) = queue(has_group_commit);
+        let blocker = block(&queue).await;
+        let mut first = submit(&queue, "first", succeed);
+        let (second, has_started, release) = submit_blocking(&queue, "second");
+        drop(blocker);
+        has_started.await.unwrap();
+        assert_eq!(poll_once(&mut first).is_none(), has_group_commit);
+        drop(release);
+        second.await.unwrap();
+        assert_eq!(stored(&queue).await, ["first", "second"]);
+    }
+}
+
+#[tokio::test]
+async fn a_change_of_the_machines_ends_its_group() {
+    let (queue, _folder) = queue(true);
+    let blocker = block(&queue).await;
+    let mut first = submit(&queue, "first", |changes| {
+        changes.machines = Some(machines()[..1].into());
+        Ok(())
+    });
+    let (_second, has_started, _release) = submit_blocking(&queue, "second");
+    drop(blocker);
+    has_started.await.unwrap();
+    assert!(matches!(poll_once(&mut first), Some(Ok(()))));
+    assert!(queue.watchers().of(&name("b"), Role::Host).is_none());
+}
+
+#[tokio::test]
+async fn a_failed_transaction_is_undone_and_unpublished_and_its_neighbours_commit() {
+    for has_group_commit in [false, true] {
+        let (queue, _folder) = queue(has_group_commit);
+        let (mut edge, blocker) = (edge(&queue).await, block(&queue).await);
+        let calls = [
+            submit(&queue, "a", succeed),
+            submit(&queue, "b", |_| Err(Error::Conflict("refused".into()))),
+            submit(&queue, "c", succeed),
+        ];
+        drop(blocker);
+        assert!(matches!(join_all(calls).await[..], [Ok(()), Err(Error::Conflict(_)), Ok(())]));
+        assert_eq!(stored(&queue).await, ["a", "c"]);
+        assert_eq!(published(&mut edge, 2).await, ["a", "c"]);
+    }
+}
+
+#[tokio::test]
+async fn a_lost_connection_fails_the_group_so_far_and_the_rest_run_afterwards() {
+    let (queue, _folder) = queue(true);
+    let (mut edge, blocker) = (edge(&queue).await, block(&queue).await);
+    let calls = [
+        submit(&queue, "a", succeed),
+        submit(&queue, "b", |_| Err(Error::StoreUnavailable("lost".into()))),
+        submit(&queue, "c", succeed),
+    ];
+    drop(blocker);
+    let outcomes = join_all(calls).await;
+    assert!(matches!(
+        outcomes[..],
+        [Err(Error::StoreUnavailable(_)), Err(Error::StoreUnavailable(_)), Ok(())]
+    ));
+    assert_eq!(stored(&queue).await, ["c"]);
+    assert_eq!(published(&mut edge, 1).await, ["c"]);
+}
+
+#[tokio::test]
+async fn a_queued_transaction_commits_and_is_published_though_its_caller_is_cancelled() {
+    let (queue, _folder) = queue(false);
+    let (mut edge, blocker) = (edge(&queue).await, block(&queue).await);
+    drop(submit(&queue, "abandoned", succeed));
+    drop(blocker);
+    assert_eq!(published(&mut edge, 1).await, ["abandoned"]);
+    assert_eq!(stored(&queue).await, ["abandoned"]);
+}
+
+#[tokio::test]
+async fn a_panic_undoes_its_transaction_and_does_not_stop_the_queue() {
+    let (queue, _folder) = queue(false);
+    assert!(matches!(submit(&queue, "a", |_| panic!("on purpose")).await, Err(Error::Internal(_))));
+    submit(&queue, "b", succeed).await.unwrap();
+    assert_eq!(stored(&queue).await, ["b"]);
+}
+
+#[tokio::test]
+async fn a_closed_queue_refuses_work() {
+    let (queue, _folder) = queue(true);
+    queue.close();
+    assert!(matches!(submit(&queue, "late", succeed).await, Err(Error::Draining)));
+    assert!(matches!(queue.with_store(|_| Ok(())).await, Err(Error::Draining)));
+}
