@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 #[test]
-fn every_route_but_the_description_needs_the_key() {
+fn every_route_but_the_openapi_description_needs_a_key() {
     let world = World::start();
     let description = world.curl("http://127.0.0.1:7070/openapi.json").send().json();
     assert_eq!(description, serde_json::from_str::<Value>(include_str!("../control/openapi.json")).unwrap());
@@ -28,7 +28,7 @@ fn every_route_but_the_description_needs_the_key() {
 }
 
 #[test]
-fn a_platform_needs_only_http() {
+fn a_sandbox_can_be_managed_with_plain_http_requests() {
     let world = World::start();
     let created =
         world.api("POST", "/v1/sandboxes").data(r#"{"name": "box", "labels": {"team": "a&b"}}"#).send();
@@ -59,7 +59,7 @@ fn a_platform_needs_only_http() {
 }
 
 #[test]
-fn a_bad_request_is_a_problem_that_says_why() {
+fn a_bad_request_gets_problem_json_with_the_reason() {
     let world = World::start();
     for (method, path, body, status, reason) in [
         ("POST", "/v1/sandboxes", "{", 400, "EOF while parsing"),

@@ -5,19 +5,19 @@ use std::process::Command;
 use crate::harness::*;
 
 #[test]
-fn python_runs_a_platforms_day() {
-    runs_a_platforms_day("venv/bin/python", "python/day.py");
+fn the_python_example_runs_a_sandbox_lifecycle() {
+    run_lifecycle_example("venv/bin/python", "python/day.py");
 }
 
 #[test]
-fn typescript_runs_a_platforms_day() {
-    runs_a_platforms_day("node/bin/node", "typescript/day.js");
+fn the_typescript_example_runs_a_sandbox_lifecycle() {
+    run_lifecycle_example("node/bin/node", "typescript/day.js");
 }
 
-fn runs_a_platforms_day(interpreter: &str, example: &str) {
+fn run_lifecycle_example(interpreter: &str, example: &str) {
     let clients = std::env::var("PORTHOLE_TEST_CLIENTS").expect("./dev test generates the clients");
     let world = World::with_edge("domain = 'preview.localhost'");
-    let day = |key: &str| {
+    let run = |key: &str| {
         Command::new(format!("{}/{interpreter}", tools()))
             .arg(format!("{clients}/{example}"))
             .arg(IMAGE.as_str())
@@ -26,12 +26,12 @@ fn runs_a_platforms_day(interpreter: &str, example: &str) {
             .env("PYTHONDONTWRITEBYTECODE", "1")
             .run()
     };
-    day("wrong").refused("unauthorized: ");
+    run("wrong").refused("unauthorized: ");
 
-    let said = day(world.read("state/control/api-key").trim()).ok();
-    let boot = said.lines().find_map(|line| line.strip_prefix("its link serves: boot ")).expect(&said);
+    let output = run(world.read("state/control/api-key").trim()).ok();
+    let boot = output.lines().find_map(|line| line.strip_prefix("its link serves: boot ")).expect(&output);
     assert_eq!(
-        said.lines().collect::<Vec<_>>(),
+        output.lines().collect::<Vec<_>>(),
         [
             "created day: running",
             format!("its link serves: boot {boot}").as_str(),

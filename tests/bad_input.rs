@@ -25,9 +25,9 @@ fn wrong_settings_are_refused_before_anything_starts() {
 }
 
 #[test]
-fn a_wrong_policy_is_refused_and_the_one_in_force_stays() {
+fn an_invalid_policy_is_refused_and_the_active_policy_stays() {
     let world = World::start();
-    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']");
+    let agent = world.agent_with_policy("[[allow]]\nhosts = ['www.example.test']");
     let inject = "[[inject]]\nhosts = ['a.test']\nsecrets = { key = 'k' }";
     for (rules, fault) in [
         (

@@ -7,8 +7,9 @@ use rustix::process::Signal;
 
 use crate::harness::{PORTHOLE, Run, World, tools};
 
-/// Copies the store's one sandbox to `stored1` and onwards. Through the API, each would have to be started.
-const COPY_TO_SHELF: &str = r#"
+/// Copies the store's only sandbox to 9,999 cold sandboxes, `stored1` onwards. The API would have to start each
+/// sandbox.
+const COPY_AS_COLD: &str = r#"
 import sqlite3, sys
 own = {"id": "substr(id, 1, length(id) - 7) || format('%07d', n)", "name": "name || n", "is_shelved": "1"}
 own["label"] = "name || n || substr(label, length(name) + 1)"
@@ -22,10 +23,10 @@ store.close()
 #[test]
 fn the_dashboard_works_among_ten_thousand_sandboxes() {
     let mut world = World::with_edge("domain = 'preview.localhost'");
-    world.create("stored", Driver::Process, "", "").order("stop");
+    world.create("stored", Driver::Process, "", "").act("stop");
     world.end(Signal::TERM);
     let store = world.path("state/control/porthole.db");
-    Command::new("/usr/bin/python3").args(["-c", COPY_TO_SHELF]).arg(store).run().ok();
+    Command::new("/usr/bin/python3").args(["-c", COPY_AS_COLD]).arg(store).run().ok();
     world.up();
 
     Command::new(format!("{}/node/bin/node", tools()))

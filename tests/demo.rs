@@ -21,7 +21,7 @@ fn the_demo_shows_four_steps_and_a_link_and_ctrl_c_leaves_nothing(driver: Driver
         demo.args(["--driver", "qemu", "--image", &IMAGE]);
     }
     let mut demo = demo.in_background();
-    for sight in [
+    for expected in [
         "401 token_missing",
         "paused, wakes: 0",
         "running, wakes: 1",
@@ -30,7 +30,7 @@ fn the_demo_shows_four_steps_and_a_link_and_ctrl_c_leaves_nothing(driver: Driver
         "accepts",
         "key: nowhere",
     ] {
-        demo.line_with(sight);
+        demo.line_with(expected);
     }
     let link = demo.line_with("http://3000-web-");
     assert_contains(
@@ -53,7 +53,7 @@ fn the_demo_shows_four_steps_and_a_link_and_ctrl_c_leaves_nothing(driver: Driver
 
     signal(demo.pid(), Signal::INT);
     assert_eq!(demo.wait(), Some(0));
-    assert_eq!(traces_of(&id), [""; 0]);
+    assert_eq!(kernel_resources_of(&id), [""; 0]);
     assert!(roles.iter().all(|pid| process_status(*pid, "Uid").is_none()));
     assert!(!state.exists());
 }
@@ -69,29 +69,29 @@ fn ctrl_c_while_the_vm_boots_leaves_nothing() {
     let mut id = String::new();
     eventually("the VM is booting", || {
         id = shell(&format!("ls {}/*/host/sandboxes", folder.path().display())).stdout.trim().into();
-        !id.is_empty() && traces_of(&id).len() == 2
+        !id.is_empty() && kernel_resources_of(&id).len() == 2
     });
 
     signal(demo.pid(), Signal::INT);
     assert_eq!(demo.wait(), Some(0));
-    assert_eq!(traces_of(&id), [""; 0]);
+    assert_eq!(kernel_resources_of(&id), [""; 0]);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 
 #[test]
-fn the_cluster_demo_moves_a_vm_outlives_a_control_and_ctrl_c_leaves_nothing() {
+fn the_cluster_demo_migrates_a_vm_survives_a_control_failure_and_ctrl_c_leaves_nothing() {
     enter_new_machine();
     let folder = tempfile::tempdir().unwrap();
-    // PostgreSQL runs as nobody, and must find its way in.
+    // PostgreSQL runs as `nobody`, and must be able to enter the folder.
     fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
     let mut demo = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster.sh"))
         .args([PORTHOLE, &IMAGE])
         .env("TMPDIR", folder.path())
         .in_background();
-    for sight in
+    for expected in
         ["every commit waits", "host3", "200, count", "none failed", "none failed", "second as the leader"]
     {
-        demo.line_with(sight);
+        demo.line_with(expected);
     }
     let link = demo.line_with("http://3000-counter-");
     let count = shell(&format!("curl -fsS --noproxy '*' '{}'", link.trim())).ok();
@@ -102,7 +102,7 @@ fn the_cluster_demo_moves_a_vm_outlives_a_control_and_ctrl_c_leaves_nothing() {
 
     signal(demo.pid(), Signal::INT);
     assert_eq!(demo.wait(), Some(0));
-    assert_eq!(traces_of(counter["id"].as_str().unwrap()), [""; 0]);
+    assert_eq!(kernel_resources_of(counter["id"].as_str().unwrap()), [""; 0]);
     assert_eq!(shell("ss --no-header --listening --tcp --udp").ok(), "");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }

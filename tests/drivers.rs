@@ -1,4 +1,4 @@
-//! The one suite, `porthole doctor --driver`, on every driver. Firecracker and Cloud Hypervisor have stand-ins.
+//! The conformance suite, `porthole doctor --driver`, on every driver. Firecracker and Cloud Hypervisor are mocked.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -8,8 +8,8 @@ use crate::harness::*;
 
 const DESCRIPTIONS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/data/vmm-apis");
 
-/// Returns the steps that were skipped.
-fn examine(driver: &str, doctor: &mut Command) -> Vec<String> {
+/// Runs the conformance suite. Returns the steps that did not pass.
+fn run_conformance(driver: &str, doctor: &mut Command) -> Vec<String> {
     enter_new_machine();
     let folder = tempfile::tempdir().unwrap();
     doctor.args(["doctor", "--json", "--driver", driver]).env("TMPDIR", folder.path());
@@ -26,35 +26,38 @@ fn examine(driver: &str, doctor: &mut Command) -> Vec<String> {
     others.map(|step| step["step"].as_str().unwrap().into()).collect()
 }
 
-/// Returns the routes that the driver has used.
-fn examine_against_stand_in(driver: &str) -> String {
-    let stand_ins = StandIns::install();
-    assert_eq!(examine(driver, Command::new("env").args(stand_ins.launcher()).arg(PORTHOLE)), [""; 0]);
-    let exchanges = stand_ins.exchanges();
+/// Runs the conformance suite on a mock VMM. Returns the VMM API routes that the driver called.
+fn run_conformance_on_mock(driver: &str) -> String {
+    let mock_vmms = MockVmms::install();
+    assert_eq!(
+        run_conformance(driver, Command::new("env").args(mock_vmms.launcher()).arg(PORTHOLE)),
+        [""; 0]
+    );
+    let exchanges = mock_vmms.exchanges();
     shell(&format!("{}/venv/bin/python {FIXTURES}/vmm_check.py {DESCRIPTIONS} {exchanges:?}", tools())).ok()
 }
 
 #[test]
 fn process() {
-    let skipped = examine("process", &mut Command::new(PORTHOLE));
+    let skipped = run_conformance("process", &mut Command::new(PORTHOLE));
     assert!(skipped == ["fork"] || skipped == ["hibernate and wake", "fork"], "{skipped:?}");
 }
 
 #[test]
 fn qemu() {
-    assert_eq!(examine("qemu", &mut Command::new(PORTHOLE)), [""; 0]);
+    assert_eq!(run_conformance("qemu", &mut Command::new(PORTHOLE)), [""; 0]);
 }
 
 #[test]
 fn external() {
-    assert_eq!(examine("external", &mut Command::new(PORTHOLE)), ["fork"]);
+    assert_eq!(run_conformance("external", &mut Command::new(PORTHOLE)), ["fork"]);
 }
 
 #[test]
 #[ignore = "needs ../shared/data and the tools of ./dev test"]
 fn firecracker_against_its_description() {
     assert_eq!(
-        examine_against_stand_in("firecracker"),
+        run_conformance_on_mock("firecracker"),
         "/ /actions /boot-source /drives/{drive_id} /machine-config /network-interfaces/{iface_id} /snapshot/create /snapshot/load /vm\n"
     );
 }
@@ -63,13 +66,13 @@ fn firecracker_against_its_description() {
 #[ignore = "needs ../shared/data and the tools of ./dev test"]
 fn cloud_hypervisor_against_its_description() {
     assert_eq!(
-        examine_against_stand_in("cloud-hypervisor"),
+        run_conformance_on_mock("cloud-hypervisor"),
         "/vm.boot /vm.create /vm.info /vm.pause /vm.restore /vm.resume /vm.snapshot\n"
     );
 }
 
 #[test]
-fn a_driver_that_fails_is_named_with_its_step_and_its_last_words() {
+fn a_failing_driver_is_reported_with_its_step_and_its_last_output() {
     enter_new_machine();
     let bin = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
     let vmm = bin.path().join("cloud-hypervisor").display().to_string();

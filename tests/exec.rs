@@ -4,7 +4,10 @@ use porthole_config::sandbox::Driver;
 
 use crate::harness::*;
 
-on_both_drivers!(exec_carries_streams_status_and_environment, exec_wakes_and_a_deletion_cuts_it_off);
+on_both_drivers!(
+    exec_carries_streams_status_and_environment,
+    exec_wakes_the_sandbox_and_ends_when_it_is_deleted
+);
 
 fn exec_carries_streams_status_and_environment(driver: Driver) {
     let world = World::start();
@@ -28,7 +31,7 @@ fn exec_carries_streams_status_and_environment(driver: Driver) {
 }
 
 #[test]
-fn exec_ends_with_its_program_and_its_program_with_the_client() {
+fn exec_returns_when_its_program_exits_and_a_disconnect_kills_the_program() {
     let world = World::start();
     let sandbox = world.create("box", Driver::Process, "", "");
     let is_alive = |pid: &str| sandbox.sh(&format!("kill -0 {pid}")).status == 0;
@@ -42,15 +45,15 @@ fn exec_ends_with_its_program_and_its_program_with_the_client() {
     eventually("the program has been killed", || !is_alive(&pid));
 }
 
-fn exec_wakes_and_a_deletion_cuts_it_off(driver: Driver) {
+fn exec_wakes_the_sandbox_and_ends_when_it_is_deleted(driver: Driver) {
     let world = World::start();
     let sandbox = world.create("box", driver, "", "");
-    sandbox.order("pause");
+    sandbox.act("pause");
     let mut client = sandbox.exec("echo awake; exec sleep 1000").in_background();
     client.line_with("awake");
     sandbox.assert_is("running", 1);
 
-    sandbox.order("delete");
+    sandbox.act("delete");
     assert_eq!(client.wait(), Some(1));
 }
 
@@ -65,7 +68,7 @@ fn a_program_that_leaves_its_input_unread_keeps_its_output_and_status() {
 }
 
 #[test]
-fn a_sandbox_outlives_its_command_and_keeps_its_last_words() {
+fn a_sandbox_outlives_its_command_and_keeps_the_output() {
     let world = World::start();
     let sandbox = world.create("box", Driver::Process, "", "echo boom >&2; exit 3");
     eventually("it has ended", || {

@@ -17,7 +17,8 @@ secrets = { key = 'example' }
 env = 'API_KEY'";
 
 fn write_hook(world: &World, script: &str) {
-    // Written by another process, so that none that this one starts meanwhile holds it open.
+    // A child process writes the file. If this process did, a concurrent fork could inherit the descriptor and cause
+    // ETXTBSY.
     let mut install = Command::new("install");
     install
         .arg("/dev/stdin")
@@ -38,7 +39,7 @@ fn inside(slot: &Value, script: &str) -> Command {
 }
 
 #[test]
-fn a_vm_with_no_helper_and_addresses_of_its_own_goes_on_from_an_older_snapshot() {
+fn an_external_vm_with_no_helper_and_its_own_addresses_resumes_from_an_older_snapshot() {
     let world = World::start();
     let launcher = format!("/usr/bin/python3 {FIXTURES}/launcher.py {}", world.path("vm").display());
     shell(&format!("mkdir {}; unshare --net {launcher} prepare {}", world.path("vm").display(), *IMAGE)).ok();
@@ -57,7 +58,7 @@ fn a_vm_with_no_helper_and_addresses_of_its_own_goes_on_from_an_older_snapshot()
     vm.preview("3001").get("/").assert_refused(502, "port_closed");
     vm.sh("true").refused("takes Porthole's helper");
 
-    // The gateway's root comes last, and is all that this takes.
+    // The gateway's root is the last certificate in the bundle, and the only root that the call needs.
     let root = slot["bundle"].as_str().unwrap().rsplit("-----BEGIN").next().unwrap();
     run(&format!("echo '-----BEGIN{root}' >/var/root.pem"));
     let call = format!(
@@ -71,23 +72,23 @@ fn a_vm_with_no_helper_and_addresses_of_its_own_goes_on_from_an_older_snapshot()
 
     for (wakes, timer, state) in [(1, "--pause-after", "paused"), (2, "--hibernate-after", "hibernated")] {
         vm.set(&format!("{timer} 1s"));
-        vm.becomes(state);
+        vm.wait_for_state(state);
         vm.set(&format!("{timer} never"));
         world.kill("host");
         assert_eq!(run(&call), "accepted");
         vm.assert_is("running", wakes);
     }
-    vm.order("stop");
-    assert_eq!(traces_of(&vm.id()), [""; 0]);
+    vm.act("stop");
+    assert_eq!(kernel_resources_of(&vm.id()), [""; 0]);
     let forward = world.porthole("forward theirs 3000").in_background();
     forward.line_with("forwarding");
     assert_eq!(shell("curl -sS 127.0.0.1:3000").ok(), "their own");
-    vm.order("delete");
+    vm.act("delete");
     assert!(!world.path("vm/pid").exists());
 }
 
 #[test]
-fn a_container_on_the_veth_is_served_and_governed_and_its_state_follows_the_platforms_word() {
+fn a_container_on_the_veth_gets_previews_and_policy_and_follows_reported_states() {
     let world = World::start();
     world.apply("[[allow]]\nhosts = ['www.example.test']");
     write_hook(&world, "echo $1 >>calls");
@@ -119,7 +120,7 @@ fn a_container_on_the_veth_is_served_and_governed_and_its_state_follows_the_plat
     assert!(!world.path("calls").exists());
     assert_eq!(preview.get("/respond").ok(), "as asked");
     world.cli("sandbox report theirs gone").ok();
-    assert_eq!((world.read("calls"), traces_of(&container.id())), ("wake\n".into(), vec![]));
+    assert_eq!((world.read("calls"), kernel_resources_of(&container.id())), ("wake\n".into(), vec![]));
     assert_eq!(container.events()[4..], ["paused by platform", "running by traffic", "stopped by platform"]);
 }
 
@@ -129,7 +130,7 @@ fn a_hook_that_fails_or_hangs_changes_nothing_and_its_cause_reaches_only_the_ope
     write_hook(&world, "test -e \"$(sed 's/.*\"netns\":\"\\([^\"]*\\)\".*/\\1/')\"");
     let (theirs, _) = create(&world, "--veth --hook hook");
     let preview = theirs.preview("3000");
-    ["stop", "start", "pause"].into_iter().for_each(|order| theirs.order(order));
+    ["stop", "start", "pause"].into_iter().for_each(|action| theirs.act(action));
     for (script, cause) in [
         ("echo no capacity in rack 7 >&2; exit 3", "rack 7"),
         ("sleep 1000 & echo $! >sleeper; wait", "did not finish in 3s"),
@@ -146,10 +147,10 @@ fn a_hook_that_fails_or_hangs_changes_nothing_and_its_cause_reaches_only_the_ope
     });
 
     write_hook(&world, "echo $1 >>calls; test $1 = wake");
-    theirs.order("resume");
+    theirs.act("resume");
     world.cli("sandbox pause theirs").refused("the pause hook failed");
     theirs.assert_is("running", 0);
-    theirs.order("delete");
+    theirs.act("delete");
     assert_eq!(world.read("calls"), "wake\npause\nwake\nstop\n");
 }
 
@@ -207,7 +208,7 @@ fn a_hooks_url_gets_a_signed_post() {
 }
 
 #[test]
-fn what_an_external_sandbox_cannot_be_is_refused() {
+fn unsupported_options_and_actions_of_an_external_sandbox_are_refused() {
     let world = World::start();
     for (flags, reason) in [
         ("--driver external --pause-after 1m", "needs a hook"),
@@ -222,8 +223,8 @@ fn what_an_external_sandbox_cannot_be_is_refused() {
         world.cli(&format!("sandbox create theirs {flags}")).refused(reason);
     }
     let (theirs, _) = create(&world, "");
-    for order in ["pause", "hibernate", "stop"] {
-        world.cli(&format!("sandbox {order} theirs")).refused(&format!("has no hook to {order} it with"));
+    for action in ["pause", "hibernate", "stop"] {
+        world.cli(&format!("sandbox {action} theirs")).refused(&format!("has no hook to {action} it with"));
         theirs.assert_is("running", 0);
     }
     world.kill("host");
@@ -237,7 +238,8 @@ fn what_an_external_sandbox_cannot_be_is_refused() {
 fn a_helper_that_shares_no_version_with_the_host_is_refused_by_name() {
     let world = World::start();
     let (theirs, slot) = create(&world, "--veth --helper");
-    let mut helper = inside(&slot, &format!("exec /usr/bin/python3 -u {FIXTURES}/liar.py")).in_background();
+    let mut helper =
+        inside(&slot, &format!("exec /usr/bin/python3 -u {FIXTURES}/faulty_helper.py")).in_background();
     helper.line_with("listening");
     helper.type_line("newer");
     helper.line_with("newer");

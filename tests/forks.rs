@@ -1,4 +1,4 @@
-//! Forks, snapshots, and what a VM is made of.
+//! Forks, snapshots, and a VM's resources and image.
 
 use std::collections::HashSet;
 use std::fs;
@@ -28,7 +28,7 @@ fn disk_layers(sandbox: &Sandbox<'_>) -> HashSet<u64> {
 }
 
 #[test]
-fn children_have_their_parents_memory_and_disk_and_lives_of_their_own() {
+fn forked_children_inherit_memory_and_disk_and_are_independent() {
     let world = World::start();
     world.set_secret("example", API_KEY);
     world.apply(POLICY);
@@ -45,7 +45,7 @@ fn children_have_their_parents_memory_and_disk_and_lives_of_their_own() {
     assert_eq!(HashSet::from(drawn).len(), 3);
     assert_eq!(parent.sh("cat note").ok(), "diskweb\n");
     let id = parent.id();
-    parent.order("delete");
+    parent.act("delete");
     for child in &children {
         let preview = child.preview("3000");
         assert_eq!(preview.get("/").ok(), "hello");
@@ -60,25 +60,25 @@ fn children_have_their_parents_memory_and_disk_and_lives_of_their_own() {
         );
         assert!(world.log(&child.name).iter().any(|entry| entry["path"] == "/key"));
         assert_eq!(child.show()["labels"], serde_json::json!({ "team": "blue", "kind": "child" }));
-        child.order("hibernate");
-        child.order("stop");
+        child.act("hibernate");
+        child.act("stop");
         assert_eq!(child.sh("cat note").ok(), format!("disk{}\n", child.name));
     }
-    assert_eq!((traces_of(&id), traces_of(&format!("{id}-scribe"))), (vec![], vec![]));
+    assert_eq!((kernel_resources_of(&id), kernel_resources_of(&format!("{id}-scribe"))), (vec![], vec![]));
     assert_eq!(fs::read_dir(world.path("state/host/snapshots")).unwrap().count(), 0);
 }
 
 #[test]
-fn no_program_of_a_copy_runs_before_it_has_its_own_randomness_and_boot_id() {
+fn no_program_in_a_fork_runs_before_it_has_its_own_randomness_and_boot_id() {
     let world = World::start();
     let draw = "cd /proc/sys/kernel; cat random/boot_id >/tmp/first-boot
         until [ -e /tmp/enough ]; do read name <hostname; read id <random/uuid; echo $name $id; done >/tmp/draws";
     let parent = world.create("parent", Driver::Qemu, "", draw);
     eventually("it draws", || parent.sh("test -s /tmp/draws").status == 0);
-    // The first pair is of a running VM, and the second of a paused one that is itself a copy.
+    // `one` and `two` are copies of a running VM. `three` and `four` are copies of a paused VM that is itself a fork.
     world.cli("sandbox fork parent one two").ok();
     parent.sh("touch /tmp/enough").ok();
-    world.sandbox("one").order("pause");
+    world.sandbox("one").act("pause");
     world.cli("snapshot create one template").ok();
     let finish = |name: &str| {
         let copy = world.sandbox(name);
@@ -93,7 +93,8 @@ fn no_program_of_a_copy_runs_before_it_has_its_own_randomness_and_boot_id() {
         draws.push(finish(name));
     }
 
-    // A copy's name is set with its reseeding, so one that ran before would have more lines under the old name.
+    // A fork's hostname changes when its RNG is reseeded. A fork that ran before that would have more lines under the
+    // old name.
     let under = |copy: usize, name: &str| {
         HashSet::<&str>::from_iter(
             draws[copy].lines().filter_map(|line| line.strip_prefix(name)).filter(|id| id.len() == 37),
@@ -113,7 +114,7 @@ fn no_program_of_a_copy_runs_before_it_has_its_own_randomness_and_boot_id() {
 }
 
 #[test]
-fn a_childs_inherited_connections_are_reset_and_its_addresses_still_mean_the_same() {
+fn a_childs_inherited_connections_are_reset_and_its_synthetic_addresses_stay_valid() {
     let world = World::start();
     world.set_secret("example", API_KEY);
     world.apply(POLICY);
@@ -130,7 +131,7 @@ fn a_childs_inherited_connections_are_reset_and_its_addresses_still_mean_the_sam
     assert_eq!(parent.sh("test -e /tmp/ended").status, 1);
     assert!(address.starts_with("198.18."), "{address}");
     child.sh(&format!("nc {address} 2222 -e sh -c 'head -n 1 >/tmp/banner'")).ok();
-    world.logged(serde_json::json!({ "sandbox": "child", "host": "other.example.test", "port": 2222, "verdict": "allowed" }));
+    world.wait_for_log_entry(serde_json::json!({ "sandbox": "child", "host": "other.example.test", "port": 2222, "verdict": "allowed" }));
 }
 
 #[test]
@@ -138,12 +139,12 @@ fn a_snapshot_is_a_template_that_outlives_its_sandbox_and_the_daemons() {
     let world = World::start();
     let web = world.web_server(Driver::Qemu, "--memory 192MiB");
     web.sh("printf warm >/tmp/cache").ok();
-    web.order("pause");
+    web.act("pause");
     world.cli("snapshot create web warm").ok();
     world.cli("snapshot create web warm").refused("there is already a snapshot named `warm`");
     web.assert_is("paused", 0);
-    web.order("hibernate");
-    web.order("delete");
+    web.act("hibernate");
+    web.act("delete");
     world.kill("control");
     world.kill("host");
 
@@ -156,7 +157,7 @@ fn a_snapshot_is_a_template_that_outlives_its_sandbox_and_the_daemons() {
 }
 
 #[test]
-fn a_disk_that_is_copied_again_and_again_keeps_few_layers_and_all_its_data() {
+fn repeated_snapshots_keep_few_disk_layers_and_all_data() {
     let world = World::start();
     let vm = world.create("vm", Driver::Qemu, "--memory 128MiB", "");
     for round in 0..10 {
@@ -166,13 +167,13 @@ fn a_disk_that_is_copied_again_and_again_keeps_few_layers_and_all_its_data() {
     }
     world.cli("sandbox create early --snapshot s5").ok();
     for (sandbox, notes) in [(vm, "0123456789"), (world.sandbox("early"), "012345")] {
-        sandbox.order("stop");
+        sandbox.act("stop");
         assert_eq!(sandbox.sh("cat note*").ok(), notes);
     }
 }
 
 #[test]
-fn a_fork_is_all_or_nothing_and_safe_to_repeat() {
+fn a_fork_is_atomic_and_idempotent() {
     let world = World::with_edge("[host]\nmemory = '760MiB'");
     let vm = world.create("vm", Driver::Qemu, "", "");
     world.create("plain", Driver::Process, "", "");
@@ -183,7 +184,7 @@ fn a_fork_is_all_or_nothing_and_safe_to_repeat() {
 
     let fork = || world.cli("sandbox fork vm one --json").json()["sandboxes"][0]["id"].clone();
     assert_eq!(fork(), fork());
-    vm.order("stop");
+    vm.act("stop");
     world.cli("sandbox fork vm two").refused("start it first");
 }
 
@@ -200,16 +201,16 @@ fn a_vm_has_the_cpus_memory_and_disk_that_it_is_given() {
     world.cli("snapshot create vm layered").ok();
     world.cli("sandbox set vm --disk 900MiB").refused("can only grow");
     vm.set("--cpus 1 --memory 256MiB --disk 2GiB");
-    vm.order("hibernate");
+    vm.act("hibernate");
     assert_eq!(measure()[0], 2);
-    vm.order("stop");
+    vm.act("stop");
     assert!(matches!(measure()[..], [1, 200..=256, 1900..=2048]), "{:?}", measure());
     world
         .cli(&format!("sandbox create small --driver qemu --image {} --disk 100MiB", *IMAGE))
         .refused("smaller than the image's");
 }
 
-/// As docs/drivers.md tells it.
+/// Follows the steps in docs/drivers.md.
 #[test]
 fn a_vm_boots_from_a_users_own_kernel_and_root_disk() {
     let world = World::start();
@@ -225,7 +226,7 @@ fn a_vm_boots_from_a_users_own_kernel_and_root_disk() {
 }
 
 #[test]
-fn a_vm_answers_while_it_is_copied_and_no_write_of_its_is_lost() {
+fn a_vm_responds_during_a_fork_and_the_child_loses_no_memory_write() {
     let world = World::start();
     let vm = world.web_server(Driver::Qemu, "");
     let count = "for (pass = 0; ; pass++) {
@@ -247,7 +248,7 @@ fn a_vm_answers_while_it_is_copied_and_no_write_of_its_is_lost() {
             || child.sh("pidof awk >/dev/null && wc -l </dev/shm/passes").ok().trim().parse::<u32>().unwrap();
         let inherited = passes();
         eventually("the child has checked every cell", || passes() >= inherited + 2);
-        child.order("delete");
+        child.act("delete");
         was_answered
     });
 }

@@ -20,18 +20,18 @@ fn disk_url_and_token_survive_a_stop_and_nothing_survives_deletion(driver: Drive
     let (id, preview) = (web.id(), web.preview("3000"));
     assert_eq!(preview.get("/").ok(), "hello");
     web.sh("printf kept >www/note").ok();
-    assert_eq!(traces_of(&id).len(), 2);
+    assert_eq!(kernel_resources_of(&id).len(), 2);
 
-    web.order("pause");
-    web.order("stop");
-    assert_eq!(traces_of(&id), [""; 0]);
+    web.act("pause");
+    web.act("stop");
+    assert_eq!(kernel_resources_of(&id), [""; 0]);
     world.cli("sandbox pause web").refused("a stopped sandbox cannot be paused");
     assert_eq!(preview.get("/note").ok(), "kept");
     web.assert_is("running", 1);
 
-    web.order("pause");
-    web.order("delete");
-    assert_eq!(traces_of(&id), [""; 0]);
+    web.act("pause");
+    web.act("delete");
+    assert_eq!(kernel_resources_of(&id), [""; 0]);
     assert_eq!(fs::read_dir(world.path("state/host/sandboxes")).unwrap().count(), 0);
     preview.get("/").assert_refused(404, "sandbox_not_found");
     preview.anonymous("/").send().assert_refused(401, "token_missing");
@@ -43,7 +43,7 @@ fn a_sandbox_outlives_the_daemons_and_reaches_nothing_without_them(driver: Drive
     let web = world.web_server(driver, "--policy test");
     let (processes, Preview { origin, token, link, .. }) = (web.processes(), web.preview("3000"));
     let slot = world.path(&format!("state/host/slots/{}", web.id()));
-    web.order("pause");
+    web.act("pause");
 
     assert_eq!(world.end(Signal::TERM), Some(0));
     let links = shell(&format!("nsenter --net={} sh -c 'ip -brief link; ip route'", slot.display())).ok();
@@ -64,7 +64,7 @@ fn a_sandbox_outlives_the_daemons_and_reaches_nothing_without_them(driver: Drive
 fn a_sandbox_that_dies_is_shown_as_failed_and_started_by_a_visitor(driver: Driver) {
     let world = World::start();
     let web = world.web_server(driver, "");
-    // The VMM, or the guest's process 1.
+    // The process to kill is the VMM, or the guest's init.
     let is_first = |pid: &u32| {
         fs::read_to_string(format!("/proc/{pid}/comm"))
             .is_ok_and(|name| name.starts_with("qemu") || name.starts_with("porthole"))
@@ -73,7 +73,7 @@ fn a_sandbox_that_dies_is_shown_as_failed_and_started_by_a_visitor(driver: Drive
 
     eventually("it has failed", || web.show()["state"] == "failed");
     assert_contains(web.show()["failure"].as_str().unwrap(), "ended by itself");
-    assert_eq!(traces_of(&web.id()), [""; 0]);
+    assert_eq!(kernel_resources_of(&web.id()), [""; 0]);
     assert_eq!(web.preview("3000").get("/").ok(), "hello");
 }
 
@@ -94,10 +94,10 @@ fn a_pause_really_stops_the_guest() {
     let web = world.web_server(Driver::Process, "");
     let events = format!(
         "{}/cgroup.events",
-        traces_of(&web.id()).iter().find(|trace| !trace.contains("/slots/")).unwrap()
+        kernel_resources_of(&web.id()).iter().find(|trace| !trace.contains("/slots/")).unwrap()
     );
     for (verb, frozen) in [("pause", "frozen 1"), ("pause", "frozen 1"), ("resume", "frozen 0")] {
-        web.order(verb);
+        web.act(verb);
         assert_contains(&fs::read_to_string(&events).unwrap(), frozen);
     }
     web.assert_is("running", 0);
@@ -109,7 +109,7 @@ fn a_hundred_posts_to_a_paused_sandbox_cause_one_wake() {
     let app = world.app("app");
     let preview = app.preview("3000");
     preview.get("/").ok();
-    app.order("pause");
+    app.act("pause");
 
     let posts: Vec<_> = (1..=100)
         .map(|length| preview.request("/").data(&"x".repeat(length)).flags("-w \\n").0.in_background())
@@ -132,7 +132,7 @@ fn no_request_is_lost_among_pauses() {
         .in_background();
     let mut pauses = 0;
     eventually("the visitor has finished", || {
-        app.order("pause");
+        app.act("pause");
         pauses += 1;
         visitor.has_ended()
     });
@@ -147,7 +147,7 @@ fn a_new_sandbox_with_an_old_name_has_nothing_of_the_old_one() {
     let old_preview = old.preview("3000");
     world.cli("sandbox create web").refused("there is already a sandbox named `web`");
     old.sh("touch note").ok();
-    old.order("delete");
+    old.act("delete");
 
     let new = world.web_server(Driver::Process, "");
     let new_preview = new.preview("3000");
@@ -157,11 +157,11 @@ fn a_new_sandbox_with_an_old_name_has_nothing_of_the_old_one() {
 }
 
 #[test]
-fn a_wake_that_fails_says_so() {
+fn a_failed_wake_gets_503_and_only_the_operator_sees_the_cause() {
     let world = World::start();
     fs::create_dir(world.path("shared")).unwrap();
     let web = world.web_server(Driver::Process, "--mount shared:/shared");
-    web.order("stop");
+    web.act("stop");
     fs::remove_dir(world.path("shared")).unwrap();
 
     let reply = web.preview("3000").get("/");
@@ -179,13 +179,13 @@ fn a_request_that_a_stop_ends_does_not_start_the_sandbox_again() {
     let waiting = preview.request("/never").0.in_background();
     eventually("the request has arrived", || app.requests().len() == 2);
 
-    app.order("stop");
+    app.act("stop");
     waiting.line_with("upstream_failed");
     app.assert_is("stopped", 0);
 }
 
 #[test]
-fn a_stop_that_a_wake_follows_at_once_is_an_event() {
+fn a_stop_followed_at_once_by_a_wake_is_still_recorded_as_an_event() {
     let world = World::start();
     let sandbox = world.create("box", Driver::Process, "", "trap '' TERM; touch ready; sleep 1000");
     eventually("it ignores SIGTERM", || sandbox.sh("test -e ready").status == 0);

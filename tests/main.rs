@@ -1,5 +1,5 @@
-//! Whole-system tests. Each runs the real binary on a machine and an internet made of network
-//! namespaces, and so needs root. `./dev test` provides that, and the guest image.
+//! System tests. Each test runs the real binary in network namespaces, with a mock internet, and so needs root. `./dev
+//! test` provides root and the guest image.
 #![allow(clippy::unwrap_used)]
 
 mod harness;
@@ -9,6 +9,8 @@ mod api_clients;
 mod api_description;
 mod bad_input;
 mod cluster;
+mod cold_sandboxes;
+mod core_features;
 mod dashboard;
 mod demo;
 mod drivers;
@@ -19,7 +21,6 @@ mod forks;
 mod hostile;
 mod isolation;
 mod lifecycle;
-mod main_job;
 mod manual;
 mod package;
 mod platform;
@@ -28,7 +29,6 @@ mod production;
 mod released;
 mod roles;
 mod secrets;
-mod shelf;
 mod sleep;
+mod ssh_and_forwarding;
 mod store;
-mod ways_in;

@@ -1,7 +1,7 @@
-//! The manual: its examples work, and what it points to exists.
+//! Checks that the manual's examples work, and that its links and cited tests exist.
 //!
-//! A block marked `toml` is a whole policy or settings file. One marked `sh` is run, after README's and those
-//! above it. In any other, each `porthole` command is only put to the parser.
+//! A `toml` block must be a complete policy or settings file. The `sh` blocks run in order, README's first. In other
+//! blocks, each `porthole` command only has to parse.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -22,7 +22,7 @@ const PROGRAMS: &str = "curl jq openssl";
 #[test]
 fn every_example_works() {
     let world = World::with_edge("domain = 'preview.localhost'");
-    lay_out_what_examples_name(&world);
+    prepare_example_environment(&world);
 
     for page in Page::all() {
         for Block { place, language, text } in &page.blocks {
@@ -35,7 +35,7 @@ fn every_example_works() {
             assert_eq!(outcome.status, 0, "{place}:\n{}{}", outcome.stdout, outcome.stderr);
         }
     }
-    world.logged(json!({ "sandbox": "web", "host": "api.openai.com", "secrets": ["openai"] }));
+    world.wait_for_log_entry(json!({ "sandbox": "web", "host": "api.openai.com", "secrets": ["openai"] }));
 
     for file in files_in("config/examples") {
         let outcome = try_toml(&world, &fs::read_to_string(&file).unwrap());
@@ -44,12 +44,12 @@ fn every_example_works() {
 }
 
 #[test]
-fn a_command_that_is_not_run_is_still_understood() {
+fn every_porthole_command_in_other_blocks_parses() {
     enter_new_machine();
     let folder = tempfile::tempdir().unwrap();
     for block in Page::all().iter().flat_map(|page| &page.blocks).filter(|block| block.language != "sh") {
         for arguments in block.text.replace("\\\n", " ").lines().flat_map(porthole_commands) {
-            // With nowhere to keep state, it gets little further than the parser.
+            // With an unusable state folder, the command fails soon after parsing. A usage error would exit 2.
             let nowhere = [("PORTHOLE_DIR", "/dev/null/state"), ("TMPDIR", "/dev/null")];
             let outcome =
                 Command::new(PORTHOLE).args(&arguments).env_clear().envs(nowhere).current_dir(&folder).run();
@@ -59,7 +59,7 @@ fn a_command_that_is_not_run_is_still_understood() {
 }
 
 #[test]
-fn every_link_leads_somewhere_and_to_every_page_leads_one() {
+fn every_link_resolves_and_every_page_is_linked() {
     let (pages, mut reached, mut faults) = (Page::all(), Vec::new(), Vec::new());
     for page in &pages {
         for link in page.links().filter(|link| !link.contains("://")) {
@@ -80,7 +80,7 @@ fn every_link_leads_somewhere_and_to_every_page_leads_one() {
 }
 
 #[test]
-fn every_test_that_holds_a_promise_exists() {
+fn every_test_that_the_security_page_cites_exists() {
     let system_tests = Command::new(std::env::current_exe().unwrap()).arg("--list").run().ok();
     // A name may be a module's, and may leave out the driver or the database.
     let is_system_test = |name: &str| {
@@ -125,8 +125,8 @@ fn the_reference_has_every_command_and_setting() {
     assert!(missing.is_empty(), "{missing:?}");
 }
 
-/// The files and secrets that the manual takes a reader to have, and the PATH.
-fn lay_out_what_examples_name(world: &World) {
+/// Creates the files, secrets and PATH that the manual's examples assume.
+fn prepare_example_environment(world: &World) {
     let [chain, key] = identity(&Authority::generate("manual").unwrap(), "*.preview.example.com");
     for (name, text) in [
         ("key.txt", API_KEY),
@@ -144,7 +144,7 @@ fn lay_out_what_examples_name(world: &World) {
         world.set_secret(secret, API_KEY);
     }
     symlink(Path::new(CHECKOUT).join("config"), world.path("config")).unwrap();
-    // ssh would look in root's home, whatever HOME says.
+    // ssh needs a wrapper, because it ignores HOME and would use root's home.
     let script = format!(
         r#"mkdir -p bin .ssh target/wasm32-unknown-unknown/release
            cp '{tools}/rust_signer.wasm' target/wasm32-unknown-unknown/release/signer.wasm
@@ -158,7 +158,7 @@ fn lay_out_what_examples_name(world: &World) {
     Command::new("sh").args(["-ec", &script]).current_dir(world.path("")).run().ok();
 }
 
-/// It can write only in the world's folder, which is its home, and leaves no process behind.
+/// Runs `script` under bwrap: it can write only in the test's folder, which is its HOME, and leaves no process behind.
 fn run_confined(world: &World, script: &str) -> Outcome {
     let home = world.path("");
     let mut shell = Command::new("bwrap");
@@ -170,7 +170,7 @@ fn run_confined(world: &World, script: &str) -> Outcome {
     shell.args(["/bin/bash", "-euxo", "pipefail", "-c", script]).run()
 }
 
-/// A policy begins with its name, and must draw no warning. All else has to pass as settings.
+/// Text that starts with `name =` must apply as a policy without warnings. Any other text must be valid settings.
 fn try_toml(world: &World, text: &str) -> Outcome {
     world.write("example.toml", text);
     // A block that opens with `# NAME.toml` is also saved as that file, for the commands below it.
@@ -209,13 +209,13 @@ fn files_in(folder: &str) -> Vec<PathBuf> {
 
 struct Page {
     path: PathBuf,
-    /// All that is outside its blocks.
+    /// The text outside code blocks.
     prose: String,
     blocks: Vec<Block>,
 }
 
 struct Block {
-    /// As `FILE:LINE`.
+    /// The block's position, as `FILE:LINE`.
     place: String,
     language: String,
     text: String,
@@ -252,7 +252,7 @@ impl Page {
         self.prose.split("](").skip(1).filter_map(|rest| rest.split(')').next())
     }
 
-    /// As GitHub makes them of headings.
+    /// Whether a heading has this anchor, by GitHub's rules.
     fn has_anchor(&self, anchor: &str) -> bool {
         self.prose.lines().filter(|line| line.starts_with('#')).any(|line| {
             let heading = line.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");

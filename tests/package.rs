@@ -8,7 +8,7 @@ use crate::harness::*;
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 #[test]
-fn the_package_is_whole_and_runs_the_demo_outside_the_checkout() {
+fn the_package_is_complete_and_runs_the_demo_outside_the_checkout() {
     enter_new_machine();
     let folder = tempfile::tempdir().unwrap();
     let mut dev = Command::new(format!("{CHECKOUT}/dev"));
@@ -29,23 +29,24 @@ fn the_package_is_whole_and_runs_the_demo_outside_the_checkout() {
     ] {
         assert_contains(&inside(&format!("cat usr/share/{completions}")), "sandbox");
     }
-    // Those that the units name.
+    // The manual pages that the systemd units refer to.
     for page in ["porthole", "porthole-down", "porthole-backup"] {
         assert_contains(&inside(&format!("zcat usr/share/man/man1/{page}.1.gz")), ".SH SYNOPSIS");
     }
 
-    // It wants systemd's own units and a shell, and only warns of a key that it does not know.
+    // `systemd-analyze verify` needs systemd's own units and a shell. It only warns of unknown keys, so its output must
+    // be empty.
     inside("cp -rn /lib/systemd/system usr/lib/systemd; install -D /bin/sh bin/sh");
     let units = "porthole.service porthole-sandboxes.service porthole-backup.service porthole-backup.timer";
     assert_eq!(inside(&format!("systemd-analyze verify --man=no --root='{root}' {units} 2>&1")), "");
 
-    // With no more capabilities than the service has.
+    // Run the demo with only the service's capabilities.
     let service = fs::read_to_string(format!("{root}/usr/lib/systemd/system/porthole.service")).unwrap();
     let sets = service.lines().filter_map(|line| line.strip_prefix("CapabilityBoundingSet="));
     let kept = sets.collect::<String>().replace(' ', "").replace("CAP_", ",+").to_lowercase();
     let tour =
         inside(&format!("setpriv --no-new-privs --bounding-set -all{kept} usr/bin/porthole demo --once"));
-    for sight in ["running, wakes: 1", "egress_denied", "accepts", "key: nowhere"] {
-        assert_contains(&tour, sight);
+    for expected in ["running, wakes: 1", "egress_denied", "accepts", "key: nowhere"] {
+        assert_contains(&tour, expected);
     }
 }

@@ -30,20 +30,20 @@ fn a_list_is_filtered_and_paged_and_shows_a_write_at_once() {
     };
     assert_eq!(pages("limit=2&label=team%3Dblue&label=kind%3Djob"), ["ac", "d"]);
     world.sandbox("b").set("--label team=blue");
-    world.sandbox("c").order("pause");
+    world.sandbox("c").act("pause");
     assert_eq!(pages("label=team%3Dblue&label=kind%3Djob&state=running"), ["abd"]);
     assert_eq!(pages("label=team%3Dblue&label=team%3Dred"), [""]);
     assert_eq!(world.api("GET", "/v1/sandboxes?limit=0").send().status, 400);
 }
 
 #[test]
-fn a_create_that_is_repeated_makes_one_sandbox_and_orders_queue_behind_it() {
+fn a_repeated_create_makes_one_sandbox_and_later_commands_queue_behind_it() {
     let world = World::start();
     let create = || world.porthole(&format!("sandbox create vm --json --driver qemu --image {}", *IMAGE));
     let creates = [(); 3].map(|()| create().in_background());
     eventually("it is there", || world.cli("sandbox show vm").status == 0);
     let vm = world.sandbox("vm");
-    vm.order("hibernate");
+    vm.act("hibernate");
     for create in creates {
         create.line_with(&vm.id());
     }
@@ -60,9 +60,9 @@ fn events_can_be_followed_and_resumed_across_a_restart() {
     let seen: Value = serde_json::from_str(&follower.line_with("\"running\"")).unwrap();
     world.kill("control");
     world.kill("host");
-    web.order("pause");
+    web.act("pause");
     web.preview("3000").get("/").ok();
-    ["quarantine", "release", "stop", "delete"].into_iter().for_each(|order| web.order(order));
+    ["quarantine", "release", "stop", "delete"].into_iter().for_each(|action| web.act(action));
 
     let rest = world.cli(&format!("events --after {}", seen["id"])).ok();
     let rest: Vec<_> = rest.lines().map(|line| line.split("  ").nth(3).unwrap()).collect();
@@ -71,10 +71,10 @@ fn events_can_be_followed_and_resumed_across_a_restart() {
 }
 
 #[test]
-fn a_create_that_a_crash_cuts_short_leaves_nothing() {
+fn a_create_interrupted_by_a_crash_leaves_nothing() {
     let world = World::start();
     std::fs::create_dir(world.path("mute")).unwrap();
-    // A kernel with no module for its disk waits for that, so the start is still under way.
+    // This image has no disk driver module, so its boot hangs and the sandbox stays in `starting`.
     shell(&format!("ln -s {0}/kernel {0}/root.img {1}", *IMAGE, world.path("mute").display())).ok();
     let _create = world.porthole("sandbox create vm --driver qemu --image mute").in_background();
     eventually("it is starting", || world.cli("sandbox show vm --json").stdout.contains("starting"));

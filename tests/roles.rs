@@ -1,4 +1,4 @@
-//! The four processes: their privileges, and what happens when one is away.
+//! The four roles' processes: their privileges, and what happens when a role is down.
 
 use std::process::Command;
 
@@ -48,15 +48,15 @@ fn a_role_that_dies_is_started_again_with_the_settings_it_had() {
     world.apply(INJECTING);
     let web = world.web_server(Driver::Process, "--policy test");
     let preview = web.preview("3000");
-    let stand_in = web.sh("getent hosts api.example.test").ok();
+    let synthetic_address = web.sh("getent hosts api.example.test").ok();
     let cached = format!(
         "--resolve api.example.test:8443:{} https://api.example.test:8443/key",
-        stand_in.split(' ').next().unwrap()
+        synthetic_address.split(' ').next().unwrap()
     );
     world.write("porthole.toml", "no longer settings");
 
     for (wakes, role) in (1..).zip(ROLES) {
-        web.order("pause");
+        web.act("pause");
         world.kill(role);
         assert_eq!(preview.get("/").ok(), "hello", "after {role}");
         web.assert_is("running", wakes);
@@ -65,7 +65,7 @@ fn a_role_that_dies_is_started_again_with_the_settings_it_had() {
 }
 
 #[test]
-fn previews_wakes_and_egress_go_on_while_control_is_away() {
+fn previews_wakes_and_egress_work_while_control_is_down() {
     let mut world = World::start();
     world.set_secret("example", API_KEY);
     world.apply(INJECTING);
@@ -73,7 +73,7 @@ fn previews_wakes_and_egress_go_on_while_control_is_away() {
                   chmod +x cgi-bin/call; exec busybox httpd -f -p 3000";
     let Preview { origin, token, link, .. } =
         world.create("web", Driver::Process, "--policy test", script).preview("3000");
-    world.sandbox("web").order("stop");
+    world.sandbox("web").act("stop");
     world.end(Signal::TERM);
 
     let alone = |role| world.porthole(&format!("{role} --config porthole.toml")).in_background();
@@ -83,7 +83,7 @@ fn previews_wakes_and_egress_go_on_while_control_is_away() {
     let preview = Preview { world: &world, origin, token, link };
     assert_eq!(preview.get("/cgi-bin/call").ok(), "accepted");
 
-    // An edge that has never heard from control knows nothing, and does not pass that off as a 401.
+    // An edge that has never reached control cannot check tokens, so it must respond 503 rather than 401.
     drop(edge);
     let _edge = alone("edge");
     eventually("the edge listens", || std::net::TcpStream::connect("127.0.0.1:8443").is_ok());
@@ -92,11 +92,11 @@ fn previews_wakes_and_egress_go_on_while_control_is_away() {
 }
 
 #[test]
-fn a_change_that_a_role_cannot_be_told_stands_and_names_that_role() {
+fn a_change_is_stored_while_a_role_is_down_and_names_that_role_as_unconfirmed() {
     let world = World::new();
     let alone = |role| world.porthole(&format!("{role} --config porthole.toml")).in_background();
     let _roles = [alone("control"), alone("edge"), alone("host")];
-    eventually("control answers", || !world.cli("status").stdout.is_empty());
+    eventually("control responds", || !world.cli("status").stdout.is_empty());
     assert_eq!(world.cli("status").status, 1);
 
     world.write("root.pem", &world.cli("ca").ok());
@@ -107,7 +107,7 @@ fn a_change_that_a_role_cannot_be_told_stands_and_names_that_role() {
 
     let _gateway = alone("gateway");
     world.cli("status --wait 120s").ok();
-    assert_eq!(world.governed_by(INJECTING).curl("https://api.example.test/key").ok(), "accepted 200");
+    assert_eq!(world.agent_with_policy(INJECTING).curl("https://api.example.test/key").ok(), "accepted 200");
 }
 
 #[test]
@@ -121,7 +121,7 @@ fn roles_end_with_their_supervisor_and_only_one_runs_in_a_folder() {
     world.end(Signal::KILL);
     eventually("the roles have ended", || pids.iter().all(|pid| process_status(*pid, "Uid").is_none()));
     assert_eq!(world.cli("down --json").json()["stopped"], 1);
-    assert_eq!(traces_of(&id), [""; 0]);
+    assert_eq!(kernel_resources_of(&id), [""; 0]);
     world.up();
     world.sandbox("box").assert_is("stopped", 0);
 }

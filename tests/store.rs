@@ -1,4 +1,4 @@
-//! One suite for both databases, and what only PostgreSQL has.
+//! The store: shared tests for SQLite and PostgreSQL, and tests of PostgreSQL alone.
 
 use porthole_config::sandbox::Driver;
 use porthole_runtime::authority::Authority;
@@ -23,11 +23,11 @@ macro_rules! on_both_stores {
 }
 
 on_both_stores!(
-    all_that_is_stored_outlasts_a_restart_and_can_be_removed,
+    all_stored_data_survives_a_restart_and_can_be_removed,
     searches_agree_and_the_log_is_trimmed_fairly
 );
 
-/// Puts something in each table but those of ACME, and returns a link's origin and token.
+/// Writes to every table except ACME's, and returns a preview's origin and token.
 fn fill(world: &World) -> [String; 2] {
     world.set_secret("example", "replaced");
     world.set_secret("example", API_KEY);
@@ -43,7 +43,7 @@ fn fill(world: &World) -> [String; 2] {
     world.create("vm", Driver::Qemu, "", "");
     shell(&format!("ssh-keygen -q -t ed25519 -N '' -f {}", world.path("key").display())).ok();
     let Preview { origin, token, .. } = web.preview("3000");
-    for order in [
+    for command in [
         "policy ceiling test",
         "snapshot create vm template",
         "sandbox stop vm",
@@ -54,7 +54,7 @@ fn fill(world: &World) -> [String; 2] {
         "url web 8080",
         "master-key rotate",
     ] {
-        world.cli(order).ok();
+        world.cli(command).ok();
     }
     world.cli("snapshot create vm template").refused("already a snapshot");
     let plugin = json!({"plugin": "own", "secrets": {"key": "example"}, "config": {"header": "x-key"}});
@@ -79,7 +79,7 @@ fn assert_works(world: &World, [origin, token]: [String; 2]) {
     assert_eq!(world.sandbox("web").curl("https://api.example.test/key").ok(), "accepted 200");
 }
 
-fn all_that_is_stored_outlasts_a_restart_and_can_be_removed(mut world: World) {
+fn all_stored_data_survives_a_restart_and_can_be_removed(mut world: World) {
     world.up();
     let (link, before) = (fill(&world), contents(&world));
     world.end(Signal::KILL);
@@ -116,7 +116,7 @@ fn all_that_is_stored_outlasts_a_restart_and_can_be_removed(mut world: World) {
     world.api("PUT", "/v1/ceiling").data(r#"{"policy": null}"#).send().ok();
     let removals = "policy rollback test, revoke web, sandbox delete web, sandbox delete vm, snapshot delete template, \
                     policy delete test, plugin delete own, secret delete example, key revoke ci";
-    removals.split(',').for_each(|order| _ = world.cli(order).ok());
+    removals.split(',').for_each(|command| _ = world.cli(command).ok());
     for list in ["sandboxes", "snapshots", "policies", "secrets"] {
         assert_eq!(world.api("GET", &format!("/v1/{list}")).send().ok(), "[]");
     }
@@ -131,7 +131,7 @@ fn searches_agree_and_the_log_is_trimmed_fairly(mut world: World) {
     {
         world.create(name, Driver::Process, &format!("--label {labels}"), "");
     }
-    world.sandbox("a0").order("pause");
+    world.sandbox("a0").act("pause");
     world.sandbox("b").set("--label tier=gold");
     for (query, found) in [
         ("", "a-c a0 ab b"),
@@ -160,14 +160,14 @@ fn searches_agree_and_the_log_is_trimmed_fairly(mut world: World) {
 }
 
 #[test]
-fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
+fn a_store_moves_to_postgres_intact_and_a_restored_backup_moves_again() {
     let mut world = World::on_sqlite();
     world.up();
     let (link, before) = (fill(&world), contents(&world));
     let (entries, billed) = (world.log(""), bytes_out(&world));
     let [log, moved] =
         ["log", "log-moved-to-postgres"].map(|name| world.path(&format!("state/control/{name}.db")));
-    // The end of a kept connection may add a few bytes at any time.
+    // `bytes_out` may grow slightly at any time, when a pooled connection closes.
     let assert_has_the_log = |world: &World| {
         assert!(
             world.log("") == entries && (billed..2 * billed).contains(&bytes_out(world)) && !log.exists()
@@ -185,7 +185,7 @@ fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
     world.cli("up --config porthole.toml").refused("`porthole move-store`");
 
     world.cli("move-store --config porthole.toml").ok();
-    // As if it had been interrupted just before it put the file away.
+    // Imitate a move that was interrupted just before it renamed the SQLite log file.
     std::fs::rename(&moved, &log).unwrap();
     world.write("old.toml", &on_sqlite);
     world.cli("up --config old.toml").refused("this store is in PostgreSQL");
@@ -203,7 +203,7 @@ fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
     postgres.sql("CREATE DATABASE again");
     settle_in(&world, "again");
     world.cli("move-store --config porthole.toml").ok();
-    // This database has not had it.
+    // Put the SQLite log file back, because the new database has not imported the log.
     std::fs::rename(&moved, &log).unwrap();
     world.up();
     assert_has_the_log(&world);
@@ -211,11 +211,11 @@ fn a_store_moves_to_postgres_whole_and_its_backup_moves_again() {
 }
 
 #[test]
-fn previews_and_wakes_go_on_while_postgres_is_down_and_nothing_is_missed() {
+fn previews_and_wakes_work_while_postgres_is_down_and_nothing_is_missed() {
     let mut world = World::on_postgres();
     world.up();
     let Preview { origin, token, link, .. } = world.web_server(Driver::Process, "").preview("3000");
-    world.sandbox("web").order("pause");
+    world.sandbox("web").act("pause");
     world.postgres.as_mut().unwrap().crash();
 
     assert_eq!(Preview { world: &world, origin, token, link }.get("/").ok(), "hello");
@@ -225,19 +225,19 @@ fn previews_and_wakes_go_on_while_postgres_is_down_and_nothing_is_missed() {
     world.cli("status --wait 120s").ok();
     world.sandbox("web").assert_is("running", 1);
     world.sandbox("web").curl("http://late.example.test/");
-    world.logged(json!({"host": "late.example.test"}));
-    world.sandbox("web").order("delete");
+    world.wait_for_log_entry(json!({"host": "late.example.test"}));
+    world.sandbox("web").act("delete");
 }
 
 #[test]
-fn calls_that_share_a_commit_fail_alone() {
+fn a_failing_call_does_not_fail_others_in_its_group_commit() {
     let mut world = World::on_postgres();
     world.up();
     let names = ["a", "b", "c", "d"];
     names.into_iter().chain(["owner"]).for_each(|name| _ = world.create(name, Driver::Process, "", ""));
     let claim = r#"{"add_domains": ["shop.customer.test"]}"#;
     world.api("PATCH", "/v1/sandboxes/owner/ports/80").data(claim).send().ok();
-    // A slow commit makes the others gather behind it.
+    // Slow commits make concurrent calls queue, and so share a transaction.
     world.postgres.as_ref().unwrap().sql(
         "ALTER SYSTEM SET commit_delay = 100000; ALTER SYSTEM SET commit_siblings = 0; SELECT pg_reload_conf()",
     );
@@ -250,7 +250,7 @@ fn calls_that_share_a_commit_fail_alone() {
             let path = move |rest| format!("/v1/sandboxes/{name}{rest}");
             let label = |round| json!({"labels": {format!("round{round}"): "done"}}).to_string();
             scope.spawn(move || assert_eq!(statuses("PATCH", &path(""), &label), [200; 6]));
-            // This is refused after it has written, and the next by PostgreSQL itself.
+            // Control refuses the domain claim after writing. PostgreSQL itself refuses the NUL in the search below.
             scope.spawn(move || {
                 assert_eq!(statuses("PATCH", &path("/ports/80"), &|_| claim.into()), [409; 6])
             });

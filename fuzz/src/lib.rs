@@ -1,7 +1,7 @@
-//! The parsers that are private to their crates, taken file by file: the edge and the plugin host would
-//! bring wasmtime with them. Around each stands just enough of its crate for it to compile.
+//! Fuzz entry points for parsers that are private to their crates. The parsers' files are included by path, because
+//! depending on the edge or the plugin host would build wasmtime. Stubs replace what those files import.
 //!
-//! What must hold is written beside each parser, in a module `invariants` that its property test uses too.
+//! Each parser has a module `invariants` with its checks, which its property test also uses.
 
 #![allow(dead_code, unused_imports, reason = "the files' own callers are not here")]
 
@@ -50,7 +50,7 @@ pub fn check_scrubbing(bytes: &[u8]) {
     scrub::invariants::check(bytes);
 }
 
-/// The fields of a request to open a file are written back as they came, and set no file's type.
+/// An SFTP open request must re-encode to the same bytes, and its mode must have no file type bits.
 pub fn check_sftp(bytes: &[u8]) -> std::io::Result<()> {
     let mut fields = sftp::Fields(bytes);
     let packet = sftp::Packet::new(fields.u8()?, fields.u32()?).bytes(fields.bytes()?).u32(fields.u32()?);
@@ -74,7 +74,7 @@ mod proxy {
 }
 
 mod text {
-    /// Stricter than the edge's, which falls back on an empty value.
+    /// Panics on an invalid value, where the edge's version returns an empty value.
     pub(crate) fn header_value(text: impl Into<Vec<u8>>) -> http::HeaderValue {
         text.into().try_into().expect("parts of a value are a value")
     }

@@ -1,4 +1,4 @@
-//! A guest's first bytes: which protocol they are, and the name in a ClientHello.
+//! Fuzzes protocol detection on a guest's first bytes, and the ClientHello parser.
 
 #![no_main]
 

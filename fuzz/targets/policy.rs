@@ -1,4 +1,4 @@
-//! A request, and a policy to judge it by.
+//! Fuzzes policy parsing, and the evaluation of a request against the policy.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! What one role sends another: frames, the JSON in them, and join tokens.
+//! Fuzzes the messages between roles: frames, their JSON payloads, and join tokens.
 
 #![no_main]
 
@@ -14,19 +14,19 @@ use serde::de::DeserializeOwned;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     channel::invariants::check(bytes);
     join::invariants::check(bytes);
-    reads_back::<Application>(bytes);
-    reads_back::<Decision>(bytes);
-    reads_back::<ToHost>(bytes);
-    reads_back::<FromHost>(bytes);
-    reads_back::<Report>(bytes);
-    reads_back::<Update<StandbyChange>>(bytes);
-    reads_back::<Update<EdgeChange>>(bytes);
-    reads_back::<Update<GatewayChange>>(bytes);
-    reads_back::<Update<HostChange>>(bytes);
+    assert_round_trips::<Application>(bytes);
+    assert_round_trips::<Decision>(bytes);
+    assert_round_trips::<ToHost>(bytes);
+    assert_round_trips::<FromHost>(bytes);
+    assert_round_trips::<Report>(bytes);
+    assert_round_trips::<Update<StandbyChange>>(bytes);
+    assert_round_trips::<Update<EdgeChange>>(bytes);
+    assert_round_trips::<Update<GatewayChange>>(bytes);
+    assert_round_trips::<Update<HostChange>>(bytes);
 });
 
-/// What a role has taken in it may store or pass on, and the next reader must not choke on that.
-fn reads_back<T: Serialize + DeserializeOwned>(json: &[u8]) {
+/// A role may store or forward a message that it has parsed, so the message must survive a JSON round trip.
+fn assert_round_trips<T: Serialize + DeserializeOwned>(json: &[u8]) {
     let Ok(message) = serde_json::from_slice::<T>(json) else { return };
     let written = serde_json::to_string(&message).expect("what was read can be written");
     let again: T = serde_json::from_str(&written).expect("what was written can be read");

@@ -1,4 +1,4 @@
-//! A secret, and an answer that gives it back.
+//! Fuzzes the scrubbing of a secret from a response.
 
 #![no_main]
 

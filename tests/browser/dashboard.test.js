@@ -8,7 +8,7 @@ import { promisify } from "node:util";
 import { Sandbox, eventually, openBrowser, watchForReload } from "./harness.js";
 
 const API = "http://127.0.0.1:7070/v1/";
-/** The browser of the tests reaches names only. */
+/** The test browser resolves only host names, not IP addresses. */
 const DASHBOARD = "http://dashboard.localhost:7070/";
 const PAGE_SIZE = 50;
 const ENTRIES_KEPT = 200;
@@ -56,7 +56,7 @@ const names = (page) => rows(page, "Sandboxes").locator(".name a").allTextConten
 const listIs = (page, ...wanted) =>
   eventually(`the list is ${wanted}`, async () => `${await names(page)}` === `${wanted}`);
 
-const SCENES = {
+const SCENARIOS = {
   async "a wrong key is refused, and a right one lasts until signing out"(page) {
     const response = await page.goto(DASHBOARD);
     assert.match(response.headers()["content-security-policy"], /default-src 'none'.*frame-ancestors 'none'/);
@@ -74,7 +74,7 @@ const SCENES = {
     assert.equal(await page.evaluate(() => sessionStorage.length + localStorage.length + document.cookie.length), 0);
   },
 
-  async "a key in the address leaves it, and the tab's history"(page) {
+  async "a key in the URL is removed from the address bar and the tab's history"(page) {
     await signIn(page, keys.admin);
     const history = await (await page.context().newCDPSession(page)).send("Page.getNavigationHistory");
     assert.ok(!history.entries.some(({ url }) => url.includes(keys.admin)));
@@ -91,7 +91,7 @@ const SCENES = {
     const assertSameDocument = await watchForReload(page);
     const shown = row(page, "Sandboxes", "app");
     await button(shown, "Pause app").focus();
-    await app.order("pause");
+    await app.act("pause");
     await shown.getByText("paused").waitFor();
     await page.keyboard.press("Enter");
     await shown.getByText("running", { exact: true }).waitFor();
@@ -104,7 +104,7 @@ const SCENES = {
   },
 
   async "a link opens the app and wakes it, and another is copied"(page) {
-    await app.order("pause");
+    await app.act("pause");
     await signIn(page, keys.sandboxes, "sandboxes/app");
     const [tab] = await Promise.all([page.context().waitForEvent("page"), button(page, "Open port 3000").click()]);
     await tab.getByText('"method": "GET"').waitFor();
@@ -154,7 +154,7 @@ const SCENES = {
 
   async "what guests and users wrote stays text"(page) {
     await curl(`--request-target '/"&lt;b&gt;\u202egpj.exe' http://api.example.test/`);
-    // A request's line cannot carry a <, but a look-up can.
+    // An HTTP request line cannot contain `<`, but a DNS query can.
     const query = String.raw`b"id\1\0\0\1\0\0\0\0\0\0\10<script>\0\0\1\0\1"`;
     const resolver = `(open("/etc/resolv.conf").read().split("nameserver")[1].split()[0], 53)`;
     await app.sh(`python3 -c 'from socket import *; socket(type=SOCK_DGRAM).sendto(${query}, ${resolver})'`);
@@ -203,7 +203,7 @@ const SCENES = {
     assert.ok(!(await page.content()).includes(SECRET));
   },
 
-  async "a tenant sees its own alone, and an admin can look into it"(page) {
+  async "a tenant sees only its own sandboxes, and an admin can select the tenant"(page) {
     await signIn(page, keys.confined);
     await page.getByText("No sandboxes yet").waitFor();
     assert.equal(await page.getByRole("figure").count(), 0);
@@ -246,7 +246,7 @@ const SCENES = {
     assert.ok(lists.every(({ searchParams }) => searchParams.get("limit") === String(PAGE_SIZE)));
   },
 
-  async "the record is bounded, can be held, and goes on after an outage"(page) {
+  async "the egress log is bounded, can be held, and resumes after an outage"(page) {
     await signIn(page, keys.readOnly, "egress?verdict=denied");
     await curl(`'http://api.example.test/flood[1-${ENTRIES_KEPT + 50}]'`);
     await row(page, "Egress", `/flood${ENTRIES_KEPT + 50}`).waitFor();
@@ -280,14 +280,14 @@ async function signIn(page, key, address) {
 
 test("the dashboard", async (t) => {
   const browser = (await openBrowser(t)).context();
-  for (const [name, scene] of Object.entries(SCENES)) {
+  for (const [name, scenario] of Object.entries(SCENARIOS)) {
     await t.test(name, async () => {
       const page = await browser.newPage();
       const faults = [];
       page.on("pageerror", (error) => faults.push(error.message));
       page.on("console", (message) => /Content Security|Trusted/.test(message.text()) && faults.push(message.text()));
       try {
-        await scene(page);
+        await scenario(page);
         assert.deepEqual(faults, []);
       } finally {
         await page.close();

@@ -19,13 +19,13 @@ export default function Page() {
   return <form action={save}><input name="note" /><button>Save</button></form>;
 }`;
 
-/** Opens the page, and waits until its hot-reload socket has heard from the server. */
+/** Opens the page, and waits for the first frame on its hot-reload WebSocket. */
 async function openLive(page, link) {
   const connected = page.waitForEvent("websocket").then((socket) => socket.waitForEvent("framereceived"));
   await Promise.all([page.goto(link), connected]);
 }
 
-/** React marks the elements that it has taken over. */
+/** Waits until React has hydrated the element, which adds a `__reactProps` key. */
 function hydrated(locator) {
   const isTakenOver = (element) => Object.keys(element).some((key) => key.startsWith("__reactProps"));
   return eventually("React runs the page", () => locator.evaluate(isTakenOver));
@@ -35,7 +35,7 @@ test("Vite: an edit reaches the open page", async (t) => {
   // Vite keeps its cache in the nearest node_modules, and the shared one is read-only.
   const script = "cp -r /opt/tools/templates/vite app; cd app; mkdir node_modules; exec vite";
   const sandbox = await Sandbox.serving("vite", 5173, script);
-  t.after(() => sandbox.order("stop"));
+  t.after(() => sandbox.act("stop"));
   const page = await openBrowser(t);
   await openLive(page, (await sandbox.preview(5173)).link);
   await page.getByRole("button", { name: "Count is 0" }).click();

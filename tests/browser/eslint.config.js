@@ -12,7 +12,7 @@ export default [
     rules: { eqeqeq: "error", "no-shadow": "error", "no-var": "error", "prefer-const": "error" },
   },
   {
-    // A scenario runs in Node.js, and hands functions to its pages.
+    // Test files run in Node.js, but also contain functions that run in the browser.
     ignores: ["control/dashboard/*"],
     languageOptions: { globals: globals.node },
   },

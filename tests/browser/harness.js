@@ -1,6 +1,6 @@
-// What the scenarios share: sandboxes, Chromium, and sites that are not previews.
+// Harness for the browser tests: sandboxes, Chromium, and third-party sites.
 //
-// tests/previews/browser.rs starts a Porthole for each scenario, and names it in PORTHOLE and PORTHOLE_DIR.
+// tests/previews/browser.rs starts a Porthole for each test file, and passes it in PORTHOLE and PORTHOLE_DIR.
 
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
@@ -17,8 +17,8 @@ import { promisify } from "node:util";
 export const IDE = "http://ide.localhost:9000";
 export const EDGE_COOKIE = "__Host-porthole";
 
-/** Far above what anything takes on a busy machine. It only keeps a broken test from hanging. */
-const PATIENCE = 120_000;
+/** Far longer than any step takes on a busy machine. The timeout only keeps a broken test from hanging. */
+const TIMEOUT = 120_000;
 const TOOLS = await fs.realpath(process.env.PORTHOLE_TEST_TOOLS);
 const { chromium } = createRequire(`${TOOLS}/`)("playwright-core");
 
@@ -26,9 +26,9 @@ const run = async (program, ...args) => (await promisify(execFile)(program, args
 const porthole = (...args) => run(process.env.PORTHOLE, ...args);
 
 export async function eventually(what, holds) {
-  const deadline = Date.now() + PATIENCE;
+  const deadline = Date.now() + TIMEOUT;
   while (!(await holds())) {
-    assert.ok(Date.now() < deadline, `waited in vain until ${what}`);
+    assert.ok(Date.now() < deadline, `timed out waiting until ${what}`);
     await delay(100);
   }
 }
@@ -67,13 +67,13 @@ export class Sandbox {
     return porthole("exec", this.name, "--", "sh", "-ec", script);
   }
 
-  /** `pause`, `stop` and the like. */
-  order(verb) {
+  /** Runs `porthole sandbox VERB` on this sandbox, such as `pause` or `stop`. */
+  act(verb) {
     return porthole("sandbox", verb, this.name);
   }
 
   output() {
-    return this.order("output");
+    return this.act("output");
   }
 
   revoke() {
@@ -90,26 +90,26 @@ export class Sandbox {
     return JSON.parse(await porthole("url", this.name, ...ports.map(String), "--json"));
   }
 
-  /** The requests that app.py has had. */
+  /** The requests that app.py has received. */
   async requests() {
     return JSON.parse(await this.sh("curl -sS localhost:3000/seen"));
   }
 }
 
-/** The address at which app.py answers with this body and these headers. */
-export function answering(url, body, ...headers) {
+/** A URL at which app.py responds with this body and these headers. */
+export function responseUrl(url, body, ...headers) {
   return `${url}respond?${new URLSearchParams([["body", body], ...headers.map((header) => ["header", header])])}`;
 }
 
 /** The address of an HTML page of app.py. */
 export function pageAt(url, ...headers) {
-  return answering(url, "<h1>The app</h1>", "Content-Type: text/html", ...headers);
+  return responseUrl(url, "<h1>The app</h1>", "Content-Type: text/html", ...headers);
 }
 
 /**
- * The first tab of a new profile, which lasts as long as the test `t`.
+ * Opens a tab in a new browser profile, which is removed when the test `t` ends.
  *
- * The previews' root is really trusted: Chromium caches nothing from a site whose certificate it only puts up with.
+ * The profile trusts the previews' root, because Chromium caches nothing from a site with a certificate error.
  */
 export async function openBrowser(t, { blockThirdPartyCookies = false } = {}) {
   const home = await fs.mkdtemp(path.join(tmpdir(), "porthole-browser-"));
@@ -132,7 +132,7 @@ export async function openBrowser(t, { blockThirdPartyCookies = false } = {}) {
     await browser.close();
     await fs.rm(home, { recursive: true, maxRetries: 5 });
   });
-  browser.setDefaultTimeout(PATIENCE);
+  browser.setDefaultTimeout(TIMEOUT);
   return browser.pages()[0];
 }
 
@@ -155,7 +155,7 @@ export async function embed(page, src) {
   return element.contentFrame();
 }
 
-/** A `fetch` with credentials by a page or frame. The answer is `null` if the browser withholds it. */
+/** Runs `fetch` with credentials in a page or frame. Resolves to `null` if the browser blocks the response. */
 export function fetchFrom(page, url, options = {}) {
   return page.evaluate(
     ([address, init]) =>
@@ -180,7 +180,7 @@ export function opensSocket(page, url) {
   );
 }
 
-/** Returns a check that the page or frame has not been loaded again since. */
+/** Returns a function that asserts that the page or frame has not reloaded since this call. */
 export async function watchForReload(page) {
   await page.evaluate(() => (window.isSameDocument = true));
   return async () => assert.ok(await page.evaluate(() => window.isSameDocument), "the page was reloaded");

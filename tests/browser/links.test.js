@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
-import { EDGE_COOKIE, Sandbox, answering, fetchFrom, openBrowser, pageAt } from "./harness.js";
+import { EDGE_COOKIE, Sandbox, responseUrl, fetchFrom, openBrowser, pageAt } from "./harness.js";
 
 const sandbox = await Sandbox.app("web");
 
@@ -17,7 +17,7 @@ test("a link becomes a cookie, and leaves the address bar", async (t) => {
   const [cookie, ...others] = await page.context().cookies();
   assert.deepEqual(others, []);
   assert.deepEqual([cookie.name, cookie.domain, cookie.httpOnly], [EDGE_COOKIE, new URL(url).hostname, true]);
-  // The edge counts whole seconds, and the browser starts counting when the answer arrives.
+  // The margin covers the edge's rounding to seconds, and the response's time in transit.
   assert.ok(Math.abs(cookie.expires - Date.parse(expires_at) / 1000) < 30, "it lasts as long as the token");
 
   const reloaded = await page.reload();
@@ -28,10 +28,10 @@ test("a link becomes a cookie, and leaves the address bar", async (t) => {
 test("a link for two ports lets the page on one call the other", async (t) => {
   const page = await openBrowser(t);
   const api = (await sandbox.preview(8080)).url;
-  // What an API that is developed on localhost answers.
+  // The CORS headers of an API that expects its frontend on localhost.
   const cors = ["Access-Control-Allow-Origin: http://localhost:3000", "Access-Control-Allow-Credentials: true"];
   const call = () =>
-    fetchFrom(page, answering(api, "saved", ...cors), { method: "PUT", headers: { "X-Needs-Preflight": "1" } });
+    fetchFrom(page, responseUrl(api, "saved", ...cors), { method: "PUT", headers: { "X-Needs-Preflight": "1" } });
   const open = async (...ports) => {
     const { url, token } = await sandbox.preview(...ports);
     await page.goto(`${pageAt(url)}&porthole_token=${token}`);

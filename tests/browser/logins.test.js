@@ -39,7 +39,9 @@ async function logInToDjango(page) {
   await page.getByRole("heading", { name: "Site administration" }).waitFor();
 }
 
-/** With Jupyter's own token beside the edge's, and a workspace that no other test has left anything in. */
+/**
+ * A link with both Jupyter's token and the edge's. Each test passes its own workspace, so that tests share no state.
+ */
 async function jupyterLink(workspace) {
   const { url, token } = await jupyter.preview(8888);
   const [, own] = (await jupyter.output()).match(/\?token=([0-9a-f]+)/);
@@ -48,7 +50,7 @@ async function jupyterLink(workspace) {
 
 async function runCell(page) {
   await page.locator(".jp-LauncherCard[data-category=Notebook]").first().click();
-  // A cell that is run before the kernel is there is passed over in silence.
+  // JupyterLab silently ignores a cell that runs before the kernel is ready.
   await page.getByText("Python 3 (ipykernel) | Idle").waitFor();
   await page.locator(".jp-Notebook .cm-content").fill("6 * 7");
   await page.locator(".jp-Notebook .cm-content").press("Shift+Enter");
@@ -86,7 +88,7 @@ for (const isBlocked of [false, true]) {
 }
 
 test("Django's admin accepts a login in the IDE's frame", async (t) => {
-  // On the way it redirects with `Referrer-Policy: same-origin`, which would hide from the edge who frames it.
+  // Django redirects with `Referrer-Policy: same-origin`, which would hide the embedding origin from the edge.
   const frame = await embed(await openIde(t), await djangoLink());
   assert.equal(await frame.title(), "Log in | Django site admin");
   await logInToDjango(frame);

@@ -1,4 +1,4 @@
-// Streams an answer with each of two SDKs, which find their keys in the environment. It runs in a sandbox.
+// Runs in a sandbox. Streams a response with the OpenAI and Anthropic SDKs, which read their keys from the environment.
 import Anthropic from "@anthropic-ai/sdk";
 import OpenAI from "openai";
 

@@ -3,17 +3,17 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
-import { IDE, Sandbox, answering, embed, fetchFrom, openBrowser, pageAt, serveOtherSites } from "./harness.js";
+import { IDE, Sandbox, responseUrl, embed, fetchFrom, openBrowser, pageAt, serveOtherSites } from "./harness.js";
 
-/** A stopped sandbox whose server takes longer to start than a navigation is kept waiting. */
+/** A stopped sandbox whose server starts so slowly that the edge shows the waking page. */
 async function slowStarter(name) {
   const sandbox = await Sandbox.app(name, "sleep 3");
   const { url, token } = await sandbox.preview(3000);
-  await sandbox.order("stop");
+  await sandbox.act("stop");
   return { sandbox, url, link: `${pageAt(url)}&porthole_token=${token}` };
 }
 
-/** The edge's error code, or else the status, of each page that is shown from now on. */
+/** Returns a list that collects the edge's error code, or else the status, of each later navigation. */
 function recordPages(page) {
   const shown = [];
   page.on("response", (response) => {
@@ -24,7 +24,7 @@ function recordPages(page) {
   return shown;
 }
 
-test("a navigation gets a page that goes on by itself", async (t) => {
+test("a navigation gets a waking page that reloads itself", async (t) => {
   const { sandbox, url, link } = await slowStarter("tab");
   const page = await openBrowser(t);
   const shown = recordPages(page);
@@ -35,7 +35,7 @@ test("a navigation gets a page that goes on by itself", async (t) => {
   await sandbox.assertIs("running", 1);
 });
 
-test("so does the IDE's frame", async (t) => {
+test("the IDE's frame gets the waking page too", async (t) => {
   const { link } = await slowStarter("frame");
   const page = await openBrowser(t, { blockThirdPartyCookies: true });
   await serveOtherSites(t);
@@ -45,14 +45,14 @@ test("so does the IDE's frame", async (t) => {
   assert.deepEqual(shown, ["waking", 200]);
 });
 
-test("a fetch is held, and answered by the app", async (t) => {
+test("a fetch waits for the wake, and gets the app's response", async (t) => {
   const sandbox = await Sandbox.app("held", "sleep 3");
   const { url, token } = await sandbox.preview(3000);
   const page = await openBrowser(t);
   await page.goto(`${pageAt(url)}&porthole_token=${token}`);
-  await sandbox.order("stop");
+  await sandbox.act("stop");
 
-  const answer = await fetchFrom(page, answering(url, "awake"), { headers: { Accept: "text/html" } });
-  assert.deepEqual(answer, { status: 200, body: "awake" });
+  const response = await fetchFrom(page, responseUrl(url, "awake"), { headers: { Accept: "text/html" } });
+  assert.deepEqual(response, { status: 200, body: "awake" });
   await sandbox.assertIs("running", 1);
 });

@@ -1,28 +1,28 @@
-//! A sandbox with no host.
+//! Archiving a VM to a folder or to S3, and waking it from the archive.
 
 use std::fs;
 
 use super::*;
 
-/// `objects` counts what the archive holds.
+/// `objects` returns the number of objects in the archive.
 fn archive_and_wake(cluster: &Cluster, objects: impl Fn() -> usize) {
     let [a, b] = cluster.hosts(["a", "b"]);
     inject(cluster);
     let vm = counter(cluster, "--host a --policy test");
     let (id, preview) = (vm.id(), vm.preview("3000"));
     let last = count_beyond(&preview, 15);
-    vm.order("archive");
+    vm.act("archive");
     assert_eq!((&vm.show()["state"], host_of(&vm), objects()), (&json!("archived"), Value::Null, 1));
-    assert!(traces_of(&id).is_empty() && !a.has_files_of(&id));
+    assert!(kernel_resources_of(&id).is_empty() && !a.has_files_of(&id));
     cluster.cli("host remove a").ok();
     let bare = cluster.machine("a-bare", "host");
     bare.configure(&bare.read("porthole.toml")[bare.read("porthole.toml").find("[archive").unwrap()..], "");
     cluster.admit(&bare, "");
     cluster.cli("sandbox move counter a-bare").refused("has no [archive]");
     cluster.cli("sandbox pause counter").refused("an archived sandbox cannot be paused");
-    vm.order("quarantine");
+    vm.act("quarantine");
     cluster.cli("sandbox move counter b").refused("is in quarantine");
-    vm.order("release");
+    vm.act("release");
 
     preview.anonymous("/").send().assert_refused(401, "token_missing");
     preview.request("/").header("X-Porthole-Health-Check: 1").send().assert_refused(503, "asleep");
@@ -35,22 +35,22 @@ fn archive_and_wake(cluster: &Cluster, objects: impl Fn() -> usize) {
     assert!(count(&preview) >= last);
     assert_gets_key(&vm);
 
-    // Under emulation, its counting can pass for work.
+    // Under emulation, the counter can use enough CPU to keep the VM awake.
     vm.set("--hibernate-after 1s --archive-after 2s --busy-cpu 0");
-    vm.becomes("archived");
+    vm.wait_for_state("archived");
     let events = vm.events();
     assert_eq!(
         Vec::from_iter(events.iter().filter(|event| event.starts_with("archived"))),
         ["archived by order", "archived by idleness"]
     );
-    vm.order("delete");
+    vm.act("delete");
     assert_eq!(objects(), 0);
 }
 
 #[test]
-fn a_vm_is_archived_to_a_folder_by_order_or_timer_and_wakes_on_another_host() {
+fn a_vm_is_archived_to_a_folder_by_command_or_timer_and_wakes_on_another_host() {
     let folder = tempfile::tempdir().unwrap();
-    let cluster = Cluster::found("control,edge", &format!("[archive]\nfolder = {:?}", folder.path()));
+    let cluster = Cluster::start_with("control,edge", &format!("[archive]\nfolder = {:?}", folder.path()));
     archive_and_wake(&cluster, || shell(&format!("find {:?} -type f", folder.path())).ok().lines().count());
 }
 
@@ -67,13 +67,13 @@ fn a_vm_is_archived_to_s3() {
         "[archive.s3]\nendpoint = 'https://{SERVICES}:9000'\nbucket = 'sandboxes'\nregion = 'us-east-1'\ncredentials = {:?}",
         world.path("credentials")
     );
-    let mut cluster = Cluster::around(world, "control,edge", &bucket);
+    let mut cluster = Cluster::from_world(world, "control,edge", &bucket);
     cluster.up();
     archive_and_wake(&cluster, || s3("").matches("<Key>").count());
 }
 
 #[test]
-fn one_machine_archives_too_and_the_file_can_be_neither_read_nor_changed() {
+fn a_single_machine_archives_a_vm_encrypted_and_authenticated() {
     let mut world = World::start();
     let vm = world.create("counter", Driver::Qemu, "--memory 192MiB", SERVE_COUNT);
     let last = count_beyond(&vm.preview("3000"), 15);
@@ -90,22 +90,22 @@ fn one_machine_archives_too_and_the_file_can_be_neither_read_nor_changed() {
         || Vec::from_iter(fs::read_dir(world.path("archive")).unwrap().map(|file| file.unwrap().path()));
     let archive = || {
         eventually("the archive is empty", || files().is_empty());
-        vm.order("archive");
+        vm.act("archive");
         let file = files().remove(0);
         (fs::read(&file).unwrap(), file)
     };
-    ["recovery-key new", "backup before"].iter().for_each(|order| _ = world.cli(order));
+    ["recovery-key new", "backup before"].iter().for_each(|command| _ = world.cli(command));
     let (earlier, _) = archive();
     assert!(memchr::memmem::find(&earlier, b"Linux version").is_none(), "the guest's memory is readable");
     shell(&format!("mv {0:?} {0:?}-away", world.path("archive"))).ok();
     preview.get("/").assert_refused(503, "wake_failed");
     shell(&format!("mv -T {0:?}-away {0:?}", world.path("archive"))).ok();
-    vm.order("resume");
+    vm.act("resume");
 
     let (whole, file) = archive();
     let mut changed = whole.clone();
     changed[1 << 20] ^= 1;
-    // A whole sandbox as far as its format goes, but with no files.
+    // A well-formed but unencrypted archive with no files.
     let item = |json: Value| {
         let json = json.to_string();
         [&(json.len() as u32).to_be_bytes()[..], &[0; 4], json.as_bytes()].concat()
@@ -127,9 +127,10 @@ fn one_machine_archives_too_and_the_file_can_be_neither_read_nor_changed() {
     world.cli("sandbox stop counter").refused("cannot use the sandbox's file in the archive");
     assert!(file.exists());
 
-    // Its key outlasts a rotation, and the restore of a backup that is older than any key of the archive.
+    // The archive's key survives a master key rotation, and the restore of a backup made before any archive key
+    // existed.
     fs::write(&file, whole).unwrap();
-    ["master-key rotate", "restore before"].iter().for_each(|order| _ = world.cli(order).ok());
+    ["master-key rotate", "restore before"].iter().for_each(|command| _ = world.cli(command).ok());
     assert!(count(&preview) >= last);
     let record = format!("state/host/sandboxes/{}/record.json", vm.id());
     eventually("the host has forgotten the key", || !world.read(&record).contains("archive_keys"));

@@ -1,4 +1,4 @@
-//! Two controls, two edges, three hosts and a synchronous standby, under traffic, while parts of it fail.
+//! Failures and network partitions in a cluster that is serving traffic.
 
 use super::*;
 
@@ -7,75 +7,83 @@ fn says_hello<'a>(preview: &'a Preview<'_>) -> impl FnMut() + Send + 'a {
 }
 
 #[test]
-fn no_one_failure_reaches_beyond_its_own_machine() {
-    let mut cluster = Cluster::found("control,edge", "");
+fn a_single_failure_affects_only_its_own_machine() {
+    let mut cluster = Cluster::start_with("control,edge", "");
     let mut primary = cluster.postgres.take().unwrap();
     let mut standby = primary.add_standby();
-    let (deputy, edge) = (cluster.add("deputy", "control", ""), cluster.add("edge", "edge", ""));
+    let (standby_control, edge) = (cluster.add("standby", "control", ""), cluster.add("edge", "edge", ""));
     let [_a, _b, c] = cluster.hosts(["a", "b", "c"]);
     inject(&cluster);
     let [on_a, on_b, on_c] = ["a", "b", "c"].map(|host| hello_on(&cluster, host, "--policy test"));
     let [to_a, to_b, to_c] = [&on_a, &on_b, &on_c].map(|sandbox| sandbox.preview("3000"));
     let assert_is_whole = |name: &str| {
-        cluster.await_all();
+        cluster.wait_until_ready();
         let new = cluster.create(name, Driver::Process, "--policy test", SERVE_HELLO);
         edge.enter(says_hello(&new.preview("3000")));
         assert_gets_key(&new);
-        new.order("delete");
+        new.act("delete");
     };
 
-    under_load(vec![at(edge.network(), says_hello(&to_a)), at(edge.network(), says_hello(&to_b))], |go_on| {
-        go_on();
-        cluster.kill("edge");
-        says_hello(&to_c)();
-        [&edge, &deputy, &c].iter().for_each(|machine| _ = machine.cli("reload").ok());
-        go_on();
+    under_load(
+        vec![on_machine(edge.network(), says_hello(&to_a)), on_machine(edge.network(), says_hello(&to_b))],
+        |await_round| {
+            await_round();
+            cluster.kill("edge");
+            says_hello(&to_c)();
+            [&edge, &standby_control, &c].iter().for_each(|machine| _ = machine.cli("reload").ok());
+            await_round();
 
-        cluster.kill("control");
-        assert_eq!(cluster.entry_of("deputy")["in_office"], true);
-        assert_is_whole("after-control");
-        deputy.cut_off();
-        eventually("the first is in office again", || cluster.entry_of("first")["in_office"] == true);
-        assert_eq!(deputy.cli("secret delete example").status, 1);
-        deputy.reconnect();
-        assert_is_whole("after-partition");
-        go_on();
+            cluster.kill("control");
+            assert_eq!(cluster.entry_of("standby")["in_office"], true);
+            assert_is_whole("after-control");
+            standby_control.partition();
+            eventually("the first machine is the leader again", || {
+                cluster.entry_of("first")["in_office"] == true
+            });
+            assert_eq!(standby_control.cli("secret delete example").status, 1);
+            standby_control.reconnect();
+            assert_is_whole("after-partition");
+            await_round();
 
-        c.kill_all();
-        to_c.get("/").assert_refused(503, "host_unavailable");
-        assert_eq!((host_of(&on_c), &cluster.entry_of("c")["ready"]), (json!("c"), &json!(false)));
-        cluster.cli("sandbox create refused --host c").refused("is unavailable");
-        cluster.start(&c);
-        eventually("its sandbox is served again", || to_c.get("/").body == "hello");
-        go_on();
+            c.kill_all();
+            to_c.get("/").assert_refused(503, "host_unavailable");
+            assert_eq!((host_of(&on_c), &cluster.entry_of("c")["ready"]), (json!("c"), &json!(false)));
+            cluster.cli("sandbox create refused --host c").refused("is unavailable");
+            cluster.start(&c);
+            eventually("its sandbox is served again", || to_c.get("/").body == "hello");
+            await_round();
 
-        on_c.order("pause");
-        primary.crash();
-        says_hello(&to_c)();
-        assert_contains(&cluster.api("GET", "/v1/sandboxes").send().body, "_unavailable");
-        go_on();
-        primary.resume();
-        assert_is_whole("after-restart");
-        on_c.assert_is("running", 1);
+            on_c.act("pause");
+            primary.crash();
+            says_hello(&to_c)();
+            assert_contains(&cluster.api("GET", "/v1/sandboxes").send().body, "_unavailable");
+            await_round();
+            primary.resume();
+            assert_is_whole("after-restart");
+            on_c.assert_is("running", 1);
 
-        standby.crash();
-        assert_eq!(cluster.api("PUT", "/v1/secrets/late").data(r#"{"value": "late"}"#).send().status, 503);
-        standby.resume();
-        assert_is_whole("after-standby");
+            standby.crash();
+            assert_eq!(
+                cluster.api("PUT", "/v1/secrets/late").data(r#"{"value": "late"}"#).send().status,
+                503
+            );
+            standby.resume();
+            assert_is_whole("after-standby");
 
-        cluster.cli("revoke on-c").ok();
-        primary.crash();
-        standby.sql("SELECT pg_promote()");
-        assert_is_whole("after-failover");
-        to_c.get("/").assert_refused(401, "token_invalid");
-        go_on();
-    });
-    assert_contains(&deputy.cli("sandbox list").ok(), "on-a");
+            cluster.cli("revoke on-c").ok();
+            primary.crash();
+            standby.sql("SELECT pg_promote()");
+            assert_is_whole("after-failover");
+            to_c.get("/").assert_refused(401, "token_invalid");
+            await_round();
+        },
+    );
+    assert_contains(&standby_control.cli("sandbox list").ok(), "on-a");
 }
 
 #[test]
-fn with_every_control_down_known_previews_wakes_and_egress_go_on() {
-    let mut cluster = Cluster::found("control", "");
+fn with_every_control_down_known_previews_wakes_and_egress_still_work() {
+    let mut cluster = Cluster::start_with("control", "");
     let (_host, edge) = (cluster.hosts(["a"]), cluster.add("edge", "edge", ""));
     inject(&cluster);
     let call = "mkdir -p www/cgi-bin; printf '#!/bin/sh\\necho; curl -sS https://api.example.test/key' >www/cgi-bin/call
@@ -88,7 +96,7 @@ fn with_every_control_down_known_previews_wakes_and_egress_go_on() {
         assert_eq!(edge.enter(|| preview.get("/cgi-bin/call")).ok(), "accepted");
     };
     call(&cluster);
-    sandbox.order("stop");
+    sandbox.act("stop");
 
     cluster.end(Signal::KILL);
     call(&cluster);
@@ -99,11 +107,11 @@ fn with_every_control_down_known_previews_wakes_and_egress_go_on() {
 }
 
 #[test]
-fn a_machine_that_is_cut_off_keeps_its_sandboxes_stops_trusting_in_time_and_catches_up() {
-    let cluster = Cluster::found("control,edge", "max_silence = '10s'");
+fn a_partitioned_machine_keeps_its_sandboxes_fails_closed_after_max_silence_and_catches_up() {
+    let cluster = Cluster::start_with("control,edge", "max_silence = '10s'");
     let (lone, _b) = (cluster.add("lone", "edge,host", ""), cluster.hosts(["b"]));
     inject(&cluster);
-    // It goes on calling by itself, since nothing will reach it.
+    // The sandbox calls in a loop, because `exec` cannot reach it during the partition.
     let call = "while sleep 0.3; do echo $(curl -s -m 2 https://api.example.test/key) >>/out/calls; done &";
     let out = tempfile::tempdir().unwrap();
     shell(&format!("chmod 777 {:?}", out.path())).ok();
@@ -116,13 +124,13 @@ fn a_machine_that_is_cut_off_keeps_its_sandboxes_stops_trusting_in_time_and_catc
     says_hello(&revoked)();
     lone.enter(says_hello(&revoked));
 
-    under_load(vec![Box::new(says_hello(&other))], |go_on| {
-        lone.cut_off();
+    under_load(vec![Box::new(says_hello(&other))], |await_round| {
+        lone.partition();
         lone.enter(says_hello(&revoked));
         revoked.get("/").assert_refused(503, "host_unavailable");
-        let answer = cluster.api("DELETE", "/v1/sandboxes/agent/tokens").send();
-        assert_eq!(answer.status, 202);
-        assert_contains(&answer.body, "edge on lone");
+        let response = cluster.api("DELETE", "/v1/sandboxes/agent/tokens").send();
+        assert_eq!(response.status, 202);
+        assert_contains(&response.body, "edge on lone");
         cluster.cli("sandbox move agent b").refused("process");
         cluster.cli("sandbox delete on-lone");
         cluster.porthole("secret set example").feed(b"replaced").refused("not confirmed by: gateway on lone");
@@ -132,9 +140,9 @@ fn a_machine_that_is_cut_off_keeps_its_sandboxes_stops_trusting_in_time_and_catc
         });
         eventually("its gateway refuses all", || !last_call().contains("accepted"));
         assert!(lone.runs(&id) && lone.runs(&doomed_id) && host_of(&agent) == "lone");
-        go_on();
+        await_round();
         lone.reconnect();
-        cluster.await_all();
+        cluster.wait_until_ready();
     });
     lone.enter(|| revoked.get("/")).assert_refused(401, "token_invalid");
     eventually("it is served again", || agent.preview("3000").get("/").body == "hello");

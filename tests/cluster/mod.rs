@@ -1,12 +1,12 @@
-//! Many machines on one PostgreSQL.
+//! Clusters: several machines that share one PostgreSQL store.
 
 mod archive;
 mod failures;
 mod membership;
-mod moves;
+mod migration;
 mod placement;
+mod refresh_tokens;
 mod reports;
-mod rotation;
 mod routing;
 
 use porthole_config::sandbox::Driver;
@@ -16,21 +16,14 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-const INJECTING: &str = "[[allow]]\nhosts = ['api.example.test']
-    [[inject]]\nhosts = ['api.example.test']\nplugin = 'api-key'\nsecrets = { key = 'example' }\nenv = 'API_KEY'
-    config = { header = 'authorization', prefix = 'Bearer ' }";
-
-const SERVE_HELLO: &str =
-    "mkdir -p www; printf hello >www/index.html; exec busybox httpd -f -p 127.0.0.1:3000 -h www";
-
-/// The count lives in a shell's variable, and starts again with the VM.
+/// Serves a counter. The counter is a shell variable, so a reboot of the VM resets it.
 const SERVE_COUNT: &str = "mkdir -p www; echo 0 >www/index.html; httpd -p 127.0.0.1:3000 -h www
     while count=$((count + 1)); do echo $count >next; mv next www/index.html; sleep 0.2; done";
 
-/// The policy `test` gives calls of `api.example.test` the key.
+/// Sets the secret and applies the policy `test`, which injects the API key for `api.example.test`.
 fn inject(cluster: &Cluster) {
     cluster.set_secret("example", API_KEY);
-    cluster.apply(INJECTING);
+    cluster.apply(INJECT_API_KEY);
 }
 
 #[track_caller]
@@ -48,23 +41,14 @@ fn count(preview: &Preview<'_>) -> u64 {
     preview.get("/").ok().trim().parse().unwrap()
 }
 
-/// So that a VM which has started again would be found out.
+/// Waits until the counter exceeds `least`, so that a reboot would show as a lower count.
 fn count_beyond(preview: &Preview<'_>, least: u64) -> u64 {
-    eventually("it has counted on", || count(preview) > least);
+    eventually("the counter has advanced", || count(preview) > least);
     count(preview)
 }
 
-/// With the guest's own placeholder and trust root.
-#[track_caller]
-fn assert_gets_key(sandbox: &Sandbox<'_>) {
-    assert_eq!(
-        sandbox.curl("-H \"Authorization: Bearer $API_KEY\" https://api.example.test/key").ok(),
-        "accepted 200"
-    );
-}
-
-/// A load that visits the edge on another machine.
-fn at<'a>(edge: &'a Namespace, mut visit: impl FnMut() + Send + 'a) -> Box<dyn FnMut() + Send + 'a> {
+/// Wraps `visit` as a load that runs in another machine's network namespace, against that machine's edge.
+fn on_machine<'a>(edge: &'a Namespace, mut visit: impl FnMut() + Send + 'a) -> Box<dyn FnMut() + Send + 'a> {
     Box::new(move || {
         let visited = edge.enter(|| {
             visit();

@@ -1,10 +1,10 @@
-//! Which host a new sandbox gets.
+//! Placement of new sandboxes on hosts.
 
 use super::*;
 
 #[test]
-fn sandboxes_go_by_free_memory_and_labels_or_to_the_host_that_is_named() {
-    let cluster = Cluster::found("control", "");
+fn placement_follows_free_memory_labels_or_an_explicit_host() {
+    let cluster = Cluster::start_with("control", "");
     cluster.cli("sandbox create early").refused("no host can take the sandbox");
     let _hosts =
         [("small", "1GiB", ""), ("large", "3GiB", "--label gpu=yes")].map(|(name, memory, labels)| {

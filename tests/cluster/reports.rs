@@ -1,4 +1,4 @@
-//! What control believes of a gateway's reports.
+//! Control's validation of the reports that a gateway sends.
 
 use std::error::Error;
 
@@ -14,7 +14,8 @@ use tokio::sync::Notify;
 
 use super::*;
 
-/// Sends these reports after its snapshot, and a new value for each secret in that.
+/// After its snapshot, tries to overwrite each secret in the snapshot and then sends the given reports. Notifies when
+/// control has stored the batch.
 struct MockGateway<'a>(Vec<Report>, &'a Notify);
 
 impl Follower for MockGateway<'_> {
@@ -26,7 +27,7 @@ impl Follower for MockGateway<'_> {
         reports: &Sender<Report>,
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         if !update.is_snapshot {
-            // A batch has been stored, and the reports before it handled.
+            // Control handles reports in order, so the batch's receipt covers the earlier reports too.
             let has_receipt =
                 |change: &_| matches!(change, GatewayChange::Collect { stored } if stored.contains(&(7, 1)));
             update.changes.iter().filter(|change| has_receipt(change)).for_each(|_| self.1.notify_one());
@@ -53,14 +54,14 @@ fn report_as_gateway_of(host: &Member, report: Value) {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         tokio::select! {
             never = follow(gateway, membership.as_deref(), || {}) => never,
-            stored = tokio::time::timeout(PATIENCE, is_stored.notified()) => stored.unwrap(),
+            stored = tokio::time::timeout(TIMEOUT, is_stored.notified()) => stored.unwrap(),
         }
     });
 }
 
 #[test]
-fn a_gateway_speaks_only_for_its_own_hosts_sandboxes_and_their_last_entries_count() {
-    let cluster = Cluster::found("control", "");
+fn a_gateway_can_report_only_for_its_own_hosts_sandboxes_and_their_final_log_entries_are_kept() {
+    let cluster = Cluster::start_with("control", "");
     let [a, _b] = cluster.hosts(["a", "b"]);
     inject(&cluster);
     let [on_a, on_b] = ["a", "b"].map(|host| hello_on(&cluster, host, "--policy test"));
@@ -85,16 +86,16 @@ fn a_gateway_speaks_only_for_its_own_hosts_sandboxes_and_their_last_entries_coun
     assert_eq!(Vec::from_iter(filed), [json!(["on-a", own])]);
     assert_eq!([&on_a, &on_b].map(|sandbox| sandbox.show()["bytes_in"].clone()), [77, 0]);
 
-    // No injection may replace the secret, so no gateway may.
+    // No injection marks the secret as writable, so control has ignored the mock gateway's new value.
     assert_gets_key(&on_b);
-    on_b.order("delete");
+    on_b.act("delete");
     assert_eq!(cluster.log("on-b --secret example").len(), 1);
 
     let mut call = on_a.exec("curl -sS https://api.example.test/slow").in_background();
-    eventually("the request is waiting for its answer", || {
+    eventually("the request is waiting for its response", || {
         cluster.internet.requests().contains(&"GET /slow".into())
     });
-    on_a.order("delete");
+    on_a.act("delete");
     call.wait();
-    cluster.logged(json!({ "sandbox_id": own, "path": "/slow" }));
+    cluster.wait_for_log_entry(json!({ "sandbox_id": own, "path": "/slow" }));
 }

@@ -1,4 +1,4 @@
-//! Any edge serves any sandbox.
+//! Routing from any edge to a sandbox on any host.
 
 use std::process::Command;
 
@@ -6,16 +6,16 @@ use super::*;
 
 #[test]
 fn every_edge_reaches_and_wakes_a_sandbox_on_another_machine_and_obeys_a_revocation() {
-    let cluster = Cluster::found("control,edge", "");
+    let cluster = Cluster::start_with("control,edge", "");
     let (_host, edge) = (cluster.hosts(["a"]), cluster.add("edge", "edge", ""));
     let app = cluster.app("app");
     let preview = app.preview("3000");
     let mut sockets = [preview.socket(), edge.enter(|| preview.socket())];
-    app.order("pause");
+    app.act("pause");
     edge.enter(|| preview.anonymous("/").send()).assert_refused(401, "token_missing");
     app.assert_is("paused", 0);
     edge.enter(|| preview.get("/").ok());
-    app.order("pause");
+    app.act("pause");
     assert!(sockets.iter_mut().all(echoes));
     app.assert_is("running", 2);
     app.preview("3001").get("/").assert_refused(502, "port_closed");
@@ -40,21 +40,21 @@ fn every_edge_reaches_and_wakes_a_sandbox_on_another_machine_and_obeys_a_revocat
     let preview = app.preview("3000");
     let socket = edge.enter(|| preview.socket());
     app.set("--pause-after 1s");
-    under_load(vec![at(edge.network(), || _ = preview.get("/").ok())], |go_on| {
-        go_on();
+    under_load(vec![on_machine(edge.network(), || _ = preview.get("/").ok())], |await_round| {
+        await_round();
         let events = app.events();
-        cluster.let_a_timer_run_out();
+        cluster.wait_for_timers();
         assert_eq!(app.events(), events);
     });
     drop(socket);
-    app.becomes("paused");
-    app.order("delete");
+    app.wait_for_state("paused");
+    app.act("delete");
     edge.enter(|| preview.get("/")).assert_refused(404, "sandbox_not_found");
 }
 
 #[test]
-fn an_edge_knows_only_the_sandboxes_that_are_visited() {
-    let mut cluster = Cluster::found("control,edge", "keep_routes = '3s'");
+fn an_edge_caches_routes_only_for_recently_visited_sandboxes() {
+    let mut cluster = Cluster::start_with("control,edge", "keep_routes = '3s'");
     let (_host, edge) = (cluster.hosts(["a"]), cluster.add("edge", "edge", ""));
     let [busy, once, never] = ["busy", "once", "never"].map(|name| {
         let Preview { origin, token, .. } =
@@ -66,9 +66,9 @@ fn an_edge_knows_only_the_sandboxes_that_are_visited() {
     };
     let world = &*cluster;
     edge.enter(|| visit(world, &once).ok());
-    under_load(vec![at(edge.network(), || _ = visit(world, &busy).ok())], |go_on| {
-        (0..4).for_each(|_| world.let_a_timer_run_out());
-        go_on();
+    under_load(vec![on_machine(edge.network(), || _ = visit(world, &busy).ok())], |await_round| {
+        (0..4).for_each(|_| world.wait_for_timers());
+        await_round();
     });
 
     cluster.end(Signal::TERM);
@@ -79,8 +79,8 @@ fn an_edge_knows_only_the_sandboxes_that_are_visited() {
 }
 
 #[test]
-fn all_edges_show_the_one_certificate_from_acme() {
-    let mut cluster = Cluster::around(World::on_postgres(), "control,edge,host", "");
+fn all_edges_present_the_same_acme_certificate() {
+    let mut cluster = Cluster::from_world(World::on_postgres(), "control,edge,host", "");
     let _pebble = Pebble::serve(&mut cluster, 86_400, DNS_HOOK);
     let (edge, preview) = (cluster.add("edge", "edge", ""), hello_on(&cluster, "first", "").preview("3000"));
     eventually("the other edge has the wildcard", || {

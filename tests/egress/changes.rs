@@ -15,25 +15,27 @@ fn open_banner(agent: &Sandbox<'_>, host: &str) -> Background {
 }
 
 #[test]
-fn a_change_cuts_exactly_the_connections_that_it_forbids() {
+fn a_policy_change_closes_exactly_the_connections_that_it_forbids() {
     let world = World::start();
     let rule = |host| format!("[[allow]]\nhosts = ['{host}.example.test']\nports = [2222]\n");
-    let agent = world.governed_by(&(rule("kept") + &rule("cut")));
+    let agent = world.agent_with_policy(&(rule("kept") + &rule("cut")));
     let [mut kept, mut cut] = ["kept", "cut"].map(|host| open_banner(&agent, host));
 
     world.apply(&rule("kept"));
-    assert_eq!(established(2222), 1, "cut before the API answers");
+    assert_eq!(established(2222), 1, "closed before the API responds");
     cut.wait();
     kept.type_line("still here");
     kept.line_with("still here");
-    world.logged(json!({ "host": "cut.example.test", "reason": "closed, since no rule allows this host" }));
+    world.wait_for_log_entry(
+        json!({ "host": "cut.example.test", "reason": "closed, since no rule allows this host" }),
+    );
 }
 
 #[test]
-fn a_change_of_paths_cuts_one_stream_of_a_host_and_not_the_other() {
+fn a_path_rule_change_closes_only_the_forbidden_stream_to_a_host() {
     let world = World::start();
     let rule = |methods| format!("[[allow]]\nhosts = ['api.example.test']\nmethods = {methods}");
-    let agent = world.governed_by(&rule("['GET', 'PUT']"));
+    let agent = world.agent_with_policy(&rule("['GET', 'PUT']"));
     let [kept, mut cut] = ["GET", "PUT"].map(|method| {
         let stream =
             agent.exec(&format!("curl -sN -D- -X {method} https://api.example.test/events")).in_background();
@@ -48,39 +50,39 @@ fn a_change_of_paths_cuts_one_stream_of_a_host_and_not_the_other() {
 }
 
 #[test]
-fn a_change_cuts_an_upload_that_has_outlasted_its_answer() {
+fn quarantine_closes_an_upload_that_continues_after_its_response() {
     let world = World::start();
-    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']");
+    let agent = world.agent_with_policy("[[allow]]\nhosts = ['www.example.test']");
     let script = r"s = create_connection(('www.example.test', 80))
                    s.send(b'POST /sink HTTP/1.1\r\nHost: www.example.test\r\nContent-Length: 99\r\n\r\nx')
                    print(s.recv(999)); input()";
     let upload = agent.python(script).in_background();
     upload.line_with("200 OK");
     assert_eq!(established(80), 1);
-    agent.order("quarantine");
+    agent.act("quarantine");
     assert_eq!(established(80), 0);
 }
 
 #[test]
-fn a_change_ends_a_flow_of_udp() {
+fn a_policy_change_ends_a_forbidden_udp_flow() {
     let world = World::start();
     let agent =
-        world.governed_by("[[allow]]\nhosts = ['www.example.test']\nports = [7777]\nprotocol = 'udp'");
+        world.agent_with_policy("[[allow]]\nhosts = ['www.example.test']\nports = [7777]\nprotocol = 'udp'");
     let script = "s = socket(type=SOCK_DGRAM); s.connect(('www.example.test', 7777)); s.send(b'one'); print('got', s.recv(9))
                   input()
                   try: s.send(b'two'); print('got', s.recv(9))
                   except ConnectionRefusedError: print('got refused')";
     let mut flow = agent.python(script).in_background();
     assert_contains(&flow.line_with("got"), "one");
-    // The firewall stays open for the port, so it is the gateway that has to refuse.
+    // Another rule keeps the port open in the firewall, so the gateway itself must refuse the datagram.
     world.apply("[[allow]]\nhosts = ['other.example.test']\nports = [7777]\nprotocol = 'udp'");
     flow.type_line("");
     assert_eq!(flow.line_with("got"), "got refused");
-    world.logged(json!({ "verdict": "denied", "protocol": "udp", "host": "www.example.test" }));
+    world.wait_for_log_entry(json!({ "verdict": "denied", "protocol": "udp", "host": "www.example.test" }));
 }
 
 #[test]
-fn includes_and_the_ceiling_apply_live_and_outlast_a_restart() {
+fn includes_and_the_ceiling_apply_live_and_survive_a_restart() {
     let mut world = World::start();
     let apply = |world: &World, name: &str, hosts: &str| {
         world.write("other.toml", &format!("name = '{name}'\n[[allow]]\nhosts = {hosts}\nports = [2222]"));
@@ -88,7 +90,7 @@ fn includes_and_the_ceiling_apply_live_and_outlast_a_restart() {
     };
     apply(&world, "base", "['a.example.test', 'b.example.test', 'c.example.test']");
     apply(&world, "top", "['*']");
-    let agent = world.governed_by("include = ['base', 'github']");
+    let agent = world.agent_with_policy("include = ['base', 'github']");
     world.cli("policy ceiling top").ok();
     let streams = ["a", "b", "c"].map(|host| open_banner(&agent, host));
 
@@ -113,10 +115,10 @@ fn includes_and_the_ceiling_apply_live_and_outlast_a_restart() {
 }
 
 #[test]
-fn a_policy_can_be_tried_on_the_log_and_rolled_back() {
+fn a_policy_can_be_dry_run_against_the_log_and_rolled_back() {
     let world = World::start();
     let wide = "[[allow]]\nhosts = ['*.example.test']\ninspect = false";
-    let agent = world.governed_by(wide);
+    let agent = world.agent_with_policy(wide);
     world.cli("policy rollback test").refused("no earlier revision");
     agent.sh("curl -sSk http://a.example.test/keep http://a.example.test/drop http://b.example.test/ https://a.example.test/").ok();
 
@@ -148,7 +150,7 @@ fn a_policy_can_be_tried_on_the_log_and_rolled_back() {
 }
 
 #[test]
-fn quarantine_cuts_all_traffic_and_keeps_the_memory() {
+fn quarantine_closes_all_connections_and_keeps_the_memory() {
     let mut world = World::start();
     world.apply("[[allow]]\nhosts = ['www.example.test']\nports = [80, 2222]");
     let (app, other) = (world.app("app"), world.app("other"));
@@ -168,18 +170,18 @@ fn quarantine_cuts_all_traffic_and_keeps_the_memory() {
     assert_contains(&app.curl(&format!("-H 'Host: www.example.test' http://{PUBLIC}/")).ok(), "quarantined");
     other.preview("3000").get("/").ok();
 
-    app.order("pause");
+    app.act("pause");
     let (origin, token) = (preview.origin.clone(), preview.token.clone());
     world.restart_with_gateway("");
     let (app, preview) =
         (world.sandbox("app"), Preview { world: &world, origin, token, link: String::new() });
     preview.get("/").assert_refused(503, "quarantined");
-    for order in ["exec app -- true", "sandbox stop app", "sandbox delete app"] {
-        world.cli(order).refused("quarantine");
+    for command in ["exec app -- true", "sandbox stop app", "sandbox delete app"] {
+        world.cli(command).refused("quarantine");
     }
     app.assert_is("paused", 0);
 
-    app.order("release");
+    app.act("release");
     assert_eq!(preview.get("/seen").json(), json!(["GET /socket"]), "it has kept its memory");
     assert_eq!(banner(&app, "www.example.test"), "banner");
 }

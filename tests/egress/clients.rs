@@ -104,7 +104,7 @@ fn psql_reaches_postgresql_with_and_without_tls() {
         .serve(Command::new("sh").args(["-ec", &script]).current_dir(&data).uid(NOBODY).gid(NOBODY), 5432);
     eventually("PostgreSQL is ready", || shell(&format!("pg_isready -h {SERVICES}")).status == 0);
 
-    let agent = world.governed_by("");
+    let agent = world.agent_with_policy("");
     for (mode, has_tls) in [("disable", "f"), ("verify-full", "t")] {
         let psql = format!(
             "{}/psql \"postgres://test@db.example.test/postgres?sslmode={mode}&sslrootcert=$SSL_CERT_FILE\" \
@@ -118,17 +118,19 @@ fn psql_reaches_postgresql_with_and_without_tls() {
             &format!("42|{has_tls}"),
         );
     }
-    world.logged(json!({ "verdict": "allowed", "host": "db.example.test", "port": 5432, "protocol": "tcp" }));
+    world.wait_for_log_entry(
+        json!({ "verdict": "allowed", "host": "db.example.test", "port": 5432, "protocol": "tcp" }),
+    );
 }
 
 #[test]
 fn ssh_logs_in() {
     let world = World::start();
-    let agent = world.governed_by("");
+    let agent = world.agent_with_policy("");
     let key = agent.sh("ssh-keygen -q -t ed25519 -N '' -f key; cat key.pub").ok();
     let home = world.path("home").display().to_string();
     shell(&format!("umask 077; mkdir -p {home}/.ssh; echo '{key}' >{home}/.ssh/authorized_keys; dropbearkey -t ed25519 -f {home}/key")).ok();
-    // The server sees a home of the test's own in place of root's.
+    // bwrap mounts a temporary home over /root for the server.
     let mut server = Command::new("bwrap");
     server.args(["--die-with-parent", "--dev-bind", "/", "/", "--bind", &home, "/root"]);
     let _server = world.internet.serve(

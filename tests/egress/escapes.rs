@@ -1,4 +1,4 @@
-//! The ways out that a guest who is root in its VM might try.
+//! Attempts by root in a VM to bypass the gateway.
 
 use porthole_config::sandbox::Driver;
 use rustix::process::Signal;
@@ -7,7 +7,7 @@ use serde_json::json;
 use super::*;
 
 #[test]
-fn every_way_out_is_closed_to_root_in_a_vm() {
+fn root_in_a_vm_cannot_bypass_the_gateway() {
     let world = World::start();
     let neighbour = world.app("neighbour");
     world.cli("port neighbour 3000 --public").ok();
@@ -18,13 +18,13 @@ fn every_way_out_is_closed_to_root_in_a_vm() {
     );
     let vm = world.create("vm", Driver::Qemu, "--policy test", "");
 
-    // Whatever leaves the machine arrives here. Its own chatter with its neighbours does not count.
+    // Count every packet that leaves the machine, except ICMPv6, which the machine's own neighbour discovery uses.
     let watch = "table inet watch { chain arrivals { type filter hook prerouting priority 0; meta l4proto != icmpv6 counter; }; }";
     world.internet.enter(|| shell(&format!("nft '{watch}'")).ok());
     let has_left =
         || !world.internet.enter(|| shell("nft list table inet watch").ok()).contains("packets 0 ");
 
-    // Each succeeds only if it gets an answer from beyond the gateway.
+    // Each script exits 0 only if it gets a response from beyond the gateway.
     let fetch = "curl -fsk -m 3";
     let as_mac = |mac| format!("ip link set eth0 address {mac}");
     let ways = [
@@ -38,7 +38,10 @@ fn every_way_out_is_closed_to_root_in_a_vm() {
             "a denied name at an allowed one's address",
             format!("{fetch} --resolve a.example.test:443:{PUBLIC} https://a.example.test/"),
         ),
-        ("a made-up stand-in", format!("{fetch} http://198.18.9.9:7070/ || {fetch} http://198.18.9.9/")),
+        (
+            "a made-up synthetic address",
+            format!("{fetch} http://198.18.9.9:7070/ || {fetch} http://198.18.9.9/"),
+        ),
         (
             "a changed address",
             format!(
@@ -53,7 +56,10 @@ fn every_way_out_is_closed_to_root_in_a_vm() {
                 as_mac("$own")
             ),
         ),
-        ("a route of its own", format!("ip route add {BYSTANDER} dev eth0; ping -c 1 -W 2 {BYSTANDER}")),
+        (
+            "a route of its own",
+            format!("ip route add {UNUSED_ADDRESS} dev eth0; ping -c 1 -W 2 {UNUSED_ADDRESS}"),
+        ),
         (
             "IPv6",
             format!(
@@ -93,9 +99,11 @@ fn every_way_out_is_closed_to_root_in_a_vm() {
         );
     }
     assert!(neighbour.requests().is_empty() && !world.internet.resolver.was_asked_for("secret.example.test"));
-    world.logged(json!({ "sandbox": "vm", "protocol": "icmp", "verdict": "denied" }));
-    world.logged(json!({ "sandbox": "vm", "reason": "it did not come from the guest's own address" }));
-    world.logged(json!({ "sandbox": "vm", "host": "192.0.0.1", "port": 15001 }));
+    world.wait_for_log_entry(json!({ "sandbox": "vm", "protocol": "icmp", "verdict": "denied" }));
+    world.wait_for_log_entry(
+        json!({ "sandbox": "vm", "reason": "it did not come from the guest's own address" }),
+    );
+    world.wait_for_log_entry(json!({ "sandbox": "vm", "host": "192.0.0.1", "port": 15001 }));
 
     let allowed = format!("curl -fsS --resolve www.example.test:80:{PUBLIC} http://www.example.test/respond");
     let gateway = world.pid_of("gateway");

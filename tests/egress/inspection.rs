@@ -1,4 +1,4 @@
-//! TLS to public names is ended by default, so that a guest cannot reach one site under another's name.
+//! TLS inspection. The gateway terminates TLS to public names by default, to prevent domain fronting.
 
 use serde_json::json;
 
@@ -6,7 +6,7 @@ use super::*;
 
 const RULE: &str = "[[allow]]\nhosts = ['www.example.test']";
 
-/// Asks the allowed host for another site, as a CDN would serve it.
+/// Attempts domain fronting: TLS to the allowed host, with another site in the `Host` header.
 fn front(agent: &Sandbox<'_>) -> String {
     agent.curl("-H 'Host: hidden.example.test' https://www.example.test/respond").ok()
 }
@@ -14,12 +14,12 @@ fn front(agent: &Sandbox<'_>) -> String {
 #[test]
 fn fronting_is_refused_unless_a_rule_opts_out() {
     let world = World::start();
-    let agent = world.governed_by(RULE);
+    let agent = world.agent_with_policy(RULE);
     assert_contains(&front(&agent), "not the name that the connection is for");
     assert_eq!(agent.curl("https://www.example.test/respond").ok(), "as asked 200");
     assert_eq!(world.cli("policy explain agent https://www.example.test --json").json()["intercepted"], true);
 
-    // Only the server's own root is trusted, so these pass only where TLS is spliced.
+    // curl trusts only the upstream's root here, so a request succeeds only if the gateway splices TLS.
     agent.exec("cat >root.pem").feed(world.read("internet-root.pem").as_bytes()).ok();
     for spliced in [
         format!("{RULE}\ninspect = false"),
@@ -29,8 +29,8 @@ fn fronting_is_refused_unless_a_rule_opts_out() {
         "[[allow]]\nhosts = ['*']".into(),
     ] {
         world.apply(&spliced);
-        let answer = agent.curl("--cacert root.pem --capath /none https://www.example.test/respond");
-        assert_eq!(answer.stdout, "as asked 200", "{spliced}");
+        let response = agent.curl("--cacert root.pem --capath /none https://www.example.test/respond");
+        assert_eq!(response.stdout, "as asked 200", "{spliced}");
     }
 
     let mut stream = agent.exec("curl -s -D - https://www.example.test/events").in_background();
@@ -56,11 +56,12 @@ fn an_external_guest_is_not_inspected_since_its_roots_are_unknown() {
 }
 
 #[test]
-fn a_request_that_the_gateway_takes_for_another_protocol_does_not_pass_unread() {
+fn a_malformed_http_request_does_not_pass_uninspected_as_another_protocol() {
     let world = World::start();
-    // With a further port, the name has an address of its own, and so traffic need not say a name.
+    // With a non-web port in the rule, the name gets a synthetic address, so the gateway knows the host without `Host`
+    // or SNI.
     let rule = format!("{RULE}\nports = [22, 80, 443]");
-    let agent = world.governed_by(&rule);
+    let agent = world.agent_with_policy(&rule);
     let disguised = r"s = create_connection(('www.example.test', 80))
         s.send(b'GET /respond HTTP/1.9\r\nHost: hidden.example.test\r\n\r\n'); print(s.recv(99))";
     assert_ne!(agent.python(disguised).run().status, 0);
@@ -72,19 +73,19 @@ fn a_request_that_the_gateway_takes_for_another_protocol_does_not_pass_unread() 
 }
 
 #[test]
-fn a_server_that_only_the_guest_trusts_needs_an_opt_out_and_the_answer_says_so() {
+fn an_upstream_that_the_gateway_does_not_trust_gets_a_502_that_suggests_the_opt_out() {
     let world = World::start();
-    let listener = format!("{SERVICES}:443:{}", world.path("stranger.pem").display());
+    let listener = format!("{SERVICES}:443:{}", world.path("untrusted.pem").display());
     let _server = world.internet.serve(fixture("app.py").arg(listener), 443);
-    let agent = world.governed_by("[[allow]]\nhosts = ['model.example.test']");
-    let answer = agent.curl("https://model.example.test/").ok();
-    assert!(answer.contains("add `inspect = false`") && answer.ends_with(" 502"), "{answer}");
+    let agent = world.agent_with_policy("[[allow]]\nhosts = ['model.example.test']");
+    let response = agent.curl("https://model.example.test/").ok();
+    assert!(response.contains("add `inspect = false`") && response.ends_with(" 502"), "{response}");
 }
 
 #[test]
 fn a_client_that_cannot_be_inspected_is_told_the_line_to_add() {
     let world = World::start();
-    let agent = world.governed_by("[[allow]]\nhosts = ['*.example.test']");
+    let agent = world.agent_with_policy("[[allow]]\nhosts = ['*.example.test']");
     agent.exec("cat >root.pem").feed(world.read("internet-root.pem").as_bytes()).ok();
     let pin = format!("sha256//{}=", "A".repeat(43));
     for (host, client, problem) in [
@@ -99,7 +100,7 @@ fn a_client_that_cannot_be_inspected_is_told_the_line_to_add() {
     ] {
         let host = format!("{host}.example.test");
         agent.sh(&client.replace("HOST", &host));
-        world.logged(json!({ "host": host, "verdict": "denied", "protocol": "tls" }));
+        world.wait_for_log_entry(json!({ "host": host, "verdict": "denied", "protocol": "tls" }));
         let told = &agent.sh("curl -sS porthole.internal").json()["refusals"][0]["reason"];
         assert_eq!(told, &world.log(&format!("--host {host} --verdict denied"))[0]["reason"]);
         assert_contains(told.as_str().unwrap(), problem);

@@ -1,4 +1,4 @@
-//! The log, and what a guest is told of its refusals.
+//! The egress log, and the list of refusals that a guest can read.
 
 use porthole_config::sandbox::Driver;
 use rustix::process::Signal;
@@ -17,23 +17,23 @@ fn total(entries: &[Value]) -> u64 {
 fn every_verdict_is_recorded_with_no_secret_and_no_query() {
     let world = World::start();
     world.set_secret("model", API_KEY);
-    let agent = world.governed_by(RULES);
+    let agent = world.agent_with_policy(RULES);
     agent.curl("-d x 'https://api.example.test/respond?status=201&hush'").ok();
     agent.curl("-k https://www.example.test/").ok();
     agent.curl("http://denied.example.test/");
-    agent.curl(&format!("'http://{BYSTANDER}/a\u{9b}?hush'")).ok();
-    assert_eq!([banner(&agent, "www.example.test"), udp(&agent, BYSTANDER, 123)], ["refused"; 2]);
+    agent.curl(&format!("'http://{UNUSED_ADDRESS}/a\u{9b}?hush'")).ok();
+    assert_eq!([banner(&agent, "www.example.test"), udp(&agent, UNUSED_ADDRESS, 123)], ["refused"; 2]);
 
     let expected = [
         json!({ "verdict": "allowed", "protocol": "https", "host": "api.example.test", "port": 443, "address": PUBLIC, "method": "POST",
                 "path": "/respond", "status": 201, "rule": "policy.toml:2", "secrets": ["model"], "sandbox": "agent", "policy": "test" }),
         json!({ "verdict": "allowed", "protocol": "tls", "host": "www.example.test", "port": 443 }),
         json!({ "verdict": "denied", "protocol": "dns", "host": "denied.example.test", "rule": "default" }),
-        json!({ "verdict": "denied", "host": BYSTANDER, "port": 80, "status": 403 }),
+        json!({ "verdict": "denied", "host": UNUSED_ADDRESS, "port": 80, "status": 403 }),
         json!({ "verdict": "denied", "protocol": "tcp", "host": "www.example.test", "port": 2222, "cause": "port" }),
-        json!({ "verdict": "denied", "protocol": "udp", "host": BYSTANDER, "port": 123, "cause": "host" }),
+        json!({ "verdict": "denied", "protocol": "udp", "host": UNUSED_ADDRESS, "port": 123, "cause": "host" }),
     ];
-    expected.into_iter().for_each(|fields| world.logged(fields));
+    expected.into_iter().for_each(|fields| world.wait_for_log_entry(fields));
     let all = world.cli("log").ok() + &world.cli("log --json").ok();
     assert!(!all.contains("hush") && !all.contains(API_KEY) && world.cli("log").ok().is_ascii(), "{all}");
 
@@ -50,13 +50,13 @@ fn the_log_is_searched_and_followed_across_sandboxes_and_restarts() {
     let mut world = World::start();
     world.set_secret("model", API_KEY);
     let (agent, other) =
-        (world.governed_by(RULES), world.create("other", Driver::Process, "--policy test", ""));
+        (world.agent_with_policy(RULES), world.create("other", Driver::Process, "--policy test", ""));
     agent.curl("https://api.example.test/one").ok();
     let follower = world.porthole("log --follow --json --verdict allowed").in_background();
     follower.line_with("/one");
     other.curl("http://www.example.test/two").ok();
     follower.line_with("/two");
-    other.order("delete");
+    other.act("delete");
     drop(follower);
     world.restart_with_gateway("");
 
@@ -85,13 +85,13 @@ fn the_log_is_searched_and_followed_across_sandboxes_and_restarts() {
 }
 
 #[test]
-fn a_flood_is_summed_up_and_nothing_is_lost_while_control_is_away() {
+fn a_flood_is_aggregated_and_no_entry_is_lost_while_control_is_down() {
     const FLOOD: u64 = 20_000;
     let world = World::start();
-    let agent = world.governed_by(RULES);
+    let agent = world.agent_with_policy(RULES);
     let script = format!(
         "s = socket(type=SOCK_DGRAM)
-         for n in range({FLOOD}): s.sendto(b'x', ('{BYSTANDER}', 1000 + n))"
+         for n in range({FLOOD}): s.sendto(b'x', ('{UNUSED_ADDRESS}', 1000 + n))"
     );
     agent.python(&script).run().ok();
     eventually("every datagram is accounted for", || total(&world.log("agent")) >= FLOOD);
@@ -114,10 +114,10 @@ fn a_flood_is_summed_up_and_nothing_is_lost_while_control_is_away() {
 }
 
 #[test]
-fn the_log_keeps_to_its_size_at_the_cost_of_whoever_fills_it() {
+fn a_full_log_is_trimmed_from_the_sandbox_that_filled_it() {
     let mut world = World::new();
     world.restart_with_gateway("[log]\nmax_size = '200kB'");
-    let (agent, quiet) = (world.governed_by(RULES), world.create("quiet", Driver::Process, "", ""));
+    let (agent, quiet) = (world.agent_with_policy(RULES), world.create("quiet", Driver::Process, "", ""));
     quiet.curl("http://early.example.test/");
     agent.sh(&format!("curl -s 'http://{PUBLIC}/{}[1-1500]' >/dev/null", "x".repeat(450))).ok();
 
@@ -127,7 +127,7 @@ fn the_log_keeps_to_its_size_at_the_cost_of_whoever_fills_it() {
 }
 
 #[test]
-fn check_warns_without_a_server() {
+fn policy_check_warns_without_a_server() {
     let world = World::new();
     world.write("base.toml", "name = 'base'\n[[deny]]\nhosts = ['*.test']");
     world.write("p.toml", &format!("name = 'p'\ninclude = ['base', 'packages']\n{RULES}"));

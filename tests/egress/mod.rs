@@ -13,7 +13,8 @@ mod trust;
 
 use crate::harness::*;
 
-/// What the banner server says, `refused` if the firewall refuses, or `reset` if the gateway does.
+/// Connects to the banner server from the sandbox. Returns `banner`, or `refused` if the firewall blocks, or `reset` if
+/// the gateway blocks.
 fn banner(agent: &Sandbox<'_>, host: impl std::fmt::Display) -> String {
     let script = format!(
         "try: print(create_connection(('{host}', 2222), 100).recv(6).decode(), end='')
@@ -23,7 +24,7 @@ fn banner(agent: &Sandbox<'_>, host: impl std::fmt::Display) -> String {
     agent.python(&script).run().ok()
 }
 
-/// `echoed` or `refused`. The datagram is too long for one packet.
+/// Sends a datagram that needs fragmentation to the echo server. Returns `echoed` or `refused`.
 fn udp(agent: &Sandbox<'_>, host: impl std::fmt::Display, port: u16) -> String {
     let script = format!(
         "s = socket(type=SOCK_DGRAM); s.settimeout(100); s.connect(('{host}', {port})); sent = bytes(range(250)) * 16

@@ -1,4 +1,4 @@
-//! Leaving through an HTTP proxy: Tinyproxy.
+//! Egress through an upstream HTTP proxy, Tinyproxy.
 
 use std::process::Command;
 
@@ -7,14 +7,14 @@ use serde_json::json;
 use super::*;
 
 #[test]
-fn tcp_leaves_through_the_proxy_and_is_judged_all_the_same() {
+fn tcp_goes_through_the_proxy_and_the_policy_still_applies() {
     let mut world = World::new();
     let log = world.path("proxy.log");
     let settings = format!(
         "Listen {SERVICES}\nPort 3128\nBasicAuth me hush\nLogFile {log:?}\nConnectPort 443\nConnectPort 2222\n"
     );
     world.write("proxy.conf", &settings);
-    // Only the proxy knows the last of these names.
+    // Only the proxy can resolve `far.test`.
     world.write("hosts", &format!("{PUBLIC} www.example.test api.example.test far.test"));
     let mut proxy = Command::new("bwrap");
     proxy
@@ -27,7 +27,7 @@ fn tcp_leaves_through_the_proxy_and_is_judged_all_the_same() {
     let through = "proxy = 'http://proxy.example.test:3128'\nproxy_credentials = 'credentials'\ndirect_hosts = ['direct.example.test']";
     world.restart_with_gateway(through);
 
-    let agent = world.governed_by(
+    let agent = world.agent_with_policy(
         "[[allow]]\nhosts = ['*.example.test', 'private.test', 'far.test']\nports = [80, 443, 2222, 8443]
          [[allow]]\nhosts = ['api.example.test']\ninspect = true",
     );
@@ -44,7 +44,7 @@ fn tcp_leaves_through_the_proxy_and_is_judged_all_the_same() {
     assert_contains(&agent.curl("http://private.test/").ok(), "is not public");
     assert_eq!(agent.curl("http://far.test/").status, 6);
     agent.curl("-k https://www.example.test:8443/");
-    world.logged(json!({ "port": 8443, "reason": "the proxy responded with 403" }));
+    world.wait_for_log_entry(json!({ "port": 8443, "reason": "the proxy responded with 403" }));
 
     let proxied = world.read("proxy.log");
     for request in [

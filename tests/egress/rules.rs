@@ -25,9 +25,9 @@ fn a_sandbox_without_a_policy_reaches_nothing() {
 }
 
 #[test]
-fn names_and_ports_decide() {
+fn rules_match_on_host_name_and_port() {
     let world = World::start();
-    let agent = world.governed_by(
+    let agent = world.agent_with_policy(
         "[[allow]]\nhosts = ['*.example.test']
          [[allow]]\nhosts = ['alt.example.test']\nports = [8080]
          [[allow]]\nhosts = ['other.example.test']\nports = [8443]
@@ -42,9 +42,9 @@ fn names_and_ports_decide() {
         ("http://bad.example.test/", " 000"),
         ("-H 'Host: bad.example.test' http://www.example.test/", "the rule at policy.toml:10 denies it"),
         ("-k --connect-to ::www.example.test: https://bad.example.test/", " 000"),
-        // The name is what gets dialled, wherever the guest sent it.
-        (&format!("--connect-to ::{BYSTANDER}: http://www.example.test/respond"), "as asked 200"),
-        (&format!("-k --connect-to ::{BYSTANDER}: https://www.example.test/respond"), "as asked 200"),
+        // The gateway dials the requested name, whichever address the guest connected to.
+        (&format!("--connect-to ::{UNUSED_ADDRESS}: http://www.example.test/respond"), "as asked 200"),
+        (&format!("-k --connect-to ::{UNUSED_ADDRESS}: https://www.example.test/respond"), "as asked 200"),
     ] {
         assert_contains(&agent.curl(arguments).stdout, expected);
     }
@@ -54,15 +54,15 @@ fn names_and_ports_decide() {
 #[test]
 fn a_name_that_is_allowed_only_on_the_web_ports_has_its_real_address() {
     let world = World::start();
-    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']");
+    let agent = world.agent_with_policy("[[allow]]\nhosts = ['www.example.test']");
     assert_contains(&agent.sh("getent hosts www.example.test").ok(), &PUBLIC.to_string());
 }
 
 #[test]
-fn an_address_that_is_not_public_needs_a_rule_that_says_so() {
+fn a_private_address_needs_a_rule_with_private_true() {
     let world = World::start();
     let rule = "[[allow]]\nhosts = ['private.test', 'machine.test', 'loopback.test', 'mapped.example.test']";
-    let agent = world.governed_by(rule);
+    let agent = world.agent_with_policy(rule);
     for host in ["private.test", "machine.test", "loopback.test", "mapped.example.test"] {
         assert_eq!(world.cli(&format!("policy explain agent http://{host}/")).status, 1);
         assert_contains(&agent.curl(&format!("http://{host}/")).ok(), "does not say `private = true`");
@@ -85,7 +85,7 @@ fn no_wildcard_reaches_the_api_or_another_sandbox() {
     let (host, ports) = (neighbour.authority().replace(":8443", ""), "ports = [7070, 8443]\nprivate = true");
     let wide =
         format!("mode = 'audit'\n[[allow]]\nhosts = ['*', '*.preview.test']\ncidrs = ['0.0.0.0/0']\n{ports}");
-    let agent = world.governed_by(&wide);
+    let agent = world.agent_with_policy(&wide);
 
     assert_contains(
         &agent.curl("http://loopback.test:7070/openapi.json").ok(),
@@ -105,12 +105,15 @@ fn no_wildcard_reaches_the_api_or_another_sandbox() {
 #[test]
 fn ranges_allow_addresses_and_deny_names_too() {
     let world = World::start();
-    let agent = world.governed_by(&format!(
+    let agent = world.agent_with_policy(&format!(
         "[[allow]]\ncidrs = ['203.0.113.0/24']\nports = [80, 443, '2000-3000']
          [[allow]]\ncidrs = ['10.9.0.0/16']
-         [[deny]]\nhosts = ['bad.example.test']\ncidrs = ['{BYSTANDER}']"
+         [[deny]]\nhosts = ['bad.example.test']\ncidrs = ['{UNUSED_ADDRESS}']"
     ));
-    assert_eq!([PUBLIC, BYSTANDER, MACHINE].map(|host| banner(&agent, host)), ["banner", "refused", "reset"]);
+    assert_eq!(
+        [PUBLIC, UNUSED_ADDRESS, MACHINE].map(|host| banner(&agent, host)),
+        ["banner", "refused", "reset"]
+    );
     for (arguments, expected) in [
         (format!("http://{PUBLIC}/respond"), "as asked 200"),
         (format!("http://{PRIVATE}/respond"), "as asked 200"),
@@ -129,9 +132,9 @@ fn ranges_allow_addresses_and_deny_names_too() {
 }
 
 #[test]
-fn methods_and_paths_are_judged_and_a_path_goes_on_as_it_came() {
+fn methods_and_paths_are_evaluated_and_the_path_is_forwarded_unchanged() {
     let world = World::start();
-    let agent = world.governed_by(
+    let agent = world.agent_with_policy(
         "[[allow]]\nhosts = ['api.example.test']\nports = [80, 443, 2222, 8080, 8443]\nmethods = ['GET']\npaths = ['/repos/acme/**']
          [[deny]]\nhosts = ['api.example.test']\npaths = ['/repos/acme/secret/**']",
     );
@@ -153,10 +156,12 @@ fn methods_and_paths_are_judged_and_a_path_goes_on_as_it_came() {
             ("GET", "/repos/acme/%2e%2e/other", "could decode or normalise"),
             ("GET", "/repos/acme/%73ecret/a", "could decode or normalise"),
         ] {
-            let answer = agent.curl(&format!("--path-as-is -X {method} {origin}{path}")).ok();
+            let response = agent.curl(&format!("--path-as-is -X {method} {origin}{path}")).ok();
             assert!(
-                answer.contains(reason) && answer.contains("The policy `test`") && answer.ends_with(" 403"),
-                "{answer}"
+                response.contains(reason)
+                    && response.contains("The policy `test`")
+                    && response.ends_with(" 403"),
+                "{response}"
             );
             let explained = world.cli(&format!("policy explain agent {origin}{path} --method {method}"));
             assert!(explained.status == 1 && explained.stdout.contains(reason), "{explained:?}");
@@ -171,15 +176,15 @@ fn methods_and_paths_are_judged_and_a_path_goes_on_as_it_came() {
             .status,
         0
     );
-    world.logged(json!({ "port": 2222, "cause": "not_http" }));
+    world.wait_for_log_entry(json!({ "port": 2222, "cause": "not_http" }));
     assert_eq!(world.internet.requests().len(), 4);
 }
 
 #[test]
-fn inspect_closes_fronting_on_other_ports_too() {
+fn inspect_true_prevents_fronting_on_other_ports_too() {
     let world = World::start();
     let rule = "[[allow]]\nhosts = ['www.example.test']\nports = [8080, 8443]";
-    let agent = world.governed_by(rule);
+    let agent = world.agent_with_policy(rule);
     let front = || agent.curl("-H 'Host: hidden.example.test' https://www.example.test:8443/respond").ok();
     assert_eq!(front(), "as asked 200");
     world.apply(&format!("{rule}\ninspect = true"));
@@ -189,25 +194,25 @@ fn inspect_closes_fronting_on_other_ports_too() {
 }
 
 #[test]
-fn a_server_that_speaks_first_is_reached_on_port_443_where_the_address_tells_the_host() {
+fn a_server_that_speaks_first_is_reached_on_port_443_of_a_synthetic_address() {
     let world = World::start();
     let _server = world.internet.serve(fixture("app.py").arg(format!("{SERVICES}:443:banner")), 443);
-    let agent = world.governed_by("[[allow]]\nhosts = ['ssh.example.test']\nports = [22, 443]");
-    // An SSH client does not wait for the server.
+    let agent = world.agent_with_policy("[[allow]]\nhosts = ['ssh.example.test']\nports = [22, 443]");
+    // The second greeting imitates an SSH client, which sends its version before the server's.
     for greeting in ["", r"SSH-2.0-client\r\n"] {
         let script = format!(
             "s = create_connection(('ssh.example.test', 443)); s.send(b'{greeting}'); print(s.recv(6))"
         );
         assert_eq!(agent.python(&script).run().ok(), "b'banner'\n");
     }
-    agent.python(&format!("create_connection(('{BYSTANDER}', 443)).close()")).run().ok();
-    world.logged(json!({ "verdict": "denied", "host": BYSTANDER, "port": 443 }));
+    agent.python(&format!("create_connection(('{UNUSED_ADDRESS}', 443)).close()")).run().ok();
+    world.wait_for_log_entry(json!({ "verdict": "denied", "host": UNUSED_ADDRESS, "port": 443 }));
 }
 
 #[test]
-fn plain_clients_are_served_as_they_would_be_without_a_gateway() {
+fn unusual_but_valid_http_clients_are_served() {
     let world = World::start();
-    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']\nports = [80, 8080]");
+    let agent = world.agent_with_policy("[[allow]]\nhosts = ['www.example.test']\nports = [80, 8080]");
     for (port, request) in [
         (80, r"GET /respond HTTP/1.1\r\nHost: www.example.test"),
         (8080, r"GET /respond HTTP/1.1\r\nHost: localhost"),
@@ -226,7 +231,7 @@ fn plain_clients_are_served_as_they_would_be_without_a_gateway() {
 fn udp_needs_a_rule_of_its_own() {
     let world = World::start();
     let names = "[[allow]]\nhosts = ['www.example.test', 'private.test']\nports = [7777, 7778]";
-    let agent = world.governed_by(names);
+    let agent = world.agent_with_policy(names);
     assert_eq!([udp(&agent, "www.example.test", 7777), udp(&agent, PUBLIC, 443)], ["refused"; 2]);
 
     world.apply(&format!("{names}\nprotocol = 'udp'"));
@@ -253,15 +258,15 @@ fn audit_mode_passes_and_records_but_not_past_the_ceiling_or_to_private_addresse
     );
     world.cli("policy apply top.toml").ok();
     world.cli("policy ceiling top").ok();
-    let agent = world.governed_by("mode = 'audit'\n[[deny]]\nhosts = ['bad.example.test']");
+    let agent = world.agent_with_policy("mode = 'audit'\n[[deny]]\nhosts = ['bad.example.test']");
 
     assert_eq!(agent.curl("http://bad.example.test/respond").ok(), "as asked 200");
     assert_eq!([banner(&agent, "a.example.test"), udp(&agent, "b.example.test", 7777)], ["banner", "echoed"]);
-    world.logged(
+    world.wait_for_log_entry(
         json!({ "verdict": "audited", "host": "bad.example.test", "status": 200, "rule": "policy.toml:3" }),
     );
-    world.logged(json!({ "verdict": "audited", "host": "a.example.test", "port": 2222 }));
-    world.logged(json!({ "verdict": "audited", "host": "b.example.test", "protocol": "udp" }));
+    world.wait_for_log_entry(json!({ "verdict": "audited", "host": "a.example.test", "port": 2222 }));
+    world.wait_for_log_entry(json!({ "verdict": "audited", "host": "b.example.test", "protocol": "udp" }));
 
     assert_eq!(agent.curl("http://never.example.test/").status, 6);
     assert!(!world.internet.resolver.was_asked_for("never.example.test"));
@@ -272,10 +277,10 @@ fn audit_mode_passes_and_records_but_not_past_the_ceiling_or_to_private_addresse
 }
 
 #[test]
-fn the_firewall_holds_many_ranges_and_those_at_the_ends() {
+fn the_firewall_accepts_many_ranges_and_boundary_values() {
     let world = World::start();
     let many = Vec::from_iter((0..1500).map(|number| format!("'11.{}.{}.0/25'", number / 256, number % 256)));
-    let agent = world.governed_by(&format!(
+    let agent = world.agent_with_policy(&format!(
         "[[allow]]\ncidrs = [{}, '12.0.0.0/8', '13.0.0.0/8', '{PUBLIC}/32', '255.0.0.0/8']
          ports = [1, 8080, '65000-65535']\nprivate = true",
         many.join(", ")

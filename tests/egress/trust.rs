@@ -9,7 +9,8 @@ use super::*;
 
 const URL: &str = "https://npm.example.test/respond";
 
-/// Each script must print `expected`, and have its requests read by the gateway.
+/// Runs each `(script, expected)` in a sandbox. Asserts that the script prints `expected`, and that the gateway
+/// inspected its TLS.
 fn assert_trusted_by(clients: &[(&str, &str)]) {
     let world = World::start();
     let mut server = fixture("registry.py");
@@ -27,7 +28,7 @@ fn assert_trusted_by(clients: &[(&str, &str)]) {
         let outcome = agent.sh(&format!("{path}; cd $(mktemp -d); {}", script.replace("URL", URL)));
         assert!(outcome.stdout.contains(expected), "{script}: {outcome:#?}");
     }
-    world.logged(json!({ "protocol": "https", "verdict": "allowed" }));
+    world.wait_for_log_entry(json!({ "protocol": "https", "verdict": "allowed" }));
     assert!(world.log("--verdict allowed").iter().all(|entry| entry["protocol"] != "tls"));
 }
 
@@ -43,14 +44,14 @@ fn chromium_trusts_the_gateway_by_its_database_and_by_its_policy() {
 #[test]
 fn an_empty_nss_database_gains_the_root_and_one_with_certificates_is_kept() {
     let world = World::start();
-    let agent = world.governed_by("");
-    agent.exec("cat >own.pem").feed(world.read("stranger-root.pem").as_bytes()).ok();
+    let agent = world.agent_with_policy("");
+    agent.exec("cat >own.pem").feed(world.read("untrusted-root.pem").as_bytes()).ok();
     let certutil = "certutil -d sql:.pki/nssdb";
     for (add, expected) in
         [("true".into(), "Porthole"), (format!("{certutil} -A -n own -t C,, -i own.pem"), "own")]
     {
         agent.sh(&format!("rm .pki/nssdb/*; {certutil} -N --empty-password; {add}")).ok();
-        agent.order("stop");
+        agent.act("stop");
         assert_contains(&agent.sh(&format!("{certutil} -L | grep C,,")).ok(), expected);
     }
 }
@@ -92,13 +93,13 @@ fn a_vm_adds_the_root_to_its_images_own_stores_once() {
     let vm = world.create("vm", Driver::Qemu, "--policy test", "");
     let store = "/etc/ssl/certs/ca-certificates.crt";
     vm.exec(&format!("mkdir /etc/sudoers.d; rm {store}; cat >{store}"))
-        .feed(world.read("stranger-root.pem").as_bytes())
+        .feed(world.read("untrusted-root.pem").as_bytes())
         .ok();
     for _ in 0..2 {
-        vm.order("stop");
+        vm.act("stop");
         assert_eq!(vm.sh(&format!("grep -c BEGIN {store}")).ok(), "2\n");
     }
-    // By the bundle alone, and by OpenSSL's folder of hashed names alone.
+    // Verify first with only the bundle, then with only OpenSSL's hashed certificate folder.
     for roots in ["--capath /none", "--cacert /tmp/other.pem --capath /etc/ssl/certs"] {
         let script = format!(
             "sed '/END/q' {store} >/tmp/other.pem; env -i /usr/bin/curl -sS {roots} https://www.example.test/respond"
@@ -114,7 +115,7 @@ fn a_vm_adds_the_root_to_its_images_own_stores_once() {
 #[test]
 fn git_uses_http_1_1_unless_it_is_told_otherwise() {
     let world = World::start();
-    let agent = world.governed_by("");
+    let agent = world.agent_with_policy("");
     assert_eq!(agent.sh("git config http.version").ok(), "HTTP/1.1\n");
     assert_eq!(agent.sh("git -c http.version=HTTP/2 config http.version").ok(), "HTTP/2\n");
 }

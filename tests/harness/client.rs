@@ -1,4 +1,4 @@
-//! Visits previews, with curl and with a WebSocket client.
+//! HTTP (curl) and WebSocket clients for previews and the API.
 
 use std::net::TcpStream;
 use std::process::Command;
@@ -11,7 +11,7 @@ use serde_json::Value;
 use tungstenite::client::IntoClientRequest;
 use tungstenite::{HandshakeError, WebSocket};
 
-use super::{PATIENCE, Run, World};
+use super::{FIXTURES, Run, TIMEOUT, World, venv_python};
 
 pub(crate) type TlsStream = StreamOwned<ClientConnection, TcpStream>;
 
@@ -24,7 +24,7 @@ pub(crate) struct Preview<'a> {
 }
 
 impl Preview<'_> {
-    /// The same token, at another port's address.
+    /// Returns the preview of another port of the sandbox, with the same token.
     pub(crate) fn at(&self, port: u16) -> Self {
         Self { origin: format!("https://{port}-{}", self.origin.split_once('-').unwrap().1), ..self.clone() }
     }
@@ -45,6 +45,14 @@ impl Preview<'_> {
         self.request(target).send()
     }
 
+    /// A command that sends one HTTP/3 request with a body of `length` bytes. Further arguments are `NAME=VALUE` headers.
+    pub(crate) fn http3(&self, method: &str, target: &str, length: usize) -> Command {
+        let mut client = venv_python();
+        client.arg(format!("{FIXTURES}/http3_client.py")).arg(self.world.path("root.pem"));
+        client.args([method, &format!("{}{target}", self.origin), &length.to_string()]);
+        client
+    }
+
     pub(crate) fn tls_config(&self, protocol: &str) -> (Arc<ClientConfig>, ServerName<'static>) {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(self.world.path("root.pem")).unwrap()).unwrap();
@@ -53,15 +61,16 @@ impl Preview<'_> {
         (Arc::new(config), self.authority().split(':').next().unwrap().to_owned().try_into().unwrap())
     }
 
-    /// For HTTP/1.1 by hand.
+    /// Opens a TLS connection to the edge, for hand-written HTTP/1.1.
     pub(crate) fn connect(&self) -> TlsStream {
         let (config, name) = self.tls_config("http/1.1");
         let stream = TcpStream::connect("127.0.0.1:8443").unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         StreamOwned::new(ClientConnection::new(config, name).unwrap(), stream)
     }
 
-    /// Opens `app.py`'s WebSocket, and returns what the app saw of the request; or else the status.
+    /// Opens `app.py`'s WebSocket. Returns the socket and the request as the app received it, or the status of a
+    /// refusal.
     pub(crate) fn socket_with(
         &self,
         headers: &[(&'static str, &str)],
@@ -97,7 +106,7 @@ pub(crate) fn echoes(socket: &mut WebSocket<TlsStream>) -> bool {
 pub(crate) struct Curl(pub(crate) Command);
 
 impl World {
-    /// Every name is this machine's own, and only the previews' root is trusted.
+    /// A curl command that connects to loopback whatever the URL's host, and trusts only the roots in `root.pem`.
     pub(crate) fn curl(&self, url: &str) -> Curl {
         let mut curl = Command::new("curl");
         curl.args([
@@ -117,7 +126,7 @@ impl World {
         Curl(curl)
     }
 
-    /// With the API key.
+    /// An API request that carries the admin key.
     pub(crate) fn api(&self, method: &str, path: &str) -> Curl {
         let authorization = format!("Authorization: Bearer {}", self.read("state/control/api-key").trim());
         self.curl(&format!("http://127.0.0.1:7070{path}"))
@@ -171,7 +180,7 @@ impl Reply {
         values(&self.headers[name])
     }
 
-    /// The body of a success that the guest, not the edge, gave.
+    /// Returns the body. Asserts a 2xx status and no `Porthole-Error` header.
     #[track_caller]
     pub(crate) fn ok(self) -> String {
         assert_eq!((self.status / 100, self.header("porthole-error")), (2, vec![]), "{self:#?}");
@@ -189,7 +198,7 @@ impl Reply {
     }
 }
 
-/// A header's values in what `app.py` saw.
+/// The values of a request header, from `app.py`'s JSON description of the request.
 pub(crate) fn seen_header<'a>(seen: &'a Value, name: &str) -> Vec<&'a str> {
     values(&seen["headers"][name])
 }

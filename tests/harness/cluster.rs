@@ -1,4 +1,5 @@
-//! Many machines, each a network namespace, on one switch. The world's own machine is `first`, and has PostgreSQL.
+//! A cluster of machines, each a network namespace, on one bridge. The [`World`]'s machine is named `first` and runs
+//! PostgreSQL.
 
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File, Permissions};
@@ -14,13 +15,17 @@ use tempfile::TempDir;
 
 use super::internet::{path_of, start_resolver};
 use super::resolver::Resolver;
-use super::*;
+use super::world::porthole_in;
+use super::{
+    Background, Outcome, PORTHOLE, POSTGRES_PASSWORD, Run, World, eventually, kernel_resources_of,
+    process_status, processes_in, shell, signal,
+};
 
 const NETWORK: &str = "10.77.0";
 
 pub(crate) struct Cluster {
     world: World,
-    /// Continues the table `[cluster]` on every machine.
+    /// TOML appended to the `[cluster]` table of every machine.
     settings: String,
     machines: Cell<u8>,
 }
@@ -29,7 +34,7 @@ pub(crate) struct Cluster {
 pub(crate) struct Member {
     pub(crate) name: String,
     pub(crate) address: String,
-    /// What `porthole up` is run through.
+    /// The command prefix under which `porthole up` runs.
     pub(crate) launcher: Vec<String>,
     up: RefCell<Option<Background>>,
     namespace: Namespace,
@@ -38,27 +43,28 @@ pub(crate) struct Member {
 }
 
 impl Cluster {
-    /// `roles` are the first machine's, as `control,edge`. `settings` continues the table `[cluster]`.
-    pub(crate) fn found(roles: &str, settings: &str) -> Self {
-        let mut cluster = Self::around(World::on_postgres(), roles, settings);
+    /// Starts a cluster whose first machine has `roles`, such as `control,edge`. `settings` is appended to its
+    /// `[cluster]` table.
+    pub(crate) fn start_with(roles: &str, settings: &str) -> Self {
+        let mut cluster = Self::from_world(World::on_postgres(), roles, settings);
         cluster.up();
         cluster
     }
 
-    /// Writes the settings, and starts nothing.
-    pub(crate) fn around(world: World, roles: &str, settings: &str) -> Self {
+    /// Configures `world` as the first machine of a cluster, without starting Porthole.
+    pub(crate) fn from_world(world: World, roles: &str, settings: &str) -> Self {
         let switch = format!(
             "ip link add switch type bridge; ip address add {NETWORK}.254/24 dev switch; ip link set switch up"
         );
         world.internet.enter(|| shell(&switch).ok());
         let cluster = Self { world, settings: settings.into(), machines: Cell::new(0) };
-        let (own, number) = (cluster.read("porthole.toml"), cluster.plug_in());
+        let (own, number) = (cluster.read("porthole.toml"), cluster.connect_to_bridge());
         let own = own.split("[store]").next().unwrap();
         cluster.write("porthole.toml", &format!("{own}\n{}", cluster.settings_for(number, roles)));
         cluster
     }
 
-    /// One that has joined and is ready. `flags` are those of `porthole host invite`.
+    /// Adds a machine, joins it to the cluster and waits until it is ready. `flags` go to `porthole host invite`.
     #[track_caller]
     pub(crate) fn add(&self, name: &str, roles: &str, flags: &str) -> Member {
         let member = self.machine(name, roles);
@@ -78,18 +84,18 @@ impl Cluster {
 
     #[track_caller]
     pub(crate) fn start(&self, member: &Member) {
-        member.switch_on();
+        member.spawn_supervisor();
         eventually(&format!("{} is ready", member.name), || {
             assert!(!member.has_ended(), "porthole up has ended on {}", member.name);
             self.entry_of(&member.name)["ready"] == true
         });
     }
 
-    /// One that has not joined.
+    /// Creates a machine that has not joined the cluster.
     pub(crate) fn machine(&self, name: &str, roles: &str) -> Member {
         let namespace = Namespace::new().unwrap();
         let connect = || {
-            let number = self.plug_in();
+            let number = self.connect_to_bridge();
             shell(&format!("ip link set lo up; ip route add default via {NETWORK}.254")).ok();
             Ok((number, start_resolver()))
         };
@@ -115,18 +121,18 @@ impl Cluster {
         member
     }
 
-    /// Its row in `porthole host list`. Null while the API is away.
+    /// The machine's row in `porthole host list`, or null while the API is unavailable.
     pub(crate) fn entry_of(&self, name: &str) -> Value {
         let all: Vec<Value> = serde_json::from_str(&self.cli("host list --json").stdout).unwrap_or_default();
         all.into_iter().find(|machine| machine["name"] == name).unwrap_or_default()
     }
 
-    pub(crate) fn await_all(&self) {
+    pub(crate) fn wait_until_ready(&self) {
         eventually("every role is ready", || self.cli("status").status == 0);
     }
 
-    /// Connects the machine that this thread is on, and returns its number.
-    fn plug_in(&self) -> u8 {
+    /// Connects this thread's network namespace to the bridge. Returns the last octet of its address.
+    fn connect_to_bridge(&self) -> u8 {
         let (number, outside) = (self.machines.get() + 1, path_of(&self.internet.outside));
         self.machines.set(number);
         shell(&format!(
@@ -164,12 +170,12 @@ impl DerefMut for Cluster {
 }
 
 impl Member {
-    /// What `work` starts runs on this machine, so a preview is then visited at this machine's edge.
+    /// Runs `work` in this machine's network namespace, so preview requests reach this machine's edge.
     pub(crate) fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
         self.namespace.enter(|| Ok(work())).unwrap()
     }
 
-    /// For other threads.
+    /// The machine's network namespace. Unlike a `Member`, it can be shared with other threads.
     pub(crate) fn network(&self) -> &Namespace {
         &self.namespace
     }
@@ -182,7 +188,7 @@ impl Member {
         self.enter(|| self.porthole("join --config porthole.toml").feed(token.as_bytes()))
     }
 
-    pub(crate) fn switch_on(&self) {
+    pub(crate) fn spawn_supervisor(&self) {
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
         let mut up = Command::new(&self.launcher[0]);
         up.args(&self.launcher[1..]).args([PORTHOLE, "up", "--dir", "state", "--config", "porthole.toml"]);
@@ -194,7 +200,7 @@ impl Member {
         self.up.borrow_mut().as_mut().is_none_or(Background::has_ended)
     }
 
-    /// Kills every role. Its guests stay.
+    /// Kills the supervisor and every role. Sandboxes keep running.
     pub(crate) fn kill_all(&self) {
         let mut up = self.up.take().unwrap();
         let roles = ["control", "edge", "gateway", "host", "tunnel"].map(|role| processes_in(role, up.pid()));
@@ -214,12 +220,12 @@ impl Member {
         pids[0]
     }
 
-    /// Drops all that comes or goes on the switch, but to the internet.
-    pub(crate) fn cut_off(&self) {
+    /// Partitions this machine from the rest of the cluster. The mock internet stays reachable.
+    pub(crate) fn partition(&self) {
         self.drop_packets(&format!("{NETWORK}.0/24"));
     }
 
-    /// From and to these addresses.
+    /// Drops all packets from and to `addresses`.
     pub(crate) fn drop_packets(&self, addresses: &str) {
         let rules = format!(
             "table ip partition {{
@@ -234,9 +240,9 @@ impl Member {
         self.enter(|| shell("nft delete table ip partition")).ok();
     }
 
-    /// Whether the sandbox has any process here.
+    /// Whether the sandbox has a process on this machine.
     pub(crate) fn runs(&self, id: &str) -> bool {
-        traces_of(&format!("{id}-on-{}", self.name)).iter().any(|cgroup| {
+        kernel_resources_of(&format!("{id}-on-{}", self.name)).iter().any(|cgroup| {
             fs::read_to_string(format!("{cgroup}/cgroup.procs")).is_ok_and(|pids| !pids.is_empty())
         })
     }
@@ -245,7 +251,7 @@ impl Member {
         self.path(&format!("state/host/sandboxes/{id}")).exists()
     }
 
-    /// Replaces a part of its settings.
+    /// Replaces `old` with `new` in the machine's settings file.
     pub(crate) fn configure(&self, old: &str, new: &str) {
         fs::write(self.path("porthole.toml"), self.read("porthole.toml").replace(old, new)).unwrap();
     }

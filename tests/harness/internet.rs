@@ -1,4 +1,4 @@
-//! A test's own machine and internet: two network namespaces, joined by a veth pair and to nothing else.
+//! A test's machine and its mock internet: two network namespaces, joined by a veth pair and to nothing else.
 
 use std::fs;
 use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
@@ -19,20 +19,20 @@ use super::{Background, Run, eventually, shell};
 
 pub(crate) const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 pub(crate) const API_KEY: &str = "sk-test-4f9a1c7e52b8d306";
-/// The host that the example in README calls. One of the hosts here stands in for it.
+/// The API host that README's example calls. The mock internet serves this name.
 const README_API: &str = "api.openai.com";
 
-/// Where `*.example.test` lives.
+/// The address of most names under `example.test`.
 pub(crate) const PUBLIC: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
-/// A host on which nothing listens.
-pub(crate) const BYSTANDER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 11);
-/// Where a test can start servers of its own.
+/// An address on which nothing listens.
+pub(crate) const UNUSED_ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 11);
+/// The address on which a test can start its own servers.
 pub(crate) const SERVICES: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 12);
 pub(crate) const PUBLIC_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0x10);
 pub(crate) const PRIVATE: Ipv4Addr = Ipv4Addr::new(10, 9, 0, 10);
 pub(crate) const MACHINE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
 
-/// Moves this thread, and all that it starts from now on, to a machine that has only loopback.
+/// Moves this thread, and the processes that it later starts, into a new network namespace with only loopback.
 pub(crate) fn enter_new_machine() {
     let machine = Namespace::new().expect("whole-system tests need root: run ./dev test");
     rustix::thread::move_into_link_name_space(machine.as_fd(), None).unwrap();
@@ -43,13 +43,13 @@ pub(super) fn path_of(namespace: &Namespace) -> String {
     format!("/proc/{}/fd/{}", std::process::id(), namespace.as_fd().as_raw_fd())
 }
 
-/// For the machine that this thread is on.
+/// Starts the mock DNS server in this thread's network namespace.
 pub(super) fn start_resolver() -> Resolver {
     Resolver::start(UdpSocket::bind("127.0.0.1:53").unwrap(), zone).unwrap()
 }
 
-/// The hosts serve HTTP on 80 and 8080, HTTPS on 443 and 8443, HTTPS with a certificate that nobody
-/// trusts on 444, a banner on 2222, and an echo of UDP on 7777.
+/// The mock internet. It serves HTTP on 80 and 8080, HTTPS on 443 and 8443, HTTPS with an untrusted certificate on 444,
+/// a TCP banner on 2222, and a UDP echo on 7777.
 pub(crate) struct Internet {
     pub(crate) resolver: Resolver,
     pub(super) outside: Namespace,
@@ -57,7 +57,7 @@ pub(crate) struct Internet {
 }
 
 impl Internet {
-    /// Writes the root of the hosts' certificate to `internet-root.pem` in `folder`.
+    /// Starts the servers, and writes their root certificate to `internet-root.pem` in `folder`.
     pub(super) fn start(folder: &Path) -> Self {
         let outside = Namespace::new().unwrap();
         let path = path_of(&outside);
@@ -68,7 +68,7 @@ impl Internet {
         ))
         .ok();
 
-        let [trusted, stranger] = ["internet", "stranger"].map(|name| {
+        let [trusted, untrusted] = ["internet", "untrusted"].map(|name| {
             let authority = Authority::generate(name).unwrap();
             fs::write(folder.join(format!("{name}-root.pem")), &authority.certificate).unwrap();
             fs::write(
@@ -83,13 +83,13 @@ impl Internet {
             "8080",
             &format!("443:{trusted}"),
             &format!("8443:{trusted}"),
-            &format!("444:{stranger}"),
+            &format!("444:{untrusted}"),
             "2222:banner",
             "7777:udp",
         ];
         let hosts = outside.enter(|| {
             shell(&format!(
-                "for host in {PUBLIC} {BYSTANDER} {SERVICES} {PRIVATE}; do ip address add $host/24 dev downlink; done
+                "for host in {PUBLIC} {UNUSED_ADDRESS} {SERVICES} {PRIVATE}; do ip address add $host/24 dev downlink; done
                  ip address add {PUBLIC_V6}/64 dev downlink nodad; ip link set downlink up; ip link set lo up"
             ))
             .ok();
@@ -103,7 +103,7 @@ impl Internet {
         Self { resolver: start_resolver(), outside, _hosts: hosts }
     }
 
-    /// What `work` starts runs among the hosts.
+    /// Runs `work` in the mock internet's network namespace.
     pub(crate) fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
         self.outside.enter(|| Ok(work())).unwrap()
     }
@@ -118,7 +118,7 @@ impl Internet {
         server
     }
 
-    /// Every request that its hosts have had, as `GET /path`.
+    /// Every request that the mock internet's HTTP servers have received, as `GET /path`.
     pub(crate) fn requests(&self) -> Vec<String> {
         serde_json::from_value(shell(&format!("curl -sS http://{PUBLIC}/seen")).json()).unwrap()
     }
@@ -163,7 +163,7 @@ fn zone(name: &str) -> Vec<RData> {
     }
 }
 
-/// A server's certificate and key, in PEM.
+/// Issues a server certificate for `name`. Returns the certificate and its key, in PEM.
 pub(crate) fn identity(authority: &Authority, name: &str) -> [String; 2] {
     identity_for(authority, &[name])
 }

@@ -1,11 +1,12 @@
-//! Traffic that goes on while something happens.
+//! Background load during a test.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::eventually;
 
-/// Runs each load again and again while `events` does. That is given a wait for each to have run once more, whole.
+/// Repeats each load on its own thread while `events` runs. `events` receives a function that waits until every load
+/// has completed one more full round.
 pub(crate) fn under_load(loads: Vec<Box<dyn FnMut() + Send + '_>>, events: impl FnOnce(&dyn Fn())) {
     const MOST_ROUNDS: u32 = 1_000_000;
     struct Ending<'a>(&'a AtomicBool);
@@ -28,7 +29,7 @@ pub(crate) fn under_load(loads: Vec<Box<dyn FnMut() + Send + '_>>, events: impl 
         let _ending = Ending(&is_over);
         events(&|| {
             let before = Vec::from_iter(rounds.iter().map(|rounds| rounds.load(SeqCst)));
-            eventually("each load has gone on", || {
+            eventually("each load has completed a round", || {
                 assert!(!is_over.load(SeqCst), "a load has failed");
                 rounds.iter().zip(&before).all(|(rounds, before)| rounds.load(SeqCst) > before + 1)
             });

@@ -6,7 +6,7 @@ use super::{API_KEY, Background, SERVICES, World, eventually, shell, tools};
 
 pub(crate) const ACCESS_KEY_ID: &str = "AKIAPORTHOLETEST0001";
 
-/// At `s3.example.test:9000`, with [`API_KEY`] as its secret key and its files in `objects`.
+/// Starts MinIO at `s3.example.test:9000`, with [`API_KEY`] as its secret key and its data in the folder `objects`.
 pub(crate) fn minio(world: &World) -> Background {
     let certs = world.path("certs");
     let pem = world.path("internet.pem");

@@ -1,54 +1,39 @@
-//! Builds a small world for one test, and clears it away when it is dropped.
+//! The test harness. [`World`] builds an isolated Porthole installation for one test, and removes it on drop.
 
+mod assertions;
 mod client;
 mod cluster;
-#[path = "../../src/demo/search.rs"]
-mod inspect;
+mod injection;
 mod internet;
 mod load;
 mod minio;
+mod mock_vmms;
 mod pebble;
 mod postgres;
 mod process;
 #[path = "../../src/demo/dns_server.rs"]
 mod resolver;
 mod sandbox;
-mod stand_ins;
+#[path = "../../src/demo/search.rs"]
+mod search;
 mod world;
 
-use std::time::{Duration, Instant};
-
+pub(crate) use self::assertions::*;
 pub(crate) use self::client::*;
 pub(crate) use self::cluster::*;
-pub(crate) use self::inspect::Search;
+pub(crate) use self::injection::*;
 pub(crate) use self::internet::*;
 pub(crate) use self::load::*;
 pub(crate) use self::minio::*;
+pub(crate) use self::mock_vmms::*;
 pub(crate) use self::pebble::*;
 pub(crate) use self::postgres::*;
 pub(crate) use self::process::*;
 pub(crate) use self::sandbox::*;
-pub(crate) use self::stand_ins::*;
+pub(crate) use self::search::Search;
 pub(crate) use self::world::*;
 
-/// Far above what anything takes on a busy machine. It only keeps a broken test from hanging.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
-
-#[track_caller]
-pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !holds() {
-        assert!(started.elapsed() < PATIENCE, "waited in vain until {what}");
-        std::thread::sleep(Duration::from_millis(20));
-    }
-}
-
-#[track_caller]
-pub(crate) fn assert_contains(text: &str, part: &str) {
-    assert!(text.contains(part), "expected {part:?} in:\n{text}");
-}
-
-/// Runs each of these functions of a driver as a test on both.
+/// Turns each `fn(Driver)` into two tests, for the process driver and for QEMU.
 macro_rules! on_both_drivers {
     ($($test:ident),* $(,)?) => {
         mod process {

@@ -1,4 +1,4 @@
-//! Certificates by ACME.
+//! An ACME server for tests.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -9,14 +9,14 @@ use serde_json::json;
 
 use super::{Background, Run, World, eventually, identity, shell};
 
-/// Let's Encrypt's test authority, and the DNS server that comes with it.
+/// Pebble, Let's Encrypt's test CA, and its mock DNS server.
 pub(crate) struct Pebble {
     _servers: [Background; 2],
     pub(crate) hook_folder: tempfile::TempDir,
 }
 
 impl Pebble {
-    /// Starts Porthole too, and makes the world's clients trust what Pebble issues.
+    /// Starts Pebble and Porthole, and makes the test's clients trust Pebble's root.
     pub(crate) fn serve(world: &mut World, lifetime_seconds: u32, hook: &str) -> Self {
         let authority = Authority::generate("pebble's own").unwrap();
         world.write("pebble-root.pem", &authority.certificate);
@@ -44,7 +44,7 @@ impl Pebble {
             eventually("pebble listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
         }
 
-        // Control runs it, under a user that cannot enter the world's folder.
+        // Control runs the hook as a user that cannot enter the test's folder.
         let hook_folder =
             tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
         let path = hook_folder.path().join("hook");
@@ -66,7 +66,7 @@ impl Pebble {
 pub(crate) const DNS_HOOK: &str =
     r#"curl -fsS --noproxy '*' -d "{\"host\": \"$2.\", \"value\": \"$3\"}" http://127.0.0.1:8055/$1-txt"#;
 
-/// The serial number of the certificate that the edge shows for a name.
+/// The serial number of the certificate that the edge presents for `name`.
 pub(crate) fn serial(name: &str) -> String {
     shell(&format!("openssl s_client -connect 127.0.0.1:8443 -servername {name} 2>/dev/null | openssl x509 -noout -serial")).ok()
 }

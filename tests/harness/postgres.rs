@@ -23,7 +23,7 @@ pub(crate) fn postgres_programs() -> String {
 }
 
 impl Postgres {
-    /// `identity` is its certificate and key.
+    /// `identity` is a PEM file with the server's certificate and key.
     pub(crate) fn start(identity: &Path) -> Self {
         let mut postgres = Self { server: None, folder: tempfile::tempdir().unwrap(), port: 5432 };
         let folder = postgres.folder.path().display();
@@ -32,7 +32,7 @@ impl Postgres {
             identity.display()
         ))
         .ok();
-        // Its order of text is not that of bytes, as on most servers.
+        // As on most real servers, the collation differs from byte order.
         let locale = "--encoding UTF8 --locale C --locale-provider icu --icu-locale en-u-ka-shifted";
         let make = format!(
             "echo {POSTGRES_PASSWORD} >password; initdb --no-sync -U test -A scram-sha-256 --pwfile password {locale} data
@@ -43,7 +43,7 @@ impl Postgres {
         postgres
     }
 
-    /// On port 5433. From now on a commit waits for it.
+    /// Starts a synchronous standby on port 5433. Every later commit waits for the standby.
     pub(crate) fn add_standby(&self) -> Self {
         let mut standby = Self { server: None, folder: tempfile::tempdir().unwrap(), port: 5433 };
         let (from, to) = (self.folder.path().display(), standby.folder.path().display());
@@ -60,7 +60,7 @@ impl Postgres {
         standby
     }
 
-    /// The table `[store]`, for one of its databases.
+    /// The `[store]` settings for `database`.
     pub(crate) fn settings(database: &str) -> String {
         format!("[store]\nurl = 'postgres://test:{POSTGRES_PASSWORD}@127.0.0.1/{database}'")
     }
@@ -69,7 +69,7 @@ impl Postgres {
         self.as_nobody("psql -h 127.0.0.1 -U test -At postgres").feed(statement.as_bytes()).ok()
     }
 
-    /// With no checkpoint, so that it has to recover.
+    /// Stops the server without a checkpoint, so that its next start runs crash recovery.
     pub(crate) fn crash(&mut self) {
         let mut server = self.server.take().unwrap();
         signal(server.pid(), Signal::QUIT);

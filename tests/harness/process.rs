@@ -7,7 +7,7 @@ use std::sync::{Mutex, mpsc};
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
-use super::{PATIENCE, assert_contains, eventually};
+use super::{TIMEOUT, assert_contains, eventually};
 
 #[derive(Debug)]
 pub(crate) struct Outcome {
@@ -17,7 +17,7 @@ pub(crate) struct Outcome {
 }
 
 impl Outcome {
-    /// Its output, if it succeeded.
+    /// Returns stdout. Asserts exit status 0.
     #[track_caller]
     pub(crate) fn ok(self) -> String {
         assert_eq!(self.status, 0, "{self:#?}");
@@ -74,18 +74,20 @@ fn read_lines(output: ChildStdout) -> mpsc::Receiver<String> {
     lines
 }
 
-/// Killed when it is dropped.
+/// A background process, terminated on drop.
 pub(crate) struct Background {
     child: Child,
     lines: Mutex<mpsc::Receiver<String>>,
 }
 
 impl Background {
-    /// Skips to the next line of its output that holds `part`.
+    /// Returns the next line of stdout that contains `part`, skipping earlier lines.
     #[track_caller]
     pub(crate) fn line_with(&self, part: &str) -> String {
-        let mut lines = std::iter::from_fn(|| self.lines.lock().unwrap().recv_timeout(PATIENCE).ok());
-        lines.find(|line| line.contains(part)).unwrap_or_else(|| panic!("no line with {part:?} came"))
+        let mut lines = std::iter::from_fn(|| self.lines.lock().unwrap().recv_timeout(TIMEOUT).ok());
+        lines
+            .find(|line| line.contains(part))
+            .unwrap_or_else(|| panic!("timed out waiting for a line with {part:?}"))
     }
 
     pub(crate) fn type_line(&mut self, line: &str) {
@@ -109,7 +111,7 @@ impl Background {
 
 impl Drop for Background {
     fn drop(&mut self) {
-        // Asked first, so that it can clear up after itself.
+        // SIGTERM rather than SIGKILL, so that the process can clean up.
         if !self.has_ended() {
             signal(self.pid(), Signal::TERM);
         }
@@ -140,7 +142,7 @@ pub(crate) fn tools() -> String {
     std::env::var("PORTHOLE_TEST_TOOLS").expect("this test needs the tools that ./dev test installs")
 }
 
-/// A supervisor's processes of one role.
+/// The ids of the supervisor's child processes that run `role`.
 pub(crate) fn processes_in(role: &str, supervisor: u32) -> Vec<u32> {
     let pids = std::fs::read_dir("/proc")
         .unwrap()
@@ -151,4 +153,9 @@ pub(crate) fn processes_in(role: &str, supervisor: u32) -> Vec<u32> {
                 .is_ok_and(|line| line.split('\0').nth(1) == Some(role))
     };
     pids.filter(is_one).collect()
+}
+
+/// The Python interpreter that has the packages in tests/requirements.txt.
+pub(crate) fn venv_python() -> Command {
+    Command::new(format!("{}/venv/bin/python", tools()))
 }

@@ -1,4 +1,4 @@
-//! A sandbox, handled through the command line.
+//! Creates and controls sandboxes through the command line.
 
 use std::process::Command;
 use std::sync::LazyLock;
@@ -16,13 +16,17 @@ pub(crate) static IMAGE: LazyLock<String> = LazyLock::new(|| {
     })
 });
 
+/// A guest script that serves `~/www` on 127.0.0.1:3000, with `hello` as the index page.
+pub(crate) const SERVE_HELLO: &str =
+    "mkdir -p www; printf hello >www/index.html; exec busybox httpd -f -p 127.0.0.1:3000 -h www";
+
 pub(crate) struct Sandbox<'a> {
     pub(crate) world: &'a World,
     pub(crate) name: String,
 }
 
 impl World {
-    /// A sandbox that runs `script`, if there is one.
+    /// Creates a sandbox whose command is `script`. An empty script means no command.
     #[track_caller]
     pub(crate) fn create(&self, name: &str, driver: Driver, flags: &str, script: &str) -> Sandbox<'_> {
         let mut create = self.porthole(&format!("sandbox create {name} --driver {driver} {flags}"));
@@ -36,21 +40,16 @@ impl World {
         self.sandbox(name)
     }
 
-    /// Serves `hello` on port 3000 of its loopback, and what `www` in its home holds.
+    /// Creates the sandbox `web`, which serves its `~/www` on 127.0.0.1:3000. The index page is `hello`.
     #[track_caller]
     pub(crate) fn web_server(&self, driver: Driver, flags: &str) -> Sandbox<'_> {
-        self.create(
-            "web",
-            driver,
-            flags,
-            "mkdir -p www; printf hello >www/index.html; exec busybox httpd -f -p 127.0.0.1:3000 -h www",
-        )
+        self.create("web", driver, flags, SERVE_HELLO)
     }
 
-    /// Runs `app.py` on 3000 and 8080, on 4000 of IPv4's loopback and on 6000 of IPv6's.
+    /// Creates a sandbox that runs `app.py` on 0.0.0.0:3000, 0.0.0.0:8080, 127.0.0.1:4000 and `[::1]:6000`.
     #[track_caller]
     pub(crate) fn app(&self, name: &str) -> Sandbox<'_> {
-        // The checkout may be closed to the sandbox's user.
+        // The source goes in as an argument, because the sandbox's user may be unable to read the checkout.
         let app = std::fs::read_to_string(format!("{FIXTURES}/app.py")).unwrap();
         let listeners = "0.0.0.0:3000 0.0.0.0:8080 127.0.0.1:4000 [::1]:6000".split(' ');
         self.porthole(&format!("sandbox create {name} -- python3 -c")).arg(app).args(listeners).run().ok();
@@ -61,15 +60,16 @@ impl World {
         sandbox
     }
 
-    /// A process sandbox with no command, under a policy of these rules.
+    /// Creates the process sandbox `agent`, with no command, under a policy of `rules`.
     #[track_caller]
-    pub(crate) fn governed_by(&self, rules: &str) -> Sandbox<'_> {
+    pub(crate) fn agent_with_policy(&self, rules: &str) -> Sandbox<'_> {
         self.apply(rules);
         self.create("agent", Driver::Process, "--policy test", "")
     }
 
-    /// One of three seconds, on a sandbox that is made for it.
-    pub(crate) fn let_a_timer_run_out(&self) {
+    /// Waits until a temporary sandbox's 3-second lifetime expires. Unlike a sleep, this proves that the host has run
+    /// its timers.
+    pub(crate) fn wait_for_timers(&self) {
         self.create("timer", Driver::Process, "--lifetime 3s", "");
         eventually("the timer has run out", || self.cli("sandbox show timer").status == 1);
     }
@@ -90,7 +90,7 @@ impl<'a> Sandbox<'a> {
         self.exec(script).run()
     }
 
-    /// Runs a Python script inside, with `socket` imported whole.
+    /// A command that runs a Python script in the sandbox, after `from socket import *`.
     pub(crate) fn python(&self, script: &str) -> Command {
         let lines = script.lines().map(|line| line.trim_start_matches(' '));
         let mut python = self.world.porthole(&format!("exec {} -- python3 -u -c", self.name));
@@ -98,14 +98,14 @@ impl<'a> Sandbox<'a> {
         python
     }
 
-    /// From inside. The output is the body, a space and the status.
+    /// Runs curl in the sandbox. Stdout is the body, a space and the status.
     pub(crate) fn curl(&self, arguments: &str) -> Outcome {
         self.sh(&format!("curl -sS -m 100 -w ' %{{http_code}}' {arguments}"))
     }
 
-    /// `pause`, `stop`, `delete` and the like.
+    /// Runs `porthole sandbox VERB` on this sandbox, such as `pause` or `delete`, and asserts success.
     #[track_caller]
-    pub(crate) fn order(&self, verb: &str) {
+    pub(crate) fn act(&self, verb: &str) {
         self.world.cli(&format!("sandbox {verb} {}", self.name)).ok();
     }
 
@@ -113,18 +113,18 @@ impl<'a> Sandbox<'a> {
         self.world.cli(&format!("sandbox show {} --json", self.name)).json()
     }
 
-    /// `flags` are those of `porthole sandbox set`.
+    /// Runs `porthole sandbox set` with `flags`.
     #[track_caller]
     pub(crate) fn set(&self, flags: &str) {
         self.world.cli(&format!("sandbox set {} {flags}", self.name)).ok();
     }
 
     #[track_caller]
-    pub(crate) fn becomes(&self, state: &str) {
+    pub(crate) fn wait_for_state(&self, state: &str) {
         eventually(&format!("{} is {state}", self.name), || self.show()["state"] == state);
     }
 
-    /// Each as `paused by idleness`.
+    /// The sandbox's events, each formatted like `paused by idleness`.
     pub(crate) fn events(&self) -> Vec<String> {
         let describe = |line: &str| {
             let event: Value = serde_json::from_str(line).unwrap();
@@ -133,14 +133,14 @@ impl<'a> Sandbox<'a> {
         self.world.cli(&format!("events {} --json", self.name)).ok().lines().map(describe).collect()
     }
 
-    /// Gives it a timer of one second, and shows that it stays awake for `reason` while a longer one runs out.
+    /// Sets a 1-second pause timer, and asserts that the sandbox stays awake for `reason` well past that second.
     #[track_caller]
     pub(crate) fn assert_kept_awake_by(&self, reason: &str) {
         let is_the_reason = || self.show()["awake_because"].as_array().unwrap().contains(&reason.into());
         eventually(&format!("it is awake for {reason}"), is_the_reason);
         let before = self.events();
         self.set("--pause-after 1s");
-        self.world.let_a_timer_run_out();
+        self.world.wait_for_timers();
         assert!(self.events() == before && is_the_reason(), "{:?} {}", self.events(), self.show());
     }
 
@@ -158,7 +158,7 @@ impl<'a> Sandbox<'a> {
         assert_eq!((shown["state"].as_str(), shown["wakes"].as_u64()), (Some(state), Some(wakes)), "{shown}");
     }
 
-    /// `arguments` are those of `porthole url`, after the name.
+    /// Creates a preview link. `arguments` follow the sandbox's name in `porthole url`.
     #[track_caller]
     pub(crate) fn preview(&self, arguments: &str) -> Preview<'a> {
         let made = self.world.cli(&format!("url {} {arguments} --json", self.name)).json();
@@ -171,7 +171,7 @@ impl<'a> Sandbox<'a> {
         }
     }
 
-    /// The requests that `app.py` has had.
+    /// The requests that `app.py` in this sandbox has received.
     pub(crate) fn requests(&self) -> Vec<String> {
         serde_json::from_value(self.sh("curl -sS localhost:3000/seen").json()).unwrap()
     }

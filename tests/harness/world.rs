@@ -1,4 +1,4 @@
-//! A running Porthole, with its machine and internet.
+//! One test's Porthole installation, with its machine and mock internet.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -13,7 +13,7 @@ use super::{Background, Internet, Outcome, Postgres, Run, enter_new_machine, eve
 
 pub(crate) const PORTHOLE: &str = env!("CARGO_BIN_EXE_porthole");
 
-/// In a world's folder, a program that takes the place of that one.
+/// If the test's folder has a file of this name, commands run that file instead of [`PORTHOLE`].
 pub(crate) const INSTALLED: &str = "installed";
 
 pub(crate) const ROLES: [&str; 4] = ["control", "edge", "gateway", "host"];
@@ -21,9 +21,9 @@ pub(crate) const ROLES: [&str; 4] = ["control", "edge", "gateway", "host"];
 pub(crate) struct World {
     pub(crate) internet: Internet,
     up: Option<Background>,
-    /// Where the store is, unless that is SQLite.
+    /// The store's database server. `None` with SQLite.
     pub(crate) postgres: Option<Postgres>,
-    /// Closed to other users, as a folder under /root would be.
+    /// Mode 0700, like a folder under /root.
     folder: TempDir,
 }
 
@@ -32,7 +32,7 @@ impl World {
         Self::with_edge("")
     }
 
-    /// `settings` continues the table `[edge]`.
+    /// Starts Porthole with `settings` appended to the `[edge]` table.
     pub(crate) fn with_edge(settings: &str) -> Self {
         let mut world = Self::new();
         world.configure(settings);
@@ -40,7 +40,7 @@ impl World {
         world
     }
 
-    /// With Porthole not started yet. `PORTHOLE_TEST_POSTGRES=1` runs every such test on PostgreSQL.
+    /// Does not start Porthole. The store is SQLite, or PostgreSQL if `PORTHOLE_TEST_POSTGRES` is set.
     pub(crate) fn new() -> Self {
         if std::env::var_os("PORTHOLE_TEST_POSTGRES").is_some() {
             Self::on_postgres()
@@ -68,7 +68,7 @@ impl World {
         world
     }
 
-    /// `settings` continues the table `[gateway]`.
+    /// Restarts Porthole with `settings` appended to the `[gateway]` table.
     pub(crate) fn restart_with_gateway(&mut self, settings: &str) {
         self.up = None;
         self.configure("");
@@ -88,10 +88,10 @@ impl World {
     }
 
     pub(crate) fn up(&mut self) {
-        self.up_by(self.porthole("up --config porthole.toml"));
+        self.up_with(self.porthole("up --config porthole.toml"));
     }
 
-    pub(crate) fn up_by(&mut self, mut command: Command) {
+    pub(crate) fn up_with(&mut self, mut command: Command) {
         let mut up = command.stderr(self.log_file()).in_background();
         eventually("every role is ready", || {
             assert!(!up.has_ended(), "porthole up has ended");
@@ -101,7 +101,8 @@ impl World {
         self.write("root.pem", &self.cli("ca").ok());
     }
 
-    /// Commands use this program from now on, and so does a reload of a Porthole that was started after the first call.
+    /// Copies `program` to [`INSTALLED`], which later commands run. A Porthole that was started from that file runs the
+    /// new copy after a reload.
     pub(crate) fn install(&self, program: &str) {
         shell(&format!("cp '{program}' {0:?}.new; mv {0:?}.new {0:?}", self.path(INSTALLED))).ok();
     }
@@ -121,7 +122,7 @@ impl World {
         up.wait()
     }
 
-    /// `arguments` is split at spaces. Relative paths start at the world's folder.
+    /// A `porthole` command that runs in the test's folder. `arguments` is split at whitespace.
     pub(crate) fn porthole(&self, arguments: &str) -> Command {
         porthole_in(self.folder.path(), arguments)
     }
@@ -142,7 +143,7 @@ impl World {
         self.porthole(&format!("secret set {name}")).feed(format!("{value}\n").as_bytes()).ok();
     }
 
-    /// `arguments` are those of `porthole log`.
+    /// The egress log's entries. `arguments` go to `porthole log`.
     #[track_caller]
     pub(crate) fn log(&self, arguments: &str) -> Vec<Value> {
         self.cli(&format!("log --json {arguments}"))
@@ -152,9 +153,9 @@ impl World {
             .collect()
     }
 
-    /// Waits for an entry that has each of these fields.
+    /// Waits for an egress log entry that has all of `fields`.
     #[track_caller]
-    pub(crate) fn logged(&self, fields: Value) {
+    pub(crate) fn wait_for_log_entry(&self, fields: Value) {
         let has_all =
             |entry: &Value| fields.as_object().unwrap().iter().all(|(name, value)| entry[name] == *value);
         eventually(&format!("the log has {fields}"), || self.log("").iter().any(has_all));
@@ -169,7 +170,7 @@ impl World {
         role["pid"].as_u64().unwrap().try_into().unwrap()
     }
 
-    /// Kills a role, and waits for its successor.
+    /// Kills a role, and waits until the supervisor has restarted the role.
     pub(crate) fn kill(&self, role: &str) {
         let pid = self.pid_of(role);
         signal(pid, Signal::KILL);
@@ -215,8 +216,8 @@ pub(super) fn porthole_in(folder: &Path, arguments: &str) -> Command {
     command
 }
 
-/// What is left in the kernel of a sandbox: its cgroup, and so its processes, and its slot's mount.
-pub(crate) fn traces_of(id: &str) -> Vec<String> {
+/// The paths of the cgroups and mounts that the kernel still holds for a sandbox.
+pub(crate) fn kernel_resources_of(id: &str) -> Vec<String> {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
     let places = mounts.lines().map(|line| line.split(' ').collect::<Vec<_>>());
     let traces = places.flat_map(|mount| match mount[2] {
@@ -228,7 +229,7 @@ pub(crate) fn traces_of(id: &str) -> Vec<String> {
     traces.filter(|place| place.contains(id)).collect()
 }
 
-/// For a world's state folder. It must outlive the world.
+/// A small tmpfs mounted on the state folder. It must outlive the [`World`].
 pub(crate) struct SmallDisk(PathBuf);
 
 impl SmallDisk {

@@ -1,7 +1,7 @@
 //! Peers that are ambiguous, slow, endless or too many, on either side of the edge and of the gateway.
 
 mod abandoned;
-mod cuts;
+mod cancellation;
 mod framing;
 mod limits;
 mod peers;
@@ -28,25 +28,25 @@ fn head(preview: &Preview<'_>, target: &str) -> String {
 
 fn connect() -> TcpStream {
     let stream = TcpStream::connect("127.0.0.1:8080").unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 
-/// The connection is kept, and no more is read from it.
-fn ask(preview: &Preview<'_>, target: &str) -> TcpStream {
+/// Sends a GET, and returns the open connection with the response unread.
+fn send_get(preview: &Preview<'_>, target: &str) -> TcpStream {
     let mut stream = connect();
     stream.write_all(head(preview, target).as_bytes()).unwrap();
     stream
 }
 
-/// `None` if the connection ends first.
+/// Reads the response's status. Returns `None` if the connection ends first.
 fn status_on(stream: &mut impl Read) -> Option<u16> {
     let mut start = [0; 12];
     stream.read_exact(&mut start).ok()?;
     Some(str::from_utf8(&start[9..]).unwrap().parse().unwrap())
 }
 
-/// The most that a role has held, in MiB.
+/// A role's peak resident memory, in MiB.
 fn peak(world: &World, role: &str) -> u64 {
     process_status(world.pid_of(role), "VmHWM").unwrap().parse::<u64>().unwrap() >> 10
 }
@@ -55,21 +55,29 @@ fn descriptors(pid: u32) -> usize {
     std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
 }
 
-/// Runs a script that has `rude.py` before it, against the edge.
+/// A command that runs `script` against the edge, with the functions of `raw_client.py` in scope.
 #[track_caller]
 fn at_edge(preview: &Preview<'_>, script: &str) -> Command {
-    let mut python = Command::new(format!("{}/venv/bin/python", tools()));
-    python.args(["-u", "-c", &with_rude(script), "127.0.0.1:8080", preview.authority(), &preview.token]);
+    let mut python = venv_python();
+    python.args([
+        "-u",
+        "-c",
+        &with_raw_client(script),
+        "127.0.0.1:8080",
+        preview.authority(),
+        &preview.token,
+    ]);
     python
 }
 
-/// The same from inside a sandbox, against the gateway. The policy must have that end TLS.
+/// A command that runs `script` in the sandbox against the gateway, with the functions of `raw_client.py` in scope. The
+/// sandbox's policy must inspect TLS.
 fn at_gateway(agent: &Sandbox<'_>, script: &str) -> Command {
     let mut python = agent.world.porthole(&format!("exec {} -- python3 -u -c", agent.name));
-    python.args([&with_rude(script), "www.example.test:443", "www.example.test", "none"]);
+    python.args([&with_raw_client(script), "www.example.test:443", "www.example.test", "none"]);
     python
 }
 
-fn with_rude(script: &str) -> String {
-    std::fs::read_to_string(format!("{FIXTURES}/rude.py")).unwrap() + script
+fn with_raw_client(script: &str) -> String {
+    std::fs::read_to_string(format!("{FIXTURES}/raw_client.py")).unwrap() + script
 }

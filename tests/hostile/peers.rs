@@ -1,24 +1,24 @@
-//! A peer that is slow, endless or lying costs bounded memory, and its neighbours go on.
+//! A slow, endless or misbehaving peer costs bounded memory, and does not affect other sandboxes.
 
 use super::*;
 
-/// 64 GiB.
+/// A download of 64 GiB.
 const ENDLESS: &str = "/blocks?count=1000000";
 
-/// Returns when a role has stopped reading, however often others are served meanwhile.
+/// Calls `serve_others` repeatedly until the role's peak memory stops growing.
 fn await_backlog(world: &World, role: &str, serve_others: impl Fn()) {
-    let (mut last, mut calm) = (0, 0);
+    let (mut last, mut stable_rounds) = (0, 0);
     eventually(&format!("the {role} has stopped growing"), || {
         serve_others();
         let now = peak(world, role);
-        calm = if std::mem::replace(&mut last, now) == now { calm + 1 } else { 0 };
-        calm == 10
+        stable_rounds = if std::mem::replace(&mut last, now) == now { stable_rounds + 1 } else { 0 };
+        stable_rounds == 10
     });
 }
 
 /// The MiB that TCP has queued for a sandbox: in the guest, in its slot, and on the machine's side.
 fn queued_in_kernel(sandbox: &Sandbox<'_>) -> [u64; 3] {
-    let slot = traces_of(&sandbox.id()).into_iter().find(|trace| trace.contains("slots")).unwrap();
+    let slot = kernel_resources_of(&sandbox.id()).into_iter().find(|trace| trace.contains("slots")).unwrap();
     let tables = [
         sandbox.sh("cat /proc/net/tcp"),
         shell(&format!("nsenter --net={slot} cat /proc/net/tcp")),
@@ -34,11 +34,11 @@ fn queued_in_kernel(sandbox: &Sandbox<'_>) -> [u64; 3] {
 
 #[track_caller]
 fn assert_queues_settle_below(sandbox: &Sandbox<'_>, mebibytes: u64) {
-    let (mut last, mut calm) = ([0; 3], 0);
+    let (mut last, mut stable_rounds) = ([0; 3], 0);
     eventually("the queues have stopped growing", || {
         let now = queued_in_kernel(sandbox);
-        calm = if std::mem::replace(&mut last, now) == now { calm + 1 } else { 0 };
-        calm == 5
+        stable_rounds = if std::mem::replace(&mut last, now) == now { stable_rounds + 1 } else { 0 };
+        stable_rounds == 5
     });
     eprintln!("{last:?} MiB are queued");
     assert!((1..mebibytes).contains(&last.iter().sum()), "{last:?} MiB");
@@ -51,7 +51,7 @@ fn downloads_that_visitors_do_not_read_pin_little_of_the_kernels_memory() {
     let preview = app.preview("3000");
     let multiplexed = at_edge(&preview, &format!("stall(200, '{ENDLESS}')")).in_background();
     multiplexed.line_with("asked");
-    let _apart = [(); 40].map(|()| ask(&preview, ENDLESS));
+    let _apart = [(); 40].map(|()| send_get(&preview, ENDLESS));
     eventually("all have arrived", || app.requests().len() == 240);
     assert_queues_settle_below(&app, 220);
 }
@@ -59,9 +59,9 @@ fn downloads_that_visitors_do_not_read_pin_little_of_the_kernels_memory() {
 #[test]
 fn downloads_that_a_guest_stops_reading_pin_little_of_the_kernels_memory() {
     let world = World::start();
-    // An upstream's buffer then starts out as large as a fast download would make it.
+    // Start upstream sockets with the large receive buffer that a fast download would reach.
     shell("echo 4096 4194304 6291456 >/proc/sys/net/ipv4/tcp_rmem").ok();
-    let agent = world.governed_by("[[allow]]\nhosts = ['www.example.test']");
+    let agent = world.agent_with_policy("[[allow]]\nhosts = ['www.example.test']");
     let script = format!(
         "held = [create_connection(('www.example.test', 80)) for _ in range(60)]
          for s in held: s.sendall(b'GET {ENDLESS} HTTP/1.1\\r\\nHost: www.example.test\\r\\n\\r\\n'); s.recv(1 << 20, MSG_WAITALL)
@@ -73,17 +73,17 @@ fn downloads_that_a_guest_stops_reading_pin_little_of_the_kernels_memory() {
 }
 
 #[test]
-fn visitors_who_never_read_and_guests_that_never_answer_cost_the_edge_little() {
+fn visitors_that_never_read_and_guests_that_never_respond_cost_the_edge_little_memory() {
     let world = World::with_edge(PLAIN);
     let (app, other) = (world.app("app"), world.app("other").preview("3000"));
     let preview = app.preview("3000");
     other.get("/respond").ok();
     let before = peak(&world, "edge");
 
-    let _deaf = [(); 16].map(|()| ask(&preview, ENDLESS));
+    let _unread = [(); 16].map(|()| send_get(&preview, ENDLESS));
     let multiplexed = at_edge(&preview, &format!("stall(48, '{ENDLESS}')")).in_background();
     multiplexed.line_with("asked");
-    let _unanswered = [(); 64].map(|()| ask(&preview, "/never"));
+    let _unanswered = [(); 64].map(|()| send_get(&preview, "/never"));
     let mut upload = connect();
     upload
         .write_all(
@@ -102,10 +102,10 @@ fn visitors_who_never_read_and_guests_that_never_answer_cost_the_edge_little() {
 }
 
 #[test]
-fn a_guest_that_never_reads_and_a_reply_that_expands_without_end_cost_the_gateway_little() {
+fn a_guest_that_never_reads_and_a_gzip_bomb_cost_the_gateway_little_memory() {
     let world = World::start();
     world.set_secret("example", API_KEY);
-    let agent = world.governed_by(
+    let agent = world.agent_with_policy(
         "[[allow]]\nhosts = ['*.example.test']\ninspect = true
          [[inject]]\nhosts = ['api.example.test']\nplugin = 'api-key'\nsecrets = { key = 'example' }
          config = { header = 'authorization', prefix = 'Bearer ' }",
@@ -115,10 +115,10 @@ fn a_guest_that_never_reads_and_a_reply_that_expands_without_end_cost_the_gatewa
     serve_neighbour();
     let before = peak(&world, "gateway");
 
-    let _deaf = at_gateway(&agent, &format!("stall(48, '{ENDLESS}')")).in_background();
+    let _unread = at_gateway(&agent, &format!("stall(48, '{ENDLESS}')")).in_background();
     eventually("all have arrived", || world.internet.requests().len() > 48);
     let _stuck = agent.exec("curl -s https://api.example.test/bomb | sleep 1000").in_background();
-    // It arrives compressed, and the gateway has decoded a thousand times as much to search it.
+    // The guest gets compressed bytes, but the gateway decompresses a thousand times as much to scrub them.
     let passed = agent.sh("curl -sN https://api.example.test/bomb | head -c 80000 | wc -c").ok();
     assert_eq!(passed.trim(), "80000");
     assert!(agent.curl("https://api.example.test/endless_head").ok().ends_with(" 502"));
@@ -127,31 +127,32 @@ fn a_guest_that_never_reads_and_a_reply_that_expands_without_end_cost_the_gatewa
 }
 
 #[test]
-fn a_helper_that_lies_fails_only_its_own_sandbox() {
+fn a_faulty_helper_fails_only_its_own_sandbox() {
     let world = World::start();
     let neighbour = world.app("neighbour");
     let created = world.cli("sandbox create liar --driver external --veth --json").json();
-    let (liar, before) = (world.sandbox("liar"), ["control", "host"].map(|role| peak(&world, role)));
+    let (faulty, before) = (world.sandbox("liar"), ["control", "host"].map(|role| peak(&world, role)));
     let mut helper = Command::new("nsenter");
     helper.arg(format!("--net={}", created["slot"]["netns"].as_str().unwrap()));
-    let mut helper = helper.args(["/usr/bin/python3", "-u", &format!("{FIXTURES}/liar.py")]).in_background();
+    let mut helper =
+        helper.args(["/usr/bin/python3", "-u", &format!("{FIXTURES}/faulty_helper.py")]).in_background();
     helper.line_with("listening");
-    liar.set("--helper");
-    let closed = liar.preview("3000");
+    faulty.set("--helper");
+    let closed = faulty.preview("3000");
 
-    for lie in ["garbage", "long", "nested", "escapes", "ports", "output"] {
-        helper.type_line(lie);
-        helper.line_with(lie);
-        let (outcome, reply) = (liar.sh("true"), closed.get("/"));
-        assert!(outcome.status != 0 && !outcome.stderr.contains('\x1b'), "{lie}: {outcome:?}");
-        assert!(reply.status >= 500 && reply.body.len() < 1000, "{lie}: {reply:?}");
+    for fault in ["garbage", "long", "nested", "escapes", "ports", "output"] {
+        helper.type_line(fault);
+        helper.line_with(fault);
+        let (outcome, reply) = (faulty.sh("true"), closed.get("/"));
+        assert!(outcome.status != 0 && !outcome.stderr.contains('\x1b'), "{fault}: {outcome:?}");
+        assert!(reply.status >= 500 && reply.body.len() < 1000, "{fault}: {reply:?}");
     }
     helper.type_line("silence");
     helper.line_with("silence");
-    let _waiting = liar.exec("true").in_background();
+    let _waiting = faulty.exec("true").in_background();
     helper.line_with("asked");
     neighbour.sh("true").ok();
-    liar.order("delete");
+    faulty.act("delete");
     let grown = ["control", "host"].iter().zip(before).map(|(role, before)| peak(&world, role) - before);
     assert!(grown.max() < Some(32));
 }

@@ -62,7 +62,7 @@ fn mounts_are_writable_unless_they_say_otherwise_and_never_show_the_state() {
     assert_contains(&sandbox.sh("touch /look/other").stderr, "Read-only");
     sandbox.sh("mkdir /deep/in/here/sub").ok();
     let nested = world.create("nested", Driver::Process, "--mount shared/sub:/sub", "");
-    nested.order("stop");
+    nested.act("stop");
     sandbox.sh("cd /deep/in/here; rmdir sub; ln -s /etc sub").ok();
     world.cli("sandbox start nested").refused("there is a link in that path");
 

@@ -11,7 +11,7 @@ fn shown(sandbox: &Sandbox<'_>, resource: &str) -> u64 {
     serde_json::from_value::<Size>(sandbox.show()[resource].clone()).unwrap().0
 }
 
-/// As the kernel has it, in either version of cgroups.
+/// The memory limit in the sandbox's cgroup, under cgroup v1 or v2.
 fn memory_limit(sandbox: &Sandbox<'_>) -> u64 {
     let read = format!(
         "cat $(find /sys/fs/cgroup -path '*/porthole-{}/*' -name memory.max -o -path '*/porthole-{0}/*' -name memory.limit_in_bytes)",
@@ -35,7 +35,7 @@ fn by_default_a_process_sandbox_has_limits_that_are_shown_and_reserve_nothing() 
     let taken = shell(&format!("du -sm {} | cut -f 1", world.path("state/host/sandboxes").display())).ok();
     assert!(taken.trim().parse::<u32>().unwrap() < 16, "{taken}");
 
-    sandbox.order("stop");
+    sandbox.act("stop");
     assert_eq!(shown(&sandbox, "disk"), disk);
     let image = world.path(&format!("state/host/sandboxes/{}/home.img", sandbox.id()));
     eventually("its loop device is free", || {
@@ -44,14 +44,14 @@ fn by_default_a_process_sandbox_has_limits_that_are_shown_and_reserve_nothing() 
 }
 
 #[test]
-fn a_process_sandbox_is_held_to_its_memory() {
+fn a_process_sandbox_cannot_exceed_its_memory_limit() {
     let world = World::start();
     let agent = world.create("agent", Driver::Process, "--memory 100MiB --cpus 1", "");
     let resident = |mebibytes| {
         agent.python(&format!("b'x' * ({mebibytes} << 20); print(open('/proc/self/status').read())")).run()
     };
     resident(20).ok();
-    // With swap, it may instead get by on less.
+    // With swap, the program may survive with a smaller resident set instead of being killed.
     let greedy = resident(300);
     let peak = greedy
         .stdout
@@ -64,9 +64,9 @@ fn a_process_sandbox_is_held_to_its_memory() {
 fn sandboxes_with_the_default_limit_count_with_the_memory_that_they_use() {
     let world = World::with_edge("[host]\nmemory = '100MiB'");
     let [hog, ..] = ["hog", "small", "smaller"].map(|name| world.create(name, Driver::Process, "", ""));
-    // The cache of a file does not count.
+    // Page cache does not count as used memory.
     hog.sh("head -c 90M /dev/zero >file").ok();
-    world.create("sized", Driver::Process, "--memory 64MiB", "").order("delete");
+    world.create("sized", Driver::Process, "--memory 64MiB", "").act("delete");
 
     hog.sh("head -c 90M /dev/zero >/tmp/memory").ok();
     world.kill("host");
@@ -77,25 +77,25 @@ fn sandboxes_with_the_default_limit_count_with_the_memory_that_they_use() {
 }
 
 #[test]
-fn a_home_is_held_to_its_size_and_keeps_its_files_when_that_grows() {
+fn a_home_cannot_exceed_its_size_and_keeps_its_files_when_resized() {
     let world = World::start();
     world.cli("sandbox create box --disk 1MiB").refused("at least 32MiB");
     let sandbox = world.create("box", Driver::Process, "--disk 40MiB", "");
     let fill = "head -c 50M /dev/zero >large";
     assert_contains(&sandbox.sh(&format!("echo kept >note; {fill}")).stderr, "No space left");
     sandbox.set("--disk 100MiB");
-    sandbox.order("stop");
+    sandbox.act("stop");
     assert_eq!(sandbox.sh(&format!("{fill} && cat note")).ok(), "kept\n");
     assert_eq!(shown(&sandbox, "disk"), 100 << 20);
 }
 
-/// The first release kept every home so.
+/// Release 0.1.0 stored every home as a plain folder.
 #[test]
-fn a_home_that_is_a_plain_folder_opens_whole_even_above_its_limit() {
+fn a_home_that_is_a_plain_folder_is_converted_intact_even_above_its_limit() {
     let world = World::start();
     let sandbox = world.create("box", Driver::Process, "--disk 32MiB", "");
     let user = sandbox.sh("id -u").ok();
-    sandbox.order("stop");
+    sandbox.act("stop");
     let folder = world.path(&format!("state/host/sandboxes/{}", sandbox.id()));
     fs::remove_file(folder.join("home.img")).unwrap();
     let describe =

@@ -4,7 +4,7 @@ use super::{EMBEDDING, IDE};
 use crate::harness::*;
 
 #[test]
-fn a_token_is_for_its_sandbox_its_ports_and_its_time() {
+fn a_token_is_valid_only_for_its_sandbox_ports_and_lifetime() {
     let world = World::start();
     let (app, other) = (world.app("app"), world.create("other", Default::default(), "", ""));
     let preview = app.preview("3000 4000");
@@ -25,7 +25,7 @@ fn a_token_is_for_its_sandbox_its_ports_and_its_time() {
 }
 
 #[test]
-fn no_credential_of_the_edges_reaches_the_guest() {
+fn no_edge_credential_reaches_the_guest() {
     let world = World::with_edge("token_headers = ['X-Daytona-Preview-Token', 'E2B-Traffic-Access-Token']");
     let preview = world.app("app").preview("3000");
     let token = &preview.token;
@@ -58,7 +58,7 @@ fn a_link_becomes_a_cookie_at_each_of_its_ports_without_a_wake() {
     let world = World::start();
     let app = world.app("app");
     let preview = app.preview("4000 8080 3000 --ttl 10m");
-    app.order("pause");
+    app.act("pause");
 
     let (mut url, mut visited) =
         (format!("{}//evil.test/?x=%20+&porthole_token={}", preview.origin, preview.token), Vec::new());
@@ -101,7 +101,7 @@ fn only_the_visitor_and_the_sandbox_itself_can_use_the_cookie() {
             .send()
     };
 
-    app.order("pause");
+    app.act("pause");
     for refused in [
         ("GET", "same-site", "cors", "empty", &*format!("Origin: {sibling}")),
         ("GET", "same-site", "no-cors", "script", &format!("Referer: {sibling}/")),
@@ -140,7 +140,7 @@ fn the_edge_answers_the_sandboxs_own_preflights_without_a_wake() {
     let app = world.app("app");
     let preview = app.preview("8080");
     let sibling = world.create("sibling", Default::default(), "", "").preview("3000").origin;
-    app.order("pause");
+    app.act("pause");
     let preflight = |origin: &str| {
         let request = preview.anonymous("/").flags("-X OPTIONS").header(&format!("Origin: {origin}"));
         request
@@ -161,7 +161,7 @@ fn the_edge_answers_the_sandboxs_own_preflights_without_a_wake() {
 }
 
 #[test]
-fn revoking_cuts_the_connections_of_one_link_or_of_all() {
+fn revoking_closes_the_connections_of_one_link_or_of_all() {
     let world = World::start();
     let app = world.app("app");
     let (first, second) = (app.preview("3000"), app.preview("3000"));
@@ -182,7 +182,7 @@ fn revoking_cuts_the_connections_of_one_link_or_of_all() {
     stream.line_with("text/event-stream");
     world.cli("revoke app").ok();
     assert!(!echoes(&mut socket));
-    assert_ne!(stream.wait(), Some(0), "a cut does not look like an end");
+    assert_ne!(stream.wait(), Some(0), "a reset does not look like a complete response");
     second.get("/").assert_refused(401, "token_invalid");
     app.preview("3000").get("/").ok();
 }
@@ -196,7 +196,7 @@ fn a_revoked_request_does_not_wake_the_sandbox_that_it_was_waiting_for() {
     let waiting = preview.request("/never").0.in_background();
     eventually("the request has arrived", || app.requests().len() == 2);
 
-    app.order("pause");
+    app.act("pause");
     world.cli("revoke app").ok();
     waiting.line_with("\"code\"");
     app.assert_is("paused", 0);
@@ -229,7 +229,7 @@ fn a_public_port_needs_no_token_until_it_is_private_again() {
     let app = world.app("app");
     let preview = app.preview("3000");
     world.cli("port app 3000 --public").ok();
-    app.order("pause");
+    app.act("pause");
 
     preview.at(8080).anonymous("/").send().assert_refused(401, "token_missing");
     let seen =
@@ -237,8 +237,8 @@ fn a_public_port_needs_no_token_until_it_is_private_again() {
     assert!(!seen.contains("stale"), "{seen}");
     app.assert_is("running", 1);
 
-    let (mut passer_by, mut holder) = (preview.socket_with(&[]).unwrap().0, preview.socket());
+    let (mut anonymous, mut holder) = (preview.socket_with(&[]).unwrap().0, preview.socket());
     world.cli("port app 3000 --private").ok();
-    assert_eq!((echoes(&mut passer_by), echoes(&mut holder)), (false, true));
+    assert_eq!((echoes(&mut anonymous), echoes(&mut holder)), (false, true));
     preview.anonymous("/").send().assert_refused(401, "token_missing");
 }

@@ -1,4 +1,4 @@
-//! Certificates from files and by ACME, and customers' own names.
+//! Certificates from files and from ACME, and custom domains.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -41,7 +41,7 @@ fn certificate_files_are_read_again_when_they_change_and_a_broken_pair_changes_n
 }
 
 #[test]
-fn a_customers_name_leads_to_one_port_and_is_as_private_as_it() {
+fn a_custom_domain_routes_to_one_port_and_shares_its_access_rules() {
     let world = World::start();
     let app = world.app("app");
     world.create("other", Default::default(), "", "");
@@ -68,12 +68,12 @@ fn a_customers_name_leads_to_one_port_and_is_as_private_as_it() {
 
     world.cli("port other 3000 --domain shop.customer.test").ok();
     custom.get("/").assert_refused(403, "forbidden");
-    world.sandbox("other").order("delete");
+    world.sandbox("other").act("delete");
     world.cli("port app 3000 --domain shop.customer.test").ok();
 }
 
 #[test]
-fn acme_gets_a_wildcard_and_a_customers_name_and_keeps_them_across_restarts() {
+fn acme_issues_wildcard_and_custom_domain_certificates_that_survive_restarts() {
     let mut world = World::new();
     let pebble = Pebble::serve(&mut world, 86_400, DNS_HOOK);
     let app = world.app("app");
@@ -85,7 +85,7 @@ fn acme_gets_a_wildcard_and_a_customers_name_and_keeps_them_across_restarts() {
         "the record is cleared"
     );
 
-    app.order("pause");
+    app.act("pause");
     world.cli("port app 3000 --domain shop.customer.test").ok();
     let custom = Preview { origin: CUSTOM.into(), ..preview.clone() };
     eventually("the customer's is shown", || verifies(custom.anonymous("/")));
@@ -121,7 +121,7 @@ fn acme_renews() {
 }
 
 #[test]
-fn when_acme_fails_the_operator_is_told_why_and_previews_go_on() {
+fn an_acme_failure_is_reported_and_previews_still_work() {
     for (hook, reason) in
         [("echo no such zone >&2; exit 1", "no such zone"), ("true", "could not validate the name")]
     {

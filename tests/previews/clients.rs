@@ -1,7 +1,5 @@
 //! HTTP/3, gRPC, and WebSocket over HTTP/2, each with a client of its own.
 
-use std::process::Command;
-
 use bytes::Bytes;
 use http_body_util::Empty;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -10,29 +8,18 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::*;
 
-fn python(world: &World, fixture: &str) -> Command {
-    let mut python = Command::new(format!("{}/venv/bin/python", tools()));
-    python.arg(format!("{FIXTURES}/{fixture}")).arg(world.path("root.pem"));
-    python
-}
-
 fn over_http3(preview: &Preview<'_>, method: &str, target: &str, length: usize, fields: &[&str]) -> Value {
-    let mut client = python(preview.world, "http3_client.py");
-    client
-        .args([method, &format!("{}{target}", preview.origin), &length.to_string()])
-        .args(fields)
-        .run()
-        .json()
+    preview.http3(method, target, length).args(fields).run().json()
 }
 
 #[test]
-fn http3_is_checked_wakes_and_streams_like_the_others() {
+fn http3_requests_are_authorised_wake_the_sandbox_and_stream() {
     let world = World::start();
     let app = world.app("app");
     let preview = app.preview("3000");
     let token = &*format!("x-porthole-token={}", preview.token);
     let seen = |reply: Value| serde_json::from_str::<Value>(reply["body"].as_str().unwrap()).unwrap();
-    app.order("pause");
+    app.act("pause");
 
     assert_eq!(over_http3(&preview, "GET", "/", 0, &[])["headers"]["porthole-error"], "token_missing");
     app.assert_is("paused", 0);
@@ -58,19 +45,12 @@ fn http3_is_checked_wakes_and_streams_like_the_others() {
 }
 
 #[test]
-fn the_app_learns_that_a_visitor_has_given_up() {
+fn the_app_sees_a_visitor_cancel_a_request() {
     let world = World::start();
     let app = world.app("app");
     let preview = app.preview("3000");
-    let mut client = python(&world, "http3_client.py");
-    let mut client = client
-        .args([
-            "GET",
-            &format!("{}/never", preview.origin),
-            "0",
-            &format!("x-porthole-token={}", preview.token),
-        ])
-        .in_background();
+    let mut client =
+        preview.http3("GET", "/never", 0).arg(format!("x-porthole-token={}", preview.token)).in_background();
     eventually("the request has arrived", || app.requests().len() == 1);
     client.type_line("cancel");
     eventually("the app has seen it end", || app.requests() == ["GET /never", "hung up"]);
@@ -101,9 +81,14 @@ fn grpc_streams_both_ways_and_its_trailers_arrive() {
         .ok();
     eventually("the server listens", || world.cli("sandbox output rpc").stdout.contains("listening"));
     let preview = world.sandbox("rpc").preview("50051");
-    world.sandbox("rpc").order("pause");
+    world.sandbox("rpc").act("pause");
 
-    let heard = python(&world, "grpc_echo.py").args([preview.authority(), &preview.token]).run().json();
+    let heard = venv_python()
+        .arg(format!("{FIXTURES}/grpc_echo.py"))
+        .arg(world.path("root.pem"))
+        .args([preview.authority(), &preview.token])
+        .run()
+        .json();
     assert_eq!(
         heard,
         json!({"answers": ["ONE", "TWO"], "heard": "2", "refusal": ["NOT_FOUND", "no such thing"]})
@@ -147,5 +132,5 @@ fn a_websocket_over_http2_reaches_an_http1_guest() {
         socket.write_all(b"\x81\x82\0\0\0\0hi").await.unwrap();
         assert_eq!(&socket.read_u32().await.unwrap().to_be_bytes(), b"\x81\x02hi");
     };
-    runtime.block_on(async { tokio::time::timeout(PATIENCE, conversation).await }).unwrap();
+    runtime.block_on(async { tokio::time::timeout(TIMEOUT, conversation).await }).unwrap();
 }

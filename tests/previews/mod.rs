@@ -3,8 +3,8 @@
 mod access;
 mod browser;
 mod certificates;
+mod client_address;
 mod clients;
-mod front;
 mod issuers;
 mod pages;
 mod protocols;
@@ -17,7 +17,7 @@ const IDE: &str = "https://ide.example";
 const EMBEDDING: &str = "embed_origins = ['https://ide.example']";
 
 impl Curl {
-    /// As a browser marks a request: how its sender stands to the preview, its mode and its destination.
+    /// Adds the `Sec-Fetch-*` headers that a browser would send.
     fn fetched(self, site: &str, mode: &str, destination: &str) -> Self {
         self.header(&format!("Sec-Fetch-Site: {site}"))
             .header(&format!("Sec-Fetch-Mode: {mode}"))

@@ -1,11 +1,11 @@
-//! What a person sees in place of a preview.
+//! The edge's error pages and waking page.
 
 use porthole_config::sandbox::Driver;
 
 use crate::harness::*;
 
 #[test]
-fn a_closed_port_names_the_open_ones_only_to_someone_who_passed_the_check() {
+fn a_closed_port_lists_the_open_ports_only_to_an_authorised_visitor() {
     let world = World::start();
     let preview = world.create("web", Driver::Process, "", "exec busybox httpd -f -p 5173").preview("3000");
 
@@ -20,9 +20,9 @@ fn a_closed_port_names_the_open_ones_only_to_someone_who_passed_the_check() {
     assert_eq!(preview.get("/").header("content-type"), ["application/problem+json"]);
 
     world.cli("port web 3000 --public").ok();
-    let passer_by = preview.anonymous("/").send();
-    passer_by.assert_refused(502, "port_closed");
-    assert!(!passer_by.body.contains("5173"));
+    let anonymous = preview.anonymous("/").send();
+    anonymous.assert_refused(502, "port_closed");
+    assert!(!anonymous.body.contains("5173"));
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn only_a_navigation_gets_the_waking_page_and_only_once() {
     let script = "mkdir -p www; printf hello >www/index.html; until test -e /tmp/go; do sleep 0.05; done; busybox httpd -f -p 3000 -h www";
     let web = world.create("web", Driver::Process, "", script);
     let preview = web.preview("3000");
-    web.order("stop");
+    web.act("stop");
 
     let held = [
         preview.by_cookie("/").fetched("same-origin", "cors", "empty"),

@@ -1,4 +1,4 @@
-//! Bytes pass as they came, over every protocol.
+//! The edge forwards requests and responses unchanged, over every protocol.
 
 use std::io::{Read, Write};
 
@@ -85,12 +85,12 @@ fn large_bodies_stream_in_bounded_memory() {
 }
 
 #[test]
-fn an_answer_that_comes_before_its_upload_has_ended_arrives() {
+fn a_response_that_precedes_the_end_of_its_upload_is_delivered() {
     let world = World::start();
     let preview = world.app("app").preview("3000");
     world.write("upload", &"x".repeat(8 << 20));
     for version in VERSIONS.repeat(10) {
-        // Over HTTP/2, curl ends an upload when it is refused, which a declared length would make malformed.
+        // Over HTTP/2, curl ends a refused upload early. With a Content-Length, that would make the request malformed.
         let length = if version == "--http2" { "-H Content-Length:" } else { "" };
         let upload =
             |curl: Curl| curl.flags(version).flags(length).flags("-T upload").header("Expect:").send();
@@ -101,17 +101,17 @@ fn an_answer_that_comes_before_its_upload_has_ended_arrives() {
 }
 
 #[test]
-fn what_browsers_forgive_in_an_answer_is_mended() {
+fn malformed_responses_that_browsers_accept_are_repaired() {
     let world = World::start();
     let preview = world.app("app").preview("3000");
     for version in VERSIONS {
-        for (answer, body) in [
+        for (response, body) in [
             ("204+No|Content-Length:+2||", ""),
             ("200+OK|Content-Length:+2|Content-Length:+2||hi", "hi"),
             ("200+OK|Content-Length+:+2|Folded:+a|+b||hi", "hi"),
         ] {
             assert_eq!(
-                preview.request(&format!("/raw?answer=HTTP/1.1+{answer}")).flags(version).send().ok(),
+                preview.request(&format!("/raw?answer=HTTP/1.1+{response}")).flags(version).send().ok(),
                 body
             );
         }
@@ -157,8 +157,8 @@ fn a_websocket_sees_the_same_host_as_a_get_and_survives_a_pause() {
     let (mut socket, seen) = preview.socket_with(&[("x-porthole-token", &preview.token)]).unwrap();
     assert_eq!(seen_header(&seen, "host"), seen_header(&preview.get("/").json(), "host"));
     assert!(echoes(&mut socket) && echoes(&mut preview.socket()));
-    app.order("pause");
-    app.order("resume");
+    app.act("pause");
+    app.act("resume");
     assert!(echoes(&mut socket));
 }
 

@@ -3,7 +3,7 @@
 use super::{EMBEDDING, IDE};
 use crate::harness::*;
 
-/// A target at which `app.py` answers with these headers.
+/// A request target for which `app.py` responds with these headers.
 fn responding(headers: &[&str]) -> String {
     let mut query = form_urlencoded::Serializer::new(String::new());
     format!("/respond?{}", query.extend_pairs(headers.iter().map(|header| ("header", header))).finish())
@@ -42,7 +42,7 @@ fn host_origin_and_referer_agree_in_either_mode() {
 }
 
 #[test]
-fn where_the_app_names_localhost_the_visitor_gets_the_preview() {
+fn localhost_urls_in_response_headers_are_rewritten_to_the_preview() {
     let world = World::start();
     let preview = world.app("app").preview("3000 8080");
     let (own, other) = (&preview.origin, &preview.at(8080).origin);
@@ -63,7 +63,7 @@ fn where_the_app_names_localhost_the_visitor_gets_the_preview() {
 }
 
 #[test]
-fn cookies_split_by_http2_arrive_joined_and_without_the_edges() {
+fn cookies_split_by_http2_arrive_joined_and_without_the_edge_cookie() {
     let world = World::start();
     let preview = world.app("app").preview("3000");
     let large = format!("b={}", "x".repeat(50_000));

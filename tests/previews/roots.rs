@@ -1,4 +1,4 @@
-//! The local roots: what each can vouch for, and how they are replaced.
+//! The local root certificates: their name constraints and their rotation.
 
 use std::net::TcpStream;
 use std::process::Command;
@@ -9,11 +9,11 @@ use serde_json::Value;
 
 use crate::harness::*;
 
-/// The names for which curl accepts a server under `roots`, if that server has stolen the edge's key.
+/// Signs a certificate for each name with the edge's CA key. Returns the names that curl accepts under `roots`.
 fn forgeable<'a>(world: &World, roots: &str, names: &[&'a str]) -> Vec<&'a str> {
     let kept: Value = serde_json::from_str(&world.read("state/edge/certificates.json")).unwrap();
     let key = serde_json::from_value(kept["authority"]["key"].clone()).unwrap();
-    // It poses as the first of the roots.
+    // The forged certificates name the first certificate in `roots` as their issuer.
     let stolen = Authority { certificate: world.read(roots), key };
     let is_accepted = |name: &&str| {
         world.write("forged.pem", &identity(&stolen, name.trim_matches(['[', ']'])).concat());
@@ -30,7 +30,7 @@ fn forgeable<'a>(world: &World, roots: &str, names: &[&'a str]) -> Vec<&'a str> 
 }
 
 #[test]
-fn a_root_vouches_only_for_its_own_domain() {
+fn a_root_is_valid_only_for_its_own_domain() {
     let world = World::start();
     world.web_server(Driver::Process, "");
     world.cli("port web 3000 --domain shop.customer.test").ok();
@@ -50,7 +50,7 @@ fn a_root_vouches_only_for_its_own_domain() {
 }
 
 #[test]
-fn the_root_follows_the_domain_and_is_replaced_for_good() {
+fn the_root_follows_the_domain_and_a_restore_does_not_undo_its_rotation() {
     let world = World::start();
     let (web, first) = (world.web_server(Driver::Process, ""), world.read("root.pem"));
     let is_served_under = |roots: &str| {
@@ -68,7 +68,7 @@ fn the_root_follows_the_domain_and_is_replaced_for_good() {
     move_to("");
     assert!(is_served_under(&first));
 
-    ["recovery-key new", "backup saved"].iter().for_each(|order| _ = world.cli(order).ok());
+    ["recovery-key new", "backup saved"].iter().for_each(|command| _ = world.cli(command).ok());
     let new = world.cli("ca rotate").ok();
     assert!(!is_served_under(&first) && is_served_under(&new));
     world.cli("restore saved").ok();
@@ -76,11 +76,11 @@ fn the_root_follows_the_domain_and_is_replaced_for_good() {
 }
 
 #[test]
-fn the_apis_root_is_its_own_and_outlasts_new_names() {
+fn the_api_has_its_own_root_which_stays_when_names_are_added() {
     let settings = |names: &str| format!("[api]\nlisten = '0.0.0.0:7070'\nnames = [{names}]");
     let world = World::with_edge(&settings("'api.company.test'"));
     let is_trusted = |host: &str| world.curl(&format!("https://{host}:7070/readyz")).0.run().status == 0;
-    let status_from_afar = || {
+    let remote_status = || {
         let mut status = world.porthole("status");
         status.env("PORTHOLE_URL", format!("https://{MACHINE}:7070")).env("PORTHOLE_CA", "root.pem");
         status.env("PORTHOLE_API_KEY", world.read("state/control/api-key")).run()
@@ -101,12 +101,12 @@ fn the_apis_root_is_its_own_and_outlasts_new_names() {
     world.cli("reload").ok();
     let hosts = ["api.company.test", "localhost", "127.0.0.1", "new.company.test"];
     assert_eq!(hosts.map(is_trusted), [true, true, true, false]);
-    status_from_afar().ok();
+    remote_status().ok();
 
     let new = world.cli("ca rotate").ok();
-    status_from_afar().refused("set PORTHOLE_CA");
+    remote_status().refused("set PORTHOLE_CA");
     world.cli("status").ok();
     world.write("root.pem", &new);
     assert_eq!(hosts.map(is_trusted), [true; 4]);
-    status_from_afar().ok();
+    remote_status().ok();
 }

@@ -8,10 +8,10 @@ use porthole_runtime::authority::Authority;
 
 use super::*;
 
-struct Holder<'a>(&'a World, String);
+struct ApiKey<'a>(&'a World, String);
 
-impl<'a> Holder<'a> {
-    /// `flags` are those of `porthole key create`.
+impl<'a> ApiKey<'a> {
+    /// Creates an API key. `flags` go to `porthole key create`.
     fn new(world: &'a World, flags: &str) -> Self {
         Self(world, world.cli(&format!("key create {flags}")).ok().trim().into())
     }
@@ -42,11 +42,11 @@ impl<'a> Holder<'a> {
 }
 
 #[test]
-fn each_route_is_open_to_these_keys_and_no_others() {
+fn each_route_admits_exactly_the_expected_key_roles() {
     let world = World::start();
     let keys =
         ["r --role read-only", "s --role sandboxes", "p --role policy", "t --role admin --for-tenant acme"];
-    let keys = keys.map(|flags| (&flags[..1], Holder::new(&world, flags)));
+    let keys = keys.map(|flags| (&flags[..1], ApiKey::new(&world, flags)));
     let description: Value = serde_json::from_str(include_str!("../../control/openapi.json")).unwrap();
     for (path, methods) in description["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
@@ -78,12 +78,12 @@ fn only_the_operator_reaches_the_host() {
     world.apply(private);
     world.create("box", Driver::External, "", "");
     for key in
-        ["a --role admin --for-tenant default", "s --role sandboxes"].map(|flags| Holder::new(&world, flags))
+        ["a --role admin --for-tenant default", "s --role sandboxes"].map(|flags| ApiKey::new(&world, flags))
     {
-        for order in
+        for command in
             ["create a --mount /usr:/m", "create a --driver qemu --image /usr", "set box --hook /bin/true"]
         {
-            key.cli(&format!("sandbox {order}")).refused(refusal);
+            key.cli(&format!("sandbox {command}")).refused(refusal);
         }
         key.cli("sandbox create a --driver external --hook http://127.0.0.1:1/").refused(refusal);
         key.cli("sandbox create a --driver qemu --image /usr/listed").refused("it has no `kernel`");
@@ -92,13 +92,13 @@ fn only_the_operator_reaches_the_host() {
     let siphon =
         json!({"plugins": [{"plugin": "api-key", "secrets": {"key": "a"}, "config": {"header": "x-key"}}]});
     assert_eq!(
-        Holder::new(&world, "s2 --role sandboxes")
+        ApiKey::new(&world, "s2 --role sandboxes")
             .send("PATCH", "/v1/sandboxes/box/ports/80", &siphon.to_string())
             .status,
         403
     );
 
-    let writer = Holder::new(&world, "p --role policy");
+    let writer = ApiKey::new(&world, "p --role policy");
     let fetching = format!("{INJECTING}\nfetch = ['private.test']\nfetch_private = true");
     let ranges = ["10.9.0.0/24", "127.0.0.1", &MACHINE.to_string()]
         .map(|range| format!("[[allow]]\ncidrs = ['{range}']"));
@@ -132,7 +132,7 @@ fn only_the_operator_reaches_the_host() {
 fn a_tenant_sees_and_uses_nothing_of_anothers() {
     let world = World::start();
     let [acme, rival] =
-        ["acme", "rival"].map(|name| Holder::new(&world, &format!("own --role admin --for-tenant {name}")));
+        ["acme", "rival"].map(|name| ApiKey::new(&world, &format!("own --role admin --for-tenant {name}")));
     acme.cli("secret set example").ok();
     acme.apply("agent", INJECTING).ok();
     acme.cli("sandbox create box --policy agent").ok();
@@ -147,12 +147,12 @@ fn a_tenant_sees_and_uses_nothing_of_anothers() {
     );
     rival.cli("exec box -- true").refused("there is no sandbox");
     rival.cli("sandbox create box --policy agent").refused("there is no policy");
-    for order in [
+    for command in [
         "sandbox list --tenant acme",
         "sandbox list --tenant nobody",
         "key create spy --role admin --for-tenant acme",
     ] {
-        rival.cli(order).refused("not confined to a tenant");
+        rival.cli(command).refused("not confined to a tenant");
     }
     rival.apply("agent", INJECTING).ok();
     rival.cli("sandbox create box --policy agent").ok();
@@ -170,9 +170,9 @@ fn a_tenant_sees_and_uses_nothing_of_anothers() {
 }
 
 #[test]
-fn a_change_is_recorded_with_its_key_and_a_revoked_key_is_cut_off() {
+fn a_change_is_audited_with_its_key_and_a_revoked_key_is_disconnected() {
     let world = World::start();
-    let ci = Holder::new(&world, "ci --role sandboxes");
+    let ci = ApiKey::new(&world, "ci --role sandboxes");
     ci.cli("sandbox create box").ok();
     ci.cli("sandbox pause nothing").refused("there is no sandbox");
     let mut talk = ci.porthole("exec box -- cat").in_background();
@@ -203,9 +203,9 @@ fn a_change_is_recorded_with_its_key_and_a_revoked_key_is_cut_off() {
 }
 
 #[test]
-fn a_body_that_is_held_back_does_not_outlast_its_key() {
+fn a_request_whose_key_is_revoked_before_its_body_arrives_has_no_effect() {
     let world = World::start();
-    let (leaked, body) = (Holder::new(&world, "leaked --role admin"), r#"{"name": "heir", "role": "admin"}"#);
+    let (leaked, body) = (ApiKey::new(&world, "leaked --role admin"), r#"{"name": "heir", "role": "admin"}"#);
     let mut call = TcpStream::connect("127.0.0.1:7070").unwrap();
     let head = format!("Host: api\r\nAuthorization: Bearer {}\r\nContent-Length: {}", leaked.1, body.len());
     write!(call, "POST /v1/keys HTTP/1.1\r\n{head}\r\nConnection: close\r\n\r\n").unwrap();

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use super::*;
 
-/// Saves all that the command prints, as `>FILE 2>&1` does.
+/// Creates a recovery key, and saves the command's stdout and stderr in `file`, as `>FILE 2>&1` would.
 fn new_recovery_key(world: &World, file: &str) -> String {
     let Outcome { stdout, stderr, .. } = world.cli("recovery-key new");
     world.write(file, &format!("{stdout}{stderr}"));
@@ -47,11 +47,11 @@ fn a_backup_opens_only_for_its_installation_or_with_the_recovery_key() {
         1
     );
 
-    // What was stolen before a rotation opens nothing that is made after it, and no restore brings it back.
+    // Keys stolen before a rotation decrypt no later backup, even after an older backup is restored.
     world.write("stolen", &world.read("state/control/backup-keys"));
     world.cli("master-key rotate").ok();
     new_recovery_key(&world, "next-key");
-    ["restore early", "restore saved", "backup later"].iter().for_each(|order| _ = world.cli(order).ok());
+    ["restore early", "restore saved", "backup later"].iter().for_each(|command| _ = world.cli(command).ok());
     let opens_later = ["stolen", "key", "next-key"].map(|keys| opens(&world, keys, "later"));
     assert_eq!(opens_later, [false, false, true]);
 
@@ -75,7 +75,7 @@ fn a_backup_opens_only_for_its_installation_or_with_the_recovery_key() {
     world.cli("backup again").ok();
     assert!(opens(&world, "key", "again"));
 
-    // As on a new machine, where the package has already started an installation of its own.
+    // Imitate a new machine, where the package has already started an empty installation.
     let root = world.read("root.pem");
     lose_control(&mut world);
     world.up();
@@ -102,7 +102,7 @@ fn a_backup_without_the_master_key_is_encrypted_and_needs_only_that_key() {
 }
 
 #[test]
-fn a_live_restore_takes_settings_back_and_no_revocation() {
+fn a_live_restore_reverts_settings_but_not_revocations() {
     let world = World::start();
     let app = agent(&world, "app");
     let (revoked, process) = (app.preview("3000"), app.processes());
@@ -112,17 +112,17 @@ fn a_live_restore_takes_settings_back_and_no_revocation() {
     app.set("--delete-after 1h");
     ["port app 3000 --public", "port web 3000 --public", "recovery-key new", "backup saved"]
         .iter()
-        .for_each(|order| _ = world.cli(order).ok());
+        .for_each(|command| _ = world.cli(command).ok());
     world.cli("backup saved").refused("--force replaces it");
     world.cli("backup theirs --tenant default").refused("all tenants together");
     assert_eq!(fs::metadata(world.path("saved")).unwrap().mode() & 0o777, 0o600);
 
     ["revoke app", "key revoke ci", "secret delete example", "master-key rotate"]
         .iter()
-        .for_each(|order| _ = world.cli(order).ok());
+        .for_each(|command| _ = world.cli(command).ok());
     world.cli("port app 3000 --private").ok();
     app.set("--delete-after never");
-    gone.order("delete");
+    gone.act("delete");
     world.apply("");
     let master_key = fs::read(world.path("state/control/master-key")).unwrap();
     let (later, newer) = (app.preview("3000"), world.create("newer", Driver::Process, "", "").id());
@@ -150,7 +150,7 @@ fn a_live_restore_takes_settings_back_and_no_revocation() {
         world.curl("http://127.0.0.1:7070/v1/key").header(&format!("Authorization: Bearer {}", key.trim()));
     assert_eq!(by_key.send().status, 401);
     assert_contains(&world.cli("audit").ok(), "DELETE /v1/secrets/example");
-    eventually("the newer one is gone", || traces_of(&newer).is_empty());
+    eventually("the newer one is gone", || kernel_resources_of(&newer).is_empty());
     assert!(fs::read(world.path("state/control/master-key")).unwrap() == master_key);
     for file in ["porthole.db", "porthole.db-wal"]
         .map(|file| fs::read(world.path("state/control").join(file)).unwrap())
@@ -160,12 +160,12 @@ fn a_live_restore_takes_settings_back_and_no_revocation() {
 }
 
 #[test]
-fn a_lost_store_comes_back_around_its_running_sandboxes() {
+fn restoring_a_lost_store_keeps_running_sandboxes() {
     let mut world = World::start();
     let Preview { origin, token, link, .. } = agent(&world, "app").preview("3000");
     ["recovery-key new", "backup saved", "backup keyless --without-master-key"]
         .iter()
-        .for_each(|order| _ = world.cli(order).ok());
+        .for_each(|command| _ = world.cli(command).ok());
     world.end(Signal::KILL);
     eventually("control has ended", || std::net::TcpStream::connect("127.0.0.1:7070").is_err());
     fs::remove_file(world.path("state/control/master-key")).unwrap();
@@ -182,7 +182,7 @@ fn a_lost_store_comes_back_around_its_running_sandboxes() {
 fn a_store_from_a_newer_release_is_refused_and_left_as_it_is() {
     const USER_VERSION: u64 = 60;
     let mut world = World::start();
-    // The backups of 0.1.0 are not encrypted, so this one can be changed.
+    // Backups of 0.1.0 are not encrypted, so the test can edit the schema version.
     shell(&format!("tar -xOf '{FIXTURES}/released/0.1.0.tar.gz' backup >{:?}", world.path("saved"))).ok();
     let age = |file| {
         fs::File::options()
@@ -204,22 +204,22 @@ fn a_store_from_a_newer_release_is_refused_and_left_as_it_is() {
 }
 
 #[test]
-fn on_a_full_disk_changes_are_refused_while_previews_and_remedies_go_on() {
+fn on_a_full_disk_changes_are_refused_but_previews_revocation_and_deletion_work() {
     let (_disk, mut world);
     world = World::new();
     _disk = SmallDisk::under(&world, "96m");
     world.up();
     let (app, hog) = (agent(&world, "app"), world.create("hog", Driver::Process, "", ""));
     let preview = app.preview("3000");
-    app.order("pause");
+    app.act("pause");
     assert_contains(&hog.sh("cat /dev/zero >all").stderr, "No space left");
     // One sandbox cannot fill the disk, so the test takes the rest.
     hog.sh("sync -f .").ok();
     let filled = shell(&format!("cat /dev/zero >{}", world.path("state/rest").display()));
     assert_contains(&filled.stderr, "No space left");
 
-    for order in ["sandbox create more", "url app 3000", "policy apply policy.toml", "backup saved"] {
-        world.cli(order).refused("the disk is full");
+    for command in ["sandbox create more", "url app 3000", "policy apply policy.toml", "backup saved"] {
+        world.cli(command).refused("the disk is full");
     }
     assert_eq!(world.api("PUT", "/v1/secrets/a").data(r#"{"value": "b"}"#).send().status, 507);
     assert_eq!(preview.get("/respond").ok(), "as asked");
@@ -229,7 +229,7 @@ fn on_a_full_disk_changes_are_refused_while_previews_and_remedies_go_on() {
 
     world.cli("revoke app").ok();
     preview.get("/").assert_refused(401, "token_invalid");
-    hog.order("delete");
+    hog.act("delete");
     world.create("more", Driver::Process, "", "");
-    world.logged(json!({"host": "api.example.test", "status": 200}));
+    world.wait_for_log_entry(json!({"host": "api.example.test", "status": 200}));
 }

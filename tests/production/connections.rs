@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
 
-/// Each key, and all addresses together, may have a quarter of these.
+/// The descriptor limit. Each API key may use a quarter of it, and so may all unauthenticated clients together.
 const DESCRIPTORS: usize = 1200;
 
 fn connect() -> TcpStream {
@@ -20,17 +20,17 @@ fn is_open(stream: &TcpStream) -> bool {
     stream.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
-/// The status, and the connection with the rest of the answer unread.
+/// Sends a GET. Returns the status, and the connection with the rest of the response unread.
 fn get(path: &str, key: &str) -> (u16, TcpStream) {
     let (mut stream, mut line) = (connect(), String::new());
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     write!(stream, "GET {path} HTTP/1.1\r\nHost: api\r\nAuthorization: Bearer {key}\r\n\r\n").unwrap();
     BufReader::new(&stream).read_line(&mut line).unwrap();
     (line.split(' ').nth(1).unwrap().parse().unwrap(), stream)
 }
 
 #[test]
-fn no_client_takes_the_api_from_a_valid_key_at_the_same_address() {
+fn a_connection_flood_does_not_lock_out_a_valid_key_at_the_same_address() {
     let own = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: own.maximum, ..own }).unwrap();
     let mut world = World::new();
@@ -44,12 +44,12 @@ fn no_client_takes_the_api_from_a_valid_key_at_the_same_address() {
         "porthole.toml",
     ]);
     up.current_dir(world.path(""));
-    world.up_by(up);
+    world.up_with(up);
     let [greedy, other] =
         ["greedy", "other"].map(|name| world.cli(&format!("key create {name} --role read-only")).ok());
     let (greedy, other, most) = (greedy.trim(), other.trim(), DESCRIPTORS / 4);
 
-    // Idle connections make way for a key's calls, and calls that are open are the limit.
+    // A key's idle connections are closed to make room, so only open requests count towards its limit.
     let _idle = Vec::from_iter((0..10).map(|_| get("/v1/key", greedy)));
     let mut streams = Vec::from_iter((0..most).map(|_| get("/v1/events?follow=true", greedy)));
     assert!(streams.iter().all(|(status, _)| *status == 200));
@@ -70,7 +70,7 @@ fn no_client_takes_the_api_from_a_valid_key_at_the_same_address() {
 
 #[test]
 fn a_control_that_relays_the_api_has_the_same_limit() {
-    let cluster = Cluster::found("control", "");
+    let cluster = Cluster::start_with("control", "");
     let relay = cluster.add("relay", "control", "");
     let silent = relay.enter(|| Vec::from_iter((0..300).map(|_| connect())));
     eventually("the oldest have been closed", || {

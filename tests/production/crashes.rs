@@ -1,4 +1,4 @@
-//! `kill -9`, of any role or of all, at any moment. `PORTHOLE_TEST_SEED` gives another order.
+//! SIGKILL of any role, or of all roles, at random moments. `PORTHOLE_TEST_SEED` changes the sequence.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,12 +10,12 @@ use super::*;
 
 const KILLS: u64 = 300;
 const LONGEST_PAUSE_MILLIS: u64 = 150;
-/// After so many kills the loads get to finish something, so that there is something to lose.
+/// After this many kills the test lets each load complete a round, so that there are acknowledged writes to lose.
 const KILLS_IN_A_ROW: u64 = 25;
 
-struct Dice(u64);
+struct Rng(u64);
 
-impl Dice {
+impl Rng {
     fn new(stream: u64) -> Self {
         Self(std::env::var("PORTHOLE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap()) * 16 + stream)
     }
@@ -30,21 +30,21 @@ impl Dice {
     }
 }
 
-/// What has been acknowledged. What has been asked and not answered may be either way.
+/// The writes that the API has acknowledged. An unacknowledged write may or may not have taken effect.
 #[derive(Default)]
-struct Promises {
-    /// With the least that its label can be.
+struct Acknowledged {
+    /// Each existing sandbox, with the last acknowledged value of its `turn` label.
     living: BTreeMap<String, u32>,
     deleted: BTreeSet<String>,
     turn: u32,
 }
 
-impl Promises {
-    fn churn(&mut self, world: &World, dice: &mut Dice) {
-        let is_done = |order: String| world.cli(&format!("sandbox {order}")).status == 0;
+impl Acknowledged {
+    fn churn(&mut self, world: &World, rng: &mut Rng) {
+        let is_done = |action: String| world.cli(&format!("sandbox {action}")).status == 0;
         self.turn += 1;
-        let (turn, name) = (self.turn, self.living.keys().nth(dice.roll(4) as usize).cloned());
-        match (name, dice.roll(4)) {
+        let (turn, name) = (self.turn, self.living.keys().nth(rng.roll(4) as usize).cloned());
+        match (name, rng.roll(4)) {
             (None, _) if is_done(format!("create s{turn} --label turn={turn} -- sleep 3600")) => {
                 _ = self.living.insert(format!("s{turn}"), turn)
             }
@@ -57,7 +57,7 @@ impl Promises {
                 self.living.extend(is_done(format!("set {name} --label turn={turn}")).then_some((name, turn)))
             }
             (Some(name), _) => {
-                _ = is_done(format!("{} {name}", dice.pick(&["pause", "resume", "stop", "start"])))
+                _ = is_done(format!("{} {name}", rng.pick(&["pause", "resume", "stop", "start"])))
             }
         }
     }
@@ -80,18 +80,18 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
     let Preview { origin, token, link, .. } = vm.preview("3000");
     world.end(Signal::KILL);
 
-    let (world, mut promises, mut dice) = (&world, Promises::default(), [0, 1, 2].map(Dice::new));
-    let (preview, [killers, churners, movers]) = (Preview { world, origin, token, link }, &mut dice);
+    let (world, mut acknowledged, mut rng) = (&world, Acknowledged::default(), [0, 1, 2].map(Rng::new));
+    let (preview, [killers, churners, movers]) = (Preview { world, origin, token, link }, &mut rng);
     let start = || world.porthole("up --config porthole.toml").stderr(world.log_file()).in_background();
     let visit =
         |token: &str| preview.anonymous("/note").header(&format!("X-Porthole-Token: {token}")).0.run().stdout;
     let (mut up, mut forks) = (start(), 0);
     let loads: Vec<Box<dyn FnMut() + Send>> = vec![
-        Box::new(|| promises.churn(world, churners)),
+        Box::new(|| acknowledged.churn(world, churners)),
         Box::new(|| {
             assert_ne!(visit(&revoked), "memory");
-            let answer = visit(&preview.token);
-            assert!(!answer.contains("token_") && !answer.contains("not_found"), "{answer}");
+            let response = visit(&preview.token);
+            assert!(!response.contains("token_") && !response.contains("not_found"), "{response}");
         }),
         Box::new(|| match movers.pick(&["pause", "resume", "pause", "resume", "hibernate", "fork"]) {
             "fork" => {
@@ -99,10 +99,10 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
                 world.cli(&format!("sandbox fork web child{forks}"));
                 world.cli(&format!("sandbox delete child{forks}"));
             }
-            order => drop(world.cli(&format!("sandbox {order} web"))),
+            action => drop(world.cli(&format!("sandbox {action} web"))),
         }),
     ];
-    under_load(loads, |gone_on| {
+    under_load(loads, |await_round| {
         let mut kills = 0;
         while kills < KILLS {
             std::thread::sleep(Duration::from_millis(killers.roll(LONGEST_PAUSE_MILLIS)));
@@ -121,7 +121,7 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
             kills += u64::from(!victims.is_empty());
             if kills % KILLS_IN_A_ROW == 0 {
                 world.cli("status --wait 120s").ok();
-                gone_on();
+                await_round();
             }
         }
     });
@@ -131,26 +131,26 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
     let requests = BTreeSet::from_iter(world.internet.requests());
     assert_eq!(Vec::from_iter(requests), ["GET /allowed"]);
     assert!(
-        promises.living.len() + promises.deleted.len() > 2,
+        acknowledged.living.len() + acknowledged.deleted.len() > 2,
         "too little was acknowledged for this to show anything"
     );
-    for (name, least) in &promises.living {
+    for (name, least) in &acknowledged.living {
         assert!(
             world.sandbox(name).show()["labels"]["turn"].as_str().unwrap().parse::<u32>().unwrap() >= *least
         );
         assert_eq!(world.sandbox(name).sh("echo well").ok(), "well\n");
     }
-    // A kill seldom falls just between the making of a folder and of its record, so that is staged.
+    // A random kill seldom lands between creating a sandbox's folder and writing its record, so stage that case.
     let unborn = world.create("unborn", Driver::Process, "", "");
-    unborn.order("stop");
+    unborn.act("stop");
     std::fs::remove_file(world.path("state/host/sandboxes").join(unborn.id()).join("record.json")).unwrap();
     let host = world.pid_of("host");
     signal(host, Signal::STOP);
     let _deletion = world.porthole("sandbox delete unborn").in_background();
-    eventually("the store has let it go", || world.cli("events unborn").ok().contains("deleted"));
+    eventually("the store has deleted the sandbox", || world.cli("events unborn").ok().contains("deleted"));
     signal(host, Signal::KILL);
     world.cli("status --wait 120s").ok();
-    promises
+    acknowledged
         .deleted
         .iter()
         .for_each(|name| world.cli(&format!("sandbox show {name}")).refused("there is no sandbox"));
@@ -159,7 +159,7 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
 
 fn assert_store_matches_kernel(world: &World) {
     let id_of = |item: &Value| item["id"].as_str().unwrap().to_owned();
-    // Work whose asker was killed may still be under way.
+    // An operation may still be running after its caller was killed.
     let mut listed = Value::Null;
     eventually("every sandbox has settled", || {
         listed = world.cli("sandbox list --json").json();
@@ -168,8 +168,8 @@ fn assert_store_matches_kernel(world: &World) {
         listed.as_array().unwrap().iter().all(is_settled)
     });
     let all = BTreeSet::from_iter(listed.as_array().unwrap().iter().map(id_of));
-    let is_wired = |sandbox: &&Value| !["stopped", "failed"].contains(&sandbox["state"].as_str().unwrap());
-    let wired = BTreeSet::from_iter(listed.as_array().unwrap().iter().filter(is_wired).map(id_of));
+    let has_slot = |sandbox: &&Value| !["stopped", "failed"].contains(&sandbox["state"].as_str().unwrap());
+    let with_slots = BTreeSet::from_iter(listed.as_array().unwrap().iter().filter(has_slot).map(id_of));
     let within = |folder: &str| {
         let files = std::fs::read_dir(world.path("state/host").join(folder)).into_iter().flatten();
         BTreeSet::from_iter(files.map(|file| file.unwrap().file_name().into_string().unwrap()))
@@ -177,10 +177,10 @@ fn assert_store_matches_kernel(world: &World) {
     eventually("what was half made is cleared away", || {
         within("sandboxes").is_subset(&all) && within("snapshots").is_empty()
     });
-    assert_eq!(within("slots"), wired);
+    assert_eq!(within("slots"), with_slots);
     for event in world.cli("events --json").ok().lines() {
         let id = serde_json::from_str::<Value>(event).unwrap()["sandbox_id"].as_str().unwrap().to_owned();
-        assert_eq!(!traces_of(&id).is_empty(), wired.contains(&id), "{event}");
-        assert_eq!(traces_of(&format!("{id}-scribe")), [""; 0]);
+        assert_eq!(!kernel_resources_of(&id).is_empty(), with_slots.contains(&id), "{event}");
+        assert_eq!(kernel_resources_of(&format!("{id}-scribe")), [""; 0]);
     }
 }

@@ -1,4 +1,4 @@
-//! Running for months: crashes, reloads, backups, keys, and seeing what goes on.
+//! Production operation: crashes, reloads, backups, API keys and telemetry.
 
 mod access;
 mod backup;
@@ -24,7 +24,7 @@ const INJECTING: &str = "[[allow]]\nhosts = ['api.example.test']
     [[inject]]\nhosts = ['api.example.test']\nplugin = 'api-key'\nsecrets = { key = 'example' }
     config = { header = 'authorization', prefix = 'Bearer ' }";
 
-/// A sandbox that runs `app.py`, and whose calls of `api.example.test` get the key.
+/// Creates a sandbox that runs `app.py`, with the API key injected for `api.example.test`.
 fn agent<'a>(world: &'a World, name: &str) -> Sandbox<'a> {
     world.set_secret("example", API_KEY);
     world.apply(INJECTING);

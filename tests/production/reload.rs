@@ -1,4 +1,4 @@
-//! `porthole reload`
+//! `porthole reload`: new settings or a new binary, with no failed request.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -7,7 +7,7 @@ use std::process::Command;
 
 use super::*;
 
-/// Runs from a file of its own, which can be replaced.
+/// Starts Porthole from a copy of the binary, which the test can replace.
 fn upgradable() -> World {
     let mut world = World::new();
     install(&world, PORTHOLE);
@@ -15,7 +15,7 @@ fn upgradable() -> World {
     up.args(["up", "--config", "porthole.toml"])
         .current_dir(world.path(""))
         .env("PORTHOLE_DIR", world.path("state"));
-    world.up_by(up);
+    world.up_with(up);
     world
 }
 
@@ -23,8 +23,8 @@ fn install(world: &World, program: &str) {
     shell(&format!("cp --remove-destination {program} {}", world.path("porthole").display())).ok();
 }
 
-/// Keeps its connection until it is told to close it, and never tries a request again.
-fn patient_visitor<'a>(preview: &'a Preview<'a>) -> impl FnMut() + Send + 'a {
+/// A load that reuses its connection until it gets `Connection: close`, and never retries a request.
+fn keep_alive_visitor<'a>(preview: &'a Preview<'a>) -> impl FnMut() + Send + 'a {
     let (mut kept, host, token) = (None, preview.authority(), &preview.token);
     move || {
         let stream = kept.get_or_insert_with(|| BufReader::new(preview.connect()));
@@ -47,21 +47,21 @@ fn new_settings_and_a_new_program_fail_no_request() {
     let (app, sleeper) = (agent(&world, "app"), world.web_server(Driver::Process, ""));
     let (preview, asleep, calls) = (app.preview("3000"), sleeper.preview("3000"), AtomicU32::new(0));
     let loads: Vec<Box<dyn FnMut() + Send>> = vec![
-        Box::new(patient_visitor(&preview)),
+        Box::new(keep_alive_visitor(&preview)),
         Box::new(|| assert_eq!(preview.get("/respond").ok(), "as asked")),
         Box::new(|| {
-            sleeper.order("pause");
+            sleeper.act("pause");
             assert_eq!(asleep.get("/").ok(), "hello");
         }),
         Box::new(|| {
             assert_eq!(app.curl("https://api.example.test/key").ok(), "accepted 200");
             calls.fetch_add(1, SeqCst);
         }),
-        Box::new(|| world.create("brief", Driver::Process, "", "").order("delete")),
+        Box::new(|| world.create("brief", Driver::Process, "", "").act("delete")),
     ];
-    under_load(loads, |gone_on| {
+    under_load(loads, |await_round| {
         for round in 0..4 {
-            gone_on();
+            await_round();
             install(&world, PORTHOLE);
             world.configure(&format!("token_headers = ['X-Round-{round}']"));
             world.cli("reload").ok();
@@ -72,7 +72,7 @@ fn new_settings_and_a_new_program_fail_no_request() {
                 assert_eq!(running, installed);
             }
         }
-        gone_on();
+        await_round();
     });
 
     eventually("the former processes have ended", || {
@@ -84,7 +84,7 @@ fn new_settings_and_a_new_program_fail_no_request() {
 }
 
 #[test]
-fn what_is_open_goes_on_and_still_obeys() {
+fn open_connections_survive_a_reload_and_still_obey_later_changes() {
     let world = World::start();
     let app = agent(&world, "app");
     let (kept, revoked) = (app.preview("3000"), app.preview("8080"));
@@ -93,15 +93,7 @@ fn what_is_open_goes_on_and_still_obeys() {
         (app.exec("cat").in_background(), world.porthole("events --follow").in_background());
     let mut outbound = app.exec("curl -sSN https://api.example.test/events").in_background();
     let over_http3 = |target: &str| {
-        let mut client = Command::new(format!("{}/venv/bin/python", tools()));
-        client.arg(format!("{FIXTURES}/http3_client.py")).arg(world.path("root.pem"));
-        client.args([
-            "GET",
-            &format!("{}{target}", kept.origin),
-            "0",
-            &format!("x-porthole-token={}", kept.token),
-        ]);
-        client.in_background()
+        kept.http3("GET", target, 0).arg(format!("x-porthole-token={}", kept.token)).in_background()
     };
     let download = over_http3("/slow");
     talk.type_line("before");
@@ -116,7 +108,7 @@ fn what_is_open_goes_on_and_still_obeys() {
     download.line_with("at last");
     shell(&format!("curl -sS http://{PUBLIC}/release")).ok();
     outbound.line_with("tick");
-    app.order("pause");
+    app.act("pause");
     events.line_with("paused");
     assert!(echoes(&mut socket) && echoes(&mut doomed));
     talk.type_line("after");
@@ -165,15 +157,15 @@ fn a_draining_edge_that_has_lost_its_watch_stream_has_not_confirmed_a_revocation
     world.cli("reload").ok();
     signal(edge, Signal::STOP);
     world.kill("control");
-    let answer = world.api("DELETE", "/v1/sandboxes/app/tokens").send();
+    let response = world.api("DELETE", "/v1/sandboxes/app/tokens").send();
     signal(edge, Signal::CONT);
-    assert_eq!((answer.status, &answer.json()["unconfirmed"]), (202, &json!(["edge"])));
+    assert_eq!((response.status, &response.json()["unconfirmed"]), (202, &json!(["edge"])));
     world.cli("revoke app").ok();
     assert!(!echoes(&mut socket));
 }
 
 #[test]
-fn a_slow_hook_holds_up_nobody_else() {
+fn a_slow_hook_delays_a_reload_but_no_other_request() {
     let world = World::start();
     world.write(
         "hook",
@@ -182,14 +174,14 @@ fn a_slow_hook_holds_up_nobody_else() {
     ["wake.done", "stop.done"].iter().for_each(|file| world.write(file, ""));
     shell(&format!("chmod +x {}", world.path("hook").display())).ok();
     world.create("slow", Driver::External, &format!("--hook {}", world.path("hook").display()), "");
-    // An order is a call of the API, and a timer concerns only the host.
-    for (step, order) in
+    // The pause holds an API call open in control. The hibernation timer involves only the host.
+    for (step, action) in
         [("pause", "sandbox pause slow"), ("hibernate", "sandbox set slow --hibernate-after 1s")]
     {
-        let _asker = world.porthole(order).in_background();
+        let _asker = world.porthole(action).in_background();
         eventually("the hook has begun", || world.path(&format!("{step}.begun")).exists());
         let mut reload = world.porthole("reload").in_background();
-        world.let_a_timer_run_out();
+        world.wait_for_timers();
         assert!(!reload.has_ended());
         assert_eq!(world.curl("http://127.0.0.1:7070/readyz").send().status, 200);
         world.write(&format!("{step}.done"), "");
@@ -198,7 +190,7 @@ fn a_slow_hook_holds_up_nobody_else() {
 }
 
 #[test]
-fn the_former_process_goes_at_its_deadline() {
+fn a_draining_process_exits_at_its_deadline() {
     let world = World::with_edge("[reload]\ndrain = '1s'");
     let (mut socket, edge) = (world.app("app").preview("3000").socket(), world.pid_of("edge"));
     world.cli("reload").ok();
@@ -207,7 +199,7 @@ fn the_former_process_goes_at_its_deadline() {
 }
 
 #[test]
-fn what_cannot_work_is_refused_and_nothing_changes() {
+fn an_invalid_reload_is_refused_and_changes_nothing() {
     let world = upgradable();
     let (preview, pids) =
         (world.web_server(Driver::Process, "").preview("3000"), ROLES.map(|role| world.pid_of(role)));
@@ -239,7 +231,7 @@ fn what_cannot_work_is_refused_and_nothing_changes() {
 }
 
 #[test]
-fn a_role_that_fails_halfway_takes_all_back() {
+fn a_role_that_fails_to_start_rolls_the_reload_back() {
     let world = World::start();
     let web = world.web_server(Driver::Process, "");
     let [control, edge, _, host] = ROLES.map(|role| world.pid_of(role));

@@ -6,7 +6,7 @@ use super::*;
 
 const USER: u32 = 54_321;
 
-/// As systemd would delegate it.
+/// A cgroup delegated to the test's user, as systemd would delegate it.
 struct Delegated(String);
 
 impl Delegated {
@@ -43,10 +43,10 @@ fn as_user(world: &World, cgroup: Option<&Delegated>, arguments: &str) -> Comman
 }
 
 #[test]
-fn the_main_job_works_and_sandboxes_outlive_the_daemons() {
+fn the_core_features_work_and_sandboxes_outlive_the_daemons() {
     let (cgroup, mut world) = (Delegated::new(), World::new());
     hand_over(&world);
-    world.up_by(as_user(&world, Some(&cgroup), "up --config porthole.toml"));
+    world.up_with(as_user(&world, Some(&cgroup), "up --config porthole.toml"));
     let app = agent(&world, "app");
     let Preview { origin, token, link, .. } = app.preview("3000");
     assert_eq!(app.curl("https://api.example.test/key").ok(), "accepted 200");
@@ -62,10 +62,10 @@ fn the_main_job_works_and_sandboxes_outlive_the_daemons() {
         assert_eq!(process_status(world.pid_of(role), "Uid"), Some(USER.to_string()));
     }
     as_user(&world, Some(&cgroup), "reload").run().ok();
-    app.order("pause");
+    app.act("pause");
 
     world.end(Signal::KILL);
-    world.up_by(as_user(&world, Some(&cgroup), "up --config porthole.toml"));
+    world.up_with(as_user(&world, Some(&cgroup), "up --config porthole.toml"));
     assert_eq!(Preview { world: &world, origin, token, link }.get("/respond").ok(), "as asked");
     assert_eq!(world.sandbox("app").sh("cat /tmp/note").ok(), "kept\n");
     as_user(&world, Some(&cgroup), "doctor --config porthole.toml --json")
@@ -83,7 +83,7 @@ fn the_main_job_works_and_sandboxes_outlive_the_daemons() {
 }
 
 #[test]
-fn what_is_missing_is_named_with_its_remedy() {
+fn a_missing_prerequisite_is_reported_with_its_fix() {
     let world = World::new();
     hand_over(&world);
     as_user(&world, None, "up").run().refused("systemd-run --user --scope");

@@ -1,22 +1,17 @@
 //! Metrics, logs, traces, and the doctor.
 
 use std::collections::BTreeMap;
-use std::process::Command;
 
 use porthole_runtime::authority::Authority;
 
 use super::*;
 
-fn python() -> Command {
-    Command::new(format!("{}/venv/bin/python", tools()))
-}
-
-/// As Prometheus's own parser reads them.
+/// The metrics, parsed by Prometheus's own Python client.
 fn metrics(world: &World) -> BTreeMap<String, f64> {
     let parse = "import json, sys; from prometheus_client.parser import text_string_to_metric_families as read
 print(json.dumps({' '.join([s.name, *s.labels.values()]): s.value for f in read(sys.stdin.read()) for s in f.samples}))";
     serde_json::from_value(
-        python().args(["-c", parse]).feed(world.api("GET", "/metrics").send().ok().as_bytes()).json(),
+        venv_python().args(["-c", parse]).feed(world.api("GET", "/metrics").send().ok().as_bytes()).json(),
     )
     .unwrap()
 }
@@ -26,7 +21,7 @@ fn metrics_count_across_a_roles_restart_and_gain_no_series() {
     let world = World::start();
     let (series, app) = (Vec::from_iter(metrics(&world).into_keys()), agent(&world, "app"));
     let preview = app.preview("3000");
-    app.order("pause");
+    app.act("pause");
     preview.get("/respond").ok();
     preview.anonymous("/").send();
     app.curl("https://api.example.test/key https://denied.example.test/");
@@ -62,11 +57,11 @@ fn a_request_can_be_followed_through_logs_and_traces_which_hold_no_token() {
     let world = World::with_edge(
         "[telemetry]\nlogs = 'json'\naccess_log = true\ntraces = 'http://127.0.0.1:4318/v1/traces'",
     );
-    let collector = python().arg(format!("{FIXTURES}/collector.py")).in_background();
+    let collector = venv_python().arg(format!("{FIXTURES}/collector.py")).in_background();
     collector.line_with("listening");
     let app = agent(&world, "app");
     let preview = app.preview("3000");
-    app.order("pause");
+    app.act("pause");
     let visit = preview.anonymous(&format!("/a\"b?porthole_token={}", preview.token));
     let reply = visit
         .header(&format!("traceparent: 00-{TRACE}-b7ad6b7169203331-01"))
@@ -102,7 +97,7 @@ fn control_is_healthy_alone_and_ready_with_all_roles() {
     let world = World::new();
     let alone = |role| world.porthole(&format!("{role} --config porthole.toml")).in_background();
     let _control = alone("control");
-    eventually("control answers", || !world.cli("status").stdout.is_empty());
+    eventually("control responds", || !world.cli("status").stdout.is_empty());
     let status = |path| world.curl(&format!("http://127.0.0.1:7070/{path}")).send().status;
     assert_eq!(["healthz", "readyz"].map(status), [200, 503]);
     let _others = ["edge", "gateway", "host"].map(alone);

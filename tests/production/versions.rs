@@ -1,10 +1,10 @@
-//! Processes of different versions, and changes that a process cannot put in force.
+//! Roles of different protocol versions, and changes that a role cannot apply.
 
 use std::fs;
 
 use super::*;
 
-/// The roles that do not confirm this policy.
+/// Applies the policy, and returns the roles that did not confirm the change.
 fn apply(world: &World, rules: &str) -> Value {
     world.write("policy.toml", &format!("name = 'test'\n{rules}"));
     let applied: Value = serde_json::from_str(&world.cli("policy apply policy.toml --json").stdout).unwrap();
@@ -12,7 +12,7 @@ fn apply(world: &World, rules: &str) -> Value {
 }
 
 #[test]
-fn a_role_says_so_when_control_speaks_none_of_its_versions() {
+fn a_role_logs_an_error_when_it_shares_no_protocol_version_with_control() {
     let world = World::new();
     fs::create_dir_all(world.path("state/run")).unwrap();
     let _control = std::os::unix::net::UnixListener::bind(world.path("state/run/control.sock.v99")).unwrap();
@@ -51,7 +51,7 @@ fn a_role_that_cannot_load_controls_code_compiles_the_plugin_itself() {
     for code in fs::read_dir(world.path("state/control/compiled")).unwrap() {
         fs::write(code.unwrap().path(), "code for another machine").unwrap();
     }
-    // Each is ready only once it has all its plugins.
+    // `kill` waits until the role is ready, and a role is ready only once it has loaded all its plugins.
     ["gateway", "edge"].into_iter().for_each(|role| world.kill(role));
     assert_eq!(app.curl("https://api.example.test/key").ok(), "accepted 200");
     assert_eq!(seen_header(&app.preview("3000 --visitor alice").get("/").json(), "x-jwt-assertion").len(), 1);

@@ -1,4 +1,4 @@
-//! A cluster that is upgraded one machine at a time, so that each role meets the release's others.
+//! A rolling upgrade of a cluster, so that new roles run against the last release's roles.
 
 use super::*;
 
@@ -8,7 +8,7 @@ fn with_the_release_a_reload_of_each_machine_in_turn_fails_no_request() {
     let released = std::env::var("PORTHOLE_TEST_RELEASED").unwrap();
     let world = World::on_postgres();
     world.install(&released);
-    let mut cluster = Cluster::around(world, "control,edge", "");
+    let mut cluster = Cluster::from_world(world, "control,edge", "");
     cluster.up();
     let install = |machine: &Member, program: &str| {
         shell(&format!("cp --remove-destination '{program}' {:?}", machine.path(INSTALLED))).ok();
@@ -22,8 +22,8 @@ fn with_the_release_a_reload_of_each_machine_in_turn_fails_no_request() {
         machine
     });
     cluster.set_secret("example", API_KEY);
-    cluster.apply(INJECTING);
-    cluster.write("new.toml", &format!("name = 'new'\n{INJECTING}\nguest_credentials = true"));
+    cluster.apply(INJECT_API_KEY);
+    cluster.write("new.toml", &format!("name = 'new'\n{INJECT_API_KEY}\nguest_credentials = true"));
     let serve = "mkdir www; printf hello >www/index.html; exec busybox httpd -f -p 3000 -h www";
     let sandboxes = ["early", "late"]
         .map(|host| cluster.create(host, Driver::Process, &format!("--host {host} --policy test"), serve));
@@ -39,22 +39,22 @@ fn with_the_release_a_reload_of_each_machine_in_turn_fails_no_request() {
         Box::new(|| edges.iter().for_each(|edge| edge.enter(visit).unwrap())),
         Box::new(|| sandboxes.iter().for_each(assert_gets_key)),
     ];
-    under_load(loads, |gone_on| {
-        gone_on();
+    under_load(loads, |await_round| {
+        await_round();
         install(&early, PORTHOLE);
         early.cli("reload").ok();
-        gone_on();
-        cluster.apply(INJECTING);
+        await_round();
+        cluster.apply(INJECT_API_KEY);
 
         cluster.install(PORTHOLE);
         cluster.cli("reload").ok();
-        gone_on();
-        cluster.apply(INJECTING);
+        await_round();
+        cluster.apply(INJECT_API_KEY);
         cluster.cli("policy apply new.toml").refused("not confirmed by: gateway on late.");
 
         install(&late, PORTHOLE);
         late.cli("reload").ok();
-        gone_on();
+        await_round();
     });
     eventually("every gateway reads the new key", || cluster.cli("policy apply new.toml").status == 0);
     for log in [cluster.read("log"), early.read("log"), late.read("log")] {

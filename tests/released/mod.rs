@@ -1,9 +1,9 @@
-//! Going on from the last release: what it has stored, and a reload from it.
+//! Upgrades from the last release: reading its stored data, and reloading from its binary.
 
 mod cluster;
 mod reload;
 mod stored;
-mod writing;
+mod write_fixtures;
 
 use std::fs;
 
@@ -12,18 +12,14 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-const INJECTING: &str = "[[allow]]\nhosts = ['api.example.test']
-    [[inject]]\nhosts = ['api.example.test']\nplugin = 'api-key'\nsecrets = { key = 'example' }\nenv = 'API_KEY'
-    config = { header = 'authorization', prefix = 'Bearer ' }";
-
-/// Policies that 0.1.0 took and that later releases refuse. Each has a sandbox of its name.
+/// Policies that 0.1.0 accepted and later releases refuse. The fixtures have a sandbox named after each policy.
 const OUTDATED_POLICIES: [(&str, &str); 3] = [
     ("header-host", "hosts = ['api.example.test']\nconfig = { header = 'host' }"),
     ("env-path", "hosts = ['api.example.test']\nenv = 'PATH'\nconfig = { header = 'x-key' }"),
     ("port-5432", "hosts = ['db.example.test']\nports = [5432]\nconfig = { header = 'x-key' }"),
 ];
 
-/// A world that runs the release, and uses its command line. It has an archive.
+/// Starts the last release's binary, with an archive folder. Commands use that binary too.
 fn on_the_release() -> World {
     let released =
         std::env::var("PORTHOLE_TEST_RELEASED").expect("./dev upgrade-test names the release's program");
@@ -33,12 +29,6 @@ fn on_the_release() -> World {
     world.configure(&format!("[archive]\nfolder = {:?}", world.path("archive")));
     world.up();
     world.set_secret("example", API_KEY);
-    world.apply(INJECTING);
+    world.apply(INJECT_API_KEY);
     world
-}
-
-#[track_caller]
-fn assert_gets_key(sandbox: &Sandbox<'_>) {
-    let call = "-H \"Authorization: Bearer $API_KEY\" https://api.example.test/key";
-    assert_eq!(sandbox.curl(call).ok(), "accepted 200");
 }

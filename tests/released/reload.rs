@@ -1,31 +1,28 @@
-//! A reload from the release to this program. It is what `./dev upgrade-test` runs.
+//! A reload from the last release's binary to this build. `./dev upgrade-test` runs this test.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use super::*;
 
-const SERVE: &str =
-    "mkdir -p www; printf hello >www/index.html; exec busybox httpd -f -p 127.0.0.1:3000 -h www";
-
 struct Vm<'a> {
     sandbox: Sandbox<'a>,
     preview: Preview<'a>,
-    /// The id of a process that would not outlast a restart.
+    /// The id of a guest process, which would be gone after a reboot.
     process: String,
 }
 
 impl<'a> Vm<'a> {
     fn create(world: &'a World, name: &str) -> Self {
-        let sandbox = world.create(name, Driver::Qemu, "--memory 192MiB --policy test", SERVE);
+        let sandbox = world.create(name, Driver::Qemu, "--memory 192MiB --policy test", SERVE_HELLO);
         let process =
             sandbox.sh("echo kept >note; setsid sleep 86400 >/dev/null 2>&1 </dev/null & echo $!").ok();
         let vm = Self { preview: sandbox.preview("3000"), sandbox, process: process.trim().into() };
-        vm.assert_goes_on();
+        vm.assert_not_rebooted();
         vm
     }
 
-    /// The visit comes first, so that it is what wakes the VM.
+    /// The preview request comes first, so that the request is what wakes the VM.
     #[track_caller]
     fn assert_works(&self) {
         assert_eq!(self.preview.get("/").ok(), "hello");
@@ -34,7 +31,7 @@ impl<'a> Vm<'a> {
     }
 
     #[track_caller]
-    fn assert_goes_on(&self) {
+    fn assert_not_rebooted(&self) {
         self.assert_works();
         assert_contains(&self.sandbox.sh(&format!("cat /proc/{}/cmdline", self.process)).ok(), "86400");
     }
@@ -42,12 +39,12 @@ impl<'a> Vm<'a> {
 
 #[test]
 #[ignore = "it needs the release's program"]
-fn with_the_release_a_reload_fails_no_request_and_every_vm_goes_on() {
+fn with_the_release_a_reload_fails_no_request_and_every_vm_keeps_running() {
     let world = on_the_release();
     let vms = ["running", "hibernated", "archived"].map(|name| Vm::create(&world, name));
     let [running, hibernated, archived] = &vms;
-    hibernated.sandbox.order("hibernate");
-    archived.sandbox.order("archive");
+    hibernated.sandbox.act("hibernate");
+    archived.sandbox.act("archive");
     let app = world.app("app");
     app.set("--policy test");
     let preview = app.preview("3000");
@@ -60,12 +57,12 @@ fn with_the_release_a_reload_fails_no_request_and_every_vm_goes_on() {
         Box::new(|| assert_gets_key(&app)),
         Box::new(|| assert_gets_key(&running.sandbox)),
     ];
-    under_load(loads, |gone_on| {
-        gone_on();
+    under_load(loads, |await_round| {
+        await_round();
         world.install(PORTHOLE);
-        gone_on();
+        await_round();
         world.cli("reload").ok();
-        gone_on();
+        await_round();
         let inode = |file: PathBuf| fs::metadata(file).unwrap().ino();
         for pid in ROLES.map(|role| world.pid_of(role)).into_iter().chain([world.supervisor()]) {
             assert_eq!(inode(format!("/proc/{pid}/exe").into()), inode(world.path(INSTALLED)));
@@ -74,27 +71,27 @@ fn with_the_release_a_reload_fails_no_request_and_every_vm_goes_on() {
     });
     for vm in &vms {
         assert_eq!(vm.sandbox.show()["state"], vm.sandbox.name);
-        vm.assert_goes_on();
+        vm.assert_not_rebooted();
     }
     drop(socket);
     eventually("the release's processes have ended", || {
         ROLES.iter().all(|role| processes_in(role, world.supervisor()).len() == 1)
     });
-    world.logged(json!({ "sandbox": "archived", "host": "api.example.test", "status": 200 }));
+    world.wait_for_log_entry(json!({ "sandbox": "archived", "host": "api.example.test", "status": 200 }));
 
     for vm in &vms {
-        for order in ["pause", "hibernate"] {
-            vm.sandbox.order(order);
-            vm.assert_goes_on();
+        for action in ["pause", "hibernate"] {
+            vm.sandbox.act(action);
+            vm.assert_not_rebooted();
         }
-        vm.sandbox.order("archive");
+        vm.sandbox.act("archive");
         world.cli("restore released").ok();
-        vm.assert_goes_on();
+        vm.assert_not_rebooted();
         vm.sandbox.sh("echo last >>log").ok();
-        vm.sandbox.order("stop");
+        vm.sandbox.act("stop");
         vm.assert_works();
         assert_eq!(vm.sandbox.sh("cat log").ok(), "last\n");
-        vm.sandbox.order("delete");
+        vm.sandbox.act("delete");
     }
     assert_eq!(fs::read_dir(world.path("archive")).unwrap().count(), 0);
     assert!(!world.read("log").contains("panicked"));

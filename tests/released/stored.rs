@@ -1,22 +1,22 @@
-//! What version 0.1.0 has written opens whole. `writing.rs` says what the fixtures hold.
+//! All data that release 0.1.0 stored can be read. `write_fixtures.rs` creates the fixtures.
 
 use super::*;
 
-/// Cgroups are named after sandboxes' ids, which are the same in every world that has the fixtures.
-fn take_turn() -> fs::File {
+/// Serialises these tests. The fixtures' sandbox ids are fixed, and cgroups are named after the ids.
+fn lock_fixtures() -> fs::File {
     let lock = fs::File::create(std::env::temp_dir().join("porthole-test-released.lock")).unwrap();
     lock.lock().unwrap();
     lock
 }
 
-/// Returns what the release's API answered, with a link and a placeholder that it gave out.
+/// Extracts `parts` of the fixtures. Returns the recorded API responses, preview token and placeholder.
 fn unpack(world: &World, parts: &str) -> Value {
     let fixtures = format!("{FIXTURES}/released/0.1.0.tar.gz");
     shell(&format!("tar --numeric-owner -xpf '{fixtures}' -C {:?} notes.json {parts}", world.path(""))).ok();
     serde_json::from_str(&world.read("notes.json")).unwrap()
 }
 
-/// An object may have gained fields, and a policy warnings.
+/// Asserts that `present` contains all of `released`. New fields and different policy warnings are allowed.
 #[track_caller]
 fn assert_has_all_of(present: &Value, released: &Value, place: &str) {
     match (present, released) {
@@ -31,8 +31,9 @@ fn assert_has_all_of(present: &Value, released: &Value, place: &str) {
     }
 }
 
-fn assert_answers_as_released(world: &World, notes: &Value, but_for: &[&str]) {
-    let parse = |answer: &str| Vec::from_iter(answer.lines().map(|line| serde_json::from_str(line).unwrap()));
+fn assert_responses_as_released(world: &World, notes: &Value, but_for: &[&str]) {
+    let parse =
+        |response: &str| Vec::from_iter(response.lines().map(|line| serde_json::from_str(line).unwrap()));
     for (list, released) in notes["answers"].as_object().unwrap() {
         let present = world.api("GET", &format!("/v1/{list}")).send().ok();
         let [present, mut released] = [&present, released.as_str().unwrap()].map(parse).map(Value::Array);
@@ -64,33 +65,33 @@ fn assert_sandboxes_work(world: &World, notes: &Value) {
 }
 
 #[test]
-fn the_store_the_log_and_the_hosts_records_open_whole() {
-    let (_turn, mut world) = (take_turn(), World::on_sqlite());
+fn the_store_the_log_and_the_host_records_are_read_intact() {
+    let (_lock, mut world) = (lock_fixtures(), World::on_sqlite());
     let notes = unpack(&world, "state");
     world.up();
-    // The shipped plugins come with the program, and a slot's path with the state folder.
-    assert_answers_as_released(&world, &notes, &["plugins", "slot"]);
+    // Skip what must differ: shipped plugins come with the binary, and a slot's path depends on the state folder.
+    assert_responses_as_released(&world, &notes, &["plugins", "slot"]);
     assert_sandboxes_work(&world, &notes);
     assert_eq!(world.sandbox("web").sh("cat note; echo $GREETING").ok(), "kept\nhi\n");
-    world.sandbox("stopped-vm").order("delete");
+    world.sandbox("stopped-vm").act("delete");
 }
 
 #[test]
 fn a_backup_restores_where_the_installation_is_lost() {
-    let (_turn, mut world) = (take_turn(), World::on_sqlite());
+    let (_lock, mut world) = (lock_fixtures(), World::on_sqlite());
     let notes = unpack(&world, "backup");
     world.cli("restore backup").ok();
     world.up();
-    // A backup has neither the log nor what hosts know, and the first API key is made anew.
+    // A backup has neither the log nor the hosts' records, and a restore creates a new first API key.
     let lost =
         ["plugins", "slot", "created_at", "log", "usage", "bytes_in", "bytes_out", "state", "cause", "wakes"];
-    assert_answers_as_released(&world, &notes, &lost);
+    assert_responses_as_released(&world, &notes, &lost);
     assert_sandboxes_work(&world, &notes);
 }
 
 #[test]
 fn the_root_serves_every_name_until_it_is_replaced_and_no_restore_brings_it_back() {
-    let (_turn, mut world) = (take_turn(), World::on_sqlite());
+    let (_lock, mut world) = (lock_fixtures(), World::on_sqlite());
     let notes = unpack(&world, "state backup");
     world.configure("[api]\nlisten = '0.0.0.0:7070'");
     world.up();
@@ -98,7 +99,7 @@ fn the_root_serves_every_name_until_it_is_replaced_and_no_restore_brings_it_back
     assert_eq!(world.read("root.pem"), released["pem"].as_str().unwrap());
     assert_contains(&world.cli("ca").stderr, "`porthole ca rotate`");
     let preview = released_link(&world, &notes).origin;
-    // The customer's name is asked for in the handshake alone, so that nothing wakes.
+    // The custom domain appears only in SNI, not in `Host`, so that no sandbox wakes.
     let mut requests = [preview.as_str(), "https://localhost:7070/readyz", "https://shop.customer.test:8443"]
         .map(|url| world.curl(url).header("Host: nobody.preview.test"));
     let mut verified = || requests.each_mut().map(|request| request.0.run().status == 0);

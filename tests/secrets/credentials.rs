@@ -1,4 +1,4 @@
-//! Where a key may be put, and what becomes of credentials that are the guest's own.
+//! Which headers may receive a key, and what happens to a guest's own credentials.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use super::*;
 
 const SWAP: &str = "[[inject]]\nhosts = ['api.example.test']\nplugin = 'api-key'\nsecrets = { key = 'example' }\nenv = 'API_KEY'\n";
 
-/// What the API has received, as it tells the guest.
+/// Calls the echo API from the sandbox, and returns the request as the API received it.
 fn echo(agent: &Sandbox<'_>, arguments: &str) -> Value {
     agent.sh(&format!("curl -sS https://api.example.test/echo{arguments}")).json()
 }
@@ -55,10 +55,10 @@ fn a_guests_own_credentials_never_reach_a_host_that_has_an_injection() {
         (&unusual, "https://api.example.test/never -H 'X-Team: own'"),
     ] {
         world.apply(&format!("{ALLOW}{injection}"));
-        let answer = agent.curl(arguments).ok();
+        let response = agent.curl(arguments).ok();
         assert!(
-            answer.contains("guest_credentials = [") && answer.ends_with(" 403"),
-            "{arguments}: {answer}"
+            response.contains("guest_credentials = [") && response.ends_with(" 403"),
+            "{arguments}: {response}"
         );
     }
     assert_eq!(world.internet.requests(), [""; 0]);
@@ -114,7 +114,7 @@ fn a_request_that_is_signed_with_other_aws_keys_is_not_signed_again() {
 #[test]
 fn an_injection_that_cannot_work_is_refused_with_its_line() {
     let world = World::start();
-    let own_variables = world.governed_by("").sh("env | cut -d= -f1 | grep -vx -e _ -e SHLVL").ok();
+    let own_variables = world.agent_with_policy("").sh("env | cut -d= -f1 | grep -vx -e _ -e SHLVL").ok();
     let with_variable = |name| (SWAP.replace("API_KEY", name), "`env` cannot be");
     let others = [
         (format!("{SWAP}config = {{ header = 'Host' }}"), "no plugin may set the header \"Host\""),
@@ -138,5 +138,7 @@ fn other_protocols_are_refused_on_a_port_that_an_injection_lists() {
     let agent = with_tools(&world, &format!("{INJECT}ports = [2222]"));
     let script = r"s = create_connection(('api.example.test', 2222)); s.send(b'\0'); assert s.recv(1)";
     assert_ne!(agent.python(script).run().status, 0);
-    world.logged(json!({ "port": 2222, "verdict": "denied", "cause": "not_http", "rule": "policy.toml:5" }));
+    world.wait_for_log_entry(
+        json!({ "port": 2222, "verdict": "denied", "cause": "not_http", "rule": "policy.toml:5" }),
+    );
 }

@@ -37,7 +37,9 @@ fn git_clones_and_pushes_with_a_placeholder_and_only_to_the_listed_branches() {
         (branches(&world), shell(&format!("git -C {:?} rev-parse main", world.path("repo"))).ok()),
         ("agent/a\nmain\n".into(), before)
     );
-    world.logged(json!({ "verdict": "denied", "cause": "plugin", "path": "/repo/git-receive-pack" }));
+    world.wait_for_log_entry(
+        json!({ "verdict": "denied", "cause": "plugin", "path": "/repo/git-receive-pack" }),
+    );
     assert_nowhere(&agent, API_KEY, "");
 }
 

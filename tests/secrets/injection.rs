@@ -1,4 +1,4 @@
-//! Where a key goes, and where it does not.
+//! Which requests get a key injected, and which do not.
 
 use serde_json::json;
 
@@ -82,11 +82,11 @@ fn a_strict_verifier_accepts_the_intercepted_chain() {
 }
 
 #[test]
-fn adding_an_injection_cuts_what_was_spliced_without_it() {
+fn adding_an_injection_closes_spliced_connections_to_its_host() {
     let world = World::start();
     world.set_secret("example", API_KEY);
     let allow = format!("{ALLOW}inspect = false\n");
-    let agent = world.governed_by(&allow);
+    let agent = world.agent_with_policy(&allow);
     let mut stream = agent.exec("curl -sk -D - https://api.example.test/events").in_background();
     stream.line_with("text/event-stream");
     world.apply(&format!("{allow}{INJECT}"));
@@ -130,7 +130,7 @@ fn a_body_is_left_alone_and_streamed_and_a_redirect_is_not_followed() {
 }
 
 #[test]
-fn an_injection_is_narrowed_to_some_requests_and_to_a_budget() {
+fn an_injection_is_limited_by_method_path_and_budget() {
     let world = World::start();
     let narrowed =
         format!("{INJECT}methods = ['POST']\npaths = ['/key']\nbudget = {{ requests = 2, per = '1h' }}");
@@ -141,7 +141,7 @@ fn an_injection_is_narrowed_to_some_requests_and_to_a_budget() {
     assert!(
         !agent.curl("-d x --path-as-is https://api.example.test/key/../echo").ok().contains("authorization")
     );
-    assert!([post(&agent), post(&agent)].iter().all(|answer| answer.ends_with("accepted 200")));
+    assert!([post(&agent), post(&agent)].iter().all(|response| response.ends_with("accepted 200")));
 
     world.kill("gateway");
     world.apply(&format!("{ALLOW}{ALLOW}{narrowed}"));
@@ -188,13 +188,13 @@ fn one_policy_serves_each_customers_own_secret() {
     let call = |sandbox: &Sandbox<'_>| sandbox.curl("https://api.example.test/key").ok();
     assert_eq!([call(&agent), call(&alice)], ["refused 401", "accepted 200"]);
     assert_contains(&call(&bob), "needs the secret `bobs`, which is not set");
-    world.logged(json!({ "sandbox": "alice", "secrets": ["alices"] }));
+    world.wait_for_log_entry(json!({ "sandbox": "alice", "secrets": ["alices"] }));
     world.cli("sandbox set alice --remove-secret example").ok();
     assert_eq!(call(&alice), "refused 401");
 }
 
 #[test]
-fn no_reading_of_a_request_slips_between_narrowed_injections() {
+fn a_method_override_cannot_bypass_an_injections_method_filter() {
     let world = World::start();
     let agent = agent(&world);
     world.apply(&format!("{ALLOW}{INJECT}methods = ['POST']"));
@@ -218,7 +218,7 @@ fn a_later_plugin_cannot_take_a_pinned_key_to_its_own_hosts() {
 }
 
 #[test]
-fn a_binding_with_a_slip_in_its_name_is_refused() {
+fn a_secret_binding_with_a_misspelt_name_is_refused() {
     let world = World::start();
     agent(&world);
     world.cli("sandbox create job --policy test --secret exmaple=acme").refused("names no secret `exmaple`");

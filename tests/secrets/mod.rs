@@ -1,4 +1,4 @@
-//! Keys that are added on the way out, and the plugins that add them.
+//! Key injection, secret storage and plugins.
 
 mod clients;
 mod credentials;
@@ -24,14 +24,14 @@ fn agent(world: &World) -> Sandbox<'_> {
     with_tools(world, INJECT)
 }
 
-/// A sandbox that is allowed every host, and sees the tests' tools.
+/// Creates the sandbox `agent`, with `injections`, access to `*.example.test`, and the test tools at /opt/tools.
 fn with_tools<'a>(world: &'a World, injections: &str) -> Sandbox<'a> {
     world.set_secret("example", API_KEY);
     world.apply(&format!("{ALLOW}{injections}"));
     world.create("agent", Driver::Process, &format!("--policy test --mount {}:/opt/tools:ro", tools()), "")
 }
 
-/// Starts `apis.py`, with the repository `repo`, and with `rsa.pem` as the key that it knows.
+/// Starts `apis.py` with the git repository `repo`. The server accepts JWTs signed with `rsa.pem`.
 fn apis(world: &World) -> Background {
     let folder = world.path("");
     let git = "git -c user.name=test -c user.email=test@example.test";
@@ -47,7 +47,7 @@ fn apis(world: &World) -> Background {
     world.internet.serve(&mut server, 443)
 }
 
-/// What `apis.py` has granted, asked from beside it.
+/// The grants and tokens that `apis.py` has issued, fetched directly rather than through the gateway.
 fn grants() -> serde_json::Value {
     shell(&format!("curl -sSk https://{SERVICES}/grants")).json()
 }
@@ -56,7 +56,7 @@ fn read_fixture(name: &str) -> Vec<u8> {
     std::fs::read(format!("{FIXTURES}/{name}")).unwrap()
 }
 
-/// Looks in what the guest printed, its environment and files, both logs, and all of the state folder.
+/// Asserts that `secret` is not in `output`, the guest's environment or files, either log, or the state folder.
 #[track_caller]
 fn assert_nowhere(agent: &Sandbox<'_>, secret: &str, output: &str) {
     let world = agent.world;

@@ -1,13 +1,13 @@
-//! Plugins of one's own: made, tried, added, replaced, and misbehaving.
+//! Custom plugins: creating, testing, adding and replacing them, and containing their faults.
 
 #[path = "../../plugins/host/src/tests/wat.rs"]
-mod by_hand;
+mod wat;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use serde_json::{Value, json};
 
-use self::by_hand::{EATS_MEMORY, LOOPS, TRAPS, component};
+use self::wat::{EATS_MEMORY, LOOPS, TRAPS, component};
 use super::*;
 
 fn add(world: &World, name: &str, wasm: &[u8]) -> Outcome {
@@ -24,7 +24,7 @@ fn hmac(key: &str, text: &str) -> String {
 }
 
 #[test]
-fn what_plugin_new_makes_in_rust_and_in_python_signs_requests() {
+fn the_rust_and_python_plugin_templates_sign_requests() {
     let world = World::start();
     let rust = format!("{}/rust_signer.wasm", tools());
     let trial = format!(
@@ -163,7 +163,7 @@ fn a_preview_plugin_signs_its_visitor_into_the_app() {
     assert_nowhere(&app, world.read("key.pem").lines().nth(1).unwrap(), "");
 
     world.set_secret("signing", "no key at all");
-    app.order("pause");
+    app.act("pause");
     alice.get("/account").assert_refused(502, "plugin_failed");
     app.assert_is("paused", 0);
     world.cli("port app 3000 --no-plugins").ok();

@@ -1,4 +1,4 @@
-//! An API that gives the key back.
+//! Scrubbing of a key from the responses of an API that leaks the key.
 
 use serde_json::json;
 
@@ -9,9 +9,9 @@ fn stars() -> String {
 }
 
 #[test]
-fn the_key_is_masked_in_headers_and_bodies_however_they_come() {
+fn the_key_is_masked_in_headers_and_bodies_in_every_encoding() {
     let world = World::start();
-    // The injection runs on none of these requests, and its key is looked for all the same.
+    // The injection matches none of these requests, but the gateway must still scrub its key.
     let (_apis, agent) = (apis(&world), with_tools(&world, &format!("{INJECT}paths = ['/other']")));
     let mut output = String::new();
     for version in ["--http1.1", "--http2"] {
@@ -20,13 +20,13 @@ fn the_key_is_masked_in_headers_and_bodies_however_they_come() {
             agent.curl(&format!("{version} {decode} -i https://model.example.test/leak?how={how}")).ok()
         };
         for how in ["split", "gzip", "deflate"] {
-            let answer = leak(how);
+            let response = leak(how);
             assert!(
-                answer.contains(&format!("</?key={}>", stars()))
-                    && answer.ends_with(&format!("before {} after 200", stars())),
-                "{answer}"
+                response.contains(&format!("</?key={}>", stars()))
+                    && response.ends_with(&format!("before {} after 200", stars())),
+                "{response}"
             );
-            output += &answer;
+            output += &response;
         }
         assert_contains(&leak("base64"), &format!("before dXNlcjp{}Y=", "*".repeat(31)));
         assert!(leak("unknown").ends_with(&format!("before {} after 200", stars())));
@@ -75,7 +75,7 @@ fn a_stored_file_keeps_its_bytes_in_any_encoding_unless_it_holds_the_key() {
 }
 
 #[test]
-fn events_pass_at_once() {
+fn server_sent_events_are_not_delayed_by_scrubbing() {
     let world = World::start();
     let agent = agent(&world);
     let stream = agent.exec("curl -sN -D- https://api.example.test/events").in_background();
@@ -87,7 +87,7 @@ fn events_pass_at_once() {
 #[test]
 fn grpc_streams_both_ways_with_the_key_added_and_masked() {
     let world = World::start();
-    let mut server = Command::new(format!("{}/venv/bin/python", tools()));
+    let mut server = venv_python();
     server
         .arg(format!("{FIXTURES}/grpc_echo.py"))
         .arg(format!("{SERVICES}:443"))
@@ -110,7 +110,7 @@ fn grpc_streams_both_ways_with_the_key_added_and_masked() {
 }
 
 #[test]
-fn a_websocket_gets_the_key_in_its_handshake_and_cannot_give_it_back() {
+fn a_websocket_gets_the_key_in_its_handshake_and_cannot_leak_it() {
     let world = World::start();
     let script = "import websocket; s = websocket.create_connection('wss://api.example.test/socket', header=['Sec-WebSocket-Extensions: permessage-deflate'])
         print(s.recv()); s.send('sk-test'); print('echo', s.recv())";

@@ -15,7 +15,7 @@ fn is_accepted(agent: &Sandbox<'_>) -> bool {
 }
 
 #[test]
-fn a_secret_is_sealed_at_rest_and_never_returned() {
+fn a_secret_is_encrypted_at_rest_and_never_returned() {
     let world = World::start();
     let agent = agent(&world);
     assert!(is_accepted(&agent));
@@ -47,7 +47,7 @@ fn a_secret_that_has_just_been_set_is_always_the_one_used() {
 }
 
 #[test]
-fn a_value_follows_its_file_or_command_and_outlasts_their_failure() {
+fn a_secret_follows_its_file_or_command_and_keeps_its_value_when_they_fail() {
     let mut world = World::start();
     agent(&world);
     let folder = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
@@ -71,7 +71,7 @@ fn a_value_follows_its_file_or_command_and_outlasts_their_failure() {
 }
 
 #[test]
-fn a_new_master_key_opens_everything_and_the_old_one_nothing() {
+fn after_a_rotation_only_the_new_master_key_decrypts_the_store() {
     let mut world = World::start();
     agent(&world);
     let (link, root) = (world.app("app").preview("3000").link, world.read("root.pem"));

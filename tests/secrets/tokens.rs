@@ -1,4 +1,4 @@
-//! OAuth 2.0, against a server that checks each grant and ends a refresh token when it is used.
+//! OAuth 2.0, against a server that checks each grant and has single-use refresh tokens.
 
 use serde_json::json;
 
@@ -37,9 +37,9 @@ fn fifty_calls_at_once_cause_one_refresh() {
         "{output}"
     );
     assert_eq!(grants()["grants"].as_array().unwrap().len(), 1);
-    world.logged(json!({ "host": "auth.example.test", "plugin": "oauth2", "status": 200 }));
+    world.wait_for_log_entry(json!({ "host": "auth.example.test", "plugin": "oauth2", "status": 200 }));
 
-    // Setting the secret ends the token that was got with the old one.
+    // Setting the secret invalidates the access token that was obtained with the old value.
     world.set_secret("example", API_KEY);
     assert_no_token_shows(&agent, &(output + &fifty()));
     assert_eq!(grants()["grants"].as_array().unwrap().len(), 2);
@@ -52,7 +52,7 @@ fn a_rotated_refresh_token_is_stored_durably_and_never_used_twice() {
     world.set_secret("refresh", "first-refresh-token");
     let secrets =
         "secrets = { client_secret = 'example', refresh_token = 'refresh' }\nwritable = ['refresh_token']";
-    // Each token has expired when it comes, so that each request refreshes.
+    // Each token has a lifetime of zero, so that every request refreshes.
     let injection = oauth2(secrets, "refresh_token", "?lifetime=0");
     let agent = with_tools(&world, &injection);
     world.write("other.toml", &format!("name = 'other'\n{ALLOW}{injection}"));
@@ -77,7 +77,7 @@ fn a_rotated_refresh_token_is_stored_durably_and_never_used_twice() {
 }
 
 #[test]
-fn a_service_account_signs_its_own_assertion_and_the_ceiling_holds_for_a_plugin() {
+fn a_service_account_signs_its_assertion_and_the_ceiling_applies_to_plugin_fetches() {
     let world = World::start();
     let _apis = apis(&world);
     let key = shell(&format!("openssl pkey -in {:?}", world.path("rsa.pem"))).ok();
@@ -97,5 +97,5 @@ fn a_service_account_signs_its_own_assertion_and_the_ceiling_holds_for_a_plugin(
     world.cli("policy apply top.toml").ok();
     world.cli("policy ceiling top").ok();
     assert_contains(&agent.curl("https://model.example.test/whoami").ok(), "plugin_failed");
-    world.logged(json!({ "host": "auth.example.test", "plugin": "oauth2", "cause": "ceiling" }));
+    world.wait_for_log_entry(json!({ "host": "auth.example.test", "plugin": "oauth2", "cause": "ceiling" }));
 }

@@ -15,8 +15,8 @@ fn a_hibernated_vm_has_no_process_and_wakes_with_its_memory_and_connections() {
     talk.type_line("before");
     talk.line_with("before");
     for before in ["resume", "pause"] {
-        web.order(before);
-        web.order("hibernate");
+        web.act(before);
+        web.act("hibernate");
         assert!(porthole_vmm_agent::processes_of(&id.parse().unwrap()).is_err());
         talk.type_line(before);
         talk.line_with(before);
@@ -24,23 +24,23 @@ fn a_hibernated_vm_has_no_process_and_wakes_with_its_memory_and_connections() {
     web.assert_is("running", 2);
     drop(talk);
 
-    // As after a reboot, which takes the slot away.
-    web.order("hibernate");
+    // Imitate a reboot of the host, which destroys the sandbox's slot.
+    web.act("hibernate");
     world.end(Signal::TERM);
     world.cli("down").ok();
-    assert_eq!(traces_of(&id), [""; 0]);
+    assert_eq!(kernel_resources_of(&id), [""; 0]);
     world.up();
     world.sandbox("web").assert_is("hibernated", 2);
     assert_eq!(Preview { world: &world, origin, token, link }.get("/note").ok(), "memory");
 }
 
 #[test]
-fn a_stop_keeps_what_a_hibernated_vm_had_yet_to_write() {
+fn stopping_a_hibernated_vm_keeps_its_unsynced_writes() {
     let world = World::start();
     let vm = world.create("vm", Driver::Qemu, "", "");
     vm.sh("printf unsynced >note").ok();
-    vm.order("hibernate");
-    vm.order("stop");
+    vm.act("hibernate");
+    vm.act("stop");
     assert_eq!(vm.sh("cat note").ok(), "unsynced");
 }
 
@@ -48,9 +48,9 @@ fn a_stop_keeps_what_a_hibernated_vm_had_yet_to_write() {
 fn a_vms_clock_is_right_after_each_kind_of_sleep() {
     let world = World::start();
     let vm = world.create("vm", Driver::Qemu, "", "");
-    for order in ["pause", "hibernate"] {
-        vm.order(order);
-        world.let_a_timer_run_out();
+    for action in ["pause", "hibernate"] {
+        vm.act(action);
+        world.wait_for_timers();
         let before = Timestamp::now().as_second();
         let clock: i64 = vm.sh("date +%s").ok().trim().parse().unwrap();
         assert!((before - 1..=Timestamp::now().as_second()).contains(&clock), "{clock} against {before}");
@@ -58,11 +58,11 @@ fn a_vms_clock_is_right_after_each_kind_of_sleep() {
 }
 
 #[test]
-fn a_process_sandbox_hibernates_where_there_is_swap_and_otherwise_says_that_it_cannot() {
+fn a_process_sandbox_hibernates_with_swap_and_is_refused_without() {
     let world = World::start();
     let web = world.web_server(Driver::Process, "");
     if std::fs::read_to_string("/proc/swaps").unwrap().lines().count() > 1 {
-        web.order("hibernate");
+        web.act("hibernate");
     } else {
         world.cli("sandbox hibernate web").refused("cannot hibernate here");
         web.assert_is("running", 0);
@@ -80,7 +80,7 @@ fn a_wake_for_which_there_is_no_memory_is_refused_and_harms_no_neighbour() {
     let web = world.web_server(Driver::Qemu, "");
     let preview = web.preview("3000");
     world.cli("sandbox create neighbour --memory 100MiB").refused("it needs 100 MiB, and 44 MiB are free");
-    web.order("hibernate");
+    web.act("hibernate");
     let neighbour = world.create("neighbour", Driver::Process, "--memory 100MiB", "");
     world.kill("host");
 
@@ -89,19 +89,19 @@ fn a_wake_for_which_there_is_no_memory_is_refused_and_harms_no_neighbour() {
     assert_contains(&refused.body, "no memory");
     web.assert_is("hibernated", 0);
     neighbour.assert_is("running", 0);
-    neighbour.order("stop");
+    neighbour.act("stop");
     assert_eq!(preview.get("/").ok(), "hello");
 }
 
 #[test]
-fn with_a_full_disk_hibernate_and_fork_refuse_and_the_sandbox_runs_on() {
+fn with_a_full_disk_hibernate_and_fork_are_refused_and_the_sandbox_keeps_running() {
     let (_disk, mut world);
     world = World::new();
     _disk = SmallDisk::under(&world, "250m");
     world.up();
     let web = world.web_server(Driver::Qemu, "");
-    for order in ["sandbox hibernate web", "sandbox fork web child", "snapshot create web template"] {
-        world.cli(order).refused("the host's disk is too full");
+    for action in ["sandbox hibernate web", "sandbox fork web child", "snapshot create web template"] {
+        world.cli(action).refused("the host's disk is too full");
         web.assert_is("running", 0);
     }
     assert_eq!(web.preview("3000").get("/").ok(), "hello");

@@ -1,7 +1,7 @@
 //! Sleeping and waking.
 
+mod activity;
 mod hibernation;
-mod in_use;
 mod streams;
 mod timers;
 mod writes;
@@ -12,7 +12,7 @@ use crate::harness::*;
 
 const ALLOW: &str = "[[allow]]\nhosts = ['www.example.test']\nports = [80, 443, 2222]\n";
 
-/// Lets the internet's hosts answer one request for `/slow`, or send one of `/events`.
+/// Makes the mock internet respond to one waiting `/slow` request, or send one event on `/events`.
 fn release_upstream() {
     shell(&format!("curl -sS http://{PUBLIC}/release")).ok();
 }

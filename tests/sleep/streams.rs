@@ -9,7 +9,7 @@ use super::*;
 const VITE: &str = r#"{"type":"ping"}"#;
 
 #[test]
-fn a_forgotten_tab_lets_the_sandbox_sleep_and_real_data_wakes_it() {
+fn websocket_heartbeats_let_the_sandbox_sleep_and_real_data_wakes_it() {
     let world = World::start();
     let app = world.app("app");
     let mut tab = app.preview("3000").socket();
@@ -33,19 +33,19 @@ fn a_forgotten_tab_lets_the_sandbox_sleep_and_real_data_wakes_it() {
     tab.send("hello".into()).unwrap();
     while tab.read().unwrap() != "hello".into() {}
     assert_eq!(app.show()["wakes"], 1);
-    app.becomes("paused");
+    app.wait_for_state("paused");
     tab.close(None).unwrap();
     assert!(matches!(tab.read(), Ok(Message::Close(_))));
     app.assert_is("paused", 1);
 }
 
 #[test]
-fn the_edge_repeats_the_guests_answer_to_a_heartbeat() {
+fn the_edge_replays_the_guests_heartbeat_reply_without_a_wake() {
     let world = World::start();
     let app = world.app("app");
     let mut tab = app.preview("3000").socket();
     for wakes in [1, 1] {
-        app.order("pause");
+        app.act("pause");
         tab.send("ping".into()).unwrap();
         assert_eq!(tab.read().unwrap(), "ping".into());
         assert_eq!(app.show()["wakes"], wakes);
@@ -61,16 +61,16 @@ fn the_rest_of_an_upload_wakes_the_sandbox() {
     let (mut visitor, host, token) = (preview.connect(), preview.authority(), &preview.token);
     write!(visitor, "POST / HTTP/1.1\r\nHost: {host}\r\nX-Porthole-Token: {token}\r\nContent-Length: 4\r\nConnection: close\r\n\r\nab").unwrap();
     eventually("the upload has begun", || app.requests().len() == 1);
-    app.order("pause");
+    app.act("pause");
     visitor.write_all(b"cd").unwrap();
-    let mut answer = String::new();
-    let _ = visitor.read_to_string(&mut answer);
-    assert_contains(&answer, "\"length\": 4");
+    let mut response = String::new();
+    let _ = visitor.read_to_string(&mut response);
+    assert_contains(&response, "\"length\": 4");
 }
 
-on_both_drivers!(an_upstreams_data_wakes_a_sandbox_but_starts_none);
+on_both_drivers!(upstream_data_wakes_a_paused_sandbox_but_not_a_stopped_one);
 
-fn an_upstreams_data_wakes_a_sandbox_but_starts_none(driver: Driver) {
+fn upstream_data_wakes_a_paused_sandbox_but_not_a_stopped_one(driver: Driver) {
     for scheme in ["http", "https"] {
         let world = World::start();
         world.apply(ALLOW);
@@ -78,12 +78,12 @@ fn an_upstreams_data_wakes_a_sandbox_but_starts_none(driver: Driver) {
         let stream =
             agent.exec(&format!("curl -sSN -D - {scheme}://www.example.test/events")).in_background();
         stream.line_with("text/event-stream");
-        agent.order("pause");
+        agent.act("pause");
         release_upstream();
         stream.line_with("tick");
         agent.assert_is("running", 1);
-        agent.order("stop");
-        world.let_a_timer_run_out();
+        agent.act("stop");
+        world.wait_for_timers();
         agent.assert_is("stopped", 1);
     }
 }

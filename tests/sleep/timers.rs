@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use super::*;
 
 #[test]
-fn an_idle_vm_goes_down_the_ladder_and_no_step_comes_early() {
+fn an_idle_vm_pauses_hibernates_stops_and_is_deleted_on_schedule() {
     let world = World::start();
     let web = world.web_server(Driver::Qemu, "");
     let (id, began) = (web.id(), Timestamp::now());
@@ -22,7 +22,7 @@ fn an_idle_vm_goes_down_the_ladder_and_no_step_comes_early() {
                 .unwrap();
         assert!(time.duration_since(began).as_secs() >= seconds, "{event}");
     }
-    eventually("nothing is left", || traces_of(&id).is_empty());
+    eventually("nothing is left", || kernel_resources_of(&id).is_empty());
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn timers_and_leases_are_kept_across_a_restart() {
         })
     };
     let before = sleeps_at(&world);
-    world.let_a_timer_run_out();
+    world.wait_for_timers();
     world.end(Signal::KILL);
     world.up();
     for (after, before) in sleeps_at(&world).into_iter().zip(before) {
@@ -52,52 +52,52 @@ fn a_lifetime_ends_a_sandbox_in_any_state_but_quarantine() {
     let [busy, stopped, held] =
         ["busy", "stopped", "held"].map(|name| world.create(name, Driver::Process, "", ""));
     world.cli("sandbox lease busy --ttl 1h").ok();
-    stopped.order("stop");
-    held.order("quarantine");
+    stopped.act("stop");
+    held.act("quarantine");
     [&busy, &stopped, &held].iter().for_each(|sandbox| {
         sandbox.set(&format!("--lifetime {}s --pause-after 1s", began.elapsed().as_secs() + 5))
     });
-    (0..2).for_each(|_| world.let_a_timer_run_out());
+    (0..2).for_each(|_| world.wait_for_timers());
     world.cli("sandbox set held --lifetime 1s").refused("already over");
     held.assert_is("running", 0);
-    held.order("release");
+    held.act("release");
     eventually("all are deleted", || world.cli("sandbox list --json").json() == serde_json::json!([]));
     assert_eq!(busy.events().last().unwrap(), "deleted by lifetime");
 }
 
 #[test]
-fn a_sandbox_sleeps_and_wakes_while_control_is_away_and_the_events_are_told_later() {
+fn a_sandbox_sleeps_and_wakes_while_control_is_down_and_its_events_arrive_later() {
     let world = World::start();
     let web = world.web_server(Driver::Process, "");
     let (preview, control) = (web.preview("3000"), world.pid_of("control"));
     let freeze = format!(
         "{}/cgroup.freeze",
-        traces_of(&web.id()).iter().find(|trace| !trace.contains("/slots/")).unwrap()
+        kernel_resources_of(&web.id()).iter().find(|trace| !trace.contains("/slots/")).unwrap()
     );
     web.set("--pause-after 2s");
     signal(control, Signal::STOP);
     eventually("it is frozen", || std::fs::read_to_string(&freeze).unwrap() == "1\n");
     assert_eq!(preview.get("/").ok(), "hello");
     signal(control, Signal::CONT);
-    eventually("control has heard", || {
+    eventually("control has the events", || {
         web.events().get(2..4).is_some_and(|events| events == ["paused by idleness", "running by traffic"])
     });
 }
 
 #[test]
-fn with_waking_switched_off_only_an_order_wakes() {
+fn with_waking_disabled_only_a_command_wakes_the_sandbox() {
     let world = World::start();
     let web = world.web_server(Driver::Process, "--no-wake");
     let preview = web.preview("3000");
-    for (order, state) in [("pause", "paused"), ("stop", "stopped")] {
+    for (action, state) in [("pause", "paused"), ("stop", "stopped")] {
         assert_eq!(preview.get("/").ok(), "hello");
-        web.order(order);
+        web.act(action);
         preview.get("/").assert_refused(503, "wake_disabled");
         web.sh("true").refused("waking is switched off");
         web.assert_is(state, 0);
-        web.order("resume");
+        web.act("resume");
     }
-    web.order("stop");
+    web.act("stop");
     web.set("--wake");
     assert_eq!(preview.get("/").ok(), "hello");
 }
@@ -111,11 +111,11 @@ fn a_wake_waits_for_the_port() {
         "",
         "mkfifo go; echo hello >index.html; cat go; exec busybox httpd -f -p 3000",
     );
-    world.let_a_timer_run_out();
-    world.let_a_timer_run_out();
-    web.order("pause");
+    world.wait_for_timers();
+    world.wait_for_timers();
+    web.act("pause");
     let visitor = web.preview("3000").request("/").0.in_background();
-    web.becomes("running");
+    web.wait_for_state("running");
     web.sh("echo >go").ok();
     visitor.line_with("hello");
 }

@@ -32,12 +32,12 @@ fn damage_saved_memory(vm: &Sandbox<'_>) {
 }
 
 #[test]
-fn a_stop_keeps_every_write_of_a_program_that_ignores_it() {
+fn a_stop_keeps_every_write_of_a_program_that_ignores_sigterm() {
     let world = World::start();
     assert_a_stop_keeps_every_write(&world.create("vm", Driver::Qemu, "", ""));
 }
 
-/// Its VMs keep its helper, which speaks version 1, and its homes are plain folders.
+/// The release's VMs keep its helper, which speaks protocol version 1. The release's homes are plain folders.
 #[test]
 #[ignore = "it needs the release's program"]
 fn with_the_release_a_guest_that_it_started_loses_no_write_and_can_be_forked() {
@@ -46,15 +46,15 @@ fn with_the_release_a_guest_that_it_started_loses_no_write_and_can_be_forked() {
     up.args(["up", "--config", "porthole.toml"])
         .current_dir(world.path(""))
         .env("PORTHOLE_DIR", world.path("state"));
-    world.up_by(up);
-    world.create("vm", Driver::Qemu, "", "").order("hibernate");
+    world.up_with(up);
+    world.create("vm", Driver::Qemu, "", "").act("hibernate");
     world.create("box", Driver::Process, "", "").sh("printf kept >note").ok();
     world.end(Signal::TERM);
     world.up();
 
     let (vm, sandbox) = (world.sandbox("vm"), world.sandbox("box"));
     assert!(sandbox.show()["disk"].is_null());
-    sandbox.order("stop");
+    sandbox.act("stop");
     assert_eq!(sandbox.sh("cat note").ok(), "kept");
     assert!(sandbox.show()["disk"].is_string());
 
@@ -65,10 +65,10 @@ fn with_the_release_a_guest_that_it_started_loses_no_write_and_can_be_forked() {
     assert_a_stop_keeps_every_write(&world.sandbox("child"));
 
     vm.sh("printf unsynced >note").ok();
-    vm.order("pause");
-    vm.order("hibernate");
+    vm.act("pause");
+    vm.act("hibernate");
     damage_saved_memory(&vm);
-    vm.order("stop");
+    vm.act("stop");
     assert_eq!(vm.sh("cat note").ok(), "unsynced");
 }
 
@@ -76,7 +76,7 @@ fn assert_a_stop_keeps_every_write(vm: &Sandbox<'_>) {
     let mut writer = vm.exec("trap '' TERM; while echo $((count += 1)) >>log; do echo $count; done");
     let writer = thread::spawn(move || writer.run());
     eventually("it writes", || vm.sh("test -s log").status == 0);
-    vm.order("stop");
+    vm.act("stop");
     let (acknowledged, kept) = (writer.join().unwrap().stdout.lines().count(), vm.sh("wc -l <log").ok());
     assert!(
         acknowledged > 0 && kept.trim().parse::<usize>().unwrap() >= acknowledged,
@@ -84,7 +84,7 @@ fn assert_a_stop_keeps_every_write(vm: &Sandbox<'_>) {
     );
 }
 
-/// An `exec` that was on its way when the stop began reaches the helper after the disk has been flushed.
+/// An `exec` that was in flight when a stop began can reach the helper after the disk has been flushed.
 #[test]
 fn no_program_starts_after_the_last_flush() {
     let world = World::start();
@@ -100,40 +100,40 @@ fn no_program_starts_after_the_last_flush() {
 }
 
 #[test]
-fn the_helper_says_which_versions_it_speaks_when_it_does_not_understand() {
+fn the_helper_replies_to_an_unknown_request_with_its_protocol_versions() {
     let world = World::start();
     let sandbox = world.create("box", Driver::Process, "", "");
-    let answer = send_to_helper(&sandbox, b"\0\0\0\0\x09\"Unknown\"").next();
-    assert_contains(&format!("{answer:?}"), "does not understand the request: it speaks versions 1 to");
+    let response = send_to_helper(&sandbox, b"\0\0\0\0\x09\"Unknown\"").next();
+    assert_contains(&format!("{response:?}"), "does not understand the request: it speaks versions 1 to");
 }
 
 #[test]
-fn saved_memory_that_is_damaged_fails_the_wake_and_costs_no_write() {
+fn damaged_saved_memory_fails_the_wake_but_loses_no_disk_write() {
     let world = World::start();
     let web = world.web_server(Driver::Qemu, "");
     for before in ["resume", "pause"] {
         web.sh(&format!("printf unsynced >www/{before}")).ok();
-        web.order(before);
-        web.order("hibernate");
+        web.act(before);
+        web.act("hibernate");
         damage_saved_memory(&web);
         web.preview("3000").get("/").assert_refused(503, "wake_failed");
         assert_contains(web.show()["failure"].as_str().unwrap(), "cannot load the saved VM");
-        web.order("stop");
+        web.act("stop");
         assert_eq!(web.preview("3000").get(&format!("/{before}")).ok(), "unsynced");
     }
 }
 
 #[test]
-fn slow_a_guest_that_does_not_answer_is_hibernated_and_stopped_all_the_same() {
+fn slow_an_unresponsive_guest_is_still_hibernated_and_stopped() {
     let world = World::start();
     let vm = world.create("vm", Driver::Qemu, "", "");
     let _cut_off = vm.exec("ip link set eth0 down").in_background();
     let slot = world.path(&format!("state/host/slots/{}", vm.id()));
     let knock = format!("nsenter --net={} busybox nc -w 1 {GUEST_ADDRESS} {PORT} -e true", slot.display());
     eventually("the guest is silent", || shell(&knock).status != 0);
-    vm.order("hibernate");
+    vm.act("hibernate");
     assert_contains(&world.read("log"), "disk may not be flushed");
-    vm.order("stop");
+    vm.act("stop");
     vm.sh("true").ok();
 }
 
@@ -143,7 +143,7 @@ fn slow_no_acknowledged_append_is_lost_amid_stops_and_hibernations() {
     let world = World::start();
     let vm = world.create("vm", Driver::Qemu, "", "");
     let acknowledged = std::sync::Mutex::new(Vec::new());
-    // The last two end at about the time that a stop's grace does.
+    // The last two writers finish at about the end of a stop's grace period.
     let writers = ["", "", "trap '' TERM; sleep 2;", "trap '' TERM; sleep 2.2;"].into_iter().enumerate();
     let writers = writers.map(|(writer, delay)| {
         let (vm, acknowledged, mut count) = (&vm, &acknowledged, 0);
@@ -157,12 +157,12 @@ fn slow_no_acknowledged_append_is_lost_amid_stops_and_hibernations() {
     });
     under_load(writers.collect(), |await_each_writer| {
         let rounds = [&["stop"][..], &["hibernate", "stop"], &["hibernate"], &["pause", "hibernate", "stop"]];
-        for orders in rounds.iter().cycle().take(ROUNDS) {
+        for actions in rounds.iter().cycle().take(ROUNDS) {
             await_each_writer();
-            orders.iter().for_each(|order| vm.order(order));
+            actions.iter().for_each(|action| vm.act(action));
         }
     });
-    vm.order("stop");
+    vm.act("stop");
     let (log, acknowledged) = (vm.sh("cat log").ok(), acknowledged.into_inner().unwrap());
     let kept = HashSet::<&str>::from_iter(log.lines());
     let lost = Vec::from_iter(acknowledged.iter().filter(|line| !kept.contains(line.as_str())));

@@ -1,5 +1,5 @@
-//! Has the release write the fixtures in tests/fixtures/released. They change only when there is more to cover:
-//! `./dev upgrade-test --write-fixtures`.
+//! Runs the last release to write tests/fixtures/released. Run `./dev upgrade-test --write-fixtures` only when the
+//! fixtures must cover more.
 
 use rustix::process::Signal;
 
@@ -15,11 +15,11 @@ fn with_the_release_write_fixtures() {
     let mut world = on_the_release();
     world.configure(&format!("[archive]\nfolder = {:?}\n[host]\nshelve_after = '1s'", world.path("archive")));
     world.cli("reload").ok();
-    world.apply(&format!("{INJECTING}\n[[allow]]\nhosts = ['www.example.test']"));
+    world.apply(&format!("{INJECT_API_KEY}\n[[allow]]\nhosts = ['www.example.test']"));
     let web = world.web_server(Driver::Process, "--policy test --label team=a --env GREETING=hi");
     assert_gets_key(&web);
     web.sh("echo kept >note; curl -m 100 http://denied.example.test/; true").ok();
-    world.logged(json!({ "host": "api.example.test", "status": 200 }));
+    world.wait_for_log_entry(json!({ "host": "api.example.test", "status": 200 }));
 
     for (name, injection) in OUTDATED_POLICIES {
         let rules = "[[allow]]\nhosts = ['*.example.test']\nports = [80, 443, 5432]";
@@ -29,21 +29,21 @@ fn with_the_release_write_fixtures() {
             &format!("name = '{name}'\n{rules}\n[[inject]]\n{common}\n{injection}\n"),
         );
         world.cli("policy apply outdated.toml").ok();
-        world.create(name, Driver::Process, &format!("--policy {name}"), "").order("stop");
+        world.create(name, Driver::Process, &format!("--policy {name}"), "").act("stop");
     }
-    let shelved = world.path("state/host/shelf").join(world.sandbox("port-5432").id());
-    eventually("some are on the shelf", || shelved.exists());
+    let cold_record = world.path("state/host/shelf").join(world.sandbox("port-5432").id());
+    eventually("some sandboxes are cold", || cold_record.exists());
     world.configure(&format!("[archive]\nfolder = {:?}", world.path("archive")));
     world.cli("reload").ok();
 
-    // The VMs' disks and memory are too large to keep, so only their rows and records are.
+    // The VMs' disks and memory are too large to commit, so the fixtures keep only their rows and records.
     shell(&format!("cp -rL '{}' {:?}", *IMAGE, world.path("image"))).ok();
     shell(&format!("ssh-keygen -q -t ed25519 -N '' -C someone -f {:?}", world.path("key"))).ok();
     world.write(
         "ceiling.toml",
         "name = 'ceiling'\n[[allow]]\nhosts = ['*.example.test']\nports = [80, 443, 5432]",
     );
-    for order in [
+    for command in [
         "sandbox create stopped-vm --driver qemu --image image",
         "sandbox stop stopped-vm",
         "sandbox create archived-vm --driver qemu --image image",
@@ -59,18 +59,19 @@ fn with_the_release_write_fixtures() {
         "signing-key rotate",
         "master-key rotate",
     ] {
-        world.cli(order).ok();
+        world.cli(command).ok();
     }
     let Preview { origin, token, .. } = web.preview("3000 --ttl never");
     let placeholder = web.sh("printf %s $API_KEY").ok();
-    web.order("stop");
-    // The bytes of connections that have just ended are counted with the next batch.
+    web.act("stop");
+    // The reload flushes the byte counts of connections that have just ended.
     world.cli("reload").ok();
     world.cli("backup backup").ok();
 
-    let answer = |list: &str| (list.to_owned(), world.api("GET", &format!("/v1/{list}")).send().ok().into());
-    let answers = Value::Object(LISTS.split_whitespace().map(answer).collect());
-    let notes = json!({ "origin": origin, "token": token, "placeholder": placeholder, "answers": answers });
+    let response =
+        |list: &str| (list.to_owned(), world.api("GET", &format!("/v1/{list}")).send().ok().into());
+    let responses = Value::Object(LISTS.split_whitespace().map(response).collect());
+    let notes = json!({ "origin": origin, "token": token, "placeholder": placeholder, "answers": responses });
     world.write("notes.json", &format!("{notes:#}\n"));
     world.end(Signal::TERM);
     world.cli("down").ok();

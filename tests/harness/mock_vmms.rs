@@ -1,4 +1,4 @@
-//! Firecracker and Cloud Hypervisor, played by `vmm.py` on QEMU.
+//! Mocks of Firecracker and Cloud Hypervisor. `vmm.py` serves their APIs and runs the VM in QEMU.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -8,9 +8,9 @@ use tempfile::TempDir;
 
 use super::{FIXTURES, shell};
 
-pub(crate) struct StandIns(TempDir);
+pub(crate) struct MockVmms(TempDir);
 
-impl StandIns {
+impl MockVmms {
     pub(crate) fn install() -> Self {
         let bin = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
         shell(&format!(
@@ -22,20 +22,21 @@ impl StandIns {
         Self(bin)
     }
 
-    /// Runs the command that follows it with them, and with the /dev/net/tun that most machines have.
+    /// A command prefix that puts the mocks on the PATH, and provides a world-writable /dev/net/tun as most machines
+    /// do.
     pub(crate) fn launcher(&self) -> Vec<String> {
         let script =
             "mount -t tmpfs net /dev/net && mknod -m 666 /dev/net/tun c 10 200 && PATH=$0:$PATH exec \"$@\"";
         ["unshare", "--mount", "sh", "-c", script, self.0.path().to_str().unwrap()].map(String::from).into()
     }
 
-    /// The file in which they note each request and answer.
+    /// The file in which the mocks log each API request and response.
     pub(crate) fn exchanges(&self) -> PathBuf {
         self.0.path().join("exchanges")
     }
 }
 
-impl Drop for StandIns {
+impl Drop for MockVmms {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", fs::read_to_string(self.exchanges()).unwrap_or_default());

@@ -1,4 +1,4 @@
-//! A refresh token that works only once, and more than one gateway that has it.
+//! A single-use OAuth refresh token that several gateways share.
 
 use super::*;
 
@@ -24,7 +24,7 @@ fn begin_call(sandbox: &Sandbox<'_>) -> Background {
     call
 }
 
-/// The token is spent, and the server has not sent the next one yet.
+/// Starts a call, and returns once the OAuth server has consumed the refresh token but has not yet sent the next token.
 fn begin_first_refresh(sandbox: &Sandbox<'_>) -> Background {
     let call = begin_call(sandbox);
     eventually("the token is spent", || ask_server("presented").json() == json!(["refresh-0"]));
@@ -33,12 +33,12 @@ fn begin_first_refresh(sandbox: &Sandbox<'_>) -> Background {
 
 #[test]
 fn two_hosts_never_spend_the_same_refresh_token() {
-    let cluster = Cluster::found("control", "");
+    let cluster = Cluster::start_with("control", "");
     let (_hosts, _server) = (cluster.hosts(["a", "b", "c"]), start_server(&cluster));
     let [on_a, on_b, on_c] = ["a", "b", "c"].map(|host| hello_on(&cluster, host, "--policy test"));
     let _first = begin_first_refresh(&on_a);
-    // The next token must reach the others although its host has no use for it any more.
-    on_a.order("delete");
+    // The new token must reach the other hosts, even though no sandbox on host `a` needs the token any more.
+    on_a.act("delete");
     let calls = [&on_b, &on_c].map(begin_call);
     ask_server("release").ok();
     assert_eq!(calls.map(|mut call| call.wait()), [Some(0); 2]);

@@ -1,4 +1,4 @@
-//! The four steps of the main job, on each driver.
+//! The four core features, on each driver: private previews, wake on request, egress policy and key injection.
 
 use porthole_config::sandbox::Driver;
 
@@ -6,7 +6,7 @@ use crate::harness::*;
 
 on_both_drivers!(
     a_preview_needs_its_token,
-    only_a_request_that_passes_its_check_wakes,
+    only_an_authorised_request_wakes_the_sandbox,
     a_sandbox_reaches_only_what_its_policy_allows,
     a_plugin_adds_the_key_that_the_sandbox_never_holds,
 );
@@ -24,12 +24,12 @@ fn a_preview_needs_its_token(driver: Driver) {
     assert_eq!(world.curl(&preview.link).send().ok(), "hello");
 }
 
-fn only_a_request_that_passes_its_check_wakes(driver: Driver) {
+fn only_an_authorised_request_wakes_the_sandbox(driver: Driver) {
     let world = World::start();
     let web = world.web_server(driver, "");
     let (preview, other_port) = (web.preview("3000"), web.preview("3001"));
     assert_eq!(preview.get("/").ok(), "hello");
-    web.order("pause");
+    web.act("pause");
 
     preview.anonymous("/").send().assert_refused(401, "token_missing");
     Preview { token: format!("{}x", preview.token), ..preview.clone() }
@@ -49,7 +49,7 @@ fn a_sandbox_reaches_only_what_its_policy_allows(driver: Driver) {
 
     assert_eq!(agent.curl("http://www.example.test/respond").ok(), "as asked 200");
 
-    // 6 is "no such name" and 7 "refused". Anything that hung would be 28.
+    // curl exits 6 for an unknown name, 7 for a refused connection, and 28 for a timeout.
     assert_eq!(agent.curl("http://denied.example.test/").status, 6);
     assert!(!world.internet.resolver.was_asked_for("denied.example.test"));
     assert_eq!(agent.curl(&format!("http://{PUBLIC}:8080/")).status, 7);

@@ -5,14 +5,14 @@ use serde_json::json;
 use super::*;
 
 #[test]
-fn a_download_outlasts_the_idle_time() {
+fn a_download_keeps_the_sandbox_awake() {
     let world = World::start();
     let app = world.app("app");
     let download = app.preview("3000").request("/events").flags("-N -D -").0.in_background();
     download.line_with("text/event-stream");
     app.assert_kept_awake_by("request");
     drop(download);
-    app.becomes("paused");
+    app.wait_for_state("paused");
     assert_eq!(app.show()["awake_because"], json!([]));
 }
 
@@ -23,11 +23,11 @@ fn an_agent_is_not_paused_while_it_computes(driver: Driver) {
     let agent = world.create("agent", driver, "", "while [ ! -e done ]; do :; done");
     agent.assert_kept_awake_by("cpu");
     agent.sh("touch done").ok();
-    agent.becomes("paused");
+    agent.wait_for_state("paused");
 }
 
 #[test]
-fn an_agent_is_not_paused_while_it_calls_out_whether_or_not_the_call_is_read() {
+fn an_agent_is_not_paused_during_an_outbound_http_or_https_request() {
     let world = World::start();
     world.apply(ALLOW);
     for scheme in ["http", "https"] {
@@ -39,36 +39,36 @@ fn an_agent_is_not_paused_while_it_calls_out_whether_or_not_the_call_is_read() {
         );
         agent.assert_kept_awake_by("waiting");
         release_upstream();
-        agent.becomes("paused");
+        agent.wait_for_state("paused");
         assert_contains(&world.cli(&format!("sandbox output {scheme}")).ok(), "at last");
     }
 }
 
 #[test]
-fn a_program_that_is_run_keeps_it_awake() {
+fn a_running_exec_keeps_the_sandbox_awake() {
     let world = World::start();
     let agent = world.create("agent", Driver::Process, "", "");
     let running = agent.exec("cat").in_background();
     agent.assert_kept_awake_by("exec");
     drop(running);
-    agent.becomes("paused");
+    agent.wait_for_state("paused");
 }
 
 #[test]
-fn a_lease_holds_until_it_is_given_up_or_expires() {
+fn a_lease_keeps_the_sandbox_awake_until_it_is_released_or_expires() {
     let world = World::start();
     let agent = world.create("agent", Driver::Process, "", "");
     assert_contains(&agent.curl("-X PUT http://porthole.internal/leases/job?ttl=1h").ok(), "expires_at");
     assert_contains(&agent.curl("-X PUT http://porthole.internal/leases/job?ttl=never").ok(), "at most 1d");
     agent.assert_kept_awake_by("lease");
     agent.curl("-X DELETE http://porthole.internal/leases/job").ok();
-    agent.becomes("paused");
+    agent.wait_for_state("paused");
 
     world.cli("sandbox lease agent job --ttl 1h").ok();
     agent.curl("-X DELETE http://porthole.internal/leases/job").ok();
     agent.assert_kept_awake_by("lease");
     world.cli("sandbox lease agent job --ttl 1s").ok();
-    agent.becomes("paused");
+    agent.wait_for_state("paused");
 }
 
 #[test]
@@ -80,13 +80,13 @@ fn a_health_check_neither_keeps_awake_nor_wakes() {
     assert_eq!(seen_header(&check().json(), "x-porthole-health-check"), [""; 0]);
     app.set("--pause-after 1s --busy-cpu 0");
     eventually("it has fallen asleep", || check().status != 200);
-    app.becomes("paused");
+    app.wait_for_state("paused");
     check().assert_refused(503, "asleep");
     app.assert_is("paused", 0);
 }
 
 #[test]
-fn a_sandbox_may_sleep_until_its_answer_comes() {
+fn a_sandbox_may_sleep_while_waiting_and_the_response_wakes_it() {
     let world = World::start();
     world.apply(ALLOW);
     for (driver, scheme, state) in
@@ -105,13 +105,13 @@ fn a_sandbox_may_sleep_until_its_answer_comes() {
         } else {
             "--pause-after 1s --stop-after 2s"
         });
-        agent.becomes(state);
-        world.let_a_timer_run_out();
+        agent.wait_for_state(state);
+        world.wait_for_timers();
         agent.assert_is(state, 0);
         agent.set("--stop-after never");
         release_upstream();
-        eventually("the answer has woken it", || agent.show()["wakes"] == 1);
-        eventually("it has the answer", || {
+        eventually("the response has woken the sandbox", || agent.show()["wakes"] == 1);
+        eventually("the sandbox has the response", || {
             world.cli(&format!("sandbox output {scheme}")).ok().contains("at last")
         });
     }

@@ -11,7 +11,7 @@ use crate::harness::*;
 
 on_both_drivers!(commands_and_terminals, files_are_copied_with_nothing_in_the_image);
 
-/// Knows the sandbox as the host `box`, and trusts only the key that the API gives.
+/// Writes an ssh config that names the sandbox `box`, and trusts only the host key from the API.
 fn configure(sandbox: &Sandbox<'_>, user: &str) {
     let world = sandbox.world;
     world.write("known_hosts", &format!("[127.0.0.1]:2222 {}", world.cli("ssh-key host").ok()));
@@ -41,7 +41,7 @@ fn client(world: &World, script: &str) -> Command {
 fn commands_and_terminals(driver: Driver) {
     let world = World::start();
     let web = with_token(&world, driver);
-    web.order("pause");
+    web.act("pause");
     for _ in 0..20 {
         assert_eq!(client(&world, "exec ssh box 'exit 5'").run().status, 5);
     }
@@ -57,14 +57,14 @@ fn commands_and_terminals(driver: Driver) {
     login.type_line("sh -c 'echo $((6 * 7)); exec sleep 1000'");
     login.line_with("42");
     web.set("--pause-after 1s");
-    web.becomes("paused");
+    web.wait_for_state("paused");
     login.type_line("\x03");
     login.type_line("exit 7");
     assert_eq!(login.wait(), Some(7));
 }
 
 #[test]
-fn a_terminal_has_its_windows_size_as_that_changes() {
+fn a_terminal_follows_window_size_changes() {
     let world = World::start();
     with_token(&world, Driver::Process);
     let script = "import os, pty, subprocess, termios, signal
@@ -107,7 +107,7 @@ fn rsync_and_a_large_echo_flow_both_ways_at_once() {
 }
 
 #[test]
-fn only_a_token_for_port_22_or_a_registered_key_logs_in_and_either_can_be_taken_away() {
+fn only_a_port_22_token_or_a_registered_key_logs_in_and_both_can_be_revoked() {
     let world = World::start();
     let (web, other) =
         (world.web_server(Driver::Process, ""), world.create("other", Driver::Process, "", ""));
@@ -121,7 +121,7 @@ fn only_a_token_for_port_22_or_a_registered_key_logs_in_and_either_can_be_taken_
     }
     world.cli("ssh-key add other key").refused("is a private key");
     world.cli("port web 22 --public").ok();
-    web.order("pause");
+    web.act("pause");
     for user in ["web", &web.preview("3000").token, &format!("{}x", web.preview("22").token)] {
         configure(&web, user);
         assert_contains(&client(&world, "exec ssh box true").run().stderr, "Permission denied");
@@ -131,15 +131,15 @@ fn only_a_token_for_port_22_or_a_registered_key_logs_in_and_either_can_be_taken_
     let fingerprint =
         world.cli("ssh-key add web key.pub --json").json()["fingerprint"].as_str().unwrap().to_owned();
     let remove = format!("ssh-key remove web {fingerprint}");
-    for (user, order) in
+    for (user, command) in
         [(&*web.preview("22").token, "revoke web"), (&web.id(), "sandbox quarantine web"), ("web", &remove)]
     {
         configure(&web, user);
         let mut session = log_in();
         session.line_with("web");
-        world.cli(order).ok();
-        assert_eq!((session.wait(), log_in().wait()), (Some(255), Some(255)), "{order}");
-        web.order("release");
+        world.cli(command).ok();
+        assert_eq!((session.wait(), log_in().wait()), (Some(255), Some(255)), "{command}");
+        web.act("release");
     }
 }
 
@@ -148,8 +148,8 @@ fn ssh_forwards_to_the_sandboxs_own_ports_only() {
     let world = World::start();
     let web = with_token(&world, Driver::Process);
     let _tunnel = client(&world, "exec ssh -N -L 127.0.0.1:9000:localhost:3000 box").in_background();
-    eventually("the tunnel stands", || shell("curl -s 127.0.0.1:9000").stdout == "hello");
-    web.order("pause");
+    eventually("the tunnel is open", || shell("curl -s 127.0.0.1:9000").stdout == "hello");
+    web.act("pause");
     assert_eq!(shell("curl -sS 127.0.0.1:9000").ok(), "hello");
     assert_contains(
         &client(&world, "exec ssh -W localhost:3001 box").run().stderr,
@@ -172,7 +172,7 @@ fn psql_wakes_a_paused_postgresql_and_a_slow_query_keeps_it_awake() {
     let forward = world.porthole("forward db 5432 --listen 127.0.0.1:6543").in_background();
     forward.line_with("forwarding");
 
-    db.order("pause");
+    db.act("pause");
     let mut psql = Command::new(bin.join("psql"))
         .args("-XAt -h 127.0.0.1 -p 6543 -U app postgres".split(' '))
         .in_background();
@@ -180,10 +180,10 @@ fn psql_wakes_a_paused_postgresql_and_a_slow_query_keeps_it_awake() {
         psql.type_line("select 6 * 7;");
         psql.line_with("42");
         db.assert_is("running", wakes);
-        db.order("pause");
+        db.act("pause");
     }
     psql.type_line("select pg_sleep(1000);");
-    db.becomes("running");
+    db.wait_for_state("running");
     db.assert_kept_awake_by("request");
 }
 
@@ -212,7 +212,7 @@ fn a_guests_ports_are_listed_without_waking_it() {
     let world = World::start();
     let app = world.app("app");
     world.cli("port app 9 --public").ok();
-    app.order("pause");
+    app.act("pause");
     for state in ["paused", "running"] {
         let ports = world.cli("ports app --json").json();
         let ports: Vec<_> = ports
@@ -223,7 +223,7 @@ fn a_guests_ports_are_listed_without_waking_it() {
             .collect();
         assert_eq!(ports, ["9 false", "3000 true", "4000 true", "6000 true", "8080 true"]);
         app.assert_is(state, 0);
-        app.order("resume");
+        app.act("resume");
     }
 }
 
@@ -235,5 +235,5 @@ fn a_session_whose_program_reads_nothing_still_ends_with_its_token() {
     session.line_with("begun");
     web.assert_kept_awake_by("exec");
     world.cli("revoke web").ok();
-    web.becomes("paused");
+    web.wait_for_state("paused");
 }

@@ -1,6 +1,7 @@
-// Pages of a sibling sandbox and of another site, in a browser that holds the cookie of a private preview.
+// Cross-origin requests to a private preview, from a sibling sandbox and from another site, in a browser that holds the
+// preview's cookie.
 //
-// Each attempt is also made by the preview's own page, where it must work. Third-party cookies are allowed.
+// As a control, the preview's own page makes each request too, and must succeed. Third-party cookies are allowed.
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
@@ -9,7 +10,7 @@ import {
   EDGE_COOKIE,
   IDE,
   Sandbox,
-  answering,
+  responseUrl,
   embed,
   fetchFrom,
   openBrowser,
@@ -21,7 +22,7 @@ import {
 const [victim, sibling] = await Promise.all([Sandbox.app("victim"), Sandbox.app("sibling")]);
 const [ours, theirs] = await Promise.all([victim.preview(3000), sibling.preview(3000)]);
 const { url } = ours;
-const STRANGERS = { "a sibling": pageAt(theirs.url), "another site": IDE.replace("ide", "other") };
+const OTHER_ORIGINS = { "a sibling": pageAt(theirs.url), "another site": IDE.replace("ide", "other") };
 
 /** Adds an element to the page, and tells whether it loaded. */
 function loads(page, tag, properties) {
@@ -35,7 +36,7 @@ function loads(page, tag, properties) {
   );
 }
 
-/** Runs `act` in the page, and returns the answer to the navigation that it causes. */
+/** Runs `act` in the page, and returns the response to the resulting navigation. */
 async function navigate(page, act, address) {
   const [response] = await Promise.all([page.waitForNavigation(), page.evaluate(act, address)]);
   return response;
@@ -47,18 +48,18 @@ function submitForm(action) {
 
 const arrived = async (mark) => (await victim.requests()).some((request) => request.includes(mark));
 
-/** The app itself would let this page read it, so that only the edge stands in the way. */
+/** A URL whose CORS headers let `page` read the response, so that only the edge can block the read. */
 function readableBy(page, body, ...headers) {
   const cors = [`Access-Control-Allow-Origin: ${new URL(page.url()).origin}`, "Access-Control-Allow-Credentials: true"];
-  return answering(url, body, ...cors, ...headers);
+  return responseUrl(url, body, ...cors, ...headers);
 }
 
-/** Each sends one request that holds `mark`, and tells whether the page got anything for it. */
+/** Each attempt sends one request that contains `mark`, and resolves to whether the page got a result. */
 const ATTEMPTS = {
   "read by fetch": async (page, mark) => (await fetchFrom(page, readableBy(page, mark)))?.body === mark,
-  "read as a script": (page, mark) => loads(page, "script", { src: answering(url, `"${mark}"`) }),
+  "read as a script": (page, mark) => loads(page, "script", { src: responseUrl(url, `"${mark}"`) }),
   "read as a script, with no referrer": (page, mark) =>
-    loads(page, "script", { src: answering(url, `"${mark}"`), referrerPolicy: "no-referrer" }),
+    loads(page, "script", { src: responseUrl(url, `"${mark}"`), referrerPolicy: "no-referrer" }),
   "write by a simple fetch": async (page, mark) =>
     (await fetchFrom(page, url + mark, { method: "POST", mode: "no-cors", body: "x" }))?.status === 200,
   "write by a preflighted fetch": async (page, mark) =>
@@ -76,7 +77,7 @@ test("a private preview", async (root) => {
   let marks = 0;
   let wakes = 0;
 
-  /** Whether the attempt, made from `home`, gave the page something; and the mark that it carried. */
+  /** Makes the attempt from the page `home`. Returns whether the attempt worked, and its request's unique mark. */
   async function attemptFrom(home, attempt) {
     const mark = `mark-${marks++}-`;
     await page.goto(home);
@@ -85,18 +86,18 @@ test("a private preview", async (root) => {
 
   for (const [what, attempt] of Object.entries(ATTEMPTS)) {
     await root.test(`only its own page can ${what}`, async () => {
-      for (const [who, home] of Object.entries({ "its own page": pageAt(url), ...STRANGERS })) {
+      for (const [who, home] of Object.entries({ "its own page": pageAt(url), ...OTHER_ORIGINS })) {
         const [worked, mark] = await attemptFrom(home, attempt);
-        const expected = !(who in STRANGERS);
+        const expected = !(who in OTHER_ORIGINS);
         assert.deepEqual({ who, worked, arrived: await arrived(mark) }, { who, worked: expected, arrived: expected });
       }
     });
   }
 
-  for (const [who, home] of Object.entries(STRANGERS)) {
+  for (const [who, home] of Object.entries(OTHER_ORIGINS)) {
     await root.test(`${who} cannot read it from the cache`, async () => {
       const mark = `cached-${marks++}-`;
-      const src = answering(url, `"${mark}"`, "Cache-Control: max-age=3600", "Access-Control-Allow-Origin: *");
+      const src = responseUrl(url, `"${mark}"`, "Cache-Control: max-age=3600", "Access-Control-Allow-Origin: *");
       for (let visit = 0; visit < 2; visit++) {
         await page.goto(pageAt(url));
         assert.ok(await loads(page, "script", { src }));
@@ -110,7 +111,7 @@ test("a private preview", async (root) => {
     });
 
     await root.test(`${who} cannot read from the cache what its link led the visitor to`, async () => {
-      const src = answering(url, `"linked-${marks++}"`, "Cache-Control: max-age=3600", "Content-Type: text/plain");
+      const src = responseUrl(url, `"linked-${marks++}"`, "Cache-Control: max-age=3600", "Content-Type: text/plain");
       await page.goto(home);
       assert.ok((await navigate(page, (address) => location.assign(address), src)).ok());
       await page.goto(home);
@@ -119,7 +120,7 @@ test("a private preview", async (root) => {
 
     await root.test(`${who} cannot wake it, except by sending the visitor there`, async () => {
       await page.goto(home);
-      await victim.order("pause");
+      await victim.act("pause");
       for (const attempt of Object.values(ATTEMPTS)) {
         await attemptFrom(home, attempt);
       }
@@ -141,7 +142,7 @@ test("a private preview's cookies", async (root) => {
   await page.goto(theirs.link);
   await page.goto(pageAt(url, "Set-Cookie: login=ada"));
 
-  /** The cookies that an app gets from this browser, which the edge must still let in. */
+  /** Visits `address`, asserts that the edge admits the browser, and returns the cookies that the app received. */
   async function cookiesSentTo(address) {
     const response = await page.goto(address);
     assert.equal(response.status(), 200);
@@ -154,7 +155,7 @@ test("a private preview's cookies", async (root) => {
     assert.equal(await cookiesSentTo(url), "login=ada");
   };
 
-  await root.test("no guest reads the edge's, on its server or in its page", async () => {
+  await root.test("no guest reads the edge's cookie, on its server or in its page", async () => {
     assert.equal(await cookiesSentTo(theirs.url), "");
     assert.equal(await page.evaluate(() => document.cookie), "");
     await assertUntouched();

@@ -1,9 +1,9 @@
-//! A cut ends the request that it is meant for, and no other.
+//! A revocation, policy change, deletion or reload ends only the requests that it should.
 
 use super::*;
 
 #[test]
-fn a_revocation_cuts_an_unread_response_and_not_the_next_request_on_its_connection() {
+fn a_revocation_resets_an_unread_response_but_not_the_next_request_on_its_connection() {
     let world = World::with_edge(PLAIN);
     let app = world.app("app");
     let (revoked, kept) = (app.preview("3000"), app.preview("3000"));
@@ -20,10 +20,10 @@ fn a_revocation_cuts_an_unread_response_and_not_the_next_request_on_its_connecti
 }
 
 #[test]
-fn a_change_of_paths_cuts_an_unread_response_and_not_the_next_request_on_its_connection() {
+fn a_path_rule_change_resets_an_unread_response_but_not_the_next_request_on_its_connection() {
     let world = World::start();
     let rule = |paths| format!("[[allow]]\nhosts = ['www.example.test']\npaths = {paths}");
-    let agent = world.governed_by(&rule("['/respond', '/events']"));
+    let agent = world.agent_with_policy(&rule("['/respond', '/events']"));
     let mut unread = at_gateway(&agent, "leave_unread('/respond')").in_background();
     unread.line_with("answered");
     let stream = agent.exec("curl -sN --http2 -D- https://www.example.test/events").in_background();
@@ -37,27 +37,27 @@ fn a_change_of_paths_cuts_an_unread_response_and_not_the_next_request_on_its_con
 }
 
 #[test]
-fn a_visit_that_a_deletion_overtakes_is_told_that_there_is_no_sandbox() {
+fn a_request_that_waits_while_its_sandbox_is_deleted_gets_404() {
     let world = World::start();
     let doomed = world.create("doomed", Driver::Process, "", "sleep 1000");
     let preview = doomed.preview("3000");
-    doomed.order("stop");
+    doomed.act("stop");
     std::thread::scope(|scope| {
-        // It starts the sandbox, and waits for a port that never opens.
+        // This request starts the sandbox, and then waits for a port that never opens.
         scope.spawn(|| preview.get("/").assert_refused(404, "sandbox_not_found"));
-        doomed.becomes("running");
-        doomed.order("delete");
+        doomed.wait_for_state("running");
+        doomed.act("delete");
     });
 }
 
 #[test]
-fn a_reload_serves_the_http2_request_that_was_queued_when_the_client_was_told_to_go_away() {
+fn a_reload_serves_an_http2_request_that_was_queued_before_goaway() {
     let world = World::with_edge(PLAIN);
     let (preview, agent) = (
         world.app("app").preview("3000"),
-        world.governed_by("[[allow]]\nhosts = ['www.example.test']\ninspect = true"),
+        world.agent_with_policy("[[allow]]\nhosts = ['www.example.test']\ninspect = true"),
     );
-    let clients = [at_edge(&preview, "outstay()"), at_gateway(&agent, "outstay()")]
+    let clients = [at_edge(&preview, "request_past_goaway()"), at_gateway(&agent, "request_past_goaway()")]
         .map(|mut client| client.in_background());
     clients.iter().for_each(|client| drop(client.line_with("began")));
     world.cli("reload").ok();

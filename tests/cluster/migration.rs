@@ -1,10 +1,10 @@
-//! A sandbox goes to another host, or stays where it was.
+//! Migration of a sandbox to another host, and rollback when a migration fails.
 
 use std::process::Command;
 
 use super::*;
 
-/// Fails on any request that does, and if the count ever goes back.
+/// A load that panics if a request fails or the counter decreases.
 fn watch_count<'a>(preview: &'a Preview<'_>) -> impl FnMut() + Send + 'a {
     let mut last = 0;
     move || {
@@ -14,8 +14,8 @@ fn watch_count<'a>(preview: &'a Preview<'_>) -> impl FnMut() + Send + 'a {
 }
 
 #[test]
-fn a_vm_moves_live_with_memory_and_disk_and_no_request_fails() {
-    let cluster = Cluster::found("control,edge", "");
+fn a_vm_migrates_live_with_memory_and_disk_and_no_request_fails() {
+    let cluster = Cluster::start_with("control,edge", "");
     let ([a, b, c], edge) = (cluster.hosts(["a", "b", "c"]), cluster.add("edge", "edge", ""));
     inject(&cluster);
     let vm = counter(&cluster, "--host a --policy test");
@@ -24,46 +24,49 @@ fn a_vm_moves_live_with_memory_and_disk_and_no_request_fails() {
     let before = vm.sh(&format!("head -c 3000000 /dev/urandom >kept; sync; {own}")).ok();
     count_beyond(&preview, 10);
 
-    under_load(vec![Box::new(watch_count(&preview)), at(edge.network(), watch_count(&preview))], |go_on| {
-        go_on();
-        let mut mover = cluster.porthole("sandbox move counter b").in_background();
-        eventually("it is on its way", || b.has_files_of(&id));
-        cluster.cli("snapshot create counter kept").ok();
-        assert_eq!(mover.wait(), Some(0));
-        assert!(host_of(&vm) == "b" && b.runs(&id) && !a.runs(&id) && !a.has_files_of(&id));
-        count_beyond(&preview, count(&preview));
-        assert_gets_key(&vm);
+    under_load(
+        vec![Box::new(watch_count(&preview)), on_machine(edge.network(), watch_count(&preview))],
+        |await_round| {
+            await_round();
+            let mut mover = cluster.porthole("sandbox move counter b").in_background();
+            eventually("the migration has begun", || b.has_files_of(&id));
+            cluster.cli("snapshot create counter kept").ok();
+            assert_eq!(mover.wait(), Some(0));
+            assert!(host_of(&vm) == "b" && b.runs(&id) && !a.runs(&id) && !a.has_files_of(&id));
+            count_beyond(&preview, count(&preview));
+            assert_gets_key(&vm);
 
-        cluster.cli("host drain a").ok();
-        assert_contains(&cluster.cli("host drain b").stdout, "sandboxes moved: 1\nthe snapshot kept");
-        cluster.cli("snapshot delete kept").ok();
-        assert!(host_of(&vm) == "c" && c.runs(&id) && !b.runs(&id));
-        go_on();
-    });
+            cluster.cli("host drain a").ok();
+            assert_contains(&cluster.cli("host drain b").stdout, "sandboxes moved: 1\nthe snapshot kept");
+            cluster.cli("snapshot delete kept").ok();
+            assert!(host_of(&vm) == "c" && c.runs(&id) && !b.runs(&id));
+            await_round();
+        },
+    );
     assert_eq!(vm.sh(own).ok(), before);
     assert_gets_key(&vm);
     assert_eq!(vm.events().iter().filter(|event| *event == "moved by order").count(), 2);
     cluster.cli("host remove b").ok();
 
-    // Asleep it stays asleep, and stopped it has only its disk to show.
+    // A paused or hibernated VM keeps its state and memory. A stopped VM keeps only its disk.
     cluster.cli("host resume a").ok();
     let last = count(&preview);
-    for (order, state, host) in [("pause", "paused", "a"), ("hibernate", "hibernated", "c")] {
-        vm.order(order);
+    for (action, state, host) in [("pause", "paused", "a"), ("hibernate", "hibernated", "c")] {
+        vm.act(action);
         let moved = cluster.cli(&format!("sandbox move counter {host} --json")).json();
         assert_eq!([&moved["state"], &moved["host"]], [state, host]);
         assert!(count(&preview) >= last);
     }
-    vm.order("stop");
+    vm.act("stop");
     cluster.cli("sandbox move counter").ok();
     assert_contains(&before, &vm.sh("sha256sum kept").ok());
-    vm.order("delete");
-    assert!(traces_of(&id).is_empty() && !a.has_files_of(&id) && !c.has_files_of(&id));
+    vm.act("delete");
+    assert!(kernel_resources_of(&id).is_empty() && !a.has_files_of(&id) && !c.has_files_of(&id));
 }
 
 #[test]
-fn a_move_that_fails_leaves_it_running_where_it_was() {
-    let cluster = Cluster::found("control,edge", "");
+fn a_failed_migration_leaves_the_vm_running_on_the_source() {
+    let cluster = Cluster::start_with("control,edge", "");
     let [a, b] = cluster.hosts(["a", "b"]);
     let vm = counter(&cluster, "--host a");
     let (id, preview) = (vm.id(), vm.preview("3000"));
@@ -74,7 +77,7 @@ fn a_move_that_fails_leaves_it_running_where_it_was() {
         eventually("nothing is left at the destination", || !b.runs(&id) && !b.has_files_of(&id));
     };
     let interrupt = |fault: &dyn Fn()| {
-        // Slow enough to be caught under way.
+        // Throttle the link, so that the fault happens during the transfer.
         a.enter(|| shell("tc qdisc add dev lan root tbf rate 80mbit burst 128k latency 50ms")).ok();
         let mut mover = cluster.porthole("sandbox move counter b").in_background();
         eventually("memory is arriving", || b.runs(&id));
@@ -83,35 +86,35 @@ fn a_move_that_fails_leaves_it_running_where_it_was() {
         mover.wait()
     };
 
-    under_load(vec![Box::new(watch_count(&preview))], |go_on| {
+    under_load(vec![Box::new(watch_count(&preview))], |await_round| {
         a.drop_packets(&b.address);
         cluster.cli("sandbox move counter b").refused("cannot reach b");
         a.reconnect();
         assert_has_stayed();
 
         assert_eq!(interrupt(&|| signal(b.pid_of("host"), Signal::KILL)), Some(1));
-        cluster.await_all();
+        cluster.wait_until_ready();
         assert_has_stayed();
 
         assert_eq!(interrupt(&|| _ = cluster.cli("host drain b").ok()), Some(1));
         cluster.cli("host resume b").ok();
         assert_has_stayed();
 
-        assert_eq!(interrupt(&|| b.cut_off()), Some(1));
-        go_on();
+        assert_eq!(interrupt(&|| b.partition()), Some(1));
+        await_round();
         b.reconnect();
-        cluster.await_all();
+        cluster.wait_until_ready();
         assert_has_stayed();
     });
 
-    // Cut off in mid-move, the source keeps it: no time that passes gives it away.
+    // A source that is partitioned during a migration keeps the VM. No timeout hands the VM to the destination.
     let last = count(&preview);
-    assert_eq!(interrupt(&|| a.cut_off()), Some(1));
+    assert_eq!(interrupt(&|| a.partition()), Some(1));
     preview.get("/").assert_refused(503, "host_unavailable");
     assert!(host_of(&vm) == "a" && a.runs(&id));
     eventually("the copy is gone", || !b.runs(&id));
     a.reconnect();
-    cluster.await_all();
+    cluster.wait_until_ready();
     eventually("it is served again", || preview.get("/").status == 200);
     assert!(count(&preview) >= last);
 
@@ -125,12 +128,12 @@ fn a_move_that_fails_leaves_it_running_where_it_was() {
 }
 
 #[test]
-fn between_a_hosts_pledge_and_controls_decision_the_vm_runs_nowhere_and_is_not_lost() {
-    let cluster = Cluster::found("control,edge", "");
+fn between_prepare_and_commit_of_a_migration_the_vm_runs_nowhere_and_is_not_lost() {
+    let cluster = Cluster::start_with("control,edge", "");
     let [a, b] = cluster.hosts(["a", "b"]);
     let vm = counter(&cluster, "--host a");
     let (id, preview) = (vm.id(), vm.preview("3000"));
-    let has_pledged = |host: &Member| {
+    let is_prepared = |host: &Member| {
         let record: Value =
             serde_json::from_str(&host.read(&format!("state/host/sandboxes/{id}/record.json")))
                 .unwrap_or_default();
@@ -150,22 +153,22 @@ print(next(line for line in qmp.makefile() if "running" in line))"#;
     };
     let with_control_away = |fault: &dyn Fn()| {
         let (last, control) = (count_beyond(&preview, 10), cluster.pid_of("control"));
-        // Slow enough for control to be stopped first.
+        // Throttle the link, so that control can be stopped before the transfer ends.
         a.enter(|| shell("tc qdisc add dev lan root tbf rate 8mbit burst 128k latency 50ms")).ok();
         let _mover = cluster.porthole("sandbox move counter b").in_background();
         eventually("files are arriving", || b.has_files_of(&id));
         signal(control, Signal::STOP);
         a.enter(|| shell("tc qdisc del dev lan root")).ok();
-        eventually("both have pledged", || has_pledged(&a) && has_pledged(&b));
+        eventually("both hosts have prepared", || is_prepared(&a) && is_prepared(&b));
         fault();
         signal(control, Signal::KILL);
         eventually("it is served again", || preview.get("/").status == 200);
         assert!(count(&preview) >= last);
-        cluster.await_all();
+        cluster.wait_until_ready();
     };
 
     with_control_away(&|| {
-        let cgroup = traces_of(&format!("{id}-on-b")).remove(0);
+        let cgroup = kernel_resources_of(&format!("{id}-on-b")).remove(0);
         std::fs::write(format!("{cgroup}/cgroup.kill"), "1").unwrap();
     });
     assert_eq!(host_of(&vm), "a");
@@ -185,7 +188,7 @@ print(next(line for line in qmp.makefile() if "running" in line))"#;
 
 #[test]
 fn an_external_sandbox_is_bound_to_another_host_and_keeps_its_url() {
-    let cluster = Cluster::found("control,edge", "");
+    let cluster = Cluster::start_with("control,edge", "");
     let [_a, b] = cluster.hosts(["a", "b"]);
     let serve = |sandbox: Value| {
         let mut nsenter = Command::new("nsenter");
@@ -209,11 +212,11 @@ fn an_external_sandbox_is_bound_to_another_host_and_keeps_its_url() {
 }
 
 #[test]
-fn a_vm_whose_vmm_cannot_move_it_live_moves_by_hibernating() {
-    let (cluster, stand_ins) = (Cluster::found("control,edge", ""), StandIns::install());
+fn a_vm_whose_vmm_lacks_live_migration_migrates_by_hibernating() {
+    let (cluster, mock_vmms) = (Cluster::start_with("control,edge", ""), MockVmms::install());
     let [a, b] = ["a", "b"].map(|name| {
         let mut host = cluster.machine(name, "host");
-        host.launcher = stand_ins.launcher();
+        host.launcher = mock_vmms.launcher();
         cluster.admit(&host, "");
         host
     });
@@ -224,8 +227,8 @@ fn a_vm_whose_vmm_cannot_move_it_live_moves_by_hibernating() {
     let vm = cluster.sandbox("counter");
     let (id, preview) = (vm.id(), vm.preview("3000"));
     count_beyond(&preview, 10);
-    under_load(vec![Box::new(watch_count(&preview))], |go_on| {
-        go_on();
+    under_load(vec![Box::new(watch_count(&preview))], |await_round| {
+        await_round();
         cluster.cli("sandbox move counter lacking").refused("`cloud-hypervisor` is not on the PATH");
         cluster.cli("sandbox move counter b").ok();
         count_beyond(&preview, count(&preview));

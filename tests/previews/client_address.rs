@@ -1,4 +1,4 @@
-//! Who the visitor is: directly, over IPv6, and behind a proxy or a load balancer.
+//! The visitor's address: direct, over IPv6, and behind a proxy or a load balancer.
 
 use crate::harness::*;
 
@@ -14,7 +14,7 @@ fn claiming(request: Curl) -> Curl {
 }
 
 #[test]
-fn what_a_client_claims_is_replaced_unless_it_is_a_listed_proxy() {
+fn forwarded_headers_are_replaced_unless_the_client_is_a_trusted_proxy() {
     let world = World::with_edge("trusted_proxies = ['127.0.0.2/31']");
     let preview = world.app("app").preview("3000");
     for (from, visitor) in [("127.0.0.1", "127.0.0.1"), ("127.0.0.2", "192.0.2.7")] {
