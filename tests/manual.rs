@@ -17,7 +17,7 @@ use crate::harness::*;
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// With `porthole` and `ssh`, all that an example finds on its PATH.
-const PROGRAMS: &str = "curl jq openssl";
+const PROGRAMS: &str = "curl jq mv openssl";
 
 #[test]
 fn every_example_works() {

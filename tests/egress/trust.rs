@@ -52,7 +52,7 @@ fn an_empty_nss_database_gains_the_root_and_one_with_certificates_is_kept() {
     {
         agent.sh(&format!("rm .pki/nssdb/*; {certutil} -N --empty-password; {add}")).ok();
         agent.act("stop");
-        assert_contains(&agent.sh(&format!("{certutil} -L | grep C,,")).ok(), expected);
+        assert_contains(&agent.sh(&format!("{certutil} -L -X | grep C,,")).ok(), expected);
     }
 }
 

@@ -64,9 +64,9 @@ fn assert_nowhere(agent: &Sandbox<'_>, secret: &str, output: &str) {
     for text in [output, &inside, &world.read("log"), &world.cli("log --json").ok()] {
         assert!(!text.contains(secret), "{text}");
     }
-    let grep = Command::new("grep")
-        .args(["-rlsaF", "--exclude-dir=slots", "--", secret])
-        .arg(world.path("state"))
-        .run();
-    assert_eq!(grep.stdout, "");
+    // tar skips the holes of sparse disks, which grep would read and buffer.
+    let mut tar = Command::new("tar");
+    let state = tar.args(["-cS", "--exclude=slots", "."]).current_dir(world.path("state")).output().unwrap();
+    let holds = |text: &str| memchr::memmem::find(&state.stdout, text.as_bytes()).is_some();
+    assert!(holds("control/master-key") && !holds(secret));
 }
