@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures_util::{Stream, TryStreamExt};
 use indicatif::{ProgressBar, ProgressFinish};
 use porthole_api::model::Applied;
@@ -62,7 +62,8 @@ impl Output {
         applied: &Applied<T>,
         as_text: impl FnOnce(&T) -> D,
     ) -> Result<()> {
-        self.show(applied, |applied| as_text(&applied.result))?;
+        self.show(applied, |applied| as_text(&applied.result))
+            .context("the change was made, but its result cannot be printed")?;
         require_confirmed(Vec::from_iter(applied.unconfirmed.iter().map(ToString::to_string)))
     }
 }

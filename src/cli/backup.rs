@@ -1,7 +1,8 @@
 //! `porthole backup`, `restore` and `recovery-key`: encrypted backups of the store.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
@@ -9,7 +10,7 @@ use clap::{Args, Subcommand};
 use http::Method;
 use porthole_api::backup_keys::BackupKeys;
 use porthole_api::model;
-use porthole_api::model::{BackupQuery, NewRecoveryKey, RestoreQuery};
+use porthole_api::model::{BackupQuery, RecoveryKeySet, RestoreQuery};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -18,6 +19,8 @@ use crate::daemon::offline;
 use crate::output::with_spinner;
 
 const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
+const AFTER_LOSS: &str = "If the store that made this backup was lost, revoke again what was revoked after the \
+    backup, and take the first API key from control/api-key";
 
 #[derive(Args)]
 pub(super) struct Backup {
@@ -46,6 +49,11 @@ impl Backup {
         context
             .output
             .show(&json!({ "file": file }), |_| format!("the store is backed up in {}", file.display()))?;
+        if without_master_key && !context.output.json {
+            eprintln!(
+                "Keep a copy of control/master-key for this backup: `porthole master-key rotate` replaces it."
+            );
+        }
         ensure!(
             is_recoverable,
             "there is no recovery key, so this backup is useless if this installation is lost: run `porthole recovery-key new`, and back up again"
@@ -77,16 +85,18 @@ impl Restore {
         if env_var("PORTHOLE_URL").is_none()
             && offline::restore_if_down(&context.state, &backup, &keys, delete_newer)?
         {
-            return context.output.show(&json!({ "file": file }), |_| "restored; now start `porthole up`. If the store had been lost, revoke again what was revoked after this backup");
+            return context.output.show(&json!({ "file": file }), |_| {
+                format!("restored; now start `porthole up`\n{AFTER_LOSS}")
+            });
         }
         let restored = with_spinner(
             "restoring".into(),
             client?.restore(&RestoreQuery { delete_newer }, backup, &keys.join(" ")),
         )
         .await?;
-        context
-            .output
-            .confirm(&restored, |restored| format!("restored, with {} sandboxes", restored.sandboxes))
+        context.output.confirm(&restored, |restored| {
+            format!("restored, with {} sandboxes\n{AFTER_LOSS}", restored.sandboxes)
+        })
     }
 }
 
@@ -105,10 +115,20 @@ impl RecoveryKey {
             let key: model::RecoveryKey = client.call(Method::GET, path).await?;
             return context.output.show(&key, |key| key.public_key.clone());
         }
-        let new: NewRecoveryKey = client.call(Method::POST, path).await?;
-        context.output.show(&new, |new| new.key.expose().to_owned())?;
+        // The key is written out before it takes effect, or a failed write would make later backups unreadable.
+        let keys = BackupKeys::generate();
+        let (key, public_key) = (keys.join(""), keys.recipient()?.to_string());
+        let line = match context.output.json {
+            true => json!({ "key": key.expose(), "public_key": public_key }).to_string(),
+            false => key.expose().into(),
+        };
+        print_durably(&line).context("cannot write the new key, so the recovery key is unchanged")?;
+        let set: RecoveryKeySet = client
+            .send(Method::PUT, path, &model::RecoveryKey { public_key })
+            .await
+            .context("the key that was printed may not be in use: keep your previous key, and try again")?;
         if !context.output.json {
-            let earlier = if new.replaced {
+            let earlier = if set.replaced {
                 " Keep the previous key too, for the backups that were made with it."
             } else {
                 ""
@@ -119,6 +139,13 @@ impl RecoveryKey {
         }
         Ok(())
     }
+}
+
+/// Unlike other output, fails on a closed pipe, and flushes a file to disk.
+fn print_durably(line: &str) -> io::Result<()> {
+    let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    stdout.write_all(format!("{line}\n").as_bytes())?;
+    if stdout.metadata()?.is_file() { stdout.sync_all() } else { Ok(()) }
 }
 
 fn read_keys(path: &Path) -> Result<BackupKeys> {

@@ -41,6 +41,9 @@ fn a_backup_opens_only_for_its_installation_or_with_the_recovery_key() {
     world.cli("recovery-key show").refused("there is no recovery key");
 
     let key = new_recovery_key(&world, "key");
+    let full = fs::File::options().write(true).open("/dev/full").unwrap();
+    let unwritten = world.porthole("recovery-key new").stdout(full).output().unwrap();
+    assert_contains(&String::from_utf8_lossy(&unwritten.stderr), "the recovery key is unchanged");
     world.cli("backup saved").ok();
     assert_eq!(
         shell(&format!("grep -rqF {key} {:?} {:?}", world.path("state/control"), world.path("log"))).status,

@@ -1,6 +1,5 @@
 //! Backups, and the recovery key.
 
-use porthole_config::Secret;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -30,17 +29,14 @@ pub struct Restored {
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
 pub struct RecoveryKey {
-    /// An age recipient.
+    /// A post-quantum age recipient, which begins with `age1pq1`.
     pub public_key: String,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct NewRecoveryKey {
-    /// An age identity, which is shown only in this response.
-    #[serde(serialize_with = "Secret::serialize_exposed")]
-    #[schema(value_type = String)]
-    pub key: Secret,
-    /// Whether this key replaces an earlier recovery key. Earlier backups still need the earlier key.
+pub struct RecoveryKeySet {
+    /// Whether there was an earlier recovery key. Earlier backups still need the earlier key.
     pub replaced: bool,
 }

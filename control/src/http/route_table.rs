@@ -24,7 +24,7 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::change(Operate).covers_all_tenants(), routes!(backups::back_up)),
         (Rule::change(Operate).covers_all_tenants(), routes!(backups::restore)),
         (Rule::read(Operate), routes!(backups::get_recovery_key)),
-        (Rule::change(Operate).audits_response(), routes!(backups::create_recovery_key)),
+        (Rule::change(Operate), routes!(backups::set_recovery_key)),
         (Rule::read(ReadAllTenants), routes!(hosts::list_hosts)),
         (Rule::change(Operate).audits_response(), routes!(hosts::invite_host)),
         (Rule::change(Operate), routes!(hosts::change_host)),

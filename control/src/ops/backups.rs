@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use porthole_api::backup_keys::BackupKeys;
-use porthole_api::model::{Applied, BackupQuery, NewRecoveryKey, RecoveryKey, Restored};
+use porthole_api::model::{Applied, BackupQuery, RecoveryKey, RecoveryKeySet, Restored};
 use tempfile::TempPath;
 use tokio::task::spawn_blocking;
 
@@ -93,13 +93,12 @@ pub(crate) async fn recovery_key(queue: &Arc<WriteQueue>) -> Result<RecoveryKey>
     Ok(RecoveryKey { public_key: key.to_string() })
 }
 
-pub(crate) async fn create_recovery_key(queue: &Arc<WriteQueue>) -> Result<NewRecoveryKey> {
-    let key = BackupKeys::generate();
-    let public_key = key.recipient()?;
+pub(crate) async fn set_recovery_key(queue: &Arc<WriteQueue>, key: RecoveryKey) -> Result<RecoveryKeySet> {
+    let invalid = |_| Error::Invalid("`public_key` is not an age recipient that begins with age1pq1".into());
+    let public_key = key.public_key.parse().map_err(invalid)?;
     let replace = queue.transact(move |tx| {
         let replaced = tx.recovery_key()?.is_some();
-        tx.put_recovery_key(&public_key).map(|()| replaced)
+        tx.put_recovery_key(&public_key).map(|()| RecoveryKeySet { replaced })
     });
-    let replaced = replace.await?;
-    Ok(NewRecoveryKey { key: key.join(""), replaced })
+    Ok(replace.await?)
 }

@@ -187,7 +187,11 @@ pub(crate) async fn dry_run(
                 continue;
             };
             outcome.judged += attempted.count;
-            if verdict.outcome != Outcome::Allowed {
+            let would_deny = match verdict.outcome {
+                Outcome::Allowed => false,
+                Outcome::Audited | Outcome::Denied => true,
+            };
+            if would_deny {
                 attempted.event.set_verdict(&verdict);
                 let (count, sandboxes) =
                     denied.entry(Event { status: None, address: None, ..attempted.event }).or_default();

@@ -6,18 +6,17 @@ use axum::extract::State;
 use axum::response::IntoResponse;
 use futures_util::TryStreamExt;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderMap, HeaderName, StatusCode};
+use http::{HeaderMap, HeaderName};
 use porthole_api::backup_keys::BackupKeys;
 use porthole_api::model::{
-    Applied, BackupQuery, NewRecoveryKey, RECOVERABLE_HEADER, RECOVERY_KEY_HEADER, RecoveryKey, RestoreQuery,
+    Applied, BackupQuery, RECOVERABLE_HEADER, RECOVERY_KEY_HEADER, RecoveryKey, RecoveryKeySet, RestoreQuery,
     Restored,
 };
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
 use crate::error::{Error, Result};
-use crate::http::extract::{Parameters, Shared};
-use crate::http::responses::created;
+use crate::http::extract::{self, Parameters, Shared};
 use crate::leader::Leader;
 use crate::ops::backups;
 use crate::store::backup;
@@ -71,8 +70,12 @@ pub(crate) async fn get_recovery_key(State(leader): Shared) -> Result<Json<Recov
     backups::recovery_key(&leader.queue).await.map(Json)
 }
 
-/// Create the recovery key to which later backups are encrypted. Porthole does not store the secret half.
-#[utoipa::path(post, path = "/v1/recovery-key", tag = "system", responses((status = 201, body = NewRecoveryKey), Error))]
-pub(crate) async fn create_recovery_key(State(leader): Shared) -> Result<(StatusCode, Json<NewRecoveryKey>)> {
-    backups::create_recovery_key(&leader.queue).await.map(created)
+/// Set the recovery key to which later backups are encrypted. Store its secret half first: Porthole never sees it.
+#[utoipa::path(put, path = "/v1/recovery-key", tag = "system", request_body = RecoveryKey,
+    responses((status = 200, body = RecoveryKeySet), Error))]
+pub(crate) async fn set_recovery_key(
+    State(leader): Shared,
+    extract::Body(key): extract::Body<RecoveryKey>,
+) -> Result<Json<RecoveryKeySet>> {
+    backups::set_recovery_key(&leader.queue, key).await.map(Json)
 }

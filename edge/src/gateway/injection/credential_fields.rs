@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 /// Suffixes of the header and parameter names that carry credentials, ignoring case and punctuation.
-const CREDENTIAL_ENDINGS: [&str; 24] = [
+const CREDENTIAL_ENDINGS: [&str; 26] = [
     "accessid",
     "accesskey",
     "accesskeyid",
@@ -22,10 +22,12 @@ const CREDENTIAL_ENDINGS: [&str; 24] = [
     "credential",
     "credentials",
     "jwt",
+    "jwtassertion",
     "licensekey",
     "passwd",
     "password",
     "privatekey",
+    "pwd",
     "secret",
     "secretkey",
     "subscriptionkey",
@@ -33,7 +35,7 @@ const CREDENTIAL_ENDINGS: [&str; 24] = [
     "userkey",
 ];
 /// Whole parameter names that carry credentials. `sig` is the only mark of an Azure shared access signature.
-const CREDENTIAL_PARAMETERS: [&str; 2] = ["key", "sig"];
+const CREDENTIAL_PARAMETERS: [&str; 3] = ["key", "pass", "sig"];
 /// Suffixes of names that look like credentials, but identify no account.
 const HARMLESS_ENDINGS: [&str; 22] = [
     "cachekey",
@@ -107,7 +109,9 @@ impl Placeholders<'_> {
             Some((user, password)) => self.is_login(user, password),
             None => self.is_only_value_of(&credentials) || self.is_aws_signature(scheme, &credentials),
         };
-        (!value.is_empty() && !is_only_placeholder).then(|| self.kind_of(&credentials))
+        // A client whose variable is unset sends the scheme alone.
+        let is_empty = value.is_empty() || value.trim_end().eq_ignore_ascii_case("bearer");
+        (!is_empty && !is_only_placeholder).then(|| self.kind_of(&credentials))
     }
 
     /// Whether one half of `user:password` is a placeholder, and the other half is a placeholder, a user name
@@ -213,6 +217,8 @@ mod tests {
             ("authorization", &basic("PH:"), None),
             ("authorization", &aws("PH"), None),
             ("x-api-key", "", None),
+            ("authorization", "Bearer", None),
+            ("x-jwt-assertion", "theirs", Some(Alone)),
             ("idempotency-key", "abc", None),
             ("x-session-id", "abc", None),
             ("sec-websocket-protocol", "realtime, openai-insecure-api-key.PH, v1.chat", None),
