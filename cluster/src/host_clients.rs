@@ -46,7 +46,7 @@ impl HostClients {
 
     /// Makes calls to `host` wait for it to reconnect instead of failing at once. Use it when the host's machine is
     /// known to be back, which may be shortly before the client has reconnected.
-    pub fn expect_return(&self, host: &Name) {
+    pub fn expect_reconnect(&self, host: &Name) {
         if let Some((client, _)) = self.lock().get(host) {
             client.activities().host.restart_reconnect_timeout();
         }

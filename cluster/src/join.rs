@@ -31,10 +31,11 @@ pub struct Token {
 
 /// From the joining machine to control.
 #[derive(Serialize, Deserialize)]
-pub struct Application {
+pub struct JoinRequest {
     #[serde(serialize_with = "Secret::serialize_exposed")]
     pub secret: Secret,
-    pub duties: BTreeSet<MachineRole>,
+    #[serde(rename = "duties")]
+    pub roles: BTreeSet<MachineRole>,
     pub control: Option<SocketAddr>,
     pub tunnel: Option<SocketAddr>,
     /// The machine's previous id, if it is rejoining because its certificates have expired.
@@ -43,7 +44,7 @@ pub struct Application {
 
 /// From control to a machine that it has admitted.
 #[derive(Serialize, Deserialize)]
-pub struct Admission {
+pub struct JoinResponse {
     pub name: Name,
     #[serde(rename = "papers")]
     pub identity: Vec<(Role, RoleIdentity)>,
@@ -51,8 +52,8 @@ pub struct Admission {
     pub members: ClusterMembers,
 }
 
-/// Control's response to an [`Application`]. The error is the reason for a refusal.
-pub type Decision = Result<Admission, String>;
+/// Control's response to an [`JoinRequest`]. The error is the reason for a refusal.
+pub type Decision = Result<JoinResponse, String>;
 
 impl Token {
     pub fn encode(&self) -> Secret {
@@ -61,7 +62,7 @@ impl Token {
 
     /// Joins the cluster, stores each role's identity in the state folder, and returns this machine's name.
     pub async fn redeem(self, settings: &Cluster, state: &StateDir) -> io::Result<Name> {
-        let Admission { name, identity, members } =
+        let JoinResponse { name, identity, members } =
             self.apply(settings, Membership::machine_of(state)?).await?;
         for (role, identity) in identity {
             Membership::write(
@@ -73,9 +74,9 @@ impl Token {
         Ok(name)
     }
 
-    async fn apply(self, settings: &Cluster, former: Option<Name>) -> io::Result<Admission> {
+    async fn apply(self, settings: &Cluster, former: Option<Name>) -> io::Result<JoinResponse> {
         let Self { controls, root, secret } = self;
-        let (duties, control, tunnel) = (settings.roles.clone(), settings.control(), settings.tunnel());
+        let (roles, control, tunnel) = (settings.roles.clone(), settings.control(), settings.tunnel());
         let mut failures = Vec::new();
         for address in controls {
             let server = (address, mtls::dns_name(None, Role::Control));
@@ -83,7 +84,7 @@ impl Token {
                 Ok((stream, version)) => {
                     let (sender, mut decisions) =
                         channel::over::<_, Decision>(stream, version, channel::MAX_FROM_LISTENER)?;
-                    let _ = sender.send(Application { secret, duties, control, tunnel, former }).await;
+                    let _ = sender.send(JoinRequest { secret, roles, control, tunnel, former }).await;
                     let no_response = || {
                         Err("control closed the connection; `porthole host list` shows whether the token was used".into())
                     };

@@ -72,7 +72,7 @@ impl Membership {
                 _ => Ok(None),
             };
         };
-        if stored.is_dismissed() {
+        if stored.is_removed() {
             return Err(io::Error::other(
                 "this machine has been removed from its cluster; run `porthole down`, and join again with an empty state folder",
             ));
@@ -131,7 +131,7 @@ impl Membership {
     }
 
     /// Stops accepting any peer as a member, until the next update from control.
-    pub(crate) fn distrust(&self) {
+    pub(crate) fn mark_stale(&self) {
         self.view.send_modify(|view| view.is_stale = true);
     }
 
@@ -149,8 +149,8 @@ impl Membership {
     }
 
     /// Whether this machine has been removed from the cluster.
-    pub fn is_dismissed(&self) -> bool {
-        self.view.borrow().stored.is_dismissed()
+    pub fn is_removed(&self) -> bool {
+        self.view.borrow().stored.is_removed()
     }
 
     /// The name of a peer's machine. `None` if the machine is not a member, no longer runs the peer's role, or the
@@ -160,7 +160,7 @@ impl Membership {
     }
 
     /// Waits until `peer` is no longer accepted as a member, which is when [`Membership::name_of`] returns `None`.
-    pub async fn parting_with(&self, peer: &Peer) {
+    pub async fn wait_until_removed(&self, peer: &Peer) {
         let _ = self.view.subscribe().wait_for(|view| view.name_of(peer).is_none()).await;
     }
 
@@ -222,8 +222,7 @@ impl Membership {
 
 impl View {
     fn name_of(&self, Peer { machine, role }: &Peer) -> Option<Name> {
-        let member =
-            self.stored.member(machine).filter(|member| member.duties.contains(&role.machine_role()));
+        let member = self.stored.member(machine).filter(|member| member.roles.contains(&role.machine_role()));
         member.filter(|_| !self.is_stale).map(|member| member.name.clone())
     }
 }

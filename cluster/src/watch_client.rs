@@ -45,7 +45,7 @@ pub trait Follower {
     type Change: DeserializeOwned;
     /// Whether a draining process keeps serving alongside its successor. If so, the client sends [`Report::Draining`]
     /// when draining starts. If not, the role sends that report itself.
-    const OVERLAPS: bool = true;
+    const SERVES_WHILE_DRAINING: bool = true;
 
     /// Applies an update, and returns once it is in effect, except for the subjects in [`Follower::outstanding`]. An
     /// error restarts the stream, so that control sends a new snapshot.
@@ -60,7 +60,7 @@ pub trait Follower {
     }
 
     /// Called when the stream has ended.
-    fn control_has_left(&mut self) {}
+    fn on_disconnect(&mut self) {}
 
     /// The sandboxes to list in [`Hello::known`].
     fn known(&self) -> Vec<SandboxId> {
@@ -69,11 +69,11 @@ pub trait Follower {
 
     /// Called when control has been silent for `max_silence`. The role must stop serving from its state, which may miss
     /// revocations. The next update will be a snapshot.
-    fn distrust(&mut self) {}
+    fn mark_stale(&mut self) {}
 
     /// Called when the machine has been removed from its cluster.
-    fn dismiss(&mut self) -> impl Future<Output = ()> {
-        async { self.distrust() }
+    fn on_removed(&mut self) -> impl Future<Output = ()> {
+        async { self.mark_stale() }
     }
 }
 
@@ -82,14 +82,14 @@ pub trait Follower {
 pub async fn follow<F: Follower>(follower: F, membership: Option<&Membership>, ready: impl FnOnce()) -> ! {
     let mut client = WatchClient { follower, membership, ready: Some(ready), trusted_until: None };
     let (mut is_local, mut has_warned) = (true, false);
-    while !membership.is_some_and(Membership::is_dismissed) {
+    while !membership.is_some_and(Membership::is_removed) {
         let Some(stream) = until_deadline(client.trusted_until, connect(membership, is_local)).await else {
-            client.distrust();
+            client.mark_stale();
             continue;
         };
         if let Some(stream) = stream {
             client.run_stream(stream).await;
-            client.follower.control_has_left();
+            client.follower.on_disconnect();
             tracing::debug!("control is unreachable; serving from the last known state");
         }
         if !has_warned
@@ -110,8 +110,8 @@ pub async fn follow<F: Follower>(follower: F, membership: Option<&Membership>, r
         channel::reconnect_backoff().await;
     }
     tracing::error!("this machine has been removed from its cluster, and serves nothing any more");
-    membership.iter().for_each(|membership| membership.distrust());
-    client.follower.dismiss().await;
+    membership.iter().for_each(|membership| membership.mark_stale());
+    client.follower.on_removed().await;
     std::future::pending().await
 }
 
@@ -138,12 +138,12 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
                 .send(Report::Hello(Hello { pid: std::process::id(), address, known: self.follower.known() }))
                 .await;
         }
-        if F::OVERLAPS && drain::is_draining() {
+        if F::SERVES_WHILE_DRAINING && drain::is_draining() {
             let _ = reports.send(Report::Draining).await;
         }
         tokio::select! {
             _ = self.apply_updates(&reports, &mut updates) => {}
-            never = report_metrics_and_draining(&reports, !F::OVERLAPS) => never,
+            never = report_metrics_and_draining(&reports, !F::SERVES_WHILE_DRAINING) => never,
         }
     }
 
@@ -182,7 +182,7 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
                 {
                     tracing::warn!(%error, "cannot store this role's certificate");
                 }
-                if membership.is_dismissed() {
+                if membership.is_removed() {
                     return None;
                 }
             }
@@ -197,19 +197,19 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
             }
             // Version 1 cannot report outstanding subjects, so its acknowledgement must wait until there are none.
             if is_v2 || outstanding.borrow().is_empty() {
-                reports.send(Report::Active { revision }).await.ok()?;
+                reports.send(Report::Applied { revision }).await.ok()?;
             }
             self.ready.take().into_iter().for_each(|ready| ready());
         }
     }
 
-    fn distrust(&mut self) {
+    fn mark_stale(&mut self) {
         tracing::warn!(
             "control has been silent for [cluster] max_silence; refusing everything until it is back"
         );
         self.trusted_until = None;
-        self.membership.iter().for_each(|membership| membership.distrust());
-        self.follower.distrust();
+        self.membership.iter().for_each(|membership| membership.mark_stale());
+        self.follower.mark_stale();
     }
 }
 

@@ -109,7 +109,8 @@ pub struct Limits {
 /// A kind of activity that keeps a sandbox awake.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Use {
+#[schema(as = Use)]
+pub enum ActivityKind {
     /// The sandbox was started, woken or released.
     Start,
     /// A request to a preview.
@@ -126,7 +127,7 @@ pub enum Use {
     Lease,
 }
 
-impl Use {
+impl ActivityKind {
     pub const ALL: [Self; 8] = [
         Self::Start,
         Self::Request,
@@ -192,7 +193,7 @@ fn never() -> Period {
 pub struct Wakefulness {
     /// The kinds of activity that are recent enough to delay the first idle timer, latest first. Empty unless
     /// the sandbox is running.
-    pub awake_because: Vec<Use>,
+    pub awake_because: Vec<ActivityKind>,
     /// When the first idle timer expires, unless there is more activity.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub sleeps_at: Option<Timestamp>,
@@ -219,4 +220,4 @@ impl Lease {
     }
 }
 
-displayed_as_serialized!(State, Goal, Cause, Use);
+displayed_as_serialized!(State, Goal, Cause, ActivityKind);

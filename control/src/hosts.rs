@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
-use porthole_api::model::Post;
+use porthole_api::model::RoleInstance;
 use porthole_cluster::{HostClient, HostClients, HostEvent, Membership};
 use porthole_config::lifecycle::{State, Status};
 use porthole_config::{Name, SandboxId};
@@ -39,7 +39,7 @@ impl Hosts {
         let guest_exits = broadcast::Sender::new(MAX_QUEUED_EXITS);
         let exits = guest_exits.clone();
         let clients = HostClients::new(membership, move |_, event| {
-            if let HostEvent::Unwired { sandbox } = event {
+            if let HostEvent::SlotRemoved { sandbox } = event {
                 let _ = exits.send(sandbox);
             }
         });
@@ -126,7 +126,7 @@ impl Hosts {
 
     /// Waits for hosts to delete the files of a sandbox or snapshot that they no longer have. Returns the hosts that
     /// have not finished in time.
-    pub(crate) async fn await_cleanup(&self, id: &SandboxId) -> Result<Vec<Post>> {
+    pub(crate) async fn await_cleanup(&self, id: &SandboxId) -> Result<Vec<RoleInstance>> {
         let (mut cleanups, deadline) = (self.cleanups.subscribe(), Instant::now() + CLEANUP_TIMEOUT);
         loop {
             let id = id.clone();

@@ -42,6 +42,7 @@ use std::net::TcpListener;
 use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result};
+use futures_util::future::LocalBoxFuture;
 use porthole_api::backup_keys::BackupKeys;
 use porthole_cluster::{Membership, watch_client};
 use porthole_config::settings::Settings;
@@ -93,7 +94,11 @@ impl Control {
         Ok(Self { listener: ApiListener::new(api, Arc::clone(&installation)), installation, acme, cluster })
     }
 
-    pub async fn run(self, roles: Listener, process: &RoleProcess) -> Result<()> {
+    pub fn run(self, roles: Listener, process: &RoleProcess) -> LocalBoxFuture<'_, Result<()>> {
+        Box::pin(self.serve(roles, process))
+    }
+
+    async fn serve(self, roles: Listener, process: &RoleProcess) -> Result<()> {
         let is_ready = Once::new();
         let ready = || is_ready.call_once(|| process.ready());
         DiskReserve::of(&self.installation.folder()).make_room();

@@ -89,7 +89,7 @@ impl LogCollector {
         let _polling = progress.polling.lock().await;
         for _ in 0..MAX_BATCHES_PER_POLL {
             let stored = lock(&progress.receipts).clone();
-            let request = encode(&[GatewayChange::Collect { stored: stored.clone() }]);
+            let request = encode(&[GatewayChange::CollectLogs { stored: stored.clone() }]);
             // The gateway sends its batch before its acknowledgement, so the batch is stored by the confirmation.
             if !gateway.is_ready() || !gateway.publish(request).confirmed().await {
                 return;
@@ -107,11 +107,11 @@ impl LogCollector {
     /// A gateway may log only for sandboxes that are on its host, or have just left it. The names in a batch are not
     /// trusted either, and are replaced with the names that control knows.
     async fn drop_foreign_entries(&self, machine: &Name, batch: &mut LogBatch) -> Result<()> {
-        let ids = Vec::from_iter(batch.pages.iter().map(|page| page.id.clone()));
-        let (names, claimed) = (self.names_on(machine.clone(), ids).await?, batch.pages.len());
+        let ids = Vec::from_iter(batch.sandbox_logs.iter().map(|page| page.id.clone()));
+        let (names, claimed) = (self.names_on(machine.clone(), ids).await?, batch.sandbox_logs.len());
         let departures = self.queue.publisher.departures.of(machine);
         let departures = lock(&departures);
-        batch.pages.retain_mut(|SandboxLog { id, name, entries, .. }| {
+        batch.sandbox_logs.retain_mut(|SandboxLog { id, name, entries, .. }| {
             let Some(known) = names.get(id).or(departures.get(id).map(|(name, _)| name)) else {
                 return false;
             };
@@ -121,7 +121,7 @@ impl LogCollector {
                 .for_each(|entry| (entry.sandbox_id, entry.sandbox) = (id.clone(), known.name.clone()));
             true
         });
-        if let sandboxes @ 1.. = claimed - batch.pages.len() {
+        if let sandboxes @ 1.. = claimed - batch.sandbox_logs.len() {
             tracing::warn!(%machine, sandboxes, "ignored a gateway's log entries for sandboxes that are not on its host");
         }
         Ok(())

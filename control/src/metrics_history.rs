@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use porthole_api::model::Interval;
 use porthole_runtime::metrics::{
-    EGRESS, EGRESS_BYTES, PREVIEW_BYTES, PREVIEW_REFUSALS, PREVIEWS, WAKES, class_of,
+    EGRESS, EGRESS_BYTES, PREVIEW_BYTES, PREVIEW_REFUSALS, PREVIEWS, WAKES, status_class,
 };
 
 use crate::mutex::lock;
@@ -58,9 +58,9 @@ pub(crate) async fn keep_recording(history: Arc<MetricsHistory>) {
 fn totals() -> [u64; 7] {
     [
         PREVIEWS.total(),
-        PREVIEW_REFUSALS.count(class_of(500)),
+        PREVIEW_REFUSALS.count(status_class(500)),
         WAKES_FROM_SLEEP.iter().map(|from| WAKES.count(*from)).sum(),
-        WAKES_FROM_SLEEP.iter().map(|from| WAKES.time_of(*from).as_micros() as u64).sum(),
+        WAKES_FROM_SLEEP.iter().map(|from| WAKES.sum(*from).as_micros() as u64).sum(),
         PREVIEW_BYTES.total(),
         EGRESS_BYTES.total(),
         EGRESS.count(DENIED_VERDICT),

@@ -72,9 +72,9 @@ impl Placement {
             let has_label = |(key, value)| labels.get(key) == Some(value);
             // A sandbox that reserves no memory still uses some.
             let is_full =
-                |load: &Load| uses_memory && load.promised.saturating_add(needed.max(1)) > load.memory;
+                |load: &Load| uses_memory && load.reserved.saturating_add(needed.max(1)) > load.memory;
             [
-                (!member.duties.contains(&MachineRole::Host), "runs no sandboxes"),
+                (!member.roles.contains(&MachineRole::Host), "runs no sandboxes"),
                 (*is_draining, "is draining"),
                 (!row.host_labels.iter().all(has_label), "lacks a label that the sandbox asks for"),
                 (excluded.contains(&member.name), "has the sandbox, or is still deleting its files"),
@@ -111,16 +111,16 @@ impl Placement {
             }
         };
         if let Some(load) = loads.get_mut(chosen) {
-            (load.promised, load.sandboxes) =
-                (load.promised.saturating_add(needed), load.sandboxes.saturating_add(1));
+            (load.reserved, load.sandboxes) =
+                (load.reserved.saturating_add(needed), load.sandboxes.saturating_add(1));
         }
         Ok(chosen.clone())
     }
 }
 
 /// The share of a host's memory that is promised to sandboxes, in millionths.
-fn fullness(Load { memory, promised, sandboxes, .. }: &Load) -> u128 {
-    (u128::from(*promised) + u128::from(*sandboxes) * u128::from(OVERHEAD_BYTES)) * 1_000_000
+fn fullness(Load { memory, reserved, sandboxes, .. }: &Load) -> u128 {
+    (u128::from(*reserved) + u128::from(*sandboxes) * u128::from(OVERHEAD_BYTES)) * 1_000_000
         / u128::from(*memory).max(1)
 }
 
@@ -128,5 +128,5 @@ fn no_room(objections: impl Iterator<Item = &'static str>) -> Refusal {
     let mut counts = std::collections::BTreeMap::<_, usize>::new();
     objections.for_each(|objection| *counts.entry(objection).or_default() += 1);
     let counts = Vec::from_iter(counts.iter().map(|(objection, count)| format!("{objection} ({count})")));
-    Refusal::NoRoom(format!("no host can take the sandbox: each {}", counts.join(", or ")))
+    Refusal::OutOfMemory(format!("no host can take the sandbox: each {}", counts.join(", or ")))
 }

@@ -72,7 +72,7 @@ impl Follower for DrainingControl {
         Ok(())
     }
 
-    fn distrust(&mut self) {
+    fn mark_stale(&mut self) {
         keep_only(BTreeSet::new());
     }
 }

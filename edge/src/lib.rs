@@ -7,7 +7,7 @@ mod proxy;
 mod tunnel;
 
 pub use gateway::Gateway;
-pub use preview::{Edge, Listeners, QuicSocket as Lane};
+pub use preview::{Edge, Listeners, QuicSocket};
 pub use proxy::certificate_issuer::CertificateIssuer;
 pub use tunnel::Tunnel;
 

@@ -26,7 +26,7 @@ mod encodings;
 #[path = "../../edge/src/preview/websocket/frames.rs"]
 mod websocket;
 
-use self::encodings::spellings;
+use self::encodings::secret_encodings;
 
 pub fn check_client_hello(bytes: &[u8]) {
     hello::invariants::check(bytes);

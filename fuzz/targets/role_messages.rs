@@ -3,7 +3,7 @@
 #![no_main]
 
 use porthole_cluster::join;
-use porthole_cluster::join::Application;
+use porthole_cluster::join::JoinRequest;
 use porthole_cluster::join::Decision;
 use porthole_runtime::channel;
 use porthole_wire::host::{FromHost, ToHost};
@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     channel::invariants::check(bytes);
     join::invariants::check(bytes);
-    assert_round_trips::<Application>(bytes);
+    assert_round_trips::<JoinRequest>(bytes);
     assert_round_trips::<Decision>(bytes);
     assert_round_trips::<ToHost>(bytes);
     assert_round_trips::<FromHost>(bytes);

@@ -20,7 +20,7 @@ const COPIED_BYTES: u32 = 64;
 const RECEIVE_BUFFER_BYTES: usize = 512 * 1024;
 const GROUPS: u16 = 16;
 
-pub struct Rejections {
+pub struct FirewallLog {
     /// Really a netlink socket. Tokio has no type for netlink, but can wait on it as on any datagram socket.
     socket: UnixDatagram,
     lost_before: u32,
@@ -28,7 +28,7 @@ pub struct Rejections {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rejection {
-    pub ground: Ground,
+    pub reason: RejectReason,
     pub protocol: Protocol,
     pub address: Ipv4Addr,
     pub port: Option<Port>,
@@ -36,7 +36,7 @@ pub struct Rejection {
 
 /// Why the firewall refused a packet.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ground {
+pub enum RejectReason {
     /// No rule of the policy could allow its destination.
     Closed,
     /// The guest exceeded its rate limit for new flows.
@@ -45,7 +45,7 @@ pub enum Ground {
     Forged,
 }
 
-impl Ground {
+impl RejectReason {
     const ALL: [Self; 3] = [Self::Closed, Self::Flood, Self::Forged];
 
     pub(crate) fn prefix(self) -> &'static str {
@@ -57,7 +57,7 @@ impl Ground {
     }
 }
 
-impl Rejections {
+impl FirewallLog {
     pub(crate) fn new(socket: OwnedFd) -> io::Result<Self> {
         Ok(Self { lost_before: drop_count(&socket)?, socket: UnixDatagram::from_std(socket.into())? })
     }
@@ -73,12 +73,13 @@ impl Rejections {
         else {
             return None;
         };
-        let (mut ground, mut packet) = (None, &[][..]);
+        let (mut reason, mut packet) = (None, &[][..]);
         for attribute in &attributes {
             match attribute {
                 PacketNla::Prefix(prefix) => {
-                    ground =
-                        Ground::ALL.into_iter().find(|ground| ground.prefix().as_bytes() == prefix.as_bytes())
+                    reason = RejectReason::ALL
+                        .into_iter()
+                        .find(|reason| reason.prefix().as_bytes() == prefix.as_bytes())
                 }
                 PacketNla::Payload(bytes) => packet = bytes,
                 _ => {}
@@ -95,11 +96,11 @@ impl Rejections {
             IpNumber::ICMP => (Protocol::Icmp, None),
             _ => (Protocol::Other, None),
         };
-        Some(Rejection { ground: ground?, protocol, address: header.destination_addr(), port })
+        Some(Rejection { reason: reason?, protocol, address: header.destination_addr(), port })
     }
 
     /// The number of entries that were dropped since the last call, because the socket's buffer was full.
-    pub fn newly_lost(&mut self) -> u32 {
+    pub fn take_dropped_count(&mut self) -> u32 {
         let lost = drop_count(&self.socket).unwrap_or(self.lost_before);
         lost.wrapping_sub(std::mem::replace(&mut self.lost_before, lost))
     }

@@ -10,12 +10,12 @@ mod sockets;
 mod tap;
 mod udp;
 
-pub use firewall_log::{Ground, Rejection, Rejections};
+pub use firewall_log::{FirewallLog, RejectReason, Rejection};
 pub use links::GUEST_DEVICE;
 pub use namespace::Namespace;
 pub use slot::Slot;
 pub use sockets::Sockets;
-pub use udp::{Datagrams, Pair};
+pub use udp::{TransparentUdp, UdpFlow};
 
 /// A network operation that failed, and its cause.
 #[derive(Debug, thiserror::Error)]

@@ -10,7 +10,7 @@ use porthole_config::link::GATEWAY_ADDRESS;
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, ipproto, netlink};
 use tokio::net::{TcpListener, UdpSocket};
 
-use crate::{Datagrams, Rejections, firewall_log};
+use crate::{FirewallLog, TransparentUdp, firewall_log};
 
 /// The port to which the firewall redirects the guest's TCP, and its UDP other than DNS.
 pub(crate) const PROXY_PORT: u16 = 15001;
@@ -25,8 +25,8 @@ pub struct Sockets {
     pub dns: UdpSocket,
     /// Accepts all TCP connections. `SO_ORIGINAL_DST` gives a connection's original destination.
     pub connections: TcpListener,
-    pub datagrams: Datagrams,
-    pub rejections: Rejections,
+    pub datagrams: TransparentUdp,
+    pub rejections: FirewallLog,
     pub dhcp: Option<UdpSocket>,
 }
 
@@ -38,8 +38,8 @@ impl Sockets {
         Ok(Self {
             dns: UdpSocket::from_std(dns.into())?,
             connections: TcpListener::from_std(connections.into())?,
-            datagrams: Datagrams::new(incoming, outgoing)?,
-            rejections: Rejections::new(log)?,
+            datagrams: TransparentUdp::new(incoming, outgoing)?,
+            rejections: FirewallLog::new(log)?,
             dhcp: dhcp.map(|socket| UdpSocket::from_std(socket.into())).transpose()?,
         })
     }

@@ -18,7 +18,7 @@ const TIME_TO_LIVE: u8 = 64;
 const FRAGMENT_BYTES: usize = 1480;
 
 /// The gateway's two sockets for a guest's UDP traffic other than DNS.
-pub struct Datagrams {
+pub struct TransparentUdp {
     incoming: UdpSocket,
     /// A raw socket, because a reply may need any source address and port. The socket can reach only the guest.
     outgoing: OwnedFd,
@@ -27,17 +27,17 @@ pub struct Datagrams {
 
 /// The two endpoints of a UDP flow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Pair {
+pub struct UdpFlow {
     pub guest: SocketAddrV4,
     pub target: SocketAddrV4,
 }
 
-impl Datagrams {
+impl TransparentUdp {
     pub(crate) fn new(incoming: OwnedFd, outgoing: OwnedFd) -> io::Result<Self> {
         Ok(Self { incoming: UdpSocket::from_std(incoming.into())?, outgoing, next_id: AtomicU16::new(0) })
     }
 
-    pub async fn receive(&self) -> io::Result<(Pair, Vec<u8>)> {
+    pub async fn receive(&self) -> io::Result<(UdpFlow, Vec<u8>)> {
         let read = || {
             let (mut payload, mut control) = ([0; u16::MAX as usize], nix::cmsg_space!(libc::sockaddr_in));
             let buffers = &mut [IoSliceMut::new(&mut payload)];
@@ -53,7 +53,7 @@ impl Datagrams {
                 return Err(io::ErrorKind::InvalidData.into());
             };
             Ok((
-                Pair { guest: guest.into(), target: SockaddrIn::from(target).into() },
+                UdpFlow { guest: guest.into(), target: SockaddrIn::from(target).into() },
                 payload[..length].to_vec(),
             ))
         };
@@ -61,7 +61,7 @@ impl Datagrams {
     }
 
     /// Sends `payload` to the guest as if from `target`, in IP fragments if it exceeds the MTU.
-    pub fn answer(&self, Pair { guest, target }: Pair, payload: &[u8]) -> io::Result<()> {
+    pub fn answer(&self, UdpFlow { guest, target }: UdpFlow, payload: &[u8]) -> io::Result<()> {
         let mut header = ip_header(target, guest)?;
         let udp = UdpHeader::with_ipv4_checksum(target.port(), guest.port(), &header, payload)
             .map_err(io::Error::other)?;
@@ -78,7 +78,7 @@ impl Datagrams {
     }
 
     /// Sends ICMP "port unreachable", so that the guest does not wait for a reply.
-    pub fn refuse(&self, Pair { guest, target }: Pair) -> io::Result<()> {
+    pub fn refuse(&self, UdpFlow { guest, target }: UdpFlow) -> io::Result<()> {
         let udp =
             UdpHeader::without_ipv4_checksum(guest.port(), target.port(), 0).map_err(io::Error::other)?;
         let quoted = [&ip_header(guest, target)?.to_bytes()[..], &udp.to_bytes()].concat();

@@ -212,7 +212,7 @@ impl<T: Serialize> Sender<T> {
     }
 
     /// Closes the channel in both directions. The peer then knows that it may have missed messages.
-    pub fn hang_up(&self) {
+    pub fn close(&self) {
         if let Some(stream) = self.stream.upgrade() {
             let _ = rustix::net::shutdown(&stream, Shutdown::Both);
         }

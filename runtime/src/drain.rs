@@ -34,7 +34,7 @@ pub enum RoleReport {
 }
 
 impl RoleReport {
-    pub fn tell(&self, mut supervisor: &UnixStream) {
+    pub fn send_to(&self, mut supervisor: &UnixStream) {
         let _ = writeln!(supervisor, "{}", serde_json::json!(self));
     }
 }
@@ -55,7 +55,7 @@ impl RoleProcess {
 
     pub fn ready(&self) {
         match &self.supervisor {
-            Some(supervisor) => RoleReport::Ready.tell(supervisor),
+            Some(supervisor) => RoleReport::Ready.send_to(supervisor),
             None => tracing::info!("ready"),
         }
     }
@@ -63,13 +63,13 @@ impl RoleProcess {
     /// Releases the role's lock so that the successor can start, and waits until this process has no work left.
     pub async fn release_and_drain(&self) {
         self.lock.lock().unwrap_or_else(PoisonError::into_inner).take();
-        self.supervisor.iter().for_each(|supervisor| RoleReport::Released.tell(supervisor));
+        self.supervisor.iter().for_each(|supervisor| RoleReport::Released.send_to(supervisor));
         idle().await;
     }
 }
 
 /// Starts draining.
-pub fn begin() {
+pub fn start() {
     IS_DRAINING.store(true, Ordering::SeqCst);
     DRAIN.cancel();
 }

@@ -16,43 +16,43 @@ const STATUS: Label = ("status", &["1xx", "2xx", "3xx", "4xx", "5xx"]);
 const DIRECTION: Label = ("direction", &["in", "out"]);
 const NONE: Label = ("", &[""]);
 
-pub static PREVIEWS: Meter = Meter::histogram(
+pub static PREVIEWS: Metric = Metric::histogram(
     "porthole_preview_seconds",
     "Preview requests, by the time until the response headers.",
     STATUS,
 );
-pub static PREVIEW_REFUSALS: Meter = Meter::counter(
+pub static PREVIEW_REFUSALS: Metric = Metric::counter(
     "porthole_preview_refusals_total",
     "Preview requests that the edge refused or could not serve.",
     STATUS,
 );
-pub static PREVIEW_BYTES: Meter =
-    Meter::counter("porthole_preview_bytes_total", "Bytes between the edge and guests' ports.", DIRECTION);
-pub static WAKES: Meter = Meter::histogram(
+pub static PREVIEW_BYTES: Metric =
+    Metric::counter("porthole_preview_bytes_total", "Bytes between the edge and guests' ports.", DIRECTION);
+pub static WAKES: Metric = Metric::histogram(
     "porthole_wake_seconds",
     "Resumes, restores and starts (including first starts), by duration.",
     ("from", &["paused", "hibernated", "stopped"]),
 );
-pub static FAILED_ACTIONS: Meter = Meter::counter(
+pub static FAILED_ACTIONS: Metric = Metric::counter(
     "porthole_failed_actions_total",
     "Failed lifecycle actions, such as wakes and pauses.",
     NONE,
 );
-pub static EGRESS: Meter = Meter::counter(
+pub static EGRESS: Metric = Metric::counter(
     "porthole_egress_total",
     "Guests' DNS queries, connections and requests.",
     ("verdict", &["allowed", "audited", "denied"]),
 );
-pub static EGRESS_BYTES: Meter =
-    Meter::counter("porthole_egress_bytes_total", "Bytes between guests and the outside.", DIRECTION);
-pub static PLUGINS: Meter = Meter::histogram(
+pub static EGRESS_BYTES: Metric =
+    Metric::counter("porthole_egress_bytes_total", "Bytes between guests and the outside.", DIRECTION);
+pub static PLUGINS: Metric = Metric::histogram(
     "porthole_plugin_seconds",
     "Plugin runs on requests, by duration.",
     ("outcome", &["done", "failed"]),
 );
-pub static API: Meter = Meter::histogram("porthole_api_seconds", "API calls, by duration.", STATUS);
+pub static API: Metric = Metric::histogram("porthole_api_seconds", "API calls, by duration.", STATUS);
 
-static ALL: [&Meter; 9] = [
+static ALL: [&Metric; 9] = [
     &PREVIEWS,
     &PREVIEW_REFUSALS,
     &PREVIEW_BYTES,
@@ -90,7 +90,7 @@ const PADDING_CELLS: usize = 16;
 type Label = (&'static str, &'static [&'static str]);
 
 /// A counter, or a histogram of durations, with one label. Methods select the label's value by its index.
-pub struct Meter {
+pub struct Metric {
     name: &'static str,
     help: &'static str,
     label: Label,
@@ -101,13 +101,13 @@ pub struct Meter {
 }
 
 /// The index of an HTTP status code's class among the values of the label `status`.
-pub fn class_of(status: u16) -> usize {
+pub fn status_class(status: u16) -> usize {
     usize::from(status / 100).clamp(1, 5) - 1
 }
 
 /// Returns how this process's metrics have increased since the last call, and resets them to zero.
 pub fn take() -> Vec<Reading> {
-    let read = |metric: &'static Meter, cell| {
+    let read = |metric: &'static Metric, cell| {
         let amount = metric.shards_of(cell).map(|shard| shard.swap(0, Relaxed)).sum();
         (amount > 0).then(|| Reading { metric: metric.name.into(), cell, amount })
     };
@@ -115,7 +115,7 @@ pub fn take() -> Vec<Reading> {
 }
 
 /// Adds another role's readings to this process's metrics. Ignores readings of unknown metrics.
-pub fn absorb(readings: Vec<Reading>) {
+pub fn merge(readings: Vec<Reading>) {
     for Reading { metric: name, cell, amount } in readings {
         let metric = ALL.iter().find(|metric| metric.name == name && cell < metric.size());
         metric.inspect(|metric| metric.add_to(cell, amount));
@@ -124,10 +124,10 @@ pub fn absorb(readings: Vec<Reading>) {
 
 /// All metrics in Prometheus's text format.
 pub fn exposition() -> String {
-    TextEncoder.encode_to_string(&ALL.map(Meter::family)).expect("each metric has a name and a series")
+    TextEncoder.encode_to_string(&ALL.map(Metric::family)).expect("each metric has a name and a series")
 }
 
-impl Meter {
+impl Metric {
     const fn counter(name: &'static str, help: &'static str, label: Label) -> Self {
         Self { name, help, label, cells_per_value: 1, cells: OnceLock::new() }
     }
@@ -153,13 +153,13 @@ impl Meter {
             .sum()
     }
 
-    /// The sum of [`Meter::count`] over all label values.
+    /// The sum of [`Metric::count`] over all label values.
     pub fn total(&self) -> u64 {
         (0..self.label.1.len()).map(|value| self.count(value)).sum()
     }
 
     /// The sum of a histogram's observations.
-    pub fn time_of(&self, value: usize) -> Duration {
+    pub fn sum(&self, value: usize) -> Duration {
         Duration::from_micros(self.read(value * self.cells_per_value + SUM_CELL))
     }
 
@@ -198,7 +198,7 @@ impl Meter {
         }
         histogram.set_bucket(buckets);
         histogram.set_sample_count(count);
-        histogram.set_sample_sum(self.time_of(value).as_secs_f64());
+        histogram.set_sample_sum(self.sum(value).as_secs_f64());
         series.set_histogram(histogram);
         series
     }
@@ -241,7 +241,7 @@ mod tests {
         [1000, 1001, 100_000_000].into_iter().for_each(time);
         let readings = take();
         assert_eq!(WAKES.total(), 0);
-        absorb(readings);
+        merge(readings);
 
         let text = exposition();
         assert!(

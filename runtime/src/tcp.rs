@@ -33,7 +33,7 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 
 impl ConnectionCounts {
     /// The key that identifies a client: its IPv4 address, or its IPv6 /64 prefix.
-    pub fn client_at(address: IpAddr) -> IpAddr {
+    pub fn client_key(address: IpAddr) -> IpAddr {
         match address.to_canonical() {
             // A client with one IPv6 address can usually use the whole /64.
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
@@ -43,7 +43,7 @@ impl ConnectionCounts {
 
     /// Counts a new connection, or returns `None` if its client already has `limit` connections.
     pub fn admit(&self, address: IpAddr, limit: u32) -> Option<ClientPermit> {
-        let client = Self::client_at(address);
+        let client = Self::client_key(address);
         let mut counts = self.lock();
         let count = counts.get(&client).copied().unwrap_or(0);
         (count < limit).then(|| counts.insert(client, count + 1)).map(|_| ClientPermit(self.clone(), client))

@@ -120,18 +120,18 @@ impl Signer {
 pub struct Verifier {
     keys: HashMap<String, DecodingKey>,
     validation: Validation,
-    verified: Verified,
+    verified: TokenCache,
 }
 
 impl Verifier {
     pub fn new(keys: &[PublicKey]) -> Result<Self, BadKey> {
-        let validation = strict(Validation::new(Algorithm::EdDSA), AUDIENCE);
+        let validation = strict_validation(Validation::new(Algorithm::EdDSA), AUDIENCE);
         let keys =
             keys.iter().map(|key| Some((key.id.clone(), DecodingKey::from_ed_components(&key.x).ok()?)));
         Ok(Self {
             keys: keys.collect::<Option<_>>().ok_or(BadKey)?,
             validation,
-            verified: Verified::default(),
+            verified: TokenCache::default(),
         })
     }
 
@@ -147,15 +147,15 @@ impl Verifier {
 
 /// A cache of verified tokens, since checking a signature costs more than all the rest of a request. Drop the cache
 /// when the verifying keys change. It checks expiry, but not revocation.
-pub struct Verified(Cache<Box<str>, Arc<Claims>>);
+pub struct TokenCache(Cache<Box<str>, Arc<Claims>>);
 
-impl Default for Verified {
+impl Default for TokenCache {
     fn default() -> Self {
         Self(Cache::new(CACHED_TOKENS))
     }
 }
 
-impl Verified {
+impl TokenCache {
     pub fn get(&self, token: &str) -> Option<Arc<Claims>> {
         self.0.get(token).filter(|claims| jsonwebtoken::get_current_timestamp() < claims.expires)
     }
@@ -170,7 +170,7 @@ impl Verified {
 }
 
 /// Tightens jsonwebtoken's defaults, which allow a minute of leeway, ignore `nbf`, and accept a token with no audience.
-pub fn strict(mut validation: Validation, audience: &str) -> Validation {
+pub fn strict_validation(mut validation: Validation, audience: &str) -> Validation {
     validation.leeway = 0;
     validation.validate_nbf = true;
     validation.set_audience(&[audience]);
@@ -264,7 +264,7 @@ mod tests {
 
     #[test]
     fn a_token_that_has_been_verified_still_expires() {
-        let verified = Verified::default();
+        let verified = TokenCache::default();
         verified.add("live", claims(600));
         verified.add("over", claims(0));
         assert_eq!(["live", "over", "liv"].map(|token| verified.get(token).is_some()), [true, false, false]);

@@ -9,7 +9,7 @@ use porthole_wire::Role;
 /// The user id, and also the group id, that `role` runs as.
 pub fn role_uid(role: Role, block: UidBlock) -> u32 {
     match role {
-        _ if has_one_user() => 0,
+        _ if is_rootless() => 0,
         Role::Host => 0,
         Role::Control => block.for_roles().start + 1,
         Role::Edge => block.for_roles().start + 2,
@@ -20,13 +20,13 @@ pub fn role_uid(role: Role, block: UidBlock) -> u32 {
 
 /// The group that all roles share. Only its members may enter the folder of sockets.
 pub fn shared_gid(block: UidBlock) -> u32 {
-    if has_one_user() { 0 } else { block.for_roles().start }
+    if is_rootless() { 0 } else { block.for_roles().start }
 }
 
 /// Identifies a process's role by its user id or, where all roles share one user, by its command line.
 pub(crate) fn role_of_process(uid: u32, pid: u32, block: UidBlock) -> Option<Role> {
     let mut possible = Role::ALL.into_iter().filter(|role| role_uid(*role, block) == uid);
-    if !has_one_user() {
+    if !is_rootless() {
         return possible.next();
     }
     let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
@@ -35,7 +35,7 @@ pub(crate) fn role_of_process(uid: u32, pid: u32, block: UidBlock) -> Option<Rol
 
 /// Whether this process is in a user namespace that maps a single user id, as when Porthole was started without root.
 /// All roles and sandboxes then share that id.
-pub fn has_one_user() -> bool {
+pub fn is_rootless() -> bool {
     static HAS_ONE: LazyLock<bool> = LazyLock::new(|| {
         fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().skip(2).eq(["1"]))
     });

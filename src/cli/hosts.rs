@@ -130,7 +130,7 @@ fn list(machines: &[Machine]) -> String {
         let states = [
             (true, if machine.ready { "ready" } else { "not ready" }),
             (machine.draining, "draining"),
-            (machine.in_office, "leader"),
+            (machine.is_leader, "leader"),
         ];
         let memory = machine
             .memory_bytes_used

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::Args;
 use http::Method;
-use porthole_api::model::{Post, RoleStatus, SystemStatus};
+use porthole_api::model::{RoleInstance, RoleStatus, SystemStatus};
 use porthole_config::Period;
 use serde_json::json;
 
@@ -41,7 +41,11 @@ impl Status {
             table_with_headings(
                 ["ROLE", "PID", "STATE"],
                 status.roles.iter().map(|RoleStatus { role, host, pid, ready }| {
-                    [Post { role: *role, host: host.clone() }.to_string(), or_dash(*pid), state(*ready)]
+                    [
+                        RoleInstance { role: *role, host: host.clone() }.to_string(),
+                        or_dash(*pid),
+                        state(*ready),
+                    ]
                 }),
             )
         })?;

@@ -8,8 +8,8 @@ use anyhow::Result;
 use clap::Subcommand;
 use http::Method;
 use porthole_api::model::{
-    Applied, Ceiling, DryRun, Explanation, Learned, Named, NewDryRun, Policy, PolicyFile, Question, Revision,
-    Rollback,
+    Applied, Ceiling, DryRun, ExplainRequest, Explanation, Learned, Named, NewDryRun, Policy, PolicyFile,
+    Revision, Rollback,
 };
 use porthole_config::Name;
 use porthole_config::policy::{self, Outcome};
@@ -97,7 +97,7 @@ impl Command {
             Self::Explain { sandbox, url, method } => {
                 let path = format!("/v1/sandboxes/{sandbox}/explain");
                 let explanation: Explanation =
-                    client()?.send(Method::POST, &path, &Question { url, method }).await?;
+                    client()?.send(Method::POST, &path, &ExplainRequest { url, method }).await?;
                 output.show(&explanation, format_explanation)?;
                 return Ok(if explanation.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE });
             }

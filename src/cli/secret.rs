@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use clap::{ArgGroup, Args, Subcommand};
 use http::Method;
-use porthole_api::model::{Named, Resealed, SecretChange, SecretInfo, Source};
+use porthole_api::model::{Named, Reencrypted, SecretChange, SecretInfo, Source};
 use porthole_config::{HostPattern, Name, Period, Secret};
 
 use super::context::Context;
@@ -92,7 +92,7 @@ impl Command {
 
 impl MasterKey {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        context.output.show(&context.client()?.call(Method::POST, "/v1/master-key").await?, |Resealed { values }| {
+        context.output.show(&context.client()?.call(Method::POST, "/v1/master-key").await?, |Reencrypted { values }| {
             format!("{values} values are encrypted with a new master key; back up the new key, and keep the old key only with old backups")
         })
     }

@@ -54,7 +54,7 @@ impl Generation {
             version: Version::NEWEST,
             ports: Ports::bind(
                 &settings,
-                &Role::all_under(&settings),
+                &Role::enabled_by(&settings),
                 previous.map_or(&Ports::default(), |previous| &previous.ports),
             )?,
             copies: FileCopies::create(state, &mut settings)?,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use porthole_config::settings::{Listen, Settings};
-use porthole_edge::{Lane, Listeners};
+use porthole_edge::{Listeners, QuicSocket};
 use porthole_wire::Role;
 use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
@@ -123,7 +123,7 @@ impl Ports {
         let (https, http, ssh) =
             (self.take(Service::Https)?, self.take(Service::Http)?, self.take(Service::Ssh)?);
         let quic = self.0.into_iter().find_map(|port| match port.service {
-            Service::Quic(number) => Some(Lane { number, socket: port.socket.0.into() }),
+            Service::Quic(number) => Some(QuicSocket { number, socket: port.socket.0.into() }),
             _ => None,
         });
         Ok(Listeners { https, http, ssh, quic })
@@ -141,7 +141,7 @@ impl Ports {
         if kept.clone().next().is_some() {
             return kept.map(Port::duplicate).collect();
         }
-        let sockets = retry_briefly(ErrorKind::AddrInUse, || Lane::bind_all(address))?;
+        let sockets = retry_briefly(ErrorKind::AddrInUse, || QuicSocket::bind_all(address))?;
         let to_port = |(socket, number): (UdpSocket, u8)| Port {
             service: Service::Quic(number),
             address,

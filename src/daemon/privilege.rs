@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use porthole_config::settings::UidBlock;
 use porthole_runtime::users;
-use porthole_runtime::users::has_one_user;
+use porthole_runtime::users::is_rootless;
 use porthole_wire::Role;
 use rustix::fs::Mode;
 use rustix::mount::{MountFlags, MountPropagationFlags};
@@ -21,7 +21,7 @@ pub(super) fn drop_privileges(role: Role, uids: UidBlock, state: &Path) -> Resul
         fs::read_dir("/proc/self/task")?.count() == 1,
         "a thread was started before privileges were dropped"
     );
-    match (role, has_one_user()) {
+    match (role, is_rootless()) {
         (Role::Host, _) => Ok(()),
         (_, false) => become_user(users::role_uid(role, uids), users::shared_gid(uids), state),
         (_, true) => {

@@ -24,7 +24,7 @@ use super::{privilege, rootless, state_dir, telemetry};
 
 pub(crate) fn run_alone(role: Role, settings: Settings, state: &StateDir) -> Result<()> {
     ensure!(
-        Role::all_under(&settings).contains(&role),
+        Role::enabled_by(&settings).contains(&role),
         "[cluster] roles does not give this machine a {role}"
     );
     let state = state_dir::prepare(state.root(), &settings)?;
@@ -42,7 +42,7 @@ pub(crate) fn run_supervised(role: Role, state: &StateDir) -> Result<()> {
     let startup = read_message().context("the supervisor sent no settings")?;
     run(role, state, startup, Some(supervisor.try_clone()?)).inspect_err(|error| {
         // The supervisor logs the error, so that it appears in the configured log format.
-        RoleReport::Failed(format!("{error:#}")).tell(&supervisor);
+        RoleReport::Failed(format!("{error:#}")).send_to(&supervisor);
         std::process::exit(1)
     })
 }
@@ -64,7 +64,7 @@ fn run(
     // Waits for the supervisor's go-ahead, which in a reload comes after the old process has released the lock.
     let acquire_role = || -> Result<RoleProcess> {
         if let Some(supervisor) = &supervisor {
-            RoleReport::Prepared.tell(supervisor);
+            RoleReport::Prepared.send_to(supervisor);
             if let Instruction::StartAfter(pids) = read_message().context("the supervisor has exited")? {
                 tracking.set(Some(predecessors::track(pids).context("cannot watch the replaced processes")?));
             }
@@ -90,33 +90,33 @@ fn run(
             let (api, members) = ports.into_control()?;
             let (control, process) = (Control::prepare(settings, state, api, members)?, acquire_role()?);
             let listener = Listener::bind(role, uids)?;
-            serve_and_exit(start()?, control.run(listener, &process).boxed_local())
+            serve_and_exit(start()?, control.run(listener, &process))
         }
         Role::Host => {
             rootless::leave_network()?;
             let (host, process) = (Host::prepare(settings, state)?, acquire_role()?);
             let listener = Listener::bind(role, uids)?;
-            serve_and_exit(start()?, host.run(listener, &process).boxed_local())
+            serve_and_exit(start()?, host.run(listener, &process))
         }
         Role::Edge => {
             let (edge, process) = (Edge::prepare(settings, state, ports.into_edge()?)?, acquire_role()?);
-            serve_and_exit(start()?, edge.run(&process).boxed_local())
+            serve_and_exit(start()?, edge.run(&process))
         }
         Role::Tunnel => {
             let (tunnel, process) =
                 (Tunnel::prepare(settings, state, ports.into_tunnel()?)?, acquire_role()?);
-            serve_and_exit(start()?, tunnel.run(&process).boxed_local())
+            serve_and_exit(start()?, tunnel.run(&process))
         }
         Role::Gateway => {
             let (gateway, process) = (Gateway::prepare(settings, state)?, acquire_role()?);
-            serve_and_exit(start()?, gateway.run(&process).boxed_local())
+            serve_and_exit(start()?, gateway.run(&process))
         }
     };
     serve().context(role)
 }
 
 /// Exits without dropping the runtime's tasks, whose destructors would clean up things that must outlive the
-/// process. The future is boxed so that `block_on` is compiled once for all roles.
+/// process. Each role boxes its future, so that its code is compiled in its own crate and not in this one.
 fn serve_and_exit(runtime: Runtime, role: LocalBoxFuture<'_, Result<()>>) -> Result<()> {
     runtime.block_on(async { role.await.map(|()| std::process::exit(0)) })
 }
@@ -129,7 +129,7 @@ fn read_message<T: serde::de::DeserializeOwned>() -> Option<T> {
 /// so stop the next supervisor from starting.
 fn follow_instructions() {
     while let Some(Instruction::Drain) = read_message() {
-        drain::begin();
+        drain::start();
     }
     std::process::exit(0);
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use porthole_runtime::users::has_one_user;
+use porthole_runtime::users::is_rootless;
 use rustix::fs::Access;
 use rustix::mount::MountPropagationFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
@@ -39,7 +39,7 @@ pub(super) fn kill_keeper(root: &Path) -> Result<()> {
 /// cannot return to a network namespace that Porthole's user namespace does not own.
 #[allow(unsafe_code)]
 pub(crate) fn leave_network() -> Result<()> {
-    if has_one_user() {
+    if is_rootless() {
         // SAFETY: `unshare` is unsafe only with `CLONE_FILES`, which is not set here.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
             .context("cannot create a network namespace")?;

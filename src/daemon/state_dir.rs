@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use porthole_config::settings::Settings;
-use porthole_runtime::users::has_one_user;
+use porthole_runtime::users::is_rootless;
 use porthole_runtime::{StateDir, users};
 use porthole_wire::Role;
 use rustix::fs::{Access, Mode};
@@ -50,7 +50,7 @@ pub(crate) fn prepare(root: &Path, settings: &Settings) -> Result<StateDir> {
         // Roles need to traverse the folder, and only root may replace its entries.
         fs::set_permissions(".", Permissions::from_mode(mode & !0o022 | 0o011))?;
 
-        ensure!(settings.cluster.is_none() || !has_one_user(), "a machine in a cluster must run as root");
+        ensure!(settings.cluster.is_none() || !is_rootless(), "a machine in a cluster must run as root");
         let uids = settings.host.first_uid;
         create_owned(StateDir::SOCKETS, 0, users::shared_gid(uids), 0o710)?;
         for role in Role::ALL.into_iter().filter(|role| *role != Role::Tunnel || settings.cluster.is_some()) {

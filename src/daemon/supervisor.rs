@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use futures_util::future::{join, join_all, pending, try_join_all};
 use jiff::Timestamp;
 use porthole_config::settings::Settings;
-use porthole_edge::Lane;
+use porthole_edge::QuicSocket;
 use porthole_runtime::StateDir;
 use porthole_runtime::drain::RoleReport;
 use porthole_wire::{Role, Version};
@@ -71,7 +71,7 @@ impl Supervisor {
         let lock = InheritedFd(state_dir::lock("up")?.into());
         let generation = Generation::new(state, settings.clone(), None)?;
         generation.copies.remove_unused();
-        let mut roles = Vec::from_iter(Role::all_under(settings).into_iter().map(|role| SupervisedRole {
+        let mut roles = Vec::from_iter(Role::enabled_by(settings).into_iter().map(|role| SupervisedRole {
             role,
             process: None,
             quic_index: 0,
@@ -261,7 +261,7 @@ impl SupervisedRole {
     }
 
     fn next_quic_index(&self) -> u8 {
-        (self.quic_index + 1) % Lane::COUNT
+        (self.quic_index + 1) % QuicSocket::COUNT
     }
 }
 

@@ -62,7 +62,7 @@ async fn start(file: Option<&Path>, state: &StateDir) -> Result<Daemon> {
         Role::Tunnel => Some("sandboxes for the cluster".into()),
         Role::Gateway | Role::Host => None,
     };
-    let services = Vec::from_iter(Role::all_under(&settings).into_iter().filter_map(describe));
+    let services = Vec::from_iter(Role::enabled_by(&settings).into_iter().filter_map(describe));
     tracing::info!("ready: {}", services.join(", "));
     let _ = notify_systemd("READY=1");
     Ok(daemon)

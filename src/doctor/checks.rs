@@ -49,7 +49,7 @@ pub(super) fn warnings(settings: &Settings) -> Vec<Requirement> {
         Requirement::new("wildcard in DNS", "previews", wildcard(settings, &preview)),
         Requirement::new("certificate", "previews, the API", certificate(settings, &preview)),
     ];
-    all.extend(porthole_vmm_agent::requirements_of_limits());
+    all.extend(porthole_vmm_agent::limit_requirements());
     all
 }
 

@@ -50,17 +50,17 @@ impl Doctor {
                 requirements.push(need);
             }
         }
-        let is_any_unmet = requirements.iter().any(|need| need.lack.is_some());
+        let is_any_unmet = requirements.iter().any(|need| need.problem.is_some());
         let Some(driver) = self.driver.filter(|_| !is_any_unmet) else {
             let row = |need: &Requirement, mark| {
-                let state = need.lack.as_ref().map_or("ok".into(), |lack| format!("{mark}{lack}"));
+                let state = need.problem.as_ref().map_or("ok".into(), |problem| format!("{mark}{problem}"));
                 [need.name.into(), need.needed_by.into(), state]
             };
             let rows = requirements
                 .iter()
                 .map(|need| row(need, ""))
                 .chain(warnings.iter().map(|need| row(need, "warning: ")));
-            let to_json = |need: &Requirement, is_required| json!({ "name": need.name, "needed_by": need.needed_by, "lack": need.lack, "required": is_required });
+            let to_json = |need: &Requirement, is_required| json!({ "name": need.name, "needed_by": need.needed_by, "lack": need.problem, "required": is_required });
             let report = requirements
                 .iter()
                 .map(|need| to_json(need, true))

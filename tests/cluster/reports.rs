@@ -28,13 +28,12 @@ impl Follower for MockGateway<'_> {
     ) -> Result<(), Box<dyn Error + Send + Sync>> {
         if !update.is_snapshot {
             // Control handles reports in order, so the batch's receipt covers the earlier reports too.
-            let has_receipt =
-                |change: &_| matches!(change, GatewayChange::Collect { stored } if stored.contains(&(7, 1)));
+            let has_receipt = |change: &_| matches!(change, GatewayChange::CollectLogs { stored } if stored.contains(&(7, 1)));
             update.changes.iter().filter(|change| has_receipt(change)).for_each(|_| self.1.notify_one());
             return Ok(());
         }
         for change in update.changes {
-            if let GatewayChange::Kit(PluginChange::Secret(mut secret)) = change {
+            if let GatewayChange::Plugins(PluginChange::Secret(mut secret)) = change {
                 secret.value = porthole_config::Secret::new("replaced".into());
                 reports.send(Report::Rotated(secret)).await?;
             }

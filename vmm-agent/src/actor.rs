@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use porthole_config::lifecycle::{State, Status, Use};
+use porthole_config::lifecycle::{ActivityKind, State, Status};
 use porthole_runtime::{drain, metrics};
-use porthole_wire::host::{Refusal, Uses};
+use porthole_wire::host::{ActivityKinds, Refusal};
 use porthole_wire::migration::MigrationSide;
 use porthole_wire::watch::Report;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
@@ -39,7 +39,7 @@ pub(crate) struct SandboxHandle {
     pub(crate) view: watch::Receiver<View>,
     pub(crate) dials: Arc<DialLimits>,
     events: mpsc::Sender<Event<ReplyTo>>,
-    /// The bits of the [`Uses`] that the actor will record before it handles its next event.
+    /// The bits of the [`ActivityKinds`] that the actor will record before it handles its next event.
     uses: Arc<AtomicU8>,
 }
 
@@ -91,7 +91,7 @@ impl SandboxHandle {
     }
 
     /// Never blocks, so that a busy actor does not delay the activity reports of other sandboxes.
-    pub(crate) fn record_uses(&self, Uses(uses): Uses) {
+    pub(crate) fn record_uses(&self, ActivityKinds(uses): ActivityKinds) {
         self.uses.fetch_or(uses, Ordering::SeqCst);
         let _ = self.events.try_send(Event::Tick);
     }
@@ -217,10 +217,10 @@ impl Actor {
     }
 
     fn collect_uses(&mut self, now: Timestamp) {
-        self.lifecycle.record_use(Uses(self.uses.swap(0, Ordering::SeqCst)), now);
+        self.lifecycle.record_use(ActivityKinds(self.uses.swap(0, Ordering::SeqCst)), now);
         match self.busy_cpu() {
             Some(percent) if self.cpu.exceeds(percent, &self.sandbox.guest.cgroup) => {
-                self.lifecycle.record_use(Use::Cpu.into(), now)
+                self.lifecycle.record_use(ActivityKind::Cpu.into(), now)
             }
             Some(_) => {}
             None => self.cpu = CpuSampler::default(),
@@ -263,7 +263,7 @@ impl Actor {
         let sandbox = Arc::clone(&self.sandbox);
         let task = tokio::spawn(drain::as_work(async move {
             let side = sandbox.definition().await.migration.map(|migration| migration.side);
-            let is_destination = side == Some(MigrationSide::Arrival);
+            let is_destination = side == Some(MigrationSide::Destination);
             let is_migration = matches!(action, Action::Migrate(..));
             match execute_with_metrics(&sandbox, action).await {
                 Ok(()) if is_migration => {

@@ -132,7 +132,10 @@ mod tests {
     fn context_does_not_change_which_refusal_an_error_yields() {
         let refusal = |error: Error| Refusal::from(error.context("outer"));
         let io = |kind| Error::from(io::Error::new(kind, "inner"));
-        assert_eq!(refusal(Refusal::NoRoom("inner".into()).into()), Refusal::NoRoom("inner".into()));
+        assert_eq!(
+            refusal(Refusal::OutOfMemory("inner".into()).into()),
+            Refusal::OutOfMemory("inner".into())
+        );
         assert_eq!(refusal(io(io::ErrorKind::StorageFull)), Refusal::DiskFull("outer: inner".into()));
         assert_eq!(refusal(io(io::ErrorKind::NotFound)), Refusal::Failed("outer: inner".into()));
         assert_eq!(

@@ -27,6 +27,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
+use futures_util::future::LocalBoxFuture;
 use porthole_cluster::{Membership, watch_client};
 use porthole_config::settings::Settings;
 use porthole_runtime::channel::Listener;
@@ -37,7 +38,7 @@ use porthole_wire::Role;
 pub use crate::helper::HELPER;
 use crate::host_state::HostState;
 use crate::registry::Registry;
-pub use crate::requirements::{Requirement, requirements, requirements_of_limits};
+pub use crate::requirements::{Requirement, limit_requirements, requirements};
 use crate::resources::cgroup::{self, Cgroup};
 
 pub struct Host(Arc<HostState>);
@@ -51,7 +52,11 @@ impl Host {
 
     /// Adopts the existing sandboxes, and serves until drained. The process must then exit, so that no sandbox
     /// has an actor in two processes.
-    pub async fn run(self, listener: Listener, process: &RoleProcess) -> anyhow::Result<()> {
+    pub fn run(self, listener: Listener, process: &RoleProcess) -> LocalBoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(self.serve(listener, process))
+    }
+
+    async fn serve(self, listener: Listener, process: &RoleProcess) -> anyhow::Result<()> {
         let Self(host) = self;
         write_atomically(&host.paths().helper, HELPER)?;
         fs::set_permissions(&host.paths().helper, Permissions::from_mode(0o755))?;

@@ -78,7 +78,7 @@ impl Notifier {
             if matches!(timeout(TIMEOUT, control.send(report.clone())).await, Ok(Ok(()))) {
                 return;
             }
-            control.hang_up();
+            control.close();
             reports.control = None;
         }
         if matches!(&report, Report::Status { status, .. } if status.state.is_settled()) {
@@ -136,7 +136,7 @@ impl Notifier {
         self.is_draining.store(true, Ordering::SeqCst);
         drain::idle().await;
         self.report(Report::Draining).await;
-        broadcast(self.peers().await, || FromHost::Leaving).await;
+        broadcast(self.peers().await, || FromHost::Reloading).await;
         drain::idle().await;
     }
 
@@ -158,7 +158,8 @@ impl Notifier {
 
     pub(crate) async fn notify_ended(&self, sandbox: &SandboxId) {
         self.awake.lock().await.remove(sandbox);
-        broadcast(self.subscribers(sandbox).await, || FromHost::Unwired { sandbox: sandbox.clone() }).await;
+        broadcast(self.subscribers(sandbox).await, || FromHost::SlotRemoved { sandbox: sandbox.clone() })
+            .await;
     }
 
     /// Returns when every peer has reported the sandbox's activity, and has agreed to wake the sandbox before
@@ -205,9 +206,9 @@ impl Peer {
         // Read the slot only under the lock, so that the gateway's last message is always the current one.
         let slot = slot.borrow().clone();
         match slot.map(|slot| slot.sockets()) {
-            Some(Ok(sockets)) => _ = send(&mut gateway, FromHost::Wired { sandbox }, sockets).await,
-            Some(Err(_)) => _ = gateway.take().inspect(Sender::hang_up),
-            None => _ = send(&mut gateway, FromHost::Unwired { sandbox }, Vec::new()).await,
+            Some(Ok(sockets)) => _ = send(&mut gateway, FromHost::SlotReady { sandbox }, sockets).await,
+            Some(Err(_)) => _ = gateway.take().inspect(Sender::close),
+            None => _ = send(&mut gateway, FromHost::SlotRemoved { sandbox }, Vec::new()).await,
         }
     }
 
@@ -222,7 +223,7 @@ impl Peer {
         let limit = if is_migrating { TIMEOUT + MIGRATION_DRAIN_TIMEOUT } else { TIMEOUT };
         let is_sent = send(&mut *self.sender.lock().await, message, Vec::new()).await;
         if is_sent && timeout(limit, acknowledged).await.is_err() {
-            self.sender.lock().await.take().inspect(Sender::hang_up);
+            self.sender.lock().await.take().inspect(Sender::close);
         }
         self.acknowledge(tag).await;
     }
@@ -239,7 +240,7 @@ async fn broadcast(peers: Vec<Arc<Peer>>, message: impl Fn() -> FromHost) {
 async fn send(role: &mut Option<Sender<FromHost>>, message: FromHost, descriptors: Vec<OwnedFd>) -> bool {
     let Some(sender) = role else { return false };
     if !matches!(timeout(TIMEOUT, sender.send_with(message, descriptors)).await, Ok(Ok(()))) {
-        sender.hang_up();
+        sender.close();
         *role = None;
     }
     role.is_some()

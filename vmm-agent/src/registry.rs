@@ -14,7 +14,7 @@ use porthole_cluster::watch_client::Follower;
 use porthole_config::SandboxId;
 use porthole_config::lifecycle::{Goal, State, Status};
 use porthole_runtime::channel::Sender;
-use porthole_runtime::users::has_one_user;
+use porthole_runtime::users::is_rootless;
 use porthole_wire::host::Refusal;
 use porthole_wire::migration::MigrationId;
 use porthole_wire::watch::{Definition, HostChange, Load, Report, SandboxQuery, Update};
@@ -200,7 +200,7 @@ impl Registry {
     /// Picks a random uid, so that a new sandbox is unlikely to own files that a deleted sandbox left in a
     /// mount.
     fn free_uid(&self) -> Result<u32> {
-        if has_one_user() {
+        if is_rootless() {
             return Ok(0);
         }
         let is_in_use = |uid: u32| self.lock().values().any(|handle| handle.sandbox.guest.uid == uid);
@@ -248,7 +248,7 @@ impl Registry {
         let (memory, reserved) = self.host.resources.memory.total_and_used();
         Load {
             memory,
-            promised: reserved,
+            reserved,
             sandboxes: self.lock().len() as u64,
             has_archive: self.host.archive().is_ok(),
         }
@@ -263,7 +263,7 @@ impl Registry {
 /// the disks too. Control repeats each deletion until the host confirms it.
 impl Follower for Registry {
     type Change = HostChange;
-    const OVERLAPS: bool = false;
+    const SERVES_WHILE_DRAINING: bool = false;
 
     async fn apply(
         &mut self,
@@ -298,13 +298,13 @@ impl Follower for Registry {
         Ok(())
     }
 
-    fn control_has_left(&mut self) {
+    fn on_disconnect(&mut self) {
         self.loader.set_control(None);
     }
 
     /// Stops all guests, because this host has been removed from the cluster. Hooks are not called: they
     /// would act on guests that other hosts now own.
-    async fn dismiss(&mut self) {
+    async fn on_removed(&mut self) {
         let sandboxes = std::mem::take(&mut *self.lock());
         for handle in sandboxes.into_values() {
             if let Err(error) = handle.sandbox.tear_down().await {

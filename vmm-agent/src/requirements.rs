@@ -16,12 +16,12 @@ pub struct Requirement {
     pub name: &'static str,
     pub needed_by: &'static str,
     /// What is missing and how to fix it, or `None` if the check passed.
-    pub lack: Option<String>,
+    pub problem: Option<String>,
 }
 
 impl Requirement {
     pub fn new(name: &'static str, needed_by: &'static str, outcome: anyhow::Result<()>) -> Self {
-        Self { name, needed_by, lack: outcome.err().map(|error| format!("{error:#}")) }
+        Self { name, needed_by, problem: outcome.err().map(|error| format!("{error:#}")) }
     }
 }
 
@@ -52,7 +52,7 @@ pub async fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
 }
 
 /// Checks optional features, without which a `process` sandbox runs with no memory limit or no disk limit.
-pub fn requirements_of_limits() -> Vec<Requirement> {
+pub fn limit_requirements() -> Vec<Requirement> {
     let memory = || {
         let is_usable = limits::can_limit_memory(&Cgroup::of(&cgroup::hierarchy()?, "trial"));
         ensure!(is_usable, "the cgroup controller `memory` cannot be used here");

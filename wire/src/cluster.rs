@@ -17,7 +17,8 @@ pub struct Member {
     pub name: Name,
     /// The id in the machine's certificates. Unlike a name, an id is never reused.
     pub id: Name,
-    pub duties: BTreeSet<MachineRole>,
+    #[serde(rename = "duties")]
+    pub roles: BTreeSet<MachineRole>,
     /// Where the machine's control listens for other machines, if it runs one.
     pub control: Option<SocketAddr>,
     /// Where the machine's tunnel listens, if it runs a host.
@@ -56,7 +57,7 @@ impl MembershipUpdate {
     }
 
     /// Whether the role's machine has been removed from the cluster: it has an identity, but is not a member.
-    pub fn is_dismissed(&self) -> bool {
+    pub fn is_removed(&self) -> bool {
         self.identity.is_some() && self.own_name().is_none()
     }
 }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::lifecycle::{Goal, Use, Wakefulness};
+use porthole_config::lifecycle::{ActivityKind, Goal, Wakefulness};
 use porthole_config::link::SlotInfo;
 use porthole_config::{Name, Port, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
@@ -24,23 +24,25 @@ pub enum ToHost {
     /// The host answers with a [`FromHost::Reply`] of the same tag.
     Call { tag: u64, sandbox: SandboxId, request: Request },
     /// An activity report: how each of these sandboxes has been used since the role last reported it.
-    Used(Vec<(SandboxId, Uses)>),
+    #[serde(rename = "Used")]
+    Activity(Vec<(SandboxId, ActivityKinds)>),
     /// Acknowledges [`FromHost::Quiesce`]. The role first reports all of its earlier activity.
-    Quiet { tag: u64 },
+    #[serde(rename = "Quiet")]
+    Quiesced { tag: u64 },
 }
 
-/// A bit set of [`Use`].
+/// A bit set of [`ActivityKind`].
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Uses(pub u8);
+pub struct ActivityKinds(pub u8);
 
-impl Uses {
-    pub fn iter(self) -> impl Iterator<Item = Use> {
-        Use::ALL.into_iter().filter(move |kind| self.0 & Self::from(*kind).0 != 0)
+impl ActivityKinds {
+    pub fn iter(self) -> impl Iterator<Item = ActivityKind> {
+        ActivityKind::ALL.into_iter().filter(move |kind| self.0 & Self::from(*kind).0 != 0)
     }
 }
 
-impl From<Use> for Uses {
-    fn from(kind: Use) -> Self {
+impl From<ActivityKind> for ActivityKinds {
+    fn from(kind: ActivityKind) -> Self {
         Self(1 << kind as u8)
     }
 }
@@ -62,16 +64,19 @@ pub enum Request {
     #[serde(rename = "Rouse")]
     Wake,
     /// From control: brings the sandbox to this state.
-    Reach(Goal),
+    #[serde(rename = "Reach")]
+    SetState(Goal),
     /// From control: records that the platform has itself brought an `external` sandbox to this state.
-    Follow(Goal),
+    #[serde(rename = "Follow")]
+    RecordState(Goal),
     /// From control: takes a snapshot of the sandbox, under this id.
     Snapshot(SnapshotId),
     /// Takes or renews a lease, or releases it if `expires_at` is `None`. A lease requested through the gateway belongs
     /// to the guest, and a lease requested by control to the API.
     Lease { name: Name, expires_at: Option<Timestamp> },
     /// From a migration's source host to the destination: returns a connection on which to send the sandbox.
-    Deliver(MigrationId),
+    #[serde(rename = "Deliver")]
+    ReceiveMigration(MigrationId),
     /// From control to a migration's destination, before the source is told to delete its copy: succeeds if the
     /// destination still has everything that it received.
     #[serde(rename = "Vouch")]
@@ -104,7 +109,7 @@ pub enum FromHost {
         result: Result<Answer, Refusal>,
     },
     /// The sandbox is about to be paused or stopped. The role must treat it as asleep, so that further traffic wakes it
-    /// first, and then send [`ToHost::Quiet`].
+    /// first, and then send [`ToHost::Quiesced`].
     Quiesce {
         tag: u64,
         sandbox: SandboxId,
@@ -118,16 +123,19 @@ pub enum FromHost {
     },
     /// To the gateway: the sandbox's slot has been set up. The descriptors of the gateway's sockets in the slot come
     /// with this message.
-    Wired {
+    #[serde(rename = "Wired")]
+    SlotReady {
         sandbox: SandboxId,
     },
     /// The guest has exited or has no slot any more. The role should close its connections to the guest.
-    Unwired {
+    #[serde(rename = "Unwired")]
+    SlotRemoved {
         sandbox: SandboxId,
     },
     /// The host's last message before a reload replaces it. Calls without a reply have not been started, so the caller
     /// can retry them with the new host.
-    Leaving,
+    #[serde(rename = "Leaving")]
+    Reloading,
     /// From a tunnel that a reload has replaced: it will still reply to pending calls, but new calls must go to the new
     /// tunnel.
     Superseded,
@@ -154,7 +162,8 @@ pub enum Refusal {
     InDoubt(String),
     /// The host has too little free memory.
     #[error("{0}")]
-    NoRoom(String),
+    #[serde(rename = "NoRoom")]
+    OutOfMemory(String),
     #[error("{0}")]
     DiskFull(String),
     #[error("the sandbox did not answer in time")]

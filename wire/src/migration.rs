@@ -32,7 +32,8 @@ pub enum MigrationSide {
     /// It is the source, and uploads the sandbox to the archive.
     ToArchive,
     /// It is the destination.
-    Arrival,
+    #[serde(rename = "Arrival")]
+    Destination,
 }
 
 /// From control to a host that is to restore a sandbox from the archive.

@@ -46,7 +46,7 @@ pub struct Blob(pub Vec<u8>);
 
 impl Compiled {
     /// `code` must be the plugin host's own compiler output, either fresh or from control's cache.
-    pub fn trusting(code: Vec<u8>) -> Self {
+    pub fn from_trusted(code: Vec<u8>) -> Self {
         Self(Blob(code))
     }
 

@@ -19,7 +19,7 @@ impl Role {
     pub const ALL: [Self; 5] = [Self::Control, Self::Host, Self::Gateway, Self::Tunnel, Self::Edge];
 
     /// The roles that a machine with these settings runs.
-    pub fn all_under(settings: &Settings) -> Vec<Self> {
+    pub fn enabled_by(settings: &Settings) -> Vec<Self> {
         let runs = |role: &Self| match &settings.cluster {
             Some(cluster) => cluster.roles.contains(&role.machine_role()),
             None => *role != Self::Tunnel,

@@ -89,7 +89,8 @@ pub struct WouldDeny {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Question {
+#[schema(as = Question)]
+pub struct ExplainRequest {
     /// Such as `https://example.com/path`, `tcp://db.example.com:5432` or `udp://203.0.113.9:123`.
     pub url: String,
     /// The default is GET.

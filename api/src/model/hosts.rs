@@ -23,7 +23,8 @@ pub struct Machine {
     /// A draining host is given no more sandboxes.
     pub draining: bool,
     /// Whether the machine's control is the leader.
-    pub in_office: bool,
+    #[serde(rename = "in_office")]
+    pub is_leader: bool,
     /// The host's last reported number of sandboxes, without cold sandboxes. Like the memory fields, present only in
     /// a cluster.
     pub sandboxes: Option<u64>,
@@ -87,25 +88,25 @@ pub struct Move {
 /// A role, and in a cluster the machine that it runs on.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Post {
+pub struct RoleInstance {
     pub role: Role,
     pub host: Option<Name>,
 }
 
-impl fmt::Display for Post {
+impl fmt::Display for RoleInstance {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.role.fmt(formatter)?;
         self.host.iter().try_for_each(|host| write!(formatter, " on {host}"))
     }
 }
 
-impl From<Post> for String {
-    fn from(post: Post) -> Self {
+impl From<RoleInstance> for String {
+    fn from(post: RoleInstance) -> Self {
         post.to_string()
     }
 }
 
-impl TryFrom<String> for Post {
+impl TryFrom<String> for RoleInstance {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {

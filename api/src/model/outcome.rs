@@ -7,7 +7,7 @@ use porthole_config::Name;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::hosts::Post;
+use super::hosts::RoleInstance;
 
 /// Why a request was refused (RFC 9457).
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -27,7 +27,7 @@ pub struct Applied<T> {
     /// stored, and these roles apply it when they reconnect.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schema(value_type = Vec<String>)]
-    pub unconfirmed: Vec<Post>,
+    pub unconfirmed: Vec<RoleInstance>,
 }
 
 /// The name of the changed object.

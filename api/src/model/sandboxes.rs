@@ -16,7 +16,7 @@ pub type Labels = BTreeMap<String, String>;
 
 pub const MAX_LABELS: usize = 64;
 /// The most sandboxes in one page of a list, and the default.
-pub const PAGE_OF_SANDBOXES: u32 = 1000;
+pub const MAX_SANDBOXES_PER_PAGE: u32 = 1000;
 
 // Control recognises a repeated creation by the digest of this JSON. So keep the order of the fields, and give a new
 // field `skip_serializing_if`.

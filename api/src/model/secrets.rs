@@ -38,7 +38,8 @@ pub struct SecretInfo {
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Resealed {
+#[schema(as = Resealed)]
+pub struct Reencrypted {
     /// How many secrets and keys were encrypted with the new master key.
     pub values: u64,
 }

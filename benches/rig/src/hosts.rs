@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use porthole_cluster::join::Token;
-use porthole_cluster::tunnel::{FarEnd, Purpose, Stream, write_version};
+use porthole_cluster::tunnel::{Purpose, Stream, TunnelServer, write_version};
 use porthole_cluster::watch_client::{Follower, follow};
 use porthole_cluster::{Accepted, Membership};
 use porthole_config::lifecycle::{Goal, State, Status, Wakefulness};
@@ -107,7 +107,7 @@ impl Host {
                 peer.is_some_and(|peer| membership.name_of(&peer).is_some()),
                 "the caller is not a member"
             );
-            let mut far_end = FarEnd::accept(stream).await?;
+            let mut far_end = TunnelServer::accept(stream).await?;
             let Some((Purpose::Messages, messages)) = far_end.next().await else { continue };
             tokio::select! {
                 answered = self.reply_to_calls(messages) => answered?,
@@ -125,7 +125,7 @@ impl Host {
             let result = match (sandboxes.get_mut(&sandbox), request) {
                 (None, _) => Err(Refusal::NoSandbox),
                 (Some(_), Request::Inspect) => Ok(Answer::Wakefulness(Wakefulness::default())),
-                (Some(state), Request::Reach(Goal::Running)) => {
+                (Some(state), Request::SetState(Goal::Running)) => {
                     for next in [State::Starting, State::Running] {
                         *state = next;
                         let status = Status { state: next, ..Status::default() };

@@ -21,7 +21,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
-pub use self::stream::{Cutter, Stream};
+pub use self::stream::{Stream, StreamResetHandle};
 use crate::{Membership, Protocol};
 
 /// The flow-control window of a stream, which bounds its unread data.
@@ -32,10 +32,10 @@ const MAX_FRAME_BYTES: u32 = 64 << 10;
 const MESSAGES: &str = "messages";
 
 /// The calling role's end of a tunnel. After it is dropped, the connection closes when its last stream ends.
-pub(crate) struct NearEnd(client::SendRequest<Bytes>);
+pub(crate) struct TunnelClient(client::SendRequest<Bytes>);
 
 /// The tunnel role's end of a tunnel, on the host's machine.
-pub struct FarEnd(server::Connection<Unvectored<TlsStream<TcpStream>>, Bytes>);
+pub struct TunnelServer(server::Connection<Unvectored<TlsStream<TcpStream>>, Bytes>);
 
 /// What a stream is opened for.
 pub enum Purpose {
@@ -45,7 +45,7 @@ pub enum Purpose {
     Claim(u64),
 }
 
-impl NearEnd {
+impl TunnelClient {
     pub(crate) async fn connect(membership: &Membership, host: &Member) -> io::Result<Self> {
         let stream = Unvectored(membership.connect(host, Protocol::Tunnel).await?.0);
         let handshake = client::Builder::new()
@@ -75,7 +75,7 @@ impl NearEnd {
     }
 }
 
-impl FarEnd {
+impl TunnelServer {
     pub async fn accept(stream: TlsStream<TcpStream>) -> io::Result<Self> {
         // Each visitor that disconnects resets a stream, so h2's defences against reset floods are switched off.
         let handshake = server::Builder::new()

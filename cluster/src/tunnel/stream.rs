@@ -21,7 +21,7 @@ pub struct Stream {
 
 /// A handle that can reset a [`Stream`] from another task, without keeping the stream open.
 #[derive(Clone)]
-pub struct Cutter(Weak<SendHalf>);
+pub struct StreamResetHandle(Weak<SendHalf>);
 
 struct SendHalf {
     stream: Mutex<SendStream<Bytes>>,
@@ -43,8 +43,8 @@ impl Stream {
         Self::from_halves(send, ReceiveHalf::AwaitingResponse(response))
     }
 
-    pub fn cutter(&self) -> Cutter {
-        Cutter(Arc::downgrade(&self.send_half))
+    pub fn reset_handle(&self) -> StreamResetHandle {
+        StreamResetHandle(Arc::downgrade(&self.send_half))
     }
 
     fn from_halves(send: SendStream<Bytes>, receive_half: ReceiveHalf) -> Self {
@@ -81,7 +81,7 @@ impl Stream {
     }
 }
 
-impl Cutter {
+impl StreamResetHandle {
     /// Resets the stream. Both ends see a connection reset, and unread data is lost.
     pub fn cut(&self) {
         if let Some(send_half) = self.0.upgrade() {
@@ -155,7 +155,7 @@ impl AsyncWrite for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         match self.send_half.is_write_blocked.load(Ordering::Relaxed) {
-            true => self.cutter().cut(),
+            true => self.reset_handle().cut(),
             false => _ = self.shut_down(),
         }
     }

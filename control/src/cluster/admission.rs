@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use porthole_cluster::Membership;
-use porthole_cluster::join::{Admission, Application};
+use porthole_cluster::join::{JoinRequest, JoinResponse};
 use porthole_wire::Role;
 
 use super::identities;
@@ -15,15 +15,15 @@ use crate::write_queue::{WriteQueue, members_of};
 pub(crate) async fn admit(
     queue: &Arc<WriteQueue>,
     membership: Arc<Membership>,
-    application: Application,
-) -> Result<Admission> {
-    let Application { secret, duties, control, tunnel, former } = application;
+    application: JoinRequest,
+) -> Result<JoinResponse> {
+    let JoinRequest { secret, roles, control, tunnel, former } = application;
     let admitted = queue.commit(move |tx, changes| {
         let unknown =
             || Error::Forbidden("the token has been used, has expired, or has been replaced".into());
-        let Invitation { name, duties: invited, labels, .. } =
+        let Invitation { name, roles: invited, labels, .. } =
             tx.take_invitation(&secret)?.ok_or_else(unknown)?;
-        if duties != invited {
+        if roles != invited {
             let invited = Vec::from_iter(invited.iter().map(ToString::to_string));
             return Err(Error::Invalid(format!(
                 "the token is for other roles: set [cluster] roles = {invited:?}"
@@ -41,10 +41,8 @@ pub(crate) async fn admit(
             )));
         }
         let mut row = match (tx.find_machine(&name)?, former) {
-            (None, None) => MachineRow::new(name.clone(), duties.clone(), labels),
-            (Some(row), Some(former)) if row.member.id == former && row.member.duties.is_subset(&duties) => {
-                row
-            }
+            (None, None) => MachineRow::new(name.clone(), roles.clone(), labels),
+            (Some(row), Some(former)) if row.member.id == former && row.member.roles.is_subset(&roles) => row,
             (Some(_), None) => {
                 return Err(Error::Conflict(format!(
                     "another machine is `{name}`; `porthole host remove` frees the name"
@@ -56,13 +54,13 @@ pub(crate) async fn admit(
                 ));
             }
         };
-        (row.member.duties, row.member.control, row.member.tunnel) = (duties, control, tunnel);
+        (row.member.roles, row.member.control, row.member.tunnel) = (roles, control, tunnel);
         tx.put_machine(&row)?;
         changes.update_machines(tx)?;
-        let roles = Role::ALL.into_iter().filter(|role| row.member.duties.contains(&role.machine_role()));
+        let roles = Role::ALL.into_iter().filter(|role| row.member.roles.contains(&role.machine_role()));
         let identity =
             roles.map(|role| Ok((role, identities::issue(tx, &membership, &row.member.id, role)?)));
-        Ok(Admission {
+        Ok(JoinResponse {
             name,
             identity: identity.collect::<Result<_>>()?,
             members: members_of(&tx.machines()?),

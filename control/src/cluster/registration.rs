@@ -33,7 +33,7 @@ pub(crate) fn register_self(
     let refuse = |reason: &str| Err(Error::Conflict(reason.into()));
     let Some(membership) = membership else {
         let mut own = founder();
-        own.member.duties = MachineRole::ALL.into();
+        own.member.roles = MachineRole::ALL.into();
         return match machines.iter().all(|row| row.member.name == first) {
             true => put_if_changed(tx, with_name(&first), &own).map(|()| first),
             false => refuse("this store is that of a cluster, so the settings need [cluster]"),
@@ -65,7 +65,7 @@ pub(crate) fn register_self(
             "this machine has sandboxes, so [cluster] roles must name `host` until it has been drained",
         );
     }
-    (own.member.duties, own.member.control, own.member.tunnel) =
+    (own.member.roles, own.member.control, own.member.tunnel) =
         (settings.roles.clone(), settings.control(), settings.tunnel());
     // Write even if nothing has changed. The commit waits for PostgreSQL's synchronous standby, which then has
     // everything that this leader will read.

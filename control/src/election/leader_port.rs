@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use porthole_cluster::join::{Application, Decision};
+use porthole_cluster::join::{Decision, JoinRequest};
 use porthole_cluster::{Accepted, Protocol};
 use porthole_runtime::channel::{self, MAX_FROM_CALLER};
 use porthole_wire::Role;
@@ -37,7 +37,7 @@ async fn serve_connection(stream: TcpStream, leader: Arc<Leader>, api: Server) -
     let Accepted { stream, protocol, version, peer, place: _place } = membership.accept(stream).await.ok()?;
     if protocol == Protocol::Join {
         let (decisions, mut applications) =
-            channel::over::<Decision, Application>(stream, version, MAX_APPLICATION_BYTES).ok()?;
+            channel::over::<Decision, JoinRequest>(stream, version, MAX_APPLICATION_BYTES).ok()?;
         let (application, _) = timeout(TIMEOUT, applications.receive()).await.ok()??;
         decisions
             .send(

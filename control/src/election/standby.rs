@@ -103,7 +103,7 @@ impl Follower for &Standby<'_> {
         Ok(())
     }
 
-    fn distrust(&mut self) {
+    fn mark_stale(&mut self) {
         revocation::keep_only(Default::default());
     }
 }

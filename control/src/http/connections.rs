@@ -80,7 +80,7 @@ impl Connections {
             table.close(oldest);
         }
         table.last_id += 1;
-        let (id, owner) = (table.last_id, Owner::Address(ConnectionCounts::client_at(address)));
+        let (id, owner) = (table.last_id, Owner::Address(ConnectionCounts::client_key(address)));
         table.insert(
             id,
             Entry {

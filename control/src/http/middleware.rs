@@ -58,7 +58,7 @@ pub(super) struct RouteGuard {
 pub(super) async fn observe(request: Request, next: Next) -> Response {
     let began = Instant::now();
     let mut response = next.run(request).await;
-    metrics::API.time(metrics::class_of(response.status().as_u16()), began.elapsed());
+    metrics::API.time(metrics::status_class(response.status().as_u16()), began.elapsed());
     if drain::is_draining() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }

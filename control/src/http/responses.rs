@@ -42,7 +42,7 @@ impl IntoResponse for Error {
             Self::MigrationFailed(..) => (StatusCode::UNPROCESSABLE_ENTITY, "move_failed"),
             Self::Gone(_) => (StatusCode::GONE, "gone"),
             Self::Host(Refusal::HostUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "host_unavailable"),
-            Self::Host(Refusal::Overloaded | Refusal::NoRoom(_)) => {
+            Self::Host(Refusal::Overloaded | Refusal::OutOfMemory(_)) => {
                 (StatusCode::SERVICE_UNAVAILABLE, "overloaded")
             }
             Self::Host(Refusal::Timeout) => (StatusCode::GATEWAY_TIMEOUT, "timeout"),

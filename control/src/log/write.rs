@@ -56,7 +56,7 @@ impl Writer {
     /// Ignores a batch that is repeated or out of order, so that no byte is billed twice.
     pub(crate) fn append(&mut self, batch: &LogBatch) -> Result<()> {
         let (mut entries, mut sizes) = (Vec::new(), Vec::new());
-        for page in &batch.pages {
+        for page in &batch.sandbox_logs {
             let mut size = 0;
             for entry in &page.entries {
                 let event = storable_event(&serde_json::to_string(&entry.event).map_err(anyhow::Error::new)?);
@@ -77,7 +77,7 @@ impl Writer {
             }
             let count = entries.len() as i64;
             let before = add_to_totals(database, count, count, sizes.iter().sum())?;
-            for (SandboxLog { id, name, traffic, .. }, size) in batch.pages.iter().zip(sizes) {
+            for (SandboxLog { id, name, traffic, .. }, size) in batch.sandbox_logs.iter().zip(sizes) {
                 let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(u64::cast_signed);
                 let (tenant, name) = (name.tenant.as_str(), name.name.as_str());
                 database.send(
@@ -249,7 +249,9 @@ mod tests {
                 traffic: Traffic { bytes_in: 1, bytes_out: 0 },
                 entries: vec![Entry { time, sandbox, sandbox_id, policy: None, event, count: 1 }],
             };
-            log.write(move |log| log.append(&LogBatch { source, id, pages: vec![page] })).await.unwrap();
+            log.write(move |log| log.append(&LogBatch { source, id, sandbox_logs: vec![page] }))
+                .await
+                .unwrap();
         }
         let (entries, end) = log.read(|log| log.page(&Filter::default(), 0)).await.unwrap();
         assert_eq!((entries.len(), end), (42, 42));

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use porthole_api::model::{Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, Post, TenantUsage};
+use porthole_api::model::{
+    Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, RoleInstance, TenantUsage,
+};
 use porthole_config::Name;
 
 use crate::credentials::{first_api_key, provisioning};
@@ -78,7 +80,10 @@ pub(crate) async fn revoke(
 
 /// Replaces the first API key in a cluster, where every control has the key's file. Returns the controls that do not
 /// confirm the new key.
-async fn replace_first_key(queue: &Arc<WriteQueue>, installation: &Arc<Installation>) -> Result<Vec<Post>> {
+async fn replace_first_key(
+    queue: &Arc<WriteQueue>,
+    installation: &Arc<Installation>,
+) -> Result<Vec<RoleInstance>> {
     let (installation, watchers) = (Arc::clone(installation), Arc::clone(queue.watchers()));
     let replaced = queue.with_store(move |store| {
         let valid = store.transact(|tx| {

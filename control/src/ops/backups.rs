@@ -100,5 +100,5 @@ pub(crate) async fn set_recovery_key(queue: &Arc<WriteQueue>, key: RecoveryKey) 
         let replaced = tx.recovery_key()?.is_some();
         tx.put_recovery_key(&public_key).map(|()| RecoveryKeySet { replaced })
     });
-    Ok(replace.await?)
+    replace.await
 }

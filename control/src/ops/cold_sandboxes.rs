@@ -65,7 +65,7 @@ pub(crate) async fn load(hosts: Arc<Hosts>, watcher: Watcher, tag: u64, query: S
             tx.commit()?;
             watchers.publish(changes);
             if let Some(route) = found {
-                watchers.send(&machine, &[EdgeChange::Found(route)]);
+                watchers.send(&machine, &[EdgeChange::RequestedRoute(route)]);
             }
             Ok(())
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use porthole_api::model::{Applied, Post};
+use porthole_api::model::{Applied, RoleInstance};
 use porthole_config::lifecycle::{Cause, Sleep};
 use porthole_config::{Name, SandboxId};
 use porthole_wire::Role;
@@ -104,7 +104,11 @@ fn delete_snapshot_row(tx: &Tx<'_>, changes: &mut ChangeSet, row: &SnapshotRow) 
     tx.delete_snapshot(&row.id).and_then(|()| changes.order_cleanup(tx, &row.id, &row.host, None))
 }
 
-async fn await_cleanup(hosts: &Hosts, id: &SandboxId, mut unconfirmed: Vec<Post>) -> Result<Applied<()>> {
+async fn await_cleanup(
+    hosts: &Hosts,
+    id: &SandboxId,
+    mut unconfirmed: Vec<RoleInstance>,
+) -> Result<Applied<()>> {
     if !unconfirmed.iter().any(|instance| instance.role == Role::Host) {
         unconfirmed.extend(hosts.await_cleanup(id).await?);
     }

@@ -47,7 +47,7 @@ pub(crate) async fn invite(
         Timestamp::from_second((Timestamp::now() + ttl).as_second()).map_err(anyhow::Error::new)?;
     let invitation = Invitation {
         name,
-        duties: if roles.is_empty() { [MachineRole::Host].into() } else { roles },
+        roles: if roles.is_empty() { [MachineRole::Host].into() } else { roles },
         labels,
         expires_at,
     };
@@ -155,7 +155,7 @@ fn orphan(tx: &Tx<'_>, changes: &mut ChangeSet, mut row: SandboxRow, host: &Name
 async fn update(queue: &Arc<WriteQueue>, name: Name, change: MachineChange) -> Result<MachineRow> {
     let changed = queue.commit(move |tx, changes| {
         let mut row = tx.machine(&name)?;
-        if change.draining.is_some() && !row.member.duties.contains(&MachineRole::Host) {
+        if change.draining.is_some() && !row.member.roles.contains(&MachineRole::Host) {
             return Err(Error::Conflict(format!("`{name}` runs no sandboxes")));
         }
         row.is_draining = change.draining.unwrap_or(row.is_draining);
@@ -172,13 +172,13 @@ fn to_api(hosts: &Hosts, MachineRow { member, labels, is_draining }: MachineRow)
     let load = hosts.placement.load_of(&member.name);
     Machine {
         ready: hosts.watchers.is_ready(&member.name, Role::ALL),
-        in_office: member.name == hosts.watchers.own_machine,
+        is_leader: member.name == hosts.watchers.own_machine,
         address: member.tunnel.or(member.control).map(|address| address.ip()),
         sandboxes: load.map(|load| load.sandboxes),
         memory_bytes: load.map(|load| load.memory),
-        memory_bytes_used: load.map(|load| load.promised),
+        memory_bytes_used: load.map(|load| load.reserved),
         name: member.name,
-        roles: member.duties,
+        roles: member.roles,
         draining: is_draining,
         labels,
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use porthole_api::model::{DryRun, Explanation, Learned, NewDryRun, PolicyFile, Question, WouldDeny};
+use porthole_api::model::{DryRun, ExplainRequest, Explanation, Learned, NewDryRun, PolicyFile, WouldDeny};
 use porthole_config::link::INTERNAL_NAME;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{
@@ -28,7 +28,7 @@ pub(crate) async fn explain(
     resolver: &Resolver,
     settings: &Settings,
     name: ScopedName,
-    question: Question,
+    question: ExplainRequest,
 ) -> Result<Explanation> {
     let queue = &hosts.queue;
     let mut attempt = Attempt::from_url(&question.url, question.method.as_deref().unwrap_or("GET"))?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use porthole_api::model::{Applied, Named, Resealed, SecretChange, SecretInfo};
+use porthole_api::model::{Applied, Named, Reencrypted, SecretChange, SecretInfo};
 use porthole_config::{HostPattern, Name, ScopedName};
 use porthole_wire::watch::{MasterKey, StandbyChange};
 
@@ -90,7 +90,7 @@ pub(crate) async fn delete(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<
 pub(crate) async fn rotate_master_key(
     queue: &Arc<WriteQueue>,
     installation: &Arc<Installation>,
-) -> Result<Resealed> {
+) -> Result<Reencrypted> {
     static ROTATION: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     let (_rotation, key) = (ROTATION.lock().await, store::MasterKey::generate());
     let (installation, watchers) = (Arc::clone(installation), Arc::clone(queue.watchers()));
@@ -104,7 +104,7 @@ pub(crate) async fn rotate_master_key(
     let rotated = queue.with_store(move |store| {
         let values = store.rotate_master_key(&key)?;
         provisioning::update_standbys(&installation, &watchers, store)?;
-        Ok(Resealed { values })
+        Ok(Reencrypted { values })
     });
     rotated.await
 }

@@ -115,8 +115,8 @@ async fn send_wasm(
 ) -> Result<()> {
     let wasm = PluginChange::Wasm(Blob(queue.transact(move |tx| tx.wasm(&digest)).await?.into()));
     match role {
-        Role::Edge => queue.watchers().send(&machine, &[EdgeChange::Kit(wasm)]),
-        _ => queue.watchers().send(&machine, &[GatewayChange::Kit(wasm)]),
+        Role::Edge => queue.watchers().send(&machine, &[EdgeChange::Plugins(wasm)]),
+        _ => queue.watchers().send(&machine, &[GatewayChange::Plugins(wasm)]),
     };
     Ok(())
 }

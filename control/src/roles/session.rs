@@ -56,7 +56,7 @@ async fn run_session(
             return Ok(());
         };
         registration::update_address(&leader.queue, watcher.clone(), received.address).await?;
-        leader.hosts.clients.expect_return(&watcher.machine);
+        leader.hosts.clients.expect_reconnect(&watcher.machine);
         hello = received;
     } else {
         // Wait out an outage of the store. If the connection were closed, the role would reconnect in a tight loop.
@@ -123,11 +123,11 @@ async fn read_reports(
     let mut was_failing = false;
     while let Some((report, _)) = reports.receive().await {
         match report {
-            Report::Active { revision } => stream.acknowledge(subscription, revision),
+            Report::Applied { revision } => stream.acknowledge(subscription, revision),
             Report::Draining => stream.note_draining(subscription),
             Report::Outstanding(subjects) => stream.note_outstanding(subscription, subjects),
             Report::Predecessors(pids) => stream.note_predecessors(subscription, pids),
-            Report::Metrics(readings) => metrics::absorb(readings),
+            Report::Metrics(readings) => metrics::merge(readings),
             report => {
                 let Some(recorded) = reports::handle(leader, watcher.clone(), report).await else {
                     return;

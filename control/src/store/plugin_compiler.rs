@@ -35,7 +35,7 @@ impl PluginCompiler {
         );
         let (_guard, path) = (lock.lock(), self.path_of(digest)?);
         if let Ok(code) = fs::read(&path) {
-            return Ok(Compiled::trusting(code));
+            return Ok(Compiled::from_trusted(code));
         }
         let code = Runtime::get()?.compile(&wasm()?)?;
         tracing::info!(%digest, "compiled a plugin");

@@ -97,13 +97,17 @@ impl ChangeSet {
 
     /// Call after a secret has been set, pinned or deleted.
     pub(crate) fn update_secret(&mut self, tx: &Tx<'_>, name: &ScopedName) -> Result<()> {
-        self.secrets.push((name.clone(), GatewayChange::Kit(messages::secret(tx, name)?)));
+        self.secrets.push((name.clone(), GatewayChange::Plugins(messages::secret(tx, name)?)));
         self.update_edge_if_needed(tx, PreviewDependency::Secret(name.clone()))
     }
 
     /// Call after a plugin has been added, replaced or deleted.
     pub(crate) fn update_plugin(&mut self, tx: &Tx<'_>, name: &ScopedName) -> Result<()> {
-        self.gateway.push(GatewayChange::Kit(messages::plugin(tx, name, !tx.plugin_uses(name)?.is_empty())?));
+        self.gateway.push(GatewayChange::Plugins(messages::plugin(
+            tx,
+            name,
+            !tx.plugin_uses(name)?.is_empty(),
+        )?));
         self.update_edge_if_needed(tx, PreviewDependency::Plugin(name.clone()))
     }
 
@@ -153,7 +157,7 @@ impl MachineChanges {
     pub(crate) fn add_sandbox(&mut self, tx: &Tx<'_>, row: &SandboxRow) -> Result<()> {
         let secrets = messages::secrets_of(tx, row)?;
         for (name, _) in secrets.iter().filter(|(name, _)| self.secrets_sent.insert(name.clone())) {
-            self.gateway.push(GatewayChange::Kit(messages::secret(tx, name)?));
+            self.gateway.push(GatewayChange::Plugins(messages::secret(tx, name)?));
         }
         self.secrets_used.push((row.id.clone(), secrets));
         messages::egress(tx, row).map(|egress| self.gateway.push(egress))

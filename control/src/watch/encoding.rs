@@ -90,7 +90,7 @@ impl Change for EdgeChange {
         match self {
             // An edge of version 1 applies a new root only when the root comes in a snapshot.
             Self::Authority(_) => Requirements { confirmed_since: Version::V2, ..Requirements::default() },
-            Self::Kit(change) => plugin_requirements(change),
+            Self::Plugins(change) => plugin_requirements(change),
             _ => Requirements::default(),
         }
     }
@@ -108,7 +108,7 @@ impl Change for GatewayChange {
                 subject: Some(Subject::Policy(name.clone())),
                 ..Requirements::default()
             },
-            Self::Kit(change) => plugin_requirements(change),
+            Self::Plugins(change) => plugin_requirements(change),
             Self::SecretLock { name, .. } => Requirements {
                 subject: Some(Subject::Secret(name.clone())),
                 ..Requirements::since(Version::V2)

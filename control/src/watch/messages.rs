@@ -39,7 +39,7 @@ pub(crate) fn policies(tx: &Tx<'_>, names: &[ScopedName]) -> Result<Vec<GatewayC
         plugins.extend(policy.injections().map(|injection| name.sibling(&injection.setup.plugin)));
         changes.push(Ok(GatewayChange::Policy { name: name.clone(), sources: policy.sources().clone() }));
     }
-    plugins.iter().map(|name| plugin(tx, name, true).map(GatewayChange::Kit)).chain(changes).collect()
+    plugins.iter().map(|name| plugin(tx, name, true).map(GatewayChange::Plugins)).chain(changes).collect()
 }
 
 pub(crate) fn preview_dependency(
@@ -47,7 +47,7 @@ pub(crate) fn preview_dependency(
     dependency: &PreviewDependency,
     is_needed: bool,
 ) -> Result<EdgeChange> {
-    Ok(EdgeChange::Kit(match dependency {
+    Ok(EdgeChange::Plugins(match dependency {
         PreviewDependency::Plugin(name) => plugin(tx, name, is_needed)?,
         PreviewDependency::Secret(name) if is_needed => secret(tx, name)?,
         PreviewDependency::Secret(name) => PluginChange::SecretDeleted(name.clone()),
@@ -127,7 +127,7 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
         side: if is_owner {
             destination.map_or(MigrationSide::ToArchive, MigrationSide::ToHost)
         } else {
-            MigrationSide::Arrival
+            MigrationSide::Destination
         },
     });
     let archive_record = row.archive_record.clone().filter(|_| is_owner);

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use porthole_api::model::{Post, RoleStatus};
+use porthole_api::model::{RoleInstance, RoleStatus};
 use porthole_runtime::channel::Sender;
 use porthole_wire::Version;
 use porthole_wire::cluster::MembershipUpdate;
@@ -28,7 +28,7 @@ const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Subscribe and publish changes only from the write queue's thread, so that updates are in the order of commits.
 pub(crate) struct WatchStream {
-    pub(crate) role_instance: Post,
+    pub(crate) role_instance: RoleInstance,
     senders: Mutex<Senders>,
     progress: watch::Sender<Progress>,
 }
@@ -66,7 +66,7 @@ struct Subscriber {
 
 /// An update that has been sent, and may not have been acknowledged yet.
 pub(crate) struct PendingAck {
-    pub(crate) role_instance: Post,
+    pub(crate) role_instance: RoleInstance,
     revision: u64,
     /// The oldest protocol version that can apply the whole update.
     version: Version,
@@ -75,7 +75,7 @@ pub(crate) struct PendingAck {
 }
 
 impl WatchStream {
-    pub(crate) fn new(role_instance: Post) -> Self {
+    pub(crate) fn new(role_instance: RoleInstance) -> Self {
         let progress = Progress {
             last_left: role_instance.host.as_ref().map(|_| Instant::now()),
             ..Progress::default()
@@ -89,7 +89,7 @@ impl WatchStream {
 
     /// The stream for the draining controls that this process has replaced. This process counts as the stream's
     /// current process, and as having applied every update.
-    pub(crate) fn for_predecessors(role_instance: Post) -> Self {
+    pub(crate) fn for_predecessors(role_instance: RoleInstance) -> Self {
         let stream = Self::new(role_instance);
         stream.progress.send_modify(|progress| {
             progress.active = u64::MAX;
@@ -136,7 +136,7 @@ impl WatchStream {
 
     /// Closes every connection, so that each subscriber reconnects and gets a new snapshot.
     pub(crate) fn disconnect(&self) {
-        std::mem::take(&mut lock(&self.senders).subscribers).values().for_each(Sender::hang_up);
+        std::mem::take(&mut lock(&self.senders).subscribers).values().for_each(Sender::close);
         self.progress.send_modify(|progress| progress.subscribers.clear());
     }
 
@@ -287,7 +287,7 @@ fn deliver(subscriber: &Sender<Update<EncodedChange>>, update: &Update<EncodedCh
     let can_parse = |change: &&EncodedChange| change.requirements.sent_since <= subscriber.version();
     let changes = update.changes.iter().filter(can_parse).cloned().collect();
     let update = Update { changes, membership_update: update.membership_update.clone(), ..*update };
-    subscriber.try_send(&update).inspect_err(|_| subscriber.hang_up()).is_ok()
+    subscriber.try_send(&update).inspect_err(|_| subscriber.close()).is_ok()
 }
 
 async fn holds_within(

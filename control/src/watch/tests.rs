@@ -1,6 +1,6 @@
 use std::pin::pin;
 
-use porthole_api::model::Post;
+use porthole_api::model::RoleInstance;
 use porthole_wire::plugins::PluginChange;
 use porthole_wire::watch::{GatewayChange, StandbyChange, Subject};
 use porthole_wire::{Role, Version};
@@ -13,7 +13,7 @@ use crate::write_queue::members_of;
 type Process = MockRole<Value>;
 
 fn stream() -> WatchStream {
-    WatchStream::new(Post { role: Role::Gateway, host: None })
+    WatchStream::new(RoleInstance { role: Role::Gateway, host: None })
 }
 
 fn change(policy: &str) -> Vec<EncodedChange> {
@@ -118,7 +118,7 @@ async fn an_outstanding_subject_blocks_only_the_updates_about_that_subject() {
     let mut process = Process::ready(&stream, 1).await;
     stream.note_outstanding(process.id, vec![Subject::Plugin(scoped("slow"))]);
     let plugin = PluginChange::Plugin { name: scoped("slow"), versions: Default::default() };
-    let mut blocked = pin!(stream.publish(encode(&[GatewayChange::Kit(plugin)])).confirmed());
+    let mut blocked = pin!(stream.publish(encode(&[GatewayChange::Plugins(plugin)])).confirmed());
     let mut other = pin!(stream.publish(change("other")).confirmed());
     process.acknowledge_next(&stream).await;
     process.acknowledge_next(&stream).await;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use porthole_api::model::Post;
+use porthole_api::model::RoleInstance;
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::cluster::Member;
@@ -39,7 +39,7 @@ pub(crate) struct Watchers {
 
 impl Watchers {
     pub(crate) fn new(own_machine: Name, is_cluster: bool) -> Self {
-        let post = Post { role: Role::Control, host: is_cluster.then(|| own_machine.clone()) };
+        let post = RoleInstance { role: Role::Control, host: is_cluster.then(|| own_machine.clone()) };
         let draining_controls = Arc::new(WatchStream::for_predecessors(post));
         Self {
             is_cluster,
@@ -55,13 +55,17 @@ impl Watchers {
         let mut streams = lock(&self.streams);
         for role in Role::ALL.into_iter().filter(|role| self.is_cluster || *role != Role::Tunnel) {
             let runs_role = |member: &&Member| {
-                member.duties.contains(&role.machine_role())
+                member.roles.contains(&role.machine_role())
                     && (role, &member.name) != (Role::Control, &self.own_machine)
             };
             let mut former = streams.remove(&role).unwrap_or_default();
             let mut stream_of = |name: &Name| {
-                let new =
-                    || Arc::new(WatchStream::new(Post { role, host: self.is_cluster.then(|| name.clone()) }));
+                let new = || {
+                    Arc::new(WatchStream::new(RoleInstance {
+                        role,
+                        host: self.is_cluster.then(|| name.clone()),
+                    }))
+                };
                 former.remove(name).unwrap_or_else(new)
             };
             streams.insert(
@@ -171,7 +175,7 @@ impl Watchers {
 }
 
 /// Waits for the acknowledgements, and returns the roles that did not confirm in time.
-pub(crate) async fn unconfirmed(updates: impl IntoIterator<Item = PendingAck>) -> Vec<Post> {
+pub(crate) async fn unconfirmed(updates: impl IntoIterator<Item = PendingAck>) -> Vec<RoleInstance> {
     let outcomes = updates.into_iter().map(|pending| async move {
         let post = pending.role_instance.clone();
         (!pending.confirmed().await).then_some(post)
@@ -183,5 +187,5 @@ pub(crate) async fn unconfirmed(updates: impl IntoIterator<Item = PendingAck>) -
 }
 
 fn withdraw(secret: &ScopedName) -> EncodedChange {
-    GatewayChange::Kit(PluginChange::SecretDeleted(secret.clone())).encode()
+    GatewayChange::Plugins(PluginChange::SecretDeleted(secret.clone())).encode()
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Attempt, Cause, Content, Outcome, Transport};
 use porthole_config::{Host, SandboxId};
-use porthole_netd::{Ground, Rejection, Rejections};
+use porthole_netd::{FirewallLog, RejectReason, Rejection};
 
 use super::sandbox::Sandbox;
 use super::shared::Shared;
@@ -16,13 +16,13 @@ use crate::proxy::limits::RateLimiter;
 const READ_PER_SECOND: u64 = 5000;
 const BURST: Duration = Duration::from_millis(200);
 
-pub(super) async fn record(shared: Arc<Shared>, id: SandboxId, mut rejections: Rejections) {
+pub(super) async fn record(shared: Arc<Shared>, id: SandboxId, mut rejections: FirewallLog) {
     let limiter = RateLimiter::new(BURST);
     loop {
         let rejection = rejections.next().await;
         if let Ok(sandbox) = shared.directory.sandbox(&id) {
             rejection.into_iter().for_each(|rejection| sandbox.record(explain(&sandbox, rejection), 1));
-            if let lost @ 1.. = rejections.newly_lost() {
+            if let lost @ 1.. = rejections.take_dropped_count() {
                 let mut event = Event::new(Protocol::Other, None, None);
                 event.set_denied(
                     Cause::Limit,
@@ -38,7 +38,7 @@ pub(super) async fn record(shared: Arc<Shared>, id: SandboxId, mut rejections: R
     }
 }
 
-fn explain(sandbox: &Sandbox, Rejection { ground, protocol, address, port }: Rejection) -> Event {
+fn explain(sandbox: &Sandbox, Rejection { reason, protocol, address, port }: Rejection) -> Event {
     let transport = if protocol == Protocol::Udp { Transport::Udp } else { Transport::Tcp };
     let denial = |host: Host| {
         let attempt = Attempt { content: Content::Opaque, ..Attempt::new(host, transport, port?) };
@@ -58,18 +58,18 @@ fn explain(sandbox: &Sandbox, Rejection { ground, protocol, address, port }: Rej
     let host = by_name.unwrap_or(Host::Address(address.into()));
     event.host = Some(host.to_string());
 
-    match (ground, denial(host)) {
-        (Ground::Forged, _) => {
+    match (reason, denial(host)) {
+        (RejectReason::Forged, _) => {
             event.set_denied(Cause::Unsupported, "it did not come from the guest's own address".into())
         }
-        (Ground::Flood, _) => {
+        (RejectReason::Flood, _) => {
             event.set_denied(Cause::Limit, "the firewall drops new flows that come this fast".into())
         }
-        (Ground::Closed, Some(verdict)) => event.set_verdict(&verdict),
-        (Ground::Closed, None) if port.is_none() => {
+        (RejectReason::Closed, Some(verdict)) => event.set_verdict(&verdict),
+        (RejectReason::Closed, None) if port.is_none() => {
             event.set_denied(Cause::Unsupported, "only TCP and UDP can leave".into())
         }
-        (Ground::Closed, None) => {
+        (RejectReason::Closed, None) => {
             event.set_denied(Cause::Unsupported, "the firewall has no opening for it".into())
         }
     }

@@ -25,6 +25,7 @@ mod upstream;
 use std::sync::Arc;
 
 use anyhow::Result;
+use futures_util::future::LocalBoxFuture;
 use porthole_cluster::{HostClient, Membership, watch_client};
 use porthole_config::HostName;
 use porthole_config::settings::Settings;
@@ -62,7 +63,11 @@ impl Gateway {
         })
     }
 
-    pub async fn run(self, process: &RoleProcess) -> Result<()> {
+    pub fn run(self, process: &RoleProcess) -> LocalBoxFuture<'_, Result<()>> {
+        Box::pin(self.serve(process))
+    }
+
+    async fn serve(self, process: &RoleProcess) -> Result<()> {
         let Self { dialer, state_files, preview_domain, membership } = self;
         let shared = Arc::new(Shared {
             dialer,

@@ -247,7 +247,7 @@ impl Drop for SecretLock {
 /// Sends without waiting, so that an older value cannot overtake a newer value. If the queue is full, the
 /// stream is closed, and everything is sent again on the next stream.
 fn send(control: &Sender<Report>, report: &Report) {
-    control.try_send(report).unwrap_or_else(|_| control.hang_up());
+    control.try_send(report).unwrap_or_else(|_| control.close());
 }
 
 fn is_same(one: &StoredSecret, other: &StoredSecret) -> bool {

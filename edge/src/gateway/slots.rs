@@ -72,8 +72,8 @@ impl Slots {
 
     pub(super) fn handle(&self, event: HostEvent) {
         match event {
-            HostEvent::Wired { sandbox, sockets } => self.add(sandbox, sockets),
-            HostEvent::Unwired { sandbox } => self.remove(&sandbox),
+            HostEvent::SlotReady { sandbox, sockets } => self.add(sandbox, sockets),
+            HostEvent::SlotRemoved { sandbox } => self.remove(&sandbox),
             HostEvent::Quiesce { .. } | HostEvent::Lost => {}
         }
     }

@@ -5,11 +5,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use porthole_config::lifecycle::Use;
+use porthole_config::lifecycle::ActivityKind;
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, Content, Transport};
 use porthole_config::{Port, SandboxId};
-use porthole_netd::{Datagrams, Pair};
+use porthole_netd::{TransparentUdp, UdpFlow};
 use rustix::net::RecvFlags;
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
@@ -28,9 +28,9 @@ const QUEUE_OVERHEAD_BYTES: usize = 128;
 
 type Queued = (Vec<u8>, OwnedSemaphorePermit);
 
-pub(super) async fn relay(shared: Arc<Shared>, id: SandboxId, guest: Datagrams) {
+pub(super) async fn relay(shared: Arc<Shared>, id: SandboxId, guest: TransparentUdp) {
     let (guest, queue_budget) = (Arc::new(guest), Arc::new(Semaphore::new(MAX_QUEUED_BYTES)));
-    let (mut queues, mut flows) = (HashMap::<Pair, mpsc::UnboundedSender<Queued>>::new(), JoinSet::new());
+    let (mut queues, mut flows) = (HashMap::<UdpFlow, mpsc::UnboundedSender<Queued>>::new(), JoinSet::new());
     loop {
         let (pair, payload) = tokio::select! {
             received = guest.receive() => match received {
@@ -81,8 +81,8 @@ pub(super) async fn relay(shared: Arc<Shared>, id: SandboxId, guest: Datagrams) 
 async fn flow(
     shared: &Shared,
     mut egress: EgressAttempt,
-    guest: &Datagrams,
-    pair: Pair,
+    guest: &TransparentUdp,
+    pair: UdpFlow,
     mut queued: mpsc::UnboundedReceiver<Queued>,
 ) -> Option<()> {
     let upstream = shared.dialer.connect_udp(&mut egress).await.ok()?;
@@ -99,11 +99,11 @@ async fn flow(
         bandwidth.count(direction, payload.len());
         match direction {
             Direction::Out => {
-                egress.sandbox.activity.mark(Use::Outbound);
+                egress.sandbox.activity.mark(ActivityKind::Outbound);
                 upstream.send(&payload).await.ok()?;
             }
             Direction::In => {
-                egress.sandbox.activity.mark_and_wake(Use::Outbound);
+                egress.sandbox.activity.mark_and_wake(ActivityKind::Outbound);
                 let _ = guest.answer(pair, &payload);
             }
         }

@@ -59,11 +59,9 @@ impl Updater {
             _ => None,
         });
         let (sandboxes, directory): (HashSet<_>, _) = (sandboxes.collect(), &self.shared.directory);
-        self.shared.plugins.retain_snapshot(
-            snapshot.iter().filter_map(|change| {
-                if let GatewayChange::Kit(change) = change { Some(change) } else { None }
-            }),
-        );
+        self.shared.plugins.retain_snapshot(snapshot.iter().filter_map(|change| {
+            if let GatewayChange::Plugins(change) = change { Some(change) } else { None }
+        }));
         directory.sandboxes.pin().keys().filter(|id| !sandboxes.contains(id)).for_each(|id| self.evict(id));
         self.files.ids().filter(|id| !sandboxes.contains(id)).for_each(|id| self.evict(&id));
         // Each sandbox holds on to its compiled policy until the snapshot updates that sandbox.
@@ -182,7 +180,7 @@ impl Follower for Updater {
                     self.policies.remove(&name);
                     self.shared.plugins.outstanding.set(Subject::Policy(name), false);
                 }
-                GatewayChange::Kit(change) => {
+                GatewayChange::Plugins(change) => {
                     self.shared.rotations.apply(&self.shared.plugins, change, reports)
                 }
                 GatewayChange::SecretLock { tag, name, refusal } => {
@@ -193,7 +191,7 @@ impl Follower for Updater {
                 GatewayChange::Snapshot { id, of } => self.files.inherit_synthetic_addresses(&id, &of),
                 GatewayChange::SandboxDeleted(id) => self.delete(&id),
                 GatewayChange::Evicted(id) => self.evict(&id),
-                GatewayChange::Collect { stored } => {
+                GatewayChange::CollectLogs { stored } => {
                     self.shared.rotations.send_unstored();
                     match self.collector.next_batch(&stored) {
                         Some(batch) => reports.send(Report::LogBatch(batch)).await?,
@@ -218,11 +216,11 @@ impl Follower for Updater {
         self.shared.plugins.outstanding.clone()
     }
 
-    fn control_has_left(&mut self) {
+    fn on_disconnect(&mut self) {
         self.shared.rotations.disconnect();
     }
 
-    fn distrust(&mut self) {
+    fn mark_stale(&mut self) {
         self.retain_snapshot(&[]);
     }
 }

@@ -100,7 +100,7 @@ pub(super) async fn send(
         }
         match generation.pool.send(key.clone(), connection, request, &registration).await {
             Ok(response) => return Ok(UpstreamResponse { response, registration, in_flight }),
-            Err(_) if route.host.as_ref().is_some_and(|host| state.hosts.link(host).is_gone()) => {
+            Err(_) if route.host.as_ref().is_some_and(|host| state.hosts.link(host).is_tunnel_down()) => {
                 return Err(to_failure(Refusal::HostUnavailable, grant, authorization.port));
             }
             // The pool was drained and the sandbox has not moved. A retry would start a sandbox that was stopped on
@@ -241,7 +241,7 @@ async fn call_host(
                 .await?;
         }
         if upstream.route().host == route.host {
-            refusal = if route.host.is_none() { Refusal::NoRoom(String::new()) } else { refusal };
+            refusal = if route.host.is_none() { Refusal::OutOfMemory(String::new()) } else { refusal };
             break;
         }
     }
@@ -258,7 +258,7 @@ fn with_reset_handle(connection: Connection) -> (GuestConnection, ResetHandle) {
             (Either::Left(socket), handle)
         }
         Either::Right(stream) => {
-            let handle = ResetHandle::Tunnel(stream.cutter());
+            let handle = ResetHandle::Tunnel(stream.reset_handle());
             (Either::Right(stream), handle)
         }
     }
@@ -311,7 +311,7 @@ fn to_failure(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
         Refusal::NoSandbox => {
             Code::HostUnavailable.because("The sandbox's host does not know it. Try again in a moment.")
         }
-        Refusal::NoRoom(_) => Code::Overloaded
+        Refusal::OutOfMemory(_) => Code::Overloaded
             .because("No host has the free memory to wake the sandbox. Try again in a moment."),
         Refusal::Asleep => Code::Asleep.because("A health check does not wake the sandbox."),
         Refusal::WakeDisabled => {

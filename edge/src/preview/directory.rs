@@ -97,10 +97,10 @@ impl Directory {
                 .values()
                 .filter(|upstream| is_on_host(upstream))
                 .for_each(|upstream| drop(upstream.drain(false))),
-            HostEvent::Unwired { sandbox } => {
+            HostEvent::SlotRemoved { sandbox } => {
                 self.by_id(&sandbox).filter(is_on_host).iter().for_each(|upstream| upstream.disconnect_all())
             }
-            HostEvent::Wired { .. } => {}
+            HostEvent::SlotReady { .. } => {}
         }
     }
 

@@ -15,7 +15,7 @@ use http::header::{self, HeaderName, HeaderValue};
 use http::request::Parts;
 use http::uri::{Authority, Scheme};
 use http::{Method, Request, Response, StatusCode};
-use porthole_config::lifecycle::Use;
+use porthole_config::lifecycle::ActivityKind;
 use porthole_config::preview::{self, HostMode};
 use tracing::Instrument;
 
@@ -251,11 +251,12 @@ async fn send_to_guest(
     let protocol = if proxy::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
     protocol.adapt_request(&mut request, Scheme::HTTP)?;
     let activity = Arc::clone(grant.upstream().activity());
-    let in_use = (if_asleep != IfAsleep::DoNotWake).then(|| activity.hold(Use::Request));
+    let in_use = (if_asleep != IfAsleep::DoNotWake).then(|| activity.hold(ActivityKind::Request));
     if in_use.is_some() {
         let activity = Arc::clone(&activity);
-        request =
-            request.map(|body| proxy::body_with_progress(body, move || activity.mark_and_wake(Use::Request)));
+        request = request.map(|body| {
+            proxy::body_with_progress(body, move || activity.mark_and_wake(ActivityKind::Request))
+        });
     }
     let sent = match dial::send(state, grant, protocol, request, if_asleep).await {
         Ok(sent) => sent,

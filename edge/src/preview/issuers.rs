@@ -11,7 +11,7 @@ use jsonwebtoken::jwk::{Jwk, KeyOperations, PublicKeyUse};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
 use porthole_config::settings::{self, KeySource, Settings};
 use porthole_config::{Port, SandboxId};
-use porthole_runtime::token::{Age, Claims, Rejection, Verified};
+use porthole_runtime::token::{Age, Claims, Rejection, TokenCache};
 use porthole_runtime::{tls, token};
 use serde::Deserialize;
 use tokio::sync::Mutex;
@@ -48,7 +48,7 @@ struct LastFetch {
 
 struct Keys {
     all: Vec<Key>,
-    verified: Verified,
+    verified: TokenCache,
 }
 
 struct Key {
@@ -204,7 +204,7 @@ impl Issuer {
         let keys = serde_json::from_slice::<KeySet>(json)?.keys.into_iter();
         let all =
             keys.filter_map(|jwk| Key::new(serde_json::from_value(jwk).ok()?, &self.settings)).collect();
-        self.keys.store(Some(Arc::new(Keys { all, verified: Verified::default() })));
+        self.keys.store(Some(Arc::new(Keys { all, verified: TokenCache::default() })));
         Ok(())
     }
 }
@@ -224,7 +224,7 @@ impl Key {
             Some(algorithm) => Validation::new(algorithm.to_string().parse().ok()?),
             None => Validation::new_for_family(key.family()),
         };
-        let mut validation = token::strict(validation, &issuer.audience);
+        let mut validation = token::strict_validation(validation, &issuer.audience);
         validation.set_issuer(&[&issuer.issuer]);
         Some(Self { id: jwk.common.key_id, key, validation })
     }

@@ -31,6 +31,7 @@ mod websocket;
 use std::sync::Arc;
 
 use anyhow::Result;
+use futures_util::future::LocalBoxFuture;
 use porthole_cluster::{HostClients, Membership, watch_client};
 use porthole_config::settings::{self, Settings, Telemetry};
 use porthole_runtime::drain::RoleProcess;
@@ -76,7 +77,11 @@ impl Edge {
         })
     }
 
-    pub async fn run(self, process: &RoleProcess) -> Result<()> {
+    pub fn run(self, process: &RoleProcess) -> LocalBoxFuture<'_, Result<()>> {
+        Box::pin(self.serve(process))
+    }
+
+    async fn serve(self, process: &RoleProcess) -> Result<()> {
         let Self {
             settings,
             telemetry,

@@ -8,7 +8,7 @@ use opentelemetry_http::HeaderExtractor;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use porthole_config::settings::Telemetry;
 use porthole_runtime::metrics;
-use porthole_runtime::metrics::class_of;
+use porthole_runtime::metrics::status_class;
 use tracing::{Span, field, trace_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
@@ -52,9 +52,9 @@ impl RequestTelemetry {
 
     pub(super) fn finish(self, response: &mut Response<Body>, is_refused: bool) {
         let (status, elapsed) = (response.status().as_u16(), self.started.elapsed());
-        metrics::PREVIEWS.time(class_of(status), elapsed);
+        metrics::PREVIEWS.time(status_class(status), elapsed);
         if is_refused {
-            metrics::PREVIEW_REFUSALS.add(class_of(status), 1);
+            metrics::PREVIEW_REFUSALS.add(status_class(status), 1);
         }
         let Some(details) = self.details else { return };
         let Details { id, client, method, host, path, span, is_logged } = *details;

@@ -72,11 +72,9 @@ impl Follower for Updater {
         if update.is_snapshot {
             self.stored = StoredCertificates::default();
             directory.loader.set_control(Some(reports));
-            directory.plugins.retain_snapshot(
-                update.changes.iter().filter_map(|change| {
-                    if let EdgeChange::Kit(change) = change { Some(change) } else { None }
-                }),
-            );
+            directory.plugins.retain_snapshot(update.changes.iter().filter_map(|change| {
+                if let EdgeChange::Plugins(change) = change { Some(change) } else { None }
+            }));
         }
         for change in update.changes {
             match change {
@@ -90,10 +88,10 @@ impl Follower for Updater {
                 EdgeChange::SshHostKey(key) => {
                     directory.ssh.store(Some(Arc::new(super::ssh::config(key.expose())?)))
                 }
-                EdgeChange::Kit(change) => directory.plugins.apply(change, reports),
+                EdgeChange::Plugins(change) => directory.plugins.apply(change, reports),
                 EdgeChange::Route(route)
                     if self.keep_routes.is_some() && !directory.is_interested_in(&route) => {}
-                EdgeChange::Route(route) | EdgeChange::Found(route) => {
+                EdgeChange::Route(route) | EdgeChange::RequestedRoute(route) => {
                     routed.insert(route.id.clone());
                     directory.insert(route);
                 }
@@ -119,7 +117,7 @@ impl Follower for Updater {
         self.directory.plugins.outstanding.clone()
     }
 
-    fn control_has_left(&mut self) {
+    fn on_disconnect(&mut self) {
         self.directory.loader.set_control(None);
     }
 
@@ -127,7 +125,7 @@ impl Follower for Updater {
         self.directory.ids()
     }
 
-    fn distrust(&mut self) {
+    fn mark_stale(&mut self) {
         self.directory.verifier.store(None);
         self.directory.ids().iter().for_each(|id| self.directory.remove(id));
         self.directory.plugins.retain_snapshot(std::iter::empty());

@@ -9,8 +9,8 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use porthole_cluster::tunnel::Cutter;
-use porthole_runtime::metrics::Meter;
+use porthole_cluster::tunnel::StreamResetHandle;
+use porthole_runtime::metrics::Metric;
 use porthole_runtime::tcp::ClientPermit;
 use rustix::net::sockopt;
 use socket2::SockRef;
@@ -51,7 +51,7 @@ pub(super) fn client_reset_handle() -> ResetHandle {
 pub(crate) struct Socket {
     shared: Arc<SharedSocket>,
     /// Counts written bytes as `in` (to the guest) and read bytes as `out`.
-    metric: Option<&'static Meter>,
+    metric: Option<&'static Metric>,
     _permit: Option<ClientPermit>,
 }
 
@@ -66,7 +66,7 @@ pub(crate) struct SharedSocket {
 #[derive(Clone)]
 pub(crate) enum ResetHandle {
     Socket(Weak<SharedSocket>),
-    Tunnel(Cutter),
+    Tunnel(StreamResetHandle),
 }
 
 impl Socket {
@@ -81,7 +81,7 @@ impl Socket {
         Self { shared: Arc::new(shared), metric: None, _permit: None }
     }
 
-    pub(crate) fn with_metric(mut self, metric: &'static Meter) -> Self {
+    pub(crate) fn with_metric(mut self, metric: &'static Metric) -> Self {
         self.metric = Some(metric);
         self
     }
@@ -156,7 +156,7 @@ impl ResetHandle {
     pub(crate) fn reset(&self) {
         match self {
             Self::Socket(_) => _ = self.socket().map(|socket| rustix::net::connect_unspec(&socket.stream)),
-            Self::Tunnel(cutter) => cutter.cut(),
+            Self::Tunnel(reset_handle) => reset_handle.cut(),
         }
     }
 
@@ -166,7 +166,7 @@ impl ResetHandle {
             Self::Socket(_) => {
                 self.socket().is_some_and(|socket| socket.is_write_blocked.load(Ordering::Relaxed))
             }
-            Self::Tunnel(cutter) => cutter.is_write_blocked(),
+            Self::Tunnel(reset_handle) => reset_handle.is_write_blocked(),
         }
     }
 

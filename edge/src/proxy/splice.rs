@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use porthole_cluster::{Activity, ActivityGuard};
-use porthole_config::lifecycle::Use;
+use porthole_config::lifecycle::ActivityKind;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::read_stall::MonitoredClient;
@@ -144,12 +144,12 @@ impl ActivityTracker {
         match self.kind {
             _ if bytes.is_empty() => {}
             Remote::Visitor => {
-                self.activity.mark(Use::Stream);
+                self.activity.mark(ActivityKind::Stream);
                 self.pending_reply().take();
             }
             Remote::Upstream | Remote::TlsUpstream => {
-                self.activity.mark(Use::Outbound);
-                self.expect_reply(Use::Waiting);
+                self.activity.mark(ActivityKind::Outbound);
+                self.expect_reply(ActivityKind::Waiting);
             }
         }
     }
@@ -159,23 +159,23 @@ impl ActivityTracker {
         match self.kind {
             Remote::Visitor if is_close => {}
             Remote::Visitor => {
-                self.activity.mark_and_wake(Use::Stream);
-                self.expect_reply(Use::Request);
+                self.activity.mark_and_wake(ActivityKind::Stream);
+                self.expect_reply(ActivityKind::Request);
             }
             Remote::TlsUpstream if !is_close && self.started.elapsed() < TLS_PREAMBLE => {
                 self.pending_reply().iter_mut().for_each(|reply| reply.may_have_arrived = true);
-                self.activity.mark_and_wake(Use::Outbound);
+                self.activity.mark_and_wake(ActivityKind::Outbound);
             }
             // The close of an idle connection does not wake the guest, which will see the close at its next wake.
             Remote::Upstream | Remote::TlsUpstream => {
                 if self.pending_reply().take().is_some_and(|reply| !reply.may_have_arrived) || !is_close {
-                    self.activity.mark_and_wake(Use::Outbound);
+                    self.activity.mark_and_wake(ActivityKind::Outbound);
                 }
             }
         }
     }
 
-    fn expect_reply(&self, kind: Use) {
+    fn expect_reply(&self, kind: ActivityKind) {
         *self.pending_reply() = Some(PendingReply {
             since: Instant::now(),
             guard: Some(self.activity.hold(kind)),

@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use porthole_cluster::tunnel::{FarEnd, Purpose, Stream, write_version};
+use futures_util::future::LocalBoxFuture;
+use porthole_cluster::tunnel::{Purpose, Stream, TunnelServer, write_version};
 use porthole_cluster::watch_client::Follower;
 use porthole_cluster::{Accepted, Membership, Protocol, watch_client};
 use porthole_config::settings::Settings;
@@ -47,7 +48,11 @@ impl Tunnel {
         Ok(Self { membership, listener })
     }
 
-    pub async fn run(self, process: &RoleProcess) -> Result<()> {
+    pub fn run(self, process: &RoleProcess) -> LocalBoxFuture<'_, Result<()>> {
+        Box::pin(self.serve(process))
+    }
+
+    async fn serve(self, process: &RoleProcess) -> Result<()> {
         let Self { membership, listener } = self;
         let (listener, workers) = (TcpListener::from_std(listener)?, Workers::start(None)?);
         let (synced, first_sync) = tokio::sync::oneshot::channel();
@@ -79,7 +84,7 @@ async fn serve(stream: TcpStream, membership: Arc<Membership>) -> Option<()> {
     let is_allowed =
         |role| protocol == Protocol::Tunnel && matches!(role, Role::Control | Role::Edge | Role::Host);
     let peer = peer.filter(|peer| is_allowed(peer.role) && membership.name_of(peer).is_some())?;
-    let mut far_end = FarEnd::accept(stream).await.ok()?;
+    let mut far_end = TunnelServer::accept(stream).await.ok()?;
     let (unclaimed, mut streams) = (UnclaimedConnections::default(), JoinSet::new());
     let serve_streams = async {
         while let Some((purpose, stream)) = far_end.next().await {
@@ -90,14 +95,14 @@ async fn serve(stream: TcpStream, membership: Arc<Membership>) -> Option<()> {
                 }
                 Purpose::Claim(tag) => match unclaimed.lock().remove(&tag) {
                     Some((guest, _)) => _ = streams.spawn(splice_guest(guest, stream, peer.role)),
-                    None => stream.cutter().cut(),
+                    None => stream.reset_handle().cut(),
                 },
             }
         }
     };
     tokio::select! {
         () = serve_streams => None,
-        () = membership.parting_with(&peer) => None,
+        () = membership.wait_until_removed(&peer) => None,
         never = unclaimed.expire_periodically() => never,
     }
 }
@@ -149,7 +154,7 @@ async fn announce_drain(peer: &Sender<FromHost>) -> ! {
 async fn splice_guest(guest: OwnedFd, mut stream: Stream, role: Role) -> io::Result<()> {
     let guest = Socket::new(TcpStream::from_std(guest.into())?);
     let mut guest = if role == Role::Edge { guest.with_metric(&PREVIEW_BYTES) } else { guest };
-    let (guest_reset, stream_reset) = (guest.reset_handle(), stream.cutter());
+    let (guest_reset, stream_reset) = (guest.reset_handle(), stream.reset_handle());
     proxy::splice_untracked(&mut guest, &mut stream).await.inspect_err(|_| {
         guest_reset.reset();
         stream_reset.cut();

@@ -20,7 +20,7 @@ use porthole_config::policy::{Opening, Openings};
 
 use self::table::Field::{Destination, DestinationPort, Source, SourcePort};
 use self::table::{Rule, Table};
-use crate::Ground;
+use crate::RejectReason;
 use crate::sockets::{self, DHCP_PORT, EPHEMERAL_PORTS, PROXY_PORT};
 
 const TCP_OPENINGS: &str = "tcp_openings";
@@ -70,7 +70,7 @@ impl Firewall {
         }
         // Limits the rate of new flows, to protect the conntrack table, which all slots share.
         table.chain(FLOOD);
-        table.rule().over_rate(*flows_per_second).log(self.log_group, Ground::Flood.prefix()).drop();
+        table.rule().over_rate(*flows_per_second).log(self.log_group, RejectReason::Flood.prefix()).drop();
         table
     }
 
@@ -86,7 +86,11 @@ impl Firewall {
                 table.rule().transport(Udp).equals(DestinationPort, DHCP_PORT).equals(Destination, server);
             dhcp.within_rate(DHCP_PER_SECOND).notrack().mark().accept();
         }
-        table.rule().not_equals(Source, link.address).log(self.log_group, Ground::Forged.prefix()).drop();
+        table
+            .rule()
+            .not_equals(Source, link.address)
+            .log(self.log_group, RejectReason::Forged.prefix())
+            .drop();
         accept_slot_addresses(table, link);
         table.rule().in_ranges(Destination, [MULTICAST_AND_ABOVE]).accept();
         table.rule().transport(Udp).equals(DestinationPort, Port::DNS.get()).accept();
@@ -108,7 +112,7 @@ impl Firewall {
             .equals(Destination, GATEWAY_ADDRESS)
             .equals(DestinationPort, Port::DNS.get())
             .accept();
-        table.rule().log(self.log_group, Ground::Closed.prefix()).finish();
+        table.rule().log(self.log_group, RejectReason::Closed.prefix()).finish();
         table.rule().transport(Tcp).reject_with_reset();
         table.rule().reject_with_icmp();
     }

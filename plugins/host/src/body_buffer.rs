@@ -11,7 +11,7 @@ use hyper::body::{Body as _, Frame};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::{Body, Error, Share};
+use crate::{Body, Error, SandboxLimits};
 
 const MAX_BYTES: usize = 16 << 20;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -39,7 +39,7 @@ impl AsRef<[u8]> for BudgetedBytes {
 }
 
 impl BodyBuffer {
-    pub(crate) fn new(body: Body, share: &Share) -> Self {
+    pub(crate) fn new(body: Body, share: &SandboxLimits) -> Self {
         let budget = Arc::clone(&share.buffered_bytes);
         Self { buffered: Bytes::new(), is_whole: body.is_end_stream(), rest: body, trailers: None, budget }
     }

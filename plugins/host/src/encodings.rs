@@ -11,7 +11,7 @@ const MIN_LINE_BYTES: usize = 32;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// The forms of `value` to search for: plain, JSON-escaped, percent-encoded and base64, and each long line by itself.
-pub fn spellings(value: &Secret) -> Vec<String> {
+pub fn secret_encodings(value: &Secret) -> Vec<String> {
     // A server trims a header's value before it echoes it.
     let value = value.expose().trim();
     if value.len() < MIN_BYTES {
@@ -56,7 +56,7 @@ mod tests {
         for (value, encoding) in
             [(" sk-padded ".into(), "sk-padded"), (format!("-----BEGIN KEY-----\n{line}\n"), &line)]
         {
-            assert!(spellings(&Secret::new(value)).contains(&encoding.into()), "{encoding}");
+            assert!(secret_encodings(&Secret::new(value)).contains(&encoding.into()), "{encoding}");
         }
     }
 }

@@ -14,7 +14,7 @@ use porthole_config::policy::Injection;
 use porthole_config::{HostPattern, Name, Secret};
 use tokio::sync::Semaphore;
 
-use crate::{Memory, lock};
+use crate::{InjectionState, lock};
 
 const CALLS_PER_PLUGIN: usize = 8;
 const BUFFERED_BYTES: usize = 64 << 20;
@@ -34,8 +34,8 @@ pub struct Grant {
     pub placeholder: Option<String>,
     pub sandbox: String,
     pub visitor: Option<String>,
-    pub memory: Arc<Memory>,
-    pub share: Arc<Share>,
+    pub memory: Arc<InjectionState>,
+    pub share: Arc<SandboxLimits>,
     pub services: Arc<dyn HostServices>,
 }
 
@@ -120,18 +120,18 @@ impl Grant {
 
 /// One sandbox's limits on concurrent plugin calls and buffered bytes, so that neither a busy guest nor a slow plugin
 /// can starve other sandboxes.
-pub struct Share {
+pub struct SandboxLimits {
     calls: Mutex<HashMap<Name, Arc<Semaphore>>>,
     pub(crate) buffered_bytes: Arc<Semaphore>,
 }
 
-impl Default for Share {
+impl Default for SandboxLimits {
     fn default() -> Self {
         Self { calls: Mutex::default(), buffered_bytes: Arc::new(Semaphore::new(BUFFERED_BYTES)) }
     }
 }
 
-impl Share {
+impl SandboxLimits {
     pub(crate) fn call_permits(&self, plugin: &Name) -> Arc<Semaphore> {
         Arc::clone(
             lock(&self.calls)

@@ -17,7 +17,7 @@ const MAX_RECENT_TOKENS: usize = 4;
 /// runtime's instances.
 const MAX_CONCURRENT_CALLS: usize = 32;
 
-pub struct Memory {
+pub struct InjectionState {
     pub(crate) calls: Arc<Semaphore>,
     /// Each value is stored with its expiry time.
     cache: Mutex<HashMap<String, (Vec<u8>, SystemTime)>>,
@@ -27,14 +27,14 @@ pub struct Memory {
     pub(crate) concealed: Mutex<VecDeque<Secret>>,
 }
 
-impl Default for Memory {
+impl Default for InjectionState {
     fn default() -> Self {
         let calls = Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS));
         Self { calls, cache: Mutex::default(), cache_lock: Arc::default(), concealed: Mutex::default() }
     }
 }
 
-impl Memory {
+impl InjectionState {
     pub(crate) fn get(&self, key: &str, now: SystemTime) -> Option<Vec<u8>> {
         lock(&self.cache).get(key).filter(|(_, expiry)| now < *expiry).map(|(value, _)| value.clone())
     }

@@ -16,10 +16,10 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use porthole_config::plugin::Digest;
 
-pub use crate::encodings::spellings;
+pub use crate::encodings::secret_encodings;
 pub use crate::exchange::{Exchange, Outcome};
-pub use crate::grant::{Grant, HostServices, Share};
-pub use crate::injection_state::Memory;
+pub use crate::grant::{Grant, HostServices, SandboxLimits};
+pub use crate::injection_state::InjectionState;
 pub use crate::request_state::Edit;
 pub use crate::runtime::{Plugin, Runtime};
 pub use crate::validation::validate_injection;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use http::HeaderName;
 use porthole_config::Secret;
 
-use crate::{Grant, lock, spellings};
+use crate::{Grant, lock, secret_encodings};
 
 const MAX_MESSAGE_CHARS: usize = 500;
 const MAX_CONCEALED: usize = 64;
@@ -60,8 +60,9 @@ impl RequestState {
     pub(crate) fn sanitize(&self, message: &str) -> String {
         let secrets =
             self.earlier.iter().map(|earlier| &**earlier).chain([self]).flat_map(Self::values_to_scrub);
-        let mut needles: Vec<_> =
-            secrets.flat_map(|secret| [spellings(&secret), vec![secret.expose().into()]].concat()).collect();
+        let mut needles: Vec<_> = secrets
+            .flat_map(|secret| [secret_encodings(&secret), vec![secret.expose().into()]].concat())
+            .collect();
         needles.sort_by_key(|needle| std::cmp::Reverse(needle.len()));
         let masked = needles.iter().fold(message.to_owned(), |text, needle| text.replace(needle, "***"));
         masked

@@ -66,7 +66,7 @@ impl Runtime {
                 Err(Error::Invalid("it is a core module, and has to be wrapped as a component".into()))
             }
             Some([0, b'a', b's', b'm', ..]) => {
-                self.engine().precompile_component(wasm).map(Compiled::trusting).map_err(invalid)
+                self.engine().precompile_component(wasm).map(Compiled::from_trusted).map_err(invalid)
             }
             _ => Err(Error::Invalid("it is not WebAssembly".into())),
         }

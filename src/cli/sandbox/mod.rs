@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 use http::Method;
 use porthole_api::client::Client;
 use porthole_api::model::{
-    Forks, Move, Named, NewLease, PAGE_OF_SANDBOXES, Sandbox, Selected, Selection, StateChange,
+    Forks, MAX_SANDBOXES_PER_PAGE, Move, Named, NewLease, Sandbox, Selected, Selection, StateChange,
 };
 use porthole_config::lifecycle::{Goal, Lease, State};
 use porthole_config::{Name, Period};
@@ -199,7 +199,7 @@ async fn all_pages(
         let query =
             form_urlencoded::Serializer::new(String::new()).extend_pairs(filters.chain(after)).finish();
         let page: Vec<_> = client.call(Method::GET, &format!("/v1/sandboxes?{query}")).await?;
-        let is_last = page.len() < PAGE_OF_SANDBOXES as usize;
+        let is_last = page.len() < MAX_SANDBOXES_PER_PAGE as usize;
         all.extend(page);
         if is_last {
             return Ok(all);

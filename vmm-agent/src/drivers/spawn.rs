@@ -58,7 +58,7 @@ pub(super) async fn spawn(
     let Confinement { cgroup, limits, network, user, descriptors, after_console } = confinement;
     let (cgroup_fd, limits) = (cgroup.create()?, limits::apply(cgroup, limits)?);
     let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(folder)?);
-    let has_one_user = porthole_runtime::users::has_one_user();
+    let is_rootless = porthole_runtime::users::is_rootless();
     let confine = move || {
         // SAFETY: this runs between fork and exec.
         unsafe { cgroup_fd.enter() }?;
@@ -71,7 +71,7 @@ pub(super) async fn spawn(
         for descriptor in &descriptors {
             rustix::io::fcntl_setfd(descriptor, FdFlags::empty())?;
         }
-        if user.is_some() && has_one_user {
+        if user.is_some() && is_rootless {
             let none = CapabilitySet::empty();
             rustix::thread::set_capabilities(
                 None,

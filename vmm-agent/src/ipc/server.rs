@@ -44,7 +44,7 @@ pub(crate) async fn serve(caller: Caller, registry: Registry) {
                 if notifier.is_draining() {
                     continue;
                 }
-                if !matches!(request, Request::Inspect | Request::Reach(_)) {
+                if !matches!(request, Request::Inspect | Request::SetState(_)) {
                     notifier.subscribe(&peer, &id).await;
                 }
                 calls.spawn(async move {
@@ -60,7 +60,7 @@ pub(crate) async fn serve(caller: Caller, registry: Registry) {
             Some((ToHost::Call { .. } | ToHost::OnBehalfOf(_), _)) => {
                 break tracing::warn!(%role, "closing the connection of a role that made a forbidden request");
             }
-            Some((ToHost::Used(activity), _)) => {
+            Some((ToHost::Activity(activity), _)) => {
                 for (handle, uses) in
                     activity.into_iter().filter_map(|(id, uses)| Some((registry.get(&id)?, uses)))
                 {
@@ -68,7 +68,7 @@ pub(crate) async fn serve(caller: Caller, registry: Registry) {
                     handle.record_uses(uses);
                 }
             }
-            Some((ToHost::Quiet { tag }, _)) => peer.acknowledge(tag).await,
+            Some((ToHost::Quiesced { tag }, _)) => peer.acknowledge(tag).await,
             None => break,
         }
     }
@@ -83,7 +83,7 @@ fn is_allowed(role: Role, request: &Request) -> bool {
             matches!(request, Request::Dial(_) | Request::Probe(_) | Request::Run(_) | Request::Wake)
         }
         Role::Gateway => matches!(request, Request::Wake | Request::Lease { .. }),
-        Role::Host => matches!(request, Request::Deliver(_)),
+        Role::Host => matches!(request, Request::ReceiveMigration(_)),
         Role::Tunnel => false,
     }
 }
@@ -102,8 +102,8 @@ async fn dispatch(
         // Only control, acting for the operator, may run a program in a quarantined sandbox.
         Request::Run(job) => dial::run(&handle, job, role == Role::Control).await?,
         Request::Wake => return dial::bounded(&handle, handle.command(Command::WakeForData)).await.map(done),
-        Request::Reach(goal) => return handle.command(Command::Reach(goal)).await.map(done),
-        Request::Follow(goal) => return handle.command(Command::Follow(goal)).await.map(done),
+        Request::SetState(goal) => return handle.command(Command::Reach(goal)).await.map(done),
+        Request::RecordState(goal) => return handle.command(Command::Follow(goal)).await.map(done),
         Request::DescribeSlot { with_bundle } => {
             return Ok((Answer::Slot(Box::new(handle.sandbox.describe_slot(with_bundle).await)), None));
         }
@@ -119,7 +119,7 @@ async fn dispatch(
         Request::ConfirmReceived(migration_id) => {
             return destination::confirm_received(&handle.sandbox, &migration_id).await.map(done);
         }
-        Request::Deliver(migration_id) => {
+        Request::ReceiveMigration(migration_id) => {
             let socket = destination::accept(&handle.sandbox, migration_id).await?;
             return Ok((Answer::Done, Some(socket.into())));
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::lifecycle::{Lease, Sleep, State, Use, Wakefulness};
+use porthole_config::lifecycle::{ActivityKind, Lease, Sleep, State, Wakefulness};
 use porthole_config::{Name, Period};
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
@@ -37,7 +37,7 @@ pub(crate) struct Idleness {
     /// No idle timer starts before this time.
     earliest_start: Timestamp,
     /// The time of the last use of each kind.
-    last: [Option<Timestamp>; Use::ALL.len()],
+    last: [Option<Timestamp>; ActivityKind::ALL.len()],
     leases: Vec<Lease>,
     /// For each timer, the earliest time at which it may fire.
     postponed: [Timestamp; Timer::ALL.len()],
@@ -103,7 +103,7 @@ impl Idleness {
         let timer = first.map_or(Timer::Pause, |(_, timer)| timer);
         let window = self.period(timer).duration().unwrap_or(USE_WINDOW_WITHOUT_TIMER);
         let mut uses: Vec<_> = self.uses_against(timer).filter(|(_, time)| *time + window > now).collect();
-        uses.retain(|(kind, _)| first.is_some() || *kind != Use::Start);
+        uses.retain(|(kind, _)| first.is_some() || *kind != ActivityKind::Start);
         uses.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
         let awake_because = uses.into_iter().map(|(kind, _)| kind).collect();
         Wakefulness { awake_because, sleeps_at: first.map(|(time, _)| time), leases }
@@ -112,11 +112,11 @@ impl Idleness {
     /// Changed rules restart the idle timers, so that a new timer cannot delete the sandbox immediately.
     pub(super) fn set_rules(&mut self, rules: Rules, now: Timestamp) {
         if std::mem::replace(&mut self.rules, rules) != rules {
-            self.record_use(Use::Start, now);
+            self.record_use(ActivityKind::Start, now);
         }
     }
 
-    pub(super) fn record_use(&mut self, kind: Use, now: Timestamp) {
+    pub(super) fn record_use(&mut self, kind: ActivityKind, now: Timestamp) {
         self.last[kind as usize] = Some(now);
     }
 
@@ -136,7 +136,7 @@ impl Idleness {
         let has_ended =
             |lease: &mut Lease| lease.expires_at <= now || (lease.by_guest == by_guest && lease.name == name);
         let ended = self.leases.extract_if(.., has_ended).map(|lease| lease.expires_at.min(now)).max();
-        self.last[Use::Lease as usize] = self.last[Use::Lease as usize].max(ended);
+        self.last[ActivityKind::Lease as usize] = self.last[ActivityKind::Lease as usize].max(ended);
         let Some(expires_at) = expires_at else { return Ok(()) };
         if self.leases.iter().filter(|lease| lease.by_guest == by_guest).count() >= MAX_LEASES {
             return Err(Refusal::Conflict(format!("there are already {MAX_LEASES} leases")));
@@ -167,15 +167,15 @@ impl Idleness {
     }
 
     /// The last use of each kind that restarts `timer`.
-    fn uses_against(&self, timer: Timer) -> impl Iterator<Item = (Use, Timestamp)> {
+    fn uses_against(&self, timer: Timer) -> impl Iterator<Item = (ActivityKind, Timestamp)> {
         // A guest may sleep while it waits for an upstream's response, but not stop: the response could not
         // wake it.
         let may_wait_asleep = self.rules.sleep.sleep_while_waiting && timer <= Timer::Hibernate;
-        Use::ALL.into_iter().filter_map(move |kind| {
+        ActivityKind::ALL.into_iter().filter_map(move |kind| {
             let last = self.last[kind as usize];
             let last = match kind {
-                Use::Waiting if may_wait_asleep => None,
-                Use::Lease => self.leases.iter().map(|lease| lease.expires_at).chain(last).max(),
+                ActivityKind::Waiting if may_wait_asleep => None,
+                ActivityKind::Lease => self.leases.iter().map(|lease| lease.expires_at).chain(last).max(),
                 _ => last,
             };
             Some((kind, last?))

@@ -9,9 +9,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::lifecycle::{Cause, Goal, Limits, State, Status, Use};
+use porthole_config::lifecycle::{ActivityKind, Cause, Goal, Limits, State, Status};
 use porthole_config::{Name, SnapshotId};
-use porthole_wire::host::{Refusal, Uses};
+use porthole_wire::host::{ActivityKinds, Refusal};
 use porthole_wire::migration::MigrationId;
 
 use self::idleness::Timer;
@@ -180,7 +180,7 @@ impl<T> Lifecycle<T> {
 
     /// Recording a use only delays timers, so it has no effects. A use that may not wake the sandbox is
     /// ignored.
-    pub(crate) fn record_use(&mut self, uses: Uses, now: Timestamp) {
+    pub(crate) fn record_use(&mut self, uses: ActivityKinds, now: Timestamp) {
         let is_refused =
             !matches!(self.status.state, State::Running | State::Pausing) && self.may_wake().is_err();
         uses.iter().filter(|_| !is_refused).for_each(|kind| self.idleness.record_use(kind, now));
@@ -375,7 +375,7 @@ impl<T> Lifecycle<T> {
                 self.port_deadline = self.port_deadline.max(wait.map(|wait| now + wait));
                 self.status.wakes += u64::from(by_traffic);
                 self.status.state = State::Running;
-                self.idleness.record_use(Use::Start, now);
+                self.idleness.record_use(ActivityKind::Start, now);
             }
             Action::Quiesce => self.status = before,
             Action::Snapshot(_) | Action::Migrate(..) => {
@@ -403,7 +403,7 @@ impl<T> Lifecycle<T> {
         let has_ended =
             matches!(in_flight.action, Action::Start | Action::Stop | Action::Migrate(..) | Action::Delete)
                 && !keeps_its_memory;
-        if has_ended && !matches!(refusal, Refusal::NoRoom(_) | Refusal::HookFailed(_)) {
+        if has_ended && !matches!(refusal, Refusal::OutOfMemory(_) | Refusal::HookFailed(_)) {
             self.status.state = State::Failed;
         } else if let Refusal::InDoubt(_) = refusal {
             // Assume paused, since waking a guest that is already awake is harmless.

@@ -13,7 +13,7 @@ use super::*;
 #[derive(Debug, Clone)]
 enum Step {
     Command(Command),
-    Use,
+    ActivityKind,
     Lease(Option<u64>),
     Rule { timers: [Period; 5], wake: bool, is_quarantined: bool },
     Wait(u64),
@@ -33,12 +33,12 @@ fn steps() -> impl Strategy<Value = Step> {
         12 => select(vec![Command::Wake, Command::WakeForData]).prop_map(Step::Command),
         12 => select(commands).prop_map(Step::Command),
         1 => Just(Step::Command(Command::Delete)),
-        6 => Just(Step::Use),
+        6 => Just(Step::ActivityKind),
         3 => prop::option::of(1..30_u64).prop_map(Step::Lease),
         6 => rules.prop_map(|(timers, wake, is_quarantined)| Step::Rule { timers, wake, is_quarantined }),
         24 => (1..15_u64).prop_map(Step::Wait),
         48 => Just(Step::Succeed),
-        6 => select(vec![Refusal::Failed(String::new()), Refusal::NoRoom(String::new())]).prop_map(Step::Fail),
+        6 => select(vec![Refusal::Failed(String::new()), Refusal::OutOfMemory(String::new())]).prop_map(Step::Fail),
         2 => Just(Step::Exit),
     ]
 }
@@ -70,8 +70,8 @@ impl Model {
                 self.commands.push(Some(command.clone()));
                 Event::Command(command, self.commands.len() - 1)
             }
-            Step::Use => {
-                sandbox.record_use(Use::Stream.into(), at(self.now));
+            Step::ActivityKind => {
+                sandbox.record_use(ActivityKind::Stream.into(), at(self.now));
                 self.used = if self.may_wake() { self.now } else { self.used };
                 Event::Tick
             }

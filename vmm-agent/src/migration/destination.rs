@@ -17,7 +17,7 @@ use crate::drivers::transfer_archive::{ArchiveReader, Header, Item};
 use crate::error::{Result, ensure};
 use crate::sandbox::{Sandbox, external};
 
-/// Handles a source's `Deliver` call. Returns the socket on which the source is to send the sandbox.
+/// Handles a source's `ReceiveMigration` call. Returns the socket on which the source is to send the sandbox.
 pub(crate) async fn accept(sandbox: &Sandbox, migration_id: MigrationId) -> Result<StdUnixStream, Refusal> {
     if !protocol::accepts_transfer(&*sandbox.record.lock().await, &migration_id) {
         return Err(Refusal::Conflict("the sandbox is not expected here".into()));

@@ -64,13 +64,13 @@ async fn run_with<S: AsyncRead + AsyncWrite + Unpin + Send, C, F: Future<Output 
                 source::send(sandbox, host, connect(host.clone()), migration_id, definition).await
             }
             MigrationSide::ToArchive => archiving::upload(sandbox, migration_id).await,
-            MigrationSide::Arrival => {
+            MigrationSide::Destination => {
                 let source = incoming.insert(destination::wait_for_source(sandbox, migration_id).await);
                 destination::receive(sandbox, source, migration_id, definition).await
             }
         };
         // A source that fails before it has prepared still owns the sandbox, and needs no decision.
-        let needs_decision = outcome.is_ok() || *side == MigrationSide::Arrival;
+        let needs_decision = outcome.is_ok() || *side == MigrationSide::Destination;
         report(sandbox, side, migration_id.clone(), outcome).await;
         if needs_decision {
             std::future::pending::<()>().await;
@@ -88,7 +88,7 @@ async fn run_with<S: AsyncRead + AsyncWrite + Unpin + Send, C, F: Future<Output 
         sandbox.erase().await?;
         return Err(Refusal::NoSandbox.into());
     }
-    if let Err(error) = resume_here(sandbox, definition, *side == MigrationSide::Arrival).await {
+    if let Err(error) = resume_here(sandbox, definition, *side == MigrationSide::Destination).await {
         let is_saved = Driver::of(definition).is_some_and(|driver| driver.has_saved_memory(&sandbox.guest));
         // Keep a VMM that holds the only copy of the memory, so that the next wake can try again.
         let state = if !is_saved && sandbox.guest.cgroup.is_populated() {
@@ -110,7 +110,7 @@ async fn run_with<S: AsyncRead + AsyncWrite + Unpin + Send, C, F: Future<Output 
 async fn report(sandbox: &Sandbox, side: &MigrationSide, migration_id: MigrationId, outcome: Result<()>) {
     let id = sandbox.guest.id.clone();
     let report = match outcome {
-        Ok(()) if *side == MigrationSide::Arrival => None,
+        Ok(()) if *side == MigrationSide::Destination => None,
         Ok(()) => {
             let is_encrypted = sandbox.record.lock().await.encrypted.as_ref() == Some(&migration_id);
             let last_use = sandbox.last_use().await;

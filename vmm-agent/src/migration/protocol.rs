@@ -24,5 +24,5 @@ pub(super) fn is_in_memory(state: State) -> bool {
 }
 
 fn is_destination(record: &Record) -> bool {
-    record.definition.migration.as_ref().is_some_and(|migration| migration.side == MigrationSide::Arrival)
+    record.definition.migration.as_ref().is_some_and(|migration| migration.side == MigrationSide::Destination)
 }

@@ -22,7 +22,8 @@ pub(super) async fn connect(
 ) -> Result<(Connection, HostClients)> {
     let membership = sandbox.host.membership.clone().context("this host is in no cluster")?;
     let hosts = HostClients::new(Some(membership), |_, _| {});
-    let dialled = hosts.link(&host).dial(&sandbox.guest.id, Request::Deliver(migration_id.clone())).await;
+    let dialled =
+        hosts.link(&host).dial(&sandbox.guest.id, Request::ReceiveMigration(migration_id.clone())).await;
     Ok((dialled.map_err(|refusal| Refusal::Failed(format!("cannot reach {host}: {refusal}")))?, hosts))
 }
 

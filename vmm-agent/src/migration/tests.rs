@@ -94,7 +94,7 @@ impl TestHost {
     }
 
     async fn destination() -> Self {
-        Self::on_side(MigrationSide::Arrival).await
+        Self::on_side(MigrationSide::Destination).await
     }
 
     /// A new process that has only what is on disk. It gets a new folder, which the old one's writes cannot reach.
@@ -127,7 +127,7 @@ impl TestHost {
         tokio::spawn(self.side(destination))
     }
 
-    /// Makes the `Deliver` call that a source would make.
+    /// Makes the `ReceiveMigration` call that a source would make.
     async fn connect(&self) -> UnixStream {
         UnixStream::from_std(destination::accept(&self.sandbox, migration_id()).await.unwrap()).unwrap()
     }

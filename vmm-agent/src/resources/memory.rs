@@ -56,7 +56,7 @@ impl Memory {
         let needed = if bytes == 0 { MIN_FREE_TO_START } else { bytes };
         let refuse = |free: u64| {
             let (needed, free) = (needed.div_ceil(1 << 20), free >> 20);
-            Refusal::NoRoom(format!(
+            Refusal::OutOfMemory(format!(
                 "the host has no memory for the sandbox: it needs {needed} MiB, and {free} MiB are free"
             ))
         };

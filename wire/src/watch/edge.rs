@@ -20,11 +20,13 @@ pub enum EdgeChange {
     /// The host key of the edge's SSH server, in OpenSSH's private key format.
     SshHostKey(#[serde(serialize_with = "Secret::serialize_exposed")] Secret),
     /// A plugin or a secret. The edge is sent only those that previews use.
-    Kit(PluginChange),
+    #[serde(rename = "Kit")]
+    Plugins(PluginChange),
     /// Adds or replaces a route. In a cluster, an edge ignores it unless it has that sandbox's route cached.
     Route(Route),
     /// A route that this edge asked for with `Report::LoadSandbox`, and so never ignores.
-    Found(Route),
+    #[serde(rename = "Found")]
+    RequestedRoute(Route),
     SandboxDeleted(SandboxId),
     /// The sandbox has become cold, and the edge should drop it from memory.
     #[serde(rename = "Shelved")]

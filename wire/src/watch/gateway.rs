@@ -25,7 +25,8 @@ pub enum GatewayChange {
     /// Names the policy that is the ceiling, or removes the ceiling.
     Ceiling(Option<ScopedName>),
     /// A plugin or a secret that this gateway is granted.
-    Kit(PluginChange),
+    #[serde(rename = "Kit")]
+    Plugins(PluginChange),
     /// Adds or replaces a sandbox.
     Egress(Egress),
     /// A snapshot of the sandbox `of` exists. The snapshot keeps the sandbox's synthetic addresses, because the guest's
@@ -40,7 +41,8 @@ pub enum GatewayChange {
     #[serde(rename = "Shelved")]
     Evicted(SandboxId),
     /// Asks for the next `LogBatch`. `stored` gives the last stored batch of each gateway process, as (source, id).
-    Collect {
+    #[serde(rename = "Collect")]
+    CollectLogs {
         stored: Vec<(u32, u32)>,
     },
     /// Since version 2. Answers `Report::LockSecret`: the lock is granted unless `refusal` gives a reason.

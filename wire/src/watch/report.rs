@@ -23,7 +23,8 @@ pub enum Report {
     /// The first report of a stream, in a cluster only.
     Hello(Hello),
     /// The acknowledgement: the role has applied this update and all earlier updates.
-    Active { revision: u64 },
+    #[serde(rename = "Active")]
+    Applied { revision: u64 },
     /// A reload has replaced this process. It only finishes work in progress, and no longer represents the role.
     #[serde(rename = "Retiring")]
     Draining,
@@ -54,10 +55,10 @@ pub enum Report {
         #[serde(rename = "clue")]
         query: SandboxQuery,
     },
-    /// From the gateway, in answer to `GatewayChange::Collect`. Not sent if there is nothing to log.
+    /// From the gateway, in answer to `GatewayChange::CollectLogs`. Not sent if there is nothing to log.
     #[serde(rename = "Batch")]
     LogBatch(Arc<LogBatch>),
-    /// From the gateway: a plugin has rotated a secret to this value. Repeated after each `GatewayChange::Collect`
+    /// From the gateway: a plugin has rotated a secret to this value. Repeated after each `GatewayChange::CollectLogs`
     /// until control confirms the value.
     Rotated(StoredSecret),
     /// Since version 2, from the gateway: requests the cluster-wide lock of a writable secret for a plugin. The gateway
@@ -131,7 +132,8 @@ pub struct Load {
     /// The bytes of memory that the host may give to sandboxes.
     pub memory: u64,
     /// The bytes of memory that sandboxes use or have reserved.
-    pub promised: u64,
+    #[serde(rename = "promised")]
+    pub reserved: u64,
     /// The number of sandboxes, not counting cold sandboxes.
     pub sandboxes: u64,
     /// Whether the host is configured to reach the archive.
@@ -173,7 +175,8 @@ pub struct LogBatch {
     /// Identifies the gateway process, since two overlap during a reload.
     pub source: u32,
     pub id: u32,
-    pub pages: Vec<SandboxLog>,
+    #[serde(rename = "pages")]
+    pub sandbox_logs: Vec<SandboxLog>,
 }
 
 /// One sandbox's part of a [`LogBatch`].

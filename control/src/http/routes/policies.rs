@@ -3,8 +3,8 @@
 use axum::Json;
 use axum::extract::State;
 use porthole_api::model::{
-    Applied, Ceiling, DryRun, Explanation, Learned, Named, NewDryRun, NewRules, Policy, PolicyFile, Question,
-    Revision, Rollback,
+    Applied, Ceiling, DryRun, ExplainRequest, Explanation, Learned, Named, NewDryRun, NewRules, Policy,
+    PolicyFile, Revision, Rollback,
 };
 
 use crate::error::{Error, Result};
@@ -112,11 +112,11 @@ pub(crate) async fn set_ceiling(
 /// Explain the verdict that a sandbox's request would get, and which rule decides. The host name is resolved, but no
 /// request is sent.
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/explain", tag = "policies", params(("name" = String, Path)),
-    request_body = Question, responses((status = 200, body = Explanation), Error))]
+    request_body = ExplainRequest, responses((status = 200, body = Explanation), Error))]
 pub(crate) async fn explain(
     State(leader): Shared,
     Subject(name): Subject,
-    Body(question): Body<Question>,
+    Body(question): Body<ExplainRequest>,
 ) -> Result<Json<Explanation>> {
     policy_analysis::explain(&leader.hosts, &leader.resolver, &leader.installation.settings, name, question)
         .await

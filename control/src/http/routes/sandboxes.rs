@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use http::header::LINK;
 use porthole_api::model::{
-    Applied, Forks, Named, NewForks, NewSandbox, NewSnapshot, PAGE_OF_SANDBOXES, Sandbox, SandboxChange,
+    Applied, Forks, MAX_SANDBOXES_PER_PAGE, Named, NewForks, NewSandbox, NewSnapshot, Sandbox, SandboxChange,
     Snapshot,
 };
 use porthole_config::link::SlotInfo;
@@ -143,7 +143,7 @@ pub(crate) async fn delete_snapshot(State(leader): Shared, Subject(name): Subjec
 }
 
 fn parse_search(query: &[(String, String)]) -> Result<Search> {
-    let mut search = Search { limit: Some(PAGE_OF_SANDBOXES), ..Search::default() };
+    let mut search = Search { limit: Some(MAX_SANDBOXES_PER_PAGE), ..Search::default() };
     for (parameter, value) in query {
         let wrong = |expected: &str| Error::Invalid(format!("`{parameter}` takes {expected}, not {value:?}"));
         match parameter.as_str() {
@@ -162,8 +162,8 @@ fn parse_search(query: &[(String, String)]) -> Result<Search> {
             "search" => search.name_contains = value.to_lowercase(),
             "after" => search.after = Some(value.parse()?),
             "limit" => {
-                let limit = value.parse().ok().filter(|limit| (1..=PAGE_OF_SANDBOXES).contains(limit));
-                search.limit = Some(limit.ok_or(wrong(&format!("1 to {PAGE_OF_SANDBOXES}")))?);
+                let limit = value.parse().ok().filter(|limit| (1..=MAX_SANDBOXES_PER_PAGE).contains(limit));
+                search.limit = Some(limit.ok_or(wrong(&format!("1 to {MAX_SANDBOXES_PER_PAGE}")))?);
             }
             _ => {
                 return Err(Error::Invalid(

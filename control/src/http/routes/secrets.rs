@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
-use porthole_api::model::{Applied, Named, Resealed, SecretChange, SecretInfo};
+use porthole_api::model::{Applied, Named, Reencrypted, SecretChange, SecretInfo};
 
 use crate::error::{Error, Result};
 use crate::http::extract::{Body, Shared, Subject, Tenant};
@@ -40,7 +40,7 @@ pub(crate) async fn delete_secret(State(leader): Shared, Subject(name): Subject)
 }
 
 /// Rotate the master key, and encrypt every stored secret and key with the new master key.
-#[utoipa::path(post, path = "/v1/master-key", tag = "secrets", responses((status = 200, body = Resealed), Error))]
-pub(crate) async fn rotate_master_key(State(leader): Shared) -> Result<Json<Resealed>> {
+#[utoipa::path(post, path = "/v1/master-key", tag = "secrets", responses((status = 200, body = Reencrypted), Error))]
+pub(crate) async fn rotate_master_key(State(leader): Shared) -> Result<Json<Reencrypted>> {
     secrets::rotate_master_key(&leader.queue, &leader.installation).await.map(Json)
 }

@@ -115,7 +115,7 @@ async fn the_destination_gets_the_sandbox_only_after_the_source_has_prepared() {
     let mut cluster = Cluster::new().await;
     let migration_id = cluster.begin(Destination::Host(None)).await.unwrap();
     assert_eq!(next_side(&mut cluster.source).await, Some(MigrationSide::ToHost(name("b"))));
-    assert_eq!(next_side(&mut cluster.destination).await, Some(MigrationSide::Arrival));
+    assert_eq!(next_side(&mut cluster.destination).await, Some(MigrationSide::Destination));
     assert_eq!(cluster.location().await, at("a", true, ""));
 
     cluster.report_prepared("a", &migration_id, Ok(())).await;

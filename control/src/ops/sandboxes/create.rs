@@ -140,7 +140,7 @@ async fn insert_and_start(sandboxes: &Sandboxes, build_rows: BuildRows) -> Resul
     let Applied { result: rows, unconfirmed } = inserted.await?;
     let ids = Vec::from_iter(rows.iter().map(|row| row.id.clone()));
     let start = |row: SandboxRow| async move {
-        let Err(error) = hosts.call(&row, Request::Reach(Goal::Running)).await else {
+        let Err(error) = hosts.call(&row, Request::SetState(Goal::Running)).await else {
             return Ok(());
         };
         queue.transact(move |tx| tx.sandbox_with_id(&row.id)).await?.map_or(Ok(()), |_| Err(error))

@@ -11,7 +11,7 @@ use porthole_api::json_stream::JsonStream;
 use porthole_api::model::{ExecEvent, ExecInput};
 use porthole_cluster::{Activity, Connection};
 use porthole_config::ScopedName;
-use porthole_config::lifecycle::Use;
+use porthole_config::lifecycle::ActivityKind;
 use porthole_config::sandbox::check_arguments;
 use porthole_wire::helper::{Frame, Job, Task};
 use porthole_wire::host::Request;
@@ -34,7 +34,9 @@ pub(crate) async fn run(
     let (row, job) = (sandboxes.created(name).await?, Job { task: Task::Program(command), terminal: None });
     let started = sandboxes.hosts.with_client(&row, |client, id| {
         let (activity, job) = (client.activity(&id), job.clone());
-        async move { Ok((activity.hold(Use::Exec), client.dial(&id, Request::Run(job)).await?, activity)) }
+        async move {
+            Ok((activity.hold(ActivityKind::Exec), client.dial(&id, Request::Run(job)).await?, activity))
+        }
     });
     let (running, helper, activity) = started.await?;
 
@@ -80,11 +82,11 @@ async fn copy_input(
     while let Some(chunk) = input.next::<ExecInput>().await.ok()? {
         let bytes = BASE64.decode(chunk.stdin).ok()?;
         if !bytes.is_empty() {
-            activity.mark_and_wake(Use::Exec);
+            activity.mark_and_wake(ActivityKind::Exec);
             stdin.write_all(&Frame::Stdin(bytes).encode()).await.ok()?;
         }
     }
-    activity.mark_and_wake(Use::Exec);
+    activity.mark_and_wake(ActivityKind::Exec);
     stdin.write_all(&Frame::Stdin(Vec::new()).encode()).await.ok()?;
     std::future::pending().await
 }

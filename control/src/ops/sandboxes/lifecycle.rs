@@ -19,11 +19,11 @@ pub(crate) async fn set_state(
 ) -> Result<Sandbox> {
     let row = sandboxes.created(name).await?;
     let request = if change.reported {
-        describe::require_external(&row).map(|()| Request::Follow(change.state))?
+        describe::require_external(&row).map(|()| Request::RecordState(change.state))?
     } else if change.state == Goal::Stopped || row.status.state == State::Stopped {
-        quarantine::require_released(&row).map(|()| Request::Reach(change.state))?
+        quarantine::require_released(&row).map(|()| Request::SetState(change.state))?
     } else {
-        Request::Reach(change.state)
+        Request::SetState(change.state)
     };
     // An archived sandbox already counts as hibernated, and a call would needlessly give it a host.
     match (row.status.state, change.state) {
@@ -76,7 +76,7 @@ pub(crate) async fn move_to(sandboxes: &Sandboxes, name: ScopedName, host: Optio
 pub(crate) async fn archive(sandboxes: &Sandboxes, name: ScopedName) -> Result<Sandbox> {
     let row = sandboxes.created(name.clone()).await?;
     if row.host.is_some() && row.spec.driver.runs_vm() && !row.is_quarantined {
-        sandboxes.hosts.call(&row, Request::Reach(Goal::Hibernated)).await?;
+        sandboxes.hosts.call(&row, Request::SetState(Goal::Hibernated)).await?;
     }
     migration::migrate(&sandboxes.hosts, row, Destination::Archive).await?;
     describe::current(sandboxes, name).await

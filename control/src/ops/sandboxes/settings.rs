@@ -176,12 +176,12 @@ fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()>
     row.policy = policy.unwrap_or(row.policy.take());
     row.spec.resources = Resources { cpus, memory, disk }.or(row.spec.resources);
     row.sleep = sleep.over(row.sleep);
-    if hook.is_some() && porthole_runtime::users::has_one_user() {
+    if hook.is_some() && porthole_runtime::users::is_rootless() {
         return Err(Error::Invalid(
             "hooks need a Porthole that runs as root, because otherwise they would have no network".into(),
         ));
     }
-    if disk.is_some() && row.spec.driver == Driver::Process && porthole_runtime::users::has_one_user() {
+    if disk.is_some() && row.spec.driver == Driver::Process && porthole_runtime::users::is_rootless() {
         return Err(Error::Invalid(
             "limiting a process sandbox's disk needs a Porthole that runs as root".into(),
         ));

@@ -24,15 +24,15 @@ pub(crate) struct MachineRow {
 
 pub(crate) struct Invitation {
     pub(crate) name: Name,
-    pub(crate) duties: BTreeSet<MachineRole>,
+    pub(crate) roles: BTreeSet<MachineRole>,
     pub(crate) labels: Labels,
     pub(crate) expires_at: Timestamp,
 }
 
 impl MachineRow {
-    pub(crate) fn new(name: Name, duties: BTreeSet<MachineRole>, labels: Labels) -> Self {
+    pub(crate) fn new(name: Name, roles: BTreeSet<MachineRole>, labels: Labels) -> Self {
         let id = random::text::<26>().parse().expect("this is a name");
-        Self { member: Member { name, id, duties, control: None, tunnel: None }, labels, is_draining: false }
+        Self { member: Member { name, id, roles, control: None, tunnel: None }, labels, is_draining: false }
     }
 }
 
@@ -50,11 +50,11 @@ impl Tx<'_> {
     }
 
     pub(crate) fn put_machine(&self, MachineRow { member, labels, is_draining }: &MachineRow) -> Result<()> {
-        let Member { name, id, duties, control, tunnel } = member;
+        let Member { name, id, roles, control, tunnel } = member;
         let sql = "INSERT INTO machines (name, id, draining, duties, labels, control, tunnel) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
                    ON CONFLICT (name) DO UPDATE SET draining = ?3, duties = ?4, labels = ?5, control = ?6, tunnel = ?7";
         let (name, id) = (name.as_str(), id.as_str());
-        let values = (name, id, *is_draining, Json(duties), Json(labels), Json(control), Json(tunnel));
+        let values = (name, id, *is_draining, Json(roles), Json(labels), Json(control), Json(tunnel));
         self.write_uncached(sql, values).map(drop)
     }
 
@@ -74,7 +74,7 @@ impl Tx<'_> {
     /// Replaces any earlier invitation for the same name.
     pub(crate) fn invite(
         &self,
-        Invitation { name, duties, labels, expires_at }: &Invitation,
+        Invitation { name, roles, labels, expires_at }: &Invitation,
         secret: &Secret,
     ) -> Result<()> {
         self.write_uncached(
@@ -84,7 +84,7 @@ impl Tx<'_> {
         let sql = "INSERT INTO invitations (name, digest, expires_at, duties, labels) VALUES (?, ?, ?, ?, ?)";
         self.write_uncached(
             sql,
-            (name.as_str(), digest_of(secret), expires_at.as_second(), Json(duties), Json(labels)),
+            (name.as_str(), digest_of(secret), expires_at.as_second(), Json(roles), Json(labels)),
         )
         .map(drop)
     }
@@ -99,7 +99,7 @@ impl Tx<'_> {
         let found = self.row(sql, (digest_of(secret), Timestamp::now().as_second()), |row| {
             Ok(Invitation {
                 name: parsed(row, "name")?,
-                duties: json(row, "duties")?,
+                roles: json(row, "duties")?,
                 labels: json(row, "labels")?,
                 expires_at: time(row, "expires_at")?,
             })
@@ -112,7 +112,7 @@ fn read(row: &Row<'_>) -> Result<MachineRow> {
     let member = Member {
         name: parsed(row, "name")?,
         id: parsed(row, "id")?,
-        duties: json(row, "duties")?,
+        roles: json(row, "duties")?,
         control: json(row, "control")?,
         tunnel: json(row, "tunnel")?,
     };

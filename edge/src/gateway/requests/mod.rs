@@ -21,7 +21,7 @@ use http::uri::{Authority, Scheme};
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use porthole_config::HostName;
-use porthole_config::lifecycle::Use;
+use porthole_config::lifecycle::ActivityKind;
 use porthole_config::link::{GATEWAY_ADDRESS, INTERNAL_NAME};
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, RequestLine};
@@ -136,11 +136,11 @@ impl Handler {
 
         // Keep the sandbox awake until the response has ended.
         let activity = Arc::clone(&egress.sandbox.activity);
-        let waiting = activity.hold(Use::Waiting);
-        activity.mark(Use::Outbound);
+        let waiting = activity.hold(ActivityKind::Waiting);
+        activity.mark(ActivityKind::Outbound);
         let body = proxy::body_with_progress(body, {
             let activity = Arc::clone(&activity);
-            move || activity.mark(Use::Outbound)
+            move || activity.mark(ActivityKind::Outbound)
         });
 
         // Inject.
@@ -154,7 +154,7 @@ impl Handler {
             Ok(request) => self.round_trip(egress, &injections, request, upgrade).await,
             Err(stop) => injection::stop_to_response(stop, egress),
         };
-        activity.mark_and_wake(Use::Outbound);
+        activity.mark_and_wake(ActivityKind::Outbound);
 
         // Scrub.
         let response = match injections.finder(&self.finder_cache) {
@@ -166,7 +166,7 @@ impl Handler {
         let waiting = (response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some(waiting);
         Ok(response.map(|body| {
             proxy::body_with_guard(
-                proxy::body_with_progress(body, move || activity.mark_and_wake(Use::Outbound)),
+                proxy::body_with_progress(body, move || activity.mark_and_wake(ActivityKind::Outbound)),
                 waiting,
             )
         }))

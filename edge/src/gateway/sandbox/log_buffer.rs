@@ -198,17 +198,17 @@ impl Collector {
     pub(crate) fn next_batch(&mut self, stored: &[(u32, u32)]) -> Option<Arc<LogBatch>> {
         let stored = stored.iter().find(|(source, _)| *source == self.source).map(|(_, id)| *id);
         if self.unacknowledged.as_ref().is_none_or(|batch| Some(batch.id) == stored) {
-            let (mut pages, mut size) = (Vec::new(), 0);
+            let (mut sandbox_logs, mut size) = (Vec::new(), 0);
             while size < BATCH_ENTRIES
                 && let Ok(log) = self.queued.try_recv()
             {
                 let taken = log.take();
                 size += 1 + taken.entries.len();
-                pages.push(taken);
+                sandbox_logs.push(taken);
             }
-            self.last_id = self.last_id.wrapping_add(u32::from(!pages.is_empty()));
-            self.unacknowledged = (!pages.is_empty())
-                .then(|| Arc::new(LogBatch { source: self.source, id: self.last_id, pages }));
+            self.last_id = self.last_id.wrapping_add(u32::from(!sandbox_logs.is_empty()));
+            self.unacknowledged = (!sandbox_logs.is_empty())
+                .then(|| Arc::new(LogBatch { source: self.source, id: self.last_id, sandbox_logs }));
         }
         self.unacknowledged.clone()
     }
@@ -232,7 +232,7 @@ mod tests {
         );
 
         let flood = collector.next_batch(&[]).unwrap();
-        let entries = &flood.pages[0].entries;
+        let entries = &flood.sandbox_logs[0].entries;
         assert_eq!(entries.iter().map(|entry| entry.count).sum::<u64>(), 10_000);
         assert!(entries.len() <= MAX_ENTRIES + MAX_AGGREGATES + 2);
         assert!(entries.iter().any(|entry| entry.event.host.as_deref() == Some("seen.test")));
@@ -240,7 +240,7 @@ mod tests {
         write(0);
         assert!(Arc::ptr_eq(&collector.next_batch(&[(!flood.source, flood.id)]).unwrap(), &flood));
         let next = collector.next_batch(&[(flood.source, flood.id)]).unwrap();
-        assert_eq!(next.pages[0].entries.len(), 1);
+        assert_eq!(next.sandbox_logs[0].entries.len(), 1);
         assert!(collector.next_batch(&[(next.source, next.id)]).is_none());
     }
 }

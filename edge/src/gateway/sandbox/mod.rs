@@ -16,7 +16,7 @@ use porthole_config::address::Peer;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Attempt, Evaluator, Mode, Outcome, Transport};
 use porthole_config::{Host, HostName, Port};
-use porthole_plugin_host::Share;
+use porthole_plugin_host::SandboxLimits;
 use porthole_wire::watch::Egress;
 
 pub(crate) use self::bandwidth::{Bandwidth, Delay};
@@ -82,7 +82,7 @@ pub(crate) struct Sandbox {
     pub(crate) synthetic_addresses: SyntheticAddresses,
     pub(crate) budgets: Budgets,
     /// The sandbox's share of the plugin runtime.
-    pub(crate) share: Arc<Share>,
+    pub(crate) share: Arc<SandboxLimits>,
     pub(crate) decoders: DecoderLimit,
     pub(crate) activity: Arc<Activity>,
     /// The name for which DNS last returned each real address.

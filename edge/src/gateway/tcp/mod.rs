@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{CONNECTION, HeaderValue};
-use porthole_config::lifecycle::Use;
+use porthole_config::lifecycle::ActivityKind;
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, Content, MISSING_HOST_NAME, Outcome};
 use porthole_config::{Host, HostName};
@@ -204,7 +204,7 @@ async fn splice(
         let (activity, upstream_reset) =
             (Arc::clone(&egress.sandbox.activity), upstream.socket.reset_handle());
         drop(egress);
-        activity.mark(Use::Outbound);
+        activity.mark(ActivityKind::Outbound);
         upstream.write_all(already_read).await.ok()?;
         proxy::splice(&mut guest, &mut upstream, remote, activity)
             .await

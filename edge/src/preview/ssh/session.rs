@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use porthole_cluster::Activity;
-use porthole_config::lifecycle::Use;
+use porthole_config::lifecycle::ActivityKind;
 use porthole_config::sandbox::check_arguments;
 use porthole_wire::helper::{Frame, Job, Task, Terminal, WindowSize};
 use russh::server::Msg;
@@ -53,7 +53,7 @@ async fn run(
     // An interactive shell or SFTP lets the sandbox sleep between inputs, since the next input wakes it. A command
     // keeps the sandbox awake.
     let waits_for_user = matches!((&job.task, &job.terminal), (Task::Sftp, _) | (Task::Shell(None), Some(_)));
-    let _running = (!waits_for_user).then(|| activity.hold(Use::Exec));
+    let _running = (!waits_for_user).then(|| activity.hold(ActivityKind::Exec));
     let (from_helper, to_helper) = match dial::run(&login.state, &login.grant, job).await {
         Ok(helper) => tokio::io::split(helper),
         Err(failure) => return Some(Err(format!("{}. {}", failure.code.describe().2, failure.detail))),
@@ -102,7 +102,7 @@ async fn forward_input(mut inbox: Inbox<'_>, mut helper: impl AsyncWrite + Unpin
             ChannelMsg::Close => return,
             _ => continue,
         };
-        activity.mark_and_wake(Use::Stream);
+        activity.mark_and_wake(ActivityKind::Stream);
         let _ = helper.write_all(&frame.encode()).await;
     }
 }
@@ -115,7 +115,7 @@ async fn forward_output(
 ) -> Option<Result<u8, String>> {
     loop {
         let frame = Frame::from_guest(&mut helper).await;
-        activity.mark(Use::Stream);
+        activity.mark(ActivityKind::Stream);
         match frame {
             Ok(Frame::Stdout(bytes)) => login.flow_control.send(output.data_bytes(bytes)).await.ok()?,
             Ok(Frame::Stderr(bytes)) => {

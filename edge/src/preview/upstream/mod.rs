@@ -10,7 +10,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use porthole_cluster::{Activity, HostClient};
 use porthole_config::Port;
-use porthole_plugin_host::Share;
+use porthole_plugin_host::SandboxLimits;
 use porthole_wire::host;
 use porthole_wire::watch::Route;
 use tokio::time::timeout;
@@ -36,7 +36,7 @@ pub(super) struct Upstream {
     /// loaded again, it gets a new `Upstream`.
     is_removed: AtomicBool,
     is_visited: AtomicBool,
-    share: OnceLock<Arc<Share>>,
+    share: OnceLock<Arc<SandboxLimits>>,
     activity: OnceLock<Arc<Activity>>,
 }
 
@@ -71,7 +71,7 @@ impl Upstream {
     }
 
     /// The sandbox's share of the plugin runtime's capacity.
-    pub(super) fn share(&self) -> Arc<Share> {
+    pub(super) fn share(&self) -> Arc<SandboxLimits> {
         Arc::clone(self.share.get_or_init(Arc::default))
     }
 

@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 
 use porthole_cluster::Activity;
-use porthole_config::lifecycle::Use;
+use porthole_config::lifecycle::ActivityKind;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Mutex;
 
@@ -96,7 +96,7 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
 
     async fn record_visitor_frame(&self, piece: Piece) {
         if piece == Piece::Data || self.activity.is_asleep() {
-            self.activity.mark_and_wake(Use::Stream);
+            self.activity.mark_and_wake(ActivityKind::Stream);
         }
         if let Piece::Heartbeat(text) = piece {
             *self.last_heartbeat.lock().await = Some(Heartbeat { text, reply: None });
@@ -142,7 +142,7 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
             while !rest.is_empty() {
                 let (piece, size) = scanner.next(rest);
                 match piece {
-                    Piece::Data => self.activity.mark(Use::Stream),
+                    Piece::Data => self.activity.mark(ActivityKind::Stream),
                     Piece::Heartbeat(_) => {
                         if let Some(Heartbeat { reply: reply @ None, .. }) =
                             &mut *self.last_heartbeat.lock().await

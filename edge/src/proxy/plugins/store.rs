@@ -6,7 +6,7 @@ use std::sync::Arc;
 use porthole_cluster::watch_client::Outstanding;
 use porthole_config::ScopedName;
 use porthole_config::plugin::{Digest, Setup};
-use porthole_plugin_host::{Memory, Plugin};
+use porthole_plugin_host::{InjectionState, Plugin};
 use porthole_runtime::channel::Sender;
 use porthole_wire::plugins::{Blob, PluginChange, StoredSecret};
 use porthole_wire::watch::Report;
@@ -23,7 +23,7 @@ pub(crate) struct PluginStore {
     pub(crate) outstanding: Outstanding,
     plugins: Arc<Loader>,
     secrets: papaya::HashMap<ScopedName, Arc<StoredSecret>>,
-    memories: Cache<MemoryKey, Arc<Memory>>,
+    memories: Cache<MemoryKey, Arc<InjectionState>>,
 }
 
 /// Identifies a plugin's memory. A new plugin version or secret value changes the key, so the plugin starts with an
@@ -38,7 +38,7 @@ struct MemoryKey {
 /// Everything that one configured use of a plugin needs in order to run.
 pub(crate) struct ResolvedPlugin {
     pub(crate) plugin: Plugin,
-    pub(crate) memory: Arc<Memory>,
+    pub(crate) memory: Arc<InjectionState>,
     /// Each secret with the alias under which the plugin knows it.
     pub(crate) secrets: Vec<(String, Arc<StoredSecret>)>,
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use memchr::memmem::Finder;
 use porthole_config::Secret;
-use porthole_plugin_host::spellings;
+use porthole_plugin_host::secret_encodings;
 
 #[derive(Clone)]
 pub(crate) struct SecretFinder {
@@ -34,7 +34,7 @@ impl SecretFinderCache {
 impl SecretFinder {
     /// `None` if there is nothing to look for.
     pub(super) fn of(values: &[Secret]) -> Option<Self> {
-        let mut encodings: Vec<_> = values.iter().flat_map(spellings).collect();
+        let mut encodings: Vec<_> = values.iter().flat_map(secret_encodings).collect();
         encodings.sort_unstable();
         encodings.dedup();
         let lines =

@@ -7,7 +7,7 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use memchr::memmem;
 use porthole_config::Secret;
-use porthole_plugin_host::spellings;
+use porthole_plugin_host::secret_encodings;
 
 use super::finder::is_in_line;
 use super::framing::MessageBoundaries;
@@ -30,7 +30,7 @@ pub(crate) fn check(bytes: &[u8]) {
 
     // A secret that holds asterisks could match its own mask.
     let secret = Secret::new(String::from_utf8_lossy(secret).replace('*', "+"));
-    let encodings = spellings(&secret);
+    let encodings = secret_encodings(&secret);
     let Some(finder) = SecretFinder::of(&[secret]) else { return };
     let expand = |byte: &u8| match byte.checked_sub(0xf0) {
         Some(which) => encodings[usize::from(which) % encodings.len()].clone().into_bytes(),

@@ -43,7 +43,7 @@ impl HostServices for Endpoint {
 
 #[tokio::test]
 async fn a_token_is_cached_renewed_early_and_used_until_expiry_if_renewal_fails() {
-    let (endpoint, memory) = (Arc::new(Endpoint::default()), Arc::new(Memory::default()));
+    let (endpoint, memory) = (Arc::new(Endpoint::default()), Arc::new(InjectionState::default()));
     let rest = "fetch = ['id.test']\nconfig = { grant = 'client_credentials', client_id = 'a', token_url = 'https://id.test/' }";
     for (seconds, is_down, status, expected) in [
         (0, false, 200, "Bearer t1"),

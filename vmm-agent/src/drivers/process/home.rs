@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use porthole_config::Size;
 use porthole_config::sandbox::{DEFAULT_PROCESS_DISK, MIN_DISK};
-use porthole_runtime::users::has_one_user;
+use porthole_runtime::users::is_rootless;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use tokio::process::Command;
 use tokio::task::spawn_blocking;
@@ -57,7 +57,7 @@ impl Home {
             if wanted.is_some() && home.volume.is_none() {
                 return Err(error.context("cannot limit the sandbox's disk"));
             }
-            if !has_one_user() {
+            if !is_rootless() {
                 tracing::warn!(sandbox = %guest.id, "cannot set the limit on the sandbox's disk: {error}");
             }
         }
@@ -155,7 +155,7 @@ impl Volume {
 
 /// Checks that this host can mount images, and so limit the size of a home.
 pub(crate) fn require_support() -> Result<()> {
-    ensure!(rustix::process::geteuid().is_root() && !has_one_user(), "mounting a file system takes root");
+    ensure!(rustix::process::geteuid().is_root() && !is_rootless(), "mounting a file system takes root");
     File::open(loop_device::CONTROL)
         .context("there are no loop devices; load them with: sudo modprobe loop")?;
     MKE2FS.find().map(drop)

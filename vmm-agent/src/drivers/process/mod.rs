@@ -19,7 +19,7 @@ use porthole_config::Size;
 use porthole_config::lifecycle::Limits;
 use porthole_config::link::GATEWAY_ADDRESS;
 use porthole_config::sandbox::{DEFAULT_PROCESS_MEMORY, HOME, Mount, Resources};
-use porthole_runtime::users::has_one_user;
+use porthole_runtime::users::is_rootless;
 use porthole_wire::helper::STORE_LINKS;
 use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -65,7 +65,7 @@ pub(super) async fn launch(launch: Launch<'_>, applied_limits: &mut Option<Limit
     let mut bwrap = Command::new(BUBBLEWRAP.find()?);
     bwrap.args(["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup", "--as-pid-1"]);
     let user = guest_uid(guest.uid).to_string();
-    bwrap.args(["--cap-drop", "ALL"]).args(match has_one_user() {
+    bwrap.args(["--cap-drop", "ALL"]).args(match is_rootless() {
         true => vec!["--unshare-user", "--uid", &user, "--gid", &user],
         false => vec!["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"],
     });
@@ -103,7 +103,7 @@ pub(super) async fn launch(launch: Launch<'_>, applied_limits: &mut Option<Limit
 /// The guest's uid. In rootless mode the host has only uid 0, so the guest gets 1000 in a nested user
 /// namespace.
 fn guest_uid(uid: u32) -> u32 {
-    if has_one_user() { 1000 } else { uid }
+    if is_rootless() { 1000 } else { uid }
 }
 
 /// Starts bubblewrap in a mount namespace where the home is mounted and the slots are not.
