@@ -225,7 +225,8 @@ impl Page {
     /// README comes first.
     fn all() -> Vec<Self> {
         let docs = files_in("docs").into_iter().filter(|file| file.extension() == Some("md".as_ref()));
-        [Path::new(CHECKOUT).join("README.md")].into_iter().chain(docs).map(Self::read).collect()
+        let top = ["README.md", "CONTRIBUTING.md"].map(|name| Path::new(CHECKOUT).join(name));
+        top.into_iter().chain(docs).map(Self::read).collect()
     }
 
     fn read(path: PathBuf) -> Self {

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::future::{FutureExt, LocalBoxFuture};
+use futures_util::future::LocalBoxFuture;
 use porthole_config::settings::Settings;
 use porthole_control::Control;
 use porthole_edge::{Edge, Gateway, Tunnel};
