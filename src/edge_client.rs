@@ -24,13 +24,9 @@ pub(crate) struct EdgeClient {
 }
 
 impl EdgeClient {
-    /// Trusts `roots`, and `local_root`, the PEM of Porthole's own root certificate.
-    pub(crate) fn new(
-        mut roots: RootCertStore,
-        local_root: &str,
-        address: Option<SocketAddr>,
-    ) -> Result<Self> {
-        roots.add(CertificateDer::from_pem_slice(local_root.as_bytes())?)?;
+    /// Trusts `roots`, and `own_root`, the PEM of Porthole's own root certificate.
+    pub(crate) fn new(mut roots: RootCertStore, own_root: &str, address: Option<SocketAddr>) -> Result<Self> {
+        roots.add(CertificateDer::from_pem_slice(own_root.as_bytes())?)?;
         Ok(Self { tls: Arc::new(tls::client_config(roots)).into(), address })
     }
 

@@ -14,21 +14,16 @@ pub(crate) fn parse_enum<T: serde::de::DeserializeOwned>(text: &str) -> Result<T
 
 /// Builds the API's patch for a map, in which `None` removes a key.
 pub(crate) fn map_patch<K: Ord, V>(removed: Vec<K>, set: Vec<(K, V)>) -> BTreeMap<K, Option<V>> {
-    removed
-        .into_iter()
-        .map(|key| (key, None))
-        .chain(set.into_iter().map(|(key, value)| (key, Some(value))))
-        .collect()
+    let set = set.into_iter().map(|(key, value)| (key, Some(value)));
+    removed.into_iter().map(|key| (key, None)).chain(set).collect()
 }
 
 pub(crate) fn parse_pair<K: FromStr<Err: Display>, V: FromStr<Err: Display>>(
     text: &str,
 ) -> Result<(K, V), String> {
     let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
-    Ok((
-        key.parse().map_err(|error: K::Err| error.to_string())?,
-        value.parse().map_err(|error: V::Err| error.to_string())?,
-    ))
+    let key = key.parse().map_err(|error: K::Err| error.to_string())?;
+    Ok((key, value.parse().map_err(|error: V::Err| error.to_string())?))
 }
 
 /// Parses a plugin's settings from a TOML inline table, as in a policy, or from JSON.

@@ -64,7 +64,12 @@ impl Output {
     ) -> Result<()> {
         self.show(applied, |applied| as_text(&applied.result))
             .context("the change was made, but its result cannot be printed")?;
-        require_confirmed(Vec::from_iter(applied.unconfirmed.iter().map(ToString::to_string)))
+        let roles = joined(&applied.unconfirmed, ", ");
+        ensure!(
+            applied.unconfirmed.is_empty(),
+            "the change is stored, but not confirmed by: {roles}. It takes effect there when that role reconnects"
+        );
+        Ok(())
     }
 }
 
@@ -74,15 +79,6 @@ fn print_line(line: &str) -> Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         written => Ok(written.map(|()| true)?),
     }
-}
-
-fn require_confirmed(unconfirmed_roles: Vec<String>) -> Result<()> {
-    ensure!(
-        unconfirmed_roles.is_empty(),
-        "the change is stored, but not confirmed by: {}. It takes effect there when that role reconnects",
-        unconfirmed_roles.join(", ")
-    );
-    Ok(())
 }
 
 /// Shows a spinner on the terminal until `work` finishes.
@@ -101,8 +97,8 @@ fn align_columns(rows: &[Vec<String>], columns: usize) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths = Vec::from_iter((0..columns).map(width));
     let line = |row: &Vec<String>| {
-        let cells: String = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        format!("{}\n", cells.trim_end())
+        let line: String = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", line.trim_end())
     };
     rows.iter().map(line).collect()
 }
@@ -114,15 +110,21 @@ pub(crate) fn table_with_headings<const N: usize>(
     table([headings.map(String::from)].into_iter().chain(rows))
 }
 
+/// Formats one row of a table.
+pub(crate) fn cells<const N: usize>(values: [&dyn Display; N]) -> [String; N] {
+    values.map(ToString::to_string)
+}
+
+pub(crate) fn joined(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
+}
+
 pub(crate) fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
 pub(crate) fn pairs(map: &BTreeMap<impl Display, impl Display>) -> String {
-    map.iter()
-        .map(|(key, value)| format!("{key}={}", value.to_string().escape_debug()))
-        .collect::<Vec<_>>()
-        .join(" ")
+    joined(map.iter().map(|(key, value)| format!("{key}={}", value.to_string().escape_debug())), " ")
 }
 
 /// Escapes everything but printable ASCII, so that text from a guest cannot send control sequences to the terminal.

@@ -1,8 +1,9 @@
 //! A role's clients for all hosts, each connected on first use.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use porthole_config::Name;
 use tokio::task::AbortHandle;
 
@@ -41,24 +42,20 @@ impl HostClients {
             };
             (client, task)
         };
-        self.lock().entry(host.clone()).or_insert_with(connect).0.clone()
+        self.clients.lock().entry(host.clone()).or_insert_with(connect).0.clone()
     }
 
     /// Makes calls to `host` wait for it to reconnect instead of failing at once. Use it when the host's machine is
     /// known to be back, which may be shortly before the client has reconnected.
     pub fn expect_reconnect(&self, host: &Name) {
-        if let Some((client, _)) = self.lock().get(host) {
+        if let Some((client, _)) = self.clients.lock().get(host) {
             client.activities().host.restart_reconnect_timeout();
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<Name, (HostClient, AbortHandle)>> {
-        self.clients.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for HostClients {
     fn drop(&mut self) {
-        self.lock().values().for_each(|(_, task)| task.abort());
+        self.clients.lock().values().for_each(|(_, task)| task.abort());
     }
 }

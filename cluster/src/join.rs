@@ -52,7 +52,7 @@ pub struct JoinResponse {
     pub members: ClusterMembers,
 }
 
-/// Control's response to an [`JoinRequest`]. The error is the reason for a refusal.
+/// Control's response to a [`JoinRequest`]. The error is the reason for a refusal.
 pub type Decision = Result<JoinResponse, String>;
 
 impl Token {
@@ -65,11 +65,8 @@ impl Token {
         let JoinResponse { name, identity, members } =
             self.apply(settings, Membership::machine_of(state)?).await?;
         for (role, identity) in identity {
-            Membership::write(
-                state,
-                role,
-                &MembershipUpdate { identity: Some(identity), members: Some(members.clone()) },
-            )?;
+            let stored = MembershipUpdate { identity: Some(identity), members: Some(members.clone()) };
+            Membership::write(state, role, &stored)?;
         }
         Ok(name)
     }
@@ -85,14 +82,9 @@ impl Token {
                     let (sender, mut decisions) =
                         channel::over::<_, Decision>(stream, version, channel::MAX_FROM_LISTENER)?;
                     let _ = sender.send(JoinRequest { secret, roles, control, tunnel, former }).await;
-                    let no_response = || {
-                        Err("control closed the connection; `porthole host list` shows whether the token was used".into())
-                    };
-                    return decisions
-                        .receive()
-                        .await
-                        .map_or_else(no_response, |(decision, _)| decision)
-                        .map_err(io::Error::other);
+                    let closed = "control closed the connection; `porthole host list` shows whether the token was used";
+                    let (decision, _) = decisions.receive().await.ok_or_else(|| io::Error::other(closed))?;
+                    return decision.map_err(io::Error::other);
                 }
                 Err(error) => failures.push(format!("{address}: {error}")),
             }

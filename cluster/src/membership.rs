@@ -14,10 +14,9 @@ use porthole_wire::cluster::{ClusterMembers, Member, MembershipUpdate, RoleIdent
 use porthole_wire::{Role, Version};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio_rustls::{client, server};
+use tokio_rustls::server;
 
-use crate::mtls;
-use crate::mtls::Protocol;
+use crate::mtls::{self, Connected, Protocol};
 
 const FILE: &str = "membership.json";
 /// Limits on unauthenticated connections, in all and for each client. Connections from a member's address are exempt.
@@ -83,13 +82,8 @@ impl Membership {
         }
         let view = watch::Sender::new(View { stored, is_stale: false });
         let unauthenticated = (ConnectionCounts::default(), Arc::new(Semaphore::new(MAX_UNAUTHENTICATED)));
-        Ok(Some(Arc::new(Self {
-            settings: cluster,
-            role,
-            path: state.of(role).join(FILE),
-            view,
-            unauthenticated,
-        })))
+        let path = state.of(role).join(FILE);
+        Ok(Some(Arc::new(Self { settings: cluster, role, path, view, unauthenticated })))
     }
 
     pub fn has_joined(state: &StateDir) -> io::Result<bool> {
@@ -120,10 +114,8 @@ impl Membership {
     /// Applies an update from control and stores it. The update takes effect even if storing it fails.
     pub fn adopt(&self, MembershipUpdate { identity, members }: MembershipUpdate) -> io::Result<()> {
         self.view.send_modify(|View { stored, is_stale }| {
-            *stored = MembershipUpdate {
-                identity: identity.or(stored.identity.take()),
-                members: members.or(stored.members.take()),
-            };
+            stored.identity = identity.or(stored.identity.take());
+            stored.members = members.or(stored.members.take());
             *is_stale = false;
         });
         let json = serde_json::to_vec(&self.view.borrow().stored)?;
@@ -168,16 +160,12 @@ impl Membership {
         let (address, (clients, all)) = (stream.peer_addr()?.ip(), &self.unauthenticated);
         let has_address =
             |member: &Member| member.tunnel.or(member.control).is_some_and(|own| own.ip() == address);
-        let place = || {
-            clients
-                .admit(address, MAX_UNAUTHENTICATED_PER_CLIENT)
-                .zip(Arc::clone(all).try_acquire_owned().ok())
-        };
-        let place = if self.members().iter().any(has_address) {
-            None
-        } else {
-            Some(place().ok_or(ErrorKind::ResourceBusy)?)
-        };
+        let mut place = None;
+        if !self.members().iter().any(has_address) {
+            let for_client = clients.admit(address, MAX_UNAUTHENTICATED_PER_CLIENT);
+            let overall = Arc::clone(all).try_acquire_owned().ok();
+            place = Some(for_client.zip(overall).ok_or(ErrorKind::ResourceBusy)?);
+        }
         let stream = mtls::accept(&self.require_identity()?, stream).await?;
         let tls = stream.get_ref().1;
         let (protocol, version) = Protocol::negotiated(tls.alpn_protocol())?;
@@ -187,11 +175,7 @@ impl Membership {
         Ok(Accepted { protocol, version, peer, stream, place })
     }
 
-    pub async fn connect(
-        &self,
-        member: &Member,
-        protocol: Protocol,
-    ) -> io::Result<(client::TlsStream<TcpStream>, Version)> {
+    pub async fn connect(&self, member: &Member, protocol: Protocol) -> io::Result<Connected> {
         let (role, address) = match protocol {
             Protocol::Tunnel => (Role::Tunnel, member.tunnel),
             _ => (Role::Control, member.control),
@@ -202,10 +186,7 @@ impl Membership {
     }
 
     /// Connects to the leader by trying all controls at once: only the leader accepts connections.
-    pub async fn connect_to_control(
-        &self,
-        protocol: Protocol,
-    ) -> io::Result<(client::TlsStream<TcpStream>, Version)> {
+    pub async fn connect_to_control(&self, protocol: Protocol) -> io::Result<Connected> {
         let members = self.members();
         let attempts = members.iter().filter(|member| member.control.is_some());
         let attempts = Vec::from_iter(attempts.map(|member| Box::pin(self.connect(member, protocol))));

@@ -33,6 +33,8 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 const USER_TIMEOUT_MILLIS: u32 = 4000;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
+/// An outgoing connection to another machine, and the protocol version that it has negotiated.
+pub(crate) type Connected = (client::TlsStream<TcpStream>, Version);
 
 /// The application protocol of a connection between machines, negotiated by ALPN.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -125,7 +127,7 @@ pub(super) async fn connect(
     identity: Option<&RoleIdentity>,
     (address, name): (SocketAddr, String),
     protocol: Protocol,
-) -> io::Result<(client::TlsStream<TcpStream>, Version)> {
+) -> io::Result<Connected> {
     let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
     enable_keepalive(&stream)?;
     let configure = || -> Result<_, BoxError> {
@@ -165,11 +167,8 @@ pub(super) fn dns_name(machine: Option<&Name>, role: Role) -> String {
 /// Extracts the machine id and the role from a certificate that has already been verified.
 pub(super) fn identity_of(certificate: &CertificateDer<'_>) -> Option<(Name, Role)> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-    let GeneralName::DNSName(name) =
-        certificate.subject_alternative_name().ok()??.value.general_names.first()?
-    else {
-        return None;
-    };
+    let names = &certificate.subject_alternative_name().ok()??.value.general_names;
+    let GeneralName::DNSName(name) = names.first()? else { return None };
     let machine = name.split('.').next()?.parse().ok()?;
     let role = Role::ALL.into_iter().find(|role| dns_name(Some(&machine), *role) == *name)?;
     Some((machine, role))

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use porthole_runtime::channel::Sender;
 use porthole_wire::watch::{Report, SandboxQuery};
 use tokio::sync::oneshot;
@@ -33,20 +33,16 @@ pub struct ControlUnavailable;
 impl SandboxLoader {
     /// Sends a query and waits for its completion. On success, the role has received the sandbox if any matches.
     pub async fn ask(&self, query: SandboxQuery) -> Result<(), ControlUnavailable> {
-        let limit = if matches!(query, SandboxQuery::Id(_) | SandboxQuery::Awaited(_)) {
-            MAX_PENDING
-        } else {
-            MAX_PENDING_BY_NAME
-        };
+        let is_by_id = matches!(query, SandboxQuery::Id(_) | SandboxQuery::Awaited(_));
+        let limit = if is_by_id { MAX_PENDING } else { MAX_PENDING_BY_NAME };
         let (waiter, answer) = oneshot::channel();
         {
-            let mut state = self.lock();
+            let mut state = self.0.lock();
             if state.control.is_none() && state.pending.len() >= limit {
                 state.pending.retain(|_, (_, waiter)| !waiter.is_closed());
             }
-            if state.pending.len() >= limit
-                || state.disconnected_since.is_some_and(|since| since.elapsed() > TIMEOUT)
-            {
+            let is_control_down = state.disconnected_since.is_some_and(|since| since.elapsed() > TIMEOUT);
+            if state.pending.len() >= limit || is_control_down {
                 return Err(ControlUnavailable);
             }
             // Tags are random, because during a reload all processes of a role receive each other's completions.
@@ -59,21 +55,17 @@ impl SandboxLoader {
 
     /// Completes a query, when control's `Loaded` change arrives.
     pub fn answer(&self, tag: u64, has_failed: bool) {
-        self.lock().pending.remove(&tag).filter(|_| !has_failed).map(|(_, waiter)| waiter.send(()));
+        self.0.lock().pending.remove(&tag).filter(|_| !has_failed).map(|(_, waiter)| waiter.send(()));
     }
 
     /// Sets or clears the watch stream that carries the queries. Pending queries are resent on a new stream, so that
     /// they survive a reload of control.
     pub fn set_control(&self, control: Option<&Sender<Report>>) {
-        let mut state = self.lock();
+        let mut state = self.0.lock();
         state.control = control.cloned();
         state.disconnected_since =
             control.is_none().then(|| state.disconnected_since.unwrap_or_else(Instant::now));
         state.pending.iter().for_each(|(tag, (query, _))| state.send_query(*tag, query));
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

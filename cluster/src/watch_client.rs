@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::mtls::has_expired;
 use crate::{Membership, Protocol};
 
 const METRICS_INTERVAL: Duration = Duration::from_secs(1);
@@ -92,9 +93,7 @@ pub async fn follow<F: Follower>(follower: F, membership: Option<&Membership>, r
             client.follower.on_disconnect();
             tracing::debug!("control is unreachable; serving from the last known state");
         }
-        if !has_warned
-            && membership.and_then(Membership::identity).is_some_and(|own| crate::mtls::has_expired(&own))
-        {
+        if !has_warned && membership.and_then(Membership::identity).is_some_and(|own| has_expired(&own)) {
             has_warned = true;
             tracing::error!(
                 "this role's certificate has expired; unless this machine's control becomes the leader, make a token with \
@@ -134,9 +133,8 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
             };
             // A draining process advertises no address, because its settings predate the reload.
             let address = address.filter(|_| !drain::is_draining());
-            let _ = reports
-                .send(Report::Hello(Hello { pid: std::process::id(), address, known: self.follower.known() }))
-                .await;
+            let hello = Hello { pid: std::process::id(), address, known: self.follower.known() };
+            let _ = reports.send(Report::Hello(hello)).await;
         }
         if F::SERVES_WHILE_DRAINING && drain::is_draining() {
             let _ = reports.send(Report::Draining).await;
@@ -177,9 +175,8 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
             if let Some(membership) = self.membership {
                 self.trusted_until =
                     membership.settings.max_silence.duration().map(|bound| Instant::now() + bound);
-                if let Some(Err(error)) =
-                    update.membership_update.clone().map(|update| membership.adopt(update))
-                {
+                let adopted = update.membership_update.clone().map(|update| membership.adopt(update));
+                if let Some(Err(error)) = adopted {
                     tracing::warn!(%error, "cannot store this role's certificate");
                 }
                 if membership.is_removed() {

@@ -33,12 +33,8 @@ pub(crate) struct Children {
 
 impl Children {
     pub(crate) fn start_reaping(home: String) -> Arc<Self> {
-        let children = Arc::new(Self {
-            home,
-            exit_pipes: Mutex::default(),
-            spawned: Condvar::new(),
-            is_stopping: false.into(),
-        });
+        let (exit_pipes, spawned) = (Mutex::default(), Condvar::new());
+        let children = Arc::new(Self { home, exit_pipes, spawned, is_stopping: false.into() });
         let reaper = Arc::clone(&children);
         thread::spawn(move || reaper.reap());
         children
@@ -130,9 +126,6 @@ impl Children {
 }
 
 fn has_children() -> bool {
-    rustix::process::waitid(
-        WaitId::All,
-        WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT,
-    )
-    .is_ok()
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    rustix::process::waitid(WaitId::All, options).is_ok()
 }

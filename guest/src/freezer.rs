@@ -132,10 +132,8 @@ fn mount_hierarchy() -> io::Result<OwnedFd> {
 /// Moves the root cgroup's programs that are not in `seen` to the `PROGRAMS` cgroup. Returns whether any were moved.
 fn move_programs(root: &Path, seen: &mut HashSet<String>) -> io::Result<bool> {
     let mut has_moved = false;
-    for pid in fs::read_to_string(root.join("cgroup.procs"))?
-        .lines()
-        .filter(|pid| seen.insert(pid.to_string()) && is_program(pid))
-    {
+    let pids = fs::read_to_string(root.join("cgroup.procs"))?;
+    for pid in pids.lines().filter(|pid| seen.insert(pid.to_string()) && is_program(pid)) {
         match fs::write(root.join(PROGRAMS).join("cgroup.procs"), pid) {
             Ok(()) => has_moved = true,
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}

@@ -75,9 +75,7 @@ fn run() -> io::Result<()> {
 fn become_user(uid: &str) -> io::Result<()> {
     let id = uid.parse().map_err(io::Error::other)?;
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
-    let limit = rustix::process::getrlimit(Resource::Nproc)
-        .maximum
-        .map_or(MAX_THREADS, |limit| limit.min(MAX_THREADS));
+    let limit = rustix::process::getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX).min(MAX_THREADS);
     rustix::process::setrlimit(Resource::Nproc, Rlimit { current: Some(limit), maximum: Some(limit) })?;
     if rustix::process::getuid() != uid {
         rustix::thread::set_thread_groups(&[])?;

@@ -14,11 +14,8 @@ pub(crate) fn serve(host: &TcpStream, port: u16) -> io::Result<()> {
     // TCP self-connect: if nothing listens, the kernel may pick the same port as the source and connect the socket to
     // itself.
     let is_not_self_connected = |server: &TcpStream| server.local_addr().ok() != server.peer_addr().ok();
-    let Some(server) =
-        loopback.iter().filter_map(|address| TcpStream::connect(address).ok()).find(is_not_self_connected)
-    else {
-        return reply(host, Reply::Refused);
-    };
+    let mut servers = loopback.iter().filter_map(|address| TcpStream::connect(address).ok());
+    let Some(server) = servers.find(is_not_self_connected) else { return reply(host, Reply::Refused) };
     server.set_nodelay(true)?;
     reply(host, Reply::Done)?;
     thread::scope(|scope| {

@@ -13,8 +13,8 @@ use rustix::net::{Shutdown, SocketType, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
 const OWN_BOOT_ID: &str = "/run/porthole/boot_id";
-/// Where a second procfs is mounted. The kernel lets a user namespace mount procfs only if some existing procfs mount
-/// has no file mounted over, and replacing `boot_id` mounts over a file in /proc.
+/// A second, unobscured procfs mount. A user namespace may mount procfs only if a fully visible one exists, and the
+/// bind mount over `boot_id` obscures part of /proc.
 const UNCOVERED_PROC: &str = "/run/porthole/proc";
 
 /// The kernel's `struct rand_pool_info`.
@@ -86,8 +86,6 @@ fn endpoints(socket: &OwnedFd) -> Option<(SocketAddr, SocketAddr)> {
 }
 
 fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+    let entries = fs::read_dir(folder).into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }

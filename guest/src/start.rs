@@ -42,10 +42,8 @@ pub(crate) fn set_clock(unix_millis: u64) -> io::Result<()> {
 pub(crate) fn set_hostname(hostname: &str) -> io::Result<()> {
     rustix::system::sethostname(hostname.as_bytes())?;
     // The guest must still run if its disk is full or read-only.
-    let _ = File::options()
-        .append(true)
-        .open("/etc/hosts")
-        .and_then(|mut hosts| writeln!(hosts, "127.0.0.1 {hostname}"));
+    let hosts = File::options().append(true).open("/etc/hosts");
+    let _ = hosts.and_then(|mut hosts| writeln!(hosts, "127.0.0.1 {hostname}"));
     Ok(())
 }
 

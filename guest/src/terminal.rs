@@ -21,10 +21,8 @@ pub(crate) fn open(size: WindowSize) -> io::Result<(File, File)> {
 }
 
 pub(crate) fn resize(terminal: &File, WindowSize { columns, rows }: WindowSize) {
-    let _ = rustix::termios::tcsetwinsize(
-        terminal,
-        Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 },
-    );
+    let size = Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 };
+    let _ = rustix::termios::tcsetwinsize(terminal, size);
 }
 
 /// The current user's name and shell from /etc/passwd, or else root and /bin/sh.

@@ -50,12 +50,14 @@ const SUDOERS: &str = "/etc/sudoers.d/porthole";
 pub(crate) fn install(trust: &Trust) -> io::Result<()> {
     fs::create_dir_all("/run/porthole")?;
     let java_store = BASE64_STANDARD.decode(&trust.java_store).map_err(io::Error::other)?;
-    let policy =
-        trust.gateway_root.as_ref().map(|root| (CHROMIUM_POLICY_PATH, root.chromium_policy.as_bytes()));
-    let files =
-        [(BUNDLE_PATH, trust.bundle.as_bytes()), (JAVA_STORE_PATH, &java_store)].into_iter().chain(policy);
-    let mut stale = files.filter(|(path, contents)| !fs::read(path).is_ok_and(|found| found == *contents));
-    stale.try_for_each(|(path, contents)| fs::write(path, contents))
+    write_if_changed(BUNDLE_PATH, trust.bundle.as_bytes())?;
+    write_if_changed(JAVA_STORE_PATH, &java_store)?;
+    let Some(root) = &trust.gateway_root else { return Ok(()) };
+    write_if_changed(CHROMIUM_POLICY_PATH, root.chromium_policy.as_bytes())
+}
+
+fn write_if_changed(path: impl AsRef<Path>, contents: &[u8]) -> io::Result<()> {
+    if fs::read(&path).is_ok_and(|found| found == contents) { Ok(()) } else { fs::write(path, contents) }
 }
 
 /// Adds the root to the system's trust stores, for programs that ignore the environment variables or start without
@@ -76,12 +78,8 @@ pub(crate) fn add_to_system(root: &GatewayRoot) {
     let _ = fs::create_dir_all(ANCHORS[0]);
     let hashed = Path::new("/etc/ssl/certs").join(&root.hashed_name);
     let anchors = ANCHORS.map(|folder| Path::new(folder).join("porthole.crt"));
-    for file in anchors
-        .iter()
-        .chain([&hashed])
-        .filter(|file| fs::read(file).ok().as_deref() != Some(root.pem.as_bytes()))
-    {
-        let _ = fs::write(file, &root.pem);
+    for file in anchors.iter().chain([&hashed]) {
+        let _ = write_if_changed(file, root.pem.as_bytes());
     }
     let _ = keep_variables_under_sudo();
 }
@@ -93,13 +91,8 @@ fn keep_variables_under_sudo() -> io::Result<()> {
         return Ok(());
     }
     // This fails, as intended, if the image has no sudo.
-    File::options()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o440)
-        .open(SUDOERS)?
-        .write_all(line.as_bytes())
+    let mut sudoers = File::options().write(true).create(true).truncate(true).mode(0o440).open(SUDOERS)?;
+    sudoers.write_all(line.as_bytes())
 }
 
 /// Installs an NSS database that trusts the root, for Chromium. If an existing database holds any certificate it is
@@ -114,8 +107,6 @@ pub(crate) fn add_to_home(root: &GatewayRoot, home: &Path) -> io::Result<()> {
     // it creates a new `key4.db`.
     let _ = fs::rename(&folders[0], folders[0].with_extension("empty"));
     fs::create_dir_all(&folders[0])?;
-    fs::write(
-        folders[0].join("cert9.db"),
-        BASE64_STANDARD.decode(&root.nss_database).map_err(io::Error::other)?,
-    )
+    let database = BASE64_STANDARD.decode(&root.nss_database).map_err(io::Error::other)?;
+    fs::write(folders[0].join("cert9.db"), database)
 }

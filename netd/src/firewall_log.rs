@@ -66,21 +66,12 @@ impl FirewallLog {
     /// overflowed.
     pub async fn next(&mut self) -> Option<Rejection> {
         let message = self.socket.async_io(Interest::READABLE, || receive(&self.socket)).await.ok()?;
-        let NetlinkPayload::InnerMessage(NetfilterMessage {
-            inner: NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)),
-            ..
-        }) = message.payload
-        else {
-            return None;
-        };
-        let (mut reason, mut packet) = (None, &[][..]);
+        let NetlinkPayload::InnerMessage(message) = message.payload else { return None };
+        let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else { return None };
+        let (mut prefix, mut packet) = (&[][..], &[][..]);
         for attribute in &attributes {
             match attribute {
-                PacketNla::Prefix(prefix) => {
-                    reason = RejectReason::ALL
-                        .into_iter()
-                        .find(|reason| reason.prefix().as_bytes() == prefix.as_bytes())
-                }
+                PacketNla::Prefix(bytes) => prefix = bytes.as_bytes(),
                 PacketNla::Payload(bytes) => packet = bytes,
                 _ => {}
             }
@@ -96,7 +87,8 @@ impl FirewallLog {
             IpNumber::ICMP => (Protocol::Icmp, None),
             _ => (Protocol::Other, None),
         };
-        Some(Rejection { reason: reason?, protocol, address: header.destination_addr(), port })
+        let reason = RejectReason::ALL.into_iter().find(|reason| reason.prefix().as_bytes() == prefix)?;
+        Some(Rejection { reason, protocol, address: header.destination_addr(), port })
     }
 
     /// The number of entries that were dropped since the last call, because the socket's buffer was full.
@@ -138,15 +130,9 @@ fn receive(socket: impl AsFd) -> io::Result<NetlinkMessage<NetfilterMessage>> {
 fn drop_count(socket: &impl AsRawFd) -> io::Result<u32> {
     let mut counters = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
     let mut length = size_of_val(&counters) as libc::socklen_t;
+    let (socket, buffer) = (socket.as_raw_fd(), counters.as_mut_ptr().cast());
     // SAFETY: the kernel writes at most `length` bytes, which is the size of `counters`.
-    let status = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_MEMINFO,
-            counters.as_mut_ptr().cast(),
-            &raw mut length,
-        )
-    };
+    let status =
+        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_MEMINFO, buffer, &raw mut length) };
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(counters[libc::SK_MEMINFO_DROPS as usize]) }
 }

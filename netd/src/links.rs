@@ -40,10 +40,8 @@ impl Links {
     pub(crate) async fn bring_up_slot_end(&self, link: &Link) -> Result<()> {
         let index = self.bring_up(link.tap.as_str(), link.gateway_mac, link.address, link.mac).await?;
         self.add_address(index, link.gateway, 32).await?;
-        let route = RouteMessageBuilder::<Ipv4Addr>::new()
-            .destination_prefix(link.address, 32)
-            .output_interface(index);
-        let route = route.scope(RouteScope::Link).pref_source(link.gateway).build();
+        let route = RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(link.address, 32);
+        let route = route.output_interface(index).scope(RouteScope::Link).pref_source(link.gateway).build();
         self.0.route().add(route).replace().execute().await.context("add the route to the guest")
     }
 
@@ -75,22 +73,13 @@ impl Links {
     }
 
     async fn add_address(&self, index: u32, address: Ipv4Addr, prefix: u8) -> Result<()> {
-        self.0
-            .address()
-            .add(index, address.into(), prefix)
-            .replace()
-            .execute()
-            .await
-            .context("add an address")
+        let request = self.0.address().add(index, address.into(), prefix).replace();
+        request.execute().await.context("add an address")
     }
 
     async fn add_default_route(&self, route: RouteMessageBuilder<Ipv4Addr>) -> Result<()> {
-        self.0
-            .link()
-            .set(LinkUnspec::new_with_index(LOOPBACK).up().build())
-            .execute()
-            .await
-            .context("bring loopback up")?;
+        let loopback = LinkUnspec::new_with_index(LOOPBACK).up().build();
+        self.0.link().set(loopback).execute().await.context("bring loopback up")?;
         self.0.route().add(route.build()).execute().await.context("add the default route")
     }
 }

@@ -90,11 +90,8 @@ impl Namespace {
             group.iter().try_for_each(|(_, name, value)| {
                 let file =
                     rustix::fs::openat(&folder, *name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
-                ignore_not_found(
-                    file.and_then(|file| rustix::io::write(file, value.as_bytes()))
-                        .map(drop)
-                        .map_err(Into::into),
-                )
+                let written = file.and_then(|file| rustix::io::write(file, value.as_bytes()));
+                ignore_not_found(written.map(drop).map_err(Into::into))
             })
         };
         self.enter(|| settings.chunk_by(|a, b| a.0 == b.0).map(write).try_for_each(ignore_not_found))

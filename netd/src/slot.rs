@@ -72,9 +72,8 @@ impl Slot {
         openings: &Openings,
     ) -> Result<Self> {
         namespace.set_sysctls(&BUFFER_SYSCTLS).context("limit the slot's buffers")?;
-        let (sockets, log_group) = namespace
-            .enter(|| sockets::open(link.is_some()))
-            .context("open the gateway's sockets in the slot")?;
+        let opened = namespace.enter(|| sockets::open(link.is_some()));
+        let (sockets, log_group) = opened.context("open the gateway's sockets in the slot")?;
         let firewall =
             namespace.enter(|| Firewall::new(log_group)).context("open a netlink socket to nftables")?;
         let slot = Self { namespace, link: link.cloned().unwrap_or_default(), sockets, firewall };
@@ -93,10 +92,8 @@ impl Slot {
 
     /// Links a VM to the slot, and returns the open tap for the VMM. Can be called again once that tap is closed.
     pub async fn add_tap(&self, owner: Option<u32>) -> Result<OwnedFd> {
-        let tap = self
-            .namespace
-            .enter(|| tap::create(self.link.tap.as_str(), owner))
-            .context("make a tap with /dev/net/tun")?;
+        let tap = self.namespace.enter(|| tap::create(self.link.tap.as_str(), owner));
+        let tap = tap.context("make a tap with /dev/net/tun")?;
         Links::open(&self.namespace)?.bring_up_slot_end(&self.link).await?;
         Ok(tap)
     }

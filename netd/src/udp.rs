@@ -41,21 +41,15 @@ impl TransparentUdp {
         let read = || {
             let (mut payload, mut control) = ([0; u16::MAX as usize], nix::cmsg_space!(libc::sockaddr_in));
             let buffers = &mut [IoSliceMut::new(&mut payload)];
-            let message = recvmsg::<SockaddrIn>(
-                self.incoming.as_raw_fd(),
-                buffers,
-                Some(&mut control),
-                MsgFlags::empty(),
-            )?;
+            let socket = self.incoming.as_raw_fd();
+            let message = recvmsg::<SockaddrIn>(socket, buffers, Some(&mut control), MsgFlags::empty())?;
             let (Some(guest), Some(ControlMessageOwned::Ipv4OrigDstAddr(target)), length) =
                 (message.address, message.cmsgs()?.next(), message.bytes)
             else {
                 return Err(io::ErrorKind::InvalidData.into());
             };
-            Ok((
-                UdpFlow { guest: guest.into(), target: SockaddrIn::from(target).into() },
-                payload[..length].to_vec(),
-            ))
+            let flow = UdpFlow { guest: guest.into(), target: SockaddrIn::from(target).into() };
+            Ok((flow, payload[..length].to_vec()))
         };
         self.incoming.async_io(Interest::READABLE, read).await
     }

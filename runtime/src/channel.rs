@@ -87,13 +87,10 @@ impl Listener {
             let (version, _) = self.sockets[index];
             match accepted.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream))) {
                 Ok((peer, stream)) => {
-                    let pid = peer.pid().unwrap_or(0).unsigned_abs();
-                    match crate::users::role_of_process(peer.uid(), pid, self.uids) {
+                    let (uid, pid) = (peer.uid(), peer.pid().unwrap_or(0).unsigned_abs());
+                    match crate::users::role_of_process(uid, pid, self.uids) {
                         Some(role) => serve(Caller { role, pid, version, stream }),
-                        None => tracing::warn!(
-                            uid = peer.uid(),
-                            "refused a connection from a process that is not a role"
-                        ),
+                        None => tracing::warn!(uid, "refused a connection from a process that is not a role"),
                     }
                 }
                 Err(error) => {
@@ -171,15 +168,9 @@ fn split<Out, In>(stream: UnixStream, version: Version, limit: usize) -> (Sender
     let stream = Arc::new(stream);
     let (queue, frames) = mpsc::channel(QUEUED_FRAMES);
     tokio::spawn(write_frames(Arc::clone(&stream), frames));
-    let receiver = Receiver {
-        stream,
-        version,
-        limit,
-        bytes: Vec::new(),
-        descriptors: VecDeque::new(),
-        message: PhantomData,
-    };
-    (Sender { queue, stream: Arc::downgrade(&receiver.stream), version, message: PhantomData }, receiver)
+    let sender = Sender { queue, stream: Arc::downgrade(&stream), version, message: PhantomData };
+    let (bytes, descriptors) = (Vec::new(), VecDeque::new());
+    (sender, Receiver { stream, version, limit, bytes, descriptors, message: PhantomData })
 }
 
 /// The sending half of a channel. It queues whole frames for a writer task, so a cancelled send cannot leave half a
@@ -292,10 +283,9 @@ impl<T: DeserializeOwned> Receiver<T> {
             match progress {
                 Ok(0) => return None,
                 Ok(_) => {}
+                Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return None,
                 Err(error) => {
-                    if error.kind() != io::ErrorKind::ConnectionReset {
-                        tracing::warn!(%error, version = %self.version, "hanging up on another role");
-                    }
+                    tracing::warn!(%error, version = %self.version, "hanging up on another role");
                     return None;
                 }
             }

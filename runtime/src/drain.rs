@@ -7,10 +7,11 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::pin::pin;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{LazyLock, Mutex, PoisonError};
 use std::task::{Poll, Waker};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -62,7 +63,7 @@ impl RoleProcess {
 
     /// Releases the role's lock so that the successor can start, and waits until this process has no work left.
     pub async fn release_and_drain(&self) {
-        self.lock.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.lock.lock().take();
         self.supervisor.iter().for_each(|supervisor| RoleReport::Released.send_to(supervisor));
         idle().await;
     }

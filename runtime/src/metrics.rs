@@ -148,9 +148,8 @@ impl Metric {
 
     /// A counter's value, or a histogram's number of observations.
     pub fn count(&self, value: usize) -> u64 {
-        (0..self.cells_per_value.min(SUM_CELL))
-            .map(|cell| self.read(value * self.cells_per_value + cell))
-            .sum()
+        let cells = 0..self.cells_per_value.min(SUM_CELL);
+        cells.map(|cell| self.read(value * self.cells_per_value + cell)).sum()
     }
 
     /// The sum of [`Metric::count`] over all label values.
@@ -167,11 +166,8 @@ impl Metric {
         let mut family = MetricFamily::default();
         family.set_name(self.name.into());
         family.set_help(self.help.into());
-        family.set_field_type(if self.cells_per_value == 1 {
-            MetricType::COUNTER
-        } else {
-            MetricType::HISTOGRAM
-        });
+        let is_counter = self.cells_per_value == 1;
+        family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::HISTOGRAM });
         family.set_metric((0..self.label.1.len()).map(|value| self.series(value)).collect());
         family
     }

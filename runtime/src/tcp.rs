@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
@@ -44,19 +45,15 @@ impl ConnectionCounts {
     /// Counts a new connection, or returns `None` if its client already has `limit` connections.
     pub fn admit(&self, address: IpAddr, limit: u32) -> Option<ClientPermit> {
         let client = Self::client_key(address);
-        let mut counts = self.lock();
+        let mut counts = self.0.lock();
         let count = counts.get(&client).copied().unwrap_or(0);
         (count < limit).then(|| counts.insert(client, count + 1)).map(|_| ClientPermit(self.clone(), client))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<IpAddr, u32>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for ClientPermit {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut count) = self.0.lock().entry(self.1) {
+        if let Entry::Occupied(mut count) = self.0.0.lock().entry(self.1) {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
                 count.remove();

@@ -61,9 +61,8 @@ pub fn roots_with(files: &[PathBuf]) -> io::Result<RootCertStore> {
             }
             Ok(certificates.into_iter().try_for_each(|certificate| roots.add(certificate))?)
         };
-        add().map_err(|error| {
-            io::Error::other(format!("cannot use the roots in {}: {error}", path.display()))
-        })?;
+        let file = path.display();
+        add().map_err(|error| io::Error::other(format!("cannot use the roots in {file}: {error}")))?;
     }
     Ok(roots)
 }
@@ -71,11 +70,8 @@ pub fn roots_with(files: &[PathBuf]) -> io::Result<RootCertStore> {
 /// Whether `certificate` is valid for the server name `name`.
 pub fn covers(certificate: &CertifiedKey, name: &str) -> bool {
     let verify = || {
-        rustls::client::verify_server_name(
-            &ParsedCertificate::try_from(certificate.cert.first()?).ok()?,
-            &ServerName::try_from(name).ok()?,
-        )
-        .ok()
+        let leaf = ParsedCertificate::try_from(certificate.cert.first()?).ok()?;
+        rustls::client::verify_server_name(&leaf, &ServerName::try_from(name).ok()?).ok()
     };
     verify().is_some()
 }

@@ -128,11 +128,8 @@ impl Verifier {
         let validation = strict_validation(Validation::new(Algorithm::EdDSA), AUDIENCE);
         let keys =
             keys.iter().map(|key| Some((key.id.clone(), DecodingKey::from_ed_components(&key.x).ok()?)));
-        Ok(Self {
-            keys: keys.collect::<Option<_>>().ok_or(BadKey)?,
-            validation,
-            verified: TokenCache::default(),
-        })
+        let keys = keys.collect::<Option<_>>().ok_or(BadKey)?;
+        Ok(Self { keys, validation, verified: TokenCache::default() })
     }
 
     pub fn verify(&self, token: &str) -> Result<Arc<Claims>, Rejection> {

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use porthole_config::settings::UidBlock;
 use porthole_wire::Role;
+use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, Uid};
 
 /// The user id, and also the group id, that `role` runs as.
 pub fn role_uid(role: Role, block: UidBlock) -> u32 {
@@ -40,4 +41,20 @@ pub fn is_rootless() -> bool {
         fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().skip(2).eq(["1"]))
     });
     *HAS_ONE
+}
+
+/// Makes `id` the calling thread's user and group, and `extra_groups` its other groups. Only makes system calls,
+/// so it is safe between fork and exec.
+pub fn switch_to(id: u32, extra_groups: &[Gid]) -> rustix::io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    thread::set_thread_groups(extra_groups)?;
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    thread::set_thread_res_uid(uid, uid, uid)
+}
+
+/// Drops the calling thread's capabilities, for rootless mode, which has no other user to switch to. Safe between
+/// fork and exec.
+pub fn drop_capabilities() -> rustix::io::Result<()> {
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
 }

@@ -8,7 +8,7 @@ use porthole_config::Name;
 
 use super::context::Context;
 use crate::flag_values::parse_enum;
-use crate::output::{escaped, or_dash};
+use crate::output::{cells, escaped, or_dash};
 
 #[derive(Subcommand)]
 pub(super) enum Keys {
@@ -46,13 +46,7 @@ impl Keys {
             Self::List => {
                 let keys: Vec<Key> = client.call(Method::GET, "/v1/keys").await?;
                 let row = |Key { id, name, role, tenant, created_at }: &Key| {
-                    [
-                        name.to_string(),
-                        id.clone(),
-                        role.to_string(),
-                        or_dash(tenant.as_ref()),
-                        created_at.to_string(),
-                    ]
+                    cells([name, id, role, &or_dash(tenant.as_ref()), created_at])
                 };
                 output.show_table(&keys, ["NAME", "ID", "ROLE", "TENANT", "CREATED"], row)
             }
@@ -65,9 +59,9 @@ impl Keys {
 }
 
 pub(super) async fn tenants(context: &Context) -> Result<()> {
-    let tenants: Vec<TenantUsage> = context.client()?.call(Method::GET, "/v1/tenants").await?;
+    let tenants: Vec<TenantUsage> = context.get("/v1/tenants").await?;
     let row = |TenantUsage { name, sandboxes, traffic }: &TenantUsage| {
-        [name.to_string(), sandboxes.to_string(), traffic.bytes_in.to_string(), traffic.bytes_out.to_string()]
+        cells([name, sandboxes, &traffic.bytes_in, &traffic.bytes_out])
     };
     context.output.show_table(&tenants, ["NAME", "SANDBOXES", "BYTES IN", "BYTES OUT"], row)
 }
@@ -85,19 +79,13 @@ pub(super) struct Audit {
 impl Audit {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let path = format!("/v1/audit?limit={}&before={}", self.last, self.before.unwrap_or(i64::MAX));
-        let mut entries: Vec<AuditEntry> = context.client()?.call(Method::GET, &path).await?;
+        let mut entries: Vec<AuditEntry> = context.get(&path).await?;
         entries.reverse();
         let row = |AuditEntry { id, time, tenant, key, method, path, subjects, status, .. }: &AuditEntry| {
             let change =
                 subjects.iter().fold(format!("{method} {path}"), |change, name| format!("{change} {name}"));
-            [
-                id.to_string(),
-                format!("{time:.0}"),
-                or_dash(tenant.as_ref()),
-                key.to_string(),
-                or_dash(*status),
-                escaped(&change),
-            ]
+            let (time, tenant) = (format!("{time:.0}"), or_dash(tenant.as_ref()));
+            cells([id, &time, &tenant, key, &or_dash(*status), &escaped(&change)])
         };
         context.output.show_table(&entries, ["ID", "TIME", "TENANT", "KEY", "STATUS", "CHANGE"], row)
     }

@@ -9,8 +9,7 @@ use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Subcommand};
 use http::Method;
 use porthole_api::backup_keys::BackupKeys;
-use porthole_api::model;
-use porthole_api::model::{BackupQuery, RecoveryKeySet, RestoreQuery};
+use porthole_api::model::{self, BackupQuery, RecoveryKeySet, RestoreQuery};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -46,9 +45,8 @@ impl Backup {
         let is_recoverable =
             with_spinner("backing up".into(), client.back_up(&query, partial.as_file())).await?;
         partial.as_file().sync_all().and_then(|()| Ok(partial.persist(&file)?)).with_context(unwritable)?;
-        context
-            .output
-            .show(&json!({ "file": file }), |_| format!("the store is backed up in {}", file.display()))?;
+        let text = format!("the store is backed up in {}", file.display());
+        context.output.show(&json!({ "file": file }), |_| text)?;
         if without_master_key && !context.output.json {
             eprintln!(
                 "Keep a copy of control/master-key for this backup: `porthole master-key rotate` replaces it."
@@ -85,15 +83,11 @@ impl Restore {
         if env_var("PORTHOLE_URL").is_none()
             && offline::restore_if_down(&context.state, &backup, &keys, delete_newer)?
         {
-            return context.output.show(&json!({ "file": file }), |_| {
-                format!("restored; now start `porthole up`\n{AFTER_LOSS}")
-            });
+            let text = format!("restored; now start `porthole up`\n{AFTER_LOSS}");
+            return context.output.show(&json!({ "file": file }), |_| text);
         }
-        let restored = with_spinner(
-            "restoring".into(),
-            client?.restore(&RestoreQuery { delete_newer }, backup, &keys.join(" ")),
-        )
-        .await?;
+        let (client, query, keys) = (client?, RestoreQuery { delete_newer }, keys.join(" "));
+        let restored = with_spinner("restoring".into(), client.restore(&query, backup, &keys)).await?;
         context.output.confirm(&restored, |restored| {
             format!("restored, with {} sandboxes\n{AFTER_LOSS}", restored.sandboxes)
         })
@@ -128,11 +122,8 @@ impl RecoveryKey {
             .await
             .context("the key that was printed may not be in use: keep your previous key, and try again")?;
         if !context.output.json {
-            let earlier = if set.replaced {
-                " Keep the previous key too, for the backups that were made with it."
-            } else {
-                ""
-            };
+            let advice = " Keep the previous key too, for the backups that were made with it.";
+            let earlier = if set.replaced { advice } else { "" };
             eprintln!(
                 "Store this key away from this machine: it is not shown again. Then make a new backup.{earlier}"
             );
@@ -157,9 +148,7 @@ fn read_keys(path: &Path) -> Result<BackupKeys> {
     };
     // If the user passed the key itself instead of a path, do not repeat the key in an error, which may be logged.
     let name = path.display().to_string();
-    ensure!(
-        BackupKeys::from_saved(name.as_bytes()).is_err(),
-        "--recovery-key takes a file that holds the key"
-    );
+    let is_key = BackupKeys::from_saved(name.as_bytes()).is_ok();
+    ensure!(!is_key, "--recovery-key takes a file that holds the key");
     read().with_context(|| format!("cannot use the recovery key {name}"))
 }

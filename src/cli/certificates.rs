@@ -41,7 +41,7 @@ impl Ca {
 }
 
 pub(super) async fn list(context: &Context) -> Result<()> {
-    let all: Vec<CertificateStatus> = context.client()?.call(Method::GET, "/v1/certificates").await?;
+    let all: Vec<CertificateStatus> = context.get("/v1/certificates").await?;
     context.output.show_table(&all, ["NAME", "EXPIRES", "FAILURE"], |status| {
         [status.name.clone(), or_dash(status.expires_at), or_dash(status.failure.as_ref())]
     })

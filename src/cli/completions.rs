@@ -20,7 +20,6 @@ pub(super) fn man_pages(context: &Context, cli: Command, folder: &Path) -> Resul
     std::fs::create_dir_all(folder)
         .and_then(|()| clap_mangen::generate_to(cli, folder))
         .with_context(|| format!("cannot write into {}", folder.display()))?;
-    context
-        .output
-        .show(&json!({ "folder": folder }), |_| format!("the man pages are in {}", folder.display()))
+    let text = format!("the man pages are in {}", folder.display());
+    context.output.show(&json!({ "folder": folder }), |_| text)
 }

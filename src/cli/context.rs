@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
+use http::Method;
 use porthole_api::client::Client;
 use porthole_config::{Name, Secret};
 use porthole_runtime::StateDir;
+use serde::de::DeserializeOwned;
 
 use crate::output::Output;
 
@@ -27,6 +29,10 @@ impl Context {
             None => Client::local(&self.state).map(|client| client.with_key(key)),
         };
         Ok(client?.in_tenant(self.tenant.clone()))
+    }
+
+    pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.client()?.call(Method::GET, path).await
     }
 }
 

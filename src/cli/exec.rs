@@ -28,14 +28,9 @@ pub(super) struct Exec {
 impl Exec {
     pub(super) async fn run(self, context: &Context) -> Result<ExitCode> {
         let running = context.client()?.exec(&self.name, self.command, stdin()).await?;
+        let is_broken_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
         match if context.output.json { print_events(running).await } else { print_output(running).await } {
-            Err(error)
-                if error
-                    .downcast_ref::<io::Error>()
-                    .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-            {
-                Ok(BROKEN_PIPE.into())
-            }
+            Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => Ok(BROKEN_PIPE.into()),
             status => status.map(ExitCode::from),
         }
     }

@@ -5,7 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
-use http::Method;
 use porthole_api::model::HookSecret;
 use serde_json::json;
 
@@ -21,6 +20,6 @@ pub(super) fn write_helper(context: &Context, file: &Path) -> Result<()> {
 }
 
 pub(super) async fn hook_secret(context: &Context) -> Result<()> {
-    let response: HookSecret = context.client()?.call(Method::GET, "/v1/hook-secret").await?;
+    let response: HookSecret = context.get("/v1/hook-secret").await?;
     context.output.show(&response, |_| &response.secret)
 }

@@ -101,11 +101,8 @@ impl Forwarder {
         }
         local.set_nodelay(true)?;
         let mut tunnel = TokioIo::new(hyper::upgrade::on(response).await?);
-        tokio::io::copy_bidirectional(local, &mut tunnel)
-            .await
-            .ok()
-            .context("a connection was reset")
-            .map(drop)
+        let copied = tokio::io::copy_bidirectional(local, &mut tunnel).await;
+        copied.ok().context("a connection was reset").map(drop)
     }
 
     async fn request_upgrade(&self) -> Result<Response<Incoming>> {
@@ -127,10 +124,7 @@ impl Forwarder {
 }
 
 fn parse_listen_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let port = text
-        .strip_prefix("localhost:")
-        .unwrap_or(text)
-        .parse::<u16>()
-        .map(|port| (Ipv4Addr::LOCALHOST, port).into());
-    port.or_else(|_| text.parse()).map_err(|_| "expected an address such as 127.0.0.1:5432, or a port")
+    let port = text.strip_prefix("localhost:").unwrap_or(text).parse::<u16>();
+    let address = port.map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    address.or_else(|_| text.parse()).map_err(|_| "expected an address such as 127.0.0.1:5432, or a port")
 }

@@ -14,7 +14,7 @@ use super::context::Context;
 use crate::config_file::load_settings;
 use crate::daemon::offline;
 use crate::flag_values::{map_patch, parse_enum, parse_pair};
-use crate::output::{or_dash, pairs, table_with_headings, with_spinner};
+use crate::output::{joined, or_dash, pairs, table_with_headings, with_spinner};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -80,12 +80,8 @@ impl Command {
                 output.show(&client.call(Method::GET, "/v1/hosts").await?, |all: &Vec<_>| list(all))
             }
             Self::Invite { name, roles, labels, ttl } => {
-                let new = NewMachine {
-                    name,
-                    roles: roles.into_iter().collect(),
-                    labels: labels.into_iter().collect(),
-                    ttl,
-                };
+                let (roles, labels) = (roles.into_iter().collect(), labels.into_iter().collect());
+                let new = NewMachine { name, roles, labels, ttl };
                 let invited: JoinToken = client.send(Method::POST, "/v1/hosts", &new).await?;
                 output.show(&invited, |_| &invited.token)
             }
@@ -99,9 +95,8 @@ impl Command {
                 let path = format!("/v1/hosts/{name}/drain");
                 let drained: Drained =
                     with_spinner(format!("draining {name}"), client.call(Method::POST, &path)).await?;
-                let left = String::from_iter(
-                    drained.left.iter().map(|(sandbox, reason)| format!("\n{sandbox}: {reason}")),
-                );
+                let left = drained.left.iter().map(|(sandbox, reason)| format!("\n{sandbox}: {reason}"));
+                let left = String::from_iter(left);
                 output.show(&drained, |_| format!("sandboxes moved: {}{left}", drained.moved))?;
                 ensure!(drained.left.is_empty(), "{name} still has sandboxes or snapshots");
                 Ok(())
@@ -132,23 +127,18 @@ fn list(machines: &[Machine]) -> String {
             (machine.draining, "draining"),
             (machine.is_leader, "leader"),
         ];
-        let memory = machine
-            .memory_bytes_used
-            .zip(machine.memory_bytes)
-            .map(|(used, all)| format!("{} of {} MiB", used >> 20, all >> 20));
+        let memory = machine.memory_bytes_used.zip(machine.memory_bytes);
+        let memory = memory.map(|(used, all)| format!("{} of {} MiB", used >> 20, all >> 20));
         [
             machine.name.to_string(),
-            Vec::from_iter(machine.roles.iter().map(MachineRole::to_string)).join(","),
-            Vec::from_iter(states.into_iter().filter_map(|(applies, state)| applies.then_some(state)))
-                .join(", "),
+            joined(&machine.roles, ","),
+            joined(states.into_iter().filter_map(|(applies, state)| applies.then_some(state)), ", "),
             or_dash(machine.address),
             or_dash(machine.sandboxes),
             or_dash(memory),
             pairs(&machine.labels),
         ]
     };
-    table_with_headings(
-        ["NAME", "ROLES", "STATE", "ADDRESS", "SANDBOXES", "MEMORY", "LABELS"],
-        machines.iter().map(row),
-    )
+    let headings = ["NAME", "ROLES", "STATE", "ADDRESS", "SANDBOXES", "MEMORY", "LABELS"];
+    table_with_headings(headings, machines.iter().map(row))
 }

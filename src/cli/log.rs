@@ -3,7 +3,6 @@
 use anyhow::Result;
 use clap::Args;
 use futures_util::TryStreamExt;
-use http::Method;
 use porthole_api::model::{Change, Event, EventQuery, LogEntry, LogQuery, Usage};
 use porthole_config::Name;
 use porthole_config::log::Entry;
@@ -11,7 +10,7 @@ use porthole_config::policy::Outcome;
 
 use super::context::Context;
 use crate::flag_values::parse_enum;
-use crate::output::{escaped, or_dash};
+use crate::output::{cells, escaped, or_dash};
 
 #[derive(Args)]
 pub(super) struct Log {
@@ -73,13 +72,8 @@ impl Events {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let mut query = EventQuery { sandbox: self.name, after: self.after, follow: self.follow };
         let line = |Event { id, change: Change { time, sandbox, event, cause, failure, .. } }: &Event| {
-            escaped(
-                format!(
-                    "{id}  {time:.3}  {sandbox}  {event}  by {cause}  {}",
-                    failure.as_deref().unwrap_or_default()
-                )
-                .trim_end(),
-            )
+            let failure = failure.as_deref().unwrap_or_default();
+            escaped(format!("{id}  {time:.3}  {sandbox}  {event}  by {cause}  {failure}").trim_end())
         };
         loop {
             let events = context.client()?.read_lines("/v1/events", &query).await?;
@@ -92,15 +86,9 @@ impl Events {
 }
 
 pub(super) async fn usage(context: &Context) -> Result<()> {
-    let usage: Vec<Usage> = context.client()?.call(Method::GET, "/v1/usage").await?;
+    let usage: Vec<Usage> = context.get("/v1/usage").await?;
     let row = |Usage { id, name, traffic, deleted_at }: &Usage| {
-        [
-            name.to_string(),
-            id.to_string(),
-            traffic.bytes_in.to_string(),
-            traffic.bytes_out.to_string(),
-            or_dash(*deleted_at),
-        ]
+        cells([name, id, &traffic.bytes_in, &traffic.bytes_out, &or_dash(*deleted_at)])
     };
     context.output.show_table(&usage, ["NAME", "ID", "BYTES IN", "BYTES OUT", "DELETED"], row)
 }

@@ -9,7 +9,6 @@ mod exec;
 mod external;
 mod forward;
 mod hosts;
-mod installation;
 mod log;
 mod plugin;
 mod policy;
@@ -19,6 +18,7 @@ mod secret;
 mod signing_key;
 mod snapshot;
 mod ssh;
+mod system;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -34,6 +34,8 @@ use crate::config_file::load_settings;
 use crate::output::Output;
 use crate::{daemon, demo, doctor};
 
+const DEFAULT_DIR: &str = "/var/lib/porthole";
+
 /// The network edge for VM sandboxes: private previews, egress policy and key injection.
 #[derive(Parser)]
 #[command(
@@ -47,13 +49,7 @@ pub(crate) struct Cli {
     #[arg(long, global = true, display_order = 100)]
     json: bool,
     /// Porthole's state folder
-    #[arg(
-        long,
-        global = true,
-        env = "PORTHOLE_DIR",
-        default_value = "/var/lib/porthole",
-        display_order = 101
-    )]
+    #[arg(long, global = true, env = "PORTHOLE_DIR", default_value = DEFAULT_DIR, display_order = 101)]
     dir: PathBuf,
     /// The tenant to work in, if the API key is not confined to a tenant
     #[arg(long, global = true, env = "PORTHOLE_TENANT", value_name = "NAME", display_order = 102)]
@@ -64,8 +60,9 @@ pub(crate) struct Cli {
 enum Command {
     /// Run all roles on this machine, in the foreground
     Up {
-        #[command(flatten)]
-        settings: SettingsFile,
+        /// The settings file. Without a file, every setting has its default
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
         /// Check the settings and exit
         #[arg(long)]
         check: bool,
@@ -75,7 +72,7 @@ enum Command {
     /// Stop the sandboxes that still run after `porthole up` has exited. Their disks are kept
     Down,
     /// Show each role's status. Exits with 0 if all roles are ready
-    Status(installation::Status),
+    Status(system::Status),
     /// Print the dashboard's address, and the API key to sign in with
     Dashboard,
     /// Back up the store to a file, while Porthole keeps running
@@ -128,13 +125,19 @@ enum Command {
     /// Create a private preview link to a sandbox's ports
     Url(preview::Url),
     /// List a sandbox's valid preview tokens
-    Tokens(preview::Tokens),
+    Tokens {
+        /// The sandbox
+        name: Name,
+    },
     /// Revoke a sandbox's preview tokens and close their connections
     Revoke(preview::Revoke),
     /// Show or change a port's preview settings
     Port(preview::PortArgs),
     /// List a sandbox's listening ports, without waking the sandbox
-    Ports(preview::Ports),
+    Ports {
+        /// The sandbox
+        name: Name,
+    },
     /// Forward a local port to a sandbox's port, through the edge
     Forward(forward::Forward),
     /// Manage the SSH keys that may log in to a sandbox, or print the SSH host key
@@ -188,27 +191,18 @@ enum Command {
 }
 
 #[derive(Args)]
-struct SettingsFile {
+struct RoleArgs {
     /// The settings file. Without a file, every setting has its default
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-}
-
-#[derive(Args)]
-struct RoleArgs {
-    #[command(flatten)]
-    settings: SettingsFile,
     #[arg(long, hide = true)]
     supervised: bool,
 }
 
 impl Cli {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let context = Context {
-            state: StateDir::new(self.dir),
-            output: Output { json: self.json },
-            tenant: self.tenant,
-        };
+        let output = Output { json: self.json };
+        let context = Context { state: StateDir::new(self.dir), output, tenant: self.tenant };
         // A role must drop its privileges before any thread starts, so a role builds its own runtime.
         let (role, arguments) = match self.command {
             Command::Control(arguments) => (Role::Control, arguments),
@@ -217,16 +211,14 @@ impl Cli {
             Command::Host { command: None, role } => (Role::Host, role),
             Command::Tunnel(arguments) => (Role::Tunnel, arguments),
             command => {
-                return tokio::runtime::Builder::new_current_thread()
-                    .enable_all()
-                    .build()?
-                    .block_on(command.run(&context));
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+                return runtime.block_on(command.run(&context));
             }
         };
         if arguments.supervised {
             daemon::run_supervised(role, &context.state)?;
         } else {
-            daemon::run_alone(role, load_settings(arguments.settings.config.as_deref())?, &context.state)?;
+            daemon::run_alone(role, load_settings(arguments.config.as_deref())?, &context.state)?;
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -243,25 +235,21 @@ impl Command {
             Self::Policy(command) => return command.run(context).await,
             Self::Log(log) => log.run(context).await?,
             Self::Usage => log::usage(context).await?,
-            Self::Up { settings, check: false } => {
-                daemon::up(settings.config.as_deref(), &context.state).await?
-            }
-            Self::Up { settings, check: true } => {
-                installation::check_settings(context, settings.config.as_deref())?
-            }
-            Self::Reload => installation::reload(context).await?,
-            Self::Dashboard => installation::dashboard(context)?,
+            Self::Up { config, check: false } => daemon::up(config.as_deref(), &context.state).await?,
+            Self::Up { config, check: true } => system::check_settings(context, config.as_deref())?,
+            Self::Reload => system::reload(context).await?,
+            Self::Dashboard => system::dashboard(context)?,
             Self::Backup(backup) => backup.run(context).await?,
             Self::Restore(restore) => restore.run(context).await?,
             Self::RecoveryKey(command) => command.run(context).await?,
-            Self::MoveStore { config } => installation::move_store(context, &config).await?,
+            Self::MoveStore { config } => system::move_store(context, &config).await?,
             Self::Key(command) => command.run(context).await?,
             Self::Tenants => access::tenants(context).await?,
             Self::Audit(audit) => audit.run(context).await?,
             Self::Completions { shell } => completions::completions(context, Cli::command(), shell)?,
             Self::Man { folder } => completions::man_pages(context, Cli::command(), &folder)?,
             Self::Keeper => daemon::rootless::run_keeper(context.state.root())?,
-            Self::Down => installation::down(context).await?,
+            Self::Down => system::down(context).await?,
             Self::Certificates => certificates::list(context).await?,
             Self::Ca(ca) => ca.run(context).await?,
             Self::Demo(demo) => demo.run(context.output).await?,
@@ -269,11 +257,11 @@ impl Command {
             Self::Sandbox(command) => command.run(context).await?,
             Self::Snapshot(command) => command.run(context).await?,
             Self::Events(events) => events.run(context).await?,
-            Self::Ports(ports) => ports.run(context).await?,
+            Self::Ports { name } => preview::ports(context, &name).await?,
             Self::Forward(forward) => forward.run(context).await?,
             Self::SshKey(command) => command.run(context).await?,
             Self::Url(url) => url.run(context).await?,
-            Self::Tokens(tokens) => tokens.run(context).await?,
+            Self::Tokens { name } => preview::tokens(context, &name).await?,
             Self::Revoke(revoke) => revoke.run(context).await?,
             Self::Port(port) => port.run(context).await?,
             Self::Secret(command) => command.run(context).await?,

@@ -19,7 +19,7 @@ use serde_json::json;
 use super::context::Context;
 use super::plugin::local;
 use crate::config_file::read_document;
-use crate::output::{escaped, table, table_with_headings};
+use crate::output::{cells, escaped, table, table_with_headings};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -103,38 +103,35 @@ impl Command {
             }
             Self::Learn { sandbox } => {
                 let learned: Learned =
-                    client()?.call(Method::GET, &format!("/v1/sandboxes/{sandbox}/learned-policy")).await?;
+                    context.get(&format!("/v1/sandboxes/{sandbox}/learned-policy")).await?;
                 output.show(&learned, |_| &learned.text)?
             }
             Self::Ceiling { policy: None, none: false } => {
-                output.show(&client()?.call(Method::GET, "/v1/ceiling").await?, format_ceiling)?
+                output.show(&context.get("/v1/ceiling").await?, format_ceiling)?
             }
-            Self::Ceiling { policy, .. } => output.confirm(
-                &client()?.send(Method::PUT, "/v1/ceiling", &Ceiling { policy }).await?,
-                format_ceiling,
-            )?,
+            Self::Ceiling { policy, .. } => {
+                let applied = client()?.send(Method::PUT, "/v1/ceiling", &Ceiling { policy }).await?;
+                output.confirm(&applied, format_ceiling)?
+            }
             Self::List => {
-                let policies: Vec<Policy> = client()?.call(Method::GET, "/v1/policies").await?;
+                let policies: Vec<Policy> = context.get("/v1/policies").await?;
                 let row = |Policy { name, mode, revision, .. }: &Policy| {
-                    [name.to_string(), mode.to_string(), revision.revision.to_string(), revision.file.clone()]
+                    cells([name, mode, &revision.revision, &revision.file])
                 };
                 output.show_table(&policies, ["NAME", "MODE", "REVISION", "FILE"], row)?
             }
             Self::Show { name, revision: None } => {
-                let policy: Policy = client()?.call(Method::GET, &path(&name)).await?;
+                let policy: Policy = context.get(&path(&name)).await?;
                 output.show(&policy, |_| &policy.text)?
             }
             Self::Show { name, revision: Some(number) } => {
-                let file: PolicyFile =
-                    client()?.call(Method::GET, &format!("{}/revisions/{number}", path(&name))).await?;
+                let file: PolicyFile = context.get(&format!("{}/revisions/{number}", path(&name))).await?;
                 output.show(&file, |_| &file.text)?
             }
             Self::History { name } => {
-                let revisions: Vec<Revision> =
-                    client()?.call(Method::GET, &(path(&name) + "/revisions")).await?;
-                let row = |Revision { revision, file, created_at }: &Revision| {
-                    [revision.to_string(), created_at.to_string(), file.clone()]
-                };
+                let revisions: Vec<Revision> = context.get(&(path(&name) + "/revisions")).await?;
+                let row =
+                    |Revision { revision, file, created_at }: &Revision| cells([revision, created_at, file]);
                 output.show_table(&revisions, ["REVISION", "APPLIED", "FILE"], row)?
             }
             Self::Rollback { name, revision } => confirm(
@@ -198,10 +195,8 @@ fn warn(warnings: &[String]) {
 }
 
 fn format_ceiling(ceiling: &Ceiling) -> String {
-    ceiling
-        .policy
-        .as_ref()
-        .map_or("there is no ceiling".into(), |policy| format!("the ceiling is the policy {policy}"))
+    let policy = ceiling.policy.as_ref();
+    policy.map_or("there is no ceiling".into(), |policy| format!("the ceiling is the policy {policy}"))
 }
 
 fn format_explanation(Explanation { event, policy, file, intercepted, plugins, .. }: &Explanation) -> String {
@@ -217,11 +212,8 @@ fn format_explanation(Explanation { event, policy, file, intercepted, plugins, .
         ("tls", intercepted.then(|| "terminated by the gateway".into())),
     ];
     let fields = fields.into_iter().chain(plugins.iter().map(|plugin| ("plugin", Some(plugin.to_string()))));
-    format!(
-        "{} is {verdict}\n{}",
-        event.describe(),
-        table(fields.filter_map(|(field, value)| Some([format!("  {field}"), value?])))
-    )
+    let fields = table(fields.filter_map(|(field, value)| Some([format!("  {field}"), value?])));
+    format!("{} is {verdict}\n{fields}", event.describe())
 }
 
 fn format_dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRun) -> String {
@@ -244,16 +236,9 @@ fn format_dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRu
             [one] => one.to_string(),
             several => format!("{} sandboxes", several.len()),
         };
-        [
-            denied.count.to_string(),
-            sandboxes,
-            escaped(&denied.event.describe()),
-            denied.event.reason.clone().unwrap_or_default(),
-        ]
+        let reason = denied.event.reason.as_deref().unwrap_or_default();
+        cells([&denied.count, &sandboxes, &escaped(&denied.event.describe()), &reason])
     });
-    if denied.is_empty() {
-        text
-    } else {
-        text + &table_with_headings(["COUNT", "SANDBOX", "WHAT", "WHY"], rows)
-    }
+    let headings = ["COUNT", "SANDBOX", "WHAT", "WHY"];
+    if denied.is_empty() { text } else { text + &table_with_headings(headings, rows) }
 }

@@ -11,7 +11,7 @@ use porthole_runtime::token::{Claims, PARAMETER};
 
 use super::context::Context;
 use crate::flag_values::{parse_enum, parse_pair, parse_plugin_config};
-use crate::output::table;
+use crate::output::{cells, joined, table};
 
 #[derive(Args)]
 pub(super) struct Url {
@@ -31,30 +31,18 @@ pub(super) struct Url {
 impl Url {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let is_for_ssh = self.ports.first() == Some(&Port::SSH);
-        let (path, new) = (
-            format!("/v1/sandboxes/{}/tokens", self.name),
-            NewToken { ports: self.ports, ttl: self.ttl, visitor: self.visitor },
-        );
+        let path = format!("/v1/sandboxes/{}/tokens", self.name);
+        let new = NewToken { ports: self.ports, ttl: self.ttl, visitor: self.visitor };
         context.output.show(&context.client()?.send(Method::POST, &path, &new).await?, |link: &Link| {
             link.ssh.clone().filter(|_| is_for_ssh).unwrap_or(link.link.clone())
         })
     }
 }
 
-#[derive(Args)]
-pub(super) struct Tokens {
-    /// The sandbox
-    name: Name,
-}
-
-impl Tokens {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let tokens: Vec<Token> =
-            context.client()?.call(Method::GET, &format!("/v1/sandboxes/{}/tokens", self.name)).await?;
-        let ports = |token: &Token| token.ports.iter().map(Port::to_string).collect::<Vec<_>>().join(" ");
-        let row = |token: &Token| [token.id.clone(), ports(token), token.expires_at.to_string()];
-        context.output.show_table(&tokens, ["ID", "PORTS", "EXPIRES"], row)
-    }
+pub(super) async fn tokens(context: &Context, name: &Name) -> Result<()> {
+    let tokens: Vec<Token> = context.get(&format!("/v1/sandboxes/{name}/tokens")).await?;
+    let row = |token: &Token| cells([&token.id, &joined(&token.ports, " "), &token.expires_at]);
+    context.output.show_table(&tokens, ["ID", "PORTS", "EXPIRES"], row)
 }
 
 #[derive(Args)]
@@ -78,10 +66,8 @@ impl Revoke {
 }
 
 fn parse_token_id(text: &str) -> Result<String> {
-    let token = text
-        .split(['?', '&', '#'])
-        .find_map(|part| part.strip_prefix(PARAMETER)?.strip_prefix('='))
-        .unwrap_or(text);
+    let mut parts = text.split(['?', '&', '#']);
+    let token = parts.find_map(|part| part.strip_prefix(PARAMETER)?.strip_prefix('=')).unwrap_or(text);
     let id = jsonwebtoken::dangerous::insecure_decode_claims(token)
         .map_or(token.to_owned(), |claims: Claims| claims.id);
     let is_id = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
@@ -146,33 +132,20 @@ impl PortArgs {
     }
 }
 
-#[derive(Args)]
-pub(super) struct Ports {
-    /// The sandbox
-    name: Name,
-}
-
-impl Ports {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let ports: Vec<ListedPort> =
-            context.client()?.call(Method::GET, &format!("/v1/sandboxes/{}/ports", self.name)).await?;
-        let row = |ListedPort { preview: Preview { port, url, settings }, listening }: &ListedPort| {
-            let access = if settings.public { "public" } else { "private" };
-            [port.to_string().as_str(), if *listening { "yes" } else { "no" }, access, url].map(String::from)
-        };
-        context.output.show_table(&ports, ["PORT", "LISTENING", "ACCESS", "URL"], row)
-    }
+pub(super) async fn ports(context: &Context, name: &Name) -> Result<()> {
+    let ports: Vec<ListedPort> = context.get(&format!("/v1/sandboxes/{name}/ports")).await?;
+    let row = |ListedPort { preview: Preview { port, url, settings }, listening }: &ListedPort| {
+        let access = if settings.public { "public" } else { "private" };
+        cells([port, &if *listening { "yes" } else { "no" }, &access, url])
+    };
+    context.output.show_table(&ports, ["PORT", "LISTENING", "ACCESS", "URL"], row)
 }
 
 fn details(Preview { url, settings, .. }: &Preview) -> String {
     let access = if settings.public { "public" } else { "private" };
     let host = if settings.host == HostMode::Public { "public" } else { "localhost" };
     let domains = settings.domains.iter().map(|domain| ["domain", domain.as_str()]);
-    table(
-        [["url", url], ["access", access], ["host", host]]
-            .into_iter()
-            .chain(domains)
-            .chain(settings.plugins.iter().map(|setup| ["plugin", setup.plugin.as_str()]))
-            .map(|row| row.map(String::from)),
-    )
+    let plugins = settings.plugins.iter().map(|setup| ["plugin", setup.plugin.as_str()]);
+    let rows = [["url", url], ["access", access], ["host", host]].into_iter().chain(domains).chain(plugins);
+    table(rows.map(|row| row.map(String::from)))
 }

@@ -68,11 +68,8 @@ impl Command {
                 let source =
                     (file.is_some() || !command.is_empty()).then_some(Source { file, command, refresh });
                 let value = source.is_none().then(read_value).transpose()?;
-                (
-                    name,
-                    SecretChange { value, source, hosts: Some(hosts).filter(|hosts| !hosts.is_empty()) },
-                    "set",
-                )
+                let hosts = Some(hosts).filter(|hosts| !hosts.is_empty());
+                (name, SecretChange { value, source, hosts }, "set")
             }
             Self::Pin { name, hosts } => (name, pinned(hosts), "pinned"),
             Self::Unpin { name } => (name, pinned(Vec::new()), "no longer pinned"),
@@ -101,14 +98,10 @@ impl MasterKey {
 fn row(SecretInfo { name, updated_at, hosts, source, failure }: &SecretInfo) -> [String; 4] {
     let hosts = hosts.iter().map(HostPattern::to_string).reduce(|all, host| format!("{all} {host}"));
     let source = source.as_ref().map(|Source { file, command, .. }| {
-        let place = file
-            .as_ref()
-            .map_or_else(|| command.first().cloned().unwrap_or_default(), |file| file.display().to_string());
-        format!(
-            "{}{}",
-            place.escape_debug(),
-            failure.as_ref().map(|failure| format!(", failing: {failure}")).unwrap_or_default()
-        )
+        let program = || command.first().cloned().unwrap_or_default();
+        let place = file.as_ref().map_or_else(program, |file| file.display().to_string());
+        let failure = failure.as_ref().map(|failure| format!(", failing: {failure}"));
+        format!("{}{}", place.escape_debug(), failure.unwrap_or_default())
     });
     [name.to_string(), updated_at.to_string(), or_dash(hosts), or_dash(source)]
 }
@@ -117,10 +110,6 @@ fn read_value() -> Result<Secret> {
     if io::stdin().is_terminal() {
         eprintln!("Type the value, then Enter and Ctrl-D.");
     }
-    let mut value = String::new();
-    io::stdin()
-        .take(MAX_FILE_BYTES)
-        .read_to_string(&mut value)
-        .context("cannot read the value as UTF-8 text")?;
-    Ok(Secret::from_line(value))
+    let value = io::read_to_string(io::stdin().take(MAX_FILE_BYTES));
+    value.map(Secret::from_line).context("cannot read the value as UTF-8 text")
 }

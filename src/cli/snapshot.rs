@@ -7,7 +7,7 @@ use porthole_api::model::{Named, NewSnapshot, Snapshot};
 use porthole_config::Name;
 
 use super::context::Context;
-use crate::output::with_spinner;
+use crate::output::{cells, with_spinner};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -36,9 +36,9 @@ impl Command {
             }
             Self::List => {
                 let all: Vec<Snapshot> = client.call(Method::GET, "/v1/snapshots").await?;
-                output.show_table(&all, ["NAME", "OF", "CREATED"], |snapshot| {
-                    [snapshot.name.to_string(), snapshot.sandbox.to_string(), snapshot.created_at.to_string()]
-                })
+                let row =
+                    |snapshot: &Snapshot| cells([&snapshot.name, &snapshot.sandbox, &snapshot.created_at]);
+                output.show_table(&all, ["NAME", "OF", "CREATED"], row)
             }
             Self::Delete { name } => {
                 let deleted = client.call(Method::DELETE, &format!("/v1/snapshots/{name}")).await?;

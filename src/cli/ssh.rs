@@ -36,20 +36,16 @@ impl Command {
         match self {
             Self::Add { name, file } => {
                 let key = read_document(&file)?.text;
-                ensure!(
-                    !key.contains("PRIVATE KEY"),
-                    "{} is a private key: name its .pub file",
-                    file.display()
-                );
+                let is_private = key.contains("PRIVATE KEY");
+                ensure!(!is_private, "{} is a private key: name its .pub file", file.display());
                 let added = client.send(Method::POST, &path(&name), &NewSshKey { key }).await?;
                 output.confirm(&added, |key: &SshKey| format!("{} may log in to {name}", key.fingerprint))
             }
             Self::List { name } => {
                 let keys: Vec<SshKey> = client.call(Method::GET, &path(&name)).await?;
                 let comment = |key: &SshKey| escaped(key.key.splitn(3, ' ').nth(2).unwrap_or_default());
-                output.show_table(&keys, ["FINGERPRINT", "COMMENT"], |key| {
-                    [key.fingerprint.clone(), comment(key)]
-                })
+                let row = |key: &SshKey| [key.fingerprint.clone(), comment(key)];
+                output.show_table(&keys, ["FINGERPRINT", "COMMENT"], row)
             }
             Self::Remove { name, fingerprint } => {
                 let escaped: String = form_urlencoded::byte_serialize(fingerprint.as_bytes()).collect();

@@ -33,15 +33,13 @@ pub(super) struct Generation {
 impl Generation {
     /// Creates a generation for the running binary. Fails if a setting that needs a restart differs from `previous`.
     pub(super) fn new(state: &StateDir, mut settings: Settings, previous: Option<&Self>) -> Result<Self> {
-        let uids = settings.host.first_uid;
+        let (uids, uses_sqlite) = (settings.host.first_uid, settings.store.url.is_none());
         ensure!(
             previous.is_none_or(|previous| previous.uids == uids),
             "a change of [host] first_uid takes a restart, with `porthole down` in between"
         );
         ensure!(
-            previous.is_none_or(
-                |previous| previous.settings["store"]["url"].is_null() == settings.store.url.is_none()
-            ),
+            previous.is_none_or(|previous| previous.settings["store"]["url"].is_null() == uses_sqlite),
             "a change between SQLite and PostgreSQL takes a restart, with `porthole move-store` in between"
         );
         let roles = serde_json::json!(settings.cluster.as_ref().map(|cluster| &cluster.roles));
@@ -52,11 +50,7 @@ impl Generation {
         Ok(Self {
             program: InheritedFd(File::open("/proc/self/exe").context("cannot open this program")?.into()),
             version: Version::NEWEST,
-            ports: Ports::bind(
-                &settings,
-                &Role::enabled_by(&settings),
-                previous.map_or(&Ports::default(), |previous| &previous.ports),
-            )?,
+            ports: Ports::bind(&settings, &Role::enabled_by(&settings), previous.map(|old| &old.ports))?,
             copies: FileCopies::create(state, &mut settings)?,
             drain: settings.reload.drain,
             settings: serde_json::to_value(settings)?,

@@ -42,10 +42,8 @@ pub(crate) fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
     let state = StateDir::new(std::path::absolute(state.root())?);
     std::env::set_current_dir(state.root())
         .with_context(|| format!("Porthole has not run in {}", state.root().display()))?;
-    let _locks = [state_dir::lock("up"), state_dir::lock(Role::Control.name())]
-        .into_iter()
-        .collect::<Result<Vec<_>>>()
-        .context("stop `porthole up` first")?;
+    let lock = |name| state_dir::lock(name).context("stop `porthole up` first");
+    let _locks = (lock("up")?, lock(Role::Control.name())?);
     porthole_control::move_store(&state, settings)
 }
 
@@ -64,10 +62,9 @@ pub(crate) fn restore_if_down(
         [StateDir::SOCKETS, Role::Control.name()].into_iter().try_for_each(fs::create_dir_all)
     };
     prepare().with_context(|| format!("cannot use {} as the state folder", state.root().display()))?;
-    let Some(_lock) =
-        (!state_dir::is_locked("up")).then(|| state_dir::lock(Role::Control.name()).ok()).flatten()
-    else {
+    if state_dir::is_locked("up") {
         return Ok(false);
-    };
+    }
+    let Ok(_lock) = state_dir::lock(Role::Control.name()) else { return Ok(false) };
     porthole_control::restore(&state, backup, recovery_keys.clone(), delete_newer).map(|()| true)
 }

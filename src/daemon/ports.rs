@@ -17,7 +17,7 @@ use super::state_dir::retry_briefly;
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(120);
 const BACKLOG: i32 = 4096;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) struct Ports(Vec<Port>);
 
 #[derive(Serialize, Deserialize)]
@@ -43,49 +43,30 @@ enum Service {
 
 impl Ports {
     /// Binds the sockets that `roles` need. A socket that `previous` has at the same address is reused.
-    pub(super) fn bind(settings: &Settings, roles: &[Role], previous: &Self) -> Result<Self> {
+    pub(super) fn bind(settings: &Settings, roles: &[Role], previous: Option<&Self>) -> Result<Self> {
+        let previous = previous.unwrap_or(const { &Self(Vec::new()) });
         let (edge, mut ports) = (&settings.edge, Vec::new());
-        let wanted = [
+        let mut wanted = vec![
             (Service::Api, settings.api.listen, "[api] listen"),
             (Service::Https, edge.https, "[edge] https"),
             (Service::Http, edge.http, "[edge] http"),
             (Service::Ssh, edge.ssh, "[edge] ssh"),
         ];
-        let for_cluster = settings.cluster.iter().flat_map(|cluster| {
-            let control = cluster
-                .control()
-                .map(|address| (Service::Cluster, Listen(address), "[cluster] control_port"));
-            control.into_iter().chain(
-                cluster.tunnel().map(|address| (Service::Tunnel, Listen(address), "[cluster] tunnel_port")),
-            )
-        });
-        for (service, Listen(address), key) in
-            wanted.into_iter().chain(for_cluster).filter(|(service, ..)| roles.contains(&service.role()))
-        {
-            let socket = match previous.0.iter().find(|port| (port.service, port.address) == (service, address))
-            {
-                Some(port) => port.socket.duplicate()?,
-                None => listen(address).with_context(|| {
-                    match previous.0.iter().any(|own| own.address.port() == address.port()) {
-                        true => format!(
-                            "Porthole itself already uses the port of {address}; this change of {key} takes a restart"
-                        ),
-                        false => {
-                            format!("cannot listen on {address}; free that port, or set {key} to another")
-                        }
-                    }
-                })?,
-            };
-            ports.push(Port { service, address, socket });
+        if let Some(cluster) = &settings.cluster {
+            let (control, tunnel) = (cluster.control().map(Listen), cluster.tunnel().map(Listen));
+            wanted.extend(control.map(|listen| (Service::Cluster, listen, "[cluster] control_port")));
+            wanted.extend(tunnel.map(|listen| (Service::Tunnel, listen, "[cluster] tunnel_port")));
+        }
+        wanted.retain(|(service, ..)| roles.contains(&service.role()));
+        for (service, Listen(address), key) in wanted {
+            ports.push(previous.reuse_or_bind(service, address, key)?);
         }
         if edge.http3 && roles.contains(&Role::Edge) {
-            let in_use = || {
-                format!(
-                    "cannot listen on {} over UDP; free that port, wait for an old edge to finish draining, or set [edge] http3 = false",
-                    edge.https
-                )
-            };
-            ports.extend(previous.reuse_or_bind_quic(edge.https.0).with_context(in_use)?);
+            let https = edge.https;
+            let in_use = format!(
+                "cannot listen on {https} over UDP; free that port, wait for an old edge to finish draining, or set [edge] http3 = false"
+            );
+            ports.extend(previous.reuse_or_bind_quic(https.0).context(in_use)?);
         }
         Ok(Self(ports))
     }
@@ -135,6 +116,20 @@ impl Ports {
         Ok(self.0.remove(position).socket.0.into())
     }
 
+    /// `key` names the setting that gives `address`.
+    fn reuse_or_bind(&self, service: Service, address: SocketAddr, key: &str) -> Result<Port> {
+        if let Some(port) = self.0.iter().find(|port| (port.service, port.address) == (service, address)) {
+            return Ok(port.duplicate()?);
+        }
+        let failure = || match self.0.iter().any(|own| own.address.port() == address.port()) {
+            true => format!(
+                "Porthole itself already uses the port of {address}; this change of {key} takes a restart"
+            ),
+            false => format!("cannot listen on {address}; free that port, or set {key} to another"),
+        };
+        Ok(Port { service, address, socket: listen(address).with_context(failure)? })
+    }
+
     fn reuse_or_bind_quic(&self, address: SocketAddr) -> io::Result<Vec<Port>> {
         let kept =
             self.0.iter().filter(|port| matches!(port.service, Service::Quic(_)) && port.address == address);
@@ -177,9 +172,8 @@ pub(crate) fn settings_with_free_ports() -> Result<Settings> {
         let bind = |address: SocketAddr| {
             TcpListener::bind(address).and_then(|tcp| Ok((UdpSocket::bind(tcp.local_addr()?)?, tcp)))
         };
-        let sockets = bind(listen.0)
-            .or_else(|_| bind((Ipv4Addr::LOCALHOST, 0).into()))
-            .context("cannot find a free port")?;
+        let sockets = bind(listen.0).or_else(|_| bind((Ipv4Addr::LOCALHOST, 0).into()));
+        let sockets = sockets.context("cannot find a free port")?;
         *listen = Listen(sockets.1.local_addr()?);
         reserved.push(sockets);
     }

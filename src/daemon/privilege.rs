@@ -7,47 +7,30 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use porthole_config::settings::UidBlock;
-use porthole_runtime::users;
-use porthole_runtime::users::is_rootless;
+use porthole_runtime::users::{self, is_rootless};
 use porthole_wire::Role;
 use rustix::fs::Mode;
 use rustix::mount::{MountFlags, MountPropagationFlags};
-use rustix::thread::{CapabilitySet, CapabilitySets, Gid, Uid, UnshareFlags};
+use rustix::thread::{Gid, UnshareFlags, set_no_new_privs};
 
 /// Permanently drops the privileges that `role` does not need. Set-uid programs cannot regain them.
 pub(super) fn drop_privileges(role: Role, uids: UidBlock, state: &Path) -> Result<()> {
     // The system calls below affect only the calling thread.
-    ensure!(
-        fs::read_dir("/proc/self/task")?.count() == 1,
-        "a thread was started before privileges were dropped"
-    );
+    let threads = fs::read_dir("/proc/self/task")?.count();
+    ensure!(threads == 1, "a thread was started before privileges were dropped");
     match (role, is_rootless()) {
         (Role::Host, _) => Ok(()),
         (_, false) => become_user(users::role_uid(role, uids), users::shared_gid(uids), state),
-        (_, true) => {
-            let none = CapabilitySet::empty();
-            rustix::thread::set_capabilities(
-                None,
-                CapabilitySets { effective: none, permitted: none, inheritable: none },
-            )?;
-            Ok(rustix::thread::set_no_new_privs(true)?)
-        }
+        (_, true) => Ok(users::drop_capabilities().and_then(|()| set_no_new_privs(true))?),
     }
 }
 
 fn become_user(id: u32, shared_group: u32, state: &Path) -> Result<()> {
     keep_reachable(state)
         .context("cannot make the state folder reachable without root; move it to /var/lib/porthole")?;
-    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
-    let change = || {
-        rustix::thread::set_thread_groups(&[Gid::from_raw(shared_group)])?;
-        rustix::thread::set_thread_res_gid(gid, gid, gid)?;
-        rustix::thread::set_thread_res_uid(uid, uid, uid)?;
-        rustix::thread::set_no_new_privs(true)
-    };
-    change().with_context(|| {
-        format!("cannot become user {id}; set [host] first_uid to a range that this system has")
-    })
+    let advice = || format!("cannot become user {id}; set [host] first_uid to a range that this system has");
+    let switched = users::switch_to(id, &[Gid::from_raw(shared_group)]);
+    switched.and_then(|()| set_no_new_privs(true)).with_context(advice)
 }
 
 /// Keeps the state folder reachable when an ancestor, such as /root, is searchable only by root. In a private

@@ -90,11 +90,9 @@ impl Invocation {
 /// Asks the running supervisor to reload, and blocks until the reload has finished.
 pub(crate) fn request(state: &StateDir) -> Result<()> {
     let connect = || env::set_current_dir(state.root()).and_then(|()| UnixStream::connect(SOCKET));
+    let root = state.root().display();
     let mut supervisor = connect().with_context(|| {
-        format!(
-            "cannot reach a `porthole up` in {}; it must be running, as this user",
-            state.root().display()
-        )
+        format!("cannot reach a `porthole up` in {root}; it must be running, as this user")
     })?;
     let mut reply = Vec::new();
     supervisor.read_to_end(&mut reply)?;
@@ -124,9 +122,8 @@ impl Daemon {
 
     pub(super) async fn finish_reload(&mut self) {
         let settings = load_settings(self.invocation.settings.as_deref());
-        telemetry::start_logging(
-            settings.as_ref().map(|settings| settings.telemetry.logs).unwrap_or_default(),
-        );
+        let logs = settings.as_ref().map(|settings| settings.telemetry.logs);
+        telemetry::start_logging(logs.unwrap_or_default());
         let outcome = async { self.supervisor.reload(settings?).await }.await;
         self.reply(outcome);
     }
@@ -148,14 +145,9 @@ impl Daemon {
     async fn exec_new_binary(&self) -> Result<Infallible> {
         let (state, program) = (self.supervisor.state(), self.invocation.program.display());
         let mut check = tokio::process::Command::from(self.invocation.command(state));
-        let checked = tokio::time::timeout(
-            CHECK_TIMEOUT,
-            check.args(["--check", "--json"]).kill_on_drop(true).output(),
-        )
-        .await;
-        let checked = checked
-            .unwrap_or_else(|elapsed| Err(elapsed.into()))
-            .with_context(|| format!("cannot run {program}"))?;
+        let output = check.args(["--check", "--json"]).kill_on_drop(true).output();
+        let checked = async { tokio::time::timeout(CHECK_TIMEOUT, output).await? }.await;
+        let checked = checked.with_context(|| format!("cannot run {program}"))?;
         let stderr = String::from_utf8_lossy(&checked.stderr);
         if let Some(reason) = stderr.strip_prefix("porthole: ") {
             return Err(anyhow!("{}", reason.trim()));

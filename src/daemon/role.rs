@@ -23,13 +23,11 @@ use super::ports::Ports;
 use super::{privilege, rootless, state_dir, telemetry};
 
 pub(crate) fn run_alone(role: Role, settings: Settings, state: &StateDir) -> Result<()> {
-    ensure!(
-        Role::enabled_by(&settings).contains(&role),
-        "[cluster] roles does not give this machine a {role}"
-    );
+    let is_enabled = Role::enabled_by(&settings).contains(&role);
+    ensure!(is_enabled, "[cluster] roles does not give this machine a {role}");
     let state = state_dir::prepare(state.root(), &settings)?;
     drop(state_dir::lock(role.name())?);
-    let ports = Ports::bind(&settings, &[role], &Ports::default())?;
+    let ports = Ports::bind(&settings, &[role], None)?;
     run(role, &state, Startup { settings, ports, is_successor: false }, None)
 }
 
@@ -72,7 +70,7 @@ fn run(
         Ok(RoleProcess::new(state_dir::lock(role.name())?, supervisor, is_successor))
     };
     let start = || -> Result<Runtime> {
-        let exporter = telemetry::Exporter::prepare(settings)?;
+        let export_client = telemetry::export_client(settings)?;
         privilege::drop_privileges(role, uids, state.root())?;
         if is_supervised {
             std::thread::spawn(follow_instructions);
@@ -82,7 +80,7 @@ fn run(
             runtime.spawn(tracking);
         }
         drop(early_logs);
-        telemetry::start(role, settings, exporter.map(|exporter| exporter.on(runtime.handle())))?;
+        telemetry::start(role, settings, export_client, runtime.handle())?;
         Ok(runtime)
     };
     let serve = || match role {

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use porthole_config::settings::Settings;
 use porthole_runtime::users::is_rootless;
 use porthole_runtime::{StateDir, users};
@@ -22,16 +22,12 @@ const STICKY: u32 = 0o1000;
 pub(crate) fn prepare(root: &Path, settings: &Settings) -> Result<StateDir> {
     let prepare = || {
         rustix::process::umask(Mode::from_raw_mode(0o022));
-        fs::create_dir_all(root).and_then(|()| Ok(rustix::fs::access(root, Access::WRITE_OK)?)).map_err(
-            |error| match error.kind() {
-                ErrorKind::PermissionDenied => {
-                    anyhow!(
-                        "this user cannot write to it; use sudo, or set PORTHOLE_DIR to a writable folder"
-                    )
-                }
-                _ => error.into(),
-            },
-        )?;
+        match fs::create_dir_all(root).and_then(|()| Ok(rustix::fs::access(root, Access::WRITE_OK)?)) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                bail!("this user cannot write to it; use sudo, or set PORTHOLE_DIR to a writable folder")
+            }
+            created => created?,
+        }
         rustix::process::umask(Mode::from_raw_mode(0o077));
         let state = StateDir::new(root.canonicalize()?);
         enter(&state)?;

@@ -71,12 +71,8 @@ impl Supervisor {
         let lock = InheritedFd(state_dir::lock("up")?.into());
         let generation = Generation::new(state, settings.clone(), None)?;
         generation.copies.remove_unused();
-        let mut roles = Vec::from_iter(Role::enabled_by(settings).into_iter().map(|role| SupervisedRole {
-            role,
-            process: None,
-            quic_index: 0,
-            predecessors: Vec::new(),
-        }));
+        let new_role = |role| SupervisedRole { role, process: None, quic_index: 0, predecessors: Vec::new() };
+        let mut roles = Vec::from_iter(Role::enabled_by(settings).into_iter().map(new_role));
         roles.iter_mut().try_for_each(|role| role.spawn(state, &generation))?;
         Ok(Self { draining: Vec::new(), roles, generation, state: state.clone(), lock })
     }
@@ -172,10 +168,8 @@ impl Supervisor {
             let done = done.iter_mut().map(|role| (role, &*generation));
             let others = done.chain(waiting.iter_mut().map(|role| (role, previous.unwrap_or(generation))));
             // `pending` keeps this future from completing on a machine that has no other role.
-            let supervise_others = join(
-                join_all(others.map(|(role, generation)| role.supervise(state, generation))),
-                pending::<()>(),
-            );
+            let others = join_all(others.map(|(role, generation)| role.supervise(state, generation)));
+            let supervise_others = join(others, pending::<()>());
             tokio::select! {
                 replaced = role.replace(successor, draining, generation) => replaced.map_err(|error| (position + 1, error))?,
                 _ = supervise_others => {}
@@ -187,18 +181,15 @@ impl Supervisor {
 
 impl SupervisedRole {
     fn spawn(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
-        self.process
-            .insert(Child::spawn(self.role, state, generation, self.quic_index, false)?)
-            .send_start(generation, &self.predecessors);
+        let process = Child::spawn(self.role, state, generation, self.quic_index, false)?;
+        self.process.insert(process).send_start(generation, &self.predecessors);
         Ok(())
     }
 
     async fn until_ready(&mut self, state: &StateDir, generation: &Generation) -> Result<()> {
         while let Some(process) = &mut self.process {
             match process.wait_for_report(RoleReport::Ready).await {
-                Err(error) if Exited::is_sigkill(&error) => {
-                    tracing::warn!("{error}; starting it again")
-                }
+                Err(error) if Exited::is_sigkill(&error) => tracing::warn!("{error}; starting it again"),
                 outcome => return outcome,
             }
             sleep(MIN_BACKOFF).await;
@@ -253,9 +244,8 @@ impl SupervisedRole {
         let replaced = draining.iter().map(|old| &old.process).filter(|process| process.role == self.role);
         self.predecessors = replaced.filter_map(Child::id).collect();
         successor.send_start(generation, &self.predecessors);
-        with_timeout(successor.wait_for_report(RoleReport::Ready))
-            .await
-            .with_context(|| format!("the new {} role could not start", self.role))?;
+        let ready = with_timeout(successor.wait_for_report(RoleReport::Ready)).await;
+        ready.with_context(|| format!("the new {} role could not start", self.role))?;
         self.process = Some(successor);
         Ok(())
     }
@@ -267,10 +257,9 @@ impl SupervisedRole {
 
 impl DrainingProcess {
     async fn enforce_deadline(&mut self) {
-        let left = self
-            .deadline
-            .map(|deadline| deadline.duration_since(Timestamp::now()).try_into().unwrap_or_default());
-        if timeout(left.unwrap_or(Duration::MAX), self.process.wait_for_exit()).await.is_err() {
+        let left = self.deadline.map(|deadline| deadline.duration_since(Timestamp::now()));
+        let left = left.map_or(Duration::MAX, |left| left.try_into().unwrap_or_default());
+        if timeout(left, self.process.wait_for_exit()).await.is_err() {
             self.kill();
         }
     }

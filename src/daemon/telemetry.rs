@@ -35,18 +35,14 @@ pub(super) fn log_on_this_thread(format: LogFormat) -> DefaultGuard {
     tracing::subscriber::set_default(Registry::default().with(logs(format)))
 }
 
-pub(super) fn start(role: Role, settings: &Settings, exporter: Option<RunningExporter>) -> Result<()> {
+pub(super) fn start(role: Role, settings: &Settings, client: Option<Client>, runtime: &Handle) -> Result<()> {
     let (telemetry, logs) = (&settings.telemetry, Registry::default().with(logs(settings.telemetry.logs)));
-    let Some((exporter, url)) =
-        exporter.zip(telemetry.traces.as_ref()).filter(|_| matches!(role, Role::Edge | Role::Gateway))
-    else {
+    let (Role::Edge | Role::Gateway, Some(client), Some(url)) = (role, client, &telemetry.traces) else {
         return Ok(logs.try_init()?);
     };
-    let exporter = SpanExporter::builder()
-        .with_http()
-        .with_http_client(exporter)
-        .with_endpoint(url.to_string())
-        .build()?;
+    let exporter =
+        SpanExporter::builder().with_http().with_http_client(Exporter { client, runtime: runtime.clone() });
+    let exporter = exporter.with_endpoint(url.to_string()).build()?;
     let provider = SdkTracerProvider::builder()
         .with_batch_exporter(exporter)
         .with_sampler(Sampler::TraceIdRatioBased(telemetry.trace_percent.fraction()))
@@ -55,9 +51,8 @@ pub(super) fn start(role: Role, settings: &Settings, exporter: Option<RunningExp
     let spans = tracing_opentelemetry::layer().with_tracer(provider.tracer("porthole"));
     let spans =
         spans.with_location(false).with_threads(false).with_target(false).with_tracked_inactivity(false);
-    Ok(logs
-        .with(spans.with_filter(Targets::new().with_target(porthole_edge::TRACES, Level::TRACE)))
-        .try_init()?)
+    let spans = spans.with_filter(Targets::new().with_target(porthole_edge::TRACES, Level::TRACE));
+    Ok(logs.with(spans).try_init()?)
 }
 
 fn logs(format: LogFormat) -> impl Layer<Registry> {
@@ -72,40 +67,33 @@ fn logs(format: LogFormat) -> impl Layer<Registry> {
     .with_filter(filter)
 }
 
-/// The HTTP client that posts batches of spans.
+type Client = tls::HttpClient<Full<Bytes>>;
+
+/// The HTTP client that posts batches of spans, if traces are exported. Call this before dropping privileges, since
+/// it reads the operator's root certificates.
+pub(super) fn export_client(settings: &Settings) -> Result<Option<Client>> {
+    let roots = settings.telemetry.traces.as_ref().map(|_| tls::roots_with(&settings.gateway.extra_roots));
+    Ok(roots.transpose()?.map(tls::client_config).map(tls::http_client))
+}
+
+/// Posts batches of spans, running the requests on `runtime`.
 #[derive(Debug)]
-pub(super) struct Exporter(porthole_runtime::tls::HttpClient<Full<Bytes>>);
-
-/// An [`Exporter`], with the runtime on which its requests run.
-#[derive(Debug)]
-pub(super) struct RunningExporter(Exporter, Handle);
-
-impl Exporter {
-    /// Call this before dropping privileges, since it reads the operator's root certificates.
-    pub(super) fn prepare(settings: &Settings) -> Result<Option<Self>> {
-        let prepare = |_| {
-            let tls = tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?);
-            Ok(Self(porthole_runtime::tls::http_client(tls)))
-        };
-        settings.telemetry.traces.as_ref().map(prepare).transpose()
-    }
-
-    pub(super) fn on(self, runtime: &Handle) -> RunningExporter {
-        RunningExporter(self, runtime.clone())
-    }
+struct Exporter {
+    client: Client,
+    runtime: Handle,
 }
 
 #[async_trait::async_trait]
-impl HttpClient for RunningExporter {
+impl HttpClient for Exporter {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let client = self.0.0.clone();
+        let client = self.client.clone();
         let post = async move {
             let (head, body) = client.request(request.map(Full::new)).await?.into_parts();
             Ok(Response::from_parts(head, Limited::new(body, MAX_RESPONSE_BYTES).collect().await?.to_bytes()))
         };
         // OpenTelemetry calls this on its own thread, which has no tokio runtime.
         let posted: Result<_, HttpError> =
-            self.1.spawn(async { tokio::time::timeout(EXPORT_TIMEOUT, post).await? }).await?;
+            self.runtime.spawn(async { tokio::time::timeout(EXPORT_TIMEOUT, post).await? }).await?;
         posted.inspect_err(|error| tracing::warn!(%error, "cannot export traces"))
     }
 }

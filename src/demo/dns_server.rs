@@ -2,10 +2,11 @@
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use hickory_proto::op::{Message, ResponseCode};
 use hickory_proto::rr::{RData, Record};
+use parking_lot::Mutex;
 
 const TTL: u32 = 1;
 
@@ -37,10 +38,9 @@ impl Resolver {
                     found.retain(|data| {
                         data.record_type() == query.query_type || matches!(data, RData::CNAME(_))
                     });
-                    message.answers.extend(
-                        found.into_iter().map(|data| Record::from_rdata(query.name.clone(), TTL, data)),
-                    );
-                    asked.lock().unwrap_or_else(PoisonError::into_inner).push(name);
+                    let to_record = |data| Record::from_rdata(query.name.clone(), TTL, data);
+                    message.answers.extend(found.into_iter().map(to_record));
+                    asked.lock().push(name);
                 }
                 let _ = socket.send_to(&message.to_vec().unwrap_or_default(), client);
             }
@@ -49,6 +49,6 @@ impl Resolver {
     }
 
     pub(crate) fn was_asked_for(&self, name: &str) -> bool {
-        self.asked.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|asked| asked == name)
+        self.asked.lock().iter().any(|asked| asked == name)
     }
 }

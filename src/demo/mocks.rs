@@ -43,11 +43,8 @@ impl Mocks {
     pub(super) async fn start() -> Result<Self> {
         let loopback = (Ipv4Addr::LOCALHOST, 0);
         let zone = |name: &str| {
-            [SITE, DENIED_SITE, API]
-                .into_iter()
-                .filter(|known| *known == name)
-                .map(|_| RData::A(Ipv4Addr::LOCALHOST.into()))
-                .collect()
+            let is_known = [SITE, DENIED_SITE, API].contains(&name);
+            if is_known { vec![RData::A(Ipv4Addr::LOCALHOST.into())] } else { Vec::new() }
         };
         let (site, api) = (TcpListener::bind(loopback).await?, TcpListener::bind(loopback).await?);
         let authority = Authority::generate("Porthole demo")?;
@@ -66,11 +63,8 @@ impl Mocks {
             Some(sent) if *sent == expected => (StatusCode::OK, "the API accepts this key\n"),
             _ => (StatusCode::UNAUTHORIZED, "the API rejects this key\n"),
         });
-        tokio::spawn(serve(
-            api,
-            Some(CertificateIssuer::new(authority).server_config(API)?.into()),
-            check_key,
-        ));
+        let tls = CertificateIssuer::new(authority).server_config(API)?;
+        tokio::spawn(serve(api, Some(tls.into()), check_key));
         tokio::spawn(serve(site, None, Arc::new(|_| (StatusCode::OK, "hello from outside\n"))));
         Ok(mocks)
     }
@@ -78,12 +72,8 @@ impl Mocks {
 
 /// Serves the demo's page. Runs inside a process sandbox, which may have no other web server.
 pub(crate) async fn serve_page() -> Result<()> {
-    serve(
-        TcpListener::bind((Ipv4Addr::LOCALHOST, PAGE_PORT)).await?,
-        None,
-        Arc::new(|_| (StatusCode::OK, PAGE)),
-    )
-    .await
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PAGE_PORT)).await?;
+    serve(listener, None, Arc::new(|_| (StatusCode::OK, PAGE))).await
 }
 
 async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, handler: Handler) -> Result<()> {
@@ -101,10 +91,8 @@ async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, handler: Handler
                     Response::builder().status(status).header(CONTENT_TYPE, "text/html; charset=utf-8");
                 std::future::ready(response.body(Full::<Bytes>::from(text)))
             });
-            auto::Builder::new(TokioExecutor::new())
-                .serve_connection(TokioIo::new(stream), service)
-                .await
-                .ok()
+            let server = auto::Builder::new(TokioExecutor::new());
+            server.serve_connection(TokioIo::new(stream), service).await.ok()
         });
     }
 }

@@ -12,7 +12,6 @@ use clap::Args;
 use porthole_api::client::Client;
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::{Resolver, Settings};
-use porthole_runtime::StateDir;
 
 use self::mocks::Mocks;
 pub(crate) use self::mocks::serve_page;
@@ -46,41 +45,31 @@ impl Demo {
         );
         self.image = self.image.map(std::path::absolute).transpose()?;
         let shutdown = daemon::shutdown_signal()?;
-        let folder = tempfile::Builder::new()
-            .prefix("porthole-demo-")
-            .tempdir()
+        let folder = tempfile::TempDir::with_prefix("porthole-demo-")
             .context("cannot create a folder for the demo")?;
         let mocks = Mocks::start().await?;
         let settings = settings(&mocks, &folder.path().canonicalize()?)?;
 
         let state = state_dir::prepare(folder.path(), &settings)?;
         let mut supervisor = Supervisor::start(&state, &settings)?;
+        let show = async {
+            supervisor.until_ready().await?;
+            let (client, driver) = (Client::local(&state)?, self.driver);
+            let tour = Tour { client, state: &state, settings: &settings, mocks: &mocks, output, driver };
+            let link = tour.run(self.image).await?;
+            if !self.once {
+                tour.print_next_steps(&link)?;
+                supervisor.supervise().await;
+            }
+            Ok(())
+        };
         let outcome = tokio::select! {
-            outcome = self.show(&mut supervisor, &state, &settings, &mocks, output) => outcome,
+            outcome = show => outcome,
             () = shutdown => if self.once { Err(anyhow!("the demo was interrupted")) } else { Ok(()) },
         };
         drop(supervisor);
         let stopped = offline::down(&state).await;
         outcome.and(stopped).and_then(|_| Ok(folder.close()?))
-    }
-
-    async fn show(
-        &self,
-        supervisor: &mut Supervisor,
-        state: &StateDir,
-        settings: &Settings,
-        mocks: &Mocks,
-        output: Output,
-    ) -> Result<()> {
-        supervisor.until_ready().await?;
-        let tour =
-            Tour { client: Client::local(state)?, state, settings, mocks, output, driver: self.driver };
-        let link = tour.run(self.image.clone()).await?;
-        if !self.once {
-            tour.print_next_steps(&link)?;
-            supervisor.supervise().await;
-        }
-        Ok(())
     }
 }
 

@@ -40,11 +40,8 @@ impl<const N: usize> Search<N> {
         let mut search = Self { needles, found: [false; N], bytes_read: 0 };
         for pid in processes {
             // The process may have exited since it was listed.
-            let (Ok(maps), Ok(memory)) =
-                (fs::read_to_string(format!("/proc/{pid}/maps")), File::open(format!("/proc/{pid}/mem")))
-            else {
-                continue;
-            };
+            let Ok(maps) = fs::read_to_string(format!("/proc/{pid}/maps")) else { continue };
+            let Ok(memory) = File::open(format!("/proc/{pid}/mem")) else { continue };
             let pages = File::open(format!("/proc/{pid}/pagemap")).ok();
             for (range, is_anonymous) in maps.lines().filter_map(writable_range) {
                 search.scan(&memory, range, pages.as_ref().filter(|_| is_anonymous));

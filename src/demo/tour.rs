@@ -152,12 +152,8 @@ impl Tour<'_> {
         let got = self.curl(&format!("http://{GATEWAY_ADDRESS}/")).await?;
         let problem: serde_json::Value = serde_json::from_str(&got.body).unwrap_or_default();
         let code = problem["code"].as_str().unwrap_or_default();
-        self.expect(
-            code == "egress_denied",
-            &format!("a bare address: {GATEWAY_ADDRESS}"),
-            &format!("refused: {} {code}", got.status),
-            got.took,
-        )
+        let result = format!("refused: {} {code}", got.status);
+        self.expect(code == "egress_denied", &format!("a bare address: {GATEWAY_ADDRESS}"), &result, got.took)
     }
 
     async fn injection(&self, sandbox: &Sandbox) -> Result<()> {
@@ -174,9 +170,8 @@ impl Tour<'_> {
         // The placeholder is a positive control: finding it shows that the search works.
         let (state, id, needles) =
             (self.state.root().to_owned(), sandbox.id.clone(), [self.mocks.key.clone(), placeholder]);
-        let (search, took) =
-            timed(async { tokio::task::spawn_blocking(move || Search::run(&state, &id, needles)).await? })
-                .await?;
+        let search = move || Search::run(&state, &id, needles);
+        let (search, took) = timed(async { tokio::task::spawn_blocking(search).await? }).await?;
         let [key, placeholder] = search.found.map(|found| if found { "found" } else { "nowhere" });
         let searched = format!("search {} MiB of memory and disk", search.bytes_read.div_ceil(1 << 20));
         let result = format!("key: {key}; placeholder: {placeholder}");
@@ -186,10 +181,8 @@ impl Tour<'_> {
     pub(super) fn print_next_steps(&self, link: &Link) -> Result<()> {
         let sudo = if std::env::var_os("SUDO_UID").is_some() { "sudo " } else { "" };
         let (program, state) = (std::env::current_exe()?, self.state.root());
-        let (http_link, port) = (
-            link.http_link.as_ref().context("the demo's domain is not under .localhost")?,
-            self.mocks.api_port,
-        );
+        let http_link = link.http_link.as_ref().context("the demo's domain is not under .localhost")?;
+        let port = self.mocks.api_port;
         self.output.show(&json!({ "link": http_link, "dir": state }), |_| {
             format!(
                 "\nOpen this in a browser:\n\n  {http_link}\n\n\

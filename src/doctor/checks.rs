@@ -26,25 +26,20 @@ const EXPIRY_WARNING: Duration = Duration::from_secs(7 * 86_400);
 pub(super) fn kernel() -> Requirement {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut numbers = release.split(['.', '-']).map(|number| number.parse().unwrap_or(0));
-    let (is_recent, (major, minor)) =
-        (numbers.next().zip(numbers.next()) >= Some(OLDEST_KERNEL), OLDEST_KERNEL);
-    let outcome = is_recent
-        .then_some(())
-        .with_context(|| format!("this is Linux {release}; upgrade to {major}.{minor} or later"));
-    Requirement::new("kernel", "every sandbox", outcome)
+    let (major, minor) = OLDEST_KERNEL;
+    let is_recent = numbers.next().zip(numbers.next()) >= Some(OLDEST_KERNEL);
+    let advice = format!("this is Linux {release}; upgrade to {major}.{minor} or later");
+    Requirement::new("kernel", "every sandbox", is_recent.then_some(()).ok_or(advice))
 }
 
 /// Checks whose failure is only a warning: Porthole would start, but fail later.
 pub(super) fn warnings(settings: &Settings) -> Vec<Requirement> {
     let (preview, many) = (format!("3000-doctor-check.{}", settings.edge.domain), "a thousand sandboxes");
+    let conntrack = sysctl("net.netfilter.nf_conntrack_max", TRACKED_CONNECTIONS);
     let mut all = vec![
         Requirement::new("open files", many, descriptors()),
         Requirement::new("namespace limit", many, sysctl("user.max_net_namespaces", NAMESPACES)),
-        Requirement::new(
-            "tracked connections",
-            many,
-            sysctl("net.netfilter.nf_conntrack_max", TRACKED_CONNECTIONS),
-        ),
+        Requirement::new("tracked connections", many, conntrack),
         Requirement::new("resolver", "egress by name", resolver(settings)),
         Requirement::new("wildcard in DNS", "previews", wildcard(settings, &preview)),
         Requirement::new("certificate", "previews, the API", certificate(settings, &preview)),
@@ -125,11 +120,8 @@ fn certificate(settings: &Settings, preview: &str) -> Result<()> {
             x509_parser::parse_x509_certificate(leaf).context("cannot parse the certificate")?;
         let expiry = Timestamp::from_second(parsed.validity().not_after.timestamp())?;
         ensure!(expiry > Timestamp::now() + EXPIRY_WARNING, "{file} is valid only until {expiry}; renew it");
-        is_covered |= rustls::client::verify_server_name(
-            &ParsedCertificate::try_from(leaf)?,
-            &ServerName::try_from(preview)?,
-        )
-        .is_ok();
+        let (leaf, name) = (ParsedCertificate::try_from(leaf)?, ServerName::try_from(preview)?);
+        is_covered |= rustls::client::verify_server_name(&leaf, &name).is_ok();
     }
     ensure!(
         is_covered || settings.acme.is_some() || edge.domain.is_localhost(),

@@ -29,19 +29,19 @@ const BOTH_MARKS: &str = "memory\ndisk\n";
 #[derive(Serialize)]
 pub(super) struct Step {
     pub(super) step: &'static str,
-    pub(super) verdict: Verdict,
+    pub(super) verdict: StepResult,
     pub(super) detail: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Verdict {
+pub(super) enum StepResult {
     Passed,
     Skipped,
     Failed,
 }
 
-impl std::fmt::Display for Verdict {
+impl std::fmt::Display for StepResult {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.serialize(formatter)
     }
@@ -85,12 +85,12 @@ impl<'a> DriverTest<'a> {
     }
 
     async fn run_step(&mut self, step: &'static str, work: impl AsyncFnOnce(&mut Self) -> Outcome) {
-        let has_failed = self.steps.iter().any(|step| step.verdict == Verdict::Failed);
+        let has_failed = self.steps.iter().any(|step| step.verdict == StepResult::Failed);
         let (verdict, detail) =
             match if has_failed { Ok(Some("an earlier step failed".into())) } else { work(self).await } {
-                Ok(None) => (Verdict::Passed, String::new()),
-                Ok(Some(reason)) => (Verdict::Skipped, reason),
-                Err(error) => (Verdict::Failed, format!("{error:#}")),
+                Ok(None) => (StepResult::Passed, String::new()),
+                Ok(Some(reason)) => (StepResult::Skipped, reason),
+                Err(error) => (StepResult::Failed, format!("{error:#}")),
             };
         self.steps.push(Step { step, verdict, detail });
     }
@@ -139,16 +139,11 @@ impl<'a> DriverTest<'a> {
             return Ok(Some(format!("the {} driver has no forks", self.driver)));
         }
         self.send(Method::POST, "/probe/forks", json!({ "names": ["one", "two"] })).await?;
-        self.expect(
-            "one",
-            &format!("{READ_MARKS}; echo changed >mark; echo changed >/dev/shm/mark; sync"),
-            BOTH_MARKS,
-        )
-        .await?;
+        let change_marks = format!("{READ_MARKS}; echo changed >mark; echo changed >/dev/shm/mark; sync");
+        self.expect("one", &change_marks, BOTH_MARKS).await?;
         self.expect("two", "cat /proc/sys/kernel/hostname", "two\n").await?;
-        self.expect("two", READ_MARKS, BOTH_MARKS)
-            .await
-            .and(self.expect("probe", READ_MARKS, BOTH_MARKS).await)
+        let sibling = self.expect("two", READ_MARKS, BOTH_MARKS).await;
+        sibling.and(self.expect("probe", READ_MARKS, BOTH_MARKS).await)
     }
 
     async fn stop(&mut self) -> Outcome {
@@ -169,19 +164,14 @@ impl<'a> DriverTest<'a> {
         let found: Sandbox = Client::local(self.state)?.call(Method::GET, "/v1/sandboxes/probe").await?;
         ensure!(found.status.state == state, "the sandbox is {} and should be {state}", found.status.state);
         let before = Timestamp::now().as_second();
-        self.expect(
-            "probe",
-            &format!("{READ_MARKS}; test $(date +%s) -ge {} || echo late", before - 1),
-            BOTH_MARKS,
-        )
-        .await
+        let script = format!("{READ_MARKS}; test $(date +%s) -ge {} || echo late", before - 1);
+        self.expect("probe", &script, BOTH_MARKS).await
     }
 
     async fn expect(&self, sandbox: &str, script: &str, expected: &str) -> Outcome {
         let command = ["sh", "-c", script].map(String::from).into();
-        let running = Client::local(self.state)?
-            .exec(&sandbox.parse()?, command, futures_util::stream::empty())
-            .await?;
+        let client = Client::local(self.state)?;
+        let running = client.exec(&sandbox.parse()?, command, futures_util::stream::empty()).await?;
         let (status, printed) = running.finish().await?;
         ensure!(
             status == 0 && printed == expected,
@@ -195,10 +185,8 @@ impl<'a> DriverTest<'a> {
     }
 
     async fn send(&self, method: Method, path: &str, body: Value) -> Result<()> {
-        Client::local(self.state)?
-            .send::<Value>(method, &format!("/v1/sandboxes{path}"), &body)
-            .await
-            .map(drop)
+        let client = Client::local(self.state)?;
+        client.send::<Value>(method, &format!("/v1/sandboxes{path}"), &body).await.map(drop)
     }
 
     async fn restart_roles(&mut self) -> Result<()> {
@@ -210,14 +198,11 @@ impl<'a> DriverTest<'a> {
     fn install_mock_platform(&self) -> Result<PathBuf> {
         let folder = self.state.root().join("platform");
         fs::create_dir_all(folder.join("home"))?;
-        for (name, contents) in
-            [("hook", &include_bytes!("mock_hook.sh")[..]), ("helper", porthole_vmm_agent::HELPER)]
-        {
-            let write = || {
-                fs::write(folder.join(name), contents)
-                    .and(fs::set_permissions(folder.join(name), Permissions::from_mode(0o755)))
-            };
-            write().context("cannot write the platform's files")?;
+        let hook = include_bytes!("mock_hook.sh").as_slice();
+        for (name, contents) in [("hook", hook), ("helper", porthole_vmm_agent::HELPER)] {
+            fs::write(folder.join(name), contents)
+                .and(fs::set_permissions(folder.join(name), Permissions::from_mode(0o755)))
+                .context("cannot write the platform's files")?;
         }
         Ok(folder.join("hook"))
     }

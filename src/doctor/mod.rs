@@ -11,12 +11,13 @@ use clap::Args;
 use porthole_config::sandbox::Driver;
 use porthole_vmm_agent::Requirement;
 use serde_json::json;
+use tempfile::TempDir;
 
-use self::driver_test::{DriverTest, Verdict};
+use self::driver_test::{DriverTest, Step, StepResult};
 use crate::config_file::load_settings;
 use crate::daemon::{self, offline, rootless, state_dir};
 use crate::flag_values::parse_enum;
-use crate::output::{Output, table_with_headings, with_spinner};
+use crate::output::{Output, cells, table_with_headings, with_spinner};
 
 #[derive(Args)]
 pub(crate) struct Doctor {
@@ -52,19 +53,14 @@ impl Doctor {
         }
         let is_any_unmet = requirements.iter().any(|need| need.problem.is_some());
         let Some(driver) = self.driver.filter(|_| !is_any_unmet) else {
-            let row = |need: &Requirement, mark| {
-                let state = need.problem.as_ref().map_or("ok".into(), |problem| format!("{mark}{problem}"));
-                [need.name.into(), need.needed_by.into(), state]
-            };
-            let rows = requirements
-                .iter()
-                .map(|need| row(need, ""))
-                .chain(warnings.iter().map(|need| row(need, "warning: ")));
-            let to_json = |need: &Requirement, is_required| json!({ "name": need.name, "needed_by": need.needed_by, "lack": need.problem, "required": is_required });
-            let report = requirements
-                .iter()
-                .map(|need| to_json(need, true))
-                .chain(warnings.iter().map(|need| to_json(need, false)));
+            let required = requirements.iter().map(|need| (need, true));
+            let all = || required.clone().chain(warnings.iter().map(|need| (need, false)));
+            let rows = all().map(|(Requirement { name, needed_by, problem }, is_required)| {
+                let mark = if is_required { "" } else { "warning: " };
+                let state = problem.as_ref().map_or("ok".into(), |problem| format!("{mark}{problem}"));
+                cells([name, needed_by, &state])
+            });
+            let report = all().map(|(need, is_required)| json!({ "name": need.name, "needed_by": need.needed_by, "lack": need.problem, "required": is_required }));
             output.show(&Vec::from_iter(report), |_| table_with_headings(["NEED", "FOR", "STATE"], rows))?;
             return Ok(ExitCode::from(u8::from(is_any_unmet)));
         };
@@ -77,9 +73,7 @@ impl Doctor {
         let (shutdown, settings) = (daemon::shutdown_signal()?, daemon::settings_with_free_ports()?);
         // /tmp is often mounted `nodev`, and Firecracker's jailer has to create device nodes.
         let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
-        let folder = tempfile::Builder::new()
-            .prefix("porthole-doctor-")
-            .tempdir_in(parent)
+        let folder = TempDir::with_prefix_in("porthole-doctor-", parent)
             .context("cannot create a temporary folder")?;
         let state = state_dir::prepare(folder.path(), &settings)?;
         let mut test = DriverTest::new(driver, image, &state, &settings);
@@ -90,9 +84,8 @@ impl Doctor {
         test.stop_roles();
         let stopped = offline::down(&state).await;
         let steps = steps?;
-        output.show_table(&steps, ["STEP", "OUTCOME", ""], |step| {
-            [step.step.into(), step.verdict.to_string(), step.detail.clone()]
-        })?;
-        stopped.map(|_| ExitCode::from(u8::from(steps.iter().any(|step| step.verdict == Verdict::Failed))))
+        let row = |Step { step, verdict, detail }: &Step| cells([step, verdict, detail]);
+        output.show_table(&steps, ["STEP", "OUTCOME", ""], row)?;
+        stopped.map(|_| ExitCode::from(u8::from(steps.iter().any(|step| step.verdict == StepResult::Failed))))
     }
 }

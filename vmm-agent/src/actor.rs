@@ -40,7 +40,7 @@ pub(crate) struct SandboxHandle {
     pub(crate) dials: Arc<DialLimits>,
     events: mpsc::Sender<Event<ReplyTo>>,
     /// The bits of the [`ActivityKinds`] that the actor will record before it handles its next event.
-    uses: Arc<AtomicU8>,
+    activity: Arc<AtomicU8>,
 }
 
 /// Bounds the dials to one sandbox.
@@ -52,7 +52,7 @@ pub(crate) struct DialLimits {
 impl SandboxHandle {
     pub(crate) async fn spawn(sandbox: Sandbox, status: Status) -> Self {
         let lifecycle = Lifecycle::new(status, sandbox.saved_idleness().await, Timestamp::now());
-        let (sandbox, uses) = (Arc::new(sandbox), Arc::default());
+        let (sandbox, activity) = (Arc::new(sandbox), Arc::default());
         let ((events, inbox), (published, view)) =
             (mpsc::channel(QUEUED_EVENTS), watch::channel(lifecycle.view()));
         // An undecided migration goes first in the queue, so that no command can start the guest meanwhile.
@@ -61,7 +61,7 @@ impl SandboxHandle {
         }
         let actor = Actor {
             sandbox: Arc::clone(&sandbox),
-            uses: Arc::clone(&uses),
+            activity: Arc::clone(&activity),
             saved_use: Timestamp::MIN,
             cpu: CpuSampler::default(),
             lifecycle,
@@ -72,7 +72,7 @@ impl SandboxHandle {
             waiting: Semaphore::new(MAX_WAITING_DIALS),
             connecting: Semaphore::new(MAX_CONNECTING_DIALS),
         };
-        Self { sandbox, view, dials: Arc::new(dials), events, uses }
+        Self { sandbox, view, dials: Arc::new(dials), events, activity }
     }
 
     pub(crate) async fn command(&self, command: Command) -> Result<(), Refusal> {
@@ -91,8 +91,8 @@ impl SandboxHandle {
     }
 
     /// Never blocks, so that a busy actor does not delay the activity reports of other sandboxes.
-    pub(crate) fn record_uses(&self, ActivityKinds(uses): ActivityKinds) {
-        self.uses.fetch_or(uses, Ordering::SeqCst);
+    pub(crate) fn record_activity(&self, ActivityKinds(activity): ActivityKinds) {
+        self.activity.fetch_or(activity, Ordering::SeqCst);
         let _ = self.events.try_send(Event::Tick);
     }
 
@@ -126,7 +126,7 @@ struct Actor {
     sandbox: Arc<Sandbox>,
     lifecycle: Lifecycle<ReplyTo>,
     published: watch::Sender<View>,
-    uses: Arc<AtomicU8>,
+    activity: Arc<AtomicU8>,
     cpu: CpuSampler,
     saved_use: Timestamp,
 }
@@ -160,7 +160,7 @@ impl Actor {
 
     async fn handle(&mut self, event: Event<ReplyTo>) -> Option<Action> {
         let (now, is_lease) = (Timestamp::now(), matches!(event, Event::Lease { .. }));
-        self.collect_uses(now);
+        self.collect_activity(now);
         if matches!(event, Event::Command(..)) {
             self.sandbox.command_received.notify_waiters();
         }
@@ -178,7 +178,8 @@ impl Actor {
             _ => None,
         });
         // `Resuming` is over at once unless a hook does the work, and reporting it would only slow the wake.
-        let should_report = before != *status && (status.state != State::Resuming || sandbox.is_external);
+        let has_changed = before != *status;
+        let should_report = has_changed && (status.state != State::Resuming || sandbox.is_external);
         for status in Vec::from_iter(reached.chain(should_report.then_some(status)).cloned()) {
             notifier.report(Report::Status { id: id.clone(), status, at: now }).await;
         }
@@ -188,13 +189,10 @@ impl Actor {
         if is_lease {
             sandbox.update_record(|record| record.leases = self.lifecycle.idleness().leases().into()).await;
         }
-        // Save before replying, except after a wake: a visitor is waiting, and a restart can detect a running
-        // guest.
-        if before != *status
-            && status.state.is_settled()
-            && status.state != State::Running
-            && !self.lifecycle.is_deleted()
-        {
+        let is_settled = status.state.is_settled() && !self.lifecycle.is_deleted();
+        // Save a settled state before replying. `Running` is saved lazily by `persist` instead: a visitor may be
+        // waiting, and a restarted host can detect a running guest.
+        if has_changed && is_settled && status.state != State::Running {
             sandbox.update_record(|record| record.status = status.clone()).await;
         }
 
@@ -210,17 +208,17 @@ impl Actor {
                 }
             }
         }
-        if status.state.is_settled() && !self.lifecycle.is_deleted() {
-            self.persist(before != *status).await;
+        if is_settled {
+            self.persist(has_changed).await;
         }
         next
     }
 
-    fn collect_uses(&mut self, now: Timestamp) {
-        self.lifecycle.record_use(ActivityKinds(self.uses.swap(0, Ordering::SeqCst)), now);
+    fn collect_activity(&mut self, now: Timestamp) {
+        self.lifecycle.record_activity(ActivityKinds(self.activity.swap(0, Ordering::SeqCst)), now);
         match self.busy_cpu() {
             Some(percent) if self.cpu.exceeds(percent, &self.sandbox.guest.cgroup) => {
-                self.lifecycle.record_use(ActivityKind::Cpu.into(), now)
+                self.lifecycle.record_activity(ActivityKind::Cpu.into(), now)
             }
             Some(_) => {}
             None => self.cpu = CpuSampler::default(),
@@ -234,10 +232,8 @@ impl Actor {
     }
 
     fn time_to_next_tick(&self) -> Option<Duration> {
-        let timer = self
-            .lifecycle
-            .next_deadline()
-            .map(|deadline| deadline.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+        let left = self.lifecycle.next_deadline().map(|deadline| deadline.duration_since(Timestamp::now()));
+        let timer = left.map(|left| left.try_into().unwrap_or_default());
         timer.into_iter().chain(self.busy_cpu().map(|_| self.cpu.next_sample())).min()
     }
 

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::time::Duration;
 
 use porthole_wire::host::Refusal;
 
@@ -105,6 +106,11 @@ impl<T> Context<T> for Option<T> {
     fn with_context<C: Display>(self, context: impl FnOnce() -> C) -> Result<T> {
         self.ok_or_else(|| Error::new(ErrorKind::Other, context()))
     }
+}
+
+/// Fails with [`ErrorKind::TimedOut`] if `work` takes longer than `limit`.
+pub(crate) async fn with_timeout<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, work).await?
 }
 
 /// Returns an error of kind [`ErrorKind::Other`], with a formatted message.

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::fs;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use porthole_cluster::Membership;
 use porthole_config::settings::{Settings, UidBlock};
 use porthole_config::{Name, SandboxId, Secret, SnapshotId};
@@ -16,7 +17,7 @@ use porthole_wire::migration::MigrationId;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
-use crate::archive::Archive;
+use crate::archive::{Archive, object_name};
 use crate::cold_store::ColdStore;
 use crate::drivers::guest::HostResources;
 use crate::error::{Context, Result};
@@ -94,19 +95,19 @@ impl HostState {
 
     /// Returns whether the deletion succeeded, and logs a failure.
     pub(crate) async fn delete_from_archive(&self, sandbox: &SandboxId, migration_id: &MigrationId) -> bool {
-        let deleted = async { self.archive()?.delete(sandbox, migration_id).await };
+        let deleted = async { self.archive()?.delete(&object_name(sandbox, migration_id)).await };
         deleted.await.inspect_err(|error| tracing::warn!("{error}")).is_ok()
     }
 
     pub(crate) fn record_deletion(&self, id: &SandboxId) {
-        let mut deleted = self.deleted.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut deleted = self.deleted.lock();
         deleted.truncate(MAX_RECENT_DELETIONS);
         deleted.push_front(id.clone());
     }
 
     /// A snapshot can be deleted before it exists: a restarted control deletes those that it left unfinished.
     pub(crate) fn is_deleted(&self, snapshot: &SnapshotId) -> bool {
-        self.deleted.lock().unwrap_or_else(PoisonError::into_inner).contains(snapshot)
+        self.deleted.lock().contains(snapshot)
     }
 
     /// The CA bundle for guests: the system's roots, the operator's, and the gateway's interception root.

@@ -45,9 +45,7 @@ pub(crate) struct Record {
 impl Record {
     pub(crate) fn new(definition: Definition, uid: u32, host: Name) -> Self {
         let status = match &definition.archive_record {
-            Some(archive_record) => {
-                Status { state: State::Hibernated, wakes: archive_record.wakes, ..Status::default() }
-            }
+            Some(archived) => Status { state: State::Hibernated, wakes: archived.wakes, ..Status::default() },
             None => Status::default(),
         };
         Self {
@@ -73,18 +71,14 @@ impl Record {
 
     /// Whether this host has prepared the migration that the definition names.
     pub(crate) fn is_prepared(&self) -> bool {
-        self.definition
-            .migration
-            .as_ref()
-            .is_some_and(|migration| self.prepared.as_ref() == Some(&migration.migration_id))
+        let migration = self.definition.migration.as_ref();
+        migration.is_some_and(|migration| self.prepared.as_ref() == Some(&migration.migration_id))
     }
 
     /// The archive record, unless this host has already fetched the sandbox's files from the archive.
     pub(crate) fn unfetched_archive(&self) -> Option<&ArchiveRecord> {
-        self.definition
-            .archive_record
-            .as_ref()
-            .filter(|archive_record| self.fetched.as_ref() != Some(&archive_record.migration_id))
+        let archive_record = self.definition.archive_record.as_ref();
+        archive_record.filter(|archive_record| self.fetched.as_ref() != Some(&archive_record.migration_id))
     }
 
     pub(crate) fn load(folder: &Path) -> Result<Self> {

@@ -5,10 +5,11 @@ use std::collections::hash_map::Entry;
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use porthole_cluster::SandboxLoader;
 use porthole_cluster::watch_client::Follower;
 use porthole_config::SandboxId;
@@ -88,11 +89,11 @@ impl Registry {
     }
 
     pub(crate) fn get(&self, id: &SandboxId) -> Option<SandboxHandle> {
-        self.lock().get(id).cloned()
+        self.sandboxes.lock().get(id).cloned()
     }
 
     pub(crate) fn all(&self) -> Vec<SandboxHandle> {
-        self.lock().values().cloned().collect()
+        self.sandboxes.lock().values().cloned().collect()
     }
 
     /// Like [`Self::get`], but asks control to load the sandbox if it is cold.
@@ -108,7 +109,7 @@ impl Registry {
         loop {
             tokio::time::sleep(self.host.cold_store.scan_interval()).await;
             let now = Timestamp::now();
-            let offers = Vec::from_iter(self.lock().values().filter_map(|handle| {
+            let offers = Vec::from_iter(self.sandboxes.lock().values().filter_map(|handle| {
                 self.host.cold_store.offer(&handle.sandbox.guest.id, &handle.view.borrow(), now)
             }));
             for offer in offers {
@@ -130,8 +131,8 @@ impl Registry {
                 (is_due && !offered.contains_key(id)).then(|| (id.clone(), view.idleness.rules().sleep))
             };
             // Archive one sandbox at a time, since an upload saturates the network.
-            let is_busy = self.lock().values().any(|handle| handle.state() == State::Moving);
-            let next = self.lock().iter().find_map(offer).filter(|_| !is_busy);
+            let is_busy = self.sandboxes.lock().values().any(|handle| handle.state() == State::Moving);
+            let next = self.sandboxes.lock().iter().find_map(offer).filter(|_| !is_busy);
             if let Some((id, sleep)) = next {
                 offered.insert(id.clone(), Instant::now());
                 self.host.notifier.report(Report::Archivable { id, sleep }).await;
@@ -144,7 +145,7 @@ impl Registry {
     async fn evict(&self, id: SandboxId) {
         let is_idle =
             |handle: &SandboxHandle| handle.is_unused() && cold_store::is_evictable_state(handle.state());
-        let removed = match self.lock().entry(id.clone()) {
+        let removed = match self.sandboxes.lock().entry(id.clone()) {
             Entry::Occupied(entry) if is_idle(entry.get()) => Ok(entry.remove()),
             Entry::Occupied(entry) => Err(entry.get().status_report()),
             Entry::Vacant(_) => return,
@@ -158,7 +159,7 @@ impl Registry {
                     tracing::warn!(sandbox = %id, %error, "cannot evict the sandbox's folder");
                     if let Some(handle) = adopt_folder(&self.host, &sandbox.guest.folder).await {
                         let report = handle.status_report();
-                        self.lock().insert(id, handle);
+                        self.sandboxes.lock().insert(id, handle);
                         self.host.notifier.report(report).await;
                     }
                 }
@@ -171,7 +172,7 @@ impl Registry {
         let folder = self.host.paths().sandbox(id);
         if self.get(id).is_none() && self.host.cold_store.take(id, &folder)? {
             let handle = adopt_folder(&self.host, &folder).await;
-            self.lock().extend(handle.map(|handle| (id.clone(), handle)));
+            self.sandboxes.lock().extend(handle.map(|handle| (id.clone(), handle)));
         }
         Ok(())
     }
@@ -193,7 +194,7 @@ impl Registry {
         let record = Record::new(definition, self.free_uid()?, self.host.name());
         let status = record.status.clone();
         let handle = SandboxHandle::spawn(Sandbox::new(&self.host, record), status).await;
-        self.lock().insert(handle.sandbox.guest.id.clone(), handle);
+        self.sandboxes.lock().insert(handle.sandbox.guest.id.clone(), handle);
         Ok(())
     }
 
@@ -203,14 +204,14 @@ impl Registry {
         if is_rootless() {
             return Ok(0);
         }
-        let is_in_use = |uid: u32| self.lock().values().any(|handle| handle.sandbox.guest.uid == uid);
+
         let uids = self.host.uids.for_sandboxes();
         let offset = RandomState::new().hash_one(()) as usize % uids.len();
-        uids.clone()
-            .skip(offset)
-            .chain(uids)
-            .find(|uid| !is_in_use(*uid) && !self.host.cold_store.has_uid(*uid))
-            .context("every user id is taken")
+        let is_free = |uid: &u32| {
+            let is_in_use = self.sandboxes.lock().values().any(|handle| handle.sandbox.guest.uid == *uid);
+            !is_in_use && !self.host.cold_store.has_uid(*uid)
+        };
+        uids.clone().skip(offset).chain(uids).find(is_free).context("every user id is taken")
     }
 
     /// Deletes a sandbox or snapshot in the background, so that a slow deletion does not delay other changes.
@@ -232,7 +233,7 @@ impl Registry {
                     return tracing::warn!(%id, %error, "cannot remove the files of a deleted sandbox or snapshot");
                 }
             }
-            registry.lock().remove(&id);
+            registry.sandboxes.lock().remove(&id);
             registry.host.notifier.unsubscribe_all(&id).await;
             if let Some(migration_id) = archived
                 && !registry.host.delete_from_archive(&id, &migration_id).await
@@ -246,16 +247,8 @@ impl Registry {
 
     fn load(&self) -> Load {
         let (memory, reserved) = self.host.resources.memory.total_and_used();
-        Load {
-            memory,
-            reserved,
-            sandboxes: self.lock().len() as u64,
-            has_archive: self.host.archive().is_ok(),
-        }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<SandboxId, SandboxHandle>> {
-        self.sandboxes.lock().unwrap_or_else(PoisonError::into_inner)
+        let sandboxes = self.sandboxes.lock().len() as u64;
+        Load { memory, reserved, sandboxes, has_archive: self.host.archive().is_ok() }
     }
 }
 
@@ -305,7 +298,7 @@ impl Follower for Registry {
     /// Stops all guests, because this host has been removed from the cluster. Hooks are not called: they
     /// would act on guests that other hosts now own.
     async fn on_removed(&mut self) {
-        let sandboxes = std::mem::take(&mut *self.lock());
+        let sandboxes = std::mem::take(&mut *self.sandboxes.lock());
         for handle in sandboxes.into_values() {
             if let Err(error) = handle.sandbox.tear_down().await {
                 tracing::error!(sandbox = %handle.sandbox.guest.id, "cannot stop the sandbox: {error}");

@@ -1,11 +1,14 @@
 //! Checks what the host needs from its machine, for `porthole doctor` and at startup.
 
+use std::fmt::Display;
+
 use porthole_config::policy::Evaluator;
 use porthole_config::sandbox::Driver;
 use porthole_netd::Slot;
 
-use crate::drivers::prerequisites::{BUBBLEWRAP, CLOUD_HYPERVISOR, FIRECRACKER, JAILER, QEMU, require_tun};
 use crate::drivers::process::home;
+use crate::drivers::programs::{BUBBLEWRAP, CLOUD_HYPERVISOR, FIRECRACKER, JAILER, QEMU};
+use crate::drivers::vm::require_tun;
 use crate::error::{Context, Result, ensure};
 use crate::resources::cgroup::{self, Cgroup};
 use crate::resources::limits;
@@ -20,7 +23,7 @@ pub struct Requirement {
 }
 
 impl Requirement {
-    pub fn new(name: &'static str, needed_by: &'static str, outcome: anyhow::Result<()>) -> Self {
+    pub fn new(name: &'static str, needed_by: &'static str, outcome: Result<(), impl Display>) -> Self {
         Self { name, needed_by, problem: outcome.err().map(|error| format!("{error:#}")) }
     }
 }
@@ -28,9 +31,9 @@ impl Requirement {
 /// Checks the requirements of `driver`, or by default those of `process` and `qemu`.
 pub async fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
     let mut all = vec![
-        requirement("namespaces", "every sandbox", namespaces()),
-        requirement("nftables", "every sandbox", firewall().await),
-        requirement("cgroup v2", "every sandbox", cgroup::hierarchy().map(drop)),
+        Requirement::new("namespaces", "every sandbox", namespaces()),
+        Requirement::new("nftables", "every sandbox", firewall().await),
+        Requirement::new("cgroup v2", "every sandbox", cgroup::hierarchy().map(drop)),
     ];
     let programs = [
         (Driver::Process, BUBBLEWRAP, "the process driver"),
@@ -40,27 +43,25 @@ pub async fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
         (Driver::CloudHypervisor, CLOUD_HYPERVISOR, "the cloud-hypervisor driver"),
     ];
     let drivers = driver.map_or(vec![Driver::Process, Driver::Qemu], |driver| vec![driver]);
-    let programs = programs.into_iter().filter(|(driver, ..)| drivers.contains(driver));
-    all.extend(
-        programs
-            .map(|(_, program, needed_by)| requirement(program.name, needed_by, program.find().map(drop))),
-    );
-    all.extend(
-        (driver != Some(Driver::Process)).then(|| requirement("/dev/net/tun", "every VM", require_tun())),
-    );
+    for (_, program, needed_by) in programs.into_iter().filter(|(driver, ..)| drivers.contains(driver)) {
+        all.push(Requirement::new(program.name, needed_by, program.find().map(drop)));
+    }
+    if driver != Some(Driver::Process) {
+        all.push(Requirement::new("/dev/net/tun", "every VM", require_tun()));
+    }
     all
 }
 
 /// Checks optional features, without which a `process` sandbox runs with no memory limit or no disk limit.
 pub fn limit_requirements() -> Vec<Requirement> {
-    let memory = || {
+    let memory = || -> Result<()> {
         let is_usable = limits::can_limit_memory(&Cgroup::of(&cgroup::hierarchy()?, "trial"));
         ensure!(is_usable, "the cgroup controller `memory` cannot be used here");
         Ok(())
     };
     vec![
-        requirement("memory limits", "the process driver", memory()),
-        requirement("disk limits", "the process driver", home::require_support()),
+        Requirement::new("memory limits", "the process driver", memory()),
+        Requirement::new("disk limits", "the process driver", home::require_support()),
     ]
 }
 
@@ -68,10 +69,6 @@ pub fn limit_requirements() -> Vec<Requirement> {
 pub(crate) fn require_basics() -> Result<()> {
     namespaces()?;
     cgroup::hierarchy().map(drop)
-}
-
-fn requirement(name: &'static str, needed_by: &'static str, outcome: Result<()>) -> Requirement {
-    Requirement::new(name, needed_by, outcome.map_err(Into::into))
 }
 
 fn namespaces() -> Result<()> {

@@ -21,6 +21,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
+use self::stream::ReceiveHalf;
 pub use self::stream::{Stream, StreamResetHandle};
 use crate::{Membership, Protocol};
 
@@ -71,7 +72,7 @@ impl TunnelClient {
         };
         let request = Request::post(format!("https://host/{path}")).body(()).map_err(io::Error::other)?;
         let (response, send) = self.0.clone().send_request(request, false).map_err(io::Error::other)?;
-        Ok(Stream::awaiting(send, response))
+        Ok(Stream::new(send, ReceiveHalf::AwaitingResponse(response)))
     }
 }
 
@@ -98,7 +99,7 @@ impl TunnelServer {
                 tag => Purpose::Claim(tag.parse().ok()?),
             };
             if let Ok(send) = respond.send_response(Response::new(()), false) {
-                return Some((purpose, Stream::new(send, request.into_body())));
+                return Some((purpose, Stream::new(send, ReceiveHalf::Open(request.into_body()))));
             }
         }
     }

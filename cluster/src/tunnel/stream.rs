@@ -3,12 +3,13 @@
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use h2::client::ResponseFuture;
 use h2::{Reason, RecvStream, SendStream};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// Dropping the stream closes it cleanly, or resets it if a write is still blocked.
@@ -29,31 +30,20 @@ struct SendHalf {
     is_write_blocked: AtomicBool,
 }
 
-enum ReceiveHalf {
+pub(super) enum ReceiveHalf {
     AwaitingResponse(ResponseFuture),
     Open(RecvStream),
 }
 
 impl Stream {
-    pub(super) fn new(send: SendStream<Bytes>, receive: RecvStream) -> Self {
-        Self::from_halves(send, ReceiveHalf::Open(receive))
-    }
-
-    pub(super) fn awaiting(send: SendStream<Bytes>, response: ResponseFuture) -> Self {
-        Self::from_halves(send, ReceiveHalf::AwaitingResponse(response))
+    pub(super) fn new(send: SendStream<Bytes>, receive_half: ReceiveHalf) -> Self {
+        let (is_reset, is_write_blocked) = (AtomicBool::new(false), AtomicBool::new(false));
+        let send_half = Arc::new(SendHalf { stream: Mutex::new(send), is_reset, is_write_blocked });
+        Self { send_half, receive_half, unread: Bytes::new(), is_shut_down: false }
     }
 
     pub fn reset_handle(&self) -> StreamResetHandle {
         StreamResetHandle(Arc::downgrade(&self.send_half))
-    }
-
-    fn from_halves(send: SendStream<Bytes>, receive_half: ReceiveHalf) -> Self {
-        let send_half = Arc::new(SendHalf {
-            stream: Mutex::new(send),
-            is_reset: false.into(),
-            is_write_blocked: false.into(),
-        });
-        Self { send_half, receive_half, unread: Bytes::new(), is_shut_down: false }
     }
 
     /// Polls for the next chunk of data. Yields `None` at the end of the stream.
@@ -76,7 +66,7 @@ impl Stream {
     fn shut_down(&mut self) -> Result<(), h2::Error> {
         match std::mem::replace(&mut self.is_shut_down, true) {
             true => Ok(()),
-            false => self.send_half.lock().send_data(Bytes::new(), true),
+            false => self.send_half.stream.lock().send_data(Bytes::new(), true),
         }
     }
 }
@@ -86,19 +76,13 @@ impl StreamResetHandle {
     pub fn cut(&self) {
         if let Some(send_half) = self.0.upgrade() {
             send_half.is_reset.store(true, Ordering::SeqCst);
-            send_half.lock().send_reset(Reason::CONNECT_ERROR);
+            send_half.stream.lock().send_reset(Reason::CONNECT_ERROR);
         }
     }
 
     /// Whether the last write is blocked by flow control, because the peer is not reading.
     pub fn is_write_blocked(&self) -> bool {
         self.0.upgrade().is_some_and(|send_half| send_half.is_write_blocked.load(Ordering::Relaxed))
-    }
-}
-
-impl SendHalf {
-    fn lock(&self) -> MutexGuard<'_, SendStream<Bytes>> {
-        self.stream.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -126,7 +110,7 @@ impl AsyncRead for Stream {
 
 impl AsyncWrite for Stream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
-        let mut send = self.send_half.lock();
+        let mut send = self.send_half.stream.lock();
         send.reserve_capacity(buffer.len());
         let mut capacity = send.capacity();
         while capacity == 0 && !buffer.is_empty() {
@@ -140,7 +124,7 @@ impl AsyncWrite for Stream {
 
     /// Fails if the stream has been reset, which lets a task that is not reading detect the reset.
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(match self.send_half.lock().poll_reset(context) {
+        Poll::Ready(match self.send_half.stream.lock().poll_reset(context) {
             Poll::Ready(Ok(Reason::NO_ERROR)) | Poll::Pending => Ok(()),
             Poll::Ready(Ok(reason)) => Err(reset(reason.into())),
             Poll::Ready(Err(error)) => Err(reset(error)),

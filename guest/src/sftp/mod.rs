@@ -95,10 +95,8 @@ impl Server {
         };
         let done = match kind {
             kind::INIT => {
-                let version = Packet::new(kind::VERSION, 3);
-                return Ok(EXTENSIONS
-                    .iter()
-                    .fold(version, |packet, (name, version)| packet.bytes(name).bytes(version)));
+                let extensions = EXTENSIONS.iter().flat_map(|(name, version)| [name, version]);
+                return Ok(extensions.fold(Packet::new(kind::VERSION, 3), Packet::bytes));
             }
             kind::OPEN => return Ok(self.add_handle(id, Handle::File(open(fields)?))),
             kind::OPENDIR => return Ok(self.add_handle(id, Handle::Folder(fs::read_dir(fields.path()?)?))),
@@ -130,13 +128,10 @@ impl Server {
                 let path = fields.path()?;
                 DirBuilder::new().mode(fields.attributes()?.mode.unwrap_or(0o777)).create(path)
             }
-            kind::RENAME => Ok(rustix::fs::renameat_with(
-                CWD,
-                fields.path()?,
-                CWD,
-                fields.path()?,
-                RenameFlags::NOREPLACE,
-            )?),
+            kind::RENAME => {
+                let (from, to) = (fields.path()?, fields.path()?);
+                Ok(rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
+            }
             // The target comes first. Clients follow OpenSSH in this, and not the draft standard.
             kind::SYMLINK => symlink(fields.path()?, fields.path()?),
             kind::EXTENDED => match fields.bytes()? {

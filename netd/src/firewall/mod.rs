@@ -86,11 +86,8 @@ impl Firewall {
                 table.rule().transport(Udp).equals(DestinationPort, DHCP_PORT).equals(Destination, server);
             dhcp.within_rate(DHCP_PER_SECOND).notrack().mark().accept();
         }
-        table
-            .rule()
-            .not_equals(Source, link.address)
-            .log(self.log_group, RejectReason::Forged.prefix())
-            .drop();
+        let forged = table.rule().not_equals(Source, link.address);
+        forged.log(self.log_group, RejectReason::Forged.prefix()).drop();
         accept_slot_addresses(table, link);
         table.rule().in_ranges(Destination, [MULTICAST_AND_ABOVE]).accept();
         table.rule().transport(Udp).equals(DestinationPort, Port::DNS.get()).accept();
@@ -106,12 +103,8 @@ impl Firewall {
         table.rule().transport(Tcp).not_syn().reject_with_reset();
         table.rule().jump(FLOOD);
         table.rule().has_dnat().accept();
-        table
-            .rule()
-            .transport(Udp)
-            .equals(Destination, GATEWAY_ADDRESS)
-            .equals(DestinationPort, Port::DNS.get())
-            .accept();
+        let udp_to_gateway = table.rule().transport(Udp).equals(Destination, GATEWAY_ADDRESS);
+        udp_to_gateway.equals(DestinationPort, Port::DNS.get()).accept();
         table.rule().log(self.log_group, RejectReason::Closed.prefix()).finish();
         table.rule().transport(Tcp).reject_with_reset();
         table.rule().reject_with_icmp();
@@ -149,9 +142,6 @@ fn accept_slot_addresses(table: &mut Table, link: &Link) {
 
 fn match_opening<'a>(table: &'a mut Table, Opening { transport, ports, addresses }: &Opening) -> Rule<'a> {
     let ports = ports.ranges().iter().map(|range| range.bounds());
-    table
-        .rule()
-        .transport(*transport)
-        .in_ranges(Destination, addresses.iter().copied())
-        .in_ranges(DestinationPort, ports)
+    let rule = table.rule().transport(*transport);
+    rule.in_ranges(Destination, addresses.iter().copied()).in_ranges(DestinationPort, ports)
 }

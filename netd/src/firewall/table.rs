@@ -71,10 +71,8 @@ impl Table {
         policy: i32,
     ) {
         let hook = ChainAttribute::Hook(vec![Hook::Number(hook.into()), Hook::Priority(priority as u32)]);
-        self.begin_chain(
-            name,
-            vec![hook, ChainAttribute::Policy(policy as u32), ChainAttribute::Type(kind.into())],
-        );
+        let attributes = vec![hook, ChainAttribute::Policy(policy as u32), ChainAttribute::Type(kind.into())];
+        self.begin_chain(name, attributes);
     }
 
     pub(super) fn rule(&mut self) -> Rule<'_> {

@@ -27,14 +27,14 @@ pub(crate) struct BodyBuffer {
 }
 
 /// Bytes that count against the sandbox's budget until their last reference is dropped.
-struct BudgetedBytes(
-    BytesMut,
-    #[expect(dead_code, reason = "it is held to be dropped")] OwnedSemaphorePermit,
-);
+struct BudgetedBytes {
+    bytes: BytesMut,
+    _permit: OwnedSemaphorePermit,
+}
 
 impl AsRef<[u8]> for BudgetedBytes {
     fn as_ref(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 }
 
@@ -69,14 +69,9 @@ impl BodyBuffer {
         let (mut bytes, mut permit) =
             (BytesMut::from(std::mem::take(&mut self.buffered)), reserve(&self.budget, 0)?);
         while bytes.len() < wanted && !self.is_whole {
-            let frame = timeout(IDLE_TIMEOUT, self.rest.frame())
-                .await
-                .map_err(|_| Error::Body("the body stalled"))?;
-            match frame
-                .transpose()
-                .map_err(|_| Error::Body("the body ended unexpectedly"))?
-                .map(Frame::into_data)
-            {
+            let frame = timeout(IDLE_TIMEOUT, self.rest.frame()).await;
+            let frame = frame.map_err(|_| Error::Body("the body stalled"))?.transpose();
+            match frame.map_err(|_| Error::Body("the body ended unexpectedly"))?.map(Frame::into_data) {
                 Some(Ok(data)) => bytes.extend_from_slice(&data),
                 Some(Err(other)) => self.trailers = other.into_trailers().ok(),
                 None => self.is_whole = true,
@@ -84,7 +79,7 @@ impl BodyBuffer {
             self.is_whole |= self.rest.is_end_stream();
             permit.merge(reserve(&self.budget, bytes.len() - permit.num_permits())?);
         }
-        self.buffered = Bytes::from_owner(BudgetedBytes(bytes, permit));
+        self.buffered = Bytes::from_owner(BudgetedBytes { bytes, _permit: permit });
         Ok(())
     }
 

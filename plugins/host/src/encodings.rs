@@ -33,10 +33,9 @@ pub fn secret_encodings(value: &Secret) -> Vec<String> {
     for offset in 0..3 {
         let shifted = [&[0; 2][..offset], value.as_bytes()].concat();
         let own = (offset * 8).div_ceil(6)..shifted.len() * 8 / 6;
-        encodings.extend(
-            [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD]
-                .map(|base64| base64.encode(&shifted)[own.clone()].to_owned()),
-        );
+        for base64 in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
+            encodings.push(base64.encode(&shifted)[own.clone()].to_owned());
+        }
     }
     // Match each long line separately: a response may split a PEM key between any two lines, and the scrubber buffers
     // at most one line.

@@ -15,7 +15,7 @@ use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource};
 use crate::body_buffer::BodyBuffer;
 use crate::imports::{Call, HttpMessage, wit};
 use crate::request_state::{Edit, RequestState};
-use crate::{Body, BoxError, Error, Grant, Plugin, lock};
+use crate::{Body, BoxError, Error, Grant, Plugin};
 
 /// How often `on-request` may be called for one request, as the plugin asks for more of the body.
 const MAX_ON_REQUEST_CALLS: usize = 8;
@@ -40,19 +40,18 @@ pub enum Outcome {
 }
 
 impl Exchange {
+    /// For a request's first or only plugin. Only this plugin's own secrets are masked in its log lines and errors, so
+    /// use [`Self::after`] wherever another plugin may already have put a secret in the request.
     pub fn new(plugin: Plugin, grant: Grant) -> Arc<Self> {
         Self::after(&[], plugin, grant)
     }
 
     /// For a plugin that runs after the plugins in `earlier`. It may see their secrets in the request, so those secrets
-    /// are masked in its log lines and errors too.
+    /// are masked in its log lines and errors too, which [`Self::new`] does not do.
     pub fn after(earlier: &[Arc<Self>], plugin: Plugin, grant: Grant) -> Arc<Self> {
         let earlier = earlier.iter().map(|exchange| Arc::clone(&exchange.state)).collect();
-        Arc::new(Self {
-            plugin,
-            state: Arc::new(RequestState::new(grant, earlier)),
-            has_failed: false.into(),
-        })
+        let state = Arc::new(RequestState::new(grant, earlier));
+        Arc::new(Self { plugin, state, has_failed: false.into() })
     }
 
     pub fn name(&self) -> &Name {
@@ -67,7 +66,7 @@ impl Exchange {
 
     /// Whether the plugin has added anything to the request, other than the edits in `undone`.
     pub fn has_edits_besides(&self, undone: &[Edit]) -> bool {
-        lock(&self.state.edits).iter().any(|edit| !undone.contains(edit))
+        self.state.edits.lock().iter().any(|edit| !undone.contains(edit))
     }
 
     /// Whether a call has failed. This is the only way to attribute a failure while the body was being streamed to the
@@ -87,11 +86,8 @@ impl Exchange {
 
     pub async fn on_response<B>(self: &Arc<Self>, response: &mut Response<B>) -> Result<(), Error> {
         if self.state.watches_response.load(Ordering::Relaxed) {
-            let message = HttpMessage {
-                status: response.status(),
-                headers: std::mem::take(response.headers_mut()),
-                ..HttpMessage::default()
-            };
+            let headers = std::mem::take(response.headers_mut());
+            let message = HttpMessage { status: response.status(), headers, ..HttpMessage::default() };
             let called = self.call("on-response", message, (Resource::<wit::Response>::new_own(0),)).await;
             let (message, ()) = called.inspect_err(|error| self.record_failure(error))?;
             *response.headers_mut() = message.headers;
@@ -102,12 +98,8 @@ impl Exchange {
     async fn handle(self: &Arc<Self>, request: Request<Body>) -> Result<Outcome, Error> {
         let (mut head, body) = request.into_parts();
         let mut buffer = BodyBuffer::new(body, &self.state.grant.share);
-        let mut message = HttpMessage {
-            method: head.method.clone(),
-            uri: head.uri,
-            headers: std::mem::take(&mut head.headers),
-            ..HttpMessage::default()
-        };
+        let (method, headers) = (head.method.clone(), std::mem::take(&mut head.headers));
+        let mut message = HttpMessage { method, uri: head.uri, headers, ..HttpMessage::default() };
         for _ in 0..MAX_ON_REQUEST_CALLS {
             (message.body, message.is_body_whole) = (buffer.bytes().clone(), buffer.is_whole());
             let outcome;
@@ -121,10 +113,8 @@ impl Exchange {
                 }
                 wit::Outcome::Forward => {
                     (head.uri, head.headers) = (message.uri, message.headers);
-                    let length = head
-                        .headers
-                        .get(CONTENT_LENGTH)
-                        .and_then(|length| length.to_str().ok()?.parse().ok());
+                    let length = head.headers.get(CONTENT_LENGTH);
+                    let length = length.and_then(|length| length.to_str().ok()?.parse().ok());
                     let body =
                         if message.filters_body { self.filter(buffer, length) } else { buffer.into_body() };
                     return Ok(Outcome::Forward(Request::from_parts(head, body)));

@@ -2,19 +2,20 @@
 
 use std::collections::HashMap;
 use std::future::ready;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::{Request, Response, Uri};
+use parking_lot::Mutex;
 use porthole_config::plugin::Setup;
 use porthole_config::policy::Injection;
 use porthole_config::{HostPattern, Name, Secret};
 use tokio::sync::Semaphore;
 
-use crate::{InjectionState, lock};
+use crate::InjectionState;
 
 const CALLS_PER_PLUGIN: usize = 8;
 const BUFFERED_BYTES: usize = 64 << 20;
@@ -133,10 +134,7 @@ impl Default for SandboxLimits {
 
 impl SandboxLimits {
     pub(crate) fn call_permits(&self, plugin: &Name) -> Arc<Semaphore> {
-        Arc::clone(
-            lock(&self.calls)
-                .entry(plugin.clone())
-                .or_insert_with(|| Arc::new(Semaphore::new(CALLS_PER_PLUGIN))),
-        )
+        let new = || Arc::new(Semaphore::new(CALLS_PER_PLUGIN));
+        Arc::clone(self.calls.lock().entry(plugin.clone()).or_insert_with(new))
     }
 }

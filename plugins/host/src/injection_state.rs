@@ -2,13 +2,12 @@
 //! concurrency limit.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use porthole_config::Secret;
 use tokio::sync::Semaphore;
-
-use crate::lock;
 
 const MAX_ENTRIES: usize = 64;
 const MAX_BYTES: usize = 64 * 1024;
@@ -36,7 +35,7 @@ impl Default for InjectionState {
 
 impl InjectionState {
     pub(crate) fn get(&self, key: &str, now: SystemTime) -> Option<Vec<u8>> {
-        lock(&self.cache).get(key).filter(|(_, expiry)| now < *expiry).map(|(value, _)| value.clone())
+        self.cache.lock().get(key).filter(|(_, expiry)| now < *expiry).map(|(value, _)| value.clone())
     }
 
     pub(crate) fn set(
@@ -46,7 +45,7 @@ impl InjectionState {
         now: SystemTime,
         lifetime: Duration,
     ) -> Result<(), String> {
-        let mut cache = lock(&self.cache);
+        let mut cache = self.cache.lock();
         cache.retain(|own, (_, expiry)| *own != key && now < *expiry);
         let size: usize = cache.iter().map(|(key, (value, _))| key.len() + value.len()).sum();
         if cache.len() >= MAX_ENTRIES || size + key.len() + value.len() > MAX_BYTES {
@@ -57,7 +56,7 @@ impl InjectionState {
     }
 
     pub(crate) fn conceal(&self, value: Secret) {
-        let mut concealed = lock(&self.concealed);
+        let mut concealed = self.concealed.lock();
         concealed.retain(|known| known.expose() != value.expose());
         concealed.truncate(MAX_RECENT_TOKENS - 1);
         concealed.push_front(value);

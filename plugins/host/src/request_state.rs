@@ -1,12 +1,13 @@
 //! The state that all calls of one plugin share for one request, since each call has a fresh instance.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 
 use http::HeaderName;
+use parking_lot::Mutex;
 use porthole_config::Secret;
 
-use crate::{Grant, lock, secret_encodings};
+use crate::{Grant, secret_encodings};
 
 const MAX_MESSAGE_CHARS: usize = 500;
 const MAX_CONCEALED: usize = 64;
@@ -41,7 +42,7 @@ impl RequestState {
 
     /// Adds a value to scrub from this request's response and log lines.
     pub(crate) fn conceal(&self, value: Secret) {
-        let mut concealed = lock(&self.concealed);
+        let mut concealed = self.concealed.lock();
         let is_new = !concealed.iter().any(|known| known.expose() == value.expose());
         if is_new && concealed.len() < MAX_CONCEALED && (1..=MAX_VALUE_BYTES).contains(&value.expose().len())
         {
@@ -51,8 +52,8 @@ impl RequestState {
 
     /// The values concealed for this request, and the tokens that the plugin derived for recent requests.
     pub(crate) fn values_to_scrub(&self) -> Vec<Secret> {
-        let mut values = lock(&self.concealed).clone();
-        values.extend(lock(&self.grant.memory.concealed).iter().cloned());
+        let mut values = self.concealed.lock().clone();
+        values.extend(self.grant.memory.concealed.lock().iter().cloned());
         values
     }
 
@@ -60,15 +61,11 @@ impl RequestState {
     pub(crate) fn sanitize(&self, message: &str) -> String {
         let secrets =
             self.earlier.iter().map(|earlier| &**earlier).chain([self]).flat_map(Self::values_to_scrub);
-        let mut needles: Vec<_> = secrets
-            .flat_map(|secret| [secret_encodings(&secret), vec![secret.expose().into()]].concat())
-            .collect();
+        let forms = |secret: Secret| [secret_encodings(&secret), vec![secret.expose().into()]].concat();
+        let mut needles: Vec<_> = secrets.flat_map(forms).collect();
         needles.sort_by_key(|needle| std::cmp::Reverse(needle.len()));
         let masked = needles.iter().fold(message.to_owned(), |text, needle| text.replace(needle, "***"));
-        masked
-            .chars()
-            .take(MAX_MESSAGE_CHARS)
-            .map(|char| if char.is_control() { ' ' } else { char })
-            .collect()
+        let start = masked.chars().take(MAX_MESSAGE_CHARS);
+        start.map(|char| if char.is_control() { ' ' } else { char }).collect()
     }
 }

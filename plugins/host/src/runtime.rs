@@ -84,15 +84,12 @@ impl Runtime {
         // SAFETY: a `Compiled` only ever holds the output of `compile`, from this process or from control.
         let component =
             unsafe { Component::deserialize(self.engine(), compiled.as_bytes()) }.map_err(invalid)?;
-        if let Some(missing) =
-            REQUIRED_EXPORTS.into_iter().find(|name| component.get_export_index(None, *name).is_none())
-        {
+        let is_missing = |name: &&str| component.get_export_index(None, *name).is_none();
+        if let Some(missing) = REQUIRED_EXPORTS.into_iter().find(is_missing) {
             return Err(Error::Invalid(format!("it does not export `{missing}`")));
         }
-        Ok(Plugin {
-            runtime: self,
-            instance_pre: Arc::new(self.linker.instantiate_pre(&component).map_err(invalid)?),
-        })
+        let instance_pre = Arc::new(self.linker.instantiate_pre(&component).map_err(invalid)?);
+        Ok(Plugin { runtime: self, instance_pre })
     }
 
     fn start() -> wasmtime::Result<Self> {
@@ -119,11 +116,8 @@ impl Runtime {
 
         let mut linker = Linker::new(&engine);
         FullPlugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |call| call)?;
-        Ok(Self {
-            linker,
-            instances: Semaphore::new(CONCURRENT_CALLS as usize),
-            ticker: Ticker::start(engine)?,
-        })
+        let instances = Semaphore::new(CONCURRENT_CALLS as usize);
+        Ok(Self { linker, instances, ticker: Ticker::start(engine)? })
     }
 
     fn engine(&self) -> &Engine {

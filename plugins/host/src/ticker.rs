@@ -19,13 +19,14 @@ pub(crate) struct Ticker {
 pub(crate) struct Ticking<'a>(&'a AtomicUsize);
 
 impl Ticker {
-    /// The ticker is a thread and not a task, because looping plugins may occupy every Tokio worker.
+    /// The ticker is a thread and not a task, because looping plugins may occupy every Tokio worker. The thread
+    /// never ends, since the process has one runtime for life.
     pub(crate) fn start(engine: Engine) -> io::Result<Self> {
         let running = Arc::new(AtomicUsize::new(0));
-        let watched = Arc::downgrade(&running);
+        let watched = Arc::clone(&running);
         let thread = thread::Builder::new().name("plugin-ticker".into()).spawn(move || {
-            while let Some(running) = watched.upgrade().map(|running| running.load(Ordering::SeqCst)) {
-                if running == 0 {
+            loop {
+                if watched.load(Ordering::SeqCst) == 0 {
                     thread::park();
                 }
                 thread::sleep(TICK);
@@ -40,12 +41,6 @@ impl Ticker {
             self.thread.unpark();
         }
         Ticking(&self.running)
-    }
-}
-
-impl Drop for Ticker {
-    fn drop(&mut self) {
-        self.thread.unpark();
     }
 }
 

@@ -54,9 +54,8 @@ impl Authority {
         let mut constraints = NameConstraints { permitted_subtrees: vec![], excluded_subtrees: vec![] };
         for host in hosts {
             if let Ok(address) = host.parse::<IpAddr>() {
-                constraints
-                    .permitted_subtrees
-                    .push(subnet(address, if address.is_ipv4() { 32 } else { 128 }));
+                let prefix = if address.is_ipv4() { 32 } else { 128 };
+                constraints.permitted_subtrees.push(subnet(address, prefix));
                 continue;
             }
             constraints.permitted_subtrees.push(GeneralSubtree::DnsName(host.clone()));
@@ -97,13 +96,9 @@ impl Authority {
 
 /// Constraints on DNS names do not restrict IP addresses, so all addresses are excluded explicitly.
 fn within_domain(domain: &str) -> NameConstraints {
-    NameConstraints {
-        permitted_subtrees: vec![GeneralSubtree::DnsName(domain.into())],
-        excluded_subtrees: vec![
-            subnet(Ipv4Addr::UNSPECIFIED.into(), 0),
-            subnet(Ipv6Addr::UNSPECIFIED.into(), 0),
-        ],
-    }
+    let excluded_subtrees =
+        vec![subnet(Ipv4Addr::UNSPECIFIED.into(), 0), subnet(Ipv6Addr::UNSPECIFIED.into(), 0)];
+    NameConstraints { permitted_subtrees: vec![GeneralSubtree::DnsName(domain.into())], excluded_subtrees }
 }
 
 fn subnet(address: IpAddr, prefix: u8) -> GeneralSubtree {

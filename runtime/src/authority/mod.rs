@@ -60,12 +60,8 @@ impl Authority {
     /// Issues a server certificate, in the form that rustls serves.
     pub fn certify(&self, names: Vec<String>) -> io::Result<Arc<CertifiedKey>> {
         let Leaf { certificate, key } = self.issue(names).map_err(io::Error::other)?;
-        let certified = CertifiedKey::from_der(
-            vec![certificate.into()],
-            PrivateKeyDer::Pkcs8(key.into()),
-            &tls::PROVIDER,
-        );
-        certified.map(Arc::new).map_err(io::Error::other)
+        let (chain, key) = (vec![certificate.into()], PrivateKeyDer::Pkcs8(key.into()));
+        CertifiedKey::from_der(chain, key, &tls::PROVIDER).map(Arc::new).map_err(io::Error::other)
     }
 
     pub fn issue(&self, names: Vec<String>) -> Result<Leaf, Error> {

@@ -42,15 +42,13 @@ impl Command {
         match self {
             Self::Add { file, name } => {
                 let (client, name) = (context.client()?, name.map_or_else(|| name_of(&file), Ok)?);
-                let added =
-                    with_spinner(format!("compiling {name}"), client.add_plugin(&name, local::read(&file)?))
-                        .await?;
-                output.confirm(&added, |plugin| {
-                    format!("the plugin {name} is added, with digest {}", plugin.digest)
-                })?
+                let request = client.add_plugin(&name, local::read(&file)?);
+                let added = with_spinner(format!("compiling {name}"), request).await?;
+                let digest = &added.result.digest;
+                output.confirm(&added, |_| format!("the plugin {name} is added, with digest {digest}"))?
             }
             Self::List => {
-                let plugins: Vec<PluginInfo> = context.client()?.call(Method::GET, "/v1/plugins").await?;
+                let plugins: Vec<PluginInfo> = context.get("/v1/plugins").await?;
                 let row = |PluginInfo { name, digest, added_at, current, .. }: &PluginInfo| {
                     let added = added_at.map_or("shipped".into(), |time| time.to_string());
                     [name.to_string(), digest.to_string(), added + if *current { "" } else { ", replaced" }]
@@ -70,10 +68,6 @@ impl Command {
 
 /// Derives a plugin's name from its file name. Cargo turns a crate's hyphens into underscores, so this undoes that.
 fn name_of(file: &Path) -> Result<Name> {
-    file.file_stem()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .replace('_', "-")
-        .parse()
-        .context("give the plugin a name with --name")
+    let stem = file.file_stem().unwrap_or_default().to_string_lossy();
+    stem.replace('_', "-").parse().context("give the plugin a name with --name")
 }

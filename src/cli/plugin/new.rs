@@ -46,11 +46,8 @@ impl New {
         let Self { folder, language } = self;
         let name: porthole_config::Name = folder.file_name().unwrap_or_default().to_string_lossy().parse()?;
         ensure!(name.as_str().starts_with(char::is_alphabetic), "a plugin's name starts with a letter");
-        ensure!(
-            fs::read_dir(&folder).map_or(!folder.exists(), |mut files| files.next().is_none()),
-            "{} exists already",
-            folder.display()
-        );
+        let is_unused = fs::read_dir(&folder).map_or(!folder.exists(), |mut files| files.next().is_none());
+        ensure!(is_unused, "{} exists already", folder.display());
         let (files, build, wasm) = match language {
             Language::Rust => (
                 RUST,
@@ -75,12 +72,9 @@ impl New {
         let test = format!("porthole plugin test {wasm} --secret key=sample");
         let next = Vec::from_iter(build.into_iter().chain([test, format!("porthole plugin add {wasm}")]));
         let created = serde_json::json!({ "folder": folder, "wasm": wasm, "next": next });
-        output.show(&created, |_| {
-            format!(
-                "{} holds an example plugin that signs requests. In that folder, run:\n  {}",
-                folder.display(),
-                next.join("\n  ")
-            )
-        })
+        let (folder, next) = (folder.display(), next.join("\n  "));
+        let text =
+            format!("{folder} holds an example plugin that signs requests. In that folder, run:\n  {next}");
+        output.show(&created, |_| text)
     }
 }

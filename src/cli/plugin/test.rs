@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, bail};
 use bytes::Bytes;
 use clap::Args;
 use futures_util::FutureExt;
@@ -95,16 +95,12 @@ impl Test {
     pub(super) async fn run(self, output: Output) -> Result<ExitCode> {
         crate::daemon::start_logging(Default::default());
         let exchange = Exchange::new(local::load(&read_wasm(&self.plugin)?)?, self.grant()?);
-        exchange
-            .check()
-            .await
-            .map_err(|error| anyhow!("the plugin refuses its settings: {}", reword(&error.to_string())))?;
+        if let Err(error) = exchange.check().await {
+            bail!("the plugin refuses its settings: {}", reword(&error.to_string()));
+        }
 
-        let (outcome, reason, request, response) = match exchange
-            .on_request(self.request()?)
-            .await
-            .context("the plugin failed")?
-        {
+        let outcome = exchange.on_request(self.request()?).await.context("the plugin failed")?;
+        let (outcome, reason, request, response) = match outcome {
             Outcome::Forward(request) => {
                 let (head, body) = request.into_parts();
                 let request =
@@ -129,12 +125,8 @@ impl Test {
     }
 
     fn grant(&self) -> Result<Grant> {
-        let setup = Setup {
-            plugin: "sample".parse()?,
-            digest: None,
-            secrets: Default::default(),
-            config: self.config.clone(),
-        };
+        let config = self.config.clone();
+        let setup = Setup { plugin: "sample".parse()?, digest: None, secrets: Default::default(), config };
         let names: Vec<_> = self.secrets.iter().map(|(name, _)| name.clone()).collect();
         let secrets = self.secrets.iter().map(|(name, value)| (name.clone(), Secret::new(value.clone())));
         let fetch_body = self.fetch_answer.as_deref().map(local::read).transpose()?;
@@ -187,16 +179,10 @@ impl HostServices for MockServices {
     }
 
     fn fetch(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Bytes>, String>> {
-        eprintln!(
-            "The plugin calls: {} {} {:?}",
-            request.method(),
-            request.uri(),
-            String::from_utf8_lossy(request.body())
-        );
-        let response = self
-            .fetch_response
-            .clone()
-            .and_then(|(status, body)| Response::builder().status(status).body(body).ok());
+        let body = String::from_utf8_lossy(request.body());
+        eprintln!("The plugin calls: {} {} {body:?}", request.method(), request.uri());
+        let build = |(status, body): (StatusCode, Bytes)| Response::builder().status(status).body(body).ok();
+        let response = self.fetch_response.clone().and_then(build);
         ready(response.ok_or("give that request a response with --fetch-answer".into())).boxed()
     }
 
@@ -210,11 +196,8 @@ impl Message {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let headers =
             headers.iter().map(|(name, value)| (name.to_string(), text(value.as_bytes()))).collect();
-        Ok(Self {
-            line,
-            headers,
-            body: text(&body.collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes()),
-        })
+        let body = body.collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes();
+        Ok(Self { line, headers, body: text(&body) })
     }
 
     async fn from_response(response: Option<Response<Body>>) -> Result<Option<Self>> {

@@ -242,11 +242,8 @@ impl Set {
 
 impl Fork {
     pub(super) fn into_request(self) -> NewForks {
-        NewForks {
-            names: self.children,
-            labels: BTreeMap::from_iter(self.labels),
-            sleep: self.timers.into_request(),
-        }
+        let labels = BTreeMap::from_iter(self.labels);
+        NewForks { names: self.children, labels, sleep: self.timers.into_request() }
     }
 }
 

@@ -5,10 +5,9 @@ use std::fmt::Display;
 use porthole_api::model::Sandbox;
 use porthole_config::lifecycle::{Lease, Sleep};
 use porthole_config::link::SlotInfo;
-use porthole_config::sandbox::Mount;
 use porthole_config::{Name, Period};
 
-use crate::output::{or_dash, pairs, table, table_with_headings};
+use crate::output::{self, cells, or_dash, pairs, table, table_with_headings};
 
 pub(super) fn summary(sandbox: &Sandbox) -> String {
     format!("{} is {}", sandbox.name, state(sandbox))
@@ -20,23 +19,15 @@ fn state(sandbox: &Sandbox) -> String {
 
 pub(super) fn list(sandboxes: &[Sandbox]) -> String {
     let row = |sandbox @ Sandbox { name, spec, policy, labels, host, .. }: &Sandbox| {
-        [
-            name.to_string(),
-            state(sandbox),
-            spec.driver.to_string(),
-            or_dash(host.as_ref()),
-            or_dash(policy.as_ref()),
-            pairs(labels),
-        ]
+        let (host, policy) = (or_dash(host.as_ref()), or_dash(policy.as_ref()));
+        cells([name, &state(sandbox), &spec.driver, &host, &policy, &pairs(labels)])
     };
     table_with_headings(["NAME", "STATE", "DRIVER", "HOST", "POLICY", "LABELS"], sandboxes.iter().map(row))
 }
 
-pub(super) fn details(
-    sandbox @ Sandbox {
-        id, name, status, wakefulness, spec, sleep, policy, traffic, labels, created_at, ..
-    }: &Sandbox,
-) -> String {
+pub(super) fn details(sandbox: &Sandbox) -> String {
+    let Sandbox { id, name, status, wakefulness, spec, sleep, policy, traffic, .. } = sandbox;
+    let lease = |Lease { name, expires_at, .. }: &Lease| format!("{name} until {expires_at:.0}");
     let words = spec.command.iter().map(|word| {
         if word.contains(char::is_whitespace) { format!("{word:?}") } else { word.escape_debug().to_string() }
     });
@@ -50,15 +41,7 @@ pub(super) fn details(
         ("wakes", status.wakes.to_string()),
         ("awake for", joined(&wakefulness.awake_because)),
         ("sleeps at", joined(wakefulness.sleeps_at.map(|time| format!("{time:.0}")))),
-        (
-            "leases",
-            joined(
-                wakefulness
-                    .leases
-                    .iter()
-                    .map(|Lease { name, expires_at, .. }| format!("{name} until {expires_at:.0}")),
-            ),
-        ),
+        ("leases", joined(wakefulness.leases.iter().map(lease))),
         ("timers", timers(sleep)),
         ("cpus", joined(spec.resources.cpus)),
         ("memory", joined(spec.resources.memory)),
@@ -70,16 +53,15 @@ pub(super) fn details(
         ("link", joined(sandbox.slot.iter().map(link))),
         ("policy", policy.as_ref().map_or("none: all egress is denied".into(), Name::to_string)),
         ("egress", format!("{} bytes in, {} out", traffic.bytes_in, traffic.bytes_out)),
-        ("command", words.collect::<Vec<_>>().join(" ")),
+        ("command", output::joined(words, " ")),
         ("env", pairs(&spec.env)),
         ("secrets", pairs(&sandbox.secrets)),
-        ("mounts", spec.mounts.iter().map(Mount::to_string).collect::<Vec<_>>().join(" ")),
-        ("labels", pairs(labels)),
-        ("created", format!("{created_at:.0}")),
+        ("mounts", output::joined(&spec.mounts, " ")),
+        ("labels", pairs(&sandbox.labels)),
+        ("created", format!("{:.0}", sandbox.created_at)),
     ];
-    table(
-        fields.into_iter().filter(|(_, value)| !value.is_empty()).map(|(field, value)| [field.into(), value]),
-    )
+    let fields = fields.into_iter().filter(|(_, value)| !value.is_empty());
+    table(fields.map(|(field, value)| [field.into(), value]))
 }
 
 fn link(SlotInfo { tap, veth, mac, address, prefix, gateway, .. }: &SlotInfo) -> String {
@@ -95,15 +77,13 @@ fn timers(sleep: &Sleep) -> String {
         ("delete after", sleep.delete_after),
         ("lifetime", sleep.lifetime),
     ];
-    let timers = timers
-        .into_iter()
-        .filter(|(_, period)| *period != Period::Never)
-        .map(|(name, period)| format!("{name} {period}"));
+    let timers = timers.into_iter().filter(|(_, period)| *period != Period::Never);
+    let timers = timers.map(|(name, period)| format!("{name} {period}"));
     let options =
         [(sleep.sleep_while_waiting, "sleeps while waiting"), (!sleep.wake, "traffic does not wake it")];
     joined(timers.chain(options.into_iter().filter(|(is_on, _)| *is_on).map(|(_, words)| words.into())))
 }
 
 fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    output::joined(items, ", ")
 }

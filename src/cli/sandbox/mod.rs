@@ -17,7 +17,7 @@ use self::flags::{Create, Fork, Set};
 use self::format::{details, list, summary};
 use super::context::Context;
 use crate::flag_values::{parse_enum, parse_pair};
-use crate::output::{or_dash, with_spinner};
+use crate::output::{joined, or_dash, with_spinner};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -119,9 +119,7 @@ impl Command {
                 let (message, path, new) =
                     (format!("forking {}", fork.name), path(&fork.name) + "/forks", fork.into_request());
                 let forked = with_spinner(message, client.send(Method::POST, &path, &new)).await?;
-                output.confirm(&forked, |forks: &Forks| {
-                    Vec::from_iter(forks.sandboxes.iter().map(summary)).join("\n")
-                })
+                output.confirm(&forked, |forks: &Forks| joined(forks.sandboxes.iter().map(summary), "\n"))
             }
             Self::Move { name, host } => {
                 let (path, request) = (path(&name) + "/host", Move { host });
@@ -149,9 +147,8 @@ impl Command {
             Self::Set(set) => output
                 .confirm(&client.send(Method::PATCH, &path(&set.name), &set.into_request()).await?, details),
             Self::Lease { name, lease, ttl: Some(ttl), .. } => {
-                let taken: Lease = client
-                    .send(Method::PUT, &format!("{}/leases/{lease}", path(&name)), &NewLease { ttl })
-                    .await?;
+                let path = format!("{}/leases/{lease}", path(&name));
+                let taken: Lease = client.send(Method::PUT, &path, &NewLease { ttl }).await?;
                 output.show(&taken, |_| format!("{name} is in use until {:.0}", taken.expires_at))
             }
             Self::Lease { name, lease, .. } => {

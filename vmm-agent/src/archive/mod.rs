@@ -4,7 +4,6 @@
 pub(crate) mod encryption;
 mod s3;
 
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::pin::Pin;
 
@@ -14,7 +13,7 @@ use tokio::fs::{self, File};
 use tokio::io::{AsyncRead, BufReader};
 
 use crate::error::{Context, Result};
-use crate::resources::storage;
+use crate::resources::storage::{self, ignore_not_found};
 use crate::trust::Roots;
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -34,57 +33,44 @@ impl Archive {
     }
 
     /// The object is durable once this succeeds.
-    pub(crate) async fn put(
-        &self,
-        id: &SandboxId,
-        migration_id: &MigrationId,
-        contents: impl AsyncRead + Unpin,
-    ) -> Result<()> {
-        let name = name(id, migration_id);
+    pub(crate) async fn put(&self, name: &str, contents: impl AsyncRead + Unpin) -> Result<()> {
         let put = async {
             match self {
                 Self::Folder(folder) => {
-                    let mut file = File::create(folder.join(&name)).await?;
+                    let mut file = File::create(folder.join(name)).await?;
                     tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, contents), &mut file)
                         .await?;
                     file.sync_all().await?;
                     storage::sync(folder).await
                 }
-                Self::S3(bucket) => bucket.put(&name, contents).await,
+                Self::S3(bucket) => bucket.put(name, contents).await,
             }
         };
         put.await.with_context(|| format!("cannot write {name} to the archive"))
     }
 
-    pub(crate) async fn get(
-        &self,
-        id: &SandboxId,
-        migration_id: &MigrationId,
-    ) -> Result<Pin<Box<dyn AsyncRead + Send>>> {
-        let name = name(id, migration_id);
+    pub(crate) async fn get(&self, name: &str) -> Result<Pin<Box<dyn AsyncRead + Send>>> {
         let contents: Result<Pin<Box<dyn AsyncRead + Send>>> = match self {
             Self::Folder(folder) => {
-                File::open(folder.join(&name)).await.map(|file| Box::pin(file) as _).map_err(Into::into)
+                File::open(folder.join(name)).await.map(|file| Box::pin(file) as _).map_err(Into::into)
             }
-            Self::S3(bucket) => bucket.get(&name).await.map(|object| Box::pin(object) as _),
+            Self::S3(bucket) => bucket.get(name).await.map(|object| Box::pin(object) as _),
         };
         contents.with_context(|| format!("cannot read {name} from the archive"))
     }
 
     /// A missing object is not an error.
-    pub(crate) async fn delete(&self, id: &SandboxId, migration_id: &MigrationId) -> Result<()> {
-        let name = name(id, migration_id);
+    pub(crate) async fn delete(&self, name: &str) -> Result<()> {
         let deleted = match self {
-            Self::Folder(folder) => match fs::remove_file(folder.join(&name)).await {
-                Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-                _ => Ok(()),
-            },
-            Self::S3(bucket) => bucket.delete(&name).await,
+            Self::Folder(folder) => {
+                ignore_not_found(fs::remove_file(folder.join(name)).await).map_err(Into::into)
+            }
+            Self::S3(bucket) => bucket.delete(name).await,
         };
         deleted.with_context(|| format!("cannot delete {name} from the archive"))
     }
 }
 
-fn name(id: &SandboxId, migration_id: &MigrationId) -> String {
+pub(crate) fn object_name(id: &SandboxId, migration_id: &MigrationId) -> String {
     format!("{id}-{migration_id}.porthole")
 }

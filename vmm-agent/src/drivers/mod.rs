@@ -2,10 +2,10 @@
 //! and the helper to their caller.
 
 pub(crate) mod guest;
-pub(crate) mod prerequisites;
 pub(crate) mod process;
+pub(crate) mod programs;
 pub(crate) mod qemu;
-mod rest;
+mod rest_vmm;
 mod snapshot_memory;
 mod spawn;
 pub(crate) mod transfer_archive;
@@ -17,6 +17,7 @@ use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 
 use self::guest::{Guest, Launch, Launched};
+use self::rest_vmm::{cloud_hypervisor, firecracker};
 use self::vm::shape::Shape;
 use crate::error::Result;
 use crate::helper::Frozen;
@@ -26,7 +27,7 @@ use crate::helper::Frozen;
 pub(crate) enum Driver {
     Process,
     Qemu,
-    Rest(&'static rest::Vmm),
+    Rest(&'static rest_vmm::Vmm),
 }
 
 impl Driver {
@@ -35,8 +36,8 @@ impl Driver {
         match definition.spec.driver {
             sandbox::Driver::Process => Some(Self::Process),
             sandbox::Driver::Qemu => Some(Self::Qemu),
-            sandbox::Driver::Firecracker => Some(Self::Rest(&rest::firecracker::FIRECRACKER)),
-            sandbox::Driver::CloudHypervisor => Some(Self::Rest(&rest::cloud_hypervisor::CLOUD_HYPERVISOR)),
+            sandbox::Driver::Firecracker => Some(Self::Rest(&firecracker::FIRECRACKER)),
+            sandbox::Driver::CloudHypervisor => Some(Self::Rest(&cloud_hypervisor::CLOUD_HYPERVISOR)),
             sandbox::Driver::External => None,
         }
     }
@@ -58,7 +59,7 @@ impl Driver {
     pub(crate) fn require_vmm(self, guest: &Guest) -> Result<()> {
         match self {
             Self::Process => Ok(()),
-            Self::Qemu => prerequisites::QEMU.find().map(drop),
+            Self::Qemu => programs::QEMU.find().map(drop),
             Self::Rest(vmm) => (vmm.command)(guest).map(drop),
         }
     }
@@ -131,7 +132,7 @@ impl Driver {
         match self {
             Self::Process => false,
             Self::Qemu => qemu::has_saved_memory(guest),
-            Self::Rest(_) => rest::has_saved_memory(guest),
+            Self::Rest(_) => rest_vmm::has_saved_memory(guest),
         }
     }
 
@@ -149,7 +150,7 @@ impl Driver {
         match self {
             Self::Process => Ok(()),
             Self::Qemu => qemu::discard_saved_memory(guest),
-            Self::Rest(_) => rest::discard_saved_memory(guest),
+            Self::Rest(_) => rest_vmm::discard_saved_memory(guest),
         }
     }
 

@@ -55,10 +55,8 @@ fn sealed_copy(mut original: &File) -> io::Result<File> {
         original.seek(io::SeekFrom::Start(start)).and(copy.seek(io::SeekFrom::Start(start)))?;
         io::copy(&mut original.take(end - start), &mut copy)?;
     }
-    rustix::fs::fcntl_add_seals(
-        &copy,
-        SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
-    )?;
+    let seals = SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+    rustix::fs::fcntl_add_seals(&copy, seals)?;
     Ok(copy)
 }
 

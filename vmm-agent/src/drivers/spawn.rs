@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use porthole_config::sandbox::Resources;
 use porthole_netd::Namespace;
+use porthole_runtime::users;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::FdFlags;
-use rustix::thread::{CapabilitySet, CapabilitySets, Gid, LinkNameSpaceType, Uid};
+use rustix::thread::{Gid, LinkNameSpaceType};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::Command;
@@ -58,7 +59,7 @@ pub(super) async fn spawn(
     let Confinement { cgroup, limits, network, user, descriptors, after_console } = confinement;
     let (cgroup_fd, limits) = (cgroup.create()?, limits::apply(cgroup, limits)?);
     let (network, folder) = (network.as_fd().try_clone_to_owned()?, File::open(folder)?);
-    let is_rootless = porthole_runtime::users::is_rootless();
+    let is_rootless = users::is_rootless();
     let confine = move || {
         // SAFETY: this runs between fork and exec.
         unsafe { cgroup_fd.enter() }?;
@@ -72,16 +73,9 @@ pub(super) async fn spawn(
             rustix::io::fcntl_setfd(descriptor, FdFlags::empty())?;
         }
         if user.is_some() && is_rootless {
-            let none = CapabilitySet::empty();
-            rustix::thread::set_capabilities(
-                None,
-                CapabilitySets { effective: none, permitted: none, inheritable: none },
-            )?;
+            users::drop_capabilities()?;
         } else if let Some(User { id, extra_groups }) = &user {
-            let (uid, gid) = (Uid::from_raw(*id), Gid::from_raw(*id));
-            rustix::thread::set_thread_groups(extra_groups)?;
-            rustix::thread::set_thread_res_gid(gid, gid, gid)?;
-            rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+            users::switch_to(*id, extra_groups)?;
         }
         Ok(rustix::thread::set_no_new_privs(true)?)
     };
@@ -96,9 +90,8 @@ pub(super) async fn spawn(
     }
     command.env_clear().stdin(Stdio::null()).stderr(stdout.try_clone()?).stdout(stdout);
     // Joining a v1 cgroup can block for tens of milliseconds. Tokio reaps a child whose handle is dropped.
-    tokio::task::spawn_blocking(move || command.spawn().map(drop))
-        .await?
-        .context("cannot start the sandbox's process")?;
+    let spawned = tokio::task::spawn_blocking(move || command.spawn().map(drop)).await?;
+    spawned.context("cannot start the sandbox's process")?;
     Ok(Console::listen(pipe::Receiver::from_owned_fd(output.into())?))
 }
 
@@ -134,11 +127,8 @@ impl Console {
             }
         }
         let tail = String::from_utf8_lossy(&self.0.borrow()).into_owned();
-        let marked = ["porthole-guest:", "Kernel panic"]
-            .iter()
-            .find_map(|marker| tail.lines().find(|line| line.contains(marker)));
-        porthole_wire::helper::printable(
-            marked.or(tail.trim().lines().last()).unwrap_or("it printed nothing"),
-        )
+        let line_with = |marker| tail.lines().find(|line| line.contains(marker));
+        let line = line_with("porthole-guest:").or(line_with("Kernel panic")).or(tail.trim().lines().last());
+        porthole_wire::helper::printable(line.unwrap_or("it printed nothing"))
     }
 }

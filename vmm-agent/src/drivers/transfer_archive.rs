@@ -17,11 +17,10 @@ use rustix::fs::SeekFrom;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 
 use super::vm::files;
 use crate::drivers::guest::Guest;
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result, ensure, with_timeout};
 
 const MAX_CHUNK_BYTES: usize = 256 << 10;
 /// How long the other end has to accept or send one item. It may be busy flushing a large file.
@@ -68,17 +67,12 @@ impl ArchiveWriter<'_> {
         let json = serde_json::to_vec(&item)?;
         let [json_length, data_length] = [json.len(), data.len()].map(|length| (length as u32).to_be_bytes());
         let bytes = [&json_length[..], &data_length, &json, data].concat();
-        let written =
-            timeout(TIMEOUT, self.0.write_all(&bytes)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        written.context("cannot send the transfer archive")
+        let write = async { Ok(self.0.write_all(&bytes).await?) };
+        with_timeout(TIMEOUT, write).await.context("cannot send the transfer archive")
     }
 
-    pub(crate) async fn add_files(
-        &mut self,
-        guest: &Guest,
-        names: impl IntoIterator<Item = String>,
-    ) -> Result<()> {
-        for name in Vec::from_iter(names) {
+    pub(crate) async fn add_files(&mut self, guest: &Guest, names: Vec<String>) -> Result<()> {
+        for name in names {
             let file = Arc::new(File::open(guest.folder.join(&name))?);
             let metadata = file.metadata()?;
             let is_writable =
@@ -104,14 +98,12 @@ impl ArchiveReader<'_> {
     pub(crate) async fn next(&mut self, guest: &Guest) -> Result<(Item, Vec<u8>)> {
         let mut open: Option<(Arc<File>, u64)> = None;
         loop {
-            let read = timeout(TIMEOUT, self.read()).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+            let read = with_timeout(TIMEOUT, self.read()).await;
             let (item, data) = read.context("the transfer archive is incomplete or damaged")?;
             if let Item::Data { offset } = item {
                 let (file, size) = open.clone().context("there is data for no file")?;
-                ensure!(
-                    offset.saturating_add(data.len() as u64) <= size,
-                    "there is data beyond a file's end"
-                );
+                let end = offset.saturating_add(data.len() as u64);
+                ensure!(end <= size, "there is data beyond a file's end");
                 let _space = guest.reserve_disk(data.len() as u64)?;
                 spawn_blocking(move || file.write_all_at(&data, offset)).await??;
                 continue;

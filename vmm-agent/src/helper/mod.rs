@@ -34,14 +34,8 @@ pub(crate) struct Frozen(pub(crate) Option<TcpStream>);
 /// Waits for the guest to boot, and has it start its command. The caller sets the timeout.
 pub(crate) async fn start(slot: &Slot, definition: &Definition, trust: Trust) -> Result<()> {
     let program = Program { command: definition.spec.command.clone(), env: environment(definition) };
-    call(slot, || Request::Start {
-        hostname: definition.name.to_string(),
-        trust,
-        unix_millis: now(),
-        program,
-    })
-    .await
-    .map(drop)
+    let hostname = definition.name.to_string();
+    call(slot, || Request::Start { hostname, trust, unix_millis: now(), program }).await.map(drop)
 }
 
 /// Sets the guest's clock, ignoring failure. Tries the `idle` connection first, which saves connecting.
@@ -88,16 +82,13 @@ pub(crate) async fn freeze(slot: &Slot, sync: bool) -> Result<Frozen> {
     let Negotiated { mut connection, version } = handshake(slot).await?;
     let freeze = async {
         match version {
-            1 if sync => version_1::sync(connection).await.map(|()| None),
+            1 if sync => version_1::run(connection, &["sync"]).await.map(|()| None),
             1 => Ok(None),
             _ => exchange(&mut connection, Request::Freeze { sync }).await.map(|_| Some(connection)),
         }
     };
-    timeout(if sync { FLUSH_TIMEOUT } else { HELLO_TIMEOUT }, freeze)
-        .await
-        .ok()
-        .context(NO_RESPONSE)?
-        .map(Frozen)
+    let limit = if sync { FLUSH_TIMEOUT } else { HELLO_TIMEOUT };
+    timeout(limit, freeze).await.ok().context(NO_RESPONSE)?.map(Frozen)
 }
 
 /// Also returns the connection, on which the helper accepts another request.

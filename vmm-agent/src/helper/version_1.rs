@@ -19,10 +19,6 @@ const REPLACE_BOOT_ID: &str = "cd /run/porthole
     mount -t proc proc proc
     mount -o bind boot_id /proc/sys/kernel/random/boot_id";
 
-pub(super) async fn sync(helper: TcpStream) -> Result<()> {
-    run(helper, &["sync"]).await
-}
-
 pub(super) async fn replace_boot_id(slot: &Slot) -> Result<()> {
     let replace = async { run(connect(slot).await, &["sh", "-ec", REPLACE_BOOT_ID]).await };
     timeout(HELLO_TIMEOUT, replace).await.context(NO_RESPONSE)?
@@ -36,7 +32,7 @@ pub(super) async fn finish_shutdown(slot: &Slot, definition: &Definition) -> Res
 }
 
 /// Runs a program from the guest's image. The caller sets the timeout.
-async fn run(mut helper: TcpStream, command: &[&str]) -> Result<()> {
+pub(super) async fn run(mut helper: TcpStream, command: &[&str]) -> Result<()> {
     let task = Task::Program(command.iter().map(|word| word.to_string()).collect());
     exchange(&mut helper, Request::Exec { job: Job { task, terminal: None }, env: BTreeMap::new() }).await?;
     loop {

@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use porthole_config::Port;
 use porthole_config::lifecycle::State;
 use porthole_netd::Slot;
-use porthole_wire::helper::{Job, Reply, Request};
+use porthole_wire::Role;
+use porthole_wire::helper::{Job, PORT as HELPER_PORT, Reply, Request};
 use porthole_wire::host::Refusal;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
@@ -44,29 +45,22 @@ pub(super) async fn probe(handle: &SandboxHandle, port: Port) -> Result<TcpStrea
 }
 
 /// Starts a job in the guest, and returns the helper connection that carries the job's streams.
-pub(super) async fn run(
-    handle: &SandboxHandle,
-    job: Job,
-    ignore_quarantine: bool,
-) -> Result<TcpStream, Refusal> {
-    if !ignore_quarantine {
+pub(super) async fn run(handle: &SandboxHandle, job: Job, caller: Role) -> Result<TcpStream, Refusal> {
+    // Only control, acting for the operator, may run a program in a quarantined sandbox.
+    if caller != Role::Control {
         check_quarantine(handle)?;
     }
     let sandbox = &handle.sandbox;
     if !sandbox.has_helper().await {
-        return Err(Refusal::Conflict(
-            "this takes Porthole's helper in the guest: see `porthole helper`".into(),
-        ));
+        let reason = "this takes Porthole's helper in the guest: see `porthole helper`";
+        return Err(Refusal::Conflict(reason.into()));
     }
     let started = async {
         if sandbox.is_external {
             handle.command(Command::Wake).await?;
             let install = async {
-                helper::install_trust(
-                    &*sandbox.slot().context("the guest has ended")?,
-                    sandbox.host.bundle()?,
-                )
-                .await
+                let slot = sandbox.slot().context("the guest has ended")?;
+                helper::install_trust(&slot, sandbox.host.bundle()?).await
             };
             install.await.map_err(|error| Refusal::Failed(format!("{error}")))?;
         }
@@ -91,7 +85,7 @@ pub(super) async fn bounded<T>(
 }
 
 fn check_port(handle: &SandboxHandle, port: Port) -> Result<(), Refusal> {
-    if port.get() == porthole_wire::helper::PORT {
+    if port.get() == HELPER_PORT {
         return Err(Refusal::PortClosed { open: Vec::new() });
     }
     check_quarantine(handle)
@@ -133,10 +127,8 @@ async fn connect_when_copy_starts(handle: &SandboxHandle, port: Option<Port>) ->
 }
 
 async fn connect_during_copy(handle: &SandboxHandle, port: Option<Port>) -> Option<TcpStream> {
-    let slot = handle
-        .sandbox
-        .slot()
-        .filter(|_| port.is_some() && *handle.sandbox.guest.serves_during_copy.borrow())?;
+    let sandbox = &handle.sandbox;
+    let slot = sandbox.slot().filter(|_| port.is_some() && *sandbox.guest.serves_during_copy.borrow())?;
     wait_for_port(&slot, handle, port, None).await.ok()
 }
 
@@ -176,27 +168,22 @@ async fn wait_for_port(
     }
     let _permit = handle.dials.connecting.acquire().await;
     let open = if handle.sandbox.has_helper().await { helper::list_ports(slot).await } else { None };
-    Err(Refusal::PortClosed {
-        open: open.into_iter().flat_map(|(ports, _)| ports).take(MAX_SUGGESTED_PORTS).collect(),
-    })
+    let open = open.into_iter().flat_map(|(ports, _)| ports).take(MAX_SUGGESTED_PORTS).collect();
+    Err(Refusal::PortClosed { open })
 }
 
 /// Returns `None` if the port is closed.
 async fn connect(slot: &Slot, sandbox: &Sandbox, port: Option<Port>) -> io::Result<Option<TcpStream>> {
-    let Some(port) = port else {
-        return slot.connect_to_helper(porthole_wire::helper::PORT).await.map(Some);
-    };
+    let Some(port) = port else { return slot.connect_to_helper(HELPER_PORT).await.map(Some) };
     match connect_with_retries(slot, port).await {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
         direct => return direct.map(Some),
     }
     // The server may be listening only on the guest's loopback, which the helper can relay to.
-    let helper = if sandbox.has_helper().await {
-        slot.connect_to_helper(porthole_wire::helper::PORT).await.ok()
-    } else {
-        None
-    };
-    let Some(mut helper) = helper else { return Ok(None) };
+    if !sandbox.has_helper().await {
+        return Ok(None);
+    }
+    let Ok(mut helper) = slot.connect_to_helper(HELPER_PORT).await else { return Ok(None) };
     match (Request::Relay { port: port.get() }).ask(&mut helper).await? {
         Reply::Done => Ok(Some(helper)),
         Reply::Refused | Reply::Listening(_) => Ok(None),

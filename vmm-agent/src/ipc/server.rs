@@ -61,11 +61,10 @@ pub(crate) async fn serve(caller: Caller, registry: Registry) {
                 break tracing::warn!(%role, "closing the connection of a role that made a forbidden request");
             }
             Some((ToHost::Activity(activity), _)) => {
-                for (handle, uses) in
-                    activity.into_iter().filter_map(|(id, uses)| Some((registry.get(&id)?, uses)))
-                {
-                    notifier.subscribe(&peer, &handle.sandbox.guest.id).await;
-                    handle.record_uses(uses);
+                for (id, kinds) in activity {
+                    let Some(handle) = registry.get(&id) else { continue };
+                    notifier.subscribe(&peer, &id).await;
+                    handle.record_activity(kinds);
                 }
             }
             Some((ToHost::Quiesced { tag }, _)) => peer.acknowledge(tag).await,
@@ -99,8 +98,7 @@ async fn dispatch(
     let stream = match request {
         Request::Dial(port) => dial::dial(&handle, port).await?,
         Request::Probe(port) => dial::probe(&handle, port).await?,
-        // Only control, acting for the operator, may run a program in a quarantined sandbox.
-        Request::Run(job) => dial::run(&handle, job, role == Role::Control).await?,
+        Request::Run(job) => dial::run(&handle, job, role).await?,
         Request::Wake => return dial::bounded(&handle, handle.command(Command::WakeForData)).await.map(done),
         Request::SetState(goal) => return handle.command(Command::Reach(goal)).await.map(done),
         Request::RecordState(goal) => return handle.command(Command::Follow(goal)).await.map(done),

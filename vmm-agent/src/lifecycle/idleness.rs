@@ -65,13 +65,8 @@ impl Timer {
 
 impl Idleness {
     pub(crate) fn new(rules: Rules, since: Timestamp, leases: Vec<Lease>) -> Self {
-        Self {
-            rules,
-            earliest_start: since,
-            last: Default::default(),
-            leases,
-            postponed: [Timestamp::MIN; _],
-        }
+        let postponed = [Timestamp::MIN; _];
+        Self { rules, earliest_start: since, last: Default::default(), leases, postponed }
     }
 
     pub(crate) fn rules(&self) -> &Rules {
@@ -112,11 +107,11 @@ impl Idleness {
     /// Changed rules restart the idle timers, so that a new timer cannot delete the sandbox immediately.
     pub(super) fn set_rules(&mut self, rules: Rules, now: Timestamp) {
         if std::mem::replace(&mut self.rules, rules) != rules {
-            self.record_use(ActivityKind::Start, now);
+            self.record_activity(ActivityKind::Start, now);
         }
     }
 
-    pub(super) fn record_use(&mut self, kind: ActivityKind, now: Timestamp) {
+    pub(super) fn record_activity(&mut self, kind: ActivityKind, now: Timestamp) {
         self.last[kind as usize] = Some(now);
     }
 

@@ -137,14 +137,8 @@ impl<T> Lifecycle<T> {
         if status.state == State::Running {
             Timer::ALL.into_iter().for_each(|timer| idleness.postpone(timer, now + GRACE_AFTER_ADOPTION));
         }
-        Self {
-            status,
-            idleness,
-            queue: VecDeque::new(),
-            in_flight: None,
-            is_deleted: false,
-            port_deadline: None,
-        }
+        let queue = VecDeque::new();
+        Self { status, idleness, queue, in_flight: None, is_deleted: false, port_deadline: None }
     }
 
     pub(crate) fn view(&self) -> View {
@@ -180,10 +174,10 @@ impl<T> Lifecycle<T> {
 
     /// Recording a use only delays timers, so it has no effects. A use that may not wake the sandbox is
     /// ignored.
-    pub(crate) fn record_use(&mut self, uses: ActivityKinds, now: Timestamp) {
+    pub(crate) fn record_activity(&mut self, activity: ActivityKinds, now: Timestamp) {
         let is_refused =
             !matches!(self.status.state, State::Running | State::Pausing) && self.may_wake().is_err();
-        uses.iter().filter(|_| !is_refused).for_each(|kind| self.idleness.record_use(kind, now));
+        activity.iter().filter(|_| !is_refused).for_each(|kind| self.idleness.record_activity(kind, now));
     }
 
     pub(crate) fn handle(&mut self, event: Event<T>, now: Timestamp) -> Vec<Effect<T>> {
@@ -196,9 +190,8 @@ impl<T> Lifecycle<T> {
             }
             Event::RulesChanged(rules) => {
                 // Clear the last failure, which may concern a timer that the new rules remove.
-                self.status
-                    .failure
-                    .take_if(|_| self.status.state != State::Failed && rules != *self.idleness.rules());
+                let has_changed = rules != *self.idleness.rules();
+                self.status.failure.take_if(|_| has_changed && self.status.state != State::Failed);
                 self.idleness.set_rules(rules, now);
             }
             Event::Finished(outcome) => match (self.in_flight.take(), outcome) {
@@ -274,9 +267,8 @@ impl<T> Lifecycle<T> {
                 Running | Paused => return Ok(Some(Action::Snapshot(id.clone()))),
                 Hibernated => Goal::Running,
                 _ => {
-                    return Err(Refusal::Conflict(format!(
-                        "a {state} sandbox has no memory to copy: start it first"
-                    )));
+                    let reason = format!("a {state} sandbox has no memory to copy: start it first");
+                    return Err(Refusal::Conflict(reason));
                 }
             },
         };
@@ -308,14 +300,10 @@ impl<T> Lifecycle<T> {
             && !self.is_deleted
             && let Some(timer) = self.idleness.due(self.status.state, now)
         {
+            let must_pause_first = timer != Timer::Lifetime && self.status.state == State::Running;
             let action = match timer {
-                _ if timer != Timer::Lifetime && self.status.state == State::Running => {
-                    if is_quiesced {
-                        Action::Pause
-                    } else {
-                        Action::Quiesce
-                    }
-                }
+                _ if must_pause_first && is_quiesced => Action::Pause,
+                _ if must_pause_first => Action::Quiesce,
                 Timer::Pause | Timer::Hibernate => Action::Hibernate,
                 Timer::Stop => Action::Stop,
                 Timer::Delete | Timer::Lifetime => {
@@ -349,20 +337,13 @@ impl<T> Lifecycle<T> {
             (Trigger::Crash, _) => Cause::Crash,
         };
         let during = Status { state, cause, failure: None, ..self.status };
-        self.in_flight = Some(InFlight {
-            action: action.clone(),
-            trigger,
-            before: std::mem::replace(&mut self.status, during),
-        });
+        let before = std::mem::replace(&mut self.status, during);
+        self.in_flight = Some(InFlight { action: action.clone(), trigger, before });
         Effect::Perform(action)
     }
 
-    fn on_success(
-        &mut self,
-        InFlight { action, before, .. }: InFlight,
-        now: Timestamp,
-        effects: &mut Vec<Effect<T>>,
-    ) {
+    fn on_success(&mut self, in_flight: InFlight, now: Timestamp, effects: &mut Vec<Effect<T>>) {
+        let InFlight { action, before, .. } = in_flight;
         self.is_deleted = action == Action::Delete;
         match action {
             Action::Start | Action::Resume | Action::Restore | Action::Follow(Goal::Running) => {
@@ -375,7 +356,7 @@ impl<T> Lifecycle<T> {
                 self.port_deadline = self.port_deadline.max(wait.map(|wait| now + wait));
                 self.status.wakes += u64::from(by_traffic);
                 self.status.state = State::Running;
-                self.idleness.record_use(ActivityKind::Start, now);
+                self.idleness.record_activity(ActivityKind::Start, now);
             }
             Action::Quiesce => self.status = before,
             Action::Snapshot(_) | Action::Migrate(..) => {
@@ -396,28 +377,27 @@ impl<T> Lifecycle<T> {
         now: Timestamp,
         effects: &mut Vec<Effect<T>>,
     ) {
-        let keeps_its_memory =
-            in_flight.action == Action::Stop && in_flight.before.state == State::Hibernated;
+        let InFlight { action, trigger, before } = in_flight;
+        let keeps_its_memory = action == Action::Stop && before.state == State::Hibernated;
         // A sandbox that has migrated away must never run here again, even if its files could not be removed.
-        self.is_deleted |= matches!(in_flight.action, Action::Migrate(..));
-        let has_ended =
-            matches!(in_flight.action, Action::Start | Action::Stop | Action::Migrate(..) | Action::Delete)
-                && !keeps_its_memory;
+        self.is_deleted |= matches!(action, Action::Migrate(..));
+        let has_ended = matches!(action, Action::Start | Action::Stop | Action::Migrate(..) | Action::Delete)
+            && !keeps_its_memory;
         if has_ended && !matches!(refusal, Refusal::OutOfMemory(_) | Refusal::HookFailed(_)) {
             self.status.state = State::Failed;
         } else if let Refusal::InDoubt(_) = refusal {
             // Assume paused, since waking a guest that is already awake is harmless.
             self.status.state = State::Paused;
         } else {
-            self.status = in_flight.before;
+            self.status = before;
         }
         self.status.failure = Some(refusal.to_string());
-        if let Trigger::Timer(timer) = in_flight.trigger {
+        if let Trigger::Timer(timer) = trigger {
             return self.idleness.postpone(timer, now + RETRY_AFTER_FAILURE);
         }
         self.reply_to_first(Err(refusal.clone()), effects);
         // Fail all queued wakes together, rather than retrying once for each waiting visitor.
-        if matches!(in_flight.action, Action::Start | Action::Resume | Action::Restore) {
+        if matches!(action, Action::Start | Action::Resume | Action::Restore) {
             for (command, reply_to) in std::mem::take(&mut self.queue) {
                 match command {
                     Command::Wake | Command::WakeForData => {

@@ -71,7 +71,7 @@ impl Model {
                 Event::Command(command, self.commands.len() - 1)
             }
             Step::ActivityKind => {
-                sandbox.record_use(ActivityKind::Stream.into(), at(self.now));
+                sandbox.record_activity(ActivityKind::Stream.into(), at(self.now));
                 self.used = if self.may_wake() { self.now } else { self.used };
                 Event::Tick
             }

@@ -95,7 +95,7 @@ fn staggered_timers() -> Sleep {
 #[test]
 fn each_timer_counts_from_the_last_use() {
     let mut sandbox = with_timers(staggered_timers(), State::Running);
-    sandbox.record_use(ActivityKind::Request.into(), at(5));
+    sandbox.record_activity(ActivityKind::Request.into(), at(5));
     assert_eq!(sandbox.idleness().wakefulness(State::Running, at(14)).awake_because, [ActivityKind::Request]);
     assert_eq!(
         sandbox.idle(),
@@ -110,7 +110,7 @@ fn each_timer_counts_from_the_last_use() {
 fn a_use_reported_while_quiescing_cancels_the_pause() {
     let mut sandbox = with_timers(staggered_timers(), State::Running);
     assert_eq!(sandbox.handle(Event::Tick, at(10)), [Effect::Perform(Action::Quiesce)]);
-    sandbox.record_use(ActivityKind::Request.into(), at(10));
+    sandbox.record_activity(ActivityKind::Request.into(), at(10));
     assert_eq!(sandbox.handle(Event::Finished(Ok(())), at(10)), []);
     assert_eq!((sandbox.status().state, sandbox.next_deadline()), (State::Running, Some(at(20))));
 }
@@ -118,7 +118,7 @@ fn a_use_reported_while_quiescing_cancels_the_pause() {
 #[test]
 fn waiting_for_an_upstream_delays_only_the_stop_if_sleep_is_allowed() {
     let mut sandbox = with_timers(Sleep { sleep_while_waiting: true, ..staggered_timers() }, State::Running);
-    sandbox.record_use(ActivityKind::Waiting.into(), at(9));
+    sandbox.record_activity(ActivityKind::Waiting.into(), at(9));
     assert_eq!([sandbox.idle().0, sandbox.idle().0, sandbox.idle().0], [at(10), at(20), at(39)]);
 }
 

@@ -8,6 +8,7 @@ use tokio::time::timeout;
 
 use super::transfer;
 use crate::archive::encryption::{decrypt, encrypt};
+use crate::archive::object_name;
 use crate::drivers::transfer_archive::{ArchiveReader, ArchiveWriter, Item, TIMEOUT};
 use crate::error::{Context, Result, ensure};
 use crate::sandbox::Sandbox;
@@ -30,9 +31,10 @@ pub(super) async fn upload(sandbox: &Sandbox, migration_id: &MigrationId) -> Res
         writer.add(Item::End, &[]).await?;
         Ok(timeout(TIMEOUT, output.shutdown()).await??)
     };
+    let name = object_name(&sandbox.guest.id, migration_id);
     let conflict = || Refusal::Conflict("the sandbox was asked for while it was being archived".into());
     tokio::select! {
-        put = async { tokio::try_join!(archive.put(&sandbox.guest.id, migration_id, input), write) } => put?,
+        put = async { tokio::try_join!(archive.put(&name, input), write) } => put?,
         () = cancelled => return Err(conflict().into()),
     };
     sandbox.record.lock().await.encrypted = Some(migration_id.clone());
@@ -54,7 +56,7 @@ pub(crate) async fn fetch_if_archived(sandbox: &Sandbox) -> Result<()> {
 async fn fetch(sandbox: &Sandbox, archive_record: &ArchiveRecord) -> Result<()> {
     // A visitor would see the text of a `Conflict`, whereas only the sandbox's owner sees that of a `Failed`.
     let archive = sandbox.host.archive().map_err(|refusal| Refusal::Failed(refusal.to_string()))?;
-    let mut input = archive.get(&sandbox.guest.id, &archive_record.migration_id).await?;
+    let mut input = archive.get(&object_name(&sandbox.guest.id, &archive_record.migration_id)).await?;
     // Control says whether the file is encrypted. If the file said so, a forger could skip authentication.
     if archive_record.is_encrypted {
         let key = archive_key(sandbox, &archive_record.migration_id).await?;

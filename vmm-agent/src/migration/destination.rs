@@ -35,9 +35,8 @@ pub(crate) async fn confirm_received(sandbox: &Sandbox, migration_id: &Migration
     let is_complete = record.prepared.as_ref() == Some(migration_id)
         && (!protocol::is_in_memory(record.status.state)
             || Driver::of(&record.definition).is_none_or(has_memory));
-    is_complete
-        .then_some(())
-        .ok_or_else(|| Refusal::Failed(format!("`{}` has lost its copy", sandbox.host.name())))
+    let lost = || Refusal::Failed(format!("`{}` has lost its copy", sandbox.host.name()));
+    is_complete.then_some(()).ok_or_else(lost)
 }
 
 /// Waits for the socket that [`accept`] creates.
@@ -71,11 +70,8 @@ pub(super) async fn receive(
     }
     match (driver, next) {
         (Some(Driver::Qemu), Item::Live) => {
-            live_migration::receive(
-                Launch { guest, definition, slot: &*sandbox.create_slot().await? },
-                reader,
-            )
-            .await?;
+            let slot = sandbox.create_slot().await?;
+            live_migration::receive(Launch { guest, definition, slot: &slot }, reader).await?;
         }
         (None, Item::End) if !matches!(status.state, State::Stopped | State::Failed) => {
             external::set_up_slot(sandbox, definition).await?

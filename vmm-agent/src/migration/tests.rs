@@ -113,7 +113,7 @@ impl TestHost {
         fs::read(self.sandbox.guest.folder.join("disk.0")).ok()
     }
 
-    /// Runs this host's side, as its actor does. `Ok` means that the actor is then free to run the guest.
+    /// Runs this host's half of the migration, as its actor would. `Ok` means that the guest may run here afterwards.
     fn side(&self, destination: Option<UnixStream>) -> impl Future<Output = Result<()>> + use<> {
         let sandbox = Arc::clone(&self.sandbox);
         async move {

@@ -23,20 +23,17 @@ const SETTLE_POLL: Duration = Duration::from_millis(1);
 /// Finds a writable cgroup v2 mount. Without root, that is the delegated subtree.
 pub(crate) fn hierarchy() -> Result<PathBuf> {
     // `ip netns exec` gives its children a /sys without the cgroup mount, so look at process 1's mounts too.
-    ["self", "1"]
-        .into_iter()
-        .find_map(|process| {
-            let mounts = fs::read_to_string(format!("/proc/{process}/mounts")).ok()?;
-            mounts.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
-                [_, mount_point, "cgroup2", options, ..] if options.starts_with("rw") => {
-                    Some(PathBuf::from(format!("/proc/{process}/root{mount_point}"))).filter(|root| {
-                        rustix::fs::access(root.join("cgroup.procs"), Access::WRITE_OK).is_ok()
-                    })
-                }
-                _ => None,
-            })
-        })
-        .context("no writable cgroup v2 is mounted; mount it with: sudo mount -t cgroup2 none /sys/fs/cgroup")
+    let root = ["self", "1"].into_iter().find_map(writable_mount);
+    root.context("no writable cgroup v2 is mounted; mount it with: sudo mount -t cgroup2 none /sys/fs/cgroup")
+}
+
+fn writable_mount(process: &str) -> Option<PathBuf> {
+    let mounts = fs::read_to_string(format!("/proc/{process}/mounts")).ok()?;
+    let mut roots = mounts.lines().filter_map(|line| {
+        let [_, path, "cgroup2", options, ..] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
+        options.starts_with("rw").then(|| PathBuf::from(format!("/proc/{process}/root{path}")))
+    });
+    roots.find(|root| rustix::fs::access(root.join("cgroup.procs"), Access::WRITE_OK).is_ok())
 }
 
 #[derive(Clone)]
@@ -63,10 +60,8 @@ impl Cgroup {
     }
 
     pub(crate) fn create(&self) -> Result<CgroupFd> {
-        fs::create_dir(&self.0)
-            .and_then(|()| File::open(&self.0))
-            .map(CgroupFd)
-            .context("cannot make the sandbox's cgroup")
+        let folder = fs::create_dir(&self.0).and_then(|()| File::open(&self.0));
+        folder.map(CgroupFd).context("cannot make the sandbox's cgroup")
     }
 
     pub(crate) fn processes(&self) -> Result<Vec<u32>> {
@@ -103,9 +98,8 @@ impl Cgroup {
         fs::write(self.0.join("cgroup.kill"), "1")
             .context("cannot kill the cgroup (this takes Linux 5.14)")?;
         poll_until(EXIT_TIMEOUT, || !self.is_populated()).await.context("a process would not die")?;
-        poll_until(SETTLE_TIMEOUT, || cgroup_v1::remove(&self.0) && fs::remove_dir(&self.0).is_ok())
-            .await
-            .context("cannot remove the cgroup")
+        let remove = || cgroup_v1::remove(&self.0) && fs::remove_dir(&self.0).is_ok();
+        poll_until(SETTLE_TIMEOUT, remove).await.context("cannot remove the cgroup")
     }
 
     /// Returns when the cgroup's last process has exited.
@@ -153,12 +147,8 @@ impl CgroupFd {
             // SAFETY: `_exit` runs none of the exit handlers that were inherited through the fork.
             1.. => unsafe { libc::_exit(0) },
             _ => {
-                let procs = rustix::fs::openat(
-                    &self.0,
-                    c"cgroup.procs",
-                    OFlags::WRONLY | OFlags::CLOEXEC,
-                    Mode::empty(),
-                )?;
+                let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+                let procs = rustix::fs::openat(&self.0, c"cgroup.procs", flags, Mode::empty())?;
                 Ok(rustix::io::write(procs, b"0").map(drop)?)
             }
         }

@@ -16,10 +16,8 @@ static OWN_CGROUPS: LazyLock<Vec<(&str, PathBuf)>> = LazyLock::new(|| {
             [_, mount_point, "cgroup", options, ..] if is_among(options) => Some(mount_point),
             _ => None,
         });
-        let path = own
-            .lines()
-            .filter_map(|line| line.split_once(':')?.1.split_once(':'))
-            .find(|(list, _)| is_among(list));
+        let mut own = own.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        let path = own.find(|(list, _)| is_among(list));
         Some((controller, PathBuf::from(format!("{}{}", mount?, path?.1))))
     };
     ["cpu", "memory"].into_iter().filter_map(find).collect()

@@ -35,9 +35,8 @@ pub(crate) fn apply(cgroup: &Cgroup, Resources { cpus, memory, .. }: Resources) 
                 fs::write(cgroup.path().join(format!("{controller}.max")), value.to_string()).map(|()| None)
             }
         };
-        set()
-            .with_context(|| format!("cannot limit the sandbox with the cgroup controller `{controller}`"))
-            .transpose()
+        let failure = || format!("cannot limit the sandbox with the cgroup controller `{controller}`");
+        set().with_context(failure).transpose()
     };
     let task_files = limits.into_iter().flatten().filter_map(apply).collect::<Result<_>>()?;
     if let Some(Size(bytes)) = memory {

@@ -3,9 +3,10 @@
 //! A sandbox with a memory size reserves that size. A sandbox without one is counted by its measured use.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use porthole_config::Size;
 use porthole_wire::host::Refusal;
 
@@ -73,7 +74,7 @@ impl Memory {
     pub(crate) fn measure(&self, mut reservation: Reservation, cgroup: &Cgroup) -> Reservation {
         if reservation.bytes == 0 {
             let cgroup = reservation.measured.insert(Arc::new(cgroup.clone()));
-            self.measured().cgroups.push(Arc::downgrade(cgroup));
+            self.measured.lock().cgroups.push(Arc::downgrade(cgroup));
         }
         reservation
     }
@@ -92,7 +93,7 @@ impl Memory {
     }
 
     fn in_use(&self) -> u64 {
-        let (mut measured, began) = (self.measured(), Instant::now());
+        let (mut measured, began) = (self.measured.lock(), Instant::now());
         if began >= measured.valid_until {
             measured.cgroups.retain(|cgroup| cgroup.strong_count() > 0);
             let cgroups = measured.cgroups.iter().filter_map(Weak::upgrade);
@@ -100,10 +101,6 @@ impl Memory {
             measured.valid_until = began + (began.elapsed() * CACHE_FACTOR).min(MAX_CACHE_AGE);
         }
         measured.bytes
-    }
-
-    fn measured(&self) -> MutexGuard<'_, Measured> {
-        self.measured.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

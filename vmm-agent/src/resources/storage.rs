@@ -1,7 +1,9 @@
 //! File operations on the host's disk: measuring free space, copying, flushing and removing.
 
+use std::io;
 use std::path::Path;
 
+use porthole_wire::helper::printable;
 use tokio::process::Command;
 
 use crate::error::{Context, Result, ensure};
@@ -22,11 +24,7 @@ pub(crate) async fn copy(from: &Path, to: &Path) -> Result<()> {
 pub(crate) async fn run_program(program: &mut Command) -> Result<String> {
     let output =
         program.output().await.with_context(|| format!("cannot run {:?}", program.as_std().get_program()))?;
-    ensure!(
-        output.status.success(),
-        "{}",
-        porthole_wire::helper::printable(&String::from_utf8_lossy(&output.stderr))
-    );
+    ensure!(output.status.success(), "{}", printable(&String::from_utf8_lossy(&output.stderr)));
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
@@ -36,9 +34,10 @@ pub(crate) async fn sync(path: &Path) -> Result<()> {
 }
 
 /// Removes a folder recursively. A missing folder is not an error.
-pub(crate) async fn remove_folder(folder: &Path) -> std::io::Result<()> {
-    match tokio::fs::remove_dir_all(folder).await {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-        removed => removed,
-    }
+pub(crate) async fn remove_folder(folder: &Path) -> io::Result<()> {
+    ignore_not_found(tokio::fs::remove_dir_all(folder).await)
+}
+
+pub(crate) fn ignore_not_found(removal: io::Result<()>) -> io::Result<()> {
+    removal.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -51,10 +51,8 @@ pub(crate) async fn adopt(sandbox: &Sandbox) -> Result<Status> {
     Ok(status(if record.status.state == State::Failed { State::Failed } else { State::Stopped }))
 }
 
-async fn adopt_external(
-    sandbox: &Sandbox,
-    Record { definition, booted, status, .. }: &Record,
-) -> Result<State> {
+async fn adopt_external(sandbox: &Sandbox, record: &Record) -> Result<State> {
+    let Record { definition, booted, status, .. } = record;
     hook_program::kill_orphan(&sandbox.guest.folder);
     if *booted
         && let Some(slot) =
@@ -62,11 +60,8 @@ async fn adopt_external(
     {
         sandbox.publish_slot(slot).await;
         // A slot with a stopped status means an interrupted wake, so the guest may be running.
-        return Ok(if matches!(status.state, State::Stopped | State::Failed) {
-            State::Paused
-        } else {
-            status.state
-        });
+        let was_waking = matches!(status.state, State::Stopped | State::Failed);
+        return Ok(if was_waking { State::Paused } else { status.state });
     }
     sandbox.tear_down().await?;
     Ok(if status.state == State::Hibernated { State::Hibernated } else { State::Stopped })

@@ -39,12 +39,9 @@ impl HookAction {
 
 /// Returns the sandbox's hook, or a refusal that names the action for which a hook was needed.
 pub(super) fn require(hook_action: HookAction, definition: &Definition) -> Result<&Hook, Refusal> {
-    definition.spec.hook.as_ref().ok_or_else(|| {
-        let action = hook_action.name();
-        Refusal::HookFailed(format!(
-            "the sandbox has no hook to {action} it with: set one, or do it and report it"
-        ))
-    })
+    let action = hook_action.name();
+    let reason = || format!("the sandbox has no hook to {action} it with: set one, or do it and report it");
+    definition.spec.hook.as_ref().ok_or_else(|| Refusal::HookFailed(reason()))
 }
 
 /// `state` is the guest's state before the action.
@@ -85,23 +82,15 @@ async fn post(sandbox: &Sandbox, url: &Uri, message: String) -> Result<()> {
     let client = porthole_runtime::tls::http_client(sandbox.host.roots.client_config());
     let (head, body) = client.request(request.body(Full::new(Bytes::from(message)))?).await?.into_parts();
     if !head.status.is_success() {
-        let body = Limited::new(body, MAX_REASON_BYTES)
-            .collect()
-            .await
-            .map(|body| body.to_bytes())
-            .unwrap_or_default();
+        let body = Limited::new(body, MAX_REASON_BYTES).collect().await;
+        let body = body.map(|body| body.to_bytes()).unwrap_or_default();
         bail!("{}: {}", head.status, printable(&String::from_utf8_lossy(&body)));
     }
     Ok(())
 }
 
 fn sign(secret: &Secret, text: &str) -> Result<String> {
-    let key = BASE64_STANDARD
-        .decode(secret.expose().trim_start_matches("whsec_"))
-        .ok()
-        .context("the hooks' secret is damaged")?;
-    Ok(format!(
-        "v1,{}",
-        BASE64_STANDARD.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), text.as_bytes()))
-    ))
+    let key = BASE64_STANDARD.decode(secret.expose().trim_start_matches("whsec_"));
+    let key = hmac::Key::new(hmac::HMAC_SHA256, &key.ok().context("the hooks' secret is damaged")?);
+    Ok(format!("v1,{}", BASE64_STANDARD.encode(hmac::sign(&key, text.as_bytes()))))
 }

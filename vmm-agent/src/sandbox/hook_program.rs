@@ -36,11 +36,8 @@ pub(super) async fn run(program: &Path, action: &str, message: &str, folder: &Pa
     group.and_then(identity).map(|identity| fs::write(&running.pid_file, identity));
     let status = child.wait().await?;
     (running.group, running.has_succeeded) = (None, status.success());
-    ensure!(
-        status.success(),
-        "{status}: {}",
-        printable(running.tail().lines().last().unwrap_or("it printed nothing"))
-    );
+    let last_line = || printable(running.tail().lines().last().unwrap_or("it printed nothing"));
+    ensure!(status.success(), "{status}: {}", last_line());
     Ok(())
 }
 

@@ -119,7 +119,8 @@ impl Sandbox {
         }
     }
 
-    /// An `external` container gets its own network namespace, since inside the slot's it could change the firewall.
+    /// The path of an `external` container's own network namespace. If the container ran in the slot's namespace, it
+    /// could change the firewall.
     fn container_namespace(&self) -> PathBuf {
         self.guest.slot_path().with_extension("container")
     }
@@ -152,12 +153,10 @@ impl Sandbox {
             self.save_lazily();
         } else {
             let former = std::mem::replace(&mut record.definition, definition);
-            if let Some(archive_record) =
-                former.archive_record.filter(|_| record.definition.archive_record.is_none())
-            {
+            if let (Some(archived), None) = (former.archive_record, &record.definition.archive_record) {
                 let sandbox = Arc::clone(self);
                 tokio::spawn(drain::as_work(async move {
-                    sandbox.host.delete_from_archive(&sandbox.guest.id, &archive_record.migration_id).await
+                    sandbox.host.delete_from_archive(&sandbox.guest.id, &archived.migration_id).await
                 }));
             }
             self.save_or_warn(&record).await;
@@ -268,9 +267,8 @@ impl Sandbox {
     /// Kills the guest, and removes its slot and its files.
     pub(crate) async fn erase(&self) -> Result<()> {
         self.tear_down().await?;
-        self.without_saves(remove_folder(&self.guest.folder))
-            .await
-            .context("cannot remove the sandbox's files")
+        let removed = self.without_saves(remove_folder(&self.guest.folder)).await;
+        removed.context("cannot remove the sandbox's files")
     }
 
     async fn kill_processes(&self) -> Result<()> {

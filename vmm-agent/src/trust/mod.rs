@@ -27,9 +27,8 @@ impl Roots {
         let system = SYSTEM_BUNDLES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default();
         let mut roots = certificates(&system);
         for path in extra {
-            roots.extend(certificates(
-                &fs::read(path).with_context(|| format!("cannot read {}", path.display()))?,
-            ));
+            let pem = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            roots.extend(certificates(&pem));
         }
         Ok(Self(roots))
     }
@@ -43,18 +42,13 @@ impl Roots {
     /// Adds the gateway's interception root, and encodes the result for guests.
     pub(crate) fn with(&self, interception_root: &str) -> Trust {
         let own = certificates(interception_root.as_bytes());
-        let gateway_root = own.first().map(gateway_root).and_then(|root| {
-            root.inspect_err(
-                |error| tracing::error!(%error, "only variables will name the gateway's root in guests"),
-            )
-            .ok()
+        let gateway_root = own.first().map(gateway_root).transpose().unwrap_or_else(|error| {
+            tracing::error!(%error, "only variables will name the gateway's root in guests");
+            None
         });
         let roots = [self.0.clone(), own].concat();
-        Trust {
-            bundle: roots.iter().map(pem).collect(),
-            java_store: BASE64_STANDARD.encode(java::key_store(&roots)),
-            gateway_root,
-        }
+        let java_store = BASE64_STANDARD.encode(java::key_store(&roots));
+        Trust { bundle: roots.iter().map(pem).collect(), java_store, gateway_root }
     }
 }
 

@@ -256,11 +256,8 @@ impl Request {
 
 /// Makes text from a guest safe for a terminal or a log: one short line, with no control characters.
 pub fn printable(text: &str) -> String {
-    text.trim()
-        .chars()
-        .take(600)
-        .map(|character| if character.is_control() { ' ' } else { character })
-        .collect()
+    let start = text.trim().chars().take(600);
+    start.map(|character| if character.is_control() { ' ' } else { character }).collect()
 }
 
 fn payload_buffer([_, length @ ..]: [u8; 5], limit: usize) -> io::Result<Vec<u8>> {

@@ -111,7 +111,8 @@ pub enum Report {
 pub enum Subject {
     Policy(ScopedName),
     Plugin(ScopedName),
-    /// A plugin holds the secret's lock, or has rotated the secret to a value that control has not stored yet.
+    /// A secret whose changes cannot be confirmed yet: a plugin holds its lock, or has rotated it to a value that
+    /// control has not stored.
     Secret(ScopedName),
 }
 

@@ -30,11 +30,10 @@ impl Host for Call {
                     .map_err(|_| "signing with the key failed")?;
                 Ok(signature)
             }
-            Algorithm::Ed25519 => Ok(Ed25519KeyPair::from_pkcs8(der)
-                .map_err(|_| "the key is not an Ed25519 key")?
-                .sign(&data)
-                .as_ref()
-                .into()),
+            Algorithm::Ed25519 => {
+                let key = Ed25519KeyPair::from_pkcs8(der).map_err(|_| "the key is not an Ed25519 key")?;
+                Ok(key.sign(&data).as_ref().into())
+            }
         }
     }
 }

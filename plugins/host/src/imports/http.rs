@@ -10,7 +10,7 @@ use wasmtime::component::Resource;
 
 use super::Call;
 use super::wit::{Field, Host, HostRequest, HostResponse, Message, Request, Response};
-use crate::{Edit, lock};
+use crate::Edit;
 
 /// The total size of the headers that one call may write.
 const MAX_HEADER_BYTES: usize = 64 * 1024;
@@ -33,10 +33,6 @@ const PROTECTED: [HeaderName; 8] = [
 ];
 
 impl Call {
-    fn fields(&self) -> Vec<Field> {
-        fields(&self.message.headers)
-    }
-
     /// Replaces all values of a header. Returns the header's name if any of the values is new.
     fn replace_header(&mut self, name: &str, values: Vec<Vec<u8>>) -> Result<Option<HeaderName>, String> {
         let name = header_name(name)?;
@@ -53,16 +49,15 @@ impl Call {
     }
 
     fn record_edit(&self, edit: Option<Edit>) {
-        let mut edits = lock(&self.state.edits);
+        let mut edits = self.state.edits.lock();
         let new = edit.filter(|edit| !edits.contains(edit));
         edits.extend(new);
     }
 
     fn conceal_credentials(&self, name: &HeaderName, value: &HeaderValue) {
         if let (&header::AUTHORIZATION, Ok(value)) = (name, value.to_str()) {
-            self.state.conceal(Secret::new(
-                value.split_once(' ').map_or(value, |(_, credentials)| credentials).into(),
-            ));
+            let credentials = value.split_once(' ').map_or(value, |(_, credentials)| credentials);
+            self.state.conceal(Secret::new(credentials.into()));
         }
     }
 }
@@ -85,11 +80,8 @@ impl Host for Call {
         if self.fetches > MAX_FETCHES || body.len() > MAX_BODY_BYTES {
             return Err(format!("one call can fetch {MAX_FETCHES} times, with {MAX_BODY_BYTES} bytes each"));
         }
-        let mut request = http::Request::builder()
-            .method(&*method)
-            .uri(url)
-            .body(body.into())
-            .map_err(|_| "that is not an HTTP method")?;
+        let request = http::Request::builder().method(&*method).uri(url).body(body.into());
+        let mut request = request.map_err(|_| "that is not an HTTP method")?;
         *request.headers_mut() = header_map(headers)?;
         request.headers().iter().for_each(|(name, value)| self.conceal_credentials(name, value));
         let (head, body) = self.state.grant.services.fetch(request).await?.into_parts();
@@ -103,12 +95,8 @@ impl HostRequest for Call {
     }
 
     fn authority(&mut self, _: Resource<Request>) -> String {
-        self.message
-            .headers
-            .get(header::HOST)
-            .and_then(|host| host.to_str().ok())
-            .unwrap_or_default()
-            .to_owned()
+        let host = self.message.headers.get(header::HOST);
+        host.and_then(|host| host.to_str().ok()).unwrap_or_default().to_owned()
     }
 
     fn path(&mut self, _: Resource<Request>) -> String {
@@ -120,7 +108,7 @@ impl HostRequest for Call {
     }
 
     fn headers(&mut self, _: Resource<Request>) -> Vec<Field> {
-        self.fields()
+        fields(&self.message.headers)
     }
 
     fn set_header(&mut self, _: Resource<Request>, name: String, values: Vec<Vec<u8>>) -> Result<(), String> {
@@ -165,7 +153,7 @@ impl HostResponse for Call {
     }
 
     fn headers(&mut self, _: Resource<Response>) -> Vec<Field> {
-        self.fields()
+        fields(&self.message.headers)
     }
 
     fn set_header(
@@ -186,9 +174,8 @@ impl TryFrom<Message> for http::Response<Bytes> {
     type Error = String;
 
     fn try_from(Message { status, headers, body }: Message) -> Result<Self, String> {
-        let status = StatusCode::from_u16(status)
-            .ok()
-            .filter(|status| !status.is_informational() && body.len() <= MAX_BODY_BYTES);
+        let status = StatusCode::from_u16(status).ok();
+        let status = status.filter(|status| !status.is_informational() && body.len() <= MAX_BODY_BYTES);
         let mut response = Self::new(body.into());
         *response.status_mut() = status
             .ok_or(format!("a response needs a status of 200 or more, and at most {MAX_BODY_BYTES} bytes"))?;

@@ -6,7 +6,6 @@ use porthole_config::Secret;
 
 use super::Call;
 use super::porthole::plugin::injection::Host;
-use crate::lock;
 use crate::request_state::MAX_VALUE_BYTES;
 
 const MAX_LOG_LINES: usize = 8;
@@ -63,12 +62,8 @@ impl Host for Call {
     }
 
     fn now(&mut self) -> u64 {
-        self.state
-            .grant
-            .services
-            .now()
-            .duration_since(SystemTime::UNIX_EPOCH)
-            .map_or(0, |since| since.as_millis() as u64)
+        let now = self.state.grant.services.now();
+        now.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
     }
 
     fn log(&mut self, message: String) {
@@ -80,14 +75,14 @@ impl Host for Call {
     }
 
     fn note(&mut self) -> Vec<u8> {
-        lock(&self.state.note).clone()
+        self.state.note.lock().clone()
     }
 
     fn set_note(&mut self, note: Vec<u8>) -> Result<(), String> {
         if note.len() > MAX_VALUE_BYTES {
             return Err(format!("a note can have {MAX_VALUE_BYTES} bytes"));
         }
-        *lock(&self.state.note) = note;
+        *self.state.note.lock() = note;
         Ok(())
     }
 }

@@ -8,11 +8,12 @@ mod tokens;
 mod wat;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Request;
 use http_body_util::{BodyExt, Full};
+use parking_lot::Mutex;
 use porthole_config::Secret;
 use porthole_config::document::Document;
 use porthole_config::policy::Policy;
@@ -26,7 +27,8 @@ fn load(wasm: &[u8]) -> Result<Plugin, Error> {
 
 fn plugin(name: &'static str) -> Plugin {
     static LOADED: Mutex<Option<HashMap<&str, Plugin>>> = Mutex::new(None);
-    lock(&LOADED)
+    LOADED
+        .lock()
         .get_or_insert_default()
         .entry(name)
         .or_insert_with(|| load(shipped(name).unwrap()).unwrap())

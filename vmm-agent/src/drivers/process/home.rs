@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use super::loop_device::{self, BLOCK_BYTES, LoopDevice};
 use crate::drivers::guest::Guest;
-use crate::drivers::prerequisites::MKE2FS;
+use crate::drivers::programs::MKE2FS;
 use crate::error::{Context, Error, Result, ensure};
 use crate::resources::storage::{self, remove_folder, run_program};
 
@@ -178,10 +178,7 @@ async fn format(image: &Path, size: u64) -> Result<()> {
     let mut mke2fs = Command::new(MKE2FS.find()?);
     mke2fs.args(["-q", "-F", "-t", "ext4", "-m", "0", "-I", "256", "-e", "remount-ro"]);
     mke2fs.args(["-b", &BLOCK_BYTES.to_string(), "-i", &BYTES_PER_INODE.to_string()]);
-    mke2fs.args(["-O", "^resize_inode,sparse_super2"]);
-    mke2fs.args([
-        "-E",
-        "nodiscard,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,packed_meta_blocks=1",
-    ]);
+    let extended = "nodiscard,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,packed_meta_blocks=1";
+    mke2fs.args(["-O", "^resize_inode,sparse_super2", "-E", extended]);
     run_program(mke2fs.arg(image)).await.map(drop)
 }

@@ -30,7 +30,7 @@ use tokio::process::Command;
 use self::home::Home;
 use super::guest::Launch;
 use super::spawn::{AfterConsole, Confinement, Console, spawn};
-use crate::drivers::prerequisites::BUBBLEWRAP;
+use crate::drivers::programs::BUBBLEWRAP;
 use crate::error::{Context, Result, bail, ensure};
 use crate::resources::limits;
 
@@ -76,17 +76,14 @@ pub(super) async fn launch(launch: Launch<'_>, applied_limits: &mut Option<Limit
     for folder in ["/tmp", "/var/tmp", "/dev/shm", "/run/porthole"] {
         bwrap.args(["--perms", "1777", "--size", SCRATCH_BYTES, "--tmpfs", folder]);
     }
-    bind_system(&mut bwrap, &guest.host.paths.state_root)?;
+    let state = &guest.host.paths.state_root;
+    bind_system(&mut bwrap, state)?;
     let Resources { cpus, memory, disk } = definition.spec.resources;
     let (home, network) = tokio::join!(Home::open(guest, disk), slot.add_veth());
     let (home, network) = (home?, network?);
     bwrap.arg("--bind").arg(&home.folder).arg(HOME);
     let own_files = add_own_files(&mut bwrap, launch)?;
-    let mounts = definition
-        .spec
-        .mounts
-        .iter()
-        .map(|mount| bind_mount(&mut bwrap, mount, &guest.host.paths.state_root));
+    let mounts = definition.spec.mounts.iter().map(|mount| bind_mount(&mut bwrap, mount, state));
     let descriptors = mounts.chain(own_files.into_iter().map(Ok)).collect::<Result<_>>()?;
     bwrap.args(["--chdir", "/", HELPER, &user, HOME]);
 
@@ -167,9 +164,7 @@ fn add_own_files(bwrap: &mut Command, Launch { guest, definition, .. }: Launch<'
     ] {
         let source = File::from(rustix::fs::memfd_create(file, MemfdFlags::CLOEXEC)?);
         source.write_all_at(contents.as_bytes(), 0)?;
-        bwrap
-            .args(["--perms", "644", "--file", &source.as_raw_fd().to_string()])
-            .arg(Path::new("/etc").join(file));
+        bwrap.args(["--perms", "644", "--file", &source.as_raw_fd().to_string(), &format!("/etc/{file}")]);
         descriptors.push(source.into());
     }
 
@@ -194,10 +189,8 @@ fn bind_mount(bwrap: &mut Command, mount: &Mount, state: &Path) -> Result<OwnedF
         mount.host
     );
     make_parents(bwrap, &mount.guest);
-    bwrap
-        .arg(if mount.read_only { "--ro-bind-fd" } else { "--bind-fd" })
-        .arg(opened.as_raw_fd().to_string())
-        .arg(&mount.guest);
+    let option = if mount.read_only { "--ro-bind-fd" } else { "--bind-fd" };
+    bwrap.arg(option).arg(opened.as_raw_fd().to_string()).arg(&mount.guest);
     Ok(opened)
 }
 

@@ -24,9 +24,8 @@ pub(crate) async fn hibernate(cgroup: &Cgroup) -> Result<()> {
     cgroup.freeze().await?;
     let push = async {
         let processes = cgroup.processes()?;
-        tokio::task::spawn_blocking(move || processes.into_iter().try_for_each(page_out))
-            .await?
-            .context("cannot push memory out")
+        let page_all_out = move || processes.into_iter().try_for_each(page_out);
+        tokio::task::spawn_blocking(page_all_out).await?.context("cannot push memory out")
     };
     let pushed = push.await;
     if pushed.is_err() && !was_frozen {

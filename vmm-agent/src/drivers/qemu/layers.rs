@@ -4,6 +4,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use porthole_wire::helper::printable;
 use serde_json::{Value, json};
 
 use super::qmp::Monitor;
@@ -40,11 +41,8 @@ pub(super) async fn prepare_to_freeze(
     let is_top = |layer: &u32| in_use[0]["inserted"]["node-name"] == node(*layer);
     let top =
         disk.layers.iter().copied().find(is_top).context("QEMU uses a disk that is not the sandbox's")?;
-    let merged = if disk.layers.len() >= MAX_LAYERS && top != 0 {
-        merge_into(disk, top, monitor).await?
-    } else {
-        Vec::new()
-    };
+    let must_merge = disk.layers.len() >= MAX_LAYERS && top != 0;
+    let merged = if must_merge { merge_into(disk, top, monitor).await? } else { Vec::new() };
     let layer = disk.add_layer(uid, size)?;
     monitor.execute("blockdev-add", describe_layer(layer, Value::Null)).await?;
     Ok((json!({ "node": node(top), "overlay": node(layer) }), merged))
@@ -73,9 +71,8 @@ async fn merge_into(disk: &Disk, top: u32, monitor: &mut Monitor) -> Result<Vec<
     let conclude = |jobs: &Value| {
         let found =
             jobs.as_array()?.iter().find(|found| found["id"] == job && found["status"] == "concluded")?;
-        Some(found["error"].as_str().map_or(Ok(()), |reason| {
-            Err(Error::new(ErrorKind::Other, porthole_wire::helper::printable(reason)))
-        }))
+        let failure = found["error"].as_str().map(|reason| Error::new(ErrorKind::Other, printable(reason)));
+        Some(failure.map_or(Ok(()), Err))
     };
     let outcome = monitor.until("query-jobs", conclude).await;
     monitor.execute("job-dismiss", json!({ "id": job })).await?;

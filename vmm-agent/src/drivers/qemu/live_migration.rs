@@ -54,31 +54,24 @@ pub(crate) async fn send(
     loop {
         let migration = vm.run("query-migrate").await?;
         let [left, sent] = ["remaining", "transferred"].map(|count| migration["ram"][count].as_u64());
-        let is_at_end = stream::reached(&migration, &[SWITCHOVER]).transpose()?.is_some();
-        if is_at_end
-            || left.is_some_and(|left| left <= REMAINING_THRESHOLD)
-            || sent > Some(MAX_PASSES * shape.memory)
-        {
+        let is_near_end = left.is_some_and(|left| left <= REMAINING_THRESHOLD);
+        if stream::is_at_switchover(&migration)? || is_near_end || sent > Some(MAX_PASSES * shape.memory) {
             break;
         }
-        forward(
-            &mut memory,
-            writer,
-            left.map_or(0, |left| (left - REMAINING_THRESHOLD) / MAX_MEMORY_PER_STREAM_BYTE),
-        )
-        .await?;
+        let step = left.map_or(0, |left| (left - REMAINING_THRESHOLD) / MAX_MEMORY_PER_STREAM_BYTE);
+        forward(&mut memory, writer, step).await?;
     }
     drain_requests.await;
 
     let deadline = Instant::now() + CONVERGENCE_TIMEOUT;
-    while stream::reached(&vm.run("query-migrate").await?, &[SWITCHOVER]).transpose()?.is_none() {
+    while !stream::is_at_switchover(&vm.run("query-migrate").await?)? {
         if Instant::now() > deadline {
             vm.run("stop").await?;
         }
         forward(&mut memory, writer, STEP_BYTES).await?;
     }
     vm.run("stop").await?;
-    writer.add_files(guest, [top]).await?;
+    writer.add_files(guest, vec![top]).await?;
     let forward_rest = async {
         while forward(&mut memory, writer, u64::MAX).await? {}
         Ok(())
@@ -130,7 +123,7 @@ async fn send_frozen_disk(
     let _space = guest.reserve_disk(layers::space_to_freeze(&disk))?;
     let (freeze, merged) = layers::prepare_to_freeze(&mut disk, vm, guest.uid, shape.disk).await?;
     let top = disk::name(*disk.layers.last().context("the VM has no disk")?);
-    writer.add_files(guest, [top.clone()]).await?;
+    writer.add_files(guest, vec![top.clone()]).await?;
     vm.execute("blockdev-snapshot", freeze).await?;
     layers::seal_frozen(&mut disk, &merged)?;
     let (mut others, _) = files::portable(&guest.folder);
@@ -145,13 +138,9 @@ async fn forward(memory: &mut UnixStream, writer: &mut ArchiveWriter<'_>, bytes:
     while forwarded <= bytes
         && let Ok(length) = timeout(IDLE_TIMEOUT, memory.read(&mut chunk)).await
     {
-        match length? {
-            0 => return Ok(false),
-            length => {
-                writer.add(Item::Memory, &chunk[..length]).await?;
-                forwarded += length as u64;
-            }
-        }
+        let length @ 1.. = length? else { return Ok(false) };
+        writer.add(Item::Memory, &chunk[..length]).await?;
+        forwarded += length as u64;
     }
     Ok(true)
 }

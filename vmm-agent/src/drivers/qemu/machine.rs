@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::process::Command;
 
 use crate::drivers::guest::Guest;
-use crate::drivers::prerequisites::QEMU;
+use crate::drivers::programs::QEMU;
 use crate::drivers::spawn::{AfterConsole, Confinement, Console, User, spawn};
 use crate::drivers::vm::files::{INITRAMFS, KERNEL};
 use crate::drivers::vm::kvm_group;

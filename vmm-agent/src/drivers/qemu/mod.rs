@@ -21,7 +21,7 @@ use self::qmp::Monitor;
 use self::saved_state::StateWriter;
 use self::stream::{WriteTracking, write_tracking};
 use super::guest::{Guest, Launch, Launched};
-use super::prerequisites;
+use super::programs;
 use super::spawn::Console;
 use super::vm::disk::Disk;
 use super::vm::shape::Shape;
@@ -32,7 +32,7 @@ use crate::resources::storage::remove_folder;
 
 pub(super) async fn launch(launch: Launch<'_>) -> Result<Launched> {
     // Check for QEMU before spending time on copying an image.
-    prerequisites::QEMU.find()?;
+    programs::QEMU.find()?;
     match vm::prepare_folder(launch).await? {
         Some(snapshot) => launch_clone(launch, &snapshot).await.map(|()| Launched::FromSnapshot),
         None => spawn(launch, Memory::Fresh).await.map(Launched::Booting),
@@ -164,7 +164,7 @@ async fn load(launch: Launch<'_>, memory: File, folder: &Path) -> Result<Monitor
 }
 
 async fn spawn(Launch { guest, slot, .. }: Launch<'_>, memory: Memory) -> Result<Console> {
-    prerequisites::require_tun()?;
+    vm::require_tun()?;
     files::open_to_vmm(guest)?;
     let path = monitor_path(guest);
     let _ = fs::remove_file(&path);

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interes
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{Context, Result, bail, ensure, with_timeout};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY_BYTES: u64 = 256 * 1024;
@@ -76,7 +76,7 @@ impl Monitor {
             self.send(message.as_bytes(), descriptor.as_slice()).await?;
             self.receive().await
         };
-        let reply = timeout(TIMEOUT, exchange).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let reply = with_timeout(TIMEOUT, exchange).await;
         reply.with_context(|| format!("QEMU did not carry out `{command}`"))
     }
 

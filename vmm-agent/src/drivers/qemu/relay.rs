@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::qmp::Monitor;
-use super::stream::{MAX_MEMORY_PER_STREAM_BYTE, SWITCHOVER, reached};
+use super::stream::{MAX_MEMORY_PER_STREAM_BYTE, is_at_switchover};
 use crate::error::{Context, Result};
 
 /// The relay stalls with this much memory left. Linux keeps its page array there, so these are not zero
@@ -47,13 +47,12 @@ impl Relay {
     }
 
     /// Forwards all but the last few megabytes of the VM's memory.
-    pub(super) async fn approach_end(&mut self, vm: &mut Monitor) -> Result<()> {
+    pub(super) async fn relay_until_near_end(&mut self, vm: &mut Monitor) -> Result<()> {
         let approach = async {
             loop {
                 let migration = vm.run("query-migrate").await?;
                 let left = migration["ram"]["remaining"].as_u64();
-                let is_at_end = reached(&migration, &[SWITCHOVER]).transpose()?.is_some();
-                if is_at_end || left.is_some_and(|left| left <= REMAINING_THRESHOLD) {
+                if is_at_switchover(&migration)? || left.is_some_and(|left| left <= REMAINING_THRESHOLD) {
                     return Ok(());
                 }
                 self.forward((left.unwrap_or(0) / MAX_MEMORY_PER_STREAM_BYTE).max(CHUNK_BYTES as u64))

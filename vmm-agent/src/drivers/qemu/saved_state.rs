@@ -22,7 +22,7 @@ use super::qmp::Monitor;
 use super::relay::Relay;
 use super::stream::{
     SWITCHOVER, await_incoming, await_migration, begin_migration, begin_precopy, begin_sending,
-    finish_migration, ignore_shared_memory, reached,
+    finish_migration, ignore_shared_memory, is_at_switchover,
 };
 use crate::drivers::guest::Guest;
 use crate::drivers::vm::files;
@@ -30,6 +30,7 @@ use crate::drivers::vm::shape::Shape;
 use crate::error::Result;
 use crate::helper::Frozen;
 use crate::resources::cgroup::Cgroup;
+use crate::resources::storage::ignore_not_found;
 
 pub(super) const MEMORY: &str = "memory";
 /// This file marks a complete state, so it is written last and removed first.
@@ -84,10 +85,10 @@ impl StateWriter {
     ) -> Result<Option<Frozen>> {
         let (mut relay, qemu_end) = Relay::to(self.listen().await?)?;
         begin_precopy(vm, qemu_end, true, Duration::ZERO).await?;
-        relay.approach_end(vm).await?;
+        relay.relay_until_near_end(vm).await?;
         let mut freeze_programs = pin!(freeze_programs);
         loop {
-            if reached(&vm.run("query-migrate").await?, &[SWITCHOVER]).transpose()?.is_some() {
+            if is_at_switchover(&vm.run("query-migrate").await?)? {
                 return Ok(None);
             }
             if let Ok(frozen) = timeout(OVERSHOOT_POLL, &mut freeze_programs).await {
@@ -154,8 +155,7 @@ pub(super) async fn load_devices(monitor: &mut Monitor, folder: &Path) -> Result
 pub(super) fn discard(folder: &Path) -> io::Result<()> {
     let was_complete = fs::exists(folder.join(DEVICES))?;
     for file in [DEVICES, DRAFT, MEMORY] {
-        fs::remove_file(folder.join(file))
-            .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+        ignore_not_found(fs::remove_file(folder.join(file)))?;
     }
     if was_complete { File::open(folder)?.sync_all() } else { Ok(()) }
 }

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use porthole_wire::helper::printable;
 use serde_json::{Value, json};
 
 use super::qmp::Monitor;
@@ -96,13 +97,16 @@ pub(super) async fn await_migration(monitor: &mut Monitor, stages: &[&str]) -> R
     monitor.until("query-migrate", |migration| reached(migration, stages)).await
 }
 
+/// Whether a `query-migrate` reply shows the migration waiting at [`SWITCHOVER`]. A failed migration is an error.
+pub(super) fn is_at_switchover(migration: &Value) -> Result<bool> {
+    Ok(reached(migration, &[SWITCHOVER]).transpose()?.is_some())
+}
+
 /// Interprets a `query-migrate` reply. Returns `None` until the migration fails or reaches one of `stages`.
-pub(super) fn reached(migration: &Value, stages: &[&str]) -> Option<Result<()>> {
+fn reached(migration: &Value, stages: &[&str]) -> Option<Result<()>> {
     match migration["status"].as_str()? {
         "failed" | "cancelled" => {
-            let reason = porthole_wire::helper::printable(
-                migration["error-desc"].as_str().unwrap_or("it was cancelled"),
-            );
+            let reason = printable(migration["error-desc"].as_str().unwrap_or("it was cancelled"));
             Some(Err(Error::new(ErrorKind::Other, format!("cannot copy the VM's state: {reason}"))))
         }
         stage => stages.contains(&stage).then_some(Ok(())),

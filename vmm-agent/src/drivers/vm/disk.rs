@@ -47,11 +47,8 @@ impl Disk {
     /// Copies a raw image to the guest's base layer, and returns its size.
     pub(crate) async fn copy_from(raw: &Path, guest: &Guest, wanted: Option<Size>) -> Result<u64> {
         let (image, draft) = (fs::metadata(raw)?, guest.folder.join("disk.draft"));
-        ensure!(
-            wanted.is_none_or(|Size(wanted)| wanted >= image.len()),
-            "the disk cannot be smaller than the image's, which has {}",
-            Size(image.len())
-        );
+        let fits = wanted.is_none_or(|Size(wanted)| wanted >= image.len());
+        ensure!(fits, "the disk cannot be smaller than the image's, which has {}", Size(image.len()));
         let _space = guest.reserve_disk(image.blocks() * 512)?;
         storage::copy(raw, &draft).await?;
         files::make_writable(&draft, guest.uid)?;
@@ -77,9 +74,8 @@ impl Disk {
         let (layer, draft) = (self.layers.last().map_or(0, |top| top + 1), self.folder.join("disk.draft"));
         let file = File::create(&draft)?;
         files::make_writable(&draft, uid)?;
-        qcow2::format(&file, size)
-            .and_then(|()| file.sync_all())
-            .context("cannot add a layer to the disk")?;
+        let formatted = qcow2::format(&file, size).and_then(|()| file.sync_all());
+        formatted.context("cannot add a layer to the disk")?;
         fs::rename(draft, self.path(layer))?;
         File::open(&self.folder)?.sync_all()?;
         self.layers.push(layer);

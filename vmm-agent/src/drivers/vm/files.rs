@@ -46,12 +46,10 @@ fn remove_kernel(folder: &Path) {
 /// Whether a path, relative to a sandbox's folder, names one of a VM's files. Only these files are migrated.
 pub(crate) fn is_portable(name: &str) -> bool {
     let is_plain = |name: &str| !name.is_empty() && !name.starts_with('.') && !name.contains('/');
+    let is_layer = |number: &str| number.parse::<u32>().is_ok();
     match name.split_once('/') {
         Some((folder, file)) => PORTABLE_FOLDERS.contains(&folder) && is_plain(file),
-        None => {
-            PORTABLE_FILES.contains(&name)
-                || name.strip_prefix("disk.").is_some_and(|layer| layer.parse::<u32>().is_ok())
-        }
+        None => PORTABLE_FILES.contains(&name) || name.strip_prefix("disk.").is_some_and(is_layer),
     }
 }
 

@@ -1,4 +1,4 @@
-//! What all VM drivers share: preparing a sandbox's folder from an image or a snapshot.
+//! What all VM drivers share: preparing a sandbox's folder from an image or a snapshot, and checking for devices.
 //!
 //! An image is a folder with `kernel`, `root.img` (ext4) and, if the kernel needs them, `modules/`.
 
@@ -10,10 +10,11 @@ pub(super) mod shape;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use porthole_config::Size;
 use porthole_config::sandbox::DEFAULT_VM_MEMORY;
+use rustix::fs::Access;
 use rustix::thread::Gid;
 
 use self::disk::Disk;
@@ -21,6 +22,7 @@ use self::shape::Shape;
 use super::guest::{Guest, Launch};
 use crate::error::{Context, Result, ensure};
 
+const TUN: &str = "/dev/net/tun";
 const ROOT_DISK: &str = "root.img";
 
 /// Prepares a sandbox's folder for a start. For a clone's first start it returns the snapshot's folder, and
@@ -37,10 +39,8 @@ pub(super) async fn prepare_folder(Launch { guest, definition, .. }: Launch<'_>)
         (false, None) => {
             let image = definition.spec.image.as_deref().context("the sandbox has no image")?;
             for file in [files::KERNEL, ROOT_DISK] {
-                ensure!(
-                    image.join(file).is_file(),
-                    "{image:?} is no image: it has no `{file}`; `./dev image` builds one"
-                );
+                let exists = image.join(file).is_file();
+                ensure!(exists, "{image:?} is no image: it has no `{file}`; `./dev image` builds one");
             }
             files::copy_kernel(image, &guest.folder).await?;
             Disk::copy_from(&image.join(ROOT_DISK), guest, resources.disk).await?
@@ -73,4 +73,10 @@ pub(crate) fn kvm_group(cpuinfo: &str) -> Option<Gid> {
     let has_extensions = cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
     (has_extensions && device.gid() != 0 && device.mode() & 0o060 == 0o060)
         .then(|| Gid::from_raw(device.gid()))
+}
+
+pub(crate) fn require_tun() -> Result<()> {
+    ensure!(Path::new(TUN).exists(), "{TUN} is missing; load it with: sudo modprobe tun");
+    rustix::fs::access(TUN, Access::READ_OK | Access::WRITE_OK)
+        .with_context(|| format!("this user may not open {TUN}; allow it with: sudo chmod 666 {TUN}"))
 }

@@ -10,7 +10,7 @@ use tokio::process::Command;
 use super::api::Call;
 use super::{DISK, Vmm};
 use crate::drivers::guest::Guest;
-use crate::drivers::prerequisites;
+use crate::drivers::programs;
 use crate::drivers::vm::files::{INITRAMFS, KERNEL};
 use crate::drivers::vm::shape::Shape;
 use crate::error::Result;
@@ -25,14 +25,14 @@ pub(crate) const CLOUD_HYPERVISOR: Vmm = Vmm {
     saved_files: &["config.json", "state.json", "memory-ranges"],
     boot,
     describe: || Call::new(Method::GET, "/api/v1/vm.info", Value::Null),
-    pause: || Call::new(Method::PUT, "/api/v1/vm.pause", Value::Null),
-    resume: || Call::new(Method::PUT, "/api/v1/vm.resume", Value::Null),
-    save: || Call::new(Method::PUT, "/api/v1/vm.snapshot", json!({ "destination_url": JAIL_URL })),
-    load: || Call::new(Method::PUT, "/api/v1/vm.restore", json!({ "source_url": JAIL_URL })),
+    pause: || Call::put("/api/v1/vm.pause", Value::Null),
+    resume: || Call::put("/api/v1/vm.resume", Value::Null),
+    save: || Call::put("/api/v1/vm.snapshot", json!({ "destination_url": JAIL_URL })),
+    load: || Call::put("/api/v1/vm.restore", json!({ "source_url": JAIL_URL })),
 };
 
 fn command(_: &Guest) -> Result<Command> {
-    let mut vmm = Command::new(prerequisites::CLOUD_HYPERVISOR.find()?);
+    let mut vmm = Command::new(programs::CLOUD_HYPERVISOR.find()?);
     vmm.args(["--api-socket", &format!("path={SOCKET}")]);
     Ok(vmm)
 }
@@ -50,8 +50,5 @@ fn boot(shape: Shape) -> Vec<Call> {
         "serial": { "mode": "Tty" },
         "console": { "mode": "Off" },
     });
-    vec![
-        Call::new(Method::PUT, "/api/v1/vm.create", config),
-        Call::new(Method::PUT, "/api/v1/vm.boot", Value::Null),
-    ]
+    vec![Call::put("/api/v1/vm.create", config), Call::put("/api/v1/vm.boot", Value::Null)]
 }

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use http::Method;
 use porthole_api::model::{RoleInstance, RoleStatus, SystemStatus};
 use porthole_config::Period;
 use serde_json::json;
@@ -14,7 +13,7 @@ use serde_json::json;
 use super::context::{Context, env_var};
 use crate::config_file::load_settings;
 use crate::daemon::{self, offline, reload};
-use crate::output::{or_dash, table_with_headings, with_spinner};
+use crate::output::{cells, or_dash, table_with_headings, with_spinner};
 
 #[derive(Args)]
 pub(super) struct Status {
@@ -27,28 +26,18 @@ impl Status {
     pub(super) async fn run(self, context: &Context) -> Result<ExitCode> {
         let (started, timeout) = (Instant::now(), self.wait.map_or(Some(Duration::ZERO), Period::duration));
         let status = loop {
-            let status: Result<SystemStatus> =
-                async { context.client()?.call(Method::GET, "/v1/status").await }.await;
-            if status.as_ref().is_ok_and(|status| status.ready)
-                || timeout.is_some_and(|timeout| started.elapsed() >= timeout)
-            {
+            let status = context.get::<SystemStatus>("/v1/status").await;
+            let is_late = timeout.is_some_and(|timeout| started.elapsed() >= timeout);
+            if is_late || status.as_ref().is_ok_and(|status| status.ready) {
                 break status?;
             }
             tokio::time::sleep(Duration::from_millis(25)).await;
         };
-        context.output.show(&status, |status| {
-            let state = |ready| if ready { "ready" } else { "not ready" }.to_owned();
-            table_with_headings(
-                ["ROLE", "PID", "STATE"],
-                status.roles.iter().map(|RoleStatus { role, host, pid, ready }| {
-                    [
-                        RoleInstance { role: *role, host: host.clone() }.to_string(),
-                        or_dash(*pid),
-                        state(*ready),
-                    ]
-                }),
-            )
-        })?;
+        let rows = status.roles.iter().map(|RoleStatus { role, host, pid, ready }| {
+            let state = if *ready { "ready" } else { "not ready" };
+            cells([&RoleInstance { role: *role, host: host.clone() }, &or_dash(*pid), &state])
+        });
+        context.output.show(&status, |_| table_with_headings(["ROLE", "PID", "STATE"], rows))?;
         Ok(ExitCode::from(u8::from(!status.ready)))
     }
 }
@@ -65,21 +54,16 @@ pub(super) async fn move_store(context: &Context, file: &Path) -> Result<()> {
     let (state, settings) = (context.state.clone(), load_settings(Some(file))?);
     let moved = tokio::task::spawn_blocking(move || offline::move_store(&state, &settings));
     let rows = with_spinner("moving the store".into(), moved).await??;
-    context.output.show(&json!({ "rows": rows }), |_| {
-        format!("{rows} rows are moved; now start `porthole up` with these settings")
-    })
+    let text = format!("{rows} rows are moved; now start `porthole up` with these settings");
+    context.output.show(&json!({ "rows": rows }), |_| text)
 }
 
 pub(super) async fn reload(context: &Context) -> Result<()> {
-    ensure!(
-        env_var("PORTHOLE_URL").is_none(),
-        "a reload works only on the machine itself; unset PORTHOLE_URL there"
-    );
+    let is_local = env_var("PORTHOLE_URL").is_none();
+    ensure!(is_local, "a reload works only on the machine itself; unset PORTHOLE_URL there");
     with_spinner("reloading".into(), async { reload::request(&context.state) }).await?;
-    context.output.show(
-        &json!({ "reloaded": true }),
-        |_| "reloaded; the old processes keep serving the connections that were open",
-    )
+    let text = "reloaded; the old processes keep serving the connections that were open";
+    context.output.show(&json!({ "reloaded": true }), |_| text)
 }
 
 /// Prints the key apart from the URL, because a browser would keep a URL with a key in its history.

@@ -215,9 +215,5 @@ pub(super) fn discard_saved_memory(guest: &Guest) -> Result<()> {
         fs::rename(guest.folder.join(SAVED), &draft)?;
         fs::File::open(&guest.folder)?.sync_all()?;
     }
-    if draft.exists() {
-        fs::remove_dir_all(draft).context("cannot remove the sandbox's saved memory")
-    } else {
-        Ok(())
-    }
+    storage::ignore_not_found(fs::remove_dir_all(draft)).context("cannot remove the sandbox's saved memory")
 }

@@ -1,13 +1,9 @@
-//! Finds the programs and devices that drivers need. Each error says how to get what is missing.
+//! Finds the programs that drivers need. Each error says how to get what is missing.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use rustix::fs::Access;
-
-use crate::error::{Context, Result, ensure};
-
-const TUN: &str = "/dev/net/tun";
+use crate::error::{Context, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Program {
@@ -39,10 +35,4 @@ impl Program {
             .find(|candidate| candidate.is_absolute() && candidate.is_file())
             .with_context(|| format!("`{name}` is not on the PATH; {advice}"))
     }
-}
-
-pub(crate) fn require_tun() -> Result<()> {
-    ensure!(Path::new(TUN).exists(), "{TUN} is missing; load it with: sudo modprobe tun");
-    rustix::fs::access(TUN, Access::READ_OK | Access::WRITE_OK)
-        .with_context(|| format!("this user may not open {TUN}; allow it with: sudo chmod 666 {TUN}"))
 }

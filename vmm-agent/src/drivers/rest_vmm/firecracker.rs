@@ -8,7 +8,7 @@ use tokio::process::Command;
 use super::api::Call;
 use super::{DISK, Vmm, jail};
 use crate::drivers::guest::Guest;
-use crate::drivers::prerequisites;
+use crate::drivers::programs;
 use crate::drivers::vm::files::{INITRAMFS, KERNEL};
 use crate::drivers::vm::shape::Shape;
 use crate::error::Result;
@@ -27,58 +27,46 @@ pub(crate) const FIRECRACKER: Vmm = Vmm {
     resume: || Call::new(Method::PATCH, "/vm", json!({ "state": "Resumed" })),
     save: || {
         let files = json!({ "snapshot_type": "Full", "snapshot_path": STATE, "mem_file_path": MEMORY });
-        Call::new(Method::PUT, "/snapshot/create", files)
+        Call::put("/snapshot/create", files)
     },
     // Firecracker opens the memory file read-only and maps it privately, so clones can share the file.
     load: || {
         let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
-        Call::new(
-            Method::PUT,
-            "/snapshot/load",
-            json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": false }),
-        )
+        let files = json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": false });
+        Call::put("/snapshot/load", files)
     },
 };
 
 fn command(guest: &Guest) -> Result<Command> {
     // The jailer names the jail after a symlink's target, such as `firecracker-v1.9.0-x86_64`. Use a copy
     // instead.
-    let (program, copy) = (prerequisites::FIRECRACKER.find()?, guest.folder.join(jail::PROGRAM));
-    let program = program.canonicalize()?;
-    let program = if program.ends_with(jail::PROGRAM) {
-        program
-    } else {
-        std::fs::copy(program, &copy).map(|_| copy)?
-    };
-    let (mut jailer, uid) = (Command::new(prerequisites::JAILER.find()?), guest.uid.to_string());
+    let (program, copy) = (programs::FIRECRACKER.find()?, guest.folder.join(jail::PROGRAM));
+    let mut program = program.canonicalize()?;
+    if !program.ends_with(jail::PROGRAM) {
+        program = std::fs::copy(program, &copy).map(|_| copy)?;
+    }
+    let (mut jailer, uid) = (Command::new(programs::JAILER.find()?), guest.uid.to_string());
     jailer.args(["--id", guest.id.as_str(), "--uid", &uid, "--gid", &uid]).arg("--exec-file").arg(program);
     jailer.arg("--chroot-base-dir").arg(guest.folder.join(jail::BASE)).arg("--netns").arg(guest.slot_path());
     // Without this, the jailer would move to a cgroup named `firecracker` if the machine has one.
-    jailer
-        .args(["--cgroup-version", "2", "--parent-cgroup"])
-        .arg(guest.cgroup.path().file_name().unwrap_or_default());
+    let cgroup = guest.cgroup.path().file_name().unwrap_or_default();
+    jailer.args(["--cgroup-version", "2", "--parent-cgroup"]).arg(cgroup);
     Ok(jailer)
 }
 
 fn boot(shape: Shape) -> Vec<Call> {
-    let (put, link) = (|path, body| Call::new(Method::PUT, path, body), Link::default());
+    let link = Link::default();
     let arguments = "console=ttyS0 quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
+    let kernel = json!({ "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": arguments });
+    // Not a root device, since the helper mounts the disk. The default cache type would ignore the
+    // guest's flushes.
+    let disk = json!({ "drive_id": "root", "path_on_host": DISK, "is_root_device": false, "is_read_only": false, "cache_type": "Writeback" });
+    let network = json!({ "iface_id": "eth0", "host_dev_name": link.tap, "guest_mac": link.mac });
     vec![
-        put("/machine-config", json!({ "vcpu_count": shape.cpus, "mem_size_mib": shape.memory >> 20 })),
-        put(
-            "/boot-source",
-            json!({ "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": arguments }),
-        ),
-        // Not a root device, since the helper mounts the disk. The default cache type would ignore the
-        // guest's flushes.
-        put(
-            "/drives/root",
-            json!({ "drive_id": "root", "path_on_host": DISK, "is_root_device": false, "is_read_only": false, "cache_type": "Writeback" }),
-        ),
-        put(
-            "/network-interfaces/eth0",
-            json!({ "iface_id": "eth0", "host_dev_name": link.tap, "guest_mac": link.mac }),
-        ),
-        put("/actions", json!({ "action_type": "InstanceStart" })),
+        Call::put("/machine-config", json!({ "vcpu_count": shape.cpus, "mem_size_mib": shape.memory >> 20 })),
+        Call::put("/boot-source", kernel),
+        Call::put("/drives/root", disk),
+        Call::put("/network-interfaces/eth0", network),
+        Call::put("/actions", json!({ "action_type": "InstanceStart" })),
     ]
 }

@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::net::UnixStream;
 
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Result, with_timeout};
 
 const MAX_REPLY_BYTES: usize = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -32,24 +32,23 @@ impl Call {
         Self { method, path, body, timeout: TIMEOUT }
     }
 
+    pub(super) fn put(path: &'static str, body: Value) -> Self {
+        Self::new(Method::PUT, path, body)
+    }
+
     /// Extends the timeout, for a call that reads or writes the VM's whole memory.
     pub(super) fn with_long_timeout(self) -> Self {
         Self { timeout: LONG_TIMEOUT, ..self }
     }
 
     pub(super) async fn send(self, socket: &Path) -> Result<Value> {
-        let reply = tokio::time::timeout(self.timeout, self.exchange(socket))
-            .await
-            .unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let reply = with_timeout(self.timeout, self.exchange(socket)).await;
         reply.with_context(|| format!("the VMM did not carry out {} {}", self.method, self.path))
     }
 
     async fn exchange(&self, socket: &Path) -> Result<Value> {
-        let mut request = Request::builder()
-            .method(&self.method)
-            .uri(self.path)
-            .header(HOST, "localhost")
-            .header(ACCEPT, "application/json");
+        let mut request = Request::builder().method(&self.method).uri(self.path);
+        request = request.header(HOST, "localhost").header(ACCEPT, "application/json");
         let mut body = Bytes::new();
         if !self.body.is_null() {
             (request, body) =

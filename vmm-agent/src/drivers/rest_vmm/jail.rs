@@ -26,11 +26,7 @@ pub(super) struct Socket(OwnedFd);
 
 impl Jail {
     pub(super) fn of(guest: &Guest) -> Self {
-        Self(
-            [BASE, PROGRAM, guest.id.as_str(), "root"]
-                .iter()
-                .fold(guest.folder.clone(), |path, part| path.join(part)),
-        )
+        Self(guest.folder.join(BASE).join(PROGRAM).join(guest.id.as_str()).join("root"))
     }
 
     /// Creates the jail, with hard links to `files`. No VMM may be running, since it could tamper with the
