@@ -11,6 +11,7 @@ use base64::prelude::BASE64_STANDARD as BASE64;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::request::Builder;
 use http::{Method, Request, Response, Uri};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -88,21 +89,14 @@ impl Client {
                 _ => anyhow!("cannot read the API key in {folder} ({error}): use sudo, or set PORTHOLE_URL and PORTHOLE_API_KEY"),
             })
         };
-        let url = read(
-            state.api_url(),
-            match state.of(Role::Tunnel).exists() {
-                true => format!(
-                    "no control has run in {folder}: set PORTHOLE_URL and PORTHOLE_API_KEY, or use a machine that has one"
-                ),
-                false => {
-                    format!("Porthole has not run in {folder}: start `porthole up`, or set PORTHOLE_DIR")
-                }
-            },
-        )?;
-        let key = read(
-            state.api_key(),
-            format!("{folder} has no API key: `porthole reload` or `porthole up` makes a new one"),
-        )?;
+        let no_url = match state.of(Role::Tunnel).exists() {
+            true => format!(
+                "no control has run in {folder}: set PORTHOLE_URL and PORTHOLE_API_KEY, or use a machine that has one"
+            ),
+            false => format!("Porthole has not run in {folder}: start `porthole up`, or set PORTHOLE_DIR"),
+        };
+        let no_key = format!("{folder} has no API key: `porthole reload` or `porthole up` makes a new one");
+        let (url, key) = (read(state.api_url(), no_url)?, read(state.api_key(), no_key)?);
         Self::remote(&url, Secret::new(key), &[state.api_root()])
     }
 
@@ -112,12 +106,8 @@ impl Client {
 
     /// Whether the API, and so presumably the edge, is on this machine.
     pub fn is_local(&self) -> bool {
-        let host = self
-            .url
-            .parse::<Uri>()
-            .ok()
-            .and_then(|url| Some(url.host()?.trim_matches(['[', ']']).to_owned()));
-        host.is_some_and(|host| is_this_machine(&host))
+        let url = self.url.parse::<Uri>();
+        url.is_ok_and(|url| url.host().is_some_and(|host| is_this_machine(host.trim_matches(['[', ']']))))
     }
 
     /// Sends a request with no body. An error response becomes an error with the API's own message.
@@ -141,10 +131,8 @@ impl Client {
     /// Returns whether the backup can be restored without this installation.
     pub async fn back_up(&self, query: &BackupQuery, mut file: impl io::Write) -> Result<bool> {
         let path = format!("/v1/backup?{}", serde_urlencoded::to_string(query)?);
-        let (head, body) = self
-            .exchange(Request::builder().method(Method::GET), &path, full_body(Vec::new()))
-            .await?
-            .into_parts();
+        let head = Request::builder().method(Method::GET);
+        let (head, body) = self.exchange(head, &path, full_body(Vec::new())).await?.into_parts();
         let mut chunks = body.into_data_stream();
         while let Some(chunk) = chunks.next().await {
             file.write_all(&chunk.context("the connection to the API broke")?)?;
@@ -191,25 +179,19 @@ impl Client {
         let input = stdin.map(|bytes| line(&ExecInput { stdin: BASE64.encode(bytes) }));
         let lines = futures_util::stream::iter([line(&Exec { command })]).chain(input);
         let body = StreamBody::new(lines.map(|line| Ok(Frame::data(line)))).boxed_unsync();
-        Ok(Running(JsonStream::new(
-            self.request(Method::POST, &format!("/v1/sandboxes/{sandbox}/exec"), body).await?,
-        )))
+        let path = format!("/v1/sandboxes/{sandbox}/exec");
+        Ok(Running(JsonStream::new(self.request(Method::POST, &path, body).await?)))
     }
 
     async fn request(&self, method: Method, path: &str, body: Body) -> Result<Incoming> {
         self.exchange(Request::builder().method(method), path, body).await.map(Response::into_body)
     }
 
-    async fn exchange(
-        &self,
-        head: http::request::Builder,
-        path: &str,
-        body: Body,
-    ) -> Result<Response<Incoming>> {
-        let request = self
-            .tenant
-            .iter()
-            .fold(head, |request, tenant| request.header(TENANT_HEADER, tenant.as_str()))
+    async fn exchange(&self, mut head: Builder, path: &str, body: Body) -> Result<Response<Incoming>> {
+        if let Some(tenant) = &self.tenant {
+            head = head.header(TENANT_HEADER, tenant.as_str());
+        }
+        let request = head
             .uri(format!("{}{path}", self.url))
             .header(AUTHORIZATION, format!("Bearer {}", self.key.expose()))
             .header(CONTENT_TYPE, "application/json")
@@ -274,10 +256,8 @@ impl Running {
                 Output::Stdout(bytes) | Output::Stderr(bytes) => text.extend(bytes),
                 Output::Exit(status) => return Ok((status, String::from_utf8_lossy(&text).into_owned())),
             }
-            ensure!(
-                text.len() <= MAX_COLLECTED_BYTES,
-                "the program wrote more than {MAX_COLLECTED_BYTES} bytes"
-            );
+            let is_within_limit = text.len() <= MAX_COLLECTED_BYTES;
+            ensure!(is_within_limit, "the program wrote more than {MAX_COLLECTED_BYTES} bytes");
         }
     }
 

@@ -34,9 +34,8 @@ impl<B: Body<Data = Bytes, Error: std::fmt::Display> + Unpin> JsonStream<B> {
                 return serde_json::from_slice(&self.unread.split_to(length)).map(Some);
             }
             if self.unread.len() > MAX_VALUE_BYTES {
-                return Err(serde_json::Error::custom(format!(
-                    "a value has more than {MAX_VALUE_BYTES} bytes"
-                )));
+                let message = format!("a value has more than {MAX_VALUE_BYTES} bytes");
+                return Err(serde_json::Error::custom(message));
             }
             match self.body.frame().await {
                 Some(frame) => self.unread.extend(frame.map_err(serde_json::Error::custom)?.into_data().ok()),

@@ -3,10 +3,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
+use parking_lot::Mutex;
 use porthole_config::settings::Api;
 use porthole_runtime::authority::Authority;
 use porthole_runtime::{StateDir, tls, write_atomically};
@@ -19,7 +20,6 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use crate::local_addresses;
-use crate::mutex::lock;
 
 const RENEW_AFTER: Duration = Duration::from_secs(24 * 3600);
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
@@ -48,10 +48,8 @@ struct Resolver {
 /// The names and addresses under which clients can reach this machine's API.
 pub(crate) fn own_names(settings: &Api) -> BTreeSet<String> {
     let machine = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
-    let addresses = local_addresses::all()
-        .into_iter()
-        .chain(LOOPBACK)
-        .chain([local_addresses::reachable(settings.listen.0).ip()]);
+    let listening = local_addresses::reachable(settings.listen.0).ip();
+    let addresses = local_addresses::all().into_iter().chain(LOOPBACK).chain([listening]);
     ["localhost".into(), machine]
         .into_iter()
         .filter(|name| ServerName::try_from(name.as_str()).is_ok())
@@ -129,7 +127,7 @@ impl Resolver {
             Some(name) => vec![name.clone()],
             None => addresses().iter().map(ToString::to_string).collect(),
         };
-        let (mut issued, key) = (lock(&self.issued), names.join(" "));
+        let (mut issued, key) = (self.issued.lock(), names.join(" "));
         let is_fresh = |(_, time): &&(_, SystemTime)| time.elapsed().is_ok_and(|age| age < RENEW_AFTER);
         if let Some((certificate, _)) = issued.get(&key).filter(is_fresh) {
             return Some(Arc::clone(certificate));

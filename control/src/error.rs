@@ -1,7 +1,6 @@
 //! Why an operation was refused or failed.
 
 use porthole_config::Name;
-use porthole_config::document::Diagnostic;
 use porthole_wire::host::Refusal;
 
 use crate::store;
@@ -39,36 +38,16 @@ pub(crate) enum Error {
     #[error("control is being replaced, and nothing was changed; try again")]
     Draining,
     #[error("{0:#}")]
-    Internal(#[from] anyhow::Error),
+    Internal(#[source] anyhow::Error),
 }
 
-impl From<porthole_config::Invalid> for Error {
-    fn from(invalid: porthole_config::Invalid) -> Self {
-        Self::Invalid(invalid.0)
-    }
-}
-
-impl From<porthole_plugin_host::Error> for Error {
-    fn from(error: porthole_plugin_host::Error) -> Self {
-        Self::Invalid(error.to_string())
-    }
-}
-
-impl From<Diagnostic> for Error {
-    fn from(diagnostic: Diagnostic) -> Self {
-        Self::Invalid(diagnostic.to_string())
-    }
-}
-
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
-        store::Error::from(error).into()
-    }
-}
-
-impl From<store::Error> for Error {
-    fn from(error: store::Error) -> Self {
-        match error {
+/// Whatever can fail a query fails an operation in the same way.
+impl<E> From<E> for Error
+where
+    store::Error: From<E>,
+{
+    fn from(error: E) -> Self {
+        match store::Error::from(error) {
             store::Error::Invalid(message) => Self::Invalid(message),
             store::Error::NotFound(message) => Self::NotFound(message),
             store::Error::Conflict(message) => Self::Conflict(message),

@@ -1,18 +1,19 @@
 //! The control role: serves the HTTP API, is the only user of the store, and sends each change to the other roles.
 //!
 //! The layers, from the top: `election`, `roles` and `http` are the entry points. They call `ops`, which commits
-//! through `write_queue` to `store`, and publishes to the roles through `watch`.
+//! through `write_queue` to `store`, and publishes to the roles through `watch`. An entry point commits only its own
+//! bookkeeping directly: authentication and audit entries, snapshots, and the reports that are merely stored.
 
 mod acme;
-mod any_value;
 mod api_certificates;
+mod auth;
 mod backup_key_file;
 mod cluster;
 mod credentials;
 mod disk_reserve;
 mod election;
 mod error;
-mod hosts;
+mod host_calls;
 mod http;
 mod installation;
 mod leader;
@@ -20,14 +21,11 @@ mod local_addresses;
 mod log;
 mod log_collector;
 mod metrics_history;
-mod mutex;
+mod name_claims;
 mod ops;
 mod placement;
 mod plugin_loader;
 mod random;
-mod resolver;
-mod revocation;
-mod rights;
 mod roles;
 mod secrets;
 mod store;
@@ -50,18 +48,22 @@ use porthole_runtime::StateDir;
 use porthole_runtime::channel::Listener;
 use porthole_runtime::drain::{self, RoleProcess};
 use porthole_wire::Role;
-use tokio::task::block_in_place;
+use tokio::task::{JoinSet, block_in_place};
 
 use crate::acme::AcmeClient;
 use crate::api_certificates::ApiCertificates;
+use crate::auth::revocation;
+use crate::cluster::registration;
 use crate::credentials::provisioning;
 use crate::disk_reserve::DiskReserve;
+use crate::election::draining_control::DrainingControl;
 use crate::election::standby::Standby;
 use crate::election::{heartbeat, leader_port};
 use crate::error::Error;
 use crate::http::{ApiListener, Server};
 use crate::installation::Installation;
 use crate::leader::Leader;
+use crate::ops::{cold_sandboxes, deletion};
 use crate::store::{PostgresConfig, Store, backup, transfer};
 
 pub struct Control {
@@ -85,12 +87,8 @@ impl Control {
         postgres.iter_mut().for_each(|postgres| postgres.is_contested = cluster.is_some());
         let acme = settings.acme.as_ref().map(AcmeClient::new).transpose()?.map(Arc::new);
         let api_certificates = ApiCertificates::new(&settings.api, state)?;
-        let installation = Arc::new(Installation {
-            settings: settings.clone(),
-            state: state.clone(),
-            postgres,
-            api_certificates,
-        });
+        let (settings, state) = (settings.clone(), state.clone());
+        let installation = Arc::new(Installation { settings, state, postgres, api_certificates });
         Ok(Self { listener: ApiListener::new(api, Arc::clone(&installation)), installation, acme, cluster })
     }
 
@@ -118,7 +116,7 @@ impl Control {
         let membership = self.cluster.as_ref().map(|(membership, _)| &**membership);
         tokio::select! {
             () = process.release_and_drain() => Ok(()),
-            never = watch_client::follow(revocation::DrainingControl, membership, || {}) => never,
+            never = watch_client::follow(DrainingControl, membership, || {}) => never,
         }
     }
 
@@ -146,11 +144,10 @@ impl Control {
     async fn lead(&self, store: Store, roles: &Listener, ready: impl FnOnce()) -> Result<()> {
         let (membership, members) =
             self.cluster.as_ref().map(|(membership, members)| (Arc::clone(membership), members)).unzip();
-        let open = || Leader::open(store, Arc::clone(&self.installation), membership);
-        let leader = Arc::new(block_in_place(open)?);
+        let leader = Arc::new(block_in_place(|| self.take_over(store, membership))?);
         let serve = async {
             provisioning::install_roots(&leader.queue, &self.installation).await?;
-            let mut tasks = leader.spawn_background_tasks(self.acme.clone());
+            let mut tasks = self.spawn_background_tasks(&leader);
             leader.secret_sources.follow_all().await?;
             let api = Server::new(&leader, &self.listener);
             let members =
@@ -174,6 +171,25 @@ impl Control {
         // an async thread.
         block_in_place(|| leader.release());
         served
+    }
+
+    /// Prepares a store that this process has opened exclusively. Blocks.
+    fn take_over(&self, mut store: Store, membership: Option<Arc<Membership>>) -> Result<Leader> {
+        let state = &self.installation.state;
+        store.transact(|tx| provisioning::create_missing_keys(tx, state, membership.is_some()))?;
+        let machine = store.transact(|tx| registration::register_self(tx, membership.as_deref(), state))?;
+        let machines = store.transact(|tx| deletion::delete_half_created(tx).and_then(|()| tx.machines()))?;
+        Leader::new(store, machine, machines, Arc::clone(&self.installation), membership)
+    }
+
+    fn spawn_background_tasks(&self, leader: &Leader) -> JoinSet<()> {
+        let renew = |client| Arc::clone(&leader.renewals).keep_renewed(client);
+        let mut tasks = JoinSet::from_iter(self.acme.clone().map(renew));
+        tasks.spawn(Arc::clone(&leader.collector.log).keep_trimming());
+        tasks.spawn(cold_sandboxes::keep_loading_due(Arc::clone(&leader.hosts)));
+        tasks.spawn(metrics_history::keep_recording(Arc::clone(&leader.history)));
+        tasks.spawn(revocation::keep_tracking_predecessors(Arc::clone(leader.queue.watchers())));
+        tasks
     }
 }
 

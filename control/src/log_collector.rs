@@ -1,10 +1,11 @@
 //! Pulls batches of log entries from the gateways, and appends them to the egress log.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::watch::{GatewayChange, LogBatch, SandboxLog};
@@ -14,7 +15,6 @@ use tokio::time::{sleep, timeout};
 use crate::disk_reserve::DiskReserve;
 use crate::error::Result;
 use crate::log::Log;
-use crate::mutex::lock;
 use crate::watch::encode;
 use crate::write_queue::WriteQueue;
 
@@ -25,7 +25,7 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// Bounds one poll, because under steady traffic a gateway always has another batch.
 const MAX_BATCHES_PER_POLL: usize = 8;
 /// More than the gateway processes that can be running on one machine.
-const MAX_RECEIPTS: usize = 16;
+const MAX_SOURCES: usize = 16;
 
 pub(crate) struct LogCollector {
     pub(crate) log: Arc<Log>,
@@ -39,7 +39,7 @@ pub(crate) struct LogCollector {
 #[derive(Default)]
 struct GatewayProgress {
     /// For each gateway process, its source id and the last of its batches that this control has stored.
-    receipts: Mutex<Vec<(u32, u32)>>,
+    last_batches: Mutex<Vec<(u32, u32)>>,
     /// Held during a poll, so that polls of one gateway do not overlap.
     polling: tokio::sync::Mutex<()>,
 }
@@ -68,15 +68,15 @@ impl LogCollector {
     }
 
     pub(crate) async fn store(&self, machine: &Name, batch: Arc<LogBatch>) -> Result<()> {
-        let (receipt, mut batch) = ((batch.source, batch.id), Arc::unwrap_or_clone(batch));
+        let (stored_batch, mut batch) = ((batch.source, batch.id), Arc::unwrap_or_clone(batch));
         self.drop_foreign_entries(machine, &mut batch).await?;
         self.log.write(move |log| log.append(&batch)).await?;
         let progress = self.progress(machine);
-        let mut receipts = lock(&progress.receipts);
-        receipts.retain(|(source, _)| *source != receipt.0);
-        receipts.insert(0, receipt);
-        receipts.truncate(MAX_RECEIPTS);
-        drop(receipts);
+        let mut last_batches = progress.last_batches.lock();
+        last_batches.retain(|(source, _)| *source != stored_batch.0);
+        last_batches.insert(0, stored_batch);
+        last_batches.truncate(MAX_SOURCES);
+        drop(last_batches);
         self.stored.send_replace(());
         Ok(())
     }
@@ -88,12 +88,12 @@ impl LogCollector {
         let progress = self.progress(machine);
         let _polling = progress.polling.lock().await;
         for _ in 0..MAX_BATCHES_PER_POLL {
-            let stored = lock(&progress.receipts).clone();
+            let stored = progress.last_batches.lock().clone();
             let request = encode(&[GatewayChange::CollectLogs { stored: stored.clone() }]);
-            // The gateway sends its batch before its acknowledgement, so the batch is stored by the confirmation.
+            // The gateway sends its batch before it acknowledges, so the batch is stored when `confirmed()` returns.
             if !gateway.is_ready() || !gateway.publish(request).confirmed().await {
                 return;
-            } else if *lock(&progress.receipts) == stored {
+            } else if *progress.last_batches.lock() == stored {
                 break;
             }
         }
@@ -101,7 +101,7 @@ impl LogCollector {
     }
 
     fn progress(&self, machine: &Name) -> Arc<GatewayProgress> {
-        Arc::clone(lock(&self.gateways).entry(machine.clone()).or_default())
+        Arc::clone(self.gateways.lock().entry(machine.clone()).or_default())
     }
 
     /// A gateway may log only for sandboxes that are on its host, or have just left it. The names in a batch are not
@@ -110,15 +110,15 @@ impl LogCollector {
         let ids = Vec::from_iter(batch.sandbox_logs.iter().map(|page| page.id.clone()));
         let (names, claimed) = (self.names_on(machine.clone(), ids).await?, batch.sandbox_logs.len());
         let departures = self.queue.publisher.departures.of(machine);
-        let departures = lock(&departures);
+        let departures = departures.lock();
         batch.sandbox_logs.retain_mut(|SandboxLog { id, name, entries, .. }| {
             let Some(known) = names.get(id).or(departures.get(id).map(|(name, _)| name)) else {
                 return false;
             };
             name.clone_from(known);
-            entries
-                .iter_mut()
-                .for_each(|entry| (entry.sandbox_id, entry.sandbox) = (id.clone(), known.name.clone()));
+            for entry in entries {
+                (entry.sandbox_id, entry.sandbox) = (id.clone(), known.name.clone());
+            }
             true
         });
         if let sandboxes @ 1.. = claimed - batch.sandbox_logs.len() {

@@ -1,16 +1,15 @@
 //! The last hour of a few metrics, kept in memory for the dashboard's charts.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use porthole_api::model::Interval;
 use porthole_runtime::metrics::{
     EGRESS, EGRESS_BYTES, PREVIEW_BYTES, PREVIEW_REFUSALS, PREVIEWS, WAKES, status_class,
 };
-
-use crate::mutex::lock;
 
 const INTERVAL_SECONDS: u32 = 5;
 const MAX_INTERVALS: usize = 720;
@@ -24,7 +23,7 @@ pub(crate) struct MetricsHistory(Mutex<VecDeque<Interval>>);
 
 impl MetricsHistory {
     pub(crate) fn intervals(&self) -> Vec<Interval> {
-        lock(&self.0).iter().cloned().collect()
+        self.0.lock().iter().cloned().collect()
     }
 }
 
@@ -37,7 +36,7 @@ pub(crate) async fn keep_recording(history: Arc<MetricsHistory>) {
             std::array::from_fn(|position| now[position] - before[position]);
         before = now;
         let (time, wake_seconds) = (Timestamp::now(), Duration::from_micros(wake_micros).as_secs_f64());
-        let mut intervals = lock(&history.0);
+        let mut intervals = history.0.lock();
         if intervals.len() == MAX_INTERVALS {
             intervals.pop_front();
         }

@@ -1,8 +1,9 @@
 //! Chooses the host for a sandbox.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use porthole_config::Name;
 use porthole_config::lifecycle::State;
 use porthole_config::sandbox::Driver;
@@ -12,7 +13,6 @@ use porthole_wire::host::Refusal;
 use porthole_wire::watch::Load;
 
 use crate::error::{Error, Result};
-use crate::mutex::lock;
 use crate::store::{self, MachineRow, SandboxRow};
 use crate::watch::Watchers;
 
@@ -37,15 +37,15 @@ impl Placement {
     }
 
     pub(crate) fn set_machines(&self, machines: Vec<MachineRow>) {
-        lock(&self.state).machines = machines;
+        self.state.lock().machines = machines;
     }
 
     pub(crate) fn set_load(&self, host: Name, load: Load) {
-        lock(&self.state).loads.insert(host, load);
+        self.state.lock().loads.insert(host, load);
     }
 
     pub(crate) fn load_of(&self, host: &Name) -> Option<Load> {
-        lock(&self.state).loads.get(host).copied()
+        self.state.lock().loads.get(host).copied()
     }
 
     /// Outside a cluster the only host always counts as up, and calls wait for it to return.
@@ -62,52 +62,48 @@ impl Placement {
 
     /// The `named` host, or else the least loaded host that fits. Call this from the write queue's thread.
     pub(crate) fn choose(&self, row: &SandboxRow, named: Option<&Name>, excluded: &[Name]) -> Result<Name> {
-        let PlacementState { machines, loads } = &mut *lock(&self.state);
+        let PlacementState { machines, loads } = &mut *self.state.lock();
         let is_in_memory = !matches!(row.status.state, State::Stopped | State::Failed | State::Hibernated)
             || row.host.is_none();
         let needed = if is_in_memory { row.spec.memory_to_start() } else { 0 };
         let uses_memory = is_in_memory && row.spec.driver != Driver::External;
         let is_archived = row.host.is_none() && row.archive_record.is_some();
-        let objection_to = |MachineRow { member, labels, is_draining }: &MachineRow| {
+        let rejection_of = |MachineRow { member, labels, is_draining }: &MachineRow| {
             let has_label = |(key, value)| labels.get(key) == Some(value);
             // A sandbox that reserves no memory still uses some.
             let is_full =
                 |load: &Load| uses_memory && load.reserved.saturating_add(needed.max(1)) > load.memory;
+            let load = loads.get(&member.name);
             [
                 (!member.roles.contains(&MachineRole::Host), "runs no sandboxes"),
                 (*is_draining, "is draining"),
                 (!row.host_labels.iter().all(has_label), "lacks a label that the sandbox asks for"),
                 (excluded.contains(&member.name), "has the sandbox, or is still deleting its files"),
-                (
-                    is_archived && loads.get(&member.name).is_some_and(|load| !load.has_archive),
-                    "has no [archive]",
-                ),
-                (loads.get(&member.name).is_some_and(is_full), "has too little memory free"),
+                (is_archived && load.is_some_and(|load| !load.has_archive), "has no [archive]"),
+                (load.is_some_and(is_full), "has too little memory free"),
             ]
             .into_iter()
-            .find_map(|(applies, objection)| applies.then_some(objection))
+            .find_map(|(applies, reason)| applies.then_some(reason))
             .or_else(|| (!self.is_up(&member.name)).then_some("is unavailable"))
         };
         let chosen = match named {
             Some(name) => {
-                let host = machines
-                    .iter()
-                    .find(|host| host.member.name == *name)
-                    .ok_or_else(|| store::Error::missing("host", name))?;
-                objection_to(host).map_or(Ok(name), |objection| {
-                    Err(Error::Conflict(format!("the host `{name}` {objection}")))
-                })?
+                let host = machines.iter().find(|host| host.member.name == *name);
+                match rejection_of(host.ok_or_else(|| store::Error::missing("host", name))?) {
+                    Some(reason) => return Err(Error::Conflict(format!("the host `{name}` {reason}"))),
+                    None => name,
+                }
             }
             None => {
                 let mut best = None;
                 for host in machines.iter() {
-                    let fullness = loads.get(&host.member.name).map_or(u128::MAX, fullness);
+                    let utilisation = loads.get(&host.member.name).map_or(u128::MAX, utilisation);
                     // Checking a host takes locks, so check only a host that would be the best so far.
-                    if best.is_none_or(|(least, _)| fullness < least) && objection_to(host).is_none() {
-                        best = Some((fullness, &host.member.name));
+                    if best.is_none_or(|(least, _)| utilisation < least) && rejection_of(host).is_none() {
+                        best = Some((utilisation, &host.member.name));
                     }
                 }
-                best.ok_or_else(|| no_room(machines.iter().filter_map(objection_to)))?.1
+                best.ok_or_else(|| no_room(machines.iter().filter_map(rejection_of)))?.1
             }
         };
         if let Some(load) = loads.get_mut(chosen) {
@@ -119,14 +115,14 @@ impl Placement {
 }
 
 /// The share of a host's memory that is promised to sandboxes, in millionths.
-fn fullness(Load { memory, reserved, sandboxes, .. }: &Load) -> u128 {
+fn utilisation(Load { memory, reserved, sandboxes, .. }: &Load) -> u128 {
     (u128::from(*reserved) + u128::from(*sandboxes) * u128::from(OVERHEAD_BYTES)) * 1_000_000
         / u128::from(*memory).max(1)
 }
 
-fn no_room(objections: impl Iterator<Item = &'static str>) -> Refusal {
+fn no_room(reasons: impl Iterator<Item = &'static str>) -> Refusal {
     let mut counts = std::collections::BTreeMap::<_, usize>::new();
-    objections.for_each(|objection| *counts.entry(objection).or_default() += 1);
-    let counts = Vec::from_iter(counts.iter().map(|(objection, count)| format!("{objection} ({count})")));
+    reasons.for_each(|reason| *counts.entry(reason).or_default() += 1);
+    let counts = Vec::from_iter(counts.iter().map(|(reason, count)| format!("{reason} ({count})")));
     Refusal::OutOfMemory(format!("no host can take the sandbox: each {}", counts.join(", or ")))
 }

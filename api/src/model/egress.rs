@@ -174,7 +174,8 @@ pub struct Usage {
 
 /// A rule that would allow a log entry, or the reason why no rule would.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Remedy {
+#[schema(as = Remedy)]
+pub struct SuggestedRule {
     /// The policy to add the rule to.
     pub policy: Option<Name>,
     /// The rule, in TOML.

@@ -101,8 +101,8 @@ impl fmt::Display for RoleInstance {
 }
 
 impl From<RoleInstance> for String {
-    fn from(post: RoleInstance) -> Self {
-        post.to_string()
+    fn from(instance: RoleInstance) -> Self {
+        instance.to_string()
     }
 }
 
@@ -112,10 +112,7 @@ impl TryFrom<String> for RoleInstance {
     fn try_from(text: String) -> Result<Self, String> {
         let (role, host) =
             text.split_once(" on ").map_or((&*text, None), |(role, host)| (role, host.parse().ok()));
-        Role::ALL
-            .into_iter()
-            .find(|known| known.name() == role)
-            .map(|role| Self { role, host })
-            .ok_or(format!("{text:?} is no role"))
+        let role = Role::ALL.into_iter().find(|known| known.name() == role);
+        Ok(Self { role: role.ok_or(format!("{text:?} is no role"))?, host })
     }
 }

@@ -45,8 +45,8 @@ impl<T: Serialize> IntoResponse for Applied<T> {
 impl<T: Serialize> Applied<T> {
     /// Responds with 202 if any role has not confirmed the change.
     pub fn respond(self, when_confirmed: StatusCode) -> Response {
-        (if self.unconfirmed.is_empty() { when_confirmed } else { StatusCode::ACCEPTED }, Json(self))
-            .into_response()
+        let status = if self.unconfirmed.is_empty() { when_confirmed } else { StatusCode::ACCEPTED };
+        (status, Json(self)).into_response()
     }
 }
 

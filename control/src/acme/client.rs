@@ -104,17 +104,10 @@ impl AcmeClient {
         // The order says only that it failed. The reason is in its challenge.
         let mut authorizations = order.authorizations();
         while let Some(mut authorization) = authorizations.next().await.transpose()? {
-            if let Some(problem) = authorization
-                .refresh()
-                .await?
-                .challenges
-                .iter()
-                .find_map(|challenge| challenge.error.as_ref())
-            {
-                bail!(
-                    "the authority could not validate the name: {}",
-                    problem.detail.as_deref().unwrap_or("it gave no reason")
-                );
+            let challenges = &authorization.refresh().await?.challenges;
+            if let Some(problem) = challenges.iter().find_map(|challenge| challenge.error.as_ref()) {
+                let reason = problem.detail.as_deref().unwrap_or("it gave no reason");
+                bail!("the authority could not validate the name: {reason}");
             }
         }
         bail!("the authority did not validate the name in time")
@@ -131,19 +124,14 @@ impl AcmeClient {
                 self.run_hook([if is_present { "set" } else { "clear" }, name, value]).await
             }
             ChallengeResponse::Http { token, answer } => {
-                let challenge = EdgeChange::Challenge {
-                    token: token.clone(),
-                    answer: is_present.then(|| answer.clone()),
-                };
+                let (token, answer) = (token.clone(), is_present.then(|| answer.clone()));
                 let applied = queue.apply(|_, changes| {
-                    changes.edge.push(challenge);
+                    changes.edge.push(EdgeChange::Challenge { token, answer });
                     Ok(())
                 });
                 // One edge is enough: an edge that is down gets no traffic, so the authority reaches another edge.
-                ensure!(
-                    applied.await?.unconfirmed.len() < queue.watchers().with_role(Role::Edge).len(),
-                    "no edge is running"
-                );
+                let unconfirmed = applied.await?.unconfirmed.len();
+                ensure!(unconfirmed < queue.watchers().with_role(Role::Edge).len(), "no edge is running");
                 Ok(())
             }
         }
@@ -153,36 +141,25 @@ impl AcmeClient {
         let hook = self.settings.dns_hook.as_ref().context("a wildcard needs [acme] dns_hook")?;
         let mut command = Command::new(hook);
         let running = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output();
-        let output =
-            timeout(HOOK_TIMEOUT, running).await.context("the DNS hook took too long")?.with_context(
-                || format!("cannot run {} as user {}", hook.display(), rustix::process::getuid().as_raw()),
-            )?;
-        ensure!(
-            output.status.success(),
-            "the DNS hook failed ({}): {}",
-            output.status,
-            String::from_utf8_lossy(&output.stderr)
-        );
+        let output = timeout(HOOK_TIMEOUT, running).await.context("the DNS hook took too long")?;
+        let user = rustix::process::getuid().as_raw();
+        let output = output.with_context(|| format!("cannot run {} as user {user}", hook.display()))?;
+        let errors = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "the DNS hook failed ({}): {errors}", output.status);
         Ok(())
     }
 
     async fn account(&self, queue: &Arc<WriteQueue>) -> Result<Account> {
         let (builder, directory) =
             (Account::builder_with_http(Box::new(self.http.clone())), self.directory());
-        let stored = queue.transact({
-            let directory = directory.clone();
-            move |tx| tx.acme_account(&directory)
-        });
-        if let Some(credentials) = stored.await? {
+        let url = directory.clone();
+        if let Some(credentials) = queue.transact(move |tx| tx.acme_account(&url)).await? {
             return Ok(builder.from_credentials(serde_json::from_str(credentials.expose())?).await?);
         }
         let contact = self.settings.email.as_ref().map(|email| format!("mailto:{email}"));
         let contact = contact.as_deref();
-        let new = NewAccount {
-            contact: contact.as_slice(),
-            terms_of_service_agreed: true,
-            only_return_existing: false,
-        };
+        let contact = contact.as_slice();
+        let new = NewAccount { contact, terms_of_service_agreed: true, only_return_existing: false };
         let (account, credentials) = builder.create(&new, directory.clone(), None).await?;
         let credentials = Secret::new(serde_json::to_string(&credentials)?);
         queue.transact(move |tx| tx.put_acme_account(&directory, &credentials)).await?;

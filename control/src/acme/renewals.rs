@@ -1,10 +1,11 @@
 //! Decides which certificates to order, renew and delete, and when to retry.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
 use porthole_api::model::CertificateStatus;
 use porthole_wire::watch::{Certificate, EdgeChange};
 use tokio::sync::Notify;
@@ -12,7 +13,6 @@ use tokio::sync::Notify;
 use super::client::AcmeClient;
 use crate::error::Result;
 use crate::installation::Installation;
-use crate::mutex::lock;
 use crate::write_queue::WriteQueue;
 
 const MIN_BACKOFF: SignedDuration = SignedDuration::from_secs(30);
@@ -52,7 +52,7 @@ impl Renewals {
     }
 
     fn record(&self, name: String, outcome: anyhow::Result<()>) {
-        let mut failures = lock(&self.failures);
+        let mut failures = self.failures.lock();
         let earlier = failures.remove(&name);
         match outcome {
             Ok(()) => tracing::info!(name, "got a certificate"),
@@ -67,7 +67,7 @@ impl Renewals {
 
     pub(crate) async fn statuses(&self) -> Result<Vec<CertificateStatus>> {
         let (wanted_names, _) = self.list_wanted().await?;
-        let failures = lock(&self.failures);
+        let failures = self.failures.lock();
         let status = |Wanted { name, expires_at, .. }| CertificateStatus {
             failure: failures.get(&name).map(|failure| failure.reason.clone()),
             name,
@@ -89,38 +89,31 @@ impl Renewals {
     /// Orders the most overdue certificate, if any is due. Returns the time until there may be more to do.
     async fn renew_next(&self, client: &AcmeClient) -> Result<Duration> {
         let (wanted_names, unneeded) = self.list_wanted().await?;
-        lock(&self.failures).retain(|name, _| wanted_names.iter().any(|wanted| wanted.name == *name));
+        self.failures.lock().retain(|name, _| wanted_names.iter().any(|wanted| wanted.name == *name));
         for name in unneeded {
-            self.queue
-                .apply(move |tx, changes| {
-                    tx.delete_certificate(&name)?;
-                    changes.edge.push(EdgeChange::CertificateDropped { name });
-                    Ok(())
-                })
-                .await?;
+            let deleted = self.queue.apply(move |tx, changes| {
+                tx.delete_certificate(&name)?;
+                changes.edge.push(EdgeChange::CertificateDropped { name });
+                Ok(())
+            });
+            deleted.await?;
         }
 
-        let Some(Wanted { name, due_at, .. }) = wanted_names.into_iter().min_by_key(|wanted| wanted.due_at)
-        else {
-            return Ok(MAX_SLEEP);
-        };
+        let earliest = wanted_names.into_iter().min_by_key(|wanted| wanted.due_at);
+        let Some(Wanted { name, due_at, .. }) = earliest else { return Ok(MAX_SLEEP) };
         if let Ok(wait) = Duration::try_from(due_at.duration_since(Timestamp::now())) {
             return Ok(wait);
         }
         let renew = async {
             let (certificate, directory) = (client.order(&self.queue, &name).await?, client.directory());
-            anyhow::ensure!(
-                lifetime(&certificate).is_some_and(|(due_at, _)| due_at > Timestamp::now()),
-                "the authority sent a certificate that is old or unreadable"
-            );
-            self.queue
-                .apply(move |tx, changes| {
-                    tx.put_certificate(&certificate, &directory)?;
-                    changes.edge.push(EdgeChange::Certificate(certificate));
-                    Ok(())
-                })
-                .await?;
-            Ok(())
+            let is_fresh = lifetime(&certificate).is_some_and(|(due_at, _)| due_at > Timestamp::now());
+            anyhow::ensure!(is_fresh, "the authority sent a certificate that is old or unreadable");
+            let stored = self.queue.apply(move |tx, changes| {
+                tx.put_certificate(&certificate, &directory)?;
+                changes.edge.push(EdgeChange::Certificate(certificate));
+                Ok(())
+            });
+            Ok(stored.await.map(drop)?)
         };
         let outcome = renew.await;
         self.record(name, outcome);
@@ -135,17 +128,15 @@ impl Renewals {
         let wildcard =
             acme.dns_hook.as_ref().map(|_| format!("*.{}", self.installation.settings.edge.domain));
 
-        let failures = lock(&self.failures);
+        let failures = self.failures.lock();
         let wanted_names = wildcard.into_iter().chain(domains).map(|name| {
             // A certificate from another directory, such as a staging one, is due at once. The edge serves it until it is
             // replaced.
             let current =
                 held.remove(&name).filter(|(_, directory)| *directory == acme.directory.to_string());
             let (due_at, expires_at) = current.and_then(|(certificate, _)| lifetime(&certificate)).unzip();
-            let due_at = due_at
-                .max(failures.get(&name).map(|failure| failure.retry_at))
-                .unwrap_or(Timestamp::UNIX_EPOCH);
-            Wanted { name, expires_at, due_at }
+            let retry_at = failures.get(&name).map(|failure| failure.retry_at);
+            Wanted { name, expires_at, due_at: due_at.max(retry_at).unwrap_or(Timestamp::UNIX_EPOCH) }
         });
         Ok((wanted_names.collect(), held.into_keys().collect()))
     }

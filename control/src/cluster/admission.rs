@@ -29,29 +29,27 @@ pub(crate) async fn admit(
                 "the token is for other roles: set [cluster] roles = {invited:?}"
             )));
         }
+        let conflict = |reason: String| Err(Error::Conflict(reason));
         let has_same_address = |other: &&MachineRow| {
             let taken = [other.member.control, other.member.tunnel];
             other.member.name != name
                 && [control, tunnel].iter().any(|own| own.is_some() && taken.contains(own))
         };
         if let Some(other) = tx.machines()?.iter().find(has_same_address) {
-            return Err(Error::Conflict(format!(
-                "`{}` has that [cluster] address and port",
-                other.member.name
-            )));
+            return conflict(format!("`{}` has that [cluster] address and port", other.member.name));
         }
         let mut row = match (tx.find_machine(&name)?, former) {
             (None, None) => MachineRow::new(name.clone(), roles.clone(), labels),
             (Some(row), Some(former)) if row.member.id == former && row.member.roles.is_subset(&roles) => row,
             (Some(_), None) => {
-                return Err(Error::Conflict(format!(
+                return conflict(format!(
                     "another machine is `{name}`; `porthole host remove` frees the name"
-                )));
+                ));
             }
             _ => {
-                return Err(Error::Conflict(
+                return conflict(
                     "this state folder has been another member's; join with an empty one".into(),
-                ));
+                );
             }
         };
         (row.member.roles, row.member.control, row.member.tunnel) = (roles, control, tunnel);
@@ -60,11 +58,8 @@ pub(crate) async fn admit(
         let roles = Role::ALL.into_iter().filter(|role| row.member.roles.contains(&role.machine_role()));
         let identity =
             roles.map(|role| Ok((role, identities::issue(tx, &membership, &row.member.id, role)?)));
-        Ok(JoinResponse {
-            name,
-            identity: identity.collect::<Result<_>>()?,
-            members: members_of(&tx.machines()?),
-        })
+        let identity = identity.collect::<Result<_>>()?;
+        Ok(JoinResponse { name, identity, members: members_of(&tx.machines()?) })
     });
     let admission = admitted.await?;
     tracing::info!(name = %admission.name, "a machine has joined");

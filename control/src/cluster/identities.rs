@@ -30,9 +30,9 @@ pub(crate) fn issue(
 pub(crate) fn membership_update(
     tx: &Tx<'_>,
     membership: &Membership,
-    Watcher { machine, role }: &Watcher,
+    watcher: &Watcher,
 ) -> store::Result<MembershipUpdate> {
-    let identity = issue(tx, membership, &tx.machine(machine)?.member.id, *role)?;
+    let identity = issue(tx, membership, &tx.machine(&watcher.machine)?.member.id, watcher.role)?;
     Ok(MembershipUpdate { identity: Some(identity), members: Some(membership.members()) })
 }
 

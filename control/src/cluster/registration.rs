@@ -35,7 +35,9 @@ pub(crate) fn register_self(
         let mut own = founder();
         own.member.roles = MachineRole::ALL.into();
         return match machines.iter().all(|row| row.member.name == first) {
-            true => put_if_changed(tx, with_name(&first), &own).map(|()| first),
+            // Skips a needless write, so that control can start on a full disk.
+            true if with_name(&first).is_some_and(|before| before.member == own.member) => Ok(first),
+            true => tx.put_machine(&own).map(|()| first),
             false => refuse("this store is that of a cluster, so the settings need [cluster]"),
         };
     };
@@ -90,17 +92,11 @@ pub(crate) async fn update_address(
             Role::Tunnel => &mut row.member.tunnel,
             _ => return Ok(()),
         };
-        if known.replace(address) == Some(address) {
-            Ok(())
-        } else {
+        if known.replace(address) != Some(address) {
             tx.put_machine(&row)?;
-            Ok(changes.update_machines(tx)?)
+            changes.update_machines(tx)?;
         }
+        Ok(())
     });
     updated.await
-}
-
-/// Skips a needless write, so that control can start on a full disk.
-fn put_if_changed(tx: &Tx<'_>, before: Option<MachineRow>, row: &MachineRow) -> store::Result<()> {
-    if before.is_some_and(|before| before.member == row.member) { Ok(()) } else { tx.put_machine(row) }
 }

@@ -40,11 +40,8 @@ pub(crate) fn update_standbys(
     watchers: &Watchers,
     store: &mut Store,
 ) -> Result<Vec<PendingAck>> {
-    Ok(if watchers.is_cluster {
-        watchers.broadcast(&[standby_keys(installation, store)?])
-    } else {
-        Vec::new()
-    })
+    let keys = watchers.is_cluster.then(|| standby_keys(installation, store)).transpose()?;
+    Ok(keys.map(|keys| watchers.broadcast(&[keys])).unwrap_or_default())
 }
 
 /// Updates the stored roots to match the settings, and makes every control's API use the new roots.

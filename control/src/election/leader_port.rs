@@ -24,11 +24,8 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) async fn serve(listener: TcpListener, leader: &Arc<Leader>, api: &Server) -> ! {
     loop {
-        tokio::spawn(serve_connection(
-            porthole_runtime::tcp::accept(&listener).await.0,
-            Arc::clone(leader),
-            api.clone(),
-        ));
+        let (stream, _) = porthole_runtime::tcp::accept(&listener).await;
+        tokio::spawn(serve_connection(stream, Arc::clone(leader), api.clone()));
     }
 }
 
@@ -39,14 +36,8 @@ async fn serve_connection(stream: TcpStream, leader: Arc<Leader>, api: Server) -
         let (decisions, mut applications) =
             channel::over::<Decision, JoinRequest>(stream, version, MAX_APPLICATION_BYTES).ok()?;
         let (application, _) = timeout(TIMEOUT, applications.receive()).await.ok()??;
-        decisions
-            .send(
-                admission::admit(&leader.queue, Arc::clone(membership), application)
-                    .await
-                    .map_err(|error| error.to_string()),
-            )
-            .await
-            .ok()?;
+        let decision = admission::admit(&leader.queue, Arc::clone(membership), application).await;
+        decisions.send(decision.map_err(|error| error.to_string())).await.ok()?;
         return timeout(TIMEOUT, applications.receive()).await.ok().map(drop);
     }
     let peer = peer?;
@@ -67,8 +58,7 @@ async fn serve_connection(stream: TcpStream, leader: Arc<Leader>, api: Server) -
 /// Tells a machine that was removed while it was disconnected, by sending it an empty list of members.
 async fn notify_removed((updates, mut reports): Channel) {
     let membership_update = Some(MembershipUpdate { identity: None, members: Some([].into()) });
-    let _ = updates
-        .send(Update { revision: 0, is_snapshot: false, changes: Vec::new(), membership_update })
-        .await;
+    let update = Update { revision: 0, is_snapshot: false, changes: Vec::new(), membership_update };
+    let _ = updates.send(update).await;
     let _ = timeout(TIMEOUT, async { while reports.receive().await.is_some() {} }).await;
 }

@@ -1,6 +1,7 @@
 //! A standby control: relays API connections to the leader, stores the leader's keys, and waits for the leader's
 //! lock.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,13 +22,14 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split};
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
+use crate::auth::revocation;
+use crate::backup_key_file;
 use crate::credentials::first_api_key;
 use crate::error::{Error, Result};
 use crate::http::{ApiListener, Connection};
 use crate::installation::Installation;
 use crate::store::files::{MASTER_KEY, NEXT_MASTER_KEY};
 use crate::store::{self, PostgresConfig, Store};
-use crate::{backup_key_file, revocation};
 
 /// How long an API client waits for a control to become the leader.
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(4);
@@ -153,10 +155,7 @@ async fn relay(
 }
 
 /// Ends when the leader closes the connection, whether or not the client does.
-async fn splice(
-    client: impl AsyncRead + AsyncWrite,
-    control: impl AsyncRead + AsyncWrite,
-) -> std::io::Result<()> {
+async fn splice(client: impl AsyncRead + AsyncWrite, control: impl AsyncRead + AsyncWrite) -> io::Result<()> {
     let ((mut from_client, mut to_client), (mut from_control, mut to_control)) =
         (split(client), split(control));
     let requests = async {

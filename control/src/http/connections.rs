@@ -6,15 +6,15 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use porthole_runtime::tcp::ConnectionCounts;
 use rustix::process::{Resource, getrlimit};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
-use crate::mutex::lock;
 
 const MAX_PER_ADDRESS: usize = 256;
 /// The limit of one group. The groups are each key's connections, and all unauthenticated connections together.
@@ -73,31 +73,24 @@ impl Connections {
     }
 
     pub(crate) fn admit(&self, address: IpAddr) -> Connection {
-        let (mut table, closed) = (lock(&self.0), CancellationToken::new());
-        if let Some(&oldest) =
-            table.unauthenticated.first().filter(|_| table.unauthenticated.len() >= table.max_per_group)
+        let (mut table, closed) = (self.0.lock(), CancellationToken::new());
+        if table.unauthenticated.len() >= table.max_per_group
+            && let Some(&oldest) = table.unauthenticated.first()
         {
             table.close(oldest);
         }
         table.last_id += 1;
         let (id, owner) = (table.last_id, Owner::Address(ConnectionCounts::client_key(address)));
-        table.insert(
-            id,
-            Entry {
-                owner,
-                accepted_at: Instant::now(),
-                calls: 0,
-                has_sent_bad_key: false,
-                closed: closed.clone(),
-            },
-        );
+        let accepted_at = Instant::now();
+        let entry = Entry { owner, accepted_at, calls: 0, has_sent_bad_key: false, closed: closed.clone() };
+        table.insert(id, entry);
         Connection(Arc::new(Registration { connections: self.clone(), id, closed }))
     }
 
     pub(crate) async fn keep_sweeping(self) {
         loop {
             tokio::time::sleep(SWEEP_INTERVAL).await;
-            let mut table = lock(&self.0);
+            let mut table = self.0.lock();
             let of_addresses = table.by_owner.iter().filter(|(owner, _)| matches!(owner, Owner::Address(_)));
             let surplus = of_addresses.flat_map(|(_, ids)| ids.iter().rev().skip(MAX_PER_ADDRESS).copied());
             let is_due = |id: &u64| {
@@ -128,7 +121,7 @@ impl Connection {
     /// Moves the connection to a key's group. A key at its limit loses its oldest idle connection, or is refused if
     /// none is idle.
     pub(crate) fn count_against(&self, key: &str) -> Result<()> {
-        let (mut table, id, owner) = (lock(&self.0.connections.0), self.0.id, Owner::Key(key.into()));
+        let (mut table, id, owner) = (self.0.connections.0.lock(), self.0.id, Owner::Key(key.into()));
         match table.by_owner.get(&owner) {
             Some(ids) if ids.contains(&id) => return Ok(()),
             Some(ids) if ids.len() >= table.max_per_group => {
@@ -145,7 +138,7 @@ impl Connection {
     }
 
     fn change(&self, change: impl FnOnce(&mut Entry)) {
-        if let Some(entry) = lock(&self.0.connections.0).entries.get_mut(&self.0.id) {
+        if let Some(entry) = self.0.connections.0.lock().entries.get_mut(&self.0.id) {
             change(entry);
         }
     }
@@ -180,6 +173,6 @@ impl Drop for CallGuard {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        lock(&self.connections.0).remove(self.id);
+        self.connections.0.lock().remove(self.id);
     }
 }

@@ -1,84 +1,76 @@
 //! Extractors for the parts of a request. They reject a malformed request with the API's own error format.
 
-use std::collections::HashMap;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use axum::body::Bytes;
-use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request, State};
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use http::request::Parts;
 use porthole_config::document::reword;
 use porthole_config::{Name, ScopedName};
 use serde::de::DeserializeOwned;
 
+use crate::auth::rights::Caller;
 use crate::error::{Error, Result};
 use crate::leader::Leader;
-use crate::rights::Caller;
+use crate::store::ApiKeyRow;
 
 pub(super) const MAX_BODY_BYTES: usize = 8 << 20;
 
-pub(super) type Shared = State<Arc<Leader>>;
+/// An authorised call of the API.
+pub(super) struct Call {
+    pub(super) leader: Arc<Leader>,
+    pub(super) key: ApiKeyRow,
+    /// The tenant that the request names, or else the tenant that the key is confined to.
+    pub(super) scope: Option<Name>,
+    /// The tenant in which the request's names are looked up: `scope`, or else the default tenant.
+    pub(super) tenant: Name,
+}
 
-impl<S: Sync> FromRequestParts<S> for Caller {
+impl FromRequestParts<Arc<Leader>> for Call {
     type Rejection = Error;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        parts.extensions.get().cloned().ok_or(Error::Unauthorized)
+    async fn from_request_parts(parts: &mut Parts, leader: &Arc<Leader>) -> Result<Self> {
+        let Caller { key, tenant: scope } = parts.extensions.remove().ok_or(Error::Unauthorized)?;
+        let tenant = scope.clone().unwrap_or_else(Name::default_tenant);
+        Ok(Self { leader: Arc::clone(leader), key, scope, tenant })
     }
 }
 
-/// The tenant in which the request's names are looked up.
-#[derive(Clone)]
-pub(super) struct Tenant(pub(super) Name);
+/// An authorised call of a route whose first path parameter is `{name}`.
+pub(super) struct NamedCall {
+    pub(super) leader: Arc<Leader>,
+    pub(super) key: ApiKeyRow,
+    /// The path's `{name}`, within the call's tenant.
+    pub(super) name: ScopedName,
+}
 
-impl<S: Sync> FromRequestParts<S> for Tenant {
+impl FromRequestParts<Arc<Leader>> for NamedCall {
     type Rejection = Error;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        parts.extensions.get().cloned().ok_or(Error::Unauthorized)
+    async fn from_request_parts(parts: &mut Parts, leader: &Arc<Leader>) -> Result<Self> {
+        let Call { leader, key, tenant, .. } = Call::from_request_parts(parts, leader).await?;
+        let name = path_parameters(parts).await?.into_iter().next().unwrap_or_default().parse()?;
+        Ok(Self { leader, key, name: ScopedName { tenant, name } })
     }
 }
 
-/// The path's `{name}`, within the caller's tenant.
-pub(super) struct Subject(pub(super) ScopedName);
+/// The last path parameter, such as a token's id, a port or a revision's number.
+pub(super) struct Id<T = String>(pub(super) T);
 
-impl<S: Send + Sync> FromRequestParts<S> for Subject {
-    type Rejection = Error;
-
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        let Tenant(tenant) = Tenant::from_request_parts(parts, state).await?;
-        Ok(Self(ScopedName { tenant, name: segment(parts, "name").await?.parse()? }))
-    }
-}
-
-/// The path's `{number}`.
-pub(super) struct Number<T>(pub(super) T);
-
-impl<S: Sync, T: FromStr> FromRequestParts<S> for Number<T> {
+impl<S: Sync, T: FromStr> FromRequestParts<S> for Id<T> {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let text = segment(parts, "number").await?;
+        let text = path_parameters(parts).await?.pop().unwrap_or_default();
+        // `T` is a string, which always parses, or a number.
         text.parse().map(Self).map_err(|_| Error::Invalid(format!("{text:?} is not a number")))
     }
 }
 
-/// The path's `{id}`.
-pub(super) struct Id(pub(super) String);
-
-impl<S: Sync> FromRequestParts<S> for Id {
-    type Rejection = Error;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        segment(parts, "id").await.map(Self)
-    }
-}
-
-async fn segment(parts: &mut Parts, name: &str) -> Result<String> {
-    let Path(mut segments) = Path::<HashMap<String, String>>::from_request_parts(parts, &())
-        .await
-        .map_err(|rejection| Error::Invalid(rejection.body_text()))?;
-    Ok(segments.remove(name).unwrap_or_default())
+async fn path_parameters(parts: &mut Parts) -> Result<Vec<String>> {
+    let parameters = Path::from_request_parts(parts, &()).await;
+    parameters.map(|Path(values)| values).map_err(|rejection| Error::Invalid(rejection.body_text()))
 }
 
 /// The query string.
@@ -102,15 +94,12 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        serde_json::from_slice(&read_body(request).await?).map(Self).map_err(|error| bad_json(&error))
+        let body = Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
+            http::StatusCode::PAYLOAD_TOO_LARGE => Error::TooLarge(MAX_BODY_BYTES),
+            _ => Error::Invalid(rejection.body_text()),
+        })?;
+        serde_json::from_slice(&body).map(Self).map_err(|error| bad_json(&error))
     }
-}
-
-async fn read_body(request: Request) -> Result<Bytes> {
-    Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
-        http::StatusCode::PAYLOAD_TOO_LARGE => Error::TooLarge(MAX_BODY_BYTES),
-        _ => Error::Invalid(rejection.body_text()),
-    })
 }
 
 pub(super) fn bad_json(error: &serde_json::Error) -> Error {

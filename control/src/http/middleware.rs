@@ -20,13 +20,12 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use super::connections::Connection;
-use super::extract::Tenant;
 use super::responses::JSON_LINES;
 use super::rule::{Effect, Rule};
+use crate::auth::revocation;
+use crate::auth::rights::{Caller, Right};
 use crate::disk_reserve::DiskReserve;
 use crate::error::{Error, Result};
-use crate::revocation;
-use crate::rights::{Caller, Right};
 use crate::store::{Durability, Tx};
 use crate::watch::ChangeSet;
 use crate::write_queue::WriteQueue;
@@ -90,12 +89,11 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
     let connection: Connection = request.extensions_mut().remove().context("a call has no connection")?;
     let secret = bearer(request.headers()).ok_or(Error::Unauthorized)?;
     let (busy, revoked) = (connection.begin_call(), revocation::revoked(&secret).shared());
-    let (Caller { key, tenant }, entry) = authorise(guard, connection, secret, &request).await?;
+    let (caller, entry) = authorise(guard, connection, secret, &request).await?;
 
     let chunk_timeout = if guard.rule.has_body_timeout { BODY_TIMEOUT } else { Duration::MAX };
     request = request.map(|body| limit_body(body, chunk_timeout, revoked.clone()));
-    request.extensions_mut().insert(Tenant(tenant.clone().unwrap_or_else(Name::default_tenant)));
-    request.extensions_mut().insert(Caller { key, tenant });
+    request.extensions_mut().insert(caller);
 
     let mut response = next.run(request).await;
     if let Some(entry) = entry {
@@ -104,10 +102,8 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
             (response, subjects) = with_subjects(response).await?;
         }
         let status = response.status().as_u16();
-        let finish = guard
-            .queue
-            .commit_as(Durability::Deferred, move |tx, _| Ok(tx.finish_audit(entry, status, &subjects)?));
-        if let Err(error) = finish.await {
+        let finish = move |tx: &Tx<'_>, _: &mut ChangeSet| Ok(tx.finish_audit(entry, status, &subjects)?);
+        if let Err(error) = guard.queue.commit_as(Durability::Deferred, finish).await {
             tracing::warn!(%error, "cannot record how a change ended");
         }
         response.headers_mut().insert("porthole-request-id", entry.into());
@@ -170,17 +166,15 @@ fn authorise(
 /// Fails a request's body if it stalls or its key is revoked. Otherwise a caller could delay a body, and act long
 /// after its key had been revoked.
 fn limit_body(body: Body, chunk_timeout: Duration, revoked: impl Future + Send + Unpin + 'static) -> Body {
-    Body::from_stream(stream::try_unfold(
-        (body.into_data_stream(), revoked),
-        move |(mut chunks, mut revoked)| async move {
-            let chunk = tokio::select! {
-                biased;
-                _ = &mut revoked => anyhow::bail!("the key has been revoked"),
-                chunk = timeout(chunk_timeout, chunks.next()) => chunk?.transpose()?,
-            };
-            Ok(chunk.map(|chunk| (chunk, (chunks, revoked))))
-        },
-    ))
+    let state = (body.into_data_stream(), revoked);
+    Body::from_stream(stream::try_unfold(state, move |(mut chunks, mut revoked)| async move {
+        let chunk = tokio::select! {
+            biased;
+            _ = &mut revoked => anyhow::bail!("the key has been revoked"),
+            chunk = timeout(chunk_timeout, chunks.next()) => chunk?.transpose()?,
+        };
+        Ok(chunk.map(|chunk| (chunk, (chunks, revoked))))
+    }))
 }
 
 fn bearer(headers: &HeaderMap) -> Option<Secret> {

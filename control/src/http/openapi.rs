@@ -46,10 +46,9 @@ fn fix_for_generators(value: &mut Value) {
                     |part: &Value| part["allOf"].as_array().cloned().unwrap_or_else(|| vec![part.clone()]);
                 *parts = parts.iter().flat_map(inner).collect();
             }
+            let binary = json!({ "type": "string", "format": "binary" });
             for bytes in ["application/wasm", "application/octet-stream"] {
-                fields
-                    .entry(bytes)
-                    .and_modify(|body| body["schema"] = json!({ "type": "string", "format": "binary" }));
+                fields.entry(bytes).and_modify(|body| body["schema"] = binary.clone());
             }
         }
         _ => {}
@@ -60,10 +59,6 @@ fn members<'a>(
     fields: &'a mut Map<String, Value>,
     name: &str,
 ) -> impl Iterator<Item = &'a mut Map<String, Value>> {
-    fields
-        .get_mut(name)
-        .and_then(Value::as_object_mut)
-        .into_iter()
-        .flat_map(Map::values_mut)
-        .filter_map(Value::as_object_mut)
+    let object = fields.get_mut(name).and_then(Value::as_object_mut);
+    object.into_iter().flat_map(Map::values_mut).filter_map(Value::as_object_mut)
 }

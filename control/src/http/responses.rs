@@ -16,10 +16,15 @@ use serde::Serialize;
 use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
 
 use crate::error::{Error, Result};
-use crate::ops::sandboxes::create::Created;
+use crate::ops::sandboxes::create::Creation;
 
 pub(super) const JSON_LINES: &str = "application/x-ndjson";
 const PROBLEM_JSON: &str = "application/problem+json";
+
+/// The response of a route that returns `T` as JSON, with status 200.
+pub(super) type Reply<T> = Result<Json<T>>;
+/// A response with status 201.
+pub(super) type Created<T> = (StatusCode, Json<T>);
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
@@ -70,21 +75,18 @@ pub(super) fn problem(status: StatusCode, code: &str, detail: String) -> Respons
 impl utoipa::IntoResponses for Error {
     fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
         let content = Content::new(Some(Ref::from_schema_name("Problem")));
-        [(
-            "default".into(),
-            ResponseBuilder::new().description("Refused or failed").content(PROBLEM_JSON, content).into(),
-        )]
-        .into()
+        let response = ResponseBuilder::new().description("Refused or failed").content(PROBLEM_JSON, content);
+        [("default".into(), response.into())].into()
     }
 }
 
-impl<T: Serialize> IntoResponse for Created<T> {
+impl<T: Serialize> IntoResponse for Creation<T> {
     fn into_response(self) -> Response {
         self.applied.respond(if self.is_repeat { StatusCode::OK } else { StatusCode::CREATED })
     }
 }
 
-pub(super) fn created<T>(body: T) -> (StatusCode, Json<T>) {
+pub(super) fn created<T>(body: T) -> Created<T> {
     (StatusCode::CREATED, Json(body))
 }
 

@@ -9,8 +9,10 @@ use super::routes::{
     access, backups, hosts, lifecycle, log, plugins, policies, previews, sandboxes, secrets, ssh, system,
 };
 use super::rule::Rule;
+use crate::auth::rights::Right::{
+    Administer, Operate, Policies, Quarantine, Read, ReadAllTenants, Sandboxes,
+};
 use crate::leader::Leader;
-use crate::rights::Right::{Administer, Operate, Policies, Quarantine, Read, ReadAllTenants, Sandboxes};
 
 pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
     vec![

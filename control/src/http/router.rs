@@ -32,11 +32,8 @@ pub(super) fn router(leader: Arc<Leader>, calls: &Calls) -> Router {
         .route("/openapi.json", routing::get(async || Json(description)))
         .fallback(async || Error::NotFound("there is no such route; /openapi.json lists them".into()))
         .method_not_allowed_fallback(async || {
-            responses::problem(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "method_not_allowed",
-                "this route takes other methods".into(),
-            )
+            let detail = "this route takes other methods".into();
+            responses::problem(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", detail)
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(from_fn(middleware::observe))

@@ -1,6 +1,6 @@
 //! What a route requires of its caller, and how its calls are audited. A route cannot be registered without a rule.
 
-use crate::rights::Right;
+use crate::auth::rights::Right;
 
 #[derive(Clone, Copy)]
 pub(super) struct Rule {
@@ -23,13 +23,8 @@ pub(super) enum Effect {
 
 impl Rule {
     pub(crate) fn read(right: Right) -> Self {
-        Self {
-            right,
-            effect: Effect::Read,
-            audits_response: false,
-            has_body_timeout: true,
-            covers_all_tenants: false,
-        }
+        let effect = Effect::Read;
+        Self { right, effect, audits_response: false, has_body_timeout: true, covers_all_tenants: false }
     }
 
     pub(crate) fn change(right: Right) -> Self {

@@ -45,12 +45,8 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn new(leader: &Arc<Leader>, listener: &ApiListener) -> Self {
         let calls = Calls::default();
-        Self {
-            router: router::router(Arc::clone(leader), &calls),
-            calls,
-            closed: leader.queue.closed.clone(),
-            connections: listener.connections.clone(),
-        }
+        let router = router::router(Arc::clone(leader), &calls);
+        Self { router, calls, closed: leader.queue.closed.clone(), connections: listener.connections.clone() }
     }
 
     /// Returns when the process is draining and no call can still need the store. `serve_members` is polled for as

@@ -6,9 +6,10 @@ mod read;
 mod write;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use porthole_config::Size;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
@@ -18,16 +19,11 @@ use self::backend::Backend;
 pub(crate) use self::backend::open_postgres;
 pub(crate) use self::read::{Filter, Reader, UsageRow};
 pub(crate) use self::write::Writer;
-use crate::any_value::AnyValue;
-use crate::mutex::lock;
 use crate::store::{Error, PostgresConfig, Result};
 
 /// The size of the readers' connection pool. Further readers wait.
 const MAX_READERS: usize = 16;
 const TRIM_INTERVAL: Duration = Duration::from_millis(250);
-
-type WriteWork = Box<dyn FnOnce(&mut Writer) -> Result<AnyValue> + Send>;
-type ReadWork = Box<dyn FnOnce(&Reader) -> Result<AnyValue> + Send>;
 
 pub(crate) struct Log {
     backend: Backend,
@@ -45,20 +41,24 @@ impl Log {
         max_size: Size,
     ) -> anyhow::Result<Arc<Self>> {
         let (backend, database) = Backend::open(folder, postgres)?;
-        let writer = Writer::new(database, max_size)?;
-        Ok(Arc::new(Self {
-            backend,
-            writer: Arc::new(writer.into()),
-            idle_readers: Mutex::default(),
-            read_permits: Arc::new(Semaphore::new(MAX_READERS)),
-        }))
+        let writer = Arc::new(Writer::new(database, max_size)?.into());
+        let read_permits = Arc::new(Semaphore::new(MAX_READERS));
+        Ok(Arc::new(Self { backend, writer, idle_readers: Mutex::default(), read_permits }))
     }
 
-    pub(crate) async fn write(
+    pub(crate) async fn write<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Writer) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        self.write_any(Box::new(|writer| work(writer).map(AnyValue::new))).await.map(drop)
+        work: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let mut writer = Arc::clone(&self.writer).lock_owned().await;
+        spawn_blocking(move || work(&mut writer)).await.map_err(anyhow::Error::new)?
+    }
+
+    pub(crate) async fn keep_trimming(self: Arc<Self>) {
+        loop {
+            sleep(TRIM_INTERVAL).await;
+            while let Ok(true) = self.write(Writer::trim).await {}
+        }
     }
 
     /// Reads on a pooled connection, so that a long search blocks neither the writer nor other readers.
@@ -66,31 +66,14 @@ impl Log {
         self: &Arc<Self>,
         work: impl FnOnce(&Reader) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.read_any(Box::new(|reader| work(reader).map(AnyValue::new))).await.map(AnyValue::take)
-    }
-
-    pub(crate) async fn keep_trimming(self: Arc<Self>) {
-        loop {
-            sleep(TRIM_INTERVAL).await;
-            let trim = |writer: &mut Writer| writer.trim().map(AnyValue::new);
-            while self.write_any(Box::new(trim)).await.is_ok_and(AnyValue::take) {}
-        }
-    }
-
-    async fn write_any(&self, work: WriteWork) -> Result<AnyValue> {
-        let mut writer = Arc::clone(&self.writer).lock_owned().await;
-        spawn_blocking(move || work(&mut writer)).await.map_err(anyhow::Error::new)?
-    }
-
-    async fn read_any(self: &Arc<Self>, work: ReadWork) -> Result<AnyValue> {
         let (log, permit) = (Arc::clone(self), Arc::clone(&self.read_permits).acquire_owned().await);
         let work = move || {
             let _permit = permit;
-            let idle = lock(&log.idle_readers).pop();
-            let reader = idle.map_or_else(|| log.backend.connect_to_read().map(Reader::new), Ok)?;
+            let idle = log.idle_readers.lock().pop();
+            let reader = idle.map_or_else(|| log.backend.connect_to_read().map(Reader), Ok)?;
             let result = reader.run(work);
             if !matches!(result, Err(Error::Unavailable(_))) {
-                lock(&log.idle_readers).push(reader);
+                log.idle_readers.lock().push(reader);
             }
             result
         };

@@ -10,7 +10,6 @@ use rusqlite::types::Value;
 
 use crate::store::sql::Database;
 use crate::store::sql::row::{Json, Row};
-use crate::store::sql::row::{json, optional, parsed, scoped_name};
 use crate::store::{Durability, Result};
 
 const PAGE_ENTRIES: usize = 1000;
@@ -86,7 +85,7 @@ impl Filter {
     }
 }
 
-pub(crate) struct Reader(Database);
+pub(crate) struct Reader(pub(super) Database);
 
 /// A group of identical events of one sandbox.
 pub(crate) struct Distinct {
@@ -104,10 +103,6 @@ pub(crate) struct UsageRow {
 }
 
 impl Reader {
-    pub(super) fn new(database: Database) -> Self {
-        Self(database)
-    }
-
     /// Runs `work` in a transaction. The log may still grow between two queries of `work`.
     pub(super) fn run<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         self.0.transact(Durability::Immediate, || work(self))
@@ -116,7 +111,7 @@ impl Reader {
     /// The id after which the last `count` matching entries come.
     pub(crate) fn before_last(&self, filter: &Filter, count: u32) -> Result<i64> {
         let rest = "ORDER BY id DESC LIMIT 1 OFFSET ?";
-        Ok(self.select("id", filter, rest, &[count.into()], |row| Ok(row.get("id")?))?.pop().unwrap_or(0))
+        Ok(self.select("id", filter, rest, &[count.into()], |row| row.get("id"))?.pop().unwrap_or(0))
     }
 
     pub(crate) fn latest_id(&self) -> Result<i64> {
@@ -130,10 +125,10 @@ impl Reader {
         let page = self.select("*", filter, &rest, &[after, latest], |row| {
             let entry = Entry {
                 time: Timestamp::from_millisecond(row.get("time")?).map_err(anyhow::Error::new)?,
-                sandbox: parsed(row, "sandbox")?,
-                sandbox_id: parsed(row, "sandbox_id")?,
-                policy: optional(row, "policy")?,
-                event: json(row, "event")?,
+                sandbox: row.parsed("sandbox")?,
+                sandbox_id: row.parsed("sandbox_id")?,
+                policy: row.optional("policy")?,
+                event: row.json("event")?,
                 count: unsigned(row, "count")?,
             };
             Ok((row.get("id")?, entry))
@@ -149,9 +144,9 @@ impl Reader {
         let columns = "sandbox, policy, event, CAST(sum(count) AS BIGINT) AS count";
         let found = self.select(columns, filter, rest, &[after], |row| {
             Ok(Distinct {
-                sandbox: parsed(row, "sandbox")?,
-                policy: optional(row, "policy")?,
-                event: json(row, "event")?,
+                sandbox: row.parsed("sandbox")?,
+                policy: row.optional("policy")?,
+                event: row.json("event")?,
                 count: unsigned(row, "count")?,
             })
         })?;
@@ -160,42 +155,33 @@ impl Reader {
 
     /// Leaves out the sandboxes that have had no traffic.
     pub(crate) fn traffic_of(&self, ids: &[SandboxId]) -> Result<HashMap<SandboxId, Traffic>> {
-        let sql = format!(
-            "SELECT sandbox_id, bytes_in, bytes_out FROM tallies WHERE sandbox_id {}",
-            self.dialect().is_listed
-        );
-        let found = self.0.rows(&sql, [Json(ids)], |row| Ok((parsed(row, "sandbox_id")?, traffic(row)?)));
+        let is_listed = self.dialect().is_listed;
+        let sql = format!("SELECT sandbox_id, bytes_in, bytes_out FROM tallies WHERE sandbox_id {is_listed}");
+        let found = self.0.rows(&sql, [Json(ids)], |row| Ok((row.parsed("sandbox_id")?, traffic(row)?)));
         found.map(HashMap::from_iter)
     }
 
     /// Also finds sandboxes that have been deleted.
     pub(crate) fn names_of(&self, ids: &[SandboxId]) -> Result<Vec<(SandboxId, ScopedName)>> {
-        let sql = format!(
-            "SELECT sandbox_id, tenant, name FROM tallies WHERE sandbox_id {}",
-            self.dialect().is_listed
-        );
-        self.0.rows(&sql, [Json(ids)], |row| Ok((parsed(row, "sandbox_id")?, scoped_name(row)?)))
+        let is_listed = self.dialect().is_listed;
+        let sql = format!("SELECT sandbox_id, tenant, name FROM tallies WHERE sandbox_id {is_listed}");
+        self.0.rows(&sql, [Json(ids)], |row| Ok((row.parsed("sandbox_id")?, row.scoped_name()?)))
     }
 
     pub(crate) fn usage(&self, tenant: &Name) -> Result<Vec<UsageRow>> {
         let sql = "SELECT * FROM tallies WHERE tenant = ? ORDER BY name, deleted_at NULLS LAST";
-        let read = |row: &Row<'_>| {
-            let deleted_at =
-                row.get::<Option<i64>>("deleted_at")?.and_then(|time| Timestamp::from_millisecond(time).ok());
-            Ok(UsageRow {
-                id: parsed(row, "sandbox_id")?,
-                name: parsed(row, "name")?,
-                traffic: traffic(row)?,
-                deleted_at,
-            })
-        };
-        self.0.rows(sql, [tenant.as_str()], read)
+        self.0.rows(sql, [tenant], |row| {
+            let deleted_at: Option<i64> = row.get("deleted_at")?;
+            let deleted_at = deleted_at.and_then(|time| Timestamp::from_millisecond(time).ok());
+            let (id, name) = (row.parsed("sandbox_id")?, row.parsed("name")?);
+            Ok(UsageRow { id, name, traffic: traffic(row)?, deleted_at })
+        })
     }
 
     pub(crate) fn traffic_of_tenants(&self) -> Result<HashMap<Name, Traffic>> {
         let sql = "SELECT tenant, CAST(sum(bytes_in) AS BIGINT) AS bytes_in, CAST(sum(bytes_out) AS BIGINT) AS bytes_out
                    FROM tallies GROUP BY tenant";
-        self.0.rows(sql, (), |row| Ok((parsed(row, "tenant")?, traffic(row)?))).map(HashMap::from_iter)
+        self.0.rows(sql, (), |row| Ok((row.parsed("tenant")?, traffic(row)?))).map(HashMap::from_iter)
     }
 
     fn dialect(&self) -> &'static Dialect {
@@ -220,10 +206,10 @@ impl Reader {
     }
 }
 
-fn traffic(row: &Row<'_>) -> rusqlite::Result<Traffic> {
+fn traffic(row: &Row<'_>) -> Result<Traffic> {
     Ok(Traffic { bytes_in: unsigned(row, "bytes_in")?, bytes_out: unsigned(row, "bytes_out")? })
 }
 
-fn unsigned(row: &Row<'_>, column: &str) -> rusqlite::Result<u64> {
+fn unsigned(row: &Row<'_>, column: &str) -> Result<u64> {
     row.get(column).map(i64::unsigned_abs)
 }

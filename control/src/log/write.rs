@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use porthole_config::log::Entry;
-use porthole_config::{Name, SandboxId, ScopedName, Size};
+use porthole_config::{SandboxId, ScopedName, Size};
 use porthole_wire::watch::{LogBatch, SandboxLog};
+use rusqlite::types::Value;
 
 use crate::store::sql::Database;
 use crate::store::{Durability, Result};
@@ -69,35 +70,21 @@ impl Writer {
 
         self.transact(|database| {
             let now = Timestamp::now().as_millisecond();
-            if database
-                .write_returning(ADVANCE_PROGRESS, (batch.source, batch.id, now), |_| Ok(()))?
-                .is_empty()
-            {
+            let progress = (batch.source, batch.id, now);
+            if database.write_returning(ADVANCE_PROGRESS, progress, |_| Ok(()))?.is_empty() {
                 return Ok(());
             }
             let count = entries.len() as i64;
             let before = add_to_totals(database, count, count, sizes.iter().sum())?;
             for (SandboxLog { id, name, traffic, .. }, size) in batch.sandbox_logs.iter().zip(sizes) {
                 let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(u64::cast_signed);
-                let (tenant, name) = (name.tenant.as_str(), name.name.as_str());
-                database.send(
-                    ADD_TO_TALLY,
-                    (id.as_str(), tenant, name, bytes_in, bytes_out, size, None::<i64>),
-                )?;
+                database.send(ADD_TO_TALLY, (id, name, bytes_in, bytes_out, size, None::<i64>))?;
             }
             for (id, (tenant, entry, json)) in (before + 1..).zip(entries) {
                 let Entry { time, sandbox, sandbox_id, policy, event, count } = entry;
-                let row = (
-                    id,
-                    time.as_millisecond(),
-                    tenant.as_str(),
-                    sandbox.as_str(),
-                    sandbox_id.as_str(),
-                    policy.as_ref().map(Name::as_str),
-                    event.host.as_deref().map(storable_host),
-                    count.cast_signed(),
-                    json,
-                );
+                let (time, count) = (time.as_millisecond(), count.cast_signed());
+                let host = event.host.as_deref().map(storable_host);
+                let row = (id, time, tenant, sandbox, sandbox_id, policy.as_ref(), host, count, json);
                 database.send(ADD_ENTRY, row)?;
             }
             Ok(())
@@ -107,8 +94,7 @@ impl Writer {
     pub(crate) fn record_deletion(&mut self, id: &SandboxId, name: &ScopedName) -> Result<()> {
         self.transact(|database| {
             let now = Timestamp::now().as_millisecond();
-            let tally = (id.as_str(), name.tenant.as_str(), name.name.as_str(), 0_i64, 0_i64, 0_i64, now);
-            database.send(ADD_TO_TALLY, tally)?;
+            database.send(ADD_TO_TALLY, (id, name, 0_i64, 0_i64, 0_i64, now))?;
             database.send("DELETE FROM tallies WHERE deleted_at < ?", [ago(TALLY_RETENTION)])
         })
     }
@@ -149,7 +135,7 @@ impl Writer {
 
 /// Imports one log into another, at most once. Entries keep their ids if the target has never had an entry.
 pub(super) fn import(from: &Database, to: &Database) -> Result<()> {
-    let origin = from.rows("SELECT id FROM origins", (), |row| Ok(row.get::<String>("id")?))?.pop();
+    let origin = from.rows("SELECT id FROM origins", (), |row| row.get::<String>("id"))?.pop();
     let totals = from.rows("SELECT * FROM totals", (), |row| {
         Ok((row.get("last_id")?, row.get("count")?, row.get("size")?))
     });
@@ -185,8 +171,7 @@ pub(super) fn import(from: &Database, to: &Database) -> Result<()> {
 /// Updates the totals and allocates `ids` ids. Returns the id before the first allocated id.
 fn add_to_totals(database: &Database, ids: i64, count: i64, size: i64) -> Result<i64> {
     let sql = "UPDATE totals SET last_id = last_id + ?, count = count + ?, size = size + ? RETURNING last_id";
-    let last_id =
-        database.write_returning(sql, [ids, count, size], |row| Ok(row.get::<i64>("last_id")?))?.pop();
+    let last_id = database.write_returning(sql, [ids, count, size], |row| row.get::<i64>("last_id"))?.pop();
     Ok(last_id.ok_or_else(|| anyhow::anyhow!("the log has lost its totals"))? - ids)
 }
 
@@ -197,7 +182,7 @@ fn delete_oldest(database: &Database, total_size: i64) -> Result<Vec<(String, i6
         database.rows(sql, (), |row| Ok((row.get("name")?, row.get("sandbox_id")?, row.get("size")?)));
     let (name, id, largest_size): (String, String, i64) = largest?.pop().unwrap_or_default();
     // One guest's flood must not push out the entries of other sandboxes.
-    let (condition, values) = match largest_size * FAIR_SHARE > total_size {
+    let (condition, values): (_, Vec<Value>) = match largest_size * FAIR_SHARE > total_size {
         true => ("WHERE sandbox = ? AND sandbox_id = ?", vec![name.into(), id.into()]),
         false => ("", Vec::new()),
     };
@@ -226,6 +211,7 @@ fn ago(duration: Duration) -> i64 {
 
 #[cfg(test)]
 mod tests {
+    use porthole_config::Name;
     use porthole_config::log::{Event, Protocol, Traffic};
 
     use super::*;

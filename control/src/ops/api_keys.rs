@@ -7,12 +7,12 @@ use porthole_api::model::{
 };
 use porthole_config::Name;
 
+use crate::auth::revocation;
+use crate::auth::rights::Right;
 use crate::credentials::{first_api_key, provisioning};
 use crate::error::{Error, Result};
-use crate::installation::Installation;
+use crate::leader::Leader;
 use crate::log_collector::LogCollector;
-use crate::revocation;
-use crate::rights::{Caller, Right};
 use crate::store::{ApiKeyRow, AuditRow, FIRST_KEY, new_api_key};
 use crate::watch::unconfirmed;
 use crate::write_queue::WriteQueue;
@@ -32,29 +32,22 @@ pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Option<Name>) -> Resul
 
 pub(crate) async fn create(
     queue: &Arc<WriteQueue>,
-    Caller { key, tenant }: Caller,
+    key: ApiKeyRow,
+    tenant: Option<Name>,
     new: NewKey,
 ) -> Result<IssuedKey> {
     let (row, secret) = (ApiKeyRow::new(new.name, new.role, new.tenant.or(tenant)), new_api_key());
     if row.tenant != key.tenant {
         Right::Operate.require(&key, "a key for another tenant")?;
     }
-    queue
-        .transact(move |tx| {
-            tx.add_api_key(&row, &secret).map(|()| IssuedKey { about: row.into(), key: secret })
-        })
-        .await
+    let issued = IssuedKey { about: row.clone().into(), key: secret };
+    queue.transact(move |tx| tx.add_api_key(&row, &issued.key).map(|()| issued)).await
 }
 
 /// `id` is a key's id or name.
-pub(crate) async fn revoke(
-    queue: &Arc<WriteQueue>,
-    installation: &Arc<Installation>,
-    tenant: Option<Name>,
-    id: String,
-) -> Result<Applied<Key>> {
-    let is_cluster = queue.watchers().is_cluster;
-    let revoked = queue.apply(move |tx, changes| {
+pub(crate) async fn revoke(leader: &Leader, tenant: Option<Name>, id: String) -> Result<Applied<Key>> {
+    let is_cluster = leader.queue.watchers().is_cluster;
+    let revoked = leader.queue.apply(move |tx, changes| {
         let mut keys = tx.api_keys(tenant.as_ref())?;
         keys.retain(|key| key.id == id || key.name.as_str() == id);
         match &keys[..] {
@@ -73,17 +66,14 @@ pub(crate) async fn revoke(
     });
     let mut revoked = revoked.await?;
     if revoked.result.id == FIRST_KEY {
-        revoked.unconfirmed = replace_first_key(queue, installation).await?;
+        revoked.unconfirmed = replace_first_key(leader).await?;
     }
     Ok(revoked)
 }
 
 /// Replaces the first API key in a cluster, where every control has the key's file. Returns the controls that do not
 /// confirm the new key.
-async fn replace_first_key(
-    queue: &Arc<WriteQueue>,
-    installation: &Arc<Installation>,
-) -> Result<Vec<RoleInstance>> {
+async fn replace_first_key(Leader { queue, installation, .. }: &Leader) -> Result<Vec<RoleInstance>> {
     let (installation, watchers) = (Arc::clone(installation), Arc::clone(queue.watchers()));
     let replaced = queue.with_store(move |store| {
         let valid = store.transact(|tx| {

@@ -8,23 +8,18 @@ use porthole_api::model::{Applied, BackupQuery, RecoveryKey, RecoveryKeySet, Res
 use tempfile::TempPath;
 use tokio::task::spawn_blocking;
 
-use crate::acme::Renewals;
 use crate::backup_key_file;
 use crate::cluster::registration;
 use crate::credentials::provisioning;
 use crate::error::{Error, Result};
-use crate::installation::Installation;
-use crate::secrets::sources::SecretSources;
+use crate::leader::Leader;
 use crate::store::backup::{self, Protection};
 use crate::watch::unconfirmed;
 use crate::write_queue::WriteQueue;
 
 /// Returns the encrypted backup, and whether it can be restored without this installation.
-pub(crate) async fn back_up(
-    queue: &Arc<WriteQueue>,
-    installation: &Arc<Installation>,
-    query: BackupQuery,
-) -> Result<(File, bool)> {
+pub(crate) async fn back_up(leader: &Leader, query: BackupQuery) -> Result<(File, bool)> {
+    let Leader { queue, installation, .. } = leader;
     let (folder, postgres) = (installation.folder(), installation.postgres.clone());
     let keys = queue.with_store({
         let folder = folder.clone();
@@ -54,14 +49,13 @@ pub(crate) async fn back_up(
 
 /// Replaces the store with the encrypted backup in `upload`, and waits until the roles have applied the result.
 pub(crate) async fn restore(
-    sources: &Arc<SecretSources>,
-    renewals: &Renewals,
-    installation: &Arc<Installation>,
+    leader: &Leader,
     upload: TempPath,
     recovery_keys: BackupKeys,
     delete_newer: bool,
 ) -> Result<Applied<Restored>> {
-    let (queue, folder, state) = (&sources.queue, installation.folder(), installation.state.clone());
+    let Leader { queue, installation, .. } = leader;
+    let (folder, state) = (installation.folder(), installation.state.clone());
     let decrypt = move || {
         let keys = backup_key_file::load(&folder)?.and(recovery_keys);
         backup::decrypt(&folder, File::open(&upload)?, keys.identities())
@@ -80,8 +74,8 @@ pub(crate) async fn restore(
     });
     let unconfirmed = unconfirmed(restored.await?).await;
     provisioning::install_roots(queue, installation).await?;
-    renewals.wake();
-    sources.follow_all().await?;
+    leader.renewals.wake();
+    leader.secret_sources.follow_all().await?;
     let sandboxes = queue.transact(|tx| tx.count_by_state(None)).await?.values().sum();
     Ok(Applied { result: Restored { sandboxes }, unconfirmed })
 }

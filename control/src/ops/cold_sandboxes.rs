@@ -11,7 +11,7 @@ use porthole_wire::Role;
 use porthole_wire::watch::{EdgeChange, HostChange, SandboxQuery};
 
 use crate::error::Result;
-use crate::hosts::Hosts;
+use crate::host_calls::Hosts;
 use crate::store::{self, Durability, SandboxRow, Store, Tx};
 use crate::watch::{ChangeSet, Watcher, messages};
 
@@ -29,9 +29,8 @@ pub(crate) fn evict(
     due: Option<Timestamp>,
 ) -> Result<()> {
     let is_stopped = |row: &SandboxRow| matches!(row.status.state, State::Stopped | State::Failed);
-    if tx.sandbox_on(host, id)?.is_some_and(|row| {
-        is_stopped(&row) && row.sleep == sleep && !row.is_quarantined && row.migration.is_none()
-    }) {
+    let is_idle = |row: &SandboxRow| row.sleep == sleep && !row.is_quarantined && row.migration.is_none();
+    if tx.sandbox_on(host, id)?.is_some_and(|row| is_stopped(&row) && is_idle(&row)) {
         tx.mark_cold(id, due)?;
         changes.evict(id, host);
     }
@@ -70,12 +69,8 @@ pub(crate) async fn load(hosts: Arc<Hosts>, watcher: Watcher, tag: u64, query: S
             Ok(())
         }
     };
-    let has_failed = hosts
-        .queue
-        .with_store(work)
-        .await
-        .inspect_err(|error| tracing::warn!(%error, "cannot load a sandbox"))
-        .is_err();
+    let loaded = hosts.queue.with_store(work).await;
+    let has_failed = loaded.inspect_err(|error| tracing::warn!(%error, "cannot load a sandbox")).is_err();
     match role {
         Role::Edge => hosts.watchers.send(&machine, &[EdgeChange::Loaded { tag, has_failed }]),
         _ => hosts.watchers.send(&machine, &[HostChange::Loaded { tag, has_failed }]),

@@ -9,7 +9,7 @@ use porthole_wire::Role;
 use porthole_wire::watch::EdgeChange;
 
 use crate::error::Result;
-use crate::hosts::Hosts;
+use crate::host_calls::Hosts;
 use crate::log::Log;
 use crate::store::{self, SandboxRow, SnapshotRow, Tx};
 use crate::watch::ChangeSet;
@@ -68,13 +68,11 @@ pub(crate) async fn delete_snapshot(hosts: &Hosts, row: SnapshotRow) -> Result<A
 /// published, because this runs before any role gets its snapshot.
 pub(crate) fn delete_half_created(tx: &Tx<'_>) -> store::Result<()> {
     let discarded = &mut ChangeSet::default();
-    tx.half_created_sandboxes()?
-        .iter()
-        .try_for_each(|row| delete_sandbox_row(tx, discarded, row, row.host.clone(), Cause::Crash))?;
-    tx.snapshots(None)?
-        .iter()
-        .filter(|row| row.name.is_none())
-        .try_for_each(|row| delete_snapshot_row(tx, discarded, row))
+    for row in tx.half_created_sandboxes()? {
+        delete_sandbox_row(tx, discarded, &row, row.host.clone(), Cause::Crash)?;
+    }
+    let mut unnamed = tx.snapshots(None)?.into_iter().filter(|row| row.name.is_none());
+    unnamed.try_for_each(|row| delete_snapshot_row(tx, discarded, &row))
 }
 
 fn delete_sandbox_row(
@@ -87,14 +85,9 @@ fn delete_sandbox_row(
     tx.delete_sandbox(row, cause)?;
     changes.departed.push(row.clone());
     changes.edge.push(EdgeChange::SandboxDeleted(row.id.clone()));
-    let being_archived = row
-        .migration
-        .iter()
-        .filter(|migration| migration.destination.is_none())
-        .map(|migration| &migration.migration_id);
-    let archived = being_archived
-        .chain(row.archive_record.iter().map(|archive_record| &archive_record.migration_id))
-        .next();
+    let archiving = row.migration.as_ref().filter(|migration| migration.destination.is_none());
+    let archived = row.archive_record.as_ref().map(|record| &record.migration_id);
+    let archived = archiving.map(|migration| &migration.migration_id).or(archived);
     host.iter().try_for_each(|host| changes.order_cleanup(tx, &row.id, host, archived.cloned()))?;
     row.destination().iter().try_for_each(|host| changes.order_cleanup(tx, &row.id, host, None))?;
     changes.update_preview_dependencies(tx, Some(row), None)

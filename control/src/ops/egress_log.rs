@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
-use porthole_api::model::{LogEntry, LogQuery, Remedy, Usage};
+use porthole_api::model::{LogEntry, LogQuery, SuggestedRule, Usage};
 use porthole_config::log::Entry;
 use porthole_config::{Host, HostPattern, Name, Period, ScopedName, policy};
 
@@ -42,10 +42,8 @@ pub(crate) async fn read(
                 let filter = Arc::clone(&filter);
                 let (page, next) = collector.log.read(move |log| log.page(&filter, after)).await?;
                 if !page.is_empty() {
-                    return Ok::<_, Error>(Some((
-                        page.into_iter().map(|(id, entry)| LogEntry { id, entry }).collect(),
-                        next,
-                    )));
+                    let page = page.into_iter().map(|(id, entry)| LogEntry { id, entry }).collect();
+                    return Ok::<_, Error>(Some((page, next)));
                 } else if !follow || batches.changed().await.is_err() {
                     break;
                 }
@@ -57,7 +55,7 @@ pub(crate) async fn read(
     Ok(pages.take_until(closed))
 }
 
-pub(crate) async fn suggest_rule(log: &Arc<Log>, tenant: Name, id: i64) -> Result<Remedy> {
+pub(crate) async fn suggest_rule(log: &Arc<Log>, tenant: Name, id: i64) -> Result<SuggestedRule> {
     let filter = Filter { id: Some(id), tenant: Some(tenant), ..Filter::default() };
     let (mut found, _) = log.read(move |log| log.page(&filter, 0)).await?;
     let Entry { policy, event, .. } =
@@ -66,7 +64,7 @@ pub(crate) async fn suggest_rule(log: &Arc<Log>, tenant: Name, id: i64) -> Resul
         Some(_) => policy::suggest_rule(&event),
         None => Err("the sandbox had no policy: give it one with `porthole sandbox set --policy`".into()),
     };
-    Ok(Remedy { policy, reason: rule.clone().err(), rule: rule.ok() })
+    Ok(SuggestedRule { policy, reason: rule.clone().err(), rule: rule.ok() })
 }
 
 pub(crate) async fn usage(collector: &LogCollector, tenant: Name) -> Result<Vec<Usage>> {
@@ -90,10 +88,8 @@ pub(crate) async fn sandbox_filter(collector: &LogCollector, name: ScopedName) -
 }
 
 fn canonical_host(host: &str) -> Result<String> {
-    Ok(host
-        .parse::<Host>()
-        .map(|host| host.to_string())
-        .or_else(|_| host.parse::<HostPattern>().map(|host| host.to_string()))?)
+    let as_pattern = |_| host.parse::<HostPattern>().map(|pattern| pattern.to_string());
+    Ok(host.parse::<Host>().map(|host| host.to_string()).or_else(as_pattern)?)
 }
 
 fn parse_time(text: &str) -> Result<Timestamp> {

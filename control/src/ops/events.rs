@@ -22,10 +22,8 @@ pub(crate) async fn read(
         async move {
             let (events, next) =
                 queue.transact(move |tx| tx.events(&tenant, sandbox.as_ref(), after)).await?;
-            Ok::<_, Error>((
-                Vec::from_iter(events.into_iter().map(|(id, change)| Event { id, change })),
-                next,
-            ))
+            let events = Vec::from_iter(events.into_iter().map(|(id, change)| Event { id, change }));
+            Ok::<_, Error>((events, next))
         }
     };
     // Read the first page before the response begins, while an error can still become a status code.

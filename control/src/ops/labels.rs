@@ -15,10 +15,8 @@ pub(crate) fn check(labels: &Labels) -> Result<()> {
     if labels.len() > MAX_LABELS {
         return Err(Error::Invalid(format!("there can be {MAX_LABELS} labels")));
     }
-    match labels
-        .iter()
-        .find(|(key, value)| key.is_empty() || key.contains('=') || !is_valid(key) || !is_valid(value))
-    {
+    let is_valid_key = |key: &str| !key.is_empty() && !key.contains('=') && is_valid(key);
+    match labels.iter().find(|(key, value)| !is_valid_key(key) || !is_valid(value)) {
         Some((key, _)) => Err(Error::Invalid(format!(
             "the label {key:?} is not valid: key and value have at most {MAX_LABEL_BYTES} bytes each and no control \
              characters, and the key is not empty and has no ="

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use porthole_api::model::{Applied, Drained, JoinToken, Machine, MachineChange, Named, NewMachine};
-use porthole_cluster::Membership;
 use porthole_cluster::join::Token;
 use porthole_config::lifecycle::{Cause, State, Status};
 use porthole_config::sandbox::Driver;
@@ -18,7 +17,8 @@ use porthole_wire::host::Refusal;
 use super::labels;
 use super::migration::{self, Destination};
 use crate::error::{Error, Result};
-use crate::hosts::Hosts;
+use crate::host_calls::Hosts;
+use crate::leader::Leader;
 use crate::random;
 use crate::store::{self, Invitation, MachineRow, Purpose, SandboxRow, Tx};
 use crate::watch::ChangeSet;
@@ -32,26 +32,18 @@ pub(crate) async fn list(hosts: &Hosts) -> Result<Vec<Machine>> {
     Ok(machines.into_iter().map(|row| to_api(hosts, row)).collect())
 }
 
-pub(crate) async fn invite(
-    queue: &Arc<WriteQueue>,
-    membership: Option<&Membership>,
-    new: NewMachine,
-) -> Result<JoinToken> {
+pub(crate) async fn invite(leader: &Leader, new: NewMachine) -> Result<JoinToken> {
     let NewMachine { name, roles, labels, ttl } = new;
-    let controls =
-        membership.ok_or_else(no_cluster)?.members().iter().filter_map(|member| member.control).collect();
+    let members = leader.membership.as_ref().ok_or_else(no_cluster)?.members();
+    let controls = members.iter().filter_map(|member| member.control).collect();
     labels::check(&labels)?;
     let ttl =
         ttl.unwrap_or(TOKEN_LIFETIME).duration().ok_or(Error::Invalid("a join token must expire".into()))?;
     let expires_at =
         Timestamp::from_second((Timestamp::now() + ttl).as_second()).map_err(anyhow::Error::new)?;
-    let invitation = Invitation {
-        name,
-        roles: if roles.is_empty() { [MachineRole::Host].into() } else { roles },
-        labels,
-        expires_at,
-    };
-    let invited = queue.transact(move |tx| {
+    let roles = if roles.is_empty() { [MachineRole::Host].into() } else { roles };
+    let invitation = Invitation { name, roles, labels, expires_at };
+    let invited = leader.queue.transact(move |tx| {
         let secret = Secret::new(random::text::<48>());
         tx.invite(&invitation, &secret)?;
         let token = Token { controls, root: tx.authority(Purpose::Cluster)?.certificate, secret }.encode();
@@ -134,7 +126,7 @@ pub(crate) async fn remove(queue: &Arc<WriteQueue>, name: Name, force: bool) -> 
         rows.into_iter().try_for_each(|row| orphan(tx, changes, row, &name))?;
         tx.delete_machine(&name)?;
         changes.update_machines(tx)?;
-Ok(Named { name })
+        Ok(Named { name })
     });
     removed.await
 }

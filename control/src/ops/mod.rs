@@ -1,4 +1,4 @@
-//! The operations behind the API and the roles' reports. Each function is given only the state that it needs.
+//! The operations behind the API and the roles' reports that need a decision.
 
 pub(crate) mod api_keys;
 pub(crate) mod backups;

@@ -33,11 +33,8 @@ pub(crate) fn status(watchers: &Watchers, settings: &Settings) -> SystemStatus {
     let mut roles = Vec::from_iter(watchers.all().iter().map(|stream| stream.status()));
     roles.push(RoleStatus { role: Role::Control, host, pid: Some(std::process::id()), ready: true });
     roles.sort_by_key(|status| (status.host.clone(), status.role));
-    SystemStatus {
-        ready: roles.iter().all(|role| role.ready),
-        roles,
-        edge_address: local_addresses::reachable(settings.edge.https.0),
-    }
+    let edge_address = local_addresses::reachable(settings.edge.https.0);
+    SystemStatus { ready: roles.iter().all(|role| role.ready), roles, edge_address }
 }
 
 pub(crate) async fn count_sandboxes(
@@ -62,15 +59,12 @@ pub(crate) async fn metrics_text(queue: &Arc<WriteQueue>, reserve: &DiskReserve)
     roles.extend(
         watchers.is_cluster.then(|| (format!("{{role=\"control\",host=\"{}\"}}", watchers.own_machine), 1)),
     );
+    let free_bytes = [(String::new(), reserve.free_bytes())];
     let text = [
         metrics::exposition(),
         gauge("porthole_sandboxes", "Sandboxes on record.", &sandboxes),
         gauge("porthole_role_ready", "Whether a role is running and up to date.", &roles),
-        gauge(
-            "porthole_disk_free_bytes",
-            "On the disk of the state folder.",
-            &[(String::new(), reserve.free_bytes())],
-        ),
+        gauge("porthole_disk_free_bytes", "On the disk of the state folder.", &free_bytes),
     ];
     Ok(text.concat())
 }

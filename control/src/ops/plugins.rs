@@ -7,9 +7,9 @@ use porthole_api::model::{Applied, Named, PluginInfo};
 use porthole_config::{Name, ScopedName};
 use porthole_plugin_host::{Plugin, digest_of};
 
+use crate::auth::rights::Right;
 use crate::error::Result;
-use crate::plugin_loader::PluginLoader;
-use crate::rights::Right;
+use crate::leader::Leader;
 use crate::store::{self, ApiKeyRow, PluginRow};
 use crate::write_queue::WriteQueue;
 
@@ -18,14 +18,14 @@ pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Pl
 }
 
 pub(crate) async fn add(
-    plugins: &PluginLoader,
+    leader: &Leader,
     key: &ApiKeyRow,
     name: ScopedName,
     wasm: Bytes,
 ) -> Result<Applied<PluginInfo>> {
-    let (queue, digest) = (&plugins.queue, digest_of(&wasm));
+    let (queue, digest) = (&leader.queue, digest_of(&wasm));
     let added = async {
-        let plugin = plugins.load(digest.clone(), wasm.to_vec().into()).await?;
+        let plugin = leader.plugins.load(digest.clone(), wasm.to_vec().into()).await?;
         validate_injections(queue, key, name.clone(), plugin).await?;
         let added = queue.apply(move |tx, changes| {
             tx.put_plugin(&name, &digest, &wasm)?;
@@ -57,19 +57,14 @@ async fn validate_injections(
     plugin: Plugin,
 ) -> Result<()> {
     let tenant = name.tenant;
-    let policies = queue.transact(move |tx| {
-        Ok(Vec::from_iter(
-            tx.policies(Some(&tenant))?.iter().filter_map(|name| tx.compiled_policy(name).ok()),
-        ))
-    });
+    let policies = queue.transact(move |tx| Ok(tx.valid_policies(&tx.policies(Some(&tenant))?)));
     for policy in policies.await? {
         for injection in policy.injections() {
             if injection.setup.plugin == name.name && injection.setup.digest.is_none() {
                 if injection.fetch_policy.as_ref().is_some_and(|fetch| !fetch.private_rules(&[]).is_empty()) {
-                    Right::Operate.require(
-                        key,
-                        &format!("{}: replacing a plugin that has `fetch_private`", injection.location),
-                    )?;
+                    let action =
+                        format!("{}: replacing a plugin that has `fetch_private`", injection.location);
+                    Right::Operate.require(key, &action)?;
                 }
                 porthole_plugin_host::validate_injection(&policy, injection, Ok(plugin.clone())).await?;
             }

@@ -9,10 +9,10 @@ use porthole_config::policy::Policy as Rules;
 use porthole_config::{Name, ScopedName};
 use porthole_wire::watch::GatewayChange;
 
+use crate::auth::rights::Right;
 use crate::error::{Error, Result};
 use crate::local_addresses;
 use crate::plugin_loader::PluginLoader;
-use crate::rights::Right;
 use crate::store::{self, ApiKeyRow, RevisionRow, Tx};
 use crate::watch::messages;
 use crate::write_queue::WriteQueue;
@@ -60,9 +60,8 @@ pub(crate) async fn roll_back(
 }
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Policy>> {
-    queue
-        .transact(move |tx| tx.policies(Some(&tenant))?.iter().map(|name| describe(tx, name)).collect())
-        .await
+    let list = move |tx: &Tx<'_>| tx.policies(Some(&tenant))?.iter().map(|name| describe(tx, name)).collect();
+    queue.transact(list).await
 }
 
 pub(crate) async fn get(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Policy> {
@@ -142,10 +141,8 @@ pub(crate) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> store::Result<Vec<Stri
                     "is not set, so these requests fail unless the sandbox binds it: porthole secret set {secret}"
                 )),
             };
-            warnings
-                .extend(problem.map(|problem| {
-                    injection.location.diagnostic(format!("the secret `{secret}` {problem}"))
-                }));
+            let problem = problem.map(|problem| format!("the secret `{secret}` {problem}"));
+            warnings.extend(problem.map(|problem| injection.location.diagnostic(problem)));
         }
     }
     Ok(warnings.iter().map(ToString::to_string).collect())
@@ -165,13 +162,12 @@ async fn add_revision(
             return Err(Error::Conflict("the policy has just been changed; try again".into()));
         }
         let approved = (!Right::Operate.is_held_by(&key))
-            .then(|| tx.policies(Some(&name.tenant)).map(|all| compile_valid(tx, &all)))
+            .then(|| tx.policies(Some(&name.tenant)).map(|all| tx.valid_policies(&all)))
             .transpose()?;
         let affected = tx.put_policy(&name, &policy.sources().document)?;
         if let Some(approved) = approved {
-            compile_valid(tx, &affected)
-                .iter()
-                .try_for_each(|policy| authorise_private_rules(&key, policy, &approved))?;
+            let policies = tx.valid_policies(&affected);
+            policies.iter().try_for_each(|policy| authorise_private_rules(&key, policy, &approved))?;
         }
         changes.gateway.extend(messages::policies(tx, &affected)?);
         let governed = match tx.ceiling()? {
@@ -179,21 +175,15 @@ async fn add_revision(
                 Right::Operate.require(&key, "a change of the ceiling")?;
                 tx.loaded_sandboxes()?
             }
-            _ => affected
-                .iter()
-                .map(|name| tx.loaded_sandboxes_under(name))
-                .collect::<store::Result<Vec<_>>>()?
-                .concat(),
+            _ => {
+                let rows = affected.iter().map(|name| tx.loaded_sandboxes_under(name));
+                rows.collect::<store::Result<Vec<_>>>()?.concat()
+            }
         };
         governed.iter().try_for_each(|row| changes.update_sandbox(tx, row))?;
         Ok(describe(tx, &name)?)
     });
     applied.await
-}
-
-/// Skips the policies that do not compile, which allow nothing.
-fn compile_valid(tx: &Tx<'_>, names: &[ScopedName]) -> Vec<Arc<Rules>> {
-    names.iter().filter_map(|name| tx.compiled_policy(name).ok()).collect()
 }
 
 /// Only the operator may add or widen a rule for private addresses. Any other key may reuse such a rule from an
@@ -203,28 +193,20 @@ fn authorise_private_rules(key: &ApiKeyRow, policy: &Rules, approved: &[Arc<Rule
     let mut wanted = policy.private_rules(&own_addresses);
     for other in approved {
         if !wanted.is_empty() && policy.is_as_strict_as(other) {
-            let known = HashSet::<String>::from_iter(
-                other.private_rules(&own_addresses).into_iter().map(|(_, rule)| rule),
-            );
+            let rules = other.private_rules(&own_addresses);
+            let known: HashSet<String> = rules.into_iter().map(|(_, rule)| rule).collect();
             wanted.retain(|(_, rule)| !known.contains(rule));
         }
     }
-    wanted.first().map_or(Ok(()), |(location, _)| {
-        Right::Operate
-            .require(key, &format!("{location}: adding or widening a rule for addresses that are not public"))
-    })
+    let Some((location, _)) = wanted.first() else { return Ok(()) };
+    let action = format!("{location}: adding or widening a rule for addresses that are not public");
+    Right::Operate.require(key, &action)
 }
 
 fn describe(tx: &Tx<'_>, name: &ScopedName) -> store::Result<Policy> {
     let (revision, document) = tx.revision(name, None)?;
-    let mode = tx.compiled_policy(name)?.mode();
-    Ok(Policy {
-        name: name.name.clone(),
-        mode,
-        revision: revision.into(),
-        text: document.text,
-        warnings: warnings(tx, name)?,
-    })
+    let (mode, warnings) = (tx.compiled_policy(name)?.mode(), warnings(tx, name)?);
+    Ok(Policy { name: name.name.clone(), mode, revision: revision.into(), text: document.text, warnings })
 }
 
 impl From<RevisionRow> for Revision {

@@ -10,32 +10,27 @@ use porthole_config::policy::{
     Verdict,
 };
 use porthole_config::sandbox::Driver;
-use porthole_config::settings::Settings;
 use porthole_config::{HostPattern, Name, ScopedName};
 use porthole_wire::watch::Resolution;
 
 use super::{egress_log, policies};
 use crate::error::Result;
-use crate::hosts::Hosts;
+use crate::leader::Leader;
 use crate::log::Filter;
 use crate::log_collector::LogCollector;
-use crate::plugin_loader::PluginLoader;
-use crate::resolver::Resolver;
 use crate::store;
 
 pub(crate) async fn explain(
-    hosts: &Hosts,
-    resolver: &Resolver,
-    settings: &Settings,
+    leader: &Leader,
     name: ScopedName,
     question: ExplainRequest,
 ) -> Result<Explanation> {
-    let queue = &hosts.queue;
+    let Leader { queue, hosts, resolver, .. } = leader;
     let mut attempt = Attempt::from_url(&question.url, question.method.as_deref().unwrap_or("GET"))?;
     let (evaluator, row) =
         queue.transact(move |tx| tx.sandbox(&name).and_then(|row| Ok((tx.evaluator_of(&row)?, row)))).await?;
     let evaluator = Evaluator {
-        previews: Some(settings.edge.domain.clone()),
+        previews: Some(leader.settings().edge.domain.clone()),
         guest_has_roots: row.spec.driver != Driver::External,
         ..evaluator
     };
@@ -65,11 +60,8 @@ pub(crate) async fn explain(
     let has_real_address =
         |name| evaluator.addressing(name) == Addressing::Real && evaluator.mode() == Mode::Enforce;
     if name.is_some_and(|name| name.as_str() == INTERNAL_NAME) && protocol == Protocol::Http {
-        event = Event {
-            verdict: Outcome::Allowed,
-            reason: Some("the gateway responds to this itself".into()),
-            ..Event::of(protocol, &attempt)
-        };
+        let reason = Some("the gateway responds to this itself".into());
+        event = Event { verdict: Outcome::Allowed, reason, ..Event::of(protocol, &attempt) };
     } else if is_forwarded(verdict.outcome)
         && protocol == Protocol::Tcp
         && attempt.port.is_web()
@@ -88,17 +80,11 @@ pub(crate) async fn explain(
         |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, !is_plain) == Some(true)),
     );
     for (injection, host) in injections.iter().zip(name.iter().cycle()) {
-        for secret in injection
-            .setup
-            .secrets
-            .values()
-            .map(|secret| row.name.sibling(row.bindings.get(secret).unwrap_or(secret)))
-        {
+        for secret in injection.setup.secrets.values().map(|secret| row.bound_secret(secret)) {
             event.secrets.push(secret.name.clone());
             let Some(stored) = queue.transact(move |tx| tx.secret_info(&secret)).await? else { continue };
-            if let Some(violation) =
-                injection.pin_violation(&HostPattern::Exactly((*host).clone()), &stored.hosts)
-            {
+            let host = HostPattern::Exactly((*host).clone());
+            if let Some(violation) = injection.pin_violation(&host, &stored.hosts) {
                 event.set_denied(Cause::Pin, format!("the secret `{}` {violation}", stored.name));
             }
         }
@@ -126,13 +112,8 @@ pub(crate) async fn learn(collector: &LogCollector, name: ScopedName) -> Result<
     Ok(Learned { text })
 }
 
-pub(crate) async fn dry_run(
-    plugins: &PluginLoader,
-    collector: &LogCollector,
-    settings: &Settings,
-    tenant: Name,
-    new: NewDryRun,
-) -> Result<DryRun> {
+pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Result<DryRun> {
+    let Leader { plugins, collector, .. } = leader;
     let NewDryRun { text, file, sandbox } = new;
     let (name, policy) =
         policies::validate(plugins, tenant.clone(), policies::document(PolicyFile { text, file })).await?;
@@ -142,7 +123,7 @@ pub(crate) async fn dry_run(
         None => None,
     };
 
-    let (policy_name, previews) = (name.clone(), Some(settings.edge.domain.clone()));
+    let (policy_name, previews) = (name.clone(), Some(leader.settings().edge.domain.clone()));
     let simulated = plugins.queue.with_store(move |store| {
         Ok(store.dry_run(|tx| {
             let mut affected = tx.put_policy(&policy_name, &policy.sources().document)?;
@@ -156,36 +137,26 @@ pub(crate) async fn dry_run(
             }
             let evaluator = |name: ScopedName| {
                 tx.compiled_policy(&name)?;
-                Ok((
-                    name.name.clone(),
-                    Evaluator { previews: previews.clone(), ..tx.evaluator(Some(&name), false)? },
-                ))
+                let evaluator = Evaluator { previews: previews.clone(), ..tx.evaluator(Some(&name), false)? };
+                Ok((name.name, evaluator))
             };
-            Ok((
-                filter,
-                affected.into_iter().map(evaluator).collect::<store::Result<HashMap<_, _>>>()?,
-                policies::warnings(tx, &policy_name)?,
-            ))
+            let evaluators = affected.into_iter().map(evaluator).collect::<store::Result<HashMap<_, _>>>()?;
+            Ok((filter, evaluators, policies::warnings(tx, &policy_name)?))
         })?)
     });
     let (affected_entries, evaluators, warnings) = simulated.await?;
 
     let outcome = collector.log.read(move |log| {
-        let (passed, complete) = log.distinct(sandbox_filter.as_ref().unwrap_or(&affected_entries))?;
+        let (mut passed, complete) = log.distinct(sandbox_filter.as_ref().unwrap_or(&affected_entries))?;
         let mut outcome =
             DryRun { name: name.name, warnings, judged: 0, complete, unknown: 0, denied: Vec::new() };
         let mut denied = HashMap::<Event, (u64, BTreeSet<Name>)>::new();
-        for mut attempted in passed
-            .into_iter()
-            .filter(|attempted| is_forwarded(attempted.event.verdict) && attempted.event.plugin.is_none())
-        {
+        passed.retain(|attempted| is_forwarded(attempted.event.verdict) && attempted.event.plugin.is_none());
+        for mut attempted in passed {
             let policy =
                 if sandbox_filter.is_some() { Some(&outcome.name) } else { attempted.policy.as_ref() };
-            let Some(verdict) =
-                policy.and_then(|policy| reevaluate(evaluators.get(policy)?, &attempted.event))
-            else {
-                continue;
-            };
+            let verdict = policy.and_then(|policy| reevaluate(evaluators.get(policy)?, &attempted.event));
+            let Some(verdict) = verdict else { continue };
             outcome.judged += attempted.count;
             let would_deny = match verdict.outcome {
                 Outcome::Allowed => false,
@@ -201,12 +172,9 @@ pub(crate) async fn dry_run(
                 outcome.unknown += attempted.count;
             }
         }
-        let listed = denied.into_iter().map(|(event, (count, sandboxes))| WouldDeny {
-            event,
-            count,
-            sandboxes: Vec::from_iter(sandboxes),
-        });
-        outcome.denied = listed.collect();
+        for (event, (count, sandboxes)) in denied {
+            outcome.denied.push(WouldDeny { event, count, sandboxes: Vec::from_iter(sandboxes) });
+        }
         outcome.denied.sort_by_cached_key(|denied| (denied.event.host.clone(), denied.event.describe()));
         Ok(outcome)
     });

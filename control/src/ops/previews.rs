@@ -15,12 +15,11 @@ use porthole_plugin_host::{Exchange, Grant};
 use porthole_runtime::token::{Age, Claims, MAX_PORTS, PARAMETER};
 use porthole_wire::host::{Answer, Request};
 
-use crate::acme::Renewals;
+use crate::auth::rights::Right;
 use crate::error::{Error, Result};
-use crate::hosts::Hosts;
+use crate::leader::Leader;
 use crate::plugin_loader::PluginLoader;
 use crate::random;
-use crate::rights::Right;
 use crate::store::{self, ApiKeyRow, SandboxRow, TokenRow, Tx};
 use crate::write_queue::WriteQueue;
 
@@ -32,19 +31,14 @@ const DEFAULT_TTL: Period = Period::Seconds(86_400);
 /// Stands for "never", because a token always has an expiry.
 const LONGEST_TTL: Duration = Duration::from_secs(36_500 * 86_400);
 
-pub(crate) async fn create_token(
-    queue: &Arc<WriteQueue>,
-    edge: &settings::Edge,
-    name: ScopedName,
-    new: NewToken,
-) -> Result<Link> {
+pub(crate) async fn create_token(leader: &Leader, name: ScopedName, new: NewToken) -> Result<Link> {
     if !(1..=MAX_PORTS).contains(&new.ports.len()) {
         return Err(Error::Invalid(format!("a token is for 1 to {MAX_PORTS} ports")));
     }
     new.ports.iter().try_for_each(|port| check_port(*port))?;
-    if new.visitor.as_ref().is_some_and(|visitor| {
-        !(1..=MAX_VISITOR_BYTES).contains(&visitor.len()) || visitor.contains(char::is_control)
-    }) {
+    let is_valid =
+        |name: &str| (1..=MAX_VISITOR_BYTES).contains(&name.len()) && !name.contains(char::is_control);
+    if !new.visitor.as_deref().is_none_or(is_valid) {
         return Err(Error::Invalid(format!(
             "a visitor's name has 1 to {MAX_VISITOR_BYTES} bytes, and no control characters"
         )));
@@ -55,34 +49,25 @@ pub(crate) async fn create_token(
     let expires_at = Timestamp::from_second(expires).context("the expiry is out of range")?;
     let issued = TokenRow { id: random::text::<12>(), ports: new.ports, expires_at };
 
-    let signed = queue.transact(move |tx| {
+    let signed = leader.queue.transact(move |tx| {
         let row = tx.sandbox(&name)?;
         let (signer, _) =
             tx.signing_keys()?.into_iter().find(|(_, current)| *current).context("no signing key")?;
         tx.add_token(&row.id, &signer.public_key().id, &issued)?;
         let TokenRow { id, ports, .. } = issued;
-        let claims = Claims {
-            sandbox: row.id,
-            ports,
-            expires: expires.unsigned_abs(),
-            id,
-            visitor: new.visitor,
-            age: Age::Generation(row.token_generation.into()),
-        };
+        let (expires, age) = (expires.unsigned_abs(), Age::Generation(row.token_generation.into()));
+        let claims = Claims { sandbox: row.id, ports, expires, id, visitor: new.visitor, age };
         Ok((row.label, signer.sign(&claims).map_err(anyhow::Error::new)?, claims.id))
     });
     let (label, token, id) = signed.await?;
 
+    let edge = &leader.settings().edge;
     let url = url(edge, &label, first);
     let plain = preview::origin(false, &preview::host_name(first, &label, &edge.domain), edge.http.0.port());
     let ssh = has_ssh.then(|| {
-        let address = edge.ssh.0;
-        let host = if address.ip().is_loopback() {
-            address.ip().to_string()
-        } else {
-            format!("ssh.{}", edge.domain)
-        };
-        format!("ssh -p {} {token}@{host}", address.port())
+        let (ip, port) = (edge.ssh.0.ip(), edge.ssh.0.port());
+        let host = if ip.is_loopback() { ip.to_string() } else { format!("ssh.{}", edge.domain) };
+        format!("ssh -p {port} {token}@{host}")
     });
     let http_link = edge.domain.is_localhost().then(|| format!("{plain}/?{PARAMETER}={token}"));
     Ok(Link { id, link: format!("{url}?{PARAMETER}={token}"), url, token, http_link, ssh, expires_at })
@@ -93,81 +78,62 @@ pub(crate) async fn tokens(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<
     Ok(rows.into_iter().map(|TokenRow { id, ports, expires_at }| Token { id, ports, expires_at }).collect())
 }
 
-pub(crate) async fn revoke_tokens(
-    queue: &Arc<WriteQueue>,
-    edge: &settings::Edge,
-    name: ScopedName,
-) -> Result<Applied<Named>> {
-    let revoked = change_route(queue, name.clone(), |tx, row| {
+pub(crate) async fn revoke_tokens(leader: &Leader, name: ScopedName) -> Result<Applied<Named>> {
+    let revoked = change_route(&leader.queue, name.clone(), |tx, row| {
         row.token_generation += 1;
         row.revoked_at = Some(Timestamp::now().as_second());
         tx.delete_tokens(&row.id)
     });
     let revoked = revoked.await?;
-    if !edge.issuers.is_empty() {
+    if !leader.settings().edge.issuers.is_empty() {
         // An external issuer's token has its issue time only in whole seconds. Wait for the next second, so that a
         // token issued after this call is not revoked too.
-        tokio::time::sleep(
-            Duration::from_secs(1)
-                - Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into()),
-        )
-        .await;
+        let elapsed = Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into());
+        tokio::time::sleep(Duration::from_secs(1) - elapsed).await;
     }
     Ok(revoked.with(Named { name: name.name }))
 }
 
-pub(crate) async fn revoke_token(
-    queue: &Arc<WriteQueue>,
-    name: ScopedName,
-    id: String,
-) -> Result<Applied<Named>> {
-    let revoked = change_route(queue, name.clone(), move |tx, row| tx.revoke_token(&row.id, &id));
+pub(crate) async fn revoke_token(leader: &Leader, name: ScopedName, id: String) -> Result<Applied<Named>> {
+    let revoked = change_route(&leader.queue, name.clone(), move |tx, row| tx.revoke_token(&row.id, &id));
     Ok(revoked.await?.with(Named { name: name.name }))
 }
 
-pub(crate) async fn ports(hosts: &Hosts, edge: &settings::Edge, name: ScopedName) -> Result<Vec<ListedPort>> {
-    let queue = &hosts.queue;
-    let row = queue.transact(move |tx| tx.sandbox(&name)).await?;
+pub(crate) async fn ports(leader: &Leader, name: ScopedName) -> Result<Vec<ListedPort>> {
+    let row = leader.queue.transact(move |tx| tx.sandbox(&name)).await?;
     let mut listening = BTreeSet::new();
     if row.host.is_some()
-        && let Answer::Listening(ports) = hosts.call(&row, Request::ListPorts).await?
+        && let Answer::Listening(ports) = leader.hosts.call(&row, Request::ListPorts).await?
     {
         listening.extend(ports);
     }
     let listed = |port: &Port| ListedPort {
-        preview: describe(edge, &row, *port),
+        preview: describe(leader, &row, *port),
         listening: listening.contains(port),
     };
     Ok(listening.union(&row.ports.keys().copied().collect()).map(listed).collect())
 }
 
-pub(crate) async fn port(
-    queue: &Arc<WriteQueue>,
-    edge: &settings::Edge,
-    name: ScopedName,
-    port: &str,
-) -> Result<Preview> {
-    let row = queue.transact(move |tx| tx.sandbox(&name)).await?;
-    Ok(describe(edge, &row, port.parse()?))
+pub(crate) async fn port(leader: &Leader, name: ScopedName, port: &str) -> Result<Preview> {
+    let row = leader.queue.transact(move |tx| tx.sandbox(&name)).await?;
+    Ok(describe(leader, &row, port.parse()?))
 }
 
 pub(crate) async fn change_port(
-    plugins: &PluginLoader,
-    renewals: &Renewals,
-    edge: &settings::Edge,
+    leader: &Leader,
     key: &ApiKeyRow,
     name: ScopedName,
     port: Port,
     change: PortChange,
 ) -> Result<Applied<Preview>> {
-    let queue = &plugins.queue;
+    let Leader { queue, plugins, renewals, .. } = leader;
 
     check_port(port)?;
     // A port's plugin can pass its secret to the guest.
     if change.plugins.iter().flatten().any(|setup| !setup.secrets.is_empty()) {
         Right::Administer.require(key, "giving a port's plugin a secret")?;
     }
-    change.add_domains.iter().try_for_each(|domain| check_domain(domain, edge))?;
+    change.add_domains.iter().try_for_each(|domain| check_domain(domain, &leader.settings().edge.domain))?;
     validate_plugins(plugins, &name, change.plugins.as_deref().unwrap_or_default()).await?;
     let changed = change_route(queue, name, move |_, row| {
         let before = count_domains(row);
@@ -189,7 +155,7 @@ pub(crate) async fn change_port(
     });
     let changed = changed.await?;
     renewals.wake();
-    let preview = describe(edge, &changed.result, port);
+    let preview = describe(leader, &changed.result, port);
     Ok(changed.with(preview))
 }
 
@@ -251,19 +217,18 @@ fn check_port(port: Port) -> Result<()> {
     Ok(())
 }
 
-fn check_domain(domain: &HostName, edge: &settings::Edge) -> Result<()> {
-    if domain.parents().chain([domain.as_str()]).any(|name| name == edge.domain.as_str()) {
+fn check_domain(domain: &HostName, previews: &HostName) -> Result<()> {
+    if domain.parents().chain([domain.as_str()]).any(|name| name == previews.as_str()) {
         return Err(Error::Invalid(format!(
-            "{domain} lies under {}, whose names belong to previews",
-            edge.domain
+            "{domain} lies under {previews}, whose names belong to previews"
         )));
     }
     Ok(())
 }
 
-fn describe(edge: &settings::Edge, row: &SandboxRow, port: Port) -> Preview {
+fn describe(leader: &Leader, row: &SandboxRow, port: Port) -> Preview {
     let settings = row.ports.get(&port).cloned().unwrap_or_default();
-    Preview { port, url: url(edge, &row.label, port), settings }
+    Preview { port, url: url(&leader.settings().edge, &row.label, port), settings }
 }
 
 fn url(edge: &settings::Edge, label: &str, port: Port) -> String {

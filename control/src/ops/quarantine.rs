@@ -28,13 +28,10 @@ pub(crate) async fn set(
         if rows.is_empty() {
             return Err(Error::NotFound("no sandbox has these labels".into()));
         }
+        let event = if is_quarantined { EventKind::Quarantined } else { EventKind::Released };
         for row in &mut rows {
             if std::mem::replace(&mut row.is_quarantined, is_quarantined) != is_quarantined {
-                tx.record_event(
-                    row,
-                    if is_quarantined { EventKind::Quarantined } else { EventKind::Released },
-                    Cause::Order,
-                )?;
+                tx.record_event(row, event, Cause::Order)?;
             }
             tx.update_sandbox(row)?;
             changes.update_route(tx, row)?;

@@ -6,11 +6,10 @@ use porthole_api::model::{Applied, Named, Reencrypted, SecretChange, SecretInfo}
 use porthole_config::{HostPattern, Name, ScopedName};
 use porthole_wire::watch::{MasterKey, StandbyChange};
 
+use crate::auth::rights::Right;
 use crate::credentials::provisioning;
 use crate::error::{Error, Result};
-use crate::installation::Installation;
-use crate::rights::Right;
-use crate::secrets::rotation::SecretLocks;
+use crate::leader::Leader;
 use crate::secrets::sources::{self, MAX_SECRET_BYTES, SecretSources};
 use crate::store::{self, ApiKeyRow, SecretRow};
 use crate::watch::unconfirmed;
@@ -32,8 +31,7 @@ pub(crate) async fn list(sources: &SecretSources, key: &ApiKeyRow, tenant: Name)
 }
 
 pub(crate) async fn set(
-    sources: &Arc<SecretSources>,
-    locks: &SecretLocks,
+    leader: &Leader,
     key: &ApiKeyRow,
     name: ScopedName,
     change: SecretChange,
@@ -52,11 +50,8 @@ pub(crate) async fn set(
         (value, None) if value.is_some() || hosts.is_some() => value,
         _ => return Err(Error::Invalid("give either a value or a source".into())),
     };
-    if let Some(length) = value
-        .as_ref()
-        .map(|value| value.expose().len())
-        .filter(|length| !(1..=MAX_SECRET_BYTES).contains(length))
-    {
+    let length = value.as_ref().map(|value| value.expose().len());
+    if let Some(length) = length.filter(|length| !(1..=MAX_SECRET_BYTES).contains(length)) {
         return Err(Error::Invalid(format!(
             "a secret has 1 to {MAX_SECRET_BYTES} bytes, and this has {length}"
         )));
@@ -64,7 +59,7 @@ pub(crate) async fn set(
         return Err(Error::Invalid("to pin a secret to \"*\" would be no pin: name the hosts".into()));
     }
     let (secret, is_new) = (name.clone(), value.is_some());
-    let set = sources.queue.apply(move |tx, changes| {
+    let set = leader.queue.apply(move |tx, changes| {
         value.map(|value| tx.put_secret(&name, &value, source.as_ref())).transpose()?;
         hosts.map(|hosts| tx.pin_secret(&name, &hosts)).transpose()?;
         changes.update_secret(tx, &name)?;
@@ -72,9 +67,9 @@ pub(crate) async fn set(
     });
     let set = set.await?;
     if is_new {
-        locks.reset(&secret);
+        leader.secret_locks.reset(&secret);
     }
-    sources.follow(secret, is_new);
+    leader.secret_sources.follow(secret, is_new);
     Ok(set)
 }
 
@@ -87,10 +82,7 @@ pub(crate) async fn delete(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<
     deleted.await
 }
 
-pub(crate) async fn rotate_master_key(
-    queue: &Arc<WriteQueue>,
-    installation: &Arc<Installation>,
-) -> Result<Reencrypted> {
+pub(crate) async fn rotate_master_key(Leader { queue, installation, .. }: &Leader) -> Result<Reencrypted> {
     static ROTATION: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     let (_rotation, key) = (ROTATION.lock().await, store::MasterKey::generate());
     let (installation, watchers) = (Arc::clone(installation), Arc::clone(queue.watchers()));

@@ -7,24 +7,18 @@ use porthole_wire::watch::EdgeChange;
 
 use crate::credentials::{provisioning, roots};
 use crate::error::Result;
-use crate::installation::Installation;
+use crate::leader::Leader;
 use crate::store::Purpose;
 use crate::watch::{messages, unconfirmed};
 use crate::write_queue::WriteQueue;
 
-pub(crate) async fn roots(
-    queue: &Arc<WriteQueue>,
-    installation: &Arc<Installation>,
-    query: RootQuery,
-) -> Result<RootCertificate> {
-    let shared = Arc::clone(installation);
-    queue.transact(move |tx| roots::to_trust(tx, &shared.settings, query.domain.as_ref())).await
+pub(crate) async fn roots(leader: &Leader, query: RootQuery) -> Result<RootCertificate> {
+    let shared = Arc::clone(&leader.installation);
+    leader.queue.transact(move |tx| roots::to_trust(tx, &shared.settings, query.domain.as_ref())).await
 }
 
-pub(crate) async fn rotate_roots(
-    queue: &Arc<WriteQueue>,
-    installation: &Arc<Installation>,
-) -> Result<Applied<RootCertificate>> {
+pub(crate) async fn rotate_roots(leader: &Leader) -> Result<Applied<RootCertificate>> {
+    let Leader { queue, installation, .. } = leader;
     let shared = Arc::clone(installation);
     let replaced = queue.apply(move |tx, changes| {
         tx.replace_authority(Purpose::Previews)?;
@@ -43,10 +37,9 @@ pub(crate) async fn hook_secret(queue: &Arc<WriteQueue>) -> Result<HookSecret> {
 
 pub(crate) async fn token_keys(queue: &Arc<WriteQueue>) -> Result<Vec<SigningKey>> {
     let keys = queue.transact(|tx| tx.signing_keys()).await?;
-    Ok(keys
-        .iter()
-        .map(|(signer, current)| SigningKey { id: signer.public_key().id.clone(), current: *current })
-        .collect())
+    let keys =
+        keys.into_iter().map(|(signer, current)| SigningKey { id: signer.public_key().id.clone(), current });
+    Ok(keys.collect())
 }
 
 pub(crate) async fn rotate_token_key(queue: &Arc<WriteQueue>) -> Result<Applied<SigningKey>> {

@@ -15,7 +15,7 @@ use porthole_wire::watch::{EdgeChange, GatewayChange, Report};
 use tokio::spawn;
 
 use crate::error::Result;
-use crate::hosts::Hosts;
+use crate::host_calls::Hosts;
 use crate::leader::Leader;
 use crate::log_collector::LogCollector;
 use crate::ops::{cold_sandboxes, deletion, migration};
@@ -108,11 +108,8 @@ async fn finish_cleanup(hosts: Arc<Hosts>, collector: Arc<LogCollector>, machine
     }
 }
 
-async fn send_wasm(
-    queue: &Arc<WriteQueue>,
-    Watcher { machine, role }: Watcher,
-    digest: Digest,
-) -> Result<()> {
+async fn send_wasm(queue: &Arc<WriteQueue>, watcher: Watcher, digest: Digest) -> Result<()> {
+    let Watcher { machine, role } = watcher;
     let wasm = PluginChange::Wasm(Blob(queue.transact(move |tx| tx.wasm(&digest)).await?.into()));
     match role {
         Role::Edge => queue.watchers().send(&machine, &[EdgeChange::Plugins(wasm)]),

@@ -35,9 +35,8 @@ pub(crate) async fn serve(watcher: Watcher, pid: u32, channel: Channel, leader: 
     let is_draining_control = role == Role::Control && machine == watchers.own_machine;
     let draining = is_draining_control.then(|| Arc::clone(&watchers.draining_controls));
     let Some(stream) = draining.or_else(|| watchers.of(&machine, role)) else { return };
-    if let (Err(error), false) =
-        (run_session(watcher, pid, channel, stream, leader).await, leader.queue.closed.is_cancelled())
-    {
+    let ended = run_session(watcher, pid, channel, stream, leader).await;
+    if let (Err(error), false) = (ended, leader.queue.closed.is_cancelled()) {
         tracing::error!(%machine, %role, %error, "cannot give a role its snapshot");
     }
     leader.hosts.cleanups.send_replace(());

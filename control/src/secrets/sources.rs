@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use parking_lot::Mutex;
 use porthole_api::model::Source;
 use porthole_config::{ScopedName, Secret};
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -14,7 +15,6 @@ use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::error::Result;
-use crate::mutex::lock;
 use crate::write_queue::WriteQueue;
 
 pub(crate) const MAX_SECRET_BYTES: usize = 64 * 1024;
@@ -43,7 +43,7 @@ impl SecretSources {
 
     /// Restarts a secret's refresh task. `is_fresh` skips the first read, for a source that has just been read.
     pub(crate) fn follow(self: &Arc<Self>, name: ScopedName, is_fresh: bool) {
-        let mut tasks = lock(&self.tasks);
+        let mut tasks = self.tasks.lock();
         let task = tokio::spawn(keep_fresh(Arc::clone(self), name.clone(), is_fresh)).abort_handle();
         if let Some((former, _)) = tasks.insert(name, (task, None)) {
             former.abort();
@@ -51,11 +51,11 @@ impl SecretSources {
     }
 
     pub(crate) fn failure(&self, name: &ScopedName) -> Option<String> {
-        lock(&self.tasks).get(name)?.1.clone()
+        self.tasks.lock().get(name)?.1.clone()
     }
 
     pub(crate) fn stop(&self) {
-        lock(&self.tasks).drain().for_each(|(_, (task, _))| task.abort());
+        self.tasks.lock().drain().for_each(|(_, (task, _))| task.abort());
     }
 }
 
@@ -65,11 +65,9 @@ pub(crate) async fn read(source: &Source) -> anyhow::Result<Secret> {
     let read = async {
         match (&source.file, source.command.split_first()) {
             (Some(path), None) if path.is_absolute() => {
-                let file = tokio::fs::File::open(path).await;
-                Ok(read_limited(file.with_context(|| {
-                    format!("control, which runs as user {user}, cannot read {}", path.display())
-                })?)
-                .await?)
+                let unreadable =
+                    || format!("control, which runs as user {user}, cannot read {}", path.display());
+                Ok(read_limited(tokio::fs::File::open(path).await.with_context(unreadable)?).await?)
             }
             (None, Some((program, arguments))) => run(program, arguments)
                 .await
@@ -79,49 +77,36 @@ pub(crate) async fn read(source: &Source) -> anyhow::Result<Secret> {
     };
     let bytes = timeout(READ_TIMEOUT, read).await.context("the source took too long")??;
     let secret = Secret::from_line(String::from_utf8(bytes).ok().context("the value is not UTF-8 text")?);
-    ensure!(
-        (1..=MAX_SECRET_BYTES).contains(&secret.expose().len()),
-        "a secret has 1 to {MAX_SECRET_BYTES} bytes"
-    );
+    let length = secret.expose().len();
+    ensure!((1..=MAX_SECRET_BYTES).contains(&length), "a secret has 1 to {MAX_SECRET_BYTES} bytes");
     Ok(secret)
 }
 
 /// `None` if the source is never read again.
 fn refresh_interval(source: &Source) -> Option<Duration> {
-    source
-        .refresh
-        .map_or(Some(if source.file.is_some() { FILE_REFRESH } else { COMMAND_REFRESH }), |refresh| {
-            refresh.duration()
-        })
+    let default = if source.file.is_some() { FILE_REFRESH } else { COMMAND_REFRESH };
+    source.refresh.map_or(Some(default), |refresh| refresh.duration())
 }
 
 async fn keep_fresh(sources: Arc<SecretSources>, name: ScopedName, mut is_fresh: bool) {
     loop {
-        let stored = sources.queue.transact({
-            let name = name.clone();
-            move |tx| tx.secret_info(&name)
-        });
-        let source = match stored.await {
-            Ok(info) => info.and_then(|info| info.source),
-            Err(_) => {
-                sleep(RETRY_BACKOFF).await;
-                continue;
-            }
+        let wanted = name.clone();
+        let Ok(stored) = sources.queue.transact(move |tx| tx.secret_info(&wanted)).await else {
+            sleep(RETRY_BACKOFF).await;
+            continue;
         };
+        let source = stored.and_then(|stored| stored.source);
         let Some((interval, source)) = source.and_then(|source| Some((refresh_interval(&source)?, source)))
         else {
             // Removes this task's own entry, but not the entry of a task that has replaced it.
-            return lock(&sources.tasks).retain(|_, (task, _)| task.id() != tokio::task::id());
+            return sources.tasks.lock().retain(|_, (task, _)| task.id() != tokio::task::id());
         };
-        let failure = if std::mem::replace(&mut is_fresh, false) {
-            None
-        } else {
-            refresh(&sources.queue, name.clone(), source).await.err()
+        let failure = match std::mem::take(&mut is_fresh) {
+            true => None,
+            false => refresh(&sources.queue, name.clone(), source).await.err().map(|error| error.to_string()),
         };
-        let failure = failure.map(|error| error.to_string());
-        let before = lock(&sources.tasks)
-            .get_mut(&name)
-            .and_then(|(_, last)| std::mem::replace(last, failure.clone()));
+        let swap = |(_, last): &mut (_, Option<String>)| std::mem::replace(last, failure.clone());
+        let before = sources.tasks.lock().get_mut(&name).and_then(swap);
         if let (Some(error), None) = (&failure, before) {
             tracing::warn!(secret = %name.name, error, "a secret's source failed; its last value stays");
         }
@@ -147,23 +132,16 @@ async fn refresh(queue: &Arc<WriteQueue>, name: ScopedName, source: Source) -> R
 
 async fn run(program: &str, arguments: &[String]) -> anyhow::Result<Vec<u8>> {
     let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .current_dir("/")
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    command.args(arguments).current_dir("/");
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child =
         command.kill_on_drop(true).spawn().context("control's user finds no such program that it may run")?;
     let (output, errors) = child.stdout.take().zip(child.stderr.take()).context("no pipes")?;
     let (output, errors, status) =
         tokio::try_join!(read_limited(output), read_limited(errors), child.wait())?;
     let errors = String::from_utf8_lossy(&errors);
-    ensure!(
-        status.success(),
-        "{status}: {}",
-        porthole_wire::helper::printable(errors.trim().lines().last().unwrap_or_default())
-    );
+    let last_line = errors.trim().lines().last().unwrap_or_default();
+    ensure!(status.success(), "{status}: {}", porthole_wire::helper::printable(last_line));
     Ok(output)
 }
 

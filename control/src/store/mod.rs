@@ -6,7 +6,7 @@ pub(crate) mod sql;
 pub(crate) mod transfer;
 
 mod cache;
-mod copy;
+
 mod error;
 mod key_rotation;
 mod master_key;

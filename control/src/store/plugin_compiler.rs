@@ -1,11 +1,14 @@
 //! Compiles each version of a plugin once, and caches the machine code on disk. Control sends that code to the roles.
+//!
+//! A transaction carries the compiler, because the code is part of the messages that a transaction builds.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use porthole_config::plugin::Digest;
 use porthole_plugin_host::Runtime;
 use porthole_runtime::write_atomically;
@@ -30,18 +33,15 @@ impl PluginCompiler {
         digest: &Digest,
         wasm: impl FnOnce() -> Result<Cow<'a, [u8]>>,
     ) -> Result<Compiled> {
-        let lock = Arc::clone(
-            self.locks.lock().unwrap_or_else(PoisonError::into_inner).entry(digest.clone()).or_default(),
-        );
+        let lock = Arc::clone(self.locks.lock().entry(digest.clone()).or_default());
         let (_guard, path) = (lock.lock(), self.path_of(digest)?);
         if let Ok(code) = fs::read(&path) {
             return Ok(Compiled::from_trusted(code));
         }
         let code = Runtime::get()?.compile(&wasm()?)?;
         tracing::info!(%digest, "compiled a plugin");
-        if let Err(error) =
-            fs::create_dir_all(&self.folder).and_then(|()| write_atomically(&path, code.as_bytes()))
-        {
+        let kept = fs::create_dir_all(&self.folder).and_then(|()| write_atomically(&path, code.as_bytes()));
+        if let Err(error) = kept {
             tracing::warn!(%error, "cannot keep a compiled plugin");
         }
         Ok(code)
@@ -49,17 +49,13 @@ impl PluginCompiler {
 
     /// Deletes the cached code of all other digests, and the code that other versions of the compiler made.
     pub(crate) fn keep_only(&self, digests: &[Digest]) -> Result<()> {
-        let mut locks = self.locks.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut locks = self.locks.lock();
         locks.retain(|_, lock| Arc::strong_count(lock) > 1);
-        let kept = digests
-            .iter()
-            .chain(locks.keys())
-            .map(|digest| self.path_of(digest))
-            .collect::<Result<Vec<_>>>()?;
+        let kept = digests.iter().chain(locks.keys()).map(|digest| self.path_of(digest));
+        let kept = kept.collect::<Result<Vec<_>>>()?;
         let files = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|file| file.path());
-        files
-            .filter(|file| !kept.contains(&file.with_extension("")))
-            .for_each(|file| drop(fs::remove_file(file)));
+        let unused = files.filter(|file| !kept.contains(&file.with_extension("")));
+        unused.for_each(|file| drop(fs::remove_file(file)));
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
 use porthole_wire::migration::{ArchiveRecord, GatewayState, MigrationId};
 
 use super::error::Result;
-use super::sql::row::{Json, Parsed, Row, json, optional, parsed, scoped_name};
+use super::sql::row::Row;
 use crate::random;
 
 pub(crate) type Labels = BTreeMap<String, String>;
@@ -119,15 +119,17 @@ impl SandboxRow {
         self.policy.as_ref().map(|policy| self.name.sibling(policy))
     }
 
+    /// The stored secret that the sandbox uses where its policy names `secret`.
+    pub(crate) fn bound_secret(&self, secret: &Name) -> ScopedName {
+        self.name.sibling(self.bindings.get(secret).unwrap_or(secret))
+    }
+
     /// The plugins and secrets that the sandbox's previews use. A plugin comes with its pinned digest, if any.
     pub(crate) fn preview_dependencies(&self) -> impl Iterator<Item = (PreviewDependency, Option<&Digest>)> {
         self.ports.values().flat_map(|port| &port.plugins).flat_map(|setup| {
-            let secrets = setup
-                .secrets
-                .values()
-                .map(|secret| (PreviewDependency::Secret(self.name.sibling(secret)), None));
-            secrets
-                .chain([(PreviewDependency::Plugin(self.name.sibling(&setup.plugin)), setup.digest.as_ref())])
+            let secrets = setup.secrets.values().map(|secret| self.name.sibling(secret));
+            let plugin = (PreviewDependency::Plugin(self.name.sibling(&setup.plugin)), setup.digest.as_ref());
+            secrets.map(|secret| (PreviewDependency::Secret(secret), None)).chain([plugin])
         })
     }
 
@@ -148,33 +150,31 @@ impl SandboxRow {
 }
 
 pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
-    let destination = optional(row, "destination")?;
+    let destination = row.optional("destination")?;
     Ok(SandboxRow {
-        id: parsed(row, "id")?,
-        name: scoped_name(row)?,
+        id: row.parsed("id")?,
+        name: row.scoped_name()?,
         label: row.get("label")?,
-        policy: optional(row, "policy")?,
+        policy: row.optional("policy")?,
         placeholder_seed: row.get("placeholder_seed")?,
         token_generation: row.get("token_generation")?,
         revoked_at: row.get("revoked_at")?,
         is_quarantined: row.get("quarantined")?,
         is_cold: row.get("is_shelved")?,
         created_at: Timestamp::from_millisecond(row.get("created_at")?).map_err(anyhow::Error::new)?,
-        origin: optional(row, "origin")?,
+        origin: row.optional("origin")?,
         request_digest: row.get("made_by")?,
-        sleep: json(row, "sleep")?,
-        spec: json(row, "spec")?,
-        labels: json(row, "labels")?,
-        ports: json(row, "ports")?,
-        bindings: json(row, "bindings")?,
-        status: json(row, "status")?,
+        sleep: row.json("sleep")?,
+        spec: row.json("spec")?,
+        labels: row.json("labels")?,
+        ports: row.json("ports")?,
+        bindings: row.json("bindings")?,
+        status: row.json("status")?,
         settled_state: row.get("settled_state")?,
-        host: optional(row, "host")?,
-        host_labels: json(row, "host_labels")?,
-        migration: row
-            .get::<Option<_>>("ticket")?
-            .map(|Parsed(migration_id)| ActiveMigration { migration_id, destination }),
-        archive_record: row.get::<Option<_>>("stowage")?.map(|Json(archive_record)| archive_record),
-        gateway_state: row.get::<Option<_>>("belongings")?.map(|Json(gateway_state)| gateway_state),
+        host: row.optional("host")?,
+        host_labels: row.json("host_labels")?,
+        migration: row.optional("ticket")?.map(|migration_id| ActiveMigration { migration_id, destination }),
+        archive_record: row.optional_json("stowage")?,
+        gateway_state: row.optional_json("belongings")?,
     })
 }

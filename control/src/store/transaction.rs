@@ -11,11 +11,13 @@ use super::cache::{CreationCache, ReadCache};
 use super::error::Result;
 use super::master_key::MasterKey;
 use super::plugin_compiler::PluginCompiler;
-use super::sql::row::{Row, parsed};
+use super::sql::row::Row;
 use super::sql::{Database, Parameters, PostgresSavepoint};
 
 /// The most ids in one `IN (...)` list.
 const MAX_IDS_PER_QUERY: usize = 256;
+
+pub(crate) type TextsBySandbox = HashMap<SandboxId, BTreeSet<String>>;
 
 /// Dropping a transaction rolls it back, unless it has been committed.
 pub(crate) struct Tx<'a> {
@@ -63,11 +65,16 @@ impl Tx<'_> {
     /// Writes to `sandboxes` or `secrets`, and clears the cache of their rows. Returns whether any row changed.
     pub(super) fn write_cached(&self, sql: &str, parameters: impl Parameters) -> Result<bool> {
         self.state.creation_cache.take();
-        self.write_uncached(sql, parameters)
+        self.write_changed(sql, parameters)
     }
 
-    /// Writes to any table but `sandboxes` and `secrets`. Returns whether any row changed.
-    pub(super) fn write_uncached(&self, sql: &str, parameters: impl Parameters) -> Result<bool> {
+    /// Writes to any table but `sandboxes` and `secrets`.
+    pub(super) fn write(&self, sql: &str, parameters: impl Parameters) -> Result<()> {
+        self.write_changed(sql, parameters).map(drop)
+    }
+
+    /// Like [`Self::write`], and returns whether any row changed.
+    pub(super) fn write_changed(&self, sql: &str, parameters: impl Parameters) -> Result<bool> {
         let rows = self.database.write(sql, &parameters.values()?)?;
         self.state.writes.update(|writes| writes + rows);
         Ok(rows > 0)
@@ -121,13 +128,9 @@ impl Tx<'_> {
     }
 
     /// Groups the column `text` by the column `sandbox`. `select` is as for [`Self::rows_among`].
-    pub(super) fn texts_by_sandbox(
-        &self,
-        select: &str,
-        ids: &[SandboxId],
-    ) -> Result<HashMap<SandboxId, BTreeSet<String>>> {
-        let mut found = HashMap::<_, BTreeSet<_>>::new();
-        let rows = self.rows_among(select, ids, |row| Ok((parsed(row, "sandbox")?, row.get("text")?)))?;
+    pub(super) fn texts_by_sandbox(&self, select: &str, ids: &[SandboxId]) -> Result<TextsBySandbox> {
+        let mut found = TextsBySandbox::new();
+        let rows = self.rows_among(select, ids, |row| Ok((row.parsed("sandbox")?, row.get("text")?)))?;
         for (id, text) in rows {
             found.entry(id).or_default().insert(text);
         }
@@ -137,7 +140,7 @@ impl Tx<'_> {
     /// One more than the highest `id` of a table.
     pub(super) fn next_id(&self, table: &str) -> Result<i64> {
         let sql = format!("SELECT id FROM {table} ORDER BY id DESC LIMIT 1");
-        Ok(self.row(&sql, (), |row| Ok(row.get("id")?))?.unwrap_or(0) + 1)
+        Ok(self.row(&sql, (), |row| row.get("id"))?.unwrap_or(0) + 1)
     }
 }
 

@@ -1,14 +1,14 @@
-//! Moves the store from SQLite to PostgreSQL, for `porthole move-store`.
+//! Copies the store between SQLite and PostgreSQL, for `porthole move-store` and for backups.
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 
-use super::copy::copy_all_rows;
+use super::error::Result;
 use super::files::{DATABASE, MOVED_DATABASE};
 use super::schema::{MIGRATIONS, MIGRATIONS_TABLE};
-use super::sql::{ConnectionKind, Database, PostgresConfig};
+use super::sql::{ConnectionKind, Database, Durability, PostgresConfig};
 use super::writer::{Store, is_blank};
 
 /// Returns the number of rows. Control must not be running.
@@ -22,4 +22,28 @@ pub(crate) fn move_to_postgres(folder: &Path, postgres: &PostgresConfig) -> anyh
     fs::rename(folder.join(DATABASE), folder.join(MOVED_DATABASE))?;
     fs::File::open(folder)?.sync_all()?;
     Ok(rows)
+}
+
+/// Copies in one transaction into a database that has just been migrated. Returns the number of rows.
+pub(super) fn copy_all_rows(from: &Database, to: &Database) -> Result<u64> {
+    from.run("BEGIN")?;
+    to.begin(Durability::Immediate)?;
+    to.run("DELETE FROM tenants")?;
+    let mut rows = 0;
+    // The migrations create each table after the tables that it refers to, so their order satisfies the foreign keys.
+    let tables = |verb, end| {
+        let lines = MIGRATIONS.iter().flat_map(|schema| schema.lines());
+        lines.filter_map(move |line| line.strip_prefix(verb)?.strip_suffix(end))
+    };
+    for table in tables("CREATE TABLE ", " (")
+        .filter(|created| tables("DROP TABLE ", ";").all(|dropped| dropped != *created))
+    {
+        from.each(&format!("SELECT * FROM {table}"), &[], &mut |row| {
+            let values = row.values()?;
+            let insert = format!("INSERT INTO {table} VALUES ({})", vec!["?"; values.len()].join(", "));
+            to.send(&insert, values).map(|()| rows += 1)
+        })?;
+    }
+    from.run("ROLLBACK")?;
+    to.commit().map(|()| rows)
 }

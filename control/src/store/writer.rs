@@ -38,16 +38,10 @@ impl Store {
         if !key_path.exists() && is_blank(&database)? {
             MasterKey::create(&key_path)?;
         }
-        let (key, compiler) =
-            (MasterKey::load(&key_path)?, Arc::new(PluginCompiler::new(folder.join("compiled"))));
-        let mut store = Self {
-            database,
-            state: WriterState::default(),
-            key,
-            key_path,
-            cache: RefCell::default(),
-            compiler,
-        };
+        let key = MasterKey::load(&key_path)?;
+        let compiler = Arc::new(PluginCompiler::new(folder.join("compiled")));
+        let (state, cache) = Default::default();
+        let mut store = Self { database, state, key, key_path, cache, compiler };
         store.finish_rotation()?;
         Ok(store)
     }
@@ -204,7 +198,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut store = Store::open(folder.path(), None).unwrap();
         let fill = |tx: &Tx<'_>| {
-            tx.write_uncached("INSERT INTO tenants VALUES ('other')", ())?;
+            tx.write("INSERT INTO tenants VALUES ('other')", ())?;
             ["default", "other"].iter().try_for_each(|tenant| {
                 tx.put_secret(&name(tenant), &Secret::new(tenant.to_string()), None).map(drop)
             })

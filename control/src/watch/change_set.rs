@@ -1,4 +1,5 @@
-//! The watch updates that one transaction produces. They are published after the commit.
+//! The watch updates that one transaction produces. They are published after the commit. Where a later
+//! snapshot must repeat an update (a loaded sandbox, an ordered cleanup), adding the update also writes the store.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -103,11 +104,8 @@ impl ChangeSet {
 
     /// Call after a plugin has been added, replaced or deleted.
     pub(crate) fn update_plugin(&mut self, tx: &Tx<'_>, name: &ScopedName) -> Result<()> {
-        self.gateway.push(GatewayChange::Plugins(messages::plugin(
-            tx,
-            name,
-            !tx.plugin_uses(name)?.is_empty(),
-        )?));
+        let is_needed = !tx.plugin_uses(name)?.is_empty();
+        self.gateway.push(GatewayChange::Plugins(messages::plugin(tx, name, is_needed)?));
         self.update_edge_if_needed(tx, PreviewDependency::Plugin(name.clone()))
     }
 
@@ -120,16 +118,12 @@ impl ChangeSet {
         after: Option<&SandboxRow>,
     ) -> Result<()> {
         let [before, after] = [before, after].map(|row| {
-            HashSet::<PreviewDependency>::from_iter(
-                row.into_iter().flat_map(SandboxRow::preview_dependencies).map(|(dependency, _)| dependency),
-            )
+            let dependencies = row.into_iter().flat_map(SandboxRow::preview_dependencies);
+            dependencies.map(|(dependency, _)| dependency).collect::<HashSet<_>>()
         });
         for dependency in before.symmetric_difference(&after) {
-            self.edge.push(messages::preview_dependency(
-                tx,
-                dependency,
-                tx.is_preview_dependency(dependency)?,
-            )?);
+            let is_needed = tx.is_preview_dependency(dependency)?;
+            self.edge.push(messages::preview_dependency(tx, dependency, is_needed)?);
         }
         Ok(())
     }

@@ -26,9 +26,7 @@ pub(crate) fn secrets_of(tx: &Tx<'_>, row: &SandboxRow) -> Result<Vec<SecretUse>
     let named = policy.iter().flat_map(|policy| policy.injections()).flat_map(|injection| {
         injection.setup.secrets.iter().map(|(alias, name)| (name, injection.writable.contains(alias)))
     });
-    Ok(named
-        .map(|(name, is_writable)| (row.name.sibling(row.bindings.get(name).unwrap_or(name)), is_writable))
-        .collect())
+    Ok(named.map(|(name, is_writable)| (row.bound_secret(name), is_writable)).collect())
 }
 
 /// The messages for these policies, after the messages for the plugins that the policies use.
@@ -72,9 +70,8 @@ pub(crate) fn plugin(tx: &Tx<'_>, name: &ScopedName, is_needed: bool) -> Result<
 }
 
 pub(crate) fn token_keys(tx: &Tx<'_>) -> Result<EdgeChange> {
-    Ok(EdgeChange::TokenKeys(
-        tx.signing_keys()?.iter().map(|(signer, _)| signer.public_key().clone()).collect(),
-    ))
+    let keys = tx.signing_keys()?.iter().map(|(signer, _)| signer.public_key().clone()).collect();
+    Ok(EdgeChange::TokenKeys(keys))
 }
 
 pub(crate) fn route(tx: &Tx<'_>, row: &SandboxRow) -> Result<Route> {
@@ -101,11 +98,6 @@ pub(super) fn routes(tx: &Tx<'_>, rows: &[SandboxRow]) -> Result<Vec<Route>> {
     Ok(rows.iter().map(route).collect())
 }
 
-/// The sandbox's environment variables. A placeholder overrides a variable of the same name.
-fn environment(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
-    Ok(row.spec.env.clone().into_iter().chain(placeholders(tx, row)?).collect())
-}
-
 pub(crate) fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
     Ok(GatewayChange::Egress(Egress {
         id: row.id.clone(),
@@ -122,29 +114,24 @@ pub(crate) fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
 
 pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<HostChange> {
     let is_owner = row.host.as_ref() == Some(host);
-    let migration = row.migration.clone().map(|ActiveMigration { migration_id, destination }| Migration {
-        migration_id,
-        side: if is_owner {
-            destination.map_or(MigrationSide::ToArchive, MigrationSide::ToHost)
-        } else {
-            MigrationSide::Destination
-        },
+    let migration = row.migration.clone().map(|ActiveMigration { migration_id, destination }| {
+        let source = destination.map_or(MigrationSide::ToArchive, MigrationSide::ToHost);
+        Migration { migration_id, side: if is_owner { source } else { MigrationSide::Destination } }
     });
     let archive_record = row.archive_record.clone().filter(|_| is_owner);
-    let to_write = migration
-        .iter()
-        .filter(|migration| migration.side == MigrationSide::ToArchive)
-        .map(|migration| &migration.migration_id);
-    let to_read = archive_record
-        .iter()
-        .filter(|archive_record| archive_record.is_encrypted)
-        .map(|archive_record| &archive_record.migration_id);
+    let to_write = migration.iter().filter(|migration| migration.side == MigrationSide::ToArchive);
+    let to_write = to_write.map(|migration| &migration.migration_id);
+    let to_read =
+        archive_record.iter().filter(|record| record.is_encrypted).map(|record| &record.migration_id);
+    // A placeholder overrides a variable of the same name.
+    let mut spec = row.spec.clone();
+    spec.env.extend(placeholders(tx, row)?);
     let with_key =
         |migration_id: &MigrationId| Ok((migration_id.clone(), tx.archive_key(&row.id, migration_id)?));
     Ok(HostChange::Sandbox(Box::new(Definition {
         id: row.id.clone(),
         name: row.name.name.clone(),
-        spec: porthole_config::sandbox::Spec { env: environment(tx, row)?, ..row.spec.clone() },
+        spec,
         labels: if row.spec.hook.is_some() { row.labels.clone() } else { BTreeMap::new() },
         sleep: row.sleep,
         created_at: row.created_at,

@@ -5,6 +5,7 @@ pub(crate) mod snapshots;
 
 mod change_set;
 mod encoding;
+mod gateway_resolver;
 mod grants;
 mod stream;
 mod watchers;
@@ -14,5 +15,6 @@ mod tests;
 
 pub(crate) use self::change_set::ChangeSet;
 pub(crate) use self::encoding::{EncodedChange, encode};
+pub(crate) use self::gateway_resolver::Resolver;
 pub(crate) use self::stream::{PendingAck, WatchStream};
 pub(crate) use self::watchers::{Watcher, Watchers, unconfirmed};

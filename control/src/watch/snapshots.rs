@@ -14,40 +14,28 @@ const MAX_KNOWN_ROUTES: usize = 100_000;
 /// In a cluster an edge loads routes on demand, and `known` lists the routes that it has. Otherwise the edge gets
 /// every sandbox that is not cold.
 pub(crate) fn edge_snapshot(tx: &Tx<'_>, known: Option<&[SandboxId]>) -> Result<Vec<EdgeChange>> {
-    let certificates =
-        tx.certificates()?.into_iter().map(|(certificate, _)| Ok(EdgeChange::Certificate(certificate)));
+    let certificates = tx.certificates()?;
     let rows = match known {
         Some(known) => tx.sandboxes_with_ids(&known[..known.len().min(MAX_KNOWN_ROUTES)])?,
         None => tx.loaded_sandboxes()?,
     };
     // Routes with custom domains are always sent: the TLS handshake chooses a certificate before a route could be
     // loaded.
-    let routes = messages::routes(tx, &[rows, tx.sandboxes_with_domains()?].concat())?
-        .into_iter()
-        .map(EdgeChange::Route)
-        .map(Ok);
+    let routes = messages::routes(tx, &[rows, tx.sandboxes_with_domains()?].concat())?;
     let ssh_key = EdgeChange::SshHostKey(tx.authority(Purpose::Ssh)?.key);
-    [
-        Ok(EdgeChange::Authority(tx.authority(Purpose::Previews)?.into())),
-        Ok(ssh_key),
-        messages::token_keys(tx),
-    ]
-    .into_iter()
-    .chain(certificates)
-    .chain(
-        tx.all_preview_dependencies()?
-            .iter()
-            .map(|dependency| messages::preview_dependency(tx, dependency, true)),
-    )
-    .chain(routes)
-    .collect()
+    let root = EdgeChange::Authority(tx.authority(Purpose::Previews)?.into());
+    let mut snapshot = vec![root, ssh_key, messages::token_keys(tx)?];
+    snapshot.extend(certificates.into_iter().map(|(certificate, _)| EdgeChange::Certificate(certificate)));
+    for dependency in tx.all_preview_dependencies()? {
+        snapshot.push(messages::preview_dependency(tx, &dependency, true)?);
+    }
+    snapshot.extend(routes.into_iter().map(EdgeChange::Route));
+    Ok(snapshot)
 }
 
 pub(crate) fn gateway_snapshot(tx: &Tx<'_>, host: &Name) -> Result<(Vec<GatewayChange>, SecretGrants)> {
-    let mut snapshot = vec![
-        GatewayChange::Authority(tx.authority(Purpose::Interception)?.into()),
-        GatewayChange::Ceiling(tx.ceiling()?),
-    ];
+    let root = GatewayChange::Authority(tx.authority(Purpose::Interception)?.into());
+    let mut snapshot = vec![root, GatewayChange::Ceiling(tx.ceiling()?)];
     snapshot.extend(tx.pending_cleanups(host)?.into_iter().map(|(id, _)| GatewayChange::SandboxDeleted(id)));
     let taken = tx.snapshots(None)?.into_iter().filter(|row| row.host == *host);
     snapshot.extend(taken.map(|row| GatewayChange::Snapshot { id: row.id, of: row.sandbox }));

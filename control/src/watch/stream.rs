@@ -4,9 +4,10 @@
 //! The newest subscriber that is not draining is the *current* process.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use porthole_api::model::{RoleInstance, RoleStatus};
 use porthole_runtime::channel::Sender;
 use porthole_wire::Version;
@@ -16,7 +17,6 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::encoding::EncodedChange;
-use crate::mutex::lock;
 
 /// How long to wait for a role that is not connected: long enough for the supervisor to restart the role.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,6 +34,7 @@ pub(crate) struct WatchStream {
 }
 
 /// A subscriber's id, here and in [`Progress`], is the revision of its snapshot.
+#[derive(Default)]
 struct Senders {
     revision: u64,
     subscribers: BTreeMap<u64, Sender<Update<EncodedChange>>>,
@@ -76,15 +77,9 @@ pub(crate) struct PendingAck {
 
 impl WatchStream {
     pub(crate) fn new(role_instance: RoleInstance) -> Self {
-        let progress = Progress {
-            last_left: role_instance.host.as_ref().map(|_| Instant::now()),
-            ..Progress::default()
-        };
-        Self {
-            role_instance,
-            senders: Mutex::new(Senders { revision: 0, subscribers: BTreeMap::new() }),
-            progress: watch::Sender::new(progress),
-        }
+        let last_left = role_instance.host.as_ref().map(|_| Instant::now());
+        let progress = watch::Sender::new(Progress { last_left, ..Progress::default() });
+        Self { role_instance, senders: Mutex::default(), progress }
     }
 
     /// The stream for the draining controls that this process has replaced. This process counts as the stream's
@@ -111,23 +106,20 @@ impl WatchStream {
         snapshot: Vec<EncodedChange>,
         membership_update: Option<MembershipUpdate>,
     ) -> u64 {
-        let mut senders = lock(&self.senders);
+        let mut senders = self.senders.lock();
         senders.revision += 1;
         let revision = senders.revision;
-        self.progress.send_modify(|progress| {
-            progress
-                .subscribers
-                .insert(revision, Subscriber { pid, version: subscriber.version(), ..Subscriber::default() });
-        });
-        if deliver(&subscriber, &Update { revision, is_snapshot: true, changes: snapshot, membership_update })
-        {
+        let process = Subscriber { pid, version: subscriber.version(), ..Subscriber::default() };
+        self.progress.send_modify(|progress| _ = progress.subscribers.insert(revision, process));
+        let update = Update { revision, is_snapshot: true, changes: snapshot, membership_update };
+        if deliver(&subscriber, &update) {
             senders.subscribers.insert(revision, subscriber);
         }
         revision
     }
 
     pub(crate) fn unsubscribe(&self, subscription: u64) {
-        lock(&self.senders).subscribers.remove(&subscription);
+        self.senders.lock().subscribers.remove(&subscription);
         self.progress.send_modify(|progress| {
             progress.subscribers.remove(&subscription);
             progress.last_left = progress.last_left.map(|_| Instant::now());
@@ -136,13 +128,13 @@ impl WatchStream {
 
     /// Closes every connection, so that each subscriber reconnects and gets a new snapshot.
     pub(crate) fn disconnect(&self) {
-        std::mem::take(&mut lock(&self.senders).subscribers).values().for_each(Sender::close);
+        std::mem::take(&mut self.senders.lock().subscribers).values().for_each(Sender::close);
         self.progress.send_modify(|progress| progress.subscribers.clear());
     }
 
     /// Closes every connection, but only after the published updates have been delivered.
     pub(crate) fn close(&self) {
-        lock(&self.senders).subscribers.clear();
+        self.senders.lock().subscribers.clear();
     }
 
     pub(crate) fn publish(&self, changes: Vec<EncodedChange>) -> PendingAck {
@@ -159,20 +151,15 @@ impl WatchStream {
     }
 
     fn send(&self, changes: Vec<EncodedChange>, membership_update: Option<MembershipUpdate>) -> PendingAck {
-        let mut senders = lock(&self.senders);
+        let mut senders = self.senders.lock();
         senders.revision += 1;
         let version =
             changes.iter().map(|change| change.requirements.confirmed_since).max().unwrap_or_default();
         let subjects = changes.iter().filter_map(|change| change.requirements.subject.clone()).collect();
         let update = Update { revision: senders.revision, is_snapshot: false, changes, membership_update };
         senders.subscribers.retain(|_, subscriber| deliver(subscriber, &update));
-        PendingAck {
-            role_instance: self.role_instance.clone(),
-            revision: update.revision,
-            version,
-            subjects,
-            progress: self.progress.subscribe(),
-        }
+        let (role_instance, progress) = (self.role_instance.clone(), self.progress.subscribe());
+        PendingAck { role_instance, revision: update.revision, version, subjects, progress }
     }
 
     pub(crate) fn acknowledge(&self, subscription: u64, revision: u64) {
@@ -188,16 +175,14 @@ impl WatchStream {
     }
 
     fn update_subscriber(&self, subscription: u64, change: impl FnOnce(&mut Subscriber)) {
-        self.progress.send_modify(
-            |Progress { subscribers, active, last_current, is_handing_over, .. }| {
-                let Some(subscriber) = subscribers.get_mut(&subscription) else { return };
-                change(subscriber);
-                if !subscriber.is_draining && subscriber.active > 0 {
-                    (*active, *is_handing_over) = (subscriber.active.max(*active), false);
-                    last_current.clone_from(subscriber);
-                }
-            },
-        );
+        self.progress.send_modify(|progress| {
+            let Some(subscriber) = progress.subscribers.get_mut(&subscription) else { return };
+            change(subscriber);
+            if !subscriber.is_draining && subscriber.active > 0 {
+                (progress.active, progress.is_handing_over) = (subscriber.active.max(progress.active), false);
+                progress.last_current.clone_from(subscriber);
+            }
+        });
     }
 
     pub(crate) fn note_draining(&self, subscription: u64) {
@@ -269,13 +254,11 @@ impl PendingAck {
                 && !process.outstanding.iter().any(|subject| subjects.contains(subject))
         };
         let is_active = |Progress { subscribers, active, last_current, .. }: &Progress| {
+            let is_subscribed = |pid: &u32| subscribers.values().any(|process| process.pid == *pid);
             *active >= revision
                 && has_applied(last_current)
                 && subscribers.values().all(|process| process.active >= revision && has_applied(process))
-                && last_current
-                    .predecessors
-                    .iter()
-                    .all(|pid| subscribers.values().any(|process| process.pid == *pid))
+                && last_current.predecessors.iter().all(is_subscribed)
         };
         holds_within(absence_timeout, &mut progress, is_present).await
             && holds_within(ACKNOWLEDGEMENT_TIMEOUT, &mut progress, is_active).await

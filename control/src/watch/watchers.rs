@@ -1,9 +1,10 @@
 //! The watch streams of all roles on all machines. Routes each change to the streams that need it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use porthole_api::model::RoleInstance;
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
@@ -16,7 +17,6 @@ use super::change_set::{ChangeSet, MachineChanges};
 use super::encoding::{Change, EncodedChange, encode};
 use super::grants::SecretGrants;
 use super::stream::{PendingAck, WatchStream};
-use crate::mutex::lock;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -39,20 +39,15 @@ pub(crate) struct Watchers {
 
 impl Watchers {
     pub(crate) fn new(own_machine: Name, is_cluster: bool) -> Self {
-        let post = RoleInstance { role: Role::Control, host: is_cluster.then(|| own_machine.clone()) };
-        let draining_controls = Arc::new(WatchStream::for_predecessors(post));
-        Self {
-            is_cluster,
-            own_machine,
-            draining_controls,
-            streams: Mutex::default(),
-            grants: Mutex::default(),
-        }
+        let instance = RoleInstance { role: Role::Control, host: is_cluster.then(|| own_machine.clone()) };
+        let draining_controls = Arc::new(WatchStream::for_predecessors(instance));
+        let (streams, grants) = Default::default();
+        Self { is_cluster, own_machine, draining_controls, streams, grants }
     }
 
     /// Opens streams for new members. A removed member's streams deliver what has been published, and then close.
     pub(crate) fn set_members(&self, members: &[Member]) {
-        let mut streams = lock(&self.streams);
+        let mut streams = self.streams.lock();
         for role in Role::ALL.into_iter().filter(|role| self.is_cluster || *role != Role::Tunnel) {
             let runs_role = |member: &&Member| {
                 member.roles.contains(&role.machine_role())
@@ -60,36 +55,25 @@ impl Watchers {
             };
             let mut former = streams.remove(&role).unwrap_or_default();
             let mut stream_of = |name: &Name| {
-                let new = || {
-                    Arc::new(WatchStream::new(RoleInstance {
-                        role,
-                        host: self.is_cluster.then(|| name.clone()),
-                    }))
-                };
-                former.remove(name).unwrap_or_else(new)
+                let instance = RoleInstance { role, host: self.is_cluster.then(|| name.clone()) };
+                (name.clone(), former.remove(name).unwrap_or_else(|| Arc::new(WatchStream::new(instance))))
             };
-            streams.insert(
-                role,
-                members
-                    .iter()
-                    .filter(runs_role)
-                    .map(|member| (member.name.clone(), stream_of(&member.name)))
-                    .collect(),
-            );
+            let current = members.iter().filter(runs_role).map(|member| stream_of(&member.name));
+            streams.insert(role, current.collect());
             former.values().for_each(|stream| stream.close());
         }
     }
 
     pub(crate) fn of(&self, machine: &Name, role: Role) -> Option<Arc<WatchStream>> {
-        lock(&self.streams).get(&role)?.get(machine).cloned()
+        self.streams.lock().get(&role)?.get(machine).cloned()
     }
 
     pub(crate) fn with_role(&self, role: Role) -> Vec<(Name, Arc<WatchStream>)> {
-        lock(&self.streams).get(&role).cloned().into_iter().flatten().collect()
+        self.streams.lock().get(&role).cloned().into_iter().flatten().collect()
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<WatchStream>> {
-        lock(&self.streams).values().flat_map(BTreeMap::values).cloned().collect()
+        self.streams.lock().values().flat_map(BTreeMap::values).cloned().collect()
     }
 
     pub(crate) fn all_with_draining_controls(&self) -> Vec<Arc<WatchStream>> {
@@ -105,9 +89,8 @@ impl Watchers {
     pub(crate) async fn await_statuses(&self, hosts: impl IntoIterator<Item = Name>) {
         let streams = BTreeSet::from_iter(hosts).into_iter().filter_map(|host| self.of(&host, Role::Host));
         // A host's reports are stored before its acknowledgement of a later update is read.
-        let pending = Vec::from_iter(
-            streams.filter(|stream| stream.is_ready()).map(|stream| stream.publish(Vec::new())),
-        );
+        let ready = streams.filter(|stream| stream.is_ready());
+        let pending = Vec::from_iter(ready.map(|stream| stream.publish(Vec::new())));
         let _ = timeout(STATUS_TIMEOUT, unconfirmed(pending)).await;
     }
 
@@ -118,7 +101,7 @@ impl Watchers {
 
     /// Whether each role of a machine is running and up to date.
     pub(crate) fn is_ready(&self, machine: &Name, roles: impl IntoIterator<Item = Role>) -> bool {
-        let streams = lock(&self.streams);
+        let streams = self.streams.lock();
         roles.into_iter().filter_map(|role| streams.get(&role)?.get(machine)).all(|stream| stream.is_ready())
     }
 
@@ -141,44 +124,38 @@ impl Watchers {
         }
         let for_all_gateways = encode(&gateway);
         for (machine, MachineChanges { gateway, host, secrets_used, .. }) in hosts {
-            let mut grants = lock(&self.grants);
+            let mut grants = self.grants.lock();
             let grants = grants.entry(machine.clone()).or_default();
             let withdrawn = grants.update(secrets_used);
             let grant_or_withdraw = |(name, change): &(ScopedName, GatewayChange)| {
                 if grants.include(name) { change.encode() } else { withdraw(name) }
             };
-            let for_gateway = for_all_gateways
-                .iter()
-                .cloned()
-                .chain(secrets.iter().map(grant_or_withdraw))
-                .chain(encode(&gateway));
-            let for_gateway = Vec::from_iter(for_gateway.chain(withdrawn.iter().map(withdraw)));
+            let mut for_gateway = for_all_gateways.clone();
+            for_gateway.extend(secrets.iter().map(grant_or_withdraw).chain(encode(&gateway)));
+            for_gateway.extend(withdrawn.iter().map(withdraw));
             for (role, changes) in [(Role::Gateway, for_gateway), (Role::Host, encode(&host))] {
-                pending.extend(
-                    self.of(&machine, role)
-                        .filter(|_| !changes.is_empty())
-                        .map(|stream| stream.publish(changes)),
-                );
+                let stream = self.of(&machine, role).filter(|_| !changes.is_empty());
+                pending.extend(stream.map(|stream| stream.publish(changes)));
             }
         }
         pending
     }
 
     pub(crate) fn may_replace(&self, machine: &Name, secret: &ScopedName) -> bool {
-        lock(&self.grants).get(machine).is_some_and(|grants| grants.may_replace(secret))
+        self.grants.lock().get(machine).is_some_and(|grants| grants.may_replace(secret))
     }
 
     /// Replaces a gateway's grants with those of its new snapshot.
     pub(crate) fn set_grants(&self, machine: Name, grants: SecretGrants) {
-        lock(&self.grants).insert(machine, grants);
+        self.grants.lock().insert(machine, grants);
     }
 }
 
 /// Waits for the acknowledgements, and returns the roles that did not confirm in time.
 pub(crate) async fn unconfirmed(updates: impl IntoIterator<Item = PendingAck>) -> Vec<RoleInstance> {
     let outcomes = updates.into_iter().map(|pending| async move {
-        let post = pending.role_instance.clone();
-        (!pending.confirmed().await).then_some(post)
+        let instance = pending.role_instance.clone();
+        (!pending.confirmed().await).then_some(instance)
     });
     let mut missing = Vec::from_iter(futures_util::future::join_all(outcomes).await.into_iter().flatten());
     missing.sort();

@@ -1,12 +1,12 @@
 //! The sandboxes that have just left each host. That host's gateway may still send their last log entries.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use porthole_config::{Name, SandboxId, ScopedName};
 
-use crate::mutex::lock;
 use crate::store::SandboxRow;
 
 /// How long a gateway may go on logging the connections that ended with their sandbox.
@@ -20,17 +20,17 @@ pub(crate) struct RecentDepartures(Mutex<HashMap<Name, Arc<Mutex<Departures>>>>)
 
 impl RecentDepartures {
     pub(crate) fn of(&self, host: &Name) -> Arc<Mutex<Departures>> {
-        Arc::clone(lock(&self.0).entry(host.clone()).or_default())
+        Arc::clone(self.0.lock().entry(host.clone()).or_default())
     }
 
     /// Call this only after the host's gateway has sent every entry that it had.
     pub(crate) fn expire(&self, host: &Name) {
-        lock(&self.of(host)).retain(|_, (_, left)| left.elapsed() < GRACE);
+        self.of(host).lock().retain(|_, (_, left)| left.elapsed() < GRACE);
     }
 
     pub(super) fn record(&self, SandboxRow { id, name, host, .. }: SandboxRow) {
         if let Some(host) = host {
-            lock(&self.of(&host)).insert(id, (name, Instant::now()));
+            self.of(&host).lock().insert(id, (name, Instant::now()));
         }
     }
 }

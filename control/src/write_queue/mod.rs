@@ -1,6 +1,7 @@
 //! The path of every transaction: queue it, commit it, and publish its changes to the roles.
 
 mod departures;
+mod erased_result;
 mod publisher;
 mod queue;
 

@@ -1,4 +1,5 @@
-//! Applies a committed change set to control's own in-memory state, and sends it to the roles.
+//! The hub for everything that follows a commit: applies the change set to control's own in-memory state, and sends it
+//! to the roles. That state (placement, departures, aborted migrations) lives here, so that it changes in commit order.
 
 use std::sync::Arc;
 
@@ -9,8 +10,8 @@ use porthole_wire::migration::MigrationId;
 use tokio::sync::broadcast;
 
 use super::departures::RecentDepartures;
+use crate::auth::revocation;
 use crate::placement::Placement;
-use crate::revocation;
 use crate::store::MachineRow;
 use crate::watch::{ChangeSet, PendingAck, Watchers};
 

@@ -5,17 +5,17 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use porthole_api::model::Applied;
 use tokio::sync::{oneshot, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
+use super::erased_result::AnyValue;
 use super::publisher::Publisher;
-use crate::any_value::AnyValue;
 use crate::error::{Error, Result};
-use crate::mutex::lock;
 use crate::store::{self, Durability, Store, Tx};
 use crate::watch::{ChangeSet, PendingAck, Watchers, unconfirmed};
 
@@ -101,7 +101,8 @@ impl WriteQueue {
         self: &Arc<Self>,
         work: impl FnOnce(&Tx<'_>, &mut ChangeSet) -> Result<T> + Send + 'static,
     ) -> Result<Applied<T>> {
-        Ok(self.submit_and_confirm(erase(work)).await?.map(AnyValue::take))
+        let (result, pending) = self.submit(Durability::Immediate, erase(work)).await?;
+        Ok(Applied { result: result.take(), unconfirmed: unconfirmed(pending).await })
     }
 
     /// Runs `work` with exclusive use of the store, outside any transaction.
@@ -109,18 +110,15 @@ impl WriteQueue {
         self: &Arc<Self>,
         work: impl FnOnce(&mut Store) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        Ok(self.submit_exclusive(Box::new(|store| work(store).map(AnyValue::new))).await?.take())
+        let (reply, outcome) = oneshot::channel();
+        self.enqueue(Job::Exclusive(Box::new(|store| work(store).map(AnyValue::new)), reply));
+        Ok(outcome.await.map_err(anyhow::Error::new)??.take())
     }
 
     /// Releases the store, after the job in progress. All later jobs fail. Blocks.
     pub(crate) fn close(&self) {
-        lock(&self.store).take();
+        self.store.lock().take();
         self.closed.cancel();
-    }
-
-    async fn submit_and_confirm(self: &Arc<Self>, work: Work) -> Result<Applied<AnyValue>> {
-        let (result, pending) = self.submit(Durability::Immediate, work).await?;
-        Ok(Applied { result, unconfirmed: unconfirmed(pending).await })
     }
 
     async fn submit(self: &Arc<Self>, durability: Durability, work: Work) -> Outcome {
@@ -129,14 +127,8 @@ impl WriteQueue {
         outcome.await.map_err(anyhow::Error::new)?
     }
 
-    async fn submit_exclusive(self: &Arc<Self>, work: ExclusiveWork) -> Result<AnyValue> {
-        let (reply, outcome) = oneshot::channel();
-        self.enqueue(Job::Exclusive(work, reply));
-        outcome.await.map_err(anyhow::Error::new)?
-    }
-
     fn enqueue(self: &Arc<Self>, job: Job) {
-        let mut jobs = lock(&self.jobs);
+        let mut jobs = self.jobs.lock();
         match (jobs.waiting.back_mut(), job) {
             (Some(Job::Group(group)), Job::Group(mut more))
                 if self.has_group_commit && group.len() < MAX_GROUP =>
@@ -155,7 +147,7 @@ impl WriteQueue {
 
     /// After this returns `None` the worker must end, because the next `enqueue` starts another worker.
     fn next_job(&self) -> Option<Job> {
-        let mut jobs = lock(&self.jobs);
+        let mut jobs = self.jobs.lock();
         jobs.has_worker = !jobs.waiting.is_empty();
         jobs.waiting.pop_front()
     }
@@ -175,7 +167,7 @@ impl WriteQueue {
     }
 
     fn lock_store<T>(&self, work: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
-        let mut store = lock(&self.store);
+        let mut store = self.store.lock();
         let store = store.as_mut().ok_or(Error::Draining)?;
         // An outage during a rotation leaves it unknown which of two master keys the store is encrypted with.
         let result = store.finish_rotation().map_err(Error::from).and_then(|()| work(store));

@@ -1,7 +1,8 @@
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
+use parking_lot::Mutex;
 use porthole_config::{Name, Secret};
 use porthole_wire::Role;
 use porthole_wire::watch::EdgeChange;
@@ -9,7 +10,6 @@ use tokio::sync::oneshot;
 
 use super::WriteQueue;
 use crate::error::{Error, Result};
-use crate::mutex::lock;
 use crate::store::Tx;
 use crate::testing::{MockRole, machines, name, poll_once, queue, scoped};
 use crate::watch::ChangeSet;
@@ -89,13 +89,13 @@ async fn transactions_run_and_are_published_in_the_order_of_their_arrival() {
         let calls = Vec::from_iter(labels.iter().cloned().map(|label| {
             let order = Arc::clone(&order);
             submit(&queue, &label.clone(), move |_| {
-                lock(&order).push(label);
+                order.lock().push(label);
                 Ok(())
             })
         }));
         drop(blocker);
         assert!(join_all(calls).await.iter().all(Result::is_ok));
-        assert_eq!(*lock(&order), labels);
+        assert_eq!(*order.lock(), labels);
         assert_eq!(published(&mut edge, labels.len()).await, labels);
     }
 }

@@ -1,63 +1,51 @@
 //! Routes for API keys, tenants and the audit log.
 
 use axum::Json;
-use axum::extract::State;
-use http::StatusCode;
 use porthole_api::model::{Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, TenantUsage};
 
 use crate::error::{Error, Result};
-use crate::http::extract::{Body, Id, Parameters, Shared};
-use crate::http::responses::created;
+use crate::http::extract::{Body, Call, Id, Parameters};
+use crate::http::responses::{Created, Reply, created};
 use crate::ops::api_keys;
-use crate::rights::Caller;
 
 /// Show the API key that makes this call.
 #[utoipa::path(get, path = "/v1/key", tag = "access", responses((status = 200, body = Key), Error))]
-pub(crate) async fn get_own_key(caller: Caller) -> Json<Key> {
-    Json(caller.key.into())
+pub(crate) async fn get_own_key(call: Call) -> Json<Key> {
+    Json(call.key.into())
 }
 
 /// List the API keys that have not been revoked.
 #[utoipa::path(get, path = "/v1/keys", tag = "access", responses((status = 200, body = Vec<Key>), Error))]
-pub(crate) async fn list_api_keys(State(leader): Shared, caller: Caller) -> Result<Json<Vec<Key>>> {
-    api_keys::list(&leader.queue, caller.tenant).await.map(Json)
+pub(crate) async fn list_api_keys(call: Call) -> Reply<Vec<Key>> {
+    api_keys::list(&call.leader.queue, call.scope).await.map(Json)
 }
 
 /// Create an API key.
 #[utoipa::path(post, path = "/v1/keys", tag = "access", request_body = NewKey,
     responses((status = 201, body = IssuedKey), Error))]
-pub(crate) async fn create_api_key(
-    State(leader): Shared,
-    caller: Caller,
-    Body(new): Body<NewKey>,
-) -> Result<(StatusCode, Json<IssuedKey>)> {
-    api_keys::create(&leader.queue, caller, new).await.map(created)
+pub(crate) async fn create_api_key(call: Call, Body(new): Body<NewKey>) -> Result<Created<IssuedKey>> {
+    api_keys::create(&call.leader.queue, call.key, call.scope, new).await.map(created)
 }
 
 /// Revoke an API key by its id or name, and close the key's open streams.
 #[utoipa::path(delete, path = "/v1/keys/{id}", tag = "access", params(("id" = String, Path)),
     responses((status = "2XX", body = Applied<Key>), Error))]
-pub(crate) async fn revoke_api_key(
-    State(leader): Shared,
-    caller: Caller,
-    Id(id): Id,
-) -> Result<Applied<Key>> {
-    api_keys::revoke(&leader.queue, &leader.installation, caller.tenant, id).await
+pub(crate) async fn revoke_api_key(call: Call, Id(id): Id) -> Result<Applied<Key>> {
+    api_keys::revoke(&call.leader, call.scope, id).await
 }
 
 /// List tenants with their usage. A key that is confined to a tenant sees only that tenant.
 #[utoipa::path(get, path = "/v1/tenants", tag = "access", responses((status = 200, body = Vec<TenantUsage>), Error))]
-pub(crate) async fn list_tenants(State(leader): Shared, caller: Caller) -> Result<Json<Vec<TenantUsage>>> {
-    api_keys::tenants(&leader.collector, caller.key.tenant).await.map(Json)
+pub(crate) async fn list_tenants(call: Call) -> Reply<Vec<TenantUsage>> {
+    api_keys::tenants(&call.leader.collector, call.key.tenant).await.map(Json)
 }
 
 /// List the changes of the last 90 days, newest first, with the key that made each change.
 #[utoipa::path(get, path = "/v1/audit", tag = "access", params(AuditQuery),
     responses((status = 200, body = Vec<AuditEntry>), Error))]
 pub(crate) async fn read_audit(
-    State(leader): Shared,
-    caller: Caller,
+    call: Call,
     Parameters(query): Parameters<AuditQuery>,
-) -> Result<Json<Vec<AuditEntry>>> {
-    api_keys::audit(&leader.queue, caller.tenant, query).await.map(Json)
+) -> Reply<Vec<AuditEntry>> {
+    api_keys::audit(&call.leader.queue, call.scope, query).await.map(Json)
 }

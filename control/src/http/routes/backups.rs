@@ -1,8 +1,7 @@
 //! Routes for backups and the recovery key.
 
 use axum::Json;
-use axum::body::Body;
-use axum::extract::State;
+
 use axum::response::IntoResponse;
 use futures_util::TryStreamExt;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
@@ -16,8 +15,8 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
 use crate::error::{Error, Result};
-use crate::http::extract::{self, Parameters, Shared};
-use crate::leader::Leader;
+use crate::http::extract::{Body, Call, Parameters};
+use crate::http::responses::Reply;
 use crate::ops::backups;
 use crate::store::backup;
 
@@ -26,16 +25,16 @@ use crate::store::backup;
     responses((status = 200, body = [u8], content_type = "application/octet-stream", headers(
         ("porthole-recoverable" = bool, description = "False if there is no recovery key, so that only this installation can decrypt the backup."))), Error))]
 pub(crate) async fn back_up(
-    State(leader): Shared,
+    call: Call,
     Parameters(query): Parameters<BackupQuery>,
 ) -> Result<impl IntoResponse> {
-    let (file, is_recoverable) = backups::back_up(&leader.queue, &leader.installation, query).await?;
+    let (file, is_recoverable) = backups::back_up(&call.leader, query).await?;
     let headers = [
         (CONTENT_TYPE, "application/octet-stream".into()),
         (CONTENT_LENGTH, file.metadata()?.len().to_string()),
         (HeaderName::from_static(RECOVERABLE_HEADER), is_recoverable.to_string()),
     ];
-    Ok((headers, Body::from_stream(ReaderStream::new(tokio::fs::File::from_std(file)))))
+    Ok((headers, axum::body::Body::from_stream(ReaderStream::new(tokio::fs::File::from_std(file)))))
 }
 
 /// Restore a backup. Sandboxes keep running, and revocations and quarantines stay in force.
@@ -44,15 +43,15 @@ pub(crate) async fn back_up(
     request_body(content = [u8], content_type = "application/octet-stream"),
     responses((status = "2XX", body = Applied<Restored>), Error))]
 pub(crate) async fn restore(
-    State(leader): Shared,
+    call: Call,
     Parameters(query): Parameters<RestoreQuery>,
     headers: HeaderMap,
-    body: Body,
+    body: axum::body::Body,
 ) -> Result<Applied<Restored>> {
     let keys = headers.get(RECOVERY_KEY_HEADER).map(|keys| BackupKeys::from_saved(keys.as_bytes()));
     let unusable = |error| Error::Invalid(format!("cannot use the header {RECOVERY_KEY_HEADER}: {error}"));
     let keys = keys.transpose().map_err(unusable)?.unwrap_or_default();
-    let (file, upload) = backup::temporary_file(&leader.installation.folder())?.into_parts();
+    let (file, upload) = backup::temporary_file(&call.leader.installation.folder())?.into_parts();
     let (mut file, mut chunks) = (tokio::fs::File::from_std(file), body.into_data_stream());
     let interrupted = |_| Error::Invalid("the upload was interrupted".into());
     while let Some(chunk) = chunks.try_next().await.map_err(interrupted)? {
@@ -60,22 +59,19 @@ pub(crate) async fn restore(
     }
     file.flush().await?;
     drop(file);
-    let Leader { secret_sources, renewals, installation, .. } = &*leader;
-    backups::restore(secret_sources, renewals, installation, upload, keys, query.delete_newer).await
+
+    backups::restore(&call.leader, upload, keys, query.delete_newer).await
 }
 
 /// Show the public half of the recovery key.
 #[utoipa::path(get, path = "/v1/recovery-key", tag = "system", responses((status = 200, body = RecoveryKey), Error))]
-pub(crate) async fn get_recovery_key(State(leader): Shared) -> Result<Json<RecoveryKey>> {
-    backups::recovery_key(&leader.queue).await.map(Json)
+pub(crate) async fn get_recovery_key(call: Call) -> Reply<RecoveryKey> {
+    backups::recovery_key(&call.leader.queue).await.map(Json)
 }
 
 /// Set the recovery key to which later backups are encrypted. Store its secret half first: Porthole never sees it.
 #[utoipa::path(put, path = "/v1/recovery-key", tag = "system", request_body = RecoveryKey,
     responses((status = 200, body = RecoveryKeySet), Error))]
-pub(crate) async fn set_recovery_key(
-    State(leader): Shared,
-    extract::Body(key): extract::Body<RecoveryKey>,
-) -> Result<Json<RecoveryKeySet>> {
-    backups::set_recovery_key(&leader.queue, key).await.map(Json)
+pub(crate) async fn set_recovery_key(call: Call, Body(key): Body<RecoveryKey>) -> Reply<RecoveryKeySet> {
+    backups::set_recovery_key(&call.leader.queue, key).await.map(Json)
 }

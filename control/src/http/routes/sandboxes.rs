@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
-use axum::extract::{Query, State};
-use axum::response::{IntoResponse, Response};
-use http::StatusCode;
+use axum::extract::Query;
+use axum::response::IntoResponse;
 use http::header::LINK;
 use porthole_api::model::{
     Applied, Forks, MAX_SANDBOXES_PER_PAGE, Named, NewForks, NewSandbox, NewSnapshot, Sandbox, SandboxChange,
@@ -14,36 +13,26 @@ use porthole_api::model::{
 use porthole_config::link::SlotInfo;
 
 use crate::error::{Error, Result};
-use crate::http::extract::{Body, Shared, Subject, Tenant};
-use crate::http::responses::created;
+use crate::http::extract::{Body, Call, NamedCall};
+use crate::http::responses::{Created, Reply, created};
 use crate::ops::monitoring;
-use crate::ops::sandboxes::{create, describe, lifecycle, settings, snapshots};
-use crate::rights::Caller;
+use crate::ops::sandboxes::create::{self, Creation};
+use crate::ops::sandboxes::{describe, lifecycle, settings, snapshots};
 use crate::store::Search;
 
 /// Create a sandbox and start it. Repeating the same request returns 200 and the same sandbox.
 #[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", request_body = NewSandbox,
     responses((status = "2XX", body = Applied<Sandbox>), Error))]
-pub(crate) async fn create_sandbox(
-    State(leader): Shared,
-    caller: Caller,
-    Tenant(tenant): Tenant,
-    Body(new): Body<NewSandbox>,
-) -> Result<Response> {
-    let api = &leader.installation.settings.api;
-    create::create(&leader.sandboxes, api, &caller.key, tenant, new).await.map(IntoResponse::into_response)
+pub(crate) async fn create_sandbox(call: Call, Body(new): Body<NewSandbox>) -> Result<Creation<Sandbox>> {
+    create::create(&call.leader, &call.key, call.tenant, new).await
 }
 
 /// Fork a VM: create children with its current memory and disk. Repeating the same request returns 200 and the same
 /// children.
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/forks", tag = "sandboxes", params(("name" = String, Path)),
     request_body = NewForks, responses((status = "2XX", body = Applied<Forks>), Error))]
-pub(crate) async fn fork(
-    State(leader): Shared,
-    Subject(name): Subject,
-    Body(new): Body<NewForks>,
-) -> Result<Response> {
-    create::fork(&leader.sandboxes, name, new).await.map(IntoResponse::into_response)
+pub(crate) async fn fork(call: NamedCall, Body(new): Body<NewForks>) -> Result<Creation<Forks>> {
+    create::fork(&call.leader, call.name, new).await
 }
 
 /// List sandboxes, sorted by name. If there may be more, the `Link` header names the next page.
@@ -57,13 +46,12 @@ pub(crate) async fn fork(
     ),
     responses((status = 200, body = Vec<Sandbox>), Error))]
 pub(crate) async fn list_sandboxes(
-    State(leader): Shared,
-    Tenant(tenant): Tenant,
+    call: Call,
     Query(query): Query<Vec<(String, String)>>,
 ) -> Result<impl IntoResponse> {
     let search = parse_search(&query)?;
     let limit = search.limit;
-    let page = describe::list(&leader.sandboxes, tenant, search).await?;
+    let page = describe::list(&call.leader, call.tenant, search).await?;
     let next = page.last().filter(|_| Some(page.len() as u32) == limit).map(|last| {
         let others = query.into_iter().filter(|(parameter, _)| parameter != "after");
         let query = Vec::from_iter(others.chain([("after".into(), last.name.to_string())]));
@@ -76,70 +64,58 @@ pub(crate) async fn list_sandboxes(
 /// Show a sandbox.
 #[utoipa::path(get, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
     responses((status = 200, body = Sandbox), Error))]
-pub(crate) async fn get_sandbox(State(leader): Shared, Subject(name): Subject) -> Result<Json<Sandbox>> {
-    describe::get(&leader.sandboxes, name).await.map(Json)
+pub(crate) async fn get_sandbox(call: NamedCall) -> Reply<Sandbox> {
+    describe::get(&call.leader, call.name).await.map(Json)
 }
 
 /// Change a sandbox's policy, labels, environment variables, secrets, resources or timers.
 #[utoipa::path(patch, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
     request_body = SandboxChange, responses((status = "2XX", body = Applied<Sandbox>), Error))]
 pub(crate) async fn change_sandbox(
-    State(leader): Shared,
-    caller: Caller,
-    Subject(name): Subject,
+    call: NamedCall,
     Body(change): Body<SandboxChange>,
 ) -> Result<Applied<Sandbox>> {
-    settings::change(&leader.sandboxes, &caller.key, name, change).await
+    settings::change(&call.leader, &call.key, call.name, change).await
 }
 
 /// Delete a sandbox, with its disk, URLs and tokens.
 #[utoipa::path(delete, path = "/v1/sandboxes/{name}", tag = "sandboxes", params(("name" = String, Path)),
     responses((status = "2XX", body = Applied<Named>), Error))]
-pub(crate) async fn delete_sandbox(State(leader): Shared, Subject(name): Subject) -> Result<Applied<Named>> {
-    lifecycle::delete(&leader.sandboxes, name).await
+pub(crate) async fn delete_sandbox(call: NamedCall) -> Result<Applied<Named>> {
+    lifecycle::delete(&call.leader, call.name).await
 }
 
 /// Show what a platform needs in order to start the guest of an `external` sandbox.
 #[utoipa::path(get, path = "/v1/sandboxes/{name}/slot", tag = "sandboxes", params(("name" = String, Path)),
     responses((status = 200, body = SlotInfo), Error))]
-pub(crate) async fn get_slot(State(leader): Shared, Subject(name): Subject) -> Result<Json<SlotInfo>> {
-    describe::slot(&leader.sandboxes, name).await.map(Json)
+pub(crate) async fn get_slot(call: NamedCall) -> Reply<SlotInfo> {
+    describe::slot(&call.leader, call.name).await.map(Json)
 }
 
 /// Count sandboxes by state. A sandbox in a transition counts for the state that it is leaving.
 #[utoipa::path(get, path = "/v1/census", tag = "sandboxes", responses((status = 200, body = BTreeMap<String, u32>), Error))]
-pub(crate) async fn get_census(
-    State(leader): Shared,
-    Tenant(tenant): Tenant,
-) -> Result<Json<BTreeMap<String, u32>>> {
-    monitoring::count_sandboxes(&leader.queue, Some(tenant)).await.map(Json)
+pub(crate) async fn get_census(call: Call) -> Reply<BTreeMap<String, u32>> {
+    monitoring::count_sandboxes(&call.leader.queue, Some(call.tenant)).await.map(Json)
 }
 
 /// List snapshots.
 #[utoipa::path(get, path = "/v1/snapshots", tag = "snapshots", responses((status = 200, body = Vec<Snapshot>), Error))]
-pub(crate) async fn list_snapshots(
-    State(leader): Shared,
-    Tenant(tenant): Tenant,
-) -> Result<Json<Vec<Snapshot>>> {
-    snapshots::list(&leader.queue, tenant).await.map(Json)
+pub(crate) async fn list_snapshots(call: Call) -> Reply<Vec<Snapshot>> {
+    snapshots::list(&call.leader.queue, call.tenant).await.map(Json)
 }
 
 /// Take a snapshot of a VM's memory and disk. The VM keeps running.
 #[utoipa::path(post, path = "/v1/snapshots", tag = "snapshots", request_body = NewSnapshot,
     responses((status = 201, body = Snapshot), Error))]
-pub(crate) async fn create_snapshot(
-    State(leader): Shared,
-    Tenant(tenant): Tenant,
-    Body(new): Body<NewSnapshot>,
-) -> Result<(StatusCode, Json<Snapshot>)> {
-    snapshots::create(&leader.sandboxes, tenant, new).await.map(created)
+pub(crate) async fn create_snapshot(call: Call, Body(new): Body<NewSnapshot>) -> Result<Created<Snapshot>> {
+    snapshots::create(&call.leader, call.tenant, new).await.map(created)
 }
 
 /// Delete a snapshot. Sandboxes that were created from the snapshot are not affected.
 #[utoipa::path(delete, path = "/v1/snapshots/{name}", tag = "snapshots", params(("name" = String, Path)),
     responses((status = "2XX", body = Applied<Named>), Error))]
-pub(crate) async fn delete_snapshot(State(leader): Shared, Subject(name): Subject) -> Result<Applied<Named>> {
-    snapshots::delete(&leader.hosts, name).await
+pub(crate) async fn delete_snapshot(call: NamedCall) -> Result<Applied<Named>> {
+    snapshots::delete(&call.leader.hosts, call.name).await
 }
 
 fn parse_search(query: &[(String, String)]) -> Result<Search> {
@@ -147,17 +123,13 @@ fn parse_search(query: &[(String, String)]) -> Result<Search> {
     for (parameter, value) in query {
         let wrong = |expected: &str| Error::Invalid(format!("`{parameter}` takes {expected}, not {value:?}"));
         match parameter.as_str() {
-            "label" => search.labels.push(
-                value
-                    .split_once('=')
-                    .map(|(key, value)| (key.into(), value.into()))
-                    .ok_or(wrong("KEY=VALUE"))?,
-            ),
+            "label" => {
+                let (key, value) = value.split_once('=').ok_or(wrong("KEY=VALUE"))?;
+                search.labels.push((key.into(), value.into()));
+            }
             "state" => {
-                search.state = Some(
-                    serde_json::from_value(value.as_str().into())
-                        .map_err(|_| wrong("a state such as paused"))?,
-                )
+                let state = serde_json::from_value(value.as_str().into());
+                search.state = Some(state.map_err(|_| wrong("a state such as paused"))?);
             }
             "search" => search.name_contains = value.to_lowercase(),
             "after" => search.after = Some(value.parse()?),

@@ -12,7 +12,7 @@ use porthole_wire::watch::GatewayChange;
 
 use super::protocol::{self, Destination, Prepared};
 use crate::error::{Error, Result};
-use crate::hosts::Hosts;
+use crate::host_calls::Hosts;
 use crate::ops::quarantine;
 use crate::store::{SandboxRow, Tx};
 use crate::watch::{ChangeSet, unconfirmed};
@@ -52,13 +52,8 @@ async fn begin_and_wait(hosts: &Hosts, before: SandboxRow, destination: Destinat
     let begun = hosts.queue.commit({
         let id = id.clone();
         move |tx, changes| {
-            protocol::begin(
-                &placement,
-                tx,
-                changes,
-                tx.sandbox_with_id(&id)?.ok_or(Refusal::NoSandbox)?,
-                destination,
-            )
+            let row = tx.sandbox_with_id(&id)?.ok_or(Refusal::NoSandbox)?;
+            protocol::begin(&placement, tx, changes, row, destination)
         }
     });
     let (migration_id, source) = begun.await?;
@@ -90,10 +85,8 @@ pub(crate) async fn archive_idle(hosts: Arc<Hosts>, host: Name, id: SandboxId, s
     let work = move |tx: &Tx<'_>, changes: &mut ChangeSet| {
         let is_eligible =
             |row: &SandboxRow| row.sleep == sleep && row.spec.driver.runs_vm() && row.migration.is_none();
-        tx.sandbox_on(&host, &id)?
-            .filter(is_eligible)
-            .map(|row| protocol::begin(&placement, tx, changes, row, Destination::Archive))
-            .transpose()
+        let row = tx.sandbox_on(&host, &id)?.filter(is_eligible);
+        row.map(|row| protocol::begin(&placement, tx, changes, row, Destination::Archive)).transpose()
     };
     if let Err(error) = hosts.queue.commit(work).await {
         tracing::warn!(%error, "cannot archive a sandbox whose timer has expired");
@@ -125,30 +118,21 @@ pub(crate) async fn on_failed(
 
 /// Makes the source's gateway export its state for the sandbox, and asks the destination whether it has the sandbox's
 /// files.
-async fn check_readiness(
-    hosts: &Hosts,
-    Prepared { source, id, migration_id, .. }: &Prepared,
-) -> Result<(), Refusal> {
+async fn check_readiness(hosts: &Hosts, prepared: &Prepared) -> Result<(), Refusal> {
+    let Prepared { source, id, migration_id, .. } = prepared;
     let unavailable = || Refusal::Failed("a role that the move needs is unavailable".into());
-    // The gateway sends its state before its acknowledgement, so the state is stored by the confirmation.
-    if !unconfirmed(hosts.watchers.send(source, &[GatewayChange::ExportGatewayState(id.clone())]))
-        .await
-        .is_empty()
-    {
+    // The gateway sends its state before it acknowledges, so the state is stored once the update is confirmed.
+    let exported = hosts.watchers.send(source, &[GatewayChange::ExportGatewayState(id.clone())]);
+    if !unconfirmed(exported).await.is_empty() {
         return Err(unavailable());
     }
     let wanted = id.clone();
     let row = hosts.queue.transact(move |tx| tx.sandbox_with_id(&wanted)).await.map_err(|_| unavailable())?;
     let Some(destination) = row.as_ref().and_then(SandboxRow::destination) else { return Ok(()) };
     for role in [Role::Host, Role::Gateway, Role::Tunnel] {
-        hosts
-            .watchers
-            .of(destination, role)
-            .ok_or_else(unavailable)?
-            .becomes_ready()
-            .await
-            .then_some(())
-            .ok_or_else(unavailable)?;
+        if !hosts.watchers.of(destination, role).ok_or_else(unavailable)?.becomes_ready().await {
+            return Err(unavailable());
+        }
     }
     hosts.clients.link(destination).call(id, Request::ConfirmReceived(migration_id.clone())).await.map(drop)
 }

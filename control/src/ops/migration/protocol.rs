@@ -80,10 +80,8 @@ pub(super) fn decide(
         return abort(tx, changes, row, reason);
     }
     changes.departed.push(row.clone());
-    let (destination, outdated) = (
-        row.destination().cloned(),
-        row.archive_record.take().map(|archive_record| archive_record.migration_id),
-    );
+    let destination = row.destination().cloned();
+    let outdated = row.archive_record.take().map(|archive_record| archive_record.migration_id);
     let archive_record = ArchiveRecord { migration_id, last_use, wakes: row.status.wakes, is_encrypted };
     (row.archive_record, row.host, row.migration) =
         (destination.is_none().then_some(archive_record), destination, None);

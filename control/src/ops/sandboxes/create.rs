@@ -17,9 +17,9 @@ use porthole_wire::Role;
 use porthole_wire::host::{Refusal, Request};
 use serde::Serialize;
 
-use super::context::Sandboxes;
 use super::{describe, settings, snapshots};
 use crate::error::{Error, Result};
+use crate::leader::Leader;
 use crate::ops::deletion;
 use crate::random;
 use crate::store::{self, ApiKeyRow, SandboxRow, Tx};
@@ -31,98 +31,85 @@ const MAX_STARTS_AT_ONCE: usize = 8;
 static STARTS_AT_ONCE: LazyLock<usize> =
     LazyLock::new(|| available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, MAX_STARTS_AT_ONCE));
 
-pub(crate) struct Created<T> {
+pub(crate) struct Creation<T> {
     pub(crate) applied: Applied<T>,
     /// Whether an earlier, identical request had already created the sandboxes.
     pub(crate) is_repeat: bool,
 }
 
 pub(crate) async fn create(
-    sandboxes: &Sandboxes,
-    api: &porthole_config::settings::Api,
+    leader: &Leader,
     key: &ApiKeyRow,
     tenant: Name,
     new: NewSandbox,
-) -> Result<Created<Sandbox>> {
-    settings::authorise_new(key, &new, api)?;
+) -> Result<Creation<Sandbox>> {
+    settings::authorise_new(key, &new, &leader.settings().api)?;
     let (names, request_digest) =
         (vec![ScopedName { tenant: tenant.clone(), name: new.name.clone() }], digest_of(&new));
-    let _claim = sandboxes.claim(names.clone()).await;
-    let (applied, is_repeat) = match find_repeat(sandboxes, names, request_digest.clone()).await? {
+    let _claim = leader.name_claims.claim(names.clone()).await;
+    let (applied, is_repeat) = match find_repeat(leader, names, request_digest.clone()).await? {
         Some(existing) => (Applied::everywhere(existing), true),
         None => {
-            let placement = Arc::clone(&sandboxes.hosts.placement);
+            let placement = Arc::clone(&leader.hosts.placement);
             let rows =
                 move |tx: &Tx<'_>| Ok(vec![settings::new_row(tx, &placement, tenant, new, request_digest)?]);
-            (insert_and_start(sandboxes, Box::new(rows)).await?, false)
+            (insert_and_start(leader, Box::new(rows)).await?, false)
         }
     };
-    Ok(Created { applied: applied.map(|mut sandboxes| sandboxes.remove(0)), is_repeat })
+    Ok(Creation { applied: applied.map(|mut sandboxes| sandboxes.remove(0)), is_repeat })
 }
 
-pub(crate) async fn fork(sandboxes: &Sandboxes, name: ScopedName, new: NewForks) -> Result<Created<Forks>> {
+pub(crate) async fn fork(leader: &Leader, name: ScopedName, new: NewForks) -> Result<Creation<Forks>> {
     if !(1..=MAX_FORKS).contains(&new.names.len())
         || HashSet::<&_>::from_iter(&new.names).len() < new.names.len()
     {
         return Err(Error::Invalid(format!("name 1 to {MAX_FORKS} children, each once")));
     }
-    let parent = sandboxes.created(name).await?;
-    let (names, request_digest) = (
-        Vec::from_iter(new.names.iter().map(|name| parent.name.sibling(name))),
-        digest_of(&(&parent.id, &new)),
-    );
-    let _claim = sandboxes.claim(names.clone()).await;
-    let (applied, is_repeat) = if let Some(children) =
-        find_repeat(sandboxes, names.clone(), request_digest.clone()).await?
-    {
+    let parent = leader.created_sandbox(name).await?;
+    let names = Vec::from_iter(new.names.iter().map(|name| parent.name.sibling(name)));
+    let request_digest = digest_of(&(&parent.id, &new));
+    let _claim = leader.name_claims.claim(names.clone()).await;
+    let repeat = find_repeat(leader, names.clone(), request_digest.clone()).await?;
+    let (applied, is_repeat) = if let Some(children) = repeat {
         (Applied::everywhere(children), true)
     } else {
-        let snapshot = snapshots::take(sandboxes, parent).await?;
+        let snapshot = snapshots::take(leader, parent).await?;
         let temporary = snapshot.clone();
-        let children = insert_and_start(
-            sandboxes,
-            Box::new(move |tx| {
-                names
-                    .into_iter()
-                    .map(|name| {
-                        settings::fork_row(tx, &new, &snapshot, SandboxRow::new(name, request_digest.clone()))
-                    })
-                    .collect()
-            }),
-        );
-        let applied = children.await;
-        deletion::delete_snapshot(&sandboxes.hosts, temporary).await?;
+        let rows = move |tx: &Tx<'_>| {
+            let blanks = names.into_iter().map(|name| SandboxRow::new(name, request_digest.clone()));
+            blanks.map(|blank| settings::fork_row(tx, &new, &snapshot, blank)).collect()
+        };
+        let applied = insert_and_start(leader, Box::new(rows)).await;
+        deletion::delete_snapshot(&leader.hosts, temporary).await?;
         (applied?, false)
     };
-    Ok(Created { applied: applied.map(|sandboxes| Forks { sandboxes }), is_repeat })
+    Ok(Creation { applied: applied.map(|sandboxes| Forks { sandboxes }), is_repeat })
 }
 
 /// The sandboxes that an identical request has created, if any are left. Fails if another sandbox has one of the names.
 async fn find_repeat(
-    sandboxes: &Sandboxes,
+    leader: &Leader,
     names: Vec<ScopedName>,
     request_digest: String,
 ) -> Result<Option<Vec<Sandbox>>> {
     let check = move |tx: &Tx<'_>| {
-        let found: Vec<_> = names
-            .iter()
-            .filter_map(|name| tx.find_sandbox(name).transpose())
-            .collect::<store::Result<_>>()?;
+        let found = names.iter().filter_map(|name| tx.find_sandbox(name).transpose());
+        let found = found.collect::<store::Result<Vec<_>>>()?;
         match found.iter().find(|row| row.request_digest != request_digest) {
             Some(other) => Err(store::Error::taken("sandbox", &other.name.name)),
             None => Ok(Vec::from_iter(found.into_iter().map(|row| row.name))),
         }
     };
-    match sandboxes.queue.transact(check).await? {
+    match leader.queue.transact(check).await? {
         names if names.is_empty() => Ok(None),
-        names => describe::current_of(sandboxes, names).await.map(Some),
+        names => describe::current_of(leader, names).await.map(Some),
     }
 }
 
 type BuildRows = Box<dyn FnOnce(&Tx<'_>) -> Result<Vec<SandboxRow>> + Send>;
 
-async fn insert_and_start(sandboxes: &Sandboxes, build_rows: BuildRows) -> Result<Applied<Vec<Sandbox>>> {
-    let Sandboxes { queue, hosts, collector, .. } = sandboxes;
+async fn insert_and_start(leader: &Leader, build_rows: BuildRows) -> Result<Applied<Vec<Sandbox>>> {
+    let Leader { queue, hosts, collector, .. } = leader;
     // In a cluster, edges load routes on demand.
     let is_cluster = hosts.watchers.is_cluster;
     let inserted = queue.apply(move |tx, changes| {
@@ -155,15 +142,14 @@ async fn insert_and_start(sandboxes: &Sandboxes, build_rows: BuildRows) -> Resul
         queue.transact(move |tx| mark_created(tx, &rows)).await
     };
     match finish.await {
-        Ok(rows) => Ok(Applied {
-            result: describe::describe(sandboxes, rows, describe::Detail::Creation).await?,
-            unconfirmed,
-        }),
+        Ok(rows) => {
+            let result = describe::describe(leader, rows, describe::Detail::Creation).await?;
+            Ok(Applied { result, unconfirmed })
+        }
         Err(error) => {
             let remove = |id| {
-                deletion::delete_sandbox(hosts, &collector.log, Cause::Order, move |tx| {
-                    Ok(tx.sandbox_with_id(&id)?)
-                })
+                let find = move |tx: &Tx<'_>| Ok(tx.sandbox_with_id(&id)?);
+                deletion::delete_sandbox(hosts, &collector.log, Cause::Order, find)
             };
             let removals = futures_util::future::join_all(ids.into_iter().map(remove)).await;
             removals.into_iter().try_for_each(|removed| removed.map(drop)).and(Err(error))
@@ -173,10 +159,9 @@ async fn insert_and_start(sandboxes: &Sandboxes, build_rows: BuildRows) -> Resul
 
 /// Returns the rows of the sandboxes that have not been deleted meanwhile. Fails if all have been.
 fn mark_created(tx: &Tx<'_>, rows: &[SandboxRow]) -> store::Result<Vec<SandboxRow>> {
-    let (deleted, left): (Vec<_>, Vec<_>) = rows
-        .iter()
-        .map(|row| tx.mark_created(row))
-        .partition(|marked| matches!(marked, Err(store::Error::NotFound(_))));
+    let marked = rows.iter().map(|row| tx.mark_created(row));
+    let (deleted, left): (Vec<_>, Vec<_>) =
+        marked.partition(|marked| matches!(marked, Err(store::Error::NotFound(_))));
     if left.is_empty() { deleted } else { left }.into_iter().collect()
 }
 

@@ -11,11 +11,11 @@ use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::host::{Answer, Refusal, Request};
 
-use super::context::Sandboxes;
 use crate::error::{Error, Result};
-use crate::hosts::Hosts;
+use crate::host_calls::Hosts;
+use crate::leader::Leader;
 use crate::ops::labels;
-use crate::store::{self, SandboxRow, Search};
+use crate::store::{SandboxRow, Search, Tx};
 
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -28,113 +28,86 @@ pub(crate) enum Detail {
     Creation,
 }
 
-pub(crate) async fn list(sandboxes: &Sandboxes, tenant: Name, search: Search) -> Result<Vec<Sandbox>> {
-    sandboxes.hosts.watchers.await_statuses_unless_cluster().await;
-    let rows = sandboxes.queue.commit(move |tx, _| labels::search(tx, &tenant, &search)).await?;
-    describe(sandboxes, rows, Detail::List).await
+pub(crate) async fn list(leader: &Leader, tenant: Name, search: Search) -> Result<Vec<Sandbox>> {
+    leader.hosts.watchers.await_statuses_unless_cluster().await;
+    let rows = leader.queue.commit(move |tx, _| labels::search(tx, &tenant, &search)).await?;
+    describe(leader, rows, Detail::List).await
 }
 
-pub(crate) async fn get(sandboxes: &Sandboxes, name: ScopedName) -> Result<Sandbox> {
-    let Sandboxes { queue, hosts, collector, .. } = sandboxes;
+pub(crate) async fn get(leader: &Leader, name: ScopedName) -> Result<Sandbox> {
+    let Leader { queue, hosts, collector, .. } = leader;
     let mut row = queue.transact(move |tx| tx.sandbox(&name)).await?;
     if let Some(host) = row.host.clone().filter(|_| !row.is_cold) {
         tokio::join!(collector.catch_up_with(&host), hosts.watchers.await_statuses([host.clone()]));
         row = queue.transact(move |tx| tx.sandbox(&row.name)).await?;
     }
-    Ok(describe(sandboxes, vec![row], Detail::Full).await?.remove(0))
+    Ok(describe(leader, vec![row], Detail::Full).await?.remove(0))
 }
 
-pub(crate) async fn slot(sandboxes: &Sandboxes, name: ScopedName) -> Result<SlotInfo> {
-    let row = sandboxes.created(name).await?;
+pub(crate) async fn slot(leader: &Leader, name: ScopedName) -> Result<SlotInfo> {
+    let row = leader.created_sandbox(name).await?;
     require_external(&row)?;
-    slot_of(&sandboxes.hosts, &row, true).await.ok_or(Refusal::HostUnavailable.into())
+    slot_of(&leader.hosts, &row, true).await.ok_or(Refusal::HostUnavailable.into())
 }
 
 pub(crate) fn require_external(row: &SandboxRow) -> Result<()> {
+    let name = &row.name.name;
     match row.spec.driver {
         Driver::External => Ok(()),
-        driver => Err(Error::Conflict(format!(
-            "this is for the external driver, and `{}` has {driver}",
-            row.name.name
-        ))),
+        driver => Err(Error::Conflict(format!("this is for the external driver, and `{name}` has {driver}"))),
     }
 }
 
 /// Describes a sandbox after a change, once its host's latest status is stored.
-pub(super) async fn current(sandboxes: &Sandboxes, name: ScopedName) -> Result<Sandbox> {
-    Ok(current_of(sandboxes, vec![name]).await?.remove(0))
+pub(super) async fn current(leader: &Leader, name: ScopedName) -> Result<Sandbox> {
+    Ok(current_of(leader, vec![name]).await?.remove(0))
 }
 
-pub(super) async fn current_of(sandboxes: &Sandboxes, names: Vec<ScopedName>) -> Result<Vec<Sandbox>> {
+pub(super) async fn current_of(leader: &Leader, names: Vec<ScopedName>) -> Result<Vec<Sandbox>> {
     let read = |names: Vec<ScopedName>| {
-        sandboxes
-            .queue
-            .transact(move |tx| names.iter().map(|name| tx.sandbox(name)).collect::<store::Result<Vec<_>>>())
+        let read_all = move |tx: &Tx<'_>| names.iter().map(|name| tx.sandbox(name)).collect();
+        leader.queue.transact::<Vec<_>>(read_all)
     };
-    sandboxes
-        .hosts
-        .watchers
-        .await_statuses(read(names.clone()).await?.into_iter().filter_map(|row| row.host))
-        .await;
-    describe(sandboxes, read(names).await?, Detail::Full).await
+    let hosts = read(names.clone()).await?.into_iter().filter_map(|row| row.host);
+    leader.hosts.watchers.await_statuses(hosts).await;
+    describe(leader, read(names).await?, Detail::Full).await
 }
 
-pub(super) async fn describe(
-    sandboxes: &Sandboxes,
-    rows: Vec<SandboxRow>,
-    detail: Detail,
-) -> Result<Vec<Sandbox>> {
+pub(super) async fn describe(leader: &Leader, rows: Vec<SandboxRow>, detail: Detail) -> Result<Vec<Sandbox>> {
     let with_bundles = detail != Detail::List;
     // Asking the host about a cold sandbox would load the sandbox, which a list must not do.
     let ask = async |row: &SandboxRow| match row.is_cold && !with_bundles {
         true => Default::default(),
-        false => tokio::join!(inspect(&sandboxes.hosts, row), slot_of(&sandboxes.hosts, row, with_bundles)),
+        false => tokio::join!(inspect(&leader.hosts, row), slot_of(&leader.hosts, row, with_bundles)),
     };
     let inspected = join_all(rows.iter().map(ask)).await;
     let ids = Vec::from_iter(rows.iter().map(|row| row.id.clone()));
     let traffic = match detail {
         Detail::Creation => Default::default(),
-        _ => sandboxes.collector.log.read(move |log| log.traffic_of(&ids)).await?,
+        _ => leader.collector.log.read(move |log| log.traffic_of(&ids)).await?,
     };
-    let to_api = |(row, (wakefulness, slot))| {
-        let SandboxRow {
-            id,
-            name,
-            mut status,
-            mut spec,
-            sleep,
-            policy,
-            labels,
-            created_at,
-            is_quarantined,
-            bindings,
-            host,
-            host_labels,
-            ..
-        } = row;
-        let (limits, resources) = (status.limits.take().unwrap_or_default(), &mut spec.resources);
+    let to_api = |(mut row, (wakefulness, slot)): (SandboxRow, _)| {
+        let (limits, resources) = (row.status.limits.take().unwrap_or_default(), &mut row.spec.resources);
         // Shows the limits in effect. A process sandbox's home stays larger than requested until its next start, and
         // for as long as it holds more.
         (resources.memory, resources.disk) =
             (resources.memory.or(limits.memory), resources.disk.max(limits.disk));
-        let (name, traffic, secrets, quarantined) =
-            (name.name, traffic.get(&id).copied().unwrap_or_default(), bindings, is_quarantined);
         Sandbox {
-            id,
-            name,
-            status,
+            traffic: traffic.get(&row.id).copied().unwrap_or_default(),
+            id: row.id,
+            name: row.name.name,
+            status: row.status,
             wakefulness,
-            spec,
-            sleep,
-            host,
-            host_labels,
+            spec: row.spec,
+            sleep: row.sleep,
+            host: row.host,
+            host_labels: row.host_labels,
             slot,
-            policy,
-            secrets,
-            quarantined,
-            traffic,
-            labels,
-            created_at,
+            policy: row.policy,
+            secrets: row.bindings,
+            quarantined: row.is_quarantined,
+            labels: row.labels,
+            created_at: row.created_at,
         }
     };
     Ok(rows.into_iter().zip(inspected).map(to_api).collect())

@@ -19,20 +19,21 @@ use serde::de::IgnoredAny;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio_util::sync::CancellationToken;
 
-use super::context::Sandboxes;
 use crate::error::Result;
+use crate::leader::Leader;
 
 /// Dropping the returned stream kills the program.
 pub(crate) async fn run(
-    sandboxes: &Sandboxes,
+    leader: &Leader,
     name: ScopedName,
     command: Vec<String>,
     input: JsonStream<Body>,
 ) -> Result<impl Stream<Item = ExecEvent> + use<>> {
     check_arguments(&command)?;
 
-    let (row, job) = (sandboxes.created(name).await?, Job { task: Task::Program(command), terminal: None });
-    let started = sandboxes.hosts.with_client(&row, |client, id| {
+    let (row, job) =
+        (leader.created_sandbox(name).await?, Job { task: Task::Program(command), terminal: None });
+    let started = leader.hosts.with_client(&row, |client, id| {
         let (activity, job) = (client.activity(&id), job.clone());
         async move {
             Ok((activity.hold(ActivityKind::Exec), client.dial(&id, Request::Run(job)).await?, activity))
@@ -42,7 +43,7 @@ pub(crate) async fn run(
 
     let (output, stdin) = tokio::io::split(helper);
     let finished = CancellationToken::new();
-    tokio::spawn(forward_stdin(input, stdin, activity, sandboxes.hosts.guest_exit(row.id), finished.clone()));
+    tokio::spawn(forward_stdin(input, stdin, activity, leader.hosts.guest_exit(row.id), finished.clone()));
     let events =
         futures_util::stream::unfold(Some((output, finished.drop_guard(), running)), async |state| {
             let (mut output, finished, running) = state?;

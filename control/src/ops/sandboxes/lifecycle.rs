@@ -5,19 +5,15 @@ use porthole_config::lifecycle::{Cause, Goal, Lease, State};
 use porthole_config::{Name, ScopedName};
 use porthole_wire::host::Request;
 
-use super::context::Sandboxes;
 use super::describe;
 use crate::error::{Error, Result};
+use crate::leader::Leader;
 use crate::ops::migration::{self, Destination};
 use crate::ops::{deletion, quarantine};
 use crate::store::Tx;
 
-pub(crate) async fn set_state(
-    sandboxes: &Sandboxes,
-    name: ScopedName,
-    change: StateChange,
-) -> Result<Sandbox> {
-    let row = sandboxes.created(name).await?;
+pub(crate) async fn set_state(leader: &Leader, name: ScopedName, change: StateChange) -> Result<Sandbox> {
+    let row = leader.created_sandbox(name).await?;
     let request = if change.reported {
         describe::require_external(&row).map(|()| Request::RecordState(change.state))?
     } else if change.state == Goal::Stopped || row.status.state == State::Stopped {
@@ -31,53 +27,52 @@ pub(crate) async fn set_state(
         (State::Archived, Goal::Paused) => {
             return Err(Error::Conflict("an archived sandbox cannot be paused".into()));
         }
-        _ => drop(sandboxes.hosts.call(&row, request).await?),
+        _ => drop(leader.hosts.call(&row, request).await?),
     }
-    describe::current(sandboxes, row.name).await
+    describe::current(leader, row.name).await
 }
 
-pub(crate) async fn delete(sandboxes: &Sandboxes, name: ScopedName) -> Result<Applied<Named>> {
-    let row = sandboxes.created(name).await?;
+pub(crate) async fn delete(leader: &Leader, name: ScopedName) -> Result<Applied<Named>> {
+    let row = leader.created_sandbox(name).await?;
     let find = move |tx: &Tx<'_>| {
         let row = tx.sandbox_with_id(&row.id)?;
         row.iter().try_for_each(quarantine::require_released).map(|()| row)
     };
-    Ok(deletion::delete_sandbox(&sandboxes.hosts, &sandboxes.collector.log, Cause::Order, find)
-        .await?
-        .with(Named { name: row.name.name }))
+    let deleted = deletion::delete_sandbox(&leader.hosts, &leader.collector.log, Cause::Order, find).await?;
+    Ok(deleted.with(Named { name: row.name.name }))
 }
 
 pub(crate) async fn take_lease(
-    sandboxes: &Sandboxes,
+    leader: &Leader,
     sandbox: ScopedName,
     name: &str,
     new: NewLease,
 ) -> Result<Lease> {
-    let (row, name) = (sandboxes.created(sandbox).await?, name.parse::<Name>()?);
+    let (row, name) = (leader.created_sandbox(sandbox).await?, name.parse::<Name>()?);
     let expires_at = Lease::expiry(new.ttl)?;
-    sandboxes.hosts.call(&row, Request::Lease { name: name.clone(), expires_at: Some(expires_at) }).await?;
+    leader.hosts.call(&row, Request::Lease { name: name.clone(), expires_at: Some(expires_at) }).await?;
     Ok(Lease { name, by_guest: false, expires_at })
 }
 
-pub(crate) async fn end_lease(sandboxes: &Sandboxes, sandbox: ScopedName, name: &str) -> Result<Named> {
-    let (row, name) = (sandboxes.created(sandbox).await?, name.parse::<Name>()?);
+pub(crate) async fn end_lease(leader: &Leader, sandbox: ScopedName, name: &str) -> Result<Named> {
+    let (row, name) = (leader.created_sandbox(sandbox).await?, name.parse::<Name>()?);
     if row.host.is_some() {
-        sandboxes.hosts.call(&row, Request::Lease { name: name.clone(), expires_at: None }).await?;
+        leader.hosts.call(&row, Request::Lease { name: name.clone(), expires_at: None }).await?;
     }
     Ok(Named { name })
 }
 
-pub(crate) async fn move_to(sandboxes: &Sandboxes, name: ScopedName, host: Option<Name>) -> Result<Sandbox> {
-    migration::migrate(&sandboxes.hosts, sandboxes.created(name.clone()).await?, Destination::Host(host))
-        .await?;
-    describe::current(sandboxes, name).await
+pub(crate) async fn move_to(leader: &Leader, name: ScopedName, host: Option<Name>) -> Result<Sandbox> {
+    let row = leader.created_sandbox(name.clone()).await?;
+    migration::migrate(&leader.hosts, row, Destination::Host(host)).await?;
+    describe::current(leader, name).await
 }
 
-pub(crate) async fn archive(sandboxes: &Sandboxes, name: ScopedName) -> Result<Sandbox> {
-    let row = sandboxes.created(name.clone()).await?;
+pub(crate) async fn archive(leader: &Leader, name: ScopedName) -> Result<Sandbox> {
+    let row = leader.created_sandbox(name.clone()).await?;
     if row.host.is_some() && row.spec.driver.runs_vm() && !row.is_quarantined {
-        sandboxes.hosts.call(&row, Request::SetState(Goal::Hibernated)).await?;
+        leader.hosts.call(&row, Request::SetState(Goal::Hibernated)).await?;
     }
-    migration::migrate(&sandboxes.hosts, row, Destination::Archive).await?;
-    describe::current(sandboxes, name).await
+    migration::migrate(&leader.hosts, row, Destination::Archive).await?;
+    describe::current(leader, name).await
 }

@@ -6,7 +6,3 @@ pub(crate) mod exec;
 pub(crate) mod lifecycle;
 pub(crate) mod settings;
 pub(crate) mod snapshots;
-
-mod context;
-
-pub(crate) use self::context::Sandboxes;

@@ -9,34 +9,29 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use porthole_api::model::{Applied, NewForks, NewSandbox, Sandbox, SandboxChange};
 use porthole_config::sandbox::{Driver, Resources, Spec};
+use porthole_config::settings::Api;
 use porthole_config::{Name, Period, ScopedName};
 
-use super::context::Sandboxes;
 use super::describe;
+use crate::auth::rights::Right;
 use crate::error::{Error, Result};
+use crate::leader::Leader;
 use crate::ops::labels;
 use crate::placement::Placement;
-use crate::rights::Right;
 use crate::store::{ApiKeyRow, SandboxRow, SnapshotRow, Tx};
 
 const MAX_BINDINGS: usize = 64;
 
 /// Requires the operator's right for the settings that reach the host's own files or programs.
-pub(super) fn authorise_new(
-    key: &ApiKeyRow,
-    new: &NewSandbox,
-    api: &porthole_config::settings::Api,
-) -> Result<()> {
+pub(super) fn authorise_new(key: &ApiKeyRow, new: &NewSandbox, api: &Api) -> Result<()> {
     let has_unlisted_image = new.image.as_ref().is_some_and(|image| !api.images.contains(image));
     let restricted = [
         (!new.mounts.is_empty(), "a mount"),
         (new.hook.is_some(), "a hook"),
         (has_unlisted_image, "an image that [api] images does not list"),
     ];
-    restricted
-        .iter()
-        .filter(|(is_used, _)| *is_used)
-        .try_for_each(|(_, setting)| Right::Operate.require(key, setting))
+    let mut used = restricted.iter().filter(|(is_used, _)| *is_used);
+    used.try_for_each(|(_, setting)| Right::Operate.require(key, setting))
 }
 
 /// Builds the row of a new sandbox, and chooses its host.
@@ -99,11 +94,8 @@ pub(super) fn new_row(
     row.host_labels.extend(host_labels);
     let (policy, labels, env, secrets) =
         (policy.map(Some), as_patch(labels), as_patch(env), as_patch(secrets));
-    apply(
-        tx,
-        SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper },
-        &mut row,
-    )?;
+    let change = SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper };
+    apply(tx, change, &mut row)?;
     match (&row.host, host) {
         (Some(own), Some(named)) if *own != named => {
             return Err(Error::Conflict(format!(
@@ -130,7 +122,7 @@ pub(super) fn fork_row(
 
 /// Changes the settings of an existing sandbox.
 pub(crate) async fn change(
-    sandboxes: &Sandboxes,
+    leader: &Leader,
     key: &ApiKeyRow,
     name: ScopedName,
     change: SandboxChange,
@@ -138,7 +130,7 @@ pub(crate) async fn change(
     if change.hook.is_some() {
         Right::Operate.require(key, "a hook")?;
     }
-    let changed = sandboxes.queue.apply(move |tx, changes| {
+    let changed = leader.queue.apply(move |tx, changes| {
         let mut row = tx.sandbox(&name)?;
         let before = row.sleep;
         apply(tx, change, &mut row)?;
@@ -146,16 +138,14 @@ pub(crate) async fn change(
         if row.host.is_none() && row.sleep != before {
             // A host restarts the idle time when the timers change. Do the same for an archived sandbox, which has no
             // host.
-            row.archive_record
-                .iter_mut()
-                .for_each(|archive_record| archive_record.last_use = Timestamp::now());
+            row.archive_record.iter_mut().for_each(|record| record.last_use = Timestamp::now());
             tx.set_location(&row)?;
         }
         changes.update_sandbox(tx, &row)?;
         Ok(name)
     });
     let changed = changed.await?;
-    let sandbox = describe::current(sandboxes, changed.result.clone()).await?;
+    let sandbox = describe::current(leader, changed.result.clone()).await?;
     Ok(changed.with(sandbox))
 }
 
@@ -164,11 +154,8 @@ fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()>
     if let Some(size) = row.spec.resources.disk.filter(|size| disk.is_some_and(|disk| disk < *size)) {
         return Err(Error::Invalid(format!("a disk can only grow, and this one has {size}")));
     }
-    if sleep
-        .lifetime
-        .and_then(Period::duration)
-        .is_some_and(|lifetime| row.created_at + lifetime <= Timestamp::now())
-    {
+    let lifetime = sleep.lifetime.and_then(Period::duration);
+    if lifetime.is_some_and(|lifetime| row.created_at + lifetime <= Timestamp::now()) {
         return Err(Error::Invalid(
             "a lifetime counts from the sandbox's creation, and this one is already over".into(),
         ));
@@ -194,10 +181,8 @@ fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()>
     if row.spec.driver == Driver::External && row.spec.hook.is_none() && row.sleep.has_idle_timers() {
         return Err(Error::Invalid("an external sandbox needs a hook for its timers to work".into()));
     }
-    secrets
-        .iter()
-        .filter(|(_, stored)| stored.is_some())
-        .try_for_each(|(name, _)| check_binding(tx, row, name))?;
+    let mut bound = secrets.iter().filter(|(_, stored)| stored.is_some());
+    bound.try_for_each(|(name, _)| check_binding(tx, row, name))?;
     labels::merge(&mut row.labels, labels);
     labels::merge(&mut row.spec.env, env);
     labels::merge(&mut row.bindings, secrets);
@@ -212,10 +197,8 @@ fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()>
 /// using the policy's own secret.
 fn check_binding(tx: &Tx<'_>, row: &SandboxRow, name: &Name) -> Result<()> {
     let policy = row.policy_name().map(|policy| tx.compiled_policy(&policy)).transpose()?;
-    let mut named = policy
-        .iter()
-        .flat_map(|policy| policy.injections())
-        .flat_map(|injection| injection.setup.secrets.values());
+    let injections = policy.iter().flat_map(|policy| policy.injections());
+    let mut named = injections.flat_map(|injection| injection.setup.secrets.values());
     match named.any(|named| named == name) {
         true => Ok(()),
         false => Err(Error::Invalid(format!(

@@ -7,9 +7,9 @@ use porthole_config::{Name, ScopedName};
 use porthole_wire::host::{Refusal, Request};
 use porthole_wire::watch::GatewayChange;
 
-use super::context::Sandboxes;
 use crate::error::{Error, Result};
-use crate::hosts::Hosts;
+use crate::host_calls::Hosts;
+use crate::leader::Leader;
 use crate::ops::{deletion, migration, quarantine};
 use crate::store::{self, SandboxRow, SnapshotRow};
 use crate::write_queue::WriteQueue;
@@ -22,18 +22,14 @@ pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Sn
     Ok(rows.into_iter().filter_map(to_api).collect())
 }
 
-pub(crate) async fn create(
-    sandboxes: &Sandboxes,
-    tenant: Name,
-    NewSnapshot { name, sandbox }: NewSnapshot,
-) -> Result<Snapshot> {
-    let Sandboxes { queue, hosts, .. } = sandboxes;
-    let parent = sandboxes.created(ScopedName { tenant, name: sandbox.clone() }).await?;
+pub(crate) async fn create(leader: &Leader, tenant: Name, new: NewSnapshot) -> Result<Snapshot> {
+    let (Leader { queue, hosts, .. }, NewSnapshot { name, sandbox }) = (leader, new);
+    let parent = leader.created_sandbox(ScopedName { tenant, name: sandbox.clone() }).await?;
     let scoped = parent.name.sibling(&name);
     if queue.transact(move |tx| tx.snapshot(&scoped)).await.is_ok() {
         return Err(store::Error::taken("snapshot", &name).into());
     }
-    let row = take(sandboxes, parent).await?;
+    let row = take(leader, parent).await?;
     let named = queue.transact({
         let (id, name) = (row.id.clone(), name.clone());
         move |tx| tx.name_snapshot(&id, &name)
@@ -45,17 +41,13 @@ pub(crate) async fn create(
 }
 
 pub(crate) async fn delete(hosts: &Hosts, name: ScopedName) -> Result<Applied<Named>> {
-    let queue = &hosts.queue;
     let named = Named { name: name.name.clone() };
-    let row = queue.transact(move |tx| tx.snapshot(&name)).await?;
+    let row = hosts.queue.transact(move |tx| tx.snapshot(&name)).await?;
     Ok(deletion::delete_snapshot(hosts, row).await?.with(named))
 }
 
 /// Takes a snapshot that has no name yet. The row is written before the files, so that a crash leaves no orphaned files.
-pub(crate) async fn take(
-    Sandboxes { queue, hosts, .. }: &Sandboxes,
-    parent: SandboxRow,
-) -> Result<SnapshotRow> {
+pub(crate) async fn take(Leader { queue, hosts, .. }: &Leader, parent: SandboxRow) -> Result<SnapshotRow> {
     quarantine::require_released(&parent)?;
     if !parent.spec.driver.runs_vm() {
         let (name, driver) = (parent.name.name, parent.spec.driver);
@@ -70,9 +62,8 @@ pub(crate) async fn take(
         tx.insert_snapshot(&tenant, &row).map(|()| row)
     });
     let row = row.await?;
-    if let Err(refusal) =
-        hosts.clients.link(&row.host).call(&row.sandbox, Request::Snapshot(row.id.clone())).await
-    {
+    let request = Request::Snapshot(row.id.clone());
+    if let Err(refusal) = hosts.clients.link(&row.host).call(&row.sandbox, request).await {
         let error = match refusal {
             Refusal::NoSandbox => Error::Conflict("the sandbox has just been moved or deleted".into()),
             refusal => refusal.into(),
@@ -80,10 +71,8 @@ pub(crate) async fn take(
         return deletion::delete_snapshot(hosts, row).await.and(Err(error));
     }
     let applied = queue.apply(|_, changes| {
-        changes
-            .on(&row.host)
-            .gateway
-            .push(GatewayChange::Snapshot { id: row.id.clone(), of: row.sandbox.clone() });
+        let snapshot = GatewayChange::Snapshot { id: row.id.clone(), of: row.sandbox.clone() };
+        changes.on(&row.host).gateway.push(snapshot);
         Ok(row)
     });
     Ok(applied.await?.result)

@@ -91,7 +91,6 @@ pub(crate) fn damaged() -> Error {
 }
 
 fn passphrase_of(master_key: &[u8]) -> SecretString {
-    BASE64_STANDARD
-        .encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, master_key), b"porthole backup"))
-        .into()
+    let key = hmac::Key::new(hmac::HMAC_SHA256, master_key);
+    BASE64_STANDARD.encode(hmac::sign(&key, b"porthole backup")).into()
 }

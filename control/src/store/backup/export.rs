@@ -7,11 +7,11 @@ use rusqlite::{Connection, OpenFlags};
 use tempfile::NamedTempFile;
 
 use super::encryption::Protection;
-use crate::store::copy::copy_all_rows;
 use crate::store::error::Result;
 use crate::store::files::{DATABASE, TEMPORARY_PREFIX};
 use crate::store::schema::MIGRATIONS;
 use crate::store::sql::{ConnectionKind, Database, PostgresConfig, open_sqlite_file};
+use crate::store::transfer::copy_all_rows;
 
 /// A temporary file for a backup that is being made or restored.
 pub(crate) fn temporary_file(folder: &Path) -> Result<NamedTempFile> {

@@ -47,12 +47,11 @@ impl Store {
         if !delete_newer {
             refuse_if_newer(&connection)?;
         }
-        // The SSH gateway's key is never rotated, so it identifies the installation.
+        // The SSH host key is never rotated, so it identifies the installation.
         let (own_key, own_identity) =
             (self.master_key()?, self.transact(|tx| tx.authority(Purpose::Ssh))?.certificate);
-        let is_ours = connection
-            .prepare("SELECT 1 FROM main.authorities WHERE certificate = ?")?
-            .exists([own_identity])?;
+        let sql = "SELECT 1 FROM main.authorities WHERE certificate = ?";
+        let is_ours = connection.prepare(sql)?.exists([own_identity])?;
         self.keep_present_keys(&connection, &MasterKey::from_bytes(&key)?, is_ours)?;
         connection.execute("UPDATE backup SET master_key = ?", [&key])?;
         connection.execute_batch(include_str!("restore.sql"))?;
@@ -72,16 +71,11 @@ impl Store {
 
     /// Copies the current roots, archive secret and recovery key into the backup. A restore must not bring back a key
     /// that has been rotated, and archived sandboxes must still decrypt.
-    fn keep_present_keys(
-        &mut self,
-        backup: &Connection,
-        backup_key: &MasterKey,
-        is_ours: bool,
-    ) -> Result<()> {
+    fn keep_present_keys(&mut self, backup: &Connection, key: &MasterKey, is_ours: bool) -> Result<()> {
         let own = [Purpose::Previews, Purpose::Api, Purpose::Archive].into_iter().filter(|_| is_ours);
         for purpose in own.chain([Purpose::Recovery]) {
             if let Some(present) = self.transact(|tx| tx.stored_authority(purpose))? {
-                let encrypted = backup_key.encrypt(&purpose.context(), &present.key)?;
+                let encrypted = key.encrypt(&purpose.context(), &present.key)?;
                 backup.execute(PUT_AUTHORITY, (purpose.name(), present.certificate, encrypted))?;
             }
         }

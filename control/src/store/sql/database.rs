@@ -114,10 +114,7 @@ impl Database {
 
     /// Pipelines a write inside a transaction. If the write fails, a later statement or the commit returns the error.
     pub(crate) fn send(&self, sql: &str, parameters: impl Parameters) -> Result<()> {
-        self.send_values(sql, parameters.values()?)
-    }
-
-    fn send_values(&self, sql: &str, values: Vec<Value>) -> Result<()> {
+        let values = parameters.values()?;
         match self {
             Self::Sqlite(_) => self.write(sql, &values).map(drop),
             Self::Postgres(client) => client.send(sql, values),
@@ -144,9 +141,8 @@ impl Database {
         read: impl Fn(&Row<'_>) -> Result<T>,
     ) -> Result<Vec<T>> {
         let mut rows = Vec::new();
-        self.query(Access::Write, sql, &parameters.values()?, &mut |row| {
-            read(row).map(|row| rows.push(row))
-        })?;
+        let mut visit = |row: &Row<'_>| read(row).map(|row| rows.push(row));
+        self.query(Access::Write, sql, &parameters.values()?, &mut visit)?;
         Ok(rows)
     }
 

@@ -44,10 +44,7 @@ impl PostgresConfig {
         config.application_name("porthole").target_session_attrs(TargetSessionAttrs::ReadWrite);
         config.connect_timeout(NETWORK_TIMEOUT).tcp_user_timeout(NETWORK_TIMEOUT);
         config.keepalives_idle(NETWORK_TIMEOUT).keepalives_interval(NETWORK_TIMEOUT);
-        Ok(Some(Self {
-            config,
-            is_contested: false,
-            tls: MakeRustlsConnect::new(tls::client_config(tls::roots_with(&settings.roots)?)),
-        }))
+        let tls = MakeRustlsConnect::new(tls::client_config(tls::roots_with(&settings.roots)?));
+        Ok(Some(Self { config, tls, is_contested: false }))
     }
 }

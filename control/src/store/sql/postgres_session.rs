@@ -36,14 +36,10 @@ impl Session {
     pub(super) fn connect(config: &Config, tls: MakeRustlsConnect, setup: &str) -> anyhow::Result<Self> {
         let runtime = PrivateRuntime(Some(runtime::Builder::new_current_thread().enable_all().build()?));
         let (client, connection) = runtime.block_on(config.connect(tls))?;
-        let client = Arc::new(client);
-        let mut session = Self {
-            client: Arc::clone(&client),
-            statements: HashMap::new(),
-            pipelined: Vec::new(),
-            connection: Some(connection.boxed()),
-            runtime,
-        };
+        let (client, connection) = (Arc::new(client), Some(connection.boxed()));
+        let mut session =
+            Self { client, statements: HashMap::new(), pipelined: Vec::new(), connection, runtime };
+        let client = Arc::clone(&session.client);
         session.wait(client.batch_execute(setup))??;
         Ok(session)
     }

@@ -8,6 +8,7 @@ use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, Value, ValueRef};
 use serde::de::DeserializeOwned;
 
 use super::postgres_types::cell;
+use crate::store::error::Result;
 
 pub(crate) enum Row<'a> {
     Sqlite(&'a rusqlite::Row<'a>),
@@ -15,23 +16,53 @@ pub(crate) enum Row<'a> {
 }
 
 impl Row<'_> {
-    pub(crate) fn get<T: FromSql>(&self, column: &str) -> rusqlite::Result<T> {
+    pub(crate) fn get<T: FromSql>(&self, column: &str) -> Result<T> {
         match self {
-            Self::Sqlite(row) => row.get(column),
-            Self::Postgres(row) => Ok(T::column_result(cell(row, column)?)?),
+            Self::Sqlite(row) => Ok(row.get(column)?),
+            Self::Postgres(row) => decode(cell(row, column)?),
         }
     }
 
     /// The row's values, in column order.
-    pub(crate) fn values(&self) -> rusqlite::Result<Vec<Value>> {
-        let own = |cell: rusqlite::Result<ValueRef<'_>>| Ok(Value::column_result(cell?)?);
+    pub(crate) fn values(&self) -> Result<Vec<Value>> {
         match self {
             Self::Sqlite(row) => {
-                (0..row.as_ref().column_count()).map(|column| own(row.get_ref(column))).collect()
+                (0..row.as_ref().column_count()).map(|at| decode(row.get_ref(at)?)).collect()
             }
-            Self::Postgres(row) => (0..row.len()).map(|column| own(cell(row, column))).collect(),
+            Self::Postgres(row) => (0..row.len()).map(|at| decode(cell(row, at)?)).collect(),
         }
     }
+
+    pub(crate) fn json<T: DeserializeOwned>(&self, column: &str) -> Result<T> {
+        self.get(column).map(|Json(value)| value)
+    }
+
+    pub(crate) fn optional_json<T: DeserializeOwned>(&self, column: &str) -> Result<Option<T>> {
+        Ok(self.get::<Option<_>>(column)?.map(|Json(value)| value))
+    }
+
+    pub(crate) fn parsed<T: FromStr<Err = Invalid>>(&self, column: &str) -> Result<T> {
+        self.get(column).map(|Parsed(value)| value)
+    }
+
+    pub(crate) fn optional<T: FromStr<Err = Invalid>>(&self, column: &str) -> Result<Option<T>> {
+        Ok(self.get::<Option<_>>(column)?.map(|Parsed(value)| value))
+    }
+
+    /// Reads a time that is stored in seconds.
+    pub(crate) fn time(&self, column: &str) -> Result<Timestamp> {
+        let time = Timestamp::from_second(self.get(column)?).map_err(FromSqlError::other);
+        Ok(time.map_err(rusqlite::Error::from)?)
+    }
+
+    /// Reads the columns `tenant` and `name`.
+    pub(crate) fn scoped_name(&self) -> Result<ScopedName> {
+        Ok(ScopedName { tenant: self.parsed("tenant")?, name: self.parsed("name")? })
+    }
+}
+
+fn decode<T: FromSql>(cell: ValueRef<'_>) -> Result<T> {
+    Ok(T::column_result(cell).map_err(rusqlite::Error::from)?)
 }
 
 /// A value that is stored as JSON text.
@@ -44,40 +75,12 @@ impl<T: DeserializeOwned> FromSql for Json<T> {
 }
 
 /// A value that is stored as text, and parsed when it is read.
-pub(crate) struct Parsed<T>(pub(crate) T);
+struct Parsed<T>(T);
 
 impl<T: FromStr<Err = Invalid>> FromSql for Parsed<T> {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
         value.as_str()?.parse().map(Self).map_err(FromSqlError::other)
     }
-}
-
-pub(crate) fn json<T: DeserializeOwned>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
-    row.get(column).map(|Json(value)| value)
-}
-
-pub(crate) fn parsed<T: FromStr<Err = Invalid>>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
-    row.get(column).map(|Parsed(value)| value)
-}
-
-pub(crate) fn optional<T: FromStr<Err = Invalid>>(
-    row: &Row<'_>,
-    column: &str,
-) -> rusqlite::Result<Option<T>> {
-    Ok(row.get::<Option<_>>(column)?.map(|Parsed(value)| value))
-}
-
-pub(crate) fn time(row: &Row<'_>, column: &str) -> rusqlite::Result<Timestamp> {
-    Timestamp::from_second(row.get(column)?).map_err(|error| FromSqlError::other(error).into())
-}
-
-pub(crate) fn scoped_name(row: &Row<'_>) -> rusqlite::Result<ScopedName> {
-    Ok(ScopedName { tenant: parsed(row, "tenant")?, name: parsed(row, "name")? })
-}
-
-/// The parameters for the columns `tenant` and `name`.
-pub(crate) fn name_columns(name: &ScopedName) -> [&str; 2] {
-    [name.tenant.as_str(), name.name.as_str()]
 }
 
 /// The value for an `ordinal` column, which orders rows by the time of their creation.

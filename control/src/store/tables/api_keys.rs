@@ -9,7 +9,7 @@ use porthole_config::{Name, Secret};
 use crate::random;
 use crate::store::error::{Error, Result};
 use crate::store::rows::ApiKeyRow;
-use crate::store::sql::row::{Json, Row, json, optional, parsed, time};
+use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 
 /// The id and name of the first API key, which is a file in the state folder.
@@ -17,32 +17,23 @@ pub(crate) const FIRST_KEY: &str = "first";
 
 impl Tx<'_> {
     pub(crate) fn tenants(&self) -> Result<Vec<Name>> {
-        self.rows("SELECT name FROM tenants ORDER BY name", (), |row| Ok(parsed(row, "name")?))
+        self.rows("SELECT name FROM tenants ORDER BY name", (), |row| row.parsed("name"))
     }
 
     pub(crate) fn require_tenant(&self, name: &Name) -> Result<()> {
-        let exists = self.exists("SELECT 1 FROM tenants WHERE name = ?", [name.as_str()])?;
+        let exists = self.exists("SELECT 1 FROM tenants WHERE name = ?", [name])?;
         exists.then_some(()).ok_or_else(|| Error::missing("tenant", name))
     }
 
     /// Also creates the key's tenant, if the tenant is new.
     pub(crate) fn add_api_key(&self, key: &ApiKeyRow, secret: &Secret) -> Result<()> {
-        let tenant = key.tenant.as_ref().map(Name::as_str);
-        tenant
-            .map(|tenant| {
-                self.write_uncached("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [tenant])
-            })
-            .transpose()?;
+        let ApiKeyRow { id, name, role, tenant, created_at } = key;
+        if let Some(tenant) = tenant {
+            self.write("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [tenant])?;
+        }
         let sql = "INSERT INTO api_keys (id, name, role, tenant, digest, created_at) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
-        let row = (
-            &key.id,
-            key.name.as_str(),
-            Json(key.role),
-            tenant,
-            digest_of(secret),
-            key.created_at.as_second(),
-        );
-        self.write_uncached(sql, row)?.then_some(()).ok_or_else(|| Error::taken("key", &key.name))
+        let row = (id, name, Json(role), tenant.as_ref(), digest_of(secret), created_at.as_second());
+        self.write_changed(sql, row)?.then_some(()).ok_or_else(|| Error::taken("key", name))
     }
 
     pub(crate) fn put_first_key(&self, secret: &Secret) -> Result<()> {
@@ -50,10 +41,9 @@ impl Tx<'_> {
             return Ok(());
         }
         self.cache.borrow_mut().api_keys.clear();
-        self.write_uncached("DELETE FROM api_keys WHERE id = ?", [FIRST_KEY])?;
-        let key =
-            ApiKeyRow { id: FIRST_KEY.into(), ..ApiKeyRow::new(FIRST_KEY.parse()?, KeyRole::Admin, None) };
-        self.add_api_key(&key, secret)
+        self.write("DELETE FROM api_keys WHERE id = ?", [FIRST_KEY])?;
+        let key = ApiKeyRow::new(FIRST_KEY.parse()?, KeyRole::Admin, None);
+        self.add_api_key(&ApiKeyRow { id: FIRST_KEY.into(), ..key }, secret)
     }
 
     pub(crate) fn api_key(&self, secret: &Secret) -> Result<Option<ApiKeyRow>> {
@@ -70,7 +60,7 @@ impl Tx<'_> {
     /// The valid keys that are confined to `tenant`, or all valid keys.
     pub(crate) fn api_keys(&self, tenant: Option<&Name>) -> Result<Vec<ApiKeyRow>> {
         let sql = "SELECT * FROM api_keys WHERE revoked = 0 AND (tenant = ?1 OR ?1 IS NULL) ORDER BY tenant NULLS FIRST, name";
-        self.rows(sql, [tenant.map(Name::as_str)], read)
+        self.rows(sql, [tenant], read)
     }
 
     pub(crate) fn api_key_fingerprints(&self) -> Result<BTreeSet<String>> {
@@ -81,7 +71,7 @@ impl Tx<'_> {
     /// The row stays, so that restoring a backup cannot make the key valid again.
     pub(crate) fn revoke_api_key(&self, id: &str) -> Result<()> {
         self.cache.borrow_mut().api_keys.clear();
-        self.write_uncached("UPDATE api_keys SET revoked = 1 WHERE id = ?", [id]).map(drop)
+        self.write("UPDATE api_keys SET revoked = 1 WHERE id = ?", [id])
     }
 }
 
@@ -101,9 +91,9 @@ pub(super) fn digest_of(secret: &Secret) -> Vec<u8> {
 fn read(row: &Row<'_>) -> Result<ApiKeyRow> {
     Ok(ApiKeyRow {
         id: row.get("id")?,
-        name: parsed(row, "name")?,
-        role: json(row, "role")?,
-        tenant: optional(row, "tenant")?,
-        created_at: time(row, "created_at")?,
+        name: row.parsed("name")?,
+        role: row.json("role")?,
+        tenant: row.optional("tenant")?,
+        created_at: row.time("created_at")?,
     })
 }

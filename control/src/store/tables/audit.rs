@@ -5,7 +5,7 @@ use porthole_config::Name;
 
 use crate::store::error::Result;
 use crate::store::rows::ApiKeyRow;
-use crate::store::sql::row::{Json, json, optional, parsed};
+use crate::store::sql::row::Json;
 use crate::store::transaction::Tx;
 
 pub(crate) struct AuditRow {
@@ -35,7 +35,7 @@ impl Tx<'_> {
         let id = Timestamp::now().as_microsecond().max(next);
         self.state.last_audit_id.set(Some(id));
         let sql = "INSERT INTO audit (id, tenant, key_id, key_name, method, path) VALUES (?, ?, ?, ?, ?, ?)";
-        self.send(sql, (id, tenant.map(Name::as_str), &key.id, key.name.as_str(), method, path)).map(|()| id)
+        self.send(sql, (id, tenant, &key.id, &key.name, method, path)).map(|()| id)
     }
 
     pub(crate) fn finish_audit(&self, id: i64, status: u16, subjects: &[Name]) -> Result<()> {
@@ -51,16 +51,16 @@ impl Tx<'_> {
     ) -> Result<Vec<AuditRow>> {
         let sql =
             "SELECT * FROM audit WHERE id < ?1 AND (tenant = ?2 OR ?2 IS NULL) ORDER BY id DESC LIMIT ?3";
-        self.rows(sql, (before.unwrap_or(i64::MAX), tenant.map(Name::as_str), limit), |row| {
+        self.rows(sql, (before.unwrap_or(i64::MAX), tenant, limit), |row| {
             Ok(AuditRow {
                 id: row.get("id")?,
                 time: Timestamp::from_microsecond(row.get("id")?).map_err(anyhow::Error::new)?,
-                tenant: optional(row, "tenant")?,
-                key: parsed(row, "key_name")?,
+                tenant: row.optional("tenant")?,
+                key: row.parsed("key_name")?,
                 key_id: row.get("key_id")?,
                 method: row.get("method")?,
                 path: row.get("path")?,
-                subjects: json(row, "subjects")?,
+                subjects: row.json("subjects")?,
                 status: row.get("status")?,
             })
         })

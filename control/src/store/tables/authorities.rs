@@ -24,13 +24,13 @@ pub(crate) enum Purpose {
     Api,
     Interception,
     Cluster,
-    /// The SSH gateway's host key.
+    /// The host key of the edge's SSH server.
     Ssh,
     /// The secret that signs calls of hooks.
     Hooks,
     /// The secret from which the keys of archived sandboxes are derived.
     Archive,
-    /// The public half of the recovery key.
+    /// The operator's public key, to which backups are also encrypted.
     Recovery,
 }
 
@@ -119,19 +119,13 @@ impl Tx<'_> {
 
     pub(crate) fn stored_authority(&self, purpose: Purpose) -> Result<Option<Authority>> {
         self.row("SELECT * FROM authorities WHERE purpose = ?", [purpose.name()], |row| {
-            Ok(Authority {
-                certificate: row.get("certificate")?,
-                key: self.key.decrypt(&purpose.context(), row.get("sealed_key")?)?,
-            })
+            let key = self.key.decrypt(&purpose.context(), row.get("sealed_key")?)?;
+            Ok(Authority { certificate: row.get("certificate")?, key })
         })
     }
 
     fn put_authority(&self, purpose: Purpose, Authority { certificate, key }: &Authority) -> Result<()> {
-        self.write_uncached(
-            PUT_AUTHORITY,
-            (purpose.name(), certificate, self.key.encrypt(&purpose.context(), key)?),
-        )
-        .map(drop)
+        self.write(PUT_AUTHORITY, (purpose.name(), certificate, self.key.encrypt(&purpose.context(), key)?))
     }
 
     pub(crate) fn has_founded_cluster(&self) -> Result<bool> {
@@ -143,31 +137,26 @@ impl Tx<'_> {
         let key = Signer::generate().map_err(anyhow::Error::new)?;
         let id = Signer::new(&key).map_err(anyhow::Error::new)?.public_key().id.clone();
         let encrypted = self.key.encrypt(&format!("signing-keys/{id}"), &key)?;
-        self.write_uncached(
-            "INSERT INTO signing_keys (id, sealed_key, stage, ordinal) VALUES (?, ?, 'next', ?)",
-            (&id, encrypted, ordinal()),
-        )?;
+        let sql = "INSERT INTO signing_keys (id, sealed_key, stage, ordinal) VALUES (?, ?, 'next', ?)";
+        self.write(sql, (&id, encrypted, ordinal()))?;
         Ok(id)
     }
 
     /// Makes this key the signing key, and deletes the former keys that no unexpired token needs.
     pub(crate) fn sign_with(&self, id: &str) -> Result<()> {
-        self.write_uncached("UPDATE signing_keys SET stage = 'former' WHERE stage = 'current'", ())?;
-        self.write_uncached("UPDATE signing_keys SET stage = 'current' WHERE id = ?", [id])?;
+        self.write("UPDATE signing_keys SET stage = 'former' WHERE stage = 'current'", ())?;
+        self.write("UPDATE signing_keys SET stage = 'current' WHERE id = ?", [id])?;
         self.delete_expired_tokens()?;
-        self.write_uncached(
-            "DELETE FROM signing_keys WHERE stage = 'former' AND id NOT IN (SELECT signing_key FROM tokens)",
-            (),
-        )
-        .map(drop)
+        let sql =
+            "DELETE FROM signing_keys WHERE stage = 'former' AND id NOT IN (SELECT signing_key FROM tokens)";
+        self.write(sql, ())
     }
 
     /// Every key that verifies tokens, and whether the key signs new tokens.
     pub(crate) fn signing_keys(&self) -> Result<Vec<(Signer, bool)>> {
         self.rows("SELECT *, stage = 'current' AS current FROM signing_keys ORDER BY ordinal", (), |row| {
-            let key = self
-                .key
-                .decrypt(&format!("signing-keys/{}", row.get::<String>("id")?), row.get("sealed_key")?)?;
+            let id: String = row.get("id")?;
+            let key = self.key.decrypt(&format!("signing-keys/{id}"), row.get("sealed_key")?)?;
             Ok((Signer::new(&key).map_err(anyhow::Error::new)?, row.get("current")?))
         })
     }
@@ -177,11 +166,9 @@ fn without_certificate(key: String) -> Authority {
     Authority { certificate: String::new(), key: Secret::new(key) }
 }
 
-/// Generates the SSH gateway's key. Both halves are in OpenSSH's formats.
+/// Generates the host key of the edge's SSH server, in OpenSSH's formats.
 fn generate_host_key() -> ssh_key::Result<Authority> {
     let key = PrivateKey::from(Ed25519Keypair::from_seed(&random::bytes()));
-    Ok(Authority {
-        certificate: key.public_key().to_openssh()?,
-        key: Secret::new(key.to_openssh(LineEnding::LF)?.to_string()),
-    })
+    let private = Secret::new(key.to_openssh(LineEnding::LF)?.to_string());
+    Ok(Authority { certificate: key.public_key().to_openssh()?, key: private })
 }

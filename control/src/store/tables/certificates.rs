@@ -15,12 +15,9 @@ impl Tx<'_> {
 
     pub(crate) fn put_acme_account(&self, directory: &str, credentials: &Secret) -> Result<()> {
         let encrypted = self.key.encrypt(&format!("acme-accounts/{directory}"), credentials)?;
-        self.write_uncached(
-            "INSERT INTO acme_accounts (directory, sealed_credentials) VALUES (?1, ?2)
-             ON CONFLICT (directory) DO UPDATE SET sealed_credentials = ?2",
-            (directory, encrypted),
-        )
-        .map(drop)
+        let sql = "INSERT INTO acme_accounts (directory, sealed_credentials) VALUES (?1, ?2)
+             ON CONFLICT (directory) DO UPDATE SET sealed_credentials = ?2";
+        self.write(sql, (directory, encrypted))
     }
 
     /// Every certificate, with the URL of the ACME directory that issued it.
@@ -32,26 +29,20 @@ impl Tx<'_> {
         })
     }
 
-    pub(crate) fn put_certificate(
-        &self,
-        Certificate { name, chain, key }: &Certificate,
-        directory: &str,
-    ) -> Result<()> {
+    pub(crate) fn put_certificate(&self, certificate: &Certificate, directory: &str) -> Result<()> {
+        let Certificate { name, chain, key } = certificate;
         let row = (name, directory, chain, self.key.encrypt(&format!("certificates/{name}"), key)?);
-        self.write_uncached(
-            "INSERT INTO certificates (name, directory, chain, sealed_key) VALUES (?1, ?2, ?3, ?4)
-             ON CONFLICT (name) DO UPDATE SET directory = ?2, chain = ?3, sealed_key = ?4",
-            row,
-        )
-        .map(drop)
+        let sql = "INSERT INTO certificates (name, directory, chain, sealed_key) VALUES (?1, ?2, ?3, ?4)
+             ON CONFLICT (name) DO UPDATE SET directory = ?2, chain = ?3, sealed_key = ?4";
+        self.write(sql, row)
     }
 
     pub(crate) fn delete_certificate(&self, name: &str) -> Result<()> {
-        self.write_uncached("DELETE FROM certificates WHERE name = ?", [name]).map(drop)
+        self.write("DELETE FROM certificates WHERE name = ?", [name])
     }
 
     /// The custom domains of all sandboxes.
     pub(crate) fn domains(&self) -> Result<Vec<String>> {
-        self.rows("SELECT name FROM domains ORDER BY name", (), |row| Ok(row.get("name")?))
+        self.rows("SELECT name FROM domains ORDER BY name", (), |row| row.get("name"))
     }
 }

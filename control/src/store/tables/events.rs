@@ -7,7 +7,7 @@ use porthole_config::lifecycle::Cause;
 
 use crate::store::error::{Error, Result};
 use crate::store::rows::SandboxRow;
-use crate::store::sql::row::{Json, json};
+use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 
 const PAGE_SIZE: i64 = 1000;
@@ -25,17 +25,11 @@ impl Tx<'_> {
         time: Timestamp,
     ) -> Result<()> {
         let failure = row.status.failure.clone().filter(|_| event == EventKind::Failed);
-        let change = Change {
-            time,
-            sandbox: row.name.name.clone(),
-            sandbox_id: row.id.clone(),
-            event,
-            cause,
-            failure,
-        };
+        let (sandbox, sandbox_id) = (row.name.name.clone(), row.id.clone());
+        let change = Change { time, sandbox, sandbox_id, event, cause, failure };
         let sql = "INSERT INTO events (id, tenant, sandbox, change)
                    VALUES (coalesce((SELECT max(id) FROM events), 0) + 1, ?, ?, ?)";
-        self.send(sql, (row.name.tenant.as_str(), row.name.name.as_str(), Json(change)))?;
+        self.send(sql, (&row.name, Json(change)))?;
         self.sweep()
     }
 
@@ -47,7 +41,7 @@ impl Tx<'_> {
         sandbox: Option<&Name>,
         after: Option<i64>,
     ) -> Result<(Vec<(i64, Change)>, i64)> {
-        let first = self.row("SELECT id FROM events ORDER BY id LIMIT 1", (), |row| Ok(row.get("id")?))?;
+        let first = self.row("SELECT id FROM events ORDER BY id LIMIT 1", (), |row| row.get("id"))?;
         let (start, end) = (first.unwrap_or(1) - 1, self.next_id("events")? - 1);
         let after = after.unwrap_or(start);
         if !(start..=end).contains(&after) {
@@ -56,10 +50,8 @@ impl Tx<'_> {
             )));
         }
         let sql = "SELECT * FROM events WHERE id > ?1 AND tenant = ?2 AND (sandbox = ?3 OR ?3 IS NULL) ORDER BY id LIMIT ?4";
-        let events =
-            self.rows(sql, (after, tenant.as_str(), sandbox.map(Name::as_str), PAGE_SIZE), |row| {
-                Ok((row.get("id")?, json(row, "change")?))
-            })?;
+        let read = |row: &Row<'_>| Ok((row.get("id")?, row.json("change")?));
+        let events = self.rows(sql, (after, tenant, sandbox, PAGE_SIZE), read)?;
         let next = events.get(PAGE_SIZE as usize - 1).map_or(end, |(id, _)| *id);
         Ok((events, next))
     }

@@ -5,34 +5,24 @@ use porthole_wire::migration::{GatewayState, MigrationId};
 
 use crate::store::error::Result;
 use crate::store::rows::{SandboxRow, read_sandbox};
-use crate::store::sql::row::{Json, optional, parsed};
+use crate::store::sql::row::Json;
 use crate::store::transaction::Tx;
 
 impl Tx<'_> {
     /// Writes a sandbox's host, migration and archive record. A sandbox with no host becomes cold.
     pub(crate) fn set_location(&self, row: &SandboxRow) -> Result<()> {
         let sql = "UPDATE sandboxes SET host = ?, ticket = ?, destination = ?, stowage = ?, origin = ? WHERE id = ?";
-        let migration = row.migration.as_ref();
-        let values = (
-            row.host.as_ref().map(Name::as_str),
-            migration.map(|migration| migration.migration_id.as_str()),
-            migration.and_then(|migration| migration.destination.as_ref()).map(Name::as_str),
-            row.archive_record.as_ref().map(Json),
-            row.origin.as_ref().map(SandboxId::as_str),
-            row.id.as_str(),
-        );
+        let SandboxRow { id, host, migration, archive_record, origin, .. } = row;
+        let migration_id = migration.as_ref().map(|migration| &migration.migration_id);
+        let archive_record = archive_record.as_ref().map(Json);
+        let values = (host.as_ref(), migration_id, row.destination(), archive_record, origin.as_ref(), id);
         self.write_cached(sql, values)?;
         if row.host.is_none() { self.mark_cold(&row.id, row.next_timer()) } else { Ok(()) }
     }
 
-    pub(crate) fn put_gateway_state(
-        &self,
-        id: &SandboxId,
-        host: &Name,
-        gateway_state: &GatewayState,
-    ) -> Result<()> {
+    pub(crate) fn put_gateway_state(&self, id: &SandboxId, host: &Name, state: &GatewayState) -> Result<()> {
         let sql = "UPDATE sandboxes SET belongings = ? WHERE id = ? AND host = ? AND ticket IS NOT NULL";
-        self.write_cached(sql, (Json(gateway_state), id.as_str(), host.as_str())).map(drop)
+        self.write_cached(sql, (Json(state), id, host)).map(drop)
     }
 
     /// The sandbox, if it exists and `host` owns it.
@@ -41,11 +31,11 @@ impl Tx<'_> {
     }
 
     pub(crate) fn sandboxes_on(&self, host: &Name) -> Result<Vec<SandboxRow>> {
-        self.rows("SELECT * FROM sandboxes WHERE host = ? ORDER BY is_shelved", [host.as_str()], read_sandbox)
+        self.rows("SELECT * FROM sandboxes WHERE host = ? ORDER BY is_shelved", [host], read_sandbox)
     }
 
     pub(crate) fn loaded_sandboxes_on(&self, host: &Name) -> Result<Vec<SandboxRow>> {
-        self.rows("SELECT * FROM sandboxes WHERE host = ? AND is_shelved = 0", [host.as_str()], read_sandbox)
+        self.rows("SELECT * FROM sandboxes WHERE host = ? AND is_shelved = 0", [host], read_sandbox)
     }
 
     pub(crate) fn sandboxes_in_migration(&self) -> Result<Vec<SandboxRow>> {
@@ -61,22 +51,21 @@ impl Tx<'_> {
         archived: Option<&MigrationId>,
     ) -> Result<()> {
         let sql = "INSERT INTO departures (id, host, archived) VALUES (?1, ?2, ?3) ON CONFLICT (id, host) DO UPDATE SET archived = ?3";
-        self.write_uncached(sql, (id.as_str(), host.as_str(), archived.map(MigrationId::as_str))).map(drop)
+        self.write(sql, (id, host, archived))
     }
 
     pub(crate) fn pending_cleanups(&self, host: &Name) -> Result<Vec<(SandboxId, Option<MigrationId>)>> {
-        self.rows("SELECT * FROM departures WHERE host = ?", [host.as_str()], |row| {
-            Ok((parsed(row, "id")?, optional(row, "archived")?))
+        self.rows("SELECT * FROM departures WHERE host = ?", [host], |row| {
+            Ok((row.parsed("id")?, row.optional("archived")?))
         })
     }
 
     /// The hosts that have not finished deleting this sandbox's files. They must not be given the sandbox again yet.
     pub(crate) fn hosts_cleaning_up(&self, id: &SandboxId) -> Result<Vec<Name>> {
-        self.rows("SELECT host FROM departures WHERE id = ?", [id.as_str()], |row| Ok(parsed(row, "host")?))
+        self.rows("SELECT host FROM departures WHERE id = ?", [id], |row| row.parsed("host"))
     }
 
     pub(crate) fn finish_cleanup(&self, id: &SandboxId, host: &Name) -> Result<()> {
-        self.write_uncached("DELETE FROM departures WHERE id = ? AND host = ?", [id.as_str(), host.as_str()])
-            .map(drop)
+        self.write("DELETE FROM departures WHERE id = ? AND host = ?", (id, host))
     }
 }

@@ -11,7 +11,7 @@ use super::api_keys::digest_of;
 use crate::random;
 use crate::store::error::{Error, Result};
 use crate::store::rows::Labels;
-use crate::store::sql::row::{Json, Row, json, parsed, time};
+use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 
 #[derive(Debug, Clone)]
@@ -42,7 +42,7 @@ impl Tx<'_> {
     }
 
     pub(crate) fn find_machine(&self, name: &Name) -> Result<Option<MachineRow>> {
-        self.row("SELECT * FROM machines WHERE name = ?", [name.as_str()], read)
+        self.row("SELECT * FROM machines WHERE name = ?", [name], read)
     }
 
     pub(crate) fn machine(&self, name: &Name) -> Result<MachineRow> {
@@ -53,44 +53,31 @@ impl Tx<'_> {
         let Member { name, id, roles, control, tunnel } = member;
         let sql = "INSERT INTO machines (name, id, draining, duties, labels, control, tunnel) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
                    ON CONFLICT (name) DO UPDATE SET draining = ?3, duties = ?4, labels = ?5, control = ?6, tunnel = ?7";
-        let (name, id) = (name.as_str(), id.as_str());
         let values = (name, id, *is_draining, Json(roles), Json(labels), Json(control), Json(tunnel));
-        self.write_uncached(sql, values).map(drop)
+        self.write(sql, values)
     }
 
     /// Also deletes the machine's invitation, snapshots and pending cleanups.
     pub(crate) fn delete_machine(&self, name: &Name) -> Result<()> {
-        let deletions = [
-            "machines WHERE name",
-            "invitations WHERE name",
-            "snapshots WHERE host",
-            "departures WHERE host",
-        ];
-        deletions.iter().try_for_each(|rows| {
-            self.write_uncached(&format!("DELETE FROM {rows} = ?"), [name.as_str()]).map(drop)
-        })
+        for rows in
+            ["machines WHERE name", "invitations WHERE name", "snapshots WHERE host", "departures WHERE host"]
+        {
+            self.write(&format!("DELETE FROM {rows} = ?"), [name])?;
+        }
+        Ok(())
     }
 
     /// Replaces any earlier invitation for the same name.
-    pub(crate) fn invite(
-        &self,
-        Invitation { name, roles, labels, expires_at }: &Invitation,
-        secret: &Secret,
-    ) -> Result<()> {
-        self.write_uncached(
-            "DELETE FROM invitations WHERE name = ? OR expires_at <= ?",
-            (name.as_str(), Timestamp::now().as_second()),
-        )?;
+    pub(crate) fn invite(&self, invitation: &Invitation, secret: &Secret) -> Result<()> {
+        let Invitation { name, roles, labels, expires_at } = invitation;
+        let sql = "DELETE FROM invitations WHERE name = ? OR expires_at <= ?";
+        self.write(sql, (name, Timestamp::now().as_second()))?;
         let sql = "INSERT INTO invitations (name, digest, expires_at, duties, labels) VALUES (?, ?, ?, ?, ?)";
-        self.write_uncached(
-            sql,
-            (name.as_str(), digest_of(secret), expires_at.as_second(), Json(roles), Json(labels)),
-        )
-        .map(drop)
+        self.write(sql, (name, digest_of(secret), expires_at.as_second(), Json(roles), Json(labels)))
     }
 
     pub(crate) fn is_invited(&self, name: &Name) -> Result<bool> {
-        self.exists("SELECT 1 FROM invitations WHERE name = ?", [name.as_str()])
+        self.exists("SELECT 1 FROM invitations WHERE name = ?", [name])
     }
 
     /// Finds the invitation of a join token and deletes it, so that a token works only once.
@@ -98,23 +85,23 @@ impl Tx<'_> {
         let sql = "SELECT * FROM invitations WHERE digest = ? AND expires_at > ?";
         let found = self.row(sql, (digest_of(secret), Timestamp::now().as_second()), |row| {
             Ok(Invitation {
-                name: parsed(row, "name")?,
-                roles: json(row, "duties")?,
-                labels: json(row, "labels")?,
-                expires_at: time(row, "expires_at")?,
+                name: row.parsed("name")?,
+                roles: row.json("duties")?,
+                labels: row.json("labels")?,
+                expires_at: row.time("expires_at")?,
             })
         })?;
-        self.write_uncached("DELETE FROM invitations WHERE digest = ?", [digest_of(secret)]).map(|_| found)
+        self.write("DELETE FROM invitations WHERE digest = ?", [digest_of(secret)]).map(|()| found)
     }
 }
 
 fn read(row: &Row<'_>) -> Result<MachineRow> {
     let member = Member {
-        name: parsed(row, "name")?,
-        id: parsed(row, "id")?,
-        roles: json(row, "duties")?,
-        control: json(row, "control")?,
-        tunnel: json(row, "tunnel")?,
+        name: row.parsed("name")?,
+        id: row.parsed("id")?,
+        roles: row.json("duties")?,
+        control: row.json("control")?,
+        tunnel: row.json("tunnel")?,
     };
-    Ok(MachineRow { member, labels: json(row, "labels")?, is_draining: row.get("draining")? })
+    Ok(MachineRow { member, labels: row.json("labels")?, is_draining: row.get("draining")? })
 }

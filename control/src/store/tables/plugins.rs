@@ -10,7 +10,6 @@ use porthole_plugin_host::{SHIPPED, digest_of};
 
 use crate::store::error::{Error, Result};
 use crate::store::rows::{PreviewDependency, SandboxRow};
-use crate::store::sql::row::{name_columns, parsed, scoped_name, time};
 use crate::store::transaction::Tx;
 
 static SHIPPED_DIGESTS: LazyLock<Vec<Digest>> =
@@ -27,46 +26,27 @@ pub(crate) struct PluginRow {
 }
 
 impl PreviewDependency {
-    fn columns(&self) -> [&str; 3] {
-        let (kind, name) = match self {
-            Self::Plugin(name) => ("plugin", name),
-            Self::Secret(name) => ("secret", name),
-        };
-        [name.tenant.as_str(), kind, name.name.as_str()]
+    fn columns(&self) -> (&Name, &str, &Name) {
+        match self {
+            Self::Plugin(name) => (&name.tenant, "plugin", &name.name),
+            Self::Secret(name) => (&name.tenant, "secret", &name.name),
+        }
     }
 }
 
 impl Tx<'_> {
     /// Makes this version the current version, and deletes the versions that no policy or preview pins.
     pub(crate) fn put_plugin(&self, name: &ScopedName, digest: &Digest, wasm: &[u8]) -> Result<()> {
-        let [tenant, plugin_name] = name_columns(name);
         let sql =
             "INSERT INTO plugins (id, tenant, name, digest, added_at, wasm) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                    ON CONFLICT (tenant, name, digest) DO UPDATE SET id = ?1, added_at = ?5";
-        self.write_uncached(
-            sql,
-            (
-                self.next_id("plugins")?,
-                tenant,
-                plugin_name,
-                digest.as_str(),
-                Timestamp::now().as_second(),
-                wasm,
-            ),
-        )?;
-        let kept: Vec<_> = self
-            .plugin_uses(name)?
-            .into_iter()
-            .filter_map(|(_, digest)| digest)
-            .chain([digest.clone()])
-            .collect();
+        self.write(sql, (self.next_id("plugins")?, name, digest, Timestamp::now().as_second(), wasm))?;
+        let pinned = Vec::from_iter(self.plugin_uses(name)?.into_iter().filter_map(|(_, digest)| digest));
         let sql = "SELECT digest FROM plugins WHERE tenant = ? AND name = ?";
-        for version in self.rows(sql, name_columns(name), |row| Ok(parsed::<Digest>(row, "digest")?))? {
-            if !kept.contains(&version) {
-                self.write_uncached(
-                    "DELETE FROM plugins WHERE tenant = ? AND name = ? AND digest = ?",
-                    [tenant, plugin_name, version.as_str()],
-                )?;
+        for version in self.rows(sql, name, |row| row.parsed::<Digest>("digest"))? {
+            if version != *digest && !pinned.contains(&version) {
+                let sql = "DELETE FROM plugins WHERE tenant = ? AND name = ? AND digest = ?";
+                self.write(sql, (name, &version))?;
             }
         }
         Ok(())
@@ -74,8 +54,7 @@ impl Tx<'_> {
 
     pub(crate) fn delete_plugin(&self, name: &ScopedName) -> Result<()> {
         let is_shipped = porthole_plugin_host::shipped(name.name.as_str()).is_some();
-        let existed =
-            self.write_uncached("DELETE FROM plugins WHERE tenant = ? AND name = ?", name_columns(name))?;
+        let existed = self.write_changed("DELETE FROM plugins WHERE tenant = ? AND name = ?", name)?;
         match self.plugin_uses(name)?.into_iter().find(|(_, digest)| !is_shipped || digest.is_some()) {
             _ if !existed && is_shipped => {
                 Err(Error::Conflict(format!("the plugin `{}` is shipped", name.name)))
@@ -89,24 +68,14 @@ impl Tx<'_> {
     /// The tenant's plugins and the shipped plugins, sorted by name. The current version of each name comes first.
     pub(crate) fn plugins(&self, tenant: &Name) -> Result<Vec<PluginRow>> {
         let sql = "SELECT name, digest, added_at, length(wasm) AS size FROM plugins WHERE tenant = ? ORDER BY id DESC";
-        let mut plugins = self.rows(sql, [tenant.as_str()], |row| {
-            let (name, digest) = (parsed(row, "name")?, parsed(row, "digest")?);
-            Ok(PluginRow {
-                name,
-                digest,
-                size: row.get("size")?,
-                added_at: Some(time(row, "added_at")?),
-                current: false,
-            })
+        let mut plugins = self.rows(sql, [tenant], |row| {
+            let (name, digest) = (row.parsed("name")?, row.parsed("digest")?);
+            let (size, added_at) = (row.get("size")?, Some(row.time("added_at")?));
+            Ok(PluginRow { name, digest, size, added_at, current: false })
         })?;
         for ((name, wasm), digest) in SHIPPED.iter().zip(SHIPPED_DIGESTS.iter().cloned()) {
-            plugins.push(PluginRow {
-                name: name.parse()?,
-                digest,
-                size: wasm.len() as u32,
-                added_at: None,
-                current: false,
-            });
+            let (name, size) = (name.parse()?, wasm.len() as u32);
+            plugins.push(PluginRow { name, digest, size, added_at: None, current: false });
         }
         plugins.sort_by(|one, other| one.name.cmp(&other.name));
         plugins
@@ -135,20 +104,15 @@ impl Tx<'_> {
         if let Some(position) = SHIPPED_DIGESTS.iter().position(|shipped| shipped == digest) {
             return Ok(SHIPPED[position].1.into());
         }
-        let wasm =
-            self.row("SELECT wasm FROM plugins WHERE digest = ? LIMIT 1", [digest.as_str()], |row| {
-                Ok(row.get::<Vec<u8>>("wasm")?)
-            })?;
+        let sql = "SELECT wasm FROM plugins WHERE digest = ? LIMIT 1";
+        let wasm = self.row(sql, [digest], |row| row.get::<Vec<u8>>("wasm"))?;
         wasm.map(Cow::from).ok_or_else(|| Error::NotFound(format!("there is no plugin {digest}")))
     }
 
     /// The digests of all tenants' plugins, and of the shipped plugins.
     pub(crate) fn plugin_digests(&self) -> Result<Vec<Digest>> {
-        Ok([
-            self.rows("SELECT digest FROM plugins", (), |row| Ok(parsed(row, "digest")?))?,
-            SHIPPED_DIGESTS.clone(),
-        ]
-        .concat())
+        let uploaded = self.rows("SELECT digest FROM plugins", (), |row| row.parsed("digest"))?;
+        Ok([uploaded, SHIPPED_DIGESTS.clone()].concat())
     }
 
     /// The policies and previews that use a plugin: a description of each, and the digest that it pins.
@@ -156,22 +120,14 @@ impl Tx<'_> {
         let sql =
             "SELECT sandboxes.name AS name, digest FROM preview_needs AS need JOIN sandboxes ON id = sandbox
                    WHERE need.tenant = ? AND kind = 'plugin' AND need.name = ?";
-        let mut uses = self.rows(sql, name_columns(plugin), |row| {
-            Ok((
-                format!("a preview of `{}`", row.get::<String>("name")?),
-                row.get::<String>("digest")?.parse().ok(),
-            ))
+        let mut uses = self.rows(sql, plugin, |row| {
+            let (sandbox, digest): (String, String) = (row.get("name")?, row.get("digest")?);
+            Ok((format!("a preview of `{sandbox}`"), digest.parse().ok()))
         })?;
-        for policy in
-            self.policies(Some(&plugin.tenant))?.iter().filter_map(|name| self.compiled_policy(name).ok())
-        {
-            let setups = policy
-                .injections()
-                .map(|injection| &injection.setup)
-                .filter(|setup| setup.plugin == plugin.name);
-            uses.extend(
-                setups.map(|setup| (format!("the policy `{}`", policy.name()), setup.digest.clone())),
-            );
+        for policy in self.valid_policies(&self.policies(Some(&plugin.tenant))?) {
+            for injection in policy.injections().filter(|injection| injection.setup.plugin == plugin.name) {
+                uses.push((format!("the policy `{}`", policy.name()), injection.setup.digest.clone()));
+            }
         }
         Ok(uses)
     }
@@ -182,28 +138,18 @@ impl Tx<'_> {
     }
 
     pub(crate) fn all_preview_dependencies(&self) -> Result<Vec<PreviewDependency>> {
-        self.rows(
-            "SELECT DISTINCT tenant, name, kind = 'plugin' AS is_plugin FROM preview_needs",
-            (),
-            |row| {
-                Ok(if row.get("is_plugin")? {
-                    PreviewDependency::Plugin(scoped_name(row)?)
-                } else {
-                    PreviewDependency::Secret(scoped_name(row)?)
-                })
-            },
-        )
+        let sql = "SELECT DISTINCT tenant, name, kind = 'plugin' AS is_plugin FROM preview_needs";
+        self.rows(sql, (), |row| match row.get("is_plugin")? {
+            true => row.scoped_name().map(PreviewDependency::Plugin),
+            false => row.scoped_name().map(PreviewDependency::Secret),
+        })
     }
 
     pub(super) fn index_preview_dependencies(&self, row: &SandboxRow) -> Result<()> {
-        self.write_uncached("DELETE FROM preview_needs WHERE sandbox = ?", [row.id.as_str()])?;
+        self.write("DELETE FROM preview_needs WHERE sandbox = ?", [&row.id])?;
         for (dependency, digest) in row.preview_dependencies() {
-            let [tenant, kind, name] = dependency.columns();
             let sql = "INSERT INTO preview_needs (sandbox, tenant, kind, name, digest) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
-            self.write_uncached(
-                sql,
-                [row.id.as_str(), tenant, kind, name, digest.map_or("", Digest::as_str)],
-            )?;
+            self.write(sql, (&row.id, dependency.columns(), digest.map_or("", Digest::as_str)))?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use porthole_config::{Name, ScopedName};
 
 use crate::store::error::{Error, Result};
 use crate::store::rows::SandboxRow;
-use crate::store::sql::row::{Row, name_columns, scoped_name, time};
+use crate::store::sql::row::Row;
 use crate::store::transaction::Tx;
 
 const MAX_REVISIONS: u32 = 100;
@@ -28,20 +28,12 @@ impl Tx<'_> {
         affected.insert(0, name.clone());
         let latest = self.find_revision(name, None)?;
         if latest.as_ref().is_none_or(|(_, latest)| latest != document) {
-            let ([tenant, policy_name], revision) =
-                (name_columns(name), latest.map_or(1, |(latest, _)| latest.revision + 1));
-            self.write_uncached(
-                "INSERT INTO policies (tenant, name) VALUES (?, ?) ON CONFLICT DO NOTHING",
-                name_columns(name),
-            )?;
-            self.write_uncached(
-                "INSERT INTO policy_revisions (tenant, name, revision, created_at, file, text) VALUES (?, ?, ?, ?, ?, ?)",
-                (tenant, policy_name, revision, Timestamp::now().as_second(), &document.file, &document.text),
-            )?;
-            self.write_uncached(
-                "DELETE FROM policy_revisions WHERE tenant = ? AND name = ? AND revision <= ?",
-                (tenant, policy_name, revision.saturating_sub(MAX_REVISIONS)),
-            )?;
+            let revision = latest.map_or(1, |(latest, _)| latest.revision + 1);
+            self.write("INSERT INTO policies (tenant, name) VALUES (?, ?) ON CONFLICT DO NOTHING", name)?;
+            let sql = "INSERT INTO policy_revisions (tenant, name, revision, created_at, file, text) VALUES (?, ?, ?, ?, ?, ?)";
+            self.write(sql, (name, revision, Timestamp::now().as_second(), &document.file, &document.text))?;
+            let sql = "DELETE FROM policy_revisions WHERE tenant = ? AND name = ? AND revision <= ?";
+            self.write(sql, (name, revision.saturating_sub(MAX_REVISIONS)))?;
             self.invalidate_policies(&affected);
         }
         Ok(affected)
@@ -65,28 +57,28 @@ impl Tx<'_> {
         let sql =
             "SELECT * FROM policy_revisions WHERE tenant = ?1 AND name = ?2 AND (revision = ?3 OR ?3 IS NULL)
                    ORDER BY revision DESC LIMIT 1";
-        self.row(sql, (name.tenant.as_str(), name.name.as_str(), number), |row| {
+        self.row(sql, (name, number), |row| {
             Ok((read_revision(row)?, Document { file: row.get("file")?, text: row.get("text")? }))
         })
     }
 
     pub(crate) fn revisions(&self, name: &ScopedName) -> Result<Vec<RevisionRow>> {
         let sql = "SELECT revision, created_at, file FROM policy_revisions WHERE tenant = ? AND name = ? ORDER BY revision";
-        let revisions = self.rows(sql, name_columns(name), read_revision)?;
+        let revisions = self.rows(sql, name, read_revision)?;
         Some(revisions).filter(|revisions| !revisions.is_empty()).ok_or_else(|| missing(&name.name))
     }
 
     /// The policies of `tenant`, or of all tenants.
     pub(crate) fn policies(&self, tenant: Option<&Name>) -> Result<Vec<ScopedName>> {
         let sql = "SELECT * FROM policies WHERE (tenant = ?1 OR ?1 IS NULL) ORDER BY name";
-        self.rows(sql, [tenant.map(Name::as_str)], |row| Ok(scoped_name(row)?))
+        self.rows(sql, [tenant], |row| row.scoped_name())
     }
 
     pub(crate) fn delete_policy(&self, name: &ScopedName) -> Result<()> {
         self.revision(name, None)?;
         let conflict = |what: String| Err(Error::Conflict(format!("{what} the policy `{}`", name.name)));
         let sql = "SELECT name FROM sandboxes WHERE tenant = ? AND policy = ? LIMIT 1";
-        if let Some(sandbox) = self.row(sql, name_columns(name), |row| Ok(row.get::<String>("name")?))? {
+        if let Some(sandbox) = self.row(sql, name, |row| row.get::<String>("name"))? {
             return conflict(format!("the sandbox `{sandbox}` is under"));
         } else if let Some(user) = self.policies_including(name)?.first() {
             return conflict(format!("the policy `{}` includes", user.name));
@@ -94,23 +86,22 @@ impl Tx<'_> {
             return conflict("the ceiling is".into());
         }
         self.invalidate_policies(std::slice::from_ref(name));
-        self.write_uncached("DELETE FROM policies WHERE tenant = ? AND name = ?", name_columns(name))
-            .map(drop)
+        self.write("DELETE FROM policies WHERE tenant = ? AND name = ?", name)
     }
 
     pub(crate) fn ceiling(&self) -> Result<Option<ScopedName>> {
         if let Some(known) = &self.cache.borrow().ceiling {
             return Ok(known.clone());
         }
-        let ceiling = self.row("SELECT * FROM ceiling", (), |row| Ok(scoped_name(row)?))?;
+        let ceiling = self.row("SELECT * FROM ceiling", (), |row| row.scoped_name())?;
         Ok(self.cache.borrow_mut().ceiling.insert(ceiling).clone())
     }
 
     pub(crate) fn set_ceiling(&self, policy: Option<&ScopedName>) -> Result<()> {
-        self.write_uncached("DELETE FROM ceiling", ())?;
+        self.write("DELETE FROM ceiling", ())?;
         if let Some(policy) = policy {
             self.compiled_policy(policy)?;
-            self.write_uncached("INSERT INTO ceiling (tenant, name) VALUES (?, ?)", name_columns(policy))?;
+            self.write("INSERT INTO ceiling (tenant, name) VALUES (?, ?)", policy)?;
         }
         self.invalidate_policies(&[]);
         Ok(())
@@ -134,6 +125,11 @@ impl Tx<'_> {
         let policy = Arc::new(self.compile_policy(&name.tenant, &self.revision(name, None)?.1)?);
         self.cache.borrow_mut().policies.insert(name.clone(), Arc::clone(&policy));
         Ok(policy)
+    }
+
+    /// Compiles these policies, and skips the policies that do not compile, which allow nothing.
+    pub(crate) fn valid_policies(&self, names: &[ScopedName]) -> Vec<Arc<Policy>> {
+        names.iter().filter_map(|name| self.compiled_policy(name).ok()).collect()
     }
 
     /// Fails unless the policy exists. The policy need not be valid.
@@ -183,11 +179,8 @@ impl Tx<'_> {
 }
 
 fn read_revision(row: &Row<'_>) -> Result<RevisionRow> {
-    Ok(RevisionRow {
-        revision: row.get("revision")?,
-        file: row.get("file")?,
-        created_at: time(row, "created_at")?,
-    })
+    let created_at = row.time("created_at")?;
+    Ok(RevisionRow { revision: row.get("revision")?, file: row.get("file")?, created_at })
 }
 
 fn missing(name: &Name) -> Error {

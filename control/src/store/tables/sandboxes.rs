@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::Timestamp;
 use porthole_config::event::EventKind;
 use porthole_config::lifecycle::{Cause, State, Status};
-use porthole_config::{Name, SandboxId, ScopedName, SnapshotId};
+use porthole_config::{Name, SandboxId, ScopedName};
 
 use crate::store::error::{Error, Result};
 use crate::store::rows::{SandboxRow, read_sandbox};
-use crate::store::sql::row::{Json, name_columns, optional, parsed, scoped_name};
+use crate::store::sql::row::Json;
 use crate::store::transaction::Tx;
 
 impl Tx<'_> {
@@ -18,25 +18,23 @@ impl Tx<'_> {
         self.require_policy_of(row)?;
         let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, origin, made_by, spec, labels,
                    ports, policy, bindings, sleep, host_labels, host) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
-        let [tenant, name] = name_columns(&row.name);
         let values = (
-            row.id.as_str(),
-            tenant,
-            name,
+            &row.id,
+            &row.name,
             &row.label,
             &row.placeholder_seed,
             row.created_at.as_millisecond(),
             Json(&row.status),
-            row.origin.as_ref().map(SnapshotId::as_str),
+            row.origin.as_ref(),
             &row.request_digest,
             Json(&row.spec),
             Json(&row.labels),
             Json(&row.ports),
-            row.policy.as_ref().map(Name::as_str),
+            row.policy.as_ref(),
             Json(&row.bindings),
             Json(&row.sleep),
             Json(&row.host_labels),
-            row.host.as_ref().map(Name::as_str),
+            row.host.as_ref(),
         );
         self.send(sql, values)?;
         self.state.creation_cache.borrow_mut().insert_sandbox(row);
@@ -51,28 +49,15 @@ impl Tx<'_> {
     pub(crate) fn update_sandbox(&self, row: &SandboxRow) -> Result<()> {
         self.require_policy_of(row)?;
         self.index_preview_dependencies(row)?;
-        self.write_uncached("DELETE FROM labels WHERE tenant = ? AND name = ?", name_columns(&row.name))?;
-        self.write_uncached("DELETE FROM domains WHERE sandbox = ?", [row.id.as_str()])?;
+        self.write("DELETE FROM labels WHERE tenant = ? AND name = ?", &row.name)?;
+        self.write("DELETE FROM domains WHERE sandbox = ?", [&row.id])?;
         self.insert_index_rows(row)?;
         let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ?, revoked_at = ?,
                    quarantined = ?, bindings = ?, sleep = ? WHERE id = ?";
-        let policy = row.policy.as_ref().map(Name::as_str);
-        self.write_cached(
-            sql,
-            (
-                policy,
-                Json(&row.spec),
-                Json(&row.labels),
-                Json(&row.ports),
-                row.token_generation,
-                row.revoked_at,
-                row.is_quarantined,
-                Json(&row.bindings),
-                Json(&row.sleep),
-                row.id.as_str(),
-            ),
-        )
-        .map(drop)
+        let SandboxRow { id, policy, spec, labels, ports, bindings, sleep, .. } = row;
+        let settings = (policy.as_ref(), Json(spec), Json(labels), Json(ports));
+        let access = (row.token_generation, row.revoked_at, row.is_quarantined);
+        self.write_cached(sql, (settings, access, Json(bindings), Json(sleep), id)).map(drop)
     }
 
     fn require_policy_of(&self, row: &SandboxRow) -> Result<()> {
@@ -81,16 +66,13 @@ impl Tx<'_> {
 
     /// Inserts the rows by which the sandbox is looked up: its labels and its custom domains.
     fn insert_index_rows(&self, row: &SandboxRow) -> Result<()> {
-        let [tenant, name] = name_columns(&row.name);
         for (key, value) in &row.labels {
-            self.send(
-                "INSERT INTO labels (tenant, name, key, value) VALUES (?, ?, ?, ?)",
-                [tenant, name, key, value],
-            )?;
+            let sql = "INSERT INTO labels (tenant, name, key, value) VALUES (?, ?, ?, ?)";
+            self.send(sql, (&row.name, key, value))?;
         }
         for domain in row.ports.values().flat_map(|settings| &settings.domains) {
             let sql = "INSERT INTO domains (name, sandbox) VALUES (?, ?) ON CONFLICT DO NOTHING";
-            if !self.write_uncached(sql, [domain.as_str(), row.id.as_str()])? {
+            if !self.write_changed(sql, (domain, &row.id))? {
                 return Err(Error::Conflict(format!("{domain} already leads to another port or sandbox")));
             }
         }
@@ -111,10 +93,7 @@ impl Tx<'_> {
         self.state.creation_cache.borrow_mut().copy_status(row);
         let sql = "UPDATE sandboxes SET status = ?, state = ?, settled_state = ?, stowage = ? WHERE id = ?";
         let archive_record = row.archive_record.as_ref().map(Json);
-        self.send(
-            sql,
-            (Json(&row.status), state.to_string(), &row.settled_state, archive_record, row.id.as_str()),
-        )
+        self.send(sql, (Json(&row.status), state.to_string(), &row.settled_state, archive_record, &row.id))
     }
 
     pub(crate) fn sandbox(&self, name: &ScopedName) -> Result<SandboxRow> {
@@ -122,14 +101,14 @@ impl Tx<'_> {
     }
 
     pub(crate) fn find_sandbox(&self, name: &ScopedName) -> Result<Option<SandboxRow>> {
-        self.row("SELECT * FROM sandboxes WHERE tenant = ? AND name = ?", name_columns(name), read_sandbox)
+        self.row("SELECT * FROM sandboxes WHERE tenant = ? AND name = ?", name, read_sandbox)
     }
 
     pub(crate) fn sandbox_with_id(&self, id: &SandboxId) -> Result<Option<SandboxRow>> {
         if let Some(row) = self.state.creation_cache.borrow().sandbox(id) {
             return Ok(Some(row));
         }
-        self.row("SELECT * FROM sandboxes WHERE id = ?", [id.as_str()], read_sandbox)
+        self.row("SELECT * FROM sandboxes WHERE id = ?", [id], read_sandbox)
     }
 
     /// Skips the ids that no sandbox has.
@@ -143,8 +122,7 @@ impl Tx<'_> {
         ids: &[SandboxId],
     ) -> Result<HashMap<SandboxId, (ScopedName, Option<Name>)>> {
         let found = self.rows_among("SELECT id, tenant, name, host FROM sandboxes WHERE id", ids, |row| {
-            let host = optional(row, "host")?;
-            Ok((parsed(row, "id")?, (scoped_name(row)?, host)))
+            Ok((row.parsed("id")?, (row.scoped_name()?, row.optional("host")?)))
         });
         found.map(HashMap::from_iter)
     }
@@ -154,9 +132,9 @@ impl Tx<'_> {
         let sql = "SELECT settled_state, count(*) AS count FROM sandboxes WHERE tenant BETWEEN ? AND ? GROUP BY tenant, settled_state";
         let tenants = tenant.map_or(["", "~"], |tenant| [tenant.as_str(); 2]);
         let mut count_by_state = BTreeMap::new();
-        for (state, count) in
-            self.rows(sql, tenants, |row| Ok((row.get("settled_state")?, row.get::<u32>("count")?)))?
-        {
+        let counts =
+            self.rows(sql, tenants, |row| Ok((row.get("settled_state")?, row.get::<u32>("count")?)))?;
+        for (state, count) in counts {
             *count_by_state.entry(state).or_default() += count;
         }
         Ok(count_by_state)
@@ -164,7 +142,7 @@ impl Tx<'_> {
 
     /// Frees the name at once. The caller must also order the sandbox's hosts to delete its files.
     pub(crate) fn delete_sandbox(&self, row: &SandboxRow, cause: Cause) -> Result<()> {
-        self.write_cached("DELETE FROM sandboxes WHERE id = ?", [row.id.as_str()])?;
+        self.write_cached("DELETE FROM sandboxes WHERE id = ?", [&row.id])?;
         self.record_event(row, EventKind::Deleted, cause)
     }
 
@@ -172,7 +150,7 @@ impl Tx<'_> {
     pub(crate) fn mark_created(&self, SandboxRow { id, name, .. }: &SandboxRow) -> Result<SandboxRow> {
         let row = self.sandbox_with_id(id)?.ok_or_else(|| Error::missing("sandbox", &name.name))?;
         self.state.creation_cache.borrow_mut().remove_sandbox(id);
-        self.send("UPDATE sandboxes SET is_made = 1 WHERE id = ?", [id.as_str()]).map(|()| row)
+        self.send("UPDATE sandboxes SET is_made = 1 WHERE id = ?", [id]).map(|()| row)
     }
 
     pub(crate) fn half_created_sandboxes(&self) -> Result<Vec<SandboxRow>> {

@@ -34,8 +34,7 @@ impl Tx<'_> {
             let sql = "SELECT name FROM labels WHERE tenant = ? AND key = ? AND value = ? AND name > ?
                        ORDER BY name LIMIT 1 OFFSET 300";
             for (horizon, (key, value)) in &mut labels {
-                *horizon =
-                    self.row(sql, [tenant.as_str(), key, value, &after], |row| Ok(row.get("name")?))?;
+                *horizon = self.row(sql, [tenant.as_str(), key, value, &after], |row| row.get("name"))?;
             }
             labels.sort_by_key(|(horizon, _)| horizon.clone().map(std::cmp::Reverse));
         }
@@ -46,10 +45,9 @@ impl Tx<'_> {
             texts.push(text);
             texts.len()
         };
-        conditions.extend(
-            (!name_contains.is_empty())
-                .then(|| format!(" AND replace(name, ?{}, '') != name", bind(name_contains.clone()))),
-        );
+        if !name_contains.is_empty() {
+            conditions += &format!(" AND replace(name, ?{}, '') != name", bind(name_contains.clone()));
+        }
         // The planner never turns a scalar subquery into a join, so each stays an index lookup whatever the
         // statistics say.
         let subquery = |column, table, condition: &str| {

@@ -7,7 +7,7 @@ use porthole_wire::plugins::StoredSecret;
 
 use crate::random;
 use crate::store::error::{Error, Result};
-use crate::store::sql::row::{Json, Row, json, name_columns, parsed, scoped_name, time};
+use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 
 /// A secret without its value.
@@ -28,55 +28,41 @@ impl Tx<'_> {
     ) -> Result<()> {
         let sql = "INSERT INTO secrets (tenant, name, sealed_value, updated_at, generation, source, pins) VALUES (?1, ?2, ?3, ?4, ?5, ?6, '[]')
                    ON CONFLICT (tenant, name) DO UPDATE SET sealed_value = ?3, updated_at = ?4, generation = ?5, source = ?6";
-        let ([tenant, secret_name], encrypted) =
-            (name_columns(name), self.key.encrypt(&context(name), value)?);
+        let encrypted = self.key.encrypt(&context(name), value)?;
         let generation = i64::from_ne_bytes(random::bytes());
-        self.write_cached(
-            sql,
-            (tenant, secret_name, encrypted, Timestamp::now().as_second(), generation, source.map(Json)),
-        )
-        .map(drop)
+        let values = (name, encrypted, Timestamp::now().as_second(), generation, source.map(Json));
+        self.write_cached(sql, values).map(drop)
     }
 
     pub(crate) fn pin_secret(&self, name: &ScopedName, hosts: &[HostPattern]) -> Result<()> {
-        let [tenant, secret_name] = name_columns(name);
-        let exists = self.write_cached(
-            "UPDATE secrets SET pins = ? WHERE tenant = ? AND name = ?",
-            (Json(hosts), tenant, secret_name),
-        )?;
+        let sql = "UPDATE secrets SET pins = ? WHERE tenant = ? AND name = ?";
+        let exists = self.write_cached(sql, (Json(hosts), name))?;
         exists.then_some(()).ok_or_else(|| Error::missing("secret", &name.name))
     }
 
     /// Stores the value that a plugin has rotated a secret to, unless the secret has been set again meanwhile.
-    pub(crate) fn rotate_secret(
-        &self,
-        StoredSecret { name, value, generation, .. }: &StoredSecret,
-    ) -> Result<()> {
+    pub(crate) fn rotate_secret(&self, secret: &StoredSecret) -> Result<()> {
+        let StoredSecret { name, value, generation, .. } = secret;
         let sql = "UPDATE secrets SET sealed_value = ?, updated_at = ? WHERE tenant = ? AND name = ? AND generation = ?";
-        let ([tenant, secret_name], encrypted) =
-            (name_columns(name), self.key.encrypt(&context(name), value)?);
-        self.write_cached(sql, (encrypted, Timestamp::now().as_second(), tenant, secret_name, *generation))
-            .map(drop)
+        let encrypted = self.key.encrypt(&context(name), value)?;
+        self.write_cached(sql, (encrypted, Timestamp::now().as_second(), name, *generation)).map(drop)
     }
 
     pub(crate) fn delete_secret(&self, name: &ScopedName) -> Result<()> {
-        let existed =
-            self.write_cached("DELETE FROM secrets WHERE tenant = ? AND name = ?", name_columns(name))?;
+        let existed = self.write_cached("DELETE FROM secrets WHERE tenant = ? AND name = ?", name)?;
         existed.then_some(()).ok_or_else(|| Error::missing("secret", &name.name))
     }
 
     pub(crate) fn secrets(&self, tenant: &Name) -> Result<Vec<SecretRow>> {
-        self.rows("SELECT * FROM secrets WHERE tenant = ? ORDER BY name", [tenant.as_str()], read)
+        self.rows("SELECT * FROM secrets WHERE tenant = ? ORDER BY name", [tenant], read)
     }
 
     pub(crate) fn secret_info(&self, name: &ScopedName) -> Result<Option<SecretRow>> {
-        self.row("SELECT * FROM secrets WHERE tenant = ? AND name = ?", name_columns(name), read)
+        self.row("SELECT * FROM secrets WHERE tenant = ? AND name = ?", name, read)
     }
 
     pub(crate) fn secrets_with_sources(&self) -> Result<Vec<ScopedName>> {
-        self.rows("SELECT tenant, name FROM secrets WHERE source IS NOT NULL", (), |row| {
-            Ok(scoped_name(row)?)
-        })
+        self.rows("SELECT tenant, name FROM secrets WHERE source IS NOT NULL", (), |row| row.scoped_name())
     }
 
     /// A secret with its decrypted value, for a role that runs plugins.
@@ -85,31 +71,21 @@ impl Tx<'_> {
             return Ok(Some(secret));
         }
         let sql = "SELECT * FROM secrets WHERE tenant = ? AND name = ?";
-        let found = self.row(sql, name_columns(name), |row| self.read_with_value(row))?;
+        let found = self.row(sql, name, |row| self.read_with_value(row))?;
         Ok(found.inspect(|secret| self.state.creation_cache.borrow_mut().insert_secret(secret)))
     }
 
     fn read_with_value(&self, row: &Row<'_>) -> Result<StoredSecret> {
-        let (name, SecretRow { hosts, source, .. }) = (scoped_name(row)?, read(row)?);
+        let (name, SecretRow { hosts, source, .. }) = (row.scoped_name()?, read(row)?);
         let value = self.key.decrypt(&context(&name), row.get("sealed_value")?)?;
-        Ok(StoredSecret {
-            name,
-            value,
-            generation: row.get("generation")?,
-            pins: hosts,
-            has_source: source.is_some(),
-        })
+        let generation = row.get("generation")?;
+        Ok(StoredSecret { name, value, generation, pins: hosts, has_source: source.is_some() })
     }
 }
 
 fn read(row: &Row<'_>) -> Result<SecretRow> {
-    let source = row.get::<Option<_>>("source")?.map(|Json(source)| source);
-    Ok(SecretRow {
-        name: parsed(row, "name")?,
-        updated_at: time(row, "updated_at")?,
-        hosts: json(row, "pins")?,
-        source,
-    })
+    let (hosts, source) = (row.json("pins")?, row.optional_json("source")?);
+    Ok(SecretRow { name: row.parsed("name")?, updated_at: row.time("updated_at")?, hosts, source })
 }
 
 fn context(name: &ScopedName) -> String {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::random;
 use crate::store::error::{Error, Result};
 use crate::store::rows::{Labels, SandboxRow};
-use crate::store::sql::row::{Json, Row, json, name_columns, optional, parsed, time};
+use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 
 #[derive(Debug, Clone)]
@@ -51,7 +51,7 @@ impl SnapshotRow {
             policy,
             bindings,
             labels,
-            ports,
+            mut ports,
             placeholder_seed,
             host_labels,
             // Not inherited. There is no `..`, so that a new field does not compile until it is sorted into a group.
@@ -70,14 +70,10 @@ impl SnapshotRow {
             archive_record: _,
             gateway_state: _,
         } = parent;
-        let private = |(port, settings)| {
-            (port, PortSettings { public: false, domains: Default::default(), ..settings })
-        };
-        let ports = ports
-            .into_iter()
-            .map(private)
-            .filter(|(_, settings)| *settings != PortSettings::default())
-            .collect();
+        ports.retain(|_, settings| {
+            (settings.public, settings.domains) = (false, Default::default());
+            *settings != PortSettings::default()
+        });
         let inherited = InheritedSettings {
             parent: name.name,
             spec,
@@ -125,47 +121,40 @@ impl Tx<'_> {
     pub(crate) fn insert_snapshot(&self, tenant: &Name, row: &SnapshotRow) -> Result<()> {
         let sql =
             "INSERT INTO snapshots (id, tenant, sandbox, created_at, legacy, host) VALUES (?, ?, ?, ?, ?, ?)";
-        let created_at = row.created_at.as_second();
-        let (id, sandbox, host) = (row.id.as_str(), row.sandbox.as_str(), row.host.as_str());
-        self.write_uncached(sql, (id, tenant.as_str(), sandbox, created_at, Json(&row.inherited), host))
-            .map(drop)
+        let SnapshotRow { id, sandbox, host, created_at, inherited, .. } = row;
+        self.write(sql, (id, tenant, sandbox, created_at.as_second(), Json(inherited), host))
     }
 
     pub(crate) fn name_snapshot(&self, id: &SnapshotId, name: &Name) -> Result<()> {
         let sql = "UPDATE snapshots SET name = ?1 WHERE id = ?2
                    AND NOT EXISTS (SELECT 1 FROM snapshots AS other WHERE other.tenant = snapshots.tenant AND other.name = ?1)";
-        let is_named = self.write_uncached(sql, [name.as_str(), id.as_str()])?;
+        let is_named = self.write_changed(sql, (name, id))?;
         is_named.then_some(()).ok_or_else(|| Error::taken("snapshot", name))
     }
 
     pub(crate) fn snapshot(&self, name: &ScopedName) -> Result<SnapshotRow> {
-        let found =
-            self.row("SELECT * FROM snapshots WHERE tenant = ? AND name = ?", name_columns(name), read)?;
+        let found = self.row("SELECT * FROM snapshots WHERE tenant = ? AND name = ?", name, read)?;
         found.ok_or_else(|| Error::missing("snapshot", &name.name))
     }
 
     /// The snapshots of `tenant`, or of all tenants.
     pub(crate) fn snapshots(&self, tenant: Option<&Name>) -> Result<Vec<SnapshotRow>> {
-        self.rows(
-            "SELECT * FROM snapshots WHERE (tenant = ?1 OR ?1 IS NULL) ORDER BY name",
-            [tenant.map(Name::as_str)],
-            read,
-        )
+        self.rows("SELECT * FROM snapshots WHERE (tenant = ?1 OR ?1 IS NULL) ORDER BY name", [tenant], read)
     }
 
     /// The caller must also order the host to delete the snapshot's files.
     pub(crate) fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
-        self.write_uncached("DELETE FROM snapshots WHERE id = ?", [id.as_str()]).map(drop)
+        self.write("DELETE FROM snapshots WHERE id = ?", [id])
     }
 }
 
 fn read(row: &Row<'_>) -> Result<SnapshotRow> {
     Ok(SnapshotRow {
-        id: parsed(row, "id")?,
-        name: optional(row, "name")?,
-        sandbox: parsed(row, "sandbox")?,
-        host: parsed(row, "host")?,
-        created_at: time(row, "created_at")?,
-        inherited: json(row, "legacy")?,
+        id: row.parsed("id")?,
+        name: row.optional("name")?,
+        sandbox: row.parsed("sandbox")?,
+        host: row.parsed("host")?,
+        created_at: row.time("created_at")?,
+        inherited: row.json("legacy")?,
     })
 }

@@ -5,9 +5,10 @@
 //! next token.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::plugins::StoredSecret;
@@ -15,7 +16,6 @@ use porthole_wire::watch::{GatewayChange, Subject};
 use tokio::time::timeout;
 
 use crate::error::{Error, Result};
-use crate::mutex::lock;
 use crate::watch::{Watchers, messages, unconfirmed};
 use crate::write_queue::WriteQueue;
 
@@ -55,11 +55,11 @@ impl SecretLocks {
     }
 
     fn holder(&self, name: &ScopedName) -> Holder {
-        lock(&self.locks).get(name).map(|lock| lock.holder.clone()).unwrap_or_default()
+        self.locks.lock().get(name).map(|lock| lock.holder.clone()).unwrap_or_default()
     }
 
     fn set_holder(&self, name: &ScopedName, holder: Holder) {
-        lock(&self.locks).entry(name.clone()).or_default().holder = holder;
+        self.locks.lock().entry(name.clone()).or_default().holder = holder;
     }
 
     /// Grants or refuses a gateway's request for a lock. Other requests wait until that gateway releases the lock.
@@ -70,7 +70,7 @@ impl SecretLocks {
         if !self.watchers.may_replace(&machine, &name) {
             return drop(respond(Some("no sandbox on this host may replace it".into())));
         }
-        let waiters = Arc::clone(&lock(&self.locks).entry(name.clone()).or_default().waiters);
+        let waiters = Arc::clone(&self.locks.lock().entry(name.clone()).or_default().waiters);
         let Ok(_turn) = timeout(QUEUE_TIMEOUT, waiters.lock()).await else { return };
         if let Err(error) = self.await_release(&machine, &name).await {
             return drop(respond(Some(error.to_string())));
@@ -86,12 +86,11 @@ impl SecretLocks {
             || self.holder(&secret.name) == Holder::Machine(machine.clone())
         {
             let secret = secret.clone();
-            self.queue
-                .commit(move |tx, changes| {
-                    tx.rotate_secret(&secret)?;
-                    Ok(changes.update_secret(tx, &secret.name)?)
-                })
-                .await?;
+            let stored = self.queue.commit(move |tx, changes| {
+                tx.rotate_secret(&secret)?;
+                Ok(changes.update_secret(tx, &secret.name)?)
+            });
+            stored.await?;
         } else {
             tracing::warn!(%machine, secret = %secret.name.name, "ignored a gateway's new value for a secret that it may not replace");
         }

@@ -4,25 +4,18 @@
 //! revocations from the leader's watch stream.
 
 use std::collections::BTreeSet;
-use std::error::Error;
 use std::sync::{Arc, LazyLock};
 
-use porthole_cluster::watch_client::Follower;
 use porthole_config::Secret;
-use porthole_runtime::channel::Sender;
 use porthole_runtime::predecessors;
-use porthole_wire::watch::{Report, StandbyChange, Update};
+use porthole_wire::watch::StandbyChange;
 use tokio::sync::watch;
 
-use crate::error::Result;
 use crate::store::key_fingerprint;
 use crate::watch::{PendingAck, Watchers, encode};
 
 /// The fingerprints of the valid keys. This is global, because a call can outlast the leadership in which it began.
 static VALID_KEYS: LazyLock<watch::Sender<BTreeSet<String>>> = LazyLock::new(watch::Sender::default);
-
-/// The watch client of a control that a reload has replaced.
-pub(crate) struct DrainingControl;
 
 /// Completes when `key` is revoked. Call this before looking the key up, so that no revocation falls in between.
 pub(crate) fn revoked(key: &Secret) -> impl Future<Output = ()> + use<> {
@@ -51,28 +44,5 @@ pub(crate) async fn keep_tracking_predecessors(watchers: Arc<Watchers>) {
     running.mark_changed();
     while running.changed().await.is_ok() {
         watchers.draining_controls.set_own_predecessors(&running.borrow_and_update());
-    }
-}
-
-impl Follower for DrainingControl {
-    type Change = StandbyChange;
-
-    async fn apply(
-        &mut self,
-        update: Update<StandbyChange>,
-        _: &Sender<Report>,
-    ) -> Result<(), Box<dyn Error + Send + Sync>> {
-        for change in update.changes {
-            match change {
-                StandbyChange::ValidApiKeys(valid) => keep_only(valid),
-                // The successor, which shares this state folder, stores these keys.
-                StandbyChange::Keys { .. } | StandbyChange::NextMasterKey(_) => {}
-            }
-        }
-        Ok(())
-    }
-
-    fn mark_stale(&mut self) {
-        keep_only(BTreeSet::new());
     }
 }

@@ -29,7 +29,8 @@ pub(crate) struct Hosts {
     pub(crate) watchers: Arc<Watchers>,
     pub(crate) placement: Arc<Placement>,
     pub(crate) clients: HostClients,
-    /// Notified when a host has finished a cleanup, or a role has disconnected.
+    /// Wakes callers that wait for a host to delete a sandbox's files. Also fires when a role disconnects, so that they
+    /// stop waiting for a host that is down.
     pub(crate) cleanups: watch::Sender<()>,
     guest_exits: broadcast::Sender<SandboxId>,
 }
@@ -99,9 +100,8 @@ impl Hosts {
                 Err(Refusal::NoSandbox) => {}
                 outcome => return Ok(outcome?),
             }
-            row = Some(self.reload(id).await?)
-                .filter(|row| row.host != Some(host))
-                .ok_or(Refusal::NoSandbox)?;
+            let moved = Some(self.reload(id).await?).filter(|row| row.host != Some(host));
+            row = moved.ok_or(Refusal::NoSandbox)?;
         }
     }
 

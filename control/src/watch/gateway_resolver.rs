@@ -9,7 +9,7 @@ use porthole_wire::watch::{GatewayChange, Resolution};
 use tokio::sync::broadcast;
 use tokio::time::timeout;
 
-use crate::watch::Watchers;
+use super::watchers::Watchers;
 
 const MAX_QUEUED_RESPONSES: usize = 256;
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -23,11 +23,8 @@ pub(crate) struct Resolver {
 
 impl Resolver {
     pub(crate) fn new(watchers: Arc<Watchers>) -> Self {
-        Self {
-            watchers,
-            next_tag: AtomicU64::new(0),
-            responses: broadcast::Sender::new(MAX_QUEUED_RESPONSES),
-        }
+        let responses = broadcast::Sender::new(MAX_QUEUED_RESPONSES);
+        Self { watchers, next_tag: AtomicU64::new(0), responses }
     }
 
     /// Returns no addresses if the gateway on `machine` does not respond in time.
