@@ -1,9 +1,9 @@
 //! IP networks, and the classification of addresses as public, private or local.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
+use derive_more::Display;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -54,7 +54,7 @@ impl Peer {
 }
 
 /// One IP address, or a CIDR range.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display)]
 pub struct Network(pub(crate) IpNet);
 
 written_as_text!(Network, "an address or a range such as \"10.0.0.0/8\"");
@@ -90,12 +90,6 @@ impl FromStr for Network {
             ),
             Err(_) => bail!("expected an address or a range such as \"10.0.0.0/8\", not {text:?}"),
         }
-    }
-}
-
-impl fmt::Display for Network {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
     }
 }
 

@@ -1,7 +1,5 @@
 //! Parses TOML text, and reports errors with their file and line.
 
-use std::fmt;
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -17,16 +15,11 @@ pub struct Document {
 
 /// An error or warning about one line of a document.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{file}:{line}: {message}")]
 pub struct Diagnostic {
     pub file: String,
     pub line: usize,
     pub message: String,
-}
-
-impl fmt::Display for Diagnostic {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}:{}: {}", self.file, self.line, self.message)
-    }
 }
 
 impl Document {
@@ -37,11 +30,8 @@ impl Document {
             Err(error) => {
                 let readable = &error.as_bytes()[..error.utf8_error().valid_up_to()];
                 let line = 1 + readable.iter().filter(|byte| **byte == b'\n').count();
-                Err(Diagnostic {
-                    file,
-                    line,
-                    message: "this is not UTF-8 text: save the file again, as UTF-8".into(),
-                })
+                let message = "this is not UTF-8 text: save the file again, as UTF-8".into();
+                Err(Diagnostic { file, line, message })
             }
         }
     }
@@ -61,10 +51,8 @@ impl Document {
     /// after parsing, when spans are gone.
     pub fn line_mentioning(&self, word: &str, start: usize) -> usize {
         let mentions = |text: &str| !text.trim_start().starts_with('#') && text.contains(word);
-        (1..)
-            .zip(self.text.lines())
-            .find(|(line, text)| *line >= start && mentions(text))
-            .map_or(start, |(line, _)| line)
+        let mut lines = (1..).zip(self.text.lines());
+        lines.find(|(line, text)| *line >= start && mentions(text)).map_or(start, |(line, _)| line)
     }
 
     pub(crate) fn lines(&self) -> Lines {
@@ -102,11 +90,8 @@ pub fn reword(message: &str) -> String {
     let known: Vec<&str> = quoted.collect();
     let similarity = |candidate: &str| strsim::jaro_winkler(&unknown.to_lowercase(), candidate);
     let all = known.join(", ");
-    match known
-        .iter()
-        .filter(|candidate| similarity(candidate) > MIN_SIMILARITY)
-        .max_by(|a, b| similarity(a).total_cmp(&similarity(b)))
-    {
+    let similar = known.iter().filter(|candidate| similarity(candidate) > MIN_SIMILARITY);
+    match similar.max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {
         Some(nearest) => {
             format!("unknown {kind} `{unknown}`; the nearest known one is `{nearest}` (known: {all})")
         }

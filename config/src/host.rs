@@ -1,8 +1,9 @@
 //! Canonical host names, and the patterns that match them.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
+
+use derive_more::Display;
 
 use crate::{Invalid, Port};
 
@@ -98,7 +99,7 @@ fn explain_with_path(text: &str) -> Option<Invalid> {
 }
 
 /// A destination: a name or an IP address.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Display)]
 pub enum Host {
     Name(HostName),
     Address(IpAddr),
@@ -130,21 +131,14 @@ impl FromStr for Host {
     }
 }
 
-impl fmt::Display for Host {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Name(name) => name.fmt(formatter),
-            Self::Address(address) => address.fmt(formatter),
-        }
-    }
-}
-
 /// An entry of a rule's `hosts`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Display)]
 pub enum HostPattern {
     /// `*`
+    #[display("*")]
     Any,
     /// `*.example.com`: every subdomain at any depth, but not `example.com` itself.
+    #[display("*.{_0}")]
     Below(HostName),
     Exactly(HostName),
 }
@@ -181,16 +175,6 @@ impl FromStr for HostPattern {
         }
         let name = name.parse().map_err(|_| explain_with_path(text).unwrap_or_else(|| explain(text)))?;
         Ok(if parent.is_some() { Self::Below(name) } else { Self::Exactly(name) })
-    }
-}
-
-impl fmt::Display for HostPattern {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Any => formatter.write_str("*"),
-            Self::Below(name) => write!(formatter, "*.{name}"),
-            Self::Exactly(name) => name.fmt(formatter),
-        }
     }
 }
 

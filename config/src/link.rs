@@ -70,11 +70,8 @@ impl Link {
         let is_reserved = |address: &Ipv4Addr| {
             matches!(address.octets()[0], 0 | 127 | 224..) || synthetic_addresses.contains(address)
         };
-        if let Some(reserved) = [address, gateway]
-            .into_iter()
-            .find(is_reserved)
-            .or((address == GATEWAY_ADDRESS).then_some(address))
-        {
+        let reserved = [address, gateway].into_iter().find(is_reserved);
+        if let Some(reserved) = reserved.or((address == GATEWAY_ADDRESS).then_some(address)) {
             bail!("{reserved} cannot be on a guest's link: it is reserved, or Porthole has a use for it");
         }
         let Some(network) = Ipv4Net::new(address, prefix).ok().filter(|_| (1..=31).contains(&prefix)) else {

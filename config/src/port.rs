@@ -1,15 +1,18 @@
 //! TCP and UDP port numbers.
 
-use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer};
+use derive_more::Display;
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::Invalid;
 
 /// A port from 1 to 65535, written as a number or as a number in quotes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, ToSchema, Display)]
 pub struct Port(u16);
+
+read_as_number!(Port, "a port from 1 to 65535");
 
 impl Port {
     pub const DNS: Self = Self(53);
@@ -40,17 +43,5 @@ impl FromStr for Port {
             Some(port) => Ok(port),
             None => bail!("{text:?} is not a port: write a number from 1 to 65535"),
         }
-    }
-}
-
-impl fmt::Display for Port {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
-
-impl<'de> Deserialize<'de> for Port {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::text_value::parse_number(deserializer, "a port from 1 to 65535")
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{Invalid, Port};
 
@@ -71,14 +71,7 @@ impl Serialize for PortRange {
     }
 }
 
-impl<'de> Deserialize<'de> for PortRange {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::text_value::parse_number(
-            deserializer,
-            "a port from 1 to 65535, or a range such as \"8000-8100\"",
-        )
-    }
-}
+read_as_number!(PortRange, "a port from 1 to 65535, or a range such as \"8000-8100\"");
 
 /// A set of ports, kept as sorted ranges that neither overlap nor touch.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -176,8 +177,9 @@ impl Driver {
 }
 
 /// How a platform is asked to pause, hibernate, stop or wake its guest.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Display)]
 pub enum Hook {
+    #[display("{}", _0.display())]
     Program(PathBuf),
     Url(WebUrl),
 }
@@ -197,15 +199,6 @@ impl FromStr for Hook {
                 url => Ok(Self::Url(url)),
             },
             _ => bail!("{text:?} is not a hook: write a program's absolute path, or a URL"),
-        }
-    }
-}
-
-impl fmt::Display for Hook {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Program(path) => path.display().fmt(formatter),
-            Self::Url(url) => url.fmt(formatter),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
-use serde::de::{self, Deserializer, Visitor};
+use serde::de::{self, Visitor};
 
 /// Why a value is invalid, as a message for the user.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -27,7 +27,7 @@ macro_rules! written_as_text {
 
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                $crate::text_value::parse(deserializer, $expected)
+                deserializer.deserialize_str($crate::text_value::Text($expected, std::marker::PhantomData))
             }
         }
 
@@ -41,6 +41,17 @@ macro_rules! written_as_text {
         }
 
         impl utoipa::ToSchema for $type {}
+    };
+}
+
+/// Implements `Deserialize` through a type's `FromStr`, for a value that may be written as a string or a bare number.
+macro_rules! read_as_number {
+    ($type:ty, $expected:literal) => {
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_any($crate::text_value::Number($expected, std::marker::PhantomData))
+            }
+        }
     };
 }
 
@@ -84,56 +95,41 @@ macro_rules! checked_string {
     };
 }
 
-/// Parses inside the visitor, so that the deserializer attaches the value's own line to an error.
-pub(crate) fn parse<'de, T, D>(deserializer: D, expected: &'static str) -> Result<T, D::Error>
-where
-    T: FromStr<Err = Invalid>,
-    D: Deserializer<'de>,
-{
-    struct Text<T>(&'static str, PhantomData<T>);
+/// Parses inside the visitor, so that the deserializer attaches the value's own line to an error. The first field
+/// describes what is expected.
+pub(crate) struct Text<T>(pub(crate) &'static str, pub(crate) PhantomData<T>);
 
-    impl<T: FromStr<Err = Invalid>> Visitor<'_> for Text<T> {
-        type Value = T;
+impl<T: FromStr<Err = Invalid>> Visitor<'_> for Text<T> {
+    type Value = T;
 
-        fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-            formatter.write_str(self.0)
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-            text.parse().map_err(E::custom)
-        }
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.0)
     }
 
-    deserializer.deserialize_str(Text(expected, PhantomData))
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
 }
 
-/// Like [`parse`], for a value that may also be written as a bare number.
-pub(crate) fn parse_number<'de, T, D>(deserializer: D, expected: &'static str) -> Result<T, D::Error>
-where
-    T: FromStr<Err = Invalid>,
-    D: Deserializer<'de>,
-{
-    struct Number<T>(&'static str, PhantomData<T>);
+/// Like [`Text`], for a value that may also be written as a bare number.
+pub(crate) struct Number<T>(pub(crate) &'static str, pub(crate) PhantomData<T>);
 
-    impl<T: FromStr<Err = Invalid>> Visitor<'_> for Number<T> {
-        type Value = T;
+impl<T: FromStr<Err = Invalid>> Visitor<'_> for Number<T> {
+    type Value = T;
 
-        fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-            formatter.write_str(self.0)
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-            text.parse().map_err(E::custom)
-        }
-
-        fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
-            self.visit_str(&number.to_string())
-        }
-
-        fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
-            self.visit_str(&number.to_string())
-        }
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.0)
     }
 
-    deserializer.deserialize_any(Number(expected, PhantomData))
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
 }

@@ -62,10 +62,9 @@ impl Attempt {
 
         let content = match &*scheme {
             "http" | "https" | "ws" | "wss" => {
-                let (Ok(method), Ok(target)) = (
-                    method.to_ascii_uppercase().parse::<http::Method>(),
-                    format!("http://host{target}").parse::<Uri>(),
-                ) else {
+                let parsed_method = method.to_ascii_uppercase().parse::<http::Method>();
+                let (Ok(method), Ok(target)) = (parsed_method, format!("http://host{target}").parse::<Uri>())
+                else {
                     bail!("{method:?} {target:?} is not a valid HTTP request");
                 };
                 RequestLine::new(method.as_str(), target.path()).into()
@@ -134,9 +133,8 @@ impl RequestLine {
     /// headers disagree with each other.
     pub(super) fn methods(&self) -> Option<Vec<String>> {
         let mut methods = vec![self.method.clone()];
-        methods.extend(
-            [&self.method].into_iter().chain(&self.overrides).map(|method| method.to_ascii_uppercase()),
-        );
+        let possible = [&self.method].into_iter().chain(&self.overrides);
+        methods.extend(possible.map(|method| method.to_ascii_uppercase()));
         methods.dedup();
         self.overrides.windows(2).all(|pair| pair[0] == pair[1]).then_some(methods)
     }

@@ -109,7 +109,7 @@ impl Policy {
 
     /// The injections for a host and port, in the order written.
     pub fn injections_for(&self, host: &HostName, port: Port) -> Vec<&Injection> {
-        self.injections_to(host).filter(|injection| injection.covers(port)).collect()
+        self.injections_to(host).filter(|injection| injection.ports.contains(port)).collect()
     }
 
     /// The allow rules and `fetch` lists that reach addresses that are not public, each with a text that
@@ -261,17 +261,10 @@ impl Injection {
             requests
         });
         let rule = (!fetch.is_empty()).then(|| Rule::for_every_port(fetch.clone(), fetch_private));
+        let period = budget.map(|budget| budget.per);
+        let budget_key = serde_json::json!([plugin, secrets, &*hosts, &*ports, &*methods, &*paths, period]);
         Ok(Self {
-            budget_key: serde_json::json!([
-                plugin,
-                secrets,
-                &*hosts,
-                &*ports,
-                &*methods,
-                &*paths,
-                budget.map(|budget| budget.per)
-            ])
-            .to_string(),
+            budget_key: budget_key.to_string(),
             location: location.clone(),
             hosts: hosts.to_vec(),
             ports: ports.or(PortSet::all),
@@ -321,10 +314,6 @@ impl Injection {
         values
             .flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
             .filter_map(serde_json::Value::as_str)
-    }
-
-    fn covers(&self, port: Port) -> bool {
-        self.ports.contains(port)
     }
 
     /// Whether `ports` lists this port singly, by which the author declares that the port serves HTTP.

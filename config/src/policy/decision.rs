@@ -139,11 +139,8 @@ impl RuleTables {
 
     /// The allow rules that match a name. Only an exact name matches a preview, never a wildcard.
     pub(super) fn allowing(&self, name: &HostName, is_preview: bool) -> Vec<&Bucket> {
-        if is_preview {
-            self.allow.hosts.exactly(name).into_iter().collect()
-        } else {
-            self.allow.hosts.matching(name)
-        }
+        let hosts = &self.allow.hosts;
+        if is_preview { hosts.exactly(name).into_iter().collect() } else { hosts.matching(name) }
     }
 }
 

@@ -72,11 +72,8 @@ impl Evaluator {
             let decision = self.decide(policy, mode, attempt).by_rules;
             (decision.inspection == Inspection::ByDefault).then(|| format!("the {kind} `{}`", policy.name))
         });
-        Some(format!(
-            "add `inspect = false` to an [[allow]] rule for \"{}\" in {}",
-            attempt.host,
-            Vec::from_iter(inspecting).join(" and in ")
-        ))
+        let (host, policies) = (&attempt.host, Vec::from_iter(inspecting).join(" and in "));
+        Some(format!("add `inspect = false` to an [[allow]] rule for \"{host}\" in {policies}"))
     }
 
     /// The verdict on a DNS query. A denied name must not be resolved, since the query itself can exfiltrate
@@ -115,12 +112,9 @@ impl Evaluator {
     pub fn addressing(&self, name: &HostName) -> Addressing {
         let is_preview = self.is_preview(name);
         let is_web_only = |policy: &Arc<Policy>| {
-            policy
-                .tables
-                .allowed_ports(name, Transport::Tcp, is_preview)
-                .difference(&PortSet::web())
-                .is_empty()
-                && policy.tables.allowed_ports(name, Transport::Udp, is_preview).is_empty()
+            let ports = |transport| policy.tables.allowed_ports(name, transport, is_preview);
+            ports(Transport::Tcp).difference(&PortSet::web()).is_empty()
+                && ports(Transport::Udp).is_empty()
                 && !policy.tables.allowing(name, is_preview).iter().any(|bucket| bucket.is_private)
         };
         if self.policy.as_ref().is_none_or(is_web_only) { Addressing::Real } else { Addressing::Synthetic }

@@ -91,10 +91,8 @@ impl Evaluator {
         }
         let lasts = boundaries.iter().skip(1).map(|next| next - 1).chain([u32::MAX]);
         let mut by_ports = BTreeMap::<PortSet, Vec<_>>::new();
-        for (first, last) in
-            boundaries.iter().zip(lasts).map(|(first, last)| (Ipv4Addr::from(*first), Ipv4Addr::from(last)))
-        {
-            by_ports.entry(ports_at(first)).or_default().push((first, last));
+        for (&first, last) in boundaries.iter().zip(lasts) {
+            by_ports.entry(ports_at(first.into())).or_default().push((first.into(), last.into()));
         }
         by_ports.remove(&PortSet::default());
         (by_ports.len() <= MAX_OPENINGS).then(|| {

@@ -63,19 +63,15 @@ impl<T: Default> NetworkIndex<T> {
     /// The values of every network that contains all of `network`.
     pub(super) fn covering(&self, Network(network): Network) -> Vec<&T> {
         let wider = self.prefix_lengths.range(..=network.prefix_len());
-        wider
-            .filter_map(|length| self.networks.get(&IpNet::new(network.addr(), *length).ok()?.trunc()))
-            .collect()
+        let wider = wider.filter_map(|length| IpNet::new(network.addr(), *length).ok());
+        wider.filter_map(|wider| self.networks.get(&wider.trunc())).collect()
     }
 
     /// An IPv6 address that embeds an IPv4 address matches the networks of both.
     pub(super) fn matching(&self, address: IpAddr) -> Vec<&T> {
         let inner = Some(canonical_ip(address)).filter(|inner| *inner != address);
-        [address]
-            .into_iter()
-            .chain(inner)
-            .flat_map(|address| self.covering(Network(address.into())))
-            .collect()
+        let addresses = [address].into_iter().chain(inner);
+        addresses.flat_map(|address| self.covering(Network(address.into()))).collect()
     }
 
     pub(super) fn networks(&self) -> impl Iterator<Item = IpNet> {

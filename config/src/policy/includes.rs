@@ -71,11 +71,8 @@ impl ResolvedIncludes {
             let diagnostic = |message| Diagnostic { file: file_name.clone(), line, message };
             let may_be_stored = stored.is_some() && (name != own_name || preset(&name).is_none());
             if may_be_stored && chain.contains(&name) {
-                let cycle: Vec<_> = chain.iter().chain([&name]).map(Name::as_str).collect();
-                return Err(diagnostic(format!(
-                    "policies include one another in a cycle: {}",
-                    cycle.join(", ")
-                )));
+                let cycle = Vec::from_iter(chain.iter().chain([&name]).map(Name::as_str)).join(", ");
+                return Err(diagnostic(format!("policies include one another in a cycle: {cycle}")));
             } else if chain.len() > MAX_DEPTH {
                 return Err(diagnostic(format!("includes can nest at most {MAX_DEPTH} deep")));
             }

@@ -24,10 +24,7 @@ struct RuleKey {
 pub fn learn(name: &Name, events: &[Event]) -> String {
     let mut attempted = BTreeMap::<(Host, Transport), (PortSet, bool)>::new();
     let (mut looked_up, mut omitted) = (BTreeSet::new(), BTreeMap::new());
-    for event in events {
-        if event.plugin.is_some() {
-            continue;
-        }
+    for event in events.iter().filter(|event| event.plugin.is_none()) {
         let Some(host) = event.host.as_ref().and_then(|host| host.parse::<Host>().ok()) else { continue };
         let host = host.name().and_then(|name| name.host_of_service()).map_or(host, Host::Name);
         let is_private = match &host {
@@ -71,10 +68,8 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
         if !is_address && transport == Transport::Tcp && ports.difference(&PortSet::web()).is_empty() {
             ports = PortSet::default();
         }
-        rules
-            .entry(RuleKey { is_address, is_private: is_private && !is_address, transport, ports })
-            .or_default()
-            .push(host);
+        let key = RuleKey { is_address, is_private: is_private && !is_address, transport, ports };
+        rules.entry(key).or_default().push(host);
     }
     let mut text = format!("name = \"{name}\"\n");
     text.extend(rules.iter().map(|(key, hosts)| format_rule(key, hosts)));
@@ -83,11 +78,9 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
         ("Allowed above, though some of it was denied", partly_omitted),
     ] {
         text.extend(hosts.first().map(|_| format!("\n# {heading}:\n")));
-        text.extend(
-            hosts
-                .iter()
-                .map(|(host, reason)| format!("#   {host}: {}\n", reason.replace(char::is_control, " "))),
-        );
+        for (host, reason) in hosts {
+            text += &format!("#   {host}: {}\n", reason.replace(char::is_control, " "));
+        }
     }
     text
 }
@@ -101,10 +94,8 @@ pub fn suggest_rule(event: &Event) -> Result<String, String> {
     let learned = learn(&Name::default_tenant(), std::slice::from_ref(event));
     let Some(start) = learned.find("\n[[allow]]") else {
         let reason = event.reason.as_deref().filter(|_| event.cause != Some(Cause::Host));
-        return Err(format!(
-            "no rule is offered for this: {}",
-            reason.unwrap_or("its address is not public")
-        ));
+        let reason = reason.unwrap_or("its address is not public");
+        return Err(format!("no rule is offered for this: {reason}"));
     };
     let mut rule = learned[start + 1..].to_owned();
     // The policy restricts this host's methods and paths on purpose, so the rule allows only this request.
@@ -134,10 +125,8 @@ fn format_rule(key: &RuleKey, hosts: &[Host]) -> String {
     if !key.ports.is_empty() {
         let format_range =
             |range: &PortRange| if range.is_one_port() { range.to_string() } else { format!("\"{range}\"") };
-        text += &format!(
-            "ports = [{}]\n",
-            key.ports.ranges().iter().map(format_range).collect::<Vec<_>>().join(", ")
-        );
+        let ranges: Vec<_> = key.ports.ranges().iter().map(format_range).collect();
+        text += &format!("ports = [{}]\n", ranges.join(", "));
     }
     if key.is_private {
         text += "private = true\n";

@@ -1,6 +1,6 @@
 //! A policy's limits on a sandbox's connections, DNS queries and bandwidth.
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use crate::{Invalid, Size};
 
@@ -35,16 +35,12 @@ impl Limits {
         let lower = |own: Option<Count>, ceiling: Option<Count>, default| {
             own.map_or(default, |own| own.0).min(ceiling.map_or(u32::MAX, |ceiling| ceiling.0))
         };
+        let bandwidth = self.bytes_per_second.into_iter().chain(ceiling.bytes_per_second).min();
         EffectiveLimits {
             connections: lower(self.connections, ceiling.connections, 1024),
             connections_per_second: lower(self.connections_per_second, ceiling.connections_per_second, 500),
             dns_queries_per_second: lower(self.dns_queries_per_second, ceiling.dns_queries_per_second, 500),
-            bytes_per_second: self
-                .bytes_per_second
-                .into_iter()
-                .chain(ceiling.bytes_per_second)
-                .min()
-                .map(|size| size.0),
+            bytes_per_second: bandwidth.map(|size| size.0),
         }
     }
 }
@@ -63,8 +59,4 @@ impl std::str::FromStr for Count {
     }
 }
 
-impl<'de> Deserialize<'de> for Count {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::text_value::parse_number(deserializer, "a whole number")
-    }
-}
+read_as_number!(Count, "a whole number");

@@ -25,10 +25,8 @@ impl Policy {
             warnings.into_iter().map(|warning| location.diagnostic(warning))
         });
         let injections = self.injections().flat_map(|injection| {
-            injection
-                .hosts
-                .iter()
-                .filter_map(|host| Some(injection.location.diagnostic(self.lint_injection(injection, host)?)))
+            let warnings = injection.hosts.iter().filter_map(|host| self.lint_injection(injection, host));
+            warnings.map(|warning| injection.location.diagnostic(warning))
         });
         self.errors().chain(rules).chain(injections).collect()
     }
@@ -81,10 +79,8 @@ impl Policy {
             return Some("this rule can never match: the gateway answers port 53 itself".into());
         };
         let is_shadowed = ports.difference(&ports_of(denying.iter().copied(), transport)).is_empty();
-        MatchingRules::of(denying, transport, range.first())
-            .best(|rules| rules.unfiltered)
-            .filter(|_| is_shadowed)
-            .map(|deny| self.shadowed_by(deny))
+        let deny = MatchingRules::of(denying, transport, range.first()).best(|rules| rules.unfiltered)?;
+        is_shadowed.then(|| self.shadowed_by(deny))
     }
 
     /// Warns if a rule's methods and paths are all denied, or are all allowed by a wider rule anyway.
@@ -94,21 +90,15 @@ impl Policy {
         }
         let RuleTables { allow, deny } = &self.tables;
         let on_each_port = |buckets: Vec<&Bucket>, find: &dyn Fn(MatchingRules<'_>) -> Option<RuleMatch>| {
-            let found = ports
-                .ranges()
-                .iter()
-                .map(|range| find(MatchingRules::of(&buckets, Transport::Tcp, range.first())));
-            found.min().flatten()
+            let rules_at = |port| MatchingRules::of(&buckets, Transport::Tcp, port);
+            ports.ranges().iter().map(|range| find(rules_at(range.first()))).min().flatten()
         };
         // Sample requests, with `?` in place of each wildcard. No rule can contain a literal `?`, so only a
         // pattern at least as wide as this rule's matches the samples.
-        let (any_path, any_method) = ([PathPattern::any()], ["?"]);
+        let any_path = [PathPattern::any()];
         let paths = if rule.paths.is_empty() { &any_path[..] } else { &rule.paths };
-        let methods: Vec<_> = if rule.methods.is_empty() {
-            any_method.into()
-        } else {
-            rule.methods.iter().map(Method::as_str).collect()
-        };
+        let any_method = rule.methods.is_empty().then_some("?");
+        let methods: Vec<_> = rule.methods.iter().map(Method::as_str).chain(any_method).collect();
         let samples: Vec<_> = paths
             .iter()
             .flat_map(|path| ["?", "?/?/?"].map(|deep| path.as_str().replace("**", deep).replace('*', "?")))
@@ -117,26 +107,20 @@ impl Policy {
             let requests = methods.iter().flat_map(|method| samples.iter().map(move |path| (method, path)));
             requests.map(|(method, path)| matching.for_request(method, path.as_bytes())).min().flatten()
         };
-        on_each_port(deny.hosts.covering(host), &denies_all).map(|deny| self.shadowed_by(deny)).or_else(
-            || {
-                let wider = on_each_port(allow.hosts.covering(host), &|matching| {
-                    matching.best(|rules| rules.unfiltered)
-                })?;
-                let (location, _, wider) = &self.rules[wider.position()];
-                (wider.private >= rule.private).then(|| {
-                    format!(
-                        "`methods` and `paths` narrow nothing: the rule at {location} allows every request"
-                    )
-                })
-            },
-        )
+        if let Some(deny) = on_each_port(deny.hosts.covering(host), &denies_all) {
+            return Some(self.shadowed_by(deny));
+        }
+        let wider =
+            on_each_port(allow.hosts.covering(host), &|matching| matching.best(|rules| rules.unfiltered))?;
+        let (location, _, wider) = &self.rules[wider.position()];
+        (wider.private >= rule.private).then(|| {
+            format!("`methods` and `paths` narrow nothing: the rule at {location} allows every request")
+        })
     }
 
     fn shadowed_by(&self, deny: RuleMatch) -> String {
-        format!(
-            "this rule can never match: the rule at {} denies all that it allows",
-            self.rules[deny.position()].0
-        )
+        let (location, ..) = &self.rules[deny.position()];
+        format!("this rule can never match: the rule at {location} denies all that it allows")
     }
 
     fn lint_injection(&self, injection: &Injection, host: &HostPattern) -> Option<String> {

@@ -105,10 +105,8 @@ fn backslashes_to_slashes(path: &[u8]) -> Vec<u8> {
 }
 
 fn drop_parameters(path: &[u8]) -> Vec<u8> {
-    segments(path)
-        .filter_map(|segment| segment.split(|byte| *byte == b';').next())
-        .collect::<Vec<_>>()
-        .join(&b'/')
+    let kept = segments(path).filter_map(|segment| segment.split(|byte| *byte == b';').next());
+    Vec::from_iter(kept).join(&b'/')
 }
 
 fn merge_slashes(path: &[u8]) -> Vec<u8> {
@@ -187,12 +185,8 @@ impl<T: Default> PathTree<T> {
             let mut next = Vec::new();
             for position in reached {
                 let node = &self.0[position];
-                let starred = node
-                    .starred
-                    .iter()
-                    .filter(|(pattern, _)| glob_matches(pattern, segment))
-                    .map(|(_, child)| child);
-                for child in node.literal.get(segment).into_iter().chain(starred) {
+                let starred = node.starred.iter().filter(|(pattern, _)| glob_matches(pattern, segment));
+                for child in node.literal.get(segment).into_iter().chain(starred.map(|(_, child)| child)) {
                     next.extend(std::iter::successors(Some(*child), |child| self.0[*child].any_depth));
                 }
                 if node.repeats {

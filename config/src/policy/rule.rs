@@ -1,9 +1,9 @@
 //! One `[[allow]]` or `[[deny]]` table of a policy file.
 
 use std::net::IpAddr;
-use std::ops::Deref;
 use std::str::FromStr;
 
+use derive_more::Deref;
 use serde::{Deserialize, Deserializer, de};
 
 use super::attempt::Transport::{self, Tcp, Udp};
@@ -125,7 +125,7 @@ impl FromStr for Method {
 }
 
 /// A list that may be omitted but not written as `[]`, which a reader could take for either "all" or "none".
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Deref)]
 pub(super) struct List<T>(Vec<T>);
 
 impl List<PortRange> {
@@ -137,14 +137,6 @@ impl List<PortRange> {
 impl<T> Default for List<T> {
     fn default() -> Self {
         Self(Vec::new())
-    }
-}
-
-impl<T> Deref for List<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.0
     }
 }
 

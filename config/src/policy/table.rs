@@ -129,11 +129,8 @@ impl PortRules {
     fn add(&mut self, rule: &Rule, effect: Effect, found: RuleMatch, splices: bool) {
         if rule.filters_requests() {
             self.filtered = self.filtered.max(Some(found));
-            self.requests.get_or_insert_with(|| Box::new(RequestIndex::new(effect))).add(
-                &rule.methods,
-                &rule.paths,
-                found,
-            );
+            let requests = self.requests.get_or_insert_with(|| Box::new(RequestIndex::new(effect)));
+            requests.add(&rule.methods, &rule.paths, found);
         } else {
             self.unfiltered = self.unfiltered.max(Some(found));
             self.splicing = self.splicing.max(splices.then_some(found));
@@ -155,12 +152,8 @@ impl<'a> MatchingRules<'a> {
     }
 
     pub(super) fn for_request(&self, method: &str, path: &[u8]) -> Option<RuleMatch> {
-        self.0
-            .iter()
-            .filter_map(|rules| {
-                rules.unfiltered.max(rules.requests.as_ref().and_then(|index| index.find(method, path)))
-            })
-            .max()
+        let by_request = |rules: &PortRules| rules.requests.as_ref()?.find(method, path);
+        self.0.iter().filter_map(|rules| rules.unfiltered.max(by_request(rules))).max()
     }
 }
 

@@ -1,8 +1,8 @@
 //! The evaluator's output: an outcome, the deciding rule, and the reason that guests and operators read.
 
-use std::fmt;
 use std::sync::Arc;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -66,7 +66,8 @@ pub enum Cause {
 displayed_as_serialized!(Outcome);
 
 /// The file and line of a rule or injection.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Display)]
+#[display("{file}:{line}")]
 pub struct SourceLocation {
     pub file: Arc<str>,
     pub line: usize,
@@ -75,12 +76,6 @@ pub struct SourceLocation {
 impl SourceLocation {
     pub fn diagnostic(&self, message: String) -> Diagnostic {
         Diagnostic { file: self.file.to_string(), line: self.line, message }
-    }
-}
-
-impl fmt::Display for SourceLocation {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}:{}", self.file, self.line)
     }
 }
 
@@ -96,10 +91,8 @@ impl Verdict {
 
     /// The cause of a denial in words. `None` if the rules allow the traffic.
     pub fn reason(&self) -> Option<String> {
-        let rule = self
-            .rule
-            .as_ref()
-            .map_or("the matching rule".into(), |location| format!("the rule at {location}"));
+        let rule = self.rule.as_ref().map(|location| format!("the rule at {location}"));
+        let rule = rule.as_deref().unwrap_or("the matching rule");
         let reason = match self.denial? {
             Cause::NoPolicy => "this sandbox has no policy".into(),
             Cause::Quarantine => "this sandbox is in quarantine".into(),

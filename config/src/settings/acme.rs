@@ -19,9 +19,3 @@ pub struct Acme {
     #[serde(default)]
     pub extra_roots: Vec<PathBuf>,
 }
-
-impl Acme {
-    pub(super) fn files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
-        self.dns_hook.iter_mut().chain(&mut self.extra_roots)
-    }
-}

@@ -1,10 +1,10 @@
 //! The table `[edge]`.
 
-use std::fmt;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use super::{Listen, Network, WebUrl};
@@ -47,21 +47,14 @@ pub struct Edge {
     pub issuers: Vec<Issuer>,
 }
 
-pub(super) fn watched_files<'a>(
-    certificates: &'a mut [CertificateFiles],
-    issuers: &'a mut [Issuer],
-) -> impl Iterator<Item = &'a mut PathBuf> {
-    let key_sets = issuers.iter_mut().filter_map(|issuer| match &mut issuer.jwks {
-        KeySource::File(path) => Some(path),
-        KeySource::Url(_) => None,
-    });
-    certificates.iter_mut().flat_map(|files| [&mut files.chain, &mut files.key]).chain(key_sets)
-}
-
 impl Edge {
     /// The files that the edge reads again when they change.
     pub fn watched_files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
-        watched_files(&mut self.certificates, &mut self.issuers)
+        let key_sets = self.issuers.iter_mut().filter_map(|issuer| match &mut issuer.jwks {
+            KeySource::File(path) => Some(path),
+            KeySource::Url(_) => None,
+        });
+        self.certificates.iter_mut().flat_map(|files| [&mut files.chain, &mut files.key]).chain(key_sets)
     }
 
     /// The port that visitors connect to for HTTPS.
@@ -112,9 +105,10 @@ pub struct Issuer {
 }
 
 /// Where an issuer's public keys are.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Display)]
 pub enum KeySource {
     Url(WebUrl),
+    #[display("{}", _0.display())]
     File(PathBuf),
 }
 
@@ -132,14 +126,5 @@ impl FromStr for KeySource {
             bail!("keys fetched from {text:?} could be swapped on the way: use https, or a file");
         }
         Ok(Self::Url(url))
-    }
-}
-
-impl fmt::Display for KeySource {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Url(url) => url.fmt(formatter),
-            Self::File(path) => path.display().fmt(formatter),
-        }
     }
 }

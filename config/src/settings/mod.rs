@@ -54,8 +54,8 @@ impl Settings {
         if let Some((keyword, reason)) = validation_error.or_else(|| archive.as_ref()?.validation_error()) {
             return Err(document.diagnostic(document.line_mentioning(keyword, 1), &reason));
         }
-        let mut paths: Vec<_> =
-            gateway.extra_roots.iter_mut().chain(acme.iter_mut().flat_map(Acme::files)).collect();
+        let mut paths = Vec::from_iter(&mut gateway.extra_roots);
+        paths.extend(acme.iter_mut().flat_map(|acme| acme.dns_hook.iter_mut().chain(&mut acme.extra_roots)));
         paths.extend(&mut gateway.proxy_credentials);
         paths.extend(&mut store.roots);
         if let Some(Archive::S3(bucket)) = archive {
@@ -63,12 +63,13 @@ impl Settings {
         }
         paths.extend(&mut edge.error_page);
         paths.extend(api.certificate.iter_mut().flat_map(|files| [&mut files.chain, &mut files.key]));
-        paths.extend(edge::watched_files(&mut edge.certificates, &mut edge.issuers));
-        for path in paths {
-            *path = locate(path).map_err(|reason| {
-                document.diagnostic(document.line_mentioning(&path.to_string_lossy(), 1), &reason)
-            })?;
-        }
+        let make_absolute = |path: &mut PathBuf| {
+            let line = || document.line_mentioning(&path.to_string_lossy(), 1);
+            *path = locate(path).map_err(|reason| document.diagnostic(line(), &reason))?;
+            Ok(())
+        };
+        paths.into_iter().try_for_each(make_absolute)?;
+        edge.watched_files().try_for_each(make_absolute)?;
         Ok(settings)
     }
 }

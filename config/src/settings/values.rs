@@ -1,16 +1,16 @@
 //! Validated value types for settings: addresses, URLs and user id ranges.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
+use derive_more::Display;
 use http::Uri;
 use serde::{Deserialize, Serialize};
 
 use crate::{Host, Invalid, Port, Secret};
 
 /// An address to listen on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
 pub struct Listen(pub SocketAddr);
 
 written_as_text!(Listen, "an address and port such as \"127.0.0.1:8443\"");
@@ -34,14 +34,8 @@ impl FromStr for Listen {
     }
 }
 
-impl fmt::Display for Listen {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
-
 /// A DNS server. The port is 53 unless it is written.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
 pub struct Resolver(pub SocketAddr);
 
 written_as_text!(Resolver, "a resolver's address such as \"127.0.0.1:53\"");
@@ -55,12 +49,6 @@ impl FromStr for Resolver {
             (_, Ok(address)) => Ok(Self((address, 53).into())),
             _ => bail!("expected a resolver's address such as \"127.0.0.1:53\", not {text:?}"),
         }
-    }
-}
-
-impl fmt::Display for Resolver {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
     }
 }
 
@@ -104,7 +92,7 @@ impl TryFrom<i64> for UidBlock {
 }
 
 /// An absolute `http` or `https` URL.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Display)]
 pub struct WebUrl(pub Uri);
 
 written_as_text!(WebUrl, "a URL such as \"https://example.com/path\"");
@@ -132,14 +120,9 @@ impl FromStr for WebUrl {
     }
 }
 
-impl fmt::Display for WebUrl {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
-
 /// An HTTP proxy, written `http://HOST:PORT`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Display)]
+#[display("http://{}", host.with_port(*port))]
 pub struct ProxyUrl {
     pub host: Host,
     pub port: Port,
@@ -160,12 +143,6 @@ impl FromStr for ProxyUrl {
             Some((host, port)) => Ok(Self { host: host.parse()?, port: port.parse()? }),
             None => bail!("expected a proxy's URL such as \"http://proxy.example:3128\", not {text:?}"),
         }
-    }
-}
-
-impl fmt::Display for ProxyUrl {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "http://{}", self.host.with_port(self.port))
     }
 }
 

@@ -1,21 +1,22 @@
 //! The state of one TCP connection from a guest, which its TLS handshake and all its requests share.
 
 use std::net::SocketAddrV4;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, Content, Transport};
 use porthole_config::{Host, HostName, Port};
 
 use super::egress_attempt::EgressAttempt;
 use super::sandbox::Sandbox;
-use super::shared::Shared;
+use super::shared::SharedState;
 use super::upstream::UpstreamStream;
 use crate::proxy::failure::Failure;
 use crate::proxy::limits::Permit;
 
 pub(super) struct GuestConnection {
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<SharedState>,
     pub(super) sandbox: Arc<Sandbox>,
     /// The address and port that the guest connected to.
     pub(super) target: SocketAddrV4,
@@ -35,14 +36,19 @@ struct Preconnect {
 }
 
 impl GuestConnection {
-    pub(super) fn new(shared: Arc<Shared>, sandbox: Arc<Sandbox>, target: SocketAddrV4, port: Port) -> Self {
+    pub(super) fn new(
+        shared: Arc<SharedState>,
+        sandbox: Arc<Sandbox>,
+        target: SocketAddrV4,
+        port: Port,
+    ) -> Self {
         let by_address = sandbox.attempt_by_address(*target.ip(), Transport::Tcp, port);
         Self { shared, sandbox, target, permit: None, by_address, preconnect: Mutex::default() }
     }
 
     /// Begins an attempt on this connection. Its log entry replaces the entry for the bare TCP connection.
     pub(super) fn begin(&self, protocol: Protocol, attempt: Attempt) -> EgressAttempt {
-        self.preconnect().egress.take().into_iter().for_each(EgressAttempt::supersede);
+        self.preconnect.lock().egress.take().into_iter().for_each(EgressAttempt::supersede);
         EgressAttempt::begin(&self.sandbox, protocol, attempt)
     }
 
@@ -75,7 +81,7 @@ impl GuestConnection {
         egress: &mut EgressAttempt,
         may_skip_connect: bool,
     ) -> Result<UpstreamStream, Failure> {
-        let preconnect = self.preconnect().upstream.take();
+        let preconnect = self.preconnect.lock().upstream.take();
         match preconnect.filter(|_| self.by_address.host == egress.attempt.host) {
             Some(upstream) => egress.evaluate_at(upstream.route.peer).map(|()| upstream),
             None => self.shared.dialer.connect(egress, may_skip_connect).await,
@@ -85,15 +91,11 @@ impl GuestConnection {
     /// Keeps an upstream connection that was opened before the protocol was known, for [`Self::connect`] to
     /// reuse.
     pub(super) fn keep_preconnect(&self, egress: EgressAttempt, upstream: Option<UpstreamStream>) {
-        *self.preconnect() = Preconnect { egress: Some(egress), upstream };
+        *self.preconnect.lock() = Preconnect { egress: Some(egress), upstream };
     }
 
     /// Like [`Self::begin`], for bytes that the gateway will not parse.
     pub(super) fn begin_opaque(&self, protocol: Protocol, attempt: Attempt) -> EgressAttempt {
         self.begin(protocol, Attempt { content: Content::Opaque, ..attempt })
-    }
-
-    fn preconnect(&self) -> MutexGuard<'_, Preconnect> {
-        self.preconnect.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

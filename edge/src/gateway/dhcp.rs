@@ -6,7 +6,7 @@ use porthole_config::SandboxId;
 use porthole_config::link::Link;
 use tokio::net::UdpSocket;
 
-use super::shared::Shared;
+use super::shared::SharedState;
 
 const CLIENT_PORT: u16 = 68;
 /// The length of BOOTP's fixed fields plus the DHCP magic cookie.
@@ -30,12 +30,12 @@ const MESSAGE_TYPE: u8 = 53;
 const SERVER_ID: u8 = 54;
 const END: u8 = 255;
 
-pub(super) async fn serve(shared: Arc<Shared>, id: SandboxId, socket: UdpSocket) {
+pub(super) async fn serve(shared: Arc<SharedState>, id: SandboxId, socket: UdpSocket) {
     loop {
         let mut message = Vec::with_capacity(1500);
         if socket.recv_buf_from(&mut message).await.is_ok()
             && let Some(link) =
-                shared.directory.sandbox(&id).ok().and_then(|sandbox| sandbox.rules().config.link.clone())
+                shared.sandbox(&id).ok().and_then(|sandbox| sandbox.rules().config.link.clone())
             && let Some(reply) = reply(&message, &link)
         {
             // The slot has a static neighbour entry for the guest, so unicast works before the guest has its
@@ -58,23 +58,13 @@ fn reply(message: &[u8], link: &Link) -> Option<Vec<u8>> {
         _ => return None,
     };
     // Echo the fields up to the client's MAC, and zero the remaining fixed fields.
-    let mut reply = [
-        &[2],
-        &fixed[1..44],
-        &[0; OPTIONS_START - 48],
-        &MAGIC,
-        &[MESSAGE_TYPE, 1, kind, SERVER_ID, 4],
-        &gateway,
-    ]
-    .concat();
+    let mut reply = [&[2], &fixed[1..44], &[0; OPTIONS_START - 48], &MAGIC].concat();
+    reply.extend([MESSAGE_TYPE, 1, kind, SERVER_ID, 4].into_iter().chain(gateway));
     if kind != NAK {
         reply[16..20].copy_from_slice(&address);
-        for (code, value) in [
-            (LEASE_TIME, [255; 4]),
-            (NETMASK, link.netmask().octets()),
-            (ROUTER, gateway),
-            (RESOLVER, gateway),
-        ] {
+        let netmask = link.netmask().octets();
+        let options = [(LEASE_TIME, [255; 4]), (NETMASK, netmask), (ROUTER, gateway), (RESOLVER, gateway)];
+        for (code, value) in options {
             reply.extend([code, 4].into_iter().chain(value));
         }
     }

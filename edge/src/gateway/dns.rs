@@ -12,7 +12,7 @@ use porthole_config::policy::{Addressing, Cause, Outcome, Transport};
 use porthole_config::{Host, HostName, SandboxId, address};
 
 use super::sandbox::Sandbox;
-use super::shared::Shared;
+use super::shared::SharedState;
 
 const TTL: u32 = 30;
 /// Keeps a response within the 512 bytes that every client accepts.
@@ -30,14 +30,13 @@ type Answer = Result<Vec<RData>, ResponseCode>;
 
 /// The response to a DNS packet. `None` if the packet is not a query.
 pub(super) async fn respond(
-    shared: &Shared,
+    shared: &SharedState,
     sandbox: &SandboxId,
     packet: &[u8],
     transport: Transport,
 ) -> Option<Vec<u8>> {
-    let request = Message::from_vec(packet)
-        .ok()
-        .filter(|request| request.metadata.message_type == MessageType::Query)?;
+    let is_query = |message: &Message| message.metadata.message_type == MessageType::Query;
+    let request = Message::from_vec(packet).ok().filter(is_query)?;
     let mut response = Message::response(request.metadata.id, request.metadata.op_code);
     response.metadata.recursion_desired = request.metadata.recursion_desired;
     response.metadata.recursion_available = true;
@@ -45,7 +44,7 @@ pub(super) async fn respond(
         response.edns.insert(Edns::new()).set_max_payload(MAX_DATAGRAM_BYTES);
     }
 
-    let answer = match (request.metadata.op_code, &request.queries[..], shared.directory.sandbox(sandbox)) {
+    let answer = match (request.metadata.op_code, &request.queries[..], shared.sandbox(sandbox)) {
         (OpCode::Query, [query], Ok(sandbox)) => {
             let record = |data| Record::from_rdata(query.name.clone(), TTL, data);
             lookup(shared, &sandbox, query).await.map(|found| found.into_iter().map(record).collect())
@@ -61,14 +60,11 @@ pub(super) async fn respond(
     }
     let max_bytes =
         if transport == Transport::Udp { request.max_payload().min(MAX_DATAGRAM_BYTES) } else { u16::MAX };
-    response
-        .to_vec()
-        .ok()
-        .filter(|whole| whole.len() <= max_bytes.into())
-        .or_else(|| response.truncate().to_vec().ok())
+    let whole = response.to_vec().ok().filter(|whole| whole.len() <= max_bytes.into());
+    whole.or_else(|| response.truncate().to_vec().ok())
 }
 
-async fn lookup(shared: &Shared, sandbox: &Sandbox, query: &Query) -> Answer {
+async fn lookup(shared: &SharedState, sandbox: &Sandbox, query: &Query) -> Answer {
     let (queried, kind) = (query.name.to_ascii(), query.query_type);
     let name = queried.parse::<HostName>();
     let mut event = Event::new(Protocol::Dns, Some(name.as_ref().map_or(queried, HostName::to_string)), None);
@@ -81,12 +77,8 @@ async fn lookup(shared: &Shared, sandbox: &Sandbox, query: &Query) -> Answer {
         return refuse(event, Cause::Limit, limit, ResponseCode::Refused);
     }
     let (Ok(name), DNSClass::IN) = (name, query.query_class) else {
-        return refuse(
-            event,
-            Cause::Unsupported,
-            "this is not a valid host name".into(),
-            ResponseCode::NXDomain,
-        );
+        let reason = "this is not a valid host name";
+        return refuse(event, Cause::Unsupported, reason.into(), ResponseCode::NXDomain);
     };
     if kind == RecordType::PTR {
         return reverse(sandbox, &query.name).ok_or(ResponseCode::NXDomain);
@@ -119,7 +111,7 @@ async fn lookup(shared: &Shared, sandbox: &Sandbox, query: &Query) -> Answer {
 }
 
 async fn addresses(
-    shared: &Shared,
+    shared: &SharedState,
     sandbox: &Sandbox,
     addressing: Addressing,
     name: HostName,

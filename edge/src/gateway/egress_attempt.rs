@@ -36,10 +36,8 @@ impl EgressAttempt {
         policy: Option<Arc<Policy>>,
     ) -> Self {
         let mut egress = Self::begin(sandbox, protocol, attempt);
-        egress.rules = Arc::new(Rules::new(
-            egress.rules.config.clone(),
-            Evaluator { policy, ..egress.rules.evaluator.clone() },
-        ));
+        let evaluator = Evaluator { policy, ..egress.rules.evaluator.clone() };
+        egress.rules = Arc::new(Rules::new(egress.rules.config.clone(), evaluator));
         // The path is not logged, since a plugin may put a secret in the path.
         (egress.event.plugin, egress.event.path) = (Some(plugin), None);
         egress
@@ -75,7 +73,7 @@ impl EgressAttempt {
         }
         self.evaluate().inspect_err(|_| self.is_logged = false)?;
         if self.rules.misses_injection(self.event.protocol, &self.attempt) {
-            return Err(self.refuse(Cause::NotHttp, "an injection has just been added".into()));
+            return Err(self.refuse(Cause::NotHttp, "an injection has just been added"));
         }
         Ok(())
     }
@@ -93,13 +91,14 @@ impl EgressAttempt {
     }
 
     /// Denies the attempt for a reason other than the policy's rules, and returns the guest's error.
-    pub(super) fn refuse(&mut self, cause: Cause, reason: String) -> Failure {
-        self.event.set_denied(cause, reason);
+    pub(super) fn refuse(&mut self, cause: Cause, reason: impl Into<String>) -> Failure {
+        self.event.set_denied(cause, reason.into());
         self.denial()
     }
 
     /// Records that an allowed attempt has failed, and returns the guest's error.
-    pub(super) fn fail(&mut self, code: Code, reason: String) -> Failure {
+    pub(super) fn fail(&mut self, code: Code, reason: impl Into<String>) -> Failure {
+        let reason = reason.into();
         let failure = code.because(format!("{} failed: {reason}.", self.event.describe()));
         match self.event.verdict {
             Outcome::Allowed => self.event.reason = Some(reason),
@@ -123,23 +122,18 @@ impl EgressAttempt {
 
     fn denial(&self) -> Failure {
         let (what, reason) = (self.event.describe(), self.event.reason.as_deref().unwrap_or_default());
-        match (self.event.cause, &self.rules.config.policy) {
-            (Some(Cause::Quarantine), _) => {
-                Code::Quarantined.because(format!("This sandbox is in quarantine, so {what} is denied."))
-            }
-            (Some(Cause::Limit), _) => {
-                Code::RateLimited.because(format!("This sandbox has reached a limit: {reason}."))
-            }
-            (Some(Cause::Ceiling), _) => {
-                Code::EgressDenied.because(format!("The operator denies {what}: {reason}."))
-            }
-            (_, Some(policy)) => {
-                Code::EgressDenied.because(format!("The policy `{policy}` denies {what}: {reason}."))
-            }
-            (_, None) => {
-                Code::EgressDenied.because(format!("This sandbox has no policy, so {what} is denied."))
-            }
-        }
+        let code = match self.event.cause {
+            Some(Cause::Quarantine) => Code::Quarantined,
+            Some(Cause::Limit) => Code::RateLimited,
+            _ => Code::EgressDenied,
+        };
+        code.because(match (self.event.cause, &self.rules.config.policy) {
+            (Some(Cause::Quarantine), _) => format!("This sandbox is in quarantine, so {what} is denied."),
+            (Some(Cause::Limit), _) => format!("This sandbox has reached a limit: {reason}."),
+            (Some(Cause::Ceiling), _) => format!("The operator denies {what}: {reason}."),
+            (_, Some(policy)) => format!("The policy `{policy}` denies {what}: {reason}."),
+            (_, None) => format!("This sandbox has no policy, so {what} is denied."),
+        })
     }
 }
 

@@ -6,7 +6,6 @@
 
 mod connection;
 mod dhcp;
-mod directory;
 mod dns;
 mod egress_attempt;
 mod firewall_log;
@@ -34,15 +33,14 @@ use porthole_runtime::{StateDir, drain};
 use porthole_wire::Role;
 use tokio::sync::Notify;
 
-use self::directory::Directory;
 use self::secret_rotation::Rotations;
-use self::shared::Shared;
+use self::shared::SharedState;
 use self::slots::Slots;
 use self::state_files::StateFiles;
 use self::updater::Updater;
 use self::upstream::Dialer;
 use crate::proxy::Workers;
-use crate::proxy::plugins::PluginStore;
+use crate::proxy::plugins::PluginRegistry;
 
 pub struct Gateway {
     dialer: Dialer,
@@ -69,11 +67,12 @@ impl Gateway {
 
     async fn serve(self, process: &RoleProcess) -> Result<()> {
         let Self { dialer, state_files, preview_domain, membership } = self;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(SharedState {
             dialer,
-            directory: Directory::default(),
+            sandboxes: Default::default(),
+            issuer: Default::default(),
             host: HostClient::default(),
-            plugins: PluginStore::default(),
+            plugins: PluginRegistry::default(),
             rotations: Rotations::default(),
             workers: Workers::start(None)?,
             log_collected: Notify::new(),

@@ -20,7 +20,7 @@ use porthole_wire::watch::{Report, Subject};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::proxy::plugins::PluginStore;
+use crate::proxy::plugins::PluginRegistry;
 
 /// How long a request waits for control to store a new value. The request then continues anyway, since the
 /// old value may already be invalid.
@@ -36,7 +36,7 @@ const REFUSAL_CACHE_TTL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Rotations {
-    /// The plugin store's secrets are changed only inside `send_modify` on this state, which serves as their
+    /// The plugin registry's secrets are changed only inside `send_modify` on this state, which serves as their
     /// mutex.
     state: watch::Sender<State>,
     /// One mutex for each secret, which queues this process's calls and caches the last refusal.
@@ -72,7 +72,7 @@ pub(super) struct SecretLock {
 }
 
 impl Rotations {
-    /// Locks a secret. On success the plugin store has the secret's latest value. The error says why another
+    /// Locks a secret. On success the plugin registry has the secret's latest value. The error says why another
     /// gateway may be using the secret.
     pub(super) async fn lock(&self, name: &ScopedName) -> Result<SecretLock, String> {
         let local_guard = Arc::clone(self.local_locks.pin().get_or_insert_with(name.clone(), Arc::default));
@@ -95,9 +95,9 @@ impl Rotations {
     }
 
     /// Replaces a secret's value, unless a user has set the secret since the plugin read `read`.
-    pub(super) async fn rotate(&self, plugins: &PluginStore, read: &StoredSecret, value: Secret) {
+    pub(super) async fn rotate(&self, plugins: &PluginRegistry, read: &StoredSecret, value: Secret) {
         self.state.send_modify(|state| {
-            // The store lacks the secret if its last sandbox has just left this host. Other hosts still need
+            // The registry lacks the secret if its last sandbox has just left this host. Other hosts still need
             // the new value.
             let current = plugins.secret(&read.name);
             let rotated = StoredSecret { value, ..current.as_deref().unwrap_or(read).clone() };
@@ -109,27 +109,24 @@ impl Rotations {
             }
         });
         let mut state = self.state.subscribe();
-        if timeout(STORE_TIMEOUT, state.wait_for(|state| !state.unstored.contains_key(&read.name)))
-            .await
-            .is_err()
-        {
+        let stored = state.wait_for(|state| !state.unstored.contains_key(&read.name));
+        if timeout(STORE_TIMEOUT, stored).await.is_err() {
             tracing::warn!(secret = %read.name.name, "a rotated secret is only in memory until control is back");
         }
     }
 
     /// Applies a change from control, but keeps a rotated value that control has not stored yet.
-    pub(super) fn apply(&self, plugins: &PluginStore, change: PluginChange, control: &Sender<Report>) {
+    pub(super) fn apply(&self, plugins: &PluginRegistry, change: PluginChange, control: &Sender<Report>) {
         let PluginChange::Secret(mut received) = change else {
             return plugins.apply(change, control);
         };
         self.state.send_modify(|state| {
             let name = received.name.clone();
+            let is_newer = |rotated: &StoredSecret| {
+                rotated.generation == received.generation && !is_same(rotated, &received)
+            };
             match state.unstored.get(&name) {
-                Some((rotated, _))
-                    if rotated.generation == received.generation && !is_same(rotated, &received) =>
-                {
-                    received.value = rotated.value.clone()
-                }
+                Some((rotated, _)) if is_newer(rotated) => received.value = rotated.value.clone(),
                 _ => _ = state.unstored.remove(&name),
             }
             plugins.put_secret(received);
@@ -154,7 +151,7 @@ impl Rotations {
 
     /// Called for each new watch stream. Pending lock requests are sent again, since a reload replaces
     /// control too.
-    pub(super) fn connect(&self, plugins: &PluginStore, control: &Sender<Report>, is_cluster: bool) {
+    pub(super) fn connect(&self, plugins: &PluginRegistry, control: &Sender<Report>, is_cluster: bool) {
         self.state.send_modify(|state| {
             (state.control, state.disconnected_since) = (Some(control.clone()), None);
             (state.outstanding, state.is_cluster) = (plugins.outstanding.clone(), is_cluster);

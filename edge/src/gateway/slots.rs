@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use porthole_cluster::HostEvent;
 use porthole_config::policy::Transport;
 use porthole_config::{Port, SandboxId};
@@ -22,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::connection::GuestConnection;
-use super::shared::Shared;
+use super::shared::SharedState;
 use super::{dhcp, dns, firewall_log, tcp, udp};
 use crate::proxy::limits::ConcurrencyLimit;
 use crate::proxy::{self, Socket};
@@ -45,7 +46,7 @@ const KEEPALIVE_PROBES: u32 = 120;
 
 #[derive(Clone)]
 pub(super) struct Slots {
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     is_synced: watch::Receiver<bool>,
     dns_queries: TaskTracker,
     active: Arc<Mutex<HashMap<SandboxId, Listening>>>,
@@ -56,7 +57,7 @@ type Listening = (Slot, JoinSet<()>);
 /// One slot's state. It outlives the slot's listeners, which are replaced when the host restarts.
 #[derive(Clone)]
 struct Slot {
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     sandbox: SandboxId,
     is_synced: watch::Receiver<bool>,
     dns_queries: TaskTracker,
@@ -65,8 +66,8 @@ struct Slot {
 }
 
 impl Slots {
-    /// `is_informed` turns true with control's first snapshot.
-    pub(super) fn new(shared: Arc<Shared>, is_synced: watch::Receiver<bool>) -> Self {
+    /// `is_synced` turns true with control's first snapshot.
+    pub(super) fn new(shared: Arc<SharedState>, is_synced: watch::Receiver<bool>) -> Self {
         Self { shared, is_synced, dns_queries: TaskTracker::new(), active: Arc::default() }
     }
 
@@ -79,10 +80,10 @@ impl Slots {
     }
 
     pub(super) fn remove(&self, sandbox: &SandboxId) {
-        if let Some((slot, _)) = self.lock().remove(sandbox) {
+        if let Some((slot, _)) = self.active.lock().remove(sandbox) {
             slot.removed.cancel();
         }
-        if let Ok(sandbox) = self.shared.directory.sandbox(sandbox) {
+        if let Ok(sandbox) = self.shared.sandbox(sandbox) {
             sandbox.flows.reset_where(|_| true);
         }
     }
@@ -95,7 +96,7 @@ impl Slots {
     }
 
     fn add(&self, sandbox: SandboxId, sockets: Vec<OwnedFd>) {
-        let mut active = self.lock();
+        let mut active = self.active.lock();
         let slot = active.remove(&sandbox).map(|(slot, _)| slot).unwrap_or_else(|| Slot {
             shared: Arc::clone(&self.shared),
             sandbox: sandbox.clone(),
@@ -108,10 +109,6 @@ impl Slots {
             JoinSet::new()
         });
         active.insert(sandbox, (slot, listeners));
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<SandboxId, Listening>> {
-        self.active.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -131,8 +128,7 @@ impl Slot {
         let dhcp = dhcp.map(|socket| dhcp::serve(Arc::clone(shared), id.clone(), socket).boxed());
         let once_synced = |listener| {
             let Self { shared, sandbox, mut is_synced, .. } = self.clone();
-            let knows_sandbox =
-                move |is_synced: &bool| *is_synced && shared.directory.sandbox(&sandbox).is_ok();
+            let knows_sandbox = move |is_synced: &bool| *is_synced && shared.sandbox(&sandbox).is_ok();
             async move {
                 let _ = timeout(START_TIMEOUT, is_synced.wait_for(knows_sandbox)).await;
                 listener.await
@@ -144,10 +140,10 @@ impl Slot {
     async fn accept(self, listener: TcpListener) {
         let uncounted = Arc::new(ConcurrencyLimit::default());
         loop {
-            self.shared.workers.serve(porthole_runtime::tcp::accept(&listener).await.0, |guest| {
-                self.removed
-                    .clone()
-                    .run_until_cancelled_owned(self.clone().serve(guest, Arc::clone(&uncounted)))
+            let (guest, _) = porthole_runtime::tcp::accept(&listener).await;
+            self.shared.workers.serve(guest, |guest| {
+                let serving = self.clone().serve(guest, Arc::clone(&uncounted));
+                self.removed.clone().run_until_cancelled_owned(serving)
             });
         }
     }
@@ -156,17 +152,15 @@ impl Slot {
         let target = sockopt::ip_original_dst(&guest)?;
         let (guest, port) =
             (Socket::new(guest), Port::new(target.port()).ok_or(io::ErrorKind::InvalidInput)?);
-        let failure = match self.shared.directory.sandbox(&self.sandbox) {
+        let failure = match self.shared.sandbox(&self.sandbox) {
             _ if port == Port::DNS => None,
             Ok(sandbox) => {
-                let (permit, connection) = (
-                    sandbox.admit_connection(),
-                    GuestConnection::new(Arc::clone(&self.shared), sandbox, target, port),
-                );
+                let permit = sandbox.admit_connection();
+                let connection = GuestConnection::new(Arc::clone(&self.shared), sandbox, target, port);
                 match permit {
                     Ok(permit) => {
-                        return proxy::with_client(guest, |guest| tcp::serve(connection, guest, permit))
-                            .await;
+                        let serve = |guest| tcp::serve(connection, guest, permit);
+                        return proxy::with_client(guest, serve).await;
                     }
                     Err(limit) => Some(connection.over_limit(limit)),
                 }
@@ -190,9 +184,8 @@ impl Slot {
             let Ok((_, guest)) = socket.recv_buf_from(&mut query).await else { continue };
             let (slot, socket) = (self.clone(), Arc::clone(&socket));
             self.dns_queries.spawn(drain::as_work(async move {
-                if let Some(response) =
-                    dns::respond(&slot.shared, &slot.sandbox, &query, Transport::Udp).await
-                {
+                let response = dns::respond(&slot.shared, &slot.sandbox, &query, Transport::Udp).await;
+                if let Some(response) = response {
                     let _ = socket.send_to(&response, guest).await;
                 }
                 drop(permit);
@@ -205,9 +198,7 @@ impl Slot {
             let mut query = vec![0; timeout(DNS_IDLE_TIMEOUT, guest.read_u16()).await??.into()];
             timeout(DNS_IDLE_TIMEOUT, guest.read_exact(&mut query)).await??;
             let response = dns::respond(&self.shared, &self.sandbox, &query, Transport::Tcp);
-            let Some(response) = self.dns_queries.track_future(response).await else {
-                return Ok(());
-            };
+            let Some(response) = self.dns_queries.track_future(response).await else { return Ok(()) };
             guest.write_all(&[&(response.len() as u16).to_be_bytes(), &response[..]].concat()).await?;
             if drain::is_draining() {
                 return Ok(());

@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 
 use super::egress_attempt::EgressAttempt;
 use super::sandbox::Direction;
-use super::shared::Shared;
+use super::shared::SharedState;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The queue limit for all of a sandbox's flows together. Further datagrams are dropped, as on a congested
@@ -28,7 +28,7 @@ const QUEUE_OVERHEAD_BYTES: usize = 128;
 
 type Queued = (Vec<u8>, OwnedSemaphorePermit);
 
-pub(super) async fn relay(shared: Arc<Shared>, id: SandboxId, guest: TransparentUdp) {
+pub(super) async fn relay(shared: Arc<SharedState>, id: SandboxId, guest: TransparentUdp) {
     let (guest, queue_budget) = (Arc::new(guest), Arc::new(Semaphore::new(MAX_QUEUED_BYTES)));
     let (mut queues, mut flows) = (HashMap::<UdpFlow, mpsc::UnboundedSender<Queued>>::new(), JoinSet::new());
     loop {
@@ -43,14 +43,11 @@ pub(super) async fn relay(shared: Arc<Shared>, id: SandboxId, guest: Transparent
             }
         };
         if let Entry::Vacant(entry) = queues.entry(pair) {
-            let (Ok(sandbox), Some(port)) = (shared.directory.sandbox(&id), Port::new(pair.target.port()))
-            else {
+            let (Ok(sandbox), Some(port)) = (shared.sandbox(&id), Port::new(pair.target.port())) else {
                 continue;
             };
-            let attempt = Attempt {
-                content: Content::Opaque,
-                ..sandbox.attempt_by_address(*pair.target.ip(), Transport::Udp, port)
-            };
+            let attempt = sandbox.attempt_by_address(*pair.target.ip(), Transport::Udp, port);
+            let attempt = Attempt { content: Content::Opaque, ..attempt };
             let mut egress = EgressAttempt::begin(&sandbox, Protocol::Udp, attempt);
             let Ok(permit) = egress.evaluate().and_then(|()| {
                 sandbox.admit_connection().map_err(|limit| egress.refuse(Cause::Limit, limit))
@@ -69,9 +66,8 @@ pub(super) async fn relay(shared: Arc<Shared>, id: SandboxId, guest: Transparent
                 pair
             });
         }
-        if let Ok(reserved) =
-            Arc::clone(&queue_budget).try_acquire_many_owned((payload.len() + QUEUE_OVERHEAD_BYTES) as u32)
-        {
+        let size = (payload.len() + QUEUE_OVERHEAD_BYTES) as u32;
+        if let Ok(reserved) = Arc::clone(&queue_budget).try_acquire_many_owned(size) {
             let _ = queues[&pair].send((payload, reserved));
         }
     }
@@ -79,7 +75,7 @@ pub(super) async fn relay(shared: Arc<Shared>, id: SandboxId, guest: Transparent
 
 /// Relays one flow until it is idle. `None` if the flow is denied, or if the upstream refuses it.
 async fn flow(
-    shared: &Shared,
+    shared: &SharedState,
     mut egress: EgressAttempt,
     guest: &TransparentUdp,
     pair: UdpFlow,

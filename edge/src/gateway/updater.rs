@@ -1,7 +1,6 @@
 //! Applies control's watch stream to the gateway's sandboxes, policies, plugins and secrets.
 
 use std::collections::{HashMap, HashSet};
-use std::error::Error;
 use std::sync::Arc;
 
 use porthole_cluster::watch_client::{Follower, Outstanding};
@@ -13,14 +12,15 @@ use porthole_wire::watch::{Egress, GatewayChange, Report, Resolution, Subject, U
 use tokio::sync::watch;
 
 use super::sandbox::{Budgets, Collector, Rules, Sandbox, SyntheticAddresses};
-use super::shared::Shared;
+use super::shared::SharedState;
 use super::slots::Slots;
 use super::state_files::StateFiles;
 use crate::CertificateIssuer;
+use crate::proxy::BoxError;
 
-/// The only writer of the sandbox directory.
+/// The only writer of the map of sandboxes.
 pub(super) struct Updater {
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     slots: Slots,
     files: StateFiles,
     preview_domain: HostName,
@@ -34,22 +34,14 @@ pub(super) struct Updater {
 
 impl Updater {
     pub(super) fn new(
-        shared: Arc<Shared>,
+        shared: Arc<SharedState>,
         slots: Slots,
         files: StateFiles,
         preview_domain: HostName,
         synced: watch::Sender<bool>,
     ) -> Self {
-        Self {
-            shared,
-            slots,
-            files,
-            preview_domain,
-            policies: HashMap::new(),
-            ceiling: None,
-            collector: Collector::new(),
-            synced,
-        }
+        let (policies, collector) = (HashMap::new(), Collector::new());
+        Self { shared, slots, files, preview_domain, policies, ceiling: None, collector, synced }
     }
 
     /// Drops the sandboxes, plugins and secrets that a new snapshot lacks, and all policies.
@@ -58,11 +50,11 @@ impl Updater {
             GatewayChange::Egress(Egress { id, .. }) | GatewayChange::Snapshot { id, .. } => Some(id),
             _ => None,
         });
-        let (sandboxes, directory): (HashSet<_>, _) = (sandboxes.collect(), &self.shared.directory);
+        let (sandboxes, loaded): (HashSet<_>, _) = (sandboxes.collect(), &self.shared.sandboxes);
         self.shared.plugins.retain_snapshot(snapshot.iter().filter_map(|change| {
             if let GatewayChange::Plugins(change) = change { Some(change) } else { None }
         }));
-        directory.sandboxes.pin().keys().filter(|id| !sandboxes.contains(id)).for_each(|id| self.evict(id));
+        loaded.pin().keys().filter(|id| !sandboxes.contains(id)).for_each(|id| self.evict(id));
         self.files.ids().filter(|id| !sandboxes.contains(id)).for_each(|id| self.evict(&id));
         // Each sandbox holds on to its compiled policy until the snapshot updates that sandbox.
         self.policies.clear();
@@ -78,14 +70,13 @@ impl Updater {
     /// Drops a sandbox from memory, and closes its connections. The slot stays, since the sandbox may have
     /// just started, and control is then about to load it again.
     fn evict(&self, id: &SandboxId) {
-        if let Some(sandbox) = self.shared.directory.sandboxes.pin().remove(id) {
+        if let Some(sandbox) = self.shared.sandboxes.pin().remove(id) {
             sandbox.set_rules(Rules::new(sandbox.rules().config.clone(), Evaluator::default()));
         }
         self.files.move_to_cold(id);
     }
 
     fn update_sandbox(&self, config: Egress) {
-        let directory = &self.shared.directory;
         let policy = config.policy.as_ref().and_then(|name| self.policies.get(&config.name.sibling(name)));
         let ceiling = self.ceiling.as_ref().and_then(|name| self.policies.get(name));
         let evaluator = Evaluator {
@@ -99,40 +90,29 @@ impl Updater {
             guest_has_roots: config.link.is_none(),
         };
         let (id, name, rules) = (config.id.clone(), config.name.clone(), Rules::new(config, evaluator));
-        match directory.sandbox(&id) {
-            Ok(sandbox) => sandbox.set_rules(rules),
-            Err(_) => {
-                self.files.move_from_cold(&id);
-                rules.config.gateway_state.iter().for_each(|state| self.files.import(&id, state));
-                rules
-                    .config
-                    .origin
-                    .iter()
-                    .for_each(|origin| self.files.inherit_synthetic_addresses(&id, origin));
-                let [synthetic_addresses, budgets] = self.files.paths(&id);
-                let sandbox = Sandbox::new(
-                    rules,
-                    SyntheticAddresses::load(synthetic_addresses),
-                    Budgets::load(budgets),
-                    self.collector.new_buffer(id.clone(), name),
-                    self.shared.host.activity(&id),
-                );
-                directory.sandboxes.pin().insert(id, Arc::new(sandbox));
-            }
+        if let Ok(sandbox) = self.shared.sandbox(&id) {
+            return sandbox.set_rules(rules);
         }
+        self.files.move_from_cold(&id);
+        rules.config.gateway_state.iter().for_each(|state| self.files.import(&id, state));
+        rules.config.origin.iter().for_each(|origin| self.files.inherit_synthetic_addresses(&id, origin));
+        let [addresses, budgets] = self.files.paths(&id);
+        let (addresses, budgets) = (SyntheticAddresses::load(addresses), Budgets::load(budgets));
+        let log = self.collector.new_buffer(id.clone(), name);
+        let sandbox = Sandbox::new(rules, addresses, budgets, log, self.shared.host.activity(&id));
+        self.shared.sandboxes.pin().insert(id, Arc::new(sandbox));
     }
 
     fn update_policy(&mut self, name: ScopedName, sources: Sources) {
         let policy = tokio::task::block_in_place(|| Policy::from_sources(&sources));
         self.shared.plugins.outstanding.set(Subject::Policy(name.clone()), policy.is_err());
-        let policy = match policy {
-            Ok(policy) => policy,
+        match policy {
+            Ok(policy) => _ = self.policies.insert(name, Arc::new(policy)),
             Err(error) => {
                 tracing::error!(%error, "cannot compile a stored policy; all its sandboxes' traffic is denied");
-                return drop(self.policies.remove(&name));
+                self.policies.remove(&name);
             }
-        };
-        self.policies.insert(name, Arc::new(policy));
+        }
     }
 
     /// Resolves a host for `porthole policy explain`, and reports the addresses to control.
@@ -143,12 +123,8 @@ impl Updater {
                 true => Vec::new(),
                 false => shared.dialer.peers(&host, port).await.unwrap_or_default(),
             };
-            let _ = reports
-                .send(Report::Resolved {
-                    tag,
-                    resolution: Resolution { peers, is_proxied: shared.dialer.is_proxied(&host) },
-                })
-                .await;
+            let resolution = Resolution { peers, is_proxied: shared.dialer.is_proxied(&host) };
+            let _ = reports.send(Report::Resolved { tag, resolution }).await;
         });
     }
 }
@@ -162,18 +138,16 @@ impl Follower for Updater {
         &mut self,
         update: Update<GatewayChange>,
         reports: &Sender<Report>,
-    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+    ) -> Result<(), BoxError> {
         if update.is_snapshot {
             self.retain_snapshot(&update.changes);
             self.shared.rotations.connect(&self.shared.plugins, reports, update.membership_update.is_some());
         }
         for change in update.changes {
             match change {
-                GatewayChange::Authority(authority) => self
-                    .shared
-                    .directory
-                    .issuer
-                    .store(Some(Arc::new(CertificateIssuer::new(authority.into())))),
+                GatewayChange::Authority(authority) => {
+                    self.shared.issuer.store(Some(Arc::new(CertificateIssuer::new(authority.into()))))
+                }
                 GatewayChange::Policy { name, sources } => self.update_policy(name, sources),
                 GatewayChange::Ceiling(name) => self.ceiling = name,
                 GatewayChange::PolicyDeleted(name) => {

@@ -11,21 +11,25 @@ use porthole_wire::watch::SandboxQuery;
 
 use super::address::PreviewAddress;
 use super::authorization::{Authorization, is_public};
+use super::backend::Backend;
 use super::headers::{FetchMetadata, header_value};
 use super::state::EdgeState;
-use super::upstream::Upstream;
 use crate::proxy::failure::{Code, Failure};
 
 /// Proof that a request has passed the access check. Only this module can create a grant, and every dial requires
 /// one.
 pub(super) struct Grant {
-    upstream: Arc<Upstream>,
+    backend: Arc<Backend>,
     authorization: Arc<Authorization>,
 }
 
 impl Grant {
-    pub(super) fn upstream(&self) -> &Upstream {
-        &self.upstream
+    fn new(backend: Arc<Backend>, authorization: Authorization) -> Self {
+        Self { backend, authorization: Arc::new(authorization) }
+    }
+
+    pub(super) fn backend(&self) -> &Backend {
+        &self.backend
     }
 
     pub(super) fn authorization(&self) -> &Arc<Authorization> {
@@ -90,21 +94,16 @@ pub(super) async fn check(
     credential: Option<&Credential>,
     head: &Parts,
 ) -> Result<Grant, Failure> {
-    let grant = |upstream, claims| Grant {
-        upstream,
-        authorization: Arc::new(Authorization {
-            port: preview.port,
-            claims,
-            ssh_key: None,
-            domain: preview.custom_domain.clone(),
-        }),
+    let grant = |backend, claims| {
+        let domain = preview.custom_domain.clone();
+        Grant::new(backend, Authorization { port: preview.port, claims, ssh_key: None, domain })
     };
     match check_token(state, preview, credential, head).await {
-        Ok((upstream, claims)) => Ok(grant(upstream, Some(claims))),
+        Ok((backend, claims)) => Ok(grant(backend, Some(claims))),
         Err(failure) => {
             let query = || SandboxQuery::PublicPort { label: preview.label.clone(), port: preview.port };
             match state.directory.find(|all| all.by_label(&preview.label), query).await? {
-                Some(upstream) if is_public(&upstream.route(), preview.port) => Ok(grant(upstream, None)),
+                Some(backend) if is_public(&backend.route(), preview.port) => Ok(grant(backend, None)),
                 _ => Err(failure),
             }
         }
@@ -113,17 +112,10 @@ pub(super) async fn check(
 
 /// Admits an SSH login whose user name is a token for port 22.
 pub(super) async fn check_ssh_token(state: &EdgeState, token: &str) -> Option<Grant> {
-    let (upstream, claims) =
+    let (backend, claims) =
         verify(state, token).await.ok().filter(|(_, claims)| claims.ports.contains(&Port::SSH))?;
-    Some(Grant {
-        upstream,
-        authorization: Arc::new(Authorization {
-            port: Port::SSH,
-            claims: Some(claims),
-            ssh_key: None,
-            domain: None,
-        }),
-    })
+    let authorization = Authorization { port: Port::SSH, claims: Some(claims), ssh_key: None, domain: None };
+    Some(Grant::new(backend, authorization))
 }
 
 /// Admits an SSH login with a key that is registered for the sandbox. `user` is the sandbox's name or id.
@@ -131,16 +123,14 @@ pub(super) async fn check_ssh_key(state: &EdgeState, user: &str, fingerprint: St
     // A sandbox's id is also a valid `Name`.
     let user = user.parse::<Name>().ok()?;
     let query = || SandboxQuery::SshKey { user: user.to_string(), fingerprint: fingerprint.clone() };
-    let upstream = state.directory.find(|all| all.by_login(user.as_str()), query).await.ok()??;
+    let backend = state.directory.find(|all| all.by_login(user.as_str()), query).await.ok()??;
     let authorization =
         Authorization { port: Port::SSH, claims: None, ssh_key: Some(fingerprint), domain: None };
-    authorization
-        .is_valid(&upstream.route())
-        .then(|| Grant { upstream, authorization: Arc::new(authorization) })
+    authorization.is_valid(&backend.route()).then(|| Grant::new(backend, authorization))
 }
 
 /// Verifies a token before looking its sandbox up, so that an invalid token reveals nothing about any sandbox.
-async fn verify(state: &EdgeState, token: &str) -> Result<(Arc<Upstream>, Arc<Claims>), Failure> {
+async fn verify(state: &EdgeState, token: &str) -> Result<(Arc<Backend>, Arc<Claims>), Failure> {
     const INVALID: &str = "The token is not valid, or has been revoked. Ask for a new link.";
     let verifier = state.directory.verifier()?;
     let verified = match state.issuers.cached(token).map_or_else(|| verifier.verify(token), Ok) {
@@ -151,15 +141,12 @@ async fn verify(state: &EdgeState, token: &str) -> Result<(Arc<Upstream>, Arc<Cl
         Rejection::Invalid => Code::TokenInvalid.because(INVALID),
         Rejection::Expired => Code::TokenExpired.because("Ask for a new link."),
     })?;
-    let upstream = state
-        .directory
-        .find(|all| all.by_id(&claims.sandbox), || SandboxQuery::Id(claims.sandbox.clone()))
-        .await?
-        .ok_or(Code::SandboxNotFound.because("The sandbox has been deleted."))?;
-    if claims.is_revoked(&upstream.route().revocations) {
+    let backend = state.directory.find_by_id(&claims.sandbox).await?;
+    let backend = backend.ok_or(Code::SandboxNotFound.because("The sandbox has been deleted."))?;
+    if claims.is_revoked(&backend.route().revocations) {
         return Err(Code::TokenInvalid.because(INVALID));
     }
-    Ok((upstream, claims))
+    Ok((backend, claims))
 }
 
 async fn check_token(
@@ -167,21 +154,21 @@ async fn check_token(
     preview: &PreviewAddress<'_>,
     credential: Option<&Credential>,
     head: &Parts,
-) -> Result<(Arc<Upstream>, Arc<Claims>), Failure> {
+) -> Result<(Arc<Backend>, Arc<Claims>), Failure> {
     let Some(credential) = credential else {
         // Before control's first snapshot the edge cannot tell whether the port is public, so the response is 503 and
         // not 401.
         state.directory.verifier()?;
         return Err(Code::TokenMissing.because("Open it with its link, or send a token in X-Porthole-Token."));
     };
-    let (upstream, claims) = verify(state, &credential.token).await?;
-    if upstream.route().label != preview.label || !claims.ports.contains(&preview.port) {
+    let (backend, claims) = verify(state, &credential.token).await?;
+    if backend.route().label != preview.label || !claims.ports.contains(&preview.port) {
         return Err(Code::Forbidden.because("The token is for another sandbox or port."));
     }
     if credential.source == TokenSource::Cookie && !may_use_cookie(state, preview, head) {
         return Err(Code::Forbidden.because("Another site cannot use your access to this preview."));
     }
-    Ok((upstream, claims))
+    Ok((backend, claims))
 }
 
 /// The defence against cross-site request forgery. A browser sends the session cookie whichever page makes the
@@ -199,14 +186,11 @@ fn may_use_cookie(state: &EdgeState, preview: &PreviewAddress<'_>, head: &Parts)
     }
     let is_read_only =
         matches!(head.method, Method::GET | Method::HEAD) && !head.headers.contains_key(ORIGIN);
+    let is_embedded = || fetch.is_frame_navigation() && fetch.is_from_embedder(&state.settings.embed_origins);
     match (fetch.site_relation(), fetch.initiator()) {
         // The visitor typed the URL or used a bookmark, or the client is not a browser.
         (Some("none") | None, None) => true,
-        _ => {
-            is_read_only
-                && (fetch.is_top_level()
-                    || (fetch.is_frame_navigation() && fetch.is_from_embedder(&state.settings.embed_origins)))
-        }
+        _ => is_read_only && (fetch.is_top_level() || is_embedded()),
     }
 }
 

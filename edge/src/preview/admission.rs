@@ -41,10 +41,9 @@ impl Admission {
             return Ok(None);
         }
         self.open.admit(address, self.per_client).map(Some).ok_or_else(|| {
-            Code::RateLimited.because(format!(
-                "Your address has {} connections open here, which is the limit.",
-                self.per_client
-            ))
+            let limit = self.per_client;
+            Code::RateLimited
+                .because(format!("Your address has {limit} connections open here, which is the limit."))
         })
     }
 
@@ -68,13 +67,10 @@ impl Admission {
     /// Fails unless `1 / fraction` of the descriptors is free. The kernel assigns the lowest free number, so a new
     /// socket's number shows how many descriptors are in use.
     fn check_reserve(&self, fraction: u64, socket: &impl AsRawFd) -> Result<(), Failure> {
-        match u64::from(socket.as_raw_fd().unsigned_abs()) < self.descriptors - self.descriptors / fraction {
-            true => Ok(()),
-            false => {
-                Err(Code::Overloaded
-                    .because("The edge has no room for more connections. Try again in a moment."))
-            }
-        }
+        let has_room =
+            u64::from(socket.as_raw_fd().unsigned_abs()) < self.descriptors - self.descriptors / fraction;
+        let detail = "The edge has no room for more connections. Try again in a moment.";
+        if has_room { Ok(()) } else { Err(Code::Overloaded.because(detail)) }
     }
 }
 

@@ -48,13 +48,10 @@ impl Certificates {
         directory: Arc<Directory>,
         folder: PathBuf,
     ) -> Result<Self> {
-        let files = settings
-            .certificates
-            .iter()
-            .map(|files| Ok((files.clone(), ArcSwap::from_pointee(load(files)?))));
+        let load = |files: &CertificateFiles| Ok((files.clone(), ArcSwap::from_pointee(load(files)?)));
         Ok(Self {
             wildcard: format!("*.{}", settings.domain),
-            files: files.collect::<Result<_>>()?,
+            files: settings.certificates.iter().map(load).collect::<Result<_>>()?,
             issued: ArcSwap::default(),
             local_issuer: ArcSwapOption::empty(),
             challenges: papaya::HashMap::new(),
@@ -64,9 +61,7 @@ impl Certificates {
     }
 
     pub(super) fn load_stored(&self) {
-        if let Some(stored) =
-            fs::read(&self.stored_path).ok().and_then(|json| serde_json::from_slice(&json).ok())
-        {
+        if let Ok(stored) = serde_json::from_slice(&fs::read(&self.stored_path).unwrap_or_default()) {
             self.activate(&stored);
         }
     }
@@ -100,10 +95,8 @@ impl Certificates {
         while !self.files.is_empty() {
             tokio::time::sleep(FILE_POLL_INTERVAL).await;
             for ((files, current), last_error) in self.files.iter().zip(&mut last_errors) {
-                let error = load(files)
-                    .map(|loaded| current.store(Arc::new(loaded)))
-                    .err()
-                    .map(|error| format!("{error:#}"));
+                let reloaded = load(files).map(|loaded| current.store(Arc::new(loaded)));
+                let error = reloaded.err().map(|error| format!("{error:#}"));
                 if let Some(error) = error.as_ref().filter(|_| error != *last_error) {
                     tracing::warn!("{error}; the certificate in use stays");
                 }

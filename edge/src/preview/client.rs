@@ -21,12 +21,8 @@ impl Client {
             return self;
         }
         let last_first = |name| {
-            headers
-                .get_all(name)
-                .iter()
-                .rev()
-                .flat_map(|list| list.to_str().unwrap_or_default().rsplit(','))
-                .map(str::trim)
+            let lists = headers.get_all(name).into_iter().rev();
+            lists.flat_map(|list| list.to_str().unwrap_or_default().rsplit(',')).map(str::trim)
         };
         self.is_https =
             last_first("x-forwarded-proto").next().map_or(self.is_https, |scheme| scheme == "https");

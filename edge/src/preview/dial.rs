@@ -21,11 +21,11 @@ use tracing::{Instrument, trace_span};
 
 use super::access::Grant;
 use super::authorization::Authorization;
+use super::backend::PoolKey;
 use super::dial_queue;
 use super::state::EdgeState;
-use super::upstream::PoolKey;
 use crate::TRACES;
-use crate::proxy::failure::{Code, Failure};
+use crate::proxy::failure::{BAD_BODY, Code, Failure};
 use crate::proxy::limits::Permit;
 use crate::proxy::{
     self, Body, Protocol, Registration, ResetHandle, Resettable, SendError, Socket, UpstreamConnection,
@@ -48,7 +48,7 @@ pub(super) enum IfAsleep {
 }
 
 /// A guest's response, and the guards to hold until its body has been relayed.
-pub(super) struct UpstreamResponse {
+pub(super) struct BackendResponse {
     pub(super) response: Response<Incoming>,
     /// Lets a revocation reset the connection.
     pub(super) registration: Arc<Registration<Arc<Authorization>>>,
@@ -63,8 +63,8 @@ pub(super) async fn send(
     protocol: Protocol,
     mut request: Request<Body>,
     if_asleep: IfAsleep,
-) -> Result<UpstreamResponse, Failure> {
-    let (upstream, authorization) = (grant.upstream(), grant.authorization());
+) -> Result<BackendResponse, Failure> {
+    let (backend, authorization) = (grant.backend(), grant.authorization());
     let key = match protocol {
         Protocol::Http1 => PoolKey::Http1(authorization.port),
         Protocol::Http2 => PoolKey::Http2(Arc::clone(authorization)),
@@ -75,43 +75,40 @@ pub(super) async fn send(
     let mut may_reuse = true;
     loop {
         check_grant(grant)?;
-        let generation = upstream.generation();
+        let epoch = backend.epoch();
         let is_retryable = proxy::is_retryable(&request);
-        let reuse = || may_reuse.then(|| generation.pool.take_for(&key, is_retryable)).flatten();
+        let reuse = || may_reuse.then(|| epoch.pool.take(&key, is_retryable)).flatten();
         let mut connection = match (reuse(), deadline) {
             (Some(connection), _) => connection,
             // Boxed, so that requests on pooled connections do not pay for the size of the dial's future.
             (None, None) => Box::pin(dial(state, grant, is_health_check, protocol, reuse)).await?,
             (None, Some(deadline)) => {
                 let dialling = timeout_at(deadline, dial(state, grant, is_health_check, protocol, reuse));
-                Box::pin(dialling).await.map_err(|_| {
-                    Code::Waking.because("The sandbox was asleep. This page reloads in a moment.")
-                })??
+                let waking = "The sandbox was asleep. This page reloads in a moment.";
+                Box::pin(dialling).await.map_err(|_| Code::Waking.because(waking))??
             }
         };
 
-        let route = upstream.route();
+        let route = backend.route();
         // Count the request before checking for a drain, so that a concurrent drain either waits for the request or
         // is seen here.
         let (in_flight, registration) =
-            (generation.requests.token(), Arc::new(register(state, grant, connection.resettable())?));
-        if generation.requests.is_closed() {
+            (epoch.requests.token(), Arc::new(register(state, grant, connection.resettable())?));
+        if epoch.requests.is_closed() {
             continue;
         }
-        match generation.pool.send(key.clone(), connection, request, &registration).await {
-            Ok(response) => return Ok(UpstreamResponse { response, registration, in_flight }),
+        match epoch.pool.send(key.clone(), connection, request, &registration).await {
+            Ok(response) => return Ok(BackendResponse { response, registration, in_flight }),
             Err(_) if route.host.as_ref().is_some_and(|host| state.hosts.link(host).is_tunnel_down()) => {
                 return Err(to_failure(Refusal::HostUnavailable, grant, authorization.port));
             }
             // The pool was drained and the sandbox has not moved. A retry would start a sandbox that was stopped on
             // purpose.
-            Err(SendError::Retry(_))
-                if generation.requests.is_closed() && upstream.route().host == route.host =>
-            {
+            Err(SendError::Retry(_)) if epoch.requests.is_closed() && backend.route().host == route.host => {
                 return Err(Code::UpstreamFailed.because("The sandbox ended before it responded."));
             }
             Err(SendError::Retry(unsent)) => (request, may_reuse) = (*unsent, false),
-            Err(SendError::BadBody) => return Err(Code::BadRequest.because(proxy::BAD_BODY)),
+            Err(SendError::BadBody) => return Err(Code::BadRequest.because(BAD_BODY)),
             Err(SendError::Failed(error)) => return Err(no_response(authorization.port, &error)),
         }
     }
@@ -125,7 +122,7 @@ pub(super) async fn connect(
 ) -> Result<(GuestConnection, Registration<Arc<Authorization>>), Failure> {
     let connected = async {
         let waiting = waiting_permit(state, grant)?;
-        let permit = grant.upstream().dials.wait(dial_queue::Key { port, is_health_check: false }).await?;
+        let permit = grant.backend().dials.wait(dial_queue::Key { port, is_health_check: false }).await?;
         let (connection, handle) =
             with_reset_handle(call_host(state, grant, host::Request::Dial(port), port, Some(permit)).await?);
         drop(waiting);
@@ -152,22 +149,22 @@ pub(super) fn register(
     grant: &Grant,
     target: impl Into<Resettable>,
 ) -> Result<Registration<Arc<Authorization>>, Failure> {
-    if grant.upstream().waiting.in_use() >= remaining_capacity(state, grant) {
+    if grant.backend().waiting.in_use() >= remaining_capacity(state, grant) {
         return Err(limit_reached(state));
     }
     // Register before checking, so that a concurrent revocation either finds the registration or is seen by the
     // check.
-    let registration = grant.upstream().active.register(target, Arc::clone(grant.authorization()));
+    let registration = grant.backend().active.register(target, Arc::clone(grant.authorization()));
     check_grant(grant).map(|()| registration)
 }
 
 /// A request that waits for a connection counts against its sandbox's connection limit too.
 fn waiting_permit(state: &EdgeState, grant: &Grant) -> Result<Permit, Failure> {
-    grant.upstream().waiting.try_acquire(remaining_capacity(state, grant)).ok_or_else(|| limit_reached(state))
+    grant.backend().waiting.try_acquire(remaining_capacity(state, grant)).ok_or_else(|| limit_reached(state))
 }
 
 fn remaining_capacity(state: &EdgeState, grant: &Grant) -> u32 {
-    let active = grant.upstream().active.len().try_into().unwrap_or(u32::MAX);
+    let active = grant.backend().active.len().try_into().unwrap_or(u32::MAX);
     state.settings.connections_per_sandbox.get().saturating_sub(active)
 }
 
@@ -179,17 +176,16 @@ fn limit_reached(state: &EdgeState) -> Failure {
 /// Replaces `failure` with a 404 if the sandbox has been deleted, since a deletion fails requests in flight in many
 /// ways. The edge also evicts sandboxes that still exist, so control is asked.
 pub(super) async fn not_found_if_deleted(state: &EdgeState, grant: &Grant, failure: Failure) -> Failure {
-    let id = &grant.upstream().route().id;
-    let lookup = || state.directory.find(|all| all.by_id(id), || SandboxQuery::Id(id.clone()));
-    let is_deleted = grant.upstream().is_removed() && matches!(lookup().await, Ok(None));
+    let id = &grant.backend().route().id;
+    let is_deleted = grant.backend().is_removed() && matches!(state.directory.find_by_id(id).await, Ok(None));
     if is_deleted { Code::SandboxNotFound.because("The sandbox has been deleted.") } else { failure }
 }
 
 fn check_grant(grant: &Grant) -> Result<(), Failure> {
-    let (upstream, authorization) = (grant.upstream(), grant.authorization());
-    match upstream.route() {
+    let (backend, authorization) = (grant.backend(), grant.authorization());
+    match backend.route() {
         route if route.is_quarantined => Err(to_failure(Refusal::Quarantined, grant, authorization.port)),
-        _ if upstream.is_removed() => Err(to_failure(Refusal::NoSandbox, grant, authorization.port)),
+        _ if backend.is_removed() => Err(to_failure(Refusal::NoSandbox, grant, authorization.port)),
         route if authorization.is_valid(&route) => Ok(()),
         _ => Err(Code::TokenInvalid.because("Access has just been revoked.")),
     }
@@ -203,15 +199,15 @@ async fn call_host(
     port: Port,
     permit: Option<OwnedSemaphorePermit>,
 ) -> Result<Connection, Failure> {
-    let (upstream, is_probe) = (grant.upstream(), matches!(request, host::Request::Probe(_)));
+    let (backend, is_probe) = (grant.backend(), matches!(request, host::Request::Probe(_)));
     let (mut refusal, permit) = (Refusal::NoSandbox, Arc::new(permit));
     for _ in 0..MAX_HOSTS_TRIED {
         check_grant(grant)?;
-        let route = upstream.route();
+        let route = backend.route();
         if let Some(host) = &route.host {
             let client = state.hosts.link(host);
-            upstream.activity().report_to(client.activities());
-            let span = match upstream.activity().is_asleep() && !is_probe {
+            backend.activity().report_to(client.activities());
+            let span = match backend.activity().is_asleep() && !is_probe {
                 true => trace_span!(target: TRACES, "wake", sandbox = route.name.name.as_str()),
                 false => trace_span!(target: TRACES, "dial", sandbox = route.name.name.as_str()),
             };
@@ -234,13 +230,11 @@ async fn call_host(
             break;
         }
         // The sandbox has just left that host, or has no host yet. Ask control for the current route.
-        if upstream.route().host == route.host {
-            state
-                .directory
-                .load(if is_probe { SandboxQuery::Id } else { SandboxQuery::Awaited }(route.id.clone()))
-                .await?;
+        if backend.route().host == route.host {
+            let query = if is_probe { SandboxQuery::Id } else { SandboxQuery::Awaited };
+            state.directory.load(query(route.id.clone())).await?;
         }
-        if upstream.route().host == route.host {
+        if backend.route().host == route.host {
             refusal = if route.host.is_none() { Refusal::OutOfMemory(String::new()) } else { refusal };
             break;
         }
@@ -272,16 +266,15 @@ async fn dial(
     reuse: impl FnOnce() -> Option<UpstreamConnection>,
 ) -> Result<UpstreamConnection, Failure> {
     let (port, _waiting) = (grant.authorization().port, waiting_permit(state, grant)?);
-    let permit = grant.upstream().dials.wait(dial_queue::Key { port, is_health_check }).await?;
+    let permit = grant.backend().dials.wait(dial_queue::Key { port, is_health_check }).await?;
     // A connection may have returned to the pool during the wait for the permit.
     if let Some(connection) = reuse() {
         return Ok(connection);
     }
     let request = if is_health_check { host::Request::Probe(port) } else { host::Request::Dial(port) };
     let (connection, handle) = with_reset_handle(call_host(state, grant, request, port, Some(permit)).await?);
-    UpstreamConnection::handshake(connection, handle, protocol, ())
-        .await
-        .map_err(|error| no_response(port, &error))
+    let started = UpstreamConnection::handshake(connection, handle, protocol, ()).await;
+    started.map_err(|error| no_response(port, &error))
 }
 
 fn to_failure(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
@@ -303,7 +296,7 @@ fn to_failure(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
         | Refusal::DiskFull(reason)
         | Refusal::HookFailed(reason)
         | Refusal::InDoubt(reason) => {
-            tracing::warn!(sandbox = grant.upstream().route().label, reason, "a wake failed");
+            tracing::warn!(sandbox = grant.backend().route().label, reason, "a wake failed");
             Code::WakeFailed.because(
                 "The sandbox could not be started. Its owner can see why with `porthole sandbox show`.",
             )

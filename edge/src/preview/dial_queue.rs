@@ -1,9 +1,10 @@
 //! Limits the concurrent dials to one sandbox. The host accepts a limited number of dials and cannot tell when a
 //! visitor leaves, so the rest of a burst of requests waits here.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use porthole_config::Port;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
@@ -30,21 +31,18 @@ impl DialQueues {
     /// Waits for a permit to dial. Hold the permit until the host has replied.
     pub(super) async fn wait(&self, key: Key) -> Result<OwnedSemaphorePermit, Failure> {
         let permit = timeout(QUEUE_TIMEOUT, self.queue(key).acquire_owned()).await.ok().and_then(Result::ok);
-        permit.ok_or(
-            Code::WakeTimeout
-                .because("The sandbox did not accept the connection in time. Reload to try again."),
-        )
+        let detail = "The sandbox did not accept the connection in time. Reload to try again.";
+        permit.ok_or(Code::WakeTimeout.because(detail))
     }
 
     fn queue(&self, key: Key) -> Arc<Semaphore> {
-        let mut queues = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut queues = self.0.lock();
         queues.retain(|(_, queue)| queue.strong_count() > 0);
-        queues.iter().filter(|(own, _)| *own == key).find_map(|(_, queue)| queue.upgrade()).unwrap_or_else(
-            || {
-                let queue = Arc::new(Semaphore::new(MAX_DIALS));
-                queues.push((key, Arc::downgrade(&queue)));
-                queue
-            },
-        )
+        let existing = queues.iter().filter(|(own, _)| *own == key).find_map(|(_, queue)| queue.upgrade());
+        existing.unwrap_or_else(|| {
+            let queue = Arc::new(Semaphore::new(MAX_DIALS));
+            queues.push((key, Arc::downgrade(&queue)));
+            queue
+        })
     }
 }

@@ -8,9 +8,9 @@ use porthole_config::{HostName, Name, Port, SandboxId};
 use porthole_runtime::token::Verifier;
 use porthole_wire::watch::{Route, SandboxQuery};
 
-use super::upstream::Upstream;
+use super::backend::Backend;
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::plugins::PluginStore;
+use crate::proxy::plugins::PluginRegistry;
 
 /// Requests read the directory without taking a lock.
 #[derive(Default)]
@@ -18,35 +18,38 @@ pub(super) struct Directory {
     /// Verifies Porthole's own tokens. A snapshot sets this field last, so `None` also means that the directory is
     /// incomplete.
     pub(super) verifier: ArcSwapOption<Verifier>,
-    by_id: papaya::HashMap<SandboxId, Arc<Upstream>>,
-    by_label: papaya::HashMap<String, Arc<Upstream>>,
+    by_id: papaya::HashMap<SandboxId, Arc<Backend>>,
+    by_label: papaya::HashMap<String, Arc<Backend>>,
     by_domain: papaya::HashMap<HostName, (Port, String)>,
     /// For SSH logins by name: the default tenant's sandboxes that have SSH keys.
     by_name: papaya::HashMap<Name, SandboxId>,
     pub(super) ssh: ArcSwapOption<russh::server::Config>,
-    pub(super) plugins: PluginStore,
+    pub(super) plugins: PluginRegistry,
     pub(super) loader: SandboxLoader,
 }
 
 impl Directory {
     pub(super) fn verifier(&self) -> Result<Arc<Verifier>, Failure> {
-        self.verifier.load_full().ok_or(
-            Code::ControlUnavailable.because("The edge has not heard from control. Try again in a moment."),
-        )
+        let detail = "The edge has not heard from control. Try again in a moment.";
+        self.verifier.load_full().ok_or(Code::ControlUnavailable.because(detail))
     }
 
     /// Looks a sandbox up in memory. On a miss, has control load the sandbox with `query`, and looks again.
     pub(super) async fn find(
         &self,
-        lookup: impl Fn(&Self) -> Option<Arc<Upstream>>,
+        lookup: impl Fn(&Self) -> Option<Arc<Backend>>,
         query: impl FnOnce() -> SandboxQuery,
-    ) -> Result<Option<Arc<Upstream>>, Failure> {
-        if let Some(upstream) = lookup(self) {
-            upstream.mark_visited();
-            return Ok(Some(upstream));
+    ) -> Result<Option<Arc<Backend>>, Failure> {
+        if let Some(backend) = lookup(self) {
+            backend.mark_visited();
+            return Ok(Some(backend));
         }
         // Boxed, so that the usual request does not pay for the size of this rare future.
         Box::pin(self.load(query())).await.map(|()| lookup(self))
+    }
+
+    pub(super) async fn find_by_id(&self, id: &SandboxId) -> Result<Option<Arc<Backend>>, Failure> {
+        self.find(|all| all.by_id(id), || SandboxQuery::Id(id.clone())).await
     }
 
     /// Has control send a sandbox's route. On success, the directory's entry is at least as recent as this call.
@@ -60,15 +63,15 @@ impl Directory {
         self.by_id.pin().keys().cloned().collect()
     }
 
-    pub(super) fn by_id(&self, id: &SandboxId) -> Option<Arc<Upstream>> {
+    pub(super) fn by_id(&self, id: &SandboxId) -> Option<Arc<Backend>> {
         self.by_id.pin().get(id).cloned()
     }
 
-    pub(super) fn by_label(&self, label: &str) -> Option<Arc<Upstream>> {
+    pub(super) fn by_label(&self, label: &str) -> Option<Arc<Backend>> {
         self.by_label.pin().get(label).cloned()
     }
 
-    pub(super) fn by_login(&self, user: &str) -> Option<Arc<Upstream>> {
+    pub(super) fn by_login(&self, user: &str) -> Option<Arc<Backend>> {
         self.by_id(&self.by_name.pin().get(user).cloned().or_else(|| user.parse().ok())?)
     }
 
@@ -79,26 +82,24 @@ impl Directory {
 
     /// Applies an event from a host. Events about a sandbox that has moved away from that host are ignored.
     pub(super) fn on_host_event(&self, host: &Name, event: HostEvent) {
-        let is_on_host = |upstream: &Arc<Upstream>| upstream.route().host.as_ref() == Some(host);
+        let is_on_host = |backend: &Arc<Backend>| backend.route().host.as_ref() == Some(host);
         match event {
             HostEvent::Quiesce { sandbox, is_migrating, quiet } => {
-                if let Some(drained) =
-                    self.by_id(&sandbox).filter(is_on_host).map(|upstream| upstream.drain(is_migrating))
-                {
+                if let Some(backend) = self.by_id(&sandbox).filter(is_on_host) {
+                    let drained = backend.drain(is_migrating);
                     tokio::spawn(async move {
                         drained.await;
                         drop(quiet);
                     });
                 }
             }
-            HostEvent::Lost => self
-                .by_id
-                .pin()
-                .values()
-                .filter(|upstream| is_on_host(upstream))
-                .for_each(|upstream| drop(upstream.drain(false))),
+            HostEvent::Lost => {
+                for backend in self.by_id.pin().values().filter(|backend| is_on_host(backend)) {
+                    drop(backend.drain(false));
+                }
+            }
             HostEvent::SlotRemoved { sandbox } => {
-                self.by_id(&sandbox).filter(is_on_host).iter().for_each(|upstream| upstream.disconnect_all())
+                self.by_id(&sandbox).filter(is_on_host).iter().for_each(|backend| backend.disconnect_all())
             }
             HostEvent::SlotReady { .. } => {}
         }
@@ -112,11 +113,8 @@ impl Directory {
 
     /// Evicts the sandboxes that have had no visit since the last call, and have no connection in use.
     pub(super) fn evict_unused(&self) {
-        self.by_id
-            .pin()
-            .iter()
-            .filter(|(_, upstream)| !upstream.take_was_used())
-            .for_each(|(id, _)| self.evict(id));
+        let loaded = self.by_id.pin();
+        loaded.iter().filter(|(_, backend)| !backend.take_was_used()).for_each(|(id, _)| self.evict(id));
     }
 
     pub(super) fn insert(&self, route: Route) {
@@ -127,32 +125,32 @@ impl Directory {
             self.by_name.pin().insert(route.name.name.clone(), route.id.clone());
         }
         match self.by_id(&route.id) {
-            Some(upstream) => {
-                self.release_domains(&upstream.route(), |old| !domains(&route).any(|(_, kept)| kept == old));
-                upstream.update_route(route);
+            Some(backend) => {
+                self.release_domains(&backend.route(), |old| !domains(&route).any(|(_, kept)| kept == old));
+                backend.update_route(route);
             }
             None => {
-                let (id, label, upstream) =
-                    (route.id.clone(), route.label.clone(), Arc::new(Upstream::new(route)));
-                self.by_id.pin().insert(id, Arc::clone(&upstream));
-                self.by_label.pin().insert(label, upstream);
+                let (id, label, backend) =
+                    (route.id.clone(), route.label.clone(), Arc::new(Backend::new(route)));
+                self.by_id.pin().insert(id, Arc::clone(&backend));
+                self.by_label.pin().insert(label, backend);
             }
         }
     }
 
     pub(super) fn remove(&self, id: &SandboxId) {
-        if let Some(upstream) = self.by_id.pin().remove(id) {
-            self.by_label.pin().remove(&upstream.route().label);
-            let _ = self.by_name.pin().remove_if(&upstream.route().name.name, |_, named| named == id);
-            self.release_domains(&upstream.route(), |_| true);
-            upstream.remove();
+        if let Some(backend) = self.by_id.pin().remove(id) {
+            self.by_label.pin().remove(&backend.route().label);
+            let _ = self.by_name.pin().remove_if(&backend.route().name.name, |_, named| named == id);
+            self.release_domains(&backend.route(), |_| true);
+            backend.remove();
         }
     }
 
     /// Drops a sandbox from memory, unless it has a custom domain: the TLS handshake needs that domain, and cannot
     /// wait for a load.
     pub(super) fn evict(&self, id: &SandboxId) {
-        if self.by_id(id).is_some_and(|upstream| domains(&upstream.route()).next().is_none()) {
+        if self.by_id(id).is_some_and(|backend| domains(&backend.route()).next().is_none()) {
             self.remove(id);
         }
     }

@@ -41,10 +41,9 @@ impl ErrorPages {
         let mut response = failure.with_body("text/html; charset=utf-8", self.substitute(failure));
         if failure.code == Code::Waking {
             // Reload by a header, which works with any template and without scripts.
-            response.headers_mut().insert(REFRESH, HeaderValue::from_static("0"));
-            response
-                .headers_mut()
-                .insert(SET_COOKIE, cookies::set(cookies::WAKING, "1", WAKING_COOKIE_SECONDS));
+            let headers = response.headers_mut();
+            headers.insert(REFRESH, HeaderValue::from_static("0"));
+            headers.insert(SET_COOKIE, cookies::set(cookies::WAKING, "1", WAKING_COOKIE_SECONDS));
         }
         response
     }

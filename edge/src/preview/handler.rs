@@ -52,12 +52,17 @@ async fn run_phases(
     if let Some(challenge) = state.certificates.challenge_response(head.uri.path()) {
         return Ok(Response::new(proxy::full(challenge)));
     }
-    let preview = resolve(state, authority, client)?;
+    let preview =
+        PreviewAddress::resolve(authority, client.is_https, &state.settings.domain, &state.directory);
+    let Some(preview) = preview else {
+        // Before control's first snapshot, an unknown name may be a custom domain, so the response is 503 and not 404.
+        state.directory.verifier()?;
+        return Err(Code::SandboxNotFound.because("This is not the address of a preview."));
+    };
 
     // 3. Respond locally
-    if let Some(response) =
-        redirect_to_https(state, &preview, authority, head).or_else(|| preflight(&preview, head))
-    {
+    let local = redirect_to_https(state, &preview, authority, head).or_else(|| preflight(&preview, head));
+    if let Some(response) = local {
         return Ok(response);
     }
 
@@ -145,21 +150,6 @@ pub(super) fn refuse_connection(
     response
 }
 
-fn resolve<'a>(
-    state: &'a EdgeState,
-    authority: &Authority,
-    client: Client,
-) -> Result<PreviewAddress<'a>, Failure> {
-    if let Some(preview) =
-        PreviewAddress::resolve(authority, client.is_https, &state.settings.domain, &state.directory)
-    {
-        return Ok(preview);
-    }
-    // Before control's first snapshot, an unknown name may be a custom domain, so the response is 503 and not 404.
-    state.directory.verifier()?;
-    Err(Code::SandboxNotFound.because("This is not the address of a preview."))
-}
-
 /// Plain HTTP is served only for previews under `localhost`.
 fn redirect_to_https(
     state: &EdgeState,
@@ -167,12 +157,11 @@ fn redirect_to_https(
     authority: &Authority,
     head: &Parts,
 ) -> Option<Response<Body>> {
-    (!preview.is_https && (preview.custom_domain.is_some() || !state.settings.domain.is_localhost())).then(
-        || {
-            let origin = preview::origin(true, authority.host(), state.settings.https_port());
-            session::redirect(StatusCode::PERMANENT_REDIRECT, &format!("{origin}{}", head.uri))
-        },
-    )
+    let needs_https = || preview.custom_domain.is_some() || !state.settings.domain.is_localhost();
+    (!preview.is_https && needs_https()).then(|| {
+        let origin = preview::origin(true, authority.host(), state.settings.https_port());
+        session::redirect(StatusCode::PERMANENT_REDIRECT, &format!("{origin}{}", head.uri))
+    })
 }
 
 /// Allows a CORS preflight from one of the sandbox's own origins. A preflight carries no credentials, so the edge
@@ -215,7 +204,7 @@ async fn forward(
         && fetch.header(&SEC_FETCH_MODE) == Some("navigate")
         && !cookies.saw_waking;
     let mode =
-        grant.upstream().route().ports.get(&preview.port).map(|settings| settings.host).unwrap_or_default();
+        grant.backend().route().ports.get(&preview.port).map(|settings| settings.host).unwrap_or_default();
 
     headers::request::rewrite(&mut head.headers, preview, mode, client.address);
     let if_asleep = match head.headers.remove(&HEALTH_CHECK) {
@@ -229,7 +218,7 @@ async fn forward(
         Err(stop) => plugins::into_response(stop)?,
     };
     let headers = response.headers_mut();
-    headers::response::confine(headers, cookies.is_framed);
+    headers::response::sanitize(headers, cookies.is_framed);
     let caller = caller.filter(|_| mode == HostMode::Localhost);
     headers::response::rewrite_localhost_urls(headers, preview, grant.authorization().ports(), caller);
     if !state.settings.embed_origins.is_empty() {
@@ -250,13 +239,12 @@ async fn send_to_guest(
     // gRPC needs HTTP/2. Everything else is sent as HTTP/1.1, which every server supports.
     let protocol = if proxy::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
     protocol.adapt_request(&mut request, Scheme::HTTP)?;
-    let activity = Arc::clone(grant.upstream().activity());
+    let activity = Arc::clone(grant.backend().activity());
     let in_use = (if_asleep != IfAsleep::DoNotWake).then(|| activity.hold(ActivityKind::Request));
     if in_use.is_some() {
         let activity = Arc::clone(&activity);
-        request = request.map(|body| {
-            proxy::body_with_progress(body, move || activity.mark_and_wake(ActivityKind::Request))
-        });
+        let on_progress = move || activity.mark_and_wake(ActivityKind::Request);
+        request = request.map(|body| proxy::body_with_progress(body, on_progress));
     }
     let sent = match dial::send(state, grant, protocol, request, if_asleep).await {
         Ok(sent) => sent,

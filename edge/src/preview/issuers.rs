@@ -72,17 +72,11 @@ impl Issuers {
     pub(super) fn new(settings: &Settings) -> Result<Self> {
         let issuer = |issuer: &settings::Issuer| {
             let tls = tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?);
-            let http = porthole_runtime::tls::http_client(tls);
-            let issuer = Issuer {
-                settings: issuer.clone(),
-                http,
-                keys: ArcSwapOption::empty(),
-                last_fetch: Mutex::default(),
-            };
+            let (keys, last_fetch) = (ArcSwapOption::empty(), Mutex::default());
+            let issuer = Issuer { settings: issuer.clone(), http: tls::http_client(tls), keys, last_fetch };
             if let KeySource::File(path) = &issuer.settings.jwks {
-                issuer
-                    .load_keys(&std::fs::read(path)?)
-                    .map_err(|error| anyhow!("cannot use the JWKS {}: {error}", path.display()))?;
+                let loaded = issuer.load_keys(&std::fs::read(path)?);
+                loaded.map_err(|error| anyhow!("cannot use the JWKS {}: {error}", path.display()))?;
             }
             Ok(Arc::new(issuer))
         };
@@ -91,10 +85,9 @@ impl Issuers {
 
     pub(super) fn spawn_refresh(&self) {
         for issuer in self.0.iter().cloned() {
-            let interval = if matches!(issuer.settings.jwks, KeySource::Url(_)) {
-                URL_REFRESH_INTERVAL
-            } else {
-                FILE_REFRESH_INTERVAL
+            let interval = match issuer.settings.jwks {
+                KeySource::Url(_) => URL_REFRESH_INTERVAL,
+                KeySource::File(_) => FILE_REFRESH_INTERVAL,
             };
             tokio::spawn(async move {
                 loop {
@@ -129,13 +122,10 @@ impl Issuers {
                 // Fetch in a separate task, so that a visitor who disconnects does not cancel a fetch that other
                 // requests wait for.
                 let (fetcher, now) = (Arc::clone(issuer), Instant::now());
-                if !tokio::spawn(async move { fetcher.fetch_since(now, MIN_FETCH_INTERVAL).await })
-                    .await
-                    .unwrap_or(false)
-                {
-                    return Err(Code::ControlUnavailable.because(
-                        "The keys of the token's issuer cannot be fetched. Try again in a moment.",
-                    ));
+                let fetch = tokio::spawn(async move { fetcher.fetch_since(now, MIN_FETCH_INTERVAL).await });
+                if !fetch.await.unwrap_or(false) {
+                    let detail = "The keys of the token's issuer cannot be fetched. Try again in a moment.";
+                    return Err(Code::ControlUnavailable.because(detail));
                 }
                 verdict = issuer.verify(token, header.kid.as_deref());
             }
@@ -173,11 +163,8 @@ impl Issuer {
         let outcome =
             timeout(FETCH_TIMEOUT, self.fetch()).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         if let (Err(error), true) = (&outcome, last_succeeded) {
-            tracing::warn!(
-                issuer = self.settings.issuer,
-                "cannot read the JWKS {}: {error:#}",
-                self.settings.jwks
-            );
+            let settings::Issuer { issuer, jwks, .. } = &self.settings;
+            tracing::warn!(issuer, "cannot read the JWKS {jwks}: {error:#}");
         }
         last.insert(LastFetch { started, succeeded: outcome.is_ok() }).succeeded
     }

@@ -44,21 +44,15 @@ impl Listeners {
         let config = tls::server_config(Arc::clone(&state.certificates) as _);
         let _on_a_worker = state.workers.next().enter();
         if let Some(socket) = self.quic {
-            tokio::spawn(drain::as_work(http3::serve(
-                http3::endpoint(socket, config.clone())?,
-                Arc::clone(state),
-            )));
+            let endpoint = http3::endpoint(socket, config.clone())?;
+            tokio::spawn(drain::as_work(http3::serve(endpoint, Arc::clone(state))));
         }
-        let tls = TlsAcceptor::from(Arc::new(config));
-        for (listener, service) in
-            [(self.https, Service::Https(tls)), (self.http, Service::Http), (self.ssh, Service::Ssh)]
-        {
+        let https = Service::Https(TlsAcceptor::from(Arc::new(config)));
+        let services = [(self.https, https), (self.http, Service::Http), (self.ssh, Service::Ssh)];
+        for (listener, service) in services {
             proxy::limit_unsent(&listener);
-            tokio::spawn(drain::until_draining(accept(
-                TcpListener::from_std(listener)?,
-                Arc::clone(state),
-                service,
-            )));
+            let listener = TcpListener::from_std(listener)?;
+            tokio::spawn(drain::until_draining(accept(listener, Arc::clone(state), service)));
         }
         Ok(())
     }
@@ -67,9 +61,8 @@ impl Listeners {
 async fn accept(listener: TcpListener, state: Arc<EdgeState>, service: Service) {
     loop {
         let (stream, peer) = porthole_runtime::tcp::accept(&listener).await;
-        state
-            .workers
-            .serve(stream, |stream| serve_connection(stream, peer, Arc::clone(&state), service.clone()));
+        let serve = |stream| serve_connection(stream, peer, Arc::clone(&state), service.clone());
+        state.workers.serve(stream, serve);
     }
 }
 
@@ -81,11 +74,8 @@ async fn serve_connection(
 ) -> Option<()> {
     let mut address = peer.ip().to_canonical();
     if state.settings.proxy_protocol_from.iter().any(|balancer| balancer.contains(address)) {
-        address = timeout(HANDSHAKE_TIMEOUT, proxy_protocol::read_source(&mut stream))
-            .await
-            .ok()?
-            .ok()?
-            .unwrap_or(address);
+        let source = timeout(HANDSHAKE_TIMEOUT, proxy_protocol::read_source(&mut stream)).await;
+        address = source.ok()?.ok()?.unwrap_or(address);
     }
     let client = Client { address, is_https: matches!(service, Service::Https(_)) };
     match (state.admission.check_new_client(&stream).and_then(|()| state.admission.admit(address)), service) {
@@ -99,9 +89,8 @@ async fn serve_connection(
         (Err(failure), service) => {
             let _permit = state.admission.rejection_permit(&stream)?;
             let refuse = |request| ready(handler::refuse_connection(&state, &failure, &request));
-            timeout(REJECTION_TIMEOUT, Box::pin(serve_http(Socket::new(stream), service, refuse)))
-                .await
-                .ok()??
+            let serving = Box::pin(serve_http(Socket::new(stream), service, refuse));
+            timeout(REJECTION_TIMEOUT, serving).await.ok()??
         }
     }
     Some(())

@@ -5,6 +5,7 @@ mod access;
 mod address;
 mod admission;
 mod authorization;
+mod backend;
 mod certificates;
 mod client;
 mod dial;
@@ -25,7 +26,6 @@ mod ssh;
 mod state;
 mod telemetry;
 mod updater;
-mod upstream;
 mod websocket;
 
 use std::sync::Arc;
@@ -82,16 +82,7 @@ impl Edge {
     }
 
     async fn serve(self, process: &RoleProcess) -> Result<()> {
-        let Self {
-            settings,
-            telemetry,
-            listeners,
-            membership,
-            directory,
-            certificates,
-            issuers,
-            error_pages,
-        } = self;
+        let Self { settings, listeners, membership, directory, certificates, issuers, .. } = self;
         let hosts = HostClients::new(membership.clone(), {
             let directory = Arc::clone(&directory);
             move |host, notice| directory.on_host_event(host, notice)
@@ -101,18 +92,14 @@ impl Edge {
         issuers.spawn_refresh();
 
         let extra_headers = settings.token_headers.iter().map(|name| name.as_str());
-        let token_headers = [porthole_runtime::token::HEADER]
-            .into_iter()
-            .chain(extra_headers)
-            .map(str::parse)
-            .collect::<Result<_, _>>()?;
-        let alt_svc = settings
-            .http3
-            .then(|| headers::header_value(format!("h3=\":{}\"; ma=86400", settings.https_port())));
+        let token_headers = [porthole_runtime::token::HEADER].into_iter().chain(extra_headers);
+        let token_headers = token_headers.map(str::parse).collect::<Result<_, _>>()?;
+        let alt_svc = format!("h3=\":{}\"; ma=86400", settings.https_port());
+        let alt_svc = settings.http3.then(|| headers::header_value(alt_svc));
         let keep_routes = membership.as_ref().map(|membership| membership.settings.keep_routes);
         let updater = Updater::new(Arc::clone(&directory), Arc::clone(&certificates), keep_routes);
         let state = Arc::new(EdgeState {
-            telemetry,
+            telemetry: self.telemetry,
             admission: Admission::new(&settings),
             workers: Workers::start(settings.threads.map(Into::into))?,
             settings,
@@ -121,7 +108,7 @@ impl Edge {
             directory,
             certificates,
             issuers,
-            error_pages,
+            error_pages: self.error_pages,
             hosts,
         });
         let (synced, first_sync) = tokio::sync::oneshot::channel();

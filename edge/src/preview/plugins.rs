@@ -6,34 +6,34 @@ use std::sync::Arc;
 
 use http::Response;
 use porthole_config::Secret;
-use porthole_plugin_host::{Exchange, Grant};
+use porthole_plugin_host::{Exchange, Grant as PluginGrant};
 
-use super::access;
+use super::access::Grant;
 use crate::proxy::Body;
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::plugins::{Chain, PluginStore, ResolvedPlugin, Stop};
+use crate::proxy::plugins::{Chain, PluginRegistry, ResolvedPlugin, Stop};
 
-pub(super) fn chain(store: &PluginStore, access_grant: &access::Grant) -> Result<Chain, Failure> {
-    let (route, authorization) = (access_grant.upstream().route(), access_grant.authorization());
+pub(super) fn chain(registry: &PluginRegistry, grant: &Grant) -> Result<Chain, Failure> {
+    let (route, authorization) = (grant.backend().route(), grant.authorization());
     let setups = route.ports.get(&authorization.port).into_iter().flat_map(|port| &port.plugins);
     let exchange = |(position, setup)| {
         let owner = format!("{} {} {position} {setup:?}", route.id, authorization.port);
         let ResolvedPlugin { plugin, memory, secrets } =
-            store.resolve(&route.name, &owner, setup, |name| route.name.sibling(name))?;
+            registry.resolve(&route.name, &owner, setup, |name| route.name.sibling(name))?;
         if let Some((_, pinned)) = secrets.iter().find(|(_, secret)| !secret.pins.is_empty()) {
             return Err(format!("the secret `{}` is pinned to hosts", pinned.name.name));
         }
         let secrets: HashMap<String, Secret> =
             secrets.into_iter().map(|(name, secret)| (name, secret.value.clone())).collect();
-        let grant = Grant {
+        let plugin_grant = PluginGrant {
             sandbox: route.name.name.to_string(),
             visitor: authorization.claims.as_ref().and_then(|claims| claims.visitor.clone()),
             memory,
-            share: access_grant.upstream().share(),
+            share: grant.backend().share(),
             services: Arc::new(secrets),
-            ..Grant::new(setup)
+            ..PluginGrant::new(setup)
         };
-        Ok(Exchange::new(plugin, grant))
+        Ok(Exchange::new(plugin, plugin_grant))
     };
     setups.enumerate().map(exchange).collect::<Result<_, String>>().map(Chain).map_err(|error| {
         tracing::warn!(sandbox = %route.name.name, error, "a plugin cannot run");

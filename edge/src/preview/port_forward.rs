@@ -28,11 +28,11 @@ pub(super) async fn open(
     if authorization.claims.is_none() {
         return Err(Code::TokenMissing.because("Only HTTP is public: forwarding a port takes a token."));
     }
-    if grant.upstream().route().ports.get(&authorization.port).is_some_and(|port| !port.plugins.is_empty()) {
+    if grant.backend().route().ports.get(&authorization.port).is_some_and(|port| !port.plugins.is_empty()) {
         return Err(Code::Forbidden.because("This port has plugins, which forwarding would bypass."));
     }
     let (guest, registration) = dial::connect(state, grant, authorization.port).await?;
-    let activity = Arc::clone(grant.upstream().activity());
+    let activity = Arc::clone(grant.backend().activity());
     tokio::spawn(drain::as_work(async move {
         if let Ok(visitor) = upgrade.client.await {
             let _ = proxy::splice(guest, TokioIo::new(visitor), Remote::Visitor, activity).await;

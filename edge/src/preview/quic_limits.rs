@@ -22,9 +22,8 @@ pub(super) struct RestrictedConnection {
 
 impl RestrictedConnection {
     pub(super) fn set_initial_limits(transport: &mut TransportConfig) {
-        transport
-            .max_concurrent_bidi_streams(INITIAL_STREAMS.into())
-            .max_concurrent_uni_streams(INITIAL_STREAMS.into());
+        transport.max_concurrent_bidi_streams(INITIAL_STREAMS.into());
+        transport.max_concurrent_uni_streams(INITIAL_STREAMS.into());
         transport.receive_window(INITIAL_WINDOW.into());
     }
 

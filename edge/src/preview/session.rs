@@ -3,12 +3,8 @@
 
 use std::time::SystemTime;
 
-use http::header::{
-    ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, CACHE_CONTROL, LOCATION, ORIGIN,
-    SET_COOKIE,
-};
 use http::request::Parts;
-use http::{HeaderValue, Method, Response, StatusCode};
+use http::{HeaderValue, Method, Response, StatusCode, header};
 use porthole_config::Port;
 use porthole_runtime::token::{Claims, MAX_PORTS, PARAMETER};
 
@@ -62,14 +58,14 @@ pub(super) fn establish(
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let lifetime = claims.expires.saturating_sub(now);
     let headers = response.headers_mut();
-    headers.append(SET_COOKIE, cookies::set(cookies::SESSION, &credential.token, lifetime));
+    headers.append(header::SET_COOKIE, cookies::set(cookies::SESSION, &credential.token, lifetime));
     if chain.is_framed {
-        headers.append(SET_COOKIE, cookies::framed());
+        headers.append(header::SET_COOKIE, cookies::framed());
     }
     // Any origin may read this response: the caller already holds the token, and learns only that the token is valid.
-    if let Some(origin) = head.headers.get(ORIGIN) {
-        headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
-        headers.insert(ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+    if let Some(origin) = head.headers.get(header::ORIGIN) {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+        headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
     }
     Some(response)
 }
@@ -129,22 +125,20 @@ pub(super) fn redirect_to_login(
     (needs_login && head.method == Method::GET && FetchMetadata(&head.headers).is_top_level()).then(|| {
         let here: String =
             form_urlencoded::byte_serialize(format!("{}{}", preview.origin, head.uri).as_bytes()).collect();
-        redirect(
-            StatusCode::SEE_OTHER,
-            &format!("{login}{}return_to={here}", if login.0.query().is_some() { '&' } else { '?' }),
-        )
+        let separator = if login.0.query().is_some() { '&' } else { '?' };
+        redirect(StatusCode::SEE_OTHER, &format!("{login}{separator}return_to={here}"))
     })
 }
 
 pub(super) fn redirect(status: StatusCode, location: &str) -> Response<Body> {
     let mut response = empty_response(status);
-    response.headers_mut().insert(LOCATION, header_value(location));
+    response.headers_mut().insert(header::LOCATION, header_value(location));
     response
 }
 
 pub(super) fn empty_response(status: StatusCode) -> Response<Body> {
     let mut response = Response::new(proxy::empty());
     *response.status_mut() = status;
-    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
 }

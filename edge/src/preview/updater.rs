@@ -1,7 +1,6 @@
 //! Applies control's watch stream to the directory and the certificates.
 
 use std::collections::HashSet;
-use std::error::Error;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,6 +12,7 @@ use porthole_wire::watch::{EdgeChange, Report, Update};
 
 use super::certificates::{Certificates, StoredCertificates};
 use super::directory::Directory;
+use crate::proxy::BoxError;
 
 pub(super) struct Updater {
     directory: Arc<Directory>,
@@ -29,23 +29,15 @@ impl Updater {
         certificates: Arc<Certificates>,
         keep_routes: Option<Period>,
     ) -> Self {
-        Self {
-            directory,
-            certificates,
-            stored: StoredCertificates::default(),
-            keep_routes,
-            last_eviction: Instant::now(),
-        }
+        let stored = StoredCertificates::default();
+        Self { directory, certificates, stored, keep_routes, last_eviction: Instant::now() }
     }
 
     /// Evicts unused routes. This runs only after an update, so routes are evicted only while control is reachable to
     /// load them again.
     fn evict_if_due(&mut self) {
-        if self
-            .keep_routes
-            .and_then(Period::duration)
-            .is_some_and(|period| self.last_eviction.elapsed() >= period)
-        {
+        let period = self.keep_routes.and_then(Period::duration);
+        if period.is_some_and(|period| self.last_eviction.elapsed() >= period) {
             self.directory.evict_unused();
             self.last_eviction = Instant::now();
         }
@@ -55,11 +47,7 @@ impl Updater {
 impl Follower for Updater {
     type Change = EdgeChange;
 
-    async fn apply(
-        &mut self,
-        update: Update<EdgeChange>,
-        reports: &Sender<Report>,
-    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+    async fn apply(&mut self, update: Update<EdgeChange>, reports: &Sender<Report>) -> Result<(), BoxError> {
         let directory = &self.directory;
         let (mut routed, mut verifier) = (HashSet::new(), None);
         let is_certificate = |change: &_| {

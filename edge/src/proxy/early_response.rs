@@ -6,50 +6,31 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::{Body as _, Frame, SizeHint};
+use hyper::body::Body as _;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{Body, BoxError};
+use super::Body;
+use super::body::{Observer, PolledFrame};
 
 const LINGER: Duration = Duration::from_secs(5);
 
-/// A request body that, when dropped, is read and discarded for up to [`LINGER`] (a lingering close). Many clients
-/// ignore the response if their upload fails.
-pub(super) struct LingeringBody {
-    pub(super) body: Body,
+/// When a request body is dropped early, reads and discards the rest for up to [`LINGER`] (a lingering close). Many
+/// clients ignore the response if their upload fails.
+pub(super) struct Linger {
     /// Whether the client is sending the body. False while the client waits for `100 Continue`, which a read would
     /// trigger.
     pub(super) is_sending: bool,
 }
 
-impl hyper::body::Body for LingeringBody {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = Pin::new(&mut self.body).poll_frame(context);
+impl Observer for Linger {
+    fn on_poll(&mut self, frame: &PolledFrame) {
         self.is_sending = !matches!(frame, Poll::Ready(None | Some(Err(_))));
-        frame
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
-}
-
-impl Drop for LingeringBody {
-    fn drop(&mut self) {
-        if self.is_sending && !self.body.is_end_stream() {
-            let mut rest = std::mem::take(&mut self.body);
+    fn on_drop(&mut self, body: &mut Body) {
+        if self.is_sending && !body.is_end_stream() {
+            let mut rest = std::mem::take(body);
             let drain = async move { while let Some(Ok(_)) = rest.frame().await {} };
             tokio::spawn(tokio::time::timeout(LINGER, drain));
         }

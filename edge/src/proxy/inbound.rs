@@ -15,8 +15,9 @@ use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use porthole_runtime::drain;
 
-use super::early_response::LingeringBody;
-use super::upload::UploadGuard;
+use super::body::ObservedBody;
+use super::early_response::Linger;
+use super::upload_guard::UploadGuard;
 use super::{Body, interrupt};
 use crate::proxy::failure::{Code, Failure, PORTHOLE_ERROR};
 
@@ -66,10 +67,8 @@ impl InboundRequest {
         strip_hop_by_hop(&mut head.headers);
         check_content_length(&mut head.headers, &body)?;
         join_cookies(&mut head.headers);
-        head.headers.insert(
-            header::HOST,
-            HeaderValue::from_str(authority.as_str()).expect("an authority is visible ASCII"),
-        );
+        let host = HeaderValue::from_str(authority.as_str()).expect("an authority is visible ASCII");
+        head.headers.insert(header::HOST, host);
         if wants_trailers {
             head.headers.insert(header::TE, HeaderValue::from_static("trailers"));
         }
@@ -84,12 +83,8 @@ impl InboundRequest {
         });
         head.uri = head.uri.path_and_query().cloned().map_or_else(|| Uri::from_static("/"), Uri::from);
         head.version = Version::HTTP_11;
-        let body = match body.is_end_stream() {
-            true => body,
-            false => {
-                LingeringBody { body, is_sending: !head.headers.contains_key(header::EXPECT) }.boxed_unsync()
-            }
-        };
+        let linger = || Linger { is_sending: !head.headers.contains_key(header::EXPECT) };
+        let body = if body.is_end_stream() { body } else { ObservedBody(body, linger()).boxed_unsync() };
         Ok(Self { head, authority, body, upgrade })
     }
 }
@@ -110,9 +105,8 @@ fn take_upgrade(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
     let client = head.extensions.remove::<OnUpgrade>();
     if head.method == Method::CONNECT {
         let protocol = head.extensions.remove::<hyper::ext::Protocol>();
-        let Some(client) =
-            client.filter(|_| protocol.is_some_and(|protocol| protocol.as_str() == "websocket"))
-        else {
+        let is_websocket = protocol.is_some_and(|protocol| protocol.as_str() == "websocket");
+        let Some(client) = client.filter(|_| is_websocket) else {
             return Err(Code::BadRequest.because("CONNECT is served only for WebSocket over HTTP/2."));
         };
         let mut nonce = [0; 16];
@@ -120,10 +114,8 @@ fn take_upgrade(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
         let key = HeaderValue::try_from(BASE64_STANDARD.encode(nonce)).expect("base64 is visible ASCII");
         head.headers.insert(header::SEC_WEBSOCKET_KEY, key);
         head.method = Method::GET;
-        return Ok(Some((
-            HeaderValue::from_static("websocket"),
-            Upgrade { client, is_extended_connect: true },
-        )));
+        let upgrade = Upgrade { client, is_extended_connect: true };
+        return Ok(Some((HeaderValue::from_static("websocket"), upgrade)));
     }
     let Some(client) = client else { return Ok(None) };
     let is_requested =
@@ -131,11 +123,8 @@ fn take_upgrade(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
     // An upgrade to another version of HTTP, such as `h2c`, would carry further requests past the checks.
     let is_http =
         list_items(&head.headers, &header::UPGRADE).any(|item| item.to_ascii_lowercase().starts_with('h'));
-    let protocol = head
-        .headers
-        .get(header::UPGRADE)
-        .filter(|value| is_requested && !is_http && value.to_str().is_ok())
-        .cloned();
+    let is_served = |protocol: &&HeaderValue| is_requested && !is_http && protocol.to_str().is_ok();
+    let protocol = head.headers.get(header::UPGRADE).filter(is_served).cloned();
     Ok(protocol.map(|protocol| (protocol, Upgrade { client, is_extended_connect: false })))
 }
 
@@ -147,12 +136,8 @@ pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
 
 /// The items of a comma-separated header.
 fn list_items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a str> + use<'a> {
-    headers
-        .get_all(name)
-        .into_iter()
-        .filter_map(|value| value.to_str().ok())
-        .flat_map(|value| value.split(','))
-        .map(str::trim)
+    let lists = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
+    lists.flat_map(|list| list.split(',')).map(str::trim)
 }
 
 fn strip_hop_by_hop(headers: &mut HeaderMap) {
@@ -190,17 +175,10 @@ fn check_content_length(headers: &mut HeaderMap, body: &Body) -> Result<(), Fail
 /// Joins `Cookie` headers into one. HTTP/2 and HTTP/3 clients send several, and many HTTP/1.1 servers read only the
 /// first.
 fn join_cookies(headers: &mut HeaderMap) {
-    if headers.get_all(header::COOKIE).iter().nth(1).is_some() {
-        let joined = headers
-            .get_all(header::COOKIE)
-            .iter()
-            .map(HeaderValue::as_bytes)
-            .collect::<Vec<_>>()
-            .join(&b"; "[..]);
-        headers.insert(
-            header::COOKIE,
-            HeaderValue::try_from(joined).expect("joined header values are a valid header value"),
-        );
+    let cookies = || headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes);
+    if cookies().nth(1).is_some() {
+        let joined = HeaderValue::try_from(Vec::from_iter(cookies()).join(&b"; "[..]));
+        headers.insert(header::COOKIE, joined.expect("joined header values are a valid header value"));
     }
 }
 
@@ -221,18 +199,12 @@ pub(crate) fn relay<F: Future + Send>(
 
     match (response.status(), upgrade) {
         (StatusCode::SWITCHING_PROTOCOLS, Some(Upgrade { client, is_extended_connect })) => {
-            let is_websocket = protocol
-                .as_ref()
-                .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
+            let is_websocket = protocol.iter().any(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"));
             let (server, held) = (hyper::upgrade::on(&mut response), (held, drain::work()));
             interrupt::spawn(async move {
                 if let Ok((client, server)) = tokio::try_join!(client, server) {
-                    serve_upgraded(UpgradedStreams {
-                        client: TokioIo::new(client),
-                        server: TokioIo::new(server),
-                        is_websocket,
-                    })
-                    .await;
+                    let (client, server) = (TokioIo::new(client), TokioIo::new(server));
+                    serve_upgraded(UpgradedStreams { client, server, is_websocket }).await;
                 }
                 drop(held);
             });

@@ -1,9 +1,10 @@
 //! Rate limits and concurrency limits, which keep one sandbox or visitor from starving the others.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// A token bucket, stored as one timestamp (the generic cell rate algorithm). Each call passes the rate, which may
@@ -21,7 +22,7 @@ impl RateLimiter {
     }
 
     pub(crate) fn try_acquire(&self, per_second: u32) -> bool {
-        let (mut refilled_at, now) = (self.lock(), Instant::now());
+        let (mut refilled_at, now) = (self.refilled_at.lock(), Instant::now());
         let next = refilled_at.max(now) + Duration::from_secs(1) / per_second;
         let is_within = next <= now + self.burst;
         if is_within {
@@ -32,18 +33,14 @@ impl RateLimiter {
 
     /// Takes `amount` even if that overdraws the bucket. [`Self::delay`] then says how long to wait.
     pub(crate) fn consume(&self, amount: usize, per_second: u64) {
-        let mut refilled_at = self.lock();
+        let mut refilled_at = self.refilled_at.lock();
         *refilled_at =
             refilled_at.max(Instant::now()) + Duration::from_secs_f64(amount as f64 / per_second as f64);
     }
 
     /// How long to wait before consuming more. `None` unless the bucket is overdrawn.
     pub(crate) fn delay(&self) -> Option<Duration> {
-        self.lock().checked_duration_since(Instant::now() + self.burst)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Instant> {
-        self.refilled_at.lock().unwrap_or_else(PoisonError::into_inner)
+        self.refilled_at.lock().checked_duration_since(Instant::now() + self.burst)
     }
 }
 
@@ -55,9 +52,8 @@ pub(crate) struct Permit(Arc<AtomicU32>);
 
 impl ConcurrencyLimit {
     pub(crate) fn try_acquire(&self, limit: u32) -> Option<Permit> {
-        let count = self
-            .0
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |count| (count < limit).then_some(count + 1));
+        let increment = |count: u32| (count < limit).then_some(count + 1);
+        let count = self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, increment);
         count.ok().map(|_| Permit(Arc::clone(&self.0)))
     }
 

@@ -8,30 +8,29 @@ pub(crate) mod plugins;
 pub(crate) mod scrub;
 
 mod body;
+mod disconnect_monitor;
 mod early_response;
 mod exchange;
 mod inbound;
 mod interrupt;
 mod pool;
 mod protocol;
-mod read_stall;
 mod receive_budget;
 mod registry;
 mod server;
 mod socket;
 mod splice;
-mod upload;
+mod upload_guard;
 mod workers;
 
 pub(crate) use porthole_plugin_host::{Body, BoxError};
 
 pub(crate) use self::body::{body_with_guard, body_with_progress, empty, full};
-pub(crate) use self::failure::BAD_BODY;
+pub(crate) use self::disconnect_monitor::MonitoredClient;
 pub(crate) use self::inbound::{InboundRequest, Upgrade, UpgradedStreams, is_grpc, relay};
 pub(crate) use self::interrupt::interruptible;
 pub(crate) use self::pool::{Pool, Reservation, SendError, UpstreamConnection, is_retryable};
 pub(crate) use self::protocol::{MAX_HEAD_BYTES, Protocol};
-pub(crate) use self::read_stall::MonitoredClient;
 pub(crate) use self::receive_budget::{ReceiveBudget, ReceiveBuffer};
 pub(crate) use self::registry::{ConnectionRegistry, Registration, Resettable};
 pub(crate) use self::server::rapid_reset::{PendingStream, ResetLimiter};

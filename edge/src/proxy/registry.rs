@@ -1,7 +1,8 @@
 //! A registry of open connections, so that a policy change or a revocation can reset those that it forbids.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use slab::Slab;
 
 use super::exchange::Exchange;
@@ -39,22 +40,20 @@ impl<T> Default for ConnectionRegistry<T> {
 
 impl<T> ConnectionRegistry<T> {
     pub(crate) fn register(&self, target: impl Into<Resettable>, purpose: T) -> Registration<T> {
-        Registration {
-            key: self.lock().insert((purpose, target.into())),
-            registry: Self(Arc::clone(&self.0)),
-        }
+        let key = self.0.lock().insert((purpose, target.into()));
+        Registration { key, registry: Self(Arc::clone(&self.0)) }
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.lock().len()
+        self.0.lock().len()
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.lock().is_empty()
+        self.0.lock().is_empty()
     }
 
     pub(crate) fn reset_where(&self, is_forbidden: impl Fn(&T) -> bool) {
-        for (_, (_, target)) in self.lock().iter().filter(|(_, (purpose, _))| is_forbidden(purpose)) {
+        for (_, (_, target)) in self.0.lock().iter().filter(|(_, (purpose, _))| is_forbidden(purpose)) {
             match target {
                 Resettable::Connection(handle) => handle.reset(),
                 Resettable::Exchange(exchange) => exchange.reset(),
@@ -64,21 +63,17 @@ impl<T> ConnectionRegistry<T> {
 
     /// Resets every upstream connection, but lets a response that has fully arrived go on to its client.
     pub(crate) fn disconnect_all(&self) {
-        for (_, (_, target)) in self.lock().iter() {
+        for (_, (_, target)) in self.0.lock().iter() {
             match target {
                 Resettable::Connection(handle) => handle.reset(),
                 Resettable::Exchange(exchange) => exchange.disconnect(),
             }
         }
     }
-
-    fn lock(&self) -> MutexGuard<'_, Slab<(T, Resettable)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl<T> Drop for Registration<T> {
     fn drop(&mut self) {
-        self.registry.lock().remove(self.key);
+        self.registry.0.lock().remove(self.key);
     }
 }

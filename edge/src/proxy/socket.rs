@@ -126,16 +126,6 @@ impl Socket {
     }
 
     fn poll_send(&self, context: &mut Context<'_>, buffers: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
-        let sent = self.poll_write_buffers(context, buffers);
-        self.shared.is_write_blocked.store(sent.is_pending(), Ordering::Relaxed);
-        sent
-    }
-
-    fn poll_write_buffers(
-        &self,
-        context: &mut Context<'_>,
-        buffers: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
         loop {
             ready!(self.shared.stream.poll_write_ready(context))?;
             // For a single buffer, a plain write is cheaper in the kernel than a vectored write.
@@ -171,13 +161,9 @@ impl ResetHandle {
     }
 
     pub(super) fn is_reusable(&self) -> bool {
-        self.socket().map_or_else(
-            || !self.is_write_blocked(),
-            |socket| {
-                !socket.is_write_blocked.load(Ordering::Relaxed)
-                    && !socket.has_fixed_receive_buffer.load(Ordering::Relaxed)
-            },
-        )
+        let Some(socket) = self.socket() else { return !self.is_write_blocked() };
+        !socket.is_write_blocked.load(Ordering::Relaxed)
+            && !socket.has_fixed_receive_buffer.load(Ordering::Relaxed)
     }
 
     /// Checks a connection that nobody is reading. Fails if the peer has reset the connection, or has stopped
@@ -239,7 +225,7 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_send(context, &[IoSlice::new(buffer)])
+        self.poll_write_vectored(context, &[IoSlice::new(buffer)])
     }
 
     fn poll_write_vectored(
@@ -247,7 +233,9 @@ impl AsyncWrite for Socket {
         context: &mut Context<'_>,
         buffers: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.poll_send(context, buffers)
+        let sent = self.poll_send(context, buffers);
+        self.shared.is_write_blocked.store(sent.is_pending(), Ordering::Relaxed);
+        sent
     }
 
     fn is_write_vectored(&self) -> bool {

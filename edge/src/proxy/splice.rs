@@ -3,14 +3,15 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use porthole_cluster::{Activity, ActivityGuard};
 use porthole_config::lifecycle::ActivityKind;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::read_stall::MonitoredClient;
+use super::disconnect_monitor::MonitoredClient;
 
 const CHUNK_BYTES: usize = 64 * 1024;
 
@@ -38,7 +39,8 @@ pub(crate) async fn splice(
     kind: Remote,
     activity: Arc<Activity>,
 ) -> io::Result<()> {
-    let tracker = ActivityTracker::new(kind, activity);
+    let tracker =
+        ActivityTracker { kind, activity, started: Instant::now(), pending_reply: Mutex::default() };
     match kind {
         Remote::Visitor => tracker.run(MonitoredClient::new(remote), guest).await,
         Remote::Upstream | Remote::TlsUpstream => tracker.run(MonitoredClient::new(guest), remote).await,
@@ -119,10 +121,6 @@ struct PendingReply {
 }
 
 impl ActivityTracker {
-    fn new(kind: Remote, activity: Arc<Activity>) -> Self {
-        Self { kind, activity, started: Instant::now(), pending_reply: Mutex::default() }
-    }
-
     async fn run(
         &self,
         client: MonitoredClient<impl AsyncRead + AsyncWrite + Unpin>,
@@ -145,7 +143,7 @@ impl ActivityTracker {
             _ if bytes.is_empty() => {}
             Remote::Visitor => {
                 self.activity.mark(ActivityKind::Stream);
-                self.pending_reply().take();
+                self.pending_reply.lock().take();
             }
             Remote::Upstream | Remote::TlsUpstream => {
                 self.activity.mark(ActivityKind::Outbound);
@@ -163,12 +161,13 @@ impl ActivityTracker {
                 self.expect_reply(ActivityKind::Request);
             }
             Remote::TlsUpstream if !is_close && self.started.elapsed() < TLS_PREAMBLE => {
-                self.pending_reply().iter_mut().for_each(|reply| reply.may_have_arrived = true);
+                self.pending_reply.lock().iter_mut().for_each(|reply| reply.may_have_arrived = true);
                 self.activity.mark_and_wake(ActivityKind::Outbound);
             }
             // The close of an idle connection does not wake the guest, which will see the close at its next wake.
             Remote::Upstream | Remote::TlsUpstream => {
-                if self.pending_reply().take().is_some_and(|reply| !reply.may_have_arrived) || !is_close {
+                if self.pending_reply.lock().take().is_some_and(|reply| !reply.may_have_arrived) || !is_close
+                {
                     self.activity.mark_and_wake(ActivityKind::Outbound);
                 }
             }
@@ -176,25 +175,18 @@ impl ActivityTracker {
     }
 
     fn expect_reply(&self, kind: ActivityKind) {
-        *self.pending_reply() = Some(PendingReply {
-            since: Instant::now(),
-            guard: Some(self.activity.hold(kind)),
-            may_have_arrived: false,
-        });
+        let (since, guard) = (Instant::now(), Some(self.activity.hold(kind)));
+        *self.pending_reply.lock() = Some(PendingReply { since, guard, may_have_arrived: false });
     }
 
     async fn expire_pending_reply(&self) -> ! {
         let timeout = if self.kind == Remote::Visitor { GUEST_REPLY_TIMEOUT } else { UPSTREAM_REPLY_TIMEOUT };
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
-            self.pending_reply()
-                .as_mut()
-                .and_then(|PendingReply { since, guard, .. }| guard.take_if(|_| since.elapsed() >= timeout));
+            if let Some(PendingReply { since, guard, .. }) = &mut *self.pending_reply.lock() {
+                guard.take_if(|_| since.elapsed() >= timeout);
+            }
         }
-    }
-
-    fn pending_reply(&self) -> MutexGuard<'_, Option<PendingReply>> {
-        self.pending_reply.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -3,14 +3,14 @@
 //! identity.
 
 use std::collections::HashMap;
-use std::error::Error;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
 use porthole_cluster::tunnel::{Purpose, Stream, TunnelServer, write_version};
 use porthole_cluster::watch_client::Follower;
 use porthole_cluster::{Accepted, Membership, Protocol, watch_client};
@@ -25,7 +25,7 @@ use porthole_wire::{Role, Version};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
-use crate::proxy::{self, Socket, Workers};
+use crate::proxy::{self, BoxError, Socket, Workers};
 
 /// How long a guest connection waits for its caller to claim it, before it is closed.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(30);
@@ -36,8 +36,7 @@ pub struct Tunnel {
 }
 
 /// The guest connections that the host has returned and no caller has claimed yet, by the tag of the call.
-#[derive(Clone, Default)]
-struct UnclaimedConnections(Arc<Mutex<HashMap<u64, (OwnedFd, Instant)>>>);
+type UnclaimedConnections = Arc<Mutex<HashMap<u64, (OwnedFd, Instant)>>>;
 
 /// Watches control only for membership updates, which the watch client applies itself.
 struct MembershipOnly;
@@ -62,9 +61,8 @@ impl Tunnel {
             let _ = first_sync.await;
             process.ready();
             loop {
-                workers.serve(porthole_runtime::tcp::accept(&listener).await.0, |stream| {
-                    serve(stream, Arc::clone(&membership))
-                });
+                let (stream, _) = porthole_runtime::tcp::accept(&listener).await;
+                workers.serve(stream, |stream| serve(stream, Arc::clone(&membership)));
             }
         };
         let serve = async {
@@ -103,7 +101,7 @@ async fn serve(stream: TcpStream, membership: Arc<Membership>) -> Option<()> {
     tokio::select! {
         () = serve_streams => None,
         () = membership.wait_until_removed(&peer) => None,
-        never = unclaimed.expire_periodically() => never,
+        never = expire_periodically(&unclaimed) => never,
     }
 }
 
@@ -161,27 +159,17 @@ async fn splice_guest(guest: OwnedFd, mut stream: Stream, role: Role) -> io::Res
     })
 }
 
-impl UnclaimedConnections {
-    async fn expire_periodically(&self) -> ! {
-        loop {
-            tokio::time::sleep(CLAIM_TIMEOUT).await;
-            self.lock().retain(|_, (_, since)| since.elapsed() < CLAIM_TIMEOUT);
-        }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, (OwnedFd, Instant)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+async fn expire_periodically(unclaimed: &UnclaimedConnections) -> ! {
+    loop {
+        tokio::time::sleep(CLAIM_TIMEOUT).await;
+        unclaimed.lock().retain(|_, (_, since)| since.elapsed() < CLAIM_TIMEOUT);
     }
 }
 
 impl Follower for MembershipOnly {
     type Change = TunnelChange;
 
-    async fn apply(
-        &mut self,
-        _: Update<TunnelChange>,
-        _: &Sender<Report>,
-    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+    async fn apply(&mut self, _: Update<TunnelChange>, _: &Sender<Report>) -> Result<(), BoxError> {
         Ok(())
     }
 }

@@ -109,7 +109,7 @@ impl Placeholders<'_> {
             Some((user, password)) => self.is_login(user, password),
             None => self.is_only_value_of(&credentials) || self.is_aws_signature(scheme, &credentials),
         };
-        // A client whose variable is unset sends the scheme alone.
+        // `Bearer $KEY` with `KEY` unset arrives as a bare `Bearer`, which is no credential.
         let is_empty = value.is_empty() || value.trim_end().eq_ignore_ascii_case("bearer");
         (!is_empty && !is_only_placeholder).then(|| self.kind_of(&credentials))
     }

@@ -1,25 +1,26 @@
 //! The host services that the gateway gives a plugin: reading and storing secrets, and calls to other hosts.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::header::{HOST, HeaderValue, USER_AGENT};
 use http::uri::Scheme;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Limited};
+use parking_lot::Mutex;
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Injection, Policy, RequestLine, Transport};
 use porthole_config::{Host, HostName, Name, Port, ScopedName, Secret};
 use porthole_plugin_host::HostServices;
 use porthole_wire::plugins::StoredSecret;
+use tokio::time::timeout;
 
 use crate::gateway::egress_attempt::EgressAttempt;
 use crate::gateway::sandbox::Sandbox;
-use crate::gateway::shared::Shared;
+use crate::gateway::shared::SharedState;
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::{self, Pool, SendError};
 
@@ -27,7 +28,7 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_FETCHED_BYTES: usize = 1 << 20;
 
 pub(super) struct PluginServices {
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     sandbox: Arc<Sandbox>,
     plugin: Name,
     /// The granted secrets by the plugin's names for them, as they were when their pins were checked.
@@ -40,7 +41,7 @@ pub(super) struct PluginServices {
 
 impl PluginServices {
     pub(super) fn new(
-        shared: &Arc<Shared>,
+        shared: &Arc<SharedState>,
         sandbox: &Arc<Sandbox>,
         injection: &Injection,
         secrets: Vec<(String, Arc<StoredSecret>)>,
@@ -60,10 +61,6 @@ impl PluginServices {
         self.secrets.iter().find(|(own, _)| own == name).map(|(_, secret)| secret)
     }
 
-    fn locked(&self) -> MutexGuard<'_, HashMap<ScopedName, Option<Arc<StoredSecret>>>> {
-        self.locked.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     async fn send(
         &self,
         egress: &mut EgressAttempt,
@@ -81,10 +78,8 @@ impl PluginServices {
         let (head, body) = sent.map_err(|reason| egress.fail(Code::UpstreamFailed, reason))?.into_parts();
         egress.event.status = Some(head.status.as_u16());
         let body = Limited::new(body, MAX_FETCHED_BYTES).collect().await;
-        Ok(Response::from_parts(
-            head,
-            body.map_err(|error| egress.fail(Code::UpstreamFailed, error.to_string()))?.to_bytes(),
-        ))
+        let body = body.map_err(|error| egress.fail(Code::UpstreamFailed, error.to_string()))?;
+        Ok(Response::from_parts(head, body.to_bytes()))
     }
 }
 
@@ -93,7 +88,8 @@ impl HostServices for PluginServices {
     /// `None` if the secret's pins have changed since they were checked.
     fn secret(&self, name: &str) -> Option<Secret> {
         let granted = self.granted(name)?;
-        let current = match (self.locked().get(&granted.name), self.shared.plugins.secret(&granted.name)) {
+        let locked = self.locked.lock();
+        let current = match (locked.get(&granted.name), self.shared.plugins.secret(&granted.name)) {
             // The lock was refused, so another gateway may be using up this single-use value.
             (Some(None), _) => None,
             // A token refresh must be able to finish even if the sandbox has migrated and the gateway has
@@ -110,14 +106,11 @@ impl HostServices for PluginServices {
 
     fn store(&self, name: &str, value: Secret) -> BoxFuture<'_, Result<(), String>> {
         let granted = self.granted(name);
-        async move {
-            self.shared
-                .rotations
-                .rotate(&self.shared.plugins, granted.ok_or("there is no such secret")?, value)
-                .await;
+        Box::pin(async move {
+            let granted = granted.ok_or("there is no such secret")?;
+            self.shared.rotations.rotate(&self.shared.plugins, granted, value).await;
             Ok(())
-        }
-        .boxed()
+        })
     }
 
     fn lock_secrets(&self) -> BoxFuture<'_, Vec<Box<dyn Send + Sync>>> {
@@ -126,30 +119,28 @@ impl HostServices for PluginServices {
         // Lock in a fixed order, to prevent deadlock.
         names.sort_by_key(|name| &name.name);
         names.dedup();
-        async move {
+        Box::pin(async move {
             let mut locks = Vec::<Box<dyn Send + Sync>>::new();
             for name in names {
                 let lock = self.shared.rotations.lock(name).await.inspect_err(|reason| {
                     tracing::warn!(secret = %name.name, reason, "a plugin is not given a secret that cannot be locked")
                 });
-                self.locked().insert(name.clone(), self.shared.plugins.secret(name).filter(|_| lock.is_ok()));
+                let value = self.shared.plugins.secret(name).filter(|_| lock.is_ok());
+                self.locked.lock().insert(name.clone(), value);
                 locks.push(Box::new(lock));
             }
             locks
-        }
-        .boxed()
+        })
     }
 
     fn fetch(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Bytes>, String>> {
-        async move {
+        Box::pin(async move {
             let (mut request, malformed) = (request.map(proxy::full), "the URL is malformed");
             let url = request.uri().clone();
             let name: HostName = url.host().and_then(|host| host.parse().ok()).ok_or(malformed)?;
-            let (protocol, default) = if url.scheme() == Some(&Scheme::HTTP) {
-                (Protocol::Http, Port::HTTP)
-            } else {
-                (Protocol::Https, Port::HTTPS)
-            };
+            let is_http = url.scheme() == Some(&Scheme::HTTP);
+            let (protocol, default) =
+                if is_http { (Protocol::Http, Port::HTTP) } else { (Protocol::Https, Port::HTTPS) };
             let port = url.port_u16().map_or(Some(default), Port::new).ok_or(malformed)?;
             let host = if port == default { name.to_string() } else { format!("{name}:{port}") };
             request.headers_mut().insert(HOST, host.try_into().map_err(|_| malformed)?);
@@ -157,19 +148,11 @@ impl HostServices for PluginServices {
 
             let content = RequestLine::new(request.method().as_str(), url.path()).into();
             let attempt = Attempt { content, ..Attempt::new(Host::Name(name.clone()), Transport::Tcp, port) };
-            let mut egress = EgressAttempt::for_plugin(
-                &self.sandbox,
-                protocol,
-                attempt,
-                self.plugin.clone(),
-                self.fetch_policy.clone(),
-            );
-            let sent = self.send(&mut egress, Some(&name).filter(|_| protocol == Protocol::Https), request);
-            let response = tokio::time::timeout(FETCH_TIMEOUT, sent)
-                .await
-                .map_err(|_| format!("{name} did not respond in time"))?;
+            let (plugin, policy) = (self.plugin.clone(), self.fetch_policy.clone());
+            let mut egress = EgressAttempt::for_plugin(&self.sandbox, protocol, attempt, plugin, policy);
+            let sent = timeout(FETCH_TIMEOUT, self.send(&mut egress, (!is_http).then_some(&name), request));
+            let response = sent.await.map_err(|_| format!("{name} did not respond in time"))?;
             response.map_err(|failure| failure.detail.into_owned())
-        }
-        .boxed()
+        })
     }
 }

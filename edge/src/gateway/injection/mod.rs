@@ -18,7 +18,7 @@ use porthole_wire::plugins::StoredSecret;
 use self::foreign_credentials::{ForeignCredentials, has_placeholder};
 use self::host_services::PluginServices;
 use super::egress_attempt::EgressAttempt;
-use super::shared::Shared;
+use super::shared::SharedState;
 use crate::proxy::Body;
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::plugins::{Chain, ResolvedPlugin, Stop};
@@ -40,7 +40,7 @@ pub(crate) struct Injections {
 
 impl Injections {
     pub(crate) fn prepare(
-        shared: &Arc<Shared>,
+        shared: &Arc<SharedState>,
         egress: &mut EgressAttempt,
         request: &mut Request<Body>,
     ) -> Result<Self, Failure> {
@@ -61,7 +61,7 @@ impl Injections {
             let Some(runs) = injection.applies(&line, egress.event.protocol == Protocol::Https) else {
                 let reason =
                     "whether an injection applies depends on how the server interprets the method or path";
-                return Err(egress.refuse(Cause::AmbiguousRequest, reason.into()));
+                return Err(egress.refuse(Cause::AmbiguousRequest, reason));
             };
             let resolved =
                 match shared.plugins.resolve(&config.name, &injection.fingerprint, &injection.setup, bind) {
@@ -69,29 +69,24 @@ impl Injections {
                     Err(missing) if runs => return Err(egress.fail(Code::PluginFailed, missing)),
                     Err(_) => continue,
                 };
+            let secrets = || resolved.secrets.iter().map(|(_, secret)| secret);
             if runs {
                 // A plugin sees the keys that earlier plugins have added. If the plugin can fetch, it could
                 // leak those keys, so their pins apply too.
                 let seen = used.iter().filter(|_| !injection.fetch.is_empty());
                 for secret in resolved.secrets.iter().map(|(_, secret)| secret).chain(seen) {
                     if let Some(violation) = injection.pin_violation(&host, &secret.pins) {
-                        return Err(egress
-                            .refuse(Cause::Pin, format!("the secret `{}` {violation}", secret.name.name)));
+                        let reason = format!("the secret `{}` {violation}", secret.name.name);
+                        return Err(egress.refuse(Cause::Pin, reason));
                     } else if line.method.eq_ignore_ascii_case(Method::TRACE.as_str()) {
-                        return Err(
-                            egress.refuse(Cause::Unsupported, "TRACE would echo the injected key".into())
-                        );
+                        return Err(egress.refuse(Cause::Unsupported, "TRACE would echo the injected key"));
                     }
                 }
                 budgeted.push(injection);
-                injections
-                    .secrets
-                    .push(resolved.secrets.iter().map(|(_, secret)| secret.name.name.clone()).collect());
+                injections.secrets.push(secrets().map(|secret| secret.name.name.clone()).collect());
+                used.extend(secrets().cloned());
             }
-            let is_scrubbed = (injection.scrub
-                || resolved.secrets.iter().any(|(_, secret)| !secret.pins.is_empty()))
-                && !resolved.secrets.is_empty();
-            used.extend(resolved.secrets.iter().filter(|_| runs).map(|(_, secret)| Arc::clone(secret)));
+            let is_scrubbed = secrets().any(|secret| injection.scrub || !secret.pins.is_empty());
             let exchange =
                 exchange(shared, egress, injection, resolved, &injections.chain, request.headers());
             injections.scrubbed.extend(is_scrubbed.then(|| Arc::clone(&exchange)));
@@ -114,10 +109,8 @@ impl Injections {
         request: &mut Request<Body>,
     ) -> Result<(), Failure> {
         self.check_still_in_force(egress)?;
-        let undone = self
-            .foreign_credentials
-            .enforce(request)
-            .map_err(|reason| egress.refuse(Cause::Unsupported, reason))?;
+        let enforced = self.foreign_credentials.enforce(request);
+        let undone = enforced.map_err(|reason| egress.refuse(Cause::Unsupported, reason))?;
         let used =
             self.chain.0.iter().zip(&self.secrets).filter(|(plugin, _)| plugin.has_edits_besides(&undone));
         egress.event.secrets = used.flat_map(|(_, secrets)| secrets.iter().cloned()).collect();
@@ -135,17 +128,14 @@ impl Injections {
     fn check_still_in_force(&self, egress: &mut EgressAttempt) -> Result<(), Failure> {
         let rules = egress.sandbox.rules();
         let is_in_force = |fingerprint: &String| {
+            let current = rules.evaluator.injections(&egress.attempt);
             rules.config.bindings == egress.rules.config.bindings
-                && rules
-                    .evaluator
-                    .injections(&egress.attempt)
-                    .iter()
-                    .any(|injection| injection.fingerprint == *fingerprint)
+                && current.iter().any(|injection| injection.fingerprint == *fingerprint)
         };
         if Arc::ptr_eq(&rules, &egress.rules) || self.fingerprints.iter().all(is_in_force) {
             return Ok(());
         }
-        Err(egress.fail(Code::PluginFailed, "its injection changed while the request was in progress".into()))
+        Err(egress.fail(Code::PluginFailed, "its injection changed while the request was in progress"))
     }
 
     pub(crate) fn scrubs(&self) -> bool {
@@ -167,7 +157,7 @@ pub(crate) async fn scrub_response(
     egress: &mut EgressAttempt,
 ) -> Result<Response<Body>, Failure> {
     let scrubbed = scrub::response(response, finder, &egress.sandbox.decoders).await;
-    let response = scrubbed.map_err(|reason| egress.fail(Code::UpstreamFailed, reason.into()))?;
+    let response = scrubbed.map_err(|reason| egress.fail(Code::UpstreamFailed, reason))?;
     if !response.headers().contains_key(CONTENT_ENCODING) {
         return Ok(response);
     }
@@ -196,7 +186,7 @@ pub(crate) fn stop_to_response(stop: Stop, egress: &mut EgressAttempt) -> Result
 }
 
 fn exchange(
-    shared: &Arc<Shared>,
+    shared: &Arc<SharedState>,
     egress: &EgressAttempt,
     injection: &Injection,
     ResolvedPlugin { plugin, memory, secrets }: ResolvedPlugin,

@@ -34,7 +34,7 @@ use super::egress_attempt::EgressAttempt;
 use super::injection::{self, Injections};
 use super::sandbox::Flow;
 use crate::TRACES;
-use crate::proxy::failure::{Code, Failure};
+use crate::proxy::failure::{BAD_BODY, Code, Failure};
 use crate::proxy::scrub::{self, Framing, Scrubber, SecretFinderCache};
 use crate::proxy::{
     self, Body, InboundRequest, Registration, Remote, Reservation, SendError, Upgrade, UpgradedStreams,
@@ -58,14 +58,9 @@ pub(crate) async fn serve(
     connection: GuestConnection,
     server_name: Option<HostName>,
 ) -> io::Result<()> {
-    let (may_half_close, pending_responses) =
-        (server_name.is_none() && protocol == proxy::Protocol::Http1, Arc::new(()));
-    let handler = Arc::new(Handler {
-        connection,
-        version: protocol,
-        server_name,
-        finder_cache: SecretFinderCache::default(),
-    });
+    let may_half_close = server_name.is_none() && protocol == proxy::Protocol::Http1;
+    let (pending_responses, finder_cache) = (Arc::new(()), SecretFinderCache::default());
+    let handler = Arc::new(Handler { connection, version: protocol, server_name, finder_cache });
     let handle =
         |request| Arc::clone(&handler).admit(request, may_half_close.then(|| Arc::clone(&pending_responses)));
     proxy::serve(HalfCloseable::new(guest, &pending_responses), protocol, handle).await;
@@ -102,9 +97,8 @@ impl Handler {
         }
 
         let attempt = self.connection.attempt_for(self.server_name.clone().or(name.clone()));
-        let mut egress = self
-            .connection
-            .begin(self.protocol(), Attempt { content: request_line(&inbound.head).into(), ..attempt });
+        let attempt = Attempt { content: request_line(&inbound.head).into(), ..attempt };
+        let mut egress = self.connection.begin(self.protocol(), attempt);
         let span = trace_span!(
             target: TRACES,
             "egress",
@@ -164,12 +158,8 @@ impl Handler {
 
         // An upgraded stream may never end, so only its data counts as activity.
         let waiting = (response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some(waiting);
-        Ok(response.map(|body| {
-            proxy::body_with_guard(
-                proxy::body_with_progress(body, move || activity.mark_and_wake(ActivityKind::Outbound)),
-                waiting,
-            )
-        }))
+        let on_progress = move || activity.mark_and_wake(ActivityKind::Outbound);
+        Ok(response.map(|body| proxy::body_with_guard(proxy::body_with_progress(body, on_progress), waiting)))
     }
 
     /// Prevents domain fronting: an inspected request's `Host` must be the name that the policy evaluates.
@@ -212,36 +202,22 @@ impl Handler {
         let may_skip_connect = is_plain && upgrade.is_none() && request.method() != Method::TRACE;
         let (response, guards) = match self.send(egress, preferred, may_skip_connect, request).await {
             Ok(sent) => sent,
-            Err(failure) => {
-                return chain
-                    .failure()
-                    .map_or(Err(failure), |stop| injection::stop_to_response(stop, egress));
-            }
+            Err(failure) => return injection::stop_to_response(chain.failure().ok_or(failure)?, egress),
         };
         egress.event.reason = egress.event.reason.take().or_else(|| injections.log_note());
-        let (activity, finder) = (
-            Arc::clone(&egress.sandbox.activity),
-            upgrade.as_ref().and_then(|_| injections.finder(&self.finder_cache)),
-        );
+        let activity = Arc::clone(&egress.sandbox.activity);
+        let finder = upgrade.as_ref().and_then(|_| injections.finder(&self.finder_cache));
         let splice = async |UpgradedStreams { client, server, is_websocket }| match finder {
             Some(finder) => {
-                let (scrubber, (reader, writer)) =
-                    (Scrubber::new(finder, Framing::of_tunnel(is_websocket)), tokio::io::split(server));
-                proxy::splice(
-                    client,
-                    tokio::io::join(scrubber.reader(reader), writer),
-                    Remote::Upstream,
-                    activity,
-                )
-                .await
+                let (reader, writer) = tokio::io::split(server);
+                let scrubbed = Scrubber::new(finder, Framing::of_tunnel(is_websocket)).reader(reader);
+                proxy::splice(client, tokio::io::join(scrubbed, writer), Remote::Upstream, activity).await
             }
             None => proxy::splice(client, server, Remote::Upstream, activity).await,
         };
         let mut response = proxy::relay(response, upgrade, (guards, self.connection.permit.clone()), splice)?;
-        chain
-            .on_response(&mut response)
-            .await
-            .map_or_else(|stop| injection::stop_to_response(stop, egress), |()| Ok(response))
+        let filtered = chain.on_response(&mut response).await;
+        filtered.map_or_else(|stop| injection::stop_to_response(stop, egress), |()| Ok(response))
     }
 
     /// Sends the request on a pooled or new connection, and retries if a pooled connection turns out to be
@@ -254,14 +230,11 @@ impl Handler {
         mut request: Request<Body>,
     ) -> Result<(Response<Incoming>, Arc<(Registration<Flow>, Reservation)>), Failure> {
         let (dialer, name) = (&self.connection.shared.dialer, self.server_name.as_ref());
-        let (rules, key) = (
-            Arc::clone(&egress.rules),
-            (egress.attempt.host.clone(), egress.attempt.port, name.cloned(), preferred),
-        );
-        let mut pooled = rules
-            .pool
-            .take(&key, &request)
-            .filter(|pooled| may_skip_connect || !pooled.metadata.ends_at_proxy);
+        let rules = Arc::clone(&egress.rules);
+        let key = (egress.attempt.host.clone(), egress.attempt.port, name.cloned(), preferred);
+        let scheme = || if name.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
+        let pooled = rules.pool.take(&key, proxy::is_retryable(&request));
+        let mut pooled = pooled.filter(|pooled| may_skip_connect || !pooled.metadata.ends_at_proxy);
         loop {
             let mut upstream = match pooled.take() {
                 Some(upstream) => egress.evaluate_at(upstream.metadata.peer).map(|()| upstream)?,
@@ -270,24 +243,17 @@ impl Handler {
                     Box::pin(dialer.handshake(egress, stream, name, preferred)).await?
                 }
             };
-            let guards = Arc::new((
-                egress.track(upstream.resettable(), None)?,
-                rules.pool.reserve(key.clone(), &mut upstream),
-            ));
-            upstream
-                .protocol()
-                .adapt_request(&mut request, if name.is_some() { Scheme::HTTPS } else { Scheme::HTTP })?;
+            let registration = egress.track(upstream.resettable(), None)?;
+            let guards = Arc::new((registration, rules.pool.reserve(key.clone(), &mut upstream)));
+            upstream.protocol().adapt_request(&mut request, scheme())?;
             dialer.adapt_to_route(&mut request, &egress.attempt, upstream.metadata)?;
             match rules.pool.send(key.clone(), upstream, request, &guards).await {
                 Ok(response) => return Ok((response, guards)),
                 Err(SendError::Retry(unsent)) => request = *unsent,
-                Err(SendError::BadBody) => {
-                    return Err(egress.fail(Code::BadRequest, proxy::BAD_BODY.into()));
-                }
+                Err(SendError::BadBody) => return Err(egress.fail(Code::BadRequest, BAD_BODY)),
                 Err(SendError::Failed(error)) => {
-                    return Err(
-                        egress.fail(Code::UpstreamFailed, format!("the server sent no response: {error}"))
-                    );
+                    let reason = format!("the server sent no response: {error}");
+                    return Err(egress.fail(Code::UpstreamFailed, reason));
                 }
             }
         }

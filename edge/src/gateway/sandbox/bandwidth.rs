@@ -66,10 +66,8 @@ impl Bandwidth {
                 ready!(sleep.as_mut().poll(context));
             }
             let rate = self.rate();
-            *delay = rate
-                .and_then(|_| self.limiters[direction as usize].delay())
-                .map(tokio::time::sleep)
-                .map(Box::pin);
+            let wait = rate.and_then(|_| self.limiters[direction as usize].delay());
+            *delay = wait.map(|wait| Box::pin(tokio::time::sleep(wait)));
             if delay.is_none() {
                 return Poll::Ready(rate.map(|rate| rate.div_ceil(SLICES_PER_SECOND) as usize));
             }

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use porthole_config::Period;
 use porthole_config::policy::{Budget, Injection};
 use serde::{Deserialize, Serialize};
@@ -43,13 +43,10 @@ impl Budgets {
         if budgets.is_empty() {
             return Ok(());
         }
-        let (mut periods, now) =
-            (self.periods.lock().unwrap_or_else(PoisonError::into_inner), SystemTime::now());
+        let (mut periods, now) = (self.periods.lock(), SystemTime::now());
         let charge = |(key, Budget { requests, per }): (&String, Budget)| {
-            let left = |usage: &Usage| {
-                per.duration()
-                    .map(|length| length.saturating_sub(now.duration_since(usage.since).unwrap_or_default()))
-            };
+            let age = |usage: &Usage| now.duration_since(usage.since).unwrap_or_default();
+            let left = |usage: &Usage| per.duration().map(|length| length.saturating_sub(age(usage)));
             let current =
                 periods.get(key).copied().filter(|usage| left(usage).is_none_or(|left| !left.is_zero()));
             let usage = current.unwrap_or(Usage { since: now, requests: 0 });

@@ -6,10 +6,11 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use porthole_config::log::{Entry, Event, Protocol, Traffic};
 use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId, ScopedName};
@@ -61,17 +62,11 @@ impl LogBuffer {
             Outcome::Denied => 2,
         };
         metrics::EGRESS.add(label, count);
-        let entry = Entry {
-            time: Timestamp::now(),
-            sandbox: self.name.name.clone(),
-            sandbox_id: self.id.clone(),
-            policy,
-            event,
-            count,
-        };
+        let (sandbox, sandbox_id) = (self.name.name.clone(), self.id.clone());
+        let entry = Entry { time: Timestamp::now(), sandbox, sandbox_id, policy, event, count };
         let partition = match (entry.event.verdict, entry.event.protocol) {
             (Outcome::Denied, _) => {
-                let mut recent_denials = lock(&self.recent_denials);
+                let mut recent_denials = self.recent_denials.lock();
                 if !merge_if_same(recent_denials.front_mut(), &entry) {
                     recent_denials.truncate(RECENT_DENIALS - 1);
                     recent_denials.push_front(entry.clone());
@@ -81,7 +76,7 @@ impl LogBuffer {
             (Outcome::Allowed | Outcome::Audited, Protocol::Dns) => 1,
             (Outcome::Allowed | Outcome::Audited, _) => 2,
         };
-        lock(&self.partitions[partition]).add(entry);
+        self.partitions[partition].lock().add(entry);
         self.enqueue();
     }
 
@@ -93,7 +88,7 @@ impl LogBuffer {
 
     /// The sandbox's latest denials, newest first.
     pub(crate) fn recent_denials(&self) -> Vec<Entry> {
-        lock(&self.recent_denials).iter().cloned().collect()
+        self.recent_denials.lock().iter().cloned().collect()
     }
 
     fn enqueue(self: &Arc<Self>) {
@@ -106,16 +101,12 @@ impl LogBuffer {
         self.is_queued.store(false, Ordering::SeqCst);
         let [bytes_in, bytes_out] = self.bytes.each_ref().map(|bytes| bytes.swap(0, Ordering::SeqCst));
         let mut entries = Vec::new();
-        for mut partition in self.partitions.iter().map(lock) {
+        for mut partition in self.partitions.iter().map(Mutex::lock) {
             entries.extend(std::mem::take(&mut partition.entries));
             entries.extend(std::mem::take(&mut partition.aggregates).into_values());
         }
-        SandboxLog {
-            id: self.id.clone(),
-            name: self.name.clone(),
-            traffic: Traffic { bytes_in, bytes_out },
-            entries,
-        }
+        let traffic = Traffic { bytes_in, bytes_out };
+        SandboxLog { id: self.id.clone(), name: self.name.clone(), traffic, entries }
     }
 }
 
@@ -144,10 +135,6 @@ impl Partition {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn merge_if_same(last: Option<&mut Entry>, entry: &Entry) -> bool {
     let same = last.filter(|last| (&last.event, &last.policy) == (&entry.event, &entry.policy));
     same.map(|last| last.count += entry.count).is_some()
@@ -166,27 +153,17 @@ pub(crate) struct Collector {
 impl Collector {
     pub(crate) fn new() -> Self {
         let (sender, queued) = mpsc::channel();
-        Self {
-            source: RandomState::new().hash_one(()) as u32,
-            last_id: 0,
-            sender,
-            queued,
-            unacknowledged: None,
-        }
+        let source = RandomState::new().hash_one(()) as u32;
+        Self { source, last_id: 0, sender, queued, unacknowledged: None }
     }
 
     pub(crate) fn new_buffer(&self, id: SandboxId, name: ScopedName) -> Arc<LogBuffer> {
+        let partition = |limiter| Partition { limiter, entries: Vec::new(), aggregates: HashMap::new() };
         Arc::new(LogBuffer {
             id,
             name,
             bytes: Default::default(),
-            partitions: [BURST; 3].map(|burst| {
-                Mutex::new(Partition {
-                    limiter: RateLimiter::new(burst),
-                    entries: Vec::new(),
-                    aggregates: HashMap::new(),
-                })
-            }),
+            partitions: [BURST; 3].map(|burst| Mutex::new(partition(RateLimiter::new(burst)))),
             recent_denials: Mutex::default(),
             is_queued: AtomicBool::new(false),
             collector: self.sender.clone(),

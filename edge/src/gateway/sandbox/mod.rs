@@ -7,10 +7,11 @@ mod synthetic_addresses;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 use porthole_cluster::Activity;
 use porthole_config::address::Peer;
 use porthole_config::log::{Event, Protocol};
@@ -39,7 +40,7 @@ pub(crate) struct Rules {
     pub(crate) config: Egress,
     pub(crate) evaluator: Evaluator,
     /// The pool is replaced with the rules, so that no idle connection outlives the rules that allowed it.
-    pub(crate) pool: Pool<PoolKey, Route>,
+    pub(crate) pool: Pool<PoolKey, UpstreamRoute>,
 }
 
 /// The host, the port, the TLS server name if any, and the preferred HTTP version.
@@ -47,7 +48,7 @@ pub(crate) type PoolKey = (Host, Port, Option<HostName>, proxy::Protocol);
 
 /// How an upstream connection reaches its host.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Route {
+pub(crate) struct UpstreamRoute {
     /// `None` if the outbound proxy resolves the name.
     pub(crate) peer: Option<Peer>,
     /// Whether the connection goes to the outbound proxy without CONNECT, so that requests need absolute
@@ -178,11 +179,11 @@ impl Sandbox {
     /// The name that DNS returned `address` for. For a real address this is a guess, since names can share an
     /// address.
     pub(crate) fn name_at(&self, address: Ipv4Addr) -> Option<HostName> {
-        self.synthetic_addresses.name_at(address).or_else(|| self.dns_answers().get(&address).cloned())
+        self.synthetic_addresses.name_at(address).or_else(|| self.dns_answers.lock().get(&address).cloned())
     }
 
     pub(crate) fn remember_dns_answer(&self, name: &HostName, addresses: &[Ipv4Addr]) {
-        let mut dns_answers = self.dns_answers();
+        let mut dns_answers = self.dns_answers.lock();
         if dns_answers.len() >= MAX_DNS_ANSWERS {
             dns_answers.clear();
         }
@@ -192,46 +193,36 @@ impl Sandbox {
     /// Admits one more guest connection. The error describes the limit that was reached.
     pub(crate) fn admit_connection(&self) -> Result<Permit, String> {
         let limits = self.rules.load().evaluator.limits();
-        let (open, rate) = (limits.connections, limits.connections_per_second);
-        let permit = self
-            .connections
-            .try_acquire(open)
-            .ok_or_else(|| format!("the limit is {open} open connections"))?;
-        self.new_connections
-            .try_acquire(rate)
-            .then_some(permit)
-            .ok_or_else(|| format!("the limit is {rate} new connections a second"))
+        let permit = acquire(&self.connections, limits.connections, "open connections")?;
+        check_rate(&self.new_connections, limits.connections_per_second, "new connections").map(|()| permit)
     }
 
     pub(crate) fn admit_request(&self) -> Result<Permit, String> {
-        self.acquire(&self.requests, "requests at once")
+        acquire(&self.requests, self.request_limit(), "requests at once")
     }
 
     pub(crate) fn admit_upstream(&self) -> Result<Permit, String> {
-        self.acquire(&self.upstreams, "connections to upstreams")
+        acquire(&self.upstreams, self.request_limit(), "connections to upstreams")
     }
 
     pub(crate) fn admit_dns_query(&self) -> Result<(), String> {
         let rate = self.rules.load().evaluator.limits().dns_queries_per_second;
-        self.dns_queries
-            .try_acquire(rate)
-            .then_some(())
-            .ok_or_else(|| format!("the limit is {rate} DNS queries a second"))
+        check_rate(&self.dns_queries, rate, "DNS queries")
     }
 
     pub(crate) fn admit_lease(&self) -> Result<(), String> {
-        self.leases
-            .try_acquire(LEASES_PER_SECOND)
-            .then_some(())
-            .ok_or_else(|| format!("the limit is {LEASES_PER_SECOND} leases a second"))
+        check_rate(&self.leases, LEASES_PER_SECOND, "leases")
     }
 
-    fn acquire(&self, in_use: &ConcurrencyLimit, what: &str) -> Result<Permit, String> {
-        let limit = self.rules.load().evaluator.limits().connections.max(MIN_REQUESTS);
-        in_use.try_acquire(limit).ok_or_else(|| format!("the limit is {limit} {what}"))
+    fn request_limit(&self) -> u32 {
+        self.rules.load().evaluator.limits().connections.max(MIN_REQUESTS)
     }
+}
 
-    fn dns_answers(&self) -> MutexGuard<'_, HashMap<Ipv4Addr, HostName>> {
-        self.dns_answers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn acquire(in_use: &ConcurrencyLimit, limit: u32, what: &str) -> Result<Permit, String> {
+    in_use.try_acquire(limit).ok_or_else(|| format!("the limit is {limit} {what}"))
+}
+
+fn check_rate(limiter: &RateLimiter, rate: u32, what: &str) -> Result<(), String> {
+    if limiter.try_acquire(rate) { Ok(()) } else { Err(format!("the limit is {rate} {what} a second")) }
 }

@@ -9,8 +9,8 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use porthole_config::HostName;
 use porthole_config::link::SYNTHETIC_NETWORK;
 
@@ -41,7 +41,7 @@ impl SyntheticAddresses {
     }
 
     pub(crate) fn address_for(&self, name: &HostName) -> io::Result<Ipv4Addr> {
-        let mut table = self.lock();
+        let mut table = self.table.lock();
         if let Some(address) = table.addresses.get(name) {
             return Ok(*address);
         }
@@ -54,11 +54,7 @@ impl SyntheticAddresses {
     }
 
     pub(crate) fn name_at(&self, address: Ipv4Addr) -> Option<HostName> {
-        self.lock().names.get(address.to_bits().checked_sub(FIRST)? as usize).cloned()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+        self.table.lock().names.get(address.to_bits().checked_sub(FIRST)? as usize).cloned()
     }
 }
 

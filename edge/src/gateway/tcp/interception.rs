@@ -47,28 +47,21 @@ impl InterceptError {
     /// The reason for the log, with advice. `how_to_splice` is `None` if a rule or an injection requires
     /// inspection.
     pub(super) fn explain(&self, host: &HostName, how_to_splice: Option<String>) -> String {
-        let trust = format!("have it trust {BUNDLE_PATH}");
-        let (what, advice) = match self {
-            Self::Certificate(alert) => {
-                (format!("the client refused the gateway's certificate ({alert:?})"), Some(trust))
-            }
-            Self::ClosedEarly => (
+        let what = match self {
+            Self::Certificate(alert) => format!("the client refused the gateway's certificate ({alert:?})"),
+            Self::ClosedEarly => {
                 "the client hung up before any request, so it may have refused the gateway's certificate"
-                    .into(),
-                Some(trust),
-            ),
-            Self::NotHttp => ("the client does not speak HTTP inside TLS".into(), None),
-            Self::Handshake(error) => {
-                (format!("the client's TLS handshake with the gateway failed: {error}"), None)
+                    .into()
             }
+            Self::NotHttp => "the client does not speak HTTP inside TLS".into(),
+            Self::Handshake(error) => format!("the client's TLS handshake with the gateway failed: {error}"),
         };
-        match (advice, how_to_splice) {
-            (Some(advice), Some(splice)) => format!("{what}; {advice}, or {splice}"),
-            (None, Some(splice)) => format!("{what}; {splice}"),
-            (Some(advice), None) => {
-                format!("{what}; {advice}, since the policy must read requests to {host}")
-            }
-            (None, None) => format!("{what}, and the policy must read requests to {host}"),
+        let trust = format!("have it trust {BUNDLE_PATH}");
+        match (matches!(self, Self::Certificate(_) | Self::ClosedEarly), how_to_splice) {
+            (true, Some(splice)) => format!("{what}; {trust}, or {splice}"),
+            (false, Some(splice)) => format!("{what}; {splice}"),
+            (true, None) => format!("{what}; {trust}, since the policy must read requests to {host}"),
+            (false, None) => format!("{what}, and the policy must read requests to {host}"),
         }
     }
 }

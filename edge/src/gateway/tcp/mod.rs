@@ -120,7 +120,7 @@ async fn intercept(
     name: HostName,
     hello: Vec<u8>,
 ) -> io::Result<()> {
-    let issuer = connection.shared.directory.issuer.load_full().ok_or(io::ErrorKind::NotConnected)?;
+    let issuer = connection.shared.issuer.load_full().ok_or(io::ErrorKind::NotConnected)?;
     let acceptor = TlsAcceptor::from(issuer.server_config(name.as_str()).map_err(io::Error::other)?);
     match timeout(SNIFF_TIMEOUT, interception::accept(acceptor, guest, hello)).await? {
         Ok(guest) => {
@@ -144,7 +144,7 @@ fn explain_missing_host_name(egress: &mut EgressAttempt) {
         && egress.attempt.port.is_web()
         && egress.sandbox.name_at(*address).is_some()
     {
-        egress.refuse(Cause::Unsupported, MISSING_HOST_NAME.into());
+        egress.refuse(Cause::Unsupported, MISSING_HOST_NAME);
     }
 }
 
@@ -201,15 +201,12 @@ async fn splice(
         let _tracked = egress.track(upstream.socket.reset_handle(), Some(guest.reset_handle())).ok()?;
         let remote =
             if egress.event.protocol == Protocol::Tls { Remote::TlsUpstream } else { Remote::Upstream };
-        let (activity, upstream_reset) =
-            (Arc::clone(&egress.sandbox.activity), upstream.socket.reset_handle());
+        let activity = Arc::clone(&egress.sandbox.activity);
         drop(egress);
         activity.mark(ActivityKind::Outbound);
         upstream.write_all(already_read).await.ok()?;
-        proxy::splice(&mut guest, &mut upstream, remote, activity)
-            .await
-            .inspect_err(|_| upstream_reset.reset())
-            .ok()
+        let spliced = proxy::splice(&mut guest, &mut upstream, remote, activity).await;
+        spliced.inspect_err(|_| upstream.socket.reset_handle().reset()).ok()
     };
     if copy.await.is_none() {
         guest.reset_handle().reset();

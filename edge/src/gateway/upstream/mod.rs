@@ -29,7 +29,7 @@ use tokio_rustls::TlsConnector;
 use self::outbound_proxy::Proxy;
 pub(crate) use self::stream::UpstreamStream;
 use super::egress_attempt::EgressAttempt;
-use super::sandbox::Route;
+use super::sandbox::UpstreamRoute;
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::{self, Body, Protocol, Socket, UpstreamConnection};
 
@@ -80,12 +80,8 @@ impl Dialer {
     /// policy allows the name.
     pub(crate) async fn records(&self, name: &HostName, kind: RecordType) -> Result<Vec<RData>, NetError> {
         let found = self.resolver.lookup(format!("{name}."), kind).await?;
-        Ok(found
-            .answers()
-            .iter()
-            .filter(|record| record.record_type() == kind)
-            .map(|record| record.data.clone())
-            .collect())
+        let records = found.answers().iter().filter(|record| record.record_type() == kind);
+        Ok(records.map(|record| record.data.clone()).collect())
     }
 
     /// Resolves a host and classifies its addresses. This machine's addresses are read each time, since they
@@ -94,19 +90,13 @@ impl Dialer {
         let addresses = self.resolve(host).await.map_err(|_| anyhow!("its name does not resolve"))?;
         let local_addresses: Vec<_> = if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect();
         let is_porthole = |address: IpAddr| {
-            let mut listeners = self
-                .porthole_listeners
-                .iter()
-                .filter(|listener| listener.port() == port.get())
-                .map(SocketAddr::ip);
-            listeners.any(|bound| {
+            let listeners = self.porthole_listeners.iter().filter(|listener| listener.port() == port.get());
+            listeners.map(SocketAddr::ip).any(|bound| {
                 bound.is_unspecified() || address.is_unspecified() || canonical_ip(bound) == address
             })
         };
-        Ok(addresses
-            .into_iter()
-            .map(|address| Peer::new(address, &local_addresses, is_porthole(canonical_ip(address))))
-            .collect())
+        let classify = |address| Peer::new(address, &local_addresses, is_porthole(canonical_ip(address)));
+        Ok(addresses.into_iter().map(classify).collect())
     }
 
     /// Connects, after evaluating the attempt before the DNS lookup and again for each address. With
@@ -125,7 +115,8 @@ impl Dialer {
             None => self.connect_directly(egress, TcpStream::connect).await?,
         };
         proxy::limit_unsent(&stream);
-        let route = Route { peer: egress.attempt.peer, ends_at_proxy: proxy.is_some() && may_skip_connect };
+        let route =
+            UpstreamRoute { peer: egress.attempt.peer, ends_at_proxy: proxy.is_some() && may_skip_connect };
         Ok(UpstreamStream::new(Socket::new(stream), route, Arc::clone(&egress.sandbox.bandwidth), permit))
     }
 
@@ -146,20 +137,17 @@ impl Dialer {
         &self,
         request: &mut Request<Body>,
         attempt: &Attempt,
-        route: Route,
+        route: UpstreamRoute,
     ) -> Result<(), Failure> {
         let Some(proxy) = self.proxy.as_ref().filter(|_| request.version() != Version::HTTP_2) else {
             return Ok(());
         };
         let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
-        let origin = if route.ends_at_proxy {
-            format!("http://{}", attempt.host.with_port(attempt.port))
-        } else {
-            String::new()
+        let url = match route.ends_at_proxy {
+            true => format!("http://{}{target}", attempt.host.with_port(attempt.port)),
+            false => target.to_owned(),
         };
-        *request.uri_mut() = format!("{origin}{target}")
-            .parse()
-            .map_err(|_| Code::BadRequest.because("The URL is too long."))?;
+        *request.uri_mut() = url.parse().map_err(|_| Code::BadRequest.because("The URL is too long."))?;
         request.headers_mut().remove(PROXY_AUTHORIZATION);
         let authorization = proxy.authorization.clone().filter(|_| route.ends_at_proxy);
         request.headers_mut().extend(authorization.map(|value| (PROXY_AUTHORIZATION, value)));
@@ -174,7 +162,7 @@ impl Dialer {
         stream: UpstreamStream,
         name: Option<&HostName>,
         preferred: Protocol,
-    ) -> Result<UpstreamConnection<Route>, Failure> {
+    ) -> Result<UpstreamConnection<UpstreamRoute>, Failure> {
         let (reset_handle, route) = (stream.socket.reset_handle(), stream.route);
         let start = async {
             let Some(name) = name else {
@@ -193,14 +181,11 @@ impl Dialer {
         })
     }
 
-    async fn connect_directly<T, F>(
+    async fn connect_directly<T, F: Future<Output = io::Result<T>>>(
         &self,
         egress: &mut EgressAttempt,
         connect: impl Fn(SocketAddr) -> F,
-    ) -> Result<T, Failure>
-    where
-        F: Future<Output = io::Result<T>>,
-    {
+    ) -> Result<T, Failure> {
         let (mut allowed, mut failure) =
             (Vec::new(), Code::UpstreamFailed.because("The host has no address."));
         for peer in self.peers_of(egress).await? {
@@ -233,15 +218,13 @@ impl Dialer {
                 egress.evaluate_at(Some(peer))?;
             }
         }
-        let (tunnel, (host, port)) =
-            ((!skips_connect).then(|| egress.attempt.host.with_port(egress.attempt.port)), proxy.url());
+        let tunnel = (!skips_connect).then(|| egress.attempt.host.with_port(egress.attempt.port));
         let connect = async {
+            let settings::ProxyUrl { host, port } = &proxy.url;
             let addresses = self.resolve(host).await.context("the proxy's name does not resolve")?;
-            let addresses: Vec<_> =
-                addresses.into_iter().map(|address| SocketAddr::new(address, port.get())).collect();
-            timeout(2 * CONNECT_TIMEOUT, proxy.connect(&addresses, tunnel))
-                .await
-                .context("the proxy did not respond")?
+            let addresses = Vec::from_iter(addresses.into_iter().map(|ip| SocketAddr::new(ip, port.get())));
+            let connected = timeout(2 * CONNECT_TIMEOUT, proxy.connect(&addresses, tunnel)).await;
+            connected.context("the proxy did not respond")?
         };
         connect.await.map_err(|error| egress.fail(Code::UpstreamFailed, error.to_string()))
     }

@@ -6,14 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::HeaderValue;
-use porthole_config::{Host, HostPattern, Port, settings};
+use porthole_config::{Host, HostPattern, settings};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 const MAX_RESPONSE_HEAD_BYTES: usize = 16 * 1024;
 
 pub(super) struct Proxy {
-    url: settings::ProxyUrl,
+    pub(super) url: settings::ProxyUrl,
     settings: settings::Gateway,
     pub(super) authorization: Option<HeaderValue>,
 }
@@ -25,33 +25,24 @@ impl Proxy {
             let text =
                 std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
             ensure!(text.contains(':'), "expected USER:PASSWORD in {}", path.display());
-            Ok(HeaderValue::try_from(format!(
-                "Basic {}",
-                BASE64_STANDARD.encode(text.trim_end_matches(['\r', '\n']))
-            ))?)
+            let login = BASE64_STANDARD.encode(text.trim_end_matches(['\r', '\n']));
+            Ok(HeaderValue::try_from(format!("Basic {login}"))?)
         });
         Ok(Some(Self { url, settings: settings.clone(), authorization: authorization.transpose()? }))
     }
 
     pub(super) fn handles(&self, host: &Host) -> bool {
+        let settings::Gateway { direct_hosts, direct_cidrs, .. } = &self.settings;
         !match host {
-            Host::Name(name) => self
-                .settings
-                .direct_hosts
-                .iter()
-                .any(|direct| direct.covers(&HostPattern::Exactly(name.clone()))),
-            Host::Address(address) => {
-                self.settings.direct_cidrs.iter().any(|direct| direct.contains(*address))
+            Host::Name(name) => {
+                direct_hosts.iter().any(|direct| direct.covers(&HostPattern::Exactly(name.clone())))
             }
+            Host::Address(address) => direct_cidrs.iter().any(|direct| direct.contains(*address)),
         }
     }
 
     pub(super) fn resolves(&self, host: &Host) -> bool {
         self.settings.proxy_resolves && host.name().is_some() && self.handles(host)
-    }
-
-    pub(super) fn url(&self) -> (&Host, Port) {
-        (&self.url.host, self.url.port)
     }
 
     /// Connects to the proxy. With `tunnel`, also opens a CONNECT tunnel to that `host:port`.
@@ -65,11 +56,8 @@ impl Proxy {
         let authorization = self.authorization.iter().flat_map(HeaderValue::to_str);
         let authorization: String =
             authorization.map(|value| format!("Proxy-Authorization: {value}\r\n")).collect();
-        stream
-            .write_all(
-                format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{authorization}\r\n").as_bytes(),
-            )
-            .await?;
+        let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{authorization}\r\n");
+        stream.write_all(request.as_bytes()).await?;
 
         // Read byte by byte, since the bytes after the response head belong to the upstream.
         let mut head = Vec::new();

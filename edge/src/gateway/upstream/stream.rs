@@ -7,13 +7,13 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::gateway::sandbox::{Bandwidth, Delay, Direction, Route};
+use crate::gateway::sandbox::{Bandwidth, Delay, Direction, UpstreamRoute};
 use crate::proxy::limits::Permit;
 use crate::proxy::{ReceiveBuffer, Socket};
 
 pub(crate) struct UpstreamStream {
     pub(crate) socket: Socket,
-    pub(crate) route: Route,
+    pub(crate) route: UpstreamRoute,
     bandwidth: Arc<Bandwidth>,
     delays: [Delay; 2],
     receive_buffer: ReceiveBuffer,
@@ -21,7 +21,12 @@ pub(crate) struct UpstreamStream {
 }
 
 impl UpstreamStream {
-    pub(crate) fn new(socket: Socket, route: Route, bandwidth: Arc<Bandwidth>, permit: Permit) -> Self {
+    pub(crate) fn new(
+        socket: Socket,
+        route: UpstreamRoute,
+        bandwidth: Arc<Bandwidth>,
+        permit: Permit,
+    ) -> Self {
         let receive_buffer = ReceiveBuffer::new(bandwidth.receive_budget.clone());
         Self { socket, route, bandwidth, delays: [None, None], receive_buffer, _permit: permit }
     }

@@ -73,7 +73,7 @@ fn is_edge_cookie(pair: &[u8]) -> bool {
 
 /// Confines an app's `Set-Cookie` to its own preview by dropping `Domain`, and partitions the cookie if the preview
 /// is framed. `None` if the cookie uses the edge's prefix.
-pub(crate) fn confine(cookie: &HeaderValue, is_framed: bool) -> Option<HeaderValue> {
+pub(crate) fn scope_to_host(cookie: &HeaderValue, is_framed: bool) -> Option<HeaderValue> {
     let mut parts = cookie.as_bytes().split(|byte| *byte == b';');
     let mut kept = vec![parts.next().filter(|pair| !is_edge_cookie(pair))?];
     let dropped: &[&str] =
@@ -113,7 +113,7 @@ pub(super) mod invariants {
         );
 
         for is_framed in [false, true] {
-            let Some(confined) = confine(&header, is_framed) else { continue };
+            let Some(confined) = scope_to_host(&header, is_framed) else { continue };
             let set = parts(&confined);
             assert_eq!(set[0], sent[0]);
             let count = |name: &str| {
@@ -176,7 +176,7 @@ mod tests {
             ("__Host-porthole=x; Secure", false, None),
             (" = __HOST-porthole=x", false, None),
         ] {
-            assert_eq!(confine(&header_value(set), is_framed), passed.map(header_value), "{set}");
+            assert_eq!(scope_to_host(&header_value(set), is_framed), passed.map(header_value), "{set}");
         }
     }
 

@@ -16,11 +16,11 @@ use crate::preview::address::PreviewAddress;
 const CLEAR_SITE_DATA: HeaderName = HeaderName::from_static("clear-site-data");
 
 /// Removes or narrows the headers with which a guest could affect anything beyond its own preview.
-pub(crate) fn confine(headers: &mut HeaderMap, is_framed: bool) {
+pub(crate) fn sanitize(headers: &mut HeaderMap, is_framed: bool) {
     headers.remove(ALT_SVC);
     // Network Error Logging would report later URLs to the guest, including the tokens in links.
     headers.remove("nel");
-    map_values(headers, SET_COOKIE, |cookie| cookies::confine(cookie, is_framed));
+    map_values(headers, SET_COOKIE, |cookie| cookies::scope_to_host(cookie, is_framed));
     // Drop `"cookies"`: browsers clear cookies for the whole parent domain, and so for every other sandbox.
     map_values(headers, CLEAR_SITE_DATA, |kinds| {
         let kinds = kinds.to_str().ok()?.split(',').map(str::trim).filter_map(|kind| match kind {
@@ -68,9 +68,8 @@ pub(in crate::preview) fn rewrite_localhost_urls(
 
 fn loopback_port(origin: &str) -> Option<Port> {
     let authority = ["http://", "https://", "//"].iter().find_map(|scheme| origin.strip_prefix(scheme))?;
-    let rest = ["localhost", "127.0.0.1", "0.0.0.0", "[::1]", "[::]"]
-        .iter()
-        .find_map(|host| authority.strip_prefix(host))?;
+    let hosts = ["localhost", "127.0.0.1", "0.0.0.0", "[::1]", "[::]"];
+    let rest = hosts.iter().find_map(|host| authority.strip_prefix(host))?;
     if rest.is_empty() { Some(Port::HTTP) } else { rest.strip_prefix(':')?.parse().ok() }
 }
 
@@ -86,10 +85,8 @@ pub(crate) fn allow_framing(headers: &mut HeaderMap, embedders: &[Origin]) {
                 return directive.to_owned();
             }
             has_directive = true;
-            let sources: String = words
-                .filter(|source| !source.eq_ignore_ascii_case("'none'"))
-                .flat_map(|source| [source, " "])
-                .collect();
+            let sources = words.filter(|source| !source.eq_ignore_ascii_case("'none'"));
+            let sources: String = sources.flat_map(|source| [source, " "]).collect();
             format!(" frame-ancestors {sources}{embedders}{end}")
         });
         Some(widened.collect::<String>().trim_start().to_owned())

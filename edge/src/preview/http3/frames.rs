@@ -77,7 +77,7 @@ impl FrameSplitter {
 fn read_varint(bytes: &mut &[u8]) -> Option<u64> {
     let first = *bytes.first()?;
     let rest = &bytes.split_off(..1 << (first >> 6))?[1..];
-    Some(rest.iter().fold(u64::from(first & 0x3f), |read_varint, byte| read_varint << 8 | u64::from(*byte)))
+    Some(rest.iter().fold(u64::from(first & 0x3f), |value, byte| value << 8 | u64::from(*byte)))
 }
 
 #[cfg(any(test, fuzzing))]

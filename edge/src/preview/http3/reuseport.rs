@@ -68,16 +68,9 @@ impl QuicSocket {
         ];
         let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
         let (socket, size) = (self.socket.as_raw_fd(), size_of_val(&program) as libc::socklen_t);
+        let (level, option) = (libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF);
         // SAFETY: the kernel only reads `program` and the steps that it points to, and both outlive the call.
-        match unsafe {
-            libc::setsockopt(
-                socket,
-                libc::SOL_SOCKET,
-                libc::SO_ATTACH_REUSEPORT_CBPF,
-                (&raw const program).cast(),
-                size,
-            )
-        } {
+        match unsafe { libc::setsockopt(socket, level, option, (&raw const program).cast(), size) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }

@@ -53,9 +53,8 @@ impl<T> StreamSource<T> {
     }
 
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<T, ConnectionErrorIncoming>> {
-        self.0
-            .poll_next_unpin(context)
-            .map(|next| next.unwrap_or(Err(ConnectionError::LocallyClosed)).map_err(connection_error))
+        let next = ready!(self.0.poll_next_unpin(context));
+        Poll::Ready(next.unwrap_or(Err(ConnectionError::LocallyClosed)).map_err(connection_error))
     }
 }
 
@@ -76,10 +75,8 @@ impl quic::Connection<Bytes> for Connection {
     ) -> Poll<Result<BidiStream, ConnectionErrorIncoming>> {
         self.requests.poll(context).map_ok(|(send, receive)| {
             let _ = self.cancellations.send(send.stopped().map(drop).boxed());
-            BidiStream(
-                Sender { stream: send, writing: None },
-                Receiver::new(receive, FrameSplitter::of_request()),
-            )
+            let receiver = Receiver::new(receive, FrameSplitter::of_request());
+            BidiStream(Sender { stream: send, writing: None }, receiver)
         })
     }
 
@@ -245,9 +242,8 @@ fn terminated<T>(code: VarInt) -> Polled<T> {
 }
 
 fn lost<T>(error: ConnectionError) -> Polled<T> {
-    Poll::Ready(Err(StreamErrorIncoming::ConnectionErrorIncoming {
-        connection_error: connection_error(error),
-    }))
+    let connection_error = connection_error(error);
+    Poll::Ready(Err(StreamErrorIncoming::ConnectionErrorIncoming { connection_error }))
 }
 
 fn connection_error(error: ConnectionError) -> ConnectionErrorIncoming {

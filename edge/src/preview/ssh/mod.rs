@@ -79,12 +79,8 @@ impl Connection {
     fn log_in(&mut self, grant: Option<Grant>) -> Auth {
         self.login = grant.and_then(|grant| {
             let _registration = dial::register(&self.state, &grant, self.reset_handle.clone()).ok()?;
-            Some(Arc::new(Login {
-                state: Arc::clone(&self.state),
-                grant,
-                flow_control: FlowControl::default(),
-                _registration,
-            }))
+            let (state, flow_control) = (Arc::clone(&self.state), FlowControl::default());
+            Some(Arc::new(Login { state, grant, flow_control, _registration }))
         });
         self.login.as_ref().map_or_else(Auth::reject, |_| {
             self.logged_in.cancel();
@@ -148,10 +144,8 @@ impl Handler for Connection {
         reply: ChannelOpenHandle,
         _: &mut Session,
     ) -> Result<(), Error> {
-        let port = u16::try_from(port)
-            .ok()
-            .and_then(Port::new)
-            .filter(|_| ["localhost", "127.0.0.1", "::1"].contains(&host));
+        let is_local = ["localhost", "127.0.0.1", "::1"].contains(&host);
+        let port = u16::try_from(port).ok().and_then(Port::new).filter(|_| is_local);
         match (self.login(), port) {
             (Some(login), Some(port)) => drop(self.channels.spawn(forward_port(channel, reply, login, port))),
             (Some(_), None) => {
@@ -195,10 +189,9 @@ impl Handler for Connection {
         name: &str,
         session: &mut Session,
     ) -> Result<(), Error> {
-        if name == session::SFTP {
-            session.channel_success(channel)
-        } else {
-            session.channel_failure(channel)
+        match name {
+            session::SFTP => session.channel_success(channel),
+            _ => session.channel_failure(channel),
         }
     }
 
@@ -233,7 +226,7 @@ async fn forward_port(channel: Channel<Msg>, reply: ChannelOpenHandle, login: Ar
     };
     reply.accept().await;
     let (ours, theirs) = tokio::io::duplex(flow_control::BUFFER_BYTES);
-    let activity = Arc::clone(login.grant.upstream().activity());
+    let activity = Arc::clone(login.grant.backend().activity());
     tokio::join!(login.flow_control.join(channel, theirs), async {
         drop(proxy::splice(guest, ours, Remote::Visitor, activity).await)
     });

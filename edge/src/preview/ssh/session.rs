@@ -49,7 +49,7 @@ async fn run(
         Ok(job) => job,
         Err(reason) => return Some(Err(reason)),
     };
-    let activity = login.grant.upstream().activity();
+    let activity = login.grant.backend().activity();
     // An interactive shell or SFTP lets the sandbox sleep between inputs, since the next input wakes it. A command
     // keeps the sandbox awake.
     let waits_for_user = matches!((&job.task, &job.terminal), (Task::Sftp, _) | (Task::Shell(None), Some(_)));

@@ -72,14 +72,8 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
                     let is_close = matches!(piece, Piece::Close(_));
                     guest.write_all(&buffer[passed..if is_close { scanned + size } else { scanned }]).await?;
                     if is_close {
-                        return self
-                            .to_visitor
-                            .lock()
-                            .await
-                            .0
-                            .shutdown()
-                            .await
-                            .and(Err(io::ErrorKind::ConnectionAborted.into()));
+                        self.to_visitor.lock().await.0.shutdown().await?;
+                        return Err(io::ErrorKind::ConnectionAborted.into());
                     }
                     passed = scanned + size;
                 } else {
@@ -144,9 +138,8 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
                 match piece {
                     Piece::Data => self.activity.mark(ActivityKind::Stream),
                     Piece::Heartbeat(_) => {
-                        if let Some(Heartbeat { reply: reply @ None, .. }) =
-                            &mut *self.last_heartbeat.lock().await
-                        {
+                        let mut last = self.last_heartbeat.lock().await;
+                        if let Some(Heartbeat { reply: reply @ None, .. }) = &mut *last {
                             *reply = Some(rest[..size].into());
                         }
                     }

@@ -3,8 +3,9 @@
 //! not delayed.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use porthole_cluster::watch_client::Outstanding;
 use porthole_config::ScopedName;
 use porthole_config::plugin::Digest;
@@ -40,7 +41,7 @@ impl Loader {
     }
 
     pub(super) fn load(&self, name: ScopedName, versions: Vec<(Digest, Compiled)>, control: &Sender<Report>) {
-        let compiling = self.lock();
+        let compiling = self.compiling.lock();
         let load = |(digest, code): (Digest, Compiled)| {
             let known = self.get(&name, Some(&digest)).map(|(_, plugin)| Ok(plugin));
             let loaded = known.unwrap_or_else(|| tokio::task::block_in_place(|| Runtime::get()?.load(&code)));
@@ -58,13 +59,13 @@ impl Loader {
 
     pub(super) fn compile(self: &Arc<Self>, wasm: Vec<u8>) {
         let digest = digest_of(&wasm);
-        if self.awaiting(&digest).is_empty() || !self.lock().insert(digest.clone()) {
+        if self.awaiting(&digest).is_empty() || !self.compiling.lock().insert(digest.clone()) {
             return;
         }
         let loader = Arc::clone(self);
         tokio::task::spawn_blocking(move || {
             let compiled = Runtime::get().and_then(|runtime| runtime.load(&runtime.compile(&wasm)?));
-            let mut compiling = loader.lock();
+            let mut compiling = loader.compiling.lock();
             compiling.remove(&digest);
             let plugin = match compiled {
                 Ok(plugin) => plugin,
@@ -73,22 +74,17 @@ impl Loader {
                 }
             };
             for (name, mut versions) in loader.awaiting(&digest) {
-                versions
-                    .iter_mut()
-                    .filter(|(own, _)| *own == digest)
-                    .for_each(|(_, own)| *own = Some(plugin.clone()));
+                let awaited = versions.iter_mut().filter(|(own, _)| *own == digest);
+                awaited.for_each(|(_, own)| *own = Some(plugin.clone()));
                 loader.put(&name, versions);
             }
         });
     }
 
     pub(super) fn retain(&self, names: &HashSet<&ScopedName>) {
-        let _compiling = self.lock();
-        self.plugins
-            .pin()
-            .keys()
-            .filter(|name| !names.contains(name))
-            .for_each(|name| self.put(name, Vec::new()));
+        let _compiling = self.compiling.lock();
+        let plugins = self.plugins.pin();
+        plugins.keys().filter(|name| !names.contains(name)).for_each(|name| self.put(name, Vec::new()));
     }
 
     /// The plugins that have an unloaded version with this digest.
@@ -107,9 +103,5 @@ impl Loader {
             false => _ = self.plugins.pin().insert(name.clone(), versions),
         }
         self.outstanding.set(Subject::Plugin(name.clone()), is_incomplete);
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashSet<Digest>> {
-        self.compiling.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

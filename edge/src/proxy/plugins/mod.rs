@@ -1,7 +1,7 @@
 //! Runs a request and its response through a chain of plugins, for both the gateway and the edge.
 
 mod loader;
-mod store;
+mod registry;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use porthole_plugin_host::{Exchange, Outcome};
 use porthole_runtime::metrics;
 use tracing::{Instrument, trace_span};
 
-pub(crate) use self::store::{PluginStore, ResolvedPlugin};
+pub(crate) use self::registry::{PluginRegistry, ResolvedPlugin};
 use crate::TRACES;
 use crate::proxy::Body;
 
@@ -31,17 +31,13 @@ pub(crate) enum Stop {
 impl Chain {
     pub(crate) async fn on_request(&self, mut request: Request<Body>) -> Result<Request<Body>, Stop> {
         for exchange in &self.0 {
-            request = match Box::pin(run_instrumented(exchange, request))
-                .await
-                .map_err(|_| Stop::Failed(exchange.name().clone()))?
-            {
+            let outcome = Box::pin(run_instrumented(exchange, request)).await;
+            request = match outcome.map_err(|_| failed(exchange))? {
                 Outcome::Forward(request) => request,
                 Outcome::Answer(response) => return Err(Stop::Responded(response)),
                 Outcome::Refuse { reason, answer: response } => {
-                    return Err(Stop::Refused {
-                        reason: format!("the plugin `{}` refuses it: {reason}", exchange.name()),
-                        response,
-                    });
+                    let reason = format!("the plugin `{}` refuses it: {reason}", exchange.name());
+                    return Err(Stop::Refused { reason, response });
                 }
             };
         }
@@ -51,9 +47,7 @@ impl Chain {
     /// A response passes through the plugins in reverse order.
     pub(crate) async fn on_response(&self, response: &mut Response<Body>) -> Result<(), Stop> {
         for exchange in self.0.iter().rev() {
-            Box::pin(exchange.on_response(response))
-                .await
-                .map_err(|_| Stop::Failed(exchange.name().clone()))?;
+            Box::pin(exchange.on_response(response)).await.map_err(|_| failed(exchange))?;
         }
         Ok(())
     }
@@ -61,17 +55,18 @@ impl Chain {
     /// Finds a plugin that has failed. Call this when sending fails, since a plugin that filters the body may be the
     /// cause.
     pub(crate) fn failure(&self) -> Option<Stop> {
-        self.0
-            .iter()
-            .find(|exchange| exchange.has_failed())
-            .map(|exchange| Stop::Failed(exchange.name().clone()))
+        self.0.iter().find(|exchange| exchange.has_failed()).map(|exchange| failed(exchange))
     }
 }
 
 async fn run_instrumented(exchange: &Arc<Exchange>, request: Request<Body>) -> Result<Outcome, impl Sized> {
-    let (started, span) =
-        (Instant::now(), trace_span!(target: TRACES, "plugin", plugin = exchange.name().as_str()));
+    let started = Instant::now();
+    let span = trace_span!(target: TRACES, "plugin", plugin = exchange.name().as_str());
     let outcome = exchange.on_request(request).instrument(span).await;
     metrics::PLUGINS.time(outcome.is_err().into(), started.elapsed());
     outcome
+}
+
+fn failed(exchange: &Exchange) -> Stop {
+    Stop::Failed(exchange.name().clone())
 }

@@ -1,6 +1,6 @@
 //! A keep-alive pool of HTTP/1.1 and HTTP/2 connections to upstream servers. No pool is shared between sandboxes.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use http::{Request, Response};
 use hyper::body::{Body as _, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::Instant;
 
@@ -15,7 +16,7 @@ use super::early_response::DeferredWriteErrors;
 use super::exchange::{Exchange, Part};
 use super::interrupt::{self, Executor, interruptible};
 use super::protocol::{MAX_HEAD_BYTES, Protocol, STREAM_WINDOW};
-use super::upload::{self, UploadGuard};
+use super::upload_guard::{self, UploadGuard};
 use super::{Body, ResetHandle, Resettable};
 
 const MAX_IDLE: usize = 256;
@@ -121,12 +122,8 @@ impl<L> UpstreamConnection<L> {
         L: Clone,
     {
         let Sender::Http2(sender) = &self.sender else { return None };
-        Some(Self {
-            metadata: self.metadata.clone(),
-            sender: Sender::Http2(sender.clone()),
-            exchange: self.exchange(),
-            ..*self
-        })
+        let sender = Sender::Http2(sender.clone());
+        Some(Self { metadata: self.metadata.clone(), sender, exchange: self.exchange(), ..*self })
     }
 
     fn guard_upload(&self, request: &Request<Body>) -> Option<UploadGuard> {
@@ -176,22 +173,16 @@ impl<K, L> Default for Pool<K, L> {
 }
 
 impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
-    pub(crate) fn take(&self, key: &K, request: &Request<Body>) -> Option<UpstreamConnection<L>> {
-        self.take_for(key, is_retryable(request))
-    }
-
     /// Takes the most recently used connection for `key`, preferring those that the calling thread drives. Closed and
     /// expired connections met on the way are dropped.
-    pub(crate) fn take_for(&self, key: &K, is_retryable: bool) -> Option<UpstreamConnection<L>> {
-        let (mut idle, this_worker) = (self.lock(), thread::current().id());
+    pub(crate) fn take(&self, key: &K, is_retryable: bool) -> Option<UpstreamConnection<L>> {
+        let (mut idle, this_worker) = (self.0.lock(), thread::current().id());
         let mut most_recent = || {
-            let local = idle
-                .connections
-                .iter()
-                .rposition(|(pooled_key, upstream)| upstream.worker == this_worker && pooled_key == key);
-            let position =
-                local.or_else(|| idle.connections.iter().rposition(|(pooled_key, _)| pooled_key == key))?;
-            Some(idle.connections.remove(position).1)
+            let connections = &mut idle.connections;
+            let has_key = |(own, _): &(K, UpstreamConnection<L>)| own == key;
+            let local = connections.iter().rposition(|entry| entry.1.worker == this_worker && has_key(entry));
+            let position = local.or_else(|| connections.iter().rposition(has_key))?;
+            Some(connections.remove(position).1)
         };
         std::iter::from_fn(&mut most_recent).find(|upstream| upstream.is_usable(is_retryable))
     }
@@ -223,8 +214,11 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
         let (exchange, guard) = (upstream.exchange(), upstream.guard_upload(&request));
         let (head, body) = request.into_parts();
         let retry_head = is_retryable.then(|| head.clone());
-        let body =
-            if body.is_end_stream() { body } else { upload::tracked(body, &exchange, Arc::clone(held)) };
+        let body = if body.is_end_stream() {
+            body
+        } else {
+            upload_guard::tracked(body, &exchange, Arc::clone(held))
+        };
         let request = Request::from_parts(head, body);
 
         let outcome = match &mut upstream.sender {
@@ -285,17 +279,12 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
     }
 
     fn put_idle(&self, key: K, upstream: UpstreamConnection<L>) {
-        let mut idle = self.lock();
+        let mut idle = self.0.lock();
         if idle.connections.len() < MAX_IDLE {
-            idle.connections.push((
-                key,
-                UpstreamConnection {
-                    idle_since: Some(Instant::now()),
-                    is_reserved: false,
-                    is_resettable: false,
-                    ..upstream
-                },
-            ));
+            let idle_since = Some(Instant::now());
+            let upstream =
+                UpstreamConnection { idle_since, is_reserved: false, is_resettable: false, ..upstream };
+            idle.connections.push((key, upstream));
         }
         if !std::mem::replace(&mut idle.has_sweeper, true) {
             tokio::spawn(Self::sweep(Arc::downgrade(&self.0)));
@@ -306,7 +295,7 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
     async fn sweep(pool: Weak<Mutex<Idle<K, L>>>) {
         loop {
             tokio::time::sleep(IDLE_TIMEOUT).await;
-            let Some(pool) = pool.upgrade().map(Self) else { return };
+            let Some(pool) = pool.upgrade() else { return };
             let mut idle = pool.lock();
             idle.connections.retain(|(_, upstream)| upstream.is_usable(true));
             if idle.connections.is_empty() {
@@ -314,10 +303,6 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
                 return;
             }
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Idle<K, L>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -61,7 +61,7 @@ async fn get(pool: &TestPool, key: &'static str, connection: Connection, path: &
 }
 
 fn idle_count(pool: &TestPool) -> usize {
-    pool.lock().connections.len()
+    pool.0.lock().connections.len()
 }
 
 /// Runs the other tasks until `condition` holds, without advancing a paused clock.
@@ -82,7 +82,7 @@ async fn add_idle(pool: &TestPool, key: &'static str, id: usize) -> JoinHandle<(
 }
 
 fn take_id(pool: &TestPool, key: &'static str) -> Option<usize> {
-    pool.take_for(&key, true).map(|connection| connection.metadata)
+    pool.take(&key, true).map(|connection| connection.metadata)
 }
 
 #[tokio::test]
@@ -100,7 +100,7 @@ async fn a_connection_of_this_worker_is_preferred_to_a_more_recent_one() {
     let pool = TestPool::default();
     add_idle(&pool, "a", 0).await;
     add_idle(&pool, "a", 1).await;
-    pool.lock().connections[1].1.worker = thread::spawn(|| ()).thread().id();
+    pool.0.lock().connections[1].1.worker = thread::spawn(|| ()).thread().id();
     assert_eq!([take_id(&pool, "a"), take_id(&pool, "a")], [Some(0), Some(1)]);
 }
 
@@ -128,7 +128,7 @@ async fn a_request_that_cannot_be_retried_takes_only_a_recently_used_connection(
         add_idle(&pool, "a", 0).await;
         advance(idle_for).await;
         assert_eq!(
-            pool.take(&"a", &request(method.clone(), "/")).is_some(),
+            pool.take(&"a", is_retryable(&request(method.clone(), "/"))).is_some(),
             is_taken,
             "{method} {idle_for:?}"
         );
@@ -142,7 +142,7 @@ async fn the_sweeper_closes_expired_connections_and_runs_only_while_some_are_idl
         let (server, started) = (add_idle(&pool, "a", 0).await, Instant::now());
         tokio::time::timeout(3 * IDLE_TIMEOUT, server).await.unwrap().unwrap();
         assert!(started.elapsed() >= IDLE_TIMEOUT);
-        assert!(!pool.lock().has_sweeper);
+        assert!(!pool.0.lock().has_sweeper);
     }
 }
 
@@ -151,7 +151,7 @@ async fn a_connection_that_the_server_has_closed_is_not_handed_out() {
     let pool = TestPool::default();
     add_idle(&pool, "a", 0).await;
     add_idle(&pool, "a", 1).await.abort();
-    until(|| matches!(&pool.lock().connections[1].1.sender, Sender::Http1(sender) if sender.is_closed()))
+    until(|| matches!(&pool.0.lock().connections[1].1.sender, Sender::Http1(sender) if sender.is_closed()))
         .await;
     assert_eq!([take_id(&pool, "a"), take_id(&pool, "a")], [Some(0), None]);
 }
@@ -160,7 +160,7 @@ async fn a_connection_that_the_server_has_closed_is_not_handed_out() {
 async fn a_close_that_races_a_request_leads_to_a_retry_only_on_a_reused_connection() {
     let pool = TestPool::default();
     let server = add_idle(&pool, "a", 0).await;
-    let reused = (pool.take_for(&"a", true).unwrap(), server);
+    let reused = (pool.take(&"a", true).unwrap(), server);
     for ((connection, server), is_retried) in [(reused, true), (connect(Protocol::Http1, 1).await, false)] {
         server.abort();
         let error = pool.send("a", connection, request(Method::GET, "/"), &Arc::new(())).await.err().unwrap();
@@ -207,7 +207,7 @@ async fn a_request_cannot_reset_a_connection_that_it_has_returned() {
         until(|| idle_count(&pool) == 1).await;
 
         registry.reset_where(|()| true);
-        get(&pool, "a", pool.take_for(&"a", true).unwrap(), "/").await;
+        get(&pool, "a", pool.take(&"a", true).unwrap(), "/").await;
     }
 }
 

@@ -135,7 +135,7 @@ impl Search {
             match decoder.next() {
                 Ok(Some(piece)) => {
                     self.decoded += piece.len();
-                    self.cleared += self.scrubber.pass(piece, false).map_or(0, |clean| clean.len());
+                    self.cleared += self.scrubber.scrub_chunk(piece, false).map_or(0, |clean| clean.len());
                 }
                 Ok(None) => self.add_checkpoint(),
                 Err(_) if self.may_be_undecodable => (self.decoder, self.is_decoding) = (None, false),

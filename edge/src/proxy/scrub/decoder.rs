@@ -26,10 +26,8 @@ impl ContentEncoding {
     /// The response's encodings, in the order in which they were applied. Unknown names are ignored: object stores
     /// return whatever the uploader declared, such as `aws-chunked` or `UTF-8`, for uncompressed bytes.
     pub(super) fn all_of(response: &HeaderMap) -> Result<Vec<Self>, &'static str> {
-        let words = response
-            .get_all(CONTENT_ENCODING)
-            .iter()
-            .flat_map(|list| list.as_bytes().split(|it| *it == b','));
+        let lists = response.get_all(CONTENT_ENCODING);
+        let words = lists.iter().flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
         let known = words.filter_map(|word| match &word.trim_ascii().to_ascii_lowercase()[..] {
             b"gzip" | b"x-gzip" => Some(Self::Gzip),
             b"deflate" => Some(Self::Deflate),

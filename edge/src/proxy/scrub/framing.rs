@@ -41,9 +41,9 @@ impl MessageBoundaries {
         Self { framing, header: Vec::new(), payload_left: 0 }
     }
 
-    /// Consumes `bytes`, and returns whether they end on a message boundary. Fails on a compressed or masked message,
-    /// which cannot be scrubbed.
-    pub(super) fn end_with(&mut self, mut bytes: &[u8]) -> io::Result<bool> {
+    /// Consumes `bytes`, and returns whether they end on a message boundary. Fails on a compressed message, or on a
+    /// WebSocket frame with the MASK bit, since neither can be searched.
+    pub(super) fn advance(&mut self, mut bytes: &[u8]) -> io::Result<bool> {
         if matches!(self.framing, Framing::None | Framing::Unknown) {
             return Ok(self.framing == Framing::Unknown);
         }

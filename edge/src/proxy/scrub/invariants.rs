@@ -23,7 +23,7 @@ pub(crate) fn check(bytes: &[u8]) {
     for framing in [Framing::Grpc, Framing::WebSocket] {
         let ends = sizes.map(|size| {
             let mut messages = MessageBoundaries::new(framing);
-            body_bytes.chunks(size).try_fold(true, |_, chunk| messages.end_with(chunk)).ok()
+            body_bytes.chunks(size).try_fold(true, |_, chunk| messages.advance(chunk)).ok()
         });
         assert_eq!(ends, [ends[0]; 3], "where messages end does not depend on the chunks");
     }
@@ -59,7 +59,8 @@ pub(crate) fn check(bytes: &[u8]) {
         for (framing, start) in [(Framing::Grpc, &[0, 0, 0][..]), (Framing::WebSocket, &[0x82, 126])] {
             let message = [start, &length, &text].concat();
             let mut scrubber = Scrubber::new(finder.clone(), framing);
-            let pass = |chunk| scrubber.pass(Bytes::copy_from_slice(chunk), false).expect("it is plain");
+            let pass =
+                |chunk| scrubber.scrub_chunk(Bytes::copy_from_slice(chunk), false).expect("it is plain");
             assert_scrubbed(&message, &message.chunks(size).flat_map(pass).collect::<Vec<_>>(), size);
         }
     }

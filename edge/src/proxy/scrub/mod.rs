@@ -83,17 +83,10 @@ pub(crate) async fn response(
 
 impl Scrubber {
     pub(crate) fn reader(self, reader: impl AsyncRead + Send + 'static) -> impl AsyncRead + Unpin + Send {
-        StreamReader::new(
-            ScrubbedBody::new(body_of(reader), self).into_data_stream().map_err(io::Error::other),
-        )
+        let frames = ReaderStream::with_capacity(reader, TUNNEL_CHUNK_BYTES).map_ok(Frame::data);
+        let body = StreamBody::new(frames.map_err(BoxError::from)).boxed_unsync();
+        StreamReader::new(ScrubbedBody::new(body, self).into_data_stream().map_err(io::Error::other))
     }
-}
-
-fn body_of(reader: impl AsyncRead + Send + 'static) -> Body {
-    StreamBody::new(
-        ReaderStream::with_capacity(reader, TUNNEL_CHUNK_BYTES).map_ok(Frame::data).map_err(BoxError::from),
-    )
-    .boxed_unsync()
 }
 
 fn scrub_headers(finder: &SecretFinder, fields: &mut HeaderMap) {
@@ -132,13 +125,11 @@ impl hyper::body::Body for ScrubbedBody {
             let mut chunk = Bytes::new();
             match ready!(Pin::new(&mut self.body).poll_frame(context)).transpose()?.map(Frame::into_data) {
                 Some(Ok(data)) => (chunk, self.has_ended) = (data, self.body.is_end_stream()),
-                last => {
-                    (self.trailers, self.has_ended) =
-                        (last.and_then(|last| last.err()?.into_trailers().ok()), true)
-                }
+                Some(Err(last)) => (self.trailers, self.has_ended) = (last.into_trailers().ok(), true),
+                None => self.has_ended = true,
             }
             let is_last = self.has_ended;
-            let clean = self.scrubber.pass(chunk, is_last)?;
+            let clean = self.scrubber.scrub_chunk(chunk, is_last)?;
             if !clean.is_empty() {
                 return Poll::Ready(Some(Ok(Frame::data(clean))));
             }

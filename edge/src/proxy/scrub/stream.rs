@@ -50,8 +50,8 @@ impl Scrubber {
     }
 
     /// Takes the next chunk, and returns the masked bytes that are safe to forward.
-    pub(super) fn pass(&mut self, chunk: Bytes, is_last: bool) -> io::Result<Bytes> {
-        let longest = if self.messages.end_with(&chunk)? || is_last { 0 } else { self.longest_hold };
+    pub(super) fn scrub_chunk(&mut self, chunk: Bytes, is_last: bool) -> io::Result<Bytes> {
+        let longest = if self.messages.advance(&chunk)? || is_last { 0 } else { self.longest_hold };
         let mut text = if self.held.is_empty() { chunk } else { [&self.held[..], &chunk].concat().into() };
         let end =
             text.len() - text.iter().rev().take(longest).take_while(|byte| (self.is_in_word)(byte)).count();
@@ -86,7 +86,7 @@ mod tests {
     }
 
     fn pass(scrubber: &mut Scrubber, chunk: &[u8]) -> Bytes {
-        scrubber.pass(Bytes::copy_from_slice(chunk), false).unwrap()
+        scrubber.scrub_chunk(Bytes::copy_from_slice(chunk), false).unwrap()
     }
 
     #[test]
@@ -105,7 +105,7 @@ mod tests {
                 let mut scrubber = scrubber(&[KEY, &format!("{KEY}longer"), "pass word!"], Framing::None);
                 let mut clean: Vec<u8> =
                     text.as_bytes().chunks(size).flat_map(|chunk| pass(&mut scrubber, chunk)).collect();
-                clean.extend(scrubber.pass(Bytes::new(), true).unwrap());
+                clean.extend(scrubber.scrub_chunk(Bytes::new(), true).unwrap());
                 let left = String::from_utf8(clean).unwrap();
                 assert_eq!(left.len(), text.len());
                 let edges = if encoding.len() == 28 { 600..=606 } else { 600..=600 };
@@ -141,7 +141,7 @@ mod tests {
         for (framing, message) in
             [(Framing::Grpc, &b"\x01\0\0\0\x01x"[..]), (Framing::WebSocket, b"\xc1\x01x")]
         {
-            assert!(scrubber(&[KEY], framing).pass(Bytes::from_static(message), false).is_err());
+            assert!(scrubber(&[KEY], framing).scrub_chunk(Bytes::from_static(message), false).is_err());
         }
     }
 }

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::proxy::read_stall::ReadStall;
+use crate::proxy::disconnect_monitor::ReadStall;
 use crate::proxy::socket::ResetHandle;
 
 const RESPONSE_PREFIX: &[u8] = b"HTTP/1.";

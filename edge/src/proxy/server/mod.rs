@@ -24,7 +24,7 @@ use tokio::time::{sleep, timeout};
 use self::go_away::GoAway;
 use self::http1_probe::{ProbingStream, ResponseState};
 use self::rapid_reset::{MAX_PENDING_RESETS, ResetLimiter};
-use super::body::ProgressBody;
+use super::body::ObservedBody;
 use super::interrupt::{Executor, interruptible};
 use super::protocol::{MAX_HEAD_BYTES, Protocol, STREAM_WINDOW};
 use super::socket::{Socket, client_reset_handle};
@@ -100,10 +100,8 @@ async fn serve_http1<F: Future<Output = Response<Body>>>(
         async move {
             let mut response = response.await;
             state.set_due(false);
-            if !supports_chunked
-                && !response.headers().contains_key(CONTENT_LENGTH)
-                && response.body().size_hint().exact().is_none()
-            {
+            let lacks_length = || !response.headers().contains_key(CONTENT_LENGTH);
+            if !supports_chunked && lacks_length() && response.body().size_hint().exact().is_none() {
                 state.end_with_connection();
             }
             if drain::is_draining() && response.status() != StatusCode::SWITCHING_PROTOCOLS {
@@ -161,9 +159,8 @@ where
             let keep_open = move || {
                 let _open = &open;
             };
-            Ok::<_, Infallible>(
-                response.map(|body| ProgressBody(if drops_body { super::empty() } else { body }, keep_open)),
-            )
+            let response = if drops_body { response.map(|_| super::empty()) } else { response };
+            Ok::<_, Infallible>(response.map(|body| ObservedBody(body, keep_open)))
         }
     });
     let mut server = http2::Builder::new(Executor);

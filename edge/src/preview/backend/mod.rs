@@ -1,4 +1,4 @@
-//! One sandbox as an upstream of the edge: its route, its connection pool, and the connections in use.
+//! One sandbox as a backend of the edge: its route, its connection pool, and the connections in use.
 //!
 //! The edge never asks whether a sandbox is awake. Before a pause, the host has the edge drain the pool. The next
 //! request then finds no pooled connection and dials, and the dial wakes the sandbox.
@@ -24,16 +24,16 @@ use crate::proxy::{ConnectionRegistry, Pool};
 /// How long requests in flight may delay a pause. Requests that take longer continue at the next wake.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(super) struct Upstream {
+pub(super) struct Backend {
     route: ArcSwap<Route>,
-    generation: ArcSwap<Generation>,
+    epoch: ArcSwap<PoolEpoch>,
     /// The connections in use, each with the authorization that admitted it.
     pub(super) active: ConnectionRegistry<Arc<Authorization>>,
     /// Counts the requests that are waiting for a connection.
     pub(super) waiting: ConcurrencyLimit,
     pub(super) dials: DialQueues,
-    /// Whether the directory has dropped this upstream, which then gets no more route updates. If the sandbox is
-    /// loaded again, it gets a new `Upstream`.
+    /// Whether the directory has dropped this backend, which then gets no more route updates. If the sandbox is
+    /// loaded again, it gets a new `Backend`.
     is_removed: AtomicBool,
     is_visited: AtomicBool,
     share: OnceLock<Arc<SandboxLimits>>,
@@ -42,7 +42,7 @@ pub(super) struct Upstream {
 
 /// The pool and the requests in flight between one drain and the next.
 #[derive(Default)]
-pub(super) struct Generation {
+pub(super) struct PoolEpoch {
     pub(super) pool: Pool<PoolKey>,
     pub(super) requests: TaskTracker,
 }
@@ -55,11 +55,11 @@ pub(super) enum PoolKey {
     Http2(Arc<Authorization>),
 }
 
-impl Upstream {
+impl Backend {
     pub(super) fn new(route: Route) -> Self {
         Self {
             route: ArcSwap::from_pointee(route),
-            generation: ArcSwap::default(),
+            epoch: ArcSwap::default(),
             active: ConnectionRegistry::default(),
             waiting: ConcurrencyLimit::default(),
             dials: DialQueues::default(),
@@ -100,8 +100,8 @@ impl Upstream {
         self.route.load_full()
     }
 
-    pub(super) fn generation(&self) -> Arc<Generation> {
-        self.generation.load_full()
+    pub(super) fn epoch(&self) -> Arc<PoolEpoch> {
+        self.epoch.load_full()
     }
 
     pub(super) fn is_removed(&self) -> bool {
@@ -123,7 +123,7 @@ impl Upstream {
     /// Replaces the pool with an empty one at once. The returned future completes when the requests in flight have
     /// ended, or at the drain timeout.
     pub(super) fn drain(&self, is_migrating: bool) -> impl Future<Output = ()> + use<> {
-        let requests = self.generation.swap(Arc::default()).requests.clone();
+        let requests = self.epoch.swap(Arc::default()).requests.clone();
         requests.close();
         let drain_timeout = if is_migrating { host::MIGRATION_DRAIN_TIMEOUT } else { DRAIN_TIMEOUT };
         async move { drop(timeout(drain_timeout, requests.wait()).await) }

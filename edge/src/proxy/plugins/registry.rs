@@ -1,4 +1,4 @@
-//! The plugins and secrets that control has granted to this role, and the memory that plugins keep between requests.
+//! The plugins and secrets that control has granted to this role, and the state that plugins keep between requests.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -14,22 +14,22 @@ use quick_cache::sync::Cache;
 
 use super::loader::Loader;
 
-const MEMORY_CACHE_CAPACITY: usize = 16_384;
+const STATE_CACHE_CAPACITY: usize = 16_384;
 
 /// Requests look up plugins and secrets without taking a lock.
-pub(crate) struct PluginStore {
+pub(crate) struct PluginRegistry {
     /// The changes that this role has received but not yet put into effect, such as a plugin that is still compiling.
     /// The gateway lists its policies here too.
     pub(crate) outstanding: Outstanding,
     plugins: Arc<Loader>,
     secrets: papaya::HashMap<ScopedName, Arc<StoredSecret>>,
-    memories: Cache<MemoryKey, Arc<InjectionState>>,
+    injection_states: Cache<StateKey, Arc<InjectionState>>,
 }
 
-/// Identifies a plugin's memory. A new plugin version or secret value changes the key, so the plugin starts with an
-/// empty memory.
+/// Identifies a plugin's state. A new plugin version or secret value changes the key, so the plugin starts with an
+/// empty state.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct MemoryKey {
+struct StateKey {
     owner: String,
     plugin: Digest,
     secrets: Vec<(ScopedName, i64)>,
@@ -43,20 +43,20 @@ pub(crate) struct ResolvedPlugin {
     pub(crate) secrets: Vec<(String, Arc<StoredSecret>)>,
 }
 
-impl Default for PluginStore {
+impl Default for PluginRegistry {
     fn default() -> Self {
         let outstanding = Outstanding::default();
         Self {
             plugins: Arc::new(Loader::new(outstanding.clone())),
             outstanding,
             secrets: Default::default(),
-            memories: Cache::new(MEMORY_CACHE_CAPACITY),
+            injection_states: Cache::new(STATE_CACHE_CAPACITY),
         }
     }
 }
 
-impl PluginStore {
-    /// Looks up the plugin, secrets and memory for `setup`. `owner` identifies this use of the plugin within its
+impl PluginRegistry {
+    /// Looks up the plugin, secrets and state for `setup`. `owner` identifies this use of the plugin within its
     /// tenant, and `bind` maps a secret's name in the setup to a stored secret's name. The error says what is
     /// missing.
     pub(crate) fn resolve(
@@ -78,12 +78,12 @@ impl PluginStore {
             Ok((alias.clone(), self.secret(&stored).ok_or_else(unset)?))
         };
         let secrets: Vec<_> = setup.secrets.iter().map(secret).collect::<Result<_, String>>()?;
-        let key = MemoryKey {
+        let key = StateKey {
             owner: format!("{} {owner}", sandbox.tenant),
             plugin: digest,
             secrets: secrets.iter().map(|(_, secret)| (secret.name.clone(), secret.generation)).collect(),
         };
-        let memory = self.memories.get_or_insert_with(&key, || Ok::<_, String>(Arc::default()))?;
+        let memory = self.injection_states.get_or_insert_with(&key, || Ok::<_, String>(Arc::default()))?;
         Ok(ResolvedPlugin { plugin, memory, secrets })
     }
 

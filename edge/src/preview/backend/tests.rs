@@ -12,8 +12,8 @@ use tokio::time::Instant;
 use super::*;
 use crate::proxy::{self, Protocol, ResetHandle, UpstreamConnection};
 
-fn upstream() -> Upstream {
-    Upstream::new(Route {
+fn backend() -> Backend {
+    Backend::new(Route {
         id: "a".repeat(SandboxId::LENGTH).parse().unwrap(),
         name: ScopedName { tenant: Name::default_tenant(), name: "app".parse().unwrap() },
         label: "app-a".into(),
@@ -27,13 +27,13 @@ fn upstream() -> Upstream {
 
 #[tokio::test(start_paused = true)]
 async fn a_drain_closes_the_pooled_connections() {
-    let (upstream, key) = (upstream(), PoolKey::Http1(Port::HTTP));
+    let (backend, key) = (backend(), PoolKey::Http1(Port::HTTP));
     let (client, mut guest) = tokio::io::duplex(4096);
     let connection =
         UpstreamConnection::handshake(client, ResetHandle::Socket(Weak::new()), Protocol::Http1, ());
     let send = async {
         let (connection, request) = (connection.await.unwrap(), Request::new(proxy::empty()));
-        upstream.generation().pool.send(key.clone(), connection, request, &Arc::new(())).await.ok().unwrap()
+        backend.epoch().pool.send(key.clone(), connection, request, &Arc::new(())).await.ok().unwrap()
     };
     tokio::join!(send, async {
         assert!(guest.read(&mut [0; 4096]).await.unwrap() > 0);
@@ -41,20 +41,20 @@ async fn a_drain_closes_the_pooled_connections() {
     });
     assert!(timeout(DRAIN_TIMEOUT, guest.read(&mut [0])).await.is_err(), "the connection is pooled");
 
-    drop(upstream.drain(false));
-    assert!(upstream.generation().pool.take_for(&key, true).is_none());
+    drop(backend.drain(false));
+    assert!(backend.epoch().pool.take(&key, true).is_none());
     assert_eq!(timeout(DRAIN_TIMEOUT, guest.read(&mut [0])).await.unwrap().unwrap(), 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_drain_waits_for_the_requests_in_flight_but_not_for_later_requests() {
-    let upstream = upstream();
-    let generation = upstream.generation();
-    let in_flight = generation.requests.token();
-    let mut drained = pin!(upstream.drain(false));
-    assert!(generation.requests.is_closed(), "a request that races the drain can tell");
+    let backend = backend();
+    let epoch = backend.epoch();
+    let in_flight = epoch.requests.token();
+    let mut drained = pin!(backend.drain(false));
+    assert!(epoch.requests.is_closed(), "a request that races the drain can tell");
 
-    let _later = upstream.generation().requests.token();
+    let _later = backend.epoch().requests.token();
     assert!(drained.as_mut().now_or_never().is_none());
     drop(in_flight);
     assert!(drained.now_or_never().is_some());
@@ -63,9 +63,9 @@ async fn a_drain_waits_for_the_requests_in_flight_but_not_for_later_requests() {
 #[tokio::test(start_paused = true)]
 async fn a_request_delays_a_pause_or_a_migration_only_until_the_timeout() {
     for (is_migrating, limit) in [(false, DRAIN_TIMEOUT), (true, host::MIGRATION_DRAIN_TIMEOUT)] {
-        let upstream = upstream();
-        let (_in_flight, started) = (upstream.generation().requests.token(), Instant::now());
-        upstream.drain(is_migrating).await;
+        let backend = backend();
+        let (_in_flight, started) = (backend.epoch().requests.token(), Instant::now());
+        backend.drain(is_migrating).await;
         assert_eq!(started.elapsed(), limit);
     }
 }

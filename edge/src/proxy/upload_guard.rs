@@ -1,17 +1,15 @@
 //! Aborts an upload that the server has stopped reading, once no client is waiting for the response. Otherwise hyper
 //! would wait for ever to write the body, and the request would keep counting against its sandbox's limits.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::{Frame, SizeHint};
 
+use super::body::{ObservedBody, Observer, PolledFrame};
 use super::exchange::{Exchange, Part, UploadState};
-use super::{Body, BoxError, interrupt};
+use super::{Body, interrupt};
 
 /// A server may respond first and read the body afterwards, so an upload is aborted only after one to two of these
 /// periods without progress.
@@ -20,7 +18,8 @@ const STALL_PERIOD: Duration = Duration::from_secs(5);
 /// Reports the progress of a request's body to its exchange. `held` is dropped with the body.
 pub(super) fn tracked(body: Body, exchange: &Arc<Exchange>, held: impl Send + Unpin + 'static) -> Body {
     exchange.set_upload(UploadState::WaitingForServer);
-    TrackedBody { body, exchange: Arc::clone(exchange), is_registered: false, _held: held }.boxed_unsync()
+    let tracker = Tracker { exchange: Arc::clone(exchange), is_registered: false, _held: held };
+    ObservedBody(body, tracker).boxed_unsync()
 }
 
 /// Held while a client waits for, or reads, the response to a request with a body. Dropping the guard aborts an
@@ -58,23 +57,15 @@ async fn end_when_stalled(exchange: Arc<Exchange>, is_shared: bool) {
     }
 }
 
-struct TrackedBody<H> {
-    body: Body,
+struct Tracker<H> {
     exchange: Arc<Exchange>,
     is_registered: bool,
     _held: H,
 }
 
-impl<H: Unpin> hyper::body::Body for TrackedBody<H> {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = Pin::new(&mut self.body).poll_frame(context);
-        // Register after the inner poll: a retried request wraps the `TrackedBody` of its first attempt, and the last
+impl<H: Unpin> Observer for Tracker<H> {
+    fn on_poll(&mut self, frame: &PolledFrame) {
+        // Register after the body's poll: a retried request wraps the tracked body of its first attempt, and the last
         // registration wins.
         if !std::mem::replace(&mut self.is_registered, true) {
             interrupt::register(&self.exchange, Part::Upload);
@@ -83,20 +74,9 @@ impl<H: Unpin> hyper::body::Body for TrackedBody<H> {
             Poll::Pending => UploadState::WaitingForClient,
             Poll::Ready(_) => UploadState::WaitingForServer,
         });
-        frame
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
-}
-
-impl<H> Drop for TrackedBody<H> {
-    fn drop(&mut self) {
+    fn on_drop(&mut self, _: &mut Body) {
         self.exchange.set_upload(UploadState::Ended);
     }
 }
@@ -106,13 +86,15 @@ mod tests {
     use std::convert::Infallible;
     use std::sync::Weak;
 
+    use bytes::Bytes;
     use futures_util::stream;
     use http::{Request, Response};
     use http_body_util::StreamBody;
+    use hyper::body::Frame;
     use hyper_util::rt::{TokioExecutor, TokioIo};
 
     use super::*;
-    use crate::proxy::{self, Pool, Protocol, ResetHandle, UpstreamConnection};
+    use crate::proxy::{self, BoxError, Pool, Protocol, ResetHandle, UpstreamConnection};
 
     /// The server responds at once with an endless body, and never reads the request's body.
     async fn connect_to_http2_server() -> UpstreamConnection {
@@ -136,8 +118,10 @@ mod tests {
         for _ in 0..2 {
             let chunks = stream::repeat_with(|| Ok(Frame::data(Bytes::from_static(&[0; 4096]))));
             let request = Request::post("http://app/").body(StreamBody::new(chunks).boxed_unsync()).unwrap();
-            let (upstream, held) =
-                (upstream.take().or_else(|| pool.take(&(), &request)).unwrap(), Arc::new(()));
+            let (upstream, held) = (
+                upstream.take().or_else(|| pool.take(&(), proxy::is_retryable(&request))).unwrap(),
+                Arc::new(()),
+            );
             calls.push((pool.send((), upstream, request, &held).await.ok().unwrap(), Arc::downgrade(&held)));
         }
         let [(left, abandoned), (_waiting, wanted)] = calls.try_into().unwrap();

@@ -4,10 +4,10 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
@@ -53,8 +53,9 @@ pub(crate) struct MonitoredClient<S> {
 }
 
 impl<S: AsyncWrite + Unpin> MonitoredClient<S> {
-    /// To detect a reset, `stream` must either run over the socket given to `with_client` in this task, or fail to
-    /// flush after a reset. hyper's upgraded streams do, in both HTTP/1.1 and HTTP/2.
+    /// A reset is detected in two ways, of which at least one must work: by checking the socket that `with_client` set
+    /// for this task, and by flushing `stream`. hyper's upgraded streams fail to flush after a reset, in both HTTP/1.1
+    /// and HTTP/2.
     pub(crate) fn new(stream: S) -> Self {
         Self { stream: Mutex::new((stream, ReadStall::default())), socket: client_reset_handle() }
     }
@@ -62,15 +63,9 @@ impl<S: AsyncWrite + Unpin> MonitoredClient<S> {
     /// Returns once a second while the client is not being read, and fails if the client has disconnected. Poll this
     /// after the reader, in the reader's task.
     pub(crate) async fn stalled(&self) -> io::Result<()> {
-        poll_fn(|context| self.lock().1.poll_second(context)).await;
+        poll_fn(|context| self.stream.lock().1.poll_second(context)).await;
         self.socket.check_peer()?;
-        poll_fn(|context| Pin::new(&mut self.lock().0).poll_flush(context)).await
-    }
-}
-
-impl<S> MonitoredClient<S> {
-    fn lock(&self) -> MutexGuard<'_, (S, ReadStall)> {
-        self.stream.lock().unwrap_or_else(PoisonError::into_inner)
+        poll_fn(|context| Pin::new(&mut self.stream.lock().0).poll_flush(context)).await
     }
 }
 
@@ -80,7 +75,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for &MonitoredClient<S> {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (stream, stall) = &mut *self.lock();
+        let (stream, stall) = &mut *self.stream.lock();
         let read = Pin::new(stream).poll_read(context, buffer);
         stall.record_read(&read);
         read
@@ -89,14 +84,14 @@ impl<S: AsyncRead + Unpin> AsyncRead for &MonitoredClient<S> {
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for &MonitoredClient<S> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.lock().0).poll_write(context, buffer)
+        Pin::new(&mut self.stream.lock().0).poll_write(context, buffer)
     }
 
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.lock().0).poll_flush(context)
+        Pin::new(&mut self.stream.lock().0).poll_flush(context)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.lock().0).poll_shutdown(context)
+        Pin::new(&mut self.stream.lock().0).poll_shutdown(context)
     }
 }
