@@ -84,7 +84,9 @@ fn the_cluster_demo_migrates_a_vm_survives_a_control_failure_and_ctrl_c_leaves_n
     let folder = tempfile::tempdir().unwrap();
     // PostgreSQL runs as `nobody`, and must be able to enter the folder.
     fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
-    let mut demo = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster.sh"))
+    // A suite that runs in the background ignores SIGINT, and bash cannot trap a signal that it inherits as ignored.
+    let mut demo = Command::new("env")
+        .args(["--default-signal=INT", concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cluster.sh")])
         .args([PORTHOLE, &IMAGE])
         .env("TMPDIR", folder.path())
         .in_background();
