@@ -8,7 +8,7 @@ use std::time::Duration;
 use porthole_config::SandboxId;
 use porthole_runtime::channel::{Receiver, Sender};
 use porthole_runtime::{channel, drain, metrics, predecessors};
-use porthole_wire::watch::{Hello, Report, Subject, Update};
+use porthole_wire::watch::{Hello, OutstandingItem, Report, Update};
 use porthole_wire::{Role, Version};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -28,15 +28,15 @@ type Stream<C> = (Sender<Report>, Receiver<Update<C>>);
 /// The subjects that a role has received but not yet applied. Control does not confirm a change to any of them to its
 /// API caller.
 #[derive(Clone, Default)]
-pub struct Outstanding(watch::Sender<HashSet<Subject>>);
+pub struct Outstanding(watch::Sender<HashSet<OutstandingItem>>);
 
 impl Outstanding {
-    pub fn set(&self, subject: Subject, is_outstanding: bool) {
+    pub fn set(&self, subject: OutstandingItem, is_outstanding: bool) {
         self.0
             .send_if_modified(|all| if is_outstanding { all.insert(subject) } else { all.remove(&subject) });
     }
 
-    pub fn retain(&self, is_kept: impl Fn(&Subject) -> bool) {
+    pub fn retain(&self, is_kept: impl Fn(&OutstandingItem) -> bool) {
         self.0.send_modify(|all| all.retain(is_kept));
     }
 }
@@ -210,7 +210,7 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
     }
 }
 
-fn outstanding_report(outstanding: &mut watch::Receiver<HashSet<Subject>>) -> Report {
+fn outstanding_report(outstanding: &mut watch::Receiver<HashSet<OutstandingItem>>) -> Report {
     Report::Outstanding(outstanding.borrow_and_update().iter().cloned().collect())
 }
 

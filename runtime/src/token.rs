@@ -10,7 +10,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use porthole_config::{Port, SandboxId, Secret};
-use porthole_wire::token::{PublicKey, Revocations};
+use porthole_wire::token_keys::{PublicKey, Revocations};
 use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 
@@ -45,12 +45,12 @@ pub struct Claims {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub visitor: Option<String>,
     #[serde(flatten)]
-    pub age: Age,
+    pub age: Issued,
 }
 
 /// When a token was issued, in a form that can be compared with its sandbox's [`Revocations`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Age {
+pub enum Issued {
     /// In Porthole's own tokens: the value of [`Revocations::generation`] at issue.
     #[serde(rename = "gen")]
     Generation(u64),
@@ -62,8 +62,10 @@ pub enum Age {
 impl Claims {
     pub fn is_revoked(&self, revoked: &Revocations) -> bool {
         match self.age {
-            Age::Generation(generation) => generation < revoked.generation || revoked.ids.contains(&self.id),
-            Age::IssuedAt(time) => revoked.last.is_some_and(|last| time <= last),
+            Issued::Generation(generation) => {
+                generation < revoked.generation || revoked.ids.contains(&self.id)
+            }
+            Issued::IssuedAt(time) => revoked.last.is_some_and(|last| time <= last),
         }
     }
 }
@@ -248,7 +250,7 @@ mod tests {
             ports: vec![Port::HTTP],
             expires: jsonwebtoken::get_current_timestamp().saturating_add_signed(lifetime),
             id: "one".into(),
-            age: Age::Generation(0),
+            age: Issued::Generation(0),
         }
     }
 

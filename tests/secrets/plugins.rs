@@ -137,6 +137,22 @@ fn a_plugin_is_replaced_live_unless_its_digest_is_named_and_is_compiled_once() {
 }
 
 #[test]
+fn a_preview_plugins_error_masks_the_secrets_of_the_plugins_before_it() {
+    let world = World::start();
+    let app = world.app("app");
+    // These words are part of the error that the second plugin ends with.
+    world.set_secret("words", "private key");
+    world.set_secret("signing", "no key at all");
+    let port = json!({ "plugins": [
+        { "plugin": "api-key", "secrets": { "key": "words" }, "config": { "header": "x-key" } },
+        { "plugin": "sign-in", "secrets": { "key": "signing" } },
+    ] });
+    world.api("PATCH", "/v1/sandboxes/app/ports/3000").data(&port.to_string()).send().ok();
+    app.preview("3000 --visitor alice").get("/").assert_refused(502, "plugin_failed");
+    eventually("the error is logged", || world.read("log").contains("is not a *** in PEM"));
+}
+
+#[test]
 fn a_preview_plugin_signs_its_visitor_into_the_app() {
     let world = World::start();
     let app = world.app("app");

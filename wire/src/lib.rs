@@ -7,7 +7,7 @@ pub mod host;
 pub mod metrics;
 pub mod migration;
 pub mod plugins;
-pub mod token;
+pub mod token_keys;
 pub mod watch;
 
 mod role;

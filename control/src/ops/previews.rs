@@ -11,8 +11,8 @@ use porthole_config::document::reword;
 use porthole_config::plugin::Setup;
 use porthole_config::preview::{self, PortSettings};
 use porthole_config::{HostName, Period, Port, ScopedName, settings};
-use porthole_plugin_host::{Exchange, Grant};
-use porthole_runtime::token::{Age, Claims, MAX_PORTS, PARAMETER};
+use porthole_plugin_host::{Grant, Invocation};
+use porthole_runtime::token::{Claims, Issued, MAX_PORTS, PARAMETER};
 use porthole_wire::host::{Answer, Request};
 
 use crate::auth::rights::Right;
@@ -55,7 +55,7 @@ pub(crate) async fn create_token(leader: &Leader, name: ScopedName, new: NewToke
             tx.signing_keys()?.into_iter().find(|(_, current)| *current).context("no signing key")?;
         tx.add_token(&row.id, &signer.public_key().id, &issued)?;
         let TokenRow { id, ports, .. } = issued;
-        let (expires, age) = (expires.unsigned_abs(), Age::Generation(row.token_generation.into()));
+        let (expires, age) = (expires.unsigned_abs(), Issued::Generation(row.token_generation.into()));
         let claims = Claims { sandbox: row.id, ports, expires, id, visitor: new.visitor, age };
         Ok((row.label, signer.sign(&claims).map_err(anyhow::Error::new)?, claims.id))
     });
@@ -188,7 +188,7 @@ async fn validate_plugins(plugins: &PluginLoader, sandbox: &ScopedName, setups: 
     for setup in setups {
         let validate = async {
             let plugin = plugins.load_stored(sandbox.tenant.clone(), setup.clone()).await?;
-            Exchange::new(plugin, Grant::new(setup)).check().await?;
+            Invocation::new(plugin, Grant::new(setup)).check().await?;
             for name in setup.secrets.values() {
                 let secret = sandbox.sibling(name);
                 let stored = plugins.queue.transact(move |tx| tx.secret_info(&secret)).await?;

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::plugins::StoredSecret;
-use porthole_wire::watch::{GatewayChange, Subject};
+use porthole_wire::watch::{GatewayChange, OutstandingItem};
 use tokio::time::timeout;
 
 use crate::error::{Error, Result};
@@ -109,7 +109,8 @@ impl SecretLocks {
         // The requester's draining predecessor may be using the secret: it needed no lock while it was the only gateway.
         machines.insert(requester.clone());
         let gateways = machines.iter().filter_map(|machine| self.watchers.of(machine, Role::Gateway));
-        let asked = Vec::from_iter(gateways.map(|gateway| gateway.ask_about(Subject::Secret(name.clone()))));
+        let asked =
+            Vec::from_iter(gateways.map(|gateway| gateway.ask_about(OutstandingItem::Secret(name.clone()))));
         match unconfirmed(asked).await.first() {
             None => Ok(()),
             Some(gateway) => Err(Error::Conflict(format!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use porthole_config::document::Document;
 use porthole_config::policy::Sources;
 use porthole_wire::plugins::PluginChange;
-use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, StandbyChange, Subject};
+use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, OutstandingItem, StandbyChange};
 use porthole_wire::{Role, Version};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
@@ -37,7 +37,7 @@ pub(crate) struct Requirements {
     /// The oldest version that applies the change. An older process's acknowledgement does not confirm the change.
     pub(crate) confirmed_since: Version,
     /// The change is not confirmed while any process reports this subject as outstanding.
-    pub(crate) subject: Option<Subject>,
+    pub(crate) subject: Option<OutstandingItem>,
 }
 
 /// A kind of change, which is sent to exactly one role.
@@ -105,12 +105,12 @@ impl Change for GatewayChange {
             // sandboxes.
             Self::Policy { name, sources } => Requirements {
                 confirmed_since: if is_readable_in_v1(sources) { Version::V1 } else { Version::V2 },
-                subject: Some(Subject::Policy(name.clone())),
+                subject: Some(OutstandingItem::Policy(name.clone())),
                 ..Requirements::default()
             },
             Self::Plugins(change) => plugin_requirements(change),
             Self::SecretLock { name, .. } => Requirements {
-                subject: Some(Subject::Secret(name.clone())),
+                subject: Some(OutstandingItem::Secret(name.clone())),
                 ..Requirements::since(Version::V2)
             },
             Self::RotationReceived(_) => Requirements::since(Version::V2),
@@ -136,7 +136,7 @@ impl Change for HostChange {
 fn plugin_requirements(change: &PluginChange) -> Requirements {
     match change {
         PluginChange::Plugin { name, .. } => {
-            Requirements { subject: Some(Subject::Plugin(name.clone())), ..Requirements::default() }
+            Requirements { subject: Some(OutstandingItem::Plugin(name.clone())), ..Requirements::default() }
         }
         PluginChange::Wasm(_) => Requirements::since(Version::V2),
         PluginChange::Secret(_) | PluginChange::SecretDeleted(_) => Requirements::default(),

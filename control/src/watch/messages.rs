@@ -6,7 +6,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use porthole_config::{EnvName, Name, SandboxId, ScopedName};
 use porthole_wire::migration::{Migration, MigrationId, MigrationSide};
 use porthole_wire::plugins::PluginChange;
-use porthole_wire::token::Revocations;
+use porthole_wire::token_keys::Revocations;
 use porthole_wire::watch::{Definition, EdgeChange, Egress, GatewayChange, HostChange, Route};
 
 use super::grants::SecretUse;

@@ -12,7 +12,7 @@ use porthole_api::model::{RoleInstance, RoleStatus};
 use porthole_runtime::channel::Sender;
 use porthole_wire::Version;
 use porthole_wire::cluster::MembershipUpdate;
-use porthole_wire::watch::{Subject, Update};
+use porthole_wire::watch::{OutstandingItem, Update};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -61,7 +61,7 @@ struct Subscriber {
     /// The highest revision that the process has acknowledged.
     active: u64,
     is_draining: bool,
-    outstanding: Arc<[Subject]>,
+    outstanding: Arc<[OutstandingItem]>,
     predecessors: Arc<BTreeSet<u32>>,
 }
 
@@ -71,7 +71,7 @@ pub(crate) struct PendingAck {
     revision: u64,
     /// The oldest protocol version that can apply the whole update.
     version: Version,
-    subjects: Vec<Subject>,
+    subjects: Vec<OutstandingItem>,
     progress: watch::Receiver<Progress>,
 }
 
@@ -142,7 +142,7 @@ impl WatchStream {
     }
 
     /// Sends an empty update, which is confirmed once no process has `subject` outstanding.
-    pub(crate) fn ask_about(&self, subject: Subject) -> PendingAck {
+    pub(crate) fn ask_about(&self, subject: OutstandingItem) -> PendingAck {
         PendingAck { subjects: vec![subject], ..self.publish(Vec::new()) }
     }
 
@@ -166,7 +166,7 @@ impl WatchStream {
         self.update_subscriber(subscription, |subscriber| subscriber.active = revision);
     }
 
-    pub(crate) fn note_outstanding(&self, subscription: u64, subjects: Vec<Subject>) {
+    pub(crate) fn note_outstanding(&self, subscription: u64, subjects: Vec<OutstandingItem>) {
         self.update_subscriber(subscription, |subscriber| subscriber.outstanding = subjects.into());
     }
 
@@ -196,7 +196,7 @@ impl WatchStream {
     pub(crate) fn status(&self) -> RoleStatus {
         let progress = self.progress.borrow();
         let has_applied_all = |process: &Subscriber| {
-            process.outstanding.iter().all(|subject| matches!(subject, Subject::Secret(_)))
+            process.outstanding.iter().all(|subject| matches!(subject, OutstandingItem::Secret(_)))
         };
         RoleStatus {
             role: self.role_instance.role,

@@ -2,7 +2,7 @@ use std::pin::pin;
 
 use porthole_api::model::RoleInstance;
 use porthole_wire::plugins::PluginChange;
-use porthole_wire::watch::{GatewayChange, StandbyChange, Subject};
+use porthole_wire::watch::{GatewayChange, OutstandingItem, StandbyChange};
 use porthole_wire::{Role, Version};
 use serde_json::{Value, json};
 
@@ -116,7 +116,7 @@ async fn a_disconnected_predecessor_blocks_confirmation_until_it_exits() {
 async fn an_outstanding_subject_blocks_only_the_updates_about_that_subject() {
     let stream = stream();
     let mut process = Process::ready(&stream, 1).await;
-    stream.note_outstanding(process.id, vec![Subject::Plugin(scoped("slow"))]);
+    stream.note_outstanding(process.id, vec![OutstandingItem::Plugin(scoped("slow"))]);
     let plugin = PluginChange::Plugin { name: scoped("slow"), versions: Default::default() };
     let mut blocked = pin!(stream.publish(encode(&[GatewayChange::Plugins(plugin)])).confirmed());
     let mut other = pin!(stream.publish(change("other")).confirmed());
@@ -125,7 +125,7 @@ async fn an_outstanding_subject_blocks_only_the_updates_about_that_subject() {
     assert_eq!((poll_once(&mut blocked), poll_once(&mut other)), (None, Some(true)));
     assert!(!stream.status().ready);
 
-    stream.note_outstanding(process.id, vec![Subject::Secret(scoped("locked"))]);
+    stream.note_outstanding(process.id, vec![OutstandingItem::Secret(scoped("locked"))]);
     assert_eq!(poll_once(&mut blocked), Some(true));
     assert!(stream.status().ready, "holding a secret's lock is normal");
 }

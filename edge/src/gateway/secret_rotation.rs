@@ -16,7 +16,7 @@ use porthole_runtime::drain::Work;
 use porthole_runtime::{drain, predecessors};
 use porthole_wire::Version;
 use porthole_wire::plugins::{PluginChange, StoredSecret};
-use porthole_wire::watch::{Report, Subject};
+use porthole_wire::watch::{OutstandingItem, Report};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -231,7 +231,7 @@ impl State {
     fn publish(&self, name: &ScopedName) {
         let is_in_use = self.locks.get(name) == Some(&LockState::Held) || self.unstored.contains_key(name);
         let has_locks = self.control.as_ref().is_none_or(|control| control.version() >= Version::V2);
-        self.outstanding.set(Subject::Secret(name.clone()), is_in_use && has_locks);
+        self.outstanding.set(OutstandingItem::Secret(name.clone()), is_in_use && has_locks);
     }
 }
 

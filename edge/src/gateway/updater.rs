@@ -8,7 +8,7 @@ use porthole_config::policy::{Evaluator, Policy, Sources};
 use porthole_config::{Host, HostName, Port, SandboxId, ScopedName};
 use porthole_runtime::channel::Sender;
 use porthole_wire::migration::GatewayState;
-use porthole_wire::watch::{Egress, GatewayChange, Report, Resolution, Subject, Update};
+use porthole_wire::watch::{Egress, GatewayChange, OutstandingItem, Report, Resolution, Update};
 use tokio::sync::watch;
 
 use super::sandbox::{Budgets, Collector, Rules, Sandbox, SyntheticAddresses};
@@ -58,7 +58,7 @@ impl Updater {
         self.files.ids().filter(|id| !sandboxes.contains(id)).for_each(|id| self.evict(&id));
         // Each sandbox holds on to its compiled policy until the snapshot updates that sandbox.
         self.policies.clear();
-        self.shared.plugins.outstanding.retain(|subject| !matches!(subject, Subject::Policy(_)));
+        self.shared.plugins.outstanding.retain(|subject| !matches!(subject, OutstandingItem::Policy(_)));
     }
 
     fn delete(&self, id: &SandboxId) {
@@ -105,7 +105,7 @@ impl Updater {
 
     fn update_policy(&mut self, name: ScopedName, sources: Sources) {
         let policy = tokio::task::block_in_place(|| Policy::from_sources(&sources));
-        self.shared.plugins.outstanding.set(Subject::Policy(name.clone()), policy.is_err());
+        self.shared.plugins.outstanding.set(OutstandingItem::Policy(name.clone()), policy.is_err());
         match policy {
             Ok(policy) => _ = self.policies.insert(name, Arc::new(policy)),
             Err(error) => {
@@ -152,7 +152,7 @@ impl Follower for Updater {
                 GatewayChange::Ceiling(name) => self.ceiling = name,
                 GatewayChange::PolicyDeleted(name) => {
                     self.policies.remove(&name);
-                    self.shared.plugins.outstanding.set(Subject::Policy(name), false);
+                    self.shared.plugins.outstanding.set(OutstandingItem::Policy(name), false);
                 }
                 GatewayChange::Plugins(change) => {
                     self.shared.rotations.apply(&self.shared.plugins, change, reports)

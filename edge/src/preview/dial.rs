@@ -305,7 +305,7 @@ fn to_failure(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
             Code::HostUnavailable.because("The sandbox's host does not know it. Try again in a moment.")
         }
         Refusal::OutOfMemory(_) => Code::Overloaded
-            .because("No host has the free memory to wake the sandbox. Try again in a moment."),
+            .because("The host has no memory free to wake the sandbox. Try again in a moment."),
         Refusal::Asleep => Code::Asleep.because("A health check does not wake the sandbox."),
         Refusal::WakeDisabled => {
             Code::WakeDisabled.because("The sandbox's owner has switched waking off, and can resume it.")

@@ -11,7 +11,7 @@ use jsonwebtoken::jwk::{Jwk, KeyOperations, PublicKeyUse};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
 use porthole_config::settings::{self, KeySource, Settings};
 use porthole_config::{Port, SandboxId};
-use porthole_runtime::token::{Age, Claims, Rejection, TokenCache};
+use porthole_runtime::token::{Claims, Issued, Rejection, TokenCache};
 use porthole_runtime::{tls, token};
 use serde::Deserialize;
 use tokio::sync::Mutex;
@@ -225,7 +225,7 @@ impl Key {
             ports,
             expires: exp as u64,
             id: token.rsplit('.').next().unwrap_or_default().to_owned(),
-            age: Age::IssuedAt(iat as u64),
+            age: Issued::IssuedAt(iat as u64),
         })
     }
 }
@@ -339,7 +339,8 @@ mod tests {
 
         let malleated = platform.key().verify(&format!("{signed}.{malleated}")).unwrap();
         assert!(
-            malleated.is_revoked(&porthole_wire::token::Revocations { last: Some(1), ..Default::default() })
+            malleated
+                .is_revoked(&porthole_wire::token_keys::Revocations { last: Some(1), ..Default::default() })
         );
         let first = platform.key().verify(&platform.token).unwrap();
         assert_eq!(Claims { id: first.id.clone(), ..malleated }, first);

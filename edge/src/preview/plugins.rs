@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use http::Response;
 use porthole_config::Secret;
-use porthole_plugin_host::{Exchange, Grant as PluginGrant};
+use porthole_plugin_host::{Grant as PluginGrant, Invocation};
 
 use super::access::Grant;
 use crate::proxy::Body;
@@ -16,7 +16,7 @@ use crate::proxy::plugins::{Chain, PluginRegistry, ResolvedPlugin, Stop};
 pub(super) fn chain(registry: &PluginRegistry, grant: &Grant) -> Result<Chain, Failure> {
     let (route, authorization) = (grant.backend().route(), grant.authorization());
     let setups = route.ports.get(&authorization.port).into_iter().flat_map(|port| &port.plugins);
-    let exchange = |(position, setup)| {
+    let append = |mut chain: Vec<_>, (position, setup)| {
         let owner = format!("{} {} {position} {setup:?}", route.id, authorization.port);
         let ResolvedPlugin { plugin, memory, secrets } =
             registry.resolve(&route.name, &owner, setup, |name| route.name.sibling(name))?;
@@ -33,9 +33,10 @@ pub(super) fn chain(registry: &PluginRegistry, grant: &Grant) -> Result<Chain, F
             services: Arc::new(secrets),
             ..PluginGrant::new(setup)
         };
-        Ok(Exchange::new(plugin, plugin_grant))
+        chain.push(Invocation::after(&chain, plugin, plugin_grant));
+        Ok(chain)
     };
-    setups.enumerate().map(exchange).collect::<Result<_, String>>().map(Chain).map_err(|error| {
+    setups.enumerate().try_fold(Vec::new(), append).map(Chain).map_err(|error| {
         tracing::warn!(sandbox = %route.name.name, error, "a plugin cannot run");
         plugin_failed()
     })

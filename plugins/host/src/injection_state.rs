@@ -23,13 +23,18 @@ pub struct InjectionState {
     pub(crate) cache_lock: Arc<tokio::sync::Mutex<()>>,
     /// The tokens that the plugin derived most recently. They are scrubbed from later responses too, since an API may
     /// echo a token from an earlier request.
-    pub(crate) concealed: Mutex<VecDeque<Secret>>,
+    pub(crate) secrets_to_scrub: Mutex<VecDeque<Secret>>,
 }
 
 impl Default for InjectionState {
     fn default() -> Self {
         let calls = Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS));
-        Self { calls, cache: Mutex::default(), cache_lock: Arc::default(), concealed: Mutex::default() }
+        Self {
+            calls,
+            cache: Mutex::default(),
+            cache_lock: Arc::default(),
+            secrets_to_scrub: Mutex::default(),
+        }
     }
 }
 
@@ -56,9 +61,9 @@ impl InjectionState {
     }
 
     pub(crate) fn conceal(&self, value: Secret) {
-        let mut concealed = self.concealed.lock();
-        concealed.retain(|known| known.expose() != value.expose());
-        concealed.truncate(MAX_RECENT_TOKENS - 1);
-        concealed.push_front(value);
+        let mut secrets_to_scrub = self.secrets_to_scrub.lock();
+        secrets_to_scrub.retain(|known| known.expose() != value.expose());
+        secrets_to_scrub.truncate(MAX_RECENT_TOKENS - 1);
+        secrets_to_scrub.push_front(value);
     }
 }

@@ -3,10 +3,10 @@
 
 mod body_buffer;
 mod encodings;
-mod exchange;
 mod grant;
 mod imports;
 mod injection_state;
+mod invocation;
 mod request_state;
 mod runtime;
 mod ticker;
@@ -17,9 +17,9 @@ use http_body_util::combinators::UnsyncBoxBody;
 use porthole_config::plugin::Digest;
 
 pub use crate::encodings::secret_encodings;
-pub use crate::exchange::{Exchange, Outcome};
 pub use crate::grant::{Grant, HostServices, SandboxLimits};
 pub use crate::injection_state::InjectionState;
+pub use crate::invocation::{Invocation, Outcome};
 pub use crate::request_state::Edit;
 pub use crate::runtime::{Plugin, Runtime};
 pub use crate::validation::validate_injection;

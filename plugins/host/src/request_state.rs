@@ -20,7 +20,7 @@ pub(crate) struct RequestState {
     pub(crate) note: Mutex<Vec<u8>>,
     pub(crate) edits: Mutex<Vec<Edit>>,
     pub(crate) watches_response: AtomicBool,
-    concealed: Mutex<Vec<Secret>>,
+    secrets_to_scrub: Mutex<Vec<Secret>>,
     /// The states of the plugins that run before this plugin on the same request.
     earlier: Vec<Arc<Self>>,
 }
@@ -35,25 +35,28 @@ pub enum Edit {
 
 impl RequestState {
     pub(crate) fn new(grant: Grant, earlier: Vec<Arc<Self>>) -> Self {
-        let concealed = Mutex::new(grant.secret_names.iter().filter_map(|name| grant.secret(name)).collect());
+        let secrets_to_scrub =
+            Mutex::new(grant.secret_names.iter().filter_map(|name| grant.secret(name)).collect());
         let (note, edits, watches_response) = Default::default();
-        Self { grant, note, edits, watches_response, concealed, earlier }
+        Self { grant, note, edits, watches_response, secrets_to_scrub, earlier }
     }
 
     /// Adds a value to scrub from this request's response and log lines.
     pub(crate) fn conceal(&self, value: Secret) {
-        let mut concealed = self.concealed.lock();
-        let is_new = !concealed.iter().any(|known| known.expose() == value.expose());
-        if is_new && concealed.len() < MAX_CONCEALED && (1..=MAX_VALUE_BYTES).contains(&value.expose().len())
+        let mut secrets_to_scrub = self.secrets_to_scrub.lock();
+        let is_new = !secrets_to_scrub.iter().any(|known| known.expose() == value.expose());
+        if is_new
+            && secrets_to_scrub.len() < MAX_CONCEALED
+            && (1..=MAX_VALUE_BYTES).contains(&value.expose().len())
         {
-            concealed.push(value);
+            secrets_to_scrub.push(value);
         }
     }
 
     /// The values concealed for this request, and the tokens that the plugin derived for recent requests.
     pub(crate) fn values_to_scrub(&self) -> Vec<Secret> {
-        let mut values = self.concealed.lock().clone();
-        values.extend(self.grant.memory.concealed.lock().iter().cloned());
+        let mut values = self.secrets_to_scrub.lock().clone();
+        values.extend(self.grant.memory.secrets_to_scrub.lock().iter().cloned());
         values
     }
 

@@ -4,7 +4,7 @@
 use porthole_config::document::{Diagnostic, reword};
 use porthole_config::policy::{Injection, Policy};
 
-use crate::{Error, Exchange, Grant, Plugin};
+use crate::{Error, Grant, Invocation, Plugin};
 
 /// `plugin` is the injection's plugin, or the reason why it could not be loaded. The diagnostic names the faulty line.
 pub async fn validate_injection(
@@ -14,7 +14,7 @@ pub async fn validate_injection(
 ) -> Result<(), Diagnostic> {
     let (message, key) = match plugin {
         Err(message) => (message, Some("plugin".into())),
-        Ok(plugin) => match Exchange::new(plugin, Grant::of(injection)).check().await {
+        Ok(plugin) => match Invocation::new(plugin, Grant::of(injection)).check().await {
             Ok(()) => return Ok(()),
             Err(Error::Failed(reason)) => (
                 reword(&reason),

@@ -18,7 +18,7 @@ use http_body_util::{BodyExt, Full};
 use porthole_config::document::reword;
 use porthole_config::plugin::Setup;
 use porthole_config::{HostPattern, Secret};
-use porthole_plugin_host::{Body, BoxError, Exchange, Grant, HostServices, Outcome};
+use porthole_plugin_host::{Body, BoxError, Grant, HostServices, Invocation, Outcome};
 use serde::Serialize;
 
 use super::local;
@@ -94,19 +94,19 @@ struct MockServices {
 impl Test {
     pub(super) async fn run(self, output: Output) -> Result<ExitCode> {
         crate::daemon::start_logging(Default::default());
-        let exchange = Exchange::new(local::load(&read_wasm(&self.plugin)?)?, self.grant()?);
-        if let Err(error) = exchange.check().await {
+        let invocation = Invocation::new(local::load(&read_wasm(&self.plugin)?)?, self.grant()?);
+        if let Err(error) = invocation.check().await {
             bail!("the plugin refuses its settings: {}", reword(&error.to_string()));
         }
 
-        let outcome = exchange.on_request(self.request()?).await.context("the plugin failed")?;
+        let outcome = invocation.on_request(self.request()?).await.context("the plugin failed")?;
         let (outcome, reason, request, response) = match outcome {
             Outcome::Forward(request) => {
                 let (head, body) = request.into_parts();
                 let request =
                     Message::new(format!("{} {}", head.method, head.uri), &head.headers, body).await?;
                 let mut response = Response::builder().status(self.status).body(Body::default())?;
-                exchange.on_response(&mut response).await.context("the plugin failed")?;
+                invocation.on_response(&mut response).await.context("the plugin failed")?;
                 ("forward", None, Some(request), Some(response).filter(|edited| !edited.headers().is_empty()))
             }
             Outcome::Answer(answer) => ("answer", None, None, Some(answer)),

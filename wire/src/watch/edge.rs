@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::authority::AuthorityPem;
 use crate::plugins::PluginChange;
-use crate::token::{PublicKey, Revocations};
+use crate::token_keys::{PublicKey, Revocations};
 
 /// From control to the edge.
 #[derive(Debug, Serialize, Deserialize)]

@@ -16,7 +16,9 @@ pub use self::authority::AuthorityPem;
 pub use self::edge::{Certificate, EdgeChange, Route};
 pub use self::gateway::{Egress, GatewayChange};
 pub use self::host::{Definition, HostChange};
-pub use self::report::{Hello, Load, LogBatch, Report, Resolution, SandboxLog, SandboxQuery, Subject};
+pub use self::report::{
+    Hello, Load, LogBatch, OutstandingItem, Report, Resolution, SandboxLog, SandboxQuery,
+};
 pub use self::standby::{BackupKeyFile, MasterKey, StandbyChange};
 use crate::cluster::MembershipUpdate;
 

@@ -30,7 +30,7 @@ pub enum Report {
     Draining,
     /// Since version 2. The complete list of what this process has received but not yet applied. Its acknowledgements
     /// exclude these subjects.
-    Outstanding(Vec<Subject>),
+    Outstanding(Vec<OutstandingItem>),
     /// Since version 2. The pids of this role's replaced processes that are still draining. Control waits for their
     /// acknowledgements too.
     Predecessors(BTreeSet<u32>),
@@ -62,7 +62,7 @@ pub enum Report {
     /// until control confirms the value.
     Rotated(StoredSecret),
     /// Since version 2, from the gateway: requests the cluster-wide lock of a writable secret for a plugin. The gateway
-    /// holds the lock for as long as it reports [`Subject::Secret`] as outstanding.
+    /// holds the lock for as long as it reports [`OutstandingItem::Secret`] as outstanding.
     LockSecret { tag: u64, name: ScopedName },
     /// Since version 2, from the edge or the gateway: it cannot load the machine code that control compiled for this
     /// plugin, and asks for the wasm.
@@ -108,7 +108,7 @@ pub enum Report {
 /// Something that a role may be unable to apply at once. The role still applies the rest of the update, so that
 /// revocations are not delayed.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Subject {
+pub enum OutstandingItem {
     Policy(ScopedName),
     Plugin(ScopedName),
     /// A secret whose changes cannot be confirmed yet: a plugin holds its lock, or has rotated it to a value that

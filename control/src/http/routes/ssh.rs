@@ -8,7 +8,7 @@ use crate::http::extract::{Body, Call, Id, NamedCall};
 use crate::http::responses::Reply;
 use crate::ops::ssh;
 
-/// Show the SSH gateway's host key, for `known_hosts`.
+/// Show the SSH server's host key, for `known_hosts`.
 #[utoipa::path(get, path = "/v1/ssh-host-key", tag = "ssh", responses((status = 200, body = SshKey), Error))]
 pub(crate) async fn get_host_key(call: Call) -> Reply<SshKey> {
     ssh::host_key(&call.leader).await.map(Json)

@@ -12,7 +12,7 @@ use http_body_util::BodyExt;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Cause, Content, Injection};
 use porthole_config::{HostPattern, Name};
-use porthole_plugin_host::{Exchange, Grant};
+use porthole_plugin_host::{Grant, Invocation};
 use porthole_wire::plugins::StoredSecret;
 
 use self::foreign_credentials::{ForeignCredentials, has_placeholder};
@@ -30,7 +30,7 @@ pub(crate) struct Injections {
     pub(crate) chain: Chain,
     /// The plugins whose secrets are scrubbed from the response. Includes the host's injections that do not
     /// run on this request, since the response could still contain their keys.
-    scrubbed: Vec<Arc<Exchange>>,
+    scrubbed: Vec<Arc<Invocation>>,
     /// The fingerprints of the injections that run.
     fingerprints: Vec<String>,
     /// For each plugin in the chain, the stored secrets that it is given.
@@ -87,11 +87,11 @@ impl Injections {
                 used.extend(secrets().cloned());
             }
             let is_scrubbed = secrets().any(|secret| injection.scrub || !secret.pins.is_empty());
-            let exchange =
-                exchange(shared, egress, injection, resolved, &injections.chain, request.headers());
-            injections.scrubbed.extend(is_scrubbed.then(|| Arc::clone(&exchange)));
+            let invocation =
+                invocation(shared, egress, injection, resolved, &injections.chain, request.headers());
+            injections.scrubbed.extend(is_scrubbed.then(|| Arc::clone(&invocation)));
             if runs {
-                injections.chain.0.push(exchange);
+                injections.chain.0.push(invocation);
                 injections.fingerprints.push(injection.fingerprint.clone());
             }
         }
@@ -145,7 +145,7 @@ impl Injections {
     /// The finder for the secrets to scrub. Call this only after the plugins have run, since they derive more
     /// secrets, such as access tokens.
     pub(crate) fn finder(&self, last: &SecretFinderCache) -> Option<SecretFinder> {
-        last.of(self.scrubbed.iter().flat_map(|exchange| exchange.concealed()).collect())
+        last.of(self.scrubbed.iter().flat_map(|invocation| invocation.secrets_to_scrub()).collect())
     }
 }
 
@@ -185,14 +185,14 @@ pub(crate) fn stop_to_response(stop: Stop, egress: &mut EgressAttempt) -> Result
     }
 }
 
-fn exchange(
+fn invocation(
     shared: &Arc<SharedState>,
     egress: &EgressAttempt,
     injection: &Injection,
     ResolvedPlugin { plugin, memory, secrets }: ResolvedPlugin,
     earlier: &Chain,
     headers: &HeaderMap,
-) -> Arc<Exchange> {
+) -> Arc<Invocation> {
     let config = &egress.rules.config;
     let placeholders = || injection.env.iter().filter_map(|variable| config.placeholders.get(variable));
     let sent = placeholders().find(|own| injection.env.len() > 1 && has_placeholder(headers, own));
@@ -204,5 +204,5 @@ fn exchange(
         services: Arc::new(PluginServices::new(shared, &egress.sandbox, injection, secrets)),
         ..Grant::of(injection)
     };
-    Exchange::after(&earlier.0, plugin, grant)
+    Invocation::after(&earlier.0, plugin, grant)
 }

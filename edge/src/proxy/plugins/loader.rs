@@ -13,7 +13,7 @@ use porthole_plugin_host::{Plugin, Runtime, digest_of};
 use porthole_runtime::channel::Sender;
 use porthole_wire::Version;
 use porthole_wire::plugins::Compiled;
-use porthole_wire::watch::{Report, Subject};
+use porthole_wire::watch::{OutstandingItem, Report};
 
 /// A plugin's versions, the current version first. A version that is not loaded stays in the list, so that an older
 /// version is not mistaken for the current one.
@@ -102,6 +102,6 @@ impl Loader {
             true => _ = self.plugins.pin().remove(name),
             false => _ = self.plugins.pin().insert(name.clone(), versions),
         }
-        self.outstanding.set(Subject::Plugin(name.clone()), is_incomplete);
+        self.outstanding.set(OutstandingItem::Plugin(name.clone()), is_incomplete);
     }
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use http::{Request, Response};
 use porthole_config::Name;
-use porthole_plugin_host::{Exchange, Outcome};
+use porthole_plugin_host::{Invocation, Outcome};
 use porthole_runtime::metrics;
 use tracing::{Instrument, trace_span};
 
@@ -19,7 +19,7 @@ use crate::proxy::Body;
 /// The plugins for one request, in their configured order. Each plugin's future is boxed, so that requests without
 /// plugins do not pay for its size.
 #[derive(Default)]
-pub(crate) struct Chain(pub(crate) Vec<Arc<Exchange>>);
+pub(crate) struct Chain(pub(crate) Vec<Arc<Invocation>>);
 
 /// Why a plugin has ended a request. The plugin host has already logged a `Failed`.
 pub(crate) enum Stop {
@@ -30,13 +30,13 @@ pub(crate) enum Stop {
 
 impl Chain {
     pub(crate) async fn on_request(&self, mut request: Request<Body>) -> Result<Request<Body>, Stop> {
-        for exchange in &self.0 {
-            let outcome = Box::pin(run_instrumented(exchange, request)).await;
-            request = match outcome.map_err(|_| failed(exchange))? {
+        for invocation in &self.0 {
+            let outcome = Box::pin(run_instrumented(invocation, request)).await;
+            request = match outcome.map_err(|_| failed(invocation))? {
                 Outcome::Forward(request) => request,
                 Outcome::Answer(response) => return Err(Stop::Responded(response)),
                 Outcome::Refuse { reason, answer: response } => {
-                    let reason = format!("the plugin `{}` refuses it: {reason}", exchange.name());
+                    let reason = format!("the plugin `{}` refuses it: {reason}", invocation.name());
                     return Err(Stop::Refused { reason, response });
                 }
             };
@@ -46,8 +46,8 @@ impl Chain {
 
     /// A response passes through the plugins in reverse order.
     pub(crate) async fn on_response(&self, response: &mut Response<Body>) -> Result<(), Stop> {
-        for exchange in self.0.iter().rev() {
-            Box::pin(exchange.on_response(response)).await.map_err(|_| failed(exchange))?;
+        for invocation in self.0.iter().rev() {
+            Box::pin(invocation.on_response(response)).await.map_err(|_| failed(invocation))?;
         }
         Ok(())
     }
@@ -55,18 +55,21 @@ impl Chain {
     /// Finds a plugin that has failed. Call this when sending fails, since a plugin that filters the body may be the
     /// cause.
     pub(crate) fn failure(&self) -> Option<Stop> {
-        self.0.iter().find(|exchange| exchange.has_failed()).map(|exchange| failed(exchange))
+        self.0.iter().find(|invocation| invocation.has_failed()).map(|invocation| failed(invocation))
     }
 }
 
-async fn run_instrumented(exchange: &Arc<Exchange>, request: Request<Body>) -> Result<Outcome, impl Sized> {
+async fn run_instrumented(
+    invocation: &Arc<Invocation>,
+    request: Request<Body>,
+) -> Result<Outcome, impl Sized> {
     let started = Instant::now();
-    let span = trace_span!(target: TRACES, "plugin", plugin = exchange.name().as_str());
-    let outcome = exchange.on_request(request).instrument(span).await;
+    let span = trace_span!(target: TRACES, "plugin", plugin = invocation.name().as_str());
+    let outcome = invocation.on_request(request).instrument(span).await;
     metrics::PLUGINS.time(outcome.is_err().into(), started.elapsed());
     outcome
 }
 
-fn failed(exchange: &Exchange) -> Stop {
-    Stop::Failed(exchange.name().clone())
+fn failed(invocation: &Invocation) -> Stop {
+    Stop::Failed(invocation.name().clone())
 }

@@ -9,7 +9,8 @@ async fn api_key(
     headers: &[(&str, &str)],
 ) -> Result<Request<Body>, String> {
     let grant = grant(&format!("env = 'KEY'\nconfig = {config}"), &[("key", key)]);
-    forwarded(&Exchange::new(plugin("api-key"), grant), request(&format!("GET {target}"), headers, "")).await
+    forwarded(&Invocation::new(plugin("api-key"), grant), request(&format!("GET {target}"), headers, ""))
+        .await
 }
 
 #[tokio::test]
@@ -63,7 +64,7 @@ async fn its_check_refuses_each_header_that_the_host_protects() {
     ] {
         for config in [format!("header = '{name}'"), format!("headers = ['{}']", name.to_uppercase())] {
             let grant = grant(&format!("env = 'KEY'\nconfig = {{ {config} }}"), &[("key", "value")]);
-            let error = Exchange::new(plugin("api-key"), grant).check().await.unwrap_err();
+            let error = Invocation::new(plugin("api-key"), grant).check().await.unwrap_err();
             assert!(error.to_string().starts_with("no plugin may set"), "{config}: {error}");
         }
     }
@@ -82,9 +83,9 @@ async fn no_plugin_can_redirect_or_split_a_request_or_leak_its_secret_in_an_erro
 
 #[tokio::test]
 async fn an_error_masks_the_secrets_of_earlier_plugins_too() {
-    let earlier = Exchange::new(plugin("api-key"), grant("", &[("key", "change")]));
+    let earlier = Invocation::new(plugin("api-key"), grant("", &[("key", "change")]));
     let grant = grant("config = { header = 'host' }", &[("key", "KEY")]);
-    let exchange = Exchange::after(&[earlier], plugin("api-key"), grant);
-    let error = forwarded(&exchange, request("GET /", &[], "")).await.unwrap_err();
+    let invocation = Invocation::after(&[earlier], plugin("api-key"), grant);
+    let error = forwarded(&invocation, request("GET /", &[], "")).await.unwrap_err();
     assert_eq!(error, "a plugin may not *** `host`");
 }

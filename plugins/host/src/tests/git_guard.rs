@@ -31,11 +31,11 @@ async fn it_refuses_a_forbidden_push_however_it_is_encoded() {
         (usual, format!("{id} {id} refs/heads/dev\n"), false),
         ("POST /r.git/GIT-receive-pac%6b/", push(&[update("refs/heads/main")]), false),
     ] {
-        let exchange = Exchange::new(
+        let invocation = Invocation::new(
             plugin("git-guard"),
             grant("config = { branches = ['dev', 'agent/*'], tags = ['v*'] }", &[]),
         );
-        match forwarded(&exchange, request(line, &[], body.clone())).await {
+        match forwarded(&invocation, request(line, &[], body.clone())).await {
             Ok(sent) => {
                 assert!(passes && sent.into_body().collect().await.unwrap().to_bytes() == body, "{body:.200}")
             }

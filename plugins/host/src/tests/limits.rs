@@ -4,7 +4,7 @@ use super::wat::{EATS_MEMORY, LOOPS, TRAPS, component};
 use super::*;
 
 async fn run(plugin: Plugin) -> Result<(), Error> {
-    Exchange::new(plugin, grant("", &[])).on_request(request("GET /", &[], "")).await.map(drop)
+    Invocation::new(plugin, grant("", &[])).on_request(request("GET /", &[], "")).await.map(drop)
 }
 
 #[tokio::test]

@@ -54,8 +54,8 @@ fn request(line: &str, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Requ
     request.body(Full::new(body.into()).map_err(BoxError::from).boxed_unsync()).unwrap()
 }
 
-async fn forwarded(exchange: &Arc<Exchange>, request: Request<Body>) -> Result<Request<Body>, String> {
-    match exchange.on_request(request).await.map_err(|error| error.to_string())? {
+async fn forwarded(invocation: &Arc<Invocation>, request: Request<Body>) -> Result<Request<Body>, String> {
+    match invocation.on_request(request).await.map_err(|error| error.to_string())? {
         Outcome::Forward(request) => Ok(request),
         Outcome::Refuse { reason, .. } => Err(reason),
         Outcome::Answer(answer) => Err(answer.status().to_string()),
@@ -88,7 +88,8 @@ async fn each_shipped_plugin_checks_its_own_settings() {
         ("aws-sigv4", "", &["access_key_id"], "add secret_access_key ="),
     ] {
         let secrets: Vec<_> = secrets.iter().map(|name| (*name, "value")).collect();
-        let error = Exchange::new(plugin(name), grant(rest, &secrets)).check().await.unwrap_err().to_string();
+        let error =
+            Invocation::new(plugin(name), grant(rest, &secrets)).check().await.unwrap_err().to_string();
         assert!(error.contains(expected), "{name}: {error}");
     }
 }

@@ -70,7 +70,7 @@ async fn it_passes_amazons_suite() {
         let grant = Grant { services: Arc::new(AtSuiteTime(Arc::clone(&grant.services))), ..grant };
         let line = head.lines().next().unwrap().trim_end_matches(" HTTP/1.1");
         let sent =
-            forwarded(&Exchange::new(plugin("aws-sigv4"), grant), request(line, &headers, body.to_owned()))
+            forwarded(&Invocation::new(plugin("aws-sigv4"), grant), request(line, &headers, body.to_owned()))
                 .await
                 .unwrap();
         assert_eq!(values(&sent, "authorization"), [expected], "{}", case.display());
@@ -87,7 +87,7 @@ async fn it_signs_only_for_its_own_service_and_only_whole_chunks() {
         let headers =
             [("authorization", &*from_guest), ("x-amz-content-sha256", "STREAMING-AWS4-HMAC-SHA256-PAYLOAD")];
         let sent =
-            forwarded(&Exchange::new(plugin("aws-sigv4"), grant), request("PUT /", &headers, body)).await?;
+            forwarded(&Invocation::new(plugin("aws-sigv4"), grant), request("PUT /", &headers, body)).await?;
         sent.into_body().collect().await.map(|body| body.to_bytes().len()).map_err(|error| error.to_string())
     };
     let chunk = |size: &str| format!("{size};chunk-signature={}\r\n", "0".repeat(64));
@@ -104,13 +104,13 @@ async fn it_leaves_a_request_with_other_credentials_unchanged() {
     let assumed = GUEST_AUTHORIZATION.replace("porthole-placeholder-a", "ASIAOTHER").replace("SERVICE", "s3");
     for authorization in [&*assumed, "AWS AKIAOTHER:signature", "Bearer other"] {
         let secrets = [("access_key_id", "id"), ("secret_access_key", "key")];
-        let exchange = Exchange::new(
+        let invocation = Invocation::new(
             plugin("aws-sigv4"),
             grant("config = { service = 's3', region = 'us-east-1' }", &secrets),
         );
         let sent =
-            forwarded(&exchange, request("GET /", &[("authorization", authorization)], "")).await.unwrap();
+            forwarded(&invocation, request("GET /", &[("authorization", authorization)], "")).await.unwrap();
         assert_eq!(values(&sent, "authorization"), [authorization]);
-        assert!(!exchange.has_edits_besides(&[]));
+        assert!(!invocation.has_edits_besides(&[]));
     }
 }

@@ -63,13 +63,13 @@ async fn a_token_is_cached_renewed_early_and_used_until_expiry_if_renewal_fails(
             services: endpoint.clone(),
             ..grant(rest, &[("client_secret", "")])
         };
-        let exchange = Exchange::new(plugin("oauth2"), grant);
-        let sent = forwarded(&exchange, request("GET /", &[], "")).await;
+        let invocation = Invocation::new(plugin("oauth2"), grant);
+        let sent = forwarded(&invocation, request("GET /", &[], "")).await;
         assert_eq!(
             sent.map_or_else(|error| error, |sent| values(&sent, "authorization").concat()),
             expected,
             "at {seconds} s"
         );
-        exchange.on_response(&mut Response::builder().status(status).body(()).unwrap()).await.unwrap();
+        invocation.on_response(&mut Response::builder().status(status).body(()).unwrap()).await.unwrap();
     }
 }

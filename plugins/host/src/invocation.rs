@@ -21,7 +21,7 @@ use crate::{Body, BoxError, Error, Grant, Plugin};
 const MAX_ON_REQUEST_CALLS: usize = 8;
 
 /// One plugin's handling of one request and its response.
-pub struct Exchange {
+pub struct Invocation {
     plugin: Plugin,
     state: Arc<RequestState>,
     has_failed: AtomicBool,
@@ -39,7 +39,7 @@ pub enum Outcome {
     },
 }
 
-impl Exchange {
+impl Invocation {
     /// For a request's first or only plugin. Only this plugin's own secrets are masked in its log lines and errors, so
     /// use [`Self::after`] wherever another plugin may already have put a secret in the request.
     pub fn new(plugin: Plugin, grant: Grant) -> Arc<Self> {
@@ -49,7 +49,7 @@ impl Exchange {
     /// For a plugin that runs after the plugins in `earlier`. It may see their secrets in the request, so those secrets
     /// are masked in its log lines and errors too, which [`Self::new`] does not do.
     pub fn after(earlier: &[Arc<Self>], plugin: Plugin, grant: Grant) -> Arc<Self> {
-        let earlier = earlier.iter().map(|exchange| Arc::clone(&exchange.state)).collect();
+        let earlier = earlier.iter().map(|invocation| Arc::clone(&invocation.state)).collect();
         let state = Arc::new(RequestState::new(grant, earlier));
         Arc::new(Self { plugin, state, has_failed: false.into() })
     }
@@ -60,7 +60,7 @@ impl Exchange {
 
     /// The values to scrub from the response: the plugin's secrets, and the tokens that it derived for this request or
     /// recent requests.
-    pub fn concealed(&self) -> Vec<Secret> {
+    pub fn secrets_to_scrub(&self) -> Vec<Secret> {
         self.state.values_to_scrub()
     }
 
@@ -133,9 +133,9 @@ impl Exchange {
 
     fn filter(self: &Arc<Self>, buffer: BodyBuffer, length: Option<u64>) -> Body {
         let filter =
-            BodyFilter { exchange: Arc::clone(self), buffer, wanted: 1, remaining: length, is_done: false };
+            BodyFilter { invocation: Arc::clone(self), buffer, wanted: 1, remaining: length, is_done: false };
         StreamBody::new(stream::try_unfold(filter, async |mut filter| {
-            let frame = filter.next().await.inspect_err(|error| filter.exchange.record_failure(error))?;
+            let frame = filter.next().await.inspect_err(|error| filter.invocation.record_failure(error))?;
             Ok::<_, BoxError>(frame.map(|frame| (frame, filter)))
         }))
         .boxed_unsync()
@@ -183,7 +183,7 @@ impl Exchange {
 
 /// Streams a request body through the plugin's `on-body`.
 struct BodyFilter {
-    exchange: Arc<Exchange>,
+    invocation: Arc<Invocation>,
     buffer: BodyBuffer,
     wanted: usize,
     /// The bytes that must still be sent to match the request's `Content-Length`, if it has one.
@@ -198,7 +198,7 @@ impl BodyFilter {
             let (offered, is_last) = (self.buffer.bytes().to_vec(), self.buffer.is_whole());
             let length = offered.len();
             let (_, wit::Step { consumed, output, wanted }) =
-                self.exchange.call("on-body", HttpMessage::default(), (offered, is_last)).await?;
+                self.invocation.call("on-body", HttpMessage::default(), (offered, is_last)).await?;
             let left = length.checked_sub(consumed as usize).filter(|left| *left == 0 || !is_last);
             let left = left.ok_or(Error::Body(
                 "it left part of the body unconsumed, or consumed more than it was given",
