@@ -11,6 +11,8 @@ extern crate self as porthole_plugin_host;
 mod cookies;
 #[path = "../../edge/src/gateway/injection/credential_fields.rs"]
 mod credentials;
+#[path = "../../plugins/host/src/encodings.rs"]
+mod encodings;
 #[path = "../../edge/src/gateway/tcp/client_hello.rs"]
 mod hello;
 #[path = "../../edge/src/preview/http3/frames.rs"]
@@ -21,8 +23,6 @@ mod opening;
 mod scrub;
 #[path = "../../guest/src/sftp/packet.rs"]
 mod sftp;
-#[path = "../../plugins/host/src/encodings.rs"]
-mod encodings;
 #[path = "../../edge/src/preview/websocket/frames.rs"]
 mod websocket;
 

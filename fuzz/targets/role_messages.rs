@@ -3,8 +3,8 @@
 #![no_main]
 
 use porthole_cluster::join;
-use porthole_cluster::join::JoinRequest;
 use porthole_cluster::join::Decision;
+use porthole_cluster::join::JoinRequest;
 use porthole_runtime::channel;
 use porthole_wire::host::{FromHost, ToHost};
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, Report, StandbyChange, Update};
