@@ -231,7 +231,9 @@ fn a_guests_ports_are_listed_without_waking_it() {
 fn a_session_whose_program_reads_nothing_still_ends_with_its_token() {
     let world = World::start();
     let web = with_token(&world, Driver::Process);
-    let session = client(&world, "exec ssh box 'echo begun; exec sleep 1000' </dev/zero").in_background();
+    // The output comes after the unread input has stalled the connection.
+    let session =
+        client(&world, "exec ssh box 'sleep 1; echo begun; exec sleep 1000' </dev/zero").in_background();
     session.line_with("begun");
     web.assert_kept_awake_by("exec");
     world.cli("revoke web").ok();

@@ -14,6 +14,8 @@ use tokio::sync::{mpsc, watch};
 
 pub(super) const BUFFER_BYTES: usize = 8 << 10;
 const NORMAL_LIMIT_BYTES: usize = 256 << 10;
+/// Below this, one more message is read after each output, because a stalled russh sends its queue only then.
+const FLUSH_LIMIT_BYTES: usize = 4 << 20;
 const MAX_LIMIT_BYTES: usize = 32 << 20;
 /// The overhead that is counted for each queued message, so that empty messages are bounded too.
 const BYTES_PER_MESSAGE: usize = 256;
@@ -26,6 +28,8 @@ pub(super) struct FlowControl(watch::Sender<Load>);
 struct Load {
     queued_bytes: usize,
     waiting_outputs: usize,
+    /// Whether output has been handed to russh since the last message was read.
+    needs_flush: bool,
 }
 
 /// Counts towards the connection's [`Load`] until dropped.
@@ -42,15 +46,17 @@ impl FlowControl {
         let (queue, inbox) = mpsc::unbounded_channel();
         let fill = async move {
             let mut load = self.0.subscribe();
-            let has_room = |load: &Load| {
-                load.queued_bytes
-                    < if load.waiting_outputs > 0 { MAX_LIMIT_BYTES } else { NORMAL_LIMIT_BYTES }
+            let has_room = |load: &Load| match load.waiting_outputs {
+                0 if load.needs_flush => load.queued_bytes < FLUSH_LIMIT_BYTES,
+                0 => load.queued_bytes < NORMAL_LIMIT_BYTES,
+                _ => load.queued_bytes < MAX_LIMIT_BYTES,
             };
             while load.wait_for(has_room).await.is_ok()
                 && let Some(message) = channel.wait().await
             {
+                self.0.send_if_modified(|load| std::mem::take(&mut load.needs_flush));
                 if let Some(size) = size_if_wanted(&message) {
-                    let load = Load { queued_bytes: BYTES_PER_MESSAGE + size, waiting_outputs: 0 };
+                    let load = Load { queued_bytes: BYTES_PER_MESSAGE + size, ..Load::default() };
                     let _ = queue.send((message, self.add(load)));
                 }
             }
@@ -62,8 +68,10 @@ impl FlowControl {
 
     /// Counts `sending` as waiting output until it completes. All output to the client must go through this method.
     pub(super) async fn send<T>(&self, sending: impl Future<Output = T>) -> T {
-        let _load = self.add(Load { queued_bytes: 0, waiting_outputs: 1 });
-        sending.await
+        let _load = self.add(Load { waiting_outputs: 1, ..Load::default() });
+        let sent = sending.await;
+        self.0.send_modify(|load| load.needs_flush = true);
+        sent
     }
 
     /// Copies between a channel and a stream, and closes the channel when both directions have ended.
