@@ -153,7 +153,8 @@ impl<F: Follower, R: FnOnce()> WatchClient<'_, F, R> {
         let (mut receive_timeout, shared) = (SNAPSHOT_TIMEOUT, self.follower.outstanding());
         let (mut outstanding, mut predecessors) = (shared.0.subscribe(), predecessors::running());
         let is_v2 = reports.version() >= Version::V2;
-        // Control needs both reports before the first acknowledgement. The biased `select!` below sends them first.
+        // Control needs the `Outstanding` and `Predecessors` reports before the first acknowledgement, to know what it
+        // must still wait for. Marking both as changed makes the biased `select!` below send them first.
         outstanding.mark_changed();
         predecessors.mark_changed();
         loop {

@@ -19,7 +19,8 @@ const KEEPER_PID_FILE: &str = "keeper.pid";
 /// Where in the state folder the keeper mounts the user's delegated cgroup.
 const CGROUP: &str = "cgroup";
 
-/// Enters the namespaces of a state folder's keeper, starting a keeper if needed. The process must be single-threaded.
+/// Enters the user and mount namespaces that the state folder's keeper process holds open, starting a keeper if needed.
+/// The caller must be single-threaded, or the kernel refuses to change its user namespace.
 pub(super) fn join(root: &Path) -> Result<()> {
     let join = || {
         let keeper = keeper_pid(root)?.map_or_else(|| start_keeper(root), Ok)?;

@@ -34,8 +34,8 @@ const MAX_RECORDED_PATH: usize = 512;
 /// The longest wait for each chunk of a request's body.
 pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A draining control keeps accepting calls while a call has lasted this long. Otherwise new calls would wait for the
-/// slow call, because the successor gets the store only afterwards.
+/// A call counts as slow after this long. A draining control keeps accepting calls while a slow call runs, because
+/// its successor cannot take over the store until the slow call ends, and new calls would have to wait.
 pub(super) const SLOW_CALL: Duration = Duration::from_secs(1);
 
 /// Tracks the calls whose responses have not begun, and which may therefore still need the store.

@@ -30,7 +30,7 @@ pub(super) enum Backend {
 }
 
 impl Backend {
-    /// Also returns the writer's connection.
+    /// Opens the log's database. Returns the backend, and the connection for writing to the log.
     pub(super) fn open(folder: &Path, postgres: Option<&PostgresConfig>) -> anyhow::Result<(Self, Database)> {
         let Some(postgres) = postgres else {
             return Ok((Self::Sqlite(folder.join(FILE)), open_sqlite(&folder.join(FILE))?));

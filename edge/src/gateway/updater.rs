@@ -67,8 +67,8 @@ impl Updater {
         self.files.delete_cold(id);
     }
 
-    /// Drops a sandbox from memory, and closes its connections. The slot stays, since the sandbox may have
-    /// just started, and control is then about to load it again.
+    /// Drops a sandbox from memory, and closes its connections. Keeps the sandbox's slot, because the sandbox may have
+    /// just started, in which case control is about to send the sandbox to this gateway again.
     fn evict(&self, id: &SandboxId) {
         if let Some(sandbox) = self.shared.sandboxes.pin().remove(id) {
             sandbox.set_rules(Rules::new(sandbox.rules().config.clone(), Evaluator::default()));

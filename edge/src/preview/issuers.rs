@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::proxy::failure::{Code, Failure};
 
-/// Also bounds how long a key is still trusted after it has been withdrawn from the URL.
+/// How often a key set is fetched from its URL, and so how long a key that was removed there may still be trusted.
 const URL_REFRESH_INTERVAL: Duration = Duration::from_secs(60);
 const FILE_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 /// A token with an unknown key triggers a fetch. Anyone can send such a token, so those fetches are at least this far

@@ -17,7 +17,8 @@ use crate::error::{Context, Result, bail};
 const FIRST_CONNECT_TIMEOUT: Duration = Duration::from_millis(100);
 const RECONNECT_DELAY: Duration = Duration::from_millis(2);
 const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-/// Long, because a restored VM may first have to page in much of its memory.
+/// The wait for the helper to answer [`Request::Renew`], which resets a restored VM's clock, host name and randomness.
+/// The wait is long because the VM may first have to page in much of its memory.
 pub(crate) const RENEWAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A guest that does not respond within this time is considered hung.
 pub(super) const HELLO_TIMEOUT: Duration = Duration::from_secs(15);

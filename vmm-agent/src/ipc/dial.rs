@@ -97,8 +97,8 @@ fn check_quarantine(handle: &SandboxHandle) -> Result<(), Refusal> {
 
 /// Wakes the sandbox and connects to `port`, or to the helper if `port` is `None`.
 async fn wake_and_connect(handle: &SandboxHandle, port: Option<Port>) -> Result<TcpStream, Refusal> {
-    // Try without a wake first. A wake would queue behind the copy, and could then undo an earlier pause or
-    // stop.
+    // While a snapshot or migration is copying the guest, try to connect without a wake. A wake would queue behind
+    // the copy, and could then undo an earlier pause or stop.
     if let Some(stream) = connect_during_copy(handle, port).await {
         return Ok(stream);
     }

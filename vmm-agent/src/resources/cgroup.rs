@@ -17,7 +17,8 @@ use crate::error::{Context, Result};
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long, because the last process of a `process` sandbox flushes the home's file system as it exits.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
-/// State changes are polled: the kernel sends at most one event in 10 ms, and a freeze takes far less.
+/// How often a cgroup's state is polled. Waiting for an event would be slower: the kernel sends at most one event
+/// every 10 ms, and a freeze takes far less time.
 const SETTLE_POLL: Duration = Duration::from_millis(1);
 
 /// Finds a writable cgroup v2 mount. Without root, that is the delegated subtree.

@@ -21,8 +21,8 @@ const TRUST: &str = "
     INSERT INTO nssPublic (id, a0, a1, a2, a81, a82, ace536358, ace5363b4)
     VALUES (2, x'ce534353', x'01', x'00', ?1, ?2, x'ce534352', ?3)";
 
-/// Builds a `cert9.db` that trusts one self-signed root. NSS signs the trust object when it creates
-/// `key4.db`.
+/// Builds a `cert9.db`, NSS's certificate database, that trusts one self-signed root. The trust object is left
+/// unsigned, because NSS signs it when it creates its key database, `key4.db`.
 pub(super) fn database(der: &[u8], root: &X509Certificate<'_>) -> Result<Vec<u8>> {
     const INTEGER: u8 = 2;
     let serial = [&[INTEGER, root.raw_serial().len().try_into()?], root.raw_serial()].concat();

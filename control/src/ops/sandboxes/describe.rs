@@ -21,7 +21,7 @@ const INSPECTION_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Detail {
-    /// Leaves out the bundles of external sandboxes, and never loads a cold sandbox.
+    /// For listing sandboxes: leaves out the CA bundles of `external` sandboxes, and never loads a cold sandbox.
     List,
     Full,
     /// Like `Full`, but skips the log, which has no traffic for a new sandbox yet.

@@ -117,8 +117,8 @@ impl Home {
 impl Volume {
     async fn mount(image: &Path) -> Result<Self> {
         let file = File::options().read(true).write(true).open(image)?;
-        // The loop device holds this lock, so the image cannot be mounted while its last unmount is in
-        // progress.
+        // The loop device keeps the image file open, and so keeps this lock until the image is fully unmounted.
+        // Waiting for the lock prevents a second mount while the previous unmount is still in progress.
         let lock = async {
             loop {
                 match file.try_lock() {

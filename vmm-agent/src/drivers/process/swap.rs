@@ -34,7 +34,7 @@ pub(crate) async fn hibernate(cgroup: &Cgroup) -> Result<()> {
     pushed
 }
 
-/// Pages that are shared between processes stay in memory.
+/// Asks the kernel to page out a process's memory. Pages that are shared with other processes stay in memory.
 fn page_out(process: u32) -> io::Result<()> {
     let maps = fs::read_to_string(format!("/proc/{process}/maps"))?;
     let mappings = maps.lines().filter_map(|line| {

@@ -62,8 +62,8 @@ impl Relay {
         timeout(APPROACH_TIMEOUT, approach).await.context("QEMU took too long")?
     }
 
-    /// Forwards the rest in the background, until either end closes. The VM is stopped for this part, so
-    /// large buffers keep its QEMU from waiting for the destination.
+    /// Forwards the rest of the migration stream in the background, until either end closes. The VM is stopped
+    /// meanwhile, so the socket buffers are enlarged to keep its QEMU from waiting for the destination.
     pub(super) fn finish(self) {
         let Self { mut source, qemu_end, mut destination } = self;
         for socket in [qemu_end.as_fd(), destination.as_fd()] {

@@ -167,7 +167,7 @@ impl Vmm {
         files::open_to_vmm(guest)?;
         let own = [files::KERNEL, files::INITRAMFS, DISK].map(|name| guest.folder.join(name));
         let jail = Jail::build(guest, own.into_iter().chain(saved)).await?;
-        // The VMM opens the tap by its name.
+        // Create the tap device, but close this descriptor: the VMM opens the tap itself, by name.
         drop(slot.add_tap(Some(guest.uid)).await?);
         let kvm = vm::kvm_group(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
         let user = (!self.drops_root_itself)
