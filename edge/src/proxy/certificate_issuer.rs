@@ -26,7 +26,8 @@ impl CertificateIssuer {
     /// `name` may be a wildcard.
     pub(crate) fn certificate(&self, name: &str) -> Result<Arc<CertifiedKey>> {
         // Age is measured by the wall clock, which keeps running while the machine is suspended.
-        let is_fresh = |(_, cache): &(_, SystemTime)| cache.elapsed().is_ok_and(|age| age < RENEW_AFTER);
+        let is_fresh =
+            |(_, issued_at): &(_, SystemTime)| issued_at.elapsed().is_ok_and(|age| age < RENEW_AFTER);
         if let Some((certificate, _)) = self.cache.get(name).filter(is_fresh) {
             return Ok(certificate);
         }
