@@ -54,12 +54,34 @@ impl PluginCompiler {
         let kept = digests.iter().chain(locks.keys()).map(|digest| self.path_of(digest));
         let kept = kept.collect::<Result<Vec<_>>>()?;
         let files = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|file| file.path());
-        let unused = files.filter(|file| !kept.contains(&file.with_extension("")));
+        // Comparing prefixes also keeps the temporary file of code that is being written.
+        let unused = files.filter(|file| kept.iter().all(|kept| kept.file_name() != file.file_prefix()));
         unused.for_each(|file| drop(fs::remove_file(file)));
         Ok(())
     }
 
     fn path_of(&self, digest: &Digest) -> Result<PathBuf> {
         Ok(self.folder.join(format!("{digest}-{:x}", Runtime::get()?.compatibility())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use porthole_plugin_host::digest_of;
+
+    use super::*;
+
+    #[test]
+    fn pruning_keeps_the_temporary_file_of_a_plugin_that_is_in_use() {
+        let folder = tempfile::tempdir().unwrap();
+        let compiler = PluginCompiler::new(folder.path().into());
+        let (used, unused) = (digest_of(b"used"), digest_of(b"unused"));
+        let code = [&used, &unused].map(|digest| compiler.path_of(digest).unwrap());
+        let temporary = code.clone().map(|path| path.with_added_extension("7.draft"));
+        let files = [code, temporary].concat();
+        files.iter().for_each(|file| fs::write(file, "").unwrap());
+
+        compiler.keep_only(&[used]).unwrap();
+        assert_eq!(Vec::from_iter(files.iter().map(|file| file.exists())), [true, false, true, false]);
     }
 }
