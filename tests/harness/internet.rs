@@ -63,6 +63,7 @@ impl Internet {
         let path = path_of(&outside);
         shell(&format!(
             "ip link add uplink type veth peer name downlink netns {path}
+             echo 0 >/proc/sys/net/ipv6/conf/uplink/accept_dad
              ip address add {MACHINE}/24 dev uplink; ip address add 10.9.0.1/24 dev uplink
              ip address add 2001:db8::1/64 dev uplink nodad; ip link set uplink up"
         ))
@@ -100,6 +101,9 @@ impl Internet {
         });
         let hosts = hosts.unwrap();
         hosts.line_with("listening");
+        // Chromium aborts its requests when an address appears, and the link-local address comes last.
+        let link_local = "ip -6 address show dev uplink scope link -tentative";
+        eventually("the uplink has settled", || !shell(link_local).ok().is_empty());
         Self { resolver: start_resolver(), outside, _hosts: hosts }
     }
 

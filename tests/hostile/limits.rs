@@ -106,10 +106,13 @@ fn requests_waiting_for_one_sandbox_to_wake_are_bounded() {
     let slow = world.sandbox("slow").preview("3000");
     let script = "held = [open2() for _ in range(5)]
 for connection in held: connection.sendall(b''.join(head2(2 * number + 1, 'GET', '/') for number in range(250)))
-print('asked'); input()";
+def await_refusal(connection):
+    if any(kind == HEADERS for kind, _, _ in frames(connection)): print('refused')
+for connection in held: threading.Thread(target=await_refusal, args=[connection]).start()
+input()";
     let visitors = at_edge(&slow, script).in_background();
-    visitors.line_with("asked");
-    eventually("no more are held", || slow.request("/").flags("-m 1").0.run().stdout.contains("overloaded"));
+    visitors.line_with("refused");
+    slow.get("/").assert_refused(503, "overloaded");
     other.get("/respond").ok();
     std::fs::write(pause, "\n").unwrap();
 }

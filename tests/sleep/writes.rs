@@ -111,6 +111,7 @@ fn the_helper_replies_to_an_unknown_request_with_its_protocol_versions() {
 fn damaged_saved_memory_fails_the_wake_but_loses_no_disk_write() {
     let world = World::start();
     let web = world.web_server(Driver::Qemu, "");
+    web.preview("3000").get("/").ok();
     for before in ["resume", "pause"] {
         web.sh(&format!("printf unsynced >www/{before}")).ok();
         web.act(before);
