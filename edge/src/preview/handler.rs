@@ -21,13 +21,13 @@ use tracing::Instrument;
 
 use super::access::{self, Grant, TokenSource};
 use super::address::PreviewAddress;
-use super::client::Client;
 use super::dial::{self, IfAsleep};
 use super::headers::cookies::{self, EdgeCookies};
 use super::headers::{self, FetchMetadata, SEC_FETCH_MODE};
 use super::quic_limits::RestrictedConnection;
 use super::state::EdgeState;
 use super::telemetry::RequestTelemetry;
+use super::visitor_address::VisitorAddress;
 use super::{plugins, port_forward, session, websocket};
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::plugins::Chain;
@@ -40,7 +40,7 @@ static HEALTH_CHECK: HeaderName = HeaderName::from_static("x-porthole-health-che
 
 async fn run_phases(
     state: &EdgeState,
-    client: Client,
+    client: VisitorAddress,
     enters_frame: bool,
     request: Request<Body>,
 ) -> Result<Response<Body>, Failure> {
@@ -108,7 +108,7 @@ async fn run_phases(
 /// Runs the phases, turns a failure into an error page or a JSON problem, and records the request's telemetry.
 pub(super) async fn handle(
     state: Arc<EdgeState>,
-    client: Client,
+    client: VisitorAddress,
     mut request: Request<Body>,
 ) -> Response<Body> {
     let fetch = FetchMetadata(request.headers());
@@ -188,7 +188,7 @@ async fn forward(
     state: &EdgeState,
     preview: &PreviewAddress<'_>,
     grant: &Grant,
-    client: Client,
+    client: VisitorAddress,
     cookies: &EdgeCookies,
     InboundRequest { mut head, body, mut upgrade, .. }: InboundRequest,
 ) -> Result<Response<Body>, Failure> {

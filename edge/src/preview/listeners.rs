@@ -14,9 +14,9 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::admission::HANDSHAKE_TIMEOUT;
-use super::client::Client;
 use super::http3::{self, QuicSocket};
 use super::state::EdgeState;
+use super::visitor_address::VisitorAddress;
 use super::{handler, proxy_protocol, ssh};
 use crate::proxy::{self, Body, Protocol, Socket};
 
@@ -77,7 +77,7 @@ async fn serve_connection(
         let source = timeout(HANDSHAKE_TIMEOUT, proxy_protocol::read_source(&mut stream)).await;
         address = source.ok()?.ok()?.unwrap_or(address);
     }
-    let client = Client { address, is_https: matches!(service, Service::Https(_)) };
+    let client = VisitorAddress { address, is_https: matches!(service, Service::Https(_)) };
     match (state.admission.check_new_client(&stream).and_then(|()| state.admission.admit(address)), service) {
         (Ok(_permit), Service::Ssh) => Box::pin(ssh::serve(stream, state)).await,
         (Ok(permit), service) => {

@@ -7,7 +7,6 @@ mod admission;
 mod authorization;
 mod backend;
 mod certificates;
-mod client;
 mod dial;
 mod dial_queue;
 mod directory;
@@ -26,6 +25,7 @@ mod ssh;
 mod state;
 mod telemetry;
 mod updater;
+mod visitor_address;
 mod websocket;
 
 use std::sync::Arc;

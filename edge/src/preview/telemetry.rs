@@ -12,8 +12,8 @@ use porthole_runtime::metrics::status_class;
 use tracing::{Span, field, trace_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use super::client::Client;
 use super::headers::header_value;
+use super::visitor_address::VisitorAddress;
 use crate::TRACES;
 use crate::proxy::Body;
 use crate::proxy::failure::PORTHOLE_ERROR;
@@ -31,7 +31,7 @@ pub(super) struct RequestTelemetry {
 /// Holds neither the query nor any header but `Host`, since those can carry tokens.
 struct Details {
     id: HeaderValue,
-    client: Client,
+    client: VisitorAddress,
     method: Method,
     host: String,
     path: String,
@@ -40,7 +40,7 @@ struct Details {
 }
 
 impl RequestTelemetry {
-    pub(super) fn start(telemetry: &Telemetry, client: Client, request: &mut Request<Body>) -> Self {
+    pub(super) fn start(telemetry: &Telemetry, client: VisitorAddress, request: &mut Request<Body>) -> Self {
         let is_enabled = telemetry.access_log || telemetry.traces.is_some();
         let details = is_enabled.then(|| Box::new(Details::of(client, request, telemetry.access_log)));
         Self { started: Instant::now(), details }
@@ -69,7 +69,7 @@ impl RequestTelemetry {
 }
 
 impl Details {
-    fn of(client: Client, request: &mut Request<Body>, is_logged: bool) -> Self {
+    fn of(client: VisitorAddress, request: &mut Request<Body>, is_logged: bool) -> Self {
         let mut random = [0; 8];
         aws_lc_rs::rand::fill(&mut random).expect("the system has randomness");
         let id = format!("{:016x}", u64::from_ne_bytes(random));

@@ -15,7 +15,7 @@ mod inbound;
 mod interrupt;
 mod pool;
 mod protocol;
-mod receive_budget;
+mod receive_buffers;
 mod registry;
 mod server;
 mod socket;
@@ -31,7 +31,7 @@ pub(crate) use self::inbound::{InboundRequest, Upgrade, UpgradedStreams, is_grpc
 pub(crate) use self::interrupt::interruptible;
 pub(crate) use self::pool::{Pool, Reservation, SendError, UpstreamConnection, is_retryable};
 pub(crate) use self::protocol::{MAX_HEAD_BYTES, Protocol};
-pub(crate) use self::receive_budget::{ReceiveBudget, ReceiveBuffer};
+pub(crate) use self::receive_buffers::{ReceiveBudget, ReceiveBuffer};
 pub(crate) use self::registry::{ConnectionRegistry, Registration, Resettable};
 pub(crate) use self::server::rapid_reset::{PendingStream, ResetLimiter};
 pub(crate) use self::server::{

@@ -25,10 +25,10 @@ use tokio::time::timeout;
 pub use self::reuseport::QuicSocket;
 use self::transport::Cancellation;
 use super::admission::HANDSHAKE_TIMEOUT;
-use super::client::Client;
 use super::handler;
 use super::quic_limits::RestrictedConnection;
 use super::state::EdgeState;
+use super::visitor_address::VisitorAddress;
 use crate::proxy::{
     self, Body, BoxError, DRAIN_GRACE, HEAD_TIMEOUT, MAX_HEAD_BYTES, MAX_STREAMS, PendingStream, ResetLimiter,
 };
@@ -85,7 +85,7 @@ pub(super) async fn serve(endpoint: Endpoint, state: Arc<EdgeState>) {
 }
 
 async fn serve_connection(incoming: Incoming, state: Arc<EdgeState>) -> Result<()> {
-    let client = Client { address: incoming.remote_address().ip().to_canonical(), is_https: true };
+    let client = VisitorAddress { address: incoming.remote_address().ip().to_canonical(), is_https: true };
     // Count a connection against its address only once the address is validated, by a Retry or by the handshake.
     // Otherwise spoofed packets could use up another client's limit.
     let admit = || state.admission.admit(client.address);
@@ -140,7 +140,7 @@ async fn serve_request(
     pending: PendingStream,
     restricted: Option<RestrictedConnection>,
     state: Arc<EdgeState>,
-    client: Client,
+    client: VisitorAddress,
 ) {
     let Ok(Ok((mut request, stream))) = timeout(HEAD_TIMEOUT, request.resolve_request()).await else {
         return;

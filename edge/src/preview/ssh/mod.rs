@@ -1,7 +1,7 @@
 //! The edge's SSH server. The edge terminates SSH, and the helper in the guest runs the sessions' programs.
 
+mod connection_state;
 mod flow_control;
-mod login;
 mod session;
 
 use std::sync::Arc;
@@ -17,8 +17,8 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+use self::connection_state::ConnectionState;
 use self::flow_control::FlowControl;
-use self::login::Login;
 use super::access::{self, Grant};
 use super::dial;
 use super::state::EdgeState;
@@ -50,7 +50,7 @@ pub(super) async fn serve(stream: TcpStream, state: Arc<EdgeState>) {
         state,
         reset_handle: socket.reset_handle(),
         logged_in: logged_in.clone(),
-        login: None,
+        authenticated: None,
         channels: JoinSet::new(),
     };
     // russh does not poll the socket while a channel's input is blocked, so watch for a reset separately.
@@ -71,18 +71,18 @@ struct Connection {
     state: Arc<EdgeState>,
     reset_handle: ResetHandle,
     logged_in: CancellationToken,
-    login: Option<Arc<Login>>,
+    authenticated: Option<Arc<ConnectionState>>,
     channels: JoinSet<()>,
 }
 
 impl Connection {
     fn log_in(&mut self, grant: Option<Grant>) -> Auth {
-        self.login = grant.and_then(|grant| {
+        self.authenticated = grant.and_then(|grant| {
             let _registration = dial::register(&self.state, &grant, self.reset_handle.clone()).ok()?;
             let (state, flow_control) = (Arc::clone(&self.state), FlowControl::default());
-            Some(Arc::new(Login { state, grant, flow_control, _registration }))
+            Some(Arc::new(ConnectionState { state, grant, flow_control, _registration }))
         });
-        self.login.as_ref().map_or_else(Auth::reject, |_| {
+        self.authenticated.as_ref().map_or_else(Auth::reject, |_| {
             self.logged_in.cancel();
             Auth::Accept
         })
@@ -92,10 +92,10 @@ impl Connection {
         access::check_ssh_key(&self.state, user, key.fingerprint(HashAlg::Sha256).to_string()).await
     }
 
-    /// The login for a new channel. `None` before authentication, or at the limit of channels.
-    fn login(&mut self) -> Option<Arc<Login>> {
+    /// The shared state for a new channel. `None` before authentication, or at the limit of channels.
+    fn state_for_channel(&mut self) -> Option<Arc<ConnectionState>> {
         while self.channels.try_join_next().is_some() {}
-        self.login.clone().filter(|_| self.channels.len() < MAX_CHANNELS)
+        self.authenticated.clone().filter(|_| self.channels.len() < MAX_CHANNELS)
     }
 }
 
@@ -124,10 +124,10 @@ impl Handler for Connection {
         reply: ChannelOpenHandle,
         _: &mut Session,
     ) -> Result<(), Error> {
-        match self.login() {
-            Some(login) => {
+        match self.state_for_channel() {
+            Some(shared) => {
                 reply.accept().await;
-                self.channels.spawn(session::serve(channel, login));
+                self.channels.spawn(session::serve(channel, shared));
             }
             None => reply.reject(ChannelOpenFailure::ResourceShortage).await,
         }
@@ -146,8 +146,10 @@ impl Handler for Connection {
     ) -> Result<(), Error> {
         let is_local = ["localhost", "127.0.0.1", "::1"].contains(&host);
         let port = u16::try_from(port).ok().and_then(Port::new).filter(|_| is_local);
-        match (self.login(), port) {
-            (Some(login), Some(port)) => drop(self.channels.spawn(forward_port(channel, reply, login, port))),
+        match (self.state_for_channel(), port) {
+            (Some(shared), Some(port)) => {
+                drop(self.channels.spawn(forward_port(channel, reply, shared, port)))
+            }
             (Some(_), None) => {
                 reply.reject(failure(1, "only the sandbox's own ports are forwarded: name localhost")).await
             }
@@ -219,15 +221,20 @@ impl Handler for Connection {
 }
 
 /// Serves `ssh -L`. The token need not name the port, because anyone with a shell can reach every port anyway.
-async fn forward_port(channel: Channel<Msg>, reply: ChannelOpenHandle, login: Arc<Login>, port: Port) {
-    let (guest, _registration) = match dial::connect(&login.state, &login.grant, port).await {
+async fn forward_port(
+    channel: Channel<Msg>,
+    reply: ChannelOpenHandle,
+    shared: Arc<ConnectionState>,
+    port: Port,
+) {
+    let (guest, _registration) = match dial::connect(&shared.state, &shared.grant, port).await {
         Ok(connected) => connected,
         Err(refused) => return reply.reject(failure(2, &refused.detail)).await,
     };
     reply.accept().await;
     let (ours, theirs) = tokio::io::duplex(flow_control::BUFFER_BYTES);
-    let activity = Arc::clone(login.grant.backend().activity());
-    tokio::join!(login.flow_control.join(channel, theirs), async {
+    let activity = Arc::clone(shared.grant.backend().activity());
+    tokio::join!(shared.flow_control.join(channel, theirs), async {
         drop(proxy::splice(guest, ours, Remote::Visitor, activity).await)
     });
 }

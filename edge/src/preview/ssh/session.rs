@@ -10,8 +10,8 @@ use russh::server::Msg;
 use russh::{Channel, ChannelMsg, ChannelWriteHalf};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
+use super::connection_state::ConnectionState;
 use super::flow_control::Inbox;
-use super::login::Login;
 use crate::preview::dial;
 
 pub(super) const SFTP: &str = "sftp";
@@ -19,11 +19,11 @@ const STDERR: u32 = 1;
 /// The exit status that `ssh` uses for its own failures, as opposed to the command's.
 const NOT_RUN: u8 = 255;
 
-pub(super) async fn serve(channel: Channel<Msg>, login: Arc<Login>) {
+pub(super) async fn serve(channel: Channel<Msg>, shared: Arc<ConnectionState>) {
     let (input, output) = channel.split();
-    let (inbox, fill) = login.flow_control.inbox(input);
+    let (inbox, fill) = shared.flow_control.inbox(input);
     let ended = tokio::select! {
-        ended = run(inbox, &output, &login) => ended,
+        ended = run(inbox, &output, &shared) => ended,
         never = fill => match never {},
     };
     let Some(outcome) = ended else { return };
@@ -35,7 +35,7 @@ pub(super) async fn serve(channel: Channel<Msg>, login: Arc<Login>) {
         output.eof().await?;
         output.close().await
     };
-    let _ = login.flow_control.send(finish).await;
+    let _ = shared.flow_control.send(finish).await;
 }
 
 /// Runs the session's job, and returns its exit status or the reason why it has none. `None` if the client has closed
@@ -43,24 +43,24 @@ pub(super) async fn serve(channel: Channel<Msg>, login: Arc<Login>) {
 async fn run(
     mut inbox: Inbox<'_>,
     output: &ChannelWriteHalf<Msg>,
-    login: &Login,
+    shared: &ConnectionState,
 ) -> Option<Result<u8, String>> {
     let job = match read_job(&mut inbox).await? {
         Ok(job) => job,
         Err(reason) => return Some(Err(reason)),
     };
-    let activity = login.grant.backend().activity();
+    let activity = shared.grant.backend().activity();
     // An interactive shell or SFTP lets the sandbox sleep between inputs, since the next input wakes it. A command
     // keeps the sandbox awake.
     let waits_for_user = matches!((&job.task, &job.terminal), (Task::Sftp, _) | (Task::Shell(None), Some(_)));
     let _running = (!waits_for_user).then(|| activity.hold(ActivityKind::Exec));
-    let (from_helper, to_helper) = match dial::run(&login.state, &login.grant, job).await {
+    let (from_helper, to_helper) = match dial::run(&shared.state, &shared.grant, job).await {
         Ok(helper) => tokio::io::split(helper),
         Err(failure) => return Some(Err(format!("{}. {}", failure.code.describe().2, failure.detail))),
     };
     tokio::select! {
         () = forward_input(inbox, to_helper, activity) => None,
-        ended = forward_output(BufReader::new(from_helper), output, login, activity) => ended,
+        ended = forward_output(BufReader::new(from_helper), output, shared, activity) => ended,
     }
 }
 
@@ -110,16 +110,16 @@ async fn forward_input(mut inbox: Inbox<'_>, mut helper: impl AsyncWrite + Unpin
 async fn forward_output(
     mut helper: impl AsyncRead + Unpin,
     output: &ChannelWriteHalf<Msg>,
-    login: &Login,
+    shared: &ConnectionState,
     activity: &Arc<Activity>,
 ) -> Option<Result<u8, String>> {
     loop {
         let frame = Frame::from_guest(&mut helper).await;
         activity.mark(ActivityKind::Stream);
         match frame {
-            Ok(Frame::Stdout(bytes)) => login.flow_control.send(output.data_bytes(bytes)).await.ok()?,
+            Ok(Frame::Stdout(bytes)) => shared.flow_control.send(output.data_bytes(bytes)).await.ok()?,
             Ok(Frame::Stderr(bytes)) => {
-                login.flow_control.send(output.extended_data_bytes(STDERR, bytes)).await.ok()?
+                shared.flow_control.send(output.extended_data_bytes(STDERR, bytes)).await.ok()?
             }
             Ok(Frame::Exit(status)) => return Some(Ok(status)),
             _ => return Some(Err("the connection to the program was lost".into())),

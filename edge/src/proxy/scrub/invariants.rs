@@ -10,7 +10,7 @@ use porthole_config::Secret;
 use porthole_plugin_host::secret_encodings;
 
 use super::finder::is_in_line;
-use super::framing::MessageBoundaries;
+use super::message_boundaries::MessageBoundaries;
 use super::{DecoderLimit, Framing, Scrubber, SecretFinder};
 
 /// `bytes` is a secret, a zero byte, and a response body. In the body, each byte from 0xf0 up stands for one encoding

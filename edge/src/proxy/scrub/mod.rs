@@ -4,9 +4,9 @@
 mod compressed;
 mod decoder;
 mod finder;
-mod framing;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod invariants;
+mod message_boundaries;
 mod stream;
 
 use std::io;
@@ -28,7 +28,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use self::decoder::ContentEncoding;
 pub(crate) use self::finder::{SecretFinder, SecretFinderCache};
-pub(crate) use self::framing::Framing;
+pub(crate) use self::message_boundaries::Framing;
 pub(crate) use self::stream::Scrubber;
 use crate::proxy::{Body, BoxError};
 

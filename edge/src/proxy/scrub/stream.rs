@@ -8,7 +8,7 @@ use std::io;
 use bytes::Bytes;
 
 use super::finder::{is_in_line, is_in_token};
-use super::framing::MessageBoundaries;
+use super::message_boundaries::MessageBoundaries;
 use super::{Framing, SecretFinder};
 
 /// The limit on held-back bytes is rounded up to a multiple of this, so that the limit does not reveal a secret's

@@ -8,7 +8,7 @@ use crate::preview::authorization::Authorization;
 use crate::preview::state::EdgeState;
 use crate::proxy::Registration;
 
-pub(super) struct Login {
+pub(super) struct ConnectionState {
     pub(super) state: Arc<EdgeState>,
     pub(super) grant: Grant,
     pub(super) flow_control: FlowControl,

@@ -6,12 +6,12 @@ use http::HeaderMap;
 use porthole_config::settings::Network;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Client {
+pub(super) struct VisitorAddress {
     pub(super) address: IpAddr,
     pub(super) is_https: bool,
 }
 
-impl Client {
+impl VisitorAddress {
     /// The real client of a request that came through trusted front proxies. `X-Forwarded-For` is read from the
     /// right, up to the first untrusted address, because the visitor can forge the entries to the left of that
     /// address.
