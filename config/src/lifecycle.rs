@@ -71,7 +71,8 @@ impl From<Goal> for State {
 pub enum Cause {
     /// An API call.
     #[default]
-    Order,
+    #[serde(rename = "order")]
+    ApiCall,
     Traffic,
     Idleness,
     Lifetime,
@@ -190,7 +191,8 @@ fn never() -> Period {
 
 /// What keeps a sandbox from sleeping, and for how long.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Wakefulness {
+#[schema(as = Wakefulness)]
+pub struct IdleStatus {
     /// The kinds of activity that are recent enough to delay the first idle timer, latest first. Empty unless
     /// the sandbox is running.
     pub awake_because: Vec<ActivityKind>,

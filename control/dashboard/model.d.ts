@@ -39,7 +39,7 @@ export interface Sandbox {
   created_at: string;
 }
 
-export type Census = Record<string, number>;
+export type StateCounts = Record<string, number>;
 
 export interface Port {
   port: number;

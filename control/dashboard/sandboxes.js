@@ -1,7 +1,7 @@
 // The list of sandboxes. The API does the searching and paging, so the list works for any number of sandboxes.
 
 /** @import { Context } from "./main.js" */
-/** @import { Census, Key, Sandbox } from "./model.js" */
+/** @import { StateCounts, Key, Sandbox } from "./model.js" */
 
 import { activity } from "./activity.js";
 import { get, getPage, withQuery } from "./api.js";
@@ -40,14 +40,14 @@ export function sandboxesView({ key, isCluster, query, signal: lifetime }) {
     const text = search.value.trim();
     const filter = text.includes("=") ? { label: text } : { search: text.toLowerCase() };
     const route = withQuery("/v1/sandboxes", { ...filter, state, after: trail.at(-1), limit: PAGE_SIZE });
-    /** @type {[{items: Sandbox[], hasNext: boolean}, Census]} */
-    const [{ items, hasNext }, census] = await Promise.all([getPage(route, signal), get("/v1/census", signal)]);
+    /** @type {[{items: Sandbox[], hasNext: boolean}, StateCounts]} */
+    const [{ items, hasNext }, counts] = await Promise.all([getPage(route, signal), get("/v1/census", signal)]);
 
-    const all = Object.values(census).reduce((sum, number) => sum + number, 0);
-    const each = Object.keys(SETTLED_STATES).map((name) => filterButton(name, census[name] ?? 0));
+    const all = Object.values(counts).reduce((sum, number) => sum + number, 0);
+    const each = Object.keys(SETTLED_STATES).map((name) => filterButton(name, counts[name] ?? 0));
     update(states, filterButton("", all), ...each);
     update(list, items.length ? sandboxTable(key, isCluster, items, refresh) : nothingFound(all, trail.length));
-    showPager(items, hasNext, text ? null : state ? (census[state] ?? 0) : all);
+    showPager(items, hasNext, text ? null : state ? (counts[state] ?? 0) : all);
   });
 
   /**

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::lifecycle::{ActivityKind, Goal, Wakefulness};
+use porthole_config::lifecycle::{ActivityKind, Goal, IdleStatus};
 use porthole_config::link::SlotInfo;
 use porthole_config::{Name, Port, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
@@ -81,7 +81,7 @@ pub enum Request {
     /// destination still has everything that it received.
     #[serde(rename = "Vouch")]
     ConfirmReceived(MigrationId),
-    /// From control: asks for [`Answer::Wakefulness`].
+    /// From control: asks for [`Answer::IdleStatus`].
     Inspect,
     /// From control: asks for [`Answer::Listening`].
     ListPorts,
@@ -94,7 +94,8 @@ pub enum Request {
 pub enum Answer {
     Done,
     /// What keeps the sandbox awake, and when it will sleep.
-    Wakefulness(Wakefulness),
+    #[serde(rename = "Wakefulness")]
+    IdleStatus(IdleStatus),
     /// The TCP ports on which the guest listens.
     Listening(Vec<Port>),
     /// What a launcher needs to attach an `external` guest to its slot.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 pub use porthole_config::event::{Change, EventKind};
-use porthole_config::lifecycle::{Goal, Sleep, Status, Wakefulness};
+use porthole_config::lifecycle::{Goal, IdleStatus, Sleep, Status};
 use porthole_config::link::{Link, SlotInfo};
 use porthole_config::log::Traffic;
 use porthole_config::sandbox::{Driver, Hook, Mount, Spec};
@@ -129,7 +129,7 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub status: Status,
     #[serde(flatten)]
-    pub wakefulness: Wakefulness,
+    pub idle_status: IdleStatus,
     #[serde(flatten)]
     pub spec: Spec,
     pub sleep: Sleep,

@@ -14,7 +14,7 @@ use porthole_cluster::join::Token;
 use porthole_cluster::tunnel::{Purpose, Stream, TunnelServer, write_version};
 use porthole_cluster::watch_client::{Follower, follow};
 use porthole_cluster::{Accepted, Membership};
-use porthole_config::lifecycle::{Goal, State, Status, Wakefulness};
+use porthole_config::lifecycle::{Goal, IdleStatus, State, Status};
 use porthole_config::settings::{Cluster, MachineRole, Settings};
 use porthole_config::{Port, SandboxId};
 use porthole_runtime::channel::Sender;
@@ -124,7 +124,7 @@ impl Host {
             let HostState { sandboxes, control } = &mut *self.0.lock().await;
             let result = match (sandboxes.get_mut(&sandbox), request) {
                 (None, _) => Err(Refusal::NoSandbox),
-                (Some(_), Request::Inspect) => Ok(Answer::Wakefulness(Wakefulness::default())),
+                (Some(_), Request::Inspect) => Ok(Answer::IdleStatus(IdleStatus::default())),
                 (Some(state), Request::SetState(Goal::Running)) => {
                     for next in [State::Starting, State::Running] {
                         *state = next;

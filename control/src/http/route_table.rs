@@ -77,7 +77,7 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::read(Read), routes!(sandboxes::list_snapshots)),
         (Rule::change(Sandboxes).audits_response(), routes!(sandboxes::create_snapshot)),
         (Rule::cleanup(Sandboxes), routes!(sandboxes::delete_snapshot)),
-        (Rule::read(Read), routes!(sandboxes::get_census)),
+        (Rule::read(Read), routes!(sandboxes::count_by_state)),
         (Rule::read(Read), routes!(secrets::list_secrets)),
         (Rule::change(Policies), routes!(secrets::set_secret)),
         (Rule::cleanup(Policies), routes!(secrets::delete_secret)),

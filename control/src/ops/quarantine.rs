@@ -31,7 +31,7 @@ pub(crate) async fn set(
         let event = if is_quarantined { EventKind::Quarantined } else { EventKind::Released };
         for row in &mut rows {
             if std::mem::replace(&mut row.is_quarantined, is_quarantined) != is_quarantined {
-                tx.record_event(row, event, Cause::Order)?;
+                tx.record_event(row, event, Cause::ApiCall)?;
             }
             tx.update_sandbox(row)?;
             changes.update_route(tx, row)?;

@@ -26,7 +26,7 @@ pub(super) fn list(sandboxes: &[Sandbox]) -> String {
 }
 
 pub(super) fn details(sandbox: &Sandbox) -> String {
-    let Sandbox { id, name, status, wakefulness, spec, sleep, policy, traffic, .. } = sandbox;
+    let Sandbox { id, name, status, idle_status, spec, sleep, policy, traffic, .. } = sandbox;
     let lease = |Lease { name, expires_at, .. }: &Lease| format!("{name} until {expires_at:.0}");
     let words = spec.command.iter().map(|word| {
         if word.contains(char::is_whitespace) { format!("{word:?}") } else { word.escape_debug().to_string() }
@@ -39,9 +39,9 @@ pub(super) fn details(sandbox: &Sandbox) -> String {
         ("host", joined(&sandbox.host)),
         ("host labels", pairs(&sandbox.host_labels)),
         ("wakes", status.wakes.to_string()),
-        ("awake for", joined(&wakefulness.awake_because)),
-        ("sleeps at", joined(wakefulness.sleeps_at.map(|time| format!("{time:.0}")))),
-        ("leases", joined(wakefulness.leases.iter().map(lease))),
+        ("awake for", joined(&idle_status.awake_because)),
+        ("sleeps at", joined(idle_status.sleeps_at.map(|time| format!("{time:.0}")))),
+        ("leases", joined(idle_status.leases.iter().map(lease))),
         ("timers", timers(sleep)),
         ("cpus", joined(spec.resources.cpus)),
         ("memory", joined(spec.resources.memory)),

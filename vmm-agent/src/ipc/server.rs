@@ -123,8 +123,8 @@ async fn dispatch(
         }
         Request::Inspect => {
             let view = handle.view.borrow();
-            let wakefulness = view.idleness.wakefulness(view.status.state, Timestamp::now());
-            return Ok((Answer::Wakefulness(wakefulness), None));
+            let idle_status = view.idleness.status(view.status.state, Timestamp::now());
+            return Ok((Answer::IdleStatus(idle_status), None));
         }
         Request::ListPorts => {
             let ports = handle.sandbox.listening_ports(handle.state() == State::Running).await;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::lifecycle::{ActivityKind, Lease, Sleep, State, Wakefulness};
+use porthole_config::lifecycle::{ActivityKind, IdleStatus, Lease, Sleep, State};
 use porthole_config::{Name, Period};
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
@@ -89,10 +89,10 @@ impl Idleness {
             && !self.rules.is_quarantined
     }
 
-    pub(crate) fn wakefulness(&self, state: State, now: Timestamp) -> Wakefulness {
+    pub(crate) fn status(&self, state: State, now: Timestamp) -> IdleStatus {
         let leases = self.leases.iter().filter(|lease| lease.expires_at > now).cloned().collect();
         if state != State::Running {
-            return Wakefulness { leases, ..Wakefulness::default() };
+            return IdleStatus { leases, ..IdleStatus::default() };
         }
         let first = self.deadlines(state).filter(|(_, timer)| *timer != Timer::Lifetime).min();
         let timer = first.map_or(Timer::Pause, |(_, timer)| timer);
@@ -101,7 +101,7 @@ impl Idleness {
         uses.retain(|(kind, _)| first.is_some() || *kind != ActivityKind::Start);
         uses.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
         let awake_because = uses.into_iter().map(|(kind, _)| kind).collect();
-        Wakefulness { awake_because, sleeps_at: first.map(|(time, _)| time), leases }
+        IdleStatus { awake_because, sleeps_at: first.map(|(time, _)| time), leases }
     }
 
     /// Changed rules restart the idle timers, so that a new timer cannot delete the sandbox immediately.

@@ -332,7 +332,7 @@ impl<T> Lifecycle<T> {
         let cause = match (trigger, self.queue.front()) {
             (Trigger::Command, Some((Command::Wake | Command::WakeForData, _))) => Cause::Traffic,
             (Trigger::Command, Some((Command::Follow(_), _))) => Cause::Platform,
-            (Trigger::Command, _) => Cause::Order,
+            (Trigger::Command, _) => Cause::ApiCall,
             (Trigger::Timer(_), _) => Cause::Idleness,
             (Trigger::Crash, _) => Cause::Crash,
         };

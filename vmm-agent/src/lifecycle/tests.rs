@@ -96,7 +96,7 @@ fn staggered_timers() -> Sleep {
 fn each_timer_counts_from_the_last_use() {
     let mut sandbox = with_timers(staggered_timers(), State::Running);
     sandbox.record_activity(ActivityKind::Request.into(), at(5));
-    assert_eq!(sandbox.idleness().wakefulness(State::Running, at(14)).awake_because, [ActivityKind::Request]);
+    assert_eq!(sandbox.idleness().status(State::Running, at(14)).awake_because, [ActivityKind::Request]);
     assert_eq!(
         sandbox.idle(),
         (at(15), vec![Effect::Perform(Action::Quiesce), Effect::Perform(Action::Pause)])

@@ -93,8 +93,8 @@ pub(crate) async fn get_slot(call: NamedCall) -> Reply<SlotInfo> {
 }
 
 /// Count sandboxes by state. A sandbox in a transition counts for the state that it is leaving.
-#[utoipa::path(get, path = "/v1/census", tag = "sandboxes", responses((status = 200, body = BTreeMap<String, u32>), Error))]
-pub(crate) async fn get_census(call: Call) -> Reply<BTreeMap<String, u32>> {
+#[utoipa::path(get, path = "/v1/census", operation_id = "get_census", tag = "sandboxes", responses((status = 200, body = BTreeMap<String, u32>), Error))]
+pub(crate) async fn count_by_state(call: Call) -> Reply<BTreeMap<String, u32>> {
     monitoring::count_sandboxes(&call.leader.queue, Some(call.tenant)).await.map(Json)
 }
 

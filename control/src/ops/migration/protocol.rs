@@ -88,11 +88,11 @@ pub(super) fn decide(
     tx.set_location(&row)?;
     changes.order_cleanup(tx, &id, &source, outdated)?;
     if row.host.is_some() {
-        tx.record_event(&row, EventKind::Moved, Cause::Order)?;
+        tx.record_event(&row, EventKind::Moved, Cause::ApiCall)?;
     } else {
         let is_due =
             row.sleep.archive_after.duration().is_some_and(|wait| last_use + wait <= Timestamp::now());
-        let cause = if is_due { Cause::Idleness } else { Cause::Order };
+        let cause = if is_due { Cause::Idleness } else { Cause::ApiCall };
         let status = Status { state: State::Archived, cause, ..row.status.clone() };
         tx.set_status(&mut row, status, Timestamp::now())?;
     }

@@ -149,7 +149,7 @@ async fn insert_and_start(leader: &Leader, build_rows: BuildRows) -> Result<Appl
         Err(error) => {
             let remove = |id| {
                 let find = move |tx: &Tx<'_>| Ok(tx.sandbox_with_id(&id)?);
-                deletion::delete_sandbox(hosts, &collector.log, Cause::Order, find)
+                deletion::delete_sandbox(hosts, &collector.log, Cause::ApiCall, find)
             };
             let removals = futures_util::future::join_all(ids.into_iter().map(remove)).await;
             removals.into_iter().try_for_each(|removed| removed.map(drop)).and(Err(error))

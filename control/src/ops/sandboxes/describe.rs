@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use porthole_api::model::Sandbox;
-use porthole_config::lifecycle::Wakefulness;
+use porthole_config::lifecycle::IdleStatus;
 use porthole_config::link::SlotInfo;
 use porthole_config::sandbox::Driver;
 use porthole_config::{Name, ScopedName};
@@ -86,7 +86,7 @@ pub(super) async fn describe(leader: &Leader, rows: Vec<SandboxRow>, detail: Det
         Detail::Creation => Default::default(),
         _ => leader.collector.log.read(move |log| log.traffic_of(&ids)).await?,
     };
-    let to_api = |(mut row, (wakefulness, slot)): (SandboxRow, _)| {
+    let to_api = |(mut row, (idle_status, slot)): (SandboxRow, _)| {
         let (limits, resources) = (row.status.limits.take().unwrap_or_default(), &mut row.spec.resources);
         // Shows the limits in effect. A process sandbox's home stays larger than requested until its next start, and
         // for as long as it holds more.
@@ -97,7 +97,7 @@ pub(super) async fn describe(leader: &Leader, rows: Vec<SandboxRow>, detail: Det
             id: row.id,
             name: row.name.name,
             status: row.status,
-            wakefulness,
+            idle_status,
             spec: row.spec,
             sleep: row.sleep,
             host: row.host,
@@ -113,13 +113,13 @@ pub(super) async fn describe(leader: &Leader, rows: Vec<SandboxRow>, detail: Det
     Ok(rows.into_iter().zip(inspected).map(to_api).collect())
 }
 
-async fn inspect(hosts: &Hosts, row: &SandboxRow) -> Wakefulness {
+async fn inspect(hosts: &Hosts, row: &SandboxRow) -> IdleStatus {
     if row.is_cold {
-        return Wakefulness::default();
+        return IdleStatus::default();
     }
     match ask_host(hosts, row, Request::Inspect).await {
-        Some(Answer::Wakefulness(wakefulness)) => wakefulness,
-        _ => Wakefulness::default(),
+        Some(Answer::IdleStatus(idle_status)) => idle_status,
+        _ => IdleStatus::default(),
     }
 }
 

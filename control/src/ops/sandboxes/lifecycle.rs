@@ -38,7 +38,8 @@ pub(crate) async fn delete(leader: &Leader, name: ScopedName) -> Result<Applied<
         let row = tx.sandbox_with_id(&row.id)?;
         row.iter().try_for_each(quarantine::require_released).map(|()| row)
     };
-    let deleted = deletion::delete_sandbox(&leader.hosts, &leader.collector.log, Cause::Order, find).await?;
+    let deleted =
+        deletion::delete_sandbox(&leader.hosts, &leader.collector.log, Cause::ApiCall, find).await?;
     Ok(deleted.with(Named { name: row.name.name }))
 }
 
