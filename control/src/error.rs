@@ -1,9 +1,9 @@
-//! Why an operation was refused or failed.
+//! Why an operation or a query was refused or failed.
 
 use porthole_config::Name;
+use porthole_config::document::Diagnostic;
 use porthole_wire::host::Refusal;
-
-use crate::store;
+use tokio_postgres::error::SqlState;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -17,8 +17,10 @@ pub(crate) enum Error {
     Invalid(String),
     #[error("{0}")]
     NotFound(String),
+    /// The change would break a constraint, such as a unique name.
     #[error("{0}")]
     Conflict(String),
+    /// The requested rows are older than the store retains.
     #[error("{0}")]
     Gone(String),
     #[error(transparent)]
@@ -29,32 +31,82 @@ pub(crate) enum Error {
     TooLarge(usize),
     #[error("this key has {0} calls open, which is the limit; end some, or use another key")]
     TooManyCalls(usize),
-    #[error("{}", store::Error::DiskFull)]
+    #[error("the disk is full, and nothing was changed; make room, as by deleting sandboxes or snapshots")]
     DiskFull,
     #[error("PostgreSQL is unavailable: {0}")]
-    StoreUnavailable(String),
+    Unavailable(String),
     #[error("no control is the leader; PostgreSQL may be down")]
     NoLeader,
     #[error("control is being replaced, and nothing was changed; try again")]
     Draining,
     #[error("{0:#}")]
-    Internal(#[source] anyhow::Error),
+    Internal(#[from] anyhow::Error),
 }
 
-/// Whatever can fail a query fails an operation in the same way.
-impl<E> From<E> for Error
-where
-    store::Error: From<E>,
-{
-    fn from(error: E) -> Self {
-        match store::Error::from(error) {
-            store::Error::Invalid(message) => Self::Invalid(message),
-            store::Error::NotFound(message) => Self::NotFound(message),
-            store::Error::Conflict(message) => Self::Conflict(message),
-            store::Error::Expired(message) => Self::Gone(message),
-            store::Error::DiskFull => Self::DiskFull,
-            store::Error::Unavailable(reason) => Self::StoreUnavailable(reason),
-            store::Error::Internal(error) => Self::Internal(error),
+impl Error {
+    pub(crate) fn taken(kind: &str, name: &Name) -> Self {
+        Self::Conflict(format!("there is already a {kind} named `{name}`"))
+    }
+
+    pub(crate) fn missing(kind: &str, name: &Name) -> Self {
+        Self::NotFound(format!("there is no {kind} named `{name}`"))
+    }
+
+    pub(crate) fn connection_lost() -> Self {
+        Self::Unavailable("the connection was lost".into())
+    }
+}
+
+impl From<porthole_config::Invalid> for Error {
+    fn from(invalid: porthole_config::Invalid) -> Self {
+        Self::Invalid(invalid.0)
+    }
+}
+
+impl From<porthole_plugin_host::Error> for Error {
+    fn from(error: porthole_plugin_host::Error) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl From<Diagnostic> for Error {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self::Invalid(diagnostic.to_string())
+    }
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(rusqlite::ErrorCode::DiskFull) => Self::DiskFull,
+            _ => Self::Internal(anyhow::Error::new(error).context("the store failed")),
+        }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::StorageFull => Self::DiskFull,
+            _ => Self::Internal(error.into()),
+        }
+    }
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let is_lost = error.is_closed()
+            || std::error::Error::source(&error).is_some_and(|cause| cause.is::<std::io::Error>());
+        match error.code() {
+            Some(&SqlState::DISK_FULL) => Self::DiskFull,
+            Some(&SqlState::CHARACTER_NOT_IN_REPERTOIRE) => {
+                Self::Invalid("text cannot hold a NUL character".into())
+            }
+            // A server that is shutting down reports an error of class 57.
+            code if is_lost || code.is_some_and(|code| code.code().starts_with("57")) => {
+                Self::connection_lost()
+            }
+            _ => Self::Internal(anyhow::Error::new(error).context("the store failed")),
         }
     }
 }

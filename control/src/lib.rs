@@ -218,6 +218,5 @@ pub fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
 }
 
 fn is_store_unavailable(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(Error::StoreUnavailable(_)))
-        || matches!(error.downcast_ref(), Some(store::Error::Unavailable(_)))
+    matches!(error.downcast_ref(), Some(Error::Unavailable(_)))
 }

@@ -13,7 +13,7 @@ use porthole_wire::host::Refusal;
 use porthole_wire::watch::Load;
 
 use crate::error::{Error, Result};
-use crate::store::{self, MachineRow, SandboxRow};
+use crate::store::{MachineRow, SandboxRow};
 use crate::watch::Watchers;
 
 /// The assumed cost of any sandbox beside its memory, so that sandboxes which reserve no memory are spread too.
@@ -89,7 +89,7 @@ impl Placement {
         let chosen = match named {
             Some(name) => {
                 let host = machines.iter().find(|host| host.member.name == *name);
-                match rejection_of(host.ok_or_else(|| store::Error::missing("host", name))?) {
+                match rejection_of(host.ok_or_else(|| Error::missing("host", name))?) {
                     Some(reason) => return Err(Error::Conflict(format!("the host `{name}` {reason}"))),
                     None => name,
                 }

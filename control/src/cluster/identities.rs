@@ -10,7 +10,8 @@ use porthole_wire::Role;
 use porthole_wire::cluster::{MembershipUpdate, RoleIdentity};
 use tokio::time::sleep;
 
-use crate::store::{self, Purpose, Tx};
+use crate::error::Result;
+use crate::store::{Purpose, Tx};
 use crate::watch::Watcher;
 use crate::write_queue::WriteQueue;
 
@@ -19,7 +20,7 @@ pub(crate) fn issue(
     membership: &Membership,
     machine: &Name,
     role: Role,
-) -> store::Result<RoleIdentity> {
+) -> Result<RoleIdentity> {
     let lifetime = membership.settings.certificate_lifetime.duration().unwrap_or_default();
     let identity =
         porthole_cluster::issue_identity(&tx.authority(Purpose::Cluster)?, machine, role, lifetime);
@@ -31,7 +32,7 @@ pub(crate) fn membership_update(
     tx: &Tx<'_>,
     membership: &Membership,
     watcher: &Watcher,
-) -> store::Result<MembershipUpdate> {
+) -> Result<MembershipUpdate> {
     let identity = issue(tx, membership, &tx.machine(&watcher.machine)?.member.id, watcher.role)?;
     Ok(MembershipUpdate { identity: Some(identity), members: Some(membership.members()) })
 }

@@ -11,19 +11,15 @@ use porthole_wire::Role;
 use porthole_wire::cluster::MembershipUpdate;
 
 use super::identities;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::files::MOVED_DATABASE;
-use crate::store::{self, Error, Labels, MachineRow, Tx};
+use crate::store::{Labels, MachineRow, Tx};
 use crate::watch::Watcher;
 use crate::write_queue::{WriteQueue, members_of};
 
 /// Finds and updates the row of this control's machine, and returns the machine's name. The first control founds the
 /// cluster.
-pub(crate) fn register_self(
-    tx: &Tx<'_>,
-    membership: Option<&Membership>,
-    state: &StateDir,
-) -> store::Result<Name> {
+pub(crate) fn register_self(tx: &Tx<'_>, membership: Option<&Membership>, state: &StateDir) -> Result<Name> {
     let (machines, first) = (tx.machines()?, Name::first_machine());
     let with_name = |name: &Name| machines.iter().find(|row| row.member.name == *name).cloned();
     let founder = || {

@@ -5,7 +5,8 @@ use std::fs;
 use porthole_config::Secret;
 use porthole_runtime::{StateDir, write_atomically};
 
-use crate::store::{FIRST_KEY, Result, Tx, new_api_key};
+use crate::error::Result;
+use crate::store::{FIRST_KEY, Tx, new_api_key};
 
 /// Makes the store accept the key in the file. A missing file gets a new key, which revokes the old key. In a
 /// cluster, a file that the store does not know is replaced too, because it may be a standby's copy of a revoked key.

@@ -9,11 +9,11 @@ use super::{first_api_key, roots};
 use crate::backup_key_file;
 use crate::error::Result;
 use crate::installation::Installation;
-use crate::store::{self, Purpose, Store, Tx};
+use crate::store::{Purpose, Store, Tx};
 use crate::watch::{PendingAck, Watchers};
 use crate::write_queue::WriteQueue;
 
-pub(crate) fn create_missing_keys(tx: &Tx<'_>, state: &StateDir, is_cluster: bool) -> store::Result<()> {
+pub(crate) fn create_missing_keys(tx: &Tx<'_>, state: &StateDir, is_cluster: bool) -> Result<()> {
     first_api_key::adopt(tx, state, is_cluster)?;
     tx.authority(Purpose::Previews)?;
     tx.authority(Purpose::Interception)?;

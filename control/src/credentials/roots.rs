@@ -10,7 +10,8 @@ use porthole_config::settings::Settings;
 use porthole_runtime::authority::Authority;
 
 use crate::api_certificates;
-use crate::store::{Purpose, Result, Tx};
+use crate::error::Result;
+use crate::store::{Purpose, Tx};
 
 /// The root for previews, reissued if `[edge] domain` has changed.
 pub(crate) fn for_previews(tx: &Tx<'_>, settings: &Settings) -> Result<Authority> {

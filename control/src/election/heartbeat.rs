@@ -26,7 +26,7 @@ pub(crate) async fn run(queue: &Arc<WriteQueue>, membership: Option<&Arc<Members
                     .all_with_draining_controls()
                     .iter()
                     .for_each(|stream| drop(stream.publish(Vec::new()))),
-                Err(error @ Error::StoreUnavailable(_)) => return error,
+                Err(error @ Error::Unavailable(_)) => return error,
                 Err(error) => tracing::warn!(%error, "cannot abort stalled moves"),
             }
             sleep(INTERVAL).await;

@@ -29,7 +29,7 @@ use crate::error::{Error, Result};
 use crate::http::{ApiListener, Connection};
 use crate::installation::Installation;
 use crate::store::files::{MASTER_KEY, NEXT_MASTER_KEY};
-use crate::store::{self, PostgresConfig, Store};
+use crate::store::{PostgresConfig, Store};
 
 /// How long an API client waits for a control to become the leader.
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(4);
@@ -119,7 +119,7 @@ async fn await_leadership(folder: PathBuf, postgres: &PostgresConfig) -> anyhow:
         }
         let (folder, postgres, began) = (folder.clone(), postgres.clone(), std::time::Instant::now());
         match tokio::task::spawn_blocking(move || Store::open(&folder, Some(&postgres))).await? {
-            Err(error) if matches!(error.downcast_ref(), Some(store::Error::Unavailable(_))) => {
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Unavailable(_))) => {
                 if !std::mem::replace(&mut was_failing, began.elapsed() < LOCK_WAIT) && was_failing {
                     tracing::warn!("{error:#}; this control cannot become the leader until then");
                 }

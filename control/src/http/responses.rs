@@ -31,7 +31,7 @@ impl IntoResponse for Error {
         let (status, code) = match &self {
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
             Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
-            Self::StoreUnavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
+            Self::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
             Self::Draining | Self::NoLeader => (StatusCode::SERVICE_UNAVAILABLE, "control_unavailable"),
             Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid"),
             Self::NotFound(_) | Self::Host(Refusal::NoSandbox) => (StatusCode::NOT_FOUND, "not_found"),

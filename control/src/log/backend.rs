@@ -7,8 +7,9 @@ use anyhow::Context;
 use rusqlite::{Connection, OpenFlags};
 
 use super::write::import;
+use crate::error::Result;
+use crate::store::PostgresConfig;
 use crate::store::sql::{ConnectionKind, Database, open_sqlite_file};
-use crate::store::{PostgresConfig, Result};
 
 const SQLITE_MIGRATIONS: [&str; 2] = [include_str!("001-start.sql"), include_str!("002-totals.sql")];
 const POSTGRES_MIGRATIONS: [&str; 1] = [include_str!("postgres-001-start.sql")];

@@ -19,7 +19,8 @@ use self::backend::Backend;
 pub(crate) use self::backend::open_postgres;
 pub(crate) use self::read::{Filter, Reader, UsageRow};
 pub(crate) use self::write::Writer;
-use crate::store::{Error, PostgresConfig, Result};
+use crate::error::{Error, Result};
+use crate::store::PostgresConfig;
 
 /// The size of the readers' connection pool. Further readers wait.
 const MAX_READERS: usize = 16;

@@ -8,9 +8,10 @@ use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId, ScopedName};
 use rusqlite::types::Value;
 
+use crate::error::Result;
+use crate::store::Durability;
 use crate::store::sql::Database;
 use crate::store::sql::row::{Json, Row};
-use crate::store::{Durability, Result};
 
 const PAGE_ENTRIES: usize = 1000;
 const MAX_GROUPED: u32 = 100_000;

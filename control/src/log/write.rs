@@ -12,8 +12,9 @@ use porthole_config::{SandboxId, ScopedName, Size};
 use porthole_wire::watch::{LogBatch, SandboxLog};
 use rusqlite::types::Value;
 
+use crate::error::Result;
+use crate::store::Durability;
 use crate::store::sql::Database;
-use crate::store::{Durability, Result};
 
 /// Small enough that a trim never delays a batch for long.
 const MAX_TRIMMED_AT_ONCE: i64 = 2000;

@@ -12,7 +12,7 @@ use porthole_wire::watch::{EdgeChange, HostChange, SandboxQuery};
 
 use crate::error::Result;
 use crate::host_calls::Hosts;
-use crate::store::{self, Durability, SandboxRow, Store, Tx};
+use crate::store::{Durability, SandboxRow, Store, Tx};
 use crate::watch::{ChangeSet, Watcher, messages};
 
 /// A host reports a due time that is more than this interval before the timer itself, so no timer fires late.
@@ -99,7 +99,7 @@ async fn load_due(hosts: &Hosts) -> Result<()> {
     outcome
 }
 
-fn find(tx: &Tx<'_>, query: SandboxQuery) -> store::Result<Option<SandboxRow>> {
+fn find(tx: &Tx<'_>, query: SandboxQuery) -> Result<Option<SandboxRow>> {
     match query {
         SandboxQuery::Id(id) | SandboxQuery::Awaited(id) => tx.sandbox_with_id(&id),
         SandboxQuery::PublicPort { label, port } => Ok(tx

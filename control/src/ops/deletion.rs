@@ -11,7 +11,7 @@ use porthole_wire::watch::EdgeChange;
 use crate::error::Result;
 use crate::host_calls::Hosts;
 use crate::log::Log;
-use crate::store::{self, SandboxRow, SnapshotRow, Tx};
+use crate::store::{SandboxRow, SnapshotRow, Tx};
 use crate::watch::ChangeSet;
 
 /// Deletes the sandbox that `find` returns, if any, and waits until its host has deleted its files.
@@ -66,7 +66,7 @@ pub(crate) async fn delete_snapshot(hosts: &Hosts, row: SnapshotRow) -> Result<A
 
 /// Deletes what the previous leader left half created. No client has been told that these exist. The changes are not
 /// published, because this runs before any role gets its snapshot.
-pub(crate) fn delete_half_created(tx: &Tx<'_>) -> store::Result<()> {
+pub(crate) fn delete_half_created(tx: &Tx<'_>) -> Result<()> {
     let discarded = &mut ChangeSet::default();
     for row in tx.half_created_sandboxes()? {
         delete_sandbox_row(tx, discarded, &row, row.host.clone(), Cause::Crash)?;
@@ -81,7 +81,7 @@ fn delete_sandbox_row(
     row: &SandboxRow,
     host: Option<Name>,
     cause: Cause,
-) -> store::Result<()> {
+) -> Result<()> {
     tx.delete_sandbox(row, cause)?;
     changes.departed.push(row.clone());
     changes.edge.push(EdgeChange::SandboxDeleted(row.id.clone()));
@@ -93,7 +93,7 @@ fn delete_sandbox_row(
     changes.update_preview_dependencies(tx, Some(row), None)
 }
 
-fn delete_snapshot_row(tx: &Tx<'_>, changes: &mut ChangeSet, row: &SnapshotRow) -> store::Result<()> {
+fn delete_snapshot_row(tx: &Tx<'_>, changes: &mut ChangeSet, row: &SnapshotRow) -> Result<()> {
     tx.delete_snapshot(&row.id).and_then(|()| changes.order_cleanup(tx, &row.id, &row.host, None))
 }
 

@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::host_calls::Hosts;
 use crate::leader::Leader;
 use crate::random;
-use crate::store::{self, Invitation, MachineRow, Purpose, SandboxRow, Tx};
+use crate::store::{Invitation, MachineRow, Purpose, SandboxRow, Tx};
 use crate::watch::ChangeSet;
 use crate::write_queue::WriteQueue;
 
@@ -132,7 +132,7 @@ pub(crate) async fn remove(queue: &Arc<WriteQueue>, name: Name, force: bool) -> 
 }
 
 /// Detaches a sandbox from a host that has been removed.
-fn orphan(tx: &Tx<'_>, changes: &mut ChangeSet, mut row: SandboxRow, host: &Name) -> store::Result<()> {
+fn orphan(tx: &Tx<'_>, changes: &mut ChangeSet, mut row: SandboxRow, host: &Name) -> Result<()> {
     (row.host, row.origin) = (None, None);
     tx.set_location(&row)?;
     let (state, failure) = match row.archive_record {

@@ -8,9 +8,9 @@ use porthole_config::{Name, ScopedName};
 use porthole_plugin_host::{Plugin, digest_of};
 
 use crate::auth::rights::Right;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::leader::Leader;
-use crate::store::{self, ApiKeyRow, PluginRow};
+use crate::store::{ApiKeyRow, PluginRow};
 use crate::write_queue::WriteQueue;
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<PluginInfo>> {
@@ -31,7 +31,7 @@ pub(crate) async fn add(
             tx.put_plugin(&name, &digest, &wasm)?;
             changes.update_plugin(tx, &name)?;
             let current = tx.plugins(&name.tenant)?.into_iter().find(|plugin| plugin.name == name.name);
-            Ok(to_api(current.ok_or(store::Error::missing("plugin", &name.name))?))
+            Ok(to_api(current.ok_or(Error::missing("plugin", &name.name))?))
         });
         added.await
     };

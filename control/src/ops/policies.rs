@@ -13,7 +13,7 @@ use crate::auth::rights::Right;
 use crate::error::{Error, Result};
 use crate::local_addresses;
 use crate::plugin_loader::PluginLoader;
-use crate::store::{self, ApiKeyRow, RevisionRow, Tx};
+use crate::store::{ApiKeyRow, RevisionRow, Tx};
 use crate::watch::messages;
 use crate::write_queue::WriteQueue;
 
@@ -51,9 +51,7 @@ pub(crate) async fn roll_back(
     let tenant = name.tenant.clone();
     let earlier =
         plugins.queue.transact(move |tx| match (to.revision, tx.revision(&name, None)?.0.revision) {
-            (None, 1) => {
-                Err(store::Error::Conflict(format!("the policy `{}` has no earlier revision", name.name)))
-            }
+            (None, 1) => Err(Error::Conflict(format!("the policy `{}` has no earlier revision", name.name))),
             (wanted, current) => tx.revision(&name, wanted.or(Some(current - 1))),
         });
     add_revision(plugins, key, tenant, earlier.await?.1, None).await
@@ -128,7 +126,7 @@ pub(crate) async fn validate(
     Ok((ScopedName { tenant, name: policy.name().clone() }, policy))
 }
 
-pub(crate) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> store::Result<Vec<String>> {
+pub(crate) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> Result<Vec<String>> {
     let policy = tx.compiled_policy(name)?;
     let mut warnings = policy.warnings();
     for injection in policy.injections() {
@@ -177,7 +175,7 @@ async fn add_revision(
             }
             _ => {
                 let rows = affected.iter().map(|name| tx.loaded_sandboxes_under(name));
-                rows.collect::<store::Result<Vec<_>>>()?.concat()
+                rows.collect::<Result<Vec<_>>>()?.concat()
             }
         };
         governed.iter().try_for_each(|row| changes.update_sandbox(tx, row))?;
@@ -203,7 +201,7 @@ fn authorise_private_rules(key: &ApiKeyRow, policy: &Rules, approved: &[Arc<Rule
     Right::Operate.require(key, &action)
 }
 
-fn describe(tx: &Tx<'_>, name: &ScopedName) -> store::Result<Policy> {
+fn describe(tx: &Tx<'_>, name: &ScopedName) -> Result<Policy> {
     let (revision, document) = tx.revision(name, None)?;
     let (mode, warnings) = (tx.compiled_policy(name)?.mode(), warnings(tx, name)?);
     Ok(Policy { name: name.name.clone(), mode, revision: revision.into(), text: document.text, warnings })

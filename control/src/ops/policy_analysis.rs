@@ -140,7 +140,7 @@ pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Re
                 let evaluator = Evaluator { previews: previews.clone(), ..tx.evaluator(Some(&name), false)? };
                 Ok((name.name, evaluator))
             };
-            let evaluators = affected.into_iter().map(evaluator).collect::<store::Result<HashMap<_, _>>>()?;
+            let evaluators = affected.into_iter().map(evaluator).collect::<Result<HashMap<_, _>>>()?;
             Ok((filter, evaluators, policies::warnings(tx, &policy_name)?))
         })?)
     });

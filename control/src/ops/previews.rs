@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::plugin_loader::PluginLoader;
 use crate::random;
-use crate::store::{self, ApiKeyRow, SandboxRow, TokenRow, Tx};
+use crate::store::{ApiKeyRow, SandboxRow, TokenRow, Tx};
 use crate::write_queue::WriteQueue;
 
 const MAX_VISITOR_BYTES: usize = 256;
@@ -141,15 +141,13 @@ pub(crate) async fn change_port(
         settings.public = change.public.unwrap_or(settings.public);
         settings.host = change.host.unwrap_or(settings.host);
         if let Some(unknown) = change.remove_domains.iter().find(|domain| !settings.domains.remove(*domain)) {
-            return Err(store::Error::NotFound(format!("{unknown} is not a domain of this port")));
+            return Err(Error::NotFound(format!("{unknown} is not a domain of this port")));
         }
         settings.domains.extend(change.add_domains);
         settings.plugins = change.plugins.unwrap_or(std::mem::take(&mut settings.plugins));
         row.ports.retain(|_, settings| *settings != PortSettings::default());
         if count_domains(row) > before.max(MAX_DOMAINS_PER_SANDBOX) {
-            return Err(store::Error::Invalid(format!(
-                "a sandbox can have {MAX_DOMAINS_PER_SANDBOX} domains"
-            )));
+            return Err(Error::Invalid(format!("a sandbox can have {MAX_DOMAINS_PER_SANDBOX} domains")));
         }
         Ok(())
     });
@@ -167,7 +165,7 @@ fn count_domains(row: &SandboxRow) -> usize {
 pub(crate) async fn change_route(
     queue: &Arc<WriteQueue>,
     name: ScopedName,
-    change: impl FnOnce(&Tx<'_>, &mut SandboxRow) -> store::Result<()> + Send + 'static,
+    change: impl FnOnce(&Tx<'_>, &mut SandboxRow) -> Result<()> + Send + 'static,
 ) -> Result<Applied<SandboxRow>> {
     let changed = queue.apply(move |tx, changes| {
         let before = tx.sandbox(&name)?;

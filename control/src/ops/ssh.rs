@@ -7,7 +7,7 @@ use ssh_key::{Algorithm, HashAlg, PublicKey};
 use super::previews;
 use crate::error::{Error, Result};
 use crate::leader::Leader;
-use crate::store::{self, Purpose, SshKeyRow};
+use crate::store::{Purpose, SshKeyRow};
 
 const MAX_KEYS: usize = 64;
 const MAX_KEY_BYTES: usize = 8192;
@@ -28,7 +28,7 @@ pub(crate) async fn add_key(leader: &Leader, name: ScopedName, new: NewSshKey) -
         tx.add_ssh_key(&row.id, &stored)?;
         match tx.ssh_keys(&row.id)?.len() {
             ..=MAX_KEYS => Ok(()),
-            _ => Err(store::Error::Invalid(format!("a sandbox can have {MAX_KEYS} keys"))),
+            _ => Err(Error::Invalid(format!("a sandbox can have {MAX_KEYS} keys"))),
         }
     });
     Ok(added.await?.with(key))

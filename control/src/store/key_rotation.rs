@@ -1,11 +1,11 @@
 //! Rotates the master key. The new key is on disk before it encrypts anything, so a crash at any moment leaves a key
 //! that decrypts the store.
 
-use super::error::Result;
 use super::files::NEXT_MASTER_KEY;
 use super::master_key::MasterKey;
 use super::writer::Store;
 use crate::backup_key_file;
+use crate::error::Result;
 
 /// For each table: its name, its encrypted column, its one or two key columns, and the prefix of the associated data.
 const ENCRYPTED_COLUMNS: [(&str, &str, [&str; 2], &str); 5] = [

@@ -6,8 +6,6 @@ pub(crate) mod sql;
 pub(crate) mod transfer;
 
 mod cache;
-
-mod error;
 mod key_rotation;
 mod master_key;
 mod plugin_compiler;
@@ -18,7 +16,6 @@ mod transaction;
 mod unfinished_restore;
 mod writer;
 
-pub(crate) use self::error::{Error, Result};
 pub(crate) use self::master_key::MasterKey;
 pub(crate) use self::plugin_compiler::PluginCompiler;
 pub(crate) use self::rows::{ActiveMigration, ApiKeyRow, Labels, PreviewDependency, SandboxRow};

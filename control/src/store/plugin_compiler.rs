@@ -14,7 +14,7 @@ use porthole_plugin_host::Runtime;
 use porthole_runtime::write_atomically;
 use porthole_wire::plugins::Compiled;
 
-use super::error::Result;
+use crate::error::Result;
 
 pub(crate) struct PluginCompiler {
     folder: PathBuf,

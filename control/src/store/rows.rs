@@ -11,8 +11,8 @@ use porthole_config::sandbox::Spec;
 use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
 use porthole_wire::migration::{ArchiveRecord, GatewayState, MigrationId};
 
-use super::error::Result;
 use super::sql::row::Row;
+use crate::error::Result;
 use crate::random;
 
 pub(crate) type Labels = BTreeMap<String, String>;

@@ -8,11 +8,11 @@ use porthole_config::SandboxId;
 use rusqlite::types::Value;
 
 use super::cache::{CreationCache, ReadCache};
-use super::error::Result;
 use super::master_key::MasterKey;
 use super::plugin_compiler::PluginCompiler;
 use super::sql::row::Row;
 use super::sql::{Database, Parameters, PostgresSavepoint};
+use crate::error::Result;
 
 /// The most ids in one `IN (...)` list.
 const MAX_IDS_PER_QUERY: usize = 256;

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 
-use super::error::Result;
 use super::files::{DATABASE, MOVED_DATABASE};
 use super::schema::{MIGRATIONS, MIGRATIONS_TABLE};
 use super::sql::{ConnectionKind, Database, Durability, PostgresConfig};
 use super::writer::{Store, is_blank};
+use crate::error::Result;
 
 /// Returns the number of rows. Control must not be running.
 pub(crate) fn move_to_postgres(folder: &Path, postgres: &PostgresConfig) -> anyhow::Result<u64> {

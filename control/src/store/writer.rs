@@ -8,7 +8,6 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 
 use super::cache::ReadCache;
-use super::error::{Error, Result};
 use super::files::{DATABASE, IN_POSTGRES, MASTER_KEY, MOVED_DATABASE, NEXT_MASTER_KEY};
 use super::master_key::MasterKey;
 use super::plugin_compiler::PluginCompiler;
@@ -17,6 +16,7 @@ use super::sql::{ConnectionKind, Database, Durability, PostgresConfig, SchemaToo
 use super::tables::authorities::Purpose;
 use super::transaction::{Tx, WriterState};
 use super::unfinished_restore;
+use crate::error::{Error, Result};
 
 pub(crate) struct Store {
     pub(super) database: Database,

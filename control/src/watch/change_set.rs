@@ -10,7 +10,8 @@ use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
 
 use super::grants::SandboxSecrets;
 use super::messages;
-use crate::store::{MachineRow, PreviewDependency, Result, SandboxRow, Tx};
+use crate::error::Result;
+use crate::store::{MachineRow, PreviewDependency, SandboxRow, Tx};
 
 #[derive(Default)]
 pub(crate) struct ChangeSet {

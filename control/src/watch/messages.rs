@@ -10,8 +10,9 @@ use porthole_wire::token_keys::Revocations;
 use porthole_wire::watch::{Definition, EdgeChange, Egress, GatewayChange, HostChange, Route};
 
 use super::grants::SecretUse;
+use crate::error::Result;
 use crate::random;
-use crate::store::{ActiveMigration, PluginRow, PreviewDependency, Result, SandboxRow, Tx};
+use crate::store::{ActiveMigration, PluginRow, PreviewDependency, SandboxRow, Tx};
 
 pub(crate) fn cleanup((id, archived): (SandboxId, Option<MigrationId>)) -> HostChange {
     match archived {

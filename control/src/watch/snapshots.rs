@@ -6,7 +6,8 @@ use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange};
 use super::change_set::MachineChanges;
 use super::grants::SecretGrants;
 use super::messages;
-use crate::store::{Purpose, Result, Tx};
+use crate::error::Result;
+use crate::store::{Purpose, Tx};
 
 /// Bounds how long one snapshot blocks the write queue. An edge forgets the routes beyond this, and loads them again.
 const MAX_KNOWN_ROUTES: usize = 100_000;

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::erased_result::AnyValue;
 use super::publisher::Publisher;
 use crate::error::{Error, Result};
-use crate::store::{self, Durability, Store, Tx};
+use crate::store::{Durability, Store, Tx};
 use crate::watch::{ChangeSet, PendingAck, Watchers, unconfirmed};
 
 /// Each transaction of a group may take a savepoint, and PostgreSQL caches only 64 subtransactions.
@@ -73,10 +73,9 @@ impl WriteQueue {
     /// Runs a transaction that has nothing to publish.
     pub(crate) async fn transact<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(&Tx<'_>) -> store::Result<T> + Send + 'static,
+        work: impl FnOnce(&Tx<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let work = Box::new(|tx: &Tx<'_>, _: &mut ChangeSet| Ok(AnyValue::new(work(tx)?)));
-        Ok(self.submit(Durability::Immediate, work).await?.0.take())
+        self.commit(|tx, _| work(tx)).await
     }
 
     /// Commits a change and publishes it, but does not wait for the roles.
@@ -170,7 +169,7 @@ impl WriteQueue {
         let mut store = self.store.lock();
         let store = store.as_mut().ok_or(Error::Draining)?;
         // An outage during a rotation leaves it unknown which of two master keys the store is encrypted with.
-        let result = store.finish_rotation().map_err(Error::from).and_then(|()| work(store));
+        let result = store.finish_rotation().and_then(|()| work(store));
         if store.has_reconnected() {
             tracing::info!("PostgreSQL is back");
             self.watchers().disconnect_all();
@@ -229,16 +228,16 @@ fn erase<T: Send + 'static>(
 /// An inner error has undone only `work`. An outer error has lost the whole group.
 fn run_with_savepoint(tx: &Tx<'_>, work: Work, changes: &mut ChangeSet) -> Result<Result<AnyValue>> {
     let savepoint = tx.savepoint()?;
-    let error = match work(tx, changes).and_then(|result| Ok(savepoint.check().map(|()| result)?)) {
+    let error = match work(tx, changes).and_then(|result| savepoint.check().map(|()| result)) {
         Ok(result) => return Ok(Ok(result)),
-        Err(error @ Error::StoreUnavailable(_)) => return Err(error),
+        Err(error @ Error::Unavailable(_)) => return Err(error),
         Err(error) => error,
     };
     match savepoint.roll_back() {
         Ok(()) => Ok(Err(error)),
         // A failure of the database is the cause of the failed rollback, and says more.
         Err(_) if matches!(error, Error::DiskFull | Error::Internal(_)) => Err(error),
-        Err(failure) => Err(failure.into()),
+        Err(failure) => Err(failure),
     }
 }
 
@@ -247,7 +246,7 @@ fn shared_failure(error: &Error) -> Error {
     match error {
         Error::DiskFull => Error::DiskFull,
         Error::Draining => Error::Draining,
-        Error::StoreUnavailable(reason) => Error::StoreUnavailable(reason.clone()),
+        Error::Unavailable(reason) => Error::Unavailable(reason.clone()),
         _ => anyhow::anyhow!("the store failed in a commit that this was part of").into(),
     }
 }

@@ -154,15 +154,12 @@ async fn a_lost_connection_fails_the_group_so_far_and_the_rest_run_afterwards() 
     let (mut edge, blocker) = (edge(&queue).await, block(&queue).await);
     let calls = [
         submit(&queue, "a", succeed),
-        submit(&queue, "b", |_| Err(Error::StoreUnavailable("lost".into()))),
+        submit(&queue, "b", |_| Err(Error::Unavailable("lost".into()))),
         submit(&queue, "c", succeed),
     ];
     drop(blocker);
     let outcomes = join_all(calls).await;
-    assert!(matches!(
-        outcomes[..],
-        [Err(Error::StoreUnavailable(_)), Err(Error::StoreUnavailable(_)), Ok(())]
-    ));
+    assert!(matches!(outcomes[..], [Err(Error::Unavailable(_)), Err(Error::Unavailable(_)), Ok(())]));
     assert_eq!(stored(&queue).await, ["c"]);
     assert_eq!(published(&mut edge, 1).await, ["c"]);
 }

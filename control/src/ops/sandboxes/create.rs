@@ -22,7 +22,7 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::ops::deletion;
 use crate::random;
-use crate::store::{self, ApiKeyRow, SandboxRow, Tx};
+use crate::store::{ApiKeyRow, SandboxRow, Tx};
 
 const MAX_FORKS: usize = 100;
 const MAX_STARTS_AT_ONCE: usize = 8;
@@ -94,9 +94,9 @@ async fn find_repeat(
 ) -> Result<Option<Vec<Sandbox>>> {
     let check = move |tx: &Tx<'_>| {
         let found = names.iter().filter_map(|name| tx.find_sandbox(name).transpose());
-        let found = found.collect::<store::Result<Vec<_>>>()?;
+        let found = found.collect::<Result<Vec<_>>>()?;
         match found.iter().find(|row| row.request_digest != request_digest) {
-            Some(other) => Err(store::Error::taken("sandbox", &other.name.name)),
+            Some(other) => Err(Error::taken("sandbox", &other.name.name)),
             None => Ok(Vec::from_iter(found.into_iter().map(|row| row.name))),
         }
     };
@@ -158,10 +158,10 @@ async fn insert_and_start(leader: &Leader, build_rows: BuildRows) -> Result<Appl
 }
 
 /// Returns the rows of the sandboxes that have not been deleted meanwhile. Fails if all have been.
-fn mark_created(tx: &Tx<'_>, rows: &[SandboxRow]) -> store::Result<Vec<SandboxRow>> {
+fn mark_created(tx: &Tx<'_>, rows: &[SandboxRow]) -> Result<Vec<SandboxRow>> {
     let marked = rows.iter().map(|row| tx.mark_created(row));
     let (deleted, left): (Vec<_>, Vec<_>) =
-        marked.partition(|marked| matches!(marked, Err(store::Error::NotFound(_))));
+        marked.partition(|marked| matches!(marked, Err(Error::NotFound(_))));
     if left.is_empty() { deleted } else { left }.into_iter().collect()
 }
 

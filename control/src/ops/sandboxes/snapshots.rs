@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::host_calls::Hosts;
 use crate::leader::Leader;
 use crate::ops::{deletion, migration, quarantine};
-use crate::store::{self, SandboxRow, SnapshotRow};
+use crate::store::{SandboxRow, SnapshotRow};
 use crate::write_queue::WriteQueue;
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Snapshot>> {
@@ -27,7 +27,7 @@ pub(crate) async fn create(leader: &Leader, tenant: Name, new: NewSnapshot) -> R
     let parent = leader.created_sandbox(ScopedName { tenant, name: sandbox.clone() }).await?;
     let scoped = parent.name.sibling(&name);
     if queue.transact(move |tx| tx.snapshot(&scoped)).await.is_ok() {
-        return Err(store::Error::taken("snapshot", &name).into());
+        return Err(Error::taken("snapshot", &name));
     }
     let row = take(leader, parent).await?;
     let named = queue.transact({

@@ -10,7 +10,7 @@ use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 use crate::store::files::MASTER_KEY;
 
 /// The lowest scrypt cost that age allows. The master key has 256 random bits, so stretching would add nothing.

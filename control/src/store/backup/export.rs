@@ -7,7 +7,7 @@ use rusqlite::{Connection, OpenFlags};
 use tempfile::NamedTempFile;
 
 use super::encryption::Protection;
-use crate::store::error::Result;
+use crate::error::Result;
 use crate::store::files::{DATABASE, TEMPORARY_PREFIX};
 use crate::store::schema::MIGRATIONS;
 use crate::store::sql::{ConnectionKind, Database, PostgresConfig, open_sqlite_file};

@@ -11,7 +11,7 @@ use tempfile::TempPath;
 
 use super::encryption;
 use super::export::temporary_file;
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 use crate::store::files::{DATABASE, MASTER_KEY, RESTORED_DATABASE};
 use crate::store::master_key::MasterKey;
 use crate::store::schema::MIGRATIONS;

@@ -11,7 +11,7 @@ use super::postgres::{Access, ConnectionKind, PostgresClient};
 use super::postgres_config::PostgresConfig;
 use super::postgres_types::translate_schema;
 use super::row::Row;
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 
 type Visitor<'a> = &'a mut dyn FnMut(&Row<'_>) -> Result<()>;
 

@@ -6,7 +6,7 @@ use rusqlite::types::Value;
 use serde::Serialize;
 
 use super::row::Json;
-use crate::store::error::Result;
+use crate::error::Result;
 
 /// A value, or a tuple or array of values, that fills a query's placeholders from left to right.
 pub(crate) trait Parameters: Sized {

@@ -7,7 +7,7 @@ use rusqlite::types::Value;
 
 use super::postgres_config::PostgresConfig;
 use super::postgres_session::Session;
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Without a timeout, a commit would wait for ever for a synchronous standby that is down.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -15,7 +15,7 @@ use tokio_postgres::{Client, Config, Error, Row, Statement};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::postgres_types::{Encode, translate_placeholders};
-use crate::store::error::Result;
+use crate::error::Result;
 
 const MAX_PIPELINED: usize = 256;
 

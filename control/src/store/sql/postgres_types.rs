@@ -6,7 +6,7 @@ use tokio_postgres::Row;
 use tokio_postgres::row::RowIndex;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 
-use crate::store::error::Result;
+use crate::error::Result;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 

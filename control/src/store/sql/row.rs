@@ -8,7 +8,7 @@ use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, Value, ValueRef};
 use serde::de::DeserializeOwned;
 
 use super::postgres_types::cell;
-use crate::store::error::Result;
+use crate::error::Result;
 
 pub(crate) enum Row<'a> {
     Sqlite(&'a rusqlite::Row<'a>),

@@ -6,8 +6,8 @@ use aws_lc_rs::digest::{SHA256, digest};
 use porthole_config::key_role::KeyRole;
 use porthole_config::{Name, Secret};
 
+use crate::error::{Error, Result};
 use crate::random;
-use crate::store::error::{Error, Result};
 use crate::store::rows::ApiKeyRow;
 use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;

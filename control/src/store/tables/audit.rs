@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use porthole_config::Name;
 
-use crate::store::error::Result;
+use crate::error::Result;
 use crate::store::rows::ApiKeyRow;
 use crate::store::sql::row::Json;
 use crate::store::transaction::Tx;

@@ -11,8 +11,8 @@ use porthole_wire::migration::{ArchiveKey, MigrationId};
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::{LineEnding, PrivateKey};
 
+use crate::error::Result;
 use crate::random;
-use crate::store::error::Result;
 use crate::store::sql::row::ordinal;
 use crate::store::transaction::Tx;
 

@@ -3,7 +3,7 @@
 use porthole_config::Secret;
 use porthole_wire::watch::Certificate;
 
-use crate::store::error::Result;
+use crate::error::Result;
 use crate::store::transaction::Tx;
 
 impl Tx<'_> {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use porthole_config::{SandboxId, ScopedName};
 
-use crate::store::error::Result;
+use crate::error::Result;
 use crate::store::rows::{SandboxRow, read_sandbox};
 use crate::store::transaction::Tx;
 

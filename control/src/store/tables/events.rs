@@ -5,7 +5,7 @@ use porthole_config::Name;
 use porthole_config::event::{Change, EventKind};
 use porthole_config::lifecycle::Cause;
 
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 use crate::store::rows::SandboxRow;
 use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
@@ -45,7 +45,7 @@ impl Tx<'_> {
         let (start, end) = (first.unwrap_or(1) - 1, self.next_id("events")? - 1);
         let after = after.unwrap_or(start);
         if !(start..=end).contains(&after) {
-            return Err(Error::Expired(format!(
+            return Err(Error::Gone(format!(
                 "the events that are kept follow {start} and end with {end}: list the sandboxes, and go on from there"
             )));
         }

@@ -3,7 +3,7 @@
 use porthole_config::{Name, SandboxId};
 use porthole_wire::migration::{GatewayState, MigrationId};
 
-use crate::store::error::Result;
+use crate::error::Result;
 use crate::store::rows::{SandboxRow, read_sandbox};
 use crate::store::sql::row::Json;
 use crate::store::transaction::Tx;

@@ -8,8 +8,8 @@ use porthole_config::{Name, Secret};
 use porthole_wire::cluster::Member;
 
 use super::api_keys::digest_of;
+use crate::error::{Error, Result};
 use crate::random;
-use crate::store::error::{Error, Result};
 use crate::store::rows::Labels;
 use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;

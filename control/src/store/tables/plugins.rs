@@ -8,7 +8,7 @@ use porthole_config::plugin::{Digest, Setup};
 use porthole_config::{Name, ScopedName};
 use porthole_plugin_host::{SHIPPED, digest_of};
 
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 use crate::store::rows::{PreviewDependency, SandboxRow};
 use crate::store::transaction::Tx;
 

@@ -8,7 +8,7 @@ use porthole_config::document::Document;
 use porthole_config::policy::{Evaluator, Openings, Policy, preset};
 use porthole_config::{Name, ScopedName};
 
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 use crate::store::rows::SandboxRow;
 use crate::store::sql::row::Row;
 use crate::store::transaction::Tx;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use crate::store::error::Result;
+use crate::error::Result;
 use crate::store::transaction::Tx;
 
 const AUDIT_RETENTION: Duration = Duration::from_secs(90 * 86_400);

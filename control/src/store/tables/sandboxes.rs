@@ -7,7 +7,7 @@ use porthole_config::event::EventKind;
 use porthole_config::lifecycle::{Cause, State, Status};
 use porthole_config::{Name, SandboxId, ScopedName};
 
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 use crate::store::rows::{SandboxRow, read_sandbox};
 use crate::store::sql::row::Json;
 use crate::store::transaction::Tx;

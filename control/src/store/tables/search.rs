@@ -4,7 +4,7 @@ use porthole_config::Name;
 use porthole_config::lifecycle::State;
 use rusqlite::types::Value;
 
-use crate::store::error::Result;
+use crate::error::Result;
 use crate::store::rows::{SandboxRow, read_sandbox};
 use crate::store::transaction::Tx;
 

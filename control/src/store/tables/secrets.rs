@@ -5,8 +5,8 @@ use porthole_config::secret_source::Source;
 use porthole_config::{HostPattern, Name, ScopedName, Secret};
 use porthole_wire::plugins::StoredSecret;
 
+use crate::error::{Error, Result};
 use crate::random;
-use crate::store::error::{Error, Result};
 use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 

@@ -9,8 +9,8 @@ use porthole_config::sandbox::Spec;
 use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::random;
-use crate::store::error::{Error, Result};
 use crate::store::rows::{Labels, SandboxRow};
 use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;

@@ -2,7 +2,7 @@
 
 use porthole_config::SandboxId;
 
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 use crate::store::sql::row::ordinal;
 use crate::store::transaction::{TextsBySandbox, Tx};
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use porthole_config::{Port, SandboxId};
 
-use crate::store::error::{Error, Result};
+use crate::error::{Error, Result};
 use crate::store::sql::row::{Json, ordinal};
 use crate::store::transaction::{TextsBySandbox, Tx};
 
