@@ -65,8 +65,8 @@ impl Placement {
         let PlacementState { machines, loads } = &mut *self.state.lock();
         let is_in_memory = !matches!(row.status.state, State::Stopped | State::Failed | State::Hibernated)
             || row.host.is_none();
-        let needed = if is_in_memory { row.spec.memory_to_start() } else { 0 };
-        let uses_memory = is_in_memory && row.spec.driver != Driver::External;
+        let needed = if is_in_memory { row.settings.spec.memory_to_start() } else { 0 };
+        let uses_memory = is_in_memory && row.settings.spec.driver != Driver::External;
         let is_archived = row.host.is_none() && row.archive_record.is_some();
         let rejection_of = |MachineRow { member, labels, is_draining }: &MachineRow| {
             let has_label = |(key, value)| labels.get(key) == Some(value);
@@ -77,7 +77,7 @@ impl Placement {
             [
                 (!member.roles.contains(&MachineRole::Host), "runs no sandboxes"),
                 (*is_draining, "is draining"),
-                (!row.host_labels.iter().all(has_label), "lacks a label that the sandbox asks for"),
+                (!row.settings.host_labels.iter().all(has_label), "lacks a label that the sandbox asks for"),
                 (excluded.contains(&member.name), "has the sandbox, or is still deleting its files"),
                 (is_archived && load.is_some_and(|load| !load.has_archive), "has no [archive]"),
                 (load.is_some_and(is_full), "has too little memory free"),

@@ -29,7 +29,8 @@ pub(crate) fn evict(
     due: Option<Timestamp>,
 ) -> Result<()> {
     let is_stopped = |row: &SandboxRow| matches!(row.status.state, State::Stopped | State::Failed);
-    let is_idle = |row: &SandboxRow| row.sleep == sleep && !row.is_quarantined && row.migration.is_none();
+    let is_idle =
+        |row: &SandboxRow| row.settings.sleep == sleep && !row.is_quarantined && row.migration.is_none();
     if tx.sandbox_on(host, id)?.is_some_and(|row| is_stopped(&row) && is_idle(&row)) {
         tx.mark_cold(id, due)?;
         changes.evict(id, host);
@@ -104,7 +105,7 @@ fn find(tx: &Tx<'_>, query: SandboxQuery) -> Result<Option<SandboxRow>> {
         SandboxQuery::Id(id) | SandboxQuery::Awaited(id) => tx.sandbox_with_id(&id),
         SandboxQuery::PublicPort { label, port } => Ok(tx
             .sandbox_with_label(&label)?
-            .filter(|row| row.ports.get(&port).is_some_and(|port| port.public))),
+            .filter(|row| row.settings.ports.get(&port).is_some_and(|port| port.public))),
         SandboxQuery::SshKey { user, fingerprint } => {
             let named = user.parse().map(|name| ScopedName { tenant: Name::default_tenant(), name });
             let named = named.map_or(Ok(None), |name| tx.find_sandbox(&name))?;

@@ -50,7 +50,7 @@ pub(crate) async fn expire(
     sleep: Sleep,
 ) {
     let find = move |tx: &Tx<'_>| {
-        Ok(tx.sandbox_on(&host, &id)?.filter(|row| row.sleep == sleep && !row.is_quarantined))
+        Ok(tx.sandbox_on(&host, &id)?.filter(|row| row.settings.sleep == sleep && !row.is_quarantined))
     };
     if let Err(error) = delete_sandbox(&hosts, &log, cause, find).await {
         tracing::warn!(%error, "cannot delete a sandbox whose timer has expired");
@@ -59,7 +59,7 @@ pub(crate) async fn expire(
 
 pub(crate) async fn delete_snapshot(hosts: &Hosts, row: SnapshotRow) -> Result<Applied<()>> {
     let deleted =
-        hosts.queue.apply(move |tx, changes| Ok(delete_snapshot_row(tx, changes, &row).map(|()| row.id)?));
+        hosts.queue.apply(move |tx, changes| delete_snapshot_row(tx, changes, &row).map(|()| row.id));
     let Applied { result: id, unconfirmed } = deleted.await?;
     await_cleanup(hosts, &id, unconfirmed).await
 }

@@ -95,7 +95,7 @@ async fn move_off(hosts: &Hosts, row: SandboxRow, host: &Name) -> Result<()> {
     match migration::await_finished(hosts, row).await? {
         row if row.host.as_ref() != Some(host) => Ok(()),
         // A move would take the slot to another host, and leave the guest behind with no network.
-        row if row.spec.driver == Driver::External => Err(Error::Conflict(format!(
+        row if row.settings.spec.driver == Driver::External => Err(Error::Conflict(format!(
             "it is external: have its platform move the guest, and run `porthole sandbox move {} HOST`",
             row.name.name
         ))),

@@ -18,7 +18,6 @@ use crate::error::Result;
 use crate::leader::Leader;
 use crate::log::Filter;
 use crate::log_collector::LogCollector;
-use crate::store;
 
 pub(crate) async fn explain(
     leader: &Leader,
@@ -31,7 +30,7 @@ pub(crate) async fn explain(
         queue.transact(move |tx| tx.sandbox(&name).and_then(|row| Ok((tx.evaluator_of(&row)?, row)))).await?;
     let evaluator = Evaluator {
         previews: Some(leader.settings().edge.domain.clone()),
-        guest_has_roots: row.spec.driver != Driver::External,
+        guest_has_roots: row.settings.spec.driver != Driver::External,
         ..evaluator
     };
 
@@ -125,7 +124,7 @@ pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Re
 
     let (policy_name, previews) = (name.clone(), Some(leader.settings().edge.domain.clone()));
     let simulated = plugins.queue.with_store(move |store| {
-        Ok(store.dry_run(|tx| {
+        store.dry_run(|tx| {
             let mut affected = tx.put_policy(&policy_name, &policy.sources().document)?;
             let mut filter = Filter {
                 tenant: Some(tenant),
@@ -142,7 +141,7 @@ pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Re
             };
             let evaluators = affected.into_iter().map(evaluator).collect::<Result<HashMap<_, _>>>()?;
             Ok((filter, evaluators, policies::warnings(tx, &policy_name)?))
-        })?)
+        })
     });
     let (affected_entries, evaluators, warnings) = simulated.await?;
 
@@ -178,7 +177,7 @@ pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Re
         outcome.denied.sort_by_cached_key(|denied| (denied.event.host.clone(), denied.event.describe()));
         Ok(outcome)
     });
-    Ok(outcome.await?)
+    outcome.await
 }
 
 /// Whether the gateway forwards traffic that has this outcome.

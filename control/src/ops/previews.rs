@@ -111,7 +111,7 @@ pub(crate) async fn ports(leader: &Leader, name: ScopedName) -> Result<Vec<Liste
         preview: describe(leader, &row, *port),
         listening: listening.contains(port),
     };
-    Ok(listening.union(&row.ports.keys().copied().collect()).map(listed).collect())
+    Ok(listening.union(&row.settings.ports.keys().copied().collect()).map(listed).collect())
 }
 
 pub(crate) async fn port(leader: &Leader, name: ScopedName, port: &str) -> Result<Preview> {
@@ -137,7 +137,7 @@ pub(crate) async fn change_port(
     validate_plugins(plugins, &name, change.plugins.as_deref().unwrap_or_default()).await?;
     let changed = change_route(queue, name, move |_, row| {
         let before = count_domains(row);
-        let settings = row.ports.entry(port).or_default();
+        let settings = row.settings.ports.entry(port).or_default();
         settings.public = change.public.unwrap_or(settings.public);
         settings.host = change.host.unwrap_or(settings.host);
         if let Some(unknown) = change.remove_domains.iter().find(|domain| !settings.domains.remove(*domain)) {
@@ -145,7 +145,7 @@ pub(crate) async fn change_port(
         }
         settings.domains.extend(change.add_domains);
         settings.plugins = change.plugins.unwrap_or(std::mem::take(&mut settings.plugins));
-        row.ports.retain(|_, settings| *settings != PortSettings::default());
+        row.settings.ports.retain(|_, settings| *settings != PortSettings::default());
         if count_domains(row) > before.max(MAX_DOMAINS_PER_SANDBOX) {
             return Err(Error::Invalid(format!("a sandbox can have {MAX_DOMAINS_PER_SANDBOX} domains")));
         }
@@ -158,7 +158,7 @@ pub(crate) async fn change_port(
 }
 
 fn count_domains(row: &SandboxRow) -> usize {
-    row.ports.values().map(|settings| settings.domains.len()).sum()
+    row.settings.ports.values().map(|settings| settings.domains.len()).sum()
 }
 
 /// Changes a sandbox's row, and waits until the edges have its new route.
@@ -225,7 +225,7 @@ fn check_domain(domain: &HostName, previews: &HostName) -> Result<()> {
 }
 
 fn describe(leader: &Leader, row: &SandboxRow, port: Port) -> Preview {
-    let settings = row.ports.get(&port).cloned().unwrap_or_default();
+    let settings = row.settings.ports.get(&port).cloned().unwrap_or_default();
     Preview { port, url: url(&leader.settings().edge, &row.label, port), settings }
 }
 

@@ -18,7 +18,9 @@ mod writer;
 
 pub(crate) use self::master_key::MasterKey;
 pub(crate) use self::plugin_compiler::PluginCompiler;
-pub(crate) use self::rows::{ActiveMigration, ApiKeyRow, Labels, PreviewDependency, SandboxRow};
+pub(crate) use self::rows::{
+    ActiveMigration, ApiKeyRow, Labels, PreviewDependency, SandboxRow, SandboxSettings,
+};
 pub(crate) use self::sql::{Durability, PostgresConfig};
 pub(crate) use self::tables::api_keys::{FIRST_KEY, key_fingerprint, new_api_key};
 pub(crate) use self::tables::audit::AuditRow;

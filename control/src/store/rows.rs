@@ -10,6 +10,7 @@ use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
 use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
 use porthole_wire::migration::{ArchiveRecord, GatewayState, MigrationId};
+use serde::{Deserialize, Serialize};
 
 use super::sql::row::Row;
 use crate::error::Result;
@@ -24,8 +25,6 @@ pub(crate) struct SandboxRow {
     /// The sandbox's part of a preview's host name. The random suffix is never reused, because a browser keeps an
     /// origin's storage and service workers.
     pub(crate) label: String,
-    pub(crate) policy: Option<Name>,
-    pub(crate) placeholder_seed: String,
     pub(crate) token_generation: u32,
     pub(crate) revoked_at: Option<i64>,
     pub(crate) is_quarantined: bool,
@@ -35,21 +34,30 @@ pub(crate) struct SandboxRow {
     pub(crate) origin: Option<SnapshotId>,
     /// The digest of the request that created the sandbox, by which a repeated request is recognised.
     pub(crate) request_digest: String,
-    pub(crate) spec: Spec,
-    pub(crate) sleep: Sleep,
-    pub(crate) labels: Labels,
-    pub(crate) ports: BTreeMap<Port, PortSettings>,
-    /// Maps a secret that the policy names to the stored secret to use instead.
-    pub(crate) bindings: BTreeMap<Name, Name>,
+    pub(crate) settings: SandboxSettings,
     pub(crate) status: Status,
     /// The last state that was not transitional, as `starting` is.
     pub(crate) settled_state: String,
     pub(crate) host: Option<Name>,
-    /// The labels that a host must have to be chosen for the sandbox.
-    pub(crate) host_labels: Labels,
     pub(crate) migration: Option<ActiveMigration>,
     pub(crate) archive_record: Option<ArchiveRecord>,
     pub(crate) gateway_state: Option<GatewayState>,
+}
+
+/// The part of a sandbox that a snapshot stores, and that its children inherit. It must hold no token or key.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct SandboxSettings {
+    pub(crate) spec: Spec,
+    pub(crate) sleep: Sleep,
+    pub(crate) policy: Option<Name>,
+    /// Maps a secret that the policy names to the stored secret to use instead.
+    pub(crate) bindings: BTreeMap<Name, Name>,
+    pub(crate) labels: Labels,
+    pub(crate) ports: BTreeMap<Port, PortSettings>,
+    pub(crate) placeholder_seed: String,
+    /// The labels that a host must have to be chosen for the sandbox.
+    #[serde(default)]
+    pub(crate) host_labels: Labels,
 }
 
 /// A migration that has begun, and is neither committed nor aborted.
@@ -89,44 +97,37 @@ impl SandboxRow {
         Self {
             id: random::id(),
             label: format!("{}-{}", name.name, random::text::<10>()),
-            placeholder_seed: random::text::<26>(),
+            settings: SandboxSettings { placeholder_seed: random::text::<26>(), ..Default::default() },
             token_generation: 0,
             revoked_at: None,
             is_quarantined: false,
             is_cold: false,
             // Rounded as it is stored: the host would take any difference for a change of the sandbox's timers.
             created_at: Timestamp::now().round(Unit::Millisecond).expect("the present can be rounded"),
-            ports: BTreeMap::new(),
-            bindings: BTreeMap::new(),
             status: Status::default(),
             settled_state: State::Stopped.to_string(),
             host: None,
-            host_labels: Labels::new(),
             migration: None,
             archive_record: None,
             gateway_state: None,
             origin: None,
-            policy: None,
-            spec: Spec::default(),
-            sleep: Sleep::default(),
-            labels: Labels::new(),
             name,
             request_digest,
         }
     }
 
     pub(crate) fn policy_name(&self) -> Option<ScopedName> {
-        self.policy.as_ref().map(|policy| self.name.sibling(policy))
+        self.settings.policy.as_ref().map(|policy| self.name.sibling(policy))
     }
 
     /// The stored secret that the sandbox uses where its policy names `secret`.
     pub(crate) fn bound_secret(&self, secret: &Name) -> ScopedName {
-        self.name.sibling(self.bindings.get(secret).unwrap_or(secret))
+        self.name.sibling(self.settings.bindings.get(secret).unwrap_or(secret))
     }
 
     /// The plugins and secrets that the sandbox's previews use. A plugin comes with its pinned digest, if any.
     pub(crate) fn preview_dependencies(&self) -> impl Iterator<Item = (PreviewDependency, Option<&Digest>)> {
-        self.ports.values().flat_map(|port| &port.plugins).flat_map(|setup| {
+        self.settings.ports.values().flat_map(|port| &port.plugins).flat_map(|setup| {
             let secrets = setup.secrets.values().map(|secret| self.name.sibling(secret));
             let plugin = (PreviewDependency::Plugin(self.name.sibling(&setup.plugin)), setup.digest.as_ref());
             secrets.map(|secret| (PreviewDependency::Secret(secret), None)).chain([plugin])
@@ -141,9 +142,9 @@ impl SandboxRow {
     pub(super) fn next_timer(&self) -> Option<Timestamp> {
         let last_use = self.archive_record.as_ref().map(|archive_record| archive_record.last_use);
         let timers = [
-            (last_use, self.sleep.stop_after),
-            (last_use.or(Some(Timestamp::now())), self.sleep.delete_after),
-            (Some(self.created_at), self.sleep.lifetime),
+            (last_use, self.settings.sleep.stop_after),
+            (last_use.or(Some(Timestamp::now())), self.settings.sleep.delete_after),
+            (Some(self.created_at), self.settings.sleep.lifetime),
         ];
         timers.into_iter().filter_map(|(since, period)| Some(since? + period.duration()?)).min()
     }
@@ -155,8 +156,6 @@ pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
         id: row.parsed("id")?,
         name: row.scoped_name()?,
         label: row.get("label")?,
-        policy: row.optional("policy")?,
-        placeholder_seed: row.get("placeholder_seed")?,
         token_generation: row.get("token_generation")?,
         revoked_at: row.get("revoked_at")?,
         is_quarantined: row.get("quarantined")?,
@@ -164,15 +163,19 @@ pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
         created_at: Timestamp::from_millisecond(row.get("created_at")?).map_err(anyhow::Error::new)?,
         origin: row.optional("origin")?,
         request_digest: row.get("made_by")?,
-        sleep: row.json("sleep")?,
-        spec: row.json("spec")?,
-        labels: row.json("labels")?,
-        ports: row.json("ports")?,
-        bindings: row.json("bindings")?,
+        settings: SandboxSettings {
+            spec: row.json("spec")?,
+            sleep: row.json("sleep")?,
+            policy: row.optional("policy")?,
+            bindings: row.json("bindings")?,
+            labels: row.json("labels")?,
+            ports: row.json("ports")?,
+            placeholder_seed: row.get("placeholder_seed")?,
+            host_labels: row.json("host_labels")?,
+        },
         status: row.json("status")?,
         settled_state: row.get("settled_state")?,
         host: row.optional("host")?,
-        host_labels: row.json("host_labels")?,
         migration: row.optional("ticket")?.map(|migration_id| ActiveMigration { migration_id, destination }),
         archive_record: row.optional_json("stowage")?,
         gateway_state: row.optional_json("belongings")?,

@@ -86,7 +86,7 @@ pub(super) fn routes(tx: &Tx<'_>, rows: &[SandboxRow]) -> Result<Vec<Route>> {
         id: row.id.clone(),
         name: row.name.clone(),
         label: row.label.clone(),
-        ports: row.ports.clone(),
+        ports: row.settings.ports.clone(),
         revocations: Revocations {
             generation: row.token_generation.into(),
             last: row.revoked_at.map(i64::unsigned_abs),
@@ -103,10 +103,10 @@ pub(crate) fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
     Ok(GatewayChange::Egress(Egress {
         id: row.id.clone(),
         name: row.name.clone(),
-        policy: row.policy.clone(),
+        policy: row.settings.policy.clone(),
         placeholders: placeholders(tx, row)?,
-        bindings: row.bindings.clone(),
-        link: row.spec.link.clone(),
+        bindings: row.settings.bindings.clone(),
+        link: row.settings.spec.link.clone(),
         origin: row.origin.clone(),
         gateway_state: row.gateway_state.clone(),
         is_quarantined: row.is_quarantined,
@@ -125,7 +125,7 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
     let to_read =
         archive_record.iter().filter(|record| record.is_encrypted).map(|record| &record.migration_id);
     // A placeholder overrides a variable of the same name.
-    let mut spec = row.spec.clone();
+    let mut spec = row.settings.spec.clone();
     spec.env.extend(placeholders(tx, row)?);
     let with_key =
         |migration_id: &MigrationId| Ok((migration_id.clone(), tx.archive_key(&row.id, migration_id)?));
@@ -133,8 +133,8 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
         id: row.id.clone(),
         name: row.name.name.clone(),
         spec,
-        labels: if row.spec.hook.is_some() { row.labels.clone() } else { BTreeMap::new() },
-        sleep: row.sleep,
+        labels: if row.settings.spec.hook.is_some() { row.settings.labels.clone() } else { BTreeMap::new() },
+        sleep: row.settings.sleep,
         created_at: row.created_at,
         origin: row.origin.clone(),
         openings: tx.openings_of(row)?,
@@ -152,7 +152,7 @@ fn placeholders(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, Strin
     let variables =
         policy.iter().flat_map(|policy| policy.injections()).flat_map(|injection| injection.env.clone());
     let with_placeholder = |variable| {
-        let digest = digest(&SHA256, format!("{}/{variable}", row.placeholder_seed).as_bytes());
+        let digest = digest(&SHA256, format!("{}/{variable}", row.settings.placeholder_seed).as_bytes());
         (variable, format!("porthole-placeholder-{}", random::base32(&digest.as_ref()[..20])))
     };
     Ok(variables.map(with_placeholder).collect())

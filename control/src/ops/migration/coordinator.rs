@@ -83,8 +83,9 @@ async fn begin_and_wait(hosts: &Hosts, before: SandboxRow, destination: Destinat
 pub(crate) async fn archive_idle(hosts: Arc<Hosts>, host: Name, id: SandboxId, sleep: Sleep) {
     let placement = Arc::clone(&hosts.placement);
     let work = move |tx: &Tx<'_>, changes: &mut ChangeSet| {
-        let is_eligible =
-            |row: &SandboxRow| row.sleep == sleep && row.spec.driver.runs_vm() && row.migration.is_none();
+        let is_eligible = |row: &SandboxRow| {
+            row.settings.sleep == sleep && row.settings.spec.driver.runs_vm() && row.migration.is_none()
+        };
         let row = tx.sandbox_on(&host, &id)?.filter(is_eligible);
         row.map(|row| protocol::begin(&placement, tx, changes, row, Destination::Archive)).transpose()
     };

@@ -40,7 +40,7 @@ pub(super) fn begin(
     to: Destination,
 ) -> Result<(MigrationId, Name)> {
     let refuse = |reason: &str| Err(Error::Conflict(format!("the sandbox `{}` {reason}", row.name.name)));
-    let source = match (&row.host, row.spec.driver, &to) {
+    let source = match (&row.host, row.settings.spec.driver, &to) {
         _ if row.is_quarantined => return Err(quarantine::refusal(&row)),
         (_, Driver::Process, _) => return refuse("is a process, which cannot leave its host"),
         (_, Driver::External, Destination::Archive) => {
@@ -90,14 +90,18 @@ pub(super) fn decide(
     if row.host.is_some() {
         tx.record_event(&row, EventKind::Moved, Cause::ApiCall)?;
     } else {
-        let is_due =
-            row.sleep.archive_after.duration().is_some_and(|wait| last_use + wait <= Timestamp::now());
+        let is_due = row
+            .settings
+            .sleep
+            .archive_after
+            .duration()
+            .is_some_and(|wait| last_use + wait <= Timestamp::now());
         let cause = if is_due { Cause::Idleness } else { Cause::ApiCall };
         let status = Status { state: State::Archived, cause, ..row.status.clone() };
         tx.set_status(&mut row, status, Timestamp::now())?;
     }
     changes.update_sandbox(tx, &row)?;
-    Ok(changes.update_route(tx, &row)?)
+    changes.update_route(tx, &row)
 }
 
 /// Aborts a migration on a host's report, if the host is the migration's source or destination.
@@ -146,7 +150,7 @@ pub(crate) fn abort(
     changes.aborted_migrations.push((migration_id, reason));
     tx.set_location(&row)?;
     destination.iter().try_for_each(|host| changes.order_cleanup(tx, &row.id, host, None))?;
-    Ok(changes.update_sandbox(tx, &row)?)
+    changes.update_sandbox(tx, &row)
 }
 
 fn is_in_migration(row: &SandboxRow, migration_id: &MigrationId) -> bool {

@@ -41,7 +41,7 @@ impl Cluster {
         let source = MockRole::ready(&stream("a", Role::Host), 1).await;
         let destination = MockRole::ready(&stream("b", Role::Host), 1).await;
         let mut row = SandboxRow::new(scoped("vm"), String::new());
-        (row.host, row.spec.driver) = (Some(name("a")), Driver::Qemu);
+        (row.host, row.settings.spec.driver) = (Some(name("a")), Driver::Qemu);
         let id = row.id.clone();
         queue.transact(move |tx| tx.insert_sandbox(&row)).await.unwrap();
         Self { queue, id, source, destination, _other_roles: other_roles, _folder: folder }
@@ -162,7 +162,7 @@ async fn a_prepared_migration_is_aborted_by_an_unready_destination_or_by_quarant
         let cluster = Cluster::new().await;
         let migration_id = cluster.begin(to("b")).await.unwrap();
         let updated =
-            cluster.commit(move |tx, _, row| Ok(tx.update_sandbox(&SandboxRow { is_quarantined, ..row })?));
+            cluster.commit(move |tx, _, row| tx.update_sandbox(&SandboxRow { is_quarantined, ..row }));
         updated.await.unwrap();
         cluster.report_prepared("a", &migration_id, readiness).await;
         assert_eq!(cluster.location().await, at("a", false, "b"));

@@ -52,7 +52,7 @@ pub(crate) async fn slot(leader: &Leader, name: ScopedName) -> Result<SlotInfo> 
 
 pub(crate) fn require_external(row: &SandboxRow) -> Result<()> {
     let name = &row.name.name;
-    match row.spec.driver {
+    match row.settings.spec.driver {
         Driver::External => Ok(()),
         driver => Err(Error::Conflict(format!("this is for the external driver, and `{name}` has {driver}"))),
     }
@@ -87,7 +87,8 @@ pub(super) async fn describe(leader: &Leader, rows: Vec<SandboxRow>, detail: Det
         _ => leader.collector.log.read(move |log| log.traffic_of(&ids)).await?,
     };
     let to_api = |(mut row, (idle_status, slot)): (SandboxRow, _)| {
-        let (limits, resources) = (row.status.limits.take().unwrap_or_default(), &mut row.spec.resources);
+        let (limits, resources) =
+            (row.status.limits.take().unwrap_or_default(), &mut row.settings.spec.resources);
         // Shows the limits in effect. A process sandbox's home stays larger than requested until its next start, and
         // for as long as it holds more.
         (resources.memory, resources.disk) =
@@ -98,15 +99,15 @@ pub(super) async fn describe(leader: &Leader, rows: Vec<SandboxRow>, detail: Det
             name: row.name.name,
             status: row.status,
             idle_status,
-            spec: row.spec,
-            sleep: row.sleep,
+            spec: row.settings.spec,
+            sleep: row.settings.sleep,
             host: row.host,
-            host_labels: row.host_labels,
+            host_labels: row.settings.host_labels,
             slot,
-            policy: row.policy,
-            secrets: row.bindings,
+            policy: row.settings.policy,
+            secrets: row.settings.bindings,
             quarantined: row.is_quarantined,
-            labels: row.labels,
+            labels: row.settings.labels,
             created_at: row.created_at,
         }
     };
@@ -124,7 +125,7 @@ async fn inspect(hosts: &Hosts, row: &SandboxRow) -> IdleStatus {
 }
 
 async fn slot_of(hosts: &Hosts, row: &SandboxRow, with_bundle: bool) -> Option<SlotInfo> {
-    if row.spec.driver != Driver::External {
+    if row.settings.spec.driver != Driver::External {
         return None;
     }
     let Answer::Slot(slot) = ask_host(hosts, row, Request::DescribeSlot { with_bundle }).await? else {

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::ops::labels;
 use crate::placement::Placement;
-use crate::store::{ApiKeyRow, SandboxRow, SnapshotRow, Tx};
+use crate::store::{ApiKeyRow, SandboxRow, SandboxSettings, SnapshotRow, Tx};
 
 const MAX_BINDINGS: usize = 64;
 
@@ -89,9 +89,9 @@ pub(super) fn new_row(
             }
             tx.snapshot(&blank.name.sibling(&snapshot))?.initialise_child(blank)
         }
-        None => SandboxRow { spec, ..blank },
+        None => SandboxRow { settings: SandboxSettings { spec, ..blank.settings }, ..blank },
     };
-    row.host_labels.extend(host_labels);
+    row.settings.host_labels.extend(host_labels);
     let (policy, labels, env, secrets) =
         (policy.map(Some), as_patch(labels), as_patch(env), as_patch(secrets));
     let change = SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper };
@@ -132,10 +132,10 @@ pub(crate) async fn change(
     }
     let changed = leader.queue.apply(move |tx, changes| {
         let mut row = tx.sandbox(&name)?;
-        let before = row.sleep;
+        let before = row.settings.sleep;
         apply(tx, change, &mut row)?;
         tx.update_sandbox(&row)?;
-        if row.host.is_none() && row.sleep != before {
+        if row.host.is_none() && row.settings.sleep != before {
             // A host restarts the idle time when the timers change. Do the same for an archived sandbox, which has no
             // host.
             row.archive_record.iter_mut().for_each(|record| record.last_use = Timestamp::now());
@@ -151,7 +151,8 @@ pub(crate) async fn change(
 
 fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()> {
     let SandboxChange { policy, labels, env, secrets, cpus, memory, disk, sleep, hook, helper } = change;
-    if let Some(size) = row.spec.resources.disk.filter(|size| disk.is_some_and(|disk| disk < *size)) {
+    if let Some(size) = row.settings.spec.resources.disk.filter(|size| disk.is_some_and(|disk| disk < *size))
+    {
         return Err(Error::Invalid(format!("a disk can only grow, and this one has {size}")));
     }
     let lifetime = sleep.lifetime.and_then(Period::duration);
@@ -160,37 +161,42 @@ fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()>
             "a lifetime counts from the sandbox's creation, and this one is already over".into(),
         ));
     }
-    row.policy = policy.unwrap_or(row.policy.take());
-    row.spec.resources = Resources { cpus, memory, disk }.or(row.spec.resources);
-    row.sleep = sleep.over(row.sleep);
+    let settings = &mut row.settings;
+    settings.policy = policy.unwrap_or(settings.policy.take());
+    settings.spec.resources = Resources { cpus, memory, disk }.or(settings.spec.resources);
+    settings.sleep = sleep.over(settings.sleep);
     if hook.is_some() && porthole_runtime::users::is_rootless() {
         return Err(Error::Invalid(
             "hooks need a Porthole that runs as root, because otherwise they would have no network".into(),
         ));
     }
-    if disk.is_some() && row.spec.driver == Driver::Process && porthole_runtime::users::is_rootless() {
+    if disk.is_some() && settings.spec.driver == Driver::Process && porthole_runtime::users::is_rootless() {
         return Err(Error::Invalid(
             "limiting a process sandbox's disk needs a Porthole that runs as root".into(),
         ));
     }
-    if row.sleep.archive_after != Period::Never && !row.spec.driver.runs_vm() {
+    if settings.sleep.archive_after != Period::Never && !settings.spec.driver.runs_vm() {
         return Err(Error::Invalid("only a VM that Porthole runs can be archived".into()));
     }
-    row.spec.hook = hook.or(row.spec.hook.take());
-    row.spec.helper = helper.unwrap_or(row.spec.helper);
-    if row.spec.driver == Driver::External && row.spec.hook.is_none() && row.sleep.has_idle_timers() {
+    settings.spec.hook = hook.or(settings.spec.hook.take());
+    settings.spec.helper = helper.unwrap_or(settings.spec.helper);
+    if settings.spec.driver == Driver::External
+        && settings.spec.hook.is_none()
+        && settings.sleep.has_idle_timers()
+    {
         return Err(Error::Invalid("an external sandbox needs a hook for its timers to work".into()));
     }
     let mut bound = secrets.iter().filter(|(_, stored)| stored.is_some());
     bound.try_for_each(|(name, _)| check_binding(tx, row, name))?;
-    labels::merge(&mut row.labels, labels);
-    labels::merge(&mut row.spec.env, env);
-    labels::merge(&mut row.bindings, secrets);
-    if row.bindings.len() > MAX_BINDINGS {
+    let settings = &mut row.settings;
+    labels::merge(&mut settings.labels, labels);
+    labels::merge(&mut settings.spec.env, env);
+    labels::merge(&mut settings.bindings, secrets);
+    if settings.bindings.len() > MAX_BINDINGS {
         return Err(Error::Invalid(format!("a sandbox can bind {MAX_BINDINGS} secrets")));
     }
-    row.spec.check()?;
-    labels::check(&row.labels).and(labels::check(&row.host_labels))
+    settings.spec.check()?;
+    labels::check(&settings.labels).and(labels::check(&settings.host_labels))
 }
 
 /// Rejects a binding of a secret that the policy does not name. After such a typo, the sandbox would silently go on

@@ -49,8 +49,8 @@ pub(crate) async fn delete(hosts: &Hosts, name: ScopedName) -> Result<Applied<Na
 /// Takes a snapshot that has no name yet. The row is written before the files, so that a crash leaves no orphaned files.
 pub(crate) async fn take(Leader { queue, hosts, .. }: &Leader, parent: SandboxRow) -> Result<SnapshotRow> {
     quarantine::require_released(&parent)?;
-    if !parent.spec.driver.runs_vm() {
-        let (name, driver) = (parent.name.name, parent.spec.driver);
+    if !parent.settings.spec.driver.runs_vm() {
+        let (name, driver) = (parent.name.name, parent.settings.spec.driver);
         return Err(Error::Conflict(format!(
             "only a VM that Porthole runs can be copied, and `{name}` has the {driver} driver"
         )));

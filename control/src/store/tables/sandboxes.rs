@@ -8,7 +8,7 @@ use porthole_config::lifecycle::{Cause, State, Status};
 use porthole_config::{Name, SandboxId, ScopedName};
 
 use crate::error::{Error, Result};
-use crate::store::rows::{SandboxRow, read_sandbox};
+use crate::store::rows::{SandboxRow, SandboxSettings, read_sandbox};
 use crate::store::sql::row::Json;
 use crate::store::transaction::Tx;
 
@@ -22,24 +22,24 @@ impl Tx<'_> {
             &row.id,
             &row.name,
             &row.label,
-            &row.placeholder_seed,
+            &row.settings.placeholder_seed,
             row.created_at.as_millisecond(),
             Json(&row.status),
             row.origin.as_ref(),
             &row.request_digest,
-            Json(&row.spec),
-            Json(&row.labels),
-            Json(&row.ports),
-            row.policy.as_ref(),
-            Json(&row.bindings),
-            Json(&row.sleep),
-            Json(&row.host_labels),
+            Json(&row.settings.spec),
+            Json(&row.settings.labels),
+            Json(&row.settings.ports),
+            row.settings.policy.as_ref(),
+            Json(&row.settings.bindings),
+            Json(&row.settings.sleep),
+            Json(&row.settings.host_labels),
             row.host.as_ref(),
         );
         self.send(sql, values)?;
         self.state.creation_cache.borrow_mut().insert_sandbox(row);
         self.record_event(row, EventKind::Created, Default::default())?;
-        if !row.ports.is_empty() {
+        if !row.settings.ports.is_empty() {
             self.index_preview_dependencies(row)?;
         }
         self.insert_index_rows(row)
@@ -54,10 +54,10 @@ impl Tx<'_> {
         self.insert_index_rows(row)?;
         let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ?, revoked_at = ?,
                    quarantined = ?, bindings = ?, sleep = ? WHERE id = ?";
-        let SandboxRow { id, policy, spec, labels, ports, bindings, sleep, .. } = row;
+        let SandboxSettings { policy, spec, labels, ports, bindings, sleep, .. } = &row.settings;
         let settings = (policy.as_ref(), Json(spec), Json(labels), Json(ports));
         let access = (row.token_generation, row.revoked_at, row.is_quarantined);
-        self.write_cached(sql, (settings, access, Json(bindings), Json(sleep), id)).map(drop)
+        self.write_cached(sql, (settings, access, Json(bindings), Json(sleep), &row.id)).map(drop)
     }
 
     fn require_policy_of(&self, row: &SandboxRow) -> Result<()> {
@@ -66,11 +66,11 @@ impl Tx<'_> {
 
     /// Inserts the rows by which the sandbox is looked up: its labels and its custom domains.
     fn insert_index_rows(&self, row: &SandboxRow) -> Result<()> {
-        for (key, value) in &row.labels {
+        for (key, value) in &row.settings.labels {
             let sql = "INSERT INTO labels (tenant, name, key, value) VALUES (?, ?, ?, ?)";
             self.send(sql, (&row.name, key, value))?;
         }
-        for domain in row.ports.values().flat_map(|settings| &settings.domains) {
+        for domain in row.settings.ports.values().flat_map(|settings| &settings.domains) {
             let sql = "INSERT INTO domains (name, sandbox) VALUES (?, ?) ON CONFLICT DO NOTHING";
             if !self.write_changed(sql, (domain, &row.id))? {
                 return Err(Error::Conflict(format!("{domain} already leads to another port or sandbox")));

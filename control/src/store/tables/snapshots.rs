@@ -1,17 +1,13 @@
 //! Snapshots. A snapshot's memory and disk are on its host.
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
-use porthole_config::lifecycle::Sleep;
 use porthole_config::preview::PortSettings;
-use porthole_config::sandbox::Spec;
-use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
+use porthole_config::{Name, SandboxId, ScopedName, SnapshotId};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::random;
-use crate::store::rows::{Labels, SandboxRow};
+use crate::store::rows::{SandboxRow, SandboxSettings};
 use crate::store::sql::row::{Json, Row};
 use crate::store::transaction::Tx;
 
@@ -30,90 +26,24 @@ pub(crate) struct SnapshotRow {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct InheritedSettings {
     pub(crate) parent: Name,
-    spec: Spec,
-    sleep: Sleep,
-    policy: Option<Name>,
-    bindings: BTreeMap<Name, Name>,
-    labels: Labels,
-    ports: BTreeMap<Port, PortSettings>,
-    placeholder_seed: String,
-    #[serde(default)]
-    host_labels: Labels,
+    #[serde(flatten)]
+    settings: SandboxSettings,
 }
 
 impl SnapshotRow {
-    pub(crate) fn of(parent: SandboxRow, host: Name) -> Self {
-        let SandboxRow {
-            id,
-            name,
-            spec,
-            sleep,
-            policy,
-            bindings,
-            labels,
-            mut ports,
-            placeholder_seed,
-            host_labels,
-            // Not inherited. There is no `..`, so that a new field does not compile until it is sorted into a group.
-            label: _,
-            token_generation: _,
-            revoked_at: _,
-            is_quarantined: _,
-            is_cold: _,
-            created_at: _,
-            origin: _,
-            request_digest: _,
-            status: _,
-            settled_state: _,
-            host: _,
-            migration: _,
-            archive_record: _,
-            gateway_state: _,
-        } = parent;
-        ports.retain(|_, settings| {
-            (settings.public, settings.domains) = (false, Default::default());
-            *settings != PortSettings::default()
+    pub(crate) fn of(SandboxRow { id, name, mut settings, .. }: SandboxRow, host: Name) -> Self {
+        settings.ports.retain(|_, port| {
+            (port.public, port.domains) = (false, Default::default());
+            *port != PortSettings::default()
         });
-        let inherited = InheritedSettings {
-            parent: name.name,
-            spec,
-            sleep,
-            policy,
-            bindings,
-            labels,
-            ports,
-            placeholder_seed,
-            host_labels,
-        };
+        let inherited = InheritedSettings { parent: name.name, settings };
         Self { id: random::id(), name: None, sandbox: id, host, created_at: Timestamp::now(), inherited }
     }
 
     /// Gives a new sandbox the settings that it inherits from the snapshot.
     pub(crate) fn initialise_child(&self, child: SandboxRow) -> SandboxRow {
-        let InheritedSettings {
-            spec,
-            sleep,
-            policy,
-            bindings,
-            labels,
-            ports,
-            placeholder_seed,
-            host_labels,
-            parent: _,
-        } = self.inherited.clone();
-        SandboxRow {
-            origin: Some(self.id.clone()),
-            host: Some(self.host.clone()),
-            host_labels,
-            spec,
-            sleep,
-            policy,
-            bindings,
-            labels,
-            ports,
-            placeholder_seed,
-            ..child
-        }
+        let settings = self.inherited.settings.clone();
+        SandboxRow { origin: Some(self.id.clone()), host: Some(self.host.clone()), settings, ..child }
     }
 }
 
