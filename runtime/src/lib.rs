@@ -11,6 +11,7 @@ pub mod tls;
 pub mod token;
 pub mod users;
 
+mod delegate_io;
 mod state_dir;
 mod version;
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
+use porthole_runtime::delegate_io;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Body;
@@ -89,16 +90,10 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for DeferredWriteErrors<S> {
         self.defer_error(outcome, || buffers.iter().map(|buffer| buffer.len()).sum())
     }
 
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let outcome = ready!(Pin::new(&mut self.stream).poll_flush(context));
         self.defer_error(outcome, || ())
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
-    }
+    delegate_io!(stream: is_write_vectored, poll_shutdown);
 }

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
+use porthole_runtime::delegate_io;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// GOAWAY, with the highest stream id and NO_ERROR.
@@ -41,13 +42,7 @@ impl<S: AsyncWrite + Unpin> GoAway<S> {
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for GoAway<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
+    delegate_io!(stream: poll_read);
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for GoAway<S> {
@@ -66,10 +61,6 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for GoAway<S> {
         Pin::new(&mut self.stream).poll_write_vectored(context, buffers)
     }
 
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.is_due.load(Ordering::Relaxed) {
             ready!(self.poll_frame(context))?;
@@ -77,7 +68,5 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for GoAway<S> {
         Pin::new(&mut self.stream).poll_flush(context)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
-    }
+    delegate_io!(stream: is_write_vectored, poll_shutdown);
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
+use porthole_runtime::delegate_io;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::proxy::disconnect_monitor::ReadStall;
@@ -104,9 +105,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for ProbingStream<S> {
         Pin::new(&mut self.stream).poll_write_vectored(context, buffers)
     }
 
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
+    delegate_io!(stream: is_write_vectored);
 
     /// The place to probe from: hyper flushes on every poll, and only after writing all that it had buffered.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
