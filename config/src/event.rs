@@ -9,7 +9,6 @@ use crate::{Name, SandboxId};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Change {
-    #[schema(value_type = String, format = DateTime)]
     pub time: Timestamp,
     pub sandbox: Name,
     pub sandbox_id: SandboxId,

@@ -197,7 +197,6 @@ pub struct IdleStatus {
     /// the sandbox is running.
     pub awake_because: Vec<ActivityKind>,
     /// When the first idle timer expires, unless there is more activity.
-    #[schema(value_type = Option<String>, format = DateTime)]
     pub sleeps_at: Option<Timestamp>,
     pub leases: Vec<Lease>,
 }
@@ -208,7 +207,6 @@ pub struct Lease {
     pub name: crate::Name,
     /// Whether the guest took the lease. The guest's leases and the API's have separate names.
     pub by_guest: bool,
-    #[schema(value_type = String, format = DateTime)]
     pub expires_at: Timestamp,
 }
 

@@ -99,7 +99,6 @@ impl Link {
 pub struct SlotInfo {
     /// The network namespace in which to start the guest. The namespace exists while the sandbox runs, and is
     /// created before each wake.
-    #[schema(value_type = String)]
     pub netns: PathBuf,
     /// The tap device, for a VM.
     pub tap: Option<DeviceName>,

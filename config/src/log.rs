@@ -10,7 +10,6 @@ use crate::{Name, SandboxId};
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Entry {
     /// When the attempt happened. For an entry that aggregates several attempts, the time of the first.
-    #[schema(value_type = String, format = DateTime)]
     pub time: Timestamp,
     pub sandbox: Name,
     pub sandbox_id: SandboxId,

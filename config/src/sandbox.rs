@@ -1,7 +1,6 @@
 //! A sandbox's specification: its driver, image, command, mounts and resources.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::RangeInclusive;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
@@ -204,7 +203,8 @@ impl FromStr for Hook {
 }
 
 /// A host folder or file that a sandbox sees, written `HOST:GUEST[:ro]`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Display)]
+#[display("{}:{}{}", host.display(), guest.display(), if *read_only { ":ro" } else { "" })]
 pub struct Mount {
     pub host: PathBuf,
     pub guest: PathBuf,
@@ -250,13 +250,6 @@ impl FromStr for Mount {
             bail!("{text:?} is not a mount: the guest's path must lie below /, with no ..");
         }
         Ok(Self { host: host.into(), guest: guest.into(), read_only })
-    }
-}
-
-impl fmt::Display for Mount {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mode = if self.read_only { ":ro" } else { "" };
-        write!(formatter, "{}:{}{mode}", self.host.display(), self.guest.display())
     }
 }
 

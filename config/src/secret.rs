@@ -1,13 +1,13 @@
 //! A string type for credentials, which cannot be printed or serialised by accident.
 
-use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serializer};
 use zeroize::Zeroizing;
 
 /// A key or password. It has no `Display` and no `Serialize`, and is wiped when dropped.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Secret(..)")]
 pub struct Secret(Arc<Zeroizing<String>>);
 
 impl Secret {
@@ -29,12 +29,6 @@ impl Secret {
     /// For `#[serde(serialize_with)]` on the few messages whose job is to carry a secret.
     pub fn serialize_exposed<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.expose())
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Secret(..)")
     }
 }
 

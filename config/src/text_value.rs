@@ -70,7 +70,7 @@ macro_rules! displayed_as_serialized {
 macro_rules! checked_string {
     ($(#[$doc:meta])* $visibility:vis $type:ident, $expected:literal) => {
         $(#[$doc])*
-        #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, derive_more::Display)]
         $visibility struct $type(std::sync::Arc<str>);
 
         impl $type {
@@ -82,12 +82,6 @@ macro_rules! checked_string {
         impl std::borrow::Borrow<str> for $type {
             fn borrow(&self) -> &str {
                 &self.0
-            }
-        }
-
-        impl std::fmt::Display for $type {
-            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                formatter.pad(&self.0)
             }
         }
 

@@ -42,6 +42,8 @@ pub struct StoredSecret {
 pub struct Compiled(Blob);
 
 /// Bytes that are serialised as base64.
+#[derive(derive_more::Debug)]
+#[debug("{} bytes", _0.len())]
 pub struct Blob(pub Vec<u8>);
 
 impl Compiled {
@@ -52,12 +54,6 @@ impl Compiled {
 
     pub fn as_bytes(&self) -> &[u8] {
         &self.0.0
-    }
-}
-
-impl fmt::Debug for Blob {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} bytes", self.0.len())
     }
 }
 

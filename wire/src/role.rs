@@ -1,9 +1,11 @@
 //! The roles: the processes that make up Porthole.
 
+use derive_more::Display;
 use porthole_config::settings::{MachineRole, Settings};
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
+#[display("{}", self.name())]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     Control,
@@ -44,11 +46,5 @@ impl Role {
             Self::Host => "host",
             Self::Tunnel => "tunnel",
         }
-    }
-}
-
-impl std::fmt::Display for Role {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(self.name())
     }
 }

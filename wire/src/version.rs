@@ -6,9 +6,10 @@
 
 use std::fmt;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 pub struct Version(pub u8);
 
 /// The range of versions that a program speaks.
@@ -61,12 +62,6 @@ impl Versions {
     pub fn negotiate(self, peer: impl fmt::Display) -> Result<Version, Incompatible> {
         let common = self.newest.and_older().next().filter(|version| *version >= self.oldest);
         common.ok_or_else(|| Incompatible { peer: format!("{peer} ({self})") })
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
     }
 }
 

@@ -17,7 +17,6 @@ pub struct Key {
     pub role: KeyRole,
     /// The tenant that the key is confined to.
     pub tenant: Option<Name>,
-    #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,
 }
 
@@ -64,7 +63,6 @@ pub struct AuditQuery {
 pub struct AuditEntry {
     /// The same as the response's `Porthole-Request-Id` header.
     pub id: i64,
-    #[schema(value_type = String, format = DateTime)]
     pub time: Timestamp,
     /// Absent for a change to the whole installation.
     pub tenant: Option<Name>,

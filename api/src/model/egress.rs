@@ -34,7 +34,6 @@ pub struct Revision {
     /// Counts from 1.
     pub revision: u32,
     pub file: String,
-    #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,
 }
 
@@ -168,7 +167,6 @@ pub struct Usage {
     pub name: Name,
     #[serde(flatten)]
     pub traffic: Traffic,
-    #[schema(value_type = Option<String>, format = DateTime)]
     pub deleted_at: Option<Timestamp>,
 }
 

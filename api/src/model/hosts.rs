@@ -50,7 +50,6 @@ pub struct NewMachine {
 pub struct JoinToken {
     pub name: Name,
     pub token: String,
-    #[schema(value_type = String, format = DateTime)]
     pub expires_at: Timestamp,
 }
 

@@ -28,7 +28,6 @@ pub struct Link {
     pub http_link: Option<String>,
     /// If the token covers port 22: the command that logs in.
     pub ssh: Option<String>,
-    #[schema(value_type = String, format = DateTime)]
     pub expires_at: Timestamp,
 }
 
@@ -37,7 +36,6 @@ pub struct Link {
 pub struct Token {
     pub id: String,
     pub ports: Vec<Port>,
-    #[schema(value_type = String, format = DateTime)]
     pub expires_at: Timestamp,
 }
 

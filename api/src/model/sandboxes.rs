@@ -147,7 +147,6 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub traffic: Traffic,
     pub labels: BTreeMap<String, String>,
-    #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,
 }
 
@@ -196,7 +195,6 @@ pub struct Snapshot {
     pub sandbox: Name,
     /// The host that has the snapshot. A sandbox that is created from the snapshot starts on this host.
     pub host: Name,
-    #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,
 }
 

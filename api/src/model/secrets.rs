@@ -28,7 +28,6 @@ fn exposed<S: Serializer>(value: &Option<Secret>, serializer: S) -> Result<S::Ok
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct SecretInfo {
     pub name: Name,
-    #[schema(value_type = String, format = DateTime)]
     pub updated_at: Timestamp,
     /// The hosts that the secret is pinned to.
     pub hosts: Vec<HostPattern>,
@@ -52,7 +51,6 @@ pub struct PluginInfo {
     /// The size of the WebAssembly, in bytes.
     pub size: u32,
     /// Absent for a shipped plugin.
-    #[schema(value_type = Option<String>, format = DateTime)]
     pub added_at: Option<Timestamp>,
     /// Whether this version is used when no digest is pinned.
     pub current: bool,

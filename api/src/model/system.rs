@@ -29,7 +29,6 @@ pub struct RoleStatus {
 /// Activity counts for the `seconds` before `time`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Interval {
-    #[schema(value_type = String, format = DateTime)]
     pub time: Timestamp,
     pub seconds: u32,
     /// Requests for previews.
@@ -73,7 +72,6 @@ pub struct SigningKey {
 pub struct CertificateStatus {
     pub name: String,
     /// Absent until the first certificate has been issued.
-    #[schema(value_type = Option<String>, format = DateTime)]
     pub expires_at: Option<Timestamp>,
     /// Why the last order failed. Orders are retried with a growing backoff.
     pub failure: Option<String>,

@@ -2,10 +2,10 @@
 //! certificate authority.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -24,6 +24,8 @@ use crate::CertificateIssuer;
 
 const FILE_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
+#[derive(derive_more::Debug)]
+#[debug("Certificates {{ .. }}")]
 pub(super) struct Certificates {
     wildcard: String,
     directory: Arc<Directory>,
@@ -132,12 +134,6 @@ impl ResolvesServerCert for Certificates {
         }
         let issued = self.local_issuer.load().as_ref()?.certificate(name);
         issued.inspect_err(|error| tracing::error!(%error, "cannot issue a certificate")).ok()
-    }
-}
-
-impl fmt::Debug for Certificates {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Certificates").finish_non_exhaustive()
     }
 }
 

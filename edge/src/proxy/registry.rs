@@ -4,38 +4,29 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use slab::Slab;
+use smart_default::SmartDefault;
 
 use super::exchange::Exchange;
 use super::socket::ResetHandle;
 
+#[derive(derive_more::From)]
 pub(crate) enum Resettable {
     Connection(ResetHandle),
     /// One request on a pooled connection. A reset spares the connection if it has since gone to another request.
     Exchange(Arc<Exchange>),
 }
 
-impl From<ResetHandle> for Resettable {
-    fn from(handle: ResetHandle) -> Self {
-        Self::Connection(handle)
-    }
-}
-
 /// One sandbox's open connections, each with its purpose `T`.
 ///
 /// Register a connection before checking that it is allowed. A concurrent change is then either seen by the check, or
 /// finds the registration and resets the connection.
+#[derive(SmartDefault)]
 pub(crate) struct ConnectionRegistry<T>(Arc<Mutex<Slab<(T, Resettable)>>>);
 
 /// Removes the connection from its registry when dropped.
 pub(crate) struct Registration<T> {
     registry: ConnectionRegistry<T>,
     key: usize,
-}
-
-impl<T> Default for ConnectionRegistry<T> {
-    fn default() -> Self {
-        Self(Arc::default())
-    }
 }
 
 impl<T> ConnectionRegistry<T> {

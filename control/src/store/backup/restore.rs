@@ -76,7 +76,7 @@ impl Store {
         for purpose in own.chain([Purpose::Recovery]) {
             if let Some(present) = self.transact(|tx| tx.stored_authority(purpose))? {
                 let encrypted = key.encrypt(&purpose.context(), &present.key)?;
-                backup.execute(PUT_AUTHORITY, (purpose.name(), present.certificate, encrypted))?;
+                backup.execute(PUT_AUTHORITY, (purpose.to_string(), present.certificate, encrypted))?;
             }
         }
         Ok(())

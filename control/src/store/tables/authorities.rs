@@ -4,6 +4,7 @@ use age::pq::Recipient;
 use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use derive_more::Display;
 use porthole_config::{SandboxId, Secret};
 use porthole_runtime::authority::{self, Authority};
 use porthole_runtime::token::Signer;
@@ -18,7 +19,10 @@ use crate::store::transaction::Tx;
 
 /// What a row of `authorities` is for. The certificate authorities are separate, so that the root which people trust
 /// in their browsers never signs for an intercepted host or for a role. The last four purposes are plain keys.
-#[derive(Clone, Copy)]
+///
+/// The store holds the displayed name.
+#[derive(Clone, Copy, Display)]
+#[display(rename_all = "lowercase")]
 pub(crate) enum Purpose {
     Previews,
     Api,
@@ -35,22 +39,9 @@ pub(crate) enum Purpose {
 }
 
 impl Purpose {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Previews => "previews",
-            Self::Api => "api",
-            Self::Interception => "interception",
-            Self::Cluster => "cluster",
-            Self::Ssh => "ssh",
-            Self::Hooks => "hooks",
-            Self::Archive => "archive",
-            Self::Recovery => "recovery",
-        }
-    }
-
     /// The associated data with which the key is encrypted.
     pub(crate) fn context(self) -> String {
-        format!("authorities/{}", self.name())
+        format!("authorities/{self}")
     }
 
     fn generate(self) -> anyhow::Result<Authority> {
@@ -59,7 +50,7 @@ impl Purpose {
             Self::Previews | Self::Api => Authority::generate_constrained()?,
             // The random suffix distinguishes the roots of two installations in one trust store.
             Self::Interception | Self::Cluster => {
-                Authority::generate(&format!("Porthole {} {}", self.name(), random::text::<6>()))?
+                Authority::generate(&format!("Porthole {self} {}", random::text::<6>()))?
             }
             Self::Ssh => generate_host_key()?,
             Self::Hooks => without_certificate(format!("whsec_{}", secret())),
@@ -118,14 +109,17 @@ impl Tx<'_> {
     }
 
     pub(crate) fn stored_authority(&self, purpose: Purpose) -> Result<Option<Authority>> {
-        self.row("SELECT * FROM authorities WHERE purpose = ?", [purpose.name()], |row| {
+        self.row("SELECT * FROM authorities WHERE purpose = ?", [purpose.to_string()], |row| {
             let key = self.key.decrypt(&purpose.context(), row.get("sealed_key")?)?;
             Ok(Authority { certificate: row.get("certificate")?, key })
         })
     }
 
     fn put_authority(&self, purpose: Purpose, Authority { certificate, key }: &Authority) -> Result<()> {
-        self.write(PUT_AUTHORITY, (purpose.name(), certificate, self.key.encrypt(&purpose.context(), key)?))
+        self.write(
+            PUT_AUTHORITY,
+            (purpose.to_string(), certificate, self.key.encrypt(&purpose.context(), key)?),
+        )
     }
 
     pub(crate) fn has_founded_cluster(&self) -> Result<bool> {
