@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use crate::{Invalid, Period, Size};
@@ -142,40 +143,26 @@ impl ActivityKind {
 }
 
 /// A sandbox's idle timers, and whether traffic wakes it. Each `_after` timer counts from the last activity.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Copy, SmartDefault, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Sleep {
     pub pause_after: Period,
     pub hibernate_after: Period,
     /// Applies only to a VM that has hibernated by then.
-    #[serde(default = "never")]
+    #[serde(default)]
     pub archive_after: Period,
     pub stop_after: Period,
     pub delete_after: Period,
     /// The time from the sandbox's creation to its deletion, regardless of activity.
     pub lifetime: Period,
     /// Whether traffic wakes the sandbox, or starts it if it is stopped.
+    #[default(true)]
     pub wake: bool,
     /// CPU use counts as activity from this percentage of one core. With 0, CPU use never counts.
+    #[default(10)]
     pub busy_cpu: u16,
     /// Whether the sandbox may pause and hibernate while its only activity is waiting for an upstream's
     /// response.
     pub sleep_while_waiting: bool,
-}
-
-impl Default for Sleep {
-    fn default() -> Self {
-        Self {
-            pause_after: Period::Never,
-            hibernate_after: Period::Never,
-            archive_after: Period::Never,
-            stop_after: Period::Never,
-            delete_after: Period::Never,
-            lifetime: Period::Never,
-            wake: true,
-            busy_cpu: 10,
-            sleep_while_waiting: false,
-        }
-    }
 }
 
 impl Sleep {
@@ -183,10 +170,6 @@ impl Sleep {
         [self.pause_after, self.hibernate_after, self.archive_after, self.stop_after, self.delete_after]
             != [Period::Never; 5]
     }
-}
-
-fn never() -> Period {
-    Period::Never
 }
 
 /// What keeps a sandbox from sleeping, and for how long.

@@ -9,6 +9,7 @@ use std::str::FromStr;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use crate::Invalid;
@@ -26,37 +27,28 @@ pub const SYNTHETIC_PREFIX_LENGTH: u8 = 15;
 
 /// The devices and addresses of a guest's network link. A platform sets them to what its images and snapshots
 /// expect.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, SmartDefault, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schema(as = GuestLink)]
 pub struct Link {
     /// Use a veth pair, for a container, instead of a tap device.
     pub veth: bool,
+    #[default(DeviceName("guest0".into()))]
     pub tap: DeviceName,
     /// The user id that owns the tap device, for a VMM that does not run as root.
     pub tap_owner: Option<u32>,
     #[schema(value_type = String)]
+    #[default(Ipv4Addr::new(192, 0, 0, 2))]
     pub address: Ipv4Addr,
+    #[default(30)]
     pub prefix: u8,
     #[schema(value_type = String)]
+    #[default(GATEWAY_ADDRESS)]
     pub gateway: Ipv4Addr,
+    #[default(Mac([0x02, 0x70, 0x68, 0, 0, 2]))]
     pub mac: Mac,
+    #[default(Mac([0x02, 0x70, 0x68, 0, 0, 1]))]
     pub gateway_mac: Mac,
-}
-
-impl Default for Link {
-    fn default() -> Self {
-        Self {
-            veth: false,
-            tap: DeviceName("guest0".into()),
-            tap_owner: None,
-            address: Ipv4Addr::new(192, 0, 0, 2),
-            prefix: 30,
-            gateway: GATEWAY_ADDRESS,
-            mac: Mac([0x02, 0x70, 0x68, 0, 0, 2]),
-            gateway_mac: Mac([0x02, 0x70, 0x68, 0, 0, 1]),
-        }
-    }
 }
 
 impl Link {
@@ -99,6 +91,7 @@ impl Link {
 pub struct SlotInfo {
     /// The network namespace in which to start the guest. The namespace exists while the sandbox runs, and is
     /// created before each wake.
+    #[schema(value_type = String)]
     pub netns: PathBuf,
     /// The tap device, for a VM.
     pub tap: Option<DeviceName>,

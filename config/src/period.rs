@@ -10,9 +10,10 @@ const UNITS: [(char, u64); 4] = [('d', 86_400), ('h', 3_600), ('m', 60), ('s', 1
 const LONGEST_SECONDS: u64 = 36_500 * 86_400;
 
 /// A whole number of seconds, or no limit.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Period {
     Seconds(u64),
+    #[default]
     Never,
 }
 

@@ -13,6 +13,7 @@ use porthole_config::{Port, SandboxId, Secret};
 use porthole_wire::token_keys::{PublicKey, Revocations};
 use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 const AUDIENCE: &str = "porthole-preview";
 const CACHED_TOKENS: usize = 16_384;
@@ -146,13 +147,8 @@ impl Verifier {
 
 /// A cache of verified tokens, since checking a signature costs more than all the rest of a request. Drop the cache
 /// when the verifying keys change. It checks expiry, but not revocation.
-pub struct TokenCache(Cache<Box<str>, Arc<Claims>>);
-
-impl Default for TokenCache {
-    fn default() -> Self {
-        Self(Cache::new(CACHED_TOKENS))
-    }
-}
+#[derive(SmartDefault)]
+pub struct TokenCache(#[default(Cache::new(CACHED_TOKENS))] Cache<Box<str>, Arc<Claims>>);
 
 impl TokenCache {
     pub fn get(&self, token: &str) -> Option<Arc<Claims>> {

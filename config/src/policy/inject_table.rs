@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use smart_default::SmartDefault;
 
 use super::path::PathPattern;
 use super::rule::{List, Method};
@@ -54,9 +55,10 @@ pub(super) struct InjectTable {
 
 /// Which of its own credentials a guest may send to an injection's hosts. The default is none, since such a
 /// credential lets the guest store data in an account that the operator does not control.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, SmartDefault, Deserialize)]
 #[serde(untagged, expecting = "expected true, false, or a list of names of headers and query parameters")]
 pub enum GuestCredentials {
+    #[default]
     All(bool),
     Named(Vec<String>),
 }
@@ -68,12 +70,6 @@ impl GuestCredentials {
             Self::All(all) => *all,
             Self::Named(names) => names.iter().any(|allowed| allowed.eq_ignore_ascii_case(name)),
         }
-    }
-}
-
-impl Default for GuestCredentials {
-    fn default() -> Self {
-        Self::All(false)
     }
 }
 

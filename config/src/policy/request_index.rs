@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use smart_default::SmartDefault;
+
 use super::path::{PathPattern, PathTree};
 use super::rule::{Effect, Method};
 
@@ -12,16 +14,10 @@ pub(super) struct RequestIndex<T> {
     tree: PathTree<Methods<T>>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 struct Methods<T> {
     any: Option<T>,
     named: HashMap<Method, Option<T>>,
-}
-
-impl<T> Default for Methods<T> {
-    fn default() -> Self {
-        Self { any: None, named: HashMap::new() }
-    }
 }
 
 impl<T: Copy + Ord> RequestIndex<T> {

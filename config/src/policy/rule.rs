@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use derive_more::Deref;
 use serde::{Deserialize, Deserializer, de};
+use smart_default::SmartDefault;
 
 use super::attempt::Transport::{self, Tcp, Udp};
 use super::path::PathPattern;
@@ -125,18 +126,12 @@ impl FromStr for Method {
 }
 
 /// A list that may be omitted but not written as `[]`, which a reader could take for either "all" or "none".
-#[derive(Debug, Clone, Deref)]
+#[derive(Debug, Clone, Deref, SmartDefault)]
 pub(super) struct List<T>(Vec<T>);
 
 impl List<PortRange> {
     pub(super) fn or(&self, default: fn() -> PortSet) -> PortSet {
         if self.is_empty() { default() } else { self.iter().copied().collect() }
-    }
-}
-
-impl<T> Default for List<T> {
-    fn default() -> Self {
-        Self(Vec::new())
     }
 }
 

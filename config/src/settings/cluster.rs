@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use crate::{Period, Port};
@@ -11,20 +12,26 @@ use crate::{Period, Port};
 /// Control sends a heartbeat every two seconds, so a shorter period could expire in normal operation.
 const MIN_PERIOD_SECONDS: u64 = 5;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [cluster]")]
 pub struct Cluster {
+    #[default(MachineRole::ALL.into())]
     pub roles: BTreeSet<MachineRole>,
     /// The address at which other machines reach this machine. A machine that is only an edge needs no
     /// address.
     pub address: Option<IpAddr>,
+    #[default(Port::new(7071).expect("this is a port"))]
     pub control_port: Port,
+    #[default(Port::new(7072).expect("this is a port"))]
     pub tunnel_port: Port,
     /// A role that has not heard from control for this long refuses everything.
+    #[default(Period::Seconds(3600))]
     pub max_silence: Period,
     /// How long an edge remembers a sandbox that nobody visits.
+    #[default(Period::Seconds(3600))]
     pub keep_routes: Period,
     /// The lifetime of the certificates that control issues to the roles.
+    #[default(Period::Seconds(30 * 86_400))]
     pub certificate_lifetime: Period,
 }
 
@@ -77,19 +84,4 @@ impl Cluster {
 
 impl MachineRole {
     pub const ALL: [Self; 3] = [Self::Control, Self::Edge, Self::Host];
-}
-
-impl Default for Cluster {
-    fn default() -> Self {
-        let port = |number| Port::new(number).expect("this is a port");
-        Self {
-            roles: MachineRole::ALL.into(),
-            address: None,
-            control_port: port(7071),
-            tunnel_port: port(7072),
-            max_silence: Period::Seconds(3600),
-            keep_routes: Period::Seconds(3600),
-            certificate_lifetime: Period::Seconds(30 * 86_400),
-        }
-    }
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::{Listen, Network, WebUrl};
 use crate::preview::{Origin, TokenHeader};
@@ -13,19 +14,25 @@ use crate::{HostName, Invalid, Port};
 
 const CONNECTIONS: NonZeroU32 = NonZeroU32::new(10_000).expect("this is not zero");
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [edge]")]
 pub struct Edge {
     /// Previews are `<port>-<name>-<random>.<domain>`.
+    #[default("preview.localhost".parse().expect("the default domain is a host name"))]
     pub domain: HostName,
+    #[default(Listen::loopback(8443))]
     pub https: Listen,
+    #[default(Listen::loopback(8080))]
     pub http: Listen,
+    #[default(Listen::loopback(2222))]
     pub ssh: Listen,
     /// The number of worker threads. The default is one per core.
     pub threads: Option<NonZeroU16>,
     /// The most connections from one IPv4 address or IPv6 /64. Trusted proxies are exempt.
+    #[default(CONNECTIONS)]
     pub connections_per_client: NonZeroU32,
     /// The most requests, WebSockets and other streams that can be open to one sandbox.
+    #[default(CONNECTIONS)]
     pub connections_per_sandbox: NonZeroU32,
     /// The port in preview URLs, if a load balancer listens on a different port than `https`.
     pub public_port: Option<Port>,
@@ -36,6 +43,7 @@ pub struct Edge {
     /// An HTML template to show in place of the built-in pages.
     pub error_page: Option<PathBuf>,
     /// Whether to serve HTTP/3 on the UDP port of `https`.
+    #[default(true)]
     pub http3: bool,
     /// Where a browser that has no token is sent, with `return_to` in the query.
     pub login_url: Option<WebUrl>,
@@ -60,30 +68,6 @@ impl Edge {
     /// The port that visitors connect to for HTTPS.
     pub fn https_port(&self) -> u16 {
         self.public_port.map_or(self.https.0.port(), Port::get)
-    }
-}
-
-impl Default for Edge {
-    fn default() -> Self {
-        Self {
-            domain: "preview.localhost".parse().expect("the default domain is a host name"),
-            https: Listen::loopback(8443),
-            http: Listen::loopback(8080),
-            ssh: Listen::loopback(2222),
-            threads: None,
-            connections_per_client: CONNECTIONS,
-            connections_per_sandbox: CONNECTIONS,
-            public_port: None,
-            embed_origins: Vec::new(),
-            token_headers: Vec::new(),
-            error_page: None,
-            http3: true,
-            login_url: None,
-            trusted_proxies: Vec::new(),
-            proxy_protocol_from: Vec::new(),
-            certificates: Vec::new(),
-            issuers: Vec::new(),
-        }
     }
 }
 

@@ -10,6 +10,7 @@ mod values;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 pub use self::acme::Acme;
 pub use self::archive::{Archive, Bucket};
@@ -74,9 +75,10 @@ impl Settings {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [api]")]
 pub struct Api {
+    #[default(Listen::loopback(7070))]
     pub listen: Listen,
     /// Served to clients whose SNI matches one of the certificate's names.
     pub certificate: Option<CertificateFiles>,
@@ -90,12 +92,6 @@ pub struct Api {
 impl Api {
     pub fn has_tls(&self) -> bool {
         self.certificate.is_some() || !self.listen.0.ip().is_loopback()
-    }
-}
-
-impl Default for Api {
-    fn default() -> Self {
-        Self { listen: Listen::loopback(7070), certificate: None, names: Vec::new(), images: Vec::new() }
     }
 }
 
@@ -126,17 +122,12 @@ pub struct Store {
     pub roots: Vec<PathBuf>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [log]")]
 pub struct Log {
     /// The oldest entries are deleted when the egress log exceeds this size.
+    #[default(Size(500_000_000))]
     pub max_size: Size,
-}
-
-impl Default for Log {
-    fn default() -> Self {
-        Self { max_size: Size(500_000_000) }
-    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -152,17 +143,12 @@ pub struct Host {
     pub shelve_after: Option<Period>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [reload]")]
 pub struct Reload {
     /// How long a role's old process may keep serving its open connections after a reload.
+    #[default(Period::Seconds(3600))]
     pub drain: Period,
-}
-
-impl Default for Reload {
-    fn default() -> Self {
-        Self { drain: Period::Seconds(3600) }
-    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The table `[telemetry]`.
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::WebUrl;
 use crate::Invalid;
@@ -25,19 +26,13 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "f64")]
-pub struct Percent(f64);
+pub struct Percent(#[default(100.0)] f64);
 
 impl Percent {
     pub fn fraction(self) -> f64 {
         self.0 / 100.0
-    }
-}
-
-impl Default for Percent {
-    fn default() -> Self {
-        Self(100.0)
     }
 }
 

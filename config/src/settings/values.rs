@@ -6,6 +6,7 @@ use std::str::FromStr;
 use derive_more::Display;
 use http::Uri;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use crate::{Host, Invalid, Port, Secret};
 
@@ -54,9 +55,9 @@ impl FromStr for Resolver {
 
 /// The block of user and group ids under which roles and sandboxes run. The ids need no entries in
 /// `/etc/passwd`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, SmartDefault, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "i64")]
-pub struct UidBlock(u32);
+pub struct UidBlock(#[default(0x7000_0000)] u32);
 
 impl UidBlock {
     const SIZE: u32 = 1 << 21;
@@ -70,13 +71,6 @@ impl UidBlock {
 
     pub fn for_sandboxes(self) -> std::ops::Range<u32> {
         self.0 + Self::RESERVED_FOR_ROLES..self.0 + Self::SIZE
-    }
-}
-
-impl Default for UidBlock {
-    /// Just above the range that systemd assigns to containers.
-    fn default() -> Self {
-        Self(0x7000_0000)
     }
 }
 

@@ -102,7 +102,7 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
             (response, subjects) = with_subjects(response).await?;
         }
         let status = response.status().as_u16();
-        let finish = move |tx: &Tx<'_>, _: &mut ChangeSet| Ok(tx.finish_audit(entry, status, &subjects)?);
+        let finish = move |tx: &Tx<'_>, _: &mut ChangeSet| tx.finish_audit(entry, status, &subjects);
         if let Err(error) = guard.queue.commit_as(Durability::Deferred, finish).await {
             tracing::warn!(%error, "cannot record how a change ended");
         }

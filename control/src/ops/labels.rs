@@ -39,5 +39,5 @@ pub(crate) fn search(tx: &Tx<'_>, tenant: &Name, search: &Search) -> Result<Vec<
     if search.labels.len() > MAX_LABELS {
         return Err(Error::Invalid(format!("a search can name {MAX_LABELS} labels")));
     }
-    Ok(tx.sandboxes(tenant, search)?)
+    tx.sandboxes(tenant, search)
 }

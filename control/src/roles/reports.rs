@@ -89,10 +89,10 @@ async fn store_status(
         let was_archived = row.archive_record.is_some();
         tx.set_status(&mut row, status, at)?;
         if was_archived && row.archive_record.is_none() {
-            return Ok(changes.update_sandbox(tx, &row)?);
+            return changes.update_sandbox(tx, &row);
         }
         // A host reports only the sandboxes that it has in memory, so this sandbox must not stay marked as cold.
-        Ok(changes.load_if_cold(tx, &row)?)
+        changes.load_if_cold(tx, &row)
     });
     stored.await
 }

@@ -88,7 +88,7 @@ impl SecretLocks {
             let secret = secret.clone();
             let stored = self.queue.commit(move |tx, changes| {
                 tx.rotate_secret(&secret)?;
-                Ok(changes.update_secret(tx, &secret.name)?)
+                changes.update_secret(tx, &secret.name)
             });
             stored.await?;
         } else {

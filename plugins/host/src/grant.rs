@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use porthole_config::plugin::Setup;
 use porthole_config::policy::Injection;
 use porthole_config::{HostPattern, Name, Secret};
+use smart_default::SmartDefault;
 use tokio::sync::Semaphore;
 
 use crate::InjectionState;
@@ -121,15 +122,11 @@ impl Grant {
 
 /// One sandbox's limits on concurrent plugin calls and buffered bytes, so that neither a busy guest nor a slow plugin
 /// can starve other sandboxes.
+#[derive(SmartDefault)]
 pub struct SandboxLimits {
     calls: Mutex<HashMap<Name, Arc<Semaphore>>>,
+    #[default(Arc::new(Semaphore::new(BUFFERED_BYTES)))]
     pub(crate) buffered_bytes: Arc<Semaphore>,
-}
-
-impl Default for SandboxLimits {
-    fn default() -> Self {
-        Self { calls: Mutex::default(), buffered_bytes: Arc::new(Semaphore::new(BUFFERED_BYTES)) }
-    }
 }
 
 impl SandboxLimits {

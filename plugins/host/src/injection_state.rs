@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use porthole_config::Secret;
+use smart_default::SmartDefault;
 use tokio::sync::Semaphore;
 
 const MAX_ENTRIES: usize = 64;
@@ -16,7 +17,9 @@ const MAX_RECENT_TOKENS: usize = 4;
 /// runtime's instances.
 const MAX_CONCURRENT_CALLS: usize = 32;
 
+#[derive(SmartDefault)]
 pub struct InjectionState {
+    #[default(Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS)))]
     pub(crate) calls: Arc<Semaphore>,
     /// Each value is stored with its expiry time.
     cache: Mutex<HashMap<String, (Vec<u8>, SystemTime)>>,
@@ -24,18 +27,6 @@ pub struct InjectionState {
     /// The tokens that the plugin derived most recently. They are scrubbed from later responses too, since an API may
     /// echo a token from an earlier request.
     pub(crate) secrets_to_scrub: Mutex<VecDeque<Secret>>,
-}
-
-impl Default for InjectionState {
-    fn default() -> Self {
-        let calls = Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS));
-        Self {
-            calls,
-            cache: Mutex::default(),
-            cache_lock: Arc::default(),
-            secrets_to_scrub: Mutex::default(),
-        }
-    }
 }
 
 impl InjectionState {

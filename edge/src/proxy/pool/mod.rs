@@ -9,6 +9,7 @@ use hyper::body::{Body as _, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use smart_default::SmartDefault;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::Instant;
 
@@ -149,6 +150,7 @@ pub(crate) fn is_retryable(request: &Request<Body>) -> bool {
     request.method().is_safe() && request.body().is_end_stream()
 }
 
+#[derive(SmartDefault)]
 pub(crate) struct Pool<K, L = ()>(Arc<Mutex<Idle<K, L>>>);
 
 /// Exclusive use of an HTTP/2 connection. Returns the connection to its pool when dropped.
@@ -160,16 +162,11 @@ impl Drop for Reservation {
     }
 }
 
+#[derive(SmartDefault)]
 struct Idle<K, L> {
     /// Oldest first. A sandbox has few keys, so a linear search is faster than a hash map.
     connections: Vec<(K, UpstreamConnection<L>)>,
     has_sweeper: bool,
-}
-
-impl<K, L> Default for Pool<K, L> {
-    fn default() -> Self {
-        Self(Arc::new(Mutex::new(Idle { connections: Vec::new(), has_sweeper: false })))
-    }
 }
 
 impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
