@@ -1,7 +1,7 @@
 //! Prometheus metrics. Each role counts locally and reports the increases to control, which keeps the totals and serves
 //! them. The counters are sharded by thread, so that request paths do not contend.
 //!
-//! All label values are listed here, so no user or guest can add a time series.
+//! The counters' label values are all listed here, so no user or guest can add a time series.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -88,6 +88,8 @@ const PADDING_CELLS: usize = 16;
 
 /// A label's name, and all of its values.
 type Label = (&'static str, &'static [&'static str]);
+/// The name and value of each label of one series.
+type Labels<'a> = Vec<(&'a str, &'a str)>;
 
 /// A counter, or a histogram of durations, with one label. Methods select the label's value by its index.
 pub struct Metric {
@@ -122,9 +124,45 @@ pub fn merge(readings: Vec<Reading>) {
     }
 }
 
-/// All metrics in Prometheus's text format.
-pub fn exposition() -> String {
-    TextEncoder.encode_to_string(&ALL.map(Metric::family)).expect("each metric has a name and a series")
+/// All metrics, and then `gauges`, in Prometheus's text format.
+pub fn exposition(gauges: impl IntoIterator<Item = MetricFamily>) -> String {
+    let gauges = gauges.into_iter().filter(|gauge| !gauge.get_metric().is_empty());
+    let families = Vec::from_iter(ALL.map(Metric::family).into_iter().chain(gauges));
+    TextEncoder.encode_to_string(&families).expect("each metric has a name and a series")
+}
+
+/// A gauge that control reads at each scrape: each series' labels, and its value.
+pub fn gauge<'a>(
+    name: &str,
+    help: &str,
+    series: impl IntoIterator<Item = (Labels<'a>, u64)>,
+) -> MetricFamily {
+    let series = series.into_iter().map(|(labels, value)| {
+        let (mut series, mut gauge) = (labelled(labels), proto::Gauge::default());
+        gauge.set_value(value as f64);
+        series.set_gauge(gauge);
+        series
+    });
+    family(name, help, MetricType::GAUGE, series.collect())
+}
+
+fn family(name: &str, help: &str, kind: MetricType, series: Vec<proto::Metric>) -> MetricFamily {
+    let mut family = MetricFamily::default();
+    family.set_name(name.into());
+    family.set_help(help.into());
+    family.set_field_type(kind);
+    family.set_metric(series);
+    family
+}
+
+fn labelled(labels: Labels<'_>) -> proto::Metric {
+    let pair = |(name, value): (&str, &str)| {
+        let mut pair = proto::LabelPair::default();
+        pair.set_name(name.into());
+        pair.set_value(value.into());
+        pair
+    };
+    proto::Metric::from_label(labels.into_iter().map(pair).collect())
 }
 
 impl Metric {
@@ -163,20 +201,13 @@ impl Metric {
     }
 
     fn family(&self) -> MetricFamily {
-        let mut family = MetricFamily::default();
-        family.set_name(self.name.into());
-        family.set_help(self.help.into());
-        let is_counter = self.cells_per_value == 1;
-        family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::HISTOGRAM });
-        family.set_metric((0..self.label.1.len()).map(|value| self.series(value)).collect());
-        family
+        let kind = if self.cells_per_value == 1 { MetricType::COUNTER } else { MetricType::HISTOGRAM };
+        family(self.name, self.help, kind, (0..self.label.1.len()).map(|value| self.series(value)).collect())
     }
 
     fn series(&self, value: usize) -> proto::Metric {
-        let mut label = proto::LabelPair::default();
-        label.set_name(self.label.0.into());
-        label.set_value(self.label.1[value].into());
-        let mut series = proto::Metric::from_label(Vec::from_iter((self.label != NONE).then_some(label)));
+        let label = (self.label != NONE).then_some((self.label.0, self.label.1[value]));
+        let mut series = labelled(Vec::from_iter(label));
         if self.cells_per_value == 1 {
             let mut counter = proto::Counter::default();
             counter.set_value(self.count(value) as f64);
@@ -239,7 +270,9 @@ mod tests {
         assert_eq!(WAKES.total(), 0);
         merge(readings);
 
-        let text = exposition();
+        let roles = gauge("ready", "Help.", [(vec![("role", "edge"), ("host", "a")], 1 << 40)]);
+        let text = exposition([gauge("empty", "Help.", []), roles]);
+        assert!(text.ends_with("# TYPE ready gauge\nready{role=\"edge\",host=\"a\"} 1099511627776\n"));
         assert!(
             text.contains("# TYPE porthole_failed_actions_total counter\nporthole_failed_actions_total 0\n")
         );

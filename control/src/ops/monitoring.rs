@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use porthole_api::model::{RoleStatus, SystemStatus};
+use porthole_api::model::{RoleInstance, RoleStatus, SystemStatus};
 use porthole_config::Name;
 use porthole_config::settings::Settings;
-use porthole_runtime::metrics;
+use porthole_runtime::metrics::{self, gauge};
 use porthole_wire::Role;
 use tokio::time::timeout;
 
@@ -48,28 +48,23 @@ pub(crate) async fn count_sandboxes(
 pub(crate) async fn metrics_text(queue: &Arc<WriteQueue>, reserve: &DiskReserve) -> Result<String> {
     let watchers = queue.watchers();
     let counts = count_sandboxes(queue, None).await?;
-    let sandboxes = STATES.map(|state| {
-        (format!("{{state=\"{state}\"}}"), counts.get(state).map_or(0, |count| (*count).into()))
+    let sandboxes =
+        STATES.map(|state| (vec![("state", state)], counts.get(state).map_or(0, |count| (*count).into())));
+    let streams = watchers.all();
+    let roles = streams.iter().map(|stream| (&stream.role_instance, stream.is_ready()));
+    let leader = RoleInstance { role: Role::Control, host: Some(watchers.own_machine.clone()) };
+    let roles = roles.chain(watchers.is_cluster.then_some((&leader, true))).map(|(instance, is_ready)| {
+        let mut labels = vec![("role", instance.role.name())];
+        labels.extend(instance.host.as_ref().map(|host| ("host", host.as_str())));
+        (labels, is_ready.into())
     });
-    let mut roles = Vec::from_iter(watchers.all().iter().map(|stream| {
-        let host =
-            String::from_iter(stream.role_instance.host.iter().map(|host| format!(",host=\"{host}\"")));
-        (format!("{{role=\"{}\"{host}}}", stream.role_instance.role), stream.is_ready().into())
-    }));
-    roles.extend(
-        watchers.is_cluster.then(|| (format!("{{role=\"control\",host=\"{}\"}}", watchers.own_machine), 1)),
-    );
-    let free_bytes = [(String::new(), reserve.free_bytes())];
-    let text = [
-        metrics::exposition(),
-        gauge("porthole_sandboxes", "Sandboxes on record.", &sandboxes),
-        gauge("porthole_role_ready", "Whether a role is running and up to date.", &roles),
-        gauge("porthole_disk_free_bytes", "On the disk of the state folder.", &free_bytes),
-    ];
-    Ok(text.concat())
-}
-
-fn gauge(name: &str, help: &str, series: &[(String, u64)]) -> String {
-    let lines = series.iter().map(|(labels, value)| format!("{name}{labels} {value}\n"));
-    format!("# HELP {name} {help}\n# TYPE {name} gauge\n{}", String::from_iter(lines))
+    Ok(metrics::exposition([
+        gauge("porthole_sandboxes", "Sandboxes on record.", sandboxes),
+        gauge("porthole_role_ready", "Whether a role is running and up to date.", roles),
+        gauge(
+            "porthole_disk_free_bytes",
+            "On the disk of the state folder.",
+            [(vec![], reserve.free_bytes())],
+        ),
+    ]))
 }
