@@ -163,9 +163,15 @@ enum Command {
     #[command(subcommand)]
     SigningKey(signing_key::Command),
     /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
     /// Write the man pages into a folder
-    Man { folder: PathBuf },
+    Man {
+        /// The folder, which is created if it does not exist
+        folder: PathBuf,
+    },
     /// Run only the control role
     Control(RoleArgs),
     /// Run only the edge role

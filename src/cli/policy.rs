@@ -35,7 +35,10 @@ pub(super) enum Command {
         sandbox: Option<Name>,
     },
     /// Check a policy file for errors. Needs no running server
-    Check { file: PathBuf },
+    Check {
+        /// The policy file
+        file: PathBuf,
+    },
     /// Show which rule decides a sandbox's request. Exits with 1 if the request is denied
     Explain {
         /// The sandbox
@@ -47,7 +50,10 @@ pub(super) enum Command {
         method: Option<String>,
     },
     /// Generate a policy that allows what a sandbox has tried to reach
-    Learn { sandbox: Name },
+    Learn {
+        /// The sandbox
+        sandbox: Name,
+    },
     /// Show or set the ceiling: a policy that all sandboxes' traffic must pass as well as their own
     Ceiling {
         /// The policy to use as the ceiling
@@ -67,13 +73,24 @@ pub(super) enum Command {
         revision: Option<u32>,
     },
     /// List a policy's revisions
-    History { name: Name },
+    History {
+        /// The policy
+        name: Name,
+    },
     /// Roll a policy back to its previous revision, or to the given revision
-    Rollback { name: Name, revision: Option<u32> },
+    Rollback {
+        /// The policy
+        name: Name,
+        /// The revision to return to [default: the previous revision]
+        revision: Option<u32>,
+    },
     /// Print the built-in presets, which policies can include
     Presets,
     /// Delete a policy that is not in use
-    Delete { name: Name },
+    Delete {
+        /// The policy
+        name: Name,
+    },
 }
 
 impl Command {

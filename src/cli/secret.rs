@@ -26,11 +26,17 @@ pub(super) enum Command {
         hosts: Vec<HostPattern>,
     },
     /// Remove a secret's pins, so that policies may send the secret to any host
-    Unpin { name: Name },
+    Unpin {
+        /// The secret
+        name: Name,
+    },
     /// List secrets, without their values
     List,
     /// Delete a secret
-    Delete { name: Name },
+    Delete {
+        /// The secret
+        name: Name,
+    },
 }
 
 #[derive(Args)]

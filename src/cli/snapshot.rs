@@ -21,7 +21,10 @@ pub(super) enum Command {
     /// List snapshots
     List,
     /// Delete a snapshot. Sandboxes that were created from it are not affected
-    Delete { name: Name },
+    Delete {
+        /// The snapshot
+        name: Name,
+    },
 }
 
 impl Command {

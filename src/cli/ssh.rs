@@ -22,9 +22,17 @@ pub(super) enum Command {
         file: PathBuf,
     },
     /// List a sandbox's SSH keys
-    List { name: Name },
+    List {
+        /// The sandbox
+        name: Name,
+    },
     /// Remove an SSH key and close its connections
-    Remove { name: Name, fingerprint: String },
+    Remove {
+        /// The sandbox
+        name: Name,
+        /// The key's fingerprint, as `porthole ssh-key list` shows it
+        fingerprint: String,
+    },
     /// Print Porthole's SSH host key, for known_hosts
     Host,
 }

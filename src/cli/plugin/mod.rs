@@ -29,7 +29,10 @@ pub(super) enum Command {
     /// List plugins, with their digests
     List,
     /// Delete a plugin that is not in use
-    Delete { name: Name },
+    Delete {
+        /// The plugin
+        name: Name,
+    },
     /// Create a project folder with a working example plugin
     New(new::New),
     /// Run a plugin on a sample request. Needs no running server

@@ -33,21 +33,21 @@ pub(super) enum Command {
         state: Option<State>,
     },
     /// Show a sandbox's state and settings
-    Show { name: Name },
+    Show(Target),
     /// Print the output of a sandbox's command, and its exit status if it has exited
-    Output { name: Name },
+    Output(Target),
     /// Change a sandbox's policy, labels, variables, secrets, resources or timers
     Set(Set),
     /// Freeze a sandbox and keep its memory. A request wakes it
-    Pause { name: Name },
+    Pause(Target),
     /// Save a sandbox's memory to disk and free the memory. A request wakes it
-    Hibernate { name: Name },
+    Hibernate(Target),
     /// Resume a paused or hibernated sandbox
-    Resume { name: Name },
+    Resume(Target),
     /// Stop a sandbox's processes and keep its disk. A request starts it
-    Stop { name: Name },
+    Stop(Target),
     /// Start a stopped sandbox
-    Start { name: Name },
+    Start(Target),
     /// Create copies of a VM, with its current memory and disk
     Fork(Fork),
     /// Migrate a VM to another host, or assign an external sandbox to another host
@@ -58,7 +58,7 @@ pub(super) enum Command {
         host: Option<Name>,
     },
     /// Hibernate a VM and move it to the archive. A request wakes it on any host
-    Archive { name: Name },
+    Archive(Target),
     /// Tell Porthole that your platform has changed an external sandbox's state. No hook is called
     Report {
         /// The sandbox
@@ -82,7 +82,7 @@ pub(super) enum Command {
         end: bool,
     },
     /// Delete a sandbox, with its disk, URLs and tokens
-    Delete { name: Name },
+    Delete(Target),
     /// Block all traffic to and from a sandbox, and keep its memory. Nothing wakes it
     Quarantine(Select),
     /// Release a sandbox from quarantine
@@ -97,6 +97,12 @@ pub(super) struct Select {
     /// Select all sandboxes that have this label
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
     labels: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub(super) struct Target {
+    /// The sandbox
+    name: Name,
 }
 
 impl Command {
@@ -128,7 +134,7 @@ impl Command {
                 let place = || format!("{} on {}", summary(&moved), or_dash(moved.host.as_ref()));
                 output.show(&moved, |_| if moved.slot.is_some() { details(&moved) } else { place() })
             }
-            Self::Archive { name } => {
+            Self::Archive(Target { name }) => {
                 let path = path(&name) + "/archive";
                 let request = client.call(Method::POST, &path);
                 output.show(&with_spinner(format!("archiving {name}"), request).await?, summary)
@@ -136,8 +142,10 @@ impl Command {
             Self::List { labels, state } => {
                 output.show(&all_pages(&client, &labels, state).await?, |all| list(all))
             }
-            Self::Show { name } => output.show(&client.call(Method::GET, &path(&name)).await?, details),
-            Self::Output { name } => {
+            Self::Show(Target { name }) => {
+                output.show(&client.call(Method::GET, &path(&name)).await?, details)
+            }
+            Self::Output(Target { name }) => {
                 let command = ["cat", porthole_wire::helper::COMMAND_LOG].map(String::from).into();
                 let (status, text) =
                     client.exec(&name, command, futures_util::stream::empty()).await?.finish().await?;
@@ -155,7 +163,7 @@ impl Command {
                 let ended = client.call(Method::DELETE, &format!("{}/leases/{lease}", path(&name))).await?;
                 output.show(&ended, |_: &Named| format!("the lease {lease} has ended"))
             }
-            Self::Delete { name } => output
+            Self::Delete(Target { name }) => output
                 .confirm(&client.call(Method::DELETE, &path(&name)).await?, |_: &Named| {
                     format!("{name} is deleted")
                 }),
@@ -165,10 +173,12 @@ impl Command {
                 let change = StateChange { state, reported: true };
                 output.show(&client.send(Method::PUT, &(path(&name) + "/state"), &change).await?, summary)
             }
-            Self::Pause { name } => set_state(name, Goal::Paused).await,
-            Self::Hibernate { name } => set_state(name, Goal::Hibernated).await,
-            Self::Resume { name } | Self::Start { name } => set_state(name, Goal::Running).await,
-            Self::Stop { name } => set_state(name, Goal::Stopped).await,
+            Self::Pause(Target { name }) => set_state(name, Goal::Paused).await,
+            Self::Hibernate(Target { name }) => set_state(name, Goal::Hibernated).await,
+            Self::Resume(Target { name }) | Self::Start(Target { name }) => {
+                set_state(name, Goal::Running).await
+            }
+            Self::Stop(Target { name }) => set_state(name, Goal::Stopped).await,
         }
     }
 }
