@@ -88,14 +88,13 @@ impl RuleTables {
             (_, Content::Request(line)) => decide_request(line, &allow, &deny),
         };
         let scope = peer.map_or(AddressScope::Public, |peer| peer.scope);
-        let check_scope =
-            |rule: Option<RuleMatch>| match (scope, rule.map_or(AddressScope::Public, |rule| rule.max_scope))
-            {
-                _ if is_preview && allowing.is_empty() => Err((Cause::Porthole, None)),
-                (scope, max_scope) if scope <= max_scope => Ok(rule),
-                (AddressScope::Porthole, AddressScope::Local) => Err((Cause::Porthole, rule)),
-                _ => Err((Cause::NotPublic, rule)),
-            };
+        let check_scope = |rule: Option<RuleMatch>| {
+            if is_preview && allowing.is_empty() {
+                return Err((Cause::Porthole, None));
+            }
+            let max_scope = rule.map_or(AddressScope::Public, |rule| rule.max_scope);
+            scope_denial(scope, max_scope).map_or(Ok(rule), |cause| Err((cause, rule)))
+        };
         let decision = |result| Decision::of(result, inspection);
         let hard_denial = check_scope(by_rules.unwrap_or(best)).err().map(|denial| decision(Err(denial)));
         Decisions { by_rules: decision(by_rules), hard_denial }
@@ -141,6 +140,19 @@ impl RuleTables {
     pub(super) fn allowing(&self, name: &HostName, is_preview: bool) -> Vec<&Bucket> {
         let hosts = &self.allow.hosts;
         if is_preview { hosts.exactly(name).into_iter().collect() } else { hosts.matching(name) }
+    }
+}
+
+/// Why a rule that reaches up to `max_scope` does not allow an address in `scope`. `None` if the rule allows it.
+fn scope_denial(scope: AddressScope, max_scope: AddressScope) -> Option<Cause> {
+    use AddressScope::{Local, Porthole, Private, Public};
+    match (scope, max_scope) {
+        (Public, Public | Private | Local | Porthole)
+        | (Private, Private | Local | Porthole)
+        | (Local, Local | Porthole)
+        | (Porthole, Porthole) => None,
+        (Private, Public) | (Local | Porthole, Public | Private) => Some(Cause::NotPublic),
+        (Porthole, Local) => Some(Cause::Porthole),
     }
 }
 
