@@ -12,14 +12,18 @@ use crate::backup_key_file;
 use crate::cluster::registration;
 use crate::credentials::provisioning;
 use crate::error::{Error, Result};
+use crate::installation::Installation;
 use crate::leader::Leader;
 use crate::store::backup::{self, Protection};
 use crate::watch::unconfirmed;
 use crate::write_queue::WriteQueue;
 
 /// Returns the encrypted backup, and whether it can be restored without this installation.
-pub(crate) async fn back_up(leader: &Leader, query: BackupQuery) -> Result<(File, bool)> {
-    let Leader { queue, installation, .. } = leader;
+pub(crate) async fn back_up(
+    queue: &Arc<WriteQueue>,
+    installation: &Installation,
+    query: BackupQuery,
+) -> Result<(File, bool)> {
     let (folder, postgres) = (installation.folder(), installation.postgres.clone());
     let keys = queue.with_store({
         let folder = folder.clone();
@@ -41,7 +45,7 @@ pub(crate) async fn back_up(leader: &Leader, query: BackupQuery) -> Result<(File
         backup::export(&folder, postgres.as_ref(), included_key, &protection).map(|file| (file, key))
     };
     let (file, key) = spawn_blocking(export).await.map_err(anyhow::Error::new)??;
-    if queue.with_store(|store| Ok(store.master_key()?)).await? != key {
+    if queue.with_store(|store| store.master_key()).await? != key {
         return Err(Error::Conflict("the master key was replaced meanwhile; try again".into()));
     }
     Ok((file, is_recoverable))

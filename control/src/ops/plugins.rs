@@ -9,7 +9,7 @@ use porthole_plugin_host::{Plugin, digest_of};
 
 use crate::auth::rights::Right;
 use crate::error::{Error, Result};
-use crate::leader::Leader;
+use crate::plugin_loader::PluginLoader;
 use crate::store::{ApiKeyRow, PluginRow};
 use crate::write_queue::WriteQueue;
 
@@ -18,14 +18,14 @@ pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Pl
 }
 
 pub(crate) async fn add(
-    leader: &Leader,
+    plugins: &PluginLoader,
     key: &ApiKeyRow,
     name: ScopedName,
     wasm: Bytes,
 ) -> Result<Applied<PluginInfo>> {
-    let (queue, digest) = (&leader.queue, digest_of(&wasm));
+    let (queue, digest) = (&plugins.queue, digest_of(&wasm));
     let added = async {
-        let plugin = leader.plugins.load(digest.clone(), wasm.to_vec().into()).await?;
+        let plugin = plugins.load(digest.clone(), wasm.to_vec().into()).await?;
         validate_injections(queue, key, name.clone(), plugin).await?;
         let added = queue.apply(move |tx, changes| {
             tx.put_plugin(&name, &digest, &wasm)?;

@@ -10,13 +10,15 @@ use porthole_api::model::{Applied, Link, ListedPort, Named, NewToken, PortChange
 use porthole_config::document::reword;
 use porthole_config::plugin::Setup;
 use porthole_config::preview::{self, PortSettings};
-use porthole_config::{HostName, Period, Port, ScopedName, settings};
+use porthole_config::settings::Edge;
+use porthole_config::{HostName, Period, Port, ScopedName};
 use porthole_plugin_host::{Grant, Invocation};
 use porthole_runtime::token::{Claims, Issued, MAX_PORTS, PARAMETER};
 use porthole_wire::host::{Answer, Request};
 
 use crate::auth::rights::Right;
 use crate::error::{Error, Result};
+use crate::host_calls::Hosts;
 use crate::leader::Leader;
 use crate::plugin_loader::PluginLoader;
 use crate::random;
@@ -94,21 +96,25 @@ pub(crate) async fn revoke_tokens(leader: &Leader, name: ScopedName) -> Result<A
     Ok(revoked.with(Named { name: name.name }))
 }
 
-pub(crate) async fn revoke_token(leader: &Leader, name: ScopedName, id: String) -> Result<Applied<Named>> {
-    let revoked = change_route(&leader.queue, name.clone(), move |tx, row| tx.revoke_token(&row.id, &id));
+pub(crate) async fn revoke_token(
+    queue: &Arc<WriteQueue>,
+    name: ScopedName,
+    id: String,
+) -> Result<Applied<Named>> {
+    let revoked = change_route(queue, name.clone(), move |tx, row| tx.revoke_token(&row.id, &id));
     Ok(revoked.await?.with(Named { name: name.name }))
 }
 
-pub(crate) async fn ports(leader: &Leader, name: ScopedName) -> Result<Vec<ListedPort>> {
-    let row = leader.queue.transact(move |tx| tx.sandbox(&name)).await?;
+pub(crate) async fn ports(hosts: &Hosts, edge: &Edge, name: ScopedName) -> Result<Vec<ListedPort>> {
+    let row = hosts.queue.transact(move |tx| tx.sandbox(&name)).await?;
     let mut listening = BTreeSet::new();
     if row.host.is_some()
-        && let Answer::Listening(ports) = leader.hosts.call(&row, Request::ListPorts).await?
+        && let Answer::Listening(ports) = hosts.call(&row, Request::ListPorts).await?
     {
         listening.extend(ports);
     }
     let listed = |port: &Port| ListedPort {
-        preview: describe(leader, &row, *port),
+        preview: describe(edge, &row, *port),
         listening: listening.contains(port),
     };
     Ok(listening.union(&row.settings.ports.keys().copied().collect()).map(listed).collect())
@@ -116,7 +122,7 @@ pub(crate) async fn ports(leader: &Leader, name: ScopedName) -> Result<Vec<Liste
 
 pub(crate) async fn port(leader: &Leader, name: ScopedName, port: &str) -> Result<Preview> {
     let row = leader.queue.transact(move |tx| tx.sandbox(&name)).await?;
-    Ok(describe(leader, &row, port.parse()?))
+    Ok(describe(&leader.settings().edge, &row, port.parse()?))
 }
 
 pub(crate) async fn change_port(
@@ -153,7 +159,7 @@ pub(crate) async fn change_port(
     });
     let changed = changed.await?;
     renewals.wake();
-    let preview = describe(leader, &changed.result, port);
+    let preview = describe(&leader.settings().edge, &changed.result, port);
     Ok(changed.with(preview))
 }
 
@@ -224,11 +230,11 @@ fn check_domain(domain: &HostName, previews: &HostName) -> Result<()> {
     Ok(())
 }
 
-fn describe(leader: &Leader, row: &SandboxRow, port: Port) -> Preview {
+fn describe(edge: &Edge, row: &SandboxRow, port: Port) -> Preview {
     let settings = row.settings.ports.get(&port).cloned().unwrap_or_default();
-    Preview { port, url: url(&leader.settings().edge, &row.label, port), settings }
+    Preview { port, url: url(edge, &row.label, port), settings }
 }
 
-fn url(edge: &settings::Edge, label: &str, port: Port) -> String {
+fn url(edge: &Edge, label: &str, port: Port) -> String {
     preview::origin(true, &preview::host_name(port, label, &edge.domain), edge.https_port()) + "/"
 }

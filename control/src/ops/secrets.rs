@@ -9,6 +9,7 @@ use porthole_wire::watch::{MasterKey, StandbyChange};
 use crate::auth::rights::Right;
 use crate::credentials::provisioning;
 use crate::error::{Error, Result};
+use crate::installation::Installation;
 use crate::leader::Leader;
 use crate::secrets::sources::{self, MAX_SECRET_BYTES, SecretSources};
 use crate::store::{self, ApiKeyRow, SecretRow};
@@ -82,7 +83,10 @@ pub(crate) async fn delete(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<
     deleted.await
 }
 
-pub(crate) async fn rotate_master_key(Leader { queue, installation, .. }: &Leader) -> Result<Reencrypted> {
+pub(crate) async fn rotate_master_key(
+    queue: &Arc<WriteQueue>,
+    installation: &Arc<Installation>,
+) -> Result<Reencrypted> {
     static ROTATION: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     let (_rotation, key) = (ROTATION.lock().await, store::MasterKey::generate());
     let (installation, watchers) = (Arc::clone(installation), Arc::clone(queue.watchers()));

@@ -7,24 +7,30 @@ use porthole_wire::watch::EdgeChange;
 
 use crate::credentials::{provisioning, roots};
 use crate::error::Result;
-use crate::leader::Leader;
+use crate::installation::Installation;
 use crate::store::Purpose;
 use crate::watch::{messages, unconfirmed};
 use crate::write_queue::WriteQueue;
 
-pub(crate) async fn roots(leader: &Leader, query: RootQuery) -> Result<RootCertificate> {
-    let shared = Arc::clone(&leader.installation);
-    leader.queue.transact(move |tx| roots::to_trust(tx, &shared.settings, query.domain.as_ref())).await
+pub(crate) async fn roots(
+    queue: &Arc<WriteQueue>,
+    installation: &Arc<Installation>,
+    query: RootQuery,
+) -> Result<RootCertificate> {
+    let shared = Arc::clone(installation);
+    queue.transact(move |tx| roots::to_trust(tx, &shared.settings, query.domain.as_ref())).await
 }
 
-pub(crate) async fn rotate_roots(leader: &Leader) -> Result<Applied<RootCertificate>> {
-    let Leader { queue, installation, .. } = leader;
+pub(crate) async fn rotate_roots(
+    queue: &Arc<WriteQueue>,
+    installation: &Arc<Installation>,
+) -> Result<Applied<RootCertificate>> {
     let shared = Arc::clone(installation);
     let replaced = queue.apply(move |tx, changes| {
         tx.replace_authority(Purpose::Previews)?;
         tx.replace_authority(Purpose::Api)?;
         changes.edge.push(EdgeChange::Authority(roots::for_previews(tx, &shared.settings)?.into()));
-        Ok(roots::to_trust(tx, &shared.settings, None)?)
+        roots::to_trust(tx, &shared.settings, None)
     });
     let mut replaced = replaced.await?;
     replaced.unconfirmed.extend(unconfirmed(provisioning::install_roots(queue, installation).await?).await);

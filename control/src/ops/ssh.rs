@@ -1,30 +1,36 @@
 //! Manages the SSH keys that may log in to sandboxes.
 
+use std::sync::Arc;
+
 use porthole_api::model::{Applied, Named, NewSshKey, SshKey};
 use porthole_config::ScopedName;
 use ssh_key::{Algorithm, HashAlg, PublicKey};
 
 use super::previews;
 use crate::error::{Error, Result};
-use crate::leader::Leader;
 use crate::store::{Purpose, SshKeyRow};
+use crate::write_queue::WriteQueue;
 
 const MAX_KEYS: usize = 64;
 const MAX_KEY_BYTES: usize = 8192;
 
-pub(crate) async fn host_key(leader: &Leader) -> Result<SshKey> {
-    parse(&leader.queue.transact(|tx| tx.authority(Purpose::Ssh)).await?.certificate)
+pub(crate) async fn host_key(queue: &Arc<WriteQueue>) -> Result<SshKey> {
+    parse(&queue.transact(|tx| tx.authority(Purpose::Ssh)).await?.certificate)
 }
 
-pub(crate) async fn keys(leader: &Leader, name: ScopedName) -> Result<Vec<SshKey>> {
-    let rows = leader.queue.transact(move |tx| tx.ssh_keys(&tx.sandbox(&name)?.id)).await?;
+pub(crate) async fn keys(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Vec<SshKey>> {
+    let rows = queue.transact(move |tx| tx.ssh_keys(&tx.sandbox(&name)?.id)).await?;
     Ok(rows.into_iter().map(|SshKeyRow { fingerprint, key }| SshKey { fingerprint, key }).collect())
 }
 
-pub(crate) async fn add_key(leader: &Leader, name: ScopedName, new: NewSshKey) -> Result<Applied<SshKey>> {
+pub(crate) async fn add_key(
+    queue: &Arc<WriteQueue>,
+    name: ScopedName,
+    new: NewSshKey,
+) -> Result<Applied<SshKey>> {
     let key = parse(&new.key)?;
     let stored = SshKeyRow { fingerprint: key.fingerprint.clone(), key: key.key.clone() };
-    let added = previews::change_route(&leader.queue, name, move |tx, row| {
+    let added = previews::change_route(queue, name, move |tx, row| {
         tx.add_ssh_key(&row.id, &stored)?;
         match tx.ssh_keys(&row.id)?.len() {
             ..=MAX_KEYS => Ok(()),
@@ -35,13 +41,12 @@ pub(crate) async fn add_key(leader: &Leader, name: ScopedName, new: NewSshKey) -
 }
 
 pub(crate) async fn remove_key(
-    leader: &Leader,
+    queue: &Arc<WriteQueue>,
     name: ScopedName,
     fingerprint: String,
 ) -> Result<Applied<Named>> {
-    let removed = previews::change_route(&leader.queue, name.clone(), move |tx, row| {
-        tx.remove_ssh_key(&row.id, &fingerprint)
-    });
+    let removed =
+        previews::change_route(queue, name.clone(), move |tx, row| tx.remove_ssh_key(&row.id, &fingerprint));
     Ok(removed.await?.with(Named { name: name.name }))
 }
 

@@ -28,7 +28,8 @@ pub(crate) async fn back_up(
     call: Call,
     Parameters(query): Parameters<BackupQuery>,
 ) -> Result<impl IntoResponse> {
-    let (file, is_recoverable) = backups::back_up(&call.leader, query).await?;
+    let (file, is_recoverable) =
+        backups::back_up(&call.leader.queue, &call.leader.installation, query).await?;
     let headers = [
         (CONTENT_TYPE, "application/octet-stream".into()),
         (CONTENT_LENGTH, file.metadata()?.len().to_string()),

@@ -27,7 +27,7 @@ pub(crate) async fn add_plugin(call: NamedCall, body: Body) -> Result<Applied<Pl
         error if error.is::<LengthLimitError>() => Error::TooLarge(MAX_WASM_BYTES),
         error => Error::Invalid(format!("the request's body was interrupted: {error}")),
     })?;
-    plugins::add(&call.leader, &call.key, call.name, wasm).await
+    plugins::add(&call.leader.plugins, &call.key, call.name, wasm).await
 }
 
 /// Delete an unused plugin. A shipped plugin of the same name then takes its place.

@@ -34,7 +34,7 @@ pub(crate) async fn revoke_tokens(call: NamedCall) -> Result<Applied<Named>> {
 #[utoipa::path(delete, path = "/v1/sandboxes/{name}/tokens/{id}", tag = "previews",
     params(("name" = String, Path), ("id" = String, Path)), responses((status = "2XX", body = Applied<Named>), Error))]
 pub(crate) async fn revoke_token(call: NamedCall, Id(id): Id) -> Result<Applied<Named>> {
-    previews::revoke_token(&call.leader, call.name, id).await
+    previews::revoke_token(&call.leader.queue, call.name, id).await
 }
 
 /// List the ports on which the guest listens, and the ports with settings other than the default. Does not wake the
@@ -42,7 +42,7 @@ pub(crate) async fn revoke_token(call: NamedCall, Id(id): Id) -> Result<Applied<
 #[utoipa::path(get, path = "/v1/sandboxes/{name}/ports", tag = "previews", params(("name" = String, Path)),
     responses((status = 200, body = Vec<ListedPort>), Error))]
 pub(crate) async fn list_ports(call: NamedCall) -> Reply<Vec<ListedPort>> {
-    previews::ports(&call.leader, call.name).await.map(Json)
+    previews::ports(&call.leader.hosts, &call.leader.settings().edge, call.name).await.map(Json)
 }
 
 /// Show a port's URL and settings.

@@ -32,5 +32,5 @@ pub(crate) async fn delete_secret(call: NamedCall) -> Result<Applied<Named>> {
 /// Rotate the master key, and encrypt every stored secret and key with the new master key.
 #[utoipa::path(post, path = "/v1/master-key", tag = "secrets", responses((status = 200, body = Reencrypted), Error))]
 pub(crate) async fn rotate_master_key(call: Call) -> Reply<Reencrypted> {
-    secrets::rotate_master_key(&call.leader).await.map(Json)
+    secrets::rotate_master_key(&call.leader.queue, &call.leader.installation).await.map(Json)
 }

@@ -43,13 +43,13 @@ pub(crate) async fn get_root_certificate(
     call: Call,
     Parameters(query): Parameters<RootQuery>,
 ) -> Reply<RootCertificate> {
-    signing::roots(&call.leader, query).await.map(Json)
+    signing::roots(&call.leader.queue, &call.leader.installation, query).await.map(Json)
 }
 
 /// Rotate the keys of all local roots. Clients must then trust the new roots, and should remove the old roots.
 #[utoipa::path(post, path = "/v1/ca", tag = "system", responses((status = "2XX", body = Applied<RootCertificate>), Error))]
 pub(crate) async fn rotate_root_certificate(call: Call) -> Result<Applied<RootCertificate>> {
-    signing::rotate_roots(&call.leader).await
+    signing::rotate_roots(&call.leader.queue, &call.leader.installation).await
 }
 
 /// Get the secret that signs calls to hook URLs.

@@ -73,7 +73,7 @@ pub(crate) async fn fork(leader: &Leader, name: ScopedName, new: NewForks) -> Re
     let (applied, is_repeat) = if let Some(children) = repeat {
         (Applied::everywhere(children), true)
     } else {
-        let snapshot = snapshots::take(leader, parent).await?;
+        let snapshot = snapshots::take(&leader.hosts, parent).await?;
         let temporary = snapshot.clone();
         let rows = move |tx: &Tx<'_>| {
             let blanks = names.into_iter().map(|name| SandboxRow::new(name, request_digest.clone()));
@@ -148,7 +148,7 @@ async fn insert_and_start(leader: &Leader, build_rows: BuildRows) -> Result<Appl
         }
         Err(error) => {
             let remove = |id| {
-                let find = move |tx: &Tx<'_>| Ok(tx.sandbox_with_id(&id)?);
+                let find = move |tx: &Tx<'_>| tx.sandbox_with_id(&id);
                 deletion::delete_sandbox(hosts, &collector.log, Cause::ApiCall, find)
             };
             let removals = futures_util::future::join_all(ids.into_iter().map(remove)).await;

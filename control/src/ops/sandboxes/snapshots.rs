@@ -29,7 +29,7 @@ pub(crate) async fn create(leader: &Leader, tenant: Name, new: NewSnapshot) -> R
     if queue.transact(move |tx| tx.snapshot(&scoped)).await.is_ok() {
         return Err(Error::taken("snapshot", &name));
     }
-    let row = take(leader, parent).await?;
+    let row = take(hosts, parent).await?;
     let named = queue.transact({
         let (id, name) = (row.id.clone(), name.clone());
         move |tx| tx.name_snapshot(&id, &name)
@@ -47,7 +47,7 @@ pub(crate) async fn delete(hosts: &Hosts, name: ScopedName) -> Result<Applied<Na
 }
 
 /// Takes a snapshot that has no name yet. The row is written before the files, so that a crash leaves no orphaned files.
-pub(crate) async fn take(Leader { queue, hosts, .. }: &Leader, parent: SandboxRow) -> Result<SnapshotRow> {
+pub(crate) async fn take(hosts: &Hosts, parent: SandboxRow) -> Result<SnapshotRow> {
     quarantine::require_released(&parent)?;
     if !parent.settings.spec.driver.runs_vm() {
         let (name, driver) = (parent.name.name, parent.settings.spec.driver);
@@ -57,7 +57,7 @@ pub(crate) async fn take(Leader { queue, hosts, .. }: &Leader, parent: SandboxRo
     }
     let parent = migration::await_finished(hosts, parent).await?;
     let host = hosts.assign(parent.clone(), None).await?;
-    let row = queue.transact(|tx| {
+    let row = hosts.queue.transact(|tx| {
         let (tenant, row) = (parent.name.tenant.clone(), SnapshotRow::of(parent, host));
         tx.insert_snapshot(&tenant, &row).map(|()| row)
     });
@@ -70,7 +70,7 @@ pub(crate) async fn take(Leader { queue, hosts, .. }: &Leader, parent: SandboxRo
         };
         return deletion::delete_snapshot(hosts, row).await.and(Err(error));
     }
-    let applied = queue.apply(|_, changes| {
+    let applied = hosts.queue.apply(|_, changes| {
         let snapshot = GatewayChange::Snapshot { id: row.id.clone(), of: row.sandbox.clone() };
         changes.on(&row.host).gateway.push(snapshot);
         Ok(row)
