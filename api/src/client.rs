@@ -16,13 +16,14 @@ use http::{Method, Request, Response, Uri};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::HttpsConnectorBuilder;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use porthole_config::address::is_this_machine;
 use porthole_config::{Name, Secret};
 use porthole_runtime::{StateDir, tls};
 use porthole_wire::Role;
+use rustls::RootCertStore;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_util::io::ReaderStream;
@@ -39,17 +40,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 #[derive(Clone)]
-enum Transport {
-    Plain(hyper_util::client::legacy::Client<HttpConnector, Body>),
-    Tls(hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Body>),
-}
-
-#[derive(Clone)]
 pub struct Client {
     url: String,
     key: Secret,
     tenant: Option<Name>,
-    transport: Transport,
+    http: tls::HttpClient<Body>,
 }
 
 impl Client {
@@ -58,18 +53,17 @@ impl Client {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let builder = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
-        let transport = match url.parse::<Uri>().ok().as_ref().and_then(Uri::scheme_str) {
-            Some("http") => Transport::Plain(builder.build(connector)),
-            Some("https") => {
-                connector.enforce_http(false);
-                let tls =
-                    HttpsConnectorBuilder::new().with_tls_config(tls::client_config(tls::roots_with(roots)?));
-                Transport::Tls(builder.build(tls.https_only().enable_http1().wrap_connector(connector)))
-            }
+        connector.enforce_http(false);
+        let roots = match url.parse::<Uri>().ok().as_ref().and_then(Uri::scheme_str) {
+            // Reading the system's roots is slow.
+            Some("http") => RootCertStore::empty(),
+            Some("https") => tls::roots_with(roots)?,
             _ => bail!("{url:?} is not a URL such as http://127.0.0.1:7070"),
         };
-        Ok(Self { url: url.trim_end_matches('/').to_owned(), key, tenant: None, transport })
+        let tls = HttpsConnectorBuilder::new().with_tls_config(tls::client_config(roots));
+        let connector = tls.https_or_http().enable_http1().wrap_connector(connector);
+        let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector);
+        Ok(Self { url: url.trim_end_matches('/').to_owned(), key, tenant: None, http })
     }
 
     pub fn in_tenant(self, tenant: Option<Name>) -> Self {
@@ -196,11 +190,7 @@ impl Client {
             .header(AUTHORIZATION, format!("Bearer {}", self.key.expose()))
             .header(CONTENT_TYPE, "application/json")
             .body(body)?;
-        let response = match &self.transport {
-            Transport::Plain(client) => client.request(request),
-            Transport::Tls(client) => client.request(request),
-        };
-        let response = response.await.map_err(|error| {
+        let response = self.http.request(request).await.map_err(|error| {
             let cause = anyhow::Error::new(error).root_cause().to_string();
             let advice = if cause.contains("certificate") {
                 "set PORTHOLE_CA to a file of what `porthole ca` prints there"

@@ -71,10 +71,6 @@ impl ApiCertificates {
         })
     }
 
-    pub(crate) fn has_tls(&self) -> bool {
-        self.settings.has_tls()
-    }
-
     /// Issues certificates from `authority` from now on. Also writes the API's URL and root for the command line.
     pub(crate) fn issue_from(&self, authority: &Authority) -> io::Result<()> {
         let Self { settings, state, operator_certificate, acceptors } = self;

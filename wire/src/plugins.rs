@@ -1,7 +1,5 @@
 //! Messages that give plugins and their secrets to the roles that run plugins.
 
-use std::fmt;
-
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use porthole_config::plugin::Digest;

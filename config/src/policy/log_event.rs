@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
 use super::{Attempt, Cause, Content, Outcome, RequestLine, Transport, Verdict};
@@ -13,10 +14,12 @@ use crate::{Name, Port};
 const NO_RULE: &str = "default";
 const MAX_TEXT_CHARS: usize = 512;
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, SmartDefault, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[schema(as = Attempt)]
 pub struct Event {
+    #[default(Outcome::Denied)]
     pub verdict: Outcome,
+    #[default(Protocol::Other)]
     pub protocol: Protocol,
     /// A name or an address. Absent in an entry that aggregates a flood of attempts to many hosts.
     pub host: Option<String>,
@@ -33,6 +36,7 @@ pub struct Event {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
     /// `FILE:LINE` of the rule that decided, or `default`.
+    #[default(NO_RULE.into())]
     pub rule: String,
     /// Why the attempt was denied or, in audit mode, would have been.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -67,21 +71,7 @@ displayed_as_serialized!(Protocol);
 impl Event {
     /// The event starts as denied, until [`Self::set_verdict`] says otherwise.
     pub fn new(protocol: Protocol, host: Option<String>, port: Option<Port>) -> Self {
-        Self {
-            verdict: Outcome::Denied,
-            protocol,
-            host,
-            port,
-            address: None,
-            method: None,
-            path: None,
-            status: None,
-            rule: NO_RULE.into(),
-            cause: None,
-            reason: None,
-            secrets: Vec::new(),
-            plugin: None,
-        }
+        Self { protocol, host, port, ..Self::default() }
     }
 
     pub fn of(protocol: Protocol, attempt: &Attempt) -> Self {

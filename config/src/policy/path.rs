@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
+use smart_default::SmartDefault;
 
 use crate::Invalid;
 
@@ -140,8 +141,8 @@ fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// A trie of patterns by segment, so that a path is compared only with the patterns that share its prefix.
-#[derive(Debug)]
-pub(super) struct PathTree<T>(Vec<Node<T>>);
+#[derive(Debug, SmartDefault)]
+pub(super) struct PathTree<T: Default>(#[default(vec![Node::default()])] Vec<Node<T>>);
 
 /// A node refers to its children by their index in the [`PathTree`].
 #[derive(Debug, Default)]
@@ -152,12 +153,6 @@ struct Node<T> {
     /// Whether the node stands for `**`, and so consumes any number of segments.
     repeats: bool,
     value: T,
-}
-
-impl<T: Default> Default for PathTree<T> {
-    fn default() -> Self {
-        Self(vec![Node::default()])
-    }
 }
 
 impl<T: Default> PathTree<T> {

@@ -2,9 +2,9 @@
 //! API keys.
 
 use std::collections::BTreeSet;
-use std::error::Error;
 
 use porthole_cluster::watch_client::Follower;
+use porthole_plugin_host::BoxError;
 use porthole_runtime::channel::Sender;
 use porthole_wire::watch::{Report, StandbyChange, Update};
 
@@ -15,11 +15,7 @@ pub(crate) struct DrainingControl;
 impl Follower for DrainingControl {
     type Change = StandbyChange;
 
-    async fn apply(
-        &mut self,
-        update: Update<StandbyChange>,
-        _: &Sender<Report>,
-    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+    async fn apply(&mut self, update: Update<StandbyChange>, _: &Sender<Report>) -> Result<(), BoxError> {
         for change in update.changes {
             match change {
                 StandbyChange::ValidApiKeys(valid) => keep_only(valid),

@@ -14,6 +14,7 @@ use hyper_util::service::TowerToHyperService;
 use porthole_api::backup_keys::BackupKeys;
 use porthole_cluster::watch_client::{self, Follower};
 use porthole_cluster::{Membership, Protocol};
+use porthole_plugin_host::BoxError;
 use porthole_runtime::channel::Sender;
 use porthole_runtime::tcp::accept;
 use porthole_runtime::{drain, write_atomically};
@@ -80,11 +81,7 @@ impl Standby<'_> {
 impl Follower for &Standby<'_> {
     type Change = StandbyChange;
 
-    async fn apply(
-        &mut self,
-        update: Update<StandbyChange>,
-        _: &Sender<Report>,
-    ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    async fn apply(&mut self, update: Update<StandbyChange>, _: &Sender<Report>) -> Result<(), BoxError> {
         let folder = self.installation.folder();
         for change in update.changes {
             match change {

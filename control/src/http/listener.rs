@@ -35,7 +35,7 @@ impl ApiListener {
     ) -> impl Future<Output = Option<Either<TcpStream, TlsStream<TcpStream>>>> + use<> {
         let installation = Arc::clone(&self.installation);
         let handshake = async move {
-            if !installation.api_certificates.has_tls() {
+            if !installation.settings.api.has_tls() {
                 return Some(Either::Left(stream));
             }
             installation.api_certificates.accept(stream).await.map(Either::Right)

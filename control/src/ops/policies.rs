@@ -179,7 +179,7 @@ async fn add_revision(
             }
         };
         governed.iter().try_for_each(|row| changes.update_sandbox(tx, row))?;
-        Ok(describe(tx, &name)?)
+        describe(tx, &name)
     });
     applied.await
 }

@@ -154,7 +154,7 @@ impl Rotations {
     pub(super) fn connect(&self, plugins: &PluginRegistry, control: &Sender<Report>, is_cluster: bool) {
         self.state.send_modify(|state| {
             (state.control, state.disconnected_since) = (Some(control.clone()), None);
-            (state.outstanding, state.is_cluster) = (plugins.outstanding.clone(), is_cluster);
+            (state.outstanding, state.is_cluster) = (plugins.outstanding().clone(), is_cluster);
             for name in Vec::from_iter(state.locks.keys().chain(state.unstored.keys()).cloned()) {
                 state.publish(&name);
                 state.send_request(&name);

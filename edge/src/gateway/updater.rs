@@ -58,7 +58,7 @@ impl Updater {
         self.files.ids().filter(|id| !sandboxes.contains(id)).for_each(|id| self.evict(&id));
         // Each sandbox holds on to its compiled policy until the snapshot updates that sandbox.
         self.policies.clear();
-        self.shared.plugins.outstanding.retain(|subject| !matches!(subject, OutstandingItem::Policy(_)));
+        self.shared.plugins.outstanding().retain(|subject| !matches!(subject, OutstandingItem::Policy(_)));
     }
 
     fn delete(&self, id: &SandboxId) {
@@ -105,7 +105,7 @@ impl Updater {
 
     fn update_policy(&mut self, name: ScopedName, sources: Sources) {
         let policy = tokio::task::block_in_place(|| Policy::from_sources(&sources));
-        self.shared.plugins.outstanding.set(OutstandingItem::Policy(name.clone()), policy.is_err());
+        self.shared.plugins.outstanding().set(OutstandingItem::Policy(name.clone()), policy.is_err());
         match policy {
             Ok(policy) => _ = self.policies.insert(name, Arc::new(policy)),
             Err(error) => {
@@ -152,7 +152,7 @@ impl Follower for Updater {
                 GatewayChange::Ceiling(name) => self.ceiling = name,
                 GatewayChange::PolicyDeleted(name) => {
                     self.policies.remove(&name);
-                    self.shared.plugins.outstanding.set(OutstandingItem::Policy(name), false);
+                    self.shared.plugins.outstanding().set(OutstandingItem::Policy(name), false);
                 }
                 GatewayChange::Plugins(change) => {
                     self.shared.rotations.apply(&self.shared.plugins, change, reports)
@@ -187,7 +187,7 @@ impl Follower for Updater {
     }
 
     fn outstanding(&self) -> Outstanding {
-        self.shared.plugins.outstanding.clone()
+        self.shared.plugins.outstanding().clone()
     }
 
     fn on_disconnect(&mut self) {

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::{FutureExt, TryFutureExt};
 use http::{Request, Response};
 use hyper::body::Incoming;
 use porthole_cluster::Connection;
@@ -128,18 +129,13 @@ pub(super) async fn connect(
         drop(waiting);
         Ok((connection, register(state, grant, handle)?))
     };
-    match connected.await {
-        Ok(connected) => Ok(connected),
-        Err(failure) => Err(not_found_if_deleted(state, grant, failure).await),
-    }
+    connected.or_else(|failure| not_found_if_deleted(state, grant, failure).map(Err)).await
 }
 
 /// Has the guest's helper start a job, and returns the connection to the helper.
 pub(super) async fn run(state: &EdgeState, grant: &Grant, job: Job) -> Result<Connection, Failure> {
-    match call_host(state, grant, host::Request::Run(job), Port::SSH, None).await {
-        Ok(connection) => Ok(connection),
-        Err(failure) => Err(not_found_if_deleted(state, grant, failure).await),
-    }
+    let started = call_host(state, grant, host::Request::Run(job), Port::SSH, None);
+    started.or_else(|failure| not_found_if_deleted(state, grant, failure).map(Err)).await
 }
 
 /// Registers `target`, so that revoking the grant resets it. Fails if the grant is already revoked, or the sandbox is

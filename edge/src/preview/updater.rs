@@ -102,7 +102,7 @@ impl Follower for Updater {
     }
 
     fn outstanding(&self) -> Outstanding {
-        self.directory.plugins.outstanding.clone()
+        self.directory.plugins.outstanding().clone()
     }
 
     fn on_disconnect(&mut self) {

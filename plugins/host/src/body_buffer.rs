@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, stream};
 use http::HeaderMap;
 use http_body_util::{BodyExt, BodyStream, StreamBody};
@@ -18,9 +18,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct BodyBuffer {
     /// The bytes that have been read and not yet consumed.
-    buffered: Bytes,
+    pub(crate) buffered: Bytes,
     rest: Body,
-    is_whole: bool,
+    pub(crate) is_whole: bool,
     pub(crate) trailers: Option<HeaderMap>,
     /// The sandbox's budget of buffered bytes, one permit for each byte.
     budget: Arc<Semaphore>,
@@ -42,18 +42,6 @@ impl BodyBuffer {
     pub(crate) fn new(body: Body, share: &SandboxLimits) -> Self {
         let budget = Arc::clone(&share.buffered_bytes);
         Self { buffered: Bytes::new(), is_whole: body.is_end_stream(), rest: body, trailers: None, budget }
-    }
-
-    pub(crate) fn bytes(&self) -> &Bytes {
-        &self.buffered
-    }
-
-    pub(crate) fn is_whole(&self) -> bool {
-        self.is_whole
-    }
-
-    pub(crate) fn consume(&mut self, length: usize) {
-        self.buffered.advance(length);
     }
 
     /// Reads until `wanted` bytes are buffered, or the body ends.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::{FutureExt, stream};
 use http::header::CONTENT_LENGTH;
 use http::{Request, Response};
@@ -101,7 +101,7 @@ impl Invocation {
         let (method, headers) = (head.method.clone(), std::mem::take(&mut head.headers));
         let mut message = HttpMessage { method, uri: head.uri, headers, ..HttpMessage::default() };
         for _ in 0..MAX_ON_REQUEST_CALLS {
-            (message.body, message.is_body_whole) = (buffer.bytes().clone(), buffer.is_whole());
+            (message.body, message.is_body_whole) = (buffer.buffered.clone(), buffer.is_whole);
             let outcome;
             (message, outcome) =
                 self.call("on-request", message, (Resource::<wit::Request>::new_own(0),)).await?;
@@ -195,7 +195,7 @@ impl BodyFilter {
     async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Error> {
         while !self.is_done {
             self.buffer.fill(self.wanted).await?;
-            let (offered, is_last) = (self.buffer.bytes().to_vec(), self.buffer.is_whole());
+            let (offered, is_last) = (self.buffer.buffered.to_vec(), self.buffer.is_whole);
             let length = offered.len();
             let (_, wit::Step { consumed, output, wanted }) =
                 self.invocation.call("on-body", HttpMessage::default(), (offered, is_last)).await?;
@@ -203,7 +203,7 @@ impl BodyFilter {
             let left = left.ok_or(Error::Body(
                 "it left part of the body unconsumed, or consumed more than it was given",
             ))?;
-            self.buffer.consume(consumed as usize);
+            self.buffer.buffered.advance(consumed as usize);
             (self.wanted, self.is_done) = ((wanted as usize).max(left + 1), is_last);
             if let Some(remaining) = &mut self.remaining {
                 let rest = remaining.checked_sub(output.len() as u64).filter(|rest| *rest == 0 || !is_last);

@@ -32,11 +32,6 @@ pub enum StandbyChange {
 pub struct BackupKeyFile(#[serde(serialize_with = "Secret::serialize_exposed")] pub Secret);
 
 /// The key that encrypts the secrets in the store.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, derive_more::Debug)]
+#[debug("MasterKey")]
 pub struct MasterKey(pub Vec<u8>);
-
-impl std::fmt::Debug for MasterKey {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("MasterKey")
-    }
-}

@@ -65,18 +65,8 @@ pub(super) fn new_row(
     } = new;
     let blank = SandboxRow::new(ScopedName { tenant, name }, request_digest);
     let link = link.or((driver == Some(Driver::External)).then(Default::default));
-    let spec = Spec {
-        driver: driver.unwrap_or_default(),
-        image,
-        command,
-        mounts,
-        link,
-        // These fields can also be changed later, so `apply` sets them.
-        env: BTreeMap::new(),
-        resources: Resources::default(),
-        hook: None,
-        helper: false,
-    };
+    // `apply` sets the other fields, which can also be changed later.
+    let spec = Spec { driver: driver.unwrap_or_default(), image, command, mounts, link, ..Spec::default() };
     let mut row = match snapshot {
         Some(snapshot) => {
             let sets_nothing_fixed = spec == Spec { driver: spec.driver, ..Spec::default() }

@@ -20,18 +20,15 @@ use porthole_wire::watch::{OutstandingItem, Report};
 type Versions = Vec<(Digest, Option<Plugin>)>;
 
 /// Requests look up plugins without taking a lock.
+#[derive(Default)]
 pub(super) struct Loader {
     plugins: papaya::HashMap<ScopedName, Versions>,
     /// The digests that are being compiled. Every writer of `plugins` holds this lock.
     compiling: Mutex<HashSet<Digest>>,
-    outstanding: Outstanding,
+    pub(super) outstanding: Outstanding,
 }
 
 impl Loader {
-    pub(super) fn new(outstanding: Outstanding) -> Self {
-        Self { plugins: Default::default(), compiling: Mutex::default(), outstanding }
-    }
-
     /// The version with the digest `wanted`, or the current version if none is wanted.
     pub(super) fn get(&self, name: &ScopedName, wanted: Option<&Digest>) -> Option<(Digest, Plugin)> {
         let plugins = self.plugins.pin();

@@ -11,18 +11,18 @@ use porthole_runtime::channel::Sender;
 use porthole_wire::plugins::{Blob, PluginChange, StoredSecret};
 use porthole_wire::watch::Report;
 use quick_cache::sync::Cache;
+use smart_default::SmartDefault;
 
 use super::loader::Loader;
 
 const STATE_CACHE_CAPACITY: usize = 16_384;
 
 /// Requests look up plugins and secrets without taking a lock.
+#[derive(SmartDefault)]
 pub(crate) struct PluginRegistry {
-    /// The changes that this role has received but not yet put into effect, such as a plugin that is still compiling.
-    /// The gateway lists its policies here too.
-    pub(crate) outstanding: Outstanding,
     plugins: Arc<Loader>,
     secrets: papaya::HashMap<ScopedName, Arc<StoredSecret>>,
+    #[default(Cache::new(STATE_CACHE_CAPACITY))]
     injection_states: Cache<StateKey, Arc<InjectionState>>,
 }
 
@@ -43,19 +43,13 @@ pub(crate) struct ResolvedPlugin {
     pub(crate) secrets: Vec<(String, Arc<StoredSecret>)>,
 }
 
-impl Default for PluginRegistry {
-    fn default() -> Self {
-        let outstanding = Outstanding::default();
-        Self {
-            plugins: Arc::new(Loader::new(outstanding.clone())),
-            outstanding,
-            secrets: Default::default(),
-            injection_states: Cache::new(STATE_CACHE_CAPACITY),
-        }
-    }
-}
-
 impl PluginRegistry {
+    /// The changes that this role has received but not yet put into effect, such as a plugin that is still compiling.
+    /// The gateway lists its policies here too.
+    pub(crate) fn outstanding(&self) -> &Outstanding {
+        &self.plugins.outstanding
+    }
+
     /// Looks up the plugin, secrets and state for `setup`. `owner` identifies this use of the plugin within its
     /// tenant, and `bind` maps a secret's name in the setup to a stored secret's name. The error says what is
     /// missing.

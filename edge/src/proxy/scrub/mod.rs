@@ -77,7 +77,7 @@ pub(crate) async fn response(
         body = Box::pin(compressed::body(&mut head, body, &encodings, finder.clone(), permit)).await?;
     }
     let scrubber = Scrubber::new(finder, Framing::of_body(&head.headers));
-    scrub_headers(scrubber.finder(), &mut head.headers);
+    scrub_headers(&scrubber.finder, &mut head.headers);
     Ok(Response::from_parts(head, ScrubbedBody::new(body, scrubber).boxed_unsync()))
 }
 
@@ -135,7 +135,7 @@ impl hyper::body::Body for ScrubbedBody {
             }
         }
         let mut trailers = self.trailers.take();
-        trailers.iter_mut().for_each(|trailers| scrub_headers(self.scrubber.finder(), trailers));
+        trailers.iter_mut().for_each(|trailers| scrub_headers(&self.scrubber.finder, trailers));
         Poll::Ready(trailers.map(Frame::trailers).map(Ok))
     }
 

@@ -16,7 +16,7 @@ use super::{Framing, SecretFinder};
 const HOLD_STEP: usize = 256;
 
 pub(crate) struct Scrubber {
-    finder: SecretFinder,
+    pub(super) finder: SecretFinder,
     messages: MessageBoundaries,
     is_in_word: fn(&u8) -> bool,
     longest_hold: usize,
@@ -38,10 +38,6 @@ impl Scrubber {
             has_found: false,
             finder,
         }
-    }
-
-    pub(super) fn finder(&self) -> &SecretFinder {
-        &self.finder
     }
 
     /// Whether a secret has been found, even in bytes that are still held back.
