@@ -17,6 +17,12 @@ use super::frames::{FrameSplitter, TooLong};
 
 type Polled<T> = Poll<Result<T, StreamErrorIncoming>>;
 
+/// A QUIC stream's sending and receiving halves, with `()` for a half that it lacks.
+pub(super) struct Stream<S, R>(S, R);
+type BidiStream = Stream<SendHalf, ReceiveHalf>;
+pub(super) type Sender = Stream<SendHalf, ()>;
+pub(super) type Receiver = Stream<(), ReceiveHalf>;
+
 /// Completes when the client no longer wants a request's response.
 pub(super) type Cancellation = BoxFuture<'static, ()>;
 
@@ -66,7 +72,8 @@ impl quic::Connection<Bytes> for Connection {
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Result<Receiver, ConnectionErrorIncoming>> {
-        self.uni_streams.poll(context).map_ok(|stream| Receiver::new(stream, FrameSplitter::of_uni_stream()))
+        let receiver = |stream| Stream((), ReceiveHalf::new(stream, FrameSplitter::of_uni_stream()));
+        self.uni_streams.poll(context).map_ok(receiver)
     }
 
     fn poll_accept_bidi(
@@ -75,8 +82,8 @@ impl quic::Connection<Bytes> for Connection {
     ) -> Poll<Result<BidiStream, ConnectionErrorIncoming>> {
         self.requests.poll(context).map_ok(|(send, receive)| {
             let _ = self.cancellations.send(send.stopped().map(drop).boxed());
-            let receiver = Receiver::new(receive, FrameSplitter::of_request());
-            BidiStream(Sender { stream: send, writing: None }, receiver)
+            let receiver = ReceiveHalf::new(receive, FrameSplitter::of_request());
+            Stream(SendHalf { stream: send, writing: None }, receiver)
         })
     }
 
@@ -94,7 +101,8 @@ impl quic::OpenStreams<Bytes> for Connection {
     }
 
     fn poll_open_send(&mut self, context: &mut Context<'_>) -> Polled<Sender> {
-        let opened = self.opened_streams.poll(context).map_ok(|stream| Sender { stream, writing: None });
+        let opened =
+            self.opened_streams.poll(context).map_ok(|stream| Stream(SendHalf { stream, writing: None }, ()));
         opened.map_err(|connection_error| StreamErrorIncoming::ConnectionErrorIncoming { connection_error })
     }
 
@@ -103,24 +111,24 @@ impl quic::OpenStreams<Bytes> for Connection {
     }
 }
 
-pub(super) struct Receiver {
+pub(super) struct ReceiveHalf {
     stream: quinn::RecvStream,
     frames: FrameSplitter,
     unread: Bytes,
 }
 
-impl Receiver {
+impl ReceiveHalf {
     fn new(stream: quinn::RecvStream, frames: FrameSplitter) -> Self {
         Self { stream, frames, unread: Bytes::new() }
     }
 }
 
-impl quic::RecvStream for Receiver {
+impl<S> quic::RecvStream for Stream<S, ReceiveHalf> {
     type Buf = Bytes;
 
     fn poll_data(&mut self, context: &mut Context<'_>) -> Polled<Option<Bytes>> {
         loop {
-            match self.frames.next_piece(&mut self.unread) {
+            match self.1.frames.next_piece(&mut self.1.unread) {
                 Ok(None) => {}
                 Ok(piece) => return Poll::Ready(Ok(piece)),
                 Err(TooLong) => {
@@ -130,7 +138,7 @@ impl quic::RecvStream for Receiver {
                 }
             }
             // `read_chunk` keeps no state between polls, so each poll can use a new future.
-            self.unread = match ready!(pin!(self.stream.read_chunk(usize::MAX, true)).poll(context)) {
+            self.1.unread = match ready!(pin!(self.1.stream.read_chunk(usize::MAX, true)).poll(context)) {
                 Ok(Some(chunk)) => chunk.bytes,
                 Ok(None) => return Poll::Ready(Ok(None)),
                 Err(ReadError::Reset(code)) => return terminated(code),
@@ -141,99 +149,59 @@ impl quic::RecvStream for Receiver {
     }
 
     fn stop_sending(&mut self, code: u64) {
-        let _ = self.stream.stop(varint(code));
+        let _ = self.1.stream.stop(varint(code));
     }
 
     fn recv_id(&self) -> StreamId {
-        stream_id(self.stream.id())
+        stream_id(self.1.stream.id())
     }
 }
 
-pub(super) struct Sender {
+pub(super) struct SendHalf {
     stream: quinn::SendStream,
     writing: Option<WriteBuf<Bytes>>,
 }
 
-impl quic::SendStream<Bytes> for Sender {
+impl<R> quic::SendStream<Bytes> for Stream<SendHalf, R> {
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Polled<()> {
-        while let Some(data) = self.writing.as_mut().filter(|data| data.has_remaining()) {
-            match ready!(Pin::new(&mut self.stream).poll_write(context, data.chunk())) {
+        while let Some(data) = self.0.writing.as_mut().filter(|data| data.has_remaining()) {
+            match ready!(Pin::new(&mut self.0.stream).poll_write(context, data.chunk())) {
                 Ok(written) => data.advance(written),
                 Err(WriteError::Stopped(code)) => return terminated(code),
                 Err(WriteError::ConnectionLost(error)) => return lost(error),
                 Err(error) => return Poll::Ready(Err(StreamErrorIncoming::Unknown(error.into()))),
             }
         }
-        self.writing = None;
+        self.0.writing = None;
         Poll::Ready(Ok(()))
     }
 
     fn send_data<D: Into<WriteBuf<Bytes>>>(&mut self, data: D) -> Result<(), StreamErrorIncoming> {
-        match self.writing.replace(data.into()) {
+        match self.0.writing.replace(data.into()) {
             None => Ok(()),
             Some(_) => Err(StreamErrorIncoming::Unknown("the last write had not ended".into())),
         }
     }
 
     fn poll_finish(&mut self, _: &mut Context<'_>) -> Polled<()> {
-        Poll::Ready(self.stream.finish().map_err(|error| StreamErrorIncoming::Unknown(error.into())))
+        Poll::Ready(self.0.stream.finish().map_err(|error| StreamErrorIncoming::Unknown(error.into())))
     }
 
     fn reset(&mut self, code: u64) {
-        let _ = self.stream.reset(varint(code));
+        let _ = self.0.stream.reset(varint(code));
     }
 
     fn send_id(&self) -> StreamId {
-        stream_id(self.stream.id())
+        stream_id(self.0.stream.id())
     }
 }
-
-pub(super) struct BidiStream(Sender, Receiver);
 
 impl quic::BidiStream<Bytes> for BidiStream {
     type SendStream = Sender;
     type RecvStream = Receiver;
 
     fn split(self) -> (Sender, Receiver) {
-        (self.0, self.1)
-    }
-}
-
-impl quic::SendStream<Bytes> for BidiStream {
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Polled<()> {
-        self.0.poll_ready(context)
-    }
-
-    fn send_data<D: Into<WriteBuf<Bytes>>>(&mut self, data: D) -> Result<(), StreamErrorIncoming> {
-        self.0.send_data(data)
-    }
-
-    fn poll_finish(&mut self, context: &mut Context<'_>) -> Polled<()> {
-        self.0.poll_finish(context)
-    }
-
-    fn reset(&mut self, code: u64) {
-        self.0.reset(code);
-    }
-
-    fn send_id(&self) -> StreamId {
-        self.0.send_id()
-    }
-}
-
-impl quic::RecvStream for BidiStream {
-    type Buf = Bytes;
-
-    fn poll_data(&mut self, context: &mut Context<'_>) -> Polled<Option<Bytes>> {
-        self.1.poll_data(context)
-    }
-
-    fn stop_sending(&mut self, code: u64) {
-        self.1.stop_sending(code);
-    }
-
-    fn recv_id(&self) -> StreamId {
-        self.1.recv_id()
+        (Stream(self.0, ()), Stream((), self.1))
     }
 }
 
