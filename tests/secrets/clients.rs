@@ -46,3 +46,14 @@ fn java_has_a_trust_store() {
     );
     assert_nowhere(&agent, API_KEY, &output);
 }
+
+#[test]
+fn the_models_preset_allows_both_of_togethers_hosts() {
+    let world = World::start();
+    world.apply("include = ['models']");
+    world.create("agent", Driver::Process, "--policy test", "");
+    for host in ["api.together.ai", "api.together.xyz"] {
+        let explained = world.cli(&format!("policy explain agent https://{host}/v1/models --json")).json();
+        assert_eq!(explained["file"], "preset/models.toml");
+    }
+}
