@@ -1,6 +1,7 @@
 //! Archiving a VM to a folder or to S3, and waking it from the archive.
 
 use std::fs;
+use std::process::Command;
 
 use super::*;
 
@@ -70,6 +71,46 @@ fn a_vm_is_archived_to_s3() {
     let mut cluster = Cluster::from_world(world, "control,edge", &bucket);
     cluster.up();
     archive_and_wake(&cluster, || s3("").matches("<Key>").count());
+}
+
+#[test]
+fn the_archive_uses_a_virtual_hosted_bucket_and_rewritten_temporary_credentials() {
+    let mut world = World::new();
+    let _minio = minio_with(&world, &[("MINIO_DOMAIN", "example.test")]);
+    let as_root = |service: &str, request: &str| {
+        shell(&format!("curl -fsSk --aws-sigv4 aws:amz:us-east-1:{service} -u {ACCESS_KEY_ID}:{API_KEY} https://{SERVICES}:9000{request}")).ok()
+    };
+    let bucket = "/sandboxes -H 'x-amz-content-sha256: UNSIGNED-PAYLOAD'";
+    as_root("s3", &format!("{bucket} -X PUT"));
+    let session = as_root("sts", "/ -d 'Action=AssumeRole&Version=2011-06-15'");
+    let field = |name: &str| session.split(&format!("<{name}>")).nth(1).unwrap().split('<').next().unwrap();
+    let mut credentials = json!({"Version": 1, "AccessKeyId": field("AccessKeyId"), "SecretAccessKey": field("SecretAccessKey")});
+    world.write("credentials", &credentials.to_string());
+    world.configure(
+        "[archive.s3]\nendpoint = 'https://example.test:9000'\nbucket = 'sandboxes'\nregion = 'us-east-1'
+         credentials = 'credentials'\nvirtual_hosted = true",
+    );
+    // Only the bucket's own host name resolves.
+    world.write("hosts", &format!("127.0.0.1 localhost\n{SERVICES} sandboxes.example.test\n"));
+    let mut up = Command::new("unshare");
+    up.args([
+        "-m",
+        "sh",
+        "-c",
+        "mount --bind hosts /etc/hosts && exec $0 up --config porthole.toml",
+        PORTHOLE,
+    ]);
+    up.current_dir(world.path("")).env("PORTHOLE_DIR", world.path("state"));
+    world.up_with(up);
+
+    let vm = world.create("counter", Driver::Qemu, "--memory 192MiB", SERVE_COUNT);
+    let last = count_beyond(&vm.preview("3000"), 1);
+    world.cli("sandbox archive counter").refused("Token");
+    credentials["SessionToken"] = field("SessionToken").into();
+    world.write("credentials", &credentials.to_string());
+    vm.act("archive");
+    assert_eq!(as_root("s3", bucket).matches("<Key>").count(), 1);
+    assert!(count(&vm.preview("3000")) >= last);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 pub(crate) mod encryption;
 mod s3;
+mod s3_credentials;
 
 use std::path::PathBuf;
 use std::pin::Pin;

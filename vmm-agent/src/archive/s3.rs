@@ -1,9 +1,9 @@
 //! The S3 backend of the archive, on the `object_store` crate and the host's own HTTP client.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use futures_util::TryStreamExt;
 use http::{Method, Response};
 use http_body_util::{BodyExt, Limited};
@@ -20,6 +20,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 
+use super::s3_credentials::CredentialsFile;
 use crate::error::Result;
 use crate::trust::Roots;
 
@@ -36,18 +37,14 @@ pub(crate) struct Bucket(AmazonS3);
 
 impl Bucket {
     pub(super) fn open(settings: &settings::Bucket, roots: &Roots) -> anyhow::Result<Self> {
-        let path = settings.credentials.display();
-        let text =
-            std::fs::read_to_string(&settings.credentials).with_context(|| format!("cannot read {path}"))?;
-        let (key, secret) =
-            text.trim().split_once(':').with_context(|| format!("{path} must hold KEY_ID:SECRET_KEY"))?;
         let builder = AmazonS3Builder::new()
-            .with_endpoint(settings.endpoint.to_string())
+            // In this mode `object_store` takes the endpoint as the bucket's whole URL, whichever style that has.
+            .with_virtual_hosted_style_request(true)
+            .with_endpoint(settings.url())
             .with_bucket_name(&settings.bucket)
             .with_region(&settings.region)
-            // Always set both, even if empty. Without them, `object_store` queries the cloud's metadata service.
-            .with_access_key_id(key)
-            .with_secret_access_key(secret)
+            // Without a provider, `object_store` queries the cloud's metadata service.
+            .with_credentials(Arc::new(CredentialsFile::open(&settings.credentials)?))
             // The contents are authenticated by age, and hashing each part would block the runtime.
             .with_unsigned_payload(true)
             // Not every S3-compatible service has the bulk call.
@@ -174,9 +171,12 @@ mod tests {
             bucket: "bucket".into(),
             region: "region".into(),
             credentials: credentials.path().into(),
+            virtual_hosted: None,
         };
         let ((log, requests), responses) = (mpsc::unbounded_channel(), responses.to_vec());
+        let bucket = Bucket::open(&settings, &Roots::read(&[]).unwrap()).unwrap();
         tokio::spawn(async move {
+            let _credentials = credentials;
             for (status, body) in responses {
                 let respond = |request: http::Request<Incoming>| {
                     assert!(request.headers()["authorization"].to_str().unwrap().contains("Credential=id/"));
@@ -197,7 +197,7 @@ mod tests {
                     .await;
             }
         });
-        (Bucket::open(&settings, &Roots::read(&[]).unwrap()).unwrap(), requests)
+        (bucket, requests)
     }
 
     async fn methods(mut requests: mpsc::UnboundedReceiver<String>) -> Vec<String> {
