@@ -287,3 +287,38 @@ fn postgres_is_verified_and_serves_one_control() {
     world.configure("");
     world.cli("up --config porthole.toml").refused("this store is in PostgreSQL");
 }
+
+#[test]
+fn a_postgres_url_names_its_roots_and_checks_as_in_libpq() {
+    let mut world = World::on_sqlite();
+    let authority = Authority::generate("db").unwrap();
+    world.write("db root.pem", &authority.certificate);
+    world.write("db.pem", &identity(&authority, "localhost").concat());
+    let postgres = Postgres::start(&world.path("db.pem"));
+    // The certificate is for `localhost`, and not for 127.0.0.1.
+    for (host, query, are_system_roots_right, refusal) in [
+        ("127.0.0.1", "sslmode=verify-ca&sslrootcert=db%20root.pem", false, None),
+        ("localhost", "sslrootcert=db%20root.pem&sslmode=verify-full", false, None),
+        ("localhost", "sslrootcert=system", true, None),
+        ("127.0.0.1", "sslmode=verify-full&sslrootcert=db%20root.pem", false, Some("not valid for name")),
+        ("127.0.0.1", "sslmode=require&sslrootcert=db%20root.pem", false, Some("not valid for name")),
+        ("127.0.0.1", "sslmode=verify-ca", true, Some("not valid for name")),
+        ("localhost", "sslmode=verify-ca&sslrootcert=internet-root.pem", true, Some("UnknownIssuer")),
+        ("localhost", "sslmode=verify-full&sslrootcert=internet-root.pem", true, Some("UnknownIssuer")),
+        ("localhost", "sslmode=verify-ca&sslrootcert=absent.pem", true, Some("absent.pem")),
+    ] {
+        world.configure(&format!(
+            "[store]\nurl = 'postgres://test:{POSTGRES_PASSWORD}@{host}/postgres?{query}'"
+        ));
+        let mut up = world.porthole("up --config porthole.toml");
+        up.envs(are_system_roots_right.then(|| ("SSL_CERT_FILE", world.path("db root.pem"))));
+        if let Some(reason) = refusal {
+            up.run().refused(reason);
+            continue;
+        }
+        world.up_with(up);
+        let uses_tls = "SELECT DISTINCT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'porthole'";
+        assert_eq!(postgres.sql(uses_tls), "t\n", "{query}");
+        world.end(Signal::TERM);
+    }
+}

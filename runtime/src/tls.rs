@@ -51,8 +51,14 @@ pub fn read_certificate(chain: &Path, key: &Path) -> io::Result<Arc<CertifiedKey
 
 /// The system's root certificates, plus those in the given PEM files.
 pub fn roots_with(files: &[PathBuf]) -> io::Result<RootCertStore> {
-    let mut roots = RootCertStore::empty();
+    let mut roots = roots_in(files)?;
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    Ok(roots)
+}
+
+/// Only the root certificates in the given PEM files.
+pub fn roots_in(files: &[PathBuf]) -> io::Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
     for path in files {
         let mut add = || -> Result<(), Box<dyn std::error::Error>> {
             let certificates = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;

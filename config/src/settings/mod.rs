@@ -70,6 +70,15 @@ impl Settings {
             Ok(())
         };
         paths.into_iter().try_for_each(make_absolute)?;
+        if let Some(url) = &mut store.url
+            && let Some(roots) = url.take_parameter("sslrootcert").filter(|roots| !roots.is_empty())
+        {
+            let mut roots = PathBuf::from(roots);
+            if roots.as_os_str() != "system" {
+                make_absolute(&mut roots)?;
+            }
+            url.add_parameter("sslrootcert", &roots.to_string_lossy());
+        }
         edge.watched_files().try_for_each(make_absolute)?;
         Ok(settings)
     }
@@ -118,7 +127,7 @@ pub struct Gateway {
 pub struct Store {
     /// The PostgreSQL URL. The default store is SQLite in the state folder.
     pub url: Option<StoreUrl>,
-    /// PEM files of root certificates to trust for PostgreSQL, in addition to the system's.
+    /// PEM files of root certificates to trust for PostgreSQL, in addition to the system's or the URL's.
     pub roots: Vec<PathBuf>,
 }
 
@@ -171,6 +180,13 @@ mod tests {
     fn relative_paths_start_at_the_settings_file() {
         let settings = parse("[gateway]\nextra_roots = ['ca.pem', '/ca.pem']").unwrap();
         assert_eq!(settings.gateway.extra_roots, [Path::new("/etc/porthole/ca.pem"), Path::new("/ca.pem")]);
+
+        for (written, located) in [("a%20b.pem", "/etc/porthole/a b.pem"), ("system", "system")] {
+            let settings = parse(&format!("store.url = 'postgres://me:a?b@db?sslrootcert={written}&port=1'"));
+            let mut url = settings.unwrap().store.url.unwrap();
+            assert_eq!(url.take_parameter("sslrootcert").unwrap(), located);
+            assert_eq!(url.0.expose(), "postgres://me:a?b@db?port=1");
+        }
     }
 
     #[test]

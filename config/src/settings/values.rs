@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use derive_more::Display;
 use http::Uri;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
@@ -144,6 +145,33 @@ impl FromStr for ProxyUrl {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct StoreUrl(#[serde(serialize_with = "Secret::serialize_exposed")] pub Secret);
+
+impl StoreUrl {
+    /// Removes a parameter from the query, and returns its value. As in libpq, the last of several counts.
+    pub fn take_parameter(&mut self, name: &str) -> Option<String> {
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy();
+        let (start, query) = self.split_query();
+        let (taken, kept): (Vec<_>, Vec<_>) = query?
+            .split('&')
+            .partition(|pair| pair.split_once('=').is_some_and(|(key, _)| decode(key) == name));
+        let value = decode(taken.last()?.split_once('=')?.1).into_owned();
+        self.0 = Secret::new(format!("{start}?{}", kept.join("&")));
+        Some(value)
+    }
+
+    pub(super) fn add_parameter(&mut self, name: &str, value: &str) {
+        let (start, query) = self.split_query();
+        let value = utf8_percent_encode(value, NON_ALPHANUMERIC);
+        self.0 = Secret::new(format!("{start}?{name}={value}&{}", query.unwrap_or_default()));
+    }
+
+    /// A `?` before the first `@` is part of the password.
+    fn split_query(&self) -> (&str, Option<&str>) {
+        let url = self.0.expose();
+        let host = url.find('@').unwrap_or(0);
+        url[host..].find('?').map_or((url, None), |mark| (&url[..host + mark], Some(&url[host + mark + 1..])))
+    }
+}
 
 impl PartialEq for StoreUrl {
     fn eq(&self, other: &Self) -> bool {

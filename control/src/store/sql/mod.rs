@@ -7,6 +7,7 @@ mod parameters;
 mod postgres;
 mod postgres_config;
 mod postgres_session;
+mod postgres_tls;
 mod postgres_types;
 
 pub(crate) use self::database::{Database, Durability, SchemaTooNew, open_sqlite_file};
