@@ -7,17 +7,27 @@ use std::process::Command;
 use porthole_runtime::authority::Authority;
 use serde_json::json;
 
-use super::{Background, Run, World, eventually, identity, shell};
+use super::{Background, Run, World, eventually, fixture, identity, shell};
 
 /// Pebble, Let's Encrypt's test CA, and its mock DNS server.
 pub(crate) struct Pebble {
-    _servers: [Background; 2],
+    _servers: Vec<Background>,
     pub(crate) hook_folder: tempfile::TempDir,
 }
 
 impl Pebble {
     /// Starts Pebble and Porthole, and makes the test's clients trust Pebble's root.
     pub(crate) fn serve(world: &mut World, lifetime_seconds: u32, hook: &str) -> Self {
+        Self::start(world, lifetime_seconds, hook, false)
+    }
+
+    /// Like [`Self::serve`], with `acme_front.py` between Porthole and Pebble.
+    pub(crate) fn serve_behind_front(world: &mut World) -> Self {
+        world.write("acme-requests", "");
+        Self::start(world, 86_400, DNS_HOOK, true)
+    }
+
+    fn start(world: &mut World, lifetime_seconds: u32, hook: &str, has_front: bool) -> Self {
         let authority = Authority::generate("pebble's own").unwrap();
         world.write("pebble-root.pem", &authority.certificate);
         world.write("pebble.pem", &identity(&authority, "localhost").concat());
@@ -39,8 +49,11 @@ impl Pebble {
         let mut pebble = Command::new("pebble");
         pebble.args(["-config", "pebble.json", "-dnsserver", "127.0.0.1:8053"]).current_dir(world.path(""));
         pebble.envs([("PEBBLE_VA_NOSLEEP", "1"), ("PEBBLE_WFE_NONCEREJECT", "0")]);
-        let servers = [dns.in_background(), pebble.in_background()];
-        for port in [8055, 14000, 15000] {
+        let mut servers = vec![dns.in_background(), pebble.in_background()];
+        servers
+            .extend(has_front.then(|| fixture("acme_front.py").current_dir(world.path("")).in_background()));
+        let directory_port = if has_front { 14001 } else { 14000 };
+        for port in [8055, 14000, 15000, directory_port] {
             eventually("pebble listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
         }
 
@@ -52,7 +65,7 @@ impl Pebble {
         fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
         let settings = world.read("porthole.toml");
         world.write("porthole.toml", &format!(
-            "{settings}\n[acme]\ndirectory = 'https://localhost:14000/dir'\nemail = 'ops@example.com'\nextra_roots = ['pebble-root.pem']\ndns_hook = {path:?}"
+            "{settings}\n[acme]\ndirectory = 'https://localhost:{directory_port}/dir'\nemail = 'ops@example.com'\nextra_roots = ['pebble-root.pem']\ndns_hook = {path:?}"
         ));
         world.up();
         world.write(

@@ -3,6 +3,9 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use jiff::Timestamp;
 use porthole_runtime::authority::Authority;
 
 use crate::harness::*;
@@ -118,6 +121,52 @@ fn acme_renews() {
     eventually("there is a first certificate", is_from_pebble);
     let first = serial("a.preview.test");
     eventually("there is a second", || serial("a.preview.test") != first && is_from_pebble());
+}
+
+#[test]
+fn acme_renews_early_when_the_authority_asks_and_names_the_replaced_certificate() {
+    let mut world = World::new();
+    world.write("window", r#"{"start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z"}"#);
+    let _pebble = Pebble::serve_behind_front(&mut world);
+    let requests = || Vec::from_iter(world.read("acme-requests").lines().map(String::from));
+    eventually("the first certificate is polled", || requests().len() >= 2);
+    let (first, id) = (serial("a.preview.test"), requests()[1].strip_prefix("poll ").unwrap().to_owned());
+    let polled = BASE64_URL_SAFE_NO_PAD.decode(id.split_once('.').unwrap().1).unwrap();
+    let polled = String::from_iter(polled.iter().map(|byte| format!("{byte:02X}")));
+    assert!(polled.ends_with(first.trim().trim_start_matches("serial=")), "{polled} {first}");
+
+    // Only the control that ordered a certificate keeps it for an hour.
+    world.kill("control");
+    eventually("the second certificate is polled", || requests().len() >= 5);
+    assert_eq!(requests()[2..4], [format!("poll {id}"), format!("order *.preview.test {id}")]);
+    assert_ne!(serial("a.preview.test"), first);
+}
+
+#[test]
+fn acme_waits_for_retry_after_until_a_reload() {
+    let mut world = World::new();
+    world.write("refusal", "429 7200");
+    let _pebble = Pebble::serve_behind_front(&mut world);
+    let minutes_to_wait = |index: usize| {
+        let failure = || world.cli("certificates --json").json()[index]["failure"].as_str().map(String::from);
+        eventually("the order has failed", || failure().is_some());
+        let failure = failure().unwrap();
+        let next: Timestamp =
+            failure.split_once("next attempt at ").unwrap().1.trim_end_matches(')').parse().unwrap();
+        next.duration_since(Timestamp::now()).as_mins()
+    };
+    assert!((115..=120).contains(&minutes_to_wait(0)));
+
+    // One name's rate limit does not hold up another name.
+    world.write("refusal", "503 18000");
+    world.create("app", Default::default(), "", "");
+    world.cli("port app 3000 --domain shop.customer.test").ok();
+    assert!((295..=300).contains(&minutes_to_wait(1)));
+    assert_eq!(world.read("acme-requests"), "order *.preview.test new\norder shop.customer.test new\n");
+
+    fs::remove_file(world.path("refusal")).unwrap();
+    world.cli("reload").ok();
+    eventually("the wildcard is shown", || verifies(world.curl("https://1-a.preview.test:8443/")));
 }
 
 #[test]

@@ -1,37 +1,36 @@
 //! Orders one certificate: a wildcard by DNS-01 through the operator's hook, and any other name by HTTP-01 through
 //! the edge.
 
-use std::pin::Pin;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bytes::Bytes;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
 use instant_acme::{
-    Account, AuthorizationStatus, BodyWrapper, BytesResponse, ChallengeType, HttpClient, Identifier,
-    NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
+    Account, AuthorizationStatus, CertificateIdentifier, ChallengeType, Error, Identifier, NewAccount,
+    NewOrder, Order, OrderStatus, RetryPolicy,
 };
+use jiff::Timestamp;
 use porthole_config::{Secret, settings};
 use porthole_runtime::tls;
 use porthole_wire::Role;
 use porthole_wire::watch::{Certificate, EdgeChange};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use tokio::process::Command;
 use tokio::time::timeout;
 
+use super::schedule::Window;
+use super::transport::{RetryAfter, Transport};
 use crate::write_queue::WriteQueue;
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// Long, because a hook may wait for its DNS record to propagate.
 const HOOK_TIMEOUT: Duration = Duration::from_secs(600);
 const POLLING: RetryPolicy = RetryPolicy::new().timeout(Duration::from_secs(120));
 
 pub(crate) struct AcmeClient {
     settings: settings::Acme,
-    http: HttpsClient,
+    http: Transport,
 }
 
 /// A response to a challenge, which is published for the authority and must be removed afterwards.
@@ -43,20 +42,47 @@ enum ChallengeResponse {
 impl AcmeClient {
     pub(crate) fn new(settings: &settings::Acme) -> Result<Self> {
         let tls = tls::client_config(tls::roots_with(&settings.extra_roots)?);
-        let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http1().build();
-        let http =
-            HttpsClient(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector));
-        Ok(Self { settings: settings.clone(), http })
+        Ok(Self { settings: settings.clone(), http: Transport::new(tls) })
     }
 
     pub(super) fn directory(&self) -> String {
         self.settings.directory.to_string()
     }
 
-    pub(super) async fn order(&self, queue: &Arc<WriteQueue>, name: &str) -> Result<Certificate> {
+    /// What the authority has asked for since the last call.
+    pub(super) fn take_retry_after(&self) -> RetryAfter {
+        self.http.take_retry_after()
+    }
+
+    /// When the authority would like a certificate renewed (ARI, RFC 9773). `None` if it does not offer that.
+    pub(super) async fn suggested_window(
+        account: &Account,
+        certificate: &Certificate,
+    ) -> Result<Option<Window>> {
+        let Some(identifier) = identifier(certificate) else { return Ok(None) };
+        let info = match account.renewal_info(&identifier).await {
+            Err(Error::Unsupported(_)) => return Ok(None),
+            outcome => outcome?.0,
+        };
+        if let Some(url) = &info.explanation_url {
+            let url = porthole_wire::helper::printable(url);
+            tracing::info!(name = certificate.name, url, "the authority explains when to renew");
+        }
+        let start = Timestamp::from_second(info.suggested_window.start.unix_timestamp())?;
+        let end = Timestamp::from_second(info.suggested_window.end.unix_timestamp())?;
+        ensure!(start < end, "the suggested window is empty");
+        Ok(Some(start..end))
+    }
+
+    pub(super) async fn order(
+        &self,
+        queue: &Arc<WriteQueue>,
+        name: &str,
+        replaced: Option<&Certificate>,
+    ) -> Result<Certificate> {
         let account =
             self.account(queue).await.with_context(|| format!("no account at {}", self.directory()))?;
-        let mut order = account.new_order(&NewOrder::new(&[Identifier::Dns(name.into())])).await?;
+        let mut order = new_order(&account, name, replaced).await?;
 
         let mut responses = Vec::new();
         let validated = self.validate(queue, &mut order, name, &mut responses).await;
@@ -149,7 +175,7 @@ impl AcmeClient {
         Ok(())
     }
 
-    async fn account(&self, queue: &Arc<WriteQueue>) -> Result<Account> {
+    pub(super) async fn account(&self, queue: &Arc<WriteQueue>) -> Result<Account> {
         let (builder, directory) =
             (Account::builder_with_http(Box::new(self.http.clone())), self.directory());
         let url = directory.clone();
@@ -167,23 +193,23 @@ impl AcmeClient {
     }
 }
 
-#[derive(Clone)]
-struct HttpsClient(hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, BodyWrapper<Bytes>>);
+fn identifier(certificate: &Certificate) -> Option<CertificateIdentifier<'static>> {
+    let leaf = CertificateDer::from_pem_slice(certificate.chain.as_bytes()).ok()?;
+    Some(CertificateIdentifier::try_from(&leaf).ok()?.into_owned())
+}
 
-impl HttpClient for HttpsClient {
-    fn request(
-        &self,
-        request: http::Request<BodyWrapper<Bytes>>,
-    ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, instant_acme::Error>> + Send>> {
-        let response = self.0.request(request);
-        let whole = async {
-            let (head, body) = response.await?.into_parts();
-            let body = http_body_util::BodyExt::collect(body).await?.to_bytes();
-            anyhow::Ok(http::Response::from_parts(head, http_body_util::Full::new(body)).into())
-        };
-        Box::pin(async {
-            let outcome = timeout(REQUEST_TIMEOUT, whole).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-            outcome.map_err(|error| instant_acme::Error::Other(format!("{error:#}").into()))
-        })
+/// Tells the authority which certificate the order replaces, which exempts a renewal from its rate limits.
+async fn new_order(account: &Account, name: &str, replaced: Option<&Certificate>) -> Result<Order> {
+    let names = [Identifier::Dns(name.into())];
+    if let Some(replaced) = replaced.and_then(identifier) {
+        match account.new_order(&NewOrder::new(&names).replaces(replaced)).await {
+            Ok(order) => return Ok(order),
+            Err(Error::Api(problem)) if matches!(problem.status, Some(429 | 500..)) => {
+                return Err(problem.into());
+            }
+            // The authority may lack ARI, or count the certificate as replaced by an order that failed.
+            Err(error) => tracing::debug!(name, %error, "cannot order a replacement"),
+        }
     }
+    Ok(account.new_order(&NewOrder::new(&names)).await?)
 }

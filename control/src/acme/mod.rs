@@ -3,6 +3,8 @@
 
 mod client;
 mod renewals;
+mod schedule;
+mod transport;
 
 pub(crate) use self::client::AcmeClient;
 pub(crate) use self::renewals::Renewals;
