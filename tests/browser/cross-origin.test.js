@@ -150,8 +150,10 @@ test("a private preview's cookies", async (root) => {
   }
   const edgeCookies = async () =>
     (await page.context().cookies()).filter(({ name }) => name.includes(EDGE_COOKIE)).map(({ value }) => value);
+  // Each session has a partitioned cookie and a `SameSite=Lax` copy.
+  const tokens = [ours.token, ours.token, theirs.token, theirs.token].sort();
   const assertUntouched = async () => {
-    assert.deepEqual((await edgeCookies()).sort(), [ours.token, theirs.token].sort());
+    assert.deepEqual((await edgeCookies()).sort(), tokens);
     assert.equal(await cookiesSentTo(url), "login=ada");
   };
 
@@ -196,7 +198,7 @@ test("a private preview's cookies", async (root) => {
       }
       document.cookie = "planted=1; Path=/; Domain=preview.test";
     }, EDGE_COOKIE);
-    assert.deepEqual((await edgeCookies()).sort(), [ours.token, theirs.token].sort());
+    assert.deepEqual((await edgeCookies()).sort(), tokens);
     assert.equal(await cookiesSentTo(url), "login=ada; planted=1");
   });
 });

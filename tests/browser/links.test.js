@@ -14,11 +14,13 @@ test("a link becomes a cookie, and leaves the address bar", async (t) => {
 
   assert.equal((await page.goto(`${url}deep?a=1&porthole_token=${token}&b=%20#part`)).status(), 200);
   assert.equal(page.url(), `${url}deep?a=1&b=%20#part`);
-  const [cookie, ...others] = await page.context().cookies();
-  assert.deepEqual(others, []);
-  assert.deepEqual([cookie.name, cookie.domain, cookie.httpOnly], [EDGE_COOKIE, new URL(url).hostname, true]);
-  // The margin covers the edge's rounding to seconds, and the response's time in transit.
-  assert.ok(Math.abs(cookie.expires - Date.parse(expires_at) / 1000) < 30, "it lasts as long as the token");
+  const cookies = await page.context().cookies();
+  assert.deepEqual(cookies.map(({ name }) => name).sort(), [EDGE_COOKIE, `${EDGE_COOKIE}-lax`]);
+  for (const cookie of cookies) {
+    assert.deepEqual([cookie.domain, cookie.httpOnly], [new URL(url).hostname, true]);
+    // The margin covers the edge's rounding to seconds, and the response's time in transit.
+    assert.ok(Math.abs(cookie.expires - Date.parse(expires_at) / 1000) < 30, "it lasts as long as the token");
+  }
 
   const reloaded = await page.reload();
   assert.equal(reloaded.status(), 200);

@@ -86,6 +86,37 @@ fn a_link_becomes_a_cookie_at_each_of_its_ports_without_a_wake() {
 }
 
 #[test]
+fn a_link_works_without_partitioned_cookies_and_over_http_without_secure_ones() {
+    let world = World::with_edge("domain = 'preview.localhost'");
+    let secure = world.app("app").preview("3000");
+    let origin = secure.origin.replace("https", "http").replace(":8443", ":8080");
+    let plain = Preview { origin, ..secure.clone() };
+    let cookies_without = |preview: &Preview<'_>, attribute: &str| {
+        let reply = preview.anonymous(&format!("/?porthole_token={}", preview.token)).navigated().send();
+        let kept = reply.header("set-cookie").into_iter().filter(|cookie| !cookie.contains(attribute));
+        Vec::from_iter(kept.map(|cookie| cookie.split(';').next().unwrap())).join("; ")
+    };
+    let visit =
+        |preview: &Preview<'_>, cookies: &str| preview.anonymous("/").header(&format!("Cookie: {cookies}"));
+
+    let (unpartitioned, insecure) =
+        (cookies_without(&secure, "Partitioned"), cookies_without(&plain, "Secure"));
+    assert_eq!(cookies_without(&secure, "__Host-"), "");
+    visit(&secure, &insecure).send().assert_refused(401, "token_missing");
+    let sibling = world.create("sibling", Default::default(), "", "").preview("3000");
+    let planted = format!("{}__porthole={}", "__porthole=x; ".repeat(20), sibling.token);
+    for (preview, cookies) in [
+        (&secure, format!("{unpartitioned}; {insecure}")),
+        (&plain, format!("{planted}; {insecure}; __porthole=x")),
+    ] {
+        assert_eq!(seen_header(&visit(preview, &cookies).send().json(), "cookie"), [""; 0]);
+        let from_sibling = visit(preview, &cookies).fetched("same-site", "no-cors", "image");
+        from_sibling.send().assert_refused(403, "forbidden");
+    }
+    visit(&plain, &planted).send().assert_refused(403, "forbidden");
+}
+
+#[test]
 fn only_the_visitor_and_the_sandbox_itself_can_use_the_cookie() {
     let world = World::with_edge(EMBEDDING);
     let app = world.app("app");

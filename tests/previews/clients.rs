@@ -64,6 +64,38 @@ fn the_app_sees_a_visitor_cancel_a_request() {
 }
 
 #[test]
+fn early_hints_reach_a_page_load_over_http3_filtered_and_bounded() {
+    let world = World::start();
+    let preview = world.app("app").preview("3000");
+    let token = &*format!("x-porthole-token={}", preview.token);
+    let client = preview.http3("GET", "/hints", 0).args([token, "sec-fetch-mode=navigate"]).in_background();
+    let next_line = || serde_json::from_str::<Value>(&client.line_with("")).unwrap();
+    for number in 0..3 {
+        assert_eq!(
+            next_line(),
+            json!({":status": "103", "link": format!("</{number}.css>; rel=preload; as=style")})
+        );
+    }
+    preview.get("/release").ok();
+    assert_eq!(next_line()["body"], "at last");
+
+    for version in ["--http1.1", "--http2"] {
+        preview.get("/release").ok();
+        assert_eq!(preview.request("/hints").navigated().flags(version).send().ok(), "at last");
+    }
+    // The client prints each hint, so its output would not be one JSON value.
+    preview.get("/release").ok();
+    assert_eq!(over_http3(&preview, "GET", "/hints", 0, &[token])["body"], "at last");
+    world.set_secret("signing", &shell("openssl genpkey -algorithm ed25519").ok());
+    world.cli("port app 3000 --plugin sign-in --secret key=signing").ok();
+    preview.get("/release").ok();
+    assert_eq!(
+        over_http3(&preview, "GET", "/hints", 0, &[token, "sec-fetch-mode=navigate"])["body"],
+        "at last"
+    );
+}
+
+#[test]
 fn http3_can_be_switched_off() {
     let world = World::with_edge("http3 = false");
     assert_eq!(world.curl("https://1-a.preview.test:8443/").send().header("alt-svc"), [""; 0]);

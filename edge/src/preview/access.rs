@@ -78,6 +78,25 @@ pub(super) fn take_credential(
         })
 }
 
+/// Picks this preview's token out of cookies of the same name, so that a cookie that another sandbox has planted does
+/// not lock the visitor out. The result still has to pass [`check`].
+pub(super) async fn pick_token(
+    state: &EdgeState,
+    preview: &PreviewAddress<'_>,
+    tokens: &[String],
+) -> Option<String> {
+    for token in tokens {
+        if verify(state, token).await.is_ok_and(|(backend, claims)| is_for(preview, &backend, &claims)) {
+            return Some(token.clone());
+        }
+    }
+    tokens.first().cloned()
+}
+
+fn is_for(preview: &PreviewAddress<'_>, backend: &Backend, claims: &Claims) -> bool {
+    backend.route().label == preview.label && claims.ports.contains(&preview.port)
+}
+
 /// Splits a URL into the token in its query and the remainder, which is otherwise unchanged byte for byte.
 fn without_token(url: &str) -> Option<(String, String)> {
     let (start, query) = url.split_once('?')?;
@@ -162,7 +181,7 @@ async fn check_token(
         return Err(Code::TokenMissing.because("Open it with its link, or send a token in X-Porthole-Token."));
     };
     let (backend, claims) = verify(state, &credential.token).await?;
-    if backend.route().label != preview.label || !claims.ports.contains(&preview.port) {
+    if !is_for(preview, &backend, &claims) {
         return Err(Code::Forbidden.because("The token is for another sandbox or port."));
     }
     if credential.source == TokenSource::Cookie && !may_use_cookie(state, preview, head) {

@@ -3,16 +3,14 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use http::header::{REFRESH, SET_COOKIE};
+use http::header::REFRESH;
 use http::{HeaderValue, Response};
 use porthole_config::settings;
 
-use super::headers::cookies;
 use crate::proxy::Body;
 use crate::proxy::failure::{Code, Failure};
 
 const FIELDS: [&str; 4] = ["status", "code", "title", "detail"];
-const WAKING_COOKIE_SECONDS: u64 = 5;
 
 /// A template in which `{{field}}` stands for one of [`FIELDS`].
 pub(super) struct ErrorPages(String);
@@ -41,9 +39,7 @@ impl ErrorPages {
         let mut response = failure.with_body("text/html; charset=utf-8", self.substitute(failure));
         if failure.code == Code::Waking {
             // Reload by a header, which works with any template and without scripts.
-            let headers = response.headers_mut();
-            headers.insert(REFRESH, HeaderValue::from_static("0"));
-            headers.insert(SET_COOKIE, cookies::set(cookies::WAKING, "1", WAKING_COOKIE_SECONDS));
+            response.headers_mut().insert(REFRESH, HeaderValue::from_static("0"));
         }
         response
     }

@@ -22,6 +22,7 @@ use tracing::Instrument;
 use super::access::{self, Grant, TokenSource};
 use super::address::PreviewAddress;
 use super::dial::{self, IfAsleep};
+use super::early_hints::HintSender;
 use super::headers::cookies::{self, EdgeCookies};
 use super::headers::{self, FetchMetadata, SEC_FETCH_MODE};
 use super::quic_limits::RestrictedConnection;
@@ -67,8 +68,11 @@ async fn run_phases(
     }
 
     // 4. Check
-    let mut cookies = cookies::take_edge_cookies(&mut head.headers);
+    let mut cookies = cookies::take_edge_cookies(&mut head.headers, preview.is_https);
     cookies.is_framed |= enters_frame;
+    if cookies.session.is_none() && !cookies.http_sessions.is_empty() {
+        cookies.session = Box::pin(access::pick_token(state, &preview, &cookies.http_sessions)).await;
+    }
     let credential = access::take_credential(head, &state.token_headers, cookies.session.take());
     let credential = credential.as_ref();
     let grant = match access::check(state, &preview, credential, head).await {
@@ -123,14 +127,20 @@ pub(super) async fn handle(
     let is_refused = served.as_ref().is_err_and(|failure| failure.code != Code::Waking);
     let mut response = match served {
         Ok(response) => response,
-        Err(failure) if wants_page => state.error_pages.render(&failure),
+        Err(failure) if wants_page => {
+            let mut page = state.error_pages.render(&failure);
+            if failure.code == Code::Waking {
+                cookies::set_waking(page.headers_mut(), client.is_https);
+            }
+            page
+        }
         Err(failure) => failure.as_problem(),
     };
     telemetry.finish(&mut response, is_refused);
     // Set the cookie on every response, even the waking page: later requests from the frame do not show that another
     // site embeds it.
     if enters_frame {
-        response.headers_mut().append(header::SET_COOKIE, cookies::framed());
+        cookies::set_framed(response.headers_mut());
     }
     response.headers_mut().extend(alt_svc.map(|alt_svc| (header::ALT_SVC, alt_svc)));
     response
@@ -197,12 +207,11 @@ async fn forward(
     }
     let fetch = FetchMetadata(&head.headers);
     let caller = fetch.header(header::ORIGIN).and_then(|origin| preview.port_of(origin));
+    let is_page_load = fetch.header(&SEC_FETCH_MODE) == Some("navigate");
 
     // The waking page reloads itself. That reload carries the waking cookie, and waits for the wake without the short
     // timeout.
-    let may_show_waking = head.method == Method::GET
-        && fetch.header(&SEC_FETCH_MODE) == Some("navigate")
-        && !cookies.saw_waking;
+    let may_show_waking = is_page_load && head.method == Method::GET && !cookies.saw_waking;
     let mode =
         grant.backend().route().ports.get(&preview.port).map(|settings| settings.host).unwrap_or_default();
 
@@ -213,7 +222,12 @@ async fn forward(
         None => IfAsleep::Wait,
     };
     let chain = plugins::chain(&state.directory.plugins, grant)?;
-    let mut response = match chain.on_request(Request::from_parts(head, body)).await {
+    let mut request = Request::from_parts(head, body);
+    // Plugins see only the final response, so a hint could leak what they would remove.
+    if is_page_load && chain.0.is_empty() {
+        HintSender::attach(&mut request);
+    }
+    let mut response = match chain.on_request(request).await {
         Ok(request) => send_to_guest(state, grant, &chain, request, upgrade, if_asleep).await?,
         Err(stop) => plugins::into_response(stop)?,
     };

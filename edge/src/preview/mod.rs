@@ -10,6 +10,7 @@ mod certificates;
 mod dial;
 mod dial_queue;
 mod directory;
+mod early_hints;
 mod error_pages;
 mod handler;
 mod headers;

@@ -58,10 +58,7 @@ pub(super) fn establish(
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let lifetime = claims.expires.saturating_sub(now);
     let headers = response.headers_mut();
-    headers.append(header::SET_COOKIE, cookies::set(cookies::SESSION, &credential.token, lifetime));
-    if chain.is_framed {
-        headers.append(header::SET_COOKIE, cookies::framed());
-    }
+    cookies::set_session(headers, &credential.token, lifetime, preview.is_https, chain.is_framed);
     // Any origin may read this response: the caller already holds the token, and learns only that the token is valid.
     if let Some(origin) = head.headers.get(header::ORIGIN) {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());

@@ -1,43 +1,83 @@
 //! The edge's own cookies, and the restrictions on an app's cookies.
 //!
-//! The `__Host-` prefix binds an edge cookie to one preview, so that another sandbox cannot set it. Each edge cookie
-//! is also `Partitioned`, so that it works in an embedding site's frame without being sent from any other site.
+//! The `__Host-` prefix binds an edge cookie to one preview, so that another sandbox cannot set it. The main cookies
+//! are also `Partitioned`, so that they work in an embedding site's frame without being sent from any other site.
+//! Safari drops those in two cases, so they have `SameSite=Lax` copies, which work only outside such a frame.
 
-use http::header::COOKIE;
+use http::header::{COOKIE, SET_COOKIE};
 use http::{HeaderMap, HeaderValue};
 
 use super::text::header_value;
 
-const PREFIX: &str = "__Host-porthole";
+const PREFIXES: [&str; 2] = ["__Host-porthole", "__porthole"];
 
 /// The session cookie, whose value is the token.
-pub(crate) const SESSION: &str = "__Host-porthole";
+const SESSION: &str = "__Host-porthole";
+/// A copy that is not partitioned. Safari loses a partitioned cookie that is set after a redirect from another site.
+const LAX_SESSION: &str = "__Host-porthole-lax";
+/// A copy for `http://*.localhost`, where Safari drops every `Secure` cookie. Another sandbox can set a cookie of this
+/// name, so it counts only over plain HTTP, and only if there is no `__Host-` session.
+const HTTP_SESSION: &str = "__porthole";
 /// Set only while another site embeds the preview in a frame.
 const FRAMED: &str = "__Host-porthole-framed";
 /// Set for a few seconds by the page that says that a sandbox is waking.
-pub(crate) const WAKING: &str = "__Host-porthole-waking";
+const WAKING: &str = "__Host-porthole-waking";
+const HTTP_WAKING: &str = "__porthole-waking";
 
-pub(crate) fn set(name: &str, value: &str, seconds: u64) -> HeaderValue {
-    header_value(format!(
-        "{name}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=None; Partitioned"
-    ))
+const PARTITIONED: &str = "Secure; HttpOnly; SameSite=None; Partitioned";
+const LAX: &str = "Secure; HttpOnly; SameSite=Lax";
+const HTTP: &str = "HttpOnly; SameSite=Lax";
+
+const WAKING_SECONDS: u64 = 5;
+/// Each one costs a signature check.
+const MAX_HTTP_SESSIONS: usize = 8;
+
+pub(crate) fn set_session(
+    headers: &mut HeaderMap,
+    token: &str,
+    seconds: u64,
+    is_https: bool,
+    is_framed: bool,
+) {
+    set(headers, SESSION, token, seconds, PARTITIONED);
+    if is_framed {
+        return set_framed(headers);
+    }
+    set(headers, LAX_SESSION, token, seconds, LAX);
+    if !is_https {
+        set(headers, HTTP_SESSION, token, seconds, HTTP);
+    }
 }
 
 /// The [`FRAMED`] cookie grants no access, so it gets the longest lifetime that browsers allow.
-pub(crate) fn framed() -> HeaderValue {
-    set(FRAMED, "1", 400 * 86_400)
+pub(crate) fn set_framed(headers: &mut HeaderMap) {
+    set(headers, FRAMED, "1", 400 * 86_400, PARTITIONED);
+}
+
+pub(crate) fn set_waking(headers: &mut HeaderMap, is_https: bool) {
+    set(headers, WAKING, "1", WAKING_SECONDS, PARTITIONED);
+    if !is_https {
+        set(headers, HTTP_WAKING, "1", WAKING_SECONDS, HTTP);
+    }
+}
+
+fn set(headers: &mut HeaderMap, name: &str, value: &str, seconds: u64, attributes: &str) {
+    headers
+        .append(SET_COOKIE, header_value(format!("{name}={value}; Max-Age={seconds}; Path=/; {attributes}")));
 }
 
 /// The edge's cookies of one request.
 #[derive(Default)]
 pub(crate) struct EdgeCookies {
     pub(crate) session: Option<String>,
+    /// The values of [`HTTP_SESSION`], some of which other sandboxes may have set.
+    pub(crate) http_sessions: Vec<String>,
     pub(crate) is_framed: bool,
     pub(crate) saw_waking: bool,
 }
 
 /// Removes the edge's cookies from a request, and leaves the app's cookies unchanged.
-pub(crate) fn take_edge_cookies(headers: &mut HeaderMap) -> EdgeCookies {
+pub(crate) fn take_edge_cookies(headers: &mut HeaderMap, is_https: bool) -> EdgeCookies {
     let mut cookies = EdgeCookies::default();
     let Some(header) = headers.get(COOKIE) else { return cookies };
     let (edge_cookies, app_cookies): (Vec<_>, Vec<_>) =
@@ -46,16 +86,25 @@ pub(crate) fn take_edge_cookies(headers: &mut HeaderMap) -> EdgeCookies {
         return cookies;
     }
     // Trim only plain spaces: another sandbox can set a cookie whose name is ours with other whitespace in front.
-    for (name, value) in
-        edge_cookies.iter().filter_map(|pair| str::from_utf8(pair).ok()?.trim_matches(' ').split_once('='))
-    {
+    let pairs =
+        edge_cookies.iter().filter_map(|pair| str::from_utf8(pair).ok()?.trim_matches(' ').split_once('='));
+    let (mut partitioned, mut lax) = (None, None);
+    // Browsers send longer paths first. Ours is `/`, so few planted cookies can come after it.
+    for (name, value) in pairs.rev() {
         match name {
-            SESSION => cookies.session = Some(value.to_owned()),
+            SESSION => partitioned = partitioned.or(Some(value)),
+            LAX_SESSION => lax = lax.or(Some(value)),
+            HTTP_SESSION if !is_https && cookies.http_sessions.len() < MAX_HTTP_SESSIONS => {
+                cookies.http_sessions.push(value.to_owned());
+            }
             FRAMED => cookies.is_framed = true,
             WAKING => cookies.saw_waking = true,
+            HTTP_WAKING if !is_https => cookies.saw_waking = true,
             _ => {}
         }
     }
+    // If the two differ, the partitioned cookie is the one that the browser failed to replace.
+    cookies.session = lax.or(partitioned).map(str::to_owned);
     match app_cookies.join(&b';').trim_ascii() {
         [] => headers.remove(COOKIE),
         rest => headers.insert(COOKIE, header_value(rest)),
@@ -63,12 +112,14 @@ pub(crate) fn take_edge_cookies(headers: &mut HeaderMap) -> EdgeCookies {
     cookies
 }
 
-/// Whether a cookie's name has the edge's prefix. Browsers send a nameless cookie back as its bare value, so
+/// Whether a cookie's name has one of the edge's prefixes. Browsers send a nameless cookie back as its bare value, so
 /// `=__Host-porthole=x` matches too.
 fn is_edge_cookie(pair: &[u8]) -> bool {
     let pair = pair.trim_ascii_start();
     let name = pair.strip_prefix(b"=").unwrap_or(pair).trim_ascii_start();
-    name.get(..PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(PREFIX.as_bytes()))
+    PREFIXES.iter().any(|prefix| {
+        name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
+    })
 }
 
 /// Confines an app's `Set-Cookie` to its own preview by dropping `Domain`, and partitions the cookie if the preview
@@ -97,20 +148,23 @@ pub(super) mod invariants {
         let Ok(header) = HeaderValue::from_bytes(bytes) else { return };
         let sent = parts(&header);
         let mut headers = HeaderMap::from_iter([(COOKIE, header.clone())]);
-        let cookies = take_edge_cookies(&mut headers);
+        let cookies = take_edge_cookies(&mut headers, true);
         let left = headers.get(COOKIE).map(parts).unwrap_or_default();
-        let prefix = PREFIX.to_lowercase();
+        let prefixes = PREFIXES.map(str::to_lowercase);
         assert!(
-            !left.iter().any(|pair| pair.to_lowercase().starts_with(&prefix)),
+            !left.iter().any(|pair| prefixes.iter().any(|prefix| pair.to_lowercase().starts_with(prefix))),
             "the guest sees none of ours"
         );
-        let is_apps = |pair: &&String| !pair.is_empty() && !pair.to_lowercase().contains(&prefix);
+        let is_apps = |pair: &&String| {
+            !pair.is_empty() && !prefixes.iter().any(|prefix| pair.to_lowercase().contains(prefix))
+        };
         assert!(left.iter().filter(is_apps).eq(sent.iter().filter(is_apps)), "and all of its own");
-        assert!(
-            cookies
-                .session
-                .is_none_or(|token| sent.contains(&format!("{SESSION}={}", token.trim_ascii_end())))
-        );
+        assert!(cookies.session.is_none_or(|token| {
+            [SESSION, LAX_SESSION]
+                .iter()
+                .any(|name| sent.contains(&format!("{name}={}", token.trim_ascii_end())))
+        }));
+        assert!(cookies.http_sessions.is_empty(), "HTTPS accepts only `__Host-` cookies");
 
         for is_framed in [false, true] {
             let Some(confined) = scope_to_host(&header, is_framed) else { continue };
@@ -127,9 +181,13 @@ pub(super) mod invariants {
                 ("", value) => value.into(),
                 (name, value) => format!("{name}={value}"),
             };
-            let cookies = take_edge_cookies(&mut HeaderMap::from_iter([(COOKIE, header_value(returned))]));
+            let cookies =
+                take_edge_cookies(&mut HeaderMap::from_iter([(COOKIE, header_value(returned))]), false);
             assert!(
-                cookies.session.is_none() && !cookies.is_framed && !cookies.saw_waking,
+                cookies.session.is_none()
+                    && cookies.http_sessions.is_empty()
+                    && !cookies.is_framed
+                    && !cookies.saw_waking,
                 "an app sets none of ours"
             );
         }
@@ -160,9 +218,12 @@ mod tests {
             ("a=1; __Host-porthole=T; __Host-porthole-framed=1", Some("T"), Some("a=1")),
             ("__Host-porthole=T", Some("T"), None),
             ("__host-porthole=planted; a=1", None, Some("a=1")),
+            ("__Host-porthole-lax=T; __Host-porthole=stale", Some("T"), None),
+            ("__Host-porthole=stale; __Host-porthole-lax=T", Some("T"), None),
+            ("__porthole=planted; a=1", None, Some("a=1")),
         ] {
             let mut headers = HeaderMap::from_iter([(COOKIE, header_value(sent))]);
-            assert_eq!(take_edge_cookies(&mut headers).session.as_deref(), session, "{sent}");
+            assert_eq!(take_edge_cookies(&mut headers, true).session.as_deref(), session, "{sent}");
             assert_eq!(headers.get(COOKIE), left.map(header_value).as_ref(), "{sent}");
         }
     }
@@ -174,6 +235,7 @@ mod tests {
             ("domain=1; DOMAIN = .preview.test; Path=/;\tdomain=x", false, Some("domain=1; Path=/")),
             ("a=1; SameSite=Lax; secure", true, Some("a=1; SameSite=None; Secure; Partitioned")),
             ("__Host-porthole=x; Secure", false, None),
+            ("__porthole=x", false, None),
             (" = __HOST-porthole=x", false, None),
         ] {
             assert_eq!(scope_to_host(&header_value(set), is_framed), passed.map(header_value), "{set}");
@@ -190,7 +252,7 @@ mod tests {
 
         #[test]
         fn the_edges_cookies_and_an_apps_never_mix(
-            text in "(__Host-porthole(-framed)?=|__HOST-porthole|Domain|samesite|[;= \taé]|; |;){0,10}",
+            text in "(__Host-porthole(-framed|-lax)?=|__porthole=|__HOST-porthole|Domain|samesite|[;= \taé]|; |;){0,10}",
         ) {
             invariants::check(text.as_bytes());
         }

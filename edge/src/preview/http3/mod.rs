@@ -19,12 +19,14 @@ use hyper::body::Frame;
 use porthole_runtime::drain;
 use quinn::crypto::rustls::QuicServerConfig;
 use quinn::{Endpoint, EndpointConfig, Incoming, TokioRuntime, TransportConfig, VarInt};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 pub use self::reuseport::QuicSocket;
 use self::transport::Cancellation;
 use super::admission::HANDSHAKE_TIMEOUT;
+use super::early_hints::HintSender;
 use super::handler;
 use super::quic_limits::RestrictedConnection;
 use super::state::EdgeState;
@@ -153,7 +155,12 @@ async fn serve_request(
         let exchange = std::pin::pin!(async {
             let body = receive(&request, upload).await?;
             let is_head = request.method() == Method::HEAD;
-            let response = handler::handle(state, client, request.map(|()| body)).await;
+            let hints = HintSender::offer(&mut request);
+            let response = std::pin::pin!(handler::handle(state, client, request.map(|()| body)));
+            let response = match hints {
+                Some(hints) => Box::pin(send_hints_until(response, hints, &mut download)).await,
+                None => response.await,
+            };
             pending.mark_responded();
             send(response.map(|body| if is_head { proxy::empty() } else { body }), &mut download).await
         });
@@ -197,6 +204,21 @@ async fn next_frame(upload: &mut Upload) -> Result<Option<Frame<Bytes>>, StreamE
         return Ok(Some(Frame::data(data.copy_to_bytes(data.remaining()))));
     }
     Ok(upload.recv_trailers().await?.map(Frame::trailers))
+}
+
+async fn send_hints_until(
+    mut response: impl Future<Output = Response<Body>> + Unpin,
+    mut hints: mpsc::Receiver<Response<()>>,
+    download: &mut Download,
+) -> Response<Body> {
+    loop {
+        tokio::select! {
+            biased;
+            // A hint may be too large for the client. Any other error recurs when the response is sent.
+            Some(hint) = hints.recv() => drop(download.send_response(hint).await),
+            response = &mut response => return response,
+        }
+    }
 }
 
 async fn send(response: Response<Body>, download: &mut Download) -> Result<(), BoxError> {
