@@ -7,7 +7,7 @@ IMAGE_PACKAGES=(curl e2fsprogs lz4 xz-utils)
 CLUSTER_PACKAGES=(jq postgresql)
 PACKAGING_PACKAGES=(binutils dpkg-dev)
 TEST_PACKAGES=(bind9-dnsutils busybox chromium chromium-headless-shell default-jdk-headless dropbear-bin fonts-dejavu-core
-    git iproute2 libnss3-tools nftables openssh-client openssl pebble postgresql python3-venv rsync sudo systemd tinyproxy-bin zstd)
+    git iproute2 libjgit-java libnss3-tools nftables openssh-client openssl pebble postgresql python3-venv rsync sudo systemd tinyproxy-bin zstd)
 BENCH_PACKAGES=(caddy cmake g++ haproxy iproute2 make nginx openssl postgresql python3-venv squid-openssl)
 
 AS_ROOT=()

@@ -107,6 +107,26 @@ fn a_request_that_is_signed_with_other_aws_keys_is_not_signed_again() {
     let authorization = |id: &str| seen_header(&echo(&agent, &signed_by(id)), "authorization")[0].to_owned();
     assert_contains(&authorization("$AWS_ACCESS_KEY_ID"), "AWS4-HMAC-SHA256 ******");
     assert_eq!(echo(&agent, &signed_by("ASIAASSUMED"))["code"], "egress_denied");
+
+    // With both settings the plugin signs unsigned requests, and must not mistake these requests for unsigned.
+    let own =
+        "X-Amz-Credential=$AWS_ACCESS_KEY_ID/20270101/eu-west-1/sqs/aws4_request&X-Amz-SignedHeaders=host";
+    for (service, arguments) in [
+        ("sqs", format!("'?'\"{own}\"{}", signed_by("ASIAASSUMED"))),
+        (
+            "sqs",
+            " -H \"Authorization: Bearer $AWS_ACCESS_KEY_ID\" -H 'Authorization: AWS ASIAASSUMED:0'".into(),
+        ),
+        ("sqs", " -d 'Action=ListQueues&AWSAccessKeyId=ASIAASSUMED&Signature=0'".into()),
+        ("sqs", " -d AWSAccessKeyId=ASIAASSUMED -H 'X-Amz-Content-Sha256: UNSIGNED-PAYLOAD'".into()),
+        ("s3", "'?AWSAccessKeyId=ASIAASSUMED&Signature=0&Expires=1'".into()),
+        ("s3", " -F x-amz-credential=ASIAASSUMED -F file=text".into()),
+    ] {
+        world.apply(&format!("{ALLOW}{injection}config = {{ region = 'eu-west-1', service = '{service}' }}"));
+        assert_eq!(echo(&agent, &arguments)["code"], "egress_denied", "{arguments}");
+        assert_contains(seen_header(&echo(&agent, " -d a=b"), "authorization")[0], "AWS4-HMAC-SHA256 ******");
+    }
+
     world.apply(&format!("{ALLOW}{injection}guest_credentials = true"));
     assert_contains(&authorization("ASIAASSUMED"), "Credential=ASIAASSUMED/");
 }

@@ -6,6 +6,8 @@ use super::*;
 
 const COMMIT: &str =
     "git -c user.name=agent -c user.email=agent@example.test commit -q --allow-empty -m next";
+const GUARDED: &str = "[[inject]]\nhosts = ['git.example.test']\nplugin = 'git-guard'\nconfig = { branches = ['agent/*'] }
+    [[inject]]\nhosts = ['git.example.test']\nplugin = 'api-key'\nsecrets = { key = 'example' }\nenv = 'TOKEN'";
 
 fn branches(world: &World) -> String {
     shell(&format!("git -C {:?} for-each-ref --format '%(refname:short)'", world.path("repo"))).ok()
@@ -15,11 +17,7 @@ fn branches(world: &World) -> String {
 fn git_clones_and_pushes_with_a_placeholder_and_only_to_the_listed_branches() {
     let world = World::start();
     let _apis = apis(&world);
-    let agent = with_tools(
-        &world,
-        "[[inject]]\nhosts = ['git.example.test']\nplugin = 'git-guard'\nconfig = { branches = ['agent/*'] }
-         [[inject]]\nhosts = ['git.example.test']\nplugin = 'api-key'\nsecrets = { key = 'example' }\nenv = 'TOKEN'",
-    );
+    let agent = with_tools(&world, GUARDED);
     let git = |script: &str| agent.sh(&format!("set -e; export GIT_TRACE_CURL=~/trace; cd repo; {script}"));
     agent.sh("git clone -q https://git:$TOKEN@git.example.test/repo").ok();
     git(&format!("head -c 3M /dev/urandom >large; git add large; {COMMIT}")).ok();
@@ -41,6 +39,41 @@ fn git_clones_and_pushes_with_a_placeholder_and_only_to_the_listed_branches() {
         json!({ "verdict": "denied", "cause": "plugin", "path": "/repo/git-receive-pack" }),
     );
     assert_nowhere(&agent, API_KEY, "");
+}
+
+#[test]
+fn jgit_pushes_with_gzip_and_only_to_the_listed_branches() {
+    let world = World::start();
+    let _apis = apis(&world);
+    let agent = with_tools(&world, GUARDED);
+    agent.sh(&format!("git clone -q https://git:$TOKEN@git.example.test/repo; cd repo; {COMMIT}")).ok();
+    // JGit gzips a push only if that makes it smaller, as it does with several refs.
+    let push = |branches: &str| {
+        let jars = ["org.eclipse.jgit", "javaewah", "jsch", "slf4j-api", "slf4j-nop"];
+        let jars = jars.map(|name| format!("/usr/share/java/{name}.jar")).join(":");
+        let java =
+            format!("cat >Push.java; /usr/lib/jvm/default-java/bin/java -cp {jars} Push.java {branches}");
+        agent.exec(&java).feed(&read_fixture("Push.java")).ok()
+    };
+    assert_contains(&push("agent/x agent/y main"), "this sandbox may push only to the branches agent/*");
+    let output = push("agent/a agent/b agent/c");
+    assert_eq!(branches(&world), "agent/a\nagent/b\nagent/c\nmain\n", "{output}");
+    assert_eq!(grants()["encodings"], json!(["gzip"]));
+}
+
+#[test]
+fn a_forbidden_push_is_refused_however_it_is_compressed() {
+    let world = World::start();
+    let _apis = apis(&world);
+    let agent = with_tools(&world, GUARDED);
+    agent.sh("git clone -q https://git:$TOKEN@git.example.test/repo").ok();
+    let output = agent.exec("cd repo; /opt/tools/venv/bin/python").feed(&read_fixture("gzip_push.py")).ok();
+    assert_eq!(
+        output,
+        "long pushed\nforbidden-last rejected\nsecond-member 403\ntwice 403\ntwo-headers 403\ndeflate 403\n\
+         not-gzip 403\nundeclared 403\ntruncated 403\ntoo-long 403\nbomb rejected\n"
+    );
+    assert_eq!((branches(&world).lines().count(), &grants()["encodings"]), (101, &json!(["x-gzip"])));
 }
 
 #[test]

@@ -13,6 +13,17 @@ fn oauth2(secrets: &str, grant: &str, query: &str) -> String {
     )
 }
 
+fn set_service_account(world: &World) {
+    let key = shell(&format!("openssl pkey -in {:?}", world.path("rsa.pem"))).ok();
+    world.set_secret(
+        "account",
+        &format!(
+            "{:#}",
+            json!({ "type": "service_account", "client_email": "robot@example.test", "private_key": key })
+        ),
+    );
+}
+
 fn assert_no_token_shows(agent: &Sandbox<'_>, output: &str) {
     let tokens = grants()["tokens"].clone();
     tokens
@@ -80,14 +91,7 @@ fn a_rotated_refresh_token_is_stored_durably_and_never_used_twice() {
 fn a_service_account_signs_its_assertion_and_the_ceiling_applies_to_plugin_fetches() {
     let world = World::start();
     let _apis = apis(&world);
-    let key = shell(&format!("openssl pkey -in {:?}", world.path("rsa.pem"))).ok();
-    world.set_secret(
-        "account",
-        &format!(
-            "{:#}",
-            json!({ "type": "service_account", "client_email": "robot@example.test", "private_key": key })
-        ),
-    );
+    set_service_account(&world);
     let agent =
         with_tools(&world, &oauth2("secrets = { service_account = 'account' }", "jwt_bearer", "?lifetime=0"));
     let grant = &agent.sh(WHOAMI).json()["grant"];
@@ -98,4 +102,54 @@ fn a_service_account_signs_its_assertion_and_the_ceiling_applies_to_plugin_fetch
     world.cli("policy ceiling top").ok();
     assert_contains(&agent.curl("https://model.example.test/whoami").ok(), "plugin_failed");
     world.wait_for_log_entry(json!({ "host": "auth.example.test", "plugin": "oauth2", "cause": "ceiling" }));
+}
+
+#[test]
+fn a_service_account_sends_no_empty_scope_and_gets_id_tokens_for_a_target_audience() {
+    let world = World::start();
+    let _apis = apis(&world);
+    set_service_account(&world);
+    let injection = |settings: &str, query: &str| {
+        oauth2("secrets = { service_account = 'account' }", "jwt_bearer", query)
+            .replace("scopes = ['a', 'b']", settings)
+    };
+    let agent = with_tools(&world, &injection("scopes = []", ""));
+    let grant = &agent.sh(WHOAMI).json()["grant"];
+    assert_eq!((grant["iss"].as_str(), grant.get("scope")), (Some("robot@example.test"), None));
+
+    // Only an ID token's own `exp` says whether it can be used again.
+    let audience = "target_audience = 'https://run.example.test'";
+    for (query, grants_so_far) in [("", 2), ("?lifetime=0", 4)] {
+        world.apply(&format!("{ALLOW}{}", injection(audience, query)));
+        let [_, seen] = [(); 2].map(|()| agent.sh(WHOAMI).json());
+        assert_eq!(seen["grant"]["target_audience"], "https://run.example.test");
+        assert_eq!(seen["grant"].get("scope"), None);
+        assert_eq!(grants()["grants"].as_array().unwrap().len(), grants_so_far);
+        assert_no_token_shows(&agent, &seen.to_string());
+    }
+
+    for (rules, reason) in [
+        (injection(&format!("scopes = ['a'], {audience}"), ""), "only one of `scopes` and `target_audience`"),
+        (
+            injection("scopes = ['']", "").replace("auth.example.test", "oauth2.googleapis.com"),
+            "Google needs `scopes`",
+        ),
+    ] {
+        world.write("bad.toml", &format!("name = 'bad'\n{rules}"));
+        world.cli("policy apply bad.toml").refused(reason);
+    }
+}
+
+#[test]
+fn a_token_endpoint_is_not_called_again_before_its_retry_after() {
+    let world = World::start();
+    let _apis = apis(&world);
+    let agent = with_tools(
+        &world,
+        &oauth2("secrets = { client_secret = 'example' }", "client_credentials", "?busy=5"),
+    );
+    eventually("a token is issued", || agent.sh(WHOAMI).status == 0);
+    let calls: Vec<f64> = serde_json::from_value(grants()["token_calls"].clone()).unwrap();
+    assert!(calls.len() == 2 && calls[1] - calls[0] >= 5.0, "{calls:?}");
+    assert_contains(&world.read("log"), "answered 429, and asked for a wait of 5 s");
 }

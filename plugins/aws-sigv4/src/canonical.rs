@@ -1,8 +1,8 @@
 //! Builds SigV4's canonical request, the normalised text that both the client and AWS sign.
 
 use percent_encoding::percent_decode_str;
-use porthole_plugin::Request;
 use porthole_plugin::credentials::escape;
+use porthole_plugin::{Request, Result};
 
 /// `signed` holds the names of the signed headers, sorted.
 pub fn request(request: &Request, normalizes: bool, signed: &[String], payload: &str) -> Vec<u8> {
@@ -29,13 +29,26 @@ pub fn request(request: &Request, normalizes: bool, signed: &[String], payload: 
 
 /// The query's parameters, percent-decoded.
 pub fn parameters(request: &Request) -> Vec<(Vec<u8>, Vec<u8>)> {
+    decode_pairs(&request.query().unwrap_or_default()).collect()
+}
+
+/// The names and values of a query or a form.
+pub fn decode_pairs(text: &str) -> impl Iterator<Item = (Vec<u8>, Vec<u8>)> {
     let decode = |text: &str| percent_decode_str(&text.replace('+', " ")).collect();
-    let query = request.query().unwrap_or_default();
-    let pairs = query
+    let pairs = text
         .split('&')
         .filter(|pair| !pair.is_empty())
         .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-    pairs.map(|(name, value)| (decode(name), decode(value))).collect()
+    pairs.map(move |(name, value)| (decode(name), decode(value)))
+}
+
+/// Leaves the other parameters as they were sent.
+pub fn remove_parameters(request: &Request, is_removed: impl Fn(&str) -> bool) -> Result<()> {
+    let query = request.query().unwrap_or_default();
+    let is_kept =
+        |pair: &&str| !decode_pairs(pair).any(|(name, _)| is_removed(&String::from_utf8_lossy(&name)));
+    let rest = query.split('&').filter(is_kept).collect::<Vec<_>>().join("&");
+    if rest == query { Ok(()) } else { request.set_query(Some(&*rest).filter(|rest| !rest.is_empty())) }
 }
 
 /// The canonical path. For S3 (`normalizes` is false), the path is percent-encoded once and keeps its dot segments.

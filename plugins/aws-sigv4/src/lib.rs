@@ -3,17 +3,22 @@
 
 mod canonical;
 mod chunks;
+mod guest_signature;
 mod signer;
+mod v2;
 
 use std::collections::BTreeSet;
 
 use porthole_plugin::{Outcome, Plugin, Request, Result, Step, secret};
 
-use crate::canonical::parameters;
+use crate::canonical::{parameters, remove_parameters};
+use crate::guest_signature::{GuestSignature, is_signed_form};
 use crate::signer::{ALGORITHM, Signer, digest};
 
 /// Services other than S3 sign the body's hash without sending it in a header, so the body must be buffered and hashed.
 const MAX_HASHED_BYTES: u32 = 16 << 20;
+/// The services that sign as S3 does. `s3tables`, `s3vectors` and `s3files` are not among them.
+const S3_SERVICES: [&str; 4] = ["s3", "s3-object-lambda", "s3-outposts", "s3express"];
 const TOKEN: &str = "x-amz-security-token";
 /// Headers that may change on the way to AWS, which would invalidate the signature.
 const NEVER_SIGNED: [&str; 5] = ["authorization", "connection", "expect", "te", "transfer-encoding"];
@@ -46,7 +51,6 @@ struct SigningScope {
     region: String,
     service: String,
     headers: BTreeSet<String>,
-    is_presigned: bool,
 }
 
 porthole_plugin::export!(AwsSigV4);
@@ -56,12 +60,62 @@ impl Plugin for AwsSigV4 {
     const OPTIONAL_SECRETS: &[&str] = &["session_token"];
 
     fn on_request(&self, request: &Request) -> Result<Outcome> {
-        let mut scope = match self.signing_scope(request) {
-            Ok(Some(scope)) => scope,
-            Ok(None) => return Ok(Outcome::Forward),
+        let signature = match GuestSignature::of(request).and_then(|signature| self.allow(signature)) {
+            Ok(signature) => signature,
             Err(reason) => return Ok(Outcome::refuse(reason)),
         };
-        let is_s3 = scope.service.starts_with("s3");
+        match (signature, &self.region, &self.service) {
+            // Re-signing would change whose request it is. The gateway decides whether other credentials may pass.
+            (GuestSignature::Foreign, ..) => Ok(Outcome::Forward),
+            (GuestSignature::V4 { region, service, headers }, ..) => {
+                self.sign(request, SigningScope { region, service, headers })
+            }
+            (GuestSignature::V2, Some(region), _) => {
+                // Only SigV4 restricts a signature to a region.
+                v2::remove_presigning(request)?;
+                self.sign(request, SigningScope::assumed(request, region, "s3"))
+            }
+            (GuestSignature::V2, None, _) => {
+                v2::remove_presigning(request)?;
+                set_session_token(request)?;
+                v2::sign(request).map(|()| Outcome::Forward)
+            }
+            (GuestSignature::Unsigned, Some(region), Some(service)) => {
+                match is_signed_form(request, S3_SERVICES.contains(&service.as_str())) {
+                    None => Ok(Outcome::NeedBody(MAX_HASHED_BYTES)),
+                    Some(true) => {
+                        Ok(Outcome::refuse("a form that holds its own signature cannot be signed again"))
+                    }
+                    Some(false) => self.sign(request, SigningScope::assumed(request, region, service)),
+                }
+            }
+            (GuestSignature::Unsigned, ..) => Ok(Outcome::Forward),
+        }
+    }
+
+    fn on_body(&self, bytes: Vec<u8>, is_last: bool) -> Result<Step> {
+        chunks::sign(bytes, is_last)
+    }
+}
+
+impl AwsSigV4 {
+    /// Refuses a signature for a region or service other than the configured one. An error is shown to the guest.
+    fn allow(&self, signature: GuestSignature) -> Result<GuestSignature> {
+        let (region, service) = match &signature {
+            GuestSignature::V4 { region, service, .. } => (Some(region.as_str()), Some(service.as_str())),
+            GuestSignature::V2 => (None, Some("s3")),
+            GuestSignature::Unsigned | GuestSignature::Foreign => (None, None),
+        };
+        for (what, only, wanted) in [("region", &self.region, region), ("service", &self.service, service)] {
+            if let Some((only, _)) = only.as_deref().zip(wanted).filter(|(only, wanted)| only != wanted) {
+                return Err(format!("requests are signed only for the {what} {only}"));
+            }
+        }
+        Ok(signature)
+    }
+
+    fn sign(&self, request: &Request, mut scope: SigningScope) -> Result<Outcome> {
+        let is_s3 = S3_SERVICES.contains(&scope.service.as_str());
         let payload = match request.header("x-amz-content-sha256") {
             Some(declared) => declared,
             None if is_s3 => {
@@ -98,84 +152,13 @@ impl Plugin for AwsSigV4 {
         Ok(Outcome::Forward)
     }
 
-    fn on_body(&self, bytes: Vec<u8>, is_last: bool) -> Result<Step> {
-        chunks::sign(bytes, is_last)
-    }
-}
-
-impl AwsSigV4 {
-    /// Returns `None` if the request should be forwarded unchanged, because it is meant to be unsigned or has other
-    /// credentials. An error is shown to the guest.
-    fn signing_scope(&self, request: &Request) -> Result<Option<SigningScope>> {
-        let query = parameters(request);
-        let in_query = |name: &str| {
-            let (_, value) = query.iter().find(|(own, _)| own == name.as_bytes())?;
-            Some(String::from_utf8_lossy(value).into_owned())
-        };
-        let authorization = request.header("authorization").unwrap_or_default();
-        let in_header =
-            |name| authorization.split([' ', ',']).find_map(|part| part.strip_prefix(name)).map(String::from);
-        // Re-signing a request that has other credentials would change whose request it is. The gateway decides whether
-        // such credentials may pass.
-        let credential =
-            in_query("X-Amz-Credential").or(in_query("AWSAccessKeyId")).or(request.header("authorization"));
-        if credential.is_some_and(|credential| !has_placeholder(&credential)) {
-            return Ok(None);
-        }
-        if authorization.starts_with("AWS4-ECDSA") {
-            return Err("SigV4A cannot be signed again: use a regional endpoint".into());
-        }
-
-        let presigned = in_query("X-Amz-Credential").zip(in_query("X-Amz-SignedHeaders"));
-        let is_presigned = presigned.is_some();
-        let scope = match (
-            presigned.or(in_header("Credential=").zip(in_header("SignedHeaders="))),
-            &self.region,
-            &self.service,
-        ) {
-            (Some((credential, headers)), ..) => {
-                let [_, _, region, service, "aws4_request"] = credential.split('/').collect::<Vec<_>>()[..]
-                else {
-                    return Err("the signature's credential is malformed".into());
-                };
-                SigningScope {
-                    region: region.into(),
-                    service: service.into(),
-                    headers: headers.split(';').map(String::from).collect(),
-                    is_presigned,
-                }
-            }
-            (None, Some(region), Some(service)) => {
-                let names = request.headers().into_iter().map(|(name, _)| name);
-                let headers =
-                    names.filter(|name| name.starts_with("x-amz-") || name == "content-type").collect();
-                SigningScope { region: region.clone(), service: service.clone(), headers, is_presigned }
-            }
-            _ => return Ok(None),
-        };
-        for (what, only, wanted) in
-            [("region", &self.region, &scope.region), ("service", &self.service, &scope.service)]
-        {
-            if let Some(only) = only.as_ref().filter(|only| *only != wanted) {
-                return Err(format!("requests are signed only for the {what} {only}"));
-            }
-        }
-        Ok(Some(scope))
-    }
-
-    /// Sets the real date and session token, removes any presigning parameters, and returns the names of the headers to
+    /// Removes any presigning parameters, sets the real date and session token, and returns the names of the headers to
     /// sign.
     fn prepare(&self, request: &Request, scope: &SigningScope, signer: &Signer) -> Result<Vec<String>> {
-        if let Some(query) = request.query().filter(|_| scope.is_presigned) {
-            let rest: Vec<_> = query
-                .split('&')
-                .filter(|pair| !PRESIGNING.contains(&pair.split('=').next().unwrap_or_default()))
-                .collect();
-            request.set_query(Some(&*rest.join("&")).filter(|rest| !rest.is_empty()))?;
+        if parameters(request).iter().any(|(name, _)| name == b"X-Amz-Credential") {
+            remove_parameters(request, |name| PRESIGNING.contains(&name))?;
         }
-        let token =
-            porthole_plugin::is_granted("session_token").then(|| secret("session_token")).transpose()?;
-        request.set_header(TOKEN, token.map(String::into_bytes).as_slice())?;
+        set_session_token(request)?;
         request.set("x-amz-date", signer.time.as_str())?;
 
         let is_signed = |name: &String| match name.as_str() {
@@ -189,8 +172,16 @@ impl AwsSigV4 {
     }
 }
 
-/// Matches the placeholders' common prefix. The access key id may be the placeholder of any variable in `env`, and the
-/// host tells the plugin only one placeholder.
-fn has_placeholder(credential: &str) -> bool {
-    credential.contains("porthole-placeholder-")
+impl SigningScope {
+    /// For a request that has no SigV4 signature to take the scope from.
+    fn assumed(request: &Request, region: &str, service: &str) -> Self {
+        let names = request.headers().into_iter().map(|(name, _)| name);
+        let headers = names.filter(|name| name.starts_with("x-amz-") || name == "content-type").collect();
+        Self { region: region.into(), service: service.into(), headers }
+    }
+}
+
+fn set_session_token(request: &Request) -> Result<()> {
+    let token = porthole_plugin::is_granted("session_token").then(|| secret("session_token")).transpose()?;
+    request.set_header(TOKEN, token.map(String::into_bytes).as_slice())
 }

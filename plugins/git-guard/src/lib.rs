@@ -2,12 +2,16 @@
 
 mod push;
 
+use std::io::Read;
+
+use flate2::bufread::GzDecoder;
 use percent_encoding::percent_decode_str;
 use porthole_plugin::{Message, Outcome, Plugin, Refusal, Request, Result};
 
 use crate::push::{Command, ParseError, Push};
 
-/// How much of the body to buffer, at first and at most, to read the list of ref updates that starts a push.
+/// How much of the body to buffer, at first and at most, to read the list of ref updates that starts a push. The
+/// maximum also limits how much is decompressed.
 const FIRST_READ_BYTES: u32 = 4096;
 const MAX_LIST_BYTES: u32 = 1 << 20;
 
@@ -33,11 +37,17 @@ impl Plugin for GitGuard {
         if !may_be_push(request) {
             return Ok(Outcome::Forward);
         }
-        if request.header("content-encoding").is_some() {
-            return Ok(Outcome::refuse("a push that is compressed as a whole cannot be checked"));
-        }
         let body = request.body();
-        let push = match Push::read(&body) {
+        let decoded = match content_encoding(request).as_str() {
+            "" | "identity" => None,
+            "gzip" | "x-gzip" => Some(gunzip_start(&body)),
+            _ => {
+                return Ok(Outcome::refuse(
+                    "a push can be checked only if it is uncompressed, or gzipped once",
+                ));
+            }
+        };
+        let push = match Push::read(decoded.as_ref().unwrap_or(&body)) {
             Ok(push) => push,
             Err(ParseError::Incomplete)
                 if !request.is_body_whole() && body.len() < MAX_LIST_BYTES as usize =>
@@ -93,6 +103,22 @@ fn may_be_push(request: &Request) -> bool {
     let mut hints: Vec<_> = types.map(|(_, value)| String::from_utf8_lossy(&value).into_owned()).collect();
     hints.push(percent_decode_str(&request.path()).decode_utf8_lossy().into_owned());
     hints.iter().any(|hint| hint.to_ascii_lowercase().contains("git-receive-pack"))
+}
+
+/// All `Content-Encoding` headers as one list, since servers differ in which of several they obey.
+fn content_encoding(request: &Request) -> String {
+    let headers = request.headers().into_iter().filter(|(name, _)| name == "content-encoding");
+    let values: Vec<_> = headers.map(|(_, value)| value).collect();
+    String::from_utf8_lossy(&values.join(&b',')).to_ascii_lowercase()
+}
+
+/// Decompresses the start of the first gzip member. git ignores later members and other servers read them, so the ref
+/// updates must end within the first.
+fn gunzip_start(body: &[u8]) -> Vec<u8> {
+    let mut start = Vec::new();
+    // An error is normal, as `body` is only a prefix. If the error comes too early, the ref updates do not parse.
+    let _ = GzDecoder::new(body).take(MAX_LIST_BYTES.into()).read_to_end(&mut start);
+    start
 }
 
 /// Glob matching in which `*` matches any text, including slashes.

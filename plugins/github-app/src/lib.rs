@@ -85,7 +85,7 @@ impl GitHubApp {
         ];
         let body = json!({ "repositories": self.repositories, "permissions": self.permissions }).to_string();
         let headers = headers.map(|(name, value)| (name.into(), value.into()));
-        let response = porthole_plugin::fetch("POST", &self.token_url(), &headers, body.as_bytes())?;
+        let response = token::post(&self.token_url(), &headers, body.as_bytes())?;
 
         let json: Value = serde_json::from_slice(&response.body).unwrap_or_default();
         let expiry = json["expires_at"]

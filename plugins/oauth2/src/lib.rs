@@ -1,5 +1,7 @@
 //! Gets an OAuth 2.0 access token with credentials that the guest never sees, and sends it as a bearer token.
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use porthole_plugin::credentials::{basic, escape, jwt};
 use porthole_plugin::crypto::Algorithm;
 use porthole_plugin::token::{self, Token};
@@ -25,6 +27,8 @@ pub struct OAuth2 {
     audience: Option<String>,
     /// The user that a service account impersonates.
     subject: Option<String>,
+    /// Asks Google for an ID token for this service, instead of an access token.
+    target_audience: Option<String>,
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
@@ -65,6 +69,7 @@ impl Plugin for OAuth2 {
         if self.grant != Grant::JwtBearer && self.client_id.is_none() {
             return Err("missing field `client_id`".into());
         }
+        self.check_scope_and_target_audience()?;
         self.require_writable_refresh_token()?;
         porthole_plugin::require_fetch(self.token_url()?)
     }
@@ -83,6 +88,27 @@ impl OAuth2 {
     fn token_url(&self) -> Result<&str> {
         let default = (self.grant == Grant::JwtBearer).then_some(GOOGLE);
         self.token_url.as_deref().or(default).ok_or("missing field `token_url`".into())
+    }
+
+    /// `None` rather than an empty scope, which servers reject.
+    fn scope(&self) -> Option<String> {
+        let scopes: Vec<_> = self.scopes.iter().flat_map(|scope| scope.split_whitespace()).collect();
+        (!scopes.is_empty()).then(|| scopes.join(" "))
+    }
+
+    fn check_scope_and_target_audience(&self) -> Result<()> {
+        let is_service_account = self.grant == Grant::JwtBearer;
+        match (self.scope(), self.target_audience.as_deref()) {
+            (_, Some(_)) if !is_service_account => {
+                Err("`target_audience` needs grant = \"jwt_bearer\"".into())
+            }
+            (_, Some("")) => Err("`target_audience` cannot be empty".into()),
+            (Some(_), Some(_)) => Err("give only one of `scopes` and `target_audience`".into()),
+            (None, None) if is_service_account && self.token_url()? == GOOGLE => {
+                Err("Google needs `scopes` for an access token, or `target_audience` for an ID token".into())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Using a refresh token may invalidate it, so the plugin must be able to store the replacement.
@@ -110,8 +136,8 @@ impl OAuth2 {
                 ]
             }
         };
-        if self.grant != Grant::JwtBearer && !self.scopes.is_empty() {
-            form.push(("scope", self.scopes.join(" ")));
+        if self.grant != Grant::JwtBearer {
+            form.extend(self.scope().map(|scope| ("scope", scope)));
         }
         form.extend(self.audience.clone().map(|audience| ("audience", audience)));
 
@@ -131,8 +157,7 @@ impl OAuth2 {
         let headers: Vec<_> =
             headers.into_iter().map(|(name, value): (_, String)| (name.into(), value.into())).collect();
         let form: Vec<_> = form.iter().map(|(name, value)| format!("{name}={}", escape(value))).collect();
-        let response =
-            porthole_plugin::fetch("POST", self.token_url()?, &headers, form.join("&").as_bytes())?;
+        let response = token::post(self.token_url()?, &headers, form.join("&").as_bytes())?;
         self.parse_token_response(
             response.status,
             &serde_json::from_slice(&response.body).unwrap_or_default(),
@@ -145,7 +170,8 @@ impl OAuth2 {
         {
             porthole_plugin::store_secret("refresh_token", rotated)?;
         }
-        let (200, Some(value)) = (status, response["access_token"].as_str()) else {
+        let field = if self.target_audience.is_some() { "id_token" } else { "access_token" };
+        let (200, Some(value)) = (status, response[field].as_str()) else {
             let details =
                 ["error", "error_description"].map(|field| response[field].as_str().unwrap_or_default());
             return Err(format!(
@@ -156,6 +182,7 @@ impl OAuth2 {
         let lifetime = &response["expires_in"];
         let lifetime =
             lifetime.as_f64().map(|seconds| seconds as u64).or_else(|| lifetime.as_str()?.parse().ok());
+        let lifetime = self.target_audience.as_ref().and_then(|_| seconds_until_expiry(value)).or(lifetime);
         Ok(Token { value: value.into(), lifetime_seconds: lifetime.unwrap_or(ASSUMED_LIFETIME_SECONDS) })
     }
 
@@ -166,13 +193,23 @@ impl OAuth2 {
         let mut claims = json!({
             "iss": account.client_email,
             "aud": self.token_url()?,
-            "scope": self.scopes.join(" "),
             "iat": now,
             "exp": now + ASSERTION_SECONDS,
         });
-        if let Some(subject) = &self.subject {
-            claims["sub"] = subject.as_str().into();
+        for (name, value) in
+            [("scope", &self.scope()), ("sub", &self.subject), ("target_audience", &self.target_audience)]
+        {
+            if let Some(value) = value {
+                claims[name] = value.as_str().into();
+            }
         }
         jwt(Algorithm::Rs256, &account.private_key, account.private_key_id.as_deref(), &claims)
     }
+}
+
+/// An ID token comes without `expires_in`, but is a JWT with an `exp` claim.
+fn seconds_until_expiry(jwt: &str) -> Option<u64> {
+    let claims: Value =
+        serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(jwt.split('.').nth(1)?).ok()?).ok()?;
+    Some(claims["exp"].as_u64()?.saturating_sub(porthole_plugin::now() / 1000))
 }

@@ -10,12 +10,16 @@ use http::Response;
 
 use super::*;
 
+const INJECTION: &str = "fetch = ['id.test']\nconfig = { grant = 'client_credentials', client_id = 'a', token_url = 'https://id.test/' }";
+
 /// A mock token endpoint, whose tokens last 100 seconds on a clock that the test sets.
 #[derive(Default)]
 struct Endpoint {
     seconds: AtomicU64,
     calls: AtomicU64,
     is_down: AtomicBool,
+    /// If set, the first call gets 503 with this `Retry-After`.
+    retry_after: Option<&'static str>,
 }
 
 impl HostServices for Endpoint {
@@ -28,8 +32,11 @@ impl HostServices for Endpoint {
             r#"{{"access_token": "t{}", "expires_in": "100"}}"#,
             self.calls.fetch_add(1, Relaxed) + 1
         );
+        let busy = self.retry_after.filter(|_| self.calls.load(Relaxed) == 1);
         std::future::ready(if self.is_down.load(Relaxed) {
             Err("down".into())
+        } else if let Some(wait) = busy {
+            Ok(Response::builder().status(503).header("retry-after", wait).body(Bytes::new()).unwrap())
         } else {
             Ok(Response::new(answer.into()))
         })
@@ -44,7 +51,6 @@ impl HostServices for Endpoint {
 #[tokio::test]
 async fn a_token_is_cached_renewed_early_and_used_until_expiry_if_renewal_fails() {
     let (endpoint, memory) = (Arc::new(Endpoint::default()), Arc::new(InjectionState::default()));
-    let rest = "fetch = ['id.test']\nconfig = { grant = 'client_credentials', client_id = 'a', token_url = 'https://id.test/' }";
     for (seconds, is_down, status, expected) in [
         (0, false, 200, "Bearer t1"),
         (79, false, 200, "Bearer t1"),
@@ -61,7 +67,7 @@ async fn a_token_is_cached_renewed_early_and_used_until_expiry_if_renewal_fails(
         let grant = Grant {
             memory: Arc::clone(&memory),
             services: endpoint.clone(),
-            ..grant(rest, &[("client_secret", "")])
+            ..grant(INJECTION, &[("client_secret", "")])
         };
         let invocation = Invocation::new(plugin("oauth2"), grant);
         let sent = forwarded(&invocation, request("GET /", &[], "")).await;
@@ -71,5 +77,25 @@ async fn a_token_is_cached_renewed_early_and_used_until_expiry_if_renewal_fails(
             "at {seconds} s"
         );
         invocation.on_response(&mut Response::builder().status(status).body(()).unwrap()).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn retry_after_is_seconds_or_a_date_and_is_obeyed_for_at_most_an_hour() {
+    for (header, wait) in
+        [("30", 30), ("Thu, 01 Jan 1970 00:02:00 GMT", 110), ("99999999999", 3600), ("0", 2), ("soon", 2)]
+    {
+        let endpoint = Arc::new(Endpoint { retry_after: Some(header), ..Endpoint::default() });
+        let memory = Arc::new(InjectionState::default());
+        for (elapsed, passes) in [(0, false), (wait - 1, false), (wait, true)] {
+            endpoint.seconds.store(10 + elapsed, Relaxed);
+            let grant = Grant {
+                memory: Arc::clone(&memory),
+                services: endpoint.clone(),
+                ..grant(INJECTION, &[("client_secret", "")])
+            };
+            let sent = forwarded(&Invocation::new(plugin("oauth2"), grant), request("GET /", &[], "")).await;
+            assert_eq!(sent.is_ok(), passes, "{header}, after {elapsed} s");
+        }
     }
 }

@@ -1,0 +1,99 @@
+//! Finds out whether the guest signed a request, with whose key, and in which version.
+
+use std::collections::BTreeSet;
+
+use porthole_plugin::{Request, Result};
+
+use crate::canonical::{decode_pairs, parameters};
+
+/// The access key id may be the placeholder of any variable in `env`, and the host tells the plugin only one
+/// placeholder, so the common prefix is matched.
+const PLACEHOLDER_PREFIX: &str = "porthole-placeholder-";
+
+pub enum GuestSignature {
+    Unsigned,
+    /// Some credential in the request is not a placeholder.
+    Foreign,
+    /// S3's Signature Version 2, which names no region.
+    V2,
+    V4 {
+        region: String,
+        service: String,
+        headers: BTreeSet<String>,
+    },
+}
+
+impl GuestSignature {
+    /// An error is shown to the guest.
+    pub fn of(request: &Request) -> Result<Self> {
+        let query = parameters(request);
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let headers = request.headers().into_iter().filter(|(name, _)| name == "authorization");
+        let authorizations: Vec<_> = headers.map(|(_, value)| text(&value)).collect();
+        let mut key_ids = query
+            .iter()
+            .filter(|(name, _)| is_key_id(name))
+            .map(|(_, value)| text(value))
+            .chain(authorizations.iter().map(|value| key_id(value).into()));
+        if key_ids.any(|id| !id.starts_with(PLACEHOLDER_PREFIX)) {
+            return Ok(Self::Foreign);
+        }
+
+        let in_query =
+            |name: &str| query.iter().find(|(own, _)| own == name.as_bytes()).map(|(_, value)| text(value));
+        let authorization = authorizations.first().map_or("", String::as_str);
+        let in_header = |name| field(authorization, name).map(String::from);
+        let algorithm = in_query("X-Amz-Algorithm").unwrap_or(authorization.into());
+        if algorithm.starts_with("AWS4-ECDSA") {
+            return Err("SigV4A cannot be signed again: use a regional endpoint".into());
+        }
+        let presigned = in_query("X-Amz-Credential").zip(in_query("X-Amz-SignedHeaders"));
+        match presigned.or(in_header("Credential=").zip(in_header("SignedHeaders="))) {
+            Some((credential, headers)) => match credential.split('/').collect::<Vec<_>>()[..] {
+                [_, _, region, service, "aws4_request"] => Ok(Self::V4 {
+                    region: region.into(),
+                    service: service.into(),
+                    headers: headers.split(';').map(String::from).collect(),
+                }),
+                _ => Err("the signature's credential is malformed".into()),
+            },
+            None if in_query("SignatureVersion").is_some() => {
+                Err("Signature Version 2 can be signed again only for S3".into())
+            }
+            None if in_query("AWSAccessKeyId").is_some() => Ok(Self::V2),
+            None => Ok(Self::Unsigned),
+        }
+    }
+}
+
+/// Whether the request is a form that has a signature among its fields. Returns `None` if that depends on a body that
+/// has not been buffered yet.
+pub fn is_signed_form(request: &Request, is_s3: bool) -> Option<bool> {
+    let kind = request.header("content-type").unwrap_or_default().to_ascii_lowercase();
+    if is_s3 {
+        // A presigned POST. S3's other uses of POST all have a query.
+        Some(
+            request.method() == "POST"
+                && request.query().is_none()
+                && kind.starts_with("multipart/form-data"),
+        )
+    } else if kind.starts_with("application/x-www-form-urlencoded") {
+        let body = Some(request.body()).filter(|body| !body.is_empty() || request.is_body_whole())?;
+        Some(decode_pairs(&String::from_utf8_lossy(&body)).any(|(name, _)| is_key_id(&name)))
+    } else {
+        Some(false)
+    }
+}
+
+fn is_key_id(parameter: &[u8]) -> bool {
+    parameter.eq_ignore_ascii_case(b"X-Amz-Credential") || parameter.eq_ignore_ascii_case(b"AWSAccessKeyId")
+}
+
+/// The part of an `Authorization` value that starts with the key.
+fn key_id(authorization: &str) -> &str {
+    field(authorization, "Credential=").or(authorization.rsplit(' ').next()).unwrap_or_default()
+}
+
+fn field<'a>(authorization: &'a str, name: &str) -> Option<&'a str> {
+    authorization.split([' ', ',']).find_map(|part| part.strip_prefix(name))
+}
