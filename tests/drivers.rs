@@ -1,12 +1,10 @@
-//! The conformance suite, `porthole doctor --driver`, on every driver. Firecracker and Cloud Hypervisor are mocked.
+//! The conformance suite, `porthole doctor --driver`, on every driver.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use crate::harness::*;
-
-const DESCRIPTIONS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/data/vmm-apis");
 
 /// Runs the conformance suite. Returns the steps that did not pass.
 fn run_conformance(driver: &str, doctor: &mut Command) -> Vec<String> {
@@ -26,17 +24,6 @@ fn run_conformance(driver: &str, doctor: &mut Command) -> Vec<String> {
     others.map(|step| step["step"].as_str().unwrap().into()).collect()
 }
 
-/// Runs the conformance suite on a mock VMM. Returns the VMM API routes that the driver called.
-fn run_conformance_on_mock(driver: &str) -> String {
-    let mock_vmms = MockVmms::install();
-    assert_eq!(
-        run_conformance(driver, Command::new("env").args(mock_vmms.launcher()).arg(PORTHOLE)),
-        [""; 0]
-    );
-    let exchanges = mock_vmms.exchanges();
-    shell(&format!("{}/venv/bin/python {FIXTURES}/vmm_check.py {DESCRIPTIONS} {exchanges:?}", tools())).ok()
-}
-
 #[test]
 fn process() {
     let skipped = run_conformance("process", &mut Command::new(PORTHOLE));
@@ -44,8 +31,8 @@ fn process() {
 }
 
 #[test]
-fn qemu() {
-    assert_eq!(run_conformance("qemu", &mut Command::new(PORTHOLE)), [""; 0]);
+fn vm() {
+    assert_eq!(run_conformance(&VM.to_string(), &mut Command::new(PORTHOLE)), [""; 0]);
 }
 
 #[test]
@@ -54,20 +41,11 @@ fn external() {
 }
 
 #[test]
-#[ignore = "needs ../shared/data and the tools of ./dev test"]
-fn firecracker_against_its_description() {
+fn firecracker_on_a_mock() {
+    let mock = MockVmm::install();
     assert_eq!(
-        run_conformance_on_mock("firecracker"),
-        "/ /actions /boot-source /drives/{drive_id} /machine-config /network-interfaces/{iface_id} /snapshot/create /snapshot/load /vm\n"
-    );
-}
-
-#[test]
-#[ignore = "needs ../shared/data and the tools of ./dev test"]
-fn cloud_hypervisor_against_its_description() {
-    assert_eq!(
-        run_conformance_on_mock("cloud-hypervisor"),
-        "/vm.boot /vm.create /vm.info /vm.pause /vm.restore /vm.resume /vm.snapshot\n"
+        run_conformance("firecracker", Command::new("env").args(mock.launcher()).arg(PORTHOLE)),
+        [""; 0]
     );
 }
 
@@ -82,4 +60,19 @@ fn a_failing_driver_is_reported_with_its_step_and_its_last_output() {
     let outcome = doctor.args(["doctor", "--driver", "cloud-hypervisor", "--image", &IMAGE]).run();
     assert_eq!(outcome.status, 1);
     assert_contains(&outcome.stdout, "failed   the VMM did not start: no KVM here");
+}
+
+#[test]
+fn a_bubblewrap_that_is_too_old_is_reported() {
+    enter_new_machine();
+    let bin = tempfile::tempdir().unwrap();
+    shell(&format!(
+        "cd {:?}; printf '#!/bin/sh\\necho \"  --size BYTES\"' >bwrap; chmod 755 bwrap",
+        bin.path()
+    ))
+    .ok();
+    let outcome =
+        Command::new(PORTHOLE).env("PATH", bin.path()).args(["doctor", "--driver", "process"]).run();
+    assert_eq!(outcome.status, 1);
+    assert_contains(&outcome.stdout, "has no option --bind-fd yet; upgrade bubblewrap");
 }

@@ -32,7 +32,7 @@ fn forked_children_inherit_memory_and_disk_and_are_independent() {
     let world = World::start();
     world.set_secret("example", API_KEY);
     world.apply(POLICY);
-    let parent = world.web_server(Driver::Qemu, "--policy test --label team=blue");
+    let parent = world.web_server(*VM, "--policy test --label team=blue");
     world.cli("port web 3000 --public").ok();
     parent.sh("printf disk >note; sync; printf memory >/tmp/note; printf $API_KEY >/tmp/placeholder").ok();
     let token = parent.preview("3000").token;
@@ -73,7 +73,7 @@ fn no_program_in_a_fork_runs_before_it_has_its_own_randomness_and_boot_id() {
     let world = World::start();
     let draw = "cd /proc/sys/kernel; cat random/boot_id >/tmp/first-boot
         until [ -e /tmp/enough ]; do read name <hostname; read id <random/uuid; echo $name $id; done >/tmp/draws";
-    let parent = world.create("parent", Driver::Qemu, "", draw);
+    let parent = world.create("parent", *VM, "", draw);
     eventually("it draws", || parent.sh("test -s /tmp/draws").status == 0);
     // `one` and `two` are copies of a running VM. `three` and `four` are copies of a paused VM that is itself a fork.
     world.cli("sandbox fork parent one two").ok();
@@ -119,7 +119,7 @@ fn a_childs_inherited_connections_are_reset_and_its_synthetic_addresses_stay_val
     world.set_secret("example", API_KEY);
     world.apply(POLICY);
     let script = "curl -sS https://www.example.test/events -D /tmp/head; echo ended >/tmp/ended";
-    let parent = world.create("parent", Driver::Qemu, "--policy test", script);
+    let parent = world.create("parent", *VM, "--policy test", script);
     eventually("the stream is open", || parent.sh("grep event-stream /tmp/head").status == 0);
     let address = parent
         .sh("curl -sS -w '%{remote_ip}' -o /dev/null --http0.9 -m 1 http://other.example.test:2222")
@@ -137,7 +137,7 @@ fn a_childs_inherited_connections_are_reset_and_its_synthetic_addresses_stay_val
 #[test]
 fn a_snapshot_is_a_template_that_outlives_its_sandbox_and_the_daemons() {
     let world = World::start();
-    let web = world.web_server(Driver::Qemu, "--memory 192MiB");
+    let web = world.web_server(*VM, "--memory 192MiB");
     web.sh("printf warm >/tmp/cache").ok();
     web.act("pause");
     world.cli("snapshot create web warm").ok();
@@ -159,7 +159,7 @@ fn a_snapshot_is_a_template_that_outlives_its_sandbox_and_the_daemons() {
 #[test]
 fn repeated_snapshots_keep_few_disk_layers_and_all_data() {
     let world = World::start();
-    let vm = world.create("vm", Driver::Qemu, "--memory 128MiB", "");
+    let vm = world.create("vm", *VM, "--memory 128MiB", "");
     for round in 0..10 {
         vm.sh(&format!("printf {round} >note{round}; sync")).ok();
         world.cli(&format!("snapshot create vm s{round}")).ok();
@@ -175,7 +175,7 @@ fn repeated_snapshots_keep_few_disk_layers_and_all_data() {
 #[test]
 fn a_fork_is_atomic_and_idempotent() {
     let world = World::with_edge("[host]\nmemory = '760MiB'");
-    let vm = world.create("vm", Driver::Qemu, "", "");
+    let vm = world.create("vm", *VM, "", "");
     world.create("plain", Driver::Process, "", "");
     world.cli("sandbox fork plain one").refused("has the process driver");
     world.cli("sandbox fork vm one plain").refused("there is already a sandbox named `plain`");
@@ -191,7 +191,7 @@ fn a_fork_is_atomic_and_idempotent() {
 #[test]
 fn a_vm_has_the_cpus_memory_and_disk_that_it_is_given() {
     let world = World::start();
-    let vm = world.create("vm", Driver::Qemu, "--cpus 2 --memory 512MiB --disk 1GiB", "");
+    let vm = world.create("vm", *VM, "--cpus 2 --memory 512MiB --disk 1GiB", "");
     let measure = || -> Vec<u32> {
         let figures =
             vm.sh("nproc; free -m | awk '/^Mem/ { print $2 }'; df -m / | awk 'NR == 2 { print $2 }'").ok();
@@ -206,7 +206,7 @@ fn a_vm_has_the_cpus_memory_and_disk_that_it_is_given() {
     vm.act("stop");
     assert!(matches!(measure()[..], [1, 200..=256, 1900..=2048]), "{:?}", measure());
     world
-        .cli(&format!("sandbox create small --driver qemu --image {} --disk 100MiB", *IMAGE))
+        .cli(&format!("sandbox create small --driver {} --image {} --disk 100MiB", *VM, *IMAGE))
         .refused("smaller than the image's");
 }
 
@@ -216,19 +216,19 @@ fn a_vm_boots_from_a_users_own_kernel_and_root_disk() {
     let world = World::start();
     let (folder, image) = (world.path("").display().to_string(), &*IMAGE);
     shell(&format!(
-        "cd {folder}; mkdir -p mine tree/bin; ln -s {image}/kernel {image}/modules mine/
+        "cd {folder}; mkdir -p mine tree/bin; ln -s {image}/kernel {image}/modules {image}/elf mine/
          debugfs -R 'dump -p /bin/busybox tree/bin/busybox' {image}/root.img; ln -s busybox tree/bin/sh
          echo my own >tree/motd; mkfs.ext4 -q -d tree mine/root.img 32M"
     ))
     .ok();
-    world.cli("sandbox create vm --driver qemu --image mine").ok();
+    world.cli(&format!("sandbox create vm --driver {} --image mine", *VM)).ok();
     assert_eq!(world.sandbox("vm").sh("busybox cat /motd").ok(), "my own\n");
 }
 
 #[test]
 fn a_vm_responds_during_a_fork_and_the_child_loses_no_memory_write() {
     let world = World::start();
-    let vm = world.web_server(Driver::Qemu, "");
+    let vm = world.web_server(*VM, "");
     let count = "for (pass = 0; ; pass++) {
         for (cell = 0; cell < 20000; cell++) if (cells[cell]++ != pass) exit
         print pass; fflush()

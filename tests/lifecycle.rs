@@ -67,7 +67,7 @@ fn a_sandbox_that_dies_is_shown_as_failed_and_started_by_a_visitor(driver: Drive
     // The process to kill is the VMM, or the guest's init.
     let is_first = |pid: &u32| {
         fs::read_to_string(format!("/proc/{pid}/comm"))
-            .is_ok_and(|name| name.starts_with("qemu") || name.starts_with("porthole"))
+            .is_ok_and(|name| driver.runs_vm() || name.starts_with("porthole"))
     };
     signal(web.processes().into_iter().find(is_first).unwrap(), Signal::KILL);
 
@@ -79,13 +79,60 @@ fn a_sandbox_that_dies_is_shown_as_failed_and_started_by_a_visitor(driver: Drive
 
 fn a_sandbox_that_does_not_start_leaves_nothing(driver: Driver) {
     let world = World::start();
-    let image = if driver == Driver::Qemu { format!("--image {}", *IMAGE) } else { String::new() };
+    let image = if driver.runs_vm() { format!("--image {}", *IMAGE) } else { String::new() };
     world
         .cli(&format!("sandbox create web --driver {driver} {image} -- no-such-program"))
         .refused("cannot run \"no-such-program\"");
     assert_eq!(world.cli("sandbox list --json").json(), serde_json::json!([]));
     assert_eq!(fs::read_dir(world.path("state/host/sandboxes")).unwrap().count(), 0);
     assert!(!fs::read_to_string("/proc/self/mounts").unwrap().contains(world.path("").to_str().unwrap()));
+}
+
+#[test]
+fn a_vm_that_reboots_runs_again_one_that_powers_off_is_stopped_and_one_that_panics_has_failed() {
+    let world = World::start();
+    let web = world.web_server(*VM, "");
+    // The console must still be read after a restart of the host, and however much the guest has printed.
+    world.kill("host");
+    web.sh("yes noise | head -c 100000 >/dev/console").ok();
+    let end_by = |command: &str, event: &str| {
+        let before = web.events().len();
+        web.sh(command);
+        eventually(&format!("{command} leads to {event}"), || web.events()[before..].contains(&event.into()));
+        web.show()["failure"].as_str().map(String::from)
+    };
+
+    // Without -f, `reboot` and `poweroff` only signal process 1, which must flush the disk.
+    web.preview("3000").get("/").ok();
+    assert_eq!(end_by("printf kept >www/note; reboot", "running by crash"), None);
+    web.assert_is("running", 0);
+    assert_eq!(web.preview("3000").get("/note").ok(), "kept");
+    assert_eq!(end_by("poweroff", "stopped by crash"), None);
+    assert_eq!(kernel_resources_of(&web.id()), [""; 0]);
+
+    web.act("start");
+    web.act("hibernate");
+    let failure = end_by("echo c >/proc/sysrq-trigger", "failed by crash");
+    assert_eq!(failure.as_deref(), Some("the guest's kernel panicked: sysrq triggered crash"));
+    assert_eq!(kernel_resources_of(&web.id()), [""; 0]);
+    assert_eq!(web.preview("3000").get("/note").ok(), "kept");
+}
+
+#[test]
+fn the_accelerator_is_shown_and_emulation_comes_with_its_reason() {
+    let world = World::start();
+    let created = world.cli(&format!("sandbox create vm --driver qemu --image {}", *IMAGE));
+    let vm = world.sandbox("vm");
+    let accelerator = vm.show()["accelerator"].clone();
+    let is_kvm =
+        vm.sh("grep -q kvm-clock /sys/devices/system/clocksource/*/available_clocksource").status == 0;
+    assert_eq!(accelerator["name"], if is_kvm { "kvm" } else { "emulation" });
+    assert_eq!(created.stderr.contains("warning: vm runs under emulation, because"), !is_kvm);
+
+    let shown = accelerator["reason"].as_str().unwrap_or("KVM");
+    for command in ["status", "sandbox show vm", "doctor --config porthole.toml"] {
+        assert_contains(&world.cli(command).stdout, shown);
+    }
 }
 
 #[test]

@@ -77,7 +77,7 @@ pub enum Cause {
     Traffic,
     Idleness,
     Lifetime,
-    /// The guest exited by itself, or the host found it missing.
+    /// The guest crashed, rebooted or powered off, or the host found it missing.
     Crash,
     /// The platform that runs an `external` sandbox reported the change.
     Platform,
@@ -98,6 +98,23 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(ignore)]
     pub limits: Option<Limits>,
+    /// What ran a VM at its last start.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub accelerator: Option<Accelerator>,
+}
+
+/// What executes a VM's instructions.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema, derive_more::Display)]
+#[serde(tag = "name", rename_all = "lowercase")]
+pub enum Accelerator {
+    #[display("KVM")]
+    Kvm,
+    /// QEMU's software emulation, which is slow, and which QEMU does not regard as a security boundary.
+    #[display("emulation, because {reason}")]
+    Emulation {
+        /// Why KVM is not used.
+        reason: String,
+    },
 }
 
 /// The limits that a host enforced at a sandbox's last start. A limit that the host could not enforce is

@@ -115,9 +115,6 @@ impl Spec {
             Some(_) if !driver.runs_vm() => {
                 bail!("the {driver} driver takes no image: choose the qemu driver")
             }
-            None if driver.runs_vm() => {
-                bail!("the {driver} driver needs an image; `./dev image` builds one")
-            }
             Some(image) if !image.is_absolute() => bail!("the image {image:?} is not an absolute path"),
             _ if driver != Driver::Process && !self.mounts.is_empty() => {
                 bail!("only the process driver has mounts")
@@ -289,7 +286,7 @@ mod tests {
     fn a_driver_is_given_only_what_it_can_use() {
         let vm = Spec { driver: Driver::Qemu, image: Some("/image".into()), ..Spec::default() };
         assert_eq!(vm.check(), Ok(()));
-        assert!(Spec { image: None, ..vm.clone() }.check().is_err());
+        assert!(Spec { image: None, ..vm.clone() }.check().is_ok());
         assert!(Spec { driver: Driver::Process, ..vm.clone() }.check().is_err());
         assert!(Spec { mounts: vec!["/a:/b".parse().unwrap()], ..vm.clone() }.check().is_err());
         assert!(Spec { command: vec!["a\0".into()], ..vm }.check().is_err());

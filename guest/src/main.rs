@@ -11,6 +11,7 @@ mod exec;
 mod frames;
 mod freezer;
 mod network;
+mod power;
 mod relay;
 mod requests;
 mod restore;
@@ -56,6 +57,9 @@ fn run() -> io::Result<()> {
     };
 
     let children = Children::start_reaping(home);
+    if arguments.is_empty() {
+        power::serve_signals(Arc::clone(&children))?;
+    }
     let listener = TcpListener::bind((address, PORT))?;
     loop {
         match listener.accept() {

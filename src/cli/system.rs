@@ -33,11 +33,18 @@ impl Status {
             }
             tokio::time::sleep(Duration::from_millis(25)).await;
         };
-        let rows = status.roles.iter().map(|RoleStatus { role, host, pid, ready }| {
+        let rows = status.roles.iter().map(|RoleStatus { role, host, pid, ready, accelerator }| {
             let state = if *ready { "ready" } else { "not ready" };
-            cells([&RoleInstance { role: *role, host: host.clone() }, &or_dash(*pid), &state])
+            cells([
+                &RoleInstance { role: *role, host: host.clone() },
+                &or_dash(*pid),
+                &state,
+                &or_dash(accelerator.as_ref()),
+            ])
         });
-        context.output.show(&status, |_| table_with_headings(["ROLE", "PID", "STATE"], rows))?;
+        context
+            .output
+            .show(&status, |_| table_with_headings(["ROLE", "PID", "STATE", "ACCELERATOR"], rows))?;
         Ok(ExitCode::from(u8::from(!status.ready)))
     }
 }

@@ -28,8 +28,8 @@ pub(crate) struct Demo {
     /// The sandbox's driver: process or qemu
     #[arg(long, default_value = "process", value_parser = parse_enum::<Driver>)]
     driver: Driver,
-    /// The folder that holds the VM's image
-    #[arg(long, value_name = "DIR", required_if_eq("driver", "qemu"))]
+    /// The folder that holds the VM's image [default: the base image]
+    #[arg(long, value_name = "DIR")]
     image: Option<PathBuf>,
 }
 

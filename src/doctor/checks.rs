@@ -15,6 +15,8 @@ use rustix::process::Resource;
 use rustls::pki_types::ServerName;
 use rustls::server::ParsedCertificate;
 
+use crate::daemon::rootless;
+
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
 /// This limit and the next two are enough for a thousand sandboxes.
 const DESCRIPTORS: u64 = 16_384;
@@ -44,7 +46,8 @@ pub(super) fn warnings(settings: &Settings) -> Vec<Requirement> {
         Requirement::new("wildcard in DNS", "previews", wildcard(settings, &preview)),
         Requirement::new("certificate", "previews, the API", certificate(settings, &preview)),
     ];
-    all.extend(porthole_vmm_agent::limit_requirements());
+    let delegated = rootless::delegated_cgroup().ok().filter(|_| !rustix::process::geteuid().is_root());
+    all.extend(porthole_vmm_agent::optional_requirements(delegated));
     all
 }
 

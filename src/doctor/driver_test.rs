@@ -71,6 +71,7 @@ impl<'a> DriverTest<'a> {
 
     pub(super) async fn run(&mut self) -> Vec<Step> {
         self.run_step("start", Self::start).await;
+        self.note_accelerator().await;
         self.run_step("pause and wake", async |test| test.sleep_and_wake(State::Paused).await).await;
         self.run_step("hibernate and wake", Self::hibernate).await;
         self.run_step("adopt after a restart", Self::adopt).await;
@@ -107,6 +108,19 @@ impl<'a> DriverTest<'a> {
             self.send(Method::PUT, "/probe/state", json!({ "state": "stopped", "reported": true })).await?;
         }
         self.expect("probe", WRITE_MARKS, "").await
+    }
+
+    async fn note_accelerator(&mut self) {
+        if let (Ok(Some(accelerator)), Some(start)) =
+            (self.probe().await.map(|probe| probe.status.accelerator), self.steps.last_mut())
+            && start.verdict == StepResult::Passed
+        {
+            start.detail = format!("under {accelerator}");
+        }
+    }
+
+    async fn probe(&self) -> Result<Sandbox> {
+        Client::local(self.state)?.call(Method::GET, "/v1/sandboxes/probe").await
     }
 
     async fn sleep_and_wake(&self, state: State) -> Outcome {
@@ -161,7 +175,7 @@ impl<'a> DriverTest<'a> {
     }
 
     async fn expect_to_wake(&self, state: State) -> Outcome {
-        let found: Sandbox = Client::local(self.state)?.call(Method::GET, "/v1/sandboxes/probe").await?;
+        let found = self.probe().await?;
         ensure!(found.status.state == state, "the sandbox is {} and should be {state}", found.status.state);
         let before = Timestamp::now().as_second();
         let script = format!("{READ_MARKS}; test $(date +%s) -ge {} || echo late", before - 1);

@@ -24,7 +24,7 @@ pub(crate) struct Doctor {
     /// Test this driver: run a sandbox through its whole lifecycle, in a temporary installation
     #[arg(long, value_name = "NAME", value_parser = parse_enum::<Driver>)]
     driver: Option<Driver>,
-    /// The folder that holds the VM's image. The image needs `sh`, `cat`, `date` and `sync`
+    /// The folder that holds the VM's image. It needs `sh`, `cat`, `date` and `sync` [default: the base image]
     #[arg(long, value_name = "DIR", requires = "driver")]
     image: Option<PathBuf>,
     /// The settings file whose resolvers, domain and certificates to check
@@ -64,10 +64,6 @@ impl Doctor {
             output.show(&Vec::from_iter(report), |_| table_with_headings(["NEED", "FOR", "STATE"], rows))?;
             return Ok(ExitCode::from(u8::from(is_any_unmet)));
         };
-        ensure!(
-            self.image.is_some() || !driver.runs_vm(),
-            "name an image with --image; `./dev image` builds an image, with a variant for Firecracker in its `elf` folder"
-        );
         let image = self.image.map(std::path::absolute).transpose()?;
 
         let (shutdown, settings) = (daemon::shutdown_signal()?, daemon::settings_with_free_ports()?);

@@ -116,7 +116,7 @@ fn the_archive_uses_a_virtual_hosted_bucket_and_rewritten_temporary_credentials(
 #[test]
 fn a_single_machine_archives_a_vm_encrypted_and_authenticated() {
     let mut world = World::start();
-    let vm = world.create("counter", Driver::Qemu, "--memory 192MiB", SERVE_COUNT);
+    let vm = world.create("counter", *VM, "--memory 192MiB", SERVE_COUNT);
     let last = count_beyond(&vm.preview("3000"), 15);
     world.cli("sandbox archive counter").refused("have no [archive]");
     world.create("shell", Driver::Process, "", "");

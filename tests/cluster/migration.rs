@@ -213,23 +213,23 @@ fn an_external_sandbox_is_bound_to_another_host_and_keeps_its_url() {
 
 #[test]
 fn a_vm_whose_vmm_lacks_live_migration_migrates_by_hibernating() {
-    let (cluster, mock_vmms) = (Cluster::start_with("control,edge", ""), MockVmms::install());
+    let (cluster, mock_vmm) = (Cluster::start_with("control,edge", ""), MockVmm::install());
     let [a, b] = ["a", "b"].map(|name| {
         let mut host = cluster.machine(name, "host");
-        host.launcher = mock_vmms.launcher();
+        host.launcher = mock_vmm.launcher();
         cluster.admit(&host, "");
         host
     });
     let _lacking = cluster.hosts(["lacking"]);
     let mut create =
-        cluster.porthole("sandbox create counter --driver cloud-hypervisor --memory 192MiB --host a --image");
+        cluster.porthole("sandbox create counter --driver firecracker --memory 192MiB --host a --image");
     create.args([&IMAGE, "--", "sh", "-c", SERVE_COUNT]).run().ok();
     let vm = cluster.sandbox("counter");
     let (id, preview) = (vm.id(), vm.preview("3000"));
     count_beyond(&preview, 10);
     under_load(vec![Box::new(watch_count(&preview))], |await_round| {
         await_round();
-        cluster.cli("sandbox move counter lacking").refused("`cloud-hypervisor` is not on the PATH");
+        cluster.cli("sandbox move counter lacking").refused("`firecracker` is not on the PATH");
         cluster.cli("sandbox move counter b").ok();
         count_beyond(&preview, count(&preview));
     });

@@ -33,7 +33,7 @@ fn hello_on<'a>(cluster: &'a Cluster, host: &str, flags: &str) -> Sandbox<'a> {
 
 #[track_caller]
 fn counter<'a>(cluster: &'a Cluster, flags: &str) -> Sandbox<'a> {
-    cluster.create("counter", Driver::Qemu, &format!("--memory 192MiB {flags}"), SERVE_COUNT)
+    cluster.create("counter", *VM, &format!("--memory 192MiB {flags}"), SERVE_COUNT)
 }
 
 #[track_caller]

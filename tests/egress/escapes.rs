@@ -1,6 +1,5 @@
 //! Attempts by root in a VM to bypass the gateway.
 
-use porthole_config::sandbox::Driver;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -16,7 +15,7 @@ fn root_in_a_vm_cannot_bypass_the_gateway() {
         "[[allow]]\nhosts = ['www.example.test']
          [[allow]]\nhosts = ['*.preview.test', '*.customer.test']\nports = [7070, 8443]\nprivate = true",
     );
-    let vm = world.create("vm", Driver::Qemu, "--policy test", "");
+    let vm = world.create("vm", *VM, "--policy test", "");
 
     // Count every packet that leaves the machine, except ICMPv6, which the machine's own neighbour discovery uses.
     let watch = "table inet watch { chain arrivals { type filter hook prerouting priority 0; meta l4proto != icmpv6 counter; }; }";

@@ -264,7 +264,7 @@ impl Member {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
-    fn porthole(&self, arguments: &str) -> Command {
+    pub(crate) fn porthole(&self, arguments: &str) -> Command {
         porthole_in(self.folder.path(), arguments)
     }
 }

@@ -7,7 +7,7 @@ mod injection;
 mod internet;
 mod load;
 mod minio;
-mod mock_vmms;
+mod mock_vmm;
 mod pebble;
 mod postgres;
 mod process;
@@ -25,7 +25,7 @@ pub(crate) use self::injection::*;
 pub(crate) use self::internet::*;
 pub(crate) use self::load::*;
 pub(crate) use self::minio::*;
-pub(crate) use self::mock_vmms::*;
+pub(crate) use self::mock_vmm::*;
 pub(crate) use self::pebble::*;
 pub(crate) use self::postgres::*;
 pub(crate) use self::process::*;
@@ -33,14 +33,14 @@ pub(crate) use self::sandbox::*;
 pub(crate) use self::search::Search;
 pub(crate) use self::world::*;
 
-/// Turns each `fn(Driver)` into two tests, for the process driver and for QEMU.
+/// Turns each `fn(Driver)` into two tests, for the process driver and for a VM.
 macro_rules! on_both_drivers {
     ($($test:ident),* $(,)?) => {
         mod process {
             $(#[test] fn $test() { super::$test(porthole_config::sandbox::Driver::Process) })*
         }
-        mod qemu {
-            $(#[test] fn $test() { super::$test(porthole_config::sandbox::Driver::Qemu) })*
+        mod vm {
+            $(#[test] fn $test() { super::$test(*crate::harness::VM) })*
         }
     };
 }

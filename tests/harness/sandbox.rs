@@ -16,6 +16,12 @@ pub(crate) static IMAGE: LazyLock<String> = LazyLock::new(|| {
     })
 });
 
+/// The driver of the tests' VMs: `qemu`, unless `PORTHOLE_TEST_VMM` names another.
+pub(crate) static VM: LazyLock<Driver> = LazyLock::new(|| {
+    std::env::var("PORTHOLE_TEST_VMM")
+        .map_or(Driver::Qemu, |name| serde_json::from_value(name.into()).unwrap())
+});
+
 /// A guest script that serves `~/www` on 127.0.0.1:3000, with `hello` as the index page.
 pub(crate) const SERVE_HELLO: &str =
     "mkdir -p www; printf hello >www/index.html; exec busybox httpd -f -p 127.0.0.1:3000 -h www";
@@ -30,7 +36,7 @@ impl World {
     #[track_caller]
     pub(crate) fn create(&self, name: &str, driver: Driver, flags: &str, script: &str) -> Sandbox<'_> {
         let mut create = self.porthole(&format!("sandbox create {name} --driver {driver} {flags}"));
-        if driver == Driver::Qemu {
+        if driver.runs_vm() {
             create.args(["--image", &IMAGE]);
         }
         if !script.is_empty() {

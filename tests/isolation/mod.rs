@@ -74,7 +74,7 @@ fn mounts_are_writable_unless_they_say_otherwise_and_never_show_the_state() {
 #[test]
 fn a_vmm_runs_as_a_user_of_its_own_under_seccomp_inside_its_slot() {
     let world = World::start();
-    let vm = world.create("vm", Driver::Qemu, "", "");
+    let vm = world.create("vm", *VM, "", "");
     let [qemu] = vm.processes()[..] else { panic!("one process") };
 
     assert!(process_status(qemu, "Uid").unwrap().parse::<u32>().unwrap() > 65_535);

@@ -73,7 +73,7 @@ fn hundreds_of_kills_lose_nothing_and_leave_nothing() {
     );
     let first =
         world.create("prisoner", Driver::Process, "--policy test", &attempts).processes().into_iter().min();
-    let vm = world.web_server(Driver::Qemu, "");
+    let vm = world.web_server(*VM, "");
     vm.sh("printf memory >/tmp/note; mkdir -p www; ln -s /tmp/note www/note").ok();
     let revoked = vm.preview("3000").token;
     world.cli("revoke web").ok();

@@ -5,7 +5,7 @@ use super::*;
 #[test]
 fn deleting_a_child_during_a_fork_leaves_its_siblings() {
     let world = World::start();
-    world.create("vm", Driver::Qemu, "--memory 192MiB", "");
+    world.create("vm", *VM, "--memory 192MiB", "");
     let mut host = mock_role(&world, "host", "control.sock", Some("doomed"));
     let fork = || world.porthole("sandbox fork vm doomed kept --json");
     let mut first = fork().in_background();

@@ -89,9 +89,7 @@ fn a_health_check_neither_keeps_awake_nor_wakes() {
 fn a_sandbox_may_sleep_while_waiting_and_the_response_wakes_it() {
     let world = World::start();
     world.apply(ALLOW);
-    for (driver, scheme, state) in
-        [(Driver::Process, "http", "paused"), (Driver::Qemu, "https", "hibernated")]
-    {
+    for (driver, scheme, state) in [(Driver::Process, "http", "paused"), (*VM, "https", "hibernated")] {
         let agent = world.create(
             scheme,
             driver,
@@ -100,11 +98,7 @@ fn a_sandbox_may_sleep_while_waiting_and_the_response_wakes_it() {
         );
         let arrived = || world.internet.requests().last().is_some_and(|last| last == "GET /slow");
         eventually("the call has arrived", arrived);
-        agent.set(if driver == Driver::Qemu {
-            "--hibernate-after 1s"
-        } else {
-            "--pause-after 1s --stop-after 2s"
-        });
+        agent.set(if driver == *VM { "--hibernate-after 1s" } else { "--pause-after 1s --stop-after 2s" });
         agent.wait_for_state(state);
         world.wait_for_timers();
         agent.assert_is(state, 0);

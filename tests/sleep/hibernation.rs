@@ -8,7 +8,7 @@ use super::*;
 #[test]
 fn a_hibernated_vm_has_no_process_and_wakes_with_its_memory_and_connections() {
     let mut world = World::start();
-    let web = world.web_server(Driver::Qemu, "");
+    let web = world.web_server(*VM, "");
     let (id, Preview { origin, token, link, .. }) = (web.id(), web.preview("3000"));
     web.sh("printf memory >/tmp/note; mkdir -p www; ln -s /tmp/note www/note").ok();
     let mut talk = web.exec("cat").in_background();
@@ -37,7 +37,7 @@ fn a_hibernated_vm_has_no_process_and_wakes_with_its_memory_and_connections() {
 #[test]
 fn stopping_a_hibernated_vm_keeps_its_unsynced_writes() {
     let world = World::start();
-    let vm = world.create("vm", Driver::Qemu, "", "");
+    let vm = world.create("vm", *VM, "", "");
     vm.sh("printf unsynced >note").ok();
     vm.act("hibernate");
     vm.act("stop");
@@ -47,7 +47,7 @@ fn stopping_a_hibernated_vm_keeps_its_unsynced_writes() {
 #[test]
 fn a_vms_clock_is_right_after_each_kind_of_sleep() {
     let world = World::start();
-    let vm = world.create("vm", Driver::Qemu, "", "");
+    let vm = world.create("vm", *VM, "", "");
     for action in ["pause", "hibernate"] {
         vm.act(action);
         world.wait_for_timers();
@@ -77,7 +77,7 @@ fn a_process_sandbox_hibernates_with_swap_and_is_refused_without() {
 #[test]
 fn a_wake_for_which_there_is_no_memory_is_refused_and_harms_no_neighbour() {
     let world = World::with_edge("[host]\nmemory = '300MiB'");
-    let web = world.web_server(Driver::Qemu, "");
+    let web = world.web_server(*VM, "");
     let preview = web.preview("3000");
     world.cli("sandbox create neighbour --memory 100MiB").refused("it needs 100 MiB, and 44 MiB are free");
     web.act("hibernate");
@@ -99,7 +99,7 @@ fn with_a_full_disk_hibernate_and_fork_are_refused_and_the_sandbox_keeps_running
     world = World::new();
     _disk = SmallDisk::under(&world, "250m");
     world.up();
-    let web = world.web_server(Driver::Qemu, "");
+    let web = world.web_server(*VM, "");
     for action in ["sandbox hibernate web", "sandbox fork web child", "snapshot create web template"] {
         world.cli(action).refused("the host's disk is too full");
         web.assert_is("running", 0);

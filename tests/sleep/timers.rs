@@ -8,7 +8,7 @@ use super::*;
 #[test]
 fn an_idle_vm_pauses_hibernates_stops_and_is_deleted_on_schedule() {
     let world = World::start();
-    let web = world.web_server(Driver::Qemu, "");
+    let web = world.web_server(*VM, "");
     let (id, began) = (web.id(), Timestamp::now());
     web.set("--pause-after 1s --hibernate-after 2s --stop-after 10s --delete-after 20s");
     eventually("it is deleted", || world.cli("sandbox show web").status == 1);

@@ -34,7 +34,7 @@ fn damage_saved_memory(vm: &Sandbox<'_>) {
 #[test]
 fn a_stop_keeps_every_write_of_a_program_that_ignores_sigterm() {
     let world = World::start();
-    assert_a_stop_keeps_every_write(&world.create("vm", Driver::Qemu, "", ""));
+    assert_a_stop_keeps_every_write(&world.create("vm", *VM, "", ""));
 }
 
 /// The release's VMs keep its helper, which speaks protocol version 1. The release's homes are plain folders.
@@ -47,7 +47,7 @@ fn with_the_release_a_guest_that_it_started_loses_no_write_and_can_be_forked() {
         .current_dir(world.path(""))
         .env("PORTHOLE_DIR", world.path("state"));
     world.up_with(up);
-    world.create("vm", Driver::Qemu, "", "").act("hibernate");
+    world.create("vm", *VM, "", "").act("hibernate");
     world.create("box", Driver::Process, "", "").sh("printf kept >note").ok();
     world.end(Signal::TERM);
     world.up();
@@ -110,7 +110,7 @@ fn the_helper_replies_to_an_unknown_request_with_its_protocol_versions() {
 #[test]
 fn damaged_saved_memory_fails_the_wake_but_loses_no_disk_write() {
     let world = World::start();
-    let web = world.web_server(Driver::Qemu, "");
+    let web = world.web_server(*VM, "");
     web.preview("3000").get("/").ok();
     for before in ["resume", "pause"] {
         web.sh(&format!("printf unsynced >www/{before}")).ok();
@@ -127,7 +127,7 @@ fn damaged_saved_memory_fails_the_wake_but_loses_no_disk_write() {
 #[test]
 fn slow_an_unresponsive_guest_is_still_hibernated_and_stopped() {
     let world = World::start();
-    let vm = world.create("vm", Driver::Qemu, "", "");
+    let vm = world.create("vm", *VM, "", "");
     let _cut_off = vm.exec("ip link set eth0 down").in_background();
     let slot = world.path(&format!("state/host/slots/{}", vm.id()));
     let knock = format!("nsenter --net={} busybox nc -w 1 {GUEST_ADDRESS} {PORT} -e true", slot.display());
@@ -142,7 +142,7 @@ fn slow_an_unresponsive_guest_is_still_hibernated_and_stopped() {
 fn slow_no_acknowledged_append_is_lost_amid_stops_and_hibernations() {
     const ROUNDS: usize = 24;
     let world = World::start();
-    let vm = world.create("vm", Driver::Qemu, "", "");
+    let vm = world.create("vm", *VM, "", "");
     let acknowledged = std::sync::Mutex::new(Vec::new());
     // The last two writers finish at about the end of a stop's grace period.
     let writers = ["", "", "trap '' TERM; sleep 2;", "trap '' TERM; sleep 2.2;"].into_iter().enumerate();

@@ -1,7 +1,6 @@
 //! The actor of a sandbox: one task that feeds events to the lifecycle state machine and executes its
 //! effects.
 
-use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -165,7 +164,7 @@ impl Actor {
             self.sandbox.command_received.notify_waiters();
         }
         if matches!(event, Event::Finished(_)) && self.state() == State::Starting {
-            self.lifecycle.set_limits(self.sandbox.saved_status().await.limits);
+            self.lifecycle.note_launch(self.sandbox.saved_status().await);
         }
         let effects = self.lifecycle.handle(event, now);
         let (sandbox, status) = (&self.sandbox, self.lifecycle.status());
@@ -282,9 +281,8 @@ impl Actor {
         };
         Box::pin(async move {
             if has_processes {
-                match sandbox.guest.cgroup.wait_until_empty().await {
-                    Ok(()) => return Event::Exited,
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => return Event::Exited,
+                match sandbox.guest.wait_for_exit().await {
+                    Ok(exit) => return Event::Exited(exit),
                     Err(error) => {
                         tracing::warn!(sandbox = %sandbox.guest.id, %error, "cannot watch the sandbox's cgroup")
                     }

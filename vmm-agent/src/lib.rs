@@ -37,8 +37,9 @@ use porthole_wire::Role;
 
 pub use crate::helper::HELPER;
 use crate::host_state::HostState;
+use crate::paths::Paths;
 use crate::registry::Registry;
-pub use crate::requirements::{Requirement, limit_requirements, requirements};
+pub use crate::requirements::{Requirement, optional_requirements, requirements};
 use crate::resources::cgroup::{self, Cgroup};
 
 pub struct Host(Arc<HostState>);
@@ -79,6 +80,17 @@ impl Host {
 /// The pids of a sandbox's processes, which for a VM is its VMM. Works only on a cluster's first machine.
 pub fn processes_of(sandbox: &porthole_config::SandboxId) -> anyhow::Result<Vec<u32>> {
     Ok(Cgroup::of(&cgroup::hierarchy()?, sandbox.as_str()).processes()?)
+}
+
+/// Whether a state folder holds any sandbox or snapshot.
+pub fn has_sandboxes(state: &StateDir) -> bool {
+    let Paths { sandboxes, cold, snapshots, .. } = Paths::new(state);
+    [sandboxes, cold, snapshots]
+        .iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten()
+        .any(|entry| entry.path().is_dir())
 }
 
 /// Stops every sandbox in a state folder, and removes its slot and cgroup. Disks and saved memory are kept.

@@ -16,7 +16,7 @@ pub(crate) struct Paths {
     pub(crate) helper: PathBuf,
     pub(crate) hook_secret: PathBuf,
     pub(crate) interception_root: PathBuf,
-    snapshots: PathBuf,
+    pub(crate) snapshots: PathBuf,
 }
 
 impl Paths {

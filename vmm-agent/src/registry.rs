@@ -16,6 +16,7 @@ use porthole_config::SandboxId;
 use porthole_config::lifecycle::{Goal, State, Status};
 use porthole_runtime::channel::Sender;
 use porthole_runtime::users::is_rootless;
+use porthole_wire::Version;
 use porthole_wire::host::Refusal;
 use porthole_wire::migration::MigrationId;
 use porthole_wire::watch::{Definition, HostChange, Load, Report, SandboxQuery, Update};
@@ -25,6 +26,7 @@ use tokio::task::JoinSet;
 use crate::actor::SandboxHandle;
 use crate::cold_store;
 use crate::drivers::Driver;
+use crate::drivers::vm::kvm;
 use crate::error::{Context, Result};
 use crate::host_state::HostState;
 use crate::lifecycle::{Command, Event, Rules};
@@ -270,6 +272,9 @@ impl Follower for Registry {
             self.loader.set_control(Some(reports));
             let current = self.all().into_iter().flat_map(current_reports);
             self.host.notifier.control_connected(reports, current).await?;
+            if reports.version() >= Version::V2 {
+                reports.send(Report::Accelerator(kvm::accelerator().clone())).await?;
+            }
         }
         for change in update.changes {
             match change {

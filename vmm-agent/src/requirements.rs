@@ -1,14 +1,15 @@
 //! Checks what the host needs from its machine, for `porthole doctor` and at startup.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use porthole_config::policy::Evaluator;
 use porthole_config::sandbox::Driver;
 use porthole_netd::Slot;
 
-use crate::drivers::process::home;
+use crate::drivers::process::{find_bubblewrap, home};
 use crate::drivers::programs::{BUBBLEWRAP, CLOUD_HYPERVISOR, FIRECRACKER, JAILER, QEMU};
-use crate::drivers::vm::require_tun;
+use crate::drivers::vm::{base_image, kvm, require_tun};
 use crate::error::{Context, Result, ensure};
 use crate::resources::cgroup::{self, Cgroup};
 use crate::resources::limits;
@@ -36,13 +37,15 @@ pub async fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
         Requirement::new("cgroup v2", "every sandbox", cgroup::hierarchy().map(drop)),
     ];
     let programs = [
-        (Driver::Process, BUBBLEWRAP, "the process driver"),
         (Driver::Qemu, QEMU, "the qemu driver"),
         (Driver::Firecracker, FIRECRACKER, "the firecracker driver"),
         (Driver::Firecracker, JAILER, "the firecracker driver"),
         (Driver::CloudHypervisor, CLOUD_HYPERVISOR, "the cloud-hypervisor driver"),
     ];
     let drivers = driver.map_or(vec![Driver::Process, Driver::Qemu], |driver| vec![driver]);
+    if drivers.contains(&Driver::Process) {
+        all.push(Requirement::new(BUBBLEWRAP.name, "the process driver", find_bubblewrap().map(drop)));
+    }
     for (_, program, needed_by) in programs.into_iter().filter(|(driver, ..)| drivers.contains(driver)) {
         all.push(Requirement::new(program.name, needed_by, program.find().map(drop)));
     }
@@ -52,15 +55,22 @@ pub async fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
     all
 }
 
-/// Checks optional features, without which a `process` sandbox runs with no memory limit or no disk limit.
-pub fn limit_requirements() -> Vec<Requirement> {
-    let memory = || -> Result<()> {
-        let is_usable = limits::can_limit_memory(&Cgroup::of(&cgroup::hierarchy()?, "trial"));
-        ensure!(is_usable, "the cgroup controller `memory` cannot be used here");
+/// Checks optional features, without which VMs are emulated or a `process` sandbox lacks a limit. `delegated` is the
+/// cgroup of a user who is not root.
+pub fn optional_requirements(delegated: Option<PathBuf>) -> Vec<Requirement> {
+    let controller = |name| -> Result<()> {
+        let hierarchy = delegated.clone().map_or_else(cgroup::hierarchy, Ok)?;
+        ensure!(
+            limits::can_use(&Cgroup::of(&hierarchy, "trial"), name),
+            "the cgroup controller `{name}` cannot be used here"
+        );
         Ok(())
     };
     vec![
-        Requirement::new("memory limits", "the process driver", memory()),
+        Requirement::new("KVM", "VMs", kvm::require_usable().context("QEMU will use software emulation")),
+        Requirement::new("base image", "VMs without --image", base_image().map(drop)),
+        Requirement::new("memory limits", "the process driver", controller("memory")),
+        Requirement::new("CPU limits", "the process driver", controller("cpu")),
         Requirement::new("disk limits", "the process driver", home::require_support()),
     ]
 }

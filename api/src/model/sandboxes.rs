@@ -28,7 +28,7 @@ pub struct NewSandbox {
     pub snapshot: Option<Name>,
     /// The default is `process`.
     pub driver: Option<Driver>,
-    /// For a VM: the absolute path, on the host, of its image's folder.
+    /// For a VM: the absolute path, on the host, of its image's folder. The default is the host's base image.
     #[schema(value_type = Option<String>)]
     pub image: Option<std::path::PathBuf>,
     /// A sandbox with no policy can reach nothing.

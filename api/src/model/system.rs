@@ -1,6 +1,7 @@
 //! The installation's status, activity, certificates and signing keys.
 
 use jiff::Timestamp;
+use porthole_config::lifecycle::Accelerator;
 use porthole_config::{HostName, Name};
 use porthole_wire::Role;
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,9 @@ pub struct RoleStatus {
     pub host: Option<Name>,
     pub pid: Option<u32>,
     pub ready: bool,
+    /// For a host: the accelerator with which it boots QEMU's VMs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub accelerator: Option<Accelerator>,
 }
 
 /// Activity counts for the `seconds` before `time`.

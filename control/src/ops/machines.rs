@@ -139,7 +139,7 @@ fn orphan(tx: &Tx<'_>, changes: &mut ChangeSet, mut row: SandboxRow, host: &Name
         Some(_) => (State::Archived, None),
         None => (State::Failed, Some(format!("its host `{host}` was removed, with its memory and its disk"))),
     };
-    let status = Status { state, cause: Cause::ApiCall, failure, ..row.status };
+    let status = Status { state, cause: Cause::ApiCall, failure, ..row.status.clone() };
     tx.set_status(&mut row, status, Timestamp::now())?;
     changes.update_route(tx, &row)
 }

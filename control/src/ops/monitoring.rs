@@ -31,7 +31,13 @@ pub(crate) async fn is_ready(queue: &Arc<WriteQueue>) -> bool {
 pub(crate) fn status(watchers: &Watchers, settings: &Settings) -> SystemStatus {
     let host = watchers.is_cluster.then(|| watchers.own_machine.clone());
     let mut roles = Vec::from_iter(watchers.all().iter().map(|stream| stream.status()));
-    roles.push(RoleStatus { role: Role::Control, host, pid: Some(std::process::id()), ready: true });
+    roles.push(RoleStatus {
+        role: Role::Control,
+        host,
+        pid: Some(std::process::id()),
+        ready: true,
+        accelerator: None,
+    });
     roles.sort_by_key(|status| (status.host.clone(), status.role));
     let edge_address = local_addresses::reachable(settings.edge.https.0);
     SystemStatus { ready: roles.iter().all(|role| role.ready), roles, edge_address }

@@ -126,6 +126,7 @@ async fn read_reports(
             Report::Draining => stream.note_draining(subscription),
             Report::Outstanding(subjects) => stream.note_outstanding(subscription, subjects),
             Report::Predecessors(pids) => stream.note_predecessors(subscription, pids),
+            Report::Accelerator(accelerator) => stream.note_accelerator(subscription, accelerator),
             Report::Metrics(readings) => metrics::merge(readings),
             report => {
                 let Some(recorded) = reports::handle(leader, watcher.clone(), report).await else {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use porthole_api::model::{RoleInstance, RoleStatus};
+use porthole_config::lifecycle::Accelerator;
 use porthole_runtime::channel::Sender;
 use porthole_wire::Version;
 use porthole_wire::cluster::MembershipUpdate;
@@ -63,6 +64,7 @@ struct Subscriber {
     is_draining: bool,
     outstanding: Arc<[OutstandingItem]>,
     predecessors: Arc<BTreeSet<u32>>,
+    accelerator: Option<Accelerator>,
 }
 
 /// An update that has been sent, and may not have been acknowledged yet.
@@ -174,6 +176,10 @@ impl WatchStream {
         self.update_subscriber(subscription, |subscriber| subscriber.predecessors = pids.into());
     }
 
+    pub(crate) fn note_accelerator(&self, subscription: u64, accelerator: Accelerator) {
+        self.update_subscriber(subscription, |subscriber| subscriber.accelerator = Some(accelerator));
+    }
+
     fn update_subscriber(&self, subscription: u64, change: impl FnOnce(&mut Subscriber)) {
         self.progress.send_modify(|progress| {
             let Some(subscriber) = progress.subscribers.get_mut(&subscription) else { return };
@@ -203,6 +209,7 @@ impl WatchStream {
             host: self.role_instance.host.clone(),
             pid: progress.current().map(|process| process.pid),
             ready: progress.is_ready() && progress.current().is_some_and(has_applied_all),
+            accelerator: progress.current().and_then(|process| process.accelerator.clone()),
         }
     }
 

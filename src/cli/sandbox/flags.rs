@@ -60,7 +60,7 @@ pub(crate) struct Create {
     /// Start from this snapshot's memory and disk
     #[arg(long, value_name = "NAME")]
     snapshot: Option<Name>,
-    /// The folder that holds the VM's image
+    /// The folder that holds the VM's image [default: the base image that the package installs]
     #[arg(long, value_name = "DIR")]
     image: Option<PathBuf>,
     #[command(flatten)]

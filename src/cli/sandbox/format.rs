@@ -47,6 +47,7 @@ pub(super) fn details(sandbox: &Sandbox) -> String {
         ("memory", joined(spec.resources.memory)),
         ("disk", joined(spec.resources.disk)),
         ("driver", spec.driver.to_string()),
+        ("accelerator", joined(&status.accelerator)),
         ("image", spec.image.iter().map(|image| image.display().to_string()).collect()),
         ("hook", joined(&spec.hook)),
         ("netns", joined(sandbox.slot.iter().map(|slot| slot.netns.display()))),

@@ -8,8 +8,9 @@ use clap::{Args, Subcommand};
 use http::Method;
 use porthole_api::client::Client;
 use porthole_api::model::{
-    Forks, MAX_SANDBOXES_PER_PAGE, Move, Named, NewLease, Sandbox, Selected, Selection, StateChange,
+    Applied, Forks, MAX_SANDBOXES_PER_PAGE, Move, Named, NewLease, Sandbox, Selected, Selection, StateChange,
 };
+use porthole_config::lifecycle::Accelerator;
 use porthole_config::lifecycle::{Goal, Lease, State};
 use porthole_config::{Name, Period};
 
@@ -119,7 +120,12 @@ impl Command {
                 let new = create.into_request()?;
                 let request = client.send(Method::POST, "/v1/sandboxes", &new);
                 let format = |new: &Sandbox| if new.slot.is_some() { details(new) } else { summary(new) };
-                output.confirm(&with_spinner(format!("starting {}", new.name), request).await?, format)
+                let created: Applied<Sandbox> =
+                    with_spinner(format!("starting {}", new.name), request).await?;
+                if let Some(emulation @ Accelerator::Emulation { .. }) = &created.result.status.accelerator {
+                    eprintln!("warning: {} runs under {emulation}", new.name);
+                }
+                output.confirm(&created, format)
             }
             Self::Fork(fork) => {
                 let (message, path, new) =

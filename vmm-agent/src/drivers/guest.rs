@@ -1,24 +1,31 @@
 //! What a driver is given to work on: one guest, and the host's resources that guests share.
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use porthole_config::SandboxId;
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 use tokio::sync::{Mutex, watch};
+use tokio::time::timeout;
 
+use super::console::Console;
 use super::snapshot_memory::{SnapshotMemory, SnapshotMemoryCache};
-use super::spawn::Console;
 use crate::error::Result;
+use crate::lifecycle::Exit;
 use crate::paths::Paths;
 use crate::resources::cgroup::Cgroup;
 use crate::resources::memory::{Memory, Reservation, Reservations};
-use crate::resources::storage;
+use crate::resources::storage::{self, ignore_not_found};
 
 /// The disk space that is always left free, for the store and for running VMs.
 const DISK_HEADROOM: u64 = 64 << 20;
+/// How long to wait for the last output of a VMM that has exited.
+const CONSOLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Guest {
     pub(crate) id: SandboxId,
@@ -30,6 +37,8 @@ pub(crate) struct Guest {
     pub(crate) snapshot_memory: Mutex<Option<Arc<SnapshotMemory>>>,
     /// True while a snapshot or migration copies the guest and the guest still accepts connections.
     pub(crate) serves_during_copy: watch::Sender<bool>,
+    /// A VM's serial console, while its VMM runs.
+    pub(crate) console: parking_lot::Mutex<Option<Console>>,
 }
 
 pub(crate) struct HostResources {
@@ -65,6 +74,28 @@ impl Guest {
             );
             Refusal::DiskFull(reason).into()
         })
+    }
+
+    /// Gives the VM a new console. Also returns the end that its VMM is to write to.
+    pub(super) fn open_console(&self) -> Result<(Console, OwnedFd)> {
+        let (console, output) = Console::fifo(&self.folder)?;
+        Ok((self.console.lock().insert(console).clone(), output))
+    }
+
+    /// Waits until the guest's last process has exited, or its kernel has announced its end. Some VMMs keep running
+    /// after that announcement.
+    pub(crate) async fn wait_for_exit(&self) -> io::Result<Exit> {
+        let mut console = self.console.lock().clone();
+        let mut announced = async || console.as_mut()?.announced_exit().await;
+        tokio::select! {
+            Some(exit) = announced() => return Ok(exit),
+            emptied = self.cgroup.wait_until_empty() => ignore_not_found(emptied)?,
+        }
+        Ok(timeout(CONSOLE_TIMEOUT, announced()).await.ok().flatten().unwrap_or(Exit::Crash))
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        self.cgroup.is_populated() && !self.console.lock().as_ref().is_some_and(Console::has_announced_exit)
     }
 
     pub(crate) fn slot_path(&self) -> PathBuf {

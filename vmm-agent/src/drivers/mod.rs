@@ -1,6 +1,7 @@
 //! Drivers launch, pause, hibernate and snapshot a guest. They make no lifecycle decisions, and leave slots
 //! and the helper to their caller.
 
+mod console;
 pub(crate) mod guest;
 pub(crate) mod process;
 pub(crate) mod programs;
@@ -11,15 +12,17 @@ mod spawn;
 pub(crate) mod transfer_archive;
 pub(crate) mod vm;
 
-use porthole_config::lifecycle::Limits;
+use porthole_config::lifecycle::{Accelerator, Limits};
 use porthole_config::{SnapshotId, sandbox};
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 
+use self::console::Console;
 use self::guest::{Guest, Launch, Launched};
 use self::rest_vmm::{cloud_hypervisor, firecracker};
+use self::vm::kvm;
 use self::vm::shape::Shape;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::helper::Frozen;
 
 /// A driver that runs the guest on this host.
@@ -67,6 +70,30 @@ impl Driver {
     /// The bytes of memory that the guest was started with. Its definition may have changed since.
     pub(crate) fn memory_held(self, guest: &Guest, definition: &Definition) -> u64 {
         Shape::load(&guest.folder).map_or_else(|_| definition.spec.memory_to_start(), |shape| shape.memory)
+    }
+
+    /// What runs a VM that has been launched. A clone keeps the accelerator that its snapshot was taken under.
+    pub(crate) fn accelerator(self, guest: &Guest) -> Option<Accelerator> {
+        Some(match (self, kvm::accelerator()) {
+            (Self::Process, _) => return None,
+            (Self::Rest(_), _) => Accelerator::Kvm,
+            (Self::Qemu, _) if Shape::load(&guest.folder).ok()?.uses_kvm => Accelerator::Kvm,
+            (Self::Qemu, Accelerator::Kvm) => Accelerator::Emulation {
+                reason: "its snapshot was taken under emulation; stop and start it".into(),
+            },
+            (Self::Qemu, emulation) => emulation.clone(),
+        })
+    }
+
+    /// Adds the likely cause to a failed start. A VMM that needs KVM is still tried, since it may have been given a
+    /// guest kernel that was built for this machine's KVM.
+    pub(crate) fn explain(self, failure: Error) -> Error {
+        match (self, kvm::require_usable()) {
+            (Self::Rest(_), Err(cause)) if matches!(failure.kind, ErrorKind::Other) => {
+                Error::new(ErrorKind::Other, format!("{failure}; it needs KVM, and {cause}"))
+            }
+            _ => failure,
+        }
     }
 
     pub(crate) fn is_vm(self) -> bool {
@@ -154,8 +181,10 @@ impl Driver {
         }
     }
 
-    /// Cleans up after a host process that crashed while saving the guest.
+    /// Cleans up after a host process that crashed while saving the guest, and takes over a VM's console.
     pub(crate) async fn recover(self, guest: &Guest) -> Result<()> {
+        *guest.console.lock() =
+            guest.cgroup.is_populated().then(|| Console::reopen(&guest.folder).ok()).flatten();
         match self {
             Self::Process => Ok(()),
             Self::Qemu => qemu::recover(guest).await,

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::lifecycle::{ActivityKind, Cause, Goal, Limits, State, Status};
+use porthole_config::lifecycle::{ActivityKind, Cause, Goal, State, Status};
 use porthole_config::{Name, SnapshotId};
 use porthole_wire::host::{ActivityKinds, Refusal};
 use porthole_wire::migration::MigrationId;
@@ -27,6 +27,9 @@ const PORT_WAIT_AFTER_WAKE: Duration = Duration::from_secs(10);
 /// missed.
 const GRACE_AFTER_ADOPTION: Duration = Duration::from_millis(1250);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(30);
+/// A guest that reboots itself more often than this within the window is not started again.
+const MAX_REBOOTS: usize = 10;
+const REBOOT_WINDOW: Duration = Duration::from_secs(600);
 const EXPIRY_REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -80,10 +83,20 @@ pub(crate) enum Event<T> {
     /// A migration has ended with the sandbox on this host, in this status. A destination also gets its
     /// idleness.
     Migrated(Status, Option<Box<Idleness>>),
-    /// The guest's last process has exited unexpectedly.
-    Exited,
+    Exited(Exit),
     /// Checks the timers.
     Tick,
+}
+
+/// How a guest has ended by itself.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Reboot,
+    PowerOff,
+    /// With the reason that the guest's kernel gave.
+    Panic(String),
+    /// The guest's last process has exited for no known reason.
+    Crash,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -114,6 +127,8 @@ pub(crate) struct Lifecycle<T> {
     in_flight: Option<InFlight>,
     is_deleted: bool,
     port_deadline: Option<Timestamp>,
+    /// When the guest rebooted itself, within [`REBOOT_WINDOW`].
+    reboots: Vec<Timestamp>,
 }
 
 /// The running action.
@@ -124,12 +139,14 @@ struct InFlight {
     before: Status,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug)]
 enum Trigger {
     /// The command at the front of the queue.
     Command,
     Timer(Timer),
-    Crash,
+    Exit(Exit),
+    /// The start that follows a guest's own reboot.
+    Reboot,
 }
 
 impl<T> Lifecycle<T> {
@@ -138,7 +155,15 @@ impl<T> Lifecycle<T> {
             Timer::ALL.into_iter().for_each(|timer| idleness.postpone(timer, now + GRACE_AFTER_ADOPTION));
         }
         let queue = VecDeque::new();
-        Self { status, idleness, queue, in_flight: None, is_deleted: false, port_deadline: None }
+        Self {
+            status,
+            idleness,
+            queue,
+            in_flight: None,
+            is_deleted: false,
+            port_deadline: None,
+            reboots: Vec::new(),
+        }
     }
 
     pub(crate) fn view(&self) -> View {
@@ -168,8 +193,9 @@ impl<T> Lifecycle<T> {
         deadlines.min().filter(|_| self.in_flight.is_none() && !self.is_deleted)
     }
 
-    pub(crate) fn set_limits(&mut self, limits: Option<Limits>) {
-        self.status.limits = limits;
+    /// Takes over what only the driver knows about a start.
+    pub(crate) fn note_launch(&mut self, Status { limits, accelerator, .. }: Status) {
+        (self.status.limits, self.status.accelerator) = (limits, accelerator);
     }
 
     /// Recording a use only delays timers, so it has no effects. A use that may not wake the sandbox is
@@ -181,7 +207,7 @@ impl<T> Lifecycle<T> {
     }
 
     pub(crate) fn handle(&mut self, event: Event<T>, now: Timestamp) -> Vec<Effect<T>> {
-        let (mut effects, mut is_quiesced) = (Vec::new(), false);
+        let (mut effects, mut is_quiesced, mut must_restart) = (Vec::new(), false, false);
         let origin = self.in_flight.as_ref().map(|in_flight| in_flight.before.state);
         match event {
             Event::Command(command, reply_to) => self.queue.push_back((command, reply_to)),
@@ -195,10 +221,8 @@ impl<T> Lifecycle<T> {
                 self.idleness.set_rules(rules, now);
             }
             Event::Finished(outcome) => match (self.in_flight.take(), outcome) {
-                (Some(InFlight { trigger: Trigger::Crash, .. }), _) => {
-                    self.status.state = State::Failed;
-                    self.status.failure =
-                        Some("the sandbox ended by itself: it crashed, was killed or powered off".into());
+                (Some(InFlight { trigger: Trigger::Exit(exit), .. }), _) => {
+                    must_restart = self.on_exit(exit, now)
                 }
                 (Some(in_flight), Ok(())) => {
                     is_quiesced = in_flight.action == Action::Quiesce;
@@ -214,14 +238,15 @@ impl<T> Lifecycle<T> {
                 }
                 self.reply_to_first(Ok(()), &mut effects);
             }
-            Event::Exited if self.in_flight.is_none() => {
-                effects.push(self.begin(Action::Stop, Trigger::Crash))
+            Event::Exited(exit) if self.in_flight.is_none() => {
+                effects.push(self.begin(Action::Stop, Trigger::Exit(exit)))
             }
-            Event::Exited | Event::Tick => {}
+            Event::Exited(_) | Event::Tick => {}
         }
         let has_changed =
             self.in_flight.is_none() && origin.is_some_and(|origin| origin != self.status.state);
         let reached = has_changed.then(|| self.status.clone());
+        effects.extend(must_restart.then(|| self.begin(Action::Start, Trigger::Reboot)));
         self.run_queue(now, &mut effects);
         self.run_timers(is_quiesced, now, &mut effects);
         if let Some(reached) = reached.filter(|_| self.in_flight.is_some()) {
@@ -329,17 +354,35 @@ impl<T> Lifecycle<T> {
             Action::Stop | Action::Follow(Goal::Stopped) => State::Stopping,
             Action::Delete => State::Deleting,
         };
-        let cause = match (trigger, self.queue.front()) {
+        let cause = match (&trigger, self.queue.front()) {
             (Trigger::Command, Some((Command::Wake | Command::WakeForData, _))) => Cause::Traffic,
             (Trigger::Command, Some((Command::Follow(_), _))) => Cause::Platform,
             (Trigger::Command, _) => Cause::ApiCall,
             (Trigger::Timer(_), _) => Cause::Idleness,
-            (Trigger::Crash, _) => Cause::Crash,
+            (Trigger::Exit(_) | Trigger::Reboot, _) => Cause::Crash,
         };
-        let during = Status { state, cause, failure: None, ..self.status };
+        let during = Status { state, cause, failure: None, ..self.status.clone() };
         let before = std::mem::replace(&mut self.status, during);
         self.in_flight = Some(InFlight { action: action.clone(), trigger, before });
         Effect::Perform(action)
+    }
+
+    /// Settles the state of a guest that has ended by itself. Returns whether to start the guest again.
+    fn on_exit(&mut self, exit: Exit, now: Timestamp) -> bool {
+        let is_reboot = exit == Exit::Reboot;
+        self.reboots.retain(|time| now < *time + REBOOT_WINDOW);
+        self.reboots.extend(is_reboot.then_some(now));
+        self.status.failure = match exit {
+            Exit::Reboot if self.reboots.len() > MAX_REBOOTS => Some(format!(
+                "the guest rebooted more than {MAX_REBOOTS} times in {} minutes",
+                REBOOT_WINDOW.as_secs() / 60
+            )),
+            Exit::Reboot | Exit::PowerOff => None,
+            Exit::Panic(reason) => Some(format!("the guest's kernel panicked: {reason}")),
+            Exit::Crash => Some("the sandbox ended by itself: it crashed or was killed".into()),
+        };
+        self.status.state = if self.status.failure.is_some() { State::Failed } else { State::Stopped };
+        is_reboot && self.status.failure.is_none()
     }
 
     fn on_success(&mut self, in_flight: InFlight, now: Timestamp, effects: &mut Vec<Effect<T>>) {
@@ -392,10 +435,11 @@ impl<T> Lifecycle<T> {
             self.status = before;
         }
         self.status.failure = Some(refusal.to_string());
-        if let Trigger::Timer(timer) = trigger {
-            return self.idleness.postpone(timer, now + RETRY_AFTER_FAILURE);
+        match trigger {
+            Trigger::Timer(timer) => return self.idleness.postpone(timer, now + RETRY_AFTER_FAILURE),
+            Trigger::Command => self.reply_to_first(Err(refusal.clone()), effects),
+            Trigger::Exit(_) | Trigger::Reboot => {}
         }
-        self.reply_to_first(Err(refusal.clone()), effects);
         // Fail all queued wakes together, rather than retrying once for each waiting visitor.
         if matches!(action, Action::Start | Action::Resume | Action::Restore) {
             for (command, reply_to) in std::mem::take(&mut self.queue) {

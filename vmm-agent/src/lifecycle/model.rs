@@ -139,7 +139,7 @@ impl Model {
                 if self.running.is_none() && matches!(self.guest, Some(Goal::Running | Goal::Paused)) =>
             {
                 self.guest = Some(Goal::Stopped);
-                Event::Exited
+                Event::Exited(Exit::Crash)
             }
             Step::Exit => return None,
         })

@@ -133,3 +133,30 @@ fn guest_and_api_leases_have_separate_names_and_limits() {
     assert!(lease("n0", false, Some(at(100))) && lease("n0", true, None));
     assert_eq!(sandbox.next_deadline(), Some(at(110)));
 }
+
+#[test]
+fn a_guest_that_reboots_is_started_again_unless_it_does_so_in_a_loop() {
+    let mut sandbox = in_state(State::Running);
+    let mut reboot_at = |second| {
+        assert_eq!(sandbox.handle(Event::Exited(Exit::Reboot), at(second)), [Effect::Perform(Action::Stop)]);
+        sandbox.handle(Event::Finished(Ok(())), at(second));
+        sandbox.handle(Event::Finished(Ok(())), at(second));
+        sandbox.status().state
+    };
+    assert!((0..100).all(|round| reboot_at(round * 100) == State::Running));
+    assert!((0..10).all(|round| reboot_at(20_000 + round) == State::Running));
+    assert_eq!(reboot_at(20_010), State::Failed);
+}
+
+#[test]
+fn a_failed_start_after_a_reboot_fails_no_queued_command() {
+    let mut sandbox = in_state(State::Running);
+    sandbox.handle(Event::Exited(Exit::Reboot), at(0));
+    sandbox.command(Command::Delete, 0);
+    assert_eq!(sandbox.finish(Ok(())).last(), Some(&Effect::Perform(Action::Start)));
+    assert_eq!(
+        sandbox.finish(Err(Refusal::Failed("why".into()))).last(),
+        Some(&Effect::Perform(Action::Delete))
+    );
+    assert_eq!(sandbox.finish(Ok(())), [Effect::Reply(0, Ok(()))]);
+}

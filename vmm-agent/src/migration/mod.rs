@@ -98,7 +98,7 @@ async fn run_with<S: AsyncRead + AsyncWrite + Unpin + Send, C, F: Future<Output 
             if is_saved { State::Hibernated } else { State::Failed }
         };
         let failure = Some(error.to_string());
-        sandbox.update_record(|record| record.status = Status { state, failure, ..record.status }).await;
+        sandbox.update_record(|record| (record.status.state, record.status.failure) = (state, failure)).await;
     }
     if *side == MigrationSide::ToArchive && sandbox.host.archive().is_ok() {
         sandbox.host.delete_from_archive(&sandbox.guest.id, migration_id).await;

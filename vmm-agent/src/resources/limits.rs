@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::path::Path;
 
 use porthole_config::Size;
 use porthole_config::sandbox::Resources;
@@ -13,6 +14,12 @@ use crate::error::{Context, Result};
 
 /// The kernel's default period for CPU quotas.
 const PERIOD_MICROS: u64 = 100_000;
+/// Where the processes of a delegated cgroup or a container go, including Porthole's own.
+const LEAF: &str = "porthole.main";
+/// An empty cgroup that has the sandboxes' controllers enabled. The kernel then refuses to disable them in the parent,
+/// as systemd would once none of its own units needs them, which would lift every sandbox's limits.
+const CONTROLLER_PIN: &str = "porthole.controllers";
+const MAX_MOVE_PASSES: usize = 100;
 
 /// Sets the limits of an existing cgroup. Returns the `tasks` files of the v1 cgroups, which the sandbox's
 /// first process must join by writing "0" to each.
@@ -49,11 +56,12 @@ pub(crate) fn apply(cgroup: &Cgroup, Resources { cpus, memory, .. }: Resources) 
     Ok(task_files)
 }
 
-/// Whether the host may use the memory controller. `cgroup` need not exist.
-pub(crate) fn can_limit_memory(cgroup: &Cgroup) -> bool {
-    match cgroup_v1::path(cgroup.path(), "memory") {
+/// Whether the host may use a controller for `cgroup`, which need not exist.
+pub(crate) fn can_use(cgroup: &Cgroup, controller: &str) -> bool {
+    match cgroup_v1::path(cgroup.path(), controller) {
         Some(v1) => rustix::fs::access(v1.with_file_name(""), Access::WRITE_OK).is_ok(),
-        None => enable(cgroup, "memory").is_ok(),
+        None => fs::read_to_string(cgroup.path().with_file_name("cgroup.controllers"))
+            .is_ok_and(|available| available.split_whitespace().any(|name| name == controller)),
     }
 }
 
@@ -70,8 +78,30 @@ pub(crate) fn memory_in_use(cgroup: &Cgroup) -> u64 {
     }
 }
 
+/// Enables a controller for `cgroup` and its siblings.
 fn enable(cgroup: &Cgroup, controller: &str) -> io::Result<()> {
-    fs::write(cgroup.path().with_file_name("cgroup.subtree_control"), format!("+{controller}"))
+    let sibling = |name| cgroup.path().with_file_name(name);
+    // Only the machine's root cgroup, which has no type, may have both processes and controllers for its children.
+    if sibling("cgroup.type").exists() {
+        move_processes(&sibling("cgroup.procs"), &sibling(LEAF))?;
+    }
+    fs::create_dir_all(sibling(CONTROLLER_PIN))?;
+    let files = [sibling("cgroup.subtree_control"), sibling(CONTROLLER_PIN).join("cgroup.subtree_control")];
+    files.iter().try_for_each(|file| fs::write(file, format!("+{controller}")))
+}
+
+/// Repeats, since a process may fork before it is moved.
+fn move_processes(list: &Path, cgroup: &Path) -> io::Result<()> {
+    for _ in 0..MAX_MOVE_PASSES {
+        let processes = fs::read_to_string(list)?;
+        if processes.is_empty() {
+            break;
+        }
+        fs::create_dir_all(cgroup)?;
+        // A process may have exited. Any that remains makes enabling the controller fail.
+        processes.lines().for_each(|process| drop(fs::write(cgroup.join("cgroup.procs"), process)));
+    }
+    Ok(())
 }
 
 /// Sums the values of the lines that start with one of `names`.

@@ -32,7 +32,7 @@ pub(crate) async fn perform(sandbox: &Sandbox, action: Action, definition: &Defi
             if started.is_err() {
                 sandbox.tear_down().await?;
             }
-            started
+            started.map_err(|error| driver.explain(error))
         }
         Action::Quiesce | Action::Migrate(..) => Ok(()),
         Action::Follow(_) => {
@@ -63,10 +63,12 @@ async fn start(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Re
     if applied_limits.is_some() {
         sandbox.record.lock().await.status.limits = applied_limits;
     }
-    match launched? {
+    let launched = launched?;
+    sandbox.record.lock().await.status.accelerator = driver.accelerator(&sandbox.guest);
+    match launched {
         Launched::Booting(console) => tokio::select! {
             biased;
-            _ = sandbox.guest.cgroup.wait_until_empty() => bail!("the sandbox ended while it was starting: {}", console.failure_line().await),
+            _ = sandbox.guest.wait_for_exit() => bail!("the sandbox ended while it was starting: {}", console.failure_line().await),
             started = timeout(BOOT_TIMEOUT, helper::start(&slot, definition, sandbox.host.bundle()?)) => match started {
                 Ok(started) => started?,
                 Err(_) => bail!("the sandbox did not come up in {BOOT_TIMEOUT:?}: {}", console.failure_line().await),
@@ -208,7 +210,7 @@ async fn stop(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Res
             restored => restored?,
         }
     }
-    if let Some(slot) = sandbox.slot().filter(|_| sandbox.guest.cgroup.is_populated())
+    if let Some(slot) = sandbox.slot().filter(|_| sandbox.guest.is_alive())
         && driver.resume(&sandbox.guest).await.is_ok()
         && let Err(error) = helper::shut_down(&slot, definition).await
     {

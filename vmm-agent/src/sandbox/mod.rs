@@ -86,6 +86,7 @@ impl Sandbox {
             host: Arc::clone(&host.resources),
             snapshot_memory: Mutex::default(),
             serves_during_copy: watch::Sender::new(false),
+            console: Default::default(),
         };
         Self {
             guest,
@@ -275,6 +276,7 @@ impl Sandbox {
         self.guest.cgroup.destroy().await?;
         *self.reservation.lock().await = None;
         *self.guest.snapshot_memory.lock().await = None;
+        *self.guest.console.lock() = None;
         Ok(())
     }
 

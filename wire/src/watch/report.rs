@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use porthole_config::address::Peer;
-use porthole_config::lifecycle::{Cause, Sleep, Status};
+use porthole_config::lifecycle::{Accelerator, Cause, Sleep, Status};
 use porthole_config::log::{Entry, Traffic};
 use porthole_config::plugin::Digest;
 use porthole_config::{Port, SandboxId, ScopedName};
@@ -37,6 +37,8 @@ pub enum Report {
     /// How the role's metrics have increased since its last report. Sent each second, unless nothing has changed.
     #[serde(rename = "Metered")]
     Metrics(Vec<Reading>),
+    /// Since version 2, from the host: the accelerator with which it boots QEMU's VMs.
+    Accelerator(Accelerator),
     /// From the host: a sandbox's status has changed.
     Status { id: SandboxId, status: Status, at: Timestamp },
     /// From the host, repeatedly: the sandbox is due for deletion under the timers in `sleep`.

@@ -11,9 +11,9 @@ use tokio::process::Command;
 
 use crate::drivers::guest::Guest;
 use crate::drivers::programs::QEMU;
-use crate::drivers::spawn::{AfterConsole, Confinement, Console, User, spawn};
+use crate::drivers::spawn::{Confinement, User, spawn};
 use crate::drivers::vm::files::{INITRAMFS, KERNEL};
-use crate::drivers::vm::kvm_group;
+use crate::drivers::vm::kvm;
 use crate::drivers::vm::shape::Shape;
 use crate::error::{Context, Result, ensure};
 use crate::resources::cgroup::Cgroup;
@@ -27,6 +27,7 @@ pub(super) struct Machine<'a> {
     pub(super) monitor: MonitorSocket,
     pub(super) cgroup: &'a Cgroup,
     pub(super) network: &'a Namespace,
+    pub(super) console: OwnedFd,
 }
 
 /// The source of the VM's RAM. Except with `Fresh`, QEMU does not boot, but waits for an incoming migration.
@@ -46,19 +47,19 @@ pub(super) enum MonitorSocket {
 }
 
 impl Machine<'_> {
-    pub(super) async fn spawn(self, guest: &Guest) -> Result<Console> {
+    pub(super) async fn spawn(self, guest: &Guest) -> Result<()> {
         ensure!(cfg!(target_arch = "x86_64"), "the qemu driver runs on x86-64 only");
-        let Self { shape, memory, disk, tap, monitor, cgroup, network } = self;
+        let Self { shape, memory, disk, tap, monitor, cgroup, network, console } = self;
         let mut qemu = Command::new(QEMU.find()?);
         let mut kernel_arguments = String::from("console=ttyS0 quiet reboot=t panic=-1");
-        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let kvm = kvm_group(&cpuinfo);
-        if kvm.is_some() {
+        if shape.uses_kvm {
+            kvm::require_usable()
+                .map_err(|error| error.context("the VM was saved under KVM").unloadable())?;
             qemu.args(["-accel", "kvm", "-cpu", "host"]);
         } else {
             // Under emulation the guest's kernel cannot calibrate its clock, and needs RDRAND for entropy.
             qemu.args(["-accel", "tcg,tb-size=64", "-cpu", "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt"]);
-            kernel_arguments += &format!(" tsc=reliable tsc_early_khz={} no_timer_check", tsc_khz(&cpuinfo));
+            kernel_arguments += &format!(" tsc=reliable tsc_early_khz={} no_timer_check", tsc_khz());
         }
         qemu.args(["-machine", "microvm,memory-backend=ram", "-nodefaults", "-no-user-config", "-no-reboot"]);
         qemu.args(["-smp", &shape.cpus.to_string(), "-m", &format!("{}B", shape.memory)]);
@@ -80,7 +81,7 @@ impl Machine<'_> {
             MonitorSocket::Connected(socket) => (socket, "server=off"),
         };
         qemu.args(["-chardev", &format!("socket,id=qmp,fd={},{role}", monitor.as_raw_fd())]);
-        qemu.args(["-mon", "chardev=qmp,mode=control"]);
+        qemu.args(["-qmp", "chardev:qmp"]);
 
         let mut descriptors = vec![tap, monitor];
         let is_shared = matches!(memory, Memory::SharedFile(_));
@@ -97,15 +98,19 @@ impl Machine<'_> {
         };
         qemu.args(["-object", &format!("{backend},id=ram,size={}", shape.memory)]);
 
-        let user = Some(User { id: guest.uid, extra_groups: kvm.into_iter().collect() });
-        let (limits, after_console) = (Resources::default(), AfterConsole::BreaksPipe);
-        spawn(qemu, &guest.folder, Confinement { cgroup, limits, network, user, descriptors, after_console })
-            .await
+        let user = Some(User {
+            id: guest.uid,
+            extra_groups: kvm::group().into_iter().filter(|_| shape.uses_kvm).collect(),
+        });
+        let confinement =
+            Confinement { cgroup, limits: Resources::default(), network, user, descriptors, output: console };
+        spawn(qemu, &guest.folder, confinement).await
     }
 }
 
 /// An emulated guest reads the host's time-stamp counter, whose rate in MHz is half the BogoMIPS.
-fn tsc_khz(cpuinfo: &str) -> u64 {
+fn tsc_khz() -> u64 {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let bogomips = cpuinfo
         .lines()
         .find_map(|line| line.strip_prefix("bogomips")?.split_once(':')?.1.trim().parse().ok());

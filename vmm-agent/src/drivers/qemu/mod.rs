@@ -20,9 +20,9 @@ use self::machine::{Machine, Memory, MonitorSocket};
 use self::qmp::Monitor;
 use self::saved_state::StateWriter;
 use self::stream::{WriteTracking, write_tracking};
+use super::console::Console;
 use super::guest::{Guest, Launch, Launched};
 use super::programs;
-use super::spawn::Console;
 use super::vm::disk::Disk;
 use super::vm::shape::Shape;
 use super::vm::{self, files};
@@ -168,6 +168,7 @@ async fn spawn(Launch { guest, slot, .. }: Launch<'_>, memory: Memory) -> Result
     files::open_to_vmm(guest)?;
     let path = monitor_path(guest);
     let _ = fs::remove_file(&path);
+    let (console, output) = guest.open_console()?;
     let machine = Machine {
         shape: Shape::load(&guest.folder)?,
         memory,
@@ -178,8 +179,9 @@ async fn spawn(Launch { guest, slot, .. }: Launch<'_>, memory: Memory) -> Result
         ),
         cgroup: &guest.cgroup,
         network: slot.namespace(),
+        console: output,
     };
-    machine.spawn(guest).await
+    machine.spawn(guest).await.map(|()| console)
 }
 
 async fn is_running(vm: &mut Monitor) -> Result<bool> {

@@ -5,7 +5,7 @@
 //! migrated into a *state writer*: a second QEMU that has such a file, and never runs.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use porthole_netd::Namespace;
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
@@ -24,10 +25,11 @@ use super::stream::{
     SWITCHOVER, await_incoming, await_migration, begin_migration, begin_precopy, begin_sending,
     finish_migration, ignore_shared_memory, is_at_switchover,
 };
+use crate::drivers::console::Console;
 use crate::drivers::guest::Guest;
 use crate::drivers::vm::files;
 use crate::drivers::vm::shape::Shape;
-use crate::error::Result;
+use crate::error::{Result, ensure, with_timeout};
 use crate::helper::Frozen;
 use crate::resources::cgroup::Cgroup;
 use crate::resources::storage::ignore_not_found;
@@ -36,6 +38,9 @@ pub(super) const MEMORY: &str = "memory";
 /// This file marks a complete state, so it is written last and removed first.
 pub(super) const DEVICES: &str = "devices";
 const DRAFT: &str = "devices.draft";
+/// Far above the state of a VM with 255 CPUs.
+const MAX_DEVICES_BYTES: u64 = 64 << 20;
+const DEVICES_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How often to check that QEMU has not stopped the VM while the guest is freezing its programs.
 const OVERSHOOT_POLL: Duration = Duration::from_millis(50);
@@ -54,6 +59,7 @@ impl StateWriter {
         memory.set_len(shape.memory)?;
         files::make_writable(&folder.join(MEMORY), guest.uid)?;
         let (network, (ours, theirs)) = (Namespace::new()?, UnixStream::pair()?);
+        let (console, output) = Console::pipe()?;
         let machine = Machine {
             shape,
             memory: Memory::SharedFile(memory.try_clone()?.into()),
@@ -62,8 +68,9 @@ impl StateWriter {
             monitor: MonitorSocket::Connected(theirs.into_std()?.into()),
             cgroup: &writer_cgroup(guest),
             network: &network,
+            console: output,
         };
-        let console = machine.spawn(guest).await?;
+        machine.spawn(guest).await?;
         match Monitor::open(ours).await {
             Ok(monitor) => Ok(Self { monitor, memory, folder: folder.into() }),
             Err(error) => Err(error.context(console.failure_line().await)),
@@ -123,11 +130,18 @@ impl StateWriter {
     /// Writes `devices`, and makes both files durable.
     pub(super) async fn commit(mut self) -> Result<()> {
         finish_migration(&mut self.monitor).await?;
-        let devices = File::create_new(self.folder.join(DRAFT))?;
         ignore_shared_memory(&mut self.monitor, true).await?;
-        begin_migration(&mut self.monitor, "migrate", devices.try_clone()?.into()).await?;
-        finish_migration(&mut self.monitor).await?;
+        // Since version 11, QEMU migrates only through a socket or a pipe.
+        let ((ours, theirs), mut state) = (UnixStream::pair()?, Vec::new());
+        begin_migration(&mut self.monitor, "migrate", theirs.into_std()?.into()).await?;
+        let mut ours = ours.take(MAX_DEVICES_BYTES);
+        let read = async { Ok(ours.read_to_end(&mut state).await?) };
+        let (length, ()) =
+            tokio::try_join!(with_timeout(DEVICES_TIMEOUT, read), finish_migration(&mut self.monitor))?;
+        ensure!((length as u64) < MAX_DEVICES_BYTES, "the state of the VM's devices is too large");
+        let mut devices = File::create_new(self.folder.join(DRAFT))?;
         let commit = move || {
+            devices.write_all(&state)?;
             self.memory.sync_all().and_then(|()| devices.sync_all())?;
             fs::rename(self.folder.join(DRAFT), self.folder.join(DEVICES))?;
             File::open(&self.folder)?.sync_all()
@@ -148,8 +162,30 @@ fn writer_cgroup(guest: &Guest) -> Cgroup {
 /// Loads the device state into a QEMU that has mapped the folder's `memory`. Leaves the VM paused.
 pub(super) async fn load_devices(monitor: &mut Monitor, folder: &Path) -> Result<()> {
     ignore_shared_memory(monitor, true).await?;
-    begin_migration(monitor, "migrate-incoming", File::open(folder.join(DEVICES))?.into()).await?;
+    let ((mut ours, theirs), mut state) = (UnixStream::pair()?, Vec::new());
+    tokio::fs::File::open(folder.join(DEVICES))
+        .await?
+        .take(MAX_DEVICES_BYTES)
+        .read_to_end(&mut state)
+        .await?;
+    distrust_saved_clock(&mut state);
+    begin_migration(monitor, "migrate-incoming", theirs.into_std()?.into()).await?;
+    // QEMU closes the socket without reading the description that ends the stream. It exits if it misses more.
+    let _ = timeout(DEVICES_TIMEOUT, ours.write_all(&state)).await?;
+    drop(ours);
     await_incoming(monitor).await
+}
+
+/// Under KVM, the state writer saves its own kvmclock, which has only just started, and the guest's time would jump
+/// back to that. With the clock marked unreliable, QEMU derives the time from the guest's memory instead.
+fn distrust_saved_clock(state: &mut [u8]) {
+    // A subsection's length-prefixed name and its version. Its only field, a boolean, follows.
+    const RELIABLE: &[u8] = b"\x1akvmclock/clock_is_reliable\0\0\0\x01";
+    let field =
+        memchr::memmem::rfind(state, RELIABLE).and_then(|start| state.get_mut(start + RELIABLE.len()));
+    if let Some(is_reliable) = field {
+        *is_reliable = 0;
+    }
 }
 
 pub(super) fn discard(folder: &Path) -> io::Result<()> {

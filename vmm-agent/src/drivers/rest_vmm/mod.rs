@@ -21,11 +21,12 @@ use tokio::process::Command;
 
 use self::api::Call;
 use self::jail::Jail;
+use super::console::Console;
 use super::guest::{Guest, Launch, Launched};
-use super::spawn::{AfterConsole, Confinement, Console, User, spawn};
+use super::spawn::{Confinement, User, spawn};
 use super::vm::disk::Disk;
 use super::vm::shape::Shape;
-use super::vm::{self, files};
+use super::vm::{self, files, kvm};
 use crate::error::{Context, ErrorKind, Result, bail};
 use crate::helper::Frozen;
 use crate::resources::storage::{self, remove_folder};
@@ -169,18 +170,18 @@ impl Vmm {
         let jail = Jail::build(guest, own.into_iter().chain(saved)).await?;
         // Create the tap device, but close this descriptor: the VMM opens the tap itself, by name.
         drop(slot.add_tap(Some(guest.uid)).await?);
-        let kvm = vm::kvm_group(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
         let user = (!self.drops_root_itself)
-            .then(|| User { id: guest.uid, extra_groups: kvm.into_iter().collect() });
+            .then(|| User { id: guest.uid, extra_groups: kvm::group().into_iter().collect() });
+        let (console, output) = guest.open_console()?;
         let confinement = Confinement {
             cgroup: &guest.cgroup,
             limits: Resources::default(),
             network: slot.namespace(),
             user,
             descriptors: Vec::new(),
-            after_console: AfterConsole::FillsPipe,
+            output,
         };
-        let console = spawn((self.command)(guest)?, jail.path(), confinement).await?;
+        spawn((self.command)(guest)?, jail.path(), confinement).await?;
 
         let listening = async {
             while guest.cgroup.is_populated() {

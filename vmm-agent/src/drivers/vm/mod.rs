@@ -5,17 +5,16 @@
 pub(super) mod disk;
 pub(crate) mod files;
 mod initramfs;
+pub(crate) mod kvm;
 mod qcow2;
 pub(super) mod shape;
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use porthole_config::Size;
-use porthole_config::sandbox::DEFAULT_VM_MEMORY;
+use porthole_config::sandbox::{DEFAULT_VM_MEMORY, Driver};
 use rustix::fs::Access;
-use rustix::thread::Gid;
 
 use self::disk::Disk;
 use self::shape::Shape;
@@ -24,6 +23,9 @@ use crate::error::{Context, Result, ensure};
 
 const TUN: &str = "/dev/net/tun";
 const ROOT_DISK: &str = "root.img";
+const ELF_VARIANT: &str = "elf";
+/// Relative to the folder above this program's.
+const BASE_IMAGE: &str = "share/porthole/image";
 
 /// Prepares a sandbox's folder for a start. For a clone's first start it returns the snapshot's folder, and
 /// the driver must copy the disk. Later starts need neither the image nor the snapshot.
@@ -37,12 +39,14 @@ pub(super) async fn prepare_folder(Launch { guest, definition, .. }: Launch<'_>)
             return prepare_clone(guest, guest.host.paths.snapshot(snapshot)).map(Some);
         }
         (false, None) => {
-            let image = definition.spec.image.as_deref().context("the sandbox has no image")?;
+            let image = &definition.spec.image.clone().map_or_else(base_image, Ok)?;
             for file in [files::KERNEL, ROOT_DISK] {
                 let exists = image.join(file).is_file();
-                ensure!(exists, "{image:?} is no image: it has no `{file}`; `./dev image` builds one");
+                ensure!(exists, "{image:?} is no image: it has no `{file}`");
             }
-            files::copy_kernel(image, &guest.folder).await?;
+            // Firecracker boots only an uncompressed kernel.
+            let has_elf = definition.spec.driver == Driver::Firecracker && image.join(ELF_VARIANT).is_dir();
+            files::copy_kernel(&image.join(if has_elf { ELF_VARIANT } else { "" }), &guest.folder).await?;
             Disk::copy_from(&image.join(ROOT_DISK), guest, resources.disk).await?
         }
     };
@@ -51,6 +55,7 @@ pub(super) async fn prepare_folder(Launch { guest, definition, .. }: Launch<'_>)
         cpus: resources.cpus.unwrap_or(1),
         memory: round_up(resources.memory).unwrap_or(DEFAULT_VM_MEMORY),
         disk: round_up(resources.disk).unwrap_or(0).max(disk),
+        uses_kvm: kvm::require_usable().is_ok(),
     };
     if shape.disk > disk {
         Disk::in_folder(&guest.folder)?.grow(guest.uid, shape.disk)?;
@@ -67,12 +72,15 @@ fn prepare_clone(guest: &Guest, snapshot: PathBuf) -> Result<PathBuf> {
     files::link_kernel(&snapshot, &guest.folder).map(|()| snapshot)
 }
 
-/// The group that grants access to /dev/kvm, or `None` if KVM is not usable.
-pub(crate) fn kvm_group(cpuinfo: &str) -> Option<Gid> {
-    let device = fs::metadata("/dev/kvm").ok()?;
-    let has_extensions = cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
-    (has_extensions && device.gid() != 0 && device.mode() & 0o060 == 0o060)
-        .then(|| Gid::from_raw(device.gid()))
+/// The image that the package installs, for VMs that name none.
+pub(crate) fn base_image() -> Result<PathBuf> {
+    let program = std::env::current_exe()?;
+    let image = program.ancestors().nth(2).unwrap_or(Path::new("/")).join(BASE_IMAGE);
+    ensure!(
+        image.is_dir(),
+        "there is no base image in {image:?}; install Porthole's package, or name an image with --image (`./dev image` builds one)"
+    );
+    Ok(image)
 }
 
 pub(crate) fn require_tun() -> Result<()> {

@@ -1,4 +1,4 @@
-//! A VM's `shape.json`: its number of CPUs, and the sizes of its memory and disk.
+//! A VM's `shape.json`: its number of CPUs, the sizes of its memory and disk, and its accelerator.
 
 use std::fs;
 use std::path::Path;
@@ -6,16 +6,20 @@ use std::path::Path;
 use porthole_runtime::write_atomically;
 use serde::{Deserialize, Serialize};
 
+use super::kvm;
 use crate::error::Result;
 
 pub(super) const SHAPE: &str = "shape.json";
 
-/// The sizes that a VM was booted with, which a VMM must match to load its saved state. Sizes are in bytes.
+/// What a VM was booted with, which a VMM must match to load its saved state. Sizes are in bytes.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Shape {
     pub(crate) cpus: u8,
     pub(crate) memory: u64,
     pub(crate) disk: u64,
+    /// Only QEMU can do without KVM.
+    #[serde(default = "kvm::was_used_when_unrecorded")]
+    pub(crate) uses_kvm: bool,
 }
 
 impl Shape {
