@@ -1,6 +1,8 @@
 //! Operations on a state folder that require Porthole to be stopped: `down`, `join`, `move-store` and offline restore.
 
 use std::fs::{self, File};
+use std::io;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use porthole_api::backup_keys::BackupKeys;
@@ -27,14 +29,43 @@ pub(crate) async fn down(state: &StateDir) -> Result<usize> {
     rootless::kill_keeper(state.root()).map(|()| stopped)
 }
 
-/// Joins this machine to a cluster, and returns the machine's name there.
-pub(crate) async fn join(state: &StateDir, settings: &Settings, token: Token) -> Result<Name> {
+/// Joins this machine to a cluster. Returns the machine's name there, and where its standalone installation has been
+/// moved, if it had one. The package starts such an installation.
+pub(crate) async fn join(
+    state: &StateDir,
+    settings: &Settings,
+    token: Token,
+) -> Result<(Name, Option<PathBuf>)> {
     let cluster = settings.cluster.as_ref().context("these settings have no [cluster]")?;
     let state = state_dir::prepare(state.root(), settings)?;
-    let _lock = state_dir::lock("up").context("stop `porthole up` first")?;
-    let has_run = state.api_url().exists() && !Membership::has_joined(&state)?;
-    ensure!(!has_run, "this state folder has an installation of its own; join with an empty one");
-    Ok(token.redeem(cluster, &state).await?)
+    let _lock = state_dir::lock("up")
+        .context("stop `porthole up` first, or the service with: systemctl stop porthole")?;
+    if !state.api_url().exists() || Membership::has_joined(&state)? {
+        return Ok((token.redeem(cluster, &state).await?, None));
+    }
+    ensure!(
+        !porthole_vmm_agent::has_sandboxes(&state),
+        "this state folder has an installation of its own, with sandboxes or snapshots; delete them, or join with an empty folder"
+    );
+    let aside = StateDir::new(tempfile::TempDir::with_prefix_in("standalone-", state.root())?.keep());
+    move_role_folders(&state, &aside)?;
+    let join =
+        async { anyhow::Ok(token.redeem(cluster, &state_dir::prepare(state.root(), settings)?).await?) };
+    match join.await {
+        Ok(name) => Ok((name, Some(aside.root().into()))),
+        Err(error) => {
+            move_role_folders(&aside, &state).and_then(|()| fs::remove_dir(aside.root()))?;
+            Err(error)
+        }
+    }
+}
+
+/// Leaves out the host's folder, in which a host without sandboxes keeps only what control sends it again.
+fn move_role_folders(from: &StateDir, to: &StateDir) -> io::Result<()> {
+    [Role::Control, Role::Edge, Role::Gateway].into_iter().try_for_each(|role| {
+        let _ = fs::remove_dir_all(to.of(role));
+        fs::rename(from.of(role), to.of(role))
+    })
 }
 
 /// Copies the store from SQLite to PostgreSQL, and returns the number of rows. Blocks the thread.

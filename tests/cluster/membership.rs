@@ -32,6 +32,34 @@ fn a_join_token_works_once_and_an_unauthenticated_client_gets_nothing() {
 }
 
 #[test]
+fn a_machine_that_has_run_alone_joins_once_it_has_no_sandboxes_and_loses_nothing() {
+    let cluster = Cluster::start_with("control,edge", "");
+    let a = cluster.machine("a", "host");
+    let alone = |command: &str| {
+        let mut up = a.enter(|| a.porthole("up").in_background());
+        a.cli("status --wait 2m").ok();
+        let printed = a.cli(command).ok();
+        signal(up.pid(), Signal::TERM);
+        up.wait();
+        printed
+    };
+    let token = cluster.cli("host invite a").ok();
+    alone("sandbox create box");
+    a.join(&token).refused("with sandboxes or snapshots");
+    alone("sandbox delete box");
+    let root = alone("ca");
+    a.join(&cluster.cli("host invite b --roles edge").ok()).refused("the token is for other roles");
+    assert_eq!(alone("ca"), root);
+
+    let key = a.read("state/control/api-key");
+    let kept = a.join(&token).stderr;
+    let kept = kept.trim().rsplit_once("kept in ").unwrap().1;
+    assert_eq!(std::fs::read_to_string(format!("{kept}/control/api-key")).unwrap(), key);
+    cluster.start(&a);
+    assert_eq!(hello_on(&cluster, "a", "").preview("3000").get("/").ok(), "hello");
+}
+
+#[test]
 fn certificates_renew_automatically_and_an_expired_certificate_needs_a_new_token() {
     let cluster = Cluster::start_with("control,edge", "certificate_lifetime = '6s'");
     let [a] = cluster.hosts(["a"]);
