@@ -4,6 +4,9 @@
 # Kernel modules, in load order. A module that is built into the kernel is skipped.
 IMAGE_MODULES=(virtio_ring virtio virtio_mmio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover
     net_failover virtio_net virtio_blk)
+# The image's file `sources` names the source package of each file in the image, in this format.
+# shellcheck disable=SC2016
+SOURCE_FORMAT='${source:Package} (= ${source:Version})\n'
 
 # Prints the image's folder, after rebuilding the image if this file has changed.
 build_image() (
@@ -38,6 +41,7 @@ download_image_packages() (
     apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$kernel" busybox-static >&2
     for package in *.deb; do
         dpkg-deb --extract "$package" unpacked
+        dpkg-deb --show --showformat "$SOURCE_FORMAT" "$package" >>image/sources
     done
 )
 
@@ -56,18 +60,25 @@ add_kernel() {
 
 # Adds a variant of the image with an uncompressed ELF kernel, for Firecracker. The boot header locates the compressed kernel.
 add_elf_variant() {
-    local image=$1 sectors offset length
+    local image=$1 sectors offset length decompressor
     sectors=$(od -An -tu1 -j 0x1f1 -N 1 "$image/kernel")
     read -r offset length < <(od -An -tu4 -j 0x248 -N 8 "$image/kernel")
     mkdir "$image/elf"
     cp -al "$image"/{modules,root.img} "$image/elf"
-    # The last four bytes are the uncompressed size, and not part of the LZ4 stream.
-    dd if="$image/kernel" iflag=skip_bytes,count_bytes skip=$(((sectors + 1) * 512 + offset)) count=$((length - 4)) \
-        status=none | lz4 --decompress >"$image/elf/kernel"
+    offset=$(((sectors + 1) * 512 + offset))
+    # Debian 12 compresses its kernel with LZ4, and Debian 13 with zstd.
+    case $(od -An -tx4 -j $offset -N 4 "$image/kernel" | tr -d ' ') in
+        184c2102) decompressor=lz4 ;;
+        fd2fb528) decompressor=zstd ;;
+        *) fail "the kernel is compressed with neither LZ4 nor zstd" ;;
+    esac
+    # The last four bytes are the uncompressed size, and not part of the compressed stream.
+    dd if="$image/kernel" iflag=skip_bytes,count_bytes skip=$offset count=$((length - 4)) status=none |
+        $decompressor --decompress >"$image/elf/kernel"
 }
 
 make_root_disk() {
-    local unpacked=$1 root=$2 disk=$3 applet library
+    local unpacked=$1 root=$2 disk=$3 applet library files=(/usr/bin/curl)
     umask 022
     mkdir -p "$root"/{bin,etc/ssl/certs,root,usr/bin,var}
     cp "$(find "$unpacked" -path '*/bin/busybox' -type f)" "$root/bin/busybox"
@@ -79,7 +90,9 @@ make_root_disk() {
     cp /usr/bin/curl "$root/usr/bin/curl"
     for library in $(ldd /usr/bin/curl | grep -o '/[^ ]*'); do
         cp --dereference --parents "$library" "$root"
+        files+=("*/$(basename "$(realpath "$library")")")
     done
+    dpkg-query --search "${files[@]}" | sed 's/: .*//' | xargs dpkg-query --show --showformat "$SOURCE_FORMAT" >>"${disk%/*}/sources"
     ln -s /run/porthole/ca-bundle.pem "$root/etc/ssl/certs/ca-certificates.crt"
     echo 'root:x:0:0::/root:/bin/sh' >"$root/etc/passwd"
     echo 'root:x:0:' >"$root/etc/group"

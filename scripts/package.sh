@@ -16,14 +16,15 @@ build_package() (
         # The same command as the benchmarks use, so that both share one build.
         cargo build --locked --release --workspace --bin porthole --bin rig
         write_crate_notices | gzip -9 --no-name >"$root/usr/share/doc/porthole/crates.gz"
-        binary=$TARGET/release/porthole compression=xz
+        binary=$TARGET/release/porthole compression=(-Zxz)
     else
         binary=$(cd "$CALLED_FROM" && realpath -e "$2")
-        compression=none
+        compression=(-Zzstd -z1)
     fi
     add_files "$binary" "$root"
+    [[ $(dpkg --print-architecture) != amd64 ]] || add_base_image "$root/usr/share/porthole/image"
     add_control_files "$work" "$root"
-    dpkg-deb --root-owner-group "-Z$compression" --build "$root" "$TARGET/deb" >&2
+    dpkg-deb --root-owner-group "${compression[@]}" --build "$root" "$TARGET/deb" >&2
     rm -rf "$work"
     echo "$TARGET"/deb/*.deb
 )
@@ -39,6 +40,7 @@ add_files() {
     install -D -m 644 -t "$share/doc/porthole" packaging/debian/copyright README.md
     install -D -m 644 -t "$share/doc/porthole/docs" docs/*
     install -D -m 644 -t "$share/doc/porthole/examples" config/examples/agent.toml
+    install -D -t "$share/doc/porthole/examples" config/examples/podman-hook
     "$porthole" man "$share/man/man1" >/dev/null
     "$porthole" completions bash >"$share/bash-completion/completions/porthole"
     "$porthole" completions zsh >"$share/zsh/vendor-completions/_porthole"
@@ -46,10 +48,20 @@ add_files() {
     gzip -9 --no-name "$share"/man/man1/*
 }
 
+add_base_image() {
+    local image
+    install_packages "${IMAGE_PACKAGES[@]}"
+    image=${PORTHOLE_TEST_IMAGE:-$(build_image)}
+    install -D -m 644 -t "$1" "$image"/{kernel,root.img,sources}
+    install -D -m 644 -t "$1/modules" "$image"/modules/*
+    install -D -m 644 -t "$1/elf" "$image/elf/kernel"
+    ln -s ../modules ../root.img "$1/elf"
+}
+
 # dpkg's tools expect to be run above a folder named debian, which holds the package's root.
 add_control_files() (
     set -e
-    local work=$1 root=$2 version libc
+    local work=$1 root=$2 version libc sources
     install -t "$root/DEBIAN" packaging/debian/{postinst,prerm,postrm}
     cp packaging/debian/control "$work/debian"
     cd "$work"
@@ -66,7 +78,8 @@ END
     gzip -9 --no-name <debian/changelog >"$root/usr/share/doc/porthole/changelog.gz"
     dpkg-shlibdeps "$root/usr/bin/porthole"
     libc=$(dpkg-query --show --showformat '${source:Package} (= ${source:Version})' "libc6:$(dpkg --print-architecture)")
-    dpkg-gencontrol "-Vporthole:Built-Using=$libc"
+    sources=$({ echo "$libc" && find "$root/usr/share" -path '*/image/sources' -exec cat {} +; } | sort -u | paste -sd ,)
+    dpkg-gencontrol "-Vporthole:Built-Using=$sources"
     cd "$root"
     find etc -type f -printf '/%p\n' >DEBIAN/conffiles
     find usr -type f | LC_ALL=C sort | xargs md5sum >DEBIAN/md5sums

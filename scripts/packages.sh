@@ -3,7 +3,7 @@
 
 BUILD_PACKAGES=(gcc libc6-dev ca-certificates)
 RUN_PACKAGES=(bubblewrap e2fsprogs qemu-system-x86 curl)
-IMAGE_PACKAGES=(curl e2fsprogs lz4 xz-utils)
+IMAGE_PACKAGES=(curl e2fsprogs lz4 xz-utils zstd)
 CLUSTER_PACKAGES=(jq postgresql)
 PACKAGING_PACKAGES=(binutils dpkg-dev)
 TEST_PACKAGES=(bind9-dnsutils busybox chromium chromium-headless-shell default-jdk-headless dropbear-bin fonts-dejavu-core

@@ -17,7 +17,14 @@ fn the_package_is_complete_and_runs_the_demo_outside_the_checkout() {
     shell(&format!("dpkg-deb --raw-extract '{deb}' '{root}'")).ok();
     let inside = |script: &str| shell(&format!("cd '{root}'; {script}")).ok();
 
-    for part in [concat!("Version: ", env!("CARGO_PKG_VERSION")), "bubblewrap", "curl", "libc6 (>= "] {
+    for part in [
+        concat!("Version: ", env!("CARGO_PKG_VERSION")),
+        "bubblewrap",
+        "curl",
+        "libc6 (>= ",
+        "linux",
+        "busybox (= ",
+    ] {
         assert_contains(&inside("cat DEBIAN/control"), part);
     }
     assert_eq!(inside("cat DEBIAN/conffiles"), "/etc/porthole/porthole.toml\n");
@@ -40,12 +47,13 @@ fn the_package_is_complete_and_runs_the_demo_outside_the_checkout() {
     let units = "porthole.service porthole-sandboxes.service porthole-backup.service porthole-backup.timer";
     assert_eq!(inside(&format!("systemd-analyze verify --man=no --root='{root}' {units} 2>&1")), "");
 
-    // Run the demo with only the service's capabilities.
+    // Run the demo with only the service's capabilities, on the package's own image.
     let service = fs::read_to_string(format!("{root}/usr/lib/systemd/system/porthole.service")).unwrap();
     let sets = service.lines().filter_map(|line| line.strip_prefix("CapabilityBoundingSet="));
     let kept = sets.collect::<String>().replace(' ', "").replace("CAP_", ",+").to_lowercase();
-    let tour =
-        inside(&format!("setpriv --no-new-privs --bounding-set -all{kept} usr/bin/porthole demo --once"));
+    let tour = inside(&format!(
+        "setpriv --no-new-privs --bounding-set -all{kept} usr/bin/porthole demo --once --driver qemu"
+    ));
     for expected in ["running, wakes: 1", "egress_denied", "accepts", "key: nowhere"] {
         assert_contains(&tour, expected);
     }
