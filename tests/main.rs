@@ -19,6 +19,7 @@ mod exec;
 mod external;
 mod forks;
 mod hostile;
+mod hosts;
 mod isolation;
 mod lifecycle;
 mod manual;
