@@ -46,9 +46,15 @@ pub(super) enum Command {
         remove_label: Vec<String>,
     },
     /// Stop placing sandboxes on a host, and migrate its sandboxes to other hosts
-    Drain { name: Name },
+    Drain {
+        /// The host
+        name: Name,
+    },
     /// Place sandboxes on a drained host again
-    Resume { name: Name },
+    Resume {
+        /// The host
+        name: Name,
+    },
     /// Permanently remove a machine from the cluster
     Remove {
         /// The machine
