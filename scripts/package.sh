@@ -39,7 +39,7 @@ add_files() {
     install -D -m 644 -t "$root/usr/lib/systemd/system" packaging/systemd/*
     install -D -m 644 -t "$share/doc/porthole" packaging/debian/copyright README.md
     install -D -m 644 -t "$share/doc/porthole/docs" docs/*
-    install -D -m 644 -t "$share/doc/porthole/examples" config/examples/agent.toml
+    install -D -m 644 -t "$share/doc/porthole/examples" config/examples/{agent.toml,porthole.apparmor}
     install -D -t "$share/doc/porthole/examples" config/examples/podman-hook
     "$porthole" man "$share/man/man1" >/dev/null
     "$porthole" completions bash >"$share/bash-completion/completions/porthole"

@@ -54,7 +54,8 @@ fn a_failing_driver_is_reported_with_its_step_and_its_last_output() {
     enter_new_machine();
     let bin = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
     let vmm = bin.path().join("cloud-hypervisor").display().to_string();
-    shell(&format!("printf '#!/bin/sh\\necho no KVM here' >{vmm}; chmod 755 {vmm}")).ok();
+    shell(&format!("printf '#!/bin/sh\\necho image_type nested; echo no KVM here' >{vmm}; chmod 755 {vmm}"))
+        .ok();
     let mut doctor = Command::new(PORTHOLE);
     doctor.env("PATH", format!("{}:{}", bin.path().display(), std::env::var("PATH").unwrap()));
     let outcome = doctor.args(["doctor", "--driver", "cloud-hypervisor", "--image", &IMAGE]).run();
@@ -63,16 +64,21 @@ fn a_failing_driver_is_reported_with_its_step_and_its_last_output() {
 }
 
 #[test]
-fn a_bubblewrap_that_is_too_old_is_reported() {
+fn a_program_that_is_too_old_is_reported() {
     enter_new_machine();
     let bin = tempfile::tempdir().unwrap();
-    shell(&format!(
-        "cd {:?}; printf '#!/bin/sh\\necho \"  --size BYTES\"' >bwrap; chmod 755 bwrap",
-        bin.path()
-    ))
-    .ok();
-    let outcome =
-        Command::new(PORTHOLE).env("PATH", bin.path()).args(["doctor", "--driver", "process"]).run();
-    assert_eq!(outcome.status, 1);
-    assert_contains(&outcome.stdout, "has no option --bind-fd yet; upgrade bubblewrap");
+    for (driver, program, advice) in [
+        ("process", "bwrap", "has no option --bind-fd; upgrade it to 0.10"),
+        ("cloud-hypervisor", "cloud-hypervisor", "has no option image_type; upgrade it to 50.1"),
+    ] {
+        shell(&format!(
+            "cd {:?}; printf '#!/bin/sh\\necho --size nested' >{program}; chmod 755 {program}",
+            bin.path()
+        ))
+        .ok();
+        let outcome =
+            Command::new(PORTHOLE).env("PATH", bin.path()).args(["doctor", "--driver", driver]).run();
+        assert_eq!(outcome.status, 1);
+        assert_contains(&outcome.stdout, advice);
+    }
 }

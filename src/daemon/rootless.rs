@@ -81,7 +81,8 @@ pub(crate) fn enter_new_namespaces() -> Result<()> {
     };
     enter().context(
         "this system does not let ordinary users create a user namespace; use sudo, or see the settings \
-         user.max_user_namespaces, kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns",
+         user.max_user_namespaces and kernel.unprivileged_userns_clone. On Ubuntu, install the AppArmor profile \
+         /usr/share/doc/porthole/examples/porthole.apparmor",
     )
 }
 

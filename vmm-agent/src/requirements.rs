@@ -7,7 +7,7 @@ use porthole_config::policy::Evaluator;
 use porthole_config::sandbox::Driver;
 use porthole_netd::Slot;
 
-use crate::drivers::process::{find_bubblewrap, home};
+use crate::drivers::process::home;
 use crate::drivers::programs::{BUBBLEWRAP, CLOUD_HYPERVISOR, FIRECRACKER, JAILER, QEMU};
 use crate::drivers::vm::{base_image, kvm, require_tun};
 use crate::error::{Context, Result, ensure};
@@ -37,15 +37,13 @@ pub async fn requirements(driver: Option<Driver>) -> Vec<Requirement> {
         Requirement::new("cgroup v2", "every sandbox", cgroup::hierarchy().map(drop)),
     ];
     let programs = [
+        (Driver::Process, BUBBLEWRAP, "the process driver"),
         (Driver::Qemu, QEMU, "the qemu driver"),
         (Driver::Firecracker, FIRECRACKER, "the firecracker driver"),
         (Driver::Firecracker, JAILER, "the firecracker driver"),
         (Driver::CloudHypervisor, CLOUD_HYPERVISOR, "the cloud-hypervisor driver"),
     ];
     let drivers = driver.map_or(vec![Driver::Process, Driver::Qemu], |driver| vec![driver]);
-    if drivers.contains(&Driver::Process) {
-        all.push(Requirement::new(BUBBLEWRAP.name, "the process driver", find_bubblewrap().map(drop)));
-    }
     for (_, program, needed_by) in programs.into_iter().filter(|(driver, ..)| drivers.contains(driver)) {
         all.push(Requirement::new(program.name, needed_by, program.find().map(drop)));
     }

@@ -3,6 +3,7 @@
 //! bubblewrap runs as root, so that it can bind folders that the sandbox's user cannot reach. The helper is
 //! the first program inside, and switches to the sandbox's user before it does anything else.
 
+mod apparmor;
 pub(crate) mod home;
 mod loop_device;
 pub(super) mod swap;
@@ -13,8 +14,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::Path;
 
 use porthole_config::Size;
 use porthole_config::lifecycle::Limits;
@@ -64,7 +64,7 @@ const SYSTEM_ETC: [&str; 15] = [
 /// Sets `applied_limits` as soon as the limits are known, even if the launch then fails.
 pub(super) async fn launch(launch: Launch<'_>, applied_limits: &mut Option<Limits>) -> Result<Console> {
     let Launch { guest, definition, slot } = launch;
-    let mut bwrap = Command::new(find_bubblewrap()?);
+    let mut bwrap = Command::new(BUBBLEWRAP.find()?);
     bwrap.args(["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup", "--as-pid-1"]);
     let user = guest_uid(guest.uid).to_string();
     bwrap.args(["--cap-drop", "ALL"]).args(match is_rootless() {
@@ -93,24 +93,10 @@ pub(super) async fn launch(launch: Launch<'_>, applied_limits: &mut Option<Limit
     let memory = memory.or_else(|| limits::can_use(cgroup, "memory").then_some(DEFAULT_PROCESS_MEMORY));
     *applied_limits = Some(Limits { memory, disk: home.volume.as_ref().map(|volume| Size(volume.size)) });
     prepare_mounts(&mut bwrap, &guest.host.paths.slots, home)?;
+    apparmor::exec_unconfined(&mut bwrap);
     let (limits, network, (console, output)) = (Resources { cpus, memory, disk }, &network, Console::pipe()?);
     let confinement = Confinement { cgroup, limits, network, user: None, descriptors, output };
     spawn(bwrap, &guest.folder, confinement).await.map(|()| console)
-}
-
-/// Asks bubblewrap for its options rather than its version, because distributions have backported `--bind-fd`.
-pub(crate) fn find_bubblewrap() -> Result<PathBuf> {
-    static IS_RECENT: AtomicBool = AtomicBool::new(false);
-    let program = BUBBLEWRAP.find()?;
-    if !IS_RECENT.load(Ordering::Relaxed) {
-        let help = std::process::Command::new(&program).arg("--help").output()?.stdout;
-        for option in ["--size ", "--bind-fd "] {
-            let is_known = String::from_utf8_lossy(&help).contains(option);
-            ensure!(is_known, "{program:?} has no option {option}yet; upgrade bubblewrap to 0.10 or later");
-        }
-        IS_RECENT.store(true, Ordering::Relaxed);
-    }
-    Ok(program)
 }
 
 /// The guest's uid. In rootless mode the host has only uid 0, so the guest gets 1000 in a nested user
