@@ -57,6 +57,11 @@ fn a_vm_migrates_live_with_memory_and_disk_and_no_request_fails() {
         assert_eq!([&moved["state"], &moved["host"]], [state, host]);
         assert!(count(&preview) >= last);
     }
+    // The guest's clock still runs after two moves during one pause.
+    vm.act("pause");
+    ["a", "c"].into_iter().for_each(|host| _ = cluster.cli(&format!("sandbox move counter {host}")).ok());
+    let ticks = vm.sh("cut -d ' ' -f 1 /proc/uptime; head -c 5M /dev/zero | md5sum >/dev/null; cut -d ' ' -f 1 /proc/uptime").ok();
+    assert_ne!(ticks.lines().next(), ticks.lines().last());
     vm.act("stop");
     cluster.cli("sandbox move counter").ok();
     assert_contains(&before, &vm.sh("sha256sum kept").ok());

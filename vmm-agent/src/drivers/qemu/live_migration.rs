@@ -44,6 +44,10 @@ pub(crate) async fn send(
 ) -> Result<()> {
     let (shape, mut vm) = (Shape::load(&guest.folder)?, super::monitor(guest).await?);
     let was_running = super::is_running(&mut vm).await?;
+    if shape.uses_kvm && !was_running {
+        // A QEMU that has received a paused VM sends on its own kvmclock instead of the guest's, until it has run.
+        super::restore_run_state(&mut vm, false).await?;
+    }
     guest.serves_during_copy.send_replace(was_running);
     let top = send_frozen_disk(guest, shape, &mut vm, writer).await?;
     writer.add(Item::Live, &[]).await?;

@@ -56,6 +56,8 @@ impl Machine<'_> {
             kvm::require_usable()
                 .map_err(|error| error.context("the VM was saved under KVM").unloadable())?;
             qemu.args(["-accel", "kvm", "-cpu", "host"]);
+            // Under KVM a microvm has no real-time clock, and the kernel's driver would wait long for one.
+            kernel_arguments += " initcall_blacklist=cmos_init";
         } else {
             // Under emulation the guest's kernel cannot calibrate its clock, and needs RDRAND for entropy.
             qemu.args(["-accel", "tcg,tb-size=64", "-cpu", "qemu64,+rdrand,+ssse3,+sse4.1,+sse4.2,+popcnt"]);
