@@ -116,8 +116,11 @@ impl HostState {
     }
 
     pub(crate) fn set_interception_root(&self, root: &str) {
-        self.bundle.send_replace(Some(self.roots.with(root)));
-        if let Err(error) = write_atomically(&self.paths().interception_root, root.as_bytes()) {
+        let (trust, paths) = (self.roots.with(root), self.paths());
+        let saved = write_atomically(&paths.interception_root, root.as_bytes())
+            .and_then(|()| write_atomically(&paths.bundle, trust.bundle.as_bytes()));
+        self.bundle.send_replace(Some(trust));
+        if let Err(error) = saved {
             tracing::warn!(%error, "cannot save the interception root");
         }
     }

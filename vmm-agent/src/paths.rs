@@ -16,6 +16,8 @@ pub(crate) struct Paths {
     pub(crate) helper: PathBuf,
     pub(crate) hook_secret: PathBuf,
     pub(crate) interception_root: PathBuf,
+    /// The roots that guests must trust, for hooks to read.
+    pub(crate) bundle: PathBuf,
     pub(crate) snapshots: PathBuf,
 }
 
@@ -30,6 +32,7 @@ impl Paths {
             helper: folder.join("guest-helper"),
             hook_secret: folder.join("hook-secret"),
             interception_root: folder.join("interception-root.pem"),
+            bundle: folder.join("ca-bundle.pem"),
             snapshots: folder.join("snapshots"),
         }
     }

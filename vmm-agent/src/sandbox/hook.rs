@@ -58,7 +58,14 @@ pub(super) async fn call(
     let call = async {
         match hook {
             Hook::Program(program) => {
-                hook_program::run(program, &action, &message, &sandbox.guest.folder).await
+                hook_program::run(
+                    program,
+                    &action,
+                    &message,
+                    &sandbox.guest.folder,
+                    &sandbox.host.paths().bundle,
+                )
+                .await
             }
             Hook::Url(url) => post(sandbox, &url.0, message).await,
         }

@@ -19,7 +19,13 @@ const PID_FILE: &str = "running-hook";
 
 /// The hook's standard streams are files rather than pipes, because a VMM that it leaves running inherits
 /// them.
-pub(super) async fn run(program: &Path, action: &str, message: &str, folder: &Path) -> Result<()> {
+pub(super) async fn run(
+    program: &Path,
+    action: &str,
+    message: &str,
+    folder: &Path,
+    bundle: &Path,
+) -> Result<()> {
     let mut input = File::from(memfd_create("sandbox", MemfdFlags::CLOEXEC)?);
     writeln!(input, "{message}").and_then(|()| input.rewind())?;
     let output = File::from(memfd_create("hook", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
@@ -27,7 +33,7 @@ pub(super) async fn run(program: &Path, action: &str, message: &str, folder: &Pa
     rustix::fs::fcntl_add_seals(&output, SealFlags::GROW | SealFlags::SEAL)?;
 
     let mut command = Command::new(program);
-    command.arg(action).current_dir("/").process_group(0);
+    command.arg(action).env("PORTHOLE_BUNDLE", bundle).current_dir("/").process_group(0);
     command.stdin(input).stdout(output.try_clone()?).stderr(output.try_clone()?);
     let mut child = command.spawn().with_context(|| format!("cannot run {program:?}"))?;
     let group = child.id().and_then(|pid| Pid::from_raw(pid as i32));
