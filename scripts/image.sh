@@ -35,8 +35,8 @@ download_image_packages() (
     cd "$1" || exit
     update_package_lists
     local kernel package
-    kernel=$(apt-cache depends linux-image-cloud-amd64 | awk '$1 == "Depends:" && /linux-image/ { print $2; exit }')
-    [[ $kernel ]] || fail "apt does not know linux-image-cloud-amd64; the image is built from Debian's packages"
+    kernel=$(apt-cache depends linux-image-cloud-amd64 | awk '$1 == "Depends:" && /linux-image/ { print $2; exit }' || true)
+    [[ $kernel ]] || fail "the guest image is built from Debian's kernel; run ./dev image on Debian, and copy its folder to $TARGET/image"
     echo "Downloading, for the image only: $kernel busybox-static" >&2
     apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$kernel" busybox-static >&2
     for package in *.deb; do

@@ -32,7 +32,9 @@ update_package_lists() {
 }
 
 install_packages() {
-    command -v apt-get >/dev/null || fail "this script needs Debian's apt-get to install: $*"
+    [[ ! ${DEV_SKIP_PACKAGES:-} ]] || return 0
+    command -v apt-get >/dev/null ||
+        fail "there is no apt-get. Install your system's equivalents of these Debian packages, and set DEV_SKIP_PACKAGES=1: $*"
     ((EUID == 0)) || command -v sudo >/dev/null || fail "run this as root, or install sudo"
     local package missing=()
     while read -r package; do
@@ -42,5 +44,6 @@ install_packages() {
 
     echo "Installing these system packages: ${missing[*]}" >&2
     update_package_lists
-    "${AS_ROOT[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+    "${AS_ROOT[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2 ||
+        fail "apt could not install all of those Debian packages. Install their equivalents, and set DEV_SKIP_PACKAGES=1"
 }

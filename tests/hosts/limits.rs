@@ -16,10 +16,13 @@ fn assert_limits_hold(sandbox: &Sandbox<'_>) {
     sandbox.python("b'x' * (20 << 20)").run().ok();
     assert_eq!(sandbox.python("b'x' * (300 << 20)").run().status, 137);
 
+    // The host otherwise runs on one CPU, which could not exceed the limit.
+    shell("chcpu --enable 1").ok();
     let throttled = counter(sandbox, "cpu.stat", "nr_throttled");
     let busy = [(); 2].map(|()| sandbox.exec("while :; do :; done").in_background());
     eventually("it is throttled", || counter(sandbox, "cpu.stat", "nr_throttled") > throttled);
     drop(busy);
+    shell("chcpu --disable 1").ok();
 
     // Lowering the limit saves starting 4,096 processes.
     assert_eq!(sandbox.sh("awk '/Max processes/ { print $4 }' /proc/self/limits").ok(), "4096\n");
@@ -59,6 +62,10 @@ fn limits_hold_and_a_vm_uses_kvm_without_root_in_a_scope_that_systemd_delegates(
         command.env("XDG_RUNTIME_DIR", "/run/user/2000").env("PORTHOLE_DIR", world.path("state"));
         command
     };
+    if shell("sysctl -n kernel.apparmor_restrict_unprivileged_userns").stdout == "1\n" {
+        assert_contains(&as_user(&world, "doctor --config porthole.toml").run().stdout, "porthole.apparmor");
+        shell("apparmor_parser --replace /usr/share/doc/porthole/examples/porthole.apparmor").ok();
+    }
     let doctor = as_user(&world, "doctor --json --config porthole.toml").run().json();
     for name in ["KVM", "memory limits", "CPU limits"] {
         let need = doctor.as_array().unwrap().iter().find(|need| need["name"] == name).unwrap();

@@ -80,8 +80,8 @@ fn a_machine_joins_a_cluster_after_its_service_has_started() {
             machine.path("porthole.toml")
         ))
         .ok();
-        eventually("it is ready", || cluster.entry_of("a")["ready"] == true);
     });
+    eventually("it is ready", || cluster.entry_of("a")["ready"] == true);
     assert_eq!(cluster.web_server(Driver::Process, "--host a").preview("3000").get("/").ok(), "hello");
     shell("systemctl stop porthole-sandboxes").ok();
 }
