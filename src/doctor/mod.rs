@@ -67,7 +67,7 @@ impl Doctor {
         let image = self.image.map(std::path::absolute).transpose()?;
 
         let (shutdown, settings) = (daemon::shutdown_signal()?, daemon::settings_with_free_ports()?);
-        // /tmp is often mounted `nodev`, and Firecracker's jailer has to create device nodes.
+        // /tmp is often in memory, and too small for VMs' disks.
         let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
         let folder = TempDir::with_prefix_in("porthole-doctor-", parent)
             .context("cannot create a temporary folder")?;

@@ -5,6 +5,7 @@ use std::process::Command;
 use super::*;
 
 const LIMITS: &str = "--memory 100MiB --cpus 1";
+const SECOND_CPU: &str = "/sys/devices/system/cpu/cpu1/online";
 
 /// A figure from a file of the sandbox's cgroup.
 fn counter(sandbox: &Sandbox<'_>, file: &str, name: &str) -> u64 {
@@ -17,12 +18,12 @@ fn assert_limits_hold(sandbox: &Sandbox<'_>) {
     assert_eq!(sandbox.python("b'x' * (300 << 20)").run().status, 137);
 
     // The host otherwise runs on one CPU, which could not exceed the limit.
-    shell("chcpu --enable 1").ok();
+    std::fs::write(SECOND_CPU, "1").unwrap();
     let throttled = counter(sandbox, "cpu.stat", "nr_throttled");
     let busy = [(); 2].map(|()| sandbox.exec("while :; do :; done").in_background());
     eventually("it is throttled", || counter(sandbox, "cpu.stat", "nr_throttled") > throttled);
     drop(busy);
-    shell("chcpu --disable 1").ok();
+    std::fs::write(SECOND_CPU, "0").unwrap();
 
     // Lowering the limit saves starting 4,096 processes.
     assert_eq!(sandbox.sh("awk '/Max processes/ { print $4 }' /proc/self/limits").ok(), "4096\n");

@@ -12,7 +12,8 @@ use tokio::process::Command;
 #[allow(unsafe_code)]
 pub(super) fn exec_unconfined(program: &mut Command) {
     let label = fs::read_to_string("/proc/self/attr/apparmor/current").unwrap_or_default();
-    if is_rootless() || label.trim() != "unconfined" {
+    // The profile that lets ordinary users run Porthole has the label `porthole (unconfined)`.
+    if is_rootless() || !(label.trim() == "unconfined" || label.trim().ends_with(" (unconfined)")) {
         return;
     }
     let request = || {

@@ -24,14 +24,13 @@ use porthole_runtime::users::is_rootless;
 use porthole_wire::helper::STORE_LINKS;
 use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
-use rustix::thread::UnshareFlags;
+use rustix::mount::{MoveMountFlags, UnmountFlags};
 use tokio::process::Command;
 
 use self::home::Home;
 use super::console::Console;
 use super::guest::Launch;
-use super::spawn::{Confinement, spawn};
+use super::spawn::{Confinement, spawn, unshare_mounts};
 use crate::drivers::programs::BUBBLEWRAP;
 use crate::error::{Context, Result, bail, ensure};
 use crate::resources::limits;
@@ -113,9 +112,7 @@ fn prepare_mounts(bwrap: &mut Command, slots: &Path, Home { folder, volume }: Ho
     let slots = CString::new(slots.as_os_str().as_bytes()).map_err(io::Error::from)?;
     let folder = CString::new(folder.as_os_str().as_bytes()).map_err(io::Error::from)?;
     let prepare = move || {
-        // SAFETY: only unsharing the descriptor table is unsound, and this unshares the mount namespace.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-        rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        unshare_mounts()?;
         if let Some(volume) = &volume {
             let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
             rustix::mount::move_mount(&volume.mount, c"", CWD, &folder, flags)?;

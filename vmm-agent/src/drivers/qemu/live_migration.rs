@@ -34,6 +34,7 @@ const MAX_PASSES: u64 = 3;
 /// A guest that dirties memory faster than it can be sent is stopped after this long.
 const CONVERGENCE_TIMEOUT: Duration = Duration::from_secs(10);
 const DOWNTIME: Duration = Duration::from_millis(10);
+const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 const IDLE_TIMEOUT: Duration = Duration::from_millis(2);
 
 /// Sends the VM and leaves it stopped. `drain_requests` is awaited while the VM still runs.
@@ -106,7 +107,10 @@ pub(crate) async fn receive(launch: Launch<'_>, reader: &mut ArchiveReader<'_>) 
         stream::await_incoming(&mut vm).await
     };
     match receive.await {
-        Err(error) if !launch.guest.cgroup.is_populated() => Err(error.context(console.failure_line().await)),
+        // QEMU closes its sockets a moment before it has exited.
+        Err(error) if timeout(EXIT_TIMEOUT, launch.guest.cgroup.wait_until_empty()).await.is_ok() => {
+            Err(error.context(console.failure_line().await))
+        }
         received => received,
     }
 }

@@ -1,7 +1,14 @@
 //! The `firecracker` driver, which runs Firecracker under its jailer.
 
+use std::ffi::CString;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
 use http::Method;
 use porthole_config::link::Link;
+use rustix::fs::StatVfsMountFlags;
+use rustix::mount::MountFlags;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
@@ -9,6 +16,7 @@ use super::api::Call;
 use super::{DISK, Vmm, jail};
 use crate::drivers::guest::Guest;
 use crate::drivers::programs;
+use crate::drivers::spawn::unshare_mounts;
 use crate::drivers::vm::files::{INITRAMFS, KERNEL};
 use crate::drivers::vm::shape::Shape;
 use crate::error::Result;
@@ -51,7 +59,27 @@ fn command(guest: &Guest) -> Result<Command> {
     // Without this, the jailer would move to a cgroup named `firecracker` if the machine has one.
     let cgroup = guest.cgroup.path().file_name().unwrap_or_default();
     jailer.args(["--cgroup-version", "2", "--parent-cgroup"]).arg(cgroup);
+    allow_devices_and_programs(&mut jailer, &guest.folder)?;
     Ok(jailer)
+}
+
+/// The jailer puts device nodes and a program in the jail. If `folder` is mounted `nodev` or `noexec`, this mounts it
+/// again without those options, for the jailer alone.
+#[allow(unsafe_code)]
+fn allow_devices_and_programs(jailer: &mut Command, folder: &Path) -> io::Result<()> {
+    let forbidding = StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
+    if !rustix::fs::statvfs(folder)?.f_flag.intersects(forbidding) {
+        return Ok(());
+    }
+    let folder = CString::new(folder.as_os_str().as_bytes())?;
+    let remount = move || {
+        unshare_mounts()?;
+        rustix::mount::mount_bind(&folder, &folder)?;
+        Ok(rustix::mount::mount_remount(&folder, MountFlags::BIND | MountFlags::NOSUID, c"")?)
+    };
+    // SAFETY: between fork and exec, `remount` only makes system calls. It takes no lock and allocates nothing.
+    unsafe { jailer.pre_exec(remount) };
+    Ok(())
 }
 
 fn boot(shape: Shape) -> Vec<Call> {
