@@ -119,6 +119,7 @@ fn a_request_that_is_signed_with_other_aws_keys_is_not_signed_again() {
         ),
         ("sqs", " -d 'Action=ListQueues&AWSAccessKeyId=ASIAASSUMED&Signature=0'".into()),
         ("sqs", " -d AWSAccessKeyId=ASIAASSUMED -H 'X-Amz-Content-Sha256: UNSIGNED-PAYLOAD'".into()),
+        ("sqs", format!(" -d AWSAccessKeyId=ASIAASSUMED{}", signed_by("$AWS_ACCESS_KEY_ID"))),
         ("s3", "'?AWSAccessKeyId=ASIAASSUMED&Signature=0&Expires=1'".into()),
         ("s3", " -F x-amz-credential=ASIAASSUMED -F file=text".into()),
     ] {

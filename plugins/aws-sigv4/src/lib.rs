@@ -64,6 +64,19 @@ impl Plugin for AwsSigV4 {
             Ok(signature) => signature,
             Err(reason) => return Ok(Outcome::refuse(reason)),
         };
+        let service = match &signature {
+            GuestSignature::V4 { service, .. } => Some(service.as_str()),
+            GuestSignature::V2 => Some("s3"),
+            GuestSignature::Unsigned => self.region.as_ref().and(self.service.as_deref()),
+            GuestSignature::Foreign => None,
+        };
+        match service.map_or(Some(false), |service| is_signed_form(request, S3_SERVICES.contains(&service))) {
+            None => return Ok(Outcome::NeedBody(MAX_HASHED_BYTES)),
+            Some(true) => {
+                return Ok(Outcome::refuse("a form that holds its own signature cannot be signed again"));
+            }
+            Some(false) => {}
+        }
         match (signature, &self.region, &self.service) {
             // Re-signing would change whose request it is. The gateway decides whether other credentials may pass.
             (GuestSignature::Foreign, ..) => Ok(Outcome::Forward),
@@ -81,13 +94,7 @@ impl Plugin for AwsSigV4 {
                 v2::sign(request).map(|()| Outcome::Forward)
             }
             (GuestSignature::Unsigned, Some(region), Some(service)) => {
-                match is_signed_form(request, S3_SERVICES.contains(&service.as_str())) {
-                    None => Ok(Outcome::NeedBody(MAX_HASHED_BYTES)),
-                    Some(true) => {
-                        Ok(Outcome::refuse("a form that holds its own signature cannot be signed again"))
-                    }
-                    Some(false) => self.sign(request, SigningScope::assumed(request, region, service)),
-                }
+                self.sign(request, SigningScope::assumed(request, region, service))
             }
             (GuestSignature::Unsigned, ..) => Ok(Outcome::Forward),
         }

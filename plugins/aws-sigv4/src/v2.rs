@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
-use porthole_plugin::{Request, Result, secret};
+use porthole_plugin::{Request, Result, conceal, secret};
 use sha1::Sha1;
 
 use crate::canonical::{parameters, remove_parameters};
@@ -41,6 +41,8 @@ pub fn sign(request: &Request) -> Result<()> {
         .map_err(|error| error.to_string())?;
     mac.update(&string_to_sign(request));
     let signature = BASE64_STANDARD.encode(mac.finalize().into_bytes());
+    // S3 quotes a signature that it refuses, and this one could be replayed with another body.
+    conceal(&signature);
     request.set("authorization", format!("AWS {}:{signature}", secret("access_key_id")?))
 }
 
