@@ -217,6 +217,11 @@ pub fn move_store(state: &StateDir, settings: &Settings) -> Result<u64> {
     Ok(rows)
 }
 
+/// Whether the state folder's own SQLite store has any sandbox or snapshot. Control must not be running.
+pub fn has_sandboxes(state: &StateDir) -> Result<bool> {
+    transfer::has_sandboxes(&state.of(Role::Control))
+}
+
 fn is_store_unavailable(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Unavailable(_)))
 }

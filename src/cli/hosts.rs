@@ -119,13 +119,7 @@ impl Join {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let settings = load_settings(Some(&self.config))?;
         let token = self.token.map_or_else(|| io::read_to_string(io::stdin()), Ok)?.parse()?;
-        let (name, set_aside) = offline::join(&context.state, &settings, token).await?;
-        if let Some(folder) = set_aside {
-            eprintln!(
-                "This machine's own store and keys are no longer used. They are kept in {}",
-                folder.display()
-            );
-        }
+        let name = offline::join(&context.state, &settings, token).await?;
         context.output.show(&Named { name }, |Named { name }| {
             format!("this machine has joined as {name}; now start `porthole up` with these settings, or the service")
         })

@@ -2,9 +2,8 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use porthole_api::backup_keys::BackupKeys;
 use porthole_cluster::Membership;
 use porthole_cluster::join::Token;
@@ -14,6 +13,7 @@ use porthole_runtime::StateDir;
 use porthole_wire::Role;
 use rustix::fs::Mode;
 
+use super::up::shutdown_signal;
 use super::{rootless, state_dir};
 
 /// Stops the sandboxes that still run after the roles have exited, and returns their number.
@@ -29,43 +29,54 @@ pub(crate) async fn down(state: &StateDir) -> Result<usize> {
     rootless::kill_keeper(state.root()).map(|()| stopped)
 }
 
-/// Joins this machine to a cluster. Returns the machine's name there, and where its standalone installation has been
-/// moved, if it had one. The package starts such an installation.
-pub(crate) async fn join(
-    state: &StateDir,
-    settings: &Settings,
-    token: Token,
-) -> Result<(Name, Option<PathBuf>)> {
+/// Joins this machine to a cluster, and returns the machine's name there. A standalone installation without sandboxes,
+/// such as the one that the package starts, is moved to a folder of its own.
+pub(crate) async fn join(state: &StateDir, settings: &Settings, token: Token) -> Result<Name> {
     let cluster = settings.cluster.as_ref().context("these settings have no [cluster]")?;
     let state = state_dir::prepare(state.root(), settings)?;
-    let _lock = state_dir::lock("up")
-        .context("stop `porthole up` first, or the service with: systemctl stop porthole")?;
+    let lock = |name| {
+        state_dir::lock(name)
+            .context("stop `porthole up` first, or the service with: systemctl stop porthole")
+    };
+    let _lock = lock("up")?;
     if !state.api_url().exists() || Membership::has_joined(&state)? {
-        return Ok((token.redeem(cluster, &state).await?, None));
+        return Ok(token.redeem(cluster, &state).await?);
     }
+    let _locks = Role::ALL.into_iter().map(|role| lock(role.name())).collect::<Result<Vec<_>>>()?;
     ensure!(
-        !porthole_vmm_agent::has_sandboxes(&state),
+        !porthole_control::has_sandboxes(&state)?,
         "this state folder has an installation of its own, with sandboxes or snapshots; delete them, or join with an empty folder"
     );
+    let interrupted = shutdown_signal()?;
     let aside = StateDir::new(tempfile::TempDir::with_prefix_in("standalone-", state.root())?.keep());
-    move_role_folders(&state, &aside)?;
-    let join =
-        async { anyhow::Ok(token.redeem(cluster, &state_dir::prepare(state.root(), settings)?).await?) };
-    match join.await {
-        Ok(name) => Ok((name, Some(aside.root().into()))),
-        Err(error) => {
-            move_role_folders(&aside, &state).and_then(|()| fs::remove_dir(aside.root()))?;
-            Err(error)
+    let join = async {
+        move_role_folders(&state, &aside)?;
+        Ok(token.redeem(cluster, &state_dir::prepare(state.root(), settings)?).await?)
+    };
+    let joined = tokio::select! {
+        joined = join => joined,
+        () = interrupted => Err(anyhow!("the join was interrupted")),
+    };
+    let folder = aside.root().display();
+    match &joined {
+        Ok(_) => eprintln!("This machine's own store and keys are no longer used. They are kept in {folder}"),
+        Err(_) => {
+            move_role_folders(&aside, &state).and_then(|()| fs::remove_dir(aside.root())).with_context(
+                || format!("the join failed, and this machine's own store and keys are still in {folder}"),
+            )?
         }
     }
+    joined
 }
 
 /// Leaves out the host's folder, in which a host without sandboxes keeps only what control sends it again.
 fn move_role_folders(from: &StateDir, to: &StateDir) -> io::Result<()> {
-    [Role::Control, Role::Edge, Role::Gateway].into_iter().try_for_each(|role| {
+    for role in [Role::Control, Role::Edge, Role::Gateway].into_iter().filter(|role| from.of(*role).exists())
+    {
         let _ = fs::remove_dir_all(to.of(role));
-        fs::rename(from.of(role), to.of(role))
-    })
+        fs::rename(from.of(role), to.of(role))?;
+    }
+    Ok(())
 }
 
 /// Copies the store from SQLite to PostgreSQL, and returns the number of rows. Blocks the thread.

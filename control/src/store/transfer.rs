@@ -24,6 +24,21 @@ pub(crate) fn move_to_postgres(folder: &Path, postgres: &PostgresConfig) -> anyh
     Ok(rows)
 }
 
+/// Fails if the store is not in `folder`, since it may then be in use elsewhere.
+pub(crate) fn has_sandboxes(folder: &Path) -> anyhow::Result<bool> {
+    ensure!(
+        folder.join(DATABASE).exists(),
+        "this state folder's store is in PostgreSQL; use an empty folder"
+    );
+    let (store, mut has_any) = (Store::open(folder, None)?, false);
+    let sql = "SELECT id FROM sandboxes UNION ALL SELECT id FROM snapshots LIMIT 1";
+    store.database.each(sql, &[], &mut |_| {
+        has_any = true;
+        Ok(())
+    })?;
+    Ok(has_any)
+}
+
 /// Copies in one transaction into a database that has just been migrated. Returns the number of rows.
 pub(super) fn copy_all_rows(from: &Database, to: &Database) -> Result<u64> {
     from.run("BEGIN")?;
