@@ -88,6 +88,7 @@ boot_host() {
     done
     echo "Booting $1, whose kernel logs to $folder/console" >&2
     # With two CPUs, QEMU's emulation sometimes crashes a kernel that patches its own code, as starting a VM makes it do.
+    # So `maxcpus` leaves the second CPU offline, except during the test of CPU limits.
     qemu-system-x86_64 -accel tcg -cpu max -machine q35 -smp 2 -m 6G -nodefaults -display none -no-reboot \
         -kernel "$folder/kernel" -initrd "$folder/initrd" -append 'root=/dev/vda rw console=ttyS0 panic=-1 mitigations=off maxcpus=1' \
         -drive "file=$folder/root.img,format=raw,if=virtio,snapshot=on" \

@@ -57,7 +57,7 @@ fn a_vm_migrates_live_with_memory_and_disk_and_no_request_fails() {
         assert_eq!([&moved["state"], &moved["host"]], [state, host]);
         assert!(count(&preview) >= last);
     }
-    // The guest's clock still runs after two moves during one pause.
+    // The guest's clock still runs after two moves during one pause. Only under KVM, as in `./dev hosts --full`, could it stall.
     vm.act("pause");
     ["a", "c"].into_iter().for_each(|host| _ = cluster.cli(&format!("sandbox move counter {host}")).ok());
     let ticks = vm.sh("cut -d ' ' -f 1 /proc/uptime; head -c 5M /dev/zero | md5sum >/dev/null; cut -d ' ' -f 1 /proc/uptime").ok();
@@ -189,6 +189,23 @@ print(next(line for line in qmp.makefile() if "running" in line))"#;
     });
     eventually("it has arrived", || host_of(&vm) == "b" && !a.has_files_of(&id));
     assert!(is_running(&b));
+}
+
+#[test]
+fn a_vm_that_was_saved_under_kvm_is_not_moved_to_a_host_without_kvm() {
+    let cluster = Cluster::start_with("control,edge", "");
+    let ([a], mut b) = (cluster.hosts(["a"]), cluster.machine("b", "host"));
+    let hide_kvm = "[ ! -e /dev/kvm ] || mount --bind /dev/null /dev/kvm; exec \"$@\"";
+    b.launcher = ["unshare", "--mount", "sh", "-ec", hide_kvm, "sh"].map(String::from).into();
+    cluster.admit(&b, "");
+    let vm = cluster.create("vm", Driver::Qemu, "--host a", "");
+    vm.act("hibernate");
+    let shape = format!("state/host/sandboxes/{}/shape.json", vm.id());
+    std::fs::write(a.path(&shape), a.read(&shape).replace("\"uses_kvm\":false", "\"uses_kvm\":true"))
+        .unwrap();
+
+    cluster.cli("sandbox move vm b").refused("the VM runs under KVM");
+    assert_eq!(host_of(&vm), "a");
 }
 
 #[test]

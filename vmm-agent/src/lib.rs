@@ -35,9 +35,9 @@ use porthole_runtime::drain::RoleProcess;
 use porthole_runtime::{StateDir, drain, write_atomically};
 use porthole_wire::Role;
 
+use crate::drivers::vm::shape::Shape;
 pub use crate::helper::HELPER;
 use crate::host_state::HostState;
-use crate::paths::Paths;
 use crate::registry::Registry;
 pub use crate::requirements::{Requirement, optional_requirements, requirements};
 use crate::resources::cgroup::{self, Cgroup};
@@ -61,6 +61,9 @@ impl Host {
         let Self(host) = self;
         write_atomically(&host.paths().helper, HELPER)?;
         fs::set_permissions(&host.paths().helper, Permissions::from_mode(0o755))?;
+        [&host.paths().sandboxes, &host.paths().snapshots]
+            .into_iter()
+            .for_each(|folder| Shape::complete_all(folder));
         let registry = Registry::adopt(Arc::clone(&host)).await?;
         let drained = async {
             drain::draining().await;
@@ -80,17 +83,6 @@ impl Host {
 /// The pids of a sandbox's processes, which for a VM is its VMM. Works only on a cluster's first machine.
 pub fn processes_of(sandbox: &porthole_config::SandboxId) -> anyhow::Result<Vec<u32>> {
     Ok(Cgroup::of(&cgroup::hierarchy()?, sandbox.as_str()).processes()?)
-}
-
-/// Whether a state folder holds any sandbox or snapshot.
-pub fn has_sandboxes(state: &StateDir) -> bool {
-    let Paths { sandboxes, cold, snapshots, .. } = Paths::new(state);
-    [sandboxes, cold, snapshots]
-        .iter()
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten()
-        .any(|entry| entry.path().is_dir())
 }
 
 /// Stops every sandbox in a state folder, and removes its slot and cgroup. Disks and saved memory are kept.

@@ -4,7 +4,7 @@
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::Duration;
-use std::{fs, io};
+use std::{fs, io, iter};
 
 use porthole_wire::helper::printable;
 use rustix::fs::{CWD, FileType, Mode, OFlags};
@@ -19,7 +19,7 @@ use crate::resources::storage::ignore_not_found;
 const FIFO: &str = "console";
 const TAIL_BYTES: usize = 4096;
 /// The pause after each read, so that a guest that floods its console costs the host little CPU.
-const READ_INTERVAL: Duration = Duration::from_millis(1);
+const READ_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The end of a guest's output. Reading stops when the last clone is dropped.
 #[derive(Clone)]
@@ -98,8 +98,11 @@ impl Output {
     /// Keeps nothing that follows an announcement, since a panic's stack trace would push its cause out of the tail.
     fn append(&mut self, chunk: &[u8]) {
         if self.exit.is_none() {
+            let unfinished = memchr::memrchr(b'\n', &self.tail).map_or(0, |end| end + 1);
             self.tail.extend_from_slice(chunk);
-            self.exit = String::from_utf8_lossy(&self.tail).split_inclusive('\n').find_map(announcement);
+            self.exit = String::from_utf8_lossy(&self.tail[unfinished..])
+                .split_inclusive('\n')
+                .find_map(announcement);
             self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         }
     }
@@ -108,7 +111,12 @@ impl Output {
 /// A guest can forge these lines, but gains nothing that it could not do by rebooting or panicking.
 fn announcement(line: &str) -> Option<Exit> {
     let line = line.strip_suffix('\n')?.trim_end();
-    let message = line.split_once("] ").map_or(line, |(_timestamp, message)| message);
+    // The kernel's timestamp may follow a line that a program has left unfinished.
+    let after_timestamps = line.match_indices("] ").map(|(start, _)| &line[start + 2..]);
+    iter::once(line).chain(after_timestamps).find_map(exit_in)
+}
+
+fn exit_in(message: &str) -> Option<Exit> {
     match message.split_once(": ")? {
         ("reboot", action) if action.starts_with("Restarting system") => Some(Exit::Reboot),
         // A kernel halts instead of powering off if the VMM has no device for that, as Firecracker has not.
@@ -128,6 +136,7 @@ mod tests {
     fn the_first_announcement_counts_however_the_output_is_split() {
         for (printed, exit) in [
             ("[  3.1] reboot: Restarting system\r\n[  3.2] reboot: Power down\r\n", Some(Exit::Reboot)),
+            ("[###] 50%\r[  3.1] reboot: Power down\r\n", Some(Exit::PowerOff)),
             ("reboot: Power down\n", Some(Exit::PowerOff)),
             ("[  3.1] reboot: Power off not available: System halted instead\r\n", Some(Exit::PowerOff)),
             (

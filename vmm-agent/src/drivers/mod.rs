@@ -22,7 +22,7 @@ use self::guest::{Guest, Launch, Launched};
 use self::rest_vmm::{cloud_hypervisor, firecracker};
 use self::vm::kvm;
 use self::vm::shape::Shape;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::helper::Frozen;
 
 /// A driver that runs the guest on this host.
@@ -64,6 +64,16 @@ impl Driver {
             Self::Process => Ok(()),
             Self::Qemu => programs::QEMU.find().map(drop),
             Self::Rest(vmm) => (vmm.command)(guest).map(drop),
+        }
+    }
+
+    /// Fails if the guest's memory, whose files have arrived, could not be run on this host.
+    pub(crate) fn require_accelerator(self, guest: &Guest) -> Result<()> {
+        match self {
+            Self::Qemu if Shape::load(&guest.folder)?.uses_kvm => {
+                kvm::require_usable().context("the VM runs under KVM")
+            }
+            Self::Process | Self::Qemu | Self::Rest(_) => Ok(()),
         }
     }
 

@@ -382,7 +382,7 @@ impl<T> Lifecycle<T> {
             Exit::Crash => Some("the sandbox ended by itself: it crashed or was killed".into()),
         };
         self.status.state = if self.status.failure.is_some() { State::Failed } else { State::Stopped };
-        is_reboot && self.status.failure.is_none()
+        is_reboot && self.status.failure.is_none() && !self.idleness.rules().is_quarantined
     }
 
     fn on_success(&mut self, in_flight: InFlight, now: Timestamp, effects: &mut Vec<Effect<T>>) {

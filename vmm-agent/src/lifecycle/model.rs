@@ -19,7 +19,7 @@ enum Step {
     Wait(u64),
     Succeed,
     Fail(Refusal),
-    Exit,
+    Exit(Exit),
 }
 
 fn steps() -> impl Strategy<Value = Step> {
@@ -39,7 +39,7 @@ fn steps() -> impl Strategy<Value = Step> {
         24 => (1..15_u64).prop_map(Step::Wait),
         48 => Just(Step::Succeed),
         6 => select(vec![Refusal::Failed(String::new()), Refusal::OutOfMemory(String::new())]).prop_map(Step::Fail),
-        2 => Just(Step::Exit),
+        4 => select(vec![Exit::Crash, Exit::PowerOff, Exit::Reboot, Exit::Panic(String::new())]).prop_map(Step::Exit),
     ]
 }
 
@@ -58,6 +58,8 @@ struct Model {
     /// time.
     restarted: u64,
     lease: Option<u64>,
+    /// Whether the guest has rebooted, and only its stop has begun since.
+    is_rebooting: bool,
 }
 
 impl Model {
@@ -135,13 +137,14 @@ impl Model {
                 self.restarted = self.restarted.max(self.now + RETRY_AFTER_FAILURE.as_secs());
                 Event::Finished(Err(refusal))
             }
-            Step::Exit
+            Step::Exit(exit)
                 if self.running.is_none() && matches!(self.guest, Some(Goal::Running | Goal::Paused)) =>
             {
                 self.guest = Some(Goal::Stopped);
-                Event::Exited(Exit::Crash)
+                self.is_rebooting = exit == Exit::Reboot;
+                Event::Exited(exit)
             }
-            Step::Exit => return None,
+            Step::Exit(_) => return None,
         })
     }
 
@@ -165,6 +168,7 @@ impl Model {
                     sleep.delete_after,
                 ]);
                 let is_right = match (&action, guest.expect("no action follows a deletion")) {
+                    (Action::Start, Goal::Stopped) if self.is_rebooting && !self.rules.is_quarantined => true,
                     (Action::Start, Goal::Stopped) | (Action::Resume, Goal::Paused) => is_woken,
                     (Action::Restore, Goal::Hibernated) => is_woken || is_snapshot_queued,
                     (Action::Quiesce, Goal::Running) => may_pause,
@@ -181,6 +185,7 @@ impl Model {
                     _ => false,
                 };
                 assert!(is_right, "{action:?} in {self:?}");
+                self.is_rebooting &= action == Action::Stop;
                 assert_eq!(self.running.replace(action), None);
             }
             Effect::Reached(Status { state, .. }) => {
@@ -250,7 +255,7 @@ proptest! {
         let mut sandbox = with_timers(Sleep::default(), State::Stopped);
         let rules = *sandbox.idleness().rules();
         let mut model =
-            Model { guest: Some(Goal::Stopped), running: None, commands: Vec::new(), rules, now: 0, used: 0, restarted: 0, lease: None };
+            Model { guest: Some(Goal::Stopped), running: None, commands: Vec::new(), rules, now: 0, used: 0, restarted: 0, lease: None, is_rebooting: false };
         for next in steps.into_iter().chain(vec![Step::Succeed; 250]) {
             if let Some(event) = model.apply(next, &mut sandbox) {
                 sandbox.handle(event, at(model.now)).into_iter().for_each(|effect| model.check(effect));

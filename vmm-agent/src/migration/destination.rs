@@ -63,6 +63,9 @@ pub(super) async fn receive(
         transfer::read_header_and_files(sandbox, reader).await?;
     if let Some(driver) = driver {
         driver.require_vmm(guest)?;
+        if protocol::is_in_memory(status.state) || driver.has_saved_memory(guest) {
+            driver.require_accelerator(guest)?;
+        }
         if protocol::is_in_memory(status.state) {
             *sandbox.reservation.lock().await =
                 Some(guest.host.memory.admit(driver.memory_held(guest, definition))?);

@@ -65,6 +65,12 @@ pub(crate) fn can_use(cgroup: &Cgroup, controller: &str) -> bool {
     }
 }
 
+/// Like [`can_use`], but also enables the controller, which can still fail.
+pub(crate) fn try_enable(cgroup: &Cgroup, controller: &str) -> bool {
+    can_use(cgroup, controller)
+        && (cgroup_v1::path(cgroup.path(), controller).is_some() || enable(cgroup, controller).is_ok())
+}
+
 /// The bytes that a cgroup's processes use. Excludes the page cache, which the kernel can reclaim.
 pub(crate) fn memory_in_use(cgroup: &Cgroup) -> u64 {
     let folder = cgroup_v1::path(cgroup.path(), "memory").unwrap_or_else(|| cgroup.path().into());

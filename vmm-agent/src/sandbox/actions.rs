@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::{Sandbox, external};
 use crate::drivers::Driver;
 use crate::drivers::guest::{Guest, Launch, Launched};
-use crate::error::{Context, ErrorKind, Result, bail};
+use crate::error::{Context, ErrorKind, Result, bail, ensure};
 use crate::helper::{self, Frozen};
 use crate::lifecycle::Action;
 use crate::resources::memory::Reservation;
@@ -108,6 +108,8 @@ pub(crate) async fn hibernate(sandbox: &Sandbox, driver: Driver) -> Result<()> {
             }
         }
     }
+    // Saving a halted kernel would hide its end from the actor.
+    ensure!(sandbox.guest.is_alive(), "the guest has ended");
     if let Err(error) = driver.hibernate(&sandbox.guest).await {
         if !is_paused {
             let _ = resume(sandbox, driver).await;

@@ -89,7 +89,7 @@ pub(super) async fn launch(launch: Launch<'_>, applied_limits: &mut Option<Limit
     bwrap.args(["--chdir", "/", HELPER, &user, HOME]);
 
     let cgroup = &guest.cgroup;
-    let memory = memory.or_else(|| limits::can_use(cgroup, "memory").then_some(DEFAULT_PROCESS_MEMORY));
+    let memory = memory.or_else(|| limits::try_enable(cgroup, "memory").then_some(DEFAULT_PROCESS_MEMORY));
     *applied_limits = Some(Limits { memory, disk: home.volume.as_ref().map(|volume| Size(volume.size)) });
     prepare_mounts(&mut bwrap, &guest.host.paths.slots, home)?;
     apparmor::exec_unconfined(&mut bwrap);

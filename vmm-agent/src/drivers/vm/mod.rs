@@ -7,7 +7,7 @@ pub(crate) mod files;
 mod initramfs;
 pub(crate) mod kvm;
 mod qcow2;
-pub(super) mod shape;
+pub(crate) mod shape;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -27,6 +27,17 @@ impl Shape {
         Ok(serde_json::from_slice(&fs::read(folder.join(SHAPE))?)?)
     }
 
+    /// Records the accelerator of each VM or snapshot in `folder` that names none, before /dev/kvm's mode can change.
+    pub(crate) fn complete_all(folder: &Path) {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            if let Ok(shape) = Self::load(&entry.path())
+                && let Err(error) = shape.save(&entry.path())
+            {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+
     pub(crate) fn save(self, folder: &Path) -> Result<()> {
         Ok(write_atomically(&folder.join(SHAPE), &serde_json::to_vec(&self)?)?)
     }
