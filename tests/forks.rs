@@ -38,7 +38,8 @@ fn forked_children_inherit_memory_and_disk_and_are_independent() {
     let token = parent.preview("3000").token;
     world.cli("sandbox fork web one two --label kind=child").ok();
     let children = ["one", "two"].map(|name| world.sandbox(name));
-    assert_eq!(disk_layers(&parent).intersection(&disk_layers(&children[0])).count(), 1);
+    let shared_layers = disk_layers(&parent).intersection(&disk_layers(&children[0])).count();
+    assert_eq!(shared_layers, usize::from(*VM == Driver::Qemu));
 
     let all = [&parent, &children[0], &children[1]];
     let drawn = all.map(|sandbox| sandbox.sh("hostname >>note; sync; head -c 16 /dev/urandom | base64").ok());

@@ -107,6 +107,12 @@ fn a_vm_that_reboots_runs_again_one_that_powers_off_is_stopped_and_one_that_pani
     assert_eq!(end_by("printf kept >www/note; reboot", "running by crash"), None);
     web.assert_is("running", 0);
     assert_eq!(web.preview("3000").get("/note").ok(), "kept");
+    // A program that only prints the kernel's message loses no write.
+    end_by(
+        "printf also >www/other; echo '[ 1.0] reboot: Restarting system' >/dev/console",
+        "running by crash",
+    );
+    assert_eq!(web.preview("3000").get("/other").ok(), "also");
     assert_eq!(end_by("poweroff", "stopped by crash"), None);
     assert_eq!(kernel_resources_of(&web.id()), [""; 0]);
 

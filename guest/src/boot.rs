@@ -74,6 +74,11 @@ fn switch_root() -> io::Result<()> {
     while !Path::new(ROOT_DISK).exists() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(5));
     }
+    if !Path::new(ROOT_DISK).exists() {
+        return Err(io::Error::other(
+            "there is no disk; the image's kernel or its `modules` must have virtio-blk",
+        ));
+    }
     fs::create_dir("/disk")?;
     mount(ROOT_DISK, "/disk", "ext4", MountFlags::NOATIME, None)?;
     std::env::set_current_dir("/disk")?;

@@ -35,8 +35,7 @@ pub(crate) async fn join(state: &StateDir, settings: &Settings, token: Token) ->
     let cluster = settings.cluster.as_ref().context("these settings have no [cluster]")?;
     let state = state_dir::prepare(state.root(), settings)?;
     let lock = |name| {
-        state_dir::lock(name)
-            .context("stop `porthole up` first, or the service with: systemctl stop porthole")
+        state_dir::lock(name).context("stop `porthole up` or the service (`systemctl stop porthole`) first")
     };
     let _lock = lock("up")?;
     if !state.api_url().exists() || Membership::has_joined(&state)? {

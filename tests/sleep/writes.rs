@@ -28,7 +28,12 @@ fn send_to_helper(sandbox: &Sandbox<'_>, frame: &[u8]) -> impl Iterator<Item = F
 }
 
 fn damage_saved_memory(vm: &Sandbox<'_>) {
-    vm.world.write(&format!("state/host/sandboxes/{}/devices", vm.id()), "damaged");
+    let file = match *VM {
+        Driver::Firecracker => "saved/state",
+        Driver::CloudHypervisor => "saved/state.json",
+        _ => "devices",
+    };
+    vm.world.write(&format!("state/host/sandboxes/{}/{file}", vm.id()), "damaged");
 }
 
 #[test]

@@ -282,7 +282,10 @@ impl Actor {
         Box::pin(async move {
             if has_processes {
                 match sandbox.guest.wait_for_exit().await {
-                    Ok(exit) => return Event::Exited(exit),
+                    Ok(exit) => {
+                        tracing::info!(sandbox = %sandbox.guest.id, ?exit, "the guest has ended by itself");
+                        return Event::Exited(exit);
+                    }
                     Err(error) => {
                         tracing::warn!(sandbox = %sandbox.guest.id, %error, "cannot watch the sandbox's cgroup")
                     }

@@ -77,7 +77,7 @@ pub(crate) struct Create {
     #[command(flatten)]
     link: LinkFlags,
     /// The command that the sandbox runs each time it starts
-    #[arg(last = true)]
+    #[arg(last = true, help_heading = None)]
     command: Vec<String>,
 }
 

@@ -35,6 +35,7 @@ pub(super) fn details(sandbox: &Sandbox) -> String {
         ("name", name.to_string()),
         ("id", id.to_string()),
         ("state", state(sandbox)),
+        ("cause", status.cause.to_string()),
         ("failure", status.failure.clone().unwrap_or_default()),
         ("host", joined(&sandbox.host)),
         ("host labels", pairs(&sandbox.host_labels)),

@@ -123,7 +123,10 @@ impl Command {
                 let created: Applied<Sandbox> =
                     with_spinner(format!("starting {}", new.name), request).await?;
                 if let Some(emulation @ Accelerator::Emulation { .. }) = &created.result.status.accelerator {
-                    eprintln!("warning: {} runs under {emulation}", new.name);
+                    eprintln!(
+                        "warning: {} runs under {emulation}. Emulation is slow, and unsafe for hostile code",
+                        new.name
+                    );
                 }
                 output.confirm(&created, format)
             }

@@ -4,7 +4,7 @@
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::Duration;
-use std::{fs, io, iter};
+use std::{fs, io};
 
 use porthole_wire::helper::printable;
 use rustix::fs::{CWD, FileType, Mode, OFlags};
@@ -112,8 +112,7 @@ impl Output {
 fn announcement(line: &str) -> Option<Exit> {
     let line = line.strip_suffix('\n')?.trim_end();
     // The kernel's timestamp may follow a line that a program has left unfinished.
-    let after_timestamps = line.match_indices("] ").map(|(start, _)| &line[start + 2..]);
-    iter::once(line).chain(after_timestamps).find_map(exit_in)
+    line.match_indices("] ").find_map(|(start, _)| exit_in(&line[start + 2..]))
 }
 
 fn exit_in(message: &str) -> Option<Exit> {
@@ -137,7 +136,7 @@ mod tests {
         for (printed, exit) in [
             ("[  3.1] reboot: Restarting system\r\n[  3.2] reboot: Power down\r\n", Some(Exit::Reboot)),
             ("[###] 50%\r[  3.1] reboot: Power down\r\n", Some(Exit::PowerOff)),
-            ("reboot: Power down\n", Some(Exit::PowerOff)),
+            ("reboot: Power down\n", None),
             ("[  3.1] reboot: Power off not available: System halted instead\r\n", Some(Exit::PowerOff)),
             (
                 "[  3.1] Kernel panic - not syncing: no \x07init\r\n",

@@ -99,9 +99,10 @@ impl Driver {
     /// guest kernel that was built for this machine's KVM.
     pub(crate) fn explain(self, failure: Error) -> Error {
         match (self, kvm::require_usable()) {
-            (Self::Rest(_), Err(cause)) if matches!(failure.kind, ErrorKind::Other) => {
-                Error::new(ErrorKind::Other, format!("{failure}; it needs KVM, and {cause}"))
-            }
+            (Self::Rest(_), Err(cause)) if matches!(failure.kind, ErrorKind::Other) => Error::new(
+                ErrorKind::Other,
+                format!("{failure}. The likely cause is that this driver needs KVM, unlike qemu: {cause}"),
+            ),
             _ => failure,
         }
     }

@@ -212,7 +212,9 @@ async fn stop(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Res
             restored => restored?,
         }
     }
-    if let Some(slot) = sandbox.slot().filter(|_| sandbox.guest.is_alive())
+    // A guest that has announced its end may still answer, if a program only printed such a line.
+    if let Some(slot) = sandbox.slot().filter(|_| sandbox.guest.cgroup.is_populated())
+        && (sandbox.guest.is_alive() || helper::list_ports(&slot).await.is_some())
         && driver.resume(&sandbox.guest).await.is_ok()
         && let Err(error) = helper::shut_down(&slot, definition).await
     {

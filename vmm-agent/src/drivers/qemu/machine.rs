@@ -51,7 +51,7 @@ impl Machine<'_> {
         ensure!(cfg!(target_arch = "x86_64"), "the qemu driver runs on x86-64 only");
         let Self { shape, memory, disk, tap, monitor, cgroup, network, console } = self;
         let mut qemu = Command::new(QEMU.find()?);
-        let mut kernel_arguments = String::from("console=ttyS0 quiet reboot=t panic=-1");
+        let mut kernel_arguments = String::from("console=ttyS0 quiet printk.time=1 reboot=t panic=-1");
         if shape.uses_kvm {
             kvm::require_usable()
                 .map_err(|error| error.context("the VM was saved under KVM").unloadable())?;

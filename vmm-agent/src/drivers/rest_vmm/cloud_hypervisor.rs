@@ -42,7 +42,7 @@ fn boot(shape: Shape) -> Vec<Call> {
     let config = json!({
         "cpus": { "boot_vcpus": shape.cpus, "max_vcpus": shape.cpus, "nested": false },
         "memory": { "size": shape.memory },
-        "payload": { "kernel": KERNEL, "initramfs": INITRAMFS, "cmdline": "console=ttyS0 quiet" },
+        "payload": { "kernel": KERNEL, "initramfs": INITRAMFS, "cmdline": "console=ttyS0 quiet printk.time=1" },
         // Without `image_type` the VMM would guess the format from the disk's first bytes, which the guest
         // controls.
         "disks": [{ "path": DISK, "image_type": "Raw" }],

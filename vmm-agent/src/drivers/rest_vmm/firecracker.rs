@@ -84,7 +84,8 @@ fn allow_devices_and_programs(jailer: &mut Command, folder: &Path) -> io::Result
 
 fn boot(shape: Shape) -> Vec<Call> {
     let link = Link::default();
-    let arguments = "console=ttyS0 quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
+    let arguments =
+        "console=ttyS0 quiet printk.time=1 reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
     let kernel = json!({ "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": arguments });
     // Not a root device, since the helper mounts the disk. The default cache type would ignore the
     // guest's flushes.

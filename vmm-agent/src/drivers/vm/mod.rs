@@ -42,7 +42,7 @@ pub(super) async fn prepare_folder(Launch { guest, definition, .. }: Launch<'_>)
             let image = &definition.spec.image.clone().map_or_else(base_image, Ok)?;
             for file in [files::KERNEL, ROOT_DISK] {
                 let exists = image.join(file).is_file();
-                ensure!(exists, "{image:?} is no image: it has no `{file}`");
+                ensure!(exists, "{image:?} is no image: it has no `{file}`, or that is a broken link");
             }
             // Firecracker boots only an uncompressed kernel.
             let has_elf = definition.spec.driver == Driver::Firecracker && image.join(ELF_VARIANT).is_dir();
