@@ -92,7 +92,8 @@ make_root_disk() {
         cp --dereference --parents "$library" "$root"
         files+=("*/$(basename "$(realpath "$library")")")
     done
-    dpkg-query --search "${files[@]}" | sed 's/: .*//' | xargs dpkg-query --show --showformat "$SOURCE_FORMAT" >>"${disk%/*}/sources"
+    dpkg-query --search "${files[@]}" | sed '/diversion /d; s/: .*//; s/,//g' |
+        xargs dpkg-query --show --showformat "$SOURCE_FORMAT" >>"${disk%/*}/sources"
     ln -s /run/porthole/ca-bundle.pem "$root/etc/ssl/certs/ca-certificates.crt"
     echo 'root:x:0:0::/root:/bin/sh' >"$root/etc/passwd"
     echo 'root:x:0:' >"$root/etc/group"
