@@ -17,7 +17,10 @@ run_hosts() {
             --full) suite=full ;;
             --binary) package=(--binary "${2:?--binary takes a file}") && shift ;;
             --) filters=("${@:2}") && break ;;
-            *) [[ " ${HOSTS[*]} " == *" $1 "* ]] && hosts+=("$1") || fail "$1 is none of the hosts: ${HOSTS[*]}" ;;
+            *)
+                [[ " ${HOSTS[*]} " == *" $1 "* ]] || fail "$1 is none of the hosts: ${HOSTS[*]}"
+                hosts+=("$1")
+                ;;
         esac
         shift
     done
