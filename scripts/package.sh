@@ -39,8 +39,8 @@ add_files() {
     install -D -m 644 -t "$root/usr/lib/systemd/system" packaging/systemd/*
     install -D -m 644 -t "$share/doc/porthole" packaging/debian/copyright README.md
     install -D -m 644 -t "$share/doc/porthole/docs" docs/*
-    install -D -m 644 -t "$share/doc/porthole/examples" config/examples/{agent.toml,porthole.apparmor}
-    install -D -t "$share/doc/porthole/examples" config/examples/podman-hook
+    install -D -m 644 -t "$share/doc/porthole/examples" config/examples/agent.toml packaging/examples/porthole.apparmor
+    install -D -t "$share/doc/porthole/examples" packaging/examples/podman-hook
     "$porthole" man "$share/man/man1" >/dev/null
     "$porthole" completions bash >"$share/bash-completion/completions/porthole"
     "$porthole" completions zsh >"$share/zsh/vendor-completions/_porthole"
