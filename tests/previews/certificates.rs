@@ -78,7 +78,8 @@ fn a_custom_domain_routes_to_one_port_and_shares_its_access_rules() {
 #[test]
 fn acme_issues_wildcard_and_custom_domain_certificates_that_survive_restarts() {
     let mut world = World::new();
-    let pebble = Pebble::serve(&mut world, 86_400, DNS_HOOK);
+    // A recent Pebble suggests renewing a certificate of one day at once.
+    let pebble = Pebble::serve(&mut world, 90 * 86_400, DNS_HOOK);
     let app = world.app("app");
     let preview = app.preview("3000");
     eventually("the wildcard is shown", || verifies(preview.request("/")));

@@ -12,7 +12,9 @@ fn a_path_arrives_byte_for_byte_and_an_apps_errors_leave_untouched() {
     let preview = world.app("app").preview("3000");
     for version in VERSIONS {
         for target in ["/(a)/%40b/%2F//c?x=%20+&&y", "//a/../b?", "/a|b^[c]?q={`|\\}"] {
-            assert_eq!(preview.request(target).flags(version).send().json()["target"], target);
+            // A recent curl would drop an empty query from the URL.
+            let flags = format!("{version} --request-target {target}");
+            assert_eq!(preview.request("/").flags(&flags).send().json()["target"], target);
         }
         for status in [404, 500] {
             let reply = preview
