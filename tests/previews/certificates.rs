@@ -140,7 +140,13 @@ fn acme_renews_early_when_the_authority_asks_and_names_the_replaced_certificate(
     world.kill("control");
     eventually("the second certificate is polled", || requests().len() >= 5);
     assert_eq!(requests()[2..4], [format!("poll {id}"), format!("order *.preview.test {id}")]);
-    assert_ne!(serial("a.preview.test"), first);
+    let second = serial("a.preview.test");
+    assert_ne!(second, first);
+
+    // An authority that cannot find the replaced certificate still gets an order.
+    world.write("forgetful", "");
+    world.kill("control");
+    eventually("there is a third certificate", || serial("a.preview.test") != second);
 }
 
 #[test]

@@ -204,10 +204,10 @@ async fn new_order(account: &Account, name: &str, replaced: Option<&Certificate>
     if let Some(replaced) = replaced.and_then(identifier) {
         match account.new_order(&NewOrder::new(&names).replaces(replaced)).await {
             Ok(order) => return Ok(order),
-            Err(Error::Api(problem)) if matches!(problem.status, Some(429 | 500..)) => {
+            Err(Error::Api(problem)) if matches!(problem.status, Some(429 | 503)) => {
                 return Err(problem.into());
             }
-            // The authority may lack ARI, or count the certificate as replaced by an order that failed.
+            // The authority may lack ARI, fail to find the certificate, or count it as replaced by an order that failed.
             Err(error) => tracing::debug!(name, %error, "cannot order a replacement"),
         }
     }
