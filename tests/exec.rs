@@ -6,7 +6,8 @@ use crate::harness::*;
 
 on_both_drivers!(
     exec_carries_streams_status_and_environment,
-    exec_wakes_the_sandbox_and_ends_when_it_is_deleted
+    exec_wakes_the_sandbox_and_ends_when_it_is_deleted,
+    exec_takes_a_terminal_a_folder_variables_and_a_timeout,
 );
 
 fn exec_carries_streams_status_and_environment(driver: Driver) {
@@ -74,5 +75,74 @@ fn a_sandbox_outlives_its_command_and_keeps_the_output() {
     eventually("it has ended", || {
         world.cli("sandbox output box").ok() == "boom\nporthole: the command ended with status 3\n"
     });
+    assert_contains(&world.api("GET", "/v1/sandboxes/box/output").send().ok(), "boom");
     sandbox.assert_is("running", 0);
+}
+
+fn exec_takes_a_terminal_a_folder_variables_and_a_timeout(driver: Driver) {
+    let world = World::start();
+    world.create("box", driver, "--env A=sandbox --env B=sandbox", "");
+    let exec =
+        |flags: &str, script: &str| world.porthole(&format!("exec box {flags} -- sh -c")).arg(script).run();
+
+    assert_eq!(exec("--cwd /tmp --env A=own", "echo $PWD $A $B").ok(), "/tmp own sandbox\n");
+    assert_eq!(exec("-t", "test -t 0 && stty size").ok(), "24 80\r\n");
+    let missing = exec("--cwd /nowhere", "true");
+    assert_eq!(
+        (missing.status, &*missing.stderr),
+        (126, "porthole: there is no working folder \"/nowhere\"\n")
+    );
+
+    let timed_out = exec("--timeout 1s", "trap '' TERM; sleep 1000 & echo $!; wait");
+    assert_eq!(timed_out.status, 124);
+    eventually("its child is dead too", || exec("", &format!("kill -0 {}", timed_out.stdout)).status != 0);
+    assert_eq!(exec("--timeout 1h", "kill -9 $$").status, 137);
+
+    let other = exec("--user 1234:56", "echo $(id -u) $(id -g) >/dev/stdout");
+    if driver.runs_vm() {
+        assert_eq!(other.ok(), "1234 56\n");
+        assert_contains(&exec("--user nobody-here", "true").stderr, "no user named \"nobody-here\"");
+        exec("", "cd; cd ..; rm -r root").ok();
+        assert_eq!(exec("", "pwd").ok(), "/\n");
+    } else {
+        assert_eq!(other.status, 126);
+        assert_contains(&other.stderr, "only one user");
+    }
+}
+
+#[test]
+fn a_terminal_passes_on_keys_and_size_and_is_restored() {
+    let world = World::start();
+    world.create("box", Driver::Process, "", "");
+    let script = "trap 'stty size' WINCH; trap 'exit 7' INT; echo $TERM; while :; do sleep 0.1; done";
+    let mut terminal =
+        Terminal::run(world.porthole("exec box -it -- sh -c").arg(script).env("TERM", "vt220"));
+    terminal.expect("vt220");
+    terminal.resize(132, 50);
+    terminal.expect("50 132");
+    terminal.type_keys("\x03");
+    assert_eq!(terminal.wait(), Some(7));
+    assert!(terminal.echoes());
+}
+
+#[test]
+fn large_input_arrives_and_input_past_the_limit_is_refused_by_name() {
+    let world = World::start();
+    world.create("box", Driver::Process, "", "");
+    let post = |mebibytes: usize, flags: &str| {
+        let input = "AAAA".repeat(mebibytes << 18);
+        world.write("body", &format!(r#"{{"command": ["wc", "-c"]}} {{"stdin": "{input}"}}"#));
+        world.api("POST", "/v1/sandboxes/box/exec").flags(flags).data("@body").send()
+    };
+    // The output is 3932160, in base64.
+    assert_contains(&post(5, "").ok(), "MzkzMjE2MAo=");
+    let refused = post(9, "");
+    assert_eq!(refused.status, 413);
+    assert_contains(&refused.body, "more than 8388608 bytes");
+
+    world.write("body", r#"{"command": ["cat"]} {"stdin": "not base64"}"#);
+    assert_contains(
+        &world.api("POST", "/v1/sandboxes/box/exec").data("@body").send().body,
+        "`stdin` is not base64",
+    );
 }

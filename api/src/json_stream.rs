@@ -8,7 +8,7 @@ use hyper::body::Body;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, Error as _};
 
-const MAX_VALUE_BYTES: usize = 1 << 20;
+pub const MAX_VALUE_BYTES: usize = 8 << 20;
 
 pub fn line(value: &impl Serialize) -> Bytes {
     let mut line = serde_json::to_vec(value).expect("the API's bodies are plain data");
@@ -27,14 +27,21 @@ impl<B: Body<Data = Bytes, Error: std::fmt::Display> + Unpin> JsonStream<B> {
         Self { body, unread: BytesMut::new(), scanner: Scanner::default() }
     }
 
+    /// Whether reading has failed because a value is too large.
+    pub fn is_over_limit(&self) -> bool {
+        self.scanner.length == MAX_VALUE_BYTES
+    }
+
     /// `None` at the body's end.
     pub async fn next<T: DeserializeOwned>(&mut self) -> serde_json::Result<Option<T>> {
         loop {
-            if let Some(length) = self.scanner.scan(&self.unread) {
+            if let Some(length) = self.scanner.scan(&self.unread[..self.unread.len().min(MAX_VALUE_BYTES)]) {
                 return serde_json::from_slice(&self.unread.split_to(length)).map(Some);
             }
-            if self.unread.len() > MAX_VALUE_BYTES {
-                let message = format!("a value has more than {MAX_VALUE_BYTES} bytes");
+            if self.is_over_limit() {
+                let message = format!(
+                    "one JSON value has more than {MAX_VALUE_BYTES} bytes; send long input as several values"
+                );
                 return Err(serde_json::Error::custom(message));
             }
             match self.body.frame().await {
@@ -110,8 +117,8 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn an_endless_value_is_refused_though_it_comes_byte_by_byte() {
-        let error = read(&format!("\"{}", "}".repeat(2 * MAX_VALUE_BYTES)), 1).await.unwrap_err();
+    async fn an_endless_value_is_refused_though_it_comes_in_small_parts() {
+        let error = read(&format!("\"{}", "}".repeat(2 * MAX_VALUE_BYTES)), 32).await.unwrap_err();
         assert!(error.to_string().contains("more than"), "{error}");
     }
 }

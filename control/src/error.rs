@@ -27,8 +27,8 @@ pub(crate) enum Error {
     Host(#[from] Refusal),
     #[error("the sandbox stays on `{0}`: {1}")]
     MigrationFailed(Name, Refusal),
-    #[error("a request's body can have at most {0} bytes")]
-    TooLarge(usize),
+    #[error("{0}")]
+    TooLarge(String),
     #[error("this key has {0} calls open, which is the limit; end some, or use another key")]
     TooManyCalls(usize),
     #[error("the disk is full, and nothing was changed; make room, as by deleting sandboxes or snapshots")]
@@ -50,6 +50,10 @@ impl Error {
 
     pub(crate) fn missing(kind: &str, name: &Name) -> Self {
         Self::NotFound(format!("there is no {kind} named `{name}`"))
+    }
+
+    pub(crate) fn body_too_large(limit: usize) -> Self {
+        Self::TooLarge(format!("a request's body can have at most {limit} bytes"))
     }
 
     pub(crate) fn connection_lost() -> Self {

@@ -1,10 +1,11 @@
 //! Spawns the guest's programs, and reaps them and all orphans, as process 1 must.
 
 use std::collections::HashMap;
-use std::io::{self, PipeReader, PipeWriter, Write};
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Child, Command};
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -15,6 +16,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
 use crate::freezer::FREEZER;
 use crate::trust_store;
+use crate::users::{self, Switch};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// How long processes have to exit after SIGTERM.
@@ -44,25 +46,29 @@ impl Children {
         Path::new(&self.home)
     }
 
-    /// Starts a program in a new session. The returned pipe yields its exit status, as one byte.
+    /// Starts a program in a new session, with this stdin, stdout and stderr. The returned pipe yields its exit status,
+    /// as one byte.
     #[allow(unsafe_code)]
-    pub(crate) fn spawn(
-        &self,
-        program: &Program,
-        set_stdio: impl FnOnce(&mut Command) -> &mut Command,
-    ) -> io::Result<(Child, PipeReader)> {
-        let (name, arguments) = program.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-        let mut command = Command::new(name);
-        command.args(arguments).current_dir(&self.home).env_clear();
-        let start_session = || {
+    pub(crate) fn spawn(&self, program: &Program, stdio: [OwnedFd; 3]) -> io::Result<(Pid, PipeReader)> {
+        let (name, arguments) = program.command.split_first().ok_or(ErrorKind::InvalidInput)?;
+        let account = program.user.as_deref().map(|user| users::look_up(Some(user))).transpose()?;
+        let switch = account.as_ref().map(Switch::to).transpose()?.flatten();
+        let home = match account.filter(|_| switch.is_some()) {
+            Some(account) => account.home.unwrap_or("/".into()),
+            None => self.home.clone(),
+        };
+        let (mut command, [stdin, stdout, stderr]) = (Command::new(name), stdio);
+        command.args(arguments).current_dir(working_folder(&home, program.cwd.as_deref())?).env_clear();
+        command.stdin(stdin).stdout(stdout).stderr(stderr);
+        let start_session = move || {
             rustix::process::setsid()?;
             // This fails harmlessly if standard input is not a terminal.
             let _ = rustix::process::ioctl_tiocsctty(rustix::stdio::stdin());
-            Ok(())
+            Ok(switch.iter().try_for_each(Switch::apply)?)
         };
         // SAFETY: between fork and exec, the closure only makes system calls.
         unsafe { command.pre_exec(start_session) };
-        command.envs([("PATH", PATH), ("HOME", &self.home), ("LANG", "C.UTF-8")]);
+        command.envs([("PATH", PATH), ("HOME", &home), ("LANG", "C.UTF-8")]);
         command.envs(trust_store::VARIABLES.map(|variable| (variable, BUNDLE_PATH))).envs(&program.env);
         for (variable, default) in [
             ("JAVA_TOOL_OPTIONS", &*format!("-Djavax.net.ssl.trustStore={JAVA_STORE_PATH}")),
@@ -80,12 +86,12 @@ impl Children {
         if self.is_stopping.load(Ordering::Relaxed) {
             return Err(io::Error::other(format!("cannot run {name:?}: the sandbox is stopping")));
         }
-        let child = set_stdio(&mut command)
+        let child = command
             .spawn()
             .map_err(|error| io::Error::new(error.kind(), format!("cannot run {name:?}: {error}")))?;
         exit_pipes.insert(Pid::from_child(&child), exit_writer);
         self.spawned.notify_one();
-        Ok((child, exit))
+        Ok((Pid::from_child(&child), exit))
     }
 
     /// Terminates every other process, and refuses to spawn more. A surviving process could acknowledge a write that
@@ -122,6 +128,17 @@ impl Children {
 
     fn lock(&self) -> MutexGuard<'_, HashMap<Pid, PipeWriter>> {
         self.exit_pipes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Checks the folder first, because a failed `chdir` would be reported as a missing program.
+fn working_folder(home: &str, wanted: Option<&str>) -> io::Result<PathBuf> {
+    let home = Some(Path::new(home)).filter(|home| home.is_dir()).unwrap_or(Path::new("/"));
+    match wanted.map_or_else(|| home.into(), |wanted| home.join(wanted)) {
+        folder if folder.is_dir() => Ok(folder),
+        folder => {
+            Err(io::Error::new(ErrorKind::InvalidInput, format!("there is no working folder {folder:?}")))
+        }
     }
 }
 

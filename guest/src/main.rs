@@ -2,12 +2,14 @@
 //! to servers on the guest's loopback.
 //!
 //! With no argument, it is a VM's init. As `porthole-guest UID HOME`, it runs under bubblewrap and first switches to
-//! that user. As `porthole-guest serve`, it is an ordinary service in an `external` guest. As `porthole-guest sftp`, it
-//! serves SFTP on its standard streams.
+//! that user. As `porthole-guest serve`, it is an ordinary service in an `external` guest. It also runs itself, to serve
+//! SFTP or an operation on files.
 
+mod background;
 mod boot;
 mod children;
 mod exec;
+mod files;
 mod frames;
 mod freezer;
 mod network;
@@ -15,10 +17,12 @@ mod power;
 mod relay;
 mod requests;
 mod restore;
+mod running;
 mod sftp;
 mod start;
 mod terminal;
 mod trust_store;
+mod users;
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
@@ -38,21 +42,25 @@ use crate::children::Children;
 const MAX_THREADS: u64 = 4096;
 
 fn main() -> ExitCode {
-    let outcome = if std::env::args().skip(1).eq([sftp::ARGUMENT]) { sftp::serve() } else { run() };
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let outcome = match &Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        [sftp::ARGUMENT] => sftp::serve(),
+        [files::ARGUMENT, operation] => files::serve(operation),
+        arguments => run(arguments),
+    };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(io::stderr(), "porthole-guest: {error}");
     ExitCode::FAILURE
 }
 
-fn run() -> io::Result<()> {
+fn run(arguments: &[&str]) -> io::Result<()> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let (home, address) = match &arguments[..] {
-        [mode] if mode == "serve" => (std::env::var("HOME").unwrap_or("/".into()), Ipv4Addr::UNSPECIFIED),
+    let (home, address) = match arguments {
+        ["serve"] => (std::env::var("HOME").unwrap_or("/".into()), Ipv4Addr::UNSPECIFIED),
         _ if !rustix::process::getpid().is_init() => {
             return Err(io::Error::other("inside a sandbox, run: porthole-guest serve"));
         }
-        [uid, home] => (become_user(uid).map(|()| home.clone())?, network::GUEST),
+        [uid, home] => (become_user(uid).map(|()| home.to_string())?, network::GUEST),
         _ => (boot::bring_up().map(|()| "/root".to_owned())?, network::GUEST),
     };
 

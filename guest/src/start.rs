@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
 use std::path::Path;
-use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
@@ -62,8 +61,8 @@ pub(crate) fn launch(program: &Program, children: &Children) -> io::Result<()> {
     let stderr = stdout.try_clone()?;
     // Standard input is a pipe that stays open while the command runs, because some development servers quit at end of
     // input.
-    let (child, mut exit) =
-        children.spawn(program, |command| command.stdin(Stdio::piped()).stdout(stdout).stderr(stderr))?;
+    let (stdin, input) = io::pipe()?;
+    let (_, mut exit) = children.spawn(program, [stdin.into(), stdout.into(), stderr.into()])?;
     thread::Builder::new().spawn(move || {
         // If the log cannot be written, keep reading, so that the command neither blocks nor dies of SIGPIPE.
         if write_log(&output, log).is_err() {
@@ -74,7 +73,7 @@ pub(crate) fn launch(program: &Program, children: &Children) -> io::Result<()> {
         {
             let _ = writeln!(log, "porthole: the command ended with status {}", status[0]);
         }
-        drop(child);
+        drop(input);
     })?;
     Ok(())
 }

@@ -24,6 +24,7 @@ pub(super) enum Keys {
         for_tenant: Option<Name>,
     },
     /// List API keys
+    #[command(visible_alias = "ls")]
     List,
     /// Revoke an API key and close its open streams
     Revoke {

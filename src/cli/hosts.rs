@@ -19,6 +19,7 @@ use crate::output::{joined, or_dash, pairs, table_with_headings, with_spinner};
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// List all machines of the cluster
+    #[command(visible_alias = "ls")]
     List,
     /// Print a one-time token with which a new machine joins the cluster
     Invite {

@@ -5,6 +5,7 @@ mod backup;
 mod certificates;
 mod completions;
 mod context;
+mod copy;
 mod exec;
 mod external;
 mod forward;
@@ -18,6 +19,7 @@ mod secret;
 mod signing_key;
 mod snapshot;
 mod ssh;
+mod stdio;
 mod system;
 
 use std::path::PathBuf;
@@ -122,6 +124,11 @@ enum Command {
     Events(log::Events),
     /// Run a program in a sandbox, and exit with the program's exit status
     Exec(exec::Exec),
+    /// List, attach to and kill the programs that `exec --detach` has started
+    #[command(subcommand)]
+    Process(exec::Command),
+    /// Copy a file or a folder to, from or between sandboxes
+    Cp(copy::Copy),
     /// Create a private preview link to a sandbox's ports
     Url(preview::Url),
     /// List a sandbox's valid preview tokens
@@ -238,6 +245,8 @@ impl Command {
             Self::Helper { file } => external::write_helper(context, &file)?,
             Self::HookSecret => external::hook_secret(context).await?,
             Self::Exec(exec) => return exec.run(context).await,
+            Self::Process(command) => return command.run(context).await,
+            Self::Cp(copy) => copy.run(context).await?,
             Self::Policy(command) => return command.run(context).await,
             Self::Log(log) => log.run(context).await?,
             Self::Usage => log::usage(context).await?,

@@ -31,8 +31,10 @@ pub(super) enum Command {
         name: Name,
     },
     /// List secrets, without their values
+    #[command(visible_alias = "ls")]
     List,
     /// Delete a secret
+    #[command(visible_alias = "rm")]
     Delete {
         /// The secret
         name: Name,

@@ -10,6 +10,7 @@ use super::context::Context;
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// List the keys that sign and verify preview tokens
+    #[command(visible_alias = "ls")]
     List,
     /// Sign new tokens with a new key. Existing links keep working
     Rotate,

@@ -19,8 +19,10 @@ pub(super) enum Command {
         name: Name,
     },
     /// List snapshots
+    #[command(visible_alias = "ls")]
     List,
     /// Delete a snapshot. Sandboxes that were created from it are not affected
+    #[command(visible_alias = "rm")]
     Delete {
         /// The snapshot
         name: Name,

@@ -22,6 +22,7 @@ pub(super) enum Command {
         file: PathBuf,
     },
     /// List a sandbox's SSH keys
+    #[command(visible_alias = "ls")]
     List {
         /// The sandbox
         name: Name,

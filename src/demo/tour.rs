@@ -8,7 +8,9 @@ use bytes::Bytes;
 use http::{Method, Request, StatusCode};
 use http_body_util::BodyExt;
 use porthole_api::client::Client;
-use porthole_api::model::{Link, NewToken, PolicyFile, RootCertificate, Sandbox, SecretChange, StateChange};
+use porthole_api::model::{
+    Exec, Link, NewToken, PolicyFile, RootCertificate, Sandbox, SecretChange, StateChange,
+};
 use porthole_config::lifecycle::{Goal, State};
 use porthole_config::link::GATEWAY_ADDRESS;
 use porthole_config::sandbox::Driver;
@@ -22,7 +24,7 @@ use serde_json::json;
 use super::mocks::{API, DENIED_SITE, Mocks, PAGE, PAGE_PORT, SITE};
 use super::search::Search;
 use crate::edge_client::EdgeClient;
-use crate::output::{Output, with_spinner};
+use crate::output::{Output, joined, with_spinner};
 
 const SANDBOX: &str = "/v1/sandboxes/web";
 
@@ -60,6 +62,11 @@ impl Tour<'_> {
         let (sandbox, took) =
             with_spinner(format!("starting the {}", self.noun()), self.set_up(image)).await?;
         self.heading(&format!("Started the {} `web` in {:.1?}.", self.noun(), took))?;
+        self.commands(&[
+            "porthole secret set demo-key",
+            "porthole policy apply demo.toml",
+            &format!("porthole sandbox create web --driver {} --policy demo -- WEB-SERVER", self.driver),
+        ])?;
 
         let new = NewToken { ports: Port::new(PAGE_PORT).into_iter().collect(), ttl: None, visitor: None };
         let link: Link = self.client.send(Method::POST, &format!("{SANDBOX}/tokens"), &new).await?;
@@ -103,6 +110,7 @@ impl Tour<'_> {
 
     async fn preview(&self, edge: &EdgeClient, link: &Link) -> Result<()> {
         self.heading(&format!("1. Its web server has a private URL: {}", link.url))?;
+        self.commands(&[&format!("porthole url web {PAGE_PORT}")])?;
         let (response, took) = timed(visit(edge, link, None)).await?;
         let result = format!("{} {}", response.status.as_u16(), response.error);
         self.expect(response.status == StatusCode::UNAUTHORIZED, "without a token", &result, took)?;
@@ -114,6 +122,7 @@ impl Tour<'_> {
 
     async fn wake(&self, edge: &EdgeClient, link: &Link) -> Result<()> {
         self.heading(&format!("2. A request wakes the paused {}, but only with a valid token", self.noun()))?;
+        self.commands(&["porthole sandbox pause web"])?;
         let status = async || anyhow::Ok(self.client.call::<Sandbox>(Method::GET, SANDBOX).await?.status);
         let (path, pause) =
             (format!("{SANDBOX}/state"), StateChange { state: Goal::Paused, reported: false });
@@ -135,6 +144,10 @@ impl Tour<'_> {
     async fn egress(&self) -> Result<()> {
         self.heading(&format!("3. From inside, the {} reaches only what its policy allows", self.noun()))?;
         let port = self.mocks.site_port;
+        self.commands(&[
+            &format!("porthole exec web -- curl -sS http://{SITE}:{port}/"),
+            "porthole log web",
+        ])?;
         let got = self.curl(&format!("http://{SITE}:{port}/")).await?;
         let result = format!("{} {}", got.status, got.body);
         self.expect(got.status == 200, &format!("allowed: {SITE}"), &result, got.took)?;
@@ -158,12 +171,13 @@ impl Tour<'_> {
 
     async fn injection(&self, sandbox: &Sandbox) -> Result<()> {
         self.heading("4. It calls an HTTPS API with a placeholder, and a wasm plugin injects the real key")?;
+        let call = format!("-H \"Authorization: Bearer $API_KEY\" https://{API}:{}/", self.mocks.api_port);
+        self.commands(&[&format!("porthole exec web -- sh -c 'curl -sS {call}'")])?;
         let ((_, placeholder), took) = timed(self.shell("printf %s \"$API_KEY\"")).await?;
         let is_placeholder = !placeholder.is_empty() && placeholder != self.mocks.key;
         self.expect(is_placeholder, "$API_KEY inside", &placeholder, took)?;
 
-        let url = format!("https://{API}:{}/", self.mocks.api_port);
-        let got = self.curl(&format!("-H \"Authorization: Bearer $API_KEY\" {url}")).await?;
+        let got = self.curl(&call).await?;
         let result = format!("{} {}", got.status, got.body);
         self.expect(got.status == 200, &format!("call {API}"), &result, got.took)?;
 
@@ -212,12 +226,18 @@ impl Tour<'_> {
     }
 
     async fn shell(&self, script: &str) -> Result<(u8, String)> {
-        let command = ["sh", "-c", script].map(String::from).into();
-        self.client.exec(&"web".parse()?, command, futures_util::stream::empty()).await?.finish().await
+        self.client.exec_to_end(&"web".parse()?, &Exec::of(["sh", "-c", script])).await
     }
 
     fn heading(&self, text: &str) -> Result<()> {
         self.output.show(&json!({ "step": text }), |_| format!("\n{text}"))
+    }
+
+    /// Shows the commands that do what a step does through the API.
+    fn commands(&self, commands: &[&str]) -> Result<()> {
+        self.output.show(&json!({ "commands": commands }), |_| {
+            joined(commands.iter().map(|command| format!("   $ {command}")), "\n")
+        })
     }
 
     fn expect(&self, is_expected: bool, action: &str, result: &str, took: Duration) -> Result<()> {

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use http::Method;
 use jiff::Timestamp;
 use porthole_api::client::Client;
+use porthole_api::model::Exec;
 use porthole_api::model::Sandbox;
 use porthole_config::lifecycle::State;
 use porthole_config::sandbox::Driver;
@@ -183,10 +184,8 @@ impl<'a> DriverTest<'a> {
     }
 
     async fn expect(&self, sandbox: &str, script: &str, expected: &str) -> Outcome {
-        let command = ["sh", "-c", script].map(String::from).into();
-        let client = Client::local(self.state)?;
-        let running = client.exec(&sandbox.parse()?, command, futures_util::stream::empty()).await?;
-        let (status, printed) = running.finish().await?;
+        let (client, exec) = (Client::local(self.state)?, Exec::of(["sh", "-c", script]));
+        let (status, printed) = client.exec_to_end(&sandbox.parse()?, &exec).await?;
         ensure!(
             status == 0 && printed == expected,
             "in {sandbox}, `{script}` printed {printed:?} and exited with {status}"

@@ -16,6 +16,7 @@ mod resolver;
 mod sandbox;
 #[path = "../../src/demo/search.rs"]
 mod search;
+mod terminal;
 mod world;
 
 pub(crate) use self::assertions::*;
@@ -31,6 +32,7 @@ pub(crate) use self::postgres::*;
 pub(crate) use self::process::*;
 pub(crate) use self::sandbox::*;
 pub(crate) use self::search::Search;
+pub(crate) use self::terminal::*;
 pub(crate) use self::world::*;
 
 /// Turns each `fn(Driver)` into two tests, for the process driver and for a VM.

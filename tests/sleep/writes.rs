@@ -96,7 +96,7 @@ fn no_program_starts_after_the_last_flush() {
     let sandbox = world.create("box", Driver::Process, "", "");
     let shutdown = Frame::Request(Request::Shutdown).encode();
     assert_eq!(send_to_helper(&sandbox, &shutdown).next(), Some(Frame::Reply(Reply::Done)));
-    let job = Job { task: Task::Shell(Some("echo late >>log".into())), terminal: None };
+    let job = Job::new(Task::Shell(Some("echo late >>log".into())));
     let exec = Frame::Request(Request::Exec { job, env: BTreeMap::new() }).encode();
     assert_eq!(
         send_to_helper(&sandbox, &exec).find(|frame| matches!(frame, Frame::Exit(_))),

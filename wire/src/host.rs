@@ -9,9 +9,9 @@ use porthole_config::link::SlotInfo;
 use porthole_config::{Name, Port, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
 
-use crate::Role;
 use crate::helper::Job;
 use crate::migration::MigrationId;
+use crate::{Role, Version};
 
 /// How long a migration waits for requests in flight before it closes their connections.
 pub const MIGRATION_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -87,6 +87,16 @@ pub enum Request {
     ListPorts,
     /// From control: asks for [`Answer::Slot`], with the CA bundle that the guest should trust if `with_bundle` is set.
     DescribeSlot { with_bundle: bool },
+}
+
+impl Request {
+    /// The oldest version of the protocol that can express this request.
+    pub fn oldest_version(&self) -> Version {
+        match self {
+            Self::Run(job) if job.oldest_version() > 1 => Version::V2,
+            _ => Version::V1,
+        }
+    }
 }
 
 /// The result of a [`Request`] that succeeded.

@@ -95,7 +95,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let body = Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
-            http::StatusCode::PAYLOAD_TOO_LARGE => Error::TooLarge(MAX_BODY_BYTES),
+            http::StatusCode::PAYLOAD_TOO_LARGE => Error::body_too_large(MAX_BODY_BYTES),
             _ => Error::Invalid(rejection.body_text()),
         })?;
         serde_json::from_slice(&body).map(Self).map_err(|error| bad_json(&error))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
@@ -110,6 +110,9 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
     }
     if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == JSON_LINES) {
         response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(revoked)));
+    } else if response.body().size_hint().exact().is_none() {
+        // A download must fail, since a clean end would pass for the whole file.
+        response = response.map(|body| limit_body(body, Duration::MAX, revoked));
     }
     // The connection is busy for as long as the body lives. `map_err` holds the guard, and keeps the body's length.
     Ok(response.map(|body| {
@@ -163,7 +166,7 @@ fn authorise(
     async move { queue.commit_as(Durability::Deferred, check).await }
 }
 
-/// Fails a request's body if it stalls or its key is revoked. Otherwise a caller could delay a body, and act long
+/// Fails a body if it stalls or its key is revoked. Otherwise a caller could delay a body, and act long
 /// after its key had been revoked.
 fn limit_body(body: Body, chunk_timeout: Duration, revoked: impl Future + Send + Unpin + 'static) -> Body {
     let state = (body.into_data_stream(), revoked);

@@ -1,6 +1,6 @@
 //! The API's OpenAPI description, which is derived from the routes and committed as `openapi.json`.
 
-use porthole_api::model::{ExecInput, Problem};
+use porthole_api::model::Problem;
 use serde_json::{Map, Value, json};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
@@ -8,7 +8,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Porthole", description = "Sandboxes, their previews, egress policies and secrets. A key that is not confined to a tenant can name one in the header `Porthole-Tenant`."),
-    components(schemas(Problem, ExecInput)),
+    components(schemas(Problem)),
     security(("api_key" = []))
 )]
 struct Root;

@@ -6,7 +6,8 @@ use utoipa_axum::router::UtoipaMethodRouter;
 use utoipa_axum::routes;
 
 use super::routes::{
-    access, backups, hosts, lifecycle, log, plugins, policies, previews, sandboxes, secrets, ssh, system,
+    access, backups, files, hosts, lifecycle, log, plugins, policies, previews, programs, sandboxes, secrets,
+    ssh, system,
 };
 use super::rule::Rule;
 use crate::auth::rights::Right::{
@@ -27,6 +28,16 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::change(Operate).covers_all_tenants(), routes!(backups::restore)),
         (Rule::read(Operate), routes!(backups::get_recovery_key)),
         (Rule::change(Operate), routes!(backups::set_recovery_key)),
+        (Rule::read(Sandboxes), routes!(files::read_file)),
+        (Rule::change(Sandboxes), routes!(files::write_file)),
+        (Rule::cleanup(Sandboxes), routes!(files::delete_file)),
+        (Rule::read(Sandboxes), routes!(files::stat_file)),
+        (Rule::read(Sandboxes), routes!(files::list_files)),
+        (Rule::change(Sandboxes), routes!(files::create_folder)),
+        (Rule::change(Sandboxes), routes!(files::move_file)),
+        (Rule::read(Sandboxes), routes!(files::watch_files)),
+        (Rule::read(Sandboxes), routes!(files::read_archive)),
+        (Rule::change(Sandboxes), routes!(files::write_archive)),
         (Rule::read(ReadAllTenants), routes!(hosts::list_hosts)),
         (Rule::change(Operate).audits_response(), routes!(hosts::invite_host)),
         (Rule::change(Operate), routes!(hosts::change_host)),
@@ -36,7 +47,6 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::change(Sandboxes), routes!(lifecycle::take_lease)),
         (Rule::cleanup(Sandboxes), routes!(lifecycle::end_lease)),
         (Rule::read(Read), routes!(lifecycle::read_events)),
-        (Rule::cleanup(Sandboxes).without_body_timeout(), routes!(lifecycle::exec)),
         (Rule::cleanup(Quarantine).audits_response(), routes!(lifecycle::quarantine)),
         (Rule::cleanup(Policies).audits_response(), routes!(lifecycle::release)),
         (Rule::change(Sandboxes), routes!(lifecycle::move_sandbox)),
@@ -67,6 +77,14 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::read(Read), routes!(previews::list_ports)),
         (Rule::read(Read), routes!(previews::get_port)),
         (Rule::change(Sandboxes), routes!(previews::change_port)),
+        (Rule::cleanup(Sandboxes).without_body_timeout(), routes!(programs::exec)),
+        (Rule::read(Sandboxes), routes!(programs::read_command_output)),
+        (Rule::cleanup(Sandboxes), routes!(programs::start_process)),
+        (Rule::read(Sandboxes), routes!(programs::list_processes)),
+        (Rule::read(Sandboxes), routes!(programs::get_process)),
+        (Rule::cleanup(Sandboxes), routes!(programs::kill_process)),
+        (Rule::read(Sandboxes), routes!(programs::read_process_output)),
+        (Rule::cleanup(Sandboxes).without_body_timeout(), routes!(programs::attach_to_process)),
         (Rule::read(Read), routes!(sandboxes::list_sandboxes)),
         (Rule::change(Sandboxes).audits_response(), routes!(sandboxes::create_sandbox)),
         (Rule::read(Read), routes!(sandboxes::get_sandbox)),

@@ -6,6 +6,7 @@ pub(crate) mod cold_sandboxes;
 pub(crate) mod deletion;
 pub(crate) mod egress_log;
 pub(crate) mod events;
+pub(crate) mod guest;
 pub(crate) mod machines;
 pub(crate) mod migration;
 pub(crate) mod monitoring;

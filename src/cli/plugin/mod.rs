@@ -27,8 +27,10 @@ pub(super) enum Command {
         name: Option<Name>,
     },
     /// List plugins, with their digests
+    #[command(visible_alias = "ls")]
     List,
     /// Delete a plugin that is not in use
+    #[command(visible_alias = "rm")]
     Delete {
         /// The plugin
         name: Name,

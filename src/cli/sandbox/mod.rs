@@ -3,7 +3,7 @@
 mod flags;
 mod format;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use http::Method;
 use porthole_api::client::Client;
@@ -13,6 +13,8 @@ use porthole_api::model::{
 use porthole_config::lifecycle::Accelerator;
 use porthole_config::lifecycle::{Goal, Lease, State};
 use porthole_config::{Name, Period};
+use tokio::io::AsyncReadExt;
+use tokio_util::io::StreamReader;
 
 use self::flags::{Create, Fork, Set};
 use self::format::{details, list, summary};
@@ -20,11 +22,15 @@ use super::context::Context;
 use crate::flag_values::{parse_enum, parse_pair};
 use crate::output::{joined, or_dash, with_spinner};
 
+/// The helper keeps far less, but a guest can replace its log.
+const MAX_OUTPUT_BYTES: u64 = 16 << 20;
+
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// Create a sandbox and start it
     Create(Create),
     /// List sandboxes
+    #[command(visible_alias = "ls")]
     List {
         /// List only sandboxes that have this label
         #[arg(long = "label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
@@ -40,15 +46,15 @@ pub(super) enum Command {
     /// Change a sandbox's policy, labels, variables, secrets, resources or timers
     Set(Set),
     /// Freeze a sandbox and keep its memory. A request wakes it
-    Pause(Target),
+    Pause(Targets),
     /// Save a sandbox's memory to disk and free the memory. A request wakes it
-    Hibernate(Target),
+    Hibernate(Targets),
     /// Resume a paused or hibernated sandbox
-    Resume(Target),
+    Resume(Targets),
     /// Stop a sandbox's processes and keep its disk. A request starts it
-    Stop(Target),
+    Stop(Targets),
     /// Start a stopped sandbox
-    Start(Target),
+    Start(Targets),
     /// Create copies of a VM, with its current memory and disk
     Fork(Fork),
     /// Migrate a VM to another host, or assign an external sandbox to another host
@@ -59,7 +65,7 @@ pub(super) enum Command {
         host: Option<Name>,
     },
     /// Hibernate a VM and move it to the archive. A request wakes it on any host
-    Archive(Target),
+    Archive(Targets),
     /// Tell Porthole that your platform has changed an external sandbox's state. No hook is called
     Report {
         /// The sandbox
@@ -83,7 +89,8 @@ pub(super) enum Command {
         end: bool,
     },
     /// Delete a sandbox, with its disk, URLs and tokens
-    Delete(Target),
+    #[command(visible_alias = "rm")]
+    Delete(Targets),
     /// Block all traffic to and from a sandbox, and keep its memory. Nothing wakes it
     Quarantine(Select),
     /// Release a sandbox from quarantine
@@ -106,14 +113,40 @@ pub(super) struct Target {
     name: Name,
 }
 
+#[derive(Args)]
+pub(super) struct Targets {
+    /// The sandboxes
+    #[arg(required = true, value_name = "NAME")]
+    names: Vec<Name>,
+}
+
+impl Targets {
+    /// Goes on after a failure, and then fails.
+    async fn for_each(self, act: impl AsyncFn(&Name) -> Result<()>) -> Result<()> {
+        if let [only] = &self.names[..] {
+            return act(only).await;
+        }
+        let mut failures = Vec::new();
+        for name in &self.names {
+            failures.extend(act(name).await.err().map(|error| format!("{name}: {error:#}")));
+        }
+        ensure!(failures.is_empty(), failures.join("\nporthole: "));
+        Ok(())
+    }
+}
+
 impl Command {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let (client, output) = (context.client()?, context.output);
         let path = |name: &Name| format!("/v1/sandboxes/{name}");
-        let set_state = async |name: Name, state| {
-            let (path, change) = (path(&name) + "/state", StateChange { state, reported: false });
-            let request = client.send(Method::PUT, &path, &change);
-            output.show(&with_spinner(format!("waiting for {name}"), request).await?, summary)
+        let set_state = async |targets: Targets, state| {
+            let change = StateChange { state, reported: false };
+            let set = async |name: &Name| {
+                let path = path(name) + "/state";
+                let request = client.send(Method::PUT, &path, &change);
+                output.show(&with_spinner(format!("waiting for {name}"), request).await?, summary)
+            };
+            targets.for_each(set).await
         };
         match self {
             Self::Create(create) => {
@@ -143,10 +176,13 @@ impl Command {
                 let place = || format!("{} on {}", summary(&moved), or_dash(moved.host.as_ref()));
                 output.show(&moved, |_| if moved.slot.is_some() { details(&moved) } else { place() })
             }
-            Self::Archive(Target { name }) => {
-                let path = path(&name) + "/archive";
-                let request = client.call(Method::POST, &path);
-                output.show(&with_spinner(format!("archiving {name}"), request).await?, summary)
+            Self::Archive(targets) => {
+                let archive = async |name: &Name| {
+                    let path = path(name) + "/archive";
+                    let request = client.call(Method::POST, &path);
+                    output.show(&with_spinner(format!("archiving {name}"), request).await?, summary)
+                };
+                targets.for_each(archive).await
             }
             Self::List { labels, state } => {
                 output.show(&all_pages(&client, &labels, state).await?, |all| list(all))
@@ -155,10 +191,9 @@ impl Command {
                 output.show(&client.call(Method::GET, &path(&name)).await?, details)
             }
             Self::Output(Target { name }) => {
-                let command = ["cat", porthole_wire::helper::COMMAND_LOG].map(String::from).into();
-                let (status, text) =
-                    client.exec(&name, command, futures_util::stream::empty()).await?.finish().await?;
-                anyhow::ensure!(status == 0, "{name} has no command");
+                let (log, mut bytes) = (client.download(&(path(&name) + "/output")).await?, Vec::new());
+                StreamReader::new(log).take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes).await?;
+                let text = String::from_utf8_lossy(&bytes);
                 output.show(&serde_json::json!({ "output": text }), |_| &text)
             }
             Self::Set(set) => output
@@ -172,22 +207,23 @@ impl Command {
                 let ended = client.call(Method::DELETE, &format!("{}/leases/{lease}", path(&name))).await?;
                 output.show(&ended, |_: &Named| format!("the lease {lease} has ended"))
             }
-            Self::Delete(Target { name }) => output
-                .confirm(&client.call(Method::DELETE, &path(&name)).await?, |_: &Named| {
-                    format!("{name} is deleted")
-                }),
+            Self::Delete(targets) => {
+                let delete = async |name: &Name| {
+                    let deleted = client.call(Method::DELETE, &path(name)).await?;
+                    output.confirm(&deleted, |_: &Named| format!("{name} is deleted"))
+                };
+                targets.for_each(delete).await
+            }
             Self::Quarantine(select) => select.send(context, "/v1/quarantine", "in quarantine").await,
             Self::Release(select) => select.send(context, "/v1/release", "released").await,
             Self::Report { name, state } => {
                 let change = StateChange { state, reported: true };
                 output.show(&client.send(Method::PUT, &(path(&name) + "/state"), &change).await?, summary)
             }
-            Self::Pause(Target { name }) => set_state(name, Goal::Paused).await,
-            Self::Hibernate(Target { name }) => set_state(name, Goal::Hibernated).await,
-            Self::Resume(Target { name }) | Self::Start(Target { name }) => {
-                set_state(name, Goal::Running).await
-            }
-            Self::Stop(Target { name }) => set_state(name, Goal::Stopped).await,
+            Self::Pause(targets) => set_state(targets, Goal::Paused).await,
+            Self::Hibernate(targets) => set_state(targets, Goal::Hibernated).await,
+            Self::Resume(targets) | Self::Start(targets) => set_state(targets, Goal::Running).await,
+            Self::Stop(targets) => set_state(targets, Goal::Stopped).await,
         }
     }
 }

@@ -43,7 +43,10 @@ pub(super) async fn handshake(slot: &Slot) -> Result<Negotiated> {
 }
 
 pub(super) async fn handshake_without_timeout(slot: &Slot) -> Result<Negotiated> {
-    let mut connection = connect(slot).await;
+    negotiate(slot, connect(slot).await).await
+}
+
+pub(super) async fn negotiate(slot: &Slot, mut connection: TcpStream) -> Result<Negotiated> {
     connection.write_all(&Frame::Hello(VERSIONS).encode()).await.context(NO_RESPONSE)?;
     match Frame::from_guest(&mut connection).await {
         Ok(Frame::Hello(theirs)) => match VERSIONS.shared_with(theirs) {

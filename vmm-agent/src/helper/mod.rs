@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use porthole_config::Port;
 use porthole_netd::Slot;
-use porthole_wire::helper::{MAX_LISTED_PORTS, Program, Reply, Request, Trust};
+use porthole_wire::helper::{Job, MAX_LISTED_PORTS, Program, Reply, Request, Trust};
 use porthole_wire::watch::Definition;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use self::connection::{
     HELLO_TIMEOUT, NO_RESPONSE, Negotiated, RENEWAL_TIMEOUT, call, connect, exchange, handshake,
-    handshake_without_timeout, now, send_renewal,
+    handshake_without_timeout, negotiate, now, send_renewal,
 };
 use crate::error::{Context, Result};
 
@@ -33,9 +33,28 @@ pub(crate) struct Frozen(pub(crate) Option<TcpStream>);
 
 /// Waits for the guest to boot, and has it start its command. The caller sets the timeout.
 pub(crate) async fn start(slot: &Slot, definition: &Definition, trust: Trust) -> Result<()> {
-    let program = Program { command: definition.spec.command.clone(), env: environment(definition) };
+    let program = Program {
+        command: definition.spec.command.clone(),
+        env: environment(definition),
+        user: None,
+        cwd: None,
+    };
     let hostname = definition.name.to_string();
     call(slot, || Request::Start { hostname, trust, unix_millis: now(), program }).await.map(drop)
+}
+
+/// Starts a job on a new connection to the helper, which then carries the job's streams. The caller sets the timeout.
+pub(crate) async fn run(
+    slot: &Slot,
+    mut helper: TcpStream,
+    definition: &Definition,
+    mut job: Job,
+) -> Result<TcpStream> {
+    if job.oldest_version() > 1 {
+        let Negotiated { connection, version } = negotiate(slot, helper).await?;
+        (helper, job) = (connection, if version == 1 { version_1::translate(job)? } else { job });
+    }
+    exchange(&mut helper, Request::Exec { job, env: environment(definition) }).await.map(|_| helper)
 }
 
 /// Sets the guest's clock, ignoring failure. Tries the `idle` connection first, which saves connecting.

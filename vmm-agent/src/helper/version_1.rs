@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use porthole_netd::Slot;
-use porthole_wire::helper::{Frame, Job, Request, Task};
+use porthole_wire::helper::{COMMAND_LOG, FileOperation, Frame, Job, Request, Task};
+use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -31,10 +32,23 @@ pub(super) async fn finish_shutdown(slot: &Slot, definition: &Definition) -> Res
     call(slot, || Request::Shutdown).await.and(renewed)
 }
 
+/// The job that a version 1 helper can run in place of `job`.
+pub(super) fn translate(job: Job) -> Result<Job, Refusal> {
+    match &job.task {
+        Task::Files(FileOperation::Read { path }) if path == COMMAND_LOG => {
+            Ok(Job::new(Task::Program(vec!["cat".into(), path.clone()])))
+        }
+        _ => Err(Refusal::Conflict(
+            "the guest's helper is from an older release, and cannot do this; stop and start the sandbox"
+                .into(),
+        )),
+    }
+}
+
 /// Runs a program from the guest's image. The caller sets the timeout.
 pub(super) async fn run(mut helper: TcpStream, command: &[&str]) -> Result<()> {
     let task = Task::Program(command.iter().map(|word| word.to_string()).collect());
-    exchange(&mut helper, Request::Exec { job: Job { task, terminal: None }, env: BTreeMap::new() }).await?;
+    exchange(&mut helper, Request::Exec { job: Job::new(task), env: BTreeMap::new() }).await?;
     loop {
         match Frame::from_guest(&mut helper).await.context(NO_RESPONSE)? {
             Frame::Exit(0) => return Ok(()),

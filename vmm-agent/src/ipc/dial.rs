@@ -64,13 +64,9 @@ pub(super) async fn run(handle: &SandboxHandle, job: Job, caller: Role) -> Resul
             };
             install.await.map_err(|error| Refusal::Failed(format!("{error}")))?;
         }
-        let mut helper = wake_and_connect(handle, None).await?;
-        let env = helper::environment(&handle.sandbox.definition().await);
-        match (Request::Exec { job, env }).ask(&mut helper).await {
-            Ok(Reply::Done) => Ok(helper),
-            Ok(Reply::Failed(reason)) => Err(Refusal::Failed(reason)),
-            _ => Err(Refusal::Failed("the guest's helper did not answer".into())),
-        }
+        let connection = wake_and_connect(handle, None).await?;
+        let slot = sandbox.slot().context("the guest has ended")?;
+        Ok(helper::run(&slot, connection, &sandbox.definition().await, job).await?)
     };
     bounded(handle, started).await
 }

@@ -8,11 +8,15 @@
 //! host may exchange a [`Frame::Hello`] to negotiate a version. A helper of version 1 has no `Hello`, and closes the
 //! connection on any frame that it does not know.
 
+mod job;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
+
+pub use self::job::*;
 
 /// The TCP port on which the helper listens. IANA has not assigned it, and no preview can use it.
 pub const PORT: u16 = 4;
@@ -126,37 +130,9 @@ pub struct GatewayRoot {
 pub struct Program {
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
-}
-
-/// What `exec` or an SSH session runs in the guest.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Job {
-    pub task: Task,
-    /// With a terminal, all output comes as [`Frame::Stdout`].
-    pub terminal: Option<Terminal>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Task {
-    /// A program and its arguments.
-    Program(Vec<String>),
-    /// A command line for the user's shell, or `None` for a login shell.
-    Shell(Option<String>),
-    /// The helper's own SFTP server.
-    Sftp,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terminal {
-    /// The value of `TERM`.
-    pub kind: String,
-    pub size: WindowSize,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WindowSize {
-    pub columns: u16,
-    pub rows: u16,
+    /// Since version 2, like `cwd`. [`Options`] describes both.
+    pub user: Option<String>,
+    pub cwd: Option<String>,
 }
 
 /// From the helper to the host, once for each [`Request`].
@@ -171,6 +147,7 @@ pub enum Reply {
 }
 
 #[derive(Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "frames are handled one at a time, and never stored")]
 pub enum Frame {
     Request(Request),
     Reply(Reply),
@@ -184,6 +161,8 @@ pub enum Frame {
     Resize(WindowSize),
     /// Since version 2. The host sends its versions, and the helper replies with its own.
     Hello(Versions),
+    /// Since version 2. The last frame of an operation on files or processes that has failed.
+    Failure(Failure),
 }
 
 impl Frame {
@@ -197,6 +176,7 @@ impl Frame {
             Self::Exit(status) => (5, &vec![*status]),
             Self::Resize(size) => (6, &[size.columns.to_be_bytes(), size.rows.to_be_bytes()].concat()),
             Self::Hello(versions) => (7, &vec![versions.oldest, versions.newest]),
+            Self::Failure(failure) => (8, &serde_json::to_vec(failure).expect("a failure is plain data")),
         };
         let length = u32::try_from(payload.len()).unwrap_or(u32::MAX);
         [&[kind][..], &length.to_be_bytes(), payload].concat()
@@ -236,6 +216,7 @@ impl Frame {
                 rows: u16::from_be_bytes([c, d]),
             })),
             (7, &[oldest, newest, ..]) => Ok(Self::Hello(Versions { oldest, newest })),
+            (8, json) => serde_json::from_slice(json).map(Self::Failure).map_err(|_| malformed()),
             _ => Err(malformed()),
         }
     }
@@ -338,7 +319,7 @@ mod tests {
 
         #[test]
         fn any_frame_consumes_its_declared_length_and_round_trips(
-            frames in vec((0..9_u8, r#"(?s).{0,4}|"Done"|"Shutdown"|\{"Failed":".{0,4}"\}"#, 0..8_u8), 0..4),
+            frames in vec((0..10_u8, r#"(?s).{0,4}|"Done"|"Shutdown"|\{"Failed":".{0,4}"\}"#, 0..8_u8), 0..4),
         ) {
             let frame = |(kind, payload, overstate_if_zero): &(u8, String, u8)| {
                 let claimed = payload.len() as u32 + u32::from(*overstate_if_zero == 0);

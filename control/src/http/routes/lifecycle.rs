@@ -1,23 +1,18 @@
-//! Routes that change a sandbox's state, leases and host, run programs in it, and list its events.
+//! Routes that change a sandbox's state, leases and host, and list its events.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::response::Response;
-use futures_util::StreamExt;
-use porthole_api::json_stream::{JsonStream, line};
 use porthole_api::model::{
-    Applied, Event, EventQuery, Exec, ExecEvent, Move, Named, NewLease, Sandbox, Selected, Selection,
-    StateChange,
+    Applied, Event, EventQuery, Move, Named, NewLease, Sandbox, Selected, Selection, StateChange,
 };
 use porthole_config::lifecycle::Lease;
-use tokio::time::timeout;
 
 use crate::error::{Error, Result};
-use crate::http::extract::{Body, Call, Id, NamedCall, Parameters, bad_json};
-use crate::http::middleware::BODY_TIMEOUT;
-use crate::http::responses::{Reply, json_lines, json_pages};
-use crate::ops::sandboxes::{exec, lifecycle};
+use crate::http::extract::{Body, Call, Id, NamedCall, Parameters};
+use crate::http::responses::{Reply, json_pages};
+use crate::ops::sandboxes::lifecycle;
 use crate::ops::{events, quarantine};
 
 /// Pause, hibernate, resume, stop or start a sandbox. Responds when the sandbox is in that state. Safe to repeat.
@@ -70,20 +65,6 @@ pub(crate) async fn quarantine(call: Call, Body(selection): Body<Selection>) -> 
     responses((status = "2XX", body = Applied<Selected>), Error))]
 pub(crate) async fn release(call: Call, Body(selection): Body<Selection>) -> Result<Applied<Selected>> {
     quarantine::set(&call.leader.queue, call.tenant, selection, false).await
-}
-
-/// Run a program, and wake the sandbox if it sleeps. Closing the connection kills the program.
-#[utoipa::path(post, path = "/v1/sandboxes/{name}/exec", tag = "sandboxes", params(("name" = String, Path)),
-    request_body = Exec, responses((status = 200, body = ExecEvent, content_type = "application/x-ndjson"), Error))]
-pub(crate) async fn exec(call: NamedCall, body: axum::body::Body) -> Result<Response> {
-    let mut input = JsonStream::new(body);
-    let first = timeout(BODY_TIMEOUT, input.next::<Exec>()).await.unwrap_or(Ok(None));
-    let command = first.map_err(|error| bad_json(&error))?.map(|exec| exec.command).unwrap_or_default();
-    if command.is_empty() {
-        return Err(Error::Invalid("there is no command to run".into()));
-    }
-    let events = exec::run(&call.leader, call.name, command, input).await?;
-    Ok(json_lines(events.map(|event| Ok(line(&event)))))
 }
 
 /// Read or follow lifecycle events. The response has one event on each line, oldest first.

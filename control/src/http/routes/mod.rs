@@ -3,12 +3,14 @@
 
 pub(super) mod access;
 pub(super) mod backups;
+pub(super) mod files;
 pub(super) mod hosts;
 pub(super) mod lifecycle;
 pub(super) mod log;
 pub(super) mod plugins;
 pub(super) mod policies;
 pub(super) mod previews;
+pub(super) mod programs;
 pub(super) mod sandboxes;
 pub(super) mod secrets;
 pub(super) mod ssh;

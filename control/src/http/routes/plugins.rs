@@ -24,7 +24,7 @@ pub(crate) async fn list_plugins(call: Call) -> Reply<Vec<PluginInfo>> {
     request_body(content = [u8], content_type = "application/wasm"), responses((status = "2XX", body = Applied<PluginInfo>), Error))]
 pub(crate) async fn add_plugin(call: NamedCall, body: Body) -> Result<Applied<PluginInfo>> {
     let wasm = to_bytes(body, MAX_WASM_BYTES).await.map_err(|error| match error.into_inner() {
-        error if error.is::<LengthLimitError>() => Error::TooLarge(MAX_WASM_BYTES),
+        error if error.is::<LengthLimitError>() => Error::body_too_large(MAX_WASM_BYTES),
         error => Error::Invalid(format!("the request's body was interrupted: {error}")),
     })?;
     plugins::add(&call.leader.plugins, &call.key, call.name, wasm).await

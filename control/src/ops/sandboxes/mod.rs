@@ -2,7 +2,6 @@
 
 pub(crate) mod create;
 pub(crate) mod describe;
-pub(crate) mod exec;
 pub(crate) mod lifecycle;
 pub(crate) mod settings;
 pub(crate) mod snapshots;

@@ -86,7 +86,7 @@ async fn read_job(inbox: &mut Inbox<'_>) -> Option<Result<Job, String>> {
             _ => {}
         }
     };
-    Some(Ok(Job { task, terminal }))
+    Some(Ok(Job { terminal, ..Job::new(task) }))
 }
 
 /// Returns when the channel is closed. Write errors are ignored, because a helper that takes no more input may still

@@ -1,13 +1,14 @@
 //! A client of the HTTP API.
 
+mod files;
+mod programs;
+
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD as BASE64;
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
@@ -28,16 +29,22 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_util::io::ReaderStream;
 
-use crate::json_stream::{JsonStream, line};
+pub use self::files::{Contents, GuestPath};
+pub use self::programs::{BROKEN, Output, Running};
+use crate::json_stream::JsonStream;
 use crate::model::{
-    Applied, BackupQuery, Exec, ExecEvent, ExecInput, PluginInfo, Problem, RECOVERABLE_HEADER,
-    RECOVERY_KEY_HEADER, RestoreQuery, Restored, TENANT_HEADER,
+    Applied, BackupQuery, PluginInfo, Problem, RECOVERABLE_HEADER, RECOVERY_KEY_HEADER, RestoreQuery,
+    Restored, TENANT_HEADER,
 };
 
-const MAX_COLLECTED_BYTES: usize = 16 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
+
+/// A refusal or failure that the API has reported.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.detail)]
+pub struct ApiError(pub Problem);
 
 #[derive(Clone)]
 pub struct Client {
@@ -141,12 +148,12 @@ impl Client {
         recovery_keys: &Secret,
     ) -> Result<Applied<Restored>> {
         let path = format!("/v1/backup?{}", serde_urlencoded::to_string(query)?);
-        let frames = ReaderStream::new(tokio::fs::File::from_std(file)).map(|chunk| chunk.map(Frame::data));
+        let body = streamed_body(ReaderStream::new(tokio::fs::File::from_std(file)));
         let mut head = Request::builder().method(Method::PUT);
         if !recovery_keys.expose().is_empty() {
             head = head.header(RECOVERY_KEY_HEADER, recovery_keys.expose());
         }
-        parse(self.exchange(head, &path, StreamBody::new(frames).boxed_unsync()).await?.into_body()).await
+        parse(self.exchange(head, &path, body).await?.into_body()).await
     }
 
     /// Streams a response that has one JSON value on each line.
@@ -163,20 +170,6 @@ impl Client {
         }))
     }
 
-    /// Starts a program in a sandbox.
-    pub async fn exec(
-        &self,
-        sandbox: &Name,
-        command: Vec<String>,
-        stdin: impl Stream<Item = Vec<u8>> + Send + 'static,
-    ) -> Result<Running> {
-        let input = stdin.map(|bytes| line(&ExecInput { stdin: BASE64.encode(bytes) }));
-        let lines = futures_util::stream::iter([line(&Exec { command })]).chain(input);
-        let body = StreamBody::new(lines.map(|line| Ok(Frame::data(line)))).boxed_unsync();
-        let path = format!("/v1/sandboxes/{sandbox}/exec");
-        Ok(Running(JsonStream::new(self.request(Method::POST, &path, body).await?)))
-    }
-
     async fn request(&self, method: Method, path: &str, body: Body) -> Result<Incoming> {
         self.exchange(Request::builder().method(method), path, body).await.map(Response::into_body)
     }
@@ -191,7 +184,11 @@ impl Client {
             .header(CONTENT_TYPE, "application/json")
             .body(body)?;
         let response = self.http.request(request).await.map_err(|error| {
-            let cause = anyhow::Error::new(error).root_cause().to_string();
+            let error = anyhow::Error::new(error);
+            let cause = error.root_cause().to_string();
+            if error.chain().any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_user)) {
+                return anyhow!("cannot read what was to be sent: {cause}");
+            }
             let advice = if cause.contains("certificate") {
                 "set PORTHOLE_CA to a file of what `porthole ca` prints there"
             } else if cause.contains("HTTP version") || cause.contains("corrupt message") {
@@ -209,7 +206,7 @@ impl Client {
             Ok(problem) if problem.code == "unauthorized" => {
                 bail!("{} does not accept this API key", self.url)
             }
-            Ok(problem) => bail!(problem.detail),
+            Ok(problem) => bail!(ApiError(problem)),
             Err(_) => bail!("{} answered {status}; is that Porthole's API?", self.url),
         }
     }
@@ -219,44 +216,10 @@ fn full_body(bytes: Vec<u8>) -> Body {
     Full::from(bytes).map_err(|never| match never {}).boxed_unsync()
 }
 
+fn streamed_body(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {
+    StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data))).boxed_unsync()
+}
+
 async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T> {
     serde_json::from_slice(&body.collect().await?.to_bytes()).context("cannot parse the API's response")
-}
-
-/// A program that runs in a sandbox. Dropping this kills the program.
-pub struct Running(JsonStream<Incoming>);
-
-pub enum Output {
-    Stdout(Vec<u8>),
-    Stderr(Vec<u8>),
-    /// The last output.
-    Exit(u8),
-}
-
-impl Running {
-    pub async fn next_event(&mut self) -> Result<ExecEvent> {
-        self.0.next().await.ok().flatten().context("the connection to the API broke before the program ended")
-    }
-
-    /// Waits for the exit status, and returns it with both streams as one text.
-    pub async fn finish(mut self) -> Result<(u8, String)> {
-        let mut text = Vec::new();
-        loop {
-            match self.next_output().await? {
-                Output::Stdout(bytes) | Output::Stderr(bytes) => text.extend(bytes),
-                Output::Exit(status) => return Ok((status, String::from_utf8_lossy(&text).into_owned())),
-            }
-            let is_within_limit = text.len() <= MAX_COLLECTED_BYTES;
-            ensure!(is_within_limit, "the program wrote more than {MAX_COLLECTED_BYTES} bytes");
-        }
-    }
-
-    pub async fn next_output(&mut self) -> Result<Output> {
-        match self.next_event().await? {
-            ExecEvent::Stdout(text) => Ok(Output::Stdout(BASE64.decode(text)?)),
-            ExecEvent::Stderr(text) => Ok(Output::Stderr(BASE64.decode(text)?)),
-            ExecEvent::Exit(status) => Ok(Output::Exit(status)),
-            ExecEvent::Error(reason) => bail!(reason),
-        }
-    }
 }

@@ -1,0 +1,116 @@
+//! Reads and changes a sandbox's files, through the guest's helper. Contents are streamed in both directions.
+
+use axum::body::Body;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use porthole_api::model::{FileChange, FileEvent, FileInfo, FileKind};
+use porthole_config::ScopedName;
+use porthole_config::sandbox::check_arguments;
+use porthole_wire::helper::{self, COMMAND_LOG, FileOperation, Job, Options, Task};
+use rustix::fs::FileType;
+
+use super::job::{self, FromGuest, ToGuest};
+use crate::error::{Error, Result};
+use crate::leader::Leader;
+
+const MAX_PATH_BYTES: usize = 4095;
+
+/// A sandbox's files, as one of its users sees them.
+pub(crate) struct Files<'a> {
+    pub(crate) leader: &'a Leader,
+    pub(crate) sandbox: ScopedName,
+    pub(crate) user: Option<String>,
+}
+
+impl Files<'_> {
+    /// For an operation that has no input, and answers with one file's description.
+    pub(crate) async fn apply(self, operation: FileOperation) -> Result<FileInfo> {
+        self.start(operation).await?.0.answer().await.map(to_api)
+    }
+
+    pub(crate) async fn list(self, path: String, after: Option<String>) -> Result<Vec<FileInfo>> {
+        let page: Vec<_> = self.start(FileOperation::List { path, after }).await?.0.answer().await?;
+        Ok(page.into_iter().map(to_api).collect())
+    }
+
+    /// Returns once the output has begun. The stream ends with an error if the output is incomplete.
+    pub(crate) async fn download(
+        self,
+        operation: FileOperation,
+    ) -> Result<impl Stream<Item = Result<Vec<u8>>> + use<>> {
+        let mut from_guest = self.start(operation).await?.0;
+        let first = from_guest.next_output().await?;
+        let rest = stream::try_unfold(first.is_some().then_some(from_guest), async |from_guest| {
+            let Some(mut from_guest) = from_guest else { return Ok(None) };
+            Ok(from_guest.next_output().await?.map(|bytes| (bytes, Some(from_guest))))
+        });
+        Ok(stream::iter(first.filter(|first| !first.is_empty()).map(Ok)).chain(rest))
+    }
+
+    pub(crate) async fn upload(self, operation: FileOperation, body: Body) -> Result<FileInfo> {
+        let ((from_guest, mut to_guest), mut chunks) =
+            (self.start(operation).await?, body.into_data_stream());
+        let send = async {
+            let interrupted = |_| Error::Invalid("the upload was interrupted".into());
+            while let Some(chunk) = chunks.try_next().await.map_err(interrupted)? {
+                to_guest.send_input(&chunk).await?;
+            }
+            to_guest.end_input().await
+        };
+        // The guest may refuse before the upload has ended.
+        let outcome = tokio::select! {
+            biased;
+            answer = from_guest.answer() => answer.map(to_api),
+            Err(error) = send => Err(error),
+        };
+        // Drain the request. Otherwise a client that is still sending would be reset before it had read the refusal.
+        tokio::spawn(async move { while let Ok(Some(_)) = chunks.try_next().await {} });
+        outcome
+    }
+
+    pub(crate) async fn watch(
+        self,
+        path: String,
+        recursive: bool,
+    ) -> Result<impl Stream<Item = Result<FileEvent>> + use<>> {
+        Ok(self.download(FileOperation::Watch { path, recursive }).await?.map(|json| {
+            let helper::FileEvent { change, path } = job::parse(&json?)?;
+            let change = match change {
+                helper::FileChange::Created => FileChange::Created,
+                helper::FileChange::Modified => FileChange::Modified,
+                helper::FileChange::Deleted => FileChange::Deleted,
+                helper::FileChange::Overflow => FileChange::Overflow,
+            };
+            Ok(FileEvent { change, path })
+        }))
+    }
+
+    /// The latest output of the sandbox's command.
+    pub(crate) async fn command_output(self) -> Result<impl Stream<Item = Result<Vec<u8>>> + use<>> {
+        if self.leader.created_sandbox(self.sandbox.clone()).await?.settings.spec.command.is_empty() {
+            return Err(Error::NotFound(format!("`{}` has no command", self.sandbox.name)));
+        }
+        self.download(FileOperation::Read { path: COMMAND_LOG.into() }).await
+    }
+
+    async fn start(self, operation: FileOperation) -> Result<(FromGuest, ToGuest)> {
+        let texts = operation.paths().into_iter().chain(&self.user);
+        if texts.clone().any(|text| !(1..=MAX_PATH_BYTES).contains(&text.len())) {
+            return Err(Error::Invalid(format!("a path or user has 1 to {MAX_PATH_BYTES} bytes")));
+        }
+        check_arguments(texts)?;
+        let options = Options { user: self.user, ..Options::default() };
+        job::start(self.leader, self.sandbox, Job { options, ..Job::new(Task::Files(operation)) }).await
+    }
+}
+
+fn to_api(info: helper::FileInfo) -> FileInfo {
+    let helper::FileInfo { name, mode, size, uid, gid, modified_millis, link_target } = info;
+    let kind = match FileType::from_raw_mode(mode) {
+        FileType::RegularFile => FileKind::File,
+        FileType::Directory => FileKind::Directory,
+        FileType::Symlink => FileKind::Symlink,
+        _ => FileKind::Other,
+    };
+    let (mode, modified_at) = (format!("{:03o}", mode & 0o7777), job::timestamp(modified_millis));
+    FileInfo { name, kind, size, mode, uid, gid, modified_at, target: link_target }
+}
