@@ -12,13 +12,11 @@ mod output;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
-
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    cli::Cli::parse().run().unwrap_or_else(|error| {
+    cli::usage_errors::parse::<cli::Cli>().run().unwrap_or_else(|error| {
         // A single write, so that the message does not interleave with roles that share this stream.
         let _ = std::io::stderr().write_all(format!("porthole: {error:#}\n").as_bytes());
         ExitCode::FAILURE

@@ -92,3 +92,25 @@ fn a_missing_program_is_named_with_the_command_that_installs_it() {
     assert_eq!(doctor.status, 1);
     assert_contains(&doctor.stdout, "sudo apt-get install bubblewrap");
 }
+
+#[test]
+fn familiar_spellings_work_and_hints_are_close() {
+    let world = World::start();
+    for name in ["a", "b", "c"] {
+        world.cli(&format!("sandbox create {name} --memory 1G")).ok();
+    }
+    assert_eq!(world.sandbox("a").show()["memory"], "1GiB");
+    assert_eq!(world.cli("sandbox pause a b").ok(), "a is paused\nb is paused\n");
+    world.cli("sandbox rm a missing b").refused("missing: there is no sandbox named `missing`");
+    assert_eq!(world.cli("sandbox ls --json").json().as_array().unwrap().len(), 1);
+    assert_contains(&world.cli("policy show anthropic").ok(), "api.anthropic.com");
+
+    assert_contains(&world.cli("sandbox craete x").stderr, "a similar subcommand exists: 'create'");
+    for far in ["sandbox remove x", "sandbox create x --driver docker", "sandbox create x --port 80"] {
+        let stderr = world.cli(far).stderr;
+        assert!(
+            stderr.starts_with("error") && !stderr.contains("similar") && !stderr.contains("nearest"),
+            "{stderr}"
+        );
+    }
+}

@@ -3,9 +3,6 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// The lowest Jaro-Winkler similarity at which a known key is suggested for an unknown key.
-const MIN_SIMILARITY: f64 = 0.6;
-
 /// A file's text, with the file name to show in diagnostics.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Document {
@@ -88,13 +85,58 @@ pub fn reword(message: &str) -> String {
     };
     let unknown = quoted.next().unwrap_or_default();
     let known: Vec<&str> = quoted.collect();
-    let similarity = |candidate: &str| strsim::jaro_winkler(&unknown.to_lowercase(), candidate);
     let all = known.join(", ");
-    let similar = known.iter().filter(|candidate| similarity(candidate) > MIN_SIMILARITY);
-    match similar.max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {
+    match nearest(unknown, known) {
         Some(nearest) => {
             format!("unknown {kind} `{unknown}`; the nearest known one is `{nearest}` (known: {all})")
         }
         None => format!("unknown {kind} `{unknown}` (known: {all})"),
+    }
+}
+
+/// The known word of which `unknown` is most likely a misspelling or a part. `None` if no word is close.
+pub fn nearest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let unknown = unknown.to_lowercase().replace('-', "_");
+    let distance = |word: &str| {
+        let word = word.to_lowercase().replace('-', "_");
+        let edits = strsim::osa_distance(&unknown, &word);
+        let (short, long) = if word.len() < unknown.len() { (&word, &unknown) } else { (&unknown, &word) };
+        let is_part =
+            short.len() >= 4 && long.split('_').chain([long.as_str()]).any(|part| part.starts_with(short));
+        (edits <= (short.len() / 4).max(1) && short.len() > 2 || is_part).then_some(edits)
+    };
+    known.into_iter().filter_map(|word| Some((distance(word)?, word))).min().map(|(_, word)| word)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_close_word_is_suggested() {
+        let known = [
+            "hosts",
+            "ports",
+            "methods",
+            "private",
+            "pause_after",
+            "extra_roots",
+            "domain",
+            "qemu",
+            "process",
+        ];
+        for (typed, suggested) in [
+            ("host", Some("hosts")),
+            ("Methods", Some("methods")),
+            ("domian", Some("domain")),
+            ("pause-after", Some("pause_after")),
+            ("roots", Some("extra_roots")),
+            ("domain_name", Some("domain")),
+            ("protocol", None),
+            ("docker", None),
+            ("podman", None),
+            ("paths", None),
+            ("x", None),
+        ] {
+            assert_eq!(super::nearest(typed, known), suggested, "{typed}");
+        }
     }
 }

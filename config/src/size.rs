@@ -27,9 +27,14 @@ impl FromStr for Size {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let (number, unit) =
             text.split_at(text.find(|char: char| !char.is_ascii_digit()).unwrap_or(text.len()));
-        // A lower-case `b` would mean bits.
-        let unit =
-            UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()) && unit.ends_with('B'));
+        let unit = unit.trim();
+        // A lower-case `b` would mean bits. As for Docker and QEMU, `1G` is 1GiB.
+        let is_named = |name: &str| name.eq_ignore_ascii_case(unit) && unit.ends_with('B');
+        let is_abbreviated = |name: &str| {
+            name.ends_with("iB")
+                && [&name[..1], &name[..2]].iter().any(|short| short.eq_ignore_ascii_case(unit))
+        };
+        let unit = UNITS.iter().find(|(name, _)| is_named(name) || is_abbreviated(name));
         match unit.and_then(|(_, size)| number.parse::<u64>().ok()?.checked_mul(*size)) {
             Some(bytes @ 1..) => Ok(Self(bytes)),
             _ => {
@@ -54,6 +59,11 @@ mod tests {
     #[test]
     fn sizes_read_back_as_written() {
         assert_eq!("2 KB".parse(), Ok(Size(2000)));
+        for (short, size) in
+            [("1G", 1 << 30), ("2g", 2 << 30), ("512m", 512 << 20), ("1Gi", 1 << 30), ("4K", 4096)]
+        {
+            assert_eq!(short.parse(), Ok(Size(size)));
+        }
         for text in ["7B", "500kB", "10MB", "3MiB", "2GiB"] {
             assert_eq!(text.parse::<Size>().unwrap().to_string(), text);
         }

@@ -21,6 +21,7 @@ mod snapshot;
 mod ssh;
 mod stdio;
 mod system;
+pub(crate) mod usage_errors;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

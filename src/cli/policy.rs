@@ -63,8 +63,9 @@ pub(super) enum Command {
         none: bool,
     },
     /// List policies
+    #[command(visible_alias = "ls")]
     List,
-    /// Print a policy's source text
+    /// Print a policy's or a preset's source text
     Show {
         /// The policy
         name: Name,
@@ -87,6 +88,7 @@ pub(super) enum Command {
     /// Print the built-in presets, which policies can include
     Presets,
     /// Delete a policy that is not in use
+    #[command(visible_alias = "rm")]
     Delete {
         /// The policy
         name: Name,
@@ -138,8 +140,14 @@ impl Command {
                 output.show_table(&policies, ["NAME", "MODE", "REVISION", "FILE"], row)?
             }
             Self::Show { name, revision: None } => {
-                let policy: Policy = context.get(&path(&name)).await?;
-                output.show(&policy, |_| &policy.text)?
+                match (context.get::<Policy>(&path(&name)).await, policy::preset(&name)) {
+                    (Ok(policy), _) => output.show(&policy, |_| &policy.text)?,
+                    (Err(_), Some(preset)) => output
+                        .show(&json!({ "name": name, "text": preset.text, "preset": true }), |_| {
+                            &preset.text
+                        })?,
+                    (Err(error), None) => return Err(error),
+                }
             }
             Self::Show { name, revision: Some(number) } => {
                 let file: PolicyFile = context.get(&format!("{}/revisions/{number}", path(&name))).await?;

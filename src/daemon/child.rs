@@ -87,6 +87,10 @@ impl Child {
 
         let mut command = Command::new(format!("/proc/self/fd/{}", generation.program.0.as_raw_fd()));
         command.arg0("porthole").args([role.name(), "--supervised"]).env("PORTHOLE_DIR", state.root());
+        // The demo logs nothing itself, and its roles should not interrupt it either.
+        if !tracing::enabled!(tracing::Level::INFO) && std::env::var_os("PORTHOLE_LOG").is_none() {
+            command.env("PORTHOLE_LOG", "error,porthole=warn");
+        }
         // A separate process group, so that Ctrl-C reaches only the supervisor.
         command.process_group(0).stdin(OwnedFd::from(child_end)).stdout(Stdio::null());
         for variable in ["PORTHOLE_API_KEY", "NOTIFY_SOCKET", HANDOVER_VARIABLE] {
