@@ -8,7 +8,7 @@ UBUNTU_MIRROR=${UBUNTU_MIRROR:-http://archive.ubuntu.com/ubuntu}
 
 # What a server has before Porthole is installed, and what the tests use.
 HOST_SYSTEM=(apparmor ca-certificates dbus dbus-user-session initramfs-tools kmod libpam-systemd systemd-sysv udev)
-HOST_TOOLS=(busybox curl e2fsprogs iproute2 jq nftables openssl podman postgresql python3 qemu-system-x86)
+HOST_TOOLS=(busybox curl e2fsprogs git iproute2 jq nftables openssl podman postgresql python3 qemu-system-x86 umoci)
 
 run_hosts() {
     local hosts=() filters=() package=() suite=main host deb tests failed=()

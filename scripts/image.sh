@@ -3,7 +3,7 @@
 
 # Kernel modules, in load order. A module that is built into the kernel is skipped.
 IMAGE_MODULES=(virtio_ring virtio virtio_mmio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover
-    net_failover virtio_net virtio_blk)
+    net_failover virtio_net virtio_blk overlay fuse)
 # The image's file `sources` names the source package of each file in the image, in this format.
 # shellcheck disable=SC2016
 SOURCE_FORMAT='${source:Package} (= ${source:Version})\n'

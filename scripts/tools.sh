@@ -5,6 +5,7 @@ CONDA_NODE=22
 PYPI_NODE=22.20.0
 CONDA_MINIO=2025.01.20.14.49.07
 CONDA_RUNTIMES=(bun=1.3.11 deno=2.8.0 go-nocgo=1.26.3 uv=0.12.21)
+AGENTS=(@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4)
 CARGO_DENY=0.19.0
 
 # Prints the tools' folder. Each part is installed again when its manifest or this file changes.
@@ -16,6 +17,7 @@ install_tools() (
     mkdir -p "$tools"
     refresh_tools "$tools" python tests/requirements.txt >&2
     refresh_tools "$tools" node tests/browser/package{,-lock}.json >&2
+    refresh_tools "$tools" agents >&2
     if command -v micromamba >/dev/null; then
         refresh_tools "$tools" minio >&2
     fi
@@ -61,6 +63,15 @@ install_python_tools() {
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt
 }
 
+# Installed as their makers advise, in a prefix of their own.
+install_agents_tools() (
+    local agents=$1/agents
+    PATH=$1/node/bin:$PATH
+    rm -rf "$agents"
+    npm install --global --prefix "$agents" --ignore-scripts --no-audit --no-fund --loglevel error "${AGENTS[@]}"
+    node "$agents/lib/node_modules/@anthropic-ai/claude-code/install.cjs"
+)
+
 install_minio_tools() {
     rm -rf "$1/minio"
     micromamba create -y -q -p "$1/minio" -c conda-forge "minio-server=$CONDA_MINIO"
@@ -72,6 +83,25 @@ install_runtimes_tools() {
     micromamba create -y -q -p "$1/runtimes" -c conda-forge "${CONDA_RUNTIMES[@]}"
     install "$(rustc --print sysroot)/bin/cargo" "$1/runtimes/bin"
 }
+
+# For the slow tests: an OCI image of Debian with PostgreSQL and Redis, and a repository with a package that it lacks.
+install_debian_tools() (
+    local folder=$1/debian
+    install_packages debootstrap dpkg-dev
+    "${AS_ROOT[@]}" rm -rf --one-file-system "$folder"
+    mkdir -p "$folder/packages"
+    cd "$folder" || exit
+    "${AS_ROOT[@]}" unshare --mount sh -ec "
+        debootstrap --variant=minbase bookworm tree '$DEBIAN_MIRROR'
+        printf '#!/bin/sh\nexit 101\n' >tree/usr/sbin/policy-rc.d; chmod 755 tree/usr/sbin/policy-rc.d
+        chroot tree apt-get update
+        DEBIAN_FRONTEND=noninteractive chroot tree apt-get install -y --no-install-recommends postgresql redis-server
+        chroot tree sh -c 'apt-get clean; apt-get install -y --download-only plocate'
+        mv tree/var/cache/apt/archives/*.deb packages
+        umoci init --layout layout; umoci new --image layout:debian; umoci insert --image layout:debian tree /
+        rm -rf --one-file-system tree" >/dev/null
+    cd packages && dpkg-scanpackages . >Packages
+)
 
 # conda-forge's build spares minutes of compiling.
 install_deny_tools() {

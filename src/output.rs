@@ -83,9 +83,15 @@ fn print_line(line: &str) -> Result<bool> {
 
 /// Shows a spinner on the terminal until `work` finishes.
 pub(crate) async fn with_spinner<T>(message: String, work: impl Future<Output = T>) -> T {
+    let _spinner = spinner(message);
+    work.await
+}
+
+/// The spinner is cleared when it is dropped.
+pub(crate) fn spinner(message: String) -> ProgressBar {
     let spinner = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
     spinner.enable_steady_tick(Duration::from_millis(100));
-    work.await
+    spinner
 }
 
 pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {

@@ -18,6 +18,7 @@ pub mod sandbox;
 pub mod secret_source;
 pub mod settings;
 
+mod digest;
 mod host;
 mod name;
 mod period;
@@ -26,6 +27,7 @@ mod port_set;
 mod secret;
 mod size;
 
+pub use digest::Digest;
 #[cfg(fuzzing)]
 pub use host::invariants::check as check_host;
 pub use host::{Host, HostName, HostPattern};

@@ -25,6 +25,8 @@ pub(crate) enum Error {
     Gone(String),
     #[error(transparent)]
     Host(#[from] Refusal),
+    #[error("{0}")]
+    PullFailed(String),
     #[error("the sandbox stays on `{0}`: {1}")]
     MigrationFailed(Name, Refusal),
     #[error("{0}")]

@@ -12,7 +12,7 @@ use porthole_config::{Name, SandboxId};
 use porthole_wire::Role;
 use porthole_wire::host::{Answer, Refusal, Request};
 use tokio::sync::broadcast::error::RecvError;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::{Notify, broadcast, watch};
 use tokio::time::{Instant, timeout_at};
 
 use crate::error::Result;
@@ -32,6 +32,8 @@ pub(crate) struct Hosts {
     /// Wakes callers that wait for a host to delete a sandbox's files. Also fires when a role disconnects, so that they
     /// stop waiting for a host that is down.
     pub(crate) cleanups: watch::Sender<()>,
+    /// Notified when an image may have lost its last use.
+    pub(crate) image_released: Notify,
     guest_exits: broadcast::Sender<SandboxId>,
 }
 
@@ -50,6 +52,7 @@ impl Hosts {
             placement: Arc::clone(&queue.publisher.placement),
             clients,
             cleanups: watch::Sender::default(),
+            image_released: Notify::new(),
             guest_exits,
         }
     }

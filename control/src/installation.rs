@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use porthole_config::settings::Settings;
+use porthole_images::registry::Dialer;
 use porthole_runtime::StateDir;
 use porthole_wire::Role;
 
@@ -15,6 +16,7 @@ pub(crate) struct Installation {
     /// `None` if the store is in SQLite.
     pub(crate) postgres: Option<PostgresConfig>,
     pub(crate) api_certificates: ApiCertificates,
+    pub(crate) registry_dialer: Dialer,
 }
 
 impl Installation {

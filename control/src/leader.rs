@@ -12,6 +12,7 @@ use crate::acme::Renewals;
 use crate::disk_reserve::DiskReserve;
 use crate::error::Result;
 use crate::host_calls::Hosts;
+use crate::images::progress::Pulls;
 use crate::installation::Installation;
 use crate::log::Log;
 use crate::log_collector::LogCollector;
@@ -32,6 +33,7 @@ pub(crate) struct Leader {
     pub(crate) reserve: DiskReserve,
     pub(crate) hosts: Arc<Hosts>,
     pub(crate) name_claims: NameClaims,
+    pub(crate) pulls: Pulls,
     pub(crate) collector: Arc<LogCollector>,
     pub(crate) plugins: PluginLoader,
     pub(crate) resolver: Resolver,
@@ -62,6 +64,7 @@ impl Leader {
         let collector = Arc::new(LogCollector::new(log, Arc::clone(&queue), reserve.clone()));
         Ok(Self {
             name_claims: NameClaims::default(),
+            pulls: Pulls::default(),
             plugins: PluginLoader { queue: Arc::clone(&queue), compiler },
             resolver: Resolver::new(Arc::clone(queue.watchers())),
             secret_sources: Arc::new(SecretSources::new(Arc::clone(&queue))),

@@ -15,6 +15,7 @@ mod election;
 mod error;
 mod host_calls;
 mod http;
+mod images;
 mod installation;
 mod leader;
 mod local_addresses;
@@ -44,6 +45,7 @@ use futures_util::future::LocalBoxFuture;
 use porthole_api::backup_keys::BackupKeys;
 use porthole_cluster::{Membership, watch_client};
 use porthole_config::settings::Settings;
+use porthole_images::registry::Dialer;
 use porthole_runtime::StateDir;
 use porthole_runtime::channel::Listener;
 use porthole_runtime::drain::{self, RoleProcess};
@@ -87,8 +89,10 @@ impl Control {
         postgres.iter_mut().for_each(|postgres| postgres.is_contested = cluster.is_some());
         let acme = settings.acme.as_ref().map(AcmeClient::new).transpose()?.map(Arc::new);
         let api_certificates = ApiCertificates::new(&settings.api, state)?;
+        let registry_dialer = Dialer::new(&settings.gateway)?;
         let (settings, state) = (settings.clone(), state.clone());
-        let installation = Arc::new(Installation { settings, state, postgres, api_certificates });
+        let installation =
+            Arc::new(Installation { settings, state, postgres, api_certificates, registry_dialer });
         Ok(Self { listener: ApiListener::new(api, Arc::clone(&installation)), installation, acme, cluster })
     }
 
@@ -187,6 +191,10 @@ impl Control {
         let mut tasks = JoinSet::from_iter(self.acme.clone().map(renew));
         tasks.spawn(Arc::clone(&leader.collector.log).keep_trimming());
         tasks.spawn(cold_sandboxes::keep_loading_due(Arc::clone(&leader.hosts)));
+        tasks.spawn(images::collector::keep_collecting(
+            Arc::clone(&leader.hosts),
+            leader.settings().images.keep_unused,
+        ));
         tasks.spawn(metrics_history::keep_recording(Arc::clone(&leader.history)));
         tasks.spawn(revocation::keep_tracking_predecessors(Arc::clone(leader.queue.watchers())));
         tasks

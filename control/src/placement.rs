@@ -8,9 +8,9 @@ use porthole_config::Name;
 use porthole_config::lifecycle::State;
 use porthole_config::sandbox::Driver;
 use porthole_config::settings::MachineRole;
-use porthole_wire::Role;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Load;
+use porthole_wire::{Role, Version};
 
 use crate::error::{Error, Result};
 use crate::store::{MachineRow, SandboxRow};
@@ -53,6 +53,10 @@ impl Placement {
         !self.watchers.is_cluster || self.watchers.is_ready(host, [Role::Host, Role::Gateway, Role::Tunnel])
     }
 
+    fn speaks_version_1(&self, host: &Name) -> bool {
+        self.watchers.of(host, Role::Host).is_some_and(|stream| stream.version() == Some(Version::V1))
+    }
+
     /// Any host. Prefers a host that is ready, and then a host that has the archive.
     pub(crate) fn any_host(&self) -> Option<Name> {
         let has_archive = |name: &Name| self.load_of(name).is_some_and(|load| load.has_archive);
@@ -68,6 +72,7 @@ impl Placement {
         let needed = if is_in_memory { row.settings.spec.memory_to_start() } else { 0 };
         let uses_memory = is_in_memory && row.settings.spec.driver != Driver::External;
         let is_archived = row.host.is_none() && row.archive_record.is_some();
+        let needs_version_2 = row.settings.spec.needs_version_2();
         let rejection_of = |MachineRow { member, labels, is_draining }: &MachineRow| {
             let has_label = |(key, value)| labels.get(key) == Some(value);
             // A sandbox that reserves no memory still uses some.
@@ -85,6 +90,10 @@ impl Placement {
             .into_iter()
             .find_map(|(applies, reason)| applies.then_some(reason))
             .or_else(|| (!self.is_up(&member.name)).then_some("is unavailable"))
+            .or_else(|| {
+                (needs_version_2 && self.speaks_version_1(&member.name))
+                    .then_some("runs a release that is too old")
+            })
         };
         let chosen = match named {
             Some(name) => {

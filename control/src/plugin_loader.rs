@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use porthole_config::Name;
-use porthole_config::plugin::{Digest, Setup};
+use porthole_config::plugin::Setup;
+use porthole_config::{Digest, Name};
 use porthole_plugin_host::{Plugin, Runtime};
 use tokio::task::spawn_blocking;
 

@@ -11,13 +11,14 @@ use porthole_helper_protocol::{Frame, MAX_TO_GUEST, Reply, Request, VERSIONS};
 use crate::children::Children;
 use crate::frames::{reply, send};
 use crate::freezer::FREEZER;
-use crate::{exec, relay, restore, start, trust_store};
+use crate::kind::Kind;
+use crate::{exec, mounts, relay, restore, start, trust_store};
 
 /// A freeze ends by itself after this many seconds, in case the host that requested it has died.
 const MAX_FROZEN_SECONDS: u32 = 60;
 
 /// Serves one request. Returns whether another request may follow on the same connection.
-pub(crate) fn serve(mut host: &TcpStream, children: &Children) -> io::Result<bool> {
+pub(crate) fn serve(mut host: &TcpStream, kind: Kind, children: &Children) -> io::Result<bool> {
     host.set_nodelay(true)?;
     let request = match Frame::read(&mut host, MAX_TO_GUEST) {
         Ok(Frame::Request(request)) => request,
@@ -31,10 +32,14 @@ pub(crate) fn serve(mut host: &TcpStream, children: &Children) -> io::Result<boo
     let done = match request {
         Request::Relay { port } => return relay::serve(host, port).map(|()| false),
         Request::Exec { job, env } => return exec::serve(host, job, env, children).map(|()| false),
+        Request::Mount { path, is_file, read_only, user } => {
+            return mounts::serve(host, &path, is_file, read_only, user.as_deref()).map(|()| false);
+        }
         Request::ListPorts => return reply(host, relay::listening()).map(|()| true),
-        Request::Freeze { sync } => return freeze(host, sync, children),
+        Request::Freeze { sync } => return freeze(host, sync, kind, children),
         Request::Start { hostname, trust, unix_millis, program } => {
-            start::set_up(&hostname, &trust, unix_millis, children.home())
+            start::set_up(kind, &hostname, &trust, unix_millis, children.home())
+                .and_then(|()| start::prepare_user(kind, &program, &trust))
                 .and_then(|()| start::launch(&program, children))
         }
         Request::Trust(trust) => trust_store::install(&trust),
@@ -52,7 +57,8 @@ pub(crate) fn serve(mut host: &TcpStream, children: &Children) -> io::Result<boo
         Request::Shutdown => {
             FREEZER.thaw();
             children.terminate_all();
-            if rustix::process::getuid().is_root() {
+            // A `process` sandbox would flush all of the host's disks.
+            if matches!(kind, Kind::Vm | Kind::External) {
                 rustix::fs::sync();
             }
             Ok(())
@@ -63,7 +69,7 @@ pub(crate) fn serve(mut host: &TcpStream, children: &Children) -> io::Result<boo
 
 /// Freezes the guest's programs until the host closes the connection, or a request on any connection thaws them.
 /// Returns whether another request may follow on this connection.
-fn freeze(host: &TcpStream, sync: bool, children: &Children) -> io::Result<bool> {
+fn freeze(host: &TcpStream, sync: bool, kind: Kind, children: &Children) -> io::Result<bool> {
     let frozen = FREEZER.freeze();
     if sync {
         // Flush the root disk first, since flushing another file system may block on a frozen program.
@@ -86,7 +92,7 @@ fn freeze(host: &TcpStream, sync: bool, children: &Children) -> io::Result<bool>
         }
         match host.peek(&mut [0]) {
             Ok(0) => break,
-            Ok(_) => return serve(host, children),
+            Ok(_) => return serve(host, kind, children),
             Err(error) => is_reset = !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
+use std::os::unix::fs::lchown;
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -10,25 +11,67 @@ use porthole_helper_protocol::{COMMAND_LOG as LOG, Program, Trust};
 use rustix::time::{ClockId, Timespec};
 
 use crate::children::Children;
+use crate::kind::Kind;
 use crate::network::GATEWAY;
-use crate::trust_store;
+use crate::{trust_store, users};
 
 const ROTATED_LOG: &str = "/run/porthole/command.log.1";
 const LOG_SIZE: u64 = 1 << 20;
 
-pub(crate) fn set_up(hostname: &str, trust: &Trust, unix_millis: u64, home: &Path) -> io::Result<()> {
+/// apt refuses to work if it cannot switch to its own user.
+const APT_SETTINGS: (&str, &str) = ("/etc/apt/apt.conf.d/99porthole", "APT::Sandbox::User \"root\";\n");
+
+pub(crate) fn set_up(
+    kind: Kind,
+    hostname: &str,
+    trust: &Trust,
+    unix_millis: u64,
+    home: &Path,
+) -> io::Result<()> {
     trust_store::install(trust)?;
-    // The helper is root only in a VM. For other guests the driver has set up the rest, and the clock is the host's.
-    if rustix::process::getuid().is_root() {
-        set_clock(unix_millis)?;
+    // For an unprivileged guest the driver has set up /etc.
+    if matches!(kind, Kind::Vm | Kind::Container) {
         fs::create_dir_all("/etc")?;
         replace("/etc/resolv.conf", &format!("nameserver {GATEWAY}\n"))?;
         replace("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
-        set_hostname(hostname)?;
         trust.gateway_root.iter().for_each(trust_store::add_to_system);
+    }
+    match kind {
+        Kind::Vm => set_clock(unix_millis).and_then(|()| set_hostname(hostname))?,
+        Kind::Container => add_to_hosts(hostname),
+        Kind::Unprivileged | Kind::External => {}
+    }
+    if kind == Kind::Container && *users::HAS_ONE_ID {
+        let _ = fs::write(APT_SETTINGS.0, APT_SETTINGS.1);
     }
     // The guest must still start if its home folder is full or read-only.
     let _ = trust.gateway_root.as_ref().map(|root| trust_store::add_to_home(root, home));
+    Ok(())
+}
+
+/// Checks the sandbox's user, so that a wrong user fails the start and not every later program. Like other container
+/// runtimes, creates a missing working folder.
+pub(crate) fn prepare_user(kind: Kind, program: &Program, trust: &Trust) -> io::Result<()> {
+    let account = users::look_up(program.user.as_deref())?;
+    let give = |path: &Path| lchown(path, Some(account.uid), Some(account.gid));
+    if let Some(cwd) = program.cwd.as_deref().map(Path::new).filter(|cwd| !cwd.exists()) {
+        let created = fs::create_dir_all(cwd).and_then(|()| give(cwd));
+        created.map_err(|error| {
+            io::Error::other(format!("cannot create the working folder {cwd:?}: {error}"))
+        })?;
+    }
+    let home = account.home.as_deref().map(Path::new).filter(|home| {
+        kind != Kind::Unprivileged && account.uid != 0 && home.starts_with("/home") && home.is_dir()
+    });
+    if let Some((root, home)) =
+        trust.gateway_root.as_ref().zip(home).filter(|(_, home)| !home.join(".pki").exists())
+    {
+        let _ = trust_store::add_to_home(root, home);
+        walkdir::WalkDir::new(home.join(".pki"))
+            .into_iter()
+            .flatten()
+            .for_each(|entry| drop(give(entry.path())));
+    }
     Ok(())
 }
 
@@ -40,10 +83,14 @@ pub(crate) fn set_clock(unix_millis: u64) -> io::Result<()> {
 /// Sets the host name, and adds it to /etc/hosts. Earlier names stay there, since running programs may still use them.
 pub(crate) fn set_hostname(hostname: &str) -> io::Result<()> {
     rustix::system::sethostname(hostname.as_bytes())?;
+    add_to_hosts(hostname);
+    Ok(())
+}
+
+fn add_to_hosts(hostname: &str) {
     // The guest must still run if its disk is full or read-only.
     let hosts = File::options().append(true).open("/etc/hosts");
     let _ = hosts.and_then(|mut hosts| writeln!(hosts, "127.0.0.1 {hostname}"));
-    Ok(())
 }
 
 /// Removes the file first, because in some images it is a dangling symbolic link.

@@ -4,7 +4,9 @@
 pub mod authority;
 pub mod channel;
 pub mod drain;
+pub mod json_lines;
 pub mod metrics;
+pub mod outbound;
 pub mod predecessors;
 pub mod tcp;
 pub mod tls;

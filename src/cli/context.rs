@@ -9,15 +9,30 @@ use porthole_config::{Name, Secret};
 use porthole_runtime::StateDir;
 use serde::de::DeserializeOwned;
 
+use crate::daemon::state_dir::is_up;
 use crate::output::Output;
+
+const SYSTEM_FOLDER: &str = "/var/lib/porthole";
 
 pub(super) struct Context {
     pub(super) state: StateDir,
+    /// Whether the user has named the state folder.
+    pub(super) is_folder_named: bool,
     pub(super) output: Output,
     pub(super) tenant: Option<Name>,
 }
 
 impl Context {
+    /// With no `folder`, the state folder is the machine's. But while only the user's embedded installation runs, as
+    /// after `porthole run --keep`, it is that one's.
+    pub(super) fn new(folder: Option<PathBuf>, output: Output, tenant: Option<Name>) -> Self {
+        let (system, own) = (StateDir::new(SYSTEM_FOLDER.into()), || user_folder().ok().map(StateDir::new));
+        let named = folder.map(StateDir::new);
+        let state =
+            named.clone().or_else(|| own().filter(|own| is_up(own) && !is_up(&system))).unwrap_or(system);
+        Self { state, is_folder_named: named.is_some(), output, tenant }
+    }
+
     /// A client for the API at `PORTHOLE_URL` if that is set, and otherwise for the state folder's API.
     pub(super) fn client(&self) -> Result<Client> {
         let key = env_var("PORTHOLE_API_KEY").map(|key| Secret::new(key.trim().into()));
@@ -39,4 +54,13 @@ impl Context {
 /// Treats an empty variable as unset.
 pub(super) fn env_var(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The folder of the user's embedded installation, and of what the user has accepted.
+pub(super) fn user_folder() -> Result<PathBuf> {
+    let own = env_var("XDG_STATE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    Ok(own
+        .or_else(|| Some(std::env::home_dir()?.join(".local/state")))
+        .context("HOME is not set")?
+        .join("porthole"))
 }

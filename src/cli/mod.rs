@@ -10,10 +10,12 @@ mod exec;
 mod external;
 mod forward;
 mod hosts;
+mod image;
 mod log;
 mod plugin;
 mod policy;
 mod preview;
+mod run;
 mod sandbox;
 mod secret;
 mod signing_key;
@@ -29,15 +31,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use porthole_config::Name;
-use porthole_runtime::StateDir;
 use porthole_wire::Role;
 
 use self::context::Context;
 use crate::config_file::load_settings;
 use crate::output::Output;
 use crate::{daemon, demo, doctor};
-
-const DEFAULT_DIR: &str = "/var/lib/porthole";
 
 /// The network edge for VM sandboxes: private previews, egress policy and key injection.
 #[derive(Parser)]
@@ -51,9 +50,9 @@ pub(crate) struct Cli {
     /// Print the result as JSON
     #[arg(long, global = true, display_order = 100)]
     json: bool,
-    /// Porthole's state folder
-    #[arg(long, global = true, env = "PORTHOLE_DIR", default_value = DEFAULT_DIR, display_order = 101)]
-    dir: PathBuf,
+    /// Porthole's state folder [default: /var/lib/porthole]
+    #[arg(long, global = true, env = "PORTHOLE_DIR", display_order = 101)]
+    dir: Option<PathBuf>,
     /// The tenant to work in, if the API key is not confined to a tenant
     #[arg(long, global = true, env = "PORTHOLE_TENANT", value_name = "NAME", display_order = 102)]
     tenant: Option<Name>,
@@ -61,6 +60,8 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a command, such as a coding agent, in a new sandbox whose working folder is this one
+    Run(run::Run),
     /// Run all roles on this machine, in the foreground
     Up {
         /// The settings file. Without a file, every setting has its default
@@ -118,6 +119,9 @@ enum Command {
     /// Create, inspect, pause, fork and delete sandboxes
     #[command(subcommand)]
     Sandbox(Box<sandbox::Command>),
+    /// Add, list and delete OCI images
+    #[command(subcommand)]
+    Image(image::Command),
     /// Manage snapshots of a VM's memory and disk, from which sandboxes can be created
     #[command(subcommand)]
     Snapshot(snapshot::Command),
@@ -202,6 +206,12 @@ enum Command {
     /// Hold the namespaces of a rootless installation open
     #[command(hide = true)]
     Keeper,
+    /// Remove what a run has made, once standard input ends
+    #[command(hide = true)]
+    RunCleanup(run::cleanup::RunCleanup),
+    /// Serve one mount to a guest
+    #[command(hide = true)]
+    FileServer { setup: String },
 }
 
 #[derive(Args)]
@@ -216,7 +226,7 @@ struct RoleArgs {
 impl Cli {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let output = Output { json: self.json };
-        let context = Context { state: StateDir::new(self.dir), output, tenant: self.tenant };
+        let context = Context::new(self.dir, output, self.tenant);
         // A role must drop its privileges before any thread starts, so a role builds its own runtime.
         let (role, arguments) = match self.command {
             Command::Control(arguments) => (Role::Control, arguments),
@@ -241,6 +251,8 @@ impl Cli {
 impl Command {
     async fn run(self, context: &Context) -> Result<ExitCode> {
         match self {
+            Self::Run(run) => return run.run(context).await,
+            Self::RunCleanup(cleanup) => cleanup.run(context).await?,
             Self::Status(status) => return status.run(context).await,
             Self::Doctor(doctor) => return doctor.run(context.output).await,
             Self::Helper { file } => external::write_helper(context, &file)?,
@@ -271,6 +283,8 @@ impl Command {
             Self::Demo(demo) => demo.run(context.output).await?,
             Self::DemoPage => demo::serve_page().await?,
             Self::Sandbox(command) => command.run(context).await?,
+            Self::Image(command) => command.run(context).await?,
+            Self::FileServer { setup } => porthole_vmm_agent::file_server::run(&setup)?,
             Self::Snapshot(command) => command.run(context).await?,
             Self::Events(events) => events.run(context).await?,
             Self::Ports { name } => preview::ports(context, &name).await?,

@@ -15,7 +15,7 @@ mod supervisor;
 mod telemetry;
 mod up;
 
-pub(crate) use self::ports::settings_with_free_ports;
+pub(crate) use self::ports::{settings_with_any_ports, settings_with_free_ports};
 pub(crate) use self::role::{run_alone, run_supervised};
 pub(crate) use self::supervisor::Supervisor;
 pub(crate) use self::telemetry::start_logging;

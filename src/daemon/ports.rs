@@ -164,6 +164,15 @@ impl Service {
 
 /// Default settings with ports that are free, for a temporary installation that may run beside a real one.
 pub(crate) fn settings_with_free_ports() -> Result<Settings> {
+    with_free_ports(true)
+}
+
+/// The default settings, but with ports that the kernel has chosen.
+pub(crate) fn settings_with_any_ports() -> Result<Settings> {
+    with_free_ports(false)
+}
+
+fn with_free_ports(prefers_defaults: bool) -> Result<Settings> {
     let mut settings = Settings::default();
     // Each socket stays bound until all ports are chosen, so that no port is chosen twice.
     let mut reserved = Vec::new();
@@ -172,7 +181,13 @@ pub(crate) fn settings_with_free_ports() -> Result<Settings> {
         let bind = |address: SocketAddr| {
             TcpListener::bind(address).and_then(|tcp| Ok((UdpSocket::bind(tcp.local_addr()?)?, tcp)))
         };
-        let sockets = bind(listen.0).or_else(|_| bind((Ipv4Addr::LOCALHOST, 0).into()));
+        // The UDP port with the number of a free TCP port may be taken, so there are several tries.
+        let any = [SocketAddr::from((Ipv4Addr::LOCALHOST, 0)); 8];
+        let sockets = prefers_defaults
+            .then_some(listen.0)
+            .into_iter()
+            .chain(any)
+            .find_map(|address| bind(address).ok());
         let sockets = sockets.context("cannot find a free port")?;
         *listen = Listen(sockets.1.local_addr()?);
         reserved.push(sockets);

@@ -104,6 +104,11 @@ pub(super) fn is_locked(name: &str) -> bool {
     File::open(lock_path(name)).is_ok_and(|lock| lock.try_lock_shared().is_err())
 }
 
+/// Whether `porthole up` runs in a state folder that this user can read.
+pub(crate) fn is_up(state: &StateDir) -> bool {
+    File::open(state.root().join(lock_path("up"))).is_ok_and(|lock| lock.try_lock_shared().is_err())
+}
+
 fn lock_path(name: &str) -> PathBuf {
     Path::new(StateDir::SOCKETS).join(format!("{name}.lock"))
 }

@@ -139,9 +139,10 @@ fn zone(name: &str) -> Vec<RData> {
     let at = |address: Ipv4Addr| vec![RData::A(address.into())];
     let text = |length| RData::TXT(TXT::try_from("x".repeat(length)).unwrap());
     match name.strip_suffix(".example.test") {
-        Some("npm" | "pypi" | "files" | "git" | "db" | "ssh" | "proxy" | "model" | "auth" | "s3" | "rpc") => {
-            at(SERVICES)
-        }
+        Some(
+            "npm" | "pypi" | "files" | "git" | "db" | "ssh" | "proxy" | "model" | "auth" | "s3" | "rpc"
+            | "registry",
+        ) => at(SERVICES),
         Some("v6") => vec![RData::AAAA(PUBLIC_V6.into())],
         Some("both") => vec![RData::A(PUBLIC.into()), RData::AAAA(PUBLIC_V6.into())],
         Some("mapped") => vec![RData::AAAA(PRIVATE.to_ipv6_mapped().into())],
@@ -172,7 +173,7 @@ pub(crate) fn identity(authority: &Authority, name: &str) -> [String; 2] {
     identity_for(authority, &[name])
 }
 
-fn identity_for(authority: &Authority, names: &[&str]) -> [String; 2] {
+pub(crate) fn identity_for(authority: &Authority, names: &[&str]) -> [String; 2] {
     let leaf = authority.issue(names.iter().map(ToString::to_string).collect()).unwrap();
     [("CERTIFICATE", leaf.certificate), ("PRIVATE KEY", leaf.key)].map(|(kind, der)| {
         let lines: Vec<_> = der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();

@@ -78,6 +78,14 @@ impl Terminal {
         self.master.write_all(keys.as_bytes()).unwrap();
     }
 
+    /// Types a line. Agents take keys that arrive together for pasted text, in which Enter submits nothing.
+    #[track_caller]
+    pub(crate) fn submit(&mut self, line: &str) {
+        self.type_keys(&format!("\x1b[200~{line}\x1b[201~"));
+        self.expect(line.rsplit(' ').next().unwrap());
+        self.type_keys("\r");
+    }
+
     pub(crate) fn resize(&self, columns: u16, rows: u16) {
         set_size(&self.master, columns, rows);
     }

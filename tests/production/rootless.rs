@@ -4,35 +4,6 @@ use std::process::Command;
 
 use super::*;
 
-const USER: u32 = 54_321;
-
-/// A cgroup delegated to the test's user, as systemd would delegate it.
-struct Delegated(String);
-
-impl Delegated {
-    fn new() -> Self {
-        let place = shell("findmnt --noheadings --first-only --types cgroup2 --output TARGET").ok();
-        let cgroup = Self(format!("{}/delegated-{}", place.trim(), std::process::id()));
-        shell(&format!(
-            "mkdir {0}; cd {0}; chown {USER} . cgroup.procs cgroup.subtree_control cgroup.threads",
-            cgroup.0
-        ))
-        .ok();
-        cgroup
-    }
-}
-
-impl Drop for Delegated {
-    fn drop(&mut self) {
-        let remove = format!("echo 1 >{0}/cgroup.kill; find {0} -depth -type d -delete", self.0);
-        eventually("the cgroup is gone", || shell(&remove).status == 0);
-    }
-}
-
-fn hand_over(world: &World) {
-    shell(&format!("cd {}; cp {PORTHOLE} porthole; chown -R {USER}:{USER} .", world.path("").display())).ok();
-}
-
 fn as_user(world: &World, cgroup: Option<&Delegated>, arguments: &str) -> Command {
     let enter = cgroup.map_or(String::new(), |cgroup| format!("echo $$ >{}/cgroup.procs", cgroup.0));
     let script =

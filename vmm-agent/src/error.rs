@@ -84,7 +84,7 @@ macro_rules! convert_to_kind {
 }
 
 convert_to_kind!(TimedOut: tokio::time::error::Elapsed);
-convert_to_kind!(Other: age::DecryptError, age::EncryptError, http::Error, hyper::Error, porthole_netd::Error);
+convert_to_kind!(Other: anyhow::Error, age::DecryptError, age::EncryptError, http::Error, hyper::Error, porthole_netd::Error);
 convert_to_kind!(Other: rustix::io::Errno, serde_json::Error, std::num::ParseIntError, tokio::task::JoinError);
 
 /// Like `anyhow::Context`, but keeps the [`ErrorKind`].

@@ -23,7 +23,6 @@ use crate::drivers::guest::HostResources;
 use crate::error::{Context, Result};
 use crate::notifier::Notifier;
 use crate::paths::Paths;
-use crate::resources::memory::Memory;
 use crate::trust::Roots;
 
 const MAX_RECENT_DELETIONS: usize = 4096;
@@ -65,7 +64,7 @@ impl HostState {
             settings.host.hook_timeout.map(|period| period.duration().unwrap_or(Duration::MAX));
         Ok(Self {
             cold_store: ColdStore::new(paths.cold.clone(), settings.host.shelve_after),
-            resources: Arc::new(HostResources::new(paths, Memory::new(settings.host.memory))),
+            resources: Arc::new(HostResources::new(paths, &settings.host)),
             uids: settings.host.first_uid,
             cgroups,
             notifier: Notifier::default(),

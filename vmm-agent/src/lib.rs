@@ -9,8 +9,10 @@ mod archive;
 mod cold_store;
 mod drivers;
 mod error;
+pub mod file_server;
 mod helper;
 mod host_state;
+mod images;
 mod ipc;
 mod lifecycle;
 mod migration;
@@ -39,7 +41,7 @@ use crate::drivers::vm::shape::Shape;
 pub use crate::helper::HELPER;
 use crate::host_state::HostState;
 use crate::registry::Registry;
-pub use crate::requirements::{Requirement, optional_requirements, requirements};
+pub use crate::requirements::{Requirement, optional_requirements, require_qemu, requirements};
 use crate::resources::cgroup::{self, Cgroup};
 
 pub struct Host(Arc<HostState>);
@@ -64,6 +66,7 @@ impl Host {
         [&host.paths().sandboxes, &host.paths().snapshots]
             .into_iter()
             .for_each(|folder| Shape::complete_all(folder));
+        host.resources.images.clear_scratch().await?;
         let registry = Registry::adopt(Arc::clone(&host)).await?;
         let drained = async {
             drain::draining().await;

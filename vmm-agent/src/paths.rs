@@ -13,6 +13,7 @@ pub(crate) struct Paths {
     pub(crate) cold: PathBuf,
     /// Holds the bind mounts that keep the slots' network namespaces alive.
     pub(crate) slots: PathBuf,
+    pub(crate) images: PathBuf,
     pub(crate) helper: PathBuf,
     pub(crate) hook_secret: PathBuf,
     pub(crate) interception_root: PathBuf,
@@ -29,6 +30,7 @@ impl Paths {
             sandboxes: folder.join("sandboxes"),
             cold: folder.join("shelf"),
             slots: folder.join("slots"),
+            images: folder.join("images"),
             helper: folder.join("guest-helper"),
             hook_secret: folder.join("hook-secret"),
             interception_root: folder.join("interception-root.pem"),

@@ -7,12 +7,12 @@ use porthole_config::policy::Evaluator;
 use porthole_config::sandbox::Driver;
 use porthole_netd::Slot;
 
-use crate::drivers::process::home;
-use crate::drivers::programs::{BUBBLEWRAP, CLOUD_HYPERVISOR, FIRECRACKER, JAILER, QEMU};
+use crate::drivers::process::{home, mounts};
 use crate::drivers::vm::{base_image, kvm, require_tun};
 use crate::error::{Context, Result, ensure};
 use crate::resources::cgroup::{self, Cgroup};
 use crate::resources::limits;
+use crate::resources::programs::{BUBBLEWRAP, CLOUD_HYPERVISOR, FIRECRACKER, JAILER, QEMU};
 
 /// The result of one check.
 #[derive(Debug)]
@@ -69,8 +69,14 @@ pub fn optional_requirements(delegated: Option<PathBuf>) -> Vec<Requirement> {
         Requirement::new("base image", "VMs without --image", base_image().map(drop)),
         Requirement::new("memory limits", "the process driver", controller("memory")),
         Requirement::new("CPU limits", "the process driver", controller("cpu")),
+        Requirement::new("/dev/fuse", "`porthole run`", mounts::open_fuse().map(drop)),
         Requirement::new("disk limits", "the process driver", home::require_support()),
     ]
+}
+
+/// Checks what the `qemu` driver needs in order to boot the base image's kernel.
+pub fn require_qemu() -> anyhow::Result<()> {
+    Ok(QEMU.find().and(require_tun()).and(base_image()).map(drop)?)
 }
 
 /// Checks what every sandbox needs, whatever its driver.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use porthole_config::lifecycle::{ActivityKind, Goal, IdleStatus};
 use porthole_config::link::SlotInfo;
+use porthole_config::sandbox::RefusedChange;
 use porthole_config::{Name, Port, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,8 @@ pub enum ToHost {
     OnBehalfOf(Role),
     /// The host answers with a [`FromHost::Reply`] of the same tag.
     Call { tag: u64, sandbox: SandboxId, request: Request },
+    /// Since version 2. From control: the reply has a connection to the host's [image cache](crate::images).
+    Images { tag: u64 },
     /// An activity report: how each of these sandboxes has been used since the role last reported it.
     #[serde(rename = "Used")]
     Activity(Vec<(SandboxId, ActivityKinds)>),
@@ -85,15 +88,18 @@ pub enum Request {
     Inspect,
     /// From control: asks for [`Answer::Listening`].
     ListPorts,
+    /// Since version 2. From control: asks for [`Answer::RefusedChanges`].
+    ListRefusedChanges,
     /// From control: asks for [`Answer::Slot`], with the CA bundle that the guest should trust if `with_bundle` is set.
     DescribeSlot { with_bundle: bool },
 }
 
-impl Request {
-    /// The oldest version of the protocol that can express this request.
+impl ToHost {
+    /// The oldest version of the protocol that can express this message.
     pub fn oldest_version(&self) -> Version {
         match self {
-            Self::Run(job) if job.oldest_version() > 1 => Version::V2,
+            Self::Call { request: Request::Run(job), .. } if job.oldest_version() > 1 => Version::V2,
+            Self::Call { request: Request::ListRefusedChanges, .. } | Self::Images { .. } => Version::V2,
             _ => Version::V1,
         }
     }
@@ -108,6 +114,8 @@ pub enum Answer {
     IdleStatus(IdleStatus),
     /// The TCP ports on which the guest listens.
     Listening(Vec<Port>),
+    /// What the guest has been kept from doing in its mounts.
+    RefusedChanges(Vec<RefusedChange>),
     /// What a launcher needs to attach an `external` guest to its slot.
     Slot(Box<SlotInfo>),
 }

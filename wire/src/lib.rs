@@ -4,6 +4,7 @@
 
 pub mod cluster;
 pub mod host;
+pub mod images;
 pub mod metrics;
 pub mod migration;
 pub mod plugins;

@@ -2,8 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use porthole_config::plugin::Digest;
-use porthole_config::{HostPattern, ScopedName, Secret};
+use porthole_config::{Digest, HostPattern, ScopedName, Secret};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// From control to the edge or the gateway, in the watch stream.

@@ -34,7 +34,8 @@ impl Version {
     /// The protocol of release 0.1.0, whose sockets and ALPN names carry no version number.
     pub const V1: Self = Self(1);
     /// Adds reports of unapplied changes and of draining predecessors from roles, and secret locks, plugins' wasm and
-    /// the list of valid API keys from control.
+    /// the list of valid API keys from control. Adds OCI images, new kinds of mount, and the jobs of
+    /// version 2 of the helper's protocol.
     pub const V2: Self = Self(2);
     pub const NEWEST: Self = Self::V2;
 

@@ -10,7 +10,7 @@ use http::Method;
 use http_body_util::BodyExt;
 use porthole_config::Name;
 
-use super::{ApiError, Client, full_body, parse, streamed_body};
+use super::{Client, full_body, is_not_found, parse, streamed_body};
 use crate::model::{FileInfo, FileQuery};
 
 /// A file's bytes, or a folder's as a tar archive. An error means that they are incomplete.
@@ -27,7 +27,7 @@ impl GuestPath<'_> {
     /// Follows links. `None` if there is no such file.
     pub async fn stat(&self) -> Result<Option<FileInfo>> {
         match self.client.call(Method::GET, &self.url("/stat", "&follow_link=true")?).await {
-            Err(error) if error.downcast_ref().is_some_and(|ApiError(problem)| problem.status == 404) => {
+            Err(error) if is_not_found(&error) => {
                 // The same status means that the sandbox does not exist.
                 let sandbox = format!("/v1/sandboxes/{}", self.sandbox);
                 self.client.call::<serde::de::IgnoredAny>(Method::GET, &sandbox).await.map(|_| None)

@@ -44,7 +44,11 @@ type Body = UnsyncBoxBody<Bytes, io::Error>;
 /// A refusal or failure that the API has reported.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.detail)]
-pub struct ApiError(pub Problem);
+struct ApiError(Problem);
+
+pub fn is_not_found(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|ApiError(problem)| problem.status == 404)
+}
 
 #[derive(Clone)]
 pub struct Client {

@@ -12,6 +12,8 @@ use porthole_config::{EnvName, Name, Period, SandboxId, Size};
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::images::RegistryCredentials;
+
 pub type Labels = BTreeMap<String, String>;
 
 pub const MAX_LABELS: usize = 64;
@@ -28,9 +30,9 @@ pub struct NewSandbox {
     pub snapshot: Option<Name>,
     /// The default is `process`.
     pub driver: Option<Driver>,
-    /// For a VM: the absolute path, on the host, of its image's folder. The default is the host's base image.
-    #[schema(value_type = Option<String>)]
-    pub image: Option<std::path::PathBuf>,
+    /// An OCI image's name or source, as for `POST /v1/images`. For a VM, this can also be the absolute path of an image
+    /// folder on the host, and the default is the host's base image.
+    pub image: Option<String>,
     /// A sandbox with no policy can reach nothing.
     pub policy: Option<Name>,
     #[serde(default)]
@@ -42,7 +44,7 @@ pub struct NewSandbox {
     pub secrets: BTreeMap<Name, Name>,
     #[serde(default)]
     pub mounts: Vec<Mount>,
-    /// Runs each time the sandbox starts.
+    /// Runs each time the sandbox starts. With an OCI image, it follows the entrypoint and replaces the image's command.
     #[serde(default)]
     pub command: Vec<String>,
     pub cpus: Option<u8>,
@@ -61,6 +63,25 @@ pub struct NewSandbox {
     /// The labels that a host must have to be given the sandbox, at creation or in a move.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub host_labels: BTreeMap<String, String>,
+    /// Replaces an OCI image's entrypoint, and drops the image's command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entrypoint: Option<Vec<String>>,
+    /// `USER[:GROUP]`: who runs the sandbox's programs. The default is the image's user, or else root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The working folder of the sandbox's programs. The default is the image's, or else the user's home.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
+    /// For the image's registry, if the image has to be pulled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<RegistryCredentials>,
+}
+
+impl NewSandbox {
+    /// A request that leaves every setting at its default.
+    pub fn named(name: Name) -> Self {
+        serde_json::from_value(serde_json::json!({ "name": name })).expect("only the name is required")
+    }
 }
 
 /// An omitted field keeps its value, and `null` removes a policy, label, variable or secret.

@@ -1,9 +1,8 @@
 //! Secrets and plugins.
 
 use jiff::Timestamp;
-use porthole_config::plugin::Digest;
 pub use porthole_config::secret_source::Source;
-use porthole_config::{HostPattern, Name, Secret};
+use porthole_config::{Digest, HostPattern, Name, Secret};
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
 

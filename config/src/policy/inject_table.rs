@@ -10,8 +10,7 @@ use smart_default::SmartDefault;
 
 use super::path::PathPattern;
 use super::rule::{List, Method};
-use crate::plugin::Digest;
-use crate::{EnvName, HostPattern, Name, Period, PortRange};
+use crate::{Digest, EnvName, HostPattern, Name, Period, PortRange};
 
 /// How many requests an injection serves in a period. Each sandbox has its own count.
 #[derive(Debug, Clone, Copy, Deserialize)]

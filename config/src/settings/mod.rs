@@ -29,6 +29,7 @@ pub struct Settings {
     pub api: Api,
     pub gateway: Gateway,
     pub host: Host,
+    pub images: Images,
     pub store: Store,
     pub log: Log,
     pub telemetry: Telemetry,
@@ -49,7 +50,7 @@ impl Settings {
         locate: impl Fn(&Path) -> Result<PathBuf, String>,
     ) -> Result<Self, Diagnostic> {
         let mut settings: Self = document.parse()?;
-        let Self { edge, api, gateway, store, acme, cluster, archive, .. } = &mut settings;
+        let Self { edge, api, gateway, host, store, acme, cluster, archive, .. } = &mut settings;
         let validation_error =
             cluster.as_ref().and_then(|cluster| cluster.validation_error(store.url.is_some()));
         if let Some((keyword, reason)) = validation_error.or_else(|| archive.as_ref()?.validation_error()) {
@@ -70,6 +71,12 @@ impl Settings {
             Ok(())
         };
         paths.into_iter().try_for_each(make_absolute)?;
+        if let Some(folder) = &mut host.kernel {
+            let line = document.line_mentioning("kernel", 1);
+            let kernel =
+                locate(&folder.join("kernel")).map_err(|reason| document.diagnostic(line, &reason))?;
+            *folder = kernel.with_file_name("");
+        }
         if let Some(url) = &mut store.url
             && let Some(roots) = url.take_parameter("sslrootcert").filter(|roots| !roots.is_empty())
         {
@@ -150,6 +157,19 @@ pub struct Host {
     /// How long after its last activity a stopped sandbox turns cold, and is evicted from the roles' memory.
     /// The default is an hour.
     pub shelve_after: Option<Period>,
+    /// The folder of the `kernel` and `modules/` that boot an OCI image. The default is the base image's.
+    pub kernel: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, SmartDefault, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "the table [images]")]
+pub struct Images {
+    /// The most that an image may have, both as it is downloaded and unpacked.
+    #[default(Size(32 << 30))]
+    pub max_size: Size,
+    /// How long an image without a name is kept after a sandbox was last created from it.
+    #[default(Period::Seconds(7 * 86_400))]
+    pub keep_unused: Period,
 }
 
 #[derive(Debug, Clone, SmartDefault, PartialEq, Serialize, Deserialize)]

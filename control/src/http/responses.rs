@@ -45,6 +45,7 @@ impl IntoResponse for Error {
             Self::Host(Refusal::Quarantined) => (StatusCode::CONFLICT, "quarantined"),
             Self::Host(Refusal::WakeDisabled | Refusal::Asleep) => (StatusCode::CONFLICT, "wake_disabled"),
             Self::MigrationFailed(..) => (StatusCode::UNPROCESSABLE_ENTITY, "move_failed"),
+            Self::PullFailed(_) => (StatusCode::UNPROCESSABLE_ENTITY, "pull_failed"),
             Self::Gone(_) => (StatusCode::GONE, "gone"),
             Self::Host(Refusal::HostUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "host_unavailable"),
             Self::Host(Refusal::Overloaded | Refusal::OutOfMemory(_)) => {

@@ -6,8 +6,8 @@ use utoipa_axum::router::UtoipaMethodRouter;
 use utoipa_axum::routes;
 
 use super::routes::{
-    access, backups, files, hosts, lifecycle, log, plugins, policies, previews, programs, sandboxes, secrets,
-    ssh, system,
+    access, backups, files, hosts, images, lifecycle, log, plugins, policies, previews, programs, sandboxes,
+    secrets, ssh, system,
 };
 use super::rule::Rule;
 use crate::auth::rights::Right::{
@@ -43,6 +43,10 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::change(Operate), routes!(hosts::change_host)),
         (Rule::cleanup(Operate), routes!(hosts::remove_host)),
         (Rule::change(Operate), routes!(hosts::drain_host)),
+        (Rule::read(Read), routes!(images::list_images)),
+        (Rule::change(Sandboxes).audits_response(), routes!(images::add_image)),
+        (Rule::cleanup(Sandboxes), routes!(images::delete_image)),
+        (Rule::read(Read), routes!(images::list_image_pulls)),
         (Rule::cleanup(Sandboxes), routes!(lifecycle::set_state)),
         (Rule::change(Sandboxes), routes!(lifecycle::take_lease)),
         (Rule::cleanup(Sandboxes), routes!(lifecycle::end_lease)),
@@ -91,6 +95,7 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::change(Sandboxes), routes!(sandboxes::change_sandbox)),
         (Rule::cleanup(Sandboxes), routes!(sandboxes::delete_sandbox)),
         (Rule::read(Read), routes!(sandboxes::get_slot)),
+        (Rule::read(Sandboxes), routes!(sandboxes::list_refused_changes)),
         (Rule::change(Sandboxes).audits_response(), routes!(sandboxes::fork)),
         (Rule::read(Read), routes!(sandboxes::list_snapshots)),
         (Rule::change(Sandboxes).audits_response(), routes!(sandboxes::create_snapshot)),

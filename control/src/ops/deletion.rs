@@ -29,7 +29,9 @@ pub(crate) async fn delete_sandbox(
         Ok(Some(row))
     });
     let Applied { result, unconfirmed } = deleted.await?;
-    let Some(SandboxRow { id, name, .. }) = result else { return Ok(Applied { result: (), unconfirmed }) };
+    let Some(SandboxRow { id, name, settings, .. }) = result else {
+        return Ok(Applied { result: (), unconfirmed });
+    };
     let recorded = log.write({
         let id = id.clone();
         move |log| log.record_deletion(&id, &name)
@@ -37,7 +39,11 @@ pub(crate) async fn delete_sandbox(
     if let Err(error) = recorded.await {
         tracing::warn!(%error, "cannot record a deletion in the log");
     }
-    await_cleanup(hosts, &id, unconfirmed).await
+    let cleaned = await_cleanup(hosts, &id, unconfirmed).await;
+    if settings.spec.image_digest.is_some() {
+        hosts.image_released.notify_one();
+    }
+    cleaned
 }
 
 /// Deletes a sandbox that its host reports as expired. Ignores the report if the sandbox's timers have changed.

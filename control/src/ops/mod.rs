@@ -7,6 +7,7 @@ pub(crate) mod deletion;
 pub(crate) mod egress_log;
 pub(crate) mod events;
 pub(crate) mod guest;
+pub(crate) mod images;
 pub(crate) mod machines;
 pub(crate) mod migration;
 pub(crate) mod monitoring;

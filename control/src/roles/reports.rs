@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use porthole_config::lifecycle::Status;
-use porthole_config::plugin::Digest;
-use porthole_config::{Name, SandboxId};
+use porthole_config::{Digest, Name, SandboxId};
 use porthole_wire::Role;
 use porthole_wire::plugins::{Blob, PluginChange};
 use porthole_wire::watch::{EdgeChange, GatewayChange, Report};

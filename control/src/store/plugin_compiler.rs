@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use porthole_config::plugin::Digest;
+use porthole_config::Digest;
 use porthole_plugin_host::Runtime;
 use porthole_runtime::write_atomically;
 use porthole_wire::plugins::Compiled;

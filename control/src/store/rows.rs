@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use jiff::{Timestamp, Unit};
 use porthole_config::key_role::KeyRole;
 use porthole_config::lifecycle::{Sleep, State, Status};
-use porthole_config::plugin::Digest;
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
-use porthole_config::{Name, Port, SandboxId, ScopedName, SnapshotId};
+use porthole_config::{Digest, Name, Port, SandboxId, ScopedName, SnapshotId};
 use porthole_wire::migration::{ArchiveRecord, GatewayState, MigrationId};
 use serde::{Deserialize, Serialize};
 

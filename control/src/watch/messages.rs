@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use porthole_config::{EnvName, Name, SandboxId, ScopedName};
+use porthole_wire::images::ImageId;
 use porthole_wire::migration::{Migration, MigrationId, MigrationSide};
 use porthole_wire::plugins::PluginChange;
 use porthole_wire::token_keys::Revocations;
@@ -132,6 +133,10 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
     Ok(HostChange::Sandbox(Box::new(Definition {
         id: row.id.clone(),
         name: row.name.name.clone(),
+        oci_image: spec
+            .image_digest
+            .clone()
+            .map(|digest| ImageId { tenant: row.name.tenant.clone(), digest }),
         spec,
         labels: if row.settings.spec.hook.is_some() { row.settings.labels.clone() } else { BTreeMap::new() },
         sleep: row.settings.sleep,

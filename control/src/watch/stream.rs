@@ -213,6 +213,11 @@ impl WatchStream {
         }
     }
 
+    /// The protocol version of the role's current process, if that is connected.
+    pub(crate) fn version(&self) -> Option<Version> {
+        self.progress.borrow().current().map(|process| process.version)
+    }
+
     pub(crate) fn is_ready(&self) -> bool {
         self.progress.borrow().is_ready()
     }

@@ -14,7 +14,7 @@ mod validation;
 
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
-use porthole_config::plugin::Digest;
+use porthole_config::Digest;
 
 pub use crate::encodings::secret_encodings;
 pub use crate::grant::{Grant, HostServices, SandboxLimits};

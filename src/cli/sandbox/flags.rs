@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
 use clap::Args;
@@ -12,6 +10,7 @@ use porthole_config::link::{DeviceName, Link, Mac};
 use porthole_config::sandbox::{Driver, Hook, Mount};
 use porthole_config::{EnvName, Name, Period, Size};
 
+use crate::cli::image;
 use crate::flag_values::{map_patch, parse_enum, parse_pair};
 
 #[derive(Args)]
@@ -34,7 +33,7 @@ struct MutableFlags {
     /// The memory size, such as 2GiB [default: 256MiB for a VM, 4GiB for a process sandbox]
     #[arg(long, value_name = "SIZE")]
     memory: Option<Size>,
-    /// The size of a VM's disk or a process sandbox's home folder [default: the image's size for a VM, 10GiB for a process sandbox]
+    /// The size of the sandbox's writable disk [default: 10GiB, or the size of a VM's image folder]
     #[arg(long, value_name = "SIZE")]
     disk: Option<Size>,
     /// The program or URL that Porthole calls to pause, hibernate, stop and wake an external sandbox
@@ -60,9 +59,18 @@ pub(crate) struct Create {
     /// Start from this snapshot's memory and disk
     #[arg(long, value_name = "NAME")]
     snapshot: Option<Name>,
-    /// The folder that holds the VM's image [default: the base image that the package installs]
+    /// An OCI image's name or source, such as python:3.12, or the folder of a VM's image [default: the host's programs, or the base image for a VM]
+    #[arg(long, value_name = "NAME|SOURCE|DIR")]
+    image: Option<String>,
+    /// Run this program in place of the image's entrypoint and command, or nothing if it is empty
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    /// The user that runs the sandbox's programs [default: the image's]
+    #[arg(long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// The working folder of the sandbox's programs [default: the image's, or else the user's home]
     #[arg(long, value_name = "DIR")]
-    image: Option<PathBuf>,
+    cwd: Option<String>,
     #[command(flatten)]
     mutable: MutableFlags,
     /// The host to run the sandbox on [default: the least loaded host]
@@ -71,8 +79,8 @@ pub(crate) struct Create {
     /// Run the sandbox only on a host that has this label
     #[arg(long = "host-label", value_name = "K=V", value_parser = parse_pair::<String, String>)]
     host_labels: Vec<(String, String)>,
-    /// Mount a folder of the host in a process sandbox
-    #[arg(long = "mount", value_name = "HOST:GUEST[:ro]", value_parser = parse_mount)]
+    /// Mount a folder or file of the host. With :protected, the guest cannot change git's hooks or other tools' settings
+    #[arg(long = "mount", value_name = "HOST:GUEST[:ro|:protected]", value_parser = parse_mount)]
     mounts: Vec<Mount>,
     #[command(flatten)]
     link: LinkFlags,
@@ -197,12 +205,18 @@ struct SleepFlags {
 impl Create {
     pub(super) fn into_request(self) -> Result<NewSandbox> {
         let flags = self.mutable;
-        self.mounts.iter().for_each(warn_if_inaccessible);
+        let image = self.image.map(image::resolve_flag).transpose()?;
         Ok(NewSandbox {
             name: self.name,
             snapshot: self.snapshot,
             driver: self.driver,
-            image: self.image.map(std::path::absolute).transpose().context("--image is not a valid path")?,
+            credentials: image.as_deref().and_then(image::saved_credentials),
+            image,
+            entrypoint: self
+                .entrypoint
+                .map(|program| Vec::from_iter((!program.is_empty()).then_some(program))),
+            user: self.user,
+            cwd: self.cwd,
             policy: flags.policy,
             labels: BTreeMap::from_iter(flags.labels),
             env: BTreeMap::from_iter(flags.env),
@@ -283,16 +297,4 @@ fn parse_mount(text: &str) -> Result<Mount> {
     let (host, rest) = text.split_once(':').context("expected HOST:GUEST or HOST:GUEST:ro")?;
     let host = std::fs::canonicalize(host).or_else(|_| std::path::absolute(host))?;
     Ok(format!("{}:{rest}", host.display()).parse()?)
-}
-
-/// A sandbox runs as its own user, so it has only the permissions that the folder grants to "others".
-fn warn_if_inaccessible(mount: &Mount) {
-    let (needed, letters) = if mount.read_only { (0o4, "rX") } else { (0o6, "rwX") };
-    if std::fs::metadata(&mount.host).is_ok_and(|file| file.mode() & needed != needed) {
-        let verb = if mount.read_only { "read" } else { "write to" };
-        eprintln!(
-            "warning: the sandbox's own user cannot {verb} {0:?}; allow it with: chmod -R o+{letters} {0:?}",
-            mount.host
-        );
-    }
 }

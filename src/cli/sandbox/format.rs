@@ -7,7 +7,7 @@ use porthole_config::lifecycle::{Lease, Sleep};
 use porthole_config::link::SlotInfo;
 use porthole_config::{Name, Period};
 
-use crate::output::{self, cells, or_dash, pairs, table, table_with_headings};
+use crate::output::{self, cells, escaped, or_dash, pairs, table, table_with_headings};
 
 pub(super) fn summary(sandbox: &Sandbox) -> String {
     format!("{} is {}", sandbox.name, state(sandbox))
@@ -49,7 +49,10 @@ pub(super) fn details(sandbox: &Sandbox) -> String {
         ("disk", joined(spec.resources.disk)),
         ("driver", spec.driver.to_string()),
         ("accelerator", joined(&status.accelerator)),
-        ("image", spec.image.iter().map(|image| image.display().to_string()).collect()),
+        ("image", joined(&spec.image)),
+        ("digest", joined(&spec.image_digest)),
+        ("user", joined(spec.user.as_deref().map(escaped))),
+        ("folder", joined(spec.cwd.as_deref().map(escaped))),
         ("hook", joined(&spec.hook)),
         ("netns", joined(sandbox.slot.iter().map(|slot| slot.netns.display()))),
         ("link", joined(sandbox.slot.iter().map(link))),

@@ -19,6 +19,7 @@ use tokio_util::io::StreamReader;
 use self::flags::{Create, Fork, Set};
 use self::format::{details, list, summary};
 use super::context::Context;
+use super::image::with_progress;
 use crate::flag_values::{parse_enum, parse_pair};
 use crate::output::{joined, or_dash, with_spinner};
 
@@ -154,7 +155,7 @@ impl Command {
                 let request = client.send(Method::POST, "/v1/sandboxes", &new);
                 let format = |new: &Sandbox| if new.slot.is_some() { details(new) } else { summary(new) };
                 let created: Applied<Sandbox> =
-                    with_spinner(format!("starting {}", new.name), request).await?;
+                    with_progress(&client, format!("starting {}", new.name), request).await?;
                 if let Some(emulation @ Accelerator::Emulation { .. }) = &created.result.status.accelerator {
                     eprintln!(
                         "warning: {} runs under {emulation}. Emulation is slow, and unsafe for hostile code",

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use porthole_config::SandboxId;
+use porthole_config::{SandboxId, settings};
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use super::console::Console;
 use super::snapshot_memory::{SnapshotMemory, SnapshotMemoryCache};
 use crate::error::Result;
+use crate::images::ImageCache;
 use crate::lifecycle::Exit;
 use crate::paths::Paths;
 use crate::resources::cgroup::Cgroup;
@@ -33,6 +34,7 @@ pub(crate) struct Guest {
     pub(crate) folder: PathBuf,
     pub(crate) cgroup: Cgroup,
     pub(crate) host: Arc<HostResources>,
+    pub(crate) mount_count: usize,
     /// The snapshot memory that this clone has mapped. Holding it keeps it cached for further clones.
     pub(crate) snapshot_memory: Mutex<Option<Arc<SnapshotMemory>>>,
     /// True while a snapshot or migration copies the guest and the guest still accepts connections.
@@ -44,6 +46,9 @@ pub(crate) struct Guest {
 pub(crate) struct HostResources {
     pub(crate) paths: Paths,
     pub(crate) memory: Memory,
+    pub(crate) images: Arc<ImageCache>,
+    /// `[host] kernel`
+    pub(super) kernel: Option<PathBuf>,
     pub(super) snapshot_memories: SnapshotMemoryCache,
     /// The disk space that saves and copies in progress may still write.
     disk: Reservations,
@@ -104,7 +109,16 @@ impl Guest {
 }
 
 impl HostResources {
-    pub(crate) fn new(paths: Paths, memory: Memory) -> Self {
-        Self { paths, memory, snapshot_memories: Default::default(), disk: Default::default() }
+    pub(crate) fn new(paths: Paths, settings: &settings::Host) -> Self {
+        let (memory, images) =
+            (Memory::new(settings.memory), Arc::new(ImageCache::new(paths.images.clone())));
+        Self {
+            paths,
+            memory,
+            images,
+            kernel: settings.kernel.clone(),
+            snapshot_memories: Default::default(),
+            disk: Default::default(),
+        }
     }
 }

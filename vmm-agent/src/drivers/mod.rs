@@ -3,8 +3,8 @@
 
 mod console;
 pub(crate) mod guest;
+pub(crate) mod mounts;
 pub(crate) mod process;
-pub(crate) mod programs;
 pub(crate) mod qemu;
 mod rest_vmm;
 mod snapshot_memory;
@@ -24,6 +24,7 @@ use self::vm::kvm;
 use self::vm::shape::Shape;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::helper::Frozen;
+use crate::resources::programs;
 
 /// A driver that runs the guest on this host.
 #[derive(Clone, Copy)]
@@ -31,6 +32,11 @@ pub(crate) enum Driver {
     Process,
     Qemu,
     Rest(&'static rest_vmm::Vmm),
+}
+
+/// Whether any VMM is installed.
+pub(crate) fn has_vmm() -> bool {
+    [programs::QEMU, programs::FIRECRACKER, programs::CLOUD_HYPERVISOR].iter().any(|vmm| vmm.find().is_ok())
 }
 
 impl Driver {

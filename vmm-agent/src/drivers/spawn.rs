@@ -10,8 +10,7 @@ use porthole_config::sandbox::Resources;
 use porthole_netd::Namespace;
 use porthole_runtime::users;
 use rustix::io::FdFlags;
-use rustix::mount::MountPropagationFlags;
-use rustix::thread::{Gid, LinkNameSpaceType, UnshareFlags};
+use rustix::thread::{Gid, LinkNameSpaceType};
 use tokio::process::Command;
 
 use crate::error::{Context, Result};
@@ -68,12 +67,4 @@ pub(super) async fn spawn(mut command: Command, folder: &Path, confinement: Conf
     // Joining a v1 cgroup can block for tens of milliseconds. Tokio reaps a child whose handle is dropped.
     let spawned = tokio::task::spawn_blocking(move || command.spawn().map(drop)).await?;
     spawned.context("cannot start the sandbox's process")
-}
-
-/// Gives the calling thread a mount namespace whose changes do not reach the host's. Safe between fork and exec.
-#[allow(unsafe_code)]
-pub(super) fn unshare_mounts() -> rustix::io::Result<()> {
-    // SAFETY: only unsharing the descriptor table is unsound, and this unshares the mount namespace.
-    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-    rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
 }

@@ -4,11 +4,13 @@ pub(crate) mod connection;
 mod version_1;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use porthole_config::Port;
+use porthole_config::sandbox::{Access, Mount, Spec};
 use porthole_netd::Slot;
-use porthole_wire::helper::{Job, MAX_LISTED_PORTS, Program, Reply, Request, Trust};
+use porthole_wire::helper::{Job, MAX_LISTED_PORTS, Options, Program, Reply, Request, Trust};
 use porthole_wire::watch::Definition;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -17,7 +19,7 @@ use self::connection::{
     HELLO_TIMEOUT, NO_RESPONSE, Negotiated, RENEWAL_TIMEOUT, call, connect, exchange, handshake,
     handshake_without_timeout, negotiate, now, send_renewal,
 };
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, bail};
 
 /// The helper program, statically linked.
 pub const HELPER: &[u8] = include_bytes!(env!("PORTHOLE_GUEST_HELPER"));
@@ -33,12 +35,8 @@ pub(crate) struct Frozen(pub(crate) Option<TcpStream>);
 
 /// Waits for the guest to boot, and has it start its command. The caller sets the timeout.
 pub(crate) async fn start(slot: &Slot, definition: &Definition, trust: Trust) -> Result<()> {
-    let program = Program {
-        command: definition.spec.command.clone(),
-        env: environment(definition),
-        user: None,
-        cwd: None,
-    };
+    let Spec { command, user, cwd, .. } = definition.spec.clone();
+    let program = Program { command, env: environment(definition), user, cwd };
     let hostname = definition.name.to_string();
     call(slot, || Request::Start { hostname, trust, unix_millis: now(), program }).await.map(drop)
 }
@@ -50,11 +48,37 @@ pub(crate) async fn run(
     definition: &Definition,
     mut job: Job,
 ) -> Result<TcpStream> {
+    let (Options { user, cwd, .. }, spec) = (&mut job.options, &definition.spec);
+    *user = user.take().or_else(|| spec.user.clone());
+    // A relative folder starts at the sandbox's.
+    *cwd = match (cwd.take(), &spec.cwd) {
+        (Some(own), Some(default)) => Some(Path::new(default).join(own).to_string_lossy().into()),
+        (own, default) => own.or_else(|| default.clone()),
+    };
     if job.oldest_version() > 1 {
         let Negotiated { connection, version } = negotiate(slot, helper).await?;
         (helper, job) = (connection, if version == 1 { version_1::translate(job)? } else { job });
     }
     exchange(&mut helper, Request::Exec { job, env: environment(definition) }).await.map(|_| helper)
+}
+
+/// Has a VM mount a FUSE file system. Returns the connection that carries its messages, and the (uid, gid) of the
+/// sandbox's user. The caller sets the timeout.
+pub(crate) async fn mount(
+    slot: &Slot,
+    spec: &Spec,
+    mount: &Mount,
+    is_file: bool,
+) -> Result<(TcpStream, (u32, u32))> {
+    let (mut helper, path) = (connect(slot).await, mount.guest.to_string_lossy().into());
+    let request = Request::Mount {
+        path,
+        is_file,
+        read_only: mount.access == Access::ReadOnly,
+        user: spec.user.clone(),
+    };
+    let Reply::Mounted { uid, gid } = exchange(&mut helper, request).await? else { bail!("{NO_RESPONSE}") };
+    Ok((helper, (uid, gid)))
 }
 
 /// Sets the guest's clock, ignoring failure. Tries the `idle` connection first, which saves connecting.
@@ -134,5 +158,6 @@ pub(crate) async fn shut_down(slot: &Slot, definition: &Definition) -> Result<()
 }
 
 pub(crate) fn environment(definition: &Definition) -> BTreeMap<String, String> {
-    definition.spec.env.iter().map(|(name, value)| (name.to_string(), value.clone())).collect()
+    let own = definition.spec.env.iter().map(|(name, value)| (name.to_string(), value.clone()));
+    definition.spec.image_env.clone().into_iter().chain(own).collect()
 }

@@ -182,7 +182,7 @@ async fn connect(slot: &Slot, sandbox: &Sandbox, port: Option<Port>) -> io::Resu
     let Ok(mut helper) = slot.connect_to_helper(HELPER_PORT).await else { return Ok(None) };
     match (Request::Relay { port: port.get() }).ask(&mut helper).await? {
         Reply::Done => Ok(Some(helper)),
-        Reply::Refused | Reply::Listening(_) => Ok(None),
+        Reply::Refused | Reply::Listening(_) | Reply::Mounted { .. } => Ok(None),
         Reply::Failed(reason) => Err(io::Error::other(reason)),
     }
 }

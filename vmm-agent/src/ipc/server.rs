@@ -1,6 +1,7 @@
 //! Serves the host's Unix socket: checks that the calling role may make each request, and dispatches it.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use porthole_config::SandboxId;
@@ -15,6 +16,7 @@ use super::dial;
 use crate::lifecycle::{Command, Event};
 use crate::migration::destination;
 use crate::registry::Registry;
+use crate::{drivers, images};
 
 pub(crate) async fn serve(caller: Caller, registry: Registry) {
     let (is_remote, mut role, notifier) = (caller.role == Role::Tunnel, caller.role, &registry.host.notifier);
@@ -57,7 +59,18 @@ pub(crate) async fn serve(caller: Caller, registry: Registry) {
                     drop(work);
                 });
             }
-            Some((ToHost::Call { .. } | ToHost::OnBehalfOf(_), _)) => {
+            Some((ToHost::Images { tag }, _)) if role == Role::Control => {
+                if !notifier.is_draining() {
+                    let accepted =
+                        images::server::accept(Arc::clone(&registry.host.resources.images), drivers::has_vmm);
+                    let (result, connection) = match accepted {
+                        Ok(connection) => (Ok(Answer::Done), vec![connection]),
+                        Err(error) => (Err(error.into()), Vec::new()),
+                    };
+                    let _ = sender.send_with(FromHost::Reply { tag, result }, connection).await;
+                }
+            }
+            Some((ToHost::Call { .. } | ToHost::Images { .. } | ToHost::OnBehalfOf(_), _)) => {
                 break tracing::warn!(%role, "closing the connection of a role that made a forbidden request");
             }
             Some((ToHost::Activity(activity), _)) => {
@@ -125,6 +138,12 @@ async fn dispatch(
             let view = handle.view.borrow();
             let idle_status = view.idleness.status(view.status.state, Timestamp::now());
             return Ok((Answer::IdleStatus(idle_status), None));
+        }
+        Request::ListRefusedChanges => {
+            return Ok((
+                Answer::RefusedChanges(drivers::mounts::refused_changes(&handle.sandbox.guest)),
+                None,
+            ));
         }
         Request::ListPorts => {
             let ports = handle.sandbox.listening_ports(handle.state() == State::Running).await;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use porthole_config::SnapshotId;
+use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 use tokio::time::timeout;
@@ -10,7 +11,8 @@ use tokio::time::timeout;
 use super::{Sandbox, external};
 use crate::drivers::Driver;
 use crate::drivers::guest::{Guest, Launch, Launched};
-use crate::error::{Context, ErrorKind, Result, bail, ensure};
+use crate::drivers::mounts::{self, Source};
+use crate::error::{Context, ErrorKind, Result, bail, ensure, with_timeout};
 use crate::helper::{self, Frozen};
 use crate::lifecycle::Action;
 use crate::resources::memory::Reservation;
@@ -56,6 +58,7 @@ async fn start(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Re
     // Saved memory would no longer match the disk after this boot.
     driver.discard_saved_memory(&sandbox.guest)?;
     sandbox.set_booted(false).await?;
+    mounts::forget_refused_changes(&sandbox.guest);
     let slot = sandbox.create_slot().await?;
     let mut applied_limits = None;
     let launched =
@@ -65,11 +68,15 @@ async fn start(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Re
     }
     let launched = launched?;
     sandbox.record.lock().await.status.accelerator = driver.accelerator(&sandbox.guest);
+    let boot = async {
+        mount_in_vm(sandbox, driver, &slot, definition).await?;
+        helper::start(&slot, definition, sandbox.host.bundle()?).await
+    };
     match launched {
         Launched::Booting(console) => tokio::select! {
             biased;
             _ = sandbox.guest.wait_for_exit() => bail!("the sandbox ended while it was starting: {}", console.failure_line().await),
-            started = timeout(BOOT_TIMEOUT, helper::start(&slot, definition, sandbox.host.bundle()?)) => match started {
+            started = timeout(BOOT_TIMEOUT, boot) => match started {
                 Ok(started) => started?,
                 Err(_) => bail!("the sandbox did not come up in {BOOT_TIMEOUT:?}: {}", console.failure_line().await),
             },
@@ -77,6 +84,21 @@ async fn start(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Re
         Launched::FromSnapshot => helper::renew_clone(&slot, definition).await?,
     }
     sandbox.set_booted(true).await
+}
+
+/// A `process` sandbox gets its mounts before it starts. The caller sets the timeout.
+async fn mount_in_vm(
+    sandbox: &Sandbox,
+    driver: Driver,
+    slot: &Slot,
+    Definition { spec, .. }: &Definition,
+) -> Result<()> {
+    for (index, mount) in spec.mounts.iter().enumerate().filter(|_| driver.is_vm()) {
+        let source = Source::open(&sandbox.guest, mount)?;
+        let (connection, owner) = helper::mount(slot, spec, mount, source.is_file()).await?;
+        source.serve(&sandbox.guest, index, connection.into_std()?.into(), owner).await?;
+    }
+    Ok(())
 }
 
 pub(crate) async fn resume(sandbox: &Sandbox, driver: Driver) -> Result<()> {
@@ -198,6 +220,10 @@ pub(crate) async fn restore(sandbox: &Sandbox, driver: Driver, definition: &Defi
     }
     if let (None, Some(slot)) = (kept, sandbox.slot()) {
         let _ = helper::renew(&slot, definition).await;
+        if let Err(error) = with_timeout(BOOT_TIMEOUT, mount_in_vm(sandbox, driver, &slot, definition)).await
+        {
+            tracing::warn!(sandbox = %sandbox.guest.id, "{error}");
+        }
     }
     Ok(())
 }

@@ -24,8 +24,8 @@ use porthole_wire::watch::{Definition, Report};
 use tokio::net::TcpStream;
 use tokio::sync::{Mutex, Notify, watch};
 
-use crate::drivers::Driver;
 use crate::drivers::guest::Guest;
+use crate::drivers::{Driver, mounts};
 use crate::error::{Context, Result};
 use crate::helper;
 use crate::host_state::HostState;
@@ -86,6 +86,7 @@ impl Sandbox {
             host: Arc::clone(&host.resources),
             snapshot_memory: Mutex::default(),
             serves_during_copy: watch::Sender::new(false),
+            mount_count: record.definition.spec.mounts.len(),
             console: Default::default(),
         };
         Self {
@@ -257,6 +258,7 @@ impl Sandbox {
     /// Kills the guest and removes its slot, but keeps its files. Idempotent.
     pub(crate) async fn tear_down(&self) -> Result<()> {
         self.kill_processes().await?;
+        mounts::stop_servers(&self.guest).await?;
         *self.idle_helper.lock().await = None;
         if self.slot.send_replace(None).is_some() {
             self.host.notifier.notify_ended(&self.guest.id).await;

@@ -8,6 +8,7 @@
 //! host may exchange a [`Frame::Hello`] to negotiate a version. A helper of version 1 has no `Hello`, and closes the
 //! connection on any frame that it does not know.
 
+pub mod fuse;
 mod job;
 
 use std::collections::BTreeMap;
@@ -27,6 +28,18 @@ pub const VERSIONS: Versions = Versions { oldest: 1, newest: 2 };
 pub const MAX_FROM_GUEST: usize = 32 * 1024;
 pub const MAX_TO_GUEST: usize = 4 << 20;
 pub const MAX_LISTED_PORTS: usize = 1024;
+
+/// The most processes and threads of a guest that shares the host's kernel, where a fork bomb would bring the host down.
+pub const MAX_THREADS: u64 = 4096;
+
+/// The layout of the read-only disk from which a VM boots an OCI image.
+pub mod image_disk {
+    /// An empty file in the initramfs, which says that there is such a disk.
+    pub const MARKER: &str = "has-image";
+    pub const ROOTFS: &str = "rootfs";
+    /// Owners that the files lack, as records of the form `UID GID RELATIVE-PATH`, each ended by a NUL.
+    pub const OWNERS: &str = "owners";
+}
 
 /// The file in the guest that holds the latest output of the sandbox's command.
 pub const COMMAND_LOG: &str = "/run/porthole/command.log";
@@ -68,6 +81,22 @@ impl fmt::Display for Versions {
     }
 }
 
+/// How a `process` sandbox's helper sets itself up. This is its argument, in JSON.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ProcessSetup {
+    pub identity: Identity,
+    /// Whether the guest can write to a host's folder directly, and so must not make set-id files.
+    pub forbids_set_id: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Identity {
+    /// An unprivileged user.
+    User { id: u32, home: String },
+    /// Root of the user namespace that this descriptor refers to, or else of the helper's own.
+    Root { namespace: Option<i32> },
+}
+
 /// From the host to the helper.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
@@ -97,6 +126,9 @@ pub enum Request {
         /// Whether to flush the disk too. The helper flushes even if the programs cannot be frozen.
         sync: bool,
     },
+    /// Since version 2. Mounts a FUSE file system in a VM, and asks for [`Reply::Mounted`]. After the reply, the
+    /// connection carries [`fuse`] messages.
+    Mount { path: String, is_file: bool, read_only: bool, user: Option<String> },
     /// Asks for [`Reply::Listening`].
     ListPorts,
     /// Terminates every process and flushes the disk. A helper of version 1 does not kill processes that ignore
@@ -141,6 +173,11 @@ pub enum Reply {
     Done,
     /// The TCP ports on which the guest's programs listen.
     Listening(Vec<u16>),
+    /// The ids of the user that the request named, who should appear to own the files.
+    Mounted {
+        uid: u32,
+        gid: u32,
+    },
     /// Answers [`Request::Relay`] if nothing listens on the port.
     Refused,
     Failed(String),

@@ -10,6 +10,7 @@ use porthole_config::sandbox::Spec;
 use porthole_config::{Name, SandboxId, Secret, SnapshotId};
 use serde::{Deserialize, Serialize};
 
+use crate::images::ImageId;
 use crate::migration::{ArchiveKey, ArchiveRecord, Migration, MigrationId};
 
 /// From control to the host.
@@ -40,6 +41,9 @@ pub struct Definition {
     pub name: Name,
     /// Its environment variables include the placeholders.
     pub spec: Spec,
+    /// Since version 2. Set if the spec names an OCI image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub oci_image: Option<ImageId>,
     /// The host only passes these on to lifecycle hooks.
     pub labels: BTreeMap<String, String>,
     pub sleep: Sleep,

@@ -8,8 +8,7 @@ use jiff::Timestamp;
 use porthole_config::address::Peer;
 use porthole_config::lifecycle::{Accelerator, Cause, Sleep, Status};
 use porthole_config::log::{Entry, Traffic};
-use porthole_config::plugin::Digest;
-use porthole_config::{Port, SandboxId, ScopedName};
+use porthole_config::{Digest, Port, SandboxId, ScopedName};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Refusal;

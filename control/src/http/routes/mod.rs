@@ -5,6 +5,7 @@ pub(super) mod access;
 pub(super) mod backups;
 pub(super) mod files;
 pub(super) mod hosts;
+pub(super) mod images;
 pub(super) mod lifecycle;
 pub(super) mod log;
 pub(super) mod plugins;

@@ -11,6 +11,7 @@ use porthole_api::model::{
     Snapshot,
 };
 use porthole_config::link::SlotInfo;
+use porthole_config::sandbox::RefusedChange;
 
 use crate::error::{Error, Result};
 use crate::http::extract::{Body, Call, NamedCall};
@@ -90,6 +91,13 @@ pub(crate) async fn delete_sandbox(call: NamedCall) -> Result<Applied<Named>> {
     responses((status = 200, body = SlotInfo), Error))]
 pub(crate) async fn get_slot(call: NamedCall) -> Reply<SlotInfo> {
     describe::slot(&call.leader, call.name).await.map(Json)
+}
+
+/// List what the guest has been kept from doing in its protected mounts, or a VM in any mount, since it last started.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/refused-changes", tag = "sandboxes", params(("name" = String, Path)),
+    responses((status = 200, body = Vec<RefusedChange>), Error))]
+pub(crate) async fn list_refused_changes(call: NamedCall) -> Reply<Vec<RefusedChange>> {
+    describe::refused_changes(&call.leader, call.name).await.map(Json)
 }
 
 /// Count sandboxes by state. A sandbox in a transition counts for the state that it is leaving.

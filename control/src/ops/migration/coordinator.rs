@@ -84,7 +84,7 @@ pub(crate) async fn archive_idle(hosts: Arc<Hosts>, host: Name, id: SandboxId, s
     let placement = Arc::clone(&hosts.placement);
     let work = move |tx: &Tx<'_>, changes: &mut ChangeSet| {
         let is_eligible = |row: &SandboxRow| {
-            row.settings.sleep == sleep && row.settings.spec.driver.runs_vm() && row.migration.is_none()
+            row.settings.sleep == sleep && row.settings.spec.is_portable() && row.migration.is_none()
         };
         let row = tx.sandbox_on(&host, &id)?.filter(is_eligible);
         row.map(|row| protocol::begin(&placement, tx, changes, row, Destination::Archive)).transpose()

@@ -43,6 +43,7 @@ pub(super) fn begin(
     let source = match (&row.host, row.settings.spec.driver, &to) {
         _ if row.is_quarantined => return Err(quarantine::refusal(&row)),
         (_, Driver::Process, _) => return refuse("is a process, which cannot leave its host"),
+        _ if !row.settings.spec.mounts.is_empty() => return refuse("has mounts, which tie it to its host"),
         (_, Driver::External, Destination::Archive) => {
             return refuse("is external, so its platform has its memory");
         }

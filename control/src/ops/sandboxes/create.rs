@@ -15,12 +15,14 @@ use porthole_config::lifecycle::{Cause, Goal};
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::host::{Refusal, Request};
+use porthole_wire::images::Purpose;
 use serde::Serialize;
 
 use super::{describe, settings, snapshots};
 use crate::error::{Error, Result};
+use crate::images::pull::Pull;
 use crate::leader::Leader;
-use crate::ops::deletion;
+use crate::ops::{deletion, images};
 use crate::random;
 use crate::store::{ApiKeyRow, SandboxRow, Tx};
 
@@ -41,19 +43,33 @@ pub(crate) async fn create(
     leader: &Leader,
     key: &ApiKeyRow,
     tenant: Name,
-    new: NewSandbox,
+    mut new: NewSandbox,
 ) -> Result<Creation<Sandbox>> {
     settings::authorise_new(key, &new, &leader.settings().api)?;
+    // The credentials stay out of the digest, which is stored.
+    let puller = images::puller(leader, key, new.credentials.take());
     let (names, request_digest) =
         (vec![ScopedName { tenant: tenant.clone(), name: new.name.clone() }], digest_of(&new));
     let _claim = leader.name_claims.claim(names.clone()).await;
     let (applied, is_repeat) = match find_repeat(leader, names, request_digest.clone()).await? {
         Some(existing) => (Applied::everywhere(existing), true),
         None => {
-            let placement = Arc::clone(&leader.hosts.placement);
-            let rows =
-                move |tx: &Tx<'_>| Ok(vec![settings::new_row(tx, &placement, tenant, new, request_digest)?]);
-            (insert_and_start(leader, Box::new(rows)).await?, false)
+            let mut pull = match new
+                .image
+                .as_deref()
+                .filter(|image| !settings::is_folder(image) && new.snapshot.is_none())
+            {
+                Some(image) => {
+                    Some(images::for_sandbox(puller, tenant.clone(), image, new.host.clone()).await?)
+                }
+                None => None,
+            };
+            let (placement, image) =
+                (Arc::clone(&leader.hosts.placement), pull.as_ref().map(|pull| pull.image.clone()));
+            let rows = move |tx: &Tx<'_>| {
+                Ok(vec![settings::new_row(tx, &placement, tenant, new, image, request_digest)?])
+            };
+            (insert_and_start(leader, Box::new(rows), pull.as_mut()).await?, false)
         }
     };
     Ok(Creation { applied: applied.map(|mut sandboxes| sandboxes.remove(0)), is_repeat })
@@ -79,7 +95,7 @@ pub(crate) async fn fork(leader: &Leader, name: ScopedName, new: NewForks) -> Re
             let blanks = names.into_iter().map(|name| SandboxRow::new(name, request_digest.clone()));
             blanks.map(|blank| settings::fork_row(tx, &new, &snapshot, blank)).collect()
         };
-        let applied = insert_and_start(leader, Box::new(rows)).await;
+        let applied = insert_and_start(leader, Box::new(rows), None).await;
         deletion::delete_snapshot(&leader.hosts, temporary).await?;
         (applied?, false)
     };
@@ -108,7 +124,12 @@ async fn find_repeat(
 
 type BuildRows = Box<dyn FnOnce(&Tx<'_>) -> Result<Vec<SandboxRow>> + Send>;
 
-async fn insert_and_start(leader: &Leader, build_rows: BuildRows) -> Result<Applied<Vec<Sandbox>>> {
+/// `pull` is the OCI image that the sandbox's host must first get.
+async fn insert_and_start(
+    leader: &Leader,
+    build_rows: BuildRows,
+    pull: Option<&mut Pull<'_>>,
+) -> Result<Applied<Vec<Sandbox>>> {
     let Leader { queue, hosts, collector, .. } = leader;
     // In a cluster, edges load routes on demand.
     let is_cluster = hosts.watchers.is_cluster;
@@ -132,12 +153,15 @@ async fn insert_and_start(leader: &Leader, build_rows: BuildRows) -> Result<Appl
         };
         queue.transact(move |tx| tx.sandbox_with_id(&row.id)).await?.map_or(Ok(()), |_| Err(error))
     };
-    let started = match unconfirmed.iter().any(|instance| instance.role == Role::Host) {
-        true => Err(Refusal::HostUnavailable.into()),
-        false => stream::iter(rows.clone()).map(Ok).try_for_each_concurrent(*STARTS_AT_ONCE, start).await,
-    };
     let finish = async {
-        started?;
+        if unconfirmed.iter().any(|instance| instance.role == Role::Host) {
+            return Err(Refusal::HostUnavailable.into());
+        }
+        if let (Some(pull), [SandboxRow { host: Some(host), settings, .. }]) = (pull, &rows[..]) {
+            pull.finish_on(host, if settings.spec.driver.runs_vm() { Purpose::Vm } else { Purpose::Process })
+                .await?;
+        }
+        stream::iter(rows.clone()).map(Ok).try_for_each_concurrent(*STARTS_AT_ONCE, start).await?;
         hosts.watchers.await_statuses(rows.iter().filter_map(|row| row.host.clone())).await;
         queue.transact(move |tx| mark_created(tx, &rows)).await
     };

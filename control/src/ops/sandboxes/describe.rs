@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use porthole_api::model::Sandbox;
 use porthole_config::lifecycle::IdleStatus;
 use porthole_config::link::SlotInfo;
-use porthole_config::sandbox::Driver;
+use porthole_config::sandbox::{Driver, RefusedChange};
 use porthole_config::{Name, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::host::{Answer, Refusal, Request};
@@ -48,6 +48,13 @@ pub(crate) async fn slot(leader: &Leader, name: ScopedName) -> Result<SlotInfo> 
     let row = leader.created_sandbox(name).await?;
     require_external(&row)?;
     slot_of(&leader.hosts, &row, true).await.ok_or(Refusal::HostUnavailable.into())
+}
+
+pub(crate) async fn refused_changes(leader: &Leader, name: ScopedName) -> Result<Vec<RefusedChange>> {
+    match leader.hosts.call(&leader.created_sandbox(name).await?, Request::ListRefusedChanges).await? {
+        Answer::RefusedChanges(changes) => Ok(changes),
+        _ => Err(Refusal::HostUnavailable.into()),
+    }
 }
 
 pub(crate) fn require_external(row: &SandboxRow) -> Result<()> {

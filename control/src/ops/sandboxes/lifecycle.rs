@@ -71,7 +71,7 @@ pub(crate) async fn move_to(leader: &Leader, name: ScopedName, host: Option<Name
 
 pub(crate) async fn archive(leader: &Leader, name: ScopedName) -> Result<Sandbox> {
     let row = leader.created_sandbox(name.clone()).await?;
-    if row.host.is_some() && row.settings.spec.driver.runs_vm() && !row.is_quarantined {
+    if row.host.is_some() && row.settings.spec.is_portable() && !row.is_quarantined {
         leader.hosts.call(&row, Request::SetState(Goal::Hibernated)).await?;
     }
     migration::migrate(&leader.hosts, row, Destination::Archive).await?;

@@ -18,28 +18,35 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::ops::labels;
 use crate::placement::Placement;
-use crate::store::{ApiKeyRow, SandboxRow, SandboxSettings, SnapshotRow, Tx};
+use crate::store::{ApiKeyRow, ImageRow, SandboxRow, SandboxSettings, SnapshotRow, Tx};
 
 const MAX_BINDINGS: usize = 64;
 
 /// Requires the operator's right for the settings that reach the host's own files or programs.
 pub(super) fn authorise_new(key: &ApiKeyRow, new: &NewSandbox, api: &Api) -> Result<()> {
-    let has_unlisted_image = new.image.as_ref().is_some_and(|image| !api.images.contains(image));
+    let has_unlisted_image =
+        new.image.as_ref().is_some_and(|image| is_folder(image) && !api.images.contains(&image.into()));
     let restricted = [
         (!new.mounts.is_empty(), "a mount"),
         (new.hook.is_some(), "a hook"),
-        (has_unlisted_image, "an image that [api] images does not list"),
+        (has_unlisted_image, "an image folder that [api] images does not list"),
     ];
     let mut used = restricted.iter().filter(|(is_used, _)| *is_used);
     used.try_for_each(|(_, setting)| Right::Operate.require(key, setting))
 }
 
-/// Builds the row of a new sandbox, and chooses its host.
+/// Whether a sandbox's `image` is the folder of a VM's kernel and root disk, and not an OCI image.
+pub(super) fn is_folder(image: &str) -> bool {
+    image.starts_with('/')
+}
+
+/// Builds the row of a new sandbox, and chooses its host. `oci_image` is the image that `new` names.
 pub(super) fn new_row(
     tx: &Tx<'_>,
     placement: &Placement,
     tenant: Name,
     new: NewSandbox,
+    oci_image: Option<ImageRow>,
     request_digest: String,
 ) -> Result<SandboxRow> {
     let NewSandbox {
@@ -62,18 +69,34 @@ pub(super) fn new_row(
         helper,
         host,
         host_labels,
+        entrypoint,
+        user,
+        cwd,
+        credentials: _,
     } = new;
     let blank = SandboxRow::new(ScopedName { tenant, name }, request_digest);
     let link = link.or((driver == Some(Driver::External)).then(Default::default));
     // `apply` sets the other fields, which can also be changed later.
-    let spec = Spec { driver: driver.unwrap_or_default(), image, command, mounts, link, ..Spec::default() };
+    let mut spec =
+        Spec { driver: driver.unwrap_or_default(), image, user, cwd, mounts, link, ..Spec::default() };
+    let (mut words, mut default_command) = (Vec::new(), Vec::new());
+    if let Some(ImageRow { manifest, defaults, .. }) = oci_image {
+        (spec.image_digest, spec.image_env) = (Some(manifest.digest), defaults.env);
+        (spec.user, spec.cwd) = (spec.user.or(defaults.user), spec.cwd.or(defaults.cwd));
+        (words, default_command) = (defaults.entrypoint, defaults.command);
+    }
+    spec.command = match entrypoint {
+        Some(entrypoint) => [entrypoint, command],
+        None => [words, if command.is_empty() { default_command } else { command }],
+    }
+    .concat();
     let mut row = match snapshot {
         Some(snapshot) => {
             let sets_nothing_fixed = spec == Spec { driver: spec.driver, ..Spec::default() }
                 && (cpus, memory, disk) == (None, None, None);
             if !sets_nothing_fixed || driver.is_some_and(|driver| !driver.runs_vm()) {
                 return Err(Error::Invalid(
-                    "a snapshot determines the driver, image, command, CPUs, memory and disk: leave them out"
+                    "a snapshot determines the driver, image, command, user, working folder, mounts, CPUs, memory and disk: leave them out"
                         .into(),
                 ));
             }
@@ -165,8 +188,10 @@ fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()>
             "limiting a process sandbox's disk needs a Porthole that runs as root".into(),
         ));
     }
-    if settings.sleep.archive_after != Period::Never && !settings.spec.driver.runs_vm() {
-        return Err(Error::Invalid("only a VM that Porthole runs can be archived".into()));
+    if settings.sleep.archive_after != Period::Never && !settings.spec.is_portable() {
+        return Err(Error::Invalid(
+            "only a VM that Porthole runs can be archived, and only if it has no mounts".into(),
+        ));
     }
     settings.spec.hook = hook.or(settings.spec.hook.take());
     settings.spec.helper = helper.unwrap_or(settings.spec.helper);

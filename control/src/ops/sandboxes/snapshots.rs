@@ -55,6 +55,12 @@ pub(crate) async fn take(hosts: &Hosts, parent: SandboxRow) -> Result<SnapshotRo
             "only a VM that Porthole runs can be copied, and `{name}` has the {driver} driver"
         )));
     }
+    if !parent.settings.spec.is_portable() {
+        return Err(Error::Conflict(format!(
+            "`{}` has mounts, whose open files cannot be copied",
+            parent.name.name
+        )));
+    }
     let parent = migration::await_finished(hosts, parent).await?;
     let host = hosts.assign(parent.clone(), None).await?;
     let row = hosts.queue.transact(|tx| {

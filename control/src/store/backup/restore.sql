@@ -4,6 +4,7 @@
 INSERT OR IGNORE INTO tenants SELECT * FROM live.tenants;
 INSERT OR REPLACE INTO api_keys SELECT * FROM live.api_keys;
 INSERT OR REPLACE INTO audit SELECT * FROM live.audit;
+INSERT OR IGNORE INTO images SELECT * FROM live.images;
 INSERT OR IGNORE INTO events SELECT * FROM live.events;
 
 -- Assume that every sandbox is stopped. Hosts report the sandboxes that are running.

@@ -1,7 +1,6 @@
 //! Converts Rust values to query parameters.
 
-use porthole_config::plugin::Digest;
-use porthole_config::{HostName, Name, SandboxId, ScopedName};
+use porthole_config::{Digest, HostName, Name, SandboxId, ScopedName};
 use rusqlite::types::Value;
 use serde::Serialize;
 

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use jiff::Timestamp;
-use porthole_config::plugin::{Digest, Setup};
-use porthole_config::{Name, ScopedName};
+use porthole_config::plugin::Setup;
+use porthole_config::{Digest, Name, ScopedName};
 use porthole_plugin_host::{SHIPPED, digest_of};
 
 use crate::error::{Error, Result};

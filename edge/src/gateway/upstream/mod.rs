@@ -1,6 +1,5 @@
 //! The dialler for upstreams: resolves a name, has the policy evaluate each address, and connects.
 
-mod outbound_proxy;
 mod stream;
 
 use std::io;
@@ -10,23 +9,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use hickory_proto::rr::{RData, RecordType};
-use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig};
+use hickory_resolver::TokioResolver;
 use hickory_resolver::net::NetError;
-use hickory_resolver::net::runtime::TokioRuntimeProvider;
-use hickory_resolver::{Resolver, TokioResolver};
 use http::header::PROXY_AUTHORIZATION;
 use http::{Request, Version};
 use porthole_config::address::{Peer, canonical_ip};
 use porthole_config::policy::{Attempt, Cause};
 use porthole_config::settings::{self, Settings};
 use porthole_config::{Host, HostName, Port};
+use porthole_runtime::outbound::{Proxy, resolver};
 use porthole_runtime::tls;
 use rustls::pki_types::ServerName;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use self::outbound_proxy::Proxy;
 pub(crate) use self::stream::UpstreamStream;
 use super::egress_attempt::EgressAttempt;
 use super::sandbox::UpstreamRoute;
@@ -233,23 +230,4 @@ impl Dialer {
         let peers = self.peers(&egress.attempt.host, egress.attempt.port).await;
         peers.map_err(|error| egress.fail(Code::UpstreamFailed, error.to_string()))
     }
-}
-
-fn resolver(settings: &settings::Gateway) -> Result<TokioResolver> {
-    let mut builder = if settings.resolvers.is_empty() {
-        Resolver::builder_tokio()
-            .context("cannot read the system's resolvers; name some in [gateway] resolvers")?
-    } else {
-        let servers = settings.resolvers.iter().map(|settings::Resolver(address)| {
-            let mut server = NameServerConfig::udp_and_tcp(address.ip());
-            server.connections.iter_mut().for_each(|connection| connection.port = address.port());
-            server
-        });
-        let config = ResolverConfig::from_name_servers(servers.collect());
-        let mut builder = Resolver::builder_with_config(config, TokioRuntimeProvider::default());
-        builder.options_mut().use_hosts_file = ResolveHosts::Never;
-        builder
-    };
-    builder.options_mut().ip_strategy = LookupIpStrategy::Ipv4thenIpv6;
-    Ok(builder.build()?)
 }

@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use porthole_cluster::watch_client::Outstanding;
-use porthole_config::ScopedName;
-use porthole_config::plugin::Digest;
+use porthole_config::{Digest, ScopedName};
 use porthole_plugin_host::{Plugin, Runtime, digest_of};
 use porthole_runtime::channel::Sender;
 use porthole_wire::Version;

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use porthole_cluster::watch_client::Outstanding;
-use porthole_config::ScopedName;
-use porthole_config::plugin::{Digest, Setup};
+use porthole_config::plugin::Setup;
+use porthole_config::{Digest, ScopedName};
 use porthole_plugin_host::{InjectionState, Plugin};
 use porthole_runtime::channel::Sender;
 use porthole_wire::plugins::{Blob, PluginChange, StoredSecret};

@@ -1,4 +1,5 @@
-//! The home folder of a `process` sandbox: an ext4 image in a sparse file, whose size is the disk limit.
+//! The disk of a `process` sandbox: an ext4 image in a sparse file, whose size is the disk limit. It is the guest's
+//! home, or with an OCI image the upper layer of its root.
 //!
 //! The image is mounted only in the sandbox's mount namespace, so it is unmounted when the last process
 //! exits. If the host cannot mount images, the home is a plain folder with no limit.
@@ -18,19 +19,19 @@ use tokio::process::Command;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::loop_device::{self, BLOCK_BYTES, LoopDevice};
+use super::loop_device::{self, LoopDevice};
 use crate::drivers::guest::Guest;
-use crate::drivers::programs::MKE2FS;
 use crate::error::{Context, Error, Result, ensure};
+use crate::resources::ext4::{self, BYTES_PER_INODE};
+use crate::resources::programs::MKE2FS;
 use crate::resources::storage::{self, remove_folder, run_program};
 
 /// The image's mount point, or the home itself if there is no image.
-const FOLDER: &str = "home";
+pub(super) const FOLDER: &str = "home";
 const IMAGE: &str = "home.img";
 const DRAFT: &str = "home.draft";
 
 const MIB: u64 = 1 << 20;
-const BYTES_PER_INODE: u64 = 8192;
 const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(60);
 const UNMOUNT_POLL: Duration = Duration::from_millis(2);
 
@@ -90,7 +91,7 @@ impl Home {
         }
 
         let draft = guest.folder.join(DRAFT);
-        format(&draft, size).await?;
+        ext4::format(&draft, size).await?;
         let volume = Volume::mount(&draft).await?;
         // Programs such as `git clone` require an empty folder.
         fs::remove_dir(volume.path().join("lost+found"))?;
@@ -169,16 +170,4 @@ fn default_size(guest: &Guest) -> Result<u64> {
 async fn disk_usage(folder: &Path, unit: &str) -> Result<u64> {
     let output = run_program(Command::new("du").args(["--summarize", unit]).arg(folder)).await?;
     Ok(output.split_whitespace().next().unwrap_or_default().parse()?)
-}
-
-/// The options leave nearly all of the file unwritten, so formatting takes milliseconds and little space.
-async fn format(image: &Path, size: u64) -> Result<()> {
-    let _ = fs::remove_file(image);
-    File::create_new(image)?.set_len(size)?;
-    let mut mke2fs = Command::new(MKE2FS.find()?);
-    mke2fs.args(["-q", "-F", "-t", "ext4", "-m", "0", "-I", "256", "-e", "remount-ro"]);
-    mke2fs.args(["-b", &BLOCK_BYTES.to_string(), "-i", &BYTES_PER_INODE.to_string()]);
-    let extended = "nodiscard,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,packed_meta_blocks=1";
-    mke2fs.args(["-O", "^resize_inode,sparse_super2", "-E", extended]);
-    run_program(mke2fs.arg(image)).await.map(drop)
 }

@@ -6,8 +6,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
+use crate::resources::ext4::BLOCK_BYTES;
+
 pub(super) const CONTROL: &str = "/dev/loop-control";
-pub(super) const BLOCK_BYTES: u32 = 4096;
 
 const LOOP_CONFIGURE: libc::Ioctl = 0x4c0a;
 const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4c82;

@@ -6,17 +6,17 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use porthole_config::link::Link;
 use porthole_config::sandbox::Resources;
 use porthole_netd::Namespace;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::process::Command;
 
 use crate::drivers::guest::Guest;
-use crate::drivers::programs::QEMU;
 use crate::drivers::spawn::{Confinement, User, spawn};
-use crate::drivers::vm::files::{INITRAMFS, KERNEL};
+use crate::drivers::vm::files::{self, IMAGE_DISK, INITRAMFS, KERNEL};
 use crate::drivers::vm::kvm;
 use crate::drivers::vm::shape::Shape;
 use crate::error::{Context, Result, ensure};
 use crate::resources::cgroup::Cgroup;
+use crate::resources::programs::QEMU;
 
 pub(super) struct Machine<'a> {
     pub(super) shape: Shape,
@@ -74,6 +74,10 @@ impl Machine<'_> {
         // Report write errors to the guest. By default a full disk would pause the VM, and nothing would
         // resume it.
         qemu.args(["-device", &format!("virtio-blk-device,drive={node},werror=report")]);
+        if files::image_disk(&guest.folder).is_some() {
+            let image = json!({ "driver": "file", "node-name": "image", "filename": IMAGE_DISK, "read-only": true, "locking": "off" });
+            qemu.args(["-blockdev", &image.to_string(), "-device", "virtio-blk-device,drive=image"]);
+        }
         let mac = Link::default().mac;
         qemu.args(["-netdev", &format!("tap,id=link,fd={}", tap.as_raw_fd())]);
         qemu.args(["-device", &format!("virtio-net-device,netdev=link,mac={mac}")]);

@@ -22,12 +22,12 @@ use self::saved_state::StateWriter;
 use self::stream::{WriteTracking, write_tracking};
 use super::console::Console;
 use super::guest::{Guest, Launch, Launched};
-use super::programs;
 use super::vm::disk::Disk;
 use super::vm::shape::Shape;
 use super::vm::{self, files};
 use crate::error::{Context, ErrorKind, Result};
 use crate::helper::Frozen;
+use crate::resources::programs;
 use crate::resources::storage::remove_folder;
 
 pub(super) async fn launch(launch: Launch<'_>) -> Result<Launched> {
@@ -113,7 +113,7 @@ pub(super) async fn snapshot(
         writer.commit().await?;
         let frozen = layers::seal_frozen(&mut disk, &merged)?;
         disk.link(&frozen, folder)?;
-        files::link_kernel(&guest.folder, folder)?;
+        files::link_read_only(&guest.folder, folder)?;
         shape.save(folder)
     };
     let saved = save.await.and(saved_state::kill_writer(guest).await);

@@ -10,10 +10,10 @@ use tokio::process::Command;
 use super::api::Call;
 use super::{DISK, Vmm};
 use crate::drivers::guest::Guest;
-use crate::drivers::programs;
-use crate::drivers::vm::files::{INITRAMFS, KERNEL};
+use crate::drivers::vm::files::{IMAGE_DISK, INITRAMFS, KERNEL};
 use crate::drivers::vm::shape::Shape;
 use crate::error::Result;
+use crate::resources::programs;
 
 const SOCKET: &str = "api.socket";
 const JAIL_URL: &str = "file://.";
@@ -37,15 +37,17 @@ fn command(_: &Guest) -> Result<Command> {
     Ok(vmm)
 }
 
-fn boot(shape: Shape) -> Vec<Call> {
+fn boot(shape: Shape, has_image_disk: bool) -> Vec<Call> {
     let link = Link::default();
+    // Without `image_type` the VMM would guess the format from the disk's first bytes, which the guest controls.
+    let mut disks = vec![json!({ "path": DISK, "image_type": "Raw" })];
+    disks
+        .extend(has_image_disk.then(|| json!({ "path": IMAGE_DISK, "image_type": "Raw", "readonly": true })));
     let config = json!({
         "cpus": { "boot_vcpus": shape.cpus, "max_vcpus": shape.cpus, "nested": false },
         "memory": { "size": shape.memory },
         "payload": { "kernel": KERNEL, "initramfs": INITRAMFS, "cmdline": "console=ttyS0 quiet printk.time=1" },
-        // Without `image_type` the VMM would guess the format from the disk's first bytes, which the guest
-        // controls.
-        "disks": [{ "path": DISK, "image_type": "Raw" }],
+        "disks": disks,
         "net": [{ "tap": link.tap, "mac": link.mac }],
         "serial": { "mode": "Tty" },
         "console": { "mode": "Off" },

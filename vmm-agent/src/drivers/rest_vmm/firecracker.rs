@@ -15,11 +15,11 @@ use tokio::process::Command;
 use super::api::Call;
 use super::{DISK, Vmm, jail};
 use crate::drivers::guest::Guest;
-use crate::drivers::programs;
-use crate::drivers::spawn::unshare_mounts;
-use crate::drivers::vm::files::{INITRAMFS, KERNEL};
+use crate::drivers::vm::files::{IMAGE_DISK, INITRAMFS, KERNEL};
 use crate::drivers::vm::shape::Shape;
 use crate::error::Result;
+use crate::resources::mount_namespace::unshare_mounts;
+use crate::resources::programs;
 
 const STATE: &str = "state";
 const MEMORY: &str = "memory";
@@ -82,7 +82,7 @@ fn allow_devices_and_programs(jailer: &mut Command, folder: &Path) -> io::Result
     Ok(())
 }
 
-fn boot(shape: Shape) -> Vec<Call> {
+fn boot(shape: Shape, has_image_disk: bool) -> Vec<Call> {
     let link = Link::default();
     let arguments =
         "console=ttyS0 quiet printk.time=1 reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
@@ -91,11 +91,14 @@ fn boot(shape: Shape) -> Vec<Call> {
     // guest's flushes.
     let disk = json!({ "drive_id": "root", "path_on_host": DISK, "is_root_device": false, "is_read_only": false, "cache_type": "Writeback" });
     let network = json!({ "iface_id": "eth0", "host_dev_name": link.tap, "guest_mac": link.mac });
-    vec![
+    let image = json!({ "drive_id": "image", "path_on_host": IMAGE_DISK, "is_root_device": false, "is_read_only": true });
+    let mut calls = vec![
         Call::put("/machine-config", json!({ "vcpu_count": shape.cpus, "mem_size_mib": shape.memory >> 20 })),
         Call::put("/boot-source", kernel),
         Call::put("/drives/root", disk),
         Call::put("/network-interfaces/eth0", network),
-        Call::put("/actions", json!({ "action_type": "InstanceStart" })),
-    ]
+    ];
+    calls.extend(has_image_disk.then(|| Call::put("/drives/image", image)));
+    calls.push(Call::put("/actions", json!({ "action_type": "InstanceStart" })));
+    calls
 }

@@ -46,7 +46,8 @@ pub(crate) struct Vmm {
     /// Relative to the jail, as are `saved_files`.
     socket: &'static str,
     saved_files: &'static [&'static str],
-    boot: fn(Shape) -> Vec<Call>,
+    /// The second argument is whether the VM has an OCI image's disk.
+    boot: fn(Shape, bool) -> Vec<Call>,
     /// The response must have a `state` field.
     describe: fn() -> Call,
     pause: fn() -> Call,
@@ -62,7 +63,7 @@ impl Vmm {
         (self.command)(guest)?;
         let Some(snapshot) = vm::prepare_folder(launch).await? else {
             let console = self.start(launch, Vec::new()).await?;
-            for call in (self.boot)(Shape::load(&guest.folder)?) {
+            for call in (self.boot)(Shape::load(&guest.folder)?, files::image_disk(&guest.folder).is_some()) {
                 if let Err(error) = self.call(guest, call).await {
                     bail!("{error}; its output: {}", console.failure_line().await);
                 }
@@ -127,7 +128,7 @@ impl Vmm {
             drop(frozen);
             storage::sync(&folder.join(DISK)).await?;
             self.commit_saved(guest, folder).await?;
-            files::link_kernel(&guest.folder, folder)?;
+            files::link_read_only(&guest.folder, folder)?;
             shape.save(folder)
         };
         let saved = save.await;
@@ -167,7 +168,8 @@ impl Vmm {
     async fn start(&self, Launch { guest, slot, .. }: Launch<'_>, saved: Vec<PathBuf>) -> Result<Console> {
         files::open_to_vmm(guest)?;
         let own = [files::KERNEL, files::INITRAMFS, DISK].map(|name| guest.folder.join(name));
-        let jail = Jail::build(guest, own.into_iter().chain(saved)).await?;
+        let jail =
+            Jail::build(guest, own.into_iter().chain(files::image_disk(&guest.folder)).chain(saved)).await?;
         // Create the tap device, but close this descriptor: the VMM opens the tap itself, by name.
         drop(slot.add_tap(Some(guest.uid)).await?);
         let user = (!self.drops_root_itself)

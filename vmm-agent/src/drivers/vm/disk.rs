@@ -14,7 +14,7 @@ use super::shape::Shape;
 use super::{files, qcow2};
 use crate::drivers::guest::Guest;
 use crate::error::{Context, Result, ensure};
-use crate::resources::storage;
+use crate::resources::{ext4, storage};
 
 pub(crate) struct Disk {
     folder: PathBuf,
@@ -54,6 +54,16 @@ impl Disk {
         files::make_writable(&draft, guest.uid)?;
         fs::rename(draft, guest.folder.join(name(0)))?;
         Ok(image.len())
+    }
+
+    /// Formats the guest's base layer, and returns its size.
+    pub(crate) async fn create_empty(guest: &Guest, Size(size): Size) -> Result<u64> {
+        let (size, draft) = (size.next_multiple_of(1 << 20), guest.folder.join("disk.draft"));
+        guest.reserve_disk(0)?;
+        ext4::format_growable(&draft, size).await?;
+        files::make_writable(&draft, guest.uid)?;
+        fs::rename(draft, guest.folder.join(name(0)))?;
+        Ok(size)
     }
 
     /// Gives a clone hard links to these layers, under an empty layer of its own.

@@ -5,7 +5,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::initramfs;
 use super::shape::SHAPE;
@@ -15,12 +15,14 @@ use crate::resources::storage::copy;
 
 pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const INITRAMFS: &str = "initramfs";
+/// The read-only disk of an OCI image.
+pub(crate) const IMAGE_DISK: &str = "image";
 const MODULES: &str = "modules";
-const PORTABLE_FILES: [&str; 5] = [KERNEL, INITRAMFS, SHAPE, "memory", "devices"];
+const PORTABLE_FILES: [&str; 6] = [KERNEL, INITRAMFS, IMAGE_DISK, SHAPE, "memory", "devices"];
 const PORTABLE_FOLDERS: [&str; 2] = [MODULES, "saved"];
 
 pub(crate) async fn copy_kernel(image: &Path, folder: &Path) -> Result<()> {
-    remove_kernel(folder);
+    remove_read_only(folder);
     copy(&image.join(KERNEL), &folder.join(KERNEL)).await?;
     if image.join(MODULES).exists() {
         copy(&image.join(MODULES), &folder.join(MODULES)).await?;
@@ -28,9 +30,11 @@ pub(crate) async fn copy_kernel(image: &Path, folder: &Path) -> Result<()> {
     make_read_only(&folder.join(KERNEL))
 }
 
-pub(crate) fn link_kernel(from: &Path, to: &Path) -> Result<()> {
-    remove_kernel(to);
+/// Shares what no VM changes: the kernel, its modules, and an OCI image's disk.
+pub(crate) fn link_read_only(from: &Path, to: &Path) -> Result<()> {
+    remove_read_only(to);
     fs::hard_link(from.join(KERNEL), to.join(KERNEL))?;
+    image_disk(from).into_iter().try_for_each(|disk| fs::hard_link(disk, to.join(IMAGE_DISK)))?;
     fs::create_dir(to.join(MODULES))?;
     for module in fs::read_dir(from.join(MODULES)).into_iter().flatten() {
         let module = module?;
@@ -39,8 +43,16 @@ pub(crate) fn link_kernel(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-fn remove_kernel(folder: &Path) {
-    let _ = (fs::remove_file(folder.join(KERNEL)), fs::remove_dir_all(folder.join(MODULES)));
+fn remove_read_only(folder: &Path) {
+    let _ = (
+        [KERNEL, IMAGE_DISK].map(|file| fs::remove_file(folder.join(file))),
+        fs::remove_dir_all(folder.join(MODULES)),
+    );
+}
+
+/// `None` unless the VM has an OCI image.
+pub(crate) fn image_disk(folder: &Path) -> Option<PathBuf> {
+    Some(folder.join(IMAGE_DISK)).filter(|disk| disk.exists())
 }
 
 /// Whether a path, relative to a sandbox's folder, names one of a VM's files. Only these files are migrated.
@@ -72,7 +84,7 @@ pub(crate) fn portable(folder: &Path) -> (Vec<String>, u64) {
 pub(crate) fn open_to_vmm(guest: &Guest) -> Result<()> {
     let initramfs = guest.folder.join(INITRAMFS);
     if !initramfs.exists() {
-        let archive = initramfs::build(&guest.folder.join(MODULES))?;
+        let archive = initramfs::build(&guest.folder.join(MODULES), image_disk(&guest.folder).is_some())?;
         fs::write(&initramfs, archive).context("cannot write the initramfs")?;
     }
     make_read_only(&initramfs)?;

@@ -3,15 +3,20 @@
 use std::path::Path;
 use std::{fs, io};
 
+use porthole_wire::helper::image_disk;
+
 use crate::helper::HELPER;
 
 const FOLDER: usize = 0o040_755;
 const PROGRAM: usize = 0o100_755;
 
-pub(super) fn build(modules: &Path) -> io::Result<Vec<u8>> {
+pub(super) fn build(modules: &Path, has_oci_image: bool) -> io::Result<Vec<u8>> {
     let mut archive = Vec::new();
     append(&mut archive, "init", PROGRAM, HELPER);
     append(&mut archive, "modules", FOLDER, &[]);
+    if has_oci_image {
+        append(&mut archive, image_disk::MARKER, PROGRAM, &[]);
+    }
     if modules.exists() {
         for module in fs::read_dir(modules)? {
             let module = module?;

@@ -1,6 +1,7 @@
 //! What all VM drivers share: preparing a sandbox's folder from an image or a snapshot, and checking for devices.
 //!
-//! An image is a folder with `kernel`, `root.img` (ext4) and, if the kernel needs them, `modules/`.
+//! An image is a folder with `kernel`, `root.img` (ext4) and, if the kernel needs them, `modules/`. A VM with an OCI
+//! image has that image as a second, read-only disk, and its own disk starts empty.
 
 pub(super) mod disk;
 pub(crate) mod files;
@@ -13,7 +14,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use porthole_config::Size;
-use porthole_config::sandbox::{DEFAULT_VM_MEMORY, Driver};
+use porthole_config::sandbox::{DEFAULT_OVERLAY_DISK, DEFAULT_VM_MEMORY, Driver};
+use porthole_wire::watch::Definition;
 use rustix::fs::Access;
 
 use self::disk::Disk;
@@ -38,17 +40,7 @@ pub(super) async fn prepare_folder(Launch { guest, definition, .. }: Launch<'_>)
         (false, Some(snapshot)) => {
             return prepare_clone(guest, guest.host.paths.snapshot(snapshot)).map(Some);
         }
-        (false, None) => {
-            let image = &definition.spec.image.clone().map_or_else(base_image, Ok)?;
-            for file in [files::KERNEL, ROOT_DISK] {
-                let exists = image.join(file).is_file();
-                ensure!(exists, "{image:?} is no image: it has no `{file}`, or that is a broken link");
-            }
-            // Firecracker boots only an uncompressed kernel.
-            let has_elf = definition.spec.driver == Driver::Firecracker && image.join(ELF_VARIANT).is_dir();
-            files::copy_kernel(&image.join(if has_elf { ELF_VARIANT } else { "" }), &guest.folder).await?;
-            Disk::copy_from(&image.join(ROOT_DISK), guest, resources.disk).await?
-        }
+        (false, None) => create_disk(guest, definition).await?,
     };
     let round_up = |size: Option<Size>| size.map(|Size(bytes)| bytes.next_multiple_of(1 << 20));
     let shape = Shape {
@@ -64,12 +56,35 @@ pub(super) async fn prepare_folder(Launch { guest, definition, .. }: Launch<'_>)
     Ok(None)
 }
 
+/// Gives a new VM its kernel and disk, and returns the disk's size.
+async fn create_disk(guest: &Guest, Definition { spec, oci_image, .. }: &Definition) -> Result<u64> {
+    let folder =
+        if oci_image.is_some() { guest.host.kernel.clone() } else { spec.image.as_ref().map(PathBuf::from) };
+    let folder = folder.map_or_else(base_image, Ok)?;
+    let require = |file: &str| {
+        ensure!(
+            folder.join(file).is_file(),
+            "{folder:?} is no image: it has no `{file}`, or that is a broken link"
+        );
+        Ok(folder.join(file))
+    };
+    require(files::KERNEL)?;
+    // Firecracker boots only an uncompressed kernel.
+    let has_elf = spec.driver == Driver::Firecracker && folder.join(ELF_VARIANT).is_dir();
+    files::copy_kernel(&folder.join(if has_elf { ELF_VARIANT } else { "" }), &guest.folder).await?;
+    let Some(image) = oci_image else {
+        return Disk::copy_from(&require(ROOT_DISK)?, guest, spec.resources.disk).await;
+    };
+    fs::hard_link(guest.host.images.disk_of(image)?, guest.folder.join(files::IMAGE_DISK))?;
+    Disk::create_empty(guest, spec.resources.disk.unwrap_or(DEFAULT_OVERLAY_DISK)).await
+}
+
 fn prepare_clone(guest: &Guest, snapshot: PathBuf) -> Result<PathBuf> {
     let shape =
         Shape::load(&snapshot).context("the snapshot that the sandbox is made from has been deleted")?;
     guest.reserve_disk(0)?;
     shape.save(&guest.folder)?;
-    files::link_kernel(&snapshot, &guest.folder).map(|()| snapshot)
+    files::link_read_only(&snapshot, &guest.folder).map(|()| snapshot)
 }
 
 /// The image that the package installs, for VMs that name none.
@@ -78,7 +93,7 @@ pub(crate) fn base_image() -> Result<PathBuf> {
     let image = program.ancestors().nth(2).unwrap_or(Path::new("/")).join(BASE_IMAGE);
     ensure!(
         image.is_dir(),
-        "there is no base image in {image:?}; install Porthole's package, or name an image with --image (`./dev image` builds one)"
+        "there is no base image in {image:?}; install Porthole's package, or name the folder that `./dev image` builds: with --image, or for OCI images in [host] kernel"
     );
     Ok(image)
 }

@@ -1,33 +1,33 @@
 //! A sandbox's specification: its driver, image, command, mounts and resources.
 
+mod mount;
+
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::mount::*;
 use crate::link::Link;
 use crate::settings::WebUrl;
-use crate::{EnvName, Invalid, Size};
+use crate::{Digest, EnvName, Invalid, Size};
 
 pub const DEFAULT_VM_MEMORY: u64 = 256 << 20;
 /// A `process` sandbox's default memory and disk are limits, not reservations.
 pub const DEFAULT_PROCESS_MEMORY: Size = Size(4 << 30);
 pub const DEFAULT_PROCESS_DISK: Size = Size(10 << 30);
+/// The disk of a VM with an OCI image, which holds what the VM writes. It takes only the space that is used.
+pub const DEFAULT_OVERLAY_DISK: Size = Size(10 << 30);
 pub const MIN_DISK: Size = Size(32 << 20);
-/// The home directory in a `process` sandbox.
-pub const HOME: &str = "/home/sandbox";
-
-/// The system folders of a `process` sandbox, at or below which nothing can be mounted.
-const RESERVED_PATHS: [&str; 9] =
-    ["/bin", "/dev", "/lib", "/lib32", "/lib64", "/proc", "/run", "/sbin", "/usr"];
 
 /// The greatest total size of a command and its environment variables.
 const MAX_LAUNCH_BYTES: usize = 96 * 1024;
 
+const MAX_MOUNTS: usize = 128;
 const MAX_CPUS: u8 = 64;
 const MAX_CPUS_OF_FIRECRACKER: u8 = 32;
 const MEMORY: RangeInclusive<Size> = Size(32 << 20)..=Size(1 << 40);
@@ -38,10 +38,21 @@ const MAX_DISK: Size = Size(1 << 43);
 pub struct Spec {
     #[serde(default)]
     pub driver: Driver,
-    /// The folder of a VM's kernel and root disk, on the host.
+    /// The name or source of an OCI image, or the folder of a VM's kernel and root disk.
     #[serde(default)]
-    #[schema(value_type = Option<String>)]
-    pub image: Option<PathBuf>,
+    pub image: Option<String>,
+    /// The digest of an OCI image's manifest. The sandbox keeps this image, whatever its name later stands for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_digest: Option<Digest>,
+    /// An OCI image's environment variables, which `env` overrides.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub image_env: BTreeMap<String, String>,
+    /// `USER[:GROUP]`: who runs the command, and by default every other program.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The working folder of the command, and by default of every other program.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
     /// The command to run at each start. The sandbox keeps running when the command exits.
     #[serde(default)]
     pub command: Vec<String>,
@@ -83,7 +94,7 @@ impl Resources {
         }
     }
 
-    fn check(self, driver: Driver) -> Result<(), Invalid> {
+    fn check(self, driver: Driver, has_oci_image: bool) -> Result<(), Invalid> {
         let max_cpus = if driver == Driver::Firecracker { MAX_CPUS_OF_FIRECRACKER } else { MAX_CPUS };
         if self.cpus.is_some_and(|cpus| !(1..=max_cpus).contains(&cpus)) {
             bail!("a sandbox can have 1 to {max_cpus} CPUs");
@@ -92,8 +103,8 @@ impl Resources {
             bail!("a sandbox can have {} to {} of memory", MEMORY.start(), MEMORY.end());
         }
         match self.disk {
-            Some(disk) if driver == Driver::Process && disk < MIN_DISK => {
-                bail!("a process sandbox's disk has at least {MIN_DISK}")
+            Some(disk) if disk < MIN_DISK && (driver == Driver::Process || has_oci_image) => {
+                bail!("this sandbox's disk needs at least {MIN_DISK}")
             }
             Some(disk) if disk > MAX_DISK => bail!("a disk can have up to {MAX_DISK}"),
             _ => Ok(()),
@@ -112,14 +123,23 @@ impl Spec {
     pub fn check(&self) -> Result<(), Invalid> {
         let driver = self.driver;
         match &self.image {
-            Some(_) if !driver.runs_vm() => {
-                bail!("the {driver} driver takes no image: choose the qemu driver")
-            }
-            Some(image) if !image.is_absolute() => bail!("the image {image:?} is not an absolute path"),
-            _ if driver != Driver::Process && !self.mounts.is_empty() => {
-                bail!("only the process driver has mounts")
+            Some(_) if driver == Driver::External => bail!("the external driver takes no image"),
+            Some(_) if self.image_digest.is_none() && !driver.runs_vm() => {
+                bail!("a folder is the image of a VM: choose the qemu driver, or name an OCI image")
             }
             _ => {}
+        }
+        if driver == Driver::External && !self.mounts.is_empty() {
+            bail!("the platform runs an external sandbox, so it has no mounts here");
+        }
+        if self.user.is_some() && self.has_host_root() {
+            bail!("a process sandbox has only one user, unless it has an image");
+        }
+        if self.cwd.as_ref().is_some_and(|cwd| !Path::new(cwd).is_absolute()) {
+            bail!("a sandbox's working folder must be an absolute path");
+        }
+        if self.mounts.len() > MAX_MOUNTS {
+            bail!("a sandbox can have {MAX_MOUNTS} mounts");
         }
         if driver != Driver::External && (self.hook.is_some() || self.link.is_some() || self.helper) {
             bail!("only the external driver takes a hook, a custom link or `helper`");
@@ -129,9 +149,36 @@ impl Spec {
             bail!("the platform runs an external sandbox, so it has no command, CPUs, memory or disk here");
         }
         self.link.iter().try_for_each(Link::check)?;
-        self.resources.check(self.driver)?;
-        self.mounts.iter().try_for_each(|mount| mount.check_target(&self.mounts))?;
-        check_arguments(self.command.iter().chain(self.env.values()))
+        self.resources.check(self.driver, self.image_digest.is_some())?;
+        self.mounts.iter().try_for_each(|mount| mount.check_target(&self.mounts, self.has_host_root()))?;
+        let of_image = self.image_env.iter().flat_map(|(name, value)| [name, value]);
+        check_arguments(
+            self.command
+                .iter()
+                .chain(self.env.values())
+                .chain(of_image)
+                .chain(&self.image)
+                .chain(&self.user)
+                .chain(&self.cwd),
+        )
+    }
+
+    /// Whether the sandbox is a VM that Porthole can copy or take from its host. A mount ties a VM to the host.
+    pub fn is_portable(&self) -> bool {
+        self.driver.runs_vm() && self.mounts.is_empty()
+    }
+
+    /// Whether a host of release 0.1.0 would misread this specification.
+    pub fn needs_version_2(&self) -> bool {
+        let is_new = |mount: &Mount| self.driver.runs_vm() || mount.access == Access::Protected;
+        self.image_digest.is_some()
+            || self.user.is_some()
+            || self.cwd.is_some()
+            || self.mounts.iter().any(is_new)
+    }
+
+    fn has_host_root(&self) -> bool {
+        self.driver == Driver::Process && self.image_digest.is_none()
     }
 }
 
@@ -199,57 +246,6 @@ impl FromStr for Hook {
     }
 }
 
-/// A host folder or file that a sandbox sees, written `HOST:GUEST[:ro]`.
-#[derive(Debug, Clone, PartialEq, Eq, Display)]
-#[display("{}:{}{}", host.display(), guest.display(), if *read_only { ":ro" } else { "" })]
-pub struct Mount {
-    pub host: PathBuf,
-    pub guest: PathBuf,
-    pub read_only: bool,
-}
-
-written_as_text!(Mount, "a mount written HOST:GUEST or HOST:GUEST:ro, with absolute paths");
-
-impl Mount {
-    /// Root creates a mount's parent folders at each start, so the guest must not be able to plant a symlink
-    /// among those folders.
-    fn check_target(&self, all: &[Self]) -> Result<(), Invalid> {
-        let target = &self.guest;
-        if let Some(reserved) = RESERVED_PATHS.iter().find(|reserved| target.starts_with(reserved)) {
-            bail!(
-                "cannot mount at {target:?}: {reserved} is the system's; choose a place such as /app or /opt/app"
-            );
-        }
-        if target.starts_with(HOME) && target.ancestors().nth(2).is_some_and(|above| above.starts_with(HOME))
-        {
-            bail!("cannot mount at {target:?}: in {HOME}, a mount can only be one level down");
-        }
-        match all.iter().find(|other| !std::ptr::eq(*other, self) && target.starts_with(&other.guest)) {
-            Some(other) => bail!("cannot mount at {target:?}: it lies in the mount at {:?}", other.guest),
-            None => Ok(()),
-        }
-    }
-}
-
-impl FromStr for Mount {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let (host, guest, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
-            [host, guest] | [host, guest, "rw"] => (Path::new(host), Path::new(guest), false),
-            [host, guest, "ro"] => (Path::new(host), Path::new(guest), true),
-            _ => bail!("{text:?} is not a mount: write HOST:GUEST or HOST:GUEST:ro"),
-        };
-        if text.contains('\0') || !host.is_absolute() || !guest.is_absolute() {
-            bail!("{text:?} is not a mount: both paths must be absolute");
-        }
-        if guest.parent().is_none() || guest.components().any(|part| part == Component::ParentDir) {
-            bail!("{text:?} is not a mount: the guest's path must lie below /, with no ..");
-        }
-        Ok(Self { host: host.into(), guest: guest.into(), read_only })
-    }
-}
-
 displayed_as_serialized!(Driver);
 
 #[cfg(test)]
@@ -257,38 +253,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn mounts_read_back_as_written() {
-        for text in ["/srv/app:/app", "/srv/app:/app:ro"] {
-            assert_eq!(text.parse::<Mount>().unwrap().to_string(), text);
-        }
-        for bad in ["/a", "a:/b", "/a:b", "/a:/", "/a:/b/../..", "/a:/b:rx"] {
-            assert!(bad.parse::<Mount>().is_err(), "{bad}");
-        }
-    }
-
-    #[test]
-    fn no_mount_has_parent_folders_that_the_guest_can_write() {
-        let check = |targets: &[&str]| {
-            Spec {
-                mounts: targets.iter().map(|target| format!("/host:{target}").parse().unwrap()).collect(),
-                ..Spec::default()
-            }
-            .check()
-        };
-        assert_eq!(check(&["/home/sandbox/app", "/opt/deep/down", "/user"]), Ok(()));
-        for bad in [&["/home/sandbox/a/b"][..], &["/a/b", "/a"], &["/a", "/a"], &["/run"], &["/usr/src/app"]]
-        {
-            assert!(check(bad).is_err(), "{bad:?}");
-        }
-    }
-
-    #[test]
     fn a_driver_is_given_only_what_it_can_use() {
         let vm = Spec { driver: Driver::Qemu, image: Some("/image".into()), ..Spec::default() };
         assert_eq!(vm.check(), Ok(()));
         assert!(Spec { image: None, ..vm.clone() }.check().is_ok());
         assert!(Spec { driver: Driver::Process, ..vm.clone() }.check().is_err());
-        assert!(Spec { mounts: vec!["/a:/b".parse().unwrap()], ..vm.clone() }.check().is_err());
+        assert!(Spec { mounts: vec!["/a:/usr".parse().unwrap()], ..vm.clone() }.check().is_ok());
+        assert!(Spec { user: Some("root".into()), ..Spec::default() }.check().is_err());
         assert!(Spec { command: vec!["a\0".into()], ..vm }.check().is_err());
     }
 }

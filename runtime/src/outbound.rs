@@ -1,10 +1,14 @@
-//! The client for `[gateway] proxy`, an HTTP proxy that some networks require for all outgoing traffic.
+//! How the gateway and image pulls reach the outside: `[gateway] resolvers`, and `[gateway] proxy`, an HTTP proxy that
+//! some networks require for all outgoing traffic.
 
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig};
+use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::{Resolver, TokioResolver};
 use http::HeaderValue;
 use porthole_config::{Host, HostPattern, settings};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,14 +16,14 @@ use tokio::net::TcpStream;
 
 const MAX_RESPONSE_HEAD_BYTES: usize = 16 * 1024;
 
-pub(super) struct Proxy {
-    pub(super) url: settings::ProxyUrl,
+pub struct Proxy {
+    pub url: settings::ProxyUrl,
     settings: settings::Gateway,
-    pub(super) authorization: Option<HeaderValue>,
+    pub authorization: Option<HeaderValue>,
 }
 
 impl Proxy {
-    pub(super) fn new(settings: &settings::Gateway) -> Result<Option<Self>> {
+    pub fn new(settings: &settings::Gateway) -> Result<Option<Self>> {
         let Some(url) = settings.proxy.clone() else { return Ok(None) };
         let authorization = settings.proxy_credentials.as_ref().map(|path| {
             let text =
@@ -31,7 +35,7 @@ impl Proxy {
         Ok(Some(Self { url, settings: settings.clone(), authorization: authorization.transpose()? }))
     }
 
-    pub(super) fn handles(&self, host: &Host) -> bool {
+    pub fn handles(&self, host: &Host) -> bool {
         let settings::Gateway { direct_hosts, direct_cidrs, .. } = &self.settings;
         !match host {
             Host::Name(name) => {
@@ -41,16 +45,12 @@ impl Proxy {
         }
     }
 
-    pub(super) fn resolves(&self, host: &Host) -> bool {
+    pub fn resolves(&self, host: &Host) -> bool {
         self.settings.proxy_resolves && host.name().is_some() && self.handles(host)
     }
 
     /// Connects to the proxy. With `tunnel`, also opens a CONNECT tunnel to that `host:port`.
-    pub(super) async fn connect(
-        &self,
-        addresses: &[SocketAddr],
-        tunnel: Option<String>,
-    ) -> Result<TcpStream> {
+    pub async fn connect(&self, addresses: &[SocketAddr], tunnel: Option<String>) -> Result<TcpStream> {
         let mut stream = TcpStream::connect(addresses).await.context("the proxy cannot be reached")?;
         let Some(target) = tunnel else { return Ok(stream) };
         let authorization = self.authorization.iter().flat_map(HeaderValue::to_str);
@@ -72,4 +72,23 @@ impl Proxy {
             status => bail!("the proxy responded with {status}"),
         }
     }
+}
+
+pub fn resolver(settings: &settings::Gateway) -> Result<TokioResolver> {
+    let mut builder = if settings.resolvers.is_empty() {
+        Resolver::builder_tokio()
+            .context("cannot read the system's resolvers; name some in [gateway] resolvers")?
+    } else {
+        let servers = settings.resolvers.iter().map(|settings::Resolver(address)| {
+            let mut server = NameServerConfig::udp_and_tcp(address.ip());
+            server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+            server
+        });
+        let config = ResolverConfig::from_name_servers(servers.collect());
+        let mut builder = Resolver::builder_with_config(config, TokioRuntimeProvider::default());
+        builder.options_mut().use_hosts_file = ResolveHosts::Never;
+        builder
+    };
+    builder.options_mut().ip_strategy = LookupIpStrategy::Ipv4thenIpv6;
+    Ok(builder.build()?)
 }

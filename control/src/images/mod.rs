@@ -1,0 +1,8 @@
+//! Gets images onto hosts, and has hosts collect the images that are no longer wanted.
+//!
+//! Control downloads and the host unpacks, so that no root process talks to a registry, and no host sees credentials.
+
+pub(crate) mod collector;
+pub(crate) mod host_cache;
+pub(crate) mod progress;
+pub(crate) mod pull;
