@@ -50,12 +50,8 @@ fn limits_hold_under_the_service_even_after_systemd_has_had_no_use_for_the_contr
 fn limits_hold_and_a_vm_uses_kvm_without_root_in_a_scope_that_systemd_delegates() {
     require_emulated_host();
     let mut world = World::new();
-    shell(&format!(
-        "id tester || useradd --create-home --uid 2000 --groups kvm tester; loginctl enable-linger tester
-         systemctl start user@2000; chown -R tester: {:?}",
-        world.path("")
-    ))
-    .ok();
+    log_in_tester();
+    world.sh("chown -R tester: .");
     let as_user = |world: &World, arguments: &str| {
         let mut command = Command::new("setpriv");
         let scope = "--reuid tester --regid tester --init-groups systemd-run --user --scope --property Delegate=yes porthole";

@@ -3,6 +3,7 @@
 
 mod limits;
 mod podman;
+mod run;
 mod service;
 
 use std::ops::Deref;
@@ -16,6 +17,12 @@ fn require_emulated_host() {
         std::env::var_os("PORTHOLE_TEST_HOST").is_some(),
         "this test changes its machine: run ./dev hosts"
     );
+}
+
+/// Makes the ordinary user `tester`, whose id is 2000, and starts that user's systemd.
+fn log_in_tester() {
+    let add = "id tester || useradd --create-home --uid 2000 --groups kvm tester";
+    shell(&format!("{add}; loginctl enable-linger tester; systemctl start user@2000")).ok();
 }
 
 /// A world whose Porthole is the package's systemd service, moved into the test's network namespace.

@@ -17,8 +17,9 @@ mkdir "$target/debug"
 ln -s /usr/bin/porthole "$target/debug/porthole"
 export PORTHOLE_TEST_IMAGE=/usr/share/porthole/image PORTHOLE_TEST_HOST=emulated
 
-for_every_vmm=(drivers::vm hosts::service::the_main_job lifecycle::a_vm_that_reboots)
-[[ $suite != full ]] || for_every_vmm+=(lifecycle::vm forks:: sleep::hibernation sleep::writes cluster::migration archives_a_vm)
+for_every_vmm=(drivers::vm hosts::service::the_main_job lifecycle::a_vm_that_reboots images::running::vm mounts::vm::a_private)
+[[ $suite != full ]] || for_every_vmm+=(lifecycle::vm forks:: sleep::hibernation sleep::writes cluster::migration archives_a_vm
+    a_vm_shares_its_image)
 # These tests are about disk layers, or about copying a VM while it runs.
 for_qemu_only=(repeated_snapshots a_vm_responds_during_a_fork a_failed_migration between_prepare_and_commit)
 once=(hosts:: drivers::process drivers::external isolation::resources the_accelerator_is_shown)
