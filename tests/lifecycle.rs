@@ -67,7 +67,7 @@ fn a_sandbox_that_dies_is_shown_as_failed_and_started_by_a_visitor(driver: Drive
     // The process to kill is the VMM, or the guest's init.
     let is_first = |pid: &u32| {
         fs::read_to_string(format!("/proc/{pid}/comm"))
-            .is_ok_and(|name| driver.runs_vm() || name.starts_with("porthole"))
+            .is_ok_and(|name| driver.runs_vm() || name.trim() == "helper")
     };
     signal(web.processes().into_iter().find(is_first).unwrap(), Signal::KILL);
 

@@ -43,6 +43,10 @@ pub(crate) fn bring_up() -> io::Result<()> {
         symlink(format!("/proc/self/{target}"), format!("/dev/{link}"))?;
     }
     fs::create_dir_all("/root")?;
+    // Some OCI images have no /tmp.
+    if fs::create_dir("/tmp").is_ok() {
+        rustix::fs::chmod("/tmp", rustix::fs::Mode::from_raw_mode(0o1777))?;
+    }
     network::configure().map_err(|error| io::Error::other(format!("cannot configure eth0: {error}")))
 }
 

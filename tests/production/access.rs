@@ -43,6 +43,7 @@ impl<'a> ApiKey<'a> {
 
 #[test]
 fn each_route_admits_exactly_the_expected_key_roles() {
+    const IN_GUEST: [&str; 4] = ["/files", "/processes", "/output", "/refused-changes"];
     let world = World::start();
     let keys =
         ["r --role read-only", "s --role sandboxes", "p --role policy", "t --role admin --for-tenant acme"];
@@ -57,9 +58,10 @@ fn each_route_admits_exactly_the_expected_key_roles() {
                 _ if starts(&["/backup", "/hook-secret", "/master-key", "/recovery-key"]) => "",
                 _ if starts(&["/keys", "/audit"]) => "t",
                 "GET" if starts(&["/metrics", "/stats", "/certificates", "/signing-keys", "/hosts"]) => "rsp",
+                _ if IN_GUEST.iter().any(|part| path.contains(part)) => "st",
                 _ if method == "GET" || path.ends_with("/explain") => "rspt",
                 _ if starts(&["/ca", "/ceiling", "/signing-keys", "/hosts"]) => "",
-                _ if starts(&["/sandboxes", "/snapshots"]) => "st",
+                _ if starts(&["/sandboxes", "/snapshots", "/image"]) => "st",
                 _ if starts(&["/quarantine"]) => "spt",
                 _ => "pt",
             };

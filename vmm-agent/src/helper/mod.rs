@@ -59,7 +59,9 @@ pub(crate) async fn run(
         let Negotiated { connection, version } = negotiate(slot, helper).await?;
         (helper, job) = (connection, if version == 1 { version_1::translate(job)? } else { job });
     }
-    exchange(&mut helper, Request::Exec { job, env: environment(definition) }).await.map(|_| helper)
+    let request = Request::Exec { job, env: environment(definition) };
+    let Reply::Done = exchange(&mut helper, request).await? else { bail!("{NO_RESPONSE}") };
+    Ok(helper)
 }
 
 /// Has a VM mount a FUSE file system. Returns the connection that carries its messages, and the (uid, gid) of the
