@@ -7,14 +7,17 @@ import os
 import ssl
 import sys
 from contextlib import ExitStack
+from io import BytesIO
 from typing import TypeVar
 
 import httpx
 from porthole_client import AuthenticatedClient
+from porthole_client.api.files import read_file, write_file
 from porthole_client.api.previews import create_token
 from porthole_client.api.sandboxes import create_sandbox, delete_sandbox, fork, get_sandbox, set_state
 from porthole_client.api.system import get_root_certificate
 from porthole_client.models import Driver, Goal, NewForks, NewSandbox, NewToken, Problem, StateChange
+from porthole_client.types import File
 
 # The page differs at each boot, so a second VM that serves the same page must be a fork.
 APP = "echo boot $(cat /proc/sys/kernel/random/uuid) >index.html; exec httpd -f -p 3000"
@@ -55,6 +58,10 @@ def main(image: str) -> None:
         sandbox = unwrap(create_sandbox.sync(client=api, body=new))
         cleanup.callback(delete, sandbox.name)
         print(f"created {sandbox.name}: {sandbox.state}")
+
+        written = unwrap(write_file.sync(sandbox.name, client=api, path="notes/today", body=File(BytesIO(b"hello"))))
+        contents = unwrap(read_file.sync(sandbox.name, client=api, path="notes/today")).payload.read().decode()
+        print(f"its file has {written.size} bytes: {contents}")
 
         link = link_to(sandbox.name)
         print(f"its link serves: {visit(api, link)}")

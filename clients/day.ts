@@ -50,6 +50,11 @@ try {
   created.push(name);
   console.log(`created ${name}: ${state}`);
 
+  const params = { path: { name }, query: { path: "notes/today" } };
+  const written = unwrap(await api.PUT("/v1/sandboxes/{name}/files", { params, body: "hello", bodySerializer: (body) => body }));
+  const contents = unwrap(await api.GET("/v1/sandboxes/{name}/files", { params, parseAs: "text" }));
+  console.log(`its file has ${written.size} bytes: ${contents}`);
+
   const link = await linkTo(name);
   console.log(`its link serves: ${await visit(link)}`);
 

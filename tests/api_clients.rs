@@ -34,6 +34,7 @@ fn run_lifecycle_example(interpreter: &str, example: &str) {
         output.lines().collect::<Vec<_>>(),
         [
             "created day: running",
+            "its file has 5 bytes: hello",
             format!("its link serves: boot {boot}").as_str(),
             "paused, wakes: 0",
             "running after a visit, wakes: 1",

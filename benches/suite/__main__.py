@@ -8,7 +8,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from . import cluster, egress, previews, processes, report, scale, soak, transports, vms
+from . import cluster, egress, images, previews, processes, report, scale, soak, transports, vms
 from .environment import Environment, Tools
 from .results import Comparison, Figure
 
@@ -39,6 +39,7 @@ SEPARATE = {
     "revocation": cluster.revocation,
     "five-million": cluster.five_million,
     "creations": cluster.creations,
+    "images": images.creation,
     "soak": soak.soak,
 }
 BENCHMARKS = MAIN | SEPARATE

@@ -71,7 +71,7 @@ class Machine:
             {settings}
             api.listen = "{self.api}"
             gateway.extra_roots = ["root.pem"]
-            host = {{ first_uid = {0x7100_0000 + number * 0x20_0000}, memory = "1000GB" }}
+            host = {{ first_uid = {0x7100_0000 + number * 0x20_0000}, memory = "1000GB", kernel = "{env.tools.image}" }}
             [edge]
             domain = "{DOMAIN}"
             https = "{self.https}"
