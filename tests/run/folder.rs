@@ -19,7 +19,9 @@ fn assert_worked(world: &World, outcome: &Outcome) {
     );
     let project = world.path("project").display().to_string();
     for line in [
-        format!("protected, and left unchanged: {project}/.git/hooks/pre-commit, {project}/.git/config\n"),
+        format!(
+            "protected, and left unchanged: {project}/.git/hooks/pre-commit, {project}/.git/config.lock\n"
+        ),
         format!("not made setuid or setgid: {project}/new/program\n"),
         "refused: www.example.test (".into(),
     ] {
@@ -62,6 +64,10 @@ fn an_image_supplies_the_tools_and_its_own_command_does_not_run() {
         world.sh("cd project; ls; cat made; stat -c %u made"),
         format!("made\nnotes.txt\napp app\n{OWNER}\n")
     );
+    world.derive_image("homeless", "true", "--config.user 4000:4000");
+    let identity =
+        run(&world, "--image oci:../layout:homeless", "touch ~/mine; cat ~/.config/git/config").run();
+    assert_contains(&identity.ok(), "abc@example.test");
 }
 
 #[test]
@@ -83,6 +89,35 @@ fn the_callers_tools_are_there_without_the_credentials_beside_them() {
         run(&world, "", &script).env("PATH", path).env("SOME_TOKEN", "secret").run().ok(),
         "linked\nplain\ndata\n"
     );
+}
+
+#[test]
+fn a_link_in_the_folder_brings_none_of_the_callers_folders_in() {
+    let world = new_machine();
+    let (home, project) =
+        (world.path("home").display().to_string(), world.path("project").display().to_string());
+    world.sh(&format!(
+        "mkdir -p home/.ssh home/other/bin home/other/lib home/tools project/bin; echo secret | tee home/.ssh/key home/other/lib/key
+         cp /bin/true home/other/bin; ln -s {home}/other/bin/true project/bin; ln -s {project}/bin/true home/tools
+         ln -s {home}/.ssh project/venv; ln -s {project}/venv home/indirect"
+    ));
+    let path = format!("{project}/venv:{project}/bin:{home}/indirect:{home}/tools:/usr/bin:/bin");
+    let mut command = run(&world, "", &format!("grep -Rs secret {home} || echo none"));
+    assert_eq!(command.env("PATH", path).env("PYENV_ROOT", format!("{project}/venv")).run().ok(), "none\n");
+}
+
+#[test]
+fn hooks_are_protected_where_a_config_outside_the_folder_names_them() {
+    let world = new_machine();
+    world.sh(
+        "chown -R 0:0 project; cd project; git worktree add -q ../linked; mkdir -p tools/hooks ../linked/tools/hooks
+         git config include.path ../../included; git config --file ../included core.hooksPath tools/hooks",
+    );
+    for (folder, hook) in [("linked", "tools/hooks/pre-commit"), ("project/tools", "hooks/pre-commit")] {
+        let script = format!("touch ordinary; touch {hook} || echo refused");
+        let mut command = in_project(&world, "run --driver process sh -ec");
+        assert_eq!(command.arg(script).current_dir(world.path(folder)).run().ok(), "refused\n");
+    }
 }
 
 #[test]

@@ -37,24 +37,30 @@ pub(super) struct Tools {
 impl Tools {
     pub(super) fn of_caller(program: &str, workspace: &Workspace, driver: Driver) -> Self {
         let home = env::home_dir().and_then(|home| home.canonicalize().ok()).unwrap_or_default();
-        let path = env::var_os("PATH").unwrap_or_default();
-        let path = env::split_paths(&path).filter(|folder| folder.is_absolute()).flat_map(fs::canonicalize);
-        let path = Vec::from_iter(path.filter(|folder| !folder.starts_with(WINDOWS_DRIVE)));
+        // An earlier guest could have pointed a link in the workspace at any of the user's folders.
+        let is_trusted = |path: &PathBuf| !workspace.is_on_the_way_to(path);
+        let entries = env::var_os("PATH").unwrap_or_default();
+        let entries = env::split_paths(&entries).filter(|folder| folder.is_absolute());
+        let entries = Vec::from_iter(entries.filter(|folder| !folder.starts_with(WINDOWS_DRIVE)));
+        let path = Vec::from_iter(entries.iter().cloned().filter(is_trusted).flat_map(fs::canonicalize));
         let mut env = Vec::from_iter(
-            env::join_paths(&path).ok().and_then(|path| Some(("PATH", path.into_string().ok()?))),
+            env::join_paths(entries.iter().flat_map(fs::canonicalize))
+                .ok()
+                .and_then(|path| Some(("PATH", path.into_string().ok()?))),
         );
 
         // The program comes first, so that it is among the folders that fit.
         let own = if program.contains('/') {
-            vec![program.into()]
+            vec![workspace.folder.join(program)]
         } else {
             Vec::from_iter(path.iter().map(|folder| folder.join(program)))
         };
-        let mut wanted = Vec::from_iter(own.iter().flat_map(|program| needed_by_program(program, &home)));
+        let mut wanted = Vec::from_iter(
+            own.into_iter().filter(is_trusted).flat_map(|program| needed_by_program(&program, &home)),
+        );
         for (variable, default) in MANAGERS {
-            if let Ok(folder) =
-                env::var_os(variable).map_or_else(|| home.join(default), PathBuf::from).canonicalize()
-            {
+            let folder = env::var_os(variable).map_or_else(|| home.join(default), PathBuf::from);
+            if let Some(Ok(folder)) = Some(folder).filter(is_trusted).map(fs::canonicalize) {
                 env.push((variable, folder.display().to_string()));
                 wanted.push(folder);
             }
@@ -68,8 +74,9 @@ impl Tools {
             .flatten();
         wanted.extend(
             entries
-                .filter(|entry| entry.path().is_symlink())
-                .flat_map(|link| needed_by_program(&link.path(), &home)),
+                .map(|entry| entry.path())
+                .filter(|entry| entry.is_symlink() && is_trusted(entry))
+                .flat_map(|link| needed_by_program(&link, &home)),
         );
 
         let overlaps_workspace = |tool: &Path| {
@@ -81,6 +88,7 @@ impl Tools {
             !is_system(tool)
                 && !home.starts_with(tool)
                 && !overlaps_workspace(tool)
+                && is_trusted(tool)
                 && read_only(tool).is_some_and(|mount| mount.fits_any_guest())
         });
         let mut seen = BTreeSet::new();

@@ -11,6 +11,8 @@ use super::report::notice;
 
 /// Where the folder is in the guest, if its own path is taken there.
 const FALLBACK: &str = "/workspace";
+/// As many as Linux follows in one path.
+const MAX_LINKS: usize = 40;
 
 pub(super) struct Workspace {
     pub(super) folder: PathBuf,
@@ -58,6 +60,22 @@ impl Workspace {
         })
     }
 
+    /// Whether resolving `path` looks at anything that a guest can write.
+    pub(super) fn is_on_the_way_to(&self, path: &Path) -> bool {
+        let mut pending = vec![path.to_owned()];
+        for _ in 0..MAX_LINKS {
+            let Some(path) = pending.pop() else { return false };
+            for step in path.ancestors() {
+                let Some(Ok(parent)) = step.parent().map(fs::canonicalize) else { continue };
+                if self.mounts.iter().any(|mount| parent.starts_with(&mount.host)) {
+                    return true;
+                }
+                pending.extend(fs::read_link(step).map(|target| parent.join(target)));
+            }
+        }
+        true
+    }
+
     /// The guest's git config. It has the user's name and address, and nothing else of the user's.
     pub(super) fn git_config(&self) -> String {
         let own = |key: &str, default: &str| {
@@ -79,8 +97,8 @@ impl Workspace {
     }
 }
 
-/// The `.git` folder of the repository of which `folder` is a linked work tree. The folder's own word for that is not
-/// enough: the repository must point back at it.
+/// The `.git` folder of the repository of which `folder` is a linked work tree. The folder's `.git` file is
+/// untrusted, so the repository must point back at it.
 fn main_repository(folder: &Path) -> Option<PathBuf> {
     let follow = |file: PathBuf, prefix: &str| {
         let text = file.is_file().then(|| fs::read_to_string(&file).ok())??;

@@ -61,8 +61,12 @@ const SETTINGS: &[&str] = &[
 const SETTINGS_SUFFIX: &str = ".code-workspace";
 /// Published packages often include their authors' settings, which no tool reads there.
 const PACKAGE_FOLDERS: [&str; 2] = ["node_modules", "site-packages"];
-/// What git obeys in a repository's folder. `commondir` redirects to another such folder.
-const GIT_SETTINGS: [&str; 4] = ["commondir", "config", "config.worktree", "hooks"];
+/// What git obeys in a repository's folder. `commondir` redirects to another such folder, and the host's git renames a
+/// lock file to become the config.
+const GIT_SETTINGS: [&str; 6] =
+    ["commondir", "config", "config.lock", "config.worktree", "config.worktree.lock", "hooks"];
+/// git takes a folder for a repository only if it has one of these.
+const REPOSITORY_MARKERS: [&str; 2] = ["commondir", "objects"];
 /// In these, `config` or `hooks` is the name of a branch.
 const GIT_DATA: [&str; 3] = ["logs", "objects", "refs"];
 
@@ -123,14 +127,14 @@ impl Protection {
             || is_one_of(name, &[".git"])
             || self.referenced.iter().any(|referenced| path.starts_with(referenced))
             || (is_in_work_tree && path.ancestors().any(is_in_bare_repository));
-        // git takes any folder that has a HEAD for a repository, and obeys the `config` beside it.
+        // git takes any folder that has a HEAD for a repository, and obeys the `config` beside it. Removing a
+        // HEAD would end that config's protection.
         let makes_repository = is_in_work_tree && name == "HEAD";
         !is_protected
             && match change {
                 Change::Modify => true,
                 Change::CreateFolder | Change::CreateFile => !makes_repository,
-                Change::Replace => !makes_repository && !leads_to_referenced(),
-                Change::Remove => !leads_to_referenced(),
+                Change::Replace | Change::Remove => !makes_repository && !leads_to_referenced(),
             }
     }
 
@@ -149,6 +153,7 @@ impl Protection {
             Zone::GitTop if is_one_of(name, &GIT_DATA) => Zone::GitData,
             Zone::GitTop | Zone::GitOther if is_one_of(name, &GIT_SETTINGS) => Zone::Protected,
             Zone::GitTop => Zone::GitOther,
+            Zone::GitData if is_one_of(name, &REPOSITORY_MARKERS) => Zone::Protected,
             Zone::Ordinary | Zone::Packages | Zone::GitData | Zone::GitOther => zone,
         })
     }
@@ -179,7 +184,12 @@ mod tests {
         for (path, change) in [
             (".git", Remove),
             (".git/config", Replace),
+            (".git/config.lock", Modify),
             (".git/commondir", CreateFile),
+            (".git/objects/planted/objects", CreateFolder),
+            (".git/logs/commondir", CreateFile),
+            ("bare/HEAD", Remove),
+            ("bare/config.lock", Remove),
             (".git/hooks/pre-commit", CreateFile),
             (".git/modules/refs/config", Modify),
             (".git/worktrees/a/config.worktree", CreateFile),

@@ -1,6 +1,7 @@
 //! Finds the ordinary paths that protected files refer to, and that must therefore be protected too: the targets of
 //! links, and the hooks and included files that a git config names.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -17,23 +18,34 @@ const PATH_KEYS: &str = r"^(core\.(hookspath|fsmonitor)|include\.path|includeif\
 pub(super) fn protect_all(root: &Path, protection: &mut Protection) {
     // Each is a path to search and, if it is a git config, the work tree that the config is for.
     let mut pending = vec![(root.to_owned(), None)];
-    while let Some((start, work_tree)) = pending.pop() {
-        let found = match work_tree {
-            Some(work_tree) => named_in_git_config(&start, work_tree),
-            None => search(root, &start, protection, &mut pending),
+    pending.extend(root.ancestors().flat_map(configs_of));
+    let mut seen = BTreeSet::new();
+    while let Some(reference) = pending.pop() {
+        let found = match reference {
+            _ if !seen.insert(reference.clone()) => continue,
+            (config, Some(work_tree)) => named_in_git_config(&config, work_tree),
+            (start, None) => search(root, &start, protection, &mut pending),
         };
         for (path, work_tree) in found {
             for path in [Some(normalise(&path)), path.canonicalize().ok()].into_iter().flatten() {
-                let is_new = path.strip_prefix(root).is_ok_and(|relative| protection.add(relative.into()));
-                pending.extend(
-                    [None, work_tree.clone()]
-                        .map(|work_tree| (path.clone(), work_tree))
-                        .into_iter()
-                        .filter(|_| is_new),
-                );
+                if path.strip_prefix(root).is_ok_and(|relative| protection.add(relative.into())) {
+                    pending.push((path.clone(), None));
+                }
+                pending.extend(work_tree.clone().map(|work_tree| (path, Some(work_tree))));
             }
         }
     }
+}
+
+/// The configs of the repository whose work tree is `folder`. Those of a linked work tree are elsewhere.
+fn configs_of(folder: &Path) -> [Reference; 2] {
+    let follow = |file: &Path, prefix: &str| {
+        let text = file.is_file().then(|| fs::read_to_string(file).ok())??;
+        Some(file.with_file_name("").join(text.strip_prefix(prefix)?.trim_end()))
+    };
+    let own = follow(&folder.join(".git"), "gitdir: ").unwrap_or_else(|| folder.join(".git"));
+    let common = follow(&own.join("commondir"), "").unwrap_or_else(|| own.clone());
+    [common.join("config"), own.join("config.worktree")].map(|config| (config, Some(folder.into())))
 }
 
 type Reference = (PathBuf, Option<PathBuf>);
@@ -58,6 +70,9 @@ fn search(
             || !protection.allows(&relative(path), Change::Remove, |path| root.join(path).exists());
         if entry.path_is_symlink() && is_protected() {
             targets.extend(fs::read_link(path).map(|target| (path.with_file_name("").join(target), None)));
+        }
+        if entry.file_name() == ".git" {
+            configs.extend(configs_of(&path.with_file_name("")));
         }
         if is_config && is_protected() {
             let git_folder = path.ancestors().find(|folder| folder.ends_with(".git"));
