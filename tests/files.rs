@@ -107,9 +107,9 @@ fn a_write_that_is_cut_off_or_does_not_fit_changes_nothing() {
         (TcpStream::connect("127.0.0.1:7070").unwrap(), world.read("state/control/api-key"));
     let head = format!("Host: api\r\nAuthorization: Bearer {}\r\nContent-Length: 1000", key.trim());
     write!(upload, "PUT /v1/sandboxes/box/files?path=file HTTP/1.1\r\n{head}\r\n\r\npartial").unwrap();
-    eventually("the write has begun", || state().contains("draft"));
+    eventually("the write has begun", || state().contains("porthole-tmp"));
     drop(upload);
-    eventually("the draft is gone", || state() == "file\nold\n");
+    eventually("the temporary file is gone", || state() == "file\nold\n");
 
     shell(&format!("truncate -s 64M {:?}", world.path("large"))).ok();
     world.cli("cp large box:file").refused("No space left");

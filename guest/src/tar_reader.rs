@@ -9,18 +9,26 @@ use std::rc::Rc;
 
 /// The most bytes between one entry's data and the next one's.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
+const BLOCK_BYTES: u64 = 512;
 
 pub type Entry<'a, R> = tar::Entry<'a, Limited<R>>;
 
 /// A reader that fails once it has used up a budget.
 pub struct Limited<R> {
     source: R,
+    position: u64,
     budget: Rc<Cell<u64>>,
 }
 
 impl<R: Read> Read for Limited<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.source.read(buffer)?;
+        let mut length = self.source.read(buffer)?;
+        // `umoci insert` ends a layer without padding its last file. Missing data is never filled in.
+        if length == 0 && self.budget.get() <= MAX_HEADER_BYTES {
+            length = buffer.len().min((self.position.next_multiple_of(BLOCK_BYTES) - self.position) as usize);
+            buffer[..length].fill(0);
+        }
+        self.position += length as u64;
         let left = self.budget.get().checked_sub(length as u64);
         self.budget.set(left.ok_or_else(|| invalid("an entry's header has more than 1 MiB"))?);
         Ok(length)
@@ -34,9 +42,12 @@ pub fn for_each_entry<R: Read>(
     mut visit: impl FnMut(&mut Entry<'_, R>) -> io::Result<()>,
 ) -> io::Result<R> {
     let budget = Rc::new(Cell::new(MAX_HEADER_BYTES));
-    let mut archive = tar::Archive::new(Limited { source, budget: Rc::clone(&budget) });
+    let mut archive = tar::Archive::new(Limited { source, position: 0, budget: Rc::clone(&budget) });
     for entry in archive.entries()? {
-        let mut entry = entry?;
+        let mut entry = entry.map_err(|error| match error.kind() {
+            ErrorKind::Other => invalid(format!("it is not a valid tar archive: {error}")),
+            _ => error,
+        })?;
         if !entry.header().entry_type().is_pax_global_extensions() {
             budget.set(u64::MAX);
             visit(&mut entry).map_err(|error| {

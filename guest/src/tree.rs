@@ -18,7 +18,7 @@ use tar::{EntryType, Header};
 use crate::tar_reader::{Entry, for_each_entry, invalid, names_in};
 
 /// The name prefix of a file that is still being written.
-pub const DRAFT_PREFIX: &str = ".porthole-draft-";
+pub const TEMPORARY_PREFIX: &str = ".porthole-tmp-";
 
 /// Writes the contents of `folder`. Sockets, pipes and devices are left out.
 pub fn pack(folder: &Path, output: impl Write) -> io::Result<()> {
@@ -70,36 +70,37 @@ fn extract(entry: &mut Entry<'_, impl Read>, root: &Folder) -> io::Result<()> {
     let names = names_in(&path)?;
     let Some((name, parents)) = names.split_last() else { return Ok(()) };
     let (parent, mode) = (root.descend(parents)?, entry.header().mode()? & 0o777);
-    let mut draft = tempfile::Builder::new();
-    let (draft, target) = (draft.prefix(DRAFT_PREFIX), parent.path().join(name));
+    let mut temporary = tempfile::Builder::new();
+    let (temporary, target) = (temporary.prefix(TEMPORARY_PREFIX), parent.path().join(name));
     let link_name = || entry.link_name()?.ok_or_else(|| invalid("the link has no target"));
-    let draft = match entry.header().entry_type() {
+    let temporary = match entry.header().entry_type() {
         // The owner must be able to add the folder's entries.
         EntryType::Directory => return parent.child(name, mode | 0o700).map(drop),
         EntryType::Symlink => {
-            draft.make_in(parent.path(), |draft| symlink(link_name()?, draft))?.into_temp_path()
+            temporary.make_in(parent.path(), |temporary| symlink(link_name()?, temporary))?.into_temp_path()
         }
         EntryType::Link => {
             let original = link_name()?;
             let names = names_in(&original)?;
             let (name, parents) = names.split_last().ok_or_else(|| invalid("the link has no target"))?;
             let folder = root.descend(parents)?;
-            draft
-                .make_in(parent.path(), |draft| fs::hard_link(folder.path().join(name), draft))?
+            temporary
+                .make_in(parent.path(), |temporary| fs::hard_link(folder.path().join(name), temporary))?
                 .into_temp_path()
         }
         EntryType::Regular => {
-            let mut draft = draft.permissions(Permissions::from_mode(mode)).tempfile_in(parent.path())?;
-            if io::copy(entry, draft.as_file_mut())? < entry.size() {
+            let mut temporary =
+                temporary.permissions(Permissions::from_mode(mode)).tempfile_in(parent.path())?;
+            if io::copy(entry, temporary.as_file_mut())? < entry.size() {
                 return Err(invalid("the archive ends within this file"));
             }
             let modified = UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
-            draft.as_file().set_modified(modified.unwrap_or(UNIX_EPOCH))?;
-            draft.into_temp_path()
+            temporary.as_file().set_modified(modified.unwrap_or(UNIX_EPOCH))?;
+            temporary.into_temp_path()
         }
         _ => return Err(invalid("only files, folders and links can be copied")),
     };
-    Ok(draft.persist(target)?)
+    Ok(temporary.persist(target)?)
 }
 
 /// An open folder, which stays the same folder whatever is renamed meanwhile.

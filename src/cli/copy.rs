@@ -181,10 +181,12 @@ fn write_whole(mut contents: impl io::Read, path: &Path, mode: u32) -> io::Resul
         return Err(io::Error::other("it is not a regular file"));
     }
     let path = std::path::absolute(path)?;
-    let (folder, mut draft) = (path.parent().unwrap_or(&path), tempfile::Builder::new());
+    let (folder, mut temporary) = (path.parent().unwrap_or(&path), tempfile::Builder::new());
     fs::create_dir_all(folder)?;
-    let mut draft =
-        draft.prefix(tree::DRAFT_PREFIX).permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
-    io::copy(&mut io::BufReader::with_capacity(CHUNK_BYTES, &mut contents), draft.as_file_mut())?;
-    Ok(draft.persist(&path).map(drop)?)
+    let mut temporary = temporary
+        .prefix(tree::TEMPORARY_PREFIX)
+        .permissions(Permissions::from_mode(mode))
+        .tempfile_in(folder)?;
+    io::copy(&mut io::BufReader::with_capacity(CHUNK_BYTES, &mut contents), temporary.as_file_mut())?;
+    Ok(temporary.persist(&path).map(drop)?)
 }

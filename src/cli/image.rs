@@ -78,6 +78,7 @@ impl Command {
             }
             Self::Delete { names } => {
                 for name in names {
+                    let name = absolute(name)?;
                     let name =
                         percent_encoding::utf8_percent_encode(&name, percent_encoding::NON_ALPHANUMERIC);
                     let deleted = client.call(Method::DELETE, &format!("/v1/images/{name}")).await?;
@@ -150,6 +151,9 @@ fn describe(ImagePull { source, received_bytes, total_bytes, .. }: &ImagePull) -
 fn absolute(source: String) -> Result<String> {
     let Ok(Source::Local(mut local)) = source.parse() else { return Ok(source) };
     local.path = std::path::absolute(&local.path).with_context(|| format!("{source:?} names no path"))?;
+    if local.path.iter().any(|part| part == "..") {
+        local.path = local.path.canonicalize().unwrap_or(local.path);
+    }
     Ok(Source::Local(local).to_string())
 }
 

@@ -277,13 +277,22 @@ impl Command {
             Self::Completions { shell } => completions::completions(context, Cli::command(), shell)?,
             Self::Man { folder } => completions::man_pages(context, Cli::command(), &folder)?,
             Self::Keeper => daemon::rootless::run_keeper(context.state.root())?,
-            Self::Down => system::down(context).await?,
+            Self::Down => {
+                run::installation::stop_roles(&context.state).await?;
+                system::down(context).await?
+            }
             Self::Certificates => certificates::list(context).await?,
             Self::Ca(ca) => ca.run(context).await?,
             Self::Demo(demo) => demo.run(context.output).await?,
             Self::DemoPage => demo::serve_page().await?,
+            Self::Sandbox(command) if matches!(*command, sandbox::Command::Delete(_)) => {
+                command.run(context).await?;
+                run::installation::stop_if_unused(&context.state).await?
+            }
             Self::Sandbox(command) => command.run(context).await?,
-            Self::Image(command) => command.run(context).await?,
+            Self::Image(command) => {
+                run::installation::start_for(context, async |context| command.run(context).await).await?
+            }
             Self::FileServer { setup } => porthole_vmm_agent::file_server::run(&setup)?,
             Self::Snapshot(command) => command.run(context).await?,
             Self::Events(events) => events.run(context).await?,

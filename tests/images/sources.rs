@@ -26,6 +26,13 @@ fn layouts_and_archives_give_the_same_image() {
         );
         world.cli("sandbox delete box").ok();
     }
+    // This layer ends without padding.
+    world.sh(
+        "mkdir more; echo inserted >more/note; cp -r layout other; umoci insert --image other:app more /",
+    );
+    let inserted = create(&world, "box", Driver::Process, "oci:more/../other:app", "");
+    assert_eq!(inserted.sh("cat /note").ok(), "inserted\n");
+    world.cli("image delete oci:other:app").ok();
     for (source, reason) in [
         ("oci:layout", "several images; add one of these after a colon: busybox, app"),
         ("oci:layout:other", "its tags are: busybox, app"),

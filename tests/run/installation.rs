@@ -36,7 +36,11 @@ fn a_kept_sandbox_is_reached_by_the_other_commands() {
         "kept\nfirst\n"
     );
     in_project(&world, &format!("sandbox delete {name}")).run().ok();
-    run(&world, "", "true").run().ok();
+    assert!(!is_embedded_running(&world));
+    assert_eq!(in_project(&world, "image list --json").run().ok(), "[]\n");
+    assert!(!is_embedded_running(&world));
+    run(&world, "--keep", "true").run().ok();
+    in_project(&world, "down").run().ok();
     assert!(!is_embedded_running(&world));
 }
 

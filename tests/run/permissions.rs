@@ -39,7 +39,11 @@ fn a_repositorys_policy_counts_only_once_the_user_has_accepted_it() {
     );
     assert_contains(&run(&world, "", "true").run().stderr, "is ignored, because it uses secrets");
     propose("[[alow]]");
-    run(&world, "", "true").run().refused(".porthole.toml:3: unknown key `alow`");
+    let ignored = run(&world, "", "echo ran").run();
+    assert_contains(&ignored.stderr, ".porthole.toml:3: unknown key `alow`");
+    assert_eq!(ignored.ok(), "ran\n");
+    world.write("project/.porthole.toml", "include = ['githb']");
+    assert_contains(&run(&world, "", "true").run().stderr, "\"githb\", which is none of the presets");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! One image on its way to a host: found in the store or at its source, and then copied from wherever its blobs are.
+//! Resolves an image, from the store or at its source, and copies its blobs to a host.
 
 use std::io;
 

@@ -105,7 +105,7 @@ fn require_folder(path: &Path) -> io::Result<()> {
     if is_folder { Ok(()) } else { Err(io::Error::new(ErrorKind::InvalidInput, "it is not a folder")) }
 }
 
-/// Writes a draft beside the file, and renames it once it is complete. A file that is replaced keeps its mode and, if
+/// Writes a temporary file beside the file, and renames it once it is complete. A file that is replaced keeps its mode and, if
 /// this user may set it, its owner.
 fn write(path: &Path, mode: Option<u32>, contents: Input<'_>) -> io::Result<FileInfo> {
     let (target, former) = (fs::canonicalize(path).unwrap_or_else(|_| path.into()), fs::metadata(path).ok());
@@ -114,15 +114,17 @@ fn write(path: &Path, mode: Option<u32>, contents: Input<'_>) -> io::Result<File
         return Err(io::Error::new(ErrorKind::InvalidInput, "a file's path cannot end with a slash"));
     }
     fs::create_dir_all(parent_of(&target))?;
-    let mut draft = tempfile::Builder::new().prefix(tree::DRAFT_PREFIX).tempfile_in(parent_of(&target))?;
-    io::copy(&mut BufReader::with_capacity(WRITE_BYTES, contents), draft.as_file_mut())?;
+    let temporary = tempfile::Builder::new().prefix(tree::TEMPORARY_PREFIX).tempfile_in(parent_of(&target));
+    // The error's own text names the temporary file.
+    let mut temporary = temporary.map_err(|error| error.kind())?;
+    io::copy(&mut BufReader::with_capacity(WRITE_BYTES, contents), temporary.as_file_mut())?;
     if let Some(former) = &former {
-        let _ = fchown(draft.as_file(), Some(former.uid()), Some(former.gid()));
+        let _ = fchown(temporary.as_file(), Some(former.uid()), Some(former.gid()));
     }
     let mode = mode.or(former.map(|former| former.mode())).unwrap_or(0o644);
-    draft.as_file().set_permissions(Permissions::from_mode(mode & 0o777))?;
-    draft.as_file().sync_all()?;
-    Ok(info(path, &draft.persist(&target)?.metadata()?))
+    temporary.as_file().set_permissions(Permissions::from_mode(mode & 0o777))?;
+    temporary.as_file().sync_all()?;
+    Ok(info(path, &temporary.persist(&target)?.metadata()?))
 }
 
 fn delete(path: &Path, recursive: bool) -> io::Result<FileInfo> {

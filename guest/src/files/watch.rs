@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use porthole_guest::tree::DRAFT_PREFIX;
+use porthole_guest::tree::TEMPORARY_PREFIX;
 use porthole_helper_protocol::{FileChange, FileEvent};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -90,7 +90,7 @@ impl Watcher {
         if flags.contains(ReadFlags::IGNORED) {
             self.folders.remove(&watch);
         }
-        let name = name.filter(|name| !name.as_bytes().starts_with(DRAFT_PREFIX.as_bytes()));
+        let name = name.filter(|name| !name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes()));
         let Some(path) = self.folders.get(&watch).zip(name).map(|(folder, name)| folder.join(name)) else {
             return Ok(());
         };

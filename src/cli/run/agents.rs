@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::cli::context::env_var;
 
-/// From the guest's variables and working folder, makes the (path, contents) of files.
+/// From the guest's variables and working folder, makes the (path, contents) of files in the home.
 type Settings = fn(&BTreeMap<&str, &str>, &Path) -> Vec<(&'static str, String)>;
 
 pub(super) struct Agent {
@@ -34,7 +34,7 @@ pub(super) const AGENTS: [Agent; 2] = [
         base_url: "ANTHROPIC_BASE_URL",
         keys: &["ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"],
         passed_on: &["ANTHROPIC_MODEL"],
-        // The first spares the refusal of its updates and telemetry. The second lets root skip its permission prompts.
+        // Updates and telemetry would only be refused. Without IS_SANDBOX, root cannot skip the permission prompts.
         env: &[("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"), ("IS_SANDBOX", "1")],
         settings: claude_settings,
     },
@@ -105,7 +105,7 @@ fn claude_settings(variables: &BTreeMap<&str, &str>, folder: &Path) -> Vec<(&'st
         "customApiKeyResponses": { "approved": Vec::from_iter(approved), "rejected": [] },
         "projects": { folder.to_string_lossy(): { "hasTrustDialogAccepted": true } },
     });
-    vec![("~/.claude.json", state.to_string())]
+    vec![(".claude.json", state.to_string())]
 }
 
 fn codex_settings(variables: &BTreeMap<&str, &str>, folder: &Path) -> Vec<(&'static str, String)> {
@@ -121,11 +121,7 @@ fn codex_settings(variables: &BTreeMap<&str, &str>, folder: &Path) -> Vec<(&'sta
         config["openai_base_url"] = json!(url);
     }
     let key = variables.get("CODEX_API_KEY").or(variables.get("OPENAI_API_KEY"));
-    let login = key.map(|key| {
-        ("~/.codex/auth.json", json!({ "auth_mode": "apikey", "OPENAI_API_KEY": key }).to_string())
-    });
-    [("~/.codex/config.toml", toml::to_string(&config).unwrap_or_default())]
-        .into_iter()
-        .chain(login)
-        .collect()
+    let login = key
+        .map(|key| (".codex/auth.json", json!({ "auth_mode": "apikey", "OPENAI_API_KEY": key }).to_string()));
+    [(".codex/config.toml", toml::to_string(&config).unwrap_or_default())].into_iter().chain(login).collect()
 }

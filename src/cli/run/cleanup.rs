@@ -38,7 +38,7 @@ impl Cleanup {
             Installation::Running => None,
             Installation::Embedded { state, .. } => Some(state),
         };
-        let mut command = installation::porthole(embedded.unwrap_or(&context.state));
+        let mut command = installation::own_command(embedded.unwrap_or(&context.state));
         command
             .args(["run-cleanup", name.as_str()])
             .args(context.tenant.iter().flat_map(|tenant| ["--tenant", tenant.as_str()]));

@@ -12,13 +12,13 @@ use anyhow::{Context as _, Result, bail, ensure};
 use http::Method;
 use porthole_api::client::Client;
 use porthole_api::model::SystemStatus;
-use porthole_config::lifecycle::Accelerator;
 use porthole_config::settings::Settings;
 use porthole_runtime::{StateDir, write_atomically};
 use rustix::process::{Pid, Signal};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+use super::report::notice;
 use crate::cli::context::{Context, env_var, user_folder};
 use crate::daemon::{self, rootless, state_dir};
 use crate::output::with_spinner;
@@ -42,7 +42,6 @@ pub(super) enum Installation {
 
 impl Installation {
     pub(super) async fn find(context: &Context) -> Result<Self> {
-        let is_embedded = |folder: &Path| folder.join(RUNS_LOCK).exists();
         let is_named = context.is_folder_named || env_var("PORTHOLE_URL").is_some();
         if !is_embedded(context.state.root()) || env_var("PORTHOLE_URL").is_some() {
             let is_unused =
@@ -56,6 +55,10 @@ impl Installation {
             }
         }
         let folder = if is_named { std::path::absolute(context.state.root())? } else { user_folder()? };
+        Self::embedded(folder)
+    }
+
+    fn embedded(folder: PathBuf) -> Result<Self> {
         let lock = || {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
             let lock = File::create(folder.join(RUNS_LOCK))?;
@@ -74,38 +77,66 @@ impl Installation {
         let _transition = lock_transition(state).await?;
         if !state_dir::is_up(state) {
             with_spinner("starting Porthole".into(), start(state, settings)).await?;
+        } else if settings.is_some() {
+            notice("Porthole is running already, and keeps the settings that it was started with");
         }
         Ok(Client::local(state)?.in_tenant(context.tenant.clone()))
     }
 }
 
-pub(super) async fn accelerator(client: &Client) -> Result<Accelerator> {
-    let status: SystemStatus = client.call(Method::GET, "/v1/status").await?;
-    let unknown = || Accelerator::Emulation { reason: "the host has not said whether KVM works".into() };
-    Ok(status.roles.into_iter().find_map(|role| role.accelerator).unwrap_or_else(unknown))
+/// Runs a command on the usual installation. On a machine that has only the user's embedded one, starts that for as
+/// long as the command takes.
+pub(in crate::cli) async fn start_for(
+    context: &Context,
+    command: impl AsyncFnOnce(&Context) -> Result<()>,
+) -> Result<()> {
+    let has_other = context.is_folder_named
+        || env_var("PORTHOLE_URL").is_some()
+        || (context.state.api_url().exists() && !is_embedded(context.state.root()));
+    let Some(folder) = user_folder().ok().filter(|folder| !has_other && is_embedded(folder)) else {
+        return command(context).await;
+    };
+    let context = Context::new(Some(folder.clone()), context.output, context.tenant.clone());
+    let installation = Installation::embedded(folder)?;
+    installation.connect(&context, None).await?;
+    let outcome = command(&context).await;
+    drop(installation);
+    outcome.and(stop_if_unused(&context.state).await)
 }
 
-/// Stops an embedded installation, unless another run or a kept sandbox needs it.
-pub(super) async fn stop_if_unused(state: &StateDir) -> Result<()> {
-    let _transition = lock_transition(state).await?;
-    let (runs, pid) = (File::open(state.root().join(RUNS_LOCK))?, state.root().join(PID));
-    let pid = fs::read_to_string(pid).ok().and_then(|pid| Pid::from_raw(pid.parse().ok()?));
-    let Some(pid) = pid.filter(|pid| runs.try_lock().is_ok() && is_embedded_up(*pid, state)) else {
+/// Stops an embedded installation, unless a run or a kept sandbox needs it. Leaves any other installation alone.
+pub(in crate::cli) async fn stop_if_unused(state: &StateDir) -> Result<()> {
+    if !is_embedded(state.root()) {
         return Ok(());
-    };
+    }
+    let _transition = lock_transition(state).await?;
     let sandboxes = async {
         Client::local(state)?.call::<Vec<serde_json::Value>>(Method::GET, "/v1/sandboxes?limit=1").await
     };
-    if sandboxes.await.is_ok_and(|sandboxes| !sandboxes.is_empty()) {
-        return Ok(());
+    if !sandboxes.await.is_ok_and(|sandboxes| !sandboxes.is_empty()) && stop_roles(state).await? {
+        // This ends what a rootless installation keeps running.
+        own_command(state).arg("down").stdout(Stdio::null()).stderr(Stdio::null()).status()?;
     }
+    Ok(())
+}
+
+/// Returns false if no embedded installation runs here, or a run is using it.
+pub(in crate::cli) async fn stop_roles(state: &StateDir) -> Result<bool> {
+    let Ok(runs) = File::open(state.root().join(RUNS_LOCK)) else { return Ok(false) };
+    let pid =
+        fs::read_to_string(state.root().join(PID)).ok().and_then(|pid| Pid::from_raw(pid.parse().ok()?));
+    let Some(pid) = pid.filter(|pid| runs.try_lock().is_ok() && is_embedded_up(*pid, state)) else {
+        return Ok(false);
+    };
     rustix::process::kill_process(pid, Signal::TERM)?;
     while state_dir::is_up(state) {
         sleep(POLL).await;
     }
-    // This ends what a rootless installation keeps running.
-    porthole(state).arg("down").stdout(Stdio::null()).stderr(Stdio::null()).status()?;
-    Ok(())
+    Ok(true)
+}
+
+fn is_embedded(folder: &Path) -> bool {
+    folder.join(RUNS_LOCK).exists()
 }
 
 /// The number in the pid file may be another process's by now, or the user may have started `porthole up` here.
@@ -137,7 +168,7 @@ async fn lock_transition(state: &StateDir) -> Result<File> {
 
 async fn start(state: &StateDir, settings: Option<&Path>) -> Result<()> {
     let settings = settings.map_or_else(|| write_settings(state), |file| Ok(std::path::absolute(file)?))?;
-    let mut up = porthole(state);
+    let mut up = own_command(state);
     if !rustix::process::geteuid().is_root() && rootless::delegated_cgroup().is_err() && has_systemd() {
         up = Command::new("systemd-run");
         up.args(["--user", "--scope", "--quiet", "--collect", "--property", "Delegate=yes"])
@@ -195,7 +226,7 @@ fn has_systemd() -> bool {
 }
 
 /// This program, for a state folder.
-pub(super) fn porthole(state: &StateDir) -> Command {
+pub(super) fn own_command(state: &StateDir) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into()));
     command.arg("--dir").arg(state.root());
     command

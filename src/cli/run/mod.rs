@@ -2,7 +2,7 @@
 
 mod agents;
 pub(super) mod cleanup;
-mod installation;
+pub(super) mod installation;
 mod keys;
 mod policy;
 mod report;
@@ -19,7 +19,7 @@ use clap::Args;
 use futures_util::{StreamExt, stream};
 use http::Method;
 use porthole_api::client::{Client, GuestPath};
-use porthole_api::model::{Exec, FileQuery, NewSandbox, Sandbox, SleepChange};
+use porthole_api::model::{Exec, FileQuery, NewSandbox, Sandbox, SleepChange, SystemStatus};
 use porthole_config::lifecycle::Accelerator;
 use porthole_config::sandbox::Driver;
 use porthole_config::{EnvName, Name, Period, Size};
@@ -40,6 +40,8 @@ use crate::flag_values::{parse_enum, parse_pair};
 
 /// The caller's variables that the guest gets too. None of them holds a credential.
 const PASSED_ON: [&str; 3] = ["NO_COLOR", "TERM", "TZ"];
+/// For an image's user that cannot write to its home.
+const SPARE_HOME: &str = "/tmp/home";
 const MAX_ENVIRONMENT_BYTES: u64 = 1 << 20;
 const MAX_VM_CPUS: usize = 4;
 const MAX_VM_MEMORY: u64 = 4 << 30;
@@ -90,26 +92,26 @@ impl Run {
         let installation = Installation::find(context).await?;
         let cleanup = Cleanup::start(context, &installation, &name)?;
         // Set once there is a sandbox.
-        let mut created_by = None;
+        let mut sandbox_client = None;
         let work = async {
             let client = installation.connect(context, self.config.as_deref()).await?;
             keys::store(&client, &name, &keys).await?;
             policy::apply(&client, policy).await?;
             let sandbox = self.create(&client, &name, &workspace, agent, &keys).await?;
-            let client = created_by.insert(client);
-            write_settings(client, &sandbox, &workspace, agent).await?;
-            self.attach(client, &name, context).await
+            let client = sandbox_client.insert(client);
+            let home = write_settings(client, &sandbox, &workspace, agent).await?;
+            self.attach(client, &name, home, context).await
         };
         let outcome = tokio::select! {
             outcome = work => outcome,
             () = interrupted => Ok(INTERRUPTED),
         };
-        if let Some(client) = &created_by {
+        if let Some(client) = &sandbox_client {
             report::summarise(client, &name, context.output)
                 .await
                 .unwrap_or_else(|error| notice(format!("{error:#}")));
         }
-        let keep = self.keep && created_by.is_some();
+        let keep = self.keep && sandbox_client.is_some();
         if keep {
             notice(format!("the sandbox {name} is kept; remove it with: porthole sandbox delete {name}"));
         }
@@ -175,8 +177,17 @@ impl Run {
         Ok(sandbox)
     }
 
-    async fn attach(&self, client: &Client, name: &Name, context: &Context) -> Result<u8> {
+    async fn attach(
+        &self,
+        client: &Client,
+        name: &Name,
+        home: Option<&str>,
+        context: &Context,
+    ) -> Result<u8> {
         let mut exec = Exec::of(&self.command);
+        if let Some(home) = home {
+            exec.env.insert("HOME".parse()?, home.into());
+        }
         if io::stdin().is_terminal() && io::stdout().is_terminal() {
             stdio::request_terminal(&mut exec)?;
         }
@@ -188,11 +199,13 @@ impl Run {
 }
 
 async fn choose_driver(client: &Client, image: Option<&str>) -> Result<Driver> {
-    let obstacle = match installation::accelerator(client).await? {
+    let status: SystemStatus = client.call(Method::GET, "/v1/status").await?;
+    let obstacle = match status.roles.into_iter().find_map(|role| role.accelerator) {
         // An image folder is a VM's, so no other driver could run it.
         _ if image.is_some_and(|image| image.starts_with('/')) => return Ok(Driver::Qemu),
-        Accelerator::Emulation { reason } => reason,
-        Accelerator::Kvm => match porthole_vmm_agent::require_qemu() {
+        None => "the host has not said whether KVM works".into(),
+        Some(Accelerator::Emulation { reason }) => reason,
+        Some(Accelerator::Kvm) => match porthole_vmm_agent::require_qemu() {
             Ok(()) => return Ok(Driver::Qemu),
             Err(error) => error.to_string(),
         },
@@ -201,19 +214,19 @@ async fn choose_driver(client: &Client, image: Option<&str>) -> Result<Driver> {
     Ok(Driver::Process)
 }
 
-/// Writes git's and the agent's settings into the guest's home.
+/// Writes git's and the agent's settings into the guest's home. Returns [`SPARE_HOME`] if it had to use that.
 async fn write_settings(
     client: &Client,
     sandbox: &Sandbox,
     workspace: &Workspace,
     agent: Option<&Agent>,
-) -> Result<()> {
+) -> Result<Option<&'static str>> {
     let file = |path: &str| GuestPath {
         client,
         sandbox: &sandbox.name,
         query: FileQuery { path: path.into(), user: None },
     };
-    let mut files = vec![("~/.config/git/config", workspace.git_config())];
+    let mut files = vec![(".config/git/config", workspace.git_config())];
     if let Some(agent) = agent {
         // The placeholders are only known inside the guest.
         let (environment, mut bytes) = (file("/proc/self/environ").read_file().await?, Vec::new());
@@ -222,13 +235,17 @@ async fn write_settings(
         let variables = text.split('\0').filter_map(|variable| variable.split_once('=')).collect();
         files.extend((agent.settings)(&variables, &workspace.guest_folder));
     }
-    for (path, text) in files {
-        // An image's user may have no home to write to.
-        if let Err(error) = file(path).write_file(stream::iter([Ok(text.into())]).boxed(), 0o600).await {
-            notice(format!("{error:#}"));
+    let write_to = async |home: &str| {
+        for (path, text) in &files {
+            let contents = stream::iter([Ok(text.clone().into())]).boxed();
+            file(&format!("{home}/{path}")).write_file(contents, 0o600).await?;
         }
+        anyhow::Ok(())
+    };
+    if write_to("~").await.is_ok() {
+        return Ok(None);
     }
-    Ok(())
+    write_to(SPARE_HOME).await.map(|()| Some(SPARE_HOME))
 }
 
 fn random_name() -> Result<Name> {

@@ -42,8 +42,8 @@ pub(super) fn choose(flag: Option<&str>, workspace: &Workspace) -> Result<Table>
     }
 }
 
-/// Also returns whether the policy does nothing but allow and deny, by its own rules and by presets.
-fn read(file: &Path) -> Result<(Table, bool)> {
+/// Also returns what the policy does besides allowing and denying by its own rules and by presets.
+fn read(file: &Path) -> Result<(Table, Option<String>)> {
     let mut document = read_document(file)?;
     let mut table: Table = document.parse()?;
     if table.remove("name").is_none() {
@@ -55,22 +55,29 @@ fn read(file: &Path) -> Result<(Table, bool)> {
         diagnostic
     });
     let (policy, _) = compiled?;
+    let presets = policy::PRESETS.map(|(name, _)| name);
     let includes = table.get("include").and_then(toml::Value::as_array).into_iter().flatten();
-    let is_preset =
-        |name: &toml::Value| policy::PRESETS.iter().any(|(preset, _)| name.as_str() == Some(preset));
-    let is_plain =
-        policy.mode() == Mode::Enforce && policy.injections().next().is_none() && { includes }.all(is_preset);
-    Ok((table, is_plain))
+    let stored = includes.filter_map(toml::Value::as_str).find(|name| !presets.contains(name));
+    let more = match stored {
+        Some(name) => {
+            Some(format!("it includes {name:?}, which is none of the presets {}", presets.join(", ")))
+        }
+        None if policy.mode() != Mode::Enforce => Some("it uses audit mode".into()),
+        None => policy.injections().next().map(|_| "it uses secrets".into()),
+    };
+    Ok((table, more))
 }
 
 /// A repository is not trusted, so its policy counts only once the user has seen and accepted exactly these rules.
 fn consider(file: &Path) -> Result<Table> {
-    let (table, is_plain) = read(file)?;
+    let Ok((table, more)) = read(file).inspect_err(|error| {
+        notice(format!("{POLICY_FILE} is ignored: {}", escaped(&format!("{error:#}"))));
+    }) else {
+        return Ok(Table::new());
+    };
     let alternative = format!("to use it, pass --policy {POLICY_FILE}");
-    if !is_plain {
-        notice(format!(
-            "{POLICY_FILE} is ignored, because it uses secrets, stored policies or audit mode; {alternative}"
-        ));
+    if let Some(reason) = more {
+        notice(format!("{POLICY_FILE} is ignored, because {reason}; {alternative}"));
         return Ok(Table::new());
     }
     let identity = format!("{file:?}\n{table}");
