@@ -64,13 +64,13 @@ install_python_tools() {
 }
 
 # Installed as their makers advise, in a prefix of their own.
-install_agents_tools() (
+install_agents_tools() {
     local agents=$1/agents
-    PATH=$1/node/bin:$PATH
+    local -x PATH=$1/node/bin:$PATH
     rm -rf "$agents"
     npm install --global --prefix "$agents" --ignore-scripts --no-audit --no-fund --loglevel error "${AGENTS[@]}"
     node "$agents/lib/node_modules/@anthropic-ai/claude-code/install.cjs"
-)
+}
 
 install_minio_tools() {
     rm -rf "$1/minio"

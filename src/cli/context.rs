@@ -14,7 +14,7 @@ use crate::output::Output;
 
 const SYSTEM_FOLDER: &str = "/var/lib/porthole";
 
-pub(super) struct Context {
+pub(crate) struct Context {
     pub(super) state: StateDir,
     /// Whether the user has named the state folder.
     pub(super) is_folder_named: bool,

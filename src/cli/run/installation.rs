@@ -86,7 +86,7 @@ impl Installation {
 
 /// Runs a command on the usual installation. On a machine that has only the user's embedded one, starts that for as
 /// long as the command takes.
-pub(in crate::cli) async fn start_for(
+pub(crate) async fn start_for(
     context: &Context,
     command: impl AsyncFnOnce(&Context) -> Result<()>,
 ) -> Result<()> {
@@ -105,7 +105,7 @@ pub(in crate::cli) async fn start_for(
 }
 
 /// Stops an embedded installation, unless a run or a kept sandbox needs it. Leaves any other installation alone.
-pub(in crate::cli) async fn stop_if_unused(state: &StateDir) -> Result<()> {
+pub(crate) async fn stop_if_unused(state: &StateDir) -> Result<()> {
     if !is_embedded(state.root()) {
         return Ok(());
     }
@@ -121,7 +121,7 @@ pub(in crate::cli) async fn stop_if_unused(state: &StateDir) -> Result<()> {
 }
 
 /// Returns false if no embedded installation runs here, or a run is using it.
-pub(in crate::cli) async fn stop_roles(state: &StateDir) -> Result<bool> {
+pub(crate) async fn stop_roles(state: &StateDir) -> Result<bool> {
     let Ok(runs) = File::open(state.root().join(RUNS_LOCK)) else { return Ok(false) };
     let pid =
         fs::read_to_string(state.root().join(PID)).ok().and_then(|pid| Pid::from_raw(pid.parse().ok()?));

@@ -42,7 +42,8 @@ impl Tools {
         let entries = env::var_os("PATH").unwrap_or_default();
         let entries = env::split_paths(&entries).filter(|folder| folder.is_absolute());
         let entries = Vec::from_iter(entries.filter(|folder| !folder.starts_with(WINDOWS_DRIVE)));
-        let path = Vec::from_iter(entries.iter().cloned().filter(is_trusted).flat_map(fs::canonicalize));
+        let path =
+            Vec::from_iter(entries.iter().filter(|folder| is_trusted(folder)).flat_map(fs::canonicalize));
         let mut env = Vec::from_iter(
             env::join_paths(entries.iter().flat_map(fs::canonicalize))
                 .ok()
