@@ -13,6 +13,7 @@ fn an_ordinary_user_gets_a_vm_from_one_command() {
     if shell("sysctl -n kernel.apparmor_restrict_unprivileged_userns").stdout == "1\n" {
         shell("apparmor_parser --replace /usr/share/doc/porthole/examples/porthole.apparmor").ok();
     }
+    shell("rm -rf ~tester/project").ok();
     let as_user = |script: &str| {
         let mut command = Command::new("setpriv");
         command.args("--reuid tester --regid tester --init-groups --reset-env sh -ec".split(' '));
