@@ -7,7 +7,7 @@ from .environment import Environment
 from .installation import Installation
 from .results import Figure, Results, milliseconds, timed
 
-LARGE_FILES, FILE_BYTES = 10_000, 100_000
+LARGE_FILES, FILE_BYTES = 10_000, 102_400
 
 
 def make_layout(env: Environment) -> Path:
