@@ -42,19 +42,16 @@ pub(super) enum Installation {
 
 impl Installation {
     pub(super) async fn find(context: &Context) -> Result<Self> {
-        let is_named = context.is_folder_named || env_var("PORTHOLE_URL").is_some();
-        if !is_embedded(context.state.root()) || env_var("PORTHOLE_URL").is_some() {
-            let is_unused =
-                fs::read_dir(context.state.root()).map_or(true, |mut entries| entries.next().is_none());
+        let (root, has_url) = (context.state.root(), env_var("PORTHOLE_URL").is_some());
+        if has_url || !is_embedded(root) {
+            let has_files = || fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_some());
             match require_standalone(context).await {
                 Ok(()) => return Ok(Self::Running),
-                Err(error) if is_named && (!is_unused || env_var("PORTHOLE_URL").is_some()) => {
-                    return Err(error);
-                }
+                Err(error) if has_url || (context.is_folder_named && has_files()) => return Err(error),
                 Err(_) => {}
             }
         }
-        let folder = if is_named { std::path::absolute(context.state.root())? } else { user_folder()? };
+        let folder = if context.is_folder_named { std::path::absolute(root)? } else { user_folder()? };
         Self::embedded(folder)
     }
 

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use porthole_config::sandbox::{Access, Mount};
+use porthole_vmm_agent::file_server::read_git_path;
 
 use super::report::notice;
 
@@ -100,10 +101,7 @@ impl Workspace {
 /// The `.git` folder of the repository of which `folder` is a linked work tree. The folder's `.git` file is
 /// untrusted, so the repository must point back at it.
 fn main_repository(folder: &Path) -> Option<PathBuf> {
-    let follow = |file: PathBuf, prefix: &str| {
-        let text = file.is_file().then(|| fs::read_to_string(&file).ok())??;
-        file.with_file_name("").join(text.strip_prefix(prefix)?.trim_end()).canonicalize().ok()
-    };
+    let follow = |file: PathBuf, prefix: &str| read_git_path(&file, prefix)?.canonicalize().ok();
     let own = follow(folder.join(".git"), "gitdir: ")?;
     let repository = own.parent().filter(|parent| parent.ends_with(".git/worktrees"))?.parent()?;
     (follow(own.join("gitdir"), "")? == folder.join(".git") && !repository.starts_with(folder))

@@ -32,6 +32,7 @@ use serde::{Deserialize, Serialize};
 use self::folder::{Folder, SINGLE_FILE};
 pub use self::protection::POLICY_FILE;
 use self::protection::Protection;
+pub use self::referenced_paths::read_git_path;
 use crate::resources::mount_namespace::unshare_mounts;
 
 /// The subcommand of the `porthole` binary that calls [`run`].

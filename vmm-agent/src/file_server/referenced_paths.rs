@@ -39,13 +39,15 @@ pub(super) fn protect_all(root: &Path, protection: &mut Protection) {
 
 /// The configs of the repository whose work tree is `folder`. Those of a linked work tree are elsewhere.
 fn configs_of(folder: &Path) -> [Reference; 2] {
-    let follow = |file: &Path, prefix: &str| {
-        let text = file.is_file().then(|| fs::read_to_string(file).ok())??;
-        Some(file.with_file_name("").join(text.strip_prefix(prefix)?.trim_end()))
-    };
-    let own = follow(&folder.join(".git"), "gitdir: ").unwrap_or_else(|| folder.join(".git"));
-    let common = follow(&own.join("commondir"), "").unwrap_or_else(|| own.clone());
+    let own = read_git_path(&folder.join(".git"), "gitdir: ").unwrap_or_else(|| folder.join(".git"));
+    let common = read_git_path(&own.join("commondir"), "").unwrap_or_else(|| own.clone());
     [common.join("config"), own.join("config.worktree")].map(|config| (config, Some(folder.into())))
+}
+
+/// Reads a file in which git names a path after `prefix`, such as `commondir` or a linked work tree's `.git`.
+pub fn read_git_path(file: &Path, prefix: &str) -> Option<PathBuf> {
+    let text = file.is_file().then(|| fs::read_to_string(file).ok())??;
+    Some(file.with_file_name("").join(text.strip_prefix(prefix)?.trim_end()))
 }
 
 type Reference = (PathBuf, Option<PathBuf>);
