@@ -4,6 +4,7 @@
 CONDA_NODE=22
 PYPI_NODE=22.20.0
 CONDA_MINIO=2025.01.20.14.49.07
+CONDA_GH=2.102.0
 CONDA_RUNTIMES=(bun=1.3.11 deno=2.8.0 go-nocgo=1.26.3 uv=0.12.21)
 AGENTS=(@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4)
 CARGO_DENY=0.19.0
@@ -20,6 +21,7 @@ install_tools() (
     refresh_tools "$tools" agents >&2
     if command -v micromamba >/dev/null; then
         refresh_tools "$tools" minio >&2
+        refresh_tools "$tools" gh >&2
     fi
     echo "$tools"
 )
@@ -75,6 +77,11 @@ install_agents_tools() {
 install_minio_tools() {
     rm -rf "$1/minio"
     micromamba create -y -q -p "$1/minio" -c conda-forge "minio-server=$CONDA_MINIO"
+}
+
+install_gh_tools() {
+    rm -rf "$1/gh"
+    micromamba create -y -q -p "$1/gh" -c conda-forge "gh=$CONDA_GH"
 }
 
 # For the slow tests. Cargo is copied, since a sandbox cannot see rustup's folder.
