@@ -80,6 +80,7 @@ pub fn reword(message: &str) -> String {
             .replace("expected a sequence", "expected a list in [brackets]")
             .replace("invalid type: sequence", "invalid type: list")
             .replace("a nonzero u32", "a number above 0")
+            .replace("a nonzero u64", "a number above 0")
             .replace("a nonzero u16", "a number from 1 to 65535")
             .replace("invalid type: map", "invalid type: table");
     };

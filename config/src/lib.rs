@@ -5,6 +5,7 @@
 mod text_value;
 
 pub mod address;
+pub mod approval;
 pub mod document;
 pub mod event;
 pub mod key_role;
@@ -14,6 +15,7 @@ pub mod log;
 pub mod plugin;
 pub mod policy;
 pub mod preview;
+pub mod request;
 pub mod sandbox;
 pub mod secret_source;
 pub mod settings;

@@ -1,4 +1,4 @@
-//! The entries of the egress log, and a sandbox's byte counts.
+//! The entries of the egress log, and a sandbox's counts of bytes and tokens.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -26,4 +26,30 @@ pub struct Entry {
 pub struct Traffic {
     pub bytes_in: u64,
     pub bytes_out: u64,
+}
+
+/// The tokens that a sandbox has spent on one model.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ModelUsage {
+    pub model: String,
+    pub calls: u64,
+    /// Includes cached input.
+    pub input: u64,
+    /// Includes reasoning.
+    pub output: u64,
+    /// The part of the input and output that the API did not report.
+    pub estimated: u64,
+}
+
+impl ModelUsage {
+    pub fn tokens(&self) -> u64 {
+        self.input.saturating_add(self.output)
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        let sums = [&mut self.calls, &mut self.input, &mut self.output, &mut self.estimated];
+        for (sum, more) in sums.into_iter().zip([other.calls, other.input, other.output, other.estimated]) {
+            *sum = sum.saturating_add(more);
+        }
+    }
 }

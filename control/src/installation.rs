@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
+use http::Uri;
 use porthole_config::settings::Settings;
 use porthole_images::registry::Dialer;
 use porthole_runtime::StateDir;
+use porthole_runtime::tls::HttpClient;
 use porthole_wire::Role;
 
 use crate::api_certificates::ApiCertificates;
@@ -17,6 +19,7 @@ pub(crate) struct Installation {
     pub(crate) postgres: Option<PostgresConfig>,
     pub(crate) api_certificates: ApiCertificates,
     pub(crate) registry_dialer: Dialer,
+    pub(crate) approval_webhook: Option<(Uri, HttpClient<String>)>,
 }
 
 impl Installation {

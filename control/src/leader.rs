@@ -11,6 +11,7 @@ use porthole_config::{Name, ScopedName};
 use crate::acme::Renewals;
 use crate::disk_reserve::DiskReserve;
 use crate::error::Result;
+use crate::held_requests::HeldRequests;
 use crate::host_calls::Hosts;
 use crate::images::progress::Pulls;
 use crate::installation::Installation;
@@ -34,6 +35,7 @@ pub(crate) struct Leader {
     pub(crate) hosts: Arc<Hosts>,
     pub(crate) name_claims: NameClaims,
     pub(crate) pulls: Pulls,
+    pub(crate) held_requests: Arc<HeldRequests>,
     pub(crate) collector: Arc<LogCollector>,
     pub(crate) plugins: PluginLoader,
     pub(crate) resolver: Resolver,
@@ -65,6 +67,7 @@ impl Leader {
         Ok(Self {
             name_claims: NameClaims::default(),
             pulls: Pulls::default(),
+            held_requests: Arc::default(),
             plugins: PluginLoader { queue: Arc::clone(&queue), compiler },
             resolver: Resolver::new(Arc::clone(queue.watchers())),
             secret_sources: Arc::new(SecretSources::new(Arc::clone(&queue))),

@@ -13,6 +13,7 @@ mod credentials;
 mod disk_reserve;
 mod election;
 mod error;
+mod held_requests;
 mod host_calls;
 mod http;
 mod images;
@@ -46,9 +47,9 @@ use porthole_api::backup_keys::BackupKeys;
 use porthole_cluster::{Membership, watch_client};
 use porthole_config::settings::Settings;
 use porthole_images::registry::Dialer;
-use porthole_runtime::StateDir;
 use porthole_runtime::channel::Listener;
 use porthole_runtime::drain::{self, RoleProcess};
+use porthole_runtime::{StateDir, tls};
 use porthole_wire::Role;
 use tokio::task::{JoinSet, block_in_place};
 
@@ -90,9 +91,20 @@ impl Control {
         let acme = settings.acme.as_ref().map(AcmeClient::new).transpose()?.map(Arc::new);
         let api_certificates = ApiCertificates::new(&settings.api, state)?;
         let registry_dialer = Dialer::new(&settings.gateway)?;
+        let approval_webhook = settings.approvals.as_ref().map(|approvals| {
+            let roots = tls::roots_with(&settings.gateway.extra_roots)?;
+            anyhow::Ok((approvals.webhook.0.0.clone(), tls::http_client(tls::client_config(roots))))
+        });
+        let approval_webhook = approval_webhook.transpose()?;
         let (settings, state) = (settings.clone(), state.clone());
-        let installation =
-            Arc::new(Installation { settings, state, postgres, api_certificates, registry_dialer });
+        let installation = Arc::new(Installation {
+            settings,
+            state,
+            postgres,
+            api_certificates,
+            registry_dialer,
+            approval_webhook,
+        });
         Ok(Self { listener: ApiListener::new(api, Arc::clone(&installation)), installation, acme, cluster })
     }
 

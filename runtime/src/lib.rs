@@ -12,6 +12,7 @@ pub mod tcp;
 pub mod tls;
 pub mod token;
 pub mod users;
+pub mod webhook;
 
 mod delegate_io;
 mod state_dir;

@@ -41,7 +41,7 @@ pub static FAILED_ACTIONS: Metric = Metric::counter(
 pub static EGRESS: Metric = Metric::counter(
     "porthole_egress_total",
     "Guests' DNS queries, connections and requests.",
-    ("verdict", &["allowed", "audited", "denied"]),
+    ("verdict", &["allowed", "audited", "denied", "asked"]),
 );
 pub static EGRESS_BYTES: Metric =
     Metric::counter("porthole_egress_bytes_total", "Bytes between guests and the outside.", DIRECTION);

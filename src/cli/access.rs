@@ -82,9 +82,10 @@ impl Audit {
         let path = format!("/v1/audit?limit={}&before={}", self.last, self.before.unwrap_or(i64::MAX));
         let mut entries: Vec<AuditEntry> = context.get(&path).await?;
         entries.reverse();
-        let row = |AuditEntry { id, time, tenant, key, method, path, subjects, status, .. }: &AuditEntry| {
+        let row = |AuditEntry { id, time, tenant, key, method, path, subjects, status, detail, .. }: &AuditEntry| {
             let change =
                 subjects.iter().fold(format!("{method} {path}"), |change, name| format!("{change} {name}"));
+            let change = detail.iter().fold(change, |change, detail| format!("{change}: {detail}"));
             let (time, tenant) = (format!("{time:.0}"), or_dash(tenant.as_ref()));
             cells([id, &time, &tenant, key, &or_dash(*status), &escaped(&change)])
         };

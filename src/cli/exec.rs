@@ -9,7 +9,7 @@ use porthole_api::model::{self, Process, Signal};
 use porthole_config::{EnvName, Name, Period};
 
 use super::context::Context;
-use super::stdio::{self, LocalTerminal, Until};
+use super::stdio::{self, Keyboard, LocalTerminal, Until};
 use crate::flag_values::{parse_enum, parse_pair};
 use crate::output::{cells, escaped};
 
@@ -95,7 +95,9 @@ impl Exec {
                 .show(&started, |started: &Process| escaped(&started.id))
                 .map(|()| ExitCode::SUCCESS);
         }
-        stdio::run_attached(&client, &name, &exec, context.output).await.map(ExitCode::from)
+        stdio::run_attached(&client, &name, &exec, context.output, &Keyboard::default())
+            .await
+            .map(ExitCode::from)
     }
 }
 

@@ -1,16 +1,16 @@
-//! `porthole log`, `events` and `usage`: the egress log, lifecycle events and traffic totals.
+//! `porthole log` and `events`: the egress log and lifecycle events.
 
 use anyhow::Result;
 use clap::Args;
 use futures_util::TryStreamExt;
-use porthole_api::model::{Change, Event, EventQuery, LogEntry, LogQuery, Usage};
+use porthole_api::model::{Change, Event, EventQuery, LogEntry, LogQuery};
 use porthole_config::Name;
 use porthole_config::log::Entry;
 use porthole_config::policy::Outcome;
 
 use super::context::Context;
 use crate::flag_values::parse_enum;
-use crate::output::{cells, escaped, or_dash};
+use crate::output::escaped;
 
 #[derive(Args)]
 pub(super) struct Log {
@@ -25,12 +25,15 @@ pub(super) struct Log {
     /// Show only requests into which a plugin put this secret
     #[arg(long, value_name = "S")]
     secret: Option<Name>,
-    /// Show only this verdict: allowed, audited or denied
+    /// Show only this verdict: allowed, audited, asked or denied
     #[arg(long, value_name = "V", value_parser = parse_enum::<Outcome>)]
     verdict: Option<Outcome>,
     /// Show only entries since this time: a duration such as 15m, a date, or an RFC 3339 time
     #[arg(long, value_name = "T")]
     since: Option<String>,
+    /// Show only entries before this time
+    #[arg(long, value_name = "T")]
+    until: Option<String>,
     /// Start with the last N entries
     #[arg(long, value_name = "N")]
     last: Option<u32>,
@@ -41,8 +44,19 @@ pub(super) struct Log {
 
 impl Log {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let Self { name, follow, host, secret, verdict, since, last, after } = self;
-        let mut query = LogQuery { sandbox: name, host, secret, verdict, since, after, last, follow };
+        let Self { name, follow, host, secret, verdict, since, until, last, after } = self;
+        let mut query = LogQuery {
+            sandbox: name,
+            host,
+            secret,
+            verdict,
+            since,
+            until,
+            after,
+            last,
+            follow,
+            ..LogQuery::default()
+        };
         loop {
             let entries = context.client()?.read_lines("/v1/log", &query).await?;
             let entries =
@@ -85,19 +99,12 @@ impl Events {
     }
 }
 
-pub(super) async fn usage(context: &Context) -> Result<()> {
-    let usage: Vec<Usage> = context.get("/v1/usage").await?;
-    let row = |Usage { id, name, traffic, deleted_at }: &Usage| {
-        cells([name, id, &traffic.bytes_in, &traffic.bytes_out, &or_dash(*deleted_at)])
-    };
-    context.output.show_table(&usage, ["NAME", "ID", "BYTES IN", "BYTES OUT", "DELETED"], row)
-}
-
 fn format_entry(Entry { time, sandbox, event, count, .. }: &Entry) -> String {
     let parts = [
         Some(format!("{time:.3}  {sandbox}  {:7}  {}", event.verdict.to_string(), event.describe())),
         event.status.map(|status| status.to_string()),
         event.plugin.as_ref().map(|plugin| format!("by the plugin {plugin}")),
+        event.approval.as_ref().map(|id| format!("approval {id}")),
         (*count > 1).then(|| format!("{count} times")),
         Some(event.reason.clone().unwrap_or_else(|| event.rule.clone())),
     ];

@@ -1,6 +1,7 @@
 //! The command line: the list of commands, and their dispatch. Most commands are thin clients of the HTTP API.
 
 mod access;
+mod approvals;
 mod backup;
 mod certificates;
 mod completions;
@@ -23,6 +24,7 @@ mod snapshot;
 mod ssh;
 mod stdio;
 mod system;
+mod usage;
 pub(crate) mod usage_errors;
 
 use std::path::PathBuf;
@@ -31,6 +33,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use porthole_config::Name;
+use porthole_config::approval::ApprovalId;
 use porthole_wire::Role;
 
 use self::context::Context;
@@ -160,8 +163,21 @@ enum Command {
     Policy(policy::Command),
     /// Show the egress log: what sandboxes tried to reach, and each verdict
     Log(log::Log),
-    /// Show how many bytes each sandbox has sent and received
-    Usage,
+    /// List the requests that wait for a person's approval, or show what one will send
+    Approvals(approvals::Approvals),
+    /// Let a waiting request pass: once, for a while, or by adding a rule
+    Approve(approvals::Approve),
+    /// Refuse a waiting request
+    Reject {
+        /// The id that `porthole approvals` lists
+        #[arg(value_parser = approvals::parse_id)]
+        id: ApprovalId,
+    },
+    /// List and revoke what has been approved for a while
+    #[command(subcommand)]
+    Grant(approvals::GrantCommand),
+    /// Show how many bytes and model tokens each sandbox has used
+    Usage(usage::UsageArgs),
     /// Set and delete the secrets that plugins inject
     #[command(subcommand)]
     Secret(secret::Command),
@@ -262,7 +278,13 @@ impl Command {
             Self::Cp(copy) => copy.run(context).await?,
             Self::Policy(command) => return command.run(context).await,
             Self::Log(log) => log.run(context).await?,
-            Self::Usage => log::usage(context).await?,
+            Self::Usage(usage) => usage.run(context).await?,
+            Self::Approvals(approvals) => approvals.run(context).await?,
+            Self::Approve(approve) => approve.run(context).await?,
+            Self::Reject { id } => {
+                approvals::confirm(context, approvals::reject(&context.client()?, &id).await?)?
+            }
+            Self::Grant(command) => command.run(context).await?,
             Self::Up { config, check: false } => daemon::up(config.as_deref(), &context.state).await?,
             Self::Up { config, check: true } => system::check_settings(context, config.as_deref())?,
             Self::Reload => system::reload(context).await?,

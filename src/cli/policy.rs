@@ -39,7 +39,7 @@ pub(super) enum Command {
         /// The policy file
         file: PathBuf,
     },
-    /// Show which rule decides a sandbox's request. Exits with 1 if the request is denied
+    /// Show which rule decides a sandbox's request. Exits with 1 if the request is denied, or needs approval
     Explain {
         /// The sandbox
         sandbox: Name,
@@ -48,6 +48,12 @@ pub(super) enum Command {
         /// The request's HTTP method
         #[arg(long, value_name = "M")]
         method: Option<String>,
+        /// A header of the request
+        #[arg(long = "header", short = 'H', value_name = "NAME: VALUE")]
+        headers: Vec<String>,
+        /// The request's body, which counts as JSON unless a header says otherwise
+        #[arg(long, short, value_name = "TEXT")]
+        data: Option<String>,
     },
     /// Generate a policy that allows what a sandbox has tried to reach
     Learn {
@@ -113,10 +119,11 @@ impl Command {
                 output.show(&outcome, format_dry_run)?
             }
             Self::Check { file } => check(context, &file).await?,
-            Self::Explain { sandbox, url, method } => {
+            Self::Explain { sandbox, url, method, headers, data } => {
                 let path = format!("/v1/sandboxes/{sandbox}/explain");
-                let explanation: Explanation =
-                    client()?.send(Method::POST, &path, &ExplainRequest { url, method }).await?;
+                let explanation: Explanation = client()?
+                    .send(Method::POST, &path, &ExplainRequest { url, method, headers, body: data })
+                    .await?;
                 output.show(&explanation, format_explanation)?;
                 return Ok(if explanation.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE });
             }
@@ -227,21 +234,23 @@ fn format_ceiling(ceiling: &Ceiling) -> String {
 fn format_explanation(Explanation { event, policy, file, intercepted, plugins, .. }: &Explanation) -> String {
     let verdict = match event.verdict {
         Outcome::Audited => "let through by audit mode".into(),
+        Outcome::Asked => "held for approval".into(),
         verdict => verdict.to_string(),
     };
     let fields = [
         ("reason", event.reason.clone()),
         ("policy", policy.as_ref().map(Name::to_string)),
         ("rule", file.as_ref().map(|_| event.rule.clone())),
+        ("grant", event.approval.as_ref().map(ToString::to_string)),
         ("address", event.address.map(|address| address.to_string())),
         ("tls", intercepted.then(|| "terminated by the gateway".into())),
     ];
     let fields = fields.into_iter().chain(plugins.iter().map(|plugin| ("plugin", Some(plugin.to_string()))));
     let fields = table(fields.filter_map(|(field, value)| Some([format!("  {field}"), value?])));
-    format!("{} is {verdict}\n{fields}", event.describe())
+    format!("{} is {verdict}\n{fields}", escaped(&event.describe()))
 }
 
-fn format_dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRun) -> String {
+fn format_dry_run(DryRun { name, judged, complete, unknown, denied, asked, .. }: &DryRun) -> String {
     let (count, which) =
         (denied.iter().map(|denied| denied.count).sum::<u64>(), if *complete { "" } else { "latest " });
     let mut text = format!(
@@ -253,10 +262,15 @@ fn format_dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRu
     } else if denied.iter().any(|denied| denied.event.verdict == Outcome::Audited) {
         text += "the policy is in audit mode, so what its own rules deny would still pass\n";
     }
-    if *unknown > 0 {
-        text += &format!("{unknown} more cannot be evaluated, because their requests were not inspected\n");
+    if !asked.is_empty() {
+        text +=
+            &format!("{} more would wait for approval\n", asked.iter().map(|asked| asked.count).sum::<u64>());
     }
-    let rows = denied.iter().map(|denied| {
+    if *unknown > 0 {
+        text +=
+            &format!("{unknown} more cannot be evaluated, because the log lacks what a rule would read\n");
+    }
+    let rows = denied.iter().chain(asked).map(|denied| {
         let sandboxes = match &denied.sandboxes[..] {
             [one] => one.to_string(),
             several => format!("{} sandboxes", several.len()),
@@ -265,5 +279,5 @@ fn format_dry_run(DryRun { name, judged, complete, unknown, denied, .. }: &DryRu
         cells([&denied.count, &sandboxes, &escaped(&denied.event.describe()), &reason])
     });
     let headings = ["COUNT", "SANDBOX", "WHAT", "WHY"];
-    if denied.is_empty() { text } else { text + &table_with_headings(headings, rows) }
+    if denied.is_empty() && asked.is_empty() { text } else { text + &table_with_headings(headings, rows) }
 }

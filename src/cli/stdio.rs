@@ -1,10 +1,12 @@
 //! Connects this process's standard streams and terminal to a program in a sandbox.
 
 use std::io::{self, IsTerminal, Read, Write};
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use parking_lot::Mutex;
 use porthole_api::client::{self, BROKEN, Client, Running};
 use porthole_api::model::{Exec, ExecInput, Terminal};
 use porthole_config::Name;
@@ -36,9 +38,15 @@ pub(super) fn request_terminal(exec: &mut Exec) -> Result<()> {
 }
 
 /// Runs a program on this process's streams, and returns its exit status.
-pub(super) async fn run_attached(client: &Client, sandbox: &Name, exec: &Exec, output: Output) -> Result<u8> {
+pub(super) async fn run_attached(
+    client: &Client,
+    sandbox: &Name,
+    exec: &Exec,
+    output: Output,
+    keyboard: &Keyboard,
+) -> Result<u8> {
     let terminal = if exec.terminal.is_some() { LocalTerminal::make_raw()? } else { None };
-    let running = client.exec(sandbox, exec, input(terminal.as_ref(), None)?).await?;
+    let running = client.exec(sandbox, exec, input(terminal.as_ref(), None, keyboard.clone())?).await?;
     print(running, output, Until::Exit).await
 }
 
@@ -47,7 +55,10 @@ pub(super) fn detachable_input(
     terminal: Option<&LocalTerminal>,
 ) -> Result<(Input, WaitForCancellationFutureOwned)> {
     let detached = CancellationToken::new();
-    Ok((input(terminal, terminal.map(|_| detached.clone()))?, detached.cancelled_owned()))
+    Ok((
+        input(terminal, terminal.map(|_| detached.clone()), Keyboard::default())?,
+        detached.cancelled_owned(),
+    ))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,6 +87,34 @@ pub(super) async fn print(mut running: Running, output: Output, until: Until) ->
         }
     }
     if until == Until::Exit { bail!(BROKEN) } else { Ok(0) }
+}
+
+/// Lets this process read the user's keys for a moment, in place of the attached program.
+#[derive(Clone, Default)]
+pub(super) struct Keyboard(Arc<Mutex<KeyRoutes>>);
+
+#[derive(Default)]
+struct KeyRoutes {
+    program: Option<mpsc::WeakSender<ExecInput>>,
+    borrower: Option<mpsc::Sender<Vec<u8>>>,
+}
+
+impl Keyboard {
+    pub(super) fn borrow(&self) -> mpsc::Receiver<Vec<u8>> {
+        let (sender, keys) = mpsc::channel(64);
+        self.0.lock().borrower = Some(sender);
+        keys
+    }
+
+    /// Also resizes the program's terminal and back, which makes a full-screen program draw itself again.
+    pub(super) fn give_back(&self) {
+        let mut routes = self.0.lock();
+        routes.borrower = None;
+        let (size, program) = (window_size(), routes.program.as_ref().and_then(mpsc::WeakSender::upgrade));
+        for size in [Terminal { columns: size.columns.max(2) - 1, ..size }, size] {
+            program.iter().for_each(|program| _ = program.try_send(ExecInput::Resize(size)));
+        }
+    }
 }
 
 /// This process's terminal in raw mode, which passes every key to the program. Dropping this restores the terminal.
@@ -108,13 +147,21 @@ fn window_size() -> Terminal {
 }
 
 /// Standard input and, for a terminal, its size now and after each change.
-fn input(terminal: Option<&LocalTerminal>, detached: Option<CancellationToken>) -> Result<Input> {
+fn input(
+    terminal: Option<&LocalTerminal>,
+    detached: Option<CancellationToken>,
+    keyboard: Keyboard,
+) -> Result<Input> {
     let (sender, mut chunks) = mpsc::channel(4);
+    keyboard.0.lock().program = Some(sender.downgrade());
     // A plain thread, because tokio cannot shut down while one of its own threads is blocked on a terminal.
     std::thread::spawn(move || {
         let mut buffer = vec![0; 32 * 1024];
         while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
-            if let Some(detached) = detached.as_ref().filter(|_| buffer[..length] == [DETACH_KEY]) {
+            let borrower = keyboard.0.lock().borrower.clone();
+            if let Some(borrower) = borrower {
+                let _ = borrower.try_send(buffer[..length].into());
+            } else if let Some(detached) = detached.as_ref().filter(|_| buffer[..length] == [DETACH_KEY]) {
                 detached.cancel();
             } else if sender.blocking_send(ExecInput::stdin(&buffer[..length])).is_err() {
                 break;

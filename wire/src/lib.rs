@@ -2,12 +2,14 @@
 //!
 //! A `#[serde(rename)]` gives the name that a field or variant has in the protocol.
 
+pub mod approvals;
 pub mod cluster;
 pub mod host;
 pub mod images;
 pub mod metrics;
 pub mod migration;
 pub mod plugins;
+pub mod token_budgets;
 pub mod token_keys;
 pub mod watch;
 

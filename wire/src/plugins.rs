@@ -39,7 +39,7 @@ pub struct StoredSecret {
 pub struct Compiled(Blob);
 
 /// Bytes that are serialised as base64.
-#[derive(derive_more::Debug)]
+#[derive(Clone, derive_more::Debug)]
 #[debug("{} bytes", _0.len())]
 pub struct Blob(pub Vec<u8>);
 

@@ -74,4 +74,6 @@ pub struct AuditEntry {
     pub subjects: Vec<Name>,
     /// The response's status. Absent while the call is running, or if control crashed during the call.
     pub status: Option<u16>,
+    /// For an approval or a grant: what was decided.
+    pub detail: Option<String>,
 }

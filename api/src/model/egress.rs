@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use porthole_config::log::{Entry, Event, Traffic};
+use porthole_config::log::{Entry, Event, ModelUsage, Traffic};
 use porthole_config::policy::{Mode, Outcome};
 use porthole_config::{Name, SandboxId};
 use serde::{Deserialize, Serialize};
@@ -71,11 +71,14 @@ pub struct DryRun {
     pub judged: u64,
     /// False if the log has too many entries, so that only the latest were evaluated.
     pub complete: bool,
-    /// TLS connections that were spliced, and that the policy would inspect. Their requests are unknown.
+    /// Traffic that would pass unless a rule objects to something that the log lacks: the requests of a spliced
+    /// connection, or a query, header or body.
     pub unknown: u64,
     /// The traffic that would be denied, with its new verdict. The verdict is `audited` if the policy is in audit
     /// mode.
     pub denied: Vec<WouldDeny>,
+    /// The traffic that would wait for approval.
+    pub asked: Vec<WouldDeny>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -92,13 +95,19 @@ pub struct WouldDeny {
 pub struct ExplainRequest {
     /// Such as `https://example.com/path`, `tcp://db.example.com:5432` or `udp://203.0.113.9:123`.
     pub url: String,
-    /// The default is GET.
+    /// The default is GET, or POST with a body.
     pub method: Option<String>,
+    /// Each as `Name: value`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub headers: Vec<String>,
+    /// It counts as JSON unless a header says otherwise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub body: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Explanation {
-    /// Whether the request would pass.
+    /// Whether the request would pass without waiting for approval.
     pub allowed: bool,
     #[serde(flatten)]
     pub event: Event,
@@ -138,15 +147,25 @@ pub struct Selected {
 pub struct LogQuery {
     /// The sandbox that has this name, or else all deleted sandboxes that had the name.
     pub sandbox: Option<Name>,
+    /// One sandbox, whatever others have had its name.
+    pub sandbox_id: Option<SandboxId>,
+    /// A part of the sandbox's name.
+    pub sandbox_contains: Option<String>,
     /// A name, `*.example.com` or an address.
     pub host: Option<String>,
+    /// A part of the host's name.
+    pub host_contains: Option<String>,
     /// Requests for which a plugin was given this secret.
     pub secret: Option<Name>,
     pub verdict: Option<Outcome>,
     /// A time in RFC 3339, a date, or a duration such as `15m`.
     pub since: Option<String>,
+    /// Only entries before this time, which is written as for `since`.
+    pub until: Option<String>,
     /// Only entries with a greater id.
     pub after: Option<i64>,
+    /// Only entries with a smaller id. With `last`, this pages backwards.
+    pub before: Option<i64>,
     /// Start with this many of the latest entries.
     pub last: Option<u32>,
     /// Keep the response open, and stream new entries.
@@ -167,10 +186,15 @@ pub struct Usage {
     pub name: Name,
     #[serde(flatten)]
     pub traffic: Traffic,
+    /// The input and output of all `models`.
+    pub tokens: u64,
+    pub models: Vec<ModelUsage>,
+    /// The labels that the sandbox has, or had when it was deleted.
+    pub labels: BTreeMap<String, String>,
     pub deleted_at: Option<Timestamp>,
 }
 
-/// A rule that would allow a log entry, or the reason why no rule would.
+/// The narrowest rule that would allow a log entry or a held request today, or the reason why no rule would.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Remedy)]
 pub struct SuggestedRule {
@@ -179,6 +203,8 @@ pub struct SuggestedRule {
     /// The rule, in TOML.
     pub rule: Option<String>,
     pub reason: Option<String>,
+    /// Why the caller's key cannot add the rule.
+    pub obstacle: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

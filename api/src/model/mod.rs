@@ -3,6 +3,7 @@
 //! The doc comments here become the descriptions in `control/openapi.json`.
 
 mod access;
+mod approvals;
 mod backups;
 mod egress;
 mod exec;
@@ -16,6 +17,7 @@ mod secrets;
 mod system;
 
 pub use self::access::*;
+pub use self::approvals::*;
 pub use self::backups::*;
 pub use self::egress::*;
 pub use self::exec::*;

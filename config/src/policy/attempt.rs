@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
-use http::Uri;
+use http::{HeaderMap, Uri};
 use serde::{Deserialize, Serialize};
 
+use super::path;
 use crate::address::Peer;
+use crate::request::Details;
 use crate::{Host, HostName, Invalid, Port};
 
+/// Headers with which a client asks a server to use another method than the request line's.
+const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 const DEFAULT_PORTS: [(&str, u16); 10] = [
     ("http", 80),
     ("https", 443),
@@ -25,19 +29,39 @@ const DEFAULT_PORTS: [(&str, u16); 10] = [
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Attempt {
     pub host: Host,
-    /// The host name (SNI or `Host`) in traffic to a bare address. Only deny rules match it, since the guest
-    /// can claim any name.
+    /// The host name (SNI or `Host`) in traffic to a bare address. Only deny and ask rules match it, since the
+    /// guest can claim any name.
     pub claimed: Option<HostName>,
     pub transport: Transport,
     pub port: Port,
     pub content: Content,
     /// The address that will be dialled, once the name has been resolved.
     pub peer: Option<Peer>,
+    /// The rest of the request, if a rule reads it.
+    pub details: Option<Arc<Details>>,
+    pub approved_by: Option<Approver>,
+}
+
+/// Who may approve an attempt.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Approver {
+    Tenant,
+    /// Also answers what the ceiling asks.
+    Operator,
 }
 
 impl Attempt {
     pub fn new(host: Host, transport: Transport, port: Port) -> Self {
-        Self { host, claimed: None, transport, port, content: Content::Unknown, peer: None }
+        Self {
+            host,
+            claimed: None,
+            transport,
+            port,
+            content: Content::Unknown,
+            peer: None,
+            details: None,
+            approved_by: None,
+        }
     }
 
     /// The attempt that a client would make for a URL. A URL without a scheme means HTTPS, unless it has no
@@ -67,7 +91,7 @@ impl Attempt {
                 else {
                     bail!("{method:?} {target:?} is not a valid HTTP request");
                 };
-                RequestLine::new(method.as_str(), target.path()).into()
+                RequestLine::of(method.as_str(), &target, &HeaderMap::new()).into()
             }
             "ssh" | "mysql" => Content::ServerFirst,
             _ => Content::Opaque,
@@ -114,13 +138,13 @@ impl From<RequestLine> for Content {
     }
 }
 
-/// The parts of an HTTP request that rules can match.
+/// The method and path of an HTTP request.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RequestLine {
     pub method: String,
     /// Without the query.
     pub path: String,
-    /// The values of method override headers, such as `X-HTTP-Method-Override`.
+    /// The values of method override headers, such as `X-HTTP-Method-Override`, and of the parameter `_method`.
     pub overrides: Vec<String>,
 }
 
@@ -129,9 +153,32 @@ impl RequestLine {
         Self { method: method.into(), path: path.into(), overrides: Vec::new() }
     }
 
+    pub fn of(method: &str, uri: &Uri, headers: &HeaderMap) -> Self {
+        let in_headers = METHOD_OVERRIDES.iter().flat_map(|name| headers.get_all(*name));
+        let in_headers = in_headers.map(|method| String::from_utf8_lossy(method.as_bytes()));
+        let parameters = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+        let in_query = parameters.filter(|(name, _)| name == "_method").map(|(_, method)| method);
+        Self {
+            overrides: in_headers.chain(in_query).map(String::from).collect(),
+            ..Self::new(method, uri.path())
+        }
+    }
+
+    /// The method and path as sent, followed by every pair that a server might use instead. `None` if there are too
+    /// many to know.
+    pub(super) fn interpretations(&self) -> Option<Vec<(String, Vec<u8>)>> {
+        let (methods, paths) = self.methods().zip(path::interpretations(&self.path))?;
+        Some(
+            paths
+                .iter()
+                .flat_map(|path| methods.iter().map(|method| (method.clone(), path.clone())))
+                .collect(),
+        )
+    }
+
     /// The method as sent, followed by each method that a server might use instead. `None` if override
     /// headers disagree with each other.
-    pub(super) fn methods(&self) -> Option<Vec<String>> {
+    fn methods(&self) -> Option<Vec<String>> {
         let mut methods = vec![self.method.clone()];
         let possible = [&self.method].into_iter().chain(&self.overrides);
         methods.extend(possible.map(|method| method.to_ascii_uppercase()));

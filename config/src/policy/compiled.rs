@@ -3,21 +3,26 @@
 
 use std::collections::HashSet;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::attempt::RequestLine;
+use super::call::Call;
 use super::file::{File, Mode};
+use super::github_scope::GithubScope;
 use super::host_index::HostIndex;
 use super::includes::{ResolvedIncludes, Sources};
-use super::inject_table::{Budget, GuestCredentials, InjectTable};
+use super::inject_table::{Budget, GuestCredentials, InjectTable, Service};
 use super::limits::Limits;
-use super::path;
+use super::list::List;
 use super::request_index::RequestIndex;
-use super::rule::{Effect, List, Rule};
+use super::rule::{Effect, Rule};
+use super::service::Expansion;
 use super::table::RuleTables;
 use super::verdict::SourceLocation;
 use crate::document::{Diagnostic, Document};
 use crate::plugin::Setup;
+use crate::request::Details;
 use crate::{EnvName, HostName, HostPattern, Invalid, Name, Port, PortRange, PortSet};
 
 /// The most combinations of host, port, method and path in one policy. Bounds the time and memory to compile it.
@@ -36,6 +41,7 @@ pub struct Policy {
     injections: Vec<Injection>,
     /// Positions in `injections`.
     injections_by_host: HostIndex<Vec<usize>>,
+    counts_tokens: bool,
 }
 
 impl Policy {
@@ -63,24 +69,36 @@ impl Policy {
         let mut policy =
             Self { mode: root.mode, limits: root.limits, sources, includes, ..Self::empty(&root.name) };
         let mut combinations = 0_usize;
-        for (document, File { allow, deny, inject, name: _, mode: _, include: _, limits: _ }) in files {
+        for (document, File { allow, ask, deny, inject, service, name: _, mode: _, include: _, limits: _ }) in
+            files
+        {
             let (name, lines) = (Arc::<str>::from(&*document.file), document.lines());
-            let locate = |start| SourceLocation { file: Arc::clone(&name), line: lines.at(start) };
-            for (effect, rules) in [(Effect::Allow, allow), (Effect::Deny, deny)] {
-                for rule in rules {
-                    let (location, rule) = (locate(rule.span().start), rule.into_inner());
-                    combinations = combinations.saturating_add(rule.combinations());
-                    if combinations > MAX_COMBINATIONS {
-                        return Err(location.diagnostic(format!(
-                            "the policy exceeds its limit here: {MAX_COMBINATIONS} combinations of host, port, method and path"
-                        )));
-                    }
-                    rule.check(effect).map_err(|invalid| location.diagnostic(invalid.0))?;
-                    policy.add_rule(location, effect, rule);
-                }
+            let locate =
+                |span: Range<usize>| SourceLocation { file: Arc::clone(&name), line: lines.at(span.start) };
+            let mut rules = Vec::new();
+            for (effect, written) in [(Effect::Allow, allow), (Effect::Ask, ask), (Effect::Deny, deny)] {
+                rules
+                    .extend(written.into_iter().map(|rule| (locate(rule.span()), effect, rule.into_inner())));
             }
-            for injection in inject {
-                policy.add_injection(locate(injection.span().start), injection.into_inner())?;
+            for table in inject {
+                policy.add_injection(locate(table.span()), table.into_inner())?;
+            }
+            for table in service {
+                let location = locate(table.span());
+                let Expansion { rules: allow, injections } =
+                    table.get_ref().expand().map_err(|invalid| location.diagnostic(invalid.0))?;
+                rules.extend(allow.into_iter().map(|rule| (location.clone(), Effect::Allow, rule)));
+                injections.into_iter().try_for_each(|table| policy.add_injection(location.clone(), table))?;
+            }
+            for (location, effect, rule) in rules {
+                combinations = combinations.saturating_add(rule.combinations());
+                if combinations > MAX_COMBINATIONS {
+                    return Err(location.diagnostic(format!(
+                        "the policy exceeds its limit here: {MAX_COMBINATIONS} combinations of host, port, method and path"
+                    )));
+                }
+                rule.check(effect).map_err(|invalid| location.diagnostic(invalid.0))?;
+                policy.add_rule(location, effect, rule);
             }
         }
         Ok((policy, missing))
@@ -107,16 +125,21 @@ impl Policy {
         self.injections.iter()
     }
 
+    /// Whether any injection [counts tokens](Injection::counts_tokens).
+    pub fn counts_tokens(&self) -> bool {
+        self.counts_tokens
+    }
+
     /// The injections for a host and port, in the order written.
     pub fn injections_for(&self, host: &HostName, port: Port) -> Vec<&Injection> {
         self.injections_to(host).filter(|injection| injection.ports.contains(port)).collect()
     }
 
-    /// The allow rules and `fetch` lists that reach addresses that are not public, each with a text that
+    /// The allow rules, ask rules and `fetch` lists that reach addresses that are not public, each with a text that
     /// changes whenever the rule does. `local_addresses` are this machine's.
     pub fn private_rules(&self, local_addresses: &[IpAddr]) -> Vec<(&SourceLocation, String)> {
         let allowing = self.rules.iter().filter(|(_, effect, rule)| match effect {
-            Effect::Allow => rule.reaches_private(local_addresses),
+            Effect::Allow | Effect::Ask => rule.reaches_private(local_addresses),
             Effect::Deny => false,
         });
         let fetching =
@@ -124,25 +147,36 @@ impl Policy {
                 let rules = fetch_policy.iter().flat_map(|policy| policy.private_rules(local_addresses));
                 rules.map(move |(_, rule)| (location, format!("{rule} {setup:?}")))
             });
-        allowing.map(|(location, _, rule)| (location, format!("{rule:?}"))).chain(fetching).collect()
+        allowing
+            .map(|(location, effect, rule)| (location, format!("{effect:?} {rule:?}")))
+            .chain(fetching)
+            .collect()
     }
 
-    /// Whether this policy keeps all that restricts the allow rules of `other`: the mode, and every deny rule.
+    /// Whether this policy keeps all that restricts the allow rules of `other`: the mode, and every deny and ask rule.
     pub fn is_as_strict_as(&self, other: &Self) -> bool {
         let restrictions = |policy: &Self| -> HashSet<_> {
             // Rules are compared by their derived `Debug` text, which has every field.
             let texts = policy.rules.iter().filter_map(|(_, effect, rule)| match effect {
                 Effect::Allow => None,
-                Effect::Deny => Some(format!("{rule:?}")),
+                Effect::Ask | Effect::Deny => Some(format!("{effect:?} {rule:?}")),
             });
             texts.collect()
         };
-        match (self.mode, other.mode) {
-            (Mode::Audit, Mode::Enforce) => false,
-            (Mode::Enforce, Mode::Enforce | Mode::Audit) | (Mode::Audit, Mode::Audit) => {
-                restrictions(self).is_superset(&restrictions(other))
-            }
-        }
+        self.mode <= other.mode && restrictions(self).is_superset(&restrictions(other))
+    }
+
+    /// Whether `text` consists of rules that the policy has already.
+    pub fn has_rules(&self, text: &str) -> bool {
+        let document = Document { file: String::new(), text: format!("name = 'added'\n{text}") };
+        let texts = |policy: &Self| {
+            HashSet::<String>::from_iter(
+                policy.rules.iter().map(|(_, effect, rule)| format!("{effect:?} {rule:?}")),
+            )
+        };
+        Self::compile(&document, |_| None).is_ok_and(|added| {
+            !added.rules.is_empty() && added.injections.is_empty() && texts(&added).is_subset(&texts(self))
+        })
     }
 
     pub(super) fn injections_to<'a>(
@@ -166,6 +200,7 @@ impl Policy {
             tables: RuleTables::default(),
             injections: Vec::new(),
             injections_by_host: HostIndex::default(),
+            counts_tokens: false,
         }
     }
 
@@ -185,6 +220,7 @@ impl Policy {
         let injection = Injection::new(table, &self.name, &location, position)
             .map_err(|invalid| location.diagnostic(invalid.0))?;
         injection.hosts.iter().for_each(|pattern| self.injections_by_host.entry(pattern).push(position));
+        self.counts_tokens |= injection.counts_tokens();
         self.injections.push(injection);
         Ok(())
     }
@@ -211,6 +247,10 @@ pub struct Injection {
     pub scrub: bool,
     pub guest_credentials: GuestCredentials,
     pub budget: Option<Budget>,
+    /// The `[[service]]` that the injection stands for.
+    pub service: Option<Service>,
+    /// The only requests that get a GitHub service's token, whatever other rules allow.
+    pub(super) github: Option<GithubScope>,
     /// The hosts that the plugin itself may call.
     pub fetch: Vec<HostPattern>,
     /// A policy that allows exactly the hosts in `fetch`.
@@ -247,6 +287,8 @@ impl Injection {
             budget,
             fetch,
             fetch_private,
+            service,
+            github,
         } = table;
         if !secrets.is_empty() && hosts.iter().chain(fetch.iter()).any(|host| *host == HostPattern::Any) {
             bail!(
@@ -254,15 +296,23 @@ impl Injection {
             );
         } else if let Some(unknown) = writable.iter().find(|name| !secrets.contains_key(*name)) {
             bail!("`writable` names {unknown:?}, which is not a key of `secrets`");
+        } else if budget.is_some_and(|budget| budget.requests.is_none() && budget.tokens.is_none()) {
+            bail!("a budget needs `tokens` or `requests`");
         }
         let requests = (!methods.is_empty() || !paths.is_empty()).then(|| {
             let mut requests = RequestIndex::new(Effect::Allow);
             requests.add(&methods, &paths, ());
             requests
         });
-        let rule = (!fetch.is_empty()).then(|| Rule::for_every_port(fetch.clone(), fetch_private));
+        // For a GitHub service, the gateway asks the API about the ids in requests.
+        let called = if github.is_some() { &hosts } else { &fetch };
+        let rule = (!called.is_empty()).then(|| Rule::for_every_port(called.clone(), fetch_private));
         let period = budget.map(|budget| budget.per);
-        let budget_key = serde_json::json!([plugin, secrets, &*hosts, &*ports, &*methods, &*paths, period]);
+        let budget_key = match service {
+            // A service's injections share one count.
+            Some(service) => serde_json::json!([format!("{service:?}"), secrets, period]),
+            None => serde_json::json!([plugin, secrets, &*hosts, &*ports, &*methods, &*paths, period]),
+        };
         Ok(Self {
             budget_key: budget_key.to_string(),
             location: location.clone(),
@@ -277,6 +327,8 @@ impl Injection {
             scrub: scrub.unwrap_or(true),
             guest_credentials,
             budget,
+            service,
+            github,
             fetch: fetch.to_vec(),
             fetch_policy: rule.map(|rule| Arc::new(Policy::allowing_only(policy, location, rule))),
             fingerprint,
@@ -286,13 +338,26 @@ impl Injection {
     /// Whether the injection runs on a request to one of its hosts. `None` if that depends on how a server
     /// interprets the method or path. Running could then leak a key, and not running could skip a guard
     /// plugin.
-    pub fn applies(&self, line: &RequestLine, has_tls: bool) -> Option<bool> {
+    pub fn applies(&self, line: &RequestLine, details: Option<&Details>, has_tls: bool) -> Option<bool> {
         let may_run = has_tls || self.plaintext;
+        if let Some(scope) = self.github.as_ref().filter(|_| may_run) {
+            let covers = |(method, path): &(String, Vec<u8>)| {
+                details.is_some_and(|details| {
+                    Call::all(method, path, details).all(|call| scope.covers(call) == Ok(true))
+                })
+            };
+            return Some(line.interpretations()?.iter().all(covers));
+        }
         let Some(requests) = self.requests.as_ref().filter(|_| may_run) else { return Some(may_run) };
-        let (methods, paths) = line.methods().zip(path::interpretations(&line.path))?;
-        let mut matches =
-            methods.iter().flat_map(|method| paths.iter().map(|path| requests.find(method, path).is_some()));
+        let interpretations = line.interpretations()?;
+        let mut matches = interpretations.iter().map(|(method, path)| requests.find(method, path).is_some());
         matches.next().filter(|first| matches.all(|other| other == *first))
+    }
+
+    /// Whether the gateway counts the tokens in this injection's responses.
+    pub fn counts_tokens(&self) -> bool {
+        self.service.is_some_and(|service| service != Service::Github)
+            || self.budget.is_some_and(|budget| budget.tokens.is_some())
     }
 
     /// Why this injection may not use, for `host`, a secret that is pinned to `pins`. `None` if it may. The

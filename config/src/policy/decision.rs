@@ -1,146 +1,305 @@
-//! Matches an attempt against one policy's rules, before the mode and the ceiling apply. Deny rules beat
-//! allow rules, and traffic that no rule allows is denied.
+//! Matches an attempt against one policy's rules, before audit mode and the ceiling apply. Deny beats ask, ask beats
+//! allow, and traffic that no rule matches is denied or, in ask mode, asked about.
 
-use super::table::{Bucket, MatchingRules, RuleMatch, RuleTables, ports_of};
+use super::call::Call;
+use super::table::{Bucket, MatchingRules, RuleMatch, RuleTables, Table, ports_of};
 use super::verdict::Inspection;
-use super::{Attempt, Cause, Content, RequestLine, Transport, path};
+use super::{Attempt, Cause, Content, Mode, RequestLine, Transport};
 use crate::address::AddressScope;
+use crate::request::{Details, Gap};
 use crate::{Host, HostName, PortSet};
 
 pub(super) struct Decision {
     /// `None` if the rules allow the traffic.
     pub(super) denial: Option<Cause>,
+    /// Says more than the cause, for a rule that reads the request.
+    pub(super) detail: Option<&'static str>,
     pub(super) rule: Option<RuleMatch>,
     pub(super) inspection: Inspection,
 }
 
 pub(super) struct Decisions {
-    /// What the allow and deny rules say. Audit mode waives a denial here.
+    /// What the rules say. Audit mode waives a denial here.
     pub(super) by_rules: Decision,
-    /// A denial that holds in audit mode too: the destination is not public, or is Porthole itself.
+    /// A denial that holds in audit mode and after an approval too: the destination is not public, or is Porthole
+    /// itself.
     pub(super) hard_denial: Option<Decision>,
 }
 
-type Denial = (Cause, Option<RuleMatch>);
+/// What the rules say of a connection, or of one call in a request.
+#[derive(Clone, Copy)]
+struct Finding {
+    denial: Option<Cause>,
+    detail: Option<&'static str>,
+    rule: Option<RuleMatch>,
+    /// The most sensitive address scope that the traffic may reach, if it passes.
+    max_scope: AddressScope,
+}
 
-impl Decision {
-    fn of(decision: Result<Option<RuleMatch>, Denial>, inspection: Inspection) -> Self {
-        match decision {
-            Ok(rule) => Self { denial: None, rule, inspection },
-            Err((cause, rule)) => Self { denial: Some(cause), rule, inspection },
-        }
-    }
+/// The rules for an attempt's destination and port.
+struct Candidates<'a> {
+    allow: MatchingRules<'a>,
+    ask: MatchingRules<'a>,
+    deny: MatchingRules<'a>,
+    /// The best rule that could let some traffic pass.
+    best: Option<RuleMatch>,
+    asks_by_default: bool,
 }
 
 impl RuleTables {
     /// `is_preview` says that the destination is a name under the preview domain.
-    pub(super) fn decide(&self, attempt: &Attempt, is_preview: bool, inspects_by_default: bool) -> Decisions {
-        let Self { allow: allow_table, deny: deny_table } = self;
-        let Attempt { host, transport, port, .. } = attempt;
-        let peer = attempt.peer();
-        let allowing = match host {
-            Host::Name(name) => self.allowing(name, is_preview),
-            Host::Address(_) if is_preview => Vec::new(),
-            Host::Address(address) => allow_table.networks.matching(*address),
-        };
-        let names = host.name().into_iter().chain(&attempt.claimed);
-        let mut denying: Vec<_> = names.flat_map(|name| deny_table.hosts.matching(name)).collect();
-        denying.extend(peer.into_iter().flat_map(|peer| deny_table.networks.matching(peer.address)));
-        let [allow, deny] =
-            [&allowing, &denying].map(|buckets| MatchingRules::of(buckets, *transport, *port));
+    pub(super) fn decide(
+        &self,
+        attempt: &Attempt,
+        is_preview: bool,
+        mode: Mode,
+        guest_has_roots: bool,
+    ) -> Decisions {
+        let Attempt { transport, port, .. } = *attempt;
+        let (allowing, asking) =
+            (self.allow.opening(attempt, is_preview), self.ask.opening(attempt, is_preview));
+        let allow = MatchingRules::of(&allowing, transport, port);
+        let best = allow.best_of_all().max(MatchingRules::of(&asking, transport, port).best_of_all());
+        let (ask, deny) = (self.ask.matching(attempt), self.deny.matching(attempt));
+        let asks_by_default = mode == Mode::Ask && transport == Transport::Tcp;
+        let candidates = Candidates { allow, ask, deny, best, asks_by_default };
 
-        let (unfiltered, filtered) =
-            (allow.best(|rules| rules.unfiltered), allow.best(|rules| rules.filtered));
-        // An allow rule's methods and paths matter only if no rule for all traffic reaches as far.
-        let widens_scope = |filtered: &RuleMatch| {
-            unfiltered.is_none_or(|unfiltered| unfiltered.max_scope < filtered.max_scope)
-        };
-        let inspecting_rule = deny
-            .best(|rules| rules.filtered)
-            .or(allow.best(|rules| rules.inspecting))
-            .or(filtered.filter(widens_scope));
-        let best = unfiltered.max(filtered);
         // Domain fronting: a shared server routes by a `Host` header that differs from the allowed SNI.
-        let may_be_fronted = *transport == Transport::Tcp && port.is_web() && unfiltered.is_some();
-        let inspection = if inspecting_rule.is_some() {
-            Inspection::Required
-        } else if inspects_by_default && may_be_fronted && allow.best(|rules| rules.splicing).is_none() {
-            Inspection::ByDefault
-        } else {
-            Inspection::Off
+        let may_be_fronted = transport == Transport::Tcp && port.is_web();
+        let inspecting_rule = candidates.inspecting_rule();
+        let inspection = match inspecting_rule {
+            Some(_) => Inspection::Required,
+            None if guest_has_roots
+                && mode != Mode::Audit
+                && may_be_fronted
+                && candidates.inspects_by_default() =>
+            {
+                Inspection::ByDefault
+            }
+            None => Inspection::Off,
         };
 
-        let by_rules = match (deny.best(|rules| rules.unfiltered), &attempt.content) {
-            (Some(rule), _) => Err((Cause::DenyRule, Some(rule))),
-            (_, Content::Request(line))
-                if best.is_none()
-                    && let Err(denial @ (Cause::DenyRule, _)) = decide_request(line, &allow, &deny) =>
-            {
-                Err(denial)
+        let is_unknown_host = allowing.is_empty() && asking.is_empty();
+        let unmatched = if is_unknown_host { Cause::Host } else { Cause::Port };
+        let finding = match (candidates.deny.best(|rules| rules.unfiltered), &attempt.content) {
+            (Some(rule), _) => candidates.denial(Cause::DenyRule, Some(rule)),
+            (None, Content::Request(line)) if inspecting_rule.is_some() => {
+                candidates.decide_request(line, attempt.details.as_deref().unwrap_or(&Details::not_read()))
             }
-            _ if best.is_none() => Err((if allowing.is_empty() { Cause::Host } else { Cause::Port }, None)),
-            // Bytes that the gateway does not recognise may still be TLS or HTTP to the server, and so evade
-            // inspection.
-            (_, Content::Opaque) if inspection == Inspection::ByDefault => Err((Cause::NotHttp, unfiltered)),
-            _ if inspecting_rule.is_none() => Ok(unfiltered),
-            (_, Content::Unknown) => Ok(best),
-            (_, Content::Opaque | Content::ServerFirst) => Err((Cause::NotHttp, inspecting_rule)),
-            (_, Content::Request(line)) => decide_request(line, &allow, &deny),
-        };
-        let scope = peer.map_or(AddressScope::Public, |peer| peer.scope);
-        let check_scope = |rule: Option<RuleMatch>| {
-            if is_preview && allowing.is_empty() {
-                return Err((Cause::Porthole, None));
+            (None, Content::Opaque | Content::ServerFirst) if inspecting_rule.is_some() => {
+                candidates.denial(Cause::NotHttp, inspecting_rule)
             }
-            let max_scope = rule.map_or(AddressScope::Public, |rule| rule.max_scope);
-            scope_denial(scope, max_scope).map_or(Ok(rule), |cause| Err((cause, rule)))
+            (None, content) => match candidates.decide_connection(inspecting_rule.is_some()) {
+                // Bytes that the gateway does not recognise may still be TLS or HTTP to the server, and so evade
+                // inspection.
+                Finding { denial: None, rule, .. }
+                    if *content == Content::Opaque && inspection == Inspection::ByDefault =>
+                {
+                    candidates.denial(Cause::NotHttp, rule)
+                }
+                finding => finding,
+            },
         };
-        let decision = |result| Decision::of(result, inspection);
-        let hard_denial = check_scope(by_rules.unwrap_or(best)).err().map(|denial| decision(Err(denial)));
-        Decisions { by_rules: decision(by_rules), hard_denial }
+        let is_closed = best.is_none() && !asks_by_default && finding.denial != Some(Cause::DenyRule);
+        let finding = if is_closed { candidates.denial(unmatched, None) } else { finding };
+
+        let scope = attempt.peer().map_or(AddressScope::Public, |peer| peer.scope);
+        let hard_denial = match is_preview && is_unknown_host {
+            true => Some((Cause::Porthole, None)),
+            false => scope_denial(scope, finding.max_scope)
+                .map(|cause| (cause, finding.rule.filter(|_| finding.passes()).or(best))),
+        };
+        let Finding { denial, detail, rule, max_scope: _ } = finding;
+        Decisions {
+            by_rules: Decision { denial, detail, rule, inspection },
+            hard_denial: hard_denial.map(|(cause, rule)| Decision {
+                denial: Some(cause),
+                detail: None,
+                rule,
+                inspection,
+            }),
+        }
     }
 
     /// Allows a DNS query if the rules allow any traffic to the name, on any port.
-    pub(super) fn decide_lookup(&self, name: &HostName, is_preview: bool) -> Decision {
-        let Self { allow: _, deny } = self;
-        let (allowing, denying) = (self.allowing(name, is_preview), deny.hosts.matching(name));
-        let on_first_port = |buckets: &[&Bucket], transport, ports: PortSet| {
-            let matching = MatchingRules::of(buckets, transport, ports.ranges().first()?.first());
-            matching.best(|rules| rules.unfiltered).or(matching.best(|rules| rules.filtered))
-        };
-        let on_tcp_or_udp = |find: &dyn Fn(Transport) -> Option<RuleMatch>| {
-            find(Transport::Tcp).or_else(|| find(Transport::Udp))
-        };
-        let allowed = on_tcp_or_udp(&|transport| {
-            on_first_port(&allowing, transport, self.allowed_ports(name, transport, is_preview))
-        });
-        let denied = || {
-            on_tcp_or_udp(&|transport| {
-                let tried =
-                    if allowing.is_empty() { PortSet::web() } else { ports_of(allowing.clone(), transport) };
-                on_first_port(&denying, transport, tried.intersection(&ports_of(denying.clone(), transport)))
+    pub(super) fn decide_lookup(&self, name: &HostName, is_preview: bool, mode: Mode) -> Decision {
+        let denying = self.deny.hosts.matching(name);
+        let on_first_port = |buckets: &[&Bucket], ports: &dyn Fn(Transport) -> PortSet| {
+            [Transport::Tcp, Transport::Udp].into_iter().find_map(|transport| {
+                let matching =
+                    MatchingRules::of(buckets, transport, ports(transport).ranges().first()?.first());
+                matching.best(|rules| rules.unfiltered).or(matching.best(|rules| rules.filtered))
             })
         };
-        let decision = allowed.map(Some).ok_or_else(|| match denied() {
-            Some(rule) => (Cause::DenyRule, Some(rule)),
-            None if is_preview => (Cause::Porthole, None),
-            None => (Cause::Host, None),
+        let closed = |transport| ports_of(denying.clone(), transport);
+        let [allowing, asking] = [&self.allow, &self.ask].map(|table| table.opening_name(name, is_preview));
+        let open = |buckets: &[&Bucket]| {
+            on_first_port(buckets, &|transport| {
+                ports_of(buckets.to_vec(), transport).difference(&closed(transport))
+            })
+        };
+        let opening = [&allowing[..], &asking].concat();
+        let denied = || {
+            let tried = |transport| {
+                if opening.is_empty() { PortSet::web() } else { ports_of(opening.clone(), transport) }
+            };
+            on_first_port(&denying, &|transport| tried(transport).intersection(&closed(transport)))
+        };
+        let is_closed = || closed(Transport::Tcp) == PortSet::all();
+        let (denial, rule) = match (open(&allowing), open(&asking)) {
+            (Some(rule), _) => (None, Some(rule)),
+            (None, Some(rule)) => (Some(Cause::Ask), Some(rule)),
+            (None, None) if mode == Mode::Ask && !is_preview && !is_closed() => (Some(Cause::Ask), None),
+            (None, None) => match denied() {
+                Some(rule) => (Some(Cause::DenyRule), Some(rule)),
+                None => (Some(if is_preview { Cause::Porthole } else { Cause::Host }), None),
+            },
+        };
+        Decision { denial, detail: None, rule, inspection: Inspection::Off }
+    }
+
+    /// The rules that allow a name, or ask about it.
+    pub(super) fn opening_name(&self, name: &HostName, is_preview: bool) -> Vec<&Bucket> {
+        [&self.allow, &self.ask].into_iter().flat_map(|table| table.opening_name(name, is_preview)).collect()
+    }
+
+    /// The ports of a name on which at least some traffic could pass.
+    pub(super) fn open_ports(&self, name: &HostName, transport: Transport, is_preview: bool) -> PortSet {
+        ports_of(self.opening_name(name, is_preview), transport)
+            .difference(&ports_of(self.deny.hosts.matching(name), transport))
+    }
+}
+
+impl Table {
+    /// The rules that can let an attempt pass.
+    fn opening(&self, attempt: &Attempt, is_preview: bool) -> Vec<&Bucket> {
+        match &attempt.host {
+            Host::Name(name) => self.opening_name(name, is_preview),
+            Host::Address(_) if is_preview => Vec::new(),
+            Host::Address(address) => self.networks.matching(*address),
+        }
+    }
+
+    /// Only an exact name matches a preview, never a wildcard.
+    fn opening_name(&self, name: &HostName, is_preview: bool) -> Vec<&Bucket> {
+        if is_preview { self.hosts.exactly(name).into_iter().collect() } else { self.hosts.matching(name) }
+    }
+}
+
+impl Finding {
+    /// Whether the traffic passes, at once or after an approval.
+    fn passes(&self) -> bool {
+        matches!(self.denial, None | Some(Cause::Ask))
+    }
+
+    fn severity(&self) -> u8 {
+        match self.denial {
+            None => 0,
+            Some(Cause::Ask) if self.rule.is_none_or(|rule| !rule.is_filtered) => 1,
+            Some(Cause::Ask) => 2,
+            Some(Cause::Request) => 3,
+            Some(Cause::DenyRule) => 5,
+            Some(_) => 4,
+        }
+    }
+
+    /// The finding for a request that has both calls.
+    fn and(self, other: Self) -> Self {
+        let rank = |finding: &Self| (finding.severity(), std::cmp::Reverse(finding.max_scope));
+        let worse = if rank(&other) > rank(&self) { other } else { self };
+        Self { max_scope: self.max_scope.min(other.max_scope), ..worse }
+    }
+}
+
+impl Candidates<'_> {
+    /// The rule, if any, for which the gateway must read each request.
+    fn inspecting_rule(&self) -> Option<RuleMatch> {
+        // An allow rule's filters matter only if no rule for all traffic reaches as far.
+        let unfiltered = self.allow.best(|rules| rules.unfiltered);
+        let widens_scope = |filtered: &RuleMatch| {
+            unfiltered.is_none_or(|unfiltered| unfiltered.max_scope < filtered.max_scope)
+        };
+        (self.deny.best(|rules| rules.filtered))
+            .or(self.ask.best(|rules| rules.filtered.max(rules.inspecting)))
+            .or(self.allow.best(|rules| rules.inspecting))
+            .or(self.allow.best(|rules| rules.filtered).filter(widens_scope))
+    }
+
+    fn inspects_by_default(&self) -> bool {
+        match (self.ask.best(|rules| rules.unfiltered), self.allow.best(|rules| rules.unfiltered)) {
+            (Some(_), _) => self.ask.best(|rules| rules.splicing).is_none(),
+            (None, Some(_)) => self.allow.best(|rules| rules.splicing).is_none(),
+            (None, None) => self.asks_by_default,
+        }
+    }
+
+    /// For traffic whose requests are unknown, or that no rule tells apart.
+    fn decide_connection(&self, is_inspected: bool) -> Finding {
+        let allow =
+            if is_inspected { self.allow.best_of_all() } else { self.allow.best(|rules| rules.unfiltered) };
+        self.decide(
+            allow,
+            self.ask.best(|rules| rules.unfiltered).or(self.ask.best_of_all().filter(|_| allow.is_none())),
+        )
+    }
+
+    /// A request passes only if every interpretation of its method and path does.
+    fn decide_request(&self, line: &RequestLine, details: &Details) -> Finding {
+        let interpretations = line.interpretations().unwrap_or_default();
+        let mut findings = interpretations.iter().filter_map(|(method, path)| {
+            Call::all(method, path, details).map(|call| self.decide_call(call)).reduce(Finding::and)
         });
-        Decision::of(decision, Inspection::Off)
+        let Some(as_sent) = findings.next() else { return self.denial(Cause::AmbiguousRequest, None) };
+        findings.fold(as_sent, |so_far, other| match so_far.passes() {
+            true if other.passes() => so_far.and(other),
+            true => self.denial(Cause::AmbiguousRequest, other.rule),
+            false => so_far,
+        })
     }
 
-    /// The ports of a name on which the rules allow at least some traffic.
-    pub(super) fn allowed_ports(&self, name: &HostName, transport: Transport, is_preview: bool) -> PortSet {
-        let Self { allow: _, deny } = self;
-        ports_of(self.allowing(name, is_preview), transport)
-            .difference(&ports_of(deny.hosts.matching(name), transport))
+    fn decide_call(&self, call: Call<'_>) -> Finding {
+        let unreadable = |(rule, gap): (RuleMatch, Gap)| Finding {
+            detail: Some(gap.reason()),
+            ..self.denial(Cause::Unreadable, Some(rule))
+        };
+        let ask = match (self.deny.for_call(call), self.ask.for_call(call)) {
+            (Ok(Some(rule)), _) => return self.denial(Cause::DenyRule, Some(rule)),
+            (Err(gap), _) | (_, Err(gap)) => return unreadable(gap),
+            // A rule that singles the call out wins, so that a grant for the whole host does not cover the call.
+            (Ok(None), Ok(ask)) => ask.or(self.ask.best(|rules| rules.unfiltered)),
+        };
+        let unfiltered = self.allow.best(|rules| rules.unfiltered);
+        match self.allow.for_call(call) {
+            Ok(None)
+                if ask.or(unfiltered).is_none()
+                    && self.allow.conditions(call.method, call.path).next().is_some() =>
+            {
+                let detail = Some("no rule allows this request's query, headers, body, tool or operation");
+                Finding { detail, ..self.decide(None, None) }
+            }
+            Ok(allow) => self.decide(allow.max(unfiltered), ask),
+            Err(_) if ask.is_some() || unfiltered.is_some() => self.decide(unfiltered, ask),
+            Err((_, Gap::OutOfScope(reason))) => Finding { detail: Some(reason), ..self.decide(None, None) },
+            Err(gap) => unreadable(gap),
+        }
     }
 
-    /// The allow rules that match a name. Only an exact name matches a preview, never a wildcard.
-    pub(super) fn allowing(&self, name: &HostName, is_preview: bool) -> Vec<&Bucket> {
-        let hosts = &self.allow.hosts;
-        if is_preview { hosts.exactly(name).into_iter().collect() } else { hosts.matching(name) }
+    fn decide(&self, allow: Option<RuleMatch>, ask: Option<RuleMatch>) -> Finding {
+        let max_scope = max_scope_of(allow.max(ask)).min(max_scope_of(self.best));
+        match (ask, allow) {
+            (Some(_), _) => Finding { denial: Some(Cause::Ask), detail: None, rule: ask, max_scope },
+            (None, Some(_)) => Finding { denial: None, detail: None, rule: allow, max_scope },
+            (None, None) => self.denial(if self.asks_by_default { Cause::Ask } else { Cause::Request }, None),
+        }
     }
+
+    fn denial(&self, cause: Cause, rule: Option<RuleMatch>) -> Finding {
+        Finding { denial: Some(cause), detail: None, rule, max_scope: max_scope_of(self.best) }
+    }
+}
+
+fn max_scope_of(rule: Option<RuleMatch>) -> AddressScope {
+    rule.map_or(AddressScope::Public, |rule| rule.max_scope)
 }
 
 /// Why a rule that reaches up to `max_scope` does not allow an address in `scope`. `None` if the rule allows it.
@@ -154,25 +313,4 @@ fn scope_denial(scope: AddressScope, max_scope: AddressScope) -> Option<Cause> {
         (Private, Public) | (Local | Porthole, Public | Private) => Some(Cause::NotPublic),
         (Porthole, Local) => Some(Cause::Porthole),
     }
-}
-
-/// Allows a request only if every interpretation of its method and path is allowed, and returns the matching
-/// rule with the lowest scope.
-fn decide_request(
-    line: &RequestLine,
-    allow: &MatchingRules<'_>,
-    deny: &MatchingRules<'_>,
-) -> Result<Option<RuleMatch>, Denial> {
-    let evaluate = |method: &str, path: &[u8]| match deny.for_request(method, path) {
-        Some(rule) => Err((Cause::DenyRule, Some(rule))),
-        None => allow.for_request(method, path).ok_or((Cause::Request, None)),
-    };
-    let (methods, paths) =
-        line.methods().zip(path::interpretations(&line.path)).ok_or((Cause::AmbiguousRequest, None))?;
-    let mut decisions = paths.iter().flat_map(|path| methods.iter().map(|method| evaluate(method, path)));
-    let as_sent = decisions.next().transpose()?;
-    decisions.try_fold(as_sent, |weakest, decision| {
-        let rule = decision.map_err(|(_, rule)| (Cause::AmbiguousRequest, rule))?;
-        Ok(weakest.filter(|weakest| weakest.max_scope <= rule.max_scope).or(Some(rule)))
-    })
 }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use super::decision::{Decision, Decisions};
 use super::limits::Limits;
 use super::verdict::Inspection;
-use super::{Attempt, Cause, Content, EffectiveLimits, Injection, Mode, Outcome, Policy, Transport, Verdict};
+use super::{
+    Approver, Attempt, Cause, Content, EffectiveLimits, Injection, Mode, Outcome, Policy, Transport, Verdict,
+};
 use crate::{Host, HostName, Port, PortSet};
 
 /// The reason for denying traffic that goes to an allowed name's real address without naming the host in an
@@ -19,7 +21,7 @@ pub const MISSING_HOST_NAME: &str =
 #[derive(Debug, Clone, Default)]
 pub struct Evaluator {
     pub policy: Option<Arc<Policy>>,
-    /// Always enforced, whatever its own mode.
+    /// Enforced even if it is in audit mode.
     pub ceiling: Option<Arc<Policy>>,
     pub is_quarantined: bool,
     /// The preview domain. Names under it lead to other sandboxes, so no wildcard matches them.
@@ -42,10 +44,14 @@ pub enum Addressing {
 
 impl Evaluator {
     pub fn evaluate(&self, attempt: &Attempt) -> Verdict {
-        let verdict = self.combine(|policy, mode| self.decide(policy, mode, attempt));
+        let verdict = self.combine(attempt.approved_by, |policy, mode| self.decide(policy, mode, attempt));
         let injection = match (verdict.outcome, self.mode()) {
-            (Outcome::Allowed, Mode::Enforce) => self.injection_that_needs_http(attempt),
-            (Outcome::Allowed, Mode::Audit) | (Outcome::Audited | Outcome::Denied, _) => None,
+            (Outcome::Allowed | Outcome::Asked, Mode::Enforce | Mode::Ask) => {
+                self.injection_that_needs_http(attempt)
+            }
+            (Outcome::Allowed | Outcome::Asked, Mode::Audit) | (Outcome::Audited | Outcome::Denied, _) => {
+                None
+            }
         };
         match injection {
             Some(injection) => Verdict {
@@ -53,6 +59,7 @@ impl Evaluator {
                 rule: Some(injection.location.clone()),
                 inspection: Inspection::Required,
                 denial: Some(Cause::NotHttp),
+                by_ceiling: false,
                 ..verdict
             },
             None => verdict,
@@ -66,32 +73,42 @@ impl Evaluator {
         {
             return None;
         }
-        let layers = [("policy", &self.policy, self.mode()), ("ceiling", &self.ceiling, Mode::Enforce)];
+        let layers = [("policy", &self.policy, self.mode()), ("ceiling", &self.ceiling, self.ceiling_mode())];
         let inspecting = layers.into_iter().filter_map(|(kind, policy, mode)| {
             let policy = policy.as_ref()?;
             let decision = self.decide(policy, mode, attempt).by_rules;
             (decision.inspection == Inspection::ByDefault).then(|| format!("the {kind} `{}`", policy.name))
         });
         let (host, policies) = (&attempt.host, Vec::from_iter(inspecting).join(" and in "));
-        Some(format!("add `inspect = false` to an [[allow]] rule for \"{host}\" in {policies}"))
+        let table = if attempt.approved_by.is_some() || self.evaluate(attempt).outcome == Outcome::Asked {
+            "ask"
+        } else {
+            "allow"
+        };
+        Some(format!("add `inspect = false` to an [[{table}]] rule for \"{host}\" in {policies}"))
     }
 
-    /// The verdict on a DNS query. A denied name must not be resolved, since the query itself can exfiltrate
+    /// The verdict on a DNS query. A name that is denied or asked about must not be resolved, since the query itself can exfiltrate
     /// data. A service name such as `_mongodb._tcp.HOST` that no rule matches gets the verdict of `HOST`.
     pub fn evaluate_lookup(&self, name: &HostName) -> Verdict {
         let is_preview = self.is_preview(name);
-        self.combine(|policy, _| {
-            let decide = || match (policy.tables.decide_lookup(name, is_preview), name.host_of_service()) {
-                (Decision { rule: None, .. }, Some(host)) => policy.tables.decide_lookup(&host, is_preview),
-                (decision, _) => decision,
-            };
-            let hard_denial = is_preview.then(decide).filter(|decision| decision.denial.is_some());
+        self.combine(None, |policy, mode| {
+            let decide =
+                || match (policy.tables.decide_lookup(name, is_preview, mode), name.host_of_service()) {
+                    (Decision { rule: None, .. }, Some(host)) => {
+                        policy.tables.decide_lookup(&host, is_preview, mode)
+                    }
+                    (decision, _) => decision,
+                };
+            let hard_denial = is_preview
+                .then(decide)
+                .filter(|decision| decision.denial.is_some_and(|cause| cause != Cause::Ask));
             Decisions { by_rules: decide(), hard_denial }
         })
     }
 
     /// Picks the destination of traffic that names `name` and was sent to `address`. The name wins, unless
-    /// the rules allow only the address.
+    /// the rules are more lenient to the address.
     pub fn attempt_for(
         &self,
         name: HostName,
@@ -100,22 +117,28 @@ impl Evaluator {
         port: Port,
     ) -> Attempt {
         let to = |host| Attempt::new(host, transport, port);
-        let is_allowed = |attempt: &Attempt| match self.evaluate(attempt).outcome {
-            Outcome::Allowed => true,
-            Outcome::Audited | Outcome::Denied => false,
+        let leniency = |attempt: &Attempt| match self.evaluate(attempt).outcome {
+            Outcome::Allowed => 2,
+            Outcome::Asked => 1,
+            Outcome::Audited | Outcome::Denied => 0,
         };
         let by_name = to(Host::Name(name.clone()));
         let by_address = address.map(|address| Attempt { claimed: Some(name), ..to(Host::Address(address)) });
-        by_address.filter(|by_address| !is_allowed(&by_name) && is_allowed(by_address)).unwrap_or(by_name)
+        by_address
+            .filter(|by_address| {
+                let of_name = leniency(&by_name);
+                of_name < 2 && leniency(by_address) > of_name
+            })
+            .unwrap_or(by_name)
     }
 
     pub fn addressing(&self, name: &HostName) -> Addressing {
         let is_preview = self.is_preview(name);
         let is_web_only = |policy: &Arc<Policy>| {
-            let ports = |transport| policy.tables.allowed_ports(name, transport, is_preview);
+            let ports = |transport| policy.tables.open_ports(name, transport, is_preview);
             ports(Transport::Tcp).difference(&PortSet::web()).is_empty()
                 && ports(Transport::Udp).is_empty()
-                && !policy.tables.allowing(name, is_preview).iter().any(|bucket| bucket.is_private)
+                && !policy.tables.opening_name(name, is_preview).iter().any(|bucket| bucket.is_private)
         };
         if self.policy.as_ref().is_none_or(is_web_only) { Addressing::Real } else { Addressing::Synthetic }
     }
@@ -143,6 +166,14 @@ impl Evaluator {
         self.policy.as_ref().map_or(Mode::Enforce, |policy| policy.mode)
     }
 
+    pub(super) fn ceiling_mode(&self) -> Mode {
+        self.ceiling
+            .as_ref()
+            .map(|ceiling| ceiling.mode)
+            .filter(|mode| *mode != Mode::Audit)
+            .unwrap_or_default()
+    }
+
     fn is_preview(&self, name: &HostName) -> bool {
         self.previews.as_ref().is_some_and(|domain| name.is_below(domain))
     }
@@ -150,7 +181,7 @@ impl Evaluator {
     fn decide(&self, policy: &Policy, mode: Mode, attempt: &Attempt) -> Decisions {
         let is_preview =
             attempt.host.name().or(attempt.claimed.as_ref()).is_some_and(|name| self.is_preview(name));
-        policy.tables.decide(attempt, is_preview, self.guest_has_roots && mode == Mode::Enforce)
+        policy.tables.decide(attempt, is_preview, mode, self.guest_has_roots)
     }
 
     /// The injection, if any, that forbids splicing this attempt. Spliced bytes would lack the injection's
@@ -165,7 +196,7 @@ impl Evaluator {
     }
 
     /// Runs `decide` on the sandbox's policy and, unless that policy denies, on the ceiling.
-    fn combine(&self, decide: impl Fn(&Policy, Mode) -> Decisions) -> Verdict {
+    fn combine(&self, approved_by: Option<Approver>, decide: impl Fn(&Policy, Mode) -> Decisions) -> Verdict {
         let Some(policy) = self.policy.as_ref().filter(|_| !self.is_quarantined) else {
             return Verdict {
                 outcome: Outcome::Denied,
@@ -173,33 +204,48 @@ impl Evaluator {
                 rule: None,
                 inspection: Inspection::Off,
                 denial: Some(if self.is_quarantined { Cause::Quarantine } else { Cause::NoPolicy }),
+                detail: None,
                 by_ceiling: false,
+                is_singled_out: false,
             };
         };
-        let own = verdict(policy, policy.mode, decide(policy, policy.mode));
+        let own = verdict(policy, policy.mode, approved_by.is_some(), decide(policy, policy.mode));
         let ceiling = match own.outcome {
-            Outcome::Allowed | Outcome::Audited => self.ceiling.as_ref(),
+            Outcome::Allowed | Outcome::Audited | Outcome::Asked => self.ceiling.as_ref(),
             Outcome::Denied => None,
         };
         let Some(ceiling) = ceiling else { return own };
-        let of_ceiling = verdict(ceiling, Mode::Enforce, decide(ceiling, Mode::Enforce));
+        let mode = self.ceiling_mode();
+        let of_ceiling =
+            verdict(ceiling, mode, approved_by == Some(Approver::Operator), decide(ceiling, mode));
+        let (inspection, is_singled_out) =
+            (own.inspection.max(of_ceiling.inspection), own.is_singled_out || of_ceiling.is_singled_out);
         match of_ceiling.outcome {
-            Outcome::Allowed | Outcome::Audited => {
-                Verdict { inspection: own.inspection.max(of_ceiling.inspection), ..own }
-            }
+            Outcome::Allowed | Outcome::Audited => Verdict { inspection, ..own },
+            Outcome::Asked => Verdict { by_ceiling: true, inspection, is_singled_out, ..of_ceiling },
             Outcome::Denied => Verdict { by_ceiling: true, ..of_ceiling },
         }
     }
 }
 
-/// Applies a mode to one policy's decisions.
-fn verdict(policy: &Policy, mode: Mode, Decisions { by_rules, hard_denial }: Decisions) -> Verdict {
+/// Applies a mode, and a person's approval, to one policy's decisions.
+fn verdict(
+    policy: &Policy,
+    mode: Mode,
+    is_approved: bool,
+    Decisions { by_rules, hard_denial }: Decisions,
+) -> Verdict {
     let (outcome, decision) = match (by_rules.denial, hard_denial, mode) {
         // That the destination is Porthole itself says more than that no rule allows the host.
         (Some(Cause::Host), Some(hard), _) if hard.denial == Some(Cause::Porthole) => (Outcome::Denied, hard),
-        (Some(_), _, Mode::Enforce) => (Outcome::Denied, by_rules),
+        (Some(Cause::Ask), None, Mode::Enforce | Mode::Ask) if is_approved => {
+            (Outcome::Allowed, Decision { denial: None, ..by_rules })
+        }
+        (Some(Cause::Ask), None, Mode::Enforce | Mode::Ask) => (Outcome::Asked, by_rules),
+        (Some(cause), _, Mode::Enforce | Mode::Ask) if cause != Cause::Ask => (Outcome::Denied, by_rules),
         (_, Some(hard), _) => (Outcome::Denied, hard),
         (Some(_), None, Mode::Audit) => (Outcome::Audited, by_rules),
+        (Some(_), None, Mode::Enforce | Mode::Ask) => (Outcome::Denied, by_rules),
         (None, None, _) => (Outcome::Allowed, by_rules),
     };
     Verdict {
@@ -208,6 +254,8 @@ fn verdict(policy: &Policy, mode: Mode, Decisions { by_rules, hard_denial }: Dec
         rule: decision.rule.map(|rule| policy.rules[rule.position()].0.clone()),
         inspection: decision.inspection,
         denial: decision.denial,
+        detail: decision.detail,
         by_ceiling: false,
+        is_singled_out: outcome == Outcome::Asked && decision.rule.is_some_and(|rule| rule.is_filtered),
     }
 }

@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 use super::inject_table::InjectTable;
 use super::limits::Limits;
 use super::rule::Rule;
+use super::service::ServiceTable;
 use crate::Name;
 use crate::document::{Diagnostic, Document};
 
@@ -23,9 +24,13 @@ pub(super) struct File {
     #[serde(default)]
     pub(super) allow: Vec<Spanned<Rule>>,
     #[serde(default)]
+    pub(super) ask: Vec<Spanned<Rule>>,
+    #[serde(default)]
     pub(super) deny: Vec<Spanned<Rule>>,
     #[serde(default)]
     pub(super) inject: Vec<Spanned<InjectTable>>,
+    #[serde(default)]
+    pub(super) service: Vec<Spanned<ServiceTable>>,
 }
 
 impl File {
@@ -43,12 +48,15 @@ impl File {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+/// From the strictest to the most lenient.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     #[default]
     Enforce,
-    /// Allows, and logs, the traffic that the policy's own rules would deny.
+    /// Asks a person about the traffic that no rule allows or denies.
+    Ask,
+    /// Allows, and logs, the traffic that the policy's own rules would deny or ask about.
     Audit,
 }
 

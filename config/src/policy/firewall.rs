@@ -56,31 +56,32 @@ impl Evaluator {
         }
     }
 
-    /// `None` if the firewall has to redirect everything: in audit mode, or when there are too many openings.
+    /// `None` if the firewall has to redirect everything: in audit or ask mode, or when there are too many openings.
     fn narrow_openings(&self, policy: &Policy, transport: Transport) -> Option<Vec<Opening>> {
-        let layers: Vec<&RuleTables> = match policy.mode {
-            Mode::Enforce => {
-                [policy].into_iter().chain(self.ceiling.as_deref()).map(|layer| &layer.tables).collect()
-            }
-            Mode::Audit => return None,
-        };
+        let closes_ports = |mode| mode == Mode::Enforce || mode == Mode::Ask && transport == Transport::Udp;
+        let own = closes_ports(policy.mode).then_some(policy);
+        let ceiling = self.ceiling.as_deref().filter(|_| closes_ports(self.ceiling_mode()));
+        let layers = Vec::from_iter([own?].into_iter().chain(ceiling).map(|layer| &layer.tables));
         let in_all = |ports: &dyn Fn(&RuleTables) -> PortSet| {
             layers.iter().fold(PortSet::all(), |all, layer| all.intersection(&ports(layer)))
         };
         let synthetic_addresses = Ipv4Net::new_assert(SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LENGTH);
         let ports_at = |address: Ipv4Addr| match synthetic_addresses.contains(&address) {
-            true => in_all(&|RuleTables { allow, deny: _ }| ports_of(allow.hosts.values(), transport)),
-            false => in_all(&|RuleTables { allow, deny }| {
-                let [allowed, denied] =
-                    [allow, deny].map(|table| ports_of(table.networks.matching(address.into()), transport));
-                allowed.difference(&denied)
+            true => in_all(&|tables| {
+                ports_of(tables.allow.hosts.values().chain(tables.ask.hosts.values()), transport)
+            }),
+            false => in_all(&|RuleTables { allow, ask, deny, has_conditions: _ }| {
+                let [allowed, asked, denied] = [allow, ask, deny]
+                    .map(|table| ports_of(table.networks.matching(address.into()), transport));
+                allowed.union(&asked).difference(&denied)
             }),
         };
 
         // All addresses between two consecutive boundaries match the same rules.
         let networks = layers
             .iter()
-            .flat_map(|RuleTables { allow, deny }| allow.networks.networks().chain(deny.networks.networks()));
+            .flat_map(|RuleTables { allow, ask, deny, has_conditions: _ }| [allow, ask, deny])
+            .flat_map(|table| table.networks.networks());
         let boundaries: BTreeSet<u32> = networks
             .filter_map(|network| if let IpNet::V4(network) = network { Some(network) } else { None })
             .chain([synthetic_addresses])

@@ -1,22 +1,27 @@
 //! One `[[inject]]` table of a policy file, as written.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 
 use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use smart_default::SmartDefault;
 
+use super::github_scope::GithubScope;
+use super::list::List;
 use super::path::PathPattern;
-use super::rule::{List, Method};
+use super::rule::Method;
 use crate::{Digest, EnvName, HostPattern, Name, Period, PortRange};
 
-/// How many requests an injection serves in a period. Each sandbox has its own count.
+/// How much an injection serves in a period.
 #[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table such as { requests = 100, per = \"1h\" }")]
+#[serde(deny_unknown_fields, expecting = "a table such as { tokens = 1000000, per = \"1d\" }")]
 pub struct Budget {
-    pub requests: NonZeroU32,
+    /// Each sandbox has its own count.
+    pub requests: Option<NonZeroU32>,
+    /// A model API's input and output tokens. A sandbox shares this count with its forks.
+    pub tokens: Option<NonZeroU64>,
     pub per: Period,
 }
 
@@ -50,6 +55,27 @@ pub(super) struct InjectTable {
     pub(super) fetch: List<HostPattern>,
     #[serde(default)]
     pub(super) fetch_private: bool,
+    /// The `[[service]]` that the injection stands for.
+    #[serde(skip)]
+    pub(super) service: Option<Service>,
+    #[serde(skip)]
+    pub(super) github: Option<GithubScope>,
+}
+
+/// The APIs that a `[[service]]` can name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Service {
+    Anthropic,
+    Deepseek,
+    Fireworks,
+    Gemini,
+    Github,
+    Groq,
+    Openai,
+    Openrouter,
+    Together,
+    Xai,
 }
 
 /// Which of its own credentials a guest may send to an injection's hosts. The default is none, since such a
@@ -72,7 +98,7 @@ impl GuestCredentials {
     }
 }
 
-fn one_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<EnvName>, D::Error> {
+pub(super) fn one_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<EnvName>, D::Error> {
     struct Names;
 
     impl<'de> Visitor<'de> for Names {

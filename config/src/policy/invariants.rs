@@ -61,6 +61,6 @@ pub fn check(text: &str) {
 pub(super) fn is_forwarded(verdict: &Verdict) -> bool {
     match verdict.outcome {
         Outcome::Allowed | Outcome::Audited => true,
-        Outcome::Denied => false,
+        Outcome::Asked | Outcome::Denied => false,
     }
 }

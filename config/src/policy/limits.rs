@@ -1,8 +1,8 @@
-//! A policy's limits on a sandbox's connections, DNS queries and bandwidth.
+//! A policy's limits on a sandbox's connections, DNS queries, bandwidth and waits for approval.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Invalid, Size};
+use crate::{Invalid, Period, Size};
 
 /// The table `[limits]`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -12,6 +12,7 @@ pub(super) struct Limits {
     connections_per_second: Option<Count>,
     dns_queries_per_second: Option<Count>,
     bytes_per_second: Option<Size>,
+    approval_timeout: Option<ApprovalTimeout>,
 }
 
 /// The limits in force, after defaults and the ceiling have been applied.
@@ -22,6 +23,8 @@ pub struct EffectiveLimits {
     pub dns_queries_per_second: u32,
     /// Applies to each direction separately.
     pub bytes_per_second: Option<u64>,
+    /// How long a request waits for a person.
+    pub approval_seconds: u64,
 }
 
 impl EffectiveLimits {
@@ -41,6 +44,10 @@ impl Limits {
             connections_per_second: lower(self.connections_per_second, ceiling.connections_per_second, 500),
             dns_queries_per_second: lower(self.dns_queries_per_second, ceiling.dns_queries_per_second, 500),
             bytes_per_second: bandwidth.map(|size| size.0),
+            approval_seconds: self
+                .approval_timeout
+                .map_or(300, |own| own.0)
+                .min(ceiling.approval_timeout.map_or(u64::MAX, |ceiling| ceiling.0)),
         }
     }
 }
@@ -60,3 +67,20 @@ impl std::str::FromStr for Count {
 }
 
 read_as_number!(Count, "a whole number");
+
+/// In seconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Period")]
+struct ApprovalTimeout(u64);
+
+impl TryFrom<Period> for ApprovalTimeout {
+    type Error = Invalid;
+
+    /// A sleeping guest answers no keepalive probes, and its connections last eight hours without.
+    fn try_from(period: Period) -> Result<Self, Invalid> {
+        match period {
+            Period::Seconds(seconds @ ..=28_800) => Ok(Self(seconds)),
+            Period::Seconds(_) | Period::Never => bail!("a request can wait for at most 8h, not {period}"),
+        }
+    }
+}

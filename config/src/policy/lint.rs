@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::conditions::Conditions;
 use super::path::PathPattern;
 use super::rule::{Effect, Method, Rule};
 use super::table::{Bucket, MatchingRules, RuleMatch, RuleTables, ports_of};
@@ -19,7 +20,7 @@ impl Policy {
         let own_rules = self.rules.iter().filter(|(location, ..)| &*location.file == own_file);
         let rules = own_rules.flat_map(|(location, effect, rule)| {
             let warnings = match effect {
-                Effect::Allow => self.lint_allow_rule(rule),
+                Effect::Allow | Effect::Ask => self.lint_opening_rule(rule, *effect),
                 Effect::Deny => Vec::new(),
             };
             warnings.into_iter().map(|warning| location.diagnostic(warning))
@@ -28,18 +29,22 @@ impl Policy {
             let warnings = injection.hosts.iter().filter_map(|host| self.lint_injection(injection, host));
             warnings.map(|warning| injection.location.diagnostic(warning))
         });
-        self.errors().chain(rules).chain(injections).collect()
+        let mut warnings = Vec::from_iter(self.errors().chain(rules).chain(injections));
+        // A service stands for several rules, which share its line.
+        warnings.dedup();
+        warnings
     }
 
-    fn lint_allow_rule(&self, rule: &Rule) -> Vec<String> {
-        let Rule { hosts, cidrs, methods, paths, inspect, ports: _, protocol: _, private: _ } = rule;
-        let RuleTables { allow: _, deny } = &self.tables;
+    fn lint_opening_rule(&self, rule: &Rule, effect: Effect) -> Vec<String> {
+        let Rule { hosts, cidrs, methods, paths, inspect, ports: _, protocol: _, private: _, conditions: _ } =
+            rule;
+        let deny = &self.tables.deny;
         let transport = rule.transports(Effect::Allow)[0];
         let hosts = hosts.iter().filter_map(|host| {
             let (ports, denying) = (rule.ports_of_hosts(Effect::Allow), deny.hosts.covering(host));
             let warning = self
                 .lint_shadowing(&denying, transport, &ports)
-                .or_else(|| self.lint_request_filter(rule, host, &ports))?;
+                .or_else(|| self.lint_request_filter(rule, effect, host, &ports))?;
             Some(format!("for \"{host}\", {warning}"))
         });
         let cidrs = cidrs.iter().filter_map(|network| {
@@ -84,11 +89,17 @@ impl Policy {
     }
 
     /// Warns if a rule's methods and paths are all denied, or are all allowed by a wider rule anyway.
-    fn lint_request_filter(&self, rule: &Rule, host: &HostPattern, ports: &PortSet) -> Option<String> {
+    fn lint_request_filter(
+        &self,
+        rule: &Rule,
+        effect: Effect,
+        host: &HostPattern,
+        ports: &PortSet,
+    ) -> Option<String> {
         if !rule.filters_requests() {
             return None;
         }
-        let RuleTables { allow, deny } = &self.tables;
+        let RuleTables { allow, deny, .. } = &self.tables;
         let on_each_port = |buckets: Vec<&Bucket>, find: &dyn Fn(MatchingRules<'_>) -> Option<RuleMatch>| {
             let rules_at = |port| MatchingRules::of(&buckets, Transport::Tcp, port);
             ports.ranges().iter().map(|range| find(rules_at(range.first()))).min().flatten()
@@ -113,9 +124,13 @@ impl Policy {
         let wider =
             on_each_port(allow.hosts.covering(host), &|matching| matching.best(|rules| rules.unfiltered))?;
         let (location, _, wider) = &self.rules[wider.position()];
-        (wider.private >= rule.private).then(|| {
-            format!("`methods` and `paths` narrow nothing: the rule at {location} allows every request")
-        })
+        let keys = match &*rule.conditions {
+            Conditions { github: Some(_), .. } => "the service limits only where its token goes",
+            conditions if conditions.is_empty() => "`methods` and `paths` narrow nothing",
+            _ => "this rule narrows nothing",
+        };
+        (effect == Effect::Allow && wider.private >= rule.private)
+            .then(|| format!("{keys}: the rule at {location} allows every request"))
     }
 
     fn shadowed_by(&self, deny: RuleMatch) -> String {
@@ -124,11 +139,11 @@ impl Policy {
     }
 
     fn lint_injection(&self, injection: &Injection, host: &HostPattern) -> Option<String> {
-        let RuleTables { allow, deny } = &self.tables;
+        let RuleTables { allow, ask, deny, has_conditions: _ } = &self.tables;
         let allowed = |host: &HostPattern| {
-            let [allowed, denied] =
-                [allow, deny].map(|table| ports_of(table.hosts.covering(host), Transport::Tcp));
-            allowed.difference(&denied).intersection(&injection.ports)
+            let [allowed, asked, denied] =
+                [allow, ask, deny].map(|table| ports_of(table.hosts.covering(host), Transport::Tcp));
+            allowed.union(&asked).difference(&denied).intersection(&injection.ports)
         };
         let patterns = self.rules.iter().flat_map(|(_, _, rule)| rule.hosts.iter());
         let narrower = patterns

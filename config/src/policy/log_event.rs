@@ -1,6 +1,7 @@
 //! An attempt together with its verdict, in the form that the egress log stores.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
@@ -8,7 +9,8 @@ use utoipa::ToSchema;
 
 use super::{Attempt, Cause, Content, Outcome, RequestLine, Transport, Verdict};
 use crate::address::Peer;
-use crate::{Name, Port};
+use crate::request::Details;
+use crate::{Name, Port, SandboxId};
 
 /// The value of [`Event::rule`] when no rule matched.
 const NO_RULE: &str = "default";
@@ -33,6 +35,12 @@ pub struct Event {
     /// The request's path, without the query.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
+    /// The MCP tools that the request calls.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mcp_tools: Vec<String>,
+    /// The request's top-level GraphQL fields, each as in `mutation createIssue`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub graphql: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
     /// `FILE:LINE` of the rule that decided, or `default`.
@@ -50,6 +58,9 @@ pub struct Event {
     /// The plugin that made this call. Absent if the guest made it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plugin: Option<Name>,
+    /// The approval that the attempt waited for, or the grant under which it passed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval: Option<SandboxId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
@@ -81,7 +92,12 @@ impl Event {
                 [&line.method, &line.path].map(|text| Some(text.chars().take(MAX_TEXT_CHARS).collect()));
             (event.method, event.path) = (method, path);
         }
+        attempt.details.iter().for_each(|details| event.set_calls(details));
         event
+    }
+
+    pub fn set_calls(&mut self, details: &Details) {
+        (self.mcp_tools, self.graphql) = (details.tools(), details.operations());
     }
 
     pub fn set_verdict(&mut self, verdict: &Verdict) {
@@ -110,14 +126,17 @@ impl Event {
             _ => Content::ServerFirst,
         };
         let attempt = Attempt::new(self.host.as_ref()?.parse().ok()?, transport, self.port?);
-        Some(Attempt { content, peer: self.address.map(Peer::at), ..attempt })
+        let details = Some(Arc::new(Details::hypothetical(&self.mcp_tools, &self.graphql)));
+        Some(Attempt { content, details, peer: self.address.map(Peer::at), ..attempt })
     }
 
-    /// As in `GET https://example.com:443/path`.
+    /// As in `GET https://example.com:443/path`, followed by any tools or operations in parentheses.
     pub fn describe(&self) -> String {
         let mut text = self.method.iter().map(|method| format!("{method} ")).collect::<String>();
         text += &format!("{}://{}", self.protocol, self.host.as_deref().unwrap_or("*"));
         text.extend(self.port.map(|port| format!(":{port}")));
-        text + self.path.as_deref().unwrap_or_default()
+        text += self.path.as_deref().unwrap_or_default();
+        let calls = [&self.mcp_tools[..], &self.graphql].concat();
+        if calls.is_empty() { text } else { format!("{text} ({})", calls.join(", ")) }
     }
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
 use smart_default::SmartDefault;
 
+use super::glob;
 use crate::Invalid;
 
 /// The characters that every client percent-encodes.
@@ -31,7 +32,7 @@ impl FromStr for PathPattern {
         } else if !text.starts_with('/') {
             bail!("{text:?} is not a path: write \"/{text}\"");
         } else if text.contains(['?', '#']) {
-            bail!("{text:?} is not a path: rules do not see the query, so end it before the ? or #");
+            bail!("{text:?} is not a path: end it before the ? or #, and match parameters with `query`");
         } else if text.split('/').any(|segment| segment.contains("**") && segment != "**") {
             bail!("{text:?} has a misplaced **: it stands alone between slashes, as in \"/files/**/*.json\"");
         } else if text.split('/').count() > MAX_SEGMENTS {
@@ -180,7 +181,7 @@ impl<T: Default> PathTree<T> {
             let mut next = Vec::new();
             for position in reached {
                 let node = &self.0[position];
-                let starred = node.starred.iter().filter(|(pattern, _)| glob_matches(pattern, segment));
+                let starred = node.starred.iter().filter(|(pattern, _)| glob::matches(pattern, segment));
                 for child in node.literal.get(segment).into_iter().chain(starred.map(|(_, child)| child)) {
                     next.extend(std::iter::successors(Some(*child), |child| self.0[*child].any_depth));
                 }
@@ -194,19 +195,6 @@ impl<T: Default> PathTree<T> {
         }
         reached.into_iter().map(|position| &self.0[position].value)
     }
-}
-
-/// Matches one segment against a pattern that contains at least one `*`.
-fn glob_matches(pattern: &[u8], segment: &[u8]) -> bool {
-    let mut parts = pattern.split(|byte| *byte == b'*');
-    let (first, last) = (parts.next().unwrap_or_default(), parts.next_back().unwrap_or_default());
-    let middle = segment.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
-    let skip_past = |rest: &[u8], part: &[u8]| {
-        Some(rest.windows(part.len()).position(|window| window == part)? + part.len())
-    };
-    middle
-        .and_then(|middle| parts.try_fold(middle, |rest, part| Some(&rest[skip_past(rest, part)?..])))
-        .is_some()
 }
 
 #[cfg(any(test, fuzzing))]

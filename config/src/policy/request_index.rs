@@ -30,7 +30,7 @@ impl<T: Copy + Ord> RequestIndex<T> {
         for mut encoding in paths.iter().chain(&any).flat_map(PathPattern::encodings) {
             match self.effect {
                 Effect::Allow => {}
-                Effect::Deny => encoding.make_ascii_lowercase(),
+                Effect::Ask | Effect::Deny => encoding.make_ascii_lowercase(),
             }
             let found = self.tree.entry(&encoding);
             if methods.is_empty() {
@@ -54,8 +54,8 @@ impl<T: Copy + Ord> RequestIndex<T> {
         }
         match self.effect {
             Effect::Allow => find(path),
-            // Many servers ignore case and a trailing slash, so a deny rule ignores both too.
-            Effect::Deny => {
+            // Many servers ignore case and a trailing slash, so a deny or ask rule ignores both too.
+            Effect::Ask | Effect::Deny => {
                 let slashed =
                     [&path.strip_suffix(b"/").unwrap_or(path).to_ascii_lowercase()[..], b"/"].concat();
                 find(&slashed).max(find(&slashed[..slashed.len() - 1]))

@@ -1,26 +1,31 @@
-//! One `[[allow]]` or `[[deny]]` table of a policy file.
+//! One `[[allow]]`, `[[ask]]` or `[[deny]]` table of a policy file.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
-use derive_more::Deref;
-use serde::{Deserialize, Deserializer, de};
-use smart_default::SmartDefault;
+use serde::Deserialize;
 
 use super::attempt::Transport::{self, Tcp, Udp};
+use super::conditions::{Conditions, GraphqlCondition};
+use super::glob::Glob;
+use super::list::List;
 use super::path::PathPattern;
 use crate::address::Network;
+use crate::request::Pointer;
 use crate::{HostPattern, Invalid, PortRange, PortSet};
 
-/// Whether a rule is an `[[allow]]` or a `[[deny]]` table.
+/// The kind of table that a rule is written in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effect {
     Allow,
+    Ask,
     Deny,
 }
 
 #[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "an [[allow]] or [[deny]] table")]
+#[serde(from = "RuleTable")]
 pub(super) struct Rule {
     pub(super) hosts: List<HostPattern>,
     pub(super) cidrs: List<Network>,
@@ -30,6 +35,66 @@ pub(super) struct Rule {
     pub(super) paths: List<PathPattern>,
     pub(super) private: bool,
     pub(super) inspect: Option<bool>,
+    pub(super) conditions: Arc<Conditions>,
+}
+
+/// A rule as written. serde's `flatten` would lose the lines of errors, and accept unknown keys.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "an [[allow]], [[ask]] or [[deny]] table")]
+struct RuleTable {
+    hosts: List<HostPattern>,
+    cidrs: List<Network>,
+    ports: List<PortRange>,
+    protocol: Option<Transport>,
+    methods: List<Method>,
+    paths: List<PathPattern>,
+    private: bool,
+    inspect: Option<bool>,
+    query: BTreeMap<String, List<Glob>>,
+    headers: BTreeMap<String, List<Glob>>,
+    json: BTreeMap<Pointer, List<Glob>>,
+    mcp_tools: List<Glob>,
+    graphql: Option<GraphqlCondition>,
+}
+
+impl From<RuleTable> for Rule {
+    fn from(table: RuleTable) -> Self {
+        let RuleTable {
+            hosts,
+            cidrs,
+            ports,
+            protocol,
+            methods,
+            paths,
+            private,
+            inspect,
+            query,
+            headers,
+            json,
+            mcp_tools,
+            graphql,
+        } = table;
+        let conditions = Conditions {
+            query,
+            headers,
+            json,
+            mcp_tools,
+            graphql,
+            github: None,
+            has_paths: !paths.is_empty(),
+        };
+        Self {
+            hosts,
+            cidrs,
+            ports,
+            protocol,
+            methods,
+            paths,
+            private,
+            inspect,
+            conditions: conditions.into(),
+        }
+    }
 }
 
 impl Rule {
@@ -39,41 +104,66 @@ impl Rule {
 
     /// Refuses combinations of keys that have no meaning.
     pub(super) fn check(&self, effect: Effect) -> Result<(), Invalid> {
-        let Self { hosts, cidrs, ports, protocol, methods: _, paths: _, private, inspect } = self;
-        let is_allow = match effect {
-            Effect::Allow => true,
+        let Self { hosts, cidrs, ports, protocol, methods: _, paths: _, private, inspect, conditions } = self;
+        let opens = match effect {
+            Effect::Allow | Effect::Ask => true,
             Effect::Deny => false,
         };
         let inspects_http = self.filters_requests() || *inspect == Some(true);
         if hosts.is_empty() && cidrs.is_empty() {
             bail!("missing key `hosts` or `cidrs`: a rule has to say where it applies");
-        } else if !is_allow && (*private || *inspect == Some(true)) {
-            bail!("`private` and `inspect` belong in an [[allow]] rule");
+        } else if !opens && (*private || *inspect == Some(true)) {
+            bail!("`private` and `inspect` belong in an [[allow]] or [[ask]] rule");
         } else if inspects_http && !cidrs.is_empty() {
-            bail!("`methods`, `paths` and `inspect` go with `hosts`: put `cidrs` in a rule of their own");
+            bail!(
+                "`methods`, `paths`, `inspect` and the other keys for HTTP go with `hosts`: put `cidrs` in a rule of their own"
+            );
         } else if inspects_http && *protocol == Some(Udp) {
-            bail!("`methods`, `paths` and `inspect` apply to HTTP over TCP, not to UDP");
-        } else if is_allow && *protocol == Some(Udp) && !hosts.is_empty() && ports.is_empty() {
+            bail!("`methods`, `paths`, `inspect` and the other keys for HTTP apply to TCP, not to UDP");
+        } else if effect == Effect::Ask && *protocol == Some(Udp) {
+            bail!("UDP cannot wait for an approval: allow it or deny it");
+        } else if opens && *protocol == Some(Udp) && !hosts.is_empty() && ports.is_empty() {
             bail!("missing key `ports`: UDP has no default ports");
         }
-        Ok(())
+        conditions.check()
     }
 
     /// Whether the rule exempts these hosts from default inspection. The pattern `*` allows every site anyway,
     /// and private servers often have certificates, or want client certificates, that the gateway does not know.
-    pub(super) fn skips_inspection(&self, hosts: &HostPattern) -> bool {
-        self.inspect == Some(false) || self.private || *hosts == HostPattern::Any
+    /// Neither reason holds for a rule that asks, since a person must see the request.
+    pub(super) fn skips_inspection(&self, effect: Effect, hosts: &HostPattern) -> bool {
+        self.inspect == Some(false) || effect != Effect::Ask && (self.private || *hosts == HostPattern::Any)
     }
 
     /// Whether the rule matches only some HTTP requests, rather than all traffic to its hosts and ports.
     pub(super) fn filters_requests(&self) -> bool {
-        let Self { methods, paths, hosts: _, cidrs: _, ports: _, protocol: _, private: _, inspect: _ } = self;
-        !methods.is_empty() || !paths.is_empty()
+        let Self {
+            methods,
+            paths,
+            conditions,
+            hosts: _,
+            cidrs: _,
+            ports: _,
+            protocol: _,
+            private: _,
+            inspect: _,
+        } = self;
+        !methods.is_empty() || !paths.is_empty() || !conditions.is_empty()
     }
 
     /// Whether the rule can match an address that is not public, or one of `local_addresses`.
     pub(super) fn reaches_private(&self, local_addresses: &[IpAddr]) -> bool {
-        let Self { cidrs, private, hosts: _, ports: _, protocol: _, methods: _, paths: _, inspect: _ } = self;
+        let Self {
+            cidrs,
+            private,
+            hosts: _,
+            ports: _,
+            protocol: _,
+            methods: _,
+            paths: _,
+            inspect: _,
+            conditions: _,
+        } = self;
         let is_local = |network: &Network| {
             network.is_one_address() && local_addresses.iter().any(|local| network.contains(*local))
         };
@@ -84,14 +174,14 @@ impl Rule {
         match (self.protocol, effect) {
             (Some(Udp), _) => &[Udp],
             (None, Effect::Deny) if !self.filters_requests() => &[Tcp, Udp],
-            (Some(Tcp), _) | (None, Effect::Allow | Effect::Deny) => &[Tcp],
+            (Some(Tcp), _) | (None, Effect::Allow | Effect::Ask | Effect::Deny) => &[Tcp],
         }
     }
 
-    /// Without `ports`, an allow rule opens only 80 and 443, and a deny rule closes every port of its hosts.
+    /// Without `ports`, an allow or ask rule covers only 80 and 443, and a deny rule closes every port of its hosts.
     pub(super) fn ports_of_hosts(&self, effect: Effect) -> PortSet {
         self.ports.or(match effect {
-            Effect::Allow => PortSet::web,
+            Effect::Allow | Effect::Ask => PortSet::web,
             Effect::Deny => PortSet::all,
         })
     }
@@ -102,7 +192,8 @@ impl Rule {
 
     /// How many index entries the rule needs: the product of the lengths of its lists.
     pub(super) fn combinations(&self) -> usize {
-        let Self { hosts, cidrs, ports, methods, paths, protocol: _, private: _, inspect: _ } = self;
+        let Self { hosts, cidrs, ports, methods, paths, protocol: _, private: _, inspect: _, conditions: _ } =
+            self;
         [hosts.len() + cidrs.len(), ports.len(), methods.len(), paths.len()]
             .into_iter()
             .fold(1, |product, factor| product.saturating_mul(factor.max(1)))
@@ -122,25 +213,5 @@ impl FromStr for Method {
             bail!("{text:?} is not a method: write one such as \"GET\", or leave `methods` out for all");
         }
         Ok(Self(text.to_ascii_uppercase().into()))
-    }
-}
-
-/// A list that may be omitted but not written as `[]`, which a reader could take for either "all" or "none".
-#[derive(Debug, Clone, Deref, SmartDefault)]
-pub(super) struct List<T>(Vec<T>);
-
-impl List<PortRange> {
-    pub(super) fn or(&self, default: fn() -> PortSet) -> PortSet {
-        if self.is_empty() { default() } else { self.iter().copied().collect() }
-    }
-}
-
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let items = Vec::deserialize(deserializer)?;
-        if items.is_empty() {
-            return Err(de::Error::custom("expected at least one entry in this list"));
-        }
-        Ok(Self(items))
     }
 }

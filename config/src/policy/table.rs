@@ -3,12 +3,16 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::Transport;
+use super::call::Call;
+use super::conditions::Conditions;
 use super::host_index::{HostIndex, NetworkIndex};
 use super::request_index::RequestIndex;
 use super::rule::{Effect, Rule};
+use super::{Attempt, Transport};
 use crate::address::AddressScope;
+use crate::request::Gap;
 use crate::{HostPattern, Port, PortRange, PortSet};
 
 /// A matching rule. Among several the greatest decides: the highest `max_scope`, then the earliest rule.
@@ -17,6 +21,7 @@ pub(super) struct RuleMatch {
     /// The most sensitive address scope that the rule allows. Always `Public` for a deny rule.
     pub(super) max_scope: AddressScope,
     position: Reverse<usize>,
+    pub(super) is_filtered: bool,
 }
 
 impl RuleMatch {
@@ -30,7 +35,10 @@ impl RuleMatch {
 #[derive(Debug, Default)]
 pub(super) struct RuleTables {
     pub(super) allow: Table,
+    pub(super) ask: Table,
     pub(super) deny: Table,
+    /// Whether any rule has conditions.
+    pub(super) has_conditions: bool,
 }
 
 #[derive(Debug, Default)]
@@ -44,7 +52,7 @@ pub(super) struct Table {
 pub(super) struct Bucket {
     single: BTreeMap<(Transport, PortRange), PortRules>,
     ranges: BTreeMap<(Transport, PortRange), PortRules>,
-    /// For each transport, the ports that these rules open or close. A deny rule with methods or paths closes
+    /// For each transport, the ports that these rules open or close. A deny rule that filters requests closes
     /// no port.
     ports: [PortSet; 2],
     /// Whether any of the rules says `private = true`.
@@ -54,29 +62,52 @@ pub(super) struct Bucket {
 /// The best rule of each kind, among a bucket's rules for one port or port range.
 #[derive(Debug, Default)]
 pub(super) struct PortRules {
-    /// The best rule without methods or paths, which matches all traffic.
+    /// The best rule that matches all traffic.
     pub(super) unfiltered: Option<RuleMatch>,
-    /// The best rule with methods or paths. `requests` indexes all such rules.
+    /// The best rule that matches only some requests. All such rules are in `requests` or in `conditional`.
     pub(super) filtered: Option<RuleMatch>,
-    pub(super) requests: Option<Box<RequestIndex<RuleMatch>>>,
+    requests: Option<Box<RequestIndex<RuleMatch>>>,
+    conditional: Vec<ConditionalRule>,
     /// The best rule that says `inspect = true`.
     pub(super) inspecting: Option<RuleMatch>,
-    /// The best rule without methods or paths that is exempt from default inspection.
+    /// The best rule for all traffic that is exempt from default inspection.
     pub(super) splicing: Option<RuleMatch>,
+}
+
+/// A rule that reads more than the method and path. Such rules are scanned one by one.
+#[derive(Debug)]
+struct ConditionalRule {
+    found: RuleMatch,
+    effect: Effect,
+    requests: RequestIndex<()>,
+    conditions: Arc<Conditions>,
 }
 
 impl RuleTables {
     /// `position` is the rule's index in the policy's list of rules.
     pub(super) fn add(&mut self, position: usize, rule: &Rule, effect: Effect) {
         // Ports and protocol are indexed by `Bucket::add`, and the rest by `PortRules::add`.
-        let Rule { hosts, cidrs, private, ports: _, protocol: _, methods: _, paths: _, inspect: _ } = rule;
+        let Rule {
+            hosts,
+            cidrs,
+            private,
+            conditions,
+            ports: _,
+            protocol: _,
+            methods: _,
+            paths: _,
+            inspect: _,
+        } = rule;
+        self.has_conditions |= !conditions.is_empty();
         let (table, scope_limit) = match effect {
             Effect::Allow => (&mut self.allow, AddressScope::Porthole),
+            Effect::Ask => (&mut self.ask, AddressScope::Porthole),
             Effect::Deny => (&mut self.deny, AddressScope::Public),
         };
         let found = |scope: AddressScope| RuleMatch {
             max_scope: scope.min(scope_limit),
             position: Reverse(position),
+            is_filtered: rule.filters_requests(),
         };
         let (ports_of_hosts, ports_of_cidrs) = (rule.ports_of_hosts(effect), rule.ports_of_cidrs());
         for pattern in hosts.iter() {
@@ -85,7 +116,7 @@ impl RuleTables {
                 (true, HostPattern::Exactly(_)) => AddressScope::Porthole,
                 (true, HostPattern::Any | HostPattern::Below(_)) => AddressScope::Local,
             };
-            let splices = rule.skips_inspection(pattern);
+            let splices = rule.skips_inspection(effect, pattern);
             table.hosts.entry(pattern).add(rule, effect, &ports_of_hosts, found(scope), splices);
         }
         for network in cidrs.iter() {
@@ -100,11 +131,21 @@ impl RuleTables {
     }
 }
 
+impl Table {
+    /// The rules for an attempt's name, for the name that it claims, and for its address.
+    pub(super) fn matching(&self, attempt: &Attempt) -> MatchingRules<'_> {
+        let names = attempt.host.name().into_iter().chain(&attempt.claimed);
+        let by_address = attempt.peer().into_iter().flat_map(|peer| self.networks.matching(peer.address));
+        let buckets = Vec::from_iter(names.flat_map(|name| self.hosts.matching(name)).chain(by_address));
+        MatchingRules::of(&buckets, attempt.transport, attempt.port)
+    }
+}
+
 impl Bucket {
     fn add(&mut self, rule: &Rule, effect: Effect, ports: &PortSet, found: RuleMatch, splices: bool) {
         self.is_private |= rule.private;
         let decides_port = match effect {
-            Effect::Allow => true,
+            Effect::Allow | Effect::Ask => true,
             Effect::Deny => !rule.filters_requests(),
         };
         for &transport in rule.transports(effect) {
@@ -127,8 +168,17 @@ impl Bucket {
 
 impl PortRules {
     fn add(&mut self, rule: &Rule, effect: Effect, found: RuleMatch, splices: bool) {
-        if rule.filters_requests() {
-            self.filtered = self.filtered.max(Some(found));
+        self.filtered = self.filtered.max(found.is_filtered.then_some(found));
+        if !rule.conditions.is_empty() {
+            let mut requests = RequestIndex::new(effect);
+            requests.add(&rule.methods, &rule.paths, ());
+            self.conditional.push(ConditionalRule {
+                found,
+                effect,
+                requests,
+                conditions: Arc::clone(&rule.conditions),
+            });
+        } else if found.is_filtered {
             let requests = self.requests.get_or_insert_with(|| Box::new(RequestIndex::new(effect)));
             requests.add(&rule.methods, &rule.paths, found);
         } else {
@@ -151,9 +201,43 @@ impl<'a> MatchingRules<'a> {
         self.0.iter().filter_map(|rules| kind(rules)).max()
     }
 
+    pub(super) fn best_of_all(&self) -> Option<RuleMatch> {
+        self.best(|rules| rules.unfiltered.max(rules.filtered))
+    }
+
+    /// Ignores the rules that have conditions.
     pub(super) fn for_request(&self, method: &str, path: &[u8]) -> Option<RuleMatch> {
         let by_request = |rules: &PortRules| rules.requests.as_ref()?.find(method, path);
         self.0.iter().filter_map(|rules| rules.unfiltered.max(by_request(rules))).max()
+    }
+
+    /// The best of the rules that filter requests. Fails if none matches, and one cannot tell.
+    pub(super) fn for_call(&self, call: Call<'_>) -> Result<Option<RuleMatch>, (RuleMatch, Gap)> {
+        let indexed = self.0.iter().filter_map(|rules| rules.requests.as_ref()?.find(call.method, call.path));
+        let (mut best, mut gap) = (indexed.max(), None);
+        for rule in self.conditional(call.method, call.path) {
+            let holds = match rule.effect {
+                Effect::Allow => rule.conditions.always_hold(call),
+                Effect::Ask | Effect::Deny => rule.conditions.may_hold(call),
+            };
+            match holds {
+                Ok(holds) => best = best.max(holds.then_some(rule.found)),
+                Err(found) => gap = gap.or(Some((rule.found, found))),
+            }
+        }
+        gap.filter(|_| best.is_none()).map_or(Ok(best), Err)
+    }
+
+    /// The conditions of the rules that match this method and path.
+    pub(super) fn conditions(&self, method: &str, path: &[u8]) -> impl Iterator<Item = &'a Conditions> {
+        self.conditional(method, path).map(|rule| &*rule.conditions)
+    }
+
+    fn conditional(&self, method: &str, path: &[u8]) -> impl Iterator<Item = &'a ConditionalRule> {
+        self.0
+            .iter()
+            .flat_map(|rules| &rules.conditional)
+            .filter(move |rule| rule.requests.find(method, path).is_some())
     }
 }
 

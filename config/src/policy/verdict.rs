@@ -17,7 +17,10 @@ pub struct Verdict {
     pub rule: Option<SourceLocation>,
     pub(super) inspection: Inspection,
     pub(super) denial: Option<Cause>,
+    /// Says more than the cause, for a rule that reads the request.
+    pub(super) detail: Option<&'static str>,
     pub(super) by_ceiling: bool,
+    pub(super) is_singled_out: bool,
 }
 
 /// Whether the gateway terminates TLS and parses each request, and why.
@@ -26,7 +29,7 @@ pub(super) enum Inspection {
     Off,
     /// Only to prevent domain fronting, so `inspect = false` turns it off.
     ByDefault,
-    /// For a rule's methods and paths, for `inspect = true`, or for an injection.
+    /// For a rule that filters requests, for `inspect = true`, or for an injection.
     Required,
 }
 
@@ -36,10 +39,12 @@ pub enum Outcome {
     Allowed,
     /// The rules deny the traffic, but it passes because the policy is in audit mode.
     Audited,
+    /// The traffic is held until a person decides.
+    Asked,
     Denied,
 }
 
-/// Why traffic is denied.
+/// Why traffic is denied, or held.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = DenialCause)]
@@ -52,6 +57,14 @@ pub enum Cause {
     Port,
     Request,
     AmbiguousRequest,
+    /// A rule must read a part of the request that the gateway cannot read with certainty.
+    Unreadable,
+    /// The policy asks a person.
+    Ask,
+    /// A person has rejected it.
+    Rejected,
+    /// Nobody decided in time.
+    Unanswered,
     NotHttp,
     NotPublic,
     Porthole,
@@ -86,7 +99,16 @@ impl Verdict {
     }
 
     pub fn cause(&self) -> Option<Cause> {
-        self.denial.map(|cause| if self.by_ceiling { Cause::Ceiling } else { cause })
+        self.denial.map(|cause| if self.by_ceiling && cause != Cause::Ask { Cause::Ceiling } else { cause })
+    }
+
+    pub fn is_by_ceiling(&self) -> bool {
+        self.by_ceiling
+    }
+
+    /// Whether a rule asks about this kind of request in particular, and not about all traffic to the host.
+    pub fn is_singled_out(&self) -> bool {
+        self.is_singled_out
     }
 
     /// The cause of a denial in words. `None` if the rules allow the traffic.
@@ -99,7 +121,10 @@ impl Verdict {
             Cause::DenyRule => format!("{rule} denies it"),
             Cause::Host => "no rule allows this host".into(),
             Cause::Port => "no rule allows this port of the host".into(),
-            Cause::Request => "no rule allows this method and path".into(),
+            Cause::Request => self.detail.unwrap_or("no rule allows this method and path").into(),
+            Cause::Unreadable => format!("{rule} must read it, but {}", self.detail.unwrap_or("cannot")),
+            Cause::Ask if self.rule.is_some() => format!("{rule} asks for approval"),
+            Cause::Ask => format!("{}, so it needs approval", self.detail.unwrap_or("no rule allows it")),
             Cause::AmbiguousRequest => {
                 "a server could decode or normalise this request into one that is not allowed".into()
             }
@@ -115,9 +140,13 @@ impl Verdict {
                 format!("its address is not public, and {rule} does not say `private = true`")
             }
             Cause::Porthole => "this is Porthole itself or another sandbox, which no wildcard matches".into(),
-            Cause::Ceiling | Cause::Limit | Cause::Pin | Cause::Plugin | Cause::Unsupported => {
-                "it is not allowed".into()
-            }
+            Cause::Ceiling
+            | Cause::Rejected
+            | Cause::Unanswered
+            | Cause::Limit
+            | Cause::Pin
+            | Cause::Plugin
+            | Cause::Unsupported => "it is not allowed".into(),
         };
         Some(match (&self.policy, self.by_ceiling) {
             (Some(ceiling), true) => format!("under the ceiling `{ceiling}`, {reason}"),

@@ -1,6 +1,7 @@
 //! The settings file. Every key has a default.
 
 mod acme;
+mod approvals;
 mod archive;
 mod cluster;
 mod edge;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
 pub use self::acme::Acme;
+pub use self::approvals::Approvals;
 pub use self::archive::{Archive, Bucket};
 pub use self::cluster::{Cluster, MachineRole};
 pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
@@ -41,6 +43,8 @@ pub struct Settings {
     pub cluster: Option<Cluster>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub archive: Option<Archive>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approvals: Option<Approvals>,
 }
 
 impl Settings {

@@ -26,7 +26,7 @@ use crate::auth::revocation;
 use crate::auth::rights::{Caller, Right};
 use crate::disk_reserve::DiskReserve;
 use crate::error::{Error, Result};
-use crate::store::{Durability, Tx};
+use crate::store::{AuditNote, Durability, Tx};
 use crate::watch::ChangeSet;
 use crate::write_queue::WriteQueue;
 
@@ -101,8 +101,11 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
         if guard.rule.audits_response {
             (response, subjects) = with_subjects(response).await?;
         }
-        let status = response.status().as_u16();
-        let finish = move |tx: &Tx<'_>, _: &mut ChangeSet| tx.finish_audit(entry, status, &subjects);
+        let (status, note) = (response.status().as_u16(), response.extensions_mut().remove::<AuditNote>());
+        let finish = move |tx: &Tx<'_>, _: &mut ChangeSet| {
+            tx.finish_audit(entry, status, &subjects)?;
+            note.iter().try_for_each(|note| tx.annotate_audit(entry, note))
+        };
         if let Err(error) = guard.queue.commit_as(Durability::Deferred, finish).await {
             tracing::warn!(%error, "cannot record how a change ended");
         }

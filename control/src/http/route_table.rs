@@ -6,8 +6,8 @@ use utoipa_axum::router::UtoipaMethodRouter;
 use utoipa_axum::routes;
 
 use super::routes::{
-    access, backups, files, hosts, images, lifecycle, log, plugins, policies, previews, programs, sandboxes,
-    secrets, ssh, system,
+    access, approvals, backups, files, hosts, images, lifecycle, log, plugins, policies, previews, programs,
+    sandboxes, secrets, ssh, system,
 };
 use super::rule::Rule;
 use crate::auth::rights::Right::{
@@ -23,6 +23,14 @@ pub(super) fn all() -> Vec<(Rule, UtoipaMethodRouter<Arc<Leader>>)> {
         (Rule::cleanup(Administer), routes!(access::revoke_api_key)),
         (Rule::read(Read), routes!(access::list_tenants)),
         (Rule::read(Administer), routes!(access::read_audit)),
+        (Rule::read(Read), routes!(approvals::list_approvals)),
+        (Rule::read(Read), routes!(approvals::get_approval)),
+        (Rule::read(Policies), routes!(approvals::read_approval_body)),
+        (Rule::read(Read), routes!(approvals::get_approval_rule)),
+        (Rule::change(Policies), routes!(approvals::approve)),
+        (Rule::cleanup(Policies), routes!(approvals::reject)),
+        (Rule::read(Read), routes!(approvals::list_grants)),
+        (Rule::cleanup(Policies), routes!(approvals::revoke_grant)),
         // A backup changes nothing, but is audited because it holds every secret.
         (Rule::change(Operate).covers_all_tenants(), routes!(backups::back_up)),
         (Rule::change(Operate).covers_all_tenants(), routes!(backups::restore)),

@@ -11,8 +11,10 @@ use crate::error::Result;
 use crate::store::PostgresConfig;
 use crate::store::sql::{ConnectionKind, Database, open_sqlite_file};
 
-const SQLITE_MIGRATIONS: [&str; 2] = [include_str!("001-start.sql"), include_str!("002-totals.sql")];
-const POSTGRES_MIGRATIONS: [&str; 1] = [include_str!("postgres-001-start.sql")];
+const SQLITE_MIGRATIONS: [&str; 3] =
+    [include_str!("001-start.sql"), include_str!("002-totals.sql"), include_str!("003-tokens.sql")];
+const POSTGRES_MIGRATIONS: [&str; 2] =
+    [include_str!("postgres-001-start.sql"), include_str!("003-tokens.sql")];
 
 const FILE: &str = "log.db";
 /// The name of the SQLite file after it has been imported into PostgreSQL.

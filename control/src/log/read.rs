@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 
 use jiff::Timestamp;
-use porthole_config::log::{Entry, Event, Traffic};
+use porthole_config::log::{Entry, Event, ModelUsage, Traffic};
 use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId, ScopedName};
 use rusqlite::types::Value;
 
 use crate::error::Result;
-use crate::store::Durability;
 use crate::store::sql::Database;
 use crate::store::sql::row::{Json, Row};
+use crate::store::{Durability, Labels};
 
 const PAGE_ENTRIES: usize = 1000;
 const MAX_GROUPED: u32 = 100_000;
@@ -23,12 +23,16 @@ pub(crate) struct Filter {
     pub(crate) tenant: Option<Name>,
     pub(crate) sandbox: Option<Name>,
     pub(crate) sandbox_id: Option<SandboxId>,
+    pub(crate) sandbox_contains: Option<String>,
     pub(crate) policies: Option<Vec<Name>>,
     /// `*` matches any characters.
     pub(crate) host: Option<String>,
+    pub(crate) host_contains: Option<String>,
     pub(crate) secret: Option<Name>,
     pub(crate) verdict: Option<Outcome>,
     pub(crate) since: Option<Timestamp>,
+    pub(crate) until: Option<Timestamp>,
+    pub(crate) before: Option<i64>,
 }
 
 /// The SQL conditions that differ between the two databases. Each condition has one parameter.
@@ -67,6 +71,11 @@ impl Filter {
             }
             _ => ("host = ?", text(&self.host)),
         };
+        let containing = |part: &Option<String>| {
+            let escaped =
+                part.as_ref()?.to_lowercase().replace('!', "!!").replace('%', "!%").replace('_', "!_");
+            Some(format!("%{}%", escaped.replace('\0', "\u{fffd}")).into())
+        };
         let has_policy = format!("policy {}", dialect.is_listed);
         let policies = self.policies.as_ref().map(|policies| serde_json::json!(policies));
         let conditions = [
@@ -79,6 +88,10 @@ impl Filter {
             (dialect.has_secret, text(&self.secret)),
             (dialect.has_verdict, text(&self.verdict)),
             ("time >= ?", self.since.map(|since| since.as_millisecond().into())),
+            ("time < ?", self.until.map(|until| until.as_millisecond().into())),
+            ("id < ?", self.before.map(Value::from)),
+            ("sandbox LIKE ? ESCAPE '!'", containing(&self.sandbox_contains)),
+            ("host LIKE ? ESCAPE '!'", containing(&self.host_contains)),
         ];
         let set = conditions.into_iter().filter_map(|(condition, value)| Some((condition, value?)));
         let (conditions, values): (Vec<_>, _) = set.unzip();
@@ -100,6 +113,9 @@ pub(crate) struct UsageRow {
     pub(crate) id: SandboxId,
     pub(crate) name: Name,
     pub(crate) traffic: Traffic,
+    pub(crate) models: Vec<ModelUsage>,
+    /// Only for a deleted sandbox.
+    pub(crate) labels: Option<Labels>,
     pub(crate) deleted_at: Option<Timestamp>,
 }
 
@@ -170,12 +186,28 @@ impl Reader {
     }
 
     pub(crate) fn usage(&self, tenant: &Name) -> Result<Vec<UsageRow>> {
+        let sql = "SELECT token_tallies.* FROM token_tallies JOIN tallies USING (sandbox_id) WHERE tenant = ? ORDER BY model";
+        let mut models = HashMap::<SandboxId, Vec<ModelUsage>>::new();
+        self.0.rows(sql, [tenant], |row| {
+            let [calls, input, output, estimated] =
+                ["calls", "input", "output", "estimated"].map(|column| unsigned(row, column));
+            let usage = ModelUsage {
+                model: row.get("model")?,
+                calls: calls?,
+                input: input?,
+                output: output?,
+                estimated: estimated?,
+            };
+            models.entry(row.parsed("sandbox_id")?).or_default().push(usage);
+            Ok(())
+        })?;
         let sql = "SELECT * FROM tallies WHERE tenant = ? ORDER BY name, deleted_at NULLS LAST";
         self.0.rows(sql, [tenant], |row| {
             let deleted_at: Option<i64> = row.get("deleted_at")?;
             let deleted_at = deleted_at.and_then(|time| Timestamp::from_millisecond(time).ok());
-            let (id, name) = (row.parsed("sandbox_id")?, row.parsed("name")?);
-            Ok(UsageRow { id, name, traffic: traffic(row)?, deleted_at })
+            let (id, name): (SandboxId, _) = (row.parsed("sandbox_id")?, row.parsed("name")?);
+            let (models, labels) = (models.remove(&id).unwrap_or_default(), row.optional_json("labels")?);
+            Ok(UsageRow { id, name, traffic: traffic(row)?, models, labels, deleted_at })
         })
     }
 

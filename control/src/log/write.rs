@@ -7,14 +7,15 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use porthole_config::log::Entry;
+use porthole_config::log::{Entry, ModelUsage};
 use porthole_config::{SandboxId, ScopedName, Size};
 use porthole_wire::watch::{LogBatch, SandboxLog};
 use rusqlite::types::Value;
 
 use crate::error::Result;
-use crate::store::Durability;
 use crate::store::sql::Database;
+use crate::store::sql::row::Json;
+use crate::store::{Durability, Labels};
 
 /// Small enough that a trim never delays a batch for long.
 const MAX_TRIMMED_AT_ONCE: i64 = 2000;
@@ -24,7 +25,7 @@ const USUAL_ENTRY_BYTES: i64 = 200;
 /// The size of an entry in PostgreSQL without its event: the other columns, and three indexes.
 const POSTGRES_ENTRY_BYTES: i64 = 300;
 /// Longer than any name, and short enough for an index.
-const MAX_HOST_CHARS: usize = 512;
+const MAX_NAME_CHARS: usize = 512;
 /// A sandbox that takes more than a quarter of the log is trimmed first.
 const FAIR_SHARE: i64 = 4;
 /// How long a deleted sandbox's traffic totals are kept: long enough for a last bill.
@@ -37,6 +38,10 @@ const ADD_TO_TALLY: &str =
     "INSERT INTO tallies (sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
      ON CONFLICT (sandbox_id) DO UPDATE SET bytes_in = tallies.bytes_in + ?4, bytes_out = tallies.bytes_out + ?5,
      size = tallies.size + ?6, deleted_at = coalesce(?7, tallies.deleted_at)";
+const ADD_TOKENS: &str = "INSERT INTO token_tallies VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (sandbox_id, model) DO UPDATE
+     SET calls = token_tallies.calls + ?3, input = token_tallies.input + ?4, output = token_tallies.output + ?5,
+     estimated = token_tallies.estimated + ?6";
+const SET_LABELS: &str = "UPDATE tallies SET labels = ? WHERE sandbox_id = ?";
 /// Records a gateway's batch number, and returns a row only if the batch is new. Batch numbers wrap around.
 const ADVANCE_PROGRESS: &str =
     "INSERT INTO progress (source, batch, stored_at) VALUES (?1, ?2, ?3) ON CONFLICT (source) DO UPDATE
@@ -77,14 +82,20 @@ impl Writer {
             }
             let count = entries.len() as i64;
             let before = add_to_totals(database, count, count, sizes.iter().sum())?;
-            for (SandboxLog { id, name, traffic, .. }, size) in batch.sandbox_logs.iter().zip(sizes) {
+            for (SandboxLog { id, name, traffic, tokens, .. }, size) in batch.sandbox_logs.iter().zip(sizes) {
                 let [bytes_in, bytes_out] = [traffic.bytes_in, traffic.bytes_out].map(u64::cast_signed);
                 database.send(ADD_TO_TALLY, (id, name, bytes_in, bytes_out, size, None::<i64>))?;
+                for ModelUsage { model, calls, input, output, estimated } in tokens {
+                    // An absurd count from an upstream must not overflow the sums, which would stop the log.
+                    let counts = [calls, input, output, estimated]
+                        .map(|count| i64::from(u32::try_from(*count).unwrap_or(u32::MAX)));
+                    database.send(ADD_TOKENS, (id, storable_name(model), counts))?;
+                }
             }
             for (id, (tenant, entry, json)) in (before + 1..).zip(entries) {
                 let Entry { time, sandbox, sandbox_id, policy, event, count } = entry;
                 let (time, count) = (time.as_millisecond(), count.cast_signed());
-                let host = event.host.as_deref().map(storable_host);
+                let host = event.host.as_deref().map(storable_name);
                 let row = (id, time, tenant, sandbox, sandbox_id, policy.as_ref(), host, count, json);
                 database.send(ADD_ENTRY, row)?;
             }
@@ -92,11 +103,20 @@ impl Writer {
         })
     }
 
-    pub(crate) fn record_deletion(&mut self, id: &SandboxId, name: &ScopedName) -> Result<()> {
+    pub(crate) fn record_deletion(
+        &mut self,
+        id: &SandboxId,
+        name: &ScopedName,
+        labels: &Labels,
+    ) -> Result<()> {
         self.transact(|database| {
             let now = Timestamp::now().as_millisecond();
             database.send(ADD_TO_TALLY, (id, name, 0_i64, 0_i64, 0_i64, now))?;
-            database.send("DELETE FROM tallies WHERE deleted_at < ?", [ago(TALLY_RETENTION)])
+            database.send(SET_LABELS, (Json(labels), id))?;
+            let expired = "SELECT sandbox_id FROM tallies WHERE deleted_at < ?";
+            let limit = ago(TALLY_RETENTION);
+            database.send(&format!("DELETE FROM token_tallies WHERE sandbox_id IN ({expired})"), [limit])?;
+            database.send("DELETE FROM tallies WHERE deleted_at < ?", [limit])
         })
     }
 
@@ -152,6 +172,9 @@ pub(super) fn import(from: &Database, to: &Database) -> Result<()> {
         let before = add_to_totals(to, last_id, count, size)?;
         let sql = "SELECT sandbox_id, tenant, name, bytes_in, bytes_out, size, deleted_at FROM tallies";
         from.each(sql, &[], &mut |row| to.send(ADD_TO_TALLY, row.values()?))?;
+        let sql = "SELECT labels, sandbox_id FROM tallies WHERE labels IS NOT NULL";
+        from.each(sql, &[], &mut |row| to.send(SET_LABELS, row.values()?))?;
+        from.each("SELECT * FROM token_tallies", &[], &mut |row| to.send(ADD_TOKENS, row.values()?))?;
         from.each("SELECT * FROM entries", &[], &mut |row| {
             let entry = (
                 before + row.get::<i64>("id")?,
@@ -160,7 +183,7 @@ pub(super) fn import(from: &Database, to: &Database) -> Result<()> {
                 row.get::<String>("sandbox")?,
                 row.get::<String>("sandbox_id")?,
                 row.get::<Option<String>>("policy")?,
-                row.get::<Option<String>>("host")?.as_deref().map(storable_host),
+                row.get::<Option<String>>("host")?.as_deref().map(storable_name),
                 row.get::<i64>("count")?,
                 storable_event(&row.get::<String>("event")?),
             );
@@ -202,8 +225,8 @@ fn storable_event(json: &str) -> String {
     Vec::from_iter(json.split(r"\\").map(|part| part.replace(r"\u0000", r"\ufffd"))).join(r"\\")
 }
 
-fn storable_host(host: &str) -> String {
-    host.replace('\0', "\u{fffd}").chars().take(MAX_HOST_CHARS).collect()
+fn storable_name(name: &str) -> String {
+    name.replace('\0', "\u{fffd}").chars().take(MAX_NAME_CHARS).collect()
 }
 
 fn ago(duration: Duration) -> i64 {
@@ -235,6 +258,7 @@ mod tests {
                 name: ScopedName { tenant: name.clone(), name: name.clone() },
                 traffic: Traffic { bytes_in: 1, bytes_out: 0 },
                 entries: vec![Entry { time, sandbox, sandbox_id, policy: None, event, count: 1 }],
+                tokens: vec![ModelUsage { model: "m".into(), calls: 1, input: 2, output: 3, estimated: 0 }],
             };
             log.write(move |log| log.append(&LogBatch { source, id, sandbox_logs: vec![page] }))
                 .await
@@ -243,6 +267,7 @@ mod tests {
         let (entries, end) = log.read(|log| log.page(&Filter::default(), 0)).await.unwrap();
         assert_eq!((entries.len(), end), (42, 42));
         assert_eq!(entries[0].1.event.host.as_deref(), Some("\u{fffd}\\u0000"));
-        assert_eq!(log.read(move |log| log.usage(&name)).await.unwrap()[0].traffic.bytes_in, 42);
+        let usage = log.read(move |log| log.usage(&name)).await.unwrap().remove(0);
+        assert_eq!((usage.traffic.bytes_in, usage.models[0].tokens()), (42, 42 * 5));
     }
 }

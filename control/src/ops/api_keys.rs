@@ -111,16 +111,8 @@ pub(crate) async fn audit(
         return Err(Error::Invalid(format!("`limit` takes 1 to {MAX_AUDIT_PAGE}, not {limit}")));
     }
     let rows = queue.transact(move |tx| tx.audit(tenant.as_ref(), before, limit)).await?;
-    let to_api = |AuditRow { id, time, tenant, key, key_id, method, path, subjects, status }| AuditEntry {
-        id,
-        time,
-        tenant,
-        key,
-        key_id,
-        method,
-        path,
-        subjects,
-        status,
+    let to_api = |AuditRow { id, time, tenant, key, key_id, method, path, subjects, status, detail }| {
+        AuditEntry { detail, id, time, tenant, key, key_id, method, path, subjects, status }
     };
     Ok(rows.into_iter().map(to_api).collect())
 }

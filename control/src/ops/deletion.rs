@@ -33,8 +33,8 @@ pub(crate) async fn delete_sandbox(
         return Ok(Applied { result: (), unconfirmed });
     };
     let recorded = log.write({
-        let id = id.clone();
-        move |log| log.record_deletion(&id, &name)
+        let (id, labels) = (id.clone(), settings.labels.clone());
+        move |log| log.record_deletion(&id, &name, &labels)
     });
     if let Err(error) = recorded.await {
         tracing::warn!(%error, "cannot record a deletion in the log");

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
-use porthole_api::model::{LogEntry, LogQuery, SuggestedRule, Usage};
-use porthole_config::log::Entry;
-use porthole_config::{Host, HostPattern, Name, Period, ScopedName, policy};
+use porthole_api::model::{LogEntry, LogQuery, Usage};
+use porthole_config::log::ModelUsage;
+use porthole_config::{Host, HostPattern, Name, Period, ScopedName};
 
 use crate::error::{Error, Result};
-use crate::log::{Filter, Log, UsageRow};
+use crate::log::{Filter, UsageRow};
 use crate::log_collector::LogCollector;
 
 /// Returns pages of entries, oldest first.
@@ -18,15 +18,40 @@ pub(crate) async fn read(
     tenant: Name,
     query: LogQuery,
 ) -> Result<impl Stream<Item = Result<Vec<LogEntry>>>> {
-    let LogQuery { sandbox, host, secret, verdict, since, after, last, follow } = query;
-    let (host, since) =
-        (host.as_deref().map(canonical_host).transpose()?, since.as_deref().map(parse_time).transpose()?);
+    let LogQuery {
+        sandbox,
+        sandbox_id,
+        sandbox_contains,
+        host,
+        host_contains,
+        secret,
+        verdict,
+        since,
+        until,
+        after,
+        before,
+        last,
+        follow,
+    } = query;
+    let host = host.as_deref().map(canonical_host).transpose()?;
+    let [since, until] = [since, until].map(|time| time.as_deref().map(parse_time).transpose());
+    let (since, until) = (since?, until?);
     collector.catch_up().await;
     let scope = match sandbox {
-        Some(name) => sandbox_filter(&collector, ScopedName { tenant, name }).await?,
-        None => Filter { tenant: Some(tenant), ..Filter::default() },
+        Some(name) if sandbox_id.is_none() => sandbox_filter(&collector, ScopedName { tenant, name }).await?,
+        sandbox => Filter { tenant: Some(tenant), sandbox, sandbox_id, ..Filter::default() },
     };
-    let filter = Arc::new(Filter { host, secret, verdict, since, ..scope });
+    let filter = Arc::new(Filter {
+        sandbox_contains,
+        host,
+        host_contains,
+        secret,
+        verdict,
+        since,
+        until,
+        before,
+        ..scope
+    });
 
     let bounds = collector.log.read({
         let filter = Arc::clone(&filter);
@@ -55,22 +80,16 @@ pub(crate) async fn read(
     Ok(pages.take_until(closed))
 }
 
-pub(crate) async fn suggest_rule(log: &Arc<Log>, tenant: Name, id: i64) -> Result<SuggestedRule> {
-    let filter = Filter { id: Some(id), tenant: Some(tenant), ..Filter::default() };
-    let (mut found, _) = log.read(move |log| log.page(&filter, 0)).await?;
-    let Entry { policy, event, .. } =
-        found.pop().ok_or(Error::NotFound(format!("the log has no entry {id}")))?.1;
-    let rule = match policy {
-        Some(_) => policy::suggest_rule(&event),
-        None => Err("the sandbox had no policy: give it one with `porthole sandbox set --policy`".into()),
-    };
-    Ok(SuggestedRule { policy, reason: rule.clone().err(), rule: rule.ok() })
-}
-
 pub(crate) async fn usage(collector: &LogCollector, tenant: Name) -> Result<Vec<Usage>> {
     collector.catch_up().await;
+    let scope = tenant.clone();
+    let mut current_labels = collector.queue.transact(move |tx| tx.labels_in(&scope)).await?;
     let rows = collector.log.read(move |log| log.usage(&tenant)).await?;
-    let to_api = |UsageRow { id, name, traffic, deleted_at }| Usage { id, name, traffic, deleted_at };
+    let to_api = |UsageRow { id, name, traffic, models, labels, deleted_at }| {
+        let labels = if deleted_at.is_some() { labels } else { current_labels.remove(&name) };
+        let tokens = models.iter().map(ModelUsage::tokens).fold(0, u64::saturating_add);
+        Usage { id, name, traffic, tokens, models, labels: labels.unwrap_or_default(), deleted_at }
+    };
     Ok(rows.into_iter().map(to_api).collect())
 }
 

@@ -1,6 +1,7 @@
 //! The operations behind the API and the roles' reports that need a decision.
 
 pub(crate) mod api_keys;
+pub(crate) mod approvals;
 pub(crate) mod backups;
 pub(crate) mod cold_sandboxes;
 pub(crate) mod deletion;
@@ -16,9 +17,11 @@ pub(crate) mod policies;
 pub(crate) mod policy_analysis;
 pub(crate) mod previews;
 pub(crate) mod quarantine;
+pub(crate) mod rule_suggestions;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
 pub(crate) mod signing;
 pub(crate) mod ssh;
+pub(crate) mod token_budgets;
 
 mod labels;

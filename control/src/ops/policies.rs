@@ -36,9 +36,12 @@ pub(crate) async fn add_rules(
         return Err(Error::Invalid("the text must begin with a table such as [[allow]]".into()));
     }
     let tenant = name.tenant.clone();
-    let (current, Document { file, text }) =
-        plugins.queue.transact(move |tx| tx.revision(&name, None)).await?;
-    let text = format!("{}\n\n{}\n", text.trim_end(), new.text.trim());
+    let found =
+        plugins.queue.transact(move |tx| Ok((tx.revision(&name, None)?, tx.compiled_policy(&name).ok())));
+    let ((current, Document { file, mut text }), compiled) = found.await?;
+    if !compiled.is_some_and(|policy| policy.has_rules(&new.text)) {
+        text = format!("{}\n\n{}\n", text.trim_end(), new.text.trim());
+    }
     add_revision(plugins, key, tenant, Document { file, text }, Some(current.revision)).await
 }
 

@@ -2,19 +2,25 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use jiff::Timestamp;
 use porthole_api::model::{DryRun, ExplainRequest, Explanation, Learned, NewDryRun, PolicyFile, WouldDeny};
+use porthole_config::approval::Scope;
 use porthole_config::link::INTERNAL_NAME;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{
-    self, Addressing, Attempt, Cause, Content, Evaluator, MISSING_HOST_NAME, Mode, Outcome, Transport,
-    Verdict,
+    self, Addressing, Attempt, Cause, Content, Evaluator, MISSING_HOST_NAME, Mode, Outcome, RequestLine,
+    Transport,
 };
+use porthole_config::request::{Details, Head};
 use porthole_config::sandbox::Driver;
 use porthole_config::{HostPattern, Name, ScopedName};
 use porthole_wire::watch::Resolution;
+use tokio::task::block_in_place;
 
 use super::{egress_log, policies};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::log::Filter;
 use crate::log_collector::LogCollector;
@@ -25,7 +31,8 @@ pub(crate) async fn explain(
     question: ExplainRequest,
 ) -> Result<Explanation> {
     let Leader { queue, hosts, resolver, .. } = leader;
-    let mut attempt = Attempt::from_url(&question.url, question.method.as_deref().unwrap_or("GET"))?;
+    let method = question.method.as_deref().unwrap_or(if question.body.is_some() { "POST" } else { "GET" });
+    let mut attempt = Attempt::from_url(&question.url, method)?;
     let (evaluator, row) =
         queue.transact(move |tx| tx.sandbox(&name).and_then(|row| Ok((tx.evaluator_of(&row)?, row)))).await?;
     let evaluator = Evaluator {
@@ -33,6 +40,12 @@ pub(crate) async fn explain(
         guest_has_roots: row.settings.spec.driver != Driver::External,
         ..evaluator
     };
+    read_request(&evaluator, &mut attempt, &question)?;
+    let asked = Scope::of(&attempt, &evaluator.evaluate(&attempt));
+    let grant =
+        row.grants.iter().find(|grant| grant.expires_at > Timestamp::now() && grant.scope.covers(&asked));
+    let grant = grant.filter(|_| evaluator.evaluate(&attempt).outcome == Outcome::Asked);
+    attempt.approved_by = grant.map(|grant| grant.scope.approver());
 
     if is_forwarded(evaluator.evaluate(&attempt).outcome) {
         let resolution = match row.host.clone().or_else(|| hosts.placement.any_host()) {
@@ -55,6 +68,7 @@ pub(crate) async fn explain(
     let verdict = evaluator.evaluate(&attempt);
     let mut event = Event::of(protocol, &attempt);
     event.set_verdict(&verdict);
+    event.approval = grant.map(|grant| grant.id.clone());
     let name = attempt.host.name();
     let has_real_address =
         |name| evaluator.addressing(name) == Addressing::Real && evaluator.mode() == Mode::Enforce;
@@ -70,13 +84,21 @@ pub(crate) async fn explain(
     } else if is_forwarded(verdict.outcome) && attempt.peer.is_none() {
         event.reason.get_or_insert("the name was not resolved, so its address is still to be checked".into());
     }
+    let names_ids = attempt
+        .details
+        .as_ref()
+        .is_some_and(|details| !evaluator.github_references(&attempt, details).is_empty());
+    if names_ids && is_forwarded(event.verdict) {
+        event.reason =
+            Some("GitHub was not asked about its ids, so their repositories are still to be checked".into());
+    }
     event.address = attempt.host.name().and(attempt.peer).map(|peer| peer.address);
 
     let mut injections =
-        if is_forwarded(verdict.outcome) { evaluator.injections(&attempt) } else { Vec::new() };
+        if verdict.outcome == Outcome::Denied { Vec::new() } else { evaluator.injections(&attempt) };
     let intercepted = protocol == Protocol::Https && (verdict.inspects_http() || !injections.is_empty());
     injections.retain(
-        |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, !is_plain) == Some(true)),
+        |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, attempt.details.as_deref(), !is_plain) == Some(true)),
     );
     for (injection, host) in injections.iter().zip(name.iter().cycle()) {
         for secret in injection.setup.secrets.values().map(|secret| row.bound_secret(secret)) {
@@ -97,6 +119,36 @@ pub(crate) async fn explain(
         policy: verdict.policy,
         event,
     })
+}
+
+/// Gives the attempt the question's query, headers and body, as the gateway would read them.
+fn read_request(evaluator: &Evaluator, attempt: &mut Attempt, question: &ExplainRequest) -> Result<()> {
+    let Content::Request(line) = &attempt.content else { return Ok(()) };
+    let mut headers = HeaderMap::new();
+    for text in &question.headers {
+        let header = text
+            .split_once(':')
+            .and_then(|(name, value)| Some((name.parse::<HeaderName>().ok()?, value.trim().parse().ok()?)));
+        let (name, value) = header
+            .ok_or_else(|| Error::Invalid(format!("{text:?} is not a header: write \"Name: value\"")))?;
+        headers.try_append(name, value).map_err(|_| Error::Invalid("there are too many headers".into()))?;
+    }
+    if question.body.is_some() {
+        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+    }
+    let query = question.url.split('#').next().and_then(|url| url.split_once('?')).unwrap_or_default().1;
+    let uri: Uri = format!("{}?{query}", line.path).parse().map_err(anyhow::Error::new)?;
+    attempt.content = RequestLine::of(&line.method, &uri, &headers).into();
+    let (reads, body) = (
+        evaluator.reads(attempt).unwrap_or_default().with_calls(),
+        question.body.as_deref().unwrap_or_default(),
+    );
+    let mut details =
+        block_in_place(|| Details::read(&reads, Head { uri: &uri, headers: &headers }, Ok(body.as_bytes())));
+    // Only the owners of GitHub's ids are not read.
+    details.is_hypothetical = true;
+    attempt.details = Some(details.into());
+    Ok(())
 }
 
 pub(crate) async fn learn(collector: &LogCollector, name: ScopedName) -> Result<Learned> {
@@ -147,27 +199,39 @@ pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Re
 
     let outcome = collector.log.read(move |log| {
         let (mut passed, complete) = log.distinct(sandbox_filter.as_ref().unwrap_or(&affected_entries))?;
-        let mut outcome =
-            DryRun { name: name.name, warnings, judged: 0, complete, unknown: 0, denied: Vec::new() };
+        let mut outcome = DryRun {
+            name: name.name,
+            warnings,
+            judged: 0,
+            complete,
+            unknown: 0,
+            denied: Vec::new(),
+            asked: Vec::new(),
+        };
         let mut denied = HashMap::<Event, (u64, BTreeSet<Name>)>::new();
         passed.retain(|attempted| is_forwarded(attempted.event.verdict) && attempted.event.plugin.is_none());
         for mut attempted in passed {
             let policy =
                 if sandbox_filter.is_some() { Some(&outcome.name) } else { attempted.policy.as_ref() };
-            let verdict = policy.and_then(|policy| reevaluate(evaluators.get(policy)?, &attempted.event));
-            let Some(verdict) = verdict else { continue };
+            let Some(evaluator) = policy.and_then(|policy| evaluators.get(policy)) else { continue };
+            let Some(verdict) = evaluator.reevaluate(&attempted.event) else { continue };
             outcome.judged += attempted.count;
             let would_deny = match verdict.outcome {
                 Outcome::Allowed => false,
+                // The query gets an answer, and the connection that follows is asked about.
+                Outcome::Asked => attempted.event.protocol != Protocol::Dns,
                 Outcome::Audited | Outcome::Denied => true,
             };
             if would_deny {
                 attempted.event.set_verdict(&verdict);
-                let (count, sandboxes) =
-                    denied.entry(Event { status: None, address: None, ..attempted.event }).or_default();
+                let (count, sandboxes) = denied
+                    .entry(Event { status: None, address: None, approval: None, ..attempted.event })
+                    .or_default();
                 *count += attempted.count;
                 sandboxes.insert(attempted.sandbox);
-            } else if verdict.inspects_http() && attempted.event.method.is_none() {
+            } else if verdict.inspects_http() && attempted.event.method.is_none()
+                || evaluator.reads_more_than_logged(&attempted.event)
+            {
                 outcome.unknown += attempted.count;
             }
         }
@@ -175,6 +239,8 @@ pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Re
             outcome.denied.push(WouldDeny { event, count, sandboxes: Vec::from_iter(sandboxes) });
         }
         outcome.denied.sort_by_cached_key(|denied| (denied.event.host.clone(), denied.event.describe()));
+        outcome.asked =
+            outcome.denied.extract_if(.., |denied| denied.event.verdict == Outcome::Asked).collect();
         Ok(outcome)
     });
     outcome.await
@@ -184,13 +250,6 @@ pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Re
 fn is_forwarded(outcome: Outcome) -> bool {
     match outcome {
         Outcome::Allowed | Outcome::Audited => true,
-        Outcome::Denied => false,
-    }
-}
-
-fn reevaluate(evaluator: &Evaluator, event: &Event) -> Option<Verdict> {
-    match event.protocol {
-        Protocol::Dns => Some(evaluator.evaluate_lookup(&event.host.as_ref()?.parse().ok()?)),
-        _ => Some(evaluator.evaluate(&event.attempt()?)),
+        Outcome::Asked | Outcome::Denied => false,
     }
 }

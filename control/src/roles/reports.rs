@@ -14,18 +14,24 @@ use porthole_wire::watch::{EdgeChange, GatewayChange, Report};
 use tokio::spawn;
 
 use crate::error::Result;
+use crate::held_requests::Reported;
 use crate::host_calls::Hosts;
 use crate::leader::Leader;
 use crate::log_collector::LogCollector;
-use crate::ops::{cold_sandboxes, deletion, migration};
+use crate::ops::{approvals, cold_sandboxes, deletion, migration, token_budgets};
 use crate::store::Durability;
 use crate::watch::Watcher;
 use crate::write_queue::WriteQueue;
 
 /// Returns `None` if this role may not send this kind of report.
-pub(super) async fn handle(leader: &Leader, watcher: Watcher, report: Report) -> Option<Result<()>> {
+pub(super) async fn handle(
+    leader: &Arc<Leader>,
+    watcher: Watcher,
+    held: &mut Reported,
+    report: Report,
+) -> Option<Result<()>> {
     let (Leader { queue, collector, secret_locks, .. }, Watcher { machine, role }) =
-        (leader, watcher.clone());
+        (&**leader, watcher.clone());
     let hosts = Arc::clone(&leader.hosts);
     match (role, report) {
         (Role::Host, Report::Status { id, status, at }) => {
@@ -59,6 +65,12 @@ pub(super) async fn handle(leader: &Leader, watcher: Watcher, report: Report) ->
         (Role::Gateway, Report::LogBatch(batch)) => return Some(collector.store(&machine, batch).await),
         (Role::Gateway, Report::GatewayStateExported { id, gateway_state }) => {
             return Some(queue.transact(move |tx| tx.put_gateway_state(&id, &machine, &gateway_state)).await);
+        }
+        (Role::Gateway, Report::TokensSpent(shares)) => {
+            return Some(token_budgets::record(queue, shares).await);
+        }
+        (Role::Gateway, Report::Approval(report)) => {
+            return Some(approvals::reports::handle(leader, &machine, held, report).await);
         }
         (Role::Gateway, Report::Rotated(secret)) => return Some(secret_locks.store(machine, secret).await),
         (Role::Gateway, Report::LockSecret { tag, name }) => {

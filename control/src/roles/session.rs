@@ -13,6 +13,7 @@ use super::reports;
 use crate::cluster::{identities, registration};
 use crate::credentials::provisioning;
 use crate::error::{Error, Result};
+use crate::held_requests::Reported;
 use crate::leader::Leader;
 use crate::store::Store;
 use crate::watch::{EncodedChange, WatchStream, Watcher, encode, snapshots};
@@ -119,7 +120,7 @@ async fn read_reports(
     subscription: u64,
     leader: &Arc<Leader>,
 ) {
-    let mut was_failing = false;
+    let (mut was_failing, mut held) = (false, Reported::new(&leader.held_requests));
     while let Some((report, _)) = reports.receive().await {
         match report {
             Report::Applied { revision } => stream.acknowledge(subscription, revision),
@@ -129,7 +130,7 @@ async fn read_reports(
             Report::Accelerator(accelerator) => stream.note_accelerator(subscription, accelerator),
             Report::Metrics(readings) => metrics::merge(readings),
             report => {
-                let Some(recorded) = reports::handle(leader, watcher.clone(), report).await else {
+                let Some(recorded) = reports::handle(leader, watcher.clone(), &mut held, report).await else {
                     return;
                 };
                 if let (Err(error), false) = (&recorded, was_failing || leader.queue.closed.is_cancelled()) {

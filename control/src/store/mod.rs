@@ -23,7 +23,7 @@ pub(crate) use self::rows::{
 };
 pub(crate) use self::sql::{Durability, PostgresConfig};
 pub(crate) use self::tables::api_keys::{FIRST_KEY, key_fingerprint, new_api_key};
-pub(crate) use self::tables::audit::AuditRow;
+pub(crate) use self::tables::audit::{AuditNote, AuditRow};
 pub(crate) use self::tables::authorities::Purpose;
 pub(crate) use self::tables::images::ImageRow;
 pub(crate) use self::tables::machines::{Invitation, MachineRow};

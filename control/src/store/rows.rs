@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::{Timestamp, Unit};
+use porthole_config::approval::Grant;
 use porthole_config::key_role::KeyRole;
 use porthole_config::lifecycle::{Sleep, State, Status};
 use porthole_config::preview::PortSettings;
@@ -41,6 +42,9 @@ pub(crate) struct SandboxRow {
     pub(crate) migration: Option<ActiveMigration>,
     pub(crate) archive_record: Option<ArchiveRecord>,
     pub(crate) gateway_state: Option<GatewayState>,
+    /// For a fork: its first ancestor that is not a fork.
+    pub(crate) forked_from: Option<SandboxId>,
+    pub(crate) grants: Vec<Grant>,
 }
 
 /// The part of a sandbox that a snapshot stores, and that its children inherit. It must hold no token or key.
@@ -109,6 +113,8 @@ impl SandboxRow {
             migration: None,
             archive_record: None,
             gateway_state: None,
+            forked_from: None,
+            grants: Vec::new(),
             origin: None,
             name,
             request_digest,
@@ -131,6 +137,11 @@ impl SandboxRow {
             let plugin = (PreviewDependency::Plugin(self.name.sibling(&setup.plugin)), setup.digest.as_ref());
             secrets.map(|secret| (PreviewDependency::Secret(secret), None)).chain([plugin])
         })
+    }
+
+    /// A sandbox and all its forks share their token budgets.
+    pub(crate) fn budget_owner(&self) -> &SandboxId {
+        self.forked_from.as_ref().unwrap_or(&self.id)
     }
 
     pub(crate) fn destination(&self) -> Option<&Name> {
@@ -178,5 +189,7 @@ pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
         migration: row.optional("ticket")?.map(|migration_id| ActiveMigration { migration_id, destination }),
         archive_record: row.optional_json("stowage")?,
         gateway_state: row.optional_json("belongings")?,
+        forked_from: row.optional("budget_owner")?,
+        grants: row.json("grants")?,
     })
 }

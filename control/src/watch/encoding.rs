@@ -113,7 +113,9 @@ impl Change for GatewayChange {
                 subject: Some(OutstandingItem::Secret(name.clone())),
                 ..Requirements::since(Version::V2)
             },
-            Self::RotationReceived(_) => Requirements::since(Version::V2),
+            Self::RotationReceived(_) | Self::Approval(_) | Self::TokensSpent(_) => {
+                Requirements::since(Version::V2)
+            }
             _ => Requirements::default(),
         }
     }

@@ -101,6 +101,7 @@ pub(super) fn routes(tx: &Tx<'_>, rows: &[SandboxRow]) -> Result<Vec<Route>> {
 }
 
 pub(crate) fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
+    let counts_tokens = tx.evaluator_of(row)?.policy.is_some_and(|policy| policy.counts_tokens());
     Ok(GatewayChange::Egress(Egress {
         id: row.id.clone(),
         name: row.name.clone(),
@@ -111,6 +112,9 @@ pub(crate) fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
         origin: row.origin.clone(),
         gateway_state: row.gateway_state.clone(),
         is_quarantined: row.is_quarantined,
+        grants: row.grants.clone(),
+        budget_owner: row.forked_from.clone(),
+        tokens_spent: if counts_tokens { tx.token_shares(row.budget_owner())? } else { Vec::new() },
     }))
 }
 

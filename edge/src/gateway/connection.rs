@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use porthole_config::log::Protocol;
-use porthole_config::policy::{Attempt, Cause, Content, Transport};
+use porthole_config::policy::{Attempt, Cause, Content, Transport, Verdict};
 use porthole_config::{Host, HostName, Port};
 
 use super::egress_attempt::EgressAttempt;
@@ -69,8 +69,10 @@ impl GuestConnection {
         let attempt = evaluator.attempt_for(name, real, Transport::Tcp, port);
         // Outside ports 80 and 443, clients often send `localhost` or a name from a certificate. If no rule
         // knows that name, the synthetic address decides.
-        let is_irrelevant =
-            !port.is_web() && real.is_none() && evaluator.evaluate(&attempt).cause() == Some(Cause::Host);
+        let is_unknown = |verdict: Verdict| {
+            verdict.rule.is_none() && matches!(verdict.cause(), Some(Cause::Host | Cause::Ask))
+        };
+        let is_irrelevant = !port.is_web() && real.is_none() && is_unknown(evaluator.evaluate(&attempt));
         if is_irrelevant { self.by_address.clone() } else { attempt }
     }
 

@@ -1,4 +1,4 @@
-//! The guests' DNS server. A query for a name that the policy denies never leaves the gateway.
+//! The guests' DNS server. A query for a name that the policy denies, or asks about, never leaves the gateway.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -96,6 +96,14 @@ async fn lookup(shared: &SharedState, sandbox: &Sandbox, query: &Query) -> Answe
     match verdict.outcome {
         Outcome::Allowed | Outcome::Audited if is_forwarded => record(),
         Outcome::Allowed | Outcome::Audited => return Ok(Vec::new()),
+        // The query itself could carry data out, so the name is resolved only after a connection is approved.
+        Outcome::Asked if kind == RecordType::A => {
+            record();
+            let address =
+                sandbox.synthetic_addresses.address_for(&name).map_err(|_| ResponseCode::ServFail)?;
+            return Ok(vec![RData::A(address.into())]);
+        }
+        Outcome::Asked => return Ok(Vec::new()),
         Outcome::Denied => {
             record();
             return Err(ResponseCode::NXDomain);

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use porthole_config::Name;
 use porthole_config::address::Peer;
+use porthole_config::approval::Scope;
 use porthole_config::log::{Event, Protocol};
-use porthole_config::policy::{Attempt, Cause, Evaluator, Outcome, Policy};
+use porthole_config::policy::{Attempt, Cause, Content, Evaluator, Injection, Outcome, Policy, Verdict};
 
 use super::sandbox::{Flow, Rules, Sandbox};
 use crate::proxy::failure::{Code, Failure};
@@ -43,15 +45,53 @@ impl EgressAttempt {
         egress
     }
 
-    /// Enforces the policy: records the verdict in the event, and returns the guest's error if the attempt is
-    /// denied.
+    /// Enforces the policy: records the verdict in the event, and returns the guest's error unless the attempt may
+    /// pass at once.
     pub(super) fn evaluate(&mut self) -> Result<(), Failure> {
+        match self.evaluate_or_ask()?.outcome {
+            Outcome::Allowed | Outcome::Audited => Ok(()),
+            Outcome::Asked | Outcome::Denied => {
+                self.event.verdict = Outcome::Denied;
+                Err(self.denial())
+            }
+        }
+    }
+
+    /// Like [`Self::evaluate`], for a caller that can hold the attempt.
+    pub(super) fn evaluate_or_ask(&mut self) -> Result<Verdict, Failure> {
         let verdict = self.rules.evaluator.evaluate(&self.attempt);
         self.event.set_verdict(&verdict);
         match verdict.outcome {
-            Outcome::Allowed | Outcome::Audited => Ok(()),
+            Outcome::Allowed | Outcome::Audited | Outcome::Asked => Ok(verdict),
             Outcome::Denied => Err(self.denial()),
         }
+    }
+
+    /// Like [`Self::evaluate_or_ask`], under the sandbox's current rules and grants.
+    pub(super) fn apply_grants(&mut self) -> Result<Verdict, Failure> {
+        self.rules = self.sandbox.rules();
+        let verdict = self.evaluate_or_ask()?;
+        let (scope, now) = (Scope::of(&self.attempt, &verdict), Timestamp::now());
+        let grant = self
+            .rules
+            .config
+            .grants
+            .iter()
+            .find(|grant| grant.expires_at > now && grant.scope.covers(&scope));
+        let Some(grant) = grant.filter(|_| verdict.outcome == Outcome::Asked) else { return Ok(verdict) };
+        (self.attempt.approved_by, self.event.approval) =
+            (Some(grant.scope.approver()), Some(grant.id.clone()));
+        self.evaluate_or_ask()
+    }
+
+    /// The injections that run on this request. `rules` are the attempt's own.
+    pub(super) fn running_injections<'a>(&self, rules: &'a Rules) -> Vec<&'a Injection> {
+        let (details, has_tls) = (self.attempt.details.as_deref(), self.event.protocol == Protocol::Https);
+        let mut injections = rules.evaluator.injections(&self.attempt);
+        injections.retain(|injection| {
+            matches!(&self.attempt.content, Content::Request(line) if injection.applies(line, details, has_tls) == Some(true))
+        });
+        injections
     }
 
     /// Evaluates the attempt again, for the address that is about to be used.
@@ -71,6 +111,12 @@ impl EgressAttempt {
         if Arc::ptr_eq(&before, &self.rules) {
             return Ok(());
         }
+        let has_grant = |rules: &Rules| {
+            rules.config.grants.iter().any(|grant| Some(&grant.id) == self.event.approval.as_ref())
+        };
+        if has_grant(&before) && !has_grant(&self.rules) {
+            self.attempt.approved_by = None;
+        }
         self.evaluate().inspect_err(|_| self.is_logged = false)?;
         if self.rules.misses_injection(self.event.protocol, &self.attempt) {
             return Err(self.refuse(Cause::NotHttp, "an injection has just been added"));
@@ -85,7 +131,12 @@ impl EgressAttempt {
         upstream: impl Into<Resettable>,
         guest: Option<ResetHandle>,
     ) -> Result<Registration<Flow>, Failure> {
-        let flow = Flow { protocol: self.event.protocol, attempt: self.attempt.clone(), guest };
+        let flow = Flow {
+            protocol: self.event.protocol,
+            attempt: self.attempt.clone(),
+            approval: self.event.approval.clone(),
+            guest,
+        };
         let entry = self.sandbox.flows.register(upstream, flow);
         self.recheck().map(|()| entry)
     }
@@ -103,7 +154,7 @@ impl EgressAttempt {
         match self.event.verdict {
             Outcome::Allowed => self.event.reason = Some(reason),
             // The event already has the policy's reason, which matters more.
-            Outcome::Audited | Outcome::Denied => {}
+            Outcome::Audited | Outcome::Asked | Outcome::Denied => {}
         }
         failure
     }
@@ -131,6 +182,9 @@ impl EgressAttempt {
             (Some(Cause::Quarantine), _) => format!("This sandbox is in quarantine, so {what} is denied."),
             (Some(Cause::Limit), _) => format!("This sandbox has reached a limit: {reason}."),
             (Some(Cause::Ceiling), _) => format!("The operator denies {what}: {reason}."),
+            (Some(Cause::Rejected | Cause::Unanswered), _) => {
+                format!("{what} needs a person's approval, and {reason}.")
+            }
             (_, Some(policy)) => format!("The policy `{policy}` denies {what}: {reason}."),
             (_, None) => format!("This sandbox has no policy, so {what} is denied."),
         })

@@ -42,7 +42,7 @@ fn explain(sandbox: &Sandbox, Rejection { reason, protocol, address, port }: Rej
         let attempt = Attempt { content: Content::Opaque, ..Attempt::new(host, transport, port?) };
         let verdict = sandbox.rules().evaluator.evaluate(&attempt);
         match verdict.outcome {
-            Outcome::Allowed | Outcome::Audited => None,
+            Outcome::Allowed | Outcome::Audited | Outcome::Asked => None,
             Outcome::Denied => Some(verdict),
         }
     };

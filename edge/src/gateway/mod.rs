@@ -4,6 +4,8 @@
 //! traffic to `dns`, `udp` or `tcp`. HTTP goes on to `requests`. A host that is allowed by name is dialled by
 //! name (`upstream`), never at the address that the guest chose.
 
+mod approval_queue;
+mod approvals;
 mod connection;
 mod dhcp;
 mod dns;
@@ -17,6 +19,8 @@ mod shared;
 mod slots;
 mod state_files;
 mod tcp;
+mod token_ledger;
+mod tokens;
 mod udp;
 mod updater;
 mod upstream;
@@ -74,6 +78,8 @@ impl Gateway {
             host: HostClient::default(),
             plugins: PluginRegistry::default(),
             rotations: Rotations::default(),
+            approvals: Arc::default(),
+            tokens: Arc::default(),
             workers: Workers::start(None)?,
             log_collected: Notify::new(),
         });

@@ -7,8 +7,10 @@ use porthole_cluster::HostClient;
 use porthole_config::SandboxId;
 use tokio::sync::Notify;
 
+use super::approval_queue::ApprovalQueue;
 use super::sandbox::Sandbox;
 use super::secret_rotation::Rotations;
+use super::token_ledger::TokenLedger;
 use super::upstream::Dialer;
 use crate::CertificateIssuer;
 use crate::proxy::Workers;
@@ -24,6 +26,8 @@ pub(super) struct SharedState {
     pub(super) host: HostClient,
     pub(super) plugins: PluginRegistry,
     pub(super) rotations: Rotations,
+    pub(super) approvals: Arc<ApprovalQueue>,
+    pub(super) tokens: Arc<TokenLedger>,
     pub(super) workers: Workers,
     /// Notified when control asks for log entries and none are left. A draining gateway waits for this before
     /// it exits.

@@ -7,9 +7,11 @@ use porthole_cluster::watch_client::{Follower, Outstanding};
 use porthole_config::policy::{Evaluator, Policy, Sources};
 use porthole_config::{Host, HostName, Port, SandboxId, ScopedName};
 use porthole_runtime::channel::Sender;
+use porthole_wire::Version;
 use porthole_wire::migration::GatewayState;
 use porthole_wire::watch::{Egress, GatewayChange, OutstandingItem, Report, Resolution, Update};
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 
 use super::sandbox::{Budgets, Collector, Rules, Sandbox, SyntheticAddresses};
 use super::shared::SharedState;
@@ -27,6 +29,8 @@ pub(super) struct Updater {
     policies: HashMap<ScopedName, Arc<Policy>>,
     ceiling: Option<ScopedName>,
     collector: Collector,
+    /// Reports approvals and spent tokens on the current watch stream.
+    reporter: JoinSet<()>,
     /// Turns true with the first snapshot. Sent again after each update, to wake listeners that wait for
     /// their sandbox.
     synced: watch::Sender<bool>,
@@ -41,7 +45,17 @@ impl Updater {
         synced: watch::Sender<bool>,
     ) -> Self {
         let (policies, collector) = (HashMap::new(), Collector::new());
-        Self { shared, slots, files, preview_domain, policies, ceiling: None, collector, synced }
+        Self {
+            shared,
+            slots,
+            files,
+            preview_domain,
+            policies,
+            ceiling: None,
+            collector,
+            reporter: JoinSet::new(),
+            synced,
+        }
     }
 
     /// Drops the sandboxes, plugins and secrets that a new snapshot lacks, and all policies.
@@ -76,7 +90,9 @@ impl Updater {
         self.files.move_to_cold(id);
     }
 
-    fn update_sandbox(&self, config: Egress) {
+    fn update_sandbox(&self, mut config: Egress) {
+        let family = self.shared.tokens.family(config.budget_owner.as_ref().unwrap_or(&config.id));
+        self.shared.tokens.merge(std::mem::take(&mut config.tokens_spent));
         let policy = config.policy.as_ref().and_then(|name| self.policies.get(&config.name.sibling(name)));
         let ceiling = self.ceiling.as_ref().and_then(|name| self.policies.get(name));
         let evaluator = Evaluator {
@@ -99,7 +115,7 @@ impl Updater {
         let [addresses, budgets] = self.files.paths(&id);
         let (addresses, budgets) = (SyntheticAddresses::load(addresses), Budgets::load(budgets));
         let log = self.collector.new_buffer(id.clone(), name);
-        let sandbox = Sandbox::new(rules, addresses, budgets, log, self.shared.host.activity(&id));
+        let sandbox = Sandbox::new(rules, addresses, budgets, family, log, self.shared.host.activity(&id));
         self.shared.sandboxes.pin().insert(id, Arc::new(sandbox));
     }
 
@@ -113,6 +129,17 @@ impl Updater {
                 self.policies.remove(&name);
             }
         }
+    }
+
+    fn start_reporter(&mut self, reports: Sender<Report>) {
+        let shared = Arc::clone(&self.shared);
+        self.reporter = JoinSet::new();
+        self.reporter.spawn(async move {
+            let _ = tokio::try_join!(
+                shared.approvals.keep_reporting(&reports),
+                shared.tokens.keep_reporting(&reports)
+            );
+        });
     }
 
     /// Resolves a host for `porthole policy explain`, and reports the addresses to control.
@@ -142,6 +169,9 @@ impl Follower for Updater {
         if update.is_snapshot {
             self.retain_snapshot(&update.changes);
             self.shared.rotations.connect(&self.shared.plugins, reports, update.membership_update.is_some());
+            if reports.version() >= Version::V2 {
+                self.start_reporter(reports.clone());
+            }
         }
         for change in update.changes {
             match change {
@@ -167,6 +197,10 @@ impl Follower for Updater {
                 GatewayChange::Evicted(id) => self.evict(&id),
                 GatewayChange::CollectLogs { stored } => {
                     self.shared.rotations.send_unstored();
+                    // A draining gateway exits after its last batch, so its counts must not wait for the reporter.
+                    if !self.reporter.is_empty() {
+                        self.shared.tokens.report(reports).await?;
+                    }
                     match self.collector.next_batch(&stored) {
                         Some(batch) => reports.send(Report::LogBatch(batch)).await?,
                         None => self.shared.log_collected.notify_waiters(),
@@ -180,6 +214,12 @@ impl Follower for Updater {
                     }
                 }
                 GatewayChange::Resolve { tag, host, port } => self.resolve(tag, host, port, reports.clone()),
+                GatewayChange::Approval(order) => {
+                    if let Some(report) = self.shared.approvals.obey(order) {
+                        reports.send(Report::Approval(report)).await?;
+                    }
+                }
+                GatewayChange::TokensSpent(shares) => self.shared.tokens.merge(shares),
             }
         }
         self.synced.send_replace(true);
@@ -191,6 +231,7 @@ impl Follower for Updater {
     }
 
     fn on_disconnect(&mut self) {
+        self.reporter = JoinSet::new();
         self.shared.rotations.disconnect();
     }
 

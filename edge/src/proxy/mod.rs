@@ -2,9 +2,11 @@
 //! [`InboundRequest`] and goes out on a pooled [`UpstreamConnection`], and [`relay`] streams the response back.
 
 pub(crate) mod certificate_issuer;
+pub(crate) mod decoder;
 pub(crate) mod failure;
 pub(crate) mod limits;
 pub(crate) mod plugins;
+pub(crate) mod rewrite;
 pub(crate) mod scrub;
 
 mod body;

@@ -5,6 +5,7 @@ pub(super) mod cleanup;
 pub(super) mod installation;
 mod keys;
 mod policy;
+mod prompt;
 mod report;
 mod tools;
 mod workspace;
@@ -12,6 +13,7 @@ mod workspace;
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
+use std::pin::pin;
 use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, ensure};
@@ -30,11 +32,13 @@ use self::agents::Agent;
 use self::cleanup::Cleanup;
 use self::installation::Installation;
 use self::keys::{Key, KeyFlag};
+use self::prompt::Prompter;
 use self::report::notice;
 use self::tools::Tools;
 use self::workspace::Workspace;
 use super::context::{Context, env_var};
-use super::{image, stdio};
+use super::image;
+use super::stdio::{self, Keyboard};
 use crate::daemon::shutdown_signal;
 use crate::flag_values::{parse_enum, parse_pair};
 
@@ -59,6 +63,9 @@ pub(super) struct Run {
     /// Also allow what this policy file, stored policy or preset allows
     #[arg(long, value_name = "FILE|NAME")]
     policy: Option<String>,
+    /// Ask you about whatever no rule allows or denies, instead of refusing it
+    #[arg(long)]
+    ask: bool,
     /// Let the guest use the key in this variable, without seeing it. HOST is needed for a key that Porthole does not know
     #[arg(long = "key", value_name = "VARIABLE[=HOST]")]
     keys: Vec<KeyFlag>,
@@ -85,7 +92,10 @@ impl Run {
         ensure!(self.driver != Some(Driver::External), "the external driver cannot run a command");
         let (name, workspace, agent) = (random_name()?, Workspace::current()?, Agent::of(&self.command[0]));
         let keys = keys::collect(agent, &self.keys)?;
-        let own_policy = policy::choose(self.policy.as_deref(), &workspace)?;
+        let mut own_policy = policy::choose(self.policy.as_deref(), &workspace)?;
+        if self.ask {
+            policy::ask_by_default(&mut own_policy);
+        }
         let policy = policy::build(&name, own_policy, agent, &keys)?;
 
         let interrupted = shutdown_signal()?;
@@ -191,9 +201,22 @@ impl Run {
         if io::stdin().is_terminal() && io::stdout().is_terminal() {
             stdio::request_terminal(&mut exec)?;
         }
-        tokio::select! {
-            status = stdio::run_attached(client, name, &exec, context.output) => status,
-            never = report::announce_ports(client, name) => never,
+        let (keyboard, mut prompter) = (Keyboard::default(), Prompter::new(client, name));
+        let mut running = pin!(async {
+            tokio::select! {
+                status = stdio::run_attached(client, name, &exec, context.output, &keyboard) => status,
+                never = report::announce_ports(client, name) => never,
+            }
+        });
+        loop {
+            // `running` is not polled during a question, so the guest cannot draw over it.
+            tokio::select! {
+                status = &mut running => return status,
+                approval = prompter.next() => match exec.terminal.is_some() && io::stderr().is_terminal() {
+                    true => prompter.ask(&approval, &keyboard).await,
+                    false => Prompter::announce(&approval),
+                },
+            }
         }
     }
 }

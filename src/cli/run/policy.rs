@@ -62,7 +62,7 @@ fn read(file: &Path) -> Result<(Table, Option<String>)> {
         Some(name) => {
             Some(format!("it includes {name:?}, which is none of the presets {}", presets.join(", ")))
         }
-        None if policy.mode() != Mode::Enforce => Some("it uses audit mode".into()),
+        None if policy.mode() == Mode::Audit => Some("it uses audit mode".into()),
         None => policy.injections().next().map(|_| "it uses secrets".into()),
     };
     Ok((table, more))
@@ -103,6 +103,11 @@ fn consider(file: &Path) -> Result<Table> {
         .and_then(|()| fs::write(record, ""))
         .context("cannot remember the answer")?;
     Ok(table)
+}
+
+/// With `--ask`: whatever no rule allows or denies is put to the user.
+pub(super) fn ask_by_default(table: &mut Table) {
+    table.insert("mode".into(), Mode::Ask.to_string().into());
 }
 
 /// Adds the rules of the agent and of the keys to the user's own.

@@ -81,6 +81,8 @@ pub(super) async fn summarise(client: &Client, name: &Name, output: Output) -> R
         };
         match event.verdict {
             Outcome::Denied => *summary.refused.entry(destination).or_default() += entry.count,
+            // A later entry has the result.
+            Outcome::Asked => {}
             // A lookup alone reaches nothing.
             _ if event.protocol == Protocol::Dns => {}
             Outcome::Allowed | Outcome::Audited => {

@@ -1,18 +1,13 @@
 //! Calls an `external` sandbox's hook: a program, or an HTTP POST signed as in the Standard Webhooks
 //! specification.
 
-use anyhow::{Context, Result, bail};
-use aws_lc_rs::hmac;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use http::{Request, Uri};
-use http_body_util::{BodyExt, Full, Limited};
+use anyhow::{Result, bail};
+use http::Uri;
+use http_body_util::{BodyExt, Limited};
 use jiff::Timestamp;
-use porthole_config::Secret;
 use porthole_config::lifecycle::State;
 use porthole_config::sandbox::Hook;
+use porthole_runtime::webhook::signed_request;
 use porthole_wire::helper::printable;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
@@ -82,22 +77,14 @@ pub(super) async fn call(
 async fn post(sandbox: &Sandbox, url: &Uri, message: String) -> Result<()> {
     let now = Timestamp::now();
     let (id, time) = (format!("{}-{}", sandbox.guest.id, now.as_nanosecond()), now.as_second());
-    let signature = sign(&sandbox.host.hook_secret()?, &format!("{id}.{time}.{message}"))?;
-    let request = Request::post(url).header(CONTENT_TYPE, "application/json").header("webhook-id", id);
-    let request = request.header("webhook-timestamp", time).header("webhook-signature", signature);
+    let request = signed_request(url, &sandbox.host.hook_secret()?, &id, time, message)?;
 
     let client = porthole_runtime::tls::http_client(sandbox.host.roots.client_config());
-    let (head, body) = client.request(request.body(Full::new(Bytes::from(message)))?).await?.into_parts();
+    let (head, body) = client.request(request).await?.into_parts();
     if !head.status.is_success() {
         let body = Limited::new(body, MAX_REASON_BYTES).collect().await;
         let body = body.map(|body| body.to_bytes()).unwrap_or_default();
         bail!("{}: {}", head.status, printable(&String::from_utf8_lossy(&body)));
     }
     Ok(())
-}
-
-fn sign(secret: &Secret, text: &str) -> Result<String> {
-    let key = BASE64_STANDARD.decode(secret.expose().trim_start_matches("whsec_"));
-    let key = hmac::Key::new(hmac::HMAC_SHA256, &key.ok().context("the hooks' secret is damaged")?);
-    Ok(format!("v1,{}", BASE64_STANDARD.encode(hmac::sign(&key, text.as_bytes()))))
 }

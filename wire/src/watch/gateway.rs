@@ -8,8 +8,11 @@ use porthole_config::{EnvName, Host, Name, Port, SandboxId, ScopedName, Snapshot
 use serde::{Deserialize, Serialize};
 
 use super::authority::AuthorityPem;
+use crate::approvals::ApprovalOrder;
 use crate::migration::GatewayState;
 use crate::plugins::{PluginChange, StoredSecret};
+use crate::token_budgets::Share;
+use porthole_config::approval::Grant;
 
 /// From control to the gateway.
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,6 +65,10 @@ pub enum GatewayChange {
         host: Host,
         port: Port,
     },
+    /// Since version 2.
+    Approval(ApprovalOrder),
+    /// Since version 2. What gateways have spent of the budgets of this gateway's sandboxes.
+    TokensSpent(Vec<Share>),
 }
 
 /// What the gateway needs to handle one sandbox's outgoing traffic.
@@ -82,4 +89,18 @@ pub struct Egress {
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "belongings")]
     pub gateway_state: Option<GatewayState>,
     pub is_quarantined: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub grants: Vec<Grant>,
+    /// The sandbox whose token budgets this sandbox shares, if it is a fork.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub budget_owner: Option<SandboxId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tokens_spent: Vec<Share>,
+}
+
+impl Egress {
+    /// The stored secret that the sandbox uses where its policy names `secret`.
+    pub fn bound_secret<'a>(&'a self, secret: &'a Name) -> &'a Name {
+        self.bindings.get(secret).unwrap_or(secret)
+    }
 }

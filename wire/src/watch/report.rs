@@ -7,14 +7,16 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use porthole_config::address::Peer;
 use porthole_config::lifecycle::{Accelerator, Cause, Sleep, Status};
-use porthole_config::log::{Entry, Traffic};
+use porthole_config::log::{Entry, ModelUsage, Traffic};
 use porthole_config::{Digest, Port, SandboxId, ScopedName};
 use serde::{Deserialize, Serialize};
 
+use crate::approvals::ApprovalReport;
 use crate::host::Refusal;
 use crate::metrics::Reading;
 use crate::migration::{GatewayState, MigrationId};
 use crate::plugins::StoredSecret;
+use crate::token_budgets::Share;
 
 /// From a role to control.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -104,6 +106,10 @@ pub enum Report {
         #[serde(rename = "belongings")]
         gateway_state: GatewayState,
     },
+    /// Since version 2, from the gateway.
+    Approval(ApprovalReport),
+    /// Since version 2, from the gateway: its own shares that have grown. All are repeated after each snapshot.
+    TokensSpent(Vec<Share>),
 }
 
 /// Something that a role may be unable to apply at once. The role still applies the rest of the update, so that
@@ -189,4 +195,6 @@ pub struct SandboxLog {
     /// The traffic since the previous batch.
     pub traffic: Traffic,
     pub entries: Vec<Entry>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tokens: Vec<ModelUsage>,
 }

@@ -68,7 +68,7 @@ fn an_error_names_its_line() {
         ("[[allow]]\nhosts = ['a.test']\nmethods = ['*']", "4: \"*\" is not a method"),
         (
             "[[allow]]\ncidrs = ['1.1.1.1']\nmethods = ['GET']",
-            "2: `methods`, `paths` and `inspect` go with `hosts`",
+            "2: `methods`, `paths`, `inspect` and the other keys for HTTP go with `hosts`",
         ),
         ("[[allow]]\nhosts = ['a.test']\nprotocol = 'udp'", "2: missing key `ports`"),
         (

@@ -92,6 +92,7 @@ fn a_ceiling_caps_address_scope_and_limits() {
     );
     assert_verdicts(&evaluator, &[("a.test @10.0.0.1", "denied Ceiling top.toml:6")]);
     let expected = EffectiveLimits {
+        approval_seconds: 300,
         connections: 10,
         connections_per_second: 500,
         dns_queries_per_second: 7,

@@ -2,6 +2,7 @@
 //! The doc comments here become the descriptions in `openapi.json`.
 
 pub(super) mod access;
+pub(super) mod approvals;
 pub(super) mod backups;
 pub(super) mod files;
 pub(super) mod hosts;

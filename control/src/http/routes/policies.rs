@@ -18,7 +18,7 @@ pub(crate) async fn apply_policy(call: Call, Body(file): Body<PolicyFile>) -> Re
     policies::apply(&call.leader.plugins, call.key, call.tenant, file).await
 }
 
-/// Append rules to a policy, as a new revision.
+/// Append rules to a policy, as a new revision. Changes nothing if the policy has all these rules.
 #[utoipa::path(post, path = "/v1/policies/{name}/rules", tag = "policies", params(("name" = String, Path)),
     request_body = NewRules, responses((status = "2XX", body = Applied<Policy>), Error))]
 pub(crate) async fn add_rules(call: NamedCall, Body(new): Body<NewRules>) -> Result<Applied<Policy>> {

@@ -89,10 +89,14 @@ pub(crate) async fn fork(leader: &Leader, name: ScopedName, new: NewForks) -> Re
     let (applied, is_repeat) = if let Some(children) = repeat {
         (Applied::everywhere(children), true)
     } else {
+        let forked_from = Some(parent.budget_owner().clone());
         let snapshot = snapshots::take(&leader.hosts, parent).await?;
         let temporary = snapshot.clone();
         let rows = move |tx: &Tx<'_>| {
-            let blanks = names.into_iter().map(|name| SandboxRow::new(name, request_digest.clone()));
+            let blanks = names.into_iter().map(|name| SandboxRow {
+                forked_from: forked_from.clone(),
+                ..SandboxRow::new(name, request_digest.clone())
+            });
             blanks.map(|blank| settings::fork_row(tx, &new, &snapshot, blank)).collect()
         };
         let applied = insert_and_start(leader, Box::new(rows), None).await;

@@ -6,6 +6,7 @@ INSERT OR REPLACE INTO api_keys SELECT * FROM live.api_keys;
 INSERT OR REPLACE INTO audit SELECT * FROM live.audit;
 INSERT OR IGNORE INTO images SELECT * FROM live.images;
 INSERT OR IGNORE INTO events SELECT * FROM live.events;
+INSERT OR REPLACE INTO token_shares SELECT * FROM live.token_shares;
 
 -- Assume that every sandbox is stopped. Hosts report the sandboxes that are running.
 UPDATE sandboxes SET is_made = 1, state = 'stopped', settled_state = 'stopped', status = json_set(status, '$.state', 'stopped');
@@ -14,7 +15,7 @@ UPDATE sandboxes SET is_made = 1, state = 'stopped', settled_state = 'stopped', 
 -- own sandboxes, and then copy back the current access of the sandboxes that still exist.
 CREATE TEMP TABLE known AS SELECT id FROM live.sandboxes UNION SELECT id FROM main.sandboxes
 WHERE EXISTS (SELECT certificate FROM main.authorities WHERE purpose = 'ssh' INTERSECT SELECT certificate FROM live.authorities);
-UPDATE sandboxes SET token_generation = token_generation + 1000000, revoked_at = unixepoch(), ports = '{}' WHERE id IN known;
+UPDATE sandboxes SET token_generation = token_generation + 1000000, revoked_at = unixepoch(), ports = '{}', grants = '[]' WHERE id IN known;
 DELETE FROM tokens WHERE sandbox IN known;
 DELETE FROM ssh_keys WHERE sandbox IN known;
 DELETE FROM domains WHERE sandbox IN known OR name IN (SELECT name FROM live.domains);
@@ -22,8 +23,8 @@ DELETE FROM preview_needs WHERE sandbox IN known;
 
 -- The current timers are kept too: an old timer could have expired, and would delete the sandbox.
 UPDATE sandboxes
-SET (token_generation, revoked_at, quarantined, ports, sleep, state, settled_state, status, is_shelved, due_at) =
-    (now.token_generation, now.revoked_at, now.quarantined, now.ports, now.sleep, now.state, now.settled_state, now.status, now.is_shelved, now.due_at)
+SET (token_generation, revoked_at, quarantined, ports, sleep, state, settled_state, status, is_shelved, due_at, grants) =
+    (now.token_generation, now.revoked_at, now.quarantined, now.ports, now.sleep, now.state, now.settled_state, now.status, now.is_shelved, now.due_at, now.grants)
 FROM live.sandboxes AS now WHERE now.id = main.sandboxes.id;
 INSERT OR REPLACE INTO tokens SELECT * FROM live.tokens
 WHERE sandbox IN (SELECT id FROM main.sandboxes) AND signing_key IN (SELECT id FROM main.signing_keys);

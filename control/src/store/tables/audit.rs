@@ -1,7 +1,7 @@
 //! The audit log: which API key made which change.
 
 use jiff::Timestamp;
-use porthole_config::Name;
+use porthole_config::{Name, ScopedName};
 
 use crate::error::Result;
 use crate::store::rows::ApiKeyRow;
@@ -18,6 +18,14 @@ pub(crate) struct AuditRow {
     pub(crate) path: String,
     pub(crate) subjects: Vec<Name>,
     pub(crate) status: Option<u16>,
+    pub(crate) detail: Option<String>,
+}
+
+/// What a decision about a sandbox's request adds to its audit entry.
+#[derive(Clone)]
+pub(crate) struct AuditNote {
+    pub(crate) sandbox: ScopedName,
+    pub(crate) detail: String,
 }
 
 impl Tx<'_> {
@@ -42,6 +50,11 @@ impl Tx<'_> {
         self.send("UPDATE audit SET status = ?, subjects = ? WHERE id = ?", (status, Json(subjects), id))
     }
 
+    pub(crate) fn annotate_audit(&self, id: i64, AuditNote { sandbox, detail }: &AuditNote) -> Result<()> {
+        let sql = "UPDATE audit SET tenant = ?, subjects = ?, detail = ? WHERE id = ?";
+        self.send(sql, (&sandbox.tenant, Json([&sandbox.name]), &detail.replace('\0', "\u{fffd}"), id))
+    }
+
     /// The entries of `tenant`, or of all tenants, newest first.
     pub(crate) fn audit(
         &self,
@@ -62,6 +75,7 @@ impl Tx<'_> {
                 path: row.get("path")?,
                 subjects: row.json("subjects")?,
                 status: row.get("status")?,
+                detail: row.get("detail")?,
             })
         })
     }

@@ -19,3 +19,4 @@ mod events;
 mod locations;
 mod retention;
 mod sandboxes;
+mod token_budgets;

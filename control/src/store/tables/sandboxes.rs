@@ -8,7 +8,7 @@ use porthole_config::lifecycle::{Cause, State, Status};
 use porthole_config::{Name, SandboxId, ScopedName};
 
 use crate::error::{Error, Result};
-use crate::store::rows::{SandboxRow, SandboxSettings, read_sandbox};
+use crate::store::rows::{Labels, SandboxRow, SandboxSettings, read_sandbox};
 use crate::store::sql::row::Json;
 use crate::store::transaction::Tx;
 
@@ -17,7 +17,7 @@ impl Tx<'_> {
     pub(crate) fn insert_sandbox(&self, row: &SandboxRow) -> Result<()> {
         self.require_policy_of(row)?;
         let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, origin, made_by, spec, labels,
-                   ports, policy, bindings, sleep, host_labels, host) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+                   ports, policy, bindings, sleep, host_labels, host, budget_owner) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         let values = (
             &row.id,
             &row.name,
@@ -34,7 +34,7 @@ impl Tx<'_> {
             Json(&row.settings.bindings),
             Json(&row.settings.sleep),
             Json(&row.settings.host_labels),
-            row.host.as_ref(),
+            (row.host.as_ref(), row.forked_from.as_ref()),
         );
         self.send(sql, values)?;
         self.state.creation_cache.borrow_mut().insert_sandbox(row);
@@ -58,6 +58,32 @@ impl Tx<'_> {
         let settings = (policy.as_ref(), Json(spec), Json(labels), Json(ports));
         let access = (row.token_generation, row.revoked_at, row.is_quarantined);
         self.write_cached(sql, (settings, access, Json(bindings), Json(sleep), &row.id)).map(drop)
+    }
+
+    pub(crate) fn set_grants(&self, row: &SandboxRow) -> Result<()> {
+        self.write_cached("UPDATE sandboxes SET grants = ? WHERE id = ?", (Json(&row.grants), &row.id))
+            .map(drop)
+    }
+
+    /// The sandboxes of `tenant`, or of all tenants, that have grants. The grants may have expired.
+    pub(crate) fn sandboxes_with_grants(&self, tenant: Option<&Name>) -> Result<Vec<SandboxRow>> {
+        self.rows(
+            "SELECT * FROM sandboxes WHERE grants <> '[]' AND (tenant = ?1 OR ?1 IS NULL)",
+            [tenant],
+            read_sandbox,
+        )
+    }
+
+    /// The labels of each of a tenant's sandboxes that has any.
+    pub(crate) fn labels_in(&self, tenant: &Name) -> Result<HashMap<Name, Labels>> {
+        let rows = self.rows("SELECT * FROM labels WHERE tenant = ?", [tenant], |row| {
+            Ok((row.parsed("name")?, row.get("key")?, row.get("value")?))
+        });
+        let mut labels = HashMap::<Name, Labels>::new();
+        rows?
+            .into_iter()
+            .for_each(|(name, key, value)| _ = labels.entry(name).or_default().insert(key, value));
+        Ok(labels)
     }
 
     fn require_policy_of(&self, row: &SandboxRow) -> Result<()> {
@@ -143,6 +169,7 @@ impl Tx<'_> {
     /// Frees the name at once. The caller must also order the sandbox's hosts to delete its files.
     pub(crate) fn delete_sandbox(&self, row: &SandboxRow, cause: Cause) -> Result<()> {
         self.write_cached("DELETE FROM sandboxes WHERE id = ?", [&row.id])?;
+        self.delete_unused_token_shares(row.budget_owner())?;
         self.record_event(row, EventKind::Deleted, cause)
     }
 

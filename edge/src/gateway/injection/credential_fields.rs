@@ -69,17 +69,17 @@ const MAX_SCHEME_BYTES: usize = 16;
 
 /// A credential that is not a placeholder, and whether the same value also contains a placeholder.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Credential {
+pub(crate) enum Credential {
     Alone,
     BesidePlaceholder,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Placeholders<'a>(pub(super) &'a [&'a str]);
+pub(crate) struct Placeholders<'a>(pub(crate) &'a [&'a str]);
 
 impl Placeholders<'_> {
     /// `name` is in lower case. `is_configured` says that an injection puts its key in this header.
-    pub(super) fn in_header(self, name: &str, value: &[u8], is_configured: bool) -> Option<Credential> {
+    pub(crate) fn in_header(self, name: &str, value: &[u8], is_configured: bool) -> Option<Credential> {
         let text = || String::from_utf8_lossy(value);
         match name {
             "cookie" => None,
@@ -91,7 +91,7 @@ impl Placeholders<'_> {
         }
     }
 
-    pub(super) fn in_parameter(self, name: &str, value: &str, is_configured: bool) -> Option<Credential> {
+    pub(crate) fn in_parameter(self, name: &str, value: &str, is_configured: bool) -> Option<Credential> {
         let is_credential =
             is_configured || names_credential(name, |name| CREDENTIAL_PARAMETERS.contains(&name));
         is_credential.then(|| self.in_value(value)).flatten()

@@ -136,6 +136,27 @@ pub(super) fn has_placeholder(headers: &HeaderMap, placeholder: &str) -> bool {
     values.any(|value| credential_fields::split_scheme(value).1.contains(placeholder))
 }
 
+/// A service puts its key in one place. The API would reject a placeholder that the client has sent in another.
+pub(super) fn remove_placeholders<B>(request: &mut Request<B>, placeholders: &[&str]) {
+    for name in ["authorization", "x-api-key", "x-goog-api-key"] {
+        let mut values = request.headers().get_all(name).iter().filter_map(|value| value.to_str().ok());
+        if values.any(|value| {
+            placeholders.iter().any(|own| credential_fields::split_scheme(value).1.contains(own))
+        }) {
+            request.headers_mut().remove(name);
+        }
+    }
+    let is_key = |pair: &&str| pair.strip_prefix("key=").is_some_and(|value| placeholders.contains(&value));
+    let (removed, kept): (Vec<_>, Vec<_>) =
+        request.uri().query().unwrap_or_default().split('&').partition(is_key);
+    if !removed.is_empty()
+        && let Ok(target) =
+            format!("{}?{}", request.uri().path(), kept.join("&")).trim_end_matches('?').parse()
+    {
+        *request.uri_mut() = target;
+    }
+}
+
 /// Some servers also split a query at semicolons.
 fn pairs(target: &Uri) -> impl Iterator<Item = &str> {
     target.query().into_iter().flat_map(|query| query.split(['&', ';']))

@@ -13,6 +13,7 @@ use http_body_util::{BodyExt, Limited};
 use parking_lot::Mutex;
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Injection, Policy, RequestLine, Transport};
+use porthole_config::request::{Details, Head};
 use porthole_config::{Host, HostName, Name, Port, ScopedName, Secret};
 use porthole_plugin_host::HostServices;
 use porthole_wire::plugins::StoredSecret;
@@ -37,6 +38,7 @@ pub(super) struct PluginServices {
     /// The value of each writable secret at the time it was locked. `None` if the lock was refused.
     locked: Mutex<HashMap<ScopedName, Option<Arc<StoredSecret>>>>,
     fetch_policy: Option<Arc<Policy>>,
+    is_service: bool,
 }
 
 impl PluginServices {
@@ -54,6 +56,7 @@ impl PluginServices {
             writable: injection.writable.clone(),
             locked: Mutex::default(),
             fetch_policy: injection.fetch_policy.clone(),
+            is_service: injection.service.is_some(),
         }
     }
 
@@ -135,7 +138,8 @@ impl HostServices for PluginServices {
 
     fn fetch(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Bytes>, String>> {
         Box::pin(async move {
-            let (mut request, malformed) = (request.map(proxy::full), "the URL is malformed");
+            let (body, malformed) = (request.body().clone(), "the URL is malformed");
+            let mut request = request.map(proxy::full);
             let url = request.uri().clone();
             let name: HostName = url.host().and_then(|host| host.parse().ok()).ok_or(malformed)?;
             let is_http = url.scheme() == Some(&Scheme::HTTP);
@@ -146,10 +150,17 @@ impl HostServices for PluginServices {
             request.headers_mut().insert(HOST, host.try_into().map_err(|_| malformed)?);
             request.headers_mut().entry(USER_AGENT).or_insert(HeaderValue::from_static("porthole"));
 
-            let content = RequestLine::new(request.method().as_str(), url.path()).into();
+            let content = RequestLine::of(request.method().as_str(), &url, request.headers()).into();
             let attempt = Attempt { content, ..Attempt::new(Host::Name(name.clone()), Transport::Tcp, port) };
             let (plugin, policy) = (self.plugin.clone(), self.fetch_policy.clone());
             let mut egress = EgressAttempt::for_plugin(&self.sandbox, protocol, attempt, plugin, policy);
+            egress.attempt.details = egress.rules.evaluator.reads(&egress.attempt).map(|reads| {
+                let mut details =
+                    Details::read(&reads, Head { uri: &url, headers: request.headers() }, Ok(&body));
+                // Only the owners of GitHub's ids are not read, and this may be the call that asks for them.
+                details.is_hypothetical = self.is_service;
+                Arc::new(details)
+            });
             let sent = timeout(FETCH_TIMEOUT, self.send(&mut egress, (!is_http).then_some(&name), request));
             let response = sent.await.map_err(|_| format!("{name} did not respond in time"))?;
             response.map_err(|failure| failure.detail.into_owned())

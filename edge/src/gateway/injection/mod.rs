@@ -1,6 +1,8 @@
 //! Builds the plugin chain for a request from the policy's injections, and enforces their pins and budgets.
 
-mod credential_fields;
+pub(super) mod credential_fields;
+pub(super) mod github_lookup;
+
 mod foreign_credentials;
 mod host_services;
 
@@ -15,7 +17,7 @@ use porthole_config::{HostPattern, Name};
 use porthole_plugin_host::{Grant, Invocation};
 use porthole_wire::plugins::StoredSecret;
 
-use self::foreign_credentials::{ForeignCredentials, has_placeholder};
+use self::foreign_credentials::{ForeignCredentials, has_placeholder, remove_placeholders};
 use self::host_services::PluginServices;
 use super::egress_attempt::EgressAttempt;
 use super::shared::SharedState;
@@ -52,13 +54,23 @@ impl Injections {
             return Ok(injections);
         };
         let placeholders = rules.config.placeholders.values().map(String::as_str);
+        let with_credentials = rules.evaluator.credential_injections(&host);
         injections.foreign_credentials =
-            ForeignCredentials::find(request, &rules.evaluator.credential_injections(&host), placeholders)
+            ForeignCredentials::find(request, &with_credentials, placeholders.clone())
                 .map_err(|reason| egress.refuse(Cause::Unsupported, reason))?;
+        if !with_credentials.is_empty()
+            && with_credentials.iter().all(|injection| injection.service.is_some())
+        {
+            remove_placeholders(request, &Vec::from_iter(placeholders));
+        }
         let (config, host) = (&rules.config, HostPattern::Exactly(host));
         for injection in rules.evaluator.injections(&egress.attempt) {
-            let bind = |name: &Name| config.name.sibling(config.bindings.get(name).unwrap_or(name));
-            let Some(runs) = injection.applies(&line, egress.event.protocol == Protocol::Https) else {
+            let bind = |name: &Name| config.name.sibling(config.bound_secret(name));
+            let Some(runs) = injection.applies(
+                &line,
+                egress.attempt.details.as_deref(),
+                egress.event.protocol == Protocol::Https,
+            ) else {
                 let reason =
                     "whether an injection applies depends on how the server interprets the method or path";
                 return Err(egress.refuse(Cause::AmbiguousRequest, reason));
@@ -114,6 +126,7 @@ impl Injections {
         let used =
             self.chain.0.iter().zip(&self.secrets).filter(|(plugin, _)| plugin.has_edits_besides(&undone));
         egress.event.secrets = used.flat_map(|(_, secrets)| secrets.iter().cloned()).collect();
+        egress.event.secrets.dedup();
         Ok(())
     }
 

@@ -2,21 +2,25 @@
 //!
 //! 1. **Admit**: count the request against the sandbox's limit.
 //! 2. **Parse**: check its framing and host. `porthole.internal` is served here.
-//! 3. **Evaluate**: get the policy's verdict on its host, method and path.
-//! 4. **Inject**: run the plugins, which add keys, or refuse or respond to the request.
-//! 5. **Send**: use a pooled upstream connection, or dial one.
-//! 6. **Relay**: stream the response, or splice an upgraded connection.
-//! 7. **Scrub**: mask secrets in the response.
-//! 8. **Log**: write the entry, when the [`EgressAttempt`] is dropped.
+//! 3. **Read**: parse the query, headers or body, if a rule needs them.
+//! 4. **Evaluate**: get the policy's verdict.
+//! 5. **Ask**: hold the request until a person decides, if the policy says so.
+//! 6. **Inject**: check the budgets, and run the plugins, which add keys, or refuse or respond to the request.
+//! 7. **Send**: use a pooled upstream connection, or dial one.
+//! 8. **Relay**: stream the response, or splice an upgraded connection. Count a model's tokens, and filter a list of tools.
+//! 9. **Scrub**: mask secrets in the response.
+//! 10. **Log**: write the entry, when the [`EgressAttempt`] is dropped.
 
+mod buffered_body;
+mod evaluation;
 mod half_close;
 mod internal;
+mod tool_lists;
 
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 
-use http::request::Parts;
 use http::uri::{Authority, Scheme};
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
@@ -28,20 +32,21 @@ use porthole_config::policy::{Attempt, Cause, RequestLine};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tracing::{Instrument, field, trace_span};
 
+use self::buffered_body::BufferedBody;
+use self::evaluation::Passed;
 use self::half_close::HalfCloseable;
 use super::connection::GuestConnection;
 use super::egress_attempt::EgressAttempt;
 use super::injection::{self, Injections};
 use super::sandbox::Flow;
+use super::tokens::{self, Meter};
 use crate::TRACES;
 use crate::proxy::failure::{BAD_BODY, Code, Failure};
+use crate::proxy::rewrite;
 use crate::proxy::scrub::{self, Framing, Scrubber, SecretFinderCache};
 use crate::proxy::{
     self, Body, InboundRequest, Registration, Remote, Reservation, SendError, Upgrade, UpgradedStreams,
 };
-
-/// Headers with which a client asks a server to use another method than the request line's.
-const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 
 /// Handles the requests of one guest connection.
 struct Handler {
@@ -81,7 +86,7 @@ impl Handler {
         }
     }
 
-    async fn handle(&self, request: Request<Body>) -> Response<Body> {
+    async fn handle(self: &Arc<Self>, request: Request<Body>) -> Response<Body> {
         let GuestConnection { sandbox, target, .. } = &self.connection;
         let inbound = match InboundRequest::new(request) {
             Ok(inbound) => inbound,
@@ -97,8 +102,12 @@ impl Handler {
         }
 
         let attempt = self.connection.attempt_for(self.server_name.clone().or(name.clone()));
-        let attempt = Attempt { content: request_line(&inbound.head).into(), ..attempt };
-        let mut egress = self.connection.begin(self.protocol(), attempt);
+        let attempt = Attempt {
+            content: RequestLine::of(inbound.head.method.as_str(), &inbound.head.uri, &inbound.head.headers)
+                .into(),
+            ..attempt
+        };
+        let egress = self.connection.begin(self.protocol(), attempt);
         let span = trace_span!(
             target: TRACES,
             "egress",
@@ -108,58 +117,97 @@ impl Handler {
             http.request.method = egress.event.method,
             http.response.status_code = field::Empty,
         );
-        let response = pin!(self.forward(&mut egress, name, inbound)).instrument(span.clone()).await;
-        let response = response.unwrap_or_else(|failure| failure.as_problem());
+        let response = pin!(self.evaluate_and_forward(egress, name, inbound)).instrument(span.clone()).await;
         span.record("http.response.status_code", i64::from(response.status().as_u16()));
-        egress.event.status = Some(response.status().as_u16());
         response
     }
 
     /// `name` is the host in the request's `Host` header or `:authority`.
+    async fn evaluate_and_forward(
+        self: &Arc<Self>,
+        mut egress: EgressAttempt,
+        name: Option<HostName>,
+        inbound: InboundRequest,
+    ) -> Response<Body> {
+        let InboundRequest { mut head, authority, body, upgrade } = inbound;
+        let activity = Arc::clone(&egress.sandbox.activity);
+        let mut body =
+            BufferedBody::new(proxy::body_with_progress(body, move || activity.mark(ActivityKind::Outbound)));
+
+        // Read, evaluate and ask.
+        let passed = match self.check_host_header(&mut egress, name.as_ref(), &authority) {
+            Ok(()) => evaluation::evaluate(&self.connection.shared, &mut egress, &mut head, &mut body).await,
+            Err(failure) => Err(failure),
+        };
+        let mut passed = match passed {
+            Ok(passed) => passed,
+            Err(failure) => return respond(egress, Err(failure)),
+        };
+        let request = Request::from_parts(head, body.into_body());
+        let Some(call) = passed.model_call.take() else {
+            let response = self.forward(&mut egress, request, upgrade, passed, None).await;
+            return respond(egress, response);
+        };
+
+        let (admitted, handler) = (Box::pin(Meter::admit(&mut egress, call)).await, Arc::clone(self));
+        let metered = async move {
+            let response = async {
+                handler.forward(&mut egress, request, upgrade, passed, Some(Box::new(admitted?))).await
+            };
+            let response = response.await;
+            respond(egress, response)
+        };
+        tokens::run_to_completion(Box::pin(metered)).await
+    }
+
     async fn forward(
         &self,
         egress: &mut EgressAttempt,
-        name: Option<HostName>,
-        inbound: InboundRequest,
+        mut request: Request<Body>,
+        upgrade: Option<Upgrade>,
+        Passed { filters_tools, read_body, .. }: Passed,
+        meter: Option<Box<Meter>>,
     ) -> Result<Response<Body>, Failure> {
-        let InboundRequest { head, authority, body, upgrade } = inbound;
-
-        // Evaluate.
-        self.check_host_header(egress, name.as_ref(), &authority)?;
-        egress.evaluate()?;
-
         // Keep the sandbox awake until the response has ended.
         let activity = Arc::clone(&egress.sandbox.activity);
         let waiting = activity.hold(ActivityKind::Waiting);
         activity.mark(ActivityKind::Outbound);
-        let body = proxy::body_with_progress(body, {
-            let activity = Arc::clone(&activity);
-            move || activity.mark(ActivityKind::Outbound)
-        });
 
         // Inject.
-        let mut request = Request::from_parts(head, body);
         let injections = Injections::prepare(&self.connection.shared, egress, &mut request)?;
-        if injections.scrubs() {
+        if injections.scrubs() || filters_tools || meter.is_some() {
             scrub::disable_compression(request.headers_mut());
         }
         let response = match injections.chain.on_request(request).await {
             // Send and relay.
-            Ok(request) => self.round_trip(egress, &injections, request, upgrade).await,
+            Ok(mut request) => {
+                if let Some(meter) = &meter {
+                    request = request.map(|body| meter.watch_request(body));
+                }
+                self.round_trip(egress, &injections, request, upgrade).await
+            }
             Err(stop) => injection::stop_to_response(stop, egress),
         };
         activity.mark_and_wake(ActivityKind::Outbound);
+        let mut response = response?;
+        if let Some(meter) = meter {
+            response = meter.watch_response(response);
+        }
+        if filters_tools {
+            response = tool_lists::filter(rewrite::decompress(response), egress);
+        }
 
         // Scrub.
-        let response = match injections.finder(&self.finder_cache) {
-            Some(finder) => injection::scrub_response(response?, finder, egress).await?,
-            None => response?,
-        };
+        if let Some(finder) = injections.finder(&self.finder_cache) {
+            response = injection::scrub_response(response, finder, egress).await?;
+        }
 
         // An upgraded stream may never end, so only its data counts as activity.
         let waiting = (response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some(waiting);
         let on_progress = move || activity.mark_and_wake(ActivityKind::Outbound);
-        Ok(response.map(|body| proxy::body_with_guard(proxy::body_with_progress(body, on_progress), waiting)))
+        Ok(response.map(|body| {
+            proxy::body_with_guard(proxy::body_with_progress(body, on_progress), (waiting, read_body))
+        }))
     }
 
     /// Prevents domain fronting: an inspected request's `Host` must be the name that the policy evaluates.
@@ -269,8 +317,9 @@ impl Handler {
     }
 }
 
-fn request_line(head: &Parts) -> RequestLine {
-    let overrides = METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
-    let overrides = overrides.map(|method| String::from_utf8_lossy(method.as_bytes()).into_owned()).collect();
-    RequestLine { overrides, ..RequestLine::new(head.method.as_str(), head.uri.path()) }
+/// Logs the attempt with the status that the guest gets.
+fn respond(mut egress: EgressAttempt, response: Result<Response<Body>, Failure>) -> Response<Body> {
+    let response = response.unwrap_or_else(|failure| failure.as_problem());
+    egress.event.status = Some(response.status().as_u16());
+    response
 }

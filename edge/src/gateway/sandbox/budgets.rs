@@ -3,13 +3,14 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::num::NonZeroU32;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use porthole_config::Period;
-use porthole_config::policy::{Budget, Injection};
+use porthole_config::policy::Injection;
 use serde::{Deserialize, Serialize};
 
 pub(crate) struct Budgets {
@@ -38,13 +39,17 @@ impl Budgets {
     pub(crate) fn spend(&self, injections: &[&Injection]) -> Result<(), (String, u64)> {
         let budgets: Vec<_> = injections
             .iter()
-            .filter_map(|injection| Some((&injection.budget_key, injection.budget?)))
+            .filter_map(|injection| {
+                injection
+                    .budget
+                    .and_then(|budget| Some((&injection.budget_key, budget.requests?, budget.per)))
+            })
             .collect();
         if budgets.is_empty() {
             return Ok(());
         }
         let (mut periods, now) = (self.periods.lock(), SystemTime::now());
-        let charge = |(key, Budget { requests, per }): (&String, Budget)| {
+        let charge = |(key, requests, per): (&String, NonZeroU32, Period)| {
             let age = |usage: &Usage| now.duration_since(usage.since).unwrap_or_default();
             let left = |usage: &Usage| per.duration().map(|length| length.saturating_sub(age(usage)));
             let current =

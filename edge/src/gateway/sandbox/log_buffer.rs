@@ -1,4 +1,4 @@
-//! Buffers each sandbox's egress log entries and byte counts until control collects them.
+//! Buffers each sandbox's egress log entries, byte counts and token counts until control collects them.
 //!
 //! No attempt goes uncounted. Entries that arrive too fast, or while the buffer is full, are aggregated with
 //! less detail.
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use porthole_config::log::{Entry, Event, Protocol, Traffic};
+use porthole_config::log::{Entry, Event, ModelUsage, Protocol, Traffic};
 use porthole_config::policy::Outcome;
 use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_runtime::metrics;
@@ -24,6 +24,8 @@ const BURST: Duration = Duration::from_secs(10);
 const MAX_ENTRIES: usize = 2000;
 /// The most aggregates by host and port. Further entries are aggregated without their host.
 const MAX_AGGREGATES: usize = 32;
+/// The most models whose tokens wait for control. Further models are counted together.
+const MAX_MODELS: usize = 64;
 const RECENT_DENIALS: usize = 32;
 /// A batch takes all the entries of one sandbox after another, until the batch has this many.
 const BATCH_ENTRIES: usize = 2000;
@@ -38,6 +40,7 @@ pub(crate) struct LogBuffer {
     id: SandboxId,
     name: ScopedName,
     bytes: [AtomicU64; 2],
+    tokens: Mutex<Vec<ModelUsage>>,
     /// Denials, DNS queries, and all other entries. Each partition has its own limits, so that a flood of
     /// cheap denials or queries cannot hide where traffic went.
     partitions: [Mutex<Partition>; 3],
@@ -60,6 +63,7 @@ impl LogBuffer {
             Outcome::Allowed => 0,
             Outcome::Audited => 1,
             Outcome::Denied => 2,
+            Outcome::Asked => 3,
         };
         metrics::EGRESS.add(label, count);
         let (sandbox, sandbox_id) = (self.name.name.clone(), self.id.clone());
@@ -73,8 +77,8 @@ impl LogBuffer {
                 }
                 0
             }
-            (Outcome::Allowed | Outcome::Audited, Protocol::Dns) => 1,
-            (Outcome::Allowed | Outcome::Audited, _) => 2,
+            (Outcome::Allowed | Outcome::Audited | Outcome::Asked, Protocol::Dns) => 1,
+            (Outcome::Allowed | Outcome::Audited | Outcome::Asked, _) => 2,
         };
         self.partitions[partition].lock().add(entry);
         self.enqueue();
@@ -83,6 +87,19 @@ impl LogBuffer {
     pub(crate) fn count(self: &Arc<Self>, direction: Direction, bytes: u64) {
         metrics::EGRESS_BYTES.add(direction as usize, bytes);
         self.bytes[direction as usize].fetch_add(bytes, Ordering::SeqCst);
+        self.enqueue();
+    }
+
+    pub(crate) fn count_tokens(self: &Arc<Self>, mut usage: ModelUsage) {
+        let mut tokens = self.tokens.lock();
+        if tokens.len() >= MAX_MODELS && tokens.iter().all(|known| known.model != usage.model) {
+            usage.model = "other".into();
+        }
+        match tokens.iter_mut().find(|known| known.model == usage.model) {
+            Some(known) => known.add(&usage),
+            None => tokens.push(usage),
+        }
+        drop(tokens);
         self.enqueue();
     }
 
@@ -106,7 +123,13 @@ impl LogBuffer {
             entries.extend(std::mem::take(&mut partition.aggregates).into_values());
         }
         let traffic = Traffic { bytes_in, bytes_out };
-        SandboxLog { id: self.id.clone(), name: self.name.clone(), traffic, entries }
+        SandboxLog {
+            id: self.id.clone(),
+            name: self.name.clone(),
+            traffic,
+            entries,
+            tokens: std::mem::take(&mut self.tokens.lock()),
+        }
     }
 }
 
@@ -124,7 +147,17 @@ impl Partition {
 
     fn aggregate(&mut self, entry: Entry) {
         let reason = entry.event.reason.filter(|_| entry.event.cause.is_some());
-        let mut event = Event { method: None, path: None, status: None, reason, ..entry.event };
+        let (mcp_tools, graphql, approval) = Default::default();
+        let mut event = Event {
+            method: None,
+            path: None,
+            status: None,
+            mcp_tools,
+            graphql,
+            approval,
+            reason,
+            ..entry.event
+        };
         if self.aggregates.len() >= MAX_AGGREGATES && !self.aggregates.contains_key(&event) {
             let Event { verdict, protocol, cause, secrets, .. } = event;
             let reason = Some("too many to list one by one".into());
@@ -163,6 +196,7 @@ impl Collector {
             id,
             name,
             bytes: Default::default(),
+            tokens: Mutex::default(),
             partitions: [BURST; 3].map(|burst| Mutex::new(partition(RateLimiter::new(burst)))),
             recent_denials: Mutex::default(),
             is_queued: AtomicBool::new(false),

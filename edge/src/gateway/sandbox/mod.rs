@@ -11,19 +11,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use porthole_cluster::Activity;
 use porthole_config::address::Peer;
+use porthole_config::approval::ApprovalId;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Attempt, Evaluator, Mode, Outcome, Transport};
 use porthole_config::{Host, HostName, Port};
 use porthole_plugin_host::SandboxLimits;
 use porthole_wire::watch::Egress;
+use tokio::sync::{Semaphore, watch};
 
 pub(crate) use self::bandwidth::{Bandwidth, Delay};
 pub(crate) use self::budgets::Budgets;
 pub(crate) use self::log_buffer::{Collector, Direction, LogBuffer};
 pub(crate) use self::synthetic_addresses::SyntheticAddresses;
+use super::token_ledger::Family;
 use crate::proxy::limits::{ConcurrencyLimit, Permit, RateLimiter};
 use crate::proxy::scrub::DecoderLimit;
 use crate::proxy::{self, ConnectionRegistry, Pool, ResetHandle};
@@ -31,6 +35,7 @@ use crate::proxy::{self, ConnectionRegistry, Pool, ResetHandle};
 const BURST: Duration = Duration::from_secs(1);
 const LEASES_PER_SECOND: u32 = 20;
 const MAX_DNS_ANSWERS: usize = 1024;
+const MAX_BUFFERED_BYTES: usize = 128 << 20;
 /// The lowest limit on concurrent requests and on upstream connections. One HTTP/2 connection carries many
 /// requests, so a low `connections` limit must not cap them.
 const MIN_REQUESTS: u32 = 1024;
@@ -72,16 +77,23 @@ impl Rules {
 pub(crate) struct Flow {
     pub(crate) protocol: Protocol,
     pub(crate) attempt: Attempt,
+    /// The approval or grant under which the flow passed.
+    pub(crate) approval: Option<ApprovalId>,
     pub(crate) guest: Option<ResetHandle>,
 }
 
 pub(crate) struct Sandbox {
     rules: ArcSwap<Rules>,
+    rule_changes: watch::Sender<()>,
     pub(crate) flows: ConnectionRegistry<Flow>,
     pub(crate) log: Arc<LogBuffer>,
     pub(crate) bandwidth: Arc<Bandwidth>,
     pub(crate) synthetic_addresses: SyntheticAddresses,
     pub(crate) budgets: Budgets,
+    pub(crate) family: Arc<Family>,
+    /// One permit for each byte of request bodies that the gateway may buffer.
+    pub(crate) buffered_bytes: Arc<Semaphore>,
+    blocking_threads: Arc<Semaphore>,
     /// The sandbox's share of the plugin runtime.
     pub(crate) share: Arc<SandboxLimits>,
     pub(crate) decoders: DecoderLimit,
@@ -91,6 +103,7 @@ pub(crate) struct Sandbox {
     connections: ConcurrencyLimit,
     requests: ConcurrencyLimit,
     upstreams: ConcurrencyLimit,
+    model_calls: ConcurrencyLimit,
     new_connections: RateLimiter,
     dns_queries: RateLimiter,
     leases: RateLimiter,
@@ -101,6 +114,7 @@ impl Sandbox {
         rules: Rules,
         synthetic_addresses: SyntheticAddresses,
         budgets: Budgets,
+        family: Arc<Family>,
         log: Arc<LogBuffer>,
         activity: Arc<Activity>,
     ) -> Self {
@@ -113,6 +127,11 @@ impl Sandbox {
             log,
             synthetic_addresses,
             budgets,
+            family,
+            rule_changes: watch::Sender::default(),
+            buffered_bytes: Arc::new(Semaphore::new(MAX_BUFFERED_BYTES)),
+            blocking_threads: Arc::new(Semaphore::new(1)),
+            model_calls: ConcurrencyLimit::default(),
             share: Arc::default(),
             decoders: DecoderLimit::default(),
             activity,
@@ -130,16 +149,33 @@ impl Sandbox {
         self.rules.load_full()
     }
 
+    pub(crate) fn rule_changes(&self) -> watch::Receiver<()> {
+        self.rule_changes.subscribe()
+    }
+
     /// Puts new rules in force, and resets the connections that the new rules deny.
     pub(crate) fn set_rules(&self, rules: Rules) {
         let rules = Arc::new(rules);
         self.bandwidth.set_limit(rules.evaluator.limits().bytes_per_second);
-        self.rules.store(Arc::clone(&rules));
-        self.flows.reset_where(|Flow { protocol, attempt, guest }| {
+        let (before, now) = (self.rules.swap(Arc::clone(&rules)), Timestamp::now());
+        self.rule_changes.send_replace(());
+        let revoked = before
+            .config
+            .grants
+            .iter()
+            .filter(|grant| grant.expires_at > now && !rules.config.grants.contains(grant));
+        let revoked = Vec::from_iter(revoked.map(|grant| &grant.id));
+        self.flows.reset_where(|Flow { protocol, attempt, approval, guest }| {
+            let is_revoked = approval.as_ref().is_some_and(|id| revoked.contains(&id));
+            let attempt =
+                if is_revoked { &Attempt { approved_by: None, ..attempt.clone() } } else { attempt };
             let (verdict, mut event) = (rules.evaluator.evaluate(attempt), Event::of(*protocol, attempt));
             event.set_verdict(&verdict);
             let reason = match verdict.outcome {
-                Outcome::Denied => verdict.reason().unwrap_or_default(),
+                Outcome::Asked | Outcome::Denied => {
+                    event.verdict = Outcome::Denied;
+                    verdict.reason().unwrap_or_default()
+                }
                 Outcome::Allowed | Outcome::Audited if rules.misses_injection(*protocol, attempt) => {
                     "an injection has been added".into()
                 }
@@ -161,11 +197,11 @@ impl Sandbox {
         if let Some(name) = self.synthetic_addresses.name_at(address) {
             return Attempt::new(Host::Name(name), transport, port);
         }
-        // In audit mode, DNS returns real addresses for names that no rule mentions, so guess the name from
-        // the last answer.
+        // In audit and ask mode, a guest may use a real address on a port that no rule mentions, so guess the name
+        // from the last DNS answer.
         let evaluator = &self.rules.load().evaluator;
         let names_its_host = transport == Transport::Tcp && port.is_web();
-        match self.name_at(address).filter(|_| evaluator.mode() == Mode::Audit && !names_its_host) {
+        match self.name_at(address).filter(|_| evaluator.mode() != Mode::Enforce && !names_its_host) {
             Some(name) => evaluator.attempt_for(name, Some(address.into()), transport, port),
             None => Attempt::new(Host::Address(address.into()), transport, port),
         }
@@ -203,6 +239,25 @@ impl Sandbox {
 
     pub(crate) fn admit_upstream(&self) -> Result<Permit, String> {
         acquire(&self.upstreams, self.request_limit(), "connections to upstreams")
+    }
+
+    /// A model call can outlast its request, so it has a count of its own.
+    pub(crate) fn admit_model_call(&self) -> Result<Permit, String> {
+        acquire(&self.model_calls, self.request_limit(), "model calls at once")
+    }
+
+    /// Runs work that would block a worker. Each sandbox gets one thread at a time.
+    pub(crate) async fn run_blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let permit = Arc::clone(&self.blocking_threads).acquire_owned().await;
+        let done = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            work()
+        })
+        .await;
+        done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     }
 
     pub(crate) fn admit_dns_query(&self) -> Result<(), String> {

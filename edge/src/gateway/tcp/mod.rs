@@ -21,9 +21,9 @@ use tokio_rustls::TlsAcceptor;
 use self::sniff::Sniffed;
 use super::connection::GuestConnection;
 use super::egress_attempt::EgressAttempt;
-use super::requests;
 use super::upstream::UpstreamStream;
-use crate::proxy::failure::Failure;
+use super::{approvals, requests};
+use crate::proxy::failure::{Code, Failure};
 use crate::proxy::limits::Permit;
 use crate::proxy::{self, Remote, Socket};
 
@@ -43,7 +43,7 @@ pub(super) async fn serve(mut connection: GuestConnection, guest: Socket, permit
         (rules.evaluator.evaluate(by_address), rules.evaluator.injections(by_address));
     let may_connect = match verdict.outcome {
         Outcome::Allowed | Outcome::Audited => true,
-        Outcome::Denied => false,
+        Outcome::Asked | Outcome::Denied => false,
     };
     let expects_http =
         is_web || verdict.inspects_http() || injections.iter().any(|injection| injection.plaintext);
@@ -62,14 +62,18 @@ pub(super) async fn serve(mut connection: GuestConnection, guest: Socket, permit
         _ => {
             let attempt = Attempt { content: Content::ServerFirst, ..by_address.clone() };
             let mut egress = connection.begin(Protocol::Tcp, attempt);
-            let upstream = match shared.dialer.connect(&mut egress, false).await {
+            let mut upstream = match shared.dialer.connect(&mut egress, false).await {
                 Err(failure) if egress.event.cause.is_none() => return reject(guest, failure).await,
                 upstream => upstream.ok(),
             };
-            let must_sniff = may_connect && (expects_http || !injections.is_empty());
+            let must_sniff = (may_connect || verdict.outcome == Outcome::Asked)
+                && (expects_http || !injections.is_empty());
             let wait = if must_sniff { SNIFF_TIMEOUT } else { SHORT_SNIFF_TIMEOUT };
             let sniffed = sniff_unless_server_speaks(&guest, upstream.as_ref(), wait).await;
             if !is_tls_or_http(sniffed) {
+                if egress.event.cause == Some(Cause::Ask) && sniffed != Sniffed::Closed {
+                    upstream = connect_if_approved(&connection, &guest, &mut egress).await.ok();
+                }
                 let upstream = evaluate_opaque(&mut egress, upstream).await;
                 explain_missing_host_name(&mut egress);
                 return splice(guest, upstream, egress, &[]).await;
@@ -92,10 +96,10 @@ async fn serve_tls(connection: GuestConnection, mut guest: Socket) -> io::Result
     let rules = connection.sandbox.rules();
     let verdict = rules.evaluator.evaluate(&attempt);
     let intercepts = match verdict.outcome {
-        Outcome::Allowed | Outcome::Audited => {
+        Outcome::Allowed | Outcome::Audited | Outcome::Asked => {
             verdict.inspects_http() || !rules.evaluator.injections(&attempt).is_empty()
         }
-        // `connect` below evaluates the attempt again, and logs the denial.
+        // `connect_if_approved` below evaluates the attempt again, and logs the denial.
         Outcome::Denied => false,
     };
     if let Some(name) = attempt.host.name().or(attempt.claimed.as_ref()).filter(|_| intercepts) {
@@ -104,7 +108,7 @@ async fn serve_tls(connection: GuestConnection, mut guest: Socket) -> io::Result
     let mut egress = connection.begin_opaque(Protocol::Tls, attempt);
     // Start from the rules that decided against interception, so that `recheck` notices any later change.
     egress.rules = rules;
-    match connection.connect(&mut egress, false).await {
+    match connect_if_approved(&connection, &guest, &mut egress).await {
         Ok(upstream) => splice(guest, Some(upstream), egress, &hello.bytes).await,
         Err(_) if egress.event.cause.is_none() => guest.write_all(&client_hello::INTERNAL_ERROR_ALERT).await,
         Err(_) => {
@@ -112,6 +116,26 @@ async fn serve_tls(connection: GuestConnection, mut guest: Socket) -> io::Result
             guest.write_all(&client_hello::ACCESS_DENIED_ALERT).await
         }
     }
+}
+
+/// Connects for traffic that the gateway will not read, after a person's approval if the policy asks for one.
+async fn connect_if_approved(
+    connection: &GuestConnection,
+    guest: &Socket,
+    egress: &mut EgressAttempt,
+) -> Result<UpstreamStream, Failure> {
+    if approvals::check(&connection.shared, egress).await? == Outcome::Asked {
+        let guest_leaves = async {
+            if let Ok(1..) = guest.peek(&mut [0]).await {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            approved = Box::pin(approvals::hold(&connection.shared, egress, None)) => approved?,
+            () = guest_leaves => return Err(Code::BadRequest.because("The guest has left.")),
+        }
+    }
+    connection.connect(egress, false).await
 }
 
 async fn intercept(
@@ -158,7 +182,7 @@ async fn evaluate_opaque(
     let opaque = Attempt { content: Content::Opaque, ..egress.attempt.clone() };
     let needs_greeting = match egress.rules.evaluator.evaluate(&opaque).outcome {
         Outcome::Allowed | Outcome::Audited => false,
-        Outcome::Denied => true,
+        Outcome::Asked | Outcome::Denied => true,
     };
     if needs_greeting
         && matches!(timeout(GREETING_TIMEOUT, upstream.socket.peek(&mut [0])).await, Ok(Ok(1..)))

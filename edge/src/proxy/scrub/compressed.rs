@@ -17,8 +17,8 @@ use hyper::body::Frame;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::coop::consume_budget;
 
-use super::decoder::{ContentEncoding, Decoder};
 use super::{Framing, Scrubber, SecretFinder};
+use crate::proxy::decoder::{ContentEncoding, Decoder};
 use crate::proxy::{Body, BoxError};
 
 /// The response's head is held back until this much of the body has been searched, or until [`LOOKAHEAD_TIMEOUT`].

@@ -33,7 +33,7 @@ impl SecretFinderCache {
 
 impl SecretFinder {
     /// `None` if there is nothing to look for.
-    pub(super) fn of(values: &[Secret]) -> Option<Self> {
+    pub(crate) fn of(values: &[Secret]) -> Option<Self> {
         let mut encodings: Vec<_> = values.iter().flat_map(secret_encodings).collect();
         encodings.sort_unstable();
         encodings.dedup();
@@ -57,7 +57,7 @@ impl SecretFinder {
     }
 
     /// A copy of `text` with each secret masked. `None` if `text` holds no secret.
-    pub(super) fn masked(&self, text: &[u8]) -> Option<Vec<u8>> {
+    pub(crate) fn masked(&self, text: &[u8]) -> Option<Vec<u8>> {
         let mut masked = None;
         self.find(text).for_each(|found| masked.get_or_insert_with(|| text.to_vec())[found].fill(b'*'));
         masked

@@ -2,7 +2,6 @@
 //! framing stay valid.
 
 mod compressed;
-mod decoder;
 mod finder;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod invariants;
@@ -26,10 +25,10 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use self::decoder::ContentEncoding;
 pub(crate) use self::finder::{SecretFinder, SecretFinderCache};
 pub(crate) use self::message_boundaries::Framing;
 pub(crate) use self::stream::Scrubber;
+use crate::proxy::decoder::ContentEncoding;
 use crate::proxy::{Body, BoxError};
 
 const TUNNEL_CHUNK_BYTES: usize = 32 * 1024;

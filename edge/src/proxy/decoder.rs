@@ -1,4 +1,4 @@
-//! Decodes a response's `Content-Encoding`, in pieces of bounded size.
+//! Decodes a body's `Content-Encoding`, in pieces of bounded size.
 
 use std::io;
 
@@ -15,7 +15,7 @@ const MAX_ENCODINGS: usize = 2;
 const MAX_ZSTD_WINDOW_LOG: u32 = 24;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum ContentEncoding {
+pub(crate) enum ContentEncoding {
     Gzip,
     Deflate,
     Brotli,
@@ -25,30 +25,33 @@ pub(super) enum ContentEncoding {
 impl ContentEncoding {
     /// The response's encodings, in the order in which they were applied. Unknown names are ignored: object stores
     /// return whatever the uploader declared, such as `aws-chunked` or `UTF-8`, for uncompressed bytes.
-    pub(super) fn all_of(response: &HeaderMap) -> Result<Vec<Self>, &'static str> {
+    pub(crate) fn all_of(response: &HeaderMap) -> Result<Vec<Self>, &'static str> {
         let lists = response.get_all(CONTENT_ENCODING);
         let words = lists.iter().flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
-        let known = words.filter_map(|word| match &word.trim_ascii().to_ascii_lowercase()[..] {
-            b"gzip" | b"x-gzip" => Some(Self::Gzip),
-            b"deflate" => Some(Self::Deflate),
-            b"br" => Some(Self::Brotli),
-            b"zstd" => Some(Self::Zstd),
-            _ => None,
-        });
-        let known: Vec<_> = known.collect();
+        let known: Vec<_> = words.filter_map(Self::named).collect();
         (known.len() <= MAX_ENCODINGS)
             .then_some(known)
             .ok_or("the response is compressed too many times to be scrubbed")
     }
 
+    pub(crate) fn named(name: &[u8]) -> Option<Self> {
+        match &name.trim_ascii().to_ascii_lowercase()[..] {
+            b"gzip" | b"x-gzip" => Some(Self::Gzip),
+            b"deflate" => Some(Self::Deflate),
+            b"br" => Some(Self::Brotli),
+            b"zstd" => Some(Self::Zstd),
+            _ => None,
+        }
+    }
+
     /// Whether the decoder for this encoding may need many MiB of memory.
-    pub(super) fn has_large_window(self) -> bool {
+    pub(crate) fn has_large_window(self) -> bool {
         matches!(self, Self::Brotli | Self::Zstd)
     }
 }
 
 /// One stage for each encoding, the outermost first.
-pub(super) struct Decoder(Vec<Stage>);
+pub(crate) struct Decoder(Vec<Stage>);
 
 struct Stage {
     codec: Box<dyn DecodeV2 + Send>,
@@ -58,7 +61,7 @@ struct Stage {
 }
 
 impl Decoder {
-    pub(super) fn new(encodings: &[ContentEncoding]) -> Self {
+    pub(crate) fn new(encodings: &[ContentEncoding]) -> Self {
         let stage = |encoding: &ContentEncoding| {
             let codec: Box<dyn DecodeV2 + Send> = match encoding {
                 ContentEncoding::Gzip => Box::new(GzipDecoder::new()),
@@ -74,13 +77,13 @@ impl Decoder {
     }
 
     /// Supplies more input. Call this only after [`Self::next`] has returned `None`.
-    pub(super) fn feed(&mut self, chunk: Bytes) {
+    pub(crate) fn feed(&mut self, chunk: Bytes) {
         self.0[0].input = chunk;
     }
 
     /// The next decoded piece, or `None` when all input has been decoded. A piece may be empty, which keeps each call
     /// short.
-    pub(super) fn next(&mut self) -> io::Result<Option<Bytes>> {
+    pub(crate) fn next(&mut self) -> io::Result<Option<Bytes>> {
         for position in (0..self.0.len()).rev() {
             let Some(piece) = self.0[position].next()? else { continue };
             let Some(inner) = self.0.get_mut(position + 1) else { return Ok(Some(piece)) };
@@ -90,7 +93,7 @@ impl Decoder {
         Ok(None)
     }
 
-    pub(super) fn is_complete(&self) -> bool {
+    pub(crate) fn is_complete(&self) -> bool {
         self.0.iter().all(|stage| stage.is_at_end)
     }
 }
