@@ -5,8 +5,8 @@
 
 import { get } from "./api.js";
 import { chart } from "./chart.js";
-import { html } from "./dom.js";
-import { bytes, count, latency } from "./format.js";
+import { html, update } from "./dom.js";
+import { bytes, clock, count, latency } from "./format.js";
 import { SELDOM_MS, repeat } from "./live.js";
 import { muted, select, toolbar } from "./widgets.js";
 
@@ -69,14 +69,17 @@ let range = RANGES[0][0];
 
 /** @param {AbortSignal} lifetime */
 export function activity(lifetime) {
-  const [errors, charts] = [html("div"), MEASURES.map(chart)];
+  const [errors, scope, charts] = [html("div"), muted(), MEASURES.map(chart)];
   /** @type {Interval[]} */
   let intervals = [];
 
   function draw() {
     const bars = barsOf(intervals, Number(range));
-    const total = sum(bars.map(({ counts }) => counts));
-    charts.forEach(({ show }) => show(bars, total));
+    const total = sum(bars.flatMap(({ counts }) => counts ?? []));
+    charts.forEach(({ show }) => show(bars, intervals.length ? total : null));
+    const [first] = intervals;
+    const start = first && !bars[0].counts ? Date.parse(first.time) - first.seconds * 1000 : null;
+    update(scope, "All tenants", start !== null && `, since control started at ${clock(start)}`);
   }
 
   repeat(lifetime, SELDOM_MS, errors, async (signal) => {
@@ -91,7 +94,7 @@ export function activity(lifetime) {
   return html(
     "section",
     { class: "activity" },
-    toolbar(html("h2", {}, "Activity"), muted("All tenants"), chooser),
+    toolbar(html("h2", {}, "Activity"), scope, chooser),
     errors,
     html("div", { class: "charts" }, ...charts.map(({ element }) => element)),
   );
@@ -99,6 +102,7 @@ export function activity(lifetime) {
 
 /**
  * The last bar ends at the latest interval, because the browser's clock may differ from the server's.
+ * Control keeps its counts in memory, so the time before it started is unknown, and not zero.
  *
  * @param {Interval[]} intervals
  * @param {number} seconds
@@ -108,9 +112,10 @@ function barsOf(intervals, seconds) {
   const width = (seconds * 1000) / BARS;
   const slots = Map.groupBy(intervals, ({ time }) => Math.floor(Date.parse(time) / width));
   const last = slots.size ? Math.max(...slots.keys()) : Math.floor(Date.now() / width);
+  const first = Math.min(...slots.keys());
   return Array.from({ length: BARS }, (_, index) => {
     const slot = last - BARS + 1 + index;
-    return { time: slot * width, counts: sum(slots.get(slot) ?? []) };
+    return { time: slot * width, counts: slot < first ? null : sum(slots.get(slot) ?? []) };
   });
 }
 

@@ -1,10 +1,15 @@
-// Calls the HTTP API with this tab's key, in this tab's tenant.
+// Calls the HTTP API with this tab's key, in the tenant that the URL names.
+
+import { DEFAULT_TENANT, tenantInAddress } from "./address.js";
+import { capitalised } from "./format.js";
 
 const KEY_ITEM = "porthole-key";
-const TENANT_ITEM = "porthole-tenant";
 const READ_TIMEOUT_MS = 30_000;
+/** These concern no tenant, and must work even if the URL names a wrong tenant. */
+const GLOBAL_ROUTES = ["/v1/key", "/v1/stats", "/v1/status", "/v1/tenants"];
 
-export const DEFAULT_TENANT = "default";
+/** Control counts as hung if its cheapest call takes longer. The call itself goes on. */
+export const ANSWER_DEADLINE_MS = 3000;
 
 /** Emits `answered`, `unreachable` and `unauthorized`, according to the outcome of each call. */
 export const connection = new EventTarget();
@@ -15,7 +20,7 @@ export class Refusal extends Error {
    * @param {string} detail
    */
   constructor(status, detail) {
-    super(detail.replace(/^./, (first) => first.toUpperCase()));
+    super(capitalised(detail));
     this.status = status;
   }
 }
@@ -26,35 +31,10 @@ export class Unreachable extends Error {
 
 export const credentials = {
   key: () => sessionStorage.getItem(KEY_ITEM),
-  tenant: () => sessionStorage.getItem(TENANT_ITEM),
-  /** @param {string} tenant */
-  chooseTenant: (tenant) => sessionStorage.setItem(TENANT_ITEM, tenant),
   /** @param {string} key */
-  keep(key) {
-    this.forget();
-    sessionStorage.setItem(KEY_ITEM, key);
-  },
-  forget: () => [KEY_ITEM, TENANT_ITEM].forEach((item) => sessionStorage.removeItem(item)),
+  keep: (key) => sessionStorage.setItem(KEY_ITEM, key),
+  forget: () => sessionStorage.removeItem(KEY_ITEM),
 };
-
-/**
- * A template tag that percent-encodes names in a path, so that a name cannot select another route.
- *
- * @param {TemplateStringsArray} parts
- * @param {(string | number)[]} names
- */
-export function path(parts, ...names) {
-  return String.raw(parts, ...names.map(encodeURIComponent));
-}
-
-/**
- * @param {string} base
- * @param {Record<string, string | number | null | undefined>} parameters Empty parameters are left out.
- */
-export function withQuery(base, parameters) {
-  const given = Object.entries(parameters).flatMap(([name, value]) => (value ? [[name, String(value)]] : []));
-  return given.length ? `${base}?${new URLSearchParams(given)}` : base;
-}
 
 /**
  * @template Answer
@@ -64,6 +44,11 @@ export function withQuery(base, parameters) {
  */
 export async function get(route, signal) {
   return (await read(route, signal)).json();
+}
+
+/** @param {string} route */
+export async function getBlob(route) {
+  return (await call(route, {})).blob();
 }
 
 /**
@@ -79,9 +64,9 @@ export async function getPage(route, signal) {
 
 /**
  * @template Answer
- * @param {"POST" | "PUT"} method
+ * @param {"POST" | "PUT" | "DELETE"} method
  * @param {string} route
- * @param {object} body
+ * @param {object} [body]
  * @returns {Promise<Answer>}
  */
 export async function send(method, route, body) {
@@ -126,9 +111,10 @@ function read(route, signal) {
  * @param {RequestInit} options
  */
 async function call(route, options) {
-  const [key, tenant] = [credentials.key(), credentials.tenant()];
+  const key = credentials.key();
   const headers = new Headers({ Authorization: `Bearer ${encodeURI(key ?? "")}` });
-  if (tenant) headers.set("Porthole-Tenant", tenant);
+  // Even the default tenant is named, or the API would list the approvals of all tenants.
+  if (!GLOBAL_ROUTES.includes(route)) headers.set("Porthole-Tenant", encodeURI(tenantInAddress() ?? DEFAULT_TENANT));
   if (options.body) headers.set("Content-Type", "application/json");
 
   let response;

@@ -4,8 +4,9 @@
 
 import { html, svg, update } from "./dom.js";
 import { clock } from "./format.js";
+import { muted } from "./widgets.js";
 
-/** @typedef {{time: number, counts: Counts}} Bar */
+/** @typedef {{time: number, counts: Counts | null}} Bar Null counts are unknown. Such bars come first. */
 
 /**
  * @typedef {object} Measure
@@ -27,7 +28,7 @@ export function chart(measure) {
   const [figures, scale, axis] = ["figures", "scale", "axis"].map((name) => html("div", { class: name }));
   const label = `${measure.title} over time. The arrow keys pick a bar.`;
   const plot = svg("svg", { preserveAspectRatio: "none", role: "img", "aria-label": label, tabindex: 0 });
-  /** @type {{bars: Bar[], total: Counts}} */
+  /** @type {{bars: Bar[], total: Counts | null}} */
   let data;
   /** @type {number | null} */
   let picked = null;
@@ -35,16 +36,20 @@ export function chart(measure) {
   function draw() {
     const { bars, total } = data;
     const bar = picked === null ? null : bars[picked];
-    const counts = bar?.counts ?? total;
-    const legend = measure.legend(counts).map(([tone, text]) => html("span", { class: tone }, text));
-    update(figures, html("strong", {}, measure.headline(counts)), html("div", { class: "legend" }, ...legend));
+    const counts = bar ? bar.counts : total;
+    const legend = (counts ? measure.legend(counts) : []).map(([tone, text]) => html("span", { class: tone }, text));
+    const headline = counts ? html("strong", {}, measure.headline(counts)) : muted("No data");
+    update(figures, headline, html("div", { class: "legend" }, ...legend));
 
-    const stacks = bars.map((each) => measure.layers(each.counts));
+    const stacks = bars.map((each) => (each.counts ? measure.layers(each.counts) : []));
     const peak = Math.max(...stacks.map((layers) => layers.reduce((sum, [, value]) => sum + value, 0)));
     const cursor = bar && svg("rect", { class: "cursor", x: picked, width: 1, height: HEIGHT });
     plot.setAttribute("viewBox", `0 0 ${bars.length} ${HEIGHT}`);
-    update(plot, svg("g", {}, cursor), ...stacks.flatMap((layers, index) => stack(layers, index, peak)));
-    update(scale, peak ? `Peak ${measure.format(peak)}` : "None in this period");
+    const width = bars.filter((each) => !each.counts).length;
+    const unknown = width > 0 && svg("rect", { class: "unknown", width, height: HEIGHT });
+    update(plot, svg("g", {}, unknown, cursor), ...stacks.flatMap((layers, index) => stack(layers, index, peak)));
+    const none = !total ? "Nothing recorded yet" : width ? "None since control started" : "None in this period";
+    update(scale, peak ? `Peak ${measure.format(peak)}` : none);
     const times = bar ? [`At ${clock(bar.time)}`] : [bars[0], bars[bars.length - 1]].map(({ time }) => clock(time));
     update(axis, ...times.map((time) => html("span", {}, time)));
   }
@@ -70,7 +75,7 @@ export function chart(measure) {
     element: html("figure", { class: "card" }, html("figcaption", {}, measure.title), figures, scale, plot, axis),
     /**
      * @param {Bar[]} bars
-     * @param {Counts} total
+     * @param {Counts | null} total
      */
     show(bars, total) {
       data = { bars, total };

@@ -1,171 +1,114 @@
-// The live egress log, newest entry first.
+// The search of the egress log. The URL holds the whole search, so that it can be passed on.
 
 /** @import { Context } from "./main.js" */
-/** @import { Key, LogEntry } from "./model.js" */
+/** @import { Secret } from "./model.js" */
 
-import { follow, withQuery } from "./api.js";
+import { withQuery } from "./address.js";
+import { get } from "./api.js";
 import { html, update } from "./dom.js";
-import { clock, count, dayUnlessToday } from "./format.js";
-import { OFTEN_MS, repeat } from "./live.js";
-import { mayEditPolicies } from "./roles.js";
-import { offerRule } from "./rule.js";
-import {
-  badge,
-  button,
-  card,
-  empty,
-  loading,
-  muted,
-  sandboxLink,
-  searchBox,
-  select,
-  table,
-  toolbar,
-} from "./widgets.js";
+import { egressLog } from "./egress-log.js";
+import { moment, shortId } from "./format.js";
+import { RARELY_MS, repeat } from "./live.js";
+import { periodChooser } from "./period.js";
+import { button, empty, searchBox, select, toolbar } from "./widgets.js";
 
-const ENTRIES_KEPT = 200;
-/** The shortest time between two redraws, however fast guests fill the log. */
-const DRAW_PERIOD_MS = 250;
-const TONES = /** @type {const} */ ({ allowed: "good", audited: "warn", denied: "bad" });
 /** @type {[string, string][]} */
 const VERDICTS = [
   ["", "All verdicts"],
   ["denied", "Denied"],
+  ["asked", "Asked"],
   ["audited", "Audited"],
   ["allowed", "Allowed"],
 ];
+/** The API's `host` takes these. It also finds the names that resolved to an address. */
+const PATTERN_OR_ADDRESS = /^\*|^\d+(\.\d+){3}$|^[\da-f:]*::[\da-f:]*$|^[\da-f]+(:[\da-f]+){7}$/;
+
+/** @typedef {Record<"verdict" | "sandbox" | "sandbox_id" | "host" | "secret" | "since" | "until", string>} Filter */
 
 /** @param {Context} context */
-export function egressView({ key, query, signal }) {
+export function egressView({ key, query, signal: lifetime }) {
+  const verdict = select("Verdict", VERDICTS, query.get("verdict") ?? "", refilter);
   const sandbox = searchBox("Sandbox", "Sandbox", query.get("sandbox"), refilter);
   const host = searchBox("Host", "Host, or *.example.com", query.get("host"), refilter);
-  const verdict = select("Verdict", VERDICTS, query.get("verdict") ?? "", refilter);
-  const filter = () => ({ sandbox: sandbox.value.trim(), host: host.value.trim(), verdict: verdict.value });
-  const record = egressRecord(key, signal, [verdict, sandbox, host], filter);
+  const secret = searchBox("Secret", "Secret", query.get("secret"), refilter);
+  const suggestions = html("datalist", { id: "secrets" });
+  secret.setAttribute("list", suggestions.id);
+  const period = periodChooser(query, refilter);
+  let sandboxId = query.get("sandbox_id") ?? "";
+  const onlyOne = button({ title: "Show all sandboxes" }, showAllSandboxes, `Only sandbox ${shortId(sandboxId)} ✕`);
+  [onlyOne.hidden, sandbox.hidden] = [!sandboxId, Boolean(sandboxId)];
+  /** @type {string[] | null} */
+  let secretNames = null;
 
-  function refilter() {
-    history.replaceState(null, "", withQuery("#/egress", filter()));
-    record.startOver();
-  }
-
-  return [toolbar(html("h1", {}, "Egress"), muted(`The latest ${ENTRIES_KEPT} entries that match`)), record.element];
-}
-
-/**
- * @param {Key} key
- * @param {AbortSignal} lifetime
- * @param {Node[]} controls
- * @param {() => Record<string, string>} filter
- */
-export function egressRecord(key, lifetime, controls, filter) {
-  const [status, errors, list] = [html("div", { class: "following" }), html("div"), loading()];
-  /** @type {LogEntry[]} */
-  let entries = [];
-  let [isOpen, isHeld, isDrawDue] = [false, false, false];
-
-  const reconnect = repeat(lifetime, OFTEN_MS, errors, async (signal) => {
-    // Send `last` with `after`, so that a reconnect after a long gap fetches no more entries than the page keeps.
-    const position = { follow: "true", last: ENTRIES_KEPT, after: entries[0]?.id };
-    try {
-      for await (const batch of follow(withQuery("/v1/log", { ...filter(), ...position }), signal)) {
-        if (signal.aborted) return;
-        entries = [...batch.reverse(), ...entries].slice(0, ENTRIES_KEPT);
-        isOpen = true;
-        update(errors);
-        drawSoon();
-      }
-    } finally {
-      isOpen = false;
-      drawStatus();
-    }
+  /** @returns {Filter} */
+  const filter = () => ({
+    verdict: verdict.value,
+    sandbox: sandboxId ? "" : sandbox.value.trim().toLowerCase(),
+    sandbox_id: sandboxId,
+    host: host.value.trim().toLowerCase(),
+    secret: secret.value.trim().toLowerCase(),
+    ...period.chosen(),
   });
 
-  function drawSoon() {
-    if (isDrawDue) return;
-    isDrawDue = true;
-    setTimeout(() => {
-      isDrawDue = false;
-      draw();
-    }, DRAW_PERIOD_MS);
+  const log = egressLog(key, lifetime, {
+    controls: [verdict, onlyOne, sandbox, host, secret, suggestions, ...period.controls],
+    parameters: () => parametersOf(filter()),
+    whyEmpty: () => whyEmpty(filter(), secretNames),
+    before: Number(query.get("before")),
+    onTurn: (before) => history.replaceState(null, "", withQuery("#/egress", { ...filter(), before })),
+  });
+
+  repeat(lifetime, RARELY_MS, html("div"), async (signal) => {
+    /** @type {Secret[]} */
+    const secrets = await get("/v1/secrets", signal);
+    secretNames = secrets.map(({ name }) => name);
+    update(suggestions, ...secretNames.map((value) => html("option", { value })));
+    log.redraw();
+  });
+
+  function refilter() {
+    log.startOver();
   }
 
-  function draw() {
-    drawStatus();
-    if (isHeld) return;
-    const none = isOpen && empty("Nothing on record", "Look-ups, connections and requests show here as they happen.");
-    update(list, entries.length ? entryTable(key, entries) : none);
+  function showAllSandboxes() {
+    [sandboxId, onlyOne.hidden, sandbox.hidden] = ["", true, false];
+    sandbox.focus();
+    refilter();
   }
 
-  function drawStatus() {
-    const state = isHeld ? badge("warn", "held") : isOpen ? badge("good", "live") : badge("plain", "not connected");
-    update(status, state, button({ "aria-pressed": String(isHeld) }, toggleHold, "Hold"));
-  }
+  return [toolbar(html("h1", {}, "Egress")), log.element];
+}
 
-  function toggleHold() {
-    isHeld = !isHeld;
-    draw();
-  }
-
-  return {
-    element: card(toolbar(...controls, status), errors, list),
-    startOver() {
-      [entries, isHeld] = [[], false];
-      update(list);
-      reconnect();
-    },
-  };
+/** @param {Filter} filter */
+function parametersOf({ sandbox, host, ...rest }) {
+  return { ...rest, sandbox_contains: sandbox, [PATTERN_OR_ADDRESS.test(host) ? "host" : "host_contains"]: host };
 }
 
 /**
- * @param {Key} key
- * @param {LogEntry[]} entries
+ * @param {Filter} filter
+ * @param {string[] | null} secretNames
  */
-function entryTable(key, entries) {
-  const offer = mayEditPolicies(key) ? "Allow…" : "Show rule";
-  return table(
-    "Egress",
-    [
-      ["Time", "time"],
-      ["Verdict", "verdict"],
-      ["Sandbox", "sandbox"],
-      ["Destination", "destination"],
-      ["Why", "why"],
-      ["", "action"],
-    ],
-    entries.map((entry) => ({
-      key: entry.id,
-      cells: [
-        html("time", { datetime: entry.time }, html("div", {}, dayUnlessToday(entry.time)), clock(entry.time)),
-        badge(TONES[entry.verdict], entry.verdict),
-        sandboxLink(entry.sandbox),
-        destination(entry),
-        explanation(entry),
-        entry.verdict === "denied" && button({}, () => offerRule(key, entry, destination(entry)), offer),
-      ],
-    })),
-  );
-}
+function whyEmpty(filter, secretNames) {
+  const { verdict, sandbox, sandbox_id: id, host, secret, since, until } = filter;
+  const conditions = [
+    verdict && `the verdict ${verdict}`,
+    sandbox && `a sandbox whose name contains “${sandbox}”`,
+    id && `the sandbox ${shortId(id)}`,
+    host && `a host that ${PATTERN_OR_ADDRESS.test(host) ? "matches" : "contains"} “${host}”`,
+    secret && `the secret “${secret}”`,
+    since && (since.includes("T") ? `a time from ${moment(since)}` : `a time in the last ${since}`),
+    until && `a time up to ${moment(until)}`,
+  ].filter(Boolean);
+  if (!conditions.length) return null;
 
-/** @param {LogEntry} entry */
-function destination({ protocol, method, host, port, path, status, count: times }) {
-  const authority = port && host?.includes(":") ? `[${host}]` : (host ?? "many hosts");
-  return html(
-    "div",
-    { class: "address" },
-    muted(`${protocol} `, method && `${method} `),
-    html("b", {}, authority),
-    port ? muted(`:${port}`) : null,
-    path,
-    status ? muted(` → ${status}`) : null,
-    times > 1 && muted(` ×${count(times)}`),
+  const similar = secretNames?.filter((name) => name.includes(secret)) ?? [];
+  const isUnknown = secret && secretNames && !secretNames.includes(secret);
+  return empty(
+    "No entry matches",
+    `No entry has ${new Intl.ListFormat("en").format(conditions)}.`,
+    isUnknown && ` No secret has that name now. Give a whole name${similar.length ? `, such as ${similar[0]}` : ""}.`,
+    /\/|^[^:]+:\d+$/.test(host) && " Give the host without a scheme, a port or a path.",
+    host.lastIndexOf("*") > 0 && " A * can only begin a host.",
+    since.includes("T") && until && until < since && " The period ends before it begins.",
   );
-}
-
-/** @param {LogEntry} entry */
-function explanation({ reason, rule, secrets = [], plugin }) {
-  const notes = [rule !== "default" && rule, secrets.length > 0 && `given ${secrets.join(", ")}`];
-  return [
-    reason && html("div", {}, reason),
-    muted([...notes, plugin && `called by ${plugin}`].filter(Boolean).join(" · ")),
-  ];
 }

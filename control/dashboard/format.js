@@ -14,8 +14,25 @@ const timeOfDay = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hour
 const dayOfYear = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
 const dayAndTime = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
 
+/** @param {string} text */
+export const capitalised = (text) => text.replace(/^./, (first) => first.toUpperCase());
+
 /** @param {number} number */
 export const count = (number) => whole.format(number);
+
+/**
+ * @param {number} number
+ * @param {string} one
+ * @param {string} many
+ */
+export const counted = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;
+
+/**
+ * Enough of a sandbox's id to tell apart the sandboxes that have had one name.
+ *
+ * @param {string} id
+ */
+export const shortId = (id) => `…${id.slice(-6)}`;
 
 /** @param {string | number} time */
 export const clock = (time) => timeOfDay.format(new Date(time));

@@ -3,6 +3,7 @@
 /** @import { Context } from "./main.js" */
 /** @import { Plugin, Secret } from "./model.js" */
 
+import { withQuery } from "./address.js";
 import { get } from "./api.js";
 import { html, update } from "./dom.js";
 import { bytes } from "./format.js";
@@ -38,7 +39,7 @@ function pluginTable(plugins) {
   return table(
     "Plugins",
     [
-      ["Name", "name"],
+      ["Name", "name full"],
       ["Added", ""],
       ["Digest", "digest wide-only"],
       ["Size", "number"],
@@ -61,10 +62,11 @@ function secretTable(secrets) {
   return table(
     "Secrets",
     [
-      ["Name", "name"],
-      ["Pinned to", ""],
+      ["Name", "name full"],
+      ["Pinned to", "full"],
       ["Source", ""],
       ["Updated", "number wide-only"],
+      ["", "action"],
     ],
     secrets.map(({ name, hosts, source, failure, updated_at: updatedAt }) => ({
       key: name,
@@ -76,6 +78,7 @@ function secretTable(secrets) {
           failure && html("div", { class: "failure" }, failure),
         ],
         age(updatedAt),
+        html("a", { href: withQuery("#/egress", { secret: name }), "aria-label": `Uses of ${name}` }, "Uses"),
       ],
     })),
   );

@@ -2,11 +2,13 @@
 
 /** @import { Key, Sandbox } from "./model.js" */
 
-import { path, send } from "./api.js";
+import { path } from "./address.js";
+import { send } from "./api.js";
 import { html } from "./dom.js";
 import { until } from "./format.js";
+import { isHostAway } from "./health.js";
 import { mayOperate } from "./roles.js";
-import { badge, button, muted } from "./widgets.js";
+import { actionButton, badge, button, muted } from "./widgets.js";
 
 /** @type {Record<string, {tone: Parameters<typeof badge>[0], order: string, goal: string}>} */
 export const SETTLED_STATES = {
@@ -60,13 +62,37 @@ export function reasonForState({ state, cause, failure, awake_because: uses, sle
  * @param {Sandbox} sandbox
  * @param {() => Promise<void>} refresh
  */
-export function stateButton(key, { name, state, quarantined }, refresh) {
-  if (!mayOperate(key) || quarantined) return null;
+export function stateButton(key, sandbox, refresh) {
+  const { name, state } = sandbox;
+  if (!mayOperate(key) || obstacleToOrders(sandbox)) return null;
   const settled = SETTLED_STATES[state];
   // The button stays in the page during a transition, so that it keeps the focus.
   if (!settled) return button({ "aria-disabled": "true", "aria-label": `${name} is ${state}` }, refresh, "…");
   const change = () => send("PUT", path`/v1/sandboxes/${name}/state`, { state: settled.goal }).finally(refresh);
-  return button({ "aria-label": `${settled.order} ${name}` }, change, settled.order);
+  return actionButton({ "aria-label": `${settled.order} ${name}` }, change, settled.order);
+}
+
+/**
+ * Why the sandbox cannot be paused, resumed or started, if it cannot.
+ *
+ * @param {Sandbox} sandbox
+ */
+export function obstacleToOrders({ quarantined, driver, hook, host }) {
+  if (quarantined) return "It is in quarantine, which blocks all its traffic and keeps it as it is.";
+  if (driver === "external" && !hook) return "It has no hook, so only its platform can pause or wake it.";
+  return host && isHostAway(host) ? "Its host is not ready." : null;
+}
+
+/**
+ * Why a visit to a preview would fail now, if it would.
+ *
+ * @param {Sandbox} sandbox
+ */
+export function obstacleToVisits(sandbox) {
+  const { state, quarantined, host, sleep } = sandbox;
+  if (quarantined || (host && isHostAway(host))) return obstacleToOrders(sandbox);
+  if (state === "running") return null;
+  return sleep.wake ? obstacleToOrders(sandbox) : "It is not running, and traffic does not wake it.";
 }
 
 /** @param {[string, string][]} labels */

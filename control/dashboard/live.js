@@ -6,6 +6,7 @@ import { errorNote } from "./widgets.js";
 
 export const OFTEN_MS = 2000;
 export const SELDOM_MS = 5000;
+export const RARELY_MS = 15_000;
 
 /**
  * Runs `work` now, and again `period` after each run. A hidden tab pauses, and so holds none of the few connections

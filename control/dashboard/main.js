@@ -2,7 +2,11 @@
 
 /** @import { Key, SystemStatus } from "./model.js" */
 
-import { Refusal, connection, credentials, get } from "./api.js";
+import { address, inTenant, tenantInAddress } from "./address.js";
+import { ANSWER_DEADLINE_MS, Refusal, connection, credentials, get } from "./api.js";
+import { approvalsView } from "./approvals.js";
+import { guardClicks } from "./clicks.js";
+import { html } from "./dom.js";
 import { egressView } from "./egress.js";
 import { frame } from "./frame.js";
 import { pluginsView, secretsView } from "./inventory.js";
@@ -10,6 +14,8 @@ import { policiesView } from "./policies.js";
 import { sandboxView } from "./sandbox.js";
 import { sandboxesView } from "./sandboxes.js";
 import { signInView } from "./sign-in.js";
+import { usageView } from "./usage.js";
+import { card, empty } from "./widgets.js";
 
 /**
  * @typedef {object} Context What a view is given.
@@ -24,6 +30,8 @@ import { signInView } from "./sign-in.js";
 const SECTIONS = new Map([
   ["sandboxes", { title: "Sandboxes", view: (context) => (context.name ? sandboxView : sandboxesView)(context) }],
   ["egress", { title: "Egress", view: egressView }],
+  ["approvals", { title: "Approvals", view: approvalsView }],
+  ["usage", { title: "Usage", view: usageView }],
   ["policies", { title: "Policies", view: policiesView }],
   ["plugins", { title: "Plugins", view: pluginsView }],
   ["secrets", { title: "Secrets", view: secretsView }],
@@ -33,14 +41,16 @@ const SECTIONS = new Map([
 let visit = new AbortController();
 
 connection.addEventListener("unauthorized", () => signOut(new Error("This key is unknown, or has been revoked")));
-addEventListener("hashchange", () => takeKeyFromAddress() && start());
+// Unlike `hashchange`, `popstate` also fires when only the tenant differs.
+addEventListener("popstate", () => takeKeyFromAddress() && start());
+guardClicks();
 takeKeyFromAddress();
 start();
 
 function takeKeyFromAddress() {
   const key = new URLSearchParams(location.hash.slice(1)).get("key");
   if (key === null) return false;
-  history.replaceState(null, "", location.pathname);
+  history.replaceState(null, "", location.pathname + location.search);
   credentials.keep(key);
   return true;
 }
@@ -49,6 +59,8 @@ async function start() {
   if (!credentials.key()) return signOut();
   visit.abort();
   const { signal } = (visit = new AbortController());
+  const waiting = html("main", { role: "status" }, empty("Porthole does not answer", "Still trying…"));
+  const overdue = setTimeout(() => document.body.replaceChildren(waiting), ANSWER_DEADLINE_MS);
   try {
     const key = await get("/v1/key", signal);
     /** @type {SystemStatus} */
@@ -58,6 +70,8 @@ async function start() {
   } catch (error) {
     // Only an error response shows that the key is wrong. After an outage, the form offers the same key again.
     if (!signal.aborted) signOut(error, error instanceof Refusal ? null : credentials.key());
+  } finally {
+    clearTimeout(overdue);
   }
 }
 
@@ -89,23 +103,24 @@ function enter(key, isCluster, signal) {
     shown.abort();
     shown = new AbortController();
     document.title = `${name || found.title} · Porthole`;
-    page.show(section, found.view({ key, isCluster, name, query, signal: AbortSignal.any([signal, shown.signal]) }));
+    if (key.tenant && !tenantInAddress()) history.replaceState(history.state, "", inTenant(key.tenant, location.hash));
+    const context = { key, isCluster, name, query, signal: AbortSignal.any([signal, shown.signal]) };
+    page.show(section, key.tenant && key.tenant !== tenantInAddress() ? wrongTenant(key.tenant) : found.view(context));
   }
 
   /** @param {string} tenant */
   function changeTenant(tenant) {
-    credentials.chooseTenant(tenant);
-    history.replaceState(null, "", `#/${address().section}`);
+    history.pushState(null, "", inTenant(tenant, `#/${address().section}`));
     show();
   }
 
   document.body.replaceChildren(...page.elements);
-  addEventListener("hashchange", show, { signal });
+  addEventListener("popstate", show, { signal });
   show();
 }
 
-/** Reads `#/section/name?query`. Names are DNS labels, and so need no decoding. */
-function address() {
-  const [, section, name = "", query] = location.hash.match(/^#\/([^/?]+)\/?([^?]*)(.*)/) ?? ["", "sandboxes"];
-  return { section, name, query: new URLSearchParams(query) };
+/** @param {string} own */
+function wrongTenant(own) {
+  const link = html("a", { href: inTenant(own, "#/sandboxes") }, own);
+  return [card(empty(`This link is for the tenant ${tenantInAddress()}`, "This key is confined to ", link, "."))];
 }

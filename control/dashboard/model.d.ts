@@ -28,6 +28,7 @@ export interface Sandbox {
   leases: { name: string; expires_at: string }[];
   sleep: Record<Timer, string> & { wake: boolean };
   driver: string;
+  hook?: unknown;
   host: string | null;
   host_labels: Record<string, string>;
   command?: string[];
@@ -56,39 +57,112 @@ export interface Link {
   expires_at: string;
 }
 
-export interface LogEntry {
-  id: number;
-  time: string;
-  sandbox: string;
-  verdict: "allowed" | "audited" | "denied";
+export interface Destination {
   protocol: string;
   host: string | null;
   port: number | null;
-  method?: string;
-  path?: string;
+  method?: string | null;
+  path?: string | null;
   status?: number;
+  mcp_tools?: string[];
+  graphql?: string[];
+  count?: number;
+}
+
+export interface LogEntry extends Destination {
+  id: number;
+  time: string;
+  sandbox: string;
+  sandbox_id: string;
+  verdict: "allowed" | "audited" | "asked" | "denied";
   rule: string;
   reason?: string;
   secrets?: string[];
   plugin?: string;
-  count: number;
+  approval?: string;
 }
 
 export interface Suggestion {
   policy: string | null;
   rule: string | null;
   reason: string | null;
+  obstacle: string | null;
 }
 
-export interface Policy {
+export interface Approval extends Destination {
+  id: string;
+  sandbox: string;
+  sandbox_id: string;
+  policy: string | null;
+  created_at: string;
+  expires_at: string;
+  reason: string;
+  by_ceiling: boolean;
+  may_allow_host: boolean;
+  secrets?: string[];
+  waiting: number;
+  request?: HeldContent;
+}
+
+export interface HeldContent {
+  path: string;
+  query: string | null;
+  headers: [name: string, value: string][];
+  body: string;
+  body_bytes: number;
+  is_body_whole: boolean;
+}
+
+export interface Grant {
+  id: string;
+  sandbox: string;
+  expires_at: string;
+  summary: string;
+}
+
+export interface Usage {
+  id: string;
   name: string;
-  mode: "enforce" | "audit";
+  bytes_in: number;
+  bytes_out: number;
+  deleted_at: string | null;
+  labels: Record<string, string>;
+  tokens: number;
+  models: ModelUsage[];
+}
+
+export interface ModelUsage {
+  model: string;
+  calls: number;
+  input: number;
+  output: number;
+  estimated: number;
+}
+
+export interface Revision {
   revision: number;
   file: string;
   created_at: string;
+}
+
+export interface Policy extends Revision {
+  name: string;
+  mode: "enforce" | "audit" | "ask";
   text: string;
   warnings: string[];
   unconfirmed?: string[];
+}
+
+export interface PolicyFile {
+  text: string;
+  file: string | null;
+}
+
+export interface DryRun {
+  denied: Destination[];
+  complete: boolean;
+  unknown: number;
+  warnings: string[];
 }
 
 export interface Plugin {

@@ -1,37 +1,50 @@
-// The policies, and the text of one of them.
+// The policies, and the text and history of one of them.
 
 /** @import { Context } from "./main.js" */
 /** @import { Policy } from "./model.js" */
 
-import { get, path } from "./api.js";
+import { path } from "./address.js";
+import { get } from "./api.js";
 import { html, update } from "./dom.js";
 import { SELDOM_MS, repeat } from "./live.js";
+import { policyHistory } from "./policy-history.js";
 import { age, badge, card, code, empty, loading, muted, toolbar } from "./widgets.js";
 
+const TONES = /** @type {const} */ ({ enforce: "good", ask: "cool", audit: "warn" });
+
 /** @param {Context} context */
-export function policiesView({ name, signal: lifetime }) {
-  const [errors, body] = [html("div"), loading()];
-  repeat(lifetime, SELDOM_MS, errors, async (signal) => {
+export function policiesView({ key, name, query, signal: lifetime }) {
+  const [errors, text] = [html("div"), loading()];
+  const list = html("nav", { class: "card choices", "aria-label": "Policies" });
+
+  const refresh = repeat(lifetime, SELDOM_MS, errors, async (signal) => {
     /** @type {Policy[]} */
     const policies = await get("/v1/policies", signal);
-    if (!policies.length) {
-      const advice = ["Without one, a sandbox reaches nothing. Add one with ", code("porthole policy apply FILE"), "."];
-      return update(body, card(empty("No policies yet", ...advice)));
-    }
-    const chosen = name ? policies.find((policy) => policy.name === name) : policies[0];
+    // Keep to one policy, even if a new one comes first.
+    name ||= policies[0]?.name ?? "";
+    const chosen = policies.find((policy) => policy.name === name);
     const links = policies.map((policy) =>
       html(
         "a",
         { href: path`#/policies/${policy.name}`, "data-key": policy.name, "aria-current": policy === chosen && "true" },
-        policy.name,
-        policy.mode === "audit" && badge("warn", "audit"),
+        html("span", {}, `${policy.name} `, policy.mode !== "enforce" && badge(TONES[policy.mode], policy.mode)),
       ),
     );
-    const shown = chosen ? policyCard(chosen) : card(empty("No such policy", "It may have been deleted."));
-    const list = html("nav", { class: "card", "aria-label": "Policies" }, ...links);
-    update(body, html("div", { class: "list-and-item" }, list, shown));
+    update(list, ...links);
+    update(text, chosen ? policyCard(chosen) : card(nothingChosen(name)));
+    revisions.show(chosen);
   });
-  return [toolbar(html("h1", {}, "Policies")), errors, body];
+  const revisions = policyHistory(key, Number(query.get("revision")) || null, lifetime, refresh);
+
+  const item = html("div", { class: "stack" }, text, revisions.element);
+  return [toolbar(html("h1", {}, "Policies")), errors, html("div", { class: "list-and-item" }, list, item)];
+}
+
+/** @param {string} name */
+function nothingChosen(name) {
+  if (name) return empty("No such policy", "It may have been deleted.");
+  const advice = ["Without one, a sandbox reaches nothing. Add one with ", code("porthole policy apply FILE"), "."];
+  return empty("No policies yet", ...advice);
 }
 
 /** @param {Policy} policy */
@@ -41,11 +54,11 @@ function policyCard({ name, mode, revision, file, created_at: appliedAt, warning
   return card(
     toolbar(
       html("h2", {}, name),
-      badge(mode === "audit" ? "warn" : "good", mode),
+      badge(TONES[mode], mode),
       muted(`${file} · revision ${revision} · `, age(appliedAt)),
     ),
     ...warnings.map((warning) => html("p", { class: "note warn" }, warning)),
-    html("ol", { class: "source" }, ...lines.map((line) => html("li", { class: kindOf(line) }, line))),
+    html("ol", { class: "source", tabindex: 0 }, ...lines.map((line) => html("li", { class: kindOf(line) }, line))),
   );
 }
 

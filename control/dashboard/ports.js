@@ -1,13 +1,27 @@
 // A sandbox's ports, and links to them. No token is made until somebody asks for a link.
 
-/** @import { Key, Link, Port } from "./model.js" */
+/** @import { Key, Link, Port, Sandbox } from "./model.js" */
 
-import { get, path, send } from "./api.js";
+import { path } from "./address.js";
+import { get, send } from "./api.js";
 import { html, update } from "./dom.js";
 import { moment } from "./format.js";
+import { obstacleToVisits } from "./lifecycle.js";
 import { OFTEN_MS, repeat } from "./live.js";
 import { mayOperate } from "./roles.js";
-import { badge, button, card, empty, errorNote, loading, muted, select, table, toast, toolbar } from "./widgets.js";
+import {
+  actionButton,
+  badge,
+  card,
+  empty,
+  errorNote,
+  loading,
+  muted,
+  select,
+  table,
+  toast,
+  toolbar,
+} from "./widgets.js";
 
 const SSH_PORT = 22;
 /** @type {[string, string][]} */
@@ -19,12 +33,15 @@ const LIFETIMES = [
 
 /**
  * @param {Key} key
- * @param {string} sandbox
+ * @param {Sandbox} sandbox
  * @param {AbortSignal} lifetime
  */
 export function portsCard(key, sandbox, lifetime) {
   const [errors, list, lastLink] = [html("div"), loading(), html("div")];
   const ttl = select("Lifetime of links", LIFETIMES, "1h");
+  const [obstacles, otherPort] = [html("div"), otherPortForm(copyLink)];
+  /** @type {Port[] | null} */
+  let ports = null;
 
   /**
    * Also shows the link, for a browser that blocks the new tab or the clipboard.
@@ -32,8 +49,9 @@ export function portsCard(key, sandbox, lifetime) {
    * @param {number} port
    */
   async function makeLink(port) {
+    const terms = { ports: [port], ttl: ttl.value };
     /** @type {Link} */
-    const made = await send("POST", path`/v1/sandboxes/${sandbox}/tokens`, { ports: [port], ttl: ttl.value });
+    const made = await send("POST", path`/v1/sandboxes/${sandbox.name}/tokens`, terms);
     const link = made.ssh ?? made.http_link ?? made.link;
     const field = html("input", { readonly: true, value: link });
     field.onfocus = () => field.select();
@@ -54,35 +72,61 @@ export function portsCard(key, sandbox, lifetime) {
     }
   }
 
+  const mayLink = () => mayOperate(key) && !sandbox.quarantined;
+
   /** @param {Port} port */
-  function actions({ port }) {
-    if (!mayOperate(key)) return [];
-    if (port === SSH_PORT) return [button({}, () => copyLink(port), "Copy command")];
-    const openLink = async () => open(await makeLink(port), "_blank", "noopener");
-    return [
-      button({ "aria-label": `Open port ${port}`, class: "primary" }, openLink, "Open"),
-      button({ "aria-label": `Copy link to port ${port}` }, () => copyLink(port), "Copy link"),
+  function row(port) {
+    const number = port.port;
+    // A guest that starts afresh may listen on ports that it does not list now.
+    const isServed = port.listening || ["stopped", "failed"].includes(sandbox.state);
+    const opens = isServed && !obstacleToVisits(sandbox);
+    const openLink = async () => open(await makeLink(number), "_blank", "noopener");
+    const copy = () => copyLink(number);
+    const actions =
+      number === SSH_PORT
+        ? [actionButton({}, copy, "Copy command")]
+        : [
+            opens && actionButton({ "aria-label": `Open port ${number}`, class: "primary" }, openLink, "Open"),
+            actionButton({ "aria-label": `Copy link to port ${number}`, "data-key": "copy" }, copy, "Copy link"),
+          ];
+    return { key: number, cells: [describe(port, opens), mayLink() && actions] };
+  }
+
+  function draw() {
+    const obstacle = obstacleToVisits(sandbox);
+    update(obstacles, obstacle && html("p", { class: "note warn" }, obstacle));
+    ttl.hidden = otherPort.hidden = lastLink.hidden = !mayLink();
+    if (!ports) return;
+    /** @type {[string, string][]} */
+    const columns = [
+      ["Port", "full"],
+      ["", "action"],
     ];
+    const rows = ports.map(row);
+    update(list, rows.length ? table("Ports", columns, rows) : empty("No ports", "The guest listens on none."));
   }
 
   repeat(lifetime, OFTEN_MS, errors, async (signal) => {
-    /** @type {Port[]} */
-    const ports = await get(path`/v1/sandboxes/${sandbox}/ports`, signal);
-    const rows = ports.map((port) => ({ key: port.port, cells: [describe(port), actions(port)] }));
-    /** @type {[string, string][]} */
-    const columns = [
-      ["Port", ""],
-      ["", "action"],
-    ];
-    update(list, rows.length ? table("Ports", columns, rows) : empty("No ports", "The guest listens on none."));
+    ports = await get(path`/v1/sandboxes/${sandbox.name}/ports`, signal);
+    draw();
   });
 
   const heading = toolbar(html("h2", {}, "Ports"), mayOperate(key) && ttl);
-  return card(heading, errors, list, lastLink, mayOperate(key) && otherPortForm(copyLink));
+  return {
+    element: card(heading, errors, obstacles, list, lastLink, mayOperate(key) && otherPort),
+    /** @param {Sandbox} latest */
+    show(latest) {
+      sandbox = latest;
+      draw();
+    },
+  };
 }
 
-/** @param {Port} port */
-function describe({ port, url, public: isPublic, listening, domains }) {
+/**
+ * @param {Port} port
+ * @param {boolean} opens
+ */
+function describe({ port, url, public: isPublic, listening, domains }, opens) {
   return [
     html("b", {}, `${port} `),
     isPublic ? badge("warn", "public") : badge("plain", "private"),
@@ -90,7 +134,7 @@ function describe({ port, url, public: isPublic, listening, domains }) {
     html(
       "div",
       { class: "address muted" },
-      port === SSH_PORT ? "SSH" : isPublic ? html("a", { href: url, target: "_blank" }, url) : url,
+      port === SSH_PORT ? "SSH" : isPublic && opens ? html("a", { href: url, target: "_blank" }, url) : url,
       ...domains.map((domain) => html("div", {}, domain)),
     ),
   ];

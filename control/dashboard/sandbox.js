@@ -1,50 +1,71 @@
 // One sandbox: its state, settings, ports and egress.
 
-/** @import { Child } from "./dom.js" */
 /** @import { Context } from "./main.js" */
 /** @import { Sandbox } from "./model.js" */
 
-import { Refusal, get, path } from "./api.js";
+import { path, withQuery } from "./address.js";
+import { Refusal, get } from "./api.js";
 import { html, update } from "./dom.js";
-import { egressRecord } from "./egress.js";
+import { egressLog } from "./egress-log.js";
 import { bytes, count, until } from "./format.js";
-import { labelChips, reasonForState, stateBadges, stateButton } from "./lifecycle.js";
+import { labelChips, obstacleToOrders, reasonForState, stateBadges, stateButton } from "./lifecycle.js";
 import { OFTEN_MS, repeat } from "./live.js";
 import { portsCard } from "./ports.js";
-import { age, card, code, empty, loading, muted, policyLink, toolbar } from "./widgets.js";
+import { age, card, code, empty, facts, loading, muted, policyLink, sandboxLink, toolbar } from "./widgets.js";
 
 /** @param {Context} context */
-export function sandboxView({ key, isCluster, name, signal: lifetime }) {
-  const [heading, errors, body, facts] = [toolbar(html("h1", {}, name)), html("div"), loading(), html("dl")];
-  /** @type {{id: string, parts: AbortController} | null} The id shows when a new sandbox takes the name. */
-  let shown = null;
+export function sandboxView({ key, isCluster, name, query, signal: lifetime }) {
+  const [heading, errors, body, details] = [toolbar(html("h1", {}, name)), html("div"), loading(), html("dl")];
+  /** The view keeps to one sandbox, even if another takes its name. */
+  let id = query.get("id");
+  /** @type {ReturnType<typeof portsCard> | null} */
+  let ports = null;
+  const deletion = new AbortController();
 
   const refresh = repeat(lifetime, OFTEN_MS, errors, async (signal) => {
     const sandbox = await find(name, signal);
-    if (shown?.id !== sandbox?.id) shown?.parts.abort();
-    if (!sandbox) {
-      shown = null;
+    id ??= sandbox?.id ?? null;
+    if (sandbox?.id !== id) {
+      if (id) deletion.abort();
       update(heading, html("h1", {}, name));
-      body.replaceChildren(card(empty("No such sandbox", "It has been deleted, or is in another tenant.")));
-      return;
+      return update(body, missing(name, id, sandbox));
     }
     update(heading, html("h1", {}, name), ...stateBadges(sandbox), stateButton(key, sandbox, refresh));
-    update(facts, ...factsOf(sandbox, isCluster));
-    if (shown?.id === sandbox.id) return;
-    shown = { id: sandbox.id, parts: new AbortController() };
-    const whileShown = AbortSignal.any([lifetime, shown.parts.signal]);
-    body.replaceChildren(
-      html(
-        "div",
-        { class: "halves" },
-        card(toolbar(html("h2", {}, "Details")), facts),
-        portsCard(key, name, whileShown),
-      ),
-      egressRecord(key, whileShown, [html("h2", {}, "Egress")], () => ({ sandbox: name })).element,
-    );
+    update(details, ...factsOf(sandbox, isCluster));
+    ports ??= showParts(sandbox);
+    ports.show(sandbox);
   });
 
+  /** @param {Sandbox} sandbox */
+  function showParts(sandbox) {
+    const whileAlive = AbortSignal.any([lifetime, deletion.signal]);
+    const [shownPorts, only] = [portsCard(key, sandbox, whileAlive), { sandbox_id: sandbox.id }];
+    const controls = [html("h2", {}, "Egress"), html("a", { href: withQuery("#/egress", only) }, "Search")];
+    body.replaceChildren(
+      html("div", { class: "halves" }, card(toolbar(html("h2", {}, "Details")), details), shownPorts.element),
+      egressLog(key, whileAlive, { controls, parameters: () => only }).element,
+    );
+    return shownPorts;
+  }
+
   return [html("a", { class: "back", href: "#/sandboxes" }, "← Sandboxes"), heading, errors, body];
+}
+
+/**
+ * @param {string} name
+ * @param {string | null} id
+ * @param {Sandbox | null} namesake
+ */
+function missing(name, id, namesake) {
+  const href = withQuery("#/egress", id ? { sandbox_id: id } : { sandbox: name });
+  const note = empty(
+    "No such sandbox",
+    "It has been deleted, or is in another tenant. ",
+    html("a", { href }, "Search its egress"),
+    ".",
+    ...(namesake ? [" Another sandbox is now named ", sandboxLink(name, namesake.id), "."] : []),
+  );
+  return html("section", { class: "card", "data-key": "missing" }, note);
 }
 
 /**
@@ -68,9 +89,9 @@ async function find(name, signal) {
 function factsOf(sandbox, isCluster) {
   const { leases, command = [], policy } = sandbox;
   const [labels, hostLabels] = [Object.entries(sandbox.labels), Object.entries(sandbox.host_labels)];
-  /** @type {[string, Child[]][]} */
-  const facts = [
-    ["Why", reasonForState(sandbox)],
+  const obstacle = obstacleToOrders(sandbox);
+  return facts([
+    ["Why", [...reasonForState(sandbox), obstacle && html("div", {}, obstacle)]],
     ["Leases", leases.map((lease) => html("div", {}, lease.name, muted(` ends ${until(lease.expires_at)}`)))],
     ["Timers", [timersOf(sandbox)]],
     ["Wakes", [count(sandbox.wakes), !sandbox.sleep.wake && muted(" · traffic does not wake it")]],
@@ -83,10 +104,7 @@ function factsOf(sandbox, isCluster) {
     ["Labels", labels.length ? [html("div", { class: "chips" }, ...labelChips(labels))] : []],
     ["Created", [age(sandbox.created_at)]],
     ["Id", [code(sandbox.id)]],
-  ];
-  return facts
-    .filter(([, content]) => content.length)
-    .map(([term, content]) => html("div", { "data-key": term }, html("dt", {}, term), html("dd", {}, ...content)));
+  ]);
 }
 
 /** @param {string} word */

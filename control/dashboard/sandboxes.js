@@ -4,11 +4,13 @@
 /** @import { StateCounts, Key, Sandbox } from "./model.js" */
 
 import { activity } from "./activity.js";
-import { get, getPage, withQuery } from "./api.js";
+import { withQuery } from "./address.js";
+import { get, getPage } from "./api.js";
 import { html, update } from "./dom.js";
 import { bytes, count } from "./format.js";
 import { SETTLED_STATES, labelChips, reasonForState, stateBadges, stateButton } from "./lifecycle.js";
 import { OFTEN_MS, repeat } from "./live.js";
+import { steadyRows } from "./steady.js";
 import {
   button,
   card,
@@ -16,6 +18,7 @@ import {
   empty,
   loading,
   muted,
+  pageButton,
   policyLink,
   sandboxLink,
   searchBox,
@@ -33,8 +36,10 @@ export function sandboxesView({ key, isCluster, query, signal: lifetime }) {
   let trail = history.state?.trail ?? [];
 
   const search = searchBox("Search sandboxes", "Name, or label=value", query.get("search"), () => go(state, []));
-  const states = html("div", { class: "filters", role: "group", "aria-label": "State" });
+  const states = html("div", { class: "filters states", role: "group", "aria-label": "State" });
   const [errors, list, pager] = [html("div"), loading(), html("div", { class: "pager" })];
+  /** @type {ReturnType<typeof steadyRows<Sandbox>>} */
+  const rows = steadyRows(list);
 
   const refresh = repeat(lifetime, OFTEN_MS, errors, async (signal) => {
     const text = search.value.trim();
@@ -46,7 +51,8 @@ export function sandboxesView({ key, isCluster, query, signal: lifetime }) {
     const all = Object.values(counts).reduce((sum, number) => sum + number, 0);
     const each = Object.keys(SETTLED_STATES).map((name) => filterButton(name, counts[name] ?? 0));
     update(states, filterButton("", all), ...each);
-    update(list, items.length ? sandboxTable(key, isCluster, items, refresh) : nothingFound(all, trail.length));
+    const shown = rows.arrange(items);
+    update(list, shown.length ? sandboxTable(key, isCluster, shown, refresh) : nothingFound(all, trail.length));
     showPager(items, hasNext, text ? null : state ? (counts[state] ?? 0) : all);
   });
 
@@ -57,6 +63,7 @@ export function sandboxesView({ key, isCluster, query, signal: lifetime }) {
   function go(newState, newTrail) {
     [state, trail] = [newState, newTrail];
     history.replaceState({ trail }, "", withQuery("#/sandboxes", { search: search.value, state }));
+    rows.release();
     return refresh();
   }
 
@@ -81,8 +88,8 @@ export function sandboxesView({ key, isCluster, query, signal: lifetime }) {
     update(
       pager,
       muted(range, range && total !== null && ` of ${count(total)}`),
-      pageButton("Previous", trail.length ? trail.slice(0, -1) : null),
-      pageButton("Next", hasNext ? [...trail, items[items.length - 1].name] : null),
+      turnButton("Previous", trail.length ? trail.slice(0, -1) : null),
+      turnButton("Next", hasNext ? [...trail, items[items.length - 1].name] : null),
     );
   }
 
@@ -90,9 +97,9 @@ export function sandboxesView({ key, isCluster, query, signal: lifetime }) {
    * @param {string} label
    * @param {string[] | null} newTrail
    */
-  function pageButton(label, newTrail) {
-    const turn = () => newTrail && go(state, newTrail).then(() => search.scrollIntoView({ block: "nearest" }));
-    return button({ "aria-disabled": String(!newTrail) }, turn, label);
+  function turnButton(label, newTrail) {
+    const toTop = () => search.scrollIntoView({ block: "nearest" });
+    return pageButton(label, newTrail && (() => go(state, newTrail).then(toTop)));
   }
 
   return [
@@ -105,7 +112,7 @@ export function sandboxesView({ key, isCluster, query, signal: lifetime }) {
 /**
  * @param {Key} key
  * @param {boolean} isCluster
- * @param {Sandbox[]} sandboxes
+ * @param {(Sandbox & {isGone?: boolean})[]} sandboxes
  * @param {() => Promise<void>} refresh
  */
 function sandboxTable(key, isCluster, sandboxes, refresh) {
@@ -125,15 +132,16 @@ function sandboxTable(key, isCluster, sandboxes, refresh) {
     ],
     sandboxes.map((sandbox) => ({
       key: sandbox.id,
+      isGone: sandbox.isGone,
       cells: [
         [sandboxLink(sandbox.name), firstLabels(Object.entries(sandbox.labels))],
-        stateBadges(sandbox),
-        reasonForState(sandbox),
+        !sandbox.isGone && stateBadges(sandbox),
+        sandbox.isGone ? "No longer in this list" : reasonForState(sandbox),
         ...(isCluster ? [sandbox.host ?? muted("none")] : []),
         sandbox.policy ? policyLink(sandbox.policy) : muted("none"),
         count(sandbox.wakes),
         [bytes(sandbox.bytes_in), muted(" / "), bytes(sandbox.bytes_out)],
-        stateButton(key, sandbox, refresh),
+        !sandbox.isGone && stateButton(key, sandbox, refresh),
       ],
     })),
   );

@@ -2,9 +2,9 @@
 
 /** @import { Attributes, Child } from "./dom.js" */
 
-import { path } from "./api.js";
+import { path, withQuery } from "./address.js";
 import { html } from "./dom.js";
-import { ago, moment } from "./format.js";
+import { ago, moment, shortId } from "./format.js";
 
 const TOAST_MS = 6000;
 const TYPING_PAUSE_MS = 250;
@@ -47,6 +47,23 @@ export function button(attributes, work, ...content) {
 }
 
 /**
+ * A button that changes something. clicks.js disables it for a moment when it appears, moves or changes its meaning.
+ *
+ * @param {Attributes} attributes
+ * @param {() => unknown} work
+ * @param {string} label
+ */
+export const actionButton = (attributes, work, label) => button({ ...attributes, "data-action": true }, work, label);
+
+/**
+ * @param {string} label
+ * @param {(() => unknown) | null} turn Null if there is no such page.
+ */
+export function pageButton(label, turn) {
+  return button({ "aria-disabled": String(!turn), "data-repeatable": true }, () => turn?.(), label);
+}
+
+/**
  * @param {string} label
  * @param {[value: string, text: string][]} options
  * @param {string} chosen
@@ -54,9 +71,9 @@ export function button(attributes, work, ...content) {
  */
 export function select(label, options, chosen, onChange) {
   const choices = options.map(([value, text]) => Object.assign(html("option", {}, text), { value }));
-  const element = html("select", { "aria-label": label }, ...choices);
+  const element = html("select", { "aria-label": label, "data-key": label }, ...choices);
   element.value = chosen;
-  element.onchange = () => onChange?.(element.value);
+  element.onchange = ({ target }) => target instanceof HTMLSelectElement && onChange?.(target.value);
   return element;
 }
 
@@ -80,16 +97,15 @@ export function searchBox(label, placeholder, value, onPause) {
 /**
  * @param {string} name
  * @param {[heading: string, classes: string][]} columns
- * @param {{key: string | number, cells: (Child | Child[])[]}[]} rows
+ * @param {{key: string | number, isGone?: boolean, cells: (Child | Child[])[]}[]} rows
  */
 export function table(name, columns, rows) {
   const headings = columns.map(([heading, classes]) => html("th", { scope: "col", class: classes }, heading));
-  const body = rows.map(({ key, cells }) =>
-    html(
-      "tr",
-      { "data-key": key },
-      ...cells.map((cell, index) => html("td", { class: columns[index][1] }, ...[cell].flat())),
-    ),
+  /** @type {(content: Child | Child[], index: number) => Element} */
+  const cell = (content, index) =>
+    html("td", { class: columns[index][1], "data-heading": columns[index][0] }, ...[content].flat());
+  const body = rows.map(({ key, isGone, cells }) =>
+    html("tr", { "data-key": key, class: isGone && "gone" }, ...cells.map(cell)),
   );
   return html(
     "table",
@@ -97,6 +113,17 @@ export function table(name, columns, rows) {
     html("thead", {}, html("tr", {}, ...headings)),
     html("tbody", {}, ...body),
   );
+}
+
+/**
+ * The items of a description list, without those that have no content.
+ *
+ * @param {[term: string, content: Child[]][]} items
+ */
+export function facts(items) {
+  return items
+    .filter(([, content]) => content.length)
+    .map(([term, content]) => html("div", { "data-key": term }, html("dt", {}, term), html("dd", {}, ...content)));
 }
 
 /**
@@ -119,6 +146,9 @@ export const card = (...content) => html("section", { class: "card" }, ...conten
 /** @param {Child[]} content */
 export const muted = (...content) => html("span", { class: "muted" }, ...content);
 
+/** @param {string | null} text From the API, which begins its messages in lower case. */
+export const sentence = (text) => html("p", { class: "sentence" }, text);
+
 /** @param {string} text */
 export const code = (text) => html("code", {}, text);
 
@@ -131,8 +161,17 @@ export const badge = (tone, text) => html("span", { class: `badge ${tone}` }, te
 /** @param {string} time */
 export const age = (time) => html("time", { datetime: time, title: moment(time) }, ago(time));
 
-/** @param {string} name */
-export const sandboxLink = (name) => html("a", { href: path`#/sandboxes/${name}` }, name);
+/**
+ * @param {string} name
+ * @param {string} [id] Keeps the link from leading to a later sandbox of the same name.
+ */
+export const sandboxLink = (name, id) => html("a", { href: withQuery(path`#/sandboxes/${name}`, { id }) }, name);
+
+/** @param {string} id */
+export function egressLink(id) {
+  const href = withQuery("#/egress", { sandbox_id: id });
+  return html("a", { href, class: "id", title: `The egress of the sandbox ${id}` }, shortId(id));
+}
 
 /** @param {string} name */
 export const policyLink = (name) => html("a", { href: path`#/policies/${name}` }, name);
