@@ -46,6 +46,7 @@ scenario("usage is summed by sandbox, by model and by label", async (page) => {
     const sandbox = await createSandbox(name, { policy: "chat", labels: { team } });
     for (const model of models) await complete(sandbox, model);
   }
+  await curl("http://api.example.test/respond", await createSandbox("unlabelled", { policy: "agent" }));
   await call("DELETE", "sandboxes/chat-a");
   const usage = await call("GET", "usage");
   const modelsOf = (...wanted) => usage.filter(({ name }) => wanted.includes(name)).flatMap(({ models }) => models);
