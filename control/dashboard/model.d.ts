@@ -159,7 +159,9 @@ export interface PolicyFile {
 }
 
 export interface DryRun {
+  obstacle?: string;
   denied: Destination[];
+  asked: Destination[];
   complete: boolean;
   unknown: number;
   warnings: string[];

@@ -41,7 +41,7 @@ export function policyHistory(key, chosen, lifetime, onChange) {
     const [before, after] = await Promise.all([fetchKept(number - 1), fetchKept(number)]);
     if (!after) return update(changes, empty("No such revision", "Only the latest revisions are kept."));
     const title = before ? `What revision ${number} changed` : `Revision ${number}, the oldest that is kept`;
-    const offer = () => propose(rollbackProposal(key, current.name, number, onChange));
+    const offer = () => propose(rollbackProposal(current.name, number, onChange));
     const mayRollBack = mayEditPolicies(key) && after.text !== current.text;
     update(
       changes,

@@ -116,6 +116,7 @@ impl Command {
                 let new = NewDryRun { text: document.text, file: Some(document.file), sandbox };
                 let outcome: DryRun = client()?.send(Method::POST, "/v1/policy-dry-runs", &new).await?;
                 warn(&outcome.warnings);
+                warn(outcome.obstacle.as_slice());
                 output.show(&outcome, format_dry_run)?
             }
             Self::Check { file } => check(context, &file).await?,

@@ -75,7 +75,10 @@ scenario("a rollback that would fail is not offered", async (page, t) => {
   await assertRefused("whole", /`gone`/);
   t.after(() => call("PUT", "ceiling", { policy: null }));
   await call("PUT", "ceiling", { policy: "whole" });
-  await assertRefused("part", "This would change the ceiling");
+  await assertRefused("part", "a change of the ceiling");
+  await applyPolicy("inner", `${rulesFor("a")}\nprivate = true`);
+  await applyPolicy("inner", rulesFor("a"));
+  await assertRefused("inner", "addresses that are not public");
 
   await signIn(page, keys.readOnly, "policies/part?revision=1");
   await page.getByText("Revision 1, the oldest").waitFor();

@@ -67,6 +67,9 @@ pub struct NewDryRun {
 pub struct DryRun {
     pub name: Name,
     pub warnings: Vec<String>,
+    /// Why the caller's key could not apply this version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub obstacle: Option<String>,
     /// How many DNS queries, connections and requests were evaluated.
     pub judged: u64,
     /// False if the log has too many entries, so that only the latest were evaluated.

@@ -162,20 +162,11 @@ async fn add_revision(
         if basis.is_some() && basis != Some(tx.revision(&name, None)?.0.revision) {
             return Err(Error::Conflict("the policy has just been changed; try again".into()));
         }
-        let approved = (!Right::Operate.is_held_by(&key))
-            .then(|| tx.policies(Some(&name.tenant)).map(|all| tx.valid_policies(&all)))
-            .transpose()?;
-        let affected = tx.put_policy(&name, &policy.sources().document)?;
-        if let Some(approved) = approved {
-            let policies = tx.valid_policies(&affected);
-            policies.iter().try_for_each(|policy| authorise_private_rules(&key, policy, &approved))?;
-        }
+        let (affected, permission) = put(tx, &key, &name, &policy)?;
+        permission?;
         changes.gateway.extend(messages::policies(tx, &affected)?);
         let governed = match tx.ceiling()? {
-            Some(ceiling) if affected.contains(&ceiling) => {
-                Right::Operate.require(&key, "a change of the ceiling")?;
-                tx.loaded_sandboxes()?
-            }
+            Some(ceiling) if affected.contains(&ceiling) => tx.loaded_sandboxes()?,
             _ => {
                 let rows = affected.iter().map(|name| tx.loaded_sandboxes_under(name));
                 rows.collect::<Result<Vec<_>>>()?.concat()
@@ -185,6 +176,30 @@ async fn add_revision(
         describe(tx, &name)
     });
     applied.await
+}
+
+/// Stores a revision. Returns the policies that it changes, and whether `key` may make that change.
+pub(crate) fn put(
+    tx: &Tx<'_>,
+    key: &ApiKeyRow,
+    name: &ScopedName,
+    policy: &Rules,
+) -> Result<(Vec<ScopedName>, Result<()>)> {
+    if Right::Operate.is_held_by(key) {
+        return Ok((tx.put_policy(name, &policy.sources().document)?, Ok(())));
+    }
+    let approved = tx.valid_policies(&tx.policies(Some(&name.tenant))?);
+    let affected = tx.put_policy(name, &policy.sources().document)?;
+    let permission = match tx.ceiling()? {
+        Some(ceiling) if affected.contains(&ceiling) => {
+            Right::Operate.require(key, "a change of the ceiling")
+        }
+        _ => tx
+            .valid_policies(&affected)
+            .iter()
+            .try_for_each(|policy| authorise_private_rules(key, policy, &approved)),
+    };
+    Ok((affected, permission))
 }
 
 /// Only the operator may add or widen a rule for private addresses. Any other key may reuse such a rule from an

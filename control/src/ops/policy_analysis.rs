@@ -24,6 +24,7 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::log::Filter;
 use crate::log_collector::LogCollector;
+use crate::store::ApiKeyRow;
 
 pub(crate) async fn explain(
     leader: &Leader,
@@ -163,7 +164,7 @@ pub(crate) async fn learn(collector: &LogCollector, name: ScopedName) -> Result<
     Ok(Learned { text })
 }
 
-pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Result<DryRun> {
+pub(crate) async fn dry_run(leader: &Leader, key: ApiKeyRow, tenant: Name, new: NewDryRun) -> Result<DryRun> {
     let Leader { plugins, collector, .. } = leader;
     let NewDryRun { text, file, sandbox } = new;
     let (name, policy) =
@@ -177,7 +178,7 @@ pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Re
     let (policy_name, previews) = (name.clone(), Some(leader.settings().edge.domain.clone()));
     let simulated = plugins.queue.with_store(move |store| {
         store.dry_run(|tx| {
-            let mut affected = tx.put_policy(&policy_name, &policy.sources().document)?;
+            let (mut affected, permission) = policies::put(tx, &key, &policy_name, &policy)?;
             let mut filter = Filter {
                 tenant: Some(tenant),
                 policies: Some(affected.iter().map(|name| name.name.clone()).collect()),
@@ -192,16 +193,17 @@ pub(crate) async fn dry_run(leader: &Leader, tenant: Name, new: NewDryRun) -> Re
                 Ok((name.name, evaluator))
             };
             let evaluators = affected.into_iter().map(evaluator).collect::<Result<HashMap<_, _>>>()?;
-            Ok((filter, evaluators, policies::warnings(tx, &policy_name)?))
+            Ok((filter, evaluators, policies::warnings(tx, &policy_name)?, permission))
         })
     });
-    let (affected_entries, evaluators, warnings) = simulated.await?;
+    let (affected_entries, evaluators, warnings, permission) = simulated.await?;
 
     let outcome = collector.log.read(move |log| {
         let (mut passed, complete) = log.distinct(sandbox_filter.as_ref().unwrap_or(&affected_entries))?;
         let mut outcome = DryRun {
             name: name.name,
             warnings,
+            obstacle: permission.err().map(|error| error.to_string()),
             judged: 0,
             complete,
             unknown: 0,

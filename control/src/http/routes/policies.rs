@@ -98,5 +98,5 @@ pub(crate) async fn learn(call: NamedCall) -> Reply<Learned> {
 #[utoipa::path(post, path = "/v1/policy-dry-runs", tag = "policies", request_body = NewDryRun,
     responses((status = 200, body = DryRun), Error))]
 pub(crate) async fn dry_run(call: Call, Body(new): Body<NewDryRun>) -> Reply<DryRun> {
-    policy_analysis::dry_run(&call.leader, call.tenant, new).await.map(Json)
+    policy_analysis::dry_run(&call.leader, call.key, call.tenant, new).await.map(Json)
 }
