@@ -81,6 +81,26 @@ impl Conditions {
         )
     }
 
+    /// Names the part of a request for which [`Self::always_hold`] is false.
+    pub(super) fn describe_mismatch(&self, call: Call<'_>) -> &'static str {
+        let fails = |part: Self| part.always_hold(call) == Ok(false);
+        if fails(Self { query: self.query.clone(), ..Self::default() }) {
+            "no rule allows this query string"
+        } else if fails(Self { headers: self.headers.clone(), ..Self::default() }) {
+            "no rule allows these headers"
+        } else if fails(Self { json: self.json.clone(), ..Self::default() }) {
+            "no rule allows the values in this JSON body"
+        } else if self.graphql.is_some() {
+            "no rule allows this GraphQL operation"
+        } else if self.github.is_some() {
+            "the GitHub service does not cover this request"
+        } else if call.message.tool().is_some() {
+            "no rule allows this MCP tool"
+        } else {
+            "it is not an MCP message that `mcp_tools` allows"
+        }
+    }
+
     /// For a rule that denies or asks. Ignores case, as some servers do.
     pub(super) fn may_hold(&self, call: Call<'_>) -> Known<bool> {
         let any_matches = |values: &Values, patterns: &[Glob]| {

@@ -270,12 +270,12 @@ impl Candidates<'_> {
         };
         let unfiltered = self.allow.best(|rules| rules.unfiltered);
         match self.allow.for_call(call) {
-            Ok(None)
-                if ask.or(unfiltered).is_none()
-                    && self.allow.conditions(call.method, call.path).next().is_some() =>
-            {
-                let detail = Some("no rule allows this request's query, headers, body, tool or operation");
-                Finding { detail, ..self.decide(None, None) }
+            Ok(None) if ask.or(unfiltered).is_none() => {
+                let nearest = self.allow.conditions(call.method, call.path).next();
+                Finding {
+                    detail: nearest.map(|rule| rule.describe_mismatch(call)),
+                    ..self.decide(None, None)
+                }
             }
             Ok(allow) => self.decide(allow.max(unfiltered), ask),
             Err(_) if ask.is_some() || unfiltered.is_some() => self.decide(unfiltered, ask),

@@ -4,8 +4,8 @@ use serde::Deserialize;
 
 use super::call::Call;
 use super::glob::Glob;
-use crate::request::github::{Endpoint, Owner, Reference, Surface, Target};
-use crate::request::{Gap, Known, Reads};
+use crate::request::github::{Owner, Reference, Target};
+use crate::request::{Endpoint, Gap, Known, Reads, Surface};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]

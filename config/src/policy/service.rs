@@ -11,7 +11,7 @@ use super::glob::Glob;
 use super::inject_table::{Budget, GuestCredentials, InjectTable, Service, one_or_more};
 use super::list::List;
 use super::rule::Rule;
-use crate::request::github::Surface;
+use crate::request::Surface;
 use crate::{EnvName, HostPattern, Invalid, Name, Port, PortRange};
 
 #[derive(Debug, Deserialize)]

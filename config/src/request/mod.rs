@@ -5,6 +5,7 @@
 
 mod details;
 mod gap;
+mod github_endpoint;
 mod graphql;
 mod graphql_http;
 mod json;
@@ -20,6 +21,7 @@ pub mod invariants;
 
 pub use self::details::{Details, Head};
 pub use self::gap::{Gap, Known};
+pub(crate) use self::github_endpoint::{Endpoint, Surface};
 pub use self::graphql::OperationType;
 pub(crate) use self::json::Pointer;
 pub(crate) use self::mcp::McpMessage;

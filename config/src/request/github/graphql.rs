@@ -9,7 +9,7 @@ use crate::request::gap::{Gap, Known, require};
 use crate::request::graphql::{Field, OperationType, Value};
 
 /// The fields with selections that lead from a part of a repository to another part of the same repository.
-const INSIDE: &str = "annotations answer asset assets baseRef baseRefs branchProtectionRule category checkRuns checkSuite \
+const INSIDE: &str = "annotations answer baseRef branchProtectionRule category checkRuns checkSuite \
     checkSuites clientMutationId codeOfConduct comment commentEdge comments commit commits contactLinks context contexts \
     checkRunCountsByState statusContextCountsByState autoMergeRequest compare defaultBranchRef discussion discussionCategories \
     discussions edges entries file files fundingLinks history issue issueComment issueOrPullRequest issueTemplates issueType \
@@ -87,10 +87,9 @@ fn add_mutation(field: &Field, targets: &mut Targets) -> Known<()> {
     field.selections.iter().try_for_each(check_inside)
 }
 
-/// GitHub names every argument that holds a node's id `id`, `ids`, `...Id` or `...Ids`.
 fn add_ids(arguments: &[(String, Value)], targets: &mut Targets) -> Known<()> {
     for (name, value) in arguments.iter().filter(|(name, _)| name != "clientMutationId") {
-        let is_id = name == "id" || name == "ids" || name.ends_with("Id") || name.ends_with("Ids");
+        let is_id = is_among("id ids inReplyTo", name) || name.ends_with("Id") || name.ends_with("Ids");
         let items = if let Value::List(items) = value { items } else { std::slice::from_ref(value) };
         for item in items {
             match item {

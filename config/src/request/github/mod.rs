@@ -1,13 +1,12 @@
-//! Finds out which repositories a request to GitHub touches, and whether it writes: over git, REST and GraphQL.
+//! Finds out which repositories a GraphQL operation or a search touches at GitHub.
 
 mod graphql;
-mod paths;
-mod search;
+
+pub(super) mod search;
 
 use std::collections::BTreeSet;
 
 pub(super) use self::graphql::targets_of_operation;
-pub(crate) use self::paths::{Endpoint, Surface};
 use super::gap::{Known, require};
 
 pub(crate) type Targets = BTreeSet<Target>;
@@ -41,7 +40,7 @@ pub enum Owner {
 }
 
 impl Target {
-    fn repository(owner: &str, name: &str) -> Known<Self> {
+    pub(super) fn repository(owner: &str, name: &str) -> Known<Self> {
         let is_plain = |part: &str| {
             part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
                 && !["", ".", ".."].contains(&part)

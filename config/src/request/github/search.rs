@@ -7,7 +7,7 @@ const UNCONFINED: &str =
     "a search must have a `repo:` qualifier, and no OR, NOT, `org:`, `user:` or `owner:`";
 
 /// GitHub searches the union of the `repo:`, `org:` and `user:` qualifiers.
-pub(super) fn targets(query: &str) -> Known<Targets> {
+pub(crate) fn targets(query: &str) -> Known<Targets> {
     // An escape or a regular expression, as in /a repo:b\/c /, could make a qualifier into plain text.
     let has_expression = query.split([' ', '(', ':']).any(|word| word.starts_with('/'));
     let is_plain = query.matches('"').count().is_multiple_of(2) && !query.contains('\\') && !has_expression;

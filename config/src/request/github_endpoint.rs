@@ -1,11 +1,11 @@
-//! The paths of GitHub's git, REST and download servers.
+//! Finds out which repositories a request to GitHub touches, and whether it writes: over git, REST and GraphQL.
 
-use super::{Reference, Target, Targets, search};
-use crate::request::details::Details;
-use crate::request::gap::{Gap, Known, require};
-use crate::request::graphql::OperationType;
-use crate::request::json::Pointer;
-use crate::request::message::{Message, Reads};
+use super::details::Details;
+use super::gap::{Gap, Known, require};
+use super::github::{Reference, Target, Targets, search};
+use super::graphql::OperationType;
+use super::json::Pointer;
+use super::message::{Message, Reads};
 
 /// The parts of a repository that hold its work. Writing to any other part, such as `transfer`, `forks`, `hooks` or
 /// `keys`, could give its contents away.
