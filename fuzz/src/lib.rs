@@ -11,6 +11,8 @@ extern crate self as porthole_plugin_host;
 mod cookies;
 #[path = "../../edge/src/gateway/injection/credential_fields.rs"]
 mod credentials;
+#[path = "../../edge/src/proxy/decoder.rs"]
+pub(crate) mod decoder;
 #[path = "../../plugins/host/src/encodings.rs"]
 mod encodings;
 #[path = "../../edge/src/gateway/tcp/client_hello.rs"]
@@ -23,6 +25,8 @@ mod opening;
 mod scrub;
 #[path = "../../guest/src/sftp/packet.rs"]
 mod sftp;
+#[path = "../../edge/src/gateway/tokens/usage.rs"]
+mod usage;
 #[path = "../../edge/src/preview/websocket/frames.rs"]
 mod websocket;
 
@@ -50,6 +54,10 @@ pub fn check_scrubbing(bytes: &[u8]) {
     scrub::invariants::check(bytes);
 }
 
+pub fn check_usage(bytes: &[u8]) {
+    usage::invariants::check(bytes);
+}
+
 /// An SFTP open request must re-encode to the same bytes, and its mode must have no file type bits.
 pub fn check_sftp(bytes: &[u8]) -> std::io::Result<()> {
     let mut fields = sftp::Fields(bytes);
@@ -60,6 +68,8 @@ pub fn check_sftp(bytes: &[u8]) -> std::io::Result<()> {
 }
 
 mod proxy {
+    pub(crate) use crate::decoder;
+
     pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
     pub(crate) type Body = http_body_util::combinators::UnsyncBoxBody<bytes::Bytes, BoxError>;
     pub(crate) type Socket = tokio::net::TcpStream;

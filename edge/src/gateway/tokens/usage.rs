@@ -183,6 +183,27 @@ fn without_envelope(keys: &[String]) -> &[String] {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+pub(super) mod invariants {
+    use super::*;
+
+    /// The counts do not depend on where chunks end, and never fall.
+    pub(crate) fn check(bytes: &[u8]) {
+        for is_event_stream in [false, true] {
+            let count = |chunk_bytes: usize| {
+                let mut scanner = UsageScanner::new(is_event_stream);
+                for chunk in bytes.chunks(chunk_bytes) {
+                    let before = scanner.reported().total();
+                    scanner.scan(chunk);
+                    assert!(scanner.reported().total() >= before);
+                }
+                (scanner.reported(), scanner.text_bytes, scanner.has_usage, scanner.model)
+            };
+            assert_eq!(count(1), count(usize::MAX));
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -207,12 +228,11 @@ mod tests {
             r#"[{"modelVersion":"m","usageMetadata":{"promptTokenCount":10}},{"usageMetadata":{"promptTokenCount":10,"candidatesTokenCount":1,"thoughtsTokenCount":1}}]"#,
             "data: {\"modelVersion\":\"m\",\"text\":\"\\ud83d\\ude00 é\",\"usageMetadata\":{\"promptTokenCount\":10,\"totalTokenCount\":12}}\r\n\r\n",
         ] {
-            for chunk_bytes in 1..=body.len() {
-                let mut scanner = UsageScanner::new(body.contains("data:"));
-                body.as_bytes().chunks(chunk_bytes).for_each(|chunk| scanner.scan(chunk));
-                let found = (scanner.reported(), scanner.model.as_deref(), scanner.has_usage);
-                assert_eq!(found, (Tokens { input: 10, output: 2 }, Some("m"), true), "{body}");
-            }
+            invariants::check(body.as_bytes());
+            let mut scanner = UsageScanner::new(body.contains("data:"));
+            scanner.scan(body.as_bytes());
+            let found = (scanner.reported(), scanner.model.as_deref(), scanner.has_usage);
+            assert_eq!(found, (Tokens { input: 10, output: 2 }, Some("m"), true), "{body}");
         }
     }
 }
