@@ -148,6 +148,10 @@ impl ApprovalQueue {
             reported.retain(|id, (entry, count)| {
                 let (state, id) = (entry.state.borrow(), id.clone());
                 match &state.ending {
+                    // This can overtake the answer to the order, so it must say the same.
+                    Some(Ending::ApprovedAnother | Ending::Rejected { .. }) => {
+                        news.push(ApprovalReport::Decided(id))
+                    }
                     Some(ending) => news
                         .push(ApprovalReport::Ended { id, has_expired: matches!(ending, Ending::Expired) }),
                     None if std::mem::replace(count, state.waiters.len()) == *count => {}
