@@ -1,6 +1,5 @@
 //! Guests that a platform runs itself.
 
-use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::process::Command;
 
@@ -185,25 +184,11 @@ fn a_hooks_url_gets_a_signed_post() {
     let platform = TcpListener::bind("127.0.0.1:9000").unwrap();
     let (theirs, _) = create(&world, "--hook http://127.0.0.1:9000/vms --label vm=42");
     let mut pause = world.porthole("sandbox pause theirs").in_background();
-    let mut call = BufReader::new(platform.accept().unwrap().0);
-    let head: Vec<_> = (&mut call).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-    let header =
-        |name: &str| head.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap();
-    let mut body = String::new();
-    (&mut call).take(header("content-length").parse().unwrap()).read_to_string(&mut body).unwrap();
-    call.get_mut().write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
+    let told = WebhookCall::accept(&world, &platform).respond("204 No Content", "");
     assert_eq!(pause.wait(), Some(0));
     drop(platform);
 
-    let told: Value = serde_json::from_str(&body).unwrap();
     assert_eq!([&told["action"], &told["labels"]["vm"], &told["slot"]["tap"]], ["pause", "42", "guest0"]);
-    let sign = "import base64, hmac, sys; print('v1,' + base64.b64encode(hmac.digest(base64.b64decode(sys.argv[1][6:]), sys.stdin.buffer.read(), 'sha256')).decode())";
-    let signed = format!("{}.{}.{body}", header("webhook-id"), header("webhook-timestamp"));
-    let expected = Command::new("/usr/bin/python3")
-        .args(["-c", sign, world.cli("hook-secret").ok().trim()])
-        .feed(signed.as_bytes())
-        .ok();
-    assert_eq!(header("webhook-signature"), expected.trim());
     theirs.preview("3000").get("/").assert_refused(503, "wake_failed");
 }
 

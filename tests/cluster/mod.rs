@@ -1,5 +1,6 @@
 //! Clusters: several machines that share one PostgreSQL store.
 
+mod approvals;
 mod archive;
 mod failures;
 mod membership;
@@ -8,6 +9,7 @@ mod placement;
 mod refresh_tokens;
 mod reports;
 mod routing;
+mod token_budgets;
 
 use porthole_config::sandbox::Driver;
 use porthole_netd::Namespace;

@@ -53,6 +53,8 @@ pub(super) fn start_resolver() -> Resolver {
 pub(crate) struct Internet {
     pub(crate) resolver: Resolver,
     pub(super) outside: Namespace,
+    /// The PEM file with the trusted certificate and its key.
+    identity: String,
     _hosts: Background,
 }
 
@@ -104,7 +106,7 @@ impl Internet {
         // Chromium aborts its requests when an address appears, and the link-local address comes last.
         let link_local = "ip -6 address show dev uplink scope link -tentative";
         eventually("the uplink has settled", || !shell(link_local).ok().is_empty());
-        Self { resolver: start_resolver(), outside, _hosts: hosts }
+        Self { resolver: start_resolver(), outside, identity: trusted, _hosts: hosts }
     }
 
     /// Runs `work` in the mock internet's network namespace.
@@ -122,6 +124,16 @@ impl Internet {
         server
     }
 
+    /// Starts a fixture that serves HTTPS on [`SERVICES`], and takes that address and a PEM file as its arguments.
+    pub(crate) fn serve_https(&self, server: &mut Command) -> Background {
+        self.serve(server.arg(SERVICES.to_string()).arg(&self.identity), 443)
+    }
+
+    /// What the fixture on [`SERVICES`] has been asked for.
+    pub(crate) fn seen_by_service(&self) -> Vec<String> {
+        serde_json::from_value(shell(&format!("curl -sSk https://{SERVICES}/seen")).json()).unwrap()
+    }
+
     /// Every request that the mock internet's HTTP servers have received, as `GET /path`.
     pub(crate) fn requests(&self) -> Vec<String> {
         serde_json::from_value(shell(&format!("curl -sS http://{PUBLIC}/seen")).json()).unwrap()
@@ -132,6 +144,10 @@ pub(crate) fn fixture(script: &str) -> Command {
     let mut python = Command::new("/usr/bin/python3");
     python.env("API_KEY", API_KEY).arg("-B").arg(format!("{FIXTURES}/{script}"));
     python
+}
+
+pub(crate) fn read_fixture(name: &str) -> Vec<u8> {
+    fs::read(format!("{FIXTURES}/{name}")).unwrap()
 }
 
 fn zone(name: &str) -> Vec<RData> {

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use porthole_config::sandbox::Driver;
 use serde_json::Value;
 
-use super::{FIXTURES, Outcome, Preview, Run, World, eventually};
+use super::{FIXTURES, Outcome, Preview, Run, World, eventually, tools};
 
 /// The guest image's folder.
 pub(crate) static IMAGE: LazyLock<String> = LazyLock::new(|| {
@@ -71,6 +71,13 @@ impl World {
     pub(crate) fn agent_with_policy(&self, rules: &str) -> Sandbox<'_> {
         self.apply(rules);
         self.create("agent", Driver::Process, "--policy test", "")
+    }
+
+    /// Like [`Self::agent_with_policy`], with the test tools at /opt/tools.
+    #[track_caller]
+    pub(crate) fn agent_with_tools(&self, rules: &str) -> Sandbox<'_> {
+        self.apply(rules);
+        self.create("agent", Driver::Process, &format!("--policy test --mount {}:/opt/tools:ro", tools()), "")
     }
 
     /// Waits until a temporary sandbox's 3-second lifetime expires. Unlike a sleep, this proves that the host has run

@@ -9,7 +9,9 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Background, Internet, Outcome, Postgres, Run, enter_new_machine, eventually, shell, signal};
+use super::{
+    Background, Internet, Outcome, Postgres, Run, enter_new_machine, eventually, has_fields, shell, signal,
+};
 
 pub(crate) const PORTHOLE: &str = env!("CARGO_BIN_EXE_porthole");
 
@@ -156,9 +158,9 @@ impl World {
     /// Waits for an egress log entry that has all of `fields`.
     #[track_caller]
     pub(crate) fn wait_for_log_entry(&self, fields: Value) {
-        let has_all =
-            |entry: &Value| fields.as_object().unwrap().iter().all(|(name, value)| entry[name] == *value);
-        eventually(&format!("the log has {fields}"), || self.log("").iter().any(has_all));
+        eventually(&format!("the log has {fields}"), || {
+            self.log("").iter().any(|entry| has_fields(entry, &fields))
+        });
     }
 
     pub(crate) fn pid_of(&self, role: &str) -> u32 {

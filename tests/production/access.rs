@@ -2,44 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 
 use porthole_runtime::authority::Authority;
 
 use super::*;
-
-struct ApiKey<'a>(&'a World, String);
-
-impl<'a> ApiKey<'a> {
-    /// Creates an API key. `flags` go to `porthole key create`.
-    fn new(world: &'a World, flags: &str) -> Self {
-        Self(world, world.cli(&format!("key create {flags}")).ok().trim().into())
-    }
-
-    fn porthole(&self, arguments: &str) -> Command {
-        let mut command = self.0.porthole(arguments);
-        command.env("PORTHOLE_URL", "http://127.0.0.1:7070").env("PORTHOLE_API_KEY", &self.1);
-        command
-    }
-
-    fn cli(&self, arguments: &str) -> Outcome {
-        self.porthole(arguments).feed(API_KEY.as_bytes())
-    }
-
-    fn apply(&self, name: &str, rules: &str) -> Outcome {
-        self.0.write("theirs.toml", &format!("name = '{name}'\n{rules}"));
-        self.cli("policy apply theirs.toml")
-    }
-
-    fn call(&self, method: &str, path: &str) -> Reply {
-        self.send(method, path, "")
-    }
-
-    fn send(&self, method: &str, path: &str, body: &str) -> Reply {
-        let curl = self.0.curl(&format!("http://127.0.0.1:7070{path}")).flags(&format!("-X {method}"));
-        curl.header(&format!("Authorization: Bearer {}", self.1)).data(body).send()
-    }
-}
 
 #[test]
 fn each_route_admits_exactly_the_expected_key_roles() {
@@ -59,6 +25,7 @@ fn each_route_admits_exactly_the_expected_key_roles() {
                 _ if starts(&["/keys", "/audit"]) => "t",
                 "GET" if starts(&["/metrics", "/stats", "/certificates", "/signing-keys", "/hosts"]) => "rsp",
                 _ if IN_GUEST.iter().any(|part| path.contains(part)) => "st",
+                _ if path.ends_with("/body") => "pt",
                 _ if method == "GET" || path.ends_with("/explain") => "rspt",
                 _ if starts(&["/ca", "/ceiling", "/signing-keys", "/hosts"]) => "",
                 _ if starts(&["/sandboxes", "/snapshots", "/image"]) => "st",

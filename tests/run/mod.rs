@@ -1,6 +1,7 @@
 //! `porthole run`, on a machine where nothing has been set up.
 
 mod agents;
+mod asking;
 mod folder;
 mod installation;
 mod permissions;

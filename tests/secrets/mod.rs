@@ -27,8 +27,7 @@ fn agent(world: &World) -> Sandbox<'_> {
 /// Creates the sandbox `agent`, with `injections`, access to `*.example.test`, and the test tools at /opt/tools.
 fn with_tools<'a>(world: &'a World, injections: &str) -> Sandbox<'a> {
     world.set_secret("example", API_KEY);
-    world.apply(&format!("{ALLOW}{injections}"));
-    world.create("agent", Driver::Process, &format!("--policy test --mount {}:/opt/tools:ro", tools()), "")
+    world.agent_with_tools(&format!("{ALLOW}{injections}"))
 }
 
 /// Starts `apis.py` with the git repository `repo`. The server accepts JWTs signed with `rsa.pem`.
@@ -50,10 +49,6 @@ fn apis(world: &World) -> Background {
 /// The grants and tokens that `apis.py` has issued, fetched directly rather than through the gateway.
 fn grants() -> serde_json::Value {
     shell(&format!("curl -sSk https://{SERVICES}/grants")).json()
-}
-
-fn read_fixture(name: &str) -> Vec<u8> {
-    std::fs::read(format!("{FIXTURES}/{name}")).unwrap()
 }
 
 /// Asserts that `secret` is not in `output`, the guest's environment or files, either log, or the state folder.
