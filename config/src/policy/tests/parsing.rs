@@ -73,7 +73,7 @@ fn an_error_names_its_line() {
         ("[[allow]]\nhosts = ['a.test']\nprotocol = 'udp'", "2: missing key `ports`"),
         (
             "[[deny]]\nhosts = ['a.test']\nprivate = true",
-            "2: `private` and `inspect` belong in an [[allow]] rule",
+            "2: `private` and `inspect` belong in an [[allow]] or [[ask]] rule",
         ),
         (
             "[[allow]]\nhosts = ['a.test']\nmode = 'audit'",
