@@ -11,7 +11,7 @@ use crate::{Port, SandboxId};
 pub type ApprovalId = SandboxId;
 
 /// A held request as it will be sent, before any plugin adds a key. Credentials are masked. All text is the guest's.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ShownRequest {
     pub path: String,
     pub query: Option<String>,
@@ -47,8 +47,8 @@ pub struct Kind {
     /// The MCP tools and GraphQL operations.
     pub calls: Vec<String>,
     pub may_hide_calls: bool,
-    /// The rule that asks.
-    pub rule: Option<String>,
+    /// A hash of the rule that asks, so that a grant does not answer another rule for the same path.
+    pub rule: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ impl Scope {
                     .map(|details| [details.tools(), details.operations()].concat())
                     .unwrap_or_default(),
                 may_hide_calls: details.is_none_or(|details| details.may_hide_calls()),
-                rule: verdict.rule.as_ref().map(ToString::to_string),
+                rule: verdict.asking_rule,
             },
             Content::Unknown | Content::Opaque | Content::ServerFirst => Kind::default(),
         };

@@ -20,12 +20,19 @@ fn the_query_and_the_headers_must_match_in_every_reading() {
         "-G -d project=acme-web",
         "-H 'X-Org: acme' -G -d project=acme-web -d project=rival",
         "-H 'X-Org: acme' -G -d 'project=acme-web&x=1;project=rival'",
+        "-H 'X-Org: acme' --url-query project=acme-web -d project=rival",
+        "-H 'X-Org: acme' --url-query project=acme-web -F project=rival",
+        "-H 'X-Org: acme' --url-query project=acme-web -d $(seq -s '&' 3000)",
         "-H 'X-Org: acme' -H 'X-Org: rival' -G -d project=acme-web",
         "-H 'X-Org: acme' -H 'X_Org: rival' -G -d project=acme-web",
         "-H 'X-Org: acme' -H 'Connection: x-org' --http1.1 -G -d project=acme-web",
     ];
     assert_each_refused(&agent, URL, &calls.map(|call| (call, "")));
     assert_eq!(world.internet.requests().len(), 1);
+
+    let handshake =
+        "--http1.1 -H 'X-Org: acme' -H 'Connection: upgrade' -H 'Upgrade: websocket' -G -d project=acme-web";
+    assert_contains(&agent.curl(&format!("{handshake} {URL}")).ok(), " 200");
 }
 
 #[test]

@@ -147,19 +147,15 @@ impl Policy {
                 let rules = fetch_policy.iter().flat_map(|policy| policy.private_rules(local_addresses));
                 rules.map(move |(_, rule)| (location, format!("{rule} {setup:?}")))
             });
-        allowing
-            .map(|(location, effect, rule)| (location, format!("{effect:?} {rule:?}")))
-            .chain(fetching)
-            .collect()
+        allowing.map(|(location, effect, rule)| (location, identity(*effect, rule))).chain(fetching).collect()
     }
 
     /// Whether this policy keeps all that restricts the allow rules of `other`: the mode, and every deny and ask rule.
     pub fn is_as_strict_as(&self, other: &Self) -> bool {
         let restrictions = |policy: &Self| -> HashSet<_> {
-            // Rules are compared by their derived `Debug` text, which has every field.
             let texts = policy.rules.iter().filter_map(|(_, effect, rule)| match effect {
                 Effect::Allow => None,
-                Effect::Ask | Effect::Deny => Some(format!("{effect:?} {rule:?}")),
+                Effect::Ask | Effect::Deny => Some(identity(*effect, rule)),
             });
             texts.collect()
         };
@@ -170,9 +166,7 @@ impl Policy {
     pub fn has_rules(&self, text: &str) -> bool {
         let document = Document { file: String::new(), text: format!("name = 'added'\n{text}") };
         let texts = |policy: &Self| {
-            HashSet::<String>::from_iter(
-                policy.rules.iter().map(|(_, effect, rule)| format!("{effect:?} {rule:?}")),
-            )
+            HashSet::<String>::from_iter(policy.rules.iter().map(|(_, effect, rule)| identity(*effect, rule)))
         };
         Self::compile(&document, |_| None).is_ok_and(|added| {
             !added.rules.is_empty() && added.injections.is_empty() && texts(&added).is_subset(&texts(self))
@@ -226,6 +220,11 @@ impl Policy {
     }
 }
 
+/// A text that changes whenever the rule does, but not when it moves in its file. `Debug` prints every field.
+pub(super) fn identity(effect: Effect, rule: &Rule) -> String {
+    format!("{effect:?} {rule:?}")
+}
+
 /// Runs a plugin on requests to some hosts, and grants the plugin secrets. An injection allows no traffic by
 /// itself.
 #[derive(Debug)]
@@ -260,6 +259,8 @@ pub struct Injection {
     /// The key under which the gateway stores the budget's count. Only the plugin, secrets, matched requests
     /// and period are part of the key, so that other edits do not refill the budget.
     pub budget_key: String,
+    /// The key under which control stores the count of tokens. Only the secrets and the period are part of it.
+    pub token_budget_key: String,
 }
 
 impl Injection {
@@ -308,13 +309,15 @@ impl Injection {
         let called = if github.is_some() { &hosts } else { &fetch };
         let rule = (!called.is_empty()).then(|| Rule::for_every_port(called.clone(), fetch_private));
         let period = budget.map(|budget| budget.per);
+        let token_budget_key = serde_json::json!([Vec::from_iter(secrets.values()), period]);
         let budget_key = match service {
             // A service's injections share one count.
-            Some(service) => serde_json::json!([format!("{service:?}"), secrets, period]),
+            Some(_) => token_budget_key.clone(),
             None => serde_json::json!([plugin, secrets, &*hosts, &*ports, &*methods, &*paths, period]),
         };
         Ok(Self {
             budget_key: budget_key.to_string(),
+            token_budget_key: token_budget_key.to_string(),
             location: location.clone(),
             hosts: hosts.to_vec(),
             ports: ports.or(PortSet::all),

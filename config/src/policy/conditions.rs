@@ -13,6 +13,9 @@ use super::list::List;
 use crate::Invalid;
 use crate::request::{Gap, Known, McpMessage, OperationType, Pointer, Reads, Values};
 
+/// A value with more comma-separated items than this matches every deny and ask rule.
+const MAX_ITEMS: usize = 1000;
+
 #[derive(Debug, Clone, Default)]
 pub(super) struct Conditions {
     pub(super) query: BTreeMap<String, List<Glob>>,
@@ -49,8 +52,18 @@ impl Conditions {
     }
 
     pub(super) fn check(&self) -> Result<(), Invalid> {
+        let is_field = |field: &Glob| {
+            field.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_*".contains(&byte))
+        };
         if let Some(name) = self.headers.keys().find(|name| name.parse::<http::HeaderName>().is_err()) {
             bail!("{name:?} is not the name of a header");
+        } else if let Some(field) =
+            self.graphql.iter().flat_map(|graphql| graphql.fields.iter()).find(|field| !is_field(field))
+        {
+            bail!(
+                "{:?} is not the name of a GraphQL field: write one name, without its parents",
+                field.as_str()
+            );
         } else if !self.mcp_tools.is_empty() && self.graphql.is_some() {
             bail!("no request is both MCP and GraphQL: put `mcp_tools` and `graphql` in rules of their own");
         }
@@ -76,7 +89,7 @@ impl Conditions {
         let graphql = self.graphql.as_ref().map(|condition| condition.allows(call));
         let github = self.github.as_ref().map(|scope| scope.covers(call));
         all(
-            self.on_values(call, all_match).chain(mcp).chain(graphql).chain(github),
+            self.on_values(call, all_match, all_match).chain(mcp).chain(graphql).chain(github),
             call.details.is_hypothetical.then_some(true),
         )
     }
@@ -104,9 +117,13 @@ impl Conditions {
     /// For a rule that denies or asks. Ignores case, as some servers do.
     pub(super) fn may_hold(&self, call: Call<'_>) -> Known<bool> {
         let any_matches = |values: &Values, patterns: &[Glob]| {
-            let mut texts =
-                values.texts.iter().flat_map(|text| text.split(',').map(str::trim).chain([&**text]));
-            values.has_structure || texts.any(|text| matches_any_case(patterns, text))
+            values.has_structure || values.texts.iter().any(|text| matches_any_case(patterns, text))
+        };
+        // Servers read `a, b` in a header or parameter as two values.
+        let any_item_matches = |values: &Values, patterns: &[Glob]| {
+            let mut items = values.texts.iter().flat_map(|text| text.split(',')).enumerate();
+            any_matches(values, patterns)
+                || items.any(|(index, item)| index >= MAX_ITEMS || matches_any_case(patterns, item.trim()))
         };
         let mcp = (!self.mcp_tools.is_empty()).then(|| {
             call.message.mcp.as_ref().map_err(|gap| *gap)?;
@@ -114,7 +131,7 @@ impl Conditions {
         });
         let graphql = self.graphql.as_ref().map(|condition| condition.restricts(call));
         all(
-            self.on_values(call, any_matches).chain(mcp).chain(graphql),
+            self.on_values(call, any_item_matches, any_matches).chain(mcp).chain(graphql),
             call.details.is_hypothetical.then_some(false),
         )
     }
@@ -123,6 +140,7 @@ impl Conditions {
         &self,
         Call { details, message, .. }: Call<'_>,
         holds: impl Fn(&Values, &[Glob]) -> bool + Copy,
+        holds_in_json: impl Fn(&Values, &[Glob]) -> bool + Copy,
     ) -> impl Iterator<Item = Known<bool>> {
         let query = self.query.iter().map(move |(name, patterns)| {
             Ok(holds(&details.parameters.as_ref().map_err(|gap| *gap)?.values(name), patterns))
@@ -131,8 +149,10 @@ impl Conditions {
             let headers = details.headers.as_ref().map_err(|gap| *gap)?;
             Ok(holds(&Values::of_header(headers, &name.to_ascii_lowercase()), patterns))
         });
-        let json =
-            self.json.iter().map(move |(pointer, patterns)| Ok(holds(message.field(pointer)?, patterns)));
+        let json = self
+            .json
+            .iter()
+            .map(move |(pointer, patterns)| Ok(holds_in_json(message.field(pointer)?, patterns)));
         query.chain(headers).chain(json)
     }
 

@@ -36,6 +36,17 @@ struct Finding {
     max_scope: AddressScope,
 }
 
+/// Of a request's findings, the most severe one is reported.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Severity {
+    Allowed,
+    AskedForHost,
+    AskedForRequest,
+    Unmatched,
+    Refused,
+    DeniedByRule,
+}
+
 /// The rules for an attempt's destination and port.
 struct Candidates<'a> {
     allow: MatchingRules<'a>,
@@ -60,7 +71,7 @@ impl RuleTables {
             (self.allow.opening(attempt, is_preview), self.ask.opening(attempt, is_preview));
         let allow = MatchingRules::of(&allowing, transport, port);
         let best = allow.best_of_all().max(MatchingRules::of(&asking, transport, port).best_of_all());
-        let (ask, deny) = (self.ask.matching(attempt), self.deny.matching(attempt));
+        let (ask, deny) = (self.ask_overrides.matching(attempt), self.deny.matching(attempt));
         let asks_by_default = mode == Mode::Ask && transport == Transport::Tcp;
         let candidates = Candidates { allow, ask, deny, best, asks_by_default };
 
@@ -133,11 +144,19 @@ impl RuleTables {
         };
         let closed = |transport| ports_of(denying.clone(), transport);
         let [allowing, asking] = [&self.allow, &self.ask].map(|table| table.opening_name(name, is_preview));
-        let open = |buckets: &[&Bucket]| {
+        let open = |buckets: &[&Bucket], held: &PortSet| {
             on_first_port(buckets, &|transport| {
-                ports_of(buckets.to_vec(), transport).difference(&closed(transport))
+                let ports = ports_of(buckets.to_vec(), transport).difference(&closed(transport));
+                if transport == Transport::Tcp { ports.difference(held) } else { ports }
             })
         };
+        // Ask beats allow, so an allow rule does not release the query if all its traffic would be held.
+        let held = self
+            .ask_overrides
+            .hosts
+            .matching(name)
+            .into_iter()
+            .fold(PortSet::default(), |all, bucket| all.union(&bucket.unfiltered_ports));
         let opening = [&allowing[..], &asking].concat();
         let denied = || {
             let tried = |transport| {
@@ -146,19 +165,20 @@ impl RuleTables {
             on_first_port(&denying, &|transport| tried(transport).intersection(&closed(transport)))
         };
         let is_closed = || closed(Transport::Tcp) == PortSet::all();
-        let (denial, rule) = match (open(&allowing), open(&asking)) {
-            (Some(rule), _) => (None, Some(rule)),
-            (None, Some(rule)) => (Some(Cause::Ask), Some(rule)),
-            (None, None) if mode == Mode::Ask && !is_preview && !is_closed() => (Some(Cause::Ask), None),
-            (None, None) => match denied() {
-                Some(rule) => (Some(Cause::DenyRule), Some(rule)),
-                None => (Some(if is_preview { Cause::Porthole } else { Cause::Host }), None),
-            },
-        };
+        let (denial, rule) =
+            match (open(&allowing, &held), open(&[&asking[..], &allowing].concat(), &PortSet::default())) {
+                (Some(rule), _) => (None, Some(rule)),
+                (None, Some(rule)) => (Some(Cause::Ask), Some(rule)),
+                (None, None) if mode == Mode::Ask && !is_preview && !is_closed() => (Some(Cause::Ask), None),
+                (None, None) => match denied() {
+                    Some(rule) => (Some(Cause::DenyRule), Some(rule)),
+                    None => (Some(if is_preview { Cause::Porthole } else { Cause::Host }), None),
+                },
+            };
         Decision { denial, detail: None, rule, inspection: Inspection::Off }
     }
 
-    /// The rules that allow a name, or ask about it.
+    /// The buckets of the rules that allow a name, or ask about it.
     pub(super) fn opening_name(&self, name: &HostName, is_preview: bool) -> Vec<&Bucket> {
         [&self.allow, &self.ask].into_iter().flat_map(|table| table.opening_name(name, is_preview)).collect()
     }
@@ -192,14 +212,14 @@ impl Finding {
         matches!(self.denial, None | Some(Cause::Ask))
     }
 
-    fn severity(&self) -> u8 {
+    fn severity(&self) -> Severity {
         match self.denial {
-            None => 0,
-            Some(Cause::Ask) if self.rule.is_none_or(|rule| !rule.is_filtered) => 1,
-            Some(Cause::Ask) => 2,
-            Some(Cause::Request) => 3,
-            Some(Cause::DenyRule) => 5,
-            Some(_) => 4,
+            None => Severity::Allowed,
+            Some(Cause::Ask) if self.rule.is_none_or(|rule| !rule.is_filtered) => Severity::AskedForHost,
+            Some(Cause::Ask) => Severity::AskedForRequest,
+            Some(Cause::Request) => Severity::Unmatched,
+            Some(Cause::DenyRule) => Severity::DeniedByRule,
+            Some(_) => Severity::Refused,
         }
     }
 
@@ -289,7 +309,10 @@ impl Candidates<'_> {
         match (ask, allow) {
             (Some(_), _) => Finding { denial: Some(Cause::Ask), detail: None, rule: ask, max_scope },
             (None, Some(_)) => Finding { denial: None, detail: None, rule: allow, max_scope },
-            (None, None) => self.denial(if self.asks_by_default { Cause::Ask } else { Cause::Request }, None),
+            (None, None) if self.asks_by_default => {
+                Finding { denial: Some(Cause::Ask), detail: None, rule: None, max_scope }
+            }
+            (None, None) => self.denial(Cause::Request, None),
         }
     }
 

@@ -1,9 +1,11 @@
 //! The policy evaluator for one sandbox. It combines the sandbox's policy, that policy's mode, quarantine and
 //! the operator's ceiling into a verdict.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::compiled::identity;
 use super::decision::{Decision, Decisions};
 use super::limits::Limits;
 use super::verdict::Inspection;
@@ -207,6 +209,7 @@ impl Evaluator {
                 detail: None,
                 by_ceiling: false,
                 is_singled_out: false,
+                asking_rule: None,
             };
         };
         let own = verdict(policy, policy.mode, approved_by.is_some(), decide(policy, policy.mode));
@@ -257,5 +260,9 @@ fn verdict(
         detail: decision.detail,
         by_ceiling: false,
         is_singled_out: outcome == Outcome::Asked && decision.rule.is_some_and(|rule| rule.is_filtered),
+        asking_rule: decision.rule.filter(|_| outcome == Outcome::Asked).map(|rule| {
+            let (_, effect, rule) = &policy.rules[rule.position()];
+            BuildHasherDefault::<DefaultHasher>::default().hash_one(identity(*effect, rule)) as u32
+        }),
     }
 }

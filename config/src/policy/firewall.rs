@@ -70,7 +70,7 @@ impl Evaluator {
             true => in_all(&|tables| {
                 ports_of(tables.allow.hosts.values().chain(tables.ask.hosts.values()), transport)
             }),
-            false => in_all(&|RuleTables { allow, ask, deny, has_conditions: _ }| {
+            false => in_all(&|RuleTables { allow, ask, deny, ask_overrides: _, has_conditions: _ }| {
                 let [allowed, asked, denied] = [allow, ask, deny]
                     .map(|table| ports_of(table.networks.matching(address.into()), transport));
                 allowed.union(&asked).difference(&denied)
@@ -80,7 +80,9 @@ impl Evaluator {
         // All addresses between two consecutive boundaries match the same rules.
         let networks = layers
             .iter()
-            .flat_map(|RuleTables { allow, ask, deny, has_conditions: _ }| [allow, ask, deny])
+            .flat_map(|RuleTables { allow, ask, deny, ask_overrides: _, has_conditions: _ }| {
+                [allow, ask, deny]
+            })
             .flat_map(|table| table.networks.networks());
         let boundaries: BTreeSet<u32> = networks
             .filter_map(|network| if let IpNet::V4(network) = network { Some(network) } else { None })

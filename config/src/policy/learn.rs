@@ -61,20 +61,36 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
 
     let (partly_omitted, fully_omitted): (Vec<_>, Vec<_>) =
         omitted.into_iter().partition(|(host, _)| attempted.contains_key(&(host.clone(), Transport::Tcp)));
+    let rejected = events.iter().filter(|event| event.cause == Some(Cause::Rejected));
+    let rejected = BTreeSet::from_iter(rejected.map(|event| &event.host));
     let (mut shared, mut confined) = (BTreeMap::<(bool, RuleText), Vec<Host>>::new(), Vec::new());
-    for ((host, transport), (mut ports, is_private, events)) in attempted {
+    for ((host, transport), (ports, is_private, events)) in attempted {
         let is_address = host.name().is_none();
-        if !is_address && transport == Transport::Tcp && ports.difference(&PortSet::web()).is_empty() {
-            ports = PortSet::default();
+        let rule_for = |ports: PortSet| {
+            let is_default =
+                !is_address && transport == Transport::Tcp && ports.difference(&PortSet::web()).is_empty();
+            let ports = if is_default { PortSet::default() } else { ports };
+            RuleText { is_private: is_private && !is_address, transport, ports, ..RuleText::default() }
+        };
+        // A rule for the whole host would allow every tool, or the request that a person has rejected.
+        let with_calls = events.iter().filter(|event| {
+            !is_address
+                && (event.is_mcp
+                    || !event.graphql.is_empty()
+                    || event.method.is_some() && rejected.contains(&event.host))
+        });
+        let call_ports = PortSet::from_iter(with_calls.filter_map(|event| Some(event.port?.into())));
+        if call_ports.is_empty() {
+            shared.entry((is_address, rule_for(ports))).or_default().push(host);
+            continue;
         }
-        let rule =
-            RuleText { is_private: is_private && !is_address, transport, ports, ..RuleText::default() };
-        if !is_address && events.iter().any(|event| !event.mcp_tools.is_empty() || !event.graphql.is_empty())
-        {
-            confined.extend(rules_for_calls(&RuleText { hosts: vec![host], ..rule }, &events));
-        } else {
-            shared.entry((is_address, rule)).or_default().push(host);
-        }
+        let (whole, other_ports) =
+            (RuleText { hosts: vec![host], ..rule_for(PortSet::default()) }, ports.difference(&call_ports));
+        let events = Vec::from_iter(
+            events.into_iter().filter(|event| event.port.is_some_and(|port| call_ports.contains(port))),
+        );
+        confined.extend(rules_for_calls(&RuleText { ports: call_ports, ..whole.clone() }, &events));
+        confined.extend((!other_ports.is_empty()).then_some(RuleText { ports: other_ports, ..whole }));
     }
     let mut text = format!("name = \"{name}\"\n");
     let rules = shared.into_iter().map(|((_, rule), hosts)| RuleText { hosts, ..rule });
@@ -91,11 +107,9 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
     text
 }
 
-/// The rules for a host whose tools or operations are in the log. A rule for the whole host would allow them all.
+/// The rules that allow only the requests, tools and operations in `events`.
 fn rules_for_calls(whole: &RuleText, events: &[&Event]) -> Vec<RuleText> {
-    let mcp_paths = BTreeSet::from_iter(
-        events.iter().filter(|event| !event.mcp_tools.is_empty()).map(|event| &event.path),
-    );
+    let mcp_paths = BTreeSet::from_iter(events.iter().filter(|event| event.is_mcp).map(|event| &event.path));
     let graphql_paths =
         BTreeSet::from_iter(events.iter().filter(|event| !event.graphql.is_empty()).map(|event| &event.path));
     let mut rules = BTreeMap::new();

@@ -72,8 +72,9 @@ impl Policy {
                 .find(|usual| *usual != method.as_str() && sorted(usual) == sorted(method.as_str()))?;
             Some(format!("\"{method}\" is not a standard method: did you mean {meant}?"))
         });
-        let inspect = (*inspect == Some(false) && rule.filters_requests())
-            .then(|| "`inspect = false` does nothing here: `methods` and `paths` require inspection".into());
+        let inspect = (*inspect == Some(false) && rule.filters_requests()).then(|| {
+            "`inspect = false` does nothing here: a rule that reads requests requires inspection".into()
+        });
         hosts.chain(cidrs).chain(paths).chain(methods).chain(inspect).collect()
     }
 
@@ -139,7 +140,7 @@ impl Policy {
     }
 
     fn lint_injection(&self, injection: &Injection, host: &HostPattern) -> Option<String> {
-        let RuleTables { allow, ask, deny, has_conditions: _ } = &self.tables;
+        let RuleTables { allow, ask, deny, ask_overrides: _, has_conditions: _ } = &self.tables;
         let allowed = |host: &HostPattern| {
             let [allowed, asked, denied] =
                 [allow, ask, deny].map(|table| ports_of(table.hosts.covering(host), Transport::Tcp));

@@ -38,6 +38,9 @@ pub struct Event {
     /// The MCP tools that the request calls.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mcp_tools: Vec<String>,
+    /// Whether the request is an MCP message, even one that calls no tool.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_mcp: bool,
     /// The request's top-level GraphQL fields, each as in `mutation createIssue`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub graphql: Vec<String>,
@@ -97,7 +100,8 @@ impl Event {
     }
 
     pub fn set_calls(&mut self, details: &Details) {
-        (self.mcp_tools, self.graphql) = (details.tools(), details.operations());
+        (self.mcp_tools, self.is_mcp, self.graphql) =
+            (details.tools(), details.is_mcp(), details.operations());
     }
 
     pub fn set_verdict(&mut self, verdict: &Verdict) {

@@ -27,6 +27,7 @@ mod limits;
 mod lint;
 mod list;
 mod log_event;
+mod other_protocols;
 mod path;
 mod reading;
 mod request_index;
@@ -48,6 +49,7 @@ pub use self::inject_table::{Budget, GuestCredentials, Service};
 pub use self::learn::learn;
 pub use self::limits::EffectiveLimits;
 pub use self::log_event::{Event, Protocol};
+pub use self::rule_text::with_rules;
 pub use self::suggest::Breadth;
 pub use self::verdict::{Cause, Outcome, SourceLocation, Verdict};
 

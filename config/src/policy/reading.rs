@@ -57,7 +57,7 @@ impl Evaluator {
         let layers = self.policy.iter().chain(&self.ceiling).map(|policy| &policy.tables);
         let tables = layers
             .filter(|tables| tables.has_conditions)
-            .flat_map(|tables| [&tables.allow, &tables.ask, &tables.deny]);
+            .flat_map(|tables| [&tables.allow, &tables.ask_overrides, &tables.deny]);
         for rules in tables
             .map(|table| table.matching(attempt))
             .filter(|rules| rules.best(|rules| rules.filtered).is_some())

@@ -11,6 +11,7 @@ use super::attempt::Transport::{self, Tcp, Udp};
 use super::conditions::{Conditions, GraphqlCondition};
 use super::glob::Glob;
 use super::list::List;
+use super::other_protocols;
 use super::path::PathPattern;
 use crate::address::Network;
 use crate::request::Pointer;
@@ -184,6 +185,18 @@ impl Rule {
             Effect::Allow | Effect::Ask => PortSet::web,
             Effect::Deny => PortSet::all,
         })
+    }
+
+    /// The ports of its hosts on which an ask rule overrides allow rules. A rule that reads requests lets only HTTP
+    /// pass, so by default it spares the ports of other protocols.
+    pub(super) fn overridden_ports(&self) -> PortSet {
+        let spared =
+            other_protocols::ports().filter(|_| self.filters_requests()).map(|(_, port)| port.into());
+        if self.ports.is_empty() {
+            PortSet::all().difference(&spared.collect())
+        } else {
+            self.ports_of_cidrs()
+        }
     }
 
     pub(super) fn ports_of_cidrs(&self) -> PortSet {

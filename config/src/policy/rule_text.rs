@@ -1,9 +1,11 @@
 //! Writes `[[allow]]` tables for traffic that a guest has attempted.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use serde::de::IgnoredAny;
 use smart_default::SmartDefault;
+use toml::Spanned;
 
 use super::{Event, Transport};
 use crate::request::OperationType;
@@ -92,4 +94,20 @@ fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
     let items = Vec::from_iter(items.into_iter().map(|item| format!("\"{item}\"")));
     let line = Some(items.join(", ")).filter(|line| line.len() < LINE_WIDTH);
     format!("[{}]", line.unwrap_or_else(|| format!("\n    {},\n", items.join(",\n    "))))
+}
+
+/// A policy's text with more rules, which are `[[...]]` tables.
+pub fn with_rules(policy: &str, rules: &str) -> String {
+    in_inline_list(policy, rules).unwrap_or_else(|| format!("{}\n\n{}\n", policy.trim_end(), rules.trim()))
+}
+
+/// TOML forbids `[[allow]]` after `allow = [...]`, so there the rules go into that list.
+fn in_inline_list(policy: &str, rules: &str) -> Option<String> {
+    let added: toml::Table = rules.parse().ok().filter(|added: &toml::Table| added.len() == 1)?;
+    let (key, tables) = added.into_iter().next()?;
+    let existing: BTreeMap<String, Spanned<IgnoredAny>> = toml::from_str(policy).ok()?;
+    let start = existing.get(&key)?.span().start;
+    let items = policy[start..].strip_prefix('[').filter(|items| !items.starts_with('['))?;
+    let tables = String::from_iter(tables.as_array()?.iter().map(|table| format!("{table}, ")));
+    Some(format!("{}[{tables}{items}", &policy[..start]))
 }

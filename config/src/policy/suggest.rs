@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::learn::learn;
-use super::rule_text::RuleText;
+use super::rule_text::{RuleText, with_rules};
 use super::{Attempt, Cause, Content, Evaluator, Event, Outcome, Policy, Protocol, Verdict};
 use crate::{Host, Name, PortSet};
 
@@ -59,7 +59,7 @@ impl Evaluator {
         }
         let rule = self.narrowest_rule(host, event, breadth, must_splice)?;
         let mut sources = policy.sources().clone();
-        sources.document.text = format!("{}\n\n{rule}", sources.document.text.trim_end());
+        sources.document.text = with_rules(&sources.document.text, &rule);
         let extended = Policy::from_sources(&sources)
             .map_err(|error| format!("the policy cannot take another rule: {error}"))?;
         let extended = Self { policy: Some(Arc::new(extended)), ..self.clone() };
@@ -92,9 +92,9 @@ impl Evaluator {
     /// Whether the verdict on a logged request could depend on parts that the log lacks.
     pub fn reads_more_than_logged(&self, event: &Event) -> bool {
         let Some(mut attempt) = event.attempt() else { return false };
-        let hopeful = self.evaluate(&attempt).outcome;
+        let optimistic = self.evaluate(&attempt).outcome;
         attempt.details.iter_mut().for_each(|details| Arc::make_mut(details).is_hypothetical = false);
-        self.evaluate(&attempt).outcome != hopeful
+        self.evaluate(&attempt).outcome != optimistic
     }
 
     fn narrowest_rule(
@@ -114,15 +114,15 @@ impl Evaluator {
                 .map(|start| learned[start..].into())
                 .ok_or("its name is not public".into());
         };
-        let existing = self
-            .policy
-            .iter()
-            .zip(host.name())
-            .flat_map(|(policy, name)| policy.tables.opening_name(name, false));
-        let is_private = Vec::from_iter(existing).iter().any(|bucket| bucket.is_private);
-        if !is_private && attempt.peer().is_some_and(|peer| !crate::address::is_public(peer.address)) {
+        let is_private = attempt.peer().map(|peer| !crate::address::is_public(peer.address));
+        let says_private = self.policy.iter().zip(host.name()).any(|(policy, name)| {
+            // Without an address, only a rule for exactly this name shows that the name is private.
+            policy.tables.opening_name(name, is_private.is_none()).iter().any(|bucket| bucket.is_private)
+        });
+        if is_private == Some(true) && !says_private {
             return Err("its address is not public, so write the rule for it by hand".into());
         }
+        let is_private = is_private.unwrap_or(says_private);
         let mut rule = RuleText {
             hosts: vec![host],
             transport: attempt.transport,
@@ -133,6 +133,12 @@ impl Evaluator {
         };
         let is_request = matches!(attempt.content, Content::Request(_)) && attempt.host.name().is_some();
         if is_request && breadth == Breadth::Request {
+            let is_rpc = event.is_mcp
+                || event.method.as_deref() == Some("POST")
+                    && event.path.as_deref().is_some_and(is_usual_rpc_path);
+            if is_rpc && event.mcp_tools.is_empty() && event.graphql.is_empty() {
+                return Err("a rule for its path would allow every tool or operation there, so add one for a request that names some".into());
+            }
             rule.confine_to(event)
                 .ok_or("its path, tools or fields are unusual, so write the rule for it by hand")?;
         } else if self.filters_requests(&attempt) {
@@ -148,4 +154,8 @@ impl Evaluator {
             policy.tables.allow.matching(attempt).best(|rules| rules.filtered).is_some()
         })
     }
+}
+
+fn is_usual_rpc_path(path: &str) -> bool {
+    ["/mcp", "/graphql"].iter().any(|ending| path.trim_end_matches('/').ends_with(ending))
 }

@@ -35,7 +35,10 @@ impl RuleMatch {
 #[derive(Debug, Default)]
 pub(super) struct RuleTables {
     pub(super) allow: Table,
+    /// Where ask rules let traffic pass after an approval, even if no rule allows it.
     pub(super) ask: Table,
+    /// The ask rules again, on all the ports where they override an allow rule.
+    pub(super) ask_overrides: Table,
     pub(super) deny: Table,
     /// Whether any rule has conditions.
     pub(super) has_conditions: bool,
@@ -55,6 +58,8 @@ pub(super) struct Bucket {
     /// For each transport, the ports that these rules open or close. A deny rule that filters requests closes
     /// no port.
     ports: [PortSet; 2],
+    /// The TCP ports for which some rule matches all traffic.
+    pub(super) unfiltered_ports: PortSet,
     /// Whether any of the rules says `private = true`.
     pub(super) is_private: bool,
 }
@@ -86,30 +91,43 @@ struct ConditionalRule {
 impl RuleTables {
     /// `position` is the rule's index in the policy's list of rules.
     pub(super) fn add(&mut self, position: usize, rule: &Rule, effect: Effect) {
+        self.has_conditions |= !rule.conditions.is_empty();
+        let ports = rule.ports_of_hosts(effect);
+        match effect {
+            Effect::Allow => self.allow.add(position, rule, effect, &ports),
+            Effect::Deny => self.deny.add(position, rule, effect, &ports),
+            Effect::Ask => {
+                self.ask.add(position, rule, effect, &ports);
+                self.ask_overrides.add(position, rule, effect, &rule.overridden_ports());
+            }
+        }
+    }
+}
+
+impl Table {
+    fn add(&mut self, position: usize, rule: &Rule, effect: Effect, ports_of_hosts: &PortSet) {
         // Ports and protocol are indexed by `Bucket::add`, and the rest by `PortRules::add`.
         let Rule {
             hosts,
             cidrs,
             private,
-            conditions,
+            conditions: _,
             ports: _,
             protocol: _,
             methods: _,
             paths: _,
             inspect: _,
         } = rule;
-        self.has_conditions |= !conditions.is_empty();
-        let (table, scope_limit) = match effect {
-            Effect::Allow => (&mut self.allow, AddressScope::Porthole),
-            Effect::Ask => (&mut self.ask, AddressScope::Porthole),
-            Effect::Deny => (&mut self.deny, AddressScope::Public),
+        let scope_limit = match effect {
+            Effect::Allow | Effect::Ask => AddressScope::Porthole,
+            Effect::Deny => AddressScope::Public,
         };
         let found = |scope: AddressScope| RuleMatch {
             max_scope: scope.min(scope_limit),
             position: Reverse(position),
             is_filtered: rule.filters_requests(),
         };
-        let (ports_of_hosts, ports_of_cidrs) = (rule.ports_of_hosts(effect), rule.ports_of_cidrs());
+        let ports_of_cidrs = rule.ports_of_cidrs();
         for pattern in hosts.iter() {
             let scope = match (private, pattern) {
                 (false, _) => AddressScope::Public,
@@ -117,7 +135,7 @@ impl RuleTables {
                 (true, HostPattern::Any | HostPattern::Below(_)) => AddressScope::Local,
             };
             let splices = rule.skips_inspection(effect, pattern);
-            table.hosts.entry(pattern).add(rule, effect, &ports_of_hosts, found(scope), splices);
+            self.hosts.entry(pattern).add(rule, effect, ports_of_hosts, found(scope), splices);
         }
         for network in cidrs.iter() {
             let scope = match network {
@@ -126,12 +144,10 @@ impl RuleTables {
                 _ if network.is_private() => AddressScope::Private,
                 _ => AddressScope::Public,
             };
-            table.networks.entry(*network).add(rule, effect, &ports_of_cidrs, found(scope), true);
+            self.networks.entry(*network).add(rule, effect, &ports_of_cidrs, found(scope), true);
         }
     }
-}
 
-impl Table {
     /// The rules for an attempt's name, for the name that it claims, and for its address.
     pub(super) fn matching(&self, attempt: &Attempt) -> MatchingRules<'_> {
         let names = attempt.host.name().into_iter().chain(&attempt.claimed);
@@ -152,6 +168,9 @@ impl Bucket {
             for &range in ports.ranges() {
                 let by_port = if range.is_one_port() { &mut self.single } else { &mut self.ranges };
                 by_port.entry((transport, range)).or_default().add(rule, effect, found, splices);
+                if transport == Transport::Tcp && !found.is_filtered {
+                    self.unfiltered_ports.add(range);
+                }
                 if decides_port {
                     self.ports[transport as usize].add(range);
                 }
@@ -241,7 +260,7 @@ impl<'a> MatchingRules<'a> {
     }
 }
 
-/// The ports that the rules in these buckets open (allow rules) or close (deny rules).
+/// The ports that the rules in these buckets open (allow and ask rules) or close (deny rules).
 pub(super) fn ports_of<'a>(buckets: impl IntoIterator<Item = &'a Bucket>, transport: Transport) -> PortSet {
     buckets.into_iter().fold(PortSet::default(), |all, bucket| all.union(&bucket.ports[transport as usize]))
 }

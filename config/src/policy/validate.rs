@@ -2,9 +2,9 @@
 //! stored still loads with these errors, so that an upgrade does not disconnect its sandboxes.
 
 use super::table::{MatchingRules, ports_of};
-use super::{Injection, Policy, Transport};
+use super::{Injection, Policy, Transport, other_protocols};
 use crate::document::Diagnostic;
-use crate::{EnvName, HostPattern, Port, PortSet};
+use crate::{EnvName, HostPattern, PortSet};
 
 /// Environment variables that programs read as settings, or that Porthole sets. A placeholder in such a
 /// variable would break the guest.
@@ -40,27 +40,6 @@ const RESERVED_SUFFIXES: [&str; 9] = [
     "SSL_ROOTS_FILE_PATH",
 ];
 
-/// The registered ports of common protocols other than HTTP.
-const OTHER_PROTOCOLS: [(&str, &[u16]); 17] = [
-    ("AMQP", &[5671, 5672]),
-    ("Cassandra", &[9042]),
-    ("FTP", &[21]),
-    ("git's own protocol", &[9418]),
-    ("IMAP", &[143, 993]),
-    ("Kafka", &[9092]),
-    ("LDAP", &[389, 636]),
-    ("memcached", &[11211]),
-    ("MongoDB", &[27017]),
-    ("MQTT", &[1883, 8883]),
-    ("MySQL", &[3306]),
-    ("Oracle Database", &[1521]),
-    ("PostgreSQL", &[5432]),
-    ("Redis", &[6379]),
-    ("SMTP", &[25, 465, 587]),
-    ("SQL Server", &[1433]),
-    ("SSH", &[22]),
-];
-
 impl Policy {
     /// Reports injections that would break the guest, or could never add their key.
     pub fn errors(&self) -> impl Iterator<Item = Diagnostic> {
@@ -76,15 +55,12 @@ impl Policy {
     /// Reports a port of the injection that is registered for another protocol than HTTP. A port that the
     /// injection does not list singly is reported only if no other covered port could serve HTTP.
     fn port_without_http(&self, injection: &Injection, host: &HostPattern) -> Option<String> {
-        let rules = self.tables.allow.hosts.covering(host);
-        let known = OTHER_PROTOCOLS.iter().flat_map(|(protocol, ports)| {
-            ports.iter().filter_map(move |port| Some((*protocol, Port::new(*port)?)))
-        });
+        let rules = [self.tables.allow.hosts.covering(host), self.tables.ask.hosts.covering(host)].concat();
         let is_declared_http = |port| {
             let matching = MatchingRules::of(&rules, Transport::Tcp, port);
             matching.best(|rules| rules.inspecting.max(rules.filtered)).is_some()
         };
-        let known: Vec<_> = known.filter(|(_, port)| !is_declared_http(*port)).collect();
+        let known: Vec<_> = other_protocols::ports().filter(|(_, port)| !is_declared_http(*port)).collect();
 
         let covered = ports_of(rules.iter().copied(), Transport::Tcp).intersection(&injection.ports);
         let may_speak_http =

@@ -21,6 +21,8 @@ pub struct Verdict {
     pub(super) detail: Option<&'static str>,
     pub(super) by_ceiling: bool,
     pub(super) is_singled_out: bool,
+    /// A hash of the rule that asks.
+    pub(crate) asking_rule: Option<u32>,
 }
 
 /// Whether the gateway terminates TLS and parses each request, and why.

@@ -34,14 +34,16 @@ pub struct Details {
 impl Details {
     /// `body` is decompressed. It is ignored unless [`Reads::needs_body`].
     pub fn read(reads: &Reads, Head { uri, headers }: Head<'_>, body: Known<&[u8]>) -> Self {
-        let query = uri.query().unwrap_or_default();
+        let query = Parameters::new(uri.query().unwrap_or_default());
+        let messages = body.and_then(|body| Message::read_all(reads, &query, headers, body));
         let parameters = match MediaType::of(headers) {
-            _ if !reads.parameters => Ok(Parameters::new(query, &[])),
-            Ok(MediaType::Form) => body.map(|form| Parameters::new(query, form)),
-            kind => kind.map(|_| Parameters::new(query, &[])),
+            _ if reads.needs_form(headers) => body.and_then(|form| query.with_form(form)),
+            _ if !reads.parameters => Ok(query),
+            Ok(MediaType::Multipart) => Err(Gap::Unreadable(
+                "its body is a multipart form, whose fields a server may take for the query's",
+            )),
+            kind => kind.map(|_| query),
         };
-        let messages =
-            body.and_then(|body| Message::read_all(reads, &Parameters::new(query, &[]), headers, body));
         let messages = messages.unwrap_or_else(|gap| vec![Message::missing(gap)]);
         Self { parameters, headers: Ok(headers.clone()), messages, ..Self::not_read() }
     }
@@ -93,6 +95,13 @@ impl Details {
             (Ok(Some(McpMessage::Bodiless) | None) | Err(_), Err(_)) | (Err(_), Ok(None)) => true,
             (Ok(_) | Err(_), _) => false,
         })
+    }
+
+    /// Whether the body is an MCP message, even one that calls no tool.
+    pub(crate) fn is_mcp(&self) -> bool {
+        self.messages
+            .iter()
+            .any(|message| message.mcp.iter().flatten().any(|message| *message != McpMessage::Bodiless))
     }
 
     /// Whether the response could hold a result of `tools/list`. A GET can resume the stream of an earlier request.

@@ -24,3 +24,7 @@ impl Gap {
 pub(crate) fn require(holds: bool, reason: &'static str) -> Known<()> {
     if holds { Ok(()) } else { Err(Gap::Unreadable(reason)) }
 }
+
+pub(crate) fn in_scope(holds: bool, reason: &'static str) -> Known<()> {
+    if holds { Ok(()) } else { Err(Gap::OutOfScope(reason)) }
+}

@@ -1,7 +1,7 @@
 //! Finds out which repositories a request to GitHub touches, and whether it writes: over git, REST and GraphQL.
 
 use super::details::Details;
-use super::gap::{Gap, Known, require};
+use super::gap::{Gap, Known, in_scope};
 use super::github::{Reference, Target, Targets, search};
 use super::graphql::OperationType;
 use super::json::Pointer;
@@ -115,7 +115,7 @@ impl<'a> Endpoint<'a> {
 
     pub(crate) fn targets(&self, details: &Details, message: &Message) -> Known<Targets> {
         const NO_REPOSITORY: Gap =
-            Gap::Unreadable("the service is confined to `repositories`, and this names none");
+            Gap::OutOfScope("the service is confined to `repositories`, and this names none");
         let path = match self.kind {
             Kind::Git { owner, name, .. } => return Ok([Target::repository(owner, name)?].into()),
             Kind::Graphql => return message.operation()?.ok_or(NO_REPOSITORY)?.github_targets.clone(),
@@ -137,9 +137,9 @@ impl<'a> Endpoint<'a> {
             }
             _ => return Err(NO_REPOSITORY),
         };
-        let is_work = WRITABLE.iter().any(|part| rest.starts_with(&Vec::from_iter(part.split('/'))));
-        require(
-            self.is_get || is_work,
+        let is_writable = WRITABLE.iter().any(|part| rest.starts_with(&Vec::from_iter(part.split('/'))));
+        in_scope(
+            self.is_get || is_writable,
             "the service is confined to `repositories`, whose settings it cannot change",
         )?;
         Ok([target].into())

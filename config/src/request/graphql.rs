@@ -40,10 +40,11 @@ pub(super) struct Field {
 
 pub(super) enum Value {
     Null,
+    /// A string, or an enum's value, which a variable gives as a string.
     Text(String),
     List(Vec<Value>),
     Object(Vec<(String, Value)>),
-    /// A number, a boolean, an enum's value or a block string.
+    /// A number, a boolean or a block string.
     Other,
 }
 
@@ -147,6 +148,9 @@ impl Expansion<'_> {
                 Selection::FragmentSpread(spread) => {
                     let name = text_of(spread.fragment_name().and_then(|name| name.name()))?;
                     let selections = self.fragments.get(&name).ok_or(MALFORMED)?.clone();
+                    // Each expansion walks the fragment's commas and comments too.
+                    self.limit
+                        .spend(selections.as_ref().map_or(0, |set| set.syntax().text_range().len().into()))?;
                     fields.extend(self.fields(selections, depth + 1)?);
                 }
             }
@@ -183,6 +187,7 @@ impl Expansion<'_> {
                 let token = text.syntax().first_token().ok_or(MALFORMED)?;
                 serde_json::from_str(token.text()).map_or(Value::Other, Value::Text)
             }
+            Some(cst::Value::EnumValue(value)) => Value::Text(text_of(value.name())?),
             Some(cst::Value::ListValue(list)) => Value::List(
                 list.values().map(|item| self.literal(Some(item), depth + 1)).collect::<Known<_>>()?,
             ),

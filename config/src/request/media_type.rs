@@ -16,6 +16,7 @@ pub(super) enum MediaType {
     Form,
     /// `fetch` sends JSON as `text/plain` by default, and many servers parse it anyway.
     Text,
+    Multipart,
     Other,
 }
 
@@ -32,6 +33,7 @@ impl MediaType {
             "text/plain" => Self::Text,
             "application/json" => Self::Json,
             _ if parsed.type_() == mime::APPLICATION && parsed.suffix() == Some(mime::JSON) => Self::Json,
+            "multipart/form-data" => return Ok(Self::Multipart),
             _ => return Ok(Self::Other),
         };
         let mut charsets =
@@ -52,7 +54,7 @@ impl MediaType {
             Self::Json | Self::Text => Json::parse(body),
             // `curl -d` labels JSON as a form. Without a separator, a form's parser finds no field in JSON.
             Self::Form if !body.contains(&b'&') && !body.contains(&b';') => Json::parse(body),
-            Self::Form | Self::Graphql | Self::Other => {
+            Self::Form | Self::Graphql | Self::Multipart | Self::Other => {
                 Err(Gap::Unreadable("its body is not labelled `Content-Type: application/json`"))
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use http::HeaderMap;
+use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE};
 
 use super::gap::{Gap, Known, require};
 use super::github::{self, Targets};
@@ -34,7 +35,14 @@ impl Reads {
     }
 
     pub fn needs_body(&self, headers: &HeaderMap) -> bool {
-        self.needs_messages() || self.parameters && MediaType::of(headers) == Ok(MediaType::Form)
+        self.needs_messages() || self.needs_form(headers)
+    }
+
+    pub(super) fn needs_form(&self, headers: &HeaderMap) -> bool {
+        let is_handshake = headers.contains_key(UPGRADE)
+            && !headers.contains_key(CONTENT_LENGTH)
+            && !headers.contains_key(TRANSFER_ENCODING);
+        self.parameters && !is_handshake && MediaType::of(headers) == Ok(MediaType::Form)
     }
 
     fn needs_messages(&self) -> bool {

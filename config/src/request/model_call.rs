@@ -54,7 +54,7 @@ impl ModelEndpoint {
         require(!headers.contains_key(http::header::UPGRADE), "a WebSocket's tokens cannot be counted")?;
         let (path, parameters) = (
             percent_decode_str(uri.path()).decode_utf8_lossy(),
-            Parameters::new(uri.query().unwrap_or_default(), &[]),
+            Parameters::new(uri.query().unwrap_or_default()),
         );
         let is_plain =
             !path.contains(['%', ';', '\\', '?', '#', '\0']) && !path.contains("/.") && !has_override;
@@ -98,10 +98,12 @@ impl ModelCall {
         let in_path = || Some(uri.path().rsplit_once("/models/")?.1.split([':', '%']).next()?.to_owned());
         let model = request.get("model")?.and_then(Json::string).or_else(in_path);
         let limit = OUTPUT_LIMITS.iter().find_map(|key| request.get(key).ok()??.read());
+        let of_gemini =
+            || request.get("generationConfig").ok()??.object()?.get("maxOutputTokens").ok()??.read();
         let is_stream = endpoint == ModelEndpoint::Completions && is_on("stream")?;
         Ok(Self {
             model: model.map(|model| Self::model_name(&model)),
-            output_tokens: limit.unwrap_or(USUAL_OUTPUT_TOKENS),
+            output_tokens: limit.or_else(of_gemini).unwrap_or(USUAL_OUTPUT_TOKENS),
             body_with_usage: if is_stream { ask_for_usage(&request)? } else { None },
         })
     }

@@ -1,11 +1,16 @@
 //! The values that a request gives a query parameter, a header or a JSON field, however a server reads it.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use http::HeaderMap;
 
 use super::gap::{Gap, Known, require};
 use super::json::Json;
 
 const MAX_ITEMS: usize = 1000;
+/// These bound the work of matching, which is repeated for each rule.
+const MAX_BYTES: usize = 1 << 20;
+const MAX_FORM_FIELDS: usize = 2000;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Values {
@@ -31,6 +36,10 @@ impl Values {
         let items = field.map(|field| field.items().unwrap_or(vec![field])).unwrap_or_default();
         require(items.len() <= MAX_ITEMS, "a JSON list that a rule reads has more than 1,000 items")?;
         let texts = Vec::from_iter(items.iter().filter_map(|item| item.scalar()));
+        require(
+            texts.iter().map(String::len).sum::<usize>() <= MAX_BYTES,
+            "a JSON field that a rule reads has more than 1 MiB",
+        )?;
         require(!texts.iter().any(|text| text.contains('\0')), "a JSON field that a rule reads holds a NUL")?;
         Ok(Self { is_present: !items.is_empty(), has_structure: texts.len() < items.len(), texts })
     }
@@ -39,28 +48,39 @@ impl Values {
 /// A query string, and a form's fields, which many servers merge with the query.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Parameters {
-    query: String,
-    form: String,
+    /// The names in the query, as sent.
+    names: BTreeSet<String>,
+    /// Keyed by the folded name.
+    values: BTreeMap<String, Vec<String>>,
 }
 
 impl Parameters {
-    pub(crate) fn new(query: &str, form: &[u8]) -> Self {
-        Self { query: query.into(), form: String::from_utf8_lossy(form).into() }
+    pub(crate) fn new(query: &str) -> Self {
+        let names = form_urlencoded::parse(query.as_bytes()).map(|(name, _)| name.into()).collect();
+        Self { names, values: BTreeMap::new() }.with_pairs(query)
+    }
+
+    pub(super) fn with_form(self, form: &[u8]) -> Known<Self> {
+        let is_small =
+            form.len() <= MAX_BYTES && memchr::memchr2_iter(b'&', b';', form).count() < MAX_FORM_FIELDS;
+        require(is_small, "its body may be a form, and has more than 1 MiB or 2,000 fields")?;
+        Ok(self.with_pairs(&String::from_utf8_lossy(form)))
+    }
+
+    fn with_pairs(mut self, text: &str) -> Self {
+        // Some servers also split at semicolons.
+        let at_semicolons = text.contains(';').then(|| text.split(['&', ';'])).into_iter().flatten();
+        for (name, value) in
+            text.split('&').chain(at_semicolons).flat_map(|pair| form_urlencoded::parse(pair.as_bytes()))
+        {
+            self.values.entry(fold(&name)).or_default().push(value.into());
+        }
+        self
     }
 
     pub(crate) fn values(&self, name: &str) -> Values {
-        let folded = fold(name);
-        let readings = [&self.query, &self.form].into_iter().flat_map(|text| {
-            // Some servers also split at semicolons.
-            let at_semicolons = text.contains(';').then(|| text.split(['&', ';'])).into_iter().flatten();
-            text.split('&')
-                .chain(at_semicolons)
-                .filter_map(|pair| form_urlencoded::parse(pair.as_bytes()).next())
-        });
-        let texts =
-            readings.filter(|(sent, _)| fold(sent) == folded).map(|(_, value)| value.into()).collect();
-        let is_present = form_urlencoded::parse(self.query.as_bytes()).any(|(sent, _)| sent == name);
-        Values { is_present, texts, has_structure: false }
+        let texts = self.values.get(&fold(name)).cloned().unwrap_or_default();
+        Values { is_present: self.names.contains(name), texts, has_structure: false }
     }
 
     /// The value of a parameter that may appear only once.

@@ -112,3 +112,49 @@ fn a_grant_covers_only_requests_of_its_kind() {
     assert!(host.covers(&scope("GET only.test/other")) && !host.covers(&scope("GET http://only.test/other")));
     assert!(!host.covers(&scope("DELETE only.test/x")) && scope("DELETE only.test/x").whole_host().is_none());
 }
+
+#[test]
+fn a_name_whose_traffic_is_all_held_is_not_resolved_though_a_wider_rule_allows_it() {
+    let evaluator = evaluator("allow = [{ hosts = ['*'] }]\nask = [{ hosts = ['*.a.test'] }]");
+    assert_eq!(
+        ["data.a.test", "b.test"].map(|name| lookup(&evaluator, name)),
+        [Outcome::Asked, Outcome::Allowed]
+    );
+}
+
+#[test]
+fn ask_mode_alone_reaches_no_private_address() {
+    let evaluator =
+        evaluator("mode = 'ask'\nallow = [{ hosts = ['a.test'], private = true, paths = ['/a'] }]");
+    assert_verdicts(
+        &evaluator,
+        &[("a.test/a @10.0.0.1", "allowed p.toml:3"), ("a.test/b @10.0.0.1", "denied NotPublic p.toml:3")],
+    );
+}
+
+#[test]
+fn a_grant_survives_a_move_of_its_rule() {
+    let scope = |rules: &str| {
+        Scope::of(&attempt("DELETE only.test/x"), &evaluator(rules).evaluate(&attempt("DELETE only.test/x")))
+    };
+    assert!(scope(RULES).covers(&scope(&format!("# a comment\n{RULES}"))));
+}
+
+#[test]
+fn an_ask_rule_without_ports_overrides_allow_rules_on_any_port_and_opens_only_the_web() {
+    let evaluator = evaluator(
+        "allow = [{ hosts = ['a.test', 'b.test'], ports = [22, 8443] }]
+         ask = [{ hosts = ['a.test'], methods = ['PUT'] }, { hosts = ['b.test'] }]",
+    );
+    assert_verdicts(
+        &evaluator,
+        &[
+            ("PUT https://a.test:8443/", "asked Ask p.toml:3"),
+            ("https://a.test:8443/", "allowed p.toml:2"),
+            ("ssh://a.test", "allowed p.toml:2"),
+            ("PUT https://a.test:9000/", "denied Port"),
+            ("ssh://b.test", "asked Ask p.toml:3"),
+            ("tcp://b.test:9000", "denied Port"),
+        ],
+    );
+}

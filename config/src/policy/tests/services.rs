@@ -122,6 +122,8 @@ fn no_way_leads_out_of_the_listed_repositories() {
             "issue(number: 1) { timelineItems { nodes { ... on CrossReferencedEvent { source { __typename } } } } }",
         ),
         "{ repository(owner: \"acme\", name: \"\"\"app\"\"\") { id } }",
+        &within("issueTypes { nodes { issues(repositoryId: \"R_secret\") { nodes { body } } } }"),
+        "{ search(query: \"repo:acme/app\", type: USER) { nodes { ... on User { issues { nodes { body } } } } } }",
         "{ viewer { repositories { totalCount } } }",
         "{ node(id: \"U\") { ... on User { issues { nodes { body } } } } }",
         "{ node(id: \"unknown\") { id } }",
@@ -161,6 +163,7 @@ fn a_service_needs_no_other_table_and_its_mistakes_are_explained() {
         ("name = 'openai'\nhosts = ['*']", "any host that a guest picks"),
         ("name = 'openai'\nbudget = { per = '1d' }", "needs `tokens` or `requests`"),
         ("name = 'github'\nrepositories = ['https://github.com/a/b']", "write \"OWNER/NAME\""),
+        ("name = 'github'\n[[deny]]\nhosts = ['a.test']\ngraphql.fields = ['a.b']", "without its parents"),
         ("name = 'github'\nbudget = { tokens = 1, per = '1d' }", "no tokens to count"),
     ] {
         let message = parse(&format!("[[service]]\nsecret = 's'\n{keys}")).unwrap_err().to_string();

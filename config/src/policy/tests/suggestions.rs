@@ -73,7 +73,9 @@ fn suggested_and_learned_rules_name_the_tools_and_operations() {
         suggested(&events[1]).ends_with("graphql.operations = [\"mutation\"]\ngraphql.fields = [\"c\"]\n")
     );
 
-    let learned = super::evaluator(&learn(&Name::default_tenant(), &events));
+    let ssh = Event::of(Protocol::Tcp, &attempt("ssh://a.test"));
+    let learned = super::evaluator(&learn(&Name::default_tenant(), &[&events[..], &[ssh]].concat()));
+    assert_eq!(learned.evaluate(&attempt("ssh://a.test")).outcome, Outcome::Allowed);
     let outcome = |text: &str| learned.evaluate(&request(&learned, text)).outcome;
     assert_eq!(requests.map(outcome), [Outcome::Allowed; 4]);
     assert_eq!(
@@ -81,4 +83,18 @@ fn suggested_and_learned_rules_name_the_tools_and_operations() {
             .map(|text| outcome(&text)),
         [Outcome::Denied; 2]
     );
+}
+
+#[test]
+fn no_rule_is_suggested_that_would_allow_every_tool_or_a_private_address() {
+    let asking = evaluator("mode = 'ask'");
+    for text in ["POST a.test/rpc\n\n{\"method\":\"initialize\"}", "POST a.test/graphql\n\n{\"id\":\"1\"}"] {
+        let attempt = read_request(&Reads::default().with_calls(), text);
+        let reason =
+            asking.suggest_rule(&Event::of(Protocol::Https, &attempt), Breadth::Request).unwrap_err();
+        assert!(reason.contains("every tool or operation"), "{reason}");
+    }
+    let wildcard = evaluator("allow = [{ hosts = ['*'], ports = [8080], private = true }]");
+    let rule = wildcard.suggest_rule(&logged(&wildcard, Protocol::Https, "GET a.test/x"), Breadth::Request);
+    assert!(!rule.unwrap().contains("private"));
 }

@@ -5,7 +5,7 @@
 //! reaches, it may read only the identity.
 
 use super::{Reference, Target, Targets, search};
-use crate::request::gap::{Gap, Known, require};
+use crate::request::gap::{Gap, Known, in_scope, require};
 use crate::request::graphql::{Field, OperationType, Value};
 
 /// The fields with selections that lead from a part of a repository to another part of the same repository.
@@ -40,7 +40,7 @@ const PARTICIPANTS: &str = "actorIds assigneeIds botIds teamIds userIds";
 const MAX_TARGETS: usize = 100;
 const MAX_ID_BYTES: usize = 512;
 
-const LEAVES: &str =
+const OUTSIDE_REPOSITORIES: &str =
     "the service is confined to `repositories`, and a field of this query may lead out of them";
 
 pub(crate) fn targets_of_operation(operation_type: OperationType, fields: &[Field]) -> Known<Targets> {
@@ -50,7 +50,7 @@ pub(crate) fn targets_of_operation(operation_type: OperationType, fields: &[Fiel
             _ if field.name == "__typename" => {}
             OperationType::Query => add_query(field, &mut targets)?,
             OperationType::Mutation => add_mutation(field, &mut targets)?,
-            OperationType::Subscription => return Err(Gap::Unreadable(LEAVES)),
+            OperationType::Subscription => return Err(Gap::OutOfScope(OUTSIDE_REPOSITORIES)),
         }
     }
     require(targets.len() <= MAX_TARGETS, "it names more than 100 repositories and nodes").map(|()| targets)
@@ -65,21 +65,27 @@ fn add_query(field: &Field, targets: &mut Targets) -> Known<()> {
         "__schema" | "__type" | "rateLimit" => return Ok(()),
         "viewer" => return field.selections.iter().try_for_each(check_identity),
         "repository" => _ = targets.insert(Target::repository(text("owner")?, text("name")?)?),
-        "search" => targets.extend(search::targets(text("query")?)?),
+        "search" => {
+            in_scope(
+                is_among("DISCUSSION ISSUE ISSUE_ADVANCED REPOSITORY", text("type")?),
+                OUTSIDE_REPOSITORIES,
+            )?;
+            targets.extend(search::targets(text("query")?)?)
+        }
         "node" | "nodes" => add_ids(&field.arguments, targets)?,
-        _ => return Err(Gap::Unreadable(LEAVES)),
+        _ => return Err(Gap::OutOfScope(OUTSIDE_REPOSITORIES)),
     }
     field.selections.iter().try_for_each(check_inside)
 }
 
 fn add_mutation(field: &Field, targets: &mut Targets) -> Known<()> {
-    require(
+    in_scope(
         is_among(MUTATIONS, &field.name),
         "the service is confined to `repositories`, and this mutation may reach beyond them",
     )?;
     let mut own = Targets::new();
     add_ids(&field.arguments, &mut own)?;
-    require(
+    in_scope(
         own.iter().any(|target| matches!(target, Target::Reference(_))),
         "its mutation names nothing in a repository",
     )?;
@@ -110,6 +116,8 @@ fn add_ids(arguments: &[(String, Value)], targets: &mut Targets) -> Known<()> {
 }
 
 fn check_inside(field: &Field) -> Known<()> {
+    // An issue type belongs to an organisation, and lists the issues of whichever repository this names.
+    in_scope(field.arguments.iter().all(|(name, _)| name != "repositoryId"), OUTSIDE_REPOSITORIES)?;
     match field.selections.is_empty() || is_among(INSIDE, &field.name) {
         true => field.selections.iter().try_for_each(check_inside),
         false => check_identity(field),
@@ -119,9 +127,9 @@ fn check_inside(field: &Field) -> Known<()> {
 fn check_identity(field: &Field) -> Known<()> {
     // With arguments, these look up any repository or organisation by name.
     let is_lookup = ["organization", "repository"].contains(&&*field.name) && !field.arguments.is_empty();
-    require(
+    in_scope(
         is_among(if field.selections.is_empty() { IDENTITY } else { OUTSIDE }, &field.name) && !is_lookup,
-        LEAVES,
+        OUTSIDE_REPOSITORIES,
     )?;
     field.selections.iter().try_for_each(check_identity)
 }
