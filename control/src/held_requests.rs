@@ -85,11 +85,11 @@ impl Reported {
         self.own.get(id)
     }
 
-    /// Returns whether the request was added. An id that another machine has reported is not.
+    /// Returns whether the request was added. It is not if its id is known from another machine, or with other contents.
     pub(crate) fn insert(&mut self, held: &Arc<Held>) -> bool {
         let (mut all, id) = (self.all.0.lock(), &held.request.id);
-        let is_accepted =
-            self.own.len() < MAX_HELD && all.get(id).is_none_or(|known| known.machine == held.machine);
+        let is_accepted = self.own.len() < MAX_HELD
+            && all.get(id).is_none_or(|known| known.machine == held.machine && known.request == held.request);
         if is_accepted {
             all.insert(id.clone(), Arc::clone(held)).inspect(|replaced| replaced.ended.cancel());
             self.own.insert(id.clone(), Arc::clone(held));

@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 use http::Method;
 use porthole_api::client::Client;
 use porthole_api::model::{self, Applied, Approval, Decided, Grant};
-use porthole_config::approval::{ApprovalId, ShownRequest};
+use porthole_config::approval::ShownRequest;
 use porthole_config::{Name, Period};
 
 use super::context::Context;
@@ -18,7 +18,7 @@ use crate::output::{cells, escaped, joined};
 pub(super) struct Approvals {
     /// Show what this request will send
     #[arg(value_parser = parse_id)]
-    id: Option<ApprovalId>,
+    id: Option<String>,
     /// Print the request's whole body
     #[arg(long, requires = "id")]
     body: bool,
@@ -31,7 +31,7 @@ pub(super) struct Approvals {
 pub(super) struct Approve {
     /// The id that `porthole approvals` lists
     #[arg(value_parser = parse_id)]
-    id: ApprovalId,
+    id: String,
     /// For this long, also let the sandbox's requests pass that have the same host, method, path, and tools or operations
     #[arg(long = "for", value_name = "DUR", group = "lasting")]
     period: Option<Period>,
@@ -52,7 +52,7 @@ pub(super) enum GrantCommand {
     Revoke {
         /// The grant
         #[arg(value_parser = parse_id)]
-        id: ApprovalId,
+        id: String,
     },
 }
 
@@ -70,7 +70,7 @@ impl Approvals {
                 let approvals = list(&client, self.sandbox.as_ref()).await?;
                 context.output.show_table(
                     &approvals,
-                    ["ID", "SANDBOX", "WAITING", "EXPIRES", "REQUEST"],
+                    ["ID", "SANDBOX", "COUNT", "EXPIRES", "REQUEST"],
                     |approval| {
                         let Approval { id, sandbox, waiting, expires_at, .. } = approval;
                         cells([
@@ -117,9 +117,11 @@ impl GrantCommand {
     }
 }
 
-pub(super) fn parse_id(text: &str) -> Result<ApprovalId, &'static str> {
-    text.parse()
-        .map_err(|_| "an id has 26 letters, as `porthole approvals` and `porthole grant list` show it")
+pub(super) fn parse_id(text: &str) -> Result<String, &'static str> {
+    let is_id = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphabetic());
+    is_id
+        .then(|| text.into())
+        .ok_or("an id has only letters, as `porthole approvals` and `porthole grant list` show it")
 }
 
 pub(super) async fn list(client: &Client, sandbox: Option<&Name>) -> Result<Vec<Approval>> {
@@ -127,15 +129,11 @@ pub(super) async fn list(client: &Client, sandbox: Option<&Name>) -> Result<Vec<
     client.call(Method::GET, &format!("/v1/approvals{query}")).await
 }
 
-pub(super) async fn approve(
-    client: &Client,
-    id: &ApprovalId,
-    how: &model::Approve,
-) -> Result<Applied<Decided>> {
+pub(super) async fn approve(client: &Client, id: &str, how: &model::Approve) -> Result<Applied<Decided>> {
     client.send(Method::POST, &format!("/v1/approvals/{id}/approve"), how).await
 }
 
-pub(super) async fn reject(client: &Client, id: &ApprovalId) -> Result<Applied<Decided>> {
+pub(super) async fn reject(client: &Client, id: &str) -> Result<Applied<Decided>> {
     client.call(Method::POST, &format!("/v1/approvals/{id}/reject")).await
 }
 
@@ -178,14 +176,14 @@ pub(super) fn describe(approval: &Approval) -> Vec<String> {
         }
         None => {}
     }
-    lines.push(escaped(&format!("{sandbox} waits to send {}: {reason}", summary(approval))));
+    lines.push(escaped(&format!("{sandbox} waits for approval of {}: {reason}", summary(approval))));
     lines.extend(
         (!secrets.is_empty()).then(|| format!("It will be given the secret {}.", joined(secrets, ", "))),
     );
     lines
 }
 
-async fn print_body(client: &Client, id: &ApprovalId) -> Result<()> {
+async fn print_body(client: &Client, id: &str) -> Result<()> {
     let chunks: Vec<_> = client.download(&format!("/v1/approvals/{id}/body")).await?.try_collect().await?;
     let mut body = chunks.concat();
     if io::stdout().is_terminal() {

@@ -33,7 +33,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use porthole_config::Name;
-use porthole_config::approval::ApprovalId;
 use porthole_wire::Role;
 
 use self::context::Context;
@@ -171,7 +170,7 @@ enum Command {
     Reject {
         /// The id that `porthole approvals` lists
         #[arg(value_parser = approvals::parse_id)]
-        id: ApprovalId,
+        id: String,
     },
     /// List and revoke what has been approved for a while
     #[command(subcommand)]

@@ -26,8 +26,10 @@ fn only_a_key_that_could_change_the_policy_approves() {
     let [reader, runner, writer, stranger] =
         ["r --role read-only", "s --role sandboxes", "p --role policy", "t --role admin --for-tenant acme"]
             .map(|flags| ApiKey::new(&world, flags));
-    let listed = reader.cli("approvals --json").ok();
-    assert!(listed.contains(&held.id) && !listed.contains("private-words"));
+    for (key, may_read) in [(&reader, false), (&runner, false), (&writer, true)] {
+        let listed = key.cli("approvals --json").ok();
+        assert!(listed.contains(&held.id) && listed.contains("private-words") == may_read);
+    }
     assert_eq!(stranger.cli("approvals --json").json(), json!([]));
     for (key, status) in [(&reader, 403), (&runner, 403), (&stranger, 404)] {
         assert_eq!(key.send("POST", &format!("/v1/approvals/{}/approve", held.id), "{}").status, status);

@@ -126,6 +126,18 @@ fn a_policy_change_or_a_quarantine_decides_a_waiting_request() {
 }
 
 #[test]
+fn a_request_is_asked_about_again_if_it_would_now_get_a_secret() {
+    let world = World::start();
+    world.set_secret("example", API_KEY);
+    let held = world.agent_with_policy(ASK_BEFORE_WRITING).held_curl(DELETE);
+    world.apply(&format!("{ASK_BEFORE_WRITING}{INJECT_API_KEY}"));
+    let again = world.wait_for_approval(json!({ "secrets": ["example"] }));
+    world.cli(&format!("approve {}", held.id)).refused("no request waits");
+    world.cli(&format!("approve {}", again["id"].as_str().unwrap())).ok();
+    held.ends_with(200);
+}
+
+#[test]
 fn explain_dry_run_learn_and_audit_mode_know_of_asking() {
     let world = World::start();
     let agent = world.agent_with_policy(&format!("mode = 'audit'\n{ASK_BEFORE_WRITING}"));
@@ -145,7 +157,11 @@ fn explain_dry_run_learn_and_audit_mode_know_of_asking() {
     world.cli(&format!("reject {}", rejected.id)).ok();
     world.wait_for_log_entry(json!({ "host": "yes.example.test", "status": 200 }));
     world.wait_for_log_entry(json!({ "host": "no.example.test", "verdict": "denied" }));
+    let delete = agent.held_curl("-X DELETE https://yes.example.test/");
+    world.cli(&format!("reject {}", delete.id)).ok();
+    world.wait_for_log_entry(json!({ "host": "yes.example.test", "cause": "rejected" }));
     let learned = world.cli("policy learn agent").ok();
+    assert_contains(&learned, "methods = [\"GET\"]");
     let rules = String::from_iter(learned.lines().filter(|line| !line.starts_with('#')));
     assert!(rules.contains("yes.example.test") && !rules.contains("no.example.test"), "{learned}");
 }

@@ -97,6 +97,7 @@ fn no_id_or_edge_of_the_graph_leads_to_another_repository() {
         "gh api -X POST gists -f description=a".into(),
         "gh api -X DELETE repos/acme/app".into(),
     ];
+    assert_contains(&run(&agent, &escapes[0]).stderr, "not within the service's `repositories`");
     escapes.iter().for_each(|command| assert_refused(&agent, command));
 
     // The service's token does not go with what only a wider rule allows.

@@ -127,6 +127,7 @@ fn what_cannot_be_counted_is_refused_under_a_budget() {
         let refusal = agent.curl(&format!("--json '{body}' https://model.example.test/v1/{path}")).ok();
         assert!(refusal.contains("under a token budget") && refusal.ends_with(" 403"), "{refusal}");
     }
+    assert_eq!(world.cli("policy explain agent https://model.example.test/v1/batches -d {}").status, 1);
     assert_eq!(world.internet.seen_by_service(), [""; 0]);
     assert_contains(&agent.curl(&format!("--json {{}} {CHAT}")).ok(), " 400");
     assert_eq!([(); 2].map(|()| chat_status(&agent)), [200, 429]);

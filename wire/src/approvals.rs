@@ -10,6 +10,8 @@ use crate::plugins::Blob;
 
 /// The most requests that one gateway process holds.
 pub const MAX_HELD: usize = 2048;
+/// The largest body that a gateway buffers, which is the largest that the model APIs accept.
+pub const MAX_BODY_BYTES: usize = 32 << 20;
 /// The size of a [`ApprovalReport::Body`] that is not the last.
 pub const BODY_PART_BYTES: usize = 4 << 20;
 
@@ -22,13 +24,13 @@ pub enum ApprovalReport {
         id: ApprovalId,
         count: u32,
     },
-    /// The gateway has carried out an [`ApprovalOrder::Decide`].
+    /// The gateway has carried out an [`ApprovalCommand::Decide`].
     Decided(ApprovalId),
     Ended {
         id: ApprovalId,
         has_expired: bool,
     },
-    /// Answers [`ApprovalOrder::ReadBody`].
+    /// Answers [`ApprovalCommand::ReadBody`].
     Body {
         id: ApprovalId,
         offset: usize,
@@ -38,7 +40,7 @@ pub enum ApprovalReport {
 
 /// From control. A gateway process that does not hold the request ignores the order.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum ApprovalOrder {
+pub enum ApprovalCommand {
     Decide { id: ApprovalId, decision: Decision },
     ReadBody { id: ApprovalId, offset: usize },
 }
@@ -50,7 +52,7 @@ pub struct Decision {
     pub by: Name,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct HeldRequest {
     pub id: ApprovalId,
     pub sandbox: SandboxId,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub struct Share {
     /// The sandbox that the budget belongs to. Its forks, and their forks, have the same owner.
     pub owner: SandboxId,
-    /// The injection's `budget_key`.
+    /// The injection's `token_budget_key`.
     pub budget: String,
     /// Random.
     pub id: i64,

@@ -42,7 +42,7 @@ pub struct Approval {
     pub secrets: Vec<Name>,
     /// How many identical requests wait. With 0, the client has just left.
     pub waiting: u32,
-    /// Absent for a connection, and for a read-only key.
+    /// Absent for a connection, and for a key that may not decide.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<ShownRequest>,
 }

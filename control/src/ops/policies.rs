@@ -40,7 +40,7 @@ pub(crate) async fn add_rules(
         plugins.queue.transact(move |tx| Ok((tx.revision(&name, None)?, tx.compiled_policy(&name).ok())));
     let ((current, Document { file, mut text }), compiled) = found.await?;
     if !compiled.is_some_and(|policy| policy.has_rules(&new.text)) {
-        text = format!("{}\n\n{}\n", text.trim_end(), new.text.trim());
+        text = porthole_config::policy::with_rules(&text, &new.text);
     }
     add_revision(plugins, key, tenant, Document { file, text }, Some(current.revision)).await
 }
@@ -146,6 +146,8 @@ pub(crate) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> Result<Vec<String>> {
             warnings.extend(problem.map(|problem| injection.location.diagnostic(problem)));
         }
     }
+    // A service stands for several injections, which share its line.
+    warnings.dedup();
     Ok(warnings.iter().map(ToString::to_string).collect())
 }
 

@@ -13,7 +13,7 @@ use porthole_config::policy::{
     self, Addressing, Attempt, Cause, Content, Evaluator, MISSING_HOST_NAME, Mode, Outcome, RequestLine,
     Transport,
 };
-use porthole_config::request::{Details, Head};
+use porthole_config::request::{Details, Gap, Head, ModelEndpoint};
 use porthole_config::sandbox::Driver;
 use porthole_config::{HostPattern, Name, ScopedName};
 use porthole_wire::watch::Resolution;
@@ -41,7 +41,7 @@ pub(crate) async fn explain(
         guest_has_roots: row.settings.spec.driver != Driver::External,
         ..evaluator
     };
-    read_request(&evaluator, &mut attempt, &question)?;
+    let uncountable = read_request(&evaluator, &mut attempt, &question)?;
     let asked = Scope::of(&attempt, &evaluator.evaluate(&attempt));
     let grant =
         row.grants.iter().find(|grant| grant.expires_at > Timestamp::now() && grant.scope.covers(&asked));
@@ -101,6 +101,11 @@ pub(crate) async fn explain(
     injections.retain(
         |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, attempt.details.as_deref(), !is_plain) == Some(true)),
     );
+    let has_token_budget =
+        injections.iter().any(|injection| injection.budget.is_some_and(|budget| budget.tokens.is_some()));
+    if let Some(gap) = uncountable.filter(|_| has_token_budget) {
+        event.set_denied(Cause::Unreadable, format!("it is under a token budget, but {}", gap.reason()));
+    }
     for (injection, host) in injections.iter().zip(name.iter().cycle()) {
         for secret in injection.setup.secrets.values().map(|secret| row.bound_secret(secret)) {
             event.secrets.push(secret.name.clone());
@@ -123,8 +128,13 @@ pub(crate) async fn explain(
 }
 
 /// Gives the attempt the question's query, headers and body, as the gateway would read them.
-fn read_request(evaluator: &Evaluator, attempt: &mut Attempt, question: &ExplainRequest) -> Result<()> {
-    let Content::Request(line) = &attempt.content else { return Ok(()) };
+/// Returns why the request's tokens could not be counted, if that is so.
+fn read_request(
+    evaluator: &Evaluator,
+    attempt: &mut Attempt,
+    question: &ExplainRequest,
+) -> Result<Option<Gap>> {
+    let Content::Request(line) = &attempt.content else { return Ok(None) };
     let mut headers = HeaderMap::new();
     for text in &question.headers {
         let header = text
@@ -139,7 +149,11 @@ fn read_request(evaluator: &Evaluator, attempt: &mut Attempt, question: &Explain
     }
     let query = question.url.split('#').next().and_then(|url| url.split_once('?')).unwrap_or_default().1;
     let uri: Uri = format!("{}?{query}", line.path).parse().map_err(anyhow::Error::new)?;
-    attempt.content = RequestLine::of(&line.method, &uri, &headers).into();
+    let line = RequestLine::of(&line.method, &uri, &headers);
+    let uncountable =
+        ModelEndpoint::of(&line.method, !line.overrides.is_empty(), Head { uri: &uri, headers: &headers })
+            .err();
+    attempt.content = line.into();
     let (reads, body) = (
         evaluator.reads(attempt).unwrap_or_default().with_calls(),
         question.body.as_deref().unwrap_or_default(),
@@ -149,7 +163,7 @@ fn read_request(evaluator: &Evaluator, attempt: &mut Attempt, question: &Explain
     // Only the owners of GitHub's ids are not read.
     details.is_hypothetical = true;
     attempt.details = Some(details.into());
-    Ok(())
+    Ok(uncountable)
 }
 
 pub(crate) async fn learn(collector: &LogCollector, name: ScopedName) -> Result<Learned> {

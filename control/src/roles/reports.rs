@@ -67,7 +67,7 @@ pub(super) async fn handle(
             return Some(queue.transact(move |tx| tx.put_gateway_state(&id, &machine, &gateway_state)).await);
         }
         (Role::Gateway, Report::TokensSpent(shares)) => {
-            return Some(token_budgets::record(queue, shares).await);
+            return Some(token_budgets::record(queue, machine, shares).await);
         }
         (Role::Gateway, Report::Approval(report)) => {
             return Some(approvals::reports::handle(leader, &machine, held, report).await);

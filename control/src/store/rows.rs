@@ -43,7 +43,7 @@ pub(crate) struct SandboxRow {
     pub(crate) archive_record: Option<ArchiveRecord>,
     pub(crate) gateway_state: Option<GatewayState>,
     /// For a fork: its first ancestor that is not a fork.
-    pub(crate) forked_from: Option<SandboxId>,
+    pub(crate) shares_budgets_of: Option<SandboxId>,
     pub(crate) grants: Vec<Grant>,
 }
 
@@ -113,7 +113,7 @@ impl SandboxRow {
             migration: None,
             archive_record: None,
             gateway_state: None,
-            forked_from: None,
+            shares_budgets_of: None,
             grants: Vec::new(),
             origin: None,
             name,
@@ -141,7 +141,7 @@ impl SandboxRow {
 
     /// A sandbox and all its forks share their token budgets.
     pub(crate) fn budget_owner(&self) -> &SandboxId {
-        self.forked_from.as_ref().unwrap_or(&self.id)
+        self.shares_budgets_of.as_ref().unwrap_or(&self.id)
     }
 
     pub(crate) fn destination(&self) -> Option<&Name> {
@@ -189,7 +189,7 @@ pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
         migration: row.optional("ticket")?.map(|migration_id| ActiveMigration { migration_id, destination }),
         archive_record: row.optional_json("stowage")?,
         gateway_state: row.optional_json("belongings")?,
-        forked_from: row.optional("budget_owner")?,
+        shares_budgets_of: row.optional("budget_owner")?,
         grants: row.json("grants")?,
     })
 }

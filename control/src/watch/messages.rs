@@ -113,7 +113,7 @@ pub(crate) fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
         gateway_state: row.gateway_state.clone(),
         is_quarantined: row.is_quarantined,
         grants: row.grants.clone(),
-        budget_owner: row.forked_from.clone(),
+        budget_owner: row.shares_budgets_of.clone(),
         tokens_spent: if counts_tokens { tx.token_shares(row.budget_owner())? } else { Vec::new() },
     }))
 }

@@ -1,4 +1,4 @@
-//! The gateway's queue of approvals: folds identical requests together, times them out, and keeps control informed.
+//! The gateway's queue of approvals: deduplicates identical requests, times them out, and keeps control informed.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use porthole_config::log::Event;
 use porthole_config::{Name, SandboxId};
 use porthole_runtime::channel::{Closed, Sender};
 use porthole_wire::approvals::{
-    ApprovalOrder, ApprovalReport, BODY_PART_BYTES, Decision, HeldRequest, MAX_HELD,
+    ApprovalCommand, ApprovalReport, BODY_PART_BYTES, Decision, HeldRequest, MAX_HELD,
 };
 use porthole_wire::plugins::Blob;
 use porthole_wire::watch::Report;
@@ -28,7 +28,7 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(super) type Fingerprint = Box<[u8]>;
 
-pub(super) struct Contents {
+pub(super) struct NewApproval {
     pub(super) sandbox: SandboxId,
     pub(super) timeout: Duration,
     pub(super) event: Event,
@@ -42,7 +42,7 @@ pub(super) struct Contents {
 
 /// How the wait of one request has ended.
 #[derive(Clone)]
-pub(super) enum Ending {
+pub(super) enum WaitResult {
     Approved,
     /// The approval went to an identical request.
     ApprovedAnother,
@@ -71,7 +71,7 @@ struct State {
     /// The numbers of the requests that wait.
     waiters: BTreeSet<u64>,
     last_number: u64,
-    ending: Option<Ending>,
+    ending: Option<WaitResult>,
     /// The request that an approval lets pass.
     chosen: Option<u64>,
 }
@@ -84,18 +84,18 @@ pub(super) struct Waiter {
 }
 
 impl ApprovalQueue {
-    /// `contents` is ignored if an identical request is in the queue. The error describes a limit.
+    /// `new` is ignored if an identical request is in the queue. The error describes a limit.
     pub(super) fn join(
         self: &Arc<Self>,
         fingerprint: Fingerprint,
-        contents: Contents,
+        new: NewApproval,
     ) -> Result<Waiter, String> {
         let mut entries = self.entries.lock();
         let joined = entries.get(&fingerprint).and_then(|entry| self.add_waiter(entry));
         if let Some(waiter) = joined {
             return Ok(waiter);
         }
-        let Contents { sandbox, timeout, event, scope, request, headers, body } = contents;
+        let NewApproval { sandbox, timeout, event, scope, request, headers, body } = new;
         if entries.values().filter(|entry| entry.held.sandbox == sandbox).count() >= MAX_PER_SANDBOX {
             return Err(format!("the limit is {MAX_PER_SANDBOX} requests that wait for approval"));
         } else if entries.len() >= MAX_HELD {
@@ -119,13 +119,13 @@ impl ApprovalQueue {
     }
 
     /// Carries out control's order, and returns the report that answers it.
-    pub(super) fn obey(&self, order: ApprovalOrder) -> Option<ApprovalReport> {
+    pub(super) fn apply(&self, order: ApprovalCommand) -> Option<ApprovalReport> {
         let find = |id: &ApprovalId| self.entries.lock().values().find(|entry| entry.held.id == *id).cloned();
         match order {
-            ApprovalOrder::Decide { id, decision } => {
+            ApprovalCommand::Decide { id, decision } => {
                 find(&id)?.decide(decision).then_some(ApprovalReport::Decided(id))
             }
-            ApprovalOrder::ReadBody { id, offset } => {
+            ApprovalCommand::ReadBody { id, offset } => {
                 let entry = find(&id)?;
                 let part = entry.body.get(offset..)?.chunks(BODY_PART_BYTES).next().unwrap_or_default();
                 Some(ApprovalReport::Body { id, offset, part: Blob(part.into()) })
@@ -138,10 +138,10 @@ impl ApprovalQueue {
         let (mut changes, mut reported) =
             (self.changes.subscribe(), HashMap::<ApprovalId, (Arc<Entry>, usize)>::new());
         loop {
-            let mut news = Vec::new();
+            let mut updates = Vec::new();
             for entry in self.entries.lock().values().filter(|entry| entry.state.borrow().ending.is_none()) {
                 reported.entry(entry.held.id.clone()).or_insert_with(|| {
-                    news.push(ApprovalReport::Held(Box::new(entry.held.clone())));
+                    updates.push(ApprovalReport::Held(Box::new(entry.held.clone())));
                     (Arc::clone(entry), 1)
                 });
             }
@@ -149,17 +149,19 @@ impl ApprovalQueue {
                 let (state, id) = (entry.state.borrow(), id.clone());
                 match &state.ending {
                     // This can overtake the answer to the order, so it must say the same.
-                    Some(Ending::ApprovedAnother | Ending::Rejected { .. }) => {
-                        news.push(ApprovalReport::Decided(id))
+                    Some(WaitResult::ApprovedAnother | WaitResult::Rejected { .. }) => {
+                        updates.push(ApprovalReport::Decided(id))
                     }
-                    Some(ending) => news
-                        .push(ApprovalReport::Ended { id, has_expired: matches!(ending, Ending::Expired) }),
+                    Some(ending) => updates.push(ApprovalReport::Ended {
+                        id,
+                        has_expired: matches!(ending, WaitResult::Expired),
+                    }),
                     None if std::mem::replace(count, state.waiters.len()) == *count => {}
-                    None => news.push(ApprovalReport::Waiting { id, count: *count as u32 }),
+                    None => updates.push(ApprovalReport::Waiting { id, count: *count as u32 }),
                 }
                 state.ending.is_none()
             });
-            for report in news {
+            for report in updates {
                 reports.send(Report::Approval(report)).await?;
             }
             sleep(REPORT_INTERVAL).await;
@@ -196,11 +198,11 @@ impl ApprovalQueue {
                 if has_ended
                     || timeout(RETRY_GRACE, state.wait_for(|state| !is_abandoned(state))).await.is_err()
                 {
-                    break Ending::Withdrawn;
+                    break WaitResult::Withdrawn;
                 }
             }
         };
-        let ending = timeout(limit, ended).await.unwrap_or(Ending::Expired);
+        let ending = timeout(limit, ended).await.unwrap_or(WaitResult::Expired);
         entry.state.send_modify(|state| _ = state.ending.get_or_insert(ending));
         let mut entries = self.entries.lock();
         if entries.get(&fingerprint).is_some_and(|current| Arc::ptr_eq(current, &entry)) {
@@ -219,7 +221,7 @@ impl Entry {
             if is_open {
                 state.chosen = state.waiters.last().copied().filter(|_| is_approved);
                 state.ending =
-                    Some(if is_approved { Ending::ApprovedAnother } else { Ending::Rejected { by } });
+                    Some(if is_approved { WaitResult::ApprovedAnother } else { WaitResult::Rejected { by } });
             }
             is_open
         })
@@ -231,12 +233,12 @@ impl Waiter {
         &self.entry.held.id
     }
 
-    pub(super) async fn ending(&mut self) -> Ending {
+    pub(super) async fn ending(&mut self) -> WaitResult {
         let mut state = self.entry.state.subscribe();
         match state.wait_for(|state| state.ending.is_some()).await.as_deref() {
-            Ok(State { chosen, .. }) if *chosen == Some(self.number) => Ending::Approved,
+            Ok(State { chosen, .. }) if *chosen == Some(self.number) => WaitResult::Approved,
             Ok(State { ending: Some(ending), .. }) => ending.clone(),
-            _ => Ending::Withdrawn,
+            _ => WaitResult::Withdrawn,
         }
     }
 
@@ -245,7 +247,7 @@ impl Waiter {
         self.entry.state.send_modify(|state| {
             state.waiters.remove(&self.number);
             if state.waiters.is_empty() {
-                state.ending.get_or_insert(Ending::Withdrawn);
+                state.ending.get_or_insert(WaitResult::Withdrawn);
             }
         });
         self.entry.headers.clone()
@@ -272,7 +274,7 @@ mod tests {
     use super::*;
 
     fn join(queue: &Arc<ApprovalQueue>, sandbox: &str, fingerprint: u8) -> Result<Waiter, String> {
-        let contents = Contents {
+        let new = NewApproval {
             sandbox: sandbox.repeat(SandboxId::LENGTH).parse().unwrap(),
             timeout: Duration::from_secs(300),
             event: Event::default(),
@@ -287,12 +289,12 @@ mod tests {
             headers: HeaderMap::new(),
             body: Bytes::new(),
         };
-        queue.join([sandbox.as_bytes()[0], fingerprint].into(), contents)
+        queue.join([sandbox.as_bytes()[0], fingerprint].into(), new)
     }
 
     fn approve(queue: &ApprovalQueue, id: &ApprovalId) -> bool {
         let decision = Decision { is_approved: true, by: Name::default_tenant() };
-        queue.obey(ApprovalOrder::Decide { id: id.clone(), decision }).is_some()
+        queue.apply(ApprovalCommand::Decide { id: id.clone(), decision }).is_some()
     }
 
     #[tokio::test(start_paused = true)]
@@ -306,14 +308,14 @@ mod tests {
         assert!(approve(&queue, &id) && !approve(&queue, &id));
         assert!(matches!(
             (first.ending().await, second.ending().await),
-            (Ending::ApprovedAnother, Ending::Approved)
+            (WaitResult::ApprovedAnother, WaitResult::Approved)
         ));
 
         let later = join(&queue, "a", 0).unwrap().id().clone();
         sleep(RETRY_GRACE * 2).await;
         let mut last = join(&queue, "a", 0).unwrap();
         assert!(later != id && *last.id() != later);
-        assert!(matches!(last.ending().await, Ending::Expired) && !approve(&queue, last.id()));
+        assert!(matches!(last.ending().await, WaitResult::Expired) && !approve(&queue, last.id()));
     }
 
     #[tokio::test]

@@ -21,14 +21,14 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(super) struct TokenLedger {
-    families: Mutex<HashMap<SandboxId, Weak<Family>>>,
-    /// The families whose own shares have grown since they were reported.
-    unreported: Mutex<HashMap<SandboxId, Arc<Family>>>,
+    by_owner: Mutex<HashMap<SandboxId, Weak<SharedBudgets>>>,
+    /// The budgets whose own shares have grown since they were reported.
+    unreported: Mutex<HashMap<SandboxId, Arc<SharedBudgets>>>,
     has_unreported: Notify,
 }
 
 /// The budgets that a sandbox shares with its forks.
-pub(crate) struct Family {
+pub(crate) struct SharedBudgets {
     ledger: Arc<TokenLedger>,
     owner: SandboxId,
     accounts: Mutex<HashMap<String, Account>>,
@@ -53,30 +53,34 @@ pub(super) struct TokenBudget {
 }
 
 /// A call that has been admitted under some budgets.
-pub(super) struct Reservation {
-    family: Arc<Family>,
+pub(super) struct TokenReservation {
+    shared: Arc<SharedBudgets>,
     budgets: Vec<TokenBudget>,
     tokens: u64,
 }
 
 impl TokenLedger {
-    pub(super) fn family(self: &Arc<Self>, owner: &SandboxId) -> Arc<Family> {
-        let mut families = self.families.lock();
-        families.get(owner).and_then(Weak::upgrade).unwrap_or_else(|| {
+    pub(super) fn budgets_of(self: &Arc<Self>, owner: &SandboxId) -> Arc<SharedBudgets> {
+        let mut by_owner = self.by_owner.lock();
+        by_owner.get(owner).and_then(Weak::upgrade).unwrap_or_else(|| {
             let (ledger, owner) = (Arc::clone(self), owner.clone());
-            let family =
-                Arc::new(Family { ledger, owner, accounts: Mutex::default(), call_ended: Notify::new() });
-            families.insert(family.owner.clone(), Arc::downgrade(&family));
-            family
+            let shared = Arc::new(SharedBudgets {
+                ledger,
+                owner,
+                accounts: Mutex::default(),
+                call_ended: Notify::new(),
+            });
+            by_owner.insert(shared.owner.clone(), Arc::downgrade(&shared));
+            shared
         })
     }
 
     /// Takes note of what other processes have spent.
     pub(super) fn merge(&self, shares: impl IntoIterator<Item = Share>) {
         for share in shares {
-            let family = self.families.lock().get(&share.owner).and_then(Weak::upgrade);
-            let Some(family) = family else { continue };
-            let mut accounts = family.accounts.lock();
+            let shared = self.by_owner.lock().get(&share.owner).and_then(Weak::upgrade);
+            let Some(shared) = shared else { continue };
+            let mut accounts = shared.accounts.lock();
             let account = accounts.entry(share.budget.clone()).or_default();
             if account.own.as_ref().is_none_or(|own| own.id != share.id) {
                 let known = account.others.entry(share.id).or_insert(share.clone());
@@ -87,8 +91,8 @@ impl TokenLedger {
 
     /// Reports all of this process's shares, and then each share that grows, until the watch stream closes.
     pub(super) async fn keep_reporting(&self, reports: &Sender<Report>) -> Result<(), Closed> {
-        let all = Vec::from_iter(self.families.lock().values().filter_map(Weak::upgrade));
-        self.unreported.lock().extend(all.into_iter().map(|family| (family.owner.clone(), family)));
+        let all = Vec::from_iter(self.by_owner.lock().values().filter_map(Weak::upgrade));
+        self.unreported.lock().extend(all.into_iter().map(|shared| (shared.owner.clone(), shared)));
         loop {
             self.report(reports).await?;
             tokio::time::sleep(REPORT_INTERVAL).await;
@@ -97,28 +101,28 @@ impl TokenLedger {
     }
 
     pub(super) async fn report(&self, reports: &Sender<Report>) -> Result<(), Closed> {
-        let families = std::mem::take(&mut *self.unreported.lock());
-        let own = |family: Arc<Family>| {
-            Vec::from_iter(family.accounts.lock().values().filter_map(|account| account.own.clone()))
+        let by_owner = std::mem::take(&mut *self.unreported.lock());
+        let own = |shared: Arc<SharedBudgets>| {
+            Vec::from_iter(shared.accounts.lock().values().filter_map(|account| account.own.clone()))
         };
-        let shares = Vec::from_iter(families.into_values().flat_map(own));
+        let shares = Vec::from_iter(by_owner.into_values().flat_map(own));
         if shares.is_empty() { Ok(()) } else { reports.send(Report::TokensSpent(shares)).await }
     }
 }
 
-impl Family {
+impl SharedBudgets {
     /// Admits a call while any of each budget remains. If the calls in progress are expected to use up a budget, waits
     /// to see whether they do. The error describes the spent budget, and has the seconds until it resets.
     pub(super) async fn admit(
         self: &Arc<Self>,
         budgets: Vec<TokenBudget>,
         expected: u64,
-    ) -> Result<Reservation, (String, u64)> {
+    ) -> Result<TokenReservation, (String, u64)> {
         loop {
             let mut call_ended = pin!(self.call_ended.notified());
             call_ended.as_mut().enable();
             if self.try_admit(&budgets, expected, Timestamp::now())? {
-                return Ok(Reservation { family: Arc::clone(self), budgets, tokens: expected });
+                return Ok(TokenReservation { shared: Arc::clone(self), budgets, tokens: expected });
             }
             call_ended.await;
         }
@@ -157,11 +161,11 @@ impl Family {
     }
 }
 
-impl Drop for Family {
+impl Drop for SharedBudgets {
     fn drop(&mut self) {
-        let mut families = self.ledger.families.lock();
-        if families.get(&self.owner).is_some_and(|family| family.strong_count() == 0) {
-            families.remove(&self.owner);
+        let mut by_owner = self.ledger.by_owner.lock();
+        if by_owner.get(&self.owner).is_some_and(|shared| shared.strong_count() == 0) {
+            by_owner.remove(&self.owner);
         }
     }
 }
@@ -181,23 +185,23 @@ impl Account {
     }
 }
 
-impl Reservation {
+impl TokenReservation {
     /// A period starts with the first tokens that are spent in it.
     pub(super) fn spend(&mut self, tokens: u64) {
-        let (family, now) = (&self.family, Timestamp::now());
+        let (shared, now) = (&self.shared, Timestamp::now());
         if tokens == 0 || self.budgets.is_empty() {
             return;
         }
         let released = tokens.min(self.tokens);
         self.tokens -= released;
         for TokenBudget { key, per, .. } in &self.budgets {
-            let mut accounts = family.accounts.lock();
+            let mut accounts = shared.accounts.lock();
             let account = accounts.entry(key.clone()).or_default();
             account.expire(now);
             let expires_at =
                 account.end().unwrap_or(per.duration().map_or(Timestamp::MAX, |length| now + length));
             let new = || Share {
-                owner: family.owner.clone(),
+                owner: shared.owner.clone(),
                 budget: key.clone(),
                 id: random_id(),
                 expires_at,
@@ -207,19 +211,19 @@ impl Reservation {
             own.tokens = own.tokens.saturating_add(tokens);
             account.reserved -= released;
         }
-        family.ledger.unreported.lock().insert(family.owner.clone(), Arc::clone(family));
-        family.ledger.has_unreported.notify_one();
+        shared.ledger.unreported.lock().insert(shared.owner.clone(), Arc::clone(shared));
+        shared.ledger.has_unreported.notify_one();
     }
 }
 
-impl Drop for Reservation {
+impl Drop for TokenReservation {
     fn drop(&mut self) {
         for budget in &self.budgets {
-            if let Some(account) = self.family.accounts.lock().get_mut(&budget.key) {
+            if let Some(account) = self.shared.accounts.lock().get_mut(&budget.key) {
                 (account.calls, account.reserved) = (account.calls - 1, account.reserved - self.tokens);
             }
         }
-        self.family.call_ended.notify_waiters();
+        self.shared.call_ended.notify_waiters();
     }
 }
 
@@ -243,40 +247,40 @@ mod tests {
         }]
     }
 
-    fn family() -> Arc<Family> {
-        Arc::<TokenLedger>::default().family(&"a".repeat(SandboxId::LENGTH).parse().unwrap())
+    fn shared() -> Arc<SharedBudgets> {
+        Arc::<TokenLedger>::default().budgets_of(&"a".repeat(SandboxId::LENGTH).parse().unwrap())
     }
 
     #[tokio::test]
     async fn a_call_waits_for_the_calls_that_could_use_up_the_budget() {
-        let family = family();
-        let mut first = family.admit(budget(100), 150).await.unwrap();
-        let mut second = Box::pin(family.admit(budget(100), 150));
+        let shared = shared();
+        let mut first = shared.admit(budget(100), 150).await.unwrap();
+        let mut second = Box::pin(shared.admit(budget(100), 150));
         assert!((&mut second).now_or_never().is_none());
         first.spend(99);
         drop(first);
         second.await.unwrap().spend(1);
         assert_eq!(
-            family.admit(budget(100), 1).await.err().unwrap().0,
+            shared.admit(budget(100), 1).await.err().unwrap().0,
             "its budget of 100 tokens in 1h is spent"
         );
-        assert_eq!(family.try_admit(&budget(100), 1, Timestamp::now() + Duration::from_secs(3600)), Ok(true));
+        assert_eq!(shared.try_admit(&budget(100), 1, Timestamp::now() + Duration::from_secs(3600)), Ok(true));
     }
 
     #[test]
     fn calls_that_understate_their_size_are_limited_by_number() {
-        let family = family();
-        let admitted = (0..1000).filter(|_| family.try_admit(&budget(100), 0, Timestamp::now()) == Ok(true));
+        let shared = shared();
+        let admitted = (0..1000).filter(|_| shared.try_admit(&budget(100), 0, Timestamp::now()) == Ok(true));
         assert_eq!(admitted.count(), MAX_CALLS as usize);
     }
 
     #[tokio::test]
     async fn a_share_counts_once_however_often_and_late_it_comes() {
-        let family = family();
-        family.admit(budget(100), 1).await.unwrap().spend(10);
-        let own = family.accounts.lock()["key"].own.clone().unwrap();
+        let shared = shared();
+        shared.admit(budget(100), 1).await.unwrap().spend(10);
+        let own = shared.accounts.lock()["key"].own.clone().unwrap();
         let other = |tokens| Share { id: own.id ^ 1, tokens, ..own.clone() };
-        family.ledger.merge([own.clone(), other(89), other(89), other(5)]);
-        assert!(family.admit(budget(100), 1).await.is_ok() && family.admit(budget(99), 1).await.is_err());
+        shared.ledger.merge([own.clone(), other(89), other(89), other(5)]);
+        assert!(shared.admit(budget(100), 1).await.is_ok() && shared.admit(budget(99), 1).await.is_err());
     }
 }

@@ -91,7 +91,7 @@ impl Updater {
     }
 
     fn update_sandbox(&self, mut config: Egress) {
-        let family = self.shared.tokens.family(config.budget_owner.as_ref().unwrap_or(&config.id));
+        let token_budgets = self.shared.tokens.budgets_of(config.budget_owner.as_ref().unwrap_or(&config.id));
         self.shared.tokens.merge(std::mem::take(&mut config.tokens_spent));
         let policy = config.policy.as_ref().and_then(|name| self.policies.get(&config.name.sibling(name)));
         let ceiling = self.ceiling.as_ref().and_then(|name| self.policies.get(name));
@@ -115,7 +115,8 @@ impl Updater {
         let [addresses, budgets] = self.files.paths(&id);
         let (addresses, budgets) = (SyntheticAddresses::load(addresses), Budgets::load(budgets));
         let log = self.collector.new_buffer(id.clone(), name);
-        let sandbox = Sandbox::new(rules, addresses, budgets, family, log, self.shared.host.activity(&id));
+        let sandbox =
+            Sandbox::new(rules, addresses, budgets, token_budgets, log, self.shared.host.activity(&id));
         self.shared.sandboxes.pin().insert(id, Arc::new(sandbox));
     }
 
@@ -215,7 +216,7 @@ impl Follower for Updater {
                 }
                 GatewayChange::Resolve { tag, host, port } => self.resolve(tag, host, port, reports.clone()),
                 GatewayChange::Approval(order) => {
-                    if let Some(report) = self.shared.approvals.obey(order) {
+                    if let Some(report) = self.shared.approvals.apply(order) {
                         reports.send(Report::Approval(report)).await?;
                     }
                 }

@@ -82,7 +82,11 @@ impl Failure {
     /// The failure as a response in `application/problem+json`.
     pub(crate) fn as_problem(&self) -> Response<Body> {
         let (status, code, title) = self.code.describe();
-        let problem = serde_json::json!({ "status": status.as_u16(), "code": code, "title": title, "detail": self.detail });
+        let mut problem = serde_json::json!({ "status": status.as_u16(), "code": code, "title": title, "detail": self.detail });
+        if matches!(self.code, Code::EgressDenied) {
+            // `gh` and many other API clients show only this field.
+            problem["message"] = problem["detail"].clone();
+        }
         self.with_body("application/problem+json", format!("{problem}\n"))
     }
 

@@ -38,8 +38,8 @@ impl FromStr for KeyFlag {
     }
 }
 
-/// The agent's own key, and those that the user has named.
-pub(super) fn collect(agent: Option<&Agent>, flags: &[KeyFlag]) -> Result<Vec<Key>> {
+/// The agent's own key, and those that the user has named. With `has_services`, the policy may supply the agent's.
+pub(super) fn collect(agent: Option<&Agent>, flags: &[KeyFlag], has_services: bool) -> Result<Vec<Key>> {
     let mut wanted = flags.to_vec();
     let is_wanted = |variable: &&str| flags.iter().any(|KeyFlag(named, _)| named.as_str() == *variable);
     let is_set = |variable: &&str| env_var(variable).is_some();
@@ -47,6 +47,7 @@ pub(super) fn collect(agent: Option<&Agent>, flags: &[KeyFlag]) -> Result<Vec<Ke
         match agent.keys.iter().copied().find(is_set) {
             _ if agent.keys.iter().any(is_wanted) => {}
             Some(own) => wanted.push(KeyFlag(own.parse()?, None)),
+            None if has_services => {}
             None => notice(format!("the agent has no key; set one of {}", agent.keys.join(", "))),
         }
         if let Some(withheld) =

@@ -91,8 +91,8 @@ impl Run {
         // Everything that can be refused or has to be asked comes before anything is started.
         ensure!(self.driver != Some(Driver::External), "the external driver cannot run a command");
         let (name, workspace, agent) = (random_name()?, Workspace::current()?, Agent::of(&self.command[0]));
-        let keys = keys::collect(agent, &self.keys)?;
         let mut own_policy = policy::choose(self.policy.as_deref(), &workspace)?;
+        let keys = keys::collect(agent, &self.keys, own_policy.contains_key("service"))?;
         if self.ask {
             policy::ask_by_default(&mut own_policy);
         }

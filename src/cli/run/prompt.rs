@@ -85,8 +85,8 @@ impl<'a> Prompter<'a> {
 
     async fn decide(&self, id: &ApprovalId, answer: Option<Approve>) -> Result<String> {
         let decided = match answer {
-            Some(how) => approvals::approve(self.client, id, &how).await?,
-            None => approvals::reject(self.client, id).await?,
+            Some(how) => approvals::approve(self.client, id.as_str(), &how).await?,
+            None => approvals::reject(self.client, id.as_str()).await?,
         };
         Ok(decided.result.summary)
     }

@@ -12,7 +12,7 @@ use futures_util::TryStreamExt;
 use http::Method;
 use porthole_api::client::Client;
 use porthole_api::model::{Link, ListedPort, LogEntry, LogQuery, NewToken};
-use porthole_config::policy::{Outcome, Protocol};
+use porthole_config::policy::{Cause, Outcome, Protocol};
 use porthole_config::sandbox::{RefusalReason, RefusedChange};
 use porthole_config::{Name, Port};
 use serde::Serialize;
@@ -30,6 +30,9 @@ struct Summary {
     reached: BTreeMap<String, u64>,
     refused: BTreeMap<String, u64>,
     refused_changes: Vec<RefusedChange>,
+    /// The advice, or the limit that was reached, for each kind of refusal.
+    #[serde(skip)]
+    explanations: BTreeSet<String>,
 }
 
 /// Works in a terminal's raw mode too.
@@ -72,6 +75,13 @@ pub(super) async fn summarise(client: &Client, name: &Name, output: Output) -> R
     let mut entries = pin!(client.read_lines::<LogEntry, _>("/v1/log", &query).await?);
     while let Some(LogEntry { entry, .. }) = entries.try_next().await? {
         let (event, host) = (&entry.event, entry.event.host.as_deref().unwrap_or("many hosts"));
+        summary.explanations.extend(match event.cause.filter(|_| event.verdict == Outcome::Denied) {
+            Some(Cause::Limit) => event.reason.as_ref().map(|limit| format!("a limit was reached: {limit}")),
+            None | Some(Cause::Rejected | Cause::Unanswered) => None,
+            Some(_) => Some(
+                "to allow more, pass --policy with a preset, such as github, or with a policy file".into(),
+            ),
+        });
         let destination = match event
             .port
             .filter(|port| event.protocol != Protocol::Dns && ![80, 443].contains(&port.get()))
@@ -128,8 +138,6 @@ impl Summary {
                 ));
             }
         }
-        if !self.refused.is_empty() {
-            notice("to allow more, pass --policy with a preset, such as github, or with a policy file");
-        }
+        self.explanations.iter().take(MAX_LISTED).for_each(|text| notice(escaped(text)));
     }
 }

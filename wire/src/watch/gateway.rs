@@ -8,7 +8,7 @@ use porthole_config::{EnvName, Host, Name, Port, SandboxId, ScopedName, Snapshot
 use serde::{Deserialize, Serialize};
 
 use super::authority::AuthorityPem;
-use crate::approvals::ApprovalOrder;
+use crate::approvals::ApprovalCommand;
 use crate::migration::GatewayState;
 use crate::plugins::{PluginChange, StoredSecret};
 use crate::token_budgets::Share;
@@ -66,7 +66,7 @@ pub enum GatewayChange {
         port: Port,
     },
     /// Since version 2.
-    Approval(ApprovalOrder),
+    Approval(ApprovalCommand),
     /// Since version 2. What gateways have spent of the budgets of this gateway's sandboxes.
     TokensSpent(Vec<Share>),
 }

@@ -10,7 +10,7 @@ use crate::store::{ApiKeyRow, AuditNote};
 use crate::write_queue::WriteQueue;
 
 /// A key that is not stored. Its empty id tells it from any real key of the same name.
-pub(super) fn own_key(name: &str) -> ApiKeyRow {
+pub(super) fn internal_key(name: &str) -> ApiKeyRow {
     ApiKeyRow {
         id: String::new(),
         ..ApiKeyRow::new(name.parse().expect("a fixed name is valid"), KeyRole::Admin, None)

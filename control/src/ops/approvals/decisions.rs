@@ -1,8 +1,10 @@
 //! Approves and rejects held requests.
 
+use std::net::IpAddr;
+
 use porthole_api::model::{Applied, Approve, Decided, NewRules, SuggestedRule};
 use porthole_config::Period;
-use porthole_wire::approvals::{ApprovalOrder, Decision};
+use porthole_wire::approvals::{ApprovalCommand, Decision};
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::GatewayChange;
 
@@ -48,7 +50,7 @@ pub(crate) async fn approve(
             if !decide(leader, held, &key, true).await? {
                 let has_left = !held.ended.is_cancelled() && *held.waiting.lock() == 0;
                 let reason =
-                    "its client has left, so nothing can be sent; approve it for a while to let a retry pass";
+                    "its client has left, so nothing can be sent; approve it with --for to let a retry pass";
                 return Err(if has_left { Error::Conflict(reason.into()) } else { not_waiting() });
             }
             return Ok(Applied::everywhere(decided(held, format!("approved once: {}", scope.describe()))));
@@ -57,11 +59,19 @@ pub(crate) async fn approve(
             let summary = format!("approved for {period}: {}", scope.describe());
             (grants::add(&leader.queue, held, scope, seconds).await?.unconfirmed, summary)
         }
+        (None, true)
+            if !whole_host && held.request.request.is_some() && asked.host.parse::<IpAddr>().is_ok() =>
+        {
+            return Err(Error::Conflict(
+                "a rule for an address covers its whole port; add --whole-host if you mean that".into(),
+            ));
+        }
         (None, true) => {
             let SuggestedRule { policy, rule, reason, .. } =
                 rule_suggestions::for_held(leader, key.clone(), held, whole_host).await?;
             let (policy, text) =
                 policy.zip(rule).ok_or_else(|| Error::Conflict(reason.unwrap_or_default()))?;
+            let rule = Vec::from_iter(text.lines().skip(1).map(str::trim)).join(", ");
             let added = policies::add_rules(
                 &leader.plugins,
                 key.clone(),
@@ -70,15 +80,12 @@ pub(crate) async fn approve(
             )
             .await?;
             let revision = added.result.revision.revision;
-            (
-                added.unconfirmed,
-                format!("allowed by revision {revision} of the policy {policy}: {}", scope.describe()),
-            )
+            (added.unconfirmed, format!("allowed by revision {revision} of the policy {policy}: {rule}"))
         }
     };
     // The grant or rule has released the requests, or is about to. This also ends the approval at once.
     if unconfirmed.is_empty() {
-        decide(leader, held, &key, true).await?;
+        let _ = decide(leader, held, &key, true).await;
         held.ended.cancel();
     }
     Ok(Applied { result: decided(held, summary), unconfirmed })
@@ -97,12 +104,12 @@ pub(crate) async fn reject(leader: &Leader, key: ApiKeyRow, held: &Held) -> Resu
 /// Returns whether the decision took effect.
 async fn decide(leader: &Leader, held: &Held, key: &ApiKeyRow, is_approved: bool) -> Result<bool> {
     let decision = Decision { is_approved, by: key.name.clone() };
-    let sent = send(leader, held, ApprovalOrder::Decide { id: held.request.id.clone(), decision }).await;
+    let sent = send(leader, held, ApprovalCommand::Decide { id: held.request.id.clone(), decision }).await;
     if held.decided.is_cancelled() { Ok(true) } else { sent.map(|()| false) }
 }
 
 /// The gateway reports its answer before it acknowledges the order, so the answer has arrived when this returns.
-pub(super) async fn send(leader: &Leader, held: &Held, order: ApprovalOrder) -> Result<()> {
+pub(super) async fn send(leader: &Leader, held: &Held, order: ApprovalCommand) -> Result<()> {
     let pending = leader.queue.watchers().send(&held.machine, &[GatewayChange::Approval(order)]);
     let is_confirmed = pending.ok_or_else(not_waiting)?.confirmed().await;
     is_confirmed.then_some(()).ok_or(Refusal::HostUnavailable.into())

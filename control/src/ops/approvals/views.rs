@@ -1,10 +1,11 @@
 //! Shows the requests that wait for approval.
 
-use porthole_api::model::{Approval, ApprovalQuery, KeyRole};
+use porthole_api::model::{Approval, ApprovalQuery};
 use porthole_config::Name;
-use porthole_wire::approvals::{ApprovalOrder, BODY_PART_BYTES, HeldRequest};
+use porthole_wire::approvals::{ApprovalCommand, BODY_PART_BYTES, HeldRequest};
 
 use super::decisions::send;
+use crate::auth::rights::Right;
 use crate::error::Result;
 use crate::held_requests::{Held, not_waiting};
 use crate::leader::Leader;
@@ -22,10 +23,10 @@ pub(crate) fn list(
     wanted.map(|held| describe_for(key, &held)).collect()
 }
 
-/// A request holds the sandbox's data, which a read-only key can see nowhere else.
+/// A request holds the sandbox's data, so only a key that may decide about it sees it.
 pub(crate) fn describe_for(key: &ApiKeyRow, held: &Held) -> Approval {
     let approval = describe(held);
-    Approval { request: approval.request.filter(|_| key.role != KeyRole::ReadOnly), ..approval }
+    Approval { request: approval.request.filter(|_| Right::Policies.is_held_by(key)), ..approval }
 }
 
 pub(super) fn describe(held: &Held) -> Approval {
@@ -62,7 +63,7 @@ pub(crate) async fn body(leader: &Leader, held: &Held) -> Result<Vec<u8>> {
     loop {
         // A caller that gave up may have left a part behind.
         while parts.try_recv().is_ok() {}
-        send(leader, held, ApprovalOrder::ReadBody { id: held.request.id.clone(), offset: body.len() })
+        send(leader, held, ApprovalCommand::ReadBody { id: held.request.id.clone(), offset: body.len() })
             .await?;
         let (_, part) =
             parts.try_recv().ok().filter(|(offset, _)| *offset == body.len()).ok_or_else(not_waiting)?;

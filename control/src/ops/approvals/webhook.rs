@@ -22,7 +22,7 @@ const MAX_RESPONSE_BYTES: usize = 64 << 10;
 const BACKOFF_SECONDS: [u64; 4] = [1, 4, 15, 60];
 
 #[derive(Deserialize)]
-#[serde(tag = "decision", rename_all = "lowercase", deny_unknown_fields)]
+#[serde(tag = "decision", rename_all = "lowercase")]
 enum Answer {
     Approve {
         #[serde(rename = "for")]
@@ -30,20 +30,20 @@ enum Answer {
         #[serde(default)]
         whole_host: bool,
     },
-    Reject {},
+    Reject,
 }
 
 /// The receiver may keep its response waiting for as long as the request waits.
 pub(super) async fn ask(leader: Arc<Leader>, held: Arc<Held>) {
     let Some(Some(answer)) = held.ended.run_until_cancelled(deliver(&leader, &held)).await else { return };
-    let key = audit::own_key("webhook");
+    let key = audit::internal_key("webhook");
     let (action, decided) = match answer {
         Answer::Approve { period, whole_host } => (
             "approve",
             decisions::approve(&leader, key.clone(), &held, Approve { period, whole_host, add_rule: false })
                 .await,
         ),
-        Answer::Reject {} => ("reject", decisions::reject(&leader, key.clone(), &held).await),
+        Answer::Reject => ("reject", decisions::reject(&leader, key.clone(), &held).await),
     };
     let (status, detail) =
         decided.map_or_else(|error| (409, error.to_string()), |decided| (200, decided.result.summary));

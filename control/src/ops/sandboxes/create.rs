@@ -89,12 +89,12 @@ pub(crate) async fn fork(leader: &Leader, name: ScopedName, new: NewForks) -> Re
     let (applied, is_repeat) = if let Some(children) = repeat {
         (Applied::everywhere(children), true)
     } else {
-        let forked_from = Some(parent.budget_owner().clone());
+        let shares_budgets_of = Some(parent.budget_owner().clone());
         let snapshot = snapshots::take(&leader.hosts, parent).await?;
         let temporary = snapshot.clone();
         let rows = move |tx: &Tx<'_>| {
             let blanks = names.into_iter().map(|name| SandboxRow {
-                forked_from: forked_from.clone(),
+                shares_budgets_of: shares_budgets_of.clone(),
                 ..SandboxRow::new(name, request_digest.clone())
             });
             blanks.map(|blank| settings::fork_row(tx, &new, &snapshot, blank)).collect()

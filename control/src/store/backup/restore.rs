@@ -48,7 +48,7 @@ impl Store {
             refuse_if_newer(&connection)?;
         }
         // The SSH host key is never rotated, so it identifies the installation.
-        let (own_key, own_identity) =
+        let (internal_key, own_identity) =
             (self.master_key()?, self.transact(|tx| tx.authority(Purpose::Ssh))?.certificate);
         let sql = "SELECT 1 FROM main.authorities WHERE certificate = ?";
         let is_ours = connection.prepare(sql)?.exists([own_identity])?;
@@ -66,7 +66,7 @@ impl Store {
             std::process::exit(1)
         });
         // A restore must not bring back a master key that has been rotated.
-        if is_ours && key != own_key { self.rotate_master_key(&own_key).map(drop) } else { Ok(()) }
+        if is_ours && key != internal_key { self.rotate_master_key(&internal_key).map(drop) } else { Ok(()) }
     }
 
     /// Copies the current roots, archive secret and recovery key into the backup. A restore must not bring back a key

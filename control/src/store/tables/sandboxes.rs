@@ -34,7 +34,7 @@ impl Tx<'_> {
             Json(&row.settings.bindings),
             Json(&row.settings.sleep),
             Json(&row.settings.host_labels),
-            (row.host.as_ref(), row.forked_from.as_ref()),
+            (row.host.as_ref(), row.shares_budgets_of.as_ref()),
         );
         self.send(sql, values)?;
         self.state.creation_cache.borrow_mut().insert_sandbox(row);

@@ -37,11 +37,10 @@ impl Tx<'_> {
         })
     }
 
-    /// The hosts of the sandboxes that share this owner's budgets, with `None` for a sandbox that has no host. Empty if
-    /// all those sandboxes have been deleted.
-    pub(crate) fn hosts_sharing_budgets(&self, owner: &SandboxId) -> Result<Vec<Option<Name>>> {
-        let sql = "SELECT host FROM sandboxes WHERE id = ?1 UNION SELECT host FROM sandboxes WHERE budget_owner = ?1";
-        self.rows(sql, [owner], |row| row.optional("host"))
+    /// The tenant and hosts of the sandboxes that share this owner's budgets. Empty if they have all been deleted.
+    pub(crate) fn places_sharing_budgets(&self, owner: &SandboxId) -> Result<Vec<(Name, Option<Name>)>> {
+        let sql = "SELECT tenant, host FROM sandboxes WHERE id = ?1 UNION SELECT tenant, host FROM sandboxes WHERE budget_owner = ?1";
+        self.rows(sql, [owner], |row| Ok((row.parsed("tenant")?, row.optional("host")?)))
     }
 
     pub(super) fn delete_unused_token_shares(&self, owner: &SandboxId) -> Result<()> {

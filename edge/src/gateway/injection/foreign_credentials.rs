@@ -7,7 +7,7 @@
 
 use http::header::{COOKIE, HeaderMap, HeaderName, HeaderValue};
 use http::{Request, Uri};
-use porthole_config::policy::{Injection, SourceLocation};
+use porthole_config::policy::Injection;
 use porthole_plugin_host::Edit;
 
 use super::credential_fields::{self, Credential, Placeholders};
@@ -15,8 +15,8 @@ use super::credential_fields::{self, Credential, Placeholders};
 /// The foreign credentials in one request.
 #[derive(Default)]
 pub(super) struct ForeignCredentials {
-    /// Each with the location of the injection that forbids the credential.
-    forbidden: Vec<(Location, SourceLocation)>,
+    /// Each with the reason for denying the request.
+    forbidden: Vec<(Location, String)>,
     allowed: Vec<Location>,
     /// The request's original URI, if its query has an allowed credential that may need restoring.
     target: Option<Uri>,
@@ -66,11 +66,12 @@ impl ForeignCredentials {
                 // Deny at once: a plugin that replaces the placeholder changes the value but keeps the
                 // credential, so `enforce` would miss it.
                 (Credential::BesidePlaceholder, Some(injection)) => {
-                    return Err(location.denial_reason(&injection.location));
+                    return Err(location.denial_reason(injection));
                 }
                 (Credential::BesidePlaceholder, None) => {}
                 (Credential::Alone, Some(injection)) => {
-                    found.forbidden.push((location, injection.location.clone()))
+                    let reason = location.denial_reason(injection);
+                    found.forbidden.push((location, reason))
                 }
                 (Credential::Alone, None) => found.allowed.push(location),
             }
@@ -98,7 +99,7 @@ impl ForeignCredentials {
             });
         }
         match self.forbidden.iter().find(|(location, _)| location.is_in(request)) {
-            Some((location, injection)) => Err(location.denial_reason(injection)),
+            Some((_, reason)) => Err(reason.clone()),
             None => Ok(undone),
         }
     }
@@ -121,13 +122,16 @@ impl Location {
         }
     }
 
-    fn denial_reason(&self, injection: &SourceLocation) -> String {
+    fn denial_reason(&self, Injection { location, service, .. }: &Injection) -> String {
         let kind = if matches!(self, Self::Header(..)) { "header" } else { "query parameter" };
         let name: String = self.name().chars().take(64).collect();
-        format!(
-            "the {kind} {name:?} holds a credential other than this sandbox's placeholder; to let it pass, add \
-             `guest_credentials = [{name:?}]` to the injection at {injection}"
-        )
+        let advice = match service {
+            Some(_) => format!(", which the service at {location} never lets pass"),
+            None => format!(
+                "; to let it pass, add `guest_credentials = [{name:?}]` to the injection at {location}"
+            ),
+        };
+        format!("the {kind} {name:?} holds a credential other than this sandbox's placeholder{advice}")
     }
 }
 

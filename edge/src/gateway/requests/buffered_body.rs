@@ -11,6 +11,7 @@ use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::{Body as _, Frame};
 use porthole_config::policy::Cause;
 use porthole_config::request::{Gap, Known};
+use porthole_wire::approvals::MAX_BODY_BYTES;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
@@ -20,8 +21,6 @@ use crate::proxy::decoder::{ContentEncoding, Decoder};
 use crate::proxy::failure::Failure;
 use crate::proxy::{self, Body};
 
-/// As large as the largest request that the model APIs accept.
-const MAX_BYTES: usize = 32 << 20;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Parsing more than this would delay the worker's other requests.
 const MAX_INLINE_BYTES: usize = 256 << 10;
@@ -149,7 +148,7 @@ impl Counted {
     }
 
     fn extend(&mut self, limit: &Arc<Semaphore>, more: &[u8]) -> Known<()> {
-        if self.bytes.len() + more.len() > MAX_BYTES {
+        if self.bytes.len() + more.len() > MAX_BODY_BYTES {
             return Err(TOO_LARGE);
         }
         let permit =
@@ -182,7 +181,7 @@ async fn decode(sandbox: &Arc<Sandbox>, headers: &HeaderMap, sent: Bytes) -> Kno
     };
     let encoding =
         encoding.ok_or(Gap::Unreadable("its Content-Encoding is not one of gzip, deflate, br and zstd"))?;
-    // Compressed data is never text, and a server that ignores the header could read the text.
+    // Refuse valid UTF-8, since a server that ignores the header could read it as text.
     if str::from_utf8(&sent).is_ok() {
         return Err(MALFORMED);
     }

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::request::Parts;
-use porthole_config::policy::{Cause, Content, Outcome};
-use porthole_config::request::{Details, Gap, Head, ModelCall, ModelEndpoint, Reads};
+use porthole_config::policy::{Cause, Outcome};
+use porthole_config::request::{Details, Gap, Head, Reads};
 
 use super::buffered_body::{self, BufferedBody};
+use super::model_calls;
 use crate::gateway::approvals::{self, WholeRequest};
 use crate::gateway::egress_attempt::EgressAttempt;
 use crate::gateway::injection::github_lookup;
@@ -21,7 +23,7 @@ pub(super) struct Passed {
     /// Whether a rule names MCP tools, so that a list of tools in the response must be filtered.
     pub(super) filters_tools: bool,
     pub(super) model_call: Option<MeteredCall>,
-    /// The body that the attempt's details were read from. It counts against the sandbox's limit in their place.
+    /// Kept so that the details parsed from it stay counted against the sandbox's limit on buffers.
     pub(super) read_body: Option<Bytes>,
 }
 
@@ -41,7 +43,7 @@ pub(super) async fn evaluate(
     if approvals::check(shared, egress).await? == Outcome::Asked {
         let held = async {
             // The person must see the body as it will be sent.
-            read_model_call(egress, head, body, &mut passed).await?;
+            model_calls::read(egress, head, body, &mut passed.model_call).await?;
             read_details(shared, egress, reads.unwrap_or_default().with_calls(), head, body, &mut passed)
                 .await?;
             hold(shared, egress, head, body).await
@@ -49,7 +51,7 @@ pub(super) async fn evaluate(
         Box::pin(held).await?;
     }
     if egress.rules.evaluator.policy.as_ref().is_some_and(|policy| policy.counts_tokens()) {
-        Box::pin(read_model_call(egress, head, body, &mut passed)).await?;
+        Box::pin(model_calls::read(egress, head, body, &mut passed.model_call)).await?;
     }
     Ok(passed)
 }
@@ -95,54 +97,10 @@ async fn hold(
     let (sent, shown) = whole.map_err(|gap| {
         egress.refuse(Cause::Unreadable, format!("it needs approval, but {}", gap.reason()))
     })?;
-    approvals::hold(shared, egress, Some(WholeRequest { head, sent, shown })).await
-}
-
-/// Under a token budget, refuses a request whose tokens could not be counted.
-async fn read_model_call(
-    egress: &mut EgressAttempt,
-    head: &mut Parts,
-    body: &mut BufferedBody,
-    passed: &mut Passed,
-) -> Result<(), Failure> {
-    let rules = Arc::clone(&egress.rules);
-    let mut injections = egress.running_injections(&rules);
-    injections.retain(|injection| injection.counts_tokens());
-    let (Content::Request(line), false) = (&egress.attempt.content, injections.is_empty()) else {
-        return Ok(());
-    };
-    let has_budget =
-        injections.iter().any(|injection| injection.budget.is_some_and(|budget| budget.tokens.is_some()));
-    let call = match ModelEndpoint::of(
-        &line.method,
-        !line.overrides.is_empty(),
-        Head { uri: &head.uri, headers: &head.headers },
-    ) {
-        Ok(ModelEndpoint::Free) => return Ok(()),
-        Ok(endpoint) => {
-            let (decoded, uri, headers) =
-                (body.decoded(egress, &head.headers).await?, head.uri.clone(), head.headers.clone());
-            let bytes = decoded.as_ref().map_or(0, Bytes::len);
-            let read = move || ModelCall::read(endpoint, Head { uri: &uri, headers: &headers }, &decoded?);
-            buffered_body::parse(&egress.sandbox, bytes, read).await.map(|call| (call, bytes))
-        }
-        Err(gap) => Err(gap),
-    };
-    match call {
-        Ok((ModelCall { model, output_tokens, body_with_usage }, request_bytes)) => {
-            let hides_usage =
-                body_with_usage.is_some() || passed.model_call.as_ref().is_some_and(|call| call.hides_usage);
-            if let Some(Err(gap)) =
-                body_with_usage.map(|text| body.replace(&egress.sandbox, &mut head.headers, text.as_bytes()))
-            {
-                return Err(egress.refuse(Cause::Limit, gap.reason()));
-            }
-            passed.model_call = Some(MeteredCall { model, request_bytes, output_tokens, hides_usage });
-            Ok(())
-        }
-        Err(gap) if has_budget => {
-            Err(egress.refuse(Cause::Unreadable, format!("it is under a token budget, but {}", gap.reason())))
-        }
-        Err(_) => Ok(()),
+    // Compressed data can carry bytes that decompression drops, so the person must see its size.
+    if head.headers.contains_key(CONTENT_ENCODING) {
+        head.headers.remove(TRANSFER_ENCODING);
+        head.headers.insert(CONTENT_LENGTH, sent.len().into());
     }
+    approvals::hold(shared, egress, Some(WholeRequest { head, sent, shown })).await
 }

@@ -15,6 +15,7 @@ mod buffered_body;
 mod evaluation;
 mod half_close;
 mod internal;
+mod model_calls;
 mod tool_lists;
 
 use std::io;
@@ -281,7 +282,9 @@ impl Handler {
         let rules = Arc::clone(&egress.rules);
         let key = (egress.attempt.host.clone(), egress.attempt.port, name.cloned(), preferred);
         let scheme = || if name.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
-        let pooled = rules.pool.take(&key, proxy::is_retryable(&request));
+        // A request on a reused connection may be retried, and an approved request must be sent only once.
+        let may_reuse = egress.attempt.approved_by.is_none() || !proxy::is_retryable(&request);
+        let pooled = may_reuse.then(|| rules.pool.take(&key, proxy::is_retryable(&request))).flatten();
         let mut pooled = pooled.filter(|pooled| may_skip_connect || !pooled.metadata.ends_at_proxy);
         loop {
             let mut upstream = match pooled.take() {

@@ -27,7 +27,7 @@ pub(crate) use self::bandwidth::{Bandwidth, Delay};
 pub(crate) use self::budgets::Budgets;
 pub(crate) use self::log_buffer::{Collector, Direction, LogBuffer};
 pub(crate) use self::synthetic_addresses::SyntheticAddresses;
-use super::token_ledger::Family;
+use super::token_ledger::SharedBudgets;
 use crate::proxy::limits::{ConcurrencyLimit, Permit, RateLimiter};
 use crate::proxy::scrub::DecoderLimit;
 use crate::proxy::{self, ConnectionRegistry, Pool, ResetHandle};
@@ -90,7 +90,7 @@ pub(crate) struct Sandbox {
     pub(crate) bandwidth: Arc<Bandwidth>,
     pub(crate) synthetic_addresses: SyntheticAddresses,
     pub(crate) budgets: Budgets,
-    pub(crate) family: Arc<Family>,
+    pub(crate) token_budgets: Arc<SharedBudgets>,
     /// One permit for each byte of request bodies that the gateway may buffer.
     pub(crate) buffered_bytes: Arc<Semaphore>,
     blocking_threads: Arc<Semaphore>,
@@ -114,7 +114,7 @@ impl Sandbox {
         rules: Rules,
         synthetic_addresses: SyntheticAddresses,
         budgets: Budgets,
-        family: Arc<Family>,
+        token_budgets: Arc<SharedBudgets>,
         log: Arc<LogBuffer>,
         activity: Arc<Activity>,
     ) -> Self {
@@ -127,7 +127,7 @@ impl Sandbox {
             log,
             synthetic_addresses,
             budgets,
-            family,
+            token_budgets,
             rule_changes: watch::Sender::default(),
             buffered_bytes: Arc::new(Semaphore::new(MAX_BUFFERED_BYTES)),
             blocking_threads: Arc::new(Semaphore::new(1)),

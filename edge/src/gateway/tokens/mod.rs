@@ -1,7 +1,7 @@
 //! Counts the tokens of a call to a model API, and charges them to the sandbox's budgets.
 //!
 //! An API reports a call's tokens at the end of its response, and bills them whether or not anyone reads that far. So
-//! when the guest hangs up, the gateway reads on.
+//! when the guest hangs up, the gateway keeps reading.
 
 mod usage;
 
@@ -28,13 +28,13 @@ use tokio::time::timeout;
 use self::usage::{Tokens, UsageScanner};
 use super::egress_attempt::EgressAttempt;
 use super::sandbox::LogBuffer;
-use super::token_ledger::{Reservation, TokenBudget};
+use super::token_ledger::{TokenBudget, TokenReservation};
 use crate::proxy::failure::Failure;
 use crate::proxy::limits::Permit;
 use crate::proxy::rewrite::{self, Edit};
 use crate::proxy::{self, Body, BoxError};
 
-/// How long the gateway reads on after the guest has hung up.
+/// How long the gateway keeps reading after the guest has hung up.
 const ABANDONED_CALL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const BYTES_PER_TOKEN: u64 = 4;
 /// Above any model's limit on output.
@@ -52,7 +52,7 @@ pub(super) struct MeteredCall {
 pub(super) struct Meter {
     call: MeteredCall,
     log: Arc<LogBuffer>,
-    reservation: Reservation,
+    reservation: TokenReservation,
     is_sent: Arc<AtomicBool>,
     /// `None` until a successful response has begun.
     scanner: Option<Box<UsageScanner>>,
@@ -68,13 +68,17 @@ impl Meter {
         let permit = sandbox.admit_model_call().map_err(|limit| egress.refuse(Cause::Limit, limit))?;
         let budgets = egress.running_injections(&rules).into_iter().filter_map(|injection| {
             let budget = injection.budget?;
-            Some(TokenBudget { key: injection.budget_key.clone(), tokens: budget.tokens?, per: budget.per })
+            Some(TokenBudget {
+                key: injection.token_budget_key.clone(),
+                tokens: budget.tokens?,
+                per: budget.per,
+            })
         });
         let mut budgets = Vec::from_iter(budgets);
         // Of two budgets with one key, the lower decides.
         budgets.sort_by(|one, other| (&one.key, one.tokens).cmp(&(&other.key, other.tokens)));
         budgets.dedup_by(|later, earlier| later.key == earlier.key);
-        let admitted = sandbox.family.admit(budgets, call.expected().total()).await;
+        let admitted = sandbox.token_budgets.admit(budgets, call.expected().total()).await;
         let reservation = admitted
             .map_err(|(limit, retry_after)| Failure { retry_after, ..egress.refuse(Cause::Limit, limit) })?;
         let log = Arc::clone(&sandbox.log);
@@ -129,16 +133,20 @@ impl Meter {
 impl Drop for Meter {
     fn drop(&mut self) {
         let reported = self.scanner.as_ref().map(|scanner| scanner.reported()).unwrap_or_default();
+        let output_seen =
+            self.scanner.as_ref().map_or(0, |scanner| scanner.text_bytes.div_ceil(BYTES_PER_TOKEN));
         let tokens = match &self.scanner {
             None if !self.is_sent.load(Ordering::Relaxed) => return,
             Some(scanner) if self.is_complete && scanner.has_usage => reported,
             Some(scanner) if self.is_complete => {
                 let input =
                     Some(reported.input).filter(|input| *input > 0).unwrap_or(self.call.expected().input);
-                reported.max(Tokens { input, output: scanner.text_bytes.div_ceil(BYTES_PER_TOKEN) })
+                reported.max(Tokens { input, output: output_seen })
             }
-            // The call broke off, and may have spent all that it asked for.
-            Some(_) | None => reported.max(self.call.expected()),
+            // The call was interrupted, and may have spent all that it asked for.
+            Some(_) | None => {
+                reported.max(self.call.expected()).max(Tokens { input: 0, output: output_seen })
+            }
         };
         self.charge(tokens);
         let named = self
