@@ -26,6 +26,14 @@ impl Secret {
         &self.0
     }
 
+    /// The value as PEM's parsers want it: without what editors and indented files add around its lines.
+    pub fn as_pem(&self) -> Self {
+        Self::new(
+            Vec::from_iter(self.expose().lines().map(|line| line.trim_start_matches('\u{feff}').trim()))
+                .join("\n"),
+        )
+    }
+
     /// For `#[serde(serialize_with)]` on the few messages whose job is to carry a secret.
     pub fn serialize_exposed<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.expose())

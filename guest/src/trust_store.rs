@@ -9,7 +9,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use porthole_helper_protocol::{
-    BUNDLE_PATH, CHROMIUM_POLICY_PATH, GatewayRoot, JAVA_STORE_PATH, STORE_LINKS, Trust,
+    BUNDLE_PATH, CHROMIUM_POLICY_PATH, GatewayRoot, JAVA_STORE_PATH, KNOWN_HOSTS_PATH, STORE_LINKS, Trust,
 };
 
 /// The environment variables that are set to the path of the CA bundle.
@@ -53,6 +53,7 @@ pub(crate) fn install(trust: &Trust) -> io::Result<()> {
     write_if_changed(BUNDLE_PATH, trust.bundle.as_bytes())?;
     write_if_changed(JAVA_STORE_PATH, &java_store)?;
     let Some(root) = &trust.gateway_root else { return Ok(()) };
+    write_if_changed(KNOWN_HOSTS_PATH, root.known_hosts.as_bytes())?;
     write_if_changed(CHROMIUM_POLICY_PATH, root.chromium_policy.as_bytes())
 }
 

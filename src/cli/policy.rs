@@ -195,8 +195,9 @@ async fn check(context: &Context, file: &Path) -> Result<()> {
     policy.errors().next().map_or(Ok(()), Err)?;
     let mut loaded = HashMap::new();
     for injection in policy.injections() {
-        let name = &injection.setup.plugin;
-        match shipped(name.as_str()).filter(|_| injection.setup.digest.is_none()) {
+        let Some(setup) = &injection.setup else { continue };
+        let name = &setup.plugin;
+        match shipped(name.as_str()).filter(|_| setup.digest.is_none()) {
             Some(wasm) => {
                 let plugin = loaded.entry(name).or_insert_with(|| local::load(wasm).map_err(|error| error.to_string()));
                 porthole_plugin_host::validate_injection(&policy, injection, plugin.clone()).await?

@@ -15,6 +15,8 @@ use super::includes::{ResolvedIncludes, Sources};
 use super::inject_table::{Budget, GuestCredentials, InjectTable, Service};
 use super::limits::Limits;
 use super::list::List;
+use super::login::Login;
+use super::placeholder::PlaceholderShape;
 use super::request_index::RequestIndex;
 use super::rule::{Effect, Rule};
 use super::service::Expansion;
@@ -130,9 +132,16 @@ impl Policy {
         self.counts_tokens
     }
 
-    /// The injections for a host and port, in the order written.
+    /// The first injection that signs in for the guest at a host and port.
+    pub fn login_for(&self, host: &HostName, port: Port) -> Option<&Injection> {
+        self.injections_to(host).find(|injection| injection.login.is_some() && injection.ports.contains(port))
+    }
+
+    /// The HTTP injections for a host and port, in the order written.
     pub fn injections_for(&self, host: &HostName, port: Port) -> Vec<&Injection> {
-        self.injections_to(host).filter(|injection| injection.ports.contains(port)).collect()
+        self.injections_to(host)
+            .filter(|injection| injection.login.is_none() && injection.ports.contains(port))
+            .collect()
     }
 
     /// The allow rules, ask rules and `fetch` lists that reach addresses that are not public, each with a text that
@@ -225,8 +234,8 @@ pub(super) fn identity(effect: Effect, rule: &Rule) -> String {
     format!("{effect:?} {rule:?}")
 }
 
-/// Runs a plugin on requests to some hosts, and grants the plugin secrets. An injection allows no traffic by
-/// itself.
+/// Adds a credential to the traffic to some hosts: by a plugin, a client certificate or a login. An injection allows
+/// no traffic by itself.
 #[derive(Debug)]
 pub struct Injection {
     pub location: SourceLocation,
@@ -236,7 +245,16 @@ pub struct Injection {
     listed_ports: List<PortRange>,
     /// The `methods` and `paths` to run on. `None` means every request.
     requests: Option<RequestIndex<()>>,
-    pub setup: Setup,
+    /// `None` for a login, and for a client certificate alone.
+    pub setup: Option<Setup>,
+    pub login: Option<Login>,
+    /// The login's password or private key.
+    pub login_secret: Option<Name>,
+    /// The secret that holds the certificate chain and key to present to the server.
+    pub client_certificate: Option<Name>,
+    /// All the stored secrets that the injection uses.
+    pub secrets: Vec<Name>,
+    pub placeholder: Option<PlaceholderShape>,
     /// The secrets that the plugin may replace, by the plugin's names for them.
     pub writable: Vec<String>,
     /// The environment variables in which the guest finds placeholders.
@@ -271,12 +289,17 @@ impl Injection {
         position: usize,
     ) -> Result<Self, Invalid> {
         let fingerprint = format!("{policy} {position} {table:?}");
+        table.check()?;
         let InjectTable {
             hosts,
             ports,
             methods,
             paths,
             plugin,
+            protocol,
+            host_keys,
+            client_certificate,
+            placeholder,
             digest,
             secrets,
             writable,
@@ -291,15 +314,9 @@ impl Injection {
             service,
             github,
         } = table;
-        if !secrets.is_empty() && hosts.iter().chain(fetch.iter()).any(|host| *host == HostPattern::Any) {
-            bail!(
-                "an injection for \"*\" would hand its secrets to any host that a guest picks: name the hosts"
-            );
-        } else if let Some(unknown) = writable.iter().find(|name| !secrets.contains_key(*name)) {
-            bail!("`writable` names {unknown:?}, which is not a key of `secrets`");
-        } else if budget.is_some_and(|budget| budget.requests.is_none() && budget.tokens.is_none()) {
-            bail!("a budget needs `tokens` or `requests`");
-        }
+        let login = protocol.map(|protocol| Login::new(protocol, config.clone(), &host_keys)).transpose()?;
+        let default_port =
+            protocol.filter(|_| ports.is_empty()).map(|protocol| protocol.default_port().into());
         let requests = (!methods.is_empty() || !paths.is_empty()).then(|| {
             let mut requests = RequestIndex::new(Effect::Allow);
             requests.add(&methods, &paths, ());
@@ -309,7 +326,8 @@ impl Injection {
         let called = if github.is_some() { &hosts } else { &fetch };
         let rule = (!called.is_empty()).then(|| Rule::for_every_port(called.clone(), fetch_private));
         let period = budget.map(|budget| budget.per);
-        let token_budget_key = serde_json::json!([Vec::from_iter(secrets.values()), period]);
+        let token_budget_key =
+            serde_json::json!([Vec::from_iter(secrets.values().chain(&client_certificate)), period]);
         let budget_key = match service {
             // A service's injections share one count.
             Some(_) => token_budget_key.clone(),
@@ -320,10 +338,15 @@ impl Injection {
             token_budget_key: token_budget_key.to_string(),
             location: location.clone(),
             hosts: hosts.to_vec(),
-            ports: ports.or(PortSet::all),
+            ports: default_port.map_or(ports.or(PortSet::all), |port| PortSet::from_iter([port])),
             listed_ports: ports,
             requests,
-            setup: Setup { plugin, digest, secrets, config },
+            secrets: secrets.values().cloned().chain(client_certificate.clone()).collect(),
+            login_secret: protocol.and_then(|protocol| secrets.get(protocol.secret()).cloned()),
+            setup: plugin.map(|plugin| Setup { plugin, digest, secrets, config }),
+            login,
+            client_certificate,
+            placeholder,
             writable,
             env,
             plaintext,
@@ -376,9 +399,21 @@ impl Injection {
         }
     }
 
+    pub(super) fn is_git_guard(&self) -> bool {
+        self.setup.as_ref().is_some_and(|setup| setup.plugin.as_str() == "git-guard")
+    }
+
+    /// Whether the injection's plugin may replace this stored secret.
+    pub fn may_replace(&self, secret: &Name) -> bool {
+        self.setup
+            .iter()
+            .any(|setup| self.writable.iter().any(|alias| setup.secrets.get(alias) == Some(secret)))
+    }
+
     /// The headers and query parameters in which the plugin's `config` says to put the key.
     pub fn key_locations(&self) -> impl Iterator<Item = &str> {
-        let values = ["header", "headers", "query"].into_iter().filter_map(|key| self.setup.config.get(key));
+        let values =
+            ["header", "headers", "query"].into_iter().filter_map(|key| self.setup.as_ref()?.config.get(key));
         values
             .flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
             .filter_map(serde_json::Value::as_str)

@@ -12,7 +12,7 @@ use super::verdict::Inspection;
 use super::{
     Approver, Attempt, Cause, Content, EffectiveLimits, Injection, Mode, Outcome, Policy, Transport, Verdict,
 };
-use crate::{Host, HostName, Port, PortSet};
+use crate::{Host, HostName, Port};
 
 /// The reason for denying traffic that goes to an allowed name's real address without naming the host in an
 /// SNI or a `Host` header.
@@ -31,17 +31,6 @@ pub struct Evaluator {
     /// Whether Porthole has installed the gateway's root certificate in the guest. Only then is TLS inspected
     /// by default.
     pub guest_has_roots: bool,
-}
-
-/// Which kind of address the gateway's DNS server returns for an allowed name.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Addressing {
-    /// The name's real address. Only ports 80 and 443 are allowed, where the SNI or `Host` header names the
-    /// host.
-    Real,
-    /// An address that the gateway reserves for this name, so that traffic of any protocol identifies the
-    /// name.
-    Synthetic,
 }
 
 impl Evaluator {
@@ -134,17 +123,6 @@ impl Evaluator {
             .unwrap_or(by_name)
     }
 
-    pub fn addressing(&self, name: &HostName) -> Addressing {
-        let is_preview = self.is_preview(name);
-        let is_web_only = |policy: &Arc<Policy>| {
-            let ports = |transport| policy.tables.open_ports(name, transport, is_preview);
-            ports(Transport::Tcp).difference(&PortSet::web()).is_empty()
-                && ports(Transport::Udp).is_empty()
-                && !policy.tables.opening_name(name, is_preview).iter().any(|bucket| bucket.is_private)
-        };
-        if self.policy.as_ref().is_none_or(is_web_only) { Addressing::Real } else { Addressing::Synthetic }
-    }
-
     pub fn injections(&self, attempt: &Attempt) -> Vec<&Injection> {
         match (&self.policy, &attempt.host, attempt.transport) {
             (Some(policy), Host::Name(name), Transport::Tcp) => policy.injections_for(name, attempt.port),
@@ -152,10 +130,24 @@ impl Evaluator {
         }
     }
 
+    /// The injection, if any, with which the gateway signs in for the guest.
+    pub fn login(&self, attempt: &Attempt) -> Option<&Injection> {
+        self.policy
+            .as_ref()
+            .filter(|_| attempt.transport == Transport::Tcp)?
+            .login_for(attempt.host.name()?, attempt.port)
+    }
+
+    /// A host's `git-guard` injections, on any of its ports.
+    pub fn git_guards(&self, host: &HostName) -> Vec<&Injection> {
+        let all = self.policy.iter().flat_map(|policy| policy.injections_to(host));
+        all.filter(|injection| injection.is_git_guard()).collect()
+    }
+
     /// The injections that add credentials to a host's requests, on any of its ports.
     pub fn credential_injections(&self, host: &HostName) -> Vec<&Injection> {
         let all = self.policy.iter().flat_map(|policy| policy.injections_to(host));
-        all.filter(|injection| !injection.setup.secrets.is_empty()).collect()
+        all.filter(|injection| injection.login.is_none() && !injection.secrets.is_empty()).collect()
     }
 
     pub fn limits(&self) -> EffectiveLimits {
@@ -176,7 +168,7 @@ impl Evaluator {
             .unwrap_or_default()
     }
 
-    fn is_preview(&self, name: &HostName) -> bool {
+    pub(super) fn is_preview(&self, name: &HostName) -> bool {
         self.previews.as_ref().is_some_and(|domain| name.is_below(domain))
     }
 

@@ -66,15 +66,22 @@ impl Evaluator {
             layers.iter().fold(PortSet::all(), |all, layer| all.intersection(&ports(layer)))
         };
         let synthetic_addresses = Ipv4Net::new_assert(SYNTHETIC_NETWORK, SYNTHETIC_PREFIX_LENGTH);
+        let of_names = in_all(&|tables| {
+            ports_of(tables.allow.hosts.values().chain(tables.ask.hosts.values()), transport)
+        });
+        // Any real address may be one that DNS has given for a name.
+        let of_recorded_names = match transport {
+            Transport::Tcp => policy.ports_at_recorded_addresses().intersection(&of_names),
+            Transport::Udp => PortSet::default(),
+        };
         let ports_at = |address: Ipv4Addr| match synthetic_addresses.contains(&address) {
-            true => in_all(&|tables| {
-                ports_of(tables.allow.hosts.values().chain(tables.ask.hosts.values()), transport)
-            }),
+            true => of_names.clone(),
             false => in_all(&|RuleTables { allow, ask, deny, ask_overrides: _, has_conditions: _ }| {
                 let [allowed, asked, denied] = [allow, ask, deny]
                     .map(|table| ports_of(table.networks.matching(address.into()), transport));
                 allowed.union(&asked).difference(&denied)
-            }),
+            })
+            .union(&of_recorded_names),
         };
 
         // All addresses between two consecutive boundaries match the same rules.

@@ -10,9 +10,11 @@ use smart_default::SmartDefault;
 
 use super::github_scope::GithubScope;
 use super::list::List;
+use super::login::LoginProtocol;
 use super::path::PathPattern;
+use super::placeholder::PlaceholderShape;
 use super::rule::Method;
-use crate::{Digest, EnvName, HostPattern, Name, Period, PortRange};
+use crate::{Digest, EnvName, HostPattern, Invalid, Name, Period, PortRange};
 
 /// How much an injection serves in a period.
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -35,7 +37,12 @@ pub(super) struct InjectTable {
     pub(super) methods: List<Method>,
     #[serde(default)]
     pub(super) paths: List<PathPattern>,
-    pub(super) plugin: Name,
+    pub(super) plugin: Option<Name>,
+    pub(super) protocol: Option<LoginProtocol>,
+    #[serde(default)]
+    pub(super) host_keys: List<String>,
+    pub(super) client_certificate: Option<Name>,
+    pub(super) placeholder: Option<PlaceholderShape>,
     pub(super) digest: Option<Digest>,
     #[serde(default)]
     pub(super) secrets: BTreeMap<String, Name>,
@@ -60,6 +67,56 @@ pub(super) struct InjectTable {
     pub(super) service: Option<Service>,
     #[serde(skip)]
     pub(super) github: Option<GithubScope>,
+}
+
+impl InjectTable {
+    /// Refuses the keys that would have no effect in this kind of injection.
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        let is_ssh = self.protocol == Some(LoginProtocol::Ssh);
+        let (has_plugin, is_http) = (self.plugin.is_some(), self.protocol.is_none());
+        let keys = [
+            ("plugin", has_plugin && !is_http),
+            ("host_keys", !self.host_keys.is_empty() && !is_ssh),
+            ("client_certificate", self.client_certificate.is_some() && is_ssh),
+            ("plaintext", self.plaintext && (is_ssh || self.client_certificate.is_some())),
+            ("methods", !self.methods.is_empty() && !is_http),
+            ("paths", !self.paths.is_empty() && !is_http),
+            ("scrub", self.scrub.is_some() && !is_http),
+            ("tokens", self.budget.is_some_and(|budget| budget.tokens.is_some()) && !is_http),
+            ("digest", self.digest.is_some() && !has_plugin),
+            ("writable", !self.writable.is_empty() && !has_plugin),
+            ("fetch", !self.fetch.is_empty() && !has_plugin),
+        ];
+        let has_secrets = !self.secrets.is_empty() || self.client_certificate.is_some();
+        let is_for_any_host =
+            self.hosts.iter().chain(self.fetch.iter()).any(|host| *host == HostPattern::Any);
+        let wanted = self.protocol.map(LoginProtocol::secret);
+        if is_http
+            && !has_plugin
+            && (self.client_certificate.is_none() || !self.secrets.is_empty() || !self.config.is_empty())
+        {
+            bail!(
+                "missing key `plugin`; without one, an injection needs `protocol`, or only `client_certificate`"
+            );
+        } else if let Some((key, _)) = keys.iter().find(|(_, is_misplaced)| *is_misplaced) {
+            bail!("`{key}` has no meaning in this kind of injection");
+        } else if let Some(wanted) =
+            wanted.filter(|wanted| !has_secrets || self.secrets.keys().any(|key| key != wanted))
+        {
+            bail!("it needs exactly one secret: write secrets = {{ {wanted} = \"<stored secret>\" }}");
+        } else if has_secrets && is_for_any_host {
+            bail!(
+                "an injection for \"*\" would hand its secrets to any host that a guest picks: name the hosts"
+            );
+        } else if let Some(unknown) = self.writable.iter().find(|name| !self.secrets.contains_key(*name)) {
+            bail!("`writable` names {unknown:?}, which is not a key of `secrets`");
+        } else if self.budget.is_some_and(|budget| budget.requests.is_none() && budget.tokens.is_none()) {
+            bail!("a budget needs `tokens` or `requests`");
+        } else if self.placeholder.is_some() && self.env.is_empty() {
+            bail!("`placeholder` needs `env`, the variable that holds it");
+        }
+        Ok(())
+    }
 }
 
 /// The APIs that a `[[service]]` can name.

@@ -155,7 +155,7 @@ impl Policy {
             Some(format!(
                 "\"{host}\" is not allowed, so this injection never runs there: add an [[allow]] rule"
             ))
-        } else if ports.ranges() == [Port::HTTP.into()] && !injection.plaintext {
+        } else if ports.ranges() == [Port::HTTP.into()] && !injection.plaintext && injection.login.is_none() {
             Some(format!(
                 "\"{host}\" is allowed only on port 80, where an injection needs `plaintext = true`"
             ))

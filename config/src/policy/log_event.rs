@@ -75,6 +75,9 @@ pub enum Protocol {
     Tls,
     Http,
     Https,
+    /// A connection on which the gateway has signed in for the guest, as is `ssh`.
+    Postgres,
+    Ssh,
     Udp,
     Icmp,
     Other,

@@ -9,6 +9,7 @@
 
 #![warn(clippy::wildcard_enum_match_arm)]
 
+mod addressing;
 mod attempt;
 mod call;
 mod compiled;
@@ -27,8 +28,10 @@ mod limits;
 mod lint;
 mod list;
 mod log_event;
+mod login;
 mod other_protocols;
 mod path;
+mod placeholder;
 mod reading;
 mod request_index;
 mod rule;
@@ -39,9 +42,10 @@ mod table;
 mod validate;
 mod verdict;
 
+pub use self::addressing::Addressing;
 pub use self::attempt::{Approver, Attempt, Content, RequestLine, Transport};
 pub use self::compiled::{Injection, Policy};
-pub use self::evaluator::{Addressing, Evaluator, MISSING_HOST_NAME};
+pub use self::evaluator::{Evaluator, MISSING_HOST_NAME};
 pub use self::file::Mode;
 pub use self::firewall::{Opening, Openings};
 pub use self::includes::{PRESETS, Sources, preset};
@@ -49,6 +53,8 @@ pub use self::inject_table::{Budget, GuestCredentials, Service};
 pub use self::learn::learn;
 pub use self::limits::EffectiveLimits;
 pub use self::log_event::{Event, Protocol};
+pub use self::login::{GitCommand, Login, PostgresLogin, SshLogin};
+pub use self::placeholder::PlaceholderShape;
 pub use self::rule_text::with_rules;
 pub use self::suggest::Breadth;
 pub use self::verdict::{Cause, Outcome, SourceLocation, Verdict};

@@ -10,6 +10,7 @@ use super::github_scope::{Access, GithubScope};
 use super::glob::Glob;
 use super::inject_table::{Budget, GuestCredentials, InjectTable, Service, one_or_more};
 use super::list::List;
+use super::placeholder::PlaceholderShape;
 use super::rule::Rule;
 use crate::request::Surface;
 use crate::{EnvName, HostPattern, Invalid, Name, Port, PortRange};
@@ -29,6 +30,7 @@ pub(super) struct ServiceTable {
     plaintext: bool,
     #[serde(default, deserialize_with = "one_or_more")]
     env: Vec<EnvName>,
+    placeholder: Option<PlaceholderShape>,
     budget: Option<Budget>,
     #[serde(default)]
     repositories: List<String>,
@@ -177,7 +179,11 @@ impl ServiceTable {
             ports: self.ports(),
             methods: List::default(),
             paths: List::default(),
-            plugin: "api-key".parse()?,
+            plugin: Some("api-key".parse()?),
+            protocol: None,
+            host_keys: List::default(),
+            client_certificate: None,
+            placeholder: self.placeholder.clone(),
             digest: None,
             secrets: [("key".into(), self.secret.clone())].into(),
             writable: Vec::new(),

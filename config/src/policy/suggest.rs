@@ -83,6 +83,8 @@ impl Evaluator {
             | Protocol::Tls
             | Protocol::Http
             | Protocol::Https
+            | Protocol::Postgres
+            | Protocol::Ssh
             | Protocol::Udp
             | Protocol::Icmp
             | Protocol::Other => Some(self.evaluate(&event.attempt()?)),

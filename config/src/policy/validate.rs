@@ -47,7 +47,9 @@ impl Policy {
             let reserved = injection.env.iter().find(|variable| is_reserved(variable)).map(|variable| {
                 format!("`env` cannot be {variable}, which programs need for themselves: name the variable of the key")
             });
-            let not_http = || injection.hosts.iter().find_map(|host| self.port_without_http(injection, host));
+            // git-guard also checks the pushes of an SSH login.
+            let needs_http = injection.login.is_none() && !injection.is_git_guard();
+            let not_http = || injection.hosts.iter().filter(|_| needs_http).find_map(|host| self.port_without_http(injection, host));
             reserved.or_else(not_http).map(|message| injection.location.diagnostic(message))
         })
     }
@@ -68,8 +70,13 @@ impl Policy {
         let (protocol, port) = known.into_iter().find(|(_, port)| {
             injection.lists(*port) || (covered.contains(*port) && may_speak_http.is_empty())
         })?;
+        let login = match protocol {
+            "PostgreSQL" => "; write `protocol = \"postgres\"` in place of `plugin`",
+            "SSH" => "; write `protocol = \"ssh\"` in place of `plugin`",
+            _ => "",
+        };
         Some(format!(
-            "an injection adds its key only to HTTP requests, and port {port} of \"{host}\" is for {protocol}; \
+            "a plugin adds its key only to HTTP requests, and port {port} of \"{host}\" is for {protocol}{login}; \
              if it does serve HTTP, add `inspect = true` to the rule that allows it"
         ))
     }

@@ -60,7 +60,11 @@ async fn validate_injections(
     let policies = queue.transact(move |tx| Ok(tx.valid_policies(&tx.policies(Some(&tenant))?)));
     for policy in policies.await? {
         for injection in policy.injections() {
-            if injection.setup.plugin == name.name && injection.setup.digest.is_none() {
+            if injection
+                .setup
+                .as_ref()
+                .is_some_and(|setup| setup.plugin == name.name && setup.digest.is_none())
+            {
                 if injection.fetch_policy.as_ref().is_some_and(|fetch| !fetch.private_rules(&[]).is_empty()) {
                     let action =
                         format!("{}: replacing a plugin that has `fetch_private`", injection.location);

@@ -120,7 +120,8 @@ pub(crate) async fn validate(
     let policy = plugins.queue.transact(move |tx| tx.compile_policy(&scope, &document)).await?;
     policy.errors().next().map_or(Ok(()), Err)?;
     for injection in policy.injections() {
-        let plugin = match plugins.load_stored(tenant.clone(), injection.setup.clone()).await {
+        let Some(setup) = injection.setup.clone() else { continue };
+        let plugin = match plugins.load_stored(tenant.clone(), setup).await {
             Err(Error::Invalid(message)) => Err(message),
             plugin => Ok(plugin?),
         };
@@ -133,7 +134,7 @@ pub(crate) fn warnings(tx: &Tx<'_>, name: &ScopedName) -> Result<Vec<String>> {
     let policy = tx.compiled_policy(name)?;
     let mut warnings = policy.warnings();
     for injection in policy.injections() {
-        for secret in injection.setup.secrets.values() {
+        for secret in &injection.secrets {
             let problem = match tx.secret_info(&name.sibling(secret))? {
                 Some(stored) => {
                     injection.hosts.iter().find_map(|host| injection.pin_violation(host, &stored.hosts))

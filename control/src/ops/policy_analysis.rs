@@ -101,13 +101,14 @@ pub(crate) async fn explain(
     injections.retain(
         |injection| matches!(&attempt.content, Content::Request(line) if injection.applies(line, attempt.details.as_deref(), !is_plain) == Some(true)),
     );
+    injections.extend(evaluator.login(&attempt).filter(|_| verdict.outcome != Outcome::Denied));
     let has_token_budget =
         injections.iter().any(|injection| injection.budget.is_some_and(|budget| budget.tokens.is_some()));
     if let Some(gap) = uncountable.filter(|_| has_token_budget) {
         event.set_denied(Cause::Unreadable, format!("it is under a token budget, but {}", gap.reason()));
     }
     for (injection, host) in injections.iter().zip(name.iter().cycle()) {
-        for secret in injection.setup.secrets.values().map(|secret| row.bound_secret(secret)) {
+        for secret in injection.secrets.iter().map(|secret| row.bound_secret(secret)) {
             event.secrets.push(secret.name.clone());
             let Some(stored) = queue.transact(move |tx| tx.secret_info(&secret)).await? else { continue };
             let host = HostPattern::Exactly((*host).clone());
@@ -119,7 +120,10 @@ pub(crate) async fn explain(
     Ok(Explanation {
         allowed: is_forwarded(event.verdict),
         intercepted,
-        plugins: injections.iter().map(|injection| injection.setup.plugin.clone()).collect(),
+        plugins: injections
+            .iter()
+            .filter_map(|injection| Some(injection.setup.as_ref()?.plugin.clone()))
+            .collect(),
         file: verdict.rule.as_ref().map(|place| place.file.to_string()),
         line: verdict.rule.map(|place| place.line),
         policy: verdict.policy,

@@ -4,16 +4,19 @@ use std::collections::{BTreeMap, HashSet};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use porthole_config::{EnvName, Name, SandboxId, ScopedName};
+use porthole_runtime::authority::DerivedKey;
 use porthole_wire::images::ImageId;
 use porthole_wire::migration::{Migration, MigrationId, MigrationSide};
 use porthole_wire::plugins::PluginChange;
 use porthole_wire::token_keys::Revocations;
 use porthole_wire::watch::{Definition, EdgeChange, Egress, GatewayChange, HostChange, Route};
+use ssh_key::PrivateKey;
+use ssh_key::private::Ed25519Keypair;
 
 use super::grants::SecretUse;
 use crate::error::Result;
 use crate::random;
-use crate::store::{ActiveMigration, PluginRow, PreviewDependency, SandboxRow, Tx};
+use crate::store::{ActiveMigration, PluginRow, PreviewDependency, Purpose, SandboxRow, Tx};
 
 pub(crate) fn cleanup((id, archived): (SandboxId, Option<MigrationId>)) -> HostChange {
     match archived {
@@ -22,12 +25,23 @@ pub(crate) fn cleanup((id, archived): (SandboxId, Option<MigrationId>)) -> HostC
     }
 }
 
+pub(crate) fn interception_root(tx: &Tx<'_>) -> Result<HostChange> {
+    let authority = tx.authority(Purpose::Interception)?;
+    let ssh = PrivateKey::from(Ed25519Keypair::from_seed(&authority.derive_key(DerivedKey::SshAuthority)));
+    let ssh = ssh.public_key().to_openssh().map_err(anyhow::Error::new)?;
+    Ok(HostChange::InterceptionRoot(format!(
+        "{}\n@cert-authority * {ssh}\n",
+        authority.certificate.trim_end()
+    )))
+}
+
 /// The stored secrets that a sandbox's injections use.
 pub(crate) fn secrets_of(tx: &Tx<'_>, row: &SandboxRow) -> Result<Vec<SecretUse>> {
     let policy = tx.evaluator_of(row)?.policy;
-    let named = policy.iter().flat_map(|policy| policy.injections()).flat_map(|injection| {
-        injection.setup.secrets.iter().map(|(alias, name)| (name, injection.writable.contains(alias)))
-    });
+    let named = policy
+        .iter()
+        .flat_map(|policy| policy.injections())
+        .flat_map(|injection| injection.secrets.iter().map(|name| (name, injection.may_replace(name))));
     Ok(named.map(|(name, is_writable)| (row.bound_secret(name), is_writable)).collect())
 }
 
@@ -36,7 +50,9 @@ pub(crate) fn policies(tx: &Tx<'_>, names: &[ScopedName]) -> Result<Vec<GatewayC
     let (mut changes, mut plugins) = (Vec::new(), HashSet::new());
     for name in names {
         let policy = tx.compiled_policy(name)?;
-        plugins.extend(policy.injections().map(|injection| name.sibling(&injection.setup.plugin)));
+        plugins.extend(
+            policy.injections().filter_map(|injection| Some(name.sibling(&injection.setup.as_ref()?.plugin))),
+        );
         changes.push(Ok(GatewayChange::Policy { name: name.clone(), sources: policy.sources().clone() }));
     }
     plugins.iter().map(|name| plugin(tx, name, true).map(GatewayChange::Plugins)).chain(changes).collect()
@@ -158,11 +174,19 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
 /// secret.
 fn placeholders(tx: &Tx<'_>, row: &SandboxRow) -> Result<BTreeMap<EnvName, String>> {
     let policy = tx.evaluator_of(row)?.policy;
-    let variables =
-        policy.iter().flat_map(|policy| policy.injections()).flat_map(|injection| injection.env.clone());
-    let with_placeholder = |variable| {
-        let digest = digest(&SHA256, format!("{}/{variable}", row.settings.placeholder_seed).as_bytes());
-        (variable, format!("porthole-placeholder-{}", random::base32(&digest.as_ref()[..20])))
-    };
-    Ok(variables.map(with_placeholder).collect())
+    let injections = Vec::from_iter(policy.iter().flat_map(|policy| policy.injections()));
+    let mut placeholders = BTreeMap::new();
+    // A shape wins over the default, whichever injection comes first.
+    for has_shape in [false, true] {
+        for injection in injections.iter().filter(|injection| injection.placeholder.is_some() == has_shape) {
+            for variable in &injection.env {
+                let digest =
+                    digest(&SHA256, format!("{}/{variable}", row.settings.placeholder_seed).as_bytes());
+                let default = || format!("porthole-placeholder-{}", random::base32(&digest.as_ref()[..20]));
+                let shaped = injection.placeholder.as_ref().map(|shape| shape.fill(digest.as_ref()));
+                placeholders.insert(variable.clone(), shaped.unwrap_or_else(default));
+            }
+        }
+    }
+    Ok(placeholders)
 }

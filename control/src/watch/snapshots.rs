@@ -53,7 +53,7 @@ pub(crate) fn gateway_snapshot(tx: &Tx<'_>, host: &Name) -> Result<(Vec<GatewayC
 }
 
 pub(crate) fn host_snapshot(tx: &Tx<'_>, host: &Name) -> Result<Vec<HostChange>> {
-    let mut snapshot = vec![HostChange::InterceptionRoot(tx.authority(Purpose::Interception)?.certificate)];
+    let mut snapshot = vec![messages::interception_root(tx)?];
     snapshot.push(HostChange::HookSecret(tx.authority(Purpose::Hooks)?.key));
     snapshot.extend(tx.pending_cleanups(host)?.into_iter().map(messages::cleanup));
     let arriving = tx.sandboxes_in_migration()?.into_iter().filter(|row| row.destination() == Some(host));

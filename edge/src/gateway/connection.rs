@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use porthole_config::log::Protocol;
-use porthole_config::policy::{Attempt, Cause, Content, Transport, Verdict};
+use porthole_config::policy::{Attempt, Cause, Content, Outcome, Transport, Verdict};
 use porthole_config::{Host, HostName, Port};
 
+use super::approvals;
 use super::egress_attempt::EgressAttempt;
 use super::sandbox::Sandbox;
 use super::shared::SharedState;
 use super::upstream::UpstreamStream;
-use crate::proxy::failure::Failure;
+use crate::proxy::Socket;
+use crate::proxy::failure::{Code, Failure};
 use crate::proxy::limits::Permit;
 
 pub(super) struct GuestConnection {
@@ -61,18 +63,19 @@ impl GuestConnection {
     pub(super) fn attempt_for(&self, name: Option<HostName>) -> Attempt {
         let (evaluator, port) = (&self.sandbox.rules().evaluator, self.by_address.port);
         let real = self.sandbox.real_address(*self.target.ip());
+        let is_identified = || self.sandbox.identifies_name(*self.target.ip());
         let Some(name) = name else {
-            return real.map_or(self.by_address.clone(), |address| {
+            return real.filter(|_| !is_identified()).map_or(self.by_address.clone(), |address| {
                 Attempt::new(Host::Address(address), Transport::Tcp, port)
             });
         };
         let attempt = evaluator.attempt_for(name, real, Transport::Tcp, port);
         // Outside ports 80 and 443, clients often send `localhost` or a name from a certificate. If no rule
-        // knows that name, the synthetic address decides.
+        // knows that name, the address decides.
         let is_unknown = |verdict: Verdict| {
             verdict.rule.is_none() && matches!(verdict.cause(), Some(Cause::Host | Cause::Ask))
         };
-        let is_irrelevant = !port.is_web() && real.is_none() && is_unknown(evaluator.evaluate(&attempt));
+        let is_irrelevant = !port.is_web() && is_identified() && is_unknown(evaluator.evaluate(&attempt));
         if is_irrelevant { self.by_address.clone() } else { attempt }
     }
 
@@ -90,8 +93,27 @@ impl GuestConnection {
         }
     }
 
-    /// Keeps an upstream connection that was opened before the protocol was known, for [`Self::connect`] to
-    /// reuse.
+    /// Connects for traffic that the gateway will not read, after a person's approval if the policy asks for one.
+    pub(super) async fn connect_if_approved(
+        &self,
+        guest: &Socket,
+        egress: &mut EgressAttempt,
+    ) -> Result<UpstreamStream, Failure> {
+        if approvals::check(&self.shared, egress).await? == Outcome::Asked {
+            let guest_leaves = async {
+                if let Ok(1..) = guest.peek(&mut [0]).await {
+                    std::future::pending().await
+                }
+            };
+            tokio::select! {
+                approved = Box::pin(approvals::hold(&self.shared, egress, None)) => approved?,
+                () = guest_leaves => return Err(Code::BadRequest.because("The guest has left.")),
+            }
+        }
+        self.connect(egress, false).await
+    }
+
+    /// Keeps an upstream connection that was opened before the protocol was known, for [`Self::connect`] to reuse.
     pub(super) fn keep_preconnect(&self, egress: EgressAttempt, upstream: Option<UpstreamStream>) {
         *self.preconnect.lock() = Preconnect { egress: Some(egress), upstream };
     }

@@ -8,7 +8,7 @@ use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_resolver::net::NetError;
 use porthole_config::link::{GATEWAY_ADDRESS, INTERNAL_NAME};
 use porthole_config::log::{Event, Protocol};
-use porthole_config::policy::{Addressing, Cause, Outcome, Transport};
+use porthole_config::policy::{Addressing, Cause, Evaluator, Outcome, Transport};
 use porthole_config::{Host, HostName, SandboxId, address};
 
 use super::sandbox::Sandbox;
@@ -99,8 +99,7 @@ async fn lookup(shared: &SharedState, sandbox: &Sandbox, query: &Query) -> Answe
         // The query itself could carry data out, so the name is resolved only after a connection is approved.
         Outcome::Asked if kind == RecordType::A => {
             record();
-            let address =
-                sandbox.synthetic_addresses.address_for(&name).map_err(|_| ResponseCode::ServFail)?;
+            let address = sandbox.addresses.synthetic_for(&name).map_err(|_| ResponseCode::ServFail)?;
             return Ok(vec![RData::A(address.into())]);
         }
         Outcome::Asked => return Ok(Vec::new()),
@@ -111,7 +110,7 @@ async fn lookup(shared: &SharedState, sandbox: &Sandbox, query: &Query) -> Answe
     }
     match kind {
         RecordType::A => {
-            let addresses = addresses(shared, sandbox, rules.evaluator.addressing(&name), name).await?;
+            let addresses = addresses(shared, sandbox, &rules.evaluator, name).await?;
             Ok(addresses.into_iter().map(|address| RData::A(address.into())).collect())
         }
         _ => shared.dialer.records(&name, kind).await.or_else(empty_or_error),
@@ -121,7 +120,7 @@ async fn lookup(shared: &SharedState, sandbox: &Sandbox, query: &Query) -> Answe
 async fn addresses(
     shared: &SharedState,
     sandbox: &Sandbox,
-    addressing: Addressing,
+    evaluator: &Evaluator,
     name: HostName,
 ) -> Result<Vec<Ipv4Addr>, ResponseCode> {
     let host = Host::Name(name.clone());
@@ -135,16 +134,24 @@ async fn addresses(
     let public = resolved.into_iter().filter(|found| address::is_public(*found));
     let real = public.filter_map(|found| if let IpAddr::V4(found) = found { Some(found) } else { None });
     let real: Vec<_> = real.take(MAX_ADDRESSES).collect();
-    if addressing == Addressing::Synthetic || real.is_empty() {
-        match sandbox.synthetic_addresses.address_for(&name) {
+    // The gateway must know for certain to which host it signs in.
+    let may_share = |other: &HostName| !evaluator.has_login(&name) && !evaluator.has_login(other);
+    let given = match evaluator.addressing(&name) {
+        Addressing::Real => real.clone(),
+        Addressing::Recorded => sandbox.addresses.record(&name, &real, may_share).into_iter().collect(),
+        Addressing::Synthetic => Vec::new(),
+    };
+    if given.is_empty() {
+        match sandbox.addresses.synthetic_for(&name) {
             Ok(synthetic_address) => return Ok(vec![synthetic_address]),
             Err(_) if real.is_empty() => return Err(ResponseCode::ServFail),
             // No synthetic address is available, but HTTP and TLS still work with a real address.
             Err(_) => {}
         }
     }
-    sandbox.remember_dns_answer(&name, &real);
-    Ok(real)
+    let given = if given.is_empty() { real } else { given };
+    sandbox.remember_dns_answer(&name, &given);
+    Ok(given)
 }
 
 /// Answers a PTR query only from the addresses that this guest has been given.

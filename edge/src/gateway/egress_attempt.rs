@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use porthole_config::Name;
 use porthole_config::address::Peer;
 use porthole_config::approval::Scope;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Attempt, Cause, Content, Evaluator, Injection, Outcome, Policy, Verdict};
+use porthole_config::{HostPattern, Name};
+use porthole_wire::plugins::StoredSecret;
 
-use super::sandbox::{Flow, Rules, Sandbox};
+use super::sandbox::{Flow, Rules, Sandbox, SignedIn};
 use crate::proxy::failure::{Code, Failure};
+use crate::proxy::plugins::PluginRegistry;
 use crate::proxy::{Registration, ResetHandle, Resettable};
 
 /// Writes the log entry when dropped, so that no early return or cancellation can skip the entry.
@@ -19,13 +21,21 @@ pub(super) struct EgressAttempt {
     pub(super) rules: Arc<Rules>,
     pub(super) attempt: Attempt,
     pub(super) event: Event,
+    pub(super) signed_in: Option<SignedIn>,
     is_logged: bool,
 }
 
 impl EgressAttempt {
     pub(super) fn begin(sandbox: &Arc<Sandbox>, protocol: Protocol, attempt: Attempt) -> Self {
         let event = Event::of(protocol, &attempt);
-        Self { sandbox: Arc::clone(sandbox), rules: sandbox.rules(), attempt, event, is_logged: false }
+        Self {
+            sandbox: Arc::clone(sandbox),
+            rules: sandbox.rules(),
+            attempt,
+            event,
+            signed_in: None,
+            is_logged: false,
+        }
     }
 
     /// Begins a call that a plugin makes itself. `policy`, which allows the injection's `fetch` hosts,
@@ -94,6 +104,25 @@ impl EgressAttempt {
         injections
     }
 
+    /// Looks up a secret that the gateway itself uses for `injection`, and checks its pins.
+    pub(super) fn secret(
+        &mut self,
+        stored: &PluginRegistry,
+        injection: &Injection,
+        name: &Name,
+    ) -> Result<Arc<StoredSecret>, Failure> {
+        let name = self.rules.config.name.sibling(self.rules.config.bound_secret(name));
+        let Some((secret, host)) = stored.secret(&name).zip(self.attempt.host.name()) else {
+            return Err(self.fail(Code::PluginFailed, format!("the secret `{}` is not set", name.name)));
+        };
+        match injection.pin_violation(&HostPattern::Exactly(host.clone()), &secret.pins) {
+            Some(violation) => {
+                Err(self.refuse(Cause::Pin, format!("the secret `{}` {violation}", name.name)))
+            }
+            None => Ok(secret),
+        }
+    }
+
     /// Evaluates the attempt again, for the address that is about to be used.
     pub(super) fn evaluate_at(&mut self, peer: Option<Peer>) -> Result<(), Failure> {
         self.attempt.peer = peer;
@@ -120,6 +149,9 @@ impl EgressAttempt {
         self.evaluate().inspect_err(|_| self.is_logged = false)?;
         if self.rules.misses_injection(self.event.protocol, &self.attempt) {
             return Err(self.refuse(Cause::NotHttp, "an injection has just been added"));
+        } else if self.signed_in.as_ref().is_some_and(|used| !self.rules.has_same_login(&self.attempt, used))
+        {
+            return Err(self.refuse(Cause::Unsupported, "its injection has just changed"));
         }
         Ok(())
     }
@@ -136,6 +168,7 @@ impl EgressAttempt {
             attempt: self.attempt.clone(),
             approval: self.event.approval.clone(),
             guest,
+            signed_in: self.signed_in.clone(),
         };
         let entry = self.sandbox.flows.register(upstream, flow);
         self.recheck().map(|()| entry)

@@ -12,6 +12,7 @@ mod dns;
 mod egress_attempt;
 mod firewall_log;
 mod injection;
+mod logins;
 mod requests;
 mod sandbox;
 mod secret_rotation;

@@ -46,7 +46,7 @@ impl StateFiles {
     }
 
     /// A snapshot or fork copies the guest's memory, and with it any synthetic addresses that the guest has cached.
-    pub(super) fn inherit_synthetic_addresses(&self, child: &SandboxId, parent: &SandboxId) {
+    pub(super) fn inherit_address_map(&self, child: &SandboxId, parent: &SandboxId) {
         let [[source, _], [target, _]] = [parent, child].map(|id| self.paths(id));
         if let (false, Ok(names)) = (target.exists(), fs::read(source))
             && let Err(error) = write_atomically(&target, &names)

@@ -13,7 +13,7 @@ use porthole_wire::watch::{Egress, GatewayChange, OutstandingItem, Report, Resol
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::sandbox::{Budgets, Collector, Rules, Sandbox, SyntheticAddresses};
+use super::sandbox::{AddressMap, Budgets, Collector, Rules, Sandbox};
 use super::shared::SharedState;
 use super::slots::Slots;
 use super::state_files::StateFiles;
@@ -111,9 +111,9 @@ impl Updater {
         }
         self.files.move_from_cold(&id);
         rules.config.gateway_state.iter().for_each(|state| self.files.import(&id, state));
-        rules.config.origin.iter().for_each(|origin| self.files.inherit_synthetic_addresses(&id, origin));
+        rules.config.origin.iter().for_each(|origin| self.files.inherit_address_map(&id, origin));
         let [addresses, budgets] = self.files.paths(&id);
-        let (addresses, budgets) = (SyntheticAddresses::load(addresses), Budgets::load(budgets));
+        let (addresses, budgets) = (AddressMap::load(addresses), Budgets::load(budgets));
         let log = self.collector.new_buffer(id.clone(), name);
         let sandbox =
             Sandbox::new(rules, addresses, budgets, token_budgets, log, self.shared.host.activity(&id));
@@ -174,6 +174,8 @@ impl Follower for Updater {
                 self.start_reporter(reports.clone());
             }
         }
+        let changes_secrets = update.is_snapshot
+            || update.changes.iter().any(|change| matches!(change, GatewayChange::Plugins(_)));
         for change in update.changes {
             match change {
                 GatewayChange::Authority(authority) => {
@@ -193,7 +195,7 @@ impl Follower for Updater {
                 }
                 GatewayChange::RotationReceived(secret) => self.shared.rotations.on_stored(&secret),
                 GatewayChange::Egress(config) => self.update_sandbox(config),
-                GatewayChange::Snapshot { id, of } => self.files.inherit_synthetic_addresses(&id, &of),
+                GatewayChange::Snapshot { id, of } => self.files.inherit_address_map(&id, &of),
                 GatewayChange::SandboxDeleted(id) => self.delete(&id),
                 GatewayChange::Evicted(id) => self.evict(&id),
                 GatewayChange::CollectLogs { stored } => {
@@ -222,6 +224,13 @@ impl Follower for Updater {
                 }
                 GatewayChange::TokensSpent(shares) => self.shared.tokens.merge(shares),
             }
+        }
+        if changes_secrets {
+            self.shared
+                .sandboxes
+                .pin()
+                .values()
+                .for_each(|sandbox| sandbox.close_revoked_logins(&self.shared.plugins));
         }
         self.synced.send_replace(true);
         Ok(())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use porthole_runtime::authority::Authority;
+use porthole_runtime::authority::{Authority, DerivedKey};
 use porthole_runtime::tls;
 use quick_cache::sync::Cache;
 use rustls::ServerConfig;
@@ -21,6 +21,10 @@ pub struct CertificateIssuer {
 impl CertificateIssuer {
     pub fn new(authority: Authority) -> Self {
         Self { authority, cache: Cache::new(CACHE_CAPACITY) }
+    }
+
+    pub(crate) fn derive_key(&self, purpose: DerivedKey) -> [u8; 32] {
+        self.authority.derive_key(purpose)
     }
 
     /// `name` may be a wildcard.

@@ -8,6 +8,7 @@ pub(crate) mod limits;
 pub(crate) mod plugins;
 pub(crate) mod rewrite;
 pub(crate) mod scrub;
+pub(crate) mod ssh_flow_control;
 
 mod body;
 mod disconnect_monitor;

@@ -2,13 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use porthole_plugin::{Request, Result};
+use porthole_plugin::{Request, Result, is_placeholder};
 
 use crate::canonical::{decode_pairs, parameters};
-
-/// The access key id may be the placeholder of any variable in `env`, and the host tells the plugin only one
-/// placeholder, so the common prefix is matched.
-const PLACEHOLDER_PREFIX: &str = "porthole-placeholder-";
+use crate::credentials::Credentials;
 
 pub enum GuestSignature {
     Unsigned,
@@ -30,12 +27,7 @@ impl GuestSignature {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let headers = request.headers().into_iter().filter(|(name, _)| name == "authorization");
         let authorizations: Vec<_> = headers.map(|(_, value)| text(&value)).collect();
-        let mut key_ids = query
-            .iter()
-            .filter(|(name, _)| is_key_id(name))
-            .map(|(_, value)| text(value))
-            .chain(authorizations.iter().map(|value| key_id(value).into()));
-        if key_ids.any(|id| !id.starts_with(PLACEHOLDER_PREFIX)) {
+        if key_ids(request).iter().any(|id| !is_placeholder(id) && Credentials::unseal(id).is_none()) {
             return Ok(Self::Foreign);
         }
 
@@ -83,6 +75,16 @@ pub fn is_signed_form(request: &Request, is_s3: bool) -> Option<bool> {
     } else {
         Some(false)
     }
+}
+
+/// The access key ids in the request's query and `Authorization` headers.
+pub fn key_ids(request: &Request) -> Vec<String> {
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    let in_query =
+        parameters(request).into_iter().filter(|(name, _)| is_key_id(name)).map(|(_, value)| text(&value));
+    let headers = request.headers().into_iter().filter(|(name, _)| name == "authorization");
+    let all = in_query.chain(headers.map(|(_, value)| key_id(&text(&value)).to_owned()));
+    all.map(|id| id.split(['/', ':']).next().unwrap_or_default().into()).collect()
 }
 
 fn is_key_id(parameter: &[u8]) -> bool {

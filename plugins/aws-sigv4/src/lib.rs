@@ -3,16 +3,18 @@
 
 mod canonical;
 mod chunks;
+mod credentials;
 mod guest_signature;
 mod signer;
 mod v2;
 
 use std::collections::BTreeSet;
 
-use porthole_plugin::{Outcome, Plugin, Request, Result, Step, secret};
+use porthole_plugin::{Outcome, Plugin, Request, Response, Result, Step, guest_may_send};
 
 use crate::canonical::{parameters, remove_parameters};
-use crate::guest_signature::{GuestSignature, is_signed_form};
+use crate::credentials::Credentials;
+use crate::guest_signature::{GuestSignature, is_signed_form, key_ids};
 use crate::signer::{ALGORITHM, Signer, digest};
 
 /// Services other than S3 sign the body's hash without sending it in a header, so the body must be buffered and hashed.
@@ -77,27 +79,35 @@ impl Plugin for AwsSigV4 {
             }
             Some(false) => {}
         }
+        if service == Some("sts") && !guest_may_send("authorization") {
+            request.watch_response_body();
+        }
+        let keys = &Credentials::for_guest(key_ids(request).first().map_or("", String::as_str))?;
         match (signature, &self.region, &self.service) {
             // Re-signing would change whose request it is. The gateway decides whether other credentials may pass.
             (GuestSignature::Foreign, ..) => Ok(Outcome::Forward),
             (GuestSignature::V4 { region, service, headers }, ..) => {
-                self.sign(request, SigningScope { region, service, headers })
+                self.sign(request, keys, SigningScope { region, service, headers })
             }
             (GuestSignature::V2, Some(region), _) => {
                 // Only SigV4 restricts a signature to a region.
                 v2::remove_presigning(request)?;
-                self.sign(request, SigningScope::assumed(request, region, "s3"))
+                self.sign(request, keys, SigningScope::assumed(request, region, "s3"))
             }
             (GuestSignature::V2, None, _) => {
                 v2::remove_presigning(request)?;
-                set_session_token(request)?;
-                v2::sign(request).map(|()| Outcome::Forward)
+                set_session_token(request, keys)?;
+                v2::sign(request, keys).map(|()| Outcome::Forward)
             }
             (GuestSignature::Unsigned, Some(region), Some(service)) => {
-                self.sign(request, SigningScope::assumed(request, region, service))
+                self.sign(request, keys, SigningScope::assumed(request, region, service))
             }
             (GuestSignature::Unsigned, ..) => Ok(Outcome::Forward),
         }
+    }
+
+    fn on_response(&self, response: &Response) -> Result<()> {
+        credentials::seal_in(response)
     }
 
     fn on_body(&self, bytes: Vec<u8>, is_last: bool) -> Result<Step> {
@@ -121,7 +131,7 @@ impl AwsSigV4 {
         Ok(signature)
     }
 
-    fn sign(&self, request: &Request, mut scope: SigningScope) -> Result<Outcome> {
+    fn sign(&self, request: &Request, keys: &Credentials, mut scope: SigningScope) -> Result<Outcome> {
         let is_s3 = S3_SERVICES.contains(&scope.service.as_str());
         let payload = match request.header("x-amz-content-sha256") {
             Some(declared) => declared,
@@ -142,12 +152,11 @@ impl AwsSigV4 {
             return Ok(Outcome::refuse("a stream of signed events cannot be signed again"));
         }
 
-        let signer = Signer::new(&secret("secret_access_key")?, &scope.region, &scope.service);
-        let signed = self.prepare(request, &scope, &signer)?;
+        let signer = Signer::new(&keys.secret_key, &scope.region, &scope.service);
+        let signed = self.prepare(request, keys, &scope, &signer)?;
         let canonical = canonical::request(request, self.normalize_path.unwrap_or(!is_s3), &signed, &payload);
         let signature = signer.sign("", &[&digest(&canonical)]);
-        let (credential, signed) =
-            (format!("{}/{}", secret("access_key_id")?, signer.scope), signed.join(";"));
+        let (credential, signed) = (format!("{}/{}", keys.key_id, signer.scope), signed.join(";"));
         request.set(
             "authorization",
             format!("{ALGORITHM} Credential={credential}, SignedHeaders={signed}, Signature={signature}"),
@@ -161,11 +170,17 @@ impl AwsSigV4 {
 
     /// Removes any presigning parameters, sets the real date and session token, and returns the names of the headers to
     /// sign.
-    fn prepare(&self, request: &Request, scope: &SigningScope, signer: &Signer) -> Result<Vec<String>> {
+    fn prepare(
+        &self,
+        request: &Request,
+        keys: &Credentials,
+        scope: &SigningScope,
+        signer: &Signer,
+    ) -> Result<Vec<String>> {
         if parameters(request).iter().any(|(name, _)| name == b"X-Amz-Credential") {
             remove_parameters(request, |name| PRESIGNING.contains(&name))?;
         }
-        set_session_token(request)?;
+        set_session_token(request, keys)?;
         request.set("x-amz-date", signer.time.as_str())?;
 
         let is_signed = |name: &String| match name.as_str() {
@@ -188,7 +203,6 @@ impl SigningScope {
     }
 }
 
-fn set_session_token(request: &Request) -> Result<()> {
-    let token = porthole_plugin::is_granted("session_token").then(|| secret("session_token")).transpose()?;
-    request.set_header(TOKEN, token.map(String::into_bytes).as_slice())
+fn set_session_token(request: &Request, keys: &Credentials) -> Result<()> {
+    request.set_header(TOKEN, keys.session_token.clone().map(String::into_bytes).as_slice())
 }

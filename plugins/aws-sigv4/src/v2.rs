@@ -7,10 +7,11 @@ use std::time::{Duration, UNIX_EPOCH};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
-use porthole_plugin::{Request, Result, conceal, secret};
+use porthole_plugin::{Request, Result, conceal};
 use sha1::Sha1;
 
 use crate::canonical::{parameters, remove_parameters};
+use crate::credentials::Credentials;
 
 const PRESIGNING: [&str; 3] = ["AWSAccessKeyId", "Expires", "Signature"];
 /// The only query parameters that are signed.
@@ -33,17 +34,17 @@ pub fn remove_presigning(request: &Request) -> Result<()> {
 }
 
 /// Signs in the `Authorization` header, because a redirect would show a signed query to the guest.
-pub fn sign(request: &Request) -> Result<()> {
+pub fn sign(request: &Request, keys: &Credentials) -> Result<()> {
     request.set_header("x-amz-date", &[])?;
     request
         .set("date", httpdate::fmt_http_date(UNIX_EPOCH + Duration::from_millis(porthole_plugin::now())))?;
-    let mut mac = Hmac::<Sha1>::new_from_slice(secret("secret_access_key")?.as_bytes())
-        .map_err(|error| error.to_string())?;
+    let mut mac =
+        Hmac::<Sha1>::new_from_slice(keys.secret_key.as_bytes()).map_err(|error| error.to_string())?;
     mac.update(&string_to_sign(request));
     let signature = BASE64_STANDARD.encode(mac.finalize().into_bytes());
     // S3 quotes a signature that it refuses, and this one could be replayed with another body.
     conceal(&signature);
-    request.set("authorization", format!("AWS {}:{signature}", secret("access_key_id")?))
+    request.set("authorization", format!("AWS {}:{signature}", keys.key_id))
 }
 
 fn string_to_sign(request: &Request) -> Vec<u8> {

@@ -1,4 +1,4 @@
-//! Buffers the start of a request body for a plugin. No wasm instance is held while the bytes arrive.
+//! Buffers the start of a body for a plugin. No wasm instance is held while the bytes arrive.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,12 +6,12 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, stream};
 use http::HeaderMap;
-use http_body_util::{BodyExt, BodyStream, StreamBody};
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 use hyper::body::{Body as _, Frame};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::{Body, Error, SandboxLimits};
+use crate::{Body, BoxError, Error, SandboxLimits};
 
 const MAX_BYTES: usize = 16 << 20;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,6 +33,18 @@ struct BudgetedBytes {
 }
 
 impl AsRef<[u8]> for BudgetedBytes {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// A new body, which counts against the budget in the original's place.
+struct Replacement {
+    bytes: Bytes,
+    _original: Bytes,
+}
+
+impl AsRef<[u8]> for Replacement {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
@@ -71,9 +83,12 @@ impl BodyBuffer {
         Ok(())
     }
 
-    /// Reassembles the original body from the buffered bytes and the unread rest.
-    pub(crate) fn into_body(self) -> Body {
-        if self.buffered.is_empty() && self.trailers.is_none() {
+    /// `replacement`, or else the original body, reassembled from the buffered bytes and the unread rest.
+    pub(crate) fn into_body_or(self, replacement: Option<Bytes>) -> Body {
+        if let Some(bytes) = replacement {
+            let counted = Replacement { bytes, _original: self.buffered };
+            return Full::new(Bytes::from_owner(counted)).map_err(BoxError::from).boxed_unsync();
+        } else if self.buffered.is_empty() && self.trailers.is_none() {
             return self.rest;
         }
         let read = [Frame::data(self.buffered)].into_iter().chain(self.trailers.map(Frame::trailers)).map(Ok);

@@ -11,12 +11,14 @@ use futures_util::future::BoxFuture;
 use http::{Request, Response, Uri};
 use parking_lot::Mutex;
 use porthole_config::plugin::Setup;
-use porthole_config::policy::Injection;
+use porthole_config::policy::{GuestCredentials, Injection};
 use porthole_config::{HostPattern, Name, Secret};
 use smart_default::SmartDefault;
 use tokio::sync::Semaphore;
 
 use crate::InjectionState;
+
+pub const SEALED_PREFIX: &str = "porthole-sealed-";
 
 const CALLS_PER_PLUGIN: usize = 8;
 const BUFFERED_BYTES: usize = 64 << 20;
@@ -33,7 +35,11 @@ pub struct Grant {
     pub fetch: Vec<HostPattern>,
     /// Whether the plugin may also fetch over plain HTTP.
     pub plaintext: bool,
+    /// The placeholder that the request holds, or else the first.
     pub placeholder: Option<String>,
+    /// The injection's other placeholders.
+    pub other_placeholders: Vec<String>,
+    pub guest_credentials: GuestCredentials,
     pub sandbox: String,
     pub visitor: Option<String>,
     pub memory: Arc<InjectionState>,
@@ -63,6 +69,15 @@ pub trait HostServices: Send + Sync {
         ready(Err("no host can be called from here".into())).boxed()
     }
 
+    /// Encrypts a credential into a placeholder that starts with [`SEALED_PREFIX`].
+    fn seal(&self, _value: &Secret) -> Option<String> {
+        None
+    }
+
+    fn unseal(&self, _placeholder: &str) -> Option<Secret> {
+        None
+    }
+
     fn now(&self) -> SystemTime {
         SystemTime::now()
     }
@@ -85,6 +100,8 @@ impl Grant {
             fetch: Vec::new(),
             plaintext: false,
             placeholder: None,
+            other_placeholders: Vec::new(),
+            guest_credentials: GuestCredentials::default(),
             sandbox: String::new(),
             visitor: None,
             memory: Arc::default(),
@@ -94,13 +111,14 @@ impl Grant {
     }
 
     /// Like [`Grant::new`], with the injection's permissions and a dummy placeholder.
-    pub fn of(injection: &Injection) -> Self {
+    pub fn of(injection: &Injection, setup: &Setup) -> Self {
         Self {
             writable: injection.writable.clone(),
             fetch: injection.fetch.clone(),
             plaintext: injection.plaintext,
+            guest_credentials: injection.guest_credentials.clone(),
             placeholder: injection.env.first().map(|_| "placeholder".into()),
-            ..Self::new(&injection.setup)
+            ..Self::new(setup)
         }
     }
 

@@ -1,11 +1,11 @@
-//! Runs one plugin on one request: on the request's head, its body, and the head of its response.
+//! Runs one plugin on one request: on the request's head and body, its response, and its WebSocket's messages.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::{Buf, Bytes};
 use futures_util::{FutureExt, stream};
-use http::header::CONTENT_LENGTH;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Frame;
@@ -14,11 +14,12 @@ use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource};
 
 use crate::body_buffer::BodyBuffer;
 use crate::imports::{Call, HttpMessage, wit};
-use crate::request_state::{Edit, RequestState};
+use crate::request_state::{Edit, RequestState, Watches};
 use crate::{Body, BoxError, Error, Grant, Plugin};
 
 /// How often `on-request` may be called for one request, as the plugin asks for more of the body.
 const MAX_ON_REQUEST_CALLS: usize = 8;
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
 /// One plugin's handling of one request and its response.
 pub struct Invocation {
@@ -84,14 +85,55 @@ impl Invocation {
         self.handle(request).await.inspect_err(|error| self.record_failure(error))
     }
 
-    pub async fn on_response<B>(self: &Arc<Self>, response: &mut Response<B>) -> Result<(), Error> {
-        if self.state.watches_response.load(Ordering::Relaxed) {
-            let headers = std::mem::take(response.headers_mut());
-            let message = HttpMessage { status: response.status(), headers, ..HttpMessage::default() };
-            let called = self.call("on-response", message, (Resource::<wit::Response>::new_own(0),)).await;
-            let (message, ()) = called.inspect_err(|error| self.record_failure(error))?;
-            *response.headers_mut() = message.headers;
+    pub async fn on_response(self: &Arc<Self>, response: &mut Response<Body>) -> Result<(), Error> {
+        let Watches { response: always, response_header, response_body, messages: _ } =
+            self.state.watches.lock().clone();
+        let has_header = response_header.is_some_and(|name| response.headers().contains_key(name));
+        if always || response_body || has_header {
+            let edited = self.edit_response(response, response_body && is_document(response)).await;
+            edited.inspect_err(|error| self.record_failure(error))?;
         }
+        Ok(())
+    }
+
+    /// Whether the plugin reads the response's body or a WebSocket's messages, which then must not be compressed.
+    pub fn reads_body_or_messages(&self) -> bool {
+        let watches = self.state.watches.lock();
+        watches.response_body || watches.messages
+    }
+
+    pub fn filters_messages(&self) -> bool {
+        self.state.watches.lock().messages
+    }
+
+    /// Passes a WebSocket client's text message through the plugin.
+    pub async fn on_message(self: &Arc<Self>, text: String) -> Result<String, Error> {
+        let called = self.call("on-message", HttpMessage::default(), (text,)).await;
+        called.map(|(_, text)| text).inspect_err(|error| self.record_failure(error))
+    }
+
+    /// A secret, and the placeholder that the guest is to see in its place.
+    pub fn echo(&self) -> Option<(Secret, String)> {
+        self.state.echo.lock().clone()
+    }
+
+    async fn edit_response(
+        self: &Arc<Self>,
+        response: &mut Response<Body>,
+        reads_body: bool,
+    ) -> Result<(), Error> {
+        let mut buffer = BodyBuffer::new(std::mem::take(response.body_mut()), &self.state.grant.share);
+        if reads_body {
+            buffer.fill(MAX_RESPONSE_BYTES).await?;
+        }
+        let (status, headers, body) =
+            (response.status(), std::mem::take(response.headers_mut()), buffer.buffered.clone());
+        let message =
+            HttpMessage { status, headers, body, is_body_whole: buffer.is_whole, ..HttpMessage::default() };
+        let (message, ()) =
+            self.call("on-response", message, (Resource::<wit::Response>::new_own(0),)).await?;
+        (*response.headers_mut(), *response.body_mut()) =
+            (message.headers, buffer.into_body_or(message.new_body));
         Ok(())
     }
 
@@ -115,8 +157,10 @@ impl Invocation {
                     (head.uri, head.headers) = (message.uri, message.headers);
                     let length = head.headers.get(CONTENT_LENGTH);
                     let length = length.and_then(|length| length.to_str().ok()?.parse().ok());
-                    let body =
-                        if message.filters_body { self.filter(buffer, length) } else { buffer.into_body() };
+                    let body = match message.new_body {
+                        None if message.filters_body => self.filter(buffer, length),
+                        new_body => buffer.into_body_or(new_body),
+                    };
                     return Ok(Outcome::Forward(Request::from_parts(head, body)));
                 }
                 wit::Outcome::Answer(reply) => Outcome::Answer(into_response(reply)?),
@@ -215,6 +259,13 @@ impl BodyFilter {
         }
         Ok(self.buffer.trailers.take().map(Frame::trailers))
     }
+}
+
+/// Whether a response's body is meant to end, so that it can be buffered.
+fn is_document(response: &Response<Body>) -> bool {
+    let kind = response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
+    !kind.is_some_and(|kind| kind.to_ascii_lowercase().contains("event-stream"))
+        && !response.status().is_informational()
 }
 
 fn into_response(reply: wit::Message) -> Result<Response<Body>, Error> {

@@ -17,7 +17,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use porthole_config::Digest;
 
 pub use crate::encodings::secret_encodings;
-pub use crate::grant::{Grant, HostServices, SandboxLimits};
+pub use crate::grant::{Grant, HostServices, SEALED_PREFIX, SandboxLimits};
 pub use crate::injection_state::InjectionState;
 pub use crate::invocation::{Invocation, Outcome};
 pub use crate::request_state::Edit;

@@ -1,7 +1,6 @@
 //! The state that all calls of one plugin share for one request, since each call has a fresh instance.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use http::HeaderName;
 use parking_lot::Mutex;
@@ -19,16 +18,28 @@ pub(crate) struct RequestState {
     /// The bytes that the plugin passes from one call to the next with `set-note`.
     pub(crate) note: Mutex<Vec<u8>>,
     pub(crate) edits: Mutex<Vec<Edit>>,
-    pub(crate) watches_response: AtomicBool,
+    pub(crate) watches: Mutex<Watches>,
+    /// A secret, and the placeholder that stands for it in the response.
+    pub(crate) echo: Mutex<Option<(Secret, String)>>,
     secrets_to_scrub: Mutex<Vec<Secret>>,
     /// The states of the plugins that run before this plugin on the same request.
     earlier: Vec<Arc<Self>>,
+}
+
+/// What a plugin has asked to be called for.
+#[derive(Clone, Default)]
+pub(crate) struct Watches {
+    pub(crate) response: bool,
+    pub(crate) response_header: Option<HeaderName>,
+    pub(crate) response_body: bool,
+    pub(crate) messages: bool,
 }
 
 /// A part of the request to which a plugin has added something.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Edit {
     Header(HeaderName),
+    Path,
     Query,
     Body,
 }
@@ -37,20 +48,20 @@ impl RequestState {
     pub(crate) fn new(grant: Grant, earlier: Vec<Arc<Self>>) -> Self {
         let secrets_to_scrub =
             Mutex::new(grant.secret_names.iter().filter_map(|name| grant.secret(name)).collect());
-        let (note, edits, watches_response) = Default::default();
-        Self { grant, note, edits, watches_response, secrets_to_scrub, earlier }
+        let (note, edits, watches, echo) = Default::default();
+        Self { grant, note, edits, watches, echo, secrets_to_scrub, earlier }
     }
 
-    /// Adds a value to scrub from this request's response and log lines.
-    pub(crate) fn conceal(&self, value: Secret) {
+    /// Adds a value to scrub from this request's response and log lines. Returns false if there is no room for it.
+    pub(crate) fn conceal(&self, value: Secret) -> bool {
         let mut secrets_to_scrub = self.secrets_to_scrub.lock();
-        let is_new = !secrets_to_scrub.iter().any(|known| known.expose() == value.expose());
-        if is_new
-            && secrets_to_scrub.len() < MAX_CONCEALED
-            && (1..=MAX_VALUE_BYTES).contains(&value.expose().len())
-        {
+        let is_known = secrets_to_scrub.iter().any(|known| known.expose() == value.expose());
+        let fits =
+            secrets_to_scrub.len() < MAX_CONCEALED && (1..=MAX_VALUE_BYTES).contains(&value.expose().len());
+        if fits && !is_known {
             secrets_to_scrub.push(value);
         }
+        fits || is_known
     }
 
     /// The values concealed for this request, and the tokens that the plugin derived for recent requests.

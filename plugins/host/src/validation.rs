@@ -12,9 +12,10 @@ pub async fn validate_injection(
     injection: &Injection,
     plugin: Result<Plugin, String>,
 ) -> Result<(), Diagnostic> {
+    let Some(setup) = &injection.setup else { return Ok(()) };
     let (message, key) = match plugin {
         Err(message) => (message, Some("plugin".into())),
-        Ok(plugin) => match Invocation::new(plugin, Grant::of(injection)).check().await {
+        Ok(plugin) => match Invocation::new(plugin, Grant::of(injection, setup)).check().await {
             Ok(()) => return Ok(()),
             Err(Error::Failed(reason)) => (
                 reword(&reason),
@@ -26,5 +27,5 @@ pub async fn validate_injection(
     let (document, location) = (&policy.sources().document, &injection.location);
     let key = key.filter(|_| *location.file == document.file);
     let line = key.map_or(location.line, |word| document.line_mentioning(&word, location.line));
-    Err(Diagnostic { line, ..location.diagnostic(format!("plugin `{}`: {message}", injection.setup.plugin)) })
+    Err(Diagnostic { line, ..location.diagnostic(format!("plugin `{}`: {message}", setup.plugin)) })
 }

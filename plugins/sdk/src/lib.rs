@@ -31,7 +31,8 @@ pub use crate::bindings::porthole::plugin::http::{
 };
 use crate::bindings::porthole::plugin::injection;
 pub use crate::bindings::porthole::plugin::injection::{
-    conceal, is_writable, log, note, now, placeholder, sandbox, set_note, store_secret, visitor,
+    conceal, echo_as, guest_may_send, is_placeholder, is_writable, log, note, now, placeholder, sandbox,
+    seal, set_note, store_secret, unseal, visitor,
 };
 pub use crate::bindings::porthole::plugin::{cache, crypto};
 
@@ -39,7 +40,7 @@ pub use crate::bindings::porthole::plugin::{cache, crypto};
 pub mod bindings {
     wit_bindgen::generate!({
         path: "../wit",
-        world: "full-plugin",
+        world: "websocket-plugin",
         pub_export_macro: true,
         export_macro_name: "export_world",
         default_bindings_module: "porthole_plugin::bindings",
@@ -72,6 +73,11 @@ pub trait Plugin: DeserializeOwned {
     /// Called repeatedly until the request's body is consumed, if `on_request` called [`Request::filter_body`].
     fn on_body(&self, bytes: Vec<u8>, _is_last: bool) -> Result<Step> {
         Ok(Step { consumed: bytes.len() as u32, output: bytes, wanted: 0 })
+    }
+
+    /// Called with each text message of a WebSocket's client, if `on_request` called [`Request::filter_messages`].
+    fn on_message(&self, text: String) -> Result<String> {
+        Ok(text)
     }
 }
 
@@ -139,6 +145,14 @@ impl Request {
     }
 }
 
+impl Response {
+    /// The first value of a header, if it is text.
+    pub fn header(&self, name: &str) -> Option<String> {
+        let (_, value) = self.headers().into_iter().find(|(own, _)| own.eq_ignore_ascii_case(name))?;
+        String::from_utf8(value).ok()
+    }
+}
+
 impl Outcome {
     /// Denies the request with a 403 response that gives this reason.
     pub fn refuse(reason: impl Into<String>) -> Self {
@@ -185,6 +199,10 @@ impl<P: Plugin> bindings::Guest for Exported<P> {
 
     fn on_body(bytes: Vec<u8>, is_last: bool) -> Result<Step> {
         configured::<P>()?.on_body(bytes, is_last)
+    }
+
+    fn on_message(text: String) -> Result<String> {
+        configured::<P>()?.on_message(text)
     }
 }
 

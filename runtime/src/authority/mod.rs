@@ -2,6 +2,7 @@
 
 mod constraints;
 
+use aws_lc_rs::hmac;
 use std::io;
 use std::sync::Arc;
 
@@ -32,6 +33,14 @@ pub struct Authority {
     pub key: Secret,
 }
 
+/// The keys that are derived from the gateway's authority. Guests depend on them, so the numbers never change.
+#[derive(Clone, Copy)]
+pub enum DerivedKey {
+    SshAuthority = 1,
+    SshHost = 2,
+    Sealing = 3,
+}
+
 impl From<AuthorityPem> for Authority {
     fn from(AuthorityPem { certificate, key }: AuthorityPem) -> Self {
         Self { certificate, key }
@@ -51,6 +60,12 @@ pub struct Leaf {
 }
 
 impl Authority {
+    /// A key for another purpose, which every holder of this authority derives alike.
+    pub fn derive_key(&self, purpose: DerivedKey) -> [u8; 32] {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.key.expose().as_bytes());
+        hmac::sign(&key, &[purpose as u8]).as_ref().try_into().expect("SHA-256 has 32 bytes")
+    }
+
     /// Generates a key, with a root that is valid for any name.
     pub fn generate(common_name: &str) -> Result<Self, Error> {
         let (key, params) = (KeyPair::generate()?, root_params(common_name)?);

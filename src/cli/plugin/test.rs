@@ -8,28 +8,31 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context as _, Result, bail};
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use bytes::Bytes;
 use clap::Args;
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, stream};
 use http::header::{CONTENT_LENGTH, HOST};
-use http::{HeaderMap, Method, Request, Response, StatusCode, Uri};
-use http_body_util::{BodyExt, Full};
+use http::{HeaderMap, HeaderName, Method, Request, Response, StatusCode, Uri};
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::Frame;
 use porthole_config::document::reword;
 use porthole_config::plugin::Setup;
 use porthole_config::{HostPattern, Secret};
-use porthole_plugin_host::{Body, BoxError, Grant, HostServices, Invocation, Outcome};
+use porthole_plugin_host::{Body, BoxError, Grant, HostServices, Invocation, Outcome, SEALED_PREFIX};
 use serde::Serialize;
 
 use super::local;
 use crate::flag_values::{parse_pair, parse_plugin_config};
-use crate::output::Output;
+use crate::output::{Output, escaped};
 
 const PLACEHOLDER: &str = "porthole-placeholder-sample";
 
 #[derive(Args)]
 #[command(
-    after_help = "Secrets are printed unmasked, so use sample values. The placeholder is porthole-placeholder-sample."
+    after_help = "Secrets are printed unmasked, so use sample values. The placeholder is porthole-placeholder-sample, and a sealed value is only encoded."
 )]
 pub(crate) struct Test {
     /// A WebAssembly component, or the name of a shipped plugin
@@ -61,6 +64,15 @@ pub(crate) struct Test {
     /// The status of the upstream response that the plugin sees
     #[arg(long, value_name = "STATUS", default_value = "200")]
     status: StatusCode,
+    /// Add a header to that response
+    #[arg(long = "response-header", value_name = "NAME: VALUE")]
+    response_headers: Vec<String>,
+    /// A file with that response's body
+    #[arg(long, value_name = "FILE")]
+    response_body: Option<PathBuf>,
+    /// A text message that the client sends, once the request has opened a WebSocket
+    #[arg(long = "message", value_name = "TEXT")]
+    messages: Vec<String>,
     /// The time that the plugin's clock returns, in RFC 3339
     #[arg(long)]
     time: Option<jiff::Timestamp>,
@@ -76,6 +88,9 @@ struct Report {
     reason: Option<String>,
     request: Option<Message>,
     response: Option<Message>,
+    /// The WebSocket messages that the upstream gets.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    messages: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -105,21 +120,40 @@ impl Test {
                 let (head, body) = request.into_parts();
                 let request =
                     Message::new(format!("{} {}", head.method, head.uri), &head.headers, body).await?;
-                let mut response = Response::builder().status(self.status).body(Body::default())?;
+                let mut response = self.response()?;
                 invocation.on_response(&mut response).await.context("the plugin failed")?;
-                ("forward", None, Some(request), Some(response).filter(|edited| !edited.headers().is_empty()))
+                (
+                    "forward",
+                    None,
+                    Some(request),
+                    Some(response)
+                        .filter(|edited| !edited.headers().is_empty() || self.response_body.is_some()),
+                )
             }
             Outcome::Answer(answer) => ("answer", None, None, Some(answer)),
             Outcome::Refuse { reason, answer } => ("refuse", Some(reason), None, answer),
         };
-        let report = Report { outcome, reason, request, response: Message::from_response(response).await? };
-        output.show(&report, |Report { reason, request, response, .. }| {
+        let mut messages = self.messages.clone();
+        for text in messages.iter_mut().filter(|_| invocation.filters_messages()) {
+            *text = invocation.on_message(text.clone()).await.context("the plugin failed")?;
+        }
+        let report =
+            Report { outcome, reason, request, response: Message::from_response(response).await?, messages };
+        output.show(&report, |Report { reason, request, response, messages, .. }| {
             let parts = [
                 reason.as_ref().map(|reason| format!("The request is refused: {reason}\n")),
                 request.as_ref().map(|request| format!("The upstream gets:\n{request}")),
                 response.as_ref().map(|response| format!("The client gets:\n{response}")),
             ];
-            parts.into_iter().flatten().collect::<String>()
+            parts
+                .into_iter()
+                .flatten()
+                .chain(
+                    messages
+                        .iter()
+                        .map(|text| format!("The upstream gets the message:\n  | {}\n", escaped(text))),
+                )
+                .collect::<String>()
         })?;
         Ok(if report.reason.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
@@ -152,15 +186,33 @@ impl Test {
             self.url.authority().zip(self.url.path_and_query()).context("--url needs a scheme and a host")?;
         let mut request =
             Request::builder().method(&self.method).uri(target.clone()).header(HOST, host.as_str());
-        for header in &self.headers {
-            let (name, value) =
-                header.split_once(':').with_context(|| format!("write {header:?} as NAME: VALUE"))?;
-            request = request.header(name, value.trim());
-        }
+        request.headers_mut().into_iter().try_for_each(|headers| add_headers(headers, &self.headers))?;
         let body = self.body.as_deref().map(local::read).transpose()?;
         request = body.iter().fold(request, |request, body| request.header(CONTENT_LENGTH, body.len()));
         Ok(request.body(Full::from(body.unwrap_or_default()).map_err(BoxError::from).boxed_unsync())?)
     }
+
+    fn response(&self) -> Result<Response<Body>> {
+        let body = self.response_body.as_deref().map(local::read).transpose()?.unwrap_or_default();
+        // In pieces, as from a network, so that the plugin gets no more of a long body than it would in the gateway.
+        let frames =
+            Vec::from_iter(body.chunks(16 << 10).map(|chunk| Ok(Frame::data(Bytes::copy_from_slice(chunk)))));
+        let body = if frames.is_empty() {
+            Body::default()
+        } else {
+            BodyExt::boxed_unsync(StreamBody::new(stream::iter(frames)))
+        };
+        let mut response = Response::builder().status(self.status).body(body)?;
+        add_headers(response.headers_mut(), &self.response_headers).map(|()| response)
+    }
+}
+
+fn add_headers(headers: &mut HeaderMap, texts: &[String]) -> Result<()> {
+    for text in texts {
+        let (name, value) = text.split_once(':').with_context(|| format!("write {text:?} as NAME: VALUE"))?;
+        headers.try_append(name.parse::<HeaderName>()?, value.trim().parse()?)?;
+    }
+    Ok(())
 }
 
 fn read_wasm(plugin: &Path) -> Result<Vec<u8>> {
@@ -184,6 +236,16 @@ impl HostServices for MockServices {
         let build = |(status, body): (StatusCode, Bytes)| Response::builder().status(status).body(body).ok();
         let response = self.fetch_response.clone().and_then(build);
         ready(response.ok_or("give that request a response with --fetch-answer".into())).boxed()
+    }
+
+    /// Not encrypted, so that a sample placeholder can be written by hand.
+    fn seal(&self, value: &Secret) -> Option<String> {
+        Some(format!("{SEALED_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(value.expose())))
+    }
+
+    fn unseal(&self, placeholder: &str) -> Option<Secret> {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(placeholder.strip_prefix(SEALED_PREFIX)?).ok()?;
+        String::from_utf8(bytes).ok().map(Secret::new)
     }
 
     fn now(&self) -> SystemTime {
@@ -210,6 +272,6 @@ impl std::fmt::Display for Message {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         writeln!(formatter, "  {}", self.line)?;
         self.headers.iter().try_for_each(|(name, value)| writeln!(formatter, "  {name}: {value}"))?;
-        self.body.lines().try_for_each(|line| writeln!(formatter, "  | {}", line.escape_debug()))
+        self.body.lines().try_for_each(|line| writeln!(formatter, "  | {}", escaped(line)))
     }
 }

@@ -42,10 +42,13 @@ impl Roots {
     /// Adds the gateway's interception root, and encodes the result for guests.
     pub(crate) fn with(&self, interception_root: &str) -> Trust {
         let own = certificates(interception_root.as_bytes());
-        let gateway_root = own.first().map(gateway_root).transpose().unwrap_or_else(|error| {
-            tracing::error!(%error, "only variables will name the gateway's root in guests");
-            None
-        });
+        let known_hosts =
+            interception_root.find("@cert-authority").map_or("", |start| &interception_root[start..]);
+        let gateway_root =
+            own.first().map(|der| gateway_root(der, known_hosts)).transpose().unwrap_or_else(|error| {
+                tracing::error!(%error, "only variables will name the gateway's root in guests");
+                None
+            });
         let roots = [self.0.clone(), own].concat();
         let java_store = BASE64_STANDARD.encode(java::key_store(&roots));
         Trust { bundle: roots.iter().map(pem).collect(), java_store, gateway_root }
@@ -62,11 +65,12 @@ fn pem(root: &CertificateDer<'_>) -> String {
     format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }
 
-fn gateway_root(der: &CertificateDer<'_>) -> Result<GatewayRoot> {
+fn gateway_root(der: &CertificateDer<'_>, known_hosts: &str) -> Result<GatewayRoot> {
     let (_, root) = x509_parser::parse_x509_certificate(der)?;
     let name = root.subject().iter_common_name().next().context("the root has no common name")?.as_str()?;
     Ok(GatewayRoot {
         pem: pem(der),
+        known_hosts: known_hosts.into(),
         hashed_name: hashed_name(name)?,
         chromium_policy: serde_json::json!({ "CACertificates": [BASE64_STANDARD.encode(der)] }).to_string(),
         nss_database: BASE64_STANDARD.encode(nss::database(der, &root)?),

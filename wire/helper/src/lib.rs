@@ -49,14 +49,18 @@ pub const COMMAND_LOG: &str = "/run/porthole/command.log";
 pub const BUNDLE_PATH: &str = "/run/porthole/ca-bundle.pem";
 pub const JAVA_STORE_PATH: &str = "/run/porthole/ca-bundle.jks";
 pub const CHROMIUM_POLICY_PATH: &str = "/run/porthole/chromium-policy.json";
+/// The authority of the host certificates with which the gateway terminates SSH.
+pub const KNOWN_HOSTS_PATH: &str = "/run/porthole/ssh_known_hosts";
 
 /// Symbolic links to make in a guest: (a default trust store's path, the Porthole file that it points to).
-pub const STORE_LINKS: [(&str, &str); 7] = [
+pub const STORE_LINKS: [(&str, &str); 8] = [
     ("/etc/ssl/certs/ca-certificates.crt", BUNDLE_PATH),
     ("/etc/ssl/cert.pem", BUNDLE_PATH),
     ("/etc/ssl/ca-bundle.pem", BUNDLE_PATH),
     ("/etc/pki/tls/certs/ca-bundle.crt", BUNDLE_PATH),
     ("/etc/ssl/certs/java/cacerts", JAVA_STORE_PATH),
+    // OpenSSH reads this second file too, and images leave it free.
+    ("/etc/ssh/ssh_known_hosts2", KNOWN_HOSTS_PATH),
     ("/etc/chromium/policies/managed/porthole.json", CHROMIUM_POLICY_PATH),
     ("/etc/opt/chrome/policies/managed/porthole.json", CHROMIUM_POLICY_PATH),
 ];
@@ -156,6 +160,8 @@ pub struct GatewayRoot {
     pub chromium_policy: String,
     /// An NSS `cert9.db` that trusts the certificate, in base64.
     pub nss_database: String,
+    #[serde(default)]
+    pub known_hosts: String,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]

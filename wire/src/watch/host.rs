@@ -17,6 +17,7 @@ use crate::migration::{ArchiveKey, ArchiveRecord, Migration, MigrationId};
 #[derive(Debug, Serialize, Deserialize)]
 pub enum HostChange {
     /// The gateway's root certificate in PEM, which guests must trust for TLS inspection to work.
+    /// Since version 2, the PEM is followed by the `known_hosts` line of the gateway's SSH authority.
     InterceptionRoot(String),
     /// The key with which the host signs its calls to lifecycle hooks.
     HookSecret(#[serde(serialize_with = "Secret::serialize_exposed")] Secret),

@@ -49,7 +49,7 @@ fn injections_run_once_each_in_the_order_written_and_allow_nothing() {
     );
     let found = evaluator.injections(&attempt("a.test"));
     assert_eq!(
-        found.iter().map(|injection| injection.setup.plugin.as_str()).collect::<Vec<_>>(),
+        found.iter().map(|injection| injection.setup.as_ref().unwrap().plugin.as_str()).collect::<Vec<_>>(),
         ["one", "two"]
     );
     assert_verdicts(&evaluator, &[("a.test", "denied Host")]);

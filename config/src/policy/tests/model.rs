@@ -76,6 +76,7 @@ proptest! {
     ) {
         let evaluator = under(ceiling.as_deref().map(text_of).as_deref(), &text_of(&own));
         let openings = evaluator.openings().openings;
+        let recorded_ports = evaluator.policy.as_ref().unwrap().ports_at_recorded_addresses();
         for (host, number, path) in HOSTS.iter().flat_map(|host| {
             [19, 22, 80, 81, 443].into_iter().flat_map(move |port| ["/a/b", "/a/c", "/c"].map(|path| (*host, port, path)))
         }) {
@@ -87,12 +88,15 @@ proptest! {
             let attempt = attempt(&format!("https://{host}:{number}{path}"));
             prop_assert_eq!(is_forwarded(&evaluator.evaluate(&attempt)), expected, "{}:{}{}", host, number, path);
 
-            let address = host.parse().unwrap_or(crate::link::SYNTHETIC_NETWORK);
+            let is_recorded = attempt.host.name().is_some_and(|name| evaluator.addressing(name) == Addressing::Recorded);
+            let answered = if is_recorded { [192, 0, 2, 1].into() } else { crate::link::SYNTHETIC_NETWORK };
+            let address = host.parse().unwrap_or(answered);
             let is_open = openings.iter().any(|opening| {
                 opening.ports.contains(attempt.port) && opening.addresses.iter().any(|(first, last)| (first..=last).contains(&&address))
             });
             match attempt.host.name() {
-                Some(name) => prop_assert!(!expected || (is_open && is_forwarded(&evaluator.evaluate_lookup(name)))),
+                Some(name) => prop_assert!(!expected || ((is_open || attempt.port.is_web()) && is_forwarded(&evaluator.evaluate_lookup(name)))),
+                None if recorded_ports.contains(attempt.port) => prop_assert!(is_open || !expected),
                 None => prop_assert_eq!(is_open, expected),
             }
         }

@@ -121,8 +121,15 @@ fn a_claimed_name_can_deny_traffic_to_an_allowed_address() {
 }
 
 #[test]
-fn only_a_name_on_the_default_ports_gets_its_real_address() {
+fn only_a_name_that_is_allowed_on_a_web_port_gets_its_real_address() {
     let addressing = ["github.com", "db.corp.example", "time.example.com"]
         .map(|name| evaluator(EXAMPLE).addressing(&name.parse().unwrap()));
     assert_eq!(addressing, [Addressing::Real, Addressing::Synthetic, Addressing::Synthetic]);
+
+    let mixed = evaluator(
+        "name = 'p'\nallow = [{ hosts = ['*.a.test'], ports = [22] }, { hosts = ['git.a.test'] }, { hosts = ['db.test'], ports = [5432] }]",
+    );
+    let addressing = ["git.a.test", "other.a.test"].map(|name| mixed.addressing(&name.parse().unwrap()));
+    assert_eq!(addressing, [Addressing::Recorded, Addressing::Synthetic]);
+    assert_eq!(mixed.policy.unwrap().ports_at_recorded_addresses().ranges(), [crate::Port::SSH.into()]);
 }

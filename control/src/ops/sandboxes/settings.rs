@@ -175,6 +175,7 @@ fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()>
         ));
     }
     let settings = &mut row.settings;
+    let may_clash = policy.is_some() || env.values().any(Option::is_some);
     settings.policy = policy.unwrap_or(settings.policy.take());
     settings.spec.resources = Resources { cpus, memory, disk }.or(settings.spec.resources);
     settings.sleep = sleep.over(settings.sleep);
@@ -211,7 +212,8 @@ fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()>
         return Err(Error::Invalid(format!("a sandbox can bind {MAX_BINDINGS} secrets")));
     }
     settings.spec.check()?;
-    labels::check(&settings.labels).and(labels::check(&settings.host_labels))
+    labels::check(&settings.labels).and(labels::check(&settings.host_labels))?;
+    if may_clash { check_variables(tx, row) } else { Ok(()) }
 }
 
 /// Rejects a binding of a secret that the policy does not name. After such a typo, the sandbox would silently go on
@@ -219,13 +221,30 @@ fn apply(tx: &Tx<'_>, change: SandboxChange, row: &mut SandboxRow) -> Result<()>
 fn check_binding(tx: &Tx<'_>, row: &SandboxRow, name: &Name) -> Result<()> {
     let policy = row.policy_name().map(|policy| tx.compiled_policy(&policy)).transpose()?;
     let injections = policy.iter().flat_map(|policy| policy.injections());
-    let mut named = injections.flat_map(|injection| injection.setup.secrets.values());
+    let mut named = injections.flat_map(|injection| &injection.secrets);
     match named.any(|named| named == name) {
         true => Ok(()),
         false => Err(Error::Invalid(format!(
             "the sandbox's policy names no secret `{name}`, so that cannot be bound"
         ))),
     }
+}
+
+/// Rejects a variable that a placeholder would override.
+fn check_variables(tx: &Tx<'_>, row: &SandboxRow) -> Result<()> {
+    let Some(policy) = row.policy_name().map(|policy| tx.compiled_policy(&policy)).transpose()? else {
+        return Ok(());
+    };
+    let clash =
+        row.settings.spec.env.keys().find_map(|name| {
+            Some((name, policy.injections().find(|injection| injection.env.contains(name))?))
+        });
+    clash.map_or(Ok(()), |(name, injection)| {
+        Err(Error::Invalid(format!(
+            "{name} holds the placeholder of the injection at {}, so the sandbox cannot set it too; `placeholder` there sets its shape",
+            injection.location
+        )))
+    })
 }
 
 /// Turns a map into the merge patch that sets each of its keys.

@@ -125,8 +125,9 @@ impl Tx<'_> {
             Ok((format!("a preview of `{sandbox}`"), digest.parse().ok()))
         })?;
         for policy in self.valid_policies(&self.policies(Some(&plugin.tenant))?) {
-            for injection in policy.injections().filter(|injection| injection.setup.plugin == plugin.name) {
-                uses.push((format!("the policy `{}`", policy.name()), injection.setup.digest.clone()));
+            let setups = policy.injections().filter_map(|injection| injection.setup.as_ref());
+            for setup in setups.filter(|setup| setup.plugin == plugin.name) {
+                uses.push((format!("the policy `{}`", policy.name()), setup.digest.clone()));
             }
         }
         Ok(uses)

@@ -28,7 +28,7 @@ pub(super) fn show(
     }
     let config = &egress.rules.config;
     let injections = egress.rules.evaluator.policy.iter().flat_map(|policy| policy.injections());
-    let names = injections.flat_map(|injection| injection.setup.secrets.values());
+    let names = injections.flat_map(|injection| &injection.secrets);
     let secrets =
         names.filter_map(|name| shared.plugins.secret(&config.name.sibling(config.bound_secret(name))));
     let finder = SecretFinder::of(&Vec::from_iter(secrets.map(|secret| secret.value.clone())));
@@ -68,8 +68,9 @@ pub(super) fn show(
 
 /// The secrets that plugins will be given if the attempt is approved.
 pub(super) fn secrets_to_add(egress: &EgressAttempt) -> Vec<Name> {
-    let injections = egress.running_injections(&egress.rules);
-    let names = injections.iter().flat_map(|injection| injection.setup.secrets.values());
+    let mut injections = egress.running_injections(&egress.rules);
+    injections.extend(egress.rules.evaluator.login(&egress.attempt));
+    let names = injections.iter().flat_map(|injection| &injection.secrets);
     let mut names = Vec::from_iter(names.map(|name| egress.rules.config.bound_secret(name).clone()));
     names.dedup();
     names

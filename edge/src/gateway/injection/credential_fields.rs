@@ -97,8 +97,16 @@ impl Placeholders<'_> {
         is_credential.then(|| self.in_value(value)).flatten()
     }
 
+    /// A cookie's name can be long, such as WordPress's, which ends in a hash.
+    pub(super) fn is_cookies_value(self, cookie: &str) -> bool {
+        let is_name = |name: &str| !name.contains([' ', '\t', ',', '"']);
+        let value =
+            cookie.split_once('=').filter(|(name, _)| is_name(name)).map_or(cookie, |(_, value)| value);
+        self.0.contains(&value.trim_matches('"'))
+    }
+
     /// Whether `pair` is `PLACEHOLDER`, `name=PLACEHOLDER` or `name="PLACEHOLDER"`.
-    pub(super) fn is_only_value_of(self, pair: &str) -> bool {
+    fn is_only_value_of(self, pair: &str) -> bool {
         let value = pair.split_once('=').filter(|(name, _)| is_word(name)).map_or(pair, |(_, value)| value);
         self.0.contains(&value.trim_matches('"'))
     }
@@ -106,6 +114,8 @@ impl Placeholders<'_> {
     fn in_value(self, value: &str) -> Option<Credential> {
         let (scheme, credentials) = split_scheme(value);
         let is_only_placeholder = match credentials.split_once(':') {
+            // A placeholder's shape can have a colon.
+            Some(_) if self.0.contains(&&*credentials) => true,
             Some((user, password)) => self.is_login(user, password),
             None => self.is_only_value_of(&credentials) || self.is_aws_signature(scheme, &credentials),
         };
@@ -172,7 +182,7 @@ fn names_credential(name: &str, also_matches: impl Fn(&str) -> bool) -> bool {
     (ends_in(&CREDENTIAL_ENDINGS) || also_matches(&name)) && !ends_in(&HARMLESS_ENDINGS)
 }
 
-/// Whether `text` could be an authentication scheme, or the name of a cookie or attribute.
+/// Whether `text` could be an authentication scheme, or the name of an attribute.
 fn is_word(text: &str) -> bool {
     text.len() <= 32 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }

@@ -171,7 +171,7 @@ fn drop_cookies(headers: &mut HeaderMap, placeholders: Placeholders<'_>) -> bool
     let Some(header) = headers.remove(COOKIE) else { return false };
     let text = String::from_utf8_lossy(header.as_bytes());
     let (kept, dropped): (Vec<_>, Vec<_>) =
-        text.split(';').map(str::trim).partition(|cookie| placeholders.is_only_value_of(cookie));
+        text.split(';').map(str::trim).partition(|cookie| placeholders.is_cookies_value(cookie));
     let kept = HeaderValue::try_from(kept.join("; ")).ok().filter(|kept| !kept.is_empty());
     headers.extend(kept.map(|kept| (COOKIE, kept)));
     !dropped.is_empty()

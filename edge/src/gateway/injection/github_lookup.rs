@@ -94,14 +94,15 @@ impl Api {
             .injections(attempt)
             .into_iter()
             .find(|injection| injection.service == Some(Service::Github))?;
-        let (name, stored) = injection.setup.secrets.first_key_value()?;
+        let setup = injection.setup.as_ref()?;
+        let (name, stored) = setup.secrets.first_key_value()?;
         let secret = shared.plugins.secret(&config.name.sibling(config.bound_secret(stored)))?;
         let is_pinned_elsewhere = injection
             .pin_violation(&HostPattern::Exactly(attempt.host.name()?.clone()), &secret.pins)
             .is_some();
         let has_tls = egress.event.protocol == Protocol::Https;
         ((has_tls || injection.plaintext) && !is_pinned_elsewhere).then(|| Self {
-            services: PluginServices::new(shared, &egress.sandbox, injection, vec![(name.clone(), secret)]),
+            services: PluginServices::new(shared, &egress.sandbox, injection, setup, vec![(name.clone(), secret)]),
             origin: format!("{}://{}", egress.event.protocol, attempt.host.with_port(attempt.port)),
             is_enterprise: matches!(&attempt.content, Content::Request(line) if line.path.starts_with("/api/")),
         })

@@ -12,13 +12,15 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Limited};
 use parking_lot::Mutex;
 use porthole_config::log::Protocol;
+use porthole_config::plugin::Setup;
 use porthole_config::policy::{Attempt, Injection, Policy, RequestLine, Transport};
 use porthole_config::request::{Details, Head};
 use porthole_config::{Host, HostName, Name, Port, ScopedName, Secret};
-use porthole_plugin_host::HostServices;
+use porthole_plugin_host::{HostServices, SEALED_PREFIX};
 use porthole_wire::plugins::StoredSecret;
 use tokio::time::timeout;
 
+use super::sealing::Sealer;
 use crate::gateway::egress_attempt::EgressAttempt;
 use crate::gateway::sandbox::Sandbox;
 use crate::gateway::shared::SharedState;
@@ -39,6 +41,7 @@ pub(super) struct PluginServices {
     locked: Mutex<HashMap<ScopedName, Option<Arc<StoredSecret>>>>,
     fetch_policy: Option<Arc<Policy>>,
     is_service: bool,
+    fingerprint: String,
 }
 
 impl PluginServices {
@@ -46,18 +49,32 @@ impl PluginServices {
         shared: &Arc<SharedState>,
         sandbox: &Arc<Sandbox>,
         injection: &Injection,
+        setup: &Setup,
         secrets: Vec<(String, Arc<StoredSecret>)>,
     ) -> Self {
         Self {
             shared: Arc::clone(shared),
             sandbox: Arc::clone(sandbox),
-            plugin: injection.setup.plugin.clone(),
+            plugin: setup.plugin.clone(),
             secrets,
             writable: injection.writable.clone(),
             locked: Mutex::default(),
             fetch_policy: injection.fetch_policy.clone(),
             is_service: injection.service.is_some(),
+            fingerprint: injection.fingerprint.clone(),
         }
+    }
+
+    /// Made on demand, since most requests seal nothing. `None` if the injection has changed.
+    fn sealer(&self) -> Option<Sealer> {
+        let rules = self.sandbox.rules();
+        let injection = rules
+            .evaluator
+            .policy
+            .as_ref()?
+            .injections()
+            .find(|injection| injection.fingerprint == self.fingerprint)?;
+        Sealer::new(&self.shared, &rules.config, injection)
     }
 
     fn granted(&self, name: &str) -> Option<&Arc<StoredSecret>> {
@@ -71,7 +88,8 @@ impl PluginServices {
         mut request: Request<proxy::Body>,
     ) -> Result<Response<Bytes>, Failure> {
         let stream = self.shared.dialer.connect(egress, false).await?;
-        let upstream = self.shared.dialer.handshake(egress, stream, name, proxy::Protocol::Http1).await?;
+        let upstream =
+            self.shared.dialer.handshake(egress, stream, name, proxy::Protocol::Http1, None).await?;
         proxy::Protocol::Http1.adapt_request(&mut request, Scheme::HTTPS)?;
         let sent =
             Pool::default().send((), upstream, request, &Arc::new(())).await.map_err(|error| match error {
@@ -101,6 +119,15 @@ impl HostServices for PluginServices {
             (_, current) => current,
         };
         current.filter(|current| current.pins == granted.pins).map(|current| current.value.clone())
+    }
+
+    /// If the credential cannot be sealed, the guest still must not get it.
+    fn seal(&self, value: &Secret) -> Option<String> {
+        Some(self.sealer().and_then(|sealer| sealer.seal(value)).unwrap_or(SEALED_PREFIX.into()))
+    }
+
+    fn unseal(&self, placeholder: &str) -> Option<Secret> {
+        self.sealer()?.unseal(placeholder)
     }
 
     fn can_store(&self, name: &str) -> bool {

@@ -5,6 +5,8 @@ pub(super) mod github_lookup;
 
 mod foreign_credentials;
 mod host_services;
+mod message_editor;
+mod sealing;
 
 use std::sync::Arc;
 
@@ -12,13 +14,16 @@ use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, Method, Request, Response};
 use http_body_util::BodyExt;
 use porthole_config::log::{Event, Protocol};
-use porthole_config::policy::{Cause, Content, Injection};
+use porthole_config::plugin::Setup;
+use porthole_config::policy::{Attempt, Cause, Content, Injection, Outcome, RequestLine};
 use porthole_config::{HostPattern, Name};
 use porthole_plugin_host::{Grant, Invocation};
 use porthole_wire::plugins::StoredSecret;
 
 use self::foreign_credentials::{ForeignCredentials, has_placeholder, remove_placeholders};
 use self::host_services::PluginServices;
+use self::message_editor::MessageEditor;
+use self::sealing::SealedPlaceholders;
 use super::egress_attempt::EgressAttempt;
 use super::shared::SharedState;
 use crate::proxy::Body;
@@ -38,6 +43,7 @@ pub(crate) struct Injections {
     /// For each plugin in the chain, the stored secrets that it is given.
     secrets: Vec<Vec<Name>>,
     foreign_credentials: ForeignCredentials,
+    has_dropped_token: bool,
 }
 
 impl Injections {
@@ -55,9 +61,15 @@ impl Injections {
         };
         let placeholders = rules.config.placeholders.values().map(String::as_str);
         let with_credentials = rules.evaluator.credential_injections(&host);
-        injections.foreign_credentials =
-            ForeignCredentials::find(request, &with_credentials, placeholders.clone())
-                .map_err(|reason| egress.refuse(Cause::Unsupported, reason))?;
+        let sealed = SealedPlaceholders::find(request, shared, &rules.config, &with_credentials)
+            .map_err(|reason| egress.refuse(Cause::Unsupported, reason))?;
+        injections.has_dropped_token = sealed.has_dropped_header;
+        injections.foreign_credentials = ForeignCredentials::find(
+            request,
+            &with_credentials,
+            placeholders.clone().chain(sealed.genuine.iter().map(String::as_str)),
+        )
+        .map_err(|reason| egress.refuse(Cause::Unsupported, reason))?;
         if !with_credentials.is_empty()
             && with_credentials.iter().all(|injection| injection.service.is_some())
         {
@@ -75,12 +87,16 @@ impl Injections {
                     "whether an injection applies depends on how the server interprets the method or path";
                 return Err(egress.refuse(Cause::AmbiguousRequest, reason));
             };
-            let resolved =
-                match shared.plugins.resolve(&config.name, &injection.fingerprint, &injection.setup, bind) {
-                    Ok(resolved) => resolved,
-                    Err(missing) if runs => return Err(egress.fail(Code::PluginFailed, missing)),
-                    Err(_) => continue,
-                };
+            if runs {
+                budgeted.push(injection);
+                injections.fingerprints.push(injection.fingerprint.clone());
+            }
+            let Some(setup) = &injection.setup else { continue };
+            let resolved = match shared.plugins.resolve(&config.name, &injection.fingerprint, setup, bind) {
+                Ok(resolved) => resolved,
+                Err(missing) if runs => return Err(egress.fail(Code::PluginFailed, missing)),
+                Err(_) => continue,
+            };
             let secrets = || resolved.secrets.iter().map(|(_, secret)| secret);
             if runs {
                 // A plugin sees the keys that earlier plugins have added. If the plugin can fetch, it could
@@ -94,17 +110,21 @@ impl Injections {
                         return Err(egress.refuse(Cause::Unsupported, "TRACE would echo the injected key"));
                     }
                 }
-                budgeted.push(injection);
                 injections.secrets.push(secrets().map(|secret| secret.name.name.clone()).collect());
                 used.extend(secrets().cloned());
             }
             let is_scrubbed = secrets().any(|secret| injection.scrub || !secret.pins.is_empty());
-            let invocation =
-                invocation(shared, egress, injection, resolved, &injections.chain, request.headers());
+            let invocation = invocation(
+                shared,
+                egress,
+                (injection, setup),
+                resolved,
+                &injections.chain,
+                request.headers(),
+            );
             injections.scrubbed.extend(is_scrubbed.then(|| Arc::clone(&invocation)));
             if runs {
                 injections.chain.0.push(invocation);
-                injections.fingerprints.push(injection.fingerprint.clone());
             }
         }
         if let Err((limit, retry_after)) = egress.sandbox.budgets.spend(&budgeted) {
@@ -114,41 +134,79 @@ impl Injections {
     }
 
     /// Runs after the plugins and before the request is sent. Logs only the secrets of plugins whose edits
-    /// remain.
+    /// remain. Returns the client certificate to present.
     pub(crate) fn finish(
         &self,
+        shared: &SharedState,
         egress: &mut EgressAttempt,
         request: &mut Request<Body>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Option<Arc<StoredSecret>>, Failure> {
         self.check_still_in_force(egress)?;
+        check_new_path(egress, request.uri().path())?;
         let enforced = self.foreign_credentials.enforce(request);
         let undone = enforced.map_err(|reason| egress.refuse(Cause::Unsupported, reason))?;
         let used =
             self.chain.0.iter().zip(&self.secrets).filter(|(plugin, _)| plugin.has_edits_besides(&undone));
         egress.event.secrets = used.flat_map(|(_, secrets)| secrets.iter().cloned()).collect();
+        let certificate = self.certificate(shared, egress)?;
+        egress.event.secrets.extend(certificate.iter().map(|secret| secret.name.name.clone()));
         egress.event.secrets.dedup();
-        Ok(())
+        Ok(certificate)
+    }
+
+    /// That of the first injection that runs and has one. It is read late, since a guest can hold a request back.
+    fn certificate(
+        &self,
+        shared: &SharedState,
+        egress: &mut EgressAttempt,
+    ) -> Result<Option<Arc<StoredSecret>>, Failure> {
+        if self.fingerprints.is_empty() {
+            return Ok(None);
+        }
+        let rules = Arc::clone(&egress.rules);
+        let running = rules
+            .evaluator
+            .injections(&egress.attempt)
+            .into_iter()
+            .filter(|injection| self.fingerprints.contains(&injection.fingerprint));
+        let first =
+            running.filter_map(|injection| Some((injection, injection.client_certificate.as_ref()?))).next();
+        first.map(|(injection, name)| egress.secret(&shared.plugins, injection, name)).transpose()
     }
 
     /// A note for the log entry of a request that was sent.
     pub(crate) fn log_note(&self) -> Option<String> {
-        let log_note = "its cookies were dropped; to let them pass, add `guest_credentials = [\"cookie\"]` to the injection";
-        self.foreign_credentials.has_dropped_cookies.then(|| log_note.into())
+        let token = "its sealed token was dropped, since it is for the `hosts` of another injection, or older than a secret's value";
+        let cookies = "its cookies were dropped; to let them pass, add `guest_credentials = [\"cookie\"]` to the injection";
+        let note = self
+            .has_dropped_token
+            .then_some(token)
+            .or(self.foreign_credentials.has_dropped_cookies.then_some(cookies));
+        note.map(String::from)
     }
 
     /// Fails if an injection has changed since the plugins started. A guest can delay a plugin indefinitely
     /// by withholding the request's body.
     fn check_still_in_force(&self, egress: &mut EgressAttempt) -> Result<(), Failure> {
-        let rules = egress.sandbox.rules();
-        let is_in_force = |fingerprint: &String| {
-            let current = rules.evaluator.injections(&egress.attempt);
-            rules.config.bindings == egress.rules.config.bindings
-                && current.iter().any(|injection| injection.fingerprint == *fingerprint)
-        };
-        if Arc::ptr_eq(&rules, &egress.rules) || self.fingerprints.iter().all(is_in_force) {
+        if egress.sandbox.rules().has_same_injections(&egress.rules, &egress.attempt, &self.fingerprints) {
             return Ok(());
         }
         Err(egress.fail(Code::PluginFailed, "its injection changed while the request was in progress"))
+    }
+
+    /// `None` unless a plugin edits a WebSocket's messages.
+    pub(crate) fn message_editor(&self, egress: &EgressAttempt) -> Option<Arc<MessageEditor>> {
+        let plugins = Vec::from_iter(self.chain.0.iter().filter(|plugin| plugin.filters_messages()).cloned());
+        (!plugins.is_empty()).then(|| {
+            Arc::new(MessageEditor {
+                plugins,
+                fingerprints: self.fingerprints.clone(),
+                sandbox: Arc::clone(&egress.sandbox),
+                rules: Arc::clone(&egress.rules),
+                attempt: egress.attempt.clone(),
+                event: egress.event.clone(),
+            })
+        })
     }
 
     pub(crate) fn scrubs(&self) -> bool {
@@ -158,8 +216,51 @@ impl Injections {
     /// The finder for the secrets to scrub. Call this only after the plugins have run, since they derive more
     /// secrets, such as access tokens.
     pub(crate) fn finder(&self, last: &SecretFinderCache) -> Option<SecretFinder> {
-        last.of(self.scrubbed.iter().flat_map(|invocation| invocation.secrets_to_scrub()).collect())
+        let finder =
+            last.of(self.scrubbed.iter().flat_map(|invocation| invocation.secrets_to_scrub()).collect())?;
+        Some(finder.with_echo(self.scrubbed.iter().find_map(|invocation| invocation.echo())))
     }
+}
+
+/// A plugin that puts a key into the path must not lead the request past the policy or the ceiling.
+fn check_new_path(egress: &mut EgressAttempt, path: &str) -> Result<(), Failure> {
+    let Content::Request(line) = &egress.attempt.content else { return Ok(()) };
+    let is_allowed = || {
+        let content = RequestLine { path: path.into(), ..RequestLine::clone(line) }.into();
+        let outcome = egress.rules.evaluator.evaluate(&Attempt { content, ..egress.attempt.clone() }).outcome;
+        matches!(outcome, Outcome::Allowed | Outcome::Audited)
+    };
+    match line.path == path || is_allowed() {
+        true => Ok(()),
+        false => Err(egress
+            .refuse(Cause::Plugin, "no rule allows the path with the key in it; write * in the key's place")),
+    }
+}
+
+/// The `git-guard`s of an SSH server that cover a push to `repository`, as they would over HTTPS. Every guard covers a
+/// repository whose name is not known.
+pub(crate) fn git_guards(
+    shared: &Arc<SharedState>,
+    egress: &EgressAttempt,
+    repository: Option<&str>,
+) -> Result<Chain, String> {
+    let lines = repository.map(|name| {
+        ["", ".git"].map(|ending| RequestLine::new("POST", &format!("/{name}{ending}/git-receive-pack")))
+    });
+    let (mut chain, config) = (Chain::default(), &egress.rules.config);
+    for guard in egress.rules.login_injections(&egress.attempt) {
+        let covers = lines
+            .as_ref()
+            .is_none_or(|lines| lines.iter().any(|line| guard.applies(line, None, true) != Some(false)));
+        let Some(setup) = guard.setup.as_ref().filter(|_| covers) else { continue };
+        // No pin has been checked, so a plugin that overrides the shipped one gets no secret.
+        let setup = &Setup { secrets: Default::default(), ..setup.clone() };
+        let resolved = shared
+            .plugins
+            .resolve(&config.name, &guard.fingerprint, setup, |name| config.name.sibling(name))?;
+        chain.0.push(invocation(shared, egress, (guard, setup), resolved, &chain, &HeaderMap::new()));
+    }
+    Ok(chain)
 }
 
 /// Masks secrets in the response. Decompression can fail long after the request has been logged, so such a
@@ -201,7 +302,7 @@ pub(crate) fn stop_to_response(stop: Stop, egress: &mut EgressAttempt) -> Result
 fn invocation(
     shared: &Arc<SharedState>,
     egress: &EgressAttempt,
-    injection: &Injection,
+    (injection, setup): (&Injection, &Setup),
     ResolvedPlugin { plugin, memory, secrets }: ResolvedPlugin,
     earlier: &Chain,
     headers: &HeaderMap,
@@ -209,13 +310,15 @@ fn invocation(
     let config = &egress.rules.config;
     let placeholders = || injection.env.iter().filter_map(|variable| config.placeholders.get(variable));
     let sent = placeholders().find(|own| injection.env.len() > 1 && has_placeholder(headers, own));
+    let first = sent.or(placeholders().next());
     let grant = Grant {
-        placeholder: sent.or(placeholders().next()).cloned(),
+        placeholder: first.cloned(),
+        other_placeholders: placeholders().filter(|other| Some(*other) != first).cloned().collect(),
         sandbox: config.name.name.to_string(),
         memory,
         share: Arc::clone(&egress.sandbox.share),
-        services: Arc::new(PluginServices::new(shared, &egress.sandbox, injection, secrets)),
-        ..Grant::of(injection)
+        services: Arc::new(PluginServices::new(shared, &egress.sandbox, injection, setup, secrets)),
+        ..Grant::of(injection, setup)
     };
     Invocation::after(&earlier.0, plugin, grant)
 }

@@ -17,6 +17,7 @@ mod half_close;
 mod internal;
 mod model_calls;
 mod tool_lists;
+mod websocket_messages;
 
 use std::io;
 use std::pin::pin;
@@ -30,7 +31,9 @@ use porthole_config::lifecycle::ActivityKind;
 use porthole_config::link::{GATEWAY_ADDRESS, INTERNAL_NAME};
 use porthole_config::log::Protocol;
 use porthole_config::policy::{Attempt, Cause, RequestLine};
+use porthole_wire::plugins::StoredSecret;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::either::Either;
 use tracing::{Instrument, field, trace_span};
 
 use self::buffered_body::BufferedBody;
@@ -41,6 +44,7 @@ use super::egress_attempt::EgressAttempt;
 use super::injection::{self, Injections};
 use super::sandbox::Flow;
 use super::tokens::{self, Meter};
+use super::upstream::WANTS_CERTIFICATE;
 use crate::TRACES;
 use crate::proxy::failure::{BAD_BODY, Code, Failure};
 use crate::proxy::rewrite;
@@ -240,8 +244,11 @@ impl Handler {
         mut request: Request<Body>,
         upgrade: Option<Upgrade>,
     ) -> Result<Response<Body>, Failure> {
-        injections.finish(egress, &mut request)?;
+        let certificate = injections.finish(&self.connection.shared, egress, &mut request)?;
         let chain = &injections.chain;
+        if chain.0.iter().any(|plugin| plugin.reads_body_or_messages()) {
+            scrub::disable_compression(request.headers_mut());
+        }
         // Offer the upstream the guest's HTTP version, except for an upgrade, which few servers accept over
         // HTTP/2.
         let preferred = if upgrade.is_some() { proxy::Protocol::Http1 } else { self.version };
@@ -249,20 +256,34 @@ impl Handler {
         // the proxy's password.
         let is_plain = self.server_name.is_none() && preferred == proxy::Protocol::Http1;
         let may_skip_connect = is_plain && upgrade.is_none() && request.method() != Method::TRACE;
-        let (response, guards) = match self.send(egress, preferred, may_skip_connect, request).await {
-            Ok(sent) => sent,
-            Err(failure) => return injection::stop_to_response(chain.failure().ok_or(failure)?, egress),
-        };
+        let (response, guards) =
+            match self.send(egress, preferred, may_skip_connect, certificate.as_deref(), request).await {
+                Ok(sent) => sent,
+                Err(failure) => return injection::stop_to_response(chain.failure().ok_or(failure)?, egress),
+            };
         egress.event.reason = egress.event.reason.take().or_else(|| injections.log_note());
         let activity = Arc::clone(&egress.sandbox.activity);
         let finder = upgrade.as_ref().and_then(|_| injections.finder(&self.finder_cache));
-        let splice = async |UpgradedStreams { client, server, is_websocket }| match finder {
-            Some(finder) => {
-                let (reader, writer) = tokio::io::split(server);
-                let scrubbed = Scrubber::new(finder, Framing::of_tunnel(is_websocket)).reader(reader);
-                proxy::splice(client, tokio::io::join(scrubbed, writer), Remote::Upstream, activity).await
-            }
-            None => proxy::splice(client, server, Remote::Upstream, activity).await,
+        let editor = upgrade.as_ref().and_then(|_| injections.message_editor(egress));
+        let splice = async |UpgradedStreams { client, server, is_websocket }| {
+            let client = match editor.filter(|_| is_websocket) {
+                Some(editor) => {
+                    let (reader, writer) = tokio::io::split(client);
+                    let budget = Arc::clone(&editor.sandbox.buffered_bytes);
+                    let edit = move |text| Arc::clone(&editor).edit(text);
+                    Either::Left(tokio::io::join(websocket_messages::filter(reader, budget, edit), writer))
+                }
+                None => Either::Right(client),
+            };
+            let server = match finder {
+                Some(finder) => {
+                    let (reader, writer) = tokio::io::split(server);
+                    let scrubber = Scrubber::new(finder.with_echo(None), Framing::of_tunnel(is_websocket));
+                    Either::Left(tokio::io::join(scrubber.reader(reader), writer))
+                }
+                None => Either::Right(server),
+            };
+            proxy::splice(client, server, Remote::Upstream, activity).await
         };
         let mut response = proxy::relay(response, upgrade, (guards, self.connection.permit.clone()), splice)?;
         let filtered = chain.on_response(&mut response).await;
@@ -276,11 +297,13 @@ impl Handler {
         egress: &mut EgressAttempt,
         preferred: proxy::Protocol,
         may_skip_connect: bool,
+        certificate: Option<&StoredSecret>,
         mut request: Request<Body>,
     ) -> Result<(Response<Incoming>, Arc<(Registration<Flow>, Reservation)>), Failure> {
         let (dialer, name) = (&self.connection.shared.dialer, self.server_name.as_ref());
         let rules = Arc::clone(&egress.rules);
-        let key = (egress.attempt.host.clone(), egress.attempt.port, name.cloned(), preferred);
+        let identity = certificate.map(|secret| (secret.name.name.clone(), secret.generation));
+        let key = (egress.attempt.host.clone(), egress.attempt.port, name.cloned(), preferred, identity);
         let scheme = || if name.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
         // A request on a reused connection may be retried, and an approved request must be sent only once.
         let may_reuse = egress.attempt.approved_by.is_none() || !proxy::is_retryable(&request);
@@ -291,19 +314,24 @@ impl Handler {
                 Some(upstream) => egress.evaluate_at(upstream.metadata.peer).map(|()| upstream)?,
                 None => {
                     let stream = Box::pin(self.connection.connect(egress, may_skip_connect)).await?;
-                    Box::pin(dialer.handshake(egress, stream, name, preferred)).await?
+                    Box::pin(dialer.handshake(egress, stream, name, preferred, certificate)).await?
                 }
             };
             let registration = egress.track(upstream.resettable(), None)?;
             let guards = Arc::new((registration, rules.pool.reserve(key.clone(), &mut upstream)));
             upstream.protocol().adapt_request(&mut request, scheme())?;
             dialer.adapt_to_route(&mut request, &egress.attempt, upstream.metadata)?;
+            let advice = if upstream.metadata.wants_certificate {
+                format!("; {WANTS_CERTIFICATE}")
+            } else {
+                String::new()
+            };
             match rules.pool.send(key.clone(), upstream, request, &guards).await {
                 Ok(response) => return Ok((response, guards)),
                 Err(SendError::Retry(unsent)) => request = *unsent,
                 Err(SendError::BadBody) => return Err(egress.fail(Code::BadRequest, BAD_BODY)),
                 Err(SendError::Failed(error)) => {
-                    let reason = format!("the server sent no response: {error}");
+                    let reason = format!("the server sent no response: {error}{advice}");
                     return Err(egress.fail(Code::UpstreamFailed, reason));
                 }
             }

@@ -1,9 +1,9 @@
 //! The gateway's state for one sandbox: its rules, its limits, and its open connections.
 
+mod address_map;
 mod bandwidth;
 mod budgets;
 mod log_buffer;
-mod synthetic_addresses;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -17,18 +17,20 @@ use porthole_cluster::Activity;
 use porthole_config::address::Peer;
 use porthole_config::approval::ApprovalId;
 use porthole_config::log::{Event, Protocol};
-use porthole_config::policy::{Attempt, Evaluator, Mode, Outcome, Transport};
-use porthole_config::{Host, HostName, Port};
+use porthole_config::policy::{Attempt, Evaluator, Injection, Login, Mode, Outcome, Transport};
+use porthole_config::{Host, HostName, Name, Port};
 use porthole_plugin_host::SandboxLimits;
+use porthole_wire::plugins::StoredSecret;
 use porthole_wire::watch::Egress;
 use tokio::sync::{Semaphore, watch};
 
+pub(crate) use self::address_map::AddressMap;
 pub(crate) use self::bandwidth::{Bandwidth, Delay};
 pub(crate) use self::budgets::Budgets;
 pub(crate) use self::log_buffer::{Collector, Direction, LogBuffer};
-pub(crate) use self::synthetic_addresses::SyntheticAddresses;
 use super::token_ledger::SharedBudgets;
 use crate::proxy::limits::{ConcurrencyLimit, Permit, RateLimiter};
+use crate::proxy::plugins::PluginRegistry;
 use crate::proxy::scrub::DecoderLimit;
 use crate::proxy::{self, ConnectionRegistry, Pool, ResetHandle};
 
@@ -48,8 +50,9 @@ pub(crate) struct Rules {
     pub(crate) pool: Pool<PoolKey, UpstreamRoute>,
 }
 
-/// The host, the port, the TLS server name if any, and the preferred HTTP version.
-pub(crate) type PoolKey = (Host, Port, Option<HostName>, proxy::Protocol);
+/// The host, the port, the TLS server name if any, the preferred HTTP version, and the name and generation of the
+/// client certificate's secret.
+pub(crate) type PoolKey = (Host, Port, Option<HostName>, proxy::Protocol, Option<(Name, i64)>);
 
 /// How an upstream connection reaches its host.
 #[derive(Debug, Clone, Copy)]
@@ -59,6 +62,8 @@ pub(crate) struct UpstreamRoute {
     /// Whether the connection goes to the outbound proxy without CONNECT, so that requests need absolute
     /// URLs.
     pub(crate) ends_at_proxy: bool,
+    /// Whether the server asked for a client certificate, and got none.
+    pub(crate) wants_certificate: bool,
 }
 
 impl Rules {
@@ -66,10 +71,52 @@ impl Rules {
         Self { config, evaluator, pool: Pool::default() }
     }
 
-    /// Whether this is spliced TLS to a host that has an injection. That happens when the injection is added
+    /// Whether this is spliced traffic to a host that has an injection. That happens when the injection is added
     /// later, and the connection would then never get the key.
     pub(crate) fn misses_injection(&self, protocol: Protocol, attempt: &Attempt) -> bool {
         protocol == Protocol::Tls && !self.evaluator.injections(attempt).is_empty()
+            || matches!(protocol, Protocol::Tcp | Protocol::Tls) && self.evaluator.login(attempt).is_some()
+    }
+
+    /// The injections that shape a login: its own, and then the `git-guard`s of its host.
+    pub(crate) fn login_injections(&self, attempt: &Attempt) -> Vec<&Injection> {
+        let Some(login) = self.evaluator.login(attempt) else { return Vec::new() };
+        let guards = attempt.host.name().into_iter().flat_map(|host| self.evaluator.git_guards(host));
+        [login].into_iter().chain(guards.filter(|_| matches!(login.login, Some(Login::Ssh(_))))).collect()
+    }
+
+    /// Whether these rules still have the injections that ran on an attempt under `earlier`, with the same secrets.
+    pub(crate) fn has_same_injections(
+        &self,
+        earlier: &Self,
+        attempt: &Attempt,
+        fingerprints: &[String],
+    ) -> bool {
+        let is_kept = |fingerprint: &String| {
+            self.config.bindings == earlier.config.bindings
+                && self
+                    .evaluator
+                    .injections(attempt)
+                    .iter()
+                    .any(|injection| injection.fingerprint == *fingerprint)
+        };
+        std::ptr::eq(self, earlier) || fingerprints.iter().all(is_kept)
+    }
+
+    /// Whether these rules would sign in just as it was done.
+    pub(crate) fn has_same_login(
+        &self,
+        attempt: &Attempt,
+        SignedIn { fingerprints, secrets }: &SignedIn,
+    ) -> bool {
+        let injections = self.login_injections(attempt);
+        let bound = injections
+            .iter()
+            .take(1)
+            .flat_map(|login| &login.secrets)
+            .map(|name| self.config.bound_secret(name));
+        injections.iter().map(|injection| &injection.fingerprint).eq(fingerprints)
+            && bound.eq(secrets.iter().map(|secret| &secret.name.name))
     }
 }
 
@@ -80,6 +127,24 @@ pub(crate) struct Flow {
     /// The approval or grant under which the flow passed.
     pub(crate) approval: Option<ApprovalId>,
     pub(crate) guest: Option<ResetHandle>,
+    pub(crate) signed_in: Option<SignedIn>,
+}
+
+/// What the gateway has used to sign in for the guest. The session lasts only as long as all of it is in force.
+#[derive(Clone)]
+pub(crate) struct SignedIn {
+    /// Those of [`Rules::login_injections`].
+    pub(crate) fingerprints: Vec<String>,
+    pub(crate) secrets: Vec<Arc<StoredSecret>>,
+}
+
+impl SignedIn {
+    /// A new value leaves a session open, as a server would.
+    pub(crate) fn has_its_secrets(&self, stored: &PluginRegistry) -> bool {
+        self.secrets
+            .iter()
+            .all(|used| stored.secret(&used.name).is_some_and(|current| current.pins == used.pins))
+    }
 }
 
 pub(crate) struct Sandbox {
@@ -88,7 +153,7 @@ pub(crate) struct Sandbox {
     pub(crate) flows: ConnectionRegistry<Flow>,
     pub(crate) log: Arc<LogBuffer>,
     pub(crate) bandwidth: Arc<Bandwidth>,
-    pub(crate) synthetic_addresses: SyntheticAddresses,
+    pub(crate) addresses: AddressMap,
     pub(crate) budgets: Budgets,
     pub(crate) token_budgets: Arc<SharedBudgets>,
     /// One permit for each byte of request bodies that the gateway may buffer.
@@ -112,7 +177,7 @@ pub(crate) struct Sandbox {
 impl Sandbox {
     pub(crate) fn new(
         rules: Rules,
-        synthetic_addresses: SyntheticAddresses,
+        addresses: AddressMap,
         budgets: Budgets,
         token_budgets: Arc<SharedBudgets>,
         log: Arc<LogBuffer>,
@@ -125,7 +190,7 @@ impl Sandbox {
             flows: ConnectionRegistry::default(),
             bandwidth: Arc::new(bandwidth),
             log,
-            synthetic_addresses,
+            addresses,
             budgets,
             token_budgets,
             rule_changes: watch::Sender::default(),
@@ -165,7 +230,7 @@ impl Sandbox {
             .iter()
             .filter(|grant| grant.expires_at > now && !rules.config.grants.contains(grant));
         let revoked = Vec::from_iter(revoked.map(|grant| &grant.id));
-        self.flows.reset_where(|Flow { protocol, attempt, approval, guest }| {
+        self.flows.reset_where(|Flow { protocol, attempt, approval, guest, signed_in }| {
             let is_revoked = approval.as_ref().is_some_and(|id| revoked.contains(&id));
             let attempt =
                 if is_revoked { &Attempt { approved_by: None, ..attempt.clone() } } else { attempt };
@@ -179,11 +244,30 @@ impl Sandbox {
                 Outcome::Allowed | Outcome::Audited if rules.misses_injection(*protocol, attempt) => {
                     "an injection has been added".into()
                 }
+                Outcome::Allowed | Outcome::Audited
+                    if signed_in.as_ref().is_some_and(|used| !rules.has_same_login(attempt, used)) =>
+                {
+                    "its injection has changed".into()
+                }
                 Outcome::Allowed | Outcome::Audited => return false,
             };
             self.record(Event { reason: Some(format!("closed, since {reason}")), ..event }, 1);
             guest.iter().for_each(ResetHandle::reset);
             true
+        });
+    }
+
+    /// Resets the sessions whose secrets have been deleted or pinned anew.
+    pub(crate) fn close_revoked_logins(&self, stored: &PluginRegistry) {
+        self.flows.reset_where(|Flow { protocol, attempt, guest, signed_in, .. }| {
+            let is_revoked = signed_in.as_ref().is_some_and(|used| !used.has_its_secrets(stored));
+            if is_revoked {
+                let reason =
+                    Some("closed, since its secret has been deleted, or its pins have changed".into());
+                self.record(Event { reason, ..Event::of(*protocol, attempt) }, 1);
+                guest.iter().for_each(ResetHandle::reset);
+            }
+            is_revoked
         });
     }
 
@@ -194,28 +278,46 @@ impl Sandbox {
 
     /// The attempt that a destination address implies by itself, ignoring any SNI or `Host` header.
     pub(crate) fn attempt_by_address(&self, address: Ipv4Addr, transport: Transport, port: Port) -> Attempt {
-        if let Some(name) = self.synthetic_addresses.name_at(address) {
+        if let Some(name) = self.addresses.synthetic_name_at(address) {
             return Attempt::new(Host::Name(name), transport, port);
+        }
+        let evaluator = &self.rules.load().evaluator;
+        let recorded =
+            self.addresses.recorded_names_at(address).into_iter().filter(|_| transport == Transport::Tcp);
+        let mut attempts =
+            recorded.map(|name| evaluator.attempt_for(name, Some(address.into()), transport, port));
+        // Names that share an address share a server, so any of them that is allowed leads to it.
+        if let Some(attempt) = attempts.find(|attempt| evaluator.evaluate(attempt).outcome != Outcome::Denied)
+        {
+            return attempt;
         }
         // In audit and ask mode, a guest may use a real address on a port that no rule mentions, so guess the name
         // from the last DNS answer.
-        let evaluator = &self.rules.load().evaluator;
         let names_its_host = transport == Transport::Tcp && port.is_web();
-        match self.name_at(address).filter(|_| evaluator.mode() != Mode::Enforce && !names_its_host) {
+        let guess = match evaluator.mode() {
+            Mode::Enforce => self.addresses.recorded_names_at(address).into_iter().next(),
+            Mode::Audit | Mode::Ask => self.name_at(address),
+        };
+        match guess.filter(|_| !names_its_host) {
             Some(name) => evaluator.attempt_for(name, Some(address.into()), transport, port),
             None => Attempt::new(Host::Address(address.into()), transport, port),
         }
     }
 
+    /// Whether `address` is synthetic or recorded, so that traffic to it need not name its host.
+    pub(crate) fn identifies_name(&self, address: Ipv4Addr) -> bool {
+        self.real_address(address).is_none() || !self.addresses.recorded_names_at(address).is_empty()
+    }
+
     /// `None` if `address` is synthetic.
     pub(crate) fn real_address(&self, address: Ipv4Addr) -> Option<IpAddr> {
-        self.synthetic_addresses.name_at(address).is_none().then_some(address.into())
+        self.addresses.synthetic_name_at(address).is_none().then_some(address.into())
     }
 
     /// The name that DNS returned `address` for. For a real address this is a guess, since names can share an
     /// address.
     pub(crate) fn name_at(&self, address: Ipv4Addr) -> Option<HostName> {
-        self.synthetic_addresses.name_at(address).or_else(|| self.dns_answers.lock().get(&address).cloned())
+        self.addresses.synthetic_name_at(address).or_else(|| self.dns_answers.lock().get(&address).cloned())
     }
 
     pub(crate) fn remember_dns_answer(&self, name: &HostName, addresses: &[Ipv4Addr]) {

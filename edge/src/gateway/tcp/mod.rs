@@ -22,8 +22,8 @@ use self::sniff::Sniffed;
 use super::connection::GuestConnection;
 use super::egress_attempt::EgressAttempt;
 use super::upstream::UpstreamStream;
-use super::{approvals, requests};
-use crate::proxy::failure::{Code, Failure};
+use super::{logins, requests};
+use crate::proxy::failure::Failure;
 use crate::proxy::limits::Permit;
 use crate::proxy::{self, Remote, Socket};
 
@@ -37,6 +37,9 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) async fn serve(mut connection: GuestConnection, guest: Socket, permit: Permit) -> io::Result<()> {
     connection.permit = Some(Arc::new(permit));
+    if connection.sandbox.rules().evaluator.login(&connection.by_address).is_some() {
+        return Box::pin(logins::serve(connection, guest)).await;
+    }
     let GuestConnection { shared, sandbox, target, by_address, .. } = &connection;
     let (rules, is_web) = (sandbox.rules(), by_address.port.is_web());
     let (verdict, injections) =
@@ -72,7 +75,7 @@ pub(super) async fn serve(mut connection: GuestConnection, guest: Socket, permit
             let sniffed = sniff_unless_server_speaks(&guest, upstream.as_ref(), wait).await;
             if !is_tls_or_http(sniffed) {
                 if egress.event.cause == Some(Cause::Ask) && sniffed != Sniffed::Closed {
-                    upstream = connect_if_approved(&connection, &guest, &mut egress).await.ok();
+                    upstream = connection.connect_if_approved(&guest, &mut egress).await.ok();
                 }
                 let upstream = evaluate_opaque(&mut egress, upstream).await;
                 explain_missing_host_name(&mut egress);
@@ -108,7 +111,7 @@ async fn serve_tls(connection: GuestConnection, mut guest: Socket) -> io::Result
     let mut egress = connection.begin_opaque(Protocol::Tls, attempt);
     // Start from the rules that decided against interception, so that `recheck` notices any later change.
     egress.rules = rules;
-    match connect_if_approved(&connection, &guest, &mut egress).await {
+    match connection.connect_if_approved(&guest, &mut egress).await {
         Ok(upstream) => splice(guest, Some(upstream), egress, &hello.bytes).await,
         Err(_) if egress.event.cause.is_none() => guest.write_all(&client_hello::INTERNAL_ERROR_ALERT).await,
         Err(_) => {
@@ -116,26 +119,6 @@ async fn serve_tls(connection: GuestConnection, mut guest: Socket) -> io::Result
             guest.write_all(&client_hello::ACCESS_DENIED_ALERT).await
         }
     }
-}
-
-/// Connects for traffic that the gateway will not read, after a person's approval if the policy asks for one.
-async fn connect_if_approved(
-    connection: &GuestConnection,
-    guest: &Socket,
-    egress: &mut EgressAttempt,
-) -> Result<UpstreamStream, Failure> {
-    if approvals::check(&connection.shared, egress).await? == Outcome::Asked {
-        let guest_leaves = async {
-            if let Ok(1..) = guest.peek(&mut [0]).await {
-                std::future::pending().await
-            }
-        };
-        tokio::select! {
-            approved = Box::pin(approvals::hold(&connection.shared, egress, None)) => approved?,
-            () = guest_leaves => return Err(Code::BadRequest.because("The guest has left.")),
-        }
-    }
-    connection.connect(egress, false).await
 }
 
 async fn intercept(

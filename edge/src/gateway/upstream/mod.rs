@@ -1,6 +1,7 @@
 //! The dialler for upstreams: resolves a name, has the policy evaluate each address, and connects.
 
 mod stream;
+mod tls;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -18,13 +19,13 @@ use porthole_config::policy::{Attempt, Cause};
 use porthole_config::settings::{self, Settings};
 use porthole_config::{Host, HostName, Port};
 use porthole_runtime::outbound::{Proxy, resolver};
-use porthole_runtime::tls;
-use rustls::pki_types::ServerName;
+use porthole_wire::plugins::StoredSecret;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
 pub(crate) use self::stream::UpstreamStream;
+use self::tls::UpstreamTls;
+pub(crate) use self::tls::{Offer, WANTS_CERTIFICATE};
 use super::egress_attempt::EgressAttempt;
 use super::sandbox::UpstreamRoute;
 use crate::proxy::failure::{Code, Failure};
@@ -35,8 +36,7 @@ const MAX_ADDRESSES_TRIED: usize = 4;
 
 pub(crate) struct Dialer {
     resolver: TokioResolver,
-    /// One connector for each preferred [`Protocol`]. They differ in their ALPN lists.
-    tls: [TlsConnector; 2],
+    pub(crate) tls: UpstreamTls,
     proxy: Option<Proxy>,
     /// Where the API and the previews are served.
     porthole_listeners: Vec<SocketAddr>,
@@ -44,12 +44,7 @@ pub(crate) struct Dialer {
 
 impl Dialer {
     pub(crate) fn new(Settings { gateway, api, edge, .. }: &Settings) -> Result<Self> {
-        let config = tls::client_config(tls::roots_with(&gateway.extra_roots)?);
-        let tls = [&["http/1.1"][..], &["h2", "http/1.1"]].map(|offered| {
-            let mut config = config.clone();
-            config.alpn_protocols = offered.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
-            Arc::new(config).into()
-        });
+        let tls = UpstreamTls::new(&gateway.extra_roots)?;
         let porthole_listeners =
             [api.listen, edge.https, edge.http, edge.ssh].into_iter().map(|listen| listen.0).collect();
         Ok(Self { resolver: resolver(gateway)?, tls, proxy: Proxy::new(gateway)?, porthole_listeners })
@@ -112,8 +107,11 @@ impl Dialer {
             None => self.connect_directly(egress, TcpStream::connect).await?,
         };
         proxy::limit_unsent(&stream);
-        let route =
-            UpstreamRoute { peer: egress.attempt.peer, ends_at_proxy: proxy.is_some() && may_skip_connect };
+        let route = UpstreamRoute {
+            peer: egress.attempt.peer,
+            ends_at_proxy: proxy.is_some() && may_skip_connect,
+            wants_certificate: false,
+        };
         Ok(UpstreamStream::new(Socket::new(stream), route, Arc::clone(&egress.sandbox.bandwidth), permit))
     }
 
@@ -159,15 +157,16 @@ impl Dialer {
         stream: UpstreamStream,
         name: Option<&HostName>,
         preferred: Protocol,
+        certificate: Option<&StoredSecret>,
     ) -> Result<UpstreamConnection<UpstreamRoute>, Failure> {
         let (reset_handle, route) = (stream.socket.reset_handle(), stream.route);
         let start = async {
             let Some(name) = name else {
                 return Ok(UpstreamConnection::handshake(stream, reset_handle, preferred, route).await?);
             };
-            let tls = self.tls[preferred as usize].connect(ServerName::try_from(name.to_string())?, stream);
-            let tls = timeout(CONNECT_TIMEOUT, tls).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-            let tls = tls.with_context(|| format!("TLS to {name} failed"))?;
+            let offer = if preferred == Protocol::Http2 { Offer::Http2 } else { Offer::Http1 };
+            let tls = self.tls.connect(stream, name, offer, certificate).await?;
+            let route = tls.get_ref().0.route;
             let protocol = Protocol::negotiated(tls.get_ref().1.alpn_protocol());
             anyhow::Ok(UpstreamConnection::handshake(tls, reset_handle, protocol, route).await?)
         };

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::flow_control::FlowControl;
 use crate::preview::access::Grant;
 use crate::preview::authorization::Authorization;
 use crate::preview::state::EdgeState;
 use crate::proxy::Registration;
+use crate::proxy::ssh_flow_control::FlowControl;
 
 pub(super) struct ConnectionState {
     pub(super) state: Arc<EdgeState>,

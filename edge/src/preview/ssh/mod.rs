@@ -1,7 +1,6 @@
 //! The edge's SSH server. The edge terminates SSH, and the helper in the guest runs the sessions' programs.
 
 mod connection_state;
-mod flow_control;
 mod session;
 
 use std::sync::Arc;
@@ -18,10 +17,10 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use self::connection_state::ConnectionState;
-use self::flow_control::FlowControl;
 use super::access::{self, Grant};
 use super::dial;
 use super::state::EdgeState;
+use crate::proxy::ssh_flow_control::FlowControl;
 use crate::proxy::{self, Remote, ResetHandle, Socket};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -232,7 +231,7 @@ async fn forward_port(
         Err(refused) => return reply.reject(failure(2, &refused.detail)).await,
     };
     reply.accept().await;
-    let (ours, theirs) = tokio::io::duplex(flow_control::BUFFER_BYTES);
+    let (ours, theirs) = tokio::io::duplex(proxy::ssh_flow_control::BUFFER_BYTES);
     let activity = Arc::clone(shared.grant.backend().activity());
     tokio::join!(shared.flow_control.join(channel, theirs), async {
         drop(proxy::splice(guest, ours, Remote::Visitor, activity).await)

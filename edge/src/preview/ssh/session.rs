@@ -11,8 +11,8 @@ use russh::{Channel, ChannelMsg, ChannelWriteHalf};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
 use super::connection_state::ConnectionState;
-use super::flow_control::Inbox;
 use crate::preview::dial;
+use crate::proxy::ssh_flow_control::Inbox;
 
 pub(super) const SFTP: &str = "sftp";
 const STDERR: u32 = 1;

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use memchr::memmem::Finder;
+use percent_encoding::percent_decode;
 use porthole_config::Secret;
 use porthole_plugin_host::secret_encodings;
 
@@ -14,6 +15,8 @@ pub(crate) struct SecretFinder {
     pub(super) are_tokens: bool,
     /// The length of the longest single-line encoding.
     pub(super) longest: usize,
+    /// A secret, and the placeholder that replaces it where a change of length does no harm.
+    pub(super) echo: Option<(Secret, String)>,
 }
 
 /// Caches the last finder, since consecutive requests on a connection mostly use the same secrets.
@@ -42,8 +45,34 @@ impl SecretFinder {
         (!encodings.is_empty()).then(|| Self {
             finders: encodings.iter().map(|encoding| Finder::new(encoding).into_owned()).collect(),
             are_tokens: lines().flatten().all(is_in_token),
+            echo: None,
             longest: lines().map(<[u8]>::len).max().unwrap_or(0),
         })
+    }
+
+    pub(crate) fn with_echo(self, echo: Option<(Secret, String)>) -> Self {
+        Self { echo, ..self }
+    }
+
+    /// Masks the ranges in `found`, as far as they lie in `text`, or puts the echo's placeholder there.
+    pub(super) fn redact(&self, text: &[u8], mut found: Vec<Range<usize>>) -> Vec<u8> {
+        let mut masked = text.to_vec();
+        found.iter().for_each(|found| masked[found.start..found.end.min(text.len())].fill(b'*'));
+        let Some((value, placeholder)) = &self.echo else { return masked };
+        let is_echo = |sent: &[u8]| {
+            sent == value.expose().as_bytes() || percent_decode(sent).eq(value.expose().bytes())
+        };
+        found.retain(|found| text.get(found.clone()).is_some_and(is_echo));
+        found.sort_by_key(|found| found.start);
+        let (mut redacted, mut copied) = (Vec::new(), 0);
+        for found in found {
+            if found.start >= copied {
+                redacted.extend([&masked[copied..found.start], placeholder.as_bytes()].concat());
+                copied = found.end;
+            }
+        }
+        redacted.extend(&masked[copied..]);
+        redacted
     }
 
     fn needles(&self) -> impl Iterator<Item = &[u8]> {
@@ -58,9 +87,8 @@ impl SecretFinder {
 
     /// A copy of `text` with each secret masked. `None` if `text` holds no secret.
     pub(crate) fn masked(&self, text: &[u8]) -> Option<Vec<u8>> {
-        let mut masked = None;
-        self.find(text).for_each(|found| masked.get_or_insert_with(|| text.to_vec())[found].fill(b'*'));
-        masked
+        let found = Vec::from_iter(self.find(text));
+        (!found.is_empty()).then(|| self.redact(text, found))
     }
 
     /// Whether a header's name holds a secret. The search ignores case, because header names have been lower-cased.

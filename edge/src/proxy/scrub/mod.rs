@@ -1,5 +1,5 @@
 //! Masks injected secrets in a response as it streams. Each byte of a secret becomes an asterisk, so that lengths and
-//! framing stay valid.
+//! framing stay valid, unless a plugin has asked for its placeholder there.
 
 mod compressed;
 mod finder;
@@ -64,6 +64,15 @@ pub(crate) async fn response(
     let (mut head, mut body) = response.into_parts();
     head.extensions.clear();
     let encodings = ContentEncoding::all_of(&head.headers)?;
+    scrub_headers(&finder, &mut head.headers);
+    let may_resize = finder.echo.is_some()
+        && encodings.is_empty()
+        && !body.is_end_stream()
+        && is_whole_text(&head.headers);
+    if may_resize {
+        head.headers.remove(header::CONTENT_LENGTH);
+    }
+    let finder = if may_resize { finder } else { finder.with_echo(None) };
     if !encodings.is_empty() && !body.is_end_stream() {
         let permit = match encodings.iter().any(|encoding| encoding.has_large_window()) {
             true => timeout(DECODER_TIMEOUT, Arc::clone(&decoders.0).acquire_owned())
@@ -76,7 +85,6 @@ pub(crate) async fn response(
         body = Box::pin(compressed::body(&mut head, body, &encodings, finder.clone(), permit)).await?;
     }
     let scrubber = Scrubber::new(finder, Framing::of_body(&head.headers));
-    scrub_headers(&scrubber.finder, &mut head.headers);
     Ok(Response::from_parts(head, ScrubbedBody::new(body, scrubber).boxed_unsync()))
 }
 
@@ -88,12 +96,19 @@ impl Scrubber {
     }
 }
 
+fn is_whole_text(headers: &HeaderMap) -> bool {
+    let kind = headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or("text/plain");
+    let is_text = ["text/", "json", "xml", "urlencoded"].iter().any(|part| kind.contains(part));
+    is_text && Framing::of_body(headers) == Framing::None && !headers.contains_key(header::CONTENT_RANGE)
+}
+
 fn scrub_headers(finder: &SecretFinder, fields: &mut HeaderMap) {
     let leaking: Vec<_> = fields.keys().filter(|name| finder.is_in_name(name.as_str())).cloned().collect();
     leaking.iter().for_each(|name| drop(fields.remove(name)));
     for value in fields.values_mut() {
         if let Some(masked) = finder.masked(value.as_bytes()) {
-            *value = HeaderValue::try_from(masked).expect("asterisks are valid in a header value");
+            *value = HeaderValue::try_from(masked)
+                .expect("asterisks and placeholders are valid in a header value");
         }
     }
 }

@@ -60,9 +60,7 @@ impl Scrubber {
         if found.is_empty() {
             return Ok(text);
         }
-        let mut masked = text.to_vec();
-        found.into_iter().for_each(|found| masked[found.start..found.end.min(end)].fill(b'*'));
-        Ok(masked.into())
+        Ok(self.finder.redact(&text, found).into())
     }
 }
 

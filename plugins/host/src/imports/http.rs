@@ -1,14 +1,14 @@
 //! The `http` interface of the plugin world: the request, the response, and a plugin's own outgoing requests.
 
-use std::sync::atomic::Ordering;
-
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{StatusCode, Uri};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use porthole_config::Secret;
 use wasmtime::component::Resource;
 
 use super::Call;
+use super::porthole::plugin::injection::Host as InjectionHost;
 use super::wit::{Field, Host, HostRequest, HostResponse, Message, Request, Response};
 use crate::Edit;
 
@@ -18,6 +18,9 @@ const MAX_HEADER_BYTES: usize = 64 * 1024;
 const HEADER_OVERHEAD: usize = 32;
 const MAX_BODY_BYTES: usize = 1 << 20;
 const MAX_FETCHES: usize = 8;
+/// What a value in a segment of a path must have escaped.
+const IN_SEGMENT: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b':');
 
 /// The headers that no plugin may set. They decide a message's routing and framing, whether its body can be scrubbed,
 /// and whether it appears to come from Porthole.
@@ -46,6 +49,18 @@ impl Call {
             self.message.headers.append(&name, value);
         }
         Ok(is_new.then_some(name))
+    }
+
+    fn replace_body(&mut self, body: Vec<u8>) -> Result<(), String> {
+        if !self.message.is_body_whole {
+            return Err("only a body that has been buffered whole can be replaced".into());
+        } else if body.len() > self.message.body.len() + MAX_BODY_BYTES {
+            return Err(format!("a body can grow by {MAX_BODY_BYTES} bytes"));
+        }
+        self.message.headers.remove(header::TRANSFER_ENCODING);
+        self.message.headers.insert(header::CONTENT_LENGTH, body.len().into());
+        self.message.new_body = Some(body.into());
+        Ok(())
     }
 
     fn record_edit(&self, edit: Option<Edit>) {
@@ -134,7 +149,47 @@ impl HostRequest for Call {
     }
 
     fn watch_response(&mut self, _: Resource<Request>) {
-        self.state.watches_response.store(true, Ordering::Relaxed);
+        self.state.watches.lock().response = true;
+    }
+
+    fn watch_response_header(&mut self, _: Resource<Request>, name: String) {
+        self.state.watches.lock().response_header = name.parse().ok();
+    }
+
+    fn watch_response_body(&mut self, _: Resource<Request>) {
+        self.state.watches.lock().response_body = true;
+    }
+
+    fn filter_messages(&mut self, _: Resource<Request>) {
+        self.state.watches.lock().messages = true;
+        self.record_edit(Some(Edit::Body));
+    }
+
+    fn replace_in_path(
+        &mut self,
+        _: Resource<Request>,
+        segment: u32,
+        placeholder: String,
+        value: String,
+    ) -> Result<(), String> {
+        let mut segments = Vec::from_iter(self.message.uri.path().split('/').map(String::from));
+        let is_own = InjectionHost::is_placeholder(self, placeholder.clone());
+        // A client may escape a colon.
+        let forms = [placeholder.replace(':', "%3A"), placeholder];
+        let segment = segments.get_mut(segment as usize + 1).filter(|_| is_own);
+        let found =
+            segment.and_then(|segment| Some((forms.iter().find(|form| segment.contains(*form))?, segment)));
+        let (form, segment) = found.ok_or("that segment of the path holds no placeholder")?;
+        *segment = segment.replacen(form, &utf8_percent_encode(&value, IN_SEGMENT).to_string(), 1);
+        let target =
+            [&*segments.join("/")].into_iter().chain(self.message.uri.query()).collect::<Vec<_>>().join("?");
+        self.message.uri = target.parse().map_err(|_| "that path is too long")?;
+        self.record_edit(Some(Edit::Path));
+        Ok(())
+    }
+
+    fn set_body(&mut self, _: Resource<Request>, body: Vec<u8>) -> Result<(), String> {
+        self.replace_body(body).map(|()| self.record_edit(Some(Edit::Body)))
     }
 
     fn filter_body(&mut self, _: Resource<Request>) {
@@ -163,6 +218,18 @@ impl HostResponse for Call {
         values: Vec<Vec<u8>>,
     ) -> Result<(), String> {
         self.replace_header(&name, values).map(drop)
+    }
+
+    fn body(&mut self, _: Resource<Response>) -> Vec<u8> {
+        self.message.body.to_vec()
+    }
+
+    fn is_body_whole(&mut self, _: Resource<Response>) -> bool {
+        self.message.is_body_whole
+    }
+
+    fn set_body(&mut self, _: Resource<Response>, body: Vec<u8>) -> Result<(), String> {
+        self.replace_body(body)
     }
 
     fn drop(&mut self, _: Resource<Response>) -> wasmtime::Result<()> {

@@ -9,6 +9,8 @@ use super::porthole::plugin::injection::Host;
 use crate::request_state::MAX_VALUE_BYTES;
 
 const MAX_LOG_LINES: usize = 8;
+/// A shorter issued value, such as a cookie's `europe`, is a preference that also occurs in ordinary text.
+const MIN_ISSUED_BYTES: usize = 16;
 
 impl Host for Call {
     fn config(&mut self) -> String {
@@ -53,6 +55,36 @@ impl Host for Call {
         self.state.grant.placeholder.clone()
     }
 
+    fn is_placeholder(&mut self, text: String) -> bool {
+        let grant = &self.state.grant;
+        grant.placeholder.iter().chain(&grant.other_placeholders).any(|own| *own == text)
+    }
+
+    fn echo_as(&mut self, value: String, placeholder: String) {
+        if self.is_placeholder(placeholder.clone()) {
+            let value = Secret::new(value);
+            self.state.conceal(value.clone());
+            *self.state.echo.lock() = Some((value, placeholder));
+        }
+    }
+
+    fn seal(&mut self, value: String, purpose: String) -> Option<String> {
+        let plaintext = Secret::new(label(&purpose) + &value);
+        let placeholder = self.state.grant.services.seal(&plaintext)?;
+        self.conceal_issued(&value);
+        Some(placeholder)
+    }
+
+    fn unseal(&mut self, placeholder: String, purpose: String) -> Option<String> {
+        let plaintext = self.state.grant.services.unseal(&placeholder)?;
+        let value = plaintext.expose().strip_prefix(&label(&purpose))?;
+        self.conceal_issued(value).then(|| value.into())
+    }
+
+    fn guest_may_send(&mut self, name: String) -> bool {
+        self.state.grant.guest_credentials.allows(&name)
+    }
+
     fn sandbox(&mut self) -> String {
         self.state.grant.sandbox.clone()
     }
@@ -85,4 +117,16 @@ impl Host for Call {
         *self.state.note.lock() = note;
         Ok(())
     }
+}
+
+impl Call {
+    /// Returns false if a response could show the value to the guest.
+    fn conceal_issued(&self, value: &str) -> bool {
+        value.len() < MIN_ISSUED_BYTES || self.state.conceal(Secret::new(value.into()))
+    }
+}
+
+/// What a sealed value starts with.
+fn label(purpose: &str) -> String {
+    format!("{}\n", purpose.escape_debug())
 }

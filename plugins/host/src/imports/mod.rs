@@ -45,6 +45,7 @@ pub(crate) struct HttpMessage {
     pub(crate) body: Bytes,
     pub(crate) is_body_whole: bool,
     pub(crate) filters_body: bool,
+    pub(crate) new_body: Option<Bytes>,
 }
 
 impl Call {

@@ -42,7 +42,8 @@ fn grant(rest: &str, secrets: &[(&str, &str)]) -> Grant {
     let policy = Policy::compile(&Document { file: "p.toml".into(), text }, |_| None).unwrap();
     let secrets: HashMap<_, _> =
         secrets.iter().map(|(name, value)| (name.to_string(), Secret::new(value.to_string()))).collect();
-    Grant { services: Arc::new(secrets), ..Grant::of(policy.injections().next().unwrap()) }
+    let injection = policy.injections().next().unwrap();
+    Grant { services: Arc::new(secrets), ..Grant::of(injection, injection.setup.as_ref().unwrap()) }
 }
 
 fn request(line: &str, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Request<Body> {

@@ -76,7 +76,10 @@ async fn a_token_is_cached_renewed_early_and_used_until_expiry_if_renewal_fails(
             expected,
             "at {seconds} s"
         );
-        invocation.on_response(&mut Response::builder().status(status).body(()).unwrap()).await.unwrap();
+        invocation
+            .on_response(&mut Response::builder().status(status).body(crate::Body::default()).unwrap())
+            .await
+            .unwrap();
     }
 }
 

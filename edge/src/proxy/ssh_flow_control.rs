@@ -5,14 +5,15 @@
 //! it never reads. The limit on queued input is therefore raised, up to a bound, while any output is waiting.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use russh::server::Msg;
 use russh::{Channel, ChannelMsg, ChannelReadHalf};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
-pub(super) const BUFFER_BYTES: usize = 8 << 10;
+pub(crate) const BUFFER_BYTES: usize = 8 << 10;
 const NORMAL_LIMIT_BYTES: usize = 256 << 10;
 /// Below this, one more message is read after each output, because a stalled russh sends its queue only then.
 const FLUSH_LIMIT_BYTES: usize = 4 << 20;
@@ -22,7 +23,11 @@ const BYTES_PER_MESSAGE: usize = 256;
 
 /// Tracks the queued input and the waiting output of all of one connection's channels.
 #[derive(Default)]
-pub(super) struct FlowControl(watch::Sender<Load>);
+pub(crate) struct FlowControl {
+    load: watch::Sender<Load>,
+    /// Counts the input above the normal limit, with that of other connections. A channel that exceeds it ends.
+    budget: Option<Arc<Semaphore>>,
+}
 
 #[derive(Default)]
 struct Load {
@@ -33,19 +38,27 @@ struct Load {
 }
 
 /// Counts towards the connection's [`Load`] until dropped.
-pub(super) struct LoadGuard<'a>(&'a FlowControl, Load);
+pub(crate) struct LoadGuard<'a> {
+    total: &'a watch::Sender<Load>,
+    part: Load,
+    _permit: Option<OwnedSemaphorePermit>,
+}
 
-pub(super) type Inbox<'a> = mpsc::UnboundedReceiver<(ChannelMsg, LoadGuard<'a>)>;
+pub(crate) type Inbox<'a> = mpsc::UnboundedReceiver<(ChannelMsg, LoadGuard<'a>)>;
 
 impl FlowControl {
+    pub(crate) fn with_budget(budget: Arc<Semaphore>) -> Self {
+        Self { budget: Some(budget), ..Self::default() }
+    }
+
     /// Returns a queue of the channel's messages, and a future that fills the queue while it is polled.
-    pub(super) fn inbox(
+    pub(crate) fn inbox(
         &self,
         mut channel: ChannelReadHalf,
     ) -> (Inbox<'_>, impl Future<Output = Infallible>) {
         let (queue, inbox) = mpsc::unbounded_channel();
         let fill = async move {
-            let mut load = self.0.subscribe();
+            let mut load = self.load.subscribe();
             let has_room = |load: &Load| match load.waiting_outputs {
                 0 if load.needs_flush => load.queued_bytes < FLUSH_LIMIT_BYTES,
                 0 => load.queued_bytes < NORMAL_LIMIT_BYTES,
@@ -54,10 +67,14 @@ impl FlowControl {
             while load.wait_for(has_room).await.is_ok()
                 && let Some(message) = channel.wait().await
             {
-                self.0.send_if_modified(|load| std::mem::take(&mut load.needs_flush));
+                self.load.send_if_modified(|load| std::mem::take(&mut load.needs_flush));
                 if let Some(size) = size_if_wanted(&message) {
                     let load = Load { queued_bytes: BYTES_PER_MESSAGE + size, ..Load::default() };
-                    let _ = queue.send((message, self.add(load)));
+                    let budget =
+                        self.budget.clone().filter(|_| self.load.borrow().queued_bytes >= NORMAL_LIMIT_BYTES);
+                    let permit = budget.map(|budget| budget.try_acquire_many_owned(load.queued_bytes as u32));
+                    let Ok(permit) = permit.transpose() else { break };
+                    let _ = queue.send((message, self.add(load, permit)));
                 }
             }
             drop(queue);
@@ -67,15 +84,15 @@ impl FlowControl {
     }
 
     /// Counts `sending` as waiting output until it completes. All output to the client must go through this method.
-    pub(super) async fn send<T>(&self, sending: impl Future<Output = T>) -> T {
-        let _load = self.add(Load { waiting_outputs: 1, ..Load::default() });
+    pub(crate) async fn send<T>(&self, sending: impl Future<Output = T>) -> T {
+        let _load = self.add(Load { waiting_outputs: 1, ..Load::default() }, None);
         let sent = sending.await;
-        self.0.send_modify(|load| load.needs_flush = true);
+        self.load.send_modify(|load| load.needs_flush = true);
         sent
     }
 
     /// Copies between a channel and a stream, and closes the channel when both directions have ended.
-    pub(super) async fn join(&self, channel: Channel<Msg>, stream: DuplexStream) {
+    pub(crate) async fn join(&self, channel: Channel<Msg>, stream: DuplexStream) {
         let ((input, output), (mut reader, mut writer)) = (channel.split(), tokio::io::split(stream));
         let (mut inbox, fill) = self.inbox(input);
         let from_client = async {
@@ -102,20 +119,20 @@ impl FlowControl {
         let _ = self.send(output.close()).await;
     }
 
-    fn add(&self, part: Load) -> LoadGuard<'_> {
-        self.0.send_modify(|load| {
+    fn add(&self, part: Load, permit: Option<OwnedSemaphorePermit>) -> LoadGuard<'_> {
+        self.load.send_modify(|load| {
             load.queued_bytes += part.queued_bytes;
             load.waiting_outputs += part.waiting_outputs;
         });
-        LoadGuard(self, part)
+        LoadGuard { total: &self.load, part, _permit: permit }
     }
 }
 
 impl Drop for LoadGuard<'_> {
     fn drop(&mut self) {
-        self.0.0.send_modify(|load| {
-            load.queued_bytes -= self.1.queued_bytes;
-            load.waiting_outputs -= self.1.waiting_outputs;
+        self.total.send_modify(|load| {
+            load.queued_bytes -= self.part.queued_bytes;
+            load.waiting_outputs -= self.part.waiting_outputs;
         });
     }
 }
@@ -126,6 +143,9 @@ fn size_if_wanted(message: &ChannelMsg) -> Option<usize> {
         ChannelMsg::Exec { command, .. } => Some(command.len()),
         ChannelMsg::RequestPty { term: text, .. } | ChannelMsg::RequestSubsystem { name: text, .. } => {
             Some(text.len())
+        }
+        ChannelMsg::SetEnv { variable_name, variable_value, .. } => {
+            Some(variable_name.len() + variable_value.len())
         }
         ChannelMsg::RequestShell { .. }
         | ChannelMsg::WindowChange { .. }
