@@ -5,22 +5,27 @@
 
 #![allow(dead_code, unused_imports, reason = "the files' own callers are not here")]
 
+extern crate self as porthole_plugin;
 extern crate self as porthole_plugin_host;
 
 #[path = "../../edge/src/preview/headers/cookies.rs"]
 mod cookies;
 #[path = "../../edge/src/gateway/injection/credential_fields.rs"]
-mod credentials;
+mod credential_fields;
 #[path = "../../edge/src/proxy/decoder.rs"]
 pub(crate) mod decoder;
 #[path = "../../plugins/host/src/encodings.rs"]
 mod encodings;
+#[path = "../../plugins/api-key/src/fields.rs"]
+mod fields;
 #[path = "../../edge/src/gateway/tcp/client_hello.rs"]
 mod hello;
 #[path = "../../edge/src/preview/http3/frames.rs"]
 mod http3;
 #[path = "../../edge/src/gateway/tcp/sniff.rs"]
 mod opening;
+#[path = "../../edge/src/gateway/logins/postgres/startup.rs"]
+mod postgres;
 #[path = "../../edge/src/proxy/scrub/mod.rs"]
 mod scrub;
 #[path = "../../guest/src/sftp/packet.rs"]
@@ -29,8 +34,12 @@ mod sftp;
 mod usage;
 #[path = "../../edge/src/preview/websocket/frames.rs"]
 mod websocket;
+#[path = "../../edge/src/gateway/requests/websocket_messages.rs"]
+mod websocket_messages;
 
 use self::encodings::secret_encodings;
+
+type Result<T> = std::result::Result<T, String>;
 
 pub fn check_client_hello(bytes: &[u8]) {
     hello::invariants::check(bytes);
@@ -42,12 +51,19 @@ pub fn check_cookies(bytes: &[u8]) {
 }
 
 pub fn check_credentials(bytes: &[u8]) {
-    credentials::invariants::check(bytes);
+    credential_fields::invariants::check(bytes);
+    fields::invariants::check(bytes);
 }
 
 pub fn check_frames(bytes: &[u8]) {
     websocket::invariants::check(bytes);
+    websocket_messages::invariants::check(bytes);
     http3::invariants::check(bytes);
+}
+
+pub fn check_logins(bytes: &[u8]) {
+    postgres::invariants::check(bytes);
+    porthole_config::policy::GitCommand::check(bytes);
 }
 
 pub fn check_scrubbing(bytes: &[u8]) {
@@ -65,6 +81,12 @@ pub fn check_sftp(bytes: &[u8]) -> std::io::Result<()> {
     assert_eq!([&packet.finish()[4..], fields.0].concat(), bytes);
     assert!(fields.attributes()?.mode.is_none_or(|mode| mode <= 0o7777));
     Ok(())
+}
+
+mod credentials {
+    pub(crate) fn escape(text: String) -> String {
+        percent_encoding::utf8_percent_encode(&text, percent_encoding::NON_ALPHANUMERIC).to_string()
+    }
 }
 
 mod proxy {
