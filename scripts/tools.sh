@@ -5,6 +5,7 @@ CONDA_NODE=22
 PYPI_NODE=22.20.0
 CONDA_MINIO=2025.01.20.14.49.07
 CONDA_GH=2.102.0
+CONDA_OPENSSH=10.5p1
 CONDA_RUNTIMES=(bun=1.3.11 deno=2.8.0 go-nocgo=1.26.3 uv=0.12.21)
 AGENTS=(@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4)
 CARGO_DENY=0.19.0
@@ -22,6 +23,7 @@ install_tools() (
     if command -v micromamba >/dev/null; then
         refresh_tools "$tools" minio >&2
         refresh_tools "$tools" gh >&2
+        refresh_tools "$tools" openssh >&2
     fi
     echo "$tools"
 )
@@ -82,6 +84,12 @@ install_minio_tools() {
 install_gh_tools() {
     rm -rf "$1/gh"
     micromamba create -y -q -p "$1/gh" -c conda-forge "gh=$CONDA_GH"
+}
+
+# Debian's package would start a server on the developer's machine.
+install_openssh_tools() {
+    rm -rf "$1/openssh"
+    micromamba create -y -q -p "$1/openssh" -c conda-forge "openssh=$CONDA_OPENSSH"
 }
 
 # For the slow tests. Cargo is copied, since a sandbox cannot see rustup's folder.

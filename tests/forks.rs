@@ -115,7 +115,7 @@ fn no_program_in_a_fork_runs_before_it_has_its_own_randomness_and_boot_id() {
 }
 
 #[test]
-fn a_childs_inherited_connections_are_reset_and_its_synthetic_addresses_stay_valid() {
+fn a_childs_inherited_connections_are_reset_and_its_addresses_keep_their_names() {
     let world = World::start();
     world.set_secret("example", API_KEY);
     world.apply(POLICY);
@@ -130,7 +130,6 @@ fn a_childs_inherited_connections_are_reset_and_its_synthetic_addresses_stay_val
     let child = world.sandbox("child");
     eventually("the child's stream has ended", || child.sh("test -e /tmp/ended").status == 0);
     assert_eq!(parent.sh("test -e /tmp/ended").status, 1);
-    assert!(address.starts_with("198.18."), "{address}");
     child.sh(&format!("nc {address} 2222 -e sh -c 'head -n 1 >/tmp/banner'")).ok();
     world.wait_for_log_entry(serde_json::json!({ "sandbox": "child", "host": "other.example.test", "port": 2222, "verdict": "allowed" }));
 }

@@ -140,7 +140,7 @@ fn prepare_example_environment(world: &World) {
     ] {
         world.write(name, text);
     }
-    for secret in ["aws-id", "aws-key", "github-app", "github-token", "my-key", "shop"] {
+    for secret in ["aws-id", "aws-key", "bank", "deploy", "github-app", "github-token", "my-key", "shop"] {
         world.set_secret(secret, API_KEY);
     }
     symlink(Path::new(CHECKOUT).join("config"), world.path("config")).unwrap();

@@ -59,6 +59,25 @@ fn a_name_that_is_allowed_only_on_the_web_ports_has_its_real_address() {
 }
 
 #[test]
+fn a_name_that_is_allowed_on_other_ports_too_has_its_real_address_for_all_of_them() {
+    let world = World::start();
+    let agent = world
+        .agent_with_policy("[[allow]]\nhosts = ['git.cdn.test', 'www.example.test']\nports = [443, 2222]");
+    let greet = format!("print(create_connection(('{PUBLIC}', 2222)).recv(6))");
+    assert!(!agent.python(&greet).run().stdout.contains("banner"), "no name has that address yet");
+    for name in ["git.cdn.test", "www.example.test"] {
+        assert_contains(&agent.sh(&format!("getent hosts {name}")).ok(), &PUBLIC.to_string());
+        assert_eq!(agent.python(&greet).run().ok(), "b'banner'\n");
+        world.wait_for_log_entry(json!({ "host": name, "port": 2222, "verdict": "allowed" }));
+    }
+    world.kill("gateway");
+    assert_eq!(agent.python(&greet).run().ok(), "b'banner'\n");
+    assert_eq!(agent.curl("https://www.example.test/respond").ok(), "as asked 200");
+    world.apply("[[allow]]\nhosts = ['other.example.test']\nports = [443, 2222]");
+    assert!(!agent.python(&greet).run().stdout.contains("banner"));
+}
+
+#[test]
 fn a_private_address_needs_a_rule_with_private_true() {
     let world = World::start();
     let rule = "[[allow]]\nhosts = ['private.test', 'machine.test', 'loopback.test', 'mapped.example.test']";

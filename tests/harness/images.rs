@@ -50,6 +50,11 @@ impl World {
         let (user, password) = REGISTRY_LOGIN;
         self.sh(&format!("htpasswd -cbB htpasswd {user} '{password}' 2>/dev/null"));
         let auth = if needs_login { "auth: {htpasswd: {realm: test, path: htpasswd}}" } else { "" };
+        self.start_registry_with(auth)
+    }
+
+    /// `auth` is that part of the registry's settings.
+    pub(crate) fn start_registry_with(&self, auth: &str) -> Background {
         let http = format!(
             "http: {{addr: '{SERVICES}:5000', tls: {{certificate: internet.pem, key: internet.pem}}}}"
         );

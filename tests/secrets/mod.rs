@@ -1,12 +1,17 @@
 //! Key injection, secret storage and plugins.
 
+mod client_certificates;
 mod clients;
 mod credentials;
 mod git;
 mod injection;
+mod issued;
+mod places;
 mod plugins;
+mod postgres;
 mod s3;
 mod scrubbing;
+mod ssh;
 mod storage;
 mod tokens;
 
@@ -16,7 +21,8 @@ use porthole_config::sandbox::Driver;
 
 use crate::harness::*;
 
-const ALLOW: &str = "[[allow]]\nhosts = ['*.example.test']\nports = [80, 443, 444, 2222, 8080, 8443, 9000]\n";
+const ALLOW: &str =
+    "[[allow]]\nhosts = ['*.example.test']\nports = [80, 443, 444, 2222, 8080, 8443, 5000, 9000]\n";
 const INJECT: &str = "[[inject]]\nhosts = ['api.example.test', 'model.example.test', 'rpc.example.test']\nplugin = 'api-key'
     secrets = { key = 'example' }\nenv = 'API_KEY'\nconfig = { header = 'authorization', prefix = 'Bearer ' }\n";
 
@@ -64,4 +70,33 @@ fn assert_nowhere(agent: &Sandbox<'_>, secret: &str, output: &str) {
     let state = tar.args(["-cS", "--exclude=slots", "."]).current_dir(world.path("state")).output().unwrap();
     let holds = |text: &str| memchr::memmem::find(&state.stdout, text.as_bytes()).is_some();
     assert!(holds("control/master-key") && !holds(secret));
+}
+
+/// Asserts that `secret` is not in the guest's memory, nor anywhere that [`assert_nowhere`] looks. `held` is something
+/// that a running client has received, and shows that the search reaches that client's memory.
+#[track_caller]
+fn assert_not_in_memory(agent: &Sandbox<'_>, secret: &str, held: &str) {
+    let (state, id) = (agent.world.path("state"), agent.id().parse().unwrap());
+    let search = Search::run(&state, &id, [secret, held].map(String::from)).unwrap();
+    assert_eq!(search.found, [false, true], "the secret and {held:?}, in {} bytes", search.bytes_read);
+    assert_nowhere(agent, secret, held);
+}
+
+/// Starts a script from the fixtures in the sandbox. Its stdin stays open.
+fn start_script(agent: &Sandbox<'_>, interpreter: &str, fixture: &str) -> Background {
+    let mut command = agent.exec(&format!("{interpreter} \"$0\" 2>&1"));
+    command.arg(String::from_utf8(read_fixture(fixture)).unwrap()).in_background()
+}
+
+/// A policy with `api-key` for `hosts`, which has `config`, and its placeholder in `KEY`.
+fn api_key(hosts: &[&str], config: &str) -> String {
+    let hosts = Vec::from_iter(hosts.iter().map(|name| format!("{name}.example.test")));
+    format!(
+        "[[inject]]\nhosts = {hosts:?}\nplugin = 'api-key'\nsecrets = {{ key = 'example' }}\nenv = 'KEY'\nconfig = {{ {config} }}\n"
+    )
+}
+
+/// As the echo server reports a body.
+fn sha256(text: &str) -> serde_json::Value {
+    Command::new("sha256sum").feed(text.as_bytes()).ok()[..64].into()
 }

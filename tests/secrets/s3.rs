@@ -78,3 +78,23 @@ aws.client('s3files').list_file_systems()";
     world.set_secret("example", "some-other-key");
     boto3(&agent, script).refused("403");
 }
+
+#[test]
+fn keys_from_sts_are_sealed_and_keep_their_narrower_rights() {
+    let world = World::start();
+    let _minio = minio(&world);
+    world.set_secret("id", ACCESS_KEY_ID);
+    let agent = with_tools(&world, SIGN);
+    let client = start_script(
+        &agent,
+        "AWS_ENDPOINT_URL=https://s3.example.test:9000 /opt/tools/venv/bin/python -uc",
+        "sts_client.py",
+    );
+    assert_eq!([client.line_with(""), client.line_with("")], ["stored", "AccessDenied"]);
+    let sealed = client.line_with("porthole-sealed-");
+    // MinIO keeps the temporary keys as JSON.
+    let stored =
+        world.sh("grep -rhaoE '\"secretKey\":\"[^\"]+' objects/.minio.sys/config/iam/sts | cut -d'\"' -f4");
+    assert_eq!(stored.trim().len(), 40, "{stored}");
+    assert_not_in_memory(&agent, stored.trim(), &sealed);
+}
