@@ -95,6 +95,7 @@ impl Evaluator {
             .filter_map(|network| if let IpNet::V4(network) = network { Some(network) } else { None })
             .chain([synthetic_addresses])
             .flat_map(|network| [network.network().to_bits(), network.broadcast().to_bits().wrapping_add(1)])
+            .chain([0])
             .collect();
         if boundaries.len() > MAX_RANGES {
             return None;

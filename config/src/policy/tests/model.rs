@@ -89,7 +89,7 @@ proptest! {
             prop_assert_eq!(is_forwarded(&evaluator.evaluate(&attempt)), expected, "{}:{}{}", host, number, path);
 
             let is_recorded = attempt.host.name().is_some_and(|name| evaluator.addressing(name) == Addressing::Recorded);
-            let answered = if is_recorded { [192, 0, 2, 1].into() } else { crate::link::SYNTHETIC_NETWORK };
+            let answered = if is_recorded { [1, 0, 2, 1].into() } else { crate::link::SYNTHETIC_NETWORK };
             let address = host.parse().unwrap_or(answered);
             let is_open = openings.iter().any(|opening| {
                 opening.ports.contains(attempt.port) && opening.addresses.iter().any(|(first, last)| (first..=last).contains(&&address))
