@@ -15,7 +15,7 @@ use crate::output::or_dash;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Set a secret from standard input, a file or a command. One trailing newline is removed
+    /// Set a secret from standard input, a file or a command. A byte order mark and a final newline are removed
     Set(Set),
     /// Restrict a secret to certain hosts, whatever any policy says
     Pin {

@@ -2,32 +2,35 @@
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::percent_encode_byte;
 use porthole_config::Secret;
 
 /// Shorter strings would occur in responses by chance.
 const MIN_BYTES: usize = 6;
 const MIN_LINE_BYTES: usize = 32;
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// What common encoders leave unescaped besides `-._~`: for a query, for a path or a part of one, and in JavaScript.
+const UNESCAPED: [&str; 9] = ["", "/", ":", ":/", ":@", ":/@", "$&+=:@", "!$&'()*+,;=:@/", "!'()*"];
 
 /// The forms of `value` to search for: plain, JSON-escaped, percent-encoded and base64, and each long line by itself.
 pub fn secret_encodings(value: &Secret) -> Vec<String> {
-    // A server trims a header's value before it echoes it.
-    let value = value.expose().trim();
+    // A server trims a header's value before it echoes it, and may drop a byte order mark.
+    let value = value.expose().trim_start_matches('\u{feff}').trim();
     if value.len() < MIN_BYTES {
         return Vec::new();
     }
     let in_json = serde_json::Value::from(value).to_string();
-    let (in_json, in_url) =
-        (&in_json[1..in_json.len() - 1], utf8_percent_encode(value, RESERVED).to_string());
+    let in_json = &in_json[1..in_json.len() - 1];
     // Base64 padding is often escaped or dropped and reveals nothing, so trailing `=` is not matched.
     let mut encodings = vec![
         value.trim_end_matches('=').into(),
-        in_json.replace('/', "\\/"),
         in_json.into(),
-        in_url.replace("%2F", "/"),
-        in_url,
+        in_json.replace('/', "\\/"),
+        // As Python and Go write JSON.
+        escape_as_utf16(in_json, |char| !char.is_ascii()),
+        escape_as_utf16(in_json, |char| "<>&".contains(char)),
+        percent_encode(value, "").replace("%20", "+"),
     ];
+    encodings.extend(UNESCAPED.map(|unescaped| percent_encode(value, unescaped)));
     // Within a longer base64 text, the value can start at any of three byte offsets. The characters at either end,
     // which also encode neighbouring bytes, are left out.
     for offset in 0..3 {
@@ -42,12 +45,56 @@ pub fn secret_encodings(value: &Secret) -> Vec<String> {
     let lines = value.lines().filter(|line| line.len() >= MIN_LINE_BYTES && !line.contains(' '));
     encodings.extend(lines.map(String::from));
     encodings.retain(|encoding| encoding.len() >= MIN_BYTES);
+    encodings.sort_unstable();
+    encodings.dedup();
     encodings
+}
+
+fn percent_encode(value: &str, unescaped: &str) -> String {
+    let mut encoded = String::with_capacity(value.len());
+    for byte in value.bytes() {
+        match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) || unescaped.as_bytes().contains(&byte)
+        {
+            true => encoded.push(byte.into()),
+            false => encoded.push_str(percent_encode_byte(byte)),
+        }
+    }
+    encoded
+}
+
+fn escape_as_utf16(json: &str, is_escaped: fn(char) -> bool) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for char in json.chars() {
+        match is_escaped(char) {
+            true => {
+                escaped.extend(char.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")))
+            }
+            false => escaped.push(char),
+        }
+    }
+    escaped
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_value_is_matched_as_common_encoders_write_it() {
+        let encodings = secret_encodings(&Secret::new("\u{feff}12:a/b c&é!".into()));
+        for encoding in [
+            "12:a/b c&é!",
+            "12%3Aa%2Fb%20c%26%C3%A9%21",
+            "12%3Aa%2Fb+c%26%C3%A9%21",
+            "12%3Aa%2Fb%20c%26%C3%A9!",
+            "12:a%2Fb%20c%26%C3%A9%21",
+            "12:a/b%20c&%C3%A9!",
+            r"12:a/b c&\u00e9!",
+            r"12:a/b c\u0026é!",
+        ] {
+            assert!(encodings.contains(&encoding.into()), "{encoding}");
+        }
+    }
 
     #[test]
     fn a_value_is_matched_trimmed_and_by_each_long_line() {
