@@ -39,6 +39,17 @@ fn oauth_tokens_are_sealed_and_work_until_the_secret_is_set_again() {
 }
 
 #[test]
+fn tokens_are_sealed_under_their_other_usual_names() {
+    let world = World::start();
+    let _apis = apis(&world);
+    let agent = with_tools(&world, &api_key(&["auth", "model"], "form = 'client_secret'"));
+    let answer = agent.sh(&SIGN_IN.replace("/token", "/accessToken")).json();
+    for token in [&answer["accessToken"], &answer["data"]["token"]].map(|token| token.as_str().unwrap()) {
+        assert!(token.starts_with("porthole-sealed-") && whoami(&agent, "model", token).ends_with(" 200"));
+    }
+}
+
+#[test]
 fn a_sealed_token_opens_only_in_its_own_place() {
     let world = World::start();
     let _apis = apis(&world);

@@ -69,17 +69,17 @@ impl Fields<'_> {
     }
 
     fn edit_text(&self, text: &str, format: Format, key_for: Replace<'_>) -> Result<Option<String>> {
-        let (key, token, edit): (_, _, fn(&str, &str, Replace<'_>) -> _) = match format {
-            Format::Form => (self.form, "refresh_token", |text, name, replace| {
+        let (key, tokens, edit): (_, _, fn(&str, &str, Replace<'_>) -> _) = match format {
+            Format::Form => (self.form, ["refresh_token", "refreshToken"], |text, name, replace| {
                 fields::is_form(text).then(|| fields::in_form(text, name, replace)).transpose()
             }),
-            _ => (self.json, "/refresh_token", fields::in_json),
+            _ => (self.json, ["/refresh_token", "/refreshToken"], fields::in_json),
         };
         let text = key.map_or(Ok(Some(text.into())), |key| edit(text, key, key_for))?;
-        match (text, self.refresh_purpose) {
-            (Some(text), Some(purpose)) => edit(&text, token, &|value| Ok(unseal(value, purpose))),
-            (text, _) => Ok(text),
-        }
+        let Some(purpose) = self.refresh_purpose else { return Ok(text) };
+        tokens.into_iter().try_fold(text, |text, token| {
+            text.map_or(Ok(None), |text| edit(&text, token, &|value| Ok(unseal(value, purpose))))
+        })
     }
 
     /// `None` if the body has nothing to edit.

@@ -9,15 +9,19 @@ const SEALED_PREFIX: &str = "porthole-sealed-";
 /// The purpose of a token that belongs in a credential header.
 pub const ACCESS: &str = "access";
 /// Segments of the paths that issue tokens, as for OAuth, container registries and GitHub Apps.
-const TOKEN_SEGMENTS: [&str; 5] = ["access_token", "access_tokens", "auth", "login", "token"];
+const TOKEN_SEGMENTS: [&str; 7] =
+    ["access-token", "access_token", "access_tokens", "accesstoken", "auth", "login", "token"];
 /// Where `npm login` gets its token.
 const NPM_LOGIN: &str = "org.couchdb.user:";
 /// With one of these in its query, a GET asks for a token.
 const TOKEN_PARAMETERS: [&str; 3] = ["grant_type=", "scope=", "service="];
-const TOKEN_FIELDS: [&str; 3] = ["/access_token", REFRESH_TOKEN, "/token"];
-const REFRESH_TOKEN: &str = "/refresh_token";
+const ACCESS_FIELDS: [&str; 6] =
+    ["/access_token", "/accessToken", "/token", "/data/access_token", "/data/accessToken", "/data/token"];
+const REFRESH_FIELDS: [&str; 4] =
+    ["/refresh_token", "/refreshToken", "/data/refresh_token", "/data/refreshToken"];
 /// What betrays a token in a format that cannot be edited, such as XML or JSONP.
-const TOKEN_MARKS: [&str; 4] = ["access_token", "refresh_token", "<token>", "\"token\":"];
+const TOKEN_MARKS: [&str; 6] =
+    ["access_token", "accessToken", "refresh_token", "refreshToken", "<token>", "\"token\":"];
 
 /// A request whose response may hold tokens.
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -84,10 +88,10 @@ impl TokenRequest {
             return cannot_seal("is compressed, is a stream, or has more than 1 MiB");
         }
         let bytes = response.body();
-        let own_fields = more_fields.iter().map(String::as_str).filter(|own| !TOKEN_FIELDS.contains(own));
-        let sealed = TOKEN_FIELDS
+        let sealed = ACCESS_FIELDS
             .into_iter()
-            .chain(own_fields)
+            .chain(REFRESH_FIELDS)
+            .chain(more_fields.iter().map(String::as_str))
             .try_fold(String::from_utf8(bytes.clone()).ok(), |text, pointer| {
                 text.map_or(Ok(None), |text| self.seal_field(&text, pointer))
             })?;
@@ -104,7 +108,7 @@ impl TokenRequest {
 
     /// `None` unless `text` is JSON or a form. Servers mislabel both, so the media type is ignored.
     fn seal_field(&self, text: &str, pointer: &str) -> Result<Option<String>> {
-        let purpose = if pointer == REFRESH_TOKEN { &self.refresh_purpose } else { ACCESS };
+        let purpose = if REFRESH_FIELDS.contains(&pointer) { &self.refresh_purpose } else { ACCESS };
         let replace = &|value: &str| Ok(seal_once(value, purpose));
         match fields::in_json(text, pointer, replace)? {
             None if fields::is_form(text) && !text.contains(['<', '"']) => {
