@@ -151,7 +151,12 @@ impl Policy {
             .take_while(|_| !matches!(host, HostPattern::Exactly(_)))
             .filter(|other| host.covers(other));
         let ports = narrower.fold(allowed(host), |ports, other| ports.union(&allowed(other)));
-        if ports.is_empty() && self.mode == Mode::Enforce {
+        if ports.is_empty() && self.mode == Mode::Enforce && injection.login.is_some() {
+            let port = injection.ports.ranges().first()?;
+            Some(format!(
+                "\"{host}\" is not allowed on port {port}, so this login never runs: add an [[allow]] rule for that port"
+            ))
+        } else if ports.is_empty() && self.mode == Mode::Enforce {
             Some(format!(
                 "\"{host}\" is not allowed, so this injection never runs there: add an [[allow]] rule"
             ))

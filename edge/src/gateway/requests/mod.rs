@@ -321,17 +321,18 @@ impl Handler {
             let guards = Arc::new((registration, rules.pool.reserve(key.clone(), &mut upstream)));
             upstream.protocol().adapt_request(&mut request, scheme())?;
             dialer.adapt_to_route(&mut request, &egress.attempt, upstream.metadata)?;
-            let advice = if upstream.metadata.wants_certificate {
-                format!("; {WANTS_CERTIFICATE}")
-            } else {
-                String::new()
+            let advice = match certificate {
+                Some(_) if name.is_some() => "; the server may have refused the client certificate".into(),
+                None if upstream.metadata.wants_certificate => format!("; {WANTS_CERTIFICATE}"),
+                _ => String::new(),
             };
             match rules.pool.send(key.clone(), upstream, request, &guards).await {
                 Ok(response) => return Ok((response, guards)),
                 Err(SendError::Retry(unsent)) => request = *unsent,
                 Err(SendError::BadBody) => return Err(egress.fail(Code::BadRequest, BAD_BODY)),
                 Err(SendError::Failed(error)) => {
-                    let reason = format!("the server sent no response: {error}{advice}");
+                    let reason =
+                        format!("the server sent no response: {:#}{advice}", anyhow::Error::from(error));
                     return Err(egress.fail(Code::UpstreamFailed, reason));
                 }
             }

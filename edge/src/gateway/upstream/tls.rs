@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use porthole_config::HostName;
 use porthole_runtime::tls::{self, PROVIDER};
 use porthole_wire::plugins::StoredSecret;
@@ -96,14 +96,16 @@ impl UpstreamTls {
 /// The parsers' errors could quote the secret, so none is passed on.
 fn read_certificate(secret: &StoredSecret) -> Result<CertifiedKey> {
     let (pem, name) = (secret.value.as_pem(), &secret.name.name);
+    let no_key = || format!("the secret `{name}` has no unencrypted private key in PEM");
+    // The headers of a key with a passphrase would fail the search for certificates.
+    ensure!(!pem.expose().contains("Proc-Type: 4,ENCRYPTED"), no_key());
     let pem = pem.expose().as_bytes();
     let chain = CertificateDer::pem_slice_iter(pem)
         .collect::<Result<Vec<_>, _>>()
         .ok()
         .filter(|chain| !chain.is_empty());
     let chain = chain.with_context(|| format!("the secret `{name}` has no certificate in PEM"))?;
-    let key = PrivateKeyDer::from_pem_slice(pem).ok();
-    let key = key.with_context(|| format!("the secret `{name}` has no unencrypted private key in PEM"))?;
+    let key = PrivateKeyDer::from_pem_slice(pem).ok().with_context(no_key)?;
     CertifiedKey::from_der(chain, key, &PROVIDER).map_err(|error| match error {
         Error::InconsistentKeys(_) => {
             anyhow!("the key in the secret `{name}` is not that of its first certificate")

@@ -39,11 +39,13 @@ pub(super) async fn sign_in(
     user: &str,
     secret: &StoredSecret,
 ) -> Result<Client> {
+    let name = &secret.name.name;
+    let is_public = PublicKey::from_openssh(secret.value.expose().trim()).is_ok();
+    ensure!(!is_public, "the secret `{name}` is a public key: store the file without `.pub`");
     // The parser's errors could quote the secret.
     let key = decode_secret_key(secret.value.as_pem().expose().trim(), None).ok();
-    let key = key.with_context(|| {
-        format!("the secret `{}` is not a private key without a passphrase", secret.name.name)
-    })?;
+    let key =
+        key.with_context(|| format!("the secret `{name}` is not a private key without a passphrase"))?;
     // A server has several keys, and must be asked for one that is known.
     let algorithms = host_keys.iter().flat_map(|known| match known.algorithm() {
         Algorithm::Rsa { .. } => {

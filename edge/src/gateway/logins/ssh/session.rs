@@ -165,9 +165,8 @@ impl Relay<'_> {
     fn check_git(&self, command: &[u8]) -> Result<Chain> {
         match GitCommand::parse(command) {
             None => Err(self.refuse("only git may use this key")),
-            Some(git) if !self.login.allows(&git) => {
-                Err(self.refuse("that is not one of the injection's `repositories`"))
-            }
+            Some(git) if !self.login.allows(&git) => Err(self
+                .refuse(&format!("{:.128?} is not one of the injection's `repositories`", git.repository))),
             Some(GitCommand { is_push: false, .. }) => Ok(Chain::default()),
             Some(GitCommand { repository, is_push: true }) => injection::git_guards(
                 self.shared,
