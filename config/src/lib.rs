@@ -26,9 +26,12 @@ mod name;
 mod period;
 mod port;
 mod port_set;
+mod principal;
 mod secret;
 mod size;
 
+pub use self::principal::Principal;
+pub use self::secret::Secret;
 pub use digest::Digest;
 #[cfg(fuzzing)]
 pub use host::invariants::check as check_host;
@@ -37,6 +40,5 @@ pub use name::{EnvName, Name, SandboxId, ScopedName, SnapshotId};
 pub use period::Period;
 pub use port::Port;
 pub use port_set::{PortRange, PortSet};
-pub use secret::Secret;
 pub use size::Size;
 pub use text_value::Invalid;

@@ -12,7 +12,7 @@ checked_string! {
 }
 
 impl Name {
-    const MAX_LENGTH: usize = 40;
+    pub const MAX_LENGTH: usize = 40;
 
     /// The tenant that is used when none is given.
     pub fn default_tenant() -> Self {

@@ -3,23 +3,106 @@
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::plugin::Setup;
-use crate::{HostName, Invalid, Port};
+use crate::policy::PathPattern;
+use crate::{HostName, Invalid, Port, Principal};
 
 /// The preview settings of one port of a sandbox.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct PortSettings {
     /// Anyone may visit, and so wake the sandbox, without a token.
     pub public: bool,
+    /// The paths that need no token.
+    #[serde(default)]
+    pub public_paths: BTreeSet<PathPattern>,
+    /// Who may visit after signing in.
+    #[serde(default)]
+    pub shared_with: BTreeSet<Principal>,
     pub host: HostMode,
+    #[serde(default)]
+    pub host_reason: HostReason,
     /// Custom domains that also lead to this port.
     pub domains: BTreeSet<HostName>,
     /// The plugins that run, in this order, on each authorised request.
     #[serde(default)]
     pub plugins: Vec<Setup>,
+}
+
+impl PortSettings {
+    /// Whether anyone can get in without a token that control has issued.
+    pub fn admits_without_token(&self) -> bool {
+        self.public || !self.public_paths.is_empty() || !self.shared_with.is_empty()
+    }
+
+    /// Whether `host` was chosen by hand. Only that could choose `public` before reasons were stored.
+    pub fn is_host_set(&self) -> bool {
+        matches!(
+            (self.host_reason, self.host),
+            (HostReason::Set, _) | (HostReason::Default, HostMode::Public)
+        )
+    }
+
+    /// Takes what the edge has learned from the app, unless `host` was chosen by hand.
+    pub fn learn_host(&mut self, reason: HostReason) {
+        if !self.is_host_set() && reason != HostReason::Set {
+            (self.host, self.host_reason) = (reason.implied_mode(), reason);
+        }
+    }
+}
+
+/// Why a port has its `host`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum HostReason {
+    /// The app has shown no need for the public name.
+    #[default]
+    Default,
+    /// It was chosen through the API.
+    Set,
+    /// The app builds URLs from the request's host.
+    WritesUrls,
+    /// The app builds URLs from the request's host, and always with `http`.
+    WritesHttpUrls,
+    /// The app refuses requests for the public name.
+    RefusesPublic,
+}
+
+impl HostReason {
+    fn implied_mode(self) -> HostMode {
+        match self {
+            Self::WritesUrls | Self::WritesHttpUrls => HostMode::Public,
+            Self::Default | Self::Set | Self::RefusesPublic => HostMode::Localhost,
+        }
+    }
+}
+
+/// A request that the edge has responded to. It holds no query, headers or body.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+pub struct RecentRequest {
+    /// When the response began.
+    pub time: Timestamp,
+    pub port: Port,
+    pub method: String,
+    pub path: String,
+    pub status: u16,
+    /// From the request's head to the response's head.
+    pub duration_ms: u64,
+    /// Whether the request woke the sandbox, or waited for a wake.
+    pub woke: bool,
+    pub visitor: Option<String>,
+    /// The `Porthole-Error` of a response that the edge made itself.
+    pub error: Option<String>,
+    /// What the edge told the visitor about that error.
+    pub reason: Option<String>,
+}
+
+impl RecentRequest {
+    /// How many requests are kept for each sandbox.
+    pub const KEPT: usize = 200;
 }
 
 /// Which host name the app in the guest sees in requests.
@@ -126,6 +209,20 @@ mod tests {
             "80-a.test",
         ] {
             assert_eq!(split_host_name(other, &domain), None, "{other}");
+        }
+    }
+
+    #[test]
+    fn a_host_that_a_release_has_stored_is_kept_if_it_was_chosen() {
+        for (stored, learned, host) in [
+            ("public", HostReason::RefusesPublic, HostMode::Public),
+            ("localhost", HostReason::WritesUrls, HostMode::Public),
+        ] {
+            let mut settings: PortSettings =
+                serde_json::from_value(serde_json::json!({ "public": true, "host": stored, "domains": [] }))
+                    .unwrap();
+            settings.learn_host(learned);
+            assert_eq!(settings.host, host);
         }
     }
 

@@ -48,6 +48,21 @@ export interface Port {
   public: boolean;
   listening: boolean;
   domains: string[];
+  public_paths: string[];
+  shared_with: string[];
+}
+
+export interface RecentRequest {
+  time: string;
+  port: number;
+  method: string;
+  path: string;
+  status: number;
+  duration_ms: number;
+  woke: boolean;
+  visitor: string | null;
+  error: string | null;
+  reason: string | null;
 }
 
 export interface Link {

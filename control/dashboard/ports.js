@@ -126,7 +126,7 @@ export function portsCard(key, sandbox, lifetime) {
  * @param {Port} port
  * @param {boolean} opens
  */
-function describe({ port, url, public: isPublic, listening, domains }, opens) {
+function describe({ port, url, public: isPublic, listening, domains, public_paths, shared_with }, opens) {
   return [
     html("b", {}, `${port} `),
     isPublic ? badge("warn", "public") : badge("plain", "private"),
@@ -136,6 +136,8 @@ function describe({ port, url, public: isPublic, listening, domains }, opens) {
       { class: "address muted" },
       port === SSH_PORT ? "SSH" : isPublic && opens ? html("a", { href: url, target: "_blank" }, url) : url,
       ...domains.map((domain) => html("div", {}, domain)),
+      public_paths.length > 0 && html("div", {}, `Public paths: ${public_paths.join(", ")}`),
+      shared_with.length > 0 && html("div", {}, `Shared with ${shared_with.join(", ")}`),
     ),
   ];
 }

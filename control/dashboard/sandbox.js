@@ -1,4 +1,4 @@
-// One sandbox: its state, settings, ports and egress.
+// One sandbox: its state, settings, ports, requests and egress.
 
 /** @import { Context } from "./main.js" */
 /** @import { Sandbox } from "./model.js" */
@@ -11,6 +11,7 @@ import { bytes, count, until } from "./format.js";
 import { labelChips, obstacleToOrders, reasonForState, stateBadges, stateButton } from "./lifecycle.js";
 import { OFTEN_MS, repeat } from "./live.js";
 import { portsCard } from "./ports.js";
+import { requestsCard } from "./requests.js";
 import { age, card, code, empty, facts, loading, muted, policyLink, sandboxLink, toolbar } from "./widgets.js";
 
 /** @param {Context} context */
@@ -43,6 +44,7 @@ export function sandboxView({ key, isCluster, name, query, signal: lifetime }) {
     const controls = [html("h2", {}, "Egress"), html("a", { href: withQuery("#/egress", only) }, "Search")];
     body.replaceChildren(
       html("div", { class: "halves" }, card(toolbar(html("h2", {}, "Details")), details), shownPorts.element),
+      requestsCard(sandbox, whileAlive),
       egressLog(key, whileAlive, { controls, parameters: () => only }).element,
     );
     return shownPorts;

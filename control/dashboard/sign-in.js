@@ -1,4 +1,4 @@
-// Asks for an API key.
+// Asks for an API key, and offers the company's sign-in if there is one.
 
 import { credentials } from "./api.js";
 import { html } from "./dom.js";
@@ -33,5 +33,13 @@ export function signInView(error, offeredKey, onKey) {
     credentials.keep(input.value.trim());
     onKey();
   };
+  offerProvider(form).catch(() => {});
   return html("main", { class: "sign-in" }, form);
+}
+
+/** @param {HTMLFormElement} form */
+async function offerProvider(form) {
+  /** @type {string | null} */
+  const href = await (await fetch("/dashboard/sign-in.json")).json();
+  if (href) form.querySelector("h1")?.after(html("a", { href }, "Continue with your company's sign-in"));
 }

@@ -6,6 +6,7 @@ use http::Uri;
 use porthole_config::settings::Settings;
 use porthole_images::registry::Dialer;
 use porthole_runtime::StateDir;
+use porthole_runtime::oidc::Provider;
 use porthole_runtime::tls::HttpClient;
 use porthole_wire::Role;
 
@@ -20,6 +21,8 @@ pub(crate) struct Installation {
     pub(crate) api_certificates: ApiCertificates,
     pub(crate) registry_dialer: Dialer,
     pub(crate) approval_webhook: Option<(Uri, HttpClient<String>)>,
+    /// The dashboard's identity provider.
+    pub(crate) sign_in: Option<Provider>,
 }
 
 impl Installation {

@@ -23,7 +23,7 @@ use crate::plugin_loader::PluginLoader;
 use crate::secrets::locks::SecretLocks;
 use crate::secrets::sources::SecretSources;
 use crate::store::{MachineRow, SandboxRow, Store};
-use crate::watch::{Resolver, Watchers};
+use crate::watch::{RecentRequests, Resolver, Watchers};
 use crate::write_queue::{Publisher, WriteQueue};
 
 pub(crate) struct Leader {
@@ -39,6 +39,7 @@ pub(crate) struct Leader {
     pub(crate) collector: Arc<LogCollector>,
     pub(crate) plugins: PluginLoader,
     pub(crate) resolver: Resolver,
+    pub(crate) recent_requests: RecentRequests,
     pub(crate) secret_sources: Arc<SecretSources>,
     pub(crate) secret_locks: Arc<SecretLocks>,
     pub(crate) renewals: Arc<Renewals>,
@@ -70,6 +71,7 @@ impl Leader {
             held_requests: Arc::default(),
             plugins: PluginLoader { queue: Arc::clone(&queue), compiler },
             resolver: Resolver::new(Arc::clone(queue.watchers())),
+            recent_requests: RecentRequests::new(Arc::clone(queue.watchers())),
             secret_sources: Arc::new(SecretSources::new(Arc::clone(&queue))),
             secret_locks: Arc::new(SecretLocks::new(&queue)),
             renewals: Arc::new(Renewals::new(Arc::clone(&queue), Arc::clone(&installation))),

@@ -49,6 +49,7 @@ use porthole_config::settings::Settings;
 use porthole_images::registry::Dialer;
 use porthole_runtime::channel::Listener;
 use porthole_runtime::drain::{self, RoleProcess};
+use porthole_runtime::oidc::Provider;
 use porthole_runtime::{StateDir, tls};
 use porthole_wire::Role;
 use tokio::task::{JoinSet, block_in_place};
@@ -66,7 +67,7 @@ use crate::error::Error;
 use crate::http::{ApiListener, Server};
 use crate::installation::Installation;
 use crate::leader::Leader;
-use crate::ops::{cold_sandboxes, deletion};
+use crate::ops::{cold_sandboxes, dashboard_sessions, deletion};
 use crate::store::{PostgresConfig, Store, backup, transfer};
 
 pub struct Control {
@@ -96,6 +97,11 @@ impl Control {
             anyhow::Ok((approvals.webhook.0.0.clone(), tls::http_client(tls::client_config(roots))))
         });
         let approval_webhook = approval_webhook.transpose()?;
+        let sign_in = settings.edge.oidc.as_ref().and_then(|oidc| {
+            let callback = format!("{}{}", oidc.dashboard.as_ref()?.url, http::sign_in::CALLBACK);
+            Some(Provider::new(oidc, settings, callback))
+        });
+        let sign_in = sign_in.transpose()?;
         let (settings, state) = (settings.clone(), state.clone());
         let installation = Arc::new(Installation {
             settings,
@@ -104,6 +110,7 @@ impl Control {
             api_certificates,
             registry_dialer,
             approval_webhook,
+            sign_in,
         });
         Ok(Self { listener: ApiListener::new(api, Arc::clone(&installation)), installation, acme, cluster })
     }
@@ -207,6 +214,7 @@ impl Control {
             Arc::clone(&leader.hosts),
             leader.settings().images.keep_unused,
         ));
+        tasks.spawn(dashboard_sessions::keep_revoking_expired(Arc::clone(&leader.queue)));
         tasks.spawn(metrics_history::keep_recording(Arc::clone(&leader.history)));
         tasks.spawn(revocation::keep_tracking_predecessors(Arc::clone(leader.queue.watchers())));
         tasks

@@ -6,6 +6,7 @@ pub mod channel;
 pub mod drain;
 pub mod json_lines;
 pub mod metrics;
+pub mod oidc;
 pub mod outbound;
 pub mod predecessors;
 pub mod tcp;

@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
-use porthole_config::{Port, SandboxId, Secret};
+use porthole_config::{Port, Principal, SandboxId, Secret};
 use porthole_wire::token_keys::{PublicKey, Revocations};
 use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
@@ -42,9 +42,12 @@ pub struct Claims {
     pub expires: u64,
     #[serde(rename = "jti")]
     pub id: String,
-    /// Whom the token was issued to. Only a preview's plugins use this.
+    /// Whom the token was issued to. A preview's plugins and the logs use this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub visitor: Option<String>,
+    /// After a sign-in: the shares that include the visitor. The token works only while the port has one of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub principals: Vec<Principal>,
     #[serde(flatten)]
     pub age: Issued,
 }
@@ -241,6 +244,7 @@ mod tests {
 
     fn claims(lifetime: i64) -> Claims {
         Claims {
+            principals: Vec::new(),
             visitor: None,
             sandbox: "a".repeat(SandboxId::LENGTH).parse().unwrap(),
             ports: vec![Port::HTTP],

@@ -46,10 +46,17 @@ impl Keys {
             }
             Self::List => {
                 let keys: Vec<Key> = client.call(Method::GET, "/v1/keys").await?;
-                let row = |Key { id, name, role, tenant, created_at }: &Key| {
-                    cells([name, id, role, &or_dash(tenant.as_ref()), created_at])
+                let row = |Key { id, name, role, tenant, created_at, expires_at }: &Key| {
+                    cells([
+                        name,
+                        id,
+                        role,
+                        &or_dash(tenant.as_ref()),
+                        created_at,
+                        &or_dash(expires_at.as_ref()),
+                    ])
                 };
-                output.show_table(&keys, ["NAME", "ID", "ROLE", "TENANT", "CREATED"], row)
+                output.show_table(&keys, ["NAME", "ID", "ROLE", "TENANT", "CREATED", "EXPIRES"], row)
             }
             Self::Revoke { key } => {
                 let revoked = client.call(Method::DELETE, &format!("/v1/keys/{key}")).await?;

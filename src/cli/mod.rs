@@ -16,6 +16,7 @@ mod log;
 mod plugin;
 mod policy;
 mod preview;
+mod requests;
 mod run;
 mod sandbox;
 mod secret;
@@ -147,6 +148,10 @@ enum Command {
     Revoke(preview::Revoke),
     /// Show or change a port's preview settings
     Port(preview::PortArgs),
+    /// Let people open a port's preview after they sign in
+    Share(preview::Share),
+    /// List the recent requests to a sandbox's previews, and why the edge refused any
+    Requests(requests::Requests),
     /// List a sandbox's listening ports, without waking the sandbox
     Ports {
         /// The sandbox
@@ -324,6 +329,8 @@ impl Command {
             Self::Tokens { name } => preview::tokens(context, &name).await?,
             Self::Revoke(revoke) => revoke.run(context).await?,
             Self::Port(port) => port.run(context).await?,
+            Self::Share(share) => share.run(context).await?,
+            Self::Requests(requests) => requests.run(context).await?,
             Self::Secret(command) => command.run(context).await?,
             Self::Plugin(command) => return command.run(context).await,
             Self::MasterKey(command) => command.run(context).await?,

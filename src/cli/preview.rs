@@ -1,12 +1,13 @@
-//! `porthole url`, `tokens`, `revoke`, `port` and `ports`: preview links and ports' preview settings.
+//! `porthole url`, `tokens`, `revoke`, `port`, `ports` and `share`: preview links and ports' preview settings.
 
 use anyhow::{Context as _, Result};
 use clap::Args;
 use http::Method;
-use porthole_api::model::{Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
+use porthole_api::model::{HostChoice, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
 use porthole_config::plugin::Setup;
-use porthole_config::preview::HostMode;
-use porthole_config::{HostName, Name, Period, Port};
+use porthole_config::policy::PathPattern;
+use porthole_config::preview::{HostMode, HostReason, PortSettings};
+use porthole_config::{HostName, Name, Period, Port, Principal};
 use porthole_runtime::token::{Claims, PARAMETER};
 
 use super::context::Context;
@@ -23,7 +24,7 @@ pub(super) struct Url {
     /// How long the link is valid, such as 90s, 15m, 7d or never [default: 1d]
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Period>,
-    /// The visitor's name, which is passed to the port's plugins
+    /// The visitor's name, for the port's plugins and the logs
     #[arg(long, value_name = "NAME")]
     visitor: Option<String>,
 }
@@ -86,9 +87,15 @@ pub(super) struct PortArgs {
     /// Require a token (the default)
     #[arg(long, conflicts_with = "public")]
     private: bool,
-    /// The Host header that the app receives: localhost, or public for the preview's own name
-    #[arg(long, value_name = "MODE", value_parser = parse_enum::<HostMode>)]
-    host: Option<HostMode>,
+    /// Let anyone request this path without a token, such as '/hooks/**'
+    #[arg(long = "public-path", value_name = "PATTERN")]
+    add_public_paths: Vec<PathPattern>,
+    /// Require a token for this path again
+    #[arg(long = "remove-public-path", value_name = "PATTERN")]
+    remove_public_paths: Vec<PathPattern>,
+    /// The Host header that the app receives: localhost, public for the preview's own name, or auto to learn it from the app (the default)
+    #[arg(long, value_name = "MODE", value_parser = parse_enum::<HostChoice>)]
+    host: Option<HostChoice>,
     /// Serve this port on a custom domain
     #[arg(long = "domain", value_name = "NAME")]
     add_domains: Vec<HostName>,
@@ -111,7 +118,6 @@ pub(super) struct PortArgs {
 
 impl PortArgs {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let (client, path) = (context.client()?, format!("/v1/sandboxes/{}/ports/{}", self.name, self.port));
         let setup = self.plugin.map(|plugin| Setup {
             plugin,
             digest: None,
@@ -124,28 +130,78 @@ impl PortArgs {
             host: self.host,
             add_domains: self.add_domains,
             remove_domains: self.remove_domains,
+            add_public_paths: self.add_public_paths,
+            remove_public_paths: self.remove_public_paths,
+            ..PortChange::default()
         };
-        if change == PortChange::default() {
-            return context.output.show(&client.call(Method::GET, &path).await?, details);
-        }
-        context.output.confirm(&client.send(Method::PATCH, &path, &change).await?, details)
+        change_or_show(context, &self.name, self.port, &change).await
     }
+}
+
+#[derive(Args)]
+pub(super) struct Share {
+    /// The sandbox
+    name: Name,
+    /// The sandbox's port
+    port: Port,
+    /// Who may visit after signing in: alice@example.com, @example.com or group:NAME
+    #[arg(long, value_name = "WHO", num_args = 1..)]
+    with: Vec<Principal>,
+    /// Take a share back, and close its connections
+    #[arg(long, value_name = "WHO", num_args = 1..)]
+    remove: Vec<Principal>,
+}
+
+impl Share {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let change = PortChange { share_with: self.with, unshare_with: self.remove, ..PortChange::default() };
+        change_or_show(context, &self.name, self.port, &change).await
+    }
+}
+
+async fn change_or_show(context: &Context, name: &Name, port: Port, change: &PortChange) -> Result<()> {
+    let (client, path) = (context.client()?, format!("/v1/sandboxes/{name}/ports/{port}"));
+    if *change == PortChange::default() {
+        return context.output.show(&client.call(Method::GET, &path).await?, details);
+    }
+    context.output.confirm(&client.send(Method::PATCH, &path, change).await?, details)
 }
 
 pub(super) async fn ports(context: &Context, name: &Name) -> Result<()> {
     let ports: Vec<ListedPort> = context.get(&format!("/v1/sandboxes/{name}/ports")).await?;
     let row = |ListedPort { preview: Preview { port, url, settings }, listening }: &ListedPort| {
-        let access = if settings.public { "public" } else { "private" };
-        cells([port, &if *listening { "yes" } else { "no" }, &access, url])
+        cells([port, &if *listening { "yes" } else { "no" }, &access(settings), url])
     };
     context.output.show_table(&ports, ["PORT", "LISTENING", "ACCESS", "URL"], row)
 }
 
+fn access(settings: &PortSettings) -> &'static str {
+    match (settings.public, settings.public_paths.is_empty(), settings.shared_with.is_empty()) {
+        (true, ..) => "public",
+        (false, false, _) => "partly public",
+        (false, true, false) => "shared",
+        (false, true, true) => "private",
+    }
+}
+
 fn details(Preview { url, settings, .. }: &Preview) -> String {
-    let access = if settings.public { "public" } else { "private" };
-    let host = if settings.host == HostMode::Public { "public" } else { "localhost" };
+    let mode = if settings.host == HostMode::Public { "public" } else { "localhost" };
+    let reason = match settings.host_reason {
+        HostReason::Default => "the app has shown no need for the public name",
+        HostReason::Set => "set with --host",
+        HostReason::WritesUrls => "the app builds URLs from the request's host",
+        HostReason::WritesHttpUrls => {
+            "the app builds URLs from the request's host, and ignores X-Forwarded-Proto"
+        }
+        HostReason::RefusesPublic => {
+            "the app refuses the public name; if it writes URLs, add the name to its allowed hosts"
+        }
+    };
+    let host = format!("{mode} ({reason})");
+    let paths = settings.public_paths.iter().map(|path| ["public path", path.as_str()]);
+    let shares = settings.shared_with.iter().map(|principal| ["shared with", principal.as_str()]);
     let domains = settings.domains.iter().map(|domain| ["domain", domain.as_str()]);
     let plugins = settings.plugins.iter().map(|setup| ["plugin", setup.plugin.as_str()]);
-    let rows = [["url", url], ["access", access], ["host", host]].into_iter().chain(domains).chain(plugins);
-    table(rows.map(|row| row.map(String::from)))
+    let rows = [["url", url], ["access", access(settings)], ["host", &host]].into_iter();
+    table(rows.chain(paths).chain(shares).chain(domains).chain(plugins).map(|row| row.map(String::from)))
 }

@@ -18,6 +18,8 @@ pub struct Key {
     /// The tenant that the key is confined to.
     pub tenant: Option<Name>,
     pub created_at: Timestamp,
+    /// Set for the key of a sign-in to the dashboard.
+    pub expires_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -2,8 +2,9 @@
 
 use jiff::Timestamp;
 use porthole_config::plugin::Setup;
-use porthole_config::preview::{HostMode, PortSettings};
-use porthole_config::{HostName, Period, Port};
+use porthole_config::policy::PathPattern;
+use porthole_config::preview::PortSettings;
+use porthole_config::{HostName, Period, Port, Principal};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -44,12 +45,28 @@ pub struct Token {
 #[serde(default, deny_unknown_fields)]
 pub struct PortChange {
     pub public: Option<bool>,
-    pub host: Option<HostMode>,
+    pub host: Option<HostChoice>,
+    /// Paths that need no token, such as `/hooks/**`.
+    pub add_public_paths: Vec<PathPattern>,
+    pub remove_public_paths: Vec<PathPattern>,
+    /// Who may visit after signing in. Needs `[edge.oidc]`.
+    pub share_with: Vec<Principal>,
+    /// Also closes the connections of those who lose access.
+    pub unshare_with: Vec<Principal>,
     /// Custom domains to route to this port.
     pub add_domains: Vec<HostName>,
     pub remove_domains: Vec<HostName>,
     /// Replaces the port's plugins.
     pub plugins: Option<Vec<Setup>>,
+}
+
+/// Which host name the app gets. With `auto`, the edge learns that from the app's responses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum HostChoice {
+    Auto,
+    Localhost,
+    Public,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

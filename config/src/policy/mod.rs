@@ -54,6 +54,7 @@ pub use self::learn::learn;
 pub use self::limits::EffectiveLimits;
 pub use self::log_event::{Event, Protocol};
 pub use self::login::{GitCommand, Login, PostgresLogin, SshLogin};
+pub use self::path::PathPattern;
 pub use self::placeholder::PlaceholderShape;
 pub use self::rule_text::with_rules;
 pub use self::suggest::Breadth;

@@ -20,7 +20,7 @@ const MAX_INTERPRETATION_BYTES: usize = 64 * 1024;
 
 checked_string! {
     /// `*` stands for anything within a segment, and `**` for any number of segments.
-    pub(super) PathPattern, "a path such as \"/repos/acme/**\""
+    pub PathPattern, "a path such as \"/repos/acme/**\""
 }
 
 impl FromStr for PathPattern {
@@ -43,6 +43,13 @@ impl FromStr for PathPattern {
 }
 
 impl PathPattern {
+    /// Whether `path` matches one of `patterns`, however a server interprets it.
+    pub fn covers<'a>(patterns: impl IntoIterator<Item = &'a Self>, path: &str) -> bool {
+        let mut tree = PathTree::<bool>::default();
+        patterns.into_iter().flat_map(Self::encodings).for_each(|pattern| *tree.entry(&pattern) = true);
+        interpretations(path).is_some_and(|all| all.iter().all(|path| tree.matching(path).any(|ends| *ends)))
+    }
+
     pub(super) fn any() -> Self {
         Self("/**".into())
     }

@@ -8,7 +8,7 @@ use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
-use super::{Listen, Network, WebUrl};
+use super::{Listen, Network, Oidc, WebUrl};
 use crate::preview::{Origin, TokenHeader};
 use crate::{HostName, Invalid, Port};
 
@@ -42,6 +42,8 @@ pub struct Edge {
     pub token_headers: Vec<TokenHeader>,
     /// An HTML template to show in place of the built-in pages.
     pub error_page: Option<PathBuf>,
+    /// Whom a visitor without access should ask, such as a mail address or a chat channel.
+    pub contact: Option<String>,
     /// Whether to serve HTTP/3 on the UDP port of `https`.
     #[default(true)]
     pub http3: bool,
@@ -53,6 +55,8 @@ pub struct Edge {
     pub proxy_protocol_from: Vec<Network>,
     pub certificates: Vec<CertificateFiles>,
     pub issuers: Vec<Issuer>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub oidc: Option<Oidc>,
 }
 
 impl Edge {
@@ -63,6 +67,16 @@ impl Edge {
             KeySource::Url(_) => None,
         });
         self.certificates.iter_mut().flat_map(|files| [&mut files.chain, &mut files.key]).chain(key_sets)
+    }
+
+    /// A word of the line at fault, and the reason.
+    pub(super) fn validation_error(&self) -> Option<(&'static str, String)> {
+        match (&self.oidc, &self.login_url) {
+            (Some(_), Some(_)) => {
+                Some(("login_url", "give either `login_url` or [edge.oidc], not both".into()))
+            }
+            (oidc, _) => oidc.as_ref()?.validation_error(),
+        }
     }
 
     /// The port that visitors connect to for HTTPS.

@@ -5,6 +5,7 @@ mod approvals;
 mod archive;
 mod cluster;
 mod edge;
+mod oidc;
 mod telemetry;
 mod values;
 
@@ -18,6 +19,7 @@ pub use self::approvals::Approvals;
 pub use self::archive::{Archive, Bucket};
 pub use self::cluster::{Cluster, MachineRole};
 pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
+pub use self::oidc::{DashboardSignIn, Oidc};
 pub use self::telemetry::{LogFormat, Percent, Telemetry};
 pub use self::values::{Listen, ProxyUrl, Resolver, StoreUrl, UidBlock, WebUrl};
 pub use crate::address::Network;
@@ -57,7 +59,10 @@ impl Settings {
         let Self { edge, api, gateway, host, store, acme, cluster, archive, .. } = &mut settings;
         let validation_error =
             cluster.as_ref().and_then(|cluster| cluster.validation_error(store.url.is_some()));
-        if let Some((keyword, reason)) = validation_error.or_else(|| archive.as_ref()?.validation_error()) {
+        if let Some((keyword, reason)) = validation_error
+            .or_else(|| archive.as_ref()?.validation_error())
+            .or_else(|| edge.validation_error())
+        {
             return Err(document.diagnostic(document.line_mentioning(keyword, 1), &reason));
         }
         let mut paths = Vec::from_iter(&mut gateway.extra_roots);
@@ -68,6 +73,7 @@ impl Settings {
             paths.push(&mut bucket.credentials);
         }
         paths.extend(&mut edge.error_page);
+        paths.extend(edge.oidc.as_mut().map(|oidc| &mut oidc.client_secret));
         paths.extend(api.certificate.iter_mut().flat_map(|files| [&mut files.chain, &mut files.key]));
         let make_absolute = |path: &mut PathBuf| {
             let line = || document.line_mentioning(&path.to_string_lossy(), 1);

@@ -12,6 +12,7 @@ mod router;
 mod routes;
 mod rule;
 mod server;
+pub(crate) mod sign_in;
 
 pub(crate) use self::connections::Connection;
 pub(crate) use self::listener::ApiListener;

@@ -29,6 +29,7 @@ pub(super) fn router(leader: Arc<Leader>, calls: &Calls) -> Router {
         .route("/healthz", routing::get(async || "alive\n"))
         .route("/readyz", routing::get(system::is_ready))
         .merge(dashboard::routes())
+        .merge(super::sign_in::routes())
         .route("/openapi.json", routing::get(async || Json(description)))
         .fallback(async || Error::NotFound("there is no such route; /openapi.json lists them".into()))
         .method_not_allowed_fallback(async || {

@@ -21,8 +21,8 @@ const DEFAULT_AUDIT_PAGE: u32 = 100;
 const MAX_AUDIT_PAGE: u32 = 1000;
 
 impl From<ApiKeyRow> for Key {
-    fn from(ApiKeyRow { id, name, role, tenant, created_at }: ApiKeyRow) -> Self {
-        Self { id, name, role, tenant, created_at }
+    fn from(ApiKeyRow { id, name, role, tenant, created_at, expires_at }: ApiKeyRow) -> Self {
+        Self { id, name, role, tenant, created_at, expires_at }
     }
 }
 

@@ -105,7 +105,7 @@ fn find(tx: &Tx<'_>, query: SandboxQuery) -> Result<Option<SandboxRow>> {
         SandboxQuery::Id(id) | SandboxQuery::Awaited(id) => tx.sandbox_with_id(&id),
         SandboxQuery::PublicPort { label, port } => Ok(tx
             .sandbox_with_label(&label)?
-            .filter(|row| row.settings.ports.get(&port).is_some_and(|port| port.public))),
+            .filter(|row| row.settings.ports.get(&port).is_some_and(|port| port.admits_without_token()))),
         SandboxQuery::SshKey { user, fingerprint } => {
             let named = user.parse().map(|name| ScopedName { tenant: Name::default_tenant(), name });
             let named = named.map_or(Ok(None), |name| tx.find_sandbox(&name))?;

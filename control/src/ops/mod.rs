@@ -4,6 +4,7 @@ pub(crate) mod api_keys;
 pub(crate) mod approvals;
 pub(crate) mod backups;
 pub(crate) mod cold_sandboxes;
+pub(crate) mod dashboard_sessions;
 pub(crate) mod deletion;
 pub(crate) mod egress_log;
 pub(crate) mod events;

@@ -1,17 +1,20 @@
 //! Manages a sandbox's preview tokens and ports.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use porthole_api::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
+use porthole_api::model::{
+    Applied, HostChoice, Link, ListedPort, Named, NewToken, PortChange, Preview, Token,
+};
 use porthole_config::document::reword;
 use porthole_config::plugin::Setup;
-use porthole_config::preview::{self, PortSettings};
+use porthole_config::preview::{self, HostMode, HostReason, PortSettings, RecentRequest};
 use porthole_config::settings::Edge;
-use porthole_config::{HostName, Period, Port, ScopedName};
+use porthole_config::{HostName, Period, Port, SandboxId, ScopedName};
 use porthole_plugin_host::{Grant, Invocation};
 use porthole_runtime::token::{Claims, Issued, MAX_PORTS, PARAMETER};
 use porthole_wire::host::{Answer, Request};
@@ -29,6 +32,11 @@ const MAX_VISITOR_BYTES: usize = 256;
 const MAX_PLUGINS_PER_PORT: usize = 8;
 /// Every edge keeps all custom domains in memory, and each domain needs a certificate.
 const MAX_DOMAINS_PER_SANDBOX: usize = 1000;
+const MAX_PUBLIC_PATHS: usize = 32;
+const MAX_PATTERN_BYTES: usize = 1024;
+const MAX_SHARES_PER_PORT: usize = 256;
+/// A host is learned only while a sandbox has fewer ports with settings.
+const MAX_LEARNED_PORTS: usize = 256;
 const DEFAULT_TTL: Period = Period::Seconds(86_400);
 /// Stands for "never", because a token always has an expiry.
 const LONGEST_TTL: Duration = Duration::from_secs(36_500 * 86_400);
@@ -58,7 +66,8 @@ pub(crate) async fn create_token(leader: &Leader, name: ScopedName, new: NewToke
         tx.add_token(&row.id, &signer.public_key().id, &issued)?;
         let TokenRow { id, ports, .. } = issued;
         let (expires, age) = (expires.unsigned_abs(), Issued::Generation(row.token_generation.into()));
-        let claims = Claims { sandbox: row.id, ports, expires, id, visitor: new.visitor, age };
+        let claims =
+            Claims { sandbox: row.id, ports, expires, id, visitor: new.visitor, principals: Vec::new(), age };
         Ok((row.label, signer.sign(&claims).map_err(anyhow::Error::new)?, claims.id))
     });
     let (label, token, id) = signed.await?;
@@ -135,6 +144,13 @@ pub(crate) async fn change_port(
     let Leader { queue, plugins, renewals, .. } = leader;
 
     check_port(port)?;
+    if !change.share_with.is_empty() && leader.settings().edge.oidc.is_none() {
+        return Err(Error::Invalid(
+            "sharing needs a provider to sign in at: add [edge.oidc] to the settings, or send a link".into(),
+        ));
+    } else if !change.share_with.is_empty() && port == Port::SSH {
+        return Err(Error::Invalid("SSH has no sign-in: register a key with `porthole ssh-key add`".into()));
+    }
     // A port's plugin can pass its secret to the guest.
     if change.plugins.iter().flatten().any(|setup| !setup.secrets.is_empty()) {
         Right::Administer.require(key, "giving a port's plugin a secret")?;
@@ -145,11 +161,31 @@ pub(crate) async fn change_port(
         let before = count_domains(row);
         let settings = row.settings.ports.entry(port).or_default();
         settings.public = change.public.unwrap_or(settings.public);
-        settings.host = change.host.unwrap_or(settings.host);
-        if let Some(unknown) = change.remove_domains.iter().find(|domain| !settings.domains.remove(*domain)) {
-            return Err(Error::NotFound(format!("{unknown} is not a domain of this port")));
+        (settings.host, settings.host_reason) = match change.host {
+            Some(HostChoice::Auto) => Default::default(),
+            Some(HostChoice::Localhost) => (HostMode::Localhost, HostReason::Set),
+            Some(HostChoice::Public) => (HostMode::Public, HostReason::Set),
+            None => (settings.host, settings.host_reason),
+        };
+        edit(&mut settings.domains, change.remove_domains, change.add_domains, "a domain")?;
+        edit(
+            &mut settings.public_paths,
+            change.remove_public_paths,
+            change.add_public_paths,
+            "a public path",
+        )?;
+        edit(&mut settings.shared_with, change.unshare_with, change.share_with, "among the shares")?;
+        if settings.public_paths.len() > MAX_PUBLIC_PATHS
+            || settings.public_paths.iter().any(|path| path.as_str().len() > MAX_PATTERN_BYTES)
+        {
+            return Err(Error::Invalid(format!(
+                "a port can have {MAX_PUBLIC_PATHS} public paths, of {MAX_PATTERN_BYTES} bytes each"
+            )));
+        } else if settings.shared_with.len() > MAX_SHARES_PER_PORT {
+            return Err(Error::Invalid(format!(
+                "a port can have {MAX_SHARES_PER_PORT} shares: use a group or a domain"
+            )));
         }
-        settings.domains.extend(change.add_domains);
         settings.plugins = change.plugins.unwrap_or(std::mem::take(&mut settings.plugins));
         row.settings.ports.retain(|_, settings| *settings != PortSettings::default());
         if count_domains(row) > before.max(MAX_DOMAINS_PER_SANDBOX) {
@@ -161,6 +197,39 @@ pub(crate) async fn change_port(
     renewals.wake();
     let preview = describe(&leader.settings().edge, &changed.result, port);
     Ok(changed.with(preview))
+}
+
+/// Stores what an edge has learned about a port, so that every edge follows it.
+pub(crate) async fn learn_host(
+    queue: &Arc<WriteQueue>,
+    id: SandboxId,
+    port: Port,
+    reason: HostReason,
+) -> Result<()> {
+    let stored = queue.commit(move |tx, changes| {
+        let has_room = |row: &SandboxRow| {
+            row.settings.ports.len() < MAX_LEARNED_PORTS || row.settings.ports.contains_key(&port)
+        };
+        let Some(mut row) = tx.sandbox_with_id(&id)?.filter(has_room) else { return Ok(()) };
+        row.settings.ports.entry(port).or_default().learn_host(reason);
+        tx.update_sandbox(&row)?;
+        changes.update_route(tx, &row)
+    });
+    stored.await
+}
+
+pub(crate) async fn requests(leader: &Leader, name: ScopedName) -> Result<Vec<RecentRequest>> {
+    let row = leader.queue.transact(move |tx| tx.sandbox(&name)).await?;
+    Ok(leader.recent_requests.collect(row.id).await)
+}
+
+/// `what` completes the sentence that says that an item to remove is not there.
+fn edit<T: Ord + Display>(set: &mut BTreeSet<T>, remove: Vec<T>, add: Vec<T>, what: &str) -> Result<()> {
+    if let Some(unknown) = remove.iter().find(|item| !set.remove(*item)) {
+        return Err(Error::NotFound(format!("{unknown} is not {what} of this port")));
+    }
+    set.extend(add);
+    Ok(())
 }
 
 fn count_domains(row: &SandboxRow) -> usize {
@@ -231,7 +300,10 @@ fn check_domain(domain: &HostName, previews: &HostName) -> Result<()> {
 }
 
 fn describe(edge: &Edge, row: &SandboxRow, port: Port) -> Preview {
-    let settings = row.settings.ports.get(&port).cloned().unwrap_or_default();
+    let mut settings = row.settings.ports.get(&port).cloned().unwrap_or_default();
+    if settings.is_host_set() {
+        settings.host_reason = HostReason::Set;
+    }
     Preview { port, url: url(edge, &row.label, port), settings }
 }
 

@@ -18,7 +18,7 @@ use crate::held_requests::Reported;
 use crate::host_calls::Hosts;
 use crate::leader::Leader;
 use crate::log_collector::LogCollector;
-use crate::ops::{approvals, cold_sandboxes, deletion, migration, token_budgets};
+use crate::ops::{approvals, cold_sandboxes, deletion, migration, previews, token_budgets};
 use crate::store::Durability;
 use crate::watch::Watcher;
 use crate::write_queue::WriteQueue;
@@ -78,6 +78,12 @@ pub(super) async fn handle(
         }
         (Role::Gateway, Report::Resolved { tag, resolution }) => {
             _ = leader.resolver.responses.send((machine, tag, resolution))
+        }
+        (Role::Edge, Report::RecentRequests { tag, requests }) => {
+            leader.recent_requests.on_answer(machine, tag, requests)
+        }
+        (Role::Edge, Report::HostLearned { id, port, reason }) => {
+            return Some(previews::learn_host(queue, id, port, reason).await);
         }
         (Role::Gateway | Role::Edge, Report::WasmWanted(digest)) => {
             return Some(send_wasm(queue, watcher, digest).await);

@@ -86,12 +86,17 @@ pub(crate) struct ApiKeyRow {
     /// The tenant that the key is confined to.
     pub(crate) tenant: Option<Name>,
     pub(crate) created_at: Timestamp,
+    pub(crate) expires_at: Option<Timestamp>,
 }
 
 impl ApiKeyRow {
     pub(crate) fn new(name: Name, role: KeyRole, tenant: Option<Name>) -> Self {
         let created_at = Timestamp::now().round(Unit::Second).expect("the present can be rounded");
-        Self { id: random::text::<12>(), name, role, tenant, created_at }
+        Self { id: random::text::<12>(), name, role, tenant, created_at, expires_at: None }
+    }
+
+    pub(crate) fn has_expired(&self) -> bool {
+        self.expires_at.is_some_and(|time| time <= Timestamp::now())
     }
 }
 

@@ -91,6 +91,7 @@ impl Change for EdgeChange {
             // An edge of version 1 applies a new root only when the root comes in a snapshot.
             Self::Authority(_) => Requirements { confirmed_since: Version::V2, ..Requirements::default() },
             Self::Plugins(change) => plugin_requirements(change),
+            Self::ListRequests { .. } => Requirements::since(Version::V2),
             _ => Requirements::default(),
         }
     }

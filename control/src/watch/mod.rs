@@ -7,6 +7,7 @@ mod change_set;
 mod encoding;
 mod gateway_resolver;
 mod grants;
+mod recent_requests;
 mod stream;
 mod watchers;
 
@@ -16,5 +17,6 @@ mod tests;
 pub(crate) use self::change_set::ChangeSet;
 pub(crate) use self::encoding::{EncodedChange, encode};
 pub(crate) use self::gateway_resolver::Resolver;
+pub(crate) use self::recent_requests::RecentRequests;
 pub(crate) use self::stream::{PendingAck, WatchStream};
 pub(crate) use self::watchers::{Watcher, Watchers, unconfirmed};

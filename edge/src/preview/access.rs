@@ -1,18 +1,20 @@
 //! The access check that every request must pass before it may wake or reach a sandbox.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use http::header::{ORIGIN, REFERER};
+use http::Method;
+use http::header::ORIGIN;
 use http::request::Parts;
-use http::{HeaderName, Method, Uri};
 use porthole_config::{Name, Port};
-use porthole_runtime::token::{Claims, PARAMETER, Rejection};
+use porthole_runtime::token::{Claims, Rejection};
 use porthole_wire::watch::SandboxQuery;
 
 use super::address::PreviewAddress;
-use super::authorization::{Authorization, is_public};
+use super::authorization::{Authorization, Basis, is_still_shared};
 use super::backend::Backend;
-use super::headers::{FetchMetadata, header_value};
+use super::credentials::{Credential, Credentials, TokenSource};
+use super::headers::FetchMetadata;
 use super::state::EdgeState;
 use crate::proxy::failure::{Code, Failure};
 
@@ -21,61 +23,30 @@ use crate::proxy::failure::{Code, Failure};
 pub(super) struct Grant {
     backend: Arc<Backend>,
     authorization: Arc<Authorization>,
+    has_woken: AtomicBool,
 }
 
 impl Grant {
     fn new(backend: Arc<Backend>, authorization: Authorization) -> Self {
-        Self { backend, authorization: Arc::new(authorization) }
+        Self { backend, authorization: Arc::new(authorization), has_woken: AtomicBool::new(false) }
     }
 
-    pub(super) fn backend(&self) -> &Backend {
+    pub(super) fn backend(&self) -> &Arc<Backend> {
         &self.backend
     }
 
     pub(super) fn authorization(&self) -> &Arc<Authorization> {
         &self.authorization
     }
-}
 
-pub(super) struct Credential {
-    pub(super) token: String,
-    pub(super) source: TokenSource,
-}
-
-/// Where a request carried its token. `Link` is the URL's query.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum TokenSource {
-    Header,
-    Link,
-    Cookie,
-}
-
-/// Removes every token from a request, and returns the token with the highest priority: header, then query, then
-/// session cookie.
-pub(super) fn take_credential(
-    head: &mut Parts,
-    token_headers: &[HeaderName],
-    session: Option<String>,
-) -> Option<Credential> {
-    let mut in_header = None;
-    for name in token_headers {
-        in_header = in_header.or(head.headers.remove(name));
-    }
-    let in_link =
-        head.uri.path_and_query().and_then(|target| without_token(target.as_str())).map(|(token, rest)| {
-            head.uri = Uri::try_from(rest).unwrap_or_default();
-            token
-        });
-    if let Some((_, rest)) = FetchMetadata(&head.headers).header(REFERER).and_then(without_token) {
-        head.headers.insert(REFERER, header_value(rest));
+    /// Records that the request has had to wake the sandbox.
+    pub(super) fn mark_woken(&self) {
+        self.has_woken.store(true, Ordering::Relaxed);
     }
 
-    let in_header = in_header.map(|token| str::from_utf8(token.as_bytes()).unwrap_or("\0").to_owned());
-    [(in_header, TokenSource::Header), (in_link, TokenSource::Link), (session, TokenSource::Cookie)]
-        .into_iter()
-        .find_map(|(token, source)| {
-            Some(Credential { token: token.filter(|token| !token.is_empty())?, source })
-        })
+    pub(super) fn has_woken(&self) -> bool {
+        self.has_woken.load(Ordering::Relaxed)
+    }
 }
 
 /// Picks this preview's token out of cookies of the same name, so that a cookie that another sandbox has planted does
@@ -86,54 +57,58 @@ pub(super) async fn pick_token(
     tokens: &[String],
 ) -> Option<String> {
     for token in tokens {
-        if verify(state, token).await.is_ok_and(|(backend, claims)| is_for(preview, &backend, &claims)) {
+        if verify_for(state, preview, token).await.is_ok() {
             return Some(token.clone());
         }
     }
     tokens.first().cloned()
 }
 
-fn is_for(preview: &PreviewAddress<'_>, backend: &Backend, claims: &Claims) -> bool {
-    backend.route().label == preview.label && claims.ports.contains(&preview.port)
-}
-
-/// Splits a URL into the token in its query and the remainder, which is otherwise unchanged byte for byte.
-fn without_token(url: &str) -> Option<(String, String)> {
-    let (start, query) = url.split_once('?')?;
-    let token_in = |pair: &str| Some(pair.strip_prefix(PARAMETER)?.strip_prefix('=')?.to_owned());
-    let token = query.split('&').find_map(token_in)?;
-    let rest: Vec<_> = query.split('&').filter(|pair| token_in(pair).is_none()).collect();
-    Some((token, if rest.is_empty() { start.to_owned() } else { format!("{start}?{}", rest.join("&")) }))
-}
-
-/// Admits an HTTP request that has a valid token, or is for a public port.
-pub(super) async fn check(
+/// Admits an HTTP request that has a valid token, or is for a public port or path. Returns the token that admitted it.
+/// A failure is that of the first token.
+pub(super) async fn check<'a>(
     state: &EdgeState,
     preview: &PreviewAddress<'_>,
-    credential: Option<&Credential>,
+    credentials: &'a Credentials,
     head: &Parts,
-) -> Result<Grant, Failure> {
-    let grant = |backend, claims| {
-        let domain = preview.custom_domain.clone();
-        Grant::new(backend, Authorization { port: preview.port, claims, ssh_key: None, domain })
-    };
-    match check_token(state, preview, credential, head).await {
-        Ok((backend, claims)) => Ok(grant(backend, Some(claims))),
-        Err(failure) => {
-            let query = || SandboxQuery::PublicPort { label: preview.label.clone(), port: preview.port };
-            match state.directory.find(|all| all.by_label(&preview.label), query).await? {
-                Some(backend) if is_public(&backend.route(), preview.port) => Ok(grant(backend, None)),
-                _ => Err(failure),
+) -> Result<(Grant, Option<&'a Credential>), Failure> {
+    let authorize =
+        |basis| Authorization { port: preview.port, basis, domain: preview.custom_domain.clone() };
+    let mut first_failure = None;
+    for credential in &credentials.0 {
+        let Some(credential) = credential else { continue };
+        match check_token(state, preview, credential, head).await {
+            Ok((backend, claims)) => {
+                return Ok((Grant::new(backend, authorize(Basis::Token(claims))), Some(credential)));
             }
+            Err(failure) => _ = first_failure.get_or_insert(failure),
         }
     }
+    // Before control's first snapshot the edge cannot tell whether the port is public, so the response is 503 and not
+    // 401.
+    state.directory.verifier()?;
+    if let Some(backend) = state.directory.find_by_label(&preview.label, preview.port).await? {
+        let route = backend.route();
+        let is_public = route.ports.get(&preview.port).is_some_and(|port| port.public);
+        let authorization =
+            authorize(if is_public { Basis::PublicPort } else { Basis::PublicPath(head.uri.path().into()) });
+        if authorization.is_valid(&route) {
+            return Ok((Grant::new(backend, authorization), None));
+        }
+    }
+    Err(first_failure.unwrap_or_else(|| {
+        Code::TokenMissing.because(match FetchMetadata(&head.headers).is_navigation() {
+            true => state.ask_for("a link"),
+            false => "Open it with its link, or send a token in X-Porthole-Token.".into(),
+        })
+    }))
 }
 
 /// Admits an SSH login whose user name is a token for port 22.
 pub(super) async fn check_ssh_token(state: &EdgeState, token: &str) -> Option<Grant> {
     let (backend, claims) =
         verify(state, token).await.ok().filter(|(_, claims)| claims.ports.contains(&Port::SSH))?;
-    let authorization = Authorization { port: Port::SSH, claims: Some(claims), ssh_key: None, domain: None };
+    let authorization = Authorization { port: Port::SSH, basis: Basis::Token(claims), domain: None };
     Some(Grant::new(backend, authorization))
 }
 
@@ -143,27 +118,50 @@ pub(super) async fn check_ssh_key(state: &EdgeState, user: &str, fingerprint: St
     let user = user.parse::<Name>().ok()?;
     let query = || SandboxQuery::SshKey { user: user.to_string(), fingerprint: fingerprint.clone() };
     let backend = state.directory.find(|all| all.by_login(user.as_str()), query).await.ok()??;
-    let authorization =
-        Authorization { port: Port::SSH, claims: None, ssh_key: Some(fingerprint), domain: None };
+    let authorization = Authorization { port: Port::SSH, basis: Basis::SshKey(fingerprint), domain: None };
     authorization.is_valid(&backend.route()).then(|| Grant::new(backend, authorization))
 }
 
 /// Verifies a token before looking its sandbox up, so that an invalid token reveals nothing about any sandbox.
 async fn verify(state: &EdgeState, token: &str) -> Result<(Arc<Backend>, Arc<Claims>), Failure> {
-    const INVALID: &str = "The token is not valid, or has been revoked. Ask for a new link.";
     let verifier = state.directory.verifier()?;
-    let verified = match state.issuers.cached(token).map_or_else(|| verifier.verify(token), Ok) {
+    let from_sign_in = state.directory.sign_in_key.load().as_ref().and_then(|key| key.verify_token(token));
+    let verified = match from_sign_in
+        .or_else(|| state.issuers.cached(token).map(Ok))
+        .unwrap_or_else(|| verifier.verify(token))
+    {
         Err(Rejection::Invalid) => Box::pin(state.issuers.verify(token)).await?,
         verified => verified,
     };
     let claims = verified.map_err(|rejection| match rejection {
-        Rejection::Invalid => Code::TokenInvalid.because(INVALID),
-        Rejection::Expired => Code::TokenExpired.because("Ask for a new link."),
+        Rejection::Invalid => invalid(state),
+        Rejection::Expired => Code::TokenExpired.because(state.ask_for("a new link")),
     })?;
     let backend = state.directory.find_by_id(&claims.sandbox).await?;
     let backend = backend.ok_or(Code::SandboxNotFound.because("The sandbox has been deleted."))?;
     if claims.is_revoked(&backend.route().revocations) {
-        return Err(Code::TokenInvalid.because(INVALID));
+        return Err(invalid(state));
+    }
+    Ok((backend, claims))
+}
+
+fn invalid(state: &EdgeState) -> Failure {
+    Code::TokenInvalid
+        .because(format!("The token is not valid, or has been revoked. {}", state.ask_for("a new link")))
+}
+
+/// The claims of a token that is valid for this preview, wherever the request came from.
+pub(super) async fn verify_for(
+    state: &EdgeState,
+    preview: &PreviewAddress<'_>,
+    token: &str,
+) -> Result<(Arc<Backend>, Arc<Claims>), Failure> {
+    let (backend, claims) = verify(state, token).await?;
+    if backend.route().label != preview.label || !claims.ports.contains(&preview.port) {
+        return Err(Code::Forbidden.because("The token is for another sandbox or port."));
+    }
+    if !is_still_shared(&claims, &backend.route(), preview.port) {
+        return Err(Code::TokenInvalid.because("This preview is no longer shared with you."));
     }
     Ok((backend, claims))
 }
@@ -171,19 +169,10 @@ async fn verify(state: &EdgeState, token: &str) -> Result<(Arc<Backend>, Arc<Cla
 async fn check_token(
     state: &EdgeState,
     preview: &PreviewAddress<'_>,
-    credential: Option<&Credential>,
+    credential: &Credential,
     head: &Parts,
 ) -> Result<(Arc<Backend>, Arc<Claims>), Failure> {
-    let Some(credential) = credential else {
-        // Before control's first snapshot the edge cannot tell whether the port is public, so the response is 503 and
-        // not 401.
-        state.directory.verifier()?;
-        return Err(Code::TokenMissing.because("Open it with its link, or send a token in X-Porthole-Token."));
-    };
-    let (backend, claims) = verify(state, &credential.token).await?;
-    if !is_for(preview, &backend, &claims) {
-        return Err(Code::Forbidden.because("The token is for another sandbox or port."));
-    }
+    let (backend, claims) = verify_for(state, preview, &credential.token).await?;
     if credential.source == TokenSource::Cookie && !may_use_cookie(state, preview, head) {
         return Err(Code::Forbidden.because("Another site cannot use your access to this preview."));
     }
@@ -210,22 +199,5 @@ fn may_use_cookie(state: &EdgeState, preview: &PreviewAddress<'_>, head: &Parts)
         // The visitor typed the URL or used a bookmark, or the client is not a browser.
         (Some("none") | None, None) => true,
         _ => is_read_only && (fetch.is_top_level() || is_embedded()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_token_is_removed_from_a_query() {
-        for (url, rest) in [
-            ("/?porthole_token=T", Some("/")),
-            ("/a?x=%20+&&porthole_token=T&y&porthole_token=U", Some("/a?x=%20+&&y")),
-            ("/a?my_porthole_token=T&porthole_tokens=T", None),
-            ("/porthole_token=T", None),
-        ] {
-            assert_eq!(without_token(url), rest.map(|rest| ("T".to_owned(), rest.to_owned())), "{url}");
-        }
     }
 }

@@ -35,6 +35,11 @@ impl<'a> PreviewAddress<'a> {
         Some(Self { port, label, custom_domain, origin, is_https, domain, public_port })
     }
 
+    /// The preview's host name, with the port if its origin has one.
+    pub(super) fn host(&self) -> &str {
+        &self.origin[if self.is_https { "https://" } else { "http://" }.len()..]
+    }
+
     /// The origin of a port of the same sandbox.
     pub(super) fn origin_of(&self, port: Port) -> String {
         if port == self.port {

@@ -24,12 +24,16 @@ use super::access::Grant;
 use super::authorization::Authorization;
 use super::backend::PoolKey;
 use super::dial_queue;
+use super::guest_tls::{self, Transport};
+use super::headers;
+use super::refusals::to_failure;
 use super::state::EdgeState;
 use crate::TRACES;
 use crate::proxy::failure::{BAD_BODY, Code, Failure};
 use crate::proxy::limits::Permit;
 use crate::proxy::{
-    self, Body, Protocol, Registration, ResetHandle, Resettable, SendError, Socket, UpstreamConnection,
+    self, Body, Protocol, Registration, Replay, ResetHandle, Resettable, SendError, Socket,
+    UpstreamConnection,
 };
 
 /// Bounds how often a dial follows a sandbox that keeps moving between hosts.
@@ -46,6 +50,8 @@ pub(super) enum IfAsleep {
     WaitUpTo(Duration),
     /// Fails with [`Code::Asleep`]. Health checks use this.
     DoNotWake,
+    /// Wakes a paused or hibernated sandbox, but fails with [`Code::Asleep`] if the sandbox is stopped.
+    DoNotStart,
 }
 
 /// A guest's response, and the guards to hold until its body has been relayed.
@@ -72,8 +78,7 @@ pub(super) async fn send(
     };
     let deadline =
         if let IfAsleep::WaitUpTo(timeout) = if_asleep { Some(Instant::now() + timeout) } else { None };
-    let is_health_check = if_asleep == IfAsleep::DoNotWake;
-    let mut may_reuse = true;
+    let (mut may_reuse, mut may_detect_tls) = (true, true);
     loop {
         check_grant(grant)?;
         let epoch = backend.epoch();
@@ -82,11 +87,16 @@ pub(super) async fn send(
         let mut connection = match (reuse(), deadline) {
             (Some(connection), _) => connection,
             // Boxed, so that requests on pooled connections do not pay for the size of the dial's future.
-            (None, None) => Box::pin(dial(state, grant, is_health_check, protocol, reuse)).await?,
+            (None, None) => Box::pin(dial(state, grant, if_asleep, protocol, reuse)).await?,
             (None, Some(deadline)) => {
-                let dialling = timeout_at(deadline, dial(state, grant, is_health_check, protocol, reuse));
-                let waking = "The sandbox was asleep. This page reloads in a moment.";
-                Box::pin(dialling).await.map_err(|_| Code::Waking.because(waking))??
+                let dialling = timeout_at(deadline, dial(state, grant, if_asleep, protocol, reuse));
+                let port = authorization.port;
+                let waking = || {
+                    format!(
+                        "This page reloads when the server on port {port} responds. After a stop, that can take 30 seconds."
+                    )
+                };
+                Box::pin(dialling).await.map_err(|_| Code::Waking.because(waking()))??
             }
         };
 
@@ -98,7 +108,24 @@ pub(super) async fn send(
         if epoch.requests.is_closed() {
             continue;
         }
-        match epoch.pool.send(key.clone(), connection, request, &registration).await {
+        let mut replay = None;
+        match connection.metadata {
+            Transport::Tls => headers::request::mark_as_https(request.headers_mut()),
+            Transport::Plain if may_detect_tls && !connection.is_reused() => {
+                let recorded = Replay::record(request);
+                (request, replay) = (recorded.0, Some(Box::new(recorded.1)));
+            }
+            Transport::Plain => {}
+        }
+        let sent = epoch.pool.send(key.clone(), connection, request, &registration).await;
+        if let Some(replay) = replay.filter(|_| guest_tls::suggests_tls(&sent))
+            && Box::pin(detect_tls(state, grant)).await
+            && let Some(again) = replay.request()
+        {
+            (request, may_detect_tls) = (again, false);
+            continue;
+        }
+        match sent {
             Ok(response) => return Ok(BackendResponse { response, registration, in_flight }),
             Err(_) if route.host.as_ref().is_some_and(|host| state.hosts.link(host).is_tunnel_down()) => {
                 return Err(to_failure(Refusal::HostUnavailable, grant, authorization.port));
@@ -123,7 +150,7 @@ pub(super) async fn connect(
 ) -> Result<(GuestConnection, Registration<Arc<Authorization>>), Failure> {
     let connected = async {
         let waiting = waiting_permit(state, grant)?;
-        let permit = grant.backend().dials.wait(dial_queue::Key { port, is_health_check: false }).await?;
+        let permit = grant.backend().dials.wait(dial_queue::Key { port, is_probe: false }).await?;
         let (connection, handle) =
             with_reset_handle(call_host(state, grant, host::Request::Dial(port), port, Some(permit)).await?);
         drop(waiting);
@@ -203,7 +230,12 @@ async fn call_host(
         if let Some(host) = &route.host {
             let client = state.hosts.link(host);
             backend.activity().report_to(client.activities());
-            let span = match backend.activity().is_asleep() && !is_probe {
+            let wakes = backend.activity().is_asleep() && !is_probe;
+            if wakes {
+                grant.mark_woken();
+                backend.reconnects.forget();
+            }
+            let span = match wakes {
                 true => trace_span!(target: TRACES, "wake", sandbox = route.name.name.as_str()),
                 false => trace_span!(target: TRACES, "dial", sandbox = route.name.name.as_str()),
             };
@@ -257,66 +289,61 @@ fn with_reset_handle(connection: Connection) -> (GuestConnection, ResetHandle) {
 async fn dial(
     state: &EdgeState,
     grant: &Grant,
-    is_health_check: bool,
+    if_asleep: IfAsleep,
     protocol: Protocol,
-    reuse: impl FnOnce() -> Option<UpstreamConnection>,
-) -> Result<UpstreamConnection, Failure> {
+    reuse: impl FnOnce() -> Option<UpstreamConnection<Transport>>,
+) -> Result<UpstreamConnection<Transport>, Failure> {
+    let is_probe = matches!(if_asleep, IfAsleep::DoNotWake | IfAsleep::DoNotStart);
     let (port, _waiting) = (grant.authorization().port, waiting_permit(state, grant)?);
-    let permit = grant.backend().dials.wait(dial_queue::Key { port, is_health_check }).await?;
+    let permit = grant.backend().dials.wait(dial_queue::Key { port, is_probe }).await?;
     // A connection may have returned to the pool during the wait for the permit.
     if let Some(connection) = reuse() {
         return Ok(connection);
     }
-    let request = if is_health_check { host::Request::Probe(port) } else { host::Request::Dial(port) };
-    let (connection, handle) = with_reset_handle(call_host(state, grant, request, port, Some(permit)).await?);
-    let started = UpstreamConnection::handshake(connection, handle, protocol, ()).await;
+    if if_asleep == IfAsleep::DoNotStart {
+        resume(state, grant).await?;
+    }
+    let request = if is_probe { host::Request::Probe(port) } else { host::Request::Dial(port) };
+    let (mut connection, mut handle) =
+        with_reset_handle(call_host(state, grant, request.clone(), port, Some(permit)).await?);
+    if grant.backend().tls_ports.lock().contains(&port) {
+        if let Ok(stream) = guest_tls::connect(connection, protocol).await {
+            let started = UpstreamConnection::handshake(stream, handle, protocol, Transport::Tls).await;
+            return started.map_err(|error| no_response(port, &error));
+        }
+        // Another server has taken the port.
+        grant.backend().tls_ports.lock().remove(&port);
+        (connection, handle) = with_reset_handle(call_host(state, grant, request, port, None).await?);
+    }
+    let started = UpstreamConnection::handshake(connection, handle, protocol, Transport::Plain).await;
     started.map_err(|error| no_response(port, &error))
 }
 
-fn to_failure(refusal: Refusal, grant: &Grant, port: Port) -> Failure {
-    match refusal {
-        Refusal::PortClosed { open } => {
-            // Only a visitor with a token is told which other ports are open.
-            let open: Vec<_> =
-                open.iter().filter(|_| grant.authorization().claims.is_some()).map(Port::to_string).collect();
-            Code::PortClosed.because(match &open[..] {
-                [] => format!("Nothing listens on {port}. Start the server, then reload."),
-                [one] => format!("Nothing listens on {port}; {one} is open."),
-                several => format!("Nothing listens on {port}; {} are open.", several.join(", ")),
-            })
-        }
-        Refusal::Conflict(reason) => {
-            Code::WakeFailed.because(format!("The sandbox cannot be woken: {reason}."))
-        }
-        Refusal::Failed(reason)
-        | Refusal::DiskFull(reason)
-        | Refusal::HookFailed(reason)
-        | Refusal::InDoubt(reason) => {
-            tracing::warn!(sandbox = grant.backend().route().label, reason, "a wake failed");
-            Code::WakeFailed.because(
-                "The sandbox could not be started. Its owner can see why with `porthole sandbox show`.",
-            )
-        }
-        Refusal::NoSandbox => {
-            Code::HostUnavailable.because("The sandbox's host does not know it. Try again in a moment.")
-        }
-        Refusal::OutOfMemory(_) => Code::Overloaded
-            .because("The host has no memory free to wake the sandbox. Try again in a moment."),
-        Refusal::Asleep => Code::Asleep.because("A health check does not wake the sandbox."),
-        Refusal::WakeDisabled => {
-            Code::WakeDisabled.because("The sandbox's owner has switched waking off, and can resume it.")
-        }
-        Refusal::Quarantined => {
-            Code::Quarantined.because("The operator has blocked all of the sandbox's traffic.")
-        }
-        Refusal::HostUnavailable => Code::HostUnavailable.because("Try again in a moment."),
-        Refusal::Overloaded => {
-            Code::Overloaded.because("Too many requests are waiting for this sandbox. Try again in a moment.")
-        }
-        Refusal::Timeout => {
-            Code::WakeTimeout.because("The sandbox did not respond in time. Reload to try again.")
-        }
+async fn resume(state: &EdgeState, grant: &Grant) -> Result<(), Failure> {
+    check_grant(grant)?;
+    let route = grant.backend().route();
+    let woken = match &route.host {
+        Some(host) => state.hosts.link(host).call(&route.id, host::Request::Wake).await.map(drop),
+        None => Err(Refusal::Asleep),
+    };
+    match woken {
+        // A cold sandbox is stopped.
+        Err(Refusal::NoSandbox) => Err(to_failure(Refusal::Asleep, grant, grant.authorization().port)),
+        woken => woken
+            .map(|()| grant.mark_woken())
+            .map_err(|refusal| to_failure(refusal, grant, grant.authorization().port)),
     }
+}
+
+/// Tries a TLS handshake with the grant's port, without waking the sandbox, and remembers a success.
+async fn detect_tls(state: &EdgeState, grant: &Grant) -> bool {
+    let port = grant.authorization().port;
+    let Ok(connection) = call_host(state, grant, host::Request::Probe(port), port, None).await else {
+        return false;
+    };
+    let is_tls = guest_tls::connect(connection, Protocol::Http1).await.is_ok();
+    grant.backend().tls_ports.lock().extend(is_tls.then_some(port));
+    is_tls
 }
 
 fn no_response(port: Port, error: &hyper::Error) -> Failure {

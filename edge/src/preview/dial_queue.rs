@@ -20,11 +20,11 @@ const QUEUE_TIMEOUT: Duration = Duration::from_secs(120);
 #[derive(Default)]
 pub(super) struct DialQueues(Mutex<Vec<(Key, Weak<Semaphore>)>>);
 
-/// Health checks have separate queues, because they do not wait for a wake.
+/// Probes have separate queues, because they do not wait for a start.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Key {
     pub(super) port: Port,
-    pub(super) is_health_check: bool,
+    pub(super) is_probe: bool,
 }
 
 impl DialQueues {

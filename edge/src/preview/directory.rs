@@ -5,33 +5,59 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use porthole_cluster::{HostEvent, SandboxLoader};
 use porthole_config::{HostName, Name, Port, SandboxId};
+use porthole_runtime::channel::Sender;
 use porthole_runtime::token::Verifier;
-use porthole_wire::watch::{Route, SandboxQuery};
+use porthole_wire::Version;
+use porthole_wire::watch::{Report, Route, SandboxQuery};
+use quick_cache::sync::Cache;
+use smart_default::SmartDefault;
 
 use super::backend::Backend;
+use super::idle_tabs::Reconnects;
+use super::sign_in_key::SignInKey;
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::plugins::PluginRegistry;
 
+const MAX_EVICTED_RECONNECTS: usize = 16_384;
+
 /// Requests read the directory without taking a lock.
-#[derive(Default)]
+#[derive(SmartDefault)]
 pub(super) struct Directory {
     /// Verifies Porthole's own tokens. A snapshot sets this field last, so `None` also means that the directory is
     /// incomplete.
     pub(super) verifier: ArcSwapOption<Verifier>,
+    pub(super) sign_in_key: ArcSwapOption<SignInKey>,
     by_id: papaya::HashMap<SandboxId, Arc<Backend>>,
     by_label: papaya::HashMap<String, Arc<Backend>>,
     by_domain: papaya::HashMap<HostName, (Port, String)>,
     /// For SSH logins by name: the default tenant's sandboxes that have SSH keys.
     by_name: papaya::HashMap<Name, SandboxId>,
+    /// Kept for evicted sandboxes, since a tab's next poll loads its sandbox again.
+    #[default(Cache::new(MAX_EVICTED_RECONNECTS))]
+    reconnects: Cache<SandboxId, Arc<Reconnects>>,
     pub(super) ssh: ArcSwapOption<russh::server::Config>,
     pub(super) plugins: PluginRegistry,
     pub(super) loader: SandboxLoader,
+    control: ArcSwapOption<Sender<Report>>,
 }
 
 impl Directory {
     pub(super) fn verifier(&self) -> Result<Arc<Verifier>, Failure> {
         let detail = "The edge has not heard from control. Try again in a moment.";
         self.verifier.load_full().ok_or(Code::ControlUnavailable.because(detail))
+    }
+
+    /// Sets or clears the watch stream.
+    pub(super) fn set_control(&self, control: Option<&Sender<Report>>) {
+        self.loader.set_control(control);
+        self.control.store(control.filter(|control| control.version() >= Version::V2).cloned().map(Arc::new));
+    }
+
+    /// Sends a report of version 2 in the background, or drops it if control cannot take it.
+    pub(super) fn report(&self, report: Report) {
+        if let Some(control) = self.control.load_full() {
+            tokio::spawn(async move { control.send(report).await });
+        }
     }
 
     /// Looks a sandbox up in memory. On a miss, has control load the sandbox with `query`, and looks again.
@@ -50,6 +76,15 @@ impl Directory {
 
     pub(super) async fn find_by_id(&self, id: &SandboxId) -> Result<Option<Arc<Backend>>, Failure> {
         self.find(|all| all.by_id(id), || SandboxQuery::Id(id.clone())).await
+    }
+
+    /// Finds a sandbox by its preview's name. A cold sandbox is loaded only if `port` is public or shared.
+    pub(super) async fn find_by_label(
+        &self,
+        label: &str,
+        port: Port,
+    ) -> Result<Option<Arc<Backend>>, Failure> {
+        self.find(|all| all.by_label(label), || SandboxQuery::PublicPort { label: label.into(), port }).await
     }
 
     /// Has control send a sandbox's route. On success, the directory's entry is at least as recent as this call.
@@ -130,8 +165,9 @@ impl Directory {
                 backend.update_route(route);
             }
             None => {
-                let (id, label, backend) =
-                    (route.id.clone(), route.label.clone(), Arc::new(Backend::new(route)));
+                let (id, label, mut backend) = (route.id.clone(), route.label.clone(), Backend::new(route));
+                backend.reconnects = self.reconnects.remove(&id).map_or(backend.reconnects, |(_, kept)| kept);
+                let backend = Arc::new(backend);
                 self.by_id.pin().insert(id, Arc::clone(&backend));
                 self.by_label.pin().insert(label, backend);
             }
@@ -144,6 +180,9 @@ impl Directory {
             let _ = self.by_name.pin().remove_if(&backend.route().name.name, |_, named| named == id);
             self.release_domains(&backend.route(), |_| true);
             backend.remove();
+            if !backend.reconnects.is_empty() {
+                self.reconnects.insert(id.clone(), Arc::clone(&backend.reconnects));
+            }
         }
     }
 

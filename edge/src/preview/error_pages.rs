@@ -3,14 +3,18 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use http::header::REFRESH;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderValue, Response};
 use porthole_config::settings;
 
-use crate::proxy::Body;
 use crate::proxy::failure::{Code, Failure};
+use crate::proxy::{self, Body};
 
 const FIELDS: [&str; 4] = ["status", "code", "title", "detail"];
+const HTML: &str = "text/html; charset=utf-8";
+/// A refresh does not reload a page whose address has a fragment. The delay lets the browser paint the page first.
+const RELOAD: &str = "<script>onload = () => setTimeout(() => location.reload(), 50)</script>\
+    <noscript><meta http-equiv=refresh content=0></noscript>";
 
 /// A template in which `{{field}}` stands for one of [`FIELDS`].
 pub(super) struct ErrorPages(String);
@@ -36,11 +40,15 @@ impl ErrorPages {
     }
 
     pub(super) fn render(&self, failure: &Failure) -> Response<Body> {
-        let mut response = failure.with_body("text/html; charset=utf-8", self.substitute(failure));
-        if failure.code == Code::Waking {
-            // Reload by a header, which works with any template and without scripts.
-            response.headers_mut().insert(REFRESH, HeaderValue::from_static("0"));
-        }
+        self.render_with(failure, if failure.code == Code::Waking { RELOAD } else { "" })
+    }
+
+    /// Adds `html` at the end of the template's `main` element, or else of the page.
+    pub(super) fn render_with(&self, failure: &Failure, html: &str) -> Response<Body> {
+        let mut page = self.substitute(failure);
+        page.insert_str(page.rfind("</main>").unwrap_or(page.len()), html);
+        let mut response = failure.with_body(HTML, page);
+        response.extensions_mut().insert(failure.clone());
         response
     }
 
@@ -63,7 +71,15 @@ impl ErrorPages {
     }
 }
 
-fn escape(text: &str) -> String {
+/// A page that reports no error.
+pub(super) fn html(page: String) -> Response<Body> {
+    let mut response = Response::new(proxy::full(page));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(HTML));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}
+
+pub(super) fn escape(text: &str) -> String {
     text.replace('&', "&amp;")
         .replace('<', "&lt;")
         .replace('>', "&gt;")

@@ -1,7 +1,7 @@
 //! Handles one request for a preview, over any version of HTTP. Each phase may respond, which ends the request:
 //!
 //! 1. **Parse**: normalise the request, and drop its hop-by-hop headers.
-//! 2. **Resolve**: find the sandbox and port from the host name. ACME challenges are served before this lookup.
+//! 2. **Resolve**: find the sandbox and port from the host name. ACME challenges and the sign-in host are served here.
 //! 3. **Respond locally**: redirect to HTTPS, or allow a CORS preflight.
 //! 4. **Check**: remove the credentials from the request and verify them. No earlier phase wakes the sandbox.
 //! 5. **Session**: exchange a link's token for a cookie.
@@ -9,49 +9,56 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
-use http::header::{self, HeaderName, HeaderValue};
+use http::header::{self, HeaderValue};
 use http::request::Parts;
-use http::uri::{Authority, Scheme};
+use http::uri::Authority;
 use http::{Method, Request, Response, StatusCode};
-use porthole_config::lifecycle::ActivityKind;
-use porthole_config::preview::{self, HostMode};
+use porthole_config::preview;
 use tracing::Instrument;
 
-use super::access::{self, Grant, TokenSource};
+use super::access;
 use super::address::PreviewAddress;
-use super::dial::{self, IfAsleep};
-use super::early_hints::HintSender;
-use super::headers::cookies::{self, EdgeCookies};
-use super::headers::{self, FetchMetadata, SEC_FETCH_MODE};
+use super::authorization::Authorization;
+use super::credentials::{Credential, Credentials, TokenSource};
+use super::forward::forward;
+use super::headers::{self, FetchMetadata, cookies};
 use super::quic_limits::RestrictedConnection;
+use super::request_record::RequestRecord;
 use super::state::EdgeState;
 use super::telemetry::RequestTelemetry;
 use super::visitor_address::VisitorAddress;
-use super::{plugins, port_forward, session, websocket};
-use crate::proxy::failure::{Code, Failure};
-use crate::proxy::plugins::Chain;
-use crate::proxy::{self, Body, InboundRequest, Protocol, Remote, Upgrade, UpgradedStreams};
+use super::{cross_site_form, service_worker, session, sign_in};
+use crate::proxy::failure::{Code, Failure, PORTHOLE_ERROR};
+use crate::proxy::{self, Body, InboundRequest};
 
-/// How long a page load waits for a wake before the browser is shown the waking page.
-const NAVIGATION_TIMEOUT: Duration = Duration::from_millis(1200);
-/// Marks a request that neither wakes the sandbox nor keeps it awake.
-static HEALTH_CHECK: HeaderName = HeaderName::from_static("x-porthole-health-check");
+/// What the phases have found out, for the response to a failure and for the access log.
+#[derive(Default)]
+struct RequestContext {
+    /// The request's `Origin`, if that is one of the sandbox's own.
+    own_origin: Option<HeaderValue>,
+    authorization: Option<Arc<Authorization>>,
+}
 
 async fn run_phases(
     state: &EdgeState,
     client: VisitorAddress,
     enters_frame: bool,
     request: Request<Body>,
+    context: &mut RequestContext,
 ) -> Result<Response<Body>, Failure> {
     // 1. Parse
-    let mut inbound = InboundRequest::new(request)?;
-    let InboundRequest { head, authority, .. } = &mut inbound;
+    let inbound = InboundRequest::new(request)?;
+    let InboundRequest { head, authority, .. } = &inbound;
 
     // 2. Resolve
     if let Some(challenge) = state.certificates.challenge_response(head.uri.path()) {
         return Ok(Response::new(proxy::full(challenge)));
+    }
+    if let Some(provider) =
+        state.provider.as_ref().filter(|_| client.is_https && sign_in::is_host(state, authority))
+    {
+        return Box::pin(sign_in::serve(state, provider, head)).await;
     }
     let preview =
         PreviewAddress::resolve(authority, client.is_https, &state.settings.domain, &state.directory);
@@ -60,53 +67,113 @@ async fn run_phases(
         state.directory.verifier()?;
         return Err(Code::SandboxNotFound.because("This is not the address of a preview."));
     };
+    let is_own =
+        |origin: &&HeaderValue| origin.to_str().is_ok_and(|origin| preview.port_of(origin).is_some());
+    context.own_origin = head.headers.get(header::ORIGIN).filter(is_own).cloned();
 
     // 3. Respond locally
-    let local = redirect_to_https(state, &preview, authority, head).or_else(|| preflight(&preview, head));
+    let local = redirect_to_https(state, &preview, authority, head)
+        .or_else(|| preflight(context.own_origin.as_ref()?, head));
     if let Some(response) = local {
         return Ok(response);
     }
 
+    let mut record = RequestRecord::start(&state.directory, &preview, head);
+    let outcome = check_and_forward(state, &preview, client, enters_frame, inbound, &mut record).await;
+    context.authorization = record.grant.as_ref().map(|grant| Arc::clone(grant.authorization()));
+    record.finish(&outcome);
+    outcome
+}
+
+async fn check_and_forward(
+    state: &EdgeState,
+    preview: &PreviewAddress<'_>,
+    client: VisitorAddress,
+    enters_frame: bool,
+    mut inbound: InboundRequest,
+    record: &mut RequestRecord<'_>,
+) -> Result<Response<Body>, Failure> {
     // 4. Check
+    let head = &mut inbound.head;
     let mut cookies = cookies::take_edge_cookies(&mut head.headers, preview.is_https);
     cookies.is_framed |= enters_frame;
     if cookies.session.is_none() && !cookies.http_sessions.is_empty() {
-        cookies.session = Box::pin(access::pick_token(state, &preview, &cookies.http_sessions)).await;
+        cookies.session = Box::pin(access::pick_token(state, preview, &cookies.http_sessions)).await;
     }
-    let credential = access::take_credential(head, &state.token_headers, cookies.session.take());
-    let credential = credential.as_ref();
-    let grant = match access::check(state, &preview, credential, head).await {
-        Ok(grant) => grant,
-        Err(failure) => {
-            return session::redirect_to_login(state, &preview, head, credential, &failure).ok_or(failure);
-        }
+    let credentials = Credentials::take(head, &state.token_headers, &preview.origin, cookies.session.take());
+    let (grant, credential) = match access::check(state, preview, &credentials, head).await {
+        Ok((grant, credential)) => (&*record.grant.insert(grant), credential),
+        Err(failure) => return Box::pin(refuse(state, preview, &credentials, inbound, failure)).await,
     };
     if let Some(connection) = head.extensions.remove::<RestrictedConnection>() {
         connection.lift_limits();
     }
 
     // 5. Session
-    let verified = credential.zip(grant.authorization().claims.as_ref());
-    if let Some((credential, claims)) = verified
-        && let Some(response) = session::establish(state, &preview, head, credential, claims)
-    {
+    let (source, verified) =
+        (credential.map(|credential| credential.source), credential.zip(grant.authorization().claims()));
+    let local = match (credentials.get(TokenSource::Link), verified) {
+        (None, _) => None,
+        (Some(_), Some((link, claims))) if link.source == TokenSource::Link => {
+            Box::pin(session::establish(state, preview, head, &credentials, link, claims)).await
+        }
+        (Some(_), _) if head.uri.path() == session::PATH => {
+            return Err(Code::TokenInvalid.because("The new token is not valid here."));
+        }
+        (Some(_), _) => session::redirect_without_token(preview, head),
+    };
+    if let Some(response) = local {
         return Ok(response);
     }
 
     // 6. Forward
-    let by_cookie = verified.filter(|(credential, _)| credential.source == TokenSource::Cookie).map(|_| {
-        let fetch = FetchMetadata(&head.headers);
-        (matches!(fetch.site_relation(), Some("same-site" | "cross-site")), fetch.is_top_level())
-    });
-    let mut response = forward(state, &preview, &grant, client, &cookies, inbound).await?;
-    if let Some((is_cross_origin, is_top_level)) = by_cookie {
+    let fetch = FetchMetadata(&head.headers);
+    let (is_cross_origin, is_top_level) =
+        (matches!(fetch.site_relation(), Some("same-site" | "cross-site")), fetch.is_top_level());
+    if let Some(target) = cross_site_form::confirmed_target(preview, head) {
+        Box::pin(cross_site_form::restore(state, &mut inbound, target, verified.is_some())).await?;
+    }
+    let mut response = forward(state, preview, grant, source, client, &cookies, inbound).await?;
+    if matches!(source, Some(TokenSource::Cookie | TokenSource::Referer)) {
         headers::response::isolate_cache(response.headers_mut(), is_cross_origin);
         if is_cross_origin && !is_top_level && response.status().is_redirection() {
             // The redirected request needs its `Referer` to be admitted, and a policy such as Django's would strip it.
             response.headers_mut().remove(header::REFERRER_POLICY);
         }
     }
+    // A link for several ports sets no cookie here, so that its worker is removed and the link is opened in full.
+    if let Some((Credential { token, source: TokenSource::Referer }, claims)) = verified
+        && claims.ports.len() == 1
+    {
+        session::set_cookie(response.headers_mut(), preview, token, claims, cookies.is_framed);
+    }
     Ok(response)
+}
+
+/// The response to a request that has failed its check, which may lead to a sign-in or ask to confirm a form.
+async fn refuse(
+    state: &EdgeState,
+    preview: &PreviewAddress<'_>,
+    credentials: &Credentials,
+    inbound: InboundRequest,
+    failure: Failure,
+) -> Result<Response<Body>, Failure> {
+    let (head, credential) = (&inbound.head, credentials.first());
+    let has_cookie = credential.is_some_and(|credential| credential.source == TokenSource::Cookie);
+    let is_form = cross_site_form::is_from_other_site(preview, head);
+    match failure.code {
+        Code::TokenMissing if is_form => {
+            cross_site_form::confirmation_page(state, preview, inbound, false).await
+        }
+        Code::Forbidden if is_form && has_cookie => {
+            cross_site_form::confirmation_page(state, preview, inbound, true).await
+        }
+        Code::TokenMissing | Code::TokenExpired | Code::TokenInvalid => {
+            let response = sign_in::redirect_to_login(state, preview, head, credential, &failure);
+            response.or_else(|| service_worker::unregister(head, &failure)).ok_or(failure)
+        }
+        _ => Err(failure),
+    }
 }
 
 /// Runs the phases, turns a failure into an error page or a JSON problem, and records the request's telemetry.
@@ -123,7 +190,10 @@ pub(super) async fn handle(
     let alt_svc = state.alt_svc.clone().filter(|_| client.is_https);
     let client = client.behind_proxies(&state.settings.trusted_proxies, request.headers());
     let telemetry = RequestTelemetry::start(&state.telemetry, client, &mut request);
-    let served = pin!(run_phases(&state, client, enters_frame, request)).instrument(telemetry.span()).await;
+    let mut context = RequestContext::default();
+    let served = pin!(run_phases(&state, client, enters_frame, request, &mut context))
+        .instrument(telemetry.span())
+        .await;
     let is_refused = served.as_ref().is_err_and(|failure| failure.code != Code::Waking);
     let mut response = match served {
         Ok(response) => response,
@@ -134,9 +204,20 @@ pub(super) async fn handle(
             }
             page
         }
-        Err(failure) => failure.as_problem(),
+        Err(failure) => {
+            let mut problem = failure.as_problem();
+            if let Some(origin) = context.own_origin {
+                headers::response::allow_reading(problem.headers_mut(), origin);
+                problem.headers_mut().insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, PORTHOLE_ERROR.into());
+            }
+            problem
+        }
     };
-    telemetry.finish(&mut response, is_refused);
+    telemetry.finish(
+        &mut response,
+        is_refused,
+        context.authorization.as_deref().and_then(Authorization::visitor),
+    );
     // Set the cookie on every response, even the waking page: later requests from the frame do not show that another
     // site embeds it.
     if enters_frame {
@@ -160,6 +241,16 @@ pub(super) fn refuse_connection(
     response
 }
 
+/// The response to plain HTTP on the HTTPS port, where the URLs of an app that ignores `X-Forwarded-Proto` lead.
+pub(super) fn redirect_on_https_port(request: Request<Body>) -> Response<Body> {
+    match InboundRequest::new(request) {
+        Ok(InboundRequest { head, authority, .. }) => {
+            session::redirect(StatusCode::PERMANENT_REDIRECT, &format!("https://{authority}{}", head.uri))
+        }
+        Err(failure) => failure.as_problem(),
+    }
+}
+
 /// Plain HTTP is served only for previews under `localhost`.
 fn redirect_to_https(
     state: &EdgeState,
@@ -176,105 +267,16 @@ fn redirect_to_https(
 
 /// Allows a CORS preflight from one of the sandbox's own origins. A preflight carries no credentials, so the edge
 /// responds itself and does not wake the sandbox.
-fn preflight(preview: &PreviewAddress<'_>, head: &Parts) -> Option<Response<Body>> {
+fn preflight(origin: &HeaderValue, head: &Parts) -> Option<Response<Body>> {
     let method =
         head.headers.get(header::ACCESS_CONTROL_REQUEST_METHOD).filter(|_| head.method == Method::OPTIONS)?;
-    let origin = head.headers.get(header::ORIGIN)?;
-    preview.port_of(origin.to_str().ok()?)?;
-
     let mut response = session::empty_response(StatusCode::NO_CONTENT);
     let headers = response.headers_mut();
-    headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+    headers::response::allow_reading(headers, origin.clone());
     headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, method.clone());
-    headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
     headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
     if let Some(names) = head.headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
     }
     Some(response)
-}
-
-async fn forward(
-    state: &EdgeState,
-    preview: &PreviewAddress<'_>,
-    grant: &Grant,
-    client: VisitorAddress,
-    cookies: &EdgeCookies,
-    InboundRequest { mut head, body, mut upgrade, .. }: InboundRequest,
-) -> Result<Response<Body>, Failure> {
-    if let Some(upgrade) = upgrade.take_if(|_| port_forward::is_requested(&head)) {
-        return Box::pin(port_forward::open(state, grant, upgrade)).await;
-    }
-    let fetch = FetchMetadata(&head.headers);
-    let caller = fetch.header(header::ORIGIN).and_then(|origin| preview.port_of(origin));
-    let is_page_load = fetch.header(&SEC_FETCH_MODE) == Some("navigate");
-
-    // The waking page reloads itself. That reload carries the waking cookie, and waits for the wake without the short
-    // timeout.
-    let may_show_waking = is_page_load && head.method == Method::GET && !cookies.saw_waking;
-    let mode =
-        grant.backend().route().ports.get(&preview.port).map(|settings| settings.host).unwrap_or_default();
-
-    headers::request::rewrite(&mut head.headers, preview, mode, client.address);
-    let if_asleep = match head.headers.remove(&HEALTH_CHECK) {
-        Some(_) => IfAsleep::DoNotWake,
-        None if may_show_waking => IfAsleep::WaitUpTo(NAVIGATION_TIMEOUT),
-        None => IfAsleep::Wait,
-    };
-    let chain = plugins::chain(&state.directory.plugins, grant)?;
-    let mut request = Request::from_parts(head, body);
-    // Plugins see only the final response, so a hint could leak what they would remove.
-    if is_page_load && chain.0.is_empty() {
-        HintSender::attach(&mut request);
-    }
-    let mut response = match chain.on_request(request).await {
-        Ok(request) => send_to_guest(state, grant, &chain, request, upgrade, if_asleep).await?,
-        Err(stop) => plugins::into_response(stop)?,
-    };
-    let headers = response.headers_mut();
-    headers::response::sanitize(headers, cookies.is_framed);
-    let caller = caller.filter(|_| mode == HostMode::Localhost);
-    headers::response::rewrite_localhost_urls(headers, preview, grant.authorization().ports(), caller);
-    if !state.settings.embed_origins.is_empty() {
-        headers::response::allow_framing(headers, &state.settings.embed_origins);
-    }
-
-    Ok(response)
-}
-
-async fn send_to_guest(
-    state: &EdgeState,
-    grant: &Grant,
-    chain: &Chain,
-    mut request: Request<Body>,
-    upgrade: Option<Upgrade>,
-    if_asleep: IfAsleep,
-) -> Result<Response<Body>, Failure> {
-    // gRPC needs HTTP/2. Everything else is sent as HTTP/1.1, which every server supports.
-    let protocol = if proxy::is_grpc(request.headers()) { Protocol::Http2 } else { Protocol::Http1 };
-    protocol.adapt_request(&mut request, Scheme::HTTP)?;
-    let activity = Arc::clone(grant.backend().activity());
-    let in_use = (if_asleep != IfAsleep::DoNotWake).then(|| activity.hold(ActivityKind::Request));
-    if in_use.is_some() {
-        let activity = Arc::clone(&activity);
-        let on_progress = move || activity.mark_and_wake(ActivityKind::Request);
-        request = request.map(|body| proxy::body_with_progress(body, on_progress));
-    }
-    let sent = match dial::send(state, grant, protocol, request, if_asleep).await {
-        Ok(sent) => sent,
-        Err(failure) => {
-            let failure = Box::pin(dial::not_found_if_deleted(state, grant, failure)).await;
-            return chain.failure().map_or(Err(failure), plugins::into_response);
-        }
-    };
-    // An upgraded connection may never end, so only its traffic keeps the sandbox awake, and a pause does not wait
-    // for it.
-    let in_flight =
-        (sent.response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some((sent.in_flight, in_use));
-    let serve_upgraded = async |UpgradedStreams { client, server, is_websocket }| match is_websocket {
-        true => websocket::relay(server, client, activity).await,
-        false => proxy::splice(server, client, Remote::Visitor, activity).await,
-    };
-    let mut response = proxy::relay(sent.response, upgrade, (sent.registration, in_flight), serve_upgraded)?;
-    chain.on_response(&mut response).await.map_or_else(plugins::into_response, |()| Ok(response))
 }

@@ -101,6 +101,14 @@ where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     if let Service::Https(tls) = service {
+        let mut first = [0];
+        timeout(HANDSHAKE_TIMEOUT, stream.peek(&mut first)).await.ok()?.ok()?;
+        if first[0].is_ascii_uppercase() {
+            let redirect = |request| ready(handler::redirect_on_https_port(request));
+            return timeout(HANDSHAKE_TIMEOUT, Box::pin(proxy::serve(stream, Protocol::Http1, redirect)))
+                .await
+                .ok();
+        }
         let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
         let protocol = Protocol::negotiated(stream.get_ref().1.alpn_protocol());
         proxy::serve(stream, protocol, handle).await;

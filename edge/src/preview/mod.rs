@@ -7,21 +7,35 @@ mod admission;
 mod authorization;
 mod backend;
 mod certificates;
+mod checked_pages;
+mod credentials;
+mod cross_site_form;
 mod dial;
 mod dial_queue;
 mod directory;
 mod early_hints;
 mod error_pages;
+mod forward;
+mod guest_call;
+mod guest_tls;
 mod handler;
 mod headers;
+mod host_learning;
 mod http3;
+mod idle_tabs;
 mod issuers;
 mod listeners;
 mod plugins;
 mod port_forward;
 mod proxy_protocol;
 mod quic_limits;
+mod recent_requests;
+mod refusals;
+mod request_record;
+mod service_worker;
 mod session;
+mod sign_in;
+mod sign_in_key;
 mod ssh;
 mod state;
 mod telemetry;
@@ -36,6 +50,7 @@ use futures_util::future::LocalBoxFuture;
 use porthole_cluster::{HostClients, Membership, watch_client};
 use porthole_config::settings::{self, Settings, Telemetry};
 use porthole_runtime::drain::RoleProcess;
+use porthole_runtime::oidc::Provider;
 use porthole_runtime::{StateDir, drain};
 use porthole_wire::Role;
 
@@ -49,6 +64,7 @@ pub use self::listeners::Listeners;
 use self::state::EdgeState;
 use self::updater::Updater;
 use crate::proxy::Workers;
+use crate::proxy::limits::ConcurrencyLimit;
 
 pub struct Edge {
     settings: settings::Edge,
@@ -58,6 +74,7 @@ pub struct Edge {
     directory: Arc<Directory>,
     certificates: Arc<Certificates>,
     issuers: Issuers,
+    provider: Option<Provider>,
     error_pages: ErrorPages,
 }
 
@@ -73,6 +90,7 @@ impl Edge {
             membership: Membership::open(settings, state, Role::Edge)?,
             certificates: Arc::new(Certificates::open(edge, Arc::clone(&directory), state.of(Role::Edge))?),
             issuers: Issuers::new(settings)?,
+            provider: sign_in::provider(settings)?,
             error_pages: ErrorPages::load(edge)?,
             directory,
         })
@@ -98,7 +116,9 @@ impl Edge {
         let alt_svc = format!("h3=\":{}\"; ma=86400", settings.https_port());
         let alt_svc = settings.http3.then(|| headers::header_value(alt_svc));
         let keep_routes = membership.as_ref().map(|membership| membership.settings.keep_routes);
-        let updater = Updater::new(Arc::clone(&directory), Arc::clone(&certificates), keep_routes);
+        let oidc_issuer = settings.oidc.as_ref().map(|oidc| oidc.issuer.clone());
+        let updater =
+            Updater::new(Arc::clone(&directory), Arc::clone(&certificates), keep_routes, oidc_issuer);
         let state = Arc::new(EdgeState {
             telemetry: self.telemetry,
             admission: Admission::new(&settings),
@@ -109,7 +129,10 @@ impl Edge {
             directory,
             certificates,
             issuers,
+            provider: self.provider,
             error_pages: self.error_pages,
+            forms: ConcurrencyLimit::default(),
+            anonymous_forms: ConcurrencyLimit::default(),
             hosts,
         });
         let (synced, first_sync) = tokio::sync::oneshot::channel();

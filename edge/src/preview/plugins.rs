@@ -27,7 +27,7 @@ pub(super) fn chain(registry: &PluginRegistry, grant: &Grant) -> Result<Chain, F
             secrets.into_iter().map(|(name, secret)| (name, secret.value.clone())).collect();
         let plugin_grant = PluginGrant {
             sandbox: route.name.name.to_string(),
-            visitor: authorization.claims.as_ref().and_then(|claims| claims.visitor.clone()),
+            visitor: authorization.visitor().map(str::to_owned),
             memory,
             share: grant.backend().share(),
             services: Arc::new(secrets),

@@ -25,7 +25,7 @@ pub(super) async fn open(
     upgrade: Upgrade,
 ) -> Result<Response<Body>, Failure> {
     let authorization = grant.authorization();
-    if authorization.claims.is_none() {
+    if authorization.claims().is_none() {
         return Err(Code::TokenMissing.because("Only HTTP is public: forwarding a port takes a token."));
     }
     if grant.backend().route().ports.get(&authorization.port).is_some_and(|port| !port.plugins.is_empty()) {

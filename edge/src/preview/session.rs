@@ -4,35 +4,39 @@
 use std::time::SystemTime;
 
 use http::request::Parts;
-use http::{HeaderValue, Method, Response, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header};
 use porthole_config::Port;
 use porthole_runtime::token::{Claims, MAX_PORTS, PARAMETER};
 
-use super::access::{Credential, TokenSource};
+use super::access;
 use super::address::PreviewAddress;
-use super::headers::{FetchMetadata, cookies, header_value};
+use super::credentials::{Credential, Credentials, TokenSource};
+use super::headers::{FetchMetadata, cookies, header_value, response};
 use super::state::EdgeState;
-use crate::proxy::failure::{Code, Failure};
+use crate::proxy::failure::Code;
 use crate::proxy::{self, Body};
 
 /// The edge serves this path itself if the query has a token. Without a `to` parameter it only sets the cookies,
 /// which is how an embedding page renews them.
-const PATH: &str = "/.porthole/session";
+pub(super) const PATH: &str = "/.porthole/session";
 /// Browsers drop a cookie of more than 4,096 bytes, name included.
 const MAX_COOKIE_BYTES: usize = 4000;
+/// A cookie outlives its token by this much, so that the visitor is told that the link has expired.
+const EXPIRED_COOKIE_SECONDS: u64 = 30 * 86_400;
 
-/// The response that sets the session cookie. `None` unless the token came in the query of a page load or of a
-/// request for [`PATH`].
-pub(super) fn establish(
+/// The response that sets the session cookie for a link's token. `None` unless the request is a page load, or is for
+/// [`PATH`].
+pub(super) async fn establish(
     state: &EdgeState,
     preview: &PreviewAddress<'_>,
     head: &Parts,
+    credentials: &Credentials,
     credential: &Credential,
     claims: &Claims,
 ) -> Option<Response<Body>> {
     let fetch = FetchMetadata(&head.headers);
     let mut chain = match head.uri.path() {
-        _ if credential.source != TokenSource::Link || head.method != Method::GET => return None,
+        _ if head.method != Method::GET => return None,
         PATH => RedirectChain::from_query(head.uri.query().unwrap_or_default(), preview.port),
         _ if fetch.is_navigation() => {
             RedirectChain { start: preview.port, target: Some(head.uri.to_string()), is_framed: false }
@@ -55,16 +59,43 @@ pub(super) fn establish(
         None => empty_response(StatusCode::NO_CONTENT),
     };
 
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let lifetime = claims.expires.saturating_sub(now);
+    let cookie = credentials.get(TokenSource::Cookie).map_or("", |cookie| &cookie.token);
+    let held = access::verify_for(state, preview, cookie).await;
     let headers = response.headers_mut();
-    cookies::set_session(headers, &credential.token, lifetime, preview.is_https, chain.is_framed);
+    match held {
+        Ok((_, held)) if should_keep_session(&held, claims) => {
+            set_cookie(headers, preview, cookie, &held, chain.is_framed)
+        }
+        _ => set_cookie(headers, preview, &credential.token, claims, chain.is_framed),
+    }
     // Any origin may read this response: the caller already holds the token, and learns only that the token is valid.
     if let Some(origin) = head.headers.get(header::ORIGIN) {
-        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
-        headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+        response::allow_reading(headers, origin.clone());
     }
     Some(response)
+}
+
+/// A link that names another visitor always replaces the session.
+fn should_keep_session(held: &Claims, offered: &Claims) -> bool {
+    held.expires > offered.expires && (offered.visitor.is_none() || offered.visitor == held.visitor)
+}
+
+pub(super) fn set_cookie(
+    headers: &mut HeaderMap,
+    preview: &PreviewAddress<'_>,
+    token: &str,
+    claims: &Claims,
+    is_framed: bool,
+) {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let lifetime = claims.expires.saturating_sub(now).saturating_add(EXPIRED_COOKIE_SECONDS);
+    cookies::set_session(headers, token, lifetime, preview.is_https, is_framed);
+}
+
+/// Takes a token that did not work out of the address bar, when the visitor has been admitted without it.
+pub(super) fn redirect_without_token(preview: &PreviewAddress<'_>, head: &Parts) -> Option<Response<Body>> {
+    (head.method == Method::GET && FetchMetadata(&head.headers).is_navigation())
+        .then(|| redirect(StatusCode::SEE_OTHER, &format!("{}{}", preview.origin, head.uri)))
 }
 
 /// The state of the redirects through a link's ports. Each redirect carries the state in its query.
@@ -102,29 +133,6 @@ impl RedirectChain {
         query.extend_pairs(self.is_framed.then_some(("framed", "1")));
         Some(format!("{}{PATH}?{}", preview.origin_of(next), query.finish()))
     }
-}
-
-/// Redirects a page load that lacks a valid token to the platform's login page, which redirects back with a token.
-pub(super) fn redirect_to_login(
-    state: &EdgeState,
-    preview: &PreviewAddress<'_>,
-    head: &Parts,
-    credential: Option<&Credential>,
-    failure: &Failure,
-) -> Option<Response<Body>> {
-    let login = state.settings.login_url.as_ref()?;
-    let needs_login = match failure.code {
-        Code::TokenMissing | Code::TokenExpired => true,
-        // An invalid token in a link may have come from the login page, and redirecting there again would loop.
-        Code::TokenInvalid => credential.is_some_and(|credential| credential.source == TokenSource::Cookie),
-        _ => false,
-    };
-    (needs_login && head.method == Method::GET && FetchMetadata(&head.headers).is_top_level()).then(|| {
-        let here: String =
-            form_urlencoded::byte_serialize(format!("{}{}", preview.origin, head.uri).as_bytes()).collect();
-        let separator = if login.0.query().is_some() { '&' } else { '?' };
-        redirect(StatusCode::SEE_OTHER, &format!("{login}{separator}return_to={here}"))
-    })
 }
 
 pub(super) fn redirect(status: StatusCode, location: &str) -> Response<Body> {

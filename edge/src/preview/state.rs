@@ -5,6 +5,7 @@ use std::sync::Arc;
 use http::{HeaderName, HeaderValue};
 use porthole_cluster::HostClients;
 use porthole_config::settings::{self, Telemetry};
+use porthole_runtime::oidc::Provider;
 
 use super::admission::Admission;
 use super::certificates::Certificates;
@@ -12,6 +13,7 @@ use super::directory::Directory;
 use super::error_pages::ErrorPages;
 use super::issuers::Issuers;
 use crate::proxy::Workers;
+use crate::proxy::limits::ConcurrencyLimit;
 
 pub(super) struct EdgeState {
     pub(super) settings: settings::Edge,
@@ -21,8 +23,22 @@ pub(super) struct EdgeState {
     pub(super) directory: Arc<Directory>,
     pub(super) certificates: Arc<Certificates>,
     pub(super) issuers: Issuers,
+    pub(super) provider: Option<Provider>,
     pub(super) error_pages: ErrorPages,
+    /// Count the forms from other sites that are in memory, for visitors with a token and without.
+    pub(super) forms: ConcurrencyLimit,
+    pub(super) anonymous_forms: ConcurrencyLimit,
     pub(super) hosts: HostClients,
     pub(super) admission: Admission,
     pub(super) workers: Workers,
+}
+
+impl EdgeState {
+    /// The sentence that tells a visitor whom to ask for `what`.
+    pub(super) fn ask_for(&self, what: &str) -> String {
+        format!(
+            "Ask {} for {what}.",
+            self.settings.contact.as_deref().unwrap_or("whoever gave you this address")
+        )
+    }
 }

@@ -50,7 +50,7 @@ impl RequestTelemetry {
         self.details.as_ref().map_or_else(Span::none, |details| details.span.clone())
     }
 
-    pub(super) fn finish(self, response: &mut Response<Body>, is_refused: bool) {
+    pub(super) fn finish(self, response: &mut Response<Body>, is_refused: bool, visitor: Option<&str>) {
         let (status, elapsed) = (response.status().as_u16(), self.started.elapsed());
         metrics::PREVIEWS.time(status_class(status), elapsed);
         if is_refused {
@@ -62,7 +62,7 @@ impl RequestTelemetry {
         span.record("http.response.status_code", i64::from(status)).record("error.type", error);
         if is_logged {
             let (request_id, seconds) = (id.to_str().unwrap_or_default(), elapsed.as_secs_f64());
-            tracing::info!(target: "porthole::access", request_id, client = %client.address, %method, host, path, status, error, seconds);
+            tracing::info!(target: "porthole::access", request_id, client = %client.address, visitor, %method, host, path, status, error, seconds);
         }
         response.headers_mut().insert(&REQUEST_ID, id);
     }

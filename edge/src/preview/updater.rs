@@ -7,11 +7,13 @@ use std::time::Instant;
 use porthole_cluster::watch_client::{Follower, Outstanding};
 use porthole_config::{Period, SandboxId};
 use porthole_runtime::channel::Sender;
+use porthole_runtime::drain;
 use porthole_runtime::token::Verifier;
 use porthole_wire::watch::{EdgeChange, Report, Update};
 
 use super::certificates::{Certificates, StoredCertificates};
 use super::directory::Directory;
+use super::sign_in_key::SignInKey;
 use crate::proxy::BoxError;
 
 pub(super) struct Updater {
@@ -21,6 +23,7 @@ pub(super) struct Updater {
     /// How long an unused route is kept. Set only in a cluster, where an edge loads routes on demand.
     keep_routes: Option<Period>,
     last_eviction: Instant,
+    oidc_issuer: Option<String>,
 }
 
 impl Updater {
@@ -28,9 +31,10 @@ impl Updater {
         directory: Arc<Directory>,
         certificates: Arc<Certificates>,
         keep_routes: Option<Period>,
+        oidc_issuer: Option<String>,
     ) -> Self {
         let stored = StoredCertificates::default();
-        Self { directory, certificates, stored, keep_routes, last_eviction: Instant::now() }
+        Self { directory, certificates, stored, keep_routes, last_eviction: Instant::now(), oidc_issuer }
     }
 
     /// Evicts unused routes. This runs only after an update, so routes are evicted only while control is reachable to
@@ -59,14 +63,18 @@ impl Follower for Updater {
         let changes_certificates = update.is_snapshot || update.changes.iter().any(is_certificate);
         if update.is_snapshot {
             self.stored = StoredCertificates::default();
-            directory.loader.set_control(Some(reports));
+            directory.set_control(Some(reports));
             directory.plugins.retain_snapshot(update.changes.iter().filter_map(|change| {
                 if let EdgeChange::Plugins(change) = change { Some(change) } else { None }
             }));
         }
         for change in update.changes {
             match change {
-                EdgeChange::Authority(authority) => self.stored.authority = Some(authority.into()),
+                EdgeChange::Authority(authority) => {
+                    let authority = self.stored.authority.insert(authority.into());
+                    let key = self.oidc_issuer.as_ref().map(|issuer| SignInKey::new(authority, issuer));
+                    directory.sign_in_key.store(key.map(Arc::new));
+                }
                 EdgeChange::Certificate(certificate) => {
                     _ = self.stored.issued.insert(certificate.name.clone(), certificate)
                 }
@@ -86,6 +94,13 @@ impl Follower for Updater {
                 EdgeChange::SandboxDeleted(id) => directory.remove(&id),
                 EdgeChange::Evicted(id) => directory.evict(&id),
                 EdgeChange::Loaded { tag, has_failed } => directory.loader.answer(tag, has_failed),
+                // Control takes one answer from each machine, which must be that of the process that serves now.
+                EdgeChange::ListRequests { .. } if drain::is_draining() => {}
+                EdgeChange::ListRequests { tag, id } => {
+                    let requests =
+                        directory.by_id(&id).map(|backend| backend.requests.list()).unwrap_or_default();
+                    directory.report(Report::RecentRequests { tag, requests });
+                }
             }
         }
         if update.is_snapshot {
@@ -106,7 +121,7 @@ impl Follower for Updater {
     }
 
     fn on_disconnect(&mut self) {
-        self.directory.loader.set_control(None);
+        self.directory.set_control(None);
     }
 
     fn known(&self) -> Vec<SandboxId> {

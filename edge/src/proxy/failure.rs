@@ -17,6 +17,8 @@ pub(crate) enum Code {
     TokenInvalid,
     TokenExpired,
     Forbidden,
+    CrossSiteForm,
+    SignInFailed,
     EgressDenied,
     SandboxNotFound,
     RateLimited,
@@ -31,6 +33,7 @@ pub(crate) enum Code {
     Overloaded,
     HostUnavailable,
     ControlUnavailable,
+    SignInUnavailable,
     WakeTimeout,
 }
 
@@ -47,6 +50,8 @@ impl Code {
             Self::TokenInvalid => (401, "token_invalid", "This link does not work"),
             Self::TokenExpired => (401, "token_expired", "This link has expired"),
             Self::Forbidden => (403, "forbidden", "Not allowed here"),
+            Self::CrossSiteForm => (403, "forbidden", "Send this form to the preview?"),
+            Self::SignInFailed => (403, "sign_in_failed", "You are not signed in"),
             Self::EgressDenied => (403, "egress_denied", "The sandbox's policy denies this"),
             Self::SandboxNotFound => (404, "sandbox_not_found", "There is no such sandbox"),
             Self::RateLimited => (429, "rate_limited", "A limit has been reached"),
@@ -63,6 +68,7 @@ impl Code {
             Self::ControlUnavailable => {
                 (503, "control_unavailable", "Access cannot be checked at the moment")
             }
+            Self::SignInUnavailable => (503, "sign_in_unavailable", "You cannot sign in at the moment"),
             Self::WakeTimeout => (504, "wake_timeout", "The sandbox took too long"),
         };
         (StatusCode::from_u16(status).expect("each of these is a status"), name, title)

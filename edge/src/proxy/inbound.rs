@@ -41,6 +41,7 @@ pub(crate) struct InboundRequest {
 }
 
 /// A client's request to switch protocols, as for a WebSocket.
+#[derive(Clone)]
 pub(crate) struct Upgrade {
     pub(crate) client: OnUpgrade,
     /// HTTP/2 upgrades with an extended CONNECT and status 200 (RFC 8441), and HTTP/1.1 with GET and status 101.

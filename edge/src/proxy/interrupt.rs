@@ -38,6 +38,16 @@ pub(super) fn register(exchange: &Arc<Exchange>, part: Part) {
     let _ = TRIGGER.try_with(|trigger| trigger.replace(Some((Arc::downgrade(exchange), part))));
 }
 
+/// Runs a request whose response may replace an earlier one. If it gives none, the earlier registration stands.
+pub(crate) async fn try_replacement<T>(request: impl Future<Output = Option<T>>) -> Option<T> {
+    let earlier = TRIGGER.try_with(|trigger| trigger.borrow().clone()).ok().flatten();
+    let response = request.await;
+    if response.is_none() {
+        let _ = TRIGGER.try_with(|trigger| trigger.replace(earlier));
+    }
+    response
+}
+
 /// Spawns an interruptible task, and moves the calling task's registration to the new task.
 pub(super) fn spawn(future: impl Future<Output: Send> + Send + 'static) {
     tokio::spawn(interruptible_by(TRIGGER.try_with(RefCell::take).ok().flatten(), future));

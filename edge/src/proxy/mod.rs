@@ -20,6 +20,7 @@ mod pool;
 mod protocol;
 mod receive_buffers;
 mod registry;
+mod replay;
 mod server;
 mod socket;
 mod splice;
@@ -31,11 +32,12 @@ pub(crate) use porthole_plugin_host::{Body, BoxError};
 pub(crate) use self::body::{body_with_guard, body_with_progress, empty, full};
 pub(crate) use self::disconnect_monitor::MonitoredClient;
 pub(crate) use self::inbound::{InboundRequest, Upgrade, UpgradedStreams, is_grpc, relay};
-pub(crate) use self::interrupt::interruptible;
+pub(crate) use self::interrupt::{interruptible, try_replacement};
 pub(crate) use self::pool::{Pool, Reservation, SendError, UpstreamConnection, is_retryable};
 pub(crate) use self::protocol::{MAX_HEAD_BYTES, Protocol};
 pub(crate) use self::receive_buffers::{ReceiveBudget, ReceiveBuffer};
 pub(crate) use self::registry::{ConnectionRegistry, Registration, Resettable};
+pub(crate) use self::replay::Replay;
 pub(crate) use self::server::rapid_reset::{PendingStream, ResetLimiter};
 pub(crate) use self::server::{
     CONNECTION_WINDOW, DRAIN_GRACE, HEAD_TIMEOUT, MAX_STREAMS, serve, sniff_protocol,

@@ -8,8 +8,12 @@ use hyper::body::Body as _;
 use super::Body;
 use super::failure::{Code, Failure};
 
-/// The limit on a request's or response's head. Real apps reach 64 KB of cookies.
+/// The limit on a request's head. Real apps reach 64 KB of cookies.
 pub(crate) const MAX_HEAD_BYTES: usize = 128 * 1024;
+/// Chromium's limit on a response's head.
+pub(super) const MAX_RESPONSE_HEAD_BYTES: usize = 256 * 1024;
+/// Browsers do not count headers, but hyper must.
+pub(super) const MAX_RESPONSE_HEADERS: usize = 2000;
 /// The HTTP/2 flow-control window of one stream: large enough for a distant visitor, and small enough that a guest's
 /// many streams cannot hold much memory.
 pub(super) const STREAM_WINDOW: u32 = 512 << 10;

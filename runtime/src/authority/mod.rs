@@ -33,12 +33,13 @@ pub struct Authority {
     pub key: Secret,
 }
 
-/// The keys that are derived from the gateway's authority. Guests depend on them, so the numbers never change.
+/// The keys that are derived from an authority. Guests and browsers depend on them, so the numbers never change.
 #[derive(Clone, Copy)]
 pub enum DerivedKey {
     SshAuthority = 1,
     SshHost = 2,
     Sealing = 3,
+    SignIn = 4,
 }
 
 impl From<AuthorityPem> for Authority {

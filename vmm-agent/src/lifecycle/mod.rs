@@ -21,8 +21,10 @@ pub(crate) use self::idleness::{Idleness, Rules};
 const PORT_WAIT_AFTER_START: Duration = Duration::from_secs(5);
 /// The wait for a closed port when a visitor caused the start, and would rather wait than reload the page.
 const PORT_WAIT_AFTER_COLD_WAKE: Duration = Duration::from_secs(30);
-/// The wait for a closed port after a visitor woke a paused or hibernated guest, or after a migration.
-const PORT_WAIT_AFTER_WAKE: Duration = Duration::from_secs(10);
+/// The wait for a closed port after a visitor woke a paused or hibernated guest, whose servers are running already.
+const PORT_WAIT_AFTER_WAKE: Duration = Duration::from_secs(2);
+/// A guest that has migrated may have been started afresh.
+const PORT_WAIT_AFTER_MIGRATION: Duration = Duration::from_secs(10);
 /// Timers wait this long after adoption, for the roles and the CPU sampler to report use that the host
 /// missed.
 const GRACE_AFTER_ADOPTION: Duration = Duration::from_millis(1250);
@@ -234,7 +236,7 @@ impl<T> Lifecycle<T> {
             Event::Migrated(status, idleness) => {
                 (self.in_flight, self.status) = (None, status);
                 if let Some(idleness) = idleness {
-                    (self.idleness, self.port_deadline) = (*idleness, Some(now + PORT_WAIT_AFTER_WAKE));
+                    (self.idleness, self.port_deadline) = (*idleness, Some(now + PORT_WAIT_AFTER_MIGRATION));
                 }
                 self.reply_to_first(Ok(()), &mut effects);
             }

@@ -77,7 +77,7 @@ fn a_wake_by_a_visitor_waits_longer_for_the_port() {
     for (state, command, wait) in [
         (State::Stopped, Command::Wake, Some(at(30))),
         (State::Stopped, Command::Reach(Goal::Running), Some(at(5))),
-        (State::Hibernated, Command::Wake, Some(at(10))),
+        (State::Hibernated, Command::Wake, Some(at(2))),
         (State::Paused, Command::Reach(Goal::Running), None),
     ] {
         let mut sandbox = in_state(state);

@@ -47,6 +47,11 @@ pub enum EdgeChange {
         token: String,
         answer: Option<String>,
     },
+    /// Since version 2. Asks for `Report::RecentRequests` with the same tag.
+    ListRequests {
+        tag: u64,
+        id: SandboxId,
+    },
 }
 
 /// A certificate that control obtained by ACME. `chain` and `key` are in PEM.

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use porthole_config::address::Peer;
 use porthole_config::lifecycle::{Accelerator, Cause, Sleep, Status};
 use porthole_config::log::{Entry, ModelUsage, Traffic};
+use porthole_config::preview::{HostReason, RecentRequest};
 use porthole_config::{Digest, Port, SandboxId, ScopedName};
 use serde::{Deserialize, Serialize};
 
@@ -110,6 +111,10 @@ pub enum Report {
     Approval(ApprovalReport),
     /// Since version 2, from the gateway: its own shares that have grown. All are repeated after each snapshot.
     TokensSpent(Vec<Share>),
+    /// Since version 2, from the edge, in answer to `EdgeChange::ListRequests`.
+    RecentRequests { tag: u64, requests: Vec<RecentRequest> },
+    /// Since version 2, from the edge: what the app on a port has shown about the host name that it needs.
+    HostLearned { id: SandboxId, port: Port, reason: HostReason },
 }
 
 /// Something that a role may be unable to apply at once. The role still applies the rest of the update, so that
@@ -155,7 +160,7 @@ pub enum SandboxQuery {
     Id(SandboxId),
     /// Like `Id`, but a visitor is waiting for the sandbox, so control also assigns it a host if it has none.
     Awaited(SandboxId),
-    /// Matches the sandbox with this preview label, if the port is public.
+    /// Matches the sandbox with this preview label, if the port is public, has public paths, or is shared.
     PublicPort {
         label: String,
         port: Port,

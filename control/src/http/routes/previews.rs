@@ -3,6 +3,7 @@
 use axum::Json;
 use porthole_api::model::{Applied, Link, ListedPort, Named, NewToken, PortChange, Preview, Token};
 use porthole_config::Port;
+use porthole_config::preview::RecentRequest;
 
 use crate::error::{Error, Result};
 use crate::http::extract::{Body, Id, NamedCall};
@@ -62,4 +63,11 @@ pub(crate) async fn change_port(
     Body(change): Body<PortChange>,
 ) -> Result<Applied<Preview>> {
     previews::change_port(&call.leader, &call.key, call.name, port.parse()?, change).await
+}
+
+/// List the last 200 requests to a sandbox's previews, oldest first. The edges keep them in memory.
+#[utoipa::path(get, path = "/v1/sandboxes/{name}/requests", tag = "previews", params(("name" = String, Path)),
+    responses((status = 200, body = Vec<RecentRequest>), Error))]
+pub(crate) async fn list_requests(call: NamedCall) -> Reply<Vec<RecentRequest>> {
+    previews::requests(&call.leader, call.name).await.map(Json)
 }

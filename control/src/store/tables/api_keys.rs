@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use jiff::Timestamp;
 use porthole_config::key_role::KeyRole;
 use porthole_config::{Name, Secret};
 
@@ -27,12 +28,20 @@ impl Tx<'_> {
 
     /// Also creates the key's tenant, if the tenant is new.
     pub(crate) fn add_api_key(&self, key: &ApiKeyRow, secret: &Secret) -> Result<()> {
-        let ApiKeyRow { id, name, role, tenant, created_at } = key;
+        let ApiKeyRow { id, name, role, tenant, created_at, expires_at } = key;
         if let Some(tenant) = tenant {
             self.write("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [tenant])?;
         }
-        let sql = "INSERT INTO api_keys (id, name, role, tenant, digest, created_at) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
-        let row = (id, name, Json(role), tenant.as_ref(), digest_of(secret), created_at.as_second());
+        let sql = "INSERT INTO api_keys (id, name, role, tenant, digest, created_at, expires_at) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
+        let row = (
+            id,
+            name,
+            Json(role),
+            tenant.as_ref(),
+            digest_of(secret),
+            created_at.as_second(),
+            expires_at.map(Timestamp::as_second),
+        );
         self.write_changed(sql, row)?.then_some(()).ok_or_else(|| Error::taken("key", name))
     }
 
@@ -49,12 +58,12 @@ impl Tx<'_> {
     pub(crate) fn api_key(&self, secret: &Secret) -> Result<Option<ApiKeyRow>> {
         let digest = digest_of(secret);
         if let Some(known) = self.cache.borrow().api_keys.get(&digest) {
-            return Ok(Some(known.clone()));
+            return Ok(Some(known.clone()).filter(|key| !key.has_expired()));
         }
         let found =
             self.row("SELECT * FROM api_keys WHERE digest = ? AND revoked = 0", [&digest[..]], read)?;
         self.cache.borrow_mut().api_keys.extend(found.clone().map(|key| (digest, key)));
-        Ok(found)
+        Ok(found.filter(|key| !key.has_expired()))
     }
 
     /// The valid keys that are confined to `tenant`, or all valid keys.
@@ -95,5 +104,8 @@ fn read(row: &Row<'_>) -> Result<ApiKeyRow> {
         role: row.json("role")?,
         tenant: row.optional("tenant")?,
         created_at: row.time("created_at")?,
+        expires_at: row
+            .get::<Option<i64>>("expires_at")?
+            .and_then(|second| Timestamp::from_second(second).ok()),
     })
 }

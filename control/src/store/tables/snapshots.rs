@@ -22,7 +22,8 @@ pub(crate) struct SnapshotRow {
     pub(crate) inherited: InheritedSettings,
 }
 
-/// What a sandbox inherits from a snapshot. Nothing that grants access is inherited: no token, public port or domain.
+/// What a sandbox inherits from a snapshot. Nothing that grants access is inherited: no token, share, domain,
+/// or public port or path.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct InheritedSettings {
     pub(crate) parent: Name,
@@ -33,7 +34,8 @@ pub(crate) struct InheritedSettings {
 impl SnapshotRow {
     pub(crate) fn of(SandboxRow { id, name, mut settings, .. }: SandboxRow, host: Name) -> Self {
         settings.ports.retain(|_, port| {
-            (port.public, port.domains) = (false, Default::default());
+            let PortSettings { host, host_reason, plugins, .. } = std::mem::take(port);
+            *port = PortSettings { host, host_reason, plugins, ..PortSettings::default() };
             *port != PortSettings::default()
         });
         let inherited = InheritedSettings { parent: name.name, settings };

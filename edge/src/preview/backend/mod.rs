@@ -3,13 +3,16 @@
 //! The edge never asks whether a sandbox is awake. Before a pause, the host has the edge drain the pool. The next
 //! request then finds no pooled connection and dials, and the dial wakes the sandbox.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 use porthole_cluster::{Activity, HostClient};
 use porthole_config::Port;
+use porthole_config::preview::HostReason;
 use porthole_plugin_host::SandboxLimits;
 use porthole_wire::host;
 use porthole_wire::watch::Route;
@@ -17,7 +20,11 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::authorization::Authorization;
+use super::checked_pages::CheckedPages;
 use super::dial_queue::DialQueues;
+use super::guest_tls::Transport;
+use super::idle_tabs::Reconnects;
+use super::recent_requests::RecentRequests;
 use crate::proxy::limits::ConcurrencyLimit;
 use crate::proxy::{ConnectionRegistry, Pool};
 
@@ -32,6 +39,11 @@ pub(super) struct Backend {
     /// Counts the requests that are waiting for a connection.
     pub(super) waiting: ConcurrencyLimit,
     pub(super) dials: DialQueues,
+    /// The ports whose servers have been found to speak TLS.
+    pub(super) tls_ports: Mutex<BTreeSet<Port>>,
+    pub(super) checked_pages: CheckedPages,
+    pub(super) reconnects: Arc<Reconnects>,
+    pub(super) requests: RecentRequests,
     /// Whether the directory has dropped this backend, which then gets no more route updates. If the sandbox is
     /// loaded again, it gets a new `Backend`.
     is_removed: AtomicBool,
@@ -43,7 +55,7 @@ pub(super) struct Backend {
 /// The pool and the requests in flight between one drain and the next.
 #[derive(Default)]
 pub(super) struct PoolEpoch {
-    pub(super) pool: Pool<PoolKey>,
+    pub(super) pool: Pool<PoolKey, Transport>,
     pub(super) requests: TaskTracker,
 }
 
@@ -63,6 +75,10 @@ impl Backend {
             active: ConnectionRegistry::default(),
             waiting: ConcurrencyLimit::default(),
             dials: DialQueues::default(),
+            tls_ports: Mutex::default(),
+            checked_pages: CheckedPages::default(),
+            reconnects: Arc::default(),
+            requests: RecentRequests::default(),
             is_removed: AtomicBool::new(false),
             is_visited: AtomicBool::new(true),
             share: OnceLock::new(),
@@ -118,6 +134,15 @@ impl Backend {
             self.disconnect_all();
         }
         self.active.reset_where(|authorization| !authorization.is_valid(&route));
+    }
+
+    /// Changes a port's host name in this edge's copy of the route, ahead of control's update.
+    pub(super) fn learn_host(&self, port: Port, reason: HostReason) {
+        self.route.rcu(|route| {
+            let mut route = Route::clone(route);
+            route.ports.entry(port).or_default().learn_host(reason);
+            route
+        });
     }
 
     /// Replaces the pool with an empty one at once. The returned future completes when the requests in flight have

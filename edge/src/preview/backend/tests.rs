@@ -10,6 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::Instant;
 
 use super::*;
+use crate::preview::guest_tls::Transport;
 use crate::proxy::{self, Protocol, ResetHandle, UpstreamConnection};
 
 fn backend() -> Backend {
@@ -29,8 +30,12 @@ fn backend() -> Backend {
 async fn a_drain_closes_the_pooled_connections() {
     let (backend, key) = (backend(), PoolKey::Http1(Port::HTTP));
     let (client, mut guest) = tokio::io::duplex(4096);
-    let connection =
-        UpstreamConnection::handshake(client, ResetHandle::Socket(Weak::new()), Protocol::Http1, ());
+    let connection = UpstreamConnection::handshake(
+        client,
+        ResetHandle::Socket(Weak::new()),
+        Protocol::Http1,
+        Transport::Plain,
+    );
     let send = async {
         let (connection, request) = (connection.await.unwrap(), Request::new(proxy::empty()));
         backend.epoch().pool.send(key.clone(), connection, request, &Arc::new(())).await.ok().unwrap()

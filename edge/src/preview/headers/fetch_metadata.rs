@@ -7,7 +7,7 @@ use porthole_config::preview::Origin;
 use super::text::split_url;
 
 pub(crate) static SEC_FETCH_MODE: HeaderName = HeaderName::from_static("sec-fetch-mode");
-static SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
+pub(crate) static SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
 /// A request's headers, read as fetch metadata. A web page cannot forge these headers.
 #[derive(Debug, Clone, Copy)]

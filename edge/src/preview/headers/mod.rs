@@ -7,5 +7,5 @@ pub(super) mod response;
 mod fetch_metadata;
 mod text;
 
-pub(super) use self::fetch_metadata::{FetchMetadata, SEC_FETCH_MODE};
-pub(super) use self::text::header_value;
+pub(super) use self::fetch_metadata::{FetchMetadata, SEC_FETCH_MODE, SEC_FETCH_SITE};
+pub(super) use self::text::{header_value, split_url, take_parameter};

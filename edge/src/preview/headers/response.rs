@@ -1,8 +1,8 @@
 //! Rewrites the headers of a guest's response before the visitor gets it.
 
 use http::header::{
-    ACCESS_CONTROL_ALLOW_ORIGIN, ALT_SVC, CACHE_CONTROL, CONTENT_SECURITY_POLICY, Entry, LOCATION, REFRESH,
-    SET_COOKIE, VARY, X_FRAME_OPTIONS,
+    ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, ALT_SVC,
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, Entry, LOCATION, REFRESH, SET_COOKIE, VARY, X_FRAME_OPTIONS,
 };
 use http::{HeaderMap, HeaderName, HeaderValue};
 use porthole_config::Port;
@@ -42,28 +42,54 @@ pub(crate) fn isolate_cache(headers: &mut HeaderMap, is_cross_origin: bool) {
     }
 }
 
-/// Replaces localhost URLs in redirects and in `Access-Control-Allow-Origin` with the matching preview's URL.
+/// Replaces localhost URLs in redirects with the matching preview's URL, and the preview's own `http` URLs with `https`.
 ///
-/// A redirect is rewritten only for `ports`, since any other port may mean the visitor's own machine. `caller` is the
-/// port, of the same sandbox, whose page made the request.
-pub(in crate::preview) fn rewrite_localhost_urls(
+/// A redirect is rewritten only for `ports`, since any other port may mean the visitor's own machine.
+pub(in crate::preview) fn rewrite_redirects(
     headers: &mut HeaderMap,
     preview: &PreviewAddress<'_>,
     ports: &[Port],
-    caller: Option<Port>,
 ) {
     let as_preview = |url: &str| {
         let (origin, rest) = split_url(url);
-        Some(preview.origin_of(loopback_port(origin).filter(|port| ports.contains(port))?) + rest)
+        let is_own = origin.strip_prefix("http://") == Some(preview.host());
+        let port = is_own
+            .then_some(preview.port)
+            .or_else(|| loopback_port(origin).filter(|port| ports.contains(port)))?;
+        Some(preview.origin_of(port) + rest)
     };
     map_text(headers, LOCATION, as_preview);
     map_text(headers, REFRESH, |refresh| {
         let (delay, url) = refresh.split_at(refresh.find("http")?);
         Some(format!("{delay}{}", as_preview(url)?))
     });
-    map_text(headers, ACCESS_CONTROL_ALLOW_ORIGIN, |allowed| {
-        caller.filter(|port| allowed == localhost(*port)).map(|port| preview.origin_of(port))
-    });
+}
+
+/// Lets the page on another port of the sandbox, `caller`, read the response if it could on localhost. Its request
+/// needs credentials here, for the edge's cookie, and with credentials browsers accept no wildcard.
+pub(in crate::preview) fn adapt_cors(headers: &mut HeaderMap, preview: &PreviewAddress<'_>, caller: Port) {
+    let origin = preview.origin_of(caller);
+    let Some(allowed) = headers.get(ACCESS_CONTROL_ALLOW_ORIGIN) else { return };
+    if !["*", &localhost(caller), &origin].iter().any(|accepted| allowed == accepted) {
+        return;
+    }
+    if headers.get(ACCESS_CONTROL_EXPOSE_HEADERS).is_some_and(|names| names == "*") {
+        let names = Vec::from_iter(headers.keys().map(HeaderName::as_str)).join(", ");
+        headers.insert(ACCESS_CONTROL_EXPOSE_HEADERS, header_value(names));
+    }
+    allow_reading(headers, header_value(origin));
+}
+
+/// Lets pages of `origin` read the response to a request with credentials.
+pub(crate) fn allow_reading(headers: &mut HeaderMap, origin: HeaderValue) {
+    headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    headers.insert(ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+    headers.append(VARY, HeaderValue::from_static("Origin"));
+}
+
+/// Has the browser fetch a page's `http` URLs over HTTPS. It would otherwise block them as mixed content.
+pub(crate) fn upgrade_insecure_requests(headers: &mut HeaderMap) {
+    headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("upgrade-insecure-requests"));
 }
 
 fn loopback_port(origin: &str) -> Option<Port> {

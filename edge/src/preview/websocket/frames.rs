@@ -5,6 +5,7 @@ pub(super) const CLOSE: u8 = 8;
 const PING: u8 = 9;
 pub(super) const PONG: u8 = 10;
 const FINAL: u8 = 0x80;
+const OPCODE: u8 = 0x0f;
 
 const MAX_HEADER_BYTES: usize = 14;
 const MAX_CONTROL_PAYLOAD: u64 = 125;
@@ -31,6 +32,7 @@ pub(super) struct Scanner {
     header: Vec<u8>,
     payload_left: u64,
     is_in_message: bool,
+    has_closed: bool,
 }
 
 struct Header {
@@ -52,6 +54,7 @@ impl Scanner {
         self.header.extend(&bytes[..bytes.len().min(MAX_HEADER_BYTES - known)]);
         let Some(header) = Header::parse(&self.header) else { return (Piece::Data, bytes.len()) };
         self.header.clear();
+        self.has_closed |= header.first & OPCODE == CLOSE;
         if header.first & CLOSE == 0 {
             self.is_in_message = header.first & FINAL == 0;
         }
@@ -62,6 +65,11 @@ impl Scanner {
                 (Piece::Data, header.length - known)
             }
         }
+    }
+
+    /// Whether a close frame has begun. No frame may follow it.
+    pub(super) fn has_closed(&self) -> bool {
+        self.has_closed
     }
 
     /// Whether the stream is at a message boundary, where the edge can insert a frame.

@@ -114,11 +114,11 @@ impl<W: AsyncWrite + Unpin> WebSocket<W> {
         self.inject_frame(&reply).await
     }
 
-    /// Sends the visitor a frame from the edge, unless the guest is in the middle of a message. Returns whether the
-    /// frame was sent.
+    /// Sends the visitor a frame from the edge, or drops it if the guest has sent a close frame. Returns false if the
+    /// guest is in the middle of a message.
     async fn inject_frame(&self, frame: &[u8]) -> io::Result<bool> {
         let (visitor, scanner) = &mut *self.to_visitor.lock().await;
-        if scanner.is_between_messages() {
+        if scanner.is_between_messages() && !scanner.has_closed() {
             visitor.write_all(frame).await?;
             visitor.flush().await?;
         }

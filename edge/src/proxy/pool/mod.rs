@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::early_response::DeferredWriteErrors;
 use super::exchange::{Exchange, Part};
 use super::interrupt::{self, Executor, interruptible};
-use super::protocol::{MAX_HEAD_BYTES, Protocol, STREAM_WINDOW};
+use super::protocol::{MAX_RESPONSE_HEAD_BYTES, MAX_RESPONSE_HEADERS, Protocol, STREAM_WINDOW};
 use super::upload_guard::{self, UploadGuard};
 use super::{Body, ResetHandle, Resettable};
 
@@ -62,10 +62,12 @@ impl<L> UpstreamConnection<L> {
             Protocol::Http1 => {
                 let (sender, connection) = http1::Builder::new()
                     .preserve_header_case(true)
-                    // Browsers accept these two malformed kinds of header. hyper forwards them in the standard form.
+                    // Browsers accept these malformed headers. hyper forwards them in the standard form, or drops them.
                     .allow_spaces_after_header_name_in_responses(true)
                     .allow_obsolete_multiline_headers_in_responses(true)
-                    .max_buf_size(MAX_HEAD_BYTES)
+                    .ignore_invalid_headers_in_responses(true)
+                    .max_headers(MAX_RESPONSE_HEADERS)
+                    .max_buf_size(MAX_RESPONSE_HEAD_BYTES)
                     .handshake(TokioIo::new(DeferredWriteErrors::new(stream)))
                     .await?;
                 tokio::spawn(connection.with_upgrades());
@@ -74,7 +76,7 @@ impl<L> UpstreamConnection<L> {
             Protocol::Http2 => {
                 let mut client = http2::Builder::new(Executor);
                 let (sender, connection) = client
-                    .max_header_list_size(MAX_HEAD_BYTES as u32)
+                    .max_header_list_size(MAX_RESPONSE_HEAD_BYTES as u32)
                     // Flow control applies only to each stream, so that a client that does not read stalls no other
                     // client's stream.
                     .initial_stream_window_size(STREAM_WINDOW)
@@ -115,6 +117,10 @@ impl<L> UpstreamConnection<L> {
             Sender::Http1(_) => Protocol::Http1,
             Sender::Http2(_) => Protocol::Http2,
         }
+    }
+
+    pub(crate) fn is_reused(&self) -> bool {
+        self.idle_since.is_some()
     }
 
     /// A second handle to the same connection. `None` for HTTP/1.1, which cannot be shared.
@@ -206,7 +212,7 @@ impl<K: Eq + Send + 'static, L: Send + 'static> Pool<K, L> {
         request: Request<Body>,
         held: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Response<Incoming>, SendError> {
-        let (is_reused, is_resettable) = (upstream.idle_since.is_some(), upstream.is_resettable);
+        let (is_reused, is_resettable) = (upstream.is_reused(), upstream.is_resettable);
         let is_retryable = is_reused && is_retryable(&request);
         let (exchange, guard) = (upstream.exchange(), upstream.guard_upload(&request));
         let (head, body) = request.into_parts();

@@ -1,0 +1,24 @@
+//! The last requests to one sandbox, for `porthole requests`.
+
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
+use porthole_config::preview::RecentRequest;
+
+#[derive(Default)]
+pub(super) struct RecentRequests(Mutex<VecDeque<RecentRequest>>);
+
+impl RecentRequests {
+    pub(super) fn push(&self, request: RecentRequest) {
+        let mut requests = self.0.lock();
+        if requests.len() == RecentRequest::KEPT {
+            requests.pop_front();
+        }
+        requests.push_back(request);
+    }
+
+    /// Oldest first.
+    pub(super) fn list(&self) -> Vec<RecentRequest> {
+        self.0.lock().iter().cloned().collect()
+    }
+}

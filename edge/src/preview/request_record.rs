@@ -1,0 +1,85 @@
+//! Adds a request to its sandbox's recent requests, however the request ends.
+
+use std::time::Instant;
+
+use http::request::Parts;
+use http::{Method, Response};
+use jiff::Timestamp;
+use porthole_config::preview::RecentRequest;
+
+use super::access::Grant;
+use super::address::PreviewAddress;
+use super::directory::Directory;
+use crate::proxy::Body;
+use crate::proxy::failure::Failure;
+
+const MAX_PATH_BYTES: usize = 256;
+const MAX_REASON_BYTES: usize = 512;
+const MAX_METHOD_BYTES: usize = 32;
+/// nginx's status for a request whose client left before the response.
+const CLIENT_CLOSED_REQUEST: u16 = 499;
+
+/// Records the request when dropped.
+pub(super) struct RequestRecord<'a> {
+    directory: &'a Directory,
+    preview: &'a PreviewAddress<'a>,
+    started: Instant,
+    method: Method,
+    path: String,
+    status: u16,
+    failure: Option<Failure>,
+    pub(super) grant: Option<Grant>,
+}
+
+impl<'a> RequestRecord<'a> {
+    pub(super) fn start(directory: &'a Directory, preview: &'a PreviewAddress<'a>, head: &Parts) -> Self {
+        let (method, path) = (head.method.clone(), truncated(head.uri.path(), MAX_PATH_BYTES));
+        Self {
+            directory,
+            preview,
+            started: Instant::now(),
+            method,
+            path,
+            status: CLIENT_CLOSED_REQUEST,
+            failure: None,
+            grant: None,
+        }
+    }
+
+    pub(super) fn finish(mut self, outcome: &Result<Response<Body>, Failure>) {
+        (self.status, self.failure) = match outcome {
+            Ok(response) => (response.status().as_u16(), response.extensions().get().cloned()),
+            Err(failure) => (failure.code.describe().0.as_u16(), Some(failure.clone())),
+        };
+    }
+}
+
+impl Drop for RequestRecord<'_> {
+    fn drop(&mut self) {
+        let (failure, grant) = (self.failure.take(), self.grant.as_ref());
+        let request = RecentRequest {
+            time: Timestamp::now(),
+            port: self.preview.port,
+            method: truncated(self.method.as_str(), MAX_METHOD_BYTES),
+            path: std::mem::take(&mut self.path),
+            status: self.status,
+            duration_ms: self.started.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
+            woke: grant.is_some_and(Grant::has_woken),
+            visitor: grant.and_then(|grant| grant.authorization().visitor()).map(str::to_owned),
+            error: failure.as_ref().map(|failure| failure.code.describe().1.into()),
+            reason: failure.map(|failure| truncated(&failure.detail, MAX_REASON_BYTES)),
+        };
+        match grant {
+            Some(grant) => grant.backend().requests.push(request),
+            // A refused request loads no cold sandbox.
+            None => self
+                .directory
+                .by_label(&self.preview.label)
+                .map_or((), |backend| backend.requests.push(request)),
+        }
+    }
+}
+
+fn truncated(text: &str, bytes: usize) -> String {
+    text[..text.floor_char_boundary(bytes)].into()
+}
