@@ -14,6 +14,10 @@ const INEXPRESSIBLE: [&str; 3] =
 const SUITE_TIME: (&str, u64) = ("2015-08-30T12:36:00Z", 1_440_938_160);
 const GUEST_AUTHORIZATION: &str = "AWS4-HMAC-SHA256 Credential=porthole-placeholder-a/20010101/us-east-1/SERVICE/aws4_request, SignedHeaders=HEADERS, Signature=0";
 
+fn grant(rest: &str, secrets: &[(&str, &str)]) -> Grant {
+    Grant { placeholder: Some("porthole-placeholder-a".into()), ..super::grant(rest, secrets) }
+}
+
 struct AtSuiteTime(Arc<dyn HostServices>);
 
 impl HostServices for AtSuiteTime {
