@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use http::request::Parts;
 use http::{Method, Response};
 use jiff::Timestamp;
 use porthole_config::preview::RecentRequest;
@@ -10,8 +9,8 @@ use porthole_config::preview::RecentRequest;
 use super::access::Grant;
 use super::address::PreviewAddress;
 use super::directory::Directory;
-use crate::proxy::Body;
 use crate::proxy::failure::Failure;
+use crate::proxy::{Body, InboundRequest};
 
 const MAX_PATH_BYTES: usize = 256;
 const MAX_REASON_BYTES: usize = 512;
@@ -26,13 +25,19 @@ pub(super) struct RequestRecord<'a> {
     started: Instant,
     method: Method,
     path: String,
+    /// A WebSocket over HTTP/2 opens with 200, and is listed with the app's 101.
+    is_extended_connect: bool,
     status: u16,
     failure: Option<Failure>,
     pub(super) grant: Option<Grant>,
 }
 
 impl<'a> RequestRecord<'a> {
-    pub(super) fn start(directory: &'a Directory, preview: &'a PreviewAddress<'a>, head: &Parts) -> Self {
+    pub(super) fn start(
+        directory: &'a Directory,
+        preview: &'a PreviewAddress<'a>,
+        InboundRequest { head, upgrade, .. }: &InboundRequest,
+    ) -> Self {
         let (method, path) = (head.method.clone(), truncated(head.uri.path(), MAX_PATH_BYTES));
         Self {
             directory,
@@ -40,6 +45,7 @@ impl<'a> RequestRecord<'a> {
             started: Instant::now(),
             method,
             path,
+            is_extended_connect: upgrade.as_ref().is_some_and(|upgrade| upgrade.is_extended_connect),
             status: CLIENT_CLOSED_REQUEST,
             failure: None,
             grant: None,
@@ -48,6 +54,7 @@ impl<'a> RequestRecord<'a> {
 
     pub(super) fn finish(mut self, outcome: &Result<Response<Body>, Failure>) {
         (self.status, self.failure) = match outcome {
+            Ok(response) if self.is_extended_connect && response.status().is_success() => (101, None),
             Ok(response) => (response.status().as_u16(), response.extensions().get().cloned()),
             Err(failure) => (failure.code.describe().0.as_u16(), Some(failure.clone())),
         };

@@ -81,7 +81,9 @@ pub(super) fn redirect_to_login(
         }
         (None, _) => format!("{}{OPEN}?to=", origin(&state.settings)),
     };
-    Some(redirect(StatusCode::SEE_OTHER, &(login + &here)))
+    let mut response = redirect(StatusCode::SEE_OTHER, &(login + &here));
+    response.extensions_mut().insert(failure.clone());
+    Some(response)
 }
 
 /// Serves a request for the sign-in host.

@@ -45,7 +45,7 @@ pub(crate) struct InboundRequest {
 pub(crate) struct Upgrade {
     pub(crate) client: OnUpgrade,
     /// HTTP/2 upgrades with an extended CONNECT and status 200 (RFC 8441), and HTTP/1.1 with GET and status 101.
-    is_extended_connect: bool,
+    pub(crate) is_extended_connect: bool,
 }
 
 /// The two ends of an upgrade that the server has accepted.
