@@ -40,7 +40,7 @@ const MAX_RESPONSE_BYTES: usize = 1 << 20;
 /// How long the provider's description and keys are used, and how soon a failure to get them is retried.
 const DISCOVERY_LIFETIME: Duration = Duration::from_secs(60);
 const DISCOVERY_RETRY: Duration = Duration::from_secs(1);
-const PENDING_COOKIE: &str = "__Host-porthole-pending-";
+const HOST_PREFIX: &str = "__Host-";
 const PENDING_SECONDS: u64 = 600;
 /// These limits keep a pending sign-in, and an identity, within one cookie.
 const MAX_TARGET_BYTES: usize = 2600;
@@ -153,14 +153,14 @@ impl Provider {
         let pending = BASE64.encode(serde_json::to_vec(&Pending { nonce, verifier, target: target.into() })?);
         Ok(Redirect {
             location: url.into(),
-            cookie: set_cookie(&format!("{PENDING_COOKIE}{}", state.secret()), &pending, PENDING_SECONDS),
+            cookie: set_cookie(&self.pending_cookie(state.secret()), &pending, PENDING_SECONDS),
         })
     }
 
     /// Takes the query and headers of the browser's request for the redirect URI. The error is for the person.
     pub async fn finish(&self, query: &str, headers: &HeaderMap) -> Result<SignedIn> {
         let query: HashMap<_, _> = form_urlencoded::parse(query.as_bytes()).collect();
-        let name = format!("{PENDING_COOKIE}{}", query.get("state").map_or("", |state| state));
+        let name = self.pending_cookie(query.get("state").map_or("", |state| state));
         let pending =
             cookie(headers, &name).and_then(|value| serde_json::from_slice(&BASE64.decode(value).ok()?).ok());
         let Pending { nonce, verifier, target } =
@@ -205,6 +205,12 @@ impl Provider {
         }
         let identity = Identity::from_claims(&subject, &claims, &self.settings.groups_claim)?;
         Ok(SignedIn { identity, target, cookie: set_cookie(&name, "", 0) })
+    }
+
+    /// Safari drops a `Secure` cookie over plain HTTP, which a dashboard on loopback may use.
+    fn pending_cookie(&self, state: &str) -> String {
+        let prefix = if self.redirect_uri.url().scheme() == "https" { HOST_PREFIX } else { "" };
+        format!("{prefix}porthole-pending-{state}")
     }
 
     fn client(&self, metadata: CoreProviderMetadata) -> Client {
@@ -289,9 +295,10 @@ impl Identity {
     }
 }
 
-/// A `Set-Cookie` for a `__Host-` cookie, which no other host can set.
+/// A `Set-Cookie`. No other host can set a cookie whose name starts with `__Host-`.
 pub fn set_cookie(name: &str, value: &str, seconds: u64) -> String {
-    format!("{name}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=Lax")
+    let secure = if name.starts_with(HOST_PREFIX) { "; Secure" } else { "" };
+    format!("{name}={value}; Max-Age={seconds}; Path=/{secure}; HttpOnly; SameSite=Lax")
 }
 
 pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
