@@ -6,9 +6,10 @@ RUN_PACKAGES=(bubblewrap e2fsprogs qemu-system-x86 curl)
 IMAGE_PACKAGES=(curl e2fsprogs lz4 xz-utils zstd)
 CLUSTER_PACKAGES=(jq postgresql)
 PACKAGING_PACKAGES=(binutils dpkg-dev)
-TEST_PACKAGES=(apache2-utils bind9-dnsutils busybox chromium chromium-headless-shell default-jdk-headless docker-registry
-    dropbear-bin fonts-dejavu-core git iproute2 jq libjgit-java libnss3-tools nftables openssh-client openssl pebble postgresql
-    python3-venv rsync skopeo sudo systemd tinyproxy-bin umoci zstd)
+TEST_PACKAGES=(apache2-utils bind9-dnsutils busybox chromium chromium-driver chromium-headless-shell default-jdk-headless
+    docker-registry dropbear-bin fonts-dejavu-core git iproute2 jq libjgit-java libnss3-tools nftables openssh-client openssl
+    pebble postgresql python3-venv rsync skopeo sudo systemd tinyproxy-bin umoci zstd)
+OTHER_BROWSER_PACKAGES=(firefox-esr glib-networking webkit2gtk-driver xvfb)
 BENCH_PACKAGES=(caddy cmake g++ haproxy iproute2 make nginx openssl postgresql python3-venv squid-openssl umoci)
 
 AS_ROOT=()

@@ -6,6 +6,7 @@ PYPI_NODE=22.20.0
 CONDA_MINIO=2025.01.20.14.49.07
 CONDA_GH=2.102.0
 CONDA_OPENSSH=10.5p1
+CONDA_GECKODRIVER=0.37.1
 CONDA_RUNTIMES=(bun=1.3.11 deno=2.8.0 go-nocgo=1.26.3 uv=0.12.21)
 AGENTS=(@anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4)
 CARGO_DENY=0.19.0
@@ -90,6 +91,18 @@ install_gh_tools() {
 install_openssh_tools() {
     rm -rf "$1/openssh"
     micromamba create -y -q -p "$1/openssh" -c conda-forge "openssh=$CONDA_OPENSSH"
+}
+
+# For the slow tests. These apps have an environment of their own, since their dependencies conflict with the SDKs'.
+install_apps_tools() {
+    /usr/bin/python3 -m venv "$1/apps"
+    "$1/apps/bin/python" -m pip install --quiet --disable-pip-version-check --requirement tests/requirements-apps.txt
+}
+
+# For the slow tests. Debian 12 has Firefox, but not its driver.
+install_geckodriver_tools() {
+    rm -rf "$1/geckodriver"
+    micromamba create -y -q -p "$1/geckodriver" -c conda-forge "geckodriver=$CONDA_GECKODRIVER"
 }
 
 # For the slow tests. Cargo is copied, since a sandbox cannot see rustup's folder.

@@ -5,7 +5,7 @@ use std::process::Command;
 use porthole_config::sandbox::Driver;
 use rustix::process::Signal;
 
-use crate::harness::{PORTHOLE, Run, World, tools};
+use crate::harness::{Run, World};
 
 /// Copies the store's only sandbox to 9,999 cold sandboxes, `stored1` onwards. The API would have to start each
 /// sandbox.
@@ -29,12 +29,5 @@ fn the_dashboard_works_among_ten_thousand_sandboxes() {
     Command::new("/usr/bin/python3").args(["-c", COPY_AS_COLD]).arg(store).run().ok();
     world.up();
 
-    Command::new(format!("{}/node/bin/node", tools()))
-        .arg("--test-reporter=spec")
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/browser/dashboard.test.js"))
-        .env("PORTHOLE", PORTHOLE)
-        .env("PORTHOLE_DIR", world.path("state"))
-        .env_remove("PORTHOLE_URL")
-        .run()
-        .ok();
+    world.browser_test("dashboard").run().ok();
 }

@@ -33,7 +33,7 @@ fn forked_children_inherit_memory_and_disk_and_are_independent() {
     world.set_secret("example", API_KEY);
     world.apply(POLICY);
     let parent = world.web_server(*VM, "--policy test --label team=blue");
-    world.cli("port web 3000 --public").ok();
+    world.cli("port web 3000 --public --public-path /**").ok();
     parent.sh("printf disk >note; sync; printf memory >/tmp/note; printf $API_KEY >/tmp/placeholder").ok();
     let token = parent.preview("3000").token;
     world.cli("sandbox fork web one two --label kind=child").ok();

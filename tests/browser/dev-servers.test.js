@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
-import { Sandbox, eventually, openBrowser, watchForReload } from "./harness.js";
+import { NEXT, Sandbox, VITE, eventually, openBrowser, watchForReload } from "./harness.js";
 
 const ACTION_PAGE = `
 import { redirect } from "next/navigation";
@@ -32,9 +32,7 @@ function hydrated(locator) {
 }
 
 test("Vite: an edit reaches the open page", async (t) => {
-  // Vite keeps its cache in the nearest node_modules, and the shared one is read-only.
-  const script = "cp -r /opt/tools/templates/vite app; cd app; mkdir node_modules; exec vite";
-  const sandbox = await Sandbox.serving("vite", 5173, script);
+  const sandbox = await Sandbox.serving("vite", 5173, VITE);
   t.after(() => sandbox.act("stop"));
   const page = await openBrowser(t);
   await openLive(page, (await sandbox.preview(5173)).link);
@@ -46,7 +44,7 @@ test("Vite: an edit reaches the open page", async (t) => {
 });
 
 test("Next.js", async (t) => {
-  const sandbox = await Sandbox.serving("next", 3000, "cp -r /opt/tools/templates/next/. .; exec next dev");
+  const sandbox = await Sandbox.serving("next", 3000, NEXT);
   const { url, link } = await sandbox.preview(3000);
   const page = await openBrowser(t);
 

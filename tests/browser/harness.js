@@ -17,13 +17,22 @@ import { promisify } from "node:util";
 export const IDE = "http://ide.localhost:9000";
 export const EDGE_COOKIE = "__Host-porthole";
 
+// Vite keeps its cache in the nearest node_modules, and the shared one is read-only.
+export const VITE = "cp -r /opt/tools/templates/vite app; cd app; mkdir node_modules; exec vite";
+export const NEXT = "cp -r /opt/tools/templates/next/. .; exec next dev";
+export const DJANGO = `
+python -m django startproject mysite .
+python manage.py migrate
+DJANGO_SUPERUSER_PASSWORD=secret python manage.py createsuperuser --no-input --username ada --email ada@example.com
+exec python manage.py runserver`;
+
 /** Far longer than any step takes on a busy machine. The timeout only keeps a broken test from hanging. */
 const TIMEOUT = 120_000;
-const TOOLS = await fs.realpath(process.env.PORTHOLE_TEST_TOOLS);
+export const TOOLS = await fs.realpath(process.env.PORTHOLE_TEST_TOOLS);
 const { chromium } = createRequire(`${TOOLS}/`)("playwright-core");
 
 const run = async (program, ...args) => (await promisify(execFile)(program, args)).stdout;
-const porthole = (...args) => run(process.env.PORTHOLE, ...args);
+export const porthole = (...args) => run(process.env.PORTHOLE, ...args);
 
 export async function eventually(what, holds) {
   const deadline = Date.now() + TIMEOUT;
@@ -38,21 +47,21 @@ export class Sandbox {
     this.name = name;
   }
 
-  /** Runs `script` with the tools on its PATH, and returns once `port` is open on its localhost. */
-  static async serving(name, port, script, flags = []) {
+  /** Runs `script` with the tools on its PATH. */
+  static async create(name, script, flags = []) {
     const tools = [
       ["--mount", `${TOOLS}:/opt/tools:ro`],
       ["--mount", `${TOOLS}/node_modules:/home/sandbox/node_modules:ro`],
     ];
     const command = `PATH=/opt/tools/venv/bin:/opt/tools/node/bin:~/node_modules/.bin:$PATH\n${script}`;
     await porthole("sandbox", "create", name, ...tools.flat(), ...flags, "--", "sh", "-ec", command);
-    const sandbox = new Sandbox(name);
-    const probe = `curl -s -o /dev/null localhost:${port}/favicon.ico && echo open || true`;
-    try {
-      await eventually(`${name} listens on ${port}`, () => sandbox.sh(probe));
-    } catch (cause) {
-      throw new Error(`${name} did not start:\n${await sandbox.output()}`, { cause });
-    }
+    return new Sandbox(name);
+  }
+
+  /** Like `create`, but returns once `port` is open. */
+  static async serving(name, port, script, flags) {
+    const sandbox = await Sandbox.create(name, script, flags);
+    await sandbox.listens(port);
     return sandbox;
   }
 
@@ -61,6 +70,15 @@ export class Sandbox {
     const source = await fs.readFile(new URL("../fixtures/app.py", import.meta.url), "utf8");
     const script = `${prelude}\nexec python3 -c "$APP" 127.0.0.1:3000 127.0.0.1:8080`;
     return Sandbox.serving(name, 8080, script, ["--env", `APP=${source}`]);
+  }
+
+  async listens(port) {
+    const probe = `curl -s -o /dev/null localhost:${port}/favicon.ico && echo open || true`;
+    try {
+      await eventually(`${this.name} listens on ${port}`, () => this.sh(probe));
+    } catch (cause) {
+      throw new Error(`${this.name} did not start:\n${await this.output()}`, { cause });
+    }
   }
 
   sh(script) {
@@ -80,14 +98,23 @@ export class Sandbox {
     return porthole("revoke", this.name);
   }
 
+  async show() {
+    return JSON.parse(await porthole("sandbox", "show", this.name, "--json"));
+  }
+
+  /** What `porthole requests` lists. */
+  async visits() {
+    return JSON.parse(await porthole("requests", this.name, "--json"));
+  }
+
   async assertIs(state, wakes) {
-    const shown = JSON.parse(await porthole("sandbox", "show", this.name, "--json"));
+    const shown = await this.show();
     assert.deepEqual({ state: shown.state, wakes: shown.wakes }, { state, wakes });
   }
 
   /** What `porthole url` prints. */
-  async preview(...ports) {
-    return JSON.parse(await porthole("url", this.name, ...ports.map(String), "--json"));
+  async preview(...args) {
+    return JSON.parse(await porthole("url", this.name, ...args.map(String), "--json"));
   }
 
   /** The requests that app.py has received. */

@@ -18,8 +18,8 @@ test("a link becomes a cookie, and leaves the address bar", async (t) => {
   assert.deepEqual(cookies.map(({ name }) => name).sort(), [EDGE_COOKIE, `${EDGE_COOKIE}-lax`]);
   for (const cookie of cookies) {
     assert.deepEqual([cookie.domain, cookie.httpOnly], [new URL(url).hostname, true]);
-    // The margin covers the edge's rounding to seconds, and the response's time in transit.
-    assert.ok(Math.abs(cookie.expires - Date.parse(expires_at) / 1000) < 30, "it lasts as long as the token");
+    const days = (cookie.expires - Date.parse(expires_at) / 1000) / 86_400;
+    assert.equal(Math.round(days), 30, "it outlasts the token, so that the edge can say that the link has expired");
   }
 
   const reloaded = await page.reload();

@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 
 import {
+  DJANGO,
   IDE,
   Sandbox,
   embed,
@@ -14,12 +15,6 @@ import {
   serveOtherSites,
   watchForReload,
 } from "./harness.js";
-
-const DJANGO = `
-python -m django startproject mysite .
-python manage.py migrate
-DJANGO_SUPERUSER_PASSWORD=secret python manage.py createsuperuser --no-input --username ada --email ada@example.com
-exec python manage.py runserver`;
 
 const [django, jupyter, app] = await Promise.all([
   Sandbox.serving("django", 8000, DJANGO),

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use super::{
     Background, Internet, Outcome, Postgres, Run, enter_new_machine, eventually, has_fields, shell, signal,
+    tools,
 };
 
 pub(crate) const PORTHOLE: &str = env!("CARGO_BIN_EXE_porthole");
@@ -127,6 +128,15 @@ impl World {
     /// A `porthole` command that runs in the test's folder. `arguments` is split at whitespace.
     pub(crate) fn porthole(&self, arguments: &str) -> Command {
         porthole_in(self.folder.path(), arguments)
+    }
+
+    /// A command that runs tests/browser/`scenario`.test.js against this installation.
+    pub(crate) fn browser_test(&self, scenario: &str) -> Command {
+        let mut node = Command::new(format!("{}/node/bin/node", tools()));
+        node.arg("--test-reporter=spec")
+            .arg(format!("{}/tests/browser/{scenario}.test.js", env!("CARGO_MANIFEST_DIR")));
+        node.env("PORTHOLE", PORTHOLE).env("PORTHOLE_DIR", self.path("state")).env_remove("PORTHOLE_URL");
+        node
     }
 
     pub(crate) fn cli(&self, arguments: &str) -> Outcome {

@@ -68,7 +68,7 @@ fn a_link_becomes_a_cookie_at_each_of_its_ports_without_a_wake() {
         let (seconds, attributes) = attributes.split_once("; ").unwrap();
         assert_eq!((reply.status, pair), (303, &*format!("__Host-porthole={}", preview.token)));
         assert_eq!(attributes, "Path=/; Secure; HttpOnly; SameSite=None; Partitioned");
-        assert!((1..=600).contains(&seconds.parse().unwrap()));
+        assert!((1..=600).contains(&(seconds.parse::<i64>().unwrap() - 30 * 86_400)));
         visited.push(url[8..12].to_owned());
         url = reply.header("location")[0].into();
     }

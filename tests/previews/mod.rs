@@ -5,9 +5,12 @@ mod browser;
 mod certificates;
 mod client_address;
 mod clients;
+mod host_learning;
 mod issuers;
 mod pages;
 mod protocols;
+mod public_paths;
+mod recent_requests;
 mod rewriting;
 mod roots;
 

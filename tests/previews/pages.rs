@@ -5,9 +5,10 @@ use porthole_config::sandbox::Driver;
 use crate::harness::*;
 
 #[test]
-fn a_closed_port_lists_the_open_ports_only_to_an_authorised_visitor() {
+fn a_closed_port_lists_only_the_open_ports_that_the_token_grants() {
     let world = World::start();
-    let preview = world.create("web", Driver::Process, "", "exec busybox httpd -f -p 5173").preview("3000");
+    let servers = "busybox httpd -p 5174; exec busybox httpd -f -p 5173";
+    let preview = world.create("web", Driver::Process, "", servers).preview("3000 5173");
 
     let page = preview.by_cookie("/%3Cscript%3E").header("Accept: text/html").send();
     page.assert_refused(502, "port_closed");
@@ -40,7 +41,7 @@ fn only_a_navigation_gets_the_waking_page_and_only_once() {
     let held = held.map(|request| request.flags("-w \\n").0.in_background());
     let page = preview.by_cookie("/").navigated().send();
     page.assert_refused(503, "waking");
-    assert_eq!(page.header("refresh"), ["0"]);
+    assert_contains(&page.body, "location.reload()");
     assert!(page.header("set-cookie")[0].starts_with("__Host-porthole-waking=1"));
 
     web.sh("touch /tmp/go").ok();

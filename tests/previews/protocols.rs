@@ -111,6 +111,8 @@ fn malformed_responses_that_browsers_accept_are_repaired() {
             ("204+No|Content-Length:+2||", ""),
             ("200+OK|Content-Length:+2|Content-Length:+2||hi", "hi"),
             ("200+OK|Content-Length+:+2|Folded:+a|+b||hi", "hi"),
+            ("200+OK|no+colon|Two+words:+a|Content-Length:+2||hi", "hi"),
+            (&format!("200+OK|{}Content-Length:+2||hi", "Set-Cookie:+a=1|".repeat(300)), "hi"),
         ] {
             assert_eq!(
                 preview.request(&format!("/raw?answer=HTTP/1.1+{response}")).flags(version).send().ok(),
