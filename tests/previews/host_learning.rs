@@ -65,10 +65,21 @@ fn a_form_is_never_sent_twice() {
 }
 
 #[test]
+fn a_link_that_works_only_once_works() {
+    let world = World::start();
+    let (web, preview) = app_in_mode(&world, "writes");
+    for target in ["/once/0123456789abcdef", "/once/?code=1", "/once/short"] {
+        assert!(!load(&preview, target).ok().contains("used"), "{target}");
+    }
+    assert_eq!(web.sh("uniq -d requests").ok(), "GET /once/short\n");
+    wait_for_choice(&world, "public");
+}
+
+#[test]
 fn an_app_that_writes_http_urls_has_them_upgraded() {
     let world = World::start();
     let (_web, preview) = app_in_mode(&world, "http");
-    let page = load(&preview, "/");
+    let page = load(&preview, "/deep");
     assert_eq!(page.header("content-security-policy"), ["upgrade-insecure-requests"]);
     let plain = preview.origin.replace("https", "http");
     assert_contains(&page.body, &plain);

@@ -10,7 +10,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use http::header::{LOCATION, SERVER, SET_COOKIE};
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
 use porthole_config::preview::HostReason;
 use porthole_wire::watch::Report;
 use tokio::time::timeout;
@@ -26,6 +26,7 @@ use crate::proxy::{self, Body, Replay, Upgrade};
 
 /// The visitor gets the first response if the second takes longer.
 const RESEND_TIMEOUT: Duration = Duration::from_secs(10);
+const MIN_TOKEN_BYTES: usize = 16;
 
 /// Whether the response to this request could name a host, or be a refusal of a learned name.
 pub(super) fn applies_to(request: &Request<Body>, host: AppHost) -> bool {
@@ -47,6 +48,7 @@ pub(super) async fn send(
 ) -> Result<Response<Body>, Failure> {
     let (is_page, is_retryable, path) =
         (is_page_load(&request), proxy::is_retryable(&request), request.uri().path().to_owned());
+    let (is_root, has_token) = (request.uri() == "/", may_hold_token(request.uri()));
     let (request, replay) = Replay::record(request);
     let first = call.send(request, upgrade.clone()).await;
     let learner = Learner { call, preview, host: *host, replay, upgrade };
@@ -69,8 +71,10 @@ pub(super) async fn send(
     }
 
     let mut first = first?;
-    // A POST is sent again only if all that it did was to begin a sign-in.
-    let should_check = is_page && PageText::can_read(&first) && (is_retryable || begins_sign_in(&first));
+    // A POST, or a link that may work only once, is sent again only if all that it did was to begin a sign-in.
+    let begins_sign_in = begins_sign_in(&first);
+    let should_check =
+        is_page && PageText::can_read(&first) && (is_retryable && !has_token || begins_sign_in);
     let Some(_permit) = should_check
         .then(|| call.grant.backend().checked_pages.begin(learner.page_key(&path, &first)))
         .flatten()
@@ -78,25 +82,26 @@ pub(super) async fn send(
         return Ok(first);
     };
     let text = PageText::read(&mut first).await;
-    let learned = if *host != AppHost::Localhost {
-        learner.public_host_in(&text).filter(|learned| learned != host)
-    } else if text.count(&localhost(preview.port)["http://".len()..]) > 0
+    if *host != AppHost::Localhost {
+        if let Some(learned) = learner.public_host_in(&text).filter(|learned| learned != host) {
+            *host = learned;
+            learner.learn_public(learned);
+        }
+    } else if let localhost = &localhost(preview.port)["http://".len()..]
+        && text.count(localhost) > 0
         && let cookies = set_cookies(&first)
-        && let Some((second, learned)) =
+        && let Some((second, second_text)) =
             proxy::try_replacement(learner.try_public(first.status(), cookies, &text)).await
     {
-        first = second;
-        Some(learned)
-    } else {
-        None
-    };
-    if let Some(learned) = learned {
-        *host = learned;
-        learner.learn(if learned == AppHost::PublicHttp {
-            HostReason::WritesHttpUrls
-        } else {
-            HostReason::WritesUrls
-        });
+        let learned = learner.public_host_in(&second_text).unwrap_or(AppHost::Public);
+        learner.learn_public(learned);
+        // If the page has changed in other ways too, the first request has had an effect, which the visitor must see.
+        if is_root
+            || begins_sign_in
+            || text.length_without(localhost) == second_text.length_without(preview.host())
+        {
+            (first, *host) = (second, learned);
+        }
     }
     Ok(first)
 }
@@ -124,7 +129,7 @@ impl Learner<'_> {
         status: StatusCode,
         cookies: Vec<HeaderValue>,
         first: &PageText,
-    ) -> Option<(Response<Body>, AppHost)> {
+    ) -> Option<(Response<Body>, PageText)> {
         let mut second = self.resend(AppHost::Public).await?;
         if is_refusal(&second) {
             self.learn(HostReason::RefusesPublic);
@@ -140,7 +145,7 @@ impl Learner<'_> {
         let all = [cookies, set_cookies(&second)].concat();
         second.headers_mut().remove(SET_COOKIE);
         second.headers_mut().extend(all.into_iter().map(|cookie| (SET_COOKIE, cookie)));
-        Some((second, self.public_host_in(&text).unwrap_or(AppHost::Public)))
+        Some((second, text))
     }
 
     /// Tells by the scheme of the page's own URLs whether the app heeds `X-Forwarded-Proto`.
@@ -151,6 +156,14 @@ impl Learner<'_> {
             (false, true) if self.preview.is_https => Some(AppHost::PublicHttp),
             _ => None,
         }
+    }
+
+    fn learn_public(&self, host: AppHost) {
+        self.learn(if host == AppHost::PublicHttp {
+            HostReason::WritesHttpUrls
+        } else {
+            HostReason::WritesUrls
+        });
     }
 
     fn learn(&self, reason: HostReason) {
@@ -172,6 +185,12 @@ impl Learner<'_> {
             .hash(&mut hasher);
         hasher.finish()
     }
+}
+
+/// Whether the target has a word that is as long as the token of a one-time link, or an OAuth `code`.
+fn may_hold_token(target: &Uri) -> bool {
+    let mut words = target.path_and_query().map_or("", |target| target.as_str()).split(['/', '?', '&', '=']);
+    words.any(|word| word.len() >= MIN_TOKEN_BYTES || word == "code")
 }
 
 fn set_cookies(response: &Response<Body>) -> Vec<HeaderValue> {

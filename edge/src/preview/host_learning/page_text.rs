@@ -45,6 +45,11 @@ impl PageText {
     pub(super) fn count(&self, text: &str) -> usize {
         memmem::find_iter(&self.0, text).count()
     }
+
+    /// The same for two renderings of a page under different hosts, even if each has nonces of its own.
+    pub(super) fn length_without(&self, host: &str) -> usize {
+        self.0.len() - self.count(host) * host.len() - self.count(&format!("https://{host}"))
+    }
 }
 
 /// The redirect's destination is left out, since the edge rewrites that.
