@@ -84,7 +84,7 @@ pub(super) struct PortArgs {
     /// Let anyone visit the port without a token, and so wake the sandbox
     #[arg(long)]
     public: bool,
-    /// Require a token (the default)
+    /// Require a token, on public paths too (the default)
     #[arg(long, conflicts_with = "public")]
     private: bool,
     /// Let anyone request this path without a token, such as '/hooks/**'

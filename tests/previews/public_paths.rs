@@ -20,8 +20,11 @@ fn only_the_named_paths_are_public_however_a_server_reads_them() {
 
     let seen = preview.anonymous("/hooks/a?b").header("X-Original-URL: /admin").data("event").send().json();
     assert_eq!((seen["length"].as_u64(), seen_header(&seen, "x-original-url")), (Some(5), vec![]));
-    world.cli("port web 3000 --remove-public-path /hooks/**").ok();
-    preview.anonymous("/hooks/a").send().assert_refused(401, "token_missing");
+    for closing in ["--remove-public-path /hooks/**", "--private"] {
+        world.cli("port web 3000 --public-path /hooks/**").ok();
+        world.cli(&format!("port web 3000 {closing}")).ok();
+        preview.anonymous("/hooks/a").send().assert_refused(401, "token_missing");
+    }
 }
 
 #[test]

@@ -44,6 +44,7 @@ pub struct Token {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct PortChange {
+    /// `false` also removes the public paths, apart from those that this change adds.
     pub public: Option<bool>,
     pub host: Option<HostChoice>,
     /// Paths that need no token, such as `/hooks/**`.

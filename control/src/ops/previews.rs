@@ -168,12 +168,16 @@ pub(crate) async fn change_port(
             None => (settings.host, settings.host_reason),
         };
         edit(&mut settings.domains, change.remove_domains, change.add_domains, "a domain")?;
+        let added_paths = change.add_public_paths.clone();
         edit(
             &mut settings.public_paths,
             change.remove_public_paths,
             change.add_public_paths,
             "a public path",
         )?;
+        if change.public == Some(false) {
+            settings.public_paths.retain(|path| added_paths.contains(path));
+        }
         edit(&mut settings.shared_with, change.unshare_with, change.share_with, "among the shares")?;
         if settings.public_paths.len() > MAX_PUBLIC_PATHS
             || settings.public_paths.iter().any(|path| path.as_str().len() > MAX_PATTERN_BYTES)
