@@ -40,6 +40,7 @@ const MAX_RESPONSE_BYTES: usize = 1 << 20;
 /// How long the provider's description and keys are used, and how soon a failure to get them is retried.
 const DISCOVERY_LIFETIME: Duration = Duration::from_secs(60);
 const DISCOVERY_RETRY: Duration = Duration::from_secs(1);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 const HOST_PREFIX: &str = "__Host-";
 const PENDING_SECONDS: u64 = 600;
 /// These limits keep a pending sign-in, and an identity, within one cookie.
@@ -64,6 +65,7 @@ pub struct Provider {
     http: HttpClient<Full<Bytes>>,
     exchanges: Semaphore,
     discovered: Mutex<Option<(Instant, Result<CoreProviderMetadata, String>)>>,
+    warned_at: Mutex<Option<Instant>>,
 }
 
 /// A person who has signed in.
@@ -120,6 +122,7 @@ impl Provider {
             http: tls::http_client(tls::client_config(tls::roots_with(&settings.gateway.extra_roots)?)),
             exchanges: Semaphore::new(MAX_EXCHANGES),
             discovered: Mutex::default(),
+            warned_at: Mutex::default(),
         })
     }
 
@@ -178,7 +181,10 @@ impl Provider {
         let (client, http) = (self.client(self.discover().await?), self.http_client());
         let exchange =
             client.exchange_code(AuthorizationCode::new(code.to_string()))?.set_pkce_verifier(verifier);
-        let tokens = exchange.request_async(&http).boxed().await.context("the provider refuses the code")?;
+        let tokens = exchange.request_async(&http).boxed().await;
+        let tokens = tokens
+            .context("the provider refuses the code, or `client_secret`")
+            .inspect_err(|error| self.warn(error))?;
         let id_token = tokens.extra_fields().id_token().context("the provider sent no ID token")?;
         let subject = id_token
             .claims(&client.id_token_verifier(), &nonce)
@@ -242,7 +248,20 @@ impl Provider {
             }
         };
         *cached = Some((until, metadata.clone()));
-        metadata.map_err(anyhow::Error::msg).context("the provider cannot be reached")
+        let metadata = metadata.map_err(anyhow::Error::msg);
+        metadata
+            .context("no provider answers under exactly the name in `issuer`")
+            .inspect_err(|error| self.warn(error))
+    }
+
+    /// Anyone can make a sign-in fail, so not every failure is logged.
+    fn warn(&self, error: &anyhow::Error) {
+        if let Ok(mut last) = self.warned_at.try_lock()
+            && last.is_none_or(|last| last.elapsed() > WARNING_INTERVAL)
+        {
+            *last = Some(Instant::now());
+            tracing::warn!(error = format!("{error:#}"), "a sign-in has failed");
+        }
     }
 
     /// The HTTP client, in the form that `openidconnect` takes.

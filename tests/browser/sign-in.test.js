@@ -76,6 +76,8 @@ test("a team's sign-in", async (root) => {
     await tab.goto(pageAt(closedUrl));
     await tab.shows("This preview is not shared with ada@example.test");
     await closed.assertIs("paused", 0);
+    const { visitor, path, status } = (await closed.visits()).findLast(({ error }) => error === "forbidden");
+    assert.deepEqual([visitor, path, status], ["ada@example.test", "/respond", 403]);
     await tab.click("main a");
     await logIn(tab, "ops1@elsewhere.test");
     await tab.shows("The app");

@@ -141,3 +141,17 @@ fn only_a_browser_without_a_token_is_sent_to_log_in() {
     preview.anonymous("/").navigated().data("a form").send().assert_refused(401, "token_missing");
     assert_eq!(preview.socket_with(&[]).err(), Some(401));
 }
+
+#[test]
+fn a_provider_that_does_not_answer_is_reported_to_the_visitor_and_the_operator() {
+    let mut world = World::new();
+    world.configure(
+        "[edge.oidc]\nissuer = 'http://127.0.0.1:9100'\nclient_id = 'a'\nclient_secret = 'secret'",
+    );
+    world.write("secret", "b");
+    world.up();
+    let preview = world.app("web").preview("3000");
+    let sent = preview.anonymous("/").navigated().send();
+    world.curl(sent.header("location")[0]).send().assert_refused(503, "sign_in_unavailable");
+    assert_contains(&world.read("log"), "no provider answers");
+}

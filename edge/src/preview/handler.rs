@@ -78,7 +78,8 @@ async fn run_phases(
         return Ok(response);
     }
 
-    let mut record = RequestRecord::start(&state.directory, &preview, &inbound);
+    let mut record = RequestRecord::start(&state.directory, &preview, head);
+    record.is_extended_connect = inbound.upgrade.as_ref().is_some_and(|upgrade| upgrade.is_extended_connect);
     let outcome = check_and_forward(state, &preview, client, enters_frame, inbound, &mut record).await;
     context.authorization = record.grant.as_ref().map(|grant| Arc::clone(grant.authorization()));
     record.finish(&outcome);

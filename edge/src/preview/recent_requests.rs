@@ -12,7 +12,10 @@ impl RecentRequests {
     pub(super) fn push(&self, request: RecentRequest) {
         let mut requests = self.0.lock();
         if requests.len() == RecentRequest::KEPT {
-            requests.pop_front();
+            // A page that polls in vain would soon push everything else out.
+            let is_repeat = |old: &RecentRequest| old.error == request.error && old.path == request.path;
+            let oldest = request.error.as_ref().and_then(|_| requests.iter().position(is_repeat));
+            requests.remove(oldest.unwrap_or(0));
         }
         requests.push_back(request);
     }

@@ -18,7 +18,7 @@ pub(super) fn to_failure(refusal: Refusal, grant: &Grant, port: Port) -> Failure
                 several => format!("; {} are open", several.join(", ")),
             };
             Code::PortClosed.because(format!(
-                "Nothing listens on {port}{others}. Start the server, then reload. If it has failed, `porthole sandbox output` shows why."
+                "Nothing listens on {port}{others}. Start the server, then reload. If it has failed, its owner can see why in the sandbox's output."
             ))
         }
         Refusal::Conflict(reason) => {

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use http::request::Parts;
 use http::{Method, Response};
 use jiff::Timestamp;
 use porthole_config::preview::RecentRequest;
@@ -9,8 +10,8 @@ use porthole_config::preview::RecentRequest;
 use super::access::Grant;
 use super::address::PreviewAddress;
 use super::directory::Directory;
+use crate::proxy::Body;
 use crate::proxy::failure::Failure;
-use crate::proxy::{Body, InboundRequest};
 
 const MAX_PATH_BYTES: usize = 256;
 const MAX_REASON_BYTES: usize = 512;
@@ -26,18 +27,16 @@ pub(super) struct RequestRecord<'a> {
     method: Method,
     path: String,
     /// A WebSocket over HTTP/2 opens with 200, and is listed with the app's 101.
-    is_extended_connect: bool,
+    pub(super) is_extended_connect: bool,
     status: u16,
     failure: Option<Failure>,
+    /// A visitor who has no grant.
+    visitor: Option<String>,
     pub(super) grant: Option<Grant>,
 }
 
 impl<'a> RequestRecord<'a> {
-    pub(super) fn start(
-        directory: &'a Directory,
-        preview: &'a PreviewAddress<'a>,
-        InboundRequest { head, upgrade, .. }: &InboundRequest,
-    ) -> Self {
+    pub(super) fn start(directory: &'a Directory, preview: &'a PreviewAddress<'a>, head: &Parts) -> Self {
         let (method, path) = (head.method.clone(), truncated(head.uri.path(), MAX_PATH_BYTES));
         Self {
             directory,
@@ -45,11 +44,18 @@ impl<'a> RequestRecord<'a> {
             started: Instant::now(),
             method,
             path,
-            is_extended_connect: upgrade.as_ref().is_some_and(|upgrade| upgrade.is_extended_connect),
+            is_extended_connect: false,
             status: CLIENT_CLOSED_REQUEST,
             failure: None,
+            visitor: None,
             grant: None,
         }
+    }
+
+    /// Records that the sign-in host has refused `visitor` the page at `path`.
+    pub(super) fn refuse_visitor(mut self, visitor: &str, path: &str, failure: Failure) {
+        (self.visitor, self.path) = (Some(visitor.into()), truncated(path, MAX_PATH_BYTES));
+        self.finish(&Err(failure));
     }
 
     pub(super) fn finish(mut self, outcome: &Result<Response<Body>, Failure>) {
@@ -72,7 +78,10 @@ impl Drop for RequestRecord<'_> {
             status: self.status,
             duration_ms: self.started.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
             woke: grant.is_some_and(Grant::has_woken),
-            visitor: grant.and_then(|grant| grant.authorization().visitor()).map(str::to_owned),
+            visitor: grant
+                .and_then(|grant| grant.authorization().visitor())
+                .map(str::to_owned)
+                .or(self.visitor.take()),
             error: failure.as_ref().map(|failure| failure.code.describe().1.into()),
             reason: failure.map(|failure| truncated(&failure.detail, MAX_REASON_BYTES)),
         };

@@ -20,6 +20,7 @@ use super::address::PreviewAddress;
 use super::credentials::{Credential, TokenSource};
 use super::error_pages::{self, escape};
 use super::headers::{FetchMetadata, SEC_FETCH_MODE, header_value, split_url};
+use super::request_record::RequestRecord;
 use super::session::{self, redirect};
 use super::sign_in_key::{self, Session, SignInKey};
 use super::state::EdgeState;
@@ -82,7 +83,10 @@ pub(super) fn redirect_to_login(
         (None, _) => format!("{}{OPEN}?to=", origin(&state.settings)),
     };
     let mut response = redirect(StatusCode::SEE_OTHER, &(login + &here));
-    response.extensions_mut().insert(failure.clone());
+    let cause = if failure.code == Code::TokenInvalid { &*failure.detail } else { "" };
+    response
+        .extensions_mut()
+        .insert(failure.code.because(format!("Sent to sign in. {cause}").trim_end().to_owned()));
     Some(response)
 }
 
@@ -110,12 +114,12 @@ pub(super) async fn serve(
     let session = oidc::cookie(&head.headers, SESSION_COOKIE).and_then(|cookie| key.verify_session(cookie));
     match (head.uri.path(), session) {
         (CALLBACK, _) => finish(state, provider, &key, head).await,
-        (OPEN, Some(session)) => open(state, &key, &session, target).await,
+        (OPEN, Some(session)) => open(state, &key, &session, head, target).await,
         (OPEN, None) if is_browser => Ok(keep_fragment(target)),
         (OPEN | LOGIN, _) => {
             resolve(state, target)?;
             let begun = provider.begin(target, parameters.contains_key("again")).await;
-            let begun = begun.map_err(|error| failed(Code::SignInUnavailable, &error))?;
+            let begun = begun.map_err(|error| failed(state, Code::SignInUnavailable, &error))?;
             let mut response = redirect(StatusCode::SEE_OTHER, &begun.location);
             response.headers_mut().append(SET_COOKIE, header_value(begun.cookie));
             Ok(response)
@@ -141,7 +145,7 @@ async fn finish(
     head: &Parts,
 ) -> Result<Response<Body>, Failure> {
     let signed_in = provider.finish(head.uri.query().unwrap_or_default(), &head.headers).await;
-    let signed_in = signed_in.map_err(|error| failed(Code::SignInFailed, &error))?;
+    let signed_in = signed_in.map_err(|error| failed(state, Code::SignInFailed, &error))?;
     let seconds = state.settings.oidc.as_ref().map_or(0, |oidc| oidc.session_length().as_secs());
     let session =
         Session { identity: signed_in.identity, expires: jsonwebtoken::get_current_timestamp() + seconds };
@@ -156,6 +160,7 @@ async fn open(
     state: &EdgeState,
     key: &SignInKey,
     session: &Session,
+    head: &Parts,
     target: &str,
 ) -> Result<Response<Body>, Failure> {
     let (preview, page) = resolve(state, target)?;
@@ -164,6 +169,8 @@ async fn open(
         let name = &session.identity.name;
         let failure = Code::Forbidden
             .because(format!("This preview is not shared with {name}. {}", state.ask_for("access")));
+        let path = page.split(['?', '#']).next().unwrap_or_default();
+        RequestRecord::start(&state.directory, &preview, head).refuse_visitor(name, path, failure.clone());
         let again = escape(&format!("{LOGIN}?again&to={}", encode(target)));
         return Ok(state
             .error_pages
@@ -232,8 +239,8 @@ fn shares_of<'a>(
     port.into_iter().flat_map(|port| &port.shared_with).filter(|principal| identity.is_in(principal))
 }
 
-fn failed(code: Code, error: &anyhow::Error) -> Failure {
-    code.because(format!("The sign-in failed: {error:#}."))
+fn failed(state: &EdgeState, code: Code, error: &anyhow::Error) -> Failure {
+    code.because(format!("The sign-in failed: {error:#}. {}", state.ask_for("help")))
 }
 
 fn not_a_preview() -> Failure {
