@@ -19,9 +19,11 @@ from pathlib import Path
 RustPath = tuple[str, ...]
 
 COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|r(#+)".*?"\1|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""", re.DOTALL)
-TEST_MODULE = re.compile(r"^#\[cfg\((?:any\()?test\b.*\n(?:pub\S* )?mod (\w+)(?:;| \{(?:\n.*)*?\n\})", re.MULTILINE)
+TEST_MODULE = re.compile(
+    r"^#\[cfg\((?:any\()?(?:test|fuzzing)\b.*\n(?:pub\S* )?mod (\w+)(?:;| \{(?:\n.*)*?\n\})", re.MULTILINE
+)
 USE = re.compile(r"\b(pub\S* )?use ([^;(]+);")
-INLINE_PATH = re.compile(r"(?<![\w:])\w+(?:::\w+)+")
+INLINE_PATH = re.compile(r"(?<![\w:])(?<!pub\(in )\w+(?:::\w+)+")
 
 
 @dataclass
