@@ -134,6 +134,7 @@ fn prepare_example_environment(world: &World) {
         ("privkey.pem", &key),
         ("db-root.pem", &chain),
         ("proxy-password", "user:password"),
+        ("oidc-secret", "secret"),
         ("s3-key", "id:key"),
         ("dns-hook", "#!/bin/sh"),
         ("vm-hook", "#!/bin/sh"),

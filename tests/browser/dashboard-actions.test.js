@@ -1,6 +1,7 @@
 // A button does what the user saw on it, and no button is offered that would fail.
 
 import assert from "node:assert/strict";
+import { isDeepStrictEqual } from "node:util";
 
 import {
   DASHBOARD,
@@ -17,6 +18,7 @@ import {
   signIn,
   watchWrites,
 } from "./dashboard-harness.js";
+import { eventually } from "./harness.js";
 
 scenario("a double click on Pause, or a held Enter, only pauses", async (page) => {
   await createSandbox("twice");
@@ -66,8 +68,10 @@ scenario("nothing that would fail is offered, and the page says why", async (pag
   async function assertOffers(reason, ...wanted) {
     await refresh(page);
     await page.getByText(reason).first().waitFor();
-    const offered = await page.locator("main > .toolbar, .halves").getByRole("button").allTextContents();
-    assert.deepEqual(new Set(offered), new Set(wanted), reason);
+    // The heading and the ports refresh separately.
+    const buttons = page.locator("main > .toolbar, .halves").getByRole("button");
+    const offersOnly = async () => isDeepStrictEqual(new Set(await buttons.allTextContents()), new Set(wanted));
+    await eventually(`"${reason}" leaves only ${wanted}`, offersOnly);
   }
 
   await signIn(page, keys.admin, "sandboxes/app");

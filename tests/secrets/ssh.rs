@@ -101,7 +101,7 @@ fn the_servers_host_key_is_checked_and_keys_work_however_they_were_saved() {
     }
     for (script, reason) in [
         ("cat host-ed25519", "the server refuses the key for the user \"git\""),
-        ("cat user-rsa.pub", "is not a private key without a passphrase"),
+        ("cat user-rsa.pub", "is a public key"),
         (&converted("-N passphrase"), "is not a private key without a passphrase"),
     ] {
         assert_contains(&with_key(script).stderr, reason);
