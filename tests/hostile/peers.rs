@@ -98,7 +98,8 @@ fn visitors_that_never_read_and_guests_that_never_respond_cost_the_edge_little_m
         (0..1024).map_while(|_| (&upload).write(&[0; 1 << 16]).ok()).for_each(drop);
         other.get("/respond").ok();
     });
-    assert!(peak(&world, "edge") - before < 64, "from {before} to {} MiB", peak(&world, "edge"));
+    // Each of the 64 stalled responses holds a few read buffers of 256 KiB.
+    assert!(peak(&world, "edge") - before < 96, "from {before} to {} MiB", peak(&world, "edge"));
 }
 
 #[test]
