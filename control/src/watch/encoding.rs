@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use porthole_config::document::Document;
 use porthole_config::policy::Sources;
+use porthole_plugin_host::{digest_of, shipped};
 use porthole_wire::plugins::PluginChange;
 use porthole_wire::watch::{EdgeChange, GatewayChange, HostChange, OutstandingItem, StandbyChange};
 use porthole_wire::{Role, Version};
@@ -22,6 +23,15 @@ const V1_INJECTION_KEYS: &str = "hosts ports methods paths plugin digest secrets
 const V1_BUDGET_KEYS: &str = "requests per";
 const V1_MODES: &str = "enforce audit";
 const V1_PRESETS: &str = "anthropic gemini github models openai";
+/// The plugins that were shipped with protocol version 1.
+const V1_PLUGINS: [(&str, &str); 6] = [
+    ("api-key", "sha256:f773f7439892a2a2a358e794ef985a229442020d4172c539a951ef078f02e31d"),
+    ("aws-sigv4", "sha256:5356220f55c821894dd1489621fb0d5628023fbf78c31bd5ace73471b591992f"),
+    ("git-guard", "sha256:d7140ac23145352a3722242b0f35718d3f245429a9fc5b08bde7994d2d8aab39"),
+    ("github-app", "sha256:dca0dd099e1602552ab282686ad79f30149dd3f27ede304b8ad40d4960862b80"),
+    ("oauth2", "sha256:c70f4b1d7f9de509d419be183c3ec7dc333e6d38dc077debabb49342216e35ab"),
+    ("sign-in", "sha256:0f5b930ac598cf9d9c3d1ff7a106f855c68ae8cd8ad3ab5da60eb3761bf3408c"),
+];
 
 #[derive(Clone)]
 pub(crate) struct EncodedChange {
@@ -61,6 +71,23 @@ pub(crate) fn encode<C: Change>(changes: &[C]) -> Vec<EncodedChange> {
 impl Requirements {
     fn since(version: Version) -> Self {
         Self { sent_since: version, ..Self::default() }
+    }
+}
+
+impl EncodedChange {
+    /// A process of version 1 lacks functions that today's shipped plugins import. It is given each under the digest
+    /// that it knows, so that it keeps the plugin that it has loaded.
+    pub(crate) fn for_version(&self, version: Version) -> Self {
+        let relabelled = || {
+            let Some(OutstandingItem::Plugin(plugin)) = &self.requirements.subject else { return None };
+            let (name, known) = V1_PLUGINS.iter().find(|(name, _)| *name == plugin.name.as_str())?;
+            let json = self.json.get().replace(&digest_of(shipped(name)?).to_string(), known);
+            Some(Self {
+                json: RawValue::from_string(json).ok()?.into(),
+                requirements: self.requirements.clone(),
+            })
+        };
+        (version == Version::V1).then(relabelled).flatten().unwrap_or_else(|| self.clone())
     }
 }
 

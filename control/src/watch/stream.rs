@@ -280,7 +280,12 @@ impl PendingAck {
 /// Disconnects a subscriber whose send queue is full. That subscriber reconnects, and gets a new snapshot.
 fn deliver(subscriber: &Sender<Update<EncodedChange>>, update: &Update<EncodedChange>) -> bool {
     let can_parse = |change: &&EncodedChange| change.requirements.sent_since <= subscriber.version();
-    let changes = update.changes.iter().filter(can_parse).cloned().collect();
+    let changes = update
+        .changes
+        .iter()
+        .filter(can_parse)
+        .map(|change| change.for_version(subscriber.version()))
+        .collect();
     let update = Update { changes, membership_update: update.membership_update.clone(), ..*update };
     subscriber.try_send(&update).inspect_err(|_| subscriber.close()).is_ok()
 }
