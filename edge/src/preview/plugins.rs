@@ -28,10 +28,7 @@ pub(super) fn chain(registry: &PluginRegistry, grant: &Grant) -> Result<Chain, F
         let plugin_grant = PluginGrant {
             sandbox: route.name.name.to_string(),
             visitor: authorization.visitor().map(str::to_owned),
-            memory,
-            share: grant.backend().share(),
-            services: Arc::new(secrets),
-            ..PluginGrant::new(setup)
+            ..PluginGrant::with_state(setup, memory, grant.backend().share(), Arc::new(secrets))
         };
         chain.push(Invocation::after(&chain, plugin, plugin_grant));
         Ok(chain)

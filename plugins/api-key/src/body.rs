@@ -101,6 +101,6 @@ impl Fields<'_> {
 }
 
 fn content_types(request: &Request) -> Vec<String> {
-    let headers = request.headers().into_iter().filter(|(name, _)| name == "content-type");
+    let headers = request.headers_named(&["content-type".into()]).into_iter();
     headers.map(|(_, value)| String::from_utf8_lossy(&value).into_owned()).collect()
 }

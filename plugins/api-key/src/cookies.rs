@@ -4,8 +4,8 @@ use porthole_plugin::{Request, Response, Result, guest_may_send};
 
 use crate::issued::{seal_once, unsealed};
 
-/// The headers in which clients repeat a cookie against cross-site request forgery.
-const CSRF_HEADERS: [&str; 3] = ["x-csrf-token", "x-csrftoken", "x-xsrf-token"];
+/// `cookie`, and the headers in which clients repeat a cookie against cross-site request forgery.
+const HEADERS: [&str; 4] = ["cookie", "x-csrf-token", "x-csrftoken", "x-xsrf-token"];
 const CSRF: &str = "csrf";
 
 /// Also has `on_response` called if the response sets a cookie.
@@ -14,15 +14,14 @@ pub fn unseal_in(request: &Request) -> Result<()> {
         request.watch_response_header("set-cookie");
     }
     let unseal_pair = |pair: &str| unsealed(pair, &purpose(pair.split('=').next()?));
-    for (name, value) in request.headers() {
+    for (name, value) in request.headers_named(&HEADERS.map(String::from)) {
         let value = String::from_utf8_lossy(&value);
         let edited = match name.as_str() {
             "cookie" => Some(
                 Vec::from_iter(value.split(';').map(|pair| unseal_pair(pair).unwrap_or(pair.into())))
                     .join(";"),
             ),
-            name if CSRF_HEADERS.contains(&name) => unsealed(&value, CSRF),
-            _ => None,
+            _ => unsealed(&value, CSRF),
         };
         edited.filter(|edited| *edited != value).map_or(Ok(()), |edited| request.set(&name, edited))?;
     }

@@ -7,6 +7,7 @@ mod fields;
 mod issued;
 mod path;
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use base64::Engine;
@@ -72,12 +73,15 @@ pub struct ApiKey {
     token_fields: Vec<String>,
     /// By default true.
     seal: Option<bool>,
+    #[serde(skip)]
+    credential_headers: OnceCell<Vec<String>>,
 }
 
 porthole_plugin::export!(ApiKey);
 
 impl Plugin for ApiKey {
     const SECRETS: &[&str] = &["key"];
+    const KEEPS_INSTANCE: bool = true;
 
     fn check(&self) -> Result<()> {
         let is_name = |name: &str| {
@@ -185,12 +189,12 @@ impl ApiKey {
 
     /// Edits the headers that carry credentials. Returns the names of those that changed.
     fn edit_headers(&self, request: &Request, edit: impl Fn(&str) -> Option<String>) -> Result<Vec<String>> {
-        let may_hold_key = |name: &str| {
-            CREDENTIAL_HEADERS.contains(&name)
-                || self.headers.iter().chain(&self.header).any(|own| own.eq_ignore_ascii_case(name))
-        };
+        let names = self.credential_headers.get_or_init(|| {
+            let own = self.headers.iter().chain(&self.header).cloned();
+            own.chain(CREDENTIAL_HEADERS.map(String::from)).collect()
+        });
         let (mut headers, mut changed) = (BTreeMap::<String, Vec<Vec<u8>>>::new(), Vec::new());
-        for (name, value) in request.headers().into_iter().filter(|(name, _)| may_hold_key(name)) {
+        for (name, value) in request.headers_named(names) {
             headers.entry(name).or_default().push(value);
         }
         for (name, values) in headers {

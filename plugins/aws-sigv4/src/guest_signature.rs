@@ -25,7 +25,7 @@ impl GuestSignature {
     pub fn of(request: &Request) -> Result<Self> {
         let query = parameters(request);
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let headers = request.headers().into_iter().filter(|(name, _)| name == "authorization");
+        let headers = request.headers_named(&["authorization".into()]).into_iter();
         let authorizations: Vec<_> = headers.map(|(_, value)| text(&value)).collect();
         if key_ids(request).iter().any(|id| !is_placeholder(id) && Credentials::unseal(id).is_none()) {
             return Ok(Self::Foreign);
@@ -82,7 +82,7 @@ pub fn key_ids(request: &Request) -> Vec<String> {
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let in_query =
         parameters(request).into_iter().filter(|(name, _)| is_key_id(name)).map(|(_, value)| text(&value));
-    let headers = request.headers().into_iter().filter(|(name, _)| name == "authorization");
+    let headers = request.headers_named(&["authorization".into()]).into_iter();
     let all = in_query.chain(headers.map(|(_, value)| key_id(&text(&value)).to_owned()));
     all.map(|id| id.split(['/', ':']).next().unwrap_or_default().into()).collect()
 }

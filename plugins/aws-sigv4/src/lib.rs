@@ -60,6 +60,7 @@ porthole_plugin::export!(AwsSigV4);
 impl Plugin for AwsSigV4 {
     const SECRETS: &[&str] = &["access_key_id", "secret_access_key"];
     const OPTIONAL_SECRETS: &[&str] = &["session_token"];
+    const KEEPS_INSTANCE: bool = true;
 
     fn on_request(&self, request: &Request) -> Result<Outcome> {
         let signature = match GuestSignature::of(request).and_then(|signature| self.allow(signature)) {

@@ -27,7 +27,7 @@ const BUFFERED_BYTES: usize = 64 << 20;
 pub struct Grant {
     pub plugin: Name,
     /// The injection's `config` table, as JSON.
-    pub config: String,
+    pub config: Arc<str>,
     pub secret_names: Vec<String>,
     /// The secrets that the plugin may replace.
     pub writable: Vec<String>,
@@ -92,9 +92,20 @@ impl HostServices for HashMap<String, Secret> {
 impl Grant {
     /// A grant with a new cache and new limits, and with no values for its secrets.
     pub fn new(setup: &Setup) -> Self {
+        Self::with_state(setup, Arc::default(), Arc::default(), Arc::new(HashMap::new()))
+    }
+
+    /// A grant with no permissions. `memory` must never be used with another setup or plugin.
+    pub fn with_state(
+        setup: &Setup,
+        memory: Arc<InjectionState>,
+        share: Arc<SandboxLimits>,
+        services: Arc<dyn HostServices>,
+    ) -> Self {
+        let as_json = || serde_json::to_string(&setup.config).expect("JSON can be written as JSON").into();
         Self {
             plugin: setup.plugin.clone(),
-            config: serde_json::to_string(&setup.config).expect("JSON can be written as JSON"),
+            config: Arc::clone(memory.config.get_or_init(as_json)),
             secret_names: setup.secrets.keys().cloned().collect(),
             writable: Vec::new(),
             fetch: Vec::new(),
@@ -104,21 +115,25 @@ impl Grant {
             guest_credentials: GuestCredentials::default(),
             sandbox: String::new(),
             visitor: None,
-            memory: Arc::default(),
-            share: Arc::default(),
-            services: Arc::new(HashMap::new()),
+            memory,
+            share,
+            services,
         }
     }
 
     /// Like [`Grant::new`], with the injection's permissions and a dummy placeholder.
     pub fn of(injection: &Injection, setup: &Setup) -> Self {
+        let placeholder = injection.env.first().map(|_| "placeholder".into());
+        Self { placeholder, ..Self::new(setup).with_permissions(injection) }
+    }
+
+    pub fn with_permissions(self, injection: &Injection) -> Self {
         Self {
             writable: injection.writable.clone(),
             fetch: injection.fetch.clone(),
             plaintext: injection.plaintext,
             guest_credentials: injection.guest_credentials.clone(),
-            placeholder: injection.env.first().map(|_| "placeholder".into()),
-            ..Self::new(setup)
+            ..self
         }
     }
 

@@ -2,7 +2,7 @@
 //! concurrency limit.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
@@ -21,6 +21,8 @@ const MAX_CONCURRENT_CALLS: usize = 32;
 pub struct InjectionState {
     #[default(Arc::new(Semaphore::new(MAX_CONCURRENT_CALLS)))]
     pub(crate) calls: Arc<Semaphore>,
+    /// The settings, as JSON.
+    pub(crate) config: OnceLock<Arc<str>>,
     /// Each value is stored with its expiry time.
     cache: Mutex<HashMap<String, (Vec<u8>, SystemTime)>>,
     pub(crate) cache_lock: Arc<tokio::sync::Mutex<()>>,

@@ -131,7 +131,7 @@ impl Invocation {
         let message =
             HttpMessage { status, headers, body, is_body_whole: buffer.is_whole, ..HttpMessage::default() };
         let (message, ()) =
-            self.call("on-response", message, (Resource::<wit::Response>::new_own(0),)).await?;
+            self.call("on-response", message, (Resource::<wit::Response>::new_borrow(0),)).await?;
         (*response.headers_mut(), *response.body_mut()) =
             (message.headers, buffer.into_body_or(message.new_body));
         Ok(())
@@ -146,7 +146,7 @@ impl Invocation {
             (message.body, message.is_body_whole) = (buffer.buffered.clone(), buffer.is_whole);
             let outcome;
             (message, outcome) =
-                self.call("on-request", message, (Resource::<wit::Request>::new_own(0),)).await?;
+                self.call("on-request", message, (Resource::<wit::Request>::new_borrow(0),)).await?;
             message.body = Bytes::new();
             let not_forwarded = match outcome {
                 wit::Outcome::NeedBody(wanted) => {

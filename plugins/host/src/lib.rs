@@ -1,11 +1,13 @@
-//! Runs plugins, which are WebAssembly components of the world in `plugins/wit`. Each call gets a fresh instance, a
-//! deadline and a memory limit, and can access only what it is granted.
+//! Runs plugins, which are WebAssembly components of the world in `plugins/wit`. Each call has a deadline and a
+//! memory limit, and can access only what it is granted.
 
 mod body_buffer;
 mod encodings;
 mod grant;
+mod idle_instances;
 mod imports;
 mod injection_state;
+mod instance;
 mod invocation;
 mod request_state;
 mod runtime;

@@ -1,4 +1,4 @@
-//! The state that all calls of one plugin share for one request, since each call has a fresh instance.
+//! The state that all calls of one plugin share for one request, since each call may have another instance.
 
 use std::sync::Arc;
 

@@ -1,26 +1,22 @@
-//! The wasmtime engine: compiles and loads plugins, and runs each call in a fresh instance.
+//! The wasmtime engine: compiles and loads plugins, and finds each call an instance.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use porthole_wire::plugins::Compiled;
 use tokio::sync::Semaphore;
 use wasmtime::component::{Component, ComponentNamedList, HasSelf, InstancePre, Lift, Linker, Lower};
-use wasmtime::{Config, Enabled, Engine, PoolingAllocationConfig, Store, Trap, UpdateDeadline};
+use wasmtime::{Config, Enabled, Engine, PoolingAllocationConfig};
 
 use crate::Error;
+use crate::idle_instances::{IdleInstances, MAX_IDLE};
 use crate::imports::{Call, FullPlugin};
-use crate::ticker::{TICK, Ticker};
+use crate::instance::{Instance, MEMORY_LIMIT, StoreData};
+use crate::ticker::Ticker;
 
-/// The limit on a call's execution time. It is counted in ticks during which the plugin runs, so that a busy machine
-/// does not fail a correct plugin.
-const EXECUTION_LIMIT: Duration = Duration::from_secs(1);
-/// The limit on a call's wall-clock time, including waits for locks and fetches.
-const CALL_TIMEOUT: Duration = Duration::from_secs(30);
-const MEMORY_LIMIT: usize = 128 << 20;
 const RESIDENT_BYTES: usize = 256 << 10;
 const CONCURRENT_CALLS: u32 = 512;
+const INSTANCES: u32 = CONCURRENT_CALLS + MAX_IDLE;
 /// A component consists of several core modules. A Python plugin has one for the interpreter and one for each native
 /// library.
 const MODULES_PER_PLUGIN: u32 = 64;
@@ -28,10 +24,11 @@ const TABLES_PER_PLUGIN: u32 = 4;
 const REQUIRED_EXPORTS: [&str; 2] = ["check", "on-request"];
 
 pub struct Runtime {
-    linker: Linker<Call>,
-    /// One permit for each instance. Calls wait here, because wasmtime's pool fails instead of waiting when it is
+    linker: Linker<StoreData>,
+    /// One permit for each running instance. Calls wait here, because wasmtime's pool fails instead of waiting when it is
     /// empty.
     instances: Semaphore,
+    idle: IdleInstances,
     ticker: Ticker,
 }
 
@@ -39,7 +36,7 @@ pub struct Runtime {
 #[derive(Clone)]
 pub struct Plugin {
     runtime: &'static Runtime,
-    instance_pre: Arc<InstancePre<Call>>,
+    instance_pre: Arc<InstancePre<StoreData>>,
 }
 
 impl Runtime {
@@ -94,11 +91,11 @@ impl Runtime {
 
     fn start() -> wasmtime::Result<Self> {
         let mut pool = PoolingAllocationConfig::new();
-        pool.total_component_instances(CONCURRENT_CALLS).total_stacks(CONCURRENT_CALLS);
-        pool.total_memories(CONCURRENT_CALLS).max_memories_per_component(1).max_memory_size(MEMORY_LIMIT);
-        pool.total_core_instances(CONCURRENT_CALLS * MODULES_PER_PLUGIN)
+        pool.total_component_instances(INSTANCES).total_stacks(INSTANCES);
+        pool.total_memories(INSTANCES).max_memories_per_component(1).max_memory_size(MEMORY_LIMIT);
+        pool.total_core_instances(INSTANCES * MODULES_PER_PLUGIN)
             .max_core_instances_per_component(MODULES_PER_PLUGIN);
-        pool.total_tables(CONCURRENT_CALLS * TABLES_PER_PLUGIN).max_tables_per_component(TABLES_PER_PLUGIN);
+        pool.total_tables(INSTANCES * TABLES_PER_PLUGIN).max_tables_per_component(TABLES_PER_PLUGIN);
         pool.max_component_instance_size(4 << 20);
         // Reset the pages that a call has dirtied in place, which is cheaper than unmapping them and faulting them in
         // again.
@@ -115,9 +112,9 @@ impl Runtime {
         let engine = Engine::new(config.epoch_interruption(true).allocation_strategy(pool))?;
 
         let mut linker = Linker::new(&engine);
-        FullPlugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |call| call)?;
+        FullPlugin::add_to_linker::<_, HasSelf<Call>>(&mut linker, StoreData::call)?;
         let instances = Semaphore::new(CONCURRENT_CALLS as usize);
-        Ok(Self { linker, instances, ticker: Ticker::start(engine)? })
+        Ok(Self { linker, instances, idle: IdleInstances::default(), ticker: Ticker::start(engine)? })
     }
 
     fn engine(&self) -> &Engine {
@@ -126,45 +123,30 @@ impl Runtime {
 }
 
 impl Plugin {
-    /// Calls `export` in a fresh instance, and returns the call's state even on failure. The error may contain secrets,
+    /// Calls `export`, and returns the call's state even on failure. The error may contain secrets,
     /// which the caller must mask.
-    pub(crate) async fn call<P, R>(&self, export: &str, call: Call, parameters: P) -> (Call, Result<R, Error>)
+    pub(crate) async fn call<P, R>(
+        &self,
+        export: &'static str,
+        call: Call,
+        parameters: P,
+    ) -> (Call, Result<R, Error>)
     where
-        P: ComponentNamedList + Lower,
+        P: ComponentNamedList + Lower + 'static,
         (Result<R, String>,): ComponentNamedList + Lift + 'static,
     {
         let _permit = self.runtime.instances.acquire().await;
         let _ticking = self.runtime.ticker.keep_ticking();
-        let (mut store, mut ran) = (Store::new(self.runtime.engine(), call), Duration::ZERO);
-        store.set_epoch_deadline(1);
-        store.epoch_deadline_callback(move |_| {
-            ran += TICK;
-            // Yield at each tick, so that a looping plugin does not block its worker thread.
-            let resume = UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now()));
-            Ok(if ran < EXECUTION_LIMIT { resume } else { UpdateDeadline::Interrupt })
-        });
-        let run = async {
-            let instance = self.instance_pre.instantiate_async(&mut store).await.map_err(crashed)?;
-            let function = instance.get_typed_func::<P, (Result<R, String>,)>(&mut store, export);
-            let function = function.map_err(|error| Error::Invalid(format!("`{export}`: {error:#}")))?;
-            function.call_async(&mut store, parameters).await.map_err(crashed)?.0.map_err(Error::Failed)
-        };
-        let outcome = tokio::time::timeout(CALL_TIMEOUT, run).await.unwrap_or(Err(Error::TooSlow));
-        (store.into_data(), outcome)
+        let (idle, plugin) = (&self.runtime.idle, &self.instance_pre);
+        let mut instance = idle.take(&call.state.grant).unwrap_or_else(|| Instance::new(plugin));
+        let (call, outcome) = instance.call(plugin, export, call, parameters).await;
+        if call.may_keep_instance && outcome.is_ok() {
+            idle.put(&call.state.grant, instance);
+        }
+        (call, outcome)
     }
 }
 
 fn invalid(error: wasmtime::Error) -> Error {
     Error::Invalid(format!("{error:#}"))
-}
-
-fn crashed(error: wasmtime::Error) -> Error {
-    match error.downcast_ref() {
-        Some(Trap::Interrupt) => Error::TooSlow,
-        Some(Trap::UnreachableCodeReached) => Error::Crashed(format!(
-            "it aborted: after a panic, whose message it has logged, or because it needed more than {} MiB of memory",
-            MEMORY_LIMIT >> 20
-        )),
-        _ => Error::Crashed(error.root_cause().to_string()),
-    }
 }

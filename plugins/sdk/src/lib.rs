@@ -24,6 +24,9 @@
 pub mod credentials;
 pub mod token;
 
+use std::any::Any;
+use std::cell::Cell;
+
 use serde::de::DeserializeOwned;
 
 pub use crate::bindings::porthole::plugin::http::{
@@ -51,12 +54,16 @@ pub mod bindings {
 pub type Result<T> = std::result::Result<T, String>;
 
 /// A plugin. The implementing type holds its settings, which are deserialised from the injection's `config` table for
-/// each call.
-pub trait Plugin: DeserializeOwned {
+/// each instance.
+pub trait Plugin: DeserializeOwned + 'static {
     /// The keys that the injection's `secrets` table must have.
     const SECRETS: &[&str] = &[];
     /// The keys that the injection's `secrets` table may also have.
     const OPTIONAL_SECRETS: &[&str] = &[];
+
+    /// Lets the host use one instance for many calls, which is much faster. Statics, and changes to the settings, then
+    /// carry over to the same sandbox's later requests.
+    const KEEPS_INSTANCE: bool = false;
 
     /// Validates the settings when the policy is applied.
     fn check(&self) -> Result<()> {
@@ -135,7 +142,7 @@ pub fn require_header(name: &str) -> Result<()> {
 impl Request {
     /// The first value of a header, whose name is given in lower case.
     pub fn header(&self, name: &str) -> Option<String> {
-        let (_, value) = self.headers().into_iter().find(|(own, _)| own == name)?;
+        let (_, value) = self.headers_named(&[name.into()]).into_iter().next()?;
         Some(String::from_utf8_lossy(&value).into_owned())
     }
 
@@ -206,7 +213,20 @@ impl<P: Plugin> bindings::Guest for Exported<P> {
     }
 }
 
-fn configured<P: Plugin>() -> Result<P> {
+fn configured<P: Plugin>() -> Result<&'static P> {
+    thread_local!(static SETTINGS: Cell<Option<&'static dyn Any>> = const { Cell::new(None) });
+    if P::KEEPS_INSTANCE {
+        injection::keep_instance();
+    }
+    if let Some(settings) = SETTINGS.get().and_then(<dyn Any>::downcast_ref) {
+        return Ok(settings);
+    }
+    let settings: &P = Box::leak(Box::new(read_settings()?));
+    SETTINGS.set(Some(settings));
+    Ok(settings)
+}
+
+fn read_settings<P: Plugin>() -> Result<P> {
     // Log the message of a panic. Otherwise the host would see only a trap.
     std::panic::set_hook(Box::new(|panic| injection::log(&panic.to_string())));
     serde_json::from_str(&injection::config()).map_err(|error| {

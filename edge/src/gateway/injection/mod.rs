@@ -311,14 +311,13 @@ fn invocation(
     let placeholders = || injection.env.iter().filter_map(|variable| config.placeholders.get(variable));
     let sent = placeholders().find(|own| injection.env.len() > 1 && has_placeholder(headers, own));
     let first = sent.or(placeholders().next());
+    let services = Arc::new(PluginServices::new(shared, &egress.sandbox, injection, setup, secrets));
     let grant = Grant {
         placeholder: first.cloned(),
         other_placeholders: placeholders().filter(|other| Some(*other) != first).cloned().collect(),
         sandbox: config.name.name.to_string(),
-        memory,
-        share: Arc::clone(&egress.sandbox.share),
-        services: Arc::new(PluginServices::new(shared, &egress.sandbox, injection, setup, secrets)),
-        ..Grant::of(injection, setup)
+        ..Grant::with_state(setup, memory, Arc::clone(&egress.sandbox.share), services)
+            .with_permissions(injection)
     };
     Invocation::after(&earlier.0, plugin, grant)
 }

@@ -1,5 +1,7 @@
 //! The `http` interface of the plugin world: the request, the response, and a plugin's own outgoing requests.
 
+use std::collections::HashSet;
+
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{StatusCode, Uri};
@@ -124,6 +126,19 @@ impl HostRequest for Call {
 
     fn headers(&mut self, _: Resource<Request>) -> Vec<Field> {
         fields(&self.message.headers)
+    }
+
+    fn headers_named(&mut self, _: Resource<Request>, mut names: Vec<String>) -> Vec<Field> {
+        let headers = &self.message.headers;
+        names.retain(|name| headers.contains_key(name));
+        // A name that is repeated must not multiply the headers.
+        let mut seen = HashSet::new();
+        let names =
+            names.into_iter().map(|name| name.to_ascii_lowercase()).filter(|name| seen.insert(name.clone()));
+        let fields_of = |name: String| {
+            headers.get_all(&name).iter().map(move |value| (name.clone(), value.as_bytes().into()))
+        };
+        names.flat_map(fields_of).collect()
     }
 
     fn set_header(&mut self, _: Resource<Request>, name: String, values: Vec<Vec<u8>>) -> Result<(), String> {

@@ -14,7 +14,7 @@ const MIN_ISSUED_BYTES: usize = 16;
 
 impl Host for Call {
     fn config(&mut self) -> String {
-        self.state.grant.config.clone()
+        self.state.grant.config.to_string()
     }
 
     fn secret_names(&mut self) -> Vec<String> {
@@ -104,6 +104,10 @@ impl Host for Call {
             let (grant, line) = (&self.state.grant, self.state.sanitize(&message));
             tracing::info!(sandbox = %grant.sandbox, plugin = %grant.plugin, "{line}");
         }
+    }
+
+    fn keep_instance(&mut self) {
+        self.may_keep_instance = true;
     }
 
     fn note(&mut self) -> Vec<u8> {

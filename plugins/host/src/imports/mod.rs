@@ -25,10 +25,11 @@ wasmtime::component::bindgen!({
     exports: { default: async },
 });
 
-/// The wasmtime store's data for one call of a plugin's export.
+/// The state of one call of a plugin's export.
 pub(crate) struct Call {
-    state: Arc<RequestState>,
+    pub(crate) state: Arc<RequestState>,
     pub(crate) message: HttpMessage,
+    pub(crate) may_keep_instance: bool,
     locks: Vec<Box<dyn Send + Sync>>,
     lines_logged: usize,
     header_bytes: usize,
@@ -50,6 +51,14 @@ pub(crate) struct HttpMessage {
 
 impl Call {
     pub(crate) fn new(state: Arc<RequestState>, message: HttpMessage) -> Self {
-        Self { state, message, locks: Vec::new(), lines_logged: 0, header_bytes: 0, fetches: 0 }
+        Self {
+            state,
+            message,
+            may_keep_instance: false,
+            locks: Vec::new(),
+            lines_logged: 0,
+            header_bytes: 0,
+            fetches: 0,
+        }
     }
 }

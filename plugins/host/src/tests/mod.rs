@@ -2,6 +2,7 @@
 
 mod api_key;
 mod git_guard;
+mod instances;
 mod limits;
 mod sigv4;
 mod tokens;
