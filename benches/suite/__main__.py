@@ -8,9 +8,9 @@ import socket
 import subprocess
 from pathlib import Path
 
-from . import cluster, egress, images, previews, processes, report, scale, soak, transports, vms
+from . import cluster, counts, egress, images, previews, processes, report, scale, soak, transports, vms
 from .environment import Environment, Tools
-from .results import Comparison, Figure
+from .results import Comparison, Result
 
 DOCS = Path(__file__).parents[2] / "docs"
 MAIN = {
@@ -21,8 +21,6 @@ MAIN = {
     "download": previews.download,
     "echo": previews.echo,
     "idle": previews.idle,
-    "injection": egress.injection,
-    "splice": egress.splice,
     "wake": processes.wake,
     "nextjs": processes.nextjs,
     "crowd": processes.crowd,
@@ -34,6 +32,8 @@ MAIN = {
 }
 # Each of these has its own block in docs/performance.md. The main benchmarks share one block and the chart.
 SEPARATE = {
+    "egress": egress.all_loads,
+    "counts": counts.per_request,
     "transports": transports.compare,
     "hop": cluster.hop,
     "revocation": cluster.revocation,
@@ -42,14 +42,14 @@ SEPARATE = {
     "images": images.creation,
     "soak": soak.soak,
 }
-BENCHMARKS = MAIN | SEPARATE
-BY_DEFAULT = [name for name in BENCHMARKS if name != "soak"]
+BENCHMARKS = MAIN | SEPARATE | egress.PARTS
+BY_DEFAULT = [name for name in MAIN | SEPARATE if name not in ("soak", "counts")]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench")
     parser.add_argument("target", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} (default: all but soak)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} (default: the quick ones)")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--publish", action="store_true", help="write the figures into docs/performance.md")
     args = parser.parse_intermixed_args()
@@ -57,7 +57,7 @@ def main() -> None:
         parser.error(f"there is no benchmark named {unknown.pop()}")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if args.publish and 0 < len(MAIN.keys() & args.names) < len(MAIN):
+    if args.publish and (0 < len(MAIN.keys() & args.names) < len(MAIN) or egress.PARTS.keys() & args.names):
         parser.error(f"only these can be published without the rest: {', '.join(SEPARATE)}")
     if not {0, 1} <= os.sched_getaffinity(0) or len(socket.if_nameindex()) > 1:
         parser.error("the benchmarks need cores 0 and 1, and an empty network namespace")
@@ -66,7 +66,7 @@ def main() -> None:
     parts = "release/porthole release/rig bench/release/pingora-peer bench/venv/bin/mitmdump image tools".split()
     porthole, rig, pingora, mitmdump, image, apps = (args.target / part for part in parts)
     tools = Tools(porthole, rig, pingora, mitmdump, image, apps, args.rounds)
-    blocks: dict[str, list[Comparison | Figure]] = {}
+    blocks: dict[str, list[Result]] = {}
     for name in dict.fromkeys(args.names or BY_DEFAULT):
         with Environment(tools) as env:
             for result in BENCHMARKS[name](env):
@@ -88,13 +88,13 @@ def prepare_namespaces() -> None:
     Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
 
 
-def publish(block: str, results: list[Comparison | Figure]) -> None:
+def publish(block: str, results: list[Result]) -> None:
     page = DOCS / "performance.md"
     figures = re.compile(rf"(?<=<!-- {block} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     page.write_text(figures.sub(lambda _: f"{report.tables(results)}\n", page.read_text(), count=1))
 
 
-def draw(results: list[Comparison | Figure]) -> None:
+def draw(results: list[Result]) -> None:
     comparisons = [each for each in results if isinstance(each, Comparison) and "one sandbox" not in each.runs]
     (DOCS / "performance.svg").write_text(report.chart(comparisons))
 

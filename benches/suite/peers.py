@@ -9,33 +9,37 @@ KEY = "sk-bench-4f9a1c7e52d03b68a1f4c9e7"
 SETTINGS = Path(__file__).parent.parent / "peers"
 
 
-def for_previews(env: Environment) -> dict[str, Proxy]:
+def for_previews(env: Environment, *names: str) -> dict[str, Proxy]:
+    """Starts the named proxies, or all."""
     neighbour = env.neighbour()
     app = f"{neighbour.address}:3000"
     env.start(env.rig, "origin", app, core=LOAD_CORE, netns=neighbour.netns)
     env.until_listening(app)
-    nginx, haproxy, caddy, pingora, floor = (f"127.0.0.1:{port}" for port in range(9001, 9006))
+    nginx, haproxy, caddy, pingora, floor, bare = (f"127.0.0.1:{port}" for port in range(9001, 9007))
     caddyfile = settings(env, "Caddyfile", port=caddy.split(":")[1], app=app)
     commands: dict[str, tuple[str, list[Argument]]] = {
         "nginx": (nginx, ["nginx", "-e", "stderr", "-c", settings(env, "nginx.conf", listen=nginx, app=app)]),
         "HAProxy": (haproxy, ["haproxy", "-f", settings(env, "haproxy.cfg", listen=haproxy, app=app)]),
         "Caddy": (caddy, ["caddy", "run", "--config", caddyfile]),
         "pingora": (pingora, [env.tools.pingora, pingora, app, "identity.pem"]),
+        "bare hyper": (bare, [env.rig, "bare-proxy", bare, app, "identity.pem", "app"]),
         "floor": (floor, [env.rig, "relay", floor, app, "identity.pem"]),
     }
-    return {name: start(env, *command, f"app.{DOMAIN}", None) for name, command in commands.items()}
+    return {name: start(env, *commands[name], f"app.{DOMAIN}", None) for name in names or commands}
 
 
 def for_egress(env: Environment, api: Neighbour) -> dict[str, Proxy]:
     guest = env.neighbour()
-    nginx, haproxy, squid, mitmproxy = (f"{guest.gateway}:{port}" for port in range(9001, 9005))
+    nginx, haproxy, squid, mitmproxy, bare = (f"{guest.gateway}:{port}" for port in range(9001, 9006))
     shared = {"api": f"{api.address}:443", "api_address": api.address, "api_name": API_NAME, "key": KEY}
     mitmdump: list[Argument] = [env.tools.mitmdump, "--quiet", "--mode", f"reverse:https://{API_NAME}@{mitmproxy}"]
     mitmdump += ["--certs", "identity.pem", "--set", "ssl_verify_upstream_trusted_ca=root.pem"]
+    bare_proxy: list[Argument] = [env.rig, "bare-proxy", bare, shared["api"], "identity.pem", API_NAME]
     nginx_conf = settings(env, "nginx-egress.conf", listen=nginx, **shared)
     commands: dict[str, tuple[str, list[Argument]]] = {
         "nginx": (nginx, ["nginx", "-e", "stderr", "-c", nginx_conf]),
         "HAProxy": (haproxy, ["haproxy", "-f", settings(env, "haproxy-egress.cfg", listen=haproxy, **shared)]),
+        "bare hyper": (bare, [*bare_proxy, "--roots=root.pem", f"--key=Bearer {KEY}"]),
         "Squid": (squid, ["squid", "-N", "-f", settings(env, "squid.conf", listen=squid, **shared)]),
         "mitmproxy": (mitmproxy, [*mitmdump, "--scripts", settings(env, "inject.py", key=KEY)]),
     }

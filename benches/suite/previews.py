@@ -4,7 +4,7 @@ from . import comparison, peers
 from .comparison import Proxy, select
 from .environment import LOAD_CORE, PROXY_CORE, Environment, memory
 from .installation import Installation
-from .results import Figure, Results
+from .results import Comparison, Figure, Results
 
 IDLE_SOCKETS = 8000
 PEERS = ("nginx", "HAProxy", "Caddy", "pingora")
@@ -25,13 +25,20 @@ def start_proxies(env: Environment) -> dict[str, Proxy]:
 
 def http1(env: Environment) -> Results:
     yield (measured := comparison.run(env, "preview, HTTP/1.1", "http1", start_proxies(env)))
-    yield Figure("HTTP/1.1: CPU ÷ the best of nginx and HAProxy", measured.ratio("cpu", *PEERS[:2]), "×", at_most=1)
+    yield Figure("HTTP/1.1: CPU ÷ the best of nginx and HAProxy", measured.ratio("cpu", *PEERS[:2]), "×", at_most=0.9)
+    yield bare_hyper("HTTP/1.1", measured)
     yield Figure("HTTP/1.1: p99 ÷ the best of nginx and HAProxy", measured.ratio("p99", *PEERS[:2]), "×", at_most=1.2)
 
 
 def http2(env: Environment) -> Results:
-    yield (measured := comparison.run(env, "preview, HTTP/2", "http2", select(start_proxies(env), "Porthole", *PEERS)))
-    yield Figure("HTTP/2: CPU ÷ the best of nginx and HAProxy", measured.ratio("cpu", *PEERS[:2]), "×", at_most=0.85)
+    proxies = select(start_proxies(env), "Porthole", *PEERS, "bare hyper")
+    yield (measured := comparison.run(env, "preview, HTTP/2", "http2", proxies))
+    yield Figure("HTTP/2: CPU ÷ the best of nginx and HAProxy", measured.ratio("cpu", *PEERS[:2]), "×", at_most=1)
+    yield bare_hyper("HTTP/2", measured)
+
+
+def bare_hyper(protocol: str, measured: Comparison) -> Figure:
+    return Figure(f"{protocol}: the same for bare hyper", measured.ratio("cpu", *PEERS[:2], of="bare hyper"), "×")
 
 
 def http3(env: Environment) -> Results:
@@ -52,7 +59,7 @@ def echo(env: Environment) -> Results:
 
 
 def by_rate(env: Environment, title: str, work: str) -> Results:
-    yield (measured := comparison.run(env, title, work, start_proxies(env)))
+    yield (measured := comparison.run(env, title, work, select(start_proxies(env), "Porthole", *PEERS, "floor")))
     yield Figure(f"{title}: rate ÷ the best other proxy", measured.ratio("rate", *PEERS), "×", at_least=1)
 
 

@@ -66,7 +66,7 @@ def crowd(env: Environment) -> Results:
     with ThreadPoolExecutor(CONCURRENCY) as pool:
         deadline = time.perf_counter() + 5
         made = sum(pool.map(lambda _: make(deadline, 2 * WOKEN_AT_ONCE), range(CONCURRENCY)))
-        yield Figure("process sandboxes created and serving within 5 s", made, "", at_least=400)
+        yield Figure("process sandboxes created and serving within 5 s", made, "", at_least=500)
         sum(pool.map(lambda _: make(deadline + 300, WOKEN_AT_ONCE), range(CONCURRENCY)))
         sleepers = list(previews)[:WOKEN_AT_ONCE]
         list(pool.map(lambda name: porthole.set_state(name, "paused"), sleepers))

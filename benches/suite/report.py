@@ -4,13 +4,19 @@ import math
 from html import escape
 from statistics import median
 
-from .results import Comparison, Figure
+from .results import Comparison, Counts, Figure, Result
 
-COMPARISON_HEADER = "| load | proxy | per second | CPU per operation | p99 |\n|---|---|--:|--:|--:|"
-FIGURE_HEADER = "| what | figure | target | |\n|---|--:|--:|---|"
+HEADERS = {
+    Figure: "| what | figure | target | |\n|---|--:|--:|---|",
+    Comparison: "| load | proxy | per second | CPU per operation | p99 |\n|---|---|--:|--:|--:|",
+    Counts: "| load | proxy | instructions | allocations | system calls |\n|---|---|--:|--:|--:|",
+}
 
 
-def rows(result: Comparison | Figure) -> str:
+def rows(result: Result) -> str:
+    if isinstance(result, Counts):
+        counts = map(number, (result.instructions, result.allocations, result.system_calls))
+        return f"| {result.title} | {result.proxy} | {' | '.join(counts)} |"
     if isinstance(result, Figure):
         unit = result.unit if result.unit in ("", "×") else f" {result.unit}"
         bounds = (("≤", result.at_most), ("≥", result.at_least))
@@ -25,9 +31,9 @@ def rows(result: Comparison | Figure) -> str:
     )
 
 
-def tables(results: list[Comparison | Figure]) -> str:
-    figures, comparisons = ([rows(each) for each in results if isinstance(each, kind)] for kind in (Figure, Comparison))
-    return "\n".join([FIGURE_HEADER, *figures, *(["", COMPARISON_HEADER, *comparisons] if comparisons else [])])
+def tables(results: list[Result]) -> str:
+    by_kind = {header: [rows(each) for each in results if isinstance(each, kind)] for kind, header in HEADERS.items()}
+    return "\n\n".join("\n".join([header, *lines]) for header, lines in by_kind.items() if lines)
 
 
 def number(value: float) -> str:
@@ -64,5 +70,5 @@ def chart(comparisons: list[Comparison]) -> str:
                 f'<text x="{left + 75 + length}" y="{y}">{label}</text>',
             ]
     size = f'width="{3 * width + 12}" height="{40 + math.ceil(len(comparisons) / 3) * height}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-process_tree="sans-serif" font-size="12">'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])

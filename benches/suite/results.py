@@ -13,11 +13,13 @@ class Runs:
 
     rate: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)
+    p50: list[float] = field(default_factory=list)
     p99: list[float] = field(default_factory=list)
 
-    def add(self, rate: float, cpu: float, p99: float) -> None:
+    def add(self, rate: float, cpu: float, p50: float, p99: float) -> None:
         self.rate.append(rate)
         self.cpu.append(cpu)
+        self.p50.append(p50)
         self.p99.append(p99)
 
 
@@ -46,7 +48,19 @@ class Figure:
         return is_enough and (self.at_most is None or self.value <= self.at_most)
 
 
-Results = Iterator[Comparison | Figure]
+@dataclass
+class Counts:
+    """What one proxy's busiest thread does for a request."""
+
+    title: str
+    proxy: str
+    instructions: float
+    allocations: float
+    system_calls: float
+
+
+Result = Comparison | Figure | Counts
+Results = Iterator[Result]
 
 
 def milliseconds(seconds: Iterable[float], percentile: int = 50) -> float:

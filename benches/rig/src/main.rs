@@ -1,6 +1,8 @@
 //! The benchmarks' load generator and origin server. Both are written to use less CPU than any proxy between them.
 
+mod bare_proxy;
 mod create;
+mod events;
 mod hop;
 mod hosts;
 mod load;
@@ -12,10 +14,15 @@ mod tls;
 
 use clap::Parser;
 
+/// Porthole's allocator, so that the baseline proxies differ from Porthole only in their work.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Parser)]
 enum Rig {
     Origin(origin::Origin),
     Relay(relay::Relay),
+    BareProxy(bare_proxy::BareProxy),
     Hop(hop::Hop),
     Load(load::Load),
     Slots(slots::Slots),
@@ -28,6 +35,7 @@ async fn main() -> anyhow::Result<()> {
     match Rig::parse() {
         Rig::Origin(origin) => origin.serve().await,
         Rig::Relay(relay) => relay.serve().await,
+        Rig::BareProxy(proxy) => proxy.serve().await,
         Rig::Hop(hop) => hop.serve().await,
         Rig::Load(load) => load.run().await,
         Rig::Slots(slots) => slots.run().await,

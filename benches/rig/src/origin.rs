@@ -1,4 +1,4 @@
-//! `rig origin`: the server behind a proxy. Serves a small response, 1 GiB at `/download`, and a WebSocket echo.
+//! `rig origin`: the server behind a proxy. Serves a small response, 1 GiB at `/download`, events and a WebSocket echo.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tungstenite::handshake::derive_accept_key;
 
 use crate::net::{self, Connection, header_value};
-use crate::tls;
+use crate::{events, tls};
 
 pub(crate) const DOWNLOAD_BYTES: usize = 1 << 30;
 pub(crate) const SMALL_BODY: &[u8] = br#"{"message":"Hello, world!"}"#;
@@ -24,22 +24,22 @@ pub(crate) struct Origin {
     /// A certificate and its key, for TLS.
     #[arg(long)]
     identity: Option<PathBuf>,
-    /// The `Authorization` header that requests must have.
+    /// A request's `Authorization` header must start with one of these.
     #[arg(long)]
-    key: Option<String>,
+    key: Vec<String>,
 }
 
 impl Origin {
     pub(crate) async fn serve(self) -> Result<()> {
         let (listener, tls) =
             (net::listen(self.listen)?, self.identity.as_deref().map(tls::acceptor).transpose()?);
-        let key = self.key.map(|key| key.leak().as_bytes());
+        let keys = &*self.key.leak();
         loop {
             let (stream, tls) = (listener.accept().await?.0, tls.clone());
             tokio::spawn(async move {
                 match tls {
-                    Some(tls) => respond(Connection::new(tls.accept(stream).await?), key).await,
-                    None => respond(Connection::new(stream), key).await,
+                    Some(tls) => respond(Connection::new(tls.accept(stream).await?), keys).await,
+                    None => respond(Connection::new(stream), keys).await,
                 }
             });
         }
@@ -49,17 +49,15 @@ impl Origin {
 enum Route {
     Small,
     Download,
+    Events { body_bytes: usize },
     WebSocket { accept: String },
     Unauthorised,
 }
 
-async fn respond(
-    mut conn: Connection<impl AsyncRead + AsyncWrite + Unpin>,
-    key: Option<&[u8]>,
-) -> Result<()> {
+async fn respond(mut conn: Connection<impl AsyncRead + AsyncWrite + Unpin>, keys: &[String]) -> Result<()> {
     let small = [SMALL_HEAD, SMALL_BODY].concat();
     loop {
-        match take_request(&mut conn.unread, key)? {
+        match take_request(&mut conn.unread, keys)? {
             None => conn.read_more().await?,
             Some(Route::Small) => conn.send(&small).await?,
             Some(Route::Unauthorised) => conn.send(REFUSAL).await?,
@@ -70,6 +68,11 @@ async fn respond(
                     conn.send(&BLOCK).await?;
                 }
             }
+            Some(Route::Events { body_bytes }) => {
+                conn.skip(body_bytes).await?;
+                conn.unread.shrink_to(0);
+                return events::write(&mut conn).await;
+            }
             Some(Route::WebSocket { accept }) => {
                 let head = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket";
                 conn.send(format!("{head}\r\nSec-WebSocket-Accept: {accept}\r\n\r\n").as_bytes()).await?;
@@ -79,12 +82,18 @@ async fn respond(
     }
 }
 
-fn take_request(unread: &mut Vec<u8>, key: Option<&[u8]>) -> Result<Option<Route>> {
+fn take_request(unread: &mut Vec<u8>, keys: &[String]) -> Result<Option<Route>> {
     let mut headers = [EMPTY_HEADER; 32];
     let mut request = Request::new(&mut headers);
     let Status::Complete(length) = request.parse(unread)? else { return Ok(None) };
+    let header = |name| header_value(request.headers, name).unwrap_or_default();
+    let is_authorised =
+        keys.is_empty() || keys.iter().any(|key| header("authorization").starts_with(key.as_bytes()));
     let route = match header_value(request.headers, "sec-websocket-key") {
-        _ if key.is_some() && header_value(request.headers, "authorization") != key => Route::Unauthorised,
+        _ if !is_authorised => Route::Unauthorised,
+        None if request.path == Some(events::PATH) => {
+            Route::Events { body_bytes: str::from_utf8(header("content-length"))?.parse()? }
+        }
         Some(nonce) => Route::WebSocket { accept: derive_accept_key(nonce) },
         None if request.path == Some("/download") => Route::Download,
         None => Route::Small,

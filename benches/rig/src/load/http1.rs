@@ -23,7 +23,7 @@ pub(super) async fn small_requests(
     recorder: &mut Recorder,
 ) -> Result<()> {
     for _ in 0..concurrency {
-        let (mut conn, request) = (Connection::new(target.connect().await?), request(target, "/", ""));
+        let (mut conn, request) = (Connection::new(target.connect().await?), target.head("GET", "/", ""));
         recorder.repeat(async move || fetch_small(&mut conn, &request).await);
     }
     Ok(())
@@ -31,7 +31,7 @@ pub(super) async fn small_requests(
 
 pub(super) fn reconnect(target: &'static Target, concurrency: usize, recorder: &mut Recorder) {
     for _ in 0..concurrency {
-        let request = request(target, "/", "");
+        let request = target.head("GET", "/", "");
         recorder
             .repeat(async move || fetch_small(&mut Connection::new(target.connect().await?), &request).await);
     }
@@ -39,7 +39,7 @@ pub(super) fn reconnect(target: &'static Target, concurrency: usize, recorder: &
 
 pub(super) async fn download(target: &Target) -> Result<()> {
     let mut conn = Connection::new(target.connect().await?);
-    let length = exchange(&mut conn, &request(target, "/download", ""), 200).await?;
+    let length = exchange(&mut conn, &target.head("GET", "/download", ""), 200).await?;
     ensure!(length == Some(DOWNLOAD_BYTES), "the download's length is {length:?}");
     conn.skip(DOWNLOAD_BYTES).await
 }
@@ -64,11 +64,6 @@ pub(super) async fn idle(target: &Target, count: usize) -> Result<()> {
         echo_once(conn).await?;
     }
     Ok(())
-}
-
-fn request(target: &Target, path: &str, more: &str) -> String {
-    let fields: String = target.headers.iter().map(|header| header.replacen(':', ": ", 1) + "\r\n").collect();
-    format!("GET {path} HTTP/1.1\r\nHost: {}\r\n{fields}{more}\r\n", target.host)
 }
 
 async fn fetch_small(conn: &mut Connection, request: &str) -> Result<()> {
@@ -96,7 +91,7 @@ async fn exchange(conn: &mut Connection, request: &str, status: u16) -> Result<O
 
 async fn open_websocket(target: &Target) -> Result<Connection> {
     let mut conn = Connection::new(target.connect().await?);
-    exchange(&mut conn, &request(target, "/", UPGRADE), 101).await?;
+    exchange(&mut conn, &target.head("GET", "/", UPGRADE), 101).await?;
     echo_once(&mut conn).await.map(|()| conn)
 }
 

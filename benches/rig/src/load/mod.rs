@@ -1,9 +1,11 @@
 //! `rig load`: the load generator. Checks each response, and prints the rate, CPU time and latency.
 
+mod counts;
 mod http1;
 mod http2;
 mod http3;
 mod recorder;
+mod streams;
 mod target;
 
 use std::net::SocketAddr;
@@ -13,7 +15,8 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::task::LocalSet;
 
-use self::recorder::Recorder;
+use self::counts::Counts;
+use self::recorder::{CpuClock, Recorder};
 use self::target::Target;
 use crate::tls;
 
@@ -39,6 +42,8 @@ pub(crate) struct Load {
     /// The pids of the processes whose CPU time is measured.
     #[arg(long, value_delimiter = ',')]
     watch: Vec<i32>,
+    #[command(flatten)]
+    counts: Counts,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -52,6 +57,8 @@ enum Work {
     Echo,
     /// Opens WebSockets, prints `open`, and holds them until standard input is closed.
     Idle,
+    /// Posts large requests, and reads their event streams.
+    Streams,
 }
 
 impl Load {
@@ -68,7 +75,8 @@ impl Load {
             headers: self.header,
         }));
         let rest = self.rest_millis.map(Duration::from_millis);
-        let mut recorder = Recorder::new(Duration::from_millis(self.millis), rest, self.watch);
+        let length = Duration::from_millis(self.millis);
+        let mut recorder = Recorder::new(length, rest, CpuClock(self.watch.clone()));
         let work = async {
             match self.work {
                 Work::Http1 => http1::small_requests(target, self.concurrency, &mut recorder).await?,
@@ -78,8 +86,14 @@ impl Load {
                 Work::Echo => http1::echo(target, self.concurrency, &mut recorder).await?,
                 Work::Download => return recorder.once(http1::download(target)).await,
                 Work::Idle => return http1::idle(target, self.concurrency).await,
+                Work::Streams => {
+                    return streams::run(target, self.concurrency, length, &CpuClock(self.watch)).await;
+                }
             }
-            recorder.finish().await
+            match self.counts.count {
+                Some(thread) => recorder.count(self.counts, thread).await,
+                None => recorder.finish().await,
+            }
         };
         LocalSet::new().run_until(work).await
     }

@@ -28,6 +28,13 @@ impl Target {
         Ok(connector.connect(self.host.clone().try_into()?, net::connect(self.address).await?).await?)
     }
 
+    /// The head of an HTTP/1.1 request. `more` is further header lines.
+    pub(super) fn head(&self, method: &str, path: &str, more: &str) -> String {
+        let fields: String =
+            self.headers.iter().map(|header| header.replacen(':', ": ", 1) + "\r\n").collect();
+        format!("{method} {path} HTTP/1.1\r\nHost: {}\r\n{fields}{more}\r\n", self.host)
+    }
+
     pub(super) fn request(&self) -> Result<Request<()>> {
         let fields = self.headers.iter().filter_map(|header| header.split_once(':'));
         let request = Request::get(format!("https://{}/", self.host));
