@@ -24,7 +24,7 @@ pub(crate) struct Origin {
     /// A certificate and its key, for TLS.
     #[arg(long)]
     identity: Option<PathBuf>,
-    /// A request's `Authorization` header must start with one of these.
+    /// A request's `Authorization` header must be one of these. One that ends with `/` is the start of a signature.
     #[arg(long)]
     key: Vec<String>,
 }
@@ -87,8 +87,11 @@ fn take_request(unread: &mut Vec<u8>, keys: &[String]) -> Result<Option<Route>> 
     let mut request = Request::new(&mut headers);
     let Status::Complete(length) = request.parse(unread)? else { return Ok(None) };
     let header = |name| header_value(request.headers, name).unwrap_or_default();
-    let is_authorised =
-        keys.is_empty() || keys.iter().any(|key| header("authorization").starts_with(key.as_bytes()));
+    let matches = |key: &String| match key.ends_with('/') {
+        true => header("authorization").starts_with(key.as_bytes()),
+        false => header("authorization") == key.as_bytes(),
+    };
+    let is_authorised = keys.is_empty() || keys.iter().any(matches);
     let route = match header_value(request.headers, "sec-websocket-key") {
         _ if !is_authorised => Route::Unauthorised,
         None if request.path == Some(events::PATH) => {
