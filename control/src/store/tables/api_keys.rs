@@ -104,8 +104,24 @@ fn read(row: &Row<'_>) -> Result<ApiKeyRow> {
         role: row.json("role")?,
         tenant: row.optional("tenant")?,
         created_at: row.time("created_at")?,
-        expires_at: row
-            .get::<Option<i64>>("expires_at")?
-            .and_then(|second| Timestamp::from_second(second).ok()),
+        expires_at: row.get::<Option<i64>>("expires_at")?.map(|_| row.time("expires_at")).transpose()?,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{name, queue};
+
+    #[tokio::test]
+    async fn a_key_with_an_unreadable_expiry_is_an_error_and_not_valid_for_ever() {
+        let (queue, _folder) = queue(false);
+        let looked_up = queue.transact(|tx| {
+            let secret = Secret::new("secret".into());
+            tx.add_api_key(&ApiKeyRow::new(name("visitor"), KeyRole::Admin, None), &secret)?;
+            tx.write("UPDATE api_keys SET expires_at = ?", [i64::MIN])?;
+            Ok(tx.api_key(&secret).is_err())
+        });
+        assert!(looked_up.await.unwrap());
+    }
 }
