@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use rustix::fs::{CWD, MemfdFlags};
@@ -72,9 +72,22 @@ impl Bubblewrap {
     pub(super) fn file(&mut self, path: &str, contents: &str) -> io::Result<()> {
         let source = File::from(rustix::fs::memfd_create(c"file", MemfdFlags::CLOEXEC)?);
         source.write_all_at(contents.as_bytes(), 0)?;
-        let number = self.inherit(source.into()).to_string();
-        self.args(["--perms", "644", "--file", &number, path]);
+        self.copy(source, Path::new(path));
         Ok(())
+    }
+
+    /// Shows the host's file or folder at the same path, if it exists. A file that all may read is copied.
+    pub(super) fn expose(&mut self, path: &Path) {
+        let is_copied = path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o004 != 0);
+        match is_copied.then(|| File::open(path)) {
+            Some(Ok(file)) => self.copy(file, path),
+            _ => self.args([Path::new("--ro-bind-try"), path, path]),
+        }
+    }
+
+    fn copy(&mut self, source: File, path: &Path) {
+        let number = self.inherit(source.into()).to_string();
+        self.command.args(["--perms", "644", "--file", &number]).arg(path);
     }
 
     /// The command starts in a mount namespace where the trees are attached and `slots` is not mounted. bubblewrap

@@ -63,10 +63,10 @@ fn bind_system(bwrap: &mut Bubblewrap, state: &Path) -> Result<()> {
     for entry in fs::read_dir("/etc")? {
         let entry = entry?;
         if SYSTEM_ETC.iter().any(|start| entry.file_name().to_string_lossy().starts_with(start)) {
-            bwrap.args(["--ro-bind-try".into(), entry.path(), entry.path()]);
+            bwrap.expose(&entry.path());
         }
     }
-    bwrap.args(["--ro-bind-try", "/etc/ssl/openssl.cnf", "/etc/ssl/openssl.cnf"]);
+    bwrap.expose(Path::new("/etc/ssl/openssl.cnf"));
     STORE_LINKS.into_iter().for_each(|(store, own)| bwrap.symlink(own, store));
     Ok(())
 }
