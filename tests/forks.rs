@@ -39,7 +39,7 @@ fn forked_children_inherit_memory_and_disk_and_are_independent() {
     world.cli("sandbox fork web one two --label kind=child").ok();
     let children = ["one", "two"].map(|name| world.sandbox(name));
     let shared_layers = disk_layers(&parent).intersection(&disk_layers(&children[0])).count();
-    assert_eq!(shared_layers, usize::from(*VM == Driver::Qemu));
+    assert_eq!(shared_layers, if *VM == Driver::Qemu { 2 } else { 0 }, "the image, and the parent's writes");
 
     let all = [&parent, &children[0], &children[1]];
     let drawn = all.map(|sandbox| sandbox.sh("hostname >>note; sync; head -c 16 /dev/urandom | base64").ok());

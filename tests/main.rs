@@ -9,6 +9,7 @@ mod api_clients;
 mod api_description;
 mod approvals;
 mod bad_input;
+mod boot_snapshots;
 mod cluster;
 mod cold_sandboxes;
 mod core_features;

@@ -37,9 +37,10 @@ pub(crate) fn serve(mut host: &TcpStream, kind: Kind, children: &Children) -> io
         }
         Request::ListPorts => return reply(host, relay::listening()).map(|()| true),
         Request::Freeze { sync } => return freeze(host, sync, kind, children),
-        Request::Start { hostname, trust, unix_millis, program } => {
-            start::set_up(kind, &hostname, &trust, unix_millis, children.home())
-                .and_then(|()| start::prepare_user(kind, &program, &trust))
+        Request::SetUp(trust) => start::set_up(kind, trust),
+        Request::Start { hostname, unix_millis, entropy, program } => {
+            start::set_identity(kind, &hostname, unix_millis, entropy)
+                .and_then(|()| start::prepare_user(kind, &program, children.home()))
                 .and_then(|()| start::launch(&program, children))
         }
         Request::Trust(trust) => trust_store::install(&trust),

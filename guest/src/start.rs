@@ -4,16 +4,17 @@ use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
 use std::os::unix::fs::lchown;
 use std::path::Path;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
-use porthole_helper_protocol::{COMMAND_LOG as LOG, Program, Trust};
+use porthole_helper_protocol::{COMMAND_LOG as LOG, GatewayRoot, Program, Trust};
 use rustix::time::{ClockId, Timespec};
 
 use crate::children::Children;
 use crate::kind::Kind;
 use crate::network::GATEWAY;
-use crate::{trust_store, users};
+use crate::{restore, trust_store, users};
 
 const ROTATED_LOG: &str = "/run/porthole/command.log.1";
 const LOG_SIZE: u64 = 1 << 20;
@@ -21,14 +22,11 @@ const LOG_SIZE: u64 = 1 << 20;
 /// apt refuses to work if it cannot switch to its own user.
 const APT_SETTINGS: (&str, &str) = ("/etc/apt/apt.conf.d/99porthole", "APT::Sandbox::User \"root\";\n");
 
-pub(crate) fn set_up(
-    kind: Kind,
-    hostname: &str,
-    trust: &Trust,
-    unix_millis: u64,
-    home: &Path,
-) -> io::Result<()> {
-    trust_store::install(trust)?;
+/// Kept from [`set_up`] for [`prepare_user`], since a mount may cover a home folder in between.
+static GATEWAY_ROOT: OnceLock<GatewayRoot> = OnceLock::new();
+
+pub(crate) fn set_up(kind: Kind, trust: Trust) -> io::Result<()> {
+    trust_store::install(&trust)?;
     // For an unprivileged guest the driver has set up /etc.
     if matches!(kind, Kind::Vm | Kind::Container) {
         fs::create_dir_all("/etc")?;
@@ -36,22 +34,38 @@ pub(crate) fn set_up(
         replace("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")?;
         trust.gateway_root.iter().for_each(trust_store::add_to_system);
     }
-    match kind {
-        Kind::Vm => set_clock(unix_millis).and_then(|()| set_hostname(hostname))?,
-        Kind::Container => add_to_hosts(hostname),
-        Kind::Unprivileged | Kind::External => {}
-    }
     if kind == Kind::Container && *users::HAS_ONE_ID {
         let _ = fs::write(APT_SETTINGS.0, APT_SETTINGS.1);
     }
-    // The guest must still start if its home folder is full or read-only.
-    let _ = trust.gateway_root.as_ref().map(|root| trust_store::add_to_home(root, home));
+    let _ = trust.gateway_root.map(|root| GATEWAY_ROOT.set(root));
+    Ok(())
+}
+
+/// A VM may have started from a boot snapshot that others share. Its kernel draws the boot id when that is first
+/// read, which is after this.
+pub(crate) fn set_identity(
+    kind: Kind,
+    hostname: &str,
+    unix_millis: u64,
+    entropy: [u8; 32],
+) -> io::Result<()> {
+    match kind {
+        Kind::Vm => {
+            restore::reseed(entropy)?;
+            set_clock(unix_millis)?;
+            set_hostname(hostname)?;
+        }
+        Kind::Container => add_to_hosts(hostname),
+        Kind::Unprivileged | Kind::External => {}
+    }
     Ok(())
 }
 
 /// Checks the sandbox's user, so that a wrong user fails the start and not every later program. Like other container
-/// runtimes, creates a missing working folder.
-pub(crate) fn prepare_user(kind: Kind, program: &Program, trust: &Trust) -> io::Result<()> {
+/// runtimes, creates a missing working folder. `own_home` is the helper's home folder.
+pub(crate) fn prepare_user(kind: Kind, program: &Program, own_home: &Path) -> io::Result<()> {
+    // The guest must still start if its home folder is full or read-only.
+    let _ = GATEWAY_ROOT.get().map(|root| trust_store::add_to_home(root, own_home));
     let account = users::look_up(program.user.as_deref())?;
     let give = |path: &Path| lchown(path, Some(account.uid), Some(account.gid));
     if let Some(cwd) = program.cwd.as_deref().map(Path::new).filter(|cwd| !cwd.exists()) {
@@ -63,9 +77,7 @@ pub(crate) fn prepare_user(kind: Kind, program: &Program, trust: &Trust) -> io::
     let home = account.home.as_deref().map(Path::new).filter(|home| {
         kind != Kind::Unprivileged && account.uid != 0 && home.starts_with("/home") && home.is_dir()
     });
-    if let Some((root, home)) =
-        trust.gateway_root.as_ref().zip(home).filter(|(_, home)| !home.join(".pki").exists())
-    {
+    if let Some((root, home)) = GATEWAY_ROOT.get().zip(home).filter(|(_, home)| !home.join(".pki").exists()) {
         let _ = trust_store::add_to_home(root, home);
         walkdir::WalkDir::new(home.join(".pki"))
             .into_iter()

@@ -67,6 +67,7 @@ impl Host {
             .into_iter()
             .for_each(|folder| Shape::complete_all(folder));
         host.resources.images.clear_scratch().await?;
+        host.resources.boot_snapshots.clear().await?;
         let registry = Registry::adopt(Arc::clone(&host)).await?;
         let drained = async {
             drain::draining().await;
@@ -92,5 +93,6 @@ pub fn processes_of(sandbox: &porthole_config::SandboxId) -> anyhow::Result<Vec<
 /// The host role must not be running. Returns the number of sandboxes that were running or paused.
 pub async fn stop_all(state: &StateDir) -> anyhow::Result<usize> {
     let host = HostState::open(state, &Settings::default(), None, cgroup::hierarchy()?)?;
+    host.resources.boot_snapshots.clear().await?;
     Ok(Registry::stop_all(Arc::new(host)).await?)
 }

@@ -20,6 +20,7 @@ pub(crate) struct Paths {
     /// The roots that guests must trust, for hooks to read.
     pub(crate) bundle: PathBuf,
     pub(crate) snapshots: PathBuf,
+    pub(crate) boot_snapshots: PathBuf,
 }
 
 impl Paths {
@@ -36,6 +37,7 @@ impl Paths {
             interception_root: folder.join("interception-root.pem"),
             bundle: folder.join("ca-bundle.pem"),
             snapshots: folder.join("snapshots"),
+            boot_snapshots: folder.join("boot-snapshots"),
         }
     }
 

@@ -156,7 +156,7 @@ pub struct Log {
     pub max_size: Size,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, SmartDefault, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "the table [host]")]
 pub struct Host {
     pub first_uid: UidBlock,
@@ -169,6 +169,9 @@ pub struct Host {
     pub shelve_after: Option<Period>,
     /// The folder of the `kernel` and `modules/` that boot an OCI image. The default is the base image's.
     pub kernel: Option<PathBuf>,
+    /// How many snapshots of freshly booted VMs to keep, for new VMs to start from. With 0, every VM boots.
+    #[default(16)]
+    pub boot_snapshots: u16,
 }
 
 #[derive(Debug, Clone, SmartDefault, PartialEq, Serialize, Deserialize)]

@@ -153,6 +153,7 @@ pub(crate) fn definition(tx: &Tx<'_>, row: &SandboxRow, host: &Name) -> Result<H
     Ok(HostChange::Sandbox(Box::new(Definition {
         id: row.id.clone(),
         name: row.name.name.clone(),
+        tenant: Some(row.name.tenant.clone()),
         oci_image: spec
             .image_digest
             .clone()

@@ -13,7 +13,9 @@ use porthole_wire::watch::Definition;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
+use super::boot_snapshots::BootSnapshots;
 use super::console::Console;
+use super::qmp::Monitor;
 use super::snapshot_memory::{SnapshotMemory, SnapshotMemoryCache};
 use crate::error::Result;
 use crate::images::ImageCache;
@@ -41,12 +43,15 @@ pub(crate) struct Guest {
     pub(crate) serves_during_copy: watch::Sender<bool>,
     /// A VM's serial console, while its VMM runs.
     pub(crate) console: parking_lot::Mutex<Option<Console>>,
+    /// The connection on which QEMU was paused, so that the wake need not open one.
+    pub(crate) idle_monitor: parking_lot::Mutex<Option<Monitor>>,
 }
 
 pub(crate) struct HostResources {
     pub(crate) paths: Paths,
     pub(crate) memory: Memory,
     pub(crate) images: Arc<ImageCache>,
+    pub(crate) boot_snapshots: BootSnapshots,
     /// `[host] kernel`
     pub(super) kernel: Option<PathBuf>,
     pub(super) snapshot_memories: SnapshotMemoryCache,
@@ -59,13 +64,6 @@ pub(crate) struct Launch<'a> {
     pub(crate) guest: &'a Guest,
     pub(crate) definition: &'a Definition,
     pub(crate) slot: &'a Slot,
-}
-
-pub(crate) enum Launched {
-    /// The guest's first process has been spawned.
-    Booting(Console),
-    /// The guest is a clone, and is running from the instant of its snapshot.
-    FromSnapshot,
 }
 
 impl Guest {
@@ -113,6 +111,7 @@ impl HostResources {
         let (memory, images) =
             (Memory::new(settings.memory), Arc::new(ImageCache::new(paths.images.clone())));
         Self {
+            boot_snapshots: BootSnapshots::new(paths.boot_snapshots.clone(), settings.boot_snapshots.into()),
             paths,
             memory,
             images,

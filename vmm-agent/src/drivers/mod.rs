@@ -1,24 +1,28 @@
 //! Drivers launch, pause, hibernate and snapshot a guest. They make no lifecycle decisions, and leave slots
 //! and the helper to their caller.
 
-mod console;
+pub(crate) mod boot_snapshots;
+pub(crate) mod console;
 pub(crate) mod guest;
 pub(crate) mod mounts;
 pub(crate) mod process;
 pub(crate) mod qemu;
+mod qmp;
 mod rest_vmm;
 mod snapshot_memory;
 mod spawn;
 pub(crate) mod transfer_archive;
 pub(crate) mod vm;
 
+use std::path::Path;
+
 use porthole_config::lifecycle::{Accelerator, Limits};
-use porthole_config::{SnapshotId, sandbox};
+use porthole_config::sandbox;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 
 use self::console::Console;
-use self::guest::{Guest, Launch, Launched};
+use self::guest::{Guest, Launch};
 use self::rest_vmm::{cloud_hypervisor, firecracker};
 use self::vm::kvm;
 use self::vm::shape::Shape;
@@ -51,16 +55,19 @@ impl Driver {
         }
     }
 
+    /// A new VM may be given the folder of a `snapshot`, and then runs on from that instant.
+    ///
     /// The `process` driver sets `applied_limits`, possibly even if the launch fails.
     pub(crate) async fn launch(
         self,
         launch: Launch<'_>,
+        snapshot: Option<&Path>,
         applied_limits: &mut Option<Limits>,
-    ) -> Result<Launched> {
+    ) -> Result<Console> {
         match self {
-            Self::Process => process::launch(launch, applied_limits).await.map(Launched::Booting),
-            Self::Qemu => qemu::launch(launch).await,
-            Self::Rest(vmm) => vmm.launch(launch).await,
+            Self::Process => process::launch(launch, applied_limits).await,
+            Self::Qemu => qemu::launch(launch, snapshot).await,
+            Self::Rest(vmm) => vmm.launch(launch, snapshot).await,
         }
     }
 
@@ -120,7 +127,7 @@ impl Driver {
     pub(crate) async fn pause(self, guest: &Guest) -> Result<()> {
         let paused = match self {
             Self::Process => guest.cgroup.freeze().await,
-            Self::Qemu => qemu::command(guest, "stop").await.map(drop),
+            Self::Qemu => qemu::pause(guest).await,
             Self::Rest(vmm) => vmm.set_paused(guest, true).await,
         };
         if paused.is_err() {
@@ -161,14 +168,13 @@ impl Driver {
     pub(crate) async fn snapshot(
         self,
         guest: &Guest,
-        id: &SnapshotId,
+        folder: &Path,
         freeze: impl Future<Output = Result<Frozen>>,
     ) -> Result<()> {
-        let folder = guest.host.paths.snapshot(id);
         match self {
             Self::Process => Err(Refusal::Conflict("only a VM's memory can be copied".into()).into()),
-            Self::Qemu => qemu::snapshot(guest, &folder, freeze).await,
-            Self::Rest(vmm) => vmm.snapshot(guest, &folder, freeze).await,
+            Self::Qemu => qemu::snapshot(guest, folder, freeze).await,
+            Self::Rest(vmm) => vmm.snapshot(guest, folder, freeze).await,
         }
     }
 
@@ -185,7 +191,7 @@ impl Driver {
         match self {
             Self::Process => {}
             Self::Qemu => qemu::load_saved_memory(launch).await?,
-            Self::Rest(vmm) => vmm.load(launch, &launch.guest.folder).await?,
+            Self::Rest(vmm) => drop(vmm.load(launch, &launch.guest.folder).await?),
         }
         self.discard_saved_memory(launch.guest)
     }

@@ -25,9 +25,7 @@ pub(super) const HELLO_TIMEOUT: Duration = Duration::from_secs(15);
 pub(super) const NO_RESPONSE: &str = "the guest's helper did not answer";
 
 pub(super) async fn send_renewal(slot: &Slot, definition: &Definition, is_copy: bool) -> Result<()> {
-    let mut entropy = [0; 32];
-    aws_lc_rs::rand::fill(&mut entropy).ok().context("the system has no randomness")?;
-    let hostname = definition.name.to_string();
+    let (hostname, entropy) = (definition.name.to_string(), entropy()?);
     let renewal = call(slot, || Request::Renew { hostname, unix_millis: now(), entropy, is_copy });
     timeout(RENEWAL_TIMEOUT, renewal).await.context(NO_RESPONSE)?.map(drop)
 }
@@ -88,6 +86,11 @@ pub(super) async fn connect(slot: &Slot) -> TcpStream {
             Err(_) => limit = MAX_CONNECT_TIMEOUT.min(limit + limit / 32),
         }
     }
+}
+
+pub(super) fn entropy() -> Result<[u8; 32]> {
+    let mut bytes = [0; 32];
+    aws_lc_rs::rand::fill(&mut bytes).ok().context("the system has no randomness").map(|()| bytes)
 }
 
 pub(super) fn now() -> u64 {

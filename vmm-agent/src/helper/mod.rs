@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use self::connection::{
-    HELLO_TIMEOUT, NO_RESPONSE, Negotiated, RENEWAL_TIMEOUT, call, connect, exchange, handshake,
+    HELLO_TIMEOUT, NO_RESPONSE, Negotiated, RENEWAL_TIMEOUT, call, connect, entropy, exchange, handshake,
     handshake_without_timeout, negotiate, now, send_renewal,
 };
 use crate::error::{Context, Result, bail};
@@ -33,12 +33,23 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
 /// it.
 pub(crate) struct Frozen(pub(crate) Option<TcpStream>);
 
-/// Waits for the guest to boot, and has it start its command. The caller sets the timeout.
-pub(crate) async fn start(slot: &Slot, definition: &Definition, trust: Trust) -> Result<()> {
+/// Waits for the guest to boot, and has it do the part of its setup that is the same for every sandbox. The caller
+/// sets the timeout.
+pub(crate) async fn set_up(slot: &Slot, trust: Trust) -> Result<()> {
+    call(slot, || Request::SetUp(trust)).await.map(drop)
+}
+
+/// Waits until the helper responds. The caller sets the timeout.
+pub(crate) async fn ping(slot: &Slot) -> Result<()> {
+    handshake_without_timeout(slot).await.map(drop)
+}
+
+/// Gives a guest that has been set up its identity, and has it start its command. The caller sets the timeout.
+pub(crate) async fn start(slot: &Slot, definition: &Definition) -> Result<()> {
     let Spec { command, user, cwd, .. } = definition.spec.clone();
     let program = Program { command, env: environment(definition), user, cwd };
-    let hostname = definition.name.to_string();
-    call(slot, || Request::Start { hostname, trust, unix_millis: now(), program }).await.map(drop)
+    let (hostname, entropy) = (definition.name.to_string(), entropy()?);
+    call(slot, || Request::Start { hostname, unix_millis: now(), entropy, program }).await.map(drop)
 }
 
 /// Starts a job on a new connection to the helper, which then carries the job's streams. The caller sets the timeout.

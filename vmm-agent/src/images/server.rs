@@ -24,11 +24,22 @@ use super::{ImageCache, collection};
 use crate::error::{Context, Result, bail, ensure};
 
 /// Returns control's end of a new connection. `has_vmm` tells whether this host can run VMs.
-pub(crate) fn accept(cache: Arc<ImageCache>, has_vmm: fn() -> bool) -> Result<OwnedFd> {
+pub(crate) fn accept(
+    cache: Arc<ImageCache>,
+    has_vmm: fn() -> bool,
+    on_collected: impl Fn() + Send + Sync + 'static,
+) -> Result<OwnedFd> {
     let (ours, theirs) = UnixStream::pair()?;
     let control = BufReader::new(ours);
-    let session =
-        Session { cache, control, has_vmm, opened_at: Instant::now(), pins: Vec::new(), preparing: None };
+    let session = Session {
+        cache,
+        control,
+        has_vmm,
+        on_collected: Box::new(on_collected),
+        opened_at: Instant::now(),
+        pins: Vec::new(),
+        preparing: None,
+    };
     tokio::spawn(drain::as_work(session.serve()));
     Ok(theirs.into_std()?.into())
 }
@@ -37,6 +48,8 @@ struct Session {
     cache: Arc<ImageCache>,
     control: BufReader<UnixStream>,
     has_vmm: fn() -> bool,
+    /// Called when unused images have been deleted.
+    on_collected: Box<dyn Fn() + Send + Sync>,
     opened_at: Instant,
     pins: Vec<Pin>,
     /// Held while control sends the missing blobs.
@@ -84,7 +97,10 @@ impl Session {
                 block_in_place(|| cache.store(&tenant, &blob, SyncIoBridge::new(&mut self.control)))?
             }
             ImageRequest::Retain(wanted) => {
-                block_in_place(|| collection::collect(&cache, &wanted.into_iter().collect(), self.opened_at))?
+                block_in_place(|| {
+                    collection::collect(&cache, &wanted.into_iter().collect(), self.opened_at)
+                })?;
+                (self.on_collected)()
             }
         }
         Ok(Some(ImageAnswer::Done))

@@ -61,8 +61,11 @@ pub(crate) async fn serve(caller: Caller, registry: Registry) {
             }
             Some((ToHost::Images { tag }, _)) if role == Role::Control => {
                 if !notifier.is_draining() {
-                    let accepted =
-                        images::server::accept(Arc::clone(&registry.host.resources.images), drivers::has_vmm);
+                    let host = Arc::clone(&registry.host.resources);
+                    let cache = Arc::clone(&host.images);
+                    let accepted = images::server::accept(cache, drivers::has_vmm, move || {
+                        host.boot_snapshots.retain_images(|image| host.images.disk_of(image).is_ok())
+                    });
                     let (result, connection) = match accepted {
                         Ok(connection) => (Ok(Answer::Done), vec![connection]),
                         Err(error) => (Err(error.into()), Vec::new()),

@@ -71,6 +71,7 @@ impl TestHost {
 
     async fn on_side(side: MigrationSide) -> Self {
         let definition = Definition {
+            tenant: None,
             oci_image: None,
             id: id("s"),
             name: "test".parse().unwrap(),

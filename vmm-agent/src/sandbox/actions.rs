@@ -3,22 +3,17 @@
 use std::time::Duration;
 
 use porthole_config::SnapshotId;
-use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
-use tokio::time::timeout;
 
+use super::start::{BOOT_TIMEOUT, mount_in_vm, start};
 use super::{Sandbox, external};
 use crate::drivers::Driver;
-use crate::drivers::guest::{Guest, Launch, Launched};
-use crate::drivers::mounts::{self, Source};
-use crate::error::{Context, ErrorKind, Result, bail, ensure, with_timeout};
+use crate::drivers::guest::Launch;
+use crate::error::{Context, ErrorKind, Result, ensure, with_timeout};
 use crate::helper::{self, Frozen};
 use crate::lifecycle::Action;
-use crate::resources::memory::Reservation;
 use crate::resources::storage::remove_folder;
-
-const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub(crate) async fn perform(sandbox: &Sandbox, action: Action, definition: &Definition) -> Result<()> {
     if matches!(action, Action::Quiesce | Action::Pause | Action::Hibernate | Action::Stop | Action::Delete) {
@@ -51,54 +46,6 @@ pub(crate) async fn perform(sandbox: &Sandbox, action: Action, definition: &Defi
         Action::Stop => stop(sandbox, driver, definition).await,
         Action::Delete => sandbox.erase().await,
     }
-}
-
-async fn start(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Result<()> {
-    *sandbox.reservation.lock().await = Some(admit(sandbox, definition.spec.memory_to_start())?);
-    // Saved memory would no longer match the disk after this boot.
-    driver.discard_saved_memory(&sandbox.guest)?;
-    sandbox.set_booted(false).await?;
-    mounts::forget_refused_changes(&sandbox.guest);
-    let slot = sandbox.create_slot().await?;
-    let mut applied_limits = None;
-    let launched =
-        driver.launch(Launch { guest: &sandbox.guest, definition, slot: &slot }, &mut applied_limits).await;
-    if applied_limits.is_some() {
-        sandbox.record.lock().await.status.limits = applied_limits;
-    }
-    let launched = launched?;
-    sandbox.record.lock().await.status.accelerator = driver.accelerator(&sandbox.guest);
-    let boot = async {
-        mount_in_vm(sandbox, driver, &slot, definition).await?;
-        helper::start(&slot, definition, sandbox.host.bundle()?).await
-    };
-    match launched {
-        Launched::Booting(console) => tokio::select! {
-            biased;
-            _ = sandbox.guest.wait_for_exit() => bail!("the sandbox ended while it was starting: {}", console.failure_line().await),
-            started = timeout(BOOT_TIMEOUT, boot) => match started {
-                Ok(started) => started?,
-                Err(_) => bail!("the sandbox did not come up in {BOOT_TIMEOUT:?}: {}", console.failure_line().await),
-            },
-        },
-        Launched::FromSnapshot => helper::renew_clone(&slot, definition).await?,
-    }
-    sandbox.set_booted(true).await
-}
-
-/// A `process` sandbox gets its mounts before it starts. The caller sets the timeout.
-async fn mount_in_vm(
-    sandbox: &Sandbox,
-    driver: Driver,
-    slot: &Slot,
-    Definition { spec, .. }: &Definition,
-) -> Result<()> {
-    for (index, mount) in spec.mounts.iter().enumerate().filter(|_| driver.is_vm()) {
-        let source = Source::open(&sandbox.guest, mount)?;
-        let (connection, owner) = helper::mount(slot, spec, mount, source.is_file()).await?;
-        source.serve(&sandbox.guest, index, connection.into_std()?.into(), owner).await?;
-    }
-    Ok(())
 }
 
 pub(crate) async fn resume(sandbox: &Sandbox, driver: Driver) -> Result<()> {
@@ -152,17 +99,17 @@ pub(crate) async fn hibernate(sandbox: &Sandbox, driver: Driver) -> Result<()> {
 /// reseeded.
 async fn snapshot(sandbox: &Sandbox, driver: Driver, id: &SnapshotId) -> Result<()> {
     let freeze = async { freeze_programs(sandbox, false).await.context("cannot copy the VM") };
-    let is_paused = driver.is_paused(&sandbox.guest).await?;
+    let (is_paused, folder) = (driver.is_paused(&sandbox.guest).await?, sandbox.host.paths().snapshot(id));
     let taken = if is_paused {
         thaw_at_resume(sandbox, run_during(sandbox, driver, freeze).await??).await;
-        driver.snapshot(&sandbox.guest, id, async { Ok(Frozen(None)) }).await
+        driver.snapshot(&sandbox.guest, &folder, async { Ok(Frozen(None)) }).await
     } else {
-        driver.snapshot(&sandbox.guest, id, freeze).await
+        driver.snapshot(&sandbox.guest, &folder, freeze).await
     };
     sandbox.guest.serves_during_copy.send_replace(false);
     let resumed = if is_paused { Ok(()) } else { resume(sandbox, driver).await };
     if sandbox.host.is_deleted(id) {
-        remove_folder(&sandbox.host.paths().snapshot(id)).await?;
+        remove_folder(&folder).await?;
     }
     taken.and(resumed)
 }
@@ -192,12 +139,9 @@ pub(crate) async fn restore(sandbox: &Sandbox, driver: Driver, definition: &Defi
     let kept = sandbox.slot();
     // A guest that has just migrated here already holds a reservation, which must not count twice.
     sandbox.reservation.lock().await.take();
-    let reservation = admit(sandbox, driver.memory_held(&sandbox.guest, definition))?;
+    let reservation = sandbox.admit(driver.memory_held(&sandbox.guest, definition))?;
     if driver.has_saved_memory(&sandbox.guest) {
-        let slot = match &kept {
-            Some(slot) => slot.clone(),
-            None => sandbox.create_slot().await?,
-        };
+        let slot = sandbox.slot_or_new().await?;
         let load = async {
             sandbox.kill_processes().await?;
             driver.load_saved_memory(Launch { guest: &sandbox.guest, definition, slot: &slot }).await
@@ -249,9 +193,4 @@ async fn stop(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Res
     }
     sandbox.update_record(|record| record.listening.clear()).await;
     sandbox.tear_down().await
-}
-
-fn admit(sandbox: &Sandbox, bytes: u64) -> Result<Reservation, Refusal> {
-    let Guest { host, cgroup, .. } = &sandbox.guest;
-    Ok(host.memory.measure(host.memory.admit(bytes)?, cgroup))
 }

@@ -5,6 +5,7 @@ pub(crate) mod adoption;
 pub(crate) mod external;
 mod hook;
 mod hook_program;
+mod start;
 
 use std::fs::{self, File};
 use std::io;
@@ -19,6 +20,7 @@ use porthole_config::lifecycle::Status;
 use porthole_config::link::SlotInfo;
 use porthole_netd::{GUEST_DEVICE, Slot};
 use porthole_runtime::drain;
+use porthole_wire::host::Refusal;
 use porthole_wire::migration::MigrationId;
 use porthole_wire::watch::{Definition, Report};
 use tokio::net::TcpStream;
@@ -88,6 +90,7 @@ impl Sandbox {
             serves_during_copy: watch::Sender::new(false),
             mount_count: record.definition.spec.mounts.len(),
             console: Default::default(),
+            idle_monitor: Default::default(),
         };
         Self {
             guest,
@@ -274,11 +277,17 @@ impl Sandbox {
         removed.context("cannot remove the sandbox's files")
     }
 
+    fn admit(&self, bytes: u64) -> Result<Reservation, Refusal> {
+        let Guest { host, cgroup, .. } = &self.guest;
+        Ok(host.memory.measure(host.memory.admit(bytes)?, cgroup))
+    }
+
     async fn kill_processes(&self) -> Result<()> {
         self.guest.cgroup.destroy().await?;
         *self.reservation.lock().await = None;
         *self.guest.snapshot_memory.lock().await = None;
         *self.guest.console.lock() = None;
+        *self.guest.idle_monitor.lock() = None;
         Ok(())
     }
 
@@ -287,6 +296,13 @@ impl Sandbox {
         let Definition { spec, openings, .. } = &record.definition;
         let slot = Slot::create(&self.guest.slot_path(), spec.link.as_ref(), openings).await?;
         Ok(self.publish_slot(slot).await)
+    }
+
+    async fn slot_or_new(&self) -> Result<Arc<Slot>> {
+        match self.slot() {
+            Some(slot) => Ok(slot),
+            None => self.create_slot().await,
+        }
     }
 
     pub(crate) async fn set_booted(&self, booted: bool) -> Result<()> {

@@ -104,13 +104,16 @@ pub enum Identity {
 /// From the host to the helper.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// Sent once after boot: sets the guest up, and starts the sandbox's command unless that is empty.
-    Start { hostname: String, trust: Trust, unix_millis: u64, program: Program },
+    /// Sent once after boot: sets up name resolution and the trusted roots. It says nothing about the sandbox, since a
+    /// snapshot that other sandboxes start from may follow. Like `Start`, it goes only to this release's helper.
+    SetUp(Trust),
+    /// Follows `SetUp`: gives the guest its identity, and starts the sandbox's command unless that is empty.
+    Start { hostname: String, unix_millis: u64, entropy: [u8; 32], program: Program },
     /// Connects to a port on the guest's loopback. After the reply, the connection carries that port's raw bytes.
     Relay { port: u16 },
     /// Runs a job. After the reply, frames carry the job's standard streams and then its exit status.
     Exec { job: Job, env: BTreeMap<String, String> },
-    /// Writes the trusted roots in an `external` guest, which gets no `Start`.
+    /// Writes the trusted roots in an `external` guest, which gets no `SetUp`.
     Trust(Trust),
     /// Sets the clock of a VM that has been paused, and thaws its programs if they are frozen.
     SetClock { unix_millis: u64 },
@@ -190,7 +193,6 @@ pub enum Reply {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-#[expect(clippy::large_enum_variant, reason = "frames are handled one at a time, and never stored")]
 pub enum Frame {
     Request(Request),
     Reply(Reply),

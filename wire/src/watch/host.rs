@@ -40,6 +40,9 @@ pub enum HostChange {
 pub struct Definition {
     pub id: SandboxId,
     pub name: Name,
+    /// Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<Name>,
     /// Its environment variables include the placeholders.
     pub spec: Spec,
     /// Since version 2. Set if the spec names an OCI image.

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use porthole_wire::helper::printable;
 use serde_json::{Value, json};
 
-use super::qmp::Monitor;
+use crate::drivers::qmp::Monitor;
 use crate::drivers::vm::disk::{Disk, name};
 use crate::drivers::vm::files;
 use crate::error::{Context, Error, ErrorKind, Result};

@@ -12,9 +12,9 @@ use tokio::time::timeout;
 
 use super::layers;
 use super::machine::Memory;
-use super::qmp::Monitor;
 use super::stream::{self, MAX_MEMORY_PER_STREAM_BYTE, SWITCHOVER};
 use crate::drivers::guest::{Guest, Launch};
+use crate::drivers::qmp::Monitor;
 use crate::drivers::transfer_archive::{ArchiveReader, ArchiveWriter, Item};
 use crate::drivers::vm::disk::{self, Disk};
 use crate::drivers::vm::files;

@@ -3,7 +3,6 @@
 mod layers;
 pub(crate) mod live_migration;
 mod machine;
-mod qmp;
 mod relay;
 mod saved_state;
 mod stream;
@@ -17,11 +16,11 @@ use serde_json::Value;
 use tokio::net::UnixStream;
 
 use self::machine::{Machine, Memory, MonitorSocket};
-use self::qmp::Monitor;
 use self::saved_state::StateWriter;
 use self::stream::{WriteTracking, write_tracking};
 use super::console::Console;
-use super::guest::{Guest, Launch, Launched};
+use super::guest::{Guest, Launch};
+use super::qmp::Monitor;
 use super::vm::disk::Disk;
 use super::vm::shape::Shape;
 use super::vm::{self, files};
@@ -30,26 +29,34 @@ use crate::helper::Frozen;
 use crate::resources::programs;
 use crate::resources::storage::remove_folder;
 
-pub(super) async fn launch(launch: Launch<'_>) -> Result<Launched> {
+pub(super) async fn launch(
+    launch @ Launch { guest, .. }: Launch<'_>,
+    snapshot: Option<&Path>,
+) -> Result<Console> {
     // Check for QEMU before spending time on copying an image.
     programs::QEMU.find()?;
-    match vm::prepare_folder(launch).await? {
-        Some(snapshot) => launch_clone(launch, &snapshot).await.map(|()| Launched::FromSnapshot),
-        None => spawn(launch, Memory::Fresh).await.map(Launched::Booting),
-    }
-}
-
-async fn launch_clone(launch @ Launch { guest, .. }: Launch<'_>, snapshot: &Path) -> Result<()> {
+    let Some(snapshot) = snapshot else {
+        vm::prepare_boot(launch).await?;
+        return spawn(launch, Memory::Fresh).await;
+    };
+    vm::prepare_clone(guest, snapshot)?;
     Disk::in_folder(snapshot)?.share_with(guest, Shape::load(snapshot)?.disk)?;
     let memory =
         guest.host.snapshot_memories.get(&snapshot.join(saved_state::MEMORY), &guest.host.memory).await?;
-    let mut monitor = load(launch, memory.file.try_clone()?, snapshot).await?;
+    let (mut monitor, console) = load(launch, memory.file.try_clone()?, snapshot).await?;
     *guest.snapshot_memory.lock().await = Some(memory);
-    monitor.run("cont").await.map(drop)
+    monitor.run("cont").await.map(|_| console)
 }
 
 pub(super) async fn command(guest: &Guest, name: &str) -> Result<Value> {
     monitor(guest).await?.run(name).await
+}
+
+pub(super) async fn pause(guest: &Guest) -> Result<()> {
+    let mut vm = monitor(guest).await?;
+    vm.run("stop").await?;
+    *guest.idle_monitor.lock() = Some(vm);
+    Ok(())
 }
 
 pub(super) async fn hibernate(guest: &Guest) -> Result<()> {
@@ -149,14 +156,14 @@ pub(super) async fn recover(guest: &Guest) -> Result<()> {
     discard_saved_memory(guest)
 }
 
-async fn load(launch: Launch<'_>, memory: File, folder: &Path) -> Result<Monitor> {
+async fn load(launch: Launch<'_>, memory: File, folder: &Path) -> Result<(Monitor, Console)> {
     let console = spawn(launch, Memory::PrivateFile(memory.into())).await?;
     let mut monitor = match monitor(launch.guest).await {
         Ok(monitor) => monitor,
         Err(error) => return Err(error.context(console.failure_line().await)),
     };
     match saved_state::load_devices(&mut monitor, folder).await {
-        Ok(()) => Ok(monitor),
+        Ok(()) => Ok((monitor, console)),
         // QEMU exits if it rejects the saved state. A timeout only means that QEMU is slow.
         Err(error) if error.kind == ErrorKind::TimedOut => Err(error),
         Err(error) => Err(error.context(console.failure_line().await).unloadable()),
@@ -202,6 +209,9 @@ async fn cancel_migration(vm: &mut Monitor) -> Result<()> {
 }
 
 async fn monitor(guest: &Guest) -> Result<Monitor> {
+    if let Some(idle) = guest.idle_monitor.lock().take() {
+        return Ok(idle);
+    }
     Monitor::open(UnixStream::connect(monitor_path(guest)).await.context("QEMU does not answer")?).await
 }
 

@@ -12,8 +12,8 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use super::qmp::Monitor;
 use super::stream::{MAX_MEMORY_PER_STREAM_BYTE, is_at_switchover};
+use crate::drivers::qmp::Monitor;
 use crate::error::{Context, Result};
 
 /// The relay stalls with this much memory left. Linux keeps its page array there, so these are not zero

@@ -19,7 +19,6 @@ use tokio::time::timeout;
 
 use super::layers;
 use super::machine::{Machine, Memory, MonitorSocket};
-use super::qmp::Monitor;
 use super::relay::Relay;
 use super::stream::{
     SWITCHOVER, await_incoming, await_migration, begin_migration, begin_precopy, begin_sending,
@@ -27,6 +26,7 @@ use super::stream::{
 };
 use crate::drivers::console::Console;
 use crate::drivers::guest::Guest;
+use crate::drivers::qmp::Monitor;
 use crate::drivers::vm::files;
 use crate::drivers::vm::shape::Shape;
 use crate::error::{Result, ensure, with_timeout};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use porthole_wire::helper::printable;
 use serde_json::{Value, json};
 
-use super::qmp::Monitor;
+use crate::drivers::qmp::Monitor;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The stage at which a migration waits, with its VM stopped, for `migrate-continue`.

@@ -22,7 +22,7 @@ use tokio::process::Command;
 use self::api::Call;
 use self::jail::Jail;
 use super::console::Console;
-use super::guest::{Guest, Launch, Launched};
+use super::guest::{Guest, Launch};
 use super::spawn::{Confinement, User, spawn};
 use super::vm::disk::Disk;
 use super::vm::shape::Shape;
@@ -58,21 +58,27 @@ pub(crate) struct Vmm {
 }
 
 impl Vmm {
-    pub(super) async fn launch(&self, launch @ Launch { guest, .. }: Launch<'_>) -> Result<Launched> {
+    pub(super) async fn launch(
+        &self,
+        launch @ Launch { guest, .. }: Launch<'_>,
+        snapshot: Option<&Path>,
+    ) -> Result<Console> {
         // Check for the VMM before spending time on copying an image.
         (self.command)(guest)?;
-        let Some(snapshot) = vm::prepare_folder(launch).await? else {
+        let Some(snapshot) = snapshot else {
+            vm::prepare_boot(launch).await?;
             let console = self.start(launch, Vec::new()).await?;
             for call in (self.boot)(Shape::load(&guest.folder)?, files::image_disk(&guest.folder).is_some()) {
                 if let Err(error) = self.call(guest, call).await {
                     bail!("{error}; its output: {}", console.failure_line().await);
                 }
             }
-            return Ok(Launched::Booting(console));
+            return Ok(console);
         };
+        vm::prepare_clone(guest, snapshot)?;
         Disk::copy_from(&snapshot.join(DISK), guest, None).await?;
-        self.load(launch, &snapshot).await?;
-        self.set_paused(guest, false).await.map(|()| Launched::FromSnapshot)
+        let console = self.load(launch, snapshot).await?;
+        self.set_paused(guest, false).await.map(|()| console)
     }
 
     pub(super) async fn is_paused(&self, guest: &Guest) -> Result<bool> {
@@ -139,15 +145,15 @@ impl Vmm {
         saved
     }
 
-    pub(super) async fn load(&self, launch: Launch<'_>, folder: &Path) -> Result<()> {
+    pub(super) async fn load(&self, launch: Launch<'_>, folder: &Path) -> Result<Console> {
         let saved = self.saved_files.iter().map(|name| folder.join(SAVED).join(name)).collect();
-        self.start(launch, saved).await?;
+        let console = self.start(launch, saved).await?;
         let loaded = self.call(launch.guest, (self.load)().with_long_timeout()).await;
         loaded
             .map_err(|error| if error.kind == ErrorKind::VmmRejected { error.unloadable() } else { error })?;
         // Unlink the files, so that a later save cannot overwrite the memory file that the VM has mapped.
         Jail::of(launch.guest).remove(self.saved_files);
-        Ok(())
+        Ok(console)
     }
 
     /// Cleans up after a host process that crashed while the VMM was saving.

@@ -17,7 +17,7 @@ pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const INITRAMFS: &str = "initramfs";
 /// The read-only disk of an OCI image.
 pub(crate) const IMAGE_DISK: &str = "image";
-const MODULES: &str = "modules";
+pub(super) const MODULES: &str = "modules";
 const PORTABLE_FILES: [&str; 6] = [KERNEL, INITRAMFS, IMAGE_DISK, SHAPE, "memory", "devices"];
 const PORTABLE_FOLDERS: [&str; 2] = [MODULES, "saved"];
 

@@ -15,11 +15,13 @@ use std::path::{Path, PathBuf};
 
 use porthole_config::Size;
 use porthole_config::sandbox::{DEFAULT_OVERLAY_DISK, DEFAULT_VM_MEMORY, Driver};
+use porthole_wire::helper::Trust;
 use porthole_wire::watch::Definition;
 use rustix::fs::Access;
 
 use self::disk::Disk;
 use self::shape::Shape;
+use super::boot_snapshots::Key;
 use super::guest::{Guest, Launch};
 use crate::error::{Context, Result, ensure};
 
@@ -29,18 +31,35 @@ const ELF_VARIANT: &str = "elf";
 /// Relative to the folder above this program's.
 const BASE_IMAGE: &str = "share/porthole/image";
 
-/// Prepares a sandbox's folder for a start. For a clone's first start it returns the snapshot's folder, and
-/// the driver must copy the disk. Later starts need neither the image nor the snapshot.
-pub(super) async fn prepare_folder(Launch { guest, definition, .. }: Launch<'_>) -> Result<Option<PathBuf>> {
+/// False until a VM's first start. Later starts need neither its image nor its snapshot.
+pub(crate) fn has_disk(guest: &Guest) -> Result<bool> {
+    Ok(Disk::in_folder(&guest.folder)?.exists())
+}
+
+/// Makes the next start a first start again.
+pub(crate) fn remove_disk(guest: &Guest) -> Result<()> {
+    let disk = Disk::in_folder(&guest.folder)?;
+    Ok(disk.layers.iter().try_for_each(|layer| fs::remove_file(disk.path(*layer)))?)
+}
+
+/// `None` if the VM is always booted. A boot also reports what is wrong with an image.
+pub(crate) fn boot_snapshot_key(guest: &Guest, definition: &Definition, trust: &Trust) -> Option<Key> {
+    let image = image_folder(guest, definition).ok()?;
+    let kernel = kernel_folder(&image, definition.spec.driver);
+    Key::new(
+        definition,
+        &[kernel.join(files::KERNEL), kernel.join(files::MODULES), image.join(ROOT_DISK)],
+        trust,
+    )
+}
+
+pub(super) async fn prepare_boot(Launch { guest, definition, .. }: Launch<'_>) -> Result<()> {
     // Have the initramfs rebuilt, so that every boot gets this release's helper.
     let _ = fs::remove_file(guest.folder.join(files::INITRAMFS));
     let resources = definition.spec.resources;
-    let disk = match (Disk::in_folder(&guest.folder)?.exists(), &definition.origin) {
-        (true, _) => Disk::in_folder(&guest.folder)?.size()?,
-        (false, Some(snapshot)) => {
-            return prepare_clone(guest, guest.host.paths.snapshot(snapshot)).map(Some);
-        }
-        (false, None) => create_disk(guest, definition).await?,
+    let disk = match has_disk(guest)? {
+        true => Disk::in_folder(&guest.folder)?.size()?,
+        false => create_disk(guest, definition).await?,
     };
     let round_up = |size: Option<Size>| size.map(|Size(bytes)| bytes.next_multiple_of(1 << 20));
     let shape = Shape {
@@ -52,15 +71,24 @@ pub(super) async fn prepare_folder(Launch { guest, definition, .. }: Launch<'_>)
     if shape.disk > disk {
         Disk::in_folder(&guest.folder)?.grow(guest.uid, shape.disk)?;
     }
+    shape.save(&guest.folder)
+}
+
+/// The driver must still copy the snapshot's disk.
+pub(super) fn prepare_clone(guest: &Guest, snapshot: &Path) -> Result<()> {
+    let shape =
+        Shape::load(snapshot).context("the snapshot that the sandbox is made from has been deleted")?;
+    guest.reserve_disk(0)?;
     shape.save(&guest.folder)?;
-    Ok(None)
+    files::link_read_only(snapshot, &guest.folder)
 }
 
 /// Gives a new VM its kernel and disk, and returns the disk's size.
-async fn create_disk(guest: &Guest, Definition { spec, oci_image, .. }: &Definition) -> Result<u64> {
-    let folder =
-        if oci_image.is_some() { guest.host.kernel.clone() } else { spec.image.as_ref().map(PathBuf::from) };
-    let folder = folder.map_or_else(base_image, Ok)?;
+async fn create_disk(
+    guest: &Guest,
+    definition @ Definition { spec, oci_image, .. }: &Definition,
+) -> Result<u64> {
+    let folder = image_folder(guest, definition)?;
     let require = |file: &str| {
         ensure!(
             folder.join(file).is_file(),
@@ -69,9 +97,7 @@ async fn create_disk(guest: &Guest, Definition { spec, oci_image, .. }: &Definit
         Ok(folder.join(file))
     };
     require(files::KERNEL)?;
-    // Firecracker boots only an uncompressed kernel.
-    let has_elf = spec.driver == Driver::Firecracker && folder.join(ELF_VARIANT).is_dir();
-    files::copy_kernel(&folder.join(if has_elf { ELF_VARIANT } else { "" }), &guest.folder).await?;
+    files::copy_kernel(&kernel_folder(&folder, spec.driver), &guest.folder).await?;
     let Some(image) = oci_image else {
         return Disk::copy_from(&require(ROOT_DISK)?, guest, spec.resources.disk).await;
     };
@@ -79,12 +105,17 @@ async fn create_disk(guest: &Guest, Definition { spec, oci_image, .. }: &Definit
     Disk::create_empty(guest, spec.resources.disk.unwrap_or(DEFAULT_OVERLAY_DISK)).await
 }
 
-fn prepare_clone(guest: &Guest, snapshot: PathBuf) -> Result<PathBuf> {
-    let shape =
-        Shape::load(&snapshot).context("the snapshot that the sandbox is made from has been deleted")?;
-    guest.reserve_disk(0)?;
-    shape.save(&guest.folder)?;
-    files::link_read_only(&snapshot, &guest.folder).map(|()| snapshot)
+/// For an OCI image, only the folder's kernel is used.
+fn image_folder(guest: &Guest, Definition { spec, oci_image, .. }: &Definition) -> Result<PathBuf> {
+    let folder =
+        if oci_image.is_some() { guest.host.kernel.clone() } else { spec.image.as_ref().map(PathBuf::from) };
+    folder.map_or_else(base_image, Ok)
+}
+
+fn kernel_folder(image: &Path, driver: Driver) -> PathBuf {
+    // Firecracker boots only an uncompressed kernel.
+    let has_elf = driver == Driver::Firecracker && image.join(ELF_VARIANT).is_dir();
+    image.join(if has_elf { ELF_VARIANT } else { "" })
 }
 
 /// The image that the package installs, for VMs that name none.

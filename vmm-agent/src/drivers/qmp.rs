@@ -21,7 +21,7 @@ const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(1);
 
 /// A QMP connection. QEMU serves only one connection at a time.
-pub(super) struct Monitor {
+pub(crate) struct Monitor {
     stream: BufReader<UnixStream>,
     /// Distinguishes the current command's reply from a late reply to an earlier command.
     last_id: u64,

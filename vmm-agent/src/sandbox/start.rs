@@ -1,0 +1,166 @@
+//! Starts a stopped guest: by booting it, from a boot snapshot of its image, or as a clone of a user's snapshot.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use porthole_netd::Slot;
+use porthole_wire::host::Refusal;
+use porthole_wire::watch::Definition;
+use tokio::time::timeout;
+
+use super::Sandbox;
+use crate::drivers::boot_snapshots::Lookup;
+use crate::drivers::console::Console;
+use crate::drivers::guest::Launch;
+use crate::drivers::mounts::{self, Source};
+use crate::drivers::{Driver, vm};
+use crate::error::{ErrorKind, Result, bail};
+use crate::helper::{self, Frozen};
+
+pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// A guest whose first process has been spawned.
+struct Starting<'a> {
+    sandbox: &'a Sandbox,
+    driver: Driver,
+    definition: &'a Definition,
+    slot: Arc<Slot>,
+    console: Console,
+}
+
+/// The caller tears the sandbox down after a failure.
+pub(super) async fn start(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Result<()> {
+    let guest = &sandbox.guest;
+    sandbox.set_booted(false).await?;
+    // Saved memory would no longer match the disk after this boot.
+    driver.discard_saved_memory(guest)?;
+    mounts::forget_refused_changes(guest);
+    let is_new_vm = driver.is_vm() && !vm::has_disk(guest)?;
+    if let Some(origin) = definition.origin.as_ref().filter(|_| is_new_vm) {
+        let clone =
+            Starting::launch(sandbox, driver, definition, Some(&guest.host.paths.snapshot(origin))).await?;
+        helper::renew_clone(&clone.slot, definition).await?;
+    } else {
+        boot(sandbox, driver, definition, is_new_vm).await?.run_command().await?;
+    }
+    sandbox.set_booted(true).await
+}
+
+/// Brings the guest to where it trusts the gateway and waits for its command.
+async fn boot<'a>(
+    sandbox: &'a Sandbox,
+    driver: Driver,
+    definition: &'a Definition,
+    is_new_vm: bool,
+) -> Result<Starting<'a>> {
+    let (trust, host) = (sandbox.host.bundle()?, &sandbox.guest.host);
+    let lookup = match is_new_vm.then(|| vm::boot_snapshot_key(&sandbox.guest, definition, &trust)).flatten()
+    {
+        Some(key) => host.boot_snapshots.look_up(key).await?,
+        None => Lookup::Uncached,
+    };
+    let cold_boot = async || {
+        let booting = Starting::launch(sandbox, driver, definition, None).await?;
+        booting.supervise(helper::set_up(&booting.slot, trust.clone())).await.map(|()| booting)
+    };
+    let snapshot = match lookup {
+        Lookup::Uncached => return cold_boot().await,
+        Lookup::Found(snapshot) => snapshot,
+        Lookup::Vacant(vacancy) => {
+            let booted = cold_boot().await?;
+            if let Err(error) = booted.save_to(vacancy.folder()).await {
+                tracing::warn!(sandbox = %definition.id, "cannot take a boot snapshot: {error}");
+                return driver.resume(&sandbox.guest).await.map(|()| booted);
+            }
+            // This VMM has the snapshot's disk open for writing, so no guest's program may ever run in it.
+            discard_vm(sandbox).await?;
+            vacancy.fill()
+        }
+    };
+    let restore = async {
+        let restored = Starting::launch(sandbox, driver, definition, Some(snapshot.folder())).await?;
+        restored.supervise(helper::ping(&restored.slot)).await.map(|()| restored)
+    };
+    let error = match restore.await {
+        Ok(restored) => return Ok(restored),
+        Err(error) => error,
+    };
+    tracing::warn!(sandbox = %definition.id, "booting, since the boot snapshot cannot be used: {error}");
+    if !matches!(error.kind, ErrorKind::Refused(Refusal::OutOfMemory(_) | Refusal::DiskFull(_))) {
+        host.boot_snapshots.discard(&snapshot);
+    }
+    discard_vm(sandbox).await?;
+    cold_boot().await
+}
+
+/// Ends a new VM that has run no program, and removes its disk. The slot stays.
+async fn discard_vm(sandbox: &Sandbox) -> Result<()> {
+    sandbox.kill_processes().await?;
+    vm::remove_disk(&sandbox.guest)
+}
+
+impl<'a> Starting<'a> {
+    async fn launch(
+        sandbox: &'a Sandbox,
+        driver: Driver,
+        definition: &'a Definition,
+        snapshot: Option<&Path>,
+    ) -> Result<Self> {
+        *sandbox.reservation.lock().await = Some(sandbox.admit(definition.spec.memory_to_start())?);
+        let (slot, mut applied_limits) = (sandbox.slot_or_new().await?, None);
+        let launch = Launch { guest: &sandbox.guest, definition, slot: &slot };
+        let launched = driver.launch(launch, snapshot, &mut applied_limits).await;
+        let status = &mut sandbox.record.lock().await.status;
+        status.limits = applied_limits.or(status.limits);
+        let console = launched?;
+        status.accelerator = driver.accelerator(&sandbox.guest);
+        Ok(Self { sandbox, driver, definition, slot, console })
+    }
+
+    /// Takes a snapshot, and leaves the VM paused.
+    async fn save_to(&self, folder: &Path) -> Result<()> {
+        let Self { sandbox: Sandbox { guest, .. }, driver, .. } = self;
+        // No program runs yet, so the freeze serves only to flush the disk.
+        let _ = helper::freeze(&self.slot, true).await;
+        driver.pause(guest).await?;
+        driver.snapshot(guest, folder, async { Ok(Frozen(None)) }).await
+    }
+
+    async fn run_command(&self) -> Result<()> {
+        let Self { sandbox, driver, definition, slot, .. } = self;
+        let run = async {
+            mount_in_vm(sandbox, *driver, slot, definition).await?;
+            helper::start(slot, definition).await
+        };
+        self.supervise(run).await
+    }
+
+    /// Awaits a call of the helper, unless the guest ends or takes too long.
+    async fn supervise(&self, call: impl Future<Output = Result<()>>) -> Result<()> {
+        let failure = tokio::select! {
+            biased;
+            _ = self.sandbox.guest.wait_for_exit() => "ended while it was starting".into(),
+            called = timeout(BOOT_TIMEOUT, call) => match called {
+                Ok(called) => return called,
+                Err(_) => format!("did not come up in {BOOT_TIMEOUT:?}"),
+            },
+        };
+        bail!("the sandbox {failure}: {}", self.console.clone().failure_line().await)
+    }
+}
+
+/// A `process` sandbox gets its mounts before it starts. The caller sets the timeout.
+pub(super) async fn mount_in_vm(
+    sandbox: &Sandbox,
+    driver: Driver,
+    slot: &Slot,
+    Definition { spec, .. }: &Definition,
+) -> Result<()> {
+    for (index, mount) in spec.mounts.iter().enumerate().filter(|_| driver.is_vm()) {
+        let source = Source::open(&sandbox.guest, mount)?;
+        let (connection, owner) = helper::mount(slot, spec, mount, source.is_file()).await?;
+        source.serve(&sandbox.guest, index, connection.into_std()?.into(), owner).await?;
+    }
+    Ok(())
+}
