@@ -51,6 +51,28 @@ fn a_placeholder_grants_nothing_to_another_sandbox() {
 }
 
 #[test]
+fn cached_edits_are_for_one_sandbox_and_end_with_their_key() {
+    let world = World::start();
+    let agent = agent(&world);
+    world.set_secret("another", "not-the-key");
+    let other = world.create("other", Driver::Process, "--policy test --secret example=another", "");
+    let statuses = |sandbox: &Sandbox<'_>| {
+        sandbox.sh("curl -sS -w '%{http_code} ' -o /dev/null 'https://api.example.test/key?[1-20]'").ok()
+    };
+    assert_eq!((statuses(&agent), statuses(&other)), ("200 ".repeat(20), "401 ".repeat(20)));
+    world.set_secret("example", "revoked");
+    assert_eq!(statuses(&agent), "401 ".repeat(20));
+
+    let metric = |name: &str| {
+        let all = world.api("GET", "/metrics").send().ok();
+        all.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u32>().ok()).unwrap()
+    };
+    eventually("the requests are counted", || metric("porthole_egress_total{verdict=\"allowed\"}") >= 60);
+    let runs = metric("porthole_plugin_seconds_count{outcome=\"done\"}");
+    assert!((1..30).contains(&runs), "the plugin ran for {runs} of 60 requests");
+}
+
+#[test]
 fn the_next_request_obeys_a_changed_secret_and_a_missing_one_fails_closed() {
     let world = World::start();
     let agent = agent(&world);

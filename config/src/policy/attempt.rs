@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, Uri};
+use http::{HeaderMap, HeaderName, Uri};
 use serde::{Deserialize, Serialize};
 
 use super::path;
@@ -11,7 +11,11 @@ use crate::request::Details;
 use crate::{Host, HostName, Invalid, Port};
 
 /// Headers with which a client asks a server to use another method than the request line's.
-const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
+static METHOD_OVERRIDES: [HeaderName; 3] = [
+    HeaderName::from_static("x-http-method-override"),
+    HeaderName::from_static("x-http-method"),
+    HeaderName::from_static("x-method-override"),
+];
 const DEFAULT_PORTS: [(&str, u16); 10] = [
     ("http", 80),
     ("https", 443),
@@ -154,7 +158,7 @@ impl RequestLine {
     }
 
     pub fn of(method: &str, uri: &Uri, headers: &HeaderMap) -> Self {
-        let in_headers = METHOD_OVERRIDES.iter().flat_map(|name| headers.get_all(*name));
+        let in_headers = METHOD_OVERRIDES.iter().flat_map(|name| headers.get_all(name));
         let in_headers = in_headers.map(|method| String::from_utf8_lossy(method.as_bytes()));
         let parameters = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let in_query = parameters.filter(|(name, _)| name == "_method").map(|(_, method)| method);
@@ -162,6 +166,13 @@ impl RequestLine {
             overrides: in_headers.chain(in_query).map(String::from).collect(),
             ..Self::new(method, uri.path())
         }
+    }
+
+    /// Whether every server takes the method and path as they were sent.
+    pub(super) fn is_unambiguous(&self) -> bool {
+        self.overrides.is_empty()
+            && !self.method.bytes().any(|byte| byte.is_ascii_lowercase())
+            && path::is_normalized(&self.path)
     }
 
     /// The method and path as sent, followed by every pair that a server might use instead. `None` if there are too

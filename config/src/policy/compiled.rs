@@ -273,7 +273,7 @@ pub struct Injection {
     /// A policy that allows exactly the hosts in `fetch`.
     pub fetch_policy: Option<Arc<Policy>>,
     /// Identifies this version of the injection: any edit to its table changes the fingerprint.
-    pub fingerprint: String,
+    pub fingerprint: Arc<str>,
     /// The key under which the gateway stores the budget's count. Only the plugin, secrets, matched requests
     /// and period are part of the key, so that other edits do not refill the budget.
     pub budget_key: String,
@@ -288,7 +288,7 @@ impl Injection {
         location: &SourceLocation,
         position: usize,
     ) -> Result<Self, Invalid> {
-        let fingerprint = format!("{policy} {position} {table:?}");
+        let fingerprint = format!("{policy} {position} {table:?}").into();
         table.check()?;
         let InjectTable {
             hosts,

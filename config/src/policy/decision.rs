@@ -265,11 +265,16 @@ impl Candidates<'_> {
 
     /// A request passes only if every interpretation of its method and path does.
     fn decide_request(&self, line: &RequestLine, details: &Details) -> Finding {
-        let interpretations = line.interpretations().unwrap_or_default();
-        let mut findings = interpretations.iter().filter_map(|(method, path)| {
+        let decide = |method: &str, path: &[u8]| {
             Call::all(method, path, details).map(|call| self.decide_call(call)).reduce(Finding::and)
-        });
-        let Some(as_sent) = findings.next() else { return self.denial(Cause::AmbiguousRequest, None) };
+        };
+        let ambiguous = || self.denial(Cause::AmbiguousRequest, None);
+        if line.is_unambiguous() {
+            return decide(&line.method, line.path.as_bytes()).unwrap_or_else(ambiguous);
+        }
+        let interpretations = line.interpretations().unwrap_or_default();
+        let mut findings = interpretations.iter().filter_map(|(method, path)| decide(method, path));
+        let Some(as_sent) = findings.next() else { return ambiguous() };
         findings.fold(as_sent, |so_far, other| match so_far.passes() {
             true if other.passes() => so_far.and(other),
             true => self.denial(Cause::AmbiguousRequest, other.rule),

@@ -30,17 +30,25 @@ impl<T: Default> HostIndex<T> {
 
     /// The values of every pattern that matches all the names that `pattern` matches.
     pub(super) fn covering(&self, pattern: &HostPattern) -> Vec<&T> {
-        let (own, name) = match pattern {
-            HostPattern::Any => (None, None),
-            HostPattern::Below(name) => (self.below.get(name), Some(name)),
-            HostPattern::Exactly(name) => (self.exactly.get(name), Some(name)),
-        };
-        let above = name.into_iter().flat_map(HostName::parents).filter_map(|parent| self.below.get(parent));
-        own.into_iter().chain(above).chain(&self.any).collect()
+        match pattern {
+            HostPattern::Any => self.any.iter().collect(),
+            HostPattern::Below(name) => self.with_wildcards(self.below.get(name), name),
+            HostPattern::Exactly(name) => self.matching(name),
+        }
     }
 
     pub(super) fn matching(&self, name: &HostName) -> Vec<&T> {
-        self.covering(&HostPattern::Exactly(name.clone()))
+        self.with_wildcards(self.exactly.get(name), name)
+    }
+
+    /// `own`, and then the values of the wildcards above `name`.
+    fn with_wildcards<'a>(&'a self, own: Option<&'a T>, name: &HostName) -> Vec<&'a T> {
+        let mut values = Vec::from_iter(own);
+        if !self.below.is_empty() {
+            values.extend(name.parents().filter_map(|parent| self.below.get(parent)));
+        }
+        values.extend(&self.any);
+        values
     }
 
     pub(super) fn values(&self) -> impl Iterator<Item = &T> {
@@ -69,6 +77,9 @@ impl<T: Default> NetworkIndex<T> {
 
     /// An IPv6 address that embeds an IPv4 address matches the networks of both.
     pub(super) fn matching(&self, address: IpAddr) -> Vec<&T> {
+        if self.networks.is_empty() {
+            return Vec::new();
+        }
         let inner = Some(canonical_ip(address)).filter(|inner| *inner != address);
         let addresses = [address].into_iter().chain(inner);
         addresses.flat_map(|address| self.covering(Network(address.into()))).collect()

@@ -1,5 +1,6 @@
 //! An attempt together with its verdict, in the form that the egress log stores.
 
+use std::fmt::Write;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -94,8 +95,11 @@ impl Event {
     pub fn of(protocol: Protocol, attempt: &Attempt) -> Self {
         let mut event = Self::new(protocol, Some(attempt.host.to_string()), Some(attempt.port));
         if let Content::Request(line) = &attempt.content {
-            let [method, path] =
-                [&line.method, &line.path].map(|text| Some(text.chars().take(MAX_TEXT_CHARS).collect()));
+            let [method, path] = [&line.method, &line.path].map(|text| {
+                Some(
+                    text[..text.char_indices().nth(MAX_TEXT_CHARS).map_or(text.len(), |(end, _)| end)].into(),
+                )
+            });
             (event.method, event.path) = (method, path);
         }
         attempt.details.iter().for_each(|details| event.set_calls(details));
@@ -109,7 +113,11 @@ impl Event {
 
     pub fn set_verdict(&mut self, verdict: &Verdict) {
         self.verdict = verdict.outcome;
-        self.rule = verdict.rule.as_ref().map_or(NO_RULE.into(), ToString::to_string);
+        self.rule.clear();
+        match &verdict.rule {
+            Some(location) => _ = write!(self.rule, "{location}"),
+            None => self.rule.push_str(NO_RULE),
+        }
         self.cause = verdict.cause();
         self.reason = verdict.reason();
     }

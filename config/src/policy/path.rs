@@ -73,7 +73,7 @@ pub(super) fn interpretations(path: &str) -> Option<Vec<Vec<u8>>> {
         return None;
     }
     let mut interpretations = vec![uppercase_escapes(path.as_bytes())];
-    if !path.contains(['%', '\\', ';']) && !path.contains("//") && !path.contains("/.") {
+    if is_normalized(path) {
         return Some(interpretations);
     }
     let mut done = 0;
@@ -92,6 +92,14 @@ pub(super) fn interpretations(path: &str) -> Option<Vec<Vec<u8>>> {
         done += 1;
     }
     Some(interpretations)
+}
+
+/// Whether the path is its own only interpretation.
+pub(super) fn is_normalized(path: &str) -> bool {
+    let bytes = path.as_bytes();
+    bytes.len() <= MAX_PATH_BYTES
+        && !bytes.iter().any(|byte| matches!(byte, b'%' | b'\\' | b';'))
+        && !bytes.windows(2).any(|pair| matches!(pair, b"//" | b"/."))
 }
 
 /// Every server treats `%2f` and `%2F` alike.

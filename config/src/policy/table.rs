@@ -150,9 +150,13 @@ impl Table {
 
     /// The rules for an attempt's name, for the name that it claims, and for its address.
     pub(super) fn matching(&self, attempt: &Attempt) -> MatchingRules<'_> {
-        let names = attempt.host.name().into_iter().chain(&attempt.claimed);
-        let by_address = attempt.peer().into_iter().flat_map(|peer| self.networks.matching(peer.address));
-        let buckets = Vec::from_iter(names.flat_map(|name| self.hosts.matching(name)).chain(by_address));
+        let mut buckets = Vec::new();
+        for name in attempt.host.name().into_iter().chain(&attempt.claimed) {
+            buckets.append(&mut self.hosts.matching(name));
+        }
+        if let Some(peer) = attempt.peer() {
+            buckets.append(&mut self.networks.matching(peer.address));
+        }
         MatchingRules::of(&buckets, attempt.transport, attempt.port)
     }
 }

@@ -115,9 +115,10 @@ impl Verdict {
 
     /// The cause of a denial in words. `None` if the rules allow the traffic.
     pub fn reason(&self) -> Option<String> {
+        let denial = self.denial?;
         let rule = self.rule.as_ref().map(|location| format!("the rule at {location}"));
         let rule = rule.as_deref().unwrap_or("the matching rule");
-        let reason = match self.denial? {
+        let reason = match denial {
             Cause::NoPolicy => "this sandbox has no policy".into(),
             Cause::Quarantine => "this sandbox is in quarantine".into(),
             Cause::DenyRule => format!("{rule} denies it"),

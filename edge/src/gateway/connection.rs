@@ -1,7 +1,7 @@
 //! The state of one TCP connection from a guest, which its TLS handshake and all its requests share.
 
-use std::net::SocketAddrV4;
-use std::sync::Arc;
+use std::net::{IpAddr, SocketAddrV4};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use porthole_config::log::Protocol;
@@ -10,7 +10,7 @@ use porthole_config::{Host, HostName, Port};
 
 use super::approvals;
 use super::egress_attempt::EgressAttempt;
-use super::sandbox::Sandbox;
+use super::sandbox::{Rules, Sandbox};
 use super::shared::SharedState;
 use super::upstream::UpstreamStream;
 use crate::proxy::Socket;
@@ -28,6 +28,15 @@ pub(super) struct GuestConnection {
     /// The attempt that the target address and port imply, before the guest has named a host.
     pub(super) by_address: Attempt,
     preconnect: Mutex<Preconnect>,
+    last_destination: Mutex<Option<Destination>>,
+}
+
+/// The result of [`Evaluator::attempt_for`](porthole_config::policy::Evaluator::attempt_for), with its inputs.
+struct Destination {
+    rules: Weak<Rules>,
+    name: HostName,
+    address: Option<IpAddr>,
+    attempt: Attempt,
 }
 
 /// The attempt and the upstream connection that were started before the guest's protocol was known.
@@ -45,7 +54,15 @@ impl GuestConnection {
         port: Port,
     ) -> Self {
         let by_address = sandbox.attempt_by_address(*target.ip(), Transport::Tcp, port);
-        Self { shared, sandbox, target, permit: None, by_address, preconnect: Mutex::default() }
+        Self {
+            shared,
+            sandbox,
+            target,
+            permit: None,
+            by_address,
+            preconnect: Mutex::default(),
+            last_destination: Mutex::default(),
+        }
     }
 
     /// Begins an attempt on this connection. Its log entry replaces the entry for the bare TCP connection.
@@ -61,7 +78,7 @@ impl GuestConnection {
 
     /// The attempt for traffic on this connection whose SNI or `Host` header is `name`.
     pub(super) fn attempt_for(&self, name: Option<HostName>) -> Attempt {
-        let (evaluator, port) = (&self.sandbox.rules().evaluator, self.by_address.port);
+        let (rules, port) = (self.sandbox.rules(), self.by_address.port);
         let real = self.sandbox.real_address(*self.target.ip());
         let is_identified = || self.sandbox.identifies_name(*self.target.ip());
         let Some(name) = name else {
@@ -69,14 +86,29 @@ impl GuestConnection {
                 Attempt::new(Host::Address(address), Transport::Tcp, port)
             });
         };
-        let attempt = evaluator.attempt_for(name, real, Transport::Tcp, port);
+        let attempt = self.destination(&rules, name, real);
         // Outside ports 80 and 443, clients often send `localhost` or a name from a certificate. If no rule
         // knows that name, the address decides.
         let is_unknown = |verdict: Verdict| {
             verdict.rule.is_none() && matches!(verdict.cause(), Some(Cause::Host | Cause::Ask))
         };
-        let is_irrelevant = !port.is_web() && is_identified() && is_unknown(evaluator.evaluate(&attempt));
+        let is_irrelevant =
+            !port.is_web() && is_identified() && is_unknown(rules.evaluator.evaluate(&attempt));
         if is_irrelevant { self.by_address.clone() } else { attempt }
+    }
+
+    /// Chooses between the name and the address. A connection's requests nearly always name the same host.
+    fn destination(&self, rules: &Arc<Rules>, name: HostName, address: Option<IpAddr>) -> Attempt {
+        let mut last = self.last_destination.lock();
+        last.take_if(|last| {
+            (last.rules.as_ptr(), &last.name, last.address) != (Arc::as_ptr(rules), &name, address)
+        });
+        let choose = || {
+            let attempt =
+                rules.evaluator.attempt_for(name.clone(), address, Transport::Tcp, self.by_address.port);
+            Destination { rules: Arc::downgrade(rules), name, address, attempt }
+        };
+        last.get_or_insert_with(choose).attempt.clone()
     }
 
     /// Reuses the upstream connection from [`Self::keep_preconnect`] if the host is the same, and otherwise

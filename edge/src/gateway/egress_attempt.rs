@@ -226,6 +226,8 @@ impl EgressAttempt {
 
 impl Drop for EgressAttempt {
     fn drop(&mut self) {
-        self.log_now();
+        if !self.is_logged {
+            self.sandbox.record(std::mem::take(&mut self.event), 1);
+        }
     }
 }

@@ -53,7 +53,7 @@ impl Grant {
 /// not lock the visitor out. The result still has to pass [`check`].
 pub(super) async fn pick_token(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     tokens: &[String],
 ) -> Option<String> {
     for token in tokens {
@@ -68,7 +68,7 @@ pub(super) async fn pick_token(
 /// A failure is that of the first token.
 pub(super) async fn check<'a>(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     credentials: &'a Credentials,
     head: &Parts,
 ) -> Result<(Grant, Option<&'a Credential>), Failure> {
@@ -153,14 +153,15 @@ fn invalid(state: &EdgeState) -> Failure {
 /// The claims of a token that is valid for this preview, wherever the request came from.
 pub(super) async fn verify_for(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     token: &str,
 ) -> Result<(Arc<Backend>, Arc<Claims>), Failure> {
     let (backend, claims) = verify(state, token).await?;
-    if backend.route().label != preview.label || !claims.ports.contains(&preview.port) {
+    let route = backend.route();
+    if route.label != preview.label || !claims.ports.contains(&preview.port) {
         return Err(Code::Forbidden.because("The token is for another sandbox or port."));
     }
-    if !is_still_shared(&claims, &backend.route(), preview.port) {
+    if !is_still_shared(&claims, &route, preview.port) {
         return Err(Code::TokenInvalid.because("This preview is no longer shared with you."));
     }
     Ok((backend, claims))
@@ -168,7 +169,7 @@ pub(super) async fn verify_for(
 
 async fn check_token(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     credential: &Credential,
     head: &Parts,
 ) -> Result<(Arc<Backend>, Arc<Claims>), Failure> {
@@ -182,7 +183,7 @@ async fn check_token(
 /// The defence against cross-site request forgery. A browser sends the session cookie whichever page makes the
 /// request, and `SameSite` cannot tell one sandbox from another. So the cookie counts only if the visitor, or one of
 /// the sandbox's own pages, made the request.
-fn may_use_cookie(state: &EdgeState, preview: &PreviewAddress<'_>, head: &Parts) -> bool {
+fn may_use_cookie(state: &EdgeState, preview: &PreviewAddress, head: &Parts) -> bool {
     let fetch = FetchMetadata(&head.headers);
     if fetch.site_relation() == Some("same-origin")
         || fetch.initiator().is_some_and(|initiator| preview.port_of(initiator).is_some())

@@ -1,12 +1,13 @@
 //! Works out which sandbox and port a request's host name addresses.
 
+use http::HeaderValue;
 use http::uri::Authority;
 use porthole_config::{HostName, Port, preview};
 
 use super::directory::Directory;
 
 /// The preview that a request addresses. The sandbox may not exist.
-pub(super) struct PreviewAddress<'a> {
+pub(super) struct PreviewAddress {
     pub(super) port: Port,
     pub(super) label: String,
     /// The preview's origin, as the visitor's browser writes it.
@@ -14,15 +15,18 @@ pub(super) struct PreviewAddress<'a> {
     pub(super) is_https: bool,
     /// The custom domain, if the request came by one.
     pub(super) custom_domain: Option<String>,
-    domain: &'a HostName,
+    /// The values of `Host` for an app that is to see `localhost`, and for one that is to see the preview's name.
+    pub(super) localhost_header: HeaderValue,
+    pub(super) host_header: HeaderValue,
+    domain: HostName,
     public_port: u16,
 }
 
-impl<'a> PreviewAddress<'a> {
+impl PreviewAddress {
     pub(super) fn resolve(
         authority: &Authority,
         is_https: bool,
-        domain: &'a HostName,
+        domain: &HostName,
         directory: &Directory,
     ) -> Option<Self> {
         let host = authority.host().to_ascii_lowercase();
@@ -32,7 +36,20 @@ impl<'a> PreviewAddress<'a> {
         let (port, label) = parsed.or_else(|| directory.by_domain(name))?;
         let public_port = authority.port_u16().unwrap_or(if is_https { 443 } else { 80 });
         let origin = preview::origin(is_https, &host, public_port);
-        Some(Self { port, label, custom_domain, origin, is_https, domain, public_port })
+        let as_header = |origin: &str| HeaderValue::try_from(origin.split_once("://")?.1).ok();
+        let localhost_header = as_header(&preview::origin(false, "localhost", port.get()))?;
+        let (host_header, domain) = (as_header(&origin)?, domain.clone());
+        Some(Self {
+            port,
+            label,
+            custom_domain,
+            origin,
+            is_https,
+            localhost_header,
+            host_header,
+            domain,
+            public_port,
+        })
     }
 
     /// The preview's host name, with the port if its origin has one.
@@ -45,7 +62,7 @@ impl<'a> PreviewAddress<'a> {
         if port == self.port {
             return self.origin.clone();
         }
-        preview::origin(self.is_https, &preview::host_name(port, &self.label, self.domain), self.public_port)
+        preview::origin(self.is_https, &preview::host_name(port, &self.label, &self.domain), self.public_port)
     }
 
     /// The port that `origin` addresses, if `origin` belongs to the same sandbox.

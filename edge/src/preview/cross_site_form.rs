@@ -29,7 +29,7 @@ const MAX_ORIGIN_BYTES: usize = 300;
 const MAX_FORMS_AT_ONCE: u32 = 128;
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) fn is_from_other_site(preview: &PreviewAddress<'_>, head: &Parts) -> bool {
+pub(super) fn is_from_other_site(preview: &PreviewAddress, head: &Parts) -> bool {
     let fetch = FetchMetadata(&head.headers);
     let is_foreign = |origin: &str| {
         origin.len() <= MAX_ORIGIN_BYTES
@@ -42,7 +42,7 @@ pub(super) fn is_from_other_site(preview: &PreviewAddress<'_>, head: &Parts) -> 
 /// A request with no cookie gets this page too: a browser may send none with another site's POST.
 pub(super) async fn confirmation_page(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     InboundRequest { head, body, .. }: InboundRequest,
     has_token: bool,
 ) -> Result<Response<Body>, Failure> {
@@ -74,7 +74,7 @@ pub(super) async fn confirmation_page(
 }
 
 /// The request's target without the mark, if the request comes from the page of [`confirmation_page`].
-pub(super) fn confirmed_target(preview: &PreviewAddress<'_>, head: &Parts) -> Option<String> {
+pub(super) fn confirmed_target(preview: &PreviewAddress, head: &Parts) -> Option<String> {
     let (_, target) = take_parameter(
         head.uri.path_and_query().filter(|_| head.method == Method::POST)?.as_str(),
         CONFIRMED,

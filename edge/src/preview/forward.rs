@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::header::ORIGIN;
-use http::{HeaderName, Method, Request, Response};
+use http::{HeaderName, HeaderValue, Method, Request, Response};
 
 use super::access::Grant;
 use super::address::PreviewAddress;
@@ -16,7 +16,6 @@ use super::headers::cookies::EdgeCookies;
 use super::headers::request::AppHost;
 use super::headers::{self, FetchMetadata, SEC_FETCH_MODE};
 use super::state::EdgeState;
-use super::visitor_address::VisitorAddress;
 use super::{host_learning, plugins, port_forward};
 use crate::proxy::failure::{Code, Failure};
 use crate::proxy::{Body, InboundRequest};
@@ -29,10 +28,10 @@ static HEALTH_CHECK: HeaderName = HeaderName::from_static("x-porthole-health-che
 /// `source` is where the token that admitted the request came from.
 pub(super) async fn forward(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     grant: &Grant,
     source: Option<TokenSource>,
-    client: VisitorAddress,
+    forwarded_for: HeaderValue,
     cookies: &EdgeCookies,
     InboundRequest { mut head, body, mut upgrade, .. }: InboundRequest,
 ) -> Result<Response<Body>, Failure> {
@@ -67,7 +66,7 @@ pub(super) async fn forward(
     let mut host = AppHost::of(settings);
     let may_learn =
         if_asleep != IfAsleep::DoNotWake && !settings.is_some_and(|settings| settings.is_host_set());
-    headers::request::rewrite(&mut head.headers, preview, host, client.address);
+    headers::request::rewrite(&mut head.headers, preview, host, forwarded_for);
     if is_public_path {
         headers::request::remove_path_overrides(&mut head.headers);
     }

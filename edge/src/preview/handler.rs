@@ -20,6 +20,7 @@ use tracing::Instrument;
 use super::access;
 use super::address::PreviewAddress;
 use super::authorization::Authorization;
+use super::connection::VisitorConnection;
 use super::credentials::{Credential, Credentials, TokenSource};
 use super::forward::forward;
 use super::headers::{self, FetchMetadata, cookies};
@@ -41,14 +42,14 @@ struct RequestContext {
 }
 
 async fn run_phases(
-    state: &EdgeState,
+    connection: &VisitorConnection,
     client: VisitorAddress,
     enters_frame: bool,
     request: Request<Body>,
     context: &mut RequestContext,
 ) -> Result<Response<Body>, Failure> {
     // 1. Parse
-    let inbound = InboundRequest::new(request)?;
+    let (state, inbound) = (&*connection.state, InboundRequest::new(request)?);
     let InboundRequest { head, authority, .. } = &inbound;
 
     // 2. Resolve
@@ -60,9 +61,7 @@ async fn run_phases(
     {
         return Box::pin(sign_in::serve(state, provider, head)).await;
     }
-    let preview =
-        PreviewAddress::resolve(authority, client.is_https, &state.settings.domain, &state.directory);
-    let Some(preview) = preview else {
+    let Some(preview) = connection.resolve(authority, client.is_https) else {
         // Before control's first snapshot, an unknown name may be a custom domain, so the response is 503 and not 404.
         state.directory.verifier()?;
         return Err(Code::SandboxNotFound.because("This is not the address of a preview."));
@@ -80,7 +79,15 @@ async fn run_phases(
 
     let mut record = RequestRecord::start(&state.directory, &preview, head);
     record.is_extended_connect = inbound.upgrade.as_ref().is_some_and(|upgrade| upgrade.is_extended_connect);
-    let outcome = check_and_forward(state, &preview, client, enters_frame, inbound, &mut record).await;
+    let outcome = check_and_forward(
+        state,
+        &preview,
+        connection.forwarded_for(client),
+        enters_frame,
+        inbound,
+        &mut record,
+    )
+    .await;
     context.authorization = record.grant.as_ref().map(|grant| Arc::clone(grant.authorization()));
     record.finish(&outcome);
     outcome
@@ -88,8 +95,8 @@ async fn run_phases(
 
 async fn check_and_forward(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
-    client: VisitorAddress,
+    preview: &PreviewAddress,
+    forwarded_for: HeaderValue,
     enters_frame: bool,
     mut inbound: InboundRequest,
     record: &mut RequestRecord<'_>,
@@ -128,16 +135,17 @@ async fn check_and_forward(
     }
 
     // 6. Forward
-    let fetch = FetchMetadata(&head.headers);
-    let (is_cross_origin, is_top_level) =
-        (matches!(fetch.site_relation(), Some("same-site" | "cross-site")), fetch.is_top_level());
+    let (fetch, is_ambient) =
+        (FetchMetadata(&head.headers), matches!(source, Some(TokenSource::Cookie | TokenSource::Referer)));
+    let is_cross_origin = is_ambient && matches!(fetch.site_relation(), Some("same-site" | "cross-site"));
+    let is_cross_origin_subresource = is_cross_origin && !fetch.is_top_level();
     if let Some(target) = cross_site_form::confirmed_target(preview, head) {
         Box::pin(cross_site_form::restore(state, &mut inbound, target, verified.is_some())).await?;
     }
-    let mut response = forward(state, preview, grant, source, client, &cookies, inbound).await?;
-    if matches!(source, Some(TokenSource::Cookie | TokenSource::Referer)) {
+    let mut response = forward(state, preview, grant, source, forwarded_for, &cookies, inbound).await?;
+    if is_ambient {
         headers::response::isolate_cache(response.headers_mut(), is_cross_origin);
-        if is_cross_origin && !is_top_level && response.status().is_redirection() {
+        if is_cross_origin_subresource && response.status().is_redirection() {
             // The redirected request needs its `Referer` to be admitted, and a policy such as Django's would strip it.
             response.headers_mut().remove(header::REFERRER_POLICY);
         }
@@ -154,7 +162,7 @@ async fn check_and_forward(
 /// The response to a request that has failed its check, which may lead to a sign-in or ask to confirm a form.
 async fn refuse(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     credentials: &Credentials,
     inbound: InboundRequest,
     failure: Failure,
@@ -178,21 +186,17 @@ async fn refuse(
 }
 
 /// Runs the phases, turns a failure into an error page or a JSON problem, and records the request's telemetry.
-pub(super) async fn handle(
-    state: Arc<EdgeState>,
-    client: VisitorAddress,
-    mut request: Request<Body>,
-) -> Response<Body> {
-    let fetch = FetchMetadata(request.headers());
+pub(super) async fn handle(connection: Arc<VisitorConnection>, mut request: Request<Body>) -> Response<Body> {
+    let (state, fetch) = (&connection.state, FetchMetadata(request.headers()));
     let wants_page = fetch.is_navigation();
     let enters_frame = wants_page
         && fetch.is_frame_navigation()
         && fetch.is_from_cross_site_embedder(&state.settings.embed_origins);
-    let alt_svc = state.alt_svc.clone().filter(|_| client.is_https);
-    let client = client.behind_proxies(&state.settings.trusted_proxies, request.headers());
+    let alt_svc = state.alt_svc.as_ref().filter(|_| connection.peer.is_https);
+    let client = connection.peer.behind_proxies(&state.settings.trusted_proxies, request.headers());
     let telemetry = RequestTelemetry::start(&state.telemetry, client, &mut request);
     let mut context = RequestContext::default();
-    let served = pin!(run_phases(&state, client, enters_frame, request, &mut context))
+    let served = pin!(run_phases(&connection, client, enters_frame, request, &mut context))
         .instrument(telemetry.span())
         .await;
     let is_refused = served.as_ref().is_err_and(|failure| failure.code != Code::Waking);
@@ -224,7 +228,9 @@ pub(super) async fn handle(
     if enters_frame {
         cookies::set_framed(response.headers_mut());
     }
-    response.headers_mut().extend(alt_svc.map(|alt_svc| (header::ALT_SVC, alt_svc)));
+    if let Some(alt_svc) = alt_svc {
+        response.headers_mut().insert(header::ALT_SVC, alt_svc.clone());
+    }
     response
 }
 
@@ -255,7 +261,7 @@ pub(super) fn redirect_on_https_port(request: Request<Body>) -> Response<Body> {
 /// Plain HTTP is served only for previews under `localhost`.
 fn redirect_to_https(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     authority: &Authority,
     head: &Parts,
 ) -> Option<Response<Body>> {

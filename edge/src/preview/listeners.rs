@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::admission::HANDSHAKE_TIMEOUT;
+use super::connection::VisitorConnection;
 use super::http3::{self, QuicSocket};
 use super::state::EdgeState;
 use super::visitor_address::VisitorAddress;
@@ -81,7 +82,8 @@ async fn serve_connection(
     match (state.admission.check_new_client(&stream).and_then(|()| state.admission.admit(address)), service) {
         (Ok(_permit), Service::Ssh) => Box::pin(ssh::serve(stream, state)).await,
         (Ok(permit), service) => {
-            let handle = |request| handler::handle(Arc::clone(&state), client, request);
+            let connection = VisitorConnection::new(state, client);
+            let handle = |request| handler::handle(Arc::clone(&connection), request);
             let visitor = Socket::new(stream).with_permit(permit);
             proxy::with_client(visitor, |visitor| serve_http(visitor, service, handle)).await?
         }

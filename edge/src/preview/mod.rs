@@ -8,6 +8,7 @@ mod authorization;
 mod backend;
 mod certificates;
 mod checked_pages;
+mod connection;
 mod credentials;
 mod cross_site_form;
 mod dial;

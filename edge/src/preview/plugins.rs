@@ -17,7 +17,7 @@ pub(super) fn chain(registry: &PluginRegistry, grant: &Grant) -> Result<Chain, F
     let (route, authorization) = (grant.backend().route(), grant.authorization());
     let setups = route.ports.get(&authorization.port).into_iter().flat_map(|port| &port.plugins);
     let append = |mut chain: Vec<_>, (position, setup)| {
-        let owner = format!("{} {} {position} {setup:?}", route.id, authorization.port);
+        let owner = format!("{} {} {position} {setup:?}", route.id, authorization.port).into();
         let ResolvedPlugin { plugin, memory, secrets } =
             registry.resolve(&route.name, &owner, setup, |name| route.name.sibling(name))?;
         if let Some((_, pinned)) = secrets.iter().find(|(_, secret)| !secret.pins.is_empty()) {

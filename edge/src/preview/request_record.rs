@@ -22,7 +22,7 @@ const CLIENT_CLOSED_REQUEST: u16 = 499;
 /// Records the request when dropped.
 pub(super) struct RequestRecord<'a> {
     directory: &'a Directory,
-    preview: &'a PreviewAddress<'a>,
+    preview: &'a PreviewAddress,
     started: Instant,
     method: Method,
     path: String,
@@ -36,7 +36,7 @@ pub(super) struct RequestRecord<'a> {
 }
 
 impl<'a> RequestRecord<'a> {
-    pub(super) fn start(directory: &'a Directory, preview: &'a PreviewAddress<'a>, head: &Parts) -> Self {
+    pub(super) fn start(directory: &'a Directory, preview: &'a PreviewAddress, head: &Parts) -> Self {
         let (method, path) = (head.method.clone(), truncated(head.uri.path(), MAX_PATH_BYTES));
         Self {
             directory,

@@ -28,7 +28,7 @@ const EXPIRED_COOKIE_SECONDS: u64 = 30 * 86_400;
 /// [`PATH`].
 pub(super) async fn establish(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     head: &Parts,
     credentials: &Credentials,
     credential: &Credential,
@@ -82,7 +82,7 @@ fn should_keep_session(held: &Claims, offered: &Claims) -> bool {
 
 pub(super) fn set_cookie(
     headers: &mut HeaderMap,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     token: &str,
     claims: &Claims,
     is_framed: bool,
@@ -93,7 +93,7 @@ pub(super) fn set_cookie(
 }
 
 /// Takes a token that did not work out of the address bar, when the visitor has been admitted without it.
-pub(super) fn redirect_without_token(preview: &PreviewAddress<'_>, head: &Parts) -> Option<Response<Body>> {
+pub(super) fn redirect_without_token(preview: &PreviewAddress, head: &Parts) -> Option<Response<Body>> {
     (head.method == Method::GET && FetchMetadata(&head.headers).is_navigation())
         .then(|| redirect(StatusCode::SEE_OTHER, &format!("{}{}", preview.origin, head.uri)))
 }
@@ -120,7 +120,7 @@ impl RedirectChain {
 
     /// The next port's session URL, or else the link's target. Both are on the sandbox's own origins, so this is not
     /// an open redirect.
-    fn next_location(&self, preview: &PreviewAddress<'_>, token: &str, ports: &[Port]) -> Option<String> {
+    fn next_location(&self, preview: &PreviewAddress, token: &str, ports: &[Port]) -> Option<String> {
         let is_ahead =
             |port: &Port| *port != self.start && (preview.port == self.start || *port > preview.port);
         let Some(next) = ports.iter().copied().filter(is_ahead).min() else {

@@ -56,7 +56,7 @@ pub(super) fn is_host(state: &EdgeState, authority: &Authority) -> bool {
 /// redirects back with a token.
 pub(super) fn redirect_to_login(
     state: &EdgeState,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     head: &Parts,
     credential: Option<&Credential>,
     failure: &Failure,
@@ -187,7 +187,7 @@ async fn open(
 }
 
 /// Splits a URL into its preview and the rest. Only the edge's own ports count, since a token will be sent there.
-fn resolve<'a>(state: &'a EdgeState, url: &'a str) -> Result<(PreviewAddress<'a>, &'a str), Failure> {
+fn resolve<'a>(state: &'a EdgeState, url: &'a str) -> Result<(PreviewAddress, &'a str), Failure> {
     let (settings, (origin, rest)) = (&state.settings, split_url(url));
     let (is_https, authority) = match origin.split_once("://") {
         Some(("https", authority)) => (true, authority),
@@ -197,7 +197,7 @@ fn resolve<'a>(state: &'a EdgeState, url: &'a str) -> Result<(PreviewAddress<'a>
     let authority: Authority = authority.parse().map_err(|_| not_a_preview())?;
     let port = if is_https { settings.https_port() } else { settings.http.0.port() };
     let preview = PreviewAddress::resolve(&authority, is_https, &settings.domain, &state.directory);
-    let is_served = |preview: &PreviewAddress<'_>| {
+    let is_served = |preview: &PreviewAddress| {
         preview.origin == preview::origin(is_https, authority.host(), port)
             && (is_https || preview.custom_domain.is_none())
     };
@@ -206,7 +206,7 @@ fn resolve<'a>(state: &'a EdgeState, url: &'a str) -> Result<(PreviewAddress<'a>
 
 /// `None` unless the preview's port is shared with the visitor. The sandbox's other such ports are granted too, so that
 /// its pages can call them, except on a custom domain, whose owner could read the token.
-fn claims_for(session: &Session, route: &Route, preview: &PreviewAddress<'_>) -> Option<Claims> {
+fn claims_for(session: &Session, route: &Route, preview: &PreviewAddress) -> Option<Claims> {
     let shares = |port: &Port| shares_of(&session.identity, route.ports.get(port));
     shares(&preview.port).next()?;
     let others = route.ports.keys().filter(|port| {

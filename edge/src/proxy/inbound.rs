@@ -62,14 +62,17 @@ impl InboundRequest {
         let authority =
             authority_of(&head).ok_or(Code::BadRequest.because("A request must name exactly one host."))?;
         let requested = take_upgrade(&mut head)?;
-        let wants_trailers =
-            list_items(&head.headers, &header::TE).any(|item| item.eq_ignore_ascii_case("trailers"));
+        let wants_trailers = head.headers.contains_key(header::TE)
+            && list_items(&head.headers, &header::TE).any(|item| item.eq_ignore_ascii_case("trailers"));
 
         strip_hop_by_hop(&mut head.headers);
         check_content_length(&mut head.headers, &body)?;
         join_cookies(&mut head.headers);
-        let host = HeaderValue::from_str(authority.as_str()).expect("an authority is visible ASCII");
-        head.headers.insert(header::HOST, host);
+        let host = || HeaderValue::from_str(authority.as_str()).expect("an authority is visible ASCII");
+        match head.uri.authority() {
+            Some(_) => _ = head.headers.insert(header::HOST, host()),
+            None => _ = head.headers.entry(header::HOST).or_insert_with(host),
+        }
         if wants_trailers {
             head.headers.insert(header::TE, HeaderValue::from_static("trailers"));
         }
@@ -82,7 +85,9 @@ impl InboundRequest {
             head.headers.insert(header::UPGRADE, protocol);
             upgrade
         });
-        head.uri = head.uri.path_and_query().cloned().map_or_else(|| Uri::from_static("/"), Uri::from);
+        if head.uri.authority().is_some() || head.uri.path_and_query().is_none() {
+            head.uri = head.uri.path_and_query().cloned().map_or_else(|| Uri::from_static("/"), Uri::from);
+        }
         head.version = Version::HTTP_11;
         let linger = || Linger { is_sending: !head.headers.contains_key(header::EXPECT) };
         let body = if body.is_end_stream() { body } else { ObservedBody(body, linger()).boxed_unsync() };

@@ -208,10 +208,9 @@ impl AsyncRead for Socket {
             ready!(self.shared.stream.poll_read_ready(context))?;
             // A short read has emptied the socket. Reporting `WouldBlock` clears tokio's readiness, which saves a
             // system call that would read nothing.
-            let mut length = None;
-            let outcome = self.shared.stream.try_io(Interest::READABLE, || {
-                length =
-                    Some(self.shared.stream.try_read_buf(buffer).inspect(|length| self.count(1, *length))?);
+            let (stream, mut length) = (&self.shared.stream, None);
+            let outcome = stream.try_io(Interest::READABLE, || {
+                length = Some(stream.try_read_buf(buffer).inspect(|length| self.count(1, *length))?);
                 if length > Some(0) && buffer.remaining() > 0 { Err(WouldBlock.into()) } else { Ok(()) }
             });
             match outcome {

@@ -133,6 +133,7 @@ impl ActivityTracker {
             }
         };
         tokio::select! {
+            biased;
             ended = copy_bidirectional(client, server, on_data(true), on_data(false)) => ended,
             never = self.expire_pending_reply() => never,
         }

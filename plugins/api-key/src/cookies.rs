@@ -5,7 +5,7 @@ use porthole_plugin::{Request, Response, Result, guest_may_send};
 use crate::issued::{seal_once, unsealed};
 
 /// `cookie`, and the headers in which clients repeat a cookie against cross-site request forgery.
-const HEADERS: [&str; 4] = ["cookie", "x-csrf-token", "x-csrftoken", "x-xsrf-token"];
+pub const HEADERS: [&str; 4] = ["cookie", "x-csrf-token", "x-csrftoken", "x-xsrf-token"];
 const CSRF: &str = "csrf";
 
 /// Also has `on_response` called if the response sets a cookie.

@@ -1,11 +1,12 @@
 //! Seals the tokens that an API hands out, and unseals them when the guest sends them back.
 
 use percent_encoding::percent_decode_str;
-use porthole_plugin::{Request, Response, Result, guest_may_send, note, seal, set_note, unseal};
+use porthole_plugin::{
+    Request, Response, Result, SEALED_PREFIX, guest_may_send, note, seal, set_note, unseal,
+};
 
 use crate::fields;
 
-const SEALED_PREFIX: &str = "porthole-sealed-";
 /// The purpose of a token that belongs in a credential header.
 pub const ACCESS: &str = "access";
 /// Segments of the paths that issue tokens, as for OAuth, container registries and GitHub Apps.
@@ -13,6 +14,8 @@ const TOKEN_SEGMENTS: [&str; 7] =
     ["access-token", "access_token", "access_tokens", "accesstoken", "auth", "login", "token"];
 /// Where `npm login` gets its token.
 const NPM_LOGIN: &str = "org.couchdb.user:";
+/// Each of the above contains one of these.
+pub const TOKEN_WORDS: [&str; 4] = ["auth", "login", "token", NPM_LOGIN];
 /// With one of these in its query, a GET asks for a token.
 const TOKEN_PARAMETERS: [&str; 3] = ["grant_type=", "scope=", "service="];
 const ACCESS_FIELDS: [&str; 6] =

@@ -137,6 +137,11 @@ impl Plugin for ApiKey {
             cookies::unseal_in(request)?;
         }
         token_request.iter().try_for_each(|token_request| token_request.watch(request))?;
+        if token_request.is_none() && self.reads_only_headers() {
+            let vary = self.credential_headers().iter().cloned().chain(cookies::HEADERS.map(String::from));
+            let token_words = issued::TOKEN_WORDS.iter().filter(|_| seals).map(|word| word.to_string());
+            request.cache_edits(&Vec::from_iter(vary), &Vec::from_iter(token_words));
+        }
         Ok(Outcome::Forward)
     }
 
@@ -152,6 +157,19 @@ impl Plugin for ApiKey {
 }
 
 impl ApiKey {
+    /// Whether the headers alone decide the edits, unless the request is for a token.
+    fn reads_only_headers(&self) -> bool {
+        let elsewhere = [&self.path, &self.query, &self.form, &self.json, &self.message];
+        elsewhere.iter().all(|place| place.is_none()) && self.token_paths.is_empty()
+    }
+
+    fn credential_headers(&self) -> &[String] {
+        self.credential_headers.get_or_init(|| {
+            let own = self.headers.iter().chain(&self.header).cloned();
+            own.chain(CREDENTIAL_HEADERS.map(String::from)).collect()
+        })
+    }
+
     /// An error is the reason to refuse the request.
     fn edit_path(&self, request: &Request, key: &str) -> Result<()> {
         let found = self.path.as_ref().map(|pattern| path::find(pattern, &request.path())).transpose()?;
@@ -189,12 +207,8 @@ impl ApiKey {
 
     /// Edits the headers that carry credentials. Returns the names of those that changed.
     fn edit_headers(&self, request: &Request, edit: impl Fn(&str) -> Option<String>) -> Result<Vec<String>> {
-        let names = self.credential_headers.get_or_init(|| {
-            let own = self.headers.iter().chain(&self.header).cloned();
-            own.chain(CREDENTIAL_HEADERS.map(String::from)).collect()
-        });
         let (mut headers, mut changed) = (BTreeMap::<String, Vec<Vec<u8>>>::new(), Vec::new());
-        for (name, value) in request.headers_named(names) {
+        for (name, value) in request.headers_named(self.credential_headers()) {
             headers.entry(name).or_default().push(value);
         }
         for (name, values) in headers {

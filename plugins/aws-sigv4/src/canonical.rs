@@ -5,7 +5,13 @@ use porthole_plugin::credentials::escape;
 use porthole_plugin::{Request, Result};
 
 /// `signed` holds the names of the signed headers, sorted.
-pub fn request(request: &Request, normalizes: bool, signed: &[String], payload: &str) -> Vec<u8> {
+pub fn request(
+    request: &Request,
+    normalizes: bool,
+    headers: &[(String, Vec<u8>)],
+    signed: &[&str],
+    payload: &str,
+) -> Vec<u8> {
     let mut query: Vec<_> =
         parameters(request).iter().map(|(name, value)| (escape(name), escape(value))).collect();
     query.sort();
@@ -14,7 +20,6 @@ pub fn request(request: &Request, normalizes: bool, signed: &[String], payload: 
         format!("{}\n{}\n{}\n", request.method(), path(&request.path(), normalizes), query.join("&"))
             .into_bytes();
 
-    let headers = request.headers();
     for name in signed {
         let values: Vec<_> = headers
             .iter()

@@ -1,6 +1,6 @@
 //! The keys to sign with: the injection's own, or temporary keys from STS, which the guest holds sealed in its key id.
 
-use porthole_plugin::{Response, Result, conceal, is_granted, seal, secret, unseal};
+use porthole_plugin::{Response, Result, SEALED_PREFIX, conceal, is_granted, seal, secret, unseal};
 
 /// What the guest gets for the two values that its sealed key id also holds.
 const UNUSED: &str = "porthole-placeholder-unused";
@@ -23,7 +23,7 @@ impl Credentials {
     }
 
     pub fn unseal(guest_key_id: &str) -> Option<Self> {
-        let sealed = unseal(guest_key_id, PURPOSE)?;
+        let sealed = guest_key_id.starts_with(SEALED_PREFIX).then(|| unseal(guest_key_id, PURPOSE))??;
         let [key_id, secret_key, token] =
             Vec::from_iter(sealed.split(' ').map(String::from)).try_into().ok()?;
         [&secret_key, &token].into_iter().for_each(|value| conceal(value));

@@ -20,14 +20,31 @@ pub enum GuestSignature {
     },
 }
 
+/// The parts of a request that may hold a signature. They are read once, since each call of the host copies them.
+pub struct SentCredentials {
+    query: Vec<(Vec<u8>, Vec<u8>)>,
+    authorizations: Vec<String>,
+    /// The access key ids in both.
+    pub key_ids: Vec<String>,
+}
+
+impl SentCredentials {
+    pub fn of(request: &Request) -> Self {
+        let headers = request.headers_named(&["authorization".into()]).into_iter();
+        let (query, authorizations) =
+            (parameters(request), Vec::from_iter(headers.map(|(_, value)| text(&value))));
+        let in_query = query.iter().filter(|(name, _)| is_key_id(name)).map(|(_, value)| text(value));
+        let all = in_query.chain(authorizations.iter().map(|value| key_id(value).to_owned()));
+        let key_ids = all.map(|id| id.split(['/', ':']).next().unwrap_or_default().into()).collect();
+        Self { query, authorizations, key_ids }
+    }
+}
+
 impl GuestSignature {
     /// An error is shown to the guest.
-    pub fn of(request: &Request) -> Result<Self> {
-        let query = parameters(request);
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let headers = request.headers_named(&["authorization".into()]).into_iter();
-        let authorizations: Vec<_> = headers.map(|(_, value)| text(&value)).collect();
-        if key_ids(request).iter().any(|id| !is_placeholder(id) && Credentials::unseal(id).is_none()) {
+    pub fn of(sent: &SentCredentials) -> Result<Self> {
+        let SentCredentials { query, authorizations, key_ids } = sent;
+        if key_ids.iter().any(|id| !is_placeholder(id) && Credentials::unseal(id).is_none()) {
             return Ok(Self::Foreign);
         }
 
@@ -61,15 +78,15 @@ impl GuestSignature {
 /// Whether the request is a form that has a signature among its fields. Returns `None` if that depends on a body that
 /// has not been buffered yet.
 pub fn is_signed_form(request: &Request, is_s3: bool) -> Option<bool> {
-    let kind = request.header("content-type").unwrap_or_default().to_ascii_lowercase();
+    let kind = || request.header("content-type").unwrap_or_default().to_ascii_lowercase();
     if is_s3 {
         // A presigned POST. S3's other uses of POST all have a query.
         Some(
             request.method() == "POST"
                 && request.query().is_none()
-                && kind.starts_with("multipart/form-data"),
+                && kind().starts_with("multipart/form-data"),
         )
-    } else if kind.starts_with("application/x-www-form-urlencoded") {
+    } else if kind().starts_with("application/x-www-form-urlencoded") {
         let body = Some(request.body()).filter(|body| !body.is_empty() || request.is_body_whole())?;
         Some(decode_pairs(&String::from_utf8_lossy(&body)).any(|(name, _)| is_key_id(&name)))
     } else {
@@ -77,14 +94,8 @@ pub fn is_signed_form(request: &Request, is_s3: bool) -> Option<bool> {
     }
 }
 
-/// The access key ids in the request's query and `Authorization` headers.
-pub fn key_ids(request: &Request) -> Vec<String> {
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let in_query =
-        parameters(request).into_iter().filter(|(name, _)| is_key_id(name)).map(|(_, value)| text(&value));
-    let headers = request.headers_named(&["authorization".into()]).into_iter();
-    let all = in_query.chain(headers.map(|(_, value)| key_id(&text(&value)).to_owned()));
-    all.map(|id| id.split(['/', ':']).next().unwrap_or_default().into()).collect()
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
 }
 
 fn is_key_id(parameter: &[u8]) -> bool {

@@ -14,7 +14,7 @@ use porthole_plugin::{Outcome, Plugin, Request, Response, Result, Step, guest_ma
 
 use crate::canonical::{parameters, remove_parameters};
 use crate::credentials::Credentials;
-use crate::guest_signature::{GuestSignature, is_signed_form, key_ids};
+use crate::guest_signature::{GuestSignature, SentCredentials, is_signed_form};
 use crate::signer::{ALGORITHM, Signer, digest};
 
 /// Services other than S3 sign the body's hash without sending it in a header, so the body must be buffered and hashed.
@@ -63,7 +63,8 @@ impl Plugin for AwsSigV4 {
     const KEEPS_INSTANCE: bool = true;
 
     fn on_request(&self, request: &Request) -> Result<Outcome> {
-        let signature = match GuestSignature::of(request).and_then(|signature| self.allow(signature)) {
+        let sent = SentCredentials::of(request);
+        let signature = match GuestSignature::of(&sent).and_then(|signature| self.allow(signature)) {
             Ok(signature) => signature,
             Err(reason) => return Ok(Outcome::refuse(reason)),
         };
@@ -83,7 +84,7 @@ impl Plugin for AwsSigV4 {
         if service == Some("sts") && !guest_may_send("authorization") {
             request.watch_response_body();
         }
-        let keys = &Credentials::for_guest(key_ids(request).first().map_or("", String::as_str))?;
+        let keys = &Credentials::for_guest(sent.key_ids.first().map_or("", String::as_str))?;
         match (signature, &self.region, &self.service) {
             // Re-signing would change whose request it is. The gateway decides whether other credentials may pass.
             (GuestSignature::Foreign, ..) => Ok(Outcome::Forward),
@@ -154,8 +155,11 @@ impl AwsSigV4 {
         }
 
         let signer = Signer::new(&keys.secret_key, &scope.region, &scope.service);
-        let signed = self.prepare(request, keys, &scope, &signer)?;
-        let canonical = canonical::request(request, self.normalize_path.unwrap_or(!is_s3), &signed, &payload);
+        prepare(request, keys, &signer)?;
+        let headers = request.headers();
+        let signed = self.signed_headers(&headers, &scope);
+        let canonical =
+            canonical::request(request, self.normalize_path.unwrap_or(!is_s3), &headers, &signed, &payload);
         let signature = signer.sign("", &[&digest(&canonical)]);
         let (credential, signed) = (format!("{}/{}", keys.key_id, signer.scope), signed.join(";"));
         request.set(
@@ -169,29 +173,17 @@ impl AwsSigV4 {
         Ok(Outcome::Forward)
     }
 
-    /// Removes any presigning parameters, sets the real date and session token, and returns the names of the headers to
-    /// sign.
-    fn prepare(
-        &self,
-        request: &Request,
-        keys: &Credentials,
-        scope: &SigningScope,
-        signer: &Signer,
-    ) -> Result<Vec<String>> {
-        if parameters(request).iter().any(|(name, _)| name == b"X-Amz-Credential") {
-            remove_parameters(request, |name| PRESIGNING.contains(&name))?;
-        }
-        set_session_token(request, keys)?;
-        request.set("x-amz-date", signer.time.as_str())?;
-
-        let is_signed = |name: &String| match name.as_str() {
+    /// The sorted names of the headers to sign.
+    fn signed_headers<'a>(&self, headers: &'a [(String, Vec<u8>)], scope: &SigningScope) -> Vec<&'a str> {
+        let is_signed = |name: &&str| match *name {
             TOKEN => self.sign_session_token.unwrap_or(true),
             "host" | "x-amz-date" => true,
-            _ => scope.headers.contains(name) && !NEVER_SIGNED.contains(&name.as_str()),
+            name => scope.headers.contains(name) && !NEVER_SIGNED.contains(&name),
         };
-        let present: BTreeSet<_> =
-            request.headers().into_iter().map(|(name, _)| name).filter(is_signed).collect();
-        Ok(Vec::from_iter(present))
+        let mut names = Vec::from_iter(headers.iter().map(|(name, _)| name.as_str()).filter(is_signed));
+        names.sort_unstable();
+        names.dedup();
+        names
     }
 }
 
@@ -202,6 +194,15 @@ impl SigningScope {
         let headers = names.filter(|name| name.starts_with("x-amz-") || name == "content-type").collect();
         Self { region: region.into(), service: service.into(), headers }
     }
+}
+
+/// Removes any presigning parameters, and sets the real date and session token.
+fn prepare(request: &Request, keys: &Credentials, signer: &Signer) -> Result<()> {
+    if parameters(request).iter().any(|(name, _)| name == b"X-Amz-Credential") {
+        remove_parameters(request, |name| PRESIGNING.contains(&name))?;
+    }
+    set_session_token(request, keys)?;
+    request.set("x-amz-date", signer.time.as_str())
 }
 
 fn set_session_token(request: &Request, keys: &Credentials) -> Result<()> {

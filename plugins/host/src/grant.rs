@@ -28,7 +28,7 @@ pub struct Grant {
     pub plugin: Name,
     /// The injection's `config` table, as JSON.
     pub config: Arc<str>,
-    pub secret_names: Vec<String>,
+    pub secret_names: Arc<[String]>,
     /// The secrets that the plugin may replace.
     pub writable: Vec<String>,
     /// The hosts that the plugin may send its own requests to.
@@ -106,7 +106,9 @@ impl Grant {
         Self {
             plugin: setup.plugin.clone(),
             config: Arc::clone(memory.config.get_or_init(as_json)),
-            secret_names: setup.secrets.keys().cloned().collect(),
+            secret_names: Arc::clone(
+                memory.secret_names.get_or_init(|| setup.secrets.keys().cloned().collect()),
+            ),
             writable: Vec::new(),
             fetch: Vec::new(),
             plaintext: false,

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
+use crate::cached_edits::CachedEdits;
 use crate::instance::Instance;
 use crate::{Grant, InjectionState, SandboxLimits};
 
@@ -36,14 +37,23 @@ struct Entry {
     since: Instant,
 }
 
+impl Entry {
+    fn serves(&self, grant: &Grant) -> bool {
+        self.sandbox.as_ptr() == Arc::as_ptr(&grant.share)
+            && self.injection.as_ptr() == Arc::as_ptr(&grant.memory)
+    }
+}
+
 impl IdleInstances {
     pub(crate) fn take(&self, grant: &Grant) -> Option<Instance> {
         let entries = &mut self.0.lock().entries;
-        let position = entries.iter().rposition(|entry| {
-            entry.sandbox.as_ptr() == Arc::as_ptr(&grant.share)
-                && entry.injection.as_ptr() == Arc::as_ptr(&grant.memory)
-        })?;
+        let position = entries.iter().rposition(|entry| entry.serves(grant))?;
         entries.remove(position).map(|entry| entry.instance)
+    }
+
+    /// Using them does not count as a use of the instance, so they last for at most two sweeps.
+    pub(crate) fn cached_edits(&self, grant: &Grant) -> Option<Arc<CachedEdits>> {
+        self.0.lock().entries.iter().rfind(|entry| entry.serves(grant))?.instance.cached_edits.clone()
     }
 
     pub(crate) fn put(&'static self, grant: &Grant, instance: Instance) {

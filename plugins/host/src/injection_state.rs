@@ -23,6 +23,7 @@ pub struct InjectionState {
     pub(crate) calls: Arc<Semaphore>,
     /// The settings, as JSON.
     pub(crate) config: OnceLock<Arc<str>>,
+    pub(crate) secret_names: OnceLock<Arc<[String]>>,
     /// Each value is stored with its expiry time.
     cache: Mutex<HashMap<String, (Vec<u8>, SystemTime)>>,
     pub(crate) cache_lock: Arc<tokio::sync::Mutex<()>>,

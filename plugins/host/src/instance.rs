@@ -1,12 +1,14 @@
 //! One instance of a plugin, and the limits on its calls.
 
 use std::any::Any;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use wasmtime::component::{ComponentNamedList, InstancePre, Lift, Lower, TypedFunc};
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
 
 use crate::Error;
+use crate::cached_edits::CachedEdits;
 use crate::imports::Call;
 use crate::ticker::TICK;
 
@@ -20,6 +22,8 @@ const EXECUTION_LIMIT: Duration = Duration::from_secs(1);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Instance {
+    /// Kept with the instance, since they hold secrets as it does, and serve the same sandbox and injection.
+    pub(crate) cached_edits: Option<Arc<CachedEdits>>,
     store: Store<StoreData>,
     created: Instant,
     /// `None` until the first call, whose limits also cover the plugin's start-up code.
@@ -64,7 +68,7 @@ impl Instance {
             let resume = UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now()));
             Ok(if store.data().ran < EXECUTION_LIMIT { resume } else { UpdateDeadline::Interrupt })
         });
-        Self { store, created: Instant::now(), exports: None, last_called: None }
+        Self { cached_edits: None, store, created: Instant::now(), exports: None, last_called: None }
     }
 
     pub(crate) fn age(&self) -> Duration {

@@ -67,7 +67,7 @@ impl Invocation {
 
     /// Whether the plugin has added anything to the request, other than the edits in `undone`.
     pub fn has_edits_besides(&self, undone: &[Edit]) -> bool {
-        self.state.edits.lock().iter().any(|edit| !undone.contains(edit))
+        self.state.effects.lock().edits.iter().any(|edit| !undone.contains(edit))
     }
 
     /// Whether a call has failed. This is the only way to attribute a failure while the body was being streamed to the
@@ -85,25 +85,36 @@ impl Invocation {
         self.handle(request).await.inspect_err(|error| self.record_failure(error))
     }
 
-    pub async fn on_response(self: &Arc<Self>, response: &mut Response<Body>) -> Result<(), Error> {
+    /// Repeats the edits that the plugin has cached, if they apply. The request then needs no [`Self::on_request`].
+    pub fn apply_cached_edits<B>(&self, request: &mut Request<B>) -> bool {
+        self.plugin.cached_edits(&self.state.grant).is_some_and(|edits| edits.apply(request, &self.state))
+    }
+
+    /// Whether the plugin has asked for [`Self::on_response`] to be called with such a response.
+    pub fn watches<B>(&self, response: &Response<B>) -> bool {
         let Watches { response: always, response_header, response_body, messages: _ } =
-            self.state.watches.lock().clone();
-        let has_header = response_header.is_some_and(|name| response.headers().contains_key(name));
-        if always || response_body || has_header {
-            let edited = self.edit_response(response, response_body && is_document(response)).await;
-            edited.inspect_err(|error| self.record_failure(error))?;
+            &self.state.effects.lock().watches;
+        *always
+            || *response_body
+            || response_header.as_ref().is_some_and(|name| response.headers().contains_key(name))
+    }
+
+    pub async fn on_response(self: &Arc<Self>, response: &mut Response<Body>) -> Result<(), Error> {
+        if self.watches(response) {
+            let reads_body = self.state.effects.lock().watches.response_body && is_document(response);
+            self.edit_response(response, reads_body).await.inspect_err(|error| self.record_failure(error))?;
         }
         Ok(())
     }
 
     /// Whether the plugin reads the response's body or a WebSocket's messages, which then must not be compressed.
     pub fn reads_body_or_messages(&self) -> bool {
-        let watches = self.state.watches.lock();
+        let watches = &self.state.effects.lock().watches;
         watches.response_body || watches.messages
     }
 
     pub fn filters_messages(&self) -> bool {
-        self.state.watches.lock().messages
+        self.state.effects.lock().watches.messages
     }
 
     /// Passes a WebSocket client's text message through the plugin.
@@ -114,7 +125,7 @@ impl Invocation {
 
     /// A secret, and the placeholder that the guest is to see in its place.
     pub fn echo(&self) -> Option<(Secret, String)> {
-        self.state.echo.lock().clone()
+        self.state.effects.lock().echo.clone()
     }
 
     async fn edit_response(
@@ -142,7 +153,8 @@ impl Invocation {
         let mut buffer = BodyBuffer::new(body, &self.state.grant.share);
         let (method, headers) = (head.method.clone(), std::mem::take(&mut head.headers));
         let mut message = HttpMessage { method, uri: head.uri, headers, ..HttpMessage::default() };
-        for _ in 0..MAX_ON_REQUEST_CALLS {
+        for earlier_calls in 0..MAX_ON_REQUEST_CALLS {
+            message.is_first_call = earlier_calls == 0;
             (message.body, message.is_body_whole) = (buffer.buffered.clone(), buffer.is_whole);
             let outcome;
             (message, outcome) =

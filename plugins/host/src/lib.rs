@@ -2,6 +2,7 @@
 //! memory limit, and can access only what it is granted.
 
 mod body_buffer;
+mod cached_edits;
 mod encodings;
 mod grant;
 mod idle_instances;

@@ -15,15 +15,23 @@ pub(crate) const MAX_VALUE_BYTES: usize = 64 * 1024;
 
 pub(crate) struct RequestState {
     pub(crate) grant: Grant,
-    /// The bytes that the plugin passes from one call to the next with `set-note`.
-    pub(crate) note: Mutex<Vec<u8>>,
-    pub(crate) edits: Mutex<Vec<Edit>>,
-    pub(crate) watches: Mutex<Watches>,
-    /// A secret, and the placeholder that stands for it in the response.
-    pub(crate) echo: Mutex<Option<(Secret, String)>>,
-    secrets_to_scrub: Mutex<Vec<Secret>>,
+    /// The values of the granted secrets when the request began.
+    pub(crate) initial_secrets: Vec<Option<Secret>>,
+    pub(crate) effects: Mutex<Effects>,
     /// The states of the plugins that run before this plugin on the same request.
     earlier: Vec<Arc<Self>>,
+}
+
+/// What the plugin's calls have left behind, besides changes to the request itself.
+#[derive(Clone, Default)]
+pub(crate) struct Effects {
+    /// The bytes that the plugin passes from one call to the next with `set-note`.
+    pub(crate) note: Vec<u8>,
+    pub(crate) edits: Vec<Edit>,
+    pub(crate) watches: Watches,
+    /// A secret, and the placeholder that stands for it in the response.
+    pub(crate) echo: Option<(Secret, String)>,
+    concealed: Vec<Secret>,
 }
 
 /// What a plugin has asked to be called for.
@@ -46,29 +54,27 @@ pub enum Edit {
 
 impl RequestState {
     pub(crate) fn new(grant: Grant, earlier: Vec<Arc<Self>>) -> Self {
-        let secrets_to_scrub =
-            Mutex::new(grant.secret_names.iter().filter_map(|name| grant.secret(name)).collect());
-        let (note, edits, watches, echo) = Default::default();
-        Self { grant, note, edits, watches, echo, secrets_to_scrub, earlier }
+        let initial_secrets = grant.secret_names.iter().map(|name| grant.services.secret(name)).collect();
+        Self { grant, initial_secrets, effects: Mutex::default(), earlier }
     }
 
     /// Adds a value to scrub from this request's response and log lines. Returns false if there is no room for it.
     pub(crate) fn conceal(&self, value: Secret) -> bool {
-        let mut secrets_to_scrub = self.secrets_to_scrub.lock();
-        let is_known = secrets_to_scrub.iter().any(|known| known.expose() == value.expose());
-        let fits =
-            secrets_to_scrub.len() < MAX_CONCEALED && (1..=MAX_VALUE_BYTES).contains(&value.expose().len());
+        let concealed = &mut self.effects.lock().concealed;
+        let mut known = self.initial_secrets.iter().flatten().chain(&*concealed);
+        let is_known = known.any(|known| known.expose() == value.expose());
+        let fits = concealed.len() < MAX_CONCEALED && (1..=MAX_VALUE_BYTES).contains(&value.expose().len());
         if fits && !is_known {
-            secrets_to_scrub.push(value);
+            concealed.push(value);
         }
         fits || is_known
     }
 
-    /// The values concealed for this request, and the tokens that the plugin derived for recent requests.
+    /// The granted secrets, the values concealed for this request, and the tokens that the plugin derived for recent
+    /// requests.
     pub(crate) fn values_to_scrub(&self) -> Vec<Secret> {
-        let mut values = self.secrets_to_scrub.lock().clone();
-        values.extend(self.grant.memory.secrets_to_scrub.lock().iter().cloned());
-        values
+        let (effects, recent) = (self.effects.lock(), self.grant.memory.secrets_to_scrub.lock());
+        self.initial_secrets.iter().flatten().chain(&effects.concealed).chain(&*recent).cloned().collect()
     }
 
     /// Makes a plugin's message safe to log: one short line, with all secrets masked.

@@ -1,5 +1,6 @@
 //! The wasmtime engine: compiles and loads plugins, and finds each call an instance.
 
+use std::any::Any;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
@@ -8,11 +9,12 @@ use tokio::sync::Semaphore;
 use wasmtime::component::{Component, ComponentNamedList, HasSelf, InstancePre, Lift, Linker, Lower};
 use wasmtime::{Config, Enabled, Engine, PoolingAllocationConfig};
 
-use crate::Error;
+use crate::cached_edits::CachedEdits;
 use crate::idle_instances::{IdleInstances, MAX_IDLE};
-use crate::imports::{Call, FullPlugin};
+use crate::imports::{Call, FullPlugin, wit};
 use crate::instance::{Instance, MEMORY_LIMIT, StoreData};
 use crate::ticker::Ticker;
+use crate::{Error, Grant};
 
 const RESIDENT_BYTES: usize = 256 << 10;
 const CONCURRENT_CALLS: u32 = 512;
@@ -123,6 +125,10 @@ impl Runtime {
 }
 
 impl Plugin {
+    pub(crate) fn cached_edits(&self, grant: &Grant) -> Option<Arc<CachedEdits>> {
+        self.runtime.idle.cached_edits(grant)
+    }
+
     /// Calls `export`, and returns the call's state even on failure. The error may contain secrets,
     /// which the caller must mask.
     pub(crate) async fn call<P, R>(
@@ -133,14 +139,20 @@ impl Plugin {
     ) -> (Call, Result<R, Error>)
     where
         P: ComponentNamedList + Lower + 'static,
+        R: 'static,
         (Result<R, String>,): ComponentNamedList + Lift + 'static,
     {
         let _permit = self.runtime.instances.acquire().await;
         let _ticking = self.runtime.ticker.keep_ticking();
         let (idle, plugin) = (&self.runtime.idle, &self.instance_pre);
         let mut instance = idle.take(&call.state.grant).unwrap_or_else(|| Instance::new(plugin));
-        let (call, outcome) = instance.call(plugin, export, call, parameters).await;
-        if call.may_keep_instance && outcome.is_ok() {
+        let (mut call, outcome) = instance.call(plugin, export, call, parameters).await;
+        if let (true, Ok(result)) = (call.may_keep_instance, &outcome) {
+            if let Some(wit::Outcome::Forward) = (result as &dyn Any).downcast_ref()
+                && let Some(edits) = CachedEdits::of(&mut call)
+            {
+                instance.cached_edits = Some(Arc::new(edits));
+            }
             idle.put(&call.state.grant, instance);
         }
         (call, outcome)

@@ -50,6 +50,9 @@ pub mod bindings {
     });
 }
 
+/// What the result of [`seal`] starts with.
+pub const SEALED_PREFIX: &str = "porthole-sealed-";
+
 /// An error is a message for the operator.
 pub type Result<T> = std::result::Result<T, String>;
 

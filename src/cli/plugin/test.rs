@@ -170,7 +170,7 @@ impl Test {
             time: self.time.map(|time| SystemTime::UNIX_EPOCH + time.as_duration().unsigned_abs()),
         };
         Ok(Grant {
-            secret_names: names.clone(),
+            secret_names: names.clone().into(),
             writable: names,
             fetch: vec![HostPattern::Any],
             placeholder: Some(PLACEHOLDER.into()),

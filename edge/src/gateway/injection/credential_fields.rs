@@ -176,8 +176,8 @@ pub(super) fn split_scheme(value: &str) -> (&str, Cow<'_, str>) {
 }
 
 fn names_credential(name: &str, also_matches: impl Fn(&str) -> bool) -> bool {
-    let name: String =
-        name.chars().filter(char::is_ascii_alphabetic).map(|char| char.to_ascii_lowercase()).collect();
+    let mut name = name.to_ascii_lowercase();
+    name.retain(|char| char.is_ascii_alphabetic());
     let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     (ends_in(&CREDENTIAL_ENDINGS) || also_matches(&name)) && !ends_in(&HARMLESS_ENDINGS)
 }

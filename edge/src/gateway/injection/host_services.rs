@@ -41,7 +41,7 @@ pub(super) struct PluginServices {
     locked: Mutex<HashMap<ScopedName, Option<Arc<StoredSecret>>>>,
     fetch_policy: Option<Arc<Policy>>,
     is_service: bool,
-    fingerprint: String,
+    fingerprint: Arc<str>,
 }
 
 impl PluginServices {

@@ -14,7 +14,7 @@ pub(crate) struct MessageEditor {
     pub(crate) sandbox: Arc<Sandbox>,
     /// The rules, injections, attempt and log entry of the handshake.
     pub(super) rules: Arc<Rules>,
-    pub(super) fingerprints: Vec<String>,
+    pub(super) fingerprints: Vec<Arc<str>>,
     pub(super) attempt: Attempt,
     pub(super) event: Event,
 }

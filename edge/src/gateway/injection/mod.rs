@@ -39,11 +39,12 @@ pub(crate) struct Injections {
     /// run on this request, since the response could still contain their keys.
     scrubbed: Vec<Arc<Invocation>>,
     /// The fingerprints of the injections that run.
-    fingerprints: Vec<String>,
+    fingerprints: Vec<Arc<str>>,
     /// For each plugin in the chain, the stored secrets that it is given.
     secrets: Vec<Vec<Name>>,
     foreign_credentials: ForeignCredentials,
     has_dropped_token: bool,
+    needs_certificate: bool,
 }
 
 impl Injections {
@@ -88,7 +89,8 @@ impl Injections {
                 return Err(egress.refuse(Cause::AmbiguousRequest, reason));
             };
             if runs {
-                budgeted.push(injection);
+                budgeted.extend(injection.budget.map(|_| injection));
+                injections.needs_certificate |= injection.client_certificate.is_some();
                 injections.fingerprints.push(injection.fingerprint.clone());
             }
             let Some(setup) = &injection.setup else { continue };
@@ -160,7 +162,7 @@ impl Injections {
         shared: &SharedState,
         egress: &mut EgressAttempt,
     ) -> Result<Option<Arc<StoredSecret>>, Failure> {
-        if self.fingerprints.is_empty() {
+        if !self.needs_certificate {
             return Ok(None);
         }
         let rules = Arc::clone(&egress.rules);
@@ -315,7 +317,7 @@ fn invocation(
     let grant = Grant {
         placeholder: first.cloned(),
         other_placeholders: placeholders().filter(|other| Some(*other) != first).cloned().collect(),
-        sandbox: config.name.name.to_string(),
+        sandbox: config.name.name.as_str().into(),
         ..Grant::with_state(setup, memory, Arc::clone(&egress.sandbox.share), services)
             .with_permissions(injection)
     };

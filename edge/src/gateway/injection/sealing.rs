@@ -101,6 +101,9 @@ fn in_header(value: &HeaderValue) -> Vec<String> {
 }
 
 fn words(text: &str) -> Vec<String> {
+    if !text.contains(SEALED_PREFIX) {
+        return Vec::new();
+    }
     let is_separator = |char: char| !char.is_ascii_alphanumeric() && !"-_".contains(char);
     let starts = text.match_indices(SEALED_PREFIX).take(MAX_PER_REQUEST + 1);
     starts.filter_map(|(start, _)| text[start..].split(is_separator).next()).map(String::from).collect()

@@ -100,7 +100,9 @@ impl Handler {
                 return failure.as_problem();
             }
         };
-        let name = inbound.authority.host().parse::<HostName>().ok();
+        let host = inbound.authority.host();
+        let name =
+            self.server_name.clone().filter(|name| name.as_str() == host).or_else(|| host.parse().ok());
         if *target.ip() == GATEWAY_ADDRESS && name.as_ref().is_some_and(|name| name.as_str() == INTERNAL_NAME)
         {
             return Box::pin(internal::respond(&self.connection.shared.host, sandbox, &inbound.head)).await;
@@ -209,10 +211,12 @@ impl Handler {
 
         // An upgraded stream may never end, so only its data counts as activity.
         let waiting = (response.status() != StatusCode::SWITCHING_PROTOCOLS).then_some(waiting);
-        let on_progress = move || activity.mark_and_wake(ActivityKind::Outbound);
-        Ok(response.map(|body| {
-            proxy::body_with_guard(proxy::body_with_progress(body, on_progress), (waiting, read_body))
-        }))
+        let held = (waiting, read_body);
+        let on_progress = move || {
+            let _held = &held;
+            activity.mark_and_wake(ActivityKind::Outbound)
+        };
+        Ok(response.map(|body| proxy::body_with_progress(body, on_progress)))
     }
 
     /// Prevents domain fronting: an inspected request's `Host` must be the name that the policy evaluates.

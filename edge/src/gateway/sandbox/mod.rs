@@ -90,9 +90,9 @@ impl Rules {
         &self,
         earlier: &Self,
         attempt: &Attempt,
-        fingerprints: &[String],
+        fingerprints: &[Arc<str>],
     ) -> bool {
-        let is_kept = |fingerprint: &String| {
+        let is_kept = |fingerprint: &Arc<str>| {
             self.config.bindings == earlier.config.bindings
                 && self
                     .evaluator
@@ -134,7 +134,7 @@ pub(crate) struct Flow {
 #[derive(Clone)]
 pub(crate) struct SignedIn {
     /// Those of [`Rules::login_injections`].
-    pub(crate) fingerprints: Vec<String>,
+    pub(crate) fingerprints: Vec<Arc<str>>,
     pub(crate) secrets: Vec<Arc<StoredSecret>>,
 }
 

@@ -8,6 +8,7 @@ use super::text::split_url;
 
 pub(crate) static SEC_FETCH_MODE: HeaderName = HeaderName::from_static("sec-fetch-mode");
 pub(crate) static SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
+static SEC_FETCH_DEST: HeaderName = HeaderName::from_static("sec-fetch-dest");
 
 /// A request's headers, read as fetch metadata. A web page cannot forge these headers.
 #[derive(Debug, Clone, Copy)]
@@ -24,11 +25,11 @@ impl<'a> FetchMetadata<'a> {
 
     pub(crate) fn is_top_level(self) -> bool {
         self.is_navigation()
-            && self.header("sec-fetch-dest").is_none_or(|destination| destination == "document")
+            && self.header(&SEC_FETCH_DEST).is_none_or(|destination| destination == "document")
     }
 
     pub(crate) fn is_frame_navigation(self) -> bool {
-        self.is_navigation() && matches!(self.header("sec-fetch-dest"), Some("iframe" | "frame"))
+        self.is_navigation() && matches!(self.header(&SEC_FETCH_DEST), Some("iframe" | "frame"))
     }
 
     /// Whether the request is a prefetch or a prerender, which a page triggers without any action by the visitor.

@@ -1,9 +1,7 @@
 //! Rewrites the headers of a visitor's request before the guest gets it: `Host`, `X-Forwarded-*`, `Origin` and
 //! `Referer`.
 
-use std::net::IpAddr;
-
-use http::header::{FORWARDED, HOST, ORIGIN, REFERER};
+use http::header::{HOST, ORIGIN, REFERER};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use porthole_config::Port;
 use porthole_config::preview::{self, HostMode, HostReason, PortSettings};
@@ -39,7 +37,7 @@ impl AppHost {
     }
 
     /// What the app takes to be its own origin.
-    fn origin(self, preview: &PreviewAddress<'_>) -> String {
+    fn origin(self, preview: &PreviewAddress) -> String {
         match self {
             Self::Localhost => localhost(preview.port),
             Self::Public | Self::SetPublic => preview.origin.clone(),
@@ -50,9 +48,9 @@ impl AppHost {
 
 pub(in crate::preview) fn rewrite(
     headers: &mut HeaderMap,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     host: AppHost,
-    client: IpAddr,
+    forwarded_for: HeaderValue,
 ) {
     if host != AppHost::SetPublic {
         rewrite_origins(headers, |origin| match preview.port_of(origin) {
@@ -67,21 +65,23 @@ pub(in crate::preview) fn rewrite(
     // servers read as hyphens.
     let is_forwarding_header = |name: &str| {
         let read = name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
-        ["x-forwarded-", "x-real-ip"].iter().any(|start| read.clone().take(start.len()).eq(start.bytes()))
+        let starts_with = |start: &&str| read.clone().take(start.len()).eq(start.bytes());
+        name == "forwarded"
+            || (name.starts_with('x') && ["x-forwarded-", "x-real-ip"].iter().any(starts_with))
     };
     let untrusted: Vec<_> =
         headers.keys().filter(|name| is_forwarding_header(name.as_str())).cloned().collect();
-    for name in untrusted.iter().chain([&FORWARDED]) {
+    for name in untrusted {
         headers.remove(name);
     }
     set_host(headers, preview, host);
-    headers.insert(FORWARDED_FOR, header_value(client.to_string()));
+    headers.insert(FORWARDED_FOR, forwarded_for);
 }
 
 /// Changes a request that has been rewritten for one host name into the request for another.
 pub(in crate::preview) fn switch_host(
     headers: &mut HeaderMap,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     from: AppHost,
     to: AppHost,
 ) {
@@ -109,13 +109,13 @@ pub(crate) fn mark_as_https(headers: &mut HeaderMap) {
     headers.insert(FORWARDED_PROTO, HeaderValue::from_static("https"));
 }
 
-fn set_host(headers: &mut HeaderMap, preview: &PreviewAddress<'_>, host: AppHost) {
+fn set_host(headers: &mut HeaderMap, preview: &PreviewAddress, host: AppHost) {
     let (name, is_https) = match host {
-        AppHost::Localhost => (header_value(&localhost(preview.port)["http://".len()..]), false),
-        _ => (header_value(preview.host()), preview.is_https),
+        AppHost::Localhost => (&preview.localhost_header, false),
+        _ => (&preview.host_header, preview.is_https),
     };
     headers.insert(HOST, name.clone());
-    headers.insert(FORWARDED_HOST, name);
+    headers.insert(FORWARDED_HOST, name.clone());
     headers.insert(FORWARDED_PROTO, HeaderValue::from_static(if is_https { "https" } else { "http" }));
 }
 

@@ -14,12 +14,13 @@ use super::text::{header_value, split_url};
 use crate::preview::address::PreviewAddress;
 
 const CLEAR_SITE_DATA: HeaderName = HeaderName::from_static("clear-site-data");
+const NEL: HeaderName = HeaderName::from_static("nel");
 
 /// Removes or narrows the headers with which a guest could affect anything beyond its own preview.
 pub(crate) fn sanitize(headers: &mut HeaderMap, is_framed: bool) {
     headers.remove(ALT_SVC);
     // Network Error Logging would report later URLs to the guest, including the tokens in links.
-    headers.remove("nel");
+    headers.remove(NEL);
     map_values(headers, SET_COOKIE, |cookie| cookies::scope_to_host(cookie, is_framed));
     // Drop `"cookies"`: browsers clear cookies for the whole parent domain, and so for every other sandbox.
     map_values(headers, CLEAR_SITE_DATA, |kinds| {
@@ -47,7 +48,7 @@ pub(crate) fn isolate_cache(headers: &mut HeaderMap, is_cross_origin: bool) {
 /// A redirect is rewritten only for `ports`, since any other port may mean the visitor's own machine.
 pub(in crate::preview) fn rewrite_redirects(
     headers: &mut HeaderMap,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     ports: &[Port],
 ) {
     let as_preview = |url: &str| {
@@ -67,7 +68,7 @@ pub(in crate::preview) fn rewrite_redirects(
 
 /// Lets the page on another port of the sandbox, `caller`, read the response if it could on localhost. Its request
 /// needs credentials here, for the edge's cookie, and with credentials browsers accept no wildcard.
-pub(in crate::preview) fn adapt_cors(headers: &mut HeaderMap, preview: &PreviewAddress<'_>, caller: Port) {
+pub(in crate::preview) fn adapt_cors(headers: &mut HeaderMap, preview: &PreviewAddress, caller: Port) {
     let origin = preview.origin_of(caller);
     let Some(allowed) = headers.get(ACCESS_CONTROL_ALLOW_ORIGIN) else { return };
     if !["*", &localhost(caller), &origin].iter().any(|accepted| allowed == accepted) {

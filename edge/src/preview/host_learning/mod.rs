@@ -41,7 +41,7 @@ fn is_page_load(request: &Request<Body>) -> bool {
 /// Sends a request that has been rewritten for `host`, and updates `host` to the name that the response is for.
 pub(super) async fn send(
     call: &GuestCall<'_>,
-    preview: &PreviewAddress<'_>,
+    preview: &PreviewAddress,
     host: &mut AppHost,
     request: Request<Body>,
     upgrade: Option<Upgrade>,
@@ -108,7 +108,7 @@ pub(super) async fn send(
 
 struct Learner<'a> {
     call: &'a GuestCall<'a>,
-    preview: &'a PreviewAddress<'a>,
+    preview: &'a PreviewAddress,
     /// The name under which the request was first sent.
     host: AppHost,
     replay: Replay,

@@ -26,6 +26,7 @@ use tokio::time::timeout;
 pub use self::reuseport::QuicSocket;
 use self::transport::Cancellation;
 use super::admission::HANDSHAKE_TIMEOUT;
+use super::connection::VisitorConnection;
 use super::early_hints::HintSender;
 use super::handler;
 use super::quic_limits::RestrictedConnection;
@@ -109,7 +110,7 @@ async fn serve_connection(incoming: Incoming, state: Arc<EdgeState>) -> Result<(
     // Dropping the `JoinSet` aborts the requests when the connection ends.
     let (mut requests, mut idle_timeout, mut draining) =
         (JoinSet::new(), HEAD_TIMEOUT, std::pin::pin!(drain::draining()));
-    let mut has_sent_go_away = false;
+    let (visitor, mut has_sent_go_away) = (VisitorConnection::new(Arc::clone(&state), client), false);
     loop {
         tokio::select! {
             accepted = connection.accept() => match accepted? {
@@ -120,8 +121,8 @@ async fn serve_connection(incoming: Incoming, state: Arc<EdgeState>) -> Result<(
                         // Leave room for the requests that are already in transit.
                         connection.shutdown(MAX_STREAMS as usize).await?;
                     }
-                    let (cancellation, state) = (cancellations.try_recv()?, Arc::clone(&state));
-                    requests.spawn(serve_request(request, cancellation, resets.track_stream(), restricted.if_restricted(), state, client));
+                    let (cancellation, visitor) = (cancellations.try_recv()?, Arc::clone(&visitor));
+                    requests.spawn(serve_request(request, cancellation, resets.track_stream(), restricted.if_restricted(), visitor));
                 }
                 None => return Ok(()),
             },
@@ -141,8 +142,7 @@ async fn serve_request(
     cancellation: Cancellation,
     pending: PendingStream,
     restricted: Option<RestrictedConnection>,
-    state: Arc<EdgeState>,
-    client: VisitorAddress,
+    visitor: Arc<VisitorConnection>,
 ) {
     let Ok(Ok((mut request, stream))) = timeout(HEAD_TIMEOUT, request.resolve_request()).await else {
         return;
@@ -156,7 +156,7 @@ async fn serve_request(
             let body = receive(&request, upload).await?;
             let is_head = request.method() == Method::HEAD;
             let hints = HintSender::offer(&mut request);
-            let response = std::pin::pin!(handler::handle(state, client, request.map(|()| body)));
+            let response = std::pin::pin!(handler::handle(visitor, request.map(|()| body)));
             let response = match hints {
                 Some(hints) => Box::pin(send_hints_until(response, hints, &mut download)).await,
                 None => response.await,

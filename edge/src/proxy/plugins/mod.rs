@@ -31,6 +31,9 @@ pub(crate) enum Stop {
 impl Chain {
     pub(crate) async fn on_request(&self, mut request: Request<Body>) -> Result<Request<Body>, Stop> {
         for invocation in &self.0 {
+            if invocation.apply_cached_edits(&mut request) {
+                continue;
+            }
             let outcome = Box::pin(run_instrumented(invocation, request)).await;
             request = match outcome.map_err(|_| failed(invocation))? {
                 Outcome::Forward(request) => request,
@@ -47,7 +50,9 @@ impl Chain {
     /// A response passes through the plugins in reverse order.
     pub(crate) async fn on_response(&self, response: &mut Response<Body>) -> Result<(), Stop> {
         for invocation in self.0.iter().rev() {
-            Box::pin(invocation.on_response(response)).await.map_err(|_| failed(invocation))?;
+            if invocation.watches(response) {
+                Box::pin(invocation.on_response(response)).await.map_err(|_| failed(invocation))?;
+            }
         }
         Ok(())
     }

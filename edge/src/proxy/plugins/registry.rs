@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use porthole_cluster::watch_client::Outstanding;
 use porthole_config::plugin::Setup;
-use porthole_config::{Digest, ScopedName};
+use porthole_config::{Digest, Name, ScopedName};
 use porthole_plugin_host::{InjectionState, Plugin};
 use porthole_runtime::channel::Sender;
 use porthole_wire::plugins::{Blob, PluginChange, StoredSecret};
@@ -30,9 +30,10 @@ pub(crate) struct PluginRegistry {
 /// empty state.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct StateKey {
-    owner: String,
+    tenant: Name,
+    owner: Arc<str>,
     plugin: Digest,
-    secrets: Vec<(ScopedName, i64)>,
+    secrets: Vec<(Name, i64)>,
 }
 
 /// Everything that one configured use of a plugin needs in order to run.
@@ -56,9 +57,9 @@ impl PluginRegistry {
     pub(crate) fn resolve(
         &self,
         sandbox: &ScopedName,
-        owner: &str,
+        owner: &Arc<str>,
         setup: &Setup,
-        bind: impl Fn(&porthole_config::Name) -> ScopedName,
+        bind: impl Fn(&Name) -> ScopedName,
     ) -> Result<ResolvedPlugin, String> {
         let name = &setup.plugin;
         let (digest, plugin) = self
@@ -73,9 +74,13 @@ impl PluginRegistry {
         };
         let secrets: Vec<_> = setup.secrets.iter().map(secret).collect::<Result<_, String>>()?;
         let key = StateKey {
-            owner: format!("{} {owner}", sandbox.tenant),
+            tenant: sandbox.tenant.clone(),
+            owner: Arc::clone(owner),
             plugin: digest,
-            secrets: secrets.iter().map(|(_, secret)| (secret.name.clone(), secret.generation)).collect(),
+            secrets: secrets
+                .iter()
+                .map(|(_, secret)| (secret.name.name.clone(), secret.generation))
+                .collect(),
         };
         let memory = self.injection_states.get_or_insert_with(&key, || Ok::<_, String>(Arc::default()))?;
         Ok(ResolvedPlugin { plugin, memory, secrets })

@@ -15,6 +15,8 @@ pub(crate) struct SecretFinder {
     pub(super) are_tokens: bool,
     /// The length of the longest single-line encoding.
     pub(super) longest: usize,
+    /// The length of the shortest encoding. Most headers are shorter, and need no search.
+    shortest: usize,
     /// A secret, and the placeholder that replaces it where a change of length does no harm.
     pub(super) echo: Option<(Secret, String)>,
 }
@@ -46,6 +48,7 @@ impl SecretFinder {
             finders: encodings.iter().map(|encoding| Finder::new(encoding).into_owned()).collect(),
             are_tokens: lines().flatten().all(is_in_token),
             echo: None,
+            shortest: encodings.iter().map(String::len).min().unwrap_or(0),
             longest: lines().map(<[u8]>::len).max().unwrap_or(0),
         })
     }
@@ -80,22 +83,24 @@ impl SecretFinder {
     }
 
     pub(super) fn find<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Range<usize>> {
-        self.finders
-            .iter()
+        // Most texts hold no secret, and a single search is much cheaper than an iterator.
+        let present = self.finders.iter().filter(|encoding| encoding.find(text).is_some());
+        present
             .flat_map(|encoding| encoding.find_iter(text).map(|start| start..start + encoding.needle().len()))
     }
 
     /// A copy of `text` with each secret masked. `None` if `text` holds no secret.
     pub(crate) fn masked(&self, text: &[u8]) -> Option<Vec<u8>> {
-        let found = Vec::from_iter(self.find(text));
+        let found = (text.len() >= self.shortest).then(|| Vec::from_iter(self.find(text)))?;
         (!found.is_empty()).then(|| self.redact(text, found))
     }
 
     /// Whether a header's name holds a secret. The search ignores case, because header names have been lower-cased.
     pub(super) fn is_in_name(&self, name: &str) -> bool {
-        self.needles().any(|encoding| {
-            name.as_bytes().windows(encoding.len()).any(|part| part.eq_ignore_ascii_case(encoding))
-        })
+        name.len() >= self.shortest
+            && self.needles().any(|encoding| {
+                name.as_bytes().windows(encoding.len()).any(|part| part.eq_ignore_ascii_case(encoding))
+            })
     }
 }
 

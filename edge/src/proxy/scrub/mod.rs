@@ -17,7 +17,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use http::Response;
-use http::header::{self, HeaderMap, HeaderValue};
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame, SizeHint};
 use tokio::io::AsyncRead;
@@ -31,6 +31,8 @@ pub(crate) use self::stream::Scrubber;
 use crate::proxy::decoder::ContentEncoding;
 use crate::proxy::{Body, BoxError};
 
+static RPC_ACCEPT_ENCODINGS: [HeaderName; 2] =
+    [HeaderName::from_static("grpc-accept-encoding"), HeaderName::from_static("connect-accept-encoding")];
 const TUNNEL_CHUNK_BYTES: usize = 32 * 1024;
 /// How many of one sandbox's Brotli or Zstandard responses are decoded at once. Each decoder takes up to 16 MiB.
 const MAX_LARGE_DECODERS: usize = 8;
@@ -48,8 +50,9 @@ impl Default for DecoderLimit {
 /// Changes a request's headers to ask for an uncompressed response, which is the easiest to scrub.
 pub(crate) fn disable_compression(request: &mut HeaderMap) {
     request.remove(header::SEC_WEBSOCKET_EXTENSIONS);
-    for name in ["accept-encoding", "grpc-accept-encoding", "connect-accept-encoding"] {
-        if name == "accept-encoding" || request.contains_key(name) {
+    request.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    for name in &RPC_ACCEPT_ENCODINGS {
+        if request.contains_key(name) {
             request.insert(name, HeaderValue::from_static("identity"));
         }
     }

@@ -9,9 +9,9 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use porthole_config::Secret;
 use wasmtime::component::Resource;
 
-use super::Call;
 use super::porthole::plugin::injection::Host as InjectionHost;
 use super::wit::{Field, Host, HostRequest, HostResponse, Message, Request, Response};
+use super::{CacheConditions, Call, MAX_CACHED_ITEMS};
 use crate::Edit;
 
 /// The total size of the headers that one call may write.
@@ -45,6 +45,9 @@ impl Call {
         let values: Vec<_> = values.collect::<Result<_, _>>()?;
         let is_new =
             values.iter().any(|value| !self.message.headers.get_all(&name).iter().any(|old| old == value));
+        if self.replaced.len() <= MAX_CACHED_ITEMS && self.replaced.iter().all(|(known, _)| *known != name) {
+            self.replaced.push((name.clone(), self.message.headers.get_all(&name).iter().cloned().collect()));
+        }
         self.message.headers.remove(&name);
         for value in values {
             self.conceal_credentials(&name, &value);
@@ -66,7 +69,7 @@ impl Call {
     }
 
     fn record_edit(&self, edit: Option<Edit>) {
-        let mut edits = self.state.edits.lock();
+        let edits = &mut self.state.effects.lock().edits;
         let new = edit.filter(|edit| !edits.contains(edit));
         edits.extend(new);
     }
@@ -151,7 +154,7 @@ impl HostRequest for Call {
         let uri = target.parse::<Uri>().ok().filter(|uri| uri.query() == query.as_deref());
         let uri = uri.ok_or("that query is too long, or has characters that need escaping")?;
         self.record_edit((query.is_some() && uri != self.message.uri).then_some(Edit::Query));
-        self.message.uri = uri;
+        (self.message.uri, self.message.is_query_set) = (uri, true);
         Ok(())
     }
 
@@ -164,19 +167,19 @@ impl HostRequest for Call {
     }
 
     fn watch_response(&mut self, _: Resource<Request>) {
-        self.state.watches.lock().response = true;
+        self.state.effects.lock().watches.response = true;
     }
 
     fn watch_response_header(&mut self, _: Resource<Request>, name: String) {
-        self.state.watches.lock().response_header = name.parse().ok();
+        self.state.effects.lock().watches.response_header = name.parse().ok();
     }
 
     fn watch_response_body(&mut self, _: Resource<Request>) {
-        self.state.watches.lock().response_body = true;
+        self.state.effects.lock().watches.response_body = true;
     }
 
     fn filter_messages(&mut self, _: Resource<Request>) {
-        self.state.watches.lock().messages = true;
+        self.state.effects.lock().watches.messages = true;
         self.record_edit(Some(Edit::Body));
     }
 
@@ -210,6 +213,10 @@ impl HostRequest for Call {
     fn filter_body(&mut self, _: Resource<Request>) {
         self.message.filters_body = true;
         self.record_edit(Some(Edit::Body));
+    }
+
+    fn cache_edits(&mut self, _: Resource<Request>, vary: Vec<String>, unless_path_has: Vec<String>) {
+        self.cache_conditions = Some(CacheConditions { vary, unless_path_has });
     }
 
     fn drop(&mut self, _: Resource<Request>) -> wasmtime::Result<()> {

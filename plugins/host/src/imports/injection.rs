@@ -18,7 +18,7 @@ impl Host for Call {
     }
 
     fn secret_names(&mut self) -> Vec<String> {
-        self.state.grant.secret_names.clone()
+        self.state.grant.secret_names.to_vec()
     }
 
     fn secret(&mut self, name: String) -> Option<String> {
@@ -64,7 +64,7 @@ impl Host for Call {
         if self.is_placeholder(placeholder.clone()) {
             let value = Secret::new(value);
             self.state.conceal(value.clone());
-            *self.state.echo.lock() = Some((value, placeholder));
+            self.state.effects.lock().echo = Some((value, placeholder));
         }
     }
 
@@ -111,14 +111,14 @@ impl Host for Call {
     }
 
     fn note(&mut self) -> Vec<u8> {
-        self.state.note.lock().clone()
+        self.state.effects.lock().note.clone()
     }
 
     fn set_note(&mut self, note: Vec<u8>) -> Result<(), String> {
         if note.len() > MAX_VALUE_BYTES {
             return Err(format!("a note can have {MAX_VALUE_BYTES} bytes"));
         }
-        *self.state.note.lock() = note;
+        self.state.effects.lock().note = note;
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ mod injection;
 
 use std::sync::Arc;
 
-use ::http::{HeaderMap, Method, StatusCode, Uri};
+use ::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
 use bytes::Bytes;
 
 pub(crate) use self::porthole::plugin::http as wit;
@@ -25,15 +25,27 @@ wasmtime::component::bindgen!({
     exports: { default: async },
 });
 
+/// The most headers or words that cached edits may depend on.
+pub(crate) const MAX_CACHED_ITEMS: usize = 64;
+
 /// The state of one call of a plugin's export.
 pub(crate) struct Call {
     pub(crate) state: Arc<RequestState>,
     pub(crate) message: HttpMessage,
     pub(crate) may_keep_instance: bool,
+    pub(crate) cache_conditions: Option<CacheConditions>,
+    /// The headers that the call has set, with the values that they had before.
+    pub(crate) replaced: Vec<(HeaderName, Vec<HeaderValue>)>,
     locks: Vec<Box<dyn Send + Sync>>,
     lines_logged: usize,
     header_bytes: usize,
     fetches: usize,
+}
+
+/// The arguments of `cache-edits`.
+pub(crate) struct CacheConditions {
+    pub(crate) vary: Vec<String>,
+    pub(crate) unless_path_has: Vec<String>,
 }
 
 /// The request or the response that a call works on.
@@ -45,6 +57,9 @@ pub(crate) struct HttpMessage {
     pub(crate) headers: HeaderMap,
     pub(crate) body: Bytes,
     pub(crate) is_body_whole: bool,
+    /// Whether this is a request, and the plugin has not been called for it before.
+    pub(crate) is_first_call: bool,
+    pub(crate) is_query_set: bool,
     pub(crate) filters_body: bool,
     pub(crate) new_body: Option<Bytes>,
 }
@@ -55,6 +70,8 @@ impl Call {
             state,
             message,
             may_keep_instance: false,
+            cache_conditions: None,
+            replaced: Vec::new(),
             locks: Vec::new(),
             lines_logged: 0,
             header_bytes: 0,

@@ -89,3 +89,75 @@ async fn an_error_masks_the_secrets_of_earlier_plugins_too() {
     let error = forwarded(&invocation, request("GET /", &[], "")).await.unwrap_err();
     assert_eq!(error, "a plugin may not *** `host`");
 }
+
+/// Sends `first` through the plugin, and `second` through the cached edits. `None` if they do not apply.
+async fn repeated(config: &str, first: Request<Body>, mut second: Request<Body>) -> Option<Request<Body>> {
+    let new_grant = || grant(&format!("env = 'KEY'\nconfig = {config}"), &[("key", "the-key")]);
+    let own = new_grant();
+    let next = Grant { share: Arc::clone(&own.share), memory: Arc::clone(&own.memory), ..new_grant() };
+    let [ran, cached] = [own, next].map(|grant| Invocation::new(plugin("api-key"), grant));
+    forwarded(&ran, first).await.unwrap();
+    if !cached.apply_cached_edits(&mut second) {
+        return None;
+    }
+    let scrubbed = |invocation: &Invocation| {
+        Vec::from_iter(invocation.secrets_to_scrub().iter().map(|value| value.expose().to_owned()))
+    };
+    assert_eq!(scrubbed(&cached), scrubbed(&ran));
+    assert!(cached.has_edits_besides(&[]));
+    assert!(cached.watches(&http::Response::builder().header("set-cookie", "a=b").body(()).unwrap()));
+    Some(second)
+}
+
+#[tokio::test]
+async fn its_edits_are_repeated_only_where_it_would_make_the_same() {
+    let own = ("authorization", "Basic Z2l0OnBsYWNlaG9sZGVy");
+    for (line, headers, is_repeated) in [
+        ("POST /v2/other?page=2", &[own, ("x-request-id", "2")][..], true),
+        ("GET /", &[], false),
+        ("GET /", &[("authorization", "Bearer placeholder")], false),
+        ("GET /", &[own, own], false),
+        ("GET /", &[own, ("x-api-key", "placeholder")], false),
+        ("GET /", &[own, ("cookie", "a=porthole-sealed-x")], false),
+        ("POST /oauth/token", &[own], false),
+        ("POST /v1/LogIn.json", &[own], false),
+        ("POST /%74oken", &[own], false),
+        ("POST /to\u{212a}en", &[own], false),
+        ("PUT /-/user/org.couchdb.user:me", &[own], false),
+    ] {
+        let sent = repeated("{}", request("GET /", &[own], ""), request(line, headers, "")).await;
+        assert_eq!(sent.is_some(), is_repeated, "{line} {headers:?}");
+        sent.inspect(|sent| assert_eq!(values(sent, "authorization"), ["Basic Z2l0OnRoZS1rZXk="]));
+    }
+    for (config, first) in [
+        ("{}", "POST /token"),
+        ("{}", "GET /authors"),
+        ("{ query = 'key' }", "GET /"),
+        ("{ json = '/key' }", "GET /"),
+        ("{ token_paths = ['/session'] }", "GET /"),
+    ] {
+        let [first, second] = [first, "GET /"].map(|line| request(line, &[own], ""));
+        assert!(repeated(config, first, second).await.is_none(), "{config}");
+    }
+}
+
+#[tokio::test]
+async fn cached_edits_serve_one_sandbox_injection_visitor_and_key() {
+    let with_key = |key| grant("config = { header = 'x-key' }", &[("key", key)]);
+    let first = with_key("old");
+    let (share, memory) = (Arc::clone(&first.share), Arc::clone(&first.memory));
+    let same = |key| Grant { share: Arc::clone(&share), memory: Arc::clone(&memory), ..with_key(key) };
+    forwarded(&Invocation::new(plugin("api-key"), first), request("GET /", &[], "")).await.unwrap();
+    let grants = [
+        same("old"),
+        same("new"),
+        Grant { share: Arc::default(), ..same("old") },
+        Grant { memory: Arc::default(), ..same("old") },
+        Grant { visitor: Some("alice".into()), ..same("old") },
+        Grant { placeholder: Some("other".into()), ..same("old") },
+    ];
+    let applied = grants.map(|grant| {
+        Invocation::new(plugin("api-key"), grant).apply_cached_edits(&mut request("GET /", &[], ""))
+    });
+    assert_eq!(applied, [true, false, false, false, false, false]);
+}
