@@ -2,17 +2,16 @@
 
 import argparse
 import os
-import re
 import resource
 import socket
 import subprocess
 from pathlib import Path
 
-from . import cluster, counts, egress, images, previews, processes, report, scale, soak, transports, vms
+from . import cluster, counts, egress, images, next_vm, previews, processes, report, scale, soak, transports, vms
 from .environment import Environment, Tools
-from .results import Comparison, Result
+from .publishing import draw, publish
+from .results import Result
 
-DOCS = Path(__file__).parents[2] / "docs"
 MAIN = {
     "http1": previews.http1,
     "http2": previews.http2,
@@ -24,6 +23,7 @@ MAIN = {
     "wake": processes.wake,
     "nextjs": processes.nextjs,
     "crowd": processes.crowd,
+    "vm-start": vms.start,
     "vm-wake": vms.wake,
     "fork": vms.fork,
     "wiring": scale.slot_setup,
@@ -40,10 +40,11 @@ SEPARATE = {
     "five-million": cluster.five_million,
     "creations": cluster.creations,
     "images": images.creation,
+    "next-vm": next_vm.first_pages,
     "soak": soak.soak,
 }
 BENCHMARKS = MAIN | SEPARATE | egress.PARTS
-BY_DEFAULT = [name for name in MAIN | SEPARATE if name not in ("soak", "counts")]
+BY_DEFAULT = [name for name in MAIN | SEPARATE if name not in ("soak", "counts", "next-vm")]
 
 
 def main() -> None:
@@ -86,17 +87,6 @@ def prepare_namespaces() -> None:
     subprocess.run("ip link set lo up && mount --mkdir -t tmpfs none /run/netns", shell=True, check=True)
     # Porthole uses Reno on the link to a guest, so the other proxies get Reno too.
     Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
-
-
-def publish(block: str, results: list[Result]) -> None:
-    page = DOCS / "performance.md"
-    figures = re.compile(rf"(?<=<!-- {block} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(figures.sub(lambda _: f"{report.tables(results)}\n", page.read_text(), count=1))
-
-
-def draw(results: list[Result]) -> None:
-    comparisons = [each for each in results if isinstance(each, Comparison) and "one sandbox" not in each.runs]
-    (DOCS / "performance.svg").write_text(report.chart(comparisons))
 
 
 main()

@@ -10,7 +10,7 @@ from pathlib import Path
 from .environment import inside
 from .installation import Json, Visitor
 
-GUEST = ("192.0.0.2", 3000)
+GUEST, HELPER = ("192.0.0.2", 3000), ("192.0.0.2", 4)
 
 
 class Monitor:
@@ -38,15 +38,26 @@ def first_byte(started: float) -> float:
         return time.perf_counter() - started + visitor.first_byte(b"GET / HTTP/1.1\r\nHost: guest\r\n\r\n")
 
 
-def resume(folder: Path, pause: float) -> float:
+def set_clock(helper: socket.socket) -> None:
+    """Sends the helper's `SetClock`, which also thaws a hibernated VM's programs."""
+    request = json.dumps({"SetClock": {"unix_millis": time.time_ns() // 1_000_000}}).encode()
+    helper.sendall(b"\0" + len(request).to_bytes(4) + request)
+    if b"Done" not in helper.recv(100):
+        raise RuntimeError("the helper has not set the clock")
+
+
+def resume(folder: Path, pause: float, sets_clock: bool) -> float:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(str(folder / "qmp.sock"))
     monitor = Monitor(connection)
-    monitor.execute("stop")
-    time.sleep(pause)
-    with inside(slot_of(folder)):
+    with inside(slot_of(folder)), socket.create_connection(HELPER) as helper:
+        time.sleep(pause)
+        monitor.execute("stop")
+        time.sleep(pause)
         started = time.perf_counter()
         monitor.execute("cont")
+        if sets_clock:
+            set_clock(helper)
         latency = first_byte(started)
     monitor.close()
     return latency
@@ -60,11 +71,11 @@ def restore(folder: Path, command: list[str]) -> float:
             r"^tap,.*": "tap,id=link,ifname=guest0,script=no,downscript=no",
             r"^socket,id=qmp.*": f"socket,id=qmp,fd={theirs.fileno()}",
             r"mem-path=[^,]*": "mem-path=memory",
-            r"disk\.0": "scratch-disk",
+            re.escape(top := max(disk.name for disk in folder.glob("disk.[0-9]"))): "scratch-disk",
         }
         for old, new in changes.items():
             command = [re.sub(old, new, argument) for argument in command]
-        subprocess.run(["cp", "--sparse=always", "disk.0", "scratch-disk"], cwd=folder, check=True)
+        subprocess.run(["cp", "--sparse=always", top, "scratch-disk"], cwd=folder, check=True)
         started = time.perf_counter()
         with theirs:
             kept, null = [theirs.fileno(), devices.fileno()], subprocess.DEVNULL
@@ -76,6 +87,8 @@ def restore(folder: Path, command: list[str]) -> float:
             while monitor.execute("query-status")["status"] == "inmigrate":
                 time.sleep(0.001)
             monitor.execute("cont")
+            with socket.create_connection(HELPER) as helper:
+                set_clock(helper)
             return first_byte(started)
         finally:
             qemu.kill()

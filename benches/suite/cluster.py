@@ -91,7 +91,7 @@ def poll_until_refused(edge: Machine, visitor: Visitor, preview: Preview) -> Non
     while time.monotonic() < deadline:
         with visitor.socket, suppress(ConnectionError):
             while time.monotonic() < deadline:
-                if visitor.error_code_of(preview.request()) == "token_invalid":
+                if visitor.fetch(preview.request()).error == "token_invalid":
                     return
         # The revocation closed the connection during a request, so reconnect.
         visitor = edge.visitor()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import egress, peers, previews
-from .comparison import Proxy, select
+from .comparison import Proxy
 from .environment import LOAD_CORE, PROXY_CORE, Environment
 from .installation import Installation
 from .results import Counts, Results
@@ -29,7 +29,7 @@ def per_request(env: Environment) -> Results:
         "Porthole, no injection": egress.with_key(egress.egress_target(env, porthole, api, egress.ALLOW, "plain")),
         "Porthole, `api-key`": egress.egress_target(env, porthole, api, egress.ALLOW + egress.INJECT),
         "Porthole, `aws-sigv4`": egress.egress_target(env, porthole, api, egress.ALLOW + egress.SIGN, "signed"),
-        **select(peers.for_egress(env, api), "bare hyper", "nginx"),
+        **peers.for_egress(env, api, "bare hyper", "nginx"),
     }
     for name, proxy in gateways.items():
         yield count(env, "egress over HTTPS", "http1", name, proxy)

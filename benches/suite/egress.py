@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from . import comparison, peers
-from .comparison import Proxy, select
+from .comparison import Proxy
 from .environment import API_NAME, LOAD_CORE, PROXY_CORE, Environment, Neighbour, memory
 from .installation import Installation
 from .peers import KEY
@@ -53,14 +53,14 @@ def with_key(proxy: Proxy) -> Proxy:
     return replace(proxy, headers={"authorization": f"Bearer {KEY}"})
 
 
-def start_proxies(env: Environment, rules: str) -> dict[str, Proxy]:
+def start_proxies(env: Environment, rules: str, *names: str) -> dict[str, Proxy]:
     api = start_api(env)
     ours = egress_target(env, Installation(env, PROXY_CORE), api, rules)
-    return {"Porthole": ours, **peers.for_egress(env, api)}
+    return {"Porthole": ours, **peers.for_egress(env, api, *names)}
 
 
 def injection(env: Environment) -> Results:
-    proxies = select(start_proxies(env, ALLOW + INJECT), "Porthole", "nginx", "bare hyper", "Squid", "mitmproxy")
+    proxies = start_proxies(env, ALLOW + INJECT, "nginx", "bare hyper", "Squid", "mitmproxy")
     yield (measured := comparison.run(env, "egress with key injection", "http1", proxies))
     yield Figure("injection and scrubbing: rate ÷ mitmproxy", measured.ratio("rate", "mitmproxy"), "×", at_least=15)
     ratio = measured.ratio("rate", "nginx")
@@ -69,24 +69,27 @@ def injection(env: Environment) -> Results:
 
 
 def inspection(env: Environment) -> Results:
-    proxies = {name: with_key(proxy) for name, proxy in select(start_proxies(env, ALLOW), "Porthole", "nginx").items()}
+    proxies = {name: with_key(proxy) for name, proxy in start_proxies(env, ALLOW, "nginx").items()}
     yield (measured := comparison.run(env, "inspected egress", "http1", proxies))
     yield Figure("inspected HTTPS: rate ÷ nginx", measured.ratio("rate", "nginx"), "×", at_least=1)
 
 
 def signing(env: Environment) -> Results:
     api, porthole = start_api(env), Installation(env, PROXY_CORE)
-    rules = {"api-key": INJECT, "aws-sigv4": SIGN}
+    # With `token_paths`, `api-key` caches no edits.
+    in_wasm = INJECT.replace("config = {", "config = { token_paths = ['/session'],")
+    rules = {"api-key": INJECT, "api-key-in-wasm": in_wasm, "aws-sigv4": SIGN}
     proxies = {name: egress_target(env, porthole, api, ALLOW + injected, name) for name, injected in rules.items()}
-    measured = comparison.run(env, "plugins", "http1", proxies)
-    extra = median(b - a for a, b in zip(*(runs.cpu for runs in measured.runs.values()), strict=True))
-    yield Figure("`aws-sigv4`: CPU per request − that of `api-key`", extra * 1e6, "µs", at_most=25)
+    cached, *others = (runs.cpu for runs in comparison.run(env, "plugins", "http1", proxies).runs.values())
+    uncached, signed = (1e6 * median(b - a for a, b in zip(cached, cpu, strict=True)) for cpu in others)
+    yield Figure("`aws-sigv4`: CPU per request − that of `api-key`", signed, "µs", at_most=25)
+    yield Figure("`api-key`: CPU per request if its wasm runs − if its edits are cached", uncached, "µs")
 
 
 def streams(env: Environment) -> Results:
     """Memory is taken from a proxy's first round, since it reuses that memory later."""
     limits = f"[limits]\nconnections = {2 * STREAMS}\nconnections_per_second = {STREAMS}\n"
-    proxies = select(start_proxies(env, ALLOW + INJECT + limits), "Porthole", "nginx")
+    proxies = start_proxies(env, ALLOW + INJECT + limits, "nginx")
     proxies["no proxy"] = with_key(Proxy(proxies["Porthole"].address, API_NAME, lambda: [os.getpid()]))
     measured, sizes = Comparison("events", {name: Runs() for name in proxies}), dict[str, float]()
     for name, proxy in [*proxies.items()] * min(env.tools.rounds, 3):
@@ -106,7 +109,7 @@ def streams(env: Environment) -> Results:
 
 
 def splice(env: Environment) -> Results:
-    proxies = select(start_proxies(env, ALLOW.replace("inspect = true", "inspect = false")), "Porthole", "HAProxy")
+    proxies = start_proxies(env, ALLOW.replace("inspect = true", "inspect = false"), "HAProxy")
     proxies = {name: with_key(proxy) for name, proxy in proxies.items()}
     for title, work in ("spliced egress, small responses", "http1"), ("spliced egress, 1 GiB", "download"):
         yield (measured := comparison.run(env, title, work, proxies))

@@ -176,10 +176,18 @@ def proc_bytes(file: str, name: str) -> int:
     return next(int(line.split()[1]) * 1024 for line in Path(file).read_text().splitlines() if line.startswith(name))
 
 
-def cpu_seconds(*pids: int) -> float:
-    """The CPU time of the processes, including their reaped children."""
+def busy_seconds() -> float:
+    """The CPU time of the whole machine."""
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(*pids: int, with_children: bool = True) -> float:
+    """The CPU time of the processes, by default with that of their reaped children."""
     fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
-    return sum(int(ticks) for each in fields for ticks in each[11:15]) / os.sysconf("SC_CLK_TCK")
+    return sum(int(ticks) for each in fields for ticks in each[11 : 15 if with_children else 13]) / os.sysconf(
+        "SC_CLK_TCK"
+    )
 
 
 def memory(*pids: int) -> int:

@@ -27,6 +27,13 @@ class Preview:
         return "\r\n".join(lines).encode()
 
 
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    error: str | None
+    body: bytes
+
+
 class Visitor:
     """An open HTTP/1.1 connection to a preview."""
 
@@ -42,19 +49,19 @@ class Visitor:
         self.read_response(refusal)
         return latency
 
-    def error_code_of(self, request: bytes) -> str | None:
+    def fetch(self, request: bytes) -> Answer:
         self.socket.sendall(request)
-        response = http.client.HTTPResponse(self.socket)
-        response.begin()
-        response.read()
-        return response.getheader("Porthole-Error")
+        return self._receive()
 
     def read_response(self, refusal: str | None = None) -> None:
+        answer = self._receive()
+        if answer.error != refusal or (refusal is None and answer.status != 200):
+            raise RuntimeError(f"the response is {answer.status}: {answer.body!r}")
+
+    def _receive(self) -> Answer:
         response = http.client.HTTPResponse(self.socket)
         response.begin()
-        body = response.read()
-        if response.getheader("Porthole-Error") != refusal or (refusal is None and response.status != 200):
-            raise RuntimeError(f"the response is {response.status}: {body!r}")
+        return Answer(response.status, response.getheader("Porthole-Error"), response.read())
 
 
 class Machine:
@@ -71,7 +78,9 @@ class Machine:
             {settings}
             api.listen = "{self.api}"
             gateway.extra_roots = ["root.pem"]
-            host = {{ first_uid = {0x7100_0000 + number * 0x20_0000}, memory = "1000GB", kernel = "{env.tools.image}" }}
+            host.first_uid = {0x7100_0000 + number * 0x20_0000}
+            host.memory = "1000GB"
+            host.kernel = "{env.tools.image}"
             [edge]
             domain = "{DOMAIN}"
             https = "{self.https}"
@@ -158,6 +167,10 @@ class Installation(Machine):
 
     def set_state(self, name: str, state: str) -> None:
         self.call("PUT", f"sandboxes/{name}/state", {"state": state})
+
+    def run(self, name: str, *command: str) -> None:
+        if (ended := self.call("POST", f"sandboxes/{name}/exec", {"command": command})) != {"exit": 0}:
+            raise RuntimeError(f"{command} failed: {ended}")
 
     def preview(self, name: str) -> Preview:
         link = self.call("POST", f"sandboxes/{name}/tokens", {"ports": [3000]})

@@ -28,7 +28,7 @@ def for_previews(env: Environment, *names: str) -> dict[str, Proxy]:
     return {name: start(env, *commands[name], f"app.{DOMAIN}", None) for name in names or commands}
 
 
-def for_egress(env: Environment, api: Neighbour) -> dict[str, Proxy]:
+def for_egress(env: Environment, api: Neighbour, *names: str) -> dict[str, Proxy]:
     guest = env.neighbour()
     nginx, haproxy, squid, mitmproxy, bare = (f"{guest.gateway}:{port}" for port in range(9001, 9006))
     shared = {"api": f"{api.address}:443", "api_address": api.address, "api_name": API_NAME, "key": KEY}
@@ -43,7 +43,7 @@ def for_egress(env: Environment, api: Neighbour) -> dict[str, Proxy]:
         "Squid": (squid, ["squid", "-N", "-f", settings(env, "squid.conf", listen=squid, **shared)]),
         "mitmproxy": (mitmproxy, [*mitmdump, "--scripts", settings(env, "inject.py", key=KEY)]),
     }
-    return {name: start(env, *command, API_NAME, guest.netns) for name, command in commands.items()}
+    return {name: start(env, *commands[name], API_NAME, guest.netns) for name in names}
 
 
 def settings(env: Environment, name: str, **values: str) -> Path:

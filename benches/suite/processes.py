@@ -4,7 +4,7 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from .environment import Environment
+from .environment import Environment, busy_seconds, cpu_seconds
 from .installation import Installation, Preview
 from .results import Figure, Results, milliseconds
 
@@ -64,9 +64,13 @@ def crowd(env: Environment) -> Results:
         return in_time
 
     with ThreadPoolExecutor(CONCURRENCY) as pool:
-        deadline = time.perf_counter() + 5
+        roles = porthole.pids()
+        deadline, busy, own = time.perf_counter() + 5, busy_seconds(), cpu_seconds(*roles, with_children=False)
         made = sum(pool.map(lambda _: make(deadline, 2 * WOKEN_AT_ONCE), range(CONCURRENCY)))
         yield Figure("process sandboxes created and serving within 5 s", made, "", at_least=500)
+        busy, own = busy_seconds() - busy, cpu_seconds(*roles, with_children=False) - own
+        yield Figure("CPU per process sandbox: Porthole's roles", 1000 * own / len(previews), "ms")
+        yield Figure("CPU per process sandbox: all else on the machine", 1000 * (busy - own) / len(previews), "ms")
         sum(pool.map(lambda _: make(deadline + 300, WOKEN_AT_ONCE), range(CONCURRENCY)))
         sleepers = list(previews)[:WOKEN_AT_ONCE]
         list(pool.map(lambda name: porthole.set_state(name, "paused"), sleepers))

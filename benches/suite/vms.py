@@ -1,13 +1,13 @@
-"""Benchmarks of waking and forking VMs with the `qemu` driver."""
+"""Benchmarks of starting, waking and forking VMs with the `qemu` driver."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import bare_qemu
-from .environment import Environment, memory
+from .environment import Environment, cpu_seconds, memory
 from .installation import Installation, Preview
-from .results import Figure, Results, milliseconds
+from .results import Figure, Results, milliseconds, timed
 
 SERVER = "mkdir -p www; echo hello >www/index.html; exec httpd -f -p 3000 -h www"
 SETTLE = 0.1
@@ -21,17 +21,40 @@ def boot(env: Environment, porthole: Installation) -> tuple[Preview, Path]:
     return preview, porthole.state / "host/sandboxes" / vm["id"]
 
 
+def start(env: Environment) -> Results:
+    """In both installations, the image's first VM keeps running."""
+    installations = Installation(env), Installation(env, number=1, settings="host.boot_snapshots = 0")
+
+    def first_command(porthole: Installation, name: str) -> None:
+        porthole.create(name, driver="qemu", image=str(env.tools.image))
+        porthole.run(name, "true")
+
+    first, _ = (1000 * timed(first_command, porthole, "first") for porthole in installations)
+    seconds, in_qemu = ([list[float]() for _ in installations] for _ in range(2))
+    for which, porthole in [*enumerate(installations)] * env.tools.rounds:
+        seconds[which].append(timed(first_command, porthole, "vm"))
+        in_qemu[which].append(cpu_seconds(*porthole.processes_of("vm")))
+        porthole.call("DELETE", "sandboxes/vm")
+    restored, booted = map(milliseconds, seconds)
+    yield Figure("a VM from an image to its first command", restored, "ms")
+    yield Figure("a VM from an image to its first command ÷ a cold boot", restored / booted, "×", at_most=0.1)
+    yield Figure("QEMU's own CPU time in that start ÷ a cold boot", milliseconds(in_qemu[0]) / booted, "×")
+    yield Figure("an image's first VM, which takes the snapshot ÷ a cold boot", first / booted, "×")
+
+
 def wake(env: Environment) -> Results:
     porthole = Installation(env)
     preview, folder = boot(env, porthole)
     visitor = porthole.visitor()
-    ours, theirs = [], []
+    ours, theirs, with_clock = [], [], []
     for _ in range(8 * env.tools.rounds):
         porthole.set_state("vm", "paused")
         time.sleep(SETTLE)
         ours.append(visitor.first_byte(preview.request()))
-        theirs.append(bare_qemu.resume(folder, SETTLE))
+        theirs.append(bare_qemu.resume(folder, SETTLE, sets_clock=False))
+        with_clock.append(bare_qemu.resume(folder, SETTLE, sets_clock=True))
     yield from compare("paused", ours, theirs)
+    yield Figure("the same for bare QEMU, if it sets the clock", milliseconds(with_clock) / milliseconds(theirs), "×")
 
     ours, theirs, command = [], [], list[str]()
     for _ in range(2 * env.tools.rounds):

@@ -1,4 +1,5 @@
 //! `rig bare-proxy`: the least that a proxy on Porthole's libraries can do. It checks nothing and logs nothing.
+//! Like nginx and Porthole, it keeps the case of header names.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -55,7 +56,10 @@ impl BareProxy {
             tokio::spawn(async move {
                 let (client, service) =
                     (TokioIo::new(client.await?), service_fn(|request| upstream.forward(request)));
-                auto::Builder::new(TokioExecutor::new()).serve_connection(client, service).await
+                auto::Builder::new(TokioExecutor::new())
+                    .preserve_header_case(true)
+                    .serve_connection(client, service)
+                    .await
             });
         }
     }
@@ -93,7 +97,8 @@ impl Upstream {
 async fn handshake(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) -> Result<SendRequest<Incoming>> {
-    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    let (sender, connection) =
+        http1::Builder::new().preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
     Ok(sender)
 }
