@@ -91,7 +91,7 @@ fn every_test_that_the_security_page_cites_exists() {
     };
     let is_unit_test = |name: &str| {
         let function = format!("fn {}(", name.rsplit("::").next().unwrap());
-        let flags = "-rqF --include=*.rs --exclude-dir=target --exclude-dir=tests".split(' ');
+        let flags = "-rqF --include=*.rs --exclude-dir=target".split(' ');
         Command::new("grep").args(flags).args([&function, CHECKOUT]).run().status == 0
     };
 

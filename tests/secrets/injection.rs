@@ -51,7 +51,7 @@ fn a_placeholder_grants_nothing_to_another_sandbox() {
 }
 
 #[test]
-fn cached_edits_are_for_one_sandbox_and_end_with_their_key() {
+fn repeated_requests_run_no_plugin_and_each_gets_its_sandboxs_current_key() {
     let world = World::start();
     let agent = agent(&world);
     world.set_secret("another", "not-the-key");

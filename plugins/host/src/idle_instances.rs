@@ -51,7 +51,6 @@ impl IdleInstances {
         entries.remove(position).map(|entry| entry.instance)
     }
 
-    /// Using them does not count as a use of the instance, so they last for at most two sweeps.
     pub(crate) fn cached_edits(&self, grant: &Grant) -> Option<Arc<CachedEdits>> {
         self.0.lock().entries.iter().rfind(|entry| entry.serves(grant))?.instance.cached_edits.clone()
     }

@@ -161,3 +161,26 @@ async fn cached_edits_serve_one_sandbox_injection_visitor_and_key() {
     });
     assert_eq!(applied, [true, false, false, false, false, false]);
 }
+
+#[tokio::test]
+async fn cached_edits_do_not_apply_if_the_key_is_withdrawn_during_the_request() {
+    struct Revocable(Mutex<Option<Secret>>);
+
+    impl HostServices for Revocable {
+        fn secret(&self, _: &str) -> Option<Secret> {
+            self.0.lock().clone()
+        }
+    }
+
+    let services = Arc::new(Revocable(Mutex::new(Some(Secret::new("the-key".into())))));
+    let (share, memory) = (Arc::default(), Arc::default());
+    let [first, held] = [(); 2].map(|()| {
+        let (share, memory, services) = (Arc::clone(&share), Arc::clone(&memory), Arc::clone(&services));
+        let own = grant("config = { header = 'x-key' }", &[("key", "")]);
+        Invocation::new(plugin("api-key"), Grant { share, memory, services, ..own })
+    });
+    forwarded(&first, request("GET /", &[], "")).await.unwrap();
+    assert!(held.apply_cached_edits(&mut request("GET /", &[], "")));
+    services.0.lock().take();
+    assert!(!held.apply_cached_edits(&mut request("GET /", &[], "")));
+}
