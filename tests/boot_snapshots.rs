@@ -19,7 +19,8 @@ fn snapshots(world: &World) -> usize {
 
 #[test]
 fn vms_that_share_a_boot_share_no_identity_data_or_policy() {
-    let world = World::start();
+    // The host has memory for three VMs and no more.
+    let world = World::with_edge("[host]\nmemory = '768MiB'");
     world.apply("[[allow]]\nhosts = ['api.example.test']");
     let command = "echo $(hostname) $SECRET $(head -c 16 /dev/urandom | base64) >>started; sync";
     let vms = [("one", "--policy test"), ("two", ""), ("three", "--policy test")]
@@ -108,9 +109,10 @@ fn a_vm_boots_if_its_image_has_changed_or_the_snapshot_is_damaged() {
     pack("new");
     let (motd, boot) = create("two");
     assert_eq!(motd, "new");
+    eventually("the old image's snapshot is deleted", || snapshots(&world) == 1);
 
     world.sh("truncate -s 100 state/host/boot-snapshots/*/devices");
     let (motd, other_boot) = create("three");
     assert!(motd == "new" && other_boot != boot);
-    eventually("the damaged snapshot is deleted", || snapshots(&world) == 1);
+    eventually("the damaged snapshot is deleted", || snapshots(&world) == 0);
 }

@@ -39,6 +39,8 @@ pub(crate) fn serve(mut host: &TcpStream, kind: Kind, children: &Children) -> io
         Request::Freeze { sync } => return freeze(host, sync, kind, children),
         Request::SetUp(trust) => start::set_up(kind, trust),
         Request::Start { hostname, unix_millis, entropy, program } => {
+            // A boot snapshot may have been taken before the guest saw the end of its flush.
+            FREEZER.thaw();
             start::set_identity(kind, &hostname, unix_millis, entropy)
                 .and_then(|()| start::prepare_user(kind, &program, children.home()))
                 .and_then(|()| start::launch(&program, children))

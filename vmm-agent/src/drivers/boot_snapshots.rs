@@ -18,7 +18,6 @@ use tempfile::TempDir;
 use tokio::sync::watch;
 use walkdir::WalkDir;
 
-use crate::error::Result;
 use crate::resources::storage;
 
 /// The first VM waits while all of its memory is read.
@@ -37,6 +36,8 @@ struct Entry {
     key: Key,
     /// `None` while the first VM boots, and for good if its [`Vacancy`] is dropped unfilled.
     snapshot: watch::Receiver<Option<Arc<BootSnapshot>>>,
+    /// Whether such VMs are booted without another attempt at a snapshot.
+    is_unusable: bool,
 }
 
 /// Everything that shapes a VM up to its snapshot.
@@ -90,11 +91,19 @@ impl Key {
         Some(Self {
             tenant: tenant.clone()?,
             driver: spec.driver,
-            resources: Resources { memory: Some(Size(spec.memory_to_start())), ..spec.resources },
+            resources: spec.resources.or(Resources {
+                cpus: Some(1),
+                memory: Some(Size(spec.memory_to_start())),
+                disk: None,
+            }),
             oci_image: oci_image.clone(),
             files: entries.map(|entry| FileVersion::of(entry.ok()?.into_path())).collect::<Option<_>>()?,
             gateway_root: trust.gateway_root.as_ref().map(|root| root.pem.clone()),
         })
+    }
+
+    fn is_outdated_by(&self, newer: &Self) -> bool {
+        self.files.iter().any(|old| newer.files.iter().any(|new| old.path == new.path && old != new))
     }
 }
 
@@ -116,26 +125,37 @@ impl BootSnapshots {
     }
 
     /// Waits if another VM is booting for the same key.
-    pub(crate) async fn look_up(&self, key: Key) -> Result<Lookup> {
+    pub(crate) async fn look_up(&self, key: Key) -> Lookup {
         let mut snapshot = {
             let mut entries = self.entries.lock();
             entries.retain(|entry| !entry.is_abandoned());
             let Some(position) = entries.iter().position(|entry| entry.key == key) else {
-                return self.add(&mut entries, key);
+                return self.add(&mut entries, key).map_or(Lookup::Uncached, Lookup::Vacant);
             };
             let snapshot = entries[position].snapshot.clone();
             entries[position..].rotate_left(1);
             snapshot
         };
-        // If that VM has failed to boot, its waiters fail at once, and not one after another.
+        // If that VM has failed to boot, its waiters boot side by side, and not one after another.
         let taken = snapshot.wait_for(Option::is_some).await.ok().and_then(|taken| taken.clone());
-        Ok(taken.map_or(Lookup::Uncached, Lookup::Found))
+        taken.map_or(Lookup::Uncached, Lookup::Found)
     }
 
-    pub(crate) fn discard(&self, snapshot: &Arc<BootSnapshot>) {
-        let holds =
-            |entry: &Entry| entry.snapshot.borrow().as_ref().is_some_and(|own| Arc::ptr_eq(own, snapshot));
-        self.entries.lock().retain(|entry| !holds(entry));
+    /// Drops a snapshot that cannot be loaded. If it has never worked, no other is taken in its place.
+    pub(crate) fn discard(&self, snapshot: &Arc<BootSnapshot>, has_worked: bool) {
+        for entry in self.entries.lock().iter_mut() {
+            if entry.taken().is_some_and(|own| Arc::ptr_eq(&own, snapshot)) {
+                (entry.snapshot, entry.is_unusable) = (watch::channel(None).1, !has_worked);
+            }
+        }
+    }
+
+    /// Deletes the snapshots that no start is reading, before it returns.
+    pub(crate) fn free_disk_space(&self) {
+        let is_unused =
+            |entry: &mut Entry| entry.snapshot.borrow().as_ref().map(Arc::strong_count) == Some(1);
+        let unused = Vec::from_iter(self.entries.lock().extract_if(.., is_unused));
+        unused.iter().filter_map(Entry::taken).for_each(|snapshot| _ = fs::remove_dir_all(snapshot.folder()));
     }
 
     /// Discards the snapshots of other OCI images, whose disks they would keep from being freed.
@@ -143,23 +163,29 @@ impl BootSnapshots {
         self.entries.lock().retain(|entry| entry.key.oci_image.as_ref().is_none_or(&is_kept));
     }
 
-    fn add(&self, entries: &mut Vec<Entry>, key: Key) -> Result<Lookup> {
-        fs::create_dir_all(&self.folder)?;
-        let room = Size(storage::free_space(&self.folder)? / FREE_SPACE_DIVISOR);
-        if self.capacity == 0 || key.resources.memory > Some(room) {
-            return Ok(Lookup::Uncached);
+    /// `None` if there is no room for a snapshot.
+    fn add(&self, entries: &mut Vec<Entry>, key: Key) -> Option<Vacancy> {
+        let others = self.capacity.checked_sub(1)?;
+        entries.retain(|entry| !entry.key.is_outdated_by(&key));
+        fs::create_dir_all(&self.folder).ok()?;
+        if key.resources.memory > Some(Size(storage::free_space(&self.folder).ok()? / FREE_SPACE_DIVISOR)) {
+            return None;
         }
-        let snapshot = BootSnapshot(TempDir::with_prefix_in("vm-", &self.folder)?.keep());
+        let snapshot = BootSnapshot(TempDir::with_prefix_in("vm-", &self.folder).ok()?.keep());
         let (waiters, receiver) = watch::channel(None);
-        entries.drain(..(entries.len() + 1).saturating_sub(self.capacity));
-        entries.push(Entry { key, snapshot: receiver });
-        Ok(Lookup::Vacant(Vacancy { snapshot, waiters }))
+        entries.drain(..entries.len().saturating_sub(others));
+        entries.push(Entry { key, snapshot: receiver, is_unusable: false });
+        Some(Vacancy { snapshot, waiters })
     }
 }
 
 impl Entry {
+    fn taken(&self) -> Option<Arc<BootSnapshot>> {
+        self.snapshot.borrow().clone()
+    }
+
     fn is_abandoned(&self) -> bool {
-        self.snapshot.has_changed().is_err() && self.snapshot.borrow().is_none()
+        !self.is_unusable && self.snapshot.has_changed().is_err() && self.taken().is_none()
     }
 }
 
@@ -208,7 +234,7 @@ mod tests {
 
     /// Whether the tenant's snapshot was cached. If not, it is now.
     async fn start(cache: &BootSnapshots, tenant: &str) -> bool {
-        match cache.look_up(key(tenant)).await.unwrap() {
+        match cache.look_up(key(tenant)).await {
             Lookup::Found(_) => return true,
             Lookup::Vacant(vacancy) => drop(vacancy.fill()),
             Lookup::Uncached => {}
@@ -232,9 +258,7 @@ mod tests {
         let folder = TempDir::new().unwrap();
         let cache = BootSnapshots::new(folder.path().into(), 1);
         for succeeds in [false, true] {
-            let Ok(Lookup::Vacant(vacancy)) = cache.look_up(key("a")).await else {
-                panic!("it is not vacant")
-            };
+            let Lookup::Vacant(vacancy) = cache.look_up(key("a")).await else { panic!("it is not vacant") };
             let mut second = Box::pin(cache.look_up(key("a")));
             assert!((&mut second).now_or_never().is_none());
             if succeeds {
@@ -242,11 +266,33 @@ mod tests {
             } else {
                 drop(vacancy)
             }
-            match second.await.unwrap() {
+            match second.await {
                 Lookup::Found(_) => assert!(succeeds),
                 Lookup::Uncached => assert!(!succeeds),
                 Lookup::Vacant(_) => panic!("a waiter was told to take the snapshot"),
             }
         }
+    }
+
+    #[tokio::test]
+    async fn a_snapshot_that_has_never_worked_is_not_taken_again() {
+        for has_worked in [true, false] {
+            let folder = TempDir::new().unwrap();
+            let cache = BootSnapshots::new(folder.path().into(), 1);
+            let Lookup::Vacant(vacancy) = cache.look_up(key("a")).await else { panic!("it is not vacant") };
+            cache.discard(&vacancy.fill(), has_worked);
+            assert_eq!([start(&cache, "a").await, start(&cache, "a").await], [false, has_worked]);
+        }
+    }
+
+    #[tokio::test]
+    async fn freeing_disk_space_spares_the_snapshots_in_use() {
+        let folder = TempDir::new().unwrap();
+        let cache = BootSnapshots::new(folder.path().into(), 2);
+        assert!(!start(&cache, "a").await && !start(&cache, "b").await);
+        let _in_use = cache.look_up(key("a")).await;
+        cache.free_disk_space();
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+        assert!(start(&cache, "a").await && !start(&cache, "b").await);
     }
 }

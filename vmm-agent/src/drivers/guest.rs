@@ -69,8 +69,15 @@ pub(crate) struct Launch<'a> {
 impl Guest {
     /// Reserves disk space before a large write, so that concurrent writers cannot count on the same space.
     pub(crate) fn reserve_disk(&self, bytes: u64) -> Result<Reservation> {
-        let free = storage::free_space(&self.folder)?.saturating_sub(DISK_HEADROOM);
-        self.host.disk.reserve(bytes.max(1), free).map_err(|spare| {
+        let reserve = || {
+            let free = storage::free_space(&self.folder)?.saturating_sub(DISK_HEADROOM);
+            Result::<_>::Ok(self.host.disk.reserve(bytes.max(1), free))
+        };
+        if let Ok(reservation) = reserve()? {
+            return Ok(reservation);
+        }
+        self.host.boot_snapshots.free_disk_space();
+        reserve()?.map_err(|spare| {
             let (needed, spare) = (bytes.div_ceil(1 << 20).max(1), spare >> 20);
             let reason = format!(
                 "the host's disk is too full: this may take {needed} MiB, and {spare} MiB can be spared"

@@ -19,21 +19,23 @@ use crate::resources::memory::{Memory, Reservation};
 #[derive(Default)]
 pub(crate) struct SnapshotMemoryCache(Mutex<HashMap<PathBuf, Weak<SnapshotMemory>>>);
 
-/// A sealed copy of one snapshot's memory. It counts against the host's memory until the last clone drops it.
+/// A sealed copy of one snapshot's memory. It lasts until the last clone drops it.
 pub(crate) struct SnapshotMemory {
     pub(super) file: File,
-    _reservation: Reservation,
+    _reservation: Option<Reservation>,
 }
 
 impl SnapshotMemoryCache {
-    pub(super) async fn get(&self, image: &Path, host: &Memory) -> Result<Arc<SnapshotMemory>> {
+    /// The copy counts against the memory of `host`, if that is given.
+    pub(super) async fn get(&self, image: &Path, host: Option<&Memory>) -> Result<Arc<SnapshotMemory>> {
         let mut copies = self.0.lock().await;
         copies.retain(|_, copy| copy.strong_count() > 0);
         if let Some(copy) = copies.get(image).and_then(Weak::upgrade) {
             return Ok(copy);
         }
         let original = File::open(image)?;
-        let _reservation = host.admit(original.metadata()?.blocks() * 512)?;
+        let bytes = original.metadata()?.blocks() * 512;
+        let _reservation = host.map(|host| host.admit(bytes)).transpose()?;
         let file = tokio::task::spawn_blocking(move || sealed_copy(&original)).await??;
         let copy = Arc::new(SnapshotMemory { file, _reservation });
         copies.insert(image.into(), Arc::downgrade(&copy));

@@ -32,9 +32,10 @@ struct Starting<'a> {
 /// The caller tears the sandbox down after a failure.
 pub(super) async fn start(sandbox: &Sandbox, driver: Driver, definition: &Definition) -> Result<()> {
     let guest = &sandbox.guest;
-    sandbox.set_booted(false).await?;
+    *sandbox.reservation.lock().await = Some(sandbox.admit(definition.spec.memory_to_start())?);
     // Saved memory would no longer match the disk after this boot.
     driver.discard_saved_memory(guest)?;
+    sandbox.set_booted(false).await?;
     mounts::forget_refused_changes(guest);
     let is_new_vm = driver.is_vm() && !vm::has_disk(guest)?;
     if let Some(origin) = definition.origin.as_ref().filter(|_| is_new_vm) {
@@ -57,13 +58,14 @@ async fn boot<'a>(
     let (trust, host) = (sandbox.host.bundle()?, &sandbox.guest.host);
     let lookup = match is_new_vm.then(|| vm::boot_snapshot_key(&sandbox.guest, definition, &trust)).flatten()
     {
-        Some(key) => host.boot_snapshots.look_up(key).await?,
+        Some(key) => host.boot_snapshots.look_up(key).await,
         None => Lookup::Uncached,
     };
     let cold_boot = async || {
         let booting = Starting::launch(sandbox, driver, definition, None).await?;
         booting.supervise(helper::set_up(&booting.slot, trust.clone())).await.map(|()| booting)
     };
+    let has_worked = matches!(lookup, Lookup::Found(_));
     let snapshot = match lookup {
         Lookup::Uncached => return cold_boot().await,
         Lookup::Found(snapshot) => snapshot,
@@ -87,16 +89,18 @@ async fn boot<'a>(
         Err(error) => error,
     };
     tracing::warn!(sandbox = %definition.id, "booting, since the boot snapshot cannot be used: {error}");
-    if !matches!(error.kind, ErrorKind::Refused(Refusal::OutOfMemory(_) | Refusal::DiskFull(_))) {
-        host.boot_snapshots.discard(&snapshot);
+    if !matches!(error.kind, ErrorKind::DiskFull | ErrorKind::Refused(Refusal::DiskFull(_))) {
+        host.boot_snapshots.discard(&snapshot, has_worked);
     }
     discard_vm(sandbox).await?;
     cold_boot().await
 }
 
-/// Ends a new VM that has run no program, and removes its disk. The slot stays.
+/// Ends a new VM that has run no program, and removes its disk. Its slot and its reservation stay.
 async fn discard_vm(sandbox: &Sandbox) -> Result<()> {
+    let reservation = sandbox.reservation.lock().await.take();
     sandbox.kill_processes().await?;
+    *sandbox.reservation.lock().await = reservation;
     vm::remove_disk(&sandbox.guest)
 }
 
@@ -107,7 +111,6 @@ impl<'a> Starting<'a> {
         definition: &'a Definition,
         snapshot: Option<&Path>,
     ) -> Result<Self> {
-        *sandbox.reservation.lock().await = Some(sandbox.admit(definition.spec.memory_to_start())?);
         let (slot, mut applied_limits) = (sandbox.slot_or_new().await?, None);
         let launch = Launch { guest: &sandbox.guest, definition, slot: &slot };
         let launched = driver.launch(launch, snapshot, &mut applied_limits).await;

@@ -41,8 +41,9 @@ pub(super) async fn launch(
     };
     vm::prepare_clone(guest, snapshot)?;
     Disk::in_folder(snapshot)?.share_with(guest, Shape::load(snapshot)?.disk)?;
-    let memory =
-        guest.host.snapshot_memories.get(&snapshot.join(saved_state::MEMORY), &guest.host.memory).await?;
+    // A boot snapshot holds little but a kernel, and is not counted, so that as many VMs fit as without it.
+    let counted_in = launch.definition.origin.as_ref().map(|_| &guest.host.memory);
+    let memory = guest.host.snapshot_memories.get(&snapshot.join(saved_state::MEMORY), counted_in).await?;
     let (mut monitor, console) = load(launch, memory.file.try_clone()?, snapshot).await?;
     *guest.snapshot_memory.lock().await = Some(memory);
     monitor.run("cont").await.map(|_| console)

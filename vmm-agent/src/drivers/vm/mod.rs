@@ -88,6 +88,8 @@ async fn create_disk(
     guest: &Guest,
     definition @ Definition { spec, oci_image, .. }: &Definition,
 ) -> Result<u64> {
+    // A crash may have left an upper layer, which does not belong on the new disk.
+    remove_disk(guest)?;
     let folder = image_folder(guest, definition)?;
     let require = |file: &str| {
         ensure!(
