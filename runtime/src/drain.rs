@@ -6,20 +6,17 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
-use std::pin::pin;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 pub use tokio_util::task::task_tracker::TaskTrackerToken as Work;
 use tokio_util::task::task_tracker::TrackedFuture;
 
-static IS_DRAINING: AtomicBool = AtomicBool::new(false);
-static DRAIN: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);
+use crate::CancelFlag;
+
+static DRAIN: LazyLock<CancelFlag> = LazyLock::new(CancelFlag::default);
 static WORK: LazyLock<TaskTracker> = LazyLock::new(TaskTracker::new);
 
 /// From a role's process to the supervisor, as one line of JSON each.
@@ -71,28 +68,16 @@ impl RoleProcess {
 
 /// Starts draining.
 pub fn start() {
-    IS_DRAINING.store(true, Ordering::SeqCst);
-    DRAIN.cancel();
+    DRAIN.set();
 }
 
 pub fn is_draining() -> bool {
-    IS_DRAINING.load(Ordering::SeqCst)
+    DRAIN.is_set()
 }
 
-/// Resolves when draining starts. Every connection polls this future each time it wakes, so it locks the shared
-/// cancellation token only when its waker changes.
-pub async fn draining() {
-    let (mut cancelled, mut registered) = (pin!(DRAIN.cancelled()), None::<Waker>);
-    let poll = std::future::poll_fn(|context| {
-        if is_draining() {
-            return Poll::Ready(());
-        } else if registered.as_ref().is_some_and(|registered| registered.will_wake(context.waker())) {
-            return Poll::Pending;
-        }
-        registered = Some(context.waker().clone());
-        cancelled.as_mut().poll(context)
-    });
-    poll.await;
+/// Resolves when draining starts.
+pub fn draining() -> impl Future<Output = ()> {
+    DRAIN.wait()
 }
 
 /// Runs `service` until draining starts.

@@ -15,9 +15,11 @@ pub mod token;
 pub mod users;
 pub mod webhook;
 
+mod cancel_flag;
 mod delegate_io;
 mod state_dir;
 mod version;
 
+pub use cancel_flag::CancelFlag;
 pub use state_dir::{StateDir, write_atomically};
 pub use version::log_incompatible;

@@ -1,6 +1,8 @@
 //! Matches an attempt against one policy's rules, before audit mode and the ceiling apply. Deny beats ask, ask beats
 //! allow, and traffic that no rule matches is denied or, in ask mode, asked about.
 
+use std::sync::LazyLock;
+
 use super::call::Call;
 use super::table::{Bucket, MatchingRules, RuleMatch, RuleTables, Table, ports_of};
 use super::verdict::Inspection;
@@ -8,6 +10,8 @@ use super::{Attempt, Cause, Content, Mode, RequestLine, Transport};
 use crate::address::AddressScope;
 use crate::request::{Details, Gap};
 use crate::{Host, HostName, PortSet};
+
+static NOT_READ: LazyLock<Details> = LazyLock::new(Details::not_read);
 
 pub(super) struct Decision {
     /// `None` if the rules allow the traffic.
@@ -95,7 +99,7 @@ impl RuleTables {
         let finding = match (candidates.deny.best(|rules| rules.unfiltered), &attempt.content) {
             (Some(rule), _) => candidates.denial(Cause::DenyRule, Some(rule)),
             (None, Content::Request(line)) if inspecting_rule.is_some() => {
-                candidates.decide_request(line, attempt.details.as_deref().unwrap_or(&Details::not_read()))
+                candidates.decide_request(line, attempt.details.as_deref().unwrap_or(&NOT_READ))
             }
             (None, Content::Opaque | Content::ServerFirst) if inspecting_rule.is_some() => {
                 candidates.denial(Cause::NotHttp, inspecting_rule)

@@ -12,14 +12,13 @@ use porthole_cluster::HostEvent;
 use porthole_config::policy::Transport;
 use porthole_config::{Port, SandboxId};
 use porthole_netd::Sockets;
-use porthole_runtime::drain;
+use porthole_runtime::{CancelFlag, drain};
 use rustix::net::sockopt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::connection::GuestConnection;
@@ -62,7 +61,7 @@ struct Slot {
     is_synced: watch::Receiver<bool>,
     dns_queries: TaskTracker,
     /// Ends the slot's connections on removal, since an open socket would keep the network namespace alive.
-    removed: CancellationToken,
+    removed: Arc<CancelFlag>,
 }
 
 impl Slots {
@@ -81,7 +80,7 @@ impl Slots {
 
     pub(super) fn remove(&self, sandbox: &SandboxId) {
         if let Some((slot, _)) = self.active.lock().remove(sandbox) {
-            slot.removed.cancel();
+            slot.removed.set();
         }
         if let Ok(sandbox) = self.shared.sandbox(sandbox) {
             sandbox.flows.reset_where(|_| true);
@@ -102,7 +101,7 @@ impl Slots {
             sandbox: sandbox.clone(),
             is_synced: self.is_synced.clone(),
             dns_queries: self.dns_queries.clone(),
-            removed: CancellationToken::new(),
+            removed: Arc::default(),
         });
         let listeners = slot.listen(sockets).unwrap_or_else(|error| {
             tracing::error!(%sandbox, %error, "cannot listen in a slot");
@@ -142,8 +141,15 @@ impl Slot {
         loop {
             let (guest, _) = porthole_runtime::tcp::accept(&listener).await;
             self.shared.workers.serve(guest, |guest| {
-                let serving = self.clone().serve(guest, Arc::clone(&uncounted));
-                self.removed.clone().run_until_cancelled_owned(serving)
+                let (slot, uncounted) = (self.clone(), Arc::clone(&uncounted));
+                async move {
+                    let removed = Arc::clone(&slot.removed);
+                    tokio::select! {
+                        biased;
+                        () = removed.wait() => {}
+                        _ = slot.serve(guest, uncounted) => {}
+                    }
+                }
             });
         }
     }

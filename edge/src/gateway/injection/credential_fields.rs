@@ -178,7 +178,9 @@ pub(super) fn split_scheme(value: &str) -> (&str, Cow<'_, str>) {
 fn names_credential(name: &str, also_matches: impl Fn(&str) -> bool) -> bool {
     let mut name = name.to_ascii_lowercase();
     name.retain(|char| char.is_ascii_alphabetic());
-    let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+    // This runs for every header, and the last letter rules out most endings.
+    let ends_with = |ending: &&str| ending.bytes().last() == name.bytes().last() && name.ends_with(ending);
+    let ends_in = |endings: &[&str]| endings.iter().any(ends_with);
     (ends_in(&CREDENTIAL_ENDINGS) || also_matches(&name)) && !ends_in(&HARMLESS_ENDINGS)
 }
 

@@ -49,8 +49,8 @@ impl ForeignCredentials {
             found.has_dropped_cookies = drop_cookies(request.headers_mut(), placeholders);
         }
 
-        let configured = || injections.iter().flat_map(|injection| injection.key_locations());
-        let is_configured = |name: &str| configured().any(|own| own.eq_ignore_ascii_case(name));
+        let configured = Vec::from_iter(injections.iter().flat_map(|injection| injection.key_locations()));
+        let is_configured = |name: &str| configured.iter().any(|own| own.eq_ignore_ascii_case(name));
         let in_headers = request.headers().iter().filter_map(|(name, value)| {
             let credential =
                 placeholders.in_header(name.as_str(), value.as_bytes(), is_configured(name.as_str()))?;

@@ -1,12 +1,16 @@
 //! Terminates a guest's TLS with a certificate from the gateway's authority, and explains a failed handshake.
 
-use std::io::{self, Cursor};
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use porthole_config::HostName;
+use porthole_runtime::delegate_io;
 use porthole_wire::helper::BUNDLE_PATH;
 use rustls::AlertDescription;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -33,14 +37,46 @@ pub(super) async fn accept(
     guest: Socket,
     hello: Vec<u8>,
 ) -> Result<TlsStream<impl AsyncRead + AsyncWrite + Unpin>, InterceptError> {
-    let (reader, writer) = tokio::io::split(guest);
-    let mut guest = acceptor.accept(tokio::io::join(Cursor::new(hello).chain(reader), writer)).await?;
+    let mut guest = acceptor.accept(Rewound { unread: hello.into(), socket: guest }).await?;
     let Ok(first) = timeout(VERIFICATION_TIMEOUT, guest.fill_buf()).await else { return Ok(guest) };
     match Sniffed::from_prefix(first?) {
         Sniffed::Http | Sniffed::MaybeHttp(_) => Ok(guest),
         Sniffed::Closed => Err(InterceptError::ClosedEarly),
         Sniffed::Tls | Sniffed::Other => Err(InterceptError::NotHttp),
     }
+}
+
+/// A socket whose first bytes are read a second time.
+struct Rewound {
+    unread: Bytes,
+    socket: Socket,
+}
+
+impl AsyncRead for Rewound {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            return Pin::new(&mut self.socket).poll_read(context, buffer);
+        }
+        let length = self.unread.len().min(buffer.remaining());
+        buffer.put_slice(&self.unread.split_to(length));
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Rewound {
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffers: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write_vectored(context, buffers)
+    }
+
+    delegate_io!(socket: poll_write, is_write_vectored, poll_flush, poll_shutdown);
 }
 
 impl InterceptError {
