@@ -47,6 +47,8 @@ fn vms_that_share_a_boot_share_no_identity_data_or_policy() {
     // Not even the first VM's VMM could write to the disk that the others share.
     for pid in vms.iter().filter(|_| *VM == Driver::Qemu).flat_map(Sandbox::processes) {
         assert_eq!(world.sh(&format!("find /proc/{pid}/fd -lname '*/disk.0' -printf %M")), "lr-x------");
+        // Under a private mapping, each page that the VM writes would take memory twice.
+        assert_eq!(world.sh(&format!("grep memfd:snapshot /proc/{pid}/maps | cut -d ' ' -f 2")), "rw-s\n");
     }
 
     // A VM outlives the snapshot, and the VM that it was taken of.

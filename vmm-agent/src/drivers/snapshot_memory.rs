@@ -1,4 +1,4 @@
-//! Sealed in-memory copies of snapshots' RAM images, which the QEMU clones of a snapshot map and share.
+//! In-memory copies of snapshots' RAM images, for QEMU to map. A copy that clones share is sealed.
 //!
 //! QEMU opens a memory file for writing even to map it privately. With the snapshot's own file, a compromised
 //! QEMU could therefore change the memory of the other clones.
@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
@@ -19,23 +18,22 @@ use crate::resources::memory::{Memory, Reservation};
 #[derive(Default)]
 pub(crate) struct SnapshotMemoryCache(Mutex<HashMap<PathBuf, Weak<SnapshotMemory>>>);
 
-/// A sealed copy of one snapshot's memory. It lasts until the last clone drops it.
+/// A sealed copy of one snapshot's memory. It counts against the host's memory until the last clone drops it.
 pub(crate) struct SnapshotMemory {
     pub(super) file: File,
-    _reservation: Option<Reservation>,
+    _reservation: Reservation,
 }
 
 impl SnapshotMemoryCache {
-    /// The copy counts against the memory of `host`, if that is given.
-    pub(super) async fn get(&self, image: &Path, host: Option<&Memory>) -> Result<Arc<SnapshotMemory>> {
+    pub(super) async fn get(&self, image: &Path, host: &Memory) -> Result<Arc<SnapshotMemory>> {
         let mut copies = self.0.lock().await;
         copies.retain(|_, copy| copy.strong_count() > 0);
         if let Some(copy) = copies.get(image).and_then(Weak::upgrade) {
             return Ok(copy);
         }
         let original = File::open(image)?;
-        let bytes = original.metadata()?.blocks() * 512;
-        let _reservation = host.map(|host| host.admit(bytes)).transpose()?;
+        // The copy's holes count too: the kernel fills in each page that a clone touches.
+        let _reservation = host.admit(original.metadata()?.len())?;
         let file = tokio::task::spawn_blocking(move || sealed_copy(&original)).await??;
         let copy = Arc::new(SnapshotMemory { file, _reservation });
         copies.insert(image.into(), Arc::downgrade(&copy));
@@ -43,7 +41,17 @@ impl SnapshotMemoryCache {
     }
 }
 
-fn sealed_copy(mut original: &File) -> io::Result<File> {
+/// A copy that is to be one VM's RAM, and so takes no memory beyond that VM's own.
+pub(super) async fn exclusive_copy(image: &Path) -> Result<File> {
+    let original = File::open(image)?;
+    Ok(tokio::task::spawn_blocking(move || copy_with_seals(&original, SealFlags::empty())).await??)
+}
+
+fn sealed_copy(original: &File) -> io::Result<File> {
+    copy_with_seals(original, SealFlags::WRITE)
+}
+
+fn copy_with_seals(mut original: &File, seals: SealFlags) -> io::Result<File> {
     let mut copy =
         File::from(rustix::fs::memfd_create("snapshot", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     copy.set_len(original.metadata()?.len())?;
@@ -57,8 +65,7 @@ fn sealed_copy(mut original: &File) -> io::Result<File> {
         original.seek(io::SeekFrom::Start(start)).and(copy.seek(io::SeekFrom::Start(start)))?;
         io::copy(&mut original.take(end - start), &mut copy)?;
     }
-    let seals = SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
-    rustix::fs::fcntl_add_seals(&copy, seals)?;
+    rustix::fs::fcntl_add_seals(&copy, seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(copy)
 }
 

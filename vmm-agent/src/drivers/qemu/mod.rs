@@ -21,6 +21,7 @@ use self::stream::{WriteTracking, write_tracking};
 use super::console::Console;
 use super::guest::{Guest, Launch};
 use super::qmp::Monitor;
+use super::snapshot_memory;
 use super::vm::disk::Disk;
 use super::vm::shape::Shape;
 use super::vm::{self, files};
@@ -41,11 +42,15 @@ pub(super) async fn launch(
     };
     vm::prepare_clone(guest, snapshot)?;
     Disk::in_folder(snapshot)?.share_with(guest, Shape::load(snapshot)?.disk)?;
-    // A boot snapshot holds little but a kernel, and is not counted, so that as many VMs fit as without it.
-    let counted_in = launch.definition.origin.as_ref().map(|_| &guest.host.memory);
-    let memory = guest.host.snapshot_memories.get(&snapshot.join(saved_state::MEMORY), counted_in).await?;
-    let (mut monitor, console) = load(launch, memory.file.try_clone()?, snapshot).await?;
-    *guest.snapshot_memory.lock().await = Some(memory);
+    let image = snapshot.join(saved_state::MEMORY);
+    let memory = if launch.definition.origin.is_some() {
+        let shared = guest.host.snapshot_memories.get(&image, &guest.host.memory).await?;
+        Memory::PrivateFile(guest.snapshot_memory.lock().await.insert(shared).file.try_clone()?.into())
+    } else {
+        // A boot snapshot is mostly holes. A shared copy would save little, and grow to the VM's whole size.
+        Memory::SharedFile(snapshot_memory::exclusive_copy(&image).await?.into())
+    };
+    let (mut monitor, console) = load(launch, memory, snapshot).await?;
     monitor.run("cont").await.map(|_| console)
 }
 
@@ -136,7 +141,8 @@ pub(super) fn has_saved_memory(guest: &Guest) -> bool {
 }
 
 pub(super) async fn load_saved_memory(launch @ Launch { guest, .. }: Launch<'_>) -> Result<()> {
-    load(launch, File::open(guest.folder.join(saved_state::MEMORY))?, &guest.folder).await.map(drop)
+    let memory = Memory::PrivateFile(File::open(guest.folder.join(saved_state::MEMORY))?.into());
+    load(launch, memory, &guest.folder).await.map(drop)
 }
 
 pub(super) fn discard_saved_memory(guest: &Guest) -> Result<()> {
@@ -157,8 +163,8 @@ pub(super) async fn recover(guest: &Guest) -> Result<()> {
     discard_saved_memory(guest)
 }
 
-async fn load(launch: Launch<'_>, memory: File, folder: &Path) -> Result<(Monitor, Console)> {
-    let console = spawn(launch, Memory::PrivateFile(memory.into())).await?;
+async fn load(launch: Launch<'_>, memory: Memory, folder: &Path) -> Result<(Monitor, Console)> {
+    let console = spawn(launch, memory).await?;
     let mut monitor = match monitor(launch.guest).await {
         Ok(monitor) => monitor,
         Err(error) => return Err(error.context(console.failure_line().await)),
