@@ -174,7 +174,7 @@ fn repeated_snapshots_keep_few_disk_layers_and_all_data() {
 
 #[test]
 fn a_fork_is_atomic_and_idempotent() {
-    let world = World::with_edge("[host]\nmemory = '760MiB'");
+    let world = World::with_edge("[host]\nmemory = '900MiB'");
     let vm = world.create("vm", *VM, "", "");
     world.create("plain", Driver::Process, "", "");
     world.cli("sandbox fork plain one").refused("has the process driver");
