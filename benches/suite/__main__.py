@@ -50,16 +50,17 @@ BY_DEFAULT = [name for name in MAIN | SEPARATE if name not in ("soak", "counts",
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench")
     parser.add_argument("target", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} (default: the quick ones)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"main, {', '.join(BENCHMARKS)}")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--publish", action="store_true", help="write the figures into docs/performance.md")
     args = parser.parse_intermixed_args()
+    args.names = [each for name in args.names for each in (MAIN if name == "main" else [name])]
     if unknown := set(args.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark named {unknown.pop()}")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     if args.publish and (0 < len(MAIN.keys() & args.names) < len(MAIN) or egress.PARTS.keys() & args.names):
-        parser.error(f"only these can be published without the rest: {', '.join(SEPARATE)}")
+        parser.error(f"only these can be published by themselves: main, {', '.join(SEPARATE)}")
     if not {0, 1} <= os.sched_getaffinity(0) or len(socket.if_nameindex()) > 1:
         parser.error("the benchmarks need cores 0 and 1, and an empty network namespace")
 

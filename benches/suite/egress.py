@@ -65,7 +65,7 @@ def injection(env: Environment) -> Results:
     yield Figure("injection and scrubbing: rate ÷ mitmproxy", measured.ratio("rate", "mitmproxy"), "×", at_least=15)
     ratio = measured.ratio("rate", "nginx")
     yield Figure("injection and scrubbing: rate ÷ nginx with a fixed header", ratio, "×", at_least=0.9)
-    yield Figure("a fixed header: the same for bare hyper", measured.ratio("rate", "nginx", of="bare hyper"), "×")
+    yield Figure("a fixed header: bare hyper's rate ÷ nginx", measured.ratio("rate", "nginx", of="bare hyper"), "×")
 
 
 def inspection(env: Environment) -> Results:

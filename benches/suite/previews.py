@@ -25,7 +25,7 @@ def start_proxies(env: Environment) -> dict[str, Proxy]:
 
 def http1(env: Environment) -> Results:
     yield (measured := comparison.run(env, "preview, HTTP/1.1", "http1", start_proxies(env)))
-    yield Figure("HTTP/1.1: CPU ÷ the best of nginx and HAProxy", measured.ratio("cpu", *PEERS[:2]), "×", at_most=0.9)
+    yield cpu_figure("HTTP/1.1", measured, 0.9)
     yield bare_hyper("HTTP/1.1", measured)
     yield Figure("HTTP/1.1: p99 ÷ the best of nginx and HAProxy", measured.ratio("p99", *PEERS[:2]), "×", at_most=1.2)
 
@@ -33,17 +33,26 @@ def http1(env: Environment) -> Results:
 def http2(env: Environment) -> Results:
     proxies = select(start_proxies(env), "Porthole", *PEERS, "bare hyper")
     yield (measured := comparison.run(env, "preview, HTTP/2", "http2", proxies))
-    yield Figure("HTTP/2: CPU ÷ the best of nginx and HAProxy", measured.ratio("cpu", *PEERS[:2]), "×", at_most=1)
+    yield cpu_figure("HTTP/2", measured, 1)
     yield bare_hyper("HTTP/2", measured)
 
 
+def cpu_figure(protocol: str, measured: Comparison, target: float) -> Figure:
+    title = f"preview, {protocol}: CPU ÷ the best of nginx and HAProxy"
+    return Figure(title, measured.ratio("cpu", *PEERS[:2]), "×", at_most=target)
+
+
 def bare_hyper(protocol: str, measured: Comparison) -> Figure:
-    return Figure(f"{protocol}: the same for bare hyper", measured.ratio("cpu", *PEERS[:2], of="bare hyper"), "×")
+    return Figure(
+        f"{protocol}: bare hyper's CPU ÷ the best of nginx and HAProxy",
+        measured.ratio("cpu", *PEERS[:2], of="bare hyper"),
+        "×",
+    )
 
 
 def http3(env: Environment) -> Results:
     yield (measured := comparison.run(env, "preview, HTTP/3", "http3", select(start_proxies(env), "Porthole", "Caddy")))
-    yield Figure("HTTP/3: CPU ÷ Caddy", measured.ratio("cpu", "Caddy"), "×", at_most=0.5)
+    yield Figure("preview, HTTP/3: CPU ÷ Caddy", measured.ratio("cpu", "Caddy"), "×", at_most=0.5)
 
 
 def connections(env: Environment) -> Results:

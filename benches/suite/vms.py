@@ -54,7 +54,9 @@ def wake(env: Environment) -> Results:
         theirs.append(bare_qemu.resume(folder, SETTLE, sets_clock=False))
         with_clock.append(bare_qemu.resume(folder, SETTLE, sets_clock=True))
     yield from compare("paused", ours, theirs)
-    yield Figure("the same for bare QEMU, if it sets the clock", milliseconds(with_clock) / milliseconds(theirs), "×")
+    yield Figure(
+        "waking a paused VM by hand: with its clock set ÷ without", milliseconds(with_clock) / milliseconds(theirs), "×"
+    )
 
     ours, theirs, command = [], [], list[str]()
     for _ in range(2 * env.tools.rounds):
