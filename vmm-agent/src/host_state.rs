@@ -43,7 +43,7 @@ pub(crate) struct HostState {
     /// Connections from migration sources, until the destination sandbox's actor takes them.
     pub(crate) incoming: watch::Sender<HashMap<MigrationId, UnixStream>>,
     archive: Option<Archive>,
-    bundle: watch::Sender<Option<Trust>>,
+    bundle: watch::Sender<Option<Arc<Trust>>>,
     /// The ids of recently deleted sandboxes and snapshots, newest first.
     deleted: Mutex<VecDeque<SandboxId>>,
 }
@@ -59,7 +59,8 @@ impl HostState {
         let archive = settings.archive.as_ref().map(|archive| Archive::open(archive, &roots)).transpose()?;
         fs::create_dir_all(&paths.sandboxes).context("cannot make the folder of sandboxes")?;
         // The saved interception root lets a sandbox start before control has connected.
-        let bundle = fs::read_to_string(&paths.interception_root).ok().map(|root| roots.with(&root));
+        let bundle =
+            fs::read_to_string(&paths.interception_root).ok().map(|root| Arc::new(roots.with(&root)));
         let hook_timeout =
             settings.host.hook_timeout.map(|period| period.duration().unwrap_or(Duration::MAX));
         Ok(Self {
@@ -110,7 +111,7 @@ impl HostState {
     }
 
     /// The CA bundle for guests: the system's roots, the operator's, and the gateway's interception root.
-    pub(crate) fn bundle(&self) -> Result<Trust> {
+    pub(crate) fn bundle(&self) -> Result<Arc<Trust>> {
         self.bundle.borrow().clone().context("the host has not heard from control yet")
     }
 
@@ -118,7 +119,7 @@ impl HostState {
         let (trust, paths) = (self.roots.with(root), self.paths());
         let saved = write_atomically(&paths.interception_root, root.as_bytes())
             .and_then(|()| write_atomically(&paths.bundle, trust.bundle.as_bytes()));
-        self.bundle.send_replace(Some(trust));
+        self.bundle.send_replace(Some(Arc::new(trust)));
         if let Err(error) = saved {
             tracing::warn!(%error, "cannot save the interception root");
         }

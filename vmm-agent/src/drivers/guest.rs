@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -66,7 +66,31 @@ pub(crate) struct Launch<'a> {
     pub(crate) slot: &'a Slot,
 }
 
+/// The folder of a saved VM that a new VM starts from.
+#[derive(Clone, Copy)]
+pub(crate) enum Snapshot<'a> {
+    /// One that a user has taken, or that a fork has.
+    User(&'a Path),
+    Boot(&'a Path),
+}
+
+impl<'a> Snapshot<'a> {
+    pub(super) fn folder(self) -> &'a Path {
+        let (Self::User(folder) | Self::Boot(folder)) = self;
+        folder
+    }
+}
+
 impl Guest {
+    /// Ends the guest's processes, and frees what was kept for them.
+    pub(crate) async fn kill(&self) -> Result<()> {
+        self.cgroup.destroy().await?;
+        *self.snapshot_memory.lock().await = None;
+        *self.console.lock() = None;
+        *self.idle_monitor.lock() = None;
+        Ok(())
+    }
+
     /// Reserves disk space before a large write, so that concurrent writers cannot count on the same space.
     pub(crate) fn reserve_disk(&self, bytes: u64) -> Result<Reservation> {
         let reserve = || {

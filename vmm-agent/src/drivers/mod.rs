@@ -22,7 +22,7 @@ use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
 
 use self::console::Console;
-use self::guest::{Guest, Launch};
+use self::guest::{Guest, Launch, Snapshot};
 use self::rest_vmm::{cloud_hypervisor, firecracker};
 use self::vm::kvm;
 use self::vm::shape::Shape;
@@ -61,13 +61,13 @@ impl Driver {
     pub(crate) async fn launch(
         self,
         launch: Launch<'_>,
-        snapshot: Option<&Path>,
+        snapshot: Option<Snapshot<'_>>,
         applied_limits: &mut Option<Limits>,
     ) -> Result<Console> {
         match self {
             Self::Process => process::launch(launch, applied_limits).await,
             Self::Qemu => qemu::launch(launch, snapshot).await,
-            Self::Rest(vmm) => vmm.launch(launch, snapshot).await,
+            Self::Rest(vmm) => vmm.launch(launch, snapshot.map(Snapshot::folder)).await,
         }
     }
 

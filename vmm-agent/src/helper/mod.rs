@@ -35,8 +35,8 @@ pub(crate) struct Frozen(pub(crate) Option<TcpStream>);
 
 /// Waits for the guest to boot, and has it do the part of its setup that is the same for every sandbox. The caller
 /// sets the timeout.
-pub(crate) async fn set_up(slot: &Slot, trust: Trust) -> Result<()> {
-    call(slot, || Request::SetUp(trust)).await.map(drop)
+pub(crate) async fn set_up(slot: &Slot, trust: &Trust) -> Result<()> {
+    call(slot, || Request::SetUp(trust.clone())).await.map(drop)
 }
 
 /// Waits until the helper responds. The caller sets the timeout.
@@ -126,9 +126,9 @@ pub(crate) async fn renew_clone(slot: &Slot, definition: &Definition) -> Result<
 }
 
 /// Installs the trusted roots in an `external` guest.
-pub(crate) async fn install_trust(slot: &Slot, trust: Trust) -> Result<()> {
+pub(crate) async fn install_trust(slot: &Slot, trust: &Trust) -> Result<()> {
     let install = async {
-        exchange(&mut handshake_without_timeout(slot).await?.connection, Request::Trust(trust)).await
+        exchange(&mut handshake_without_timeout(slot).await?.connection, Request::Trust(trust.clone())).await
     };
     timeout(RENEWAL_TIMEOUT, install).await.ok().context("no helper answers in the guest")?.map(drop)
 }

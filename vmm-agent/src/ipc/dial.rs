@@ -60,7 +60,7 @@ pub(super) async fn run(handle: &SandboxHandle, job: Job, caller: Role) -> Resul
             handle.command(Command::Wake).await?;
             let install = async {
                 let slot = sandbox.slot().context("the guest has ended")?;
-                helper::install_trust(&slot, sandbox.host.bundle()?).await
+                helper::install_trust(&slot, &*sandbox.host.bundle()?).await
             };
             install.await.map_err(|error| Refusal::Failed(format!("{error}")))?;
         }

@@ -119,7 +119,7 @@ impl Sandbox {
             prefix: link.prefix,
             gateway: link.gateway,
             gateway_mac: link.gateway_mac,
-            bundle: with_bundle.then(|| self.host.bundle().ok()).flatten().map(|trust| trust.bundle),
+            bundle: with_bundle.then(|| self.host.bundle().ok()).flatten().map(|trust| trust.bundle.clone()),
             env: helper::environment(&definition),
         }
     }
@@ -283,11 +283,8 @@ impl Sandbox {
     }
 
     async fn kill_processes(&self) -> Result<()> {
-        self.guest.cgroup.destroy().await?;
+        self.guest.kill().await?;
         *self.reservation.lock().await = None;
-        *self.guest.snapshot_memory.lock().await = None;
-        *self.guest.console.lock() = None;
-        *self.guest.idle_monitor.lock() = None;
         Ok(())
     }
 

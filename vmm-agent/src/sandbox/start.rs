@@ -7,17 +7,18 @@ use std::time::Duration;
 use porthole_netd::Slot;
 use porthole_wire::host::Refusal;
 use porthole_wire::watch::Definition;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::Sandbox;
 use crate::drivers::boot_snapshots::Lookup;
 use crate::drivers::console::Console;
-use crate::drivers::guest::Launch;
+use crate::drivers::guest::{Launch, Snapshot};
 use crate::drivers::mounts::{self, Source};
 use crate::drivers::{Driver, vm};
 use crate::error::{ErrorKind, Result, bail};
 use crate::helper::{self, Frozen};
 
+/// From the launch of a guest's first process until its command runs.
 pub(super) const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// A guest whose first process has been spawned.
@@ -27,6 +28,7 @@ struct Starting<'a> {
     definition: &'a Definition,
     slot: Arc<Slot>,
     console: Console,
+    deadline: Instant,
 }
 
 /// The caller tears the sandbox down after a failure.
@@ -39,8 +41,8 @@ pub(super) async fn start(sandbox: &Sandbox, driver: Driver, definition: &Defini
     mounts::forget_refused_changes(guest);
     let is_new_vm = driver.is_vm() && !vm::has_disk(guest)?;
     if let Some(origin) = definition.origin.as_ref().filter(|_| is_new_vm) {
-        let clone =
-            Starting::launch(sandbox, driver, definition, Some(&guest.host.paths.snapshot(origin))).await?;
+        let folder = guest.host.paths.snapshot(origin);
+        let clone = Starting::launch(sandbox, driver, definition, Some(Snapshot::User(&folder))).await?;
         helper::renew_clone(&clone.slot, definition).await?;
     } else {
         boot(sandbox, driver, definition, is_new_vm).await?.run_command().await?;
@@ -63,7 +65,7 @@ async fn boot<'a>(
     };
     let cold_boot = async || {
         let booting = Starting::launch(sandbox, driver, definition, None).await?;
-        booting.supervise(helper::set_up(&booting.slot, trust.clone())).await.map(|()| booting)
+        booting.supervise(helper::set_up(&booting.slot, &trust)).await.map(|()| booting)
     };
     let has_worked = matches!(lookup, Lookup::Found(_));
     let snapshot = match lookup {
@@ -73,7 +75,8 @@ async fn boot<'a>(
             let booted = cold_boot().await?;
             if let Err(error) = booted.save_to(vacancy.folder()).await {
                 tracing::warn!(sandbox = %definition.id, "cannot take a boot snapshot: {error}");
-                return driver.resume(&sandbox.guest).await.map(|()| booted);
+                driver.resume(&sandbox.guest).await?;
+                return Ok(Starting { deadline: Instant::now() + BOOT_TIMEOUT, ..booted });
             }
             // This VMM has the snapshot's disk open for writing, so no guest's program may ever run in it.
             discard_vm(sandbox).await?;
@@ -81,7 +84,8 @@ async fn boot<'a>(
         }
     };
     let restore = async {
-        let restored = Starting::launch(sandbox, driver, definition, Some(snapshot.folder())).await?;
+        let restored =
+            Starting::launch(sandbox, driver, definition, Some(Snapshot::Boot(snapshot.folder()))).await?;
         restored.supervise(helper::ping(&restored.slot)).await.map(|()| restored)
     };
     let error = match restore.await {
@@ -98,9 +102,7 @@ async fn boot<'a>(
 
 /// Ends a new VM that has run no program, and removes its disk. Its slot and its reservation stay.
 async fn discard_vm(sandbox: &Sandbox) -> Result<()> {
-    let reservation = sandbox.reservation.lock().await.take();
-    sandbox.kill_processes().await?;
-    *sandbox.reservation.lock().await = reservation;
+    sandbox.guest.kill().await?;
     vm::remove_disk(&sandbox.guest)
 }
 
@@ -109,7 +111,7 @@ impl<'a> Starting<'a> {
         sandbox: &'a Sandbox,
         driver: Driver,
         definition: &'a Definition,
-        snapshot: Option<&Path>,
+        snapshot: Option<Snapshot<'_>>,
     ) -> Result<Self> {
         let (slot, mut applied_limits) = (sandbox.slot_or_new().await?, None);
         let launch = Launch { guest: &sandbox.guest, definition, slot: &slot };
@@ -118,7 +120,7 @@ impl<'a> Starting<'a> {
         status.limits = applied_limits.or(status.limits);
         let console = launched?;
         status.accelerator = driver.accelerator(&sandbox.guest);
-        Ok(Self { sandbox, driver, definition, slot, console })
+        Ok(Self { sandbox, driver, definition, slot, console, deadline: Instant::now() + BOOT_TIMEOUT })
     }
 
     /// Takes a snapshot, and leaves the VM paused.
@@ -144,7 +146,7 @@ impl<'a> Starting<'a> {
         let failure = tokio::select! {
             biased;
             _ = self.sandbox.guest.wait_for_exit() => "ended while it was starting".into(),
-            called = timeout(BOOT_TIMEOUT, call) => match called {
+            called = timeout_at(self.deadline, call) => match called {
                 Ok(called) => return called,
                 Err(_) => format!("did not come up in {BOOT_TIMEOUT:?}"),
             },

@@ -19,7 +19,7 @@ use self::machine::{Machine, Memory, MonitorSocket};
 use self::saved_state::StateWriter;
 use self::stream::{WriteTracking, write_tracking};
 use super::console::Console;
-use super::guest::{Guest, Launch};
+use super::guest::{Guest, Launch, Snapshot};
 use super::qmp::Monitor;
 use super::snapshot_memory;
 use super::vm::disk::Disk;
@@ -32,7 +32,7 @@ use crate::resources::storage::remove_folder;
 
 pub(super) async fn launch(
     launch @ Launch { guest, .. }: Launch<'_>,
-    snapshot: Option<&Path>,
+    snapshot: Option<Snapshot<'_>>,
 ) -> Result<Console> {
     // Check for QEMU before spending time on copying an image.
     programs::QEMU.find()?;
@@ -40,17 +40,19 @@ pub(super) async fn launch(
         vm::prepare_boot(launch).await?;
         return spawn(launch, Memory::Fresh).await;
     };
-    vm::prepare_clone(guest, snapshot)?;
-    Disk::in_folder(snapshot)?.share_with(guest, Shape::load(snapshot)?.disk)?;
-    let image = snapshot.join(saved_state::MEMORY);
-    let memory = if launch.definition.origin.is_some() {
-        let shared = guest.host.snapshot_memories.get(&image, &guest.host.memory).await?;
-        Memory::PrivateFile(guest.snapshot_memory.lock().await.insert(shared).file.try_clone()?.into())
-    } else {
+    let folder = snapshot.folder();
+    vm::prepare_clone(guest, folder)?;
+    Disk::in_folder(folder)?.share_with(guest, Shape::load(folder)?.disk)?;
+    let image = folder.join(saved_state::MEMORY);
+    let memory = match snapshot {
+        Snapshot::User(_) => {
+            let shared = guest.host.snapshot_memories.get(&image, &guest.host.memory).await?;
+            Memory::PrivateFile(guest.snapshot_memory.lock().await.insert(shared).file.try_clone()?.into())
+        }
         // A boot snapshot is mostly holes. A shared copy would save little, and grow to the VM's whole size.
-        Memory::SharedFile(snapshot_memory::exclusive_copy(&image).await?.into())
+        Snapshot::Boot(_) => Memory::SharedFile(snapshot_memory::exclusive_copy(&image).await?.into()),
     };
-    let (mut monitor, console) = load(launch, memory, snapshot).await?;
+    let (mut monitor, console) = load(launch, memory, folder).await?;
     monitor.run("cont").await.map(|_| console)
 }
 
