@@ -18,6 +18,8 @@ pub(crate) mod decoder;
 mod encodings;
 #[path = "../../plugins/api-key/src/fields.rs"]
 mod fields;
+#[path = "../../edge/src/proxy/headers.rs"]
+pub(crate) mod headers;
 #[path = "../../edge/src/gateway/tcp/client_hello.rs"]
 mod hello;
 #[path = "../../edge/src/preview/http3/frames.rs"]
@@ -37,7 +39,7 @@ mod websocket;
 #[path = "../../edge/src/gateway/requests/websocket_messages.rs"]
 mod websocket_messages;
 
-use self::encodings::secret_encodings;
+use self::encodings::{secret_anchors, secret_encodings, trimmed_secret};
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -90,7 +92,7 @@ mod credentials {
 }
 
 mod proxy {
-    pub(crate) use crate::decoder;
+    pub(crate) use crate::{decoder, headers};
 
     pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
     pub(crate) type Body = http_body_util::combinators::UnsyncBoxBody<bytes::Bytes, BoxError>;

@@ -158,8 +158,8 @@ impl RequestLine {
     }
 
     pub fn of(method: &str, uri: &Uri, headers: &HeaderMap) -> Self {
-        let in_headers = METHOD_OVERRIDES.iter().flat_map(|name| headers.get_all(name));
-        let in_headers = in_headers.map(|method| String::from_utf8_lossy(method.as_bytes()));
+        let in_headers = headers.iter().filter(|(name, _)| METHOD_OVERRIDES.contains(name));
+        let in_headers = in_headers.map(|(_, method)| String::from_utf8_lossy(method.as_bytes()));
         let parameters = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let in_query = parameters.filter(|(name, _)| name == "_method").map(|(_, method)| method);
         Self {

@@ -28,6 +28,8 @@ pub(super) struct Decisions {
     /// A denial that holds in audit mode and after an approval too: the destination is not public, or is Porthole
     /// itself.
     pub(super) hard_denial: Option<Decision>,
+    /// The most sensitive address scope that brings no such denial.
+    pub(super) max_scope: AddressScope,
 }
 
 /// What the rules say of a connection, or of one call in a request.
@@ -124,8 +126,9 @@ impl RuleTables {
             false => scope_denial(scope, finding.max_scope)
                 .map(|cause| (cause, finding.rule.filter(|_| finding.passes()).or(best))),
         };
-        let Finding { denial, detail, rule, max_scope: _ } = finding;
+        let Finding { denial, detail, rule, max_scope } = finding;
         Decisions {
+            max_scope,
             by_rules: Decision { denial, detail, rule, inspection },
             hard_denial: hard_denial.map(|(cause, rule)| Decision {
                 denial: Some(cause),

@@ -12,6 +12,7 @@ use super::verdict::Inspection;
 use super::{
     Approver, Attempt, Cause, Content, EffectiveLimits, Injection, Mode, Outcome, Policy, Transport, Verdict,
 };
+use crate::address::{AddressScope, Peer};
 use crate::{Host, HostName, Port};
 
 /// The reason for denying traffic that goes to an allowed name's real address without naming the host in an
@@ -57,6 +58,15 @@ impl Evaluator {
         }
     }
 
+    /// Whether the verdict on a name that was not yet resolved is also the verdict at `peer`. If this is false, evaluate
+    /// the attempt again.
+    pub fn holds_at(&self, verdict: &Verdict, peer: Peer) -> bool {
+        let layers = self.policy.iter().chain(&self.ceiling).map(|policy| &policy.tables);
+        let mut overriding = layers.flat_map(|tables| [&tables.ask_overrides, &tables.deny]);
+        peer.scope <= verdict.max_scope
+            && overriding.all(|table| table.networks.matching(peer.address).is_empty())
+    }
+
     /// Advice on the rule that would turn inspection off for this host. `None` unless the host is inspected
     /// only by default.
     pub fn how_to_splice(&self, attempt: &Attempt) -> Option<String> {
@@ -94,7 +104,7 @@ impl Evaluator {
             let hard_denial = is_preview
                 .then(decide)
                 .filter(|decision| decision.denial.is_some_and(|cause| cause != Cause::Ask));
-            Decisions { by_rules: decide(), hard_denial }
+            Decisions { by_rules: decide(), hard_denial, max_scope: AddressScope::Public }
         })
     }
 
@@ -201,6 +211,7 @@ impl Evaluator {
                 detail: None,
                 by_ceiling: false,
                 is_singled_out: false,
+                max_scope: AddressScope::Public,
                 asking_rule: None,
             };
         };
@@ -215,10 +226,13 @@ impl Evaluator {
             verdict(ceiling, mode, approved_by == Some(Approver::Operator), decide(ceiling, mode));
         let (inspection, is_singled_out) =
             (own.inspection.max(of_ceiling.inspection), own.is_singled_out || of_ceiling.is_singled_out);
+        let max_scope = own.max_scope.min(of_ceiling.max_scope);
         match of_ceiling.outcome {
-            Outcome::Allowed | Outcome::Audited => Verdict { inspection, ..own },
-            Outcome::Asked => Verdict { by_ceiling: true, inspection, is_singled_out, ..of_ceiling },
-            Outcome::Denied => Verdict { by_ceiling: true, ..of_ceiling },
+            Outcome::Allowed | Outcome::Audited => Verdict { inspection, max_scope, ..own },
+            Outcome::Asked => {
+                Verdict { by_ceiling: true, inspection, is_singled_out, max_scope, ..of_ceiling }
+            }
+            Outcome::Denied => Verdict { by_ceiling: true, max_scope, ..of_ceiling },
         }
     }
 }
@@ -228,7 +242,7 @@ fn verdict(
     policy: &Policy,
     mode: Mode,
     is_approved: bool,
-    Decisions { by_rules, hard_denial }: Decisions,
+    Decisions { by_rules, hard_denial, max_scope }: Decisions,
 ) -> Verdict {
     let (outcome, decision) = match (by_rules.denial, hard_denial, mode) {
         // That the destination is Porthole itself says more than that no rule allows the host.
@@ -252,6 +266,7 @@ fn verdict(
         detail: decision.detail,
         by_ceiling: false,
         is_singled_out: outcome == Outcome::Asked && decision.rule.is_some_and(|rule| rule.is_filtered),
+        max_scope,
         asking_rule: decision.rule.filter(|_| outcome == Outcome::Asked).map(|rule| {
             let (_, effect, rule) = &policy.rules[rule.position()];
             BuildHasherDefault::<DefaultHasher>::default().hash_one(identity(*effect, rule)) as u32

@@ -1,8 +1,9 @@
 //! Maps keyed by host pattern and by network, which find all matching entries without a scan.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use foldhash::HashMap;
 use ipnet::IpNet;
 
 use crate::address::{Network, canonical_ip};

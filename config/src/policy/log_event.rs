@@ -1,6 +1,5 @@
 //! An attempt together with its verdict, in the form that the egress log stores.
 
-use std::fmt::Write;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -8,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 use utoipa::ToSchema;
 
-use super::{Attempt, Cause, Content, Outcome, RequestLine, Transport, Verdict};
+use super::{Attempt, Cause, Content, Outcome, RequestLine, SourceLocation, Transport, Verdict};
 use crate::address::Peer;
 use crate::request::Details;
 use crate::{Name, Port, SandboxId};
@@ -113,11 +112,11 @@ impl Event {
 
     pub fn set_verdict(&mut self, verdict: &Verdict) {
         self.verdict = verdict.outcome;
-        self.rule.clear();
-        match &verdict.rule {
-            Some(location) => _ = write!(self.rule, "{location}"),
-            None => self.rule.push_str(NO_RULE),
-        }
+        self.rule = match &verdict.rule {
+            // `format!` would take a fifth as long as the evaluation itself.
+            Some(SourceLocation { file, line }) => [file, ":", itoa::Buffer::new().format(*line)].concat(),
+            None => NO_RULE.into(),
+        };
         self.cause = verdict.cause();
         self.reason = verdict.reason();
     }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::Name;
+use crate::address::AddressScope;
 use crate::document::Diagnostic;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -21,6 +22,8 @@ pub struct Verdict {
     pub(super) detail: Option<&'static str>,
     pub(super) by_ceiling: bool,
     pub(super) is_singled_out: bool,
+    /// The most sensitive address scope that the traffic may reach, if it passes.
+    pub(super) max_scope: AddressScope,
     /// A hash of the rule that asks.
     pub(crate) asking_rule: Option<u32>,
 }

@@ -7,7 +7,7 @@ use porthole_config::address::Peer;
 use porthole_config::approval::Scope;
 use porthole_config::log::{Event, Protocol};
 use porthole_config::policy::{Attempt, Cause, Content, Evaluator, Injection, Outcome, Policy, Verdict};
-use porthole_config::{HostPattern, Name};
+use porthole_config::{Host, HostPattern, Name};
 use porthole_wire::plugins::StoredSecret;
 
 use super::sandbox::{Flow, Rules, Sandbox, SignedIn};
@@ -22,7 +22,15 @@ pub(super) struct EgressAttempt {
     pub(super) attempt: Attempt,
     pub(super) event: Event,
     pub(super) signed_in: Option<SignedIn>,
+    last_evaluation: Option<Evaluation>,
     is_logged: bool,
+}
+
+/// A verdict with its inputs, which callers may have changed since.
+struct Evaluation {
+    rules: Arc<Rules>,
+    attempt: Attempt,
+    verdict: Verdict,
 }
 
 impl EgressAttempt {
@@ -34,6 +42,7 @@ impl EgressAttempt {
             attempt,
             event,
             signed_in: None,
+            last_evaluation: None,
             is_logged: false,
         }
     }
@@ -71,6 +80,8 @@ impl EgressAttempt {
     pub(super) fn evaluate_or_ask(&mut self) -> Result<Verdict, Failure> {
         let verdict = self.rules.evaluator.evaluate(&self.attempt);
         self.event.set_verdict(&verdict);
+        let (rules, attempt) = (Arc::clone(&self.rules), self.attempt.clone());
+        self.last_evaluation = Some(Evaluation { rules, attempt, verdict: verdict.clone() });
         match verdict.outcome {
             Outcome::Allowed | Outcome::Audited | Outcome::Asked => Ok(verdict),
             Outcome::Denied => Err(self.denial()),
@@ -123,11 +134,18 @@ impl EgressAttempt {
         }
     }
 
-    /// Evaluates the attempt again, for the address that is about to be used.
+    /// Enforces the policy for the address that is about to be used.
     pub(super) fn evaluate_at(&mut self, peer: Option<Peer>) -> Result<(), Failure> {
+        let is_allowed = self.last_evaluation.take().is_some_and(|last| {
+            last.verdict.outcome == Outcome::Allowed
+                && matches!(last.attempt, Attempt { host: Host::Name(_), peer: None, .. })
+                && Arc::ptr_eq(&last.rules, &self.rules)
+                && last.attempt == self.attempt
+                && peer.is_some_and(|peer| self.rules.evaluator.holds_at(&last.verdict, peer))
+        });
         self.attempt.peer = peer;
         self.event.address = peer.map(|peer| peer.address).filter(|_| self.attempt.host.name().is_some());
-        self.recheck().and_then(|()| self.evaluate())
+        self.recheck().and_then(|()| if is_allowed { Ok(()) } else { self.evaluate() })
     }
 
     /// Evaluates the attempt again if the sandbox's rules have changed. A denial is logged even if the

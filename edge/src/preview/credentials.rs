@@ -46,23 +46,25 @@ impl Credentials {
             token
         });
         let referer =
-            FetchMetadata(&head.headers).header(REFERER).and_then(|url| take_parameter(url, PARAMETER));
+            FetchMetadata(&head.headers).header(&REFERER).and_then(|url| take_parameter(url, PARAMETER));
         let in_referer = referer.and_then(|(token, rest)| {
             let is_own = split_url(&rest).0 == origin;
             head.headers.insert(REFERER, header_value(rest));
             is_own.then_some(token)
         });
 
-        use TokenSource::*;
-        let tokens = [(in_header, Header), (in_link, Link), (cookie, Cookie), (in_referer, Referer)];
-        Self(
-            match tokens.map(|(token, source)| {
-                Some(Credential { token: token.filter(|token| !token.is_empty())?, source })
-            }) {
-                [in_header @ Some(_), ..] => [in_header, None, None, None],
-                all => all,
-            },
-        )
+        let credential = |token: Option<String>, source| {
+            token.filter(|token| !token.is_empty()).map(|token| Credential { token, source })
+        };
+        Self(match credential(in_header, TokenSource::Header) {
+            in_header @ Some(_) => [in_header, None, None, None],
+            None => [
+                None,
+                credential(in_link, TokenSource::Link),
+                credential(cookie, TokenSource::Cookie),
+                credential(in_referer, TokenSource::Referer),
+            ],
+        })
     }
 
     pub(super) fn first(&self) -> Option<&Credential> {

@@ -36,7 +36,7 @@ pub(super) fn is_from_other_site(preview: &PreviewAddress, head: &Parts) -> bool
             && preview.port_of(origin).is_none()
             && fetch.site_relation() != Some("same-origin")
     };
-    head.method == Method::POST && fetch.is_top_level() && fetch.header(ORIGIN).is_some_and(is_foreign)
+    head.method == Method::POST && fetch.is_top_level() && fetch.header(&ORIGIN).is_some_and(is_foreign)
 }
 
 /// A request with no cookie gets this page too: a browser may send none with another site's POST.
@@ -49,12 +49,12 @@ pub(super) async fn confirmation_page(
     let permit = permit(state, has_token)?;
     let form = read(body, MAX_FORM_BYTES).await?;
     let fetch = FetchMetadata(&head.headers);
-    let origin = fetch.header(ORIGIN).unwrap_or_default();
+    let origin = fetch.header(&ORIGIN).unwrap_or_default();
     let sender = if origin == "null" { "A site that hides its name" } else { origin };
     let failure = Code::CrossSiteForm.because(format!("{sender} sends a form to this preview. Continue only if you have just used that site to sign in, to pay, or the like."));
     let fields = [
         ("origin", origin),
-        ("type", fetch.header(CONTENT_TYPE).unwrap_or_default()),
+        ("type", fetch.header(&CONTENT_TYPE).unwrap_or_default()),
         ("body", &BASE64.encode(form)),
     ]
     .map(|(name, value)| format!("<input type=hidden name={name} value='{}'>", escape(value)))
@@ -80,7 +80,7 @@ pub(super) fn confirmed_target(preview: &PreviewAddress, head: &Parts) -> Option
         CONFIRMED,
     )?;
     let fetch = FetchMetadata(&head.headers);
-    (fetch.site_relation() == Some("same-origin") || fetch.header(ORIGIN) == Some(&preview.origin))
+    (fetch.site_relation() == Some("same-origin") || fetch.header(&ORIGIN) == Some(&preview.origin))
         .then_some(target)
 }
 

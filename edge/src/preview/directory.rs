@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
+use foldhash::fast::RandomState;
 use porthole_cluster::{HostEvent, SandboxLoader};
 use porthole_config::{HostName, Name, Port, SandboxId};
 use porthole_runtime::channel::Sender;
@@ -27,8 +28,8 @@ pub(super) struct Directory {
     /// incomplete.
     pub(super) verifier: ArcSwapOption<Verifier>,
     pub(super) sign_in_key: ArcSwapOption<SignInKey>,
-    by_id: papaya::HashMap<SandboxId, Arc<Backend>>,
-    by_label: papaya::HashMap<String, Arc<Backend>>,
+    by_id: papaya::HashMap<SandboxId, Arc<Backend>, RandomState>,
+    by_label: papaya::HashMap<String, Arc<Backend>, RandomState>,
     by_domain: papaya::HashMap<HostName, (Port, String)>,
     /// For SSH logins by name: the default tenant's sandboxes that have SSH keys.
     by_name: papaya::HashMap<Name, SandboxId>,

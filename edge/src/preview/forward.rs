@@ -18,7 +18,7 @@ use super::headers::{self, FetchMetadata, SEC_FETCH_MODE};
 use super::state::EdgeState;
 use super::{host_learning, plugins, port_forward};
 use crate::proxy::failure::{Code, Failure};
-use crate::proxy::{Body, InboundRequest};
+use crate::proxy::{self, Body, InboundRequest};
 
 /// How long a page load waits for a wake before the browser is shown the waking page.
 const NAVIGATION_TIMEOUT: Duration = Duration::from_millis(1200);
@@ -44,7 +44,7 @@ pub(super) async fn forward(
         return Err(Code::TokenMissing.because("A WebSocket needs a token, even on a public path."));
     }
     let fetch = FetchMetadata(&head.headers);
-    let caller = fetch.header(ORIGIN).and_then(|origin| preview.port_of(origin));
+    let caller = fetch.header(&ORIGIN).and_then(|origin| preview.port_of(origin));
     let is_page_load = fetch.header(&SEC_FETCH_MODE) == Some("navigate");
     // Some browsers send no fetch metadata for a WebSocket, or over plain HTTP.
     let is_browser = || {
@@ -55,7 +55,7 @@ pub(super) async fn forward(
     // The waking page reloads itself. That reload carries the waking cookie, and waits for the wake without the short
     // timeout.
     let may_show_waking = is_page_load && head.method == Method::GET && !cookies.saw_waking;
-    let if_asleep = match head.headers.remove(&HEALTH_CHECK) {
+    let if_asleep = match proxy::headers::remove(&mut head.headers, &HEALTH_CHECK) {
         Some(_) => IfAsleep::DoNotWake,
         None if may_show_waking => IfAsleep::WaitUpTo(NAVIGATION_TIMEOUT),
         None => IfAsleep::Wait,

@@ -68,7 +68,7 @@ async fn run_phases(
     };
     let is_own =
         |origin: &&HeaderValue| origin.to_str().is_ok_and(|origin| preview.port_of(origin).is_some());
-    context.own_origin = head.headers.get(header::ORIGIN).filter(is_own).cloned();
+    context.own_origin = proxy::headers::get(&head.headers, &header::ORIGIN).filter(is_own).cloned();
 
     // 3. Respond locally
     let local = redirect_to_https(state, &preview, authority, head)

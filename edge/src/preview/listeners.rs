@@ -19,7 +19,7 @@ use super::http3::{self, QuicSocket};
 use super::state::EdgeState;
 use super::visitor_address::VisitorAddress;
 use super::{handler, proxy_protocol, ssh};
-use crate::proxy::{self, Body, Protocol, Socket};
+use crate::proxy::{self, Body, Protocol, ReadGate, Socket};
 
 /// How long a rejected connection stays open to receive its error response.
 const REJECTION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -113,7 +113,7 @@ where
         }
         let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
         let protocol = Protocol::negotiated(stream.get_ref().1.alpn_protocol());
-        proxy::serve(stream, protocol, handle).await;
+        proxy::serve(ReadGate::new(stream), protocol, handle).await;
     } else {
         let protocol = timeout(HANDSHAKE_TIMEOUT, proxy::sniff_protocol(&stream)).await.ok()?;
         proxy::serve(stream, protocol, handle).await;

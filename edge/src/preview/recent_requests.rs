@@ -15,7 +15,10 @@ impl RecentRequests {
             // A page that polls in vain would soon push everything else out.
             let is_repeat = |old: &RecentRequest| old.error == request.error && old.path == request.path;
             let oldest = request.error.as_ref().and_then(|_| requests.iter().position(is_repeat));
-            requests.remove(oldest.unwrap_or(0));
+            match oldest {
+                Some(position) => requests.remove(position),
+                None => requests.pop_front(),
+            };
         }
         requests.push_back(request);
     }

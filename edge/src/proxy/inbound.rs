@@ -17,6 +17,7 @@ use porthole_runtime::drain;
 
 use super::body::ObservedBody;
 use super::early_response::Linger;
+use super::headers::has_any;
 use super::upload_guard::UploadGuard;
 use super::{Body, interrupt};
 use crate::proxy::failure::{Code, Failure, PORTHOLE_ERROR};
@@ -62,16 +63,20 @@ impl InboundRequest {
         let authority =
             authority_of(&head).ok_or(Code::BadRequest.because("A request must name exactly one host."))?;
         let requested = take_upgrade(&mut head)?;
-        let wants_trailers = head.headers.contains_key(header::TE)
+        let wants_trailers = has_any(&head.headers, [&header::TE])
             && list_items(&head.headers, &header::TE).any(|item| item.eq_ignore_ascii_case("trailers"));
 
         strip_hop_by_hop(&mut head.headers);
-        check_content_length(&mut head.headers, &body)?;
-        join_cookies(&mut head.headers);
-        let host = || HeaderValue::from_str(authority.as_str()).expect("an authority is visible ASCII");
-        match head.uri.authority() {
-            Some(_) => _ = head.headers.insert(header::HOST, host()),
-            None => _ = head.headers.entry(header::HOST).or_insert_with(host),
+        if has_any(&head.headers, [&header::CONTENT_LENGTH]) {
+            check_content_length(&mut head.headers, &body)?;
+        }
+        if has_repeats(&head.headers) {
+            join_cookies(&mut head.headers);
+        }
+        // `Connection: host` has removed the header.
+        if head.uri.authority().is_some() || !has_any(&head.headers, [&header::HOST]) {
+            let host = HeaderValue::from_str(authority.as_str()).expect("an authority is visible ASCII");
+            head.headers.insert(header::HOST, host);
         }
         if wants_trailers {
             head.headers.insert(header::TE, HeaderValue::from_static("trailers"));
@@ -135,8 +140,8 @@ fn take_upgrade(head: &mut Parts) -> Result<Option<(HeaderValue, Upgrade)>, Fail
 }
 
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
-    let subtype =
-        headers.get(header::CONTENT_TYPE).and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
+    let kind = super::headers::get(headers, &header::CONTENT_TYPE);
+    let subtype = kind.and_then(|kind| kind.as_bytes().strip_prefix(b"application/grpc"));
     matches!(subtype, Some([] | [b'+' | b';', ..]))
 }
 
@@ -146,8 +151,12 @@ fn list_items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<It
     lists.flat_map(|list| list.split(',')).map(str::trim)
 }
 
+fn has_repeats(headers: &HeaderMap) -> bool {
+    headers.len() > headers.keys_len()
+}
+
 fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
+    if !has_any(headers, HOP_BY_HOP.each_ref()) {
         return;
     }
     if headers.contains_key(header::TRANSFER_ENCODING) {
@@ -199,7 +208,7 @@ pub(crate) fn relay<F: Future + Send>(
     let held = (held, response.extensions_mut().remove::<Arc<UploadGuard>>());
     let protocol = upgrade.as_ref().and_then(|_| response.headers().get(header::UPGRADE).cloned());
     strip_hop_by_hop(response.headers_mut());
-    response.headers_mut().remove(PORTHOLE_ERROR);
+    super::headers::remove(response.headers_mut(), &PORTHOLE_ERROR);
     normalize_content_length(&mut response);
     *response.version_mut() = Version::HTTP_11;
 
@@ -238,13 +247,15 @@ pub(crate) fn relay<F: Future + Send>(
 /// Removes a repeated `Content-Length`, or one on a 204. HTTP/1.1 clients tolerate both, but HTTP/2 and HTTP/3
 /// clients do not.
 fn normalize_content_length(response: &mut Response<Incoming>) {
-    let first_of_several = {
-        let mut lengths = list_items(response.headers(), &header::CONTENT_LENGTH);
-        lengths.next().filter(|_| lengths.next().is_some()).and_then(|first| first.parse::<u64>().ok())
-    };
-    if response.status() == StatusCode::NO_CONTENT {
-        response.headers_mut().remove(header::CONTENT_LENGTH);
-    } else if let Some(length) = first_of_several {
-        response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
+    let (status, headers) = (response.status(), response.headers_mut());
+    let is_list = |lengths: &HeaderValue| has_repeats(headers) || lengths.as_bytes().contains(&b',');
+    if status == StatusCode::NO_CONTENT {
+        headers.remove(header::CONTENT_LENGTH);
+    } else if headers.get(header::CONTENT_LENGTH).is_some_and(is_list) {
+        let mut lengths = list_items(headers, &header::CONTENT_LENGTH);
+        let first =
+            lengths.next().filter(|_| lengths.next().is_some()).and_then(|first| first.parse::<u64>().ok());
+        drop(lengths);
+        headers.extend(first.map(|length| (header::CONTENT_LENGTH, length.into())));
     }
 }

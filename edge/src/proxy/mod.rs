@@ -4,6 +4,7 @@
 pub(crate) mod certificate_issuer;
 pub(crate) mod decoder;
 pub(crate) mod failure;
+pub(crate) mod headers;
 pub(crate) mod limits;
 pub(crate) mod plugins;
 pub(crate) mod rewrite;
@@ -11,6 +12,7 @@ pub(crate) mod scrub;
 pub(crate) mod ssh_flow_control;
 
 mod body;
+mod chunk;
 mod disconnect_monitor;
 mod early_response;
 mod exchange;
@@ -18,6 +20,7 @@ mod inbound;
 mod interrupt;
 mod pool;
 mod protocol;
+mod read_gate;
 mod receive_buffers;
 mod registry;
 mod replay;
@@ -30,11 +33,13 @@ mod workers;
 pub(crate) use porthole_plugin_host::{Body, BoxError};
 
 pub(crate) use self::body::{body_with_guard, body_with_progress, empty, full};
+pub(crate) use self::chunk::next_chunk;
 pub(crate) use self::disconnect_monitor::MonitoredClient;
 pub(crate) use self::inbound::{InboundRequest, Upgrade, UpgradedStreams, is_grpc, relay};
 pub(crate) use self::interrupt::{interruptible, try_replacement};
 pub(crate) use self::pool::{Pool, Reservation, SendError, UpstreamConnection, is_retryable};
 pub(crate) use self::protocol::{MAX_HEAD_BYTES, Protocol};
+pub(crate) use self::read_gate::ReadGate;
 pub(crate) use self::receive_buffers::{ReceiveBudget, ReceiveBuffer};
 pub(crate) use self::registry::{ConnectionRegistry, Registration, Resettable};
 pub(crate) use self::replay::Replay;
@@ -43,5 +48,5 @@ pub(crate) use self::server::{
     CONNECTION_WINDOW, DRAIN_GRACE, HEAD_TIMEOUT, MAX_STREAMS, serve, sniff_protocol,
 };
 pub(crate) use self::socket::{ResetHandle, Socket, limit_unsent, with_client};
-pub(crate) use self::splice::{Remote, next_chunk, splice, splice_untracked};
+pub(crate) use self::splice::{Remote, splice, splice_untracked};
 pub(crate) use self::workers::Workers;

@@ -2,7 +2,6 @@
 //! pending reply keeps the sandbox awake.
 
 use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,9 +10,8 @@ use porthole_cluster::{Activity, ActivityGuard};
 use porthole_config::lifecycle::ActivityKind;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
+use super::chunk::next_chunk;
 use super::disconnect_monitor::MonitoredClient;
-
-const CHUNK_BYTES: usize = 64 * 1024;
 
 /// How long a pending reply keeps the sandbox awake, since some messages never get a reply. A guest has longer than
 /// an upstream: a paused guest cannot reply, whereas an upstream's late reply wakes the guest.
@@ -75,15 +73,6 @@ async fn copy_bidirectional(
         ended = both_ways => ended.map(drop),
         disconnected = disconnect => disconnected,
     }
-}
-
-/// Reads the next chunk, which is empty at EOF. No buffer is held while waiting, so an idle stream costs no memory.
-pub(crate) async fn next_chunk(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
-    let read = std::future::poll_fn(|context| {
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        tokio_util::io::poll_read_buf(Pin::new(&mut *from), context, &mut chunk).map_ok(|_| chunk)
-    });
-    read.await
 }
 
 /// Copies one direction. `on_data` sees each chunk, and then an empty chunk at EOF or after a read error.

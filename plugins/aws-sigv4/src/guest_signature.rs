@@ -1,11 +1,9 @@
 //! Finds out whether the guest signed a request, with whose key, and in which version.
 
-use std::collections::BTreeSet;
+use porthole_plugin::{Result, is_placeholder};
 
-use porthole_plugin::{Request, Result, is_placeholder};
-
-use crate::canonical::{decode_pairs, parameters};
 use crate::credentials::Credentials;
+use crate::head::{Head, decode_pairs, text};
 
 pub enum GuestSignature {
     Unsigned,
@@ -16,41 +14,28 @@ pub enum GuestSignature {
     V4 {
         region: String,
         service: String,
-        headers: BTreeSet<String>,
+        headers: Vec<String>,
     },
 }
 
-/// The parts of a request that may hold a signature. They are read once, since each call of the host copies them.
-pub struct SentCredentials {
-    query: Vec<(Vec<u8>, Vec<u8>)>,
-    authorizations: Vec<String>,
-    /// The access key ids in both.
-    pub key_ids: Vec<String>,
-}
-
-impl SentCredentials {
-    pub fn of(request: &Request) -> Self {
-        let headers = request.headers_named(&["authorization".into()]).into_iter();
-        let (query, authorizations) =
-            (parameters(request), Vec::from_iter(headers.map(|(_, value)| text(&value))));
-        let in_query = query.iter().filter(|(name, _)| is_key_id(name)).map(|(_, value)| text(value));
-        let all = in_query.chain(authorizations.iter().map(|value| key_id(value).to_owned()));
-        let key_ids = all.map(|id| id.split(['/', ':']).next().unwrap_or_default().into()).collect();
-        Self { query, authorizations, key_ids }
-    }
+/// The access key ids in a request's query and `Authorization` headers.
+pub fn key_ids(head: &Head<'_>) -> Vec<String> {
+    let in_query = head.parameters.iter().filter(|(name, _)| is_key_id(name)).map(|(_, value)| text(value));
+    let all = in_query.chain(head.values("authorization").map(|value| key_id(&text(value)).to_owned()));
+    all.map(|id| id.split(['/', ':']).next().unwrap_or_default().into()).collect()
 }
 
 impl GuestSignature {
     /// An error is shown to the guest.
-    pub fn of(sent: &SentCredentials) -> Result<Self> {
-        let SentCredentials { query, authorizations, key_ids } = sent;
+    pub fn of(head: &Head<'_>, key_ids: &[String]) -> Result<Self> {
         if key_ids.iter().any(|id| !is_placeholder(id) && Credentials::unseal(id).is_none()) {
             return Ok(Self::Foreign);
         }
 
-        let in_query =
-            |name: &str| query.iter().find(|(own, _)| own == name.as_bytes()).map(|(_, value)| text(value));
-        let authorization = authorizations.first().map_or("", String::as_str);
+        let in_query = |name: &str| {
+            head.parameters.iter().find(|(own, _)| own == name.as_bytes()).map(|(_, value)| text(value))
+        };
+        let authorization = &*head.header("authorization").unwrap_or_default();
         let in_header = |name| field(authorization, name).map(String::from);
         let algorithm = in_query("X-Amz-Algorithm").unwrap_or(authorization.into());
         if algorithm.starts_with("AWS4-ECDSA") {
@@ -77,25 +62,18 @@ impl GuestSignature {
 
 /// Whether the request is a form that has a signature among its fields. Returns `None` if that depends on a body that
 /// has not been buffered yet.
-pub fn is_signed_form(request: &Request, is_s3: bool) -> Option<bool> {
-    let kind = || request.header("content-type").unwrap_or_default().to_ascii_lowercase();
+pub fn is_signed_form(head: &Head<'_>, is_s3: bool) -> Option<bool> {
+    let kind = || head.header("content-type").unwrap_or_default().to_ascii_lowercase();
     if is_s3 {
         // A presigned POST. S3's other uses of POST all have a query.
-        Some(
-            request.method() == "POST"
-                && request.query().is_none()
-                && kind().starts_with("multipart/form-data"),
-        )
+        Some(head.method == "POST" && head.query.is_none() && kind().starts_with("multipart/form-data"))
     } else if kind().starts_with("application/x-www-form-urlencoded") {
-        let body = Some(request.body()).filter(|body| !body.is_empty() || request.is_body_whole())?;
+        let body =
+            Some(head.request.body()).filter(|body| !body.is_empty() || head.request.is_body_whole())?;
         Some(decode_pairs(&String::from_utf8_lossy(&body)).any(|(name, _)| is_key_id(&name)))
     } else {
         Some(false)
     }
-}
-
-fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).into_owned()
 }
 
 fn is_key_id(parameter: &[u8]) -> bool {

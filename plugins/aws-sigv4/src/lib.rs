@@ -5,16 +5,15 @@ mod canonical;
 mod chunks;
 mod credentials;
 mod guest_signature;
+mod head;
 mod signer;
 mod v2;
 
-use std::collections::BTreeSet;
-
 use porthole_plugin::{Outcome, Plugin, Request, Response, Result, Step, guest_may_send};
 
-use crate::canonical::{parameters, remove_parameters};
 use crate::credentials::Credentials;
-use crate::guest_signature::{GuestSignature, SentCredentials, is_signed_form};
+use crate::guest_signature::{GuestSignature, is_signed_form, key_ids};
+use crate::head::Head;
 use crate::signer::{ALGORITHM, Signer, digest};
 
 /// Services other than S3 sign the body's hash without sending it in a header, so the body must be buffered and hashed.
@@ -52,7 +51,7 @@ pub struct AwsSigV4 {
 struct SigningScope {
     region: String,
     service: String,
-    headers: BTreeSet<String>,
+    headers: Vec<String>,
 }
 
 porthole_plugin::export!(AwsSigV4);
@@ -63,8 +62,9 @@ impl Plugin for AwsSigV4 {
     const KEEPS_INSTANCE: bool = true;
 
     fn on_request(&self, request: &Request) -> Result<Outcome> {
-        let sent = SentCredentials::of(request);
-        let signature = match GuestSignature::of(&sent).and_then(|signature| self.allow(signature)) {
+        let head = &mut Head::of(request);
+        let key_ids = key_ids(head);
+        let signature = match GuestSignature::of(head, &key_ids).and_then(|signature| self.allow(signature)) {
             Ok(signature) => signature,
             Err(reason) => return Ok(Outcome::refuse(reason)),
         };
@@ -74,7 +74,7 @@ impl Plugin for AwsSigV4 {
             GuestSignature::Unsigned => self.region.as_ref().and(self.service.as_deref()),
             GuestSignature::Foreign => None,
         };
-        match service.map_or(Some(false), |service| is_signed_form(request, S3_SERVICES.contains(&service))) {
+        match service.map_or(Some(false), |service| is_signed_form(head, S3_SERVICES.contains(&service))) {
             None => return Ok(Outcome::NeedBody(MAX_HASHED_BYTES)),
             Some(true) => {
                 return Ok(Outcome::refuse("a form that holds its own signature cannot be signed again"));
@@ -84,25 +84,27 @@ impl Plugin for AwsSigV4 {
         if service == Some("sts") && !guest_may_send("authorization") {
             request.watch_response_body();
         }
-        let keys = &Credentials::for_guest(sent.key_ids.first().map_or("", String::as_str))?;
+        let keys = &Credentials::for_guest(key_ids.first().map_or("", String::as_str))?;
         match (signature, &self.region, &self.service) {
             // Re-signing would change whose request it is. The gateway decides whether other credentials may pass.
             (GuestSignature::Foreign, ..) => Ok(Outcome::Forward),
             (GuestSignature::V4 { region, service, headers }, ..) => {
-                self.sign(request, keys, SigningScope { region, service, headers })
+                self.sign(head, keys, SigningScope { region, service, headers })
             }
             (GuestSignature::V2, Some(region), _) => {
                 // Only SigV4 restricts a signature to a region.
-                v2::remove_presigning(request)?;
-                self.sign(request, keys, SigningScope::assumed(request, region, "s3"))
+                v2::remove_presigning(head)?;
+                let scope = SigningScope::assumed(head, region, "s3");
+                self.sign(head, keys, scope)
             }
             (GuestSignature::V2, None, _) => {
-                v2::remove_presigning(request)?;
-                set_session_token(request, keys)?;
-                v2::sign(request, keys).map(|()| Outcome::Forward)
+                v2::remove_presigning(head)?;
+                set_session_token(head, keys)?;
+                v2::sign(head, keys).map(|()| Outcome::Forward)
             }
             (GuestSignature::Unsigned, Some(region), Some(service)) => {
-                self.sign(request, keys, SigningScope::assumed(request, region, service))
+                let scope = SigningScope::assumed(head, region, service);
+                self.sign(head, keys, scope)
             }
             (GuestSignature::Unsigned, ..) => Ok(Outcome::Forward),
         }
@@ -133,13 +135,14 @@ impl AwsSigV4 {
         Ok(signature)
     }
 
-    fn sign(&self, request: &Request, keys: &Credentials, mut scope: SigningScope) -> Result<Outcome> {
+    fn sign(&self, head: &mut Head<'_>, keys: &Credentials, mut scope: SigningScope) -> Result<Outcome> {
+        let request = head.request;
         let is_s3 = S3_SERVICES.contains(&scope.service.as_str());
-        let payload = match request.header("x-amz-content-sha256") {
+        let payload = match head.header("x-amz-content-sha256") {
             Some(declared) => declared,
             None if is_s3 => {
-                request.set("x-amz-content-sha256", "UNSIGNED-PAYLOAD")?;
-                scope.headers.insert("x-amz-content-sha256".into());
+                head.set("x-amz-content-sha256", "UNSIGNED-PAYLOAD")?;
+                scope.headers.push("x-amz-content-sha256".into());
                 "UNSIGNED-PAYLOAD".into()
             }
             None if request.is_body_whole() => digest(&request.body()),
@@ -154,17 +157,15 @@ impl AwsSigV4 {
             return Ok(Outcome::refuse("a stream of signed events cannot be signed again"));
         }
 
-        let signer = Signer::new(&keys.secret_key, &scope.region, &scope.service);
-        prepare(request, keys, &signer)?;
-        let headers = request.headers();
-        let signed = self.signed_headers(&headers, &scope);
-        let canonical =
-            canonical::request(request, self.normalize_path.unwrap_or(!is_s3), &headers, &signed, &payload);
+        let signer = Signer::current(&keys.secret_key, &scope.region, &scope.service);
+        prepare(head, keys, &signer)?;
+        let signed = self.signed_headers(head, &scope);
+        let canonical = canonical::request(head, self.normalize_path.unwrap_or(!is_s3), &signed, &payload);
         let signature = signer.sign("", &[&digest(&canonical)]);
-        let (credential, signed) = (format!("{}/{}", keys.key_id, signer.scope), signed.join(";"));
+        let credential = [ALGORITHM, " Credential=", &keys.key_id, "/", &signer.scope].concat();
         request.set(
             "authorization",
-            format!("{ALGORITHM} Credential={credential}, SignedHeaders={signed}, Signature={signature}"),
+            [&credential, ", SignedHeaders=", &signed.join(";"), ", Signature=", &signature].concat(),
         )?;
         if payload.starts_with("STREAMING-AWS4-HMAC-SHA256-PAYLOAD") {
             chunks::save_state(&signer, &signature)?;
@@ -174,13 +175,13 @@ impl AwsSigV4 {
     }
 
     /// The sorted names of the headers to sign.
-    fn signed_headers<'a>(&self, headers: &'a [(String, Vec<u8>)], scope: &SigningScope) -> Vec<&'a str> {
+    fn signed_headers<'a>(&self, head: &'a Head<'_>, scope: &SigningScope) -> Vec<&'a str> {
         let is_signed = |name: &&str| match *name {
             TOKEN => self.sign_session_token.unwrap_or(true),
             "host" | "x-amz-date" => true,
-            name => scope.headers.contains(name) && !NEVER_SIGNED.contains(&name),
+            name => scope.headers.iter().any(|own| own == name) && !NEVER_SIGNED.contains(&name),
         };
-        let mut names = Vec::from_iter(headers.iter().map(|(name, _)| name.as_str()).filter(is_signed));
+        let mut names = Vec::from_iter(head.names().filter(is_signed));
         names.sort_unstable();
         names.dedup();
         names
@@ -189,22 +190,25 @@ impl AwsSigV4 {
 
 impl SigningScope {
     /// For a request that has no SigV4 signature to take the scope from.
-    fn assumed(request: &Request, region: &str, service: &str) -> Self {
-        let names = request.headers().into_iter().map(|(name, _)| name);
-        let headers = names.filter(|name| name.starts_with("x-amz-") || name == "content-type").collect();
+    fn assumed(head: &Head<'_>, region: &str, service: &str) -> Self {
+        let names = head.names().filter(|name| name.starts_with("x-amz-") || *name == "content-type");
+        let headers = names.map(String::from).collect();
         Self { region: region.into(), service: service.into(), headers }
     }
 }
 
 /// Removes any presigning parameters, and sets the real date and session token.
-fn prepare(request: &Request, keys: &Credentials, signer: &Signer) -> Result<()> {
-    if parameters(request).iter().any(|(name, _)| name == b"X-Amz-Credential") {
-        remove_parameters(request, |name| PRESIGNING.contains(&name))?;
+fn prepare(head: &mut Head<'_>, keys: &Credentials, signer: &Signer) -> Result<()> {
+    if head.parameters.iter().any(|(name, _)| name == b"X-Amz-Credential") {
+        head.remove_parameters(|name| PRESIGNING.contains(&name))?;
     }
-    set_session_token(request, keys)?;
-    request.set("x-amz-date", signer.time.as_str())
+    set_session_token(head, keys)?;
+    head.set("x-amz-date", signer.time.as_str())
 }
 
-fn set_session_token(request: &Request, keys: &Credentials) -> Result<()> {
-    request.set_header(TOKEN, keys.session_token.clone().map(String::into_bytes).as_slice())
+fn set_session_token(head: &mut Head<'_>, keys: &Credentials) -> Result<()> {
+    match &keys.session_token {
+        Some(token) => head.set(TOKEN, token.as_str()),
+        None => head.remove(TOKEN),
+    }
 }

@@ -8,16 +8,31 @@ use porthole_config::Secret;
 /// Shorter strings would occur in responses by chance.
 const MIN_BYTES: usize = 6;
 const MIN_LINE_BYTES: usize = 32;
+const ANCHOR_BYTES: usize = 16;
 /// What common encoders leave unescaped besides `-._~`: for a query, for a path or a part of one, and in JavaScript.
 const UNESCAPED: [&str; 9] = ["", "/", ":", ":/", ":@", ":/@", "$&+=:@", "!$&'()*+,;=:@/", "!'()*"];
 
+/// The value as a server would echo it: servers trim a header's value, and may drop a byte order mark. `None` if it is
+/// too short to search for.
+pub fn trimmed_secret(value: &Secret) -> Option<&str> {
+    Some(value.expose().trim_start_matches('\u{feff}').trim()).filter(|value| value.len() >= MIN_BYTES)
+}
+
+/// Four short texts, of which each of the [`secret_encodings`] contains one. They are a run of letters and digits, which
+/// no encoder escapes, and its base64, which is the same in both alphabets. `None` if `value` has no such run, or has
+/// several lines.
+pub fn secret_anchors(value: &Secret) -> Option<[String; 4]> {
+    let value = trimmed_secret(value).filter(|value| !value.contains('\n'))?;
+    // A value's end is its most random part.
+    let mut runs = value.as_bytes().rsplit(|byte| !byte.is_ascii_alphanumeric());
+    let run = runs.find_map(|run| run.last_chunk::<ANCHOR_BYTES>())?;
+    let in_base64 = |offset| within_base64(run, offset, &BASE64_STANDARD_NO_PAD);
+    Some([String::from_utf8_lossy(run).into_owned(), in_base64(0), in_base64(1), in_base64(2)])
+}
+
 /// The forms of `value` to search for: plain, JSON-escaped, percent-encoded and base64, and each long line by itself.
 pub fn secret_encodings(value: &Secret) -> Vec<String> {
-    // A server trims a header's value before it echoes it, and may drop a byte order mark.
-    let value = value.expose().trim_start_matches('\u{feff}').trim();
-    if value.len() < MIN_BYTES {
-        return Vec::new();
-    }
+    let Some(value) = trimmed_secret(value) else { return Vec::new() };
     let in_json = serde_json::Value::from(value).to_string();
     let in_json = &in_json[1..in_json.len() - 1];
     // Base64 padding is often escaped or dropped and reveals nothing, so trailing `=` is not matched.
@@ -31,14 +46,8 @@ pub fn secret_encodings(value: &Secret) -> Vec<String> {
         percent_encode(value, "").replace("%20", "+"),
     ];
     encodings.extend(UNESCAPED.map(|unescaped| percent_encode(value, unescaped)));
-    // Within a longer base64 text, the value can start at any of three byte offsets. The characters at either end,
-    // which also encode neighbouring bytes, are left out.
-    for offset in 0..3 {
-        let shifted = [&[0; 2][..offset], value.as_bytes()].concat();
-        let own = (offset * 8).div_ceil(6)..shifted.len() * 8 / 6;
-        for base64 in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
-            encodings.push(base64.encode(&shifted)[own.clone()].to_owned());
-        }
+    for base64 in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
+        encodings.extend((0..3).map(|offset| within_base64(value.as_bytes(), offset, &base64)));
     }
     // Match each long line separately: a response may split a PEM key between any two lines, and the scrubber buffers
     // at most one line.
@@ -48,6 +57,13 @@ pub fn secret_encodings(value: &Secret) -> Vec<String> {
     encodings.sort_unstable();
     encodings.dedup();
     encodings
+}
+
+/// How `value` appears within a longer base64 text, where it can start at any of three byte offsets. The characters at
+/// either end, which also encode neighbouring bytes, are left out.
+fn within_base64(value: &[u8], offset: usize, base64: &impl Engine) -> String {
+    let shifted = [&[0; 2][..offset], value].concat();
+    base64.encode(&shifted)[(offset * 8).div_ceil(6)..shifted.len() * 8 / 6].to_owned()
 }
 
 fn percent_encode(value: &str, unescaped: &str) -> String {

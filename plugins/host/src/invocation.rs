@@ -13,7 +13,7 @@ use porthole_config::{Name, Secret};
 use wasmtime::component::{ComponentNamedList, Lift, Lower, Resource};
 
 use crate::body_buffer::BodyBuffer;
-use crate::imports::{Call, HttpMessage, wit};
+use crate::imports::{Call, ExportResult, HttpMessage, wit};
 use crate::request_state::{Edit, RequestState, Watches};
 use crate::{Body, BoxError, Error, Grant, Plugin};
 
@@ -205,7 +205,7 @@ impl Invocation {
     ) -> Result<(HttpMessage, R), Error>
     where
         P: ComponentNamedList + Lower + Send + 'static,
-        R: Send + 'static,
+        R: ExportResult,
         (Result<R, String>,): ComponentNamedList + Lift,
     {
         let sandbox_permit = self.state.grant.share.call_permits(self.name()).acquire_owned().await;

@@ -19,7 +19,7 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use porthole_config::Digest;
 
-pub use crate::encodings::secret_encodings;
+pub use crate::encodings::{secret_anchors, secret_encodings, trimmed_secret};
 pub use crate::grant::{Grant, HostServices, SEALED_PREFIX, SandboxLimits};
 pub use crate::injection_state::InjectionState;
 pub use crate::invocation::{Invocation, Outcome};

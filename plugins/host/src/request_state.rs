@@ -9,6 +9,7 @@ use porthole_config::Secret;
 use crate::{Grant, secret_encodings};
 
 const MAX_MESSAGE_CHARS: usize = 500;
+/// Granted secrets do not count, so that an injection with many still has room for what its plugin derives.
 const MAX_CONCEALED: usize = 64;
 /// The size limit of a secret, a concealed value or a note.
 pub(crate) const MAX_VALUE_BYTES: usize = 64 * 1024;

@@ -1,6 +1,5 @@
 //! The wasmtime engine: compiles and loads plugins, and finds each call an instance.
 
-use std::any::Any;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
@@ -11,7 +10,7 @@ use wasmtime::{Config, Enabled, Engine, PoolingAllocationConfig};
 
 use crate::cached_edits::CachedEdits;
 use crate::idle_instances::{IdleInstances, MAX_IDLE};
-use crate::imports::{Call, FullPlugin, wit};
+use crate::imports::{Call, ExportResult, FullPlugin};
 use crate::instance::{Instance, MEMORY_LIMIT, StoreData};
 use crate::ticker::Ticker;
 use crate::{Error, Grant};
@@ -139,7 +138,7 @@ impl Plugin {
     ) -> (Call, Result<R, Error>)
     where
         P: ComponentNamedList + Lower + 'static,
-        R: 'static,
+        R: ExportResult,
         (Result<R, String>,): ComponentNamedList + Lift + 'static,
     {
         let _permit = self.runtime.instances.acquire().await;
@@ -148,7 +147,7 @@ impl Plugin {
         let mut instance = idle.take(&call.state.grant).unwrap_or_else(|| Instance::new(plugin));
         let (mut call, outcome) = instance.call(plugin, export, call, parameters).await;
         if let (true, Ok(result)) = (call.may_keep_instance, &outcome) {
-            if let Some(wit::Outcome::Forward) = (result as &dyn Any).downcast_ref()
+            if result.is_forward()
                 && let Some(edits) = CachedEdits::of(&mut call)
             {
                 instance.cached_edits = Some(Arc::new(edits));

@@ -26,6 +26,7 @@ pub mod token;
 
 use std::any::Any;
 use std::cell::Cell;
+use std::sync::LazyLock;
 
 use serde::de::DeserializeOwned;
 
@@ -97,7 +98,9 @@ pub fn secret(name: &str) -> Result<String> {
 }
 
 pub fn is_granted(secret: &str) -> bool {
-    injection::secret_names().iter().any(|granted| granted == secret)
+    // An instance serves one injection, so the names never change.
+    static NAMES: LazyLock<Vec<String>> = LazyLock::new(injection::secret_names);
+    NAMES.iter().any(|granted| granted == secret)
 }
 
 /// Fails unless the secret is granted. Meant for [`Plugin::check`].

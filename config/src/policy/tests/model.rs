@@ -66,6 +66,27 @@ fn text_of(rules: &[ModelRule]) -> String {
     rules.iter().map(text).collect()
 }
 
+fn rules_for_addresses() -> impl Strategy<Value = String> {
+    let rules = vec![
+        "[[allow]]\nhosts = ['*']\nports = [443, 7070]\n",
+        "[[allow]]\nhosts = ['*.test']\nports = [443, 7070]\nprivate = true\n",
+        "[[allow]]\nhosts = ['a.test']\nports = [443, 7070]\npaths = ['/a/**']\nprivate = true\n",
+        "[[allow]]\ncidrs = ['10.0.0.0/8']\n",
+        "[[ask]]\nhosts = ['b.test']\n",
+        "[[ask]]\ncidrs = ['1.0.0.0/24']\n",
+        "[[deny]]\ncidrs = ['1.0.1.0/24', '10.0.0.0/8']\n",
+    ];
+    subsequence(rules, 0..6).prop_map(|rules| rules.concat())
+}
+
+#[test]
+fn the_verdict_on_a_name_holds_at_a_public_address_that_no_rule_lists() {
+    let evaluator = evaluator("[[allow]]\nhosts = ['a.test']\n[[deny]]\ncidrs = ['1.0.1.0/24']");
+    let verdict = evaluator.evaluate(&attempt("a.test"));
+    let holds_at = |address: &str| evaluator.holds_at(&verdict, Peer::at(address.parse().unwrap()));
+    assert_eq!(["1.0.0.1", "1.0.1.1", "10.0.0.1"].map(holds_at), [true, false, false]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -98,6 +119,24 @@ proptest! {
                 Some(name) => prop_assert!(!expected || ((is_open || attempt.port.is_web()) && is_forwarded(&evaluator.evaluate_lookup(name)))),
                 None if recorded_ports.contains(attempt.port) => prop_assert!(is_open || !expected),
                 None => prop_assert_eq!(is_open, expected),
+            }
+        }
+    }
+
+    #[test]
+    fn a_verdict_that_holds_at_an_address_is_the_verdict_there(
+        own in rules_for_addresses(),
+        ceiling in prop::option::of(rules_for_addresses()),
+        mode in select(vec!["enforce", "audit", "ask"]),
+    ) {
+        let evaluator = under(ceiling.as_deref(), &format!("mode = '{mode}'\n{own}"));
+        for url in ["a.test/a/b", "a.test/c", "a.test:7070/a/b", "b.test/", "a.preview.test/"] {
+            let unresolved = evaluator.evaluate(&attempt(url));
+            for address in ["1.0.0.1", "1.0.1.1", "::ffff:1.0.1.1", "10.0.0.1", "127.0.0.1", "203.0.113.1"] {
+                let resolved = attempt(&format!("{url} @{address}"));
+                if evaluator.holds_at(&unresolved, resolved.peer.unwrap()) {
+                    prop_assert_eq!(&evaluator.evaluate(&resolved), &unresolved, "{} at {}", url, address);
+                }
             }
         }
     }

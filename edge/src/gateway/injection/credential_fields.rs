@@ -179,7 +179,8 @@ fn names_credential(name: &str, also_matches: impl Fn(&str) -> bool) -> bool {
     let mut name = name.to_ascii_lowercase();
     name.retain(|char| char.is_ascii_alphabetic());
     // This runs for every header, and the last letter rules out most endings.
-    let ends_with = |ending: &&str| ending.bytes().last() == name.bytes().last() && name.ends_with(ending);
+    let last = name.as_bytes().last();
+    let ends_with = |ending: &&str| ending.as_bytes().last() == last && name.ends_with(ending);
     let ends_in = |endings: &[&str]| endings.iter().any(ends_with);
     (ends_in(&CREDENTIAL_ENDINGS) || also_matches(&name)) && !ends_in(&HARMLESS_ENDINGS)
 }

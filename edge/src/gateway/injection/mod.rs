@@ -218,8 +218,8 @@ impl Injections {
     /// The finder for the secrets to scrub. Call this only after the plugins have run, since they derive more
     /// secrets, such as access tokens.
     pub(crate) fn finder(&self, last: &SecretFinderCache) -> Option<SecretFinder> {
-        let finder =
-            last.of(self.scrubbed.iter().flat_map(|invocation| invocation.secrets_to_scrub()).collect())?;
+        let secrets = self.scrubbed.iter().map(|invocation| invocation.secrets_to_scrub());
+        let finder = last.of(&secrets.reduce(|earlier, later| [earlier, later].concat())?)?;
         Some(finder.with_echo(self.scrubbed.iter().find_map(|invocation| invocation.echo())))
     }
 }

@@ -73,7 +73,8 @@ impl SealedPlaceholders {
     ) -> Result<Self, String> {
         let scanned =
             request.headers().iter().filter(|(name, _)| !injections.is_empty() || *name == AUTHORIZATION);
-        let mut genuine = Vec::from_iter(scanned.flat_map(|(_, value)| in_header(value)));
+        let mut genuine = Vec::new();
+        scanned.for_each(|(_, value)| genuine.append(&mut in_header(value)));
         genuine.extend(words(request.uri().query().filter(|_| !injections.is_empty()).unwrap_or_default()));
         if genuine.is_empty() {
             return Ok(Self::default());
@@ -97,6 +98,10 @@ impl SealedPlaceholders {
 }
 
 fn in_header(value: &HeaderValue) -> Vec<String> {
+    // Most values are too short, and finding the scheme costs more than the search.
+    if value.len() < SEALED_PREFIX.len() {
+        return Vec::new();
+    }
     words(&split_scheme(value.to_str().unwrap_or_default()).1)
 }
 

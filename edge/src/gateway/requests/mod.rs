@@ -50,7 +50,8 @@ use crate::proxy::failure::{BAD_BODY, Code, Failure};
 use crate::proxy::rewrite;
 use crate::proxy::scrub::{self, Framing, Scrubber, SecretFinderCache};
 use crate::proxy::{
-    self, Body, InboundRequest, Registration, Remote, Reservation, SendError, Upgrade, UpgradedStreams,
+    self, Body, InboundRequest, ReadGate, Registration, Remote, Reservation, SendError, Upgrade,
+    UpgradedStreams,
 };
 
 /// Handles the requests of one guest connection.
@@ -73,7 +74,7 @@ pub(crate) async fn serve(
     let handler = Arc::new(Handler { connection, version: protocol, server_name, finder_cache });
     let handle =
         |request| Arc::clone(&handler).admit(request, may_half_close.then(|| Arc::clone(&pending_responses)));
-    proxy::serve(HalfCloseable::new(guest, &pending_responses), protocol, handle).await;
+    proxy::serve(HalfCloseable::new(ReadGate::new(guest), &pending_responses), protocol, handle).await;
     Ok(())
 }
 
@@ -100,9 +101,8 @@ impl Handler {
                 return failure.as_problem();
             }
         };
-        let host = inbound.authority.host();
-        let name =
-            self.server_name.clone().filter(|name| name.as_str() == host).or_else(|| host.parse().ok());
+        let name = self.server_name.clone().filter(|name| name.as_str() == inbound.authority.as_str());
+        let name = name.or_else(|| inbound.authority.host().parse().ok());
         if *target.ip() == GATEWAY_ADDRESS && name.as_ref().is_some_and(|name| name.as_str() == INTERNAL_NAME)
         {
             return Box::pin(internal::respond(&self.connection.shared.host, sandbox, &inbound.head)).await;

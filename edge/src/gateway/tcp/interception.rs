@@ -68,15 +68,7 @@ impl AsyncRead for Rewound {
 }
 
 impl AsyncWrite for Rewound {
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffers: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(context, buffers)
-    }
-
-    delegate_io!(socket: poll_write, is_write_vectored, poll_flush, poll_shutdown);
+    delegate_io!(socket: poll_write, poll_write_vectored, is_write_vectored, poll_flush, poll_shutdown);
 }
 
 impl InterceptError {

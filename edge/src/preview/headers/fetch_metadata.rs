@@ -5,6 +5,7 @@ use http::{HeaderMap, HeaderName};
 use porthole_config::preview::Origin;
 
 use super::text::split_url;
+use crate::proxy::headers;
 
 pub(crate) static SEC_FETCH_MODE: HeaderName = HeaderName::from_static("sec-fetch-mode");
 pub(crate) static SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
@@ -19,7 +20,7 @@ impl<'a> FetchMetadata<'a> {
     pub(crate) fn is_navigation(self) -> bool {
         match self.header(&SEC_FETCH_MODE) {
             Some(mode) => mode == "navigate",
-            None => self.header(ACCEPT).is_some_and(|accept| accept.contains("text/html")),
+            None => self.header(&ACCEPT).is_some_and(|accept| accept.contains("text/html")),
         }
     }
 
@@ -45,7 +46,7 @@ impl<'a> FetchMetadata<'a> {
 
     /// The origin of the page that made the request, if the browser reveals it.
     pub(crate) fn initiator(self) -> Option<&'a str> {
-        self.header(ORIGIN).or_else(|| Some(split_url(self.header(REFERER)?).0))
+        self.header(&ORIGIN).or_else(|| Some(split_url(self.header(&REFERER)?).0))
     }
 
     /// Whether the initiator is one of the origins that may embed previews in a frame.
@@ -59,7 +60,8 @@ impl<'a> FetchMetadata<'a> {
     }
 
     /// A header's value. A value that is not text becomes `"\0"`, so that it counts as present but matches nothing.
-    pub(crate) fn header(self, name: impl http::header::AsHeaderName) -> Option<&'a str> {
-        self.0.get(name).map(|value| value.to_str().unwrap_or("\0"))
+    #[inline]
+    pub(crate) fn header(self, name: &HeaderName) -> Option<&'a str> {
+        headers::get(self.0, name).map(|value| value.to_str().unwrap_or("\0"))
     }
 }

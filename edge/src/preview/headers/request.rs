@@ -9,6 +9,7 @@ use porthole_config::preview::{self, HostMode, HostReason, PortSettings};
 use super::fetch_metadata::FetchMetadata;
 use super::text::{header_value, split_url};
 use crate::preview::address::PreviewAddress;
+use crate::proxy::headers::has_any;
 
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
@@ -102,7 +103,7 @@ pub(crate) fn localhost(port: Port) -> String {
 
 /// For a guest that is reached over TLS, and so takes its own origin to be `https`.
 pub(crate) fn mark_as_https(headers: &mut HeaderMap) {
-    let own = FetchMetadata(headers).header(HOST).unwrap_or_default().to_owned();
+    let own = FetchMetadata(headers).header(&HOST).unwrap_or_default().to_owned();
     rewrite_origins(headers, |origin| {
         (origin.strip_prefix("http://") == Some(&own)).then(|| format!("https://{own}"))
     });
@@ -121,6 +122,9 @@ fn set_host(headers: &mut HeaderMap, preview: &PreviewAddress, host: AppHost) {
 
 /// Maps the origin in `Origin` and `Referer`. An origin that stays looks cross-origin to the app.
 fn rewrite_origins(headers: &mut HeaderMap, replace: impl Fn(&str) -> Option<String>) {
+    if !has_any(headers, [&ORIGIN, &REFERER]) {
+        return;
+    }
     for name in [ORIGIN, REFERER] {
         let Some((origin, rest)) = FetchMetadata(headers).header(&name).map(split_url) else { continue };
         if let Some(replaced) = replace(origin) {

@@ -12,12 +12,16 @@ use super::cookies;
 use super::request::localhost;
 use super::text::{header_value, split_url};
 use crate::preview::address::PreviewAddress;
+use crate::proxy::headers::has_any;
 
 const CLEAR_SITE_DATA: HeaderName = HeaderName::from_static("clear-site-data");
 const NEL: HeaderName = HeaderName::from_static("nel");
 
 /// Removes or narrows the headers with which a guest could affect anything beyond its own preview.
 pub(crate) fn sanitize(headers: &mut HeaderMap, is_framed: bool) {
+    if !has_any(headers, [&ALT_SVC, &NEL, &SET_COOKIE, &CLEAR_SITE_DATA]) {
+        return;
+    }
     headers.remove(ALT_SVC);
     // Network Error Logging would report later URLs to the guest, including the tokens in links.
     headers.remove(NEL);
@@ -51,6 +55,9 @@ pub(in crate::preview) fn rewrite_redirects(
     preview: &PreviewAddress,
     ports: &[Port],
 ) {
+    if !has_any(headers, [&LOCATION, &REFRESH]) {
+        return;
+    }
     let as_preview = |url: &str| {
         let (origin, rest) = split_url(url);
         let is_own = origin.strip_prefix("http://") == Some(preview.host());

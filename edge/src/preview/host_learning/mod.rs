@@ -179,9 +179,9 @@ impl Learner<'_> {
     /// Differs if the page is another, or looks as if another app has served it.
     fn page_key(&self, path: &str, response: &Response<Body>) -> u64 {
         let headers = FetchMetadata(response.headers());
-        let destination = headers.header(LOCATION).and_then(|url| url.split('?').next());
+        let destination = headers.header(&LOCATION).and_then(|url| url.split('?').next());
         let mut hasher = DefaultHasher::new();
-        (self.preview.port, self.host, path, response.status(), headers.header(SERVER), destination)
+        (self.preview.port, self.host, path, response.status(), headers.header(&SERVER), destination)
             .hash(&mut hasher);
         hasher.finish()
     }
@@ -206,6 +206,6 @@ fn is_refusal(response: &Response<Body>) -> bool {
 
 /// Whether the response redirects to an OAuth authorization request.
 fn begins_sign_in(response: &Response<Body>) -> bool {
-    let location = FetchMetadata(response.headers()).header(LOCATION).unwrap_or_default();
+    let location = FetchMetadata(response.headers()).header(&LOCATION).unwrap_or_default();
     ["response_type=", "client_id=", "redirect_uri="].iter().all(|parameter| location.contains(parameter))
 }

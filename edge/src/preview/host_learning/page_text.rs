@@ -28,7 +28,7 @@ impl PageText {
     pub(super) fn can_read(response: &Response<Body>) -> bool {
         let is_html = || {
             FetchMetadata(response.headers())
-                .header(CONTENT_TYPE)
+                .header(&CONTENT_TYPE)
                 .is_some_and(|kind| kind.starts_with("text/html"))
         };
         redirect_query(response).is_some() || (response.status().is_success() && is_html())
@@ -55,7 +55,7 @@ impl PageText {
 /// The redirect's destination is left out, since the edge rewrites that.
 fn redirect_query(response: &Response<Body>) -> Option<&str> {
     let location =
-        FetchMetadata(response.headers()).header(LOCATION).filter(|_| response.status().is_redirection())?;
+        FetchMetadata(response.headers()).header(&LOCATION).filter(|_| response.status().is_redirection())?;
     Some(location.split_once('?')?.1)
 }
 

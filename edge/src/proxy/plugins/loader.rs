@@ -5,6 +5,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 use porthole_cluster::watch_client::Outstanding;
 use porthole_config::{Digest, ScopedName};
@@ -21,7 +22,7 @@ type Versions = Vec<(Digest, Option<Plugin>)>;
 /// Requests look up plugins without taking a lock.
 #[derive(Default)]
 pub(super) struct Loader {
-    plugins: papaya::HashMap<ScopedName, Versions>,
+    plugins: papaya::HashMap<ScopedName, Versions, RandomState>,
     /// The digests that are being compiled. Every writer of `plugins` holds this lock.
     compiling: Mutex<HashSet<Digest>>,
     pub(super) outstanding: Outstanding,

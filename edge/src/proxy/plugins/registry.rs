@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use foldhash::fast::RandomState;
 use porthole_cluster::watch_client::Outstanding;
 use porthole_config::plugin::Setup;
 use porthole_config::{Digest, Name, ScopedName};
@@ -21,7 +22,7 @@ const STATE_CACHE_CAPACITY: usize = 16_384;
 #[derive(SmartDefault)]
 pub(crate) struct PluginRegistry {
     plugins: Arc<Loader>,
-    secrets: papaya::HashMap<ScopedName, Arc<StoredSecret>>,
+    secrets: papaya::HashMap<ScopedName, Arc<StoredSecret>, RandomState>,
     #[default(Cache::new(STATE_CACHE_CAPACITY))]
     injection_states: Cache<StateKey, Arc<InjectionState>>,
 }

@@ -18,7 +18,7 @@ use super::exchange::{Exchange, Part};
 use super::interrupt::{self, Executor, interruptible};
 use super::protocol::{MAX_RESPONSE_HEAD_BYTES, MAX_RESPONSE_HEADERS, Protocol, STREAM_WINDOW};
 use super::upload_guard::{self, UploadGuard};
-use super::{Body, ResetHandle, Resettable};
+use super::{Body, ReadGate, ResetHandle, Resettable};
 
 const MAX_IDLE: usize = 256;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -68,7 +68,7 @@ impl<L> UpstreamConnection<L> {
                     .ignore_invalid_headers_in_responses(true)
                     .max_headers(MAX_RESPONSE_HEADERS)
                     .max_buf_size(MAX_RESPONSE_HEAD_BYTES)
-                    .handshake(TokioIo::new(DeferredWriteErrors::new(stream)))
+                    .handshake(TokioIo::new(DeferredWriteErrors::new(ReadGate::new(stream))))
                     .await?;
                 tokio::spawn(connection.with_upgrades());
                 Sender::Http1(sender)

@@ -6,51 +6,41 @@ use std::sync::{Arc, Mutex, PoisonError};
 use memchr::memmem::Finder;
 use percent_encoding::percent_decode;
 use porthole_config::Secret;
-use porthole_plugin_host::secret_encodings;
+
+use super::pattern::Pattern;
 
 #[derive(Clone)]
 pub(crate) struct SecretFinder {
-    finders: Arc<[Finder<'static>]>,
-    /// Whether every single-line encoding consists only of the bytes that [`is_in_token`] accepts.
-    pub(super) are_tokens: bool,
-    /// The length of the longest single-line encoding.
-    pub(super) longest: usize,
-    /// The length of the shortest encoding. Most headers are shorter, and need no search.
-    shortest: usize,
+    pub(super) patterns: Arc<[Arc<Pattern>]>,
     /// A secret, and the placeholder that replaces it where a change of length does no harm.
     pub(super) echo: Option<(Secret, String)>,
 }
 
-/// Caches the last finder, since consecutive requests on a connection mostly use the same secrets.
+/// Keeps the last finder's patterns, since consecutive requests on a connection mostly use the same secrets.
 #[derive(Default)]
-pub(crate) struct SecretFinderCache(Mutex<(Vec<Secret>, Option<SecretFinder>)>);
+pub(crate) struct SecretFinderCache(Mutex<Arc<[Arc<Pattern>]>>);
 
 impl SecretFinderCache {
-    pub(crate) fn of(&self, values: Vec<Secret>) -> Option<SecretFinder> {
+    /// `None` if there is nothing to look for.
+    pub(crate) fn of(&self, values: &[Secret]) -> Option<SecretFinder> {
         let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if !last.0.iter().map(Secret::expose).eq(values.iter().map(Secret::expose)) {
-            let finder = SecretFinder::of(&values);
-            *last = (values, finder);
+        if !last.iter().map(|pattern| pattern.secret.expose()).eq(values.iter().map(Secret::expose)) {
+            let kept = |value: &Secret| {
+                last.iter().find(|pattern| pattern.secret.expose() == value.expose()).cloned()
+            };
+            *last = values
+                .iter()
+                .filter_map(|value| kept(value).or_else(|| Pattern::of(value).map(Arc::new)))
+                .collect();
         }
-        last.1.clone()
+        (!last.is_empty()).then(|| SecretFinder { patterns: Arc::clone(&last), echo: None })
     }
 }
 
 impl SecretFinder {
     /// `None` if there is nothing to look for.
     pub(crate) fn of(values: &[Secret]) -> Option<Self> {
-        let mut encodings: Vec<_> = values.iter().flat_map(secret_encodings).collect();
-        encodings.sort_unstable();
-        encodings.dedup();
-        let lines =
-            || encodings.iter().map(String::as_bytes).filter(|encoding| encoding.iter().all(is_in_line));
-        (!encodings.is_empty()).then(|| Self {
-            finders: encodings.iter().map(|encoding| Finder::new(encoding).into_owned()).collect(),
-            are_tokens: lines().flatten().all(is_in_token),
-            echo: None,
-            shortest: encodings.iter().map(String::len).min().unwrap_or(0),
-            longest: lines().map(<[u8]>::len).max().unwrap_or(0),
-        })
+        SecretFinderCache::default().of(values)
     }
 
     pub(crate) fn with_echo(self, echo: Option<(Secret, String)>) -> Self {
@@ -78,36 +68,27 @@ impl SecretFinder {
         redacted
     }
 
-    fn needles(&self) -> impl Iterator<Item = &[u8]> {
-        self.finders.iter().map(Finder::needle)
-    }
-
-    pub(super) fn find<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Range<usize>> {
-        // Most texts hold no secret, and a single search is much cheaper than an iterator.
-        let present = self.finders.iter().filter(|encoding| encoding.find(text).is_some());
-        present
-            .flat_map(|encoding| encoding.find_iter(text).map(|start| start..start + encoding.needle().len()))
+    pub(super) fn find(&self, text: &[u8]) -> Vec<Range<usize>> {
+        let mut found = Vec::new();
+        for pattern in self.patterns.iter() {
+            for encoding in pattern.found_in(text.len(), |part| part.find(text).is_some()) {
+                found.extend(encoding.find_iter(text).map(|start| start..start + encoding.needle().len()));
+            }
+        }
+        found
     }
 
     /// A copy of `text` with each secret masked. `None` if `text` holds no secret.
     pub(crate) fn masked(&self, text: &[u8]) -> Option<Vec<u8>> {
-        let found = (text.len() >= self.shortest).then(|| Vec::from_iter(self.find(text)))?;
+        let found = self.find(text);
         (!found.is_empty()).then(|| self.redact(text, found))
     }
 
     /// Whether a header's name holds a secret. The search ignores case, because header names have been lower-cased.
     pub(super) fn is_in_name(&self, name: &str) -> bool {
-        name.len() >= self.shortest
-            && self.needles().any(|encoding| {
-                name.as_bytes().windows(encoding.len()).any(|part| part.eq_ignore_ascii_case(encoding))
-            })
+        let contains = |part: &Finder<'_>| {
+            name.as_bytes().windows(part.needle().len()).any(|own| own.eq_ignore_ascii_case(part.needle()))
+        };
+        self.patterns.iter().any(|pattern| pattern.found_in(name.len(), contains).next().is_some())
     }
-}
-
-pub(super) fn is_in_token(byte: &u8) -> bool {
-    byte.is_ascii_alphanumeric() || b"+/=_.~%\\-".contains(byte)
-}
-
-pub(super) fn is_in_line(byte: &u8) -> bool {
-    !byte.is_ascii_control()
 }

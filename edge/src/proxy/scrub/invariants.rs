@@ -9,8 +9,8 @@ use memchr::memmem;
 use porthole_config::Secret;
 use porthole_plugin_host::secret_encodings;
 
-use super::finder::is_in_line;
 use super::message_boundaries::MessageBoundaries;
+use super::pattern::is_in_line;
 use super::{DecoderLimit, Framing, Scrubber, SecretFinder};
 
 /// `bytes` is a secret, a zero byte, and a response body. In the body, each byte from 0xf0 up stands for one encoding
@@ -32,6 +32,11 @@ pub(crate) fn check(bytes: &[u8]) {
     let secret = Secret::new(String::from_utf8_lossy(secret).replace('*', "+"));
     let encodings = secret_encodings(&secret);
     let Some(finder) = SecretFinder::of(&[secret]) else { return };
+    for encoding in &encodings {
+        let pattern = &finder.patterns[0];
+        assert!((pattern.min_length..=pattern.max_length).contains(&encoding.len()), "{encoding:?}");
+        assert!(finder.find(encoding.as_bytes()).contains(&(0..encoding.len())), "{encoding:?}");
+    }
     let expand = |byte: &u8| match byte.checked_sub(0xf0) {
         Some(which) => encodings[usize::from(which) % encodings.len()].clone().into_bytes(),
         None => vec![*byte],
@@ -94,7 +99,7 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig {
-            cases: 64,
+            cases: 128,
             rng_seed: RngSeed::Fixed(1),
             failure_persistence: None,
             ..Default::default()
@@ -103,7 +108,7 @@ mod tests {
         #[test]
         fn no_encoding_of_any_secret_leaks(
             bytes in bytes_regex(
-                r#"(?-u)([ab/+=" \n]{6,12}|[a-z0-9]{40})\x00([ab \n\x00\x01\x81\xf0-\xff]|x{250}){0,10}"#
+                r#"(?-u)([ab/+=" \n]{6,12}|[a-z0-9]{40}|([&/=" \n\xff]{0,2}[a-zA-Z0-9]{14,34}){1,3}=?)\x00([ab \n\x00\x01\x81\xf0-\xff]|x{250}){0,10}"#
             ).unwrap(),
         ) {
             check(&bytes);

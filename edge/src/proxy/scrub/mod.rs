@@ -6,6 +6,7 @@ mod finder;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod invariants;
 mod message_boundaries;
+mod pattern;
 mod stream;
 
 use std::io;
@@ -29,7 +30,7 @@ pub(crate) use self::finder::{SecretFinder, SecretFinderCache};
 pub(crate) use self::message_boundaries::Framing;
 pub(crate) use self::stream::Scrubber;
 use crate::proxy::decoder::ContentEncoding;
-use crate::proxy::{Body, BoxError};
+use crate::proxy::{Body, BoxError, headers};
 
 static RPC_ACCEPT_ENCODINGS: [HeaderName; 2] =
     [HeaderName::from_static("grpc-accept-encoding"), HeaderName::from_static("connect-accept-encoding")];
@@ -49,10 +50,10 @@ impl Default for DecoderLimit {
 
 /// Changes a request's headers to ask for an uncompressed response, which is the easiest to scrub.
 pub(crate) fn disable_compression(request: &mut HeaderMap) {
-    request.remove(header::SEC_WEBSOCKET_EXTENSIONS);
+    headers::remove(request, &header::SEC_WEBSOCKET_EXTENSIONS);
     request.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     for name in &RPC_ACCEPT_ENCODINGS {
-        if request.contains_key(name) {
+        if headers::has_any(request, [name]) {
             request.insert(name, HeaderValue::from_static("identity"));
         }
     }

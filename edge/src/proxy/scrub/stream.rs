@@ -7,8 +7,8 @@ use std::io;
 
 use bytes::Bytes;
 
-use super::finder::{is_in_line, is_in_token};
 use super::message_boundaries::MessageBoundaries;
+use super::pattern::{is_in_line, is_in_token};
 use super::{Framing, SecretFinder};
 
 /// The limit on held-back bytes is rounded up to a multiple of this, so that the limit does not reveal a secret's
@@ -29,9 +29,14 @@ pub(crate) struct Scrubber {
 
 impl Scrubber {
     pub(crate) fn new(finder: SecretFinder, framing: Framing) -> Self {
+        let patterns = || finder.patterns.iter();
         Self {
-            is_in_word: if finder.are_tokens { is_in_token } else { is_in_line },
-            longest_hold: finder.longest.next_multiple_of(HOLD_STEP),
+            is_in_word: if patterns().all(|pattern| pattern.is_token) { is_in_token } else { is_in_line },
+            longest_hold: patterns()
+                .map(|pattern| pattern.max_length)
+                .max()
+                .unwrap_or(0)
+                .next_multiple_of(HOLD_STEP),
             messages: MessageBoundaries::new(framing),
             held: Bytes::new(),
             held_masked: 0,
@@ -52,9 +57,10 @@ impl Scrubber {
         let end =
             text.len() - text.iter().rev().take(longest).take_while(|byte| (self.is_in_word)(byte)).count();
 
-        let found = self.finder.find(&text).inspect(|_| self.has_found = true);
-        let found = found.chain(std::iter::once(0..self.held_masked));
-        let found: Vec<_> = found.filter(|found| !found.is_empty() && found.start <= end).collect();
+        let mut found = self.finder.find(&text);
+        self.has_found |= !found.is_empty();
+        found.extend((self.held_masked > 0).then_some(0..self.held_masked));
+        found.retain(|found| found.start <= end);
         self.held_masked = found.iter().map(|found| found.end.saturating_sub(end)).max().unwrap_or(0);
         self.held = text.split_off(end);
         if found.is_empty() {

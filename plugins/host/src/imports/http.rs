@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use bytes::Bytes;
-use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::header::{self, Entry, HeaderMap, HeaderName, HeaderValue};
 use http::{StatusCode, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use porthole_config::Secret;
@@ -43,12 +43,14 @@ impl Call {
         let name = header_name(name)?;
         let values = values.into_iter().map(|value| header_value(&name, value, &mut self.header_bytes));
         let values: Vec<_> = values.collect::<Result<_, _>>()?;
-        let is_new =
-            values.iter().any(|value| !self.message.headers.get_all(&name).iter().any(|old| old == value));
+        let before = match self.message.headers.entry(&name) {
+            Entry::Occupied(entry) => entry.remove_entry_mult().1.collect(),
+            Entry::Vacant(_) => Vec::new(),
+        };
+        let is_new = values.iter().any(|value| !before.contains(value));
         if self.replaced.len() <= MAX_CACHED_ITEMS && self.replaced.iter().all(|(known, _)| *known != name) {
-            self.replaced.push((name.clone(), self.message.headers.get_all(&name).iter().cloned().collect()));
+            self.replaced.push((name.clone(), before));
         }
-        self.message.headers.remove(&name);
         for value in values {
             self.conceal_credentials(&name, &value);
             self.message.headers.append(&name, value);
@@ -75,7 +77,9 @@ impl Call {
     }
 
     fn conceal_credentials(&self, name: &HeaderName, value: &HeaderValue) {
-        if let (&header::AUTHORIZATION, Ok(value)) = (name, value.to_str()) {
+        if name == header::AUTHORIZATION
+            && let Ok(value) = str::from_utf8(value.as_bytes())
+        {
             let credentials = value.split_once(' ').map_or(value, |(_, credentials)| credentials);
             self.state.conceal(Secret::new(credentials.into()));
         }
@@ -111,7 +115,7 @@ impl Host for Call {
 
 impl HostRequest for Call {
     fn method(&mut self, _: Resource<Request>) -> String {
-        self.message.method.to_string()
+        self.message.method.as_str().into()
     }
 
     fn authority(&mut self, _: Resource<Request>) -> String {
@@ -274,7 +278,7 @@ impl TryFrom<Message> for http::Response<Bytes> {
 }
 
 fn fields(headers: &HeaderMap) -> Vec<Field> {
-    headers.iter().map(|(name, value)| (name.to_string(), value.as_bytes().to_vec())).collect()
+    headers.iter().map(|(name, value)| (name.as_str().into(), value.as_bytes().into())).collect()
 }
 
 fn header_map(fields: Vec<Field>) -> Result<HeaderMap, String> {

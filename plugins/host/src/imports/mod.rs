@@ -28,6 +28,24 @@ wasmtime::component::bindgen!({
 /// The most headers or words that cached edits may depend on.
 pub(crate) const MAX_CACHED_ITEMS: usize = 64;
 
+/// What an export returns.
+pub(crate) trait ExportResult: Send + 'static {
+    /// Whether this is the decision to forward a request, the only one whose edits can be cached.
+    fn is_forward(&self) -> bool {
+        false
+    }
+}
+
+impl ExportResult for () {}
+impl ExportResult for String {}
+impl ExportResult for wit::Step {}
+
+impl ExportResult for wit::Outcome {
+    fn is_forward(&self) -> bool {
+        matches!(self, Self::Forward)
+    }
+}
+
 /// The state of one call of a plugin's export.
 pub(crate) struct Call {
     pub(crate) state: Arc<RequestState>,
