@@ -10,7 +10,7 @@ TEST_PACKAGES=(apache2-utils bind9-dnsutils busybox chromium chromium-driver chr
     docker-registry dropbear-bin fonts-dejavu-core git iproute2 jq libjgit-java libnss3-tools nftables openssh-client openssl
     pebble postgresql python3-venv rsync skopeo sudo systemd tinyproxy-bin umoci zstd)
 OTHER_BROWSER_PACKAGES=(firefox-esr glib-networking webkit2gtk-driver xvfb)
-BENCH_PACKAGES=(binutils caddy cmake g++ haproxy iproute2 make nginx openssl postgresql python3-venv squid-openssl umoci)
+BENCH_PACKAGES=(binutils caddy cmake g++ haproxy iproute2 make nftables nginx openssl postgresql procps python3-venv squid-openssl umoci)
 
 AS_ROOT=()
 if ((EUID != 0)); then

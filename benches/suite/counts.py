@@ -10,7 +10,8 @@ from .environment import LOAD_CORE, PROXY_CORE, Environment
 from .installation import Installation
 from .results import Counts, Results
 
-CONCURRENCY = 8
+# Requests in flight. HTTP/2's are the streams of one connection.
+CONCURRENCY = {"http1": 1, "paths": 1, "http2": 8}
 ALLOCATORS = {"malloc", "calloc", "realloc", "posix_memalign", "aligned_alloc"}
 ALLOCATORS |= {f"mi_{kind}alloc{ending}" for kind in ("m", "z", "re") for ending in ("", "_aligned")}
 ALLOCATORS |= {"mi_wmalloc_small", "mi_wzalloc_small"}
@@ -32,12 +33,12 @@ def per_request(env: Environment) -> Results:
         **peers.for_egress(env, api, "bare hyper", "nginx"),
     }
     for name, proxy in gateways.items():
-        yield count(env, "egress over HTTPS", "http1", name, proxy)
+        yield count(env, "egress over HTTPS", "paths", name, proxy)
 
 
 def count(env: Environment, title: str, work: str, name: str, proxy: Proxy) -> Counts:
     def load(*more: str) -> str:
-        command = [*proxy.load(env, work), f"--concurrency={CONCURRENCY}", *more]
+        command = [*proxy.load(env, work), f"--concurrency={CONCURRENCY[work]}", *more]
         return env.run(*command, core=LOAD_CORE, netns=proxy.netns)
 
     before = run_times(proxy)

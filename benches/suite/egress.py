@@ -75,12 +75,13 @@ def inspection(env: Environment) -> Results:
 
 
 def signing(env: Environment) -> Results:
+    """Each request has its own path, and so its own signature to scrub."""
     api, porthole = start_api(env), Installation(env, PROXY_CORE)
     # With `token_paths`, `api-key` caches no edits.
     in_wasm = INJECT.replace("config = {", "config = { token_paths = ['/session'],")
     rules = {"api-key": INJECT, "api-key-in-wasm": in_wasm, "aws-sigv4": SIGN}
     proxies = {name: egress_target(env, porthole, api, ALLOW + injected, name) for name, injected in rules.items()}
-    cached, *others = (runs.cpu for runs in comparison.run(env, "plugins", "http1", proxies).runs.values())
+    cached, *others = (runs.cpu for runs in comparison.run(env, "plugins", "paths", proxies).runs.values())
     uncached, signed = (1e6 * median(b - a for a, b in zip(cached, cpu, strict=True)) for cpu in others)
     yield Figure("`aws-sigv4`: CPU per request − that of `api-key`", signed, "µs", at_most=25)
     yield Figure("`api-key`: CPU per request if its wasm runs − if its edits are cached", uncached, "µs")
@@ -109,11 +110,18 @@ def streams(env: Environment) -> Results:
 
 
 def splice(env: Environment) -> Results:
-    proxies = start_proxies(env, ALLOW.replace("inspect = true", "inspect = false"), "HAProxy")
-    proxies = {name: with_key(proxy) for name, proxy in proxies.items()}
+    api, porthole = start_api(env), Installation(env, PROXY_CORE)
+    rules = ALLOW.replace("inspect = true", "inspect = false")
+    ours, spare = (egress_target(env, porthole, api, rules, name) for name in ("bench", "spare"))
+    assert spare.netns
+    in_slot = peers.haproxy_in_slot(env, api, porthole.slot_of("spare"), spare.netns)
+    proxies = {"Porthole": ours, **peers.for_egress(env, api, "HAProxy"), "HAProxy in a slot": in_slot}
+    proxies = {name: with_key(replace(proxy, roots="root.pem")) for name, proxy in proxies.items()}
     for title, work in ("spliced egress, small responses", "http1"), ("spliced egress, 1 GiB", "download"):
         yield (measured := comparison.run(env, title, work, proxies))
         yield Figure(f"{title}: rate ÷ HAProxy", measured.ratio("rate", "HAProxy"), "×", at_least=1)
+        ratio = measured.ratio("rate", "HAProxy", of="HAProxy in a slot")
+        yield Figure(f"{title}: HAProxy's rate in a slot ÷ outside", ratio, "×")
 
 
 PARTS = {"injection": injection, "inspection": inspection, "signing": signing, "streams": streams, "splice": splice}

@@ -162,6 +162,9 @@ class Installation(Machine):
         """Creates an external sandbox with no guest, and returns its network namespace."""
         return Path(self.create(name, driver="external", link={"veth": True}, **fields)["slot"]["netns"])
 
+    def slot_of(self, name: str) -> Path:
+        return self.state / "host/slots" / str(self.call("GET", f"sandboxes/{name}")["id"])
+
     def apply(self, name: str, rules: str) -> None:
         self.call("POST", "policies", {"text": f"name = '{name}'\n{rules}"})
 

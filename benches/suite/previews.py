@@ -1,9 +1,12 @@
 """Edge benchmarks, against reverse proxies that check no token."""
 
+from dataclasses import replace
+
 from . import comparison, peers
 from .comparison import Proxy, select
 from .environment import LOAD_CORE, PROXY_CORE, Environment, memory
 from .installation import Installation
+from .peers import SAME_HEADERS
 from .results import Comparison, Figure, Results
 
 IDLE_SOCKETS = 8000
@@ -20,21 +23,23 @@ def preview_target(env: Environment, porthole: Installation) -> Proxy:
 
 
 def start_proxies(env: Environment) -> dict[str, Proxy]:
-    return {"Porthole": preview_target(env, Installation(env, PROXY_CORE)), **peers.for_previews(env)}
+    ours, others = preview_target(env, Installation(env, PROXY_CORE)), peers.for_previews(env)
+    others[SAME_HEADERS] = replace(others[SAME_HEADERS], host=ours.host, headers=ours.headers)
+    return {"Porthole": ours, **others}
 
 
 def http1(env: Environment) -> Results:
     yield (measured := comparison.run(env, "preview, HTTP/1.1", "http1", start_proxies(env)))
     yield cpu_figure("HTTP/1.1", measured, 0.9)
-    yield bare_hyper("HTTP/1.1", measured)
+    yield from bare_hyper("HTTP/1.1", measured)
     yield Figure("HTTP/1.1: p99 ÷ the best of nginx and HAProxy", measured.ratio("p99", *PEERS[:2]), "×", at_most=1.2)
 
 
 def http2(env: Environment) -> Results:
-    proxies = select(start_proxies(env), "Porthole", *PEERS, "bare hyper")
+    proxies = select(start_proxies(env), "Porthole", *PEERS, "bare hyper", SAME_HEADERS)
     yield (measured := comparison.run(env, "preview, HTTP/2", "http2", proxies))
     yield cpu_figure("HTTP/2", measured, 1)
-    yield bare_hyper("HTTP/2", measured)
+    yield from bare_hyper("HTTP/2", measured)
 
 
 def cpu_figure(protocol: str, measured: Comparison, target: float) -> Figure:
@@ -42,12 +47,10 @@ def cpu_figure(protocol: str, measured: Comparison, target: float) -> Figure:
     return Figure(title, measured.ratio("cpu", *PEERS[:2]), "×", at_most=target)
 
 
-def bare_hyper(protocol: str, measured: Comparison) -> Figure:
-    return Figure(
-        f"{protocol}: bare hyper's CPU ÷ the best of nginx and HAProxy",
-        measured.ratio("cpu", *PEERS[:2], of="bare hyper"),
-        "×",
-    )
+def bare_hyper(protocol: str, measured: Comparison) -> Results:
+    for name in "bare hyper", SAME_HEADERS:
+        ratio = measured.ratio("cpu", *PEERS[:2], of=name)
+        yield Figure(f"{protocol}, {name}: CPU ÷ the best of nginx and HAProxy", ratio, "×")
 
 
 def http3(env: Environment) -> Results:

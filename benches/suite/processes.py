@@ -4,7 +4,8 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from .environment import Environment, busy_seconds, cpu_seconds
+from . import bare_bubblewrap
+from .environment import Environment, busy_seconds, cpu_seconds, let_kernel_settle
 from .installation import Installation, Preview
 from .results import Figure, Results, milliseconds
 
@@ -52,6 +53,9 @@ def nextjs(env: Environment) -> Results:
 
 
 def crowd(env: Environment) -> Results:
+    by_hand = bare_bubblewrap.started_within(env, 5, CONCURRENCY)
+    yield Figure("bare bubblewrap: sandboxes created and serving within 5 s", by_hand, "")
+    let_kernel_settle()
     porthole, numbers, previews = Installation(env), itertools.count(), dict[str, Preview]()
 
     def make(deadline: float, most: float) -> int:

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use http::header::{AUTHORIZATION, HOST};
-use http::{HeaderValue, Request, Response, Uri, Version};
+use http::header::{ALT_SVC, AUTHORIZATION, HOST};
+use http::{HeaderName, HeaderValue, Request, Response, Uri, Version};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::service::service_fn;
@@ -17,6 +17,14 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::{net, tls};
+
+static TOKEN: HeaderName = HeaderName::from_static("x-porthole-token");
+static FORWARDED: [(HeaderName, HeaderValue); 3] = [
+    (HeaderName::from_static("x-forwarded-for"), HeaderValue::from_static("127.0.0.1")),
+    (HeaderName::from_static("x-forwarded-host"), HeaderValue::from_static("localhost:3000")),
+    (HeaderName::from_static("x-forwarded-proto"), HeaderValue::from_static("http")),
+];
+static HTTP3: HeaderValue = HeaderValue::from_static("h3=\":7002\"; ma=86400");
 
 /// Terminate TLS, and forward each request with hyper.
 #[derive(clap::Args)]
@@ -33,6 +41,9 @@ pub(crate) struct BareProxy {
     /// The `Authorization` header to add.
     #[arg(long)]
     key: Option<HeaderValue>,
+    /// Drop the token's header, and add the headers that the edge adds.
+    #[arg(long)]
+    preview_headers: bool,
 }
 
 struct Upstream {
@@ -71,12 +82,19 @@ impl Upstream {
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().insert(HOST, self.host.clone());
         request.headers_mut().extend(self.settings.key.clone().map(|key| (AUTHORIZATION, key)));
+        if self.settings.preview_headers {
+            request.headers_mut().remove(&TOKEN);
+            request.headers_mut().extend(FORWARDED.iter().cloned());
+        }
         let mut sender = match self.take_idle() {
             Some(sender) => sender,
             None => Box::pin(self.connect()).await?,
         };
-        let response = sender.send_request(request).await?;
+        let mut response = sender.send_request(request).await?;
         self.idle.lock().expect("nothing panics").push(sender);
+        if self.settings.preview_headers {
+            response.headers_mut().insert(ALT_SVC, HTTP3.clone());
+        }
         Ok(response)
     }
 

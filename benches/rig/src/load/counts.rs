@@ -9,9 +9,9 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use serde_json::json;
 
-/// Requests to pass over while the load settles into step with the slow thread, and requests to count.
-const SKIPPED: u64 = 8;
-const COUNTED: u64 = 16;
+/// A round has as many requests as are in flight. The first is skipped, while the load settles into step with the slow
+/// thread. Of the others the median is taken, since caches expire and timers fire in some of them.
+const ROUNDS: usize = 6;
 
 #[derive(clap::Args, Clone)]
 #[group(skip)]
@@ -29,33 +29,36 @@ pub(super) struct Counts {
 
 impl Counts {
     /// `completed` is the load's count of responses. The threads continue when the calling thread ends.
-    pub(super) fn report(&self, thread: i32, completed: &AtomicU64) -> Result<()> {
+    pub(super) fn report(&self, thread: i32, in_flight: u64, completed: &AtomicU64) -> Result<()> {
         for thread in self.freeze.iter().chain([&thread]).copied().map(Pid::from_raw) {
             ptrace::seize(thread, ptrace::Options::empty())?;
             ptrace::interrupt(thread)?;
             waitpid(thread, Some(WaitPidFlag::__WALL))?;
         }
-        let (thread, first) = (Pid::from_raw(thread), completed.load(Ordering::Relaxed) + SKIPPED);
-        let (mut instructions, mut allocations, mut system_calls, mut previous) = (0, 0, 0, 0);
-        while let done = completed.load(Ordering::Relaxed)
-            && done < first + COUNTED
+        let (thread, first) = (Pid::from_raw(thread), completed.load(Ordering::Relaxed));
+        // The instructions, allocations and system calls of each round.
+        let (mut rounds, mut previous) = ([[0_u32; 3]; ROUNDS], 0);
+        while let done = completed.load(Ordering::Relaxed) - first
+            && let Some([instructions, allocations, system_calls]) =
+                rounds.get_mut((done / in_flight) as usize)
         {
             ptrace::step(thread, None)?;
             waitpid(thread, Some(WaitPidFlag::__WALL))?;
             let (address, was_system_call) = position(thread)?;
             // A `rep` instruction stops after each repetition.
-            if done >= first && std::mem::replace(&mut previous, address) != address {
-                instructions += 1;
-                allocations += u32::from(self.allocators.contains(&address));
-                system_calls += u32::from(was_system_call);
+            if std::mem::replace(&mut previous, address) != address {
+                *instructions += 1;
+                *allocations += u32::from(self.allocators.contains(&address));
+                *system_calls += u32::from(was_system_call);
             }
         }
         ptrace::detach(thread, None)?;
-        if instructions == 0 {
+        let (_, median, _) = rounds[1..].select_nth_unstable((ROUNDS - 1) / 2);
+        let [instructions, allocations, system_calls] =
+            median.map(|count| f64::from(count) / in_flight as f64);
+        if instructions == 0.0 {
             bail!("that thread does not serve the requests");
         }
-        let [instructions, allocations, system_calls] =
-            [instructions, allocations, system_calls].map(|count| f64::from(count) / COUNTED as f64);
         println!(
             "{}",
             json!({ "instructions": instructions, "allocations": allocations, "system_calls": system_calls })

@@ -29,6 +29,21 @@ pub(super) async fn small_requests(
     Ok(())
 }
 
+pub(super) async fn distinct_requests(
+    target: &'static Target,
+    concurrency: usize,
+    recorder: &mut Recorder,
+) -> Result<()> {
+    for worker in 0..concurrency {
+        let (mut conn, mut sent) = (Connection::new(target.connect().await?), 0_u64);
+        recorder.repeat(async move || {
+            sent += 1;
+            fetch_small(&mut conn, &target.head("GET", &format!("/bucket/{worker}/{sent}"), "")).await
+        });
+    }
+    Ok(())
+}
+
 pub(super) fn reconnect(target: &'static Target, concurrency: usize, recorder: &mut Recorder) {
     for _ in 0..concurrency {
         let request = target.head("GET", "/", "");

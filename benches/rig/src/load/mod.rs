@@ -49,6 +49,8 @@ pub(crate) struct Load {
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Work {
     Http1,
+    /// Like `http1`, with a new path for each request.
+    Paths,
     Http2,
     Http3,
     /// One request per connection, without TLS session resumption.
@@ -80,6 +82,7 @@ impl Load {
         let work = async {
             match self.work {
                 Work::Http1 => http1::small_requests(target, self.concurrency, &mut recorder).await?,
+                Work::Paths => http1::distinct_requests(target, self.concurrency, &mut recorder).await?,
                 Work::Http2 => http2::small_requests(target, self.concurrency, &mut recorder).await?,
                 Work::Http3 => http3::small_requests(target, self.concurrency, &mut recorder).await?,
                 Work::Connections => http1::reconnect(target, self.concurrency, &mut recorder),

@@ -72,8 +72,9 @@ impl Recorder {
     pub(super) async fn count(mut self, counts: Counts, thread: i32) -> Result<()> {
         self.start.send_replace(Some(Instant::now()));
         tokio::time::sleep(WARM_UP).await;
+        let in_flight = self.workers.len() as u64;
         tokio::select! {
-            counted = tokio::task::spawn_blocking(move || counts.report(thread, &COMPLETED)) => counted?,
+            counted = tokio::task::spawn_blocking(move || counts.report(thread, in_flight, &COMPLETED)) => counted?,
             Some(ended) = self.workers.join_next() => ended?.and_then(|_| bail!("the load has ended too soon")),
         }
     }
