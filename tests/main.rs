@@ -16,6 +16,7 @@ mod core_features;
 mod dashboard;
 mod demo;
 mod drivers;
+mod e2b;
 mod egress;
 mod exec;
 mod external;

@@ -60,6 +60,8 @@ pub struct Network(pub(crate) IpNet);
 written_as_text!(Network, "an address or a range such as \"10.0.0.0/8\"");
 
 impl Network {
+    pub const ALL: Self = Self(IpNet::new_assert(IpAddr::V4(std::net::Ipv4Addr::UNSPECIFIED), 0));
+
     pub fn contains(self, address: IpAddr) -> bool {
         self.0.contains(&address)
     }

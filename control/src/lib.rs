@@ -1,6 +1,6 @@
 //! The control role: serves the HTTP API, is the only user of the store, and sends each change to the other roles.
 //!
-//! The layers, from the top: `election`, `roles` and `http` are the entry points. They call `ops`, which commits
+//! The layers, from the top: `election`, `roles`, `e2b` and `http` are the entry points. They call `ops`, which commits
 //! through `write_queue` to `store`, and publishes to the roles through `watch`. An entry point commits only its own
 //! bookkeeping directly: authentication and audit entries, snapshots, and the reports that are merely stored.
 
@@ -11,6 +11,7 @@ mod backup_key_file;
 mod cluster;
 mod credentials;
 mod disk_reserve;
+mod e2b;
 mod election;
 mod error;
 mod held_requests;
@@ -60,6 +61,7 @@ use crate::auth::revocation;
 use crate::cluster::registration;
 use crate::credentials::provisioning;
 use crate::disk_reserve::DiskReserve;
+use crate::e2b::E2b;
 use crate::election::draining_control::DrainingControl;
 use crate::election::standby::Standby;
 use crate::election::{heartbeat, leader_port};
@@ -172,7 +174,9 @@ impl Control {
             provisioning::install_roots(&leader.queue, &self.installation).await?;
             let mut tasks = self.spawn_background_tasks(&leader);
             leader.secret_sources.follow_all().await?;
-            let api = Server::new(&leader, &self.listener);
+            let e2b = E2b::new(&leader);
+            tasks.spawn(e2b::keep_enforcing_timeouts(Arc::clone(&e2b)));
+            let api = Server::new(&leader, &self.listener, |guards| e2b::router(e2b, guards));
             let members =
                 members.map(|members| tokio::net::TcpListener::from_std(members.try_clone()?)).transpose()?;
             let serve_members = async {

@@ -43,6 +43,15 @@ impl Account {
     }
 }
 
+/// The name that /etc/passwd or /etc/group gives an id, or else the id's number.
+pub fn name_of(wanted: u32, file: &str) -> String {
+    let named = file.lines().find_map(|line| match Vec::from_iter(line.splitn(4, ':'))[..] {
+        [name, _, number, _] if id(number) == Some(wanted) => Some(name.into()),
+        _ => None,
+    });
+    named.unwrap_or_else(|| wanted.to_string())
+}
+
 fn records<const N: usize>(file: &str) -> impl Iterator<Item = [&str; N]> {
     file.lines().filter_map(|line| Vec::from_iter(line.split(':')).try_into().ok())
 }

@@ -6,13 +6,15 @@ use std::io::{self, Read};
 use std::net::{Shutdown, TcpStream};
 use std::thread;
 
-use porthole_helper_protocol::{Frame, Job, Options, Program, Reply, Task, Terminal};
+use porthole_helper_protocol::{Frame, Job, Options, ProcessOperation, Program, Reply, Task, Terminal};
 use rustix::process::Signal;
 
+use crate::background::Launcher;
 use crate::children::Children;
-use crate::frames::{finish, finish_operation, reply, send};
+use crate::frames::{finish, finish_operation, reply, send, send_json};
+use crate::kind::Kind;
 use crate::running::{Running, forward_input};
-use crate::{background, files, sftp, users};
+use crate::{background, files, sftp, usage, users};
 
 const OWN_PROGRAM: &str = "/proc/self/exe";
 
@@ -21,11 +23,13 @@ pub(crate) fn serve(
     host: &TcpStream,
     Job { task, terminal, options }: Job,
     mut env: BTreeMap<String, String>,
+    kind: Kind,
     children: &Children,
 ) -> io::Result<()> {
     reply(host, Reply::Done)?;
-    let Options { user, cwd, env: own_env, timeout_seconds } = options;
-    env.extend(own_env);
+    let Options { user, preferred_user, cwd, env: own_env, timeout_seconds } = options;
+    let user = user.or_else(|| preferred_user.filter(|user| users::look_up(Some(user)).is_ok()));
+    env.extend(own_env.clone());
     let mut program = Program { command: Vec::new(), env, user, cwd };
     program.command = match task {
         Task::Program(command) => command,
@@ -37,9 +41,15 @@ pub(crate) fn serve(
             return hand_over(host, &program, children).or_else(|error| finish_operation(host, Err(error)));
         }
         Task::Processes(operation) => {
-            let start =
-                |command| Running::start(children, Program { command, ..program }, terminal, timeout_seconds);
-            return background::serve(host, operation, start);
+            if matches!(operation, ProcessOperation::Run { .. }) {
+                set_login_variables(&mut program);
+            }
+            let launcher = Launcher { children, program, own_env, terminal, timeout_seconds };
+            return background::serve(host, operation, launcher);
+        }
+        Task::Usage => {
+            let usage = usage::measure(kind, children.home());
+            return finish_operation(host, usage.and_then(|usage| send_json(host, &usage)));
         }
     };
     run_in_foreground(host, program, terminal, timeout_seconds, children)
@@ -89,8 +99,16 @@ fn hand_over(host: &TcpStream, program: &Program, children: &Children) -> io::Re
     children.spawn(program, stdio)?.1.read_exact(&mut [0])
 }
 
-/// Also sets the variables that a login sets.
 fn shell_command(line: Option<String>, program: &mut Program) -> Vec<String> {
+    let shell = set_login_variables(program);
+    match line {
+        Some(line) => vec![shell, "-c".into(), line],
+        None => vec![shell, "-l".into()],
+    }
+}
+
+/// Returns the user's shell.
+fn set_login_variables(program: &mut Program) -> String {
     let account = users::look_up(program.user.as_deref()).ok();
     let (name, shell) = account.map_or((None, None), |account| (account.name, account.shell));
     let name = name.unwrap_or("root".into());
@@ -98,8 +116,5 @@ fn shell_command(line: Option<String>, program: &mut Program) -> Vec<String> {
     for (variable, value) in [("USER", &name), ("LOGNAME", &name), ("SHELL", &shell)] {
         program.env.entry(variable.into()).or_insert_with(|| value.clone());
     }
-    match line {
-        Some(line) => vec![shell, "-c".into(), line],
-        None => vec![shell, "-l".into()],
-    }
+    shell
 }

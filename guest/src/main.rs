@@ -26,6 +26,7 @@ mod sftp;
 mod start;
 mod terminal;
 mod trust_store;
+mod usage;
 mod users;
 
 use std::io::{self, Write};

@@ -4,6 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use hyper::body::Body;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
@@ -54,6 +56,16 @@ pub fn roots_with(files: &[PathBuf]) -> io::Result<RootCertStore> {
     let mut roots = roots_in(files)?;
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     Ok(roots)
+}
+
+/// The system's root certificates, in PEM.
+pub fn system_roots_pem() -> String {
+    rustls_native_certs::load_native_certs().certs.iter().map(to_pem).collect()
+}
+
+pub fn to_pem(certificate: &CertificateDer<'_>) -> String {
+    let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }
 
 /// Only the root certificates in the given PEM files.

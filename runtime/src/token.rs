@@ -11,6 +11,7 @@ use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use porthole_config::{Port, Principal, SandboxId, Secret};
 use porthole_wire::token_keys::{PublicKey, Revocations};
+use porthole_wire::watch::may_serve_web;
 use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
@@ -23,6 +24,8 @@ const MAX_CACHED_TOKEN_BYTES: usize = 4096;
 pub const PARAMETER: &str = "porthole_token";
 /// The request header that carries a token.
 pub const HEADER: &str = "x-porthole-token";
+/// The header in which programs that were written for E2B send a token.
+pub const E2B_HEADER: &str = "e2b-traffic-access-token";
 
 /// The `Upgrade` protocol with which a client asks for a raw TCP connection to a preview's port.
 pub const TCP_UPGRADE: &str = "porthole-tcp";
@@ -37,6 +40,9 @@ pub struct Claims {
     #[serde(rename = "sub")]
     pub sandbox: SandboxId,
     pub ports: Vec<Port>,
+    /// Whether the token also opens every web port that `ports` does not list.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub all_ports: bool,
     /// Seconds since the Unix epoch.
     #[serde(rename = "exp")]
     pub expires: u64,
@@ -64,6 +70,10 @@ pub enum Issued {
 }
 
 impl Claims {
+    pub fn opens(&self, port: Port) -> bool {
+        self.ports.contains(&port) || self.all_ports && may_serve_web(port)
+    }
+
     pub fn is_revoked(&self, revoked: &Revocations) -> bool {
         match self.age {
             Issued::Generation(generation) => {
@@ -244,6 +254,7 @@ mod tests {
 
     fn claims(lifetime: i64) -> Claims {
         Claims {
+            all_ports: false,
             principals: Vec::new(),
             visitor: None,
             sandbox: "a".repeat(SandboxId::LENGTH).parse().unwrap(),

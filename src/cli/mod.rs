@@ -7,6 +7,7 @@ mod certificates;
 mod completions;
 mod context;
 mod copy;
+mod e2b;
 mod exec;
 mod external;
 mod forward;
@@ -119,6 +120,9 @@ enum Command {
     Certificates,
     /// Demonstrate previews, waking, egress policy and key injection in a temporary installation
     Demo(demo::Demo),
+    /// Use this installation from E2B's SDKs
+    #[command(subcommand, name = "e2b")]
+    E2b(e2b::Command),
     /// Create, inspect, pause, fork and delete sandboxes
     #[command(subcommand)]
     Sandbox(Box<sandbox::Command>),
@@ -324,6 +328,7 @@ impl Command {
             Self::Events(events) => events.run(context).await?,
             Self::Ports { name } => preview::ports(context, &name).await?,
             Self::Forward(forward) => forward.run(context).await?,
+            Self::E2b(command) => command.run(context).await?,
             Self::SshKey(command) => command.run(context).await?,
             Self::Url(url) => url.run(context).await?,
             Self::Tokens { name } => preview::tokens(context, &name).await?,

@@ -42,7 +42,8 @@ impl Url {
 
 pub(super) async fn tokens(context: &Context, name: &Name) -> Result<()> {
     let tokens: Vec<Token> = context.get(&format!("/v1/sandboxes/{name}/tokens")).await?;
-    let row = |token: &Token| cells([&token.id, &joined(&token.ports, " "), &token.expires_at]);
+    let ports = |token: &Token| if token.ports.is_empty() { "all".into() } else { joined(&token.ports, " ") };
+    let row = |token: &Token| cells([&token.id, &ports(token), &token.expires_at]);
     context.output.show_table(&tokens, ["ID", "PORTS", "EXPIRES"], row)
 }
 

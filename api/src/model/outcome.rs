@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::hosts::RoleInstance;
 
 /// Why a request was refused (RFC 9457).
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
     pub status: u16,
     pub code: String,

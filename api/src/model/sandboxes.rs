@@ -7,6 +7,7 @@ pub use porthole_config::event::{Change, EventKind};
 use porthole_config::lifecycle::{Goal, IdleStatus, Sleep, Status};
 use porthole_config::link::{Link, SlotInfo};
 use porthole_config::log::Traffic;
+use porthole_config::policy::Restriction;
 use porthole_config::sandbox::{Driver, Hook, Mount, Spec};
 use porthole_config::{EnvName, Name, Period, SandboxId, Size};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -162,6 +163,12 @@ pub struct Sandbox {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slot: Option<SlotInfo>,
     pub policy: Option<Name>,
+    /// What narrows the policy: the network options that were given through E2B's API.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restriction: Option<Restriction>,
+    /// Whether all web ports are public, as E2B's API can ask. Making any port private ends this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub public: bool,
     /// Maps a secret that the policy names to the stored secret that is used instead.
     pub secrets: BTreeMap<Name, Name>,
     pub quarantined: bool,

@@ -14,6 +14,9 @@ pub struct SystemStatus {
     /// The edge's HTTPS address, for a client on the same machine.
     #[schema(value_type = String)]
     pub edge_address: std::net::SocketAddr,
+    /// The domain of previews, with the HTTPS port unless that is 443.
+    #[serde(default)]
+    pub preview_domain: String,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -1,5 +1,5 @@
-//! The policy evaluator for one sandbox. It combines the sandbox's policy, that policy's mode, quarantine and
-//! the operator's ceiling into a verdict.
+//! The policy evaluator for one sandbox. It combines the sandbox's policy, that policy's mode, quarantine, the
+//! operator's ceiling and the sandbox's restriction into a verdict.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
@@ -10,7 +10,8 @@ use super::decision::{Decision, Decisions};
 use super::limits::Limits;
 use super::verdict::Inspection;
 use super::{
-    Approver, Attempt, Cause, Content, EffectiveLimits, Injection, Mode, Outcome, Policy, Transport, Verdict,
+    Approver, Attempt, Cause, Content, EffectiveLimits, Injection, Mode, Outcome, Policy, Restriction,
+    Transport, Verdict,
 };
 use crate::address::{AddressScope, Peer};
 use crate::{Host, HostName, Port};
@@ -26,6 +27,8 @@ pub struct Evaluator {
     pub policy: Option<Arc<Policy>>,
     /// Enforced even if it is in audit mode.
     pub ceiling: Option<Arc<Policy>>,
+    /// Enforced even if the policy is in audit mode.
+    pub restriction: Option<Arc<Restriction>>,
     pub is_quarantined: bool,
     /// The preview domain. Names under it lead to other sandboxes, so no wildcard matches them.
     pub previews: Option<HostName>,
@@ -37,6 +40,7 @@ pub struct Evaluator {
 impl Evaluator {
     pub fn evaluate(&self, attempt: &Attempt) -> Verdict {
         let verdict = self.combine(attempt.approved_by, |policy, mode| self.decide(policy, mode, attempt));
+        let verdict = self.restrict(verdict, |restriction| restriction.admits(attempt));
         let injection = match (verdict.outcome, self.mode()) {
             (Outcome::Allowed | Outcome::Asked, Mode::Enforce | Mode::Ask) => {
                 self.injection_that_needs_http(attempt)
@@ -64,6 +68,7 @@ impl Evaluator {
         let layers = self.policy.iter().chain(&self.ceiling).map(|policy| &policy.tables);
         let mut overriding = layers.flat_map(|tables| [&tables.ask_overrides, &tables.deny]);
         peer.scope <= verdict.max_scope
+            && self.restriction.as_ref().is_none_or(|restriction| restriction.admits_address(peer.address))
             && overriding.all(|table| table.networks.matching(peer.address).is_empty())
     }
 
@@ -93,7 +98,7 @@ impl Evaluator {
     /// data. A service name such as `_mongodb._tcp.HOST` that no rule matches gets the verdict of `HOST`.
     pub fn evaluate_lookup(&self, name: &HostName) -> Verdict {
         let is_preview = self.is_preview(name);
-        self.combine(None, |policy, mode| {
+        let verdict = self.combine(None, |policy, mode| {
             let decide =
                 || match (policy.tables.decide_lookup(name, is_preview, mode), name.host_of_service()) {
                     (Decision { rule: None, .. }, Some(host)) => {
@@ -105,7 +110,8 @@ impl Evaluator {
                 .then(decide)
                 .filter(|decision| decision.denial.is_some_and(|cause| cause != Cause::Ask));
             Decisions { by_rules: decide(), hard_denial, max_scope: AddressScope::Public }
-        })
+        });
+        self.restrict(verdict, |restriction| restriction.admits_lookup(name))
     }
 
     /// Picks the destination of traffic that names `name` and was sent to `address`. The name wins, unless
@@ -197,6 +203,22 @@ impl Evaluator {
             Content::Unknown | Content::Request(_) => return None,
         };
         self.injections(attempt).into_iter().find(|injection| is_web || injection.lists(attempt.port))
+    }
+
+    fn restrict(&self, verdict: Verdict, admits: impl FnOnce(&Restriction) -> bool) -> Verdict {
+        if verdict.outcome == Outcome::Denied || self.restriction.as_deref().is_none_or(admits) {
+            return verdict;
+        }
+        Verdict {
+            outcome: Outcome::Denied,
+            rule: None,
+            denial: Some(Cause::Restriction),
+            detail: None,
+            by_ceiling: false,
+            is_singled_out: false,
+            asking_rule: None,
+            ..verdict
+        }
     }
 
     /// Runs `decide` on the sandbox's policy and, unless that policy denies, on the ceiling.

@@ -39,7 +39,10 @@ pub fn learn(name: &Name, events: &[Event]) -> String {
             Outcome::Asked => continue,
         };
         match (event.attempt(), &event.reason) {
-            _ if matches!(event.cause, Some(Cause::Limit | Cause::Unsupported | Cause::Quarantine)) => {}
+            _ if matches!(
+                event.cause,
+                Some(Cause::Limit | Cause::Unsupported | Cause::Quarantine | Cause::Restriction)
+            ) => {}
             (_, Some(reason)) if !needs_only_an_allow_rule => _ = omitted.insert(host, &**reason),
             _ if is_private && is_denied => _ = omitted.insert(host, "its address is not public"),
             (Some(attempt), _) => {

@@ -29,6 +29,7 @@ impl Evaluator {
             Some(
                 Cause::Limit
                     | Cause::Pin
+                    | Cause::Restriction
                     | Cause::Plugin
                     | Cause::Unsupported
                     | Cause::Unreadable

@@ -57,6 +57,8 @@ pub enum Cause {
     NoPolicy,
     Quarantine,
     Ceiling,
+    /// The sandbox's own restriction, which narrows its policy.
+    Restriction,
     DenyRule,
     Host,
     Port,
@@ -124,6 +126,7 @@ impl Verdict {
         let reason = match denial {
             Cause::NoPolicy => "this sandbox has no policy".into(),
             Cause::Quarantine => "this sandbox is in quarantine".into(),
+            Cause::Restriction => "the network options that this sandbox was given deny it".into(),
             Cause::DenyRule => format!("{rule} denies it"),
             Cause::Host => "no rule allows this host".into(),
             Cause::Port => "no rule allows this port of the host".into(),

@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 pub use self::mount::*;
 use crate::link::Link;
 use crate::settings::WebUrl;
-use crate::{Digest, EnvName, Invalid, Size};
+use crate::{Digest, EnvName, Invalid, Name, Size};
 
 pub const DEFAULT_VM_MEMORY: u64 = 256 << 20;
 /// A `process` sandbox's default memory and disk are limits, not reservations.
@@ -132,8 +132,13 @@ impl Spec {
         if driver == Driver::External && !self.mounts.is_empty() {
             bail!("the platform runs an external sandbox, so it has no mounts here");
         }
-        if self.user.is_some() && self.has_host_root() {
-            bail!("a process sandbox has only one user, unless it has an image");
+        let is_account_name = |user: &String| {
+            user.parse::<Name>().is_ok() && user.starts_with(char::is_alphabetic) && user != "root"
+        };
+        if self.has_host_root() && !self.user.iter().all(is_account_name) {
+            bail!(
+                "a process sandbox has only one user, unless it has an image; `user` can only give that one a name"
+            );
         }
         if self.cwd.as_ref().is_some_and(|cwd| !Path::new(cwd).is_absolute()) {
             bail!("a sandbox's working folder must be an absolute path");
@@ -150,7 +155,8 @@ impl Spec {
         }
         self.link.iter().try_for_each(Link::check)?;
         self.resources.check(self.driver, self.image_digest.is_some())?;
-        self.mounts.iter().try_for_each(|mount| mount.check_target(&self.mounts, self.has_host_root()))?;
+        let home = self.has_host_root().then(|| self.only_account().1);
+        self.mounts.iter().try_for_each(|mount| mount.check_target(&self.mounts, home.as_deref()))?;
         let of_image = self.image_env.iter().flat_map(|(name, value)| [name, value]);
         check_arguments(
             self.command
@@ -175,6 +181,11 @@ impl Spec {
             || self.user.is_some()
             || self.cwd.is_some()
             || self.mounts.iter().any(is_new)
+    }
+
+    /// The name and home of the one user of a `process` sandbox without an image.
+    pub fn only_account(&self) -> (&str, String) {
+        self.user.as_deref().map_or(("sandbox", HOME.into()), |user| (user, format!("/home/{user}")))
     }
 
     fn has_host_root(&self) -> bool {

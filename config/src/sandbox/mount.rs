@@ -78,14 +78,14 @@ pub enum RefusalReason {
 impl Mount {
     /// Whether the target is free in a guest of every driver and image.
     pub fn fits_any_guest(&self) -> bool {
-        self.check_target(&[], true).is_ok() && !Path::new(HOME).starts_with(&self.guest)
+        self.check_target(&[], Some(HOME)).is_ok() && !Path::new(HOME).starts_with(&self.guest)
     }
 
     /// Root creates a mount's parent folders at each start, so the guest must not be able to plant a symlink among
-    /// those folders. `has_host_root` is whether the guest is a `process` sandbox without an image.
-    pub(super) fn check_target(&self, all: &[Self], has_host_root: bool) -> Result<(), Invalid> {
+    /// those folders. `home` is given if the guest is a `process` sandbox without an image.
+    pub(super) fn check_target(&self, all: &[Self], home: Option<&str>) -> Result<(), Invalid> {
         let target = &self.guest;
-        let system = SYSTEM_FOLDERS.iter().chain(&["/run"]).filter(|_| has_host_root);
+        let system = SYSTEM_FOLDERS.iter().chain(&["/run"]).filter(|_| home.is_some());
         let overlaps =
             |reserved: &&&str| target.starts_with(reserved) || Path::new(reserved).starts_with(target);
         if let Some(reserved) = system.chain(&ALWAYS_RESERVED).find(overlaps) {
@@ -93,8 +93,10 @@ impl Mount {
                 "cannot mount at {target:?}: {reserved} is the system's; choose a place such as /app or /opt/app"
             );
         }
-        if has_host_root && target.ancestors().nth(2).is_some_and(|above| above.starts_with(HOME)) {
-            bail!("cannot mount at {target:?}: in {HOME}, a mount can only be one level down");
+        if let Some(home) = home
+            && target.ancestors().nth(2).is_some_and(|above| above.starts_with(home))
+        {
+            bail!("cannot mount at {target:?}: in {home}, a mount can only be one level down");
         }
         match all.iter().find(|other| !std::ptr::eq(*other, self) && target.starts_with(&other.guest)) {
             Some(other) => bail!("cannot mount at {target:?}: it lies in the mount at {:?}", other.guest),
@@ -154,7 +156,7 @@ mod tests {
             let mounts = Vec::<Mount>::from_iter(
                 targets.iter().map(|target| format!("/host:{target}").parse().unwrap()),
             );
-            mounts.iter().try_for_each(|mount| mount.check_target(&mounts, true))
+            mounts.iter().try_for_each(|mount| mount.check_target(&mounts, Some(HOME)))
         };
         assert_eq!(check(&["/home/sandbox/app", "/opt/deep/down", "/user"]), Ok(()));
         for bad in [&["/home/sandbox/a/b"][..], &["/a/b", "/a"], &["/a", "/a"], &["/run"], &["/usr/src/app"]]

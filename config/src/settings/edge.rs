@@ -60,6 +60,14 @@ pub struct Edge {
 }
 
 impl Edge {
+    /// The domain of previews, with the HTTPS port unless that is 443.
+    pub fn domain_with_port(&self) -> String {
+        match self.https_port() {
+            443 => self.domain.to_string(),
+            port => format!("{}:{port}", self.domain),
+        }
+    }
+
     /// The files that the edge reads again when they change.
     pub fn watched_files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         let key_sets = self.issuers.iter_mut().filter_map(|issuer| match &mut issuer.jwks {

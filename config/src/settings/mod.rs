@@ -4,6 +4,7 @@ mod acme;
 mod approvals;
 mod archive;
 mod cluster;
+mod e2b;
 mod edge;
 mod oidc;
 mod telemetry;
@@ -18,6 +19,7 @@ pub use self::acme::Acme;
 pub use self::approvals::Approvals;
 pub use self::archive::{Archive, Bucket};
 pub use self::cluster::{Cluster, MachineRole};
+pub use self::e2b::{E2b, Template};
 pub use self::edge::{CertificateFiles, Edge, Issuer, KeySource};
 pub use self::oidc::{DashboardSignIn, Oidc};
 pub use self::telemetry::{LogFormat, Percent, Telemetry};
@@ -38,6 +40,7 @@ pub struct Settings {
     pub log: Log,
     pub telemetry: Telemetry,
     pub reload: Reload,
+    pub e2b: E2b,
     /// Without this table, certificates come from files or from the local certificate authority.
     pub acme: Option<Acme>,
     /// Without this table, the machine is standalone and runs every role.

@@ -6,20 +6,19 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
-use porthole_config::Secret;
 use porthole_runtime::predecessors;
 use porthole_wire::watch::StandbyChange;
 use tokio::sync::watch;
 
-use crate::store::key_fingerprint;
+use crate::store::KeyDigest;
 use crate::watch::{PendingAck, Watchers, encode};
 
 /// The fingerprints of the valid keys. This is global, because a call can outlast the leadership in which it began.
 static VALID_KEYS: LazyLock<watch::Sender<BTreeSet<String>>> = LazyLock::new(watch::Sender::default);
 
 /// Completes when `key` is revoked. Call this before looking the key up, so that no revocation falls in between.
-pub(crate) fn revoked(key: &Secret) -> impl Future<Output = ()> + use<> {
-    let (fingerprint, mut valid) = (key_fingerprint(key), VALID_KEYS.subscribe());
+pub(crate) fn revoked(key: &KeyDigest) -> impl Future<Output = ()> + use<> {
+    let (fingerprint, mut valid) = (key.fingerprint(), VALID_KEYS.subscribe());
     async move { while valid.changed().await.is_ok() && valid.borrow_and_update().contains(&fingerprint) {} }
 }
 

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::store::ApiKeyRow;
 
-pub(super) const MAX_BODY_BYTES: usize = 8 << 20;
+pub(crate) const MAX_BODY_BYTES: usize = 8 << 20;
 
 /// An authorised call of the API.
 pub(super) struct Call {
@@ -56,7 +56,7 @@ impl FromRequestParts<Arc<Leader>> for NamedCall {
 }
 
 /// The last path parameter, such as a token's id, a port or a revision's number.
-pub(super) struct Id<T = String>(pub(super) T);
+pub(crate) struct Id<T = String>(pub(crate) T);
 
 impl<S: Sync, T: FromStr> FromRequestParts<S> for Id<T> {
     type Rejection = Error;
@@ -74,7 +74,7 @@ async fn path_parameters(parts: &mut Parts) -> Result<Vec<String>> {
 }
 
 /// The query string.
-pub(super) struct Parameters<T>(pub(super) T);
+pub(crate) struct Parameters<T>(pub(crate) T);
 
 impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Parameters<T> {
     type Rejection = Error;
@@ -88,20 +88,37 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Parameters<T> {
 }
 
 /// A JSON body, whatever its `Content-Type` says.
-pub(super) struct Body<T>(pub(super) T);
+pub(crate) struct Body<T>(pub(crate) T);
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let body = Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
-            http::StatusCode::PAYLOAD_TOO_LARGE => Error::body_too_large(MAX_BODY_BYTES),
-            _ => Error::Invalid(rejection.body_text()),
-        })?;
-        serde_json::from_slice(&body).map(Self).map_err(|error| bad_json(&error))
+        serde_json::from_slice(&whole_body(request).await?).map(Self).map_err(|error| bad_json(&error))
     }
 }
 
-pub(super) fn bad_json(error: &serde_json::Error) -> Error {
+/// Like [`Body`], but an empty body stands for the default.
+pub(crate) struct OptionalBody<T>(pub(crate) T);
+
+impl<S: Send + Sync, T: DeserializeOwned + Default> FromRequest<S> for OptionalBody<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        match &whole_body(request).await?[..] {
+            [] => Ok(Self(T::default())),
+            json => serde_json::from_slice(json).map(Self).map_err(|error| bad_json(&error)),
+        }
+    }
+}
+
+pub(crate) async fn whole_body(request: Request) -> Result<Bytes> {
+    Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
+        http::StatusCode::PAYLOAD_TOO_LARGE => Error::body_too_large(MAX_BODY_BYTES),
+        _ => Error::Invalid(rejection.body_text()),
+    })
+}
+
+pub(crate) fn bad_json(error: &serde_json::Error) -> Error {
     Error::Invalid(format!("the request's body is not valid: {}", reword(&error.to_string())))
 }

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::middleware::Next;
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
+use axum::routing::MethodRouter;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue};
@@ -26,10 +27,13 @@ use crate::auth::revocation;
 use crate::auth::rights::{Caller, Right};
 use crate::disk_reserve::DiskReserve;
 use crate::error::{Error, Result};
-use crate::store::{AuditNote, Durability, Tx};
+use crate::leader::Leader;
+use crate::store::{AuditNote, Durability, KeyDigest, Tx};
 use crate::watch::ChangeSet;
 use crate::write_queue::WriteQueue;
 
+/// The response header that holds the id of a call's audit entry.
+pub(crate) const REQUEST_ID: &str = "porthole-request-id";
 const MAX_RECORDED_PATH: usize = 512;
 /// The longest wait for each chunk of a request's body.
 pub(super) const BODY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -46,12 +50,38 @@ pub(super) struct Calls {
 }
 
 /// The state of [`guard`] for one route.
-pub(super) struct RouteGuard {
-    pub(super) rule: Rule,
-    pub(super) queue: Arc<WriteQueue>,
-    pub(super) reserve: DiskReserve,
-    pub(super) calls: Calls,
+struct RouteGuard {
+    rule: Rule,
+    queue: Arc<WriteQueue>,
+    reserve: DiskReserve,
+    calls: Calls,
 }
+
+/// Puts routes behind authentication, authorisation and the audit log.
+pub(crate) struct Guards<'a> {
+    pub(super) leader: &'a Leader,
+    pub(super) calls: &'a Calls,
+}
+
+impl Guards<'_> {
+    pub(crate) fn protect<S: Clone + Send + Sync + 'static>(
+        &self,
+        rule: Rule,
+        route: MethodRouter<S>,
+    ) -> MethodRouter<S> {
+        let (queue, reserve) = (Arc::clone(&self.leader.queue), self.leader.reserve.clone());
+        let state = Arc::new(RouteGuard { rule, queue, reserve, calls: self.calls.clone() });
+        route.route_layer(from_fn_with_state(state, guard))
+    }
+}
+
+/// In a request's extensions: the key that an outer layer has found in another form than a bearer token.
+#[derive(Clone)]
+pub(crate) struct PresentedKey(pub(crate) KeyDigest);
+
+/// In a response's extensions: the names of what the call has changed, for its audit entry.
+#[derive(Clone)]
+pub(crate) struct AuditSubjects(pub(crate) Vec<Name>);
 
 /// Wraps every response, including errors: records the metric, and closes the connection if the process is draining.
 pub(super) async fn observe(request: Request, next: Next) -> Response {
@@ -65,11 +95,7 @@ pub(super) async fn observe(request: Request, next: Next) -> Response {
 }
 
 /// Wraps each authenticated route.
-pub(super) async fn guard(
-    State(guard): State<Arc<RouteGuard>>,
-    request: Request,
-    next: Next,
-) -> Result<Response> {
+async fn guard(State(guard): State<Arc<RouteGuard>>, request: Request, next: Next) -> Result<Response> {
     // The call runs in its own task, so that a client's disconnect cannot cancel an operation halfway.
     let call = guard.calls.all.clone().spawn(async move {
         let mark_as_slow = async {
@@ -87,9 +113,10 @@ pub(super) async fn guard(
 
 async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Result<Response> {
     let connection: Connection = request.extensions_mut().remove().context("a call has no connection")?;
-    let secret = bearer(request.headers()).ok_or(Error::Unauthorized)?;
-    let (busy, revoked) = (connection.begin_call(), revocation::revoked(&secret).shared());
-    let (caller, entry) = authorise(guard, connection, secret, &request).await?;
+    let presented = request.extensions_mut().remove().map(|PresentedKey(digest)| digest);
+    let digest = presented.or_else(|| bearer(request.headers())).ok_or(Error::Unauthorized)?;
+    let (busy, revoked) = (connection.begin_call(), revocation::revoked(&digest).shared());
+    let (caller, entry) = authorise(guard, connection, digest, &request).await?;
 
     let chunk_timeout = if guard.rule.has_body_timeout { BODY_TIMEOUT } else { Duration::MAX };
     request = request.map(|body| limit_body(body, chunk_timeout, revoked.clone()));
@@ -97,7 +124,8 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
 
     let mut response = next.run(request).await;
     if let Some(entry) = entry {
-        let mut subjects = Vec::new();
+        let mut subjects =
+            response.extensions_mut().remove().map(|AuditSubjects(names)| names).unwrap_or_default();
         if guard.rule.audits_response {
             (response, subjects) = with_subjects(response).await?;
         }
@@ -109,7 +137,7 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
         if let Err(error) = guard.queue.commit_as(Durability::Deferred, finish).await {
             tracing::warn!(%error, "cannot record how a change ended");
         }
-        response.headers_mut().insert("porthole-request-id", entry.into());
+        response.headers_mut().insert(REQUEST_ID, entry.into());
     }
     if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == JSON_LINES) {
         response = response.map(|body| Body::from_stream(body.into_data_stream().take_until(revoked)));
@@ -130,7 +158,7 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
 fn authorise(
     guard: &Arc<RouteGuard>,
     connection: Connection,
-    secret: Secret,
+    digest: KeyDigest,
     request: &Request,
 ) -> impl Future<Output = Result<(Caller, Option<i64>)>> + use<> {
     let (guard, method, headers) = (Arc::clone(guard), request.method().clone(), request.headers());
@@ -138,8 +166,10 @@ fn authorise(
     let path = String::from_iter(request.uri().path().chars().take(MAX_RECORDED_PATH));
     let queue = Arc::clone(&guard.queue);
     let check = move |tx: &Tx<'_>, _: &mut ChangeSet| {
-        let key =
-            tx.api_key(&secret)?.ok_or(Error::Unauthorized).inspect_err(|_| connection.note_bad_key())?;
+        let key = tx
+            .api_key_with_digest(&digest)?
+            .ok_or(Error::Unauthorized)
+            .inspect_err(|_| connection.note_bad_key())?;
         connection.count_against(&key.id)?;
         let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse::<Name>()).transpose()?;
         if named.is_some() && named != key.tenant {
@@ -183,9 +213,9 @@ fn limit_body(body: Body, chunk_timeout: Duration, revoked: impl Future + Send +
     }))
 }
 
-fn bearer(headers: &HeaderMap) -> Option<Secret> {
+fn bearer(headers: &HeaderMap) -> Option<KeyDigest> {
     let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| Secret::new(key.trim().into()))
+    scheme.eq_ignore_ascii_case("bearer").then(|| KeyDigest::of(&Secret::new(key.trim().into())))
 }
 
 /// Buffers a response, and extracts the names of the objects in it for the audit entry.

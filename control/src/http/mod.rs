@@ -2,7 +2,7 @@
 
 mod connections;
 mod dashboard;
-mod extract;
+pub(crate) mod extract;
 mod listener;
 mod middleware;
 mod openapi;
@@ -16,4 +16,7 @@ pub(crate) mod sign_in;
 
 pub(crate) use self::connections::Connection;
 pub(crate) use self::listener::ApiListener;
+pub(crate) use self::middleware::{AuditSubjects, Guards, PresentedKey, REQUEST_ID};
+pub(crate) use self::responses::problem;
+pub(crate) use self::rule::Rule;
 pub(crate) use self::server::Server;

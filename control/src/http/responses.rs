@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use http::StatusCode;
@@ -67,10 +67,11 @@ impl IntoResponse for Error {
     }
 }
 
-pub(super) fn problem(status: StatusCode, code: &str, detail: String) -> Response {
+pub(crate) fn problem(status: StatusCode, code: &str, detail: String) -> Response {
     let title = status.canonical_reason().unwrap_or_default().into();
     let problem = Problem { status: status.as_u16(), code: code.into(), title, detail };
-    (status, [(CONTENT_TYPE, PROBLEM_JSON)], Json(problem)).into_response()
+    // The extension lets an outer layer answer in another API's format.
+    (status, [(CONTENT_TYPE, PROBLEM_JSON)], Extension(problem.clone()), Json(problem)).into_response()
 }
 
 impl utoipa::IntoResponses for Error {

@@ -3,25 +3,27 @@
 use std::sync::Arc;
 
 use axum::extract::DefaultBodyLimit;
-use axum::middleware::{from_fn, from_fn_with_state};
+use axum::middleware::from_fn;
 use axum::{Json, Router, routing};
 use http::StatusCode;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 
 use super::extract::MAX_BODY_BYTES;
-use super::middleware::{self, Calls, RouteGuard};
+use super::middleware::{self, Calls, Guards};
 use super::routes::system;
 use super::{dashboard, openapi, responses, route_table};
 use crate::error::Error;
 use crate::leader::Leader;
 
-pub(super) fn router(leader: Arc<Leader>, calls: &Calls) -> Router {
+pub(super) fn router(
+    leader: Arc<Leader>,
+    calls: &Calls,
+    more_routes: impl FnOnce(&Guards<'_>) -> Router,
+) -> Router {
+    let guards = Guards { leader: &leader, calls };
     let mut routes = OpenApiRouter::with_openapi(openapi::base());
     for (rule, route) in route_table::all() {
-        let (queue, reserve) = (Arc::clone(&leader.queue), leader.reserve.clone());
-        let guard = Arc::new(RouteGuard { rule, queue, reserve, calls: calls.clone() });
-        routes =
-            routes.routes(route.map(|route| route.route_layer(from_fn_with_state(guard, middleware::guard))));
+        routes = routes.routes(route.map(|route| guards.protect(rule, route)));
     }
     let (routes, description) = routes.split_for_parts();
     let description = openapi::finish(description);
@@ -36,9 +38,10 @@ pub(super) fn router(leader: Arc<Leader>, calls: &Calls) -> Router {
             let detail = "this route takes other methods".into();
             responses::problem(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", detail)
         })
+        .with_state(Arc::clone(&leader))
+        .merge(more_routes(&guards))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(from_fn(middleware::observe))
-        .with_state(leader)
 }
 
 #[cfg(test)]

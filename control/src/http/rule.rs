@@ -3,7 +3,7 @@
 use crate::auth::rights::Right;
 
 #[derive(Clone, Copy)]
-pub(super) struct Rule {
+pub(crate) struct Rule {
     pub(crate) right: Right,
     pub(crate) effect: Effect,
     pub(crate) audits_response: bool,
@@ -12,7 +12,7 @@ pub(super) struct Rule {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Effect {
+pub(crate) enum Effect {
     /// Not audited.
     Read,
     /// Audited, and refused while the disk is full.

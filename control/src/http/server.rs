@@ -20,7 +20,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::connections::{Connection, Connections};
 use super::listener::ApiListener;
-use super::middleware::{Calls, SLOW_CALL};
+use super::middleware::{Calls, Guards, SLOW_CALL};
 use super::router;
 use crate::leader::Leader;
 
@@ -43,9 +43,13 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn new(leader: &Arc<Leader>, listener: &ApiListener) -> Self {
+    pub(crate) fn new(
+        leader: &Arc<Leader>,
+        listener: &ApiListener,
+        more_routes: impl FnOnce(&Guards<'_>) -> Router,
+    ) -> Self {
         let calls = Calls::default();
-        let router = router::router(Arc::clone(leader), &calls);
+        let router = router::router(Arc::clone(leader), &calls, more_routes);
         Self { router, calls, closed: leader.queue.closed.clone(), connections: listener.connections.clone() }
     }
 

@@ -103,9 +103,9 @@ async fn load_due(hosts: &Hosts) -> Result<()> {
 fn find(tx: &Tx<'_>, query: SandboxQuery) -> Result<Option<SandboxRow>> {
     match query {
         SandboxQuery::Id(id) | SandboxQuery::Awaited(id) => tx.sandbox_with_id(&id),
-        SandboxQuery::PublicPort { label, port } => Ok(tx
-            .sandbox_with_label(&label)?
-            .filter(|row| row.settings.ports.get(&port).is_some_and(|port| port.admits_without_token()))),
+        SandboxQuery::PublicPort { label, port } => Ok(tx.sandbox_with_label(&label)?.filter(|row| {
+            row.is_public || row.settings.ports.get(&port).is_some_and(|port| port.admits_without_token())
+        })),
         SandboxQuery::SshKey { user, fingerprint } => {
             let named = user.parse().map(|name| ScopedName { tenant: Name::default_tenant(), name });
             let named = named.map_or(Ok(None), |name| tx.find_sandbox(&name))?;

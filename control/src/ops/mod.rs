@@ -25,4 +25,4 @@ pub(crate) mod signing;
 pub(crate) mod ssh;
 pub(crate) mod token_budgets;
 
-mod labels;
+pub(crate) mod labels;

@@ -40,7 +40,12 @@ pub(crate) fn status(watchers: &Watchers, settings: &Settings) -> SystemStatus {
     });
     roles.sort_by_key(|status| (status.host.clone(), status.role));
     let edge_address = local_addresses::reachable(settings.edge.https.0);
-    SystemStatus { ready: roles.iter().all(|role| role.ready), roles, edge_address }
+    SystemStatus {
+        ready: roles.iter().all(|role| role.ready),
+        roles,
+        edge_address,
+        preview_domain: settings.edge.domain_with_port(),
+    }
 }
 
 pub(crate) async fn count_sandboxes(

@@ -18,6 +18,7 @@ use porthole_config::{HostName, Period, Port, SandboxId, ScopedName};
 use porthole_plugin_host::{Grant, Invocation};
 use porthole_runtime::token::{Claims, Issued, MAX_PORTS, PARAMETER};
 use porthole_wire::host::{Answer, Request};
+use porthole_wire::watch::may_serve_web;
 
 use crate::auth::rights::Right;
 use crate::error::{Error, Result};
@@ -57,20 +58,13 @@ pub(crate) async fn create_token(leader: &Leader, name: ScopedName, new: NewToke
     let lifetime = new.ttl.unwrap_or(DEFAULT_TTL).duration().unwrap_or(LONGEST_TTL);
     let expires = Timestamp::now().as_second().saturating_add_unsigned(lifetime.as_secs());
     let expires_at = Timestamp::from_second(expires).context("the expiry is out of range")?;
-    let issued = TokenRow { id: random::text::<12>(), ports: new.ports, expires_at };
 
     let signed = leader.queue.transact(move |tx| {
         let row = tx.sandbox(&name)?;
-        let (signer, _) =
-            tx.signing_keys()?.into_iter().find(|(_, current)| *current).context("no signing key")?;
-        tx.add_token(&row.id, &signer.public_key().id, &issued)?;
-        let TokenRow { id, ports, .. } = issued;
-        let (expires, age) = (expires.unsigned_abs(), Issued::Generation(row.token_generation.into()));
-        let claims =
-            Claims { sandbox: row.id, ports, expires, id, visitor: new.visitor, principals: Vec::new(), age };
-        Ok((row.label, signer.sign(&claims).map_err(anyhow::Error::new)?, claims.id))
+        let issued = record_token(tx, &row, new.ports, expires_at)?;
+        Ok((sign(tx, &row, &issued, new.visitor)?, row.label, issued.id))
     });
-    let (label, token, id) = signed.await?;
+    let (token, label, id) = signed.await?;
 
     let edge = &leader.settings().edge;
     let url = url(edge, &label, first);
@@ -84,9 +78,46 @@ pub(crate) async fn create_token(leader: &Leader, name: ScopedName, new: NewToke
     Ok(Link { id, link: format!("{url}?{PARAMETER}={token}"), url, token, http_link, ssh, expires_at })
 }
 
+/// The sandbox's one token for all its web ports. It stays the same until it is revoked.
+pub(crate) fn token_for_all_ports(tx: &Tx<'_>, row: &SandboxRow) -> Result<String> {
+    let issued = match tx.live_tokens(&row.id)?.into_iter().find(|token| token.ports.is_empty()) {
+        Some(issued) => issued,
+        None => record_token(tx, row, Vec::new(), Timestamp::now() + LONGEST_TTL)?,
+    };
+    sign(tx, row, &issued, None)
+}
+
+fn record_token(tx: &Tx<'_>, row: &SandboxRow, ports: Vec<Port>, expires_at: Timestamp) -> Result<TokenRow> {
+    let (signer, _) =
+        tx.signing_keys()?.into_iter().find(|(_, current)| *current).context("no signing key")?;
+    let signing_key = signer.public_key().id.clone();
+    let token = TokenRow { id: random::text::<12>(), ports, expires_at, signing_key };
+    tx.add_token(&row.id, &token).map(|()| token)
+}
+
+fn sign(tx: &Tx<'_>, row: &SandboxRow, token: &TokenRow, visitor: Option<String>) -> Result<String> {
+    let mut signers = tx.signing_keys()?.into_iter().map(|(signer, _)| signer);
+    let signer =
+        signers.find(|signer| signer.public_key().id == token.signing_key).context("no signing key")?;
+    let claims = Claims {
+        sandbox: row.id.clone(),
+        ports: token.ports.clone(),
+        all_ports: token.ports.is_empty(),
+        expires: token.expires_at.as_second().unsigned_abs(),
+        id: token.id.clone(),
+        visitor,
+        principals: Vec::new(),
+        age: Issued::Generation(row.token_generation.into()),
+    };
+    Ok(signer.sign(&claims).map_err(anyhow::Error::new)?)
+}
+
 pub(crate) async fn tokens(queue: &Arc<WriteQueue>, name: ScopedName) -> Result<Vec<Token>> {
     let rows = queue.transact(move |tx| tx.live_tokens(&tx.sandbox(&name)?.id)).await?;
-    Ok(rows.into_iter().map(|TokenRow { id, ports, expires_at }| Token { id, ports, expires_at }).collect())
+    Ok(rows
+        .into_iter()
+        .map(|TokenRow { id, ports, expires_at, .. }| Token { id, ports, expires_at })
+        .collect())
 }
 
 pub(crate) async fn revoke_tokens(leader: &Leader, name: ScopedName) -> Result<Applied<Named>> {
@@ -159,6 +190,8 @@ pub(crate) async fn change_port(
     validate_plugins(plugins, &name, change.plugins.as_deref().unwrap_or_default()).await?;
     let changed = change_route(queue, name, move |_, row| {
         let before = count_domains(row);
+        // A public sandbox has no exceptions, so making one port private closes the others too.
+        row.is_public &= change.public != Some(false);
         let settings = row.settings.ports.entry(port).or_default();
         settings.public = change.public.unwrap_or(settings.public);
         (settings.host, settings.host_reason) = match change.host {
@@ -305,6 +338,7 @@ fn check_domain(domain: &HostName, previews: &HostName) -> Result<()> {
 
 fn describe(edge: &Edge, row: &SandboxRow, port: Port) -> Preview {
     let mut settings = row.settings.ports.get(&port).cloned().unwrap_or_default();
+    settings.public |= row.is_public && may_serve_web(port);
     if settings.is_host_set() {
         settings.host_reason = HostReason::Set;
     }

@@ -1,11 +1,13 @@
 //! The row types that the caches and several tables share.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use jiff::{Timestamp, Unit};
 use porthole_config::approval::Grant;
 use porthole_config::key_role::KeyRole;
 use porthole_config::lifecycle::{Sleep, State, Status};
+use porthole_config::policy::Restriction;
 use porthole_config::preview::PortSettings;
 use porthole_config::sandbox::Spec;
 use porthole_config::{Digest, Name, Port, SandboxId, ScopedName, SnapshotId};
@@ -28,6 +30,8 @@ pub(crate) struct SandboxRow {
     pub(crate) token_generation: u32,
     pub(crate) revoked_at: Option<i64>,
     pub(crate) is_quarantined: bool,
+    /// Whether every web port is public, whatever its settings.
+    pub(crate) is_public: bool,
     pub(crate) is_cold: bool,
     pub(crate) created_at: Timestamp,
     /// The snapshot that the sandbox was created from.
@@ -53,6 +57,8 @@ pub(crate) struct SandboxSettings {
     pub(crate) spec: Spec,
     pub(crate) sleep: Sleep,
     pub(crate) policy: Option<Name>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) restriction: Option<Arc<Restriction>>,
     /// Maps a secret that the policy names to the stored secret to use instead.
     pub(crate) bindings: BTreeMap<Name, Name>,
     pub(crate) labels: Labels,
@@ -109,6 +115,7 @@ impl SandboxRow {
             token_generation: 0,
             revoked_at: None,
             is_quarantined: false,
+            is_public: false,
             is_cold: false,
             // Rounded as it is stored: the host would take any difference for a change of the sandbox's timers.
             created_at: Timestamp::now().round(Unit::Millisecond).expect("the present can be rounded"),
@@ -174,6 +181,7 @@ pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
         token_generation: row.get("token_generation")?,
         revoked_at: row.get("revoked_at")?,
         is_quarantined: row.get("quarantined")?,
+        is_public: row.get("is_public")?,
         is_cold: row.get("is_shelved")?,
         created_at: Timestamp::from_millisecond(row.get("created_at")?).map_err(anyhow::Error::new)?,
         origin: row.optional("origin")?,
@@ -182,6 +190,7 @@ pub(super) fn read_sandbox(row: &Row<'_>) -> Result<SandboxRow> {
             spec: row.json("spec")?,
             sleep: row.json("sleep")?,
             policy: row.optional("policy")?,
+            restriction: row.optional_json("restriction")?,
             bindings: row.json("bindings")?,
             labels: row.json("labels")?,
             ports: row.json("ports")?,

@@ -104,6 +104,7 @@ pub(super) fn routes(tx: &Tx<'_>, rows: &[SandboxRow]) -> Result<Vec<Route>> {
         name: row.name.clone(),
         label: row.label.clone(),
         ports: row.settings.ports.clone(),
+        is_public: row.is_public,
         revocations: Revocations {
             generation: row.token_generation.into(),
             last: row.revoked_at.map(i64::unsigned_abs),
@@ -122,6 +123,7 @@ pub(crate) fn egress(tx: &Tx<'_>, row: &SandboxRow) -> Result<GatewayChange> {
         id: row.id.clone(),
         name: row.name.clone(),
         policy: row.settings.policy.clone(),
+        restriction: row.settings.restriction.clone(),
         placeholders: placeholders(tx, row)?,
         bindings: row.settings.bindings.clone(),
         link: row.settings.spec.link.clone(),

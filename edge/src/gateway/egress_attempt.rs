@@ -48,7 +48,7 @@ impl EgressAttempt {
     }
 
     /// Begins a call that a plugin makes itself. `policy`, which allows the injection's `fetch` hosts,
-    /// replaces the sandbox's policy. The ceiling still applies.
+    /// replaces the sandbox's policy and restriction. The ceiling still applies.
     pub(super) fn for_plugin(
         sandbox: &Arc<Sandbox>,
         protocol: Protocol,
@@ -57,7 +57,7 @@ impl EgressAttempt {
         policy: Option<Arc<Policy>>,
     ) -> Self {
         let mut egress = Self::begin(sandbox, protocol, attempt);
-        let evaluator = Evaluator { policy, ..egress.rules.evaluator.clone() };
+        let evaluator = Evaluator { policy, restriction: None, ..egress.rules.evaluator.clone() };
         egress.rules = Arc::new(Rules::new(egress.rules.config.clone(), evaluator));
         // The path is not logged, since a plugin may put a secret in the path.
         (egress.event.plugin, egress.event.path) = (Some(plugin), None);
@@ -232,6 +232,7 @@ impl EgressAttempt {
         code.because(match (self.event.cause, &self.rules.config.policy) {
             (Some(Cause::Quarantine), _) => format!("This sandbox is in quarantine, so {what} is denied."),
             (Some(Cause::Limit), _) => format!("This sandbox has reached a limit: {reason}."),
+            (Some(Cause::Restriction), _) => format!("This sandbox's network options deny {what}."),
             (Some(Cause::Ceiling), _) => format!("The operator denies {what}: {reason}."),
             (Some(Cause::Rejected | Cause::Unanswered), _) => {
                 format!("{what} needs a person's approval, and {reason}.")

@@ -99,6 +99,7 @@ impl Updater {
             // Fail closed: if the ceiling did not compile, the sandbox gets no policy.
             policy: policy.filter(|_| ceiling.is_some() == self.ceiling.is_some()).cloned(),
             ceiling: ceiling.cloned(),
+            restriction: config.restriction.clone(),
             is_quarantined: config.is_quarantined,
             previews: Some(self.preview_domain.clone()),
             // Only an `external` sandbox has a link setting, and Porthole installs no root certificate in its

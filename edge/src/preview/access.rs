@@ -89,7 +89,7 @@ pub(super) async fn check<'a>(
     state.directory.verifier()?;
     if let Some(backend) = state.directory.find_by_label(&preview.label, preview.port).await? {
         let route = backend.route();
-        let is_public = route.ports.get(&preview.port).is_some_and(|port| port.public);
+        let is_public = route.is_port_public(preview.port);
         let authorization =
             authorize(if is_public { Basis::PublicPort } else { Basis::PublicPath(head.uri.path().into()) });
         if authorization.is_valid(&route) {
@@ -158,7 +158,7 @@ pub(super) async fn verify_for(
 ) -> Result<(Arc<Backend>, Arc<Claims>), Failure> {
     let (backend, claims) = verify(state, token).await?;
     let route = backend.route();
-    if route.label != preview.label || !claims.ports.contains(&preview.port) {
+    if route.label != preview.label || !claims.opens(preview.port) {
         return Err(Code::Forbidden.because("The token is for another sandbox or port."));
     }
     if !is_still_shared(&claims, &route, preview.port) {

@@ -38,7 +38,7 @@ impl Authorization {
                     !claims.is_revoked(&route.revocations) && is_still_shared(claims, route, self.port)
                 }
                 Basis::SshKey(key) => route.ssh_keys.contains(key),
-                Basis::PublicPort => settings().is_some_and(|port| port.public),
+                Basis::PublicPort => route.is_port_public(self.port),
                 Basis::PublicPath(path) => settings().is_some_and(|port| {
                     !port.public_paths.is_empty() && PathPattern::covers(&port.public_paths, path)
                 }),
@@ -55,7 +55,8 @@ impl Authorization {
 
     /// The ports that the visitor is known to have access to.
     pub(super) fn ports(&self) -> &[Port] {
-        self.claims().map_or(std::slice::from_ref(&self.port), |claims| &claims.ports)
+        let listing = self.claims().filter(|claims| !claims.all_ports);
+        listing.map_or(std::slice::from_ref(&self.port), |claims| &claims.ports)
     }
 }
 

@@ -152,7 +152,7 @@ async fn check_and_forward(
     }
     // A link for several ports sets no cookie here, so that its worker is removed and the link is opened in full.
     if let Some((Credential { token, source: TokenSource::Referer }, claims)) = verified
-        && claims.ports.len() == 1
+        && claims.ports.len() <= 1
     {
         session::set_cookie(response.headers_mut(), preview, token, claims, cookies.is_framed);
     }

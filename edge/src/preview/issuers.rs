@@ -220,6 +220,7 @@ impl Key {
         let PlatformClaims { sandbox, sub, ports, exp, iat } =
             jsonwebtoken::decode(token, &self.key, &self.validation)?.claims;
         Ok(Claims {
+            all_ports: false,
             principals: Vec::new(),
             visitor: sandbox.as_ref().and(sub.clone()),
             sandbox: sandbox.or_else(|| sub?.parse().ok()).ok_or(Rejection::Invalid)?,

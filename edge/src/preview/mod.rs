@@ -112,7 +112,9 @@ impl Edge {
         issuers.spawn_refresh();
 
         let extra_headers = settings.token_headers.iter().map(|name| name.as_str());
-        let token_headers = [porthole_runtime::token::HEADER].into_iter().chain(extra_headers);
+        let token_headers = [porthole_runtime::token::HEADER, porthole_runtime::token::E2B_HEADER]
+            .into_iter()
+            .chain(extra_headers);
         let token_headers = token_headers.map(str::parse).collect::<Result<_, _>>()?;
         let alt_svc = format!("h3=\":{}\"; ma=86400", settings.https_port());
         let alt_svc = settings.http3.then(|| headers::header_value(alt_svc));

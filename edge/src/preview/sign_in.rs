@@ -222,6 +222,7 @@ fn claims_for(session: &Session, route: &Route, preview: &PreviewAddress) -> Opt
         }
     }
     Some(Claims {
+        all_ports: false,
         sandbox: route.id.clone(),
         ports,
         expires: session.expires,

@@ -1,6 +1,7 @@
 //! The files API. Each operation runs in a process of its own, as the user that it is for, with the host's connection
 //! as its standard input.
 
+mod describe;
 mod watch;
 
 use std::collections::BTreeSet;
@@ -12,8 +13,13 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use porthole_guest::tree;
-use porthole_helper_protocol::{FileInfo, FileOperation, Frame, MAX_FROM_GUEST, MAX_LISTED_FILES};
+use porthole_helper_protocol::{
+    Attributes, FileInfo, FileOperation, Frame, MAX_FROM_GUEST, MAX_LISTED_FILES, MAX_WALKED_FILES,
+};
+use rustix::fs::XattrFlags;
+use walkdir::WalkDir;
 
+use self::describe::{describe, describe_target, with_details, without_details};
 use crate::frames::{Input, Output, finish_operation, send, send_json};
 
 /// The helper's first argument in this mode. The second is the operation, in JSON.
@@ -36,17 +42,18 @@ fn perform(host: &TcpStream, operation: FileOperation) -> io::Result<()> {
             require_folder(path).and_then(|()| begin_output())?;
             tree::pack(path, BufWriter::with_capacity(MAX_FROM_GUEST, Output(host)))
         }),
-        FileOperation::Watch { path, recursive } => at(&path, "watch", |path| {
-            let watcher = watch::Watcher::new(path, recursive)?;
+        FileOperation::Watch { path, recursive, with_info } => at(&path, "watch", |path| {
+            let watcher = watch::Watcher::new(path, recursive, with_info)?;
             begin_output().and_then(|()| watcher.report_to(host))
         }),
         FileOperation::List { path, after } => send_json(host, &at(&path, "list", |path| list(path, after))?),
+        FileOperation::Walk { path, depth } => send_json(host, &at(&path, "list", |path| walk(path, depth))?),
         FileOperation::Stat { path, follow_link } => {
             let stat = |path: &Path| if follow_link { describe_target(path) } else { describe(path) };
             send_json(host, &at(&path, "find", stat)?)
         }
-        FileOperation::Write { path, mode } => {
-            send_json(host, &at(&path, "write", |path| write(path, mode, Input::new(host)))?)
+        FileOperation::Write { path, mode, attributes } => {
+            send_json(host, &at(&path, "write", |path| write(path, mode, attributes, Input::new(host)))?)
         }
         FileOperation::Unpack { path } => {
             let unpack =
@@ -107,7 +114,12 @@ fn require_folder(path: &Path) -> io::Result<()> {
 
 /// Writes a temporary file beside the file, and renames it once it is complete. A file that is replaced keeps its mode and, if
 /// this user may set it, its owner.
-fn write(path: &Path, mode: Option<u32>, contents: Input<'_>) -> io::Result<FileInfo> {
+fn write(
+    path: &Path,
+    mode: Option<u32>,
+    attributes: Attributes,
+    contents: Input<'_>,
+) -> io::Result<FileInfo> {
     let (target, former) = (fs::canonicalize(path).unwrap_or_else(|_| path.into()), fs::metadata(path).ok());
     former.iter().try_for_each(require_regular)?;
     if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
@@ -118,18 +130,21 @@ fn write(path: &Path, mode: Option<u32>, contents: Input<'_>) -> io::Result<File
     // The error's own text names the temporary file.
     let mut temporary = temporary.map_err(|error| error.kind())?;
     io::copy(&mut BufReader::with_capacity(WRITE_BYTES, contents), temporary.as_file_mut())?;
+    for (name, value) in attributes {
+        rustix::fs::fsetxattr(temporary.as_file(), name, value.as_bytes(), XattrFlags::empty())?;
+    }
     if let Some(former) = &former {
         let _ = fchown(temporary.as_file(), Some(former.uid()), Some(former.gid()));
     }
     let mode = mode.or(former.map(|former| former.mode())).unwrap_or(0o644);
     temporary.as_file().set_permissions(Permissions::from_mode(mode & 0o777))?;
     temporary.as_file().sync_all()?;
-    Ok(info(path, &temporary.persist(&target)?.metadata()?))
+    Ok(with_details(path, &temporary.persist(&target)?.metadata()?))
 }
 
 fn delete(path: &Path, recursive: bool) -> io::Result<FileInfo> {
     let metadata = fs::symlink_metadata(path)?;
-    let deleted = info(path, &metadata);
+    let deleted = with_details(path, &metadata);
     match (metadata.is_dir(), recursive) {
         (true, true) => fs::remove_dir_all(path),
         (true, false) => fs::remove_dir(path),
@@ -151,32 +166,25 @@ fn list(folder: &Path, after: Option<String>) -> io::Result<Vec<FileInfo>> {
             page.pop_last();
         }
     }
-    let described = page.into_iter().map(|(_, name)| describe(&folder.join(name)));
+    let described = page.into_iter().map(|(_, name)| folder.join(name));
+    let described =
+        described.map(|path| path.symlink_metadata().map(|metadata| without_details(&path, &metadata)));
     described
         .filter(|found| !found.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound))
         .collect()
 }
 
-fn describe(path: &Path) -> io::Result<FileInfo> {
-    Ok(info(path, &fs::symlink_metadata(path)?))
-}
-
-fn describe_target(path: &Path) -> io::Result<FileInfo> {
-    Ok(info(path, &fs::metadata(path)?))
-}
-
-fn info(path: &Path, metadata: &Metadata) -> FileInfo {
-    let target = metadata.is_symlink().then(|| fs::read_link(path).ok()).flatten();
-    FileInfo {
-        name: path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into(),
-        mode: metadata.mode(),
-        size: metadata.len(),
-        uid: metadata.uid(),
-        gid: metadata.gid(),
-        modified_millis: metadata
-            .mtime()
-            .saturating_mul(1000)
-            .saturating_add(metadata.mtime_nsec() / 1_000_000),
-        link_target: target.map(|target| target.to_string_lossy().into()),
+fn walk(folder: &Path, depth: u32) -> io::Result<Vec<FileInfo>> {
+    require_folder(folder)?;
+    // An unreadable folder further down is listed without its contents, but this one must be readable.
+    fs::read_dir(folder)?;
+    let entries = WalkDir::new(folder).min_depth(1).max_depth(depth as usize).sort_by_file_name();
+    let described = entries.into_iter().flatten().filter_map(|entry| describe(entry.path()).ok());
+    match Vec::from_iter(described.take(MAX_WALKED_FILES + 1)) {
+        all if all.len() <= MAX_WALKED_FILES => Ok(all),
+        _ => Err(io::Error::new(
+            ErrorKind::InvalidInput,
+            format!("it has over {MAX_WALKED_FILES} entries at that depth"),
+        )),
     }
 }

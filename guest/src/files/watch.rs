@@ -10,11 +10,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use porthole_guest::tree::TEMPORARY_PREFIX;
-use porthole_helper_protocol::{FileChange, FileEvent};
+use porthole_helper_protocol::{FileChange, FileEvent, Frame, MAX_FROM_GUEST, MAX_TO_GUEST};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
+use super::describe::describe;
 use crate::frames::send_json;
 
 const EVENTS: WatchFlags = WatchFlags::CREATE
@@ -29,12 +30,15 @@ pub(super) struct Watcher {
     /// A file is watched through its folder, so that the watch survives the file's replacement.
     only_file: Option<PathBuf>,
     is_recursive: bool,
+    with_info: bool,
+    /// Pairs the two events of a rename, for the latest upload that was renamed into place.
+    upload_cookie: Option<u32>,
     /// The watched folders by watch descriptor, relative to `root`.
     folders: HashMap<i32, PathBuf>,
 }
 
 impl Watcher {
-    pub(super) fn new(path: &Path, is_recursive: bool) -> io::Result<Self> {
+    pub(super) fn new(path: &Path, is_recursive: bool, with_info: bool) -> io::Result<Self> {
         let mut root = path.canonicalize()?;
         let only_file = root.file_name().filter(|_| !root.is_dir()).map(PathBuf::from);
         let is_recursive = is_recursive && only_file.is_none();
@@ -43,30 +47,40 @@ impl Watcher {
         }
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
         let first = inotify::add_watch(&inotify, &root, EVENTS)?;
-        let mut watcher =
-            Self { inotify, root, only_file, is_recursive, folders: [(first, PathBuf::new())].into() };
+        let mut watcher = Self {
+            inotify,
+            root,
+            only_file,
+            is_recursive,
+            with_info,
+            upload_cookie: None,
+            folders: [(first, PathBuf::new())].into(),
+        };
         if is_recursive {
-            watcher.add_tree(Path::new(""), |_| Ok(()))?;
+            watcher.add_tree(Path::new(""), |_, _| Ok(()))?;
         }
         Ok(watcher)
     }
 
     /// Returns when the host closes the connection, or the folder is deleted.
-    pub(super) fn report_to(mut self, host: &TcpStream) -> io::Result<()> {
+    pub(super) fn report_to(mut self, mut host: &TcpStream) -> io::Result<()> {
         let (inotify, mut buffer) = (self.inotify.try_clone()?, vec![MaybeUninit::uninit(); 64 * 1024]);
         let mut events = inotify::Reader::new(&inotify, &mut buffer);
+        let mut owes_answer = false;
         while !self.folders.is_empty() {
             match events.next() {
-                Ok(event) => {
-                    let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
-                    self.handle(host, event.wd(), event.events(), name)?;
+                Ok(event) => self.handle(host, &event)?,
+                Err(Errno::AGAIN) if owes_answer => {
+                    owes_answer = false;
+                    self.report(host, FileChange::CaughtUp, Path::new(""))?;
                 }
                 Err(Errno::AGAIN) => {
                     let mut watched =
-                        [PollFd::new(host, PollFlags::RDHUP), PollFd::new(&inotify, PollFlags::IN)];
+                        [PollFd::new(host, PollFlags::IN), PollFd::new(&inotify, PollFlags::IN)];
                     rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
                     if !watched[0].revents().is_empty() {
-                        break;
+                        let Ok(Frame::Stdin(_)) = Frame::read(&mut host, MAX_TO_GUEST) else { break };
+                        owes_answer = true;
                     }
                 }
                 Err(error) => return Err(error.into()),
@@ -75,22 +89,31 @@ impl Watcher {
         Ok(())
     }
 
-    fn handle(
-        &mut self,
-        host: &TcpStream,
-        watch: i32,
-        flags: ReadFlags,
-        name: Option<&OsStr>,
-    ) -> io::Result<()> {
-        let report =
-            |change, path: &Path| send_json(host, &FileEvent { change, path: path.to_string_lossy().into() });
+    fn report(&self, host: &TcpStream, change: FileChange, path: &Path) -> io::Result<()> {
+        let is_gone = matches!(change, FileChange::Deleted | FileChange::MovedAway);
+        let info = (self.with_info && !is_gone).then(|| describe(&self.root.join(path)).ok()).flatten();
+        let mut event = FileEvent { change, path: path.to_string_lossy().into(), info };
+        // An event must fit in one frame, and a file's attributes can be larger.
+        if serde_json::to_vec(&event)?.len() > MAX_FROM_GUEST {
+            event.info = None;
+        }
+        send_json(host, &event)
+    }
+
+    fn handle(&mut self, host: &TcpStream, event: &inotify::Event<'_>) -> io::Result<()> {
+        let (watch, flags) = (event.wd(), event.events());
         if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
-            return report(FileChange::Overflow, Path::new(""));
+            return self.report(host, FileChange::Overflow, Path::new(""));
         }
         if flags.contains(ReadFlags::IGNORED) {
             self.folders.remove(&watch);
         }
-        let name = name.filter(|name| !name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes()));
+        let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
+        if name.is_some_and(|name| name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes())) {
+            self.upload_cookie =
+                flags.contains(ReadFlags::MOVED_FROM).then(|| event.cookie()).or(self.upload_cookie);
+            return Ok(());
+        }
         let Some(path) = self.folders.get(&watch).zip(name).map(|(folder, name)| folder.join(name)) else {
             return Ok(());
         };
@@ -98,11 +121,13 @@ impl Watcher {
             return Ok(());
         }
         let is_watched_folder = self.is_recursive && flags.contains(ReadFlags::ISDIR);
-        if flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO) {
-            report(FileChange::Created, &path)?;
+        if flags.contains(ReadFlags::MOVED_TO) && self.upload_cookie == Some(event.cookie()) {
+            self.report(host, FileChange::Uploaded, &path)
+        } else if flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO) {
+            self.report(host, FileChange::Created, &path)?;
             // The folder may have been filled before it was watched.
             if is_watched_folder {
-                self.add_tree(&path, |found| report(FileChange::Created, found))
+                self.add_tree(&path, |watcher, found| watcher.report(host, FileChange::Created, found))
             } else {
                 Ok(())
             }
@@ -112,14 +137,17 @@ impl Watcher {
             {
                 let _ = inotify::remove_watch(&self.inotify, watch);
             }
-            report(FileChange::Deleted, &path)
+            let is_deleted = flags.contains(ReadFlags::DELETE);
+            self.report(host, if is_deleted { FileChange::Deleted } else { FileChange::MovedAway }, &path)
+        } else if flags.contains(ReadFlags::MODIFY) {
+            self.report(host, FileChange::Modified, &path)
         } else {
-            report(FileChange::Modified, &path)
+            self.report(host, FileChange::AttributesChanged, &path)
         }
     }
 
     /// Watches `top` and the folders in it, each before it is listed. Calls `found` with everything below `top`.
-    fn add_tree(&mut self, top: &Path, found: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
+    fn add_tree(&mut self, top: &Path, found: impl Fn(&Self, &Path) -> io::Result<()>) -> io::Result<()> {
         for entry in walkdir::WalkDir::new(self.root.join(top)).into_iter().flatten() {
             let path = entry.path().strip_prefix(&self.root).map_err(io::Error::other)?;
             if entry.file_type().is_dir() {
@@ -133,7 +161,7 @@ impl Watcher {
                 }
             }
             if entry.depth() > 0 {
-                found(path)?;
+                found(self, path)?;
             }
         }
         Ok(())

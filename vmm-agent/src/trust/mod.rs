@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use porthole_runtime::tls::to_pem;
 use porthole_wire::helper::{GatewayRoot, Trust};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -51,7 +52,7 @@ impl Roots {
             });
         let roots = [self.0.clone(), own].concat();
         let java_store = BASE64_STANDARD.encode(java::key_store(&roots));
-        Trust { bundle: roots.iter().map(pem).collect(), java_store, gateway_root }
+        Trust { bundle: roots.iter().map(to_pem).collect(), java_store, gateway_root }
     }
 }
 
@@ -60,16 +61,11 @@ fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
     CertificateDer::pem_slice_iter(pem).flatten().collect()
 }
 
-fn pem(root: &CertificateDer<'_>) -> String {
-    let lines: String = root.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
-}
-
 fn gateway_root(der: &CertificateDer<'_>, known_hosts: &str) -> Result<GatewayRoot> {
     let (_, root) = x509_parser::parse_x509_certificate(der)?;
     let name = root.subject().iter_common_name().next().context("the root has no common name")?.as_str()?;
     Ok(GatewayRoot {
-        pem: pem(der),
+        pem: to_pem(der),
         known_hosts: known_hosts.into(),
         hashed_name: hashed_name(name)?,
         chromium_policy: serde_json::json!({ "CACertificates": [BASE64_STANDARD.encode(der)] }).to_string(),

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 pub const TIMED_OUT: u8 = 124;
 /// The most entries in one page of a folder's listing.
 pub const MAX_LISTED_FILES: usize = 10_000;
+pub const MAX_WALKED_FILES: usize = 50_000;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
@@ -38,6 +39,8 @@ impl Job {
 pub struct Options {
     /// `USER[:GROUP]`, by name or number.
     pub user: Option<String>,
+    /// Takes the place of a missing `user`, if the guest has such an account.
+    pub preferred_user: Option<String>,
     /// Relative to the user's home.
     pub cwd: Option<String>,
     /// Overrides the sandbox's variables.
@@ -57,6 +60,8 @@ pub enum Task {
     Files(FileOperation),
     /// Since version 2.
     Processes(ProcessOperation),
+    /// Since version 2. Outputs a [`Usage`], like an operation.
+    Usage,
 }
 
 /// An operation that fails sends `Frame::Failure`. Otherwise its output starts with a `Frame::Stdout`, which may be
@@ -66,19 +71,22 @@ pub enum FileOperation {
     /// Outputs the file's bytes.
     Read { path: String },
     /// Replaces the file with the input, once the input has ended. Outputs a [`FileInfo`].
-    Write { path: String, mode: Option<u32> },
+    Write { path: String, mode: Option<u32>, attributes: Attributes },
     /// Outputs a [`FileInfo`].
     Stat { path: String, follow_link: bool },
     /// Outputs an array of [`FileInfo`], sorted by name.
     List { path: String, after: Option<String> },
+    /// Outputs an array of [`FileInfo`], depth first and sorted by name.
+    Walk { path: String, depth: u32 },
     /// Creates the folder and its parents. Outputs a [`FileInfo`].
     CreateFolder { path: String },
     /// Outputs the [`FileInfo`] of `to`.
     Move { from: String, to: String },
     /// Outputs the [`FileInfo`] of what was deleted.
     Delete { path: String, recursive: bool },
-    /// Outputs a [`FileEvent`] in each frame, until the connection closes.
-    Watch { path: String, recursive: bool },
+    /// Outputs a [`FileEvent`] in each frame, until the connection closes. Each frame of input is answered with
+    /// [`FileChange::CaughtUp`].
+    Watch { path: String, recursive: bool, with_info: bool },
     /// Outputs the folder's contents as a tar archive.
     Pack { path: String },
     /// Extracts the input, a tar archive, into the folder. Outputs a [`FileInfo`].
@@ -93,6 +101,7 @@ impl FileOperation {
             Self::Read { path }
             | Self::Write { path, .. }
             | Self::Stat { path, .. }
+            | Self::Walk { path, .. }
             | Self::CreateFolder { path }
             | Self::Delete { path, .. }
             | Self::Watch { path, .. }
@@ -106,16 +115,55 @@ impl FileOperation {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ProcessOperation {
     /// Starts a program that outlives the connection. Outputs a [`ProcessInfo`].
-    Start { id: String, command: Vec<String> },
+    Start {
+        id: String,
+        command: Vec<String>,
+    },
     /// Outputs an array of [`ProcessInfo`], oldest first.
     List,
     /// Outputs a [`ProcessInfo`].
-    Show { id: String },
+    Show {
+        id: String,
+    },
     /// Sends the output that has been kept, and the exit status if there is one. With `follow`, goes on until the
     /// process exits, and passes input to it. Without, a process that still runs ends the output with `Reply::Done`.
-    Output { id: String, follow: bool },
+    Output {
+        id: String,
+        follow: bool,
+    },
     /// Signals the process's group. Outputs a [`ProcessInfo`].
-    Signal { id: String, signal: i32 },
+    Signal {
+        process: ProcessSelector,
+        signal: i32,
+    },
+    /// `Start`, and then `Follow` from the first byte. Without `has_input`, the program's input is empty.
+    Run {
+        id: String,
+        command: Vec<String>,
+        tag: Option<String>,
+        has_input: bool,
+    },
+    /// Outputs a [`Followed`] in one frame, then all further output, and the exit status. The process waits for a
+    /// follower that falls behind.
+    Follow(ProcessSelector),
+    /// Copies the input to the process. Outputs a [`ProcessInfo`], like the two operations below.
+    Write(ProcessSelector),
+    CloseInput(ProcessSelector),
+    Resize(ProcessSelector, WindowSize),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ProcessSelector {
+    Id(String),
+    /// Selects only a process that still runs, like `Tag`.
+    Pid(u32),
+    Tag(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Followed {
+    pub pid: u32,
+    pub has_terminal: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -141,20 +189,44 @@ pub struct FileInfo {
     pub gid: u32,
     pub modified_millis: i64,
     pub link_target: Option<String>,
+    /// Left out by [`FileOperation::List`].
+    pub details: Option<FileDetails>,
 }
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileDetails {
+    /// Absolute.
+    pub path: String,
+    pub owner: String,
+    pub group: String,
+    pub attributes: Attributes,
+    /// For a link that is not broken: the absolute path and the `st_mode` of what it leads to.
+    pub resolved: Option<(String, u32)>,
+}
+
+/// A file's extended attributes in the namespace `user`, by their full names.
+pub type Attributes = BTreeMap<String, String>;
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileEvent {
     pub change: FileChange,
     /// Relative to the watched folder.
     pub path: String,
+    /// If it was asked for, and the file still exists.
+    pub info: Option<FileInfo>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FileChange {
     Created,
+    /// Created or replaced by [`FileOperation::Write`].
+    Uploaded,
     Modified,
+    AttributesChanged,
+    MovedAway,
     Deleted,
+    /// Every change from before the latest frame of input has been reported.
+    CaughtUp,
     /// The kernel has dropped events.
     Overflow,
 }
@@ -164,11 +236,29 @@ pub struct ProcessInfo {
     pub id: String,
     pub pid: u32,
     pub command: Vec<String>,
+    /// The job's own variables.
+    pub env: BTreeMap<String, String>,
+    pub cwd: Option<String>,
+    pub tag: Option<String>,
     pub has_terminal: bool,
     pub started_millis: i64,
     pub exit_status: Option<u8>,
     /// How many bytes of the oldest output are no longer kept.
     pub dropped_bytes: u64,
+}
+
+/// What a guest uses at one moment. Sizes are in bytes.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// With `memory_total`: the host's, if the guest is not a VM.
+    pub cpus: u32,
+    /// Of one CPU, so this can exceed 100.
+    pub cpu_percent: u32,
+    pub memory_used: u64,
+    pub memory_cached: u64,
+    pub memory_total: u64,
+    pub disk_used: u64,
+    pub disk_total: u64,
 }
 
 /// Why an operation failed.

@@ -73,6 +73,9 @@ pub struct Route {
     pub label: String,
     /// The ports whose settings differ from the default.
     pub ports: BTreeMap<Port, PortSettings>,
+    /// Since version 2. Whether every web port is public, whatever its settings.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_public: bool,
     pub revocations: Revocations,
     /// The SHA-256 fingerprints of the keys that may log in.
     pub ssh_keys: BTreeSet<String>,
@@ -80,6 +83,17 @@ pub struct Route {
     #[serde(default = "on_first_machine")]
     pub host: Option<Name>,
     pub is_quarantined: bool,
+}
+
+impl Route {
+    pub fn is_port_public(&self, port: Port) -> bool {
+        self.is_public && may_serve_web(port) || self.ports.get(&port).is_some_and(|port| port.public)
+    }
+}
+
+/// The ports that a public sandbox, or a token for all ports, opens: all but those that give a shell.
+pub fn may_serve_web(port: Port) -> bool {
+    port != Port::SSH && port.get() != crate::helper::PORT
 }
 
 /// The default for a route that was serialised without `host`.

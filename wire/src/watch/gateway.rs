@@ -1,9 +1,10 @@
 //! What control sends to the gateway on the watch stream.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use porthole_config::link::Link;
-use porthole_config::policy::Sources;
+use porthole_config::policy::{Restriction, Sources};
 use porthole_config::{EnvName, Host, Name, Port, SandboxId, ScopedName, SnapshotId};
 use serde::{Deserialize, Serialize};
 
@@ -77,6 +78,9 @@ pub struct Egress {
     pub id: SandboxId,
     pub name: ScopedName,
     pub policy: Option<Name>,
+    /// Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restriction: Option<Arc<Restriction>>,
     /// The placeholder that the guest holds in each environment variable.
     pub placeholders: BTreeMap<EnvName, String>,
     /// Maps a secret's name in the policy to the stored secret that this sandbox uses instead.

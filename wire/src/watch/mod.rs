@@ -13,7 +13,7 @@ mod standby;
 use serde::{Deserialize, Serialize};
 
 pub use self::authority::AuthorityPem;
-pub use self::edge::{Certificate, EdgeChange, Route};
+pub use self::edge::{Certificate, EdgeChange, Route, may_serve_web};
 pub use self::gateway::{Egress, GatewayChange};
 pub use self::host::{Definition, HostChange};
 pub use self::report::{

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use futures_util::TryStreamExt;
+use futures_util::StreamExt;
 use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use porthole_api::json_stream::line;
 use porthole_api::model::{
@@ -13,7 +13,7 @@ use porthole_wire::helper::FileOperation;
 use crate::error::{Error, Result};
 use crate::http::extract::{Body, NamedCall, Parameters};
 use crate::http::responses::{Reply, json_lines};
-use crate::ops::guest::files::Files;
+use crate::ops::guest::files::{Files, event_to_api, to_api};
 
 /// Download a file. If the file cannot be read to its end, the connection is closed before the response is complete.
 #[utoipa::path(get, path = "/v1/sandboxes/{name}/files", tag = "files", params(("name" = String, Path), FileQuery),
@@ -40,8 +40,9 @@ pub(crate) async fn write_file(
         let mode = u32::from_str_radix(&text, 8).ok().filter(|mode| *mode <= 0o777);
         mode.ok_or_else(|| Error::Invalid(format!("`mode` takes octal permissions up to 777, not {text:?}")))
     };
-    let write = FileOperation::Write { path, mode: mode.map(parse).transpose()? };
-    files(&call, user).upload(write, body).await.map(Json)
+    let write =
+        FileOperation::Write { path, mode: mode.map(parse).transpose()?, attributes: Default::default() };
+    files(&call, user).upload(write, body).await.map(to_api).map(Json)
 }
 
 /// Delete a file, a link or an empty folder, or with `recursive` any folder.
@@ -52,7 +53,7 @@ pub(crate) async fn delete_file(
     Parameters(FileQuery { path, user }): Parameters<FileQuery>,
     Parameters(RecursionQuery { recursive }): Parameters<RecursionQuery>,
 ) -> Reply<FileInfo> {
-    files(&call, user).apply(FileOperation::Delete { path, recursive }).await.map(Json)
+    files(&call, user).apply(FileOperation::Delete { path, recursive }).await.map(to_api).map(Json)
 }
 
 /// Describe a file, a folder or a link.
@@ -63,7 +64,7 @@ pub(crate) async fn stat_file(
     Parameters(FileQuery { path, user }): Parameters<FileQuery>,
     Parameters(StatQuery { follow_link }): Parameters<StatQuery>,
 ) -> Reply<FileInfo> {
-    files(&call, user).apply(FileOperation::Stat { path, follow_link }).await.map(Json)
+    files(&call, user).apply(FileOperation::Stat { path, follow_link }).await.map(to_api).map(Json)
 }
 
 /// List a folder, sorted by name. A page has at most 10,000 entries.
@@ -84,7 +85,7 @@ pub(crate) async fn create_folder(
     call: NamedCall,
     Parameters(FileQuery { path, user }): Parameters<FileQuery>,
 ) -> Reply<FileInfo> {
-    files(&call, user).apply(FileOperation::CreateFolder { path }).await.map(Json)
+    files(&call, user).apply(FileOperation::CreateFolder { path }).await.map(to_api).map(Json)
 }
 
 /// Rename a file or a folder, within one file system.
@@ -94,7 +95,7 @@ pub(crate) async fn move_file(
     call: NamedCall,
     Body(FileMove { from, to, user }): Body<FileMove>,
 ) -> Reply<FileInfo> {
-    files(&call, user).apply(FileOperation::Move { from, to }).await.map(Json)
+    files(&call, user).apply(FileOperation::Move { from, to }).await.map(to_api).map(Json)
 }
 
 /// Follow the changes to a file or in a folder. The watch is in place when the response begins.
@@ -106,7 +107,8 @@ pub(crate) async fn watch_files(
     Parameters(FileQuery { path, user }): Parameters<FileQuery>,
     Parameters(RecursionQuery { recursive }): Parameters<RecursionQuery>,
 ) -> Result<Response> {
-    Ok(json_lines(files(&call, user).watch(path, recursive).await?.map_ok(|event| line(&event))))
+    let events = files(&call, user).watch(path, recursive, false).await?.into_stream();
+    Ok(json_lines(events.map(|event| Ok(line(&event_to_api(event?)?)))))
 }
 
 /// Download a folder's contents as a tar archive. The guest writes the archive, so extract it as untrusted input.
@@ -128,11 +130,11 @@ pub(crate) async fn write_archive(
     Parameters(FileQuery { path, user }): Parameters<FileQuery>,
     body: axum::body::Body,
 ) -> Reply<FileInfo> {
-    files(&call, user).upload(FileOperation::Unpack { path }, body).await.map(Json)
+    files(&call, user).upload(FileOperation::Unpack { path }, body).await.map(to_api).map(Json)
 }
 
 fn files(call: &NamedCall, user: Option<String>) -> Files<'_> {
-    Files { leader: &call.leader, sandbox: call.name.clone(), user }
+    Files { leader: &call.leader, sandbox: call.name.clone(), user, preferred_user: None }
 }
 
 async fn download(files: Files<'_>, operation: FileOperation) -> Result<Response> {

@@ -25,7 +25,7 @@ use crate::store::Search;
 #[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", request_body = NewSandbox,
     responses((status = "2XX", body = Applied<Sandbox>), Error))]
 pub(crate) async fn create_sandbox(call: Call, Body(new): Body<NewSandbox>) -> Result<Creation<Sandbox>> {
-    create::create(&call.leader, &call.key, call.tenant, new).await
+    create::create(&call.leader, &call.key, call.tenant, new, create::unchanged).await
 }
 
 /// Fork a VM: create children with its current memory and disk. Repeating the same request returns 200 and the same
@@ -33,7 +33,7 @@ pub(crate) async fn create_sandbox(call: Call, Body(new): Body<NewSandbox>) -> R
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/forks", tag = "sandboxes", params(("name" = String, Path)),
     request_body = NewForks, responses((status = "2XX", body = Applied<Forks>), Error))]
 pub(crate) async fn fork(call: NamedCall, Body(new): Body<NewForks>) -> Result<Creation<Forks>> {
-    create::fork(&call.leader, call.name, new).await
+    create::fork(&call.leader, call.name, new, create::unchanged).await
 }
 
 /// List sandboxes, sorted by name. If there may be more, the `Link` header names the next page.

@@ -19,12 +19,18 @@ pub(crate) struct Files<'a> {
     pub(crate) leader: &'a Leader,
     pub(crate) sandbox: ScopedName,
     pub(crate) user: Option<String>,
+    /// Takes the place of a missing `user`, if the sandbox has no user of its own and has such an account.
+    pub(crate) preferred_user: Option<String>,
 }
 
 impl Files<'_> {
     /// For an operation that has no input, and answers with one file's description.
-    pub(crate) async fn apply(self, operation: FileOperation) -> Result<FileInfo> {
-        self.start(operation).await?.0.answer().await.map(to_api)
+    pub(crate) async fn apply(&self, operation: FileOperation) -> Result<helper::FileInfo> {
+        self.start(operation).await?.0.answer().await
+    }
+
+    pub(crate) async fn walk(&self, path: String, depth: u32) -> Result<Vec<helper::FileInfo>> {
+        self.start(FileOperation::Walk { path, depth }).await?.0.answer().await
     }
 
     pub(crate) async fn list(self, path: String, after: Option<String>) -> Result<Vec<FileInfo>> {
@@ -46,7 +52,7 @@ impl Files<'_> {
         Ok(stream::iter(first.filter(|first| !first.is_empty()).map(Ok)).chain(rest))
     }
 
-    pub(crate) async fn upload(self, operation: FileOperation, body: Body) -> Result<FileInfo> {
+    pub(crate) async fn upload(&self, operation: FileOperation, body: Body) -> Result<helper::FileInfo> {
         let ((from_guest, mut to_guest), mut chunks) =
             (self.start(operation).await?, body.into_data_stream());
         let send = async {
@@ -59,29 +65,22 @@ impl Files<'_> {
         // The guest may refuse before the upload has ended.
         let outcome = tokio::select! {
             biased;
-            answer = from_guest.answer() => answer.map(to_api),
+            answer = from_guest.answer() => answer,
             Err(error) = send => Err(error),
         };
         // Drain the request. Otherwise a client that is still sending would be reset before it had read the refusal.
-        tokio::spawn(async move { while let Ok(Some(_)) = chunks.try_next().await {} });
+        if outcome.is_err() {
+            tokio::spawn(async move { while let Ok(Some(_)) = chunks.try_next().await {} });
+        }
         outcome
     }
 
-    pub(crate) async fn watch(
-        self,
-        path: String,
-        recursive: bool,
-    ) -> Result<impl Stream<Item = Result<FileEvent>> + use<>> {
-        Ok(self.download(FileOperation::Watch { path, recursive }).await?.map(|json| {
-            let helper::FileEvent { change, path } = job::parse(&json?)?;
-            let change = match change {
-                helper::FileChange::Created => FileChange::Created,
-                helper::FileChange::Modified => FileChange::Modified,
-                helper::FileChange::Deleted => FileChange::Deleted,
-                helper::FileChange::Overflow => FileChange::Overflow,
-            };
-            Ok(FileEvent { change, path })
-        }))
+    /// The watch is in place when this returns.
+    pub(crate) async fn watch(&self, path: String, recursive: bool, with_info: bool) -> Result<Watch> {
+        let (mut from_guest, to_guest) =
+            self.start(FileOperation::Watch { path, recursive, with_info }).await?;
+        from_guest.next_output().await?;
+        Ok(Watch { from_guest, to_guest })
     }
 
     /// The latest output of the sandbox's command.
@@ -92,19 +91,61 @@ impl Files<'_> {
         self.download(FileOperation::Read { path: COMMAND_LOG.into() }).await
     }
 
-    async fn start(self, operation: FileOperation) -> Result<(FromGuest, ToGuest)> {
+    async fn start(&self, operation: FileOperation) -> Result<(FromGuest, ToGuest)> {
         let texts = operation.paths().into_iter().chain(&self.user);
         if texts.clone().any(|text| !(1..=MAX_PATH_BYTES).contains(&text.len())) {
             return Err(Error::Invalid(format!("a path or user has 1 to {MAX_PATH_BYTES} bytes")));
         }
         check_arguments(texts)?;
-        let options = Options { user: self.user, ..Options::default() };
-        job::start(self.leader, self.sandbox, Job { options, ..Job::new(Task::Files(operation)) }).await
+        let options = Options {
+            user: self.user.clone(),
+            preferred_user: self.preferred_user.clone(),
+            ..Options::default()
+        };
+        job::start(self.leader, self.sandbox.clone(), Job { options, ..Job::new(Task::Files(operation)) })
+            .await
     }
 }
 
-fn to_api(info: helper::FileInfo) -> FileInfo {
-    let helper::FileInfo { name, mode, size, uid, gid, modified_millis, link_target } = info;
+/// The changes to a file, or in a folder.
+pub(crate) struct Watch {
+    from_guest: FromGuest,
+    to_guest: ToGuest,
+}
+
+impl Watch {
+    /// `None` once the folder has been deleted.
+    pub(crate) async fn next(&mut self) -> Result<Option<helper::FileEvent>> {
+        self.from_guest.next_output().await?.map(|json| job::parse(&json)).transpose()
+    }
+
+    /// Has [`helper::FileChange::CaughtUp`] follow the changes that have happened so far.
+    pub(crate) async fn request_catch_up(&mut self) -> Result<()> {
+        self.to_guest.end_input().await
+    }
+
+    pub(crate) fn guest_exit(&self) -> impl Future<Output = ()> + use<> {
+        self.from_guest.exit.clone()
+    }
+
+    pub(crate) fn into_stream(self) -> impl Stream<Item = Result<helper::FileEvent>> {
+        stream::try_unfold(self, async |mut watch| Ok(watch.next().await?.map(|event| (event, watch))))
+    }
+}
+
+pub(crate) fn event_to_api(helper::FileEvent { change, path, .. }: helper::FileEvent) -> Result<FileEvent> {
+    let change = match change {
+        helper::FileChange::Created | helper::FileChange::Uploaded => FileChange::Created,
+        helper::FileChange::Modified | helper::FileChange::AttributesChanged => FileChange::Modified,
+        helper::FileChange::Deleted | helper::FileChange::MovedAway => FileChange::Deleted,
+        helper::FileChange::Overflow => FileChange::Overflow,
+        helper::FileChange::CaughtUp => return Err(job::malformed()),
+    };
+    Ok(FileEvent { change, path })
+}
+
+pub(crate) fn to_api(info: helper::FileInfo) -> FileInfo {
+    let helper::FileInfo { name, mode, size, uid, gid, modified_millis, link_target, details: _ } = info;
     let kind = match FileType::from_raw_mode(mode) {
         FileType::RegularFile => FileKind::File,
         FileType::Directory => FileKind::Directory,

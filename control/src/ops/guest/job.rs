@@ -23,7 +23,7 @@ const MAX_ANSWER_BYTES: usize = 32 << 20;
 type GuestExit = Shared<BoxFuture<'static, ()>>;
 
 /// The job ends when both halves have been dropped, or [`ToGuest::hang_up`] is called.
-pub(super) async fn start(leader: &Leader, name: ScopedName, job: Job) -> Result<(FromGuest, ToGuest)> {
+pub(crate) async fn start(leader: &Leader, name: ScopedName, job: Job) -> Result<(FromGuest, ToGuest)> {
     let row = leader.created_sandbox(name).await?;
     let started = leader.hosts.with_client(&row, |client, id| {
         let (activity, job) = (client.activity(&id), job.clone());
@@ -38,15 +38,15 @@ pub(super) async fn start(leader: &Leader, name: ScopedName, job: Job) -> Result
     Ok((from_guest, ToGuest { writer, exit, activity }))
 }
 
-pub(super) struct FromGuest {
+pub(crate) struct FromGuest {
     reader: BufReader<ReadHalf<Connection>>,
-    exit: GuestExit,
+    pub(super) exit: GuestExit,
     _awake: ActivityGuard,
 }
 
 impl FromGuest {
     /// An operation's failure becomes an error.
-    pub(super) async fn next_frame(&mut self) -> Result<Frame> {
+    pub(crate) async fn next_frame(&mut self) -> Result<Frame> {
         tokio::select! {
             biased;
             frame = Frame::from_guest(&mut self.reader) => match frame {
@@ -58,7 +58,7 @@ impl FromGuest {
     }
 
     /// The next part of an operation's output, or `None` after a complete output.
-    pub(super) async fn next_output(&mut self) -> Result<Option<Vec<u8>>> {
+    pub(crate) async fn next_output(&mut self) -> Result<Option<Vec<u8>>> {
         match self.next_frame().await? {
             Frame::Stdout(bytes) => Ok(Some(bytes)),
             Frame::Exit(0) => Ok(None),
@@ -68,7 +68,7 @@ impl FromGuest {
     }
 
     /// Reads an operation's whole output, as JSON.
-    pub(super) async fn answer<T: DeserializeOwned>(mut self) -> Result<T> {
+    pub(crate) async fn answer<T: DeserializeOwned>(mut self) -> Result<T> {
         let mut json = Vec::new();
         while let Some(bytes) = self.next_output().await? {
             json.extend(bytes);
@@ -80,14 +80,14 @@ impl FromGuest {
     }
 }
 
-pub(super) struct ToGuest {
+pub(crate) struct ToGuest {
     writer: WriteHalf<Connection>,
     exit: GuestExit,
     activity: Arc<Activity>,
 }
 
 impl ToGuest {
-    pub(super) async fn send(&mut self, frame: Frame) -> Result<()> {
+    pub(crate) async fn send(&mut self, frame: Frame) -> Result<()> {
         self.activity.mark_and_wake(ActivityKind::Exec);
         let bytes = frame.encode();
         tokio::select! {
@@ -97,33 +97,33 @@ impl ToGuest {
         }
     }
 
-    pub(super) async fn send_input(&mut self, bytes: &[u8]) -> Result<()> {
+    pub(crate) async fn send_input(&mut self, bytes: &[u8]) -> Result<()> {
         for part in bytes.chunks(MAX_STDIN_FRAME) {
             self.send(Frame::Stdin(part.into())).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn end_input(&mut self) -> Result<()> {
+    pub(crate) async fn end_input(&mut self) -> Result<()> {
         self.send(Frame::Stdin(Vec::new())).await
     }
 
     /// Kills a program in the foreground, so that it cannot mistake truncated input for complete input.
-    pub(super) async fn hang_up(mut self) {
+    pub(crate) async fn hang_up(mut self) {
         let _ = self.writer.shutdown().await;
     }
 }
 
-pub(super) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+pub(crate) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     serde_json::from_slice(json).map_err(|_| malformed())
 }
 
 /// A time that no timestamp can hold becomes the epoch.
-pub(super) fn timestamp(unix_millis: i64) -> Timestamp {
+pub(crate) fn timestamp(unix_millis: i64) -> Timestamp {
     Timestamp::from_millisecond(unix_millis).unwrap_or_default()
 }
 
-pub(super) fn malformed() -> Error {
+pub(crate) fn malformed() -> Error {
     Refusal::Failed("the guest's helper sent a malformed answer".into()).into()
 }
 

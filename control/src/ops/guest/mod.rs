@@ -1,5 +1,5 @@
 //! Operations that the helper inside a guest carries out. Each wakes the sandbox, and keeps it awake until it is done.
 
 pub(crate) mod files;
-mod job;
+pub(crate) mod job;
 pub(crate) mod programs;

@@ -9,7 +9,7 @@ use porthole_api::model::{self, Exec, ExecEvent, ExecInput, Process, Signal};
 use porthole_config::sandbox::check_arguments;
 use porthole_config::{Period, ScopedName};
 use porthole_wire::helper::{
-    Frame, Job, Options, ProcessInfo, ProcessOperation, Reply, Task, Terminal, WindowSize,
+    Frame, Job, Options, ProcessInfo, ProcessOperation, ProcessSelector, Reply, Task, Terminal, WindowSize,
 };
 use serde::de::IgnoredAny;
 use tokio::sync::oneshot;
@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::random;
 
-const DEFAULT_TERM: &str = "xterm-256color";
+pub(crate) const DEFAULT_TERM: &str = "xterm-256color";
 
 /// A program's input: a request's body, of which the first value may already have been read.
 pub(crate) struct Input {
@@ -54,7 +54,7 @@ pub(crate) async fn show(leader: &Leader, name: ScopedName, id: String) -> Resul
 }
 
 pub(crate) async fn kill(leader: &Leader, name: ScopedName, id: String, signal: Signal) -> Result<Process> {
-    let operation = ProcessOperation::Signal { id, signal: signal as i32 };
+    let operation = ProcessOperation::Signal { process: ProcessSelector::Id(id), signal: signal as i32 };
     operate(leader, name, operation).await?.0.answer().await.map(to_api)
 }
 
@@ -88,8 +88,13 @@ fn job_of(exec: Exec, task: impl FnOnce(Vec<String>) -> Task) -> Result<Job> {
     check_arguments(command.iter().chain(&cwd).chain(&user).chain(&names).chain(env.values()))?;
     let kind = env.get("TERM").map_or(DEFAULT_TERM, String::as_str).to_owned();
     let timeout_seconds = timeout.and_then(Period::duration).map(|timeout| timeout.as_secs());
-    let options =
-        Options { user, cwd, env: names.into_iter().zip(env.into_values()).collect(), timeout_seconds };
+    let options = Options {
+        user,
+        preferred_user: None,
+        cwd,
+        env: names.into_iter().zip(env.into_values()).collect(),
+        timeout_seconds,
+    };
     Ok(Job {
         task: task(command),
         terminal: terminal.map(|size| Terminal { kind, size: window(size) }),
@@ -102,7 +107,7 @@ fn window(model::Terminal { columns, rows }: model::Terminal) -> WindowSize {
 }
 
 fn to_api(info: ProcessInfo) -> Process {
-    let ProcessInfo { id, pid, command, has_terminal, started_millis, exit_status, dropped_bytes } = info;
+    let ProcessInfo { id, pid, command, has_terminal, started_millis, exit_status, dropped_bytes, .. } = info;
     let started_at = job::timestamp(started_millis);
     Process { id, pid, command, terminal: has_terminal, started_at, exit: exit_status, dropped_bytes }
 }

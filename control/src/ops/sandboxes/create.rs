@@ -39,11 +39,21 @@ pub(crate) struct Creation<T> {
     pub(crate) is_repeat: bool,
 }
 
+/// Completes a new sandbox's row, in the transaction that then inserts it.
+pub(crate) trait Prepare: Fn(&Tx<'_>, &mut SandboxRow) -> Result<()> + Send + 'static {}
+
+impl<F: Fn(&Tx<'_>, &mut SandboxRow) -> Result<()> + Send + 'static> Prepare for F {}
+
+pub(crate) fn unchanged(_: &Tx<'_>, _: &mut SandboxRow) -> Result<()> {
+    Ok(())
+}
+
 pub(crate) async fn create(
     leader: &Leader,
     key: &ApiKeyRow,
     tenant: Name,
     mut new: NewSandbox,
+    prepare: impl Prepare,
 ) -> Result<Creation<Sandbox>> {
     settings::authorise_new(key, &new, &leader.settings().api)?;
     // The credentials stay out of the digest, which is stored.
@@ -67,7 +77,8 @@ pub(crate) async fn create(
             let (placement, image) =
                 (Arc::clone(&leader.hosts.placement), pull.as_ref().map(|pull| pull.image.clone()));
             let rows = move |tx: &Tx<'_>| {
-                Ok(vec![settings::new_row(tx, &placement, tenant, new, image, request_digest)?])
+                let mut row = settings::new_row(tx, &placement, tenant, new, image, request_digest)?;
+                prepare(tx, &mut row).map(|()| vec![row])
             };
             (insert_and_start(leader, Box::new(rows), pull.as_mut()).await?, false)
         }
@@ -75,7 +86,12 @@ pub(crate) async fn create(
     Ok(Creation { applied: applied.map(|mut sandboxes| sandboxes.remove(0)), is_repeat })
 }
 
-pub(crate) async fn fork(leader: &Leader, name: ScopedName, new: NewForks) -> Result<Creation<Forks>> {
+pub(crate) async fn fork(
+    leader: &Leader,
+    name: ScopedName,
+    new: NewForks,
+    prepare: impl Prepare,
+) -> Result<Creation<Forks>> {
     if !(1..=MAX_FORKS).contains(&new.names.len())
         || HashSet::<&_>::from_iter(&new.names).len() < new.names.len()
     {
@@ -97,7 +113,11 @@ pub(crate) async fn fork(leader: &Leader, name: ScopedName, new: NewForks) -> Re
                 shares_budgets_of: shares_budgets_of.clone(),
                 ..SandboxRow::new(name, request_digest.clone())
             });
-            blanks.map(|blank| settings::fork_row(tx, &new, &snapshot, blank)).collect()
+            let build = |blank| {
+                let mut row = settings::fork_row(tx, &new, &snapshot, blank)?;
+                prepare(tx, &mut row).map(|()| row)
+            };
+            blanks.map(build).collect()
         };
         let applied = insert_and_start(leader, Box::new(rows), None).await;
         deletion::delete_snapshot(&leader.hosts, temporary).await?;

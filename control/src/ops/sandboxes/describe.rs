@@ -1,5 +1,6 @@
 //! Reads sandboxes as the API shows them: the store's row, plus live state from the host and traffic from the log.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -112,6 +113,8 @@ pub(super) async fn describe(leader: &Leader, rows: Vec<SandboxRow>, detail: Det
             host_labels: row.settings.host_labels,
             slot,
             policy: row.settings.policy,
+            restriction: row.settings.restriction.map(Arc::unwrap_or_clone),
+            public: row.is_public,
             secrets: row.settings.bindings,
             quarantined: row.is_quarantined,
             labels: row.settings.labels,

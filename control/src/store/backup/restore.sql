@@ -15,7 +15,7 @@ UPDATE sandboxes SET is_made = 1, state = 'stopped', settled_state = 'stopped', 
 -- own sandboxes, and then copy back the current access of the sandboxes that still exist.
 CREATE TEMP TABLE known AS SELECT id FROM live.sandboxes UNION SELECT id FROM main.sandboxes
 WHERE EXISTS (SELECT certificate FROM main.authorities WHERE purpose = 'ssh' INTERSECT SELECT certificate FROM live.authorities);
-UPDATE sandboxes SET token_generation = token_generation + 1000000, revoked_at = unixepoch(), ports = '{}', grants = '[]' WHERE id IN known;
+UPDATE sandboxes SET token_generation = token_generation + 1000000, revoked_at = unixepoch(), ports = '{}', is_public = 0, grants = '[]' WHERE id IN known;
 DELETE FROM tokens WHERE sandbox IN known;
 DELETE FROM ssh_keys WHERE sandbox IN known;
 DELETE FROM domains WHERE sandbox IN known OR name IN (SELECT name FROM live.domains);
@@ -23,11 +23,12 @@ DELETE FROM preview_needs WHERE sandbox IN known;
 
 -- The current timers are kept too: an old timer could have expired, and would delete the sandbox.
 UPDATE sandboxes
-SET (token_generation, revoked_at, quarantined, ports, sleep, state, settled_state, status, is_shelved, due_at, grants) =
-    (now.token_generation, now.revoked_at, now.quarantined, now.ports, now.sleep, now.state, now.settled_state, now.status, now.is_shelved, now.due_at, now.grants)
+SET (token_generation, revoked_at, quarantined, ports, sleep, state, settled_state, status, is_shelved, due_at, grants, is_public, restriction) =
+    (now.token_generation, now.revoked_at, now.quarantined, now.ports, now.sleep, now.state, now.settled_state, now.status, now.is_shelved, now.due_at, now.grants, now.is_public, now.restriction)
 FROM live.sandboxes AS now WHERE now.id = main.sandboxes.id;
 INSERT OR REPLACE INTO tokens SELECT * FROM live.tokens
 WHERE sandbox IN (SELECT id FROM main.sandboxes) AND signing_key IN (SELECT id FROM main.signing_keys);
+INSERT OR REPLACE INTO e2b_sandboxes SELECT * FROM live.e2b_sandboxes WHERE sandbox IN (SELECT id FROM main.sandboxes);
 INSERT INTO ssh_keys SELECT * FROM live.ssh_keys WHERE sandbox IN (SELECT id FROM main.sandboxes);
 INSERT INTO domains SELECT * FROM live.domains WHERE sandbox IN (SELECT id FROM main.sandboxes);
 INSERT INTO preview_needs SELECT * FROM live.preview_needs WHERE sandbox IN (SELECT id FROM main.sandboxes);

@@ -16,6 +16,20 @@ use crate::store::transaction::Tx;
 /// The id and name of the first API key, which is a file in the state folder.
 pub(crate) const FIRST_KEY: &str = "first";
 
+/// Identifies a key by its value. The first API key keeps its id when its value is replaced.
+#[derive(Clone)]
+pub(crate) struct KeyDigest(Vec<u8>);
+
+impl KeyDigest {
+    pub(crate) fn of(secret: &Secret) -> Self {
+        Self(digest_of(secret))
+    }
+
+    pub(crate) fn fingerprint(&self) -> String {
+        random::base32(&self.0)
+    }
+}
+
 impl Tx<'_> {
     pub(crate) fn tenants(&self) -> Result<Vec<Name>> {
         self.rows("SELECT name FROM tenants ORDER BY name", (), |row| row.parsed("name"))
@@ -56,14 +70,23 @@ impl Tx<'_> {
     }
 
     pub(crate) fn api_key(&self, secret: &Secret) -> Result<Option<ApiKeyRow>> {
-        let digest = digest_of(secret);
-        if let Some(known) = self.cache.borrow().api_keys.get(&digest) {
+        self.api_key_with_digest(&KeyDigest::of(secret))
+    }
+
+    pub(crate) fn api_key_with_digest(&self, KeyDigest(digest): &KeyDigest) -> Result<Option<ApiKeyRow>> {
+        if let Some(known) = self.cache.borrow().api_keys.get(digest) {
             return Ok(Some(known.clone()).filter(|key| !key.has_expired()));
         }
         let found =
             self.row("SELECT * FROM api_keys WHERE digest = ? AND revoked = 0", [&digest[..]], read)?;
-        self.cache.borrow_mut().api_keys.extend(found.clone().map(|key| (digest, key)));
+        self.cache.borrow_mut().api_keys.extend(found.clone().map(|key| (digest.clone(), key)));
         Ok(found.filter(|key| !key.has_expired()))
+    }
+
+    /// `None` if there is no such key, or it has been revoked.
+    pub(crate) fn digest_of_api_key(&self, id: &str) -> Result<Option<KeyDigest>> {
+        let sql = "SELECT digest FROM api_keys WHERE id = ? AND revoked = 0";
+        self.row(sql, [id], |row| row.get("digest").map(KeyDigest))
     }
 
     /// The valid keys that are confined to `tenant`, or all valid keys.
@@ -74,7 +97,7 @@ impl Tx<'_> {
 
     pub(crate) fn api_key_fingerprints(&self) -> Result<BTreeSet<String>> {
         let sql = "SELECT digest FROM api_keys WHERE revoked = 0";
-        self.rows(sql, (), |row| Ok(random::base32(&row.get::<Vec<u8>>("digest")?))).map(BTreeSet::from_iter)
+        self.rows(sql, (), |row| Ok(KeyDigest(row.get("digest")?).fingerprint())).map(BTreeSet::from_iter)
     }
 
     /// The row stays, so that restoring a backup cannot make the key valid again.
@@ -86,11 +109,6 @@ impl Tx<'_> {
 
 pub(crate) fn new_api_key() -> Secret {
     Secret::new(format!("porthole_{}", random::text::<48>()))
-}
-
-/// Identifies a key by its value. The first API key keeps its id when its value is replaced.
-pub(crate) fn key_fingerprint(secret: &Secret) -> String {
-    random::base32(&digest_of(secret))
 }
 
 pub(super) fn digest_of(secret: &Secret) -> Vec<u8> {

@@ -18,7 +18,7 @@ use crate::store::sql::row::ordinal;
 use crate::store::transaction::Tx;
 
 /// What a row of `authorities` is for. The certificate authorities are separate, so that the root which people trust
-/// in their browsers never signs for an intercepted host or for a role. The last four purposes are plain keys.
+/// in their browsers never signs for an intercepted host or for a role. The last five purposes are plain keys.
 ///
 /// The store holds the displayed name.
 #[derive(Clone, Copy, Display)]
@@ -34,6 +34,8 @@ pub(crate) enum Purpose {
     Hooks,
     /// The secret from which the keys of archived sandboxes are derived.
     Archive,
+    /// The secret that signs the access tokens of E2B's guest API.
+    E2b,
     /// The operator's public key, to which backups are also encrypted.
     Recovery,
 }
@@ -54,7 +56,7 @@ impl Purpose {
             }
             Self::Ssh => generate_host_key()?,
             Self::Hooks => without_certificate(format!("whsec_{}", secret())),
-            Self::Archive => without_certificate(secret()),
+            Self::Archive | Self::E2b => without_certificate(secret()),
             Self::Recovery => anyhow::bail!("only the operator makes a recovery key"),
         })
     }

@@ -3,6 +3,7 @@
 pub(crate) mod api_keys;
 pub(crate) mod audit;
 pub(crate) mod authorities;
+pub(crate) mod e2b;
 pub(crate) mod images;
 pub(crate) mod machines;
 pub(crate) mod plugins;

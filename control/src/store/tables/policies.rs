@@ -151,7 +151,8 @@ impl Tx<'_> {
     }
 
     pub(crate) fn evaluator_of(&self, row: &SandboxRow) -> Result<Evaluator> {
-        self.evaluator(row.policy_name().as_ref(), row.is_quarantined)
+        let evaluator = self.evaluator(row.policy_name().as_ref(), row.is_quarantined)?;
+        Ok(Evaluator { restriction: row.settings.restriction.clone(), ..evaluator })
     }
 
     pub(crate) fn openings_of(&self, row: &SandboxRow) -> Result<Arc<Openings>> {

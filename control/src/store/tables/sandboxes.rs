@@ -17,7 +17,8 @@ impl Tx<'_> {
     pub(crate) fn insert_sandbox(&self, row: &SandboxRow) -> Result<()> {
         self.require_policy_of(row)?;
         let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, origin, made_by, spec, labels,
-                   ports, policy, bindings, sleep, host_labels, host, budget_owner) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+                   ports, policy, bindings, sleep, host_labels, host, budget_owner, is_public, restriction)
+                   VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         let values = (
             &row.id,
             &row.name,
@@ -34,7 +35,12 @@ impl Tx<'_> {
             Json(&row.settings.bindings),
             Json(&row.settings.sleep),
             Json(&row.settings.host_labels),
-            (row.host.as_ref(), row.shares_budgets_of.as_ref()),
+            (
+                row.host.as_ref(),
+                row.shares_budgets_of.as_ref(),
+                row.is_public,
+                row.settings.restriction.as_ref().map(Json),
+            ),
         );
         self.send(sql, values)?;
         self.state.creation_cache.borrow_mut().insert_sandbox(row);
@@ -53,11 +59,15 @@ impl Tx<'_> {
         self.write("DELETE FROM domains WHERE sandbox = ?", [&row.id])?;
         self.insert_index_rows(row)?;
         let sql = "UPDATE sandboxes SET policy = ?, spec = ?, labels = ?, ports = ?, token_generation = ?, revoked_at = ?,
-                   quarantined = ?, bindings = ?, sleep = ? WHERE id = ?";
-        let SandboxSettings { policy, spec, labels, ports, bindings, sleep, .. } = &row.settings;
+                   quarantined = ?, is_public = ?, bindings = ?, sleep = ?, restriction = ? WHERE id = ?";
+        let SandboxSettings { policy, spec, labels, ports, bindings, sleep, restriction, .. } = &row.settings;
         let settings = (policy.as_ref(), Json(spec), Json(labels), Json(ports));
-        let access = (row.token_generation, row.revoked_at, row.is_quarantined);
-        self.write_cached(sql, (settings, access, Json(bindings), Json(sleep), &row.id)).map(drop)
+        let access = (row.token_generation, row.revoked_at, row.is_quarantined, row.is_public);
+        self.write_cached(
+            sql,
+            (settings, access, Json(bindings), Json(sleep), restriction.as_ref().map(Json), &row.id),
+        )
+        .map(drop)
     }
 
     pub(crate) fn set_grants(&self, row: &SandboxRow) -> Result<()> {

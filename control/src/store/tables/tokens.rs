@@ -9,14 +9,16 @@ use crate::store::transaction::{TextsBySandbox, Tx};
 
 pub(crate) struct TokenRow {
     pub(crate) id: String,
+    /// Empty for a token for all ports.
     pub(crate) ports: Vec<Port>,
     pub(crate) expires_at: Timestamp,
+    pub(crate) signing_key: String,
 }
 
 impl Tx<'_> {
-    pub(crate) fn add_token(&self, sandbox: &SandboxId, signing_key: &str, token: &TokenRow) -> Result<()> {
+    pub(crate) fn add_token(&self, sandbox: &SandboxId, token: &TokenRow) -> Result<()> {
         self.delete_expired_tokens()?;
-        let TokenRow { id, ports, expires_at } = token;
+        let TokenRow { id, ports, expires_at, signing_key } = token;
         let sql = "INSERT INTO tokens (id, sandbox, signing_key, ports, expires_at, ordinal) VALUES (?, ?, ?, ?, ?, ?)";
         self.write(sql, (id, sandbox, signing_key, Json(ports), expires_at.as_second(), ordinal()))
     }
@@ -29,6 +31,7 @@ impl Tx<'_> {
                 id: row.get("id")?,
                 ports: row.json("ports")?,
                 expires_at: row.time("expires_at")?,
+                signing_key: row.get("signing_key")?,
             })
         })
     }

@@ -15,6 +15,7 @@ use crate::proxy::{self, Protocol, ResetHandle, UpstreamConnection};
 
 fn backend() -> Backend {
     Backend::new(Route {
+        is_public: false,
         id: "a".repeat(SandboxId::LENGTH).parse().unwrap(),
         name: ScopedName { tenant: Name::default_tenant(), name: "app".parse().unwrap() },
         label: "app-a".into(),

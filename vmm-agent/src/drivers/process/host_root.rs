@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use porthole_config::link::GATEWAY_ADDRESS;
-use porthole_config::sandbox::{HOME, SYSTEM_ETC, SYSTEM_FOLDERS};
+use porthole_config::sandbox::{SYSTEM_ETC, SYSTEM_FOLDERS};
 use porthole_runtime::users::is_rootless;
 use porthole_wire::helper::{Identity, STORE_LINKS};
 
@@ -35,19 +35,20 @@ pub(super) fn set_up(
     if let Some(volume) = home.volume {
         bwrap.attach(volume.mount, &home.folder)?;
     }
-    bwrap.bind(&home.folder, Path::new(HOME), false);
+    let (user, home_path) = definition.spec.only_account();
+    bwrap.bind(&home.folder, Path::new(&home_path), false);
 
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     for (file, contents) in [
-        ("passwd", format!("root:x:0:0::/root:/bin/sh\nsandbox:x:{id}:{id}::{HOME}:{shell}\n")),
-        ("group", format!("root:x:0:\nsandbox:x:{id}:\n")),
+        ("passwd", format!("root:x:0:0::/root:/bin/sh\n{user}:x:{id}:{id}::{home_path}:{shell}\n")),
+        ("group", format!("root:x:0:\n{user}:x:{id}:\n")),
         ("hosts", format!("127.0.0.1 localhost {}\n::1 localhost\n", definition.name)),
         ("resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n")),
         ("nsswitch.conf", "hosts: files dns\n".to_owned()),
     ] {
         bwrap.file(&format!("/etc/{file}"), &contents)?;
     }
-    Ok(Identity::User { id, home: HOME.into() })
+    Ok(Identity::User { id, home: home_path })
 }
 
 fn bind_system(bwrap: &mut Bubblewrap, state: &Path) -> Result<()> {

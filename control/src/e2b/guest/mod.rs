@@ -1,0 +1,10 @@
+//! E2B's guest API: processes and files. Control serves it, and the guest's helper does the work.
+
+pub(super) mod call;
+pub(super) mod connect;
+pub(super) mod filesystem;
+mod form;
+pub(super) mod processes;
+pub(super) mod transfers;
+pub(super) mod watchers;
+pub(super) mod watching;
