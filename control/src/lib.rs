@@ -175,7 +175,7 @@ impl Control {
             let mut tasks = self.spawn_background_tasks(&leader);
             leader.secret_sources.follow_all().await?;
             let e2b = E2b::new(&leader);
-            tasks.spawn(e2b::keep_enforcing_timeouts(Arc::clone(&e2b)));
+            tasks.spawn(e2b::run_background_tasks(Arc::clone(&e2b)));
             let api = Server::new(&leader, &self.listener, |guards| e2b::router(e2b, guards));
             let members =
                 members.map(|members| tokio::net::TcpListener::from_std(members.try_clone()?)).transpose()?;

@@ -35,7 +35,7 @@ fn a_key_keeps_its_role_and_its_tenant() {
 }
 
 #[test]
-fn an_access_token_opens_one_sandbox_until_it_or_its_key_is_revoked() {
+fn an_access_token_opens_one_sandbox_until_its_key_is_revoked() {
     let world = World::start();
     let key = ApiKey::new(&world, "agent --role sandboxes").1;
     let [one, other] = [(); 2].map(|()| Created::new(&world, &key, json!({})));
@@ -45,10 +45,6 @@ fn an_access_token_opens_one_sandbox_until_it_or_its_key_is_revoked() {
     assert_eq!([token, &renamed, &key, ""].map(|token| other.stat_with(token)), [401; 4]);
     assert_eq!(call(&world, token, "GET", "/v2/sandboxes", json!({})).status, 401);
 
-    world.cli(&format!("revoke {}", one.in_porthole().name)).ok();
-    assert_eq!(one.stat_with(token), 401);
-    let again = call(&world, &key, "POST", &format!("/v2{}/connect", one.path()), json!({})).json();
-    assert_eq!(one.stat_with(again["envdAccessToken"].as_str().unwrap()), 200);
     world.cli("key revoke agent").ok();
     assert_eq!(other.stat_with(other_token), 401);
 }
@@ -90,11 +86,19 @@ fn previews_are_private_unless_the_caller_or_the_operator_says_otherwise() {
 fn a_repeated_creation_returns_the_first_sandbox_and_its_timeout_outlives_control() {
     let world = World::start();
     let key = ApiKey::new(&world, "agent --role sandboxes").1;
-    let [first, second] = [(); 2].map(|()| {
+    let create = |options: &str| {
         let curl = world.curl("http://127.0.0.1:7070/e2b/v2/sandboxes").header(&format!("X-API-Key: {key}"));
-        let reply = curl.header("Idempotency-Key: once").data(r#"{"templateID": "base"}"#).send();
+        let reply = curl
+            .header("Idempotency-Key: once")
+            .data(&format!(r#"{{"templateID": "base"{options}}}"#))
+            .send();
         Created { world: &world, body: serde_json::from_str(&reply.body).unwrap() }
-    });
+    };
+    let first = create("");
+    assert_eq!(call(&world, &key, "POST", &format!("{}/pause", first.path()), json!({})).status, 204);
+    let second = create("");
+    assert_eq!(second.field("state"), "running");
+    assert_ne!(create(r#", "allow_internet_access": false"#).path(), first.path());
     assert_eq!(first.path(), second.path());
     assert_eq!(
         call(&world, &key, "POST", &format!("{}/timeout", first.path()), json!({ "timeout": 2 })).status,

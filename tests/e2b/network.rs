@@ -16,6 +16,8 @@ fn network_options_only_narrow_the_assigned_policy() {
             sandbox.in_porthole().curl(&format!("https://{host}.example.test/")).stdout.ends_with(" 200")
         })
     };
+    let namesake = ApiKey::new(&world, "agent --role sandboxes --tenant b").1;
+    Created::new(&world, &namesake, json!({}));
     let everything = json!({ "network": { "allowOut": ["0.0.0.0/0"] }, "allow_internet_access": true });
     assert_eq!(reached(&Created::new(&world, &other_key, everything.clone())), [false; 3]);
     assert_eq!(reached(&Created::new(&world, &key, everything)), [true, true, false]);
@@ -35,13 +37,17 @@ fn network_options_only_narrow_the_assigned_policy() {
         ),
         (json!({ "denyOut": ["203.0.113.0/24"] }), [false; 3]),
         (json!({ "denyOut": ["203.0.113.0/24"], "allowOut": [PUBLIC] }), [true, true, false]),
+        (json!({ "denyOut": ["::/0"] }), [true, true, false]),
         (json!({}), [true, true, false]),
     ] {
         assert_eq!((update(options.clone()), reached(&sandbox)), (204, expected), "{options}");
     }
-    for bad in
-        [json!({ "denyOut": ["a.test"] }), json!({ "allowOut": ["a.test"] }), json!({ "denyAll": true })]
-    {
+    for bad in [
+        json!({ "denyOut": ["a.test"] }),
+        json!({ "allowOut": ["a.test"] }),
+        json!({ "denyAll": true }),
+        json!({ "allowPublicTraffic": false }),
+    ] {
         assert_eq!(update(bad), 400);
     }
 }

@@ -12,7 +12,7 @@ use crate::{Host, HostName, HostPattern};
 /// Denies the traffic to `deny`, except for that to `allow_hosts` and `allow_cidrs`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Restriction {
-    /// A range of length 0 denies every address of either family, and every name.
+    /// `0.0.0.0/0` denies every address of either family, and every name.
     pub deny: Vec<Network>,
     pub allow_hosts: Vec<HostPattern>,
     pub allow_cidrs: Vec<Network>,
@@ -40,7 +40,7 @@ impl Restriction {
     }
 
     pub fn denies_all(&self) -> bool {
-        self.deny.iter().any(|network| network.0.prefix_len() == 0)
+        self.deny.contains(&Network::ALL)
     }
 
     fn lists(&self, name: &HostName) -> bool {

@@ -15,8 +15,9 @@ pub struct E2b {
     pub policy: Option<Name>,
     /// Whether previews are public if the caller does not say.
     pub public: bool,
-    /// The policy of each API key's sandboxes, by the key's name. It comes before a template's.
-    pub keys: BTreeMap<Name, Name>,
+    /// The policy of each API key's sandboxes, by the key's name, or by `TENANT/NAME` for a key of another tenant than
+    /// the default. It comes before a template's.
+    pub keys: BTreeMap<String, Name>,
     pub templates: BTreeMap<String, Template>,
 }
 

@@ -7,13 +7,13 @@ use http::{StatusCode, Uri};
 use porthole_api::model::Problem;
 use serde_json::{Value, json};
 
-use super::guest::connect;
+use super::guest::connect_rpc;
 use crate::http::{REQUEST_ID, problem};
 
 /// The SDKs recognise a sandbox that is not running by these words.
 const NOT_RUNNING: &str = "The sandbox was not found: it is paused, or has been killed";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Format {
     Control,
     /// The guest API's plain HTTP routes.
@@ -37,11 +37,11 @@ pub(super) async fn translate(State(format): State<Format>, mut response: Respon
         }
         _ => (response.status(), detail),
     };
-    let error = connect::error(connect_code(status, &code), &message);
+    let error = connect_rpc::error(connect_code(status, &code), &message);
     let mut translated = match format {
         Format::Control | Format::Files => (status, Json(rest_error(status, &message))).into_response(),
         Format::Unary => (status, Json(error)).into_response(),
-        Format::Stream => connect::failed_stream(error),
+        Format::Stream => connect_rpc::failed_stream(error),
     };
     if let Some(id) = response.headers_mut().remove(REQUEST_ID) {
         translated.headers_mut().insert(REQUEST_ID, id);

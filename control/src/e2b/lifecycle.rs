@@ -14,6 +14,7 @@ use jiff::Timestamp;
 use porthole_api::model::{NewForks, StateChange};
 use porthole_config::lifecycle::{Goal, Sleep};
 use porthole_config::{Name, Period, ScopedName, Size};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::call::{Call, find};
@@ -23,7 +24,7 @@ use super::state::E2b;
 use super::{access_tokens, network, templates};
 use crate::error::{Error, Result};
 use crate::http::AuditSubjects;
-use crate::http::extract::{Body, Id, OptionalBody};
+use crate::http::extract::{Body, Id, OptionalBody, bad_json};
 use crate::name_claims::NameClaim;
 use crate::ops::sandboxes::{create, lifecycle};
 use crate::ops::{labels, previews, quarantine};
@@ -40,20 +41,17 @@ const MAX_METADATA_BYTES: usize = 64 * 1024;
 /// A timeout counts from the end of the creation. Until then, this much is added to it.
 const CREATION_TIME: Duration = Duration::from_secs(600);
 
-pub(super) async fn create(
-    call: Call,
-    headers: HeaderMap,
-    Body(new): Body<model::NewSandbox>,
-) -> Result<Response> {
+pub(super) async fn create(call: Call, headers: HeaderMap, Body(json): Body<Value>) -> Result<Response> {
+    let new = model::NewSandbox::deserialize(&json).map_err(|error| bad_json(&error))?;
     let record = new_record(&new)?;
     let mut options = new.network.unwrap_or_default();
     options.allow_internet_access = new.allow_internet_access;
     let (wants_public, restriction) = (options.allow_public_traffic, network::restriction(options)?);
 
-    // A repeated request gets the same name, and so finds the sandbox of the first.
-    let seed = headers.get("idempotency-key").map(|key| [call.key.id.as_bytes(), key.as_bytes()].concat());
+    // A repeated request gets the same name, and so finds the sandbox of the first. One with other options must not.
+    let seed = headers.get("idempotency-key").map(|key| format!("{} {key:?} {json}", call.key.id).into());
     let name = ScopedName { tenant: call.tenant.clone(), name: new_name(seed) };
-    let (leader, key) = (&call.e2b.leader, call.key.name.clone());
+    let (leader, key) = (&call.e2b.leader, call.key.clone());
     let installation = Arc::clone(&leader.installation);
     let resolve =
         move |tx: &Tx<'_>| templates::resolve(tx, &installation.settings.e2b, &key, &name, &new.template);
@@ -74,7 +72,16 @@ pub(super) async fn create(
     };
     let created = create::create(leader, &call.key, call.tenant.clone(), settings, prepare).await?;
     let name = created.applied.result.name;
-    let body = open(&call, name.clone(), Some(timeout)).await?;
+    let body = if created.is_repeat {
+        let id = leader
+            .created_sandbox(ScopedName { tenant: call.tenant.clone(), name: name.clone() })
+            .await?
+            .label;
+        let options = model::Connection { timeout: Some(timeout), ..Default::default() };
+        connect(call, Id(id), OptionalBody(options)).await?.1.0
+    } else {
+        issue_tokens(&call, name.clone(), Some(timeout)).await?
+    };
     Ok((StatusCode::CREATED, Extension(AuditSubjects(vec![name])), Json(body)).into_response())
 }
 
@@ -88,15 +95,17 @@ pub(super) async fn fork(
     let record = E2bRecord { timeout_seconds: timeout, keys: Vec::new(), ..record };
     let names = Vec::from_iter((0..new.count.unwrap_or(1)).map(|_| new_name(None)));
     let forks = NewForks { names, labels: Default::default(), sleep: Default::default() };
+    let policy = templates::policy_of_key(&call.e2b.leader.settings().e2b, &call.key);
     let prepare = move |tx: &Tx<'_>, row: &mut SandboxRow| {
-        row.is_public = parent.is_public;
+        row.is_public = tx.sandbox_with_id(&parent.id)?.is_some_and(|parent| parent.is_public);
+        row.settings.policy = policy.clone().or(row.settings.policy.take());
         begin(tx, row, record.clone())
     };
     let created = create::fork(&call.e2b.leader, parent.name, forks, prepare).await?;
     let (names, mut results) =
         (Vec::from_iter(created.applied.result.sandboxes.into_iter().map(|fork| fork.name)), Vec::new());
     for name in &names {
-        results.push(json!({ "sandbox": open(&call, name.clone(), Some(timeout)).await? }));
+        results.push(json!({ "sandbox": issue_tokens(&call, name.clone(), Some(timeout)).await? }));
     }
     Ok((StatusCode::CREATED, Extension(AuditSubjects(names)), Json(results)).into_response())
 }
@@ -119,8 +128,8 @@ pub(super) async fn connect(
         }
         set_state(&call.e2b, &row, Goal::Running).await?;
     }
-    let keeps_timeout = was_running && !record.is_paused && record.ends_at > after(timeout);
-    let body = open(&call, row.name.name, (!keeps_timeout).then_some(timeout)).await?;
+    let keeps_timeout = was_running && !record.is_timeout_suspended && record.ends_at > after(timeout);
+    let body = issue_tokens(&call, row.name.name, (!keeps_timeout).then_some(timeout)).await?;
     Ok((if was_running { StatusCode::OK } else { StatusCode::CREATED }, Json(body)))
 }
 
@@ -139,7 +148,7 @@ pub(super) async fn pause(
     OptionalBody(options): OptionalBody<model::Pause>,
 ) -> Result<StatusCode> {
     let (_lock, sandbox) = lock(&call, &id).await?;
-    if sandbox.record.is_paused && !is_running(&sandbox.row) {
+    if sandbox.record.is_timeout_suspended && !is_running(&sandbox.row) {
         return Err(Error::Conflict("the sandbox is already paused".into()));
     }
     suspend(&call.e2b, sandbox, options.memory.unwrap_or(true)).await.map(|()| StatusCode::NO_CONTENT)
@@ -188,14 +197,14 @@ pub(super) async fn suspend(e2b: &E2b, E2bSandbox { row, .. }: E2bSandbox, keeps
         set_state(e2b, &row, goal).await?;
     }
     let mark = |_: &Tx<'_>, E2bSandbox { record, .. }: &mut E2bSandbox| {
-        (record.is_paused, record.ends_at) = (true, Timestamp::now());
+        (record.is_timeout_suspended, record.ends_at) = (true, Timestamp::now());
         Ok(())
     };
     update(e2b, &row, mark).await
 }
 
 /// Gives the caller its tokens for a running sandbox, and restarts the timeout if one is given.
-async fn open(call: &Call, name: Name, timeout: Option<u32>) -> Result<Value> {
+async fn issue_tokens(call: &Call, name: Name, timeout: Option<u32>) -> Result<Value> {
     let (e2b, key) = (&call.e2b, call.key.id.clone());
     let row = e2b.leader.created_sandbox(ScopedName { tenant: call.tenant.clone(), name }).await?;
     let issue = move |tx: &Tx<'_>, sandbox: &mut E2bSandbox| {
@@ -205,7 +214,7 @@ async fn open(call: &Call, name: Name, timeout: Option<u32>) -> Result<Value> {
         Ok((sandbox.clone(), tokens))
     };
     let (sandbox, (access_token, traffic_token)) = update(e2b, &row, issue).await?;
-    e2b.issued_tokens.add(&access_token);
+    e2b.issued_tokens.add([access_token.clone()]).await;
     let mut body = describe::details(e2b, &sandbox);
     (body["envdAccessToken"], body["trafficAccessToken"]) = (access_token.into(), traffic_token.into());
     Ok(body)
@@ -237,7 +246,9 @@ async fn update<T: Send + 'static>(
 
 fn timers(E2bSandbox { row, record }: &E2bSandbox) -> Sleep {
     let period = |seconds: Option<u32>| {
-        seconds.filter(|_| record.is_paused).map_or(Period::Never, |seconds| Period::Seconds(seconds.into()))
+        seconds
+            .filter(|_| record.is_timeout_suspended)
+            .map_or(Period::Never, |seconds| Period::Seconds(seconds.into()))
     };
     let idle = period(Some(record.timeout_seconds.max(MIN_IDLE_SECONDS)));
     let (pause_after, hibernate_after) =
@@ -254,8 +265,11 @@ fn timers(E2bSandbox { row, record }: &E2bSandbox) -> Sleep {
 
 /// Stores the record of a sandbox that is about to be created.
 fn begin(tx: &Tx<'_>, row: &mut SandboxRow, record: E2bRecord) -> Result<()> {
-    let record =
-        E2bRecord { is_paused: false, ends_at: after(record.timeout_seconds) + CREATION_TIME, ..record };
+    let record = E2bRecord {
+        is_timeout_suspended: false,
+        ends_at: after(record.timeout_seconds) + CREATION_TIME,
+        ..record
+    };
     tx.put_e2b_record(row, &record)?;
     row.settings.sleep = timers(&E2bSandbox { row: row.clone(), record });
     Ok(())
@@ -288,7 +302,7 @@ fn new_record(new: &model::NewSandbox) -> Result<E2bRecord> {
         template: new.template.clone(),
         metadata,
         ends_at: Timestamp::now(),
-        is_paused: false,
+        is_timeout_suspended: false,
         timeout_seconds: timeout_seconds(new.timeout)?,
         on_timeout,
         resumes_on_traffic,
@@ -309,7 +323,7 @@ async fn set_state(e2b: &E2b, row: &SandboxRow, state: Goal) -> Result<()> {
 }
 
 fn restart_timeout(record: &mut E2bRecord, seconds: u32) {
-    (record.is_paused, record.timeout_seconds, record.ends_at) = (false, seconds, after(seconds));
+    (record.is_timeout_suspended, record.timeout_seconds, record.ends_at) = (false, seconds, after(seconds));
 }
 
 fn timeout_seconds(given: Option<u32>) -> Result<u32> {

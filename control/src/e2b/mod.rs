@@ -8,6 +8,7 @@ mod call;
 mod describe;
 mod errors;
 mod guest;
+mod issued_tokens;
 mod lifecycle;
 mod model;
 mod network;
@@ -17,6 +18,11 @@ mod state;
 mod templates;
 mod timeouts;
 
+use std::sync::Arc;
+
 pub(crate) use self::router::router;
 pub(crate) use self::state::E2b;
-pub(crate) use self::timeouts::keep_enforcing_timeouts;
+
+pub(crate) async fn run_background_tasks(e2b: Arc<E2b>) {
+    tokio::join!(timeouts::keep_enforcing(&e2b), e2b.issued_tokens.keep_current(&e2b.leader.queue));
+}

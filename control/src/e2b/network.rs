@@ -20,6 +20,11 @@ pub(super) async fn update(
     Id(id): Id,
     Body(options): Body<model::Network>,
 ) -> Result<StatusCode> {
+    if options.allow_public_traffic.is_some() {
+        return Err(Error::Invalid(
+            "allowPublicTraffic is set at creation; later, use `porthole port`".into(),
+        ));
+    }
     let (restriction, tenant) = (restriction(options)?, call.tenant);
     let applied = call.e2b.leader.queue.apply(move |tx, changes| {
         let mut row = find(tx, &tenant, &id)?.row;

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::middleware::{from_fn_with_state, map_request, map_response_with_state};
+use axum::middleware::{from_fn, from_fn_with_state, map_request, map_response_with_state};
 use axum::routing::{MethodRouter, any, delete, get, post, put};
 
 use super::errors::{self, Format};
-use super::guest::{self, filesystem, processes, transfers, watching};
+use super::guest::{self, connect_rpc, filesystem, processes, transfers, watching};
 use super::state::E2b;
 use super::{call, describe, lifecycle, network, snapshots};
 use crate::auth::rights::Right::{Read, Sandboxes};
@@ -28,7 +28,9 @@ pub(crate) fn router(e2b: Arc<E2b>, guards: &Guards<'_>) -> Router {
         .layer(in_format(Format::Control));
     let mut all = Router::new().nest("/e2b", api);
     for (path, format, rule, route) in guest_routes() {
-        let authenticate = from_fn_with_state(Arc::clone(&e2b), guest::call::present_access_token);
+        let route =
+            if format == Format::Unary { route.route_layer(from_fn(connect_rpc::limit_time)) } else { route };
+        let authenticate = from_fn_with_state(Arc::clone(&e2b), guest::auth::present_access_token);
         all = all.route(
             path,
             guards.protect(rule, route).route_layer(authenticate).route_layer(in_format(format)),
@@ -54,7 +56,11 @@ fn control_routes() -> Vec<(&'static str, Rule, Route)> {
         ("/sandboxes/{id}/paused-retention", change, put(lifecycle::set_retention)),
         ("/sandboxes/{id}/fork", change, post(lifecycle::fork)),
         ("/sandboxes/{id}/network", cleanup, put(network::update)),
-        ("/sandboxes/{id}/metrics", read, get(describe::metrics)),
+        (
+            "/sandboxes/{id}/metrics",
+            read,
+            get(describe::metrics).route_layer(from_fn(connect_rpc::limit_time)),
+        ),
         ("/sandboxes/{id}/snapshots", change, post(snapshots::create)),
         ("/snapshots", read, get(snapshots::list)),
         ("/templates/{id}", cleanup, delete(snapshots::delete)),
@@ -66,7 +72,7 @@ fn guest_routes() -> Vec<(&'static str, Format, Rule, Route)> {
 
     let (read, change, cleanup) = (Rule::read(Sandboxes), Rule::change(Sandboxes), Rule::cleanup(Sandboxes));
     vec![
-        ("/health", Files, read, get(guest::call::health)),
+        ("/health", Files, read, get(guest::auth::health)),
         ("/files", Files, read, get(transfers::download)),
         ("/files", Files, change, post(transfers::upload)),
         ("/process.Process/Start", Stream, cleanup, post(processes::start)),
@@ -74,7 +80,12 @@ fn guest_routes() -> Vec<(&'static str, Format, Rule, Route)> {
         ("/process.Process/List", Unary, read, post(processes::list)),
         ("/process.Process/Update", Unary, read, post(processes::resize)),
         ("/process.Process/SendInput", Unary, cleanup, post(processes::send_input)),
-        ("/process.Process/StreamInput", Stream, read, post(processes::stream_input)),
+        (
+            "/process.Process/StreamInput",
+            Stream,
+            cleanup.without_body_timeout(),
+            post(processes::stream_input),
+        ),
         ("/process.Process/SendSignal", Unary, cleanup, post(processes::send_signal)),
         ("/process.Process/CloseStdin", Unary, cleanup, post(processes::close_stdin)),
         ("/filesystem.Filesystem/Stat", Unary, read, post(filesystem::stat)),

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::call::Call;
 use super::describe::{MAX_PAGE, NEXT_TOKEN};
 use super::model;
-use super::templates::porthole_name;
+use super::templates::{self, porthole_name};
 use crate::error::{Error, Result};
 use crate::http::AuditSubjects;
 use crate::http::extract::{Id, OptionalBody, Parameters};
@@ -30,6 +30,10 @@ pub(super) async fn create(
     }
     let given = new.name.unwrap_or_else(|| format!("e2b-{}", random::text::<12>()));
     let new = NewSnapshot { name: porthole_name(&given), sandbox: call.sandbox(&id).await?.row.name.name };
+    let (tenant, name) = (call.tenant.clone(), new.name.clone());
+    if call.e2b.leader.queue.transact(move |tx| templates::is_taken(tx, &tenant, &name)).await? {
+        return Err(Error::taken("template", &new.name));
+    }
     let name = snapshots::create(&call.e2b.leader, call.tenant, new).await?.name;
     let body = json!({ "snapshotID": name, "names": [given] });
     Ok((StatusCode::CREATED, Extension(AuditSubjects(vec![name])), Json(body)).into_response())

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-use super::access_tokens::IssuedTokens;
 use super::guest::watchers::Watchers;
+use super::issued_tokens::IssuedTokens;
 use crate::leader::Leader;
 use crate::name_claims::NameClaims;
 
@@ -24,7 +24,7 @@ impl E2b {
             leader: Arc::clone(leader),
             locks: NameClaims::default(),
             timeout_changed: Notify::new(),
-            issued_tokens: IssuedTokens::default(),
+            issued_tokens: IssuedTokens::new(),
             watchers: Watchers::default(),
         })
     }

@@ -8,7 +8,7 @@ use porthole_config::{Name, ScopedName, Size};
 
 use crate::error::{Error, Result};
 use crate::random;
-use crate::store::Tx;
+use crate::store::{ApiKeyRow, Tx};
 
 /// The account that E2B's templates have, and that programs for E2B expect.
 pub(super) const USER: &str = "user";
@@ -19,39 +19,39 @@ const DEFAULT_POLICY: &str = "e2b";
 const DEFAULT_VM_MEMORY: Size = Size(512 << 20);
 const HASHED_CHARACTERS: usize = 12;
 
-/// Returns the new sandbox's settings, and whether its previews are public by default. `key` names the API key.
+/// Returns the new sandbox's settings, and whether its previews are public by default.
 pub(super) fn resolve(
     tx: &Tx<'_>,
     settings: &E2b,
-    key: &Name,
+    key: &ApiKeyRow,
     sandbox: &ScopedName,
     template: &str,
 ) -> Result<(NewSandbox, bool)> {
+    let configured = settings.templates.get(without_default_tag(template));
     let Template { image, driver, policy, public, cpus, memory, disk } =
-        settings.templates.get(without_default_tag(template)).cloned().unwrap_or_default();
-    let (name, is_public) = (porthole_name(template), public.unwrap_or(settings.public));
-    let policy = settings.keys.get(key).cloned().or(policy);
-    let blank = NewSandbox::named(sandbox.name.clone());
-    if image.is_none() && exists(tx.snapshot(&sandbox.sibling(&name)))? {
-        return Ok((NewSandbox { snapshot: Some(name), policy, ..blank }, is_public));
+        configured.cloned().unwrap_or_default();
+    let (name, is_public) = (sandbox.sibling(&porthole_name(template)), public.unwrap_or(settings.public));
+    let image = image.or(tx.image(&name.tenant, name.name.as_str())?.map(|image| image.name));
+    let is_base = name.name.as_str() == BASE;
+    let snapshot = if image.is_some() || is_base { None } else { found(tx.snapshot(&name))? };
+
+    let default_policy = sandbox.sibling(&DEFAULT_POLICY.parse()?);
+    let policy = policy_of_key(settings, key)
+        .or(policy)
+        .or_else(|| snapshot.as_ref()?.policy().cloned())
+        .or(settings.policy.clone())
+        .or(found(tx.revisions(&default_policy))?.map(|_| default_policy.name));
+    let blank = NewSandbox { policy, ..NewSandbox::named(sandbox.name.clone()) };
+    if snapshot.is_some() {
+        return Ok((NewSandbox { snapshot: Some(name.name), ..blank }, is_public));
+    } else if image.is_none() && !is_base && configured.is_none() {
+        return Err(Error::NotFound(format!(
+            "there is no template {template:?}; add an image of that name with `porthole image add {} SOURCE`",
+            name.name
+        )));
     }
-    let image = match image {
-        Some(image) => Some(image),
-        None if tx.image(&sandbox.tenant, name.as_str())?.is_some() => Some(name.to_string()),
-        None if name.as_str() == BASE || settings.templates.contains_key(without_default_tag(template)) => {
-            None
-        }
-        None => {
-            return Err(Error::NotFound(format!(
-                "there is no template {template:?}; add an image of that name with `porthole image add {name} SOURCE`"
-            )));
-        }
-    };
-    let default_policy = DEFAULT_POLICY.parse::<Name>()?;
-    let has_default_policy = exists(tx.revisions(&sandbox.sibling(&default_policy)))?;
     let driver = driver.unwrap_or(settings.driver);
     let new = NewSandbox {
-        policy: policy.or(settings.policy.clone()).or(has_default_policy.then_some(default_policy)),
         user: (driver == Driver::Process && image.is_none()).then(|| USER.into()),
         // A template's image is a place to run commands in. E2B does not run its entrypoint either.
         entrypoint: Some(Vec::new()),
@@ -63,6 +63,20 @@ pub(super) fn resolve(
         ..blank
     };
     Ok((new, is_public))
+}
+
+pub(super) fn policy_of_key(settings: &E2b, key: &ApiKeyRow) -> Option<Name> {
+    let tenant = key.tenant.clone().unwrap_or_else(Name::default_tenant);
+    let bare = (tenant == Name::default_tenant()).then(|| key.name.to_string());
+    [format!("{tenant}/{}", key.name)]
+        .into_iter()
+        .chain(bare)
+        .find_map(|name| settings.keys.get(&name).cloned())
+}
+
+/// Whether a template of this name would be something other than a snapshot.
+pub(super) fn is_taken(tx: &Tx<'_>, tenant: &Name, name: &Name) -> Result<bool> {
+    Ok(name.as_str() == BASE || tx.image(tenant, name.as_str())?.is_some())
 }
 
 /// The name of the image or snapshot for one of E2B's names, which can be longer and have other characters. Those get
@@ -82,10 +96,10 @@ fn without_default_tag(name: &str) -> &str {
     name.strip_suffix(":default").unwrap_or(name)
 }
 
-fn exists<T>(found: Result<T>) -> Result<bool> {
-    match found {
-        Err(Error::NotFound(_)) => Ok(false),
-        found => found.map(|_| true),
+fn found<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(Error::NotFound(_)) => Ok(None),
+        outcome => outcome.map(Some),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use porthole_config::lifecycle::Cause;
-use tokio::task::JoinSet;
+use tokio_util::task::JoinMap;
 
 use super::call::current;
 use super::lifecycle;
@@ -18,16 +18,20 @@ const MAX_AT_ONCE: usize = 32;
 /// Also the longest sleep, in case the system's clock is set.
 const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 
-pub(crate) async fn keep_enforcing_timeouts(e2b: Arc<E2b>) {
-    let mut running = JoinSet::new();
+pub(super) async fn keep_enforcing(e2b: &Arc<E2b>) {
+    let mut running = JoinMap::new();
     loop {
         let room = MAX_AT_ONCE - running.len();
         let taken = e2b.leader.queue.transact(move |tx| take_due(tx, room)).await;
         let (due, next) =
             taken.inspect_err(|error| tracing::warn!(%error, "cannot read timeouts")).unwrap_or_default();
-        running.extend(due.into_iter().map(|sandbox| enforce(Arc::clone(&e2b), sandbox)));
+        for sandbox in due {
+            if !running.contains_key(&sandbox.row.id) {
+                running.spawn(sandbox.row.id.clone(), enforce(Arc::clone(e2b), sandbox));
+            }
+        }
         // A sandbox that is still being created can be due, and is not taken. So wait at least a moment.
-        let wait = next.map_or(RETRY_INTERVAL, |next| {
+        let wait = next.filter(|_| running.len() < MAX_AT_ONCE).map_or(RETRY_INTERVAL, |next| {
             let left = Duration::try_from(next.duration_since(Timestamp::now())).unwrap_or_default();
             left.clamp(Duration::from_millis(50), RETRY_INTERVAL)
         });
@@ -52,7 +56,9 @@ async fn enforce(e2b: Arc<E2b>, E2bSandbox { row, .. }: E2bSandbox) {
         let _lock = e2b.locks.claim(vec![row.name.clone()]).await;
         let sandbox = current(&e2b, row.name.tenant.clone(), &row.label).await?;
         // A sandbox in quarantine is evidence, and waits for its release.
-        if sandbox.record.is_paused || sandbox.record.ends_at > Timestamp::now() || sandbox.row.is_quarantined
+        if sandbox.record.is_timeout_suspended
+            || sandbox.record.ends_at > Timestamp::now()
+            || sandbox.row.is_quarantined
         {
             return Ok(());
         }

@@ -3,8 +3,9 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
-use axum::body::Bytes;
+use axum::body::{BodyDataStream, Bytes};
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use futures_util::{StreamExt, stream};
 use http::request::Parts;
 use porthole_config::document::reword;
 use porthole_config::{Name, ScopedName};
@@ -112,7 +113,26 @@ impl<S: Send + Sync, T: DeserializeOwned + Default> FromRequest<S> for OptionalB
     }
 }
 
-pub(crate) async fn whole_body(request: Request) -> Result<Bytes> {
+/// Reads the rest of a body that is dropped early. Otherwise a client that is still sending would be reset before it
+/// had read the refusal.
+pub(crate) fn drained_on_drop(body: axum::body::Body) -> axum::body::Body {
+    struct Drain(BodyDataStream);
+
+    impl Drop for Drain {
+        fn drop(&mut self) {
+            let mut rest = std::mem::replace(&mut self.0, axum::body::Body::empty().into_data_stream());
+            tokio::spawn(async move { while let Some(Ok(_)) = rest.next().await {} });
+        }
+    }
+
+    let mut drain = Drain(body.into_data_stream());
+    axum::body::Body::from_stream(stream::poll_fn(move |context| {
+        let Drain(chunks) = &mut drain;
+        chunks.poll_next_unpin(context)
+    }))
+}
+
+async fn whole_body(request: Request) -> Result<Bytes> {
     Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
         http::StatusCode::PAYLOAD_TOO_LARGE => Error::body_too_large(MAX_BODY_BYTES),
         _ => Error::Invalid(rejection.body_text()),

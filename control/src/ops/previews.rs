@@ -78,9 +78,11 @@ pub(crate) async fn create_token(leader: &Leader, name: ScopedName, new: NewToke
     Ok(Link { id, link: format!("{url}?{PARAMETER}={token}"), url, token, http_link, ssh, expires_at })
 }
 
-/// The sandbox's one token for all its web ports. It stays the same until it is revoked.
+/// The sandbox's one token for all its web ports. It stays the same until it is revoked, or the signing key is rotated.
 pub(crate) fn token_for_all_ports(tx: &Tx<'_>, row: &SandboxRow) -> Result<String> {
-    let issued = match tx.live_tokens(&row.id)?.into_iter().find(|token| token.ports.is_empty()) {
+    let key = current_signing_key(tx)?;
+    let mut live = tx.live_tokens(&row.id)?.into_iter();
+    let issued = match live.find(|token| token.ports.is_empty() && token.signing_key == key) {
         Some(issued) => issued,
         None => record_token(tx, row, Vec::new(), Timestamp::now() + LONGEST_TTL)?,
     };
@@ -88,11 +90,15 @@ pub(crate) fn token_for_all_ports(tx: &Tx<'_>, row: &SandboxRow) -> Result<Strin
 }
 
 fn record_token(tx: &Tx<'_>, row: &SandboxRow, ports: Vec<Port>, expires_at: Timestamp) -> Result<TokenRow> {
+    let token =
+        TokenRow { id: random::text::<12>(), ports, expires_at, signing_key: current_signing_key(tx)? };
+    tx.add_token(&row.id, &token).map(|()| token)
+}
+
+fn current_signing_key(tx: &Tx<'_>) -> Result<String> {
     let (signer, _) =
         tx.signing_keys()?.into_iter().find(|(_, current)| *current).context("no signing key")?;
-    let signing_key = signer.public_key().id.clone();
-    let token = TokenRow { id: random::text::<12>(), ports, expires_at, signing_key };
-    tx.add_token(&row.id, &token).map(|()| token)
+    Ok(signer.public_key().id.clone())
 }
 
 fn sign(tx: &Tx<'_>, row: &SandboxRow, token: &TokenRow, visitor: Option<String>) -> Result<String> {
@@ -190,7 +196,7 @@ pub(crate) async fn change_port(
     validate_plugins(plugins, &name, change.plugins.as_deref().unwrap_or_default()).await?;
     let changed = change_route(queue, name, move |_, row| {
         let before = count_domains(row);
-        // A public sandbox has no exceptions, so making one port private closes the others too.
+        // `is_public` covers all ports, so making one private clears it.
         row.is_public &= change.public != Some(false);
         let settings = row.settings.ports.entry(port).or_default();
         settings.public = change.public.unwrap_or(settings.public);

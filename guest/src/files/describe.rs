@@ -11,8 +11,8 @@ use std::sync::LazyLock;
 use porthole_guest::accounts;
 use porthole_helper_protocol::{Attributes, FileDetails, FileInfo};
 
-/// The kernel's limit on an attribute's value, and on the list of a file's attributes.
-const MAX_ATTRIBUTE_BYTES: usize = 64 * 1024;
+/// A file with more than this in its attributes is described without them.
+const MAX_ATTRIBUTE_BYTES: usize = 16 * 1024;
 
 static PASSWD: LazyLock<String> = LazyLock::new(|| fs::read_to_string("/etc/passwd").unwrap_or_default());
 static GROUPS: LazyLock<String> = LazyLock::new(|| fs::read_to_string("/etc/group").unwrap_or_default());
@@ -33,7 +33,7 @@ pub(super) fn with_details(path: &Path, metadata: &Metadata) -> FileInfo {
         path: text(absolute.components().as_path()),
         owner: accounts::name_of(metadata.uid(), &PASSWD),
         group: accounts::name_of(metadata.gid(), &GROUPS),
-        attributes: attributes(path).unwrap_or_default(),
+        attributes: attributes(path).ok().filter(are_small).unwrap_or_default(),
         resolved: metadata.is_symlink().then(resolve).flatten(),
     };
     FileInfo { details: Some(details), ..without_details(path, metadata) }
@@ -65,6 +65,10 @@ fn attributes(path: &Path) -> io::Result<Attributes> {
         Ok((text(name), text(OsStr::from_bytes(&value))))
     };
     names.split(|byte| *byte == 0).filter(|name| name.starts_with(b"user.")).map(read).collect()
+}
+
+fn are_small(attributes: &Attributes) -> bool {
+    attributes.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() <= MAX_ATTRIBUTE_BYTES
 }
 
 fn text(bytes: impl AsRef<OsStr>) -> String {

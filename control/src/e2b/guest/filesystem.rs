@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
+use jiff::Timestamp;
 use porthole_wire::helper::{FileDetails, FileInfo, FileOperation};
 use rustix::fs::FileType;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::call::GuestCall;
+use super::auth::GuestCall;
 use crate::error::{Error, Result};
 use crate::http::extract::Body;
 use crate::http::problem;
@@ -40,13 +41,33 @@ pub(in crate::e2b) struct MoveRequest {
     destination: String,
 }
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Entry {
+    pub(super) name: String,
+    r#type: &'static str,
+    pub(super) path: String,
+    /// Protobuf's JSON writes a number of 64 bits as text.
+    size: String,
+    mode: u32,
+    permissions: String,
+    owner: String,
+    group: String,
+    modified_time: Timestamp,
+    symlink_target: Option<String>,
+    pub(super) metadata: BTreeMap<String, String>,
+}
+
 pub(in crate::e2b) async fn stat(call: GuestCall, Body(request): Body<PathRequest>) -> Result<Json<Value>> {
     call.files().apply(FileOperation::Stat { path: request.path(), follow_link: false }).await.map(with_entry)
 }
 
-pub(in crate::e2b) async fn list(call: GuestCall, Body(request): Body<PathRequest>) -> Result<Json<Value>> {
+pub(in crate::e2b) async fn list(
+    call: GuestCall,
+    Body(request): Body<PathRequest>,
+) -> Result<impl IntoResponse> {
     let all = call.files().walk(request.path(), request.depth.max(1)).await?;
-    Ok(Json(json!({ "entries": Vec::from_iter(all.into_iter().map(entry)) })))
+    Ok(Json(BTreeMap::from([("entries", Vec::from_iter(all.into_iter().map(entry)))])))
 }
 
 pub(in crate::e2b) async fn make_folder(
@@ -96,7 +117,7 @@ fn with_entry(info: FileInfo) -> Json<Value> {
 /// A link has the type and mode of what it leads to.
 pub(super) fn entry(
     FileInfo { name, mode, size, modified_millis, link_target, details, .. }: FileInfo,
-) -> Value {
+) -> Entry {
     let FileDetails { path, owner, group, attributes, resolved } = details.unwrap_or_default();
     let (resolved_path, resolved_mode) = resolved.unzip();
     let shown_mode = resolved_mode.unwrap_or(mode);
@@ -105,21 +126,20 @@ pub(super) fn entry(
         FileType::Symlink => "FILE_TYPE_SYMLINK",
         _ => "FILE_TYPE_FILE",
     };
-    let metadata =
-        attributes.iter().filter_map(|(name, value)| Some((name.strip_prefix(METADATA_PREFIX)?, value)));
-    json!({
-        "name": name,
-        "type": kind,
-        "path": path,
-        "size": size.to_string(),
-        "mode": shown_mode & 0o777,
-        "permissions": permissions(mode),
-        "owner": owner,
-        "group": group,
-        "modifiedTime": job::timestamp(modified_millis),
-        "symlinkTarget": resolved_path.or(link_target),
-        "metadata": BTreeMap::from_iter(metadata),
-    })
+    let to_metadata = |(name, value): (String, _)| Some((name.strip_prefix(METADATA_PREFIX)?.into(), value));
+    Entry {
+        name,
+        r#type: kind,
+        path,
+        size: size.to_string(),
+        mode: shown_mode & 0o777,
+        permissions: permissions(mode),
+        owner,
+        group,
+        modified_time: job::timestamp(modified_millis),
+        symlink_target: resolved_path.or(link_target),
+        metadata: attributes.into_iter().filter_map(to_metadata).collect(),
+    }
 }
 
 /// Such as `drwxr-xr-x`.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::body::Body;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use multer::Multipart;
 
 use crate::error::{Error, Result};
@@ -38,7 +38,9 @@ impl Form {
                 counted
             }
         });
-        Self { parts: Multipart::new(chunks, boundary), buffered }
+        // `multer` calls the form incomplete if its first boundary and its end arrive in the same poll.
+        let pause = stream::once(tokio::task::yield_now()).filter_map(async |()| None);
+        Self { parts: Multipart::new(chunks.chain(pause), boundary), buffered }
     }
 
     /// The next file's name and contents. The previous file's contents must have been dropped.

@@ -1,7 +1,7 @@
 //! E2B's guest API: processes and files. Control serves it, and the guest's helper does the work.
 
-pub(super) mod call;
-pub(super) mod connect;
+pub(super) mod auth;
+pub(super) mod connect_rpc;
 pub(super) mod filesystem;
 mod form;
 pub(super) mod processes;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
 use futures_util::{StreamExt, stream};
@@ -12,11 +12,12 @@ use porthole_wire::helper::{
     Followed, Frame, Job, Options, ProcessInfo, ProcessOperation, ProcessSelector, Task, Terminal, WindowSize,
 };
 use rustix::process::Signal;
-use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::call::GuestCall;
-use super::connect::{self, StreamRequest, Timing};
+use super::auth::GuestCall;
+use super::connect_rpc::{self, Messages, StreamRequest, Timing};
 use crate::e2b::templates;
 use crate::error::{Error, Result};
 use crate::http::extract::Body;
@@ -35,7 +36,7 @@ pub(in crate::e2b) struct StartRequest {
     stdin: Option<bool>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Config {
     cmd: String,
@@ -97,6 +98,14 @@ enum Input {
     Pty(String),
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum InputEvent {
+    Start { process: Selector },
+    Data { input: Option<Input> },
+    Keepalive {},
+}
+
 /// The process outlives the stream, but is killed at the call's timeout.
 pub(in crate::e2b) async fn start(
     call: GuestCall,
@@ -147,14 +156,25 @@ pub(in crate::e2b) async fn connect(
     Ok(respond(follow(&call, job).await?, timing))
 }
 
-pub(in crate::e2b) async fn list(call: GuestCall) -> Result<Json<Value>> {
+pub(in crate::e2b) async fn list(call: GuestCall) -> Result<impl IntoResponse> {
+    #[derive(Serialize)]
+    struct Listed {
+        pid: u32,
+        tag: Option<String>,
+        config: Config,
+    }
+
     let all: Vec<ProcessInfo> = operate(&call, ProcessOperation::List).await?.0.answer().await?;
     let running = all.into_iter().filter(|process| process.exit_status.is_none());
     let processes = running.map(|ProcessInfo { pid, command, env, cwd, tag, .. }| {
-        let config = json!({ "cmd": command.first(), "args": command.get(1..), "envs": env, "cwd": cwd });
-        json!({ "pid": pid, "tag": tag, "config": config })
+        let mut words = command.into_iter();
+        Listed {
+            pid,
+            tag,
+            config: Config { cmd: words.next().unwrap_or_default(), args: words.collect(), envs: env, cwd },
+        }
     });
-    Ok(Json(json!({ "processes": Vec::from_iter(processes) })))
+    Ok(Json(BTreeMap::from([("processes", Vec::from_iter(processes))])))
 }
 
 pub(in crate::e2b) async fn resize(
@@ -169,17 +189,48 @@ pub(in crate::e2b) async fn send_input(
     call: GuestCall,
     Body(request): Body<ProcessRequest>,
 ) -> Result<Json<Value>> {
-    let text = request.input.map(|(Input::Stdin(text) | Input::Pty(text))| text).unwrap_or_default();
-    let bytes = BASE64.decode(text).map_err(|_| Error::Invalid("the input is not base64".into()))?;
-    let (from_guest, mut to_guest) = operate(&call, ProcessOperation::Write(request.process.into())).await?;
-    to_guest.send_input(&bytes).await?;
-    to_guest.end_input().await?;
-    finish(from_guest).await
+    let bytes = decode(request.input)?;
+    write(&call, request.process, async |to_guest| to_guest.send_input(&bytes).await).await
 }
 
-/// No SDK calls this.
-pub(in crate::e2b) async fn stream_input() -> Error {
-    Error::Invalid("StreamInput is not supported: call SendInput for each piece".into())
+pub(in crate::e2b) async fn stream_input(call: GuestCall, body: axum::body::Body) -> Result<Response> {
+    let (mut events, misplaced) =
+        (Messages::new(body), || Error::Invalid("`start` must come first, and once".into()));
+    let Some(InputEvent::Start { process }) = events.next().await? else { return Err(misplaced()) };
+    let copy = async |to_guest: &mut ToGuest| {
+        while let Some(event) = events.next().await? {
+            match event {
+                InputEvent::Data { input } => to_guest.send_input(&decode(input)?).await?,
+                InputEvent::Keepalive {} => {}
+                InputEvent::Start { .. } => return Err(misplaced()),
+            }
+        }
+        Ok(())
+    };
+    write(&call, process, copy).await.map(|_| connect_rpc::empty_reply())
+}
+
+async fn write(
+    call: &GuestCall,
+    process: Selector,
+    copy: impl AsyncFnOnce(&mut ToGuest) -> Result<()>,
+) -> Result<Json<Value>> {
+    let (from_guest, mut to_guest) = operate(call, ProcessOperation::Write(process.into())).await?;
+    let send = async {
+        copy(&mut to_guest).await?;
+        to_guest.end_input().await
+    };
+    // The guest may refuse before the input has ended.
+    tokio::select! {
+        biased;
+        answer = finish(from_guest) => answer,
+        Err(error) = send => Err(error),
+    }
+}
+
+fn decode(input: Option<Input>) -> Result<Vec<u8>> {
+    let text = input.map(|(Input::Stdin(text) | Input::Pty(text))| text).unwrap_or_default();
+    BASE64.decode(text).map_err(|_| Error::Invalid("the input is not base64".into()))
 }
 
 pub(in crate::e2b) async fn send_signal(
@@ -206,7 +257,7 @@ async fn operate(call: &GuestCall, operation: ProcessOperation) -> Result<(FromG
 }
 
 async fn finish(from_guest: FromGuest) -> Result<Json<Value>> {
-    from_guest.answer::<ProcessInfo>().await.map(|_| Json(json!({})))
+    from_guest.answer::<IgnoredAny>().await.map(|_| Json(json!({})))
 }
 
 async fn follow(call: &GuestCall, job: Job) -> Result<(Followed, FromGuest)> {
@@ -235,7 +286,7 @@ fn respond((Followed { pid, has_terminal }, from_guest): (Followed, FromGuest), 
         }))
     });
     let events = stream::iter([Ok(json!({ "start": { "pid": pid } }))]).chain(rest);
-    connect::respond(
+    connect_rpc::respond(
         events.map(|event| Ok(json!({ "event": event? }))),
         json!({ "event": { "keepalive": {} } }),
         timing,

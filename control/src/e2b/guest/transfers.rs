@@ -3,7 +3,6 @@
 use std::io;
 
 use async_compression::tokio::bufread::GzipDecoder;
-use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
@@ -11,19 +10,20 @@ use http::HeaderMap;
 use http::header::{CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use porthole_wire::helper::{Attributes, FileOperation};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::call::{FileQuery, GuestCall};
-use super::filesystem::{METADATA_PREFIX, entry};
+use super::auth::{FileQuery, GuestCall};
+use super::filesystem::{Entry, METADATA_PREFIX, entry};
 use super::form::Form;
 use crate::error::{Error, Result};
-use crate::http::extract::Parameters;
+use crate::http::extract::{Parameters, drained_on_drop};
 
 const METADATA_HEADER: &str = "x-metadata-";
 /// About what ext4 can keep with one file.
 const MAX_METADATA_BYTES: usize = 3500;
-const MAX_FILES: usize = 10_000;
+/// The response describes each file, in the guest's words. This is enough for about 50,000 files.
+const MAX_RESPONSE_BYTES: usize = 8 << 20;
 const CHUNK_BYTES: usize = 128 * 1024;
 
 /// Always an attachment: a guest's page must not run in the dashboard's origin.
@@ -45,31 +45,38 @@ pub(in crate::e2b) async fn upload(
     Parameters(query): Parameters<FileQuery>,
     headers: HeaderMap,
     body: Body,
-) -> Result<Json<Vec<Value>>> {
-    let (attributes, body) = (attributes(&headers)?, decompress(&headers, body)?);
+) -> Result<Response> {
+    let (body, attributes) = (decompress(&headers, drained_on_drop(body))?, attributes(&headers)?);
     let write = async |path: Option<String>, contents| {
         let write = FileOperation::Write {
             path: path.ok_or_else(missing_path)?,
             mode: None,
             attributes: attributes.clone(),
         };
-        let entry = entry(call.files().upload(write, contents).await?);
+        let Entry { name, path, metadata, .. } = entry(call.files().upload(write, contents).await?);
         Ok::<_, Error>(
-            json!({ "name": entry["name"], "path": entry["path"], "type": "file", "metadata": entry["metadata"] }),
+            json!({ "name": name, "path": path, "type": "file", "metadata": metadata }).to_string(),
         )
     };
-    let boundary =
-        headers.get(CONTENT_TYPE).and_then(|kind| multer::parse_boundary(kind.to_str().ok()?).ok());
-    let Some(boundary) = boundary else { return Ok(Json(vec![write(query.path, body).await?])) };
-
-    let (mut form, mut written) = (Form::new(body, boundary), Vec::new());
-    while let Some((file_name, contents)) = form.next_file().await? {
-        if written.len() == MAX_FILES {
-            return Err(Error::TooLarge(format!("a request can upload {MAX_FILES} files")));
+    let mut written = Vec::new();
+    match headers.get(CONTENT_TYPE).and_then(|kind| multer::parse_boundary(kind.to_str().ok()?).ok()) {
+        None => written.push(write(query.path, body).await?),
+        Some(boundary) => {
+            let (mut form, mut response_bytes) = (Form::new(body, boundary), 0);
+            while let Some((file_name, contents)) = form.next_file().await? {
+                if response_bytes > MAX_RESPONSE_BYTES {
+                    let count = written.len();
+                    return Err(Error::TooLarge(format!(
+                        "{count} files are written; send the others in a new request"
+                    )));
+                }
+                let entry = write(query.path.clone().or(file_name), contents).await?;
+                response_bytes += entry.len();
+                written.push(entry);
+            }
         }
-        written.push(write(query.path.clone().or(file_name), contents).await?);
     }
-    Ok(Json(written))
+    Ok(([(CONTENT_TYPE, "application/json")], format!("[{}]", written.join(","))).into_response())
 }
 
 fn attributes(headers: &HeaderMap) -> Result<Attributes> {

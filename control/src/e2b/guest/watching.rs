@@ -7,8 +7,8 @@ use porthole_wire::helper::{FileChange, FileEvent};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::call::GuestCall;
-use super::connect::{self, StreamRequest};
+use super::auth::GuestCall;
+use super::connect_rpc::{self, StreamRequest};
 use super::filesystem::{PathRequest, entry, require_folder};
 use crate::error::{Error, Result};
 use crate::http::extract::Body;
@@ -28,7 +28,7 @@ pub(in crate::e2b) async fn stream(
     let messages = events
         .map_ok(|events| stream::iter(events).map(|event| Ok(json!({ "filesystem": event }))))
         .try_flatten();
-    Ok(connect::respond(
+    Ok(connect_rpc::respond(
         stream::iter([Ok(json!({ "start": {} }))]).chain(messages),
         json!({ "keepalive": {} }),
         timing,

@@ -11,7 +11,7 @@ use porthole_api::model::{
 use porthole_wire::helper::FileOperation;
 
 use crate::error::{Error, Result};
-use crate::http::extract::{Body, NamedCall, Parameters};
+use crate::http::extract::{Body, NamedCall, Parameters, drained_on_drop};
 use crate::http::responses::{Reply, json_lines};
 use crate::ops::guest::files::{Files, event_to_api, to_api};
 
@@ -42,7 +42,7 @@ pub(crate) async fn write_file(
     };
     let write =
         FileOperation::Write { path, mode: mode.map(parse).transpose()?, attributes: Default::default() };
-    files(&call, user).upload(write, body).await.map(to_api).map(Json)
+    files(&call, user).upload(write, drained_on_drop(body)).await.map(to_api).map(Json)
 }
 
 /// Delete a file, a link or an empty folder, or with `recursive` any folder.
@@ -130,7 +130,11 @@ pub(crate) async fn write_archive(
     Parameters(FileQuery { path, user }): Parameters<FileQuery>,
     body: axum::body::Body,
 ) -> Reply<FileInfo> {
-    files(&call, user).upload(FileOperation::Unpack { path }, body).await.map(to_api).map(Json)
+    files(&call, user)
+        .upload(FileOperation::Unpack { path }, drained_on_drop(body))
+        .await
+        .map(to_api)
+        .map(Json)
 }
 
 fn files(call: &NamedCall, user: Option<String>) -> Files<'_> {

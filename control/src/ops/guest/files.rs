@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 
 const MAX_PATH_BYTES: usize = 4095;
+/// Above the description of a file whose paths and attributes have the greatest length, and need escapes.
+const MAX_INFO_BYTES: usize = 256 * 1024;
 
 /// A sandbox's files, as one of its users sees them.
 pub(crate) struct Files<'a> {
@@ -26,11 +28,12 @@ pub(crate) struct Files<'a> {
 impl Files<'_> {
     /// For an operation that has no input, and answers with one file's description.
     pub(crate) async fn apply(&self, operation: FileOperation) -> Result<helper::FileInfo> {
-        self.start(operation).await?.0.answer().await
+        self.start(operation).await?.0.answer_within(MAX_INFO_BYTES).await
     }
 
     pub(crate) async fn walk(&self, path: String, depth: u32) -> Result<Vec<helper::FileInfo>> {
-        self.start(FileOperation::Walk { path, depth }).await?.0.answer().await
+        let all: Vec<_> = self.start(FileOperation::Walk { path, depth }).await?.0.answer().await?;
+        if all.len() <= helper::MAX_WALKED_FILES { Ok(all) } else { Err(job::malformed()) }
     }
 
     pub(crate) async fn list(self, path: String, after: Option<String>) -> Result<Vec<FileInfo>> {
@@ -63,16 +66,11 @@ impl Files<'_> {
             to_guest.end_input().await
         };
         // The guest may refuse before the upload has ended.
-        let outcome = tokio::select! {
+        tokio::select! {
             biased;
-            answer = from_guest.answer() => answer,
+            answer = from_guest.answer_within(MAX_INFO_BYTES) => answer,
             Err(error) = send => Err(error),
-        };
-        // Drain the request. Otherwise a client that is still sending would be reset before it had read the refusal.
-        if outcome.is_err() {
-            tokio::spawn(async move { while let Ok(Some(_)) = chunks.try_next().await {} });
         }
-        outcome
     }
 
     /// The watch is in place when this returns.

@@ -68,11 +68,15 @@ impl FromGuest {
     }
 
     /// Reads an operation's whole output, as JSON.
-    pub(crate) async fn answer<T: DeserializeOwned>(mut self) -> Result<T> {
+    pub(crate) async fn answer<T: DeserializeOwned>(self) -> Result<T> {
+        self.answer_within(MAX_ANSWER_BYTES).await
+    }
+
+    pub(crate) async fn answer_within<T: DeserializeOwned>(mut self, max_bytes: usize) -> Result<T> {
         let mut json = Vec::new();
         while let Some(bytes) = self.next_output().await? {
             json.extend(bytes);
-            if json.len() > MAX_ANSWER_BYTES {
+            if json.len() > max_bytes {
                 return Err(malformed());
             }
         }

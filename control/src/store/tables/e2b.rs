@@ -25,10 +25,10 @@ pub(crate) struct E2bSandbox {
 pub(crate) struct E2bRecord {
     pub(crate) template: String,
     pub(crate) metadata: BTreeMap<String, String>,
-    /// When the sandbox times out or, if it `is_paused`, when it was paused.
+    /// When the sandbox times out or, if the timeout is suspended, when the sandbox was paused.
     pub(crate) ends_at: Timestamp,
-    /// Stays set if traffic wakes the sandbox.
-    pub(crate) is_paused: bool,
+    /// From a pause until a caller connects or sets a timeout, even if traffic wakes the sandbox meanwhile.
+    pub(crate) is_timeout_suspended: bool,
     /// The latest timeout that a caller has set.
     pub(crate) timeout_seconds: u32,
     pub(crate) on_timeout: OnTimeout,
@@ -59,7 +59,8 @@ impl Tx<'_> {
     pub(crate) fn put_e2b_record(&self, row: &SandboxRow, record: &E2bRecord) -> Result<()> {
         let sql = "INSERT INTO e2b_sandboxes (sandbox, tenant, created_at, due_at, record) VALUES (?1, ?2, ?3, ?4, ?5)
                    ON CONFLICT (sandbox) DO UPDATE SET due_at = ?4, record = ?5";
-        let due_at = (!record.is_paused).then(|| record.ends_at.as_millisecond());
+        // Rounded up, so that the timeout has passed when the sandbox is due.
+        let due_at = (!record.is_timeout_suspended).then(|| record.ends_at.as_millisecond() + 1);
         self.write(sql, (&row.id, &row.name.tenant, row.created_at.as_millisecond(), due_at, Json(record)))
     }
 

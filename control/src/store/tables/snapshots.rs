@@ -42,6 +42,10 @@ impl SnapshotRow {
         Self { id: random::id(), name: None, sandbox: id, host, created_at: Timestamp::now(), inherited }
     }
 
+    pub(crate) fn policy(&self) -> Option<&Name> {
+        self.inherited.settings.policy.as_ref()
+    }
+
     /// Gives a new sandbox the settings that it inherits from the snapshot.
     pub(crate) fn initialise_child(&self, child: SandboxRow) -> SandboxRow {
         let settings = self.inherited.settings.clone();

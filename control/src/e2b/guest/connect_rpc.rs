@@ -1,26 +1,34 @@
-//! Server streams of the Connect protocol, in JSON. Each message has a prefix: a byte of flags, and its length in four
-//! bytes. A unary call is plain JSON, and needs nothing from here.
+//! The Connect protocol, in JSON. A unary call is plain JSON. Each message of a stream has a prefix: a byte of flags, and
+//! its length in four bytes.
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::io;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{FromRequest, Request};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
+use porthole_wire::host::Refusal;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::io::AsyncRead;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
+use tokio_util::io::StreamReader;
 
 use crate::error::{Error, Result};
-use crate::http::extract::{bad_json, whole_body};
+use crate::http::extract::{MAX_BODY_BYTES, bad_json, drained_on_drop};
 
 const STREAM_TYPE: &str = "application/connect+json";
+const PREFIX_BYTES: usize = 5;
 const MESSAGE: u8 = 0;
 const END_OF_STREAM: u8 = 2;
+const MAX_UNARY_TIME: Duration = Duration::from_secs(600);
 const DEFAULT_KEEPALIVE_SECONDS: u32 = 90;
 
 /// The request of a server stream.
@@ -51,15 +59,44 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for StreamRequest<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let timing = Timing::of(request.headers());
-        match whole_body(request).await?.split_first_chunk() {
-            Some((&[MESSAGE, a, b, c, d], json))
-                if u32::from_be_bytes([a, b, c, d]) as usize == json.len() =>
-            {
-                Ok(Self(serde_json::from_slice(json).map_err(|error| bad_json(&error))?, timing))
+        let message = Messages::new(request.into_body()).next().await?;
+        Ok(Self(message.ok_or_else(|| Error::Invalid("the request has no message".into()))?, timing))
+    }
+}
+
+/// The messages of a request.
+pub(super) struct Messages(FramedRead<BoxReader, LengthDelimitedCodec>);
+
+type BoxReader = Box<dyn AsyncRead + Send + Unpin>;
+
+impl Messages {
+    pub(super) fn new(body: Body) -> Self {
+        let reader: BoxReader =
+            Box::new(StreamReader::new(drained_on_drop(body).into_data_stream().map_err(io::Error::other)));
+        let mut framing = LengthDelimitedCodec::builder();
+        framing.length_field_offset(1).length_adjustment(PREFIX_BYTES as isize).num_skip(0);
+        Self(framing.max_frame_length(MAX_BODY_BYTES).new_read(reader))
+    }
+
+    pub(super) async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        match self.0.next().await {
+            Some(Ok(frame)) if frame[0] == MESSAGE => {
+                serde_json::from_slice(&frame[PREFIX_BYTES..]).map(Some).map_err(|error| bad_json(&error))
             }
-            _ => Err(Error::Invalid(format!("send one message, uncompressed, as {STREAM_TYPE}"))),
+            Some(_) => Err(Error::Invalid(format!(
+                "send whole messages of up to {MAX_BODY_BYTES} bytes, uncompressed, as {STREAM_TYPE}"
+            ))),
+            None => Ok(None),
         }
     }
+}
+
+/// Ends a unary call at its timeout. Otherwise a call to a guest that does not answer would wait for ever, since a call
+/// outlives its client.
+pub(in crate::e2b) async fn limit_time(request: Request, next: Next) -> Result<Response> {
+    let limit =
+        Timing::of(request.headers()).timeout.map_or(MAX_UNARY_TIME, |limit| limit.min(MAX_UNARY_TIME));
+    Ok(timeout(limit, next.run(request)).await.map_err(|_| Refusal::Timeout)?)
 }
 
 pub(in crate::e2b) fn error(code: &str, message: &str) -> Value {
@@ -68,6 +105,12 @@ pub(in crate::e2b) fn error(code: &str, message: &str) -> Value {
 
 pub(in crate::e2b) fn failed_stream(error: Value) -> Response {
     ([(CONTENT_TYPE, STREAM_TYPE)], frame(END_OF_STREAM, &json!({ "error": error }))).into_response()
+}
+
+/// The response to a client's stream.
+pub(super) fn empty_reply() -> Response {
+    let frames = [frame(MESSAGE, &json!({})), frame(END_OF_STREAM, &json!({}))];
+    ([(CONTENT_TYPE, STREAM_TYPE)], frames.concat()).into_response()
 }
 
 /// Sends `keepalive` whenever `messages` is quiet, and fails the stream at the caller's timeout.

@@ -129,7 +129,7 @@ async fn token_that_signed(e2b: &E2b, method: &Method, query: &FileQuery) -> Res
         [token, &expiry].iter().for_each(|part| text.update(part.as_bytes()));
         verify_slices_are_equal(text.finish().as_ref(), &signature).is_ok()
     };
-    e2b.issued_tokens.find(&e2b.leader.queue, has_signed).await
+    e2b.issued_tokens.find(has_signed).await
 }
 
 pub(super) fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
