@@ -134,7 +134,10 @@ impl Children {
 /// Checks the folder first, because a failed `chdir` would be reported as a missing program.
 fn working_folder(home: &str, wanted: Option<&str>) -> io::Result<PathBuf> {
     let home = Some(Path::new(home)).filter(|home| home.is_dir()).unwrap_or(Path::new("/"));
-    match wanted.map_or_else(|| home.into(), |wanted| home.join(wanted)) {
+    match wanted.map_or_else(
+        || home.into(),
+        |wanted| home.join(Path::new(wanted).strip_prefix("~").unwrap_or(Path::new(wanted))),
+    ) {
         folder if folder.is_dir() => Ok(folder),
         folder => {
             Err(io::Error::new(ErrorKind::InvalidInput, format!("there is no working folder {folder:?}")))

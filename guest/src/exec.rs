@@ -27,7 +27,8 @@ pub(crate) fn serve(
     children: &Children,
 ) -> io::Result<()> {
     reply(host, Reply::Done)?;
-    let Options { user, preferred_user, cwd, env: own_env, timeout_seconds } = options;
+    let Options { user, preferred_user, creates_folders_anywhere, cwd, env: own_env, timeout_seconds } =
+        options;
     let user = user.or_else(|| preferred_user.filter(|user| users::look_up(Some(user)).is_ok()));
     env.extend(own_env.clone());
     let mut program = Program { command: Vec::new(), env, user, cwd };
@@ -36,6 +37,10 @@ pub(crate) fn serve(
         Task::Sftp => vec![OWN_PROGRAM.into(), sftp::ARGUMENT.into()],
         Task::Shell(line) => shell_command(line, &mut program),
         Task::Files(operation) => {
+            if creates_folders_anywhere {
+                // If this fails, so does the operation, which then says why.
+                let _ = files::create_folders_for(&operation, program.user.as_deref());
+            }
             program.command =
                 vec![OWN_PROGRAM.into(), files::ARGUMENT.into(), serde_json::to_string(&operation)?];
             return hand_over(host, &program, children).or_else(|error| finish_operation(host, Err(error)));

@@ -41,7 +41,7 @@ impl<'a> Created<'a> {
     }
 
     fn in_porthole(&self) -> Sandbox<'a> {
-        self.world.sandbox(self.field("sandboxID").rsplit_once('-').unwrap().0)
+        self.world.sandbox(self.field("sandboxID"))
     }
 
     /// The status of a call of the guest API.

@@ -53,7 +53,7 @@ pub(super) async fn current(e2b: &E2b, tenant: Name, id: &str) -> Result<E2bSand
     read().await
 }
 
-/// E2B's id of a sandbox is the label of its previews, so that the SDKs build the previews' names themselves.
+/// E2B's id of a sandbox is both its name and the label of its previews.
 pub(super) fn find(tx: &Tx<'_>, tenant: &Name, id: &str) -> Result<E2bSandbox> {
     let found = tx.e2b_sandbox(id)?.filter(|sandbox| sandbox.row.name.tenant == *tenant);
     found.ok_or_else(|| Error::NotFound(format!("there is no sandbox with the id {id:?}")))

@@ -17,12 +17,13 @@ use super::state::E2b;
 use crate::error::{Error, Result};
 use crate::http::extract::{Id, Parameters};
 use crate::ops::guest::job;
-use crate::store::{E2bCursor, E2bSandbox, OnTimeout, SandboxRow};
+use crate::store::{E2bCursor, E2bRecord, E2bSandbox, OnTimeout, SandboxRow};
 
 /// The version of E2B's guest agent whose features are served. The SDKs choose their requests by it.
 const ENVD_VERSION: &str = "0.6.4";
 pub(super) const NEXT_TOKEN: &str = "x-next-token";
 pub(super) const MAX_PAGE: usize = 100;
+const MIN_IDLE_SECONDS: u32 = 300;
 const SANDBOXES_PER_QUERY: u32 = 200;
 /// A caller's "now" is earlier than the measurement, and its range is still meant to include that.
 const METRICS_SLACK_SECONDS: i64 = 5;
@@ -39,6 +40,11 @@ pub(super) fn is_running(row: &SandboxRow) -> bool {
     )
 }
 
+/// The idle time after which a sandbox that traffic has woken pauses again.
+pub(super) fn idle_seconds(record: &E2bRecord) -> u32 {
+    record.timeout_seconds.max(MIN_IDLE_SECONDS)
+}
+
 /// Has the fields of each of E2B's three descriptions of a sandbox, but no token.
 pub(super) fn details(e2b: &E2b, E2bSandbox { row, record }: &E2bSandbox) -> Value {
     let (resources, limits) = (row.settings.spec.resources, row.status.limits.unwrap_or_default());
@@ -46,6 +52,7 @@ pub(super) fn details(e2b: &E2b, E2bSandbox { row, record }: &E2bSandbox) -> Val
     let allowed = restriction.allow_hosts.iter().map(ToString::to_string);
     let allowed = Vec::from_iter(allowed.chain(restriction.allow_cidrs.iter().map(ToString::to_string)));
     let retention = record.retention_seconds.map(|seconds| Duration::from_secs(seconds.into()));
+    let after_idling = Timestamp::now() + Duration::from_secs(idle_seconds(record).into());
     json!({
         "sandboxID": row.label,
         "templateID": record.template,
@@ -55,7 +62,7 @@ pub(super) fn details(e2b: &E2b, E2bSandbox { row, record }: &E2bSandbox) -> Val
         "domain": e2b.leader.settings().edge.domain_with_port(),
         "state": state_name(row),
         "startedAt": row.created_at,
-        "endAt": record.ends_at,
+        "endAt": if is_running(row) && record.is_timeout_suspended { after_idling } else { record.ends_at },
         "cpuCount": resources.cpus.unwrap_or(1),
         "memoryMB": resources.memory.or(limits.memory).unwrap_or(DEFAULT_PROCESS_MEMORY).0 >> 20,
         "diskSizeMB": resources.disk.max(limits.disk).map_or(0, |size| size.0 >> 20),

@@ -35,8 +35,6 @@ const DEFAULT_TIMEOUT_SECONDS: u32 = 300;
 const MAX_TIMEOUT_SECONDS: u32 = 30 * 86_400;
 const MAX_RETENTION_SECONDS: u32 = 36_500 * 86_400;
 const MIN_RETENTION_SECONDS: u32 = 3600;
-/// The least idle time after which a sandbox that traffic has woken pauses again.
-const MIN_IDLE_SECONDS: u32 = 300;
 const MAX_METADATA_BYTES: usize = 64 * 1024;
 /// A timeout counts from the end of the creation. Until then, this much is added to it.
 const CREATION_TIME: Duration = Duration::from_secs(600);
@@ -73,12 +71,8 @@ pub(super) async fn create(call: Call, headers: HeaderMap, Body(json): Body<Valu
     let created = create::create(leader, &call.key, call.tenant.clone(), settings, prepare).await?;
     let name = created.applied.result.name;
     let body = if created.is_repeat {
-        let id = leader
-            .created_sandbox(ScopedName { tenant: call.tenant.clone(), name: name.clone() })
-            .await?
-            .label;
         let options = model::Connection { timeout: Some(timeout), ..Default::default() };
-        connect(call, Id(id), OptionalBody(options)).await?.1.0
+        connect(call, Id(name.to_string()), OptionalBody(options)).await?.1.0
     } else {
         issue_tokens(&call, name.clone(), Some(timeout)).await?
     };
@@ -250,7 +244,7 @@ fn timers(E2bSandbox { row, record }: &E2bSandbox) -> Sleep {
             .filter(|_| record.is_timeout_suspended)
             .map_or(Period::Never, |seconds| Period::Seconds(seconds.into()))
     };
-    let idle = period(Some(record.timeout_seconds.max(MIN_IDLE_SECONDS)));
+    let idle = period(Some(describe::idle_seconds(record)));
     let (pause_after, hibernate_after) =
         if row.settings.spec.driver.runs_vm() { (Period::Never, idle) } else { (idle, Period::Never) };
     let delete_after = period(record.retention_seconds);
@@ -270,6 +264,14 @@ fn begin(tx: &Tx<'_>, row: &mut SandboxRow, record: E2bRecord) -> Result<()> {
         ends_at: after(record.timeout_seconds) + CREATION_TIME,
         ..record
     };
+    // The SDKs build a preview's name from the sandbox's id. The name is random, as a label must be.
+    row.label = row.name.name.to_string();
+    for (name, value) in
+        [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &row.label), ("E2B_TEMPLATE_ID", &record.template)]
+    {
+        row.settings.spec.env.insert(name.parse()?, value.into());
+    }
+    row.settings.spec.check()?;
     tx.put_e2b_record(row, &record)?;
     row.settings.sleep = timers(&E2bSandbox { row: row.clone(), record });
     Ok(())
@@ -283,7 +285,9 @@ fn new_record(new: &model::NewSandbox) -> Result<E2bRecord> {
         _ => OnTimeout::Kill,
     };
     let resumes_on_traffic = new.auto_resume.as_ref().is_some_and(|resume| resume.enabled);
-    if !is_empty(&new.volume_mounts) {
+    if new.timeout == Some(0) {
+        return refuse("a new sandbox's timeout must be at least a second");
+    } else if !is_empty(&new.volume_mounts) {
         return refuse(
             "Porthole has no volumes: keep the data in a paused sandbox or a snapshot, or write it as files",
         );
@@ -350,7 +354,7 @@ fn mebibytes(count: u32) -> Size {
 
 fn new_name(seed: Option<Vec<u8>>) -> Name {
     let seed = seed.unwrap_or_else(|| random::bytes::<16>().into());
-    format!("e2b-{}", random::base32(&digest(&SHA256, &seed).as_ref()[..12]))
+    format!("e2b-{}", random::base32(&digest(&SHA256, &seed).as_ref()[..20]))
         .parse()
         .expect("this is what a name is")
 }

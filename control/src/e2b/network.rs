@@ -56,7 +56,8 @@ pub(super) fn restriction(options: model::Network) -> Result<Option<Arc<Restrict
     if allowed.len() + denied.len() > MAX_ENTRIES {
         return Err(Error::Invalid(format!("allowOut and denyOut can have {MAX_ENTRIES} entries together")));
     }
-    let deny = denied.iter().map(|entry| entry.parse()).collect::<Result<_, _>>()?;
+    let deny = denied.iter().map(|entry| entry.parse()).collect::<Result<_, _>>();
+    let deny = deny.map_err(|error| Error::Invalid(format!("denyOut: {error}")))?;
     let mut restriction = Restriction { deny, ..Restriction::default() };
     restriction.deny.extend((allow_internet_access == Some(false)).then_some(Network::ALL));
     for entry in allowed {

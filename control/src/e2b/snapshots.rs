@@ -50,12 +50,10 @@ pub(super) struct Search {
 }
 
 pub(super) async fn list(call: Call, Parameters(search): Parameters<Search>) -> Result<Response> {
-    // A sandbox's id is its name and a random suffix.
-    let sandbox = search.sandbox.as_ref().map(|id| id.rsplit_once('-').unwrap_or_default().0);
     let (name, limit) =
         (search.name.as_deref().map(porthole_name), search.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE));
     let matches = |snapshot: &Snapshot| {
-        sandbox.is_none_or(|sandbox| sandbox == snapshot.sandbox.as_str())
+        search.sandbox.as_deref().is_none_or(|sandbox| sandbox == snapshot.sandbox.as_str())
             && name.as_ref().is_none_or(|name| *name == snapshot.name)
             && Some(snapshot.name.as_str()) >= search.next_token.as_deref()
     };

@@ -93,7 +93,7 @@ pub(super) fn porthole_name(name: &str) -> Name {
 }
 
 fn without_default_tag(name: &str) -> &str {
-    name.strip_suffix(":default").unwrap_or(name)
+    name.strip_suffix(":default").or(name.strip_suffix(":latest")).unwrap_or(name)
 }
 
 fn found<T>(outcome: Result<T>) -> Result<Option<T>> {

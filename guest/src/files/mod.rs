@@ -9,7 +9,7 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufReader, BufWriter, ErrorKind};
 use std::net::TcpStream;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::path::{Path, PathBuf};
 
 use porthole_guest::tree;
@@ -21,6 +21,7 @@ use walkdir::WalkDir;
 
 use self::describe::{describe, describe_target, with_details, without_details};
 use crate::frames::{Input, Output, finish_operation, send, send_json};
+use crate::users;
 
 /// The helper's first argument in this mode. The second is the operation, in JSON.
 pub(crate) const ARGUMENT: &str = "files";
@@ -29,6 +30,21 @@ const WRITE_BYTES: usize = 256 * 1024;
 pub(crate) fn serve(operation: &str) -> io::Result<()> {
     let host = TcpStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     finish_operation(&host, perform(&host, serde_json::from_str(operation)?))
+}
+
+/// Creates the folders that an operation needs, with the helper's own privileges, and gives them to `user`.
+pub(crate) fn create_folders_for(operation: &FileOperation, user: Option<&str>) -> io::Result<()> {
+    let folder = match operation {
+        FileOperation::Write { path, .. } => parent_of(Path::new(path)),
+        FileOperation::CreateFolder { path } => Path::new(path),
+        _ => return Ok(()),
+    };
+    // The operation creates the others itself, once the user owns the first.
+    let first_missing =
+        folder.ancestors().take_while(|folder| folder.is_absolute() && !folder.exists()).last();
+    let Some(folder) = first_missing else { return Ok(()) };
+    let account = users::look_up(user)?;
+    fs::create_dir(folder).and_then(|()| lchown(folder, Some(account.uid), Some(account.gid)))
 }
 
 fn perform(host: &TcpStream, operation: FileOperation) -> io::Result<()> {
@@ -125,7 +141,10 @@ fn write(
     if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
         return Err(io::Error::new(ErrorKind::InvalidInput, "a file's path cannot end with a slash"));
     }
-    fs::create_dir_all(parent_of(&target))?;
+    fs::create_dir_all(parent_of(&target)).map_err(|error| match error.kind() {
+        ErrorKind::AlreadyExists => io::Error::new(error.kind(), "a file is in the place of its folder"),
+        _ => error,
+    })?;
     let temporary = tempfile::Builder::new().prefix(tree::TEMPORARY_PREFIX).tempfile_in(parent_of(&target));
     // The error's own text names the temporary file.
     let mut temporary = temporary.map_err(|error| error.kind())?;

@@ -63,7 +63,9 @@ pub(crate) async fn run(
     *user = user.take().or_else(|| spec.user.clone());
     // A relative folder starts at the sandbox's.
     *cwd = match (cwd.take(), &spec.cwd) {
-        (Some(own), Some(default)) => Some(Path::new(default).join(own).to_string_lossy().into()),
+        (Some(own), Some(default)) if !Path::new(&own).starts_with("~") => {
+            Some(Path::new(default).join(own).to_string_lossy().into())
+        }
         (own, default) => own.or_else(|| default.clone()),
     };
     if job.oldest_version() > 1 {

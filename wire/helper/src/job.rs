@@ -41,7 +41,10 @@ pub struct Options {
     pub user: Option<String>,
     /// Takes the place of a missing `user`, if the guest has such an account.
     pub preferred_user: Option<String>,
-    /// Relative to the user's home.
+    /// Whether an operation that creates folders on an absolute path may do so where the user could not. They become
+    /// the user's.
+    pub creates_folders_anywhere: bool,
+    /// Relative to the user's home, for which a leading `~` also stands.
     pub cwd: Option<String>,
     /// Overrides the sandbox's variables.
     pub env: BTreeMap<String, String>,

@@ -15,6 +15,7 @@ use http::{HeaderValue, Method, StatusCode};
 use jiff::Timestamp;
 use porthole_api::model::TENANT_HEADER;
 use porthole_config::ScopedName;
+use porthole_wire::helper::Options;
 use serde::Deserialize;
 
 use crate::e2b::state::E2b;
@@ -51,9 +52,13 @@ impl<S: Sync> FromRequestParts<S> for GuestCall {
 }
 
 impl GuestCall {
+    pub(super) fn options(&self) -> Options {
+        let (user, preferred_user) = (self.user.clone(), Some(templates::USER.into()));
+        Options { user, preferred_user, creates_folders_anywhere: true, ..Options::default() }
+    }
+
     pub(super) fn files(&self) -> Files<'_> {
-        let (sandbox, user) = (self.sandbox.clone(), self.user.clone());
-        Files { leader: &self.e2b.leader, sandbox, user, preferred_user: Some(templates::USER.into()) }
+        Files { leader: &self.e2b.leader, sandbox: self.sandbox.clone(), options: self.options() }
     }
 }
 

@@ -18,7 +18,6 @@ use serde_json::{Value, json};
 
 use super::auth::GuestCall;
 use super::connect_rpc::{self, Messages, StreamRequest, Timing};
-use crate::e2b::templates;
 use crate::error::{Error, Result};
 use crate::http::extract::Body;
 use crate::ops::guest::job::{self, FromGuest, ToGuest};
@@ -116,14 +115,16 @@ pub(in crate::e2b) async fn start(
     check_arguments(
         [&cmd].into_iter().chain(&args).chain(&cwd).chain(&tag).chain(&call.user).chain(variables),
     )?;
+    if let Some(name) = envs.keys().find(|name| name.is_empty() || name.contains('=')) {
+        return Err(Error::Invalid(format!("{name:?} is not a variable's name")));
+    }
     let kind = envs.get("TERM").map_or(DEFAULT_TERM, String::as_str).to_owned();
     let terminal = pty.map(|pty| Terminal { kind, size: pty.into() });
     let options = Options {
-        user: call.user.clone(),
-        preferred_user: Some(templates::USER.into()),
         cwd: cwd.filter(|cwd| !cwd.is_empty()),
         env: envs,
         timeout_seconds: timing.timeout.map(|timeout| timeout.as_secs_f64().ceil() as u64),
+        ..call.options()
     };
     let run = |program: &str| {
         let command = [&[program.to_owned()][..], &args].concat();

@@ -96,6 +96,7 @@ async fn catch_up(watch: &mut Watch, unanswered: &mut u64) -> Result<Vec<FileEve
 
 fn missing() -> Error {
     Error::NotFound(
-        "the watcher has ended, as it does when its folder is deleted or its sandbox pauses".into(),
+        "the watcher has ended, as it does when its folder is deleted, its VM pauses or Porthole reloads"
+            .into(),
     )
 }

@@ -8,7 +8,7 @@ use porthole_api::json_stream::line;
 use porthole_api::model::{
     FileEvent, FileInfo, FileMove, FileQuery, ListQuery, RecursionQuery, StatQuery, WriteQuery,
 };
-use porthole_wire::helper::FileOperation;
+use porthole_wire::helper::{FileOperation, Options};
 
 use crate::error::{Error, Result};
 use crate::http::extract::{Body, NamedCall, Parameters, drained_on_drop};
@@ -138,7 +138,11 @@ pub(crate) async fn write_archive(
 }
 
 fn files(call: &NamedCall, user: Option<String>) -> Files<'_> {
-    Files { leader: &call.leader, sandbox: call.name.clone(), user, preferred_user: None }
+    Files {
+        leader: &call.leader,
+        sandbox: call.name.clone(),
+        options: Options { user, ..Options::default() },
+    }
 }
 
 async fn download(files: Files<'_>, operation: FileOperation) -> Result<Response> {

@@ -31,7 +31,7 @@ pub(crate) async fn exec(call: NamedCall, headers: HeaderMap, body: axum::body::
 #[utoipa::path(get, path = "/v1/sandboxes/{name}/output", tag = "sandboxes", params(("name" = String, Path)),
     responses((status = 200, body = [u8], content_type = "application/octet-stream"), Error))]
 pub(crate) async fn read_command_output(call: NamedCall) -> Result<impl IntoResponse> {
-    let output = Files { leader: &call.leader, sandbox: call.name, user: None, preferred_user: None }
+    let output = Files { leader: &call.leader, sandbox: call.name, options: Default::default() }
         .command_output()
         .await?;
     Ok(([(CONTENT_TYPE, "application/octet-stream")], axum::body::Body::from_stream(output)))

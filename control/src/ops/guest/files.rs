@@ -20,9 +20,8 @@ const MAX_INFO_BYTES: usize = 256 * 1024;
 pub(crate) struct Files<'a> {
     pub(crate) leader: &'a Leader,
     pub(crate) sandbox: ScopedName,
-    pub(crate) user: Option<String>,
-    /// Takes the place of a missing `user`, if the sandbox has no user of its own and has such an account.
-    pub(crate) preferred_user: Option<String>,
+    /// Says as which user.
+    pub(crate) options: Options,
 }
 
 impl Files<'_> {
@@ -90,16 +89,12 @@ impl Files<'_> {
     }
 
     async fn start(&self, operation: FileOperation) -> Result<(FromGuest, ToGuest)> {
-        let texts = operation.paths().into_iter().chain(&self.user);
+        let texts = operation.paths().into_iter().chain(&self.options.user);
         if texts.clone().any(|text| !(1..=MAX_PATH_BYTES).contains(&text.len())) {
             return Err(Error::Invalid(format!("a path or user has 1 to {MAX_PATH_BYTES} bytes")));
         }
         check_arguments(texts)?;
-        let options = Options {
-            user: self.user.clone(),
-            preferred_user: self.preferred_user.clone(),
-            ..Options::default()
-        };
+        let options = self.options.clone();
         job::start(self.leader, self.sandbox.clone(), Job { options, ..Job::new(Task::Files(operation)) })
             .await
     }

@@ -90,10 +90,11 @@ fn job_of(exec: Exec, task: impl FnOnce(Vec<String>) -> Task) -> Result<Job> {
     let timeout_seconds = timeout.and_then(Period::duration).map(|timeout| timeout.as_secs());
     let options = Options {
         user,
-        preferred_user: None,
+
         cwd,
         env: names.into_iter().zip(env.into_values()).collect(),
         timeout_seconds,
+        ..Options::default()
     };
     Ok(Job {
         task: task(command),
