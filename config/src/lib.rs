@@ -21,6 +21,7 @@ pub mod secret_source;
 pub mod settings;
 
 mod digest;
+mod driver;
 mod host;
 mod name;
 mod period;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::mount::*;
+pub use crate::driver::Driver;
 use crate::link::Link;
 use crate::settings::WebUrl;
 use crate::{Digest, EnvName, Invalid, Name, Size};
@@ -208,28 +209,6 @@ pub fn check_arguments<'a>(arguments: impl IntoIterator<Item = &'a String>) -> R
     Ok(())
 }
 
-/// What runs a sandbox.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Driver {
-    /// Processes on the host's own kernel.
-    #[default]
-    Process,
-    /// A QEMU microvm.
-    Qemu,
-    Firecracker,
-    CloudHypervisor,
-    /// The platform runs the VM or container, in a slot that Porthole sets up.
-    External,
-}
-
-impl Driver {
-    /// Whether Porthole itself runs a VM for this driver.
-    pub fn runs_vm(self) -> bool {
-        !matches!(self, Self::Process | Self::External)
-    }
-}
-
 /// How a platform is asked to pause, hibernate, stop or wake its guest.
 #[derive(Debug, Clone, PartialEq, Display)]
 pub enum Hook {
@@ -256,8 +235,6 @@ impl FromStr for Hook {
         }
     }
 }
-
-displayed_as_serialized!(Driver);
 
 #[cfg(test)]
 mod tests {

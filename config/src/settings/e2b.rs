@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::sandbox::Driver;
+use crate::driver::Driver;
 use crate::{Name, Size};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use http::{StatusCode, Uri};
 use porthole_api::model::Problem;
 use serde_json::{Value, json};
 
-use super::guest::connect_rpc;
+use super::connect_rpc;
 use crate::http::{REQUEST_ID, problem};
 
 /// The SDKs recognise a sandbox that is not running by these words.

@@ -5,6 +5,7 @@
 
 mod access_tokens;
 mod call;
+mod connect_rpc;
 mod describe;
 mod errors;
 mod guest;
@@ -17,6 +18,7 @@ mod snapshots;
 mod state;
 mod templates;
 mod timeouts;
+mod watchers;
 
 use std::sync::Arc;
 

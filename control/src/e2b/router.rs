@@ -7,9 +7,9 @@ use axum::middleware::{from_fn, from_fn_with_state, map_request, map_response_wi
 use axum::routing::{MethodRouter, any, delete, get, post, put};
 
 use super::errors::{self, Format};
-use super::guest::{self, connect_rpc, filesystem, processes, transfers, watching};
+use super::guest::{self, filesystem, processes, transfers, watching};
 use super::state::E2b;
-use super::{call, describe, lifecycle, network, snapshots};
+use super::{call, connect_rpc, describe, lifecycle, network, snapshots};
 use crate::auth::rights::Right::{Read, Sandboxes};
 use crate::http::{Guards, Rule};
 

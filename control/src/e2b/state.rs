@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-use super::guest::watchers::Watchers;
 use super::issued_tokens::IssuedTokens;
+use super::watchers::Watchers;
 use crate::leader::Leader;
 use crate::name_claims::NameClaims;
 

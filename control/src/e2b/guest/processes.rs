@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::auth::GuestCall;
-use super::connect_rpc::{self, Messages, StreamRequest, Timing};
+use crate::e2b::connect_rpc::{self, Messages, StreamRequest, Timing};
 use crate::error::{Error, Result};
 use crate::http::extract::Body;
 use crate::ops::guest::job::{self, FromGuest, ToGuest};

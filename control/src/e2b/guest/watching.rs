@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::auth::GuestCall;
-use super::connect_rpc::{self, StreamRequest};
 use super::filesystem::{PathRequest, entry, require_folder};
+use crate::e2b::connect_rpc::{self, StreamRequest};
 use crate::error::{Error, Result};
 use crate::http::extract::Body;
 use crate::ops::guest::files::Watch;

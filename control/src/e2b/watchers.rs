@@ -24,7 +24,7 @@ type Poll = oneshot::Sender<Result<Vec<FileEvent>>>;
 
 /// By E2B's id of the sandbox, and then by the watcher's id.
 #[derive(Clone, Default)]
-pub(in crate::e2b) struct Watchers(Arc<Mutex<HashMap<String, HashMap<String, mpsc::Sender<Poll>>>>>);
+pub(super) struct Watchers(Arc<Mutex<HashMap<String, HashMap<String, mpsc::Sender<Poll>>>>>);
 
 impl Watchers {
     /// Returns the watcher's id.

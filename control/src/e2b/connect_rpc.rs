@@ -32,7 +32,7 @@ const MAX_UNARY_TIME: Duration = Duration::from_secs(600);
 const DEFAULT_KEEPALIVE_SECONDS: u32 = 90;
 
 /// The request of a server stream.
-pub(in crate::e2b) struct StreamRequest<T>(pub(super) T, pub(super) Timing);
+pub(super) struct StreamRequest<T>(pub(super) T, pub(super) Timing);
 
 pub(super) struct Timing {
     pub(super) timeout: Option<Duration>,
@@ -93,17 +93,17 @@ impl Messages {
 
 /// Ends a unary call at its timeout. Otherwise a call to a guest that does not answer would wait for ever, since a call
 /// outlives its client.
-pub(in crate::e2b) async fn limit_time(request: Request, next: Next) -> Result<Response> {
+pub(super) async fn limit_time(request: Request, next: Next) -> Result<Response> {
     let limit =
         Timing::of(request.headers()).timeout.map_or(MAX_UNARY_TIME, |limit| limit.min(MAX_UNARY_TIME));
     Ok(timeout(limit, next.run(request)).await.map_err(|_| Refusal::Timeout)?)
 }
 
-pub(in crate::e2b) fn error(code: &str, message: &str) -> Value {
+pub(super) fn error(code: &str, message: &str) -> Value {
     json!({ "code": code, "message": message })
 }
 
-pub(in crate::e2b) fn failed_stream(error: Value) -> Response {
+pub(super) fn failed_stream(error: Value) -> Response {
     ([(CONTENT_TYPE, STREAM_TYPE)], frame(END_OF_STREAM, &json!({ "error": error }))).into_response()
 }
 
