@@ -15,6 +15,7 @@ pub mod log;
 pub mod plugin;
 pub mod policy;
 pub mod preview;
+pub mod quota;
 pub mod request;
 pub mod sandbox;
 pub mod secret_source;

@@ -8,6 +8,11 @@ export interface Key {
 
 export interface Tenant {
   name: string;
+  images: number;
+  snapshots: number;
+  allocation: { sandboxes: number; memory: number; disk: number } | null;
+  quota: Record<"sandboxes" | "images" | "snapshots" | "calls_per_second", number | null> &
+    Record<"memory" | "disk", string | null>;
 }
 
 export interface SystemStatus {

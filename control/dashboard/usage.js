@@ -9,6 +9,7 @@ import { get } from "./api.js";
 import { html, update } from "./dom.js";
 import { bytes, capitalised, count, counted } from "./format.js";
 import { RARELY_MS, repeat } from "./live.js";
+import { quotaCard } from "./quota.js";
 import { button, card, egressLink, empty, loading, muted, pageButton, sandboxLink, table, toolbar } from "./widgets.js";
 
 const PAGE_SIZE = 50;
@@ -71,6 +72,7 @@ export function usageView({ query, signal: lifetime }) {
 
   return [
     toolbar(html("h1", {}, "Usage"), total),
+    quotaCard(lifetime),
     card(toolbar(groupings, labels), errors, list, pager),
     html("p", { class: "footnote muted" }, "Totals over each sandbox's life. A deleted sandbox counts for 90 days."),
   ];

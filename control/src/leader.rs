@@ -9,6 +9,7 @@ use porthole_config::settings::Settings;
 use porthole_config::{Name, ScopedName};
 
 use crate::acme::Renewals;
+use crate::auth::call_rates::CallRates;
 use crate::disk_reserve::DiskReserve;
 use crate::error::Result;
 use crate::held_requests::HeldRequests;
@@ -34,6 +35,7 @@ pub(crate) struct Leader {
     pub(crate) reserve: DiskReserve,
     pub(crate) hosts: Arc<Hosts>,
     pub(crate) name_claims: NameClaims,
+    pub(crate) call_rates: Arc<CallRates>,
     pub(crate) pulls: Pulls,
     pub(crate) held_requests: Arc<HeldRequests>,
     pub(crate) collector: Arc<LogCollector>,
@@ -49,7 +51,7 @@ pub(crate) struct Leader {
 impl Leader {
     /// Builds the state around a store in which this control has registered as `machine`. Blocks.
     pub(crate) fn new(
-        store: Store,
+        mut store: Store,
         machine: Name,
         machines: Vec<MachineRow>,
         installation: Arc<Installation>,
@@ -62,11 +64,14 @@ impl Leader {
         let publisher = Publisher::new(watchers, membership.clone());
         publisher.set_machines(machines);
         let (compiler, reserve) = (Arc::clone(&store.compiler), DiskReserve::of(&installation.folder()));
+        let keys = store.transact(|tx| tx.tenants_of_api_keys())?;
         let queue = Arc::new(WriteQueue::new(store, publisher, postgres.is_some()));
+        keys.into_iter().for_each(|(key, tenant)| queue.lanes.learn_key(key, tenant));
         let hosts = Arc::new(Hosts::new(&queue, membership.clone()));
         let collector = Arc::new(LogCollector::new(log, Arc::clone(&queue), reserve.clone()));
         Ok(Self {
             name_claims: NameClaims::default(),
+            call_rates: Arc::default(),
             pulls: Pulls::default(),
             held_requests: Arc::default(),
             plugins: PluginLoader { queue: Arc::clone(&queue), compiler },

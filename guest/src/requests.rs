@@ -31,7 +31,7 @@ pub(crate) fn serve(mut host: &TcpStream, kind: Kind, children: &Children) -> io
     };
     let done = match request {
         Request::Relay { port } => return relay::serve(host, port).map(|()| false),
-        Request::Exec { job, env } => return exec::serve(host, job, env, kind, children).map(|()| false),
+        Request::Exec { job, env } => return exec::serve(host, *job, env, kind, children).map(|()| false),
         Request::Mount { path, is_file, read_only, user } => {
             return mounts::serve(host, &path, is_file, read_only, user.as_deref()).map(|()| false);
         }

@@ -1,9 +1,9 @@
-//! `porthole key`, `tenants` and `audit`: API keys, tenants and the audit log.
+//! `porthole key` and `audit`: API keys and the audit log.
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use http::Method;
-use porthole_api::model::{AuditEntry, IssuedKey, Key, KeyRole, NewKey, TenantUsage};
+use porthole_api::model::{AuditEntry, IssuedKey, Key, KeyRole, NewKey};
 use porthole_config::Name;
 
 use super::context::Context;
@@ -64,14 +64,6 @@ impl Keys {
             }
         }
     }
-}
-
-pub(super) async fn tenants(context: &Context) -> Result<()> {
-    let tenants: Vec<TenantUsage> = context.get("/v1/tenants").await?;
-    let row = |TenantUsage { name, sandboxes, traffic }: &TenantUsage| {
-        cells([name, sandboxes, &traffic.bytes_in, &traffic.bytes_out])
-    };
-    context.output.show_table(&tenants, ["NAME", "SANDBOXES", "BYTES IN", "BYTES OUT"], row)
 }
 
 #[derive(Args)]

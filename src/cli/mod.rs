@@ -26,6 +26,7 @@ mod snapshot;
 mod ssh;
 mod stdio;
 mod system;
+mod tenant;
 mod usage;
 pub(crate) mod usage_errors;
 
@@ -101,8 +102,11 @@ enum Command {
     /// Create, list and revoke API keys
     #[command(subcommand)]
     Key(access::Keys),
-    /// List tenants, with their sandbox counts and traffic
+    /// List tenants, with their usage and quotas
     Tenants,
+    /// Set a tenant's quota
+    #[command(subcommand)]
+    Tenant(tenant::Command),
     /// Show the audit log: which API key made which change
     Audit(access::Audit),
     /// Check that this machine meets Porthole's requirements, or test a driver
@@ -302,7 +306,8 @@ impl Command {
             Self::RecoveryKey(command) => command.run(context).await?,
             Self::MoveStore { config } => system::move_store(context, &config).await?,
             Self::Key(command) => command.run(context).await?,
-            Self::Tenants => access::tenants(context).await?,
+            Self::Tenants => tenant::list(context).await?,
+            Self::Tenant(command) => command.run(context).await?,
             Self::Audit(audit) => audit.run(context).await?,
             Self::Completions { shell } => completions::completions(context, Cli::command(), shell)?,
             Self::Man { folder } => completions::man_pages(context, Cli::command(), &folder)?,

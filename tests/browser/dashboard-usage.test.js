@@ -71,3 +71,12 @@ scenario("usage is summed by sandbox, by model and by label", async (page) => {
   await row(page, "Usage", "No team").waitFor();
   await assertFits(page);
 });
+
+scenario("a tenant sees its quota beside what it uses", async (page) => {
+  await call("PATCH", "tenants/acme/quota", { sandboxes: 5, memory: "2GiB" });
+  await call("POST", "sandboxes", { name: "counted", memory: "512MiB" }, keys.confined);
+  await signIn(page, keys.confined, "usage");
+  await row(page, "Quota", "Memory").waitFor();
+  assert.deepEqual(await row(page, "Quota", "Memory").locator(".number").allTextContents(), ["0.5GiB", "2GiB"]);
+  await assertFits(page);
+});

@@ -27,7 +27,7 @@ fn each_route_admits_exactly_the_expected_key_roles() {
                 _ if IN_GUEST.iter().any(|part| path.contains(part)) => "st",
                 _ if path.ends_with("/body") => "pt",
                 _ if method == "GET" || path.ends_with("/explain") => "rspt",
-                _ if starts(&["/ca", "/ceiling", "/signing-keys", "/hosts"]) => "",
+                _ if starts(&["/ca", "/ceiling", "/signing-keys", "/hosts", "/tenants"]) => "",
                 _ if starts(&["/sandboxes", "/snapshots", "/image"]) => "st",
                 _ if starts(&["/quarantine"]) => "spt",
                 _ => "pt",

@@ -5,6 +5,7 @@ mod backup;
 mod connections;
 mod crashes;
 mod forks;
+mod quotas;
 mod reload;
 mod rootless;
 mod telemetry;

@@ -97,7 +97,7 @@ fn no_program_starts_after_the_last_flush() {
     let shutdown = Frame::Request(Request::Shutdown).encode();
     assert_eq!(send_to_helper(&sandbox, &shutdown).next(), Some(Frame::Reply(Reply::Done)));
     let job = Job::new(Task::Shell(Some("echo late >>log".into())));
-    let exec = Frame::Request(Request::Exec { job, env: BTreeMap::new() }).encode();
+    let exec = Frame::Request(Request::Exec { job: job.into(), env: BTreeMap::new() }).encode();
     assert_eq!(
         send_to_helper(&sandbox, &exec).find(|frame| matches!(frame, Frame::Exit(_))),
         Some(Frame::Exit(126))

@@ -61,7 +61,7 @@ pub enum Request {
     Probe(Port),
     /// From control or the edge: wakes the sandbox, starts the job, and returns a connection on which the helper's
     /// frames carry the job's streams.
-    Run(Job),
+    Run(Box<Job>),
     /// Wakes a sleeping sandbox, because data has arrived on one of its open connections. Never starts a stopped
     /// sandbox.
     #[serde(rename = "Rouse")]

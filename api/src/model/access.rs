@@ -1,11 +1,17 @@
 //! API keys, tenants and the audit log.
 
+use std::num::NonZeroU32;
+
 use jiff::Timestamp;
+use porthole_config::Size;
 pub use porthole_config::key_role::KeyRole;
 use porthole_config::log::Traffic;
+use porthole_config::quota::{Allocation, Quota};
 use porthole_config::{Name, Secret};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
+
+use super::sandboxes::present;
 
 /// The header in which a key that is not confined to a tenant names the tenant of a request.
 pub const TENANT_HEADER: &str = "porthole-tenant";
@@ -42,10 +48,51 @@ pub struct IssuedKey {
     pub key: Secret,
 }
 
+/// An omitted field keeps its value, and `null` removes a limit. `Quota` describes the fields.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct QuotaChange {
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub sandboxes: Option<Option<u32>>,
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Option<Size>>,
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Option<Size>>,
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub images: Option<Option<u32>>,
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub snapshots: Option<Option<u32>>,
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    pub calls_per_second: Option<Option<NonZeroU32>>,
+}
+
+impl QuotaChange {
+    pub fn over(self, quota: Quota) -> Quota {
+        Quota {
+            sandboxes: self.sandboxes.unwrap_or(quota.sandboxes),
+            memory: self.memory.unwrap_or(quota.memory),
+            disk: self.disk.unwrap_or(quota.disk),
+            images: self.images.unwrap_or(quota.images),
+            snapshots: self.snapshots.unwrap_or(quota.snapshots),
+            calls_per_second: self.calls_per_second.unwrap_or(quota.calls_per_second),
+        }
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct TenantUsage {
     pub name: Name,
     pub sandboxes: u32,
+    #[serde(default)]
+    pub images: u32,
+    #[serde(default)]
+    pub snapshots: u32,
+    /// What the sandboxes count for. Null for a tenant without a quota.
+    #[serde(default)]
+    pub allocation: Option<Allocation>,
+    #[serde(default)]
+    pub quota: Quota,
     /// The traffic of the tenant's sandboxes, including sandboxes that were deleted in the last 90 days.
     #[serde(flatten)]
     pub traffic: Traffic,

@@ -12,8 +12,17 @@ use crate::store::{E2bSandbox, KeyDigest, Purpose, SandboxRow, Tx};
 /// A signed URL works for the keys that connected to its sandbox last, up to this many.
 const MAX_KEYS_PER_SANDBOX: usize = 16;
 
+pub(super) struct AccessToken {
+    pub(super) text: String,
+    pub(super) key: KeyDigest,
+}
+
 /// The caller must store the record.
-pub(super) fn issue(tx: &Tx<'_>, E2bSandbox { row, record }: &mut E2bSandbox, key: &str) -> Result<String> {
+pub(super) fn issue(
+    tx: &Tx<'_>,
+    E2bSandbox { row, record }: &mut E2bSandbox,
+    key: &str,
+) -> Result<AccessToken> {
     record.keys.retain(|known| known != key);
     record.keys.push(key.into());
     record.keys.drain(..record.keys.len().saturating_sub(MAX_KEYS_PER_SANDBOX));
@@ -21,7 +30,7 @@ pub(super) fn issue(tx: &Tx<'_>, E2bSandbox { row, record }: &mut E2bSandbox, ke
 }
 
 /// The tokens that have been issued for these sandboxes, and are still valid.
-pub(super) fn issued(tx: &Tx<'_>, sandboxes: &[E2bSandbox]) -> Result<Vec<String>> {
+pub(super) fn issued(tx: &Tx<'_>, sandboxes: &[E2bSandbox]) -> Result<Vec<AccessToken>> {
     if sandboxes.is_empty() {
         return Ok(Vec::new());
     }
@@ -40,9 +49,11 @@ pub(super) fn verify(tx: &Tx<'_>, token: &str) -> Result<(KeyDigest, Option<Sand
     Ok((digest, tx.sandbox_with_label(id)?))
 }
 
-fn token_of(tx: &Tx<'_>, secret: &hmac::Key, id: &str, key: &str) -> Result<Option<String>> {
-    let mac = |digest| BASE64.encode(hmac::sign(secret, signed_text(id, &digest).as_bytes()));
-    Ok(tx.digest_of_api_key(key)?.map(|digest| format!("{id}.{key}.{}", mac(digest))))
+fn token_of(tx: &Tx<'_>, secret: &hmac::Key, id: &str, key: &str) -> Result<Option<AccessToken>> {
+    Ok(tx.digest_of_api_key(key)?.map(|digest| {
+        let mac = BASE64.encode(hmac::sign(secret, signed_text(id, &digest).as_bytes()));
+        AccessToken { text: format!("{id}.{key}.{mac}"), key: digest }
+    }))
 }
 
 fn signed_text(id: &str, key: &KeyDigest) -> String {

@@ -162,8 +162,11 @@ pub(super) async fn set_timeout(
     if !is_running(&sandbox.row) {
         return Err(Error::NotFound("the sandbox is paused; connect to it first".into()));
     }
-    update(&call.e2b, &sandbox.row, move |_, sandbox| Ok(restart_timeout(&mut sandbox.record, timeout)))
-        .await?;
+    update(&call.e2b, &sandbox.row, move |_, sandbox| {
+        restart_timeout(&mut sandbox.record, timeout);
+        Ok(())
+    })
+    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -174,8 +177,11 @@ pub(super) async fn set_retention(
 ) -> Result<StatusCode> {
     let (retention, (_lock, sandbox)) =
         (check_retention(new.paused_retention_seconds)?, lock(&call, &id).await?);
-    update(&call.e2b, &sandbox.row, move |_, sandbox| Ok(sandbox.record.retention_seconds = retention))
-        .await?;
+    update(&call.e2b, &sandbox.row, move |_, sandbox| {
+        sandbox.record.retention_seconds = retention;
+        Ok(())
+    })
+    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -208,9 +214,10 @@ async fn issue_tokens(call: &Call, name: Name, timeout: Option<u32>) -> Result<V
         Ok((sandbox.clone(), tokens))
     };
     let (sandbox, (access_token, traffic_token)) = update(e2b, &row, issue).await?;
-    e2b.issued_tokens.add([access_token.clone()]).await;
     let mut body = describe::details(e2b, &sandbox);
-    (body["envdAccessToken"], body["trafficAccessToken"]) = (access_token.into(), traffic_token.into());
+    (body["envdAccessToken"], body["trafficAccessToken"]) =
+        (access_token.text.clone().into(), traffic_token.into());
+    e2b.issued_tokens.add(access_token);
     Ok(body)
 }
 

@@ -47,7 +47,7 @@ fn control_routes() -> Vec<(&'static str, Rule, Route)> {
         ("/sandboxes", read, get(describe::list_running)),
         ("/v2/sandboxes", read, get(describe::list)),
         ("/sandboxes/{id}", read, get(describe::show)),
-        ("/sandboxes/{id}", cleanup, delete(lifecycle::kill)),
+        ("/sandboxes/{id}", cleanup.urgent(), delete(lifecycle::kill)),
         ("/sandboxes/{id}/connect", cleanup, post(lifecycle::connect)),
         ("/v2/sandboxes/{id}/connect", cleanup, post(lifecycle::connect)),
         ("/sandboxes/{id}/resume", cleanup, post(lifecycle::resume)),

@@ -21,10 +21,11 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 const POLL_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Poll = oneshot::Sender<Result<Vec<FileEvent>>>;
+type ById = HashMap<String, mpsc::Sender<Poll>>;
 
-/// By E2B's id of the sandbox, and then by the watcher's id.
+/// By E2B's id of the sandbox.
 #[derive(Clone, Default)]
-pub(super) struct Watchers(Arc<Mutex<HashMap<String, HashMap<String, mpsc::Sender<Poll>>>>>);
+pub(super) struct Watchers(Arc<Mutex<HashMap<String, ById>>>);
 
 impl Watchers {
     /// Returns the watcher's id.

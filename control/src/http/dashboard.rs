@@ -51,6 +51,7 @@ const FILES: &[(&str, &str, &str)] = &[
     embedded!("policies.js", SCRIPT),
     embedded!("policy-history.js", SCRIPT),
     embedded!("ports.js", SCRIPT),
+    embedded!("quota.js", SCRIPT),
     embedded!("requests.js", SCRIPT),
     embedded!("roles.js", SCRIPT),
     embedded!("rollback.js", SCRIPT),

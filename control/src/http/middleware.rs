@@ -7,7 +7,7 @@ use anyhow::Context;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::MethodRouter;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
@@ -23,6 +23,7 @@ use tokio_util::task::TaskTracker;
 use super::connections::Connection;
 use super::responses::JSON_LINES;
 use super::rule::{Effect, Rule};
+use crate::auth::call_rates::CallRates;
 use crate::auth::revocation;
 use crate::auth::rights::{Caller, Right};
 use crate::disk_reserve::DiskReserve;
@@ -30,7 +31,7 @@ use crate::error::{Error, Result};
 use crate::leader::Leader;
 use crate::store::{AuditNote, Durability, KeyDigest, Tx};
 use crate::watch::ChangeSet;
-use crate::write_queue::WriteQueue;
+use crate::write_queue::{Owner, WriteQueue};
 
 /// The response header that holds the id of a call's audit entry.
 pub(crate) const REQUEST_ID: &str = "porthole-request-id";
@@ -54,6 +55,7 @@ struct RouteGuard {
     rule: Rule,
     queue: Arc<WriteQueue>,
     reserve: DiskReserve,
+    rates: Arc<CallRates>,
     calls: Calls,
 }
 
@@ -70,7 +72,13 @@ impl Guards<'_> {
         route: MethodRouter<S>,
     ) -> MethodRouter<S> {
         let (queue, reserve) = (Arc::clone(&self.leader.queue), self.leader.reserve.clone());
-        let state = Arc::new(RouteGuard { rule, queue, reserve, calls: self.calls.clone() });
+        let state = Arc::new(RouteGuard {
+            rule,
+            queue,
+            reserve,
+            rates: Arc::clone(&self.leader.call_rates),
+            calls: self.calls.clone(),
+        });
         route.route_layer(from_fn_with_state(state, guard))
     }
 }
@@ -116,13 +124,16 @@ async fn call(guard: &Arc<RouteGuard>, mut request: Request, next: Next) -> Resu
     let presented = request.extensions_mut().remove().map(|PresentedKey(digest)| digest);
     let digest = presented.or_else(|| bearer(request.headers())).ok_or(Error::Unauthorized)?;
     let (busy, revoked) = (connection.begin_call(), revocation::revoked(&digest).shared());
-    let (caller, entry) = authorise(guard, connection, digest, &request).await?;
+    let (lanes, is_urgent) = (&guard.queue.lanes, guard.rule.is_urgent);
+    let check = authorise(guard, connection, digest.clone(), &request);
+    let (caller, entry) = lanes.run(lanes.owner_of(&digest, is_urgent), check).await?;
+    let owner = Owner::Keys { tenant: caller.key.tenant.clone(), is_urgent };
 
     let chunk_timeout = if guard.rule.has_body_timeout { BODY_TIMEOUT } else { Duration::MAX };
     request = request.map(|body| limit_body(body, chunk_timeout, revoked.clone()));
     request.extensions_mut().insert(caller);
 
-    let mut response = next.run(request).await;
+    let mut response = lanes.run(owner, next.run(request).map(Ok)).await.into_response();
     if let Some(entry) = entry {
         let mut subjects =
             response.extensions_mut().remove().map(|AuditSubjects(names)| names).unwrap_or_default();
@@ -166,11 +177,18 @@ fn authorise(
     let path = String::from_iter(request.uri().path().chars().take(MAX_RECORDED_PATH));
     let queue = Arc::clone(&guard.queue);
     let check = move |tx: &Tx<'_>, _: &mut ChangeSet| {
-        let key = tx
-            .api_key_with_digest(&digest)?
-            .ok_or(Error::Unauthorized)
-            .inspect_err(|_| connection.note_bad_key())?;
+        let Some(key) = tx.api_key_with_digest(&digest)? else {
+            connection.note_bad_key();
+            guard.queue.lanes.forget_key(&digest);
+            return Err(Error::Unauthorized);
+        };
+        guard.queue.lanes.learn_key(digest, key.tenant.clone());
         connection.count_against(&key.id)?;
+        if let Some(tenant) = key.tenant.as_ref().filter(|_| !guard.rule.is_urgent)
+            && let Some(rate) = tx.quota(tenant)?.calls_per_second
+        {
+            guard.rates.admit(tenant, rate, Instant::now())?;
+        }
         let named = named.map(|name| String::from_utf8_lossy(name.as_bytes()).parse::<Name>()).transpose()?;
         if named.is_some() && named != key.tenant {
             Right::ReadAllTenants.require(&key, "naming another tenant")?;

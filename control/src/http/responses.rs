@@ -48,11 +48,14 @@ impl IntoResponse for Error {
             Self::PullFailed(_) => (StatusCode::UNPROCESSABLE_ENTITY, "pull_failed"),
             Self::Gone(_) => (StatusCode::GONE, "gone"),
             Self::Host(Refusal::HostUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "host_unavailable"),
-            Self::Host(Refusal::Overloaded | Refusal::OutOfMemory(_)) => {
+            Self::Overloaded | Self::Host(Refusal::Overloaded | Refusal::OutOfMemory(_)) => {
                 (StatusCode::SERVICE_UNAVAILABLE, "overloaded")
             }
             Self::Host(Refusal::Timeout) => (StatusCode::GATEWAY_TIMEOUT, "timeout"),
-            Self::TooManyCalls(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
+            Self::QuotaExceeded(..) => (StatusCode::FORBIDDEN, "quota_exceeded"),
+            Self::TooManyCalls(_) | Self::RateExceeded(_) | Self::TenantBusy => {
+                (StatusCode::TOO_MANY_REQUESTS, "rate_limited")
+            }
             Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             Self::DiskFull | Self::Host(Refusal::DiskFull(_)) => {
                 (StatusCode::INSUFFICIENT_STORAGE, "disk_full")

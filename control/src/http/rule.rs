@@ -9,6 +9,7 @@ pub(crate) struct Rule {
     pub(crate) audits_response: bool,
     pub(crate) has_body_timeout: bool,
     pub(crate) covers_all_tenants: bool,
+    pub(crate) is_urgent: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -24,7 +25,14 @@ pub(crate) enum Effect {
 impl Rule {
     pub(crate) fn read(right: Right) -> Self {
         let effect = Effect::Read;
-        Self { right, effect, audits_response: false, has_body_timeout: true, covers_all_tenants: false }
+        Self {
+            right,
+            effect,
+            audits_response: false,
+            has_body_timeout: true,
+            covers_all_tenants: false,
+            is_urgent: false,
+        }
     }
 
     pub(crate) fn change(right: Right) -> Self {
@@ -42,6 +50,11 @@ impl Rule {
 
     pub(crate) fn without_body_timeout(self) -> Self {
         Self { has_body_timeout: false, ..self }
+    }
+
+    /// The call takes access away. It does not wait behind its tenant's other calls, and no rate limits it.
+    pub(crate) fn urgent(self) -> Self {
+        Self { is_urgent: true, ..self }
     }
 
     /// A call that names a tenant is refused.

@@ -121,6 +121,11 @@ impl<'a> Puller<'a> {
 impl Pull<'_> {
     /// Makes the image ready on `host`, and then records it in the store.
     pub(crate) async fn finish_on(&mut self, host: &Name, purpose: Purpose) -> Result<()> {
+        if !self.is_stored {
+            // Recording the image checks again, but by then the image has been downloaded.
+            let (tenant, name) = (self.image.tenant.clone(), self.image.name.clone());
+            self.puller.hosts.queue.transact(move |tx| tx.require_room_for_image(&tenant, &name)).await?;
+        }
         let mut cache = HostCache::open(self.puller.hosts, host).await?;
         self.install(&mut cache, host, purpose).await.map_err(|error| failure(&self.image.source, error))?;
         self.caches.push(cache);

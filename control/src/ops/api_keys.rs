@@ -1,10 +1,8 @@
-//! Manages API keys, and reads the tenants and the audit log.
+//! Manages API keys, and reads the audit log.
 
 use std::sync::Arc;
 
-use porthole_api::model::{
-    Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, RoleInstance, TenantUsage,
-};
+use porthole_api::model::{Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, RoleInstance};
 use porthole_config::Name;
 
 use crate::auth::revocation;
@@ -12,8 +10,7 @@ use crate::auth::rights::Right;
 use crate::credentials::{first_api_key, provisioning};
 use crate::error::{Error, Result};
 use crate::leader::Leader;
-use crate::log_collector::LogCollector;
-use crate::store::{ApiKeyRow, AuditRow, FIRST_KEY, new_api_key};
+use crate::store::{ApiKeyRow, AuditRow, FIRST_KEY, KeyDigest, new_api_key};
 use crate::watch::unconfirmed;
 use crate::write_queue::WriteQueue;
 
@@ -41,7 +38,9 @@ pub(crate) async fn create(
         Right::Operate.require(&key, "a key for another tenant")?;
     }
     let issued = IssuedKey { about: row.clone().into(), key: secret };
-    queue.transact(move |tx| tx.add_api_key(&row, &issued.key).map(|()| issued)).await
+    let issued = queue.transact(move |tx| tx.add_api_key(&row, &issued.key).map(|()| issued)).await?;
+    queue.lanes.learn_key(KeyDigest::of(&issued.key), issued.about.tenant.clone());
+    Ok(issued)
 }
 
 /// `id` is a key's id or name.
@@ -84,21 +83,6 @@ async fn replace_first_key(Leader { queue, installation, .. }: &Leader) -> Resul
         Ok(pending)
     });
     Ok(unconfirmed(replaced.await?).await)
-}
-
-/// Lists the tenant that the caller's key is `confined_to`, or else all tenants.
-pub(crate) async fn tenants(collector: &LogCollector, confined_to: Option<Name>) -> Result<Vec<TenantUsage>> {
-    collector.catch_up().await;
-    let mut traffic = collector.log.read(|log| log.traffic_of_tenants()).await?;
-    let usage = collector.queue.transact(move |tx| {
-        let tenants = confined_to.map_or_else(|| tx.tenants(), |own| Ok(vec![own]))?;
-        let usage = |name| {
-            let sandboxes = tx.count_by_state(Some(&name))?.values().sum();
-            Ok(TenantUsage { sandboxes, traffic: traffic.remove(&name).unwrap_or_default(), name })
-        };
-        tenants.into_iter().map(usage).collect()
-    });
-    usage.await
 }
 
 pub(crate) async fn audit(

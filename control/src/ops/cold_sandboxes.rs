@@ -10,10 +10,11 @@ use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::Role;
 use porthole_wire::watch::{EdgeChange, HostChange, SandboxQuery};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host_calls::Hosts;
 use crate::store::{Durability, SandboxRow, Store, Tx};
 use crate::watch::{ChangeSet, Watcher, messages};
+use crate::write_queue::Owner;
 
 /// A host reports a due time that is more than this interval before the timer itself, so no timer fires late.
 const DUE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -47,6 +48,8 @@ pub(crate) async fn load(hosts: Arc<Hosts>, watcher: Watcher, tag: u64, query: S
     {
         tracing::warn!(%error, "cannot give a host to a sandbox for which a visitor waits");
     }
+    // An edge asks for an id only after it has verified a token.
+    let is_unverified = matches!(query, SandboxQuery::PublicPort { .. } | SandboxQuery::SshKey { .. });
     let work = {
         let (machine, watchers) = (machine.clone(), Arc::clone(&hosts.watchers));
         move |store: &mut Store| {
@@ -70,8 +73,13 @@ pub(crate) async fn load(hosts: Arc<Hosts>, watcher: Watcher, tag: u64, query: S
             Ok(())
         }
     };
-    let loaded = hosts.queue.with_store(work).await;
-    let has_failed = loaded.inspect_err(|error| tracing::warn!(%error, "cannot load a sandbox")).is_err();
+    let load = hosts.queue.with_store(work);
+    let loaded =
+        if is_unverified { hosts.queue.lanes.run(Owner::UnknownNames, load).await } else { load.await };
+    let has_failed = loaded.is_err();
+    if let Some(error) = loaded.err().filter(|error| !matches!(error, Error::Overloaded)) {
+        tracing::warn!(%error, "cannot load a sandbox");
+    }
     match role {
         Role::Edge => hosts.watchers.send(&machine, &[EdgeChange::Loaded { tag, has_failed }]),
         _ => hosts.watchers.send(&machine, &[HostChange::Loaded { tag, has_failed }]),

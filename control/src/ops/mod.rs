@@ -23,6 +23,7 @@ pub(crate) mod sandboxes;
 pub(crate) mod secrets;
 pub(crate) mod signing;
 pub(crate) mod ssh;
+pub(crate) mod tenants;
 pub(crate) mod token_budgets;
 
 pub(crate) mod labels;

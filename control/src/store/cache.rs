@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use porthole_config::policy::{Openings, Policy};
-use porthole_config::{SandboxId, ScopedName};
+use porthole_config::quota::Quota;
+use porthole_config::{Name, SandboxId, ScopedName};
 use porthole_wire::plugins::StoredSecret;
 
 use super::rows::{ApiKeyRow, SandboxRow};
@@ -21,6 +22,8 @@ pub(super) struct ReadCache {
     pub(super) ceiling: Option<Option<ScopedName>>,
     /// The valid keys that callers have presented, by digest.
     pub(super) api_keys: HashMap<Vec<u8>, ApiKeyRow>,
+    /// Of every tenant that has one. `None` if they have not been read yet.
+    pub(super) quotas: Option<HashMap<Name, Quota>>,
     /// Whether the cache may reflect a change that has not been committed.
     pub(super) has_uncommitted_changes: bool,
 }

@@ -2,11 +2,13 @@
 
 mod departures;
 mod erased_result;
+mod lanes;
 mod publisher;
 mod queue;
 
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::lanes::Owner;
 pub(crate) use self::publisher::{Publisher, members_of};
 pub(crate) use self::queue::WriteQueue;

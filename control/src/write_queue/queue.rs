@@ -14,6 +14,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::erased_result::AnyValue;
+use super::lanes::{self, Lanes};
 use super::publisher::Publisher;
 use crate::error::{Error, Result};
 use crate::store::{Durability, Store, Tx};
@@ -28,6 +29,7 @@ type Outcome = Result<(AnyValue, Vec<PendingAck>)>;
 
 pub(crate) struct WriteQueue {
     pub(crate) publisher: Publisher,
+    pub(crate) lanes: Lanes,
     /// Changes whenever the store has been written to.
     pub(crate) writes: watch::Sender<u64>,
     /// Cancelled when the store has been released to the next leader.
@@ -58,6 +60,8 @@ impl WriteQueue {
     pub(crate) fn new(store: Store, publisher: Publisher, has_group_commit: bool) -> Self {
         Self {
             publisher,
+            // One tenant can still fill a group. Without groups, a second job keeps the worker from going idle.
+            lanes: Lanes::new(if has_group_commit { MAX_GROUP } else { 2 }),
             writes: watch::Sender::default(),
             closed: CancellationToken::new(),
             has_group_commit,
@@ -109,8 +113,12 @@ impl WriteQueue {
         self: &Arc<Self>,
         work: impl FnOnce(&mut Store) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (reply, outcome) = oneshot::channel();
-        self.enqueue(Job::Exclusive(Box::new(|store| work(store).map(AnyValue::new)), reply));
+        let (turn, (reply, outcome)) = (lanes::await_turn().await, oneshot::channel());
+        let work = |store: &mut Store| {
+            let _turn = turn;
+            work(store).map(AnyValue::new)
+        };
+        self.enqueue(Job::Exclusive(Box::new(work), reply));
         Ok(outcome.await.map_err(anyhow::Error::new)??.take())
     }
 
@@ -121,7 +129,12 @@ impl WriteQueue {
     }
 
     async fn submit(self: &Arc<Self>, durability: Durability, work: Work) -> Outcome {
-        let (reply, outcome) = oneshot::channel();
+        let (turn, (reply, outcome)) = (lanes::await_turn().await, oneshot::channel());
+        // The job holds the turn, since it runs even if its caller is cancelled.
+        let work: Work = Box::new(|tx, changes| {
+            let _turn = turn;
+            work(tx, changes)
+        });
         self.enqueue(Job::Group([Transaction { durability, work, reply }].into()));
         outcome.await.map_err(anyhow::Error::new)?
     }

@@ -7,8 +7,9 @@ use porthole_config::{Name, Secret};
 use porthole_wire::Role;
 use porthole_wire::watch::EdgeChange;
 use tokio::sync::oneshot;
+use tokio::task::unconstrained;
 
-use super::WriteQueue;
+use super::{Owner, WriteQueue};
 use crate::error::{Error, Result};
 use crate::store::Tx;
 use crate::testing::{MockRole, machines, name, poll_once, queue, scoped};
@@ -188,4 +189,53 @@ async fn a_closed_queue_refuses_work() {
     queue.close();
     assert!(matches!(submit(&queue, "late", succeed).await, Err(Error::Draining)));
     assert!(matches!(queue.with_store(|_| Ok(())).await, Err(Error::Draining)));
+}
+
+/// Starts a job in the owner's lane, which records `label` when it runs.
+fn submit_in_lane(
+    queue: &Arc<WriteQueue>,
+    owner: Owner,
+    label: &'static str,
+    order: &Arc<Mutex<Vec<&'static str>>>,
+) -> Call {
+    let (queue, order) = (Arc::clone(queue), Arc::clone(order));
+    let record = move |_: &Tx<'_>| {
+        order.lock().push(label);
+        Ok(())
+    };
+    // Tokio's budget would otherwise make some of the many calls yield before they have begun to wait.
+    let mut call = unconstrained(async move { queue.lanes.run(owner, queue.transact(record)).await }).boxed();
+    match poll_once(&mut call) {
+        Some(outcome) => std::future::ready(outcome).boxed(),
+        None => call,
+    }
+}
+
+#[tokio::test]
+async fn a_flood_delays_neither_other_tenants_nor_its_own_revocations() {
+    let ((queue, _folder), order) = (queue(false), Arc::default());
+    let keys = |tenant, is_urgent| Owner::Keys { tenant: Some(name(tenant)), is_urgent };
+    let blocker = block(&queue).await;
+    let floods = [keys("a", false), Owner::UnknownKeys, Owner::UnknownNames];
+    let flood =
+        floods.iter().cycle().take(300).map(|owner| submit_in_lane(&queue, owner.clone(), "flood", &order));
+    let mut calls = Vec::from_iter(flood);
+    calls.push(submit_in_lane(&queue, keys("a", true), "revocation", &order));
+    calls.push(submit_in_lane(&queue, keys("b", false), "other", &order));
+    drop(blocker);
+    assert!(join_all(calls).await.iter().all(Result::is_ok));
+    assert_eq!(order.lock()[4..6], ["revocation", "other"]);
+}
+
+#[tokio::test]
+async fn a_full_lane_refuses_new_work_until_it_has_drained() {
+    let ((queue, _folder), order) = (queue(false), Arc::default());
+    let submit = || submit_in_lane(&queue, Owner::UnknownKeys, "flood", &order);
+    let blocker = block(&queue).await;
+    let calls = Vec::from_iter((0..5000).map(|_| submit()));
+    drop(blocker);
+    let refused =
+        join_all(calls).await.into_iter().filter(|outcome| matches!(outcome, Err(Error::Overloaded))).count();
+    assert_eq!((order.lock().len(), refused), (4097, 903));
+    submit().await.unwrap();
 }

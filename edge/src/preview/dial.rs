@@ -161,7 +161,7 @@ pub(super) async fn connect(
 
 /// Has the guest's helper start a job, and returns the connection to the helper.
 pub(super) async fn run(state: &EdgeState, grant: &Grant, job: Job) -> Result<Connection, Failure> {
-    let started = call_host(state, grant, host::Request::Run(job), Port::SSH, None);
+    let started = call_host(state, grant, host::Request::Run(job.into()), Port::SSH, None);
     started.or_else(|failure| not_found_if_deleted(state, grant, failure).map(Err)).await
 }
 

@@ -72,7 +72,7 @@ pub(crate) async fn run(
         let Negotiated { connection, version } = negotiate(slot, helper).await?;
         (helper, job) = (connection, if version == 1 { version_1::translate(job)? } else { job });
     }
-    let request = Request::Exec { job, env: environment(definition) };
+    let request = Request::Exec { job: job.into(), env: environment(definition) };
     let Reply::Done = exchange(&mut helper, request).await? else { bail!("{NO_RESPONSE}") };
     Ok(helper)
 }

@@ -48,7 +48,7 @@ pub(super) fn translate(job: Job) -> Result<Job, Refusal> {
 /// Runs a program from the guest's image. The caller sets the timeout.
 pub(super) async fn run(mut helper: TcpStream, command: &[&str]) -> Result<()> {
     let task = Task::Program(command.iter().map(|word| word.to_string()).collect());
-    exchange(&mut helper, Request::Exec { job: Job::new(task), env: BTreeMap::new() }).await?;
+    exchange(&mut helper, Request::Exec { job: Job::new(task).into(), env: BTreeMap::new() }).await?;
     loop {
         match Frame::from_guest(&mut helper).await.context(NO_RESPONSE)? {
             Frame::Exit(0) => return Ok(()),

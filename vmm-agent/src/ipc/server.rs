@@ -114,7 +114,7 @@ async fn dispatch(
     let stream = match request {
         Request::Dial(port) => dial::dial(&handle, port).await?,
         Request::Probe(port) => dial::probe(&handle, port).await?,
-        Request::Run(job) => dial::run(&handle, job, role).await?,
+        Request::Run(job) => dial::run(&handle, *job, role).await?,
         Request::Wake => return dial::bounded(&handle, handle.command(Command::WakeForData)).await.map(done),
         Request::SetState(goal) => return handle.command(Command::Reach(goal)).await.map(done),
         Request::RecordState(goal) => return handle.command(Command::Follow(goal)).await.map(done),

@@ -112,7 +112,7 @@ pub enum Request {
     /// Connects to a port on the guest's loopback. After the reply, the connection carries that port's raw bytes.
     Relay { port: u16 },
     /// Runs a job. After the reply, frames carry the job's standard streams and then its exit status.
-    Exec { job: Job, env: BTreeMap<String, String> },
+    Exec { job: Box<Job>, env: BTreeMap<String, String> },
     /// Writes the trusted roots in an `external` guest, which gets no `SetUp`.
     Trust(Trust),
     /// Sets the clock of a VM that has been paused, and thaws its programs if they are frozen.

@@ -24,6 +24,8 @@ use crate::error::{Error, Result};
 use crate::http::extract::Parameters;
 use crate::http::{Connection, PresentedKey, problem};
 use crate::ops::guest::files::Files;
+use crate::store::{KeyDigest, SandboxRow};
+use crate::write_queue::Owner;
 
 /// The query of `/files`.
 #[derive(Deserialize)]
@@ -81,7 +83,7 @@ pub(in crate::e2b) async fn present_access_token(
         }
     };
     let verified = match token {
-        Some(token) => e2b.leader.queue.transact(move |tx| access_tokens::verify(tx, &token)).await,
+        Some(token) => verify(&e2b, token).await,
         None => Err(Error::Unauthorized),
     };
     if let (Err(Error::Unauthorized), Some(connection)) = (&verified, head.extensions.get::<Connection>()) {
@@ -112,6 +114,14 @@ pub(in crate::e2b) async fn present_access_token(
         response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
     }
     Ok(response)
+}
+
+/// Until it is verified, a token that was not issued waits with the other unknown credentials.
+async fn verify(e2b: &E2b, token: String) -> Result<(KeyDigest, Option<SandboxRow>)> {
+    let queue = &e2b.leader.queue;
+    let owner =
+        e2b.issued_tokens.key_of(&token).map_or(Owner::UnknownKeys, |key| queue.lanes.owner_of(&key, false));
+    queue.lanes.run(owner, queue.transact(move |tx| access_tokens::verify(tx, &token))).await
 }
 
 /// A signature is `v1_` and the SHA-256 of `PATH:OPERATION:USER:TOKEN`, with `:EXPIRY` if the URL has one.

@@ -1,12 +1,15 @@
 //! Routes for API keys, tenants and the audit log.
 
 use axum::Json;
-use porthole_api::model::{Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, TenantUsage};
+use porthole_api::model::{
+    Applied, AuditEntry, AuditQuery, IssuedKey, Key, NewKey, QuotaChange, TenantUsage,
+};
+use porthole_config::quota::Quota;
 
 use crate::error::{Error, Result};
-use crate::http::extract::{Body, Call, Id, Parameters};
+use crate::http::extract::{Body, Call, Id, NamedCall, Parameters};
 use crate::http::responses::{Created, Reply, created};
-use crate::ops::api_keys;
+use crate::ops::{api_keys, tenants};
 
 /// Show the API key that makes this call.
 #[utoipa::path(get, path = "/v1/key", tag = "access", responses((status = 200, body = Key), Error))]
@@ -37,7 +40,14 @@ pub(crate) async fn revoke_api_key(call: Call, Id(id): Id) -> Result<Applied<Key
 /// List tenants with their usage. A key that is confined to a tenant sees only that tenant.
 #[utoipa::path(get, path = "/v1/tenants", tag = "access", responses((status = 200, body = Vec<TenantUsage>), Error))]
 pub(crate) async fn list_tenants(call: Call) -> Reply<Vec<TenantUsage>> {
-    api_keys::tenants(&call.leader.collector, call.key.tenant).await.map(Json)
+    tenants::list(&call.leader.collector, call.key.tenant).await.map(Json)
+}
+
+/// Change a tenant's quota, and create the tenant if it is new. What the tenant already has stays.
+#[utoipa::path(patch, path = "/v1/tenants/{name}/quota", tag = "access", params(("name" = String, Path)),
+    request_body = QuotaChange, responses((status = 200, body = Quota), Error))]
+pub(crate) async fn change_quota(call: NamedCall, Body(change): Body<QuotaChange>) -> Reply<Quota> {
+    tenants::change_quota(&call.leader.queue, call.name.name, change).await.map(Json)
 }
 
 /// List the changes of the last 90 days, newest first, with the key that made each change.

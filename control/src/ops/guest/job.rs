@@ -28,7 +28,11 @@ pub(crate) async fn start(leader: &Leader, name: ScopedName, job: Job) -> Result
     let started = leader.hosts.with_client(&row, |client, id| {
         let (activity, job) = (client.activity(&id), job.clone());
         async move {
-            Ok((activity.hold(ActivityKind::Exec), client.dial(&id, Request::Run(job)).await?, activity))
+            Ok((
+                activity.hold(ActivityKind::Exec),
+                client.dial(&id, Request::Run(job.into())).await?,
+                activity,
+            ))
         }
     });
     let (awake, helper, activity) = started.await?;

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use porthole_api::model::{Applied, NewForks, NewSandbox, Sandbox, SandboxChange};
+use porthole_config::quota::Allocation;
 use porthole_config::sandbox::{Driver, Resources, Spec};
 use porthole_config::settings::Api;
 use porthole_config::{Name, Period, ScopedName};
@@ -145,8 +146,9 @@ pub(crate) async fn change(
     }
     let changed = leader.queue.apply(move |tx, changes| {
         let mut row = tx.sandbox(&name)?;
-        let before = row.settings.sleep;
+        let (before, allocated) = (row.settings.sleep, Allocation::of(&row.settings.spec));
         apply(tx, change, &mut row)?;
+        tx.reallocate(&name.tenant, allocated, Allocation::of(&row.settings.spec))?;
         tx.update_sandbox(&row)?;
         if row.host.is_none() && row.settings.sleep != before {
             // A host restarts the idle time when the timers change. Do the same for an archived sandbox, which has no

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::host_calls::Hosts;
 use crate::leader::Leader;
 use crate::ops::{deletion, migration, quarantine};
-use crate::store::{SandboxRow, SnapshotRow};
+use crate::store::{SandboxRow, SnapshotRow, Tx};
 use crate::write_queue::WriteQueue;
 
 pub(crate) async fn list(queue: &Arc<WriteQueue>, tenant: Name) -> Result<Vec<Snapshot>> {
@@ -29,10 +29,13 @@ pub(crate) async fn create(leader: &Leader, tenant: Name, new: NewSnapshot) -> R
     if queue.transact(move |tx| tx.snapshot(&scoped)).await.is_ok() {
         return Err(Error::taken("snapshot", &name));
     }
+    let tenant = parent.name.tenant.clone();
+    let require_room = move |tx: &Tx<'_>| tx.require_room_for_snapshot(&tenant);
+    queue.transact(require_room.clone()).await?;
     let row = take(hosts, parent).await?;
     let named = queue.transact({
         let (id, name) = (row.id.clone(), name.clone());
-        move |tx| tx.name_snapshot(&id, &name)
+        move |tx| require_room(tx).and_then(|()| tx.name_snapshot(&id, &name))
     });
     if let Err(error) = named.await {
         return deletion::delete_snapshot(hosts, row).await.and(Err(error));

@@ -69,10 +69,11 @@ impl Store {
         if is_ours && key != internal_key { self.rotate_master_key(&internal_key).map(drop) } else { Ok(()) }
     }
 
-    /// Copies the current roots, archive secret and recovery key into the backup. A restore must not bring back a key
+    /// Copies the current roots, secrets and recovery key into the backup. A restore must not bring back a key
     /// that has been rotated, and archived sandboxes must still decrypt.
     fn keep_present_keys(&mut self, backup: &Connection, key: &MasterKey, is_ours: bool) -> Result<()> {
-        let own = [Purpose::Previews, Purpose::Api, Purpose::Archive].into_iter().filter(|_| is_ours);
+        let own =
+            [Purpose::Previews, Purpose::Api, Purpose::Archive, Purpose::E2b].into_iter().filter(|_| is_ours);
         for purpose in own.chain([Purpose::Recovery]) {
             if let Some(present) = self.transact(|tx| tx.stored_authority(purpose))? {
                 let encrypted = key.encrypt(&purpose.context(), &present.key)?;

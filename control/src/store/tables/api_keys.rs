@@ -17,7 +17,7 @@ use crate::store::transaction::Tx;
 pub(crate) const FIRST_KEY: &str = "first";
 
 /// Identifies a key by its value. The first API key keeps its id when its value is replaced.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct KeyDigest(Vec<u8>);
 
 impl KeyDigest {
@@ -40,12 +40,15 @@ impl Tx<'_> {
         exists.then_some(()).ok_or_else(|| Error::missing("tenant", name))
     }
 
+    /// Does nothing if the tenant exists.
+    pub(super) fn add_tenant(&self, name: &Name) -> Result<()> {
+        self.write("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [name])
+    }
+
     /// Also creates the key's tenant, if the tenant is new.
     pub(crate) fn add_api_key(&self, key: &ApiKeyRow, secret: &Secret) -> Result<()> {
         let ApiKeyRow { id, name, role, tenant, created_at, expires_at } = key;
-        if let Some(tenant) = tenant {
-            self.write("INSERT INTO tenants (name) VALUES (?) ON CONFLICT DO NOTHING", [tenant])?;
-        }
+        tenant.iter().try_for_each(|tenant| self.add_tenant(tenant))?;
         let sql = "INSERT INTO api_keys (id, name, role, tenant, digest, created_at, expires_at) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
         let row = (
             id,
@@ -93,6 +96,12 @@ impl Tx<'_> {
     pub(crate) fn api_keys(&self, tenant: Option<&Name>) -> Result<Vec<ApiKeyRow>> {
         let sql = "SELECT * FROM api_keys WHERE revoked = 0 AND (tenant = ?1 OR ?1 IS NULL) ORDER BY tenant NULLS FIRST, name";
         self.rows(sql, [tenant], read)
+    }
+
+    /// The tenant of each key that has not been revoked.
+    pub(crate) fn tenants_of_api_keys(&self) -> Result<Vec<(KeyDigest, Option<Name>)>> {
+        let sql = "SELECT digest, tenant FROM api_keys WHERE revoked = 0";
+        self.rows(sql, (), |row| Ok((KeyDigest(row.get("digest")?), row.optional("tenant")?)))
     }
 
     pub(crate) fn api_key_fingerprints(&self) -> Result<BTreeSet<String>> {

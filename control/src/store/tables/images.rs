@@ -23,6 +23,7 @@ pub(crate) struct ImageRow {
 
 impl Tx<'_> {
     pub(crate) fn put_image(&self, row: &ImageRow) -> Result<()> {
+        self.require_room_for_image(&row.tenant, &row.name)?;
         let sql = "INSERT INTO images (tenant, name, source, digest, manifest, defaults, created_at, used_at)
                    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?7) ON CONFLICT (tenant, name)
                    DO UPDATE SET source = ?3, digest = ?4, manifest = ?5, defaults = ?6, created_at = ?7, used_at = ?7";

@@ -18,6 +18,7 @@ mod certificates;
 mod cold_sandboxes;
 mod events;
 mod locations;
+mod quotas;
 mod retention;
 mod sandboxes;
 mod token_budgets;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::Timestamp;
 use porthole_config::event::EventKind;
 use porthole_config::lifecycle::{Cause, State, Status};
+use porthole_config::quota::Allocation;
 use porthole_config::{Name, SandboxId, ScopedName};
 
 use crate::error::{Error, Result};
@@ -16,6 +17,7 @@ impl Tx<'_> {
     /// The caller must have claimed the name, and then found it unused.
     pub(crate) fn insert_sandbox(&self, row: &SandboxRow) -> Result<()> {
         self.require_policy_of(row)?;
+        self.reallocate(&row.name.tenant, Allocation::default(), Allocation::of(&row.settings.spec))?;
         let sql = "INSERT INTO sandboxes (id, tenant, name, label, placeholder_seed, created_at, status, origin, made_by, spec, labels,
                    ports, policy, bindings, sleep, host_labels, host, budget_owner, is_public, restriction)
                    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
@@ -178,7 +180,9 @@ impl Tx<'_> {
 
     /// Frees the name at once. The caller must also order the sandbox's hosts to delete its files.
     pub(crate) fn delete_sandbox(&self, row: &SandboxRow, cause: Cause) -> Result<()> {
-        self.write_cached("DELETE FROM sandboxes WHERE id = ?", [&row.id])?;
+        if self.write_cached("DELETE FROM sandboxes WHERE id = ?", [&row.id])? {
+            self.reallocate(&row.name.tenant, Allocation::of(&row.settings.spec), Allocation::default())?;
+        }
         self.delete_unused_token_shares(row.budget_owner())?;
         self.record_event(row, EventKind::Deleted, cause)
     }
